@@ -1,0 +1,58 @@
+cmake_minimum_required(VERSION 3.20)
+project(fewbits LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+option(FEWBITS_PYTHON "Build the Python module" ON)
+
+# Every back end must give the same bits, so no multiply and add is fused unless the source says so.
+add_compile_options(-ffp-contract=off -fno-math-errno -fwrapv -Wall -Wextra -Wno-psabi)
+include_directories(cpp)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS cpp/*.cpp)
+set(binding_sources ${core_sources})
+set(isa_sources ${core_sources})
+list(FILTER binding_sources INCLUDE REGEX "/cpp/bindings/[^/]*$")
+list(FILTER isa_sources INCLUDE REGEX "\\.isa\\.cpp$")
+list(REMOVE_ITEM core_sources ${binding_sources} ${isa_sources})
+
+add_library(fewbits_core STATIC ${core_sources})
+target_link_libraries(fewbits_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+# Each *.isa.cpp is built once for each instruction set of cpp/runtime/cpu.h.
+function(add_instruction_set name)
+  add_library(fewbits_${name} OBJECT ${isa_sources})
+  target_compile_definitions(fewbits_${name} PRIVATE FEWBITS_ISA=${name})
+  target_compile_options(fewbits_${name} PRIVATE ${ARGN})
+  target_sources(fewbits_core PRIVATE $<TARGET_OBJECTS:fewbits_${name}>)
+endfunction()
+
+if(isa_sources)
+  add_instruction_set(baseline)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+    add_instruction_set(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl
+                        -mavx512vnni)
+  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    add_instruction_set(neon -march=armv8.2-a+dotprod)
+  endif()
+endif()
+
+if(FEWBITS_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  pybind11_add_module(_native NO_EXTRAS ${binding_sources})
+  target_link_libraries(_native PRIVATE fewbits_core)
+  # Binding code is most of the build time and none of the arithmetic.
+  target_compile_options(_native PRIVATE -O1)
+  target_precompile_headers(_native PRIVATE <pybind11/pybind11.h> <pybind11/stl.h>)
+  install(TARGETS _native DESTINATION fewbits)
+  # NVRTC compiles the GPU kernels from these at run time.
+  install(DIRECTORY cpp/ DESTINATION fewbits/include FILES_MATCHING PATTERN "*.h" PATTERN "*.cuh"
+          PATTERN bindings EXCLUDE PATTERN cpu EXCLUDE)
+endif()

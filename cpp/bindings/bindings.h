@@ -1,0 +1,14 @@
+// One function for each namespace of the module.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+namespace fewbits::bindings {
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+
+void bind_runtime(py::module_& module);
+
+}  // namespace fewbits::bindings

@@ -1,0 +1,99 @@
+#include "bindings/exchange.h"
+
+#include "runtime/errors.h"
+
+namespace fewbits::bindings {
+namespace {
+
+// Held for good: Python may be gone by the time static destructors run.
+py::handle torch_attribute(const char* module, const char* name) {
+  return py::object(py::module_::import(module).attr(name)).release();
+}
+
+struct Torch {
+  py::handle tensor = torch_attribute("torch", "Tensor");
+  py::handle empty = torch_attribute("torch", "empty");
+  py::handle uint8 = torch_attribute("torch", "uint8");
+  py::handle get_num_threads = torch_attribute("torch", "get_num_threads");
+  py::handle to_dlpack = torch_attribute("torch.utils.dlpack", "to_dlpack");
+  const dlpack::ExchangeApi* exchange = find_exchange(tensor);  // null before torch 2.10
+
+  static const dlpack::ExchangeApi* find_exchange(py::handle type) {
+    const py::object capsule = py::getattr(type, "__dlpack_c_exchange_api__", py::none());
+    if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return nullptr;
+    const auto* api = capsule.cast<py::capsule>().get_pointer<dlpack::ExchangeApi>();
+    return api->major_version == 1 && api->borrow ? api : nullptr;
+  }
+};
+
+const Torch& torch() {
+  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<Torch> storage;
+  return storage.call_once_and_store_result([] { return Torch{}; }).get_stored();
+}
+
+void* current_stream(int index) {
+  if (!torch().exchange) {
+    const py::object raw = py::module_::import("torch._C").attr("_cuda_getCurrentRawStream")(index);
+    return reinterpret_cast<void*>(raw.cast<uintptr_t>());
+  }
+  void* stream;
+  if (torch().exchange->current_stream(dlpack::kCuda, index, &stream)) {
+    throw py::error_already_set();
+  }
+  return stream;
+}
+
+}  // namespace
+
+runtime::Tensor borrow(py::handle object) {
+  const bool is_torch =
+      PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch().tensor.ptr()));
+  if (is_torch && torch().exchange) {
+    dlpack::Tensor borrowed;
+    if (torch().exchange->borrow(object.ptr(), &borrowed)) throw py::error_already_set();
+    return runtime::Tensor(borrowed);
+  }
+  require<TypeError>(is_torch || py::hasattr(object, "__dlpack__"), "expected a tensor, got ",
+                     Py_TYPE(object.ptr())->tp_name);
+  const py::object capsule = is_torch ? torch().to_dlpack(object) : object.attr("__dlpack__")();
+  const void* exported = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
+  if (!exported) throw py::error_already_set();
+  return runtime::Tensor(*static_cast<const dlpack::Tensor*>(exported));
+}
+
+int torch_threads() { return torch().get_num_threads().cast<int>(); }
+
+runtime::CompileCache<py::object>& kernel_cache() {
+  static auto* cache = new runtime::CompileCache<py::object>;
+  return *cache;
+}
+
+TorchStream::TorchStream(runtime::Device device)
+    : index_(device.cuda_index),
+      gpu_(runtime::gpu(index_)),
+      guard_(gpu_),
+      handle_(current_stream(index_)) {}
+
+void TorchStream::launch(const std::string& source, const runtime::LaunchShape& shape,
+                         void** arguments) {
+  const std::string key = std::to_string(index_) + ' ' + source;
+  const py::object* cached = kernel_cache().at(key);
+  const py::object kernel =
+      cached ? *cached
+             : py::module_::import("fewbits._cuda.compiler").attr("load_kernel")(source, index_);
+  if (!cached) kernel_cache().insert(key, kernel);
+  kernel.cast<const runtime::Kernel&>().launch(shape, handle_, arguments);
+}
+
+// Torch's allocator reuses memory in stream order, so it may be freed once the work is queued.
+void* TorchStream::scratch(int64_t bytes) {
+  scratch_.push_back(torch().empty(bytes, "dtype"_a = torch().uint8, "device"_a = index_));
+  return borrow(scratch_.back()).data;
+}
+
+void TorchStream::zero(void* data, int64_t bytes) {
+  runtime::check_cuda(runtime::driver().cuMemsetD8Async(data, 0, bytes, handle_),
+                      "clearing memory");
+}
+
+}  // namespace fewbits::bindings

@@ -1,0 +1,32 @@
+// A compiled GPU kernel, loaded on one device.
+#pragma once
+
+#include <string>
+
+#include "runtime/driver.h"
+
+namespace fewbits::runtime {
+
+struct LaunchShape {
+  unsigned grid[3] = {1, 1, 1};
+  unsigned threads = 1;
+  unsigned shared_bytes = 0;
+  unsigned cluster[3] = {1, 1, 1};
+  // Lets the kernel start before the one ahead of it ends (sm_90 on). It must then execute
+  // griddepcontrol.wait before it touches global memory.
+  bool overlap_previous = false;
+};
+
+// Never unloaded: a CUDA graph may launch it long after the cache has let it go.
+class Kernel {
+ public:
+  Kernel(const std::string& image, const std::string& name, int device_index);
+
+  // The kernel's GPU must be current. `arguments` points to each of its parameters.
+  void launch(const LaunchShape& shape, void* stream, void** arguments) const;
+
+ private:
+  void* function_;
+};
+
+}  // namespace fewbits::runtime

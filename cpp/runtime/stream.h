@@ -1,0 +1,27 @@
+// Where a launcher sends its GPU work. Nothing here synchronises, so all of it can be captured in
+// a CUDA graph.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "runtime/kernel.h"
+
+namespace fewbits::runtime {
+
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  virtual const Gpu& gpu() const = 0;
+
+  // Launches the one extern "C" kernel of `source`, compiled at its first use.
+  virtual void launch(const std::string& source, const LaunchShape& shape, void** arguments) = 0;
+
+  // Memory, aligned to 256 bytes and not cleared, for the work queued by this call alone.
+  virtual void* scratch(int64_t bytes) = 0;
+
+  virtual void zero(void* data, int64_t bytes) = 0;
+};
+
+}  // namespace fewbits::runtime

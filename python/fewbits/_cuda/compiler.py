@@ -1,0 +1,111 @@
+"""Turns a kernel's source into a cubin, from the disk store if it is there."""
+
+import collections
+import dataclasses
+import functools
+import re
+from pathlib import Path
+
+from .. import _native
+from .._version import __version__
+from . import store
+from .nvrtc import nvrtc
+
+TARGETS = ("sm_80", "sm_90a", "sm_100", "sm_120")
+OLDEST_CAPABILITY = 80
+
+# Without --fmad=false a multiply and an add could fuse, and give other bits than the CPU.
+_OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=-v")
+_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+
+# "compiles" and "disk hits" since the process began.
+counts: collections.Counter[str] = collections.Counter()
+
+
+@dataclasses.dataclass(frozen=True)
+class Binary:
+    image: bytes
+    log: str
+
+    @property
+    def name(self) -> str:
+        return self._report(r"Compiling entry function '(\w+)'")
+
+    @property
+    def registers(self) -> int:
+        return int(self._report(r"Used (\d+) registers"))
+
+    @property
+    def spilled_bytes(self) -> int:
+        return sum(int(count) for count in re.findall(r"(\d+) bytes spill stores", self.log))
+
+    @property
+    def stack_bytes(self) -> int:
+        return sum(int(count) for count in re.findall(r"(\d+) bytes stack frame", self.log))
+
+    @property
+    def slowdowns(self) -> list[str]:
+        """What ptxas says only in passing: serialised wgmma, an ignored setmaxnreg."""
+        return [line for line in self.log.splitlines() if re.search(r"Performance Loss|C75", line)]
+
+    def _report(self, pattern: str) -> str:
+        found = re.search(pattern, self.log)
+        if found is None:
+            raise RuntimeError(f"the source defines no kernel; the compiler said:\n{self.log}")
+        return found[1]
+
+
+def target_of(capability: int) -> str:
+    if capability < OLDEST_CAPABILITY:
+        raise RuntimeError(
+            f"this GPU has compute capability {capability / 10}, and fewbits needs 8.0 (Ampere) "
+            "or later: keep the tensors on the CPU"
+        )
+    return "sm_90a" if capability == 90 else f"sm_{capability}"
+
+
+def compile_kernel(source: str, target: str, *, reuse: bool = True) -> Binary:
+    """Needs no GPU. `source` holds one extern "C" kernel, and may include any shipped header."""
+    headers: dict[str, str] = {}
+    _collect_headers(source, headers)
+    options = [f"--gpu-architecture={target}", *_OPTIONS]
+    if nvrtc().version >= (12, 4):
+        options.append("--minimal")
+    if nvrtc().version >= (12, 9):
+        # NVRTC's own cache would answer without the ptxas log.
+        options.append("--no-cache")
+    key = store.key_of(
+        "cubin", __version__, nvrtc().identity, *options, source, *headers, *headers.values()
+    )
+    if reuse and (stored := store.read(key)) is not None:
+        counts["disk hits"] += 1
+        log, _, image = stored.partition(b"\0")
+        return Binary(image, log.decode())
+    binary = Binary(*nvrtc().compile(source, headers, options))
+    counts["compiles"] += 1
+    store.write(key, binary.log.encode() + b"\0" + binary.image)
+    return binary
+
+
+def load_kernel(source: str, device_index: int) -> _native.runtime.Kernel:
+    """What the native module calls when its CompileCache misses."""
+    target = target_of(_native.runtime.gpu(device_index).capability)
+    binary = compile_kernel(source, target)
+    try:
+        return _native.runtime.Kernel(binary.image, binary.name, device_index)
+    except RuntimeError:
+        # The driver may have refused a stored image: replace it, once.
+        binary = compile_kernel(source, target, reuse=False)
+        return _native.runtime.Kernel(binary.image, binary.name, device_index)
+
+
+@functools.cache
+def _header(name: str) -> str:
+    return (Path(_native.__file__).parent / "include" / name).read_text(encoding="utf-8")
+
+
+def _collect_headers(text: str, headers: dict[str, str]) -> None:
+    for name in _INCLUDE.findall(text):
+        if name not in headers:
+            headers[name] = _header(name)
+            _collect_headers(headers[name], headers)

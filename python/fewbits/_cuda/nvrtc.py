@@ -1,0 +1,87 @@
+"""NVIDIA's run-time compiler, found and loaded at first use."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+_CURE = (
+    "install a CUDA build of torch, or `pip install nvidia-cuda-nvrtc` (for CUDA 12: "
+    "nvidia-cuda-nvrtc-cu12), or set FEWBITS_NVRTC to the path of libnvrtc.so"
+)
+
+
+def _strings(texts: Iterable[str]) -> ctypes.Array[ctypes.c_char_p]:
+    encoded = [text.encode() for text in texts]
+    return (ctypes.c_char_p * len(encoded))(*encoded)
+
+
+class Nvrtc:
+    def __init__(self, path: Path) -> None:
+        self._library = ctypes.CDLL(str(path))
+        self._library.nvrtcGetErrorString.restype = ctypes.c_char_p
+        major, minor = ctypes.c_int(), ctypes.c_int()
+        self._call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
+        self.version = (major.value, minor.value)
+        if major.value < 12:
+            raise OSError(f"{path} is from CUDA {major.value}, and 12 or later is needed")
+        # NVRTC opens its built-ins by bare name, which fails for a wheel's folder.
+        for builtins in path.parent.glob(f"libnvrtc-builtins.so.{major.value}.{minor.value}"):
+            ctypes.CDLL(str(builtins))
+        # It reports no patch level; its size tells those apart, and survives a moved install.
+        self.identity = f"nvrtc {major.value}.{minor.value} {path.stat().st_size}"
+
+    def compile(
+        self, source: str, headers: Mapping[str, str], options: Sequence[str]
+    ) -> tuple[bytes, str]:
+        """The cubin and the compiler's log."""
+        program = ctypes.c_void_p()
+        self._call(
+            "nvrtcCreateProgram",
+            ctypes.byref(program),
+            source.encode(),
+            b"kernel.cu",
+            len(headers),
+            _strings(headers.values()),
+            _strings(headers),
+        )
+        try:
+            failed = self._library.nvrtcCompileProgram(program, len(options), _strings(options))
+            log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            if failed:
+                raise RuntimeError(f"NVRTC could not compile a kernel:\n{log}\nSource:\n{source}")
+            return self._fetch(program, "CUBIN"), log
+        finally:
+            self._library.nvrtcDestroyProgram(ctypes.byref(program))
+
+    def _fetch(self, program: ctypes.c_void_p, what: str) -> bytes:
+        size = ctypes.c_size_t()
+        self._call(f"nvrtcGet{what}Size", program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        self._call(f"nvrtcGet{what}", program, buffer)
+        return buffer.raw
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self._library, name)(*arguments):
+            raise RuntimeError(f"{name}: {self._library.nvrtcGetErrorString(status).decode()}")
+
+
+def _find() -> Path:
+    if chosen := os.environ.get("FEWBITS_NVRTC"):
+        return Path(chosen)
+    # It prefers a copy that is loaded already, which is torch's where torch has one.
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    return Path(str(load_nvidia_dynamic_lib("nvrtc").abs_path))
+
+
+@functools.cache
+def nvrtc() -> Nvrtc:
+    try:
+        return Nvrtc(_find())
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise RuntimeError(
+            f"GPU kernels need NVRTC, which did not load ({cause}): {_CURE}"
+        ) from error
