@@ -1,0 +1,112 @@
+// Numbers to a format's values and codes, and back: the one definition that every back end runs.
+// A code lies in the low bits of its lane, with the rest zero. `threshold` is read by stochastic
+// rounding alone, and comes from stochastic_threshold.
+#pragma once
+
+#include "numeric/hifloat8.h"
+#include "numeric/integer.h"
+#include "numeric/minifloat.h"
+#include "numeric/table.h"
+
+namespace fewbits::numeric {
+
+// Rounds without regard to the format's ends.
+template <class F>
+FB_INLINE F round_to_grid(const Codec& codec, F x, F threshold) {
+  switch (codec.kind) {
+    case Kind::kMinifloat:
+      return minifloat::round(codec, x, threshold);
+    case Kind::kInteger:
+      return integer::round(codec, x, threshold);
+    case Kind::kHiFloat8:
+      return hifloat8::round(codec, x, threshold);
+    default:
+      return table::round(codec, x, threshold);
+  }
+}
+
+template <class F>
+FB_INLINE auto is_out_of_range(const Codec& codec, F rounded) {
+  return (rounded < splat<F>(codec.lowest)) | (rounded > splat<F>(codec.highest));
+}
+
+// What overflow="special" makes of `rounded`, which x was rounded to.
+template <class F>
+FB_INLINE F overflow_to_special(const Codec& codec, F rounded, F saturated, F x) {
+  const F zero = splat<F>(0);
+  F special = not_a_number<F>();
+  if (codec.overflow == Overflow::kInfinity) {
+    special = codec.is_signed ? with_sign_of(infinity<F>(), x) : x > zero ? infinity<F>() : special;
+  }
+  // As in IEEE 754, a finite number rounded toward the inside stops at the end.
+  const F inward = magnitude(x) == infinity<F>() ? special : saturated;
+  if (codec.rounding == Rounding::kTowardZero) special = inward;
+  if (codec.rounding == Rounding::kUp) special = x < zero ? inward : special;
+  if (codec.rounding == Rounding::kDown) special = x > zero ? inward : special;
+  if (codec.kind == Kind::kMinifloat && !codec.has_zero) {
+    // Tiny is not too large: only zero and below have no value near them.
+    special = x <= zero ? not_a_number<F>() : x < saturated ? saturated : special;
+  }
+  if (!codec.is_signed && codec.nan_code == kNoCode) special = x < zero ? saturated : special;
+  return is_out_of_range(codec, rounded) ? special : saturated;
+}
+
+// Brings `rounded`, the result of round_to_grid on x, among the format's values. NaN stays.
+template <class F>
+FB_INLINE F limit(const Codec& codec, F rounded, F x) {
+  if (codec.overflow == Overflow::kUnbounded) return rounded;
+  F value = clamp(rounded, splat<F>(codec.lowest), splat<F>(codec.highest));
+  const bool is_float = codec.kind == Kind::kMinifloat || codec.kind == Kind::kHiFloat8;
+  if (is_float && !codec.has_negative_zero) value = value + splat<F>(0);
+  if (codec.kind == Kind::kInteger || codec.overflow == Overflow::kSaturate) return value;
+  return overflow_to_special(codec, rounded, value, x);
+}
+
+template <class F>
+FB_INLINE F round_to_format(const Codec& codec, F x, F threshold) {
+  return limit(codec, round_to_grid(codec, x, threshold), x);
+}
+
+// The code that x rounds to, for a codec that saturates. That of a NaN is arbitrary.
+template <class F>
+FB_INLINE IntOf<F> encode_number(const Codec& codec, F x, F threshold) {
+  if (codec.kind == Kind::kTable) {
+    return Lanes<F>::lookup(codec.table.code_of_rank, table::rank_of(codec, x, threshold));
+  }
+  const F value = round_to_format(codec, x, threshold);
+  if (codec.kind == Kind::kMinifloat) return minifloat::code_of(codec, value);
+  if (codec.kind == Kind::kInteger) return integer::code_of(codec, value);
+  return hifloat8::code_of(codec, value);
+}
+
+// The code that x rounds to. NaN takes the NaN code, or that of zero where there is none.
+template <class F>
+FB_INLINE IntOf<F> encode(const Codec& codec, F x, F threshold) {
+  if (codec.nan_code == kNoCode) x = x != x ? splat<F>(0) : x;
+  IntOf<F> code = encode_number(codec, x, threshold);
+  if (codec.kind == Kind::kInteger) return code;
+  const F value = codec.overflow == Overflow::kSaturate ? x : round_to_format(codec, x, threshold);
+  if (codec.overflow == Overflow::kInfinity) {
+    code = value == infinity<F>() ? splat_int<F>(codec.infinity_code) : code;
+    const auto negative_infinity = splat_int<F>(codec.negative_infinity_code);
+    code = value == -infinity<F>() ? negative_infinity : code;
+  }
+  if (codec.nan_code != kNoCode) code = value != value ? splat_int<F>(codec.nan_code) : code;
+  return code;
+}
+
+template <class F>
+FB_INLINE F decode(const Codec& codec, IntOf<F> code) {
+  switch (codec.kind) {
+    case Kind::kMinifloat:
+      return minifloat::value_of<F>(codec, code);
+    case Kind::kInteger:
+      return integer::value_of<F>(codec, code);
+    case Kind::kHiFloat8:
+      return hifloat8::value_of<F>(codec, code);
+    default:
+      return table::value_of<F>(codec, code);
+  }
+}
+
+}  // namespace fewbits::numeric

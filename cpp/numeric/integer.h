@@ -1,0 +1,54 @@
+// Integers and fixed point, in two's complement where they are signed.
+#pragma once
+
+#include "numeric/rounding.h"
+
+namespace fewbits::numeric::integer {
+
+// A whole number added to this lands in the low bits of its mantissa, in two's complement. A GPU
+// adds eight times as fast as it converts.
+template <class F>
+FB_INLINE F anchor() {
+  return power_of_two<F>(Lanes<F>::kMantissa) * splat<F>(1.5);
+}
+
+template <class F>
+FB_INLINE bool fits_anchor(const Codec& codec) {
+  return codec.bits < Lanes<F>::kMantissa - 1;
+}
+
+// Onto the grid, which is carried on past both ends.
+template <class F>
+FB_INLINE F round(const Codec& codec, F x, F threshold) {
+  const F steps = x * power_of_two<F>(codec.fraction);
+  const F step = power_of_two<F>(-codec.fraction);
+  if (codec.overflow == Overflow::kUnbounded) {
+    const F value = round_steps(codec.rounding, steps, x, threshold) * step + splat<F>(0);
+    return magnitude(steps) == infinity<F>() ? x : value;
+  }
+  if (codec.rounding == Rounding::kNearestEven && fits_anchor<F>(codec)) {
+    return ((steps + anchor<F>()) - anchor<F>()) * step;
+  }
+  // Adding zero turns -0 into +0.
+  return Lanes<F>::exact_multiply_add(round_steps(codec.rounding, steps, x, threshold), step,
+                                      splat<F>(0));
+}
+
+template <class F>
+FB_INLINE IntOf<F> code_of(const Codec& codec, F value) {
+  const F steps = value * power_of_two<F>(codec.fraction);
+  const IntOf<F> code =
+      fits_anchor<F>(codec) ? bits_of(steps + anchor<F>()) : Lanes<F>::to_int(steps);
+  return code & ((splat_int<F>(1) << codec.bits) - 1);
+}
+
+template <class F>
+FB_INLINE F value_of(const Codec& codec, IntOf<F> code) {
+  const IntOf<F> sign_bit = splat_int<F>(codec.is_signed) << (codec.bits - 1);
+  const F step = power_of_two<F>(-codec.fraction);
+  if (!fits_anchor<F>(codec)) return Lanes<F>::to_float((code ^ sign_bit) - sign_bit) * step;
+  const IntOf<F> zero = bits_of(anchor<F>()) | sign_bit;
+  return (bit_cast<F>(code ^ zero) - bit_cast<F>(zero)) * step;
+}
+
+}  // namespace fewbits::numeric::integer

@@ -1,0 +1,43 @@
+// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). One call gives 16 random bits to each of
+// eight elements: word i / 2, the low half for even i.
+#pragma once
+
+#include "numeric/prelude.h"
+
+namespace fewbits::numeric {
+
+// Word is uint32_t, or a vector of 64-bit lanes whose upper halves are ignored.
+template <class Word>
+struct PhiloxWords {
+  static FB_INLINE void multiply(Word word, uint32_t factor, Word& high, Word& low) {
+    const uint64_t product = static_cast<uint64_t>(word) * factor;
+    high = static_cast<Word>(product >> 32);
+    low = static_cast<Word>(product);
+  }
+};
+
+template <class Word>
+FB_INLINE void philox(uint64_t key, Word counter_low, Word counter_high, Word (&words)[4]) {
+  words[0] = counter_low;
+  words[1] = counter_high;
+  words[2] = words[3] = Word{};
+  uint32_t key_low = static_cast<uint32_t>(key), key_high = static_cast<uint32_t>(key >> 32);
+  FB_UNROLL
+  for (int round = 0; round < 10; ++round) {
+    Word high_of_0, low_of_0, high_of_2, low_of_2;
+    PhiloxWords<Word>::multiply(words[0], 0xD2511F53u, high_of_0, low_of_0);
+    PhiloxWords<Word>::multiply(words[2], 0xCD9E8D57u, high_of_2, low_of_2);
+    words[0] = high_of_2 ^ words[1] ^ key_low;
+    words[1] = low_of_2;
+    words[2] = high_of_0 ^ words[3] ^ key_high;
+    words[3] = low_of_0;
+    key_low += 0x9E3779B9u;
+    key_high += 0xBB67AE85u;
+  }
+}
+
+FB_INLINE void philox(uint64_t key, uint64_t counter, uint32_t (&words)[4]) {
+  philox(key, static_cast<uint32_t>(counter), static_cast<uint32_t>(counter >> 32), words);
+}
+
+}  // namespace fewbits::numeric
