@@ -1,0 +1,24 @@
+// What a launch's third grid index means, and which units do the arithmetic.
+#pragma once
+
+#include "numeric/prelude.h"
+
+namespace fewbits::gemm {
+
+enum class Mode : int32_t {
+  kGemm,                // slices of K, which add to a tile's sums in turn
+  kGemmSplitKParallel,  // slices of K, each with a plane of a workspace that a second kernel sums
+  kBatched,             // problems of one shape, a fixed stride apart
+  kArray,               // problems of one shape, each with its own pointers
+  kInvalid,
+};
+
+enum class OpClass : int32_t { kSimt, kTensorOp, kWmmaTensorOp, kSparseTensorOp };
+
+// How much of K each slice takes, so that all begin on a 16-byte boundary of the narrower input.
+// Only ceil_div(k, length) slices have work.
+FB_INLINE constexpr int64_t slice_length(int64_t k, int64_t slices, int narrower_bits) {
+  return round_up(ceil_div(k, slices), ceil_div(128, narrower_bits));
+}
+
+}  // namespace fewbits::gemm
