@@ -1,0 +1,182 @@
+// From a sum of products to an element of D, for every back end. Tuned kernels call finish() and
+// code_of_result() on whole lanes; general ones call write_result(), which does everything.
+// Nothing is fused or reordered, so equal sums give equal bits on every device.
+#pragma once
+
+#include "gemm/activation.h"
+
+namespace fewbits::gemm {
+
+// `row_factor` is float(alpha) * A's scale and `column_factor` B's scale; a scale that is in the
+// sum already, or absent, counts as 1. `c` is dequantized. Absent terms are not read.
+template <class F>
+FB_INLINE F finish(const Problem& problem, F sum, F row_factor, F column_factor, F c, F bias) {
+  // The scales meet first: a huge one and a tiny one then cancel.
+  F y = sum * (row_factor * column_factor);
+  if (problem.c.values.is_present()) y = y + numeric::splat<F>(problem.beta.real) * c;
+  if (problem.bias.is_present()) y = y + bias;
+  return activate(problem.activation, y);
+}
+
+// The code of a quantized D, as quantize() gives it for these scales. F is double where the codec
+// needs_double, and the quotient is rounded to float32 even then.
+template <class F>
+FB_INLINE numeric::IntOf<F> code_of_result(const Problem& problem, F y, F scale, F zero_point) {
+  using namespace numeric;
+  const Codec& codec = *problem.d.values.element.codec;
+  const F zero = splat<F>(0);
+  if (problem.d.scales.is_present()) y = scale == zero ? y * zero : y / scale;
+  if constexpr (kIsDouble<F>) y = static_cast<float>(y);
+  if (problem.d.zero_points.is_present()) {
+    y = y != y ? zero : y;
+    y = (problem.zero_point_after ? Lanes<F>::nearest_whole(y) : y) + zero_point;
+  }
+  return encode(codec, y, zero);
+}
+
+FB_INLINE int64_t highest_integer(const Element& element) {
+  const int bits = lesser(element.bits - (element.storage == Storage::kSigned), 63);
+  return static_cast<int64_t>((uint64_t{1} << bits) - 1);
+}
+
+// The bits of a plain D. Integers saturate.
+FB_INLINE uint64_t pattern_of(const Element& element, int64_t y) {
+  if (element.bits == 64) return y;
+  const int64_t highest = highest_integer(element);
+  return greater(lesser(y, highest), element.storage == Storage::kSigned ? -highest - 1 : 0);
+}
+
+template <class Real>
+FB_INLINE uint64_t pattern_of(const Element& element, Real y) {
+  const float single = static_cast<float>(y);
+  switch (element.storage) {
+    case Storage::kFloat32:
+      return bit_cast<uint32_t>(single);
+    case Storage::kTfloat32:
+      return single != single ? 0x7fffe000 : (bit_cast<uint32_t>(single) + 0x1000) & ~0x1fffu;
+    case Storage::kFloat16:
+      return numeric::to_float16(single);
+    case Storage::kBfloat16:
+      return numeric::to_bfloat16(single);
+    case Storage::kFloat64:
+      return bit_cast<uint64_t>(static_cast<double>(y));
+    default:
+      const double whole = y != y ? 0 : numeric::Lanes<double>::nearest_whole(y);
+      if (element.storage == Storage::kUnsigned && element.bits == 64) {
+        return whole >= 0x1p64 ? ~uint64_t{0} : static_cast<uint64_t>(greater(whole, 0.0));
+      }
+      if (whole >= 0x1p63) return pattern_of(element, highest_integer(element));
+      return pattern_of(element, static_cast<int64_t>(greater(whole, -0x1p63)));
+  }
+}
+
+// Whether the result is a whole number that must not pass through a float.
+FB_INLINE bool stays_integer(const Problem& problem) {
+  const auto is_whole = [](double x) {
+    return x == numeric::Lanes<double>::nearest_whole(x) && x > -0x1p63 && x < 0x1p63;
+  };
+  const auto is_unscaled = [](const Operand& operand) {
+    const Element& element = operand.values.element;
+    return element.storage == Storage::kAbsent ||
+           (element.is_integer() && !operand.scales.is_present());
+  };
+  return problem.sum == Sum::kInteger && problem.d.values.element.is_integer() &&
+         !problem.d.values.element.codec && is_unscaled(problem.a) && is_unscaled(problem.b) &&
+         is_unscaled(problem.c) &&
+         (!problem.bias.is_present() || problem.bias.element.is_integer()) &&
+         (problem.activation == Activation::kNone || problem.activation == Activation::kRelu) &&
+         is_whole(problem.alpha.real) && is_whole(problem.alpha.imaginary) &&
+         is_whole(problem.beta.real) && is_whole(problem.beta.imaginary);
+}
+
+template <class Real>
+FB_INLINE Complex<Real> multiply_add(Complex<Real> x, Complex<Real> y, Complex<Real> sum) {
+  return {sum.real + (x.real * y.real - x.imaginary * y.imaginary),
+          sum.imaginary + (x.real * y.imaginary + x.imaginary * y.real)};
+}
+
+template <class To, class From>
+FB_INLINE Complex<To> cast(Complex<From> x) {
+  return {static_cast<To>(x.real), static_cast<To>(x.imaginary)};
+}
+
+// An operand's element as a general kernel multiplies it: centred for an integer Real, else
+// dequantized.
+template <class Real>
+FB_INLINE Complex<Real> load_term(const Operand& operand, const BatchIndex& batch, int32_t i,
+                                  int32_t j) {
+  const Real imaginary = load_imaginary<Real>(operand.values, operand.values.offset(batch, i, j));
+  if constexpr (static_cast<Real>(0.5) == 0) {
+    return {operand.centred<Real>(batch, i, j), imaginary};
+  } else {
+    return {operand.dequantized<Real>(batch, i, j), imaginary};
+  }
+}
+
+// alpha * sum + beta * C + bias, for complex and for whole results.
+template <class Real>
+FB_INLINE void write_linear(const Problem& problem, const BatchIndex& batch, int32_t m, int32_t n,
+                            Complex<Real> sum) {
+  Complex<Real> y = multiply_add(cast<Real>(problem.alpha), sum, {0, 0});
+  if (problem.c.values.is_present()) {
+    y = multiply_add(cast<Real>(problem.beta), load_term<Real>(problem.c, batch, m, n), y);
+  }
+  y.real += load_or<Real>(0, problem.bias, batch, m, n);
+  y.imaginary += load_imaginary<Real>(problem.bias, problem.bias.offset(batch, m, n));
+  if (problem.activation == Activation::kRelu) y.real = greater<Real>(y.real, 0);
+  const Matrix& d = problem.d.values;
+  const int64_t bit = d.offset(batch, m, n);
+  store_bits(d.data, bit, d.element.bits, pattern_of(d.element, y.real));
+  if (d.element.is_complex) {
+    store_bits(d.data, bit + d.element.bits, d.element.bits, pattern_of(d.element, y.imaginary));
+  }
+}
+
+// The bits of D[m, n], plain or quantized, for a real result y that finish() gave.
+template <class Real>
+FB_INLINE uint64_t pattern_of_result(const Problem& problem, const BatchIndex& batch, int32_t m,
+                                     int32_t n, Real y) {
+  const Element& element = problem.d.values.element;
+  if (!element.codec) return pattern_of(element, y);
+  const float scale = problem.d.scale(batch, m, n);
+  const float zero_point = load_or(0.0f, problem.d.zero_points, batch, m, n);
+  if (element.codec->needs_double) return code_of_result<double>(problem, y, scale, zero_point);
+  return code_of_result<float>(problem, static_cast<float>(y), scale, zero_point);
+}
+
+template <class Real>
+FB_INLINE void write_rounded(const Problem& problem, const BatchIndex& batch, int32_t m, int32_t n,
+                             Complex<Real> sum, Real a_scale, Real b_scale) {
+  if (problem.d.values.element.is_complex) {
+    const Real scale = a_scale * b_scale;
+    return write_linear<Real>(problem, batch, m, n, {sum.real * scale, sum.imaginary * scale});
+  }
+  const Real c = problem.c.values.is_present() ? problem.c.dequantized<Real>(batch, m, n) : 0;
+  const Real y = finish<Real>(problem, sum.real, static_cast<Real>(problem.alpha.real) * a_scale,
+                              b_scale, c, load_or<Real>(0, problem.bias, batch, m, n));
+  const Matrix& d = problem.d.values;
+  store_bits(d.data, d.offset(batch, m, n), d.element.bits,
+             pattern_of_result(problem, batch, m, n, y));
+}
+
+// The whole epilogue for one element. Real is int64_t, float or double. `unscaled` says that the
+// sum is over centred() values, as an integer sum always is, so that the scales are still to come.
+template <class Real>
+FB_INLINE void write_result(const Problem& problem, const BatchIndex& batch, int32_t m, int32_t n,
+                            Complex<Real> sum, bool unscaled) {
+  if constexpr (static_cast<Real>(0.5) == 0) {
+    if (stays_integer(problem)) return write_linear<int64_t>(problem, batch, m, n, sum);
+  }
+  const auto scale_of = [&](const Operand& operand, int32_t row) {
+    return unscaled && operand.scales.column.is_constant() ? operand.scale(batch, row, 0) : 1.0f;
+  };
+  const float a_scale = scale_of(problem.a, m), b_scale = scale_of(problem.b, n);
+  const Element& d = problem.d.values.element;
+  if (problem.sum == Sum::kFloat64 || d.bits == 64 || (d.is_integer() && !d.codec)) {
+    write_rounded<double>(problem, batch, m, n, cast<double>(sum), a_scale, b_scale);
+  } else {
+    write_rounded<float>(problem, batch, m, n, cast<float>(sum), a_scale, b_scale);
+  }
+}
+
+}  // namespace fewbits::gemm
