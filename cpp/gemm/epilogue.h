@@ -47,7 +47,7 @@ FB_INLINE uint64_t pattern_of(const Element& element, int64_t y) {
 }
 
 template <class Real>
-FB_INLINE uint64_t pattern_of(const Element& element, Real y) {
+FB_PER_FORMAT uint64_t pattern_of(const Element& element, Real y) {
   const float single = static_cast<float>(y);
   switch (element.storage) {
     case Storage::kFloat32:
@@ -115,8 +115,8 @@ FB_INLINE Complex<Real> load_term(const Operand& operand, const BatchIndex& batc
 
 // alpha * sum + beta * C + bias, for complex and for whole results.
 template <class Real>
-FB_INLINE void write_linear(const Problem& problem, const BatchIndex& batch, int32_t m, int32_t n,
-                            Complex<Real> sum) {
+FB_PER_FORMAT void write_linear(const Problem& problem, const BatchIndex& batch, int32_t m,
+                                int32_t n, Complex<Real> sum) {
   Complex<Real> y = multiply_add(cast<Real>(problem.alpha), sum, {0, 0});
   if (problem.c.values.is_present()) {
     y = multiply_add(cast<Real>(problem.beta), load_term<Real>(problem.c, batch, m, n), y);
@@ -134,8 +134,8 @@ FB_INLINE void write_linear(const Problem& problem, const BatchIndex& batch, int
 
 // The bits of D[m, n], plain or quantized, for a real result y that finish() gave.
 template <class Real>
-FB_INLINE uint64_t pattern_of_result(const Problem& problem, const BatchIndex& batch, int32_t m,
-                                     int32_t n, Real y) {
+FB_PER_FORMAT uint64_t pattern_of_result(const Problem& problem, const BatchIndex& batch, int32_t m,
+                                         int32_t n, Real y) {
   const Element& element = problem.d.values.element;
   if (!element.codec) return pattern_of(element, y);
   const float scale = problem.d.scale(batch, m, n);
@@ -145,8 +145,8 @@ FB_INLINE uint64_t pattern_of_result(const Problem& problem, const BatchIndex& b
 }
 
 template <class Real>
-FB_INLINE void write_rounded(const Problem& problem, const BatchIndex& batch, int32_t m, int32_t n,
-                             Complex<Real> sum, Real a_scale, Real b_scale) {
+FB_PER_FORMAT void write_rounded(const Problem& problem, const BatchIndex& batch, int32_t m,
+                                 int32_t n, Complex<Real> sum, Real a_scale, Real b_scale) {
   if (problem.d.values.element.is_complex) {
     const Real scale = a_scale * b_scale;
     return write_linear<Real>(problem, batch, m, n, {sum.real * scale, sum.imaginary * scale});

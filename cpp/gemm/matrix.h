@@ -6,6 +6,14 @@
 #include "numeric/convert.h"
 #include "numeric/storage.h"
 
+// For code that branches on a format. The host would keep every branch at every call, so it gets
+// one copy for each source file, which keeps the instruction sets apart too.
+#ifdef __CUDACC_RTC__
+#define FB_PER_FORMAT FB_INLINE
+#else
+#define FB_PER_FORMAT static __attribute__((noinline, unused))
+#endif
+
 namespace fewbits::gemm {
 
 enum class Storage : int32_t {
@@ -91,7 +99,7 @@ FB_INLINE uint64_t load_bits(const uint8_t* data, int64_t bit, int bits) {
 }
 
 // Leaves the neighbours as they are. CPU threads must not share a byte; GPU threads may.
-FB_INLINE void store_bits(uint8_t* data, int64_t bit, int bits, uint64_t pattern) {
+FB_PER_FORMAT void store_bits(uint8_t* data, int64_t bit, int bits, uint64_t pattern) {
   uint8_t* bytes = data + (bit >> 3);
   if (bits == 8) {
     *bytes = static_cast<uint8_t>(pattern);
@@ -155,7 +163,7 @@ FB_INLINE Real value_of(const Element& element, uint64_t pattern) {
 
 // The real number at `bit`: for a complex element, its real part.
 template <class Real>
-FB_INLINE Real load(const Matrix& matrix, int64_t bit) {
+FB_PER_FORMAT Real load(const Matrix& matrix, int64_t bit) {
   return value_of<Real>(matrix.element, load_bits(matrix.data, bit, matrix.element.bits));
 }
 
