@@ -12,4 +12,6 @@ PYBIND11_MODULE(_native, module) {
     }
   });
   bind_runtime(module);
+  bind_layout(module);
+  bind_gemm_descriptors(module);
 }

@@ -7,6 +7,10 @@
 
 namespace fewbits::gemm {
 
+inline constexpr Swizzle kSwizzles[] = {IdentitySwizzle<1>::kValue, IdentitySwizzle<2>::kValue,
+                                        IdentitySwizzle<4>::kValue, IdentitySwizzle<8>::kValue,
+                                        HorizontalSwizzle::kValue,  BatchedIdentitySwizzle::kValue};
+
 // A C++ type whose kValue is the swizzle, such as "fewbits::gemm::IdentitySwizzle<4>".
 std::string tag(Swizzle swizzle);
 
