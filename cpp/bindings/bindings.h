@@ -12,5 +12,6 @@ using namespace pybind11::literals;
 void bind_runtime(py::module_& module);
 void bind_layout(py::module_& module);
 void bind_gemm_descriptors(py::module_& module);
+void bind_test(py::module_& module);
 
 }  // namespace fewbits::bindings

@@ -14,4 +14,5 @@ PYBIND11_MODULE(_native, module) {
   bind_runtime(module);
   bind_layout(module);
   bind_gemm_descriptors(module);
+  bind_test(module);
 }

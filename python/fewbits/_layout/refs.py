@@ -81,6 +81,10 @@ class TensorView:
         self._ref, self._extent = ref, _as_extent(extent, name)
         _require_fit(ref, self._extent, name)
 
+    @property
+    def dtype(self) -> _native.dtype:
+        return self._ref.dtype
+
     def ref(self) -> TensorRef:
         return self._ref
 
@@ -130,7 +134,7 @@ get_tensor_ref.__module__ = "fewbits"
 
 
 def on_host(
-    operand: TensorRef | TensorView,
+    operand: object,
     name: str,
     extent: Entries | None = None,
     *,

@@ -1,0 +1,38 @@
+// Whole views as plain arrays of numbers. The references read all their inputs before they write,
+// so any of their operands may share memory.
+#pragma once
+
+#include <vector>
+
+#include "layout/element.h"
+#include "layout/view.h"
+
+namespace fewbits::test {
+
+// Number is double, or layout::Wide for integer types. A real element has no imaginary part.
+template <class Number>
+struct Element {
+  Number real = 0;
+  Number imaginary = 0;
+
+  bool operator==(const Element& other) const {
+    return real == other.real && imaginary == other.imaginary;
+  }
+};
+
+// In the order of for_each_coord.
+template <class Number>
+std::vector<Element<Number>> read_all(const layout::TensorView& view);
+
+// Rounds to nearest, with ties to even.
+template <class Number>
+void write_all(const layout::TensorView& view, const std::vector<Element<Number>>& elements,
+               layout::Excess excess);
+
+// Between any layouts and types. Integers saturate, and floats overflow to infinity.
+void copy(const layout::TensorView& dest, const layout::TensorView& src);
+
+// The extents match, and so does every element, as numbers: a NaN equals nothing.
+bool equals(const layout::TensorView& first, const layout::TensorView& second);
+
+}  // namespace fewbits::test

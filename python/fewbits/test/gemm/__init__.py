@@ -1,0 +1,5 @@
+"""Testing matrix products."""
+
+from . import host
+
+__all__ = ["host"]
