@@ -18,7 +18,7 @@ class StridedLayout(_native.StridedLayout):
         super().__init__(kind, stride if isinstance(stride, Iterable) else (stride,))
 
     def __reduce__(self) -> Recipe:
-        return _NAMED.get(self.kind, self.kind), (self.stride(),)
+        return _NAMED.get(self.kind) or self.kind, (self.stride(),)
 
 
 _NAMED: dict[layout, type["_Named"]] = {}

@@ -142,9 +142,10 @@ def on_host(
 ) -> _native.HostView:
     """What a native host function takes, good for one call: a view, or a ref with `extent`."""
     if isinstance(operand, TensorView):
-        if extent is not None and tuple(extent) != operand.extent():
-            raise ValueError(f"{name} has extent {operand.extent()}, but {tuple(extent)} is needed")
-        operand, extent = operand.ref(), operand.extent()
+        own = operand.extent()
+        if extent is not None and tuple(extent) != own:
+            raise ValueError(f"{name} has extent {own}, but {tuple(extent)} is needed")
+        operand, extent = operand.ref(), own
     if extent is None or not isinstance(operand, TensorRef):
         raise TypeError(
             f"{name} is {operand!r}; it must be a tensor {'view' if extent is None else 'ref'}"
