@@ -10,7 +10,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 option(FEWBITS_PYTHON "Build the Python module" ON)
 
 # Every back end must give the same bits, so no multiply and add is fused unless the source says so.
-add_compile_options(-ffp-contract=off -fno-math-errno -fwrapv -Wall -Wextra -Wno-psabi)
+add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math -fwrapv -Wall -Wextra -Wno-psabi)
 include_directories(cpp)
 find_package(Threads REQUIRED)
 

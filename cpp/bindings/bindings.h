@@ -10,6 +10,7 @@ namespace py = pybind11;
 using namespace pybind11::literals;
 
 void bind_runtime(py::module_& module);
+void bind_quant(py::module_& module);
 void bind_layout(py::module_& module);
 void bind_gemm_descriptors(py::module_& module);
 void bind_test(py::module_& module);

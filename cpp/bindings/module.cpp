@@ -12,6 +12,7 @@ PYBIND11_MODULE(_native, module) {
     }
   });
   bind_runtime(module);
+  bind_quant(module);
   bind_layout(module);
   bind_gemm_descriptors(module);
   bind_test(module);

@@ -1,0 +1,50 @@
+// One thread's share of a quantization: it takes ranges of elements through the stages.
+#pragma once
+
+#include "quant/cpu/stages.h"
+#include "quant/recipe.h"
+
+namespace fewbits::quant::cpu {
+
+// Five buffers of this many words fit in a 32 KB L1 cache beside the data that streams through.
+inline constexpr int kChunk = 1024;
+
+// The last element up to `index` whose code starts a byte, whatever its width.
+inline int64_t byte_boundary_before(const Blocking& blocking, int64_t index) {
+  return index - index % blocking.row_length % 8;
+}
+
+class Worker {
+ public:
+  Worker(const Operands& operands, const Stages& stages) : operands_(operands), stages_(stages) {}
+
+  // Folds the elements [first, end) into `keys`, whose first entries are those of `first_block`.
+  void measure(int64_t first, int64_t end, int64_t first_block, Keys keys);
+
+  // Stores the scales and zero points of the blocks [first_block, end_block).
+  void choose(const Recipe& recipe, float global, int64_t first_block, int64_t end_block,
+              Keys keys);
+
+  // Both ends must fall on whole bytes of the codes.
+  void convert(Operation operation, const Recipe& recipe, int64_t first, int64_t end);
+
+ private:
+  template <class Entry>
+  struct alignas(64) Buffer {
+    Entry entries[kChunk + 10 * kPadding] = {};
+    operator Entry*() { return entries; }
+  };
+
+  const float* input_floats(int64_t first, int count);
+  Factors load_factors(Operation operation, const Recipe& recipe, int64_t first, int count);
+  void move_codes(Operation operation, int bits, int64_t first, int count);
+  void convert_floats(Operation, const Codec&, const Factors&, int64_t first, int count);
+  void convert_doubles(Operation, const Codec&, const Factors&, int64_t first, int count);
+
+  const Operands& operands_;
+  const Stages& stages_;
+  Buffer<float> values_, scales_, zeros_, thresholds_, per_block_;
+  Buffer<int32_t> codes_;
+};
+
+}  // namespace fewbits::quant::cpu

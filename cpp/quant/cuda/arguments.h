@@ -1,0 +1,58 @@
+// What the quantization kernels are launched with.
+#pragma once
+
+#include "quant/operands.h"
+
+namespace fewbits::quant::cuda {
+
+inline constexpr int kThreads = 256;
+
+// Division by a number known at launch. Below 2^31 it is a multiply and a shift.
+struct Divisor {
+  uint64_t value;
+  uint32_t multiplier;
+  uint32_t shift;
+
+#ifdef __CUDACC_RTC__
+  FB_INLINE uint32_t quotient(uint32_t n) const { return (__umulhi(n, multiplier) + n) >> shift; }
+  FB_INLINE uint64_t quotient(uint64_t n) const { return n / value; }
+
+  // Returns the remainder, and leaves the quotient in n.
+  template <class Index>
+  FB_INLINE Index take_remainder(Index& n) const {
+    const Index whole = n;
+    n = quotient(n);
+    return whole - n * static_cast<Index>(value);
+  }
+#endif
+};
+
+// How an element finds its block.
+enum class Lookup : int32_t {
+  kOneBlock,
+  kByRun,    // the blocks are equal runs, of whole groups
+  kByGroup,  // the elements of a group share a block
+  kByElement,
+};
+
+// The measuring kernel cuts each block into pieces of some planes, rows and columns.
+struct Pieces {
+  int64_t extent[3];
+  Divisor per_block[3];
+  int64_t count;
+  int32_t team;  // the threads that share a piece: a power of two, up to a warp
+};
+
+struct Arguments {
+  Operands operands;
+  int64_t elements;
+  int64_t blocks;
+  Divisor sizes[3], block[3], grid[3];
+  Divisor groups_per_row;
+  Pieces pieces;
+  // Keys for atomicMax that start at zero: two for each block, and two for the whole tensor.
+  uint32_t* block_keys;
+  uint32_t* tensor_keys;
+};
+
+}  // namespace fewbits::quant::cuda

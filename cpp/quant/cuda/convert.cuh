@@ -1,0 +1,313 @@
+// The two converting kernels. Both are bound by memory: a thread starts all its loads, up to 16
+// bytes wide, before it uses the first, and nothing passes through shared memory.
+//
+//   convert_elements  any operation and blocking, with the scales already in memory
+//   convert_blocks    derives the scales too, holding each block in registers between the passes
+#pragma once
+
+#include "numeric/philox.h"
+#include "quant/cuda/scales.cuh"
+
+namespace fewbits::quant::cuda {
+
+// Where a span's elements and codes are, and how many of them exist.
+struct Place {
+  uint64_t element;
+  uint64_t code_byte;
+  int count;
+  bool is_vector;
+};
+
+template <class Config, class Work, int kLength>
+FB_INLINE void draw_thresholds(const Operands& operands, uint64_t element,
+                               Work (&thresholds)[kLength]) {
+  const uint64_t seed = operands.stored_seed ? *operands.stored_seed : operands.seed;
+  const uint64_t position = operands.offset + element;
+  FB_UNROLL
+  for (int group = 0; group < kLength / 8; ++group) {
+    Words<16> random;
+    philox(seed, position / 8 + group, random.words);
+    if constexpr (!Config::kStartsOnCounter) {
+      uint32_t next[4];
+      philox(seed, position / 8 + group + 1, next);
+      for (int skipped = position % 8; skipped > 0; --skipped) {
+        FB_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          random.words[i] =
+              __funnelshift_r(random.words[i], i < 3 ? random.words[i + 1] : next[0], 16);
+        }
+        FB_UNROLL
+        for (int i = 0; i < 4; ++i) next[i] = __funnelshift_r(next[i], i < 3 ? next[i + 1] : 0, 16);
+      }
+    }
+    FB_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      thresholds[8 * group + i] = stochastic_threshold<Work>(random.field(i, 16));
+    }
+  }
+}
+
+// The correctly rounded quotients of a span by one scale. `largest` bounds the span's magnitudes.
+template <class Config, class Input, class Work, int kLength>
+FB_INLINE void divide_span(const Input& x, float largest, float scale, Work (&t)[kLength]) {
+  using Real = typename Input::Real;
+  const Scaling scaling = Config::scaling();
+  if (sizeof(Real) == 4 && is_power_of_two(scaling) && !scaling.has_global) {
+    const float inverse = scale < 0x1p-126f ? 0x1p127f : two_over(scale) * 0.5f;
+    FB_UNROLL
+    for (int i = 0; i < kLength; ++i) t[i] = x[i] * (scale == scale ? inverse : scale);
+  } else if (sizeof(Real) == 4 && Config::kIgnoresTinyQuotients && scale >= 0x1p-40f &&
+             scale <= 0x1p40f && largest <= 0x1p80f) {
+    // The hardware's own division, with the reciprocal and the range test taken out of the loop.
+    // Only the last bit of a quotient under 2^-60 can be wrong.
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(scale));
+    inverse = fmaf(inverse, fmaf(-scale, inverse, 1), inverse);
+    FB_UNROLL
+    for (int i = 0; i < kLength; ++i) {
+      const float estimate = x[i] * inverse;
+      t[i] = fmaf(-fmaf(estimate, scale, -x[i]), inverse, estimate);
+    }
+  } else {
+    FB_UNROLL
+    for (int i = 0; i < kLength; ++i) t[i] = divide<Real>(x[i], scale);
+  }
+}
+
+template <class Config, class Work, int kLength>
+FB_INLINE void write_values(const Operands& operands, Place place, Work (&values)[kLength],
+                            const Affine<float> (&affine)[kLength]) {
+  const Scaling scaling = Config::scaling();
+  FB_UNROLL
+  for (int i = 0; i < kLength && scaling.is_scaled; ++i) {
+    values[i] = apply_scale(scaling.zero_point, static_cast<float>(values[i]), affine[i]);
+  }
+  Span<Config::kOutput, kLength> y;
+  y.assign(values);
+  y.write(operands.output, place.element, place.is_vector, place.count);
+}
+
+// Quantizes or fake-quantizes one span.
+template <class Config, bool kSharesScale, class Input, int kLength>
+FB_INLINE void convert_span(const Operands& operands, Place place, const Input& x, float largest,
+                            const Affine<float> (&affine)[kLength]) {
+  using Work = typename Choose<Config::kNeedsDouble, double, typename Input::Real>::Type;
+  const Scaling scaling = Config::scaling();
+  const Codec element = Config::element();
+  Work t[kLength], thresholds[kLength] = {};
+  if (scaling.is_scaled && kSharesScale) {
+    divide_span<Config>(x, largest, affine[0].scale, t);
+  } else {
+    FB_UNROLL
+    for (int i = 0; i < kLength; ++i) {
+      t[i] = scaling.is_scaled ? divide<typename Input::Real>(x[i], affine[i].scale) : x[i];
+    }
+  }
+  if (element.rounding == Rounding::kStochastic) {
+    draw_thresholds<Config>(operands, place.element, thresholds);
+  }
+
+  if constexpr (Config::kOperation == Operation::kQuantize) {
+    Words<kLength * Config::kBits / 8> codes;
+    FB_UNROLL
+    for (int i = 0; i < kLength; ++i) {
+      const uint32_t code = encode_quotient<Work>(element, scaling.zero_point, Config::kIsDerived,
+                                                  t[i], affine[i].zero, thresholds[i]);
+      const bool exists = i < place.count && (kSharesScale || affine[i].scale == affine[i].scale);
+      codes.insert(i, Config::kBits, exists ? code : 0);
+    }
+    if (kSharesScale && affine[0].scale != affine[0].scale) codes = {};
+    uint8_t* to = operands.codes + place.code_byte;
+    if (place.is_vector) return codes.store(to);
+    codes.template store_some<uint8_t>(to, packed_bytes(place.count, Config::kBits));
+  } else {
+    Words<kLength> clamped;
+    FB_UNROLL
+    for (int i = 0; i < kLength; ++i) {
+      const Work shifted =
+          add_zero_point<Work>(element, scaling.zero_point, t[i], affine[i].zero, thresholds[i]);
+      const Work rounded = round_to_grid(element, shifted, thresholds[i]);
+      clamped.insert(i, 8, is_out_of_range(element, rounded));
+      t[i] = limit(element, rounded, shifted);
+    }
+    write_values<Config>(operands, place, t, affine);
+    if (!Config::kHasMask) return;
+    if (place.is_vector) return clamped.store(operands.mask + place.element);
+    clamped.template store_some<uint8_t>(operands.mask + place.element, place.count);
+  }
+}
+
+template <class Config, class Index>
+FB_INLINE Index block_of(const Arguments& arguments, Index element) {
+  if (Config::kLookup == Lookup::kOneBlock) return 0;
+  if (Config::kLookup == Lookup::kByRun) return arguments.block[2].quotient(element);
+  const Index column = arguments.block[2].quotient(arguments.sizes[2].take_remainder(element));
+  const Index row = arguments.block[1].quotient(arguments.sizes[1].take_remainder(element));
+  const Index plane = arguments.block[0].quotient(element);
+  return (plane * Index(arguments.grid[1].value) + row) * Index(arguments.grid[2].value) + column;
+}
+
+// Groups of 8 elements start at the start of each row of codes, so each has whole bytes.
+template <class Config, class Index>
+FB_INLINE Place place_of_group(const Arguments& arguments, Index group) {
+  if (!Config::kPadsRows) {
+    const Index element = group * 8, elements = arguments.elements;
+    const int count = element >= elements ? 0
+                      : Config::kHasTail  ? lesser<Index>(elements - element, 8)
+                                          : 8;
+    return {element, uint64_t{group} * Config::kBits, count,
+            Config::kIsVector && (!Config::kHasTail || count == 8)};
+  }
+  const int64_t length = arguments.operands.blocking.row_length;
+  const int64_t column = arguments.groups_per_row.take_remainder(group) * 8;
+  const int64_t element = group * length + column;
+  return {uint64_t(element),
+          uint64_t(group * packed_bytes(length, Config::kBits) + column / 8 * Config::kBits),
+          element >= arguments.elements ? 0 : int(lesser<int64_t>(length - column, 8)), false};
+}
+
+template <class Config>
+FB_INLINE void convert_elements(const Arguments& arguments) {
+  using Index = typename Config::Index;
+  constexpr bool kDecodes = Config::kOperation == Operation::kDequantize;
+  constexpr bool kSharesScale = Config::kLookup != Lookup::kByElement;
+  const Operands& operands = arguments.operands;
+
+  Place places[Config::kSteps];
+  Span<Config::kInput, 8> x[Config::kSteps];
+  Words<Config::kBits> codes[Config::kSteps];
+  Affine<float> affine[Config::kSteps][8];
+  FB_UNROLL
+  for (int step = 0; step < Config::kSteps; ++step) {
+    const Index group = (Index(blockIdx.x) * Config::kSteps + step) * kThreads + threadIdx.x;
+    const Place place = places[step] = place_of_group<Config>(arguments, group);
+    if (place.count == 0) continue;
+    const uint8_t* from = operands.codes + place.code_byte;
+    if (!kDecodes) {
+      x[step].read(operands.input, place.element, place.is_vector, place.count);
+    } else if (place.is_vector) {
+      codes[step].load(from);
+    } else {
+      codes[step].template load_some<uint8_t>(from, packed_bytes(place.count, Config::kBits));
+    }
+  }
+  // Past the end, a thread reads the first block's scale rather than branch around the load.
+  FB_UNROLL
+  for (int step = 0; step < Config::kSteps; ++step) {
+    FB_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const Index element = i < places[step].count ? Index(places[step].element) + i : 0;
+      affine[step][i] = !Config::scaling().is_scaled ? Affine<float>{1, 0}
+                        : i > 0 && kSharesScale
+                            ? affine[step][0]
+                            : load_affine<Config>(operands, block_of<Config>(arguments, element));
+    }
+  }
+
+  FB_UNROLL
+  for (int step = 0; step < Config::kSteps; ++step) {
+    Place place = places[step];
+    if (place.count == 0) return;
+    if (!Config::kHasTail && !Config::kPadsRows) place.count = 8;
+    if constexpr (kDecodes) {
+      using Work = typename Choose<Config::kNeedsDouble, double, float>::Type;
+      Work values[8];
+      FB_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        values[i] = decode<Work>(Config::element(), codes[step].field(i, Config::kBits));
+      }
+      write_values<Config>(operands, place, values, affine[step]);
+    } else {
+      convert_span<Config, kSharesScale>(operands, place, x[step], x[step].range(false).highest,
+                                         affine[step]);
+    }
+  }
+}
+
+// Among the threads of a team that is a part of a warp, or else the whole thread block.
+template <int kTeam>
+FB_INLINE Range<float> reduce_team(Range<float> range, bool has_lowest) {
+  range = reduce_lanes(range, kTeam, has_lowest);
+  if constexpr (kTeam > 32) {
+    __shared__ Range<float> of_warps[kTeam / 32];
+    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = range;
+    __syncthreads();
+    range = reduce_lanes(of_warps[threadIdx.x % (kTeam / 32)], kTeam / 32, has_lowest);
+  }
+  return range;
+}
+
+// A team of kTeam threads owns a block, each with kSteps spans of it, and does kRounds blocks.
+// Spans that lie outside a block stay zero, which changes no scale.
+template <class Config>
+FB_INLINE void convert_blocks(const Arguments& arguments) {
+  using Index = typename Config::Index;
+  constexpr int kTeam = Config::kTeam, kLength = Config::kSpan;
+  constexpr int kTeams = kTeam > 32 ? 1 : kThreads / kTeam;
+  static_assert(kTeam <= 32 || Config::kRounds == 1, "a second round would need another barrier");
+  const Operands& operands = arguments.operands;
+  const Scaling scaling = Config::scaling();
+  const Codec element = Config::element();
+  const bool has_zero = scaling.zero_point != ZeroPoint::kNone;
+  const int lane = threadIdx.x % kTeam;
+
+  Index blocks[Config::kRounds], elements[Config::kRounds][Config::kSteps];
+  bool exists[Config::kRounds][Config::kSteps];
+  Span<Config::kInput, kLength> x[Config::kRounds][Config::kSteps];
+  FB_UNROLL
+  for (int round = 0; round < Config::kRounds; ++round) {
+    const Index block =
+        (Index(blockIdx.x) * Config::kRounds + round) * kTeams + threadIdx.x / kTeam;
+    const Index width = arguments.block[2].value, pitch = arguments.sizes[2].value;
+    Index first = block * width, rows = 1, columns = width;
+    if (Config::kLookup != Lookup::kByRun) {
+      const Index height = arguments.block[1].value, all_rows = arguments.sizes[1].value;
+      Index plane = block;
+      const Index column = arguments.grid[2].take_remainder(plane) * width;
+      const Index row = arguments.grid[1].take_remainder(plane) * height;
+      first = (plane * all_rows + row) * pitch + column;
+      rows = lesser(height, all_rows - row), columns = lesser(width, pitch - column);
+    }
+    blocks[round] = block;
+    FB_UNROLL
+    for (int step = 0; step < Config::kSteps; ++step) {
+      const unsigned span = step * kTeam + lane;
+      const Index row = span / Config::kSpansPerRow, column = span % Config::kSpansPerRow * kLength;
+      elements[round][step] = first + row * pitch + column;
+      exists[round][step] = block < Index(arguments.blocks) &&
+                            (Config::kFillsTeam || (row < rows && column < columns));
+      if (exists[round][step]) x[round][step].read(operands.input, elements[round][step], true);
+    }
+  }
+
+  const float global = choose_global<Config>(arguments);
+  FB_UNROLL
+  for (int round = 0; round < Config::kRounds; ++round) {
+    Range<float> range = x[round][0].range(has_zero);
+    FB_UNROLL
+    for (int step = 1; step < Config::kSteps; ++step) {
+      range = merge(range, x[round][step].range(has_zero));
+    }
+    range = reduce_team<kTeam>(range, has_zero);
+    const float stored = derive_scale(scaling, element, range, global);
+    const float scale = scaling.has_global ? global * stored : stored;
+    const float zero = has_zero ? derive_zero(element, range, scale) : 0;
+    if (Config::kStoresScales && lane == 0 && blocks[round] < Index(arguments.blocks)) {
+      store_affine<Config>(operands, blocks[round], {stored, zero});
+    }
+
+    Affine<float> affine[kLength];
+    FB_UNROLL
+    for (int i = 0; i < kLength; ++i) affine[i] = {scale, zero};
+    const float largest = has_zero ? greater(range.highest, -range.lowest) : range.highest;
+    FB_UNROLL
+    for (int step = 0; step < Config::kSteps; ++step) {
+      if (!exists[round][step]) continue;
+      const Index first = elements[round][step];
+      const Place place{first, uint64_t{first / 8} * Config::kBits, kLength, true};
+      convert_span<Config, true>(operands, place, x[round][step], largest, affine);
+    }
+  }
+}
+
+}  // namespace fewbits::quant::cuda

@@ -1,0 +1,302 @@
+// Picks the kernels of a quantization, writes their constants, and launches them.
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "quant/cuda/arguments.h"
+#include "quant/recipe.h"
+#include "quant/search.h"
+#include "runtime/errors.h"
+
+namespace fewbits::quant::cuda {
+namespace {
+
+int knob(const char* name, int usual) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : usual;
+}  // TUNING
+
+// The text of a kernel: a Config of constants, and an entry point that passes it to a template.
+class Source {
+ public:
+  Source(const char* header, const Arguments& arguments) {
+    text_.reserve(2048);
+    append("#include \"quant/cuda/", header, "\"\nusing namespace fewbits::quant;\n");
+    // With room for the threads past the end.
+    const int64_t reach = std::max(arguments.elements * (arguments.groups_per_row.value ? 8 : 1),
+                                   arguments.pieces.count);
+    constants_ = reach < (int64_t{1} << 31) - (1 << 20) ? "  using Index = uint32_t;\n"
+                                                        : "  using Index = uint64_t;\n";
+    set("kInput", "FloatType", arguments.operands.input_type);
+  }
+
+  Source& describe(const Recipe& recipe, const std::string& definitions, const Operands& operands) {
+    text_ += definitions;
+    constants_ +=
+        "  static FB_INLINE Codec element() { return ::element(); }\n"
+        "  static FB_INLINE Scaling scaling() { return ::scaling(); }\n";
+    set("kNeedsDouble", recipe.element->codec.needs_double);
+    set("kScaleBits", recipe.scaling.format.bits);
+    return set("kFloatZeros", operands.float_zero_points);
+  }
+
+  template <class Value>
+  Source& set(const char* name, const char* type, Value value) {
+    ((constants_ += "  static constexpr auto ") += name) += " = ";
+    (((constants_ += type) += '(') += std::to_string(static_cast<int64_t>(value))) += ");\n";
+    return *this;
+  }
+  Source& set(const char* name, bool value) { return set(name, "bool", value); }
+  Source& set(const char* name, int value) { return set(name, "int", value); }
+
+  void launch(const char* kernel, int64_t thread_blocks, int threads, Arguments& arguments,
+              runtime::Stream& stream) {
+    require(thread_blocks >> 31 == 0, "the tensor is too large for one launch: split it");
+    append("struct Config {\n", constants_, "};\nextern \"C\" __global__ void __launch_bounds__(",
+           std::to_string(threads), ") fewbits_", kernel,
+           "(const __grid_constant__ cuda::Arguments arguments) {\n  cuda::", kernel,
+           "<Config>(arguments);\n}\n");
+    runtime::LaunchShape shape;
+    shape.grid[0] = static_cast<unsigned>(thread_blocks);
+    shape.threads = threads;
+    void* pointers[] = {&arguments};
+    stream.launch(text_, shape, pointers);
+  }
+
+ private:
+  template <class... Parts>
+  void append(const Parts&... parts) {
+    (text_.append(parts), ...);
+  }
+
+  std::string text_, constants_;
+};
+
+int64_t next_power_of_two(int64_t n) {
+  int64_t power = 1;
+  while (power < n) power *= 2;
+  return power;
+}
+
+Divisor divisor(uint64_t value) {
+  if (value >> 31) return {value, 0, 31};
+  const uint64_t power = next_power_of_two(value);
+  return {value, static_cast<uint32_t>(((power - value) << 32) / value + 1),
+          static_cast<uint32_t>(__builtin_ctzll(power))};
+}
+
+Arguments arguments_for(const Operands& operands) {
+  const Blocking& blocking = operands.blocking;
+  Arguments arguments{};
+  arguments.operands = operands;
+  arguments.elements = blocking.elements();
+  arguments.blocks = blocking.blocks();
+  for (int axis = 0; axis < 3; ++axis) {
+    arguments.sizes[axis] = divisor(blocking.sizes[axis]);
+    arguments.block[axis] = divisor(blocking.block[axis]);
+    arguments.grid[axis] = divisor(blocking.grid[axis]);
+  }
+  return arguments;
+}
+
+bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
+
+bool is_aligned(const Operands& o) {
+  return is_aligned(o.input) && is_aligned(o.output) && is_aligned(o.codes) && is_aligned(o.mask);
+}
+
+// Whether no span of that length, counted from the tensor's start, crosses from a block to another.
+bool spans_fit(const Blocking& blocking, int length) {
+  return blocking.sizes[2] % length == 0 && blocking.block[2] % length == 0;
+}
+
+bool pads_rows(const Blocking& blocking) { return blocking.row_length != blocking.elements(); }
+
+bool is_equal_runs(const Blocking& b) {
+  return b.block[0] == 1 && b.block[1] == 1 && b.sizes[2] % b.block[2] == 0;
+}
+
+// Whether the last bit of a quotient under 2^-60 can never change its code.
+bool ignores_tiny_quotients(const Codec& codec) {
+  if (codec.rounding == Rounding::kUp || codec.rounding == Rounding::kDown) return false;
+  if (codec.kind != Kind::kTable) {
+    return codec.min_exponent - codec.mantissa >= -40 && codec.fraction <= 40 && codec.has_zero;
+  }
+  const float* thresholds = codec.table.float_thresholds;
+  return codec.rounding != Rounding::kStochastic &&
+         std::none_of(thresholds, thresholds + (1 << codec.bits),
+                      [](float threshold) { return std::fabs(threshold) < 0x1p-40f; });
+}
+
+// Returns the blocks' keys.
+uint32_t* measure(const Operands& operands, bool has_lowest, runtime::Stream& stream) {
+  const Blocking& blocking = operands.blocking;
+  Arguments arguments = arguments_for(operands);
+  const bool is_vector = is_aligned(operands.input) && spans_fit(blocking, 8);
+  const int64_t length = is_vector ? 8 : 1;
+  Pieces& pieces = arguments.pieces;
+  pieces.team = std::min<int64_t>(next_power_of_two(blocking.block[2] / length), 32);
+  // Enough pieces to fill the GPU, and few enough that atomics on one key do not queue up.
+  const int64_t threads = int64_t{stream.gpu().multiprocessors} * 4096;
+  int64_t budget =
+      pieces.team * length * std::clamp<int64_t>(arguments.elements / length / threads, 8, 64);
+  pieces.count = arguments.blocks;
+  for (int axis = 2; axis >= 0; --axis) {
+    pieces.extent[axis] = std::min(budget, blocking.block[axis]);
+    budget /= pieces.extent[axis];
+    pieces.per_block[axis] = divisor(ceil_div(blocking.block[axis], pieces.extent[axis]));
+    pieces.count *= pieces.per_block[axis].value;
+  }
+  arguments.block_keys = static_cast<uint32_t*>(stream.scratch(8 * arguments.blocks));
+  stream.zero(arguments.block_keys, 8 * arguments.blocks);
+  Source("scales.cuh", arguments)
+      .set("kIsVector", is_vector)
+      .set("kHasLowest", has_lowest)
+      .launch("measure", ceil_div(pieces.count * pieces.team, kThreads), kThreads, arguments,
+              stream);
+  return arguments.block_keys;
+}
+
+Source converting_source(Operation operation, const Recipe& recipe, const Arguments& arguments) {
+  const Operands& operands = arguments.operands;
+  const Codec& element = recipe.element->codec;
+  const bool is_stochastic = element.rounding == Rounding::kStochastic;
+  Source source("convert.cuh", arguments);
+  source.describe(recipe, recipe.source, operands)
+      .set("kOperation", "Operation", operation)
+      .set("kOutput", "FloatType", operands.output_type)
+      .set("kBits", element.bits)
+      .set("kHasMask", operands.mask != nullptr)
+      .set("kIsDerived", recipe.scaling.is_scaled && !operands.given_scale.is_present)
+      .set("kIgnoresTinyQuotients", ignores_tiny_quotients(element))
+      .set("kStartsOnCounter",
+           !is_stochastic || (operands.offset % 8 == 0 && !pads_rows(operands.blocking)));
+  return source;
+}
+
+void convert_elements(Operation operation, const Recipe& recipe, Arguments& arguments,
+                      runtime::Stream& stream) {
+  const Operands& operands = arguments.operands;
+  const Blocking& blocking = operands.blocking;
+  const bool pads = pads_rows(blocking);
+  const Lookup lookup = arguments.blocks == 1             ? Lookup::kOneBlock
+                        : pads || !spans_fit(blocking, 8) ? Lookup::kByElement
+                        : is_equal_runs(blocking)         ? Lookup::kByRun
+                                                          : Lookup::kByGroup;
+  const int64_t groups_per_row = ceil_div(blocking.row_length, 8);
+  if (pads) arguments.groups_per_row = divisor(groups_per_row);
+  const bool is_vector = is_aligned(operands) && !pads;
+  // 32 bytes of loads in flight for each thread reach the bandwidth of an H100.
+  const int loaded = operation == Operation::kDequantize ? 8 : 8 * bytes_of(operands.input_type);
+  const int steps = is_vector && lookup != Lookup::kByElement
+                        ? std::clamp(knob("FB_FLIGHT", 32) / loaded, 1, 8)
+                        : 1;
+  converting_source(operation, recipe, arguments)
+      .set("kLookup", "cuda::Lookup", lookup)
+      .set("kIsVector", is_vector)
+      .set("kPadsRows", pads)
+      .set("kHasTail", arguments.elements % 8 != 0)
+      .set("kSteps", steps)
+      .launch("convert_elements",
+              ceil_div(arguments.elements / blocking.row_length * groups_per_row, steps * kThreads),
+              kThreads, arguments, stream);
+}
+
+// How convert_blocks lays threads over a block.
+struct Team {
+  int span, threads, steps, rounds, spans_per_row;
+  bool is_full;
+};
+
+std::optional<Team> plan_team(Operation operation, const Recipe& recipe, const Operands& operands) {
+  const Blocking& blocking = operands.blocking;
+  const int bytes = bytes_of(operands.input_type);
+  const int64_t elements = blocking.block[1] * blocking.block[2];
+  constexpr int kBytesPerThread = 64, kMostThreads = 1024;
+  if (operands.given_scale.is_present || operands.given_zero.is_present ||
+      recipe.scaling.searches || recipe.element->codec.needs_double || bytes == 8 ||
+      !is_aligned(operands) || pads_rows(blocking) || !spans_fit(blocking, 8) ||
+      blocking.block[0] != 1 || elements * bytes > kBytesPerThread * kMostThreads) {
+    return std::nullopt;
+  }
+  Team team;
+  // Codes are narrow, so longer spans store them in fewer, wider pieces.
+  const bool is_long = knob("FB_LONG", operation == Operation::kQuantize) && bytes == 2;
+  team.span = is_long && spans_fit(blocking, 16) ? 16 : 8;
+  const int spans = elements / team.span,
+            most_steps = std::max(1, knob("FB_BYTES", kBytesPerThread) / (team.span * bytes));
+  // A team covers at least a whole sector at each step, if the block has one.
+  const int fewest = std::min(spans, std::max(1, knob("FB_SECTOR", 32) / (team.span * bytes)));
+  team.threads = next_power_of_two(std::max(fewest, ceil_div(spans, most_steps)));
+  team.steps = ceil_div(spans, team.threads);
+  team.rounds = team.threads > 32 ? 1 : std::max(1, most_steps / team.steps);
+  team.spans_per_row =
+      blocking.block[1] > 1 ? blocking.block[2] / team.span : team.threads * team.steps;
+  team.is_full = team.threads * team.steps == spans && blocking.sizes[1] % blocking.block[1] == 0 &&
+                 blocking.sizes[2] % blocking.block[2] == 0;
+  return team;
+}
+
+void convert_blocks(Operation operation, const Recipe& recipe, const Team& team,
+                    Arguments& arguments, runtime::Stream& stream) {
+  const int threads = team.threads > 32 ? team.threads : kThreads;
+  const bool by_run = is_equal_runs(arguments.operands.blocking);
+  converting_source(operation, recipe, arguments)
+      .set("kLookup", "cuda::Lookup", by_run ? Lookup::kByRun : Lookup::kByGroup)
+      .set("kStoresScales", operation == Operation::kQuantize)
+      .set("kSpan", team.span)
+      .set("kTeam", team.threads)
+      .set("kSteps", team.steps)
+      .set("kRounds", team.rounds)
+      .set("kSpansPerRow", team.spans_per_row)
+      .set("kFillsTeam", team.is_full)
+      .launch("convert_blocks", ceil_div(arguments.blocks, threads / team.threads * team.rounds),
+              threads, arguments, stream);
+}
+
+void choose_scales(const Recipe& recipe, Arguments& arguments, runtime::Stream& stream) {
+  const bool searches = recipe.scaling.searches && !arguments.operands.given_scale.is_present;
+  Source("scales.cuh", arguments)
+      .describe(recipe, recipe.own_source, arguments.operands)
+      .set("kSearches", searches)
+      .set("kStoresScales", true)
+      .launch("choose_scales", ceil_div(arguments.blocks * (searches ? kCandidates : 1), kThreads),
+              kThreads, arguments, stream);
+}
+
+}  // namespace
+
+void run(Operation operation, const Recipe& recipe, Operands operands, runtime::Stream& stream) {
+  const Scaling& scaling = recipe.scaling;
+  const bool chooses = scaling.is_scaled && operation != Operation::kDequantize;
+  const std::optional<Team> team = chooses ? plan_team(operation, recipe, operands) : std::nullopt;
+  if (chooses && !team && operation == Operation::kFakeQuantize) {
+    place_scratch(recipe, stream.scratch(scratch_bytes(recipe, operands)), operands);
+  }
+  Arguments arguments = arguments_for(operands);
+  if (!chooses) return convert_elements(operation, recipe, arguments, stream);
+
+  const bool has_zeros = scaling.zero_point != ZeroPoint::kNone;
+  if (has_zeros && operands.zero_points) {
+    stream.zero(operands.zero_points, zero_point_bytes(recipe.element->codec, operands));
+  }
+  if (scaling.has_global && !operands.given_global.is_present) {
+    arguments.tensor_keys = measure(
+        as_one_block(operands.input_type, operands.input, arguments.elements), false, stream);
+  }
+  if (team) return convert_blocks(operation, recipe, *team, arguments, stream);
+  if (measures_blocks(scaling, operands))
+    arguments.block_keys = measure(operands, has_zeros, stream);
+  choose_scales(recipe, arguments, stream);
+  convert_elements(operation, recipe, arguments, stream);
+}
+
+void min_max(FloatType type, const void* input, int64_t count, void* output,
+             runtime::Stream& stream) {
+  Arguments arguments = arguments_for(as_one_block(type, input, count));
+  arguments.block_keys = measure(arguments.operands, true, stream);
+  arguments.operands.output = output;
+  Source("scales.cuh", arguments).launch("finish_min_max", 1, 1, arguments, stream);
+}
+
+}  // namespace fewbits::quant::cuda

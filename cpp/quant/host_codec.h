@@ -1,0 +1,36 @@
+// A numeric::Codec that owns its tables, and can be written out for NVRTC.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "numeric/codec.h"
+
+namespace fewbits::quant {
+
+struct TableData {
+  std::vector<float> value_of_code;
+  std::vector<int32_t> code_of_rank;
+  std::vector<float> value_of_rank;
+  std::vector<float> float_thresholds;
+  std::vector<double> double_thresholds;
+};
+
+class HostCodec {
+ public:
+  HostCodec(const numeric::Codec& fields, TableData tables);
+  HostCodec(const HostCodec&) = delete;
+
+  // Defines `numeric::Codec name()` at global scope, after numeric/codec.h.
+  std::string source(const std::string& name) const;
+
+  numeric::Codec codec;
+
+ private:
+  TableData tables_;
+};
+
+// A finite number as a C++ literal, exactly.
+std::string literal(double value);
+
+}  // namespace fewbits::quant

@@ -1,0 +1,53 @@
+// Everything about a quantization that does not depend on the tensor, and the back ends that run
+// it.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "quant/host_codec.h"
+#include "quant/operands.h"
+#include "runtime/stream.h"
+
+namespace fewbits::quant {
+
+struct Recipe {
+  using SharedCodec = std::shared_ptr<const HostCodec>;
+
+  // `own_element` rounds in the format's own way, for the mse rule.
+  Recipe(SharedCodec element, SharedCodec own_element, const HostCodec& scale_format,
+         const Scaling& scaling);
+
+  SharedCodec element;
+  SharedCodec own_element;
+  Scaling scaling;
+  // These define element() and scaling() for NVRTC.
+  std::string source;
+  std::string own_source;
+};
+
+// Checks that the block fits the sizes, and works out the rest.
+Blocking make_blocking(const int64_t (&sizes)[3], const int64_t (&block)[3], int64_t row_length);
+Operands as_one_block(FloatType type, const void* input, int64_t count);
+
+// A back end's fake quantization finds its own room for the scales and zero points.
+namespace cpu {
+void run(Operation operation, const Recipe& recipe, Operands operands, int threads);
+void min_max(FloatType type, const void* input, int64_t count, void* output, int threads);
+}  // namespace cpu
+
+namespace cuda {
+void run(Operation operation, const Recipe& recipe, Operands operands, runtime::Stream& stream);
+void min_max(FloatType type, const void* input, int64_t count, void* output,
+             runtime::Stream& stream);
+}  // namespace cuda
+
+// The bytes that the scales take, the global one included, and where that one lies.
+int64_t scale_bytes(const Scaling& scaling, const Blocking& blocking);
+void place_scales(const Scaling& scaling, void* memory, Operands& operands);
+
+// The same for the scales and zero points together.
+int64_t scratch_bytes(const Recipe& recipe, const Operands& operands);
+void place_scratch(const Recipe& recipe, void* memory, Operands& operands);
+
+}  // namespace fewbits::quant
