@@ -2,8 +2,32 @@
 
 from . import _descriptors, gemm, test
 from ._descriptors import *  # noqa: F403
+from ._formats import Fixed, Float, HiFloat8, Int, Table
+from ._from_codes import from_codes
+from ._grammar import scheme
 from ._native import CompileCache
+from ._quantize import fake_quantize, min_max, quantize
+from ._schemes import Scheme
+from ._tensor import QuantizedTensor
+from ._tensor.pickling import _rebuild_quantized_tensor  # noqa: F401 (pickles name it here)
 from ._version import __version__
 
-__all__ = ["CompileCache", "__version__", "gemm", "test"]
+__all__ = [
+    "CompileCache",
+    "Fixed",
+    "Float",
+    "HiFloat8",
+    "Int",
+    "QuantizedTensor",
+    "Scheme",
+    "Table",
+    "__version__",
+    "fake_quantize",
+    "from_codes",
+    "gemm",
+    "min_max",
+    "quantize",
+    "scheme",
+    "test",
+]
 __all__ += [name for name in dir(_descriptors) if not name.startswith("_")]

@@ -1,0 +1,58 @@
+"""Operators are registered for tracing and gradients. Any other call skips torch's dispatcher,
+which costs more than a small kernel takes to run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+library = torch.library.Library("fewbits", "DEF")
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+is_compiling = torch.compiler.is_compiling
+
+
+def is_intercepted() -> bool:
+    """Whether a tracer, a mode or a transform wants to see each operator."""
+    return (
+        is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state() is not None
+    )
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether kernels may use its memory as it is, with no gradient to record."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+        and not tensor.is_meta
+    )
+
+
+def needs_dispatcher(*arguments: object) -> bool:
+    if is_intercepted():
+        return True
+    for argument in arguments:
+        if isinstance(argument, torch.Tensor) and not is_plain(argument):
+            return True
+    return False
+
+
+def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """An operator on plain tensors that compilers treat as one opaque step."""
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fewbits::{name}", fake, lib=library)
+    return getattr(torch.ops.fewbits, name).default
+
+
+def define_composite(schema: str, function: Callable[..., Any]) -> Any:
+    """An operator that may take and return a QuantizedTensor, and is made of the kind above.
+
+    Dynamo records it without reading its Python, which parses schemes and takes tensors apart.
+    """
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    library.impl(name, function, "CompositeImplicitAutograd")
+    return getattr(torch.ops.fewbits, name).default

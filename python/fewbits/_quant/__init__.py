@@ -1,0 +1,1 @@
+"""Quantization: from a scheme and a shape to the kernels that do it."""

@@ -1,0 +1,182 @@
+"""A format and its rounding, as the data that every back end's kernels read."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+from .. import _native
+from .._formats import Fixed, Float, Format, HiFloat8, Int, Table
+from . import tables
+
+# In the order of cpp/numeric/codec.h.
+KINDS = ("minifloat", "integer", "hifloat8", "table")
+ROUNDINGS = (
+    *("nearest_even", "nearest_away", "nearest_up"),
+    *("toward_zero", "up", "down", "stochastic"),
+)
+OVERFLOWS = ("saturate", "infinity", "nan", "unbounded")
+NO_CODE = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class Codec:
+    """The fields of numeric::Codec, which says what each means."""
+
+    kind: str
+    rounding: str
+    bits: int
+    is_signed: bool
+    lowest: float
+    highest: float
+    overflow: str = "saturate"
+    needs_double: bool = False
+    nan_code: int = NO_CODE
+    infinity_code: int = NO_CODE
+    negative_infinity_code: int = NO_CODE
+    mantissa: int = 0
+    min_exponent: int = 0
+    max_exponent: int = 0
+    has_subnormals: bool = True
+    has_zero: bool = True
+    has_negative_zero: bool = False
+    fraction: int = 0
+    least_input: float = 0.0
+    most_input: float = 0.0
+    value_of_code: tuple[float, ...] = ()
+    code_of_rank: tuple[int, ...] = ()
+    value_of_rank: tuple[float, ...] = ()
+    float_thresholds: tuple[float, ...] = ()
+    double_thresholds: tuple[float, ...] = ()
+
+
+def own_rounding(element: Format) -> str:
+    return "nearest_away" if isinstance(element, HiFloat8) else "nearest_even"
+
+
+@functools.lru_cache(maxsize=1024)
+def codec_of(element: Format, rounding: str | None = None, overflow: str = "saturate") -> Codec:
+    """`overflow` is "saturate", "special" or "unbounded"."""
+    rounding = rounding or own_rounding(element)
+    if isinstance(element, Float):
+        codec = _minifloat(element, rounding)
+    elif isinstance(element, Int | Fixed):
+        codec = _integer(element, rounding)
+    elif isinstance(element, Table):
+        codec = _table(element, rounding)
+    else:
+        codec = _hifloat8(element, rounding)
+    if overflow == "special":
+        has_infinity, has_nan = codec.infinity_code != NO_CODE, codec.nan_code != NO_CODE
+        overflow = "infinity" if has_infinity else "nan" if has_nan else "saturate"
+    return dataclasses.replace(codec, overflow=overflow)
+
+
+@functools.lru_cache(maxsize=1024)
+def native_codec(
+    element: Format, rounding: str | None = None, overflow: str = "saturate"
+) -> _native.quant.Codec:
+    codec = codec_of(element, rounding, overflow)
+    numbered = {
+        "kind": KINDS.index(codec.kind),
+        "rounding": ROUNDINGS.index(codec.rounding),
+        "overflow": OVERFLOWS.index(codec.overflow),
+    }
+    return _native.quant.Codec(vars(codec) | numbered)
+
+
+def _minifloat(element: Float, rounding: str) -> Codec:
+    sign_bit = 1 << (element.exp + element.man)
+    infinity = sign_bit - (1 << element.man) if element.specials == "ieee" else NO_CODE
+    quiet_nan = infinity | (1 << element.man >> 1) if element.man else NO_CODE
+    min_exponent = element._min_exponent
+    max_exponent = max(math.frexp(element.max)[1] - 1, min_exponent)
+    has_negative_infinity = infinity != NO_CODE and element.signed
+    return Codec(
+        "minifloat",
+        rounding,
+        element.bits,
+        element.signed,
+        element.min,
+        element.max,
+        # Finding a code doubles the value, unless the exponents are float32's own.
+        needs_double=min_exponent < -126
+        or (max_exponent >= 127 and min_exponent > -126)
+        or (min_exponent == -126 and not element._has_zero),
+        nan_code={"ieee": quiet_nan, "fn": sign_bit - 1, "fnuz": sign_bit}.get(
+            element.specials, NO_CODE
+        ),
+        infinity_code=infinity,
+        negative_infinity_code=_as_int32(infinity | sign_bit) if has_negative_infinity else NO_CODE,
+        mantissa=element.man,
+        min_exponent=min_exponent,
+        max_exponent=max_exponent,
+        has_subnormals=element.subnormals,
+        has_zero=element._has_zero,
+        has_negative_zero=element.signed and element.specials != "fnuz",
+    )
+
+
+def _as_int32(code: int) -> int:
+    return code - (code >> 31 << 32)
+
+
+def _integer(element: Int | Fixed, rounding: str) -> Codec:
+    fraction = element.frac if isinstance(element, Fixed) else 0
+    return Codec(
+        "integer",
+        rounding,
+        element.bits,
+        isinstance(element, Fixed) or element.signed,
+        float(element.min),
+        float(element.max),
+        needs_double=element.bits > 25 or not element.bits - 127 <= fraction <= 126,
+        fraction=fraction,
+    )
+
+
+def _hifloat8(element: Format, rounding: str) -> Codec:
+    return Codec(
+        "hifloat8",
+        rounding,
+        element.bits,
+        True,
+        element.min,
+        element.max,
+        nan_code=0x80,
+        infinity_code=0x6F,
+        negative_infinity_code=0xEF,
+    )
+
+
+def _table(element: Table, rounding: str) -> Codec:
+    def padded(entries: list, filler: float) -> tuple:
+        return (*entries, *[filler] * ((1 << element.bits) - len(entries)))
+
+    def code_of(text: str) -> int:
+        texts = [repr(value) for value in element.values]
+        return texts.index(text) if text in texts else NO_CODE
+
+    codes = tables.ranked_codes(element)
+    values = [element.values[code] for code in codes]
+    least_input, most_input = tables.reach(element, rounding)
+    has_infinities = NO_CODE not in (code_of("inf"), code_of("-inf"))
+    return Codec(
+        "table",
+        rounding,
+        element.bits,
+        True,
+        values[0],
+        values[-1],
+        nan_code=code_of("nan"),
+        infinity_code=code_of("inf") if has_infinities else NO_CODE,
+        negative_infinity_code=code_of("-inf") if has_infinities else NO_CODE,
+        least_input=least_input,
+        most_input=most_input,
+        value_of_code=padded(list(element.values), math.nan),
+        code_of_rank=padded(codes, codes[-1]),
+        value_of_rank=padded(values, values[-1]),
+        float_thresholds=padded(tables.thresholds(element, rounding, np.float32), math.nan),
+        double_thresholds=padded(tables.thresholds(element, rounding, np.float64), math.nan),
+    )

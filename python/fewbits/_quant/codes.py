@@ -1,0 +1,52 @@
+"""Between a bit stream and one integer an element. The kernels do it, as a cast to plain integers."""
+
+from collections.abc import Sequence
+
+import torch
+
+from .._formats import Fixed, Int
+from .._schemes import Scheme, changed
+from . import operators
+from .packing import Buffers, inverse, packing_of
+from .recipe import Given, recipe_of
+
+_PLAIN = Scheme(Int(8))
+
+
+def code_dtype(bits: int, signed: bool) -> torch.dtype:
+    """The narrowest that holds them and that torch can compute with."""
+    if bits <= 8:
+        return torch.int8 if signed else torch.uint8
+    width = bits + (not signed)
+    return torch.int16 if width <= 16 else torch.int32 if width <= 32 else torch.int64
+
+
+def unpack(
+    stream: torch.Tensor, shape: Sequence[int], order: Sequence[int], bits: int, signed: bool
+) -> torch.Tensor:
+    dtype = code_dtype(bits, signed)
+    if bits == 8:
+        return stream.view(dtype).permute(inverse(order)) if shape else stream.view(dtype)[0]
+    scheme, carrier = _as_integers(bits, signed)
+    values = operators.dequantize(
+        packing_of(scheme, shape, order), Buffers(stream, None, None), carrier
+    )
+    return values.to(dtype) if signed or bits <= 24 else values.to(dtype) & ((1 << bits) - 1)
+
+
+def pack(codes: torch.Tensor, order: Sequence[int], bits: int, signed: bool) -> torch.Tensor:
+    """`codes` must fit in `bits`."""
+    codes = codes.permute(tuple(order)) if codes.dim() else codes.reshape(1)
+    if bits == 8:
+        return codes.to(code_dtype(bits, signed)).contiguous().view(torch.uint8)
+    if bits > 24 and not signed:
+        codes = codes.long() - (codes.long() >> (bits - 1) << bits)
+    scheme, carrier = _as_integers(bits, signed)
+    values = codes.to(carrier).contiguous()
+    return operators.quantize(values, recipe_of(scheme), Given())[1].codes
+
+
+def _as_integers(bits: int, signed: bool) -> tuple[Scheme, torch.dtype]:
+    element = Int(bits, signed=signed) if bits <= 24 else Fixed(bits, 0)
+    carrier = torch.float16 if bits <= 11 else torch.float32 if bits <= 24 else torch.float64
+    return changed(_PLAIN, element=element), carrier

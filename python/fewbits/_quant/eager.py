@@ -1,0 +1,132 @@
+"""Runs a checked call on real tensors: lays them out for the kernels, and picks the back end."""
+
+from typing import Any
+
+import torch
+
+from .._schemes import changed
+from . import native
+from .given import for_kernels, is_float
+from .packing import Buffers, Packing, memory_order, packing_of
+from .recipe import Given, Recipe, recipe_of
+
+
+def backend_for(tensor: torch.Tensor, is_portable: bool = False) -> Any:
+    if not is_portable and (tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)):
+        return native
+    raise NotImplementedError(f"fewbits has no kernels for {tensor.device}")
+
+
+def packing_for(x: torch.Tensor, recipe: Recipe, given: Given) -> Packing:
+    """In x's own memory order where that can be, so that neither x nor the result is copied."""
+    floats = is_float(given.zero_point)
+    # The random bits follow the row-major index.
+    if recipe.rounding != "stochastic":
+        packing = packing_of(recipe.scheme, x.shape, memory_order(x), floats)
+        if packing.suits_kernels:
+            return packing
+    return packing_of(recipe.scheme, x.shape, range(x.dim()), floats)
+
+
+def empty_dense(packing: Packing, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.empty_strided(packing.shape, packing.strides, dtype=dtype, device=device)
+
+
+def fake_quantize(
+    x: torch.Tensor,
+    recipe: Recipe,
+    given: Given,
+    dtype: torch.dtype,
+    with_mask: bool = False,
+    out: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    packing = packing_for(x, recipe, given)
+    given = for_kernels("fake_quantize", packing, given)
+    x = _dense(x, packing)
+    is_direct = out is not None and _is_dense(out, packing) and not _partly_overlaps(out, x)
+    y = out if out is not None and is_direct else empty_dense(packing, dtype, x.device)
+    mask = empty_dense(packing, torch.uint8, x.device) if with_mask else None
+    if packing.blocks and x.numel():
+        backend_for(x, recipe.is_portable).fake_quantize(recipe, packing, x, y, mask, given)
+    return _delivered(y, out), mask
+
+
+def quantize(x: torch.Tensor, recipe: Recipe, given: Given, packing: Packing, out: Buffers) -> None:
+    given = for_kernels("quantize", packing, given)
+    if x.numel():
+        backend_for(x, recipe.is_portable).quantize(recipe, packing, _dense(x, packing), out, given)
+    elif out.scales is not None:
+        filled = Given(*(1.0 if value is None else value for value in given[:3]))
+        store_scales(packing, filled._replace(zero_point=given.zero_point), out)
+
+
+def unshared(given: Given, out: Buffers) -> Given:
+    """With copies of what are views of `out`, as in quantize(x, scale=q.scale, out=q)."""
+    storages = {buffer.untyped_storage().data_ptr() for buffer in out if buffer is not None}
+
+    def copied(value: Any) -> Any:
+        is_view = isinstance(value, torch.Tensor) and value.untyped_storage().data_ptr() in storages
+        return value.clone() if is_view else value
+
+    return Given(*map(copied, given))
+
+
+def store_scales(packing: Packing, given: Given, out: Buffers) -> None:
+    """Fills the scales and zero points from `given`, in the kernels' form, with no data to see."""
+    assert out.scales is not None
+    scheme = changed(packing.scheme, block=1, along=-1)
+    if not scheme.global_scale:
+        given = given._replace(global_scale=None)
+    if scheme.zero_point and given.zero_point is None:
+        given = given._replace(zero_point=0.0)
+    if packing.blocks == 0:
+        out.scales.view(torch.uint8).zero_()
+        return
+    # A tensor with one element for each block has the same scales.
+    stand_in = packing_of(scheme, (packing.blocks,), (0,), packing.float_zero_points)
+    zeros = torch.zeros(packing.blocks, dtype=torch.float32, device=out.scales.device)
+    buffers = out._replace(codes=out.scales.new_empty(stand_in.codes_shape))
+    backend_for(zeros).quantize(recipe_of(scheme), stand_in, zeros, buffers, given)
+
+
+def dequantize(
+    packing: Packing, buffers: Buffers, dtype: torch.dtype, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    is_direct = out is not None and _is_dense(out, packing) and not _overlaps(out, buffers.codes)
+    y = out if out is not None and is_direct else empty_dense(packing, dtype, buffers.codes.device)
+    if y.numel():
+        backend_for(y).dequantize(recipe_of(packing.scheme), packing, buffers, y)
+    return _delivered(y, out)
+
+
+def min_max(x: torch.Tensor) -> torch.Tensor:
+    """Both ends, in one tensor."""
+    return backend_for(x).min_max(x.resolve_neg().permute(memory_order(x)).contiguous())
+
+
+def _is_dense(x: torch.Tensor, packing: Packing) -> bool:
+    is_in_order = x.stride() == packing.strides or x.permute(packing.order).is_contiguous()
+    return is_in_order and not x.is_neg()
+
+
+def _dense(x: torch.Tensor, packing: Packing) -> torch.Tensor:
+    return x if _is_dense(x, packing) else empty_dense(packing, x.dtype, x.device).copy_(x)
+
+
+def _overlaps(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Of two dense tensors."""
+    return a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes
+
+
+def _partly_overlaps(out: torch.Tensor, x: torch.Tensor) -> bool:
+    return _overlaps(out, x) and (out.data_ptr(), out.nbytes) != (x.data_ptr(), x.nbytes)
+
+
+def _delivered(y: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+    if out is None:
+        return y
+    if y is not out:
+        return out.copy_(y)
+    # So that autograd notices, if it saved the old values.
+    torch.autograd.graph.increment_version(out)
+    return out

@@ -1,0 +1,81 @@
+"""Whether a dtype can hold the results of a plain cast, which must round only once."""
+
+import functools
+import math
+from fractions import Fraction
+
+import torch
+
+from .._formats import BF16, F16, F32, Fixed, Float, Format, Int, Table
+from .codecs import codec_of
+
+_FORMAT_OF = {torch.float32: F32, torch.float16: F16, torch.bfloat16: BF16}
+
+
+@functools.lru_cache(maxsize=1024)
+def holds_cast(
+    result: torch.dtype,
+    element: Format,
+    source: torch.dtype = torch.float64,
+    rounding: str | None = None,
+    overflow: str = "saturate",
+) -> bool:
+    """Whether `result` holds whatever any value of `source` can become."""
+    if result == torch.float64:
+        return True
+    holder = _FORMAT_OF[result]
+    if all(_holds(holder, value) for value in _telling_values(element)):
+        return True
+    if isinstance(element, Table) or source not in (result, *_narrower(result)):
+        return False
+
+    # Rounding a number only ever clears its low bits, so the ends are all that can go wrong.
+    codec = codec_of(element, rounding, overflow)
+    top = _FORMAT_OF[source].max
+    if codec.overflow != "saturate" and isinstance(element, Float) and element.max > top:
+        return element.man >= _FORMAT_OF[source].man and (element._has_zero or element.min < 2**-24)
+    stops_at_ends = codec.overflow == "saturate" or codec.rounding in ("toward_zero", "up", "down")
+    if stops_at_ends:
+        return _holds(holder, element.min) and _holds(holder, element.max)
+    return element.max <= holder.max
+
+
+def check_cast(
+    function: str,
+    argument: str,
+    result: torch.dtype,
+    element: Format,
+    source: torch.dtype,
+    rounding: str | None = None,
+    overflow: str = "saturate",
+) -> None:
+    if not holds_cast(result, element, source, rounding, overflow):
+        enough = holds_cast(torch.float32, element, source, rounding, overflow)
+        raise ValueError(
+            f"{function}: {result} cannot hold every result of rounding {source} to {element}; "
+            f"pass {argument}=torch.{'float32' if enough else 'float64'}"
+        )
+
+
+def _narrower(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    return (torch.float16, torch.bfloat16) if dtype == torch.float32 else ()
+
+
+def _telling_values(element: Format) -> list[float]:
+    """A dtype that holds these holds them all: the ends, the finest step, the most digits."""
+    if isinstance(element, Table):
+        return [value for value in element.values if math.isfinite(value)]
+    if isinstance(element, Float):
+        lowest_binade = 2.0**element._min_exponent
+        least = min(lowest_binade * (1 + 2.0**-element.man), element.max)
+        return [element.max, lowest_binade * (element.man == 0), least * (element.man > 0)]
+    if isinstance(element, Int | Fixed):
+        step = 2.0**-element.frac if isinstance(element, Fixed) else 1
+        return [element.min, element.min + step, element.max - step, element.max]
+    return [element.max, 15, 2.0**-22]
+
+
+def _holds(holder: Float, value: float) -> bool:
+    exponent = max(math.frexp(value)[1] - 1, holder._min_exponent)
+    steps = Fraction(value) / Fraction(2) ** (exponent - holder.man)
+    return abs(value) <= holder.max and steps.denominator == 1

@@ -1,0 +1,112 @@
+"""Checks the scales, zero points and seeds that a caller supplies, and puts them in one form."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._arguments import integer
+from .._formats import Int, storable_range
+from .._schemes import Scheme, changed
+from .packing import Packing
+from .recipe import Given
+
+Numbers = float | torch.Tensor | None
+
+
+def as_numbers(value: Any, name: str, device: torch.device) -> Numbers:
+    """A Python number, or a tensor on `device`. Integers stay integers."""
+    if value is None or isinstance(value, int | float):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, list | tuple | np.ndarray):
+        return torch.as_tensor(value, device=device)
+    if not isinstance(value, torch.Tensor) or value.is_complex():
+        raise TypeError(f"{name} must be a real number or tensor, not {type(value).__name__}")
+    if value.device == device:
+        return value.detach()
+    if value.is_cpu and value.numel() == 1:
+        return value.item()
+    raise ValueError(f"{name} is on {value.device} but the data is on {device}: move it with .to()")
+
+
+def is_float(zero_point: Numbers) -> bool:
+    if isinstance(zero_point, torch.Tensor):
+        return zero_point.is_floating_point()
+    return isinstance(zero_point, float)
+
+
+def implied_scheme(
+    function: str, scheme: Scheme, scale: Numbers, zero_point: Numbers, global_scale: Numbers
+) -> Scheme:
+    """The scheme with whatever giving these implies."""
+    if scale is not None and scheme.block is None:
+        scheme = changed(scheme, block="tensor")
+    if zero_point is not None and not scheme.zero_point:
+        scheme = changed(scheme, zero_point=True)
+    if global_scale is not None and not scheme.global_scale:
+        scheme = changed(scheme, global_scale=True)
+    if scheme.global_scale and scale is not None and global_scale is None:
+        raise ValueError(f"{function}: {scheme} has two levels, so scale needs global_scale too")
+    if isinstance(global_scale, torch.Tensor) and global_scale.dtype.itemsize < 4:
+        raise TypeError(f"{function}: global_scale is {global_scale.dtype}, but must be float32")
+    return scheme
+
+
+def checked_seed(function: str, seed: object, device: torch.device) -> int | torch.Tensor:
+    """An integer is taken modulo 2^64. None draws one from torch's generator."""
+    if seed is None:
+        return torch.randint(2**62, (), dtype=torch.int64, device=device)
+    if not isinstance(seed, torch.Tensor):
+        return integer(seed, f"{function}: seed", -(2**63), 2**64 - 1) % 2**64
+    if seed.numel() != 1 or seed.is_floating_point() or seed.is_complex():
+        raise TypeError(
+            f"{function}: seed must hold one integer, not {seed.numel()} of {seed.dtype}"
+        )
+    if seed.device != device and seed.is_cpu:
+        return int(seed) % 2**64
+    if seed.device != device:
+        raise ValueError(f"{function}: seed is on {seed.device} but the data is on {device}")
+    return seed.to(torch.int64)
+
+
+def for_kernels(function: str, packing: Packing, given: Given) -> Given:
+    """Floats, or float32 tensors with the blocks in the order that they lie in memory."""
+    if given.scale is None and given.zero_point is None and given.global_scale is None:
+        return given
+    zero_range = (-math.inf, math.inf)
+    element = packing.scheme.element
+    if isinstance(element, Int) and not packing.float_zero_points:
+        zero_range = storable_range(element.bits, element.signed)
+    global_scale = given.global_scale
+    if isinstance(global_scale, torch.Tensor) and global_scale.numel() != 1:
+        raise ValueError(f"{function}: global_scale has {global_scale.numel()} entries, not 1")
+    return given._replace(
+        scale=_laid_out(given.scale, f"{function}: scale", packing, 0, math.inf),
+        zero_point=_laid_out(given.zero_point, f"{function}: zero_point", packing, *zero_range),
+        global_scale=_laid_out(global_scale, f"{function}: global_scale", packing, 0, math.inf),
+    )
+
+
+def _laid_out(value: Numbers, name: str, packing: Packing, least: float, most: float) -> Numbers:
+    if value is None:
+        return None
+    if not isinstance(value, torch.Tensor):
+        if not (least <= value <= most and abs(value) <= torch.finfo(torch.float32).max):
+            raise ValueError(f"{name} is {value}, but must be finite and from {least} to {most}")
+        return float(value)
+    if value.numel() not in (1, packing.blocks):
+        raise ValueError(
+            f"{name} has {value.numel()} entries, but {packing.scheme} on the shape "
+            f"{packing.shape} needs 1 or {packing.blocks}, for the blocks {packing.grid}"
+        )
+    value = value.resolve_neg().to(torch.float32)
+    # Looking on a GPU would synchronise, so there the kernels make such a block NaN.
+    if value.is_cpu and bool(((value < least) | (value > most)).any()):
+        raise ValueError(f"{name} has an entry outside {least} to {most}")
+    if value.numel() == 1:
+        return value
+    return value.reshape(packing.grid).permute(packing.order).contiguous()

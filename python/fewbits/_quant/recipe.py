@@ -1,0 +1,102 @@
+"""Everything about a quantization that does not depend on the tensor."""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from .. import _native
+from .._formats import E4M3, E8M0, F16, Float, scale_target
+from .._schemes import Scheme
+from .codecs import Codec, codec_of, native_codec, own_rounding
+
+# In the order of cpp/quant/scaling.h.
+_RULES = ("nearest", "rceil", "floor", "ceil", "even")
+_ZERO_POINTS = (False, True, "after")
+
+
+class Given(NamedTuple):
+    """What the caller supplies. Tensors are float32, with one entry or one for each block."""
+
+    scale: float | torch.Tensor | None = None
+    zero_point: float | torch.Tensor | None = None
+    global_scale: float | torch.Tensor | None = None
+    seed: int | torch.Tensor = 0
+    offset: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    scheme: Scheme
+    rounding: str
+    overflow: str  # "saturate", "special" or "unbounded"
+    is_portable: bool = False  # whether to use plain torch operations even on the CPU and CUDA
+
+    @functools.cached_property
+    def element(self) -> Codec:
+        return codec_of(self.scheme.element, self.rounding, self.overflow)
+
+    @property
+    def rule(self) -> str:
+        """How a scale is rounded. The mse rule starts from the default."""
+        rule = self.scheme.rule
+        return self.scheme._default_rule if rule in (None, "mse") else str(rule)
+
+    @property
+    def scale_rounding(self) -> str:
+        return "up" if self.rule == "rceil" else "nearest_even"
+
+    @property
+    def target(self) -> float:
+        is_scaled = self.scheme.block is not None
+        return float(np.float32(scale_target(self.scheme.element))) if is_scaled else 1.0
+
+    @property
+    def target_exponent(self) -> int:
+        return math.frexp(scale_target(self.scheme.element))[1] - 1
+
+    @property
+    def global_target(self) -> float:
+        scale_format = self.scheme.scale_format
+        room = scale_format.max if scale_format in (E4M3, F16) else 1
+        return float(np.float32(min(self.target * room, np.finfo(np.float32).max.item())))
+
+    @property
+    def floor(self) -> float:
+        scale_format: Float = self.scheme.scale_format
+        if scale_format == E8M0:
+            return E8M0.min
+        return max(2.0**-126, 2.0 ** (scale_format._min_exponent - scale_format.man))
+
+    @functools.cached_property
+    def native(self) -> _native.quant.Recipe:
+        scheme = self.scheme
+        return _native.quant.Recipe(
+            native_codec(scheme.element, self.rounding, self.overflow),
+            native_codec(scheme.element),
+            native_codec(scheme.scale_format, self.scale_rounding),
+            {
+                "is_scaled": scheme.block is not None,
+                "has_global": scheme.global_scale,
+                "searches": scheme.rule == "mse",
+                "rule": _RULES.index(self.rule),
+                "zero_point": _ZERO_POINTS.index(scheme.zero_point),
+                "floor": self.floor,
+                "target": self.target,
+                "target_exponent": self.target_exponent,
+                "global_target": self.global_target,
+            },
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def recipe_of(
+    scheme: Scheme,
+    rounding: str | None = None,
+    overflow: str = "saturate",
+    is_portable: bool = False,
+) -> Recipe:
+    return Recipe(scheme, rounding or own_rounding(scheme.element), overflow, is_portable)

@@ -1,0 +1,162 @@
+"""A scheme: an element format, and how it is scaled."""
+
+import dataclasses
+import functools
+import re
+from typing import Any
+
+from ._arguments import choice, integer
+from ._formats import BF16, E4M3, E8M0, F16, F32, Float, Format, Int, scale_target
+
+Block = None | str | int | tuple[int, int]
+
+MAX_AXIS = 63
+MAX_BLOCK = 2**62
+SCALE_FORMATS = {"f32": F32, "f16": F16, "bf16": BF16, "e4m3": E4M3, "e8m0": E8M0}
+RULES = ("nearest", "rceil", "floor", "ceil", "even", "mse")
+
+
+@dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
+class Scheme:
+    """An element format and how it is scaled.
+
+    Args:
+        element: a format, or its name.
+        block: what shares a scale. None (a plain cast), "tensor", "row", "axisN", the length of a
+            run, or the (rows, columns) of a tile over the last two axes.
+        along: the axis that rows and runs follow.
+        scale_format: "f32", "f16", "bf16", "e4m3" or "e8m0".
+        zero_point: for integers. True adds one before rounding, "after" after it.
+        global_scale: adds a float32 scale above the blocks' own.
+        rule: how a scale is chosen; None is "floor" for e8m0 and "nearest" otherwise.
+    """
+
+    __module__ = "fewbits"
+
+    element: Format
+    block: Block
+    along: int
+    scale_format: Float
+    zero_point: bool | str
+    global_scale: bool
+    rule: str | None
+
+    def __init__(
+        self,
+        element: object,
+        block: Block = None,
+        *,
+        along: int = -1,
+        scale_format: object = "f32",
+        zero_point: bool | str = False,
+        global_scale: object = False,
+        rule: str | None = None,
+    ) -> None:
+        from ._grammar import element_format, scheme_text
+
+        fields = vars(self)
+        fields["element"] = element_format(element)
+        fields["block"] = _checked_block(block)
+        fields["along"] = integer(along, "Scheme: along", -MAX_AXIS - 1, MAX_AXIS)
+        fields["scale_format"] = element_format(scale_format)
+        fields["zero_point"] = (
+            bool(zero_point)
+            if zero_point in (True, False)
+            else choice(zero_point, "Scheme: zero_point, if not True or False,", ("after",))
+        )
+        if global_scale not in (True, False) and element_format(global_scale) != F32:
+            raise ValueError(f"Scheme: global_scale is {global_scale}, but only float32 is allowed")
+        fields["global_scale"] = bool(global_scale)
+        fields["rule"] = None if rule is None else choice(rule, "Scheme: rule", RULES)
+        scaling = (self.scale_format != F32, self.zero_point, self.global_scale, self.rule)
+        if self.block is None and any(scaling):
+            fields["block"] = "tensor"
+        self._check()
+        if self.rule == self._default_rule:
+            fields["rule"] = None
+        fields["_text"] = scheme_text(self)
+
+    def _check(self) -> None:
+        if self.scale_format not in SCALE_FORMATS.values():
+            raise ValueError(
+                f"Scheme: scale_format is {self.scale_format}, but must be one of: "
+                + ", ".join(SCALE_FORMATS)
+            )
+        if self.along != -1 and not self._follows_an_axis:
+            raise ValueError(f"Scheme: along is for rows and runs, but block is {self.block!r}")
+        if self.zero_point and not isinstance(self.element, Int):
+            raise ValueError(f"Scheme: zero_point needs an integer element, not {self.element}")
+        if self.block is not None and not 2.0**-126 <= scale_target(self.element) <= F32.max:
+            raise ValueError(
+                f"Scheme: {self.element} cannot be scaled: scales are worked out in float32, so "
+                "its largest value must be a normal float32"
+            )
+        if self.scale_format != E8M0:
+            rules, case = ["nearest"], f"{self.scale_format} scales"
+        elif self.zero_point:
+            rules, case = [], "e8m0 scales with a zero point"
+        else:
+            rules = ["floor", "ceil", *["even"] * isinstance(self.element, Float)]
+            case = f"e8m0 scales over {self.element}"
+        if self.rule is not None:
+            choice(self.rule, f"Scheme: rule, for {case},", [*rules, "rceil", "mse"])
+
+    @property
+    def _default_rule(self) -> str:
+        if self.scale_format != E8M0:
+            return "nearest"
+        return "rceil" if self.zero_point else "floor"
+
+    @property
+    def _follows_an_axis(self) -> bool:
+        return self.block == "row" or isinstance(self.block, int)
+
+    @property
+    def _channel_axis(self) -> int | None:
+        is_per_channel = isinstance(self.block, str) and self.block.startswith("axis")
+        return int(str(self.block).removeprefix("axis")) if is_per_channel else None
+
+    def __str__(self) -> str:
+        return str(vars(self)["_text"])
+
+    def __repr__(self) -> str:
+        return f"fewbits.scheme({str(self)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Scheme) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        from ._grammar import scheme
+
+        return scheme, (str(self),)
+
+
+@functools.lru_cache(maxsize=1024)
+def changed(scheme: Scheme, **fields: Any) -> Scheme:
+    return dataclasses.replace(scheme, **fields)
+
+
+def _checked_block(block: object) -> Block:
+    if block is None:
+        return None
+    if isinstance(block, tuple | list):
+        if len(block) != 2:
+            raise ValueError(f"Scheme: block is {block!r}, but a tile is (rows, columns)")
+        rows, columns = (integer(side, "Scheme: a side of block", 1, MAX_BLOCK) for side in block)
+        return rows, columns
+    if not isinstance(block, str):
+        return integer(block, "Scheme: block", 1, MAX_BLOCK)
+    text = block.strip().lower()
+    if text in ("tensor", "row", "none"):
+        return None if text == "none" else text
+    if axis := re.fullmatch(r"axis(-?[0-9]{1,20})", text):
+        return f"axis{integer(int(axis[1]), 'Scheme: the axis of block', -MAX_AXIS - 1, MAX_AXIS)}"
+    if sides := re.fullmatch(r"([0-9]{1,20})(?:x([0-9]{1,20}))?", text):
+        return _checked_block((int(sides[1]), int(sides[2])) if sides[2] else int(sides[1]))
+    raise ValueError(
+        f"Scheme: block is {block!r}, but must be tensor, row, axisN, a length such as 32, a tile "
+        "such as 128x128, or none"
+    )

@@ -1,0 +1,93 @@
+"""A QuantizedTensor from stored parts, and pickles of one."""
+
+import copy
+from typing import Any
+
+import torch
+
+from .._arguments import float_dtype
+from .._grammar import scheme as parse
+from .._quant.packing import Buffers, packing_of
+from .tensor import QuantizedTensor
+
+PICKLE_VERSION = 1
+MAX_RANK = 64
+
+
+def checked_tensor(
+    scheme: Any, shape: Any, order: Any, dtype: Any, buffers: Any
+) -> QuantizedTensor:
+    """From parts that came out of a file, and so may be anything."""
+    if not isinstance(scheme, str):
+        raise ValueError(f"its scheme is {scheme!r}, not a string")
+    for name, sizes in (("shape", shape), ("order", order)):
+        is_list = isinstance(sizes, list | tuple) and len(sizes) <= MAX_RANK
+        if not is_list or any(type(size) is not int or not 0 <= size < 2**62 for size in sizes):
+            raise ValueError(f"its {name} is {sizes!r:.80}, not a list of up to {MAX_RANK} sizes")
+    if sorted(order) != list(range(len(shape))):
+        raise ValueError(f"its order {list(order)} does not name each axis of {list(shape)} once")
+    buffers = Buffers(*buffers)
+    has_floats = isinstance(buffers.zero_points, torch.Tensor)
+    has_floats = has_floats and buffers.zero_points.is_floating_point()
+    packing = packing_of(parse(scheme), shape, order, has_floats and bool(parse(scheme).zero_point))
+    for name, buffer, wanted in zip(Buffers._fields, buffers, packing.buffer_types, strict=True):
+        found = (tuple(buffer.shape), buffer.dtype) if isinstance(buffer, torch.Tensor) else buffer
+        if found != wanted:
+            raise ValueError(
+                f"its {name} are {_described(found)}, but {scheme} on the shape {list(shape)} "
+                f"needs {_described(wanted)}"
+            )
+        if buffer is not None and (
+            buffer.device != buffers.codes.device or not buffer.is_contiguous()
+        ):
+            raise ValueError(f"its {name} are not contiguous and on the device of its codes")
+    if 0 not in shape and not packing.suits_kernels:
+        raise ValueError(f"its order {list(order)} puts other axes among those of its tiles")
+    return QuantizedTensor(packing, buffers, float_dtype(dtype, "its dtype"))
+
+
+def _described(found: Any) -> str:
+    return f"{found[1]} {list(found[0])}" if isinstance(found, tuple) else "absent"
+
+
+# Pickles name this function: its name, module and arguments can never change.
+def _rebuild_quantized_tensor(version: int, *parts: Any) -> QuantizedTensor:
+    if version != PICKLE_VERSION:
+        raise ValueError(
+            f"a QuantizedTensor was stored as version {version}, and this fewbits reads version "
+            f"{PICKLE_VERSION}: upgrade fewbits"
+        )
+    *fields, is_parameter, requires_grad = parts
+    try:
+        q = checked_tensor(*fields)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"a stored QuantizedTensor is damaged: {error}") from error
+    return _with_flags(q, is_parameter, requires_grad)
+
+
+_rebuild_quantized_tensor.__module__ = "fewbits"
+torch.serialization.add_safe_globals([_rebuild_quantized_tensor])
+
+
+def reduce(q: QuantizedTensor) -> tuple[Any, ...]:
+    packing = q._packing
+    # A slice may lie in a far larger storage, all of which torch would write.
+    buffers = (q.clone() if q._is_excerpt else q)._buffers  # type: ignore[attr-defined]
+    fields = (str(packing.scheme), packing.shape, packing.order, q.dtype, tuple(buffers))
+    return _rebuild_quantized_tensor, (PICKLE_VERSION, *fields, *_flags(q))
+
+
+def deep_copy(q: QuantizedTensor, memo: dict[int, Any]) -> QuantizedTensor:
+    if id(q) not in memo:
+        twin = QuantizedTensor(q._packing, copy.deepcopy(q._buffers, memo), q.dtype)
+        twin._memos = memo.setdefault(id(q._memos), {})
+        memo[id(q)] = _with_flags(twin, *_flags(q))
+    return memo[id(q)]
+
+
+def _flags(q: QuantizedTensor) -> tuple[bool, bool]:
+    return isinstance(q, torch.nn.Parameter), q.requires_grad
+
+
+def _with_flags(q: Any, is_parameter: bool, requires_grad: bool) -> QuantizedTensor:
+    return torch.nn.Parameter(q, requires_grad) if is_parameter else q.requires_grad_(requires_grad)

@@ -1,0 +1,259 @@
+"""Rearranges a quantized tensor's elements without changing any of their values."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from .._formats import has_signed_codes
+from .._quant import codes
+from .._quant.packing import (
+    Buffers,
+    Packing,
+    Shape,
+    ceil_div,
+    inverse,
+    memory_order,
+    packing_of,
+)
+from .._schemes import Scheme, changed
+from .tensor import QuantizedTensor, codes_of, scale_of, zero_point_of
+
+Change = Callable[[torch.Tensor], torch.Tensor]
+
+# Few of torch's operators take the 8-bit floats, and moving bits keeps every NaN as it is.
+_SCALE_BITS = {8: torch.uint8, 16: torch.int16, 32: torch.int32}
+
+
+def alias(q: QuantizedTensor, packing: Packing, buffers: Buffers | None = None) -> QuantizedTensor:
+    view = QuantizedTensor(packing, buffers or q._buffers, q.dtype)
+    view._memos, view._is_excerpt = q._memos, q._is_excerpt
+    return view
+
+
+def permute(q: QuantizedTensor, axes: Sequence[int]) -> QuantizedTensor:
+    old, rank = q._packing, q.dim()
+    shape = tuple(_outline(q).permute(tuple(axes)).shape)
+    new_place = inverse([axis % rank for axis in axes])
+    scheme = old.scheme
+    if isinstance(scheme.block, tuple):
+        if sorted(new_place[-2:]) != [rank - 2, rank - 1]:
+            raise _cuts_blocks(q, f"permuting to {tuple(axes)}")
+        if new_place[-1] != rank - 1:
+            scheme = changed(scheme, block=scheme.block[::-1])
+    elif (channels := scheme._channel_axis) is not None:
+        scheme = changed(scheme, block=f"axis{new_place[channels]}")
+    elif scheme._follows_an_axis and rank:
+        scheme = _along(scheme, new_place[scheme.along], rank)
+    order = [new_place[axis] for axis in old.order]
+    return alias(q, packing_of(scheme, shape, order, old.float_zero_points))
+
+
+def reshape(q: QuantizedTensor, change: Change) -> QuantizedTensor:
+    """`change` is the view that a plain tensor would take."""
+    old, outline = q._packing, change(_outline(q))
+    shape, order = tuple(outline.shape), memory_order(outline)
+    if shape == old.shape:
+        return alias(q, old)
+    candidates = (
+        packing_of(scheme, shape, order, old.float_zero_points)
+        for scheme in _schemes_with_like_blocks(old, len(shape))
+    )
+    new = next((found for found in candidates if _has_same_blocks(found, old)), None)
+    if new is None:
+        raise _cuts_blocks(q, f"reshaping to {shape}")
+    if new.row_length == old.row_length or not (new.pads_rows or old.pads_rows):
+        return alias(q, new, q._buffers._replace(codes=q._codes.view(new.codes_shape)))
+    stream = _pack(new, codes_of(q).reshape(shape))
+    return _excerpt(QuantizedTensor(new, q._buffers._replace(codes=stream), q.dtype))
+
+
+def repacked(q: QuantizedTensor, order: Shape) -> QuantizedTensor:
+    """A copy that lies in another order."""
+    new = dataclasses.replace(q._packing, order=order)
+    if not new.suits_kernels:
+        raise _cuts_blocks(q, f"laying the axes out as {order}")
+    stream = _pack(new, codes_of(q))
+    return _assemble(q, new, stream.clone() if q.scheme.element.bits == 8 else stream, _grids(q))
+
+
+def take_range(q: QuantizedTensor, axis: int, start: int, stop: int, step: int) -> QuantizedTensor:
+    old, extent = q._packing, q._packing.extents[axis]
+    count = max(ceil_div(stop - start, step), 0)
+    if count == old.shape[axis]:
+        return alias(q, old)
+    blocks = slice(start, stop, step)
+    if extent is not None and extent > 1:
+        first = start // extent
+        if (
+            count
+            and (start + (count - 1) * step) // extent != first
+            and (start % extent or step > 1)
+        ):
+            raise _cuts_blocks(q, f"taking {start}:{stop}:{step} of axis {axis}")
+        blocks = slice(first, first + ceil_div(count, extent))
+
+    def cut(tensor: torch.Tensor, where: int, part: slice) -> torch.Tensor:
+        return tensor[(slice(None),) * where + (part,)]
+
+    new, elements = _resized(old, axis, count), slice(start, stop, step)
+    bits = old.scheme.element.bits
+    if axis != old.order[-1]:
+        stream = cut(q._codes, old.order.index(axis), elements).contiguous()
+    elif step == 1 and start * bits % 8 == 0 and not new.pads_rows:
+        stream = q._codes[..., start * bits // 8 : (start + count) * bits // 8].contiguous()
+    else:
+        stream = _pack(new, cut(codes_of(q), axis, elements))
+    grids = [grid if extent is None else cut(grid, axis, blocks) for grid in _grids(q)]
+    return _excerpt(_assemble(q, new, stream, grids))
+
+
+def take_indices(q: QuantizedTensor, axis: int, indices: torch.Tensor) -> QuantizedTensor:
+    old, extent = q._packing, q._packing.extents[axis]
+    indices = indices.reshape(-1)
+    new = _resized(old, axis, indices.shape[0])
+    blocks = None if extent is None else indices
+    if extent is not None and extent > 1:
+        new, blocks = _with_own_scales(q, new, axis), indices // extent
+    if axis != old.order[-1]:
+        stream = q._codes.index_select(old.order.index(axis), indices)
+    else:
+        stream = _pack(new, codes_of(q).index_select(axis, indices))
+    grids = [grid if blocks is None else grid.index_select(axis, blocks) for grid in _grids(q)]
+    return _assemble(q, new, stream, grids)
+
+
+def join(tensors: Sequence[QuantizedTensor], axis: int) -> QuantizedTensor:
+    first = tensors[0]
+    if not all(isinstance(q, QuantizedTensor) for q in tensors):
+        raise TypeError("cat: quantized and plain tensors cannot be joined: call .dequantize()")
+    shape = torch.cat([_outline(q) for q in tensors], axis).shape
+    old, axis = first._packing, axis % len(shape)
+    for q in tensors:
+        kinds = [
+            (part._packing.extents, _unblocked(part.scheme), part._packing.float_zero_points)
+            for part in (first, q)
+        ]
+        if kinds[0] != kinds[1] or q.dtype != first.dtype:
+            raise ValueError(f"cat: {first!r} and {q!r} differ in scheme or dtype")
+    extent, new = old.extents[axis], _resized(old, axis, shape[axis])
+    if extent is not None and any(q.shape[axis] % extent for q in tensors[:-1]):
+        raise _cuts_blocks(first, f"joining after a short block on axis {axis}")
+
+    grids = list(zip(*(_grids(q) for q in tensors), strict=True))
+    shared = grids if extent is None else []
+    if old.scheme.global_scale:
+        shared = [*shared, tuple(_global_bytes(q) for q in tensors)]
+    if not all(torch.equal(parts[0], part) for parts in shared for part in parts[1:]):
+        raise _cuts_blocks(first, f"joining tensors with different scales on axis {axis}")
+    lie_alike = all(q._packing.order == old.order for q in tensors)
+    if lie_alike and (axis != old.order[-1] or not any(q._packing.pads_rows for q in tensors[:-1])):
+        stream = torch.cat([q._codes for q in tensors], old.order.index(axis))
+    else:
+        stream = _pack(new, torch.cat([codes_of(q) for q in tensors], axis))
+    joined = [parts[0] if extent is None else torch.cat(parts, axis) for parts in grids]
+    return _assemble(first, new, stream, joined)
+
+
+def _outline(q: QuantizedTensor) -> torch.Tensor:
+    """A tensor with no data, on which torch works out shapes and raises its usual errors."""
+    return torch.empty_strided(q._packing.shape, q._packing.strides, device="meta")
+
+
+def _cuts_blocks(q: QuantizedTensor, doing: str) -> ValueError:
+    return ValueError(
+        f"{doing} does not respect the blocks of {q!r}: call .dequantize() first, and "
+        "fewbits.quantize on the result"
+    )
+
+
+def _along(scheme: Scheme, axis: int, rank: int) -> Scheme:
+    return changed(scheme, along=-1 if axis == rank - 1 else axis)
+
+
+def _unblocked(scheme: Scheme) -> Scheme:
+    return scheme if scheme.block is None else changed(scheme, block="tensor", along=-1)
+
+
+def _schemes_with_like_blocks(old: Packing, rank: int) -> Iterator[Scheme]:
+    """Those that might name the same blocks in another shape, the old one's kind first."""
+    scheme = old.scheme
+    if scheme.block in (None, "tensor"):
+        yield scheme
+        return
+    bare = _unblocked(scheme)
+    if isinstance(scheme.block, tuple) and rank >= 2:
+        yield scheme
+    channels = [changed(bare, block=f"axis{axis}") for axis in range(rank)]
+    if scheme._channel_axis is not None:
+        yield from channels
+    lengths = [scheme.block] * isinstance(scheme.block, int)
+    for block in (*lengths, "row", *(max(int(extent), 1) for _, extent in old.merged_axes)):
+        for axis in reversed(range(rank)):
+            yield _along(changed(bare, block=block), axis, rank)
+    yield from (*channels, bare)
+
+
+def _has_same_blocks(new: Packing, old: Packing) -> bool:
+    if 0 in old.shape:
+        return new.blocks == old.blocks
+    return new.merged_axes == old.merged_axes
+
+
+def _with_own_scales(q: QuantizedTensor, new: Packing, axis: int) -> Packing:
+    """The packing whose blocks are one element long on `axis`."""
+    block = new.scheme.block
+    if isinstance(block, tuple):
+        block = (1, block[1]) if axis == q.dim() - 2 else (block[0], 1)
+    scheme = changed(new.scheme, block=block if isinstance(block, tuple) else 1)
+    return dataclasses.replace(new, scheme=scheme)
+
+
+def _resized(old: Packing, axis: int, size: int) -> Packing:
+    shape = (*old.shape[:axis], size, *old.shape[axis + 1 :])
+    return packing_of(old.scheme, shape, old.order, old.float_zero_points)
+
+
+def _pack(packing: Packing, integers: torch.Tensor, order: Shape | None = None) -> torch.Tensor:
+    element = packing.scheme.element
+    order = packing.order if order is None else order
+    return codes.pack(integers, order, element.bits, has_signed_codes(element))
+
+
+def _grids(q: QuantizedTensor) -> list[torch.Tensor]:
+    """Those of the scales' bits and the zero points that there are."""
+    grids = []
+    if q._scales is not None:
+        grids.append(scale_of(q).view(_SCALE_BITS[q.scheme.scale_format.bits]))
+    if q._zero_points is not None:
+        grids.append(zero_point_of(q))
+    return grids
+
+
+def _global_bytes(q: QuantizedTensor) -> torch.Tensor:
+    assert q._scales is not None
+    return q._scales[-4:]
+
+
+def _assemble(
+    like: QuantizedTensor, packing: Packing, stream: torch.Tensor, grids: Sequence[torch.Tensor]
+) -> QuantizedTensor:
+    def padded(data: torch.Tensor) -> torch.Tensor:
+        return torch.cat([data, data.new_zeros(-data.shape[0] % 4)])
+
+    flat = [
+        grid.permute(packing.order).reshape(-1).clone(memory_format=torch.contiguous_format)
+        for grid in grids
+    ]
+    scales = flat[0].view(torch.uint8) if flat else None
+    if scales is not None and packing.scheme.global_scale:
+        scales = torch.cat([padded(scales), _global_bytes(like)])
+    zero_points = flat[1] if len(flat) > 1 else None
+    if zero_points is not None and not packing.float_zero_points:
+        zero_points = padded(_pack(packing, zero_points, (0,)))
+    return QuantizedTensor(packing, Buffers(stream, scales, zero_points), like.dtype)
+
+
+def _excerpt(q: QuantizedTensor) -> QuantizedTensor:
+    q._is_excerpt = True
+    return q

@@ -1,0 +1,237 @@
+"""Packed codes and their scales, as a tensor."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .._arguments import check_out, float_dtype
+from .._dispatch import define_composite, is_compiling, needs_dispatcher
+from .._formats import BF16, E4M3, E8M0, F16, F32, has_signed_codes
+from .._grammar import scheme as parse
+from .._quant import codes, eager, operators
+from .._quant.exactness import check_cast
+from .._quant.packing import Buffers, Packing, inverse, packing_of, permuted
+from .._schemes import Scheme
+
+SCALE_DTYPES = {
+    F32: torch.float32,
+    F16: torch.float16,
+    BF16: torch.bfloat16,
+    E4M3: torch.float8_e4m3fn,
+    E8M0: torch.float8_e8m0fnu,
+}
+
+# operations.py fills these: torch's Python functions, and the ATen operators beneath them.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+OPERATORS: dict[Any, Callable[..., Any]] = {}
+
+_BUFFER_NAMES = ("_codes", "_scales", "_zero_points")
+
+
+class QuantizedTensor(torch.Tensor):
+    """Codes at their true width, with their scales. `quantize` and `from_codes` make one.
+
+    Its shape, dtype and device are those of the values that it stands for. It can be moved, copied,
+    saved, transposed, and reshaped, sliced or joined where that cuts no block; `F.linear`,
+    `torch.matmul` and `F.embedding` take it. For anything else, call `dequantize`.
+    """
+
+    __module__ = "fewbits"
+
+    _packing: Packing
+    _codes: torch.Tensor
+    _scales: torch.Tensor | None
+    _zero_points: torch.Tensor | None
+    # Shared by the tensors that share the buffers, so that a write through one reaches them all.
+    _memos: dict[Packing, dict[Any, Any]]
+    # Whether it looks like a view of another, but has copies of some of its buffers.
+    _is_excerpt = False
+
+    @staticmethod
+    def __new__(cls, packing: Packing, buffers: Buffers, dtype: torch.dtype) -> "QuantizedTensor":  # type: ignore[misc]
+        if not isinstance(packing, Packing):
+            raise TypeError("make a QuantizedTensor with fewbits.quantize or fewbits.from_codes")
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls, packing.shape, strides=packing.strides, dtype=dtype, device=buffers.codes.device
+        )
+        tensor._adopt(packing, buffers)
+        return tensor
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def _adopt(self, packing: Packing, buffers: Buffers) -> None:
+        self._packing, self._memos = packing, {}
+        self._codes, self._scales, self._zero_points = buffers
+        vars(self).pop("_derived", None)
+
+    @property
+    def _buffers(self) -> Buffers:
+        return Buffers(self._codes, self._scales, self._zero_points)
+
+    @functools.cached_property
+    def _derived(self) -> dict[Any, Any]:
+        """What kernels remember about it. Emptied when it is overwritten."""
+        return self._memos.setdefault(self._packing, {})
+
+    def _forget(self) -> None:
+        for memo in self._memos.values():
+            memo.clear()
+
+    def _repacked(self, order: Sequence[int]) -> "QuantizedTensor":
+        from .structure import repacked
+
+        return repacked(self, tuple(order))
+
+    @property
+    def scheme(self) -> Scheme:
+        return self._packing.scheme
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """Of the codes, scales and zero points together."""
+        return sum(buffer.nbytes for buffer in self._buffers if buffer is not None)
+
+    @property
+    def scale(self) -> torch.Tensor | None:
+        """A view of the blocks' scales, in their own dtype. Each axis counts the blocks along it."""
+        if self._scales is None:
+            return None
+        return _scale(self) if is_compiling() else scale_of(self)
+
+    @property
+    def zero_point(self) -> torch.Tensor | None:
+        """In the shape of `scale`: integers, or float32 if they were given as floats."""
+        if self._zero_points is None:
+            return None
+        return _zero_point(self) if is_compiling() else zero_point_of(self)
+
+    @property
+    def global_scale(self) -> torch.Tensor | None:
+        """A view of the float32 scale above the others, with no axes."""
+        if self._scales is None or not self._packing.scheme.global_scale:
+            return None
+        return self._scales[-4:].view(torch.float32)[0]
+
+    def codes(self) -> torch.Tensor:
+        """One integer an element: signed for signed integers and fixed point, else the bit pattern
+        or the index. For 8-bit formats it is a view."""
+        return _codes(self) if is_compiling() else codes_of(self)
+
+    def dequantize(
+        self, dtype: torch.dtype | None = None, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """The values, in `dtype`: by default that of `out`, or else this tensor's own."""
+        if out is not None:
+            dtype = check_out("dequantize", out, self, dtype)
+        if is_compiling():
+            values = _dequantize(self, dtype)
+            return values if out is None else out.copy_(values)
+        return values_of(self, dtype, out)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return (
+            f"QuantizedTensor({str(self.scheme)!r}, shape={tuple(self.shape)}, dtype={self.dtype}, "
+            f"device={str(self.device)!r})"
+        )
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        from .pickling import reduce
+
+        return reduce(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedTensor":
+        from .pickling import deep_copy
+
+        return deep_copy(self, memo)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        names = [name for name in _BUFFER_NAMES if getattr(self, name) is not None]
+        return names, (str(self._packing.scheme), self._packing.order, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor], context: tuple[Any, ...], shape: Sequence[int], _: object
+    ) -> "QuantizedTensor":
+        scheme, order, dtype = context
+        zero_points = inner.get("_zero_points")
+        has_floats = zero_points is not None and zero_points.is_floating_point()
+        buffers = Buffers(inner["_codes"], inner.get("_scales"), zero_points)
+        return QuantizedTensor(packing_of(parse(scheme), shape, order, has_floats), buffers, dtype)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in FUNCTIONS:
+            return FUNCTIONS[func](*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in OPERATORS:
+            return OPERATORS[func](*args, **kwargs)
+        # Under inference_mode, operators made of others arrive here whole.
+        result = func.decompose(*args, **kwargs)
+        if result is NotImplemented:
+            raise NotImplementedError(
+                f"a QuantizedTensor cannot do {func}: call .dequantize() for its values, or "
+                ".codes() for its codes"
+            )
+        return result
+
+
+def on_grid(flat: torch.Tensor, packing: Packing) -> torch.Tensor:
+    """One entry a block, from the order in memory to the tensor's own axes."""
+    return flat.view(permuted(packing.grid, packing.order)).permute(inverse(packing.order))
+
+
+def scale_of(q: QuantizedTensor) -> torch.Tensor:
+    assert q._scales is not None
+    inner = q._scales[: q._packing.inner_scale_bytes]
+    return on_grid(inner.view(SCALE_DTYPES[q.scheme.scale_format]), q._packing)
+
+
+def zero_point_of(q: QuantizedTensor) -> torch.Tensor:
+    packing, flat = q._packing, q._zero_points
+    assert flat is not None
+    if not packing.float_zero_points:
+        element = packing.scheme.element
+        stream = flat[: (packing.blocks * element.bits + 7) // 8]
+        flat = codes.unpack(
+            stream, (packing.blocks,), (0,), element.bits, has_signed_codes(element)
+        )
+    return on_grid(flat, packing)
+
+
+def codes_of(q: QuantizedTensor) -> torch.Tensor:
+    packing, element = q._packing, q._packing.scheme.element
+    return codes.unpack(
+        q._codes, packing.shape, packing.order, element.bits, has_signed_codes(element)
+    )
+
+
+def values_of(
+    q: QuantizedTensor, dtype: torch.dtype | None = None, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    own_dtype, packing = q.dtype, q._packing
+    dtype = own_dtype if dtype is None else float_dtype(dtype, "dequantize: dtype")
+    if packing.scheme.block is None:
+        check_cast("dequantize", "dtype", dtype, packing.scheme.element, own_dtype)
+    if out is None:
+        return operators.dequantize(packing, q._buffers, dtype)
+    if needs_dispatcher(q._codes, out):
+        return out.copy_(operators.dequantize(packing, q._buffers, dtype))
+    return eager.dequantize(packing, q._buffers, dtype, out)
+
+
+_scale = define_composite("_scale(Tensor(a) q) -> Tensor(a)", scale_of)
+_zero_point = define_composite("_zero_point(Tensor(a) q) -> Tensor(a)", zero_point_of)
+_codes = define_composite("_codes(Tensor(a) q) -> Tensor(a)", codes_of)
+_dequantize = define_composite("dequantize(Tensor q, ScalarType? dtype=None) -> Tensor", values_of)
