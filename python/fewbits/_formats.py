@@ -92,15 +92,15 @@ class Float(Format):
             largest = math.ldexp((1 << self.man) + mantissa, field - self.bias - self.man)
         else:
             largest = math.ldexp(mantissa * self.subnormals, self._min_exponent - self.man)
-        if largest == 0:
-            raise ValueError(f"{self!r} has no finite value but zero: add a bit, or drop specials")
+        least_positive = 0.0 if self._has_zero else 2.0**self._min_exponent
+        if largest == least_positive:
+            raise ValueError(f"{self!r} has only one finite value: add a bit, or drop specials")
         if largest >= 2.0**128 or self._min_exponent - self.man < -149:
             raise ValueError(
                 f"{self!r} does not fit in float32: its steps start at "
                 f"2^{self._min_exponent - self.man} and its values reach {largest:.3g}. Change "
                 "bias, or use fewer bits"
             )
-        least_positive = 0.0 if self._has_zero else 2.0**self._min_exponent
         self._set(max=largest, min=-largest if self.signed else least_positive)
 
     @property
@@ -122,7 +122,7 @@ def storable_range(bits: int, signed: bool) -> tuple[int, int]:
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Int(Format):
-    """Integers of 1 to 24 bits. `narrow` drops the lowest code; `range` keeps those from lo to hi."""
+    """Integers of 1 to 24 bits. `narrow` drops the lowest code; `range` is (lo, hi)."""
 
     bits: int
     signed: bool

@@ -1,4 +1,4 @@
-"""Between a bit stream and one integer an element. The kernels do it, as a cast to plain integers."""
+"""Between a bit stream and one integer an element, as a cast to plain integers."""
 
 from collections.abc import Sequence
 

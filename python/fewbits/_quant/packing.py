@@ -4,7 +4,7 @@ codes        uint8 [outer axes in `order`..., bytes of a row]. A row is a little
              padded with zeros to a whole byte.
 scales       uint8. One scale for each block, row-major over the grid in `order`; then, at the next
              multiple of 4 bytes, the float32 global scale.
-zero points  in the scales' order: float32, or a bit stream at the element's width padded to 4 bytes.
+zero points  in the scales' order: float32, or a stream at the element's width padded to 4 bytes.
 """
 
 import dataclasses

@@ -96,7 +96,7 @@ class QuantizedTensor(torch.Tensor):
 
     @property
     def scale(self) -> torch.Tensor | None:
-        """A view of the blocks' scales, in their own dtype. Each axis counts the blocks along it."""
+        """A view of the blocks' scales, in their own dtype. Each axis counts its blocks."""
         if self._scales is None:
             return None
         return _scale(self) if is_compiling() else scale_of(self)

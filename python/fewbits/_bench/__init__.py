@@ -1,0 +1,73 @@
+"""`fewbits bench`: our kernels beside their peers, in one run."""
+
+import dataclasses
+import importlib
+import json
+import platform
+import sys
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from .. import _native
+from .._version import __version__
+from .harness import Result
+
+# Each suite is a module of this package, with DEVICES and `run(device) -> Iterator[Result]`.
+SUITES = (
+    "casts",
+    "schemes",
+)
+
+
+def run(suites: Sequence[str], devices: Sequence[str], as_json: bool) -> None:
+    machine = describe_machine(devices)
+    if not as_json:
+        print("; ".join(f"{name}: {value}" for name, value in machine.items()))
+    rows, heading = [], None
+    for suite, device, result in _results(suites, devices):
+        rows.append({"suite": suite, "device": device, **dataclasses.asdict(result)})
+        if as_json:
+            continue
+        if heading != (heading := (suite, device)):
+            print(f"\n{f'{suite} on {device}':48}{'ours':>10}{'peer':>10}{'ratio':>7}{'target':>7}")
+        print(_line(result), flush=True)
+    if as_json:
+        json.dump({"machine": machine, "results": rows}, sys.stdout, indent=1)
+        print()
+    elif not rows:
+        print(f"Nothing to run: {', '.join(suites)} has no rows for {' or '.join(devices)}.")
+
+
+def describe_machine(devices: Sequence[str]) -> dict[str, str]:
+    threads, isa = torch.get_num_threads(), _native.runtime.active_isa()
+    machine = {
+        "fewbits": __version__,
+        "torch": str(torch.__version__),
+        "cpu": f"{platform.machine()}, {isa}, {threads} threads",
+    }
+    return machine | ({"gpu": torch.cuda.get_device_name()} if "cuda" in devices else {})
+
+
+def _results(suites: Sequence[str], devices: Sequence[str]) -> Iterator[tuple[str, str, Result]]:
+    for suite in suites:
+        module = importlib.import_module(f"{__name__}.{suite}")
+        for device in (device for device in devices if device in module.DEVICES):
+            torch.manual_seed(0)
+            with torch.no_grad():
+                yield from ((suite, device, result) for result in module.run(device))
+
+
+def _line(result: Result) -> str:
+    target = "" if result.target is None else f"{result.target:.2f}"
+    missed = " MISSED" if result.target is not None and result.ratio < result.target else ""
+    return (
+        f"{result.work:48}{_duration(result.seconds):>10}{_duration(result.peer_seconds):>10}"
+        f"{result.ratio:7.2f}{target:>7}  {result.peer}{missed}"
+    )
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
