@@ -3,11 +3,15 @@
 #include <vector>
 
 #include "gemm/cpu/general.h"
+#include "gemm/cpu/tuned.h"
 #include "gemm/run_cpu.h"
+#include "runtime/errors.h"
 #include "runtime/threads.h"
 
 namespace fewbits::gemm {
 namespace {
+
+using namespace cpu;
 
 // Whether tiles that start at multiples of 8 rows and columns never write to the same byte.
 bool tiles_own_their_bytes(const Problem& problem) {
@@ -18,10 +22,8 @@ bool tiles_own_their_bytes(const Problem& problem) {
   return keeps_bytes(d.column) && d.row.run == 1 && !problem.group_ends;
 }
 
-}  // namespace
-
-void run_cpu(const Problem& problem, const CpuLaunch& launch) {
-  const int threads = tiles_own_their_bytes(problem) ? std::max(launch.threads, 1) : 1;
+template <class Multiply>
+void for_each_part(const Problem& problem, int threads, const Multiply& multiply) {
   std::vector<Part> parts;
   int64_t all_rows = 0;
   for (int32_t index = 0, end = 0; index < problem.parts(); ++index) {
@@ -35,10 +37,36 @@ void run_cpu(const Problem& problem, const CpuLaunch& launch) {
     return int64_t{part.end_row - part.first_row} * 4 * threads <= all_rows;
   });
   runtime::parallel_for(threads, large - parts.begin(),
-                        [&](int64_t task, int) { cpu::multiply_general(problem, parts[task], 1); });
-  for (auto part = large; part != parts.end(); ++part) {
-    cpu::multiply_general(problem, *part, threads);
+                        [&](int64_t task, int) { multiply(parts[task], 1); });
+  for (auto part = large; part != parts.end(); ++part) multiply(*part, threads);
+}
+
+void run(const Problem& problem, Policy policy, int threads) {
+  const Kernels& kernels = active_kernels();
+  const Choice choice = choose(kernels, problem, policy);
+  if (choice.is_general) {
+    return for_each_part(problem, threads, [&](const Part& part, int share) {
+      multiply_general(problem, part, share);
+    });
   }
+  const Source a(kernels, problem.a), b(kernels, problem.b);
+  const Writer writer(kernels, problem, a, b);
+  const Product product{kernels, choice, a, b, writer, problem.n, problem.k};
+  for_each_part(problem, threads, [&](const Part& part, int share) {
+    const bool has_few_rows = part.end_row - part.first_row <= choice.dot_rows;
+    (has_few_rows ? multiply_dots : multiply_panels)(product, part, share);
+  });
+}
+
+}  // namespace
+
+void run_cpu(const Problem& problem, const CpuLaunch& launch) {
+  const auto policy = static_cast<Policy>(launch.kernel);
+  require(policy >= Policy::kGeneral && policy <= Policy::kFastest, "gemm: the CPU has no kernel ",
+          launch.kernel);
+  const int threads = tiles_own_their_bytes(problem) ? std::max(launch.threads, 1) : 1;
+  // A loop of one, for its float environment: tables and tokens are decoded on this thread.
+  runtime::parallel_for(1, 1, [&](int64_t, int) { run(problem, policy, threads); });
 }
 
 }  // namespace fewbits::gemm

@@ -1,0 +1,260 @@
+// Codes to floats, in registers. A decoder takes one step of a bit stream, gives each lane kCodes
+// codes in a row, and returns kCodes vectors: lane l of vector p is code l * kCodes + p. A dot
+// product can use them in that order, and anything else zips them.
+#pragma once
+
+#include "gemm/cpu/isa/lookup.h"
+#include "gemm/cpu/isa/pack.h"
+
+namespace fewbits::gemm::cpu::FEWBITS_ISA {
+
+template <Format::Decoder kType>
+struct PlainDecoder {
+  static constexpr int kCodes = kType == Format::Decoder::kFloat32 ? 1 : 2;
+
+  FB_INLINE explicit PlainDecoder(const Format&) {}
+
+  FB_INLINE void operator()(Ints words, Ints (&values)[kCodes]) const {
+    if constexpr (kType == Format::Decoder::kFloat32) {
+      values[0] = words;
+    } else if constexpr (kType == Format::Decoder::kBfloat16) {
+      values[0] = words << 16;
+      values[1] = words & ~0xffff;
+    } else {
+      values[0] = Ints(numeric::widen_float16(numeric::to_halves(words & 0xffff)));
+      values[1] = Ints(numeric::widen_float16(numeric::to_halves(shift_down(words, 16))));
+    }
+  }
+};
+
+// A byte, offset to be positive, becomes the low bits of a large float, which is then taken away.
+class IntegerDecoder {
+ public:
+  static constexpr int kCodes = 4;
+
+  FB_INLINE explicit IntegerDecoder(const Format& format)
+      : zero_(Ints(numeric::power_of_two<Floats>(23 - format.fraction)) | format.is_signed << 7) {}
+
+  FB_INLINE void operator()(Ints words, Ints (&values)[kCodes]) const {
+    FB_UNROLL
+    for (int p = 0; p < kCodes; ++p) {
+      values[p] = Ints(Floats((shift_down(words, 8 * p) & 0xff) ^ zero_) - Floats(zero_));
+    }
+  }
+
+ private:
+  Ints zero_;
+};
+
+template <bool kFillsBytes>
+class ByteTableDecoder {
+ public:
+  static constexpr int kCodes = 4;
+
+  FB_INLINE explicit ByteTableDecoder(const Format& format)
+      : deal_(kCodes * format.bits), look_up_(format), bits_(format.bits) {}
+
+  FB_INLINE void operator()(Ints stream, Ints (&values)[kCodes]) const {
+    if constexpr (kFillsBytes) return look_up_.find<256>(stream, values);
+    look_up_.find<128>(codes_to_bytes(deal_(stream), bits_), values);
+  }
+
+ private:
+  Dealer deal_;
+  ByteLookup look_up_;
+  int bits_;
+};
+
+// The table repeats, so the bits above a short code do no harm.
+class NibbleTableDecoder {
+ public:
+  static constexpr int kCodes = 8;
+
+#if defined(__AVX512F__)
+  FB_INLINE explicit NibbleTableDecoder(const Format& format)
+      : deal_(kCodes * format.bits), table_(load<Ints>(format.values)) {
+    FB_UNROLL
+    for (int p = 1; p < 4; ++p) steps_[p] = Ints{} + (1 << (16 - p * format.bits));
+    steps_[0] = Ints{} + 4 * format.bits;
+    asm("" : "+v"(steps_[0]));  // a shift by a vector is one operation, and by a number two
+  }
+
+  // A multiply does most of the shifting: on Zen, shifts and shuffles compete for the same units.
+  FB_INLINE void operator()(Ints stream, Ints (&values)[kCodes]) const {
+    const Ints words = __builtin_expect(deal_.is_idle(), 1) ? stream : deal_(stream);
+    const Ints halves[] = {words, shift_down(words, Unsigned(steps_[0]))};
+    FB_UNROLL
+    for (int p = 0; p < kCodes; ++p) {
+      const Ints half = halves[p / 4];
+      values[p] =
+          pick(table_,
+               p % 4 == 0 ? half : Ints(_mm512_mulhi_epu16(__m512i(half), __m512i(steps_[p % 4]))));
+    }
+  }
+
+ private:
+  Dealer deal_;
+  Ints table_, steps_[4];
+#else
+  FB_INLINE explicit NibbleTableDecoder(const Format& format)
+      : deal_(kCodes * format.bits), look_up_(format), bits_(format.bits) {}
+
+  FB_INLINE void operator()(Ints stream, Ints (&values)[kCodes]) const {
+    const Ints pairs = bits_ == 4 ? stream : codes_to_bytes(deal_(stream), 2 * bits_);
+    FB_UNROLL
+    for (int odd = 0; odd < 2; ++odd) {
+      Ints some[4];
+      look_up_.find<16>(pairs >> odd * bits_ & 0x0f0f0f0f, some);
+      FB_UNROLL
+      for (int p = 0; p < 4; ++p) values[2 * p + odd] = some[p];
+    }
+  }
+
+ private:
+  Dealer deal_;
+  ByteLookup look_up_;
+  int bits_;
+#endif
+};
+
+// Calls Job<the format's decoder>::run(format, arguments...).
+template <template <class> class Job, class... Arguments>
+FB_INLINE auto with_decoder(const Format& format, const Arguments&... arguments) {
+  using Decoder = Format::Decoder;
+  switch (format.decoder) {
+    case Decoder::kFloat32:
+      return Job<PlainDecoder<Decoder::kFloat32>>::run(format, arguments...);
+    case Decoder::kBfloat16:
+      return Job<PlainDecoder<Decoder::kBfloat16>>::run(format, arguments...);
+    case Decoder::kFloat16:
+      return Job<PlainDecoder<Decoder::kFloat16>>::run(format, arguments...);
+    case Decoder::kInteger:
+      return Job<IntegerDecoder>::run(format, arguments...);
+    default:
+      if (format.bits <= 4) return Job<NibbleTableDecoder>::run(format, arguments...);
+      if (format.bits < 8) return Job<ByteTableDecoder<false>>::run(format, arguments...);
+      return Job<ByteTableDecoder<true>>::run(format, arguments...);
+  }
+}
+
+template <class Decoder>
+struct CodesPerLane {
+  static int run(const Format&) { return Decoder::kCodes; }
+};
+
+template <class Decoder>
+struct DecodeRows {
+  static void run(const Format& format, Rows<const uint8_t> codes, int rows, int count,
+                  Rows<float> out) {
+    constexpr int kStep = Decoder::kCodes * kLanes;
+    const Decoder decode(format);
+    const int64_t bytes = ceil_div(int64_t{count} * format.bits, 8);
+    const int step_bytes = kStep * format.bits / 8;
+    for (int row = 0; row < rows; ++row) {
+      const uint8_t* from = codes[row];
+      float* to = out[row];
+      for (int64_t at = 0, left = count; left > 0; at += step_bytes, left -= kStep, to += kStep) {
+        Ints values[Decoder::kCodes];
+        decode(load_up_to(from + at, bytes - at), values);
+        zip_all(values);
+        FB_UNROLL
+        for (int p = 0; p < Decoder::kCodes; ++p) {
+          if (p * kLanes < left) store(to + p * kLanes, values[p]);
+        }
+      }
+    }
+  }
+};
+
+inline void fill_table(const Element& element, Format& format) {
+  const int size = 1 << element.bits;
+  for (int code = 0; code < greater(size, 16); code += kLanes) {
+    const Ints codes = (lane_numbers() + code) & (size - 1);
+    if (element.codec && !element.codec->needs_double) {
+      store(format.values + code, numeric::decode<Floats>(*element.codec, codes));
+    } else {
+      for (int i = 0; i < kLanes; ++i) format.values[code + i] = value_of<float>(element, codes[i]);
+    }
+  }
+  Ints low_bits{}, unmirrored{};
+  for (int code = 0; code < 256; code += kLanes) {
+    Ints bits = load<Ints>(format.values + code % greater(size, 16));
+    bits = Floats(bits) != Floats(bits) ? (bits & int32_t(0x80000000)) | 0x7fc00000 : bits;
+    store(format.values + code, bits);
+    low_bits |= bits & 0xffff;
+    if (code < 128) continue;
+    const Ints mirrored = load<Ints>(format.values + code - 128) ^ int32_t(0x80000000);
+    // Code 128 may be NaN in place of -0.
+    const Ints is_excused = (lane_numbers() + code == 128) & (mirrored == int32_t(0x80000000)) &
+                            (Floats(bits) != Floats(bits));
+    unmirrored |= (bits != mirrored) & ~is_excused;
+  }
+  format.fits_bfloat16 = sum_of_lanes(low_bits) == 0;
+  format.is_mirrored = format.fits_bfloat16 && sum_of_lanes(unmirrored) == 0;
+  cut_into_pieces(format);
+}
+
+inline void prepare_format(const Element& element, Format& format) {
+  using Decoder = Format::Decoder;
+  const bool is_fixed = element.codec && element.codec->kind == numeric::Kind::kInteger;
+  format.bits = element.bits;
+  format.is_signed = is_fixed ? element.codec->is_signed : element.storage == Storage::kSigned;
+  format.fraction = is_fixed ? element.codec->fraction : 0;
+  if (element.storage == Storage::kFloat32) {
+    format.decoder = Decoder::kFloat32;
+  } else if (element.storage == Storage::kBfloat16) {
+    format.decoder = Decoder::kBfloat16;
+  } else if (element.storage == Storage::kFloat16) {
+    format.decoder = Decoder::kFloat16;
+  } else if (element.storage == Storage::kAbsent || element.bits > 8) {
+    format.decoder = Decoder::kNone;
+  } else if ((is_fixed || element.is_integer()) && element.bits == 8 && format.fraction > -100 &&
+             format.fraction < 100) {
+    format.decoder = Decoder::kInteger;
+  } else {
+    format.decoder = Decoder::kTable;
+    fill_table(element, format);
+  }
+}
+
+template <Combine kHow>
+void combine(Rows<const float> entries, int32_t run, int32_t skipped, int rows, int count,
+             Rows<float> values) {
+  const auto apply = [](float* to, Floats entry) {
+    const Floats value = load<Floats>(to);
+    store(to, kHow == Combine::kAssign     ? entry
+              : kHow == Combine::kSubtract ? value - entry
+                                           : value * entry);
+  };
+  for (int row = 0; row < rows; ++row) {
+    const float* entry = entries[row];
+    float* to = values[row];
+    int32_t left = run - skipped;  // of the entry's run
+    for (int j = 0; j < count; j += kLanes) {
+      if (run == 1) {
+        apply(to + j, load<Floats>(entry + j));
+      } else if (left >= kLanes) {
+        apply(to + j, broadcast(*entry));
+        if ((left -= kLanes) == 0) left = run, ++entry;
+      } else {
+        Floats mixed = broadcast(*entry);
+        for (; left < kLanes; left += run) {
+          mixed = lane_numbers() < left ? mixed : broadcast(entry[1]);
+          ++entry;
+        }
+        apply(to + j, mixed);
+        if ((left -= kLanes) == 0) left = run, ++entry;
+      }
+    }
+  }
+}
+
+inline void combine(Combine how, Rows<const float> entries, int32_t run, int32_t skipped, int rows,
+                    int count, Rows<float> values) {
+  (how == Combine::kAssign ? combine<Combine::kAssign>
+   : how == Combine::kSubtract
+       ? combine<Combine::kSubtract>
+       : combine<Combine::kMultiply>)(entries, run, skipped, rows, count, values);
+}
+
+}  // namespace fewbits::gemm::cpu::FEWBITS_ISA

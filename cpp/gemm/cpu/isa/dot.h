@@ -1,0 +1,178 @@
+// Products with a few tokens. Each weight is read once, from where it lies, and decoded in a
+// register; memory bounds the speed, or for long tables the shuffles.
+#pragma once
+
+#include "gemm/cpu/isa/decode.h"
+
+namespace fewbits::gemm::cpu::FEWBITS_ISA {
+
+// The rows that a kernel takes together lie far apart, so that each belongs to a long stream.
+// Neighbours made memory up to 2.5 times slower on Zen 4.
+template <int kRows>
+struct FarRows {
+  FB_INLINE explicit FarRows(int rows) : gap(ceil_div(rows, kRows)), last(rows - 1) {}
+  FB_INLINE int operator[](int r) const { return lesser(first + r * gap, last); }
+
+  int gap, last, first = 0;
+};
+
+inline constexpr int kPrefetchBytes = 2048;
+
+// Walks kRows rows of weights together, and calls body(step, the step's bytes in each row). A step
+// may load a whole vector, so those near the end get a copy that is padded with zeros.
+template <int kRows, class Body>
+FB_INLINE void walk_rows(const DotProducts& job, FarRows<kRows> rows, int bits, int step_bytes,
+                         Body body) {
+  const int64_t bytes = int64_t{job.k} * bits / 8;
+  const int64_t steps = ceil_div(bytes, step_bytes);
+  const int64_t safe_steps = bytes < kVectorBytes ? 0 : (bytes - kVectorBytes) / step_bytes + 1;
+  const uint8_t* from[kRows];
+  Ints ends[kRows][2];
+  FB_UNROLL
+  for (int r = 0; r < kRows; ++r) from[r] = job.weights[rows[r]];
+  int64_t step = 0;
+  for (int64_t end = safe_steps;; end = steps) {
+    for (; step < end; ++step) {
+      body(step, from);
+      FB_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        __builtin_prefetch(from[r] + kPrefetchBytes, 0, 2);
+        from[r] += step_bytes;
+      }
+    }
+    if (end == steps) return;
+    FB_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      ends[r][0] = load_up_to(from[r], bytes - safe_steps * step_bytes);
+      ends[r][1] = Ints{};
+      from[r] = reinterpret_cast<const uint8_t*>(ends[r]);
+    }
+  }
+}
+
+template <int kRows, int kTokens, class Vector>
+FB_INLINE void store_sums(const DotProducts& job, FarRows<kRows> rows,
+                          const Vector (&sums)[kRows][kTokens]) {
+  FB_UNROLL
+  for (int t = 0; t < kTokens; ++t) {
+    FB_UNROLL
+    for (int r = 0; r < kRows; ++r) store(job.sums[t] + rows[r], sum_of_lanes(sums[r][t]));
+  }
+}
+
+template <int kTokens, bool kIsSigned>
+void dot_integers(const DotProducts& shared, IntegerForm form) {
+  constexpr int kRows = kRegisters == 32 || kTokens < 4 ? 4 : 2;
+  const DotProducts job = shared;
+  const Ints flips = flips_of(form);
+  for (FarRows<kRows> rows(job.rows); rows.first < rows.gap; ++rows.first) {
+    Ints sums[kRows][kTokens] = {};
+    const auto body = [&](int64_t step, const uint8_t* const* from) __attribute__((always_inline)) {
+      FB_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Ints weights = integer_words<kIsSigned>(from[r], flips);
+        FB_UNROLL
+        for (int t = 0; t < kTokens; ++t) {
+          sums[r][t] = multiply_add(sums[r][t], weights, load<Ints>(job.tokens[t] + step * kLanes));
+        }
+      }
+    };
+    walk_rows<kRows>(job, rows, 8, kIntegersPerVector, body);
+    store_sums(job, rows, sums);
+  }
+}
+
+template <int kTokens = kDotTokens>
+void dot_integers(const DotProducts& job, IntegerForm form) {
+  if constexpr (kTokens > 1) {
+    if (job.token_count <= kTokens / 2) return dot_integers<kTokens / 2>(job, form);
+  }
+  if (kIntegersPerWord == 2 && form.is_signed) {
+    return dot_integers<kTokens, kIntegersPerWord == 2>(job, form);
+  }
+  dot_integers<kTokens, false>(job, form);
+}
+
+// Each weight becomes exactly the float32 that dequantizing gives, so a scale cannot overflow or
+// vanish here unless it does there.
+template <class Decoder, int kTokens>
+void dot_floats(const Format& format, const DotProducts& shared, const BlockScales& shared_blocks) {
+  constexpr int kCodes = Decoder::kCodes;
+  constexpr bool kIsScaled = kCodes > 2;
+  constexpr int kRows = !kIsScaled || kRegisters == 32 ? 2 : 1;
+  constexpr int kChains = kCodes > 1 && kRows * kTokens < 4 ? 2 : 1;  // to hide the latency
+  const DotProducts job = shared;
+  const BlockScales blocks = shared_blocks;
+  const Decoder decode(format);
+  const int bits = format.bits;
+  for (FarRows<kRows> rows(job.rows); rows.first < rows.gap; ++rows.first) {
+    Floats sums[kChains][kRows][kTokens] = {};
+    for (int64_t at = 0; kIsScaled && at < kRows * blocks.upcoming.pitch; at += 64) {
+      __builtin_prefetch(blocks.upcoming[rows.first * kRows] + at, 0, 2);
+    }
+    const auto body = [&](int64_t step, const uint8_t* const* from) __attribute__((always_inline)) {
+      Ints values[kRows][kCodes];
+      Floats scales[kRows];
+      FB_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        decode(load<Ints>(from[r]), values[r]);
+        if constexpr (kIsScaled) {
+          const auto of_lanes = [&](Rows<const float> entries) __attribute__((always_inline)) {
+            return pick(load<Floats>(entries[rows[r]] + blocks.first_blocks[step]),
+                        load<Ints>(blocks.lane_blocks + step * kLanes));
+          };
+          scales[r] = of_lanes(blocks.scales);
+          if (__builtin_expect(!blocks.zeros.data, 1)) continue;
+          const Floats zero = of_lanes(blocks.zeros);
+          FB_UNROLL
+          for (int p = 0; p < kCodes; ++p) values[r][p] = Ints(Floats(values[r][p]) - zero);
+        }
+      }
+      FB_UNROLL
+      for (int p = 0; p < kCodes; ++p) {
+        FB_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          Floats weights = Floats(values[r][p]);
+          if constexpr (kIsScaled) weights *= scales[r];
+          FB_UNROLL
+          for (int t = 0; t < kTokens; ++t) {
+            Floats& sum = sums[p % kChains][r][t];
+            const int32_t* token = job.tokens[t] + (step * kCodes + p) * kLanes;
+            sum = multiply_add(sum, weights, load<Floats>(token));
+          }
+        }
+      }
+    };
+    walk_rows<kRows>(job, rows, bits, kCodes * kLanes * bits / 8, body);
+    FB_UNROLL
+    for (int i = 0; i < (kChains - 1) * kRows * kTokens; ++i) {
+      sums[0][i / kTokens][i % kTokens] += sums[kChains - 1][i / kTokens][i % kTokens];
+    }
+    store_sums(job, rows, sums[0]);
+  }
+}
+
+template <class Decoder>
+struct DotFloats {
+  static void run(const Format& format, const DotProducts& job, const BlockScales& blocks) {
+    if (job.token_count == 1) return dot_floats<Decoder, 1>(format, job, blocks);
+    if (job.token_count == 2) return dot_floats<Decoder, 2>(format, job, blocks);
+    dot_floats<Decoder, kDotTokens>(format, job, blocks);
+  }
+};
+
+// The inverse of zip_all, on each step: zipping comes full circle after log2(step) rounds.
+template <int kCodes = 8>
+void deal_tokens(int codes_per_lane, float* tokens, int64_t count) {
+  if constexpr (kCodes > 1) {
+    if (codes_per_lane < kCodes) return deal_tokens<kCodes / 2>(codes_per_lane, tokens, count);
+    for (int64_t at = 0; at < count; at += kCodes * kLanes) {
+      Ints step[kCodes];
+      __builtin_memcpy(step, tokens + at, sizeof step);
+      zip_all<kCodes, __builtin_ctz(kLanes)>(step);
+      __builtin_memcpy(tokens + at, step, sizeof step);
+    }
+  }
+}
+
+}  // namespace fewbits::gemm::cpu::FEWBITS_ISA

@@ -1,0 +1,193 @@
+// Looks codes up in a table of up to 256 floats, by shuffles: a gather is several times slower.
+// A table whose values fit bfloat16, as those of nearly all small floats do, takes half the work.
+#pragma once
+
+#include "gemm/cpu/isa/words.h"
+
+namespace fewbits::gemm::cpu::FEWBITS_ISA {
+
+// ByteLookup::find gives values[p][lane] for byte p of each lane. No byte may exceed the format's
+// codes.
+#if defined(__AVX512F__)
+
+// The pieces are the values' upper 16 bits, then their lower 16. One shuffle picks among 64.
+inline void cut_into_pieces(Format& format) {
+  for (int code = 0; code < 256; code += kLanes) {
+    const Ints bits = load<Ints>(format.values + code);
+    store(format.pieces + 2 * code, _mm512_maskz_cvtepi32_epi16(0xffff, __m512i(bits >> 16)));
+    store(format.pieces + 512 + 2 * code, _mm512_maskz_cvtepi32_epi16(0xffff, __m512i(bits)));
+  }
+}
+
+class ByteLookup {
+ public:
+  FB_INLINE explicit ByteLookup(const Format& format)
+      : lower_(format.fits_bfloat16 ? nullptr : format.pieces + 512), is_long_(format.bits > 6) {
+    FB_UNROLL
+    for (int i = 0; i < 8; ++i) upper_[i] = load<__m512i>(format.pieces + 64 * i);
+  }
+
+  template <int kMostCodes>
+  FB_INLINE void find(Ints bytes, Ints* values) const {
+    FB_UNROLL
+    for (int p = 0; p < 2; ++p) {
+      const __m512i codes = __m512i(bytes >> 8 * p);
+      const Ints upper = halves<kMostCodes>(upper_, codes);
+      values[p] = upper << 16;
+      values[p + 2] = upper & ~0xffff;
+      if (__builtin_expect(!lower_, 1)) continue;
+      const Ints lower = halves<kMostCodes>(reinterpret_cast<const __m512i*>(lower_), codes);
+      values[p] |= lower & 0xffff;
+      values[p + 2] |= shift_down(lower, 16);
+    }
+  }
+
+ private:
+  template <int kMostCodes>
+  FB_INLINE Ints halves(const __m512i* table, __m512i codes) const {
+    const auto quarter = [&](int i) __attribute__((always_inline)) {
+      return _mm512_permutex2var_epi16(table[2 * i], codes, table[2 * i + 1]);
+    };
+    if (kMostCodes < 256 && !is_long_) return Ints(quarter(0));
+    const __mmask32 odd = _mm512_test_epi16_mask(codes, _mm512_set1_epi16(64));
+    if (kMostCodes < 256) return Ints(_mm512_mask_blend_epi16(odd, quarter(0), quarter(1)));
+    const __mmask32 late = _mm512_test_epi16_mask(codes, _mm512_set1_epi16(128));
+    return Ints(_mm512_mask_blend_epi16(late, _mm512_mask_blend_epi16(odd, quarter(0), quarter(1)),
+                                        _mm512_mask_blend_epi16(odd, quarter(2), quarter(3))));
+  }
+
+  __m512i upper_[8];
+  const uint8_t* lower_;
+  bool is_long_;
+};
+
+#elif defined(__AVX2__) || defined(__aarch64__)
+
+// Piece i is byte i of every value. vpshufb picks among 16 and gives 0 for a negative index, so on
+// x86 a row of 16 is stored XORed with the row before: the rows up to a code's own then cancel.
+inline void cut_into_pieces(Format& format) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(format.values);
+  for (int piece = format.fits_bfloat16 ? 2 : 0; piece < 4; ++piece) {
+    uint8_t* row = format.pieces + 256 * piece;
+    for (int code = 0; code < greater(16, 1 << format.bits); ++code) {
+      row[code] = bytes[4 * code + piece];
+#if defined(__AVX2__)
+      if (code % 128 >= 16) row[code] ^= bytes[4 * (code - 16) + piece];
+#endif
+    }
+  }
+}
+
+class ByteLookup {
+ public:
+  FB_INLINE explicit ByteLookup(const Format& format)
+      : pieces_(format.pieces),
+        size_(1 << format.bits),
+        fits_bfloat16_(format.fits_bfloat16),
+        is_mirrored_(format.is_mirrored) {}
+
+  template <int kMostCodes>
+  FB_INLINE void find(Ints bytes, Ints* values) const {
+    // Interleaving the pieces transposes each 4 x 4 square of bytes, so undo that beforehand.
+    const Bytes codes =
+        shuffle(Bytes(bytes), Bytes((lane_numbers() & 3) * 0x01010101 + 0x0c080400));
+    Bytes upper[2], lower[2] = {};
+    halves<kMostCodes>(pieces_ + 512, codes, upper);
+    if (!fits_bfloat16_) halves<kMostCodes>(pieces_, codes, lower);
+    FB_UNROLL
+    for (int i = 0; i < 2; ++i) interleave_halves(lower[i], upper[i], values + 2 * i);
+  }
+
+ private:
+#if defined(__AVX2__)
+  using Bytes = __m256i;
+
+  static FB_INLINE Bytes shuffle(Bytes table, Bytes picks) {
+    return _mm256_shuffle_epi8(table, picks);
+  }
+
+  template <int kMostCodes>
+  FB_INLINE void halves(const uint8_t* pieces, Bytes codes, Bytes (&out)[2]) const {
+    Bytes low{}, high{};
+    const auto add_rows = [&](int first, int end, Bytes picks) __attribute__((always_inline)) {
+      _Pragma("GCC unroll 8") for (int at = first; at < end; at += 16) {
+        low ^= shuffle(_mm256_broadcastsi128_si256(load<__m128i>(pieces + at)), picks);
+        high ^= shuffle(_mm256_broadcastsi128_si256(load<__m128i>(pieces + 256 + at)), picks);
+        picks = _mm256_subs_epi8(picks, _mm256_set1_epi8(16));
+      }
+    };
+    const Bytes top = _mm256_set1_epi8(-128);
+    if (kMostCodes < 256) {
+      add_rows(0, kMostCodes == 16 ? 16 : size_, codes);
+    } else if (is_mirrored_) {
+      add_rows(0, 128, codes & ~top);
+      high ^= codes & top;
+      const Bytes is_odd_one = _mm256_cmpeq_epi8(codes, top);  // -0, or NaN
+      low |= is_odd_one & _mm256_set1_epi8(static_cast<char>(pieces[128]));
+      high |= is_odd_one & _mm256_set1_epi8(static_cast<char>(pieces[256 + 128]));
+    } else {
+      add_rows(0, 128, codes);
+      add_rows(128, 256, codes ^ top);
+    }
+    out[0] = _mm256_unpacklo_epi8(low, high);
+    out[1] = _mm256_unpackhi_epi8(low, high);
+  }
+
+  static FB_INLINE void interleave_halves(Bytes lower, Bytes upper, Ints* values) {
+    values[0] = Ints(_mm256_unpacklo_epi16(lower, upper));
+    values[1] = Ints(_mm256_unpackhi_epi16(lower, upper));
+  }
+#else
+  using Bytes = uint8x16_t;
+
+  static FB_INLINE Bytes shuffle(Bytes table, Bytes picks) { return vqtbl1q_u8(table, picks); }
+
+  template <int kMostCodes>
+  FB_INLINE void halves(const uint8_t* pieces, Bytes codes, Bytes (&out)[2]) const {
+    Bytes low = shuffle(vld1q_u8(pieces), codes), high = shuffle(vld1q_u8(pieces + 256), codes);
+    for (int at = 0; kMostCodes > 16 && at < size_; at += 64, codes -= 64) {
+      low = vqtbx4q_u8(low, vld1q_u8_x4(pieces + at), codes);
+      high = vqtbx4q_u8(high, vld1q_u8_x4(pieces + 256 + at), codes);
+    }
+    out[0] = vzip1q_u8(low, high);
+    out[1] = vzip2q_u8(low, high);
+  }
+
+  static FB_INLINE void interleave_halves(Bytes lower, Bytes upper, Ints* values) {
+    values[0] = Ints(vzip1q_u16(uint16x8_t(lower), uint16x8_t(upper)));
+    values[1] = Ints(vzip2q_u16(uint16x8_t(lower), uint16x8_t(upper)));
+  }
+#endif
+
+  const uint8_t* pieces_;
+  int size_;
+  bool fits_bfloat16_;
+  [[maybe_unused]] bool is_mirrored_;
+};
+
+#else
+
+inline void cut_into_pieces(Format&) {}
+
+class ByteLookup {
+ public:
+  FB_INLINE explicit ByteLookup(const Format& format) : table_(format.values) {}
+
+  template <int kMostCodes>
+  FB_INLINE void find(Ints bytes, Ints* values) const {
+    uint8_t codes[kVectorBytes];
+    store(codes, bytes);
+    FB_UNROLL
+    for (int p = 0; p < 4; ++p) {
+      values[p] = Ints(Floats{table_[codes[p]], table_[codes[4 + p]], table_[codes[8 + p]],
+                              table_[codes[12 + p]]});
+    }
+  }
+
+ private:
+  const float* table_;
+};
+
+#endif
+
+}  // namespace fewbits::gemm::cpu::FEWBITS_ISA

@@ -1,0 +1,144 @@
+// Integers from their packing to words, and words from rows to panels.
+#pragma once
+
+#include "gemm/cpu/isa/words.h"
+
+namespace fewbits::gemm::cpu::FEWBITS_ISA {
+
+inline constexpr int kIntegersPerVector = kIntegersPerWord * kLanes;
+
+// The words of kIntegersPerVector bytes. Without a byte dot product no form has a flip.
+template <bool kIsSigned>
+FB_INLINE Ints integer_words(const void* bytes, Ints flips) {
+  if constexpr (kIntegersPerWord == 4) return load<Ints>(bytes) ^ flips;
+  if constexpr (!kIsSigned) return widen_bytes(bytes);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return Ints(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
+#else
+  using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
+  return Ints(Shorts(widen_bytes(bytes)) << 8 >> 8);
+#endif
+}
+
+// The flips of the first `count` bytes of a vector.
+FB_INLINE Ints flips_of(IntegerForm form, int count = kVectorBytes) {
+  using Bytes = int8_t __attribute__((vector_size(kVectorBytes)));
+  const Bytes numbers = Bytes(lane_numbers() * 0x04040404 + 0x03020100);
+  const int8_t flipped = static_cast<int8_t>(form.flip ? count : 0);
+  return Ints(numbers < flipped) & int32_t(0x80808080);
+}
+
+template <bool kIsSigned>
+void fill_words(IntegerForm form, Rows<const uint8_t> bytes, int rows, int count,
+                Rows<uint8_t> out) {
+  const int rest = count % kIntegersPerVector, whole = count - rest;
+  const Ints flips = flips_of(form), last_flips = flips_of(form, rest);
+  for (int row = 0; row < rows; ++row) {
+    const uint8_t* from = bytes[row];
+    uint8_t* to = out[row];
+    for (int i = 0; i < whole; i += kIntegersPerVector, to += kVectorBytes) {
+      store(to, integer_words<kIsSigned>(from + i, flips));
+    }
+    if (rest == 0) continue;
+    const Ints last = load_up_to(from + whole, rest);
+    store(to, integer_words<kIsSigned>(&last, last_flips));
+  }
+}
+
+inline void fill_words(IntegerForm form, Rows<const uint8_t> bytes, int rows, int count,
+                       Rows<uint8_t> out) {
+  (form.is_signed ? fill_words<true> : fill_words<false>)(form, bytes, rows, count, out);
+}
+
+// Gives each lane the next `bits` bits of a stream, with later bits above them.
+class Dealer {
+ public:
+  FB_INLINE explicit Dealer(int bits)
+      : bits_(bits), words_((lane_numbers() * bits) >> 5), shifts_((lane_numbers() * bits) & 31) {}
+
+  FB_INLINE bool is_idle() const { return bits_ == 32; }
+  FB_INLINE int bytes_per_step() const { return kLanes * bits_ / 8; }
+
+  FB_INLINE Ints operator()(Ints stream) const {
+    return shift_down(pick(stream, words_), Unsigned(shifts_)) |
+           (pick(stream, words_ + 1) << (-shifts_ & 31) & (shifts_ != 0));
+  }
+
+ private:
+  int bits_;
+  Ints words_, shifts_;
+};
+
+// Moves the first four codes of each lane to a byte each.
+FB_INLINE Ints codes_to_bytes(Ints words, int bits) {
+  const int32_t pair = (1 << 2 * bits) - 1, code = ((1 << bits) - 1) * 0x00010001;
+  const Ints pairs = (words & pair) | (words << (16 - 2 * bits) & pair << 16);
+  return (pairs & code) | (pairs << (8 - bits) & code << 8);
+}
+
+inline void unpack(int bits, bool is_signed, Rows<const uint8_t> codes, int rows, int count,
+                   Rows<uint8_t> out) {
+  using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+  const Dealer deal(4 * bits);
+  const uint8_t sign = static_cast<uint8_t>(is_signed << (bits - 1));
+  const int bytes = (count * bits + 7) / 8;
+  for (int row = 0; row < rows; ++row) {
+    for (int i = 0, at = 0; i < count; i += kVectorBytes, at += deal.bytes_per_step()) {
+      const Ints words = codes_to_bytes(deal(load_up_to(codes[row] + at, bytes - at)), bits);
+      store(out[row] + i, (Bytes(words) ^ sign) - sign);
+    }
+  }
+}
+
+inline void interleave_bytes(Rows<const uint8_t> bytes, int rows, int count, int32_t* out) {
+  for (int j = 0; j < count; j += kVectorBytes) {
+    Ints from[4], to[4] = {};
+    FB_UNROLL
+    for (int row = 0; row < 4; ++row) {
+      from[row] = load_up_to(bytes[row] + j, row < rows ? count - j : 0);
+    }
+    FB_UNROLL
+    for (int i = 0; i < 16; ++i) to[i / 4] |= (from[i % 4] >> 8 * (i / 4) & 0xff) << 8 * (i % 4);
+    zip_all(to);
+    for (int i = 0; i < 4 && j + i * kLanes < count; ++i) store(out + j + i * kLanes, to[i]);
+  }
+}
+
+inline void transpose(Rows<const int32_t> words, int rows, int columns, Rows<int32_t> out) {
+  for (int column = 0; column < columns; column += kLanes) {
+    for (int row = 0; row < rows; row += kLanes) {
+      Ints square[kLanes];
+      FB_UNROLL
+      for (int i = 0; i < kLanes; ++i) square[i] = load<Ints>(words[row + i] + column);
+      zip_all(square);
+      FB_UNROLL
+      for (int i = 0; i < kLanes; ++i) store(out[column + i] + row, square[i]);
+    }
+  }
+}
+
+inline void add_up(bool is_panel, Rows<const int32_t> rows, int row_count, int words,
+                   int segment_words, Rows<int32_t> out) {
+  const Ints ones = Ints{} + kWordOfOnes;
+  const auto add = [&](Ints sums, Ints next) {
+    return is_panel ? multiply_add(sums, ones, next) : multiply_add(sums, next, ones);
+  };
+  for (int row = 0; row < row_count; ++row) {
+    int32_t* total = out[row];
+    for (int at = 0; at < words; at += segment_words) {
+      const int32_t* from = rows[row] + at;
+      int left = lesser(segment_words, words - at);
+      Ints even{}, odd{};
+      for (; left >= 2 * kLanes; left -= 2 * kLanes, from += 2 * kLanes) {
+        even = add(even, load<Ints>(from));
+        odd = add(odd, load<Ints>(from + kLanes));
+      }
+      for (; left > 0; left -= kLanes, from += kLanes) {
+        even = add(even, load<Ints>(from) & (lane_numbers() < left));
+      }
+      *total++ = sum_of_lanes(even + odd);
+    }
+  }
+}
+
+}  // namespace fewbits::gemm::cpu::FEWBITS_ISA

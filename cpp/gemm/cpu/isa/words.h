@@ -1,0 +1,170 @@
+// Vectors of 32-bit words: loading, shuffling and multiplying them.
+#pragma once
+
+#include "gemm/cpu/kernels.h"
+#include "numeric/cpu/vector.h"
+
+namespace fewbits::gemm::cpu::FEWBITS_ISA {
+
+using numeric::Floats, numeric::Ints, numeric::kLanes, numeric::load, numeric::store;
+
+inline constexpr int kVectorBytes = 4 * kLanes;
+using Unsigned = uint32_t __attribute__((vector_size(kVectorBytes)));
+
+#if defined(__AVX512F__) || defined(__aarch64__)
+inline constexpr int kRegisters = 32;
+#else
+inline constexpr int kRegisters = 16;
+#endif
+
+// Reads no more than `bytes`, which may be 0 or less. Zeros follow.
+FB_INLINE Ints load_up_to(const uint8_t* from, int64_t bytes) {
+  if (bytes >= kVectorBytes) return load<Ints>(from);
+  Ints vector{};
+  if (bytes <= 0) return vector;
+#if defined(__AVX512F__)
+  return Ints(_mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, from));
+#else
+  __builtin_memcpy(&vector, from, bytes);
+  return vector;
+#endif
+}
+
+FB_INLINE Ints lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kNumbers);
+}
+
+FB_INLINE Floats broadcast(float value) { return numeric::splat<Floats>(value); }
+FB_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+
+template <class Count>
+FB_INLINE Ints shift_down(Ints words, Count bits) {
+  return Ints(Unsigned(words) >> bits);
+}
+
+// Lane l of the result is lane picks[l] mod kLanes.
+template <class Vector>
+FB_INLINE Vector pick(Vector from, Ints picks) {
+#if defined(__AVX512F__)
+  return Vector(_mm512_maskz_permutexvar_epi32(0xffff, __m512i(picks), __m512i(from)));
+#elif defined(__AVX2__)
+  return Vector(_mm256_permutevar8x32_epi32(__m256i(from), __m256i(picks)));
+#elif defined(__aarch64__)
+  return Vector(vqtbl1q_u8(uint8x16_t(from), uint8x16_t((picks & 3) * 0x04040404 + 0x03020100)));
+#else
+  return Vector{from[picks[0] & 3], from[picks[1] & 3], from[picks[2] & 3], from[picks[3] & 3]};
+#endif
+}
+
+// (a, b) becomes a0 b0 a1 b1 ...
+FB_INLINE void zip(Ints& a, Ints& b) {
+#if defined(__AVX512F__)
+  const Ints picks = (lane_numbers() >> 1) + (lane_numbers() & 1) * 16;
+  const Ints first = Ints(_mm512_permutex2var_epi32(__m512i(a), __m512i(picks), __m512i(b)));
+  b = Ints(_mm512_permutex2var_epi32(__m512i(a), __m512i(picks + 8), __m512i(b)));
+#elif defined(__AVX2__)
+  const __m256i low = _mm256_unpacklo_epi32(__m256i(a), __m256i(b));
+  const __m256i high = _mm256_unpackhi_epi32(__m256i(a), __m256i(b));
+  const Ints first = Ints(_mm256_inserti128_si256(low, _mm256_castsi256_si128(high), 1));
+  b = Ints(_mm256_permute2x128_si256(low, high, 0x31));
+#else
+  const Ints first{a[0], b[0], a[1], b[1]};
+  b = Ints{a[2], b[2], a[3], b[3]};
+#endif
+  a = first;
+}
+
+// Afterwards the vectors, end to end, hold lane 0 of each, then lane 1 of each, and so on. For
+// kLanes vectors that is a transposition.
+template <int kCount, int kRounds = __builtin_ctz(kCount)>
+FB_INLINE void zip_all(Ints (&vectors)[kCount]) {
+  FB_UNROLL
+  for (int round = 0; round < kRounds; ++round) {
+    Ints zipped[kCount];
+    FB_UNROLL
+    for (int i = 0; i < kCount / 2; ++i) {
+      zipped[2 * i] = vectors[i];
+      zipped[2 * i + 1] = vectors[i + kCount / 2];
+      zip(zipped[2 * i], zipped[2 * i + 1]);
+    }
+    FB_UNROLL
+    for (int i = 0; i < kCount; ++i) vectors[i] = zipped[i];
+  }
+}
+
+template <class Vector>
+FB_INLINE auto sum_of_lanes(Vector vector) {
+  FB_UNROLL
+  for (int level = 1; level <= __builtin_ctz(kLanes); ++level) {
+    vector += pick(vector, lane_numbers() ^ (kLanes >> level));
+  }
+  return vector[0];
+}
+
+// Fused wherever the instruction set can.
+FB_INLINE Floats multiply_add(Floats sums, Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, sums);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, sums);
+#elif defined(__aarch64__)
+  return Floats(vfmaq_f32(float32x4_t(sums), float32x4_t(a), float32x4_t(b)));
+#else
+  return sums + a * b;
+#endif
+}
+
+#if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
+inline constexpr int kIntegersPerWord = 4;
+inline constexpr int32_t kWordOfOnes = 0x01010101;
+#else
+inline constexpr int kIntegersPerWord = 2;
+inline constexpr int32_t kWordOfOnes = 0x00010001;
+#endif
+
+inline IntegerForm integer_form(bool is_signed, [[maybe_unused]] bool for_panel) {
+#if defined(__AVX512VNNI__)
+  return {for_panel, is_signed != for_panel};
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return {true, !is_signed};
+#else
+  return {is_signed, false};
+#endif
+}
+
+// Adds each lane's dot product, exactly. AVX2 has no exact one on bytes: vpmaddubsw saturates.
+// With intrinsics GCC copies and spills the sums of a tile that fills the registers.
+FB_INLINE Ints multiply_add(Ints sums, Ints row, Ints panel) {
+#if defined(__AVX512VNNI__)
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(row), "v"(panel));
+  return sums;
+#elif defined(__AVX2__)
+  Ints products;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+      : "+x"(sums), "=&x"(products)
+      : "x"(row), "x"(panel));
+  return sums;
+#elif defined(__SSE2__)
+  return sums + Ints(_mm_madd_epi16(__m128i(row), __m128i(panel)));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(row), int8x16_t(panel)));
+#else
+  return sums + (row >> 16) * (panel >> 16) + (row << 16 >> 16) * (panel << 16 >> 16);
+#endif
+}
+
+// Zero-extends each of half a vector's bytes to 16 bits.
+FB_INLINE Ints widen_bytes(const void* from) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_cvtepu8_epi16(load<__m256i>(from)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_cvtepu8_epi16(load<__m128i>(from)));
+#else
+  using Bytes = uint8_t __attribute__((vector_size(8)));
+  using Shorts = uint16_t __attribute__((vector_size(16)));
+  return Ints(__builtin_convertvector(load<Bytes>(from), Shorts));
+#endif
+}
+
+}  // namespace fewbits::gemm::cpu::FEWBITS_ISA

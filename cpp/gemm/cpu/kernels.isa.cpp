@@ -1,0 +1,31 @@
+#include "gemm/cpu/isa/dot.h"
+#include "gemm/cpu/isa/finish.h"
+#include "gemm/cpu/isa/tile.h"
+
+namespace fewbits::gemm::cpu::FEWBITS_ISA {
+namespace {
+
+void decode(const Format& format, Rows<const uint8_t> codes, int rows, int count, Rows<float> out) {
+  with_decoder<DecodeRows>(format, codes, rows, count, out);
+}
+
+int codes_per_lane(const Format& format) { return with_decoder<CodesPerLane>(format); }
+
+void dot_any_floats(const DotProducts& job, const Format& format, const BlockScales& blocks) {
+  with_decoder<DotFloats>(format, job, blocks);
+}
+
+}  // namespace
+
+// clang-format off
+const Kernels kKernels = {
+    kLanes, kPanelVectors * kLanes, kIntegersPerWord, integer_form,
+    prepare_format, decode, combine,
+    unpack, fill_words, interleave_bytes, transpose, add_up,
+    multiply_panel<>,
+    dot_integers<>, codes_per_lane, deal_tokens<>, dot_any_floats,
+    finish,
+};
+// clang-format on
+
+}  // namespace fewbits::gemm::cpu::FEWBITS_ISA

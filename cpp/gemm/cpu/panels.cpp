@@ -1,0 +1,297 @@
+// The blocked kernel. The smaller operand is packed into panels, with its rows across the lanes.
+// The larger is never packed: a block of its rows is copied or decoded a chunk at a time, into a
+// buffer that stays in L2, and its words are broadcast from there. So a weight is held once, in
+// its tensor's own packing, and nothing is prepared ahead.
+//
+// Each sum takes its products in rising order of k, whatever M, the blocks and the threads.
+#include <algorithm>
+#include <atomic>
+#include <vector>
+
+#include "gemm/cpu/scratch.h"
+#include "gemm/cpu/tuned.h"
+#include "runtime/threads.h"
+
+namespace fewbits::gemm::cpu {
+namespace {
+
+// A block's sums and its rows' chunk take 200 KB each.
+constexpr int kMostBlockRows = 96;
+constexpr int kMostBlockLanes = kMostBlockColumns;
+// Waking the other threads takes as long as this many multiplies of a vector, or words packed.
+constexpr int64_t kWorthThreads = 1 << 14;
+
+struct Side {
+  const Source& source;
+  int32_t first, count;
+  IntegerForm form;
+  bool has_zeros;
+};
+
+class Blocked {
+ public:
+  Blocked(const Product& product, const Part& part, bool packs_a)
+      : product_(product),
+        kernels_(product.kernels),
+        batch_(part.batch),
+        arithmetic_(product.choice.arithmetic),
+        packs_a_(packs_a),
+        rows_(side(part, !packs_a, false)),
+        lanes_(side(part, packs_a, true)),
+        per_word_(arithmetic_ == Arithmetic::kFloat ? 1 : kernels_.integers_per_word),
+        segment_(arithmetic_ == Arithmetic::kScaled ? product.choice.segment
+                                                    : kChunkWords * per_word_),
+        chunk_(kChunkWords * per_word_ / segment_ * segment_),
+        chunks_(ceil_div(int64_t{product.k}, chunk_)),
+        // A panel's chunk is written in whole squares.
+        chunk_pitch_(round_up(chunk_ / per_word_, kSpareWords)),
+        panel_words_((chunks_ - 1) * chunk_pitch_ + round_up(words_of(chunks_ - 1), kSpareWords)) {}
+
+  // The packed operand is taken in slabs, to bound the memory.
+  void run(int threads) {
+    thread_local Scratch panel_scratch, term_scratch;
+    const int64_t slabs = ceil_div(4 * panel_words_ * lanes_.count, Scratch::kKeptBytes);
+    const int64_t most = round_up(ceil_div(lanes_.count, slabs), kernels_.panel_lanes);
+    const int64_t padded = std::min(most, round_up(int64_t{lanes_.count}, kernels_.lanes));
+    panels_ = panel_scratch.reserve<int32_t>(padded * panel_words_);
+    const int64_t terms = padded * ceil_div(int64_t{product_.k}, segment_);
+    lane_terms_ = terms_in(term_scratch, terms, padded, lanes_);
+    const int64_t work = padded * panel_words_;
+    for (int64_t first = 0; first < lanes_.count; first += most) {
+      slab_first_ = static_cast<int32_t>(lanes_.first + first);
+      slab_lanes_ = static_cast<int>(std::min(most, lanes_.count - first));
+      runtime::parallel_for(
+          work > kWorthThreads ? threads : 1, ceil_div(slab_lanes_, kernels_.panel_lanes) * chunks_,
+          [&](int64_t task, int) {
+            pack(static_cast<int>(task / chunks_) * kernels_.panel_lanes, task % chunks_);
+          });
+      multiply_slab(work / kernels_.lanes > kWorthThreads / rows_.count ? threads : 1);
+    }
+    panel_scratch.release_if_large();
+    term_scratch.release_if_large();
+  }
+
+ private:
+  Side side(const Part& part, bool is_a, bool for_panel) const {
+    const Source& source = is_a ? product_.a : product_.b;
+    const IntegerForm form = source.integer_form(for_panel);
+    return {source, is_a ? part.first_row : 0, is_a ? part.end_row - part.first_row : product_.n,
+            form, arithmetic_ != Arithmetic::kFloat && source.has_zeros(form)};
+  }
+
+  int depth_of(int64_t chunk) const {
+    return static_cast<int>(std::min<int64_t>(chunk_, product_.k - chunk * chunk_));
+  }
+  int words_of(int64_t chunk) const { return ceil_div(depth_of(chunk), per_word_); }
+
+  Window window_of(int32_t first_row, int rows, int64_t chunk) const {
+    return {batch_, first_row, rows, static_cast<int32_t>(chunk * chunk_), depth_of(chunk)};
+  }
+
+  int width_of_panel(int lane) const {
+    return std::min(kernels_.panel_lanes, round_up(slab_lanes_ - lane, kernels_.lanes));
+  }
+
+  int32_t* panel_at(int lane, int64_t chunk) const {
+    return panels_ + lane * panel_words_ + chunk * chunk_pitch_ * width_of_panel(lane);
+  }
+
+  Terms terms_in(Scratch& scratch, int64_t count, int64_t pitch, const Side& side) const {
+    if (arithmetic_ == Arithmetic::kFloat) return {};
+    count += kSpareWords;
+    int32_t* memory = scratch.reserve<int32_t>(3 * count);
+    return {side.has_zeros ? memory : nullptr, memory + count,
+            reinterpret_cast<float*>(memory + 2 * count), pitch};
+  }
+
+  struct Fetched {
+    Rows<int32_t> words;
+    Terms terms;
+  };
+
+  // A window's words and terms, with rows of zeros up to `padded_rows`.
+  Fetched fetch(const Side& side, const Window& window, int padded_rows) const {
+    thread_local Scratch word_scratch, term_scratch;
+    const auto words = word_scratch.reserve_rows<int32_t>(kMostBlockRows, kRowPitch);
+    const int segments = ceil_div(window.columns, segment_),
+              count = ceil_div(window.columns, per_word_);
+    const Terms terms = terms_in(term_scratch, padded_rows * segments, segments, side);
+    if (arithmetic_ == Arithmetic::kFloat) {
+      side.source.floats(window, view_as<float>(words));
+    } else {
+      side.source.integers(window, side.form, words);
+    }
+    for (int row = window.rows; row < padded_rows; ++row) std::fill_n(words[row], count, 0);
+    if (side.has_zeros) side.source.zeros(window, side.form, segment_, terms.zeros);
+    if (arithmetic_ == Arithmetic::kScaled) {
+      side.source.scales.combine(Combine::kAssign, window, {terms.scales, segments}, segment_);
+      std::fill(terms.scales + window.rows * segments, terms.scales + padded_rows * segments, 0.0f);
+    }
+    const bool is_panel = &side == &lanes_;
+    if ((is_panel ? rows_ : lanes_).has_zeros) {
+      kernels_.add_up(is_panel, words, window.rows, count, segment_ / per_word_,
+                      {terms.totals, segments});
+      for (int segment = 0; !is_panel && side.has_zeros && segment < segments; ++segment) {
+        const int length = std::min(segment_, window.columns - segment * segment_);
+        for (int i = segment; i < window.rows * segments; i += segments) {
+          terms.totals[i] -= length * terms.zeros[i];
+        }
+      }
+    }
+    return {words, terms};
+  }
+
+  Terms lane_terms_at(int lane, int64_t chunk) const {
+    if (arithmetic_ == Arithmetic::kFloat) return {};
+    const Terms& all = lane_terms_;
+    const int64_t at = chunk * (chunk_ / segment_) * all.pitch + lane;
+    return {all.zeros ? all.zeros + at : nullptr, all.totals + at, all.scales + at, all.pitch};
+  }
+
+  void pack(int lane, int64_t chunk) const {
+    const int width = width_of_panel(lane);
+    const Window window = window_of(slab_first_ + lane, std::min(width, slab_lanes_ - lane), chunk);
+    const auto [words, terms] = fetch(lanes_, window, width);
+    kernels_.transpose(words, width, words_of(chunk), {panel_at(lane, chunk), width});
+    const Terms to = lane_terms_at(lane, chunk);
+    const auto transpose = [&, segments = terms.pitch](const auto* from, auto* into) {
+      for (int segment = 0; segment < segments; ++segment) {
+        for (int i = 0; i < width; ++i) into[segment * to.pitch + i] = from[i * segments + segment];
+      }
+    };
+    if (lanes_.has_zeros) transpose(terms.zeros, to.zeros);
+    if (rows_.has_zeros) transpose(terms.totals, to.totals);
+    if (arithmetic_ == Arithmetic::kScaled) transpose(terms.scales, to.scales);
+  }
+
+  struct Block {
+    int32_t first_row;
+    int rows, lane, lanes;
+  };
+
+  void multiply_slab(int threads) const {
+    // Blocks shrink until every thread has several.
+    const int panel = kernels_.panel_lanes;
+    int height = kMostBlockRows, across = ceil_div(slab_lanes_, kMostBlockLanes);
+    const auto down = [&] { return ceil_div(int64_t{rows_.count}, height); };
+    if (threads > 1 && down() * across < 12 * threads) height /= 2;
+    while (threads > 1 && down() * across < 4 * threads && 2 * across * panel <= slab_lanes_)
+      across *= 2;
+    if (down() * across < threads) height /= 2;
+    const int width = round_up(ceil_div(slab_lanes_, across), panel);
+    const int64_t per_column = down(), blocks = per_column * ceil_div(slab_lanes_, width);
+    const auto block_at = [&](int64_t index) -> Block {
+      const int row = static_cast<int>(index % per_column) * height;
+      const int lane = static_cast<int>(index / per_column) * width;
+      return {rows_.first + row, std::min(height, rows_.count - row), lane,
+              std::min(width, slab_lanes_ - lane)};
+    };
+    // A thread claims its next block early, to prefetch it.
+    const int64_t workers = std::min<int64_t>(threads, blocks);
+    std::atomic<int64_t> unclaimed{workers};
+    runtime::parallel_for(threads, workers, [&](int64_t index, int) {
+      for (int64_t next; index < blocks; index = next) {
+        const bool is_plentiful = unclaimed + workers < blocks;
+        next = is_plentiful ? unclaimed++ : index;
+        multiply_block(block_at(index), block_at(std::min(next, blocks - 1)).first_row);
+        if (!is_plentiful) next = unclaimed++;
+      }
+    });
+  }
+
+  void multiply_block(const Block& block, int32_t next_first_row) const {
+    thread_local Scratch sum_scratch, wide_scratch;
+    const bool is_wide = product_.choice.is_wide;
+    const auto sums = sum_scratch.reserve_rows<int32_t>(
+        kMostBlockRows, round_up(block.lanes, 2 * kSpareWords) + kSpareWords);
+    const auto wide = wide_scratch.reserve_rows<int64_t>(is_wide ? block.rows : 0, block.lanes);
+    PanelProduct job{};
+    job.arithmetic = arithmetic_;
+    job.row_count = round_up(block.rows, kTileRows);
+    job.segment_words = segment_ / per_word_;
+    job.row_zeros_are_equal = rows_.source.zero_points.rows_are_equal();
+    for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
+      const auto [words, terms] =
+          fetch(rows_, window_of(block.first_row, block.rows, chunk), job.row_count);
+      job.rows = words.data;
+      job.row_terms = terms;
+      job.words = words_of(chunk);
+      job.accumulate = chunk > 0 && !is_wide;
+      for (int lane = 0; lane < block.lanes; lane += job.lanes) {
+        job.lanes = width_of_panel(block.lane + lane);
+        job.panel = panel_at(block.lane + lane, chunk);
+        job.lane_terms = lane_terms_at(block.lane + lane, chunk);
+        job.sums = sums.from(0, lane);
+        job.upcoming = {};
+        if (lane + job.lanes >= block.lanes) {
+          job.upcoming =
+              rows_.source.upcoming(chunk + 1 < chunks_ ? window_of(block.first_row, 1, chunk + 1)
+                                                        : window_of(next_first_row, 1, 0),
+                                    per_word_);
+        }
+        // Prefetching nothing still walks the page table.
+        if (!job.upcoming.rows.data)
+          job.upcoming.rows.data = reinterpret_cast<const uint8_t*>(&job);
+        kernels_.multiply_panel(job);
+      }
+      for (int i = 0; is_wide && i < block.rows; ++i) {
+        for (int j = 0; j < block.lanes; ++j)
+          wide[i][j] = (chunk > 0 ? wide[i][j] : 0) + sums[i][j];
+      }
+    }
+    is_wide ? write_wide(block, wide) : write(block, sums);
+  }
+
+  void write(const Block& block, Rows<int32_t> sums) const {
+    const int32_t first_lane = slab_first_ + block.lane;
+    if (!packs_a_) {
+      return product_.writer.write({batch_, block.first_row, block.rows, first_lane, block.lanes},
+                                   sums);
+    }
+    thread_local Scratch scratch;
+    constexpr int kStrip = 4 * kSpareWords;
+    const auto turned = scratch.reserve_rows<int32_t>(kStrip, kMostBlockRows);
+    for (int lane = 0; lane < block.lanes; lane += kStrip) {
+      const int lanes = std::min(kStrip, block.lanes - lane);
+      kernels_.transpose(sums.from(0, lane), block.rows, lanes, turned);
+      product_.writer.write({batch_, first_lane + lane, lanes, block.first_row, block.rows},
+                            turned);
+    }
+  }
+
+  void write_wide(const Block& block, Rows<int64_t> sums) const {
+    for (int i = 0; i < block.rows; ++i) {
+      for (int j = 0; j < block.lanes; ++j) {
+        const int32_t row = block.first_row + i, lane = slab_first_ + block.lane + j;
+        product_.writer.write_wide(batch_, packs_a_ ? lane : row, packs_a_ ? row : lane,
+                                   sums[i][j]);
+      }
+    }
+  }
+
+  const Product& product_;
+  const Kernels& kernels_;
+  const BatchIndex batch_;
+  const Arithmetic arithmetic_;
+  const bool packs_a_;
+  const Side rows_, lanes_;
+  const int per_word_, segment_, chunk_;  // in columns
+  const int64_t chunks_, chunk_pitch_, panel_words_;
+
+  int32_t slab_first_ = 0;
+  int slab_lanes_ = 0;
+  int32_t* panels_ = nullptr;
+  Terms lane_terms_{};
+};
+
+}  // namespace
+
+void multiply_panels(const Product& product, const Part& part, int threads) {
+  // With A across the lanes the sums need transposing, which costs half as much as packing.
+  const bool is_float = product.choice.arithmetic == Arithmetic::kFloat;
+  const double words = product.k / (is_float ? 1.0 : product.kernels.integers_per_word);
+  const double m = part.end_row - part.first_row, n = product.n;
+  Blocked(product, part, m * (words + n / 2) < n * words).run(threads);
+}
+
+}  // namespace fewbits::gemm::cpu

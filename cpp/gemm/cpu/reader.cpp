@@ -1,0 +1,120 @@
+#include "gemm/cpu/reader.h"
+
+#include <algorithm>
+
+#include "gemm/cpu/scratch.h"
+
+namespace fewbits::gemm::cpu {
+
+int32_t run_of(const Axis& axis) {
+  return axis.is_constant() ? kEndlessRun : axis.step == 0 ? axis.run : 1;
+}
+
+bool has_byte_aligned_lines(const Matrix& matrix, const Axis& along, const Axis& across) {
+  int64_t strides = across.stride;
+  for (const Axis& axis : matrix.batch) strides |= axis.stride | axis.step;
+  return along.run == 1 && along.stride == matrix.element.bits && across.run == 1 &&
+         strides % 8 == 0;
+}
+
+Reader::Reader(const Kernels& kernels, const Matrix& matrix, float if_absent, const float* factor)
+    : kernels_(kernels),
+      matrix_(matrix),
+      if_absent_(if_absent),
+      factor_(factor),
+      run_(matrix.is_present() ? run_of(matrix.column) : kEndlessRun) {
+  kernels.prepare_format(matrix.element, format_);
+}
+
+Rows<const uint8_t> Reader::bytes(const Window& window) const {
+  return {matrix_.data + matrix_.offset(window.batch, window.first_row, window.first_column) / 8,
+          matrix_.row.stride / 8};
+}
+
+int Reader::entry_count(const Window& window) const {
+  return (window.first_column + window.columns - 1) / run_ - window.first_column / run_ + 1;
+}
+
+void Reader::read_present(const Window& window, int count, Rows<float> out) const {
+  const Axis &row = matrix_.row, &column = matrix_.column;
+  const int64_t bits = format_.bits;
+  const bool is_stream = format_.decoder != Format::Decoder::kNone &&
+                         (count == 1 || (column.stride == bits && column.run == run_));
+  const int64_t origin = matrix_.offset(window.batch, 0, window.first_column);
+  const int64_t start = origin + row.offset(window.first_row);
+  if (is_stream && row.run == 1 && start % 8 == 0) {
+    const Rows<const uint8_t> codes = bytes(window);
+    if (row.stride == count * bits && out.pitch == count && window.rows * out.pitch < INT32_MAX) {
+      return kernels_.decode(format_, codes, 1, window.rows * count, out);
+    }
+    if (row.stride % 8 == 0) return kernels_.decode(format_, codes, window.rows, count, out);
+  }
+  const int32_t first_entry = window.first_column / run_;
+  const int64_t column_zero = origin - column.offset(window.first_column);
+  for (int64_t i = 0, previous = -1; i < window.rows; ++i) {
+    const int64_t down = row.offset(static_cast<int32_t>(window.first_row + i));
+    if (down == previous) {
+      std::copy_n(out[i - 1], count, out[i]);
+    } else if (is_stream && (origin + down) % 8 == 0) {
+      kernels_.decode(format_, {matrix_.data + (origin + down) / 8, 0}, 1, count, out.from(i));
+    } else {
+      for (int j = 0; j < count; ++j) {
+        out[i][j] =
+            load<float>(matrix_, column_zero + down + column.offset((first_entry + j) * run_));
+      }
+    }
+    previous = down;
+  }
+}
+
+void Reader::read_entries(const Window& window, Rows<float> out) const {
+  const int count = entry_count(window);
+  const bool is_dense = out.pitch == count;
+  if (rows_are_equal() && count == 1) {
+    const int64_t bit =
+        matrix_.is_present() ? matrix_.offset(window.batch, 0, window.first_column) : 0;
+    float value = matrix_.is_present() ? load<float>(matrix_, bit) : if_absent_;
+    if (factor_) value *= *factor_;
+    for (int i = 0; i < window.rows; ++i) *out[i] = value;
+    return;
+  }
+  read_present(window, count, out);
+  if (!factor_) return;
+  kernels_.combine(Combine::kMultiply, {factor_, 0}, kEndlessRun, 0, is_dense ? 1 : window.rows,
+                   is_dense ? window.rows * count : count, out);
+}
+
+void Reader::combine(Combine how, const Window& window, Rows<float> values, int unit) const {
+  if (how != Combine::kAssign && !has_effect()) return;
+  thread_local Scratch scratch;
+  Window distinct = window;
+  if (rows_are_equal()) distinct.rows = 1;
+  Rows<float> entries = scratch.reserve_rows<float>(distinct.rows, entry_count(window));
+  read_entries(distinct, entries);
+  if (rows_are_equal()) entries.pitch = 0;
+  const bool is_endless = run_ == kEndlessRun;
+  kernels_.combine(how, entries, is_endless ? run_ : run_ / unit,
+                   is_endless ? 0 : window.first_column % run_ / unit, window.rows,
+                   (window.columns - 1) / unit + 1, values);
+}
+
+void Reader::read(const Window& window, Rows<float> out) const {
+  if (run_ != 1) return combine(Combine::kAssign, window, out);
+  if (format_.decoder == Format::Decoder::kNone || window.rows < 4 ||
+      !has_byte_aligned_lines(matrix_, matrix_.row, matrix_.column) ||
+      matrix_.row.offset(window.first_row) % 8 != 0) {
+    return read_entries(window, out);
+  }
+  thread_local Scratch scratch;
+  constexpr int kStrip = 4 * kSpareWords;
+  const Rows<float> strip = scratch.reserve_rows<float>(kStrip, round_up(window.rows, kSpareWords));
+  const Rows<const uint8_t> lines{bytes(window).data, matrix_.column.stride / 8};
+  for (int j = 0, count; j < window.columns; j += count) {
+    count = std::min(kStrip, window.columns - j);
+    kernels_.decode(format_, lines.from(j), count, window.rows, strip);
+    kernels_.transpose(view_as<int32_t>(strip), count, window.rows,
+                       view_as<int32_t>(out.from(0, j)));
+  }
+}
+
+}  // namespace fewbits::gemm::cpu

@@ -1,0 +1,92 @@
+#include "gemm/cpu/source.h"
+
+#include <algorithm>
+
+#include "gemm/cpu/scratch.h"
+
+namespace fewbits::gemm::cpu {
+
+Source::Source(const Kernels& kernels, const Operand& operand)
+    : values(kernels, operand.values),
+      scales(kernels, operand.scales, 1, operand.global_scale),
+      zero_points(kernels, operand.zero_points),
+      kernels_(kernels) {}
+
+void Source::floats(const Window& window, Rows<float> out) const {
+  // A few rows at a time stay in the first cache from one pass to the next.
+  const bool has_passes = scales.has_effect() || zero_points.has_effect();
+  const int at_once = has_passes && is_k_major(values.matrix()) ? 12 : window.rows;
+  for (int row = 0; row < window.rows; row += at_once) {
+    Window some = window;
+    some.first_row += row;
+    some.rows = std::min(at_once, window.rows - row);
+    values.read(some, out.from(row));
+    zero_points.combine(Combine::kSubtract, some, out.from(row));
+    scales.combine(Combine::kMultiply, some, out.from(row));
+  }
+}
+
+Rows<const uint8_t> Source::bytes(const Window& window) const {
+  const Matrix& matrix = values.matrix();
+  const int bits = matrix.element.bits;
+  const bool is_signed = values.format().is_signed;
+  const bool is_stream = is_k_major(matrix) && matrix.column.offset(window.first_column) % 8 == 0;
+  if (is_stream && bits == 8) return values.bytes(window);
+
+  thread_local Scratch scratch, strip_scratch;
+  const int64_t rows = round_up(window.rows, kSpareWords);
+  const auto words =
+      scratch.reserve_rows<int32_t>(rows, round_up(window.columns / 4 + 1, kSpareWords));
+  const Rows<uint8_t> out{reinterpret_cast<uint8_t*>(words.data), 4 * words.pitch};
+  if (is_stream) {
+    kernels_.unpack(bits, is_signed, values.bytes(window), window.rows, window.columns, out);
+  } else if (bits == 8 && has_byte_aligned_lines(matrix, matrix.row, matrix.column)) {
+    const Rows<const uint8_t> lines{values.bytes(window).data, matrix.column.stride / 8};
+    const auto strip = strip_scratch.reserve_rows<int32_t>(kSpareWords, rows);
+    for (int64_t j = 0; j < window.columns; j += 4 * kSpareWords) {
+      int count = 0;
+      for (int64_t k = j; count < kSpareWords && k < window.columns; k += 4) {
+        kernels_.interleave_bytes(lines.from(k),
+                                  static_cast<int>(std::min<int64_t>(4, window.columns - k)),
+                                  window.rows, strip[count++]);
+      }
+      kernels_.transpose(strip, count, window.rows, words.from(0, j / 4));
+    }
+  } else {
+    const uint64_t sign = uint64_t{is_signed} << (bits - 1);
+    for (int i = 0; i < window.rows; ++i) {
+      const int64_t start = matrix.offset(window.batch, window.first_row + i, 0);
+      for (int j = 0; j < window.columns; ++j) {
+        const int64_t bit = start + matrix.column.offset(window.first_column + j);
+        out[i][j] = static_cast<uint8_t>((load_bits(matrix.data, bit, bits) ^ sign) - sign);
+      }
+    }
+  }
+  return out;
+}
+
+void Source::integers(const Window& window, IntegerForm form, Rows<int32_t> out) const {
+  kernels_.fill_words(form, bytes(window), window.rows, window.columns,
+                      {reinterpret_cast<uint8_t*>(out.data), 4 * out.pitch});
+}
+
+Upcoming Source::upcoming(const Window& window, int per_word) const {
+  if (!is_k_major(values.matrix())) return {};
+  return {values.bytes(window), 16 * per_word * values.format().bits / 8};
+}
+
+IntegerForm Source::integer_form(bool for_panel) const {
+  return kernels_.integer_form(values.format().is_signed, for_panel);
+}
+
+void Source::zeros(const Window& window, IntegerForm form, int segment, int32_t* out) const {
+  const int32_t shift = !form.flip ? 0 : form.is_signed ? -128 : 128;
+  const int segments = (window.columns - 1) / segment + 1, count = window.rows * segments;
+  if (!zero_points.has_effect()) return static_cast<void>(std::fill_n(out, count, shift));
+  thread_local Scratch scratch;
+  const Rows<float> points = scratch.reserve_rows<float>(window.rows, segments);
+  zero_points.combine(Combine::kAssign, window, points, segment);
+  for (int i = 0; i < count; ++i) out[i] = static_cast<int32_t>(points.data[i]) + shift;
+}
+
+}  // namespace fewbits::gemm::cpu

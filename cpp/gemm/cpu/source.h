@@ -1,0 +1,41 @@
+// Hands the kernels windows of an operand, K along the rows. An operand that is not a matrix in
+// memory, such as a convolution's patches, overrides the virtual functions.
+#pragma once
+
+#include "gemm/cpu/reader.h"
+
+namespace fewbits::gemm::cpu {
+
+// Every `out` must have room for whole squares of kSpareWords a side.
+class Source {
+ public:
+  Source(const Kernels& kernels, const Operand& operand);
+  virtual ~Source() = default;
+
+  // Dequantized.
+  virtual void floats(const Window& window, Rows<float> out) const;
+  // The codes, which must be integers of up to 8 bits, as words.
+  virtual void integers(const Window& window, IntegerForm form, Rows<int32_t> out) const;
+  // What to prefetch for a window, of which `per_word` columns make a word. May be null.
+  virtual Upcoming upcoming(const Window& window, int per_word) const;
+
+  // The integer codes as bytes, where they lie if they can. Good until the thread's next call.
+  Rows<const uint8_t> bytes(const Window& window) const;
+
+  IntegerForm integer_form(bool for_panel) const;
+  bool has_zeros(IntegerForm form) const { return form.flip || zero_points.has_effect(); }
+  // The zero point of the integers in that form, for each row and `segment` columns, densely.
+  void zeros(const Window& window, IntegerForm form, int segment, int32_t* out) const;
+
+  const Reader values, scales, zero_points;
+
+ protected:
+  const Kernels& kernels_;
+};
+
+// Whether each row's codes are an unbroken stream that starts on a byte.
+inline bool is_k_major(const Matrix& values) {
+  return has_byte_aligned_lines(values, values.column, values.row);
+}
+
+}  // namespace fewbits::gemm::cpu

@@ -1,0 +1,21 @@
+// The two tuned kernels.
+#pragma once
+
+#include "gemm/cpu/choice.h"
+#include "gemm/cpu/writer.h"
+
+namespace fewbits::gemm::cpu {
+
+struct Product {
+  const Kernels& kernels;
+  const Choice& choice;
+  const Source &a, &b;
+  const Writer& writer;
+  int32_t n, k;
+};
+
+// Both hand the writer blocks that start a multiple of 8 rows and columns from the part's first.
+void multiply_panels(const Product& product, const Part& part, int threads);
+void multiply_dots(const Product& product, const Part& part, int threads);
+
+}  // namespace fewbits::gemm::cpu

@@ -1,0 +1,34 @@
+// Takes blocks of sums through the epilogue and into D.
+#pragma once
+
+#include "gemm/cpu/source.h"
+
+namespace fewbits::gemm::cpu {
+
+inline constexpr int kMostBlockColumns = 512;
+
+class Writer {
+ public:
+  // The operands' scales are still to be applied to integer sums, and to no others.
+  Writer(const Kernels& kernels, const Problem& problem, const Source& a, const Source& b);
+
+  // Up to kMostBlockColumns rows and columns of int32 or float32 sums, which are overwritten.
+  void write(const Window& block, Rows<int32_t> sums) const;
+  void write_wide(const BatchIndex& batch, int32_t m, int32_t n, int64_t sum) const;
+
+  // Whether the epilogue runs on vectors, rather than an element at a time.
+  static bool has_vector_form(const Problem& problem);
+
+ private:
+  void finish(const Window& block, Rows<int32_t> sums) const;
+  void store_patterns(const Window& block, Rows<const int32_t> patterns) const;
+
+  const Kernels& kernels_;
+  const Problem& problem_;
+  const Source &a_, &b_;
+  const Source c_, d_;
+  const Reader bias_;
+  const bool keeps_sums_, has_vector_form_;
+};
+
+}  // namespace fewbits::gemm::cpu
