@@ -1,0 +1,62 @@
+"""Hypothesis strategies for formats and schemes."""
+
+from hypothesis import assume
+from hypothesis import strategies as st
+
+import fewbits as fb
+
+
+@st.composite
+def floats(draw, ordinary=False):
+    exp, man = draw(st.integers(1, 8)), draw(st.integers(0, 4) | st.integers(0, 23))
+    specials = draw(st.sampled_from(["ieee", "fn", "fnuz", "none"]))
+    bias = draw(st.none() | st.integers(-120, 145))
+    subnormals, signed = (ordinary or draw(st.booleans()) for _ in range(2))
+    try:
+        return fb.Float(exp, man, specials, bias=bias, subnormals=subnormals, signed=signed)
+    except ValueError:
+        assume(False)
+
+
+@st.composite
+def ints(draw):
+    bits, signed = draw(st.integers(1, 8) | st.integers(1, 24)), draw(st.booleans())
+    full = fb.Int(bits, signed=signed)
+    ends = st.lists(st.integers(*full.range), min_size=2, max_size=2, unique=True).map(sorted)
+    return fb.Int(bits, signed=signed, range=draw(st.none() | ends))
+
+
+def fixed():
+    fractions = st.integers(-8, 40) | st.integers(-200, 200)
+    return st.builds(fb.Fixed, st.integers(2, 32), fractions, narrow=st.booleans())
+
+
+def tables():
+    # Sixteenths, so that midpoints and distances are exact in the reference's float64.
+    values = st.lists(st.integers(-300, 300), min_size=2, max_size=40)
+    return values.filter(lambda v: len(set(v)) > 1).map(lambda v: fb.Table(n / 16 for n in v))
+
+
+def formats():
+    return floats() | ints() | fixed() | tables() | st.just(fb.HiFloat8())
+
+
+@st.composite
+def schemes(draw, rank, elements=None, searches=False):
+    usual = ["e4m3", "e5m2", "e2m1", "e3m2", "e3m4", "hif8", "nf4", "fixed8.6", "fixed28.3", "f16"]
+    element = draw(elements or st.sampled_from(usual) | ints() | st.sampled_from(["int4", "uint8"]))
+    axis, length = st.integers(-rank, rank - 1), st.sampled_from([1, 2, 3, 8, 16, 20, 32, 128])
+    blocks = st.sampled_from(["tensor", "row"]) | length | axis.map("axis{}".format)
+    block = draw(blocks | st.tuples(length, length) if rank > 1 else blocks)
+    fields = {
+        "along": draw(st.just(-1) | axis) if block == "row" or isinstance(block, int) else -1,
+        "scale_format": draw(st.sampled_from(["f32", "f16", "bf16", "e4m3", "e8m0"])),
+        "global_scale": draw(st.booleans()),
+    }
+    if isinstance(fb.Scheme(element).element, fb.Int):
+        fields["zero_point"] = draw(st.sampled_from([False, True, "after"]))
+    rule = draw(st.sampled_from([None, "rceil", "ceil", "even", *["mse"] * searches]))
+    try:
+        return fb.Scheme(element, block, **fields, rule=rule)
+    except ValueError:
+        return fb.Scheme(element, block, **fields)
