@@ -15,5 +15,6 @@ PYBIND11_MODULE(_native, module) {
   bind_quant(module);
   bind_layout(module);
   bind_gemm_descriptors(module);
+  bind_gemm_call(module);
   bind_test(module);
 }

@@ -11,6 +11,7 @@ from ._schemes import Scheme
 from ._tensor import QuantizedTensor
 from ._tensor.pickling import _rebuild_quantized_tensor  # noqa: F401 (pickles name it here)
 from ._version import __version__
+from .gemm._functional import explain, linear, matmul
 
 __all__ = [
     "CompileCache",
@@ -22,9 +23,12 @@ __all__ = [
     "Scheme",
     "Table",
     "__version__",
+    "explain",
     "fake_quantize",
     "from_codes",
     "gemm",
+    "linear",
+    "matmul",
     "min_max",
     "quantize",
     "scheme",

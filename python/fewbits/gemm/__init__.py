@@ -2,8 +2,9 @@
 
 from .. import _native
 from . import host
+from ._plan import Gemm
 
 GemmCoord = _native.gemm.GemmCoord
 Mode = _native.gemm.Mode
 
-__all__ = ["GemmCoord", "Mode", "host"]
+__all__ = ["Gemm", "GemmCoord", "Mode", "host"]

@@ -1,0 +1,180 @@
+#include "gemm/call.h"
+
+#include <algorithm>
+
+#include "runtime/errors.h"
+
+namespace fewbits::gemm {
+namespace {
+
+constexpr int kAddendBuffer = 2 * kBuffersPerOperand, kResultBuffer = 3 * kBuffersPerOperand;
+
+bool lie_alike(const Matrix& x, const Matrix& y) {
+  const auto same = [](const Axis& a, const Axis& b) {
+    return a.stride == b.stride && a.run == b.run && a.step == b.step;
+  };
+  return x.element.width() == y.element.width() && same(x.row, y.row) && same(x.column, y.column) &&
+         std::equal(x.batch, x.batch + kBatchAxes, y.batch, same);
+}
+
+std::array<Operand*, 4> operands_of(Problem& problem) {
+  return {&problem.a, &problem.b, &problem.c, &problem.d};
+}
+
+Matrix& matrix_in(Problem& problem, int buffer) {
+  if (buffer == kBiasBuffer) return problem.bias;
+  Operand& operand = *operands_of(problem)[buffer / kBuffersPerOperand];
+  const int kind = buffer % kBuffersPerOperand;
+  return kind == 0 ? operand.values : kind == 1 ? operand.scales : operand.zero_points;
+}
+
+// The bytes that hold every element, after a check that each can be loaded as matrix.h loads it.
+int64_t reach(const char* name, const Matrix& matrix, const int32_t (&extents)[2 + kBatchAxes],
+              int alignment) {
+  const Element& element = matrix.element;
+  require(element.bits >= 1 && (element.bits <= 32 || element.bits == 64), name,
+          " has elements of ", element.bits, " bits");
+  require(element.codec ? element.codec->bits == element.bits : element.storage != Storage::kCodes,
+          name, " lacks a codec of its width");
+  __int128 end_bit = element.width();
+  bool is_empty = false;
+  for (int index = 0; index < 2 + kBatchAxes; ++index) {
+    const Axis& axis = index == 0   ? matrix.row
+                       : index == 1 ? matrix.column
+                                    : matrix.batch[index - 2];
+    require(axis.run >= 1 && axis.stride >= 0 && axis.step >= 0, name, " has a negative stride");
+    const bool is_whole = element.bits == 8 * alignment;
+    require(!is_whole || (axis.stride % element.bits == 0 && axis.step % element.bits == 0), name,
+            " has a stride that is no whole number of elements");
+    is_empty |= extents[index] == 0;
+    const int32_t last = greater(extents[index] - 1, 0);
+    const __int128 last_run = __int128{last / axis.run} * axis.stride;
+    const __int128 in_last_run = last_run + __int128{last % axis.run} * axis.step;
+    const __int128 in_run_before = last_run - axis.stride + __int128{axis.run - 1} * axis.step;
+    end_bit += last < axis.run ? in_last_run : greater(in_last_run, in_run_before);
+  }
+  require(end_bit < __int128{1} << 62, name, " is too large");
+  return is_empty ? 0 : ceil_div(static_cast<int64_t>(end_bit), 8);
+}
+
+struct alignas(64) TensorMap {
+  uint8_t opaque[128];
+};
+
+void encode(const TensorMapShape& shape, const Buffers& buffers, TensorMap& map) {
+  const size_t rank = shape.sizes.size();
+  require(
+      rank >= 1 && rank <= 5 && shape.box.size() == rank && shape.byte_strides.size() == rank - 1,
+      "a tensor map's axes do not agree");
+  const Buffer& buffer = buffers.at(shape.buffer);
+  unsigned __int128 bytes = shape.sizes[0];
+  bytes *= shape.element_bytes;
+  for (size_t axis = 1; axis < rank; ++axis) {
+    bytes += static_cast<unsigned __int128>(shape.sizes[axis] - 1) * shape.byte_strides[axis - 1];
+  }
+  require(bytes <= static_cast<uint64_t>(buffer.bytes), buffer_name(shape.buffer),
+          " is smaller than its tensor map");
+  // The driver's numbers for unsigned types, swizzles and fetches of 256 bytes into L2.
+  const int type = shape.element_bytes / 2, swizzle = lesser(shape.swizzle_bytes / 32, 3);
+  constexpr int kWideFetches = 3;
+  constexpr uint32_t kEveryElement[5] = {1, 1, 1, 1, 1};
+  runtime::check_cuda(runtime::driver().cuTensorMapEncodeTiled(
+                          &map, type, rank, buffer.data, shape.sizes.data(),
+                          shape.byte_strides.data(), shape.box.data(), kEveryElement,
+                          /*interleave=*/0, swizzle, kWideFetches, /*fill=*/0),
+                      "describing a matrix to the copy engine");
+}
+
+}  // namespace
+
+const char* buffer_name(int index) {
+  static constexpr const char* kNames[kBuffers] = {
+      "a",    "a's scale", "a's zero point", "b",   "b's scale",   "b's zero point",
+      "c",    "c's scale", "c's zero point", "out", "out's scale", "out's zero point",
+      "bias", "offsets"};
+  return kNames[index];
+}
+
+Call::Call(const Problem& problem, const std::array<int64_t, 4>& global_scale_at, bool grouped)
+    : problem_(problem), global_scale_at_(global_scale_at), grouped_(grouped) {
+  const int32_t* batch = problem.batch_shape;
+  require(problem.m > 0 && problem.n > 0 && problem.k >= 0 && batch[0] > 0 && batch[1] > 0 &&
+              batch[2] > 0 && __int128{batch[0]} * batch[1] * batch[2] <= INT32_MAX,
+          "a GEMM needs a result that is not empty, and fewer than 2^31 matrices");
+  require(problem.a.values.is_present() && problem.b.values.is_present() &&
+              problem.d.values.is_present() && (!grouped || problem.parts() == batch[2]),
+          "a GEMM needs A, B and D, and groups take the last batch axis alone");
+  alignment_.fill(1);
+  for (int buffer = 0; buffer <= kBiasBuffer; ++buffer) {
+    const Matrix& matrix = matrix_in(problem_, buffer);
+    if (!matrix.is_present()) continue;
+    const int operand = buffer / kBuffersPerOperand, bits = matrix.element.bits;
+    if (bits == 16 || bits == 32 || bits == 64) alignment_[buffer] = bits / 8;
+    // An epilogue reads a row's scale even when the row is empty.
+    const int32_t k = buffer % kBuffersPerOperand == 0 ? problem.k : greater(problem.k, 1);
+    needed_bytes_[buffer] = reach(buffer_name(buffer), matrix,
+                                  {operand == 1 ? problem.n : problem.m,
+                                   operand <= 1 ? k : problem.n, batch[0], batch[1], batch[2]},
+                                  alignment_[buffer]);
+  }
+  for (int operand = 0; operand < 4; ++operand) {
+    const int64_t at = global_scale_at[operand];
+    if (at < 0) continue;
+    const int buffer = operand * kBuffersPerOperand + 1;
+    require(at % 4 == 0 && at < int64_t{1} << 60, "a global scale is not aligned");
+    needed_bytes_[buffer] = greater(needed_bytes_[buffer], at + 4);
+    alignment_[buffer] = greater(alignment_[buffer], 4);
+  }
+  if (grouped) {
+    needed_bytes_[kGroupEndsBuffer] = int64_t{4} * batch[2];
+    alignment_[kGroupEndsBuffer] = 4;
+  }
+}
+
+Problem Call::bind(const Buffers& buffers, Complex<double> alpha, Complex<double> beta) const {
+  Problem problem = problem_;
+  problem.alpha = alpha;
+  problem.beta = beta;
+  const uint8_t* result = buffers[kResultBuffer].data;
+  for (int index = 0; index < kBuffers; ++index) {
+    const Buffer& buffer = buffers[index];
+    const int64_t needed = needed_bytes_[index];
+    if (needed == 0) continue;
+    require(buffer.bytes >= needed, buffer_name(index), " holds ", buffer.bytes, " bytes, but ",
+            needed, " are needed");
+    require(reinterpret_cast<uintptr_t>(buffer.data) % alignment_[index] == 0, buffer_name(index),
+            " is not aligned to ", alignment_[index], " bytes");
+    const bool is_apart =
+        buffer.data >= result + needed_bytes_[kResultBuffer] || buffer.data + needed <= result;
+    const bool may_share =
+        index == kResultBuffer ||
+        (index == kAddendBuffer && lie_alike(problem.c.values, problem.d.values));
+    require(is_apart || (may_share && buffer.data == result), "out overlaps ", buffer_name(index),
+            " in memory: pass another tensor as out");
+    if (index <= kBiasBuffer) matrix_in(problem, index).data = buffer.data;
+  }
+  for (int operand = 0; operand < 4; ++operand) {
+    if (global_scale_at_[operand] < 0) continue;
+    operands_of(problem)[operand]->global_scale = reinterpret_cast<const float*>(
+        buffers[operand * kBuffersPerOperand + 1].data + global_scale_at_[operand]);
+  }
+  if (grouped_) problem.group_ends = reinterpret_cast<int32_t*>(buffers[kGroupEndsBuffer].data);
+  return problem;
+}
+
+void run_gpu(Problem problem, const Buffers& buffers, const std::vector<GpuLaunch>& launches,
+             int64_t workspace_bytes, runtime::Stream& stream) {
+  constexpr size_t kMostMaps = 3;
+  void* workspace = workspace_bytes > 0 ? stream.scratch(workspace_bytes) : nullptr;
+  TensorMap maps[kMostMaps] = {};
+  void* arguments[] = {&problem, &workspace, &maps[0], &maps[1], &maps[2]};
+  for (const GpuLaunch& launch : launches) {
+    require(launch.maps.size() <= kMostMaps, "a GEMM kernel takes three tensor maps at most");
+    for (size_t index = 0; index < launch.maps.size(); ++index) {
+      encode(launch.maps[index], buffers, maps[index]);
+    }
+    stream.launch(launch.source, launch.shape, arguments);
+  }
+}
+
+}  // namespace fewbits::gemm

@@ -1,0 +1,66 @@
+// A GEMM whose formats, extents and strides are settled, waiting for its memory. All that depends
+// on them alone is checked once, so that a repeated call only compares sizes and fills in
+// addresses.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "gemm/problem.h"
+#include "runtime/stream.h"
+
+namespace fewbits::gemm {
+
+// A call's buffers, in order: the values, scales and zero points of A, B, C and D, then these two.
+// A global scale lies in its operand's buffer of scales.
+inline constexpr int kBuffersPerOperand = 3, kBiasBuffer = 12, kGroupEndsBuffer = 13, kBuffers = 14;
+
+// Memory that may be used from `data` on.
+struct Buffer {
+  uint8_t* data = nullptr;
+  int64_t bytes = 0;
+};
+using Buffers = std::array<Buffer, kBuffers>;
+
+const char* buffer_name(int index);
+
+class Call {
+ public:
+  // `problem` holds no addresses. `global_scale_at` has, for A, B, C and D, the global scale's
+  // offset in bytes among the scales, or -1.
+  Call(const Problem& problem, const std::array<int64_t, 4>& global_scale_at, bool grouped);
+
+  // Throws unless the buffers hold every element.
+  Problem bind(const Buffers& buffers, Complex<double> alpha, Complex<double> beta) const;
+
+ private:
+  Problem problem_;
+  std::array<int64_t, 4> global_scale_at_;
+  bool grouped_;
+  std::array<int64_t, kBuffers> needed_bytes_{};
+  std::array<int, kBuffers> alignment_{};
+};
+
+// How the copy engine of a Hopper GPU sees one buffer. Axes run from the innermost outwards.
+struct TensorMapShape {
+  int buffer;
+  int element_bytes;
+  std::vector<uint64_t> sizes;
+  std::vector<uint64_t> byte_strides;  // of every axis but the first
+  std::vector<uint32_t> box;
+  int swizzle_bytes;  // 0, 32, 64 or 128
+};
+
+// Every GEMM kernel takes (Problem, workspace) and then its tensor maps.
+struct GpuLaunch {
+  std::string source;
+  runtime::LaunchShape shape;
+  std::vector<TensorMapShape> maps;
+};
+
+// The launches share the workspace.
+void run_gpu(Problem problem, const Buffers& buffers, const std::vector<GpuLaunch>& launches,
+             int64_t workspace_bytes, runtime::Stream& stream);
+
+}  // namespace fewbits::gemm

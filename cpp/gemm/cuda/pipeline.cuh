@@ -1,0 +1,250 @@
+// Hopper's GEMM: a persistent, warp-specialised kernel around a ring of stages in shared memory.
+//
+//   consumers   one or two warpgroups: Math::multiply on each stage, then the epilogue
+//   warp 0      of the last warpgroup: one lane runs Loader::load, which starts the copies
+//   warp 1      loads each tile's scales, bias and zero points (Terms)
+//   warps 2, 3  load each stage's block scales, or add up its lines for the zero points
+//
+// A kernel supplies the Loader and the Math (wgmma.cuh has the plain ones); the barriers, the order
+// of tiles, clusters, split-K and the epilogue are here. A stage's "full" barrier says that it has
+// landed, and its "empty" one that every reader in the cluster is done with it.
+#pragma once
+
+#include "gemm/cuda/store.cuh"
+
+namespace fewbits::gemm {
+
+template <class Config>
+struct Stage {
+  uint8_t a[Config::kStageBytesA], b[Config::kStageBytesB];
+  static_assert(sizeof a % 1024 == 0 && sizeof b % 1024 == 0, "a swizzle repeats after 1024 bytes");
+};
+
+template <class Config>
+struct SharedMemory {
+  Stage<Config> stages[Config::kStages];
+  uint8_t slots[4 * Config::kConsumers][Config::kSlots * kSlotBytes];
+  ptx::Barrier full[Config::kStages], empty[Config::kStages], terms_full, terms_empty;
+  Terms<Config> terms;
+  StageScales<Config> scales[Config::kStages];
+};
+
+// One role's place in the ring. It carries on from tile to tile.
+template <class Config>
+class Ring {
+ public:
+  static constexpr int kSharingBlocks = Config::kClusterM * Config::kClusterN;
+
+  FB_INLINE explicit Ring(SharedMemory<Config>& shared) : shared_(&shared) {}
+
+  FB_INLINE Stage<Config>& stage() const { return shared_->stages[index_]; }
+  FB_INLINE StageScales<Config>& scales() const { return shared_->scales[index_]; }
+  FB_INLINE ptx::Barrier& full() const { return shared_->full[index_]; }
+  FB_INLINE void wait_until_full() const { full().wait(parity_); }
+  FB_INLINE void wait_until_empty() const { shared_->empty[index_].wait(parity_ ^ 1); }
+
+  // By a whole warp.
+  FB_INLINE void release() const {
+    if constexpr (kSharingBlocks == 1) {
+      if (ptx::lane_index() == 0) shared_->empty[index_].arrive();
+    } else if (ptx::lane_index() < kSharingBlocks) {
+      shared_->empty[index_].arrive_in_block(ptx::lane_index());
+    }
+  }
+
+  FB_INLINE void advance() {
+    if (++index_ == Config::kStages) index_ = 0, parity_ ^= 1;
+  }
+
+ private:
+  SharedMemory<Config>* shared_;
+  uint32_t index_ = 0, parity_ = 0;
+};
+
+template <class Config, class Loader, class Math>
+class Pipeline {
+ public:
+  static FB_INLINE void run(const Problem& problem, void* workspace, const Loader& loader,
+                            const ptx::TensorMap& d_map) {
+    extern __shared__ __align__(1024) uint8_t memory[];
+    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    const int warp = ptx::warp_index(), helper = warp - kConsumerWarps;
+    if (helper == 0 && ptx::lane_index() == 0) warm_up(problem, loader, d_map);
+    if (warp == 0 && ptx::lane_index() == 0) initialise(shared);
+    __syncthreads();
+    if constexpr (kSharingBlocks > 1) ptx::cluster_arrive_relaxed(), ptx::cluster_wait();
+
+    if (helper < 0) {
+      if constexpr (Config::kConsumerRegisters) ptx::grow_registers<Config::kConsumerRegisters>();
+      consume(problem, shared, Store<Config>(shared.slots[warp], workspace, &d_map), warp);
+    } else {
+      if constexpr (Config::kConsumerRegisters) ptx::shrink_registers<Config::kHelperRegisters>();
+      if (helper == 0) {
+        if (ptx::lane_index() == 0) produce(problem, shared, loader);
+      } else if (helper == 1) {
+        load_terms(problem, shared);
+      } else if constexpr (kScaledStages || kZeroPoints) {
+        tend_stages(problem, shared, threadIdx.x % kTenders);
+      }
+      if constexpr (kSlices > 1) join_cluster_barriers(problem);
+    }
+  }
+
+ private:
+  using Shared = SharedMemory<Config>;
+  using Total = typename Math::Total;
+  static constexpr int kConsumerWarps = 4 * Config::kConsumers, kTenders = 64;
+  static constexpr int kSharingBlocks = Ring<Config>::kSharingBlocks;
+  static constexpr int kSlices = Config::kClusterSlices;
+  static constexpr int kParts = Math::kParts, kCount = Math::kColumns / 2;
+  static constexpr bool kScaledStages = StageScales<Config>::kAny;
+  static constexpr bool kZeroPoints = Config::kZeroPointsA || Config::kZeroPointsB;
+  static_assert(sizeof(Shared) <= Config::kSharedBytes, "the plan miscounted shared memory");
+
+  static FB_INLINE void initialise(Shared& shared) {
+    for (int stage = 0; stage < Config::kStages; ++stage) {
+      shared.full[stage].initialise(1 + kScaledStages * kTenders);
+      shared.empty[stage].initialise((kConsumerWarps + kZeroPoints * kTenders / 32) *
+                                     kSharingBlocks);
+    }
+    shared.terms_full.initialise(32 + kZeroPoints * kTenders);
+    shared.terms_empty.initialise(kConsumerWarps);
+    ptx::publish_barriers();
+  }
+
+  // The kernel ahead may still be running: memory would stand idle between the two without this.
+  static FB_INLINE void warm_up(const Problem& problem, const Loader& loader,
+                                const ptx::TensorMap& d_map) {
+    loader.prefetch_maps();
+    if constexpr (Config::kDrain == Drain::kCopyEngine) ptx::prefetch_map(d_map);
+    Work work;
+    if (Config::kGrouped || !Schedule<Config>().next(problem, work)) return;
+    const int32_t end = lesser(work.end_step, work.first_step + Config::kPrefetchedSteps);
+    for (int32_t step = work.first_step; step < end; ++step) loader.prefetch(problem, work, step);
+  }
+
+  static FB_INLINE void produce(const Problem& problem, Shared& shared, const Loader& loader) {
+    Ring<Config> ring(shared);
+    for_each_tile(problem, [&](const Work& work) {
+      for (int32_t step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+        ring.wait_until_empty();
+        loader.load(problem, work, step, ring.stage(), ring.full());
+      }
+    });
+    ptx::let_next_kernel_start();
+    // A block must not end while its partners can still signal its barriers.
+    for (int stage = 0; kSharingBlocks > 1 && stage < Config::kStages; ++stage, ring.advance()) {
+      ring.wait_until_empty();
+    }
+  }
+
+  static FB_INLINE void load_terms(const Problem& problem, Shared& shared) {
+    uint32_t parity = 0;
+    for_each_tile(problem, [&](const Work& work) {
+      shared.terms_empty.wait(parity ^= 1);
+      shared.terms.template load<32>(problem, work, ptx::lane_index());
+      shared.terms_full.arrive();
+    });
+  }
+
+  static FB_INLINE void tend_stages(const Problem& problem, Shared& shared, int thread) {
+    Ring<Config> ring(shared);
+    uint32_t parity = 0;
+    for_each_tile(problem, [&](const Work& work) {
+      LineSums<Config, kTenders> sums;
+#pragma unroll 1
+      for (int32_t step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+        if constexpr (kScaledStages) {
+          ring.wait_until_empty();
+          ring.scales().template load<kTenders>(problem, work, step, thread);
+          Config::kCopiedScales ? ring.full().arrive_after_copies() : ring.full().arrive();
+        } else {
+          ring.wait_until_full();
+          sums.add(ring.stage().a, ring.stage().b, thread);
+          __syncwarp();
+          ring.release();
+        }
+      }
+      if constexpr (kZeroPoints) {
+        shared.terms_empty.wait(parity ^= 1);
+        sums.store(shared.terms, thread);
+        shared.terms_full.arrive();
+      }
+    });
+    if constexpr (kScaledStages) ptx::commit_copies(), ptx::wait_for_copies<0>();
+  }
+
+  static FB_INLINE void consume(const Problem& problem, Shared& shared, Store<Config> store,
+                                int warp) {
+    Ring<Config> ring(shared);
+    uint32_t parity = 1;
+    const int group_row = warp / 4 * kParts * 64;
+    for_each_tile(problem, [&](const Work& work) {
+      Total totals[kParts][kCount];
+      Math::multiply(ring, work.end_step - work.first_step, group_row, warp % 4 * 16, totals);
+      const auto row_of = [&](int part) { return group_row + part * 64 + warp % 4 * 16; };
+      shared.terms_full.wait(parity ^= 1);
+      FB_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        shared.terms.centre(problem, work, row_of(part), 0, totals[part]);
+      }
+      if constexpr (kSlices > 1) add_slices(shared, warp, totals);
+      if (kSlices == 1 || warp % kSlices == Schedule<Config>::rank()) {
+        FB_UNROLL
+        for (int part = 0; part < kParts; ++part) {
+          store.fragment(problem, work, shared.terms, row_of(part), 0, totals[part]);
+        }
+      }
+      __syncwarp();
+      if (ptx::lane_index() == 0) shared.terms_empty.arrive();
+      if constexpr (kSlices > 1) ptx::cluster_wait();
+    });
+    store.flush();
+  }
+
+  // Block r of the cluster finishes the rows of every warp w with w % kSlices = r, and adds their
+  // slices in order. Such a cluster has one tile only, so the stages are free to hold the sums.
+  static FB_INLINE void add_slices(Shared& shared, int warp, Total (&totals)[kParts][kCount]) {
+    constexpr int kQuads = kParts * kCount / 4;
+    static_assert(kConsumerWarps * kQuads * 512 <= sizeof shared.stages, "the stages hold a tile");
+    uint4* quads = reinterpret_cast<uint4*>(shared.stages) + warp * kQuads * 32 + ptx::lane_index();
+    const auto quad_of = [&](int quad) { return &totals[quad * 4 / kCount][quad * 4 % kCount]; };
+    ptx::sync_threads(1, 32 * kConsumerWarps);
+    FB_UNROLL
+    for (int quad = 0; quad < kQuads; ++quad) memcpy(&quads[quad * 32], quad_of(quad), 16);
+    ptx::cluster_arrive();
+    ptx::cluster_wait();
+    if (warp % kSlices == Schedule<Config>::rank()) {
+      FB_UNROLL
+      for (int index = 0; index < kSlices * kQuads; ++index) {
+        const int slice = index / kQuads, quad = index % kQuads;
+        const uint4 words = ptx::load_from_block(slice, ptx::shared_address(&quads[quad * 32]));
+        Total more[4];
+        memcpy(more, &words, 16);
+        for (int i = 0; i < 4; ++i) quad_of(quad)[i] = slice ? quad_of(quad)[i] + more[i] : more[i];
+      }
+    }
+    ptx::cluster_arrive();
+  }
+
+  // The two barriers of add_slices count every thread.
+  static FB_INLINE void join_cluster_barriers(const Problem& problem) {
+    __syncwarp();
+    for_each_tile(problem, [](const Work&) {
+      for (int turn = 0; turn < 2; ++turn) ptx::cluster_arrive_relaxed(), ptx::cluster_wait();
+    });
+  }
+
+  template <class Body>
+  static FB_INLINE void for_each_tile(const Problem& problem, Body body) {
+    Schedule<Config> schedule;
+    Work work;
+    // Without groups the first tile is known before any memory may be read.
+    if constexpr (Config::kGrouped) ptx::wait_for_previous_kernel();
+    bool more = schedule.next(problem, work);
+    if constexpr (!Config::kGrouped) ptx::wait_for_previous_kernel();
+    for (; more; more = kSlices == 1 && schedule.next(problem, work)) body(work);
+  }
+};
+
+}  // namespace fewbits::gemm

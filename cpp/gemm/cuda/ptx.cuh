@@ -1,0 +1,240 @@
+// One small wrapper for each PTX instruction that the GEMM kernels use. Shared memory is addressed
+// by 32-bit offsets.
+#pragma once
+
+#include "numeric/prelude.h"
+
+namespace fewbits::ptx {
+
+FB_INLINE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Through a shuffle, so that the compiler knows it to be the same in every lane.
+FB_INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+FB_INLINE int lane_index() { return threadIdx.x % 32; }
+
+// A barrier for some of a block's warps. __syncthreads has number 0.
+FB_INLINE void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Asynchronous copies by single threads (sm_80). Bytes past `valid_bytes` are filled with zeros.
+FB_INLINE void copy_16_bytes(uint32_t to, const void* from, int valid_bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(valid_bytes)
+               : "memory");
+}
+
+FB_INLINE void copy_4_bytes(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+FB_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+FB_INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Four blocks of 8 rows by 16 bytes. Lane l names row l % 8 of block l / 8.
+FB_INLINE void load_matrices(uint32_t (&words)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row)
+               : "memory");
+}
+
+// The rest needs sm_90.
+
+// A barrier in shared memory. A phase ends once its arrivals and its expected bytes are all in.
+struct Barrier {
+  uint64_t state;
+
+  FB_INLINE void initialise(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals)
+                 : "memory");
+  }
+
+  // For the end of the phase of that parity. On a fresh barrier, parity 1 has ended already.
+  FB_INLINE void wait(uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra retry; }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+
+  FB_INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  FB_INLINE void arrive_expecting(uint32_t bytes) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
+  }
+
+  FB_INLINE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
+  // At this barrier's twin in a block of the cluster.
+  FB_INLINE void arrive_in_block(uint32_t rank) {
+    asm volatile(
+        "{ .reg .b32 twin;\n"
+        "mapa.shared::cluster.u32 twin, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(this)),
+        "r"(rank)
+        : "memory");
+  }
+};
+
+FB_INLINE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+FB_INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+FB_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Orders no memory, so it need not wait for this thread's stores to land.
+FB_INLINE void cluster_arrive_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+FB_INLINE uint4 load_from_block(uint32_t rank, uint32_t address) {
+  uint4 words;
+  asm volatile(
+      "{ .reg .b32 twin;\n"
+      "mapa.shared::cluster.u32 twin, %4, %5;\n"
+      "ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [twin]; }"
+      : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+      : "r"(address), "r"(rank)
+      : "memory");
+  return words;
+}
+
+// Until this returns, the kernel ahead in the stream may still be running.
+FB_INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+FB_INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// Every thread of a warpgroup must call the same one of these.
+template <int kRegisters>
+FB_INLINE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+FB_INLINE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// The copy engine. It fills what lies outside a tensor with zeros, and does not store there.
+struct alignas(64) TensorMap {
+  uint8_t opaque[128];
+};
+
+// A box's first element, innermost axis first. A map has rank 2 or 5.
+template <int kRank>
+struct Place {
+  int32_t at[kRank];
+};
+
+#define FB_PLACE_2(place) "r"(place.at[0]), "r"(place.at[1])
+#define FB_PLACE_5(place) FB_PLACE_2(place), "r"(place.at[2]), "r"(place.at[3]), "r"(place.at[4])
+
+FB_INLINE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Into L2, where it stays coherent: this is safe even while another kernel writes the tensor.
+template <int kRank>
+FB_INLINE void prefetch_box(const TensorMap& map, Place<kRank> place) {
+  if constexpr (kRank == 2) {
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
+                 FB_PLACE_2(place));
+  } else {
+    asm volatile(
+        "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+        FB_PLACE_5(place));
+  }
+}
+
+#define FB_LOAD_BOX(rank) \
+  "cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes"
+
+// With kMulticast, into every block of the cluster whose bit is set in `blocks`.
+template <bool kMulticast, int kRank>
+FB_INLINE void load_box(uint32_t to, const TensorMap& map, Place<kRank> place, Barrier& barrier,
+                        uint16_t blocks) {
+#define FB_LOAD(text, PLACE)                                                                      \
+  asm volatile(text::"r"(to), "l"(&map), "r"(shared_address(&barrier)), "h"(blocks), PLACE(place) \
+               : "memory")
+  if constexpr (kRank == 2 && kMulticast) {
+    FB_LOAD(FB_LOAD_BOX("2d") ".multicast::cluster [%0], [%1, {%4, %5}], [%2], %3;", FB_PLACE_2);
+  } else if constexpr (kRank == 2) {
+    FB_LOAD(FB_LOAD_BOX("2d") " [%0], [%1, {%4, %5}], [%2];", FB_PLACE_2);
+  } else if constexpr (kMulticast) {
+    FB_LOAD(FB_LOAD_BOX("5d") ".multicast::cluster [%0], [%1, {%4, %5, %6, %7, %8}], [%2], %3;",
+            FB_PLACE_5);
+  } else {
+    FB_LOAD(FB_LOAD_BOX("5d") " [%0], [%1, {%4, %5, %6, %7, %8}], [%2];", FB_PLACE_5);
+  }
+#undef FB_LOAD
+}
+
+template <int kRank>
+FB_INLINE void store_box(const TensorMap& map, Place<kRank> place, uint32_t from) {
+  if constexpr (kRank == 2) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];" ::"l"(&map),
+        "r"(from), FB_PLACE_2(place)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::
+            "l"(&map),
+        "r"(from), FB_PLACE_5(place)
+        : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+#undef FB_LOAD_BOX
+#undef FB_PLACE_5
+#undef FB_PLACE_2
+
+// Until all but the last kPending of this thread's boxes have been read out of shared memory.
+template <int kPending>
+FB_INLINE void wait_for_stored_boxes() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// Lets the copy engine see what this thread has written to shared memory.
+FB_INLINE void fence_for_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+FB_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+FB_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+FB_INLINE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving the use of a sum across a wgmma fence or wait.
+FB_INLINE void hold(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+FB_INLINE void hold(int32_t& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+
+template <class Sum, int kCount>
+FB_INLINE void hold(Sum (&sums)[kCount]) {
+  FB_UNROLL
+  for (int index = 0; index < kCount; ++index) hold(sums[index]);
+}
+
+}  // namespace fewbits::ptx

@@ -1,0 +1,82 @@
+// Which tiles a block computes, in the order of the plan's swizzle. Every role in a block, and
+// every block of a cluster, walks the same list.
+//
+// Each kernel is a template over a Config, which python/fewbits/gemm/_gpu/source.py writes:
+// constants, and a pin() that overwrites the formats of a Problem with constants.
+#pragma once
+
+#include "gemm/problem.h"
+#include "gemm/swizzle.h"
+
+namespace fewbits::gemm {
+
+// One tile of D, over one slice of K. In a cluster it may lie wholly outside D.
+struct Work {
+  BatchIndex batch;
+  int32_t part;
+  int32_t first_m, first_n;
+  int32_t end_m;  // of the group or the matrix
+  int32_t slice;
+  int32_t first_step, end_step;  // in tiles along K
+};
+
+// A cluster's blocks either share operands, as kClusterM x kClusterN neighbouring tiles, or share
+// one tile as its kClusterSlices slices. Slices that meet in a workspace count as tiles.
+template <class Config>
+class Schedule {
+ public:
+  static constexpr int kBlocks = Config::kClusterM * Config::kClusterN * Config::kClusterSlices;
+
+  FB_INLINE static uint32_t rank() { return blockIdx.x % kBlocks; }
+
+  FB_INLINE bool next(const Problem& problem, Work& work) {
+    const int32_t parts_at_once = Config::kGrouped ? 1 : problem.parts();
+    if (!Config::kGrouped) part_ = problem.part(0, 0);
+    while (index_ >= count(problem, parts_at_once)) {
+      if (!Config::kGrouped || groups_seen_ == problem.parts()) return false;
+      index_ -= count(problem, 1);
+      part_ = problem.part(groups_seen_++, part_.end_row);
+    }
+    const TileIndex tile = tile_at(Config::Order::kValue, tiled(problem, parts_at_once), index_);
+    index_ += gridDim.x / kBlocks;
+
+    work.part = Config::kGrouped ? 0 : tile.slice / Config::kWorkspaceSlices;
+    work.batch = Config::kGrouped ? part_.batch : problem.part(work.part, 0).batch;
+    const int32_t m = tile.m * Config::kClusterM + rank() % Config::kClusterM;
+    const int32_t n = tile.n * Config::kClusterN + rank() / Config::kClusterM % Config::kClusterN;
+    work.first_m = part_.first_row + m * Config::kTileM;
+    work.first_n = n * Config::kTileN;
+    work.end_m = part_.end_row;
+    work.slice = Config::kClusterSlices > 1 ? rank() : tile.slice % Config::kWorkspaceSlices;
+    const int32_t steps = ceil_div(problem.k, Config::kTileK);
+    const int32_t share = ceil_div(steps, Config::kClusterSlices * Config::kWorkspaceSlices);
+    work.first_step = work.slice * share;
+    work.end_step = lesser(work.first_step + share, steps);
+    return true;
+  }
+
+ private:
+  FB_INLINE GemmCoord tiled(const Problem& problem, int32_t parts) const {
+    const uint32_t rows = part_.end_row - part_.first_row, columns = problem.n;
+    return {ceil_div(rows, Config::kTileM * Config::kClusterM),
+            ceil_div(columns, Config::kTileN * Config::kClusterN),
+            parts * Config::kWorkspaceSlices};
+  }
+
+  FB_INLINE uint32_t count(const Problem& problem, int32_t parts) const {
+    return static_cast<uint32_t>(tile_count(tiled(problem, parts)));
+  }
+
+  uint32_t index_ = blockIdx.x / kBlocks;
+  int32_t groups_seen_ = 0;
+  Part part_{};
+};
+
+// Where a slice's sum for D[m, n] waits for the kernel of reduce.cuh.
+FB_INLINE int64_t workspace_index(const Problem& problem, int32_t slice, int32_t part, int32_t m,
+                                  int32_t n) {
+  const int64_t planes = problem.group_ends ? 1 : problem.parts();
+  return ((slice * planes + part) * problem.m + m) * problem.n + n;
+}
+
+}  // namespace fewbits::gemm

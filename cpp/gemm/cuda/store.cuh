@@ -1,0 +1,176 @@
+// The epilogue of the tensor-core kernels. Each warp works alone: it finishes a chunk of a fragment
+// in registers, lays it out in a slot of shared memory as a row-major piece of D, and drains that.
+#pragma once
+
+#include "gemm/cuda/terms.cuh"
+#include "gemm/epilogue.h"
+
+namespace fewbits::gemm {
+
+enum class Drain {
+  // The slot holds finished elements of 1, 2 or 4 bytes.
+  kCopyEngine,  // asynchronously, so that the next tile's products start at once
+  kVectors,     // 16 bytes a lane
+  kElements,    // any strides
+  // The slot holds sums.
+  kGeneral,    // through write_result: any other type of D
+  kWorkspace,  // for reduce.cuh
+};
+
+inline constexpr int kSlotBytes = 2048;
+
+// The coordinates of a matrix's box: a batch axis that the matrix is constant along has one entry.
+template <int kRank>
+FB_INLINE ptx::Place<kRank> place_of(const Matrix& matrix, const BatchIndex& batch, int32_t inner,
+                                     int32_t outer) {
+  if constexpr (kRank == 2) {
+    return {{inner, outer}};
+  } else {
+    const auto on = [&](int axis) { return matrix.batch[axis].is_constant() ? 0 : batch.at[axis]; };
+    return {{inner, outer, on(2), on(1), on(0)}};
+  }
+}
+
+template <class Config>
+class Store {
+ public:
+  // `slots` is this warp's own Config::kSlots slots, aligned to 1024 bytes.
+  FB_INLINE Store(uint8_t* slots, void* workspace, const ptx::TensorMap* map)
+      : slots_(slots), workspace_(workspace), map_(map) {}
+
+  template <class Sum, int kCount>
+  FB_INLINE void fragment(const Problem& problem, const Work& work, const Terms<Config>& terms,
+                          int first_row, int first_column, const Sum (&sums)[kCount]) {
+    constexpr int kPerChunk = kChunkColumns / 2;
+    static_assert(kCount % kPerChunk == 0, "chunks must divide a fragment");
+    FB_UNROLL
+    for (int first = 0; first < kCount; first += kPerChunk) {
+      const int column = first_column + 2 * first;
+      const Lines origin = Config::kSwapped ? Lines{column, first_row} : Lines{first_row, column};
+      if (work.first_m + origin.m >= work.end_m || work.first_n + origin.n >= problem.n) return;
+      uint32_t patterns[kPerChunk];
+      FB_UNROLL
+      for (int index = 0; index < kPerChunk; index += 2) {
+        finish_pair(problem, work, terms, lines_of<Config>(first_row, column, index),
+                    lines_of<Config>(first_row, column, index + 1), &sums[first + index],
+                    &patterns[index]);
+      }
+      uint8_t* slot = take_slot();
+      fill(slot, patterns);
+      drain<Sum>(problem, work, slot, work.first_m + origin.m, work.first_n + origin.n);
+    }
+  }
+
+  // Shared memory must outlive the copy engine's reads.
+  FB_INLINE void flush() const {
+    if constexpr (kDrain == Drain::kCopyEngine) ptx::wait_for_stored_boxes<0>();
+  }
+
+ private:
+  static constexpr Drain kDrain = Config::kDrain;
+  static constexpr int kBytes = Config::kSlotElementBytes, kChunkColumns = Config::kChunkColumns;
+  static constexpr int kChunkM = Config::kSwapped ? kChunkColumns : 16;
+  static constexpr int kChunkN = Config::kSwapped ? 16 : kChunkColumns;
+  static constexpr int kLineBytes = kChunkN * kBytes;
+  static_assert(kChunkM * kLineBytes <= kSlotBytes && kLineBytes <= 128, "a chunk fits a slot");
+
+  template <class Sum>
+  static FB_INLINE void finish_pair(const Problem& problem, const Work& work,
+                                    const Terms<Config>& terms, Lines first, Lines second,
+                                    const Sum* sums, uint32_t* patterns) {
+    const Element& element = problem.d.values.element;
+    if (kDrain >= Drain::kGeneral || (element.is_integer() && !element.codec)) {
+      patterns[0] = bit_cast<uint32_t>(sums[0]);
+      patterns[1] = bit_cast<uint32_t>(sums[1]);
+      return;
+    }
+    float results[2];
+    FB_UNROLL
+    for (int index = 0; index < 2; ++index) {
+      const Lines at = index == 0 ? first : second;
+      const int32_t m = line_of_a(work, at.m), n = line_of_b(problem, work, at.n);
+      const bool has_c = problem.c.values.is_present();
+      results[index] = finish<float>(problem, static_cast<float>(sums[index]),
+                                     terms.a_factor(problem, at.m), terms.b_factor(at.n),
+                                     has_c ? problem.c.dequantized<float>(work.batch, m, n) : 0,
+                                     terms.bias(at.n));
+      patterns[index] = pattern_of_result(problem, work.batch, m, n, results[index]);
+    }
+    if (kBytes == 2 && !element.codec) {
+      const auto type = element.storage == Storage::kFloat16 ? numeric::FloatType::kFloat16
+                                                             : numeric::FloatType::kBfloat16;
+      const uint32_t pair = numeric::narrow_pair(type, results[0], results[1]);
+      patterns[0] = pair & 0xffff;
+      patterns[1] = pair >> 16;
+    }
+  }
+
+  FB_INLINE uint8_t* take_slot() {
+    if constexpr (kDrain == Drain::kCopyEngine) ptx::wait_for_stored_boxes<Config::kSlots - 1>();
+    __syncwarp();
+    next_slot_ = next_slot_ + 1 == Config::kSlots ? 0 : next_slot_ + 1;
+    return slots_ + next_slot_ * kSlotBytes;
+  }
+
+  template <int kCount>
+  static FB_INLINE void fill(uint8_t* slot, const uint32_t (&patterns)[kCount]) {
+    // Unswapped, a lane's two columns are neighbours in D.
+    constexpr int kTogether = Config::kSwapped ? 1 : 2, kBits = 8 * kBytes;
+    FB_UNROLL
+    for (int index = 0; index < kCount; index += kTogether) {
+      const Lines at = lines_of<Config>(0, 0, index);
+      uint8_t* to = slot + swizzled<kLineBytes>(at.m, at.n * kBytes);
+      if constexpr (kTogether * kBits == 64) {
+        *reinterpret_cast<uint2*>(to) = {patterns[index], patterns[index + 1]};
+      } else if constexpr (kTogether == 2) {
+        store_bits(to, 0, 2 * kBits, patterns[index] | patterns[index + 1] << kBits);
+      } else {
+        store_bits(to, 0, kBits, patterns[index]);
+      }
+    }
+  }
+
+  template <class Sum>
+  FB_INLINE void drain(const Problem& problem, const Work& work, const uint8_t* slot,
+                       int32_t first_m, int32_t first_n) const {
+    const Matrix& d = problem.d.values;
+    if constexpr (kDrain == Drain::kCopyEngine) {
+      ptx::fence_for_copy_engine();
+      __syncwarp();
+      if (ptx::lane_index() == 0) {
+        ptx::store_box(*map_, place_of<Config::kMapRank>(d, work.batch, first_n, first_m),
+                       ptx::shared_address(slot));
+      }
+    } else {
+      __syncwarp();
+      constexpr int kEach = kDrain == Drain::kVectors ? 16 / kBytes : 1, kPerLine = kChunkN / kEach;
+#pragma unroll(kDrain == Drain::kGeneral ? 1 : 4)
+      for (int index = ptx::lane_index(); index < kChunkM * kPerLine; index += 32) {
+        const int line = Config::kColumnMajorD ? index % kChunkM : index / kPerLine;
+        const int column = Config::kColumnMajorD ? index / kChunkM : index % kPerLine * kEach;
+        const uint8_t* from = slot + swizzled<kLineBytes>(line, column * kBytes);
+        const int32_t m = first_m + line, n = first_n + column;
+        if (m >= work.end_m || n >= problem.n) continue;
+        const int64_t bit = d.offset(work.batch, m, n);
+        const Sum& sum = *reinterpret_cast<const Sum*>(from);
+        if constexpr (kDrain == Drain::kVectors) {
+          *reinterpret_cast<uint4*>(d.data + (bit >> 3)) = *reinterpret_cast<const uint4*>(from);
+        } else if constexpr (kDrain == Drain::kElements) {
+          store_bits(d.data, bit, 8 * kBytes, load_bits(from, 0, 8 * kBytes));
+        } else if constexpr (kDrain == Drain::kGeneral) {
+          write_result<typename Config::Widened>(problem, work.batch, m, n, {sum, 0}, true);
+        } else {
+          static_cast<Sum*>(workspace_)[workspace_index(problem, work.slice, work.part, m, n)] =
+              sum;
+        }
+      }
+    }
+  }
+
+  uint8_t* slots_;
+  void* workspace_;
+  const ptx::TensorMap* map_;
+  int next_slot_ = 0;
+};
+
+}  // namespace fewbits::gemm

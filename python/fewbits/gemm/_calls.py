@@ -1,0 +1,239 @@
+"""Runs a GEMM. The first call of a kind checks it and chooses its kernel; the others look it up."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from .._native import OpClass
+from . import _cpu
+from ._gpu import running, tuning
+from ._gpu.choice import Choice, chip_of, choose
+from ._gpu.family import Wishes
+from ._kernel import Kernel, gpu_kernel
+from ._operands import ABSENT, describe, handle, require_distinct_elements
+from ._problem import Activation, Names, Operand, Problem, Shape, assemble, result_shape
+from ._results import Result, ResultKind, plan_result
+
+_MOST_PREPARED = 4096
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recipe:
+    """All of a call but its tensors. It is hashed by identity, so keep and reuse it."""
+
+    names: Names
+    b_is_weight: bool  # b comes as (N, K)
+    result: ResultKind
+    activation: Activation
+    wishes: Wishes
+    # Given an argument's name, its value and its description, it may refuse or change the last.
+    admit: Callable[[str, Any, Operand], Operand]
+
+
+class Arguments(NamedTuple):
+    a: Any
+    b: Any
+    c: Any = None
+    bias: Any = None
+    offsets: Any = None
+    out: Any = None
+
+
+class Analysis(NamedTuple):
+    device: torch.device
+    result: Result | None  # None where the caller gave one
+    problem: Problem | None  # None for an empty result
+
+
+class _Prepared(NamedTuple):
+    allocate: Any
+    run: Any
+    takes_b: bool  # a CPU kernel may keep what it makes of b with b
+
+
+_prepared: dict[Hashable, _Prepared] = {}
+
+
+def multiply(
+    recipe: Recipe,
+    a: Any,
+    b: Any,
+    c: Any = None,
+    bias: Any = None,
+    offsets: Any = None,
+    out: Any = None,
+    alpha: complex = 1,
+    beta: complex = 1,
+) -> Any:
+    a_key, a_buffers = handle(a)
+    b_key, b_buffers = handle(b)
+    c_key, c_buffers = ABSENT if c is None else handle(c)
+    bias_key, bias_buffers = ABSENT if bias is None else handle(bias)
+    offsets_key, offsets_buffers = ABSENT if offsets is None else handle(offsets)
+    out_key, out_buffers = ABSENT if out is None else handle(out)
+    key = (recipe, a_key, b_key, c_key, bias_key, offsets_key, out_key, alpha == 1)
+    prepared = _prepared.get(key)
+    if prepared is None:
+        prepared = _prepare(recipe, Arguments(a, b, c, bias, offsets, out), alpha == 1)
+        if len(_prepared) >= _MOST_PREPARED:
+            _prepared.clear()
+        _prepared[key] = prepared
+    allocate, run, takes_b = prepared
+    if out is None:
+        out = allocate()
+        out_buffers = (out, None, None) if type(out) is torch.Tensor else handle(out)[1]
+    buffers = (
+        *a_buffers,
+        *b_buffers,
+        *c_buffers,
+        *out_buffers,
+        bias_buffers[0],
+        offsets_buffers[0],
+    )
+    if takes_b:
+        run(buffers, alpha, beta, b)
+    else:
+        run(buffers, alpha, beta)
+    return out
+
+
+def analyse(recipe: Recipe, arguments: Arguments, unit_alpha: bool = True) -> Analysis:
+    names = recipe.names
+    labels = {"a": names.a, "b": names.b, "c": names.c, "bias": "bias", "out": "out"}
+    operands = {
+        role: recipe.admit(role, x, describe(x, f"{names.function}: {label}"))
+        for role, label in labels.items()
+        if (x := getattr(arguments, role)) is not None or role in ("a", "b")
+    }
+    device = _common_device(names.function, {**labels, "offsets": "offsets"}, arguments)
+    a, b, grouped = operands["a"], _as_weight(recipe, operands["b"]), arguments.offsets is not None
+    shape = result_shape(names, a.shape, b.shape, grouped)
+    if grouped:
+        _check_offsets(names.function, arguments.offsets, b.shape[0])
+    result, d = None, operands.get("out")
+    if d is None:
+        result = plan_result(recipe.result, arguments.a, shape, device, cleared=grouped)
+        d = result.operand
+    elif d.shape != shape:
+        raise ValueError(f"{names.function}: out has shape {d.shape}, but the result has {shape}")
+    require_distinct_elements(d, f"{names.function}: out")
+    if "bias" in operands and operands["bias"].scales:
+        raise TypeError(f"{names.function}: bias is quantized; pass bias.dequantize()")
+    problem = assemble(
+        names,
+        *(a, b, operands.get("c"), operands.get("bias"), d),
+        activation=recipe.activation,
+        grouped=grouped,
+        unit_alpha=unit_alpha,
+    )
+    return Analysis(device, result, problem if math.prod(shape) and problem.parts else None)
+
+
+def kernel_for(recipe: Recipe, problem: Problem | None, device: torch.device | None) -> Kernel:
+    """With no device, for the chip that the recipe names."""
+    if problem is None:
+        return Kernel("no", ("the result is empty",))
+    if device is not None and device.type == "cpu":
+        chosen = _choose_for_cpu(recipe, problem)
+        return Kernel(chosen.name, tuple(chosen.notes))
+    return gpu_kernel(_choose_for_gpu(recipe, problem, device))
+
+
+def shape_and_device(recipe: Recipe, arguments: Arguments) -> tuple[Shape, torch.device]:
+    """Of the result."""
+    names, grouped = recipe.names, arguments.offsets is not None
+    a, b = (
+        describe(x, f"{names.function}: {name}")
+        for x, name in zip(arguments, names[1:3], strict=False)
+    )
+    shape = result_shape(names, a.shape, _as_weight(recipe, b).shape, grouped)
+    return shape, handle(arguments.a)[1][0].device
+
+
+def tune(recipe: Recipe, arguments: Arguments, unit_alpha: bool, most: int) -> Kernel:
+    device, result, problem = analyse(recipe, arguments, unit_alpha)
+    if problem is not None and device.type == "cuda":
+        # The caller's result is left as it is.
+        out = copy.deepcopy(arguments.out) if result is None else result.allocate()
+        problem = (
+            analyse(recipe, arguments._replace(out=out), unit_alpha).problem
+            if result is None
+            else problem
+        )
+        assert problem is not None
+        a, b, c, bias, offsets, d = (handle(x)[1] for x in arguments._replace(out=out))
+        buffers = (*a, *b, *c, *d, bias[0], offsets[0])
+        choice = _choose_for_gpu(recipe, problem, device)
+
+        def runner_of(config: Any) -> Callable[[], None]:
+            run = running.runner(problem, choice.family, config, device.index)
+            return lambda: run(buffers, 1, 1)
+
+        tuning.tune(choice, device, runner_of, most)
+        _prepared.clear()
+    return kernel_for(recipe, problem, device)
+
+
+def _as_weight(recipe: Recipe, b: Operand) -> Operand:
+    return b if recipe.b_is_weight or len(b.shape) < 2 else b.transposed()
+
+
+def _prepare(recipe: Recipe, arguments: Arguments, unit_alpha: bool) -> _Prepared:
+    device, result, problem = analyse(recipe, arguments, unit_alpha)
+    allocate = result and result.allocate
+    if problem is None:
+        return _Prepared(allocate, lambda buffers, alpha, beta: None, False)
+    if device.type == "cpu":
+        return _Prepared(allocate, _choose_for_cpu(recipe, problem).run, True)
+    choice = _choose_for_gpu(recipe, problem, device)
+    config = tuning.winner(choice) or choice.configs[0]
+    return _Prepared(allocate, running.runner(problem, choice.family, config, device.index), False)
+
+
+def _choose_for_gpu(recipe: Recipe, problem: Problem, device: torch.device | None) -> Choice:
+    try:
+        return choose(problem, chip_of(device and device.index, recipe.wishes.arch), recipe.wishes)
+    except ValueError as refusal:
+        raise ValueError(f"{recipe.names.function}: {refusal}") from None
+
+
+def _choose_for_cpu(recipe: Recipe, problem: Problem) -> _cpu.CpuKernel:
+    wishes = recipe.wishes
+    if wishes != Wishes(fast_accum=wishes.fast_accum, batch_invariant=wishes.batch_invariant):
+        # The CPU has its own tiles, but a plan that no GPU could run is refused here too.
+        _choose_for_gpu(recipe, problem, None)
+    return _cpu.choose(
+        problem,
+        general_only=wishes.op_class is OpClass.Simt,
+        batch_invariant=wishes.batch_invariant,
+    )
+
+
+def _common_device(function: str, labels: dict[str, str], arguments: Arguments) -> torch.device:
+    devices = {
+        label: handle(x)[1][0].device
+        for role, label in labels.items()
+        if isinstance(handle(x := getattr(arguments, role))[1][0], torch.Tensor)
+    }
+    (first, device), *others = devices.items()
+    for label, other in others:
+        if other != device:
+            raise ValueError(
+                f"{function}: {first} is on {device} but {label} is on {other}; move one with .to()"
+            )
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{function}: {first} is on {device}; the kernels run on cpu and cuda")
+    return device
+
+
+def _check_offsets(function: str, offsets: Any, groups: int) -> None:
+    is_vector = type(offsets) is torch.Tensor and offsets.dtype == torch.int32
+    if not is_vector or offsets.shape != (groups,) or not offsets.is_contiguous():
+        raise ValueError(
+            f"{function}: offsets must be a contiguous int32 tensor with the end row of each of "
+            f"b's {groups} groups"
+        )

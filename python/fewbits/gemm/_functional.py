@@ -1,0 +1,118 @@
+"""linear, matmul and explain."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._dispatch import define_composite, is_compiling
+from .._grammar import traced_text
+from .._quant.given import as_numbers
+from .._quant.operators import as_tensor
+from . import _product
+
+
+def linear(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_scheme: object = None,
+    out_scale: Any = None,
+    out_zero_point: Any = None,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
+) -> torch.Tensor:
+    """activation(input @ weight.T + residual + bias), with each operand plain or quantized.
+
+    Quantized operands are decoded inside the kernel, and plain ones are never quantized. Gradients
+    reach the plain ones.
+
+    Args:
+        input: (..., K).
+        weight: (N, K).
+        bias: (N,), or anything that broadcasts to the result.
+        activation: relu, relu6, gelu, gelu_tanh, silu, sigmoid or tanh.
+        residual: added before the activation. It broadcasts to the result, and may be quantized.
+        out_dtype: the result's dtype; by default the input's.
+        out_scheme: quantizes the result. With no scale, or with `out_scale` (and `out_zero_point`
+            where the scheme has one), the same kernel does that. Scales that must come from the
+            result take a second pass, over a float32 copy.
+        fast_accum: leaves fp8 sums in the tensor cores, which keep about 14 bits of them.
+        batch_invariant: makes a row's bits independent of how many rows there are.
+    """
+    options = (activation, residual, out_dtype, out_scheme, out_scale, out_zero_point)
+    if is_compiling():
+        return _linear(input, weight, bias, *_traced(input, *options), fast_accum, batch_invariant)
+    return _product.run("linear", input, weight, bias, *options, fast_accum, batch_invariant)
+
+
+def matmul(
+    input: torch.Tensor,
+    other: torch.Tensor,
+    *,
+    activation: str | None = None,
+    residual: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_scheme: object = None,
+    out_scale: Any = None,
+    out_zero_point: Any = None,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
+) -> torch.Tensor:
+    """torch.matmul with each operand plain or quantized, and the keywords of `linear`."""
+    options = (activation, residual, out_dtype, out_scheme, out_scale, out_zero_point)
+    if is_compiling():
+        return _matmul(input, other, *_traced(input, *options), fast_accum, batch_invariant)
+    return _product.run("matmul", input, other, None, *options, fast_accum, batch_invariant)
+
+
+def explain(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> str:
+    """Which kernel `function(*arguments, **keywords)` runs, and why no faster one. It runs none.
+
+    `function` is `linear`, `matmul` or a `gemm.Gemm`.
+    """
+    explainer = getattr(function, "_explain", None)
+    if explainer is None:
+        raise TypeError(f"explain: function is {function!r}; it must be linear, matmul or a plan")
+    return str(explainer(*arguments, **keywords))
+
+
+def _explain_linear(input: Any, weight: Any, bias: Any = None, **options: Any) -> Any:
+    return _product.kernel("linear", input, weight, bias, **options)
+
+
+def _explain_matmul(input: Any, other: Any, **options: Any) -> Any:
+    return _product.kernel("matmul", input, other, None, **options)
+
+
+vars(linear)["_explain"] = _explain_linear
+vars(matmul)["_explain"] = _explain_matmul
+
+
+def _traced(input: torch.Tensor, *options: Any) -> tuple[Any, ...]:
+    """The scheme as text and the scales as tensors, which is what an operator can take."""
+    *plain, scheme, scale, zero_point = options
+    scales = [
+        as_tensor(as_numbers(value, name, input.device), input.device)
+        for value, name in ((scale, "out_scale"), (zero_point, "out_zero_point"))
+    ]
+    return *plain, None if scheme is None else traced_text(scheme), *scales
+
+
+_OPTIONS = (
+    "str? activation=None, Tensor? residual=None, ScalarType? out_dtype=None, "
+    "str? out_scheme=None, Tensor? out_scale=None, Tensor? out_zero_point=None, "
+    "bool fast_accum=False, bool batch_invariant=False"
+)
+_linear = define_composite(
+    f"linear(Tensor input, Tensor weight, Tensor? bias=None, {_OPTIONS}) -> Tensor",
+    lambda *arguments: _product.run("linear", *arguments),
+)
+_matmul = define_composite(
+    f"matmul(Tensor input, Tensor other, {_OPTIONS}) -> Tensor",
+    lambda input, other, *options: _product.run("matmul", input, other, None, *options),
+)

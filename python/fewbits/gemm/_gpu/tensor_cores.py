@@ -1,0 +1,242 @@
+"""What the two tensor-core families share: the operands they take, and their epilogue."""
+
+import math
+from typing import NamedTuple
+
+from .._problem import (
+    A_BUFFER,
+    B_BUFFER,
+    CONSTANT,
+    Axis,
+    Matrix,
+    Operand,
+    Problem,
+    Storage,
+    Sum,
+)
+from .family import Chip, Config, Family, Tile, Wishes, ceil_div, round_up
+from .source import Raw
+
+SLOT_BYTES = 2048
+_KINDS = {"s8": "int8", "u8": "int8", "e4m3": "fp8", "e5m2": "fp8", "bf16": "bf16", "f16": "f16"}
+_ALIGNMENT_BITS = 128
+
+
+class Chunk(NamedTuple):
+    """How results leave the registers: cpp/gemm/cuda/store.cuh."""
+
+    drain: str
+    element_bytes: int
+    columns: int
+
+
+def is_in_lines(operand: Operand, inner: int) -> bool:
+    """Whether it is dense along axis `inner` (-1 or -2), in lines at multiples of 16 bytes."""
+    axes, shape = operand.values.axes, operand.shape
+    outer = -3 - inner
+    others = [axes[i] for i in (0, 1, 2, outer) if shape[i] > 1]
+    return (
+        operand.is_aligned
+        and (axes[inner] == Axis(operand.values.element.bits) or shape[inner] == 1)
+        and (axes[outer] != CONSTANT or shape[outer] == 1)
+        and all(a.run == 1 and a.stride % _ALIGNMENT_BITS == 0 and a.stride < 2**42 for a in others)
+    )
+
+
+def in_padded_lines(operand: Operand) -> Operand:
+    """The layout of a K-major copy. A batch axis that is broadcast stays so."""
+    values, shape = operand.values, operand.shape
+    axes = [Axis(values.element.bits)]
+    stride = round_up(shape[-1] * values.element.bits, _ALIGNMENT_BITS)
+    for index in (3, 2, 1, 0):
+        is_broadcast = index < 3 and values.axes[index] == CONSTANT
+        axes.insert(0, CONSTANT if is_broadcast else Axis(stride))
+        stride *= 1 if is_broadcast else shape[index]
+    return operand._replace(values=Matrix(values.element, tuple(axes)), is_aligned=True)
+
+
+class TensorCoreFamily(Family):
+    is_unscaled = True
+    reads_across_k = False  # whether 16-bit operands may be dense along M or N
+
+    def __init__(self, problem: Problem, chip: Chip, wishes: Wishes) -> None:
+        super().__init__(problem, chip, wishes)
+        self.given = problem
+        self.types = [each.values.element.name for each in (problem.a, problem.b)]
+        self.kind = _KINDS.get(self.types[0])
+        self.element_bytes = 1 if self.kind in ("int8", "fp8") else 2
+        self.block_scaled = [each for each in (problem.a, problem.b) if each.scales_change_along_k]
+        self.is_promoted = bool(self.block_scaled) or (self.kind == "fp8" and not wishes.fast_accum)
+        self.sum_type = "int32_t" if self.kind == "int8" else "float"
+        self.partial_type = "float" if self.is_promoted else self.sum_type
+        self.instruction_type = "s32" if self.kind == "int8" else "f32"
+        if self.refusal() is None:
+            self.problem = problem._replace(
+                a=self._readable(problem.a), b=self._readable(problem.b)
+            )
+        self.along_k = [is_in_lines(each, -1) for each in (self.problem.a, self.problem.b)]
+        self._drain = self._choose_drain()
+
+    def refusal(self) -> str | None:
+        problem = self.given
+        a, b = problem.a, problem.b
+        if self.kind is None or self.kind != _KINDS.get(self.types[1]) or problem.is_complex:
+            return (
+                f"tensor cores multiply int8 by int8, fp8 by fp8, bf16 by bf16 or f16 by f16, and "
+                f"this is {a.label} by {b.label}"
+            )
+        if problem.k == 0 or problem.sum is Sum.Float64:
+            return "K is 0" if problem.k == 0 else "a float64 result needs float64 sums"
+        for operand in (a, b):
+            if any(axis.run > 1 for axis in operand.values.axes):
+                return "tensor cores read no interleaved layout: use RowMajor or ColumnMajor"
+            if operand.scales and self.element_bytes == 2:
+                return f"{operand.label} is a 16-bit format with scales"
+            if operand.scales_change_along_k and operand.scales.column.run % 64:  # type: ignore[union-attr]
+                return (
+                    f"the scales of {operand.label} change within 64 elements of K; row scales and "
+                    "blocks of 128 along K do not"
+                )
+            if operand.zero_points and problem.sum is not Sum.Integer:
+                return "zero points must be integers, with no scale that changes along K"
+        return None
+
+    def restaged(self) -> list[int]:
+        pairs = ((A_BUFFER, self.given.a, self.problem.a), (B_BUFFER, self.given.b, self.problem.b))
+        return [buffer for buffer, given, read in pairs if given is not read]
+
+    def notes(self, config: Config) -> list[str]:
+        notes = [
+            f"the codes of {'a' if buffer == A_BUFFER else 'b'} are copied at each call, since "
+            "they do not lie along K in rows that start at multiples of 16 bytes"
+            for buffer in self.restaged()
+        ]
+        if self.kind == "fp8" and self.is_promoted:
+            hint = "" if self.block_scaled else "; fast_accum=True is faster and less exact"
+            notes.append(f"sums move to float32 after every {config.tile[2]} of K{hint}")
+        if self.fewest_slices(config.tile) > 1:
+            notes.append("the sum could pass int32, so slices of K are added in int64")
+        return notes
+
+    def fewest_slices(self, tile: Tile) -> int:
+        if self.partial_type != "int32_t":
+            return 1
+        largest_product = math.prod(
+            128 if name == "s8" and not operand.zero_points else 255
+            for name, operand in zip(self.types, (self.problem.a, self.problem.b), strict=True)
+        )
+        longest = (2**31 - 1) // largest_product
+        if self.problem.k <= longest:
+            return 1
+        return ceil_div(ceil_div(self.problem.k, tile[2]), max(longest // tile[2], 1))
+
+    def tile_depth(self) -> int:
+        whole_lines = all(each.scales.column.run % 128 == 0 for each in self.block_scaled)  # type: ignore[union-attr]
+        return (128 if whole_lines else 64) // self.element_bytes
+
+    def depth_objection(self, depth: int) -> str | None:
+        if depth * self.element_bytes not in (64, 128):
+            return f"k must be {64 // self.element_bytes} or {128 // self.element_bytes}"
+        if self.block_scaled and depth > self.tile_depth():
+            return "k must divide the length of the scales' blocks"
+        return None
+
+    def scale_lines(self, tile: Tile) -> list[int]:
+        """For A and B, how many lines share a stage's scale: 0 without such scales."""
+        counts = []
+        for operand, extent in zip((self.problem.a, self.problem.b), tile, strict=False):
+            if not operand.scales_change_along_k:
+                counts.append(0)
+                continue
+            row = operand.scales.row  # type: ignore[union-attr]
+            shared = math.gcd(extent, row.run if row.stride else 0)
+            # A group may start anywhere in a block of rows.
+            is_ragged = self.problem.grouped and operand is self.problem.a
+            counts.append(shared if shared % 8 == 0 and not is_ragged else 1)
+        return counts
+
+    def chunk(self, config: Config, columns: int, swapped: bool, has_copy_engine: bool) -> Chunk:
+        drain = "Workspace" if config.parallel else self._drain
+        size = 4 if drain in ("Workspace", "General") else self.problem.d.values.element.bits // 8
+        if drain == "Vectors" and has_copy_engine and not self.problem.grouped:
+            drain = "CopyEngine"
+        return Chunk(
+            drain, size, math.gcd(columns, min(64, 128 // size) if swapped else 128 // size)
+        )
+
+    def terms_bytes(self, config: Config) -> int:
+        """Of Terms, and of the StageScales of all stages."""
+        m, n, _ = config.tile
+        flags = self._term_flags()
+        zero_a, zero_b = flags["ZeroPointsA"], flags["ZeroPointsB"]
+        counts = [m * flags["FactorsA"], n * flags["FactorsB"], n * flags["Bias"]]
+        counts += [m * zero_a, n * zero_b, m * zero_b, n * zero_a]
+        lines = self.scale_lines(config.tile)
+        scales = [extent // each if each else 0 for extent, each in zip((m, n), lines, strict=True)]
+        return sum(round_up(4 * max(count, 1), 8) for count in counts + scales * config.stages)
+
+    def constants(self, config: Config, chunk: Chunk) -> dict[str, int | str]:
+        """What terms.cuh and store.cuh read."""
+        problem = self.problem
+        lines_a, lines_b = self.scale_lines(config.tile)
+        are_plain_floats = all(
+            each.scales.element.storage is Storage.Float32 and each.global_scale_at is None  # type: ignore[union-attr]
+            for each in self.block_scaled
+        )
+        d = problem.d.values
+        return {
+            **self.schedule_constants(config),
+            "Stages": config.stages,
+            "SharedBytes": self.shared_bytes(config),
+            "ElementBytes": self.element_bytes,
+            "SignedA": self.types[0] == "s8",
+            "SignedB": self.types[1] == "s8",
+            "Promoted": self.is_promoted,
+            "ScaleLinesA": lines_a,
+            "ScaleLinesB": lines_b,
+            "CopiedScales": are_plain_floats,
+            **self._term_flags(),
+            "Drain": Raw(f"Drain::k{chunk.drain}"),
+            "SlotElementBytes": chunk.element_bytes,
+            "ChunkColumns": chunk.columns,
+            "ColumnMajorD": chunk.drain in ("Elements", "General") and d.row < d.column,
+            "Sum": self.sum_type,
+            "Total": self.partial_type,
+            "Widened": "int64_t" if self.partial_type == "int32_t" else "float",
+        }
+
+    def memory_microseconds(self) -> float:
+        """To move each operand once, at an H100's 2.9 TB/s."""
+        problem = self.problem
+        rows = problem.m * (1 if problem.grouped else problem.parts)
+        read = (rows + problem.n * problem.parts) * problem.k * self.element_bytes
+        return (read + rows * problem.n * problem.d.values.element.bits / 8) / 2.9e6
+
+    def _readable(self, operand: Operand) -> Operand:
+        across = self.reads_across_k and self.element_bytes == 2 and is_in_lines(operand, -2)
+        # A group may start at any row, and a box only at a multiple of 16 bytes.
+        across &= not (self.given.grouped and operand is self.given.a)
+        return operand if across or is_in_lines(operand, -1) else in_padded_lines(operand)
+
+    def _term_flags(self) -> dict[str, bool]:
+        a, b = self.problem.a, self.problem.b
+        return {
+            "FactorsA": a.scales is not None and not a.scales_change_along_k,
+            "FactorsB": b.scales is not None and not b.scales_change_along_k,
+            "Bias": self.problem.bias is not None,
+            "ZeroPointsA": a.zero_points is not None,
+            "ZeroPointsB": b.zero_points is not None,
+        }
+
+    def _choose_drain(self) -> str:
+        problem = self.problem
+        element = problem.d.values.element
+        if element.is_integer and not element.codec:
+            extras = (problem.a.scales, problem.b.scales, problem.c, problem.bias)
+            is_the_sum = problem.unit_alpha and not problem.activation and not any(extras)
+            if not (is_the_sum and element.name == "s32" and self.kind == "int8"):
+                return "General"
+        if element.is_complex or element.bits not in (8, 16, 32):
+            return "General"
+        whole_vectors = problem.n * element.bits % _ALIGNMENT_BITS == 0
+        return "Vectors" if whole_vectors and is_in_lines(problem.d, -1) else "Elements"

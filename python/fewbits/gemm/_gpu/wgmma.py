@@ -1,0 +1,256 @@
+"""Hopper's kernel: cpp/gemm/cuda/wgmma.cuh, on pipeline.cuh."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..._native import OpClass
+from .._problem import A_BUFFER, B_BUFFER, CONSTANT, D_BUFFER, Operand
+from .family import Config, Launch, TensorMap, Tile, ceil_div
+from .source import kernel_source, wgmma_function
+from .tensor_cores import SLOT_BYTES, Chunk, TensorCoreFamily
+
+_ROW_COUNTS = (64, 128, 256)
+# Of a consumer's 232 registers, those that sums may take.
+_SUM_REGISTERS = 192
+# With no more than this, the next kernel's block fits beside this one's and can start early.
+_HALF_SHARED_BYTES = 115712
+
+
+class _Shape(NamedTuple):
+    """A tile as the tensor cores see it."""
+
+    swapped: bool
+    rows: int
+    columns: int
+    consumers: int
+    instruction_columns: int
+    sum_registers: int
+
+
+class Wgmma(TensorCoreFamily):
+    name = "wgmma"
+    op_classes = (OpClass.TensorOp,)
+    clusters = ((1, 1), (2, 1), (1, 2))
+    most_slices_in_cluster = 8
+    reads_across_k = True
+
+    def refusal(self) -> str | None:
+        if self.chip.capability != 90:
+            return f"only Hopper has wgmma, and this is for sm_{self.chip.capability}"
+        return super().refusal()
+
+    def tiles(self) -> Iterable[Tile]:
+        problem = self.problem
+        rows = problem.m if not problem.grouped else ceil_div(2 * problem.m, problem.parts)
+        sizes = [(m, n) for m in (16, 32) if rows <= 2 * m for n in (64, 128)]
+        sizes += [(64, 64), (64, 128), (64, 256)]
+        if rows > 64:
+            sizes += [(128, n) for n in (64, 96, 128, 192, 224, 256)]
+        if rows > 128:
+            sizes.append((256, 128))
+        return [(m, n, self.tile_depth()) for m, n in sizes]
+
+    def objection(self, config: Config) -> str | None:
+        m, n, k = config.tile
+        if objection := self.depth_objection(k):
+            return objection
+        if (m not in _ROW_COUNTS and n not in _ROW_COUNTS) or m % 16 or n % 16 or max(m, n) > 256:
+            return "one of m and n must be 64, 128 or 256, and the other a multiple of 16 up to 256"
+        shape = self._shape(config.tile)
+        if shape.sum_registers > _SUM_REGISTERS:
+            return f"its sums need {shape.sum_registers} registers a thread; {_SUM_REGISTERS} fit"
+        if config.cluster[0] * config.cluster[1] > 4:
+            return "a cluster has 4 blocks at most"
+        for lines, along_k, sharers in zip((m, n), self.along_k, config.cluster[::-1], strict=True):
+            if not along_k and lines % 64:
+                return "an operand that does not lie along K needs a multiple of 64 lines"
+            if (lines if along_k else k) % (8 * sharers):
+                return f"the tile cannot be cut in {sharers} shares of whole groups of 8 lines"
+        if config.stages == 1:
+            return "the pipeline needs 2 stages at least"
+        if config.split_k > 1 and not config.parallel:
+            if config.cluster != (1, 1):
+                return "a cluster shares either operands or slices of K, not both"
+            if 0 < config.stages * self._stage_bytes(config) < 4 * m * n:
+                return "the stages are too few to hold a tile's sums while slices are added"
+        return None
+
+    def default_stages(self, config: Config) -> int:
+        is_small = self._fits_twice(self._shape(config.tile))
+        room = _HALF_SHARED_BYTES if is_small else self.chip.shared_bytes
+        stages = max(min(room // self._stage_bytes(config), 12), 2)
+        while stages > 2 and self._bytes_with(config._replace(stages=stages), 1) > room:
+            stages -= 1
+        return stages
+
+    def shared_bytes(self, config: Config) -> int:
+        return self._bytes_with(config, self._slots(config))
+
+    def microseconds(self, config: Config) -> float:
+        (m, n, k), shape = config.tile, self._shape(config.tile)
+        cluster_m, cluster_n = config.cluster
+        clusters = self.likely_tile_count(m * cluster_m, n * cluster_n)
+        blocks = clusters * cluster_m * cluster_n * config.split_k
+        waves = ceil_div(blocks, self._usable_multiprocessors(self._cluster_blocks(config)))
+        line_bytes, width = k * self.element_bytes, shape.instruction_columns
+        instructions = m * n // (64 * width) * line_bytes // 32
+        math = instructions * max(width / 2, 16 + width / 4)
+        if self.is_promoted and shape.consumers == 1:
+            math += 60 + shape.columns
+        into_block = (m + n) * line_bytes / 48
+        out_of_l2 = (m / cluster_n + n / cluster_m) * line_bytes * blocks / waves / 3300
+        step = max(math, into_block, out_of_l2) + 0.1 * out_of_l2
+        tile = self.steps(config) * step + 500 + m * n / 20
+        if config.split_k > 1 and not config.parallel:
+            tile += 700 + m * n / 10
+        busy, memory = waves * tile / 1700, self.memory_microseconds()
+        return max(busy, memory) + 0.15 * min(busy, memory) + self.reduction_microseconds(config)
+
+    def launch(self, config: Config) -> Launch:
+        problem, shape = self.problem, self._shape(config.tile)
+        (m, n, k), (cluster_m, cluster_n) = config.tile, config.cluster
+        chunk, rank = self._chunk(config), 2 if problem.parts == 1 else 5
+        threads = 128 * (shape.consumers + 1)
+        order = slice(None, None, -1 if shape.swapped else 1)
+        needs_more_registers = shape.consumers == 2 and shape.sum_registers > 96
+        consumer_registers = 232 if shape.sum_registers > 128 else 224
+        fits_twice = self._fits_twice(shape) and self.shared_bytes(config) <= _HALF_SHARED_BYTES
+        source = kernel_source(
+            problem,
+            name="fewbits_gemm_wgmma",
+            header="wgmma.cuh",
+            runner="Pipeline<Config, MatrixLoader<Config>, SharedMath<Config>>",
+            threads=threads,
+            resident_blocks=2 if fits_twice else 1,
+            constants={
+                **self.constants(config, chunk),
+                "Swapped": shape.swapped,
+                "Consumers": shape.consumers,
+                "InstructionColumns": shape.instruction_columns,
+                "ConsumerRegisters": consumer_registers if needs_more_registers else 0,
+                "HelperRegisters": 504 - 2 * consumer_registers,
+                "StageBytesA": m * k * self.element_bytes,
+                "StageBytesB": n * k * self.element_bytes,
+                "AlongKA": self.along_k[0],
+                "AlongKB": self.along_k[1],
+                "MapRank": rank,
+                "Slots": self._slots(config),
+                "PrefetchedSteps": self._prefetched_steps(config),
+            },
+            functions=wgmma_function(
+                shape.instruction_columns,
+                self.instruction_type,
+                self.types[order],
+                self.along_k[order],
+            ),
+            maps=("a", "b", "d"),
+            arguments=", {a, b}, d",
+        )
+        maps = [
+            self._operand_map(A_BUFFER, problem.a, rank, self.along_k[0], m, k, cluster_n),
+            self._operand_map(B_BUFFER, problem.b, rank, self.along_k[1], n, k, cluster_m),
+        ]
+        if chunk.drain == "CopyEngine":
+            box = [16, chunk.columns] if shape.swapped else [chunk.columns, 16]
+            maps.append(_tensor_map(D_BUFFER, problem.d, rank, -1, box))
+        cluster = self._cluster_blocks(config)
+        return Launch(
+            source, self._blocks(config), threads, self.shared_bytes(config), cluster, True, maps
+        )
+
+    def notes(self, config: Config) -> list[str]:
+        swapped = self._shape(config.tile).swapped
+        return ["b takes the tensor cores' 64-row side"] * swapped + super().notes(config)
+
+    def _shape(self, tile: Tile) -> _Shape:
+        swapped = tile[0] not in _ROW_COUNTS
+        rows, columns = (tile[1], tile[0]) if swapped else tile[:2]
+        consumers = min(rows // 64, 2)
+        totals = rows * columns // (128 * consumers)
+        if not self.is_promoted:
+            return _Shape(swapped, rows, columns, consumers, columns, totals)
+        # A piece's sums, and any scales of its columns, need registers beside the totals.
+        has_column_scales = self.scale_lines(tile)[0 if swapped else 1] == 1
+        unit = 16 if self.kind == "int8" else 8
+        for width in range(columns, 0, -unit):
+            registers = totals + width // 2 + has_column_scales * width // 2
+            if columns % width == 0 and (registers <= _SUM_REGISTERS or width <= 64):
+                break
+        return _Shape(swapped, rows, columns, consumers, width, registers)
+
+    def _fits_twice(self, shape: _Shape) -> bool:
+        return shape.sum_registers <= (64 if shape.consumers == 1 else 24)
+
+    def _prefetched_steps(self, config: Config) -> int:
+        return config.stages
+
+    def _stage_bytes(self, config: Config) -> int:
+        m, n, k = config.tile
+        return (m + n) * k * self.element_bytes
+
+    def _chunk(self, config: Config) -> Chunk:
+        shape = self._shape(config.tile)
+        return self.chunk(config, shape.columns, shape.swapped, has_copy_engine=True)
+
+    def _bytes_with(self, config: Config, slots: int) -> int:
+        warps = 4 * self._shape(config.tile).consumers
+        ring = config.stages * (self._stage_bytes(config) + 16)
+        return ring + warps * slots * SLOT_BYTES + 16 + self.terms_bytes(config)
+
+    def _slots(self, config: Config) -> int:
+        """As many as a warp can fill and the stages leave room for."""
+        shape, chunk = self._shape(config.tile), self._chunk(config)
+        if chunk.drain != "CopyEngine":
+            return 1
+        least = self._bytes_with(config, 1)
+        is_small = self._fits_twice(shape) and least <= _HALF_SHARED_BYTES
+        spare = (_HALF_SHARED_BYTES if is_small else self.chip.shared_bytes) - least
+        chunks = shape.rows // (64 * shape.consumers) * shape.columns // chunk.columns
+        return max(min(1 + spare // (4 * shape.consumers * SLOT_BYTES), chunks), 1)
+
+    def _cluster_blocks(self, config: Config) -> int:
+        return config.cluster[0] * config.cluster[1] * (1 if config.parallel else config.split_k)
+
+    def _usable_multiprocessors(self, cluster_blocks: int) -> int:
+        """A cluster lies within one group of 16 or 18, so larger clusters leave some idle."""
+        count = self.chip.multiprocessors
+        usable = count if cluster_blocks <= 2 else count * 10 // 11
+        return max(usable // cluster_blocks, 1) * cluster_blocks
+
+    def _blocks(self, config: Config) -> int:
+        size = self._cluster_blocks(config)
+        m, n = (config.tile[i] * config.cluster[i] for i in range(2))
+        clusters = self.tile_count(m, n) * (config.split_k if config.parallel else 1)
+        if config.split_k > 1 and not config.parallel:
+            return clusters * size
+        resident = self._usable_multiprocessors(size) // size
+        if self.problem.grouped:
+            return min(clusters, resident) * size
+        # No more blocks than it takes to finish in as many waves.
+        return ceil_div(clusters, ceil_div(clusters, resident)) * size
+
+    def _operand_map(
+        self,
+        buffer: int,
+        operand: Operand,
+        rank: int,
+        along_k: bool,
+        lines: int,
+        k: int,
+        sharers: int,
+    ) -> TensorMap:
+        box = [k, lines // sharers] if along_k else [64, k // sharers]
+        return _tensor_map(buffer, operand, rank, -1 if along_k else -2, box)
+
+
+def _tensor_map(buffer: int, operand: Operand, rank: int, inner: int, box: list[int]) -> TensorMap:
+    size = operand.values.element.bits // 8
+    sizes, strides = [operand.shape[inner]], []
+    for index in (-3 - inner, 2, 1, 0)[: rank - 1]:
+        axis = operand.values.axes[index]
+        sizes.append(1 if axis == CONSTANT else operand.shape[index])
+        strides.append(axis.stride // 8 if sizes[-1] > 1 else 16)
+    line_bytes = box[0] * size
+    return TensorMap(
+        buffer, size, sizes, strides, box + [1] * (rank - 2), line_bytes if line_bytes > 16 else 0
+    )

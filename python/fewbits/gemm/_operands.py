@@ -1,0 +1,166 @@
+"""Tensors, quantized tensors and tensor views as a GEMM's operands."""
+
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from .._formats import Format, Int
+from .._grammar import scheme
+from .._layout.layouts import StridedLayout
+from .._layout.refs import TensorView
+from .._layout.values import TORCH_DTYPES
+from .._native import bytes_reached, dtype, element
+from .._quant.codecs import native_codec
+from .._quant.packing import Packing
+from .._tensor import QuantizedTensor
+from ._problem import CONSTANT, Axis, Element, Matrix, Operand, Shape, Storage
+
+# What stands for a call's operand in the cache, and its values, scales and zero points.
+Handle = tuple[Hashable, tuple[Any, Any, Any]]
+ABSENT: Handle = (None, (None, None, None))
+
+_FLOAT_STORAGES = {
+    "f32": Storage.Float32,
+    "f16": Storage.Float16,
+    "bf16": Storage.Bfloat16,
+    "f64": Storage.Float64,
+    "tf32": Storage.Tfloat32,
+}
+_DTYPES_OF_TORCH = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+
+def handle(x: Any) -> Handle:
+    """Operands with equal signatures are described alike. This is on every call's path."""
+    if isinstance(x, QuantizedTensor):
+        codes = x._codes
+        signature = x._derived.get("gemm")
+        if signature is None:
+            signature = x._derived["gemm"] = _token(
+                x._packing, x.dtype, codes.device, codes.data_ptr() % 16
+            )
+        return signature, (codes, x._scales, x._zero_points)
+    if isinstance(x, torch.Tensor):
+        if x.is_neg() or x.is_conj():
+            x = x.resolve_neg().resolve_conj()
+        # A sparse tensor has no address, and describe() refuses it.
+        try:
+            return (x.dtype, x.shape, x.stride(), x.device, x.data_ptr() % 16), (x, None, None)
+        except RuntimeError:
+            return type(x), ABSENT[1]
+    if isinstance(x, TensorView):
+        ref, memory = x.ref(), x.ref()._memory
+        memory.require_bytes(bytes_reached(ref.dtype, ref.layout(), x.extent()), "a tensor view")
+        place = memory.tensor.device, memory.tensor.data_ptr() % 16
+        return (ref.dtype, ref.layout(), x.extent(), place), (memory.tensor, None, None)
+    return type(x), ABSENT[1]
+
+
+@functools.lru_cache(maxsize=4096)
+def _token(*signature: Hashable) -> object:
+    """Far quicker to hash than what it stands for."""
+    return object()
+
+
+def describe(x: Any, name: str) -> Operand:
+    """`name` is the function's and the argument's."""
+    if not isinstance(x, torch.Tensor | TensorView):
+        raise TypeError(f"{name} is a {type(x).__name__}; it must be a tensor")
+    if isinstance(x, torch.Tensor) and (x.layout != torch.strided or x.is_nested):
+        raise TypeError(f"{name} is sparse or nested; it must be dense")
+    values = handle(x)[1][0]
+    if isinstance(x, QuantizedTensor):
+        operand = describe_packing(x._packing)
+    elif isinstance(x, TensorView):
+        operand = describe_layout(x.ref().dtype, x.ref().layout(), x.extent(), name)
+    else:
+        operand = describe_strided(element_of(x.dtype, name), values.shape, values.stride())
+    return operand._replace(is_aligned=values.data_ptr() % 16 == 0)
+
+
+def describe_strided(element: Element, shape: Sequence[int], strides: Sequence[int]) -> Operand:
+    width = element.bits * (2 if element.is_complex else 1)
+    axes = tuple(Axis(stride * width) for stride in strides)
+    return Operand(element.name, tuple(shape), Matrix(element, axes))
+
+
+def describe_layout(kind: Any, layout: StridedLayout, extent: Shape, name: str) -> Operand:
+    if len(extent) != 2:
+        raise ValueError(f"{name} has the layout {layout.kind.name}; it must have a matrix layout")
+    found = element_of(kind, name)
+    width = found.bits * (2 if found.is_complex else 1)
+    order, _, interleave = layout.kind.name.partition("Interleaved")
+    run = int(interleave or 1)
+    axes = Axis(layout.stride() * width, run, width if run > 1 else 0), Axis(run * width)
+    return Operand(found.name, extent, Matrix(found, axes if order == "RowMajor" else axes[::-1]))
+
+
+def describe_packing(packing: Packing) -> Operand:
+    given = packing.scheme
+    found = _element_of_format(given.element)
+    row_bits = 8 * packing.codes_shape[-1]
+    values = Matrix(found, _dense_axes(packing.shape, packing.order, found.bits, row_bits))
+
+    def per_block(entry: Element) -> Matrix:
+        dense = _dense_axes(packing.grid, packing.order, entry.bits)
+        triples = zip(dense, packing.extents, packing.grid, strict=True)
+        return Matrix(
+            entry,
+            tuple(
+                Axis(axis.stride, extent) if extent and (count > 1 or extent == 1) else CONSTANT
+                for axis, extent, count in triples
+            ),
+        )
+
+    zero_point = element_of(dtype.f32, "") if packing.float_zero_points else found
+    return Operand(
+        str(given),
+        packing.shape,
+        values,
+        None if given.block is None else per_block(_element_of_format(given.scale_format)),
+        per_block(zero_point) if given.zero_point else None,
+        packing.scale_bytes - 4 if given.global_scale else None,
+        given.zero_point == "after",
+    )
+
+
+def _dense_axes(shape: Shape, order: Shape, bits: int, row_bits: int = 0) -> tuple[Axis, ...]:
+    strides, step = {}, bits
+    for axis in reversed(order):
+        strides[axis] = step
+        step = row_bits if row_bits and axis == order[-1] else step * shape[axis]
+    return tuple(Axis(strides[axis]) for axis in range(len(shape)))
+
+
+def element_of(kind: dtype | torch.dtype, name: str) -> Element:
+    ours = _DTYPES_OF_TORCH.get(kind, kind)
+    if isinstance(ours, torch.dtype):
+        if not (ours.is_floating_point and ours.itemsize == 1) or "x2" in str(ours):
+            raise TypeError(f"{name} holds {ours}, which a GEMM cannot read; convert it first")
+        return _element_of_format(scheme(ours).element)
+    part = element.part_of(ours)
+    whole = Storage.Signed if element.is_signed(part) else Storage.Unsigned
+    return Element(ours.name, _FLOAT_STORAGES.get(part.name, whole), part.bits, part is not ours)
+
+
+@functools.lru_cache(maxsize=1024)
+def _element_of_format(given: Format) -> Element:
+    codec = native_codec(given)
+    if isinstance(given, Int):
+        storage = Storage.Signed if given.signed else Storage.Unsigned
+        return Element(
+            f"{'s' if given.signed else 'u'}{given.bits}", storage, given.bits, codec=codec
+        )
+    name = str(given)
+    # A tf32 format is packed in 19 bits, unlike the dtype.
+    storage = _FLOAT_STORAGES[name] if name in ("f32", "f16", "bf16") else Storage.Codes
+    return Element(name, storage, given.bits, codec=codec)
+
+
+def require_distinct_elements(operand: Operand, name: str) -> None:
+    """Of a result. Like torch, it refuses only what surely overlaps."""
+    pairs = zip(operand.values.axes, operand.shape, strict=True)
+    if any(axis == CONSTANT and size > 1 for axis, size in pairs) and math.prod(operand.shape):
+        raise ValueError(f"{name} has elements that share memory; pass a tensor without overlaps")
