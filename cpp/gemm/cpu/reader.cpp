@@ -92,15 +92,15 @@ void Reader::combine(Combine how, const Window& window, Rows<float> values, int 
   Rows<float> entries = scratch.reserve_rows<float>(distinct.rows, entry_count(window));
   read_entries(distinct, entries);
   if (rows_are_equal()) entries.pitch = 0;
-  const bool is_endless = run_ == kEndlessRun;
-  kernels_.combine(how, entries, is_endless ? run_ : run_ / unit,
+  const bool is_endless = entry_count(window) == 1;
+  kernels_.combine(how, entries, is_endless ? kEndlessRun : run_ / unit,
                    is_endless ? 0 : window.first_column % run_ / unit, window.rows,
                    (window.columns - 1) / unit + 1, values);
 }
 
 void Reader::read(const Window& window, Rows<float> out) const {
   if (run_ != 1) return combine(Combine::kAssign, window, out);
-  if (format_.decoder == Format::Decoder::kNone || window.rows < 4 ||
+  if (format_.decoder == Format::Decoder::kNone || window.rows < 4 || is_k_major(matrix_) ||
       !has_byte_aligned_lines(matrix_, matrix_.row, matrix_.column) ||
       matrix_.row.offset(window.first_row) % 8 != 0) {
     return read_entries(window, out);

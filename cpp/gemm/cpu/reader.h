@@ -17,6 +17,10 @@ int32_t run_of(const Axis& axis);
 // Whether `along` is an unbroken bit stream, and each line of it starts on a byte.
 bool has_byte_aligned_lines(const Matrix& matrix, const Axis& along, const Axis& across);
 
+inline bool is_k_major(const Matrix& matrix) {
+  return has_byte_aligned_lines(matrix, matrix.column, matrix.row);
+}
+
 class Reader {
  public:
   // An absent matrix reads as `if_absent`. All is multiplied by `*factor`, if there is one.
@@ -39,7 +43,7 @@ class Reader {
   // straddle a run.
   void combine(Combine how, const Window& window, Rows<float> values, int unit = 1) const;
   // Each element, by way of a transposition where the matrix is column-major. `out` must have room
-  // for whole squares of kSpareWords a side.
+  // for whole squares of kSpareWords a side, unless the matrix is_k_major.
   void read(const Window& window, Rows<float> out) const;
 
  private:

@@ -17,7 +17,7 @@ class Scratch {
   template <class T>
   T* reserve(int64_t count) {
     const int64_t bytes = round_up(count * int64_t{sizeof(T)} + 4 * kSpareWords, 64);
-    if (bytes > bytes_) {
+    if (bytes > bytes_ || (kIsSanitized && bytes < bytes_)) {
       release();
       memory_.reset(std::aligned_alloc(64, bytes));
       if (!memory_) throw std::bad_alloc();
@@ -36,6 +36,13 @@ class Scratch {
   }
 
  private:
+// Memory that was kept from a larger call would hide an overrun.
+#if defined(__SANITIZE_ADDRESS__)
+  static constexpr bool kIsSanitized = true;
+#else
+  static constexpr bool kIsSanitized = false;
+#endif
+
   void release() {
     memory_.reset();
     bytes_ = 0;

@@ -6,7 +6,7 @@
 
 namespace fewbits::gemm::cpu {
 
-// Every `out` must have room for whole squares of kSpareWords a side.
+// Every `out` needs the room that Reader::read does.
 class Source {
  public:
   Source(const Kernels& kernels, const Operand& operand);
@@ -32,10 +32,5 @@ class Source {
  protected:
   const Kernels& kernels_;
 };
-
-// Whether each row's codes are an unbroken stream that starts on a byte.
-inline bool is_k_major(const Matrix& values) {
-  return has_byte_aligned_lines(values, values.column, values.row);
-}
 
 }  // namespace fewbits::gemm::cpu
