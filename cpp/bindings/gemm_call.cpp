@@ -114,16 +114,20 @@ struct GpuGemm {
   }
 };
 
-void run_on_cpu(const GemmCall& call, const py::tuple& tensors, py::handle alpha, py::handle beta,
-                int kernel, py::handle prepared) {
+void run_on_cpu(const GemmCall& call, int policy, const py::tuple& tensors, py::handle alpha,
+                py::handle beta) {
   require(!call.device().is_cuda(), "run_cpu: the call is for ", call.device().name());
   const gemm::Problem problem =
       call.call().bind(call.borrow_all(tensors), complex_from(alpha), complex_from(beta));
-  const gemm::Buffer kept =
-      prepared.is_none() ? gemm::Buffer{} : buffer_from(prepared, "prepared", call.device());
-  const gemm::CpuLaunch launch{kernel, kept.data, kept.bytes, torch_threads()};
+  const int threads = torch_threads();
   const py::gil_scoped_release released;
-  gemm::run_cpu(problem, launch);
+  gemm::run_cpu(problem, gemm::CpuPolicy(policy), threads);
+}
+
+py::tuple describe_on_cpu(const GemmCall& call, int policy) {
+  const auto [kernel, reason, dot_rows] =
+      gemm::describe_cpu(call.call().unbound(), gemm::CpuPolicy(policy));
+  return py::make_tuple(kernel, reason, dot_rows);
 }
 
 }  // namespace
@@ -145,8 +149,8 @@ void bind_gemm_call(py::module_& module) {
   py::module_ calls = module.def_submodule("gemm_call");
   py::class_<GemmCall>(calls, "Call")
       .def(py::init<const py::object&, int>(), "problem"_a, "cuda_index"_a = -1)
-      .def("run_cpu", &run_on_cpu, "tensors"_a, "alpha"_a, "beta"_a, "kernel"_a = 0,
-           "prepared"_a = py::none());
+      .def("run_cpu", &run_on_cpu, "policy"_a, "tensors"_a, "alpha"_a, "beta"_a)
+      .def("describe_cpu", &describe_on_cpu, "policy"_a);
   py::class_<GpuGemm>(calls, "GpuGemm")
       .def(
           py::init([](const GemmCall& call, const py::iterable& launches, int64_t workspace_bytes) {

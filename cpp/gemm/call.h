@@ -31,6 +31,9 @@ class Call {
   // offset in bytes among the scales, or -1.
   Call(const Problem& problem, const std::array<int64_t, 4>& global_scale_at, bool grouped);
 
+  // With no addresses, alpha or beta.
+  const Problem& unbound() const { return problem_; }
+
   // Throws unless the buffers hold every element.
   Problem bind(const Buffers& buffers, Complex<double> alpha, Complex<double> beta) const;
 

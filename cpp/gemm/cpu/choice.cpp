@@ -72,9 +72,9 @@ const char* obstacle_to_float_dots(const Kernels& kernels, const Problem& proble
 
 const Kernels& active_kernels() { return FB_ACTIVE_ISA(kKernels); }
 
-Choice choose(const Kernels& kernels, const Problem& problem, Policy policy) {
+Choice choose(const Kernels& kernels, const Problem& problem, CpuPolicy policy) {
   const auto general = [](const char* reason) { return Choice{true, {}, false, 0, 0, reason}; };
-  if (policy == Policy::kGeneral) return general("the plan asks for it");
+  if (policy == CpuPolicy::kGeneral) return general("the plan asks for it");
   if (problem.is_complex) return general("the tuned kernels take no complex numbers");
   if (problem.sum == Sum::kFloat64) return general("the tuned kernels have no float64 sums");
   if (problem.k == 0) return general("K is 0");
@@ -99,7 +99,7 @@ Choice choose(const Kernels& kernels, const Problem& problem, Policy policy) {
 
   const bool is_exact = choice.arithmetic == Arithmetic::kInteger;
   const char* obstacle = nullptr;
-  if (!is_exact && policy == Policy::kBatchInvariant) {
+  if (!is_exact && policy == CpuPolicy::kBatchInvariant) {
     obstacle = "batch_invariant keeps one order of sums for every M";
   } else if (choice.is_wide) {
     obstacle = "the sums could pass int32";
@@ -115,12 +115,19 @@ Choice choose(const Kernels& kernels, const Problem& problem, Policy policy) {
   return choice;
 }
 
-Description describe(const Problem& problem, Policy policy) {
+}  // namespace fewbits::gemm::cpu
+
+namespace fewbits::gemm {
+
+CpuDescription describe_cpu(const Problem& problem, CpuPolicy policy) {
+  using namespace cpu;
   const Kernels& kernels = active_kernels();
   const Choice choice = choose(kernels, problem, policy);
+  Problem with_unit_alpha = problem;
+  with_unit_alpha.alpha = {1, 0};
   std::string reason = choice.reason ? choice.reason : "";
-  if (choice.is_general) return {"general", reason};
-  if (reason.empty() && !Writer::has_vector_form(problem)) {
+  if (choice.is_general) return {"general", reason, 0};
+  if (reason.empty() && !Writer::has_vector_form(with_unit_alpha)) {
     reason = "the epilogue writes this type of result an element at a time";
   }
   const bool is_dot = problem.m <= choice.dot_rows;
@@ -129,7 +136,7 @@ Description describe(const Problem& problem, Policy policy) {
                      : choice.arithmetic == Arithmetic::kScaled && !is_dot ? "block-scaled int8"
                                                                            : "float32";
   return {concat(runtime::isa_name(runtime::active_isa()), " ", sums, is_dot ? " dot" : " panels"),
-          reason};
+          reason, choice.dot_rows};
 }
 
-}  // namespace fewbits::gemm::cpu
+}  // namespace fewbits::gemm

@@ -1,18 +1,10 @@
 // Which CPU kernel a problem gets, and why no faster one.
 #pragma once
 
-#include <string>
-
 #include "gemm/cpu/kernels.h"
+#include "gemm/run_cpu.h"
 
 namespace fewbits::gemm::cpu {
-
-// What CpuLaunch::kernel allows. Each falls back on those before it.
-enum class Policy : int32_t {
-  kGeneral,
-  kBatchInvariant,  // only kernels whose bits for a row are the same at any M
-  kFastest,
-};
 
 struct Choice {
   bool is_general;
@@ -25,13 +17,6 @@ struct Choice {
 
 const Kernels& active_kernels();
 
-// Reads formats, extents and strides, and no data.
-Choice choose(const Kernels& kernels, const Problem& problem, Policy policy);
-
-struct Description {
-  std::string kernel, reason;
-};
-
-Description describe(const Problem& problem, Policy policy);
+Choice choose(const Kernels& kernels, const Problem& problem, CpuPolicy policy);
 
 }  // namespace fewbits::gemm::cpu

@@ -5,7 +5,7 @@
 #include "gemm/cpu/general.h"
 #include "gemm/cpu/tuned.h"
 #include "gemm/run_cpu.h"
-#include "runtime/errors.h"
+
 #include "runtime/threads.h"
 
 namespace fewbits::gemm {
@@ -41,7 +41,7 @@ void for_each_part(const Problem& problem, int threads, const Multiply& multiply
   for (auto part = large; part != parts.end(); ++part) multiply(*part, threads);
 }
 
-void run(const Problem& problem, Policy policy, int threads) {
+void run(const Problem& problem, CpuPolicy policy, int threads) {
   const Kernels& kernels = active_kernels();
   const Choice choice = choose(kernels, problem, policy);
   if (choice.is_general) {
@@ -60,11 +60,8 @@ void run(const Problem& problem, Policy policy, int threads) {
 
 }  // namespace
 
-void run_cpu(const Problem& problem, const CpuLaunch& launch) {
-  const auto policy = static_cast<Policy>(launch.kernel);
-  require(policy >= Policy::kGeneral && policy <= Policy::kFastest, "gemm: the CPU has no kernel ",
-          launch.kernel);
-  const int threads = tiles_own_their_bytes(problem) ? std::max(launch.threads, 1) : 1;
+void run_cpu(const Problem& problem, CpuPolicy policy, int threads) {
+  threads = tiles_own_their_bytes(problem) ? std::max(threads, 1) : 1;
   // A loop of one, for its float environment: tables and tokens are decoded on this thread.
   runtime::parallel_for(1, 1, [&](int64_t, int) { run(problem, policy, threads); });
 }

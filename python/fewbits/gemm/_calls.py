@@ -52,7 +52,6 @@ class Analysis(NamedTuple):
 class _Prepared(NamedTuple):
     allocate: Any
     run: Any
-    takes_b: bool  # a CPU kernel may keep what it makes of b with b
 
 
 _prepared: dict[Hashable, _Prepared] = {}
@@ -82,7 +81,7 @@ def multiply(
         if len(_prepared) >= _MOST_PREPARED:
             _prepared.clear()
         _prepared[key] = prepared
-    allocate, run, takes_b = prepared
+    allocate, run = prepared
     if out is None:
         out = allocate()
         out_buffers = (out, None, None) if type(out) is torch.Tensor else handle(out)[1]
@@ -94,10 +93,7 @@ def multiply(
         bias_buffers[0],
         offsets_buffers[0],
     )
-    if takes_b:
-        run(buffers, alpha, beta, b)
-    else:
-        run(buffers, alpha, beta)
+    run(buffers, alpha, beta)
     return out
 
 
@@ -138,8 +134,7 @@ def kernel_for(recipe: Recipe, problem: Problem | None, device: torch.device | N
     if problem is None:
         return Kernel("no", ("the result is empty",))
     if device is not None and device.type == "cpu":
-        chosen = _choose_for_cpu(recipe, problem)
-        return Kernel(chosen.name, tuple(chosen.notes))
+        return Kernel(*_choose_for_cpu(recipe, problem).describe())
     return gpu_kernel(_choose_for_gpu(recipe, problem, device))
 
 
@@ -186,12 +181,12 @@ def _prepare(recipe: Recipe, arguments: Arguments, unit_alpha: bool) -> _Prepare
     device, result, problem = analyse(recipe, arguments, unit_alpha)
     allocate = result and result.allocate
     if problem is None:
-        return _Prepared(allocate, lambda buffers, alpha, beta: None, False)
+        return _Prepared(allocate, lambda buffers, alpha, beta: None)
     if device.type == "cpu":
-        return _Prepared(allocate, _choose_for_cpu(recipe, problem).run, True)
+        return _Prepared(allocate, _choose_for_cpu(recipe, problem).run)
     choice = _choose_for_gpu(recipe, problem, device)
     config = tuning.winner(choice) or choice.configs[0]
-    return _Prepared(allocate, running.runner(problem, choice.family, config, device.index), False)
+    return _Prepared(allocate, running.runner(problem, choice.family, config, device.index))
 
 
 def _choose_for_gpu(recipe: Recipe, problem: Problem, device: torch.device | None) -> Choice:
@@ -206,7 +201,7 @@ def _choose_for_cpu(recipe: Recipe, problem: Problem) -> _cpu.CpuKernel:
     if wishes != Wishes(fast_accum=wishes.fast_accum, batch_invariant=wishes.batch_invariant):
         # The CPU has its own tiles, but a plan that no GPU could run is refused here too.
         _choose_for_gpu(recipe, problem, None)
-    return _cpu.choose(
+    return _cpu.CpuKernel(
         problem,
         general_only=wishes.op_class is OpClass.Simt,
         batch_invariant=wishes.batch_invariant,
