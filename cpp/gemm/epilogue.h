@@ -89,6 +89,16 @@ FB_INLINE bool stays_integer(const Problem& problem) {
          is_whole(problem.beta.real) && is_whole(problem.beta.imaginary);
 }
 
+// Whether a negative int64 result is truly below zero, and not a u64 of 2^63 or more.
+FB_INLINE bool may_be_negative(const Problem& problem) {
+  const auto is_signed = [](const Matrix& matrix) {
+    return matrix.element.storage == Storage::kSigned;
+  };
+  return problem.d.values.element.is_complex || problem.alpha.real < 0 ||
+         (problem.c.values.is_present() && problem.beta.real < 0) || is_signed(problem.a.values) ||
+         is_signed(problem.b.values) || is_signed(problem.c.values) || is_signed(problem.bias);
+}
+
 template <class Real>
 FB_INLINE Complex<Real> multiply_add(Complex<Real> x, Complex<Real> y, Complex<Real> sum) {
   return {sum.real + (x.real * y.real - x.imaginary * y.imaginary),
@@ -125,6 +135,9 @@ FB_PER_FORMAT void write_linear(const Problem& problem, const BatchIndex& batch,
   y.imaginary += load_imaginary<Real>(problem.bias, problem.bias.offset(batch, m, n));
   if (problem.activation == Activation::kRelu) y.real = greater<Real>(y.real, 0);
   const Matrix& d = problem.d.values;
+  if (d.element.storage == Storage::kUnsigned && may_be_negative(problem)) {
+    y = {greater<Real>(y.real, 0), greater<Real>(y.imaginary, 0)};
+  }
   const int64_t bit = d.offset(batch, m, n);
   store_bits(d.data, bit, d.element.bits, pattern_of(d.element, y.real));
   if (d.element.is_complex) {
