@@ -15,10 +15,4 @@ enum class Mode : int32_t {
 
 enum class OpClass : int32_t { kSimt, kTensorOp, kWmmaTensorOp, kSparseTensorOp };
 
-// How much of K each slice takes, so that all begin on a 16-byte boundary of the narrower input.
-// Only ceil_div(k, length) slices have work.
-FB_INLINE constexpr int64_t slice_length(int64_t k, int64_t slices, int narrower_bits) {
-  return round_up(ceil_div(k, slices), ceil_div(128, narrower_bits));
-}
-
 }  // namespace fewbits::gemm

@@ -37,12 +37,8 @@ FB_INLINE constexpr Dtype part_of(Dtype type) {
   return static_cast<Dtype>(int32_t(first_part) + int32_t(type) - int32_t(first));
 }
 
-// These three hold for a complex type when they hold for its parts.
+// These two hold for a complex type when they hold for its parts.
 FB_INLINE constexpr bool is_integer(Dtype type) { return part_of(type) <= Dtype::kS64; }
-
-FB_INLINE constexpr bool is_float(Dtype type) {
-  return !is_integer(type) && type != Dtype::kInvalid;
-}
 
 FB_INLINE constexpr bool is_signed(Dtype type) {
   return part_of(type) >= Dtype::kS2 && type != Dtype::kInvalid;

@@ -62,14 +62,6 @@ FB_INLINE constexpr int rank_of(Layout layout) { return axis_order(layout).rank;
 FB_INLINE constexpr int interleave_of(Layout layout) { return axis_order(layout).interleave; }
 FB_INLINE constexpr bool is_matrix(Layout layout) { return rank_of(layout) == 2; }
 
-// Of a matrix layout, interleaved or not.
-FB_INLINE constexpr bool is_row_major(Layout layout) { return axis_order(layout).axes[0] == 1; }
-
-// The layout in which the same memory holds the transposed matrix.
-FB_INLINE constexpr Layout transposed(Layout matrix) {
-  return static_cast<Layout>(int32_t(matrix) ^ 1);
-}
-
 // `strides` has one entry for each axis but the innermost, in the order of AxisOrder::axes.
 FB_INLINE constexpr int64_t offset_of(Layout layout, const int64_t* strides, const int64_t* coord) {
   const AxisOrder order = axis_order(layout);
@@ -81,28 +73,6 @@ FB_INLINE constexpr int64_t offset_of(Layout layout, const int64_t* strides, con
     offset += index * (place == 0 ? order.interleave : strides[place - 1]);
   }
   return offset;
-}
-
-// offset_of for a matrix, whose one stride is its leading dimension. It needs no arrays and no
-// division, so it is cheap even where the layout is known only at run time.
-FB_INLINE constexpr int64_t matrix_offset(Layout layout, int64_t stride, int64_t row,
-                                          int64_t column) {
-  const int interleave = interleave_of(layout);
-  const int shift = interleave == 64 ? 6 : interleave == 32 ? 5 : interleave - 1;
-  const int64_t outer = is_row_major(layout) ? row : column;
-  const int64_t inner = is_row_major(layout) ? column : row;
-  return (outer >> shift) * stride + (inner << shift) + (outer & (interleave - 1));
-}
-
-// The least leading dimension of a matrix.
-FB_INLINE constexpr int64_t packed_stride(Layout layout, int64_t rows, int64_t columns) {
-  return (is_row_major(layout) ? columns : rows) * interleave_of(layout);
-}
-
-// The elements to allocate for a matrix.
-FB_INLINE constexpr int64_t matrix_capacity(Layout layout, int64_t stride, int64_t rows,
-                                            int64_t columns) {
-  return ceil_div(is_row_major(layout) ? rows : columns, interleave_of(layout)) * stride;
 }
 
 }  // namespace fewbits::layout

@@ -52,7 +52,6 @@ int64_t StridedLayout::offset(const Coord& coord) const {
     require(!__builtin_add_overflow(total, term, &total), name_of(kind_), ": the offset of ", coord,
             " does not fit in 64 bits");
   }
-  if (is_matrix(kind_)) return matrix_offset(kind_, strides_[0], coord[0], coord[1]);
   return offset_of(kind_, strides_.begin(), coord.begin());
 }
 
