@@ -8,6 +8,7 @@ import torch
 
 from . import _bench
 from ._version import __version__
+from .test import _selftest
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,6 +34,10 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--json", action="store_true", help="print JSON instead of tables")
     _add_device_option(bench)
     bench.set_defaults(command=_run_bench)
+
+    selftest = commands.add_parser("selftest", help="check the kernels on this machine")
+    _add_device_option(selftest)
+    selftest.set_defaults(command=lambda arguments: not _selftest.run(_devices(arguments)))
     return parser
 
 

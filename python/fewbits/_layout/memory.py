@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import _native
 from .._native import dtype, element
 from .values import TORCH_DTYPES
 
@@ -22,7 +21,7 @@ class Memory:
             array = _as_array(buffer, name)
             self.is_writable = array.flags.writeable
             self.tensor, held = _from_array(array, name), array.dtype.name
-        accepted = _storage_types(element_type)
+        accepted = _accepted_types(element_type)
         if held not in accepted and not isinstance(buffer, bytes | bytearray):
             raise TypeError(
                 f"{name}: the buffer holds {held}, but {element_type} is kept in "
@@ -43,15 +42,16 @@ class Memory:
             raise ValueError(f"{name} is read-only")
 
 
-def _storage_types(element_type: _native.dtype) -> list[str]:
-    """Its own type and that of its parts, where torch has them. Sub-byte types are packed."""
+def storage_type(element_type: dtype) -> torch.dtype:
+    """The torch dtype that holds its parts. Those under 8 bits are packed into bytes."""
     part = element.part_of(element_type)
-    if part is dtype.tf32:
-        return ["float32"] if part is element_type else ["complex64", "float32"]
-    known = [
-        TORCH_DTYPES[each] for each in dict.fromkeys((element_type, part)) if each in TORCH_DTYPES
-    ]
-    return [str(each).removeprefix("torch.") for each in known] or ["uint8"]
+    return torch.float32 if part is dtype.tf32 else TORCH_DTYPES.get(part, torch.uint8)
+
+
+def _accepted_types(element_type: dtype) -> list[str]:
+    own = TORCH_DTYPES.get(dtype.cf32 if element_type is dtype.ctf32 else element_type)
+    known = dict.fromkeys((own, storage_type(element_type)))
+    return [str(each).removeprefix("torch.") for each in known if each]
 
 
 def _from_torch(tensor: torch.Tensor, name: str) -> torch.Tensor:

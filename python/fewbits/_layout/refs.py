@@ -3,9 +3,11 @@
 import operator
 from typing import Any, ClassVar
 
+import torch
+
 from .. import _native
-from .layouts import Entries, StridedLayout
-from .memory import Memory
+from .layouts import Entries, StridedLayout, packed
+from .memory import Memory, storage_type
 from .values import Recipe, as_dtype, public
 
 _Signature = tuple[_native.dtype, _native.layout]
@@ -131,6 +133,20 @@ def get_tensor_ref(buffer: Any, sample: object, layout: StridedLayout) -> Tensor
 
 
 get_tensor_ref.__module__ = "fewbits"
+
+
+def zeroed_view(
+    element_type: _native.dtype,
+    kind: _native.layout,
+    extent: tuple[int, ...],
+    device: torch.device | str,
+) -> TensorView:
+    """A packed view of new memory."""
+    layout, unit = packed(kind, extent), storage_type(element_type)
+    units = -(-layout.capacity(extent) * element_type.bits // (8 * unit.itemsize))
+    return get_tensor_ref(torch.zeros(units, dtype=unit, device=device), element_type, layout).view(
+        extent
+    )
 
 
 def on_host(

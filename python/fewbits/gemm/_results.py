@@ -8,9 +8,9 @@ import torch
 
 from .._arguments import FLOAT_DTYPES
 from .._layout.layouts import packed
-from .._layout.refs import get_tensor_ref
+from .._layout.refs import zeroed_view
 from .._layout.values import TORCH_DTYPES
-from .._native import dtype, element, layout
+from .._native import dtype, layout
 from .._quant.given import as_numbers, implied_scheme, is_float
 from .._quant.operators import with_scales
 from .._quant.packing import Buffers, Packing, packing_of
@@ -59,16 +59,8 @@ def _plan_view(kind: Any, order: layout, shape: Shape, device: torch.device) -> 
             f"a result of {kind} in {order.name} is a tensor view, which holds one matrix of a "
             f"fewbits.dtype, but its shape is {shape}"
         )
-    strided = packed(order, shape)
-    part = element.part_of(kind)
-    unit = torch.float32 if part is dtype.tf32 else TORCH_DTYPES.get(part, torch.uint8)
-    units = -(-strided.capacity(shape) * kind.bits // (8 * unit.itemsize))
-
-    def allocate() -> Any:
-        memory = torch.zeros(units, dtype=unit, device=device)
-        return get_tensor_ref(memory, kind, strided).view(shape)
-
-    return Result(describe_layout(kind, strided, shape, "the result"), allocate)
+    operand = describe_layout(kind, packed(order, shape), shape, "the result")
+    return Result(operand, functools.partial(zeroed_view, kind, order, shape, device))
 
 
 def quantized_result(

@@ -1,6 +1,7 @@
 """Filling, reading and comparing tensors of any element type and layout."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -67,22 +68,35 @@ def assert_within(
     Equal infinities match, and so do two NaNs. The message names the first element that is off.
     """
     got, wanted = _as_array(actual), _as_array(expected)
-    if got.shape != wanted.shape:
-        raise AssertionError(f"the shape is {got.shape}, not {wanted.shape}")
+    _require_same_shape(got, wanted)
     allowed = np.broadcast_to(_as_array(bound), wanted.shape)
     if got.dtype.kind in "iu" and wanted.dtype.kind in "iu":
         # As Python integers: neither int64 nor float64 holds every difference.
         got, wanted = got.astype(object), wanted.astype(object)
     with np.errstate(invalid="ignore", over="ignore"):
-        is_right = (
-            (got == wanted) | (abs(got - wanted) <= allowed) | ((got != got) & (wanted != wanted))
-        )
+        is_near = (got == wanted) | (abs(got - wanted) <= allowed)
+    is_right = is_near | ((got != got) & (wanted != wanted))
+    _report(got, is_right, lambda at: f"{wanted[at]} is expected, to within {allowed[at]:.3g}")
+
+
+def assert_between(actual: torch.Tensor, lowest: torch.Tensor, highest: torch.Tensor) -> None:
+    got, low, high = map(_as_array, (actual, lowest, highest))
+    _require_same_shape(got, low)
+    _report(got, (low <= got) & (got <= high), lambda at: f"{low[at]} to {high[at]} is expected")
+
+
+def _require_same_shape(got: np.ndarray, wanted: np.ndarray) -> None:
+    if got.shape != wanted.shape:
+        raise AssertionError(f"the shape is {got.shape}, not {wanted.shape}")
+
+
+def _report(got: np.ndarray, is_right: np.ndarray, wish: Callable[[tuple[int, ...]], str]) -> None:
     wrong = np.argwhere(np.logical_not(is_right))
     if len(wrong):
         at = tuple(wrong[0].tolist())
         raise AssertionError(
             f"{len(wrong)} of {got.size} elements are wrong. The first, at {at}, is {got[at]} "
-            f"where {wanted[at]} is expected, to within {allowed[at]:.3g}"
+            f"where {wish(at)}"
         )
 
 

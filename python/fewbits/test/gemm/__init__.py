@@ -1,5 +1,6 @@
 """Testing matrix products."""
 
 from . import host
+from ._check import check
 
-__all__ = ["host"]
+__all__ = ["check", "host"]

@@ -1,0 +1,131 @@
+"""`fewbits selftest`: quantization and a spread of GEMM plans, on the user's own hardware.
+
+Nearly every row costs a GPU a compilation or two, so there are few, each for another path.
+"""
+
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .. import _native
+from .._native import OpClass, complex_transform, dtype, layout
+from .._quantize import fake_quantize, quantize
+from ..gemm import Gemm, Mode
+from ._tensors import assert_within, random_values
+from .gemm._check import Case, run_case
+
+_Test = Callable[[torch.device], None]
+
+_SMALL, _LARGE = Case(5, 144, 1040, "scaled"), Case(131, 272, 656)
+
+# A name, the plan's arguments and the problems to run.
+_PLANS: list[tuple[str, dict[str, Any], list[Case]]] = [
+    ("int8, exact", {"a": dtype.s8, "b": dtype.s8}, [_LARGE]),
+    ("int8, zero points", {"a": "uint8:row:zp", "b": "int8:row", "activation": "relu"}, [_SMALL]),
+    (
+        "int8 to int8, warp-level",
+        {"a": "int8", "b": "int8:row", "d": "int8", "op_class": OpClass.WmmaTensorOp},
+        [Case(67, 80, 272, "scaled")],
+    ),
+    ("fp8, row scales", {"a": "e4m3:row", "b": "e4m3:row", "d": dtype.bf16}, [_SMALL, _LARGE]),
+    ("fp8, block scales", {"a": "e4m3:128", "b": "e4m3:128x128"}, [_LARGE]),
+    ("bfloat16, grouped", {"a": dtype.bf16, "b": dtype.bf16}, [_LARGE._replace(form="grouped")]),
+    (
+        "float16, split K",
+        {
+            "a": dtype.f16,
+            "b": dtype.f16,
+            "split_k": 3,
+            "mode": Mode.GemmSplitKParallel,
+            "activation": "gelu",
+        },
+        [_SMALL],
+    ),
+    ("bfloat16 by mxfp4", {"a": dtype.bf16, "b": "mxfp4"}, [_SMALL]),
+    (
+        "complex int4, interleaved",
+        {
+            "a": dtype.cs4,
+            "b": dtype.cs4,
+            "layout_a": layout.ColumnMajorInterleaved32,
+            "transform_b": complex_transform.conj,
+        },
+        [Case(33, 17, 67, "whole")],
+    ),
+]
+
+
+def run(devices: Sequence[str]) -> bool:
+    """Prints a row for each test on each device, and returns whether all of them passed."""
+    failures = total = 0
+    for name in devices:
+        device = torch.device(name)
+        is_gpu = device.type == "cuda"
+        hardware = torch.cuda.get_device_name(device) if is_gpu else _native.runtime.active_isa()
+        print(f"{device} ({hardware})")
+        for title, test in _tests():
+            start, fault = time.perf_counter(), None
+            try:
+                test(device)
+            except Exception as error:  # one broken path must not hide the others
+                fault = f"{type(error).__name__}: {error}"
+            seconds = time.perf_counter() - start
+            print(f"  {title:<34}{'FAILED' if fault else 'ok':<7}{seconds:5.1f} s", flush=True)
+            if fault:
+                print(f"    {fault}")
+            failures, total = failures + bool(fault), total + 1
+    print(f"{failures} of {total} tests FAILED" if failures else f"all {total} tests passed")
+    return not failures
+
+
+def _tests() -> Iterator[tuple[str, _Test]]:
+    yield "casts, against torch", _casts
+    yield "scales, against torch", _scales
+    yield "packing, zero points, stochastic", _packing
+    for title, arguments, cases in _PLANS:
+        yield f"gemm: {title}", functools.partial(_gemm, arguments, cases)
+
+
+def _sample() -> torch.Tensor:
+    """bfloat16 values, which often lie on a narrower format's ties, over many binades."""
+    digits, exponents = (random_values(dtype.f64, (37, 384), seed) for seed in (0, 1))
+    return (digits * (8 * exponents).exp2()).bfloat16().float()
+
+
+def _casts(device: torch.device) -> None:
+    x = _sample()
+    x = torch.cat([x, x * 1.0009765625, x * 1.00390625])
+    for kind in (torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2):
+        assert_within(fake_quantize(x.to(device), kind), x.to(kind).float())
+
+
+def _scales(device: torch.device) -> None:
+    x = _sample()
+    scale = x.abs().amax(-1, keepdim=True) / torch.tensor(127.0)
+    q: Any = quantize(x.to(device), "int8:row")
+    assert_within(q.scale, scale)
+    assert_within(q.codes(), (x / scale).round())
+
+    blocks = x.view(-1, 32)
+    # frexp's exponent is floor(log2) + 1, and e4m3's top binade is 2^8.
+    scale = (blocks.abs().amax(-1, keepdim=True).frexp().exponent - 9.0).exp2()
+    expected = (blocks / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+    assert_within(fake_quantize(x.to(device), "mxfp8"), expected.view_as(x))
+
+
+def _packing(device: torch.device) -> None:
+    """Torch has none of these: the device's codes must decode to what the CPU's one pass gives."""
+    x = _sample()
+    for scheme, rounding in (("nvfp4", None), ("int3:128:zp", None), ("hif8", "stochastic")):
+        q = quantize(x.to(device), scheme, rounding=rounding, seed=7)
+        assert_within(q.dequantize(), fake_quantize(x, scheme, rounding=rounding, seed=7))
+
+
+def _gemm(arguments: dict[str, Any], cases: list[Case], device: torch.device) -> None:
+    plan = Gemm(**arguments)
+    for case in cases:
+        if refusal := run_case(plan, case, device, seed=0):
+            raise AssertionError(f"the plan refuses {refusal}")

@@ -1,0 +1,160 @@
+"""The interval that each element of a right result lies in.
+
+The product is worked out in int64 or float64, and widened by the error that the plan's sums may
+have. Rounding to D's type never reverses an order, so both ends are rounded as D is: overflow and
+saturation then need no tolerance of their own.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ..._formats import Float, Int
+from ..._layout.refs import zeroed_view
+from ..._native import complex_transform, dtype, element, layout
+from ..._quantize import fake_quantize
+from ..._schemes import Scheme
+from ..._tensor import QuantizedTensor
+from .._tensors import fill
+from ._operands import Operand, Type, is_complex, is_integer, values_of
+
+_ACTIVATIONS: dict[str, Any] = {
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+_STEEPEST_SLOPE = 1.13  # gelu's
+
+# Roundings outside the sum: scales, alpha, beta and the additions, or those of an activation.
+_EPILOGUE_ROUNDINGS = 8
+# An fp8 instruction lines up 32 products and the sum so far, and keeps 13 bits below the largest.
+_FP8_UNIT, _FP8_DEPTH, _FP8_PROMOTED_EVERY = 2.0**-13, 32, 128
+
+
+class Call(NamedTuple):
+    a: Operand
+    b: Operand
+    c: Operand | None = None
+    bias: Operand | None = None
+    alpha: float = 1
+    beta: float = 1
+    group_ends: list[int] | None = None
+
+
+class Interval(NamedTuple):
+    lowest: torch.Tensor
+    highest: torch.Tensor
+
+
+def before_rounding(plan: Any, call: Call, device: torch.device) -> Interval:
+    activation = plan.activation and plan.activation.lower()
+    is_exact = (
+        all(map(is_integer, (plan.a, plan.b, plan.d)))
+        and isinstance(call.alpha, int)
+        and activation in (None, "relu")
+    )
+    wide = torch.int64 if is_exact else torch.float64
+    a, b = _as_real_matrices(plan, call.a.values.to(wide), call.b.values.to(wide))
+    addends = [] if call.c is None else [call.beta * _side_by_side(call.c.values, plan.d).to(wide)]
+    if call.bias is not None:
+        bias = call.bias.values.to(wide)
+        addends.append(_with_zero_imaginary(bias).flatten(-2) if is_complex(plan.d) else bias)
+
+    y = call.alpha * _product(a, b, call.group_ends) + sum(addends)
+    bound: Any = 0
+    if not is_exact:
+        unit = _unit(plan)
+        sizes = abs(call.alpha) * _product(a.abs(), b.abs(), call.group_ends)
+        bound = _sum_error(plan, call, a.shape[-1], device) * sizes
+        bound += _EPILOGUE_ROUNDINGS * unit * (sizes + sum(map(abs, addends)))
+        if activation:
+            bound = _STEEPEST_SLOPE * bound + _EPILOGUE_ROUNDINGS * unit * y.abs().clamp(min=1)
+    if activation:
+        y = _ACTIVATIONS[activation](y)
+    shape = (*y.shape[:-1], y.shape[-1] // 2, 2) if is_complex(plan.d) else y.shape
+    return Interval((y - bound).view(shape), (y + bound).view(shape))
+
+
+def rounded(values: torch.Tensor, kind: Type, like: Any) -> torch.Tensor:
+    """As a result of that type holds them, under the scales of `like` if it has any."""
+    if isinstance(kind, dtype):
+        line = zeroed_view(element.part_of(kind), layout.RowMajor, (1, values.numel()), "cpu")
+        fill(line, values.flatten())
+        return values_of(line).view(values.shape)
+    if not isinstance(like, QuantizedTensor) or like.scheme.block is None:
+        return fake_quantize(values, kind)
+    return fake_quantize(values.float(), kind, **scales_of(like.cpu()), out_dtype=torch.float64)
+
+
+def scales_of(q: Any) -> dict[str, Any]:
+    """As keywords of quantize."""
+    scale = None if q.scale is None else q.scale.float()
+    return {"scale": scale, "zero_point": q.zero_point, "global_scale": q.global_scale}
+
+
+def _product(a: torch.Tensor, b: torch.Tensor, group_ends: list[int] | None) -> torch.Tensor:
+    if group_ends is None:
+        return a @ b
+    return torch.cat(
+        [rows @ each for rows, each in zip(a.tensor_split(group_ends[:-1]), b, strict=True)]
+    )
+
+
+def _as_real_matrices(
+    plan: Any, a: torch.Tensor, b: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Torch has no complex integers: x + iy becomes [x y] in A, and [[x y] [-y x]] in B."""
+    if not is_complex(plan.d):
+        return a, b
+    pairs = []
+    for values, kind, transform in ((a, plan.a, plan.transform_a), (b, plan.b, plan.transform_b)):
+        real, imaginary = (values if is_complex(kind) else _with_zero_imaginary(values)).unbind(-1)
+        pairs.append((real, -imaginary if transform is complex_transform.conj else imaginary))
+    x, y = pairs[1]
+    rows = [torch.stack(row, -1).flatten(-2) for row in ((x, y), (-y, x))]
+    return torch.stack(pairs[0], -1).flatten(-2), torch.stack(rows, -2).flatten(-3, -2)
+
+
+def _with_zero_imaginary(values: torch.Tensor) -> torch.Tensor:
+    return torch.stack([values, torch.zeros_like(values)], -1)
+
+
+def _side_by_side(values: torch.Tensor, kind: Type) -> torch.Tensor:
+    return values.flatten(-2) if is_complex(kind) else values
+
+
+def _unit(plan: Any) -> float:
+    """The relative error of one operation: a whole last place, since tensor cores truncate."""
+    parts = [element.part_of(each) for each in (plan.a, plan.b) if isinstance(each, dtype)]
+    is_double = len(parts) == 2 and dtype.f64 in parts and isinstance(plan.d, dtype)
+    return 2.0**-52 if is_double else 2.0**-23
+
+
+def _sum_error(plan: Any, call: Call, k: int, device: torch.device) -> float:
+    """As a share of the sum of the products' sizes."""
+    if _is_whole(plan.a, call.a, -1) and _is_whole(plan.b, call.b, -2):
+        return 0
+    error = k * _unit(plan)
+    if device.type == "cuda" and _is_fp8(plan.a) and _is_fp8(plan.b):
+        depth = k if plan.fast_accum else min(k, _FP8_PROMOTED_EVERY)
+        # One unit for each instruction in a row, and 8 for the cuts inside one, whose signs vary.
+        error += (depth / _FP8_DEPTH + 8) * _FP8_UNIT
+    return error
+
+
+def _is_whole(kind: Type, operand: Operand, k_axis: int) -> bool:
+    """Whether it holds integers, under scales that can wait until the sum is done."""
+    if isinstance(kind, dtype):
+        return is_integer(kind)
+    scale = operand.given.scale
+    return isinstance(kind.element, Int) and (scale is None or scale.shape[k_axis] <= 1)
+
+
+def _is_fp8(kind: Type) -> bool:
+    return isinstance(kind, Scheme) and isinstance(kind.element, Float) and kind.element.bits <= 8

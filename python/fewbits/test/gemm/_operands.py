@@ -1,0 +1,136 @@
+"""Random operands of any type and layout, each with the exact values that it stands for.
+
+Values are int64 or float64 on the host. Complex ones have a last axis of 2.
+"""
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from ..._formats import Fixed, Int
+from ..._layout.refs import TensorView, get_tensor_ref, zeroed_view
+from ..._layout.values import TORCH_DTYPES
+from ..._native import dtype, element, layout
+from ..._quantize import quantize
+from ..._schemes import Scheme
+from ..._tensor import QuantizedTensor
+from .._tensors import ends_of, fill, random_values, to_tensor
+
+Type: TypeAlias = dtype | Scheme
+Shape = tuple[int, ...]
+
+TORCH_LAYOUTS = (layout.RowMajor, layout.ColumnMajor)
+
+
+class Operand(NamedTuple):
+    given: Any  # what the plan is called with
+    values: torch.Tensor
+
+
+def is_complex(kind: Type) -> bool:
+    return isinstance(kind, dtype) and element.part_of(kind) is not kind
+
+
+def is_integer(kind: Type) -> bool:
+    return isinstance(kind, dtype) and element.is_integer(kind)
+
+
+def is_signed(kind: Type) -> bool:
+    return (
+        element.is_signed(kind)
+        if isinstance(kind, dtype)
+        else kind.element.min < 0 or bool(kind.zero_point)
+    )
+
+
+def is_tensor(kind: Type, order: layout) -> bool:
+    """Otherwise it is a tensor view, which has no batch axis."""
+    return isinstance(kind, Scheme) or (kind in TORCH_DTYPES and order in TORCH_LAYOUTS)
+
+
+def largest_value(kind: Type) -> float:
+    """Infinite where it is too large to matter, or a scale brings any value into range."""
+    if isinstance(kind, Scheme):
+        return kind.element.max if kind.block is None else math.inf
+    if is_integer(kind):
+        return ends_of(kind)[1]
+    return 65504 if element.part_of(kind) is dtype.f16 else math.inf
+
+
+def natural_size(kind: Type) -> float:
+    """How large values must be to use all of the type's bits."""
+    is_evenly_spaced = (
+        isinstance(kind, Scheme) and kind.block is None and isinstance(kind.element, Int | Fixed)
+    )
+    if is_integer(kind) or is_evenly_spaced:
+        return largest_value(kind) + 1
+    return min(largest_value(kind), 4)
+
+
+def plain(
+    kind: dtype, order: layout, shape: Shape, size: float, seed: int, device: torch.device
+) -> Operand:
+    """Uniform values of up to that size."""
+    matrix = zeroed_view(kind, order, (math.prod(shape[:-1]), shape[-1]), "cpu")
+    fill(matrix, random_values(kind, matrix.extent(), seed, -size, size))
+    values = values_of(matrix).view((*shape, 2) if is_complex(kind) else shape)
+    if not is_tensor(kind, order):
+        return Operand(_moved(matrix, device), values)
+    tensor = (torch.view_as_complex(values) if is_complex(kind) else values).to(TORCH_DTYPES[kind])
+    return Operand(_in_order(tensor, order).to(device), values)
+
+
+def quantized(
+    scheme: Scheme,
+    order: layout,
+    shape: Shape,
+    size: float,
+    seed: int,
+    device: torch.device,
+    *,
+    is_b: bool,
+) -> Operand:
+    """Quantized on the host, so that only the product is put to the test."""
+    is_weight = is_b and scheme.along == -1 and scheme.block != "axis1"
+    x = random_values(dtype.f64, shape, seed, -size, size)
+    if scheme.block is not None:
+        x = (x + size / 4 * bool(scheme.zero_point)) * _unevenness(shape, seed)
+    q = quantize(x.mT, scheme).mT if is_weight else quantize(x, scheme)
+    axes = list(range(len(shape)))
+    q = q._repacked(axes if order is layout.RowMajor else [*axes[:-2], axes[-1], axes[-2]])
+    return Operand(q.to(device), values_of(q))
+
+
+def values_of(result: Any) -> torch.Tensor:
+    if isinstance(result, TensorView):
+        result = to_tensor(_moved(result, "cpu"))
+    result = result.cpu()
+    if isinstance(result, QuantizedTensor):
+        return result.dequantize(torch.float64)
+    if result.is_complex():
+        return torch.view_as_real(result).double()
+    return result.double() if result.is_floating_point() else result.long()
+
+
+def _unevenness(shape: Shape, seed: int) -> torch.Tensor:
+    """Factors that give each row, column and block a scale of its own, even a power of two."""
+    exponents = torch.zeros(shape, dtype=torch.float64, device="cpu")
+    for axis in (-2, -1):
+        for run in (1, 16, 128):
+            seed += 1
+            each_run = random_values(dtype.f64, (-(-shape[axis] // run),), seed, -1.25, 0.5)
+            along = each_run.repeat_interleave(run)[: shape[axis]]
+            exponents += along if axis == -1 else along[:, None]
+    return exponents.exp2()
+
+
+def _in_order(tensor: torch.Tensor, order: layout) -> torch.Tensor:
+    return tensor.mT.contiguous().mT if order is layout.ColumnMajor else tensor
+
+
+def _moved(view: TensorView, device: torch.device | str) -> TensorView:
+    ref = view.ref()
+    return get_tensor_ref(ref._memory.tensor.to(device), ref.dtype, ref.layout()).view(
+        view.extent()
+    )
