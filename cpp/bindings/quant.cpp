@@ -194,7 +194,7 @@ void bind_quant(py::module_& parent) {
   py::module_ module = parent.def_submodule("quant");
   py::class_<HostCodec, std::shared_ptr<HostCodec>>(module, "Codec")
       .def(py::init(&make_codec), "fields"_a)
-      .def("source", &HostCodec::source, "name"_a);
+      .def("source", &HostCodec::source, "name"_a).def("constant", &HostCodec::constant, "name"_a);
   py::class_<Recipe>(module, "Recipe")
       .def(py::init(&make_recipe), "element"_a.none(false), "own_element"_a.none(false),
            "scale_format"_a, "scaling"_a);

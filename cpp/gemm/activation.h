@@ -24,6 +24,22 @@ inline constexpr bool kIsDouble = sizeof(numeric::ScalarOf<F>) == sizeof(double)
 #define FB_LIBM(name) __builtin_##name
 #endif
 
+// x / y for y from 1 to 2^60, and an x that is 0 or at least 2^-100 unless y is 1. The GPU's own
+// division takes these same steps, but behind a branch for the other cases.
+template <class F>
+FB_INLINE F tame_quotient(F x, F y) {
+#ifdef __CUDACC_RTC__
+  if constexpr (!kIsDouble<F>) {
+    float reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(y));
+    reciprocal = fma(reciprocal, fma(-y, reciprocal, 1.0f), reciprocal);
+    const float quotient = x * reciprocal;
+    return fma(fma(-y, quotient, x), reciprocal, quotient);
+  }
+#endif
+  return x / y;
+}
+
 // e^x for x <= 0. In float32, results under the smallest normal number are 0.
 template <class F>
 FB_INLINE F decay(F x) {
@@ -45,7 +61,7 @@ FB_INLINE F decay(F x) {
 template <class F>
 FB_INLINE F sigmoid(F x) {
   const F one = numeric::splat<F>(1), small = decay(-numeric::magnitude(x));
-  return (x < numeric::splat<F>(0) ? small : one) / (one + small);
+  return tame_quotient(x < numeric::splat<F>(0) ? small : one, one + small);
 }
 
 template <class F>
@@ -57,7 +73,7 @@ FB_INLINE F hyperbolic_tangent(F x) {
     const F one = splat<F>(1), small = decay(magnitude(x) * splat<F>(-2));
     const F near_zero = x * polynomial(x * x, 1, -1 / 3., 2 / 15., -17 / 315., 62 / 2835.);
     return magnitude(x) < splat<F>(0.25) ? near_zero
-                                         : with_sign_of((one - small) / (one + small), x);
+                                         : with_sign_of(tame_quotient(one - small, one + small), x);
   }
 }
 
@@ -70,7 +86,8 @@ FB_INLINE F normal_share(F x) {
     return half * FB_LIBM(erfc)(x * -0.7071067811865476);
   } else {
     // The Chebyshev fit of erfc in Numerical Recipes, whose relative error is 1.2e-7.
-    const F t = one / (one + magnitude(x) * splat<F>(0.3535533905932738));
+    const F size = Lanes<F>::at_most(magnitude(x), splat<F>(64));
+    const F t = tame_quotient(one, one + size * splat<F>(0.3535533905932738));
     const F fit = polynomial(t, -1.26551223, 1.00002368, 0.37409196, 0.09678418, -0.18628806,
                              0.27886807, -1.13520398, 1.48851587, -0.82215223, 0.17087277);
     const F tail = half * t * decay(fit - half * x * x);

@@ -37,7 +37,19 @@ HostCodec::HostCodec(const numeric::Codec& fields, TableData tables)
 }
 
 std::string HostCodec::source(const std::string& name) const {
-  std::string text, table;
+  std::string text;
+  const std::string fields = initializer(name, text);
+  return concat(text, "FB_INLINE fewbits::numeric::Codec ", name, "() {\n  return ", fields, ";\n}\n");
+}
+
+std::string HostCodec::constant(const std::string& name) const {
+  std::string text;
+  const std::string fields = initializer(name, text);
+  return concat(text, "static __device__ const fewbits::numeric::Codec ", name, " = ", fields, ";\n");
+}
+
+std::string HostCodec::initializer(const std::string& name, std::string& text) const {
+  std::string table;
   if (codec.kind == numeric::Kind::kTable) {
     table += define_array(text, name + "_value_of_code", "float", tables_.value_of_code);
     table += define_array(text, name + "_code_of_rank", "int32_t", tables_.code_of_rank);
@@ -46,14 +58,13 @@ std::string HostCodec::source(const std::string& name) const {
     table += define_array(text, name + "_double_thresholds", "double", tables_.double_thresholds);
   }
   const numeric::Codec& c = codec;
-  return concat(text, "FB_INLINE fewbits::numeric::Codec ", name, "() {\n",
-                "  using namespace fewbits::numeric;\n  return {Kind(", int(c.kind), "), Rounding(",
-                int(c.rounding), "), Overflow(", int(c.overflow), "), ", c.bits, ", ", c.is_signed,
+  return concat("{fewbits::numeric::Kind(", int(c.kind), "), fewbits::numeric::Rounding(",
+                int(c.rounding), "), fewbits::numeric::Overflow(", int(c.overflow), "), ", c.bits, ", ", c.is_signed,
                 ", ", c.needs_double, ", ", literal(c.lowest), ", ", literal(c.highest), ", ",
                 c.nan_code, ", ", c.infinity_code, ", ", c.mantissa, ", ", c.min_exponent, ", ",
                 c.max_exponent, ", ", c.has_subnormals, ", ", c.has_zero, ", ", c.has_negative_zero,
                 ", ", c.fraction, ", ", c.negative_infinity_code, ", ", literal(c.least_input),
-                ", ", literal(c.most_input), ", {", table, "}};\n}\n");
+                ", ", literal(c.most_input), ", {", table, "}}");
 }
 
 }  // namespace fewbits::quant

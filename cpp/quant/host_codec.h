@@ -23,10 +23,15 @@ class HostCodec {
 
   // Defines `numeric::Codec name()` at global scope, after numeric/codec.h.
   std::string source(const std::string& name) const;
+  // The same as a constant called `name`, which other constants can point to.
+  std::string constant(const std::string& name) const;
 
   numeric::Codec codec;
 
  private:
+  // The fields in braces. It appends the arrays that they name to `text`.
+  std::string initializer(const std::string& name, std::string& text) const;
+
   TableData tables_;
 };
 

@@ -67,7 +67,9 @@ class Pipeline {
   static FB_INLINE void run(const Problem& problem, void* workspace, const Loader& loader,
                             const ptx::TensorMap& d_map) {
     extern __shared__ __align__(1024) uint8_t memory[];
-    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    // Through a shuffle, or the main loop reads a slow special register to work it out again.
+    const uint32_t address = __shfl_sync(~0u, ptx::shared_address(memory), 0);
+    Shared& shared = *static_cast<Shared*>(__cvta_shared_to_generic(address));
     const int warp = ptx::warp_index(), helper = warp - kConsumerWarps;
     if (helper == 0 && ptx::lane_index() == 0) warm_up(problem, loader, d_map);
     if (warp == 0 && ptx::lane_index() == 0) initialise(shared);

@@ -10,6 +10,33 @@
 
 namespace fewbits::gemm {
 
+// The formats alone. Code that is unrolled many times branches on these and not on the pinned
+// problem: the compiler then drops the other branches as it inlines, and is ten times quicker.
+template <class Config>
+FB_INLINE constexpr Problem formats_of() {
+  Problem formats = Config::pin({});
+  formats.beta = {1, 0};
+  return formats;
+}
+
+template <class Config>
+__device__ constexpr Problem kFormats = formats_of<Config>();
+
+// Like load_or, given the same matrix of kFormats.
+template <class Real>
+FB_INLINE Real load_as(const Matrix& format, Real if_absent, const Matrix& matrix,
+                       const BatchIndex& batch, int32_t i, int32_t j) {
+  if (!format.is_present()) return if_absent;
+  const int64_t bit = matrix.offset(batch, i, j);
+  return value_of<Real>(format.element, load_bits(matrix.data, bit, format.element.bits));
+}
+
+FB_INLINE float scale_as(const Operand& format, const Operand& operand, const BatchIndex& batch,
+                         int32_t i, int32_t j) {
+  const float inner = load_as(format.scales, 1.0f, operand.scales, batch, i, j);
+  return operand.global_scale ? *operand.global_scale * inner : inner;
+}
+
 // One tile of D, over one slice of K. In a cluster it may lie wholly outside D.
 struct Work {
   BatchIndex batch;

@@ -43,16 +43,18 @@ class Store {
                           int first_row, int first_column, const Sum (&sums)[kCount]) {
     constexpr int kPerChunk = kChunkColumns / 2;
     static_assert(kCount % kPerChunk == 0, "chunks must divide a fragment");
-    FB_UNROLL
+#pragma unroll(Config::kRolledChunks ? 1 : kCount)
     for (int first = 0; first < kCount; first += kPerChunk) {
       const int column = first_column + 2 * first;
       const Lines origin = Config::kSwapped ? Lines{column, first_row} : Lines{first_row, column};
       if (work.first_m + origin.m >= work.end_m || work.first_n + origin.n >= problem.n) return;
+      Sum chunk[kPerChunk];
+      pick(sums, first, chunk);
       uint32_t patterns[kPerChunk];
       FB_UNROLL
       for (int index = 0; index < kPerChunk; index += 2) {
         finish_pair(problem, work, terms, lines_of<Config>(first_row, column, index),
-                    lines_of<Config>(first_row, column, index + 1), &sums[first + index],
+                    lines_of<Config>(first_row, column, index + 1), &chunk[index],
                     &patterns[index]);
       }
       uint8_t* slot = take_slot();
@@ -74,34 +76,64 @@ class Store {
   static constexpr int kLineBytes = kChunkN * kBytes;
   static_assert(kChunkM * kLineBytes <= kSlotBytes && kLineBytes <= 128, "a chunk fits a slot");
 
+  // A long epilogue has one copy of its code for all chunks, and registers take no run-time index.
+  template <class Sum, int kCount, int kPerChunk>
+  static FB_INLINE void pick(const Sum (&sums)[kCount], int wanted, Sum (&chunk)[kPerChunk]) {
+    FB_UNROLL
+    for (int first = 0; first < kCount; first += kPerChunk) {
+      if (first != wanted) continue;
+      FB_UNROLL
+      for (int index = 0; index < kPerChunk; ++index) chunk[index] = sums[first + index];
+      if constexpr (Config::kRolledChunks) ptx::hold(chunk);
+    }
+  }
+
+  static FB_INLINE float result(const Problem& problem, const Work& work,
+                                const Terms<Config>& terms, Lines at, float sum) {
+    float c = 0;
+    if constexpr (kFormats<Config>.c.values.element.storage != Storage::kAbsent) {
+      const Operand& format = kFormats<Config>.c;
+      const int32_t m = line_of_a(work, at.m), n = line_of_b(problem, work, at.n);
+      c = load_as(format.values, 0.0f, problem.c.values, work.batch, m, n) -
+          load_as(format.zero_points, 0.0f, problem.c.zero_points, work.batch, m, n);
+      c = c * scale_as(format, problem.c, work.batch, m, n) * static_cast<float>(problem.beta.real);
+    }
+    return finish(kFormats<Config>, sum, terms.a_factor(problem, at.m), terms.b_factor(at.n), c,
+                  terms.bias(at.n));
+  }
+
+  static FB_INLINE uint32_t code(const Problem& problem, const Work& work, Lines at, float y) {
+    const Operand& format = kFormats<Config>.d;
+    const int32_t m = line_of_a(work, at.m), n = line_of_b(problem, work, at.n);
+    return code_of_result(kFormats<Config>, y, scale_as(format, problem.d, work.batch, m, n),
+                          load_as(format.zero_points, 0.0f, problem.d.zero_points, work.batch, m, n));
+  }
+
   template <class Sum>
   static FB_INLINE void finish_pair(const Problem& problem, const Work& work,
                                     const Terms<Config>& terms, Lines first, Lines second,
                                     const Sum* sums, uint32_t* patterns) {
-    const Element& element = problem.d.values.element;
-    if (kDrain >= Drain::kGeneral || (element.is_integer() && !element.codec)) {
+    constexpr Element kElement = kFormats<Config>.d.values.element;
+    constexpr bool kIsPlain = kElement.codec == nullptr;
+    if constexpr (kDrain >= Drain::kGeneral || (kIsPlain && kElement.storage == Storage::kSigned)) {
       patterns[0] = bit_cast<uint32_t>(sums[0]);
       patterns[1] = bit_cast<uint32_t>(sums[1]);
-      return;
-    }
-    float results[2];
-    FB_UNROLL
-    for (int index = 0; index < 2; ++index) {
-      const Lines at = index == 0 ? first : second;
-      const int32_t m = line_of_a(work, at.m), n = line_of_b(problem, work, at.n);
-      const bool has_c = problem.c.values.is_present();
-      results[index] = finish<float>(problem, static_cast<float>(sums[index]),
-                                     terms.a_factor(problem, at.m), terms.b_factor(at.n),
-                                     has_c ? problem.c.dequantized<float>(work.batch, m, n) : 0,
-                                     terms.bias(at.n));
-      patterns[index] = pattern_of_result(problem, work.batch, m, n, results[index]);
-    }
-    if (kBytes == 2 && !element.codec) {
-      const auto type = element.storage == Storage::kFloat16 ? numeric::FloatType::kFloat16
-                                                             : numeric::FloatType::kBfloat16;
-      const uint32_t pair = numeric::narrow_pair(type, results[0], results[1]);
-      patterns[0] = pair & 0xffff;
-      patterns[1] = pair >> 16;
+    } else {
+      const float x = result(problem, work, terms, first, sums[0]);
+      const float y = result(problem, work, terms, second, sums[1]);
+      if constexpr (!kIsPlain) {
+        patterns[0] = code(problem, work, first, x);
+        patterns[1] = code(problem, work, second, y);
+      } else if constexpr (kBytes == 2) {
+        const bool is_half = kElement.storage == Storage::kFloat16;
+        const uint32_t pair = numeric::narrow_pair(
+            is_half ? numeric::FloatType::kFloat16 : numeric::FloatType::kBfloat16, x, y);
+        patterns[0] = pair & 0xffff;
+        patterns[1] = pair >> 16;
+      } else {
+        patterns[0] = pattern_of(kFormats<Config>.d.values.element, x);
+        patterns[1] = pattern_of(kFormats<Config>.d.values.element, y);
+      }
     }
   }
 

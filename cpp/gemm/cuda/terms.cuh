@@ -82,16 +82,20 @@ struct Terms {
     const auto n = [&](int line) { return line_of_b(problem, work, line); };
     const BatchIndex& batch = work.batch;
     const float alpha = problem.alpha.real;
-    a_factors.template fill<kThreads>(
-        thread, [&](int i) { return alpha * problem.a.scale(batch, m(i), 0); });
-    b_factors.template fill<kThreads>(thread,
-                                      [&](int i) { return problem.b.scale(batch, n(i), 0); });
-    biases.template fill<kThreads>(
-        thread, [&](int i) { return load_or(0.0f, problem.bias, batch, 0, n(i)); });
-    a_zero_points.template fill<kThreads>(
-        thread, [&](int i) { return load_or(0, problem.a.zero_points, batch, m(i), 0); });
-    b_zero_points.template fill<kThreads>(
-        thread, [&](int i) { return load_or(0, problem.b.zero_points, batch, n(i), 0); });
+    a_factors.template fill<kThreads>(thread, [&](int i) {
+      return alpha * scale_as(kFormats<Config>.a, problem.a, batch, m(i), 0);
+    });
+    b_factors.template fill<kThreads>(
+        thread, [&](int i) { return scale_as(kFormats<Config>.b, problem.b, batch, n(i), 0); });
+    biases.template fill<kThreads>(thread, [&](int i) {
+      return load_as(kFormats<Config>.bias, 0.0f, problem.bias, batch, 0, n(i));
+    });
+    a_zero_points.template fill<kThreads>(thread, [&](int i) {
+      return load_as(kFormats<Config>.a.zero_points, 0, problem.a.zero_points, batch, m(i), 0);
+    });
+    b_zero_points.template fill<kThreads>(thread, [&](int i) {
+      return load_as(kFormats<Config>.b.zero_points, 0, problem.b.zero_points, batch, n(i), 0);
+    });
   }
 
   FB_INLINE float a_factor(const Problem& problem, int line) const {
@@ -115,6 +119,11 @@ struct Terms {
         if constexpr (kZeroB) sum -= b_zero * a_sums.at[at.m];
         if constexpr (kZeroA) sum -= a_zero_points.at[at.m] * (b_sums.at[at.n] - depth * b_zero);
         sums[index] = sum;
+        // In batches: left alone, the compiler loads every term first, and spills.
+        if (index % 32 == 31) {
+          ptx::hold(*reinterpret_cast<Sum(*)[32]>(&sums[index - 31]));
+          __syncwarp();
+        }
       }
     }
   }

@@ -13,7 +13,7 @@ from .._layout.layouts import StridedLayout
 from .._layout.refs import TensorView
 from .._layout.values import TORCH_DTYPES
 from .._native import bytes_reached, dtype, element
-from .._quant.codecs import native_codec
+from .._quant.codecs import codec_of, native_codec
 from .._quant.packing import Packing
 from .._tensor import QuantizedTensor
 from ._problem import CONSTANT, Axis, Element, Matrix, Operand, Shape, Storage
@@ -156,7 +156,7 @@ def _element_of_format(given: Format) -> Element:
     name = str(given)
     # A tf32 format is packed in 19 bits, unlike the dtype.
     storage = _FLOAT_STORAGES[name] if name in ("f32", "f16", "bf16") else Storage.Codes
-    return Element(name, storage, given.bits, codec=codec)
+    return Element(name, storage, given.bits, codec=codec, needs_double=codec_of(given).needs_double)
 
 
 def require_distinct_elements(operand: Operand, name: str) -> None:

@@ -50,6 +50,7 @@ class Element(NamedTuple):
     is_complex: bool = False
     conjugate: bool = False
     codec: Any = None
+    needs_double: bool = False  # to encode it
 
     @property
     def is_integer(self) -> bool:

@@ -15,7 +15,7 @@ namespace fewbits::gemm {{
 struct Config {{
 {members}
 
-  static FB_INLINE Problem pin(Problem p, const numeric::Codec* codecs) {{
+  static FB_INLINE constexpr Problem pin(Problem p) {{
 {pins}
     return p;
   }}
@@ -23,8 +23,7 @@ struct Config {{
 
 extern "C" __global__ void __launch_bounds__({threads}, {resident_blocks}) {name}(
     const __grid_constant__ Problem problem, void* workspace{parameters}) {{
-  const numeric::Codec codecs[] = {{{codec_list}}};
-  {runner}::run(Config::pin(problem, codecs), workspace{arguments});
+  {runner}::run(Config::pin(problem), workspace{arguments});
 }}
 
 }}  // namespace fewbits::gemm
@@ -53,8 +52,7 @@ def kernel_source(
     members = [_member(key, value) for key, value in constants.items()]
     return _KERNEL.format(
         header=header,
-        codecs="".join(f"\n{text}\n" for text in codecs),
-        codec_list=", ".join(f"codec{i}()" for i in range(len(codecs))) or "{}",
+        codecs="".join(f"\n{text}" for text in codecs),
         members="\n".join(members) + (f"\n\n{functions}" if functions else ""),
         pins="\n".join(f"    p.{line};" for line in pins),
         threads=threads,
@@ -114,8 +112,8 @@ def _matrix_pins(
     codec = "nullptr"
     element = matrix.element
     if element.codec and (element.storage is Storage.Codes or path == "d.values"):
-        codec = f"&codecs[{len(codecs)}]"
-        codecs.append(element.codec.source(f"codec{len(codecs)}"))
+        codec = f"&kCodec{len(codecs)}"
+        codecs.append(element.codec.constant(codec[1:]))
     pins = [f"{path}.element = {_element(element, codec)}"]
     sizes = (*problem.batch_shape, 0, 0)
     for name, axis, size in zip(_AXES, matrix.axes, sizes, strict=True):

@@ -7,6 +7,7 @@ from .._problem import (
     A_BUFFER,
     B_BUFFER,
     CONSTANT,
+    Activation,
     Axis,
     Matrix,
     Operand,
@@ -28,6 +29,7 @@ class Chunk(NamedTuple):
     drain: str
     element_bytes: int
     columns: int
+    rolled: bool  # one copy of the code serves all chunks
 
 
 def is_in_lines(operand: Operand, inner: int) -> bool:
@@ -160,9 +162,12 @@ class TensorCoreFamily(Family):
         size = 4 if drain in ("Workspace", "General") else self.problem.d.values.element.bits // 8
         if drain == "Vectors" and has_copy_engine and not self.problem.grouped:
             drain = "CopyEngine"
-        return Chunk(
-            drain, size, math.gcd(columns, min(64, 128 // size) if swapped else 128 // size)
-        )
+        problem = self.problem
+        is_quantized = any(x and x.values.element.codec for x in (problem.c, problem.d))
+        is_long = drain == "General" or is_quantized or problem.activation > Activation.relu6
+        rolled = is_long and drain != "Workspace"
+        widest = min(128 // size, 32 if rolled else 64 if swapped else 128)
+        return Chunk(drain, size, math.gcd(columns, widest), rolled)
 
     def terms_bytes(self, config: Config) -> int:
         """Of Terms, and of the StageScales of all stages."""
@@ -199,6 +204,7 @@ class TensorCoreFamily(Family):
             "Drain": Raw(f"Drain::k{chunk.drain}"),
             "SlotElementBytes": chunk.element_bytes,
             "ChunkColumns": chunk.columns,
+            "RolledChunks": chunk.rolled,
             "ColumnMajorD": chunk.drain in ("Elements", "General") and d.row < d.column,
             "Sum": self.sum_type,
             "Total": self.partial_type,
@@ -236,7 +242,7 @@ class TensorCoreFamily(Family):
             is_the_sum = problem.unit_alpha and not problem.activation and not any(extras)
             if not (is_the_sum and element.name == "s32" and self.kind == "int8"):
                 return "General"
-        if element.is_complex or element.bits not in (8, 16, 32):
+        if element.is_complex or element.bits not in (8, 16, 32) or element.needs_double:
             return "General"
         whole_vectors = problem.n * element.bits % _ALIGNMENT_BITS == 0
         return "Vectors" if whole_vectors and is_in_lines(problem.d, -1) else "Elements"

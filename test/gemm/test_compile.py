@@ -1,0 +1,88 @@
+"""With no GPU: every family compiles for each chip that it serves, and the tuned ones cleanly."""
+
+import pytest
+import torch
+
+import fewbits as fb
+from fewbits._cuda.compiler import compile_kernel, target_of
+from fewbits.gemm import Gemm, _calls
+from fewbits.gemm._gpu.choice import CHIPS, choose
+
+BF16 = torch.bfloat16
+ARCHS = (80, 90, 100, 120)
+SMALL, LARGE = (16, 4096, 4096), (8192, 4096, 4096)
+
+
+def launches(plan, size=None, **arguments):
+    """Tensors on the CPU describe a call as well as any."""
+    if size:
+        problem = plan._stand_in(size)
+    else:
+        problem = _calls.analyse(plan._recipe, _calls.Arguments(**arguments)).problem
+    choice = choose(problem, CHIPS[plan.arch or 90], plan._recipe.wishes)
+    return choice.family.launches(choice.configs[0])
+
+
+def assert_clean(launch, arch, name):
+    binary = compile_kernel(launch.source, target_of(arch))
+    assert binary.name == name
+    assert (binary.spilled_bytes, binary.stack_bytes, binary.slowdowns) == (0, 0, [])
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "size", "choices"),
+    [
+        ("int8:row", "int8:row", LARGE, {}),
+        ("uint8:row:zp", "int8:row:zp", LARGE, {}),
+        ("e4m3:row", "e4m3:row", LARGE, {}),
+        ("e4m3:row", "e5m2", (128, 4096, 4096), {"tile": (128, 128, 128), "split_k": 4}),
+        ("e4m3:row", "e4m3:row", SMALL, {"fast_accum": True}),
+        ("e4m3:128", "e4m3:128x128", LARGE, {}),
+        ("e4m3:128", "e4m3:128x128", SMALL, {}),
+        (BF16, BF16, LARGE, {"layout_b": fb.RowMajor}),
+    ],
+    ids=str,
+)
+def test_wgmma(a, b, size, choices):
+    (launch,) = launches(Gemm(a, b, BF16, **choices), size)
+    assert_clean(launch, 90, "fewbits_gemm_wgmma")
+
+
+@pytest.mark.parametrize("arch", [90, 120])
+def test_groups_with_a_long_epilogue(arch):
+    a, b = (fb.quantize(torch.ones(shape), "int8:row") for shape in [(2048, 128), (2, 2048, 128)])
+    out = fb.quantize(torch.ones(2048, 2048), "e4m3:tensor")
+    plan = Gemm("int8:row", "int8:row", "e4m3:tensor", activation="gelu", arch=arch)
+    offsets, c = torch.zeros(2, dtype=torch.int32), torch.ones(2048, 2048, dtype=BF16)
+    (launch,) = launches(plan, a=a, b=b.transpose(1, 2), c=c, bias=c[0], offsets=offsets, out=out)
+    assert_clean(launch, arch, "fewbits_gemm_wgmma" if arch == 90 else "fewbits_gemm_mma_sync")
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("kind", ["int8:row:zp", "e4m3:128", BF16], ids=str)
+def test_mma_sync(kind, arch):
+    (launch,) = launches(Gemm(kind, kind, BF16, arch=arch, op_class=fb.OpClass.WmmaTensorOp), LARGE)
+    assert_clean(launch, arch, "fewbits_gemm_mma_sync")
+
+
+@pytest.mark.parametrize(
+    ("arch", "a", "b", "d"),
+    [
+        (80, BF16, "nvfp4", "int4"),
+        (90, "nf4", "hif8", BF16),
+        (100, fb.dtype.cs4, fb.dtype.b1, fb.dtype.cs32),
+        (120, fb.dtype.cf64, fb.dtype.tf32, fb.dtype.cbf16),
+    ],
+    ids=str,
+)
+def test_the_general_kernel_and_the_reduction(arch, a, b, d):
+    sources = [launch.source for launch in launches(Gemm(a, b, d, arch=arch, split_k=2), SMALL)]
+    names = [compile_kernel(source, target_of(arch)).name for source in sources]
+    assert names == ["fewbits_gemm_general", "fewbits_gemm_reduce"]
+
+
+def test_a_plan_reports_its_kernel():
+    plan = Gemm("int8:row", "int8:row", BF16, tile=(64, 64, 128), stages=3)
+    assert "wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.s8" in plan.source
+    assert 32 < plan.registers <= 128
+    assert 3 * 128 * 128 < plan.shared_bytes < 4 * 128 * 128
