@@ -46,12 +46,21 @@ FB_INLINE uint64_t pattern_of(const Element& element, int64_t y) {
   return greater(lesser(y, highest), element.storage == Storage::kSigned ? -highest - 1 : 0);
 }
 
+// A float that any narrower type rounds as it would y itself: what is cut off sets its last bit.
+template <class Real>
+FB_INLINE float round_to_odd(Real y) {
+  const float nearest = static_cast<float>(y);
+  if (!kIsDouble<Real> || nearest == y || y != y) return nearest;
+  const bool went_outward = (nearest > y) == (y > 0);
+  return bit_cast<float>((bit_cast<uint32_t>(nearest) - went_outward) | 1);
+}
+
 template <class Real>
 FB_PER_FORMAT uint64_t pattern_of(const Element& element, Real y) {
-  const float single = static_cast<float>(y);
+  const float single = round_to_odd(y);
   switch (element.storage) {
     case Storage::kFloat32:
-      return bit_cast<uint32_t>(single);
+      return bit_cast<uint32_t>(static_cast<float>(y));
     case Storage::kTfloat32:
       return single != single ? 0x7fffe000 : (bit_cast<uint32_t>(single) + 0x1000) & ~0x1fffu;
     case Storage::kFloat16:

@@ -63,6 +63,15 @@ def test_an_unsigned_64_bit_result_stops_at_zero_and_keeps_its_top_bit(device):
     assert plan(a, one, alpha=-1).item() == 0
 
 
+def test_a_float64_sum_is_rounded_once(device):
+    # In float32 each of these would be a tie.
+    a = torch.tensor(
+        [[1 + 2**-11 + 2**-40], [-1 - 3 * 2**-11 + 2**-40]], dtype=torch.float64, device=device
+    )
+    d = Gemm(torch.float64, torch.float64, torch.float16)(a, a.new_ones(1, 1))
+    assert d.flatten().tolist() == [1 + 2**-10, -1 - 2**-10]
+
+
 def spoilt(spoil, *arguments, **keywords):
     """A plan whose calls go through `spoil`, which is given the right one."""
 
