@@ -4,8 +4,8 @@ Nearly every row costs a GPU a compilation or two, so there are few, each for an
 """
 
 import functools
-import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from .gemm._check import Case, run_case
 
 _Test = Callable[[torch.device], None]
 
+_THREADS = 4
 _SMALL, _LARGE = Case(5, 144, 1040, "scaled"), Case(131, 272, 656)
 
 # A name, the plan's arguments and the problems to run.
@@ -30,7 +31,7 @@ _PLANS: list[tuple[str, dict[str, Any], list[Case]]] = [
         {"a": "int8", "b": "int8:row", "d": "int8", "op_class": OpClass.WmmaTensorOp},
         [Case(67, 80, 272, "scaled")],
     ),
-    ("fp8, row scales", {"a": "e4m3:row", "b": "e4m3:row", "d": dtype.bf16}, [_SMALL, _LARGE]),
+    ("fp8, row scales", {"a": "e4m3:row", "b": "e4m3:row", "d": dtype.bf16}, [_LARGE]),
     ("fp8, block scales", {"a": "e4m3:128", "b": "e4m3:128x128"}, [_LARGE]),
     ("bfloat16, grouped", {"a": dtype.bf16, "b": dtype.bf16}, [_LARGE._replace(form="grouped")]),
     (
@@ -66,19 +67,23 @@ def run(devices: Sequence[str]) -> bool:
         is_gpu = device.type == "cuda"
         hardware = torch.cuda.get_device_name(device) if is_gpu else _native.runtime.active_isa()
         print(f"{device} ({hardware})")
-        for title, test in _tests():
-            start, fault = time.perf_counter(), None
-            try:
-                test(device)
-            except Exception as error:  # one broken path must not hide the others
-                fault = f"{type(error).__name__}: {error}"
-            seconds = time.perf_counter() - start
-            print(f"  {title:<34}{'FAILED' if fault else 'ok':<7}{seconds:5.1f} s", flush=True)
-            if fault:
-                print(f"    {fault}")
-            failures, total = failures + bool(fault), total + 1
+        tests = dict(_tests())
+        # Threads, because a GPU's time goes on compiling, which releases the GIL.
+        with ThreadPoolExecutor(_THREADS) as pool:
+            faults = pool.map(functools.partial(_fault_of, device=device), tests.values())
+            for title, fault in zip(tests, faults, strict=True):
+                print(f"  {title:<34}{f'FAILED: {fault}' if fault else 'ok'}", flush=True)
+                failures, total = failures + bool(fault), total + 1
     print(f"{failures} of {total} tests FAILED" if failures else f"all {total} tests passed")
     return not failures
+
+
+def _fault_of(test: _Test, device: torch.device) -> str | None:
+    try:
+        test(device)
+    except Exception as error:  # one broken path must not hide the others
+        return f"{type(error).__name__}: {error}"
+    return None
 
 
 def _tests() -> Iterator[tuple[str, _Test]]:

@@ -96,7 +96,7 @@ def quantized(
     x = random_values(dtype.f64, shape, seed, -size, size)
     if scheme.block is not None:
         x = (x + size / 4 * bool(scheme.zero_point)) * _unevenness(shape, seed)
-    q = quantize(x.mT, scheme).mT if is_weight else quantize(x, scheme)
+    q: Any = quantize(x.mT, scheme).mT if is_weight else quantize(x, scheme)
     axes = list(range(len(shape)))
     q = q._repacked(axes if order is layout.RowMajor else [*axes[:-2], axes[-1], axes[-2]])
     return Operand(q.to(device), values_of(q))
