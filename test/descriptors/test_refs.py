@@ -154,11 +154,9 @@ def test_read_only_memory_is_not_written():
         fill(fb.TensorRefS8RowMajor(bytes(6), THREE_WIDE).view((2, 3)), 1)
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
-def test_host_functions_refuse_device_memory():
+def test_host_functions_refuse_device_memory(cuda):
     with pytest.raises(ValueError, match="is on cuda:0; it must be in host memory"):
-        to_tensor(view_of(torch.zeros(2, 3, device="cuda:0")))
+        to_tensor(view_of(torch.zeros(2, 3, device=cuda)))
 
 
 @pytest.mark.parametrize("element", [fb.dtype.f32, fb.dtype.cs4])

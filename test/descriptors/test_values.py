@@ -87,6 +87,11 @@ def test_a_type_is_as_wide_as_its_name_says():
         assert member.bits == parts * int(member.name.lstrip("cbfstu"))
 
 
+def test_a_dtype_is_a_plain_cast():
+    for element, name in [("s8", "int8:none"), ("u4", "uint4:none"), ("bf16", "bf16")]:
+        assert fb.scheme(fb.dtype[element]) == fb.scheme(name)
+
+
 def test_coordinates():
     size = GemmCoord(m=2, n=3, k=5)
     assert (size.m(), size.n(), size.k()) == tuple(size) == (2, 3, 5)
@@ -157,7 +162,7 @@ def test_scalars_round_once_to_python_numbers(scalar, value, storage):
     assert repr((scalar.value(), scalar.storage)) == repr((value, storage))
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@settings(max_examples=300)
 @given(st.integers(-(2**26), 2**26), st.integers(-180, 110), st.sampled_from([0, 1, -1]))
 def test_scalars_agree_with_gfloat(digits, exponent, nudge):
     formats = {
@@ -175,7 +180,6 @@ def test_scalars_agree_with_gfloat(digits, exponent, nudge):
             assert Fraction(scalar(number).value()) == Fraction(expected)
 
 
-@settings(derandomize=True, deadline=None)
 @given(st.floats(-(2.0**127), 2.0**127, width=32))
 def test_tfloat32_sends_ties_away_from_zero(number):
     (bits,) = struct.unpack("I", struct.pack("f", number))

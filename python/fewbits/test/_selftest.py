@@ -22,18 +22,18 @@ _Test = Callable[[torch.device], None]
 _THREADS = 4
 _SMALL, _LARGE = Case(5, 144, 1040, "scaled"), Case(131, 272, 656)
 
-# A name, the plan's arguments and the problems to run.
-_PLANS: list[tuple[str, dict[str, Any], list[Case]]] = [
-    ("int8, exact", {"a": dtype.s8, "b": dtype.s8}, [_LARGE]),
-    ("int8, zero points", {"a": "uint8:row:zp", "b": "int8:row", "activation": "relu"}, [_SMALL]),
+# A name, the plan's arguments and the problem to run.
+_PLANS: list[tuple[str, dict[str, Any], Case]] = [
+    ("int8, exact", {"a": dtype.s8, "b": dtype.s8}, _SMALL._replace(epilogue=None)),
+    ("int8, zero points", {"a": "uint8:row:zp", "b": "int8:row", "activation": "relu"}, _SMALL),
     (
         "int8 to int8, warp-level",
         {"a": "int8", "b": "int8:row", "d": "int8", "op_class": OpClass.WmmaTensorOp},
-        [Case(67, 80, 272, "scaled")],
+        Case(67, 80, 272, "scaled"),
     ),
-    ("fp8, row scales", {"a": "e4m3:row", "b": "e4m3:row", "d": dtype.bf16}, [_LARGE]),
-    ("fp8, block scales", {"a": "e4m3:128", "b": "e4m3:128x128"}, [_LARGE]),
-    ("bfloat16, grouped", {"a": dtype.bf16, "b": dtype.bf16}, [_LARGE._replace(form="grouped")]),
+    ("fp8, row scales", {"a": "e4m3:row", "b": "e4m3:row", "d": dtype.bf16}, _LARGE),
+    ("fp8, block scales", {"a": "e4m3:128", "b": "e4m3:128x128"}, _LARGE),
+    ("bfloat16, grouped", {"a": dtype.bf16, "b": dtype.bf16}, Case(24, 144, 272, None, "grouped")),
     (
         "float16, split K",
         {
@@ -43,9 +43,9 @@ _PLANS: list[tuple[str, dict[str, Any], list[Case]]] = [
             "mode": Mode.GemmSplitKParallel,
             "activation": "gelu",
         },
-        [_SMALL],
+        _SMALL,
     ),
-    ("bfloat16 by mxfp4", {"a": dtype.bf16, "b": "mxfp4"}, [_SMALL]),
+    ("bfloat16 by mxfp4", {"a": dtype.bf16, "b": "mxfp4"}, _SMALL),
     (
         "complex int4, interleaved",
         {
@@ -54,7 +54,7 @@ _PLANS: list[tuple[str, dict[str, Any], list[Case]]] = [
             "layout_a": layout.ColumnMajorInterleaved32,
             "transform_b": complex_transform.conj,
         },
-        [Case(33, 17, 67, "whole")],
+        Case(33, 17, 67, "whole"),
     ),
 ]
 
@@ -90,8 +90,8 @@ def _tests() -> Iterator[tuple[str, _Test]]:
     yield "casts, against torch", _casts
     yield "scales, against torch", _scales
     yield "packing, zero points, stochastic", _packing
-    for title, arguments, cases in _PLANS:
-        yield f"gemm: {title}", functools.partial(_gemm, arguments, cases)
+    for title, arguments, case in _PLANS:
+        yield f"gemm: {title}", functools.partial(_gemm, arguments, case)
 
 
 def _sample() -> torch.Tensor:
@@ -129,8 +129,6 @@ def _packing(device: torch.device) -> None:
         assert_within(q.dequantize(), fake_quantize(x, scheme, rounding=rounding, seed=7))
 
 
-def _gemm(arguments: dict[str, Any], cases: list[Case], device: torch.device) -> None:
-    plan = Gemm(**arguments)
-    for case in cases:
-        if refusal := run_case(plan, case, device, seed=0):
-            raise AssertionError(f"the plan refuses {refusal}")
+def _gemm(arguments: dict[str, Any], case: Case, device: torch.device) -> None:
+    if refusal := run_case(Gemm(**arguments), case, device, seed=0):
+        raise AssertionError(f"the plan refuses {refusal}")

@@ -5,11 +5,9 @@ have. Rounding to D's type never reverses an order, so both ends are rounded as 
 saturation then need no tolerance of their own.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from ..._formats import Float, Int
 from ..._layout.refs import zeroed_view
@@ -17,18 +15,10 @@ from ..._native import complex_transform, dtype, element, layout
 from ..._quantize import fake_quantize
 from ..._schemes import Scheme
 from ..._tensor import QuantizedTensor
+from ...gemm._product import _ACTIVATIONS
 from .._tensors import fill
 from ._operands import Operand, Type, is_complex, is_integer, values_of
 
-_ACTIVATIONS: dict[str, Any] = {
-    "relu": F.relu,
-    "relu6": F.relu6,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-}
 _STEEPEST_SLOPE = 1.13  # gelu's
 
 # Roundings outside the sum: scales, alpha, beta and the additions, or those of an activation.
@@ -76,7 +66,8 @@ def before_rounding(plan: Any, call: Call, device: torch.device) -> Interval:
         if activation:
             bound = _STEEPEST_SLOPE * bound + _EPILOGUE_ROUNDINGS * unit * y.abs().clamp(min=1)
     if activation:
-        y = _ACTIVATIONS[activation](y)
+        activate: Any = _ACTIVATIONS[activation]
+        y = activate(y)
     shape = (*y.shape[:-1], y.shape[-1] // 2, 2) if is_complex(plan.d) else y.shape
     return Interval((y - bound).view(shape), (y + bound).view(shape))
 
