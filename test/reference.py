@@ -228,8 +228,9 @@ def quantize(x, scheme, rounding=None, seed=0, offset=0):
     if scheme.block is None:
         return round_element(element, x.astype(np.float64), rounding, bits), None, None, None
     extents = block_shape(scheme, x.shape)
-    target = f32(max(-element.min, element.max) if isinstance(element, fb.Table) else element.max)
-    target = f32(15 if isinstance(element, fb.HiFloat8) else target or 1)
+    by_magnitude = isinstance(element, fb.Table) or element.max <= 0
+    target = f32(max(-element.min, element.max) if by_magnitude else element.max)
+    target = f32(15) if isinstance(element, fb.HiFloat8) else target
     size = per_block(np.maximum, np.abs(x), extents)
     g = f32(1)
     if scheme.global_scale:

@@ -1,6 +1,7 @@
 """Hypothesis strategies for formats and schemes."""
 
-from hypothesis import assume
+import torch
+from hypothesis import assume, settings
 from hypothesis import strategies as st
 
 import fewbits as fb
@@ -60,3 +61,8 @@ def schemes(draw, rank, elements=None, searches=False):
         return fb.Scheme(element, block, **fields, rule=rule)
     except ValueError:
         return fb.Scheme(element, block, **fields)
+
+
+def examples(count):
+    """Fewer where there is a GPU, on which each example compiles kernels of its own."""
+    return settings(max_examples=count // 8 if torch.cuda.is_available() else count)

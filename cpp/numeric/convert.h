@@ -64,6 +64,7 @@ FB_INLINE F limit(const Codec& codec, F rounded, F x) {
 
 template <class F>
 FB_INLINE F round_to_format(const Codec& codec, F x, F threshold) {
+  if (minifloat::is_common<F>(codec)) return minifloat::round_common(codec, x);
   return limit(codec, round_to_grid(codec, x, threshold), x);
 }
 
@@ -73,6 +74,7 @@ FB_INLINE IntOf<F> encode_number(const Codec& codec, F x, F threshold) {
   if (codec.kind == Kind::kTable) {
     return Lanes<F>::lookup(codec.table.code_of_rank, table::rank_of(codec, x, threshold));
   }
+  if (minifloat::is_common<F>(codec)) return minifloat::encode_common(codec, x);
   const F value = round_to_format(codec, x, threshold);
   if (codec.kind == Kind::kMinifloat) return minifloat::code_of(codec, value);
   if (codec.kind == Kind::kInteger) return integer::code_of(codec, value);

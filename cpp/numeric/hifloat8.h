@@ -20,11 +20,11 @@ template <class F>
 FB_INLINE F round(const Codec& codec, F x, F threshold) {
   using L = Lanes<F>;
   const F power = clamp(binade(x), power_of_two<F>(kMinExponent), power_of_two<F>(kMaxExponent));
-  // 2^|e| says how many mantissa bits there are.
-  const F distance = L::at_least(power + power, two_over(power));
-  F fraction = distance > splat<F>(16) ? splat<F>(0.25) : splat<F>(0.125);
-  fraction = distance > splat<F>(256) ? splat<F>(0.5) : fraction;
-  fraction = distance > splat<F>(65536) ? splat<F>(1) : fraction;
+  // A step is 1/8 of the binade up to |e| = 3, and doubles each time |e| does.
+  const F anchor = power_of_two<F>(L::kMantissa - 4);
+  const F sixteenths = bit_cast<F>(bits_of(anchor) + (bits_of(power) >> L::kMantissa)) -
+                       (anchor + splat<F>(L::kBias / 16.0));
+  const F fraction = binade(L::at_least(magnitude(sixteenths), splat<F>(0.125)));
   const F step = power * fraction;
   const F steps = x * bit_cast<F>(2 * bits_of(splat<F>(1)) - bits_of(step));
   if (codec.rounding != Rounding::kNearestEven) {

@@ -31,6 +31,10 @@ struct Lanes : Ieee<F> {
   static FB_INLINE F splat(F value) { return value; }
   static FB_INLINE F to_float(Int value) { return static_cast<F>(value); }
   static FB_INLINE Int to_int(F value) { return static_cast<Int>(value); }
+  static FB_INLINE Int shift_in_zeros(Int bits, int count) {
+    if constexpr (sizeof(Int) == 4) return static_cast<uint32_t>(bits) >> count;
+    return static_cast<uint64_t>(bits) >> count;
+  }
   static FB_INLINE F lookup(const F* table, Int index) { return table[index]; }
   static FB_INLINE Int lookup(const int32_t* table, Int index) { return table[index]; }
 

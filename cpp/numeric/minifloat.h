@@ -11,22 +11,67 @@ FB_INLINE bool shares_exponents(const Codec& codec) {
   return codec.min_exponent == 1 - Lanes<F>::kBias;
 }
 
+// Adding a number whose last place is the grid's step makes the hardware round to nearest even.
+template <class F>
+FB_INLINE bool rounds_by_adding(const Codec& codec) {
+  const int spare_bits = Lanes<F>::kMantissa - codec.mantissa;
+  return codec.kind == Kind::kMinifloat && codec.rounding == Rounding::kNearestEven &&
+         codec.has_subnormals && codec.mantissa > 0 && spare_bits > 0 &&
+         codec.max_exponent + spare_bits < Lanes<F>::kBias;
+}
+
+template <class F>
+FB_INLINE F round_by_adding(const Codec& codec, F size, F power) {
+  const F lift = power_of_two<F>(Lanes<F>::kMantissa - codec.mantissa);
+  return Lanes<F>::exact_multiply_add(power, -lift,
+                                      Lanes<F>::exact_multiply_add(power, lift, size));
+}
+
+// The commonest case takes half the instructions: its magnitude can be clamped before it is
+// rounded.
+template <class F>
+FB_INLINE bool is_common(const Codec& codec) {
+  return rounds_by_adding<F>(codec) && codec.overflow == Overflow::kSaturate &&
+         codec.has_negative_zero && codec.bits <= 16;
+}
+
+template <class F>
+FB_INLINE F power_below(const Codec& codec, F size) {
+  return bit_cast<F>(greater(bits_of(binade(size)), bits_of(power_of_two<F>(codec.min_exponent))));
+}
+
+template <class F>
+FB_INLINE F round_common(const Codec& codec, F x) {
+  const F size = Lanes<F>::at_most(magnitude(x), splat<F>(codec.highest));
+  return with_sign_of(round_by_adding(codec, size, power_below(codec, size)), x);
+}
+
+template <class F>
+FB_INLINE IntOf<F> encode_common(const Codec& codec, F x) {
+  using L = Lanes<F>;
+  const int spare_bits = L::kMantissa - codec.mantissa;
+  const F size = L::at_most(magnitude(x), splat<F>(codec.highest));
+  const F power = power_below(codec, size);
+  // The sum's low bits count steps. They start from what cancels the lowest binade's exponent
+  // field.
+  const int32_t all_ones = (1 << (codec.bits - 1)) - 1;
+  const int32_t start = (-(codec.min_exponent + L::kBias) * (1 << codec.mantissa)) & all_ones;
+  const F lift = bit_cast<F>(bits_of(power_of_two<F>(spare_bits)) + start);
+  const IntOf<F> code =
+      bits_of(L::exact_multiply_add(power, lift, size)) + (bits_of(power) >> spare_bits);
+  const IntOf<F> sign = L::shift_in_zeros(bits_of(x), 8 * sizeof(ScalarOf<F>) - codec.bits);
+  return (code & all_ones) | (sign & ~all_ones);
+}
+
 // Onto the grid, with the top binade's step carried on past the largest value.
 template <class F>
 FB_INLINE F round(const Codec& codec, F x, F threshold) {
   using L = Lanes<F>;
   const F smallest_normal = power_of_two<F>(codec.min_exponent);
-  const F power = bit_cast<F>(lesser(greater(bits_of(binade(x)), bits_of(smallest_normal)),
-                                     bits_of(power_of_two<F>(codec.max_exponent))));
-  const bool to_even = codec.rounding == Rounding::kNearestEven;
-  const int spare_bits = L::kMantissa - codec.mantissa;
-  if (to_even && codec.has_subnormals && codec.mantissa > 0 && spare_bits > 0 &&
-      codec.max_exponent + spare_bits < L::kBias) {
-    // Adding a number whose last place is the step makes the hardware do the rounding.
-    const F lift = power_of_two<F>(spare_bits);
-    const F sum = L::exact_multiply_add(power, lift, magnitude(x));
-    return with_sign_of(L::exact_multiply_add(power, -lift, sum), x);
-  }
+  const F power = bit_cast<F>(
+      lesser(bits_of(power_below(codec, x)), bits_of(power_of_two<F>(codec.max_exponent))));
+  if (rounds_by_adding<F>(codec))
+    return with_sign_of(round_by_adding(codec, magnitude(x), power), x);
 
   F half_steps_per_binade = power_of_two<F>(codec.mantissa - 1);
   if (!codec.has_subnormals) {
@@ -34,7 +79,7 @@ FB_INLINE F round(const Codec& codec, F x, F threshold) {
   }
   const F steps = x * two_over(power) * half_steps_per_binade;
   F whole;
-  if (to_even && codec.mantissa == 0) {
+  if (codec.rounding == Rounding::kNearestEven && codec.mantissa == 0) {
     const IntOf<F> binades_up = (bits_of(power) - bits_of(smallest_normal)) >> L::kMantissa;
     whole = round_to_even_exponent(steps, L::to_float((binades_up + (codec.has_zero ? 0 : 1)) & 1));
   } else {

@@ -11,8 +11,7 @@ namespace fewbits::numeric {
 template <class F>
 FB_INLINE F stochastic_threshold(IntOf<F> random_bits) {
   const F anchor = power_of_two<F>(Lanes<F>::kMantissa - 16);
-  const F complement = bit_cast<F>(bits_of(anchor) | (random_bits ^ 0xffff)) - anchor;
-  return complement + power_of_two<F>(-17);
+  return bit_cast<F>(bits_of(anchor) | (random_bits ^ 0xffff)) - (anchor - power_of_two<F>(-17));
 }
 
 // `steps` is x over the grid's step there. It may have underflowed to zero where x has not, so the

@@ -2,6 +2,7 @@
 
 from . import _descriptors, gemm, test
 from ._descriptors import *  # noqa: F403
+from ._files import load, save
 from ._formats import Fixed, Float, HiFloat8, Int, Table
 from ._from_codes import from_codes
 from ._grammar import scheme
@@ -28,9 +29,11 @@ __all__ = [
     "from_codes",
     "gemm",
     "linear",
+    "load",
     "matmul",
     "min_max",
     "quantize",
+    "save",
     "scheme",
     "test",
 ]

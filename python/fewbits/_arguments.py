@@ -1,10 +1,12 @@
 """Checks on arguments that many functions share."""
 
+import math
 import operator
 from collections.abc import Collection
 
 import torch
 
+MAX_RANK = 64
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
@@ -15,6 +17,14 @@ def integer(value: object, name: str, lowest: int, highest: int) -> int:
     if not lowest <= number <= highest:
         raise ValueError(f"{name} is {number}, but must be from {lowest} to {highest}")
     return number
+
+
+def is_list_of_sizes(value: object) -> bool:
+    """Whether something read from a file could be a shape."""
+    if not isinstance(value, list | tuple) or len(value) > MAX_RANK:
+        return False
+    are_sizes = all(type(size) is int and size >= 0 for size in value)
+    return are_sizes and math.prod(max(size, 1) for size in value) < 2**56
 
 
 def flag(value: object, name: str) -> bool:

@@ -2,14 +2,23 @@
 which costs more than a small kernel takes to run."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 library = torch.library.Library("fewbits", "DEF")
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-is_compiling = torch.compiler.is_compiling
+# True only in code that Dynamo is reading, and not in the operators that it then calls.
+is_compiling = torch.compiler.is_dynamo_compiling
+
+
+def constant_when_traced(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without the second that its imports take."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def is_intercepted() -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterable
 from itertools import islice
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,6 +18,7 @@ MAX_FRACTION = 800
 class Format:
     """What every format has. `min` and `max` are its finite ends."""
 
+    __match_args__: ClassVar[tuple[str, ...]]
     bits: int
     min: float
     max: float

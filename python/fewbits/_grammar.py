@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import operator
 import re
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from ._descriptors import dtype
+from ._dispatch import constant_when_traced
 from ._formats import (
     BF16,
     E4M3,
@@ -105,15 +107,28 @@ def _scheme_of(name: str | Format | torch.dtype | dtype) -> Scheme:
 
 def traced_text(name: object) -> str:
     """Text that names the same scheme, by steps that torch.compile can follow."""
-    return name if isinstance(name, str) else _constant_text(name)
+    if isinstance(name, str):
+        return name
+    if isinstance(name, Scheme):
+        return name._text
+    if not isinstance(name, Format):
+        return _constant_text(name)
+    # An integer that differed between calls is symbolic by now, and index() pins it again.
+    fields = [getattr(name, field) for field in name.__match_args__]
+    return _constant_text(type(name), *[_pinned(field) for field in fields])
 
 
-def _constant_text(name: object) -> str:
+def _pinned(field: Any) -> Any:
+    if isinstance(field, tuple):
+        return tuple(_pinned(entry) for entry in field)
+    return operator.index(field) if type(field) is int else field
+
+
+@constant_when_traced
+def _constant_text(name: Any, *fields: Any) -> str:
+    if isinstance(name, type) and issubclass(name, Format):
+        name = name(**dict(zip(name.__match_args__, fields, strict=True)))
     return str(scheme(name))
-
-
-# What torch.compiler.assume_constant_result does, without its second of imports.
-_constant_text._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def element_format(name: object) -> Format:

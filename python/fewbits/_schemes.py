@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._arguments import choice, integer
+from ._dispatch import constant_when_traced, is_compiling
 from ._formats import BF16, E4M3, E8M0, F16, F32, Float, Format, Int, scale_target
 
 Block = None | str | int | tuple[int, int]
@@ -40,6 +41,8 @@ class Scheme:
     zero_point: bool | str
     global_scale: bool
     rule: str | None
+    if TYPE_CHECKING:
+        _text: str = dataclasses.field(init=False)
 
     def __init__(
         self,
@@ -52,8 +55,14 @@ class Scheme:
         global_scale: object = False,
         rule: str | None = None,
     ) -> None:
-        from ._grammar import element_format, scheme_text
+        from ._grammar import element_format, scheme_text, traced_text
 
+        if is_compiling():
+            names = traced_text(element).split(":")[0], traced_text(scale_format)
+            twin = _constant_scheme(*names, block, along, zero_point, global_scale, rule)
+            for name in (*self.__match_args__, "_text"):
+                object.__setattr__(self, name, getattr(twin, name))
+            return
         fields = vars(self)
         fields["element"] = element_format(element)
         fields["block"] = _checked_block(block)
@@ -117,7 +126,7 @@ class Scheme:
         return int(str(self.block).removeprefix("axis")) if is_per_channel else None
 
     def __str__(self) -> str:
-        return str(vars(self)["_text"])
+        return self._text
 
     def __repr__(self) -> str:
         return f"fewbits.scheme({str(self)!r})"
@@ -132,6 +141,12 @@ class Scheme:
         from ._grammar import scheme
 
         return scheme, (str(self),)
+
+
+@constant_when_traced
+def _constant_scheme(element: str, scale_format: str, block: Block, *options: Any) -> Scheme:
+    named = dict(zip(("along", "zero_point", "global_scale", "rule"), options, strict=True))
+    return Scheme(element, block, scale_format=scale_format, **named)
 
 
 @functools.lru_cache(maxsize=1024)

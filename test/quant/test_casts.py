@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import fewbits as fb
@@ -141,7 +141,7 @@ def test_e8m0(backend):
 
 
 @given(strategies.floats(ordinary=True), st.data())
-@settings(max_examples=120)
+@strategies.examples(120)
 def test_any_float_agrees_with_gfloat(device, element, data):
     # gfloat overstates the largest value of a format that has only subnormals.
     assume(element.max >= 2.0 ** (1 - element.bias))
@@ -163,7 +163,7 @@ def test_any_float_agrees_with_gfloat(device, element, data):
 
 
 @given(strategies.floats(), st.sampled_from(ROUNDINGS[1:-1]))
-@settings(max_examples=60)
+@strategies.examples(60)
 def test_any_small_float_rounds_among_its_own_values(device, element, rounding):
     """gfloat has no format that flushes subnormals, and does not clamp an unsigned one at zero."""
     element = (
@@ -178,7 +178,7 @@ def test_any_small_float_rounds_among_its_own_values(device, element, rounding):
 
 
 @given(strategies.ints() | strategies.fixed() | strategies.tables(), st.sampled_from(ROUNDINGS))
-@settings(max_examples=150)
+@strategies.examples(150)
 def test_any_integer_or_table(device, element, rounding):
     x = torch.from_numpy(
         np.r_[ties_and_neighbours(element, np.float32)[-6000:], random_floats(500)]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import fewbits as fb
@@ -53,7 +53,7 @@ def test_vectors(case, backend):
 
 
 @given(st.data())
-@settings(max_examples=150)
+@strategies.examples(150)
 def test_any_scheme_shape_and_stride(backend, data):
     sizes = st.sampled_from([1, 2, 3, 5, 8, 16, 24, 33, 64])
     shape = data.draw(st.lists(sizes, min_size=1, max_size=4).filter(lambda s: np.prod(s) < 50_000))

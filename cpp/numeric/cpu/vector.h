@@ -47,6 +47,10 @@ struct Lanes<Floats> : Ieee<float> {
   static FB_INLINE Floats splat(float value) { return value - Floats{}; }
   static FB_INLINE Floats to_float(Ints value) { return __builtin_convertvector(value, Floats); }
   static FB_INLINE Ints to_int(Floats value) { return __builtin_convertvector(value, Ints); }
+  static FB_INLINE Ints shift_in_zeros(Ints bits, int count) {
+    using Unsigned = uint32_t __attribute__((vector_size(sizeof(Ints))));
+    return Ints(Unsigned(bits) >> count);
+  }
   static FB_INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & kMagnitudeMask); }
 
   static FB_INLINE Floats lookup(const float* table, Ints index) {

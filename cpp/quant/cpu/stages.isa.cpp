@@ -11,12 +11,13 @@ namespace {
 // common loops have no branches left in them. The rest take one loop that tests everything.
 template <class Loop>
 FB_INLINE void with_constant_kind(Codec codec, Loop loop) {
-  const bool is_ordinary_float = codec.is_signed && codec.has_subnormals && codec.has_zero &&
-                                 codec.mantissa > 0 && codec.mantissa < 11 &&
-                                 codec.min_exponent > -126 && codec.max_exponent < 100;
+  const bool is_ordinary_float = codec.has_negative_zero && codec.bits <= 16 &&
+                                 codec.has_subnormals && codec.has_zero && codec.mantissa > 0 &&
+                                 codec.mantissa < 11 && codec.min_exponent > -126 &&
+                                 codec.max_exponent < 100;
   if (codec.kind == Kind::kMinifloat && is_ordinary_float) {
     codec.kind = Kind::kMinifloat;
-    codec.is_signed = codec.has_subnormals = codec.has_zero = true;
+    codec.is_signed = codec.has_negative_zero = codec.has_subnormals = codec.has_zero = true;
     loop(codec);
   } else if (codec.kind == Kind::kInteger && codec.bits <= 16) {
     codec.kind = Kind::kInteger;
@@ -66,9 +67,9 @@ void round_elements(const Codec& element, const Factors& shared, const float* x,
         t = add_zero_point(codec, factors.zero_point, divide(t, affine.scale), affine.zero,
                            threshold);
       }
-      const Floats rounded = round_to_grid(codec, t, threshold);
-      if (clamped) store(clamped + i, is_out_of_range(codec, rounded) & 1);
-      const Floats value = limit(codec, rounded, t);
+      if (clamped)
+        store(clamped + i, is_out_of_range(codec, round_to_grid(codec, t, threshold)) & 1);
+      const Floats value = round_to_format(codec, t, threshold);
       store(y + i, factors.scales ? apply_scale(factors.zero_point, value, affine) : value);
     }
   });

@@ -18,10 +18,17 @@ struct Place {
   bool is_vector;
 };
 
+// Not volatile, so that a thread loads it and expands the key once for all its spans.
+FB_INLINE uint64_t load_seed(const uint64_t* stored) {
+  uint64_t seed;
+  asm("ld.global.nc.u64 %0, [%1];" : "=l"(seed) : "l"(stored));
+  return seed;
+}
+
 template <class Config, class Work, int kLength>
 FB_INLINE void draw_thresholds(const Operands& operands, uint64_t element,
                                Work (&thresholds)[kLength]) {
-  const uint64_t seed = operands.stored_seed ? *operands.stored_seed : operands.seed;
+  const uint64_t seed = Config::kLoadsSeed ? load_seed(operands.stored_seed) : operands.seed;
   const uint64_t position = operands.offset + element;
   FB_UNROLL
   for (int group = 0; group < kLength / 8; ++group) {
@@ -126,9 +133,9 @@ FB_INLINE void convert_span(const Operands& operands, Place place, const Input& 
     for (int i = 0; i < kLength; ++i) {
       const Work shifted =
           add_zero_point<Work>(element, scaling.zero_point, t[i], affine[i].zero, thresholds[i]);
-      const Work rounded = round_to_grid(element, shifted, thresholds[i]);
-      clamped.insert(i, 8, is_out_of_range(element, rounded));
-      t[i] = limit(element, rounded, shifted);
+      clamped.insert(i, 8,
+                     is_out_of_range(element, round_to_grid(element, shifted, thresholds[i])));
+      t[i] = round_to_format(element, shifted, thresholds[i]);
     }
     write_values<Config>(operands, place, t, affine);
     if (!Config::kHasMask) return;

@@ -166,6 +166,7 @@ Source converting_source(Operation operation, const Recipe& recipe, const Argume
       .set("kOperation", "Operation", operation)
       .set("kOutput", "FloatType", operands.output_type)
       .set("kBits", element.bits)
+      .set("kLoadsSeed", operands.stored_seed != nullptr)
       .set("kHasMask", operands.mask != nullptr)
       .set("kIsDerived", recipe.scaling.is_scaled && !operands.given_scale.is_present)
       .set("kIgnoresTinyQuotients", ignores_tiny_quotients(element))

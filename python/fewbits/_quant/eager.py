@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from .._schemes import changed
-from . import native
+from . import native, portable
 from .given import for_kernels, is_float
 from .packing import Buffers, Packing, memory_order, packing_of
 from .recipe import Given, Recipe, recipe_of
@@ -14,7 +14,7 @@ from .recipe import Given, Recipe, recipe_of
 def backend_for(tensor: torch.Tensor, is_portable: bool = False) -> Any:
     if not is_portable and (tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)):
         return native
-    raise NotImplementedError(f"fewbits has no kernels for {tensor.device}")
+    return portable
 
 
 def packing_for(x: torch.Tensor, recipe: Recipe, given: Given) -> Packing:
@@ -101,7 +101,10 @@ def dequantize(
 
 def min_max(x: torch.Tensor) -> torch.Tensor:
     """Both ends, in one tensor."""
-    return backend_for(x).min_max(x.resolve_neg().permute(memory_order(x)).contiguous())
+    # The kernels compare 32-bit keys.
+    return backend_for(x, x.dtype == torch.float64).min_max(
+        x.resolve_neg().permute(memory_order(x)).contiguous()
+    )
 
 
 def _is_dense(x: torch.Tensor, packing: Packing) -> bool:

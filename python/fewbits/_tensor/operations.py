@@ -80,8 +80,14 @@ def _copy(
     non_blocking: bool = False,
     memory_format: torch.memory_format | None = None,
     **_: object,
-) -> QuantizedTensor:
+) -> torch.Tensor:
     dtype = dtype or q.dtype
+    if (
+        q.scheme.block is None
+        and q.scheme.element.bits == 8
+        and holds_codes(dtype, q.scheme.element)
+    ):
+        return _view_codes(q, dtype).to(device, non_blocking=non_blocking, copy=True)
     if dtype not in FLOAT_DTYPES:
         raise TypeError(
             f"{q!r} cannot become {dtype}: call .view(dtype) or .codes() for its codes, or "
@@ -160,9 +166,17 @@ def _share_memory(q: QuantizedTensor) -> QuantizedTensor:
     return q
 
 
-@_handles(OPERATORS, aten.equal.default)
-def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return torch.equal(*(values_of(x) if isinstance(x, QuantizedTensor) else x for x in (a, b)))
+def _comparing(compare: Any) -> Callable[..., Any]:
+    def compare_values(*arguments: Any, **options: Any) -> Any:
+        values = (values_of(x) if isinstance(x, QuantizedTensor) else x for x in arguments)
+        return compare(*values, **options)
+
+    return compare_values
+
+
+# Comparisons are of values, which is what torch.testing needs.
+FUNCTIONS.update({compare: _comparing(compare) for compare in (torch.isclose, torch.allclose)})
+OPERATORS.update({compare: _comparing(compare) for compare in (aten.equal.default, aten.eq.Tensor)})
 
 
 @_handles(FUNCTIONS, torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)

@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from .._arguments import float_dtype
+from .._arguments import float_dtype, is_list_of_sizes
 from .._grammar import scheme as parse
 from .._quant.packing import Buffers, packing_of
 from .tensor import QuantizedTensor
 
 PICKLE_VERSION = 1
-MAX_RANK = 64
 
 
 def checked_tensor(
@@ -21,9 +20,8 @@ def checked_tensor(
     if not isinstance(scheme, str):
         raise ValueError(f"its scheme is {scheme!r}, not a string")
     for name, sizes in (("shape", shape), ("order", order)):
-        is_list = isinstance(sizes, list | tuple) and len(sizes) <= MAX_RANK
-        if not is_list or any(type(size) is not int or not 0 <= size < 2**62 for size in sizes):
-            raise ValueError(f"its {name} is {sizes!r:.80}, not a list of up to {MAX_RANK} sizes")
+        if not is_list_of_sizes(sizes):
+            raise ValueError(f"its {name} is {sizes!r:.80}, which is impossible")
     if sorted(order) != list(range(len(shape))):
         raise ValueError(f"its order {list(order)} does not name each axis of {list(shape)} once")
     buffers = Buffers(*buffers)

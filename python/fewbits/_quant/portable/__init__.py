@@ -1,0 +1,158 @@
+"""Every scheme in plain torch operations, with the native bits: the back end of any device that has
+no kernels. Its functions are those of ..native."""
+
+import torch
+import torch.nn.functional as F
+
+from ..._formats import Format
+from ..codecs import codec_of
+from ..packing import Buffers, Packing, ceil_div, inverse, permuted
+from ..recipe import Given, Recipe
+from . import bits, elements, scales
+
+Tensor = torch.Tensor
+
+
+def fake_quantize(
+    recipe: Recipe, packing: Packing, x: Tensor, out: Tensor, mask: Tensor | None, given: Given
+) -> None:
+    x = _flat(x, packing)
+    scale = zero = None
+    if recipe.scheme.block is not None:
+        scale, zero = _per_element(packing, *_choose(recipe, packing, x, given))
+    elif out.dtype == torch.float64:
+        x = x.double() if recipe.element.needs_double else x
+    threshold = _thresholds(recipe, x, given)
+    y, clamped = scales.simulate(
+        recipe.element, recipe.scheme.zero_point, x, scale, zero, threshold
+    )
+    _write(out, y, packing)
+    if mask is not None:
+        _write(mask, clamped, packing)
+
+
+def quantize(recipe: Recipe, packing: Packing, x: Tensor, out: Buffers, given: Given) -> None:
+    codec, t = recipe.element, _flat(x, packing)
+    threshold = _thresholds(recipe, t, given)
+    if out.scales is None:
+        codes = elements.encode(codec, t, threshold)
+    else:
+        chosen = _choose(recipe, packing, t, given)
+        _store(recipe, packing, out, *chosen)
+        scale, zero = _per_element(packing, *chosen)
+        t = scales.divide(t, scale)
+        t = t if zero is None else torch.where(t.isnan(), 0, t)
+        t = scales.quotient(codec, recipe.scheme.zero_point, t, zero, threshold)
+        codes = torch.where(scale.isnan(), 0, elements.encode(codec, t, threshold))
+    out.codes.copy_(bits.pack(codes.view(-1, packing.row_length), codec.bits).view(out.codes.shape))
+
+
+def dequantize(recipe: Recipe, packing: Packing, buffers: Buffers, out: Tensor) -> None:
+    codec = recipe.element
+    codes = bits.unpack(buffers.codes, packing.row_length, codec.bits).flatten()
+    values = elements.decode(codec, codes, torch.promote_types(out.dtype, torch.float32))
+    if buffers.scales is not None:
+        values = scales.rescaled(values, *_per_element(packing, *_load(recipe, packing, buffers)))
+    _write(out, values, packing)
+
+
+def min_max(x: Tensor) -> Tensor:
+    low, high = x.amin(), x.amax()
+    is_zero, is_negative = x == 0, x.signbit()
+    low = torch.where(low == 0, torch.where((is_zero & is_negative).any(), -0.0, 0.0), low)
+    high = torch.where(high == 0, torch.where((is_zero & ~is_negative).any(), 0.0, -0.0), high)
+    return torch.stack([low, high]).to(x.dtype)
+
+
+def _flat(x: Tensor, packing: Packing) -> Tensor:
+    return (
+        x.detach().permute(packing.order).flatten().to(torch.promote_types(x.dtype, torch.float32))
+    )
+
+
+def _write(out: Tensor, flat: Tensor, packing: Packing) -> None:
+    out.detach().copy_(
+        flat.view(permuted(packing.shape, packing.order)).permute(inverse(packing.order))
+    )
+
+
+def _thresholds(recipe: Recipe, x: Tensor, given: Given) -> Tensor | None:
+    if recipe.rounding != "stochastic":
+        return None
+    return bits.thresholds(given.seed, given.offset, x.numel(), x.device)
+
+
+def _as_blocks(flat: Tensor, packing: Packing) -> Tensor:
+    """[blocks, elements of a block], with short blocks padded with zeros."""
+    axes = packing.merged_axes
+    padding = [side for size, extent in reversed(axes) for side in (0, -size % extent)]
+    padded = F.pad(flat.view([size for size, _ in axes]), padding) if axes else flat
+    split = padded.view([n for size, extent in axes for n in (ceil_div(size, extent), extent)])
+    outer_first = [*range(0, split.dim(), 2), *range(1, split.dim(), 2)]
+    return split.permute(outer_first).reshape(packing.blocks, -1)
+
+
+def _choose(
+    recipe: Recipe, packing: Packing, x: Tensor, given: Given
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    blocks = _as_blocks(x.float(), packing)
+    exists = _as_blocks(torch.ones_like(x, dtype=torch.bool), packing)
+    return scales.choose(recipe, blocks, exists, given, packing.float_zero_points)
+
+
+def _per_element(
+    packing: Packing, scale: Tensor, zero: Tensor | None, global_scale: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    def spread(values: Tensor) -> Tensor:
+        values = values.reshape([ceil_div(size, extent) for size, extent in packing.merged_axes])
+        for axis, (size, extent) in enumerate(packing.merged_axes):
+            values = values.index_select(axis, torch.arange(size, device=values.device) // extent)
+        return values.flatten()
+
+    return spread(global_scale * scale), None if zero is None else spread(zero)
+
+
+def _store(
+    recipe: Recipe,
+    packing: Packing,
+    out: Buffers,
+    scale: Tensor,
+    zero: Tensor | None,
+    global_scale: Tensor,
+) -> None:
+    def write(buffer: Tensor, values: Tensor, element: Format) -> None:
+        codec = codec_of(element)
+        stream = bits.pack(elements.encode(codec, values.flatten(), None), codec.bits)
+        buffer.copy_(F.pad(stream, (0, len(buffer) - len(stream))))
+
+    assert out.scales is not None
+    write(out.scales, scale, recipe.scheme.scale_format)
+    if recipe.scheme.global_scale:
+        pattern = global_scale.reshape(1).view(torch.int32)
+        out.scales[-4:] = torch.where(global_scale.isnan(), 0x7FFFFFFF, pattern).view(torch.uint8)
+    if out.zero_points is not None and zero is not None:
+        if packing.float_zero_points:
+            out.zero_points.copy_(zero.flatten())
+        else:
+            write(out.zero_points, zero, recipe.scheme.element)
+
+
+def _load(
+    recipe: Recipe, packing: Packing, buffers: Buffers
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    def read(buffer: Tensor, element: Format) -> Tensor:
+        codec = codec_of(element)
+        return elements.decode(
+            codec, bits.unpack(buffer, packing.blocks, codec.bits), torch.float32
+        )
+
+    assert buffers.scales is not None
+    scale, zero = read(buffers.scales, recipe.scheme.scale_format), buffers.zero_points
+    if zero is not None and not packing.float_zero_points:
+        zero = read(zero, recipe.scheme.element)
+    has_global = recipe.scheme.global_scale
+    return (
+        scale,
+        zero,
+        buffers.scales[-4:].view(torch.float32) if has_global else scale.new_ones(()),
+    )

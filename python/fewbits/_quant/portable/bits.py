@@ -1,0 +1,61 @@
+"""Bit streams and random bits, in int64 operations."""
+
+import torch
+import torch.nn.functional as F
+
+_WORD = 0xFFFFFFFF
+
+
+def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """Each row of int64 codes as a little-endian stream of bytes."""
+    length = codes.shape[-1]
+    groups = F.pad(codes, (0, -length % 8)).unflatten(-1, (-1, 8))
+    # Eight codes fill `bits` bytes.
+    stream = groups.new_zeros((*groups.shape[:-1], bits))
+    for place, byte, shift in _overlaps(bits):
+        stream[..., byte] |= _shifted(groups[..., place], shift) & 0xFF
+    return stream.flatten(-2)[..., : (length * bits + 7) // 8].to(torch.uint8)
+
+
+def unpack(stream: torch.Tensor, length: int, bits: int) -> torch.Tensor:
+    groups = F.pad(stream.long(), (0, -stream.shape[-1] % bits)).unflatten(-1, (-1, bits))
+    codes = groups.new_zeros((*groups.shape[:-1], 8))
+    for place, byte, shift in _overlaps(bits):
+        codes[..., place] |= _shifted(groups[..., byte], -shift)
+    return codes.flatten(-2)[..., :length] & ((1 << bits) - 1)
+
+
+def _overlaps(bits: int) -> list[tuple[int, int, int]]:
+    """Each code of eight with each byte that it reaches, and where it starts from that byte."""
+    return [
+        (place, byte, place * bits - 8 * byte)
+        for place in range(8)
+        for byte in range(place * bits // 8, ((place + 1) * bits + 7) // 8)
+    ]
+
+
+def _shifted(x: torch.Tensor, left: int) -> torch.Tensor:
+    return x << left if left >= 0 else x >> -left
+
+
+def thresholds(
+    seed: int | torch.Tensor, offset: int, count: int, device: torch.device
+) -> torch.Tensor:
+    """1 - (r + 1/2) / 65536 for each element's 16 bits r of Philox4x32-10."""
+    key = seed.reshape(()) if isinstance(seed, torch.Tensor) else seed
+    key_low, key_high = key & _WORD, (key >> 32) & _WORD
+    counter = torch.arange((offset % 8 + count + 7) // 8, device=device) + offset // 8
+    a, b, c, d = counter & _WORD, counter >> 32, 0 * counter, 0 * counter
+    for _ in range(10):
+        (a_high, a_low), (c_high, c_low) = _multiply(a, 0xD2511F53), _multiply(c, 0xCD9E8D57)
+        a, b, c, d = c_high ^ b ^ key_low, c_low, a_high ^ d ^ key_high, a_low
+        key_low, key_high = (key_low + 0x9E3779B9) & _WORD, (key_high + 0xBB67AE85) & _WORD
+    halves = torch.stack([half for word in (a, b, c, d) for half in (word & 0xFFFF, word >> 16)], 1)
+    return (65535.5 - halves.flatten()[offset % 8 :][:count].float()) * 2.0**-16
+
+
+def _multiply(word: torch.Tensor, factor: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The high and low words of the product, by halves so that int64 never overflows."""
+    low = word * (factor & 0xFFFF)
+    high = word * (factor >> 16) + (low >> 16)
+    return high >> 16, ((high & 0xFFFF) << 16) | (low & 0xFFFF)

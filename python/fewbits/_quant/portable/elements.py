@@ -1,0 +1,227 @@
+"""The element formats in plain torch operations: no float64 unless the input is, and no float8.
+
+It is written apart from cpp/numeric on purpose, by other means, so that each checks the other.
+Every product here is by a power of two, and so exact.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from ..codecs import NO_CODE, Codec
+
+_BITS = {torch.float32: (torch.int32, 23, 127), torch.float64: (torch.int64, 52, 1023)}
+_HIF8_MIN_EXPONENT, _HIF8_MAX_EXPONENT = -22, 15
+
+
+def times_power_of_two(x: torch.Tensor, exponent: torch.Tensor | int) -> torch.Tensor:
+    """In up to three steps, each by a normal number: torch.ldexp overflows on the way."""
+    integers, mantissa, bias = _BITS[x.dtype]
+    if isinstance(exponent, int):
+        if abs(exponent) < bias:
+            return x * 2.0**exponent
+        exponent = torch.full((), exponent, device=x.device)
+    exponent = exponent.to(integers)
+    for _ in range(3):
+        step = exponent.clamp(1 - bias, bias)
+        x, exponent = x * ((step + bias) << mantissa).view(x.dtype), exponent - step
+    return x
+
+
+def exponent_of(x: torch.Tensor) -> torch.Tensor:
+    """floor(log2 |x|), and less than any subnormal's for zero."""
+    integers, mantissa, bias = _BITS[x.dtype]
+    is_tiny = x.abs() < 2.0 ** (1 - bias)
+    lifted = torch.where(is_tiny, x.abs() * 2.0**64, x.abs())
+    return ((lifted.view(integers) >> mantissa) & (2 * bias + 1)) - bias - 64 * is_tiny
+
+
+def is_negative(x: torch.Tensor) -> torch.Tensor:
+    """By the sign bit, so -0 is."""
+    return x.view(_BITS[x.dtype][0]) < 0
+
+
+def round_to_grid(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None) -> torch.Tensor:
+    """With the grid carried on past the format's ends."""
+    if codec.kind == "table":
+        value = _table(codec.value_of_rank, x)[_rank_of(codec, x, threshold)]
+        return torch.where((x >= codec.least_input) & (x <= codec.most_input), value, x)
+    steps, exponent = _whole_steps(codec, x, threshold)
+    size = torch.where(steps < math.inf, times_power_of_two(steps, exponent), x.abs())
+    rounded = torch.where(is_negative(x), -size, size)
+    return rounded if codec.has_negative_zero else rounded + 0.0
+
+
+def _whole_steps(
+    codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | int]:
+    """The rounded magnitude as a count of steps, and the exponent of a step."""
+    exponent: torch.Tensor | int = -codec.fraction
+    lower_is_even = None
+    if codec.kind != "integer":
+        binade, mantissa = _binade_and_mantissa(codec, x)
+        exponent = binade - mantissa
+        if codec.kind == "hifloat8" or codec.mantissa == 0:
+            # The code of a power of two counts binades.
+            lowest = _HIF8_MIN_EXPONENT if codec.kind == "hifloat8" else codec.min_exponent
+            lower_is_even = (mantissa == 0) & ((binade - lowest + codec.has_zero) % 2 == 0)
+    steps = times_power_of_two(x.abs(), -exponent)
+    whole = steps.floor()
+    away = _moves_away(codec.rounding, x, steps - whole, whole, lower_is_even, threshold)
+    return whole + away, exponent
+
+
+def is_out_of_range(codec: Codec, rounded: torch.Tensor) -> torch.Tensor:
+    lowest, highest = _ends(codec, rounded)
+    # An end that the dtype cannot hold was rounded outward, so reaching it is passing it.
+    below = rounded <= lowest if lowest < codec.lowest else rounded < lowest
+    above = rounded >= highest if highest > codec.highest else rounded > highest
+    return below | above
+
+
+def limit(codec: Codec, rounded: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    if codec.overflow == "unbounded":
+        return rounded
+    lowest, highest = _ends(codec, rounded)
+    value = torch.where(rounded < lowest, lowest, torch.where(rounded > highest, highest, rounded))
+    if codec.overflow == "saturate":
+        return value
+    special = torch.full_like(x, math.nan)
+    if codec.overflow == "infinity":
+        special = torch.where((x > 0) | codec.is_signed, x.sign() * math.inf, special)
+    inward = {"toward_zero": x == x, "up": x < 0, "down": x > 0}.get(codec.rounding)
+    if inward is not None:
+        special = torch.where(inward & x.isfinite(), value, special)
+    if not codec.has_zero:
+        special = torch.where(x <= 0, math.nan, torch.where(x < value, value, special))
+    if not codec.is_signed and codec.nan_code == NO_CODE:
+        special = torch.where(x < 0, value, special)
+    return torch.where(is_out_of_range(codec, rounded), special, value)
+
+
+def encode(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None) -> torch.Tensor:
+    """Codes as int64, in their low bits."""
+    if codec.nan_code == NO_CODE:
+        x = torch.where(x.isnan(), 0, x)
+    if codec.kind == "integer":
+        # Clamped as integers: float32 cannot hold the ends of the widest ones.
+        steps = (_whole_steps(codec, x, threshold)[0].clamp(max=2.0**32) * x.sign()).long()
+        ends = (round(math.ldexp(end, codec.fraction)) for end in (codec.lowest, codec.highest))
+        return steps.clamp(*ends) & ((1 << codec.bits) - 1)
+    value = limit(codec, round_to_grid(codec, x, threshold), x)
+    if codec.kind == "table":
+        code = torch.tensor(codec.code_of_rank, device=x.device)[_rank_of(codec, x, threshold)]
+    else:
+        code = _float_code(codec, torch.where(value.isfinite(), value, codec.highest))
+    code = torch.where(value == math.inf, codec.infinity_code, code)
+    code = torch.where(value == -math.inf, codec.negative_infinity_code % 2**32, code)
+    return torch.where(value.isnan(), codec.nan_code, code)
+
+
+def decode(codec: Codec, code: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    like = torch.empty(0, dtype=dtype, device=code.device)
+    if codec.kind == "integer":
+        sign_bit = codec.is_signed << (codec.bits - 1)
+        return times_power_of_two(((code ^ sign_bit) - sign_bit).to(dtype), -codec.fraction)
+    if codec.kind != "minifloat":
+        return _table(codec.value_of_code if codec.kind == "table" else _HIF8_VALUES, like)[code]
+    body = code & ((1 << (codec.bits - codec.is_signed)) - 1)
+    field, mantissa = body >> codec.mantissa, body & ((1 << codec.mantissa) - 1)
+    is_normal = (field > 0) | (not codec.has_zero)
+    steps = torch.where(
+        is_normal, mantissa + (1 << codec.mantissa), mantissa * codec.has_subnormals
+    )
+    binade = codec.min_exponent + (field - int(codec.has_zero)).clamp(min=0)
+    size = times_power_of_two(steps.to(dtype), binade - codec.mantissa)
+    size = torch.where(size > codec.highest, math.nan, size)
+    size = torch.where(body == codec.infinity_code, math.inf, size)
+    return torch.where(code == codec.nan_code, math.nan, torch.where(code != body, -size, size))
+
+
+def _ends(codec: Codec, like: torch.Tensor) -> tuple[float, float]:
+    if like.dtype == torch.float64:
+        return codec.lowest, codec.highest
+    with np.errstate(over="ignore"):
+        return float(np.float32(codec.lowest)), float(np.float32(codec.highest))
+
+
+def _binade_and_mantissa(codec: Codec, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    exponent = exponent_of(x)
+    if codec.kind == "hifloat8":
+        binade = exponent.clamp(_HIF8_MIN_EXPONENT, _HIF8_MAX_EXPONENT)
+        return binade, sum((binade.abs() <= edge).long() for edge in (3, 7, 15))  # type: ignore[return-value]
+    has_steps = (exponent >= codec.min_exponent) | codec.has_subnormals
+    return exponent.clamp(codec.min_exponent, codec.max_exponent), has_steps * codec.mantissa
+
+
+def _moves_away(
+    rounding: str,
+    x: torch.Tensor,
+    rest: torch.Tensor,
+    whole: torch.Tensor,
+    lower_is_even: torch.Tensor | None,
+    threshold: torch.Tensor | None,
+) -> torch.Tensor:
+    if rounding == "stochastic":
+        assert threshold is not None
+        return rest >= threshold
+    if rounding in ("up", "down"):
+        # `rest` may have underflowed.
+        return ((rest > 0) | (whole == 0)) & (x > 0 if rounding == "up" else x < 0)
+    if rounding == "toward_zero":
+        return torch.zeros_like(x, dtype=torch.bool)
+    on_tie = x > 0 if rounding == "nearest_up" else x == x
+    if rounding == "nearest_even":
+        on_tie = whole % 2 == 1 if lower_is_even is None else (whole % 2 == 1) ^ lower_is_even
+    return (rest > 0.5) | ((rest == 0.5) & on_tie)
+
+
+def _float_code(codec: Codec, value: torch.Tensor) -> torch.Tensor:
+    binade, mantissa = _binade_and_mantissa(codec, value)
+    steps = times_power_of_two(value.abs(), mantissa - binade).long()
+    if codec.kind == "hifloat8":
+        first_codes = torch.tensor(_HIF8_FIRST_CODES, device=value.device)
+        code = first_codes[binade - _HIF8_MIN_EXPONENT] + steps - (1 << mantissa)
+    else:
+        code = ((binade - codec.min_exponent - int(not codec.has_zero)) << codec.mantissa) + steps
+    return code | ((is_negative(value) & codec.is_signed).long() << (codec.bits - 1))
+
+
+def _table(values: tuple[float, ...], like: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(values, dtype=like.dtype, device=like.device)
+
+
+def _rank_of(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None) -> torch.Tensor:
+    is_double = x.dtype == torch.float64
+    borders = _table(codec.double_thresholds if is_double else codec.float_thresholds, x)
+    rank = torch.zeros_like(x, dtype=torch.int64)
+    for bit in reversed(range(codec.bits)):
+        rank = torch.where(x >= borders[rank + (1 << bit)], rank + (1 << bit), rank)
+    if threshold is None:
+        return rank
+    values, following = _table(codec.value_of_rank, x), (rank + 1).clamp(max=len(borders) - 1)
+    unit = torch.where((values[following] - values[rank]).isinf(), 0.5, 1.0).to(x.dtype)
+    below, above, x = values[rank] * unit, values[following] * unit, x * unit
+    outward = torch.where(x < 0, above - x, x - below) / (above - below) >= threshold
+    return torch.where(outward != (x < 0), following, rank)
+
+
+def _hif8_value(code: int) -> float:
+    """From the top bit: sign, a prefix that gives the exponent's width, exponent, mantissa."""
+    sign, text = -1 if code & 0x80 else 1, f"{code & 0x7F:07b}"
+    if text.startswith("0000"):
+        return sign * 2.0 ** (int(text, 2) - 23) if code & 0x7F else math.nan if code else 0.0
+    prefixes = ("0001", "001", "01", "10", "11")
+    width, prefix = next(pair for pair in enumerate(prefixes) if text.startswith(pair[1]))
+    field, mantissa = text[len(prefix) :][:width], text[len(prefix) + width :]
+    exponent = (-1 if field[0] == "1" else 1) * int("1" + field[1:], 2) if width else 0
+    size = 2.0**exponent * (1 + int(mantissa, 2) / 2 ** len(mantissa))
+    return sign * (math.inf if size > 2.0**_HIF8_MAX_EXPONENT else size)
+
+
+_HIF8_VALUES = tuple(_hif8_value(code) for code in range(256))
+_HIF8_FIRST_CODES = tuple(
+    _HIF8_VALUES.index(2.0**exponent)
+    for exponent in range(_HIF8_MIN_EXPONENT, _HIF8_MAX_EXPONENT + 1)
+)

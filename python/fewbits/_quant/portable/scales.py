@@ -1,0 +1,172 @@
+"""The blocks' scales and zero points. Tensors here are [blocks, elements of a block] or [blocks, 1].
+
+Divisors are always tensors on the device: torch turns a division by a Python number into a
+multiplication by its reciprocal.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from ..._formats import E8M0, Int, storable_range
+from ..codecs import Codec, codec_of
+from ..recipe import Given, Recipe
+from . import elements
+
+Tensor = torch.Tensor
+# The mse rule's multiples of the default scale, as in cpp/quant/search.h.
+FACTORS = (*(n / 16 for n in range(16, 7, -1)), 17 / 16, *(n / 8 for n in range(9, 15)))
+
+
+def divide(x: Tensor, scale: Tensor) -> Tensor:
+    return x / torch.where(scale == 0, math.inf, scale).to(x.dtype)
+
+
+def choose(
+    recipe: Recipe, blocks: Tensor, exists: Tensor, given: Given, float_zero_points: bool
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The stored scales, the zero points and the global scale. `blocks` is padded with zeros."""
+    scheme = recipe.scheme
+
+    def column(value: float | Tensor) -> Tensor:
+        entries = value if isinstance(value, Tensor) else blocks.new_full((), value)
+        return entries.reshape(-1, 1).expand(len(blocks), 1)
+
+    size = blocks.abs().amax(1, keepdim=True)
+    low = blocks.amin(1, keepdim=True).clamp(max=0)
+    global_scale = blocks.new_ones(())
+    if given.global_scale is not None:
+        wanted = column(given.global_scale)[0, 0]
+        global_scale = torch.where((wanted >= 0) & wanted.isfinite(), wanted.abs(), math.nan)
+    elif scheme.global_scale:
+        wanted = (size.amax() / size.new_full((), recipe.global_target)).clamp(min=2.0**-126)
+        global_scale = torch.where(size.amax().isfinite(), wanted, math.nan)
+
+    if given.scale is None:
+        scale = _derive(recipe, blocks, size, low, global_scale)
+    else:
+        wanted = column(given.scale)
+        scale = torch.where(wanted >= 0, _stored(recipe, recipe.rule, wanted.abs()), math.nan)
+
+    def zero_for(scale: Tensor) -> Tensor | None:
+        if not scheme.zero_point or given.zero_point is not None:
+            return given_zero
+        zero = (scheme.element.min - divide(low, global_scale * scale)).round()
+        zero = zero.clamp(scheme.element.min, scheme.element.max) + 0.0
+        return torch.where(zero.isnan() | ~size.isfinite(), 0, zero)
+
+    given_zero = None
+    if given.zero_point is not None and isinstance(scheme.element, Int):
+        given_zero = column(given.zero_point)
+        least, most = storable_range(scheme.element.bits, scheme.element.signed)
+        fits = (
+            given_zero.isfinite()
+            if float_zero_points
+            else given_zero.clamp(least, most) == given_zero
+        )
+        scale, given_zero = torch.where(fits, scale, math.nan), torch.where(fits, given_zero, 0)
+
+    if scheme.rule == "mse" and given.scale is None:
+        start, least_error = scale, None
+        binade = elements.exponent_of(global_scale * start * recipe.target).clamp(-126, 127)
+        unit = elements.times_power_of_two(torch.ones_like(start), 1 - binade)
+        for factor in FACTORS:
+            tried = _stored(recipe, "rceil", (start * factor).clamp(min=recipe.floor))
+            y, _ = simulate(
+                codec_of(scheme.element),
+                scheme.zero_point,
+                blocks,
+                global_scale * tried,
+                zero_for(tried),
+                None,
+            )
+            error = _tiered_sum(((y - blocks) * unit).square(), exists)
+            is_better = error < least_error if least_error is not None else error == error
+            least_error = (
+                error if least_error is None else torch.where(is_better, error, least_error)
+            )
+            scale = torch.where(is_better & (start == start), tried, scale)
+    return scale, zero_for(scale), global_scale
+
+
+def quotient(
+    codec: Codec, mode: bool | str, t: Tensor, zero: Tensor | None, threshold: Tensor | None
+) -> Tensor:
+    """What the element format is to round."""
+    if zero is None:
+        return t
+    return (elements.round_to_grid(codec, t, threshold) if mode == "after" else t) + zero
+
+
+def simulate(
+    codec: Codec,
+    mode: bool | str,
+    x: Tensor,
+    scale: Tensor | None,
+    zero: Tensor | None,
+    threshold: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Fake-quantized values, and where they were clamped."""
+    t = x if scale is None else quotient(codec, mode, divide(x, scale), zero, threshold)
+    rounded = elements.round_to_grid(codec, t, threshold)
+    value = elements.limit(codec, rounded, t)
+    return rescaled(value, scale, zero), elements.is_out_of_range(codec, rounded)
+
+
+def rescaled(value: Tensor, scale: Tensor | None, zero: Tensor | None) -> Tensor:
+    if scale is None:
+        return value
+    return (value.float() if zero is None else value.float() - zero) * scale
+
+
+def _derive(
+    recipe: Recipe, blocks: Tensor, size: Tensor, low: Tensor, global_scale: Tensor
+) -> Tensor:
+    element = recipe.scheme.element
+    if recipe.rule in ("floor", "ceil", "even"):
+        kept, size_in_units = recipe.element.mantissa, divide(size, global_scale)
+        scale = _power_of_two(recipe.rule, size_in_units, recipe.target_exponent, kept)
+    else:
+        wanted = size / size.new_full((), recipe.target)
+        if recipe.scheme.zero_point:
+            high = blocks.amax(1, keepdim=True).clamp(min=0)
+            steps = size.new_full((), element.max - element.min)
+            wanted = torch.where(
+                (high - low).isinf(), high / steps - low / steps, (high - low) / steps
+            )
+        scale = _stored(recipe, recipe.rule, divide(wanted, global_scale).clamp(min=recipe.floor))
+    return torch.where(size.isfinite() & (global_scale == global_scale), scale, math.nan)
+
+
+def _stored(recipe: Recipe, rule: str, wanted: Tensor) -> Tensor:
+    scale_format = recipe.scheme.scale_format
+    wanted = wanted.clamp(max=scale_format.max)
+    if scale_format == E8M0:
+        return _power_of_two(rule, wanted, 0, 0)
+    return elements.round_to_grid(codec_of(scale_format, recipe.scale_rounding), wanted, None)
+
+
+def _power_of_two(rule: str, size: Tensor, shift: int, kept_mantissa: int) -> Tensor:
+    exponent = elements.exponent_of(size)
+    significand = elements.times_power_of_two(size, -exponent)
+    if rule == "even":
+        exponent = exponent + (2 - significand <= 2.0 ** -(kept_mantissa + 1)) * size.isfinite()
+    elif rule != "floor":
+        exponent = exponent + (significand > 1) * size.isfinite()
+    exponent = torch.where(size == 0, -127, exponent - shift).clamp(-127, 127)
+    return elements.times_power_of_two(torch.ones_like(size), exponent)
+
+
+def _tiered_sum(terms: Tensor, exists: Tensor) -> Tensor:
+    """In runs of 64, then those sums in runs of 64, and so on: the order of cpp/quant/search.h."""
+    # A short block's own elements go first, so that they fall into the same runs.
+    places = torch.where(exists, exists.cumsum(1) - 1, exists.shape[1])
+    terms = F.pad(torch.zeros_like(terms), (0, 1)).scatter(1, places, terms)[:, :-1]
+    while terms.shape[1] > 1:
+        run = min(terms.shape[1], 64)
+        runs = F.pad(terms, (0, -terms.shape[1] % run)).unflatten(1, (-1, run))
+        terms = runs[..., 0]
+        for place in range(1, run):
+            terms = terms + runs[..., place]
+    return terms

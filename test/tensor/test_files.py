@@ -1,0 +1,221 @@
+"""save and load."""
+
+import json
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fewbits as fb
+import strategies
+from reference import assert_same
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+def examples():
+    """What the stored files of version 1 hold. Never change it."""
+    x = ((torch.arange(6 * 40) * 37 % 101 - 47) / 16).view(6, 40)
+    tied = fb.quantize(x.bfloat16(), "nvfp4")
+    return {
+        "plain": x.half(),
+        "count": torch.tensor(7),
+        "embedding.weight": tied,
+        "head.weight": tied,
+        "transposed": tied.t(),
+        "affine": fb.quantize(x[:, :37], "int3:16:zp:f16"),
+        "fractional": fb.quantize(x, "uint4:row", scale=0.5, zero_point=7.25),
+        "tiles": fb.quantize(x.t(), "e4m3:16x4"),
+        "mx": fb.quantize(x, "mxfp6"),
+        "table": fb.quantize(x, "table[-2,0.1,0,3,1]"),
+        "hif8": fb.quantize(x, "hif8"),
+    }
+
+
+def assert_equal(loaded, saved):
+    assert list(loaded) == list(saved)
+    for name, tensor in saved.items():
+        twin = loaded[name]
+        assert (type(twin), twin.dtype) == (type(tensor), tensor.dtype)
+        if isinstance(tensor, fb.QuantizedTensor):
+            assert twin.scheme == tensor.scheme
+            twin, tensor = twin.dequantize(), tensor.dequantize()
+        assert_same(twin, tensor)
+
+
+def rewritten(path, change):
+    """The file with change(header, manifest) applied."""
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    manifest = json.loads(header["__metadata__"]["fewbits"])
+    change(header, manifest)
+    header["__metadata__"]["fewbits"] = json.dumps(manifest)
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
+    return path
+
+
+@pytest.fixture
+def path(tmp_path):
+    fb.save(examples(), tmp_path / "mödel 'one'.safetensors")
+    return tmp_path / "mödel 'one'.safetensors"
+
+
+def test_files_of_version_1_still_open(device):
+    assert_equal(fb.load(DATA / "version1.safetensors", device), examples())
+    assert_equal(
+        torch.load(DATA / "version1.pt", weights_only=True, map_location=device), examples()
+    )
+
+
+def test_round_trip(path, device):
+    loaded = fb.load(str(path), device=device)
+    assert {tensor.device.type for tensor in loaded.values()} == {device}
+    assert loaded["embedding.weight"] is loaded["head.weight"]
+    assert loaded["transposed"].scale.data_ptr() == loaded["head.weight"].scale.data_ptr()
+    # Over the very file that it is mapped from.
+    fb.save(loaded, path)
+    assert_equal(loaded, examples())
+    assert_equal(fb.load(path), examples())
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_awkward_tensors_and_names(tmp_path):
+    x = torch.randn(3, 4, 5)
+    tensors = {
+        "w": fb.quantize(x, "int4:2:zp"),
+        "w.codes": x.permute(2, 0, 1),
+        "__metadata__": x,
+        "": x[1:, ::2],
+        "empty": fb.quantize(x[:0], "nvfp4"),
+        "none": x[:0],
+        "scalar": fb.quantize(x[0, 0, 0], "mxfp4"),
+        "rows": fb.quantize(x, "int8:row")[1:],
+        "flags": x > 0,
+        "column": x[:1, :1, 0].t(),
+        "fp8": x.to(torch.float8_e4m3fn),
+    }
+    fb.save(tensors, tmp_path / "f")
+    loaded = fb.load(tmp_path / "f")
+    assert_equal(loaded, tensors)
+    assert loaded["w.codes"].data_ptr() == loaded["__metadata__"].data_ptr()
+    fb.save({}, tmp_path / "f")
+    assert fb.load(tmp_path / "f") == {}
+
+
+def test_the_safetensors_package_agrees(path):
+    entries = safetensors.torch.load_file(path)
+    assert torch.equal(entries["mx.codes"], examples()["mx"].view(torch.uint8))
+    assert torch.equal(entries["plain"], examples()["plain"])
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata()
+    theirs = path.with_name("theirs")
+    safetensors.torch.save_file(entries, theirs, metadata)
+    assert_equal(fb.load(theirs), examples())
+    safetensors.torch.save_file({"x": entries["plain"]}, theirs)
+    assert_equal(fb.load(theirs), {"x": entries["plain"]})
+
+
+def test_it_is_mapped_and_a_write_stays_in_memory(path):
+    before, plain = path.read_bytes(), fb.load(path)["plain"]
+    if os.path.exists("/proc/self/maps"):
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        spans = [line.split()[0].split("-") for line in lines if path.name in line]
+        assert any(int(start, 16) <= plain.data_ptr() < int(end, 16) for start, end in spans)
+    plain.zero_()
+    assert path.read_bytes() == before
+
+
+def test_a_failed_save_leaves_the_old_file(path):
+    before = path.read_bytes()
+    full = OSError(28, "No space left on device")
+    with mock.patch("os.fsync", side_effect=full), pytest.raises(OSError, match="No space.*mödel"):
+        fb.save({"x": torch.ones(3)}, path)
+    assert (path.read_bytes(), os.listdir(path.parent)) == (before, [path.name])
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        (torch.nn.Linear(1, 1), "state_dict"),
+        ({"step": 3}, "'step' is int"),
+        ({1: torch.ones(1)}, "key 1"),
+        ({"w": torch.ones(1, device="meta")}, "'w' is a meta"),
+        ({"w": torch.ones(1, dtype=torch.complex128)}, "'w' is torch.complex128"),
+    ],
+)
+def test_what_cannot_be_saved(tensors, message, tmp_path):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fb.save(tensors, tmp_path / "f")
+    assert not os.listdir(tmp_path)
+
+
+def test_a_cut_file(path):
+    data = path.read_bytes()
+    for length, message in (
+        (0, "not a safetensors"),
+        (100, "cut short"),
+        (-1, "cut short: tensor '"),
+    ):
+        path.write_bytes(data[:length])
+        with pytest.raises(ValueError, match=message):
+            fb.load(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda _, m: m.update(version=2), "version 2.*upgrade"),
+        (lambda _, m: m["tensors"]["mx"].update(shape=[6, 4000]), r"'mx'.*codes.*\[6, 3000\]"),
+        (lambda _, m: m["tensors"]["mx"].update(scheme="e3m2:8:e8m0"), "'mx'.*scales"),
+        (lambda _, m: m["tensors"]["mx"].update(scheme="e9m9"), "'mx'.*exp is 9"),
+        (lambda _, m: m["tensors"]["mx"].update(order=[0, 0]), "'mx'.*order"),
+        (lambda _, m: m["tensors"]["mx"].update(dtype="I8"), "'mx'.*dtype"),
+        (
+            lambda _, m: m["tensors"]["affine"].pop("zero_points"),
+            "'affine'.*zero_points are absent",
+        ),
+        (lambda h, _: h.update(other=h.pop("mx.scales")), "'mx'.*'mx.scales'.*lacks"),
+        (lambda h, _: h["plain"].update(shape=[6, 41]), "'plain'.*needs 492 bytes"),
+    ],
+)
+def test_an_inconsistent_file(path, change, message):
+    with pytest.raises(ValueError, match=message):
+        fb.load(rewritten(path, change))
+
+
+JSON = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-2, 50)
+    | st.integers()
+    | st.floats()
+    | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.just("entry"), inner),
+    max_leaves=4,
+)
+
+
+@given(st.data())
+@strategies.examples(400)
+def test_any_damage_is_refused_or_harmless(tmp_path, data):
+    def damage(header, manifest):
+        fields = data.draw(
+            st.sampled_from([manifest, *manifest["tensors"].values(), *header.values()])
+        )
+        fields[data.draw(st.sampled_from(sorted(fields)))] = data.draw(JSON)
+
+    (tmp_path / "f").write_bytes((DATA / "version1.safetensors").read_bytes())
+    try:
+        loaded = fb.load(rewritten(tmp_path / "f", damage))
+    except ValueError as error:
+        assert "cannot be read" in str(error)
+    else:
+        quantized = [q for q in loaded.values() if isinstance(q, fb.QuantizedTensor)]
+        assert all(q.dequantize(torch.float64).shape == q.shape for q in quantized)
