@@ -6,6 +6,8 @@ from collections.abc import Collection
 
 import torch
 
+from ._dispatch import is_compiling
+
 MAX_RANK = 64
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -55,7 +57,8 @@ def float_tensor(x: object, name: str) -> torch.Tensor:
             f"{name} is {x.dtype}, but must be float32, float16, bfloat16 or float64: convert it "
             "with .float(), or wrap ready-made codes with fewbits.from_codes"
         )
-    if x.layout != torch.strided or x.is_nested:
+    # Dynamo may not ask a gradient for its layout.
+    if not is_compiling() and (x.layout != torch.strided or x.is_nested):
         raise TypeError(f"{name} is sparse or nested, but must be an ordinary dense tensor")
     return x
 

@@ -115,11 +115,11 @@ def test_bad_input(function, x, scheme, options, error, message):
 
 
 def test_other_bad_calls():
-    with pytest.raises(ValueError, match="out_dtype=torch.float32"):
+    with pytest.raises(ValueError, match=r"out_dtype=torch.float32"):
         fb.fake_quantize(X.bfloat16(), "fixed16.8")
-    with pytest.raises(ValueError, match="dtype=torch.float64"):
+    with pytest.raises(ValueError, match=r"dtype=torch.float64"):
         fb.quantize(X, "fixed32.16").dequantize()
-    with pytest.raises(TypeError, match="out is torch.float32"):
+    with pytest.raises(TypeError, match=r"out is torch.float32"):
         fb.fake_quantize(X, "e4m3", out=X.clone(), out_dtype=torch.float16)
     with pytest.raises(ValueError, match="gradient"):
         fb.fake_quantize(X.clone().requires_grad_(), "e4m3", out=X.clone())

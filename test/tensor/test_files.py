@@ -135,7 +135,7 @@ def test_it_is_mapped_and_a_write_stays_in_memory(path):
 def test_a_failed_save_leaves_the_old_file(path):
     before = path.read_bytes()
     full = OSError(28, "No space left on device")
-    with mock.patch("os.fsync", side_effect=full), pytest.raises(OSError, match="No space.*mödel"):
+    with mock.patch("os.fsync", side_effect=full), pytest.raises(OSError, match=r"No space.*mödel"):
         fb.save({"x": torch.ones(3)}, path)
     assert (path.read_bytes(), os.listdir(path.parent)) == (before, [path.name])
 

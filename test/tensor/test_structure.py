@@ -98,12 +98,13 @@ CHANGES = {
 def test_changes_that_respect_blocks(scheme, change, device):
     q = quantized(scheme, device)
     if (scheme, change) == ("e4m3:4x32", "unsqueeze"):
-        return pytest.raises(ValueError, CHANGES[change], q)
+        with pytest.raises(ValueError, match="permuting"):
+            CHANGES[change](q)
+        return
     changed = CHANGES[change](q)
     assert isinstance(changed, fb.QuantizedTensor)
     assert_same(changed.dequantize(), CHANGES[change](q.dequantize()))
     assert_same(changed.codes(), CHANGES[change](q.codes()))
-    return None
 
 
 @given(st.data())
@@ -169,7 +170,7 @@ def test_a_write_is_never_lost():
     q, other = quantized("int4:row", "cpu"), fb.quantize(torch.ones(8, 64), "int4:row")
     with pytest.raises(ValueError, match="would not reach"):
         q[:2].copy_(other[:2])
-    with pytest.raises(TypeError, match="fewbits.quantize"):
+    with pytest.raises(TypeError, match=r"fewbits.quantize"):
         q.copy_(torch.ones(8, 64))
     q._derived["stale"] = True
     q.t().copy_(other.t())

@@ -17,6 +17,7 @@ from .harness import Result
 SUITES = (
     "casts",
     "schemes",
+    "compat",
 )
 
 

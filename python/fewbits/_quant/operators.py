@@ -8,7 +8,7 @@ import torch
 from .._dispatch import define, needs_dispatcher
 from .._grammar import scheme as parse
 from . import eager
-from .given import Numbers, for_kernels, is_float
+from .given import Numbers, checked_seed, for_kernels, is_float
 from .packing import Buffers, Packing, packing_of
 from .recipe import Given, Recipe, recipe_of
 
@@ -31,6 +31,27 @@ def fake_quantize(
     arguments = _flattened(x, recipe, given)
     y, mask = _fake_quantize(x, *arguments, dtype, with_mask or clip_grad, clip_grad)
     return y, mask if with_mask else None
+
+
+def round_unchecked(
+    x: torch.Tensor,
+    scheme: str,
+    rounding: str,
+    overflow: str,
+    *,
+    is_portable: bool = False,
+    with_mask: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Fake quantization with the private options, narrowed to x's dtype. torch.compile can read it."""
+    seed = checked_seed("", None, x.device) if rounding == "stochastic" else None
+    if needs_dispatcher(x):
+        recipe, given = (scheme, rounding, overflow, is_portable), (None, None, None, seed, 0)
+        y, mask = _fake_quantize(x, *recipe, *given, x.dtype, with_mask, False)
+        return y, mask if with_mask else None
+    parsed = recipe_of(parse(scheme), rounding, overflow, is_portable)
+    return eager.fake_quantize(
+        x, parsed, Given(seed=0 if seed is None else seed), x.dtype, with_mask
+    )
 
 
 def quantize(x: torch.Tensor, recipe: Recipe, given: Given) -> tuple[Packing, Buffers]:

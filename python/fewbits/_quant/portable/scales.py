@@ -1,4 +1,4 @@
-"""The blocks' scales and zero points. Tensors here are [blocks, elements of a block] or [blocks, 1].
+"""Scales and zero points. Tensors here are [blocks, elements of a block] or [blocks, 1].
 
 Divisors are always tensors on the device: torch turns a division by a Python number into a
 multiplication by its reciprocal.

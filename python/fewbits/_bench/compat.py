@@ -1,0 +1,64 @@
+"""The drop-in functions on float32: against a copy on the GPU, and against clone on the CPU."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..compat import quant_cuda, quant_cy
+from .harness import Result, Side, compare
+
+DEVICES = ("cpu", "cuda")
+
+# Each with its arguments, the bytes an element that must move, and its step on data under 4.
+_FUNCTIONS = (
+    ("fixed_point_quantize_{}", (8, 4, True, False), 8, 2.0**-4),
+    ("fixed_point_quantize_{}_mask", (8, 4, False), 9, 2.0**-4),
+    ("float_quantize_{}", (2, 5), 8, 2.0**-1),
+    ("block_quantize_{}", (8, -1), 12, 2.0**-5),
+    ("block_quantize_{}", (8, 0), 8, 2.0**-5),
+    ("block_quantize_sim_{}", (8,), 12, 2.0**-5),
+)
+
+
+def run(device: str) -> Iterator[Result]:
+    side = 8192 if device == "cuda" else 4096
+    x = torch.rand(side, side, device=device) * 7.8 - 3.9
+    for name, arguments, moved, step in _FUNCTIONS:
+        for rounding in ("nearest", "stochastic"):
+            function = getattr(quant_cuda, name.format(rounding))
+            is_slow = rounding == "stochastic" or name.startswith("block")
+            error = step if rounding == "stochastic" else step / 2
+            yield _row(x, function, arguments, moved, error, 0.5 if is_slow else 0.8)
+    yield _row(x, quant_cy.quant_dequant_float, (quant_cy.QType("hif8"),), 8, 2.0**-3, 0.8)
+
+
+def _row(
+    x: torch.Tensor,
+    function: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    moved: int,
+    error: float,
+    cpu_target: float,
+) -> Result:
+    def check() -> bool:
+        """The error reaches its bound and no further, and the values stay when rounded again."""
+        y = rounded(x)
+        return bool(0.99 * error < (y - x).abs().max() <= error) and torch.equal(rounded(y), y)
+
+    def rounded(tensor: torch.Tensor) -> torch.Tensor:
+        result = function(tensor, *arguments)
+        return result[0] if isinstance(result, tuple) else result
+
+    work = function.__name__ + (
+        f", dim={arguments[1]}" if len(arguments) == 2 and "block" in function.__name__ else ""
+    )
+    out = torch.empty_like(x)
+    peer = (
+        Side("copy_", lambda _: out.copy_(x), 8)
+        if x.is_cuda
+        else Side("clone", lambda _: x.clone())
+    )
+    ours = Side("fewbits", lambda _: rounded(x), moved if x.is_cuda else 1)
+    target = 0.85 if x.is_cuda else cpu_target
+    return compare(work, ours, [peer], device=x.device.type, check=check, target=target)

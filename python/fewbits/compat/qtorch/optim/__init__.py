@@ -1,0 +1,3 @@
+from .optim_low import OptimLP
+
+__all__ = ["OptimLP"]

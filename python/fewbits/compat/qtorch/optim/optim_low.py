@@ -1,0 +1,103 @@
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, Optimizer
+
+from ..._checks import require
+
+__all__ = ["OptimLP"]
+
+Rounding = Callable[[Tensor], Tensor] | None
+_OWN_FIELDS = (
+    *("optim", "weight_acc", "grad_scaling"),
+    *("weight_quant", "grad_quant", "momentum_quant", "acc_quant"),
+)
+
+
+class OptimLP(Optimizer):
+    """SGD or Adam with rounded weights, gradients, momentum and accumulators.
+
+    With `acc_quant`, updates go to a copy of each weight, kept in `weight_acc`. `grad_scaling`
+    multiplies each gradient before `grad_quant`, and is never divided out.
+    """
+
+    def __init__(
+        self,
+        optim: Optimizer,
+        weight_quant: Rounding = None,
+        grad_scaling: float = 1.0,
+        grad_quant: Rounding = None,
+        momentum_quant: Rounding = None,
+        acc_quant: Rounding = None,
+    ) -> None:
+        require(isinstance(optim, SGD | Adam), f"optim is {type(optim).__name__}, not SGD or Adam")
+        require(grad_scaling > 0, f"grad_scaling is {grad_scaling}, but must be positive")
+        if grad_scaling != 1 and grad_quant is None:
+            warnings.warn("grad_scaling is ignored without grad_quant", stacklevel=2)
+        self.optim, self.grad_scaling = optim, grad_scaling
+        self.weight_quant, self.grad_quant = weight_quant, grad_quant
+        self.momentum_quant, self.acc_quant = momentum_quant, acc_quant
+        self.weight_acc: dict[Tensor, Tensor] = {}
+        super().__init__(optim.param_groups, optim.defaults)
+        self._share_with_inner()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if self.acc_quant is not None:
+            self.weight_acc.update({p: p.detach().clone() for p in param_group["params"]})
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with torch.no_grad():
+            self._before_update()
+            self.optim.step()
+            self._after_update()
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        accumulators = [self.weight_acc[p] for p in self._weights() if p in self.weight_acc]
+        return {**self.optim.state_dict(), "weight_acc": accumulators}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.optim.load_state_dict({k: v for k, v in state_dict.items() if k != "weight_acc"})
+        self._share_with_inner()
+        if self.acc_quant is not None:
+            # QPyTorch's own checkpoints have none, and then the weights are the best there is.
+            saved = state_dict.get("weight_acc") or self._weights()
+            for weight, accumulator in zip(self._weights(), saved, strict=True):
+                self.weight_acc[weight] = accumulator.detach().to(weight, copy=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in _OWN_FIELDS}}
+
+    def _share_with_inner(self) -> None:
+        self.param_groups, self.state = self.optim.param_groups, self.optim.state
+
+    def _weights(self) -> Iterator[Tensor]:
+        return (weight for group in self.param_groups for weight in group["params"])
+
+    def _before_update(self) -> None:
+        for weight in self._weights():
+            if self.grad_quant is not None and weight.grad is not None:
+                weight.grad.copy_(self.grad_quant(weight.grad * self.grad_scaling))
+            if self.acc_quant is not None:
+                # Through .data, as in QPyTorch: a graph that saved the weight stays usable.
+                weight.data.copy_(self.weight_acc[weight])
+
+    def _after_update(self) -> None:
+        is_sgd = isinstance(self.optim, SGD)
+        for weight in self._weights():
+            if self.acc_quant is not None:
+                self.weight_acc[weight] = self.acc_quant(weight.data).clone()
+                weight.data.copy_(self.weight_acc[weight])
+            if self.weight_quant is not None:
+                weight.data.copy_(self.weight_quant(weight.data))
+            if self.momentum_quant is not None and weight.grad is not None:
+                state = self.state.get(weight, {})
+                for key in ("momentum_buffer",) if is_sgd else ("exp_avg", "exp_avg_sq"):
+                    if state.get(key) is not None:
+                        state[key] = self.momentum_quant(state[key])

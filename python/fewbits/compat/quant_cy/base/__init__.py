@@ -1,0 +1,3 @@
+from . import QTensor, QType
+
+__all__ = ["QTensor", "QType"]

@@ -1,0 +1,3 @@
+from . import QConv, QLinear, QSLinear, SLinear
+
+__all__ = ["QConv", "QLinear", "QSLinear", "SLinear"]

@@ -1,0 +1,134 @@
+"""Changes a model's layers in place. The new layers take over the old ones' very parameters."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NoReturn
+
+from torch import nn
+
+from ..base.QType import QType
+from ..layers._shared import Rounded
+from ..layers.QConv import QConv2d
+from ..layers.QLinear import QLinear
+from ..layers.QSLinear import QSLinear
+from ..layers.SLinear import SLinear
+
+__all__ = [
+    "assign_qparams",
+    "dump_layer_intermediate",
+    "layer_record_hook",
+    "register_record_hooks",
+    "replace_conv2d",
+    "replace_linear",
+    "replace_linear_mixfp",
+    "replace_sparse_linear",
+    "replace_sparse_quant_linear",
+    "retrieve_quant_error",
+    "set_fastforward",
+]
+
+Name = QType | str
+Ratios = Mapping[str, float] | None
+
+
+def replace_linear(
+    module: nn.Module,
+    w_Q: Name,
+    in_Q: Name | None = None,
+    quant_grad: bool = True,
+    exclude_layers: Collection[str] = (),
+) -> None:
+    def make(name: str, old: nn.Linear) -> nn.Module:
+        if name in ([exclude_layers] if isinstance(exclude_layers, str) else exclude_layers):
+            return old
+        return _typed(
+            QLinear(old.in_features, old.out_features, device="meta"), w_Q, in_Q, quant_grad
+        )
+
+    _replace(module, nn.Linear, make)
+
+
+def replace_conv2d(
+    module: nn.Module, w_Q: Name, in_Q: Name | None = None, quant_grad: bool = True
+) -> None:
+    def make(_: str, old: nn.Conv2d) -> nn.Module:
+        names = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation")
+        options = {name: getattr(old, name) for name in (*names, "groups", "padding_mode")}
+        return _typed(QConv2d(**options, device="meta"), w_Q, in_Q, quant_grad)
+
+    _replace(module, nn.Conv2d, make)
+
+
+def replace_sparse_quant_linear(
+    module: nn.Module,
+    w_Q: Name,
+    in_Q: Name | None = None,
+    quant_grad: bool = True,
+    calibration_dict: Ratios = None,
+    logger: object = None,
+) -> None:
+    def make(name: str, old: nn.Linear) -> nn.Module:
+        return _typed(_sparse(QSLinear, name, old, calibration_dict), w_Q, in_Q, quant_grad)
+
+    _replace(module, nn.Linear, make)
+
+
+def replace_sparse_linear(
+    module: nn.Module, calibration_dict: Ratios = None, logger: object = None
+) -> None:
+    _replace(module, nn.Linear, lambda name, old: _sparse(SLinear, name, old, calibration_dict))
+
+
+def assign_qparams(module: nn.Module, w_Q: Name, in_Q: Name | None = None) -> None:
+    for layer in module.modules():
+        if isinstance(layer, Rounded):
+            _typed(layer, w_Q, in_Q, layer._quant_grad)
+
+
+def set_fastforward(module: nn.Module, value: bool = True) -> None:
+    for layer in module.modules():
+        if isinstance(layer, Rounded):
+            layer._fast_forward = value
+
+
+def _left_out(name: str, instead: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise NotImplementedError(f"{name} is not part of fewbits.compat: {instead}")
+
+    return refuse
+
+
+_COMPARE = "compare fewbits.fake_quantize(x, 'hif8') with x in a forward hook"
+replace_linear_mixfp = _left_out("replace_linear_mixfp", "call replace_linear with 'hif8'")
+register_record_hooks = _left_out("register_record_hooks", _COMPARE)
+layer_record_hook = _left_out("layer_record_hook", _COMPARE)
+dump_layer_intermediate = _left_out("dump_layer_intermediate", _COMPARE)
+retrieve_quant_error = _left_out("retrieve_quant_error", _COMPARE)
+
+
+def _typed(layer: Rounded, w_Q: Name, in_Q: Name | None, quant_grad: bool) -> Rounded:
+    layer.assign_qparams(w_Q)
+    if in_Q is not None:
+        layer.assign_input_qparams(in_Q)
+    layer.set_quant_grad(quant_grad)
+    return layer
+
+
+def _sparse(kind: type[SLinear], name: str, old: nn.Linear, ratios: Ratios) -> Any:
+    if ratios is not None and name not in ratios:
+        raise KeyError(f"calibration_dict has no ratio for the layer {name!r}")
+    ratio = 0 if ratios is None else ratios[name]
+    return kind(old.in_features, old.out_features, sparse_ratio=ratio, device="meta")
+
+
+def _replace(
+    model: nn.Module, kind: type[nn.Module], make: Callable[[str, Any], nn.Module]
+) -> None:
+    if isinstance(model, kind):
+        raise ValueError("module is itself the layer to replace: put it in an nn.Sequential")
+    # All are made before any is put in, so that an error leaves the model as it was.
+    made = {old: make(name, old) for name, old in model.named_modules() if isinstance(old, kind)}
+    for parent in list(model.modules()):
+        for name, old in parent._modules.items():
+            if old is not None and (new := made.get(old, old)) is not old:
+                new.weight, new.bias = old.weight, old.bias
+                parent._modules[name] = new.train(old.training)
