@@ -18,6 +18,8 @@ SUITES = (
     "casts",
     "schemes",
     "compat",
+    "cpu_int8",
+    "cpu_weight_only",
 )
 
 
