@@ -60,11 +60,11 @@ class Dots {
 
   void prepare_integers(int64_t words) {
     const Source& a = product_.a;
-    const IntegerForm form = a.integer_form(true);
+    const IntegerForm form = a.own_form();
     a.integers(a_, form, tokens_);
     a.zeros(a_, form, product_.k, token_zeros_);
     const int count = static_cast<int>(words);
-    kernels_.add_up(true, tokens_, a_.rows, count, count, {token_totals_, 1});
+    kernels_.add_up(form.is_signed, tokens_, a_.rows, count, count, {token_totals_, 1});
     // The tokens' zero points meet the weights' totals, which a token of ones gives.
     token_count_ +=
         std::any_of(token_zeros_, token_zeros_ + a_.rows, [](int32_t zero) { return zero != 0; });
@@ -137,7 +137,7 @@ class Dots {
 
   void multiply_columns(int32_t first, int count) const {
     const Source& b = product_.b;
-    const IntegerForm form = b.integer_form(false);
+    const IntegerForm form = b.form_against(product_.a.own_form());
     thread_local Scratch scratch;
     const auto sums = scratch.reserve_rows<int32_t>(kMostTokens, kMostBlockColumns + kSpareWords);
     const Window weights{a_.batch, first, count, 0, product_.k};

@@ -46,8 +46,11 @@ struct Format {
   alignas(64) uint8_t pieces[4 * 256];
 };
 
-// How bytes become the integers of a word. A dot product instruction fixes its operands' signs, so
-// a byte of the other kind has its top bit flipped, which moves the zero point by 128.
+// The signs that a dot product instruction needs of its two operands.
+enum class Signs { kAny, kOpposite, kBothSigned };
+
+// How bytes become the integers of a word. A byte of the wrong sign has its top bit flipped, which
+// moves the zero point by 128.
 struct IntegerForm {
   bool is_signed;  // once flipped
   bool flip;
@@ -68,17 +71,19 @@ struct Terms {
   int64_t pitch;
 };
 
-// Memory that is about to be needed: `advance` bytes of each row for every 16 words of K.
+// Memory that is about to be needed. While a tile is multiplied, its share of the rows is
+// prefetched: at most kTileRows of them.
 struct Upcoming {
   Rows<const uint8_t> rows;
-  int advance;
+  int row_count, bytes;
 };
 
 // sums[row][lane] = sum over words of rows[row][word] * panel[word][lane]
 struct PanelProduct {
   Arithmetic arithmetic;
-  const int32_t* rows;  // kRowPitch apart
-  int row_count;        // a multiple of kTileRows
+  Rows<const int32_t> rows;
+  bool rows_are_signed;
+  int row_count;  // a multiple of kTileRows
   const int32_t* panel;
   int lanes;  // whole vectors, up to Kernels::panel_lanes
   int words, segment_words;
@@ -86,7 +91,7 @@ struct PanelProduct {
   bool row_zeros_are_equal;
   Rows<int32_t> sums;  // or the bits of floats
   bool accumulate;
-  Upcoming upcoming;
+  Upcoming upcoming[2];  // either may be empty
 };
 
 // sums[token][row] = sum over k of tokens[token][k] * weights[row][k], for a few tokens. Lanes run
@@ -113,14 +118,14 @@ struct BlockScales {
 
 enum class Combine { kAssign, kSubtract, kMultiply };
 
-// Part of D, on its way through the epilogue. Absent terms have null data.
+// Part of D, on its way through the epilogue. Absent rows have null data.
 struct Results {
   Rows<int32_t> sums;  // overwritten
   bool are_integers;
   int rows, columns;
   const float* row_factors;
   const float* column_factors;
-  const float* bias;
+  const float* bias;  // -0 where there is none
   Rows<const float> c, d_scales, d_zero_points;
   // Where the first column of each row goes. If null, the bit patterns are left in `sums`.
   uint8_t* const* destinations;
@@ -130,9 +135,7 @@ struct Kernels {
   int lanes;  // words in a vector
   int panel_lanes;
   int integers_per_word;
-  // How to prepare integers for the rows of a PanelProduct, or for its panel. Weights of
-  // DotProducts count as rows, and tokens as a panel.
-  IntegerForm (*integer_form)(bool is_signed, bool for_panel);
+  Signs signs;
 
   void (*prepare_format)(const Element&, Format&);
   void (*decode)(const Format&, Rows<const uint8_t>, int rows, int count, Rows<float> out);
@@ -149,7 +152,7 @@ struct Kernels {
   // In whole squares of `lanes` words a side.
   void (*transpose)(Rows<const int32_t>, int rows, int columns, Rows<int32_t> out);
   // out[row][segment] is the sum of the segment's integers.
-  void (*add_up)(bool is_panel, Rows<const int32_t>, int rows, int words, int segment_words,
+  void (*add_up)(bool is_signed, Rows<const int32_t>, int rows, int words, int segment_words,
                  Rows<int32_t> out);
 
   void (*multiply_panel)(const PanelProduct&);

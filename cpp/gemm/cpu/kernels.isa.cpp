@@ -19,7 +19,7 @@ void dot_any_floats(const DotProducts& job, const Format& format, const BlockSca
 
 // clang-format off
 const Kernels kKernels = {
-    kLanes, kPanelVectors * kLanes, kIntegersPerWord, integer_form,
+    kLanes, kPanelVectors * kLanes, kIntegersPerWord, kSigns,
     prepare_format, decode, combine,
     unpack, fill_words, interleave_bytes, transpose, add_up,
     multiply_panel<>,

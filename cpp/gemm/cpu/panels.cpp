@@ -74,7 +74,9 @@ class Blocked {
  private:
   Side side(const Part& part, bool is_a, bool for_panel) const {
     const Source& source = is_a ? product_.a : product_.b;
-    const IntegerForm form = source.integer_form(for_panel);
+    const IntegerForm form = for_panel
+                                 ? source.form_against((is_a ? product_.b : product_.a).own_form())
+                                 : source.own_form();
     return {source, is_a ? part.first_row : 0, is_a ? part.end_row - part.first_row : product_.n,
             form, arithmetic_ != Arithmetic::kFloat && source.has_zeros(form)};
   }
@@ -105,31 +107,36 @@ class Blocked {
   }
 
   struct Fetched {
-    Rows<int32_t> words;
+    Rows<const int32_t> words;
     Terms terms;
   };
 
   // A window's words and terms, with rows of zeros up to `padded_rows`.
   Fetched fetch(const Side& side, const Window& window, int padded_rows) const {
     thread_local Scratch word_scratch, term_scratch;
-    const auto words = word_scratch.reserve_rows<int32_t>(kMostBlockRows, kRowPitch);
+    const bool is_panel = &side == &lanes_;
     const int segments = ceil_div(window.columns, segment_),
               count = ceil_div(window.columns, per_word_);
     const Terms terms = terms_in(term_scratch, padded_rows * segments, segments, side);
-    if (arithmetic_ == Arithmetic::kFloat) {
-      side.source.floats(window, view_as<float>(words));
-    } else {
-      side.source.integers(window, side.form, words);
+    Rows<const int32_t> words{};
+    // A transposition reads whole squares.
+    if (window.rows == padded_rows && (!is_panel || count % kernels_.lanes == 0)) {
+      words = side.source.in_place(window, arithmetic_, side.form);
     }
-    for (int row = window.rows; row < padded_rows; ++row) std::fill_n(words[row], count, 0);
+    if (!words.data) {
+      const auto copy = word_scratch.reserve_rows<int32_t>(kMostBlockRows, kRowPitch);
+      arithmetic_ == Arithmetic::kFloat ? side.source.floats(window, view_as<float>(copy))
+                                        : side.source.integers(window, side.form, copy);
+      for (int row = window.rows; row < padded_rows; ++row) std::fill_n(copy[row], count, 0);
+      words = copy;
+    }
     if (side.has_zeros) side.source.zeros(window, side.form, segment_, terms.zeros);
     if (arithmetic_ == Arithmetic::kScaled) {
       side.source.scales.combine(Combine::kAssign, window, {terms.scales, segments}, segment_);
       std::fill(terms.scales + window.rows * segments, terms.scales + padded_rows * segments, 0.0f);
     }
-    const bool is_panel = &side == &lanes_;
     if ((is_panel ? rows_ : lanes_).has_zeros) {
-      kernels_.add_up(is_panel, words, window.rows, count, segment_ / per_word_,
+      kernels_.add_up(side.form.is_signed, words, window.rows, count, segment_ / per_word_,
                       {terms.totals, segments});
       for (int segment = 0; !is_panel && side.has_zeros && segment < segments; ++segment) {
         const int length = std::min(segment_, window.columns - segment * segment_);
@@ -193,78 +200,79 @@ class Blocked {
       for (int64_t next; index < blocks; index = next) {
         const bool is_plentiful = unclaimed + workers < blocks;
         next = is_plentiful ? unclaimed++ : index;
-        multiply_block(block_at(index), block_at(std::min(next, blocks - 1)).first_row);
+        multiply_block(block_at(index), block_at(std::min(next, blocks - 1)));
         if (!is_plentiful) next = unclaimed++;
       }
     });
   }
 
-  void multiply_block(const Block& block, int32_t next_first_row) const {
+  // A panel's sums leave as soon as they are complete, while they and D are still in cache.
+  void multiply_block(const Block& block, const Block& next) const {
     thread_local Scratch sum_scratch, wide_scratch;
     const bool is_wide = product_.choice.is_wide;
-    const auto sums = sum_scratch.reserve_rows<int32_t>(
-        kMostBlockRows, round_up(block.lanes, 2 * kSpareWords) + kSpareWords);
-    const auto wide = wide_scratch.reserve_rows<int64_t>(is_wide ? block.rows : 0, block.lanes);
+    const int64_t count = int64_t{kMostBlockRows} * round_up(block.lanes, kernels_.panel_lanes);
+    int32_t* const sums = sum_scratch.reserve<int32_t>(count);
+    int64_t* const wide_sums = wide_scratch.reserve<int64_t>(is_wide ? count : 0);
     PanelProduct job{};
     job.arithmetic = arithmetic_;
     job.row_count = round_up(block.rows, kTileRows);
+    job.rows_are_signed = rows_.form.is_signed;
     job.segment_words = segment_ / per_word_;
     job.row_zeros_are_equal = rows_.source.zero_points.rows_are_equal();
     for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-      const auto [words, terms] =
+      const bool is_last = chunk + 1 == chunks_;
+      const Fetched rows =
           fetch(rows_, window_of(block.first_row, block.rows, chunk), job.row_count);
-      job.rows = words.data;
-      job.row_terms = terms;
+      const Upcoming next_rows =
+          rows_.source.upcoming(is_last ? window_of(next.first_row, next.rows, 0)
+                                        : window_of(block.first_row, block.rows, chunk + 1));
+      job.rows = rows.words;
+      job.row_terms = rows.terms;
       job.words = words_of(chunk);
       job.accumulate = chunk > 0 && !is_wide;
       for (int lane = 0; lane < block.lanes; lane += job.lanes) {
         job.lanes = width_of_panel(block.lane + lane);
         job.panel = panel_at(block.lane + lane, chunk);
         job.lane_terms = lane_terms_at(block.lane + lane, chunk);
-        job.sums = sums.from(0, lane);
-        job.upcoming = {};
-        if (lane + job.lanes >= block.lanes) {
-          job.upcoming =
-              rows_.source.upcoming(chunk + 1 < chunks_ ? window_of(block.first_row, 1, chunk + 1)
-                                                        : window_of(next_first_row, 1, 0),
-                                    per_word_);
-        }
-        // Prefetching nothing still walks the page table.
-        if (!job.upcoming.rows.data)
-          job.upcoming.rows.data = reinterpret_cast<const uint8_t*>(&job);
+        job.sums = {sums + (chunks_ > 1 ? lane * kMostBlockRows : 0), job.lanes};
+        const Window results = results_of(block, lane, job.lanes);
+        job.upcoming[0] = lane + job.lanes < block.lanes ? Upcoming{} : next_rows;
+        job.upcoming[1] = is_last ? product_.writer.upcoming(results) : Upcoming{};
         kernels_.multiply_panel(job);
-      }
-      for (int i = 0; is_wide && i < block.rows; ++i) {
-        for (int j = 0; j < block.lanes; ++j)
-          wide[i][j] = (chunk > 0 ? wide[i][j] : 0) + sums[i][j];
+        if (is_wide) {
+          int64_t* const wide = wide_sums + lane * kMostBlockRows;
+          for (int i = 0; i < block.rows * job.lanes; ++i)
+            wide[i] = (chunk > 0 ? wide[i] : 0) + job.sums.data[i];
+          if (is_last) write_wide(results, {wide, job.lanes});
+        } else if (is_last) {
+          write(results, job.sums);
+        }
       }
     }
-    is_wide ? write_wide(block, wide) : write(block, sums);
   }
 
-  void write(const Block& block, Rows<int32_t> sums) const {
-    const int32_t first_lane = slab_first_ + block.lane;
-    if (!packs_a_) {
-      return product_.writer.write({batch_, block.first_row, block.rows, first_lane, block.lanes},
-                                   sums);
-    }
+  // Where in D a panel's sums go.
+  Window results_of(const Block& block, int lane, int width) const {
+    const int32_t first = slab_first_ + block.lane + lane;
+    const int lanes = std::min(width, block.lanes - lane);
+    return packs_a_ ? Window{batch_, first, lanes, block.first_row, block.rows}
+                    : Window{batch_, block.first_row, block.rows, first, lanes};
+  }
+
+  void write(const Window& results, Rows<int32_t> sums) const {
+    if (!packs_a_) return product_.writer.write(results, sums);
     thread_local Scratch scratch;
-    constexpr int kStrip = 4 * kSpareWords;
-    const auto turned = scratch.reserve_rows<int32_t>(kStrip, kMostBlockRows);
-    for (int lane = 0; lane < block.lanes; lane += kStrip) {
-      const int lanes = std::min(kStrip, block.lanes - lane);
-      kernels_.transpose(sums.from(0, lane), block.rows, lanes, turned);
-      product_.writer.write({batch_, first_lane + lane, lanes, block.first_row, block.rows},
-                            turned);
-    }
+    const auto turned =
+        scratch.reserve_rows<int32_t>(kernels_.panel_lanes, round_up(results.columns, kSpareWords));
+    kernels_.transpose(sums, results.columns, results.rows, turned);
+    product_.writer.write(results, turned);
   }
 
-  void write_wide(const Block& block, Rows<int64_t> sums) const {
-    for (int i = 0; i < block.rows; ++i) {
-      for (int j = 0; j < block.lanes; ++j) {
-        const int32_t row = block.first_row + i, lane = slab_first_ + block.lane + j;
-        product_.writer.write_wide(batch_, packs_a_ ? lane : row, packs_a_ ? row : lane,
-                                   sums[i][j]);
+  void write_wide(const Window& results, Rows<int64_t> sums) const {
+    for (int i = 0; i < results.rows; ++i) {
+      for (int j = 0; j < results.columns; ++j) {
+        product_.writer.write_wide(batch_, results.first_row + i, results.first_column + j,
+                                   packs_a_ ? sums[j][i] : sums[i][j]);
       }
     }
   }

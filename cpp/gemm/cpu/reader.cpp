@@ -31,6 +31,11 @@ Rows<const uint8_t> Reader::bytes(const Window& window) const {
           matrix_.row.stride / 8};
 }
 
+Upcoming Reader::upcoming(const Window& window) const {
+  if (!is_k_major(matrix_)) return {};
+  return {bytes(window), window.rows, window.columns * format_.bits / 8};
+}
+
 int Reader::entry_count(const Window& window) const {
   return (window.first_column + window.columns - 1) / run_ - window.first_column / run_ + 1;
 }

@@ -36,6 +36,9 @@ class Reader {
   // Where the window's rows start. The row axis must have no runs, and keep to whole bytes.
   Rows<const uint8_t> bytes(const Window& window) const;
 
+  // Empty unless the matrix is_k_major.
+  Upcoming upcoming(const Window& window) const;
+
   int entry_count(const Window& window) const;
   // One float for each run that the window touches.
   void read_entries(const Window& window, Rows<float> out) const;

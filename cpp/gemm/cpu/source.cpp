@@ -70,13 +70,28 @@ void Source::integers(const Window& window, IntegerForm form, Rows<int32_t> out)
                       {reinterpret_cast<uint8_t*>(out.data), 4 * out.pitch});
 }
 
-Upcoming Source::upcoming(const Window& window, int per_word) const {
-  if (!is_k_major(values.matrix())) return {};
-  return {values.bytes(window), 16 * per_word * values.format().bits / 8};
+Rows<const int32_t> Source::in_place(const Window& window, Arithmetic arithmetic,
+                                     IntegerForm form) const {
+  const bool holds_words =
+      arithmetic == Arithmetic::kFloat
+          ? values.format().decoder == Format::Decoder::kFloat32 && !scales.has_effect()
+          : values.format().bits == 8 && kernels_.integers_per_word == 4 && !form.flip &&
+                window.columns % 4 == 0;
+  if (!holds_words || !is_k_major(values.matrix())) return {};
+  const Rows<const uint8_t> rows = values.bytes(window);
+  if ((reinterpret_cast<uintptr_t>(rows.data) | rows.pitch) % 4 != 0) return {};
+  return {reinterpret_cast<const int32_t*>(rows.data), rows.pitch / 4};
 }
 
-IntegerForm Source::integer_form(bool for_panel) const {
-  return kernels_.integer_form(values.format().is_signed, for_panel);
+IntegerForm Source::own_form() const {
+  const bool is_signed = values.format().is_signed;
+  return kernels_.signs == Signs::kBothSigned ? IntegerForm{true, !is_signed}
+                                              : IntegerForm{is_signed, false};
+}
+
+IntegerForm Source::form_against(IntegerForm other) const {
+  if (kernels_.signs != Signs::kOpposite) return own_form();
+  return {!other.is_signed, other.is_signed == values.format().is_signed};
 }
 
 void Source::zeros(const Window& window, IntegerForm form, int segment, int32_t* out) const {

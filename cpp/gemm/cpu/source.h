@@ -16,13 +16,18 @@ class Source {
   virtual void floats(const Window& window, Rows<float> out) const;
   // The codes, which must be integers of up to 8 bits, as words.
   virtual void integers(const Window& window, IntegerForm form, Rows<int32_t> out) const;
-  // What to prefetch for a window, of which `per_word` columns make a word. May be null.
-  virtual Upcoming upcoming(const Window& window, int per_word) const;
+  // The window itself, if its memory already holds just those words; else null.
+  virtual Rows<const int32_t> in_place(const Window& window, Arithmetic arithmetic,
+                                       IntegerForm form) const;
+  // The memory that a window will be read from. It may be empty.
+  virtual Upcoming upcoming(const Window& window) const { return values.upcoming(window); }
 
   // The integer codes as bytes, where they lie if they can. Good until the thread's next call.
   Rows<const uint8_t> bytes(const Window& window) const;
 
-  IntegerForm integer_form(bool for_panel) const;
+  // The form that needs no flip, where the instruction set allows; and that for the other operand.
+  IntegerForm own_form() const;
+  IntegerForm form_against(IntegerForm other) const;
   bool has_zeros(IntegerForm form) const { return form.flip || zero_points.has_effect(); }
   // The zero point of the integers in that form, for each row and `segment` columns, densely.
   void zeros(const Window& window, IntegerForm form, int segment, int32_t* out) const;

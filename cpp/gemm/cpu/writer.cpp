@@ -33,7 +33,7 @@ Writer::Writer(const Kernels& kernels, const Problem& problem, const Source& a, 
       b_(b),
       c_(kernels, problem.c),
       d_(kernels, problem.d),
-      bias_(kernels, problem.bias),
+      bias_(kernels, problem.bias, -0.0f),
       keeps_sums_(keeps_sums(problem)),
       has_vector_form_(has_vector_form(problem)) {}
 
@@ -87,7 +87,7 @@ void Writer::finish(const Window& block, Rows<int32_t> sums) const {
   for (int i = 0; alpha != 1 && i < block.rows; ++i) row_factors[i] *= alpha;
   Window some = block;
   some.rows = 1;
-  if (bias_.has_effect()) bias_.read(some, {bias, kLine});
+  bias_.read(some, {bias, kLine});
 
   // C and D's scales, each either one row for all or read kRowsAtOnce rows at a time.
   thread_local Scratch scratch;
@@ -111,7 +111,7 @@ void Writer::finish(const Window& block, Rows<int32_t> sums) const {
   results.are_integers = are_integers;
   results.columns = block.columns;
   results.column_factors = column_factors;
-  results.bias = bias_.has_effect() ? bias : nullptr;
+  results.bias = bias;
   results.destinations = is_direct ? destinations : nullptr;
   const int64_t origin = d.offset(block.batch, 0, block.first_column);
   for (int row = 0; row < block.rows; row += kRowsAtOnce) {

@@ -16,6 +16,8 @@ class Writer {
   void write(const Window& block, Rows<int32_t> sums) const;
   void write_wide(const BatchIndex& batch, int32_t m, int32_t n, int64_t sum) const;
 
+  Upcoming upcoming(const Window& block) const { return d_.upcoming(block); }
+
   // Whether the epilogue runs on vectors, rather than an element at a time.
   static bool has_vector_form(const Problem& problem);
 

@@ -189,8 +189,8 @@ inline void fill_table(const Element& element, Format& format) {
                             (Floats(bits) != Floats(bits));
     unmirrored |= (bits != mirrored) & ~is_excused;
   }
-  format.fits_bfloat16 = sum_of_lanes(low_bits) == 0;
-  format.is_mirrored = format.fits_bfloat16 && sum_of_lanes(unmirrored) == 0;
+  format.fits_bfloat16 = is_zero(low_bits);
+  format.is_mirrored = format.fits_bfloat16 && is_zero(unmirrored);
   cut_into_pieces(format);
 }
 

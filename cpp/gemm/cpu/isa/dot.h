@@ -55,8 +55,12 @@ FB_INLINE void store_sums(const DotProducts& job, FarRows<kRows> rows,
                           const Vector (&sums)[kRows][kTokens]) {
   FB_UNROLL
   for (int t = 0; t < kTokens; ++t) {
+    Vector of_token[kRows];
     FB_UNROLL
-    for (int r = 0; r < kRows; ++r) store(job.sums[t] + rows[r], sum_of_lanes(sums[r][t]));
+    for (int r = 0; r < kRows; ++r) of_token[r] = sums[r][t];
+    const Ints totals = Ints(sums_of_lanes(of_token));
+    FB_UNROLL
+    for (int r = 0; r < kRows; ++r) job.sums[t][rows[r]] = totals[r];
   }
 }
 
@@ -73,7 +77,8 @@ void dot_integers(const DotProducts& shared, IntegerForm form) {
         const Ints weights = integer_words<kIsSigned>(from[r], flips);
         FB_UNROLL
         for (int t = 0; t < kTokens; ++t) {
-          sums[r][t] = multiply_add(sums[r][t], weights, load<Ints>(job.tokens[t] + step * kLanes));
+          sums[r][t] = multiply_add<kIsSigned>(sums[r][t], weights,
+                                               load<Ints>(job.tokens[t] + step * kLanes));
         }
       }
     };
@@ -87,10 +92,8 @@ void dot_integers(const DotProducts& job, IntegerForm form) {
   if constexpr (kTokens > 1) {
     if (job.token_count <= kTokens / 2) return dot_integers<kTokens / 2>(job, form);
   }
-  if (kIntegersPerWord == 2 && form.is_signed) {
-    return dot_integers<kTokens, kIntegersPerWord == 2>(job, form);
-  }
-  dot_integers<kTokens, false>(job, form);
+  form.is_signed ? dot_integers<kTokens, true>(job, form)
+                 : dot_integers<kTokens, kSigns == Signs::kBothSigned>(job, form);
 }
 
 // Each weight becomes exactly the float32 that dequantizing gives, so a scale cannot overflow or

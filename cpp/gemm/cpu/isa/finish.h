@@ -6,79 +6,136 @@
 
 namespace fewbits::gemm::cpu::FEWBITS_ISA {
 
-// Stores the first `count` lanes, or all.
 template <class Pattern>
-FB_INLINE void store_patterns(Pattern* to, Ints patterns, int count) {
-  const auto put = [&](auto narrow) __attribute__((always_inline)) {
-    if (count >= kLanes) return store(to, narrow);
-    const auto part = narrow;
-    __builtin_memcpy(to, &part, count * sizeof(Pattern));
-  };
-  if constexpr (sizeof(Pattern) == 1) put(numeric::to_bytes(patterns));
-  if constexpr (sizeof(Pattern) == 2) put(numeric::to_halves(patterns));
-  if constexpr (sizeof(Pattern) == 4) put(patterns);
+FB_INLINE auto narrow(Ints patterns) {
+  if constexpr (sizeof(Pattern) == 1) return numeric::to_bytes(patterns);
+  if constexpr (sizeof(Pattern) == 2) return numeric::to_halves(patterns);
+  if constexpr (sizeof(Pattern) == 4) return patterns;
 }
 
-// Out of line: the curves are long, and would crowd the registers of the usual epilogues.
-__attribute__((noinline)) inline void activate_row(Activation activation, int32_t* row, int count) {
-  for (int j = 0; j < count; j += kLanes)
-    store(row + j, activate(activation, load<Floats>(row + j)));
+// Stores make(j) at each whole vector of a row, and as much of the last as belongs to the row.
+template <class Pattern, class Make>
+FB_INLINE void fill_row(void* row, int64_t count, Make make) {
+  Pattern* to = static_cast<Pattern*>(row);
+  int64_t j = 0;
+  for (; j + kLanes <= count; j += kLanes) store(to + j, narrow<Pattern>(make(j)));
+  if (j == count) return;
+  const auto last = narrow<Pattern>(make(j));
+  __builtin_memcpy(to + j, &last, (count - j) * sizeof(Pattern));
 }
 
-// `encode` gives the patterns of the results at (row, column).
-template <class Pattern, class Encode>
-FB_INLINE void finish_rows(const Problem& shared, const Results& shared_results, Encode encode) {
-  // Copies, which the stores cannot touch, stay in registers.
+// The linear part and ReLU, and then encode(y, row, column), in one pass with no branch.
+template <class Pattern, bool kAreIntegers, bool kHasC, class Encode>
+void finish_at_once(const Problem& shared, const Results& shared_results, const Encode encode) {
+  // Copies, which the stores cannot touch, stay in registers or become constants.
   const Results results = shared_results;
+
   Problem problem;
-  problem.c.values.element.storage = shared.c.values.element.storage;
-  problem.bias.element.storage = shared.bias.element.storage;
+  problem.c.values.element.storage = kHasC ? Storage::kFloat32 : Storage::kAbsent;
+  problem.bias.element.storage = Storage::kFloat32;
   problem.beta = shared.beta;
   problem.activation = Activation::kNone;
-  const bool is_relu = shared.activation == Activation::kRelu;
-  const bool has_curve = !is_relu && shared.activation != Activation::kNone;
+  const Floats floor =
+      shared.activation == Activation::kRelu ? Floats{} : -numeric::infinity<Floats>();
   for (int row = 0; row < results.rows; ++row) {
     int32_t* sums = results.sums[row];
     const Floats row_factor = broadcast(results.row_factors[row]);
-    const auto linear = [&](int j) __attribute__((always_inline)) {
+    void* to = results.destinations ? static_cast<void*>(results.destinations[row]) : sums;
+    fill_row<Pattern>(to, results.columns, [&](int64_t j) __attribute__((always_inline)) {
       const Ints sum = load<Ints>(sums + j);
-      return gemm::finish(problem, results.are_integers ? to_floats(sum) : Floats(sum), row_factor,
-                          load<Floats>(results.column_factors + j),
-                          results.c.data ? load<Floats>(results.c[row] + j) : Floats{},
-                          results.bias ? load<Floats>(results.bias + j) : Floats{});
+      const Floats y = gemm::finish(problem, kAreIntegers ? to_floats(sum) : Floats(sum),
+                                    row_factor, load<Floats>(results.column_factors + j),
+                                    kHasC ? load<Floats>(results.c[row] + j) : Floats{},
+                                    load<Floats>(results.bias + j));
+      return encode(numeric::Lanes<Floats>::at_least(y, floor), row, j);
+    });
+  }
+}
+
+template <class Pattern, class Encode>
+void finish_at_once(const Problem& problem, const Results& results, Encode encode) {
+  constexpr void (*kForms[2][2])(const Problem&, const Results&, Encode) = {
+      {finish_at_once<Pattern, false, false, Encode>, finish_at_once<Pattern, false, true, Encode>},
+      {finish_at_once<Pattern, true, false, Encode>, finish_at_once<Pattern, true, true, Encode>}};
+  kForms[results.are_integers][results.c.data != nullptr](problem, results, encode);
+}
+
+template <Storage kStorage>
+struct EncodeFloat {
+  FB_INLINE Ints operator()(Floats y, int, int64_t) const {
+    return kStorage == Storage::kFloat32 ? Ints(y) : numeric::to_bfloat16(y);
+  }
+};
+
+// Scaled 8-bit integers that round to nearest: the codec's other branches are gone.
+struct EncodeByte {
+  double lowest, highest;
+  bool zero_point_after;
+  Rows<const float> scales, zeros;
+
+  FB_INLINE Ints operator()(Floats y, int row, int64_t j) const {
+    numeric::Codec codec{};
+    codec.kind = numeric::Kind::kInteger;
+    codec.bits = 8;
+    codec.lowest = lowest;
+    codec.highest = highest;
+    codec.nan_code = numeric::kNoCode;
+    Problem problem;
+    problem.d.values.element.codec = &codec;
+    problem.d.scales.element.storage = Storage::kFloat32;
+    problem.d.zero_points.element.storage = zeros.data ? Storage::kFloat32 : Storage::kAbsent;
+    problem.zero_point_after = zero_point_after;
+    return code_of_result(problem, y, load<Floats>(scales[row] + j),
+                          zeros.data ? load<Floats>(zeros[row] + j) : Floats{});
+  }
+};
+
+// Any activation and any format, a pass each over the sums.
+inline void finish_in_steps(const Problem& problem, const Results& results) {
+  const Element& d = problem.d.values.element;
+  Results in_place = results;
+  in_place.destinations = nullptr;
+  finish_at_once<int32_t>(problem, in_place, EncodeFloat<Storage::kFloat32>{});
+  for (int row = 0; row < results.rows; ++row) {
+    int32_t* line = results.sums[row];
+    const auto term = [row](Rows<const float> terms, int j) {
+      return terms.data ? load<Floats>(terms[row] + j) : Floats{};
     };
-    if (has_curve) {
-      for (int j = 0; j < results.columns; j += kLanes) store(sums + j, linear(j));
-      activate_row(shared.activation, sums, results.columns);
-    }
-    auto* to =
-        results.destinations ? reinterpret_cast<Pattern*>(results.destinations[row]) : nullptr;
     for (int j = 0; j < results.columns; j += kLanes) {
-      Floats y = has_curve ? load<Floats>(sums + j) : linear(j);
-      if (is_relu) y = activate(Activation::kRelu, y);
-      const Ints patterns = encode(y, row, j);
-      to ? store_patterns(to + j, patterns, results.columns - j) : store(sums + j, patterns);
+      const Floats y = activate(problem.activation, load<Floats>(line + j));
+      store(line + j, d.codec ? code_of_result(problem, y, term(results.d_scales, j),
+                                               term(results.d_zero_points, j))
+                      : d.storage == Storage::kFloat32 ? Ints(y)
+                      : d.storage == Storage::kFloat16 ? numeric::to_float16(y)
+                                                       : numeric::to_bfloat16(y));
     }
+    if (!results.destinations) continue;
+    const auto pattern = [line](int64_t j) { return load<Ints>(line + j); };
+    if (d.bits == 8) fill_row<uint8_t>(results.destinations[row], results.columns, pattern);
+    if (d.bits == 16) fill_row<uint16_t>(results.destinations[row], results.columns, pattern);
+    if (d.bits == 32) fill_row<int32_t>(results.destinations[row], results.columns, pattern);
   }
 }
 
 // D is float32, bfloat16, float16 or quantized without need of doubles.
 inline void finish(const Problem& problem, const Results& results) {
   const Element& d = problem.d.values.element;
-  if (d.codec) {
-    const Rows<const float> scales = results.d_scales, zeros = results.d_zero_points;
-    return finish_rows<uint8_t>(problem, results, [&](Floats y, int row, int j) {
-      return code_of_result(problem, y, scales.data ? load<Floats>(scales[row] + j) : Floats{},
-                            zeros.data ? load<Floats>(zeros[row] + j) : Floats{});
-    });
+  if (results.destinations && problem.activation <= Activation::kRelu) {
+    if (!d.codec && d.storage == Storage::kFloat32) {
+      return finish_at_once<int32_t>(problem, results, EncodeFloat<Storage::kFloat32>{});
+    }
+    if (!d.codec && d.storage == Storage::kBfloat16) {
+      return finish_at_once<uint16_t>(problem, results, EncodeFloat<Storage::kBfloat16>{});
+    }
+    if (d.codec && d.is_integer() && d.bits == 8 && results.d_scales.data &&
+        d.codec->rounding == numeric::Rounding::kNearestEven) {
+      return finish_at_once<uint8_t>(
+          problem, results,
+          EncodeByte{d.codec->lowest, d.codec->highest, problem.zero_point_after, results.d_scales,
+                     results.d_zero_points});
+    }
   }
-  if (d.storage == Storage::kFloat32) {
-    return finish_rows<int32_t>(problem, results, [](Floats y, int, int) { return Ints(y); });
-  }
-  const bool is_half = d.storage == Storage::kFloat16;
-  finish_rows<uint16_t>(problem, results, [is_half](Floats y, int, int) {
-    return is_half ? numeric::to_float16(y) : numeric::to_bfloat16(y);
-  });
+  finish_in_steps(problem, results);
 }
 
 }  // namespace fewbits::gemm::cpu::FEWBITS_ISA

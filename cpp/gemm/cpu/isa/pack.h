@@ -117,28 +117,40 @@ inline void transpose(Rows<const int32_t> words, int rows, int columns, Rows<int
   }
 }
 
-inline void add_up(bool is_panel, Rows<const int32_t> rows, int row_count, int words,
-                   int segment_words, Rows<int32_t> out) {
-  const Ints ones = Ints{} + kWordOfOnes;
-  const auto add = [&](Ints sums, Ints next) {
-    return is_panel ? multiply_add(sums, ones, next) : multiply_add(sums, next, ones);
-  };
-  for (int row = 0; row < row_count; ++row) {
-    int32_t* total = out[row];
-    for (int at = 0; at < words; at += segment_words) {
-      const int32_t* from = rows[row] + at;
-      int left = lesser(segment_words, words - at);
-      Ints even{}, odd{};
-      for (; left >= 2 * kLanes; left -= 2 * kLanes, from += 2 * kLanes) {
-        even = add(even, load<Ints>(from));
-        odd = add(odd, load<Ints>(from + kLanes));
+template <bool kIsSigned>
+void add_up(Rows<const int32_t> rows, int row_count, int words, int segment_words,
+            Rows<int32_t> out) {
+  constexpr int kAtOnce = 4;
+  for (int row = 0; row < row_count; row += kAtOnce) {
+    const uint8_t* from[kAtOnce];
+    FB_UNROLL
+    for (int r = 0; r < kAtOnce; ++r)
+      from[r] = reinterpret_cast<const uint8_t*>(rows[lesser(row + r, row_count - 1)]);
+    for (int64_t first = 0, segment = 0; first < words; first += segment_words, ++segment) {
+      const int64_t end = 4 * lesser<int64_t>(first + segment_words, words);
+      Ints sums[kAtOnce] = {};
+      const auto add = [&](int64_t at, int64_t bytes) __attribute__((always_inline)) {
+        FB_UNROLL
+        for (int r = 0; r < kAtOnce; ++r)
+          sums[r] = multiply_add<kIsSigned>(sums[r], load_up_to(from[r] + at, bytes),
+                                            Ints{} + kWordOfOnes);
+      };
+      int64_t at = 4 * first;
+      for (; at + kVectorBytes <= end; at += kVectorBytes) add(at, kVectorBytes);
+      if (at < end) add(at, end - at);
+      const Ints totals = sums_of_lanes(sums);
+      FB_UNROLL
+      for (int r = 0; r < kAtOnce; ++r) {
+        if (row + r < row_count) out[row + r][segment] = totals[r];
       }
-      for (; left > 0; left -= kLanes, from += kLanes) {
-        even = add(even, load<Ints>(from) & (lane_numbers() < left));
-      }
-      *total++ = sum_of_lanes(even + odd);
     }
   }
+}
+
+inline void add_up(bool is_signed, Rows<const int32_t> rows, int row_count, int words,
+                   int segment_words, Rows<int32_t> out) {
+  (is_signed ? add_up<kSigns == Signs::kOpposite> : add_up<false>)(rows, row_count, words,
+                                                                   segment_words, out);
 }
 
 }  // namespace fewbits::gemm::cpu::FEWBITS_ISA

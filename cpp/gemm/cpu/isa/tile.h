@@ -34,35 +34,63 @@ FB_INLINE void subtract_zero_points(const PanelProduct& product, int row, int se
   if (lanes.zeros) subtract(rows.totals, rows.pitch, lanes.zeros);
 }
 
-template <int kVectors, class Vector>
-FB_INLINE void add_products(const int32_t* rows, const int32_t* panel, int first, int end,
-                            Upcoming upcoming, Vector (&tile)[kTileRows][kVectors]) {
-  const uint8_t* ahead = upcoming.rows.data + first / 16 * upcoming.advance;
-  rows += first;
-  panel += first * kVectors * kLanes;
-  for (int left = end - first; left > 0; left -= 16, ahead += upcoming.advance) {
+// Spreads an Upcoming over a panel's tiles, and over each tile's words.
+class Prefetcher {
+ public:
+  FB_INLINE Prefetcher(const Upcoming& upcoming, const PanelProduct& product)
+      : tile_(upcoming.rows.data),
+        pitch_(upcoming.rows.pitch),
+        tile_step_(ceil_div(upcoming.row_count * kTileRows, product.row_count) * pitch_),
+        rate_(upcoming.bytes * kUnit / product.words) {}
+
+  FB_INLINE void operator()(int word) const {
+    if (!tile_) return;
+const uint8_t* at = tile_ + word * rate_ / kUnit;
     FB_UNROLL
-    for (int r = 0; r < kTileRows; ++r) __builtin_prefetch(ahead + r * upcoming.rows.pitch, 0, 2);
-    const int32_t* const stop = rows + lesser(left, 16);
-    do {
-      Vector lanes[kVectors];
-      FB_UNROLL
-      for (int v = 0; v < kVectors; ++v) lanes[v] = load<Vector>(panel + v * kLanes);
-      FB_FOR_TILE {
-        tile[r][v] = multiply_add(tile[r][v], Vector(Ints{} + rows[r * kRowPitch]), lanes[v]);
-      }
-      panel += kVectors * kLanes;
-    } while (++rows != stop);
+    for (int r = 0; r < kTileRows; ++r, at += pitch_) {
+      asm("" : "+r"(at));  // or the compiler keeps each row's address in a register of its own
+      __builtin_prefetch(at, 0, 2);
+    }
+  }
+
+  FB_INLINE void next_tile() { tile_ += tile_step_; }
+
+ private:
+  static constexpr uint32_t kUnit = 256;
+  const uint8_t* tile_;
+  int64_t pitch_, tile_step_;
+  uint32_t rate_;  // bytes in kUnit words
+};
+
+// A cache line of integer codes.
+inline constexpr int kWordsPerPrefetch = 64 / kIntegersPerWord;
+
+template <bool kRowsAreSigned, int kVectors, class Vector>
+FB_INLINE void add_products(Rows<const int32_t> rows, const int32_t* panel, int64_t first,
+                            int64_t end, Vector (&tile)[kTileRows][kVectors]) {
+  panel += first * kVectors * kLanes;
+  for (int64_t word = first; word < end; ++word, panel += kVectors * kLanes) {
+    Vector lanes[kVectors];
+    FB_UNROLL
+    for (int v = 0; v < kVectors; ++v) lanes[v] = load<Vector>(panel + v * kLanes);
+    FB_FOR_TILE {
+      const Vector row = Vector(Ints{} + load<int32_t>(rows[r] + word));
+      tile[r][v] = multiply_add<kRowsAreSigned>(tile[r][v], row, lanes[v]);
+    }
   }
 }
 
-template <Arithmetic kArithmetic, class Vector, int kVectors>
+template <Arithmetic kArithmetic, class Vector, int kVectors, bool kRowsAreSigned = false>
 void multiply_tiles(const PanelProduct& product) {
-  Upcoming upcoming = product.upcoming;
-  for (int row = 0; row < product.row_count; row += kTileRows) {
-    const int32_t* rows = product.rows + row * kRowPitch;
-    const Rows<int32_t> sums{product.sums[row], product.sums.pitch};
-    upcoming.rows.data = product.upcoming.rows[row];
+  if constexpr (kSigns == Signs::kOpposite && kArithmetic != Arithmetic::kFloat &&
+                !kRowsAreSigned) {
+    if (product.rows_are_signed)
+      return multiply_tiles<kArithmetic, Vector, kVectors, true>(product);
+  }
+  Prefetcher one(product.upcoming[0], product), other(product.upcoming[1], product);
+  for (int row = 0; row < product.row_count; row += kTileRows, one.next_tile(), other.next_tile()) {
+    const Rows<const int32_t> rows = product.rows.from(row);
+    const Rows<int32_t> sums = product.sums.from(row);
     for (int first = 0, segment = 0; first < product.words; ++segment) {
       const int end = lesser(first + product.segment_words, product.words);
       Vector tile[kTileRows][kVectors];
@@ -74,7 +102,12 @@ void multiply_tiles(const PanelProduct& product) {
       if constexpr (kArithmetic != Arithmetic::kFloat) {
         subtract_zero_points(product, row, segment, tile);
       }
-      add_products(rows, product.panel, first, end, upcoming, tile);
+      for (int word = first; word < end; word += kWordsPerPrefetch) {
+        one(word);
+        other(word);
+        add_products<kRowsAreSigned>(rows, product.panel, word,
+                                     lesser(word + kWordsPerPrefetch, end), tile);
+      }
       if constexpr (kArithmetic == Arithmetic::kScaled) {
         const Terms &by_row = product.row_terms, &by_lane = product.lane_terms;
         const float* row_scales = by_row.scales + row * by_row.pitch + segment;

@@ -93,14 +93,28 @@ FB_INLINE void zip_all(Ints (&vectors)[kCount]) {
   }
 }
 
-template <class Vector>
-FB_INLINE auto sum_of_lanes(Vector vector) {
+// Lane l is the sum of the lanes of vector l mod kCount.
+template <class Vector, int kCount>
+FB_INLINE Vector sums_of_lanes(const Vector (&vectors)[kCount]) {
+  Vector sums[kCount];
   FB_UNROLL
-  for (int level = 1; level <= __builtin_ctz(kLanes); ++level) {
-    vector += pick(vector, lane_numbers() ^ (kLanes >> level));
+  for (int i = 0; i < kCount; ++i) sums[i] = vectors[i];
+  FB_UNROLL
+  for (int level = 1; level <= __builtin_ctz(kCount); ++level) {
+    FB_UNROLL
+    for (int i = 0; i < kCount >> level; ++i) {
+      Ints a = Ints(sums[i]), b = Ints(sums[i + (kCount >> level)]);
+      zip(a, b);
+      sums[i] = Vector(a) + Vector(b);
+    }
   }
-  return vector[0];
+  FB_UNROLL
+  for (int level = 1; level <= __builtin_ctz(kLanes / kCount); ++level)
+    sums[0] += pick(sums[0], lane_numbers() ^ (kLanes >> level));
+  return sums[0];
 }
+
+FB_INLINE bool is_zero(Ints vector) { return sums_of_lanes<Ints, 1>({vector != 0})[0] == 0; }
 
 // Fused wherever the instruction set can.
 FB_INLINE Floats multiply_add(Floats sums, Floats a, Floats b) {
@@ -123,18 +137,17 @@ inline constexpr int kIntegersPerWord = 2;
 inline constexpr int32_t kWordOfOnes = 0x00010001;
 #endif
 
-inline IntegerForm integer_form(bool is_signed, [[maybe_unused]] bool for_panel) {
 #if defined(__AVX512VNNI__)
-  return {for_panel, is_signed != for_panel};
+inline constexpr Signs kSigns = Signs::kOpposite;
 #elif defined(__ARM_FEATURE_DOTPROD)
-  return {true, !is_signed};
+inline constexpr Signs kSigns = Signs::kBothSigned;
 #else
-  return {is_signed, false};
+inline constexpr Signs kSigns = Signs::kAny;
 #endif
-}
 
 // Adds each lane's dot product, exactly. AVX2 has no exact one on bytes: vpmaddubsw saturates.
 // With intrinsics GCC copies and spills the sums of a tile that fills the registers.
+// Under Signs::kOpposite the first operand is the unsigned one.
 FB_INLINE Ints multiply_add(Ints sums, Ints row, Ints panel) {
 #if defined(__AVX512VNNI__)
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(row), "v"(panel));
@@ -152,6 +165,11 @@ FB_INLINE Ints multiply_add(Ints sums, Ints row, Ints panel) {
 #else
   return sums + (row >> 16) * (panel >> 16) + (row << 16 >> 16) * (panel << 16 >> 16);
 #endif
+}
+
+template <bool kFirstIsSigned, class Vector>
+FB_INLINE Vector multiply_add(Vector sums, Vector first, Vector second) {
+  return kFirstIsSigned ? multiply_add(sums, second, first) : multiply_add(sums, first, second);
 }
 
 // Zero-extends each of half a vector's bytes to 16 bits.
