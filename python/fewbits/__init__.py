@@ -1,6 +1,6 @@
 """Low-precision kernels for PyTorch: any number format, the same bits on every device."""
 
-from . import _descriptors, gemm, test
+from . import _descriptors, gemm, test, webgpu
 from ._descriptors import *  # noqa: F403
 from ._files import load, save
 from ._formats import Fixed, Float, HiFloat8, Int, Table
@@ -36,5 +36,6 @@ __all__ = [
     "save",
     "scheme",
     "test",
+    "webgpu",
 ]
 __all__ += [name for name in dir(_descriptors) if not name.startswith("_")]

@@ -9,6 +9,7 @@ import torch
 from . import _bench
 from ._version import __version__
 from .test import _selftest
+from .webgpu import _export
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,6 +39,10 @@ def _parser() -> argparse.ArgumentParser:
     selftest = commands.add_parser("selftest", help="check the kernels on this machine")
     _add_device_option(selftest)
     selftest.set_defaults(command=lambda arguments: not _selftest.run(_devices(arguments)))
+
+    wgsl = commands.add_parser("wgsl", help="print a scheme's WebGPU shader")
+    wgsl.add_argument("scheme", help="such as nvfp4 or int8:row")
+    wgsl.set_defaults(command=_print_wgsl)
     return parser
 
 
@@ -59,4 +64,9 @@ def _run_bench(arguments: argparse.Namespace) -> int:
         if suite not in _bench.SUITES:
             raise ValueError(f"there is no suite {suite!r}; there are: {', '.join(_bench.SUITES)}")
     _bench.run(arguments.suite or _bench.SUITES, _devices(arguments), arguments.json)
+    return 0
+
+
+def _print_wgsl(arguments: argparse.Namespace) -> int:
+    print(_export.standalone(arguments.scheme), end="")
     return 0

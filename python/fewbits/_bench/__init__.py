@@ -20,6 +20,7 @@ SUITES = (
     "compat",
     "cpu_int8",
     "cpu_weight_only",
+    "webgpu",
 )
 
 

@@ -1,0 +1,179 @@
+"""Tensors that stay on a device between calls."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._arguments import float_tensor
+from .._quant.packing import Buffers, Packing
+from .._schemes import Scheme
+from .._tensor import QuantizedTensor
+from ._devices import Adapter, Device, device_of, find_adapter
+from ._geometry import MAX_ELEMENTS
+from ._memory import Memory
+from ._passes import Floats
+
+
+class _Resident:
+    shape: torch.Size
+    dtype: torch.dtype
+    _device: Device
+
+    def __init__(self, device: Device, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        if not isinstance(device, Device):
+            raise TypeError(f"make a {type(self).__name__} with fewbits.webgpu.upload")
+        if math.prod(shape) > MAX_ELEMENTS:
+            raise ValueError(
+                f"fewbits.webgpu takes up to {MAX_ELEMENTS} elements, not the shape "
+                f"{tuple(shape)}: cut the tensor along its first axis"
+            )
+        self._device, self.shape, self.dtype = device, torch.Size(shape), dtype
+
+    @property
+    def adapter(self) -> Adapter:
+        return self._device.adapter
+
+    def _describe(self) -> str:
+        return f"shape={tuple(self.shape)}, dtype={self.dtype}, adapter={str(self.adapter)!r}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(
+            f"a {type(self).__name__} cannot be copied or saved: call .download() first"
+        )
+
+
+class Buffer(_Resident):
+    """Floats in row-major order on an adapter. `upload` makes one."""
+
+    __module__ = "fewbits.webgpu"
+
+    def __init__(
+        self,
+        device: Device,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        source: torch.Tensor | None = None,
+    ) -> None:
+        super().__init__(device, shape, dtype)
+        self._memory = (
+            Memory(device, self.nbytes) if source is None else Memory.holding(device, source)
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+    @property
+    def _floats(self) -> Floats:
+        return Floats(self._memory, self.dtype)
+
+    def download(self) -> torch.Tensor:
+        """A copy on the CPU. It waits for the calls that write this buffer."""
+        return self._memory.read(self.shape, self.dtype)
+
+    def __repr__(self) -> str:
+        return f"Buffer({self._describe()})"
+
+
+class QuantizedBuffer(_Resident):
+    """The bytes of a QuantizedTensor on an adapter. `upload` and `quantize` make one."""
+
+    __module__ = "fewbits.webgpu"
+
+    def __init__(self, device: Device, packing: Packing, dtype: torch.dtype) -> None:
+        super().__init__(device, packing.shape, dtype)
+        self._packing = packing
+        self._parts: dict[str, Memory] = {}
+
+    @property
+    def scheme(self) -> Scheme:
+        return self._packing.scheme
+
+    @property
+    def nbytes(self) -> int:
+        """Of the codes, scales and zero points together."""
+        types = filter(None, self._packing.buffer_types)
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in types)
+
+    def download(self) -> QuantizedTensor:
+        """A copy on the CPU. It waits for the calls that write this buffer."""
+        buffers = self._packing.allocate(torch.device("cpu"))
+        if buffers.scales is not None:
+            buffers.scales.zero_()
+        for name, part in _parts_of(self._packing, buffers).items():
+            part.copy_(self._parts[name].read(part.shape, part.dtype))
+        return QuantizedTensor(self._packing, buffers, self.dtype)
+
+    def __repr__(self) -> str:
+        return f"QuantizedBuffer({str(self.scheme)!r}, {self._describe()})"
+
+
+def _parts_of(packing: Packing, buffers: Buffers) -> dict[str, torch.Tensor]:
+    """Views, by the names of their bindings. The global scale has a binding of its own."""
+    parts = {"codes": buffers.codes}
+    if buffers.scales is not None:
+        parts["scales"] = buffers.scales[: packing.inner_scale_bytes]
+        if packing.scheme.global_scale:
+            parts["global_scale"] = buffers.scales[-4:]
+    if buffers.zero_points is not None:
+        parts["zero_points"] = buffers.zero_points
+    return parts
+
+
+def upload(x: Any, adapter: Adapter | int | str | None = None) -> Buffer | QuantizedBuffer:
+    """A copy of a CPU tensor, a NumPy array or a QuantizedTensor that stays on the adapter."""
+    if isinstance(x, _Resident):
+        raise TypeError(f"upload: x is on {x.adapter} already")
+    device = device_for("upload", adapter)
+    if isinstance(x, QuantizedTensor):
+        return place_quantized(device, row_major(on_cpu(x, "upload: x")))
+    x = host_tensor(x, "upload: x")
+    return Buffer(device, x.shape, x.dtype, x)
+
+
+def row_major(q: QuantizedTensor) -> QuantizedTensor:
+    order = tuple(range(q.dim()))
+    return q if q._packing.order == order else q._repacked(order)
+
+
+def place_quantized(device: Device, q: QuantizedTensor) -> QuantizedBuffer:
+    """In q's own order."""
+    placed = QuantizedBuffer(device, q._packing, q.dtype)
+    for name, part in _parts_of(q._packing, q._buffers).items():
+        placed._parts[name] = Memory.holding(device, part)
+    return placed
+
+
+def on_cpu(x: Any, name: str) -> Any:
+    if x.device.type != "cpu":
+        raise ValueError(f"{name} is on {x.device}, but fewbits.webgpu takes CPU tensors")
+    return x
+
+
+def host_tensor(x: object, name: str) -> torch.Tensor:
+    """A float tensor on the CPU, which shares an array's memory where torch can."""
+    if isinstance(x, QuantizedTensor | QuantizedBuffer):
+        raise TypeError(f"{name} is quantized already: dequantize it first")
+    if isinstance(x, np.ndarray | np.floating):
+        if x.dtype.kind != "f" or x.dtype.itemsize not in (2, 4, 8):
+            raise TypeError(
+                f"{name} is {x.dtype}, but an array must be float16, float32 or float64"
+            )
+        array = np.require(x, x.dtype.newbyteorder("="), ["ALIGNED", "WRITEABLE"])
+        is_viewable = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+        return torch.from_numpy(array if is_viewable else array.copy())
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, an array or a Buffer, not {type(x).__name__}")
+    return on_cpu(float_tensor(x, name), name)
+
+
+def device_for(function: str, adapter: object, *operands: object) -> Device:
+    """That of the operands that are on one, or else the one asked for."""
+    found = {operand.adapter for operand in operands if isinstance(operand, _Resident)}
+    if adapter is not None or not found:
+        found.add(find_adapter(adapter, function))
+    if len(found) > 1:
+        raise ValueError(f"{function}: one call cannot use {' and '.join(sorted(map(str, found)))}")
+    return device_of(found.pop())

@@ -1,0 +1,126 @@
+"""Finds adapters, and keeps one device with its pipelines for each that is used."""
+
+import dataclasses
+import functools
+import os
+import re
+import threading
+from typing import Any
+
+from .._arguments import integer
+from .._native import CompileCache
+
+ADAPTER_VARIABLE = "FEWBITS_WEBGPU_ADAPTER"
+# Byte offsets within a binding must fit an i32 on some back ends.
+LARGEST_BINDING = 1 << 30
+
+_KINDS = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "CPU": "software"}
+_PREFERENCE = ("discrete", "integrated", "unknown", "software")
+_BINDING = re.compile(r"@binding\((\d+)\) var<[^>]*> (\w+):")
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    """A GPU as one graphics API shows it. `kind` is discrete, integrated, software or unknown."""
+
+    __module__ = "fewbits.webgpu"
+
+    index: int
+    name: str
+    backend: str
+    kind: str
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.backend})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    handle: Any
+    layout: Any
+    bindings: dict[str, int]  # by the names in the source
+
+
+class Device:
+    def __init__(self, adapter: Adapter, handle: Any) -> None:
+        self.adapter, self.handle = adapter, handle
+        self.pipelines = CompileCache()
+        limits = handle.limits
+        # A larger tensor is kept in several buffers.
+        self.page_bytes = 1 << (min(limits["max-buffer-size"], LARGEST_BINDING).bit_length() - 1)
+        self.binding_bytes = min(limits["max-storage-buffer-binding-size"], self.page_bytes)
+        self.groups_per_axis = limits["max-compute-workgroups-per-dimension"]
+        # Writing out a span's lanes keeps them in registers, but a software adapter then takes
+        # several times as long to compile.
+        self.unrolls = adapter.kind != "software"
+
+    def pipeline(self, source: str, entry_point: str) -> Pipeline:
+        """`source` has that one entry point, and declares only the buffers that it uses."""
+        if self.pipelines.at(source) is None:
+            module = self.handle.create_shader_module(code=source)
+            handle = self.handle.create_compute_pipeline(
+                layout="auto", compute={"module": module, "entry_point": entry_point}
+            )
+            bindings = bindings_of(source)
+            self.pipelines.insert(
+                source, Pipeline(handle, handle.get_bind_group_layout(0), bindings)
+            )
+        return self.pipelines.at(source)
+
+
+def bindings_of(source: str) -> dict[str, int]:
+    return {name: int(number) for number, name in _BINDING.findall(source)}
+
+
+def adapters() -> list[Adapter]:
+    """The adapters of this machine, best first. It is empty if no driver is installed."""
+    return list(_found())
+
+
+@functools.cache
+def _found() -> dict[Adapter, Any]:
+    try:
+        import wgpu
+    except ImportError as error:
+        raise ImportError("fewbits.webgpu needs wgpu: pip install 'fewbits[webgpu]'") from error
+
+    def kind(handle: Any) -> str:
+        return _KINDS.get(handle.info["adapter_type"], "unknown")
+
+    # OpenGL lists the same hardware again, without the guarantees of the other back ends.
+    handles = [a for a in wgpu.gpu.enumerate_adapters_sync() if "GL" not in a.info["backend_type"]]
+    handles.sort(key=lambda handle: _PREFERENCE.index(kind(handle)))
+    return {
+        Adapter(index, handle.info["device"], handle.info["backend_type"], kind(handle)): handle
+        for index, handle in enumerate(handles)
+    }
+
+
+def find_adapter(wanted: object, function: str) -> Adapter:
+    """By an Adapter, its index, or a part of its name or back end. None is the default."""
+    choices, name = adapters(), f"{function}: adapter"
+    if not choices:
+        raise RuntimeError(
+            f"{function}: there is no WebGPU adapter. Install the GPU's Vulkan driver, or the "
+            "software one (Debian and Ubuntu: apt install mesa-vulkan-drivers libvulkan1)"
+        )
+    if wanted is None:
+        wanted, name = os.environ.get(ADAPTER_VARIABLE) or 0, f"{function}: {ADAPTER_VARIABLE}"
+        wanted = int(wanted) if re.fullmatch("[0-9]", str(wanted)) else wanted
+    if not isinstance(wanted, str | Adapter):
+        return choices[integer(wanted, name, 0, len(choices) - 1)]
+    for adapter in choices:
+        if adapter == wanted or str(wanted).lower() in str(adapter).lower():
+            return adapter
+    raise ValueError(f"{name} is {wanted!r}, but there are only: {', '.join(map(str, choices))}")
+
+
+_devices: dict[Adapter, Device] = {}
+_opening = threading.Lock()
+
+
+def device_of(adapter: Adapter) -> Device:
+    with _opening:
+        if adapter not in _devices:
+            _devices[adapter] = Device(adapter, _found()[adapter].request_device_sync())
+        return _devices[adapter]

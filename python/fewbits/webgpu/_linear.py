@@ -1,0 +1,123 @@
+"""A plain input times a packed weight."""
+
+import math
+from typing import Any
+
+import torch
+
+from .._quant.packing import ceil_div
+from .._quant.recipe import recipe_of
+from .._tensor import QuantizedTensor
+from ._buffers import Buffer, QuantizedBuffer, device_for, on_cpu, place_quantized, row_major
+from ._commands import ALIGNMENT, Window
+from ._devices import Adapter
+from ._functions import fake_quantize
+from ._geometry import SPAN
+from ._operands import as_tensor, delivered, placed, result_dtype
+from ._passes import Job
+
+# A workgroup runs through the whole of K, and lavapipe stops an invocation after 65,535 turns of
+# its loops.
+MAX_DEPTH = 1 << 17
+# The input rows that share one decoding of the weight.
+ROWS = 8
+
+
+def linear(
+    input: Any,
+    weight: QuantizedTensor | QuantizedBuffer,
+    bias: Any = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    adapter: Adapter | int | str | None = None,
+) -> Any:
+    """input @ weight.T + bias, summed in float32. The result is of the input's kind.
+
+    Args:
+        input: (..., K), not quantized.
+        weight: (N, K), quantized. Upload it once to use it many times.
+        bias: (N,).
+        out_dtype: the result's dtype; by default the input's.
+    """
+    tensor = as_tensor(input, "linear: input")
+    offsets = None if bias is None else as_tensor(bias, "linear: bias")
+    _check(tensor, weight, offsets)
+    dtype = result_dtype("linear", "out_dtype", out_dtype, input, tensor, None)
+    device = device_for("linear", adapter, input, weight, bias)
+    if isinstance(weight, QuantizedTensor):
+        weight = place_quantized(device, row_major(on_cpu(weight, "linear: weight")))
+    if offsets is not None:
+        bias = placed(device, bias, offsets, (0,))
+        if bias.dtype != torch.float32:
+            bias = fake_quantize(bias, "f32", overflow="special", out_dtype=torch.float32)
+
+    shape = (*tensor.shape[:-1], weight.shape[0])
+    if tensor.shape[-1] == 0:
+        empty_sums = torch.zeros(shape, device="cpu") + (0 if bias is None else bias.download())
+        y = Buffer(device, shape, dtype, empty_sums.to(dtype))
+    else:
+        y = Buffer(device, shape, dtype)
+        if y.nbytes:
+            _multiply(placed(device, input, tensor, tuple(range(tensor.dim()))), weight, bias, y)
+    return y if isinstance(input, Buffer) else delivered(y.download(), input, None)
+
+
+def _check(input: torch.Tensor, weight: object, bias: torch.Tensor | None) -> None:
+    if not isinstance(weight, QuantizedTensor | QuantizedBuffer):
+        raise TypeError(
+            "linear: weight must be a QuantizedTensor or a QuantizedBuffer, not "
+            + type(weight).__name__
+        )
+    if len(weight.shape) != 2 or input.shape[-1:] != weight.shape[1:]:
+        raise ValueError(
+            f"linear: input has the shape {tuple(input.shape)} and weight {tuple(weight.shape)}, "
+            "but they must be (..., K) and (N, K)"
+        )
+    if weight.shape[1] > MAX_DEPTH:
+        raise ValueError(f"linear: K is {weight.shape[1]}, but can be at most {MAX_DEPTH}")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(
+            f"linear: bias has the shape {tuple(bias.shape)}, not ({weight.shape[0]},)"
+        )
+    if torch.is_grad_enabled() and (
+        input.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        raise ValueError(
+            "linear: fewbits.webgpu records no gradient, but a tensor requires one: call it under "
+            "torch.no_grad(), or use fewbits.linear"
+        )
+
+
+def _multiply(x: Buffer, weight: QuantizedBuffer, bias: Buffer | None, y: Buffer) -> None:
+    (columns, depth), rows = weight.shape, math.prod(x.shape[:-1])
+    job = Job(x._device, recipe_of(weight.scheme), weight._packing, weight._parts)
+    job.specialise(
+        input_dtype=x.dtype,
+        output_dtype=y.dtype,
+        span=job.variant.span if depth % SPAN == 0 else 1,
+        rows=1 if rows == 1 else ROWS,
+        has_bias=bias is not None,
+    )
+    row_bytes = max(depth * x.dtype.itemsize, columns * y.dtype.itemsize)
+    batch = max((job.commands.stream_bytes - 2 * ALIGNMENT) // row_bytes, 1)
+    for start in range(0, rows, batch):
+        _multiply_rows(job, x, bias, y, range(start, min(start + batch, rows)))
+    job.commands.submit()
+
+
+def _multiply_rows(job: Job, x: Buffer, bias: Buffer | None, y: Buffer, rows: range) -> None:
+    columns, depth = job.packing.shape
+
+    def windows(first: int, end: int) -> dict[str, Window]:
+        return {
+            **job.element_windows(first * depth, end * depth),
+            **({} if bias is None else {"bias": bias._floats.window(first, end)}),
+            "input": x._floats.window(rows.start * depth, rows.stop * depth),
+            "output": y._floats.window(rows.start * columns + first, rows[-1] * columns + end),
+        }
+
+    fields = {"first_row": rows.start, "rows": len(rows), "columns": columns, "depth": depth}
+    bands = ceil_div(len(rows), job.variant.rows)
+    job.commands.run(
+        "linear", job.variant, range(columns), windows, job.parameters | fields, lambda n: n * bands
+    )

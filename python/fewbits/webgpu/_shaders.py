@@ -1,0 +1,263 @@
+"""WGSL for a recipe: its constants, its bindings, and the passes that use them."""
+
+import functools
+import struct
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from .._arguments import FLOAT_DTYPES
+from .._formats import E8M0, F32
+from .._quant.codecs import KINDS, NO_CODE, ROUNDINGS, Codec, codec_of
+from .._quant.packing import ceil_div
+from .._quant.recipe import Recipe
+from . import _template
+
+THREADS = 256
+LINEAR_THREADS = 64
+# The spans that an invocation of `measure` reads.
+TURNS = 8
+
+# A buffer's place here is its binding, after the parameters at 0. A pass that writes one knows it
+# as NAME_out.
+BUFFERS = (
+    *("input", "output", "codes", "scales", "zero_points", "global_scale", "ranges"),
+    *("sums", "terms", "given_scales", "given_zeros", "clamped", "bias"),
+)
+STREAMS = ("output", "codes", "scales", "zero_points", "clamped")
+
+# The uniform buffer, with each field's count of words. The order leaves no padding.
+PARAMETERS = {
+    **{"sizes": 3, "first": 1, "block": 3, "count": 1, "grid": 3, "row_length": 1},
+    **{"seed": 2, "offset": 2, "runs": 1, "terms": 1, "first_element": 1, "elements": 1, "word": 1},
+    **dict.fromkeys(("scale_stride", "zero_stride", "first_row", "rows", "columns", "depth"), 1),
+    **{f"{name}_origin": 1 for name in BUFFERS},
+}
+PARAMETER_BYTES = 16 * ceil_div(sum(PARAMETERS.values()), 4)
+
+_PASSES = ("element", "scaling", "tensors", "measure", "choose", "convert", "linear")
+
+
+class Signed(int):
+    """An i32 constant, where a plain int is a u32."""
+
+
+class Variant(NamedTuple):
+    """All that a shader is specialised for. Shapes are parameters."""
+
+    recipe: Recipe
+    input_dtype: torch.dtype = torch.float32
+    output_dtype: torch.dtype = torch.float32
+    span: int = 1
+    is_cut_in_runs: bool = False
+    pads_rows: bool = True
+    float_zero_points: bool = False
+    is_given_scale: bool = False
+    is_given_zero: bool = False
+    marks_clamped: bool = False
+    unrolls: bool = False
+    rows: int = 0  # of the input, for each workgroup of `linear`
+    has_bias: bool = False
+
+    @property
+    def measures(self) -> bool:
+        derives_zero = bool(self.recipe.scheme.zero_point) and not self.is_given_zero
+        return derives_zero or not self.is_given_scale
+
+    @property
+    def searches(self) -> bool:
+        return self.recipe.scheme.rule == "mse" and not self.is_given_scale
+
+    @property
+    def keys(self) -> int:
+        """The words of a block's range."""
+        return 2 if self.recipe.scheme.zero_point else 1
+
+    @property
+    def writes_vectors(self) -> bool:
+        return self.span > 1 and not self.rows
+
+    @property
+    def zero_bits(self) -> int:
+        return 32 if self.float_zero_points else self.recipe.element.bits
+
+
+@functools.lru_cache(maxsize=1024)
+def source_of(variant: Variant, *entry_points: str) -> str:
+    return _template.prune(library_of(variant, entry_points), entry_points)
+
+
+def library_of(variant: Variant, entry_points: Sequence[str]) -> str:
+    """Every declaration, at the precision that these entry points round in."""
+    # Scales are always chosen from float32, and only the search rounds elements to choose them.
+    converts = not {"quantize", "fake_quantize"}.isdisjoint(entry_points)
+    is_double = variant.recipe.element.needs_double or (
+        converts and variant.input_dtype == torch.float64
+    )
+    constants = {
+        **{mode.upper(): number for number, mode in enumerate(ROUNDINGS)},
+        **_element_constants(variant.recipe.element, is_double),
+        **_scaling_constants(variant),
+        **_layout_constants(variant),
+    }
+    precisions = ("single", "double")
+    files = [
+        *(_template.read(name) + _template.read("ieee", real=name) for name in precisions),
+        *(_template.read("stream", stream=name) for name in STREAMS),
+        *(_template.read(name, real=precisions[is_double]) for name in _PASSES),
+    ]
+    return "\n".join(
+        [
+            *_bindings(constants),
+            "",
+            *(f"const {name} = {_literal(value)};" for name, value in constants.items()),
+            "",
+            _template.expand("\n".join(files), constants),
+        ]
+    )
+
+
+def _bindings(constants: dict[str, object]) -> Iterable[str]:
+    yield "struct Params {"
+    for name, words in PARAMETERS.items():
+        yield f"  {name}: {'u32' if words == 1 else f'vec{words}u'},"
+    yield "}\n"
+    yield "@group(0) @binding(0) var<uniform> params: Params;"
+    types = {
+        "input": "vec4u" if constants["MOVES_VECTORS"] else "u32",
+        "output_out": "vec4u" if constants["WRITES_VECTORS"] else "atomic<u32>",
+        "sums_out": "u32",
+    }
+    for binding, name in enumerate(BUFFERS, 1):
+        place = f"@group(0) @binding({binding})"
+        written = types.get(f"{name}_out", "atomic<u32>")
+        yield f"{place} var<storage, read> {name}: array<{types.get(name, 'u32')}>;"
+        yield f"{place} var<storage, read_write> {name}_out: array<{written}>;"
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, Signed):
+        return f"{value}i"
+    if isinstance(value, int):
+        return f"{value}u" if 0 <= value < 1024 else f"{value % 2**32:#x}u"
+    if isinstance(value, list):
+        return f"array({', '.join(map(_literal, value))})"
+    assert isinstance(value, tuple)
+    return f"vec2u({', '.join(map(_literal, value))})"
+
+
+def single(value: float) -> int:
+    """The bit pattern of a float32."""
+    return int(np.float32(value).view(np.uint32))
+
+
+def _double(value: float) -> tuple[int, ...]:
+    return struct.unpack("<2I", struct.pack("<d", value))
+
+
+def _element_constants(codec: Codec, is_double: bool) -> dict[str, object]:
+    real = _double if is_double else single
+    thresholds = codec.double_thresholds if is_double else codec.float_thresholds
+    tables = {
+        "THRESHOLDS": [real(value) for value in thresholds],
+        "VALUE_OF_CODE": [real(value) for value in codec.value_of_code],
+        "VALUE_OF_RANK": [real(value) for value in codec.value_of_rank],
+        "CODE_OF_RANK": list(codec.code_of_rank),
+    }
+    return {
+        **{f"IS_{kind.upper()}": codec.kind == kind for kind in KINDS},
+        "BITS": codec.bits,
+        "CODE_MASK": (1 << codec.bits) - 1,
+        "SIGN_BIT": codec.is_signed << (codec.bits - 1),
+        "ROUNDING": ROUNDINGS.index(codec.rounding),
+        "IS_STOCHASTIC": codec.rounding == "stochastic",
+        "SATURATES": codec.overflow == "saturate",
+        "LOWEST": real(codec.lowest),
+        "HIGHEST": real(codec.highest),
+        "HAS_BOTH_SIGNS": codec.lowest < 0 < codec.highest,
+        "KEEPS_NEGATIVE_ZERO": codec.has_negative_zero or codec.kind == "table",
+        "HAS_NAN": codec.nan_code != NO_CODE,
+        "NAN_CODE": codec.nan_code,
+        "HAS_INFINITY": codec.infinity_code != NO_CODE,
+        "INFINITY_CODE": codec.infinity_code,
+        "NEGATIVE_INFINITY_CODE": codec.negative_infinity_code,
+        "MANTISSA": codec.mantissa,
+        "MIN_EXPONENT": Signed(codec.min_exponent),
+        "HAS_SUBNORMALS": codec.has_subnormals,
+        "HAS_ZERO": codec.has_zero,
+        "FRACTION": Signed(codec.fraction),
+        "LEAST_INPUT": real(codec.least_input),
+        "MOST_INPUT": real(codec.most_input),
+        "HAS_HUGE_GAPS": any(b - a > F32.max for a, b in pairwise(codec.value_of_rank)),
+        **tables,
+    }
+
+
+def _scaling_constants(variant: Variant) -> dict[str, object]:
+    recipe, scheme, element = variant.recipe, variant.recipe.scheme, variant.recipe.element
+    scales = codec_of(scheme.scale_format, recipe.scale_rounding)
+    digits = {"minifloat": element.mantissa + 1, "integer": element.bits, "hifloat8": 4}
+
+    def carry(kept_mantissa: int) -> int:
+        return {"floor": 0, "even": 1 << 22 >> kept_mantissa}.get(recipe.rule, (1 << 23) - 1)
+
+    return {
+        "IS_SCALED": scheme.block is not None,
+        "HAS_GLOBAL": scheme.global_scale,
+        "HAS_ZERO_POINT": bool(scheme.zero_point),
+        "ADDS_ZERO_AFTER": scheme.zero_point == "after",
+        "HAS_SHORT_VALUES": digits.get(element.kind, 24) <= 8 and not variant.float_zero_points,
+        "IS_GIVEN_SCALE": variant.is_given_scale,
+        "IS_GIVEN_ZERO": variant.is_given_zero,
+        "MEASURES": variant.measures,
+        "SEARCHES": variant.searches,
+        "KEYS": variant.keys,
+        "ZERO_BITS": variant.zero_bits,
+        "STEPS": single(element.highest - element.lowest if scheme.zero_point else 1),
+        "TARGET": single(recipe.target),
+        "TARGET_EXPONENT": Signed(recipe.target_exponent),
+        "GLOBAL_TARGET": single(recipe.global_target),
+        "RULE_READS_EXPONENT": recipe.rule in ("floor", "ceil", "even"),
+        "ELEMENT_CARRY": carry(element.mantissa),
+        "SCALE_CARRY": carry(0),
+        "HAS_E8M0_SCALES": scheme.scale_format == E8M0,
+        "SCALES_SHARE_EXPONENTS": scales.min_exponent == F32._min_exponent,
+        "SCALE_BITS": scales.bits,
+        "SCALE_MANTISSA": scales.mantissa,
+        "SCALE_MIN_EXPONENT": Signed(scales.min_exponent),
+        "SCALE_ROUNDING": ROUNDINGS.index(scales.rounding),
+        "SCALE_NAN_CODE": scales.nan_code,
+        "SCALE_INFINITY_CODE": scales.infinity_code,
+        "LEAST_SCALE": single(recipe.floor),
+        "LARGEST_SCALE": single(scales.highest),
+    }
+
+
+def _layout_constants(variant: Variant) -> dict[str, object]:
+    constants: dict[str, object] = {
+        "THREADS": THREADS,
+        "LINEAR_THREADS": LINEAR_THREADS,
+        "TURNS": TURNS,
+        "SPAN": variant.span,
+        "UNROLLS": variant.unrolls,
+        "MOVES_VECTORS": variant.span > 1,
+        "WRITES_VECTORS": variant.writes_vectors,
+        "CODE_WORDS": ceil_div(variant.span * variant.recipe.element.bits, 32),
+        "IS_CUT_IN_RUNS": variant.is_cut_in_runs,
+        "PADS_ROWS": variant.pads_rows,
+        "MARKS_CLAMPED": variant.marks_clamped,
+        "ROWS": variant.rows,
+        "HAS_BIAS": variant.has_bias,
+    }
+    for side, dtype in (("INPUT", variant.input_dtype), ("OUTPUT", variant.output_dtype)):
+        for other in FLOAT_DTYPES:
+            constants[f"{side}_IS_{str(other).removeprefix('torch.').upper()}"] = dtype == other
+        constants[f"{side}_BYTES"] = dtype.itemsize
+        constants[f"{side}_WORDS"] = ceil_div(variant.span * dtype.itemsize, 4)
+        constants[f"{side}_VECTORS"] = variant.span * dtype.itemsize // 16
+    return constants

@@ -1,0 +1,158 @@
+// IEEE 754 arithmetic on bit patterns, since WGSL's own may be inexact, flush subnormals and assume
+// that there is no NaN. This file is included twice, with "real" read as "single" and as "double".
+
+fn real_size(x: Real) -> Real { return x & ~REAL_SIGN; }
+fn real_has_sign(x: Real) -> bool { return !real_under(x, REAL_SIGN); }
+fn real_is_zero(x: Real) -> bool { return real_same(real_size(x), Real()); }
+fn real_is_finite(x: Real) -> bool { return real_under(real_size(x), REAL_INFINITY); }
+fn real_is_nan(x: Real) -> bool { return real_under(REAL_INFINITY, real_size(x)); }
+fn real_unsigned_zero(x: Real) -> Real { return select(x, Real(), real_is_zero(x)); }
+
+// floor(log2 |x|) for a normal number; one less than any of those for the rest.
+fn real_exponent(x: Real) -> i32 {
+  return i32(real_low(real_right(real_size(x), REAL_MANTISSA))) - REAL_BIAS;
+}
+
+// A finite |x| is its significand times two to its last place.
+fn real_significand(x: Real) -> Real {
+  let is_subnormal = real_under(real_size(x), REAL_HIDDEN);
+  return (x & ~(REAL_SIGN | REAL_INFINITY)) | select(REAL_HIDDEN, Real(), is_subnormal);
+}
+
+fn real_last_place(x: Real) -> i32 {
+  return max(real_exponent(x), 1 - REAL_BIAS) - i32(REAL_MANTISSA);
+}
+
+fn real_power_of_two(exponent: i32) -> Real {
+  return real_left(real_word(u32(exponent + REAL_BIAS)), REAL_MANTISSA);
+}
+
+// Keys sort as the numbers do, with -0 below +0 and NaNs at the two ends. ~key is that of -x.
+fn real_key(x: Real) -> Real { return select(x | REAL_SIGN, ~x, real_has_sign(x)); }
+fn real_from_key(key: Real) -> Real { return select(~key, real_size(key), real_has_sign(key)); }
+
+fn real_less(a: Real, b: Real) -> bool {
+  let is_ordered = !(real_is_nan(a) | real_is_nan(b) | real_is_zero(a | b));
+  return is_ordered & real_under(real_key(a), real_key(b));
+}
+
+fn real_reaches(a: Real, b: Real) -> bool {
+  return !(real_is_nan(a) | real_is_nan(b) | real_less(a, b));
+}
+
+// In these three a NaN in x stays.
+fn real_at_least(x: Real, end: Real) -> Real { return select(x, end, real_less(x, end)); }
+fn real_at_most(x: Real, end: Real) -> Real { return select(x, end, real_less(end, x)); }
+fn real_clamp(x: Real, lowest: Real, highest: Real) -> Real {
+  return real_at_most(real_at_least(x, lowest), highest);
+}
+
+// A shift that sets the lowest bit if it loses any.
+fn real_sticky_right(bits: Real, places: u32) -> Real {
+  let count = min(places, REAL_WIDTH - 1u);
+  let kept = real_right(bits, count);
+  return kept | real_word(u32(!real_same(real_left(kept, count), bits)));
+}
+
+// significand * 2^exponent, to nearest even.
+fn real_assemble(sign_bit: Real, significand: Real, exponent: i32) -> Real {
+  const SPARE = REAL_WIDTH - 1u - REAL_MANTISSA;
+  let zeros = real_leading_zeros(significand | real_word(1u));
+  let field = exponent + i32(REAL_WIDTH - 1u - zeros) + REAL_BIAS;
+  let top = real_sticky_right(real_left(significand, zeros), u32(max(1 - field, 0)));
+  let kept = real_right(top, SPARE);
+  let rest = (real_low(top) & ((1u << SPARE) - 1u)) + (real_low(kept) & 1u);
+  let binade = real_left(real_word(u32(max(field - 1, 0))), REAL_MANTISSA);
+  var size = real_plus(real_plus(binade, kept), real_word(u32(rest > (1u << (SPARE - 1u)))));
+  size = select(size, REAL_INFINITY, field > 2 * REAL_BIAS);
+  return sign_bit | select(size, Real(), real_same(significand, Real()));
+}
+
+fn real_add(a: Real, b: Real) -> Real {
+  const GUARD = REAL_WIDTH - 2u - REAL_MANTISSA;
+  let swaps = real_under(real_size(a), real_size(b));
+  let large = select(a, b, swaps);
+  let small = select(b, a, swaps);
+  let opposed = real_has_sign(a ^ b);
+  let gap = u32(real_last_place(large) - real_last_place(small));
+  let major = real_left(real_significand(large), GUARD);
+  let minor = real_sticky_right(real_left(real_significand(small), GUARD), gap);
+  let total = select(real_plus(major, minor), real_minus(major, minor), opposed);
+  let sign_bit = select(large, a & b, real_same(total, Real())) & REAL_SIGN;
+  let sum = real_assemble(sign_bit, total, real_last_place(large) - i32(GUARD));
+  let special = select(large, ~REAL_SIGN, opposed & !real_is_finite(small));
+  return select(special, sum, real_is_finite(large));
+}
+
+fn real_subtract(a: Real, b: Real) -> Real { return real_add(a, b ^ REAL_SIGN); }
+
+// a / b, given what it is when both are finite and neither is zero.
+fn real_settle_quotient(a: Real, b: Real, usual: Real) -> Real {
+  let is_huge = !real_is_finite(a) | real_is_zero(b);
+  let is_tiny = !real_is_finite(b) | real_is_zero(a);
+  let size = select(select(usual, Real(), is_tiny), REAL_INFINITY, is_huge);
+  let is_nan = real_is_nan(a) | real_is_nan(b) | (is_huge & is_tiny);
+  return select(size | ((a ^ b) & REAL_SIGN), ~REAL_SIGN, is_nan);
+}
+
+// x to a multiple of 2^grid. `even_is_odd` sends ties to the odd multiple, for formats with no
+// mantissa, where that one can have the even code. `random` is 16 bits. The sign of zero is kept.
+fn real_round(x: Real, grid: i32, mode: u32, even_is_odd: bool, random: u32) -> Real {
+  let dropped = u32(max(grid - real_last_place(x), 0));
+  let count = min(dropped, REAL_WIDTH - 2u);
+  let unit = real_left(real_word(1u), count);
+  let significand = real_significand(x);
+  let rest = significand & real_minus(unit, real_word(1u));
+  let twice = real_left(rest, 1u);
+
+  var goes_out = false;
+  if mode == NEAREST_EVEN {
+    let is_odd = !real_same(significand & unit, Real()) != even_is_odd;
+    goes_out = real_under(unit, twice | real_word(u32(is_odd)));
+  } else if mode == NEAREST_AWAY || mode == NEAREST_UP {
+    let takes_tie = mode == NEAREST_AWAY || !real_has_sign(x);
+    goes_out = real_under(unit, twice | real_word(u32(takes_tie)));
+  } else if mode == UP || mode == DOWN {
+    goes_out = !real_same(rest, Real()) & (real_has_sign(x) == (mode == DOWN));
+  } else if mode == STOCHASTIC {
+    // The fraction's first 17 bits decide whether it and (random + 1/2) / 2^16 reach 1.
+    let shortened = real_right(rest, min(max(dropped, 17u) - 17u, REAL_WIDTH - 1u));
+    goes_out = (real_low(shortened) << (17u - min(dropped, 17u))) + 2u * random + 1u >= 0x20000u;
+  }
+
+  // Adding to the pattern carries into the exponent as it should, unless x is under one step.
+  let is_small = dropped > REAL_MANTISSA;
+  let inner = select(real_minus(x, rest), x & REAL_SIGN, is_small);
+  let stride = select(unit, real_power_of_two(grid), is_small);
+  return select(x, real_plus(inner, select(Real(), stride, goes_out)), real_is_finite(x));
+}
+
+// |x| / 2^grid, which must be a whole number below 2^32.
+fn real_steps(x: Real, grid: i32) -> u32 {
+  let places = real_last_place(x) - grid;
+  let shortened = real_right(real_significand(x), min(u32(max(-places, 0)), REAL_WIDTH - 1u));
+  return real_low(shortened) << min(u32(max(places, 0)), 31u);
+}
+
+// The code of |x| in a float format that has it, and the reverse.
+fn real_to_code(x: Real, mantissa: u32, min_exponent: i32) -> u32 {
+  let exponent = max(real_exponent(x), min_exponent);
+  return (u32(exponent - min_exponent) << mantissa) + real_steps(x, exponent - i32(mantissa));
+}
+
+fn real_from_code(code: u32, mantissa: u32, min_exponent: i32) -> Real {
+  let binades = max(code >> mantissa, 1u) - 1u;
+  let steps = real_word(code - (binades << mantissa));
+  return real_assemble(Real(), steps, min_exponent + i32(binades) - i32(mantissa));
+}
+
+// Two's complement, in steps of 2^grid.
+fn real_to_integer(x: Real, grid: i32) -> u32 {
+  return select(real_steps(x, grid), 0u - real_steps(x, grid), real_has_sign(x));
+}
+
+fn real_from_integer(code: u32, sign_bit: u32, grid: i32) -> Real {
+  let is_negative = (code & sign_bit) != 0u;
+  let steps = select(code, 2u * sign_bit - code, is_negative);
+  return real_assemble(select(Real(), REAL_SIGN, is_negative), real_word(steps), grid);
+}

@@ -1,0 +1,143 @@
+// Where elements, codes and scales lie. A binding may be a window on a larger buffer: its origin is
+// the byte at which it starts, modulo 2^32, and wrapping arithmetic does the rest.
+
+struct Invocation {
+  @builtin(workgroup_id) group: vec3u,
+  @builtin(num_workgroups) groups: vec3u,
+  @builtin(local_invocation_index) thread: u32,
+}
+
+fn group_of(at: Invocation) -> u32 { return at.group.y * at.groups.x + at.group.x; }
+fn place_of(at: Invocation) -> u32 { return group_of(at) * THREADS + at.thread; }
+
+// The tensor is a row-major array of three axes, cut into equal boxes whose last ones may be short.
+fn block_of(index: u32) -> u32 {
+#if IS_CUT_IN_RUNS
+  return index / params.block.z;
+#else
+  let row = index / params.sizes.z;
+  let plane = row / params.sizes.y;
+  let cell = vec3u(plane, row % params.sizes.y, index % params.sizes.z) / params.block;
+  return (cell.x * params.grid.y + cell.y) * params.grid.z + cell.z;
+#endif
+}
+
+fn code_position(index: u32) -> u32 {
+#if PADS_ROWS
+  let padding = (0u - params.row_length * BITS) & 7u;
+  return index * BITS + index / params.row_length * padding;
+#else
+  return index * BITS;
+#endif
+}
+
+fn stored_affine(block: u32) -> Affine {
+  var affine = Affine(SINGLE_ONE, 0u);
+#if IS_SCALED
+  affine.scale = with_global(scale_value(read_scales(block * SCALE_BITS, SCALE_BITS)));
+#endif
+#if HAS_ZERO_POINT
+  affine.zero = read_zero_points(block * ZERO_BITS, ZERO_BITS);
+  if ZERO_BITS != 32u { affine.zero = single_from_integer(affine.zero, SIGN_BIT, 0); }
+#endif
+  return affine;
+}
+
+// An element as it is stored: a Double, or a narrower pattern in the first word.
+alias Stored = vec2u;
+
+fn widen(stored: Stored) -> Single {
+#if INPUT_IS_FLOAT64
+  return double_to_single(stored);
+#endif
+#if INPUT_IS_FLOAT32
+  return stored.x;
+#endif
+#if INPUT_IS_BFLOAT16
+  return stored.x << 16u;
+#endif
+#if INPUT_IS_FLOAT16
+  let code = stored.x & 0x7fffu;
+  let normal = (code << 13u) + select(112u << 23u, 224u << 23u, code >= 0x7c00u);
+  let places = countLeadingZeros(code | 1u) - 8u;
+  let subnormal = select((code << places) + ((125u - places) << 23u), 0u, code == 0u);
+  return select(normal, subnormal, code < 0x400u) | ((stored.x & 0x8000u) << 16u);
+#endif
+}
+
+fn narrow(y: Single) -> Stored {
+#if OUTPUT_IS_FLOAT64
+  return single_to_double(y);
+#endif
+#if OUTPUT_IS_FLOAT32
+  return Stored(y, 0u);
+#endif
+#if OUTPUT_IS_BFLOAT16
+  return Stored(select((y + 0x7fffu + ((y >> 16u) & 1u)) >> 16u, 0x7fffu, single_is_nan(y)), 0u);
+#endif
+#if OUTPUT_IS_FLOAT16
+  let rounded = single_round(y, max(single_exponent(y), -14) - 10, NEAREST_EVEN, false, 0u);
+  let code = min(single_to_code(rounded, 10u, -14), 0x7c00u) | ((y >> 16u) & 0x8000u);
+  return Stored(select(code, 0x7fffu, single_is_nan(y)), 0u);
+#endif
+}
+
+// A span is the SPAN elements that an invocation handles at once. They share a block and a row.
+struct InputSpan { words: array<u32, INPUT_WORDS> }
+struct OutputSpan { words: array<u32, OUTPUT_WORDS> }
+
+fn load_span(index: u32) -> InputSpan {
+  let byte = index * INPUT_BYTES - params.input_origin;
+  var span: InputSpan;
+#if MOVES_VECTORS
+#each vector INPUT_VECTORS
+  let words = input[byte / 16u + vector];
+#each word 4
+  span.words[4u * vector + word] = words[word];
+#end
+#end
+#else
+#each word INPUT_WORDS
+  span.words[word] = input[byte / 4u + word] >> (8u * (byte & 3u));
+#end
+#endif
+  return span;
+}
+
+fn element_of(span: ptr<function, InputSpan>, lane: u32) -> Stored {
+#if INPUT_IS_FLOAT64
+  return Stored((*span).words[2u * lane], (*span).words[2u * lane + 1u]);
+#else
+  let word = (*span).words[lane * INPUT_BYTES / 4u] >> (8u * ((lane * INPUT_BYTES) & 3u));
+  return Stored(word & (0xffffffffu >> (32u - 8u * INPUT_BYTES)), 0u);
+#endif
+}
+
+fn set_element(span: ptr<function, OutputSpan>, lane: u32, stored: Stored) {
+  (*span).words[lane * OUTPUT_BYTES / 4u] |= stored.x << (8u * ((lane * OUTPUT_BYTES) & 3u));
+#if OUTPUT_IS_FLOAT64
+  (*span).words[2u * lane + 1u] = stored.y;
+#endif
+}
+
+#if WRITES_VECTORS
+fn store_span(index: u32, span: OutputSpan) {
+  let byte = index * OUTPUT_BYTES - params.output_origin;
+#each vector OUTPUT_VECTORS
+  const FIRST = 4u * vector;
+  output_out[byte / 16u + vector] = vec4u(
+    span.words[FIRST], span.words[FIRST + 1u], span.words[FIRST + 2u], span.words[FIRST + 3u]);
+#end
+}
+#else
+fn store_element(index: u32, stored: Stored) {
+  write_output(8u * OUTPUT_BYTES * index, min(8u * OUTPUT_BYTES, 32u), stored.x);
+#if OUTPUT_IS_FLOAT64
+  write_output(64u * index + 32u, 32u, stored.y);
+#endif
+}
+
+fn store_span(index: u32, span: OutputSpan) {
+  store_element(index, Stored(span.words[0], span.words[OUTPUT_WORDS - 1u]));
+}
+#endif
