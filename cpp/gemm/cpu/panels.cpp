@@ -6,7 +6,7 @@
 // Each sum takes its products in rising order of k, whatever M, the blocks and the threads.
 #include <algorithm>
 #include <atomic>
-#include <vector>
+#include <thread>
 
 #include "gemm/cpu/scratch.h"
 #include "gemm/cpu/tuned.h"
@@ -18,8 +18,33 @@ namespace {
 // A block's sums and its rows' chunk take 200 KB each.
 constexpr int kMostBlockRows = 96;
 constexpr int kMostBlockLanes = kMostBlockColumns;
-// Waking the other threads takes as long as this many multiplies of a vector, or words packed.
+// Waking the other threads takes as long as this many multiplies of a vector.
 constexpr int64_t kWorthThreads = 1 << 14;
+
+// A first stage within one parallel loop. A second loop would wait for every thread again, which on
+// a busy machine takes a time slice; this waits only for those that hold a task.
+class SharedTasks {
+ public:
+  explicit SharedTasks(int64_t count) : count_(count) {}
+
+  // Returns once every task is done.
+  template <class Body>
+  void help(const Body& body) {
+    for (int64_t task; (task = claimed_++) < count_; ++done_) {
+      try {
+        body(task);
+      } catch (...) {
+        done_ = count_;
+        throw;
+      }
+    }
+    while (done_ < count_) std::this_thread::yield();
+  }
+
+ private:
+  const int64_t count_;
+  std::atomic<int64_t> claimed_{0}, done_{0};
+};
 
 struct Side {
   const Source& source;
@@ -60,11 +85,6 @@ class Blocked {
     for (int64_t first = 0; first < lanes_.count; first += most) {
       slab_first_ = static_cast<int32_t>(lanes_.first + first);
       slab_lanes_ = static_cast<int>(std::min(most, lanes_.count - first));
-      runtime::parallel_for(
-          work > kWorthThreads ? threads : 1, ceil_div(slab_lanes_, kernels_.panel_lanes) * chunks_,
-          [&](int64_t task, int) {
-            pack(static_cast<int>(task / chunks_) * kernels_.panel_lanes, task % chunks_);
-          });
       multiply_slab(work / kernels_.lanes > kWorthThreads / rows_.count ? threads : 1);
     }
     panel_scratch.release_if_large();
@@ -196,7 +216,11 @@ class Blocked {
     // A thread claims its next block early, to prefetch it.
     const int64_t workers = std::min<int64_t>(threads, blocks);
     std::atomic<int64_t> unclaimed{workers};
+    SharedTasks packing(ceil_div(slab_lanes_, panel) * chunks_);
     runtime::parallel_for(threads, workers, [&](int64_t index, int) {
+      packing.help(
+          [&](int64_t task) { pack(static_cast<int>(task / chunks_) * panel, task % chunks_); });
+
       for (int64_t next; index < blocks; index = next) {
         const bool is_plentiful = unclaimed + workers < blocks;
         next = is_plentiful ? unclaimed++ : index;

@@ -2,6 +2,8 @@
 // while each word of the rows is broadcast and multiplied by the panel's. The multipliers bound it.
 #pragma once
 
+#include <type_traits>
+
 #include "gemm/cpu/isa/words.h"
 
 namespace fewbits::gemm::cpu::FEWBITS_ISA {
@@ -45,7 +47,7 @@ class Prefetcher {
 
   FB_INLINE void operator()(int word) const {
     if (!tile_) return;
-const uint8_t* at = tile_ + word * rate_ / kUnit;
+    const uint8_t* at = tile_ + word * rate_ / kUnit;
     FB_UNROLL
     for (int r = 0; r < kTileRows; ++r, at += pitch_) {
       asm("" : "+r"(at));  // or the compiler keeps each row's address in a register of its own
@@ -68,16 +70,24 @@ inline constexpr int kWordsPerPrefetch = 64 / kIntegersPerWord;
 template <bool kRowsAreSigned, int kVectors, class Vector>
 FB_INLINE void add_products(Rows<const int32_t> rows, const int32_t* panel, int64_t first,
                             int64_t end, Vector (&tile)[kTileRows][kVectors]) {
-  panel += first * kVectors * kLanes;
-  for (int64_t word = first; word < end; ++word, panel += kVectors * kLanes) {
+  const auto step = [&](int64_t word) __attribute__((always_inline)) {
     Vector lanes[kVectors];
     FB_UNROLL
-    for (int v = 0; v < kVectors; ++v) lanes[v] = load<Vector>(panel + v * kLanes);
+    for (int v = 0; v < kVectors; ++v)
+      lanes[v] = load<Vector>(panel + (word * kVectors + v) * kLanes);
     FB_FOR_TILE {
       const Vector row = Vector(Ints{} + load<int32_t>(rows[r] + word));
       tile[r][v] = multiply_add<kRowsAreSigned>(tile[r][v], row, lanes[v]);
     }
+  };
+  // AVX2's integer tile is bound by the count of instructions, the loop's own included.
+  constexpr int kUnroll = kLanes == 8 && std::is_same_v<Vector, Ints> ? 4 : 1;
+  int64_t word = first;
+  for (; kUnroll > 1 && word + kUnroll <= end; word += kUnroll) {
+    FB_UNROLL
+    for (int i = 0; i < kUnroll; ++i) step(word + i);
   }
+  for (; word < end; ++word) step(word);
 }
 
 template <Arithmetic kArithmetic, class Vector, int kVectors, bool kRowsAreSigned = false>
@@ -89,7 +99,9 @@ void multiply_tiles(const PanelProduct& product) {
   }
   Prefetcher one(product.upcoming[0], product), other(product.upcoming[1], product);
   for (int row = 0; row < product.row_count; row += kTileRows, one.next_tile(), other.next_tile()) {
-    const Rows<const int32_t> rows = product.rows.from(row);
+    // Widened integers are always a copy.
+    constexpr bool kIsCopy = kIntegersPerWord == 2 && kArithmetic != Arithmetic::kFloat;
+    const Rows<const int32_t> rows{product.rows[row], kIsCopy ? kRowPitch : product.rows.pitch};
     const Rows<int32_t> sums = product.sums.from(row);
     for (int first = 0, segment = 0; first < product.words; ++segment) {
       const int end = lesser(first + product.segment_words, product.words);

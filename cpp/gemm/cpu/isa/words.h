@@ -154,9 +154,8 @@ FB_INLINE Ints multiply_add(Ints sums, Ints row, Ints panel) {
   return sums;
 #elif defined(__AVX2__)
   Ints products;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-      : "+x"(sums), "=&x"(products)
-      : "x"(row), "x"(panel));
+  asm volatile("vpmaddwd %2, %1, %0" : "=x"(products) : "x"(row), "x"(panel));
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
   return sums;
 #elif defined(__SSE2__)
   return sums + Ints(_mm_madd_epi16(__m128i(row), __m128i(panel)));
