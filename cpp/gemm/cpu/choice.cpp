@@ -12,10 +12,17 @@ namespace {
 // Under this, scaling each segment's sums costs more than the integer multiplies save.
 constexpr int32_t kShortestSegment = 16;
 
+// A fixed-point step joins the block's scale. This many bits keep the smallest e8m0 scale exact.
+constexpr int kLongestFraction = 16;
+
 bool is_small_integer(const Element& element) { return element.is_integer() && element.bits <= 8; }
 
 bool has_small_integers(const Operand& operand) {
-  return is_small_integer(operand.values.element) &&
+  const Element& element = operand.values.element;
+  const bool is_fixed = element.codec && element.codec->kind == numeric::Kind::kInteger &&
+                        element.bits <= 8 && element.codec->fraction >= 0 &&
+                        element.codec->fraction <= kLongestFraction;
+  return (is_small_integer(element) || is_fixed) &&
          (!operand.zero_points.is_present() || is_small_integer(operand.zero_points.element));
 }
 

@@ -78,13 +78,26 @@ class Dots {
     }
   }
 
+  bool can_scale_last(const Format& format) const {
+    const Matrix& zeros = product_.b.zero_points.matrix();
+    return (!zeros.is_present() || zeros.element.is_integer()) &&
+           kernels_.are_moderate(view_as<float>(tokens_).data, product_.k) &&
+           (format.decoder != Format::Decoder::kTable ||
+            kernels_.are_moderate(format.values, 1 << format.bits));
+  }
+
   void prepare_floats(Scratch& scratch) {
     product_.a.floats(a_, view_as<float>(tokens_));
+    const Format& format = product_.b.values.format();
     clear_after(product_.k);
-    const int per_lane = kernels_.codes_per_lane(product_.b.values.format());
+    if (a_.rows == 1 && !can_scale_last(format)) {
+      token_count_ = 2;
+      clear_after(product_.k);
+    }
+    const int per_lane = kernels_.codes_per_lane(format);
     for (int t = 0; t < a_.rows; ++t)
       kernels_.deal_tokens(per_lane, view_as<float>(tokens_)[t], product_.k);
-    if (product_.b.values.format().bits > 8) return;
+    if (format.bits > 8) return;
 
     const int lanes = kernels_.lanes;
     const int64_t steps = ceil_div(int64_t{product_.k}, per_lane * lanes),
@@ -161,7 +174,7 @@ class Dots {
   const Kernels& kernels_;
   const bool is_integer_;
   const Window a_;
-  int token_count_;  // with the token of ones
+  int token_count_;  // with one more, of ones or zeros, where that is needed
   Rows<int32_t> tokens_{};
   int32_t token_zeros_[kMostTokens], token_totals_[kMostTokens];
   BlockScales blocks_{};

@@ -161,6 +161,9 @@ struct Kernels {
   // A lane of dot_floats takes this many codes in a row, so tokens must come from deal_tokens.
   int (*codes_per_lane)(const Format&);
   void (*deal_tokens)(int codes_per_lane, float* tokens, int64_t count);
+  // Whether no product of two such numbers, or sum of a few, overflows or vanishes. With a single
+  // token dot_floats applies scales last, and needs that of both the token and the format.
+  bool (*are_moderate)(const float* values, int64_t count);
   void (*dot_floats)(const DotProducts&, const Format&, const BlockScales&);
 
   void (*finish)(const Problem&, const Results&);

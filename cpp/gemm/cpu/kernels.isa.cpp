@@ -23,7 +23,7 @@ const Kernels kKernels = {
     prepare_format, decode, combine,
     unpack, fill_words, interleave_bytes, transpose, add_up,
     multiply_panel<>,
-    dot_integers<>, codes_per_lane, deal_tokens<>, dot_any_floats,
+    dot_integers<>, codes_per_lane, deal_tokens<>, are_moderate, dot_any_floats,
     finish,
 };
 // clang-format on

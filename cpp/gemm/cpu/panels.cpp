@@ -152,7 +152,7 @@ class Blocked {
     }
     if (side.has_zeros) side.source.zeros(window, side.form, segment_, terms.zeros);
     if (arithmetic_ == Arithmetic::kScaled) {
-      side.source.scales.combine(Combine::kAssign, window, {terms.scales, segments}, segment_);
+      side.source.steps(window, segment_, terms.scales);
       std::fill(terms.scales + window.rows * segments, terms.scales + padded_rows * segments, 0.0f);
     }
     if ((is_panel ? rows_ : lanes_).has_zeros) {

@@ -104,4 +104,13 @@ void Source::zeros(const Window& window, IntegerForm form, int segment, int32_t*
   for (int i = 0; i < count; ++i) out[i] = static_cast<int32_t>(points.data[i]) + shift;
 }
 
+void Source::steps(const Window& window, int segment, float* out) const {
+  const int segments = (window.columns - 1) / segment + 1, fraction = values.format().fraction;
+  scales.combine(Combine::kAssign, window, {out, segments}, segment);
+  if (fraction == 0) return;
+  const float step = numeric::power_of_two<float>(-fraction);
+  kernels_.combine(Combine::kMultiply, {&step, 0}, kEndlessRun, 0, 1, window.rows * segments,
+                   {out, 0});
+}
+
 }  // namespace fewbits::gemm::cpu

@@ -32,6 +32,9 @@ class Source {
   // The zero point of the integers in that form, for each row and `segment` columns, densely.
   void zeros(const Window& window, IntegerForm form, int segment, int32_t* out) const;
 
+  // Likewise, what one unit of those integers stands for.
+  void steps(const Window& window, int segment, float* out) const;
+
   const Reader values, scales, zero_points;
 
  protected:

@@ -208,8 +208,8 @@ inline void prepare_format(const Element& element, Format& format) {
     format.decoder = Decoder::kFloat16;
   } else if (element.storage == Storage::kAbsent || element.bits > 8) {
     format.decoder = Decoder::kNone;
-  } else if ((is_fixed || element.is_integer()) && element.bits == 8 && format.fraction > -100 &&
-             format.fraction < 100) {
+  } else if ((is_fixed || element.is_integer()) && element.bits == 8 && format.fraction > -50 &&
+             format.fraction < 50) {
     format.decoder = Decoder::kInteger;
   } else {
     format.decoder = Decoder::kTable;

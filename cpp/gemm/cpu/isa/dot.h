@@ -96,62 +96,66 @@ void dot_integers(const DotProducts& job, IntegerForm form) {
                  : dot_integers<kTokens, kSigns == Signs::kBothSigned>(job, form);
 }
 
-// Each weight becomes exactly the float32 that dequantizing gives, so a scale cannot overflow or
-// vanish here unless it does there.
+// For several tokens each weight becomes exactly the float32 that dequantizing gives, so a scale
+// cannot overflow or vanish unless it does there. For one it is quicker to scale a step's sum.
 template <class Decoder, int kTokens>
 void dot_floats(const Format& format, const DotProducts& shared, const BlockScales& shared_blocks) {
   constexpr int kCodes = Decoder::kCodes;
-  constexpr bool kIsScaled = kCodes > 2;
-  constexpr int kRows = !kIsScaled || kRegisters == 32 ? 2 : 1;
-  constexpr int kChains = kCodes > 1 && kRows * kTokens < 4 ? 2 : 1;  // to hide the latency
+  constexpr bool kIsScaled = kCodes > 2, kScalesSums = kIsScaled && kTokens == 1;
+  constexpr int kRows = !kIsScaled || kScalesSums ? kRegisters / 8 : kRegisters / 16;
   const DotProducts job = shared;
   const BlockScales blocks = shared_blocks;
   const Decoder decode(format);
   const int bits = format.bits;
   for (FarRows<kRows> rows(job.rows); rows.first < rows.gap; ++rows.first) {
-    Floats sums[kChains][kRows][kTokens] = {};
     for (int64_t at = 0; kIsScaled && at < kRows * blocks.upcoming.pitch; at += 64) {
       __builtin_prefetch(blocks.upcoming[rows.first * kRows] + at, 0, 2);
     }
+    Floats sums[kRows][kTokens] = {};
     const auto body = [&](int64_t step, const uint8_t* const* from) __attribute__((always_inline)) {
-      Ints values[kRows][kCodes];
-      Floats scales[kRows];
+      const auto of_lanes = [&](Rows<const float> entries, int r) __attribute__((always_inline)) {
+        return pick(load<Floats>(entries[rows[r]] + blocks.first_blocks[step]),
+                    load<Ints>(blocks.lane_blocks + step * kLanes));
+      };
+      const auto token = [&](int t, int p) __attribute__((always_inline)) {
+        return load<Floats>(job.tokens[t] + (step * kCodes + p) * kLanes);
+      };
+      const auto read = [&](int r, Floats(&weights)[kCodes]) __attribute__((always_inline)) {
+        Ints values[kCodes];
+        decode(load<Ints>(from[r]), values);
+        FB_UNROLL
+        for (int p = 0; p < kCodes; ++p) weights[p] = Floats(values[p]);
+        if (!kIsScaled || __builtin_expect(!blocks.zeros.data, 1)) return;
+        const Floats zero = of_lanes(blocks.zeros, r);
+        FB_UNROLL
+        for (int p = 0; p < kCodes; ++p) weights[p] -= zero;
+      };
+      Floats weights[kRows][kCodes];
       FB_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        decode(load<Ints>(from[r]), values[r]);
-        if constexpr (kIsScaled) {
-          const auto of_lanes = [&](Rows<const float> entries) __attribute__((always_inline)) {
-            return pick(load<Floats>(entries[rows[r]] + blocks.first_blocks[step]),
-                        load<Ints>(blocks.lane_blocks + step * kLanes));
-          };
-          scales[r] = of_lanes(blocks.scales);
-          if (__builtin_expect(!blocks.zeros.data, 1)) continue;
-          const Floats zero = of_lanes(blocks.zeros);
+        read(r, weights[r]);
+        if constexpr (kScalesSums) {
+          Floats sum = weights[r][0] * token(0, 0);
           FB_UNROLL
-          for (int p = 0; p < kCodes; ++p) values[r][p] = Ints(Floats(values[r][p]) - zero);
+          for (int p = 1; p < kCodes; ++p) sum = multiply_add(sum, weights[r][p], token(0, p));
+          sums[r][0] = multiply_add(sums[r][0], sum, of_lanes(blocks.scales, r));
+        } else if constexpr (kIsScaled) {
+          const Floats scale = of_lanes(blocks.scales, r);
+          FB_UNROLL
+          for (int p = 0; p < kCodes; ++p) weights[r][p] *= scale;
         }
       }
       FB_UNROLL
-      for (int p = 0; p < kCodes; ++p) {
+      for (int p = 0; p < (kScalesSums ? 0 : kCodes); ++p) {
         FB_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          Floats weights = Floats(values[r][p]);
-          if constexpr (kIsScaled) weights *= scales[r];
-          FB_UNROLL
-          for (int t = 0; t < kTokens; ++t) {
-            Floats& sum = sums[p % kChains][r][t];
-            const int32_t* token = job.tokens[t] + (step * kCodes + p) * kLanes;
-            sum = multiply_add(sum, weights, load<Floats>(token));
-          }
+        for (int i = 0; i < kRows * kTokens; ++i) {
+          const int r = i % kRows, t = i / kRows;
+          sums[r][t] = multiply_add(sums[r][t], weights[r][p], token(t, p));
         }
       }
     };
     walk_rows<kRows>(job, rows, bits, kCodes * kLanes * bits / 8, body);
-    FB_UNROLL
-    for (int i = 0; i < (kChains - 1) * kRows * kTokens; ++i) {
-      sums[0][i / kTokens][i % kTokens] += sums[kChains - 1][i / kTokens][i % kTokens];
-    }
-    store_sums(job, rows, sums[0]);
+    store_sums(job, rows, sums);
   }
 }
 
@@ -163,6 +167,16 @@ struct DotFloats {
     dot_floats<Decoder, kDotTokens>(format, job, blocks);
   }
 };
+
+inline bool are_moderate(const float* values, int64_t count) {
+  Ints extreme{};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats size = numeric::magnitude(load<Floats>(values + i));
+    extreme |= ((size > 0) & (size < 0x1p-60f)) |
+               ((size > 0x1p60f) & (size < numeric::infinity<Floats>()));
+  }
+  return is_zero(extreme);
+}
 
 // The inverse of zip_all, on each step: zipping comes full circle after log2(step) rounds.
 template <int kCodes = 8>

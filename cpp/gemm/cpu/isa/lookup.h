@@ -10,55 +10,81 @@ namespace fewbits::gemm::cpu::FEWBITS_ISA {
 // codes.
 #if defined(__AVX512F__)
 
-// The pieces are the values' upper 16 bits, then their lower 16. One shuffle picks among 64.
+// With VBMI, one shuffle picks among 128 bytes, and the pieces of a table that fits bfloat16 are
+// its values' bytes 2 and 3. Otherwise one picks among 64 halves: the lower ones, then the upper.
+inline bool looks_up_bytes(const Format& format) {
+  return format.fits_bfloat16 && __builtin_cpu_supports("avx512vbmi");
+}
+
 inline void cut_into_pieces(Format& format) {
+  const bool as_bytes = looks_up_bytes(format);
   for (int code = 0; code < 256; code += kLanes) {
     const Ints bits = load<Ints>(format.values + code);
-    store(format.pieces + 2 * code, _mm512_maskz_cvtepi32_epi16(0xffff, __m512i(bits >> 16)));
-    store(format.pieces + 512 + 2 * code, _mm512_maskz_cvtepi32_epi16(0xffff, __m512i(bits)));
+    for (int i = 0; i < 2; ++i) {
+      as_bytes ? store(format.pieces + 256 * i + code, numeric::to_bytes(bits >> (16 + 8 * i)))
+               : store(format.pieces + 512 * i + 2 * code, numeric::to_halves(bits >> 16 * i));
+    }
   }
 }
 
 class ByteLookup {
  public:
   FB_INLINE explicit ByteLookup(const Format& format)
-      : lower_(format.fits_bfloat16 ? nullptr : format.pieces + 512), is_long_(format.bits > 6) {
+      : pieces_(reinterpret_cast<const __m512i*>(format.pieces)),
+        as_bytes_(looks_up_bytes(format)) {
     FB_UNROLL
-    for (int i = 0; i < 8; ++i) upper_[i] = load<__m512i>(format.pieces + 64 * i);
+    for (int i = 0; i < 8; ++i) held_[i] = pieces_[i];
   }
 
   template <int kMostCodes>
   FB_INLINE void find(Ints bytes, Ints* values) const {
+    if (__builtin_expect(as_bytes_, 1)) {
+      const __m512i low = byte_of<kMostCodes>(held_, __m512i(bytes));
+      const __m512i high = byte_of<kMostCodes>(held_ + 4, __m512i(bytes));
+      FB_UNROLL
+      for (int p = 0; p < 4; ++p) {
+        values[p] = (lane_numbers() * 4 + p) * 0x01010000 + 0x40000000;
+        asm volatile("vpermi2b %2, %1, %0%{%3%}%{z%}"
+                     : "+v"(values[p])
+                     : "v"(low), "v"(high), "Yk"(__mmask64{0xcccccccccccccccc}));
+      }
+      return;
+    }
     FB_UNROLL
     for (int p = 0; p < 2; ++p) {
-      const __m512i codes = __m512i(bytes >> 8 * p);
-      const Ints upper = halves<kMostCodes>(upper_, codes);
-      values[p] = upper << 16;
-      values[p + 2] = upper & ~0xffff;
-      if (__builtin_expect(!lower_, 1)) continue;
-      const Ints lower = halves<kMostCodes>(reinterpret_cast<const __m512i*>(lower_), codes);
-      values[p] |= lower & 0xffff;
-      values[p + 2] |= shift_down(lower, 16);
+      const Ints lower = half_of<kMostCodes>(held_, __m512i(bytes >> 8 * p));
+      const Ints upper = half_of<kMostCodes>(pieces_ + 8, __m512i(bytes >> 8 * p));
+      values[p] = upper << 16 | (lower & 0xffff);
+      values[p + 2] = (upper & ~0xffff) | shift_down(lower, 16);
     }
   }
 
  private:
+  // In assembly, because this file is built for CPUs without VBMI too.
   template <int kMostCodes>
-  FB_INLINE Ints halves(const __m512i* table, __m512i codes) const {
-    const auto quarter = [&](int i) __attribute__((always_inline)) {
-      return _mm512_permutex2var_epi16(table[2 * i], codes, table[2 * i + 1]);
-    };
-    if (kMostCodes < 256 && !is_long_) return Ints(quarter(0));
-    const __mmask32 odd = _mm512_test_epi16_mask(codes, _mm512_set1_epi16(64));
-    if (kMostCodes < 256) return Ints(_mm512_mask_blend_epi16(odd, quarter(0), quarter(1)));
-    const __mmask32 late = _mm512_test_epi16_mask(codes, _mm512_set1_epi16(128));
-    return Ints(_mm512_mask_blend_epi16(late, _mm512_mask_blend_epi16(odd, quarter(0), quarter(1)),
-                                        _mm512_mask_blend_epi16(odd, quarter(2), quarter(3))));
+  static FB_INLINE __m512i byte_of(const __m512i* table, __m512i codes) {
+    __m512i early = codes, late = codes;
+    asm volatile("vpermi2b %2, %1, %0" : "+v"(early) : "v"(table[0]), "v"(table[1]));
+    if (kMostCodes < 256) return early;
+    asm volatile("vpermi2b %2, %1, %0" : "+v"(late) : "v"(table[2]), "v"(table[3]));
+    return _mm512_mask_blend_epi8(_mm512_movepi8_mask(codes), early, late);
   }
 
-  __m512i upper_[8];
-  const uint8_t* lower_;
-  bool is_long_;
+  template <int kMostCodes>
+  static FB_INLINE Ints half_of(const __m512i* table, __m512i codes) {
+    const __mmask32 odd = _mm512_test_epi16_mask(codes, _mm512_set1_epi16(64));
+    const auto among_128 = [&](int i) __attribute__((always_inline)) {
+      return _mm512_mask_blend_epi16(odd, _mm512_permutex2var_epi16(table[i], codes, table[i + 1]),
+                                     _mm512_permutex2var_epi16(table[i + 2], codes, table[i + 3]));
+    };
+    if (kMostCodes < 256) return Ints(among_128(0));
+    const __mmask32 late = _mm512_test_epi16_mask(codes, _mm512_set1_epi16(128));
+    return Ints(_mm512_mask_blend_epi16(late, among_128(0), among_128(4)));
+  }
+
+  const __m512i* pieces_;
+  __m512i held_[8];
+  bool as_bytes_;
 };
 
 #elif defined(__AVX2__) || defined(__aarch64__)

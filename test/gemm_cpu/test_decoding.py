@@ -1,0 +1,107 @@
+"""Weight-only and mixed products on the CPU, against float64 on the dequantized operands."""
+
+import hypothesis
+import hypothesis.strategies as st
+import pytest
+import torch
+
+import fewbits as fb
+import strategies
+from gemm.products import assert_exact, assert_product, generator, random, wide
+
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+ELEMENTS = [
+    *("e4m3", "e5m2", "e4m3fnuz", "e3m4", "e8m0", "hif8", "e3m2", "e2m3", "e2m1", "e2m2", "e3m3"),
+    *("fixed8.6", "fixed5.2", "fixed8.90", "uint8", *(f"int{bits}" for bits in range(2, 9))),
+    *(fb.Table(torch.randn(2**bits, generator=generator()).tolist()) for bits in range(1, 9)),
+]
+
+
+@pytest.mark.parametrize(
+    "element",
+    ELEMENTS,
+    ids=lambda each: f"table{each.bits}" if isinstance(each, fb.Table) else each,
+)
+def test_every_code_in_every_lane(element, backends):
+    """An identity matrix reads the weights back. NaN and infinity get rows of their own."""
+    scheme = fb.Scheme(element)
+    size, k = 2**scheme.element.bits, 136
+    is_signed = isinstance(scheme.element, fb.Int | fb.Fixed) and scheme.element.min < 0
+    codes = torch.arange(size) - (size // 2 if is_signed else 0)
+    values = fb.from_codes(codes, scheme).dequantize(torch.float32)
+    finite = codes[values.isfinite()]
+    mixed = finite[(torch.arange(len(finite))[:, None] + 7 * torch.arange(k)) % len(finite)]
+    weight, picks = fb.from_codes(mixed, scheme), torch.eye(k)
+    alike = fb.from_codes(codes[:, None].repeat(1, 8), scheme)
+    for _ in backends():
+        for m in (1, 2, 8, k):
+            result = torch.cat([fb.linear(rows, weight) for rows in picks.split(m)])
+            assert_exact(result, wide(weight).t())
+            specials = fb.linear(torch.full((m, 8), 0.125), alike)[0]
+            assert_exact(specials[~values.isfinite()], values[~values.isfinite()])
+
+
+narrow_formats = strategies.formats().filter(
+    lambda element: element.bits <= 8 and 2.0**-126 <= element.max < 2.0**127
+)
+
+
+@hypothesis.given(
+    weight_scheme=strategies.schemes(2, narrow_formats | st.sampled_from(ELEMENTS)),
+    input_kind=st.sampled_from(FLOATS) | strategies.schemes(2),
+    m=st.sampled_from([1, 1, 2, 3, 7, 9, 70]),
+    n=st.integers(1, 110),
+    k=st.integers(1, 140).map(lambda k: 8 * k) | st.integers(1, 600),
+    is_transposed=st.booleans(),
+)
+@hypothesis.settings(max_examples=300)
+def test_random_formats_schemes_and_sizes(
+    weight_scheme, input_kind, m, n, k, is_transposed, backends
+):
+    x = random(input_kind, (m, k), "cpu")
+    w = (
+        random(weight_scheme, (k, n), "cpu", 1)
+        if is_transposed
+        else random(weight_scheme, (n, k), "cpu", 1).t()
+    )
+    sizes = (wide(x).abs() @ wide(w).abs()).flatten()
+    hypothesis.assume(bool(((sizes == 0) | ((sizes > 1e-25) & (sizes < 1e30))).all()))
+    for _ in backends():
+        assert_product(fb.matmul(x, w, out_dtype=torch.float32), x, w)
+
+
+@pytest.mark.parametrize("kind", [*FLOATS, "int4:128:zp", "nvfp4", "mxfp6", "e4m3:128x128"])
+def test_long_rows_and_many_tasks(kind, backends):
+    for m, n, k in [(1, 1100, 2056), (6, 300, 1032), (530, 100, 520), (100, 530, 520)]:
+        x, w = random(torch.float32, (m, k), "cpu"), random(kind, (n, k), "cpu", 1)
+        for _ in backends():
+            assert_product(fb.linear(x, w), x, w.t())
+
+
+@pytest.mark.parametrize("scheme", ["int4:32", "mxfp4", "e5m2:row", "hif8:row", "int8:row:zp"])
+@pytest.mark.parametrize("exponent", [-125, -100, 100])
+@pytest.mark.parametrize("m", [1, 2, 20])
+def test_extreme_scales_neither_overflow_nor_vanish(scheme, exponent, m, backends):
+    x = random(torch.float32, (m, 256), "cpu") * 2.0**-exponent
+    w = fb.quantize(random(torch.float32, (24, 256), "cpu", 1) * 2.0**exponent, scheme)
+    for _ in backends():
+        assert_product(fb.linear(x, w), x, w.t())
+
+
+@pytest.mark.parametrize("m", [1, 20])
+def test_the_callers_flush_to_zero_is_ignored(m, backends):
+    x, w = torch.full((m, 32), 2.0**-140), fb.quantize(torch.full((8, 32), 2.0**100), "mxfp4")
+    torch.set_flush_denormal(True)
+    try:
+        results = [fb.linear(x, w) for _ in backends()]
+    finally:
+        torch.set_flush_denormal(False)
+    assert all((result == 2.0**-35).all() for result in results)
+
+
+def test_padding_is_not_decoded(backends):
+    """A step is longer than these rows, and this table's code 0 is not a number."""
+    scheme = fb.Scheme(fb.Table([float("nan"), 1, 2, 3]))
+    w = fb.from_codes(torch.full((3, 8), 2), scheme)
+    for _ in backends():
+        assert (fb.linear(torch.ones(1, 8), w) == 16).all()
