@@ -45,7 +45,9 @@ def formats():
 @st.composite
 def schemes(draw, rank, elements=None, searches=False):
     usual = ["e4m3", "e5m2", "e2m1", "e3m2", "e3m4", "hif8", "nf4", "fixed8.6", "fixed28.3", "f16"]
-    element = draw(elements or st.sampled_from(usual) | ints() | st.sampled_from(["int4", "uint8"]))
+    if elements is None:
+        elements = st.sampled_from(usual) | ints() | st.sampled_from(["int4", "uint8"])
+    element = draw(elements)
     axis, length = st.integers(-rank, rank - 1), st.sampled_from([1, 2, 3, 8, 16, 20, 32, 128])
     blocks = st.sampled_from(["tensor", "row"]) | length | axis.map("axis{}".format)
     block = draw(blocks | st.tuples(length, length) if rank > 1 else blocks)
