@@ -45,6 +45,11 @@ FB_INLINE void load_matrices(uint32_t (&words)[4], uint32_t row) {
                : "memory");
 }
 
+// In place, modulo 2^32. Given C++, the compiler works out many products first, and spills them.
+FB_INLINE void add_product(int32_t& sum, uint32_t x, uint32_t y) {
+  asm volatile("mad.lo.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(x), "r"(y));
+}
+
 // The rest needs sm_90.
 
 // A barrier in shared memory. A phase ends once its arrivals and its expected bytes are all in.

@@ -115,14 +115,9 @@ struct Terms {
       for (int index = 0; index < kCount; ++index) {
         const Lines at = lines_of<Config>(first_row, first_column, index);
         const uint32_t b_zero = kZeroB ? b_zero_points.at[at.n] : 0;
-        uint32_t sum = sums[index];
-        if constexpr (kZeroB) sum -= b_zero * a_sums.at[at.m];
-        if constexpr (kZeroA) sum -= a_zero_points.at[at.m] * (b_sums.at[at.n] - depth * b_zero);
-        sums[index] = sum;
-        // In batches: left alone, the compiler loads every term first, and spills.
-        if (index % 32 == 31) {
-          ptx::hold(*reinterpret_cast<Sum(*)[32]>(&sums[index - 31]));
-          __syncwarp();
+        if constexpr (kZeroB) ptx::add_product(sums[index], -b_zero, a_sums.at[at.m]);
+        if constexpr (kZeroA) {
+          ptx::add_product(sums[index], a_zero_points.at[at.m], depth * b_zero - b_sums.at[at.n]);
         }
       }
     }

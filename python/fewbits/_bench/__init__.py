@@ -21,6 +21,8 @@ SUITES = (
     "cpu_int8",
     "cpu_weight_only",
     "webgpu",
+    "gemm",
+    "launch",
 )
 
 

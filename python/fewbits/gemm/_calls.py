@@ -191,7 +191,11 @@ def _prepare(recipe: Recipe, arguments: Arguments, unit_alpha: bool) -> _Prepare
 
 def _choose_for_gpu(recipe: Recipe, problem: Problem, device: torch.device | None) -> Choice:
     try:
-        return choose(problem, chip_of(device and device.index, recipe.wishes.arch), recipe.wishes)
+        return choose(
+            problem,
+            chip_of(None if device is None else device.index, recipe.wishes.arch),
+            recipe.wishes,
+        )
     except ValueError as refusal:
         raise ValueError(f"{recipe.names.function}: {refusal}") from None
 

@@ -1,6 +1,6 @@
 """What a plan says of one operand: its type or scheme, its layout, and whether it is conjugated."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -37,7 +37,7 @@ def matrix_layout(given: object, name: str) -> layout | None:
 class Kind(NamedTuple):
     name: str
     type: dtype | Scheme
-    layout: layout | None
+    order: layout | None
     conjugate: bool = False
 
     def admit(self, x: Any, operand: Operand) -> Operand:
@@ -57,7 +57,7 @@ class Kind(NamedTuple):
 
     def stand_in(self, shape: Shape, default: layout) -> Operand:
         """The description of a packed operand of that shape."""
-        order = default if self.layout is None else self.layout
+        order = default if self.order is None else self.order
         if isinstance(self.type, dtype):
             return self._transformed(
                 describe_layout(self.type, packed(order, shape), shape, self.name)
@@ -81,10 +81,10 @@ class Kind(NamedTuple):
         if x.scheme == self.type:
             return True
         # B's scheme may be that of the weight whose transpose it is.
-        return self.name == "b" and x.dim() > 1 and x.transpose(-1, -2).scheme == self.type
+        return self.name == "b" and x.dim() > 1 and cast(QuantizedTensor, x.mT).scheme == self.type
 
     def _check_layout(self, x: Any, operand: Operand) -> None:
-        if self.layout is None or len(operand.shape) < 2 or 0 in operand.shape:
+        if self.order is None or len(operand.shape) < 2 or 0 in operand.shape:
             return
         found: layout | None
         if isinstance(x, TensorView):
@@ -97,12 +97,12 @@ class Kind(NamedTuple):
                 for order, index in ((layout.RowMajor, -1), (layout.ColumnMajor, -2))
                 if values.axes[index] == dense or operand.shape[index] == 1
             ]
-            found = self.layout if self.layout in fitting else next(iter(fitting), None)
-        if found is not self.layout:
+            found = self.order if self.order in fitting else next(iter(fitting), None)
+        if found is not self.order:
             keyword = f"layout_{self.name}"
             raise ValueError(
                 f"Gemm: {self.name} is {'strided' if found is None else found.name}, but the plan "
-                f"is for {self.layout.name}; {keyword}={found} works"
+                f"is for {self.order.name}; {keyword}={found} works"
             )
 
     def _transformed(self, operand: Operand) -> Operand:

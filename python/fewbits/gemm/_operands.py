@@ -1,7 +1,6 @@
 """Tensors, quantized tensors and tensor views as a GEMM's operands."""
 
 import functools
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from .._tensor import QuantizedTensor
 from ._problem import CONSTANT, Axis, Element, Matrix, Operand, Shape, Storage
 
 # What stands for a call's operand in the cache, and its values, scales and zero points.
-Handle = tuple[Hashable, tuple[Any, Any, Any]]
+Handle = tuple[object, tuple[Any, Any, Any]]
 ABSENT: Handle = (None, (None, None, None))
 
 _FLOAT_STORAGES = {
@@ -156,11 +155,13 @@ def _element_of_format(given: Format) -> Element:
     name = str(given)
     # A tf32 format is packed in 19 bits, unlike the dtype.
     storage = _FLOAT_STORAGES[name] if name in ("f32", "f16", "bf16") else Storage.Codes
-    return Element(name, storage, given.bits, codec=codec, needs_double=codec_of(given).needs_double)
+    return Element(
+        name, storage, given.bits, codec=codec, needs_double=codec_of(given).needs_double
+    )
 
 
 def require_distinct_elements(operand: Operand, name: str) -> None:
     """Of a result. Like torch, it refuses only what surely overlaps."""
     pairs = zip(operand.values.axes, operand.shape, strict=True)
-    if any(axis == CONSTANT and size > 1 for axis, size in pairs) and math.prod(operand.shape):
+    if any(axis == CONSTANT and size > 1 for axis, size in pairs) and 0 not in operand.shape:
         raise ValueError(f"{name} has elements that share memory; pass a tensor without overlaps")

@@ -27,7 +27,6 @@ from ._problem import Names, Operand, assemble
 from ._product import activation_of
 from ._results import ResultKind, default_dtype, quantized_result
 
-GemmCoord = _native.gemm.GemmCoord
 Mode = _native.gemm.Mode
 
 _NAMES = Names("Gemm", "a", "b", "c")
@@ -90,7 +89,7 @@ class Gemm:
     cluster: Any = None
     swizzle: Any = None
     split_k: int | None = None
-    mode: Mode | None = None
+    mode: _native.gemm.Mode | None = None
     activation: str | None = None
     fast_accum: bool = False
     batch_invariant: bool = False

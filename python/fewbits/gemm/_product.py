@@ -1,7 +1,7 @@
 """What linear and matmul do: a plan with defaults, as an operator with gradients where needed."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ _NAMES = {
     "linear": Names("linear", "input", "weight", "residual"),
     "matmul": Names("matmul", "input", "other", "residual"),
 }
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "relu": F.relu,
     "relu6": F.relu6,
     "gelu": F.gelu,

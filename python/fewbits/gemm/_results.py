@@ -22,7 +22,7 @@ from ._problem import Operand, Shape
 
 class ResultKind(NamedTuple):
     type: dtype | torch.dtype | None = None  # None follows a
-    layout: layout = layout.RowMajor
+    order: layout = layout.RowMajor
 
 
 class Result(NamedTuple):
@@ -40,10 +40,10 @@ def plan_result(
     """A tensor where torch has the type and the layout, and otherwise a tensor view."""
     wanted = default_dtype(a) if kind.type is None else kind.type
     torch_type = wanted if isinstance(wanted, torch.dtype) else TORCH_DTYPES.get(wanted)
-    if torch_type is None or kind.layout not in (layout.RowMajor, layout.ColumnMajor):
-        return _plan_view(wanted, kind.layout, shape, device)
+    if torch_type is None or kind.order not in (layout.RowMajor, layout.ColumnMajor):
+        return _plan_view(wanted, kind.order, shape, device)
     strides = torch.empty(shape, device="meta").stride()
-    if kind.layout is layout.ColumnMajor and len(shape) > 1:
+    if kind.order is layout.ColumnMajor and len(shape) > 1:
         strides = (*strides[:-2], 1, max(shape[-2], 1))
     # Of the ways to allocate, this one takes the least time to parse its arguments.
     allocate = functools.partial(

@@ -76,7 +76,7 @@ def _explain_refusal(family: Family, judged: list[tuple[Config, str | None]]) ->
 
 
 def _keywords(config: Config, wishes: Wishes) -> str:
-    shown = {"tile": f"GemmCoord{config.tile}"}
+    shown: dict[str, object] = {"tile": f"GemmCoord{config.tile}"}
     for name in ("stages", "cluster", "split_k"):
         if getattr(wishes, name) is not None:
             shown[name] = getattr(config, name) or wishes.stages

@@ -14,7 +14,7 @@ _SUM_REGISTERS = 128
 def _warps(tile: Tile) -> tuple[int, int]:
     """Along M and along N: eight for a large tile, else four."""
     m, n, _ = tile
-    if m * n >= 128 * 128:
+    if m * n >= 64 * 128:
         return (2, 4) if n >= m else (4, 2)
     return (1, 4) if m <= 32 else (2, 2)
 
@@ -35,6 +35,7 @@ class WarpMma(TensorCoreFamily):
         if m % (16 * warps_m) or n % (16 * warps_n):
             return f"m must be a multiple of {16 * warps_m}, and n of {16 * warps_n}"
         registers = m * n // (32 * warps_m * warps_n) * (2 if self.is_promoted else 1)
+        registers += n // warps_n // 4 if self.scale_lines(config.tile)[1] == 1 else 0
         if registers > _SUM_REGISTERS:
             return f"its sums need {registers} registers a thread; {_SUM_REGISTERS} fit"
         return "the pipeline needs 2 stages at least" if config.stages == 1 else None

@@ -1,0 +1,97 @@
+"""The GPU's GEMM beside cuBLAS, as torch calls it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from .._quantize import quantize
+from .._tensor import QuantizedTensor
+from ..gemm._functional import linear
+from .harness import Result, Side, cold_copies, compare, geometric_mean
+
+DEVICES = ("cuda",)
+# (N, K): the layers of an 8-billion-weight language model.
+SHAPES = ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336))
+_EVERY_M = (16, 128, 1024, 8192)
+_BF16 = torch.bfloat16
+
+
+class Work(NamedTuple):
+    name: str
+    schemes: tuple[str, str] | None  # None is plain bfloat16
+    fast_accum: bool = False
+
+
+FP8 = Work("fp8", ("e4m3:row", "e4m3:row"))
+FAST_FP8 = Work("fp8, fast_accum", FP8.schemes, fast_accum=True)
+INT8 = Work("int8", ("int8:row", "int8:row"))
+BLOCKS = Work("block-scaled fp8", ("e4m3:128", "e4m3:128x128"))
+PLAIN = Work("bfloat16", None)
+
+
+def run(device: str) -> Iterator[Result]:
+    # Before sm_89 torch has no fp8 product to compare with, and block scales need Hopper.
+    capability = torch.cuda.get_device_capability()
+    tables: list[tuple[Work, tuple[int, ...], float]] = [(PLAIN, _EVERY_M[2:], 0.95)]
+    if capability >= (8, 9):
+        yield from (
+            _row(work, side, side, side, 0.90) for work in (FP8, INT8) for side in (4096, 8192)
+        )
+        tables += [(work, _EVERY_M, 1.0) for work in (FP8, FAST_FP8, INT8)]
+    if capability == (9, 0):
+        tables.append((BLOCKS, _EVERY_M, 1.0))
+    for work, counts, target in tables:
+        for m in counts:
+            rows = [_row(work, m, n, k, 0.75 * target) for n, k in SHAPES]
+            yield from rows
+            yield geometric_mean(f"{work.name}, M = {m}", rows, target)
+
+
+def _row(work: Work, m: int, n: int, k: int, target: float) -> Result:
+    plain = [torch.randn(rows, k, dtype=_BF16, device="cuda") for rows in (m, n)]
+    copies = cold_copies((m + n) * k * (1 if work.schemes else 2))
+    pairs = _copies(plain, work.schemes, copies)
+
+    def call(index: int) -> torch.Tensor:
+        return linear(*pairs[index], fast_accum=work.fast_accum)
+
+    if work is PLAIN:
+        peer = Side("F.linear", lambda index: F.linear(*pairs[index]))
+    else:
+        schemes = BLOCKS.schemes if work is BLOCKS else ("e4m3:tensor", "e4m3:tensor")
+        calls = [_scaled_mm(x, w, work) for x, w in _copies(plain, schemes, copies)]
+        peer = Side("torch._scaled_mm", lambda index: calls[index]())
+    return compare(
+        f"{work.name}, {m} x {n} x {k}",
+        Side("fewbits", call),
+        [peer],
+        device="cuda",
+        check=lambda: _is_product(call(0), pairs[0][0], pairs[0][1], work.fast_accum),
+        target=target,
+        copies=copies,
+    )
+
+
+def _copies(plain: list[torch.Tensor], schemes: Any, count: int) -> list[list[Any]]:
+    if schemes is None:
+        return [[x.clone() for x in plain] for _ in range(count)]
+    return [[quantize(*pair) for pair in zip(plain, schemes, strict=True)] for _ in range(count)]
+
+
+def _scaled_mm(x: Any, w: Any, work: Work) -> Callable[[], torch.Tensor]:
+    a, b = x.view(torch.float8_e4m3fn), w.view(torch.float8_e4m3fn).t()
+    # It wants the block scales of x in columns.
+    scales = (x.scale.t().contiguous().t(), w.scale.t()) if work is BLOCKS else (x.scale, w.scale)
+    return lambda: torch._scaled_mm(a, b, *scales, out_dtype=_BF16, use_fast_accum=work.fast_accum)
+
+
+def _is_product(y: torch.Tensor, x: torch.Tensor, w: torch.Tensor, fast_accum: bool) -> bool:
+    """About 64 rows, which fall at every place in a tile, against float64."""
+    step = len(y) // 64 | 1
+    a, b = (t.dequantize(torch.float32) if isinstance(t, QuantizedTensor) else t for t in (x, w))
+    expected = a[::step].double() @ b.double().t()
+    # Rounding to bfloat16, and the sum's own error as a share of a typical result.
+    bound = expected.abs() * 2.0**-8 + expected.std() * (2.0**-4 if fast_accum else 2.0**-8)
+    return bool(((y[::step] - expected).abs() <= bound).all())
