@@ -100,6 +100,28 @@ gemm::GpuLaunch launch_from(py::handle described) {
   return launch;
 }
 
+// Equal for buffers of the same types, devices, shapes, strides and alignments. It is None if one
+// is no ordinary tensor, which the checks on a new kind of call then explain.
+py::object signature(const py::tuple& tensors) {
+  std::vector<int64_t> fields;
+  fields.reserve(64);
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    PyObject* object = PyTuple_GET_ITEM(tensors.ptr(), index);
+    if (object == Py_None) continue;
+    try {
+      const runtime::Tensor tensor = borrow(object);
+      const bool is_aligned = reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0;
+      fields.insert(fields.end(), {static_cast<int64_t>(index), bit_cast<uint32_t>(tensor.type),
+                                   tensor.device.cuda_index, is_aligned, tensor.rank()});
+      fields.insert(fields.end(), tensor.shape.begin(), tensor.shape.end());
+      fields.insert(fields.end(), tensor.strides.begin(), tensor.strides.end());
+    } catch (const std::exception&) {
+      return py::none();
+    }
+  }
+  return py::bytes(reinterpret_cast<const char*>(fields.data()), fields.size() * sizeof fields[0]);
+}
+
 struct GpuGemm {
   GemmCall call;
   std::vector<gemm::GpuLaunch> launches;
@@ -147,6 +169,7 @@ gemm::Buffers GemmCall::borrow_all(const py::tuple& tensors) const {
 
 void bind_gemm_call(py::module_& module) {
   py::module_ calls = module.def_submodule("gemm_call");
+  calls.def("signature", &signature, "tensors"_a);
   py::class_<GemmCall>(calls, "Call")
       .def(py::init<const py::object&, int>(), "problem"_a, "cuda_index"_a = -1)
       .def("run_cpu", &run_on_cpu, "policy"_a, "tensors"_a, "alpha"_a, "beta"_a)

@@ -44,7 +44,7 @@ def needs_dispatcher(*arguments: object) -> bool:
     if is_intercepted():
         return True
     for argument in arguments:
-        if isinstance(argument, torch.Tensor) and not is_plain(argument):
+        if argument is not None and isinstance(argument, torch.Tensor) and not is_plain(argument):
             return True
     return False
 

@@ -2,11 +2,11 @@ import pickle
 
 import pytest
 import torch
-from gemm.products import assert_exact, exact, generator, wide
 
 import fewbits as fb
 from fewbits.gemm import Gemm, GemmCoord, Mode
 from fewbits.gemm._gpu import tuning
+from gemm.products import assert_exact, exact, generator, wide
 
 BF16, F32 = torch.bfloat16, torch.float32
 ROW = "int8:row"
@@ -67,9 +67,13 @@ def test_packed_bits_in_interleaved_views(device):
     def view(values, dtype, layout):
         strided = layout.packed(values.shape)
         stream = 0
-        for (i, j), value in zip(torch.ones_like(values).nonzero().tolist(), values.flatten().tolist(), strict=True):
+        for (i, j), value in zip(
+            torch.ones_like(values).nonzero().tolist(), values.flatten().tolist(), strict=True
+        ):
             stream |= (value % 2**dtype.bits) << strided.offset((i, j)) * dtype.bits
-        memory = list(stream.to_bytes(-(-strided.capacity(values.shape) * dtype.bits // 8), "little"))
+        memory = list(
+            stream.to_bytes(-(-strided.capacity(values.shape) * dtype.bits // 8), "little")
+        )
         memory = torch.tensor(memory, dtype=torch.uint8, device=device)
         return fb.get_tensor_ref(memory, dtype, strided).view(values.shape)
 
@@ -117,7 +121,7 @@ def test_the_cost_model():
 
 def test_sizes_do_not_change_the_source():
     plan = Gemm("e4m3:128", "e4m3:128x128", BF16, tile=(128, 128, 128), cluster=(1, 1), split_k=1)
-    assert plan.kernel((1, 512, 1024)).source == plan.kernel((777, 4096, 256)).source
+    assert plan.kernel((1, 512, 1024)).source == plan.kernel((777, 4096, 2560)).source
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ class Pipeline {
 
   static FB_INLINE void initialise(Shared& shared) {
     for (int stage = 0; stage < Config::kStages; ++stage) {
-      shared.full[stage].initialise(1 + kScaledStages * kTenders);
+      shared.full[stage].initialise(1 + kScaledStages * kTenders / 32);
       shared.empty[stage].initialise((kConsumerWarps + kZeroPoints * kTenders / 32) *
                                      kSharingBlocks);
     }
@@ -154,12 +154,15 @@ class Pipeline {
     uint32_t parity = 0;
     for_each_tile(problem, [&](const Work& work) {
       LineSums<Config, kTenders> sums;
+      ScaleCarrier<Config, kTenders> scales;
 #pragma unroll 1
       for (int32_t step = work.first_step; step < work.end_step; ++step, ring.advance()) {
         if constexpr (kScaledStages) {
+          scales.fetch(problem, work, step, thread);
           ring.wait_until_empty();
-          ring.scales().template load<kTenders>(problem, work, step, thread);
-          Config::kCopiedScales ? ring.full().arrive_after_copies() : ring.full().arrive();
+          scales.store(ring.scales(), step, thread);
+          __syncwarp();
+          if (ptx::lane_index() == 0) ring.full().arrive();
         } else {
           ring.wait_until_full();
           sums.add(ring.stage().a, ring.stage().b, thread);
@@ -173,7 +176,6 @@ class Pipeline {
         shared.terms_full.arrive();
       }
     });
-    if constexpr (kScaledStages) ptx::commit_copies(), ptx::wait_for_copies<0>();
   }
 
   static FB_INLINE void consume(const Problem& problem, Shared& shared, Store<Config> store,
@@ -191,7 +193,7 @@ class Pipeline {
         shared.terms.centre(problem, work, row_of(part), 0, totals[part]);
       }
       if constexpr (kSlices > 1) add_slices(shared, warp, totals);
-      if (kSlices == 1 || warp % kSlices == Schedule<Config>::rank()) {
+      if (finishes(warp)) {
         FB_UNROLL
         for (int part = 0; part < kParts; ++part) {
           store.fragment(problem, work, shared.terms, row_of(part), 0, totals[part]);
@@ -204,29 +206,39 @@ class Pipeline {
     store.flush();
   }
 
-  // Block r of the cluster finishes the rows of every warp w with w % kSlices = r, and adds their
-  // slices in order. Such a cluster has one tile only, so the stages are free to hold the sums.
+  // Block r of the cluster finishes the rows of every warp w with w % kSlices = r, and adds the
+  // other slices to its own in a fixed order. Such a cluster has one tile only, so the stages are
+  // free to hold the sums.
   static FB_INLINE void add_slices(Shared& shared, int warp, Total (&totals)[kParts][kCount]) {
     constexpr int kQuads = kParts * kCount / 4;
     static_assert(kConsumerWarps * kQuads * 512 <= sizeof shared.stages, "the stages hold a tile");
     uint4* quads = reinterpret_cast<uint4*>(shared.stages) + warp * kQuads * 32 + ptx::lane_index();
-    const auto quad_of = [&](int quad) { return &totals[quad * 4 / kCount][quad * 4 % kCount]; };
+    const auto total = [&](int quad, int i) -> Total& {
+      return totals[quad * 4 / kCount][quad * 4 % kCount + i];
+    };
     ptx::sync_threads(1, 32 * kConsumerWarps);
     FB_UNROLL
-    for (int quad = 0; quad < kQuads; ++quad) memcpy(&quads[quad * 32], quad_of(quad), 16);
+    for (int quad = 0; quad < kQuads && !finishes(warp); ++quad) {
+      const auto word = [&](int i) { return bit_cast<uint32_t>(total(quad, i)); };
+      quads[quad * 32] = {word(0), word(1), word(2), word(3)};
+    }
     ptx::cluster_arrive();
     ptx::cluster_wait();
-    if (warp % kSlices == Schedule<Config>::rank()) {
+#pragma unroll(kQuads <= 4 ? kSlices : 1)
+    for (int other = 1; other < kSlices && finishes(warp); ++other) {
+      const uint32_t rank = (Schedule<Config>::rank() + other) % kSlices;
       FB_UNROLL
-      for (int index = 0; index < kSlices * kQuads; ++index) {
-        const int slice = index / kQuads, quad = index % kQuads;
-        const uint4 words = ptx::load_from_block(slice, ptx::shared_address(&quads[quad * 32]));
-        Total more[4];
-        memcpy(more, &words, 16);
-        for (int i = 0; i < 4; ++i) quad_of(quad)[i] = slice ? quad_of(quad)[i] + more[i] : more[i];
+      for (int quad = 0; quad < kQuads; ++quad) {
+        const uint4 more = ptx::load_from_block(rank, ptx::shared_address(&quads[quad * 32]));
+        const uint32_t words[] = {more.x, more.y, more.z, more.w};
+        for (int i = 0; i < 4; ++i) total(quad, i) += bit_cast<Total>(words[i]);
       }
     }
     ptx::cluster_arrive();
+  }
+
+  static FB_INLINE bool finishes(int warp) {
+    return kSlices == 1 || warp % kSlices == Schedule<Config>::rank();
   }
 
   // The two barriers of add_slices count every thread.

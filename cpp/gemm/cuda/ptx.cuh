@@ -26,10 +26,6 @@ FB_INLINE void copy_16_bytes(uint32_t to, const void* from, int valid_bytes) {
                : "memory");
 }
 
-FB_INLINE void copy_4_bytes(uint32_t to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
-}
-
 FB_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>
@@ -51,6 +47,22 @@ FB_INLINE void add_product(int32_t& sum, uint32_t x, uint32_t y) {
 }
 
 // The rest needs sm_90.
+
+// The reverse of load_matrices, for 16-bit elements, with each block transposed if asked.
+template <bool kTransposed>
+FB_INLINE void store_matrices(uint32_t row, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+#define FB_STORE(form)                                           \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" form              \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), \
+               "r"(a), "r"(b), "r"(c), "r"(d)                    \
+               : "memory")
+  if constexpr (kTransposed) {
+    FB_STORE(".trans");
+  } else {
+    FB_STORE("");
+  }
+#undef FB_STORE
+}
 
 // A barrier in shared memory. A phase ends once its arrivals and its expected bytes are all in.
 struct Barrier {
@@ -81,11 +93,6 @@ struct Barrier {
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
         "r"(bytes)
         : "memory");
-  }
-
-  FB_INLINE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
-                 : "memory");
   }
 
   // At this barrier's twin in a block of the cluster.

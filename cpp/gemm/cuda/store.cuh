@@ -105,8 +105,9 @@ class Store {
   static FB_INLINE uint32_t code(const Problem& problem, const Work& work, Lines at, float y) {
     const Operand& format = kFormats<Config>.d;
     const int32_t m = line_of_a(work, at.m), n = line_of_b(problem, work, at.n);
-    return code_of_result(kFormats<Config>, y, scale_as(format, problem.d, work.batch, m, n),
-                          load_as(format.zero_points, 0.0f, problem.d.zero_points, work.batch, m, n));
+    return code_of_result(
+        kFormats<Config>, y, scale_as(format, problem.d, work.batch, m, n),
+        load_as(format.zero_points, 0.0f, problem.d.zero_points, work.batch, m, n));
   }
 
   template <class Sum>
@@ -146,6 +147,8 @@ class Store {
 
   template <int kCount>
   static FB_INLINE void fill(uint8_t* slot, const uint32_t (&patterns)[kCount]) {
+    if constexpr (kDrain == Drain::kCopyEngine && kBytes == 2)
+      return fill_by_matrices(slot, patterns);
     // Unswapped, a lane's two columns are neighbours in D.
     constexpr int kTogether = Config::kSwapped ? 1 : 2, kBits = 8 * kBytes;
     FB_UNROLL
@@ -159,6 +162,22 @@ class Store {
       } else {
         store_bits(to, 0, kBits, patterns[index]);
       }
+    }
+  }
+
+  // 16 rows by 16 columns an instruction.
+  template <int kCount>
+  static FB_INLINE void fill_by_matrices(uint8_t* slot, const uint32_t (&patterns)[kCount]) {
+    const int lane = ptx::lane_index();
+    FB_UNROLL
+    for (int first = 0; first < kCount; first += 8) {
+      const int column = 2 * first + lane / 16 * 8;
+      const Lines at =
+          Config::kSwapped ? Lines{column + lane % 8, lane & 8} : Lines{lane % 16, column};
+      const auto pair = [&](int i) { return patterns[first + i] | patterns[first + i + 1] << 16; };
+      ptx::store_matrices<Config::kSwapped>(
+          ptx::shared_address(slot) + swizzled<kLineBytes>(at.m, at.n * 2), pair(0), pair(2),
+          pair(4), pair(6));
     }
   }
 

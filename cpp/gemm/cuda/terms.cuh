@@ -146,17 +146,21 @@ class LineSums {
   static FB_INLINE void add(const uint8_t* tile, int thread, int32_t* sums) {
     constexpr int kPieces = Config::kTileK / 16;
     share_out<kLines, kThreads>(thread, [&](int turn, int line) {
-#pragma unroll 2
+      // Two chains, since each step waits for the one before.
+      int32_t halves[2] = {sums[turn], 0};
+      FB_UNROLL
       for (int piece = 0; piece < kPieces; ++piece) {
         // The order within a line is free, so lanes start on different banks.
-        const int turned = (piece + line * kPieces / 8) % kPieces;
+        const int turned = piece ^ (line * kPieces / 8 % kPieces);
         const uint4 codes = reinterpret_cast<const uint4*>(tile)[line * kPieces + turned];
         const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
-        for (uint32_t word : words) {
-          sums[turn] = kSigned ? __dp4a(static_cast<int32_t>(word), 0x01010101, sums[turn])
-                               : __dp4a(word, 0x01010101u, static_cast<uint32_t>(sums[turn]));
+        for (int i = 0; i < 4; ++i) {
+          int32_t& sum = halves[i % 2];
+          sum = kSigned ? __dp4a(static_cast<int32_t>(words[i]), 0x01010101, sum)
+                        : __dp4a(words[i], 0x01010101u, static_cast<uint32_t>(sum));
         }
       }
+      sums[turn] = halves[0] + halves[1];
     });
   }
 
@@ -175,25 +179,6 @@ struct StageScales {
 
   ArrayIf<kLinesA != 0, float, kCountA> a;
   ArrayIf<kLinesB != 0, float, kCountB> b;
-
-  // With Config::kCopiedScales they are plain float32, and arrive by asynchronous copies.
-  template <int kThreads>
-  FB_INLINE void load(const Problem& problem, const Work& work, int32_t step, int thread) {
-    const auto fetch = [&](float& to, const Operand& operand, int32_t line) {
-      const int32_t k = step * Config::kTileK;
-      if constexpr (Config::kCopiedScales) {
-        const int64_t bit = operand.scales.offset(work.batch, line, k);
-        ptx::copy_4_bytes(ptx::shared_address(&to), operand.scales.data + (bit >> 3));
-      } else {
-        to = operand.scale(work.batch, line, k);
-      }
-    };
-    share_out<kCountA, kThreads>(
-        thread, [&](int, int i) { fetch(a.at[i], problem.a, line_of_a(work, i * kLinesA)); });
-    share_out<kCountB, kThreads>(thread, [&](int, int i) {
-      fetch(b.at[i], problem.b, line_of_b(problem, work, i * kLinesB));
-    });
-  }
 
   // The scales of one lane's sums in a fragment of kWidth columns, in registers. The compiler keeps
   // one copy of those that are the same.
@@ -233,6 +218,49 @@ struct StageScales {
     }
     return scales;
   }
+};
+
+// Takes a thread's share of the StageScales from memory, by way of its registers, so that the loads
+// are under way before the stage is free. A gather costs as much shared-memory time as a line of
+// codes does, so with Config::kScalesAtOnce = 4 one load of 16 bytes serves four steps.
+template <class Config, int kThreads>
+class ScaleCarrier {
+ public:
+  FB_INLINE void fetch(const Problem& problem, const Work& work, int32_t step, int thread) {
+    if (step % kAtOnce != 0 && step != work.first_step) return;
+    const int32_t k = (step - step % kAtOnce) * Config::kTileK;
+    share_out<Scales::kCountA, kThreads>(thread, [&](int turn, int i) {
+      a_[turn] = load(kFormats<Config>.a, problem.a, work, line_of_a(work, i * Scales::kLinesA), k);
+    });
+    share_out<Scales::kCountB, kThreads>(thread, [&](int turn, int i) {
+      const int32_t line = line_of_b(problem, work, i * Scales::kLinesB);
+      b_[turn] = load(kFormats<Config>.b, problem.b, work, line, k);
+    });
+  }
+
+  FB_INLINE void store(StageScales<Config>& scales, int32_t step, int thread) const {
+    const int index = step % kAtOnce;
+    const auto pick = [&](float4 four) {
+      return index == 0 ? four.x : index == 1 ? four.y : index == 2 ? four.z : four.w;
+    };
+    share_out<Scales::kCountA, kThreads>(thread,
+                                         [&](int turn, int i) { scales.a.at[i] = pick(a_[turn]); });
+    share_out<Scales::kCountB, kThreads>(thread,
+                                         [&](int turn, int i) { scales.b.at[i] = pick(b_[turn]); });
+  }
+
+ private:
+  using Scales = StageScales<Config>;
+  static constexpr uint32_t kAtOnce = Config::kScalesAtOnce;
+
+  static FB_INLINE float4 load(const Operand& format, const Operand& operand, const Work& work,
+                               int32_t line, int32_t k) {
+    if constexpr (kAtOnce == 1) return {scale_as(format, operand, work.batch, line, k)};
+    const int64_t bit = operand.scales.offset(work.batch, line, k);
+    return *reinterpret_cast<const float4*>(operand.scales.data + (bit >> 3));
+  }
+
+  float4 a_[Scales::kCountA / kThreads + 1], b_[Scales::kCountB / kThreads + 1];
 };
 
 // Tiles in shared memory are swizzled as the copy engine does it, so that a column of 16-byte

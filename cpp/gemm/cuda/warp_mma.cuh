@@ -41,13 +41,17 @@ class WarpMma {
     for (int stage = 0; stage < kStages - 1; ++stage) {
       load(problem, work, work.first_step + stage, shared, stage);
     }
+    ScaleCarrier<Config, kThreads> scales;
+    scales.fetch(problem, work, work.first_step, threadIdx.x);
     shared.terms.template load<kThreads>(problem, work, threadIdx.x);
     LineSums<Config, kThreads> line_sums;
     Total totals[kParts][kColumns / 2] = {};
 #pragma unroll 1
     for (int32_t step = work.first_step, stage = 0; step < work.end_step; ++step) {
+      scales.store(shared.scales[stage], step, threadIdx.x);
       ptx::wait_for_copies<kStages - 2>();
       __syncthreads();
+      if (step + 1 < work.end_step) scales.fetch(problem, work, step + 1, threadIdx.x);
       load(problem, work, step + kStages - 1, shared, stage == 0 ? kStages - 1 : stage - 1);
       line_sums.add(shared.stages[stage].a, shared.stages[stage].b, threadIdx.x);
       if constexpr (Config::kPromoted) {
@@ -124,7 +128,6 @@ class WarpMma {
                                 shared.stages[stage].a);
       copy_tile<Config::kTileN>(problem, problem.b.values, work, work.first_n, problem.n, step,
                                 shared.stages[stage].b);
-      shared.scales[stage].template load<kThreads>(problem, work, step, threadIdx.x);
     }
     ptx::commit_copies();
   }

@@ -7,8 +7,9 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
+from torch._C import DisableTorchFunctionSubclass
 
-from .._native import OpClass
+from .._native import OpClass, gemm_call
 from . import _cpu
 from ._gpu import running, tuning
 from ._gpu.choice import Choice, chip_of, choose
@@ -19,6 +20,7 @@ from ._problem import Activation, Names, Operand, Problem, Shape, assemble, resu
 from ._results import Result, ResultKind, plan_result
 
 _MOST_PREPARED = 4096
+signature = gemm_call.signature
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,6 +54,7 @@ class Analysis(NamedTuple):
 class _Prepared(NamedTuple):
     allocate: Any
     run: Any
+    packings: list[Any]  # kept alive, since the key holds their ids
 
 
 _prepared: dict[Hashable, _Prepared] = {}
@@ -71,28 +74,24 @@ def multiply(
     a_key, a_buffers = handle(a)
     b_key, b_buffers = handle(b)
     c_key, c_buffers = ABSENT if c is None else handle(c)
-    bias_key, bias_buffers = ABSENT if bias is None else handle(bias)
-    offsets_key, offsets_buffers = ABSENT if offsets is None else handle(offsets)
+    bias_key, (bias_values, _, _) = ABSENT if bias is None else handle(bias)
     out_key, out_buffers = ABSENT if out is None else handle(out)
-    key = (recipe, a_key, b_key, c_key, bias_key, offsets_key, out_key, alpha == 1)
+    inputs = a_buffers + b_buffers + c_buffers
+    buffers = (*inputs, *out_buffers, bias_values, offsets)
+    with DisableTorchFunctionSubclass():
+        dtype = getattr(a, "dtype", None)
+    key = (recipe, a_key, b_key, c_key, bias_key, out_key, dtype, alpha == 1, signature(buffers))
     prepared = _prepared.get(key)
     if prepared is None:
         prepared = _prepare(recipe, Arguments(a, b, c, bias, offsets, out), alpha == 1)
         if len(_prepared) >= _MOST_PREPARED:
             _prepared.clear()
         _prepared[key] = prepared
-    allocate, run = prepared
+    allocate, run, _ = prepared
     if out is None:
         out = allocate()
-        out_buffers = (out, None, None) if type(out) is torch.Tensor else handle(out)[1]
-    buffers = (
-        *a_buffers,
-        *b_buffers,
-        *c_buffers,
-        *out_buffers,
-        bias_buffers[0],
-        offsets_buffers[0],
-    )
+        values = out if type(out) is torch.Tensor else handle(out)[1][0]
+        buffers = (*inputs, values, None, None, bias_values, offsets)
     run(buffers, alpha, beta)
     return out
 
@@ -179,14 +178,17 @@ def _as_weight(recipe: Recipe, b: Operand) -> Operand:
 
 def _prepare(recipe: Recipe, arguments: Arguments, unit_alpha: bool) -> _Prepared:
     device, result, problem = analyse(recipe, arguments, unit_alpha)
-    allocate = result and result.allocate
+    run: running.Runner
     if problem is None:
-        return _Prepared(allocate, lambda buffers, alpha, beta: None)
-    if device.type == "cpu":
-        return _Prepared(allocate, _choose_for_cpu(recipe, problem).run)
-    choice = _choose_for_gpu(recipe, problem, device)
-    config = tuning.winner(choice) or choice.configs[0]
-    return _Prepared(allocate, running.runner(problem, choice.family, config, device.index))
+        run = lambda buffers, alpha, beta: None  # noqa: E731
+    elif device.type == "cpu":
+        run = _choose_for_cpu(recipe, problem).run
+    else:
+        choice = _choose_for_gpu(recipe, problem, device)
+        config = tuning.winner(choice) or choice.configs[0]
+        run = running.runner(problem, choice.family, config, device.index)
+    packings = [getattr(x, "_packing", None) for x in arguments]
+    return _Prepared(result and result.allocate, run, packings)
 
 
 def _choose_for_gpu(recipe: Recipe, problem: Problem, device: torch.device | None) -> Choice:

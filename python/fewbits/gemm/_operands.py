@@ -1,7 +1,7 @@
 """Tensors, quantized tensors and tensor views as a GEMM's operands."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from .._quant.packing import Packing
 from .._tensor import QuantizedTensor
 from ._problem import CONSTANT, Axis, Element, Matrix, Operand, Shape, Storage
 
-# What stands for a call's operand in the cache, and its values, scales and zero points.
+# What an operand's buffers do not say of it, and then those: its values, scales and zero points.
 Handle = tuple[object, tuple[Any, Any, Any]]
 ABSENT: Handle = (None, (None, None, None))
 
@@ -32,35 +32,21 @@ _DTYPES_OF_TORCH = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 
 def handle(x: Any) -> Handle:
-    """Operands with equal signatures are described alike. This is on every call's path."""
+    """This is on every call's path."""
     if isinstance(x, QuantizedTensor):
-        codes = x._codes
-        signature = x._derived.get("gemm")
-        if signature is None:
-            signature = x._derived["gemm"] = _token(
-                x._packing, x.dtype, codes.device, codes.data_ptr() % 16
-            )
-        return signature, (codes, x._scales, x._zero_points)
+        # Hashing a packing is slow. Whoever keeps this key keeps the packing too.
+        return id(x._packing), (x._codes, x._scales, x._zero_points)
     if isinstance(x, torch.Tensor):
-        if x.is_neg() or x.is_conj():
-            x = x.resolve_neg().resolve_conj()
-        # A sparse tensor has no address, and describe() refuses it.
-        try:
-            return (x.dtype, x.shape, x.stride(), x.device, x.data_ptr() % 16), (x, None, None)
-        except RuntimeError:
-            return type(x), ABSENT[1]
+        return None, (
+            x.resolve_neg().resolve_conj() if x.is_neg() or x.is_conj() else x,
+            None,
+            None,
+        )
     if isinstance(x, TensorView):
         ref, memory = x.ref(), x.ref()._memory
         memory.require_bytes(bytes_reached(ref.dtype, ref.layout(), x.extent()), "a tensor view")
-        place = memory.tensor.device, memory.tensor.data_ptr() % 16
-        return (ref.dtype, ref.layout(), x.extent(), place), (memory.tensor, None, None)
+        return (ref.dtype, ref.layout(), x.extent()), (memory.tensor, None, None)
     return type(x), ABSENT[1]
-
-
-@functools.lru_cache(maxsize=4096)
-def _token(*signature: Hashable) -> object:
-    """Far quicker to hash than what it stands for."""
-    return object()
 
 
 def describe(x: Any, name: str) -> Operand:
@@ -69,14 +55,15 @@ def describe(x: Any, name: str) -> Operand:
         raise TypeError(f"{name} is a {type(x).__name__}; it must be a tensor")
     if isinstance(x, torch.Tensor) and (x.layout != torch.strided or x.is_nested):
         raise TypeError(f"{name} is sparse or nested; it must be dense")
-    values = handle(x)[1][0]
+    values, scales, _ = handle(x)[1]
     if isinstance(x, QuantizedTensor):
         operand = describe_packing(x._packing)
     elif isinstance(x, TensorView):
         operand = describe_layout(x.ref().dtype, x.ref().layout(), x.extent(), name)
     else:
         operand = describe_strided(element_of(x.dtype, name), values.shape, values.stride())
-    return operand._replace(is_aligned=values.data_ptr() % 16 == 0)
+    addresses = [each.data_ptr() for each in (values, scales) if each is not None]
+    return operand._replace(is_aligned=not any(address % 16 for address in addresses))
 
 
 def describe_strided(element: Element, shape: Sequence[int], strides: Sequence[int]) -> Operand:

@@ -91,7 +91,7 @@ class Operand(NamedTuple):
     zero_points: Matrix | None = None
     global_scale_at: int | None = None  # in bytes, among the scales
     zero_point_after: bool = False
-    is_aligned: bool = True  # whether the values start at a multiple of 16 bytes
+    is_aligned: bool = True  # whether the values and the scales start at a multiple of 16 bytes
 
     @property
     def matrices(self) -> list[Matrix]:

@@ -184,10 +184,6 @@ class TensorCoreFamily(Family):
         """What terms.cuh and store.cuh read."""
         problem = self.problem
         lines_a, lines_b = self.scale_lines(config.tile)
-        are_plain_floats = all(
-            each.scales.element.storage is Storage.Float32 and each.global_scale_at is None  # type: ignore[union-attr]
-            for each in self.block_scaled
-        )
         d = problem.d.values
         return {
             **self.schedule_constants(config),
@@ -199,7 +195,7 @@ class TensorCoreFamily(Family):
             "Promoted": self.is_promoted,
             "ScaleLinesA": lines_a,
             "ScaleLinesB": lines_b,
-            "CopiedScales": are_plain_floats,
+            "ScalesAtOnce": 4 if self._has_scales_in_fours(config.tile) else 1,
             **self._term_flags(),
             "Drain": Raw(f"Drain::k{chunk.drain}"),
             "SlotElementBytes": chunk.element_bytes,
@@ -212,17 +208,35 @@ class TensorCoreFamily(Family):
         }
 
     def memory_microseconds(self) -> float:
-        """To move each operand once, at an H100's 2.9 TB/s."""
+        """To move each operand once, at a speed between an H100's and an H200's."""
         problem = self.problem
         rows = problem.m * (1 if problem.grouped else problem.parts)
         read = (rows + problem.n * problem.parts) * problem.k * self.element_bytes
-        return (read + rows * problem.n * problem.d.values.element.bits / 8) / 2.9e6
+        return (read + rows * problem.n * problem.d.values.element.bits / 8) / 3.2e6
 
     def _readable(self, operand: Operand) -> Operand:
         across = self.reads_across_k and self.element_bytes == 2 and is_in_lines(operand, -2)
         # A group may start at any row, and a box only at a multiple of 16 bytes.
         across &= not (self.given.grouped and operand is self.given.a)
         return operand if across or is_in_lines(operand, -1) else in_padded_lines(operand)
+
+    def _has_scales_in_fours(self, tile: Tile) -> bool:
+        """Whether every four steps' scales are an aligned vector, and few enough for registers."""
+        counts = [
+            size // lines
+            for size, lines in zip(tile, self.scale_lines(tile), strict=False)
+            if lines
+        ]
+        return sum(ceil_div(count, 64) for count in counts) <= 4 and all(
+            scales.element.storage is Storage.Float32
+            and operand.global_scale_at is None
+            and operand.is_aligned
+            and scales.column == Axis(32, tile[2])
+            and ceil_div(self.problem.k, tile[2]) % 4 == 0
+            and all(axis.stride % _ALIGNMENT_BITS == 0 for axis in scales.axes[:-1])
+            for operand in (self.given.a, self.given.b)
+            if operand.scales_change_along_k and (scales := operand.scales)
+        )
 
     def _term_flags(self) -> dict[str, bool]:
         a, b = self.problem.a, self.problem.b

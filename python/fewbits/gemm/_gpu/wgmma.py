@@ -43,11 +43,9 @@ class Wgmma(TensorCoreFamily):
         problem = self.problem
         rows = problem.m if not problem.grouped else ceil_div(2 * problem.m, problem.parts)
         sizes = [(m, n) for m in (16, 32) if rows <= 2 * m for n in (64, 128)]
-        sizes += [(64, 64), (64, 128), (64, 256)]
+        sizes += [(64, n) for n in (32, 48, 64, 112, 128, 256)]
         if rows > 64:
-            sizes += [(128, n) for n in (64, 96, 128, 192, 224, 256)]
-        if rows > 128:
-            sizes.append((256, 128))
+            sizes += [(128, n) for n in (32, 48, 64, 96, 112, 128, 160, 192, 224, 256)]
         return [(m, n, self.tile_depth()) for m, n in sizes]
 
     def objection(self, config: Config) -> str | None:
@@ -76,12 +74,14 @@ class Wgmma(TensorCoreFamily):
         return None
 
     def default_stages(self, config: Config) -> int:
-        is_small = self._fits_twice(self._shape(config.tile))
-        room = _HALF_SHARED_BYTES if is_small else self.chip.shared_bytes
-        stages = max(min(room // self._stage_bytes(config), 12), 2)
-        while stages > 2 and self._bytes_with(config._replace(stages=stages), 1) > room:
-            stages -= 1
-        return stages
+        def most_in(room: int) -> int:
+            stages = max(min(room // self._stage_bytes(config), 12), 2)
+            while stages > 2 and self._bytes_with(config._replace(stages=stages), 1) > room:
+                stages -= 1
+            return stages
+
+        in_half = most_in(_HALF_SHARED_BYTES) if self._fits_twice(self._shape(config.tile)) else 0
+        return in_half if in_half >= 8 else most_in(self.chip.shared_bytes)
 
     def shared_bytes(self, config: Config) -> int:
         return self._bytes_with(config, self._slots(config))
@@ -92,19 +92,22 @@ class Wgmma(TensorCoreFamily):
         clusters = self.likely_tile_count(m * cluster_m, n * cluster_n)
         blocks = clusters * cluster_m * cluster_n * config.split_k
         waves = ceil_div(blocks, self._usable_multiprocessors(self._cluster_blocks(config)))
-        line_bytes, width = k * self.element_bytes, shape.instruction_columns
-        instructions = m * n // (64 * width) * line_bytes // 32
-        math = instructions * max(width / 2, 16 + width / 4)
-        if self.is_promoted and shape.consumers == 1:
-            math += 60 + shape.columns
-        into_block = (m + n) * line_bytes / 48
-        out_of_l2 = (m / cluster_n + n / cluster_m) * line_bytes * blocks / waves / 3300
-        step = max(math, into_block, out_of_l2) + 0.1 * out_of_l2
-        tile = self.steps(config) * step + 500 + m * n / 20
+        # In cycles at 1.78 GHz, fitted to an H200 on the shapes of the benchmark.
+        lines, width = k * self.element_bytes / 128, shape.instruction_columns
+        math = m * n // (16 * width) * lines * max(width / 2, 16 + width / 4)
+        # Moving data draws power, and a busy chip then lowers its clock.
+        traffic = (0.5 * (m + n) + 0.05 * (m / cluster_n + n / cluster_m)) * lines
+        math += traffic * blocks / waves / self.chip.multiprocessors
+        # However small the tile, a step waits for its own instructions, and for memory.
+        latency = 220 + (2.6 if self.is_promoted else 1.6) * shape.columns
+        latency *= 1 if config.cluster == (1, 1) else 1.1
+        step = max(math, latency, 1800 / (config.stages - 0.5), 2.5 * n * lines)
+        busy = waves * (self.steps(config) * step + 300 + m * n / 14) / 1780
+        memory = self.memory_microseconds()
+        extra = self.reduction_microseconds(config) + (0 if self._fits_twice(shape) else 0.2)
         if config.split_k > 1 and not config.parallel:
-            tile += 700 + m * n / 10
-        busy, memory = waves * tile / 1700, self.memory_microseconds()
-        return max(busy, memory) + 0.15 * min(busy, memory) + self.reduction_microseconds(config)
+            extra += waves * (0.8 + m * n / 16000) + 2 * (waves - 1)
+        return max(busy, memory) + 0.15 * min(busy, memory) + extra
 
     def launch(self, config: Config) -> Launch:
         problem, shape = self.problem, self._shape(config.tile)
@@ -114,6 +117,8 @@ class Wgmma(TensorCoreFamily):
         order = slice(None, None, -1 if shape.swapped else 1)
         needs_more_registers = shape.consumers == 2 and shape.sum_registers > 96
         consumer_registers = 232 if shape.sum_registers > 128 else 224
+        if consumer_registers == 224 and (problem.a.zero_points or problem.b.zero_points):
+            consumer_registers = 216
         fits_twice = self._fits_twice(shape) and self.shared_bytes(config) <= _HALF_SHARED_BYTES
         source = kernel_source(
             problem,
@@ -179,10 +184,10 @@ class Wgmma(TensorCoreFamily):
         return _Shape(swapped, rows, columns, consumers, width, registers)
 
     def _fits_twice(self, shape: _Shape) -> bool:
-        return shape.sum_registers <= (64 if shape.consumers == 1 else 24)
+        return shape.consumers == 1 and shape.sum_registers <= 64
 
     def _prefetched_steps(self, config: Config) -> int:
-        return config.stages
+        return min(config.stages, 8) if config.split_k == 1 else 0
 
     def _stage_bytes(self, config: Config) -> int:
         m, n, k = config.tile
