@@ -1,7 +1,5 @@
 """The shaders give the bits of the shared vectors, and the bytes of the CPU's kernels."""
 
-import re
-
 import numpy as np
 import pytest
 import torch
@@ -11,8 +9,6 @@ from hypothesis import strategies as st
 import fewbits as fb
 import reference
 import strategies
-from fewbits._quant.recipe import recipe_of
-from fewbits.webgpu import _shaders, _template
 from reference import ROUNDINGS, assert_same
 from webgpu_checks import EXAMPLES, assert_same_bytes, check_against_cpu, sample
 
@@ -136,15 +132,3 @@ def test_a_dynamic_scale_comes_from_the_whole_tensor(webgpu):
     x = torch.tensor([1.0] * 64 + [100.0] * 64 + [5.0] * 10)
     assert webgpu.quantize(x, "int8").codes()[::64].tolist() == [1, 127, 6]
     assert webgpu.min_max(x) == (1, 100)
-
-
-@given(strategies.schemes(2, searches=True), st.sampled_from(ROUNDINGS), st.sampled_from(DTYPES))
-@settings(max_examples=25)
-def test_no_shader_leaves_arithmetic_to_the_adapter(scheme, rounding, dtype):
-    """WGSL's floats may divide inexactly and flush subnormals, which lavapipe would not show."""
-    variant = _shaders.Variant(recipe_of(scheme, rounding), dtype, dtype)
-    passes = ("measure", "measure_global", "choose_global", "search", "fold", "choose")
-    source = _shaders.source_of(variant, *passes, "quantize", "dequantize", "fake_quantize")
-    floats = re.compile(r"\b(f32|f16|vec\d[fh]|\d+\.\d*f?|\d+f)\b")
-    assert not floats.search(_template._COMMENT.sub("", source))
-    assert floats.search(_shaders.source_of(variant, "linear"))

@@ -88,7 +88,11 @@ def fake_quantize(
         cast = (recipe.scheme.element, tensor.dtype, recipe.rounding, recipe.overflow)
         check_cast("fake_quantize", "out_dtype", dtype, *cast)
     records = torch.is_grad_enabled() and tensor.requires_grad
-    if records and out is not None:
+    if (
+        torch.is_grad_enabled()
+        and out is not None
+        and (records or getattr(out, "requires_grad", False))
+    ):
         raise ValueError("fake_quantize: out= records no gradient, but a tensor requires one")
     masks = flag(clip_grad, "fake_quantize: clip_grad") and records
     device = device_for("fake_quantize", adapter, x, out)

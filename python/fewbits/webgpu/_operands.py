@@ -7,7 +7,7 @@ import torch
 
 from .._arguments import check_out, float_dtype
 from .._quant.packing import Packing, inverse, permuted
-from ._buffers import Buffer, host_tensor
+from ._buffers import Buffer, QuantizedBuffer, host_tensor
 from ._devices import Device
 
 
@@ -33,7 +33,7 @@ def result_dtype(
 ) -> torch.dtype:
     """Checks `dtype` and `out`, for a result of the kind of `source` and the shape of `like`."""
     if out is not None:
-        if isinstance(out, Buffer) != hasattr(source, "adapter"):
+        if isinstance(out, Buffer) != isinstance(source, Buffer | QuantizedBuffer):
             raise TypeError(
                 f"{function}: out must be a Buffer exactly when the data is on an adapter, but it "
                 f"is a {type(out).__name__}"

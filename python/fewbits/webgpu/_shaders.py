@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from .._arguments import FLOAT_DTYPES
-from .._formats import E8M0, F32
+from .._formats import E8M0, F32, Int
 from .._quant.codecs import KINDS, NO_CODE, ROUNDINGS, Codec, codec_of
 from .._quant.packing import ceil_div
 from .._quant.recipe import Recipe
@@ -38,7 +38,7 @@ PARAMETERS = {
 }
 PARAMETER_BYTES = 16 * ceil_div(sum(PARAMETERS.values()), 4)
 
-_PASSES = ("element", "scaling", "tensors", "measure", "choose", "convert", "linear")
+_PASSES = ("element", "scaling", "tensors", "measure", "choose", "shortcut", "convert", "linear")
 
 
 class Signed(int):
@@ -75,6 +75,17 @@ class Variant(NamedTuple):
     def keys(self) -> int:
         """The words of a block's range."""
         return 2 if self.recipe.scheme.zero_point else 1
+
+    @property
+    def has_shortcut(self) -> bool:
+        """Whether wgsl/shortcut.wgsl applies. Alone, an element does not repay its reciprocal."""
+        scheme, element = self.recipe.scheme, self.recipe.scheme.element
+        is_small_integer = isinstance(element, Int) and element.bits <= 8
+        is_ordinary = scheme.zero_point != "after" and self.recipe.rounding == "nearest_even"
+        needs_more = (
+            self.float_zero_points or self.marks_clamped or self.input_dtype == torch.float64
+        )
+        return is_small_integer and is_ordinary and self.span > 1 and not needs_more
 
     @property
     def writes_vectors(self) -> bool:
@@ -179,6 +190,8 @@ def _element_constants(codec: Codec, is_double: bool) -> dict[str, object]:
         "SATURATES": codec.overflow == "saturate",
         "LOWEST": real(codec.lowest),
         "HIGHEST": real(codec.highest),
+        "LOWEST_WHOLE": Signed(codec.lowest),
+        "HIGHEST_WHOLE": Signed(codec.highest),
         "HAS_BOTH_SIGNS": codec.lowest < 0 < codec.highest,
         "KEEPS_NEGATIVE_ZERO": codec.has_negative_zero or codec.kind == "table",
         "HAS_NAN": codec.nan_code != NO_CODE,
@@ -212,6 +225,7 @@ def _scaling_constants(variant: Variant) -> dict[str, object]:
         "HAS_ZERO_POINT": bool(scheme.zero_point),
         "ADDS_ZERO_AFTER": scheme.zero_point == "after",
         "HAS_SHORT_VALUES": digits.get(element.kind, 24) <= 8 and not variant.float_zero_points,
+        "HAS_SHORTCUT": variant.has_shortcut,
         "IS_GIVEN_SCALE": variant.is_given_scale,
         "IS_GIVEN_ZERO": variant.is_given_zero,
         "MEASURES": variant.measures,

@@ -63,25 +63,39 @@ fn result_of(value: Real, affine: Affine) -> Stored {
 #endif
 }
 
+// Each of the next two guesses what it can, and takes the long way for the lanes left in doubt.
 @compute @workgroup_size(THREADS)
 fn fake_quantize(at: Invocation) {
   if place_of(at) >= params.count / SPAN { return; }
   let index = params.first + place_of(at) * SPAN;
   var x = load_span(index);
   let affine = stored_affine(block_of(index));
-  let divisor = divisor_of(nonzero(affine.scale));
-  let draws = draw(index);
-  var y: OutputSpan;
+  var results: array<Stored, SPAN>;
+  var sure = 0u;
+#if HAS_SHORTCUT
+  let guesser = guesser_of(affine);
 #lanes
-  let random = random_bits(draws, lane);
-  let t = add_zero_point(quotient_of(element_of(&x, lane), divisor), affine.zero, random);
-  let rounded = round_to_grid(t, random);
-  set_element(&y, lane, result_of(limit(rounded, t), affine));
-#if MARKS_CLAMPED
-  write_clamped(8u * (index + lane), 8u, u32(is_out_of_range(rounded)));
-#endif
+  let guess = guess_of(widen(element_of(&x, lane)), guesser);
+  results[lane] = narrow(guessed_value(guess, affine));
+  sure |= u32(guess.is_sure) << lane;
 #end
-  store_span(index, y);
+#endif
+  if countOneBits(sure) < SPAN {
+    let divisor = divisor_of(nonzero(affine.scale));
+    let draws = draw(index);
+#lanes
+    if (sure & (1u << lane)) == 0u {
+      let random = random_bits(draws, lane);
+      let t = add_zero_point(quotient_of(element_of(&x, lane), divisor), affine.zero, random);
+      let rounded = round_to_grid(t, random);
+      results[lane] = result_of(limit(rounded, t), affine);
+#if MARKS_CLAMPED
+      write_clamped(8u * (index + lane), 8u, u32(is_out_of_range(rounded)));
+#endif
+    }
+#end
+  }
+  store_span(index, &results);
 }
 
 @compute @workgroup_size(THREADS)
@@ -90,23 +104,30 @@ fn quantize(at: Invocation) {
   let index = params.first + place_of(at) * SPAN;
   var x = load_span(index);
   let affine = stored_affine(block_of(index));
-  let divisor = divisor_of(nonzero(affine.scale));
-  let draws = draw(index);
-  var words: array<u32, CODE_WORDS + 1u>;
+  var results: array<u32, SPAN>;
+  var sure = 0u;
+#if HAS_SHORTCUT
+  let guesser = guesser_of(affine);
 #lanes
-  let random = random_bits(draws, lane);
-  var t = quotient_of(element_of(&x, lane), divisor);
-  if HAS_ZERO_POINT && real_is_nan(t) { t = Real(); }
-  let code = encode(add_zero_point(t, affine.zero, random), random);
-  let placed = double_left(double_word(code), (lane * BITS) & 31u);
-  words[lane * BITS / 32u] |= placed.x;
-  words[lane * BITS / 32u + 1u] |= placed.y;
+  let guess = guess_of(widen(element_of(&x, lane)), guesser);
+  results[lane] = guessed_code(guess);
+  sure |= u32(guess.is_sure) << lane;
 #end
-  let position = code_position(index);
-#each word CODE_WORDS
-  let field = select(words[word], 0u, single_is_nan(affine.scale));
-  write_codes(position + 32u * word, min(SPAN * BITS - 32u * word, 32u), field);
+#endif
+  if countOneBits(sure) < SPAN {
+    let divisor = divisor_of(nonzero(affine.scale));
+    let draws = draw(index);
+#lanes
+    if (sure & (1u << lane)) == 0u {
+      let random = random_bits(draws, lane);
+      var t = quotient_of(element_of(&x, lane), divisor);
+      if HAS_ZERO_POINT && real_is_nan(t) { t = Real(); }
+      let code = encode(add_zero_point(t, affine.zero, random), random);
+      results[lane] = select(code, 0u, single_is_nan(affine.scale));
+    }
 #end
+  }
+  store_codes(index, &results);
 }
 
 @compute @workgroup_size(THREADS)
@@ -115,9 +136,9 @@ fn dequantize(at: Invocation) {
   let index = params.first + place_of(at) * SPAN;
   let affine = stored_affine(block_of(index));
   let position = code_position(index);
-  var y: OutputSpan;
+  var results: array<Stored, SPAN>;
 #lanes
-  set_element(&y, lane, result_of(decode(read_codes(position + lane * BITS, BITS)), affine));
+  results[lane] = result_of(decode(read_codes(position + lane * BITS, BITS)), affine);
 #end
-  store_span(index, y);
+  store_span(index, &results);
 }

@@ -64,18 +64,23 @@ fn is_usual(size: u32, usual: Usual) -> bool {
   return select(size - usual.least, 0u, size == 0u) < usual.count;
 }
 
-// a * b, where a has at most 8 significant bits, so that the product fits one word.
+// |a * b|, where all three are normal and a has at most 8 significant bits: the product fits a word.
+fn short_product(a: Single, b: Single) -> Single {
+  let product = (((a >> 16u) & 0x7fu) | 0x80u) * ((b & 0x7fffffu) | SINGLE_HIDDEN);
+  let carry = product >> 31u;
+  let dropped = 7u + carry;
+  let kept = (product + 0x3fu + (carry << 6u) + ((product >> dropped) & 1u)) >> dropped;
+  let binades = (a & SINGLE_INFINITY) + ((b & SINGLE_INFINITY) - SINGLE_ONE - SINGLE_HIDDEN);
+  return binades + (carry << 23u) + kept;
+}
+
+// a * b, for any a of at most 8 significant bits.
 fn single_multiply_short(a: Single, b: Single) -> Single {
   let binade = b & SINGLE_INFINITY;
   let least = SINGLE_ONE + SINGLE_HIDDEN - min(binade, SINGLE_ONE);
   let end = SINGLE_INFINITY - SINGLE_HIDDEN + SINGLE_ONE - binade;
   if !is_usual(single_size(a), usual_between(b, least, end)) { return single_multiply(a, b); }
-  let product = (((a >> 16u) & 0x7fu) | 0x80u) * ((b & 0x7fffffu) | SINGLE_HIDDEN);
-  let carry = product >> 31u;
-  let top = select(product << 1u, product, carry != 0u);
-  let kept = (top >> 8u) + u32(((top & 0xffu) | ((top >> 8u) & 1u)) > 0x80u);
-  let size = (a & SINGLE_INFINITY) + (binade - SINGLE_ONE - SINGLE_HIDDEN) + (carry << 23u) + kept;
-  return select(size, 0u, single_is_zero(a)) | ((a ^ b) & SINGLE_SIGN);
+  return select(short_product(a, b), 0u, single_is_zero(a)) | ((a ^ b) & SINGLE_SIGN);
 }
 
 // What dividing many numbers by one needs.

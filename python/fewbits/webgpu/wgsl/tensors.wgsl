@@ -84,7 +84,6 @@ fn narrow(y: Single) -> Stored {
 
 // A span is the SPAN elements that an invocation handles at once. They share a block and a row.
 struct InputSpan { words: array<u32, INPUT_WORDS> }
-struct OutputSpan { words: array<u32, OUTPUT_WORDS> }
 
 fn load_span(index: u32) -> InputSpan {
   let byte = index * INPUT_BYTES - params.input_origin;
@@ -113,23 +112,6 @@ fn element_of(span: ptr<function, InputSpan>, lane: u32) -> Stored {
 #endif
 }
 
-fn set_element(span: ptr<function, OutputSpan>, lane: u32, stored: Stored) {
-  (*span).words[lane * OUTPUT_BYTES / 4u] |= stored.x << (8u * ((lane * OUTPUT_BYTES) & 3u));
-#if OUTPUT_IS_FLOAT64
-  (*span).words[2u * lane + 1u] = stored.y;
-#endif
-}
-
-#if WRITES_VECTORS
-fn store_span(index: u32, span: OutputSpan) {
-  let byte = index * OUTPUT_BYTES - params.output_origin;
-#each vector OUTPUT_VECTORS
-  const FIRST = 4u * vector;
-  output_out[byte / 16u + vector] = vec4u(
-    span.words[FIRST], span.words[FIRST + 1u], span.words[FIRST + 2u], span.words[FIRST + 3u]);
-#end
-}
-#else
 fn store_element(index: u32, stored: Stored) {
   write_output(8u * OUTPUT_BYTES * index, min(8u * OUTPUT_BYTES, 32u), stored.x);
 #if OUTPUT_IS_FLOAT64
@@ -137,7 +119,34 @@ fn store_element(index: u32, stored: Stored) {
 #endif
 }
 
-fn store_span(index: u32, span: OutputSpan) {
-  store_element(index, Stored(span.words[0], span.words[OUTPUT_WORDS - 1u]));
-}
+fn store_span(index: u32, elements: ptr<function, array<Stored, SPAN>>) {
+#if WRITES_VECTORS
+  var words: array<u32, OUTPUT_WORDS>;
+#each lane SPAN
+  words[lane * OUTPUT_BYTES / 4u] |= (*elements)[lane].x << (8u * ((lane * OUTPUT_BYTES) & 3u));
+#if OUTPUT_IS_FLOAT64
+  words[2u * lane + 1u] = (*elements)[lane].y;
 #endif
+#end
+  let place = (index * OUTPUT_BYTES - params.output_origin) / 16u;
+#each vector OUTPUT_VECTORS
+  const AT = 4u * vector;
+  output_out[place + vector] = vec4u(words[AT], words[AT + 1u], words[AT + 2u], words[AT + 3u]);
+#end
+#else
+  store_element(index, (*elements)[0]);
+#endif
+}
+
+fn store_codes(index: u32, elements: ptr<function, array<u32, SPAN>>) {
+  var words: array<u32, CODE_WORDS + 1u>;
+#each lane SPAN
+  let placed = double_left(double_word((*elements)[lane]), (lane * BITS) & 31u);
+  words[lane * BITS / 32u] |= placed.x;
+  words[lane * BITS / 32u + 1u] |= placed.y;
+#end
+  let position = code_position(index);
+#each word CODE_WORDS
+  write_codes(position + 32u * word, min(SPAN * BITS - 32u * word, 32u), words[word]);
+#end
+}
