@@ -4,6 +4,7 @@
 #pragma once
 
 #include "gemm/activation.h"
+#include "quant/scaling.h"
 
 namespace fewbits::gemm {
 
@@ -22,16 +23,15 @@ FB_INLINE F finish(const Problem& problem, F sum, F row_factor, F column_factor,
 // needs_double, and the quotient is rounded to float32 even then.
 template <class F>
 FB_INLINE numeric::IntOf<F> code_of_result(const Problem& problem, F y, F scale, F zero_point) {
-  using namespace numeric;
-  const Codec& codec = *problem.d.values.element.codec;
-  const F zero = splat<F>(0);
-  if (problem.d.scales.is_present()) y = scale == zero ? y * zero : y / scale;
+  if (problem.d.scales.is_present()) y = quant::divide(y, scale);
   if constexpr (kIsDouble<F>) y = static_cast<float>(y);
+  auto mode = quant::ZeroPoint::kNone;
   if (problem.d.zero_points.is_present()) {
-    y = y != y ? zero : y;
-    y = (problem.zero_point_after ? Lanes<F>::nearest_whole(y) : y) + zero_point;
+    mode = problem.zero_point_after ? quant::ZeroPoint::kAfterRounding
+                                    : quant::ZeroPoint::kBeforeRounding;
   }
-  return encode(codec, y, zero);
+  return quant::encode_quotient(*problem.d.values.element.codec, mode, /*is_derived=*/false, y,
+                                zero_point, numeric::splat<F>(0));
 }
 
 FB_INLINE int64_t highest_integer(const Element& element) {

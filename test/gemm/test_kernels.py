@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from gemm.products import assert_exact, assert_product, exact, random, wide
 
 import fewbits as fb
 from fewbits.gemm import Gemm, Mode
+from gemm.products import assert_exact, assert_product, exact, random, wide
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 INT8, FP8 = ("int8:row", "int8:row"), ("e4m3:row", "e5m2:row")
@@ -88,9 +88,9 @@ def test_groups(kinds, op_class, device):
         assert_exact(plan(a, b.transpose(1, 2), bias=bias, offsets=offsets), expected)
 
 
-def test_offsets_out_of_order_or_range_stay_inside_the_matrices(device):
-    a, b = exact(BF16, (40, 64), device), exact(BF16, (4, 64, 32), device)
-    offsets = torch.tensor([-5, 30, 10, 2**31 - 1], dtype=torch.int32, device=device)
+def test_a_gpu_clamps_offsets_that_are_out_of_order_or_range(cuda):
+    a, b = exact(BF16, (40, 64), cuda), exact(BF16, (4, 64, 32), cuda)
+    offsets = torch.tensor([-5, 30, 10, 2**31 - 1], dtype=torch.int32, device=cuda)
     expected = torch.cat([wide(a[:30]) @ wide(b[1]), wide(a[30:]) @ wide(b[3])])
     assert_exact(Gemm(BF16, BF16, F32)(a, b, offsets=offsets), expected)
 

@@ -112,6 +112,7 @@ def test_the_residual_comes_before_the_activation(residual, device):
 def test_a_bias_broadcasts_as_in_torch(shape, device):
     x, w, bias = exact(F32, (4, 5), device), exact(F32, (6, 5), device), exact(F32, shape, device)
     assert_exact(fb.linear(x, w, bias), x @ w.t() + bias)
+    assert_exact(fb.linear(x, w, fb.quantize(bias, "int8", scale=0.5)), x @ w.t() + bias)
     assert_exact(fb.linear(x, w, bias, residual=x[:, :1]), x @ w.t() + bias + x[:, :1])
 
 

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from gemm.products import ACTIVATIONS, assert_exact, exact, random, wide
 
 import fewbits as fb
-from fewbits.gemm import _product
+from fewbits.gemm import _operator
+from gemm.products import ACTIVATIONS, assert_exact, exact, random, wide
 
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
 
@@ -26,7 +26,13 @@ def test_gradients_of_linear(activation):
 
 @pytest.mark.parametrize(
     "shapes",
-    [((4,), (4,)), ((4,), (2, 4, 3)), ((2, 3, 4), (4,)), ((2, 1, 3, 4), (2, 4, 2)), ((3, 4), (4, 2))],
+    [
+        ((4,), (4,)),
+        ((4,), (2, 4, 3)),
+        ((2, 3, 4), (4,)),
+        ((2, 1, 3, 4), (2, 4, 2)),
+        ((3, 4), (4, 2)),
+    ],
     ids=str,
 )
 def test_gradients_of_matmul(shapes):
@@ -44,7 +50,10 @@ def test_bfloat16_gradients(device):
 def test_gradients_pass_a_quantized_operand(device):
     q, gradient = exact("int4:8", (2, 6, 32), device), exact(F32, (2, 6, 6), device)
     (x,) = leaves(F32, device, (6, 32), make=exact)
-    assert_exact(*torch.autograd.grad(fb.linear(x, q[0]), x, gradient[0]), wide(gradient @ wide(q).float()[0])[0])
+    assert_exact(
+        *torch.autograd.grad(fb.linear(x, q[0]), x, gradient[0]),
+        wide(gradient @ wide(q).float()[0])[0],
+    )
     expected = (wide(gradient).mT @ wide(q)).sum(0)
     assert_exact(*torch.autograd.grad(fb.linear(q, x), x, gradient), expected)
 
@@ -52,9 +61,9 @@ def test_gradients_pass_a_quantized_operand(device):
 def test_opcheck(device):
     x, w, bias = leaves(F32, device, (3, 32), (8, 32), (8,))
     q = random("int4:16:zp", (8, 32), device)
-    options = _product._Options("linear", "gelu", F32, False, False)
+    options = _operator.Options("linear", "gelu", F32, False, False)
     for weight in (w, q):
-        parts = [part for each in (x, weight, None, None) for part in _product._parts(each)]
+        parts = [part for each in (x, weight, None, None) for part in _operator.parts_of(each)]
         results = torch.library.opcheck(torch.ops.fewbits._product, (*parts, bias, *options))
         assert set(results.values()) == {"SUCCESS"}
     torch.library.opcheck(torch.ops.fewbits.linear, (x, q, bias))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -23,8 +24,8 @@ from ._gpu.choice import CHIPS
 from ._gpu.family import Wishes
 from ._kernel import Kernel
 from ._kinds import Kind, matrix_layout, natural_result, type_of
+from ._operator import activation_of
 from ._problem import Names, Operand, assemble
-from ._product import activation_of
 from ._results import ResultKind, default_dtype, quantized_result
 
 Mode = _native.gemm.Mode
@@ -303,6 +304,11 @@ class Gemm:
             out = self._target(Arguments(a, b, offsets=offsets, out=out), out_scale, out_zero_point)
         if out is not None:
             _before_writing(out)
+        if isinstance(offsets, torch.Tensor) and offsets.is_cpu and offsets.dim() == 1:
+            _check_order(
+                offsets.tolist(),
+                _calls.shape_and_device(self._recipe, Arguments(a, b, offsets=offsets))[0][0],
+            )
         d = _calls.multiply(
             self._recipe, a, b, c if beta else None, bias, offsets, out, alpha, beta
         )
@@ -380,6 +386,12 @@ def _entries(**arguments: Any) -> list[dict[str, Any]]:
             raise ValueError(f"Gemm: a is a list of {count}, so {name} must be one too")
         lists[name] = value if is_list else [value] * count
     return [{name: values[index] for name, values in lists.items()} for index in range(count)]
+
+
+def _check_order(ends: list[int], rows: int) -> None:
+    """Only on the CPU: to look at a GPU's offsets would wait for it, so its kernels clamp them."""
+    if any(earlier > later for earlier, later in itertools.pairwise([0, *ends, rows])):
+        raise ValueError(f"Gemm: offsets is {ends!r:.200}, but must rise from 0 to at most {rows}")
 
 
 def _before_writing(out: Any) -> None:

@@ -15,7 +15,7 @@ from ..._native import complex_transform, dtype, element, layout
 from ..._quantize import fake_quantize
 from ..._schemes import Scheme
 from ..._tensor import QuantizedTensor
-from ...gemm._product import _ACTIVATIONS
+from ...gemm._gradients import ACTIVATIONS
 from .._tensors import fill
 from ._operands import Operand, Type, is_complex, is_integer, values_of
 
@@ -66,7 +66,7 @@ def before_rounding(plan: Any, call: Call, device: torch.device) -> Interval:
         if activation:
             bound = _STEEPEST_SLOPE * bound + _EPILOGUE_ROUNDINGS * unit * y.abs().clamp(min=1)
     if activation:
-        activate: Any = _ACTIVATIONS[activation]
+        activate: Any = ACTIVATIONS[activation]
         y = activate(y)
     shape = (*y.shape[:-1], y.shape[-1] // 2, 2) if is_complex(plan.d) else y.shape
     return Interval((y - bound).view(shape), (y + bound).view(shape))

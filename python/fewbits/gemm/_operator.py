@@ -1,0 +1,181 @@
+"""linear and matmul as a plan with defaults: called directly, or as a torch operator if need be."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .._arguments import choice, flag, float_dtype
+from .._dispatch import define, needs_dispatcher
+from .._grammar import scheme as parse
+from .._quant.given import is_float
+from .._quant.packing import Buffers, Packing, packing_of
+from .._tensor import QuantizedTensor
+from ._calls import Recipe, multiply
+from ._gpu.family import Wishes
+from ._problem import Activation, Names, Operand, Shape, require_broadcast, result_shape
+from ._results import ResultKind, default_dtype, new_codes
+
+_NAMES = {
+    "linear": Names("linear", "input", "weight", "residual"),
+    "matmul": Names("matmul", "input", "other", "residual"),
+}
+
+
+class Options(NamedTuple):
+    function: str
+    activation: str | None
+    dtype: torch.dtype | None
+    fast_accum: bool
+    batch_invariant: bool
+
+
+def activation_of(name: object, function: str) -> Activation:
+    if name is None:
+        return Activation.none
+    return Activation[choice(name, f"{function}: activation", list(Activation.__members__)[1:])]
+
+
+@functools.lru_cache(maxsize=256)
+def recipe_for(*fields: Any) -> Recipe:
+    function, activation, dtype, fast_accum, batch_invariant = fields
+    names = _NAMES[function]
+
+    def admit(role: str, x: Any, operand: Operand) -> Operand:
+        if not isinstance(x, torch.Tensor) or not x.dtype.is_floating_point:
+            raise TypeError(
+                f"{function}: {getattr(names, role, role)} holds {operand.label}, but must be a "
+                "float tensor or a QuantizedTensor: wrap codes with fewbits.from_codes, or "
+                "multiply integers with fewbits.gemm.Gemm"
+            )
+        return operand
+
+    return Recipe(
+        names,
+        function == "linear",
+        ResultKind(None if dtype is None else float_dtype(dtype, f"{function}: out_dtype")),
+        activation_of(activation, function),
+        Wishes(
+            fast_accum=flag(fast_accum, f"{function}: fast_accum"),
+            batch_invariant=flag(batch_invariant, f"{function}: batch_invariant"),
+        ),
+        admit,
+    )
+
+
+def plain_values(x: torch.Tensor) -> torch.Tensor:
+    return x.dequantize(torch.float32) if isinstance(x, QuantizedTensor) else x
+
+
+def result_dtype(options: Sequence[Any], a: Any, b: Any) -> torch.dtype:
+    function, _, dtype, *_ = options
+    for name, x in zip(_NAMES[function][1:], (a, b), strict=False):
+        if not isinstance(x, torch.Tensor):
+            raise TypeError(f"{function}: {name} is a {type(x).__name__}; it must be a tensor")
+    return default_dtype(a) if dtype is None else float_dtype(dtype, f"{function}: out_dtype")
+
+
+def shape_of_product(function: str, a: Shape, b: Shape) -> Shape:
+    if function == "matmul" and len(b) > 1:
+        b = (*b[:-2], b[-1], b[-2])
+    return result_shape(_NAMES[function], a, b)
+
+
+def product(
+    options: Sequence[Any],
+    a: Any,
+    b: Any,
+    bias: Any = None,
+    c: Any = None,
+    target: tuple[Packing, Buffers] | None = None,
+) -> torch.Tensor:
+    """The result, or with a target its codes."""
+    if needs_dispatcher(
+        a._codes if isinstance(a, QuantizedTensor) else a,
+        b._codes if isinstance(b, QuantizedTensor) else b,
+        c._codes if isinstance(c, QuantizedTensor) else c,
+        bias,
+    ):
+        settled = Options(*options)._replace(dtype=result_dtype(options, a, b))
+        d = _ABSENT if target is None else (None, *_flattened(*target)[1:])
+        return operator(*parts_of(a), *parts_of(b), *parts_of(c), *d, bias, *settled)
+    if target is None:
+        return multiply(recipe_for(*options), a, b, c, bias)
+    multiply(recipe_for(*options), a, b, c, bias, None, QuantizedTensor(*target, torch.float32))
+    return target[1].codes
+
+
+# The operator takes each of A, B, C and D as plain tensors and the text of a packing.
+
+PARTS = 6
+_ABSENT = (None, None, None, "", (), ())
+
+
+def _flattened(packing: Packing, buffers: Buffers) -> tuple[Any, ...]:
+    return *buffers, str(packing.scheme), packing.shape, packing.order
+
+
+def parts_of(x: Any) -> tuple[Any, ...]:
+    return (
+        _flattened(x._packing, x._buffers) if isinstance(x, QuantizedTensor) else (x, *_ABSENT[1:])
+    )
+
+
+def _packing(parts: Sequence[Any]) -> Packing | None:
+    _, _, zero_points, scheme, shape, order = parts
+    return packing_of(parse(scheme), shape, order, is_float(zero_points)) if scheme else None
+
+
+def whole(parts: Sequence[Any]) -> Any:
+    if (packing := _packing(parts)) is None:
+        return parts[0]
+    buffers = (None if each is None else each.contiguous() for each in parts[:3])
+    return QuantizedTensor(packing, Buffers(*buffers), torch.float32)  # type: ignore[arg-type]
+
+
+def split(arguments: Sequence[Any]) -> tuple[list[Sequence[Any]], Any, Options]:
+    """The parts of A, B, C and D, the bias and the options."""
+    operands = [arguments[at : at + PARTS] for at in range(0, 4 * PARTS, PARTS)]
+    bias, *options = arguments[4 * PARTS :]
+    return operands, bias, Options(*options)
+
+
+def _real(*arguments: Any) -> torch.Tensor:
+    (a, b, c, d), bias, options = split(arguments)
+    out = None
+    if packing := _packing(d):
+        out = whole((new_codes(packing, a[0].device), *d[1:]))
+    result = multiply(recipe_for(*options), whole(a), whole(b), whole(c), bias, None, out)
+    return result if out is None else out._codes
+
+
+def _fake(*arguments: Any) -> torch.Tensor:
+    (a, b, c, d), _, options = split(arguments)
+    recipe_for(*options)
+    shape = shape_of_product(options.function, _shape(a), _shape(b))
+    if c[0] is not None:
+        require_broadcast(options.function, "residual", _shape(c), shape)
+    if packing := _packing(d):
+        return a[0].new_empty(packing.codes_shape, dtype=torch.uint8)
+    return a[0].new_empty(shape, dtype=options.dtype)
+
+
+def _shape(parts: Sequence[Any]) -> Shape:
+    return tuple(parts[4] if parts[3] else parts[0].shape)
+
+
+def _schema_of(name: str, values: str) -> str:
+    return (
+        f"{values} {name}, Tensor? {name}_scales, Tensor? {name}_zero_points, str {name}_scheme, "
+        f"SymInt[] {name}_shape, int[] {name}_order"
+    )
+
+
+operator = define(
+    f"_product({_schema_of('a', 'Tensor')}, {_schema_of('b', 'Tensor')}, "
+    f"{_schema_of('c', 'Tensor?')}, {_schema_of('d', 'Tensor?')}, Tensor? bias, str function, "
+    "str? activation, ScalarType dtype, bool fast_accum, bool batch_invariant) -> Tensor",
+    _real,
+    _fake,
+)
