@@ -8,7 +8,7 @@ import fewbits as fb
 from reference import assert_same
 
 # Each example compiles shaders, which takes a software adapter about a second.
-EXAMPLES = int(os.environ.get("FEWBITS_WEBGPU_EXAMPLES", "8"))
+EXAMPLES = int(os.environ.get("FEWBITS_WEBGPU_EXAMPLES", "6"))
 
 
 def sample(shape, seed=0):

@@ -111,6 +111,10 @@ def test_arithmetic_on_every_size_of_number(webgpu, scheme, dtype):
     check_against_cpu(x, scheme, scale=scale, overflow="special", **options)
 
 
+def test_the_largest_table(webgpu):
+    check_against_cpu(sample((8, 64)), fb.Scheme(fb.Table(sample(256).tolist()), 32, rule="mse"))
+
+
 def test_a_span_written_out_lane_by_lane_or_as_a_loop(webgpu, gpu, monkeypatch):
     monkeypatch.setattr(gpu, "unrolls", not gpu.unrolls)
     check_against_cpu(sample((9, 64)).half(), "mxfp6", rounding="stochastic", seed=1, offset=3)

@@ -5,10 +5,22 @@ import struct
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 from .._quant.packing import ceil_div
+from .._quant.recipe import Recipe
 from ._devices import Device, Pipeline
 from ._memory import Memory, whole_vectors
-from ._shaders import BUFFERS, PARAMETER_BYTES, PARAMETERS, STREAMS, THREADS, Variant, source_of
+from ._shaders import (
+    BUFFERS,
+    PARAMETER_BYTES,
+    PARAMETERS,
+    STREAMS,
+    THREADS,
+    Variant,
+    source_of,
+    table_words,
+)
 
 # The most that any adapter asks of a binding's offset.
 ALIGNMENT = 256
@@ -68,6 +80,8 @@ class Commands:
             for name, window in windows(items.start, items.stop).items()
             if name in pipeline.bindings or f"{name}_out" in pipeline.bindings
         }
+        if "table" in pipeline.bindings:
+            bound["table"] = _table(self.device, variant.recipe)
         count = groups(len(items))
         if count <= self.device.groups_per_axis**2 and self._can_bind(bound, variant):
             fields = {**parameters, "first": items.start, "count": items.stop - items.start}
@@ -132,6 +146,12 @@ def _resource(window: Window) -> dict[str, Any]:
     page, offset = divmod(window.start, window.memory.page_bytes)
     size = window.stop - window.start
     return {"buffer": window.memory.pages[page], "offset": offset, "size": size}
+
+
+@functools.lru_cache(maxsize=256)
+def _table(device: Device, recipe: Recipe) -> Window:
+    words = torch.tensor(table_words(recipe.element), dtype=torch.uint32, device="cpu")
+    return Window(Memory.holding(device, words), 0, words.nbytes)
 
 
 # They are never written again, so calls on tensors of one shape share them.

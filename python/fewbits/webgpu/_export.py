@@ -10,7 +10,7 @@ from .._version import __version__
 from . import _template
 from ._devices import bindings_of
 from ._passes import CANDIDATES, RUN
-from ._shaders import THREADS, TURNS, Variant, library_of
+from ._shaders import THREADS, TURNS, Variant, library_of, table_words
 
 # With no windows and no given numbers, this much is left of the parameters.
 _PARAMS = """struct Params {
@@ -38,6 +38,10 @@ def standalone(scheme: object) -> str:
     library = library_of(variant, list(passes))
     for pattern, replacement in _WHOLE_TENSOR.items():
         library = re.sub(pattern, replacement, library)
+
+    table = ", ".join(f"{word:#x}u" for word in table_words(variant.recipe.element))
+    table = "\n".join(textwrap.wrap(table, 100, initial_indent="  ", subsequent_indent="  "))
+    library = re.sub(r"@group.* table: .*", f"var<private> table = array(\n{table}\n);", library)
 
     uses = {name: _bindings(_template.prune(library, [name])) for name in passes}
     contents = _contents(variant)

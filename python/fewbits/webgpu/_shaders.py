@@ -25,7 +25,7 @@ TURNS = 8
 # as NAME_out.
 BUFFERS = (
     *("input", "output", "codes", "scales", "zero_points", "global_scale", "ranges"),
-    *("sums", "terms", "given_scales", "given_zeros", "clamped", "bias"),
+    *("sums", "terms", "given_scales", "given_zeros", "clamped", "bias", "table"),
 )
 STREAMS = ("output", "codes", "scales", "zero_points", "clamped")
 
@@ -156,8 +156,6 @@ def _literal(value: object) -> str:
         return f"{value}i"
     if isinstance(value, int):
         return f"{value}u" if 0 <= value < 1024 else f"{value % 2**32:#x}u"
-    if isinstance(value, list):
-        return f"array({', '.join(map(_literal, value))})"
     assert isinstance(value, tuple)
     return f"vec2u({', '.join(map(_literal, value))})"
 
@@ -171,15 +169,18 @@ def _double(value: float) -> tuple[int, ...]:
     return struct.unpack("<2I", struct.pack("<d", value))
 
 
+def table_words(codec: Codec) -> list[int]:
+    """The buffer `table`, as wgsl/element.wgsl reads it. As a constant, an array that is indexed at
+    run time is copied for each lookup."""
+    words: list[int] = []
+    for entry, value in enumerate(codec.value_of_code):
+        words += single(value), codec.code_of_rank[entry], single(codec.value_of_rank[entry])
+        words += single(codec.float_thresholds[entry]), *_double(codec.double_thresholds[entry])
+    return words
+
+
 def _element_constants(codec: Codec, is_double: bool) -> dict[str, object]:
     real = _double if is_double else single
-    thresholds = codec.double_thresholds if is_double else codec.float_thresholds
-    tables = {
-        "THRESHOLDS": [real(value) for value in thresholds],
-        "VALUE_OF_CODE": [real(value) for value in codec.value_of_code],
-        "VALUE_OF_RANK": [real(value) for value in codec.value_of_rank],
-        "CODE_OF_RANK": list(codec.code_of_rank),
-    }
     return {
         **{f"IS_{kind.upper()}": codec.kind == kind for kind in KINDS},
         "BITS": codec.bits,
@@ -207,7 +208,6 @@ def _element_constants(codec: Codec, is_double: bool) -> dict[str, object]:
         "LEAST_INPUT": real(codec.least_input),
         "MOST_INPUT": real(codec.most_input),
         "HAS_HUGE_GAPS": any(b - a > F32.max for a, b in pairwise(codec.value_of_rank)),
-        **tables,
     }
 
 

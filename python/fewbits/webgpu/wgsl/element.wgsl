@@ -76,17 +76,27 @@ fn decode(code: u32) -> Real {
 #endif
 
 #if IS_TABLE
-// A rank counts the table's distinct finite values in rising order.
+// `table` has six words for each code. A rank counts the distinct finite values in rising order.
+fn decode(code: u32) -> Real { return single_to_real(table[6u * code]); }
+fn code_of_rank(rank: u32) -> u32 { return table[6u * rank + 1u]; }
+fn value_of_rank(rank: u32) -> Real { return single_to_real(table[6u * rank + 2u]); }
+
+// The least input that rounds to this rank or above; NaN past the last.
+fn single_threshold(rank: u32) -> Single { return table[6u * rank + 3u]; }
+fn double_threshold(rank: u32) -> Double {
+  return Double(table[6u * rank + 4u], table[6u * rank + 5u]);
+}
+
 fn rank_of(x: Real, random: u32) -> u32 {
   var rank = 0u;
   for (var stride = 1u << (BITS - 1u); stride > 0u; stride >>= 1u) {
-    rank += select(0u, stride, real_reaches(x, THRESHOLDS[rank + stride]));
+    rank += select(0u, stride, real_reaches(x, real_threshold(rank + stride)));
   }
 #if IS_STOCHASTIC
   // The thresholds are those of rounding down, and the last value repeats to the array's end.
   let next = min(rank + 1u, CODE_MASK);
-  var below = VALUE_OF_RANK[rank];
-  var above = VALUE_OF_RANK[next];
+  var below = value_of_rank(rank);
+  var above = value_of_rank(next);
   var point = x;
 #if HAS_HUGE_GAPS
   if !real_is_finite(real_subtract(above, below)) {
@@ -107,10 +117,8 @@ fn rank_of(x: Real, random: u32) -> u32 {
 // What overflows, and NaN, comes back as it is.
 fn round_to_grid(x: Real, random: u32) -> Real {
   let is_in_reach = real_reaches(x, LEAST_INPUT) & real_reaches(MOST_INPUT, x);
-  return select(x, VALUE_OF_RANK[rank_of(x, random)], is_in_reach);
+  return select(x, value_of_rank(rank_of(x, random)), is_in_reach);
 }
-
-fn decode(code: u32) -> Real { return VALUE_OF_CODE[code]; }
 #endif
 
 fn is_out_of_range(rounded: Real) -> bool {
@@ -152,7 +160,7 @@ fn limit(rounded: Real, x: Real) -> Real {
 fn encode(given: Real, random: u32) -> u32 {
   let x = select(given, Real(), !HAS_NAN & real_is_nan(given));
 #if IS_TABLE
-  var code = CODE_OF_RANK[rank_of(x, random)];
+  var code = code_of_rank(rank_of(x, random));
   var value = x;
 #if !SATURATES
   value = limit(round_to_grid(x, random), x);
