@@ -80,7 +80,7 @@ def test_long_rows_and_many_tasks(kind, backends):
 
 @pytest.mark.parametrize("scheme", ["int4:32", "mxfp4", "e5m2:row", "hif8:row", "int8:row:zp"])
 @pytest.mark.parametrize("exponent", [-125, -100, 100])
-@pytest.mark.parametrize("m", [1, 2, 20])
+@pytest.mark.parametrize("m", [1, 2, 5, 20])
 def test_extreme_scales_neither_overflow_nor_vanish(scheme, exponent, m, backends):
     x = random(torch.float32, (m, 256), "cpu") * 2.0**-exponent
     w = fb.quantize(random(torch.float32, (24, 256), "cpu", 1) * 2.0**exponent, scheme)

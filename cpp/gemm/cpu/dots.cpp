@@ -81,7 +81,7 @@ class Dots {
   bool can_scale_last(const Format& format) const {
     const Matrix& zeros = product_.b.zero_points.matrix();
     return (!zeros.is_present() || zeros.element.is_integer()) &&
-           kernels_.are_moderate(view_as<float>(tokens_).data, product_.k) &&
+           kernels_.are_moderate(view_as<float>(tokens_)[a_.rows - 1], product_.k) &&
            (format.decoder != Format::Decoder::kTable ||
             kernels_.are_moderate(format.values, 1 << format.bits));
   }
@@ -90,8 +90,8 @@ class Dots {
     product_.a.floats(a_, view_as<float>(tokens_));
     const Format& format = product_.b.values.format();
     clear_after(product_.k);
-    if (a_.rows == 1 && !can_scale_last(format)) {
-      token_count_ = 2;
+    if (a_.rows % kDotTokens == 1 && !can_scale_last(format)) {
+      ++token_count_;
       clear_after(product_.k);
     }
     const int per_lane = kernels_.codes_per_lane(format);

@@ -1,6 +1,8 @@
 """Weight-only `linear` on the CPU, beside torch's float and packed kernels."""
 
 import copy
+import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,85 +13,87 @@ from .._formats import Table
 from .._quantize import quantize
 from .._schemes import Scheme
 from ..gemm._functional import linear
-from .harness import Result, Side, cold_copies, compare, geometric_mean
+from .harness import Result, Side, cold_copies, geometric_mean, require, time_sides
 
 DEVICES = ("cpu",)
 SHAPES = ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336))
 GROUP = 128
-
-
-def _formats() -> tuple[dict[str, Any], dict[str, Any]]:
-    table = Scheme(Table(torch.randn(16).tolist()), 64)
-    narrow = {name: name for name in ("int4:128", "mxfp4", "nvfp4", "nf4")} | {"Table:64": table}
-    return narrow, {name: name for name in ("int8:row", "e4m3:row", "hif8")}
+# At M = 1: each format's peers, and the ratios to reach.
+TARGETS = {
+    **{
+        name: {"bfloat16": 2.5, "int4pack": 1.0}
+        for name in ("int4:128", "mxfp4", "nvfp4", "nf4", "Table:64")
+    },
+    "int8:row": {"int8pack": 1.0},
+    "e4m3:row": {"int8pack": 1.0},
+    "hif8": {"int8pack": 0.6},
+}
 
 
 def run(device: str) -> Iterator[Result]:
-    narrow, wide = _formats()
+    schemes: dict[str, Any] = {name: name for name in TARGETS}
+    schemes["Table:64"] = Scheme(Table(torch.randn(16).tolist()), 64)
     found: dict[tuple[str, float], list[Result]] = {}
-    for shape in SHAPES:
-        for label, target, result in _rows(torch.randn(shape), narrow, wide):
-            found.setdefault((label, target), []).append(result)
+    for n, k in SHAPES:
+        for label, target, peer, seconds, peer_seconds in _rows(torch.randn(n, k), schemes):
+            # No one shape may fall under three quarters of the target.
+            work, ratio = f"{label}, ({n}, {k})", peer_seconds / seconds
+            result = Result(work, ratio, 0.75 * target, peer, seconds, peer_seconds)
+            found.setdefault((f"{label}, over {peer}", target), []).append(result)
             yield result
     for (label, target), results in found.items():
         yield geometric_mean(label, results, target)
 
 
 def _rows(
-    weight: torch.Tensor, narrow: dict[str, Any], wide: dict[str, Any]
-) -> Iterator[tuple[str, float, Result]]:
+    weight: torch.Tensor, schemes: dict[str, Any]
+) -> Iterator[tuple[str, float, str, float, float]]:
     n, k = weight.shape
     token, batch = torch.randn(1, k, dtype=torch.bfloat16), torch.randn(512, k)
-    copies = cold_copies(n * k // 2)
-    in_bfloat16 = _peer("bfloat16 F.linear", weight.bfloat16(), lambda w: F.linear(token, w))
-    int4pack, int8pack = _packed_peers(token, n)
-    in_float32 = Side("float32 F.linear", lambda _: F.linear(batch, weight))
-    for name, scheme in (narrow | wide).items():
-        packed = quantize(weight, scheme)
-        one = _peer("fewbits", packed, lambda w: linear(token, w))
-        if name in narrow:
-            rows = [("bfloat16", in_bfloat16, 2.5), ("int4pack", int4pack, 1.0)]
-        else:
-            rows = [("int8pack", int8pack, 0.6 if name == "hif8" else 1.0)]
-        for against, peer, target in rows:
-            result = _row(f"{name}, 1 x {n} x {k}", token, packed, one, peer, target, copies)
-            yield f"{name}, M = 1, over {against}", target, result
-        many = Side("fewbits", lambda _, packed=packed: linear(batch, packed))  # type: ignore[misc]
-        result = _row(f"{name}, 512 x {n} x {k}", batch, packed, many, in_float32, 0.8, 1)
-        yield f"{name}, M = 512, over float32", 0.8, result
+    packed = {name: quantize(weight, scheme) for name, scheme in schemes.items()}
+    for name, each in packed.items():
+        require(_is_right(token, each) and _is_right(batch, each), name)
+
+    sides = [_cold(name, each, functools.partial(linear, token)) for name, each in packed.items()]
+    sides.append(_cold("bfloat16", weight.bfloat16(), functools.partial(F.linear, token)))
+    seconds = _time([*sides, *_packed_peers(token, n)], cold_copies(n * k // 2))
+    for name, targets in TARGETS.items():
+        for peer, target in targets.items():
+            yield f"{name}, M = 1", target, peer, seconds[name], seconds[peer]
+
+    sides = [_cold(name, each, functools.partial(linear, batch)) for name, each in packed.items()]
+    seconds = _time([*sides, _cold("float32", weight, functools.partial(F.linear, batch))], 1)
+    for name in packed:
+        yield f"{name}, M = 512", 0.8, "float32", seconds[name], seconds["float32"]
 
 
-def _peer(name: str, weight: torch.Tensor, call: Callable[[torch.Tensor], Any]) -> Side:
-    weights = [copy.deepcopy(weight) for _ in range(cold_copies(weight.nbytes))]
-    return Side(name, lambda i: call(weights[i % len(weights)]))
+def _time(sides: list[Side], calls: int) -> dict[str, float]:
+    return dict(zip((side.name for side in sides), time_sides(sides, "cpu", calls), strict=True))
+
+
+def _cold(name: str, weight: torch.Tensor, call: Callable[[torch.Tensor], Any]) -> Side:
+    weights = itertools.cycle([copy.deepcopy(weight) for _ in range(cold_copies(weight.nbytes))])
+    return Side(name, lambda _: call(next(weights)))
 
 
 def _packed_peers(token: torch.Tensor, n: int) -> tuple[Side, Side]:
     k, aten = token.shape[1], torch.ops.aten
     codes = torch.randint(0, 16, (n, k), dtype=torch.int32)
     groups, scales = torch.rand(k // GROUP, n, 2).bfloat16(), torch.rand(n).bfloat16()
-    return _peer(
-        "torch int4pack",
+    return _cold(
+        "int4pack",
         aten._convert_weight_to_int4pack_for_cpu(codes, 1),
         lambda w: aten._weight_int4pack_mm_for_cpu(token, w, GROUP, groups),
-    ), _peer(
-        "torch int8pack",
+    ), _cold(
+        "int8pack",
         torch.randint(-128, 128, (n, k), dtype=torch.int8),
         lambda w: aten._weight_int8pack_mm(token, w, scales),
     )
 
 
-def _row(
-    work: str, x: torch.Tensor, weight: Any, ours: Side, peer: Side, target: float, copies: int
-) -> Result:
-    def check() -> bool:
-        """Some rows and columns against float64, within the rounding of the sum and the result."""
-        a, b = x[::97].double(), weight.dequantize(torch.float32)[::13].double()
-        expected, result = a @ b.T, torch.as_tensor(ours.call(0))[::97, ::13]
-        bound = a.abs() @ b.abs().T * x.shape[1] * 2.0**-24
-        bound += expected.abs() * torch.finfo(x.dtype).eps
-        return bool(((result - expected).abs() <= bound).all())
-
-    # No one shape may fall under three quarters of the target.
-    floor = 0.75 * target
-    return compare(work, ours, [peer], device="cpu", check=check, target=floor, copies=copies)
+def _is_right(x: torch.Tensor, weight: Any) -> bool:
+    """Some rows and columns against float64, within the rounding of the sum and the result."""
+    a, b = x[::97].double(), weight.dequantize(torch.float32)[::13].double()
+    expected, result = a @ b.T, linear(x, weight)[::97, ::13]
+    bound = a.abs() @ b.abs().T * x.shape[1] * 2.0**-24 + expected.abs() * torch.finfo(x.dtype).eps
+    return bool(((result - expected).abs() <= bound).all())

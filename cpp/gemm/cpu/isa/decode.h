@@ -55,8 +55,8 @@ class ByteTableDecoder {
       : deal_(kCodes * format.bits), look_up_(format), bits_(format.bits) {}
 
   FB_INLINE void operator()(Ints stream, Ints (&values)[kCodes]) const {
-    if constexpr (kFillsBytes) return look_up_.find<256>(stream, values);
-    look_up_.find<128>(codes_to_bytes(deal_(stream), bits_), values);
+    if constexpr (kFillsBytes) return look_up_.template find<256>(stream, values);
+    look_up_.template find<128>(codes_to_bytes(deal_(stream), bits_), values);
   }
 
  private:
@@ -66,6 +66,7 @@ class ByteTableDecoder {
 };
 
 // The table repeats, so the bits above a short code do no harm.
+template <bool kFillsNibbles>
 class NibbleTableDecoder {
  public:
   static constexpr int kCodes = 8;
@@ -81,7 +82,7 @@ class NibbleTableDecoder {
 
   // A multiply does most of the shifting: on Zen, shifts and shuffles compete for the same units.
   FB_INLINE void operator()(Ints stream, Ints (&values)[kCodes]) const {
-    const Ints words = __builtin_expect(deal_.is_idle(), 1) ? stream : deal_(stream);
+    const Ints words = kFillsNibbles ? stream : deal_(stream);
     const Ints halves[] = {words, shift_down(words, Unsigned(steps_[0]))};
     FB_UNROLL
     for (int p = 0; p < kCodes; ++p) {
@@ -100,11 +101,11 @@ class NibbleTableDecoder {
       : deal_(kCodes * format.bits), look_up_(format), bits_(format.bits) {}
 
   FB_INLINE void operator()(Ints stream, Ints (&values)[kCodes]) const {
-    const Ints pairs = bits_ == 4 ? stream : codes_to_bytes(deal_(stream), 2 * bits_);
+    const Ints pairs = kFillsNibbles ? stream : codes_to_bytes(deal_(stream), 2 * bits_);
     FB_UNROLL
     for (int odd = 0; odd < 2; ++odd) {
       Ints some[4];
-      look_up_.find<16>(pairs >> odd * bits_ & 0x0f0f0f0f, some);
+      look_up_.template find<16>(pairs >> odd * (kFillsNibbles ? 4 : bits_) & 0x0f0f0f0f, some);
       FB_UNROLL
       for (int p = 0; p < 4; ++p) values[2 * p + odd] = some[p];
     }
@@ -131,7 +132,8 @@ FB_INLINE auto with_decoder(const Format& format, const Arguments&... arguments)
     case Decoder::kInteger:
       return Job<IntegerDecoder>::run(format, arguments...);
     default:
-      if (format.bits <= 4) return Job<NibbleTableDecoder>::run(format, arguments...);
+      if (format.bits < 4) return Job<NibbleTableDecoder<false>>::run(format, arguments...);
+      if (format.bits == 4) return Job<NibbleTableDecoder<true>>::run(format, arguments...);
       if (format.bits < 8) return Job<ByteTableDecoder<false>>::run(format, arguments...);
       return Job<ByteTableDecoder<true>>::run(format, arguments...);
   }

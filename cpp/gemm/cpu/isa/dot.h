@@ -18,32 +18,39 @@ struct FarRows {
 
 inline constexpr int kPrefetchBytes = 2048;
 
+struct Steps {
+  FB_INLINE Steps(int64_t row_bytes, int step_bytes)
+      : bytes(step_bytes),
+        all(ceil_div(row_bytes, bytes)),
+        safe(row_bytes < kVectorBytes ? 0 : (row_bytes - kVectorBytes) / bytes + 1),
+        rest(row_bytes - safe * bytes) {}
+
+  int64_t bytes, all;
+  int64_t safe, rest;  // the steps that can load a whole vector, and the bytes after them
+};
+
 // Walks kRows rows of weights together, and calls body(step, the step's bytes in each row). A step
 // may load a whole vector, so those near the end get a copy that is padded with zeros.
 template <int kRows, class Body>
-FB_INLINE void walk_rows(const DotProducts& job, FarRows<kRows> rows, int bits, int step_bytes,
-                         Body body) {
-  const int64_t bytes = int64_t{job.k} * bits / 8;
-  const int64_t steps = ceil_div(bytes, step_bytes);
-  const int64_t safe_steps = bytes < kVectorBytes ? 0 : (bytes - kVectorBytes) / step_bytes + 1;
+FB_INLINE void walk_rows(const DotProducts& job, FarRows<kRows> rows, Steps steps, Body body) {
   const uint8_t* from[kRows];
   Ints ends[kRows][2];
   FB_UNROLL
   for (int r = 0; r < kRows; ++r) from[r] = job.weights[rows[r]];
   int64_t step = 0;
-  for (int64_t end = safe_steps;; end = steps) {
+  for (int64_t end = steps.safe;; end = steps.all) {
     for (; step < end; ++step) {
       body(step, from);
       FB_UNROLL
       for (int r = 0; r < kRows; ++r) {
         __builtin_prefetch(from[r] + kPrefetchBytes, 0, 2);
-        from[r] += step_bytes;
+        from[r] += steps.bytes;
       }
     }
-    if (end == steps) return;
+    if (end == steps.all) return;
     FB_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      ends[r][0] = load_up_to(from[r], bytes - safe_steps * step_bytes);
+      ends[r][0] = load_up_to(from[r], steps.rest);
       ends[r][1] = Ints{};
       from[r] = reinterpret_cast<const uint8_t*>(ends[r]);
     }
@@ -69,6 +76,7 @@ void dot_integers(const DotProducts& shared, IntegerForm form) {
   constexpr int kRows = kRegisters == 32 || kTokens < 4 ? 4 : 2;
   const DotProducts job = shared;
   const Ints flips = flips_of(form);
+  const Steps steps(job.k, kIntegersPerVector);
   for (FarRows<kRows> rows(job.rows); rows.first < rows.gap; ++rows.first) {
     Ints sums[kRows][kTokens] = {};
     const auto body = [&](int64_t step, const uint8_t* const* from) __attribute__((always_inline)) {
@@ -82,7 +90,7 @@ void dot_integers(const DotProducts& shared, IntegerForm form) {
         }
       }
     };
-    walk_rows<kRows>(job, rows, 8, kIntegersPerVector, body);
+    walk_rows<kRows>(job, rows, steps, body);
     store_sums(job, rows, sums);
   }
 }
@@ -96,17 +104,19 @@ void dot_integers(const DotProducts& job, IntegerForm form) {
                  : dot_integers<kTokens, kSigns == Signs::kBothSigned>(job, form);
 }
 
+#define FB_FOR_CODES FB_UNROLL for (int p = 0; p < kCodes; ++p)
+
 // For several tokens each weight becomes exactly the float32 that dequantizing gives, so a scale
 // cannot overflow or vanish unless it does there. For one it is quicker to scale a step's sum.
-template <class Decoder, int kTokens>
+template <class Decoder, int kTokens, bool kMayHaveZeros = true>
 void dot_floats(const Format& format, const DotProducts& shared, const BlockScales& shared_blocks) {
   constexpr int kCodes = Decoder::kCodes;
   constexpr bool kIsScaled = kCodes > 2, kScalesSums = kIsScaled && kTokens == 1;
-  constexpr int kRows = !kIsScaled || kScalesSums ? kRegisters / 8 : kRegisters / 16;
+  constexpr int kRows = kIsScaled ? kRegisters / 16 : kRegisters / 8;
   const DotProducts job = shared;
   const BlockScales blocks = shared_blocks;
   const Decoder decode(format);
-  const int bits = format.bits;
+  const Steps steps(int64_t{job.k} * format.bits / 8, kCodes * kLanes * format.bits / 8);
   for (FarRows<kRows> rows(job.rows); rows.first < rows.gap; ++rows.first) {
     for (int64_t at = 0; kIsScaled && at < kRows * blocks.upcoming.pitch; at += 64) {
       __builtin_prefetch(blocks.upcoming[rows.first * kRows] + at, 0, 2);
@@ -120,49 +130,49 @@ void dot_floats(const Format& format, const DotProducts& shared, const BlockScal
       const auto token = [&](int t, int p) __attribute__((always_inline)) {
         return load<Floats>(job.tokens[t] + (step * kCodes + p) * kLanes);
       };
-      const auto read = [&](int r, Floats(&weights)[kCodes]) __attribute__((always_inline)) {
-        Ints values[kCodes];
-        decode(load<Ints>(from[r]), values);
-        FB_UNROLL
-        for (int p = 0; p < kCodes; ++p) weights[p] = Floats(values[p]);
-        if (!kIsScaled || __builtin_expect(!blocks.zeros.data, 1)) return;
-        const Floats zero = of_lanes(blocks.zeros, r);
-        FB_UNROLL
-        for (int p = 0; p < kCodes; ++p) weights[p] -= zero;
-      };
       Floats weights[kRows][kCodes];
       FB_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        read(r, weights[r]);
-        if constexpr (kScalesSums) {
-          Floats sum = weights[r][0] * token(0, 0);
-          FB_UNROLL
-          for (int p = 1; p < kCodes; ++p) sum = multiply_add(sum, weights[r][p], token(0, p));
-          sums[r][0] = multiply_add(sums[r][0], sum, of_lanes(blocks.scales, r));
-        } else if constexpr (kIsScaled) {
+        Ints values[kCodes];
+        decode(load<Ints>(from[r]), values);
+        FB_FOR_CODES weights[r][p] = Floats(values[p]);
+        if (kIsScaled && kMayHaveZeros && (kScalesSums || blocks.zeros.data)) {
+          const Floats zero = of_lanes(blocks.zeros, r);
+          FB_FOR_CODES weights[r][p] -= zero;
+        }
+        if (kIsScaled && !kScalesSums) {
           const Floats scale = of_lanes(blocks.scales, r);
-          FB_UNROLL
-          for (int p = 0; p < kCodes; ++p) weights[r][p] *= scale;
+          FB_FOR_CODES weights[r][p] *= scale;
         }
       }
-      FB_UNROLL
-      for (int p = 0; p < (kScalesSums ? 0 : kCodes); ++p) {
+      Floats step_sums[kRows][kTokens];
+      auto& into = kScalesSums ? step_sums : sums;
+      FB_FOR_CODES {
         FB_UNROLL
         for (int i = 0; i < kRows * kTokens; ++i) {
           const int r = i % kRows, t = i / kRows;
-          sums[r][t] = multiply_add(sums[r][t], weights[r][p], token(t, p));
+          into[r][t] = kScalesSums && p == 0 ? weights[r][p] * token(t, p)
+                                             : multiply_add(into[r][t], weights[r][p], token(t, p));
         }
       }
+      FB_UNROLL
+      for (int r = 0; r < (kScalesSums ? kRows : 0); ++r)
+        sums[r][0] = multiply_add(sums[r][0], step_sums[r][0], of_lanes(blocks.scales, r));
     };
-    walk_rows<kRows>(job, rows, bits, kCodes * kLanes * bits / 8, body);
+    walk_rows<kRows>(job, rows, steps, body);
     store_sums(job, rows, sums);
   }
 }
 
+#undef FB_FOR_CODES
+
 template <class Decoder>
 struct DotFloats {
   static void run(const Format& format, const DotProducts& job, const BlockScales& blocks) {
-    if (job.token_count == 1) return dot_floats<Decoder, 1>(format, job, blocks);
+    if (job.token_count == 1 && !blocks.zeros.data)
+      return dot_floats<Decoder, 1, false>(format, job, blocks);
+    if (job.token_count == 1)
+      return dot_floats<Decoder, 1, (Decoder::kCodes > 2)>(format, job, blocks);
     if (job.token_count == 2) return dot_floats<Decoder, 2>(format, job, blocks);
     dot_floats<Decoder, kDotTokens>(format, job, blocks);
   }

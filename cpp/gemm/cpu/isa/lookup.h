@@ -31,7 +31,8 @@ class ByteLookup {
  public:
   FB_INLINE explicit ByteLookup(const Format& format)
       : pieces_(reinterpret_cast<const __m512i*>(format.pieces)),
-        as_bytes_(looks_up_bytes(format)) {
+        as_bytes_(looks_up_bytes(format)),
+        has_sign_bit_(format.is_mirrored && format.values[128] == 0) {
     FB_UNROLL
     for (int i = 0; i < 8; ++i) held_[i] = pieces_[i];
   }
@@ -39,8 +40,15 @@ class ByteLookup {
   template <int kMostCodes>
   FB_INLINE void find(Ints bytes, Ints* values) const {
     if (__builtin_expect(as_bytes_, 1)) {
-      const __m512i low = byte_of<kMostCodes>(held_, __m512i(bytes));
-      const __m512i high = byte_of<kMostCodes>(held_ + 4, __m512i(bytes));
+      const __m512i codes = __m512i(bytes);
+      __m512i low = among_128_bytes(held_, codes), high = among_128_bytes(held_ + 4, codes);
+      if (kMostCodes == 256 && has_sign_bit_) {
+        high ^= codes & _mm512_set1_epi8(-128);
+      } else if (kMostCodes == 256) {
+        const __mmask64 late = _mm512_movepi8_mask(codes);
+        low = _mm512_mask_blend_epi8(late, low, among_128_bytes(held_ + 2, codes));
+        high = _mm512_mask_blend_epi8(late, high, among_128_bytes(held_ + 6, codes));
+      }
       FB_UNROLL
       for (int p = 0; p < 4; ++p) {
         values[p] = (lane_numbers() * 4 + p) * 0x01010000 + 0x40000000;
@@ -61,13 +69,9 @@ class ByteLookup {
 
  private:
   // In assembly, because this file is built for CPUs without VBMI too.
-  template <int kMostCodes>
-  static FB_INLINE __m512i byte_of(const __m512i* table, __m512i codes) {
-    __m512i early = codes, late = codes;
-    asm volatile("vpermi2b %2, %1, %0" : "+v"(early) : "v"(table[0]), "v"(table[1]));
-    if (kMostCodes < 256) return early;
-    asm volatile("vpermi2b %2, %1, %0" : "+v"(late) : "v"(table[2]), "v"(table[3]));
-    return _mm512_mask_blend_epi8(_mm512_movepi8_mask(codes), early, late);
+  static FB_INLINE __m512i among_128_bytes(const __m512i* table, __m512i codes) {
+    asm volatile("vpermi2b %2, %1, %0" : "+v"(codes) : "v"(table[0]), "v"(table[1]));
+    return codes;
   }
 
   template <int kMostCodes>
@@ -84,7 +88,7 @@ class ByteLookup {
 
   const __m512i* pieces_;
   __m512i held_[8];
-  bool as_bytes_;
+  bool as_bytes_, has_sign_bit_;
 };
 
 #elif defined(__AVX2__) || defined(__aarch64__)

@@ -56,7 +56,6 @@ class Dealer {
   FB_INLINE explicit Dealer(int bits)
       : bits_(bits), words_((lane_numbers() * bits) >> 5), shifts_((lane_numbers() * bits) & 31) {}
 
-  FB_INLINE bool is_idle() const { return bits_ == 32; }
   FB_INLINE int bytes_per_step() const { return kLanes * bits_ / 8; }
 
   FB_INLINE Ints operator()(Ints stream) const {

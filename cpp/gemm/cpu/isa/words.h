@@ -30,9 +30,14 @@ FB_INLINE Ints load_up_to(const uint8_t* from, int64_t bytes) {
 #endif
 }
 
+// A literal, so that whatever is worked out from it is a constant too.
+template <int... kNumbers>
 FB_INLINE Ints lane_numbers() {
-  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return load<Ints>(kNumbers);
+  if constexpr (sizeof...(kNumbers) == kLanes) {
+    return Ints{kNumbers...};
+  } else {
+    return lane_numbers<kNumbers..., sizeof...(kNumbers)>();
+  }
 }
 
 FB_INLINE Floats broadcast(float value) { return numeric::splat<Floats>(value); }
