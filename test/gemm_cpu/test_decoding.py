@@ -37,6 +37,8 @@ def test_every_code_in_every_lane(element, backends):
         for m in (1, 2, 8, k):
             result = torch.cat([fb.linear(rows, weight) for rows in picks.split(m)])
             assert_exact(result, wide(weight).t())
+            narrow = fb.linear(picks[-m:].bfloat16(), weight, out_dtype=torch.float32)
+            assert_exact(narrow, wide(weight).t()[-m:])
             specials = fb.linear(torch.full((m, 8), 0.125), alike)[0]
             assert_exact(specials[~values.isfinite()], values[~values.isfinite()])
 
@@ -76,13 +78,16 @@ def test_long_rows_and_many_tasks(kind, backends):
         x, w = random(torch.float32, (m, k), "cpu"), random(kind, (n, k), "cpu", 1)
         for _ in backends():
             assert_product(fb.linear(x, w), x, w.t())
+            token = x[:1].bfloat16()
+            assert_product(fb.linear(token, w, out_dtype=torch.float32), token, w.t())
 
 
 @pytest.mark.parametrize("scheme", ["int4:32", "mxfp4", "e5m2:row", "hif8:row", "int8:row:zp"])
 @pytest.mark.parametrize("exponent", [-125, -100, 100])
 @pytest.mark.parametrize("m", [1, 2, 5, 20])
-def test_extreme_scales_neither_overflow_nor_vanish(scheme, exponent, m, backends):
-    x = random(torch.float32, (m, 256), "cpu") * 2.0**-exponent
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_extreme_scales_neither_overflow_nor_vanish(scheme, exponent, m, dtype, backends):
+    x = random(dtype, (m, 256), "cpu") * 2.0**-exponent
     w = fb.quantize(random(torch.float32, (24, 256), "cpu", 1) * 2.0**exponent, scheme)
     for _ in backends():
         assert_product(fb.linear(x, w), x, w.t())

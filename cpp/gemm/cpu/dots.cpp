@@ -78,6 +78,11 @@ class Dots {
     }
   }
 
+  bool tokens_fit_bfloat16() const {
+    const Source& a = product_.a;
+    return a.values.format().decoder == Format::Decoder::kBfloat16 && !a.scales.has_effect();
+  }
+
   bool can_scale_last(const Format& format) const {
     const Matrix& zeros = product_.b.zero_points.matrix();
     return (!zeros.is_present() || zeros.element.is_integer()) &&
@@ -155,8 +160,13 @@ class Dots {
     const auto sums = scratch.reserve_rows<int32_t>(kMostTokens, kMostBlockColumns + kSpareWords);
     const Window weights{a_.batch, first, count, 0, product_.k};
     const BlockScales blocks = read_blocks(weights);
-    DotProducts job{
-        is_integer_ ? b.bytes(weights) : b.values.bytes(weights), count, product_.k, {}, 0, {}};
+    DotProducts job{is_integer_ ? b.bytes(weights) : b.values.bytes(weights),
+                    count,
+                    product_.k,
+                    {},
+                    0,
+                    tokens_fit_bfloat16(),
+                    {}};
     for (int t = 0; t < token_count_; t += kDotTokens) {
       job.tokens = tokens_.from(t);
       job.token_count = std::min(kDotTokens, token_count_ - t);

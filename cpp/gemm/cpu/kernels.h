@@ -37,6 +37,7 @@ struct Format {
   int bits;
   bool is_signed;  // of an integer
   int fraction;
+  float factor;  // by which `decode` multiplies every value
 
   // Of a table: each code's value, repeated to fill the array, and those values' bits in the pieces
   // that the instruction set looks up.
@@ -104,6 +105,7 @@ struct DotProducts {
   int32_t k;
   Rows<const int32_t> tokens;  // zeros follow, to the end of a step and of kDotTokens
   int token_count;
+  bool tokens_fit_bfloat16;
   Rows<int32_t> sums;
 };
 

@@ -21,9 +21,10 @@ Reader::Reader(const Kernels& kernels, const Matrix& matrix, float if_absent, co
     : kernels_(kernels),
       matrix_(matrix),
       if_absent_(if_absent),
-      factor_(factor),
+      has_factor_(factor != nullptr),
       run_(matrix.is_present() ? run_of(matrix.column) : kEndlessRun) {
   kernels.prepare_format(matrix.element, format_);
+  if (factor) format_.factor = *factor;
 }
 
 Rows<const uint8_t> Reader::bytes(const Window& window) const {
@@ -65,6 +66,7 @@ void Reader::read_present(const Window& window, int count, Rows<float> out) cons
     } else {
       for (int j = 0; j < count; ++j) {
         out[i][j] =
+            format_.factor *
             load<float>(matrix_, column_zero + down + column.offset((first_entry + j) * run_));
       }
     }
@@ -74,19 +76,10 @@ void Reader::read_present(const Window& window, int count, Rows<float> out) cons
 
 void Reader::read_entries(const Window& window, Rows<float> out) const {
   const int count = entry_count(window);
-  const bool is_dense = out.pitch == count;
-  if (rows_are_equal() && count == 1) {
-    const int64_t bit =
-        matrix_.is_present() ? matrix_.offset(window.batch, 0, window.first_column) : 0;
-    float value = matrix_.is_present() ? load<float>(matrix_, bit) : if_absent_;
-    if (factor_) value *= *factor_;
-    for (int i = 0; i < window.rows; ++i) *out[i] = value;
-    return;
-  }
-  read_present(window, count, out);
-  if (!factor_) return;
-  kernels_.combine(Combine::kMultiply, {factor_, 0}, kEndlessRun, 0, is_dense ? 1 : window.rows,
-                   is_dense ? window.rows * count : count, out);
+  if (count > 1 || !rows_are_equal()) return read_present(window, count, out);
+  const float value =
+      format_.factor * load_or(if_absent_, matrix_, window.batch, 0, window.first_column);
+  for (int i = 0; i < window.rows; ++i) *out[i] = value;
 }
 
 void Reader::combine(Combine how, const Window& window, Rows<float> values, int unit) const {

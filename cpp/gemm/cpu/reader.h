@@ -29,7 +29,7 @@ class Reader {
 
   const Matrix& matrix() const { return matrix_; }
   const Format& format() const { return format_; }
-  bool has_effect() const { return matrix_.is_present() || factor_; }
+  bool has_effect() const { return matrix_.is_present() || has_factor_; }
   int32_t run() const { return run_; }
   bool rows_are_equal() const { return !matrix_.is_present() || matrix_.row.is_constant(); }
 
@@ -55,7 +55,7 @@ class Reader {
   const Kernels& kernels_;
   const Matrix& matrix_;
   const float if_absent_;
-  const float* const factor_;
+  const bool has_factor_;
   const int32_t run_;
   Format format_;
 };

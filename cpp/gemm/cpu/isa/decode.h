@@ -152,12 +152,17 @@ struct DecodeRows {
     const Decoder decode(format);
     const int64_t bytes = ceil_div(int64_t{count} * format.bits, 8);
     const int step_bytes = kStep * format.bits / 8;
+    const float factor = format.factor;
     for (int row = 0; row < rows; ++row) {
       const uint8_t* from = codes[row];
       float* to = out[row];
       for (int64_t at = 0, left = count; left > 0; at += step_bytes, left -= kStep, to += kStep) {
         Ints values[Decoder::kCodes];
         decode(load_up_to(from + at, bytes - at), values);
+        FB_UNROLL
+        for (int p = 0; p < Decoder::kCodes; ++p) {
+          if (factor != 1) values[p] = Ints(Floats(values[p]) * factor);
+        }
         zip_all(values);
         FB_UNROLL
         for (int p = 0; p < Decoder::kCodes; ++p) {
@@ -200,6 +205,7 @@ inline void prepare_format(const Element& element, Format& format) {
   using Decoder = Format::Decoder;
   const bool is_fixed = element.codec && element.codec->kind == numeric::Kind::kInteger;
   format.bits = element.bits;
+  format.factor = 1;
   format.is_signed = is_fixed ? element.codec->is_signed : element.storage == Storage::kSigned;
   format.fraction = is_fixed ? element.codec->fraction : 0;
   if (element.storage == Storage::kFloat32) {

@@ -104,6 +104,58 @@ void dot_integers(const DotProducts& job, IntegerForm form) {
                  : dot_integers<kTokens, kSigns == Signs::kBothSigned>(job, form);
 }
 
+FB_INLINE Floats entries_of_lanes(const BlockScales& blocks, const float* row, int64_t step) {
+  return pick(load<Floats>(row + blocks.first_blocks[step]),
+              load<Ints>(blocks.lane_blocks + step * kLanes));
+}
+
+template <int kRows>
+FB_INLINE void prefetch_scales(const BlockScales& blocks, FarRows<kRows> rows) {
+  for (int64_t at = 0; at < kRows * blocks.upcoming.pitch; at += 64)
+    __builtin_prefetch(blocks.upcoming[rows.first * kRows] + at, 0, 2);
+}
+
+#if defined(__AVX512F__)
+// One bfloat16 token by 4-bit codes whose values fit bfloat16, in half the instructions. vdpbf16ps
+// adds two exact products to a float32; it flushes subnormals, which moderate numbers do not reach.
+// It is in assembly because this file is built for CPUs without it too.
+inline void dot_bfloat16_pairs(const Format& format, const DotProducts& shared,
+                               const BlockScales& shared_blocks) {
+  constexpr int kRows = 4;
+  const DotProducts job = shared;
+  const BlockScales blocks = shared_blocks;
+  const Steps steps(job.k / 2, kVectorBytes);
+  const __m256i values = __m256i(numeric::to_halves(load<Ints>(format.values) >> 16));
+  const __m512i table = _mm512_maskz_broadcast_i64x4(0xff, values);
+  for (FarRows<kRows> rows(job.rows); rows.first < rows.gap; ++rows.first) {
+    prefetch_scales(blocks, rows);
+    Floats sums[kRows][1] = {};
+    const auto body = [&](int64_t step, const uint8_t* const* from) __attribute__((always_inline)) {
+      const int32_t* token = job.tokens[0] + step * 8 * kLanes;
+      Floats step_sums[kRows] = {};
+      FB_UNROLL
+      for (int p = 0; p < 4; ++p) {
+        // The halves of a lane hold codes p and p + 4.
+        const Ints pairs =
+            shift_down(load<Ints>(token + p * kLanes), 16) | load<Ints>(token + (p + 4) * kLanes);
+        FB_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const __m512i weights =
+              _mm512_permutexvar_epi16(__m512i(load<Ints>(from[r]) >> 4 * p), table);
+          asm volatile("vdpbf16ps %2, %1, %0" : "+v"(step_sums[r]) : "v"(weights), "v"(pairs));
+        }
+      }
+      FB_UNROLL
+      for (int r = 0; r < kRows; ++r)
+        sums[r][0] = multiply_add(sums[r][0], step_sums[r],
+                                  entries_of_lanes(blocks, blocks.scales[rows[r]], step));
+    };
+    walk_rows<kRows>(job, rows, steps, body);
+    store_sums(job, rows, sums);
+  }
+}
+#endif
+
 #define FB_FOR_CODES FB_UNROLL for (int p = 0; p < kCodes; ++p)
 
 // For several tokens each weight becomes exactly the float32 that dequantizing gives, so a scale
@@ -118,14 +170,11 @@ void dot_floats(const Format& format, const DotProducts& shared, const BlockScal
   const Decoder decode(format);
   const Steps steps(int64_t{job.k} * format.bits / 8, kCodes * kLanes * format.bits / 8);
   for (FarRows<kRows> rows(job.rows); rows.first < rows.gap; ++rows.first) {
-    for (int64_t at = 0; kIsScaled && at < kRows * blocks.upcoming.pitch; at += 64) {
-      __builtin_prefetch(blocks.upcoming[rows.first * kRows] + at, 0, 2);
-    }
+    if (kIsScaled) prefetch_scales(blocks, rows);
     Floats sums[kRows][kTokens] = {};
     const auto body = [&](int64_t step, const uint8_t* const* from) __attribute__((always_inline)) {
       const auto of_lanes = [&](Rows<const float> entries, int r) __attribute__((always_inline)) {
-        return pick(load<Floats>(entries[rows[r]] + blocks.first_blocks[step]),
-                    load<Ints>(blocks.lane_blocks + step * kLanes));
+        return entries_of_lanes(blocks, entries[rows[r]], step);
       };
       const auto token = [&](int t, int p) __attribute__((always_inline)) {
         return load<Floats>(job.tokens[t] + (step * kCodes + p) * kLanes);
@@ -169,6 +218,11 @@ void dot_floats(const Format& format, const DotProducts& shared, const BlockScal
 template <class Decoder>
 struct DotFloats {
   static void run(const Format& format, const DotProducts& job, const BlockScales& blocks) {
+#if defined(__AVX512F__)
+    if (job.token_count == 1 && job.tokens_fit_bfloat16 && !blocks.zeros.data && format.bits == 4 &&
+        format.fits_bfloat16 && __builtin_cpu_supports("avx512bf16"))
+      return dot_bfloat16_pairs(format, job, blocks);
+#endif
     if (job.token_count == 1 && !blocks.zeros.data)
       return dot_floats<Decoder, 1, false>(format, job, blocks);
     if (job.token_count == 1)
@@ -182,8 +236,8 @@ inline bool are_moderate(const float* values, int64_t count) {
   Ints extreme{};
   for (int64_t i = 0; i < count; i += kLanes) {
     const Floats size = numeric::magnitude(load<Floats>(values + i));
-    extreme |= ((size > 0) & (size < 0x1p-60f)) |
-               ((size > 0x1p60f) & (size < numeric::infinity<Floats>()));
+    extreme |= ((size > 0) & (size < 0x1p-50f)) |
+               ((size > 0x1p50f) & (size < numeric::infinity<Floats>()));
   }
   return is_zero(extreme);
 }
