@@ -64,7 +64,13 @@ FB_INLINE F limit(const Codec& codec, F rounded, F x) {
 
 template <class F>
 FB_INLINE F round_to_format(const Codec& codec, F x, F threshold) {
-  if (minifloat::is_common<F>(codec)) return minifloat::round_common(codec, x);
+  const bool is_outward = rounds_outward(codec.rounding);
+  if (minifloat::is_common(codec) && (is_outward || codec.rounding == Rounding::kNearestEven)) {
+    return minifloat::round_common(codec, x, threshold);
+  }
+  if (codec.kind == Kind::kHiFloat8 && codec.overflow == Overflow::kSaturate && is_outward) {
+    return hifloat8::round_common(codec, x, threshold);
+  }
   return limit(codec, round_to_grid(codec, x, threshold), x);
 }
 
@@ -74,7 +80,9 @@ FB_INLINE IntOf<F> encode_number(const Codec& codec, F x, F threshold) {
   if (codec.kind == Kind::kTable) {
     return Lanes<F>::lookup(codec.table.code_of_rank, table::rank_of(codec, x, threshold));
   }
-  if (minifloat::is_common<F>(codec)) return minifloat::encode_common(codec, x);
+  if (minifloat::is_common(codec) && codec.rounding == Rounding::kNearestEven) {
+    return minifloat::encode_common(codec, x);
+  }
   const F value = round_to_format(codec, x, threshold);
   if (codec.kind == Kind::kMinifloat) return minifloat::code_of(codec, value);
   if (codec.kind == Kind::kInteger) return integer::code_of(codec, value);

@@ -15,17 +15,31 @@ namespace fewbits::numeric::hifloat8 {
 
 inline constexpr int kMinExponent = -22, kMinNormalExponent = -15, kMaxExponent = 15;
 
+// A step is 1/8 of its binade up to |e| = 3, and that share doubles each time |e| does.
+template <class F>
+FB_INLINE F step_share(F power) {
+  using L = Lanes<F>;
+  const F anchor = power_of_two<F>(L::kMantissa - 4);
+  const F sixteenths = bit_cast<F>(bits_of(anchor) + (bits_of(power) >> L::kMantissa)) -
+                       (anchor + splat<F>(L::kBias / 16.0));
+  return binade(L::at_least(magnitude(sixteenths), splat<F>(0.125)));
+}
+
+// For a codec that saturates and rounds outward.
+template <class F>
+FB_INLINE F round_common(const Codec& codec, F x, F threshold) {
+  const F size = Lanes<F>::at_most(magnitude(x), power_of_two<F>(kMaxExponent));
+  const F power = binade(Lanes<F>::at_least(size, power_of_two<F>(kMinExponent)));
+  const F rounded = round_outward(codec.rounding, size, power * step_share(power), threshold);
+  return with_sign_of(rounded, x) + splat<F>(0);
+}
+
 // Onto the grid, with the top binade's step carried on past the largest value.
 template <class F>
 FB_INLINE F round(const Codec& codec, F x, F threshold) {
   using L = Lanes<F>;
   const F power = clamp(binade(x), power_of_two<F>(kMinExponent), power_of_two<F>(kMaxExponent));
-  // A step is 1/8 of the binade up to |e| = 3, and doubles each time |e| does.
-  const F anchor = power_of_two<F>(L::kMantissa - 4);
-  const F sixteenths = bit_cast<F>(bits_of(anchor) + (bits_of(power) >> L::kMantissa)) -
-                       (anchor + splat<F>(L::kBias / 16.0));
-  const F fraction = binade(L::at_least(magnitude(sixteenths), splat<F>(0.125)));
-  const F step = power * fraction;
+  const F fraction = step_share(power), step = power * fraction;
   const F steps = x * bit_cast<F>(2 * bits_of(splat<F>(1)) - bits_of(step));
   if (codec.rounding != Rounding::kNearestEven) {
     return round_steps(codec.rounding, steps, x, threshold) * step;

@@ -29,7 +29,12 @@ FB_INLINE F round(const Codec& codec, F x, F threshold) {
   if (codec.rounding == Rounding::kNearestEven && fits_anchor<F>(codec)) {
     return ((steps + anchor<F>()) - anchor<F>()) * step;
   }
-  // Adding zero turns -0 into +0.
+  // Below, adding zero turns -0 into +0.
+  if (rounds_outward(codec.rounding) && fits_anchor<F>(codec) && codec.fraction >= -100 &&
+      codec.fraction <= 100) {
+    return with_sign_of(round_outward(codec.rounding, magnitude(x), step, threshold), x) +
+           splat<F>(0);
+  }
   return Lanes<F>::exact_multiply_add(round_steps(codec.rounding, steps, x, threshold), step,
                                       splat<F>(0));
 }

@@ -35,6 +35,17 @@ struct Lanes : Ieee<F> {
     if constexpr (sizeof(Int) == 4) return static_cast<uint32_t>(bits) >> count;
     return static_cast<uint64_t>(bits) >> count;
   }
+  // The bits of `inside` under the mask, and of `outside` elsewhere.
+  static FB_INLINE Int blend_bits(Int inside, Int outside, int32_t mask) {
+#ifdef __CUDACC_RTC__
+    // One instruction, which the compiler would split in two.
+    if constexpr (sizeof(Int) == 4) {
+      asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(inside) : "r"(outside), "r"(mask));
+      return inside;
+    }
+#endif
+    return (inside & mask) | (outside & ~Int{mask});
+  }
   static FB_INLINE F lookup(const F* table, Int index) { return table[index]; }
   static FB_INLINE Int lookup(const int32_t* table, Int index) { return table[index]; }
 

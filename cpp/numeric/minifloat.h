@@ -15,9 +15,8 @@ FB_INLINE bool shares_exponents(const Codec& codec) {
 template <class F>
 FB_INLINE bool rounds_by_adding(const Codec& codec) {
   const int spare_bits = Lanes<F>::kMantissa - codec.mantissa;
-  return codec.kind == Kind::kMinifloat && codec.rounding == Rounding::kNearestEven &&
-         codec.has_subnormals && codec.mantissa > 0 && spare_bits > 0 &&
-         codec.max_exponent + spare_bits < Lanes<F>::kBias;
+  return codec.rounding == Rounding::kNearestEven && codec.has_subnormals && codec.mantissa > 0 &&
+         spare_bits > 0 && codec.max_exponent + spare_bits < Lanes<F>::kBias;
 }
 
 template <class F>
@@ -27,12 +26,11 @@ FB_INLINE F round_by_adding(const Codec& codec, F size, F power) {
                                       Lanes<F>::exact_multiply_add(power, lift, size));
 }
 
-// The commonest case takes half the instructions: its magnitude can be clamped before it is
-// rounded.
-template <class F>
+// The commonest formats take half the instructions: a magnitude is clamped before it is rounded.
 FB_INLINE bool is_common(const Codec& codec) {
-  return rounds_by_adding<F>(codec) && codec.overflow == Overflow::kSaturate &&
-         codec.has_negative_zero && codec.bits <= 16;
+  return codec.kind == Kind::kMinifloat && codec.overflow == Overflow::kSaturate &&
+         codec.has_negative_zero && codec.has_subnormals && codec.mantissa > 0 &&
+         codec.bits <= 16 && codec.min_exponent > -80 && codec.max_exponent < 80;
 }
 
 template <class F>
@@ -41,11 +39,16 @@ FB_INLINE F power_below(const Codec& codec, F size) {
 }
 
 template <class F>
-FB_INLINE F round_common(const Codec& codec, F x) {
+FB_INLINE F round_common(const Codec& codec, F x, F threshold) {
   const F size = Lanes<F>::at_most(magnitude(x), splat<F>(codec.highest));
-  return with_sign_of(round_by_adding(codec, size, power_below(codec, size)), x);
+  const F power = power_below(codec, size), step = power * power_of_two<F>(-codec.mantissa);
+  return with_sign_of(rounds_outward(codec.rounding)
+                          ? round_outward(codec.rounding, size, step, threshold)
+                          : round_by_adding(codec, size, power),
+                      x);
 }
 
+// To nearest even.
 template <class F>
 FB_INLINE IntOf<F> encode_common(const Codec& codec, F x) {
   using L = Lanes<F>;
@@ -60,7 +63,7 @@ FB_INLINE IntOf<F> encode_common(const Codec& codec, F x) {
   const IntOf<F> code =
       bits_of(L::exact_multiply_add(power, lift, size)) + (bits_of(power) >> spare_bits);
   const IntOf<F> sign = L::shift_in_zeros(bits_of(x), 8 * sizeof(ScalarOf<F>) - codec.bits);
-  return (code & all_ones) | (sign & ~all_ones);
+  return L::blend_bits(code, sign, all_ones);
 }
 
 // Onto the grid, with the top binade's step carried on past the largest value.

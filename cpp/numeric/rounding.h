@@ -39,6 +39,27 @@ FB_INLINE F round_steps(Rounding rounding, F steps, F x, F threshold) {
   }
 }
 
+FB_INLINE bool rounds_outward(Rounding rounding) {
+  return rounding == Rounding::kNearestAway || rounding == Rounding::kStochastic;
+}
+
+// A magnitude to a multiple of `step`, in those two modes. The step is a power of two from 2^-100
+// to 2^100, and the result is exact below 2^23 steps.
+template <class F>
+FB_INLINE F round_outward(Rounding rounding, F size, F step, F threshold) {
+  if (rounding == Rounding::kNearestAway) threshold = splat<F>(0.5);
+#ifdef __CUDACC_RTC__
+  // A GPU can chop in the same instruction that adds, which saves the comparison.
+  if constexpr (sizeof(F) == 4) {
+    const float nudged = __fmaf_rz(1 - threshold, step, size);
+    return fmaf(step, -0x1p23f, __fmaf_rz(step, 0x1p23f, nudged));
+  }
+#endif
+  const F steps = size * bit_cast<F>(2 * bits_of(splat<F>(1)) - bits_of(step));
+  const F whole = Lanes<F>::truncate(steps);
+  return (steps - whole >= threshold ? whole + splat<F>(1) : whole) * step;
+}
+
 // With no mantissa bits both neighbours of a tie are powers of two, and the even code has to be
 // told from the exponent. `lower_is_even` is 1 where the binade's own code is even, else 0.
 template <class F>

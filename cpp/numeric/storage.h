@@ -20,7 +20,7 @@ FB_INLINE F from_bfloat16(IntOf<F> pattern) {
 template <class F>
 FB_INLINE IntOf<F> to_bfloat16(F x) {
   const IntOf<F> bits = bits_of(x);
-  const IntOf<F> rounded = ((bits + 0x7fff + ((bits >> 16) & 1)) >> 16) & 0xffff;
+  const IntOf<F> rounded = Lanes<F>::shift_in_zeros(bits + 0x7fff + ((bits >> 16) & 1), 16);
   return x != x ? splat_int<F>(0x7fff) : rounded;
 }
 

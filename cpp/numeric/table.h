@@ -55,7 +55,8 @@ FB_INLINE F round(const Codec& codec, F x, F threshold) {
 
 template <class F>
 FB_INLINE F value_of(const Codec& codec, IntOf<F> code) {
-  return lookup_float<F>(codec.table.value_of_code, code);
+  // The spare lanes of a vector may hold anything.
+  return lookup_float<F>(codec.table.value_of_code, code & ((1 << codec.bits) - 1));
 }
 
 }  // namespace fewbits::numeric::table

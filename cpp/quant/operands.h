@@ -117,13 +117,19 @@ FB_INLINE void store_zero(const Codec& element, const Operands& operands, bool i
     operands.zero_points[block] = static_cast<uint8_t>(code);
     return;
   }
-  uint32_t* word = reinterpret_cast<uint32_t*>(operands.zero_points) + (block * element.bits >> 5);
-  uint64_t window = uint64_t{code} << (block * element.bits & 31);
-  for (; window != 0; window >>= 32, ++word) {
 #ifdef __CUDACC_RTC__
-    atomicOr(word, static_cast<uint32_t>(window));
+  using Unit = uint32_t;
 #else
-    __atomic_fetch_or(word, static_cast<uint32_t>(window), __ATOMIC_RELAXED);
+  using Unit = uint8_t;
+#endif
+  constexpr int kUnitBits = 8 * sizeof(Unit);
+  Unit* unit = reinterpret_cast<Unit*>(operands.zero_points) + block * element.bits / kUnitBits;
+  uint64_t window = uint64_t{code} << (block * element.bits % kUnitBits);
+  for (; window != 0; window >>= kUnitBits, ++unit) {
+#ifdef __CUDACC_RTC__
+    asm volatile("red.global.or.b32 [%0], %1;" ::"l"(unit), "r"(static_cast<Unit>(window)));
+#else
+    __atomic_fetch_or(unit, static_cast<Unit>(window), __ATOMIC_RELAXED);
 #endif
   }
 }

@@ -97,7 +97,11 @@ template <class F>
 FB_INLINE F round_scale(const Scaling& scaling, Rule rule, F wanted) {
   wanted = Lanes<F>::at_most(wanted, splat<F>(scaling.format.highest));
   if (is_power_of_two(scaling)) return round_to_e8m0(rule, wanted, 0, 0);
-  return scaling.format.bits == 32 ? wanted : minifloat::round(scaling.format, wanted, wanted);
+  const Codec& format = scaling.format;
+  if (minifloat::rounds_by_adding<F>(format)) {
+    return minifloat::round_by_adding(format, wanted, minifloat::power_below(format, wanted));
+  }
+  return format.bits == 32 ? wanted : minifloat::round(format, wanted, wanted);
 }
 
 template <class F>

@@ -78,6 +78,7 @@ _FLOAT = re.compile(rf"(u?)e{_NUMBER}m{_NUMBER}(?:b{_NUMBER})?(ieee|fnuz|fn|none
 _INT = re.compile(rf"(u?)int{_NUMBER}(?:\[\s*{_NUMBER}\s*,\s*{_NUMBER}\s*\])?")
 _FIXED = re.compile(rf"fixed{_NUMBER}\.{_NUMBER}(narrow)?")
 _TABLE = re.compile(r"table\[(.*)\]", re.DOTALL)
+_BEYOND_FORMATS = re.compile(r"\.c|64$|invalid")
 _ALONG = re.compile(rf"along{_NUMBER}")
 _BLOCK = re.compile(r"tensor|row|none|axis.*|[0-9].*")
 
@@ -138,6 +139,8 @@ def element_format(name: object) -> Format:
         return _parse_format(_normalised(name))
     if name is torch.int32 or name is dtype.s32:
         return Fixed(32, 0)
+    if isinstance(name, dtype | torch.dtype) and _BEYOND_FORMATS.search(str(name)):
+        raise ValueError(f"{name} is no element format: those are real, and 32 bits wide at most")
     if isinstance(name, dtype):
         widths = {"b": "uint", "u": "uint", "s": "int"}
         return _parse_format(re.sub(r"^[bus](?=[0-9])", lambda kind: widths[kind[0]], name.name))

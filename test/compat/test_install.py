@@ -30,7 +30,8 @@ from quant_cy_npu.layers.QSLinear import QSLinear
 from fewbits.compat.quant_cy_npu.base.QTensor import quant_func as npu_func
 
 assert qtorch.quant.quant_function.quant_cuda is quant_cuda is fewbits.compat.quant_cuda
-assert FixedPoint is fewbits.compat.qtorch.FixedPoint and NpuType is QType and npu_func is quant_func
+assert FixedPoint is fewbits.compat.qtorch.FixedPoint
+assert NpuType is QType and npu_func is quant_func
 assert utils.utils.replace_linear is utils.replace_linear
 assert not hasattr(quant_cpu, "block_quantize_sim_nearest")
 """

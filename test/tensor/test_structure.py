@@ -98,7 +98,7 @@ CHANGES = {
 def test_changes_that_respect_blocks(scheme, change, device):
     q = quantized(scheme, device)
     if (scheme, change) == ("e4m3:4x32", "unsqueeze"):
-        with pytest.raises(ValueError, match="permuting"):
+        with pytest.raises(ValueError, match="does not respect"):
             CHANGES[change](q)
         return
     changed = CHANGES[change](q)

@@ -51,6 +51,9 @@ struct Lanes<Floats> : Ieee<float> {
     using Unsigned = uint32_t __attribute__((vector_size(sizeof(Ints))));
     return Ints(Unsigned(bits) >> count);
   }
+  static FB_INLINE Ints blend_bits(Ints inside, Ints outside, int32_t mask) {
+    return ((inside ^ outside) & mask) ^ outside;
+  }
   static FB_INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & kMagnitudeMask); }
 
   static FB_INLINE Floats lookup(const float* table, Ints index) {
@@ -210,9 +213,9 @@ FB_INLINE Ints every_other(Ints a, Ints b) {
 }
 
 // a[kFirst], b[kFirst], a[kFirst + 1], b[kFirst + 1], ...
-template <int kFirst, int... kIndices>
-FB_INLINE Longs interleave(Longs a, Longs b) {
-  constexpr int kNext = sizeof...(kIndices), kWide = kLanes / 2;
+template <int kFirst, int... kIndices, class Vector>
+FB_INLINE Vector interleave(Vector a, Vector b) {
+  constexpr int kNext = sizeof...(kIndices), kWide = sizeof(a) / sizeof(a[0]);
   if constexpr (kNext == kWide) {
     return shuffle<kIndices...>(a, b);
   } else {

@@ -1,37 +1,23 @@
 // The stages that move elements between tensors and buffers. Part of stages.isa.cpp.
 #pragma once
 
-#include "numeric/cpu/vector.h"
-#include "quant/cpu/stages.h"
+#include "quant/cpu/batch.h"
 
 namespace fewbits::quant::cpu::FEWBITS_ISA {
 
 static void widen_floats(FloatType type, const void* tensor, int count, float* buffer) {
-  const uint16_t* halves = static_cast<const uint16_t*>(tensor);
   int i = 0;
-  if (type == FloatType::kBfloat16) {
-    for (; i + kLanes <= count; i += kLanes) {
-      store(buffer + i, from_bfloat16<Floats>(widen(load<Halves>(halves + i))));
-    }
-  } else if (type == FloatType::kFloat16) {
-    for (; i + kLanes <= count; i += kLanes) {
-      store(buffer + i, widen_float16(load<Halves>(halves + i)));
-    }
+  for (; type != FloatType::kFloat64 && i + kLanes <= count; i += kLanes) {
+    store(buffer + i, load_vector({const_cast<void*>(tensor), type}, i));
   }
   for (; i < count; ++i) buffer[i] = load_float<float>(type, tensor, i);
 }
 
 static void narrow_floats(FloatType type, const float* buffer, int count, void* tensor) {
-  uint16_t* halves = static_cast<uint16_t*>(tensor);
   int i = 0;
-  if (type == FloatType::kBfloat16) {
-    for (; i + kLanes <= count; i += kLanes) {
-      store(halves + i, to_halves(to_bfloat16(load<Floats>(buffer + i))));
-    }
-  } else if (type == FloatType::kFloat16) {
-    for (; i + kLanes <= count; i += kLanes) {
-      store(halves + i, narrow_float16(load<Floats>(buffer + i)));
-    }
+  for (Floats values[kParts]; type != FloatType::kFloat64 && i + kBatch <= count; i += kBatch) {
+    FB_EACH(part) values[part] = load<Floats>(buffer + i + part * kLanes);
+    store_batch({tensor, type}, i, values);
   }
   for (; i < count; ++i) store_float(type, tensor, i, buffer[i]);
 }
@@ -52,36 +38,24 @@ FB_INLINE Longs spread(Longs x, int bits) {
   return (x & one) | (x >> bits & one) << 8;
 }
 
-// Codes narrower than a byte move as one vector of bytes at a time.
-static constexpr int kBatch = 4 * kLanes;
-
-// How many codes can go that way: each eight of them move as 8 bytes, which must all be the
-// stream's.
+// How many codes can move in batches. Eight of an odd width move as 8 bytes, all within the stream.
 FB_INLINE int batched_codes(int count, int bits) {
-  const int overhang = 8 * (8 - bits) / bits + 1;
+  if (bits > 8 && bits != 16 && bits != 32) return 0;
+  const int overhang = bits % 4 == 0 ? 0 : 8 * (8 - bits) / bits + 1;
   return greater(count - overhang, 0) / kBatch * kBatch;
 }
 
 static void pack_codes(const int32_t* buffer, int count, int bits, uint8_t* stream) {
   int i = 0;
-  if (bits == 8) {
-    for (; i + kLanes <= count; i += kLanes) store(stream + i, to_bytes(load<Ints>(buffer + i)));
-  } else if (bits == 16) {
-    for (; i + kLanes <= count; i += kLanes)
-      store(stream + 2 * i, to_halves(load<Ints>(buffer + i)));
-  } else if (bits == 4) {
-    for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
-      const Ints a = load<Ints>(buffer + i), b = load<Ints>(buffer + i + kLanes);
-      store(stream + i / 2, to_bytes(every_other<0>(a, b) | every_other<1>(a, b) << 4));
-    }
-  } else if (bits < 8) {
-    for (const int end = batched_codes(count, bits); i < end; i += kBatch) {
-      Bytes bytes[4];
-      FB_UNROLL
-      for (int part = 0; part < 4; ++part) {
-        bytes[part] = to_bytes(load<Ints>(buffer + i + part * kLanes));
-      }
-      const Longs groups = squeeze(load<Longs>(bytes), bits);
+  for (const int end = batched_codes(count, bits); i < end; i += kBatch) {
+    Ints codes[kParts];
+    FB_EACH(part) codes[part] = load<Ints>(buffer + i + part * kLanes);
+    if (bits == 16) {
+      FB_EACH(part) store(stream + 2 * (i + part * kLanes), to_halves(codes[part]));
+    } else if (bits % 4 == 0) {
+      store_batch({stream, bits}, i, codes);
+    } else {
+      const Longs groups = squeeze(Longs(join_bytes(codes)), bits);
       FB_UNROLL
       for (int group = 0; group < kBatch / 8; ++group) {
         store<uint64_t>(stream + (i / 8 + group) * bits, groups[group]);
@@ -100,36 +74,38 @@ static void pack_codes(const int32_t* buffer, int count, int bits, uint8_t* stre
 
 static void unpack_codes(const uint8_t* stream, int count, int bits, int32_t* buffer) {
   int i = 0;
-  if (bits == 8) {
-    for (; i + kLanes <= count; i += kLanes) store(buffer + i, widen(load<Bytes>(stream + i)));
-  } else if (bits == 16) {
-    for (; i + kLanes <= count; i += kLanes) store(buffer + i, widen(load<Halves>(stream + 2 * i)));
-  } else if (bits == 32) {
-    for (; i < count; ++i) buffer[i] = load<int32_t>(stream + 4 * i);
-  } else if (bits == 4) {
-    for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
-      const Ints pairs = widen(load<Bytes>(stream + i / 2));
-      const Ints halves = (pairs | pairs << 12) & 0x000f000f;
-      store(buffer + i, widen(load<Halves>(&halves)));
-      store(buffer + i + kLanes, widen(load<Halves>(reinterpret_cast<const Halves*>(&halves) + 1)));
-    }
-  } else if (bits < 8) {
-    for (const int end = batched_codes(count, bits); i < end; i += kBatch) {
+  for (const int end = batched_codes(count, bits); i < end; i += kBatch) {
+    Ints codes[kParts];
+    if (bits == 16) {
+      FB_EACH(part) codes[part] = widen(load<Halves>(stream + 2 * (i + part * kLanes)));
+    } else if (bits % 4 == 0) {
+      load_batch({const_cast<uint8_t*>(stream), bits}, i, codes);
+    } else {
       Longs groups;
       FB_UNROLL
       for (int group = 0; group < kBatch / 8; ++group) {
         groups[group] = load<uint64_t>(stream + (i / 8 + group) * bits);
       }
-      Bytes bytes[4];
-      store(bytes, spread(groups, bits));
-      FB_UNROLL
-      for (int part = 0; part < 4; ++part) store(buffer + i + part * kLanes, widen(bytes[part]));
+      groups = spread(groups, bits);
+      load_batch({&groups, 8}, 0, codes);
     }
+    FB_EACH(part) store(buffer + i + part * kLanes, codes[part]);
   }
-  for (; i < count; ++i) buffer[i] = static_cast<int32_t>(read_code(stream, i, bits));
+  if (bits == 32) {
+    __builtin_memcpy(buffer + i, stream + 4 * i, 4 * (count - i));
+  } else {
+    for (; i < count; ++i) buffer[i] = static_cast<int32_t>(read_code(stream, i, bits));
+  }
 }
 
 static void repeat_values(const float* values, int head, int length, int count, float* buffer) {
+  if (length == 2 && head == 2) {
+    for (int i = 0; i < count; i += kLanes) {
+      const Floats distinct = load<Floats>(values + i / 2);
+      store(buffer + i, Floats(interleave<0>(Ints(distinct), Ints(distinct))));
+    }
+    return;
+  }
   // Each run may spill a vector into the next, which then overwrites it.
   for (int start = 0, end = head; start < count; start = end, end += length) {
     const Floats value = splat<Floats>(*values++);
@@ -137,12 +113,17 @@ static void repeat_values(const float* values, int head, int length, int count, 
   }
 }
 
-static void draw_thresholds(uint64_t seed, uint64_t first, int counters, float* buffer) {
+static void draw_thresholds(uint64_t seed, uint64_t first, int counters, float* buffer, Values x,
+                            Values y) {
   constexpr int kWide = kLanes / 2;
   Longs lane_numbers;
   for (int lane = 0; lane < kWide; ++lane) lane_numbers[lane] = lane;
   // Two vectors at a time hide the multiplier's latency.
   for (int done = 0; done < counters; done += 2 * kWide) {
+    for (int i = 8 * done; i < 8 * (done + 2 * kWide); i += kBatch) {
+      prefetch_batch(x, i);
+      if (y.data) prefetch_batch(y, i);
+    }
     uint64_t random_bits[2][kWide][2];
     FB_UNROLL
     for (int part = 0; part < 2; ++part) {

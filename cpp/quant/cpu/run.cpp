@@ -20,9 +20,13 @@ constexpr int64_t kLargestFusedTask = 4 * 1024 * 1024;
 class KeyArray {
  public:
   void reset(int64_t blocks, bool has_lowest) {
-    stride_ = blocks + kPadding;
+    stride_ = round_up(blocks, kPadding) + kPadding;
     has_lowest_ = has_lowest;
-    keys_.assign(stride_ * (has_lowest ? 2 : 1), std::numeric_limits<int32_t>::min());
+    keys_.resize(stride_ * (has_lowest ? 2 : 1));
+    // In pieces of a constant length, which compilers turn into vector stores.
+    for (size_t i = 0; i < keys_.size(); i += kPadding) {
+      std::fill_n(&keys_[i], kPadding, std::numeric_limits<int32_t>::min());
+    }
   }
 
   Keys from(int64_t block) {
@@ -191,13 +195,18 @@ void run(Operation operation, const Recipe& recipe, Operands operands, int threa
     const bool measures = measures_blocks(scaling, operands);
 
     if (const std::optional<Slabs> slabs = Slabs::cut(blocking, threads)) {
-      return crew.run(slabs->count(), [&](int64_t task, Worker& worker, KeyArray& keys) {
-        const Slabs::Slab slab = (*slabs)[task];
-        keys.reset(slab.end_block - slab.first_block, has_zeros);
-        if (measures) worker.measure(slab.first, slab.end, slab.first_block, keys.from(0));
-        worker.choose(recipe, global, slab.first_block, slab.end_block, keys.from(0));
-        worker.convert(operation, recipe, slab.first, slab.end);
-      });
+      // A task has several, so that it can fetch the next from memory while it converts one.
+      const int64_t each = std::clamp<int64_t>(slabs->count() / (4 * threads), 1, 16);
+      return crew.run(
+          ceil_div(slabs->count(), each), [&](int64_t task, Worker& worker, KeyArray& keys) {
+            for (int64_t i = task * each; i < std::min((task + 1) * each, slabs->count()); ++i) {
+              const Slabs::Slab slab = (*slabs)[i];
+              keys.reset(slab.end_block - slab.first_block, has_zeros);
+              if (measures) worker.measure(slab.first, slab.end, slab.first_block, keys.from(0));
+              worker.choose(recipe, global, slab.first_block, slab.end_block, keys.from(0));
+              worker.convert(operation, recipe, slab.first, slab.end, slab.end - slab.first);
+            }
+          });
     }
 
     KeyArray keys = measures ? crew.measure(has_zeros) : KeyArray();
@@ -209,7 +218,7 @@ void run(Operation operation, const Recipe& recipe, Operands operands, int threa
     });
   }
   crew.run_over_elements([&](int64_t first, int64_t end, Worker& worker, KeyArray&) {
-    worker.convert(operation, recipe, first, end);
+    worker.convert(operation, recipe, first, end, kChunk / 4);
   });
 }
 

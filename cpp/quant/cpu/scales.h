@@ -1,4 +1,4 @@
-// The stages that measure blocks and choose their scales. Part of stages.isa.cpp.
+// The stages that choose scales and read them back. Part of stages.isa.cpp.
 #pragma once
 
 #include "numeric/cpu/vector.h"
@@ -6,72 +6,6 @@
 #include "quant/search.h"
 
 namespace fewbits::quant::cpu::FEWBITS_ISA {
-
-enum class Side { kMagnitude, kHighest, kLowest };
-
-template <Side kSide, class F>
-FB_INLINE IntOf<F> key_of(F x) {
-  if (kSide == Side::kMagnitude) return bits_of(magnitude(x));
-  return kSide == Side::kHighest ? ordered_key(x) : ~ordered_key(x);
-}
-
-// A run of at least one vector, reduced to one vector. The last load may overlap the one before.
-template <Side kSide>
-FB_INLINE Ints fold_run(const float* x, int length) {
-  Ints keys = key_of<kSide>(load<Floats>(x + length - kLanes));
-  for (int i = 0; i < length - kLanes; i += kLanes) {
-    keys = greater(keys, key_of<kSide>(load<Floats>(x + i)));
-  }
-  return keys;
-}
-
-FB_INLINE Ints fold_pairs(Ints a, Ints b) {
-  return greater(every_other<0>(a, b), every_other<1>(a, b));
-}
-
-// kRuns runs in one vector, each in kLanes / kRuns adjacent lanes: far fewer shuffles than reducing
-// each run across its lanes.
-template <Side kSide, int kRuns>
-FB_INLINE Ints fold_runs(const float* x, int length) {
-  if constexpr (kRuns == 1) {
-    return fold_run<kSide>(x, length);
-  } else {
-    return fold_pairs(fold_runs<kSide, kRuns / 2>(x, length),
-                      fold_runs<kSide, kRuns / 2>(x + kRuns / 2 * length, length));
-  }
-}
-
-template <Side kSide>
-static void measure_side(const float* x, int length, int runs, int32_t* keys) {
-  int run = 0;
-  if (length == 1 || length >= kLanes) {
-    for (; run + kLanes <= runs; run += kLanes) {
-      const float* first = x + run * length;
-      const Ints found = length == 1            ? key_of<kSide>(load<Floats>(first))
-                         : length == kLanes     ? fold_runs<kSide, kLanes>(first, kLanes)
-                         : length == 2 * kLanes ? fold_runs<kSide, kLanes>(first, 2 * kLanes)
-                                                : fold_runs<kSide, kLanes>(first, length);
-      store(keys + run, greater(load<Ints>(keys + run), found));
-    }
-  }
-  for (; run < runs; ++run) {
-    const float* first = x + run * length;
-    if (length >= kLanes) {
-      Ints found = fold_run<kSide>(first, length);
-      FB_UNROLL
-      for (int lanes = kLanes; lanes > 1; lanes /= 2) found = fold_pairs(found, found);
-      keys[run] = greater<int32_t>(keys[run], found[0]);
-    } else {
-      for (int i = 0; i < length; ++i) keys[run] = greater(keys[run], key_of<kSide>(first[i]));
-    }
-  }
-}
-
-static void measure_runs(const float* x, int length, int runs, Keys keys) {
-  if (!keys.lowest) return measure_side<Side::kMagnitude>(x, length, runs, keys.highest);
-  measure_side<Side::kHighest>(x, length, runs, keys.highest);
-  measure_side<Side::kLowest>(x, length, runs, keys.lowest);
-}
 
 template <class Work, class F>
 static Affine<float> search_block(const Scaling& scaling, const Codec& element,
@@ -129,12 +63,19 @@ static void choose_scales(const Scaling& shared, const Codec& element, const Ope
   }
 }
 
-static void scale_values(const Scaling& shared, const int32_t* codes, int count, float global,
+static bool scale_values(const Scaling& shared, const int32_t* codes, int count, float global,
                          float* scales) {
   const Scaling scaling = shared;
+  Ints lanes, is_special{};
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
   for (int i = 0; i < count; i += kLanes) {
-    store(scales + i, global * scale_value<Floats>(scaling, load<Ints>(codes + i)));
+    const Floats scale = global * scale_value<Floats>(scaling, load<Ints>(codes + i));
+    store(scales + i, scale);
+    is_special |= ~(scale > 0) & (lanes < count - i);
   }
+  int32_t any = 0;
+  for (int lane = 0; lane < kLanes; ++lane) any |= is_special[lane];
+  return any == 0;
 }
 
 }  // namespace fewbits::quant::cpu::FEWBITS_ISA

@@ -1,8 +1,9 @@
-// The vector loops of CPU quantization. A chunk of elements passes through several, by way of
-// buffers that stay in L1, so that formats, dtypes and blockings need no loop for each combination.
+// The vector loops of CPU quantization. The element stages read and write the common dtypes and
+// code widths in place; anything else passes through a buffer in cache first, so that formats,
+// dtypes and blockings need no loop for each combination.
 //
-// Buffers are read and written in whole vectors: up to kPadding entries past the count. Tensors are
-// touched exactly.
+// Buffers are read and written in whole batches: up to kPadding entries past the count. Tensors are
+// touched exactly, so an element stage takes one only if the count is a multiple of kPadding.
 #pragma once
 
 #include "quant/operands.h"
@@ -10,15 +11,31 @@
 
 namespace fewbits::quant::cpu {
 
-inline constexpr int kPadding = 16;
+inline constexpr int kPadding = 64;
+// Where every run of this many elements lies in one block, it has one entry among the scales.
+inline constexpr int kCoarse = 16;
 
-// What the element stages read besides x or the codes. All are buffers with an entry an element.
+// Any type but float64.
+struct Values {
+  void* data;
+  FloatType type;
+};
+
+// A stream of 4- or 8-bit codes, or with 32 bits a buffer of codes of any width.
+struct Codes {
+  void* data;
+  int bits;
+};
+
+// What the element stages read besides the values or codes.
 struct Factors {
   const float* scales;  // null for a plain cast
   const float* zeros;
   const float* thresholds;
+  bool is_coarse;
   ZeroPoint zero_point;
-  bool is_derived;
+  bool is_ordinary;   // the scales were derived, and none is zero or NaN: no quotient is special
+  int64_t lookahead;  // the elements from one of x to one that is worth fetching meanwhile
 };
 
 // The ordered keys of each block's highest element and of minus its lowest. Both only ever rise.
@@ -33,23 +50,25 @@ struct Stages {
   void (*pack)(const int32_t* buffer, int count, int bits, uint8_t* stream);
   void (*unpack)(const uint8_t* stream, int count, int bits, int32_t* buffer);
 
-  // Eight thresholds for each counter from `first` on, in batches of kPadding counters.
-  void (*draw_thresholds)(uint64_t seed, uint64_t first, int counters, float* buffer);
+  // Eight thresholds for each counter from `first` on, in batches of up to 16 counters. It leaves
+  // the memory idle, so it fetches the elements that they are for, and any results' lines.
+  void (*draw_thresholds)(uint64_t seed, uint64_t first, int counters, float* buffer, Values x,
+                          Values y);
 
-  // Folds each of `runs` consecutive runs of x, a tensor, into its keys.
-  void (*measure)(const float* x, int length, int runs, Keys keys);
+  // Folds each of `runs` consecutive runs of a tensor into its keys.
+  void (*measure)(Values x, int length, int runs, Keys keys);
   // Stored scales as codes, and zero points, from the keys and from what was given.
   void (*choose)(const Scaling&, const Codec& element, const Operands&, float global, Keys keys,
                  int64_t first_block, int count, int32_t* scale_codes, float* zeros);
-  void (*scale_values)(const Scaling&, const int32_t* codes, int count, float global,
+  // Returns whether all of them are above zero.
+  bool (*scale_values)(const Scaling&, const int32_t* codes, int count, float global,
                        float* scales);
   // Repeats each value `length` times, but the first only `head` times.
   void (*repeat)(const float* values, int head, int length, int count, float* buffer);
 
-  void (*round)(const Codec&, const Factors&, const float* x, int count, float* y,
-                int32_t* clamped);
-  void (*encode)(const Codec&, const Factors&, const float* x, int count, int32_t* codes);
-  void (*decode)(const Codec&, const Factors&, const int32_t* codes, int count, float* y);
+  void (*round)(const Codec&, const Factors&, Values x, int count, Values y, uint8_t* clamped);
+  void (*encode)(const Codec&, const Factors&, Values x, int count, Codes codes);
+  void (*decode)(const Codec&, const Factors&, Codes codes, int count, Values y);
 };
 
 FB_FOR_EACH_ISA(extern const Stages kStages)

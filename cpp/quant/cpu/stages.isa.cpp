@@ -1,4 +1,5 @@
 // The stages that round, encode and decode, and this instruction set's table of all the stages.
+#include "quant/cpu/measure.h"
 #include "quant/cpu/moves.h"
 #include "quant/cpu/scales.h"
 
@@ -7,97 +8,146 @@
 namespace fewbits::quant::cpu::FEWBITS_ISA {
 namespace {
 
+#if defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kIsTuned = true;
+#else
+constexpr bool kIsTuned = false;
+#endif
+
 // Calls loop(codec) with the fields that most codecs share turned into constants, so that the
-// common loops have no branches left in them. The rest take one loop that tests everything.
-template <class Loop>
-FB_INLINE void with_constant_kind(Codec codec, Loop loop) {
-  const bool is_ordinary_float = codec.has_negative_zero && codec.bits <= 16 &&
-                                 codec.has_subnormals && codec.has_zero && codec.mantissa > 0 &&
-                                 codec.mantissa < 11 && codec.min_exponent > -126 &&
-                                 codec.max_exponent < 100;
-  if (codec.kind == Kind::kMinifloat && is_ordinary_float) {
-    codec.kind = Kind::kMinifloat;
-    codec.is_signed = codec.has_negative_zero = codec.has_subnormals = codec.has_zero = true;
-    loop(codec);
-  } else if (codec.kind == Kind::kInteger && codec.bits <= 16) {
-    codec.kind = Kind::kInteger;
-    loop(codec);
-  } else if (codec.kind == Kind::kHiFloat8) {
-    codec.kind = Kind::kHiFloat8;
-    codec.has_negative_zero = false;
-    loop(codec);
-  } else {
-    loop(codec);
-  }
-}
-
-template <class Loop>
-FB_INLINE void with_constant_rounding(Codec codec, Loop loop) {
-  const auto saturating = [&](Rounding rounding) FB_LAMBDA {
-    codec.rounding = rounding;
-    codec.overflow = Overflow::kSaturate;
-    with_constant_kind(codec, loop);
+// common loops have no branches on the format left in them. The rest take loops that test it all.
+template <bool kRounds, class Loop>
+FB_INLINE void with_constants(Codec codec, Loop loop) {
+  const auto ran = [&](Kind kind, Rounding rounding) FB_LAMBDA {
+    if (codec.kind != kind || (kRounds && codec.rounding != rounding)) return false;
+    Codec constant = codec;
+    constant.kind = kind;
+    constant.rounding = rounding;
+    if (kind != Kind::kHiFloat8) constant.overflow = Overflow::kSaturate;
+    constant.has_negative_zero = kind == Kind::kMinifloat;
+    constant.has_subnormals = constant.has_zero = true;
+    loop(constant);
+    return true;
   };
-  if (codec.overflow == Overflow::kSaturate) {
-    if (codec.rounding == Rounding::kNearestEven) return saturating(Rounding::kNearestEven);
-    if (codec.rounding == Rounding::kNearestAway) return saturating(Rounding::kNearestAway);
-    if (codec.rounding == Rounding::kStochastic) return saturating(Rounding::kStochastic);
+  const auto ran_kind = [&](Kind kind, Rounding own) FB_LAMBDA {
+    return ran(kind, own) || (kRounds && ran(kind, Rounding::kStochastic));
+  };
+  // CPUs that have nothing better than the baseline are too rare to be worth its build time.
+  if constexpr (kIsTuned) {
+    if (minifloat::is_common(codec) &&
+        (ran_kind(Kind::kMinifloat, Rounding::kNearestEven) ||
+         (kRounds && ran(Kind::kMinifloat, Rounding::kNearestAway)))) {
+      return;
+    }
+    const bool is_small = codec.overflow == Overflow::kSaturate && codec.bits <= 16;
+    if (is_small && ran_kind(Kind::kInteger, Rounding::kNearestEven)) return;
+    if (ran_kind(Kind::kHiFloat8, Rounding::kNearestAway)) return;
   }
-  with_constant_kind(codec, loop);
+  loop(codec);
 }
 
-FB_INLINE Affine<Floats> affine_at(const Factors& factors, int i) {
-  return {factors.scales ? load<Floats>(factors.scales + i) : Floats{},
-          factors.zero_point != ZeroPoint::kNone ? load<Floats>(factors.zeros + i) : Floats{}};
+FB_INLINE void load_factor(const float* factors, bool is_coarse, int i, Floats (&values)[kParts]) {
+  if (is_coarse) {
+    FB_EACH(part) values[part] = splat<Floats>(factors[unsigned(i + part * kLanes) / kCoarse]);
+  } else {
+    FB_EACH(part) values[part] = load<Floats>(factors + i + part * kLanes);
+  }
 }
 
-FB_INLINE Floats threshold_at(const Codec& codec, const Factors& factors, int i) {
-  return codec.rounding == Rounding::kStochastic ? load<Floats>(factors.thresholds + i) : Floats{};
+// The quotients of a batch with their zero points added, and what goes with them.
+struct Quotients {
+  Floats t[kParts], scale[kParts] = {}, zero[kParts] = {}, threshold[kParts] = {};
+
+  FB_INLINE Quotients(const Codec& codec, const Factors& factors, Values x, int i, bool drops_nan) {
+    load_batch(x, i, t);
+    prefetch_batch(x, i + factors.lookahead);
+    if (codec.rounding == Rounding::kStochastic)
+      load_factor(factors.thresholds, false, i, threshold);
+    if (!factors.scales) return;
+    load_factor(factors.scales, factors.is_coarse, i, scale);
+    if (factors.is_ordinary) {
+      FB_EACH(part) t[part] /= scale[part];
+    } else {
+      FB_EACH(part) t[part] = divide(t[part], scale[part]);
+    }
+    if (codec.kind != Kind::kInteger || factors.zero_point == ZeroPoint::kNone) return;
+    load_factor(factors.zeros, factors.is_coarse, i, zero);
+    if (drops_nan) FB_EACH(part) t[part] = t[part] != t[part] ? Floats{} : t[part];
+    FB_EACH(part)
+    t[part] = add_zero_point(codec, factors.zero_point, t[part], zero[part], threshold[part]);
+  }
+};
+
+FB_INLINE void rescale(const Codec& codec, const Factors& factors, const Floats (&scale)[kParts],
+                       const Floats (&zero)[kParts], Floats (&values)[kParts]) {
+  const ZeroPoint mode =
+      codec.kind == Kind::kInteger ? ZeroPoint::kBeforeRounding : ZeroPoint::kNone;
+  if (factors.scales)
+    FB_EACH(part) values[part] = apply_scale<Floats>(mode, values[part], {scale[part], zero[part]});
 }
 
-void round_elements(const Codec& element, const Factors& shared, const float* x, int count,
-                    float* y, int32_t* clamped) {
+void round_elements(const Codec& element, const Factors& shared, Values x, int count, Values y,
+                    uint8_t* clamped) {
   const Factors factors = shared;
-  with_constant_rounding(element, [=](const Codec& codec) FB_LAMBDA {
-    for (int i = 0; i < count; i += kLanes) {
-      const Affine<Floats> affine = affine_at(factors, i);
-      const Floats threshold = threshold_at(codec, factors, i);
-      Floats t = load<Floats>(x + i);
-      if (factors.scales) {
-        t = add_zero_point(codec, factors.zero_point, divide(t, affine.scale), affine.zero,
-                           threshold);
+  with_constants<true>(element, [=](const Codec& codec) FB_LAMBDA {
+    for (int i = 0; i < count; i += kBatch) {
+      Quotients q(codec, factors, x, i, false);
+      if (clamped) {
+        Ints flags[kParts];
+        FB_EACH(part)
+        flags[part] =
+            is_out_of_range(codec, round_to_grid(codec, q.t[part], q.threshold[part])) & 1;
+        store(clamped + i, join_bytes(flags));
       }
-      if (clamped)
-        store(clamped + i, is_out_of_range(codec, round_to_grid(codec, t, threshold)) & 1);
-      const Floats value = round_to_format(codec, t, threshold);
-      store(y + i, factors.scales ? apply_scale(factors.zero_point, value, affine) : value);
+      FB_EACH(part) q.t[part] = round_to_format(codec, q.t[part], q.threshold[part]);
+      rescale(codec, factors, q.scale, q.zero, q.t);
+      store_batch(y, i, q.t);
     }
   });
 }
 
-void encode_elements(const Codec& element, const Factors& shared, const float* x, int count,
-                     int32_t* codes) {
+void encode_elements(const Codec& element, const Factors& shared, Values x, int count, Codes to) {
   const Factors factors = shared;
-  with_constant_rounding(element, [=](const Codec& codec) FB_LAMBDA {
-    for (int i = 0; i < count; i += kLanes) {
-      const Affine<Floats> affine = affine_at(factors, i);
-      Floats t = load<Floats>(x + i);
-      if (factors.scales) t = divide(t, affine.scale);
-      const Ints code = encode_quotient(codec, factors.zero_point, factors.is_derived, t,
-                                        affine.zero, threshold_at(codec, factors, i));
-      store(codes + i, affine.scale == affine.scale ? code : Ints{});
+  with_constants<true>(element, [=](const Codec& codec) FB_LAMBDA {
+    for (int i = 0; i < count; i += kBatch) {
+      const Quotients q(codec, factors, x, i, !factors.is_ordinary);
+      Ints codes[kParts];
+      if (factors.is_ordinary) {
+        FB_EACH(part) codes[part] = encode_number(codec, q.t[part], q.threshold[part]);
+      } else {
+        FB_EACH(part)
+        codes[part] =
+            q.scale[part] == q.scale[part] ? encode(codec, q.t[part], q.threshold[part]) : Ints{};
+      }
+      store_batch(to, i, codes);
     }
   });
 }
 
-void decode_elements(const Codec& element, const Factors& shared, const int32_t* codes, int count,
-                     float* y) {
+void decode_elements(const Codec& element, const Factors& shared, Codes from, int count, Values y) {
   const Factors factors = shared;
-  with_constant_kind(element, [=](const Codec& codec) FB_LAMBDA {
-    for (int i = 0; i < count; i += kLanes) {
-      const Floats value = decode<Floats>(codec, load<Ints>(codes + i));
-      store(y + i,
-            factors.scales ? apply_scale(factors.zero_point, value, affine_at(factors, i)) : value);
+  with_constants<false>(element, [=](const Codec& codec) FB_LAMBDA {
+    // Sixteen values fit in one register or two, where a look-up beats any arithmetic.
+    Floats low{}, high{};
+    if (kLanes >= 8 && codec.bits <= 4) {
+      Ints lanes;
+      for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+      low = decode<Floats>(codec, lanes), high = decode<Floats>(codec, lanes + kLanes);
+    }
+    for (int i = 0; i < count; i += kBatch) {
+      Ints codes[kParts];
+      Floats values[kParts], scale[kParts] = {}, zero[kParts] = {};
+      load_batch(from, i, codes);
+      if (kLanes >= 8 && codec.bits <= 4) {
+        FB_EACH(part) values[part] = pick_of_sixteen(low, high, codes[part]);
+      } else {
+        FB_EACH(part) values[part] = decode<Floats>(codec, codes[part]);
+      }
+      if (factors.scales) load_factor(factors.scales, factors.is_coarse, i, scale);
+      if (factors.zero_point != ZeroPoint::kNone)
+        load_factor(factors.zeros, factors.is_coarse, i, zero);
+      rescale(codec, factors, scale, zero, values);
+      store_batch(y, i, values);
     }
   });
 }

@@ -5,6 +5,8 @@
 namespace fewbits::quant::cpu {
 namespace {
 
+constexpr int kLongestSegment = 1 << 20;
+
 // Elements along the last axis, whose blocks are consecutive. The first block has `head` of them,
 // the later ones `length`, and the last what is left.
 struct Segment {
@@ -27,38 +29,39 @@ void for_each_segment(const Blocking& blocking, int64_t first, int count, Visit 
     const int64_t taken = std::min<int64_t>(count - offset, blocking.sizes[2] - column);
     visit(Segment{offset, int(taken), block_row * blocking.grid[2] + column / block[2],
                   int(std::min(taken, block[2] - column % block[2])),
-                  int(std::min<int64_t>(block[2], kChunk))});
+                  int(std::min<int64_t>(block[2], kLongestSegment))});
     offset += int(taken);
   }
 }
 
-const void* element_at(FloatType type, const void* tensor, int64_t index) {
-  return static_cast<const char*>(tensor) + index * bytes_of(type);
+Values values_from(FloatType type, const void* tensor, int64_t index) {
+  return {static_cast<char*>(const_cast<void*>(tensor)) + index * bytes_of(type), type};
 }
 
 }  // namespace
 
-const float* Worker::input_floats(int64_t first, int count) {
-  const void* input = element_at(operands_.input_type, operands_.input, first);
-  if (operands_.input_type == FloatType::kFloat32 && count % kPadding == 0) {
-    return static_cast<const float*>(input);
-  }
-  stages_.widen(operands_.input_type, input, count, values_);
-  return values_;
+// In place if the stages can read them so.
+Values Worker::input_values(int64_t first, int count) {
+  const Values input = values_from(operands_.input_type, operands_.input, first);
+  if (input.type != FloatType::kFloat64 && count % kPadding == 0) return input;
+  stages_.widen(input.type, input.data, count, values_);
+  return {values_, FloatType::kFloat32};
 }
 
 void Worker::measure(int64_t first, int64_t end, int64_t first_block, Keys keys) {
-  for (; first < end; first += kChunk) {
-    const int count = int(std::min<int64_t>(kChunk, end - first));
-    const float* chunk = input_floats(first, count);
+  const bool is_double = operands_.input_type == FloatType::kFloat64;
+  for (int count; first < end; first += count) {
+    count = int(std::min<int64_t>(is_double ? kChunk : kLongestSegment, end - first));
+    const Values chunk = is_double ? input_values(first, count)
+                                   : values_from(operands_.input_type, operands_.input, first);
     for_each_segment(operands_.blocking, first, count, [&](const Segment& segment) {
-      const float* x = chunk + segment.offset;
+      int offset = segment.offset;
       int64_t block = segment.first_block - first_block;
       const auto fold = [&](int length, int runs) {
         if (length == 0 || runs == 0) return;
-        stages_.measure(x, length, runs,
+        stages_.measure(values_from(chunk.type, chunk.data, offset), length, runs,
                         {keys.highest + block, keys.lowest ? keys.lowest + block : nullptr});
-        x += length * runs;
+        offset += length * runs;
         block += runs;
       };
       const int head = segment.head % segment.length;
@@ -79,24 +82,45 @@ void Worker::choose(const Recipe& recipe, float global, int64_t first_block, int
                    {keys.highest + done, keys.lowest ? keys.lowest + done : nullptr}, block, count,
                    codes_, zeros_);
     stages_.pack(codes_, count, scale_bits, operands_.scales + block * (scale_bits / 8));
-    if (recipe.scaling.zero_point == ZeroPoint::kNone) continue;
-    for (int i = 0; i < count; ++i) {
-      store_zero(recipe.element->codec, operands_, operands_.float_zero_points, block + i,
-                 zeros_[i]);
-    }
+    if (recipe.scaling.zero_point != ZeroPoint::kNone)
+      store_zeros(recipe.element->codec, block, count);
+  }
+}
+
+void Worker::store_zeros(const Codec& element, int64_t first_block, int count) {
+  // Each eight from a multiple of eight fill bytes of their own, and so need no atomics.
+  const int head = operands_.float_zero_points ? count : std::min<int>(count, -first_block & 7);
+  const int packed = (count - head) / 8 * 8;
+  for (int i = 0; i < packed; ++i) codes_[i] = integer::code_of(element, zeros_[head + i]);
+  stages_.pack(codes_, packed, element.bits,
+               operands_.zero_points + (first_block + head) / 8 * element.bits);
+  for (int i = 0; i < count; ++i) {
+    if (i >= head && i < head + packed) continue;
+    store_zero(element, operands_, operands_.float_zero_points, first_block + i, zeros_[i]);
   }
 }
 
 Factors Worker::load_factors(Operation operation, const Recipe& recipe, int64_t first, int count) {
   const Scaling& scaling = recipe.scaling;
   const Codec& element = recipe.element->codec;
-  Factors factors{nullptr, zeros_, nullptr, scaling.zero_point,
-                  scaling.is_scaled && !operands_.given_scale.is_present};
+  const Blocking& blocking = operands_.blocking;
+  const bool is_coarse =
+      blocking.blocks() == 1 || (blocking.sizes[2] | blocking.block[2] | first) % kCoarse == 0;
+  Factors factors{nullptr,
+                  zeros_,
+                  nullptr,
+                  is_coarse,
+                  scaling.zero_point,
+                  scaling.is_scaled && !operands_.given_scale.is_present,
+                  0};
   if (operation != Operation::kDequantize && element.rounding == Rounding::kStochastic) {
     const uint64_t position = operands_.offset + first;
     const int skipped = position % 8;
-    stages_.draw_thresholds(operands_.stored_seed ? *operands_.stored_seed : operands_.seed,
-                            position / 8, ceil_div(skipped + count, 8), thresholds_);
+    stages_.draw_thresholds(
+        operands_.stored_seed ? *operands_.stored_seed : operands_.seed, position / 8,
+        ceil_div(skipped + count, 8), thresholds_,
+        values_from(operands_.input_type, operands_.input, first),
+        operands_.output ? values_from(operands_.output_type, operands_.output, first) : Values{});
     factors.thresholds = thresholds_ + skipped;
   }
   if (!scaling.is_scaled) return factors;
@@ -105,15 +129,16 @@ Factors Worker::load_factors(Operation operation, const Recipe& recipe, int64_t 
   const float global = scaling.has_global ? *operands_.global : 1;
   for_each_segment(operands_.blocking, first, count, [&](const Segment& segment) {
     const int blocks = segment.blocks(), bits = scaling.format.bits;
+    const int unit = is_coarse ? kCoarse : 1;
     const auto fill = [&](float* buffer, auto load_blocks) {
-      if (segment.length == 1) return load_blocks(buffer + segment.offset);
+      if (segment.length == unit) return load_blocks(buffer + segment.offset / unit);
       load_blocks(per_block_);
-      stages_.repeat(per_block_, segment.head, segment.length, segment.count,
-                     buffer + segment.offset);
+      stages_.repeat(per_block_, ceil_div(segment.head, unit), ceil_div(segment.length, unit),
+                     ceil_div(segment.count, unit), buffer + segment.offset / unit);
     };
     fill(scales_, [&](float* to) {
       stages_.unpack(operands_.scales + segment.first_block * (bits / 8), blocks, bits, codes_);
-      stages_.scale_values(scaling, codes_, blocks, global, to);
+      factors.is_ordinary &= stages_.scale_values(scaling, codes_, blocks, global, to);
     });
     if (scaling.zero_point == ZeroPoint::kNone) return;
     fill(zeros_, [&](float* to) {
@@ -142,27 +167,42 @@ void Worker::move_codes(Operation operation, int bits, int64_t first, int count)
 
 void Worker::convert_floats(Operation operation, const Codec& element, const Factors& factors,
                             int64_t first, int count) {
+  const bool is_whole = count % kPadding == 0;
+  const bool codes_in_place = is_whole && (element.bits == 4 || element.bits == 8) &&
+                              operands_.blocking.row_length == operands_.blocking.elements();
+  const auto codes = [&] {
+    return codes_in_place ? Codes{operands_.codes + first * element.bits / 8, element.bits}
+                          : Codes{codes_, 32};
+  };
   if (operation == Operation::kQuantize) {
-    return stages_.encode(element, factors, input_floats(first, count), count, codes_);
+    stages_.encode(element, factors, input_values(first, count), count, codes());
+    if (!codes_in_place) move_codes(operation, element.bits, first, count);
+    return;
   }
-  void* output = const_cast<void*>(element_at(operands_.output_type, operands_.output, first));
-  const bool is_direct = operands_.output_type == FloatType::kFloat32 && count % kPadding == 0;
-  float* y = is_direct ? static_cast<float*>(output) : values_;
+  const Values output = values_from(operands_.output_type, operands_.output, first);
+  const bool is_direct = is_whole && output.type != FloatType::kFloat64;
+  const Values y = is_direct ? output : Values{values_, FloatType::kFloat32};
   if (operation == Operation::kDequantize) {
-    stages_.decode(element, factors, codes_, count, y);
+    if (!codes_in_place) move_codes(operation, element.bits, first, count);
+    stages_.decode(element, factors, codes(), count, y);
   } else {
-    stages_.round(element, factors, input_floats(first, count), count, y,
-                  operands_.mask ? codes_.entries : nullptr);
+    uint8_t* const spare = reinterpret_cast<uint8_t*>(codes_.entries);
+    uint8_t* const mask = !operands_.mask ? nullptr : is_whole ? operands_.mask + first : spare;
+    stages_.round(element, factors, input_values(first, count), count, y, mask);
+    if (mask == spare) std::copy_n(spare, count, operands_.mask + first);
   }
-  if (!is_direct) stages_.narrow(operands_.output_type, y, count, output);
+  if (!is_direct) stages_.narrow(output.type, values_, count, output.data);
 }
 
 // For float64 input, and for the few formats whose arithmetic float32 cannot do.
 void Worker::convert_doubles(Operation operation, const Codec& element, const Factors& factors,
                              int64_t first, int count) {
   const ZeroPoint mode = factors.zero_point;
+  if (operation == Operation::kDequantize) move_codes(operation, element.bits, first, count);
   for (int i = 0; i < count; ++i) {
-    const Affine<float> affine{factors.scales ? factors.scales[i] : 1, factors.zeros[i]};
+    const int entry = factors.is_coarse ? i / kCoarse : i;
+    const Affine<float> affine{factors.scales ? factors.scales[entry] : 1,
+                               mode == ZeroPoint::kNone ? 0 : factors.zeros[entry]};
     double value;
     if (operation == Operation::kDequantize) {
       value = decode<double>(element, static_cast<uint32_t>(codes_[i]));
@@ -173,21 +213,23 @@ void Worker::convert_doubles(Operation operation, const Codec& element, const Fa
                                                       : divide(float(t), affine.scale);
       if (operation == Operation::kQuantize) {
         const int64_t code =
-            encode_quotient<double>(element, mode, factors.is_derived, t, affine.zero, threshold);
+            encode_quotient<double>(element, mode, factors.is_ordinary, t, affine.zero, threshold);
         codes_[i] = affine.scale == affine.scale ? static_cast<int32_t>(code) : 0;
         continue;
       }
       t = add_zero_point<double>(element, mode, t, affine.zero, threshold);
       const double rounded = round_to_grid(element, t, threshold);
-      codes_[i] = is_out_of_range(element, rounded);
+      if (operands_.mask) operands_.mask[first + i] = is_out_of_range(element, rounded);
       value = limit(element, rounded, t);
     }
     if (factors.scales) value = apply_scale(mode, float(value), affine);
     store_float(operands_.output_type, operands_.output, first + i, value);
   }
+  if (operation == Operation::kQuantize) move_codes(operation, element.bits, first, count);
 }
 
-void Worker::convert(Operation operation, const Recipe& recipe, int64_t first, int64_t end) {
+void Worker::convert(Operation operation, const Recipe& recipe, int64_t first, int64_t end,
+                     int64_t lookahead) {
   const Codec& element = recipe.element->codec;
   const bool reads_doubles =
       operation != Operation::kDequantize && operands_.input_type == FloatType::kFloat64;
@@ -195,15 +237,13 @@ void Worker::convert(Operation operation, const Recipe& recipe, int64_t first, i
     int64_t stop = first + kChunk;
     stop = stop >= end ? end : byte_boundary_before(operands_.blocking, stop);
     const int count = int(stop - first);
-    const Factors factors = load_factors(operation, recipe, first, count);
-    if (operation == Operation::kDequantize) move_codes(operation, element.bits, first, count);
+    Factors factors = load_factors(operation, recipe, first, count);
+    factors.lookahead = lookahead;
     if (reads_doubles || element.needs_double) {
       convert_doubles(operation, element, factors, first, count);
     } else {
       convert_floats(operation, element, factors, first, count);
     }
-    if (operation == Operation::kQuantize) move_codes(operation, element.bits, first, count);
-    if (operands_.mask) stages_.pack(codes_, count, 8, operands_.mask + first);
     first = stop;
   }
 }

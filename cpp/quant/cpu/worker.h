@@ -6,8 +6,8 @@
 
 namespace fewbits::quant::cpu {
 
-// Five buffers of this many words fit in a 32 KB L1 cache beside the data that streams through.
-inline constexpr int kChunk = 1024;
+// Long enough that finding a chunk's scales costs little beside converting it.
+inline constexpr int kChunk = 4096;
 
 // The last element up to `index` whose code starts a byte, whatever its width.
 inline int64_t byte_boundary_before(const Blocking& blocking, int64_t index) {
@@ -25,18 +25,21 @@ class Worker {
   void choose(const Recipe& recipe, float global, int64_t first_block, int64_t end_block,
               Keys keys);
 
-  // Both ends must fall on whole bytes of the codes.
-  void convert(Operation operation, const Recipe& recipe, int64_t first, int64_t end);
+  // Both ends must fall on whole bytes of the codes. The input `lookahead` elements on is fetched
+  // meanwhile.
+  void convert(Operation operation, const Recipe& recipe, int64_t first, int64_t end,
+               int64_t lookahead);
 
  private:
   template <class Entry>
   struct alignas(64) Buffer {
-    Entry entries[kChunk + 10 * kPadding] = {};
+    Entry entries[kChunk + 4 * kPadding];
     operator Entry*() { return entries; }
   };
 
-  const float* input_floats(int64_t first, int count);
+  Values input_values(int64_t first, int count);
   Factors load_factors(Operation operation, const Recipe& recipe, int64_t first, int count);
+  void store_zeros(const Codec& element, int64_t first_block, int count);
   void move_codes(Operation operation, int bits, int64_t first, int count);
   void convert_floats(Operation, const Codec&, const Factors&, int64_t first, int count);
   void convert_doubles(Operation, const Codec&, const Factors&, int64_t first, int count);

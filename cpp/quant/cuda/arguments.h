@@ -30,8 +30,9 @@ struct Divisor {
 // How an element finds its block.
 enum class Lookup : int32_t {
   kOneBlock,
-  kByRun,    // the blocks are equal runs, of whole groups
-  kByGroup,  // the elements of a group share a block
+  kByRun,     // the blocks are equal runs, of whole groups
+  kByGroup,   // the elements of a group share a block
+  kByColumn,  // the elements of a group are in consecutive blocks
   kByElement,
 };
 

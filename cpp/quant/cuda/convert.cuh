@@ -91,6 +91,8 @@ FB_INLINE void write_values(const Operands& operands, Place place, Work (&values
   }
   Span<Config::kOutput, kLength> y;
   y.assign(values);
+  if constexpr (Config::kTradesHalves)
+    return y.write_with_neighbour(operands.output, place.element);
   y.write(operands.output, place.element, place.is_vector, place.count);
 }
 
@@ -177,7 +179,7 @@ template <class Config>
 FB_INLINE void convert_elements(const Arguments& arguments) {
   using Index = typename Config::Index;
   constexpr bool kDecodes = Config::kOperation == Operation::kDequantize;
-  constexpr bool kSharesScale = Config::kLookup != Lookup::kByElement;
+  constexpr bool kSharesScale = Config::kLookup < Lookup::kByColumn;
   const Operands& operands = arguments.operands;
 
   Place places[Config::kSteps];
@@ -201,13 +203,17 @@ FB_INLINE void convert_elements(const Arguments& arguments) {
   // Past the end, a thread reads the first block's scale rather than branch around the load.
   FB_UNROLL
   for (int step = 0; step < Config::kSteps; ++step) {
+    const Place& place = places[step];
+    const Index first = block_of<Config>(arguments, place.count > 0 ? Index(place.element) : 0);
     FB_UNROLL
     for (int i = 0; i < 8; ++i) {
-      const Index element = i < places[step].count ? Index(places[step].element) + i : 0;
-      affine[step][i] = !Config::scaling().is_scaled ? Affine<float>{1, 0}
-                        : i > 0 && kSharesScale
-                            ? affine[step][0]
-                            : load_affine<Config>(operands, block_of<Config>(arguments, element));
+      const Index element = i < place.count ? Index(place.element) + i : 0;
+      const Index block = Config::kLookup == Lookup::kByElement
+                              ? block_of<Config>(arguments, element)
+                          : kSharesScale ? first
+                                         : first + i;
+      affine[step][i] =
+          Config::scaling().is_scaled ? load_affine<Config>(operands, block) : Affine<float>{1, 0};
     }
   }
 
@@ -242,6 +248,25 @@ FB_INLINE Range<float> reduce_team(Range<float> range, bool has_lowest) {
     range = reduce_lanes(of_warps[threadIdx.x % (kTeam / 32)], kTeam / 32, has_lowest);
   }
   return range;
+}
+
+// Where the teams of one warp have all the zero points of a byte, they need no atomics.
+template <class Config>
+FB_INLINE void store_zeros_of_teams(const Operands& operands, uint64_t block, bool is_real,
+                                    float zero) {
+  constexpr int kPerByte = 8 % Config::kBits == 0 ? 8 / Config::kBits : 64;
+  constexpr int kLanesPerByte = kPerByte * Config::kTeam;
+  if constexpr (kLanesPerByte <= 32) {
+    uint32_t byte = is_real ? integer::code_of(Config::element(), zero) : 0;
+    byte <<= block % kPerByte * Config::kBits;
+    FB_UNROLL
+    for (int distance = Config::kTeam; distance < kLanesPerByte; distance *= 2) {
+      byte |= __shfl_xor_sync(~0u, byte, distance);
+    }
+    if (is_real && threadIdx.x % kLanesPerByte == 0) operands.zero_points[block / kPerByte] = byte;
+  } else if (is_real && threadIdx.x % Config::kTeam == 0) {
+    store_zero(Config::element(), operands, false, block, zero);
+  }
 }
 
 // A team of kTeam threads owns a block, each with kSteps spans of it, and does kRounds blocks.
@@ -299,8 +324,10 @@ FB_INLINE void convert_blocks(const Arguments& arguments) {
     const float stored = derive_scale(scaling, element, range, global);
     const float scale = scaling.has_global ? global * stored : stored;
     const float zero = has_zero ? derive_zero(element, range, scale) : 0;
-    if (Config::kStoresScales && lane == 0 && blocks[round] < Index(arguments.blocks)) {
-      store_affine<Config>(operands, blocks[round], {stored, zero});
+    if (Config::kStoresScales) {
+      const bool is_real = blocks[round] < Index(arguments.blocks);
+      if (is_real && lane == 0) store_scale<Config>(operands, blocks[round], stored);
+      if (has_zero) store_zeros_of_teams<Config>(operands, blocks[round], is_real, zero);
     }
 
     Affine<float> affine[kLength];

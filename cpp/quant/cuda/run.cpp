@@ -11,11 +11,6 @@
 namespace fewbits::quant::cuda {
 namespace {
 
-int knob(const char* name, int usual) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : usual;
-}  // TUNING
-
 // The text of a kernel: a Config of constants, and an entry point that passes it to a template.
 class Source {
  public:
@@ -175,26 +170,34 @@ Source converting_source(Operation operation, const Recipe& recipe, const Argume
   return source;
 }
 
+Lookup lookup_for(const Blocking& blocking) {
+  if (blocking.blocks() == 1) return Lookup::kOneBlock;
+  if (pads_rows(blocking) || blocking.sizes[2] % 8 != 0) return Lookup::kByElement;
+  if (blocking.block[2] % 8 == 0)
+    return is_equal_runs(blocking) ? Lookup::kByRun : Lookup::kByGroup;
+  return blocking.block[2] == 1 ? Lookup::kByColumn : Lookup::kByElement;
+}
+
 void convert_elements(Operation operation, const Recipe& recipe, Arguments& arguments,
                       runtime::Stream& stream) {
   const Operands& operands = arguments.operands;
   const Blocking& blocking = operands.blocking;
   const bool pads = pads_rows(blocking);
-  const Lookup lookup = arguments.blocks == 1             ? Lookup::kOneBlock
-                        : pads || !spans_fit(blocking, 8) ? Lookup::kByElement
-                        : is_equal_runs(blocking)         ? Lookup::kByRun
-                                                          : Lookup::kByGroup;
+  const Lookup lookup = lookup_for(blocking);
   const int64_t groups_per_row = ceil_div(blocking.row_length, 8);
   if (pads) arguments.groups_per_row = divisor(groups_per_row);
   const bool is_vector = is_aligned(operands) && !pads;
-  // 32 bytes of loads in flight for each thread reach the bandwidth of an H100.
-  const int loaded = operation == Operation::kDequantize ? 8 : 8 * bytes_of(operands.input_type);
-  const int steps = is_vector && lookup != Lookup::kByElement
-                        ? std::clamp(knob("FB_FLIGHT", 32) / loaded, 1, 8)
-                        : 1;
+  // The groups of a thread, chosen on an H200 with 2^28 elements.
+  const int best =
+      operation == Operation::kDequantize || bytes_of(operands.input_type) == 2 ? 4 : 1;
+  const int steps = is_vector && lookup < Lookup::kByColumn ? best : 1;
+  const bool trades = is_vector && operation != Operation::kQuantize &&
+                      operands.output_type == FloatType::kFloat32 &&
+                      arguments.elements % (32 * 8) == 0 && !getenv("FB_NOTRADE");
   converting_source(operation, recipe, arguments)
       .set("kLookup", "cuda::Lookup", lookup)
       .set("kIsVector", is_vector)
+      .set("kTradesHalves", trades)
       .set("kPadsRows", pads)
       .set("kHasTail", arguments.elements % 8 != 0)
       .set("kSteps", steps)
@@ -213,21 +216,22 @@ std::optional<Team> plan_team(Operation operation, const Recipe& recipe, const O
   const Blocking& blocking = operands.blocking;
   const int bytes = bytes_of(operands.input_type);
   const int64_t elements = blocking.block[1] * blocking.block[2];
-  constexpr int kBytesPerThread = 64, kMostThreads = 1024;
+  constexpr int kLargestBlockBytes = 64 * 1024;
   if (operands.given_scale.is_present || operands.given_zero.is_present ||
       recipe.scaling.searches || recipe.element->codec.needs_double || bytes == 8 ||
       !is_aligned(operands) || pads_rows(blocking) || !spans_fit(blocking, 8) ||
-      blocking.block[0] != 1 || elements * bytes > kBytesPerThread * kMostThreads) {
+      blocking.block[0] != 1 || elements * bytes > kLargestBlockBytes) {
     return std::nullopt;
   }
   Team team;
   // Codes are narrow, so longer spans store them in fewer, wider pieces.
-  const bool is_long = knob("FB_LONG", operation == Operation::kQuantize) && bytes == 2;
+  const bool is_long = operation == Operation::kQuantize && bytes == 2;
   team.span = is_long && spans_fit(blocking, 16) ? 16 : 8;
-  const int spans = elements / team.span,
-            most_steps = std::max(1, knob("FB_BYTES", kBytesPerThread) / (team.span * bytes));
+  // Chosen on an H200 at 16384 x 16384. Small teams keep more blocks in flight around a barrier.
+  const int bytes_per_thread = elements * bytes > 4096 ? 128 : 64;
+  const int spans = elements / team.span, most_steps = bytes_per_thread / (team.span * bytes);
   // A team covers at least a whole sector at each step, if the block has one.
-  const int fewest = std::min(spans, std::max(1, knob("FB_SECTOR", 32) / (team.span * bytes)));
+  const int fewest = std::min(spans, std::max(1, 32 / (team.span * bytes)));
   team.threads = next_power_of_two(std::max(fewest, ceil_div(spans, most_steps)));
   team.steps = ceil_div(spans, team.threads);
   team.rounds = team.threads > 32 ? 1 : std::max(1, most_steps / team.steps);
@@ -245,6 +249,7 @@ void convert_blocks(Operation operation, const Recipe& recipe, const Team& team,
   converting_source(operation, recipe, arguments)
       .set("kLookup", "cuda::Lookup", by_run ? Lookup::kByRun : Lookup::kByGroup)
       .set("kStoresScales", operation == Operation::kQuantize)
+      .set("kTradesHalves", false)
       .set("kSpan", team.span)
       .set("kTeam", team.threads)
       .set("kSteps", team.steps)

@@ -52,12 +52,9 @@ using ScaleCode =
                     typename Choose<Config::kScaleBits == 16, uint16_t, uint32_t>::Type>::Type;
 
 template <class Config>
-FB_INLINE void store_affine(const Operands& operands, uint64_t block, Affine<float> stored) {
-  const Scaling scaling = Config::scaling();
-  reinterpret_cast<ScaleCode<Config>*>(operands.scales)[block] = scale_code(scaling, stored.scale);
-  if (scaling.zero_point != ZeroPoint::kNone) {
-    store_zero(Config::element(), operands, Config::kFloatZeros, block, stored.zero);
-  }
+FB_INLINE void store_scale(const Operands& operands, uint64_t block, float scale) {
+  reinterpret_cast<ScaleCode<Config>*>(operands.scales)[block] =
+      scale_code(Config::scaling(), scale);
 }
 
 template <class Config>
@@ -78,7 +75,8 @@ FB_INLINE void measure(const Arguments& arguments) {
   constexpr int kLength = Config::kIsVector ? 8 : 1;
   const Operands& operands = arguments.operands;
   const Pieces& pieces = arguments.pieces;
-  const uint64_t thread = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
+  // From the end, so that the next kernel finds the start of the tensor in L2.
+  const uint64_t thread = uint64_t{gridDim.x - 1 - blockIdx.x} * kThreads + threadIdx.x;
   const int lane = threadIdx.x & (pieces.team - 1);
   const uint64_t piece = thread >> (__ffs(pieces.team) - 1);
 
@@ -169,7 +167,11 @@ FB_INLINE void choose_scales(const Arguments& arguments) {
                                __shfl_sync(~0u, tried.stored.zero, best, kTeam)};
     if (chosen.scale == chosen.scale) chosen = winner;
   }
-  if (thread == block * kTeam) store_affine<Config>(operands, block, chosen);
+  if (thread != block * kTeam) return;
+  store_scale<Config>(operands, block, chosen.scale);
+  if (scaling.zero_point != ZeroPoint::kNone) {
+    store_zero(element, operands, Config::kFloatZeros, block, chosen.zero);
+  }
 }
 
 }  // namespace fewbits::quant::cuda

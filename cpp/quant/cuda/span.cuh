@@ -116,6 +116,22 @@ struct Span : Words<kLength * bytes_of(kType)> {
     this->template store_some<Unit>(to, count * (kElementBytes / sizeof(Unit)));
   }
 
+  // A 32-byte span would go as two stores of half a sector each. Neighbouring lanes, whose spans
+  // are adjacent, trade halves so that each store fills its sector. The whole warp must call it.
+  FB_INLINE void write_with_neighbour(void* tensor, uint64_t index) const {
+    const bool is_odd = threadIdx.x & 1;
+    Words<16> first, second;
+    FB_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t traded = __shfl_xor_sync(~0u, is_odd ? words[i] : words[4 + i], 1);
+      first.words[i] = is_odd ? traded : words[i];
+      second.words[i] = is_odd ? words[4 + i] : traded;
+    }
+    char* to = static_cast<char*>(tensor) + index * kElementBytes - 16 * is_odd;
+    first.store(to);
+    second.store(to + 32);
+  }
+
   FB_INLINE Real operator[](int i) const {
     if constexpr (kType == FloatType::kFloat64) {
       return __hiloint2double(words[2 * i + 1], words[2 * i]);
@@ -143,12 +159,13 @@ struct Span : Words<kLength * bytes_of(kType)> {
   // 16-bit elements are compared in pairs, as they lie.
   FB_INLINE Range<float> range(bool has_lowest) const {
     if constexpr (kElementBytes == 2) {
-      uint32_t low = words[0], high = has_lowest ? words[0] : pair_magnitude(words[0]);
+      uint32_t low = words[0], high = words[0];
       FB_UNROLL
       for (int i = 1; i < kLength / 2; ++i) {
-        high = pair_max(high, has_lowest ? words[i] : pair_magnitude(words[i]));
+        high = has_lowest ? pair_max(high, words[i]) : pair_larger(high, words[i]);
         if (has_lowest) low = pair_min(low, words[i]);
       }
+      if (!has_lowest) high &= 0x7fff7fffu;
       return merge({half_of(low, 0), half_of(high, 0)}, {half_of(low, 1), half_of(high, 1)});
     } else {
       Range<float> found{infinity<float>(), -infinity<float>()};
@@ -167,13 +184,18 @@ struct Span : Words<kLength * bytes_of(kType)> {
     return bit_cast<float>(half ? pair & 0xffff0000u : pair << 16);
   }
 
-  static FB_INLINE uint32_t pair_magnitude(uint32_t a) {
+  // The larger magnitudes, with any signs.
+  static FB_INLINE uint32_t pair_larger(uint32_t a, uint32_t b) {
+#if __CUDA_ARCH__ >= 860
     if (kType == FloatType::kFloat16) {
-      asm("abs.f16x2 %0, %0;" : "+r"(a));
+      asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     } else {
-      asm("abs.bf16x2 %0, %0;" : "+r"(a));
+      asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     }
     return a;
+#else
+    return pair_max(a & 0x7fff7fffu, b & 0x7fff7fffu);
+#endif
   }
 
   static FB_INLINE uint32_t pair_max(uint32_t a, uint32_t b) {

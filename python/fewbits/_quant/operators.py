@@ -42,7 +42,7 @@ def round_unchecked(
     is_portable: bool = False,
     with_mask: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Fake quantization with the private options, narrowed to x's dtype. torch.compile can read it."""
+    """Fake quantization with the private options, narrowed to x's dtype. Dynamo can read it."""
     seed = checked_seed("", None, x.device) if rounding == "stochastic" else None
     if needs_dispatcher(x):
         recipe, given = (scheme, rounding, overflow, is_portable), (None, None, None, seed, 0)

@@ -15,7 +15,7 @@ class QLinear(Rounded, torch.nn.Linear):
 
     def compute_err(self, *_: object, **__: object) -> None:
         raise NotImplementedError(
-            "compute_err is not part of fewbits.compat: compare fewbits.fake_quantize(x, 'hif8') with x"
+            "compute_err is left out: compare fewbits.fake_quantize(x, 'hif8') with x"
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,132 @@
+// Four vectors of elements, to and from memory. Testing a dtype or a width once for all four makes
+// the test cheap, and four vectors of narrow codes fill one. Part of stages.isa.cpp.
+#pragma once
+
+#include "numeric/cpu/vector.h"
+#include "quant/cpu/stages.h"
+
+#define FB_EACH(part) FB_UNROLL for (int part = 0; part < kParts; ++part)
+
+namespace fewbits::quant::cpu::FEWBITS_ISA {
+
+static constexpr int kParts = 4, kBatch = kParts * kLanes;
+static_assert(kPadding % kBatch == 0 && kCoarse % kLanes == 0);
+
+using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
+
+// The low halves of the lanes of both, whose high halves must be zero.
+FB_INLINE Ints join_halves(Ints a, Ints b) {
+#if defined(__AVX512F__)
+  const Longs packed = Longs(_mm512_packus_epi32(__m512i(a), __m512i(b)));
+  return Ints(shuffle<0, 2, 4, 6, 1, 3, 5, 7>(packed, packed));
+#elif defined(__AVX2__)
+  return Ints(_mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(a), __m256i(b)), 0xd8));
+#else
+  const Halves both[2] = {to_halves(a), to_halves(b)};
+  return load<Ints>(both);
+#endif
+}
+
+// The low bytes of the lanes, whose other bytes must be zero.
+FB_INLINE Ints join_bytes(const Ints (&codes)[kParts]) {
+#if defined(__AVX512F__)
+  const Ints packed =
+      Ints(_mm512_packus_epi16(_mm512_packus_epi32(__m512i(codes[0]), __m512i(codes[1])),
+                               _mm512_packus_epi32(__m512i(codes[2]), __m512i(codes[3]))));
+  return shuffle<0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15>(packed, packed);
+#elif defined(__AVX2__)
+  const Ints packed =
+      Ints(_mm256_packus_epi16(_mm256_packus_epi32(__m256i(codes[0]), __m256i(codes[1])),
+                               _mm256_packus_epi32(__m256i(codes[2]), __m256i(codes[3]))));
+  return shuffle<0, 4, 1, 5, 2, 6, 3, 7>(packed, packed);
+#else
+  Bytes bytes[kParts];
+  FB_EACH(part) bytes[part] = to_bytes(codes[part]);
+  return load<Ints>(bytes);
+#endif
+}
+
+// Only where a vector has at least eight lanes.
+FB_INLINE Floats pick_of_sixteen(Floats low, [[maybe_unused]] Floats high,
+                                 [[maybe_unused]] Ints index) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_permutexvar_ps(0xffff, __m512i(index), low);
+#elif defined(__AVX2__)
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, __m256i(index)),
+                          _mm256_permutevar8x32_ps(high, __m256i(index)), Floats(index << 28));
+#else
+  return low;
+#endif
+}
+
+FB_INLINE Floats load_vector(Values from, int64_t index) {
+  if (from.type == FloatType::kFloat32) return load<Floats>(static_cast<float*>(from.data) + index);
+  const Halves halves = load<Halves>(static_cast<uint16_t*>(from.data) + index);
+  return from.type == FloatType::kBfloat16 ? from_bfloat16<Floats>(widen(halves))
+                                           : widen_float16(halves);
+}
+
+FB_INLINE void load_batch(Values from, int index, Floats (&values)[kParts]) {
+  if (from.type == FloatType::kFloat32) {
+    FB_EACH(part)
+    values[part] = load_vector({from.data, FloatType::kFloat32}, index + part * kLanes);
+  } else if (from.type == FloatType::kBfloat16) {
+    FB_EACH(part)
+    values[part] = load_vector({from.data, FloatType::kBfloat16}, index + part * kLanes);
+  } else {
+    FB_EACH(part)
+    values[part] = load_vector({from.data, FloatType::kFloat16}, index + part * kLanes);
+  }
+}
+
+FB_INLINE void prefetch_batch(Values from, int64_t index) {
+  const int bytes = bytes_of(from.type);
+  // As an integer, since it may lie past the tensor's end.
+  const uintptr_t first = reinterpret_cast<uintptr_t>(from.data) + index * bytes;
+  for (int line = 0; line < kBatch * bytes; line += 64) {
+    __builtin_prefetch(reinterpret_cast<void*>(first + line), 0, 2);
+  }
+}
+
+FB_INLINE void store_batch(Values to, int index, const Floats (&values)[kParts]) {
+  uint16_t* halves = static_cast<uint16_t*>(to.data) + index;
+  if (to.type == FloatType::kFloat32) {
+    FB_EACH(part) store(static_cast<float*>(to.data) + index + part * kLanes, values[part]);
+  } else if (to.type == FloatType::kBfloat16) {
+    store(halves, join_halves(to_bfloat16(values[0]), to_bfloat16(values[1])));
+    store(halves + 2 * kLanes, join_halves(to_bfloat16(values[2]), to_bfloat16(values[3])));
+  } else {
+    FB_EACH(part) store(halves + part * kLanes, narrow_float16(values[part]));
+  }
+}
+
+FB_INLINE void load_batch(Codes from, int index, Ints (&codes)[kParts]) {
+  const uint8_t* bytes = static_cast<uint8_t*>(from.data);
+  if (from.bits == 32) {
+    FB_EACH(part) codes[part] = load<Ints>(bytes + 4 * (index + part * kLanes));
+  } else if (from.bits == 8) {
+    FB_EACH(part) codes[part] = widen(load<Bytes>(bytes + index + part * kLanes));
+  } else {
+    FB_UNROLL
+    for (int part = 0; part < kParts; part += 2) {
+      const Ints pairs = widen(load<Bytes>(bytes + (index + part * kLanes) / 2));
+      codes[part] = interleave<0>(pairs & 15, pairs >> 4);
+      codes[part + 1] = interleave<kLanes / 2>(pairs & 15, pairs >> 4);
+    }
+  }
+}
+
+FB_INLINE void store_batch(Codes to, int index, const Ints (&codes)[kParts]) {
+  uint8_t* bytes = static_cast<uint8_t*>(to.data);
+  if (to.bits == 32) {
+    FB_EACH(part) store(bytes + 4 * (index + part * kLanes), codes[part]);
+  } else if (to.bits == 8) {
+    store(bytes + index, join_bytes(codes));
+  } else {
+    // Each lane has four codes, one to a byte.
+    const Ints fours = join_bytes(codes), twos = (fours | fours >> 4) & 0x00ff00ff;
+    store(bytes + index / 2, to_halves((twos | twos >> 8) & 0xffff));
+  }
+}
+
+}  // namespace fewbits::quant::cpu::FEWBITS_ISA
