@@ -78,8 +78,11 @@ def multiply(
     out_key, out_buffers = ABSENT if out is None else handle(out)
     inputs = a_buffers + b_buffers + c_buffers
     buffers = (*inputs, *out_buffers, bias_values, offsets)
-    with DisableTorchFunctionSubclass():
-        dtype = getattr(a, "dtype", None)
+    dtype = None
+    if a_key is not None:
+        # The result follows a's dtype, which its codes do not tell.
+        with DisableTorchFunctionSubclass():
+            dtype = getattr(a, "dtype", None)
     key = (recipe, a_key, b_key, c_key, bias_key, out_key, dtype, alpha == 1, signature(buffers))
     prepared = _prepared.get(key)
     if prepared is None:

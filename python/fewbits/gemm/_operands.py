@@ -33,7 +33,7 @@ _DTYPES_OF_TORCH = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 def handle(x: Any) -> Handle:
     """This is on every call's path."""
-    if isinstance(x, QuantizedTensor):
+    if type(x) is not torch.Tensor and isinstance(x, QuantizedTensor):
         # Hashing a packing is slow. Whoever keeps this key keeps the packing too.
         return id(x._packing), (x._codes, x._scales, x._zero_points)
     if isinstance(x, torch.Tensor):

@@ -92,9 +92,9 @@ def product(
 ) -> torch.Tensor:
     """The result, or with a target its codes."""
     if needs_dispatcher(
-        a._codes if isinstance(a, QuantizedTensor) else a,
-        b._codes if isinstance(b, QuantizedTensor) else b,
-        c._codes if isinstance(c, QuantizedTensor) else c,
+        a._codes if type(a) is QuantizedTensor else a,
+        b._codes if type(b) is QuantizedTensor else b,
+        c._codes if type(c) is QuantizedTensor else c,
         bias,
     ):
         settled = Options(*options)._replace(dtype=result_dtype(options, a, b))
