@@ -51,7 +51,7 @@ fn candidate_of(block: u32, start: Affine, candidate: u32) -> Affine {
 // `sums` has an entry for each block, run and candidate. This is that of a run's first candidate.
 fn sum_place(run: u32, origin: u32) -> u32 { return (4u * CANDIDATES * run - origin) / 4u; }
 
-// An invocation takes one candidate on one run, and adds the elements that are in the input's window.
+// An invocation takes one candidate on one run, and adds the elements in the input's window.
 @compute @workgroup_size(THREADS)
 fn search(at: Invocation) {
   if place_of(at) / CANDIDATES >= params.count { return; }
@@ -67,7 +67,8 @@ fn search(at: Invocation) {
   let unit = SINGLE_INFINITY - clamp(size, SINGLE_HIDDEN, SINGLE_INFINITY - SINGLE_HIDDEN);
 
   let band = block / params.grid.z;
-  let corner = vec3u(band / params.grid.y, band % params.grid.y, block % params.grid.z) * params.block;
+  let on_grid = vec3u(band / params.grid.y, band % params.grid.y, block % params.grid.z);
+  let corner = on_grid * params.block;
   let box = min(params.block, params.sizes - corner);
   let first = run % params.runs * RUN;
   let place = sum_place(run, params.sums_origin) + candidate;

@@ -89,7 +89,8 @@ fn derive_scale(range: Range) -> Single {
 #if HAS_GLOBAL
   if single_is_nan(global_scale[0]) { scale = SINGLE_NAN; }
 #endif
-  return select(SINGLE_NAN, scale, single_is_finite(range.lowest) & single_is_finite(range.highest));
+  let is_finite = single_is_finite(range.lowest) & single_is_finite(range.highest);
+  return select(SINGLE_NAN, scale, is_finite);
 }
 
 fn derive_zero(range: Range, scale: Single) -> Single {

@@ -1,10 +1,11 @@
-// The one use of the adapter's floats in quantization: guessing the small integer that x / scale + z
-// rounds to, to nearest even. The guess is taken only where it must be right.
+// The one use of the adapter's floats in quantization: guessing the small integer that x / scale +
+// z rounds to, to nearest even. The guess is taken only where it must be right.
 //
-// WGSL allows a reciprocal 2.5 ULP of error, and a product or a sum 1. With the exact procedure's own
-// two roundings, the guess is within 6 * 2^-23 * (|x / scale| + |z|) of the number to be rounded. So
-// both round alike if the guess is further than DOUBT times that from a tie. Nothing overflows, no
-// NaN comes in, and a subnormal x is too small to matter, whether it is flushed or not.
+// WGSL allows a reciprocal 2.5 ULP of error, and a product or a sum 1. With the exact procedure's
+// own two roundings, the guess is within 6 * 2^-23 * (|x / scale| + |z|) of the number to be
+// rounded. So both round alike if the guess is further than DOUBT times that from a tie. Nothing
+// overflows, no NaN comes in, and a subnormal x is too small to matter, whether it is flushed or
+// not.
 
 const DOUBT = 0x1p-20f;
 

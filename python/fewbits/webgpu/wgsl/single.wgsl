@@ -64,7 +64,7 @@ fn is_usual(size: u32, usual: Usual) -> bool {
   return select(size - usual.least, 0u, size == 0u) < usual.count;
 }
 
-// |a * b|, where all three are normal and a has at most 8 significant bits: the product fits a word.
+// |a * b|, where all three are normal and a has at most 8 significant bits, so one word holds it.
 fn short_product(a: Single, b: Single) -> Single {
   let product = (((a >> 16u) & 0x7fu) | 0x80u) * ((b & 0x7fffffu) | SINGLE_HIDDEN);
   let carry = product >> 31u;
@@ -100,8 +100,9 @@ fn divisor_of(b: Single) -> Divisor {
 // 2^30 * dividend / significand, too low by less than 64. The ratio must be from 1 to 2.
 fn estimate_quotient(dividend: u32, reciprocal: u32) -> u32 {
   let high = dividend >> 9u;
-  let cross_terms = ((high * (reciprocal & 0xffffu)) >> 7u) + (dividend & 511u) * (reciprocal >> 16u);
-  return high * (reciprocal >> 16u) + (cross_terms >> 9u);
+  let upper = reciprocal >> 16u;
+  let cross_terms = ((high * (reciprocal & 0xffffu)) >> 7u) + (dividend & 511u) * upper;
+  return high * upper + (cross_terms >> 9u);
 }
 
 fn single_divide_by(a: Single, b: Divisor) -> Single {
