@@ -10,9 +10,16 @@ namespace fewbits::numeric {
 template <class Word>
 struct PhiloxWords {
   static FB_INLINE void multiply(Word word, uint32_t factor, Word& high, Word& low) {
+#ifdef __CUDACC_RTC__
+    // From the 64-bit form, the compiler adds a zero to each high word.
+    asm("{.reg .b64 p; mul.wide.u32 p, %2, %3; mov.b64 {%0, %1}, p;}"
+        : "=r"(low), "=r"(high)
+        : "r"(word), "r"(factor));
+#else
     const uint64_t product = static_cast<uint64_t>(word) * factor;
     high = static_cast<Word>(product >> 32);
     low = static_cast<Word>(product);
+#endif
   }
 };
 

@@ -45,10 +45,10 @@ class Source {
   Source& set(const char* name, int value) { return set(name, "int", value); }
 
   void launch(const char* kernel, int64_t thread_blocks, int threads, Arguments& arguments,
-              runtime::Stream& stream) {
+              runtime::Stream& stream, const std::string& bounds = "") {
     require(thread_blocks >> 31 == 0, "the tensor is too large for one launch: split it");
     append("struct Config {\n", constants_, "};\nextern \"C\" __global__ void __launch_bounds__(",
-           std::to_string(threads), ") fewbits_", kernel,
+           bounds.empty() ? std::to_string(threads) : bounds, ") fewbits_", kernel,
            "(const __grid_constant__ cuda::Arguments arguments) {\n  cuda::", kernel,
            "<Config>(arguments);\n}\n");
     runtime::LaunchShape shape;
@@ -144,11 +144,13 @@ uint32_t* measure(const Operands& operands, bool has_lowest, runtime::Stream& st
   }
   arguments.block_keys = static_cast<uint32_t*>(stream.scratch(8 * arguments.blocks));
   stream.zero(arguments.block_keys, 8 * arguments.blocks);
+  // Left to itself, ptxas spills to fit more blocks than its unrolled loads need.
+  const std::string bounds = std::to_string(kThreads) + ", 3";
   Source("scales.cuh", arguments)
       .set("kIsVector", is_vector)
       .set("kHasLowest", has_lowest)
       .launch("measure", ceil_div(pieces.count * pieces.team, kThreads), kThreads, arguments,
-              stream);
+              stream, bounds);
   return arguments.block_keys;
 }
 
@@ -168,6 +170,10 @@ Source converting_source(Operation operation, const Recipe& recipe, const Argume
       .set("kStartsOnCounter",
            !is_stochastic || (operands.offset % 8 == 0 && !pads_rows(operands.blocking)));
   return source;
+}
+
+bool writes_float32(Operation operation, const Operands& operands) {
+  return operation != Operation::kQuantize && operands.output_type == FloatType::kFloat32;
 }
 
 Lookup lookup_for(const Blocking& blocking) {
@@ -191,9 +197,8 @@ void convert_elements(Operation operation, const Recipe& recipe, Arguments& argu
   const int best =
       operation == Operation::kDequantize || bytes_of(operands.input_type) == 2 ? 4 : 1;
   const int steps = is_vector && lookup < Lookup::kByColumn ? best : 1;
-  const bool trades = is_vector && operation != Operation::kQuantize &&
-                      operands.output_type == FloatType::kFloat32 &&
-                      arguments.elements % (32 * 8) == 0 && !getenv("FB_NOTRADE");
+  const bool trades =
+      is_vector && writes_float32(operation, operands) && arguments.elements % (32 * 8) == 0;
   converting_source(operation, recipe, arguments)
       .set("kLookup", "cuda::Lookup", lookup)
       .set("kIsVector", is_vector)
@@ -230,8 +235,10 @@ std::optional<Team> plan_team(Operation operation, const Recipe& recipe, const O
   // Chosen on an H200 at 16384 x 16384. Small teams keep more blocks in flight around a barrier.
   const int bytes_per_thread = elements * bytes > 4096 ? 128 : 64;
   const int spans = elements / team.span, most_steps = bytes_per_thread / (team.span * bytes);
-  // A team covers at least a whole sector at each step, if the block has one.
-  const int fewest = std::min(spans, std::max(1, 32 / (team.span * bytes)));
+  // Two threads fill the sectors that they store to. Narrow codes are bound by arithmetic instead,
+  // and one thread to a block does less of that.
+  const bool is_narrow = operation == Operation::kQuantize && recipe.element->codec.bits < 8;
+  const int fewest = std::min(spans, is_narrow && team.span * bytes >= 32 ? 1 : 2);
   team.threads = next_power_of_two(std::max(fewest, ceil_div(spans, most_steps)));
   team.steps = ceil_div(spans, team.threads);
   team.rounds = team.threads > 32 ? 1 : std::max(1, most_steps / team.steps);
@@ -245,11 +252,14 @@ std::optional<Team> plan_team(Operation operation, const Recipe& recipe, const O
 void convert_blocks(Operation operation, const Recipe& recipe, const Team& team,
                     Arguments& arguments, runtime::Stream& stream) {
   const int threads = team.threads > 32 ? team.threads : kThreads;
+  const bool fills_warps = team.is_full && team.threads > 1 && team.spans_per_row % 2 == 0 &&
+                           arguments.blocks * team.threads % 32 == 0;
+  const bool trades = fills_warps && writes_float32(operation, arguments.operands);
   const bool by_run = is_equal_runs(arguments.operands.blocking);
   converting_source(operation, recipe, arguments)
       .set("kLookup", "cuda::Lookup", by_run ? Lookup::kByRun : Lookup::kByGroup)
       .set("kStoresScales", operation == Operation::kQuantize)
-      .set("kTradesHalves", false)
+      .set("kTradesHalves", trades)
       .set("kSpan", team.span)
       .set("kTeam", team.threads)
       .set("kSteps", team.steps)
