@@ -97,10 +97,15 @@ class Job:
             return self.element_windows(first, end) | own
 
         self.specialise(**{f"{name}_dtype": floats.dtype for name, floats in tensors.items()})
-        items = range(0, self.geometry.elements, self.variant.span)
+        variant = self.variant
+        is_single = all(floats.dtype == torch.float32 for floats in tensors.values())
+        if variant.span > 1 and is_single and self.parts.keys().isdisjoint(("codes", "clamped")):
+            # One vector an invocation, so that neighbours' accesses are adjacent.
+            variant = variant._replace(span=4)
+        items = range(0, self.geometry.elements, variant.span)
         self.commands.run(
             entry_point,
-            self.variant,
+            variant,
             items,
             windows,
             self.parameters,
