@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from .._quantize import fake_quantize
-from .harness import Result, Side, compare
+from .harness import Result, Side, compare, copy_sides
 from .portable_check import matches_portable
 
 DEVICES = ("cpu", "cuda")
@@ -32,7 +32,7 @@ def _row(
     return compare(
         f"{name} {rounding or 'nearest'}, {str(x.dtype).removeprefix('torch.')}",
         Side("fewbits", call),
-        [Side("copy_", lambda _: out.copy_(x))],
+        copy_sides([x], [out]),
         device=x.device.type,
         check=lambda: matches_portable(call(0), x, name, rounding, seed=1),
         target=target,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..compat import quant_cuda, quant_cy
-from .harness import Result, Side, compare
+from .harness import Result, Side, compare, copy_sides
 
 DEVICES = ("cpu", "cuda")
 
@@ -53,12 +53,7 @@ def _row(
     work = function.__name__ + (
         f", dim={arguments[1]}" if len(arguments) == 2 and "block" in function.__name__ else ""
     )
-    out = torch.empty_like(x)
-    peer = (
-        Side("copy_", lambda _: out.copy_(x), 8)
-        if x.is_cuda
-        else Side("clone", lambda _: x.clone())
-    )
+    peers = copy_sides([x], [x.clone()], 8) if x.is_cuda else [Side("clone", lambda _: x.clone())]
     ours = Side("fewbits", lambda _: rounded(x), moved if x.is_cuda else 1)
     target = 0.85 if x.is_cuda else cpu_target
-    return compare(work, ours, [peer], device=x.device.type, check=check, target=target)
+    return compare(work, ours, peers, device=x.device.type, check=check, target=target)

@@ -44,6 +44,17 @@ def cold_copies(nbytes: int) -> int:
     return math.ceil(COLD_BYTES / max(nbytes, 1))
 
 
+def copy_sides(
+    xs: Sequence[torch.Tensor], ys: Sequence[torch.Tensor], amount: float = 1.0
+) -> list[Side]:
+    """A copy's bandwidth. In a CUDA graph a large copy_ goes to the copy engine, at two thirds of
+    what a kernel moves, so a kernel that negates stands beside it."""
+    return [
+        Side("copy_", lambda i: ys[i].copy_(xs[i]), amount),
+        Side("neg", lambda i: torch.neg(xs[i], out=ys[i]), amount),
+    ]
+
+
 def require(is_right: object, work: str) -> None:
     if not is_right:
         raise WrongResult(f"{work} gave a wrong result, so it was not timed")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._quantize import fake_quantize, quantize
-from .harness import Result, Side, cold_copies, compare
+from .harness import Result, Side, cold_copies, compare, copy_sides
 from .portable_check import matches_portable
 
 DEVICES = ("cpu", "cuda")
@@ -41,7 +41,7 @@ def _rows(
     def simulate(i: int) -> Any:
         return fake_quantize(xs[i], name, global_scale=given, out=ys[i])
 
-    def row(ours: Side, theirs: Side, target: float) -> Result:
+    def row(ours: Side, theirs: list[Side], target: float) -> Result:
         def check() -> bool:
             ys[0].zero_()
             y = ours.call(0) if ours.call is not pack else pack(0).dequantize()
@@ -50,19 +50,19 @@ def _rows(
 
         work = f"{ours.name} {name}"
         return compare(
-            work, ours, [theirs], device=device, check=check, target=target, copies=len(xs)
+            work, ours, theirs, device=device, check=check, target=target, copies=len(xs)
         )
 
-    copy = Side("copy_", lambda i: ys[i].copy_(xs[i]), 2 * float_bytes)
+    copy = copy_sides(xs, ys, 2 * float_bytes)
     share = 0.80 if device == "cuda" else 0.25
     yield row(Side("quantize", pack, float_bytes + qs[0].nbytes), copy, share)
     yield row(Side("dequantize", unpack, float_bytes + qs[0].nbytes), copy, share)
     yield row(Side("fake_quantize", simulate, 2 * float_bytes), copy, share)
     if peer is not None and device == "cuda":
         lead = 4 if name.endswith("fp4") else 1
-        yield row(Side("quantize", pack), Side("torchao compiled", lambda i: peer(xs[i])), lead)
+        yield row(Side("quantize", pack), [Side("torchao compiled", lambda i: peer(xs[i]))], lead)
     elif peer is not None:
-        yield row(Side("quantize", pack), Side("torchao eager", lambda i: peer(xs[i])), 50)
+        yield row(Side("quantize", pack), [Side("torchao eager", lambda i: peer(xs[i]))], 50)
 
 
 def _torchao(device: str) -> dict[str, Callable[..., Any]]:
