@@ -1,6 +1,9 @@
 """Low-precision kernels for PyTorch: any number format, the same bits on every device."""
 
-from . import _descriptors, gemm, test, webgpu
+import importlib as _importlib
+import typing as _typing
+
+from . import _descriptors, gemm
 from ._descriptors import *  # noqa: F403
 from ._files import load, save
 from ._formats import Fixed, Float, HiFloat8, Int, Table
@@ -14,6 +17,24 @@ from ._tensor.pickling import _rebuild_quantized_tensor  # noqa: F401 (pickles n
 from ._version import __version__
 from .gemm._functional import explain, linear, matmul
 
+if _typing.TYPE_CHECKING:
+    from . import compat, test, webgpu
+
+# Imported at first use, which keeps `import fewbits` quick.
+_LAZY_SUBMODULES = ("compat", "test", "webgpu")
+
+
+def _import_submodule(name: str) -> object:
+    if name not in _LAZY_SUBMODULES:
+        raise AttributeError(f"module 'fewbits' has no attribute {name!r}")
+    return _importlib.import_module(f"{__name__}.{name}")
+
+
+# Hidden from type checkers, which would take any name to exist.
+if not _typing.TYPE_CHECKING:
+    __getattr__ = _import_submodule
+
+
 __all__ = [
     "CompileCache",
     "Fixed",
@@ -24,6 +45,7 @@ __all__ = [
     "Scheme",
     "Table",
     "__version__",
+    "compat",
     "explain",
     "fake_quantize",
     "from_codes",

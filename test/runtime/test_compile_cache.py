@@ -69,7 +69,9 @@ def test_the_key_is_the_content(folder):
         assert compiles() == 1
     with mock.patch.object(nvrtc.nvrtc(), "identity", "another compiler"):
         assert compiles() == 1
-    script = f"from fewbits._cuda.compiler import *\ncompile_kernel({SOURCE!r}, 'sm_90a')\nprint(dict(counts))"
+    script = f"""from fewbits._cuda.compiler import compile_kernel, counts
+compile_kernel({SOURCE!r}, "sm_90a")
+print(dict(counts))"""
     assert run(script).stdout == "{'disk hits': 1}\n"
 
 
@@ -150,7 +152,8 @@ def test_an_instruction_set_can_be_forced():
 def test_tensors_cross_without_the_exchange_api_of_newer_torch(device):
     script = f"""
 torch.Tensor.__dlpack_c_exchange_api__ = None
-print(fb.quantize(torch.tensor([[1.1, 3.0]], device="{device}").t(), "e5m2").dequantize().tolist())"""
+x = torch.tensor([[1.1, 3.0]], device="{device}")
+print(fb.quantize(x.t(), "e5m2").dequantize().tolist())"""
     assert run(script).stdout == "[[1.0], [3.0]]\n"
 
 

@@ -127,7 +127,8 @@ def get_tensor_ref(buffer: Any, sample: object, layout: StridedLayout) -> Tensor
     `sample` gives the element type: a scalar, its class, a fewbits.dtype or a torch dtype.
     """
     element_type = as_dtype(sample, "get_tensor_ref: sample")
-    ref = object.__new__(_REFS.get((element_type, getattr(layout, "kind", None)), TensorRef))
+    kind: Any = getattr(layout, "kind", None)
+    ref = object.__new__(_REFS.get((element_type, kind), TensorRef))
     ref._hold(buffer, element_type, layout, "get_tensor_ref")
     return ref
 

@@ -7,6 +7,8 @@ _NAMED: dict[str, type] = {}
 
 
 class _Named(_native.gemm.Swizzle):
+    _own_name: str
+
     def __init_subclass__(cls) -> None:
         if cls.__base__ is _Named:
             _NAMED[cls.__name__] = public(cls)

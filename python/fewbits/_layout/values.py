@@ -34,6 +34,7 @@ _DTYPES_OF_TORCH = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 def as_dtype(label: object, name: str) -> dtype:
     """From a member of fewbits.dtype, a scalar, a scalar class or a torch dtype."""
+    found: object
     if isinstance(label, torch.dtype):
         found = _DTYPES_OF_TORCH.get(label)
     else:

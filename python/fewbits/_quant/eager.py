@@ -56,8 +56,8 @@ def quantize(x: torch.Tensor, recipe: Recipe, given: Given, packing: Packing, ou
     if x.numel():
         backend_for(x, recipe.is_portable).quantize(recipe, packing, _dense(x, packing), out, given)
     elif out.scales is not None:
-        filled = Given(*(1.0 if value is None else value for value in given[:3]))
-        store_scales(packing, filled._replace(zero_point=given.zero_point), out)
+        scale, global_scale = (1.0 if s is None else s for s in (given.scale, given.global_scale))
+        store_scales(packing, given._replace(scale=scale, global_scale=global_scale), out)
 
 
 def unshared(given: Given, out: Buffers) -> Given:

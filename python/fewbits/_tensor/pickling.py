@@ -87,5 +87,5 @@ def _flags(q: QuantizedTensor) -> tuple[bool, bool]:
     return isinstance(q, torch.nn.Parameter), q.requires_grad
 
 
-def _with_flags(q: Any, is_parameter: bool, requires_grad: bool) -> QuantizedTensor:
+def _with_flags(q: Any, is_parameter: bool, requires_grad: bool) -> Any:
     return torch.nn.Parameter(q, requires_grad) if is_parameter else q.requires_grad_(requires_grad)

@@ -50,7 +50,7 @@ class QuantizedTensor(torch.Tensor):
     _is_excerpt = False
 
     @staticmethod
-    def __new__(cls, packing: Packing, buffers: Buffers, dtype: torch.dtype) -> "QuantizedTensor":  # type: ignore[misc]
+    def __new__(cls, packing: Packing, buffers: Buffers, dtype: torch.dtype) -> "QuantizedTensor":
         if not isinstance(packing, Packing):
             raise TypeError("make a QuantizedTensor with fewbits.quantize or fewbits.from_codes")
         tensor = torch.Tensor._make_wrapper_subclass(

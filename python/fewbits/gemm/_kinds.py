@@ -42,8 +42,9 @@ class Kind(NamedTuple):
 
     def admit(self, x: Any, operand: Operand) -> Operand:
         """Refuses an operand that is not what the plan says."""
-        kept_as = {dtype.tf32: torch.float32, dtype.ctf32: torch.complex64}.get(self.type)
-        if kept_as and type(x) is torch.Tensor and x.dtype == kept_as:
+        kept_as = {dtype.tf32: torch.float32, dtype.ctf32: torch.complex64}
+        is_plain = type(x) is torch.Tensor
+        if is_plain and isinstance(self.type, dtype) and x.dtype == kept_as.get(self.type):
             operand = _with_element(operand, element_of(self.type, self.name))
         elif not self._has_type(x, operand):
             cure = f"use Gemm({self.name}={_spelling(x, operand)}, ...)"

@@ -121,7 +121,7 @@ def _dense_axes(shape: Shape, order: Shape, bits: int, row_bits: int = 0) -> tup
 
 
 def element_of(kind: dtype | torch.dtype, name: str) -> Element:
-    ours = _DTYPES_OF_TORCH.get(kind, kind)
+    ours = _DTYPES_OF_TORCH.get(kind, kind) if isinstance(kind, torch.dtype) else kind
     if isinstance(ours, torch.dtype):
         if not (ours.is_floating_point and ours.itemsize == 1) or "x2" in str(ours):
             raise TypeError(f"{name} holds {ours}, which a GEMM cannot read; convert it first")

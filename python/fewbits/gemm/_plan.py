@@ -264,7 +264,7 @@ class Gemm:
                 integer(side, "Gemm: a side of cluster", 1, 16) for side in sides[:2]
             )
         if isinstance(self.swizzle, type) and issubclass(self.swizzle, _native.gemm.Swizzle):
-            fields["swizzle"] = self.swizzle()
+            fields["swizzle"] = self.swizzle()  # type: ignore[call-arg]
         if self.swizzle is not None and not isinstance(self.swizzle, _native.gemm.Swizzle):
             raise TypeError(
                 f"Gemm: swizzle is {self.swizzle!r}; it must be like IdentitySwizzle8()"

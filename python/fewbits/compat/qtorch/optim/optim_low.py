@@ -49,7 +49,7 @@ class OptimLP(Optimizer):
         if self.acc_quant is not None:
             self.weight_acc.update({p: p.detach().clone() for p in param_group["params"]})
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():

@@ -1,0 +1,39 @@
+from __future__ import annotations
+import fewbits._native
+import typing
+import fewbits._native
+
+__all__: list[str] = [
+    "Gpu",
+    "Kernel",
+    "RecordingStream",
+    "active_isa",
+    "force_isa",
+    "gpu",
+    "kernel_cache",
+    "supported_isas",
+]
+
+class Kernel:
+    def __init__(
+        self, image: bytes, name: str, device_index: typing.SupportsInt | typing.SupportsIndex
+    ) -> None: ...
+
+class Gpu:
+    @property
+    def capability(self) -> int: ...
+    @property
+    def multiprocessors(self) -> int: ...
+    @property
+    def shared_bytes(self) -> int: ...
+
+class RecordingStream:
+    def __init__(self) -> None: ...
+    @property
+    def sources(self) -> list[str]: ...
+
+def active_isa() -> str: ...
+def force_isa(name: str) -> None: ...
+def gpu(index: typing.SupportsInt | typing.SupportsIndex) -> Gpu: ...
+def kernel_cache() -> fewbits._native.CompileCache: ...
+def supported_isas() -> list[str]: ...
