@@ -208,11 +208,11 @@ class TensorCoreFamily(Family):
         }
 
     def memory_microseconds(self) -> float:
-        """To move each operand once, at a speed between an H100's and an H200's."""
+        """To move each operand once, at the 3.8 TB/s that an H200 gives these kernels."""
         problem = self.problem
         rows = problem.m * (1 if problem.grouped else problem.parts)
         read = (rows + problem.n * problem.parts) * problem.k * self.element_bytes
-        return (read + rows * problem.n * problem.d.values.element.bits / 8) / 3.2e6
+        return (read + rows * problem.n * problem.d.values.element.bits / 8) / 3.8e6
 
     def _readable(self, operand: Operand) -> Operand:
         across = self.reads_across_k and self.element_bytes == 2 and is_in_lines(operand, -2)

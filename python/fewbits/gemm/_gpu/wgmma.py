@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..._native import OpClass
 from .._problem import A_BUFFER, B_BUFFER, CONSTANT, D_BUFFER, Operand
-from .family import Config, Launch, TensorMap, Tile, ceil_div
+from .family import Config, Launch, TensorMap, Tile, ceil_div, round_up
 from .source import kernel_source, wgmma_function
 from .tensor_cores import SLOT_BYTES, Chunk, TensorCoreFamily
 
@@ -42,8 +42,8 @@ class Wgmma(TensorCoreFamily):
     def tiles(self) -> Iterable[Tile]:
         problem = self.problem
         rows = problem.m if not problem.grouped else ceil_div(2 * problem.m, problem.parts)
-        sizes = [(m, n) for m in (16, 32) if rows <= 2 * m for n in (64, 128)]
-        sizes += [(64, n) for n in (32, 48, 64, 112, 128, 256)]
+        sizes = [(m, 64) for m in (16, 32) if rows <= 2 * m]
+        sizes += [(64, n) for n in ((32, 48, 64, 112, 128, 256) if rows > 32 else (64,))]
         if rows > 64:
             sizes += [(128, n) for n in (32, 48, 64, 96, 112, 128, 160, 192, 224, 256)]
         return [(m, n, self.tile_depth()) for m, n in sizes]
@@ -250,11 +250,14 @@ class Wgmma(TensorCoreFamily):
 
 def _tensor_map(buffer: int, operand: Operand, rank: int, inner: int, box: list[int]) -> TensorMap:
     size = operand.values.element.bits // 8
-    sizes, strides = [operand.shape[inner]], []
+    sizes = [operand.shape[inner]]
+    strides: list[int] = []
     for index in (-3 - inner, 2, 1, 0)[: rank - 1]:
         axis = operand.values.axes[index]
+        # An axis of one entry gets the stride that it would have if it were outermost.
+        span = max([sizes[0] * size, *(x * y for x, y in zip(sizes[1:], strides, strict=True))])
         sizes.append(1 if axis == CONSTANT else operand.shape[index])
-        strides.append(axis.stride // 8 if sizes[-1] > 1 else 16)
+        strides.append(axis.stride // 8 if sizes[-1] > 1 else round_up(span, 16))
     line_bytes = box[0] * size
     return TensorMap(
         buffer, size, sizes, strides, box + [1] * (rank - 2), line_bytes if line_bytes > 16 else 0
