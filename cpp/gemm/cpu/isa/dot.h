@@ -116,17 +116,20 @@ FB_INLINE void prefetch_scales(const BlockScales& blocks, FarRows<kRows> rows) {
 }
 
 #if defined(__AVX512F__)
-// One bfloat16 token by 4-bit codes whose values fit bfloat16, in half the instructions. vdpbf16ps
-// adds two exact products to a float32; it flushes subnormals, which moderate numbers do not reach.
-// It is in assembly because this file is built for CPUs without it too.
-inline void dot_bfloat16_pairs(const Format& format, const DotProducts& shared,
-                               const BlockScales& shared_blocks) {
+// The usual case of decoding, one token by 4-bit codes, with four rows sharing each load of it.
+// With kInPairs the token and the values fit bfloat16, and vdpbf16ps halves the instructions: it
+// adds two exact products to a float32, and flushes subnormals, which moderate numbers do not
+// reach. It is in assembly because this file is built for CPUs without it too.
+template <bool kInPairs>
+void dot_nibbles(const Format& format, const DotProducts& shared,
+                 const BlockScales& shared_blocks) {
   constexpr int kRows = 4;
   const DotProducts job = shared;
   const BlockScales blocks = shared_blocks;
   const Steps steps(job.k / 2, kVectorBytes);
   const __m256i values = __m256i(numeric::to_halves(load<Ints>(format.values) >> 16));
-  const __m512i table = _mm512_maskz_broadcast_i64x4(0xff, values);
+  const __m512i table =
+      kInPairs ? _mm512_maskz_broadcast_i64x4(0xff, values) : load<__m512i>(format.values);
   for (FarRows<kRows> rows(job.rows); rows.first < rows.gap; ++rows.first) {
     prefetch_scales(blocks, rows);
     Floats sums[kRows][1] = {};
@@ -136,13 +139,28 @@ inline void dot_bfloat16_pairs(const Format& format, const DotProducts& shared,
       FB_UNROLL
       for (int p = 0; p < 4; ++p) {
         // The halves of a lane hold codes p and p + 4.
-        const Ints pairs =
-            shift_down(load<Ints>(token + p * kLanes), 16) | load<Ints>(token + (p + 4) * kLanes);
+        const Ints low = load<Ints>(token + p * kLanes),
+                   high = load<Ints>(token + (p + 4) * kLanes);
         FB_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          const __m512i weights =
-              _mm512_permutexvar_epi16(__m512i(load<Ints>(from[r]) >> 4 * p), table);
-          asm volatile("vdpbf16ps %2, %1, %0" : "+v"(step_sums[r]) : "v"(weights), "v"(pairs));
+          Floats& sum = step_sums[r];
+          if constexpr (kInPairs) {
+            const __m512i weights =
+                _mm512_permutexvar_epi16(__m512i(load<Ints>(from[r]) >> 4 * p), table);
+            asm volatile("vdpbf16ps %2, %1, %0"
+                         : "+v"(sum)
+                         : "v"(weights), "v"(shift_down(low, 16) | high));
+          } else {
+            const __m512i words = load<__m512i>(from[r]),
+                          step_down = _mm512_set1_epi16(short(1 << (16 - 4 * p)));
+            const auto value = [&](__m512i half) __attribute__((always_inline)) {
+              return pick(Floats(table), Ints(p == 0 ? half : _mm512_mulhi_epu16(half, step_down)));
+            };
+            sum = multiply_add(
+                p == 0 ? value(words) * Floats(low) : multiply_add(sum, value(words), Floats(low)),
+                value(__m512i(Ints(words) >> 16)), Floats(high));
+            asm volatile("" : "+v"(sum));
+          }
         }
       }
       FB_UNROLL
@@ -219,9 +237,11 @@ template <class Decoder>
 struct DotFloats {
   static void run(const Format& format, const DotProducts& job, const BlockScales& blocks) {
 #if defined(__AVX512F__)
-    if (job.token_count == 1 && job.tokens_fit_bfloat16 && !blocks.zeros.data && format.bits == 4 &&
-        format.fits_bfloat16 && __builtin_cpu_supports("avx512bf16"))
-      return dot_bfloat16_pairs(format, job, blocks);
+    if (job.token_count == 1 && !blocks.zeros.data && format.bits == 4) {
+      const bool in_pairs =
+          job.tokens_fit_bfloat16 && format.fits_bfloat16 && __builtin_cpu_supports("avx512bf16");
+      return (in_pairs ? dot_nibbles<true> : dot_nibbles<false>)(format, job, blocks);
+    }
 #endif
     if (job.token_count == 1 && !blocks.zeros.data)
       return dot_floats<Decoder, 1, false>(format, job, blocks);
