@@ -146,6 +146,7 @@ struct Case {
     int m = one_of({1, 1, 2, 3, 4, 5, 8, 9, 17, 70, 101}), n = one_of({1, 7, 33, 64, 100});
     int k = one_of({1, 3, 16, 40, 64, 130, 576, 1030, 2112});
     if (below(20) == 0) m = one_of({2, 530}), n = 601, k = one_of({24, 200});
+    if (below(25) == 0) m = 275, n = 290, k = 260;
     const bool is_exact = below(2), is_extreme = is_exact && below(4) == 0;
     if (is_extreme && below(3) == 0) m = one_of({1, 9}), n = 7, k = one_of({33025, 33026, 131072});
     const int block = one_of({1, 5, 8, 16, 24, 32, 128, 4096});

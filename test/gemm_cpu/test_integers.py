@@ -36,6 +36,18 @@ def test_every_size(a_type, b_type, backends):
             assert torch.equal(plan(a, b).long(), expected), (m, n, k)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+def test_strassens_sums_hold_the_extremes(dtype, backends):
+    """Without a byte dot product, blocks this large multiply sums of up to four codes."""
+    limits = torch.iinfo(dtype)
+    for m, n, k in [(300, 1000, 1300), (1000, 530, 260), (290, 300, 2048), (290, 300, 33100)]:
+        a, b = (integers(dtype, rows, k) for rows in (m, n))
+        a, b = (torch.where(x % 2 == 0, limits.min, limits.max).to(dtype) for x in (a, b))
+        expected = sums_of(a, b.t())
+        for _ in backends():
+            assert torch.equal(fb.gemm.Gemm(dtype, dtype, torch.int64)(a, b.t()), expected)
+
+
 @pytest.mark.parametrize("m", [1, 32])
 @pytest.mark.parametrize(
     ("a_type", "a", "b"),

@@ -120,6 +120,9 @@ struct BlockScales {
 
 enum class Combine { kAssign, kSubtract, kMultiply };
 
+// Of 32-bit words, or of their 16-bit halves.
+enum class Addition { kWords, kHalves, kLessHalves };
+
 // Part of D, on its way through the epilogue. Absent rows have null data.
 struct Results {
   Rows<int32_t> sums;  // overwritten
@@ -156,6 +159,9 @@ struct Kernels {
   // out[row][segment] is the sum of the segment's integers.
   void (*add_up)(bool is_signed, Rows<const int32_t>, int rows, int words, int segment_words,
                  Rows<int32_t> out);
+
+  void (*add)(Addition, Rows<const int32_t>, Rows<const int32_t>, int rows, int words,
+              Rows<int32_t> out);
 
   void (*multiply_panel)(const PanelProduct&);
 

@@ -21,7 +21,7 @@ void dot_any_floats(const DotProducts& job, const Format& format, const BlockSca
 const Kernels kKernels = {
     kLanes, kPanelVectors * kLanes, kIntegersPerWord, kSigns,
     prepare_format, decode, combine,
-    unpack, fill_words, interleave_bytes, transpose, add_up,
+    unpack, fill_words, interleave_bytes, transpose, add_up, add,
     multiply_panel<>,
     dot_integers<>, codes_per_lane, deal_tokens<>, are_moderate, dot_any_floats,
     finish,

@@ -6,9 +6,11 @@
 // Each sum takes its products in rising order of k, whatever M, the blocks and the threads.
 #include <algorithm>
 #include <atomic>
+#include <optional>
 #include <thread>
 
 #include "gemm/cpu/scratch.h"
+#include "gemm/cpu/strassen.h"
 #include "gemm/cpu/tuned.h"
 #include "runtime/threads.h"
 
@@ -18,6 +20,8 @@ namespace {
 // A block's sums and its rows' chunk take 200 KB each.
 constexpr int kMostBlockRows = 96;
 constexpr int kMostBlockLanes = kMostBlockColumns;
+// The lanes that it takes to repay the sums of a block's rows.
+constexpr int kWorthStrassen = 256;
 // Waking the other threads takes as long as this many multiplies of a vector.
 constexpr int64_t kWorthThreads = 1 << 14;
 
@@ -38,10 +42,14 @@ class SharedTasks {
         throw;
       }
     }
-    while (done_ < count_) std::this_thread::yield();
+    // Yielding at once would hand the core to another process for a whole time slice.
+    for (int64_t turns = 0; done_ < count_; ++turns) {
+      if (turns > kPatience) std::this_thread::yield();
+    }
   }
 
  private:
+  static constexpr int64_t kPatience = 1 << 20;
   const int64_t count_;
   std::atomic<int64_t> claimed_{0}, done_{0};
 };
@@ -234,9 +242,9 @@ class Blocked {
   void multiply_block(const Block& block, const Block& next) const {
     thread_local Scratch sum_scratch, wide_scratch;
     const bool is_wide = product_.choice.is_wide;
-    const int64_t count = int64_t{kMostBlockRows} * round_up(block.lanes, kernels_.panel_lanes);
-    int32_t* const sums = sum_scratch.reserve<int32_t>(count);
-    int64_t* const wide_sums = wide_scratch.reserve<int64_t>(is_wide ? count : 0);
+    const int panel = kernels_.panel_lanes, size = kMostBlockRows * round_up(block.lanes, panel);
+    int32_t* const sums = sum_scratch.reserve<int32_t>(size);
+    int64_t* const wide_sums = wide_scratch.reserve<int64_t>(is_wide ? size : 0);
     PanelProduct job{};
     job.arithmetic = arithmetic_;
     job.row_count = round_up(block.rows, kTileRows);
@@ -254,25 +262,46 @@ class Blocked {
       job.row_terms = rows.terms;
       job.words = words_of(chunk);
       job.accumulate = chunk > 0 && !is_wide;
-      for (int lane = 0; lane < block.lanes; lane += job.lanes) {
-        job.lanes = width_of_panel(block.lane + lane);
-        job.panel = panel_at(block.lane + lane, chunk);
-        job.lane_terms = lane_terms_at(block.lane + lane, chunk);
-        job.sums = {sums + (chunks_ > 1 ? lane * kMostBlockRows : 0), job.lanes};
-        const Window results = results_of(block, lane, job.lanes);
-        job.upcoming[0] = lane + job.lanes < block.lanes ? Upcoming{} : next_rows;
-        job.upcoming[1] = is_last ? product_.writer.upcoming(results) : Upcoming{};
-        kernels_.multiply_panel(job);
-        if (is_wide) {
-          int64_t* const wide = wide_sums + lane * kMostBlockRows;
-          for (int i = 0; i < block.rows * job.lanes; ++i)
-            wide[i] = (chunk > 0 ? wide[i] : 0) + job.sums.data[i];
-          if (is_last) write_wide(results, {wide, job.lanes});
-        } else if (is_last) {
-          write(results, job.sums);
+      job.lane_terms = lane_terms_at(block.lane, chunk);
+      std::optional<Strassen> strassen;
+      if (block.lanes >= kWorthStrassen && Strassen::suits(kernels_, job))
+        strassen.emplace(kernels_, job);
+      for (int lane = 0; lane < block.lanes;) {
+        const int count = strassen && lane + 2 * panel <= block.lanes ? 2 : 1;
+        PanelProduct jobs[2];
+        Window results[2];
+        for (int i = 0, at = lane; i < count; ++i, at += panel) {
+          PanelProduct& one = jobs[i] = job;
+          one.lanes = width_of_panel(block.lane + at);
+          one.panel = panel_at(block.lane + at, chunk);
+          one.lane_terms = lane_terms_at(block.lane + at, chunk);
+          one.sums = {sums + (chunks_ > 1 ? at : i * panel) * kMostBlockRows, one.lanes};
+          results[i] = results_of(block, at, one.lanes);
+          const int ahead = at + count * panel;
+          one.upcoming[0] = ahead < block.lanes
+                                ? upcoming_panel(block.lane + ahead, chunk, job.row_count)
+                                : next_rows;
+          one.upcoming[1] = is_last ? product_.writer.upcoming(results[i]) : Upcoming{};
+        }
+        count == 2 ? strassen->multiply(jobs[0], jobs[1]) : kernels_.multiply_panel(jobs[0]);
+        for (int i = 0; i < count; ++i, lane += panel) {
+          if (is_wide) {
+            const Rows<int64_t> wide{wide_sums + lane * kMostBlockRows, jobs[i].lanes};
+            for (int j = 0; j < block.rows * wide.pitch; ++j)
+              wide.data[j] = (chunk > 0 ? wide.data[j] : 0) + jobs[i].sums.data[j];
+            if (is_last) write_wide(results[i], wide);
+          } else if (is_last) {
+            write(results[i], jobs[i].sums);
+          }
         }
       }
     }
+  }
+
+  // The first tile would otherwise wait for all of it, from L3 or beyond.
+  Upcoming upcoming_panel(int lane, int64_t chunk, int rows) const {
+    const int bytes = ceil_div(4 * words_of(chunk) * width_of_panel(lane), rows);
+    return {{reinterpret_cast<const uint8_t*>(panel_at(lane, chunk)), bytes}, rows, bytes};
   }
 
   // Where in D a panel's sums go.

@@ -152,4 +152,20 @@ inline void add_up(bool is_signed, Rows<const int32_t> rows, int row_count, int 
                                                                    segment_words, out);
 }
 
+inline void add(Addition how, Rows<const int32_t> first, Rows<const int32_t> second, int rows,
+                int words, Rows<int32_t> out) {
+  using Shorts = uint16_t __attribute__((vector_size(kVectorBytes)));
+  const auto each = [&](auto operation) __attribute__((always_inline)) {
+    for (int row = 0; row < rows; ++row) {
+      const int32_t *a = first[row], *b = second[row];
+      int32_t* to = out[row];
+      _Pragma("GCC unroll 4") for (int64_t i = 0; i < words; i += kLanes)
+          store(to + i, operation(load<Ints>(a + i), load<Ints>(b + i)));
+    }
+  };
+  if (how == Addition::kWords) each([](Ints a, Ints b) { return a + b; });
+  if (how == Addition::kHalves) each([](Ints a, Ints b) { return Shorts(a) + Shorts(b); });
+  if (how == Addition::kLessHalves) each([](Ints a, Ints b) { return Shorts(a) - Shorts(b); });
+}
+
 }  // namespace fewbits::gemm::cpu::FEWBITS_ISA
