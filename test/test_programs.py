@@ -56,7 +56,10 @@ def test_a_qtorch_script_learns():
     "page",
     [
         "README.md",
-        *(f"docs/{name}.md" for name in ("formats", "schemes", "tensors", "files", "compat")),
+        *(
+            f"docs/{name}.md"
+            for name in ("formats", "schemes", "tensors", "files", "compat", "convolution")
+        ),
     ],
 )
 def test_the_code_in_the_manual_runs(page, tmp_path):

@@ -14,6 +14,7 @@ void bind_quant(py::module_& module);
 void bind_layout(py::module_& module);
 void bind_gemm_descriptors(py::module_& module);
 void bind_gemm_call(py::module_& module);
+void bind_conv(py::module_& module);
 void bind_test(py::module_& module);
 
 }  // namespace fewbits::bindings

@@ -16,5 +16,6 @@ PYBIND11_MODULE(_native, module) {
   bind_layout(module);
   bind_gemm_descriptors(module);
   bind_gemm_call(module);
+  bind_conv(module);
   bind_test(module);
 }

@@ -2,6 +2,7 @@
 
 #include "bindings/bindings.h"
 #include "runtime/threads.h"
+#include "test/conv.h"
 #include "test/gemm.h"
 
 namespace fewbits::bindings {
@@ -17,6 +18,10 @@ void run_reference(const std::function<void()>& work) {
 }
 
 test::Element<double> as_element(Complex number) { return {number.real(), number.imag()}; }
+
+layout::Excess as_excess(bool saturate) {
+  return saturate ? layout::Excess::kSaturate : layout::Excess::kWrap;
+}
 
 }  // namespace
 
@@ -42,18 +47,26 @@ void bind_test(py::module_& module) {
          const TensorView& d, Complex alpha, Complex beta, Complex initial_sum,
          layout::Dtype accumulator, layout::ComplexTransform transform_a,
          layout::ComplexTransform transform_b, bool saturate) {
-        const test::GemmOptions options{
-            as_element(alpha),
-            as_element(beta),
-            as_element(initial_sum),
-            accumulator,
-            transform_a,
-            transform_b,
-            saturate ? layout::Excess::kSaturate : layout::Excess::kWrap};
+        const test::SumOptions options{
+            as_element(alpha), as_element(beta), as_element(initial_sum), accumulator,
+            transform_a,       transform_b,      as_excess(saturate)};
         run_reference([&] { test::gemm(a, b, c, d, options); });
       },
       "a"_a, "b"_a, "c"_a, "d"_a, "alpha"_a, "beta"_a, "initial_sum"_a, "accumulator"_a,
       "transform_a"_a, "transform_b"_a, "saturate"_a);
+  bound.def(
+      "conv2d",
+      [](conv::Operator op, conv::Conv2dProblemSize problem, const TensorView& a,
+         const TensorView& b, const std::optional<TensorView>& c, const TensorView& d,
+         Complex alpha, Complex beta, layout::Dtype accumulator, bool saturate) {
+        constexpr auto kAsItIs = layout::ComplexTransform::kNone;
+        const test::SumOptions options{as_element(alpha),  as_element(beta), {},
+                                       accumulator,        kAsItIs,          kAsItIs,
+                                       as_excess(saturate)};
+        run_reference([&] { test::conv2d(op, problem, a, b, c, d, options); });
+      },
+      "operator"_a, "problem"_a, "a"_a, "b"_a, "c"_a, "d"_a, "alpha"_a, "beta"_a, "accumulator"_a,
+      "saturate"_a);
 }
 
 }  // namespace fewbits::bindings

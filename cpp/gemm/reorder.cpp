@@ -8,6 +8,16 @@ namespace fewbits::gemm {
 
 using layout::Coord;
 
+void reorder_axis(const layout::TensorView& dest, const layout::TensorView& src, int axis) {
+  std::vector<uint8_t> saved;
+  for_each_coord(src.extent(), [&](const Coord& at) { saved.push_back(src.load(at)); });
+  auto next = saved.begin();
+  for_each_coord(src.extent(), [&](Coord at) {
+    at[axis] = reordered_column(at[axis]);
+    dest.store(at, *next++);
+  });
+}
+
 void reorder_column(const layout::TensorView& dest, const layout::TensorView& src) {
   const layout::Layout kind = src.layout().kind();
   require<TypeError>(dest.type() == layout::Dtype::kS8 && src.type() == layout::Dtype::kS8,
@@ -21,12 +31,7 @@ void reorder_column(const layout::TensorView& dest, const layout::TensorView& sr
           src.extent());
   require(src.extent()[1] % 32 == 0, "reorder_column: problem_size has n = ", src.extent()[1],
           "; it must be a multiple of 32");
-
-  std::vector<uint8_t> saved;
-  for_each_coord(src.extent(), [&](const Coord& at) { saved.push_back(src.load(at)); });
-  auto next = saved.begin();
-  for_each_coord(src.extent(),
-                 [&](const Coord& at) { dest.store({at[0], reordered_column(at[1])}, *next++); });
+  reorder_axis(dest, src, 1);
 }
 
 }  // namespace fewbits::gemm

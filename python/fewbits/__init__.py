@@ -18,10 +18,10 @@ from ._version import __version__
 from .gemm._functional import explain, linear, matmul
 
 if _typing.TYPE_CHECKING:
-    from . import compat, test, webgpu
+    from . import compat, conv, test, webgpu
 
 # Imported at first use, which keeps `import fewbits` quick.
-_LAZY_SUBMODULES = ("compat", "test", "webgpu")
+_LAZY_SUBMODULES = ("compat", "conv", "test", "webgpu")
 
 
 def _import_submodule(name: str) -> object:
@@ -46,6 +46,7 @@ __all__ = [
     "Table",
     "__version__",
     "compat",
+    "conv",
     "explain",
     "fake_quantize",
     "from_codes",

@@ -1,6 +1,11 @@
 """The descriptors of the top level: every name here without an underscore is public."""
 
 # ruff: noqa: F401
+from ._layout.dgrad_swizzles import (
+    StridedDgradHorizontalSwizzle,
+    StridedDgradIdentitySwizzle1,
+    StridedDgradIdentitySwizzle4,
+)
 from ._layout.layouts import (
     ColumnMajor,
     ColumnMajorInterleaved32,

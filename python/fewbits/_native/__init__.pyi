@@ -12,6 +12,7 @@ from . import quant
 from . import element
 from . import gemm
 from . import gemm_call
+from . import conv
 from . import test
 
 __all__: list[str] = [
@@ -25,6 +26,7 @@ __all__: list[str] = [
     "Tensor4DCoord",
     "bytes_reached",
     "complex_transform",
+    "conv",
     "dim3",
     "dtype",
     "element",

@@ -2,6 +2,7 @@ from __future__ import annotations
 import collections.abc
 import enum
 import fewbits._native
+import fewbits._native.conv
 import typing
 import fewbits._native
 
@@ -63,6 +64,7 @@ class Swizzle:
         """
         The tile that a persistent kernel takes in that turn.
         """
+    @typing.overload
     def get_tiled_shape(
         self,
         problem_size: GemmCoord,
@@ -71,6 +73,17 @@ class Swizzle:
     ) -> GemmCoord:
         """
         The count of tiles along M and N, and of slices.
+        """
+    @typing.overload
+    def get_tiled_shape(
+        self,
+        conv_operator: fewbits._native.conv.Operator,
+        problem_size: fewbits._native.conv.ProblemSize,
+        tile_size: GemmCoord,
+        split_k_slices: typing.SupportsInt | typing.SupportsIndex,
+    ) -> GemmCoord:
+        """
+        The same for a convolution's implicit GEMM.
         """
     def tag(self) -> str:
         """

@@ -1,8 +1,23 @@
 from __future__ import annotations
 import fewbits._native
+import fewbits._native.conv
+import typing
+import fewbits._native
 from . import gemm
 
-__all__: list[str] = ["copy", "equals", "gemm"]
+__all__: list[str] = ["conv2d", "copy", "equals", "gemm"]
 
+def conv2d(
+    operator: fewbits._native.conv.Operator,
+    problem: fewbits._native.conv.ProblemSize,
+    a: fewbits._native.HostView,
+    b: fewbits._native.HostView,
+    c: fewbits._native.HostView | None,
+    d: fewbits._native.HostView,
+    alpha: complex | typing.SupportsComplex | typing.SupportsFloat | typing.SupportsIndex,
+    beta: complex | typing.SupportsComplex | typing.SupportsFloat | typing.SupportsIndex,
+    accumulator: fewbits._native.dtype,
+    saturate: bool,
+) -> None: ...
 def copy(dest: fewbits._native.HostView, src: fewbits._native.HostView) -> None: ...
 def equals(first: fewbits._native.HostView, second: fewbits._native.HostView) -> bool: ...

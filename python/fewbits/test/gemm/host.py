@@ -1,13 +1,13 @@
 """The reference GEMM: plain loops over host memory that share no arithmetic with any kernel."""
 
-import numbers
 from typing import Any
 
 from ... import _native
 from ..._layout.refs import TensorRef, on_host
 from ..._layout.scalars import Scalar
-from ..._layout.values import as_dtype, as_gemm_coord
-from ..._native import complex_transform, dtype, element
+from ..._layout.values import as_gemm_coord
+from ..._native import complex_transform
+from .._arithmetic import as_accumulator, as_number
 from .._tensors import equals
 
 __all__ = ["equals", "gemm", "gemm_saturate"]
@@ -36,22 +36,21 @@ def _reference(name: str, *, saturate: bool) -> Any:
         `gemm` wraps or gives infinity, and `gemm_saturate` clamps. C is not read where beta is 0.
         """
         size = as_gemm_coord(problem_size, f"{name}: problem_size")
-        alpha, beta = _number(alpha, f"{name}: alpha"), _number(beta, f"{name}: beta")
+        alpha, beta = as_number(alpha, f"{name}: alpha"), as_number(beta, f"{name}: beta")
         views = (
             on_host(A, f"{name}: A", size.mk()),
             on_host(B, f"{name}: B", size.kn()),
             on_host(C, f"{name}: C", size.mn()) if beta else None,
             on_host(D, f"{name}: D", size.mn(), written=True),
         )
-        if accumulator is None:
-            is_typed = isinstance(initial_accum, Scalar)
-            accumulator = initial_accum if is_typed else _default_accumulator(A.dtype, B.dtype)
+        if accumulator is None and isinstance(initial_accum, Scalar):
+            accumulator = initial_accum
         _native.test.gemm.gemm(
             *views,
             alpha,
             beta,
-            _number(initial_accum, f"{name}: initial_accum"),
-            element.part_of(as_dtype(accumulator, f"{name}: accumulator")),
+            as_number(initial_accum, f"{name}: initial_accum"),
+            as_accumulator(accumulator, f"{name}: accumulator", A.dtype, B.dtype),
             transform_a,
             transform_b,
             saturate,
@@ -59,22 +58,6 @@ def _reference(name: str, *, saturate: bool) -> Any:
 
     reference.__name__ = reference.__qualname__ = name
     return reference
-
-
-def _number(value: object, name: str) -> complex:
-    number = value.value() if isinstance(value, Scalar) else value
-    if not isinstance(number, numbers.Complex):
-        raise TypeError(f"{name} is {value!r}; it must be a number or a fewbits scalar")
-    if isinstance(number, numbers.Integral) and abs(int(number)) > 1 << 53:
-        raise ValueError(f"{name} is an integer beyond 2**53, which would be rounded")
-    return complex(number)
-
-
-def _default_accumulator(*inputs: dtype) -> dtype:
-    parts = {element.part_of(each) for each in inputs}
-    if all(map(element.is_integer, parts)):
-        return dtype.s64
-    return dtype.f64 if dtype.f64 in parts else dtype.f32
 
 
 gemm = _reference("gemm", saturate=False)

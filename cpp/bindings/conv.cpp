@@ -1,0 +1,109 @@
+// fewbits/conv/ adds the constructors and value semantics, and names the functions.
+#include "bindings/descriptors.h"
+#include "conv/problem_host.h"
+#include "conv/rearrange.h"
+#include "gemm/swizzle_host.h"
+
+namespace fewbits::bindings {
+namespace {
+
+using namespace conv;
+using gemm::GemmCoord;
+using Problem = Conv2dProblemSize;
+
+void bind_enums(py::module_& module) {
+  bind_enum<Operator>(module, "Operator", kOperatorNames,
+                      "The output, the gradient of the input, or the gradient of the filter.");
+  bind_enum<Mode>(module, "Mode", {"cross_correlation", "convolution"},
+                  "The first is torch's conv2d; the second mirrors the filter.");
+  bind_enum<IteratorAlgorithm>(module, "IteratorAlgorithm",
+                               {"analytic", "optimized", "fixed_channels", "few_channels"},
+                               "A hint at how a kernel should walk its input.");
+  bind_enum<StrideSupport>(module, "StrideSupport", {"strided", "unity"},
+                           "Whether a kernel takes any stride, or only (1, 1).");
+  bind_enum<SplitKMode>(module, "SplitKMode", {"NoSplit", "Serial", "Parallel"},
+                        "How the slices of a sum are added up.");
+}
+
+void set_field(Problem& problem, const Field& field, py::handle value) {
+  const std::string name = concat("Conv2dProblemSize: ", field.name);
+  problem.*field.member = to_integer(value, name.c_str(), field.least, INT32_MAX);
+}
+
+void bind_problem(py::module_& module) {
+  py::class_<Problem> bound(module, "ProblemSize");
+  bound
+      .def(py::init([](Mode mode, const py::dict& fields) {
+             Problem problem;
+             problem.mode = mode;
+             for (const Field& field : kFields) set_field(problem, field, fields[field.name]);
+             validate(problem);
+             return problem;
+           }),
+           "mode"_a, "fields"_a)
+      .def_readwrite("mode", &Problem::mode)
+      .def_property_readonly("P", [](const Problem& self) { return self.P(); })
+      .def_property_readonly("Q", [](const Problem& self) { return self.Q(); });
+  for (const Field& field : kFields) {
+    bound.def_property(
+        field.name, [&field](const Problem& self) { return self.*field.member; },
+        [&field](Problem& self, py::handle value) {
+          Problem changed = self;
+          set_field(changed, field, value);
+          validate(changed);
+          self = changed;
+        });
+  }
+  for (const auto& [name, tensor] : {std::pair{"activation_extent", Tensor::kActivation},
+                                     {"filter_extent", Tensor::kFilter},
+                                     {"output_extent", Tensor::kOutput}}) {
+    bound.def(name,
+              [which = tensor](const Problem& self) { return from_coord(extent_of(self, which)); });
+  }
+}
+
+void bind_implicit_gemm(py::module_& module) {
+  module.def(
+      "implicit_gemm_problem_size",
+      [](Operator op, const Problem& problem) { return implicit_gemm_problem_size(op, problem); },
+      "operator"_a, "problem"_a);
+  module.def(
+      "operand_extents",
+      [](Operator op, const Problem& problem) {
+        const auto extent = [&](Tensor tensor) { return from_coord(extent_of(problem, tensor)); };
+        const Operands operands = operands_of(op);
+        return py::make_tuple(extent(operands.a), extent(operands.b), extent(operands.c));
+      },
+      "operator"_a, "problem"_a);
+}
+
+void bind_swizzles(py::module_& module) {
+  using gemm::Swizzle;
+  py::reinterpret_borrow<py::class_<Swizzle>>(py::type::of<Swizzle>())
+      .def(
+          "get_tiled_shape",
+          [](Swizzle swizzle, Operator op, const Problem& problem, GemmCoord tile, int64_t slices) {
+            require<TypeError>(swizzle.kind == gemm::SwizzleKind::kIdentity,
+                               "get_tiled_shape: ", name_of(swizzle),
+                               " takes no convolution; an IdentitySwizzle does");
+            return checked_tiled_shape(implicit_gemm_problem_size(op, problem), tile, slices);
+          },
+          "conv_operator"_a, "problem_size"_a, "tile_size"_a, "split_k_slices"_a,
+          "The same for a convolution's implicit GEMM.");
+  module.def("strided_dgrad_tiled_shape", &strided_dgrad_tiled_shape, "conv_operator"_a,
+             "problem_size"_a, "tile_size"_a, "split_k_slices"_a);
+}
+
+}  // namespace
+
+void bind_conv(py::module_& module) {
+  py::module_ bound = module.def_submodule("conv");
+  bind_enums(bound);
+  bind_problem(bound);
+  bind_implicit_gemm(bound);
+  bind_swizzles(bound);
+  bound.def("convert_layout", &convert_layout, "dest"_a, "src"_a);
+  bound.def("reorder_filters", &reorder_filters, "dest"_a, "src"_a, "operator"_a);
+}
+
+}  // namespace fewbits::bindings

@@ -1,0 +1,37 @@
+"""The descriptors of a convolution, configured as in CUTLASS."""
+
+from . import host
+from ._implicit_gemm import (
+    implicit_gemm_problem_size,
+    implicit_gemm_tensor_a_extent,
+    implicit_gemm_tensor_a_size,
+    implicit_gemm_tensor_b_extent,
+    implicit_gemm_tensor_b_size,
+    implicit_gemm_tensor_c_extent,
+    implicit_gemm_tensor_c_size,
+)
+from ._problem import (
+    Conv2dProblemSize,
+    IteratorAlgorithm,
+    Mode,
+    Operator,
+    SplitKMode,
+    StrideSupport,
+)
+
+__all__ = [
+    "Conv2dProblemSize",
+    "IteratorAlgorithm",
+    "Mode",
+    "Operator",
+    "SplitKMode",
+    "StrideSupport",
+    "host",
+    "implicit_gemm_problem_size",
+    "implicit_gemm_tensor_a_extent",
+    "implicit_gemm_tensor_a_size",
+    "implicit_gemm_tensor_b_extent",
+    "implicit_gemm_tensor_b_size",
+    "implicit_gemm_tensor_c_extent",
+    "implicit_gemm_tensor_c_size",
+]

@@ -1,0 +1,6 @@
+"""Testing convolutions."""
+
+from . import host
+from ._problems import Conv2dProblemVector, TestbedConv2dProblemSizes
+
+__all__ = ["Conv2dProblemVector", "TestbedConv2dProblemSizes", "host"]

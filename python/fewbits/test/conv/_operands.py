@@ -1,0 +1,45 @@
+"""The operands of a convolution, in a tensor layout of either rank."""
+
+from ... import _native
+from ..._layout.refs import TensorRef, TensorView, on_host, zeroed_view
+from ..._native import layout
+from ...conv import Conv2dProblemSize, Operator
+from ...conv._implicit_gemm import operand_extents
+
+_FILTER_OPERAND = {Operator.fprop: "B", Operator.dgrad: "B", Operator.wgrad: "CD"}
+
+
+class Operand:
+    """A, B, C or D, once it is known to be in host memory and to have the problem's extent."""
+
+    def __init__(
+        self,
+        function: str,
+        operator: Operator,
+        problem: Conv2dProblemSize,
+        letter: str,
+        given: TensorRef | TensorView | None,
+    ) -> None:
+        a, b, c = operand_extents(function, operator, problem)
+        self._name = f"{function}: {letter}"
+        self._extent = n, h, w, channels = tuple({"A": a, "B": b}.get(letter, c))
+        ref = given.ref() if isinstance(given, TensorView) else given
+        if not isinstance(ref, TensorRef):
+            raise TypeError(f"{self._name} is {given!r}; it must be a tensor ref or view")
+        self.kind, self.dtype = ref.layout().kind, ref.dtype
+        # A filter has the channels of one group.
+        groups = 1 if letter in _FILTER_OPERAND[operator] else problem.groups
+        own_extent = {
+            layout.TensorNDHWC: (n, 1, h, w, channels),
+            layout.TensorNGHWC: (n, groups, h, w, channels // groups),
+        }.get(self.kind, self._extent)
+        self.memory = on_host(given, self._name, own_extent, written=letter == "D")
+        self.view = ref.view(own_extent)
+
+    def in_four_axes(self) -> _native.HostView:
+        """The operand itself, or a copy if it has five."""
+        if self.view.extent() == self._extent:
+            return self.memory
+        copy = on_host(zeroed_view(self.dtype, layout.TensorNHWC, self._extent, "cpu"), self._name)
+        _native.conv.convert_layout(copy, self.memory)
+        return copy
