@@ -185,6 +185,8 @@ class Table(Format):
     values: tuple[float, ...]
 
     def __init__(self, values: Iterable[float]) -> None:
+        if isinstance(values, str | bytes):
+            raise TypeError("Table: values must be numbers; fewbits.scheme reads 'table[...]' text")
         try:
             entries = islice(values, MAX_TABLE_VALUES + 1)
             given = np.array([float(value) for value in entries], dtype=np.float64)

@@ -176,9 +176,7 @@ def _quantize_eagerly(x: torch.Tensor, *arguments: Any) -> QuantizedTensor:
             f"{wanted[1]} on {x.device}{', with float zero points' * wanted[3]}"
         )
     check_writable(out, "quantize")
-    is_out_of_order = recipe.rounding == "stochastic" and list(packing.order) != sorted(
-        packing.order
-    )
+    is_out_of_order = recipe.needs_row_major and list(packing.order) != sorted(packing.order)
     if is_out_of_order or needs_dispatcher(x, out._codes, *given):
         out.copy_(QuantizedTensor(*operators.quantize(x, recipe, given), x.dtype))
     else:

@@ -188,6 +188,10 @@ def test_mse_finds_the_best_of_its_candidates(scheme, backend):
     assert_same(fb.fake_quantize(x.to(backend), f"{scheme}:mse"), best.dequantize())
 
 
+def test_mse_sums_in_one_order_whatever_the_strides():
+    assert fb.quantize(sample((40, 64)).t(), "int4:mse").is_contiguous()
+
+
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64], ids=str)
 def test_min_max(dtype, backend):
     x = sample((301, 1001), dtype=dtype).to(backend)

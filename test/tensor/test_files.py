@@ -219,3 +219,21 @@ def test_any_damage_is_refused_or_harmless(tmp_path, data):
     else:
         quantized = [q for q in loaded.values() if isinstance(q, fb.QuantizedTensor)]
         assert all(q.dequantize(torch.float64).shape == q.shape for q in quantized)
+
+
+def tied_model(seed):
+    values = torch.randn(32, 64, generator=torch.Generator().manual_seed(seed))
+    model = torch.nn.Sequential(torch.nn.Embedding(32, 64), torch.nn.Linear(64, 32, bias=False))
+    weight = torch.nn.Parameter(fb.quantize(values, "int4:32:zp"), requires_grad=False)
+    model[0].weight = model[1].weight = weight
+    return model
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_tied_model_comes_back_with_the_same_output(assign, device, tmp_path):
+    model, fresh = tied_model(0).to(device), tied_model(1).to(device)
+    fb.save(model.state_dict(), tmp_path / "f")
+    fresh.load_state_dict(fb.load(tmp_path / "f", device), assign=assign)
+    assert fresh[0].weight.data_ptr() == fresh[1].weight.data_ptr() != model[0].weight.data_ptr()
+    tokens = torch.arange(32, device=device)
+    assert_same(fresh(tokens), model(tokens))

@@ -173,7 +173,9 @@ def test_a_write_is_never_lost():
     with pytest.raises(TypeError, match=r"fewbits.quantize"):
         q.copy_(torch.ones(8, 64))
     q._derived["stale"] = True
+    part, before = q[:2], q.dequantize()[:2]
     q.t().copy_(other.t())
+    assert_same(part.dequantize(), before)
     assert_equal(q, other)
     assert not q._derived
 
@@ -262,3 +264,12 @@ def test_as_a_parameter(device):
     assert_same(plain.weight, layer.weight.dequantize())
     plain.load_state_dict(state, assign=True)
     assert_equal(plain.weight, layer.weight)
+
+
+def test_products_of_torch_reach_our_kernels(device):
+    q, x = quantized("int4:32", device), torch.randn(3, 64, device=device)
+    expected, bias = fb.linear(x, q), torch.ones(8, device=device)
+    for product in (F.linear(x, q), torch.matmul(x, q.t()), x @ q.T, x.mm(q.t())):
+        assert_same(product, expected)
+    assert_same(torch.addmm(bias, x, q.t(), beta=2, alpha=0.5), expected / 2 + 2)
+    assert_same(torch.dequantize(q), q.dequantize())

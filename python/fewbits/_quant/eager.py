@@ -20,8 +20,7 @@ def backend_for(tensor: torch.Tensor, is_portable: bool = False) -> Any:
 def packing_for(x: torch.Tensor, recipe: Recipe, given: Given) -> Packing:
     """In x's own memory order where that can be, so that neither x nor the result is copied."""
     floats = is_float(given.zero_point)
-    # The random bits follow the row-major index.
-    if recipe.rounding != "stochastic":
+    if not recipe.needs_row_major:
         packing = packing_of(recipe.scheme, x.shape, memory_order(x), floats)
         if packing.suits_kernels:
             return packing

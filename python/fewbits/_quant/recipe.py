@@ -40,6 +40,11 @@ class Recipe:
         return codec_of(self.scheme.element, self.rounding, self.overflow)
 
     @property
+    def needs_row_major(self) -> bool:
+        """Random bits and sums of errors follow the order in memory, which must not show."""
+        return self.rounding == "stochastic" or self.scheme.rule == "mse"
+
+    @property
     def rule(self) -> str:
         """How a scale is rounded. The mse rule starts from the default."""
         rule = self.scheme.rule

@@ -55,6 +55,12 @@ def _matmul(input: torch.Tensor, other: torch.Tensor, *, out: torch.Tensor | Non
     return product if out is None else out.copy_(product)
 
 
+@_handles(OPERATORS, aten.addmm.default)
+def _addmm(c: Any, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> torch.Tensor:
+    product = _matmul(a, b) * alpha
+    return product if beta == 0 else product.add(c, alpha=beta)
+
+
 @_handles(OPERATORS, aten.embedding.default)
 def _embedding(weight: QuantizedTensor, indices: torch.Tensor, *_: object) -> torch.Tensor:
     if weight.dim() != 2:
@@ -116,7 +122,7 @@ def _empty_like(
 def check_writable(q: QuantizedTensor, function: str) -> None:
     if q._is_excerpt:
         raise ValueError(
-            f"{function}: {q!r} is a part of another tensor, but has scales of its own, so a write "
+            f"{function}: {q!r} is a copy of a part of another tensor, so a write "
             "would not reach that one: write to the whole, or to a .clone()"
         )
 
@@ -147,6 +153,15 @@ def overwrite(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = F
             buffer.copy_(new, non_blocking)
     target._forget()
     return target
+
+
+OPERATORS[aten.dequantize.self] = values_of
+
+
+@_handles(FUNCTIONS, torch.Tensor.data_ptr)
+def _data_ptr(q: QuantizedTensor) -> int:
+    """That of the codes, by which libraries tell which weights are tied."""
+    return q._codes.data_ptr()
 
 
 @_handles(OPERATORS, aten.is_pinned.default)

@@ -69,9 +69,7 @@ torch.serialization.add_safe_globals([_rebuild_quantized_tensor])
 
 def reduce(q: QuantizedTensor) -> tuple[Any, ...]:
     packing = q._packing
-    # A slice may lie in a far larger storage, all of which torch would write.
-    buffers = (q.clone() if q._is_excerpt else q)._buffers  # type: ignore[attr-defined]
-    fields = (str(packing.scheme), packing.shape, packing.order, q.dtype, tuple(buffers))
+    fields = (str(packing.scheme), packing.shape, packing.order, q.dtype, tuple(q._buffers))
     return _rebuild_quantized_tensor, (PICKLE_VERSION, *fields, *_flags(q))
 
 

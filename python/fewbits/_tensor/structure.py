@@ -65,7 +65,8 @@ def reshape(q: QuantizedTensor, change: Change) -> QuantizedTensor:
     if new.row_length == old.row_length or not (new.pads_rows or old.pads_rows):
         return alias(q, new, q._buffers._replace(codes=q._codes.view(new.codes_shape)))
     stream = _pack(new, codes_of(q).reshape(shape))
-    return _excerpt(QuantizedTensor(new, q._buffers._replace(codes=stream), q.dtype))
+    scales = (None if buffer is None else buffer.clone() for buffer in q._buffers[1:])
+    return _excerpt(QuantizedTensor(new, Buffers(stream, *scales), q.dtype))
 
 
 def repacked(q: QuantizedTensor, order: Shape) -> QuantizedTensor:
@@ -99,12 +100,14 @@ def take_range(q: QuantizedTensor, axis: int, start: int, stop: int, step: int) 
     new, elements = _resized(old, axis, count), slice(start, stop, step)
     bits = old.scheme.element.bits
     if axis != old.order[-1]:
-        stream = cut(q._codes, old.order.index(axis), elements).contiguous()
+        stream = cut(q._codes, old.order.index(axis), elements)
     elif step == 1 and start * bits % 8 == 0 and not new.pads_rows:
-        stream = q._codes[..., start * bits // 8 : (start + count) * bits // 8].contiguous()
+        stream = q._codes[..., start * bits // 8 : (start + count) * bits // 8]
     else:
         stream = _pack(new, cut(codes_of(q), axis, elements))
     grids = [grid if extent is None else cut(grid, axis, blocks) for grid in _grids(q)]
+    # Its scales are copies, so shared codes would go wrong when the whole is overwritten.
+    stream = stream.clone(memory_format=torch.contiguous_format)
     return _excerpt(_assemble(q, new, stream, grids))
 
 

@@ -46,7 +46,7 @@ class QuantizedTensor(torch.Tensor):
     _zero_points: torch.Tensor | None
     # Shared by the tensors that share the buffers, so that a write through one reaches them all.
     _memos: dict[Packing, dict[Any, Any]]
-    # Whether it looks like a view of another, but has copies of some of its buffers.
+    # Whether it looks like a view of another, but has copies of its buffers.
     _is_excerpt = False
 
     @staticmethod
