@@ -181,7 +181,6 @@ def _quantize_eagerly(x: torch.Tensor, *arguments: Any) -> QuantizedTensor:
         out.copy_(QuantizedTensor(*operators.quantize(x, recipe, given), x.dtype))
     else:
         eager.quantize(x, recipe, eager.unshared(given, out._buffers), packing, out._buffers)
-        out._forget()
     return out
 
 

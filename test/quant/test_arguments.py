@@ -34,10 +34,8 @@ def test_out_may_be_anything_of_the_right_shape(scheme, device):
 def test_quantize_into_a_tensor_that_lies_in_another_order(rounding, device):
     x, options = X.to(device), {"rounding": rounding, "seed": 1}
     out = fb.quantize(x.new_ones(32, 4).t(), "int4:16:zp")
-    out._derived["stale"] = True
     assert fb.quantize(x, "int4:16:zp", out=out, **options) is out
     assert_same(out.dequantize(), fb.fake_quantize(x, "int4:16:zp", **options))
-    assert not out._derived
 
 
 def test_requantizing_with_the_scales_of_out(device):

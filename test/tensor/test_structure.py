@@ -172,12 +172,10 @@ def test_a_write_is_never_lost():
         q[:2].copy_(other[:2])
     with pytest.raises(TypeError, match=r"fewbits.quantize"):
         q.copy_(torch.ones(8, 64))
-    q._derived["stale"] = True
     part, before = q[:2], q.dequantize()[:2]
     q.t().copy_(other.t())
     assert_same(part.dequantize(), before)
     assert_equal(q, other)
-    assert not q._derived
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -135,9 +135,8 @@ def _manifest(text: Any) -> dict[str, Any]:
 
 def _built(manifest: dict[str, Any], entries: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
-    # Equal descriptions give one object, and tensors on the same codes forget together.
+    # Equal descriptions give one object.
     made: dict[str, torch.Tensor] = {}
-    memos: dict[int, dict[Any, Any]] = {}
     unused = dict(entries)
 
     def entry_at(reference: Any) -> torch.Tensor:
@@ -157,11 +156,9 @@ def _built(manifest: dict[str, Any], entries: dict[str, torch.Tensor]) -> dict[s
             return entry_at(fields)
         buffers = [entry_at(fields[part]) if part in fields else None for part in Buffers._fields]
         dtype = container.DTYPES.get(str(fields.get("dtype")))
-        q = checked_tensor(
+        return checked_tensor(
             fields["scheme"], fields.get("shape"), fields.get("order"), dtype, buffers
         )
-        q._memos = memos.setdefault(q._codes.data_ptr(), {})
-        return q
 
     for name, fields in manifest.items():
         try:

@@ -151,7 +151,6 @@ def overwrite(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = F
     for buffer, new in zip(target._buffers, source._buffers, strict=True):
         if buffer is not None and new is not None:
             buffer.copy_(new, non_blocking)
-    target._forget()
     return target
 
 
@@ -177,7 +176,6 @@ def _pin_memory(q: QuantizedTensor, *_: object) -> QuantizedTensor:
 @_handles(FUNCTIONS, torch.Tensor.share_memory_)
 def _share_memory(q: QuantizedTensor) -> QuantizedTensor:
     _each_buffer(q, torch.Tensor.share_memory_)
-    q._forget()
     return q
 
 

@@ -76,7 +76,6 @@ def reduce(q: QuantizedTensor) -> tuple[Any, ...]:
 def deep_copy(q: QuantizedTensor, memo: dict[int, Any]) -> QuantizedTensor:
     if id(q) not in memo:
         twin = QuantizedTensor(q._packing, copy.deepcopy(q._buffers, memo), q.dtype)
-        twin._memos = memo.setdefault(id(q._memos), {})
         memo[id(q)] = _with_flags(twin, *_flags(q))
     return memo[id(q)]
 

@@ -1,6 +1,5 @@
 """Packed codes and their scales, as a tensor."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,8 +43,6 @@ class QuantizedTensor(torch.Tensor):
     _codes: torch.Tensor
     _scales: torch.Tensor | None
     _zero_points: torch.Tensor | None
-    # Shared by the tensors that share the buffers, so that a write through one reaches them all.
-    _memos: dict[Packing, dict[Any, Any]]
     # Whether it looks like a view of another, but has copies of its buffers.
     _is_excerpt = False
 
@@ -63,22 +60,17 @@ class QuantizedTensor(torch.Tensor):
         pass
 
     def _adopt(self, packing: Packing, buffers: Buffers) -> None:
-        self._packing, self._memos = packing, {}
+        self._packing = packing
         self._codes, self._scales, self._zero_points = buffers
-        vars(self).pop("_derived", None)
 
     @property
     def _buffers(self) -> Buffers:
         return Buffers(self._codes, self._scales, self._zero_points)
 
-    @functools.cached_property
-    def _derived(self) -> dict[Any, Any]:
-        """What kernels remember about it. Emptied when it is overwritten."""
-        return self._memos.setdefault(self._packing, {})
-
-    def _forget(self) -> None:
-        for memo in self._memos.values():
-            memo.clear()
+    def _held(self, name: str, part: torch.Tensor) -> torch.Tensor:
+        """Dynamo's guards tell tensors apart by address, which a freed one hands to the next."""
+        vars(self)[f"_last_{name}"] = part
+        return part
 
     def _repacked(self, order: Sequence[int]) -> "QuantizedTensor":
         from .structure import repacked
@@ -99,21 +91,24 @@ class QuantizedTensor(torch.Tensor):
         """A view of the blocks' scales, in their own dtype. Each axis counts its blocks."""
         if self._scales is None:
             return None
-        return _scale(self) if is_compiling() else scale_of(self)
+        return _scale(self) if is_compiling() else self._held("scale", scale_of(self))
 
     @property
     def zero_point(self) -> torch.Tensor | None:
         """In the shape of `scale`: integers, or float32 if they were given as floats."""
         if self._zero_points is None:
             return None
-        return _zero_point(self) if is_compiling() else zero_point_of(self)
+        return (
+            _zero_point(self) if is_compiling() else self._held("zero_point", zero_point_of(self))
+        )
 
     @property
     def global_scale(self) -> torch.Tensor | None:
         """A view of the float32 scale above the others, with no axes."""
         if self._scales is None or not self._packing.scheme.global_scale:
             return None
-        return self._scales[-4:].view(torch.float32)[0]
+        value = self._scales[-4:].view(torch.float32)[0]
+        return value if is_compiling() else self._held("global_scale", value)
 
     def codes(self) -> torch.Tensor:
         """One integer an element: signed for signed integers and fixed point, else the bit pattern

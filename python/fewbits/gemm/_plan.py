@@ -397,7 +397,6 @@ def _check_order(ends: list[int], rows: int) -> None:
 def _before_writing(out: Any) -> None:
     if isinstance(out, QuantizedTensor):
         check_writable(out, "Gemm")
-        out._forget()
     elif isinstance(out, torch.Tensor):
         if out.is_conj() or out.is_neg():
             raise ValueError(
