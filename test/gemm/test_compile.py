@@ -48,6 +48,11 @@ def test_wgmma(a, b, size, choices):
     assert_clean(launch, 90, "fewbits_gemm_wgmma")
 
 
+def test_the_general_epilogue_does_not_serialise_wgmma():
+    (launch,) = launches(Gemm(torch.int8, torch.int8, torch.int8), (150, 208, 144))
+    assert_clean(launch, 90, "fewbits_gemm_wgmma")
+
+
 @pytest.mark.parametrize("arch", [90, 120])
 def test_groups_with_a_long_epilogue(arch):
     a, b = (fb.quantize(torch.ones(shape), "int8:row") for shape in [(2048, 128), (2, 2048, 128)])

@@ -183,7 +183,8 @@ class Pipeline {
     Ring<Config> ring(shared);
     uint32_t parity = 1;
     const int group_row = warp / 4 * kParts * 64;
-    for_each_tile(problem, [&](const Work& work) {
+    // With a long epilogue it would stay a call, and ptxas would then serialise the wgmma.
+    for_each_tile(problem, [&](const Work& work) __attribute__((always_inline)) {
       Total totals[kParts][kCount];
       Math::multiply(ring, work.end_step - work.first_step, group_row, warp % 4 * 16, totals);
       const auto row_of = [&](int part) { return group_row + part * 64 + warp % 4 * 16; };
