@@ -14,6 +14,10 @@ constexpr bool kIsTuned = true;
 constexpr bool kIsTuned = false;
 #endif
 
+// A store that misses holds up all those behind it, so its line is fetched this many elements
+// ahead.
+constexpr int kStoreLookahead = 512;
+
 // Calls loop(codec) with the fields that most codecs share turned into constants, so that the
 // common loops have no branches on the format left in them. The rest take loops that test it all.
 template <bool kRounds, class Loop>
@@ -41,6 +45,7 @@ FB_INLINE void with_constants(Codec codec, Loop loop) {
     }
     const bool is_small = codec.overflow == Overflow::kSaturate && codec.bits <= 16;
     if (is_small && ran_kind(Kind::kInteger, Rounding::kNearestEven)) return;
+    if (kRounds && is_small && ran(Kind::kInteger, Rounding::kNearestAway)) return;
     if (ran_kind(Kind::kHiFloat8, Rounding::kNearestAway)) return;
   }
   loop(codec);
@@ -92,6 +97,7 @@ void round_elements(const Codec& element, const Factors& shared, Values x, int c
   with_constants<true>(element, [=](const Codec& codec) FB_LAMBDA {
     for (int i = 0; i < count; i += kBatch) {
       Quotients q(codec, factors, x, i, false);
+      prefetch_batch(y, i + kStoreLookahead);
       if (clamped) {
         Ints flags[kParts];
         FB_EACH(part)
@@ -138,6 +144,7 @@ void decode_elements(const Codec& element, const Factors& shared, Codes from, in
       Ints codes[kParts];
       Floats values[kParts], scale[kParts] = {}, zero[kParts] = {};
       load_batch(from, i, codes);
+      prefetch_batch(y, i + kStoreLookahead);
       if (kLanes >= 8 && codec.bits <= 4) {
         FB_EACH(part) values[part] = pick_of_sixteen(low, high, codes[part]);
       } else {
