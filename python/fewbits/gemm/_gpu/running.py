@@ -44,5 +44,7 @@ def _copy(tensor: torch.Tensor, source: Operand, target: Operand) -> torch.Tenso
     ]
     strides = [[axis.stride // bits for axis in each.values.axes] for each in (source, target)]
     codes = tensor.detach().view(torch.uint8 if bits == 8 else torch.int16)
-    copy = torch.empty_strided(sizes, strides[1], dtype=codes.dtype, device=codes.device)
+    # The last row gets its padding too, since kernels address it in whole pieces of 16 bytes.
+    room = max(size * stride for size, stride in zip(sizes, strides[1], strict=True))
+    copy = codes.new_empty(max(room, 16)).as_strided(sizes, strides[1])
     return copy.copy_(codes.as_strided(sizes, strides[0]))
