@@ -85,7 +85,7 @@ def test_buffers_are_read_in_memory_order(buffer, element):
 @pytest.mark.parametrize(
     ("buffer", "error", "message"),
     [
-        (torch.zeros(6).data_ptr(), TypeError, "bare address"),
+        (0x7F0000001000, TypeError, "bare address"),
         ([0.0] * 6, TypeError, "got list"),
         (
             torch.zeros(6, dtype=torch.int32),

@@ -46,5 +46,5 @@ def _copy(tensor: torch.Tensor, source: Operand, target: Operand) -> torch.Tenso
     codes = tensor.detach().view(torch.uint8 if bits == 8 else torch.int16)
     # The last row gets its padding too, since kernels address it in whole pieces of 16 bytes.
     room = max(size * stride for size, stride in zip(sizes, strides[1], strict=True))
-    copy = codes.new_empty(max(room, 16)).as_strided(sizes, strides[1])
+    copy = codes.new_empty(room + -room % 16).as_strided(sizes, strides[1])
     return copy.copy_(codes.as_strided(sizes, strides[0]))
