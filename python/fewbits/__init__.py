@@ -18,10 +18,10 @@ from ._version import __version__
 from .gemm._functional import explain, linear, matmul
 
 if _typing.TYPE_CHECKING:
-    from . import compat, conv, test, webgpu
+    from . import compat, conv, nn, test, webgpu
 
 # Imported at first use, which keeps `import fewbits` quick.
-_LAZY_SUBMODULES = ("compat", "conv", "test", "webgpu")
+_LAZY_SUBMODULES = ("compat", "conv", "nn", "test", "webgpu")
 
 
 def _import_submodule(name: str) -> object:
@@ -55,6 +55,7 @@ __all__ = [
     "load",
     "matmul",
     "min_max",
+    "nn",
     "quantize",
     "save",
     "scheme",

@@ -1,0 +1,3 @@
+"""Layers and whole models in low precision."""
+
+__all__: list[str] = []
