@@ -1,0 +1,45 @@
+"""The `fewbits` command."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from .._version import __version__
+
+# Each is a module of this package, with HELP, `add_arguments(parser)` and `run(arguments) -> int`.
+COMMANDS = (
+    "bench",
+    "selftest",
+    "wgsl",
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        status = int(arguments.command(arguments))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # As under `| head`. Python would flush, and fail, once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, RuntimeError, OSError, ImportError) as error:
+        print(f"fewbits: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("fewbits", description="Low-precision kernels for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"fewbits {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        module = importlib.import_module(f"{__name__}.{name}")
+        command = commands.add_parser(name, help=module.HELP, description=module.HELP)
+        module.add_arguments(command)
+        command.set_defaults(command=module.run)
+    return parser

@@ -1,0 +1,22 @@
+"""Options that several commands share."""
+
+import argparse
+
+import torch
+
+
+def add_device(parser: argparse.ArgumentParser, default: str = "each that is present") -> None:
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), type=str.lower, help=f"default: {default}"
+    )
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+
+
+def devices(arguments: argparse.Namespace) -> list[str]:
+    present = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    if arguments.device not in (None, *present):
+        raise ValueError("--device cuda needs an NVIDIA GPU and a CUDA build of torch")
+    return [arguments.device] if arguments.device else present

@@ -1,0 +1,14 @@
+import argparse
+
+from ..webgpu import _export
+
+HELP = "print a scheme's WebGPU shader"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("scheme", help="such as nvfp4 or int8:row")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    print(_export.standalone(arguments.scheme), end="")
+    return 0
