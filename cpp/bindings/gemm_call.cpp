@@ -146,6 +146,13 @@ void run_on_cpu(const GemmCall& call, int policy, const py::tuple& tensors, py::
   gemm::run_cpu(problem, gemm::CpuPolicy(policy), threads);
 }
 
+// A kernel's first argument, for the tests' emulator.
+py::bytes bound(const GemmCall& call, const py::tuple& tensors, py::handle alpha, py::handle beta) {
+  const gemm::Problem problem =
+      call.call().bind(call.borrow_all(tensors), complex_from(alpha), complex_from(beta));
+  return {reinterpret_cast<const char*>(&problem), sizeof problem};
+}
+
 py::tuple describe_on_cpu(const GemmCall& call, int policy) {
   const auto [kernel, reason, dot_rows] =
       gemm::describe_cpu(call.call().unbound(), gemm::CpuPolicy(policy));
@@ -173,6 +180,7 @@ void bind_gemm_call(py::module_& module) {
   py::class_<GemmCall>(calls, "Call")
       .def(py::init<const py::object&, int>(), "problem"_a, "cuda_index"_a = -1)
       .def("run_cpu", &run_on_cpu, "policy"_a, "tensors"_a, "alpha"_a, "beta"_a)
+      .def("bound", &bound, "tensors"_a, "alpha"_a, "beta"_a)
       .def("describe_cpu", &describe_on_cpu, "policy"_a);
   py::class_<GpuGemm>(calls, "GpuGemm")
       .def(

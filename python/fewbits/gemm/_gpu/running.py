@@ -13,10 +13,16 @@ from .family import Config, Family
 Runner = Callable[[tuple[Any, ...], complex, complex], None]
 
 
-def runner(given: Problem, family: Family, config: Config, cuda_index: int) -> Runner:
+def runner(
+    given: Problem,
+    family: Family,
+    config: Config,
+    cuda_index: int,
+    launcher: Callable[..., Any] = _native.gemm_call.GpuGemm,
+) -> Runner:
     call = _native.gemm_call.Call(family.problem, cuda_index)
     launches = family.launches(config)
-    run = _native.gemm_call.GpuGemm(call, launches, family.workspace_bytes(config)).run
+    run = launcher(call, launches, family.workspace_bytes(config)).run
     copies = [
         (
             buffer,
