@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from . import _descriptors, gemm
+from ._cuda.compiler import kernel_store_counts
 from ._descriptors import *  # noqa: F403
 from ._files import load, save
 from ._formats import Fixed, Float, HiFloat8, Int, Table
@@ -51,6 +52,7 @@ __all__ = [
     "fake_quantize",
     "from_codes",
     "gemm",
+    "kernel_store_counts",
     "linear",
     "load",
     "matmul",

@@ -11,6 +11,8 @@ from .._version import __version__
 # Each is a module of this package, with HELP, `add_arguments(parser)` and `run(arguments) -> int`.
 COMMANDS = (
     "bench",
+    "cache",
+    "doctor",
     "selftest",
     "wgsl",
 )

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from .. import _native
 from .._version import __version__
@@ -18,8 +19,23 @@ OLDEST_CAPABILITY = 80
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=-v")
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
-# "compiles" and "disk hits" since the process began.
-counts: collections.Counter[str] = collections.Counter()
+
+class StoreCounts(NamedTuple):
+    hits: int
+    misses: int
+    compiles: int
+
+
+counts = collections.Counter(dict.fromkeys(StoreCounts._fields, 0))
+
+
+def kernel_store_counts() -> StoreCounts:
+    """The `hits` and `misses` of the disk store of GPU kernels in this process, and its
+    `compiles`. A kernel that is in memory already counts as none of them."""
+    return StoreCounts(**counts)
+
+
+kernel_store_counts.__module__ = "fewbits"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,9 +94,10 @@ def compile_kernel(source: str, target: str, *, reuse: bool = True) -> Binary:
         "cubin", __version__, nvrtc().identity, *options, source, *headers, *headers.values()
     )
     if reuse and (stored := store.read(key)) is not None:
-        counts["disk hits"] += 1
+        counts["hits"] += 1
         log, _, image = stored.partition(b"\0")
         return Binary(image, log.decode())
+    counts["misses"] += 1
     binary = Binary(*nvrtc().compile(source, headers, options))
     counts["compiles"] += 1
     store.write(key, binary.log.encode() + b"\0" + binary.image)

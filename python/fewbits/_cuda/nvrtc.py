@@ -1,15 +1,45 @@
 """NVIDIA's run-time compiler, found and loaded at first use."""
 
+import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 _CURE = (
     "install a CUDA build of torch, or `pip install nvidia-cuda-nvrtc` (for CUDA 12: "
     "nvidia-cuda-nvrtc-cu12), or set FEWBITS_NVRTC to the path of libnvrtc.so"
 )
+
+
+class _ForkGate:
+    """Makes a fork wait for other threads' compiles: its child would find NVRTC's locks held."""
+
+    def __init__(self) -> None:
+        self._entrance, self._left, self._inside = threading.Lock(), threading.Condition(), 0
+        reopen = self._entrance.release
+        os.register_at_fork(before=self._close, after_in_parent=reopen, after_in_child=reopen)
+
+    @contextlib.contextmanager
+    def passage(self) -> Iterator[None]:
+        with self._entrance, self._left:
+            self._inside += 1
+        try:
+            yield
+        finally:
+            with self._left:
+                self._inside -= 1
+                self._left.notify_all()
+
+    def _close(self) -> None:
+        self._entrance.acquire()
+        with self._left:
+            self._left.wait_for(lambda: self._inside == 0)
+
+
+_gate = _ForkGate()
 
 
 def _strings(texts: Iterable[str]) -> ctypes.Array[ctypes.c_char_p]:
@@ -19,7 +49,7 @@ def _strings(texts: Iterable[str]) -> ctypes.Array[ctypes.c_char_p]:
 
 class Nvrtc:
     def __init__(self, path: Path) -> None:
-        self._library = ctypes.CDLL(str(path))
+        self.path, self._library = path, ctypes.CDLL(str(path))
         self._library.nvrtcGetErrorString.restype = ctypes.c_char_p
         major, minor = ctypes.c_int(), ctypes.c_int()
         self._call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
@@ -32,6 +62,7 @@ class Nvrtc:
         # It reports no patch level; its size tells those apart, and survives a moved install.
         self.identity = f"nvrtc {major.value}.{minor.value} {path.stat().st_size}"
 
+    @_gate.passage()
     def compile(
         self, source: str, headers: Mapping[str, str], options: Sequence[str]
     ) -> tuple[bytes, str]:

@@ -1,20 +1,42 @@
 """The disk store. It only saves time: whatever state it is in, no call fails or waits on it.
 
 An entry is one file, named after its key, holding a magic line with the layout's version, the key,
-the payload's SHA-256 and the payload. There is no index and no lock.
+the payload's length and SHA-256, and the payload. There is no index and no lock: a file's
+modification time says when it was last used.
 """
 
 import contextlib
 import hashlib
 import os
+import re
 import secrets
 import stat
+import sys
+import time
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
-_MAGIC = b"fewbits store 1\n"
-_HEADER_BYTES = len(_MAGIC) + 2 * hashlib.sha256().digest_size
+MOST_ENTRIES = 4096
+DEFAULT_BYTE_LIMIT = 1 << 30
+
+_MAGIC = b"fewbits store 2\n"
+_HEADER_BYTES = len(_MAGIC) + 8 + 2 * hashlib.sha256().digest_size
+_OWN_NAME = re.compile(r"[0-9a-f]{64}\.entry|[0-9a-f]{32}\.partial")
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *([kmgt]?)(?:i?b)?")
+# No write takes this long, so an older partial file has lost its writer.
+_ABANDONED_SECONDS = 3600
 _warned: set[str] = set()
+
+
+class File(NamedTuple):
+    used: float
+    size: int
+    path: Path
+
+    @property
+    def is_entry(self) -> bool:
+        return self.path.suffix == ".entry"
 
 
 def key_of(*fields: str) -> bytes:
@@ -27,41 +49,89 @@ def key_of(*fields: str) -> bytes:
 
 def directory() -> Path | None:
     """Where entries live, or None for memory only."""
-    if chosen := os.environ.get("FEWBITS_CACHE_DIR"):
-        return None if chosen.lower() == "off" else Path(os.path.expanduser(chosen))
+    # With no home and no account entry, "~" stays as it is.
+    if chosen := os.path.expanduser(os.environ.get("FEWBITS_CACHE_DIR", "")):
+        return None if chosen.lower() == "off" or chosen.startswith("~") else Path(chosen)
     for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
         if os.path.isabs(base):
             return Path(base, "fewbits")
     return None
 
 
+def byte_limit() -> int:
+    text = os.environ.get("FEWBITS_CACHE_LIMIT", "")
+    if found := _SIZE.fullmatch(text.strip().lower()):
+        return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
+    if text:
+        _warn_once(f"FEWBITS_CACHE_LIMIT is {text!r}, not a size such as 500M, so it is ignored")
+    return DEFAULT_BYTE_LIMIT
+
+
 def read(key: bytes) -> bytes | None:
+    folder = directory()
     try:
-        folder = directory()
-        if folder is None or not _trusted(folder):
+        if folder is None or not _is_usable(folder):
             return None
-        entry = (folder / _file_name(key)).read_bytes()
+        # Opening a pipe of that name would otherwise wait for its writer.
+        descriptor = os.open(folder / _file_name(key), os.O_RDONLY | os.O_NONBLOCK)
     except OSError:
         return None
-    payload = entry[_HEADER_BYTES:]
-    return payload if entry[:_HEADER_BYTES] == _header(key, payload) else None
+    try:
+        return _checked_payload(descriptor, key)
+    except OSError:
+        return None
+    finally:
+        with contextlib.suppress(OSError):
+            os.close(descriptor)
 
 
 def write(key: bytes, payload: bytes) -> None:
     folder = directory()
     if folder is None:
         return
-    # Process ids repeat across the hosts that share a folder, so the name is random.
-    temporary = folder / f"{secrets.token_hex(16)}.partial"
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if _trusted(folder):
-            temporary.write_bytes(_header(key, payload) + payload)
-            temporary.replace(folder / _file_name(key))
+        _make_folder(folder)
+        if _is_usable(folder):
+            _publish(folder / _file_name(key), _header(key, payload) + payload)
     except OSError as error:
-        _warn_once(f"cannot write to {folder} ({error.strerror})")
-        with contextlib.suppress(OSError):
-            temporary.unlink()
+        _warn_of_folder(f"cannot write to {folder} ({error.strerror})")
+    # After a failure too: what it frees may let the next write succeed.
+    with contextlib.suppress(OSError):
+        if _is_trusted(folder.stat()):
+            _trim(folder)
+
+
+def files(folder: Path) -> list[File]:
+    """The store's own, least recently used first. A link is itself, never what it points to."""
+    found = []
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as listing:
+        for each in listing:
+            with contextlib.suppress(OSError):
+                if _OWN_NAME.fullmatch(each.name) and not each.is_dir(follow_symlinks=False):
+                    status = each.stat(follow_symlinks=False)
+                    found.append(File(status.st_mtime, status.st_size, folder / each.name))
+    return sorted(found)
+
+
+def clear(folder: Path) -> list[File]:
+    """Removes the store's own files, and returns them. A write in progress is left alone."""
+    removed = [file for file in files(folder) if file.is_entry or _is_abandoned(file)]
+    for file in removed:
+        file.path.unlink(missing_ok=True)
+    return removed
+
+
+def fault(folder: Path) -> str | None:
+    """Why new entries would not be kept there. It writes nothing."""
+    try:
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        if not nearest.is_dir():
+            return f"{nearest} is not a folder"
+        if nearest == folder and not _is_trusted(folder.stat()):
+            return _distrust(folder)
+    except OSError as error:
+        return f"{folder} cannot be read ({error.strerror})"
+    return None if os.access(nearest, os.W_OK | os.X_OK) else f"{nearest} is read-only"
 
 
 def _file_name(key: bytes) -> str:
@@ -69,22 +139,85 @@ def _file_name(key: bytes) -> str:
 
 
 def _header(key: bytes, payload: bytes) -> bytes:
-    return _MAGIC + key + hashlib.sha256(payload).digest()
+    return _MAGIC + key + len(payload).to_bytes(8, "little") + hashlib.sha256(payload).digest()
 
 
-def _trusted(folder: Path) -> bool:
+def _checked_payload(descriptor: int, key: bytes) -> bytes | None:
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode) or not _is_trusted(status):
+        return None
+    header, length = os.read(descriptor, _HEADER_BYTES), max(status.st_size - _HEADER_BYTES, 0)
+    if not header.startswith(_MAGIC + key + length.to_bytes(8, "little")):
+        return None
+    payload = os.read(descriptor, length)
+    if header != _header(key, payload):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(descriptor)
+    return payload
+
+
+def _make_folder(folder: Path) -> None:
+    """Unlike with mkdir's `parents`, new parents are private too."""
+    if not folder.parent.exists():
+        _make_folder(folder.parent)
+    folder.mkdir(mode=0o700, exist_ok=True)
+
+
+def _publish(path: Path, content: bytes) -> None:
+    # Process ids repeat across the hosts that share a folder, so the name is random.
+    partial = path.with_name(f"{secrets.token_hex(16)}.partial")
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o644)) as file:
+            file.write(content)
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _trim(folder: Path) -> None:
+    room, places = byte_limit(), MOST_ENTRIES
+    for file in reversed(files(folder)):
+        if file.is_entry:
+            room, places = room - file.size, places - 1
+        if min(room, places) < 0 if file.is_entry else _is_abandoned(file):
+            with contextlib.suppress(OSError):
+                file.path.unlink()
+
+
+def _is_abandoned(partial: File) -> bool:
+    return time.time() - partial.used > _ABANDONED_SECONDS
+
+
+def _is_trusted(status: os.stat_result) -> bool:
     """Entries are code that will run, and a checksum does not say who wrote them."""
-    if os.environ.get("FEWBITS_CACHE_SHARED") == "1":
-        return True
-    status = folder.stat()
-    if status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        return True
-    _warn_once(f"will not use {folder}, which others can write (FEWBITS_CACHE_SHARED=1 allows it)")
-    return False
+    is_own = status.st_uid in (0, os.geteuid())
+    is_private = is_own and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return is_private or os.environ.get("FEWBITS_CACHE_SHARED") == "1"
+
+
+def _is_usable(folder: Path) -> bool:
+    is_trusted = _is_trusted(folder.stat())
+    if not is_trusted:
+        _warn_of_folder(_distrust(folder))
+    return is_trusted
+
+
+def _distrust(folder: Path) -> str:
+    return f"others can write {folder}, so it is not used (FEWBITS_CACHE_SHARED=1 allows it)"
+
+
+def _warn_of_folder(problem: str) -> None:
+    _warn_once(f"{problem}; kernels stay in memory. FEWBITS_CACHE_DIR picks the folder")
 
 
 def _warn_once(problem: str) -> None:
-    if problem not in _warned:
-        _warned.add(problem)
-        message = f"fewbits {problem}; kernels stay in memory. FEWBITS_CACHE_DIR picks the folder."
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    if problem in _warned:
+        return
+    _warned.add(problem)
+    try:
+        warnings.warn(f"fewbits: {problem}", RuntimeWarning, stacklevel=2)
+    except RuntimeWarning as warning:
+        # Even `-W error` must not let the store fail a call.
+        print(warning, file=sys.stderr)

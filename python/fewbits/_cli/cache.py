@@ -1,0 +1,166 @@
+import argparse
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from .._cuda import store
+from .._cuda.compiler import compile_kernel, kernel_store_counts, target_of
+from .._grammar import scheme as parse
+from .._quant.native import record_kernels
+from .._quantize import fake_quantize, quantize
+from ..gemm import _calls
+from ..gemm._gpu import tuning
+from ..gemm._gpu.choice import CHIPS, chip_of, choose
+from ..gemm._gpu.family import Chip
+from ..gemm._operator import Options, recipe_for
+from . import options
+
+HELP = "show, clear or warm the disk store of GPU kernels"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_json(parser)
+    parser.set_defaults(action=_show)
+    actions = parser.add_subparsers(metavar="ACTION")
+    show = actions.add_parser("show", help="where it is and what it holds (the default)")
+    show.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
+    clear = actions.add_parser("clear", help="remove its kernels and the results of tuning")
+    clear.set_defaults(action=_clear)
+    warm = actions.add_parser("warm", help="compile a layer's kernels ahead; needs no GPU")
+    warm.set_defaults(action=_warm)
+    warm.add_argument("scheme", nargs="+", help="of the weights, such as nvfp4 or int8:row")
+    warm.add_argument("--input", metavar="SCHEME", help="of the input (default: not quantized)")
+    warm.add_argument(
+        "--dtype",
+        choices=("bfloat16", "float16", "float32"),
+        default="bfloat16",
+        type=str.lower,
+        help="of the plain tensors (default: bfloat16)",
+    )
+    warm.add_argument(
+        "--shape",
+        nargs="+",
+        type=_shape,
+        default=[(4096, 4096)],
+        metavar="NxK",
+        help="of the weights (default: 4096x4096)",
+    )
+    warm.add_argument(
+        "--rows",
+        nargs="+",
+        type=_size,
+        default=[1, 16, 128, 1024, 8192],
+        metavar="M",
+        help="of the input (default: 1 16 128 1024 8192)",
+    )
+    warm.add_argument("--bias", action="store_true", help="for layers with a bias")
+    warm.add_argument(
+        "--arch", type=_arch, help=f"one of {', '.join(map(str, CHIPS))} (default: this GPU's)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    arguments.action(arguments)
+    return 0
+
+
+def summary() -> dict[str, Any]:
+    folder = store.directory()
+    fault = "there is no home folder, or FEWBITS_CACHE_DIR is off"
+    try:
+        files = [] if folder is None else store.files(folder)
+    except OSError:
+        files = []
+    return {
+        "folder": folder and str(folder),
+        "entries": sum(file.is_entry for file in files),
+        "most_entries": store.MOST_ENTRIES,
+        "bytes": sum(file.size for file in files),
+        "most_bytes": store.byte_limit(),
+        "fault": fault if folder is None else store.fault(folder),
+    }
+
+
+def described(found: dict[str, Any]) -> list[str]:
+    held = (
+        f"{found['entries']} of {found['most_entries']} entries, "
+        f"{_mebibytes(found['bytes'])} of {_mebibytes(found['most_bytes'])}"
+    )
+    lines = [found["folder"], held] if found["folder"] else []
+    return lines + [f"new kernels stay in memory: {found['fault']}"] * bool(found["fault"])
+
+
+def _show(arguments: argparse.Namespace) -> None:
+    print(json.dumps(summary(), indent=2) if arguments.json else "\n".join(described(summary())))
+
+
+def _clear(_: argparse.Namespace) -> None:
+    folder = store.directory()
+    removed = [] if folder is None else store.clear(folder)
+    print(f"removed {len(removed)} files, {_mebibytes(sum(file.size for file in removed))}")
+
+
+def _warm(arguments: argparse.Namespace) -> None:
+    if fault := summary()["fault"]:
+        raise RuntimeError(f"there is no store to warm: {fault}")
+    if arguments.arch is None and not torch.cuda.is_available():
+        raise ValueError(f"there is no GPU here, so name one with --arch: any of {list(CHIPS)}")
+    chip = CHIPS[arguments.arch] if arguments.arch else chip_of(torch.cuda.current_device(), None)
+    target, before = target_of(chip.capability), kernel_store_counts()
+    with record_kernels() as sources:
+        sources += _product_sources(arguments, chip)
+    kernels = list(dict.fromkeys(sources))
+    with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
+        list(pool.map(lambda source: compile_kernel(source, target), kernels))
+    compiled = kernel_store_counts().compiles - before.compiles
+    print(f"{len(kernels)} kernels for {target}: {compiled} compiled, the rest were there")
+
+
+def _product_sources(arguments: argparse.Namespace, chip: Chip) -> Iterator[str]:
+    """It also makes each quantizing call. Tensors on the CPU describe a call as well as any, and
+    their memory is never touched."""
+    dtype = getattr(torch, arguments.dtype)
+    recipe = recipe_for(*Options("linear", None, None, False, False))
+    for scheme, (n, k) in itertools.product(map(parse, arguments.scheme), arguments.shape):
+        plain, bias = torch.empty(n, k, dtype=dtype), torch.empty(n, dtype=dtype)
+        weight = quantize(plain, scheme)
+        weight.dequantize()
+        fake_quantize(plain, scheme)
+        for m in arguments.rows:
+            x = torch.empty(m, k, dtype=dtype)
+            x = quantize(x, arguments.input) if arguments.input else x
+            call = _calls.Arguments(x, weight, bias=bias if arguments.bias else None)
+            problem = _calls.analyse(recipe, call).problem
+            assert problem is not None
+            choice = choose(problem, chip, recipe.wishes)
+            config = tuning.winner(choice) or choice.configs[0]
+            yield from (launch.source for launch in choice.family.launches(config))
+
+
+def _size(text: str) -> int:
+    if not re.fullmatch(r"0*[1-9][0-9]{0,8}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size from 1 to 999999999")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[int, int]:
+    n, cross, k = text.lower().partition("x")
+    if not cross:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 4096x4096")
+    return _size(n), _size(k)
+
+
+def _arch(text: str) -> int:
+    found = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])a?", text.lower())
+    if not found or int(found[1] + found[2]) not in CHIPS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {list(CHIPS)}")
+    return int(found[1] + found[2])
+
+
+def _mebibytes(count: int) -> str:
+    return f"{count / 2**20:.1f} MiB"
