@@ -14,7 +14,7 @@ import secrets
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 
@@ -35,7 +35,26 @@ DTYPES = {code: getattr(torch, name) for code, name in _TORCH_NAMES.items() if h
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
+class Place(NamedTuple):
+    """Of an entry in its file."""
+
+    dtype: torch.dtype
+    shape: list[int]
+    start: int
+
+
 def write(path: Path, entries: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> None:
+    header, names = header_for(entries, metadata)
+    with replacing(path) as file:
+        file.write(header)
+        for name in names:
+            file.write(bytes_of(entries[name]))
+
+
+def header_for(
+    entries: Mapping[str, torch.Tensor], metadata: Mapping[str, str]
+) -> tuple[bytes, list[str]]:
+    """The start of the file, and the order in which the entries follow. It reads no data."""
     # An entry whose size is a multiple of a power of two then starts on one.
     names = sorted(entries, key=lambda name: -math.gcd(entries[name].nbytes, ALIGNMENT))
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
@@ -51,16 +70,17 @@ def write(path: Path, entries: Mapping[str, torch.Tensor], metadata: Mapping[str
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
     if len(text) > MAX_HEADER_BYTES:
         raise ValueError(f"save: the header would pass {MAX_HEADER_BYTES} bytes: use several files")
-    with _replacing(path) as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            tensor = entries[name].detach().resolve_conj().resolve_neg().cpu()
-            flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
-            file.write(flat.view(torch.uint8).numpy().data)
+    return len(text).to_bytes(8, "little") + text, names
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
+    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once all of it is on the disk."""
     target = path.resolve()
     temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
@@ -82,13 +102,19 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
 def read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """The entries, mapped so that a write to one never reaches the file, and the metadata."""
     with path.open("rb") as file:
-        size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
-        if size < 8 or length > MAX_HEADER_BYTES:
-            raise ValueError("it is not a safetensors file")
-        if 8 + length > size:
-            raise ValueError(f"it is cut short: the header needs {8 + length} bytes of its {size}")
-        header = parse_object(file.read(length), "its header")
+        places, metadata = read_header(file)
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    return {name: _mapped(mapped, *place) for name, place in places.items()}, metadata
+
+
+def read_header(file: IO[bytes]) -> tuple[dict[str, Place], dict[str, Any]]:
+    """Where each entry lies, and the metadata."""
+    size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
+    if size < 8 or length > MAX_HEADER_BYTES:
+        raise ValueError("it is not a safetensors file")
+    if 8 + length > size:
+        raise ValueError(f"it is cut short: the header needs {8 + length} bytes of its {size}")
+    header = parse_object(file.read(length), "its header")
     metadata = header.pop("__metadata__", None)
     described = {name: _described(name, entry) for name, entry in header.items()}
     entries, position = {}, 8 + length
@@ -99,7 +125,7 @@ def read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         position += end - start
         if position > size:
             raise ValueError(f"it is cut short: tensor {name!r} ends at byte {position} of {size}")
-        entries[name] = _mapped(mapped, 8 + length + start, dtype, shape)
+        entries[name] = Place(dtype, shape, 8 + length + start)
     if position != size:
         raise ValueError(f"it has {size - position} bytes after its last tensor")
     return {name: entries[name] for name in header}, metadata if isinstance(metadata, dict) else {}
@@ -133,7 +159,7 @@ def _described(name: str, entry: Any) -> tuple[torch.dtype, list[int], list[int]
     return DTYPES[code], shape, span
 
 
-def _mapped(mapped: mmap.mmap, start: int, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
+def _mapped(mapped: mmap.mmap, dtype: torch.dtype, shape: list[int], start: int) -> torch.Tensor:
     count = math.prod(shape) * dtype.itemsize
     if count == 0:
         return torch.empty(shape, dtype=dtype, device="cpu")
