@@ -57,6 +57,10 @@ gemm::Call call_from(const py::object& described) {
   problem.bias = matrix_from(described.attr("bias"));
   problem.zero_point_after = field<bool>(described, "zero_point_after");
   problem.sum = static_cast<gemm::Sum>(field<int>(described, "sum"));
+  if (const py::object sum = described.attr("accumulator"); !sum.is_none()) {
+    problem.accumulator = {&sum.attr("codec").cast<const quant::HostCodec&>().codec,
+                           field<int32_t>(sum, "chunk"), field<int32_t>(sum, "digits"), nullptr};
+  }
   problem.is_complex = field<bool>(described, "is_complex");
   problem.activation = static_cast<gemm::Activation>(field<int>(described, "activation"));
   return gemm::Call(problem, global_scale_at, field<bool>(described, "grouped"));
@@ -165,9 +169,11 @@ GemmCall::GemmCall(const py::object& problem, int cuda_index)
     : description_(problem), device_{cuda_index}, call_(call_from(problem)) {}
 
 gemm::Buffers GemmCall::borrow_all(const py::tuple& tensors) const {
-  require(tensors.size() == gemm::kBuffers, "a GEMM takes ", gemm::kBuffers, " buffers");
+  const int count = static_cast<int>(tensors.size());
+  require(count == gemm::kBuffers || count == gemm::kSeedBuffer, "a GEMM takes ", gemm::kSeedBuffer,
+          " buffers, and perhaps a seed");
   gemm::Buffers buffers;
-  for (int index = 0; index < gemm::kBuffers; ++index) {
+  for (int index = 0; index < count; ++index) {
     PyObject* tensor = PyTuple_GET_ITEM(tensors.ptr(), index);
     if (tensor != Py_None) buffers[index] = buffer_from(tensor, gemm::buffer_name(index), device_);
   }

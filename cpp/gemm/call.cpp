@@ -89,9 +89,9 @@ void encode(const TensorMapShape& shape, const Buffers& buffers, TensorMap& map)
 
 const char* buffer_name(int index) {
   static constexpr const char* kNames[kBuffers] = {
-      "a",    "a's scale", "a's zero point", "b",   "b's scale",   "b's zero point",
-      "c",    "c's scale", "c's zero point", "out", "out's scale", "out's zero point",
-      "bias", "offsets"};
+      "a",    "a's scale", "a's zero point",        "b",   "b's scale",   "b's zero point",
+      "c",    "c's scale", "c's zero point",        "out", "out's scale", "out's zero point",
+      "bias", "offsets",   "the accumulator's seed"};
   return kNames[index];
 }
 
@@ -129,6 +129,14 @@ Call::Call(const Problem& problem, const std::array<int64_t, 4>& global_scale_at
     needed_bytes_[kGroupEndsBuffer] = int64_t{4} * batch[2];
     alignment_[kGroupEndsBuffer] = 4;
   }
+  if (const Accumulator& sum = problem.accumulator; sum.codec) {
+    require(
+        sum.chunk >= 1 && sum.digits >= 1 && !problem.is_complex && problem.sum != Sum::kInteger,
+        "an accumulator takes chunks of real products, as floats");
+    if (sum.codec->rounding == numeric::Rounding::kStochastic) {
+      needed_bytes_[kSeedBuffer] = alignment_[kSeedBuffer] = sizeof *sum.seed;
+    }
+  }
 }
 
 Problem Call::bind(const Buffers& buffers, Complex<double> alpha, Complex<double> beta) const {
@@ -159,6 +167,7 @@ Problem Call::bind(const Buffers& buffers, Complex<double> alpha, Complex<double
         buffers[operand * kBuffersPerOperand + 1].data + global_scale_at_[operand]);
   }
   if (grouped_) problem.group_ends = reinterpret_cast<int32_t*>(buffers[kGroupEndsBuffer].data);
+  problem.accumulator.seed = reinterpret_cast<const uint64_t*>(buffers[kSeedBuffer].data);
   return problem;
 }
 

@@ -12,9 +12,10 @@
 
 namespace fewbits::gemm {
 
-// A call's buffers, in order: the values, scales and zero points of A, B, C and D, then these two.
-// A global scale lies in its operand's buffer of scales.
-inline constexpr int kBuffersPerOperand = 3, kBiasBuffer = 12, kGroupEndsBuffer = 13, kBuffers = 14;
+// A call's buffers, in order: the values, scales and zero points of A, B, C and D, then these
+// three. A global scale lies in its operand's buffer of scales. The seed may be left off.
+inline constexpr int kBuffersPerOperand = 3, kBiasBuffer = 12, kGroupEndsBuffer = 13;
+inline constexpr int kSeedBuffer = 14, kBuffers = 15;
 
 // Memory that may be used from `data` on.
 struct Buffer {

@@ -47,6 +47,15 @@ enum class Sum : int32_t {
   kFloat64,
 };
 
+// A simulated running sum, which replaces the one above: see accumulate.h. `Problem::sum` is then
+// kFloat64 where float32 cannot hold a term, the rounded sum or the result, and else kFloat32.
+struct Accumulator {
+  const numeric::Codec* codec;  // null without one
+  int32_t chunk;
+  int32_t digits;        // the rounding changes only at numbers of up to digits + 1 binary digits
+  const uint64_t* seed;  // for stochastic rounding
+};
+
 enum class Activation : int32_t { kNone, kRelu, kRelu6, kGelu, kGeluTanh, kSilu, kSigmoid, kTanh };
 
 template <class Real>
@@ -78,6 +87,7 @@ struct Problem {
   bool zero_point_after;  // D's codes are round(y / s) + z, not round(y / s + z)
 
   Sum sum;
+  Accumulator accumulator;
   bool is_complex;  // A, B or C is. Then so is D, and there is no activation
   Complex<double> alpha, beta;
   Activation activation;

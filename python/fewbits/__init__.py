@@ -16,6 +16,7 @@ from ._schemes import Scheme
 from ._tensor import QuantizedTensor
 from ._tensor.pickling import _rebuild_quantized_tensor  # noqa: F401 (pickles name it here)
 from ._version import __version__
+from .gemm._accumulator import Accumulator
 from .gemm._functional import explain, linear, matmul
 
 if _typing.TYPE_CHECKING:
@@ -37,6 +38,7 @@ if not _typing.TYPE_CHECKING:
 
 
 __all__ = [
+    "Accumulator",
     "CompileCache",
     "Fixed",
     "Float",

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "gemm/cpu/accumulate.h"
 #include "gemm/cpu/writer.h"
 #include "runtime/errors.h"
 
@@ -128,6 +129,7 @@ namespace fewbits::gemm {
 
 CpuDescription describe_cpu(const Problem& problem, CpuPolicy policy) {
   using namespace cpu;
+  if (problem.accumulator.codec) return describe_accumulating(problem);
   const Kernels& kernels = active_kernels();
   const Choice choice = choose(kernels, problem, policy);
   Problem with_unit_alpha = problem;

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "gemm/cpu/accumulate.h"
 #include "gemm/cpu/general.h"
 #include "gemm/cpu/tuned.h"
 #include "gemm/run_cpu.h"
@@ -44,7 +45,7 @@ void for_each_part(const Problem& problem, int threads, const Multiply& multiply
 void run(const Problem& problem, CpuPolicy policy, int threads) {
   const Kernels& kernels = active_kernels();
   const Choice choice = choose(kernels, problem, policy);
-  if (choice.is_general) {
+  if (choice.is_general && !problem.accumulator.codec) {
     return for_each_part(problem, threads, [&](const Part& part, int share) {
       multiply_general(problem, part, share);
     });
@@ -53,6 +54,9 @@ void run(const Problem& problem, CpuPolicy policy, int threads) {
   const Writer writer(kernels, problem, a, b);
   const Product product{kernels, choice, a, b, writer, problem.n, problem.k};
   for_each_part(problem, threads, [&](const Part& part, int share) {
+    if (problem.accumulator.codec) {
+      return multiply_accumulating(kernels, problem, a, b, writer, part, share);
+    }
     const bool has_few_rows = part.end_row - part.first_row <= choice.dot_rows;
     (has_few_rows ? multiply_dots : multiply_panels)(product, part, share);
   });

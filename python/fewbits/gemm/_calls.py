@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._C import DisableTorchFunctionSubclass
 
+from .._cuda import untried
 from .._native import OpClass, gemm_call
 from . import _cpu
 from ._gpu import running, tuning
@@ -16,10 +17,13 @@ from ._gpu.choice import Choice, chip_of, choose
 from ._gpu.family import Wishes
 from ._kernel import Kernel, gpu_kernel
 from ._operands import ABSENT, describe, handle, require_distinct_elements
-from ._problem import Activation, Names, Operand, Problem, Shape, assemble, result_shape
+from ._problem import Activation, Names, Operand, Problem, RunningSum, Shape, assemble, result_shape
 from ._results import Result, ResultKind, plan_result
 
 _MOST_PREPARED = 4096
+_VISIT_NOTE = (
+    f"the operands are copied to the CPU, and not given to the GPU's kernel: {untried.REASON}"
+)
 signature = gemm_call.signature
 
 
@@ -34,6 +38,7 @@ class Recipe:
     wishes: Wishes
     # Given an argument's name, its value and its description, it may refuse or change the last.
     admit: Callable[[str, Any, Operand], Operand]
+    accumulator: RunningSum | None = None
 
 
 class Arguments(NamedTuple):
@@ -70,6 +75,7 @@ def multiply(
     out: Any = None,
     alpha: complex = 1,
     beta: complex = 1,
+    seed: torch.Tensor | None = None,
 ) -> Any:
     a_key, a_buffers = handle(a)
     b_key, b_buffers = handle(b)
@@ -95,7 +101,7 @@ def multiply(
         out = allocate()
         values = out if type(out) is torch.Tensor else handle(out)[1][0]
         buffers = (*inputs, values, None, None, bias_values, offsets)
-    run(buffers, alpha, beta)
+    run(buffers if seed is None else (*buffers, seed), alpha, beta)
     return out
 
 
@@ -127,6 +133,7 @@ def analyse(recipe: Recipe, arguments: Arguments, unit_alpha: bool = True) -> An
         activation=recipe.activation,
         grouped=grouped,
         unit_alpha=unit_alpha,
+        accumulator=recipe.accumulator,
     )
     return Analysis(device, result, problem if math.prod(shape) and problem.parts else None)
 
@@ -137,6 +144,9 @@ def kernel_for(recipe: Recipe, problem: Problem | None, device: torch.device | N
         return Kernel("no", ("the result is empty",))
     if device is not None and device.type == "cpu":
         return Kernel(*_choose_for_cpu(recipe, problem).describe())
+    if device is not None and _visits_cpu(problem):
+        name, notes = _choose_for_cpu(recipe, problem).describe()
+        return Kernel(name, (_VISIT_NOTE, *notes))
     return gpu_kernel(_choose_for_gpu(recipe, problem, device))
 
 
@@ -153,7 +163,7 @@ def shape_and_device(recipe: Recipe, arguments: Arguments) -> tuple[Shape, torch
 
 def tune(recipe: Recipe, arguments: Arguments, unit_alpha: bool, most: int) -> Kernel:
     device, result, problem = analyse(recipe, arguments, unit_alpha)
-    if problem is not None and device.type == "cuda":
+    if problem is not None and device.type == "cuda" and not problem.accumulator:
         # The caller's result is left as it is.
         out = copy.deepcopy(arguments.out) if result is None else result.allocate()
         problem = (
@@ -186,12 +196,18 @@ def _prepare(recipe: Recipe, arguments: Arguments, unit_alpha: bool) -> _Prepare
         run = lambda buffers, alpha, beta: None  # noqa: E731
     elif device.type == "cpu":
         run = _choose_for_cpu(recipe, problem).run
+    elif _visits_cpu(problem):
+        run = _cpu.by_way_of_copies(_choose_for_cpu(recipe, problem).run)
     else:
         choice = _choose_for_gpu(recipe, problem, device)
         config = tuning.winner(choice) or choice.configs[0]
         run = running.runner(problem, choice.family, config, device.index)
     packings = [getattr(x, "_packing", None) for x in arguments]
     return _Prepared(result and result.allocate, run, packings)
+
+
+def _visits_cpu(problem: Problem) -> bool:
+    return problem.accumulator is not None and not untried.enabled()
 
 
 def _choose_for_gpu(recipe: Recipe, problem: Problem, device: torch.device | None) -> Choice:

@@ -5,8 +5,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from .. import _native
-from ._problem import Problem
+from ._problem import D_BUFFER, Problem
 
 
 class _Policy(enum.IntEnum):
@@ -37,3 +39,21 @@ class CpuKernel:
         if self._is_grouped and dot_rows and not name.endswith("dot"):
             notes.append(f"a group of up to {dot_rows} rows takes the dot kernel")
         return name, tuple(notes)
+
+
+def by_way_of_copies(run: Callable[..., None]) -> Callable[..., None]:
+    """A CPU kernel's `run`, for buffers on another device. It waits for that device."""
+
+    def copy_and_run(buffers: tuple[Any, ...], alpha: complex, beta: complex) -> None:
+        spans = [None if each is None else _span(each) for each in buffers]
+        copies = [None if each is None else each.to("cpu", copy=True) for each in spans]
+        run(tuple(copies), alpha, beta)
+        _span(buffers[D_BUFFER]).copy_(copies[D_BUFFER])  # type: ignore[arg-type]
+
+    return copy_and_run
+
+
+def _span(tensor: torch.Tensor) -> torch.Tensor:
+    """Its memory from the first element to the last, gaps included."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,))

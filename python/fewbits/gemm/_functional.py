@@ -10,6 +10,7 @@ from .._grammar import traced_text
 from .._quant.given import as_numbers
 from .._quant.operators import as_tensor
 from . import _product
+from ._accumulator import Accumulator, as_text, seed_of
 
 
 def linear(
@@ -25,6 +26,7 @@ def linear(
     out_zero_point: Any = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
+    accumulator: Accumulator | None = None,
 ) -> torch.Tensor:
     """activation(input @ weight.T + residual + bias), with each operand plain or quantized.
 
@@ -43,11 +45,15 @@ def linear(
             result take a second pass, over a float32 copy.
         fast_accum: leaves fp8 sums in the tensor cores, which keep about 14 bits of them.
         batch_invariant: makes a row's bits independent of how many rows there are.
+        accumulator: simulates a running sum in another format.
     """
     options = (activation, residual, out_dtype, out_scheme, out_scale, out_zero_point)
+    sums: tuple[Any, ...] = (fast_accum, batch_invariant)
+    if accumulator is not None:
+        sums += (as_text(accumulator, "linear"), seed_of(accumulator, input))
     if is_compiling():
-        return _linear(input, weight, bias, *_traced(input, *options), fast_accum, batch_invariant)
-    return _product.run("linear", input, weight, bias, *options, fast_accum, batch_invariant)
+        return _linear(input, weight, bias, *_traced(input, *options), *sums)
+    return _product.run("linear", input, weight, bias, *options, *sums)
 
 
 def matmul(
@@ -62,12 +68,16 @@ def matmul(
     out_zero_point: Any = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
+    accumulator: Accumulator | None = None,
 ) -> torch.Tensor:
     """torch.matmul with each operand plain or quantized, and the keywords of `linear`."""
     options = (activation, residual, out_dtype, out_scheme, out_scale, out_zero_point)
+    sums: tuple[Any, ...] = (fast_accum, batch_invariant)
+    if accumulator is not None:
+        sums += (as_text(accumulator, "matmul"), seed_of(accumulator, input))
     if is_compiling():
-        return _matmul(input, other, *_traced(input, *options), fast_accum, batch_invariant)
-    return _product.run("matmul", input, other, None, *options, fast_accum, batch_invariant)
+        return _matmul(input, other, *_traced(input, *options), *sums)
+    return _product.run("matmul", input, other, None, *options, *sums)
 
 
 def explain(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> str:
@@ -106,7 +116,7 @@ def _traced(input: torch.Tensor, *options: Any) -> tuple[Any, ...]:
 _OPTIONS = (
     "str? activation=None, Tensor? residual=None, ScalarType? out_dtype=None, "
     "str? out_scheme=None, Tensor? out_scale=None, Tensor? out_zero_point=None, "
-    "bool fast_accum=False, bool batch_invariant=False"
+    "bool fast_accum=False, bool batch_invariant=False, str? accumulator=None, Tensor? seed=None"
 )
 _linear = define_composite(
     f"linear(Tensor input, Tensor weight, Tensor? bias=None, {_OPTIONS}) -> Tensor",

@@ -44,7 +44,7 @@ def _gradients(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, .
     if options.activation:
         # Worked out again, so that the forward pass writes one tensor and keeps none.
         wide = linear._replace(dtype=torch.promote_types(gradient.dtype, torch.float32))
-        before = product(wide, a, b, bias, c)
+        before = product(wide, a, b, bias, c, seed=inputs[-1])
         _, pull_back = torch.func.vjp(ACTIVATIONS[options.activation.lower()], before)[:2]
         gradient = pull_back(gradient.to(before.dtype))[0].to(gradient.dtype)
 
@@ -53,6 +53,8 @@ def _gradients(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, .
         if ctx.needs_input_grad[index]:
             results[index] = gradient.sum_to_size(inputs[index].shape).to(inputs[index].dtype)
     wanted = ctx.needs_input_grad[0], ctx.needs_input_grad[PARTS]
+    # The gradient passes straight through an accumulator's roundings.
+    linear = linear._replace(accumulator=None)
     results[0], results[PARTS] = _operand_gradients(linear, a, b, gradient, *wanted)
     return tuple(results)
 

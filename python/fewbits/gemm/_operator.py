@@ -12,6 +12,7 @@ from .._grammar import scheme as parse
 from .._quant.given import is_float
 from .._quant.packing import Buffers, Packing, packing_of
 from .._tensor import QuantizedTensor
+from ._accumulator import running_sum
 from ._calls import Recipe, multiply
 from ._gpu.family import Wishes
 from ._problem import Activation, Names, Operand, Shape, require_broadcast, result_shape
@@ -29,6 +30,7 @@ class Options(NamedTuple):
     dtype: torch.dtype | None
     fast_accum: bool
     batch_invariant: bool
+    accumulator: str | None = None
 
 
 def activation_of(name: object, function: str) -> Activation:
@@ -39,7 +41,7 @@ def activation_of(name: object, function: str) -> Activation:
 
 @functools.lru_cache(maxsize=256)
 def recipe_for(*fields: Any) -> Recipe:
-    function, activation, dtype, fast_accum, batch_invariant = fields
+    function, activation, dtype, fast_accum, batch_invariant, accumulator = Options(*fields)
     names = _NAMES[function]
 
     def admit(role: str, x: Any, operand: Operand) -> Operand:
@@ -61,6 +63,7 @@ def recipe_for(*fields: Any) -> Recipe:
             batch_invariant=flag(batch_invariant, f"{function}: batch_invariant"),
         ),
         admit,
+        running_sum(accumulator),
     )
 
 
@@ -89,6 +92,7 @@ def product(
     bias: Any = None,
     c: Any = None,
     target: tuple[Packing, Buffers] | None = None,
+    seed: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The result, or with a target its codes."""
     if needs_dispatcher(
@@ -99,10 +103,11 @@ def product(
     ):
         settled = Options(*options)._replace(dtype=result_dtype(options, a, b))
         d = _ABSENT if target is None else (None, *_flattened(*target)[1:])
-        return operator(*parts_of(a), *parts_of(b), *parts_of(c), *d, bias, *settled)
+        return operator(*parts_of(a), *parts_of(b), *parts_of(c), *d, bias, *settled, seed)
     if target is None:
-        return multiply(recipe_for(*options), a, b, c, bias)
-    multiply(recipe_for(*options), a, b, c, bias, None, QuantizedTensor(*target, torch.float32))
+        return multiply(recipe_for(*options), a, b, c, bias, None, None, 1, 1, seed)
+    out = QuantizedTensor(*target, torch.float32)
+    multiply(recipe_for(*options), a, b, c, bias, out=out, seed=seed)
     return target[1].codes
 
 
@@ -135,9 +140,9 @@ def whole(parts: Sequence[Any]) -> Any:
 
 
 def split(arguments: Sequence[Any]) -> tuple[list[Sequence[Any]], Any, Options]:
-    """The parts of A, B, C and D, the bias and the options."""
+    """The parts of A, B, C and D, the bias and the options. The last argument is the seed."""
     operands = [arguments[at : at + PARTS] for at in range(0, 4 * PARTS, PARTS)]
-    bias, *options = arguments[4 * PARTS :]
+    bias, *options = arguments[4 * PARTS : -1]
     return operands, bias, Options(*options)
 
 
@@ -146,7 +151,8 @@ def _real(*arguments: Any) -> torch.Tensor:
     out = None
     if packing := _packing(d):
         out = whole((new_codes(packing, a[0].device), *d[1:]))
-    result = multiply(recipe_for(*options), whole(a), whole(b), whole(c), bias, None, out)
+    operands = whole(a), whole(b), whole(c), bias
+    result = multiply(recipe_for(*options), *operands, out=out, seed=arguments[-1])
     return result if out is None else out._codes
 
 
@@ -175,7 +181,8 @@ def _schema_of(name: str, values: str) -> str:
 operator = define(
     f"_product({_schema_of('a', 'Tensor')}, {_schema_of('b', 'Tensor')}, "
     f"{_schema_of('c', 'Tensor?')}, {_schema_of('d', 'Tensor?')}, Tensor? bias, str function, "
-    "str? activation, ScalarType dtype, bool fast_accum, bool batch_invariant) -> Tensor",
+    "str? activation, ScalarType dtype, bool fast_accum, bool batch_invariant, "
+    "str? accumulator, Tensor? seed) -> Tensor",
     _real,
     _fake,
 )

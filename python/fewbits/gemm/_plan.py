@@ -19,11 +19,13 @@ from .._schemes import Scheme
 from .._tensor import QuantizedTensor
 from .._tensor.operations import check_writable
 from . import _calls
+from ._accumulator import Accumulator, as_text, running_sum, seed_of
 from ._calls import Arguments, Recipe
 from ._gpu.choice import CHIPS
 from ._gpu.family import Wishes
 from ._kernel import Kernel
 from ._kinds import Kind, matrix_layout, natural_result, type_of
+from ._operands import handle
 from ._operator import activation_of
 from ._problem import Names, Operand, assemble
 from ._results import ResultKind, default_dtype, quantized_result
@@ -68,7 +70,7 @@ class Gemm:
         mode: Gemm takes single matrices, and adds slices in the same kernel where the chip can;
             GemmSplitKParallel adds them in a second one. Batched takes batch axes, and Array lists
             of matrices. By default the operands decide.
-        activation, fast_accum, batch_invariant: as in fewbits.linear.
+        activation, fast_accum, batch_invariant, accumulator: as in fewbits.linear.
         arch: the compute capability, such as 80, whose instructions the kernel keeps to. It is
             also the chip that a plan is inspected for without tensors; by default Hopper.
     """
@@ -94,6 +96,7 @@ class Gemm:
     activation: str | None = None
     fast_accum: bool = False
     batch_invariant: bool = False
+    accumulator: Accumulator | None = None
     arch: int | None = None
 
     if TYPE_CHECKING:
@@ -146,6 +149,7 @@ class Gemm:
                 flag(self.batch_invariant, "Gemm: batch_invariant"),
             ),
             self._admit,
+            running_sum(as_text(self.accumulator, "Gemm")),
         )
 
     def __call__(
@@ -252,6 +256,13 @@ class Gemm:
         for name in ("stages", "split_k"):
             if fields[name] is not None:
                 fields[name] = integer(fields[name], f"Gemm: {name}", 1, 2**16)
+        if self.accumulator is not None:
+            if self.op_class not in (None, OpClass.Simt):
+                raise ValueError(
+                    f"Gemm: {self.op_class} cannot simulate an accumulator; OpClass.Simt works"
+                )
+            if (self.split_k or 1) > 1:
+                raise ValueError("Gemm: an accumulator takes K in order, so split_k must be 1")
         if self.tile is not None:
             fields["tile"] = as_gemm_coord(self.tile, "Gemm: tile")
             for side in self.tile:
@@ -309,8 +320,9 @@ class Gemm:
                 offsets.tolist(),
                 _calls.shape_and_device(self._recipe, Arguments(a, b, offsets=offsets))[0][0],
             )
+        seed = self.accumulator and seed_of(self.accumulator, handle(a)[1][0])
         d = _calls.multiply(
-            self._recipe, a, b, c if beta else None, bias, offsets, out, alpha, beta
+            self._recipe, a, b, c if beta else None, bias, offsets, out, alpha, beta, seed
         )
         if out is not None or not self._quantizes:
             return d
@@ -367,9 +379,13 @@ class Gemm:
         a = self._kinds["a"].stand_in((m, k), layout.RowMajor)
         b = self._kinds["b"].stand_in((k, n), layout.ColumnMajor).transposed()
         d = self._kinds["out"].stand_in((m, n), layout.RowMajor)
-        activation = self._recipe.activation
+        recipe = self._recipe
         problem = assemble(
-            _NAMES, a, b, None, None, d, activation=activation, grouped=False, unit_alpha=True
+            *(_NAMES, a, b, None, None, d),
+            activation=recipe.activation,
+            grouped=False,
+            unit_alpha=True,
+            accumulator=recipe.accumulator,
         )
         return problem if m and n else None
 

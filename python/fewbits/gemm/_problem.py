@@ -132,6 +132,16 @@ class Operand(NamedTuple):
         return self.with_axes([None] * added + own, shape)
 
 
+class RunningSum(NamedTuple):
+    """A simulated accumulator."""
+
+    codec: Any
+    chunk: int
+    digits: int
+    needs_double: bool
+    is_stochastic: bool
+
+
 class Problem(NamedTuple):
     m: int
     n: int
@@ -145,6 +155,7 @@ class Problem(NamedTuple):
     d: Operand
     activation: Activation
     unit_alpha: bool
+    accumulator: RunningSum | None = None
 
     @property
     def parts(self) -> int:
@@ -161,7 +172,10 @@ class Problem(NamedTuple):
     @property
     def sum(self) -> Sum:
         a, b, d = (each.values.element for each in (self.a, self.b, self.d))
-        if _is_whole(self.a) and _is_whole(self.b):
+        if self.accumulator:
+            if any(each.needs_double for each in (self.accumulator, a, b)):
+                return Sum.Float64
+        elif _is_whole(self.a) and _is_whole(self.b):
             fits = a.bits + b.bits + self.k.bit_length() < 64
             return Sum.Integer if fits or (d.is_integer and not d.codec) else Sum.Float64
         wide_integer = any(each.is_integer and each.bits > 24 for each in (a, b))
@@ -230,6 +244,7 @@ def assemble(
     activation: Activation,
     grouped: bool,
     unit_alpha: bool,
+    accumulator: RunningSum | None = None,
 ) -> Problem:
     """`b` is [..., N, K] and `bias` [..., N], and `d` has the result_shape."""
     if c:
@@ -267,7 +282,7 @@ def assemble(
     a, b, c, bias, d = full
     problem = Problem(
         m, n, k, padding + batch, grouped, a, b, c, bias and bias.values, d, activation, unit_alpha
-    )
+    )._replace(accumulator=accumulator)
     _require_fitting_types(names.function, problem)
     return problem
 
@@ -278,6 +293,8 @@ def _require_fitting_types(function: str, problem: Problem) -> None:
         problem.is_complex or (problem.bias and problem.bias.element.is_complex)
     ):
         raise TypeError(f"{function}: an operand is complex, but the result is {problem.d.label}")
+    if is_complex and problem.accumulator:
+        raise ValueError(f"{function}: a complex result takes no accumulator")
     if is_complex and problem.activation:
         raise ValueError(f"{function}: a complex result takes no activation")
 

@@ -10,6 +10,7 @@ from .._quant.packing import Buffers, Packing
 from .._quantize import quantize
 from .._tensor import QuantizedTensor
 from . import _gradients  # noqa: F401 (it registers itself)
+from ._accumulator import as_text
 from ._calls import Arguments, analyse, kernel_for
 from ._kernel import Kernel
 from ._operator import (
@@ -36,18 +37,20 @@ def run(
     out_zero_point: Any = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
+    accumulator: str | None = None,
+    seed: torch.Tensor | None = None,
 ) -> Any:
     if bias is not None and _needs_sorting(bias):
         bias, residual = _sort_addends(bias, residual)
-    options = (function, activation, out_dtype, fast_accum, batch_invariant)
+    options = (function, activation, out_dtype, fast_accum, batch_invariant, accumulator)
     if out_scheme is None and out_scale is None and out_zero_point is None:
-        return product(options, a, b, bias, residual)
+        return product(options, a, b, bias, residual, None, seed)
     dtype = result_dtype(options, a, b)
     target = _quantized_target(function, a, b, out_scheme, out_scale, out_zero_point)
     if target is not None:
-        codes = product(options, a, b, bias, residual, target)
+        codes = product(options, a, b, bias, residual, target, seed)
         return QuantizedTensor(target[0], target[1]._replace(codes=codes), dtype)
-    wide = product(_widened(options), a, b, bias, residual)
+    wide = product(_widened(options), a, b, bias, residual, None, seed)
     result = quantize(wide, out_scheme, scale=out_scale, zero_point=out_zero_point)
     return QuantizedTensor(result._packing, result._buffers, dtype)
 
@@ -66,10 +69,12 @@ def kernel(
     out_zero_point: Any = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
+    accumulator: object = None,
 ) -> Kernel:
     if _needs_sorting(bias):
         bias, residual = _sort_addends(bias, residual)
-    options, out = (function, activation, out_dtype, fast_accum, batch_invariant), None
+    sums = fast_accum, batch_invariant, as_text(accumulator, function)
+    options, out = (function, activation, out_dtype, *sums), None
     if out_scheme is not None or out_scale is not None or out_zero_point is not None:
         dtype = result_dtype(options, a, b)
         target = _quantized_target(function, a, b, out_scheme, out_scale, out_zero_point)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ... import _native
 from .._problem import Problem
+from .accumulate import Accumulate
 from .family import Chip, Config, Family, Tile, Wishes, ceil_div
 from .general import General
 from .warp_mma import WarpMma
@@ -48,7 +49,7 @@ def chip_of(cuda_index: int | None, arch: int | None) -> Chip:
 
 def choose(problem: Problem, chip: Chip, wishes: Wishes) -> Choice:
     passed_over = []
-    for kind in FAMILIES:
+    for kind in (Accumulate,) if problem.accumulator else FAMILIES:
         if wishes.op_class is not None and wishes.op_class not in kind.op_classes:
             continue
         family = kind(problem, chip, wishes)

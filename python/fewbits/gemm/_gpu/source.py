@@ -93,6 +93,9 @@ def _pins(problem: Problem, codecs: list[str]) -> list[str]:
     pins += [f"batch_shape[{i}] = 1" for i, size in enumerate(problem.batch_shape) if size == 1]
     if not problem.grouped:
         pins.append("group_ends = nullptr")
+    if problem.accumulator:
+        codecs.append(problem.accumulator.codec.constant("kAccumulatorCodec"))
+        pins.append("accumulator.codec = &kAccumulatorCodec")
     if problem.unit_alpha:
         pins.append("alpha = {1, 0}")
     return [

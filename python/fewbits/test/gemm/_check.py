@@ -55,6 +55,8 @@ def check(
     """
     if not isinstance(plan, Gemm):
         raise TypeError(f"check: plan is {plan!r}; it must be a fewbits.gemm.Gemm")
+    if plan.accumulator is not None:
+        raise ValueError("check: the plan has an accumulator, whose sums are not meant to be right")
     seed = integer(seed, "check: seed", 0, 2**63 - 1)
     place = torch.device(
         ("cuda" if torch.cuda.is_available() else "cpu") if device is None else device

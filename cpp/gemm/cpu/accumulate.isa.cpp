@@ -1,0 +1,185 @@
+// Lanes run along N, and one row of sums at a time stays in the first cache while K goes by. A
+// product costs some twenty operations, so those bound the speed, and not the loads and stores.
+#include "gemm/accumulate.h"
+
+#include "gemm/cpu/accumulate_loops.h"
+
+// AVX-512 takes the loops of AVX2: accumulate.cpp picks them.
+#if !defined(__AVX512F__)
+#include "numeric/cpu/doubles.h"
+
+#define FB_LAMBDA __attribute__((always_inline))
+
+namespace fewbits::gemm::cpu::FEWBITS_ISA {
+namespace {
+
+using namespace numeric;
+
+// Calls loop(codec) with the fields of the commonest codecs turned into constants, which takes the
+// branches on the format out of their loops.
+template <Rounding... kRoundings, class Loop>
+FB_INLINE void with_constants(Codec codec, Loop loop) {
+  [[maybe_unused]] const auto ran = [&](Kind kind, Rounding rounding) FB_LAMBDA {
+    if (codec.kind != kind || codec.rounding != rounding) return false;
+    Codec constant = codec;
+    constant.kind = kind;
+    constant.rounding = rounding;
+    constant.overflow = Overflow::kSaturate;
+    constant.has_negative_zero = kind == Kind::kMinifloat;
+    constant.has_subnormals = constant.has_zero = true;
+    loop(constant);
+    return true;
+  };
+#if defined(__AVX2__)
+  if (minifloat::is_common(codec) && (ran(Kind::kMinifloat, kRoundings) || ...)) return;
+  if (codec.overflow == Overflow::kSaturate && ran(Kind::kInteger, Rounding::kNearestEven)) return;
+#endif
+  loop(codec);
+}
+
+#if defined(__AVX2__)
+
+// Products of numbers of these sizes have no bit that a float32 is too small for.
+bool has_tiny_terms(Rows<const float> terms, int rows, int count) {
+  Ints found{};
+  for (int row = 0; row < rows; ++row) {
+    for (int j = 0; j < count; j += kLanes) {
+      const Floats size = magnitude(numeric::load<Floats>(terms[row] + j));
+      found |= (size < 0x1p-50f) & (size > 0);
+    }
+  }
+  return _mm256_movemask_ps(Floats(found));
+}
+
+__attribute__((noinline, cold)) Floats multiply_add_lanes_to_odd(Floats a, Floats b, Floats c) {
+  for (int lane = 0; lane < kLanes; ++lane)
+    c[lane] = multiply_add_to_odd(a[lane], b[lane], c[lane]);
+  return c;
+}
+
+// A number that the format rounds as it would a * b + sum. The nearest float will do, unless it
+// is inexact and lands on a value where the rounding changes. Those have no `spare_bits` set.
+FB_INLINE Floats multiply_add_for_rounding(Floats a, Floats b, Floats sum, Ints spare_bits,
+                                           Floats harmless_error) {
+  const Floats nearest = _mm256_fmadd_ps(a, b, sum);
+  // If each addend is what the other leaves of the result, nothing was lost.
+  const Ints is_inexact =
+      (magnitude(Floats(_mm256_fmadd_ps(a, b, sum - nearest))) > harmless_error) |
+      (Floats(_mm256_fnmadd_ps(a, b, nearest)) != sum);
+  const Ints is_on_edge = (bits_of(nearest) & spare_bits) == 0;
+  const bool is_safe = _mm256_testz_ps(Floats(is_inexact), Floats(is_on_edge));
+  return __builtin_expect(is_safe, true) ? nearest : multiply_add_lanes_to_odd(a, b, sum);
+}
+
+void in_floats(const AccumulatedSlice<float>& given) {
+  const AccumulatedSlice<float> slice = given;
+  const int rows = slice.block.rows, columns = slice.block.columns;
+  const Ints spare_bits = splat_int<Floats>((1 << (23 - slice.problem.accumulator.digits)) - 1);
+  // An error that underflows looks like none, so then every result counts as inexact.
+  const bool may_underflow =
+      has_tiny_terms(slice.a, rows, slice.depth) || has_tiny_terms(slice.b, slice.depth, columns);
+  const Floats harmless_error = splat<Floats>(may_underflow ? -1 : 0);
+  with_constants<Rounding::kNearestEven, Rounding::kNearestAway, Rounding::kTowardZero>(
+      *slice.problem.accumulator.codec, [=](const Codec& codec) FB_LAMBDA {
+        for (int row = 0; row < rows; ++row) {
+          float* sums = slice.sums[row];
+          for (int k = 0; k < slice.depth; ++k) {
+            const Floats a = splat<Floats>(slice.a[row][k]);
+            const float* b = slice.b[k];
+            for (int j = 0; j < columns; j += kLanes) {
+              const Floats sum = multiply_add_for_rounding(a, numeric::load<Floats>(b + j),
+                                                           numeric::load<Floats>(sums + j),
+                                                           spare_bits, harmless_error);
+              store(sums + j, round_to_format(codec, sum, Floats{}));
+            }
+          }
+        }
+      });
+}
+
+#else
+constexpr void (*in_floats)(const AccumulatedSlice<float>&) = nullptr;
+#endif
+
+// The random bits of one row's elements, for one draw.
+struct Draw {
+  Longs words[kAccumulatedColumns / kDoubleLanes][4];
+
+  __attribute__((noinline)) void fill(const Problem& problem, const Window& block, int row,
+                                      int32_t rounding) {
+    const uint64_t first =
+        first_draw(problem, block.batch, block.first_row + row, block.first_column);
+    const uint64_t step = first_draw(problem, {}, 0, 1);
+    Longs counters;
+    for (int lane = 0; lane < kDoubleLanes; ++lane) {
+      counters[lane] = first + lane * step + rounding / kRoundingsPerDraw;
+    }
+    for (int j = 0; j < block.columns; j += kDoubleLanes, counters += kDoubleLanes * step) {
+      philox<Longs>(*problem.accumulator.seed, counters, counters >> 32, words[j / kDoubleLanes]);
+    }
+  }
+
+  FB_INLINE Doubles threshold(unsigned column, unsigned rounding) const {
+    const Longs word = words[column / kDoubleLanes][rounding % kRoundingsPerDraw / 2];
+    return stochastic_threshold<Doubles>(SignedLongs(word >> (rounding % 2 * 16) & 0xffff));
+  }
+};
+
+// Of `count` products from `first` on. A few vectors stay in registers all the way.
+FB_INLINE void add_products(const AccumulatedSlice<double>& slice, int row, int first, int count,
+                            double* partials) {
+  constexpr int kHeld = kSpareWords / kDoubleLanes;
+  for (int j = 0; j < slice.block.columns; j += kSpareWords) {
+    Doubles held[kHeld];
+    FB_UNROLL
+    for (int i = 0; i < kHeld; ++i)
+      held[i] = numeric::load<Doubles>(partials + j + i * kDoubleLanes);
+    for (int k = first; k < first + count; ++k) {
+      const Doubles a = splat<Doubles>(slice.a[row][k]);
+      FB_UNROLL
+      for (int i = 0; i < kHeld; ++i) {
+        held[i] += a * numeric::load<Doubles>(slice.b[k] + j + i * kDoubleLanes);
+      }
+    }
+    FB_UNROLL
+    for (int i = 0; i < kHeld; ++i) store(partials + j + i * kDoubleLanes, held[i]);
+  }
+}
+
+void in_doubles(const AccumulatedSlice<double>& given, Rows<double> all_partials) {
+  const AccumulatedSlice<double> slice = given;
+  const Problem& problem = slice.problem;
+  const int32_t chunk = problem.accumulator.chunk, first_rounding = slice.first_k / chunk;
+  Draw draw;
+  with_constants<Rounding::kNearestEven, Rounding::kStochastic>(
+      *problem.accumulator.codec, [&](const Codec& codec) FB_LAMBDA {
+        const bool is_stochastic = codec.rounding == Rounding::kStochastic;
+        for (int row = 0; row < slice.block.rows; ++row) {
+          double *sums = slice.sums[row], *partials = all_partials[row];
+          int32_t left = chunk - slice.first_k % chunk;
+          for (int32_t k = 0, rounding = first_rounding; k < slice.depth; ++rounding) {
+            left = lesser(left, problem.k - slice.first_k - k);
+            const int count = lesser(left, slice.depth - k);
+            add_products(slice, row, k, count, partials);
+            if (count < left) break;
+            if (is_stochastic && (k == 0 || rounding % kRoundingsPerDraw == 0)) {
+              draw.fill(problem, slice.block, row, rounding);
+            }
+            for (int j = 0, end = slice.block.columns; j < end; j += kDoubleLanes) {
+              store(sums + j, add_partial(codec, numeric::load<Doubles>(sums + j),
+                                          numeric::load<Doubles>(partials + j),
+                                          is_stochastic ? draw.threshold(j, rounding) : Doubles{}));
+              store(partials + j, splat<Doubles>(kEmptyPartial));
+            }
+            k += count, left = chunk;
+          }
+        }
+      });
+}
+
+}  // namespace
+
+const AccumulateLoops kAccumulateLoops = {in_floats, in_doubles};
+
+}  // namespace fewbits::gemm::cpu::FEWBITS_ISA
+#endif

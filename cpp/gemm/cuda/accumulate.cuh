@@ -1,0 +1,150 @@
+// The kernel of a simulated accumulator, whose arithmetic is in gemm/accumulate.h.
+//
+// A block of 16 x 16 threads decodes a tile of each operand into shared memory, and each thread
+// keeps a patch of sums in registers. They are floats where chunks are single products and float32
+// has digits to spare, and otherwise doubles. The rounding's integer instructions bound the speed.
+#pragma once
+
+#include "gemm/accumulate.h"
+#include "gemm/cuda/schedule.cuh"
+
+namespace fewbits::gemm {
+
+template <class Config>
+class Accumulate {
+ public:
+  static FB_INLINE void run(const Problem& problem, void*) {
+    extern __shared__ __align__(16) uint8_t memory[];
+    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    Work work;
+    for (Schedule<Config> schedule; schedule.next(problem, work);) {
+      Accumulate patch(problem);
+      for (int32_t k = 0; k < problem.k; k += kTileK) {
+        const int depth = lesser(kTileK, problem.k - k);
+        __syncthreads();
+        decode<Config::kAlongKA>(problem.a, work.batch, work.first_m, work.end_m, k, depth,
+                                 shared.a);
+        decode<Config::kAlongKB>(problem.b, work.batch, work.first_n, problem.n, k, depth,
+                                 shared.b);
+        __syncthreads();
+        patch.add(problem, work, shared, k, depth);
+      }
+      patch.write(problem, work);
+    }
+  }
+
+ private:
+  using Real = typename Config::Real;
+  static constexpr int kSide = 16, kThreads = kSide * kSide, kTileK = Config::kTileK;
+  static constexpr int kRows = Config::kTileM / kSide, kColumns = Config::kTileN / kSide;
+  static constexpr int kSums = kRows * kColumns;
+
+  // Padded, so that threads which walk along K spread over the banks.
+  template <int kLines>
+  struct Tile {
+    alignas(16) Real at[kTileK][kLines + 4];
+  };
+
+  struct Shared {
+    Tile<Config::kTileM> a;
+    Tile<Config::kTileN> b;
+  };
+  static_assert(sizeof(Shared) <= Config::kSharedBytes, "the plan miscounted shared memory");
+
+  FB_INLINE explicit Accumulate(const Problem& problem) : left_(problem.accumulator.chunk) {
+    FB_UNROLL
+    for (int index = 0; index < kSums; ++index) sums_[index] = 0, partials_[index] = kEmptyPartial;
+  }
+
+  static FB_INLINE int row_of(int index) { return threadIdx.x / kSide * kRows + index / kColumns; }
+  static FB_INLINE int column_of(int index) {
+    return threadIdx.x % kSide * kColumns + index % kColumns;
+  }
+
+  // What lies past an end repeats the last element, and is never used.
+  template <bool kAlongK, int kLines>
+  static FB_INLINE void decode(const Operand& operand, const BatchIndex& batch, int32_t first_line,
+                               int32_t end_line, int32_t first_k, int depth, Tile<kLines>& tile) {
+#pragma unroll 4
+    for (int first = 0; first < kLines * kTileK; first += kThreads) {
+      const int index = first + threadIdx.x;
+      const int line = kAlongK ? index / kTileK : index % kLines;
+      const int k = kAlongK ? index % kTileK : index / kLines;
+      tile.at[k][line] = accumulated_term<Real>(
+          operand, batch, lesser(first_line + line, end_line - 1), first_k + lesser(k, depth - 1));
+    }
+  }
+
+  FB_INLINE void add(const Problem& problem, const Work& work, const Shared& shared,
+                     int32_t first_k, int depth) {
+#pragma unroll 1
+    for (int k = 0; k < depth; ++k) {
+      FB_UNROLL
+      for (int index = 0; index < kSums; ++index) {
+        const Real a = shared.a.at[k][row_of(index)], b = shared.b.at[k][column_of(index)];
+        if constexpr (kIsDouble<Real>) {
+          partials_[index] += a * b;
+        } else {
+          sums_[index] = numeric::round_to_format(*problem.accumulator.codec,
+                                                  multiply_add_to_odd(a, b, sums_[index]), 0.0f);
+        }
+      }
+      if constexpr (kIsDouble<Real>) {
+        if (--left_ == 0 || first_k + k + 1 == problem.k) end_chunk(problem, work);
+      }
+    }
+  }
+
+  FB_INLINE void end_chunk(const Problem& problem, const Work& work) {
+    if (Config::kStochastic && roundings_ % kRoundingsPerDraw == 0) {
+      FB_UNROLL
+      for (int index = 0; index < kSums; ++index) {
+        const uint64_t first = first_draw(problem, work.batch, work.first_m + row_of(index),
+                                          work.first_n + column_of(index));
+        numeric::philox(*problem.accumulator.seed, first + roundings_ / kRoundingsPerDraw,
+                        random_[index]);
+      }
+    }
+    FB_UNROLL
+    for (int index = 0; index < kSums; ++index) {
+      const double threshold =
+          Config::kStochastic ? numeric::stochastic_threshold<double>(take_half(random_[index]))
+                              : 0;
+      sums_[index] =
+          add_partial(*problem.accumulator.codec, sums_[index], partials_[index], threshold);
+      partials_[index] = kEmptyPartial;
+    }
+    left_ = problem.accumulator.chunk;
+    ++roundings_;
+  }
+
+  // The lowest 16 bits. The others move down, since registers cannot be indexed.
+  static FB_INLINE uint32_t take_half(uint32_t (&words)[4]) {
+    const uint32_t half = words[0] & 0xffff;
+    FB_UNROLL
+    for (int i = 0; i < 4; ++i) words[i] = words[i] >> 16 | words[(i + 1) % 4] << 16;
+    return half;
+  }
+
+  FB_INLINE void write(const Problem& problem, const Work& work) const {
+    // A copy on the stack lets the loop stay rolled: the general epilogue is long.
+    Real kept[kSums];
+    FB_UNROLL
+    for (int index = 0; index < kSums; ++index) kept[index] = sums_[index];
+#pragma unroll 1
+    for (int index = 0; index < kSums; ++index) {
+      const int32_t m = work.first_m + row_of(index), n = work.first_n + column_of(index);
+      if (m < work.end_m && n < problem.n) {
+        write_result<Real>(problem, work.batch, m, n, {kept[index], 0}, false);
+      }
+    }
+  }
+
+  Real sums_[kSums];
+  double partials_[kSums];
+  uint32_t random_[kSums][4] = {};
+  int32_t left_;  // products, until the chunk ends
+  uint32_t roundings_ = 0;
+};
+
+}  // namespace fewbits::gemm

@@ -1,0 +1,142 @@
+"""Accumulator: a running sum in any format. cpp/gemm/accumulate.h has its arithmetic."""
+
+import dataclasses
+import functools
+import operator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .._arguments import choice, integer
+from .._dispatch import constant_when_traced, is_compiling
+from .._formats import Fixed, Float, Format, HiFloat8, Int
+from .._grammar import element_format, traced_text
+from .._quant.codecs import ROUNDINGS, codec_of, native_codec, own_rounding
+from .._quant.given import checked_seed
+from .._quant.operators import seed_tensor
+from ._problem import LARGEST_EXTENT, RunningSum
+
+_CPU = torch.device("cpu")
+_DIGITS_OF_DOUBLE = 53
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Accumulator:
+    """Rounds the running sum of a product to `format`, after every `chunk` products.
+
+    The sum starts at zero and takes the products in rising order of K. They are exact, and those
+    of a chunk are added in float64. Adding a chunk to the sum rounds once.
+
+    Args:
+        format: an element format or its name, such as "e5m10", "bf16" or "fixed24.12".
+        rounding, overflow, seed: as in `quantize`. With no seed, each call draws one.
+    """
+
+    __module__ = "fewbits"
+
+    format: Format
+    rounding: str
+    chunk: int
+    overflow: str
+    seed: int | torch.Tensor | None
+    if TYPE_CHECKING:
+        _text: str = dataclasses.field(init=False)
+
+    def __init__(
+        self,
+        format: object,
+        rounding: str | None = None,
+        chunk: int = 1,
+        *,
+        overflow: str = "saturate",
+        seed: int | torch.Tensor | None = None,
+    ) -> None:
+        if is_compiling():
+            name = traced_text(format).split(":")[0] if not isinstance(format, str) else format
+            fields = _constant_fields(name, rounding, operator.index(chunk), overflow)
+        else:
+            fields = _fields(format, rounding, chunk, overflow)
+            if seed is not None:
+                checked_seed("Accumulator", seed, getattr(seed, "device", _CPU))
+        for name in ("format", "rounding", "chunk", "overflow", "_text"):
+            object.__setattr__(self, name, getattr(fields, name))
+        object.__setattr__(self, "seed", seed)
+
+    def __repr__(self) -> str:
+        keywords = f", overflow={self.overflow!r}" * (self.overflow != "saturate")
+        keywords += f", seed={self.seed!r}" * (self.seed is not None)
+        return f"Accumulator({str(self.format)!r}, {self.rounding!r}, {self.chunk}{keywords})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        keywords = {"overflow": self.overflow, "seed": self.seed}
+        return functools.partial(Accumulator, **keywords), (self.format, self.rounding, self.chunk)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fields:
+    format: Format
+    rounding: str
+    chunk: int
+    overflow: str
+    _text: str
+
+
+def _fields(format: object, rounding: object, chunk: object, overflow: object) -> _Fields:
+    try:
+        element = element_format(format)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"Accumulator: format must be an element format: {error}") from None
+    rounding = own_rounding(element) if rounding is None else rounding
+    rounding = choice(rounding, "Accumulator: rounding", ROUNDINGS)
+    chunk = integer(chunk, "Accumulator: chunk", 1, 2**63 - 1)
+    overflow = choice(overflow, "Accumulator: overflow", ("saturate", "special"))
+    return _Fields(element, rounding, chunk, overflow, f"{rounding} {overflow} {chunk} {element}")
+
+
+@constant_when_traced
+def _constant_fields(*arguments: Any) -> _Fields:
+    return _fields(*arguments)
+
+
+def checked(accumulator: object, function: str) -> Accumulator | None:
+    if accumulator is None or isinstance(accumulator, Accumulator):
+        return accumulator
+    raise TypeError(
+        f"{function}: accumulator is {accumulator!r}; it must be like fewbits.Accumulator('e5m10')"
+    )
+
+
+def as_text(accumulator: object, function: str) -> str | None:
+    """All but the seed, as an operator can take it."""
+    found = checked(accumulator, function)
+    return None if found is None else found._text
+
+
+def seed_of(accumulator: Any, x: Any) -> torch.Tensor | None:
+    """On x's device, if the rounding is stochastic. Call it outside any operator."""
+    if accumulator is None or accumulator.rounding != "stochastic":
+        return None
+    device = x.device if isinstance(x, torch.Tensor) else _CPU
+    return seed_tensor(checked_seed("Accumulator", accumulator.seed, device), device)
+
+
+def running_sum(text: str | None) -> RunningSum | None:
+    """What kernels need to know of the accumulator that `as_text` names."""
+    if text is None:
+        return None
+    rounding, overflow, chunk, name = text.split(" ", 3)
+    element = element_format(name)
+    needs_double = codec_of(element).needs_double
+    digits = _DIGITS_OF_DOUBLE
+    if rounding != "stochastic" and not needs_double:
+        if isinstance(element, Int | Fixed):
+            digits = element.bits
+        elif isinstance(element, Float | HiFloat8):
+            digits = 1 + (element.man if isinstance(element, Float) else 3)
+    return RunningSum(
+        native_codec(element, rounding, overflow),
+        min(int(chunk), LARGEST_EXTENT),
+        digits,
+        needs_double,
+        rounding == "stochastic",
+    )
