@@ -64,7 +64,7 @@ def test_opcheck(device):
     options = _operator.Options("linear", "gelu", F32, False, False)
     for weight in (w, q):
         parts = [part for each in (x, weight, None, None) for part in _operator.parts_of(each)]
-        results = torch.library.opcheck(torch.ops.fewbits._product, (*parts, bias, *options))
+        results = torch.library.opcheck(torch.ops.fewbits._product, (*parts, bias, *options, None))
         assert set(results.values()) == {"SUCCESS"}
     torch.library.opcheck(torch.ops.fewbits.linear, (x, q, bias))
     torch.library.opcheck(torch.ops.fewbits.matmul, (x, w.detach().t()), {"activation": "relu"})
