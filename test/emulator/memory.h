@@ -1,0 +1,161 @@
+// Loads, stores and asynchronous copies.
+#pragma once
+
+#include "machine.h"
+
+// What emulator/__init__.py puts in the 128 bytes of a tensor map.
+struct TensorMap {
+  Word address, byte_strides[5];
+  uint32_t sizes[5], box[5], element_bytes, swizzle_bytes;
+};
+
+inline Word swizzle(Word address, Word span) {
+  return span ? address ^ (address >> 7) % (span / 16) << 4 : address;
+}
+
+inline Space space_of(const Instruction& op) {
+  if (op.text.find(".shared") != std::string::npos) return Space::kShared;
+  return op.has("local") ? Space::kLocal : Space::kGeneric;
+}
+
+inline bool decode_access(Instruction& op, bool writes) {
+  return op.for_each_lane([&op, writes, space = space_of(op)](Warp& warp, int lane) {
+    const Type type = op.types[0];
+    const int bytes = type.bits / 8, count = op.operands[writes].size();
+    uint8_t* data =
+        reach(warp, lane, space, op.address(warp, lane, !writes), bytes * count, writes);
+    for (int i = 0; i < count; ++i, data += bytes) {
+      Word& word = op.at(warp, lane, writes, i);
+      if (writes) {
+        std::memcpy(data, &word, bytes);
+      } else {
+        std::memcpy(&word, data, bytes);
+        word = type.whole(word);
+      }
+    }
+  });
+}
+
+inline bool decode_atomic(Instruction& op) {
+  if (!op.has("and") && !op.has("or")) return false;
+  return op.for_each_lane([&op](Warp& warp, int lane) {
+    auto& word = *reinterpret_cast<uint32_t*>(
+        reach(warp, lane, space_of(op), op.address(warp, lane, 1), 4, true));
+    const uint32_t before = word, given = op.at(warp, lane, 2);
+    word = op.has("and") ? before & given : before | given;
+    op.at(warp, lane, 0) = before;
+  });
+}
+
+inline bool decode_matrices(Instruction& op, bool writes) {
+  return op.for_whole_warp([&op, writes, transposed = op.has("trans")](Warp& warp) {
+    uint16_t* rows[32];
+    const int count = op.operands[writes].size();
+    for (int lane = 0; lane < 8 * count; ++lane) {
+      rows[lane] = reinterpret_cast<uint16_t*>(
+          reach(warp, lane, Space::kShared, op.address(warp, lane, !writes), 16, writes));
+    }
+    for (int index = 0; index < count * 64; ++index) {
+      const int matrix = index / 64, row = index / 8 % 8, column = index % 8;
+      uint16_t& stored =
+          transposed ? rows[8 * matrix + column][row] : rows[8 * matrix + row][column];
+      char* held =
+          reinterpret_cast<char*>(&op.at(warp, index % 64 / 2, writes, matrix)) + index % 2 * 2;
+      writes ? std::memcpy(&stored, held, 2) : std::memcpy(held, &stored, 2);
+    }
+  });
+}
+
+// Like compute-sanitizer, it wants all of the source to exist even where part is replaced by zeros.
+inline void copy_asynchronously(const Instruction& op, Warp& warp, int lane) {
+  const Word bytes = uint32_t(op.at(warp, lane, 2));
+  const Word valid = op.operands.size() > 3 ? uint32_t(op.at(warp, lane, 3)) : bytes;
+  expect(valid <= bytes, "a copy's source is longer than the copy");
+  uint8_t* to = reach(warp, lane, Space::kShared, op.address(warp, lane, 0), bytes, true);
+  const uint8_t* from = reach(warp, lane, Space::kGeneric, op.address(warp, lane, 1), bytes, false);
+  std::memset(to, kPoison, bytes);
+  warp.copies[lane].add([=] { std::memset(to, 0, bytes), std::memcpy(to, from, valid); });
+}
+
+struct Box {
+  TensorMap map;
+  int32_t first[5] = {};
+
+  Box(const Instruction& op, Warp& warp, int lane, int operand) {
+    std::memcpy(&map, reach(warp, lane, Space::kGeneric, op.at(warp, lane, operand), 64, false),
+                sizeof map);
+    for (size_t axis = 1; axis < op.operands[operand].size(); ++axis) {
+      first[axis - 1] = op.at(warp, lane, operand, axis);
+    }
+    expect(first[0] * map.element_bytes % 16 == 0, "a box starts between multiples of 16 bytes");
+  }
+
+  Word bytes() const {
+    return Word{map.element_bytes} * map.box[0] * map.box[1] * map.box[2] * map.box[3] * map.box[4];
+  }
+
+  // Calls move(in shared memory, in the tensor) for each element. Outside the tensor that is null.
+  template <class Move>
+  void for_each(Cluster& cluster, Word address, bool writes, Move move) const {
+    expect(address % 128 == 0, "a box is misaligned in shared memory");
+    for (Word index = 0; index < bytes() / map.element_bytes; ++index) {
+      Word place = map.address, rest = index;
+      bool is_inside = true;
+      for (int axis = 0; axis < 5; rest /= map.box[axis++]) {
+        const int64_t at = first[axis] + int64_t(rest % map.box[axis]);
+        is_inside &= at >= 0 && at < map.sizes[axis];
+        place += at * map.byte_strides[axis];
+      }
+      move(cluster.shared(swizzle(address + index * map.element_bytes, map.swizzle_bytes),
+                          map.element_bytes),
+           is_inside ? cluster.global(place, map.element_bytes, writes) : nullptr);
+    }
+  }
+};
+
+inline void load_box(const Instruction& op, Warp& warp, int lane) {
+  Cluster& cluster = *warp.block->cluster;
+  const Box box(op, warp, lane, 1);
+  const Word to = op.address(warp, lane, 0) & 0xffffff,
+             barrier = op.address(warp, lane, 2) & 0xffffff;
+  const Lanes blocks =
+      op.operands.size() > 3 ? uint16_t(op.at(warp, lane, 3)) : 1 << warp.block->rank;
+  for_lanes(blocks, [&](Word rank) {
+    std::memset(cluster.shared(rank << 24 | to, box.bytes()), kPoison, box.bytes());
+    cluster.loads_in_flight.push_back([=, &cluster] {
+      box.for_each(cluster, rank << 24 | to, false, [&](uint8_t* near, const uint8_t* far) {
+        far ? std::memcpy(near, far, box.map.element_bytes)
+            : std::memset(near, 0, box.map.element_bytes);
+      });
+      cluster.barrier(rank << 24 | barrier).update(0, -int64_t(box.bytes()));
+    });
+  });
+}
+
+inline void store_box(const Instruction& op, Warp& warp, int lane) {
+  const Box box(op, warp, lane, 0);
+  warp.stores[lane].add([box, from = op.address(warp, lane, 1), &cluster = *warp.block->cluster] {
+    box.for_each(cluster, from, true, [&](const uint8_t* near, uint8_t* far) {
+      if (far) std::memcpy(far, near, box.map.element_bytes);
+    });
+  });
+}
+
+#define EACH_LANE(name, action) \
+  if (op.starts(name)) return op.for_each_lane([&op](Warp& warp, int lane) { action; })
+
+inline bool decode_memory(Instruction& op) {
+  if (op.starts("ld.") || op.starts("st.")) return decode_access(op, op.starts("st."));
+  if (op.starts("ldmatrix.") || op.starts("stmatrix.")) return decode_matrices(op, op.starts("st"));
+  if (op.starts("atom.")) return decode_atomic(op);
+  EACH_LANE("cp.async.cg.", copy_asynchronously(op, warp, lane));
+  EACH_LANE("cp.async.ca.", copy_asynchronously(op, warp, lane));
+  EACH_LANE("cp.async.commit_group", warp.copies[lane].commit());
+  EACH_LANE("cp.async.wait_group", warp.copies[lane].wait(op.at(warp, lane, 0)));
+  EACH_LANE("cp.async.bulk.commit_group", warp.stores[lane].commit());
+  EACH_LANE("cp.async.bulk.wait_group", warp.stores[lane].wait(op.at(warp, lane, 0)));
+  EACH_LANE("cp.async.bulk.tensor", (op.has("bulk_group") ? store_box : load_box)(op, warp, lane));
+  EACH_LANE("cp.async.bulk.prefetch", );
+  EACH_LANE("prefetch.", );
+  return false;
+}
