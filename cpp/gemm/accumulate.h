@@ -43,7 +43,12 @@ FB_INLINE F add_partial(const numeric::Codec& codec, F sum, F partial, F thresho
 FB_INLINE float multiply_add_to_odd(float a, float b, float c) {
 #ifdef __CUDACC_RTC__
   const float below = __fmaf_rd(a, b, c), above = __fmaf_ru(a, b, c);
-  return bit_cast<uint32_t>(below) & 1 ? below : above;
+  // The compiler would test the bit with two instructions, and this takes one.
+  float odd;
+  asm("{.reg .pred p; .reg .b32 t; and.b32 t, %1, 1; setp.ne.b32 p, t, 0; selp.f32 %0, %2, %3, p;}"
+      : "=f"(odd)
+      : "r"(bit_cast<uint32_t>(below)), "f"(below), "f"(above));
+  return odd;
 #else
   return round_to_odd(add_to_odd<double>(double{a} * b, c));
 #endif

@@ -85,14 +85,29 @@ class Accumulate {
         if constexpr (kIsDouble<Real>) {
           partials_[index] += a * b;
         } else {
-          sums_[index] = numeric::round_to_format(*problem.accumulator.codec,
-                                                  multiply_add_to_odd(a, b, sums_[index]), 0.0f);
+          sums_[index] = round(multiply_add_to_odd(a, b, sums_[index]));
         }
       }
       if constexpr (kIsDouble<Real>) {
         if (--left_ == 0 || first_k + k + 1 == problem.k) end_chunk(problem, work);
       }
     }
+  }
+
+  static FB_INLINE const numeric::Codec& codec() { return *kFormats<Config>.accumulator.codec; }
+
+  static FB_INLINE float round(float x) {
+    using namespace numeric;
+    if (!minifloat::is_common(codec()) || codec().rounding != Rounding::kNearestEven) {
+      return round_to_format(codec(), x, 0.0f);
+    }
+    // round_common, but that the sign goes back in one instruction. Five in all are then of the
+    // kind that runs at half rate.
+    const float size = Lanes<float>::at_most(magnitude(x), splat<float>(codec().highest));
+    const float rounded =
+        minifloat::round_by_adding(codec(), size, minifloat::power_below(codec(), size));
+    return bit_cast<float>(
+        Lanes<float>::blend_bits(bits_of(rounded), bits_of(x), Ieee<float>::kMagnitudeMask));
   }
 
   FB_INLINE void end_chunk(const Problem& problem, const Work& work) {
@@ -110,8 +125,7 @@ class Accumulate {
       const double threshold =
           Config::kStochastic ? numeric::stochastic_threshold<double>(take_half(random_[index]))
                               : 0;
-      sums_[index] =
-          add_partial(*problem.accumulator.codec, sums_[index], partials_[index], threshold);
+      sums_[index] = add_partial(codec(), sums_[index], partials_[index], threshold);
       partials_[index] = kEmptyPartial;
     }
     left_ = problem.accumulator.chunk;

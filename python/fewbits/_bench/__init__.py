@@ -23,6 +23,7 @@ SUITES = (
     "webgpu",
     "gemm",
     "launch",
+    "accumulator",
 )
 
 
