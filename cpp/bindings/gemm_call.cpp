@@ -34,6 +34,23 @@ gemm::Matrix matrix_from(const py::object& described) {
   return matrix;
 }
 
+gemm::Gather gather_from(const py::object& described) {
+  gemm::Gather gather{};
+  if (described.is_none()) return gather;
+  gather.operand = field<bool>(described, "is_a") ? gemm::Gathered::kA : gemm::Gathered::kB;
+  gather.channels = field<int32_t>(described, "channels");
+  gather.image_stride = field<int64_t>(described, "image_stride");
+  const py::tuple axes = described.attr("axes");
+  for (int index = 0; index < gemm::kSpatialAxes; ++index) {
+    const py::object axis = axes[index];
+    const auto count = [&](const char* name) { return field<int32_t>(axis, name); };
+    gather.axes[index] = {
+        count("positions"), count("taps"),    count("step"),   count("tap_step"),
+        count("origin"),    count("divisor"), count("extent"), field<int64_t>(axis, "stride")};
+  }
+  return gather;
+}
+
 gemm::Call call_from(const py::object& described) {
   gemm::Problem problem{};
   std::array<int64_t, 4> global_scale_at;
@@ -54,6 +71,7 @@ gemm::Call call_from(const py::object& described) {
   for (int axis = 0; axis < gemm::kBatchAxes; ++axis) {
     problem.batch_shape[axis] = batch_shape[axis].cast<int32_t>();
   }
+  problem.gather = gather_from(described.attr("gather"));
   problem.bias = matrix_from(described.attr("bias"));
   problem.zero_point_after = field<bool>(described, "zero_point_after");
   problem.sum = static_cast<gemm::Sum>(field<int>(described, "sum"));

@@ -1,6 +1,7 @@
 #include "gemm/call.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "runtime/errors.h"
 
@@ -28,15 +29,42 @@ Matrix& matrix_in(Problem& problem, int buffer) {
   return kind == 0 ? operand.values : kind == 1 ? operand.scales : operand.zero_points;
 }
 
+// How far past its first element a gather reads, after a check that it fits the problem.
+__int128 reach_of_gather(const Problem& problem) {
+  const Gather& gather = problem.gather;
+  const bool is_a = gather.operand == Gathered::kA;
+  const Matrix& values = (is_a ? problem.a : problem.b).values;
+  const int bits = values.element.bits, unit = bits > 0 && bits % 8 == 0 ? bits : 1;
+  const auto is_stride = [&](int64_t stride) { return stride >= 0 && stride % unit == 0; };
+  bool is_sound = (is_a || gather.operand == Gathered::kB) && gather.channels > 0 &&
+                  is_stride(gather.image_stride) && values.row.is_constant() &&
+                  values.column.is_constant() && !problem.is_complex;
+  __int128 pixels = 1, patch = gather.channels, end_bit = __int128{gather.channels - 1} * bits;
+  for (const GatherAxis& axis : gather.axes) {
+    const int64_t farthest = int64_t{axis.positions - 1} * axis.step +
+                             std::abs(int64_t{axis.origin}) +
+                             (axis.taps - 1) * std::abs(int64_t{axis.tap_step});
+    is_sound = is_sound && is_stride(axis.stride) && farthest <= INT32_MAX &&
+               std::min({axis.positions, axis.taps, axis.step, axis.divisor, axis.extent}) > 0;
+    pixels *= axis.positions;
+    patch *= axis.taps;
+    end_bit += __int128{axis.extent - 1} * axis.stride;
+  }
+  const int32_t all_pixels = is_a ? problem.m : problem.k;
+  require(is_sound && patch == (is_a ? problem.k : problem.n) && all_pixels % pixels == 0,
+          "a GEMM's gather does not fit its operand");
+  return end_bit + greater<__int128>(all_pixels / pixels - 1, 0) * gather.image_stride;
+}
+
 // The bytes that hold every element, after a check that each can be loaded as matrix.h loads it.
 int64_t reach(const char* name, const Matrix& matrix, const int32_t (&extents)[2 + kBatchAxes],
-              int alignment) {
+              int alignment, __int128 gathered_bits) {
   const Element& element = matrix.element;
   require(element.bits >= 1 && (element.bits <= 32 || element.bits == 64), name,
           " has elements of ", element.bits, " bits");
   require(element.codec ? element.codec->bits == element.bits : element.storage != Storage::kCodes,
           name, " lacks a codec of its width");
-  __int128 end_bit = element.width();
+  __int128 end_bit = element.width() + gathered_bits;
   bool is_empty = false;
   for (int index = 0; index < 2 + kBatchAxes; ++index) {
     const Axis& axis = index == 0   ? matrix.row
@@ -105,6 +133,10 @@ Call::Call(const Problem& problem, const std::array<int64_t, 4>& global_scale_at
               problem.d.values.is_present() && (!grouped || problem.parts() == batch[2]),
           "a GEMM needs A, B and D, and groups take the last batch axis alone");
   alignment_.fill(1);
+  const Gathered gathered = problem.gather.operand;
+  const int gathered_buffer = gathered == Gathered::kNone ? -1
+                              : gathered == Gathered::kA  ? 0
+                                                          : kBuffersPerOperand;
   for (int buffer = 0; buffer <= kBiasBuffer; ++buffer) {
     const Matrix& matrix = matrix_in(problem_, buffer);
     if (!matrix.is_present()) continue;
@@ -112,10 +144,11 @@ Call::Call(const Problem& problem, const std::array<int64_t, 4>& global_scale_at
     if (bits == 16 || bits == 32 || bits == 64) alignment_[buffer] = bits / 8;
     // An epilogue reads a row's scale even when the row is empty.
     const int32_t k = buffer % kBuffersPerOperand == 0 ? problem.k : greater(problem.k, 1);
-    needed_bytes_[buffer] = reach(buffer_name(buffer), matrix,
-                                  {operand == 1 ? problem.n : problem.m,
-                                   operand <= 1 ? k : problem.n, batch[0], batch[1], batch[2]},
-                                  alignment_[buffer]);
+    needed_bytes_[buffer] =
+        reach(buffer_name(buffer), matrix,
+              {operand == 1 ? problem.n : problem.m, operand <= 1 ? k : problem.n, batch[0],
+               batch[1], batch[2]},
+              alignment_[buffer], buffer == gathered_buffer ? reach_of_gather(problem) : 0);
   }
   for (int operand = 0; operand < 4; ++operand) {
     const int64_t at = global_scale_at[operand];

@@ -7,6 +7,7 @@
 // extents lies in memory on the right device. A kernel may read nothing else.
 #pragma once
 
+#include "gemm/gather.h"
 #include "gemm/matrix.h"
 
 namespace fewbits::gemm {
@@ -79,6 +80,9 @@ struct Problem {
   const int32_t* group_ends;
 
   Operand a, b;
+  // In a convolution, one of A and B is gathered. Its values then have constant rows and columns,
+  // and are read with gathered_term(). Its scales and zero points are matrices as usual.
+  Gather gather;
   Operand c;    // absent where beta is 0. It may be D's own memory, in D's layout
   Matrix bias;  // constant along its rows
   // Quantized where its values have a codec; its scales and zero points are then inputs. Otherwise
@@ -93,6 +97,22 @@ struct Problem {
   Activation activation;
 
   FB_INLINE int32_t parts() const { return batch_shape[0] * batch_shape[1] * batch_shape[2]; }
+
+  // Element (row, k) of the gathered operand: centred for an integer Real, else dequantized.
+  // Padding is a real zero, whatever the zero point.
+  template <class Real>
+  FB_INLINE Real gathered_term(const BatchIndex& batch, int32_t row, int32_t k) const {
+    const Operand& operand = gather.operand == Gathered::kA ? a : b;
+    const int64_t bit = gather.offset(row, k, operand.values.element.bits);
+    if (bit == kPadding) return 0;
+    const Real centred = load<Real>(operand.values, operand.values.offset(batch, 0, 0) + bit) -
+                         load_or<Real>(0, operand.zero_points, batch, row, k);
+    if constexpr (static_cast<Real>(0.5) == 0) {
+      return centred;
+    } else {
+      return centred * operand.scale(batch, row, k);
+    }
+  }
 
   // Parts are taken in order: `previous_end` is the end_row of the one before, 0 for the first.
   // Only groups need it. They may be empty, and never overlap.

@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import _descriptors, gemm
+from . import _descriptors, conv, gemm
 from ._cuda.compiler import kernel_store_counts
 from ._descriptors import *  # noqa: F403
 from ._files import load, save
@@ -16,14 +16,15 @@ from ._schemes import Scheme
 from ._tensor import QuantizedTensor
 from ._tensor.pickling import _rebuild_quantized_tensor  # noqa: F401 (pickles name it here)
 from ._version import __version__
+from .conv._functional import conv1d, conv2d, conv3d
 from .gemm._accumulator import Accumulator
 from .gemm._functional import explain, linear, matmul
 
 if _typing.TYPE_CHECKING:
-    from . import compat, conv, nn, test, webgpu
+    from . import compat, nn, test, webgpu
 
 # Imported at first use, which keeps `import fewbits` quick.
-_LAZY_SUBMODULES = ("compat", "conv", "nn", "test", "webgpu")
+_LAZY_SUBMODULES = ("compat", "nn", "test", "webgpu")
 
 
 def _import_submodule(name: str) -> object:
@@ -50,6 +51,9 @@ __all__ = [
     "__version__",
     "compat",
     "conv",
+    "conv1d",
+    "conv2d",
+    "conv3d",
     "explain",
     "fake_quantize",
     "from_codes",

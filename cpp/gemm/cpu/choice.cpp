@@ -4,6 +4,8 @@
 #include <numeric>
 
 #include "gemm/cpu/accumulate.h"
+#include "gemm/cpu/depthwise.h"
+#include "gemm/cpu/patches.h"
 #include "gemm/cpu/writer.h"
 #include "runtime/errors.h"
 
@@ -105,6 +107,13 @@ Choice choose(const Kernels& kernels, const Problem& problem, CpuPolicy policy) 
     choice.reason = "integer multiplies need blocks along K of 16 or more, in multiples of 4";
   }
 
+  if (problem.gather.operand != Gathered::kNone) {
+    if (const char* obstacle = Patches::obstacle(problem, choice.arithmetic))
+      return general(obstacle);
+    choice.is_depthwise = !problem.accumulator.codec && suits_depthwise(problem, choice.arithmetic);
+    return choice;
+  }
+
   const bool is_exact = choice.arithmetic == Arithmetic::kInteger;
   const char* obstacle = nullptr;
   if (!is_exact && policy == CpuPolicy::kBatchInvariant) {
@@ -144,8 +153,9 @@ CpuDescription describe_cpu(const Problem& problem, CpuPolicy policy) {
                      : choice.arithmetic == Arithmetic::kInteger           ? "int8"
                      : choice.arithmetic == Arithmetic::kScaled && !is_dot ? "block-scaled int8"
                                                                            : "float32";
-  return {concat(runtime::isa_name(runtime::active_isa()), " ", sums, is_dot ? " dot" : " panels"),
-          reason, choice.dot_rows};
+  const char* form = choice.is_depthwise ? " depthwise" : is_dot ? " dot" : " panels";
+  return {concat(runtime::isa_name(runtime::active_isa()), " ", sums, form), reason,
+          choice.dot_rows};
 }
 
 }  // namespace fewbits::gemm

@@ -13,6 +13,7 @@ struct Choice {
   int32_t segment;        // the columns that share all scales, for Arithmetic::kScaled
   int dot_rows;           // a part with no more rows than this takes the dot kernel
   const char* reason;     // why no faster kernel; null if there is none
+  bool is_depthwise = false;
 };
 
 const Kernels& active_kernels();

@@ -54,9 +54,13 @@ void multiply_tile(const Problem& problem, const Part& part, int32_t m, int32_t 
     for (int line = 0; line < rows + columns; ++line) {
       const bool is_a = line < rows;
       const int j = line - rows;
+      const int32_t row = is_a ? m + line : n + j;
+      const bool is_gathered = problem.gather.operand == (is_a ? Gathered::kA : Gathered::kB);
       for (int k = 0; k < depth; ++k) {
-        const Complex<Real> term = load_term<Real>(is_a ? problem.a : problem.b, part.batch,
-                                                   is_a ? m + line : n + j, first_k + k);
+        const Complex<Real> term =
+            is_gathered
+                ? Complex<Real>{problem.gathered_term<Real>(part.batch, row, first_k + k), 0}
+                : load_term<Real>(is_a ? problem.a : problem.b, part.batch, row, first_k + k);
         (is_a ? a.real[line][k] : b.real[k][j]) = term.real;
         (is_a ? a.imaginary[line][k] : b.imaginary[k][j]) = term.imaginary;
       }

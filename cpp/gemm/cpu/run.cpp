@@ -1,12 +1,16 @@
 // Deals a problem's parts out to threads and kernels.
 #include <algorithm>
+#include <optional>
 #include <vector>
 
 #include "gemm/cpu/accumulate.h"
+#include "gemm/cpu/depthwise.h"
 #include "gemm/cpu/general.h"
+#include "gemm/cpu/patches.h"
 #include "gemm/cpu/tuned.h"
 #include "gemm/run_cpu.h"
 
+#include "runtime/errors.h"
 #include "runtime/threads.h"
 
 namespace fewbits::gemm {
@@ -50,7 +54,17 @@ void run(const Problem& problem, CpuPolicy policy, int threads) {
       multiply_general(problem, part, share);
     });
   }
-  const Source a(kernels, problem.a), b(kernels, problem.b);
+  if (choice.is_depthwise) return multiply_depthwise(kernels, problem, threads);
+  const Source a_matrix(kernels, problem.a), b_matrix(kernels, problem.b);
+  const Gathered gathered = problem.gather.operand;
+  std::optional<Patches> patches;
+  if (gathered != Gathered::kNone) {
+    require(!problem.accumulator.codec || !Patches::obstacle(problem, Arithmetic::kFloat),
+            "an accumulator gathers patches from plain floats alone");
+    patches.emplace(kernels, gathered == Gathered::kA ? problem.a : problem.b, problem.gather);
+  }
+  const Source& a = gathered == Gathered::kA ? *patches : a_matrix;
+  const Source& b = gathered == Gathered::kB ? *patches : b_matrix;
   const Writer writer(kernels, problem, a, b);
   const Product product{kernels, choice, a, b, writer, problem.n, problem.k};
   for_each_part(problem, threads, [&](const Part& part, int share) {

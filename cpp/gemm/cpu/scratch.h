@@ -62,4 +62,9 @@ Rows<To> view_as(Rows<From> rows) {
   return {reinterpret_cast<To*>(rows.data), rows.pitch};
 }
 
+template <class T>
+Rows<uint8_t> as_bytes(Rows<T> rows) {
+  return {reinterpret_cast<uint8_t*>(rows.data), rows.pitch * int64_t{sizeof(T)}};
+}
+
 }  // namespace fewbits::gemm::cpu

@@ -5,6 +5,16 @@
 #include "gemm/cpu/scratch.h"
 
 namespace fewbits::gemm::cpu {
+namespace {
+
+// In whole squares of words.
+Rows<int32_t> room_for_bytes(int64_t rows, int columns) {
+  thread_local Scratch scratch;
+  return scratch.reserve_rows<int32_t>(round_up(rows, kSpareWords),
+                                       round_up(columns / 4 + 1, kSpareWords));
+}
+
+}  // namespace
 
 Source::Source(const Kernels& kernels, const Operand& operand)
     : values(kernels, operand.values),
@@ -33,25 +43,13 @@ Rows<const uint8_t> Source::bytes(const Window& window) const {
   const bool is_stream = is_k_major(matrix) && matrix.column.offset(window.first_column) % 8 == 0;
   if (is_stream && bits == 8) return values.bytes(window);
 
-  thread_local Scratch scratch, strip_scratch;
-  const int64_t rows = round_up(window.rows, kSpareWords);
-  const auto words =
-      scratch.reserve_rows<int32_t>(rows, round_up(window.columns / 4 + 1, kSpareWords));
-  const Rows<uint8_t> out{reinterpret_cast<uint8_t*>(words.data), 4 * words.pitch};
+  if (bits == 8 && has_byte_aligned_lines(matrix, matrix.row, matrix.column)) {
+    const Rows<const uint8_t> lines{values.bytes(window).data, matrix.column.stride / 8};
+    return transposed(lines, window.rows, window.columns);
+  }
+  const Rows<uint8_t> out = as_bytes(room_for_bytes(window.rows, window.columns));
   if (is_stream) {
     kernels_.unpack(bits, is_signed, values.bytes(window), window.rows, window.columns, out);
-  } else if (bits == 8 && has_byte_aligned_lines(matrix, matrix.row, matrix.column)) {
-    const Rows<const uint8_t> lines{values.bytes(window).data, matrix.column.stride / 8};
-    const auto strip = strip_scratch.reserve_rows<int32_t>(kSpareWords, rows);
-    for (int64_t j = 0; j < window.columns; j += 4 * kSpareWords) {
-      int count = 0;
-      for (int64_t k = j; count < kSpareWords && k < window.columns; k += 4) {
-        kernels_.interleave_bytes(lines.from(k),
-                                  static_cast<int>(std::min<int64_t>(4, window.columns - k)),
-                                  window.rows, strip[count++]);
-      }
-      kernels_.transpose(strip, count, window.rows, words.from(0, j / 4));
-    }
   } else {
     const uint64_t sign = uint64_t{is_signed} << (bits - 1);
     for (int i = 0; i < window.rows; ++i) {
@@ -65,9 +63,23 @@ Rows<const uint8_t> Source::bytes(const Window& window) const {
   return out;
 }
 
+Rows<const uint8_t> Source::transposed(Rows<const uint8_t> lines, int rows, int columns) const {
+  thread_local Scratch scratch;
+  const Rows<int32_t> words = room_for_bytes(rows, columns);
+  const auto strip = scratch.reserve_rows<int32_t>(kSpareWords, round_up(rows, kSpareWords));
+  for (int64_t j = 0; j < columns; j += 4 * kSpareWords) {
+    int count = 0;
+    for (int64_t k = j; count < kSpareWords && k < columns; k += 4) {
+      kernels_.interleave_bytes(lines.from(k), static_cast<int>(std::min<int64_t>(4, columns - k)),
+                                rows, strip[count++]);
+    }
+    kernels_.transpose(strip, count, rows, words.from(0, j / 4));
+  }
+  return as_bytes(words);
+}
+
 void Source::integers(const Window& window, IntegerForm form, Rows<int32_t> out) const {
-  kernels_.fill_words(form, bytes(window), window.rows, window.columns,
-                      {reinterpret_cast<uint8_t*>(out.data), 4 * out.pitch});
+  kernels_.fill_words(form, bytes(window), window.rows, window.columns, as_bytes(out));
 }
 
 Rows<const int32_t> Source::in_place(const Window& window, Arithmetic arithmetic,

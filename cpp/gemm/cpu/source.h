@@ -38,6 +38,9 @@ class Source {
   const Reader values, scales, zero_points;
 
  protected:
+  // The bytes of `columns` lines as `rows` rows. Good until the thread's next call, or bytes().
+  Rows<const uint8_t> transposed(Rows<const uint8_t> lines, int rows, int columns) const;
+
   const Kernels& kernels_;
 };
 

@@ -55,6 +55,30 @@ def _matmul(input: torch.Tensor, other: torch.Tensor, *, out: torch.Tensor | Non
     return product if out is None else out.copy_(product)
 
 
+def _convolving(name: str) -> Callable[..., Any]:
+    def convolve(*arguments: Any, **keywords: Any) -> Any:
+        import fewbits
+
+        return getattr(fewbits, name)(*arguments, **keywords)
+
+    return convolve
+
+
+FUNCTIONS.update({getattr(F, name): _convolving(name) for name in ("conv1d", "conv2d", "conv3d")})
+
+
+@_handles(OPERATORS, aten.convolution.default)
+def _convolution(input: Any, weight: Any, bias: Any, *steps: Any) -> Any:
+    stride, padding, dilation, transposed, _, groups = steps
+    if transposed:
+        raise NotImplementedError(
+            "a transposed convolution takes no QuantizedTensor: call .dequantize(), or use "
+            "fewbits.conv.Conv with Operator.dgrad"
+        )
+    convolve = _convolving(f"conv{weight.dim() - 2}d")
+    return convolve(input, weight, bias, stride, padding, dilation, groups)
+
+
 @_handles(OPERATORS, aten.addmm.default)
 def _addmm(c: Any, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> torch.Tensor:
     product = _matmul(a, b) * alpha

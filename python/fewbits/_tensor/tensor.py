@@ -34,7 +34,7 @@ class QuantizedTensor(torch.Tensor):
 
     Its shape, dtype and device are those of the values that it stands for. It can be moved, copied,
     saved, transposed, and reshaped, sliced or joined where that cuts no block; `F.linear`,
-    `torch.matmul` and `F.embedding` take it. For anything else, call `dequantize`.
+    `torch.matmul`, `F.conv2d` and `F.embedding` take it. For anything else, call `dequantize`.
     """
 
     __module__ = "fewbits"

@@ -113,7 +113,7 @@ def analyse(recipe: Recipe, arguments: Arguments, unit_alpha: bool = True) -> An
         for role, label in labels.items()
         if (x := getattr(arguments, role)) is not None or role in ("a", "b")
     }
-    device = _common_device(names.function, {**labels, "offsets": "offsets"}, arguments)
+    device = common_device(names.function, {**labels, "offsets": "offsets"}, arguments)
     a, b, grouped = operands["a"], _as_weight(recipe, operands["b"]), arguments.offsets is not None
     shape = result_shape(names, a.shape, b.shape, grouped)
     if grouped:
@@ -173,16 +173,21 @@ def tune(recipe: Recipe, arguments: Arguments, unit_alpha: bool, most: int) -> K
         )
         assert problem is not None
         a, b, c, bias, offsets, d = (handle(x)[1] for x in arguments._replace(out=out))
-        buffers = (*a, *b, *c, *d, bias[0], offsets[0])
-        choice = _choose_for_gpu(recipe, problem, device)
-
-        def runner_of(config: Any) -> Callable[[], None]:
-            run = running.runner(problem, choice.family, config, device.index)
-            return lambda: run(buffers, 1, 1)
-
-        tuning.tune(choice, device, runner_of, most)
-        _prepared.clear()
+        tune_problem(recipe, problem, device, (*a, *b, *c, *d, bias[0], offsets[0]), most)
     return kernel_for(recipe, problem, device)
+
+
+def tune_problem(
+    recipe: Recipe, problem: Problem, device: torch.device, buffers: tuple[Any, ...], most: int
+) -> None:
+    choice = _choose_for_gpu(recipe, problem, device)
+
+    def runner_of(config: Any) -> Callable[[], None]:
+        run = running.runner(problem, choice.family, config, device.index)
+        return lambda: run(buffers, 1, 1)
+
+    tuning.tune(choice, device, runner_of, most)
+    _prepared.clear()
 
 
 def _as_weight(recipe: Recipe, b: Operand) -> Operand:
@@ -191,19 +196,20 @@ def _as_weight(recipe: Recipe, b: Operand) -> Operand:
 
 def _prepare(recipe: Recipe, arguments: Arguments, unit_alpha: bool) -> _Prepared:
     device, result, problem = analyse(recipe, arguments, unit_alpha)
-    run: running.Runner
-    if problem is None:
-        run = lambda buffers, alpha, beta: None  # noqa: E731
-    elif device.type == "cpu":
-        run = _choose_for_cpu(recipe, problem).run
-    elif _visits_cpu(problem):
-        run = _cpu.by_way_of_copies(_choose_for_cpu(recipe, problem).run)
-    else:
-        choice = _choose_for_gpu(recipe, problem, device)
-        config = tuning.winner(choice) or choice.configs[0]
-        run = running.runner(problem, choice.family, config, device.index)
     packings = [getattr(x, "_packing", None) for x in arguments]
-    return _Prepared(result and result.allocate, run, packings)
+    return _Prepared(result and result.allocate, runner_for(recipe, problem, device), packings)
+
+
+def runner_for(recipe: Recipe, problem: Problem | None, device: torch.device) -> running.Runner:
+    if problem is None:
+        return lambda buffers, alpha, beta: None
+    if device.type == "cpu":
+        return _choose_for_cpu(recipe, problem).run
+    if _visits_cpu(problem):
+        return _cpu.by_way_of_copies(_choose_for_cpu(recipe, problem).run)
+    choice = _choose_for_gpu(recipe, problem, device)
+    config = tuning.winner(choice) or choice.configs[0]
+    return running.runner(problem, choice.family, config, device.index)
 
 
 def _visits_cpu(problem: Problem) -> bool:
@@ -233,7 +239,7 @@ def _choose_for_cpu(recipe: Recipe, problem: Problem) -> _cpu.CpuKernel:
     )
 
 
-def _common_device(function: str, labels: dict[str, str], arguments: Arguments) -> torch.device:
+def common_device(function: str, labels: dict[str, str], arguments: Arguments) -> torch.device:
     devices = {
         label: handle(x)[1][0].device
         for role, label in labels.items()

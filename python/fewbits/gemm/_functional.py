@@ -52,7 +52,7 @@ def linear(
     if accumulator is not None:
         sums += (as_text(accumulator, "linear"), seed_of(accumulator, input))
     if is_compiling():
-        return _linear(input, weight, bias, *_traced(input, *options), *sums)
+        return _linear(input, weight, bias, *traced_options(input, *options), *sums)
     return _product.run("linear", input, weight, bias, *options, *sums)
 
 
@@ -76,18 +76,20 @@ def matmul(
     if accumulator is not None:
         sums += (as_text(accumulator, "matmul"), seed_of(accumulator, input))
     if is_compiling():
-        return _matmul(input, other, *_traced(input, *options), *sums)
+        return _matmul(input, other, *traced_options(input, *options), *sums)
     return _product.run("matmul", input, other, None, *options, *sums)
 
 
 def explain(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> str:
     """Which kernel `function(*arguments, **keywords)` runs, and why no faster one. It runs none.
 
-    `function` is `linear`, `matmul` or a `gemm.Gemm`.
+    `function` is `linear`, `matmul`, `conv1d`, `conv2d`, `conv3d`, a `gemm.Gemm` or a `conv.Conv`.
     """
     explainer = getattr(function, "_explain", None)
     if explainer is None:
-        raise TypeError(f"explain: function is {function!r}; it must be linear, matmul or a plan")
+        raise TypeError(
+            f"explain: function is {function!r}; it must be linear, matmul, a convolution or a plan"
+        )
     return str(explainer(*arguments, **keywords))
 
 
@@ -103,7 +105,7 @@ vars(linear)["_explain"] = _explain_linear
 vars(matmul)["_explain"] = _explain_matmul
 
 
-def _traced(input: torch.Tensor, *options: Any) -> tuple[Any, ...]:
+def traced_options(input: torch.Tensor, *options: Any) -> tuple[Any, ...]:
     """The scheme as text and the scales as tensors, which is what an operator can take."""
     *plain, scheme, scale, zero_point = options
     scales = [
@@ -113,16 +115,16 @@ def _traced(input: torch.Tensor, *options: Any) -> tuple[Any, ...]:
     return *plain, None if scheme is None else traced_text(scheme), *scales
 
 
-_OPTIONS = (
+OPTIONS_SCHEMA = (
     "str? activation=None, Tensor? residual=None, ScalarType? out_dtype=None, "
     "str? out_scheme=None, Tensor? out_scale=None, Tensor? out_zero_point=None, "
     "bool fast_accum=False, bool batch_invariant=False, str? accumulator=None, Tensor? seed=None"
 )
 _linear = define_composite(
-    f"linear(Tensor input, Tensor weight, Tensor? bias=None, {_OPTIONS}) -> Tensor",
+    f"linear(Tensor input, Tensor weight, Tensor? bias=None, {OPTIONS_SCHEMA}) -> Tensor",
     lambda *arguments: _product.run("linear", *arguments),
 )
 _matmul = define_composite(
-    f"matmul(Tensor input, Tensor other, {_OPTIONS}) -> Tensor",
+    f"matmul(Tensor input, Tensor other, {OPTIONS_SCHEMA}) -> Tensor",
     lambda input, other, *options: _product.run("matmul", input, other, None, *options),
 )

@@ -30,14 +30,18 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
+def save_inputs(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
     ctx.others = [None if isinstance(each, torch.Tensor) else each for each in inputs]
     ctx.save_for_backward(*(each if isinstance(each, torch.Tensor) else None for each in inputs))
 
 
-def _gradients(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+def saved_inputs(ctx: Any) -> list[Any]:
     pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
-    inputs = [other if saved is None else saved for saved, other in pairs]
+    return [other if saved is None else saved for saved, other in pairs]
+
+
+def _gradients(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    inputs = saved_inputs(ctx)
     operands, bias, options = split(inputs)
     a, b, c = map(whole, operands[:3])
     linear = options._replace(activation=None)
@@ -89,4 +93,4 @@ def _summed(options: Options, x: Any, y: Any, shape: Shape, dtype: torch.dtype) 
     return product(options._replace(dtype=wide), x, y).sum_to_size(shape).to(dtype)
 
 
-torch.library.register_autograd(operator, _gradients, setup_context=_save)
+torch.library.register_autograd(operator, _gradients, setup_context=save_inputs)

@@ -21,6 +21,7 @@ from ._results import ResultKind, default_dtype, new_codes
 _NAMES = {
     "linear": Names("linear", "input", "weight", "residual"),
     "matmul": Names("matmul", "input", "other", "residual"),
+    **{name: Names(name, "input", "weight", "residual") for name in ("conv1d", "conv2d", "conv3d")},
 }
 
 
@@ -102,7 +103,7 @@ def product(
         bias,
     ):
         settled = Options(*options)._replace(dtype=result_dtype(options, a, b))
-        d = _ABSENT if target is None else (None, *_flattened(*target)[1:])
+        d = parts_of_target(target)
         return operator(*parts_of(a), *parts_of(b), *parts_of(c), *d, bias, *settled, seed)
     if target is None:
         return multiply(recipe_for(*options), a, b, c, bias, None, None, 1, 1, seed)
@@ -127,13 +128,18 @@ def parts_of(x: Any) -> tuple[Any, ...]:
     )
 
 
-def _packing(parts: Sequence[Any]) -> Packing | None:
+def parts_of_target(target: tuple[Packing, Buffers] | None) -> tuple[Any, ...]:
+    """Without the codes, which the operator returns."""
+    return _ABSENT if target is None else (None, *_flattened(*target)[1:])
+
+
+def packing_of_parts(parts: Sequence[Any]) -> Packing | None:
     _, _, zero_points, scheme, shape, order = parts
     return packing_of(parse(scheme), shape, order, is_float(zero_points)) if scheme else None
 
 
 def whole(parts: Sequence[Any]) -> Any:
-    if (packing := _packing(parts)) is None:
+    if (packing := packing_of_parts(parts)) is None:
         return parts[0]
     buffers = (None if each is None else each.contiguous() for each in parts[:3])
     return QuantizedTensor(packing, Buffers(*buffers), torch.float32)  # type: ignore[arg-type]
@@ -149,7 +155,7 @@ def split(arguments: Sequence[Any]) -> tuple[list[Sequence[Any]], Any, Options]:
 def _real(*arguments: Any) -> torch.Tensor:
     (a, b, c, d), bias, options = split(arguments)
     out = None
-    if packing := _packing(d):
+    if packing := packing_of_parts(d):
         out = whole((new_codes(packing, a[0].device), *d[1:]))
     operands = whole(a), whole(b), whole(c), bias
     result = multiply(recipe_for(*options), *operands, out=out, seed=arguments[-1])
@@ -159,15 +165,15 @@ def _real(*arguments: Any) -> torch.Tensor:
 def _fake(*arguments: Any) -> torch.Tensor:
     (a, b, c, d), _, options = split(arguments)
     recipe_for(*options)
-    shape = shape_of_product(options.function, _shape(a), _shape(b))
+    shape = shape_of_product(options.function, shape_of_parts(a), shape_of_parts(b))
     if c[0] is not None:
-        require_broadcast(options.function, "residual", _shape(c), shape)
-    if packing := _packing(d):
+        require_broadcast(options.function, "residual", shape_of_parts(c), shape)
+    if packing := packing_of_parts(d):
         return a[0].new_empty(packing.codes_shape, dtype=torch.uint8)
     return a[0].new_empty(shape, dtype=options.dtype)
 
 
-def _shape(parts: Sequence[Any]) -> Shape:
+def shape_of_parts(parts: Sequence[Any]) -> Shape:
     return tuple(parts[4] if parts[3] else parts[0].shape)
 
 
@@ -178,11 +184,10 @@ def _schema_of(name: str, values: str) -> str:
     )
 
 
-operator = define(
-    f"_product({_schema_of('a', 'Tensor')}, {_schema_of('b', 'Tensor')}, "
+ARGUMENTS_SCHEMA = (
+    f"{_schema_of('a', 'Tensor')}, {_schema_of('b', 'Tensor')}, "
     f"{_schema_of('c', 'Tensor?')}, {_schema_of('d', 'Tensor?')}, Tensor? bias, str function, "
     "str? activation, ScalarType dtype, bool fast_accum, bool batch_invariant, "
-    "str? accumulator, Tensor? seed) -> Tensor",
-    _real,
-    _fake,
+    "str? accumulator, Tensor? seed"
 )
+operator = define(f"_product({ARGUMENTS_SCHEMA}) -> Tensor", _real, _fake)

@@ -142,6 +142,29 @@ class RunningSum(NamedTuple):
     is_stochastic: bool
 
 
+class GatherAxis(NamedTuple):
+    """A position and a tap meet the source at (position * step + tap * tap_step + origin) /
+    divisor. Where that is no whole number under `extent`, or is negative, they meet padding."""
+
+    positions: int = 1
+    taps: int = 1
+    step: int = 1
+    tap_step: int = 0
+    origin: int = 0
+    divisor: int = 1
+    extent: int = 1
+    stride: int = 0  # in bits
+
+
+class Gather(NamedTuple):
+    """How a convolution reads A or B: cpp/gemm/gather.h."""
+
+    is_a: bool
+    channels: int
+    image_stride: int
+    axes: tuple[GatherAxis, ...]  # three, the outermost first
+
+
 class Problem(NamedTuple):
     m: int
     n: int
@@ -156,6 +179,7 @@ class Problem(NamedTuple):
     activation: Activation
     unit_alpha: bool
     accumulator: RunningSum | None = None
+    gather: Gather | None = None
 
     @property
     def parts(self) -> int:
@@ -299,7 +323,7 @@ def _require_fitting_types(function: str, problem: Problem) -> None:
         raise ValueError(f"{function}: a complex result takes no activation")
 
 
-def _merged(outer: Axis, inner: Axis, inner_extent: int) -> Axis | None:
+def merged_axis(outer: Axis, inner: Axis, inner_extent: int) -> Axis | None:
     """The one axis that walks both, if there is one."""
     if inner_extent == 1:
         return outer
@@ -338,7 +362,7 @@ def _merge_pair(operand: Operand, outer: int, must_be_constant: bool) -> Operand
             elif must_be_constant:
                 axis = inner_axis if outer_axis == CONSTANT else None
             else:
-                axis = _merged(outer_axis, inner_axis, inner_extent)
+                axis = merged_axis(outer_axis, inner_axis, inner_extent)
             if axis is None:
                 return None
             axes = (*matrix.axes[:outer], axis, *matrix.axes[outer + 2 :])

@@ -64,7 +64,13 @@ def _plan_view(kind: Any, order: layout, shape: Shape, device: torch.device) -> 
 
 
 def quantized_result(
-    function: str, scheme: Scheme, scale: Any, zero_point: Any, shape: Shape, device: torch.device
+    function: str,
+    scheme: Scheme,
+    scale: Any,
+    zero_point: Any,
+    shape: Shape,
+    device: torch.device,
+    order: Shape | None = None,
 ) -> tuple[Packing, Buffers] | None:
     """Buffers for the kernel to write codes into; None where scales must come from the result."""
     scale = as_numbers(scale, f"{function}: out_scale", device)
@@ -73,7 +79,7 @@ def quantized_result(
     lacks_zero_point = scheme.zero_point and zero_point is None
     if scheme.block is not None and (scale is None or lacks_zero_point):
         return None
-    packing = packing_of(scheme, shape, range(len(shape)), is_float(zero_point))
+    packing = packing_of(scheme, shape, order or range(len(shape)), is_float(zero_point))
     return packing, with_scales(packing, new_codes(packing, device), Given(scale, zero_point))
 
 

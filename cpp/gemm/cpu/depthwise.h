@@ -1,0 +1,26 @@
+// A gathered A with one channel and one filter in each group. No sum crosses channels, so lanes run
+// along the groups, and the result is written as one matrix of pixels by groups.
+#pragma once
+
+#include "gemm/cpu/kernels.h"
+
+namespace fewbits::gemm::cpu {
+
+bool suits_depthwise(const Problem& problem, Arithmetic arithmetic);
+void multiply_depthwise(const Kernels& kernels, const Problem& problem, int threads);
+
+// sums[pixel][c] = starts[c] + sum over taps of lines[pixel][tap][c] * weights[tap][c], in int32 or
+// float32. Signed bytes are read with 128 added.
+struct DepthwiseSums {
+  Storage storage;  // of the lines
+  Rows<const uint8_t* const> lines;
+  int pixels, taps;
+  int channels;  // a vector of them at least
+  Rows<const int32_t> weights;
+  const int32_t* starts;
+  Rows<int32_t> sums;
+};
+
+FB_FOR_EACH_ISA(void add_taps(const DepthwiseSums& job))
+
+}  // namespace fewbits::gemm::cpu

@@ -1,0 +1,168 @@
+#include "gemm/cpu/patches.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "gemm/cpu/scratch.h"
+
+namespace fewbits::gemm::cpu {
+namespace {
+
+// So many pixels' copies are still in the first cache when they are widened.
+constexpr int kPixelsAtOnce = 8;
+// The pixels of a gathered B that are turned into columns at a time.
+constexpr int kStrip = 4 * kSpareWords;
+
+// A first layer's runs are some 20 bytes long, which a call of memcpy would outweigh.
+FB_INLINE void copy_run(uint8_t* to, const uint8_t* from, int length) {
+  const auto both_ends = [&](int size) __attribute__((always_inline)) {
+    __builtin_memcpy(to, from, size);
+    __builtin_memcpy(to + length - size, from + length - size, size);
+  };
+  if (length > 64 || length < 4) return static_cast<void>(std::memcpy(to, from, length));
+  length >= 32   ? both_ends(32)
+  : length >= 16 ? both_ends(16)
+  : length >= 8  ? both_ends(8)
+                 : both_ends(4);
+}
+
+Window some_rows(Window window, int first, int most) {
+  window.first_row += first;
+  window.rows = std::min(most, window.rows - first);
+  return window;
+}
+
+}  // namespace
+
+void PatchWalk::aim(const Gather& gather, int element_bytes, int32_t first, int count) {
+  gather_ = &gather;
+  bits_ = 8 * element_bytes;
+  for (int axis = 0; axis < kSpatialAxes; ++axis) {
+    const GatherAxis& each = gather.axes[axis];
+    const int64_t span = int64_t{each.taps - 1} * each.tap_step;
+    const int64_t before = -(each.origin + std::min<int64_t>(span, 0));
+    const int64_t room = each.extent - (each.origin + std::max<int64_t>(span, 0));
+    inside_[axis] = {ceil_div(std::max<int64_t>(before, 0), each.step),
+                     each.divisor == 1 ? ceil_div(std::max<int64_t>(room, 0), each.step) : 0};
+    steps_[axis] = each.step * (each.stride / 8);
+  }
+  taps_.clear();
+  runs_.clear();
+  joined_.clear();
+  for (int done = 0, length; done < count; done += length) {
+    const PatchElement element = gather.patch_element(first + done);
+    length = std::min(gather.channels - element.channel, count - done);
+    Run run{int64_t{element.channel} * element_bytes, done * element_bytes, length * element_bytes};
+    for (int axis = 0; axis < kSpatialAxes; ++axis) {
+      const GatherAxis& each = gather.axes[axis];
+      run.from += (int64_t{element.tap[axis]} * each.tap_step + each.origin) * (each.stride / 8);
+    }
+    taps_.push_back(element);
+    runs_.push_back(run);
+    if (!joined_.empty() && joined_.back().from + joined_.back().length == run.from) {
+      joined_.back().length += run.length;
+    } else {
+      joined_.push_back(run);
+    }
+  }
+}
+
+const char* Patches::obstacle(const Problem& problem, Arithmetic arithmetic) {
+  const bool is_a = problem.gather.operand == Gathered::kA;
+  const Operand& operand = is_a ? problem.a : problem.b;
+  const Element& element = operand.values.element;
+  if (arithmetic == Arithmetic::kFloat) {
+    const bool is_plain = element.storage == Storage::kFloat32 ||
+                          element.storage == Storage::kBfloat16 ||
+                          element.storage == Storage::kFloat16;
+    return is_plain && !operand.scales.is_present()
+               ? nullptr
+               : "patches of floats are gathered from float32, bfloat16 or float16";
+  }
+  const Matrix& zeros = operand.zero_points;
+  if (element.bits != 8) return "patches of integers are gathered from 8 bits";
+  if (!zeros.column.is_constant() || !(is_a || zeros.row.is_constant())) {
+    return "the zero point changes within a patch";
+  }
+  return nullptr;
+}
+
+Patches::Patches(const Kernels& kernels, const Operand& operand, const Gather& gather)
+    : Source(kernels, operand), gather_(gather), element_bytes_(operand.values.element.bits / 8) {}
+
+Window Patches::by_pixel(const Window& window) const {
+  if (gather_.operand == Gathered::kA) return window;
+  return {window.batch, window.first_column, window.columns, window.first_row, window.rows};
+}
+
+const PatchWalk& Patches::walk_of(const Window& pixels) const {
+  thread_local PatchWalk walk;
+  walk.aim(gather_, element_bytes_, pixels.first_column, pixels.columns);
+  return walk;
+}
+
+void Patches::copy(const PatchWalk& walk, const Window& pixels, Rows<uint8_t> out) const {
+  const uint8_t* source = values.matrix().data + values.matrix().offset(pixels.batch, 0, 0) / 8;
+  walk.for_each_pixel(pixels.first_row, pixels.rows, [&](int i, const Pixel& pixel) {
+    uint8_t* const patch = out[i];
+    int zero = -1;
+    walk.for_each_run(pixel, true, [&](int64_t offset, const PatchWalk::Run& run) {
+      if (offset != kPadding) return copy_run(patch + run.to, source + offset, run.length);
+      if (zero < 0) {
+        zero = load_or(0, zero_points.matrix(), pixels.batch, pixels.first_row + i, 0) & 0xff;
+      }
+      std::memset(patch + run.to, zero, run.length);
+    });
+  });
+}
+
+void Patches::decode(const PatchWalk& walk, const Window& pixels, Rows<float> out) const {
+  if (element_bytes_ == 4) return copy(walk, pixels, as_bytes(out));
+  thread_local Scratch scratch;
+  const auto codes = scratch.reserve_rows<uint8_t>(kPixelsAtOnce, round_up(2 * pixels.columns, 64));
+  for (int row = 0; row < pixels.rows; row += kPixelsAtOnce) {
+    const Window some = some_rows(pixels, row, kPixelsAtOnce);
+    copy(walk, some, codes);
+    kernels_.decode(values.format(), codes, some.rows, some.columns, out.from(row));
+  }
+}
+
+void Patches::floats(const Window& window, Rows<float> out) const {
+  const Window pixels = by_pixel(window);
+  const PatchWalk& walk = walk_of(pixels);
+  if (gather_.operand == Gathered::kA) return decode(walk, pixels, out);
+  thread_local Scratch scratch;
+  const auto strip = scratch.reserve_rows<float>(kStrip, round_up(pixels.columns, kSpareWords));
+  for (int row = 0; row < pixels.rows; row += kStrip) {
+    const Window some = some_rows(pixels, row, kStrip);
+    decode(walk, some, strip);
+    kernels_.transpose(view_as<int32_t>(strip), some.rows, some.columns,
+                       view_as<int32_t>(out.from(0, row)));
+  }
+}
+
+void Patches::integers(const Window& window, IntegerForm form, Rows<int32_t> out) const {
+  const Window pixels = by_pixel(window);
+  const PatchWalk& walk = walk_of(pixels);
+  const Rows<uint8_t> words = as_bytes(out);
+  thread_local Scratch scratch;
+  if (gather_.operand == Gathered::kB) {
+    const auto lines = scratch.reserve_rows<uint8_t>(pixels.rows, round_up(pixels.columns, 64));
+    copy(walk, pixels, lines);
+    const auto turned = transposed(lines, window.rows, window.columns);
+    return kernels_.fill_words(form, turned, window.rows, window.columns, words);
+  }
+  // Whole vectors are quicker to convert. The bytes that fill the last one become zeros.
+  const int padded = round_up(pixels.columns, kernels_.lanes * kernels_.integers_per_word);
+  const auto bytes = scratch.reserve_rows<uint8_t>(kPixelsAtOnce, round_up(padded, 64));
+  for (int row = 0; row < kPixelsAtOnce && padded > pixels.columns; ++row) {
+    std::memset(bytes[row] + pixels.columns, form.flip ? 0x80 : 0, padded - pixels.columns);
+  }
+  for (int row = 0; row < pixels.rows; row += kPixelsAtOnce) {
+    const Window some = some_rows(pixels, row, kPixelsAtOnce);
+    copy(walk, some, bytes);
+    kernels_.fill_words(form, bytes, some.rows, padded, words.from(row));
+  }
+}
+
+}  // namespace fewbits::gemm::cpu

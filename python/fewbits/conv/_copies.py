@@ -1,0 +1,48 @@
+"""Copies that keep every value: in another order, or in a wider type."""
+
+from typing import Any
+
+import torch
+
+from .._formats import Int
+from .._from_codes import from_codes
+from .._quant.packing import inverse, packing_of
+from .._schemes import changed
+from .._tensor import QuantizedTensor
+from ..gemm._problem import Shape
+
+
+def in_order(x: Any, order: Shape) -> Any:
+    """With its axes lying in that order, outermost first."""
+    if not isinstance(x, QuantizedTensor):
+        return x.permute(order).contiguous().permute(inverse(order))
+    old = x._packing
+    if old.order == order:
+        return x
+    scales_lie_alike = sum(extent is not None for extent in old.extents) <= 1
+    if old.scheme.element.bits != 8 or not scales_lie_alike:
+        return x._repacked(order)
+    codes = x._codes.permute([old.order.index(axis) for axis in order]).contiguous()
+    new = packing_of(old.scheme, old.shape, order, old.float_zero_points)
+    return QuantizedTensor(new, x._buffers._replace(codes=codes), x.dtype)
+
+
+def can_lie(x: Any, order: Shape) -> bool:
+    return not isinstance(x, QuantizedTensor) or packing_of(x.scheme, x.shape, order).suits_kernels
+
+
+def as_floats(x: Any, dtype: torch.dtype) -> torch.Tensor:
+    return x.dequantize(dtype) if isinstance(x, QuantizedTensor) else x.to(dtype)
+
+
+def whole_bytes_for(x: Any) -> Int | None:
+    """The format of 8 or 16 bits that holds x's codes, if they are integers of another width."""
+    element = x.scheme.element if isinstance(x, QuantizedTensor) else None
+    if not isinstance(element, Int) or element.bits % 8 == 0 or element.bits > 16:
+        return None
+    return Int(8 if element.bits < 8 else 16, signed=element.signed)
+
+
+def as_integers(q: QuantizedTensor, element: Int) -> QuantizedTensor:
+    scales = {"scale": q.scale, "zero_point": q.zero_point, "global_scale": q.global_scale}
+    return from_codes(q.codes(), changed(q.scheme, element=element), **scales)
