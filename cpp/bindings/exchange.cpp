@@ -16,6 +16,10 @@ struct Torch {
   py::handle uint8 = torch_attribute("torch", "uint8");
   py::handle get_num_threads = torch_attribute("torch", "get_num_threads");
   py::handle to_dlpack = torch_attribute("torch.utils.dlpack", "to_dlpack");
+  py::handle storage = py::object(tensor.attr("untyped_storage")).release();
+  py::handle storage_offset = py::object(tensor.attr("storage_offset")).release();
+  py::handle storage_bytes =
+      py::object(torch_attribute("torch", "UntypedStorage").attr("nbytes")).release();
   const dlpack::ExchangeApi* exchange = find_exchange(tensor);  // null before torch 2.10
 
   static const dlpack::ExchangeApi* find_exchange(py::handle type) {
@@ -43,11 +47,7 @@ void* current_stream(int index) {
   return stream;
 }
 
-}  // namespace
-
-runtime::Tensor borrow(py::handle object) {
-  const bool is_torch =
-      PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch().tensor.ptr()));
+runtime::Tensor exchanged(py::handle object, bool is_torch) {
   if (is_torch && torch().exchange) {
     dlpack::Tensor borrowed;
     if (torch().exchange->borrow(object.ptr(), &borrowed)) throw py::error_already_set();
@@ -59,6 +59,31 @@ runtime::Tensor borrow(py::handle object) {
   const void* exported = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
   if (!exported) throw py::error_already_set();
   return runtime::Tensor(*static_cast<const dlpack::Tensor*>(exported));
+}
+
+// A tensor keeps its shape when its storage is freed or shrunk under it, as FSDP does.
+void require_storage(py::handle object, const runtime::Tensor& tensor) {
+  int64_t last = 0;
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    if (tensor.shape[axis] == 0) return;
+    last += (tensor.shape[axis] - 1) * tensor.strides[axis];
+  }
+  const int64_t first = torch().storage_offset(object).cast<int64_t>();
+  const int64_t needed = (first + last + 1) * tensor.element_bytes();
+  const int64_t held = torch().storage_bytes(torch().storage(object)).cast<int64_t>();
+  require(held >= needed, "a tensor needs ", needed, " bytes of its storage, which holds ", held,
+          ": it was freed or resized");
+}
+
+}  // namespace
+
+runtime::Tensor borrow(py::handle object) {
+  const bool is_torch =
+      PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch().tensor.ptr()));
+  runtime::Tensor tensor = exchanged(object, is_torch);
+  // Not on a GPU, whose launches are short enough to feel the three calls.
+  if (is_torch && !tensor.device.is_cuda()) require_storage(object, tensor);
+  return tensor;
 }
 
 int torch_threads() { return torch().get_num_threads().cast<int>(); }

@@ -3,6 +3,7 @@
 #include "bindings/exchange.h"
 #include "quant/recipe.h"
 #include "runtime/errors.h"
+#include "runtime/floats.h"
 
 namespace fewbits::bindings {
 namespace {
@@ -194,7 +195,8 @@ void bind_quant(py::module_& parent) {
   py::module_ module = parent.def_submodule("quant");
   py::class_<HostCodec, std::shared_ptr<HostCodec>>(module, "Codec")
       .def(py::init(&make_codec), "fields"_a)
-      .def("source", &HostCodec::source, "name"_a).def("constant", &HostCodec::constant, "name"_a);
+      .def("source", &HostCodec::source, "name"_a)
+      .def("constant", &HostCodec::constant, "name"_a);
   py::class_<Recipe>(module, "Recipe")
       .def(py::init(&make_recipe), "element"_a.none(false), "own_element"_a.none(false),
            "scale_format"_a, "scaling"_a);
@@ -206,13 +208,14 @@ void bind_quant(py::module_& parent) {
            }),
            "sizes"_a, "block"_a, "row_length"_a);
 
+  const py::call_guard<runtime::DefaultFloats> floats;
   module.def("fake_quantize", &fake_quantize, "recipe"_a, "blocking"_a, "x"_a, "out"_a, "mask"_a,
-             "given"_a, "float_zero_points"_a, "recording"_a.none(true));
+             "given"_a, "float_zero_points"_a, "recording"_a.none(true), floats);
   module.def("quantize", &quantize, "recipe"_a, "blocking"_a, "x"_a, "codes"_a, "scales"_a,
-             "zero_points"_a, "given"_a, "recording"_a.none(true));
+             "zero_points"_a, "given"_a, "recording"_a.none(true), floats);
   module.def("dequantize", &dequantize, "recipe"_a, "blocking"_a, "codes"_a, "scales"_a,
-             "zero_points"_a, "out"_a, "recording"_a.none(true));
-  module.def("min_max", &min_max, "x"_a, "out"_a, "recording"_a.none(true));
+             "zero_points"_a, "out"_a, "recording"_a.none(true), floats);
+  module.def("min_max", &min_max, "x"_a, "out"_a, "recording"_a.none(true), floats);
 }
 
 }  // namespace fewbits::bindings

@@ -1,6 +1,9 @@
+#include <optional>
+
 #include "bindings/exchange.h"
 #include "runtime/cpu.h"
 #include "runtime/errors.h"
+#include "runtime/floats.h"
 
 namespace fewbits::bindings {
 namespace {
@@ -45,11 +48,22 @@ void bind_compile_cache(py::module_& module) {
       .def("clear", &Cache::clear);
 }
 
+void bind_default_floats(py::module_& module) {
+  struct Scope {
+    std::optional<runtime::DefaultFloats> floats;
+  };
+  py::class_<Scope>(module, "DefaultFloats", "In its `with` block, subnormals are not flushed.")
+      .def(py::init<>())
+      .def("__enter__", [](Scope& scope) { scope.floats.emplace(); })
+      .def("__exit__", [](Scope& scope, const py::args&) { scope.floats.reset(); });
+}
+
 }  // namespace
 
 void bind_runtime(py::module_& module) {
   bind_compile_cache(module);
   py::module_ runtime = module.def_submodule("runtime");
+  bind_default_floats(runtime);
   runtime.def("kernel_cache", &kernel_cache, py::return_value_policy::reference);
 
   py::class_<runtime::Kernel>(runtime, "Kernel")

@@ -30,7 +30,8 @@ struct Recipe {
 Blocking make_blocking(const int64_t (&sizes)[3], const int64_t (&block)[3], int64_t row_length);
 Operands as_one_block(FloatType type, const void* input, int64_t count);
 
-// A back end's fake quantization finds its own room for the scales and zero points.
+// A back end's fake quantization finds its own room for the scales and zero points. The caller
+// holds a runtime::DefaultFloats.
 namespace cpu {
 void run(Operation operation, const Recipe& recipe, Operands operands, int threads);
 void min_max(FloatType type, const void* input, int64_t count, void* output, int threads);

@@ -5,40 +5,15 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cfenv>
 #include <exception>
 #include <system_error>
 #include <thread>
 #include <vector>
 
-#if defined(__x86_64__)
-#include <xmmintrin.h>
-#endif
+#include "runtime/floats.h"
 
 namespace fewbits::runtime {
 namespace {
-
-class DefaultFloatEnvironment {
-#if defined(__x86_64__)
- public:
-  DefaultFloatEnvironment() { _mm_setcsr(kPowerOnState); }
-  ~DefaultFloatEnvironment() { _mm_setcsr(saved_); }
-
- private:
-  static constexpr unsigned kPowerOnState = 0x1f80;
-  unsigned saved_ = _mm_getcsr();
-#else
- public:
-  DefaultFloatEnvironment() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultFloatEnvironment() { std::fesetenv(&saved_); }
-
- private:
-  std::fenv_t saved_;
-#endif
-};
 
 struct Loop {
   int64_t tasks;
@@ -51,7 +26,7 @@ struct Loop {
 
 void work(void* shared) {
   Loop& loop = *static_cast<Loop*>(shared);
-  const DefaultFloatEnvironment environment;
+  const DefaultFloats floats;
   const int worker = loop.next_worker++;
   try {
     for (int64_t task; !loop.failed && (task = loop.next_task++) < loop.tasks;) {

@@ -9,6 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from ._arguments import choice, flag, integer
+from ._native.runtime import DefaultFloats
 
 MAX_TABLE_VALUES = 256
 # Keeps every fixed-point value, and the count of steps in any float32, within float64.
@@ -187,6 +188,10 @@ class Table(Format):
     def __init__(self, values: Iterable[float]) -> None:
         if isinstance(values, str | bytes):
             raise TypeError("Table: values must be numbers; fewbits.scheme reads 'table[...]' text")
+        with DefaultFloats():
+            self._set_values(values)
+
+    def _set_values(self, values: Iterable[float]) -> None:
         try:
             entries = islice(values, MAX_TABLE_VALUES + 1)
             given = np.array([float(value) for value in entries], dtype=np.float64)

@@ -27,6 +27,7 @@ from ._formats import (
     storable_range,
     usual_bias,
 )
+from ._native.runtime import DefaultFloats
 from ._schemes import RULES, SCALE_FORMATS, Block, Scheme
 
 MAX_TEXT = 16384
@@ -172,7 +173,9 @@ def _parse_fields(text: str) -> dict[str, Any]:
     for option in options:
         field, value = _parse_option(option, text)
         if field in given:
-            raise ValueError(f"scheme {text!r} gives {field} twice: {given[field]} and {option}")
+            raise ValueError(
+                f"scheme {text[:80]!r} gives {field} twice: {given[field]:.40} and {option:.40}"
+            )
         given[field], fields[field] = option, value
     return fields
 
@@ -195,8 +198,8 @@ def _parse_option(option: str, text: str) -> tuple[str, object]:
     if _BLOCK.fullmatch(option):
         return "block", option
     raise ValueError(
-        f"scheme {text!r} has the unknown option {option!r}. Blocks: tensor, row, axisN, 32, "
-        f"128x128, none. Options: {', '.join(SCALE_FORMATS)}, zp, zpafter, global, "
+        f"scheme {text[:80]!r} has the unknown option {option[:40]!r}. Blocks: tensor, row, "
+        f"axisN, 32, 128x128, none. Options: {', '.join(SCALE_FORMATS)}, zp, zpafter, global, "
         f"{', '.join(RULES)}, alongN"
     )
 
@@ -226,7 +229,7 @@ def _parse_format(text: str) -> Format:
         try:
             values = [float(value) for value in found[1].split(",")]
         except ValueError as error:
-            raise ValueError(f"a table is written table[-1,0,0.5,1]: {error}") from error
+            raise ValueError(f"a table is written table[-1,0,0.5,1]: {error!s:.80}") from error
         return Table(values)
     close = difflib.get_close_matches(name[:64], [*_NAMED, *_WHOLE, *_ALIASES, "e5m2", "int8"], 1)
     raise ValueError(
@@ -269,7 +272,7 @@ def format_text(element: Format) -> str:
 
 def _shortest(value: float) -> str:
     """The fewest digits that read back as this float32."""
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore"), DefaultFloats():
         texts = (repr(float(f"{value:.{digits}g}")) for digits in range(1, 10))
         exact = (text for text in texts if float(np.float32(float(text))) == value)
         return next(exact, "nan").removesuffix(".0")

@@ -180,7 +180,7 @@ def _quantize_eagerly(x: torch.Tensor, *arguments: Any) -> QuantizedTensor:
     if is_out_of_order or needs_dispatcher(x, out._codes, *given):
         out.copy_(QuantizedTensor(*operators.quantize(x, recipe, given), x.dtype))
     else:
-        eager.quantize(x, recipe, eager.unshared(given, out._buffers), packing, out._buffers)
+        eager.quantize(x, recipe, given, packing, out._buffers, is_fresh=False)
     return out
 
 

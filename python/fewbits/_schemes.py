@@ -172,6 +172,6 @@ def _checked_block(block: object) -> Block:
     if sides := re.fullmatch(r"([0-9]{1,20})(?:x([0-9]{1,20}))?", text):
         return _checked_block((int(sides[1]), int(sides[2])) if sides[2] else int(sides[1]))
     raise ValueError(
-        f"Scheme: block is {block!r}, but must be tensor, row, axisN, a length such as 32, a tile "
-        "such as 128x128, or none"
+        f"Scheme: block is {block!r:.40}, but must be tensor, row, axisN, a length such as 32, a "
+        "tile such as 128x128, or none"
     )

@@ -96,6 +96,8 @@ def test_inference_mode_and_meta_tensors():
         (X, "int8", {"scale": -1}, ValueError, "scale is -1"),
         (X, "int8", {"scale": np.nan}, ValueError, "scale is nan"),
         (X, "int8:row", {"scale": [1, 1, -1, 1]}, ValueError, "scale has an entry outside"),
+        (X, "int8", {"scale": ["1"]}, TypeError, "scale must hold real numbers"),
+        (X, "int8", {"scale": [1j]}, TypeError, "scale must hold real numbers"),
         (X, "int8", {"scale": "1"}, TypeError, "scale must be"),
         (X, "int8", {"scale": torch.ones(2, device="meta")}, ValueError, "scale is on meta"),
         (X, "int4", {"zero_point": 8}, ValueError, "zero_point is 8.*-8 to 7"),

@@ -104,6 +104,14 @@ def test_any_text_parses_or_is_refused(text):
         assert fb.scheme(str(scheme)) == scheme
 
 
+@pytest.mark.parametrize("start", ["", "int8:", "int8:1", "int8:row:1", "table[", "int8["])
+@pytest.mark.parametrize("filler", "1x :")
+def test_the_longest_text_gets_a_short_error(start, filler):
+    with pytest.raises(ValueError) as refusal:
+        fb.scheme(start + filler * 16000 + "x]")
+    assert len(str(refusal.value)) < 500
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

@@ -148,12 +148,22 @@ def test_a_failed_save_leaves_the_old_file(path):
         ({1: torch.ones(1)}, "key 1"),
         ({"w": torch.ones(1, device="meta")}, "'w' is a meta"),
         ({"w": torch.ones(1, dtype=torch.complex128)}, "'w' is torch.complex128"),
+        ({"w": torch.ones([1] * 65)}, "'w' is past the limits"),
+        ({"w": torch.ones(0, 2**56)}, "'w' is past the limits"),
     ],
 )
 def test_what_cannot_be_saved(tensors, message, tmp_path):
     with pytest.raises((TypeError, ValueError), match=message):
         fb.save(tensors, tmp_path / "f")
     assert not os.listdir(tmp_path)
+
+
+def test_a_pipe_is_neither_waited_for_nor_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for function in (fb.load, lambda path: fb.save({}, path)):
+        with pytest.raises(ValueError, match="a pipe or a device"):
+            function(tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
 
 
 def test_a_cut_file(path):
@@ -214,6 +224,25 @@ def test_any_damage_is_refused_or_harmless(tmp_path, data):
     (tmp_path / "f").write_bytes((DATA / "version1.safetensors").read_bytes())
     try:
         loaded = fb.load(rewritten(tmp_path / "f", damage))
+    except ValueError as error:
+        assert "cannot be read" in str(error)
+    else:
+        quantized = [q for q in loaded.values() if isinstance(q, fb.QuantizedTensor)]
+        assert all(q.dequantize(torch.float64).shape == q.shape for q in quantized)
+
+
+@given(st.data())
+@strategies.examples(200)
+def test_any_change_to_the_headers_bytes_is_refused_or_harmless(tmp_path, data):
+    content = (DATA / "version1.safetensors").read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    start, removed = data.draw(st.integers(8, end - 1)), data.draw(st.integers(0, 3))
+    pieces = [b"[" * 5000, b"9" * 5000, b"\\ud800", b"-", b"1e3", b"7", b"0", b":1", b","]
+    added = data.draw(st.binary(max_size=3) | st.sampled_from(pieces))
+    header = content[8:start] + added + content[start + removed : end]
+    (tmp_path / "f").write_bytes(len(header).to_bytes(8, "little") + header + content[end:])
+    try:
+        loaded = fb.load(tmp_path / "f")
     except ValueError as error:
         assert "cannot be read" in str(error)
     else:

@@ -167,11 +167,8 @@ float choose_global(const Scaling& scaling, const Operands& operands, int thread
                             : measure_tensor(operands.input_type, operands.input,
                                              operands.blocking.elements(), false, threads)
                                   .highest;
-  // As a task, for its floating-point environment.
-  runtime::parallel_for(1, 1, [&](int64_t, int) {
-    store_global(scaling, operands,
-                 given.is_present ? accept_global(given.at(0)) : derive_global(scaling, largest));
-  });
+  store_global(scaling, operands,
+               given.is_present ? accept_global(given.at(0)) : derive_global(scaling, largest));
   return *operands.global;
 }
 
@@ -224,7 +221,7 @@ void run(Operation operation, const Recipe& recipe, Operands operands, int threa
 
 void min_max(FloatType type, const void* input, int64_t count, void* output, int threads) {
   const Range<float> range = measure_tensor(type, input, count, true, threads);
-  runtime::parallel_for(1, 1, [&](int64_t, int) { store_range(type, output, range); });
+  store_range(type, output, range);
 }
 
 }  // namespace fewbits::quant::cpu

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._arguments import is_list_of_sizes
+from .._arguments import MAX_RANK, is_list_of_sizes
 from .._quant.packing import Buffers, inverse
 from .._tensor import QuantizedTensor
 from .._tensor.pickling import checked_tensor
@@ -72,6 +72,8 @@ def _check_saveable(name: object, tensor: object) -> None:
         raise ValueError(f"save: {name!r} is a meta, sparse or nested tensor, with no dense data")
     if is_wrapper and not isinstance(tensor, QuantizedTensor):
         raise TypeError(f"save: {name!r} is a {type(tensor).__name__}: make it a plain tensor")
+    if not is_list_of_sizes(list(tensor.shape)):
+        raise ValueError(f"save: {name!r} is past the limits of {MAX_RANK} axes and 2^56 elements")
     if tensor.dtype not in container.CODES:
         raise TypeError(f"save: {name!r} is {tensor.dtype}, which safetensors cannot hold")
 
@@ -164,7 +166,7 @@ def _built(manifest: dict[str, Any], entries: dict[str, torch.Tensor]) -> dict[s
         try:
             if (key := repr(fields)) not in made:
                 made[key] = build(fields)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"tensor {name!r}: {error}") from error
         tensors[name] = made[key]
     # Entries that another tool added.

@@ -83,6 +83,8 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once all of it is on the disk."""
     target = path.resolve()
+    if _is_special(target):
+        raise ValueError(f"save: {str(path)!r} is a pipe or a device, not a file")
     temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with temporary.open("xb") as file:
@@ -99,8 +101,14 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             temporary.unlink()
 
 
+def _is_special(path: Path) -> bool:
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
 def read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """The entries, mapped so that a write to one never reaches the file, and the metadata."""
+    if _is_special(path):
+        raise ValueError("it is a pipe or a device, not a file")
     with path.open("rb") as file:
         places, metadata = read_header(file)
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)

@@ -4,6 +4,7 @@ import typing
 import fewbits._native
 
 __all__: list[str] = [
+    "DefaultFloats",
     "Gpu",
     "Kernel",
     "RecordingStream",
@@ -13,6 +14,14 @@ __all__: list[str] = [
     "kernel_cache",
     "supported_isas",
 ]
+
+class DefaultFloats:
+    """
+    In its `with` block, subnormals are not flushed.
+    """
+    def __enter__(self) -> None: ...
+    def __exit__(self, *args) -> None: ...
+    def __init__(self) -> None: ...
 
 class Kernel:
     def __init__(

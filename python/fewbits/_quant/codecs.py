@@ -64,7 +64,8 @@ def codec_of(element: Format, rounding: str | None = None, overflow: str = "satu
     elif isinstance(element, Int | Fixed):
         codec = _integer(element, rounding)
     elif isinstance(element, Table):
-        codec = _table(element, rounding)
+        with _native.runtime.DefaultFloats():
+            codec = _table(element, rounding)
     else:
         codec = _hifloat8(element, rounding)
     if overflow == "special":
@@ -83,7 +84,8 @@ def native_codec(
         "rounding": ROUNDINGS.index(codec.rounding),
         "overflow": OVERFLOWS.index(codec.overflow),
     }
-    return _native.quant.Codec(vars(codec) | numbered)
+    with _native.runtime.DefaultFloats():
+        return _native.quant.Codec(vars(codec) | numbered)
 
 
 def _minifloat(element: Float, rounding: str) -> Codec:

@@ -7,6 +7,7 @@ import torch
 from .._schemes import changed
 from . import native, portable
 from .given import for_kernels, is_float
+from .memory import aligned, apart_from, is_aligned, overlaps_any, repeats_elements
 from .packing import Buffers, Packing, memory_order, packing_of
 from .recipe import Given, Recipe, recipe_of
 
@@ -42,32 +43,31 @@ def fake_quantize(
     packing = packing_for(x, recipe, given)
     given = for_kernels("fake_quantize", packing, given)
     x = _dense(x, packing)
-    is_direct = out is not None and _is_dense(out, packing) and not _partly_overlaps(out, x)
+    is_direct = out is not None and _is_dense(out, packing) and not _disturbs(out, x, given)
     y = out if out is not None and is_direct else empty_dense(packing, dtype, x.device)
     mask = empty_dense(packing, torch.uint8, x.device) if with_mask else None
     if packing.blocks and x.numel():
         backend_for(x, recipe.is_portable).fake_quantize(recipe, packing, x, y, mask, given)
-    return _delivered(y, out), mask
+    return _delivered("fake_quantize", y, out), mask
 
 
-def quantize(x: torch.Tensor, recipe: Recipe, given: Given, packing: Packing, out: Buffers) -> None:
-    given = for_kernels("quantize", packing, given)
+def quantize(
+    x: torch.Tensor,
+    recipe: Recipe,
+    given: Given,
+    packing: Packing,
+    out: Buffers,
+    is_fresh: bool = True,
+) -> None:
+    """Unless `out` is fresh, the inputs may be views of it: quantize(x, scale=q.scale, out=q)."""
+    x, given = _dense(x, packing), for_kernels("quantize", packing, given)
+    if not is_fresh:
+        x, given = apart_from(out, x), Given(*(apart_from(out, value) for value in given))
     if x.numel():
-        backend_for(x, recipe.is_portable).quantize(recipe, packing, _dense(x, packing), out, given)
+        backend_for(x, recipe.is_portable).quantize(recipe, packing, x, out, given)
     elif out.scales is not None:
         scale, global_scale = (1.0 if s is None else s for s in (given.scale, given.global_scale))
         store_scales(packing, given._replace(scale=scale, global_scale=global_scale), out)
-
-
-def unshared(given: Given, out: Buffers) -> Given:
-    """With copies of what are views of `out`, as in quantize(x, scale=q.scale, out=q)."""
-    storages = {buffer.untyped_storage().data_ptr() for buffer in out if buffer is not None}
-
-    def copied(value: Any) -> Any:
-        is_view = isinstance(value, torch.Tensor) and value.untyped_storage().data_ptr() in storages
-        return value.clone() if is_view else value
-
-    return Given(*map(copied, given))
 
 
 def store_scales(packing: Packing, given: Given, out: Buffers) -> None:
@@ -91,43 +91,44 @@ def store_scales(packing: Packing, given: Given, out: Buffers) -> None:
 def dequantize(
     packing: Packing, buffers: Buffers, dtype: torch.dtype, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    is_direct = out is not None and _is_dense(out, packing) and not _overlaps(out, buffers.codes)
+    is_direct = out is not None and _is_dense(out, packing) and not overlaps_any(out, buffers)
     y = out if out is not None and is_direct else empty_dense(packing, dtype, buffers.codes.device)
     if y.numel():
         backend_for(y).dequantize(recipe_of(packing.scheme), packing, buffers, y)
-    return _delivered(y, out)
+    return _delivered("dequantize", y, out)
 
 
 def min_max(x: torch.Tensor) -> torch.Tensor:
     """Both ends, in one tensor."""
     # The kernels compare 32-bit keys.
     return backend_for(x, x.dtype == torch.float64).min_max(
-        x.resolve_neg().permute(memory_order(x)).contiguous()
+        aligned(x.resolve_neg().permute(memory_order(x)).contiguous())
     )
 
 
 def _is_dense(x: torch.Tensor, packing: Packing) -> bool:
     is_in_order = x.stride() == packing.strides or x.permute(packing.order).is_contiguous()
-    return is_in_order and not x.is_neg()
+    return is_in_order and not x.is_neg() and is_aligned(x)
 
 
 def _dense(x: torch.Tensor, packing: Packing) -> torch.Tensor:
     return x if _is_dense(x, packing) else empty_dense(packing, x.dtype, x.device).copy_(x)
 
 
-def _overlaps(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Of two dense tensors."""
-    return a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes
+def _disturbs(out: torch.Tensor, x: torch.Tensor, given: Given) -> bool:
+    """Kernels may write an element where they have just read it, and nowhere else among inputs."""
+    is_in_place = (out.data_ptr(), out.nbytes) == (x.data_ptr(), x.nbytes)
+    return overlaps_any(out, given if is_in_place else (x, *given))
 
 
-def _partly_overlaps(out: torch.Tensor, x: torch.Tensor) -> bool:
-    return _overlaps(out, x) and (out.data_ptr(), out.nbytes) != (x.data_ptr(), x.nbytes)
-
-
-def _delivered(y: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+def _delivered(function: str, y: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
     if out is None:
         return y
     if y is not out:
+        if repeats_elements(out):
+            raise ValueError(
+                f"{function}: the elements of out overlap, with strides {out.stride()}"
+            )
         return out.copy_(y)
     # So that autograd notices, if it saved the old values.
     torch.autograd.graph.increment_version(out)

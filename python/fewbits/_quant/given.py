@@ -8,8 +8,11 @@ import numpy as np
 import torch
 
 from .._arguments import integer
+from .._dispatch import is_compiling
 from .._formats import Int, storable_range
+from .._native.runtime import DefaultFloats
 from .._schemes import Scheme, changed
+from .memory import aligned
 from .packing import Packing
 from .recipe import Given
 
@@ -23,7 +26,7 @@ def as_numbers(value: Any, name: str, device: torch.device) -> Numbers:
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, list | tuple | np.ndarray):
-        return torch.as_tensor(value, device=device)
+        return _from_entries(value, name, device)
     if not isinstance(value, torch.Tensor) or value.is_complex():
         raise TypeError(f"{name} must be a real number or tensor, not {type(value).__name__}")
     if value.device == device:
@@ -31,6 +34,28 @@ def as_numbers(value: Any, name: str, device: torch.device) -> Numbers:
     if value.is_cpu and value.numel() == 1:
         return value.item()
     raise ValueError(f"{name} is on {value.device} but the data is on {device}: move it with .to()")
+
+
+def _from_entries(entries: Any, name: str, device: torch.device) -> torch.Tensor:
+    # Torch takes no array with a negative stride.
+    entries = entries.copy() if isinstance(entries, np.ndarray) else entries
+    try:
+        tensor = torch.as_tensor(entries, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must hold real numbers, in rows of one length ({error})") from None
+    if tensor.is_complex():
+        raise TypeError(f"{name} must hold real numbers, not complex ones")
+    if tensor.is_floating_point() and not isinstance(entries, np.ndarray):
+        # Torch's default dtype may be too narrow.
+        tensor = torch.as_tensor(entries, dtype=torch.float64, device="cpu")
+    return _as_float32(tensor).to(device) if tensor.dtype == torch.float64 else tensor.to(device)
+
+
+def _as_float32(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype == torch.float32 or is_compiling():
+        return tensor.to(torch.float32)
+    with DefaultFloats():
+        return tensor.to(torch.float32)
 
 
 def is_float(zero_point: Numbers) -> bool:
@@ -103,7 +128,7 @@ def _laid_out(value: Numbers, name: str, packing: Packing, least: float, most: f
             f"{name} has {value.numel()} entries, but {packing.scheme} on the shape "
             f"{packing.shape} needs 1 or {packing.blocks}, for the blocks {packing.grid}"
         )
-    value = value.resolve_neg().to(torch.float32)
+    value = aligned(_as_float32(value.resolve_neg()))
     # Looking on a GPU would synchronise, so there the kernels make such a block NaN.
     if value.is_cpu and bool(((value < least) | (value > most)).any()):
         raise ValueError(f"{name} has an entry outside {least} to {most}")

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 
 from .. import _native
+from .._arguments import MAX_RANK
 from .._schemes import Scheme
 
 Shape = tuple[int, ...]
@@ -45,6 +46,10 @@ class Packing:
     shape: Shape
     order: Shape  # the axes, from outermost to innermost in memory
     float_zero_points: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.shape) > MAX_RANK:
+            raise ValueError(f"the tensor has {len(self.shape)} axes, and the limit is {MAX_RANK}")
 
     @functools.cached_property
     def extents(self) -> tuple[int | None, ...]:

@@ -78,6 +78,10 @@ class Recipe:
 
     @functools.cached_property
     def native(self) -> _native.quant.Recipe:
+        with _native.runtime.DefaultFloats():
+            return self._native_recipe()
+
+    def _native_recipe(self) -> _native.quant.Recipe:
         scheme = self.scheme
         return _native.quant.Recipe(
             native_codec(scheme.element, self.rounding, self.overflow),

@@ -18,7 +18,7 @@ def checked_tensor(
 ) -> QuantizedTensor:
     """From parts that came out of a file, and so may be anything."""
     if not isinstance(scheme, str):
-        raise ValueError(f"its scheme is {scheme!r}, not a string")
+        raise ValueError(f"its scheme is {scheme!r:.80}, not a string")
     for name, sizes in (("shape", shape), ("order", order)):
         if not is_list_of_sizes(sizes):
             raise ValueError(f"its {name} is {sizes!r:.80}, which is impossible")

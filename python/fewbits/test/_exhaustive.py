@@ -1,0 +1,156 @@
+"""`fewbits selftest --exhaustive`: every float32, cast to every named format in every fixed mode.
+
+The reference knows only a format's list of values, and shares nothing with the kernels. Its result
+can change only next to a value or a midpoint, so it is worked out at those probes alone. A result
+that matches at each probe, and changes no more often than the reference does, matches everywhere.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from .._formats import F32, Fixed, Float, Format, Int, Table
+from .._grammar import _ALIASES, _NAMED, element_format
+from .._quant.codecs import ROUNDINGS
+from .._quantize import fake_quantize, quantize
+from .._schemes import Scheme
+
+FORMATS = tuple(
+    dict.fromkeys(
+        str(element_format(name))
+        for name in (*_NAMED, *_ALIASES, "int8", "uint8", "int4", "uint4", "fixed8.6")
+    )
+)
+MODES = tuple(mode for mode in ROUNDINGS if mode != "stochastic")
+SLICES = 4096
+_LENGTH = 2**32 // SLICES
+
+
+def run(devices: Sequence[str], formats: Sequence[str], part: int = 0, parts: int = 1) -> bool:
+    """Checks every `parts`-th slice of the inputs, prints a row for each format and device, and
+    returns whether all of them passed."""
+    starts = range(-(2**31), 2**31, _LENGTH)[part::parts]
+    print(f"{len(starts) * _LENGTH:,} of the 2^32 inputs, in {len(MODES)} rounding modes")
+    failures = 0
+    for name in formats:
+        for device in devices:
+            found = (faults(element_format(name), mode, device, starts) for mode in MODES)
+            fault = next((fault for each in found for fault in each), None)
+            print(f"  {name:<14}{device:<6}{f'FAILED: {fault}' if fault else 'ok'}", flush=True)
+            failures += bool(fault)
+    return not failures
+
+
+def faults(element: Format, mode: str, device: str, starts: Sequence[int]) -> Iterator[str]:
+    """Of the slices that start at these bit patterns."""
+    scheme, steps = Scheme(element), torch.arange(_LENGTH, dtype=torch.int32, device=device)
+    reference = None if element == F32 else Reference(element, mode)
+    bits, y, packed = torch.empty_like(steps), torch.empty_like(steps), torch.empty_like(steps)
+    x = bits.view(torch.float32)
+    q = quantize(x.zero_(), scheme)
+    for start in starts:
+        torch.add(steps, start, out=bits)
+        fake_quantize(x, scheme, rounding=mode, out=y.view(torch.float32))
+        quantize(x, scheme, rounding=mode, out=q).dequantize(out=packed.view(torch.float32))
+        # NaNs end each half of the patterns. Packing need not keep them.
+        numbers = min(max(0x7F800001 - (start & 0x7FFFFFFF), 0), _LENGTH)
+        where = f"{mode}, from {start % 2**32:#010x}"
+        if not y[numbers:].view(torch.float32).isnan().all():
+            yield f"{where}: a NaN was lost"
+        if numbers == 0:
+            continue
+        if _differences(y[:numbers], packed[:numbers]):
+            yield f"{where}: quantize differs from fake_quantize"
+        if reference is not None:
+            fault = reference.fault(start, y[:numbers])
+        else:
+            kept = x[:numbers].clamp(F32.min, F32.max).view(torch.int32)
+            fault = "a value changed" if _differences(y[:numbers], kept) else None
+        if fault:
+            yield f"{where}: {fault}"
+
+
+class Reference:
+    def __init__(self, element: Format, mode: str) -> None:
+        by_code = _values_by_code(element)
+        finite = np.flatnonzero(np.isfinite(by_code))
+        self._values, first = np.unique(by_code[finite] + 0.0, return_index=True)
+        self._codes, self._mode = finite[first], mode
+        self._keeps_sign = bool(np.any(np.signbit(by_code) & (by_code == 0)))
+        turns = np.concatenate([self._values, (self._values[:-1] + self._values[1:]) / 2])
+        nearest = turns.astype(np.float32).view(np.int32).astype(np.int64)
+        # Both zeros start a slice, and the patterns after them need naming.
+        after_zeros = [-(2**31) + 1, 1]
+        self._probes = np.sort(np.concatenate([nearest - 1, nearest, nearest + 1, after_zeros]))
+
+    def rounded(self, x: np.ndarray) -> np.ndarray:
+        values, mode = self._values, self._mode
+        inside = np.clip(x.astype(np.float64), values[0], values[-1])
+        rank = np.minimum(np.searchsorted(values, inside, "right") - 1, len(values) - 2)
+        below, above, lower, upper = values[rank], values[rank + 1], *self._codes[[rank, rank + 1]]
+        if mode.startswith("nearest"):
+            middle = (below + above) / 2
+            is_upper_even = np.where(lower % 2 == upper % 2, upper < lower, upper % 2 == 0)
+            on_tie = {"nearest_even": is_upper_even, "nearest_away": middle > 0}.get(mode, True)
+            goes_up = (inside > middle) | ((inside == middle) & on_tie)
+        else:
+            is_up = inside < 0 if mode == "toward_zero" else mode == "up"
+            goes_up = (inside == above) | (is_up & (inside > below))
+        result = np.where(goes_up, above, below)
+        return (np.copysign(result, x) if self._keeps_sign else result).astype(np.float32)
+
+    def fault(self, start: int, y: torch.Tensor) -> str | None:
+        """`y` holds the results' bits for the patterns from `start` on."""
+        last = start + len(y) - 1
+        inner = self._probes[slice(*np.searchsorted(self._probes, [start, last]))]
+        probes = np.concatenate([[start], inner, [last]])
+        x = probes.astype(np.int32).view(np.float32)
+        expected = self.rounded(x).view(np.int32)
+        steps = expected[1:] != expected[:-1]
+        assert (np.diff(probes)[steps] == 1).all(), "each step must lie between adjacent probes"
+        found = y[torch.from_numpy(probes - start).to(y.device)].cpu().numpy()
+        for wrong in np.flatnonzero(found != expected)[:1]:
+            got, wanted = (float(each.view(np.float32)[wrong]) for each in (found, expected))
+            return f"{float(x[wrong])!r} became {got!r}, not {wanted!r}"
+        if _differences(y[1:], y[:-1]) != np.count_nonzero(steps):
+            return "the result changes where the format has no step"
+        return None
+
+
+def _differences(a: torch.Tensor, b: torch.Tensor) -> int:
+    # NumPy counts several times as fast as torch does on the CPU.
+    return int(np.count_nonzero(a.numpy() != b.numpy()) if a.is_cpu else (a != b).sum())
+
+
+def _values_by_code(element: Format) -> np.ndarray:
+    """NaN for a code that is no finite number."""
+    if isinstance(element, Table):
+        return np.array(element.values)
+    if isinstance(element, Int | Fixed):
+        codes, step = np.arange(2**element.bits), 2.0 ** -getattr(element, "frac", 0)
+        return np.where(codes * step > element.max, codes - len(codes), codes) * step
+    if isinstance(element, Float):
+        field, mantissa = np.divmod(np.arange(2 ** (element.exp + element.man)), 2**element.man)
+        is_normal = (field > 0) | (not element.subnormals)
+        exponent = np.where(is_normal, field, 1) - element.bias - element.man
+        sizes = np.ldexp(mantissa + is_normal * 2.0**element.man, exponent)
+        sizes[sizes > element.max] = np.nan
+        if not element.signed:
+            return sizes
+        has_negative_zero = element.specials != "fnuz"
+    else:
+        sizes, has_negative_zero = np.array([_hifloat8(code) for code in range(128)]), False
+    return np.concatenate([sizes, [-0.0 if has_negative_zero else np.nan], -sizes[1:]])
+
+
+def _hifloat8(code: int) -> float:
+    text = f"{code:07b}"
+    for prefix, width in (("11", 4), ("10", 3), ("01", 2), ("001", 1), ("0001", 0)):
+        if text.startswith(prefix):
+            exponent, mantissa = text[len(prefix) :][:width], text[len(prefix) + width :]
+            power = int("1" + exponent[1:], 2) * (-1 if exponent[0] == "1" else 1) if width else 0
+            value = math.ldexp(int("1" + mantissa, 2), power - len(mantissa))
+            return value if value <= 2**15 else math.nan
+    return math.ldexp(1, code - 23) if code else 0.0
