@@ -21,10 +21,10 @@ from .gemm._accumulator import Accumulator
 from .gemm._functional import explain, linear, matmul
 
 if _typing.TYPE_CHECKING:
-    from . import compat, nn, test, webgpu
+    from . import compat, distributed, nn, optim, test, webgpu
 
 # Imported at first use, which keeps `import fewbits` quick.
-_LAZY_SUBMODULES = ("compat", "nn", "test", "webgpu")
+_LAZY_SUBMODULES = ("compat", "distributed", "nn", "optim", "test", "webgpu")
 
 
 def _import_submodule(name: str) -> object:
@@ -54,6 +54,7 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv3d",
+    "distributed",
     "explain",
     "fake_quantize",
     "from_codes",
@@ -64,6 +65,7 @@ __all__ = [
     "matmul",
     "min_max",
     "nn",
+    "optim",
     "quantize",
     "save",
     "scheme",

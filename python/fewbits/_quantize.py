@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import _distributed
+from . import _sharded
 from ._arguments import check_out, choice, flag, float_dtype, float_tensor, integer
 from ._dispatch import define_composite, is_compiling, needs_dispatcher
 from ._grammar import scheme as parse
@@ -58,6 +58,10 @@ def quantize(
         out: a QuantizedTensor of the same scheme and shape to overwrite.
     """
     options = (scale, zero_point, global_scale, rounding, overflow, seed, offset)
+    if _sharded.is_dtensor(x):
+        if out is not None:
+            raise ValueError("quantize: x is a DTensor, which takes no out")
+        return _sharded.quantize_shards(quantize, x, scheme, options)
     if is_compiling():
         q = _quantize(x, traced_text(scheme), *_traced("quantize", x, *options))
         return q if out is None else out.copy_(q)  # type: ignore[return-value]
@@ -92,8 +96,10 @@ def fake_quantize(
         if torch.is_grad_enabled() and (x.requires_grad or out.requires_grad):
             raise ValueError("fake_quantize: out= records no gradient, but a tensor requires one")
     options = (scale, zero_point, global_scale, rounding, overflow, seed, offset)
-    if _distributed.is_dtensor(x):
-        y = _distributed.on_shards(fake_quantize, x, scheme, options, out_dtype, clip_grad)
+    if _sharded.is_dtensor(x):
+        y = _sharded.fake_quantize_shards(
+            (quantize, fake_quantize), x, scheme, options, out_dtype=out_dtype, clip_grad=clip_grad
+        )
     elif is_compiling():
         traced = _traced("fake_quantize", x, *options)
         y = _fake_quantize(x, traced_text(scheme), *traced, out_dtype, clip_grad)

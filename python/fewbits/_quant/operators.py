@@ -1,11 +1,11 @@
 """Quantization as torch operators on plain tensors, and calls that use them only when they must."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .._dispatch import define, needs_dispatcher
+from .._dispatch import define, is_compiling, needs_dispatcher
 from .._grammar import scheme as parse
 from . import eager
 from .given import Numbers, checked_seed, for_kernels, is_float
@@ -29,7 +29,7 @@ def fake_quantize(
     if not needs_dispatcher(x, *given):
         return eager.fake_quantize(x, recipe, given, dtype, with_mask)
     arguments = _flattened(x, recipe, given)
-    y, mask = _fake_quantize(x, *arguments, dtype, with_mask or clip_grad, clip_grad)
+    y, mask = _differentiable()(x, *arguments, dtype, with_mask or clip_grad, clip_grad)
     return y, mask if with_mask else None
 
 
@@ -46,7 +46,7 @@ def round_unchecked(
     seed = checked_seed("", None, x.device) if rounding == "stochastic" else None
     if needs_dispatcher(x):
         recipe, given = (scheme, rounding, overflow, is_portable), (None, None, None, seed, 0)
-        y, mask = _fake_quantize(x, *recipe, *given, x.dtype, with_mask, False)
+        y, mask = _differentiable()(x, *recipe, *given, x.dtype, with_mask, False)
         return y, mask if with_mask else None
     parsed = recipe_of(parse(scheme), rounding, overflow, is_portable)
     return eager.fake_quantize(
@@ -155,6 +155,23 @@ _fake_quantize = define(
     _fake_quantize_fake,
 )
 torch.library.register_autograd(_fake_quantize, _pass_gradient, setup_context=_save_mask)
+
+
+class _UnderTransforms(torch.autograd.Function):
+    """The same operator for torch.func, which cannot use the gradient registered above."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(_save_mask)
+    backward = staticmethod(_pass_gradient)
+
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return _fake_quantize(*arguments)
+
+
+def _differentiable() -> Callable[..., Any]:
+    is_transformed = not is_compiling() and torch._C._are_functorch_transforms_active()
+    return _UnderTransforms.apply if is_transformed else _fake_quantize
 
 
 def _quantize_either(is_real: bool, x: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:

@@ -1,3 +1,6 @@
 """Layers and whole models in low precision."""
 
-__all__: list[str] = []
+from ._training.layers import Linear
+from ._training.quantizer import Quantizer
+
+__all__ = ["Linear", "Quantizer"]

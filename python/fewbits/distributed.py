@@ -1,0 +1,94 @@
+"""For training on many devices with torch.distributed."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ._arguments import integer
+from ._grammar import scheme as parse
+from ._quant.packing import Buffers, Packing, ceil_div, packing_of
+from ._quantize import quantize
+from ._scheme_arguments import rounding_text, scheme_text
+from ._tensor import QuantizedTensor
+
+__all__ = ["packed_hook"]
+
+_ALIGNMENT = 16
+
+
+def packed_hook(
+    scheme: object, *, rounding: str | None = None, seed: int = 0
+) -> Callable[..., Any]:
+    """A hook that makes DistributedDataParallel send its gradients packed.
+
+        model.register_comm_hook(None, fewbits.distributed.packed_hook("e4m3:128"))
+
+    The first argument there is the process group, or None for the default one. Each rank averages
+    one share of the gradients in float32, so a value is rounded twice however many ranks there
+    are, and all ranks get the same bits.
+
+    Args:
+        scheme: for a flat run of many parameters' gradients, which short blocks suit.
+        rounding: as in `quantize`.
+        seed: of stochastic rounding. Every message gets random bits of its own.
+    """
+    parsed = parse(scheme_text(scheme, "packed_hook: scheme") or scheme)
+    rounding = rounding_text(rounding, "packed_hook: rounding")
+    first_seed = integer(seed, "packed_hook: seed", -(2**63), 2**64 - 1)
+    packing_of(parsed, (1,), (0,)).extents  # noqa: B018 (it refuses what needs more axes)
+    calls = itertools.count()
+
+    def hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        flat, ranks, rank = bucket.buffer(), dist.get_world_size(group), dist.get_rank(group)
+        length = ceil_div(flat.numel(), ranks)
+        packing, key = (
+            packing_of(parsed, (length,), (0,)),
+            (first_seed + (next(calls) << 32)) % 2**64,
+        )
+
+        def pack(x: torch.Tensor, message: torch.Tensor, turn: int) -> None:
+            if len(x) < length:
+                x = torch.nn.functional.pad(x, (0, length - len(x)))
+            # An overflow must stay visible to a gradient scaler.
+            offset, out = (rank * (ranks + 1) + turn) * length, _in_message(message, packing)
+            quantize(
+                x, parsed, rounding=rounding, overflow="special", seed=key, offset=offset, out=out
+            )
+
+        shares = [flat[turn * length : (turn + 1) * length] for turn in range(ranks)]
+        sent = flat.new_zeros((ranks, sum(_sizes(packing))), dtype=torch.uint8)
+        for turn, share in enumerate(shares):
+            pack(share, sent[turn], turn)
+        received = torch.empty_like(sent)
+        # Waited for here: started from a callback, the ranks' collectives could fall out of order.
+        dist.all_to_all_single(received, sent, group=group)
+        wide = torch.promote_types(flat.dtype, torch.float32)
+        total = flat.new_zeros(length, dtype=wide)
+        for message in received:
+            total += _in_message(message, packing).dequantize(wide)
+        pack(total / ranks, sent[0], ranks)
+
+        def unpack(_: object) -> torch.Tensor:
+            for share, message in zip(shares, received, strict=True):
+                share.copy_(_in_message(message, packing).dequantize(wide)[: len(share)])
+            return flat
+
+        gathering = dist.all_gather(list(received), sent[0], group=group, async_op=True)
+        return gathering.get_future().then(lambda done: unpack(done.value()))
+
+    return hook
+
+
+def _sizes(packing: Packing) -> list[int]:
+    """The room that the codes, scales and zero points take in a message. All are bytes."""
+    counts = [0 if found is None else found[0][0] for found in packing.buffer_types]
+    return [_ALIGNMENT * ceil_div(count, _ALIGNMENT) for count in counts]
+
+
+def _in_message(message: torch.Tensor, packing: Packing) -> QuantizedTensor:
+    pairs = zip(message.split(_sizes(packing)), packing.buffer_types, strict=True)
+    parts = [None if found is None else room[: found[0][0]] for room, found in pairs]
+    return QuantizedTensor(packing, Buffers(*parts), torch.float32)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""Layers that train in low precision."""

@@ -1,0 +1,121 @@
+"""Linear and Conv2d, whose three products run on quantized operands."""
+
+import json
+from typing import Any, TypeVar
+
+import torch
+
+from ..._arguments import float_tensor
+from ..._dispatch import is_compiling
+from ...gemm._accumulator import Accumulator, seed_of
+from . import products
+from .precision import ROLES, SEEDS, checked_options
+
+Layer = TypeVar("Layer", bound="_Products")
+
+
+class _Products(torch.nn.Module):
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+    def _configure(self, layer: str, **given: Any) -> None:
+        self._options = checked_options(layer, **given)
+        self._text = json.dumps(self._options)
+        self._accumulator = given["accumulator"]
+        self._is_stochastic = any(
+            self._options[role] and self._options[f"{role[:-1]}_rounding"] == "stochastic"
+            for role in ROLES
+        )
+
+    def _multiply(self, x: torch.Tensor, steps: list[int]) -> torch.Tensor:
+        w, dtype = self.weight, x.dtype
+        narrow = products.autocast_dtype(x.device.type)
+        if narrow is not None and dtype != torch.float64:
+            # What is quantized is rounded once, from its own precision.
+            x = x if self._options["activations"] else x.to(narrow)
+            w = w if self._options["weights"] else w.to(narrow)
+            dtype = narrow
+        # All are drawn now, even with gradients off, so that a recomputation gets the same bits.
+        seeds = torch.randint(2**62, (SEEDS,), device=x.device) if self._is_stochastic else None
+        run = products.traced if is_compiling() else products.run
+        return run(x, w, self.bias, seeds, seed_of(self._accumulator, x), self._text, dtype, steps)
+
+    def _adopt(self: Layer, layer: Any) -> Layer:
+        self.weight, self.bias = layer.weight, layer.bias
+        return self.train(layer.training)
+
+    def extra_repr(self) -> str:
+        options = self._options | {"accumulator": self._accumulator}
+        chosen = [f"{name}={value!r}" for name, value in options.items() if value]
+        return ", ".join([super().extra_repr(), *chosen])
+
+
+class Linear(_Products, torch.nn.Linear):  # type: ignore[misc]
+    """torch.nn.Linear, with its forward product and both gradients on quantized operands.
+
+    The parameters stay floats. Rows and runs follow the axis that each product sums along.
+
+    Args:
+        weights, activations, gradients: a scheme, or None to leave them plain.
+        weight_rounding, activation_rounding, gradient_rounding: as `rounding` in `quantize`.
+        accumulator: simulates the running sums of all three products.
+        fast_accum: as in `linear`, for the forward product.
+        simulate: gives torch's own kernels the same values, as float32.
+    """
+
+    __module__ = "fewbits.nn"
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        weights: object = None,
+        activations: object = None,
+        gradients: object = None,
+        weight_rounding: str | None = None,
+        activation_rounding: str | None = None,
+        gradient_rounding: str | None = None,
+        accumulator: Accumulator | None = None,
+        fast_accum: bool = False,
+        simulate: bool = False,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._configure(
+            "Linear",
+            weights=weights,
+            activations=activations,
+            gradients=gradients,
+            weight_rounding=weight_rounding,
+            activation_rounding=activation_rounding,
+            gradient_rounding=gradient_rounding,
+            accumulator=accumulator,
+            fast_accum=fast_accum,
+            simulate=simulate,
+        )
+
+    @classmethod
+    def from_float(cls, layer: torch.nn.Linear, **options: Any) -> "Linear":
+        """A layer that shares the parameters of `layer`. `options` are the keywords above."""
+        _require_type(layer, torch.nn.Linear)
+        return cls(layer.in_features, layer.out_features, device="meta", **options)._adopt(layer)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        shape = float_tensor(input, "Linear: input").shape
+        if not shape or shape[-1] != self.weight.shape[1]:
+            raise ValueError(
+                f"Linear: input has the shape {tuple(shape)}, but its last axis must have "
+                f"{self.weight.shape[1]} features"
+            )
+        y = self._multiply(input.flatten(0, -2) if len(shape) > 1 else input.unsqueeze(0), [])
+        return y if len(shape) == 2 else y.view(*shape[:-1], y.shape[1])
+
+
+def _require_type(layer: object, kind: type) -> None:
+    if not isinstance(layer, kind):
+        raise TypeError(
+            f"from_float: layer is a {type(layer).__name__}; it must be a torch.nn.{kind.__name__}"
+        )

@@ -1,0 +1,134 @@
+"""A layer's three products: forward, and the gradients of its input and its weight.
+
+Inputs are (samples, inputs, ...), weights (outputs, inputs, ...) and results (samples, outputs,
+...). So each operand is summed along axis 1 in one product, and along axis 0 in another.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ..._dispatch import define_composite
+from ..._tensor import QuantizedTensor
+from ...gemm._operator import Options, parts_of, product, whole
+from .precision import Precision, precision_of
+
+_OPERATORS = ("fprop", "dgrad", "wgrad")
+
+
+class Matrices(NamedTuple):
+    """The products of a Linear. They take (x, w), (gradient, w) and (gradient, x)."""
+
+    def in_torch(self, operator: str, a: Any, b: Any, bias: Any, shape: Any) -> torch.Tensor:
+        if operator == "fprop":
+            return F.linear(a, b, bias)
+        return (a if operator == "dgrad" else a.t()) @ b
+
+    def on_kernels(
+        self, operator: str, a: Any, b: Any, bias: Any, shape: Any, options: Options, seed: Any
+    ) -> torch.Tensor:
+        options = options._replace(function="linear" if operator == "fprop" else "matmul")
+        return product(options, a.t() if operator == "wgrad" else a, b, bias, seed=seed)
+
+
+class _Multiplier(NamedTuple):
+    kind: Any
+    precision: Precision
+    seed: torch.Tensor | None  # the accumulator's
+
+    def __call__(
+        self, operator: str, a: Any, b: Any, dtype: torch.dtype, shape: Any = None, bias: Any = None
+    ) -> torch.Tensor:
+        accumulator = self.precision.accumulator
+        if accumulator or isinstance(a, QuantizedTensor) or isinstance(b, QuantizedTensor):
+            fast_accum = self.precision.fast_accum and operator == "fprop"
+            options = Options("", None, dtype, fast_accum, False, accumulator)
+            seed = None if self.seed is None else self.seed + _OPERATORS.index(operator)
+            return self.kind.on_kernels(operator, a, b, bias, shape, options, seed)
+        common = torch.promote_types(a.dtype, b.dtype)
+        a, b, bias = (None if each is None else each.to(common) for each in (a, b, bias))
+        with _without_autocast(a.device.type):
+            return self.kind.in_torch(operator, a, b, bias, shape).to(dtype)
+
+
+class _ThreeProducts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Any, w: Any, bias: Any, seeds: Any, multiply: _Multiplier, dtype: torch.dtype
+    ) -> torch.Tensor:
+        activations, weights, gradients = multiply.precision[:3]
+        a = activations.rounded(x, seeds)
+        y = multiply("fprop", a, weights.rounded(w, seeds), dtype, bias=bias)
+        # With plain gradients, the backward pass is that of the forward pass's own operands.
+        ctx.summed_axis = 1 if gradients.scheme is None else 0
+        if not ctx.needs_input_grad[1]:
+            a = None
+        elif ctx.summed_axis == 0 and not activations.serves_both_axes:
+            a = activations.rounded(x, seeds, 0)
+        # Only the input's codes are kept. The weight is there anyway, and is rounded again.
+        kept = [parts_of(each) for each in (a, w)]
+        ctx.save_for_backward(*kept[0][:3], *kept[1][:3], seeds, multiply.seed)
+        ctx.packings, ctx.multiply = [parts[3:] for parts in kept], multiply._replace(seed=None)
+        ctx.results = (x.dtype, x.shape), (w.dtype, w.shape)
+        return y
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        *buffers, seeds, seed = ctx.saved_tensors
+        a, w = whole((*buffers[:3], *ctx.packings[0])), whole((*buffers[3:], *ctx.packings[1]))
+        multiply = ctx.multiply._replace(seed=seed)
+        _, weights, gradients = multiply.precision[:3]
+        of_x = of_w = of_bias = g = None
+        if ctx.needs_input_grad[0]:
+            g = gradients.rounded(gradient, seeds)
+            of_x = multiply("dgrad", g, weights.rounded(w, seeds, ctx.summed_axis), *ctx.results[0])
+        if ctx.needs_input_grad[1]:
+            if g is None or not gradients.serves_both_axes:
+                g = gradients.rounded(gradient, seeds, 0)
+            of_w = multiply("wgrad", g, a, *ctx.results[1])
+        if ctx.needs_input_grad[2]:
+            wide = torch.promote_types(gradient.dtype, torch.float32)
+            of_bias = gradient.sum((0, *range(2, gradient.dim())), dtype=wide)
+        return of_x, of_w, of_bias, None, None, None
+
+
+def run(
+    x: Any,
+    w: Any,
+    bias: Any,
+    seeds: torch.Tensor | None,
+    accumulator_seed: torch.Tensor | None,
+    options: str,
+    dtype: torch.dtype,
+    steps: Sequence[int],
+) -> torch.Tensor:
+    """`steps` is empty, or has a convolution's stride, padding and dilation, and its groups."""
+    kind = Matrices()
+    multiply = _Multiplier(kind, precision_of(options, bool(steps)), accumulator_seed)
+    if torch.is_grad_enabled():
+        return _ThreeProducts.apply(x, w, bias, seeds, multiply, dtype)
+    activations, weights = multiply.precision[:2]
+    a, b = activations.rounded(x, seeds), weights.rounded(w, seeds)
+    return multiply("fprop", a, b, dtype, bias=bias)
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    is_on = device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if is_on else None
+
+
+def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]:
+    if autocast_dtype(device_type) is None:
+        return contextlib.nullcontext()
+    return torch.autocast(device_type, enabled=False)
+
+
+traced = define_composite(
+    "_layer(Tensor x, Tensor w, Tensor? bias, Tensor? seeds, Tensor? accumulator_seed, "
+    "str options, ScalarType dtype, int[] steps) -> Tensor",
+    run,
+)
