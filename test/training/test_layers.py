@@ -86,6 +86,72 @@ def test_with_plain_gradients_it_trains_the_packed_layer(simulate, device):
     assert_near(of_w, gradient.t() @ rounded(x.view(6, 64), "int8:row"))
 
 
+def rounded_along(x, scheme, axis):
+    """For a sum over that axis and the pixels."""
+    if scheme is not None:
+        scheme = scheme.replace("row", f"axis{1 - axis}").replace(":4", f":4:along{axis}")
+    return rounded(x, scheme)
+
+
+@pytest.mark.parametrize("simulate", [False, True])
+@pytest.mark.parametrize(
+    ("schemes", "geometry"),
+    [
+        (("int8:row", "int8:row", "int8:row"), {"stride": 2, "padding": (1, 2)}),
+        (("e2m1:4:e8m0", "e2m1:4:e8m0", "e5m2:4"), {"dilation": 2, "groups": 2}),
+        (("hif8", None, "e5m2:tensor"), {"padding": "same"}),
+        (("uint8:zp", "int4:row", None), {"padding": 1, "padding_mode": "reflect"}),
+        (("e4m3:row", "e4m3:row", "e5m2:row"), {"groups": 6}),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_the_three_products_of_a_convolution(schemes, geometry, simulate, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    a, w, g = schemes
+    plain = torch.nn.Conv2d(6, 12, (3, 2), device=device, **geometry)
+    layer = fb.nn.Conv2d.from_float(plain, activations=a, weights=w, gradients=g, simulate=simulate)
+    x = torch.randn(5, 6, 7, 8, device=device, requires_grad=True)
+    y = layer(x)
+    y.backward(gradient := torch.randn_like(y))
+    exact = copy.deepcopy(plain).to("cpu", torch.float64)
+
+    def in_float64(x_axis, w_axis, g_axis):
+        operands = rounded_along(x, a, x_axis), rounded_along(layer.weight, w, w_axis)
+        y, pull_back = torch.func.vjp(lambda *p: exact._conv_forward(*p, exact.bias), *operands)
+        return [each.detach() for each in (y, *pull_back(rounded_along(gradient, g, g_axis)))]
+
+    turned = 1 if g is None else 0
+    assert y.is_contiguous()
+    assert_near(y, in_float64(1, 1, 1)[0])
+    assert_near(x.grad, in_float64(1, turned, 1)[1])
+    assert_near(layer.weight.grad, in_float64(turned, 1, 0)[2])
+    assert_near(layer.bias.grad, rounded(gradient, None).sum((0, 2, 3)))
+
+
+def test_a_convolution_is_the_packed_one_in_any_layout(device):
+    layer = fb.nn.Conv2d(4, 8, 3, weights="int8:row", activations="int8", device=device)
+    x = torch.randn(1, 4, 6, 6, device=device).contiguous(memory_format=torch.channels_last)
+    packed = fb.conv2d(fb.quantize(x, "int8"), fb.quantize(layer.weight, "int8:axis0"), layer.bias)
+    assert_same(layer(x), packed)
+    assert_same(layer(x[0]), packed[0])
+    assert layer(x).is_contiguous(memory_format=torch.channels_last)
+    assert passes(layer, layer, x[:0])[0].shape == (0, 8, 4, 4)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_an_accumulator_serves_a_convolution(groups, device):
+    accumulator = fb.Accumulator("e5m2")
+    layer = fb.nn.Conv2d(
+        2, 2, 3, groups=groups, bias=False, activations="hif8", accumulator=accumulator
+    )
+    torch.nn.init.ones_(layer.to(device).weight)
+    x = torch.ones(1, 2, 6, 6, device=device, requires_grad=True)
+    y = layer(x)
+    y.sum().backward()
+    assert [each.max().item() for each in (y, x.grad, layer.weight.grad)] == [8] * 3
+
+
 def test_simulation_does_not_narrow_scaled_values_and_draws_the_same_bits(device):
     plain = torch.nn.Linear(64, 32, device=device, dtype=torch.bfloat16)
     x, results = torch.randn(16, 64, device=device, dtype=torch.bfloat16), []
@@ -162,14 +228,17 @@ def test_a_recomputation_has_the_same_random_bits(use_reentrant, device):
 
 def test_compiled_whole_with_autocast_checkpoints_and_any_batch(device):
     model = network(device)
+    # A compiler may put off the draw that only the backward pass needs, which reorders the others.
+    model[1] = fb.nn.Quantizer("e3m2", "int4:8", forward_rounding="stochastic")
+    model.insert(0, fb.nn.Conv2d(3, 2, 3, padding=1, device=device, **FP8, **STOCHASTIC))
 
     def function(x):
         with torch.autocast(device, torch.bfloat16):
             return checkpoint(model, x, use_reentrant=False)
 
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager", dynamic=True)
-    for count in (12, 20):
-        x, results = torch.randn(2, count, 32, device=device), []
+    for count in (5, 7):
+        x, results = torch.randn(count, 3, 4, 32, device=device), []
         for each in (function, compiled):
             torch.manual_seed(1)
             results.append(passes(each, model, x))
@@ -256,6 +325,9 @@ def test_it_is_a_torch_layer():
         (lambda: fb.nn.Linear(4, 4)(torch.ones(2, 5)), r"shape \(2, 5\), but its last axis"),
         (lambda: fb.nn.Linear(4, 4)(torch.ones(4).long()), "Linear: input is torch.int64"),
         (lambda: fb.nn.Linear.from_float(torch.nn.ReLU()), "layer is a ReLU"),
+        (lambda: fb.nn.Conv2d(4, 4, 1, weights="e4m3:4x4"), "tiles are for matrices"),
+        (lambda: fb.nn.Conv2d(4, 4, 1)(torch.ones(4, 4)), "must have 3 or 4 axes"),
+        (lambda: fb.nn.Conv2d(4, 4, 1)(torch.ones(3, 4, 4)), "Conv2d: input has 3 channels"),
         (lambda: fb.nn.Quantizer(backward=8), "Quantizer: backward must be a scheme"),
     ],
 )

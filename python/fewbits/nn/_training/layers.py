@@ -7,11 +7,17 @@ import torch
 
 from ..._arguments import float_tensor
 from ..._dispatch import is_compiling
+from ...conv._geometry import is_channels_last
 from ...gemm._accumulator import Accumulator, seed_of
 from . import products
 from .precision import ROLES, SEEDS, checked_options
 
 Layer = TypeVar("Layer", bound="_Products")
+
+_CONVOLUTION_FIELDS = (
+    *("in_channels", "out_channels", "kernel_size", "stride"),
+    *("padding", "dilation", "groups", "padding_mode"),
+)
 
 
 class _Products(torch.nn.Module):
@@ -112,6 +118,76 @@ class Linear(_Products, torch.nn.Linear):  # type: ignore[misc]
             )
         y = self._multiply(input.flatten(0, -2) if len(shape) > 1 else input.unsqueeze(0), [])
         return y if len(shape) == 2 else y.view(*shape[:-1], y.shape[1])
+
+
+class Conv2d(_Products, torch.nn.Conv2d):  # type: ignore[misc]
+    """torch.nn.Conv2d, with the keywords of `Linear`.
+
+    In a scheme, a row is a whole sample or filter, and runs follow the channels.
+    """
+
+    __module__ = "fewbits.nn"
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: Any = "zeros",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        weights: object = None,
+        activations: object = None,
+        gradients: object = None,
+        weight_rounding: str | None = None,
+        activation_rounding: str | None = None,
+        gradient_rounding: str | None = None,
+        accumulator: Accumulator | None = None,
+        fast_accum: bool = False,
+        simulate: bool = False,
+    ) -> None:
+        shape = in_channels, out_channels, kernel_size, stride, padding, dilation, groups
+        super().__init__(*shape, bias, padding_mode, device, dtype)
+        self._configure(
+            "Conv2d",
+            weights=weights,
+            activations=activations,
+            gradients=gradients,
+            weight_rounding=weight_rounding,
+            activation_rounding=activation_rounding,
+            gradient_rounding=gradient_rounding,
+            accumulator=accumulator,
+            fast_accum=fast_accum,
+            simulate=simulate,
+        )
+
+    @classmethod
+    def from_float(cls, layer: torch.nn.Conv2d, **options: Any) -> "Conv2d":
+        """A layer that shares the parameters of `layer`."""
+        _require_type(layer, torch.nn.Conv2d)
+        shape = {name: getattr(layer, name) for name in _CONVOLUTION_FIELDS}
+        return cls(**shape, device="meta", **options)._adopt(layer)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if float_tensor(input, "Conv2d: input").dim() not in (3, 4):
+            raise ValueError(
+                f"Conv2d: input has the shape {tuple(input.shape)}, but must have 3 or 4 axes"
+            )
+        x = input if input.dim() == 4 else input.unsqueeze(0)
+        left, right, top, bottom = sides = self._reversed_padding_repeated_twice
+        if self.padding_mode != "zeros" or left != right or top != bottom:
+            mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+            x, top, left = torch.nn.functional.pad(x, sides, mode), 0, 0
+        y = self._multiply(x, [*self.stride, top, left, *self.dilation, self.groups])
+        if not (is_channels_last(x.stride()) or is_channels_last(self.weight.stride())):
+            y = y.contiguous()
+        return y if input.dim() == 4 else y.squeeze(0)
 
 
 def _require_type(layer: object, kind: type) -> None:

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 
 from ..._dispatch import define_composite
 from ..._tensor import QuantizedTensor
+from ...conv._geometry import Geometry, Task, geometry_of, output_shape
+from ...conv._operator import convolution
 from ...gemm._operator import Options, parts_of, product, whole
 from .precision import Precision, precision_of
 
@@ -33,14 +35,41 @@ class Matrices(NamedTuple):
         options = options._replace(function="linear" if operator == "fprop" else "matmul")
         return product(options, a.t() if operator == "wgrad" else a, b, bias, seed=seed)
 
+    def result_shape(self, x: torch.Tensor, w: torch.Tensor) -> Any:
+        return x.shape[0], w.shape[0]
+
+
+class Images(NamedTuple):
+    """The same for a Conv2d. `shape` is the result's."""
+
+    geometry: Geometry
+
+    def in_torch(self, operator: str, a: Any, b: Any, bias: Any, shape: Any) -> torch.Tensor:
+        stride, padding, _, dilation, groups, _ = self.geometry
+        steps: Any = (stride, padding, dilation, groups)
+        if operator == "fprop":
+            return F.conv2d(a, b, bias, *steps)
+        if operator == "dgrad":
+            return torch.nn.grad.conv2d_input(shape, b, a, *steps)
+        return torch.nn.grad.conv2d_weight(b, shape, a, *steps)
+
+    def on_kernels(
+        self, operator: str, a: Any, b: Any, bias: Any, shape: Any, options: Options, seed: Any
+    ) -> torch.Tensor:
+        task = Task(operator, self.geometry, tuple(shape))
+        return convolution(options._replace(function="conv2d"), task, a, b, bias, seed=seed)
+
+    def result_shape(self, x: torch.Tensor, w: torch.Tensor) -> Any:
+        return output_shape("Conv2d", self.geometry, x.shape, w.shape)
+
 
 class _Multiplier(NamedTuple):
-    kind: Any
+    kind: Matrices | Images
     precision: Precision
     seed: torch.Tensor | None  # the accumulator's
 
     def __call__(
-        self, operator: str, a: Any, b: Any, dtype: torch.dtype, shape: Any = None, bias: Any = None
+        self, operator: str, a: Any, b: Any, dtype: torch.dtype, shape: Any, bias: Any = None
     ) -> torch.Tensor:
         accumulator = self.precision.accumulator
         if accumulator or isinstance(a, QuantizedTensor) or isinstance(b, QuantizedTensor):
@@ -61,7 +90,8 @@ class _ThreeProducts(torch.autograd.Function):
     ) -> torch.Tensor:
         activations, weights, gradients = multiply.precision[:3]
         a = activations.rounded(x, seeds)
-        y = multiply("fprop", a, weights.rounded(w, seeds), dtype, bias=bias)
+        shape = multiply.kind.result_shape(x, w)
+        y = multiply("fprop", a, weights.rounded(w, seeds), dtype, shape, bias)
         # With plain gradients, the backward pass is that of the forward pass's own operands.
         ctx.summed_axis = 1 if gradients.scheme is None else 0
         if not ctx.needs_input_grad[1]:
@@ -107,13 +137,15 @@ def run(
     steps: Sequence[int],
 ) -> torch.Tensor:
     """`steps` is empty, or has a convolution's stride, padding and dilation, and its groups."""
-    kind = Matrices()
+    kind: Matrices | Images = Matrices()
+    if steps:
+        kind = Images(geometry_of("Conv2d", w.shape, steps[:2], steps[2:4], steps[4:6], steps[6]))
     multiply = _Multiplier(kind, precision_of(options, bool(steps)), accumulator_seed)
     if torch.is_grad_enabled():
         return _ThreeProducts.apply(x, w, bias, seeds, multiply, dtype)
     activations, weights = multiply.precision[:2]
     a, b = activations.rounded(x, seeds), weights.rounded(w, seeds)
-    return multiply("fprop", a, b, dtype, bias=bias)
+    return multiply("fprop", a, b, dtype, kind.result_shape(x, w), bias)
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
