@@ -6,7 +6,9 @@ import hypothesis
 import pytest
 import torch
 
+import emulator
 from fewbits import _native
+from fewbits._cuda import untried
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -39,6 +41,18 @@ def device(request):
 @pytest.fixture(params=[CUDA])
 def cuda(request):
     return request.param
+
+
+@pytest.fixture(params=["emulator", CUDA])
+def gpu(request, monkeypatch):
+    """The device on which the GPU's GEMM kernels run, the untried ones too."""
+    monkeypatch.setenv(untried.VARIABLE, "1")
+    monkeypatch.setattr("fewbits.gemm._calls._prepared", {})
+    if request.param == "cuda":
+        yield "cuda"
+        return
+    with emulator.emulated():
+        yield "cpu"
 
 
 @contextlib.contextmanager

@@ -71,6 +71,26 @@ def test_mma_sync(kind, arch):
 
 
 @pytest.mark.parametrize(
+    ("arch", "a", "b", "size"),
+    [
+        (90, BF16, "int4:128:zp", SMALL),
+        (90, BF16, "nf4", LARGE),
+        (90, "nvfp4", "nvfp4", LARGE),
+        (90, "e4m3:row", "mxfp4", LARGE),
+        (80, BF16, "nvfp4", LARGE),
+        (100, torch.float32, "mxfp6", SMALL),
+        (120, "int8:row", "int4:128", LARGE),
+    ],
+    ids=str,
+)
+def test_decoding(arch, a, b, size, monkeypatch):
+    monkeypatch.setenv("FEWBITS_UNTRIED_KERNELS", "1")
+    launch = launches(Gemm(a, b, BF16, arch=arch), size)[0]
+    assert "decoding" in launch.source
+    assert_clean(launch, arch, "fewbits_gemm_wgmma" if arch == 90 else "fewbits_gemm_mma_sync")
+
+
+@pytest.mark.parametrize(
     ("arch", "a", "b", "d"),
     [
         (80, BF16, "nvfp4", "int4"),

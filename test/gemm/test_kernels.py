@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import emulator
 import fewbits as fb
 from fewbits.gemm import Gemm, Mode
 from gemm.products import assert_exact, assert_product, exact, random, wide
@@ -60,12 +61,28 @@ def needs_hopper(choices):
 @pytest.mark.parametrize(("kinds", "choices"), FORMS, ids=str)
 def test_every_form(kinds, choices, cuda):
     needs_hopper(choices)
+    check_form(kinds, choices, SIZES, cuda)
+
+
+@pytest.mark.parametrize(("kinds", "choices"), [FORMS[i] for i in (2, 4, 13, 18, 26, 28)], ids=str)
+def test_some_forms_in_the_emulator(kinds, choices):
+    with emulator.emulated():
+        check_form(kinds, choices, [(131, 77, 1000)], "cpu")
+
+
+def test_a_row_that_ends_its_memory_is_not_read_past(gpu):
+    """Its pitch is a multiple of 16 bytes, but K is not."""
+    a, b = (exact(BF16, (4 * 24 + 19,), gpu, seed).as_strided((5, 19), (24, 1)) for seed in (0, 1))
+    assert_exact(Gemm(BF16, BF16, F32, **WARP)(a, b.t()), wide(a) @ wide(b).t())
+
+
+def check_form(kinds, choices, sizes, device):
     plan = Gemm(*kinds, BF16, **choices)
-    for m, n, k in SIZES:
-        a, b = exact(kinds[0], (m, k), cuda), exact(kinds[1], (n, k), cuda, 1)
-        bias = exact(F32, (n,), cuda)
+    for m, n, k in sizes:
+        a, b = exact(kinds[0], (m, k), device), exact(kinds[1], (n, k), device, 1)
+        bias = exact(F32, (n,), device)
         # The result lies inside a larger tensor, whose border must stay as it is.
-        border = torch.full((m + 2, n + 16), torch.nan, dtype=BF16, device=cuda)
+        border = torch.full((m + 2, n + 16), torch.nan, dtype=BF16, device=device)
         plan(a, b.t(), bias=bias, out=border[1:-1, 8:-8])
         assert_exact(border[1:-1, 8:-8], wide(a) @ wide(b).t() + bias)
         assert border.isnan().sum() == border.numel() - m * n

@@ -26,7 +26,7 @@ struct SharedMemory {
   uint8_t slots[4 * Config::kConsumers][Config::kSlots * kSlotBytes];
   ptx::Barrier full[Config::kStages], empty[Config::kStages], terms_full, terms_empty;
   Terms<Config> terms;
-  StageScales<Config> scales[Config::kStages];
+  typename Config::Scales scales[Config::kStages];
 };
 
 // One role's place in the ring. It carries on from tile to tile.
@@ -38,7 +38,7 @@ class Ring {
   FB_INLINE explicit Ring(SharedMemory<Config>& shared) : shared_(&shared) {}
 
   FB_INLINE Stage<Config>& stage() const { return shared_->stages[index_]; }
-  FB_INLINE StageScales<Config>& scales() const { return shared_->scales[index_]; }
+  FB_INLINE auto& scales() const { return shared_->scales[index_]; }
   FB_INLINE ptx::Barrier& full() const { return shared_->full[index_]; }
   FB_INLINE void wait_until_full() const { full().wait(parity_); }
   FB_INLINE void wait_until_empty() const { shared_->empty[index_].wait(parity_ ^ 1); }
@@ -73,6 +73,7 @@ class Pipeline {
     const int warp = ptx::warp_index(), helper = warp - kConsumerWarps;
     if (helper == 0 && ptx::lane_index() == 0) warm_up(problem, loader, d_map);
     if (warp == 0 && ptx::lane_index() == 0) initialise(shared);
+    Math::prepare();
     __syncthreads();
     if constexpr (kSharingBlocks > 1) ptx::cluster_arrive_relaxed(), ptx::cluster_wait();
 
@@ -99,9 +100,10 @@ class Pipeline {
   static constexpr int kSharingBlocks = Ring<Config>::kSharingBlocks;
   static constexpr int kSlices = Config::kClusterSlices;
   static constexpr int kParts = Math::kParts, kCount = Math::kColumns / 2;
-  static constexpr bool kScaledStages = StageScales<Config>::kAny;
+  static constexpr bool kScaledStages = Config::Scales::kAny;
   static constexpr bool kZeroPoints = Config::kZeroPointsA || Config::kZeroPointsB;
-  static_assert(sizeof(Shared) <= Config::kSharedBytes, "the plan miscounted shared memory");
+  static_assert(sizeof(Shared) + Config::kTableBytes <= Config::kSharedBytes,
+                "the plan miscounted shared memory");
 
   static FB_INLINE void initialise(Shared& shared) {
     for (int stage = 0; stage < Config::kStages; ++stage) {
@@ -154,7 +156,7 @@ class Pipeline {
     uint32_t parity = 0;
     for_each_tile(problem, [&](const Work& work) {
       LineSums<Config, kTenders> sums;
-      ScaleCarrier<Config, kTenders> scales;
+      typename Config::Scales::template Carrier<kTenders> scales;
 #pragma unroll 1
       for (int32_t step = work.first_step; step < work.end_step; ++step, ring.advance()) {
         if constexpr (kScaledStages) {
@@ -186,7 +188,8 @@ class Pipeline {
     // With a long epilogue it would stay a call, and ptxas would then serialise the wgmma.
     for_each_tile(problem, [&](const Work& work) __attribute__((always_inline)) {
       Total totals[kParts][kCount];
-      Math::multiply(ring, work.end_step - work.first_step, group_row, warp % 4 * 16, totals);
+      Math::multiply(problem, ring, work.end_step - work.first_step, group_row, warp % 4 * 16,
+                     totals);
       const auto row_of = [&](int part) { return group_row + part * 64 + warp % 4 * 16; };
       shared.terms_full.wait(parity ^= 1);
       FB_UNROLL

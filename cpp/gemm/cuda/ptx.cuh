@@ -46,6 +46,32 @@ FB_INLINE void add_product(int32_t& sum, uint32_t x, uint32_t y) {
   asm volatile("mad.lo.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(x), "r"(y));
 }
 
+// Byte i of the result is the one of `high` and `low` that nibble i of `selectors` names.
+FB_INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selectors));
+  return result;
+}
+
+// (x & mask) ^ y. Given two constants in C++, the compiler takes two instructions.
+FB_INLINE uint32_t and_xor(uint32_t x, uint32_t mask, uint32_t y) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(x), "r"(mask), "r"(y));
+  return result;
+}
+
+// x y + z, on two float16 or two bfloat16 numbers.
+template <bool kHalf>
+FB_INLINE uint32_t fma_pairs(uint32_t x, uint32_t y, uint32_t z) {
+  uint32_t result;
+  if constexpr (kHalf) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(x), "r"(y), "r"(z));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(x), "r"(y), "r"(z));
+  }
+  return result;
+}
+
 // The rest needs sm_90.
 
 // The reverse of load_matrices, for 16-bit elements, with each block transposed if asked.
@@ -241,6 +267,7 @@ FB_INLINE void wgmma_wait() {
 
 // Keeps the compiler from moving the use of a sum across a wgmma fence or wait.
 FB_INLINE void hold(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+FB_INLINE void hold(uint32_t& word) { asm volatile("" : "+r"(word)::"memory"); }
 FB_INLINE void hold(int32_t& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 
 template <class Sum, int kCount>

@@ -168,6 +168,9 @@ class LineSums {
   int32_t b_[ceil_div(Config::kTileN, kThreads)] = {};
 };
 
+template <class Config, int kThreads>
+class ScaleCarrier;
+
 // In shared memory, for one stage: the scales of operands whose blocks end along K. An entry serves
 // kScaleLinesA or kScaleLinesB neighbouring lines; that is 0 for an operand without such scales.
 template <class Config>
@@ -176,6 +179,9 @@ struct StageScales {
   static constexpr int kCountA = kLinesA ? Config::kTileM / greater(kLinesA, 1) : 0;
   static constexpr int kCountB = kLinesB ? Config::kTileN / greater(kLinesB, 1) : 0;
   static constexpr bool kAny = kCountA + kCountB > 0;
+
+  template <int kThreads>
+  using Carrier = ScaleCarrier<Config, kThreads>;
 
   ArrayIf<kLinesA != 0, float, kCountA> a;
   ArrayIf<kLinesB != 0, float, kCountB> b;

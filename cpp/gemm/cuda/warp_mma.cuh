@@ -2,7 +2,8 @@
 //
 // All threads copy the next stages in with cp.async; each warp then reads its share of a stage with
 // ldmatrix and multiplies it with mma.sync, 16 rows by 8 columns by 32 bytes of K at a time. Both
-// operands are K-major. Stages, scales, zero points and the epilogue are as in the Hopper kernel.
+// operands are K-major. Stages, scales, zero points and the epilogue are as in the Hopper kernel,
+// and as there a kernel supplies the Loader and the Math.
 #pragma once
 
 #include "gemm/cuda/store.cuh"
@@ -26,114 +27,110 @@ FB_INLINE uint32_t widen_fp8(uint32_t codes, int odd) {
 }
 
 template <class Config>
-class WarpMma {
- public:
-  static FB_INLINE void run(const Problem& problem, void* workspace) {
-    extern __shared__ __align__(128) uint8_t memory[];
-    Shared& shared = *reinterpret_cast<Shared*>(memory);
-    const int warp = ptx::warp_index();
-    const int first_row = warp / Config::kWarpsN * kRows;
-    const int first_column = warp % Config::kWarpsN * kColumns;
-    Work work;
-    // The grid has a block for every tile.
-    if (!Schedule<Config>().next(problem, work)) return;
-
-    for (int stage = 0; stage < kStages - 1; ++stage) {
-      load(problem, work, work.first_step + stage, shared, stage);
-    }
-    ScaleCarrier<Config, kThreads> scales;
-    scales.fetch(problem, work, work.first_step, threadIdx.x);
-    shared.terms.template load<kThreads>(problem, work, threadIdx.x);
-    LineSums<Config, kThreads> line_sums;
-    Total totals[kParts][kColumns / 2] = {};
-#pragma unroll 1
-    for (int32_t step = work.first_step, stage = 0; step < work.end_step; ++step) {
-      scales.store(shared.scales[stage], step, threadIdx.x);
-      ptx::wait_for_copies<kStages - 2>();
-      __syncthreads();
-      if (step + 1 < work.end_step) scales.fetch(problem, work, step + 1, threadIdx.x);
-      load(problem, work, step + kStages - 1, shared, stage == 0 ? kStages - 1 : stage - 1);
-      line_sums.add(shared.stages[stage].a, shared.stages[stage].b, threadIdx.x);
-      if constexpr (Config::kPromoted) {
-        Sum sums[kParts][kColumns / 2] = {};
-        multiply(shared.stages[stage], first_row, first_column, sums);
-        FB_UNROLL
-        for (int part = 0; part < kParts; ++part) {
-          shared.scales[stage]
-              .template read<kColumns>(first_row + part * 16, first_column)
-              .promote(sums[part], totals[part]);
-        }
-      } else {
-        multiply(shared.stages[stage], first_row, first_column, totals);
-      }
-      stage = stage + 1 == kStages ? 0 : stage + 1;
-    }
-    line_sums.store(shared.terms, threadIdx.x);
-    __syncthreads();
-
-    // The stages are free now, and serve as the slots.
-    Store<Config> store(memory + warp * kSlotBytes, workspace, nullptr);
+FB_INLINE void issue_mma(typename Config::Sum* sums, const uint32_t* a, const uint32_t* b) {
+  if constexpr (Config::kWidenedFp8) {
+    // A sum takes its terms in any order, so long as both operands agree on it.
     FB_UNROLL
-    for (int part = 0; part < kParts; ++part) {
-      shared.terms.centre(problem, work, first_row + part * 16, first_column, totals[part]);
-      store.fragment(problem, work, shared.terms, first_row + part * 16, first_column,
-                     totals[part]);
+    for (int odd = 0; odd < 2; ++odd) {
+      uint32_t wide_a[4], wide_b[2];
+      for (int i = 0; i < 4; ++i) wide_a[i] = widen_fp8<Config::kE4m3A>(a[i], odd);
+      for (int i = 0; i < 2; ++i) wide_b[i] = widen_fp8<Config::kE4m3B>(b[i], odd);
+      Config::mma(sums, wide_a, wide_b);
+    }
+  } else {
+    Config::mma(sums, a, b);
+  }
+}
+
+template <class Config>
+struct Tiles {
+  uint8_t a[Config::kStageBytesA], b[Config::kStageBytesB];
+};
+
+// Copies stretch number `step`, of kLineBytes, from each of kLines lines to tile + place(line,
+// byte). Zeros follow `end_byte`, and the memory must go on to the next multiple of 16 bytes.
+template <class Config, int kLines, int kLineBytes, class Place>
+FB_INLINE void copy_lines(const Matrix& values, const BatchIndex& batch, int32_t first_line,
+                          int32_t end_line, int32_t step, int64_t end_byte, uint8_t* tile,
+                          Place place) {
+  constexpr int kPieces = kLineBytes / 16, kLinesAtOnce = Config::kThreads / kPieces;
+  if (Config::kThreads % kPieces != 0 && threadIdx.x >= kLinesAtOnce * kPieces) return;
+  const int byte = threadIdx.x % kPieces * 16;
+  const uint32_t piece = step * kPieces + byte / 16, whole = end_byte >> 4;
+  const int valid = piece < whole ? 16 : piece == whole ? static_cast<int>(end_byte) & 15 : 0;
+  const uint8_t* first =
+      values.data + (values.offset(batch, 0, 0) >> 3) + (valid ? piece : 0) * uint64_t{16};
+  share_out<kLines, kLinesAtOnce>(threadIdx.x / kPieces, [&](int, int line) {
+    ptx::copy_16_bytes(ptx::shared_address(tile) + place(line, byte),
+                       first + lesser(first_line + line, end_line - 1) * (values.row.stride >> 3),
+                       valid);
+  });
+}
+
+// The operands of two instructions: 16 lines by 32 bytes.
+template <int kLineBytes>
+FB_INLINE void load_columns(uint32_t (&words)[4], const uint8_t* tile, int first_line, int byte) {
+  const int lane = ptx::lane_index();
+  const uint32_t at =
+      swizzled<kLineBytes>(first_line + lane / 16 * 8 + lane % 8, byte + lane / 8 % 2 * 16);
+  ptx::load_matrices(words, ptx::shared_address(tile) + at);
+}
+
+template <class Config>
+struct MatrixCopier {
+  static constexpr int kLineBytes = Config::kTileK * Config::kElementBytes;
+
+  static FB_INLINE void load(const Problem& problem, const Work& work, int32_t step,
+                             Tiles<Config>& tiles) {
+    const int64_t end = int64_t{Config::kElementBytes} * problem.k;
+    copy_lines<Config, Config::kTileM, kLineBytes>(problem.a.values, work.batch, work.first_m,
+                                                   work.end_m, step, end, tiles.a,
+                                                   swizzled<kLineBytes>);
+    copy_lines<Config, Config::kTileN, kLineBytes>(problem.b.values, work.batch, work.first_n,
+                                                   problem.n, step, end, tiles.b,
+                                                   swizzled<kLineBytes>);
+  }
+};
+
+// A warp's share of a tile is kParts blocks of 16 rows, by kColumns.
+template <class Config>
+struct WarpShare {
+  static constexpr int kTileColumns = Config::kSwapped ? Config::kTileM : Config::kTileN;
+  static constexpr int kColumns = kTileColumns / Config::kColumnWarps;
+  static constexpr int kParts = Config::kTileM * Config::kTileN / kColumns / (Config::kThreads / 2);
+};
+
+template <class Config>
+struct WarpMath : WarpShare<Config> {
+  using WarpShare<Config>::kParts;
+  using WarpShare<Config>::kColumns;
+  using Sum = typename Config::Sum;
+  using Total = typename Config::Total;
+
+  static FB_INLINE void prepare() {}
+  static FB_INLINE void finish(const Problem&, Total (&)[kColumns / 2]) {}
+
+  static FB_INLINE void multiply(const Tiles<Config>& tiles, const StageScales<Config>& scales,
+                                 int first_row, int first_column,
+                                 Total (&totals)[kParts][kColumns / 2]) {
+    if constexpr (Config::kPromoted) {
+      Sum sums[kParts][kColumns / 2] = {};
+      add(tiles, first_row, first_column, sums);
+      FB_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        scales.template read<kColumns>(first_row + part * 16, first_column)
+            .promote(sums[part], totals[part]);
+      }
+    } else {
+      add(tiles, first_row, first_column, totals);
     }
   }
 
  private:
-  using Sum = typename Config::Sum;
-  using Total = typename Config::Total;
-  static constexpr int kStages = Config::kStages, kThreads = 32 * Config::kWarpsM * Config::kWarpsN;
-  static constexpr int kRows = Config::kTileM / Config::kWarpsM, kParts = kRows / 16;
-  static constexpr int kColumns = Config::kTileN / Config::kWarpsN;
   static constexpr int kLineBytes = Config::kTileK * Config::kElementBytes;
 
-  struct Tiles {
-    uint8_t a[Config::kTileM * kLineBytes], b[Config::kTileN * kLineBytes];
-  };
-
-  struct Shared {
-    union {
-      Tiles stages[kStages];
-      uint8_t slots[kThreads / 32 * kSlotBytes];
-    };
-    Terms<Config> terms;
-    StageScales<Config> scales[kStages];
-  };
-  static_assert(sizeof(Shared) <= Config::kSharedBytes, "the plan miscounted shared memory");
-
-  template <int kLines>
-  static FB_INLINE void copy_tile(const Problem& problem, const Matrix& values, const Work& work,
-                                  int32_t first_line, int32_t end_line, int32_t step,
-                                  uint8_t* tile) {
-    constexpr int kPieces = kLineBytes / 16;
-    const int byte = threadIdx.x % kPieces * 16;
-    const int32_t k = step * Config::kTileK + byte / Config::kElementBytes;
-    const int valid = lesser(greater(problem.k - k, 0), 16 / Config::kElementBytes);
-    const uint8_t* first = values.data + (values.offset(work.batch, 0, 0) >> 3) +
-                           (valid ? k : 0) * int64_t{Config::kElementBytes};
-    share_out<kLines, kThreads / kPieces>(threadIdx.x / kPieces, [&](int, int line) {
-      ptx::copy_16_bytes(ptx::shared_address(tile) + swizzled<kLineBytes>(line, byte),
-                         first + lesser(first_line + line, end_line - 1) * (values.row.stride >> 3),
-                         valid * Config::kElementBytes);
-    });
-  }
-
-  // Past the last step it commits an empty group, which keeps the count of pending groups even.
-  static FB_INLINE void load(const Problem& problem, const Work& work, int32_t step, Shared& shared,
-                             int stage) {
-    if (step < work.end_step) {
-      copy_tile<Config::kTileM>(problem, problem.a.values, work, work.first_m, work.end_m, step,
-                                shared.stages[stage].a);
-      copy_tile<Config::kTileN>(problem, problem.b.values, work, work.first_n, problem.n, step,
-                                shared.stages[stage].b);
-    }
-    ptx::commit_copies();
-  }
-
-  static FB_INLINE void multiply(const Tiles& tiles, int first_row, int first_column,
-                                 Sum (&sums)[kParts][kColumns / 2]) {
+  static FB_INLINE void add(const Tiles<Config>& tiles, int first_row, int first_column,
+                            Sum (&sums)[kParts][kColumns / 2]) {
     const int lane = ptx::lane_index();
     FB_UNROLL
     for (int byte = 0; byte < kLineBytes; byte += 32) {
@@ -147,32 +144,82 @@ class WarpMma {
       FB_UNROLL
       for (int column = 0; column < kColumns; column += 16) {
         uint32_t b[4];
-        const uint32_t at = swizzled<kLineBytes>(first_column + column + lane / 16 * 8 + lane % 8,
-                                                 byte + lane / 8 % 2 * 16);
-        ptx::load_matrices(b, ptx::shared_address(tiles.b) + at);
+        load_columns<kLineBytes>(b, tiles.b, first_column + column, byte);
         FB_UNROLL
         for (int index = 0; index < 2 * kParts; ++index) {
           const int part = index / 2, half = index % 2;
-          issue(&sums[part][column / 2 + 4 * half], a[part], &b[2 * half]);
+          issue_mma<Config>(&sums[part][column / 2 + 4 * half], a[part], &b[2 * half]);
         }
       }
     }
   }
+};
 
-  static FB_INLINE void issue(Sum* sums, const uint32_t* a, const uint32_t* b) {
-    if constexpr (Config::kWidenedFp8) {
-      // A sum takes its terms in any order, so long as both operands agree on it.
-      FB_UNROLL
-      for (int odd = 0; odd < 2; ++odd) {
-        uint32_t wide_a[4], wide_b[2];
-        for (int i = 0; i < 4; ++i) wide_a[i] = widen_fp8<Config::kE4m3A>(a[i], odd);
-        for (int i = 0; i < 2; ++i) wide_b[i] = widen_fp8<Config::kE4m3B>(b[i], odd);
-        Config::mma(sums, wide_a, wide_b);
-      }
-    } else {
-      Config::mma(sums, a, b);
+template <class Config, class Loader, class Math>
+class WarpMma {
+ public:
+  static FB_INLINE void run(const Problem& problem, void* workspace) {
+    extern __shared__ __align__(1024) uint8_t memory[];
+    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    const int warp = ptx::warp_index();
+    const int first_row = warp / Config::kColumnWarps * kParts * 16;
+    const int first_column = warp % Config::kColumnWarps * kColumns;
+    Work work;
+    // The grid has a block for every tile.
+    if (!Schedule<Config>().next(problem, work)) return;
+
+    // Past the last step it commits an empty group, which keeps the count of pending groups even.
+    const auto load = [&](int32_t step, int stage) __attribute__((always_inline)) {
+      if (step < work.end_step) Loader::load(problem, work, step, shared.stages[stage]);
+      ptx::commit_copies();
+    };
+    for (int stage = 0; stage < kStages - 1; ++stage) load(work.first_step + stage, stage);
+    typename Config::Scales::template Carrier<kThreads> scales;
+    scales.fetch(problem, work, work.first_step, threadIdx.x);
+    shared.terms.template load<kThreads>(problem, work, threadIdx.x);
+    Math::prepare();
+    if constexpr (Config::kTableBytes > 0) __syncthreads();
+    LineSums<Config, kThreads> line_sums;
+    typename Config::Total totals[kParts][kColumns / 2] = {};
+#pragma unroll 1
+    for (int32_t step = work.first_step, stage = 0; step < work.end_step; ++step) {
+      scales.store(shared.scales[stage], step, threadIdx.x);
+      ptx::wait_for_copies<kStages - 2>();
+      __syncthreads();
+      if (step + 1 < work.end_step) scales.fetch(problem, work, step + 1, threadIdx.x);
+      load(step + kStages - 1, stage == 0 ? kStages - 1 : stage - 1);
+      line_sums.add(shared.stages[stage].a, shared.stages[stage].b, threadIdx.x);
+      Math::multiply(shared.stages[stage], shared.scales[stage], first_row, first_column, totals);
+      stage = stage + 1 == kStages ? 0 : stage + 1;
+    }
+    line_sums.store(shared.terms, threadIdx.x);
+    __syncthreads();
+
+    // The stages are free now, and serve as the slots.
+    Store<Config> store(memory + warp * kSlotBytes, workspace, nullptr);
+    FB_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      Math::finish(problem, totals[part]);
+      shared.terms.centre(problem, work, first_row + part * 16, first_column, totals[part]);
+      store.fragment(problem, work, shared.terms, first_row + part * 16, first_column,
+                     totals[part]);
     }
   }
+
+ private:
+  static constexpr int kStages = Config::kStages, kThreads = Config::kThreads;
+  static constexpr int kParts = Math::kParts, kColumns = Math::kColumns;
+
+  struct Shared {
+    union {
+      Tiles<Config> stages[kStages];
+      uint8_t slots[kThreads / 32 * kSlotBytes];
+    };
+    Terms<Config> terms;
+    typename Config::Scales scales[kStages];
+  };
+  static_assert(sizeof(Shared) + Config::kTableBytes <= Config::kSharedBytes,
+                "the plan miscounted shared memory");
 };
 
 }  // namespace fewbits::gemm

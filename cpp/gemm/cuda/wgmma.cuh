@@ -51,7 +51,7 @@ using LayoutA = TileLayout<Config, Config::kTileM, Config::kAlongKA>;
 template <class Config>
 using LayoutB = TileLayout<Config, Config::kTileN, Config::kAlongKB>;
 
-template <class Config>
+template <class Config, class OfA = LayoutA<Config>, class OfB = LayoutB<Config>>
 struct MatrixLoader {
   static constexpr int kClusterM = Config::kClusterM, kClusterN = Config::kClusterN;
 
@@ -62,7 +62,7 @@ struct MatrixLoader {
   // Only B: the kernel ahead has often just written A.
   FB_INLINE void prefetch(const Problem& problem, const Work& work, int32_t step) const {
     if (work.first_m >= kClusterM * Config::kTileM) return;
-    LayoutB<Config>::template for_each_box<kClusterM>(
+    OfB::template for_each_box<kClusterM>(
         rank_m(), work.first_n, step, [&](int, int32_t inner, int32_t outer) {
           ptx::prefetch_box(b_map, place(problem.b, work, inner, outer));
         });
@@ -73,13 +73,13 @@ struct MatrixLoader {
     full.arrive_expecting(sizeof stage.a + sizeof stage.b);
     constexpr uint32_t kFirstColumn = (1 << kClusterM) - 1;
     constexpr uint32_t kFirstRow = ((1 << kClusterM * kClusterN) - 1) / kFirstColumn;
-    LayoutB<Config>::template for_each_box<kClusterM>(
+    OfB::template for_each_box<kClusterM>(
         rank_m(), work.first_n, step, [&](int offset, int32_t inner, int32_t outer) {
           ptx::load_box<(kClusterM > 1)>(ptx::shared_address(stage.b) + offset, b_map,
                                          place(problem.b, work, inner, outer), full,
                                          kFirstColumn << rank_n() * kClusterM);
         });
-    LayoutA<Config>::template for_each_box<kClusterN>(
+    OfA::template for_each_box<kClusterN>(
         rank_n(), work.first_m, step, [&](int offset, int32_t inner, int32_t outer) {
           ptx::load_box<(kClusterN > 1)>(ptx::shared_address(stage.a) + offset, a_map,
                                          place(problem.a, work, inner, outer), full,
@@ -106,8 +106,10 @@ struct SharedMath {
   static constexpr int kParts =
       Config::kTileM * Config::kTileN / kColumns / 64 / Config::kConsumers;
 
-  static FB_INLINE void multiply(Ring<Config>& ring, int32_t steps, int group_row, int warp_row,
-                                 Total (&totals)[kParts][kColumns / 2]) {
+  static FB_INLINE void prepare() {}
+
+  static FB_INLINE void multiply(const Problem&, Ring<Config>& ring, int32_t steps, int group_row,
+                                 int warp_row, Total (&totals)[kParts][kColumns / 2]) {
     if constexpr (Config::kPromoted) {
       multiply_promoting(ring, steps, group_row, warp_row, totals);
     } else {

@@ -55,14 +55,15 @@ def describe(x: Any, name: str) -> Operand:
         raise TypeError(f"{name} is a {type(x).__name__}; it must be a tensor")
     if isinstance(x, torch.Tensor) and (x.layout != torch.strided or x.is_nested):
         raise TypeError(f"{name} is sparse or nested; it must be dense")
-    values, scales, _ = handle(x)[1]
+    buffers = handle(x)[1]
+    values = buffers[0]
     if isinstance(x, QuantizedTensor):
         operand = describe_packing(x._packing)
     elif isinstance(x, TensorView):
         operand = describe_layout(x.ref().dtype, x.ref().layout(), x.extent(), name)
     else:
         operand = describe_strided(element_of(x.dtype, name), values.shape, values.stride())
-    addresses = [each.data_ptr() for each in (values, scales) if each is not None]
+    addresses = [each.data_ptr() for each in buffers if each is not None]
     return operand._replace(is_aligned=not any(address % 16 for address in addresses))
 
 
@@ -143,7 +144,12 @@ def _element_of_format(given: Format) -> Element:
     # A tf32 format is packed in 19 bits, unlike the dtype.
     storage = _FLOAT_STORAGES[name] if name in ("f32", "f16", "bf16") else Storage.Codes
     return Element(
-        name, storage, given.bits, codec=codec, needs_double=codec_of(given).needs_double
+        name,
+        storage,
+        given.bits,
+        codec=codec,
+        needs_double=codec_of(given).needs_double,
+        format=given,
     )
 
 

@@ -51,6 +51,7 @@ class Element(NamedTuple):
     conjugate: bool = False
     codec: Any = None
     needs_double: bool = False  # to encode it
+    format: Any = None  # of Codes
 
     @property
     def is_integer(self) -> bool:
@@ -91,7 +92,7 @@ class Operand(NamedTuple):
     zero_points: Matrix | None = None
     global_scale_at: int | None = None  # in bytes, among the scales
     zero_point_after: bool = False
-    is_aligned: bool = True  # whether the values and the scales start at a multiple of 16 bytes
+    is_aligned: bool = True  # whether each of its buffers starts at a multiple of 16 bytes
 
     @property
     def matrices(self) -> list[Matrix]:

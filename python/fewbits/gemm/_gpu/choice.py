@@ -7,12 +7,13 @@ from typing import NamedTuple
 from ... import _native
 from .._problem import Problem
 from .accumulate import Accumulate
+from .decoding import DecodingWarpMma, DecodingWgmma
 from .family import Chip, Config, Family, Tile, Wishes, ceil_div
 from .general import General
 from .warp_mma import WarpMma
 from .wgmma import Wgmma
 
-FAMILIES: tuple[type[Family], ...] = (Wgmma, WarpMma, General)
+FAMILIES: tuple[type[Family], ...] = (Wgmma, WarpMma, DecodingWgmma, DecodingWarpMma, General)
 # A common card of each architecture, for plans that are inspected without one.
 CHIPS = {
     80: Chip(80, 108, 166912),

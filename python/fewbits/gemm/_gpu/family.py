@@ -60,6 +60,13 @@ class Launch(NamedTuple):
     maps: Sequence[TensorMap] = ()
 
 
+class Widening(NamedTuple):
+    """A kernel that writes A in the form that the product reads: as the D of its own problem."""
+
+    problem: Problem
+    launch: Launch
+
+
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
@@ -122,6 +129,9 @@ class Family(abc.ABC):
     def restaged(self) -> list[int]:
         """The buffers to copy into the layout that self.problem has for them."""
         return []
+
+    def widening(self) -> Widening | None:
+        return None
 
     def steps(self, config: Config) -> int:
         """Of one slice, in tiles along K."""

@@ -143,20 +143,26 @@ def _sum_operands(kind: str, count: int) -> tuple[str, str]:
 
 
 def wgmma_function(columns: int, kind: str, types: Sequence[str], along_k: Sequence[bool]) -> str:
-    """`types` and `along_k` are those of the 64-row operand and of the other."""
+    """`types` and `along_k` are those of the 64-row operand and of the other. The first comes from
+    registers where `along_k` has nothing for it."""
     count = columns // 2
+    rows, row_operands, row_constraints = "uint64_t rows", f"%{count + 2}", '"l"(rows)'
+    if len(along_k) == 1:
+        rows = "const uint32_t (&rows)[4]"
+        row_operands = "{" + ",".join(f"%{count + 2 + i}" for i in range(4)) + "}"
+        row_constraints = ", ".join(f'"r"(rows[{i}])' for i in range(4))
     registers, constraints = _sum_operands(kind, count)
     depth, flags = 32, "" if kind == "s32" else ", 1, 1"
     if types[0] in ("bf16", "f16"):
         depth, flags = 16, flags + "".join(f", {int(not each)}" for each in along_k)
     return f"""\
-  static FB_INLINE void wgmma(Sum (&d)[{count}], uint64_t rows, uint64_t columns, bool add) {{
+  static FB_INLINE void wgmma(Sum (&d)[{count}], {rows}, uint64_t columns, bool add) {{
     asm volatile(
-        "{{ .reg .pred add; setp.ne.b32 add, %{count + 2}, 0;"
+        "{{ .reg .pred add; setp.ne.b32 add, %{count + 1}, 0;"
         "wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{kind}.{types[0]}.{types[1]} "
-        "{registers}, %{count}, %{count + 1}, add{flags}; }}"
+        "{registers}, {row_operands}, %{count}, add{flags}; }}"
         : {constraints}
-        : "l"(rows), "l"(columns), "r"(int(add)));
+        : "l"(columns), "r"(int(add)), {row_constraints});
   }}"""
 
 

@@ -60,39 +60,46 @@ def in_padded_lines(operand: Operand) -> Operand:
 class TensorCoreFamily(Family):
     is_unscaled = True
     reads_across_k = False  # whether 16-bit operands may be dense along M or N
+    reads_whole_pieces = False  # whether it touches a row's last 16 bytes even where K ends sooner
 
     def __init__(self, problem: Problem, chip: Chip, wishes: Wishes) -> None:
         super().__init__(problem, chip, wishes)
         self.given = problem
         self.types = [each.values.element.name for each in (problem.a, problem.b)]
-        self.kind = _KINDS.get(self.types[0])
-        self.element_bytes = 1 if self.kind in ("int8", "fp8") else 2
         self.block_scaled = [each for each in (problem.a, problem.b) if each.scales_change_along_k]
-        self.is_promoted = bool(self.block_scaled) or (self.kind == "fp8" and not wishes.fast_accum)
+        if self.refusal():
+            return
+        self.settle_types()
+        self.kind = _KINDS[self.types[0]]
+        self.element_bytes = 1 if self.kind in ("int8", "fp8") else 2
         self.sum_type = "int32_t" if self.kind == "int8" else "float"
         self.partial_type = "float" if self.is_promoted else self.sum_type
         self.instruction_type = "s32" if self.kind == "int8" else "f32"
-        if self.refusal() is None:
-            self.problem = problem._replace(
-                a=self._readable(problem.a), b=self._readable(problem.b)
-            )
+        self.problem = problem._replace(a=self.readable_a(), b=self._readable(problem.b))
         self.along_k = [is_in_lines(each, -1) for each in (self.problem.a, self.problem.b)]
         self._drain = self._choose_drain()
 
     def refusal(self) -> str | None:
         problem = self.given
+        if problem.is_complex:
+            return "tensor cores take no complex numbers"
+        if problem.k == 0 or problem.sum is Sum.Float64:
+            return "K is 0" if problem.k == 0 else "float64 operands and results need float64 sums"
+        if any(axis.run > 1 for each in (problem.a, problem.b) for axis in each.values.axes):
+            return "tensor cores read no interleaved layout: use RowMajor or ColumnMajor"
+        return self.format_refusal()
+
+    def format_refusal(self) -> str | None:
+        problem = self.given
         a, b = problem.a, problem.b
-        if self.kind is None or self.kind != _KINDS.get(self.types[1]) or problem.is_complex:
+        kind = _KINDS.get(self.types[0])
+        if kind is None or kind != _KINDS.get(self.types[1]):
             return (
                 f"tensor cores multiply int8 by int8, fp8 by fp8, bf16 by bf16 or f16 by f16, and "
                 f"this is {a.label} by {b.label}"
             )
-        if problem.k == 0 or problem.sum is Sum.Float64:
-            return "K is 0" if problem.k == 0 else "a float64 result needs float64 sums"
         for operand in (a, b):
-            if any(axis.run > 1 for axis in operand.values.axes):
-                return "tensor cores read no interleaved layout: use RowMajor or ColumnMajor"
-            if operand.scales and self.element_bytes == 2:
+            if operand.scales and operand.values.element.bits == 16:
                 return f"{operand.label} is a 16-bit format with scales"
             if operand.scales_change_along_k and operand.scales.column.run % 64:  # type: ignore[union-attr]
                 return (
@@ -103,6 +110,19 @@ class TensorCoreFamily(Family):
                 return "zero points must be integers, with no scale that changes along K"
         return None
 
+    def settle_types(self) -> None:
+        """Sets `types`, of A and B as the tensor cores get them, and `is_promoted`."""
+        is_fp8 = _KINDS[self.types[0]] == "fp8"
+        self.is_promoted = bool(self.block_scaled) or (is_fp8 and not self.wishes.fast_accum)
+
+    def readable_a(self) -> Operand:
+        return self._readable(self.given.a)
+
+    def stage_bytes(self, tile: Tile) -> tuple[int, int]:
+        """Of A and of B."""
+        m, n, k = tile
+        return m * k * self.element_bytes, n * k * self.element_bytes
+
     def restaged(self) -> list[int]:
         pairs = ((A_BUFFER, self.given.a, self.problem.a), (B_BUFFER, self.given.b, self.problem.b))
         return [buffer for buffer, given, read in pairs if given is not read]
@@ -110,7 +130,7 @@ class TensorCoreFamily(Family):
     def notes(self, config: Config) -> list[str]:
         notes = [
             f"the codes of {'a' if buffer == A_BUFFER else 'b'} are copied at each call, since "
-            "they do not lie along K in rows that start at multiples of 16 bytes"
+            "they do not lie along K in rows that are aligned to 16 bytes"
             for buffer in self.restaged()
         ]
         if self.kind == "fp8" and self.is_promoted:
@@ -172,7 +192,7 @@ class TensorCoreFamily(Family):
     def terms_bytes(self, config: Config) -> int:
         """Of Terms, and of the StageScales of all stages."""
         m, n, _ = config.tile
-        flags = self._term_flags()
+        flags = self.term_flags()
         zero_a, zero_b = flags["ZeroPointsA"], flags["ZeroPointsB"]
         counts = [m * flags["FactorsA"], n * flags["FactorsB"], n * flags["Bias"]]
         counts += [m * zero_a, n * zero_b, m * zero_b, n * zero_a]
@@ -190,13 +210,17 @@ class TensorCoreFamily(Family):
             "Stages": config.stages,
             "SharedBytes": self.shared_bytes(config),
             "ElementBytes": self.element_bytes,
+            "StageBytesA": self.stage_bytes(config.tile)[0],
+            "StageBytesB": self.stage_bytes(config.tile)[1],
+            "TableBytes": 0,
+            "Scales": "StageScales<Config>",
             "SignedA": self.types[0] == "s8",
             "SignedB": self.types[1] == "s8",
             "Promoted": self.is_promoted,
             "ScaleLinesA": lines_a,
             "ScaleLinesB": lines_b,
             "ScalesAtOnce": 4 if self._has_scales_in_fours(config.tile) else 1,
-            **self._term_flags(),
+            **self.term_flags(),
             "Drain": Raw(f"Drain::k{chunk.drain}"),
             "SlotElementBytes": chunk.element_bytes,
             "ChunkColumns": chunk.columns,
@@ -211,14 +235,18 @@ class TensorCoreFamily(Family):
         """To move each operand once, at the 3.8 TB/s that an H200 gives these kernels."""
         problem = self.problem
         rows = problem.m * (1 if problem.grouped else problem.parts)
-        read = (rows + problem.n * problem.parts) * problem.k * self.element_bytes
+        a_bytes, b_bytes = self.stage_bytes((rows, problem.n * problem.parts, problem.k))
+        read = a_bytes + b_bytes
         return (read + rows * problem.n * problem.d.values.element.bits / 8) / 3.8e6
 
     def _readable(self, operand: Operand) -> Operand:
         across = self.reads_across_k and self.element_bytes == 2 and is_in_lines(operand, -2)
         # A group may start at any row, and a box only at a multiple of 16 bytes.
         across &= not (self.given.grouped and operand is self.given.a)
-        return operand if across or is_in_lines(operand, -1) else in_padded_lines(operand)
+        along = is_in_lines(operand, -1)
+        if self.reads_whole_pieces:
+            along &= self.given.k * operand.values.element.bits % _ALIGNMENT_BITS == 0
+        return operand if across or along else in_padded_lines(operand)
 
     def _has_scales_in_fours(self, tile: Tile) -> bool:
         """Whether every four steps' scales are an aligned vector, and few enough for registers."""
@@ -234,14 +262,15 @@ class TensorCoreFamily(Family):
             and scales.column == Axis(32, tile[2])
             and ceil_div(self.problem.k, tile[2]) % 4 == 0
             and all(axis.stride % _ALIGNMENT_BITS == 0 for axis in scales.axes[:-1])
-            for operand in (self.given.a, self.given.b)
-            if operand.scales_change_along_k and (scales := operand.scales)
+            for operand in self.block_scaled
+            if (scales := operand.scales)
         )
 
-    def _term_flags(self) -> dict[str, bool]:
+    def term_flags(self) -> dict[str, bool]:
         a, b = self.problem.a, self.problem.b
         return {
-            "FactorsA": a.scales is not None and not a.scales_change_along_k,
+            "FactorsA": not a.scales_change_along_k
+            and (a.scales is not None or a.global_scale_at is not None),
             "FactorsB": b.scales is not None and not b.scales_change_along_k,
             "Bias": self.problem.bias is not None,
             "ZeroPointsA": a.zero_points is not None,

@@ -11,17 +11,29 @@ _FIRST_WITH_FP8 = 89
 _SUM_REGISTERS = 128
 
 
-def _warps(tile: Tile) -> tuple[int, int]:
-    """Along M and along N: eight for a large tile, else four."""
-    m, n, _ = tile
-    if m * n >= 64 * 128:
-        return (2, 4) if n >= m else (4, 2)
-    return (1, 4) if m <= 32 else (2, 2)
-
-
 class WarpMma(TensorCoreFamily):
     name = "mma.sync"
     op_classes = (OpClass.TensorOp, OpClass.WmmaTensorOp)
+    header = "warp_mma.cuh"
+    runner = "WarpMma<Config, MatrixCopier<Config>, WarpMath<Config>>"
+    swapped = False
+    reads_whole_pieces = True
+
+    def warps(self, tile: Tile) -> tuple[int, int]:
+        """Along M and along N: eight for a large tile, else four."""
+        m, n, _ = tile
+        if m * n >= 64 * 128:
+            return (2, 4) if n >= m else (4, 2)
+        return (1, 4) if m <= 32 else (2, 2)
+
+    def sum_registers(self, tile: Tile) -> int:
+        (m, n, _), (warps_m, warps_n) = tile, self.warps(tile)
+        registers = m * n // (32 * warps_m * warps_n) * (2 if self.is_promoted else 1)
+        return registers + (n // warps_n // 4 if self.scale_lines(tile)[1] == 1 else 0)
+
+    def step_cycles(self, config: Config) -> float:
+        m, n, k = config.tile
+        return k * self.element_bytes * (m * n / 2048 + (m + n) / 64)
 
     def tiles(self) -> Iterable[Tile]:
         sizes = [(16, 64), (32, 64), (64, 64), (64, 128), (128, 128), (128, 256)]
@@ -29,14 +41,12 @@ class WarpMma(TensorCoreFamily):
 
     def objection(self, config: Config) -> str | None:
         m, n, k = config.tile
-        warps_m, warps_n = _warps(config.tile)
+        warps_m, warps_n = self.warps(config.tile)
         if objection := self.depth_objection(k):
             return objection
         if m % (16 * warps_m) or n % (16 * warps_n):
             return f"m must be a multiple of {16 * warps_m}, and n of {16 * warps_n}"
-        registers = m * n // (32 * warps_m * warps_n) * (2 if self.is_promoted else 1)
-        registers += n // warps_n // 4 if self.scale_lines(config.tile)[1] == 1 else 0
-        if registers > _SUM_REGISTERS:
+        if (registers := self.sum_registers(config.tile)) > _SUM_REGISTERS:
             return f"its sums need {registers} registers a thread; {_SUM_REGISTERS} fit"
         return "the pipeline needs 2 stages at least" if config.stages == 1 else None
 
@@ -49,15 +59,13 @@ class WarpMma(TensorCoreFamily):
         return max(fitting, default=2)
 
     def shared_bytes(self, config: Config) -> int:
-        m, n, k = config.tile
-        warps_m, warps_n = _warps(config.tile)
-        stages = config.stages * (m + n) * k * self.element_bytes
+        warps_m, warps_n = self.warps(config.tile)
+        stages = config.stages * sum(self.stage_bytes(config.tile))
         return max(stages, warps_m * warps_n * SLOT_BYTES) + self.terms_bytes(config)
 
     def microseconds(self, config: Config) -> float:
-        m, n, k = config.tile
-        line_bytes = k * self.element_bytes
-        cycles = line_bytes * (m * n / 2048 + (m + n) / 64) * (1.2 if config.stages == 2 else 1)
+        m, n, _ = config.tile
+        cycles = self.step_cycles(config) * (1.2 if config.stages == 2 else 1)
         blocks = self.likely_tile_count(m, n) * config.split_k
         # A lone block on a multiprocessor waits for memory.
         step = max(ceil_div(blocks, self.chip.multiprocessors) * cycles, 1200 / (config.stages - 1))
@@ -65,27 +73,31 @@ class WarpMma(TensorCoreFamily):
         return max(busy, self.memory_microseconds()) + self.reduction_microseconds(config)
 
     def launch(self, config: Config) -> Launch:
-        warps_m, warps_n = _warps(config.tile)
-        chunk = self.chunk(config, config.tile[1] // warps_n, swapped=False, has_copy_engine=False)
+        warps_m, warps_n = self.warps(config.tile)
+        columns, column_warps = (
+            (config.tile[0], warps_m) if self.swapped else (config.tile[1], warps_n)
+        )
+        chunk = self.chunk(config, columns // column_warps, self.swapped, has_copy_engine=False)
+        types = self.types[:: -1 if self.swapped else 1]
         threads = 32 * warps_m * warps_n
         source = kernel_source(
             self.problem,
             name="fewbits_gemm_mma_sync",
-            header="warp_mma.cuh",
-            runner="WarpMma<Config>",
+            header=self.header,
+            runner=self.runner,
             threads=threads,
             constants={
                 **self.constants(config, chunk),
-                "Swapped": False,
+                "Swapped": self.swapped,
                 "Slots": 1,
-                "WarpsM": warps_m,
-                "WarpsN": warps_n,
+                "Threads": threads,
+                "ColumnWarps": column_warps,
                 "WidenedFp8": self._widens(),
-                "E4m3A": self.types[0] == "e4m3",
-                "E4m3B": self.types[1] == "e4m3",
+                "E4m3A": types[0] == "e4m3",
+                "E4m3B": types[1] == "e4m3",
             },
             functions=mma_function(
-                self.instruction_type, ["f16", "f16"] if self._widens() else self.types
+                self.instruction_type, ["f16", "f16"] if self._widens() else types
             ),
         )
         blocks = self.tile_count(*config.tile[:2]) * config.split_k

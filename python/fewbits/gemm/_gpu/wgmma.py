@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..._native import OpClass
-from .._problem import A_BUFFER, B_BUFFER, CONSTANT, D_BUFFER, Operand
+from .._problem import A_BUFFER, B_BUFFER, CONSTANT, D_BUFFER, Problem
 from .family import Config, Launch, TensorMap, Tile, ceil_div, round_up
 from .source import kernel_source, wgmma_function
 from .tensor_cores import SLOT_BYTES, Chunk, TensorCoreFamily
@@ -16,7 +16,7 @@ _SUM_REGISTERS = 192
 _HALF_SHARED_BYTES = 115712
 
 
-class _Shape(NamedTuple):
+class Shape(NamedTuple):
     """A tile as the tensor cores see it."""
 
     swapped: bool
@@ -33,15 +33,21 @@ class Wgmma(TensorCoreFamily):
     clusters = ((1, 1), (2, 1), (1, 2))
     most_slices_in_cluster = 8
     reads_across_k = True
+    enough_stages = 8  # for a block that leaves room for a second one
+    header = "wgmma.cuh"
+    runner = "Pipeline<Config, MatrixLoader<Config>, SharedMath<Config>>"
 
     def refusal(self) -> str | None:
         if self.chip.capability != 90:
             return f"only Hopper has wgmma, and this is for sm_{self.chip.capability}"
         return super().refusal()
 
-    def tiles(self) -> Iterable[Tile]:
+    def likely_rows(self) -> int:
         problem = self.problem
-        rows = problem.m if not problem.grouped else ceil_div(2 * problem.m, problem.parts)
+        return ceil_div(2 * problem.m, problem.parts) if problem.grouped else problem.m
+
+    def tiles(self) -> Iterable[Tile]:
+        rows = self.likely_rows()
         sizes = [(m, 64) for m in (16, 32) if rows <= 2 * m]
         sizes += [(64, n) for n in ((32, 48, 64, 112, 128, 256) if rows > 32 else (64,))]
         if rows > 64:
@@ -54,7 +60,7 @@ class Wgmma(TensorCoreFamily):
             return objection
         if (m not in _ROW_COUNTS and n not in _ROW_COUNTS) or m % 16 or n % 16 or max(m, n) > 256:
             return "one of m and n must be 64, 128 or 256, and the other a multiple of 16 up to 256"
-        shape = self._shape(config.tile)
+        shape = self.shape(config.tile)
         if shape.sum_registers > _SUM_REGISTERS:
             return f"its sums need {shape.sum_registers} registers a thread; {_SUM_REGISTERS} fit"
         if config.cluster[0] * config.cluster[1] > 4:
@@ -80,28 +86,33 @@ class Wgmma(TensorCoreFamily):
                 stages -= 1
             return stages
 
-        in_half = most_in(_HALF_SHARED_BYTES) if self._fits_twice(self._shape(config.tile)) else 0
-        return in_half if in_half >= 8 else most_in(self.chip.shared_bytes)
+        in_half = most_in(_HALF_SHARED_BYTES) if self._fits_twice(self.shape(config.tile)) else 0
+        return in_half if in_half >= self.enough_stages else most_in(self.chip.shared_bytes)
 
     def shared_bytes(self, config: Config) -> int:
         return self._bytes_with(config, self._slots(config))
 
-    def microseconds(self, config: Config) -> float:
-        (m, n, k), shape = config.tile, self._shape(config.tile)
+    def step_cycles(self, config: Config, busy_share: float) -> float:
+        """At 1.78 GHz, fitted to an H200 on the shapes of the benchmark."""
+        (m, n, k), shape = config.tile, self.shape(config.tile)
         cluster_m, cluster_n = config.cluster
-        clusters = self.likely_tile_count(m * cluster_m, n * cluster_n)
-        blocks = clusters * cluster_m * cluster_n * config.split_k
-        waves = ceil_div(blocks, self._usable_multiprocessors(self._cluster_blocks(config)))
-        # In cycles at 1.78 GHz, fitted to an H200 on the shapes of the benchmark.
         lines, width = k * self.element_bytes / 128, shape.instruction_columns
         math = m * n // (16 * width) * lines * max(width / 2, 16 + width / 4)
         # Moving data draws power, and a busy chip then lowers its clock.
         traffic = (0.5 * (m + n) + 0.05 * (m / cluster_n + n / cluster_m)) * lines
-        math += traffic * blocks / waves / self.chip.multiprocessors
+        math += traffic * busy_share
         # However small the tile, a step waits for its own instructions, and for memory.
         latency = 220 + (2.6 if self.is_promoted else 1.6) * shape.columns
         latency *= 1 if config.cluster == (1, 1) else 1.1
-        step = max(math, latency, 1800 / (config.stages - 0.5), 2.5 * n * lines)
+        return max(math, latency, 1800 / (config.stages - 0.5), 2.5 * n * lines)
+
+    def microseconds(self, config: Config) -> float:
+        (m, n, _), shape = config.tile, self.shape(config.tile)
+        cluster_m, cluster_n = config.cluster
+        clusters = self.likely_tile_count(m * cluster_m, n * cluster_n)
+        blocks = clusters * cluster_m * cluster_n * config.split_k
+        waves = ceil_div(blocks, self._usable_multiprocessors(self._cluster_blocks(config)))
+        step = self.step_cycles(config, blocks / waves / self.chip.multiprocessors)
         busy = waves * (self.steps(config) * step + 300 + m * n / 14) / 1780
         memory = self.memory_microseconds()
         extra = self.reduction_microseconds(config) + (0 if self._fits_twice(shape) else 0.2)
@@ -110,11 +121,9 @@ class Wgmma(TensorCoreFamily):
         return max(busy, memory) + 0.15 * min(busy, memory) + extra
 
     def launch(self, config: Config) -> Launch:
-        problem, shape = self.problem, self._shape(config.tile)
-        (m, n, k), (cluster_m, cluster_n) = config.tile, config.cluster
+        problem, shape = self.problem, self.shape(config.tile)
         chunk, rank = self._chunk(config), 2 if problem.parts == 1 else 5
         threads = 128 * (shape.consumers + 1)
-        order = slice(None, None, -1 if shape.swapped else 1)
         needs_more_registers = shape.consumers == 2 and shape.sum_registers > 96
         consumer_registers = 232 if shape.sum_registers > 128 else 224
         if consumer_registers == 224 and (problem.a.zero_points or problem.b.zero_points):
@@ -123,8 +132,8 @@ class Wgmma(TensorCoreFamily):
         source = kernel_source(
             problem,
             name="fewbits_gemm_wgmma",
-            header="wgmma.cuh",
-            runner="Pipeline<Config, MatrixLoader<Config>, SharedMath<Config>>",
+            header=self.header,
+            runner=self.runner,
             threads=threads,
             resident_blocks=2 if fits_twice else 1,
             constants={
@@ -134,46 +143,36 @@ class Wgmma(TensorCoreFamily):
                 "InstructionColumns": shape.instruction_columns,
                 "ConsumerRegisters": consumer_registers if needs_more_registers else 0,
                 "HelperRegisters": 504 - 2 * consumer_registers,
-                "StageBytesA": m * k * self.element_bytes,
-                "StageBytesB": n * k * self.element_bytes,
                 "AlongKA": self.along_k[0],
                 "AlongKB": self.along_k[1],
                 "MapRank": rank,
                 "Slots": self._slots(config),
                 "PrefetchedSteps": self._prefetched_steps(config),
             },
-            functions=wgmma_function(
-                shape.instruction_columns,
-                self.instruction_type,
-                self.types[order],
-                self.along_k[order],
-            ),
+            functions=self.instruction(shape),
             maps=("a", "b", "d"),
             arguments=", {a, b}, d",
         )
-        maps = [
-            self._operand_map(A_BUFFER, problem.a, rank, self.along_k[0], m, k, cluster_n),
-            self._operand_map(B_BUFFER, problem.b, rank, self.along_k[1], n, k, cluster_m),
-        ]
+        maps = self.operand_maps(config, rank)
         if chunk.drain == "CopyEngine":
             box = [16, chunk.columns] if shape.swapped else [chunk.columns, 16]
-            maps.append(_tensor_map(D_BUFFER, problem.d, rank, -1, box))
+            maps.append(tensor_map("d", problem, rank, -1, box))
         cluster = self._cluster_blocks(config)
         return Launch(
             source, self._blocks(config), threads, self.shared_bytes(config), cluster, True, maps
         )
 
     def notes(self, config: Config) -> list[str]:
-        swapped = self._shape(config.tile).swapped
+        swapped = self.shape(config.tile).swapped
         return ["b takes the tensor cores' 64-row side"] * swapped + super().notes(config)
 
-    def _shape(self, tile: Tile) -> _Shape:
+    def shape(self, tile: Tile) -> Shape:
         swapped = tile[0] not in _ROW_COUNTS
         rows, columns = (tile[1], tile[0]) if swapped else tile[:2]
         consumers = min(rows // 64, 2)
         totals = rows * columns // (128 * consumers)
         if not self.is_promoted:
-            return _Shape(swapped, rows, columns, consumers, columns, totals)
+            return Shape(swapped, rows, columns, consumers, columns, totals)
         # A piece's sums, and any scales of its columns, need registers beside the totals.
         has_column_scales = self.scale_lines(tile)[0 if swapped else 1] == 1
         unit = 16 if self.kind == "int8" else 8
@@ -181,30 +180,29 @@ class Wgmma(TensorCoreFamily):
             registers = totals + width // 2 + has_column_scales * width // 2
             if columns % width == 0 and (registers <= _SUM_REGISTERS or width <= 64):
                 break
-        return _Shape(swapped, rows, columns, consumers, width, registers)
+        return Shape(swapped, rows, columns, consumers, width, registers)
 
-    def _fits_twice(self, shape: _Shape) -> bool:
+    def _fits_twice(self, shape: Shape) -> bool:
         return shape.consumers == 1 and shape.sum_registers <= 64
 
     def _prefetched_steps(self, config: Config) -> int:
         return min(config.stages, 8) if config.split_k == 1 else 0
 
     def _stage_bytes(self, config: Config) -> int:
-        m, n, k = config.tile
-        return (m + n) * k * self.element_bytes
+        return sum(self.stage_bytes(config.tile))
 
     def _chunk(self, config: Config) -> Chunk:
-        shape = self._shape(config.tile)
+        shape = self.shape(config.tile)
         return self.chunk(config, shape.columns, shape.swapped, has_copy_engine=True)
 
     def _bytes_with(self, config: Config, slots: int) -> int:
-        warps = 4 * self._shape(config.tile).consumers
+        warps = 4 * self.shape(config.tile).consumers
         ring = config.stages * (self._stage_bytes(config) + 16)
         return ring + warps * slots * SLOT_BYTES + 16 + self.terms_bytes(config)
 
     def _slots(self, config: Config) -> int:
         """As many as a warp can fill and the stages leave room for."""
-        shape, chunk = self._shape(config.tile), self._chunk(config)
+        shape, chunk = self.shape(config.tile), self._chunk(config)
         if chunk.drain != "CopyEngine":
             return 1
         least = self._bytes_with(config, 1)
@@ -234,23 +232,30 @@ class Wgmma(TensorCoreFamily):
         # No more blocks than it takes to finish in as many waves.
         return ceil_div(clusters, ceil_div(clusters, resident)) * size
 
-    def _operand_map(
-        self,
-        buffer: int,
-        operand: Operand,
-        rank: int,
-        along_k: bool,
-        lines: int,
-        k: int,
-        sharers: int,
-    ) -> TensorMap:
-        box = [k, lines // sharers] if along_k else [64, k // sharers]
-        return _tensor_map(buffer, operand, rank, -1 if along_k else -2, box)
+    def instruction(self, shape: Shape) -> str:
+        order = slice(None, None, -1 if shape.swapped else 1)
+        return wgmma_function(
+            shape.instruction_columns, self.instruction_type, self.types[order], self.along_k[order]
+        )
+
+    def operand_maps(self, config: Config, rank: int) -> list[TensorMap]:
+        k = config.tile[2]
+        return [
+            tensor_map(name, self.problem, rank, -1, [k, lines // sharers])
+            if along_k
+            else tensor_map(name, self.problem, rank, -2, [64, k // sharers])
+            for name, along_k, lines, sharers in zip(
+                "ab", self.along_k, config.tile, config.cluster[::-1], strict=False
+            )
+        ]
 
 
-def _tensor_map(buffer: int, operand: Operand, rank: int, inner: int, box: list[int]) -> TensorMap:
-    size = operand.values.element.bits // 8
-    sizes = [operand.shape[inner]]
+def tensor_map(name: str, problem: Problem, rank: int, inner: int, box: list[int]) -> TensorMap:
+    """Of the operand with that name. Codes of under 8 bits count as the bytes that they fill."""
+    operand, buffer = getattr(problem, name), {"a": A_BUFFER, "b": B_BUFFER, "d": D_BUFFER}[name]
+    bits = operand.values.element.bits
+    size = ceil_div(bits, 8)
+    sizes = [ceil_div(operand.shape[inner] * bits, 8 * size)]
     strides: list[int] = []
     for index in (-3 - inner, 2, 1, 0)[: rank - 1]:
         axis = operand.values.axes[index]
@@ -260,5 +265,10 @@ def _tensor_map(buffer: int, operand: Operand, rank: int, inner: int, box: list[
         strides.append(axis.stride // 8 if sizes[-1] > 1 else round_up(span, 16))
     line_bytes = box[0] * size
     return TensorMap(
-        buffer, size, sizes, strides, box + [1] * (rank - 2), line_bytes if line_bytes > 16 else 0
+        buffer,
+        size,
+        sizes,
+        strides,
+        box + [1] * (rank - 2),
+        line_bytes * (line_bytes in (32, 64, 128)),
     )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._formats import Float, Int
+from ..._formats import Float, Int, Table
 from ..._layout.refs import zeroed_view
 from ..._native import complex_transform, dtype, element, layout
 from ..._quantize import fake_quantize
@@ -136,7 +136,14 @@ def _sum_error(plan: Any, call: Call, k: int, device: torch.device) -> float:
         depth = k if plan.fast_accum else min(k, _FP8_PROMOTED_EVERY)
         # One unit for each instruction in a row, and 8 for the cuts inside one, whose signs vary.
         error += (depth / _FP8_DEPTH + 8) * _FP8_UNIT
+    if device.type == "cuda" and _may_round_weights(plan):
+        error += 2.0**-8 if plan.a is dtype.bf16 else 2.0**-11
     return error
+
+
+def _may_round_weights(plan: Any) -> bool:
+    has_table = isinstance(plan.b, Scheme) and isinstance(plan.b.element, Table)
+    return has_table and all(each in (dtype.bf16, dtype.f16) for each in (plan.a, plan.d))
 
 
 def _is_whole(kind: Type, operand: Operand, k_axis: int) -> bool:

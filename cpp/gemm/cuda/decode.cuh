@@ -1,0 +1,251 @@
+// Turns packed weights into a tensor core's operand, in registers. Weights take the 16-row side.
+//
+// A turn is 32 bytes of K after decoding, and a lane's fragment of it is four registers:
+//
+//   0: row l / 4, first half     1: 8 rows below     2, 3: the same rows, second half
+//
+// Each holds the 2 (or, for 8-bit operands, 4) neighbouring codes that start at 2 (or 4) times
+// l % 4 in that half. Lanes read them from the one packing, so nothing is shuffled beforehand.
+// python/fewbits/gemm/_gpu/decoder.py picks the method and works out its constants.
+#pragma once
+
+#include "gemm/cuda/block_terms.cuh"
+
+namespace fewbits::gemm {
+
+enum class Decoding {
+  kInteger,    // the code goes into the mantissa of a constant, which is then subtracted
+  kFloat,      // the code's fields move to their places, and a power of two mends the bias
+  kTable,      // a look-up in shared memory, of two codes at once where they fit in a byte
+  kByteTable,  // 4 bits to 8, by a look-up in registers
+};
+
+// How a stage holds its lines of codes: as the copy engine leaves them.
+template <class Config>
+struct CodeLines {
+  static constexpr int kBytes = Config::kTileK * Config::kCodeBits / 8;
+  // Lines of another length spread over the banks by themselves.
+  static constexpr int kSwizzleBytes = (kBytes & (kBytes - 1)) == 0 ? kBytes : 16;
+
+  static FB_INLINE uint32_t place(uint32_t line, uint32_t byte) {
+    return kSwizzleBytes == kBytes ? swizzled<kSwizzleBytes>(line, byte) : line * kBytes + byte;
+  }
+};
+
+template <class Config>
+class Decoder {
+ public:
+  static constexpr int kTurnCodes = 32 / Config::kElementBytes;
+
+  // By all threads, before a barrier. Each lane has its own copy of an entry, in its own bank.
+  static FB_INLINE void fill_tables() {
+    BlockTerms<Config>::fill_table();
+    if constexpr (Config::kDecoding == Decoding::kTable) {
+      const auto value = [](int code) {
+        return value_of<float>(kFormats<Config>.b.values.element, code & kMask);
+      };
+      for (int index = threadIdx.x; index < Config::kTableEntries; index += blockDim.x) {
+        const uint32_t pair = Pairs::of(value(index), value(index >> kBits));
+        FB_UNROLL
+        for (int quad = 0; quad < 8; ++quad) {
+          reinterpret_cast<uint4*>(table())[8 * index + (quad + index) % 8] = {pair, pair, pair,
+                                                                               pair};
+        }
+      }
+    }
+  }
+
+  // By a whole warp.
+  FB_INLINE Decoder()
+      : table_(__shfl_sync(~0u, ptx::shared_address(table()), 0) + 4 * ptx::lane_index()) {}
+
+  // kTurns fragments of 16 rows of a stage. `first_turn` must be known when compiling.
+  template <int kTurns>
+  FB_INLINE void decode(const uint8_t* codes, const BlockTerms<Config>& terms, int first_row,
+                        int first_turn, uint32_t (&fragments)[kTurns][4]) const {
+    FB_UNROLL
+    for (int below = 0; below < 2; ++below) {
+      const int line = first_row + ptx::lane_index() / 4 + 8 * below;
+      const auto word = [&](int index) {
+        const uint32_t at = CodeLines<Config>::place(line, index / 4 * 16);
+        const uint4 four = *reinterpret_cast<const uint4*>(codes + at);
+        return index % 4 == 0 ? four.x : index % 4 == 1 ? four.y : index % 4 == 2 ? four.z : four.w;
+      };
+      FB_UNROLL
+      for (int index = 0; index < 2 * kTurns; ++index) {
+        const int half = 2 * first_turn + index, block = half * kTurnCodes / 2 / Config::kSpan;
+        uint32_t values = unscaled(word, half, terms.offset(line, block));
+        if constexpr (Config::kScaling == Scaling::kWeights) {
+          values = Pairs::multiply(values, terms.scale(line, block));
+        }
+        fragments[index / 2][index % 2 * 2 + below] = values;
+      }
+    }
+  }
+
+ private:
+  using Pairs = PairsOf<Config>;
+  static constexpr int kBits = Config::kCodeBits;
+  static constexpr uint32_t kMask = (1u << kBits) - 1;
+
+  static FB_INLINE uint8_t* table() {
+    return end_of_shared_memory<Config>(128 * Config::kTableEntries);
+  }
+
+  static FB_INLINE uint32_t quarter() { return ptx::lane_index() % 4; }
+
+  template <class Words>
+  FB_INLINE uint32_t unscaled(Words word, int half, uint32_t offset) const {
+    if constexpr (Config::kDecoding == Decoding::kByteTable) {
+      return bytes(ptx::permute(word(2 * half), word(2 * half + 1), 0x10 + 0x22 * quarter()),
+                   offset);
+    } else if constexpr (Config::kDecoding == Decoding::kTable) {
+      return looked_up(word, half);
+    } else if constexpr (Config::kDecoding == Decoding::kInteger) {
+      return integers(apart(word, half, 0), offset);
+    } else {
+      const uint32_t sizes = apart(word, half, Config::kCodeShift);
+      const uint32_t signs = sizes << (16 - kBits - Config::kCodeShift) & 0x80008000;
+      constexpr uint32_t kSizeMask = twice(kMask / 2 << Config::kCodeShift);
+      return Pairs::multiply(ptx::and_xor(sizes, kSizeMask, signs), Config::kCodeConstant);
+    }
+  }
+
+  // This lane's two codes, in the low bits. Above them may be anything, except at 4 bits.
+  template <class Words>
+  static FB_INLINE uint32_t packed(Words word, int half) {
+    const int first = half * kBits / 4, skipped = half * kBits % 4 * 8;
+    if constexpr (kBits == 4) return ptx::permute(word(first), 0, 0x4440 + quarter());
+    const uint32_t shift = skipped + 2 * kBits * quarter();
+    const int words = ceil_div(skipped + 8 * kBits, 32);
+    if (words == 1) return word(first) >> shift;
+    const auto window = [&](int at) { return uint64_t{word(at + 1)} << 32 | word(at); };
+    return words == 2 || shift < 32 ? window(first) >> shift : window(first + 1) >> (shift - 32);
+  }
+
+  // The two codes `up` bits above the start of each half of a word, among other bits.
+  template <class Words>
+  static FB_INLINE uint32_t apart(Words word, int half, int up) {
+    if constexpr (kBits == 8) {
+      return ptx::permute(word(2 * half), word(2 * half + 1), 0x1100 + 0x2222 * quarter()) << up;
+    }
+    const uint32_t both = packed(word, half);
+    // A multiplication leaves the logic units free, and here its two copies cannot overlap.
+    if constexpr (kBits == 4) return both * (0x1001 << up);
+    return ptx::permute(both << up, both << (16 - kBits + up), 0x7610);
+  }
+
+  static FB_INLINE uint32_t integers(uint32_t codes, uint32_t offset) {
+    constexpr uint32_t kConstant = Config::kCodeConstant;
+    if constexpr (kBits == 8 && !Config::kHalf) {
+      // bfloat16 has room for 7 bits. The eighth turns the 128 that is subtracted into 256.
+      const uint32_t low = ptx::and_xor(codes, 0x007f007f, 0x43004300);
+      const uint32_t values = Pairs::add(low, ptx::and_xor(codes, 0x00800080, kConstant));
+      return Config::kOffset == 0 && !Config::kBlockZeroPoints ? values
+                                                               : Pairs::add(values, offset);
+    }
+    return Pairs::add(ptx::and_xor(codes, twice(kMask), kConstant), offset);
+  }
+
+  template <class Words>
+  FB_INLINE uint32_t looked_up(Words word, int half) const {
+    const auto at = [](uint32_t address) {
+      return *static_cast<const uint32_t*>(__cvta_shared_to_generic(address));
+    };
+    // A dot product picks a byte and scales it in one instruction.
+    const auto of_byte = [&](uint32_t bytes, int i) {
+      return at(__dp4a(bytes, 128u << 8 * i, table_));
+    };
+    if constexpr (kBits == 4) return of_byte(word(half), quarter());
+    if constexpr (kBits == 8) {
+      const uint32_t both = apart(word, half, 0);
+      return ptx::permute(of_byte(both, 0), of_byte(both, 2), 0x5410);
+    }
+    const auto entry = [&](uint32_t index) {
+      return at(table_ + index % Config::kTableEntries * 128);
+    };
+    const uint32_t both = packed(word, half);
+    return kBits < 4 ? entry(both) : ptx::permute(entry(both), entry(both >> kBits), 0x5410);
+  }
+
+  // With zero points the table and the offset each add 64, so that no byte borrows from the next.
+  static FB_INLINE uint32_t bytes(uint32_t codes, uint32_t offset) {
+    const auto among = [&](uint64_t eight) {
+      return ptx::permute(eight, eight >> 32, codes & 0x7777);
+    };
+    const uint32_t values = ptx::permute(among(Config::kLowBytes), among(Config::kHighBytes),
+                                         ptx::and_xor(codes >> 1, 0x4444, 0x3210));
+    return Config::kBlockZeroPoints ? (values + offset) ^ 0x80808080 : values;
+  }
+
+  uint32_t table_;
+};
+
+// The part of the main loop that the wgmma and mma.sync kernels share. A piece is the turns that
+// are decoded together. Where scales are applied to sums, each block in a piece has its own sums.
+template <class Config, int kColumns>
+struct Pieces {
+  using Sum = typename Config::Sum;
+  using Total = typename Config::Total;
+  static constexpr int kTurns = Config::kPieceTurns, kCount = kColumns / 2;
+  static constexpr int kCodes = kTurns * Decoder<Config>::kTurnCodes;
+  static constexpr int kInStage = Config::kTileK / kCodes;
+  static constexpr int kBlocks = ceil_div(kCodes, Config::kSpan);
+
+  static FB_INLINE constexpr int sums_of(int turn) { return turn * kBlocks / kTurns; }
+  static FB_INLINE constexpr bool ends_block(int piece) {
+    return (piece + 1) * kCodes % Config::kSpan == 0;
+  }
+  static FB_INLINE constexpr bool starts_block(int piece, int turn) {
+    return (piece * kTurns + turn) * Decoder<Config>::kTurnCodes % Config::kSpan == 0;
+  }
+
+  // Of a piece's blocks, for a lane's two rows.
+  struct Scales {
+    float at[kBlocks][2];
+
+    FB_INLINE Scales(const BlockTerms<Config>& terms, int first_row, int piece) {
+      FB_UNROLL
+      for (int index = 0; index < 2 * kBlocks; ++index) {
+        const int line = first_row + ptx::lane_index() / 4 + index % 2 * 8;
+        const int block = piece * kCodes / Config::kSpan + index / 2;
+        at[index / 2][index % 2] =
+            Config::kScaling == Scaling::kSums ? bit_cast<float>(terms.scale(line, block)) : 1.0f;
+      }
+    }
+
+    FB_INLINE void promote(const Sum (&sums)[kBlocks][kCount], Total (&totals)[kCount]) const {
+      FB_UNROLL
+      for (int index = 0; index < kBlocks * kCount; ++index) {
+        const float sum = static_cast<float>(sums[index / kCount][index % kCount]);
+        Total& total = totals[index % kCount];
+        total = fma(sum, at[index / kCount][index / 2 % 2], total);
+      }
+    }
+  };
+
+  // It is float32, so it cannot go into the weights with the other scales.
+  static FB_INLINE void apply_global_scale(const Problem& problem, Total (&totals)[kCount]) {
+    if constexpr (Config::kScaling == Scaling::kWeights) {
+      if (!problem.b.global_scale) return;
+      const float scale = *problem.b.global_scale;
+      FB_UNROLL
+      for (int index = 0; index < kCount; ++index) totals[index] *= scale;
+    }
+  }
+};
+
+// Activations lie in a stage as panels of 128 bytes of K. Where they take several planes, a
+// panel of each plane follows that of the one before.
+template <class Config>
+struct Panels {
+  static constexpr int kElementBytes = Config::kElementBytes, kTileK = 128 / kElementBytes;
+  static constexpr int kBytes = 128 * Config::kTileM;
+  static constexpr int kInStage = Config::kTileK / kTileK * Config::kPlanes;
+
+  static FB_INLINE constexpr int start_of(int turn, int plane) {
+    return (turn / 4 * Config::kPlanes + plane) * kBytes;
+  }
+};
+
+}  // namespace fewbits::gemm

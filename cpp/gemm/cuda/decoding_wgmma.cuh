@@ -1,0 +1,119 @@
+// The Hopper GEMM for weights of any format of up to 8 bits.
+//
+// Only wgmma's 64-row operand can come from registers, so the weights take that side and the
+// activations are the columns. A consumer decodes one piece while the tensor cores multiply the one
+// before. At small M, memory and the decoder's instructions bound the speed.
+#pragma once
+
+#include "gemm/cuda/decode.cuh"
+#include "gemm/cuda/wgmma.cuh"
+
+namespace fewbits::gemm {
+
+template <class Config>
+struct PanelsLayout {
+  using Panel = TileLayout<Panels<Config>, Config::kTileM, true>;
+
+  template <int kSharers, class Copy>
+  static FB_INLINE void for_each_box(int share, int32_t first_line, int32_t step, Copy copy) {
+    constexpr int kPanels = Panels<Config>::kInStage;
+    FB_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      Panel::template for_each_box<kSharers>(
+          share, first_line, step * kPanels + panel, [&](int offset, int32_t inner, int32_t outer) {
+            copy(panel * Panels<Config>::kBytes + offset, inner, outer);
+          });
+    }
+  }
+};
+
+// To the copy engine, codes are bytes.
+template <class Config>
+struct CodeBytes {
+  static constexpr int kElementBytes = 1, kTileK = CodeLines<Config>::kBytes;
+};
+
+template <class Config>
+using DecodingLoader =
+    MatrixLoader<Config, PanelsLayout<Config>, TileLayout<CodeBytes<Config>, Config::kTileN, true>>;
+
+template <class Config>
+struct DecodingMath {
+  using Sum = typename Config::Sum;
+  using Total = typename Config::Total;
+  static constexpr int kColumns = Config::kTileM, kParts = 1;
+
+  static FB_INLINE void prepare() { Decoder<Config>::fill_tables(); }
+
+  static FB_INLINE void multiply(const Problem& problem, Ring<Config>& ring, int32_t steps,
+                                 int group_row, int warp_row, Total (&totals)[1][kColumns / 2]) {
+    const Decoder<Config> decoder;
+    const int row = group_row + warp_row;
+    uint32_t fragments[2][Piece::kTurns][4];
+    const auto decode = [&](const Ring<Config>& from, int piece) {
+      decoder.decode(from.stage().b, from.scales(), row, piece * Piece::kTurns,
+                     fragments[piece % 2]);
+    };
+    Sum sums[Piece::kBlocks][kColumns / 2];
+    FB_UNROLL
+    for (int index = 0; index < kColumns / 2; ++index) totals[0][index] = 0;
+    ring.wait_until_full();
+    decode(ring, 0);
+#pragma unroll 1
+    for (int32_t left = steps; left > 0; --left) {
+      const Ring<Config> current = ring;
+      ring.advance();
+      FB_UNROLL
+      for (int piece = 0; piece < Piece::kInStage; ++piece) {
+        const bool is_last = piece == Piece::kInStage - 1;
+        if constexpr (Config::kPromoted) {
+          issue(current.stage(), piece, fragments[piece % 2], sums);
+        } else {
+          issue(current.stage(), piece, fragments[piece % 2], totals);
+        }
+        // The piece before is done with its registers after this.
+        ptx::wgmma_wait<1>();
+        if (is_last && left > 1) ring.wait_until_full();
+        // After the last step it decodes the same stage again, which is cheaper than a branch.
+        decode(is_last && left > 1 ? ring : current, (piece + 1) % Piece::kInStage);
+        if (Config::kPromoted ? Piece::ends_block(piece) : is_last) {
+          const typename Piece::Scales scales(current.scales(), row, piece);
+          ptx::wgmma_wait<0>();
+          if (is_last) __syncwarp(), current.release();
+          if constexpr (Config::kPromoted) {
+            FB_UNROLL
+            for (int block = 0; block < Piece::kBlocks; ++block) ptx::hold(sums[block]);
+            scales.promote(sums, totals[0]);
+          }
+        }
+      }
+    }
+    ptx::hold(totals[0]);
+    Piece::apply_global_scale(problem, totals[0]);
+  }
+
+ private:
+  using Piece = Pieces<Config, kColumns>;
+  static_assert(Piece::kInStage % 2 == 0, "pieces take turns with two sets of registers");
+
+  template <int kBlocks>
+  static FB_INLINE void issue(const Stage<Config>& stage, int piece,
+                              uint32_t (&fragments)[Piece::kTurns][4],
+                              Sum (&sums)[kBlocks][kColumns / 2]) {
+    FB_UNROLL
+    for (int turn = 0; turn < Piece::kTurns; ++turn) ptx::hold(fragments[turn]);
+    ptx::wgmma_fence();
+    FB_UNROLL
+    for (int index = 0; index < Piece::kTurns * Config::kPlanes; ++index) {
+      const int turn = index / Config::kPlanes, plane = index % Config::kPlanes;
+      const int in_stage = piece * Piece::kTurns + turn;
+      const uint64_t columns = PanelsLayout<Config>::Panel::descriptor(
+          stage.a, Panels<Config>::start_of(in_stage, plane) / 128, in_stage % 4);
+      const bool restarts = Config::kPromoted && plane == 0 && Piece::starts_block(piece, turn);
+      Config::wgmma(sums[Piece::sums_of(turn)], fragments[turn], columns, !restarts);
+    }
+    ptx::wgmma_commit();
+  }
+};
+
+}  // namespace fewbits::gemm

@@ -1,0 +1,286 @@
+"""The kernels that decode B in registers: cpp/gemm/cuda/decoding_*.cuh."""
+
+import functools
+import math
+from collections.abc import Iterable
+
+import torch
+
+from ..._cuda import untried
+from .._operands import describe_strided, element_of
+from .._problem import CONSTANT, Activation, Matrix, Operand, Problem
+from .decoder import LONGEST_SPAN, Decoder, choose_decoder, decoder_constants
+from .family import Chip, Config, Launch, TensorMap, Tile, Widening, Wishes, ceil_div, round_up
+from .source import kernel_source, wgmma_function
+from .tensor_cores import Chunk, TensorCoreFamily
+from .warp_mma import WarpMma
+from .wgmma import Shape, Wgmma, tensor_map
+
+_PANEL_BYTES = 128
+_WIDENING_THREADS = 256
+
+
+class _Decoding(TensorCoreFamily):
+    """What the two share."""
+
+    reads_across_k = False
+
+    def __init__(self, problem: Problem, chip: Chip, wishes: Wishes) -> None:
+        self._verdict = choose_decoder(problem)
+        super().__init__(problem, chip, wishes)
+
+    @property
+    def decoder(self) -> Decoder:
+        assert isinstance(self._verdict, Decoder)
+        return self._verdict
+
+    def refusal(self) -> str | None:
+        if refusal := super().refusal():
+            return refusal
+        return None if untried.enabled() else f"one decodes b in registers, but {untried.REASON}"
+
+    def format_refusal(self) -> str | None:
+        if isinstance(self._verdict, str):
+            return self._verdict
+        b = self.given.b
+        if b.values.element.bits % 8 and b.values.column.stride != b.values.element.bits:
+            return f"the codes of {b.label} are not packed along K"
+        if any(axis.stride % 8 for axis in b.values.axes[:-1]):
+            return f"the rows of {b.label} do not start at whole bytes"
+        return None
+
+    def settle_types(self) -> None:
+        decoder = self.decoder
+        self.types = [decoder.activation_type, decoder.weight_type]
+        self.block_scaled = []
+        self.is_promoted = decoder.scaling == "Sums" or (
+            decoder.weight_type == "e4m3" and not self.wishes.fast_accum
+        )
+
+    def readable_a(self) -> Operand:
+        a = self.given.a
+        if not self.decoder.planes:
+            return super().readable_a()
+        depth = round_up(self.given.k, _PANEL_BYTES // 2) * self.decoder.planes
+        shape = (*self._own_batch(), a.shape[-2], depth)
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        wide = describe_strided(element_of(torch.bfloat16, ""), shape, strides)
+        return wide.broadcast((*a.shape[:3], *shape[3:]))._replace(
+            scales=None if a.scales_change_along_k else a.scales, global_scale_at=a.global_scale_at
+        )
+
+    def restaged(self) -> list[int]:
+        return super().restaged()[bool(self.decoder.planes) :]
+
+    def widening(self) -> Widening | None:
+        if not self.decoder.planes:
+            return None
+        given, batch = self.given, self._own_batch()
+        a = given.a._replace(shape=(*batch, given.m, given.k))
+        n = self.problem.a.shape[-1]
+        d = Operand("bf16", (*batch, given.m, n), self.problem.a.values)
+        # The kernel has no use for B, so it is A's first element over and over.
+        b = Operand(a.label, (*batch, n, given.k), Matrix(a.values.element, (CONSTANT,) * 5))
+        problem = Problem(
+            given.m, n, given.k, batch, False, a, b, None, None, d, Activation.none, True
+        )
+        source = kernel_source(
+            problem,
+            name="fewbits_gemm_widen",
+            header="widen.cuh",
+            runner="Widen<Config>",
+            threads=_WIDENING_THREADS,
+            constants={"Planes": self.decoder.planes, "Scaled": a.scales_change_along_k},
+        )
+        threads = math.prod(d.shape) // (8 * self.decoder.planes)
+        return Widening(
+            problem, Launch(source, ceil_div(threads, _WIDENING_THREADS), _WIDENING_THREADS)
+        )
+
+    def notes(self, config: Config) -> list[str]:
+        decoder, notes = self.decoder, super().notes(config)
+        if decoder.planes:
+            parts = "bfloat16" if decoder.planes == 1 else "three bfloat16 parts, each multiplied"
+            notes.append(f"a first kernel writes a, exactly, as {parts}")
+        rounded = "rounded" if decoder.rounds_weights else "exactly"
+        return [f"b is decoded in registers, {rounded}, to {decoder.weight_type}", *notes]
+
+    def tile_depth(self) -> int:
+        return LONGEST_SPAN
+
+    def depth_objection(self, depth: int) -> str | None:
+        bits = self.given.b.values.element.bits
+        # Where sums are promoted, every tile must do it at the same places.
+        is_short = self.element_bytes == 2 and bits % 2 == 0 and not self.is_promoted
+        depths = [64] * is_short + [128] + [256] * (bits <= 4)
+        return None if depth in depths else f"k must be {' or '.join(map(str, depths))}"
+
+    def span(self, tile: Tile) -> int:
+        return min(self.decoder.span, tile[2])
+
+    def scale_lines(self, tile: Tile) -> list[int]:
+        return [0, 0]
+
+    def stage_bytes(self, tile: Tile) -> tuple[int, int]:
+        m, n, k = tile
+        return m * k * self.element_bytes * max(
+            self.decoder.planes, 1
+        ), n * k * self.given.b.values.element.bits // 8
+
+    def terms_bytes(self, config: Config) -> int:
+        _, n, k = config.tile
+        kinds = (self.decoder.scaling != "None") + (self.given.b.zero_points is not None)
+        blocks = round_up(4 * max(kinds * n, 1) * (k // self.span(config.tile)), 16)
+        terms = (
+            round_up(super().terms_bytes(config._replace(stages=0)), 16) + config.stages * blocks
+        )
+        return terms + int(self._decoder_constants["TableBytes"])
+
+    def term_flags(self) -> dict[str, bool]:
+        return super().term_flags() | {"ZeroPointsB": False}
+
+    def constants(self, config: Config, chunk: Chunk) -> dict[str, int | str]:
+        b, span = self.given.b, self.span(config.tile)
+        scale_bits = b.scales.element.bits if b.scales else 8
+        # A step of a large tile outlasts a load, and its helpers have few registers.
+        line_bits = config.tile[2] // span * scale_bits
+        at_once = max(min(4, 256 // line_bits), 1) if config.tile[0] <= 64 else 1
+        entries = at_once * config.tile[2] // span
+        return {
+            **super().constants(config, chunk),
+            **self._decoder_constants,
+            "Swapped": True,
+            "Span": span,
+            "Scales": "BlockTerms<Config>",
+            "ScalesAtOnce": at_once,
+            "ScaleBits": scale_bits,
+            "ScaleUnit": self._unit(b.scales, span, entries),
+            "ZeroPointUnit": self._unit(b.zero_points, span, entries),
+            "PieceTurns": self.piece_turns(config.tile),
+        }
+
+    def piece_turns(self, tile: Tile) -> int:
+        """Half of a stage at most, and less where the sums of its blocks would not fit."""
+        columns, turns = tile[0], min(tile[2], LONGEST_SPAN) * self.element_bytes // 64
+        while turns > 1 and self._blocks_in(turns) > 1 and self._blocks_in(turns) * columns > 128:
+            turns //= 2
+        return turns
+
+    def registers_for(self, tile: Tile) -> int:
+        """Of sums and totals, for 16 rows."""
+        return (1 + self.is_promoted * self._blocks_in(self.piece_turns(tile))) * tile[0] // 2
+
+    def _blocks_in(self, turns: int) -> int:
+        return (
+            ceil_div(turns * 32 // self.element_bytes, self.decoder.span) if self.is_promoted else 1
+        )
+
+    @functools.cached_property
+    def _decoder_constants(self) -> dict[str, int | str]:
+        return decoder_constants(self.decoder, self.given.b)
+
+    def _own_batch(self) -> tuple[int, ...]:
+        a = self.given.a
+        return tuple(
+            size if any(each.axes[axis] != CONSTANT for each in a.matrices) else 1
+            for axis, size in enumerate(a.shape[:3])
+        )
+
+    def _unit(self, matrix: Matrix | None, span: int, most: int) -> int:
+        """The entries of a line that one aligned load can take."""
+        if (
+            not matrix
+            or not self.given.b.is_aligned
+            or matrix.column[:2] != (matrix.element.bits, span)
+        ):
+            return 1
+        bits = matrix.element.bits
+        unit = math.gcd(most, ceil_div(self.given.k, span))
+        while unit > 1 and (
+            unit * bits not in (8, 16, 32, 64, 128)
+            or any(axis.stride % (unit * bits) for axis in matrix.axes[:-1])
+        ):
+            unit //= 2
+        return unit
+
+
+class DecodingWgmma(_Decoding, Wgmma):
+    name = "decoding wgmma"
+    header = "decoding_wgmma.cuh"
+    runner = "Pipeline<Config, DecodingLoader<Config>, DecodingMath<Config>>"
+    clusters = ((1, 1), (1, 2))
+    enough_stages = 4
+
+    def tiles(self) -> Iterable[Tile]:
+        rows = self.likely_rows()
+        sizes = [
+            m for m in (16, 32, 48, 64, 96, 128, 192, 256) if min(rows / 2, 64) <= m < 2 * rows + 16
+        ]
+        return [
+            (m, n, k)
+            for m in sizes
+            for n in (64, 128)
+            for k in ((128, 64) if m >= 128 else (128, 256))
+        ]
+
+    def objection(self, config: Config) -> str | None:
+        if config.tile[1] not in (64, 128):
+            return "n must be 64 or 128"
+        return super().objection(config)
+
+    def shape(self, tile: Tile) -> Shape:
+        m, n, _ = tile
+        return Shape(True, n, m, n // 64, m, self.registers_for(tile) + 8 * self.piece_turns(tile))
+
+    def step_cycles(self, config: Config, busy_share: float) -> float:
+        """Estimated from the count of instructions: no GPU has timed it."""
+        m, n, k = config.tile
+        decoding = 9 * k / 4 + self.is_promoted * k // self.decoder.span * m / 2
+        math = k * self.element_bytes / 32 * max(m / 2, 16) * max(self.decoder.planes, 1)
+        traffic = sum(self.stage_bytes(config.tile)) / (48 if config.cluster == (1, 1) else 56)
+        alone = decoding + 150 + math / 4
+        return max(
+            n // 64 * max(math, decoding),
+            alone,
+            math + 150,
+            traffic * busy_share,
+            1800 / (config.stages - 1),
+        )
+
+    def instruction(self, shape: Shape) -> str:
+        return wgmma_function(shape.columns, self.instruction_type, self.types[::-1], [True])
+
+    def operand_maps(self, config: Config, rank: int) -> list[TensorMap]:
+        (m, n, _), (cluster_m, cluster_n) = config.tile, config.cluster
+        panel = _PANEL_BYTES // self.element_bytes
+        line_bytes = self.stage_bytes(config.tile)[1] // n
+        return [
+            tensor_map("a", self.problem, rank, -1, [panel, m // cluster_n]),
+            tensor_map("b", self.problem, rank, -1, [line_bytes, n // cluster_m]),
+        ]
+
+
+class DecodingWarpMma(_Decoding, WarpMma):
+    name = "decoding mma.sync"
+    header = "decoding_warp_mma.cuh"
+    runner = "WarpMma<Config, DecodingCopier<Config>, DecodingWarpMath<Config>>"
+    swapped = True
+
+    def tiles(self) -> Iterable[Tile]:
+        sizes = [(16, 64), (32, 64), (32, 128), (64, 128), (128, 128), (64, 256)]
+        return [(m, n, self.tile_depth()) for m, n in sizes]
+
+    def warps(self, tile: Tile) -> tuple[int, int]:
+        return 1, 4 if tile[1] < 128 or tile[0] * tile[1] <= 64 * 128 // (
+            1 + self.is_promoted
+        ) else 8
+
+    def sum_registers(self, tile: Tile) -> int:
+        return self.registers_for(tile) * tile[1] // (16 * self.warps(tile)[1])
+
+    def step_cycles(self, config: Config) -> float:
+        m, n, k = config.tile
+        return k * (
+            max(m * n * max(self.decoder.planes, 1) * self.element_bytes / 2048, n / 24)
+            + (m + n) / 64
+        )
