@@ -43,6 +43,11 @@ def test_quickstart(has_model, device, tmp_path):
     )
 
 
+def test_a_fitted_table_beats_the_named_formats():
+    errors = dict(re.findall(r"^(\S+) .* error ([\d.]+)%", run("new_format.py"), re.MULTILINE))
+    assert float(errors["fitted"]) < float(errors["nf4"]) < float(errors["int4:64"]) < 12
+
+
 def test_hif8_verify(device):
     assert "Largest difference: 0\n" in run("hif8_verify.py", device)
 

@@ -22,6 +22,7 @@ SUITES = (
     "cpu_weight_only",
     "webgpu",
     "gemm",
+    "weight_only",
     "launch",
     "accumulator",
 )

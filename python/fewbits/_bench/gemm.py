@@ -68,7 +68,9 @@ def _row(work: Work, m: int, n: int, k: int, target: float) -> Result:
         Side("fewbits", call),
         [peer],
         device="cuda",
-        check=lambda: _is_product(call(0), pairs[0][0], pairs[0][1], work.fast_accum),
+        check=lambda: is_product(
+            call(0), pairs[0][0], pairs[0][1], 2.0 ** (-4 if work.fast_accum else -8)
+        ),
         target=target,
         copies=copies,
     )
@@ -87,11 +89,11 @@ def _scaled_mm(x: Any, w: Any, work: Work) -> Callable[[], torch.Tensor]:
     return lambda: torch._scaled_mm(a, b, *scales, out_dtype=_BF16, use_fast_accum=work.fast_accum)
 
 
-def _is_product(y: torch.Tensor, x: torch.Tensor, w: torch.Tensor, fast_accum: bool) -> bool:
+def is_product(y: torch.Tensor, x: torch.Tensor, w: torch.Tensor, sum_error: float) -> bool:
     """About 64 rows, which fall at every place in a tile, against float64."""
     step = len(y) // 64 | 1
     a, b = (t.dequantize(torch.float32) if isinstance(t, QuantizedTensor) else t for t in (x, w))
     expected = a[::step].double() @ b.double().t()
     # Rounding to bfloat16, and the sum's own error as a share of a typical result.
-    bound = expected.abs() * 2.0**-8 + expected.std() * (2.0**-4 if fast_accum else 2.0**-8)
+    bound = expected.abs() * 2.0**-8 + expected.std() * sum_error
     return bool(((y[::step] - expected).abs() <= bound).all())

@@ -64,7 +64,8 @@ def choose(problem: Problem, chip: Chip, wishes: Wishes) -> Choice:
         if not configs:
             raise Refusal(_explain_refusal(family, judged))
         return Choice(family, configs, list(dict.fromkeys(passed_over)))
-    raise Refusal(f"{passed_over[-1]}; op_class=OpClass.Simt works, and so does leaving it out")
+    reasons = "; ".join(list(dict.fromkeys(passed_over))[-2:])
+    raise Refusal(f"{reasons}; op_class=OpClass.Simt works, and so does leaving it out")
 
 
 def _explain_refusal(family: Family, judged: list[tuple[Config, str | None]]) -> str:
