@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import _descriptors, conv, gemm
+from . import _descriptors, _transformers_hook, conv, gemm
 from ._cuda.compiler import kernel_store_counts
 from ._descriptors import *  # noqa: F403
 from ._files import load, save
@@ -73,3 +73,5 @@ __all__ = [
     "webgpu",
 ]
 __all__ += [name for name in dir(_descriptors) if not name.startswith("_")]
+
+_transformers_hook.install()

@@ -12,7 +12,11 @@ from .._version import __version__
 COMMANDS = (
     "bench",
     "cache",
+    "compare",
     "doctor",
+    "formats",
+    "inspect",
+    "quantize",
     "selftest",
     "wgsl",
 )

@@ -85,6 +85,39 @@ def _addmm(c: Any, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> torc
     return product if beta == 0 else product.add(c, alpha=beta)
 
 
+@_handles(FUNCTIONS, torch.addmm)
+def _addmm_as_bias(input: Any, mat1: Any, mat2: Any, **options: Any) -> Any:
+    """As transformers' Conv1D calls it, it takes one kernel and rounds once."""
+    import fewbits
+
+    if options or mat1.dim() != 2 or mat2.dim() != 2:
+        with torch._C.DisableTorchFunctionSubclass():
+            return torch.addmm(input, mat1, mat2, **options)
+    return fewbits.matmul(mat1, mat2, residual=input)
+
+
+@_handles(FUNCTIONS, F.multi_head_attention_forward)
+def _attention(query: Any, key: Any, value: Any, *arguments: Any, **options: Any) -> Any:
+    """Given strided inputs, torch would expand the weights over the batch."""
+    dense_query = query.contiguous()
+    dense_key = dense_query if key is query else key.contiguous()
+    dense_value = dense_key if value is key else value.contiguous()
+    with torch._C.DisableTorchFunctionSubclass():
+        return F.multi_head_attention_forward(
+            dense_query, dense_key, dense_value, *arguments, **options
+        )
+
+
+def grouped_mm(*arguments: Any, **options: Any) -> torch.Tensor:
+    from ..gemm._grouped import grouped_product
+
+    return grouped_product(*arguments, **options)
+
+
+if hasattr(aten, "_grouped_mm"):
+    OPERATORS[aten._grouped_mm.default] = grouped_mm
+
+
 @_handles(OPERATORS, aten.embedding.default)
 def _embedding(weight: QuantizedTensor, indices: torch.Tensor, *_: object) -> torch.Tensor:
     if weight.dim() != 2:
@@ -131,7 +164,9 @@ def _copy(
     buffers = _each_buffer(
         q, lambda buffer: buffer.to(device, non_blocking=non_blocking, copy=not is_fresh)
     )
-    return QuantizedTensor(q._packing, buffers, dtype)
+    twin = QuantizedTensor(q._packing, buffers, dtype)
+    twin._global_divisor = q._global_divisor
+    return twin
 
 
 @_handles(OPERATORS, aten.empty_like.default)

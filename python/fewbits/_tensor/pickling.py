@@ -76,6 +76,7 @@ def reduce(q: QuantizedTensor) -> tuple[Any, ...]:
 def deep_copy(q: QuantizedTensor, memo: dict[int, Any]) -> QuantizedTensor:
     if id(q) not in memo:
         twin = QuantizedTensor(q._packing, copy.deepcopy(q._buffers, memo), q.dtype)
+        twin._global_divisor = q._global_divisor
         memo[id(q)] = _with_flags(twin, *_flags(q))
     return memo[id(q)]
 

@@ -27,7 +27,7 @@ _SCALE_BITS = {8: torch.uint8, 16: torch.int16, 32: torch.int32}
 
 def alias(q: QuantizedTensor, packing: Packing, buffers: Buffers | None = None) -> QuantizedTensor:
     view = QuantizedTensor(packing, buffers or q._buffers, q.dtype)
-    view._is_excerpt = q._is_excerpt
+    view._is_excerpt, view._global_divisor = q._is_excerpt, q._global_divisor
     return view
 
 

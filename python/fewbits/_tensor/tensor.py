@@ -45,6 +45,8 @@ class QuantizedTensor(torch.Tensor):
     _zero_points: torch.Tensor | None
     # Whether it looks like a view of another, but has copies of its buffers.
     _is_excerpt = False
+    # The reciprocal of the global scale as a checkpoint had it, which float32 cannot recover.
+    _global_divisor: float | None = None
 
     @staticmethod
     def __new__(cls, packing: Packing, buffers: Buffers, dtype: torch.dtype) -> "QuantizedTensor":

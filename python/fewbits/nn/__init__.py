@@ -1,6 +1,24 @@
 """Layers and whole models in low precision."""
 
+from ._checkpoints.loading import load_checkpoint
+from ._checkpoints.pretrained import from_pretrained
+from ._checkpoints.reading import read_checkpoint
+from ._checkpoints.writing import write_checkpoint
+from ._conversion.calibrate import calibrate
+from ._conversion.convert import convert
+from ._conversion.summary import Summary
 from ._training.layers import Conv2d, Linear
 from ._training.quantizer import Quantizer
 
-__all__ = ["Conv2d", "Linear", "Quantizer"]
+__all__ = [
+    "Conv2d",
+    "Linear",
+    "Quantizer",
+    "Summary",
+    "calibrate",
+    "convert",
+    "from_pretrained",
+    "load_checkpoint",
+    "read_checkpoint",
+    "write_checkpoint",
+]

@@ -1,0 +1,145 @@
+import argparse
+import collections
+import math
+from pathlib import Path
+from typing import Any
+
+from .._grammar import scheme as parse
+from ..nn._comparison import report
+from ..nn._comparison.text import read_text
+from ..nn._conversion.patterns import Rules
+from ..nn._conversion.summary import size_text
+from . import model_options, options, output
+
+HELP = "measure what each scheme costs a model, and saves"
+_SCHEMES = ("int8:row", "e4m3:row", "int4:32:zp", "nvfp4", "mxfp4")
+# Far more than any tokenizer puts in a token, on average.
+_BYTES_A_TOKEN = 128
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model_options.add_model(parser)
+    add = parser.add_argument
+    add(
+        "--schemes",
+        nargs="+",
+        action="extend",
+        metavar="SCHEME",
+        help=f"default: {' '.join(_SCHEMES)}",
+    )
+    add(
+        "--budget",
+        type=float,
+        metavar="BITS",
+        help="pick a scheme for each layer, within this mean",
+    )
+    model_options.add_choice_of_layers(parser)
+    add("--text", type=model_options.path, metavar="FILE", help="measure perplexity and KL on it")
+    add("--encoding", help="of that file, if it is not UTF-8 and has no byte-order mark")
+    tokens, rows = model_options.count(3, 1 << 24), model_options.count(1, 1 << 16)
+    add("--tokens", type=tokens, default=2048, metavar="N", help="of text to use (default: 2048)")
+    add("--window", type=tokens, default=512, metavar="N", help="tokens at once (default: 512)")
+    add("--batch", type=rows, default=1, metavar="N", help="rows to time with (default: 1)")
+    add(
+        "--plot",
+        type=model_options.path,
+        nargs="?",
+        const=Path("compare.png"),
+        metavar="FILE",
+        help="draw quality against size (default: compare.png)",
+    )
+    options.add_json(parser)
+    options.add_device(parser, "the GPU if there is one")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    schemes = list(dict.fromkeys(map(parse, arguments.schemes or _SCHEMES)))
+    if arguments.budget is not None and not 0 < arguments.budget < math.inf:
+        raise ValueError(f"--budget is {arguments.budget}, but must be a positive number of bits")
+    output.check_plot(arguments.plot)
+    text = None
+    if arguments.text:
+        most_bytes = _BYTES_A_TOKEN * max(arguments.tokens, 1024)
+        text = read_text(arguments.text, arguments.encoding, most_bytes)
+    request = report.Request(
+        schemes,
+        Rules.of_patterns(arguments.skip, "--skip"),
+        with_embeddings=arguments.embeddings,
+        budget=arguments.budget,
+        text=text,
+        tokens=arguments.tokens,
+        window=arguments.window,
+        batch=arguments.batch,
+        device=options.devices(arguments)[-1],
+    )
+    found = {"model": arguments.model} | report.compare(
+        model_options.checkpoint(arguments), request
+    )
+    if arguments.json:
+        output.print_json(found)
+    else:
+        _print(found)
+    if arguments.plot:
+        _plot(found, arguments.plot)
+    return 0
+
+
+def _print(found: dict[str, Any]) -> None:
+    model = output.printable(found["model"])
+    print(f"{model}: {found['layers']} layers, {found['weights']:,} weights\n")
+    has_text = bool(found["tokens"])
+    original = found["original"] | {"scheme": found["original"]["dtype"]}
+    output.print_table(
+        ["scheme", "bits", "size", "SNR", "speed", *["perplexity", "KL"] * has_text],
+        [_cells(row, has_text) for row in (original, *found["schemes"])],
+    )
+    if found["speed_over"]:
+        print(
+            f"\nSpeed is that of the layers' products at batch {found['batch']} on "
+            f"{found['device']}, over {found['speed_over']}."
+        )
+    if has_text:
+        print(f"Perplexity and KL are on {found['tokens']:,} tokens, with their standard errors.")
+    print()
+    output.print_table(
+        ["scheme", "worst layers"],
+        [[output.shortened(r["scheme"]), _worst(r)] for r in found["schemes"]],
+        (0, 1),
+    )
+    if "plan" in found:
+        counts = collections.Counter(found["plan"].values()).most_common()
+        shares = ", ".join(f"{count} in {output.shortened(scheme)}" for scheme, count in counts)
+        print(f"\nThe budget's layers: {shares}. --json lists them, for fewbits quantize --plan.")
+
+
+def _cells(row: dict[str, Any], has_text: bool) -> list[str]:
+    cells = [output.shortened(row["scheme"]), f"{row['bits']:.2f}", size_text(row["bytes"])]
+    cells.append(f"{row['snr_db']:.1f} dB" if "snr_db" in row else "")
+    cells.append(f"{row['speed']:.2f}x" if row.get("speed") else "")
+    if has_text:
+        cells.append(f"{row['perplexity']:.3f} +- {row['perplexity_error']:.3f}")
+        cells.append(f"{row['kl']:.4f} +- {row['kl_error']:.4f}" if "snr_db" in row else "")
+    return cells
+
+
+def _worst(row: dict[str, Any]) -> str:
+    return ", ".join(f"{name} ({row['layer_snr_db'][name]:.1f} dB)" for name in row["worst_layers"])
+
+
+def _plot(found: dict[str, Any], path: Path) -> None:
+    has_text = bool(found["tokens"])
+    with output.plotting(path) as axes:
+        for row in found["schemes"]:
+            point = row["bytes"] / 1e6, row["kl" if has_text else "snr_db"]
+            if math.isfinite(point[1]) and (point[1] > 0 or not has_text):
+                axes.errorbar(*point, yerr=row.get("kl_error"), fmt="o", capsize=3)
+                label = output.shortened(row["scheme"])
+                axes.annotate(label, point, xytext=(6, 4), textcoords="offset points")
+        if has_text and axes.lines:
+            axes.set_yscale("log")
+        axes.margins(0.15)
+        axes.set_xlabel("size (MB)")
+        axes.set_ylabel(
+            "KL divergence (nats a token)" if has_text else "signal-to-noise ratio (dB)"
+        )
+        axes.set_title(output.printable(found["model"])[-70:], parse_math=False)

@@ -1,0 +1,108 @@
+import argparse
+import collections
+import math
+from typing import Any
+
+import torch
+
+from .._tensor import QuantizedTensor
+from ..nn._checkpoints.reading import Checkpoint
+from ..nn._checkpoints.writing import grouped
+from ..nn._conversion import inputs
+from ..nn._conversion.summary import size_text
+from ..nn._progress import progress
+from . import model_options, options, output
+
+HELP = "list a checkpoint's tensors, with their schemes, sizes and ranges"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model_options.add_model(parser)
+    parser.add_argument(
+        "--no-values", action="store_true", help="read no weights, and give no ranges"
+    )
+    options.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    checkpoint = model_options.checkpoint(arguments)
+    tensors, activations = [], {}
+    groups = list(grouped(checkpoint))
+    with progress(len(groups), "tensors") as bar:
+        for names, read in groups:
+            if names[0].endswith(inputs.STATE_SUFFIX):
+                scheme, static = inputs.parse_state(read())
+                layer = names[0].removesuffix(inputs.STATE_SUFFIX).removesuffix(".")
+                activations[layer] = {"scheme": str(scheme), **static}
+            else:
+                ranges = {} if arguments.no_values else _ranges(read())
+                tensors.append(_described(checkpoint, names) | ranges)
+            bar.update()
+    is_quantized = any(tensor["scheme"] for tensor in tensors)
+    found = {
+        "version": 1,
+        "layout": checkpoint.layout if is_quantized else None,
+        "files": [file.name for file in checkpoint.source.files],
+        "bytes": sum(tensor["bytes"] for tensor in tensors),
+        "tensors": tensors,
+        "activations": activations,
+    }
+    if arguments.json:
+        output.print_json(found)
+    else:
+        _print(found, not arguments.no_values)
+    return 0
+
+
+def _described(checkpoint: Checkpoint, names: list[str]) -> dict[str, Any]:
+    outline = checkpoint.unread[names[0]].outline
+    return {
+        "name": names[0],
+        "tied": names[1:],
+        "shape": list(outline.shape),
+        "dtype": str(outline.dtype).removeprefix("torch."),
+        "scheme": str(outline.scheme) if isinstance(outline, QuantizedTensor) else None,
+        "bytes": outline.nbytes,
+        "bits": 8 * outline.nbytes / outline.numel() if outline.numel() else None,
+    }
+
+
+def _ranges(tensor: torch.Tensor) -> dict[str, Any]:
+    """Of the finite values."""
+    if isinstance(tensor, QuantizedTensor):
+        tensor = tensor.dequantize(torch.promote_types(tensor.dtype, torch.float32))
+    if tensor.is_complex() or "x2" in str(tensor.dtype):
+        return {}
+    least, most, squares, count = math.inf, -math.inf, 0.0, 0
+    for piece in tensor.flatten().split(1 << 18):
+        values = piece.double()
+        if not values.sum().isfinite():
+            values = values[values.isfinite()]
+        if len(values):
+            low, high = torch.aminmax(values)
+            least, most = min(least, float(low)), max(most, float(high))
+            squares, count = squares + float(values.dot(values)), count + len(values)
+    ranges = {"min": least, "max": most, "rms": math.sqrt(squares / count)} if count else {}
+    return ranges | {"not_finite": tensor.numel() - count}
+
+
+def _print(found: dict[str, Any], has_values: bool) -> None:
+    ranges = ["min", "max", "rms"] * has_values
+    rows, sizes = [], collections.Counter[str]()
+    for tensor in found["tensors"]:
+        kind = output.shortened(tensor["scheme"] or tensor["dtype"])
+        sizes[kind] += tensor["bytes"]
+        notes = [f"tied to {name}" for name in tensor["tied"]]
+        if tensor.get("not_finite"):
+            notes.append(f"{tensor['not_finite']} NaN or infinite")
+        if layer_input := found["activations"].get(tensor["name"].removesuffix(".weight")):
+            notes.append(f"input {layer_input['scheme']}{', static' * (len(layer_input) > 1)}")
+        bits = "" if tensor["bits"] is None else f"{tensor['bits']:.2f}"
+        cells = [tensor["name"], str(tensor["shape"]), kind, bits, size_text(tensor["bytes"])]
+        numbers = [f"{tensor[key]:.4g}" if key in tensor else "" for key in ranges]
+        rows.append([*cells, *numbers, "; ".join(notes)])
+    heading = ["tensor", "shape", "format", "bits", "size", *ranges, ""]
+    output.print_table(heading, rows, (0, 1, 2, len(heading) - 1))
+    shares = ", ".join(f"{size_text(size)} of {kind}" for kind, size in sizes.most_common())
+    layout = f" The layout is {found['layout']}." if found["layout"] else ""
+    print(f"\n{len(rows)} tensors, {size_text(found['bytes'])}: {shares or 'nothing'}.{layout}")

@@ -1,0 +1,73 @@
+"""Tables, JSON and plots."""
+
+import contextlib
+import json
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from .._files.container import replacing
+from ..nn._extras import require
+
+_PLOT_KINDS = ("png", "svg", "pdf", "jpg", "jpeg")
+
+
+def printable(text: str) -> str:
+    """A name out of a file may hold line ends, or codes that a terminal would obey."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def print_table(
+    heading: Sequence[str], rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)
+) -> None:
+    """Columns are set to the right, but for those in `left`."""
+    lines = [[printable(cell) for cell in row] for row in (heading, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = enumerate(zip(line, widths, strict=True))
+        print("  ".join(c.ljust(w) if at in left else c.rjust(w) for at, (c, w) in cells).rstrip())
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(_finite(value), indent=1))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity or NaN, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(entry) for entry in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def check_plot(path: Path | None) -> None:
+    """Before the work, so that none is lost."""
+    if path is None:
+        return
+    if path.suffix[1:].lower() not in _PLOT_KINDS:
+        raise ValueError(f"--plot is {str(path)!r}, but must end in: {', '.join(_PLOT_KINDS)}")
+    if not path.parent.is_dir() or path.is_dir():
+        raise ValueError(f"--plot is {str(path)!r}, which is a folder, or is in none")
+    require("matplotlib", "--plot", "plot")
+
+
+@contextlib.contextmanager
+def plotting(path: Path) -> Iterator[Any]:
+    """Axes to draw on. It needs no display."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 5), dpi=150, layout="constrained")
+    axes = figure.add_subplot()
+    axes.grid(alpha=0.3)
+    yield axes
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower())
+
+
+def shortened(text: str, most: int = 40) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."

@@ -1,0 +1,112 @@
+import argparse
+import contextlib
+import dataclasses
+import re
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..nn._checkpoints.layouts import LAYOUTS
+from ..nn._checkpoints.quantizing import quantize_checkpoint
+from ..nn._checkpoints.source import read_json
+from ..nn._checkpoints.writing import SHARD_BYTES
+from ..nn._conversion.patterns import Rules
+from . import model_options, options, output
+
+HELP = "quantize a checkpoint, or change its layout, one tensor at a time"
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model_options.add_model(parser)
+    add = parser.add_argument
+    add(
+        "output",
+        metavar="OUTPUT",
+        type=model_options.path,
+        help="a new folder or .safetensors file",
+    )
+    rules: dict[str, Any] = {
+        "nargs": "+",
+        "action": "extend",
+        "default": [],
+        "metavar": "[PATTERN=]SCHEME",
+    }
+    add(
+        "--weights",
+        **rules,
+        help="a layer takes the first pattern that matches, or else the bare scheme",
+    )
+    add("--activations", **rules, help="the same, for those layers' inputs")
+    add("--plan", type=model_options.path, metavar="FILE", help="from compare --budget BITS --json")
+    model_options.add_choice_of_layers(parser)
+    add("--layout", choices=LAYOUTS, type=str.lower, help="default: fewbits")
+    add("--shard-size", type=_size, default=SHARD_BYTES, metavar="SIZE", help="default: 5GB")
+    options.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not (arguments.weights or arguments.activations or arguments.plan or arguments.layout):
+        raise ValueError("say what to do: give --weights SCHEME, --plan FILE or --layout LAYOUT")
+    planned = _planned(arguments.plan) if arguments.plan else []
+    rules = (
+        Rules(_pairs(arguments.weights, planned), "--weights" if arguments.weights else "--plan"),
+        Rules(_pairs(arguments.activations, []), "--activations"),
+        Rules.of_patterns(arguments.skip, "--skip"),
+    )
+    # A plan names each layer that it wants.
+    with_embeddings = arguments.embeddings or (not arguments.weights and bool(planned))
+    with _cleaning_up_on_signals():
+        summary = quantize_checkpoint(
+            model_options.checkpoint(arguments),
+            arguments.output,
+            arguments.layout or "fewbits",
+            rules,
+            with_embeddings,
+            arguments.shard_size,
+        )
+    if arguments.json:
+        output.print_json({"version": 1} | dataclasses.asdict(summary))
+    else:
+        print("\n".join(output.printable(line) for line in str(summary).split("\n")))
+    return 0
+
+
+def _pairs(texts: list[str], planned: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    split = [text.rpartition("=") for text in texts]
+    bare = [("*", scheme) for _, sign, scheme in split if not sign]
+    if len(bare) > 1:
+        raise ValueError(f"{bare[0][1]!r} and {bare[1][1]!r} are both for every layer: give one")
+    return [(pattern, scheme) for pattern, sign, scheme in split if sign] + planned + bare
+
+
+def _planned(path: Path) -> list[tuple[str, str]]:
+    found = read_json(path)
+    plan = found.get("plan", found)
+    if not isinstance(plan, dict) or not plan or not all(isinstance(s, str) for s in plan.values()):
+        raise ValueError(f"{str(path)!r} has no plan: write one with compare --budget BITS --json")
+    return list(plan.items())
+
+
+def _size(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([kmgt]?)b?", text.strip().lower())
+    if not found or (size := int(float(found[1]) * _UNITS[found[2]])) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is no size such as 500MB or 2GB")
+    return size
+
+
+@contextlib.contextmanager
+def _cleaning_up_on_signals() -> Iterator[None]:
+    """By default these end the process at once, which would leave the unfinished folder."""
+
+    def leave(number: int, _: object) -> None:
+        raise SystemExit(128 + number)
+
+    with contextlib.ExitStack() as undo:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            is_main = threading.current_thread() is threading.main_thread()
+            if is_main and signal.getsignal(number) == signal.SIG_DFL:
+                undo.callback(signal.signal, number, signal.signal(number, leave))
+        yield

@@ -1,0 +1,13 @@
+"""The ways in which checkpoints store quantized weights. Each turns its entries into the tensors of
+a converted model's state_dict, and back."""
+
+from .base import Layout
+from .block_fp8 import BlockFp8
+from .compressed_tensors import CompressedTensors
+from .mxfp4_experts import Mxfp4Experts
+from .native import Native
+
+# By the quant_method of config.json.
+LAYOUTS: dict[str, type[Layout]] = {
+    layout.name: layout for layout in (Native, CompressedTensors, BlockFp8, Mxfp4Experts)
+}

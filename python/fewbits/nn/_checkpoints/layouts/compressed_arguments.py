@@ -1,0 +1,80 @@
+"""Between a scheme and the `weights` or `input_activations` of a compressed-tensors config."""
+
+from typing import Any
+
+from ...._formats import BF16, E4M3, E8M0, F16, F32, Float, Int
+from ...._grammar import scheme as parse
+from ...._schemes import Block, Scheme
+from .base import as_stored, size_in
+
+NVFP4, MXFP4 = parse("nvfp4"), parse("mxfp4")
+TAKES = (
+    "it takes int1 to int8 or e4m3 by tensor, row, run or tile with f32, bf16 or f16 scales; "
+    "nvfp4; and mxfp4"
+)
+
+
+def scheme_of(arguments: Any, scale_format: Float = F32) -> Scheme:
+    if not isinstance(arguments, dict):
+        raise ValueError(f"its quantization arguments are {arguments!r:.40}, not an object")
+    if arguments.get("actorder") not in (None, False, "weight", "static"):
+        raise ValueError(
+            f"its actorder is {arguments['actorder']!r:.40}, which reorders the groups"
+        )
+    kind, bits = arguments.get("type", "int"), size_in(arguments, "num_bits")
+    block, is_symmetric = _block_of(arguments), arguments.get("symmetric", True)
+    is_two_level = arguments.get("strategy") == "tensor_group"
+    if kind == "int" and bits <= 8 and not is_two_level:
+        return Scheme(Int(bits), block, scale_format=scale_format, zero_point=not is_symmetric)
+    if kind == "float" and is_symmetric:
+        if bits == 8 and not is_two_level and "uint8" not in str(arguments.get("scale_dtype")):
+            return Scheme(E4M3, block, scale_format=scale_format)
+        if bits == 4 and (block, is_two_level) in ((16, True), (32, False)):
+            return NVFP4 if is_two_level else MXFP4
+    keys = ("type", "num_bits", "strategy", "group_size", "symmetric", "scale_dtype")
+    raise ValueError(f"fewbits does not know { {key: arguments.get(key) for key in keys} }")
+
+
+def _block_of(arguments: dict[str, Any]) -> Block:
+    strategy = arguments.get("strategy")
+    if strategy is None:
+        size = arguments.get("group_size")
+        strategy = "tensor" if size is None else "channel" if size == -1 else "group"
+    if strategy in ("group", "tensor_group"):
+        return int(size_in(arguments, "group_size"))
+    if strategy == "block":
+        return tuple(size_in(arguments, "block_structure", 2))
+    if strategy not in ("tensor", "channel", "token"):
+        raise ValueError(f"its strategy is {strategy!r:.40}, which fewbits does not know")
+    return "tensor" if strategy == "tensor" else "row"
+
+
+def arguments_of(scheme: Scheme, of_input: bool) -> dict[str, Any] | None:
+    """None where compressed-tensors has no such scheme."""
+    scheme, element = as_stored(scheme), scheme.element
+    found = {
+        "num_bits": element.bits,
+        "type": "int" if isinstance(element, Int) else "float",
+        "symmetric": not scheme.zero_point,
+        "dynamic": False,
+    }
+    if scheme in (NVFP4, MXFP4):
+        is_mx = scheme.scale_format == E8M0
+        return found | {
+            "strategy": "group" if is_mx else "tensor_group",
+            "group_size": scheme.block,
+            "scale_dtype": "torch.uint8" if is_mx else "torch.float8_e4m3fn",
+        }
+    # Unsigned integers are signed ones with another zero point.
+    is_integer = isinstance(element, Int) and (element.signed or scheme.zero_point)
+    is_known = (is_integer and element.bits <= 8) or element == E4M3
+    has_plain_scales = scheme.scale_format in (F32, BF16, F16) and not scheme.global_scale
+    if not is_known or not has_plain_scales or scheme.along not in (-1, 1):
+        return None
+    if isinstance(scheme.block, tuple):
+        return found | {"strategy": "block", "block_structure": list(scheme.block)}
+    if isinstance(scheme.block, int):
+        return found | {"strategy": "group", "group_size": scheme.block}
+    if scheme.block == "row" or (scheme._channel_axis in (0, -2) and not of_input):
+        return found | {"strategy": "token" if of_input else "channel"}
+    return found | {"strategy": "tensor"} if scheme.block in (None, "tensor") else None

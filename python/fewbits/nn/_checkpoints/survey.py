@@ -1,0 +1,112 @@
+"""Tells which of a checkpoint's tensors are layers' weights, and of what kind. It reads none.
+
+Where transformers knows the model, an empty one says so. Otherwise names and shapes do.
+"""
+
+import re
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._arguments import FLOAT_DTYPES
+from .._conversion.convert import candidate_of
+from .._conversion.kinds import Kind
+from .._conversion.patterns import Label
+from .._conversion.plan import Candidate
+from .._conversion.weights import Weight, weights_of
+from .pretrained import class_and_config, own_names
+from .reading import Checkpoint
+from .writing import grouped
+
+_EMBEDDING = re.compile(r"(^|\.)(\w*embed\w*|wte|wpe|shared)\.weight$")
+_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
+_ROUTER = re.compile(r"\.(gate|router)\.weight$")
+# Models whose matrices are (inputs, outputs).
+_WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt")
+_WITH_TRANSPOSED_EXPERTS = ("gpt_oss", "llama4", "llama4_text")
+
+
+class Found(NamedTuple):
+    names: list[str]  # in the checkpoint
+    candidate: Candidate
+    # The labels whose layers can quantize their input.
+    with_inputs: list[str]
+
+
+def survey(checkpoint: Checkpoint, with_embeddings: bool) -> list[Found]:
+    """One for each tensor."""
+    model = _empty_model(checkpoint)
+    own = own_names(model, checkpoint) if model else {}
+    weights = weights_of(model) if model else []
+    weight_of = {site.label.name: weight for weight in weights for site in weight.sites}
+    found = []
+    for names, _ in grouped(checkpoint):
+        outline = checkpoint.unread[names[0]].outline
+        weight = weight_of.get(own.get(names[0], ""))
+        if weight is None or weight.tensor.shape != outline.shape:
+            each = _guessed(names, outline, checkpoint.source.config, model is not None)
+        else:
+            each = _known(names, outline, weight, own)
+        if not with_embeddings:
+            each = each._replace(candidate=without_embeddings(each.candidate, model, weight))
+        found.append(each)
+    return found
+
+
+def without_embeddings(candidate: Candidate, model: Any, weight: Weight | None) -> Candidate:
+    head = model.get_output_embeddings() if weight else None
+    is_head = any(_HEAD.search(label.name) for label in candidate.labels) or (
+        weight is not None and any(site.holder is head for site in weight.sites)
+    )
+    if candidate.kind is not None and (is_head or candidate.kind is Kind.EMBEDDING):
+        return candidate._replace(obstacle="an embedding or the output head; see --embeddings")
+    return candidate
+
+
+def _empty_model(checkpoint: Checkpoint) -> Any:
+    try:
+        model_class, config = class_and_config(checkpoint.source)
+        with torch.device("meta"):
+            return model_class(config)
+    except (ImportError, ValueError):
+        return None
+
+
+def _known(names: list[str], outline: torch.Tensor, weight: Weight, own: dict[str, str]) -> Found:
+    stored_as = {own[name]: name for name in names if name in own}
+    labels, with_inputs = [], []
+    for site in weight.sites:
+        name = stored_as.get(site.label.name, site.label.name)
+        labels += list(dict.fromkeys([site.label._replace(name=name), site.label]))
+        with_inputs += [name] * site.shows_its_input
+    obstacle = weight.obstacle if outline.dtype in FLOAT_DTYPES else "not floats"
+    candidate = candidate_of(weight)._replace(labels=labels, outline=outline, obstacle=obstacle)
+    return Found(names, candidate, with_inputs)
+
+
+def _guessed(
+    names: list[str], outline: torch.Tensor, config: dict[str, Any], is_known_model: bool
+) -> Found:
+    name, rank, model_type = names[0], outline.dim(), config.get("model_type")
+    is_weight = name.endswith(".weight")
+    kind = None
+    if rank == 3 and ".experts." in f".{name}":
+        is_transposed = model_type in _WITH_TRANSPOSED_EXPERTS
+        kind = Kind.TRANSPOSED_EXPERTS if is_transposed else Kind.EXPERTS
+    elif 3 <= rank <= 5 and is_weight:
+        kind = Kind.CONVOLUTION
+    elif rank == 2 and any(_EMBEDDING.search(each) for each in names):
+        kind = Kind.EMBEDDING
+    elif rank == 2 and (is_weight or not is_known_model) and not _ROUTER.search(name):
+        is_transposed = model_type in _WITH_CONV1D and ".c_" in name
+        kind = Kind.TRANSPOSED if is_transposed else Kind.LINEAR
+    if name.endswith("bias"):
+        kind = None
+    obstacle = None if kind else "not a layer's weight, by its name and shape"
+    if outline.dtype not in FLOAT_DTYPES:
+        obstacle = "not floats"
+    labels = [Label(each) for each in names]
+    if kind is Kind.EMBEDDING and config.get("tie_word_embeddings") and "position" not in name:
+        labels.append(Label("lm_head.weight"))
+    shows_input = is_weight and kind in (Kind.LINEAR, Kind.TRANSPOSED, Kind.CONVOLUTION)
+    return Found(names, Candidate(labels, outline, kind, obstacle), names * shows_input)

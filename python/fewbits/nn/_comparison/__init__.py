@@ -1,0 +1,1 @@
+"""Measures what each scheme costs a model, and picks schemes under a budget."""

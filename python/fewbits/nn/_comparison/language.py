@@ -1,0 +1,134 @@
+"""A language model's perplexity on text, and how far rounding moves its predictions."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._schemes import Scheme
+from .._checkpoints import pretrained
+from .._checkpoints.reading import Checkpoint
+from .._extras import first_line, require
+from .layers import Layer
+
+
+class Quality(NamedTuple):
+    """Each error is the standard error of a mean over tokens."""
+
+    perplexity: float
+    perplexity_error: float
+    kl: float  # nats a token, from the float model's predictions
+    kl_error: float
+
+
+def load(
+    checkpoint: Checkpoint, text: str, tokens: int, window: int, device: str
+) -> tuple[Any, list[torch.Tensor]]:
+    """The model in float32, and the start of the text cut into windows."""
+    model_class, config = pretrained.class_and_config(checkpoint.source)
+    if not model_class.can_generate() or config.is_encoder_decoder:
+        raise ValueError(f"--text needs a causal language model, not a {model_class.__name__}")
+    ids = _tokenized(checkpoint, text)[:tokens]
+    if len(ids) < 3:
+        raise ValueError(f"--text gives {len(ids)} tokens, and 3 are the fewest that will do")
+    model = pretrained.built(model_class, config, checkpoint, True, dtype=torch.float32)
+    if max(ids) >= len(model.get_input_embeddings().weight):
+        raise ValueError(f"the tokenizer in {checkpoint.title} has tokens that the model lacks")
+    window = min(
+        window, getattr(config.get_text_config(), "max_position_embeddings", None) or window
+    )
+    windows = [part for part in torch.tensor(ids, device=device).split(window) if len(part) > 1]
+    return model.to(device).requires_grad_(False), windows
+
+
+def _tokenized(checkpoint: Checkpoint, text: str) -> list[int]:
+    transformers, folder = require("transformers", "--text", "models"), checkpoint.source.folder
+    assert folder is not None
+    if not any(
+        path.match(name) for path in folder.iterdir() for name in ("*token*", "vocab*", "*.model")
+    ):
+        raise ValueError(f"--text needs a tokenizer, and {checkpoint.title} has none")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    except Exception as error:
+        raise ValueError(f"{checkpoint.title}: its tokenizer fails: {first_line(error)}") from error
+
+
+def measure(
+    model: Any,
+    layers: Sequence[Layer],
+    plans: Sequence[Sequence[Scheme]],
+    windows: Sequence[torch.Tensor],
+    advance: Callable[[], object],
+) -> list[Quality]:
+    """Of the float model, and then of each plan. A window's predictions are held at a time."""
+    surprises: list[list[torch.Tensor]] = [[] for _ in range(1 + len(plans))]
+    divergences: list[list[torch.Tensor]] = [[] for _ in surprises]
+    with torch.no_grad():
+        for window in windows:
+            reference = _log_probabilities(model, window)
+            for row, plan in enumerate([(), *plans]):
+                with _converted(layers, plan):
+                    found = _log_probabilities(model, window) if row else reference
+                surprises[row].append(-found.gather(1, window[1:, None])[:, 0])
+                terms = (reference - found).mul_(reference.exp())
+                divergences[row].append(terms.masked_fill_(reference.isneginf(), 0).sum(1))
+                advance()
+    qualities = []
+    for surprise, divergence in zip(surprises, divergences, strict=True):
+        mean, error = _mean_and_error(surprise)
+        perplexity = math.inf if mean > 700 else math.exp(mean)
+        qualities.append(Quality(perplexity, perplexity * error, *_mean_and_error(divergence)))
+    return qualities
+
+
+def expected_divergences(
+    model: Any, layers: Sequence[Layer], schemes: Sequence[Scheme], window: torch.Tensor
+) -> list[list[float]]:
+    """What rounding each layer alone would add, up to a factor: its squared errors, weighed by the
+    diagonal of the Fisher information. The labels are the model's own samples, not the text's."""
+    losses = [[0.0] * len(schemes) for _ in layers]
+
+    def weigh(index: int, parameter: torch.Tensor) -> None:
+        assert parameter.grad is not None
+        fisher, parameter.grad = parameter.grad.square_(), None
+        errors = (layers[index].squared_errors(parameter.detach(), scheme) for scheme in schemes)
+        losses[index] = [float(error.mul_(fisher).sum()) for error in errors]
+
+    with contextlib.ExitStack() as undo, torch.enable_grad():
+        for index, layer in enumerate(layers):
+            assert layer.weight is not None
+            parameter = layer.weight.tensor.requires_grad_(True)
+            undo.callback(parameter.requires_grad_, False)
+            hook = functools.partial(weigh, index)
+            undo.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+        predicted = _log_probabilities(model, window)
+        generator = torch.Generator(window.device).manual_seed(0)
+        labels = torch.multinomial(predicted.detach().exp(), 1, generator=generator)
+        predicted.gather(1, labels).sum().backward()
+    return losses
+
+
+def _log_probabilities(model: Any, window: torch.Tensor) -> torch.Tensor:
+    return model(window[None], use_cache=False).logits[0, :-1].float().log_softmax(-1)
+
+
+@contextlib.contextmanager
+def _converted(layers: Sequence[Layer], plan: Sequence[Scheme]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for layer, scheme in zip(layers, plan, strict=False):
+            assert layer.weight is not None
+            values = layer.read()
+            undo.callback(layer.weight.replace, values)
+            layer.weight.replace(layer.rounded(values, scheme))
+        yield
+
+
+def _mean_and_error(parts: Sequence[torch.Tensor]) -> tuple[float, float]:
+    values = torch.cat(list(parts)).double()
+    error = float(values.std()) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+    return float(values.mean()), error

@@ -1,0 +1,134 @@
+"""Runs a comparison, and gives what `fewbits compare --json` prints."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..._schemes import Scheme
+from .._checkpoints.reading import Checkpoint
+from .._conversion.patterns import Rules
+from .._progress import progress
+from . import budget, language, layers
+from .layers import Layer, decibels
+from .speed import Timing
+
+VERSION = 1
+_WORST_SHOWN = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    schemes: Sequence[Scheme]
+    skip: Rules
+    with_embeddings: bool
+    budget: float | None
+    text: str | None
+    tokens: int
+    window: int
+    batch: int
+    device: str
+
+
+@dataclasses.dataclass
+class _Errors:
+    layers: Sequence[Layer]
+    signals: list[float] = dataclasses.field(default_factory=list)
+    noises: list[list[float]] = dataclasses.field(default_factory=list)  # [layer][scheme]
+
+
+def compare(checkpoint: Checkpoint, request: Request) -> dict[str, Any]:
+    schemes, model, windows = request.schemes, None, list[torch.Tensor]()
+    if request.text is None:
+        found = layers.of_checkpoint(checkpoint, request.skip, request.with_embeddings)
+    else:
+        model, windows = language.load(
+            checkpoint, request.text, request.tokens, request.window, request.device
+        )
+        found = layers.of_model(model, checkpoint, request.skip, request.with_embeddings)
+    count = sum(layer.outline.numel() for layer in found)
+    sizes = [[layer.nbytes(scheme) for scheme in schemes] for layer in found]
+    least = 8 * sum(map(min, sizes)) / count
+    if request.budget is not None and request.budget < least:
+        raise ValueError(f"--budget is {request.budget:g}, but these schemes need {least:.4f} bits")
+
+    errors = _errors(found, schemes, request.device)
+    plans = {str(scheme): [at] * len(found) for at, scheme in enumerate(schemes)}
+    if request.budget is not None:
+        if model is None:
+            pairs = zip(errors.signals, errors.noises, strict=True)
+            losses = [[noise / (signal or 1) for noise in noises] for signal, noises in pairs]
+        else:
+            losses = language.expected_divergences(model, found, schemes, windows[0])
+        plans[f"budget {request.budget:g}"] = budget.choose(
+            sizes, losses, request.budget * count / 8
+        )
+    as_schemes = [[schemes[at] for at in plan] for plan in plans.values()]
+
+    stored = sum(layer.outline.nbytes for layer in found)
+    whole = sum(
+        {checkpoint.tie_of(k): i.outline.nbytes for k, i in checkpoint.unread.items()}.values()
+    )
+    dtype = str(found[0].outline.dtype).removeprefix("torch.")
+    original = {"dtype": dtype, "bits": 8 * stored / count, "bytes": whole}
+    rows = []
+    for name, plan in plans.items():
+        size = sum(row[at] for row, at in zip(sizes, plan, strict=True))
+        row = {"scheme": name, "bits": 8 * size / count, "bytes": whole - stored + size}
+        rows.append(row | _ratios(errors, plan))
+    with progress(len(plans) + len(windows) * (1 + len(plans)), "runs") as bar:
+        peer = _add_speeds(rows, found, as_schemes, request, bar.update)
+        if model is not None:
+            qualities = language.measure(model, found, as_schemes, windows, bar.update)
+            for row, quality in zip([original, *rows], qualities, strict=True):
+                row |= quality._asdict()
+    report = {
+        **{"version": VERSION, "layers": len(found), "weights": count, "device": request.device},
+        **{"speed_over": peer, "batch": request.batch, "tokens": sum(map(len, windows))},
+        **{"original": original, "schemes": rows},
+    }
+    if request.budget is not None:
+        report["plan"] = {a.name: str(b) for a, b in zip(found, as_schemes[-1], strict=True)}
+    return report
+
+
+def _errors(found: Sequence[Layer], schemes: Sequence[Scheme], device: str) -> _Errors:
+    errors = _Errors(found)
+    with progress(len(found), "layers") as bar:
+        for layer in found:
+            values = layer.read().to(device, torch.float32)
+            if not values.isfinite().all():
+                raise ValueError(f"{layer.name!r} has NaN or infinity: leave it out with --skip")
+            errors.signals.append(float(values.square().sum()))
+            errors.noises.append([float(layer.squared_errors(values, s).sum()) for s in schemes])
+            bar.update()
+    return errors
+
+
+def _ratios(errors: _Errors, plan: Sequence[int]) -> dict[str, Any]:
+    noises = [row[at] for row, at in zip(errors.noises, plan, strict=True)]
+    triples = zip(errors.layers, errors.signals, noises, strict=True)
+    each = {layer.name: decibels(signal, noise) for layer, signal, noise in triples}
+    # NaN is the worst of all.
+    order = sorted(each, key=lambda name: (each[name] == each[name], each[name]))
+    return {
+        "snr_db": decibels(sum(errors.signals), sum(noises)),
+        "worst_layers": order[:_WORST_SHOWN],
+        "layer_snr_db": each,
+    }
+
+
+def _add_speeds(
+    rows: Sequence[dict[str, Any]],
+    found: Sequence[Layer],
+    plans: Sequence[Sequence[Scheme]],
+    request: Request,
+    advance: Callable[[], object],
+) -> str | None:
+    with torch.no_grad():
+        timing = Timing(found, request.batch, request.device)
+        for row, plan in zip(rows, plans, strict=True):
+            row["speed"] = timing.ratio(plan)
+            advance()
+    return timing.peer.name if timing.peer else None

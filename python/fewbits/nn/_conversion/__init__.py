@@ -1,0 +1,1 @@
+"""Converts and calibrates whole models."""

@@ -1,0 +1,112 @@
+"""Error-compensated rounding (GPTQ: Frantar and others, 2022), for any scheme.
+
+Columns are rounded one at a time, those with the largest inputs first, and each one's error is
+spread over the rest by the inverse of the inputs' second moments. The scales are fixed beforehand,
+so the result has the ordinary layout, whatever the blocks are.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ..._quant import eager
+from ..._quant.packing import Packing
+from ..._quant.recipe import Given, recipe_of
+from ..._schemes import Scheme
+from ..._tensor import QuantizedTensor
+from . import kinds
+from .weights import CONVOLUTIONS
+
+# Of the mean of the diagonal. The later ones are for moments that rounding has made indefinite.
+_DAMPINGS = (0.01, 0.1, 1.0)
+_COLUMNS_A_PANEL = 128
+
+
+def input_rows(layer: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    """What each row of the weight is multiplied with: (groups, samples, inputs)."""
+    x = (x.dequantize() if isinstance(x, QuantizedTensor) else x).float()
+    if not isinstance(layer, CONVOLUTIONS):
+        return x.reshape(1, -1, x.shape[-1])
+    axes = len(layer.kernel_size)
+    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    x = F.pad(x.reshape(-1, *x.shape[-1 - axes :]), layer._reversed_padding_repeated_twice, mode)
+    steps = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
+    for axis, (size, stride, dilation) in enumerate(steps, 2):
+        x = x.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
+    # (samples, channels, *positions, *window) to (samples, *positions, channels, *window)
+    patches = x.movedim(1, 1 + axes).flatten(0, axes)
+    return patches.reshape(len(patches), layer.groups, -1).transpose(0, 1)
+
+
+def rounded(
+    weight: torch.Tensor, kind: kinds.Kind, packing: Packing, moments: torch.Tensor
+) -> QuantizedTensor:
+    """`moments` is the sum of x^T x over `input_rows`: (groups, inputs, inputs)."""
+    values = weight.detach().float()
+    nearest = kinds.packed(values, packing)
+    scales = {name: getattr(nearest, name) for name in ("scale", "zero_point", "global_scale")}
+    steps = scales["scale"]
+    if scales["global_scale"] is not None:
+        steps = steps.float() * scales["global_scale"]
+    order = moments.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True, stable=True)
+
+    def as_columns(x: torch.Tensor) -> torch.Tensor:
+        """(inputs, groups, outputs), in the order of rounding."""
+        matrix = x.t() if kind.is_transposed else x.flatten(1)
+        return matrix.t()[order].contiguous().unflatten(1, (len(moments), -1))
+
+    def spread(grid: torch.Tensor | None) -> torch.Tensor | None:
+        return None if grid is None else as_columns(_for_each_element(grid.float(), packing))
+
+    columns, factor = as_columns(values), _inverse_factor(moments[:, order][:, :, order])
+    _compensate(columns, factor, packing.scheme, spread(steps), spread(scales["zero_point"]))
+    by_input = columns.flatten(1)[order.argsort()]
+    moved = by_input if kind.is_transposed else by_input.t().reshape(weight.shape)
+    result = kinds.packed(moved, packing, **scales)
+    return QuantizedTensor(packing, result._buffers, weight.dtype)
+
+
+def _for_each_element(grid: torch.Tensor, packing: Packing) -> torch.Tensor:
+    for axis, (size, extent) in enumerate(zip(packing.shape, packing.block_shape, strict=True)):
+        if extent > 1:
+            grid = grid.index_select(axis, torch.arange(size, device=grid.device) // extent)
+    return grid
+
+
+def _inverse_factor(moments: torch.Tensor) -> torch.Tensor:
+    """U, upper triangular, with U^T U the inverse; then each row over its diagonal entry."""
+    identity = torch.eye(moments.shape[-1], device=moments.device)
+    mean = moments.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
+    # Factoring with both axes reversed gives U's inverse, which saves inverting the moments.
+    reversed_moments = (moments / mean.clamp_min(torch.finfo(mean.dtype).tiny)).flip(1, 2)
+    for damping in _DAMPINGS:
+        lower, failures = torch.linalg.cholesky_ex(reversed_moments + damping * identity)
+        if not failures.any():
+            upper = torch.linalg.solve_triangular(lower.flip(1, 2), identity, upper=True)
+            return upper / upper.diagonal(dim1=1, dim2=2)[..., None]
+    return identity.expand_as(moments)
+
+
+def _compensate(
+    columns: torch.Tensor,
+    factor: torch.Tensor,
+    scheme: Scheme,
+    steps: torch.Tensor | None,
+    zero_points: torch.Tensor | None,
+) -> None:
+    """Leaves in each column the values that it had when its turn came."""
+    block = None if steps is None else 1
+    recipe = recipe_of(Scheme(scheme.element, block, zero_point=scheme.zero_point))
+    spreads = factor.permute(1, 2, 0).unsqueeze(-1)  # (from, to, groups, 1)
+    for start in range(0, len(columns), _COLUMNS_A_PANEL):
+        end = min(start + _COLUMNS_A_PANEL, len(columns))
+        errors = torch.empty_like(columns[start:end])
+        for at in range(start, end):
+            column, error = columns[at], errors[at - start]
+            step, zero_point = (None if grid is None else grid[at] for grid in (steps, zero_points))
+            given = Given(step, zero_point)
+            nearest, _ = eager.fake_quantize(column, recipe, given, torch.float32)
+            torch.sub(column, nearest, out=error)
+            columns[at + 1 : end].addcmul_(spreads[at, at + 1 : end], error, value=-1)
+        later = torch.bmm(factor[:, start:end, end:].mT, errors.transpose(0, 1))
+        columns[end:] -= later.transpose(0, 1)

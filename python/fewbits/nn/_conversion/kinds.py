@@ -1,0 +1,101 @@
+"""The kinds of weight, and how a scheme lies on each.
+
+A scheme is written for a matrix of outputs by inputs. Here it is turned to a layer's own axes.
+"""
+
+import enum
+
+import torch
+
+from ..._quant.packing import Packing, packing_of
+from ..._quantize import quantize
+from ..._schemes import Scheme, changed
+from ..._tensor import QuantizedTensor
+
+
+class Kind(enum.Enum):
+    LINEAR = "(outputs, inputs)"
+    EMBEDDING = "(tokens, features)"
+    TRANSPOSED = "(inputs, outputs)"
+    CONVOLUTION = "(outputs, inputs, *window)"
+    EXPERTS = "(experts, outputs, inputs)"
+    TRANSPOSED_EXPERTS = "(experts, inputs, outputs)"
+
+    @property
+    def is_transposed(self) -> bool:
+        return self in (Kind.TRANSPOSED, Kind.TRANSPOSED_EXPERTS)
+
+    @property
+    def is_stacked(self) -> bool:
+        return self in (Kind.EXPERTS, Kind.TRANSPOSED_EXPERTS)
+
+
+class Unsuitable(ValueError):
+    """Why a layer is left as it is."""
+
+
+def packing_for(kind: Kind, weight: torch.Tensor, scheme: Scheme) -> Packing:
+    """With the reduction axis innermost, which is how the kernels read it fastest."""
+    shape, rank = tuple(weight.shape), weight.dim()
+    order = list(range(rank))
+    if kind is Kind.CONVOLUTION:
+        return _filter_packing(weight, scheme)
+    if kind.is_transposed:
+        order[-2:] = rank - 1, rank - 2
+    outputs, inputs = order[-2:]
+    if isinstance(scheme.block, tuple):
+        scheme = changed(scheme, block=scheme.block[::-1]) if kind.is_transposed else scheme
+    elif scheme.block == "tensor":
+        scheme = changed(scheme, block="axis0") if kind.is_stacked else scheme
+    elif scheme.block is not None:
+        block, follows_inputs = _as_runs(scheme)
+        along = inputs if follows_inputs else outputs
+        if kind.is_transposed or kind.is_stacked:
+            scheme = changed(scheme, block=block, along=-1 if along == rank - 1 else along)
+    return packing_of(scheme, shape, order)
+
+
+def _as_runs(scheme: Scheme) -> tuple[str | int, bool]:
+    """The block as "row" or a length, and whether it follows the inputs."""
+    channels = scheme._channel_axis
+    axis = scheme.along if channels is None else channels
+    if not -2 <= axis < 2:
+        raise ValueError(
+            f"{scheme} names axis {axis}, but a weight's are 0 (outputs) and 1 (inputs)"
+        )
+    if channels is not None:
+        return "row", axis % 2 == 0
+    return scheme.block if isinstance(scheme.block, int) else "row", axis % 2 == 1
+
+
+def _filter_packing(weight: torch.Tensor, scheme: Scheme) -> Packing:
+    if isinstance(scheme.block, tuple):
+        raise Unsuitable("tiles are for matrices")
+    if scheme.block not in (None, "tensor"):
+        block, follows_inputs = _as_runs(scheme)
+        if block == "row":
+            scheme = changed(scheme, block="axis0" if follows_inputs else "axis1", along=-1)
+        else:
+            scheme = changed(scheme, along=int(follows_inputs))
+    own = tuple(range(weight.dim()))
+    # Rows are padded to bytes, which would double a 4-bit depthwise filter with channels last.
+    order = own if weight.shape[1] == 1 else (0, *own[2:], 1)
+    packing = packing_of(scheme, weight.shape, order)
+    has_short_blocks = isinstance(scheme.block, int) and weight.shape[1] < scheme.block
+    # Where its scales would outweigh 16-bit floats.
+    if has_short_blocks and empty(packing, weight.dtype, "meta").nbytes >= 2 * weight.numel():
+        raise Unsuitable("too few input channels for its blocks")
+    return packing
+
+
+def empty(packing: Packing, dtype: torch.dtype, device: torch.device | str) -> QuantizedTensor:
+    return QuantizedTensor(packing, packing.allocate(torch.device(device)), dtype)
+
+
+def packed(
+    weight: torch.Tensor, packing: Packing, **scales: torch.Tensor | None
+) -> QuantizedTensor:
+    out = empty(packing, weight.dtype, weight.device)
+    if weight.is_meta:
+        return out
+    return quantize(weight.detach(), packing.scheme, out=out, **scales)  # type: ignore[arg-type]

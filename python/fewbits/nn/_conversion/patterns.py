@@ -1,0 +1,85 @@
+"""Picks layers by name or class."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..._grammar import scheme as parse
+from ..._schemes import Scheme
+
+Pattern = str | re.Pattern[str] | type
+
+
+class Label(NamedTuple):
+    """What patterns see of a weight: its dotted name, and the classes of the layers around it."""
+
+    name: str
+    classes: tuple[type, ...] = ()
+
+
+class Rules:
+    """Patterns with a scheme or None each. The first that matches decides."""
+
+    def __init__(self, pairs: Iterable[tuple[Any, Any]], argument: str) -> None:
+        self.argument = argument
+        self.patterns: list[Pattern] = []
+        self.schemes: list[Scheme | None] = []
+        for pattern, scheme in pairs:
+            if not isinstance(pattern, str | re.Pattern | type):
+                raise TypeError(
+                    f"{argument} has {pattern!r:.60}, but a pattern is a name, a compiled regular "
+                    "expression or a class"
+                )
+            self.patterns.append(pattern)
+            try:
+                self.schemes.append(None if scheme is None else parse(scheme))
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"{argument}: {error}") from None
+
+    @classmethod
+    def of_schemes(cls, schemes: object, argument: str) -> "Rules":
+        if schemes is None:
+            return cls((), argument)
+        return cls(schemes.items() if isinstance(schemes, Mapping) else [("*", schemes)], argument)
+
+    @classmethod
+    def of_patterns(cls, patterns: object, argument: str) -> "Rules":
+        if patterns is None:
+            return cls((), argument)
+        is_several = isinstance(patterns, Iterable) and not isinstance(patterns, str | type)
+        listed: Any = patterns if is_several else [patterns]
+        return cls(((pattern, None) for pattern in listed), argument)
+
+    def match(self, labels: Sequence[Label]) -> tuple[dict[str, int], list[str]]:
+        """The index of each name's first pattern, and a complaint for each that matches none."""
+        under: dict[str, list[str]] = {}
+        for name, _ in labels:
+            parts = name.split(".")
+            for end in range(1, len(parts) + 1):
+                under.setdefault(".".join(parts[:end]), []).append(name)
+        first: dict[str, int] = {}
+        complaints = []
+        for index, pattern in enumerate(self.patterns):
+            # A name from the root means that layer alone: "0" is not also "block.0".
+            names = under.get(pattern) if isinstance(pattern, str) else None
+            names = names or _matching(pattern, labels)
+            if not names and pattern != "*":
+                complaints.append(f"{self.argument} has {pattern!r}, which matches no layer")
+            for name in names:
+                first.setdefault(name, index)
+        return first, complaints
+
+
+def _matching(pattern: Pattern, labels: Sequence[Label]) -> list[str]:
+    if isinstance(pattern, type):
+        return [name for name, classes in labels if any(issubclass(c, pattern) for c in classes)]
+    if isinstance(pattern, re.Pattern):
+        return [n for n, _ in labels if pattern.search(n) or pattern.search(layer_name(n))]
+    # The dots at both ends make it match whole parts of a name.
+    found = re.compile(fnmatch.translate(f"*.{pattern}.*")).match
+    return [name for name, _ in labels if found(f".{name}.")]
+
+
+def layer_name(weight_name: str) -> str:
+    return weight_name.removesuffix(".weight")

@@ -1,0 +1,72 @@
+"""Decides what becomes of each weight, before anything is changed."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..._quant.packing import Packing
+from ..._schemes import Scheme
+from ..._tensor import QuantizedTensor
+from .kinds import Kind, Unsuitable, packing_for
+from .patterns import Label, Rules, layer_name
+
+
+class Candidate(NamedTuple):
+    labels: Sequence[Label]  # more than one if it is tied
+    outline: torch.Tensor  # with its shape and dtype
+    kind: Kind | None
+    obstacle: str | None
+    parts: int = 1  # that its layer may cut its rows into
+
+
+@dataclasses.dataclass
+class Decision:
+    scheme: Scheme | None = None
+    packing: Packing | None = None
+    reason: str | None = None  # why it is left
+    inputs: dict[str, Scheme] = dataclasses.field(default_factory=dict)  # by label
+
+
+def decide(
+    candidates: Sequence[Candidate], weights: Rules, activations: Rules, skip: Rules
+) -> tuple[list[Decision], list[str]]:
+    """A decision for each candidate, and complaints about patterns that match nothing."""
+    labels = [label for candidate in candidates for label in candidate.labels]
+    (by_weights, by_activations, skipped), complaints = zip(
+        *(rules.match(labels) for rules in (weights, activations, skip)), strict=True
+    )
+    decisions = []
+    for candidate in candidates:
+        names = [label.name for label in candidate.labels]
+        first = min((by_weights[name] for name in names if name in by_weights), default=None)
+        scheme = None if first is None else weights.schemes[first]
+        if left_out := [layer_name(name) for name in names if name in skipped]:
+            reason = "skipped" if len(left_out) == len(names) else f"skipped with {left_out[0]}"
+            decision = Decision(reason=reason)
+        elif candidate.obstacle:
+            decision = Decision(reason=candidate.obstacle)
+        else:
+            decision = _for_weight(candidate, scheme)
+            is_quantized = decision.packing or isinstance(candidate.outline, QuantizedTensor)
+            for name in names if is_quantized or not weights.patterns else ():
+                if name in by_activations and (own := activations.schemes[by_activations[name]]):
+                    decision.inputs[name] = own
+        decisions.append(decision)
+    return decisions, [complaint for found in complaints for complaint in found]
+
+
+def _for_weight(candidate: Candidate, scheme: Scheme | None) -> Decision:
+    assert candidate.kind is not None
+    if isinstance(candidate.outline, QuantizedTensor):
+        return Decision(reason="quantized already")
+    if scheme is None:
+        return Decision(reason="given no scheme")
+    try:
+        packing = packing_for(candidate.kind, candidate.outline, scheme)
+    except Unsuitable as reason:
+        return Decision(reason=str(reason))
+    if packing.shape[0] // candidate.parts % (packing.extents[0] or 1) and candidate.parts > 1:
+        return Decision(reason="its layer splits the rows inside a block")
+    return Decision(scheme, packing)

@@ -1,0 +1,54 @@
+"""What a conversion or a calibration did."""
+
+import dataclasses
+from collections.abc import Mapping
+
+_NAMES_SHOWN = 3
+
+
+@dataclasses.dataclass(repr=False)
+class Summary:
+    """What `convert` or `calibrate` did. Each dict is keyed by the layer's name.
+
+    Attributes:
+        converted: the scheme of each weight that was rounded.
+        activations: the scheme of each input that is now quantized, or was calibrated.
+        left: why each other layer, or a part of one, is as it was.
+        bytes_before, bytes_after: of the parameters and buffers, with tied ones counted once.
+    """
+
+    __module__ = "fewbits.nn"
+
+    converted: dict[str, str] = dataclasses.field(default_factory=dict)
+    activations: dict[str, str] = dataclasses.field(default_factory=dict)
+    left: dict[str, str] = dataclasses.field(default_factory=dict)
+    bytes_before: int = 0
+    bytes_after: int = 0
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            [
+                *_lines("weights to {}", self.converted),
+                *_lines("inputs to {}", self.activations),
+                *_lines("left ({})", self.left),
+                f"{size_text(self.bytes_before)} before, {size_text(self.bytes_after)} after",
+            ]
+        )
+
+
+def _lines(heading: str, layers: Mapping[str, str]) -> list[str]:
+    names_of: dict[str, list[str]] = {}
+    for name, value in layers.items():
+        names_of.setdefault(value, []).append(name)
+    return [
+        f"{heading.format(value)}: {', '.join(names[:_NAMES_SHOWN])}"
+        + f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+        for value, names in names_of.items()
+    ]
+
+
+def size_text(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.{2 if count < 10 * size else 1}f} {unit}"
+    return f"{count:.0f} B"

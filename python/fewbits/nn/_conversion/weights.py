@@ -1,0 +1,168 @@
+"""Finds a model's weights: where each is held, of what kind it is, and which are tied."""
+
+import dataclasses
+from collections.abc import Hashable, Iterator
+
+import torch
+from torch import nn
+
+from ..._arguments import FLOAT_DTYPES
+from ..._tensor import QuantizedTensor
+from .kinds import Kind
+from .patterns import Label, layer_name
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+# Stacked experts that are (experts, inputs, outputs) and do not say so.
+_TRANSPOSED_EXPERTS = ("Llama4TextExperts", "GptOssExperts", "Qwen3VLMoeTextExperts")
+
+
+@dataclasses.dataclass
+class Site:
+    """One name of a parameter."""
+
+    label: Label
+    holder: nn.Module
+    attribute: str
+    # The module whose forward uses it, and the path from there.
+    caller: nn.Module
+    path: str
+    kind: Kind | None
+    obstacle: str | None
+
+    @property
+    def name(self) -> str:
+        return layer_name(self.label.name)
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        parameter = self.holder._parameters[self.attribute]
+        assert parameter is not None
+        return parameter
+
+    @property
+    def shows_its_input(self) -> bool:
+        """Whether what the weight multiplies is the first argument of a module."""
+        kinds = (Kind.LINEAR, Kind.TRANSPOSED, Kind.CONVOLUTION)
+        return self.path == "weight" and self.kind in kinds
+
+
+@dataclasses.dataclass
+class Weight:
+    """One piece of memory, under all its names."""
+
+    sites: list[Site]
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        return self.sites[0].tensor
+
+    @property
+    def kind(self) -> Kind | None:
+        return self.sites[0].kind
+
+    @property
+    def obstacle(self) -> str | None:
+        for site in self.sites:
+            if site.obstacle:
+                is_first = site is self.sites[0]
+                return site.obstacle if is_first else f"tied to {site.name}: {site.obstacle}"
+        return None
+
+    def lies_like_the_first(self, site: Site) -> bool:
+        """If not, it is the transpose."""
+        return _steps(site.tensor) == _steps(self.tensor)
+
+    def replace(self, tensor: torch.Tensor, requires_grad: bool = False) -> None:
+        new = nn.Parameter(tensor, requires_grad)
+        are_alike = [self.lies_like_the_first(site) for site in self.sites]
+        for site, is_alike in zip(self.sites, are_alike, strict=True):
+            own = new if is_alike else nn.Parameter(new.detach().t(), requires_grad)
+            site.holder._parameters[site.attribute] = own
+
+
+def weights_of(model: nn.Module) -> list[Weight]:
+    """Every parameter, in the model's order."""
+    found: dict[Hashable, Weight] = {}
+    for site in _sites(model, "", (), None):
+        found.setdefault(memory_of(site.tensor), Weight([])).sites.append(site)
+    return list(found.values())
+
+
+def is_of_transformers(module: nn.Module) -> bool:
+    """By name, since transformers is slow to import and may be absent."""
+    return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+
+
+def memory_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for tied tensors, and for a matrix and its transpose."""
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter, QuantizedTensor)
+    if not is_plain or tensor.layout != torch.strided or not tensor.data_ptr():
+        return id(tensor)
+    steps = sorted(_steps(tensor)) if tensor.dim() == 2 else _steps(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, *steps
+
+
+def bytes_of(model: nn.Module) -> int:
+    """Of its parameters and buffers, each piece of memory once."""
+    tensors = (*model.parameters(), *model.buffers())
+    dense = (t for t in tensors if not nn.parameter.is_lazy(t) and t.layout == torch.strided)
+    return sum({memory_of(tensor): tensor.nbytes for tensor in dense}.values())
+
+
+def _steps(tensor: torch.Tensor) -> list[tuple[int, int]]:
+    return list(zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _sites(
+    module: nn.Module, prefix: str, outer: tuple[type, ...], attention: nn.Module | None
+) -> Iterator[Site]:
+    classes = (*outer, type(module))
+    for attribute, parameter in module._parameters.items():
+        if parameter is None:
+            continue
+        kind = None if nn.parameter.is_lazy(parameter) else _kind(module, attribute, parameter)
+        # MultiheadAttention reads the weight of its out_proj, and never calls that.
+        caller, path = (attention, f"out_proj.{attribute}") if attention else (module, attribute)
+        label, obstacle = Label(prefix + attribute, classes), _obstacle(module, parameter, kind)
+        yield Site(label, module, attribute, caller, path, kind, obstacle)
+    for name, child in module._modules.items():
+        if child is not None:
+            is_read = isinstance(module, nn.MultiheadAttention) and name == "out_proj"
+            yield from _sites(child, f"{prefix}{name}.", classes, module if is_read else None)
+
+
+def _kind(module: nn.Module, attribute: str, parameter: torch.Tensor) -> Kind | None:
+    names = [base.__name__ for base in type(module).__mro__]
+    if isinstance(module, nn.MultiheadAttention):
+        return Kind.LINEAR if attribute in _ATTENTION_WEIGHTS else None
+    if parameter.dim() == 3 and any("Experts" in name for name in names):
+        is_transposed = getattr(module, "is_transposed", names[0] in _TRANSPOSED_EXPERTS)
+        return Kind.TRANSPOSED_EXPERTS if is_transposed else Kind.EXPERTS
+    if attribute != "weight":
+        return None
+    if isinstance(module, CONVOLUTIONS):
+        return Kind.CONVOLUTION
+    if parameter.dim() != 2:
+        return None
+    if "Conv1D" in names and hasattr(module, "nf"):
+        return Kind.TRANSPOSED
+    if isinstance(module, nn.Embedding):
+        return Kind.EMBEDDING
+    return Kind.LINEAR if isinstance(module, nn.Linear) else None
+
+
+def _obstacle(module: nn.Module, parameter: torch.Tensor, kind: Kind | None) -> str | None:
+    if nn.parameter.is_lazy(parameter):
+        return "not initialized yet"
+    if isinstance(module, nn.utils.parametrize.ParametrizationList):
+        return "a parametrization computes the weight"
+    if kind is None:
+        return f"no kernel for this weight of a {type(module).__name__}"
+    if type(parameter) not in (nn.Parameter, torch.Tensor, QuantizedTensor):
+        return f"its weight is a {type(parameter).__name__}"
+    if parameter.dtype not in FLOAT_DTYPES or parameter.layout != torch.strided:
+        return "its weight is not dense floats"
+    if getattr(module, "max_norm", None) is not None:
+        return "max_norm rewrites the weight"
+    return None

@@ -1,0 +1,18 @@
+"""Packages that only some functions need."""
+
+import importlib
+from typing import Any
+
+
+def require(module: str, purpose: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs {module.partition('.')[0]}: pip install 'fewbits[{extra}]' "
+            f"({first_line(error)})"
+        ) from error
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

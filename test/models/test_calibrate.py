@@ -1,0 +1,137 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import fewbits as fb
+from fewbits.nn._conversion import calibrate as calibration
+from fewbits.nn._conversion import gptq
+from tiny_models import TOKENS, assert_close, logits, schemes_of, tiny
+
+
+def correlated(*shape):
+    """With channels on axis 1 that mostly vary together, as real activations do."""
+    torch.manual_seed(0)
+    mixing = torch.randn(shape[1], shape[1]) * torch.logspace(0, -2, shape[1])[:, None]
+    return (torch.randn(shape).movedim(1, -1) @ mixing).movedim(-1, 1)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "uint8:zp", "e4m3:tensor", "nvfp4"])
+def test_static_scales_are_those_of_all_the_batches_together(scheme, device):
+    layer, data = nn.Linear(32, 8).to(device), torch.randn(12, 32) + 1
+    fb.nn.convert(layer, "int8:row", scheme)
+    fb.nn.calibrate(layer, [data / 100])
+    labelled = torch.utils.data.TensorDataset(data, torch.zeros(12))
+    summary = fb.nn.calibrate(layer, iter(torch.utils.data.DataLoader(labelled, 5)))
+    assert summary.activations == {"weight": scheme}
+    whole = fb.quantize(data.to(device), scheme)
+    given = {"scale": whole.scale, "zero_point": whole.zero_point}
+    given = {"global_scale": whole.global_scale} if scheme == "nvfp4" else given
+    x = 3 * torch.randn(4, 32, device=device)
+    expected = fb.linear(fb.quantize(x, scheme, **given), layer.weight, layer.bias)
+    assert torch.equal(layer(x), expected)
+    static = layer.input_quantizer.static
+    assert layer.bfloat16().input_quantizer.static == static
+
+
+def test_calibration_leaves_modes_and_statistics_alone():
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout().eval())
+    fb.nn.convert(model, "int8", "int8")
+    fb.nn.calibrate(model, torch.randn(4, 8))
+    assert [m.training for m in model] == [True, True, False]
+    assert model[1].num_batches_tracked == 0
+
+
+def test_refusals_change_nothing():
+    model, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(4, 8)
+    with pytest.raises(ValueError, match="activations="):
+        fb.nn.calibrate(model, [x])
+    fb.nn.convert(model, "int4", "int8", simulate=True)
+    before = model(x)
+    for method in ("minmax", "GPTQ"):
+        with pytest.raises(ValueError, match="empty"):
+            fb.nn.calibrate(model, [], method)
+        with pytest.raises(ValueError, match="give 0 an input with NaN"):
+            fb.nn.calibrate(model, [x, x / 0], method)
+    with pytest.raises(ValueError, match="minmax, gptq"):
+        fb.nn.calibrate(model, [x], "awq")
+    assert torch.equal(model(x), before)
+    fb.nn.convert(model, "int4")
+    with pytest.raises(ValueError, match="simulate=True"):
+        fb.nn.calibrate(model, [x], "gptq")
+
+
+def errors(layer, scheme, x):
+    """Of the output on unseen inputs: rounded to nearest, and by GPTQ."""
+    nearest, compensated = copy.deepcopy(layer), copy.deepcopy(layer)
+    fb.nn.convert(nearest, scheme)
+    fb.nn.convert(compensated, scheme, simulate=True)
+    seen, unseen = x.chunk(2)
+    fb.nn.calibrate(compensated, seen.chunk(2), method="gptq")
+    assert compensated.weight._packing == nearest.weight._packing
+    return [(m(unseen) - layer(unseen)).square().mean() for m in (nearest, compensated)]
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    ["int4:32:zp", "int3:row:zpafter", "nvfp4", "mxfp4", "nf4", "e3m2:16x48", "hif8", "int4:mse"],
+)
+def test_gptq_serves_any_scheme(scheme, device):
+    x = correlated(800, 136).to(device)
+    nearest, compensated = errors(nn.Linear(136, 24).to(device), scheme, x)
+    assert compensated < 0.5 * nearest
+
+
+def test_gptq_is_the_textbook_procedure():
+    x, layer = correlated(400, 136), nn.Linear(136, 16)
+    weight, scale = layer.weight.detach().double(), fb.quantize(layer.weight, "int4:row").scale
+    moments = x.double().T @ x.double()
+    inverse = torch.linalg.inv(moments + 0.01 * moments.diag().mean() * torch.eye(136))
+    codes = torch.zeros(16, 136)
+    for at in moments.diag().argsort(descending=True):
+        codes[:, at] = (weight[:, at] / scale[:, 0]).round().clamp(-8, 7)
+        error = weight[:, at] - codes[:, at] * scale[:, 0]
+        weight -= error[:, None] * inverse[at] / inverse[at, at]
+        inverse -= inverse[:, at, None] * inverse[at] / inverse[at, at]
+    fb.nn.convert(layer, "int4:row", simulate=True)
+    fb.nn.calibrate(layer, [x], "gptq")
+    assert torch.equal(layer.weight.codes().float(), codes)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv1d(16, 8, 3, dilation=2, padding="same", padding_mode="circular", bias=False),
+        nn.Conv2d(16, 8, (3, 2), stride=(2, 1), padding=(1, 0), groups=2, bias=False),
+    ],
+)
+def test_gptq_on_convolutions(layer):
+    x = correlated(64, 16, *[7] * len(layer.stride))
+    filters = layer.weight.flatten(1).unflatten(0, (layer.groups, -1))
+    by_rows = (gptq.input_rows(layer, x) @ filters.mT).transpose(0, 1).flatten(1)
+    assert_close(by_rows, layer(x).movedim(1, -1).flatten(0, -2))
+    nearest, compensated = errors(layer, "int4:row", x)
+    assert compensated < 0.7 * nearest
+
+
+def test_gptq_with_inputs_that_are_all_zero_rounds_to_nearest():
+    layer = nn.Linear(16, 4).bfloat16()
+    expected = fb.quantize(layer.weight, "int4:8")
+    fb.nn.convert(layer, "int4:8", simulate=True)
+    fb.nn.calibrate(layer, [torch.zeros(3, 16).bfloat16()], "gptq")
+    assert torch.equal(layer.weight, expected) and layer.weight.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_gptq_on_a_model_in_several_passes(name, monkeypatch):
+    monkeypatch.setattr(calibration, "_LEAST_BYTES_A_PASS", 1)
+    model, nearest = tiny(name), tiny(name)
+    exact, weights = logits(model), {"lm_head": "int8:row", "wpe": "f16", "*": "int3:32"}
+    weights.pop("wpe" if name == "llama" else "", None)
+    fb.nn.convert(nearest, weights)
+    fb.nn.convert(model, weights, simulate=True)
+    summary = fb.nn.calibrate(model, [{"input_ids": TOKENS}], "gptq")
+    assert "nearest" in summary.left["lm_head"] and summary.bytes_after < summary.bytes_before / 2
+    assert schemes_of(model.state_dict()) == schemes_of(nearest.state_dict())
+    assert (logits(model) - exact).norm() < 0.6 * (logits(nearest) - exact).norm()
