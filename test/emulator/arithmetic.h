@@ -1,6 +1,8 @@
 // Instructions that one lane does on its own registers.
 #pragma once
 
+#include <cfenv>
+
 #include "machine.h"
 
 // result = compute(a, b, c, d), with the sources extended as `type` says.
@@ -102,9 +104,23 @@ bool on_reals(Instruction& op, Compute compute) {
   if (op.starts(name))      \
   return on_reals(op, [=](double a, double b, double c) { return double(result); })
 
+// Volatile, so that the compiler leaves the arithmetic between the changes of mode.
+inline float directed_fma(int mode, float a, float b, float c) {
+  volatile float first = a, result;
+  std::fesetround(mode);
+  result = std::fmaf(first, b, c);
+  std::fesetround(FE_TONEAREST);
+  return result;
+}
+
 inline bool decode_float(Instruction& op) {
   const bool keeps_nan = op.has("NaN"), is_single = op.types[0].bits == 32;
-  if (op.has("rz") || op.has("rm") || op.has("rp") || op.has("sat")) return false;
+  if (op.has("sat")) return false;
+  if (op.has("rz") || op.has("rm") || op.has("rp")) {
+    const int mode = op.has("rz") ? FE_TOWARDZERO : op.has("rm") ? FE_DOWNWARD : FE_UPWARD;
+    if (is_single) REALS("fma.", directed_fma(mode, a, b, c));
+    return false;
+  }
   REALS("add.", a + b);
   REALS("sub.", a - b);
   REALS("mul.", a * b);

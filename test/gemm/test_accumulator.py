@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import fewbits as fb
 import reference
+from emulator import emulated
 from fewbits._cuda import untried
 from fewbits._cuda.compiler import compile_kernel, target_of
 from fewbits.gemm import Gemm, _calls, _cpu
@@ -35,7 +36,9 @@ def expected(x, w, accumulator):
     x, w, element = reference.as_array(x), reference.as_array(w), accumulator.format
     starts = range(0, x.shape[1], accumulator.chunk)
     shape = (len(x), len(w))
-    bits = reference.random_bits((*shape, -(-len(starts) // 8) * 8), accumulator.seed or 0)
+    bits = reference.random_bits(
+        (*shape, -(-len(starts) // 8) * 8), (accumulator.seed or 0) % 2**64
+    )
     total = np.zeros(shape)
     with np.errstate(all="ignore"):
         for turn, start in enumerate(starts):
@@ -218,20 +221,28 @@ def test_explain(device, monkeypatch):
     assert (untried.VARIABLE in text) == (device == "cuda")
 
 
-@pytest.mark.parametrize(
-    ("arch", "accumulator"),
-    [
-        (80, fb.Accumulator("fixed32.8", "up", 4)),
-        (90, HALF),
-        (100, fb.Accumulator("hif8", "stochastic")),
-        (120, fb.Accumulator("nf4")),
-    ],
-    ids=str,
-)
-def test_the_gpu_kernel_compiles(arch, accumulator):
-    kernel = Gemm(torch.float32, torch.float16, accumulator=accumulator, arch=arch).kernel()
-    binary = compile_kernel(kernel.source, target_of(arch))
-    assert (binary.name, binary.spilled_bytes, kernel.split_k) == ("fewbits_gemm_accumulate", 0, 1)
+@pytest.mark.parametrize("arch", [80, 90, 100, 120])
+def test_the_gpu_kernel_compiles(arch):
+    accumulator = fb.Accumulator("fixed32.8", "up", 4) if arch == 80 else HALF
+    tile = None if arch == 90 else (16, 16, 16)
+    plan = Gemm(torch.float32, torch.float32, accumulator=accumulator, tile=tile, arch=arch)
+    binary = compile_kernel(plan.source, target_of(arch))
+    assert (binary.name, binary.spilled_bytes) == ("fewbits_gemm_accumulate", 0)
+
+
+@pytest.mark.parametrize("accumulator", [HALF, fb.Accumulator("e4m3", "stochastic", 3, seed=-9)])
+def test_the_gpu_kernel_in_the_emulator(accumulator):
+    x, w = operands(35, 33, 37, "e5m2", spread=20)
+    # Beside a tie, on either side of it.
+    x[:2], w[:2] = 0, 0
+    x[:2, 0], x[:2, 1] = torch.tensor([1 + 2**-10, -1]), 1 + 2**-20
+    w[:2, 0], w[:2, 1] = 1, torch.tensor([1 - 2**-20, -1]) * 2**-11
+    plan = Gemm(torch.float32, torch.float32, accumulator=accumulator, tile=(32, 32, 16))
+    with emulated():
+        assert plan.kernel(x, w.t()).name == "accumulator"
+        y = plan(x, w.t())
+    assert_same(y, plan(x, w.t()))
+    assert_same(y[:3], expected(x[:3], w, accumulator))
 
 
 def test_it_is_a_value():

@@ -80,11 +80,12 @@ def test_a_run_resumes_exactly(device):
             scheduler.step()
 
     state = {"exp_avg": "nvfp4", "exp_avg_sq": "bf16"}
-    first, file = start(weights="int6:4x4", state=state, seed=7, **RANDOM), io.BytesIO()
+    formats = {"weights": "int6:4x4", "state": state, **RANDOM}
+    first, file = start(seed=7, **formats), io.BytesIO()
     run(*first)
     torch.save([each.state_dict() for each in first], file)
     twins = copy.deepcopy(first[:2])
-    second = start()
+    second = start(**formats)
     saved = torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True)
     for each, entries in zip(second, saved, strict=True):
         each.load_state_dict(entries)
@@ -104,6 +105,9 @@ def test_it_takes_over_from_a_plain_optimizer():
     optimizer.load_state_dict(plain.state_dict())
     train(model, optimizer, 1)
     assert optimizer.state[model[0].weight]["momentum_buffer"].nbytes == 120
+    optimizer = Quantized(optimizer.optimizer, state="e2m1")
+    train(model, optimizer, 1)
+    assert optimizer.state[model[0].weight]["momentum_buffer"].nbytes == 60
 
 
 def test_small_updates_vanish_unless_rounding_is_stochastic(device):

@@ -15,6 +15,7 @@ from .._tensor import QuantizedTensor
 
 Group = dict[str, Any]
 
+_KEYWORDS = ("weights", "state", "weight_rounding", "state_rounding")
 _SEED = "rounding_seed"
 # 2^64 over the golden ratio: runs with nearby seeds then never meet.
 _SEED_STEP = 0x9E3779B97F4A7C15 - 2**64
@@ -58,14 +59,9 @@ class Quantized(torch.optim.Optimizer):
             )
         self.optimizer = optimizer
         self._seed = (integer(seed, "Quantized: seed", -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
-        self._formats = _checked(
-            {
-                "weights": weights,
-                "state": state,
-                "weight_rounding": weight_rounding,
-                "state_rounding": state_rounding,
-            }
-        )
+        schemes = {"weights": weights, "state": state}
+        roundings = {"weight_rounding": weight_rounding, "state_rounding": state_rounding}
+        self._formats = _checked(schemes | roundings)
         self._settle_groups()
         # What Optimizer.__init__ sets up besides the groups and the state: hooks, profiling.
         super().__setstate__({})
@@ -83,7 +79,7 @@ class Quantized(torch.optim.Optimizer):
         return self.optimizer.defaults
 
     def add_param_group(self, param_group: Group) -> None:
-        self.optimizer.add_param_group(param_group | _checked(self._formats | param_group))
+        self.optimizer.add_param_group(param_group | _checked(param_group))
         self._settle_groups()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -104,8 +100,8 @@ class Quantized(torch.optim.Optimizer):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As with other settings, the saved formats replace these. A plain optimizer's does too."""
-        own = [{key: group[key] for key in self._formats} for group in self.param_groups]
+        """It takes a plain optimizer's too."""
+        own = [_checked(group) for group in self.param_groups]
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
         self.optimizer.load_state_dict(state_dict)
@@ -120,7 +116,7 @@ class Quantized(torch.optim.Optimizer):
 
     def _settle_groups(self) -> None:
         for group in self.param_groups:
-            group.update(_checked(self._formats | group))
+            group.update(_checked(group))
             device = group["params"][0].device if group["params"] else None
             # A tensor, so that each replay of a CUDA graph moves it on.
             seed = torch.as_tensor(group.get(_SEED, self._seed), dtype=torch.int64)
@@ -128,12 +124,12 @@ class Quantized(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def _step(self, closure: Callable[[], Any] | None) -> Any:
-        if any(_SEED not in group for group in self.param_groups):
-            self._settle_groups()
-        owners = [(group, p) for group in self.param_groups for p in group["params"]]
+        self._settle_groups()
+        groups = [self._formats | group for group in self.param_groups]
+        owners = [(group, p) for group in groups for p in group["params"]]
         entries = [(index, group, p) for index, (group, p) in enumerate(owners)]
         loss = None
-        if _is_separable(self.optimizer) and any(group["state"] for group in self.param_groups):
+        if _is_separable(self.optimizer) and any(group["state"] for group in groups):
             if closure is not None:
                 with torch.enable_grad():
                     loss = closure()
@@ -149,8 +145,8 @@ class Quantized(torch.optim.Optimizer):
     def _step_only(self, piece: list[Any]) -> None:
         everything = [group["params"] for group in self.param_groups]
         try:
-            for group in self.param_groups:
-                group["params"] = [p for _, owner, p in piece if owner is group]
+            for group, parameters in zip(self.param_groups, everything, strict=True):
+                group["params"] = [p for _, owner, p in piece if owner["params"] is parameters]
             self.optimizer.step()
         finally:
             for group, parameters in zip(self.param_groups, everything, strict=True):
@@ -197,19 +193,15 @@ class Quantized(torch.optim.Optimizer):
 
 
 def _checked(group: Mapping[str, Any]) -> Group:
-    """The keywords as text, which any checkpoint can hold."""
+    """Those of the keywords that it has, as text, which any checkpoint can hold."""
 
-    def each(key: str, check: Callable[[object, str], Any]) -> Any:
-        if not isinstance(group[key], Mapping):
-            return check(group[key], f"Quantized: {key}")
-        return {name: check(x, f"Quantized: {key}[{name!r}]") for name, x in group[key].items()}
+    def checked(key: str, value: Any) -> Any:
+        check = rounding_text if key.endswith("rounding") else scheme_text
+        if key.startswith("state") and isinstance(value, Mapping):
+            return {name: check(x, f"Quantized: {key}[{name!r}]") for name, x in value.items()}
+        return check(value, f"Quantized: {key}")
 
-    return {
-        "weights": scheme_text(group["weights"], "Quantized: weights"),
-        "weight_rounding": rounding_text(group["weight_rounding"], "Quantized: weight_rounding"),
-        "state": each("state", scheme_text),
-        "state_rounding": each("state_rounding", rounding_text),
-    }
+    return {key: checked(key, group[key]) for key in _KEYWORDS if key in group}
 
 
 def _by_name(setting: Any, name: object) -> Any:

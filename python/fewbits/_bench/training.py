@@ -1,0 +1,69 @@
+"""A training Linear's forward and backward passes, quantization included, beside torch's."""
+
+from collections.abc import Iterator
+
+import torch
+
+from .._quantize import fake_quantize
+from ..nn import Linear
+from .harness import Result, Side, cold_copies, compare
+
+DEVICES = ("cpu", "cuda")
+# Of the activations and weights, and of the gradients.
+_FP8, _INT8 = ("e4m3:row", "e5m2:row"), ("int8:row", "int8:row")
+
+
+def run(device: str) -> Iterator[Result]:
+    if device == "cpu":
+        yield from (_row(schemes, 1024, torch.float32, device, None) for schemes in (_FP8, _INT8))
+        return
+    has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
+    yield _row(_FP8, 8192, torch.bfloat16, device, 1.3 if has_fp8 else None)
+    yield _row(_INT8, 8192, torch.bfloat16, device, None)
+
+
+def _row(
+    schemes: tuple[str, str], side: int, dtype: torch.dtype, device: str, target: float | None
+) -> Result:
+    copies = cold_copies(3 * side * side * dtype.itemsize)
+    plain = [torch.nn.Linear(side, side, False, device, dtype) for _ in range(copies)]
+    options = {"activations": schemes[0], "weights": schemes[0], "gradients": schemes[1]}
+    ours = [Linear.from_float(layer, **options) for layer in plain]
+    data = torch.randn(copies, 2, side, side, device=device, dtype=dtype)
+
+    def passes(layer: torch.nn.Module, index: int) -> tuple[torch.Tensor, ...]:
+        with torch.enable_grad():
+            x = data[index, 0].detach().requires_grad_()
+            y = layer(x)
+            return y, *torch.autograd.grad(y, (x, *layer.parameters()), data[index, 1])
+
+    def is_right() -> bool:
+        (x, gradient), w = data[0], plain[0].weight
+        operands = (
+            (x, w, schemes[0]),
+            (gradient, w.t(), schemes[1]),
+            (gradient.t(), x.t(), schemes[1]),
+        )
+        pairs = zip(passes(ours[0], 0), operands, strict=True)
+        return all(_is_product(y, *each, schemes[0]) for y, each in pairs)
+
+    return compare(
+        f"Linear, {schemes[0]}, {side}^3",
+        Side("fewbits", lambda index: passes(ours[index], index)),
+        [Side(f"nn.Linear, {dtype}", lambda index: passes(plain[index], index))],
+        device=device,
+        check=is_right,
+        target=target,
+        copies=copies,
+    )
+
+
+def _is_product(y: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *schemes: str) -> bool:
+    """About 64 rows, against float64. The bound allows for a bfloat16 result."""
+    step = len(y) // 64 | 1
+    a, b = (
+        fake_quantize(x, scheme, out_dtype=torch.float64)
+        for x, scheme in zip((a[::step], b), schemes, strict=True)
+    )
+    expected = a @ b.t()
+    return bool(((y[::step] - expected).abs() <= (expected.abs() + expected.std()) * 2**-8).all())
