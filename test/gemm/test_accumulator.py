@@ -128,6 +128,20 @@ def test_blocks_batches_and_strides_change_no_bit(rounding, backends):
         assert_same(plan(a, b.t().expand(2, 3, 131), offsets=ends), wanted)
 
 
+def test_a_convolution_takes_its_groups_taps_and_channels_in_order(device):
+    accumulator = fb.Accumulator("e5m3", "stochastic", 2, seed=4)
+    x, w = (each.view(-1, 3, 2, 2) for each in operands(8, 5, 12))
+    y = fb.conv2d(
+        x.view(4, 6, 2, 2).to(device),
+        w.repeat(2, 1, 1, 1).to(device),
+        groups=2,
+        accumulator=accumulator,
+    )
+    patches = x.view(4, 2, 3, 2, 2).permute(1, 0, 3, 4, 2).reshape(8, 12)
+    wanted = expected(patches, w.permute(0, 2, 3, 1).flatten(1), accumulator)
+    assert_same(y.view(4, 2, 5).transpose(0, 1).flatten(0, 1), wanted)
+
+
 def test_a_long_sum_stalls_unless_it_is_chunked_or_stochastic(device):
     ones = torch.ones(1, 4096, device=device)
 

@@ -68,7 +68,7 @@ class Accumulator:
         return f"Accumulator({str(self.format)!r}, {self.rounding!r}, {self.chunk}{keywords})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        keywords = {"overflow": self.overflow, "seed": self.seed}
+        keywords: dict[str, Any] = {"overflow": self.overflow, "seed": self.seed}
         return functools.partial(Accumulator, **keywords), (self.format, self.rounding, self.chunk)
 
 

@@ -320,7 +320,7 @@ class Gemm:
                 offsets.tolist(),
                 _calls.shape_and_device(self._recipe, Arguments(a, b, offsets=offsets))[0][0],
             )
-        seed = self.accumulator and seed_of(self.accumulator, handle(a)[1][0])
+        seed = seed_of(self.accumulator, handle(a)[1][0]) if self.accumulator else None
         d = _calls.multiply(
             self._recipe, a, b, c if beta else None, bias, offsets, out, alpha, beta, seed
         )

@@ -85,7 +85,7 @@ class Quantized(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         return self._step(closure)
 
     def state_dict(self) -> dict[str, Any]:
@@ -108,8 +108,8 @@ class Quantized(torch.optim.Optimizer):
         for group, formats in zip(self.param_groups, own, strict=True):
             group.update(formats | group)
         self._settle_groups()
-        for hook in self._optimizer_load_state_dict_post_hooks.values():
-            hook(self)
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("optimizer", "_seed", "_formats")}

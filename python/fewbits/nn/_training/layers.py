@@ -120,7 +120,7 @@ class Linear(_Products, torch.nn.Linear):  # type: ignore[misc]
         return y if len(shape) == 2 else y.view(*shape[:-1], y.shape[1])
 
 
-class Conv2d(_Products, torch.nn.Conv2d):  # type: ignore[misc]
+class Conv2d(_Products, torch.nn.Conv2d):
     """torch.nn.Conv2d, with the keywords of `Linear`.
 
     In a scheme, a row is a whole sample or filter, and runs follow the channels.

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from ..._dispatch import define_composite
 from ..._tensor import QuantizedTensor
@@ -50,8 +51,8 @@ class Images(NamedTuple):
         if operator == "fprop":
             return F.conv2d(a, b, bias, *steps)
         if operator == "dgrad":
-            return torch.nn.grad.conv2d_input(shape, b, a, *steps)
-        return torch.nn.grad.conv2d_weight(b, shape, a, *steps)
+            return conv2d_input(shape, b, a, *steps)
+        return conv2d_weight(b, shape, a, *steps)
 
     def on_kernels(
         self, operator: str, a: Any, b: Any, bias: Any, shape: Any, options: Options, seed: Any
@@ -89,7 +90,7 @@ class _ThreeProducts(torch.autograd.Function):
         ctx: Any, x: Any, w: Any, bias: Any, seeds: Any, multiply: _Multiplier, dtype: torch.dtype
     ) -> torch.Tensor:
         activations, weights, gradients = multiply.precision[:3]
-        a = activations.rounded(x, seeds)
+        a: Any = activations.rounded(x, seeds)
         shape = multiply.kind.result_shape(x, w)
         y = multiply("fprop", a, weights.rounded(w, seeds), dtype, shape, bias)
         # With plain gradients, the backward pass is that of the forward pass's own operands.
