@@ -24,6 +24,7 @@ SUITES = (
     "gemm",
     "weight_only",
     "launch",
+    "models",
     "accumulator",
     "training",
 )

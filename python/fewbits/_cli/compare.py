@@ -72,9 +72,8 @@ def run(arguments: argparse.Namespace) -> int:
         batch=arguments.batch,
         device=options.devices(arguments)[-1],
     )
-    found = {"model": arguments.model} | report.compare(
-        model_options.checkpoint(arguments), request
-    )
+    with model_options.opened(arguments) as checkpoint:
+        found = {"model": arguments.model} | report.compare(checkpoint, request)
     if arguments.json:
         output.print_json(found)
     else:

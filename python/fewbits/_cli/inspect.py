@@ -25,11 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    checkpoint = model_options.checkpoint(arguments)
     tensors, activations = [], {}
-    groups = list(grouped(checkpoint))
-    with progress(len(groups), "tensors") as bar:
-        for names, read in groups:
+    with model_options.opened(arguments) as checkpoint, progress(len(checkpoint), "tensors") as bar:
+        for names, read in grouped(checkpoint):
             if names[0].endswith(inputs.STATE_SUFFIX):
                 scheme, static = inputs.parse_state(read())
                 layer = names[0].removesuffix(inputs.STATE_SUFFIX).removesuffix(".")
@@ -37,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
             else:
                 ranges = {} if arguments.no_values else _ranges(read())
                 tensors.append(_described(checkpoint, names) | ranges)
-            bar.update()
+            bar.update(len(names))
     is_quantized = any(tensor["scheme"] for tensor in tensors)
     found = {
         "version": 1,

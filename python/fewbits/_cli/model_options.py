@@ -1,12 +1,17 @@
 """Options of the commands that take a model."""
 
 import argparse
+import contextlib
+import logging
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..nn._checkpoints.reading import Checkpoint
 from ..nn._checkpoints.source import locate
+
+_NO_BARS = "HF_HUB_DISABLE_PROGRESS_BARS"
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -26,10 +31,16 @@ def add_choice_of_layers(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def checkpoint(arguments: argparse.Namespace) -> Checkpoint:
-    # Its notes are for those who call it from Python. It reads this when it is imported.
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    return Checkpoint(locate(arguments.model))
+@contextlib.contextmanager
+def opened(arguments: argparse.Namespace) -> Iterator[Checkpoint]:
+    """Meanwhile other libraries keep quiet: their notes are for callers in Python."""
+    with contextlib.ExitStack() as undo:
+        if not sys.stderr.isatty() and _NO_BARS not in os.environ:
+            os.environ[_NO_BARS] = "1"
+            undo.callback(os.environ.pop, _NO_BARS)
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.WARNING)
+        yield Checkpoint(locate(arguments.model))
 
 
 def path(text: str) -> Path:

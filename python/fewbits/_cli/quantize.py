@@ -58,9 +58,9 @@ def run(arguments: argparse.Namespace) -> int:
     )
     # A plan names each layer that it wants.
     with_embeddings = arguments.embeddings or (not arguments.weights and bool(planned))
-    with _cleaning_up_on_signals():
+    with _cleaning_up_on_signals(), model_options.opened(arguments) as checkpoint:
         summary = quantize_checkpoint(
-            model_options.checkpoint(arguments),
+            checkpoint,
             arguments.output,
             arguments.layout or "fewbits",
             rules,
