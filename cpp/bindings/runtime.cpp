@@ -4,6 +4,7 @@
 #include "runtime/cpu.h"
 #include "runtime/errors.h"
 #include "runtime/floats.h"
+#include "runtime/pages.h"
 
 namespace fewbits::bindings {
 namespace {
@@ -78,6 +79,14 @@ void bind_runtime(py::module_& module) {
       .def(py::init<>())
       .def_readonly("sources", &RecordingStream::sources);
 
+  runtime.def(
+      "prefer_huge_pages",
+      [](py::handle object) {
+        const runtime::Tensor tensor = borrow(object);
+        const int64_t bytes = tensor.elements() * tensor.element_bytes();
+        runtime::prefer_huge_pages(tensor.buffer("the tensor", {}, bytes), bytes);
+      },
+      "tensor"_a);
   runtime.def("active_isa", [] { return runtime::isa_name(runtime::active_isa()); });
   runtime.def("force_isa", &runtime::force_isa, "name"_a);
   runtime.def("supported_isas", [] {

@@ -27,7 +27,8 @@ FB_INLINE F round_to_grid(const Codec& codec, F x, F threshold) {
 
 template <class F>
 FB_INLINE auto is_out_of_range(const Codec& codec, F rounded) {
-  return (rounded < splat<F>(codec.lowest)) | (rounded > splat<F>(codec.highest));
+  const F lowest = splat<F>(codec.lowest), highest = splat<F>(codec.highest);
+  return (rounded < lowest) | (rounded > highest);
 }
 
 // What overflow="special" makes of `rounded`, which x was rounded to.

@@ -48,22 +48,27 @@ FB_INLINE F round_common(const Codec& codec, F x, F threshold) {
                       x);
 }
 
-// To nearest even.
+// A magnitude, to nearest even. Its sign bit's place, and all above, may hold anything.
 template <class F>
-FB_INLINE IntOf<F> encode_common(const Codec& codec, F x) {
+FB_INLINE IntOf<F> encode_common_size(const Codec& codec, F size) {
   using L = Lanes<F>;
   const int spare_bits = L::kMantissa - codec.mantissa;
-  const F size = L::at_most(magnitude(x), splat<F>(codec.highest));
+  size = L::at_most(size, splat<F>(codec.highest));
   const F power = power_below(codec, size);
   // The sum's low bits count steps. They start from what cancels the lowest binade's exponent
   // field.
   const int32_t all_ones = (1 << (codec.bits - 1)) - 1;
   const int32_t start = (-(codec.min_exponent + L::kBias) * (1 << codec.mantissa)) & all_ones;
   const F lift = bit_cast<F>(bits_of(power_of_two<F>(spare_bits)) + start);
-  const IntOf<F> code =
-      bits_of(L::exact_multiply_add(power, lift, size)) + (bits_of(power) >> spare_bits);
+  return bits_of(L::exact_multiply_add(power, lift, size)) + (bits_of(power) >> spare_bits);
+}
+
+template <class F>
+FB_INLINE IntOf<F> encode_common(const Codec& codec, F x) {
+  using L = Lanes<F>;
+  const IntOf<F> code = encode_common_size(codec, magnitude(x));
   const IntOf<F> sign = L::shift_in_zeros(bits_of(x), 8 * sizeof(ScalarOf<F>) - codec.bits);
-  return L::blend_bits(code, sign, all_ones);
+  return L::blend_bits(code, sign, (1 << (codec.bits - 1)) - 1);
 }
 
 // Onto the grid, with the top binade's step carried on past the largest value.

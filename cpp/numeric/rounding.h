@@ -27,7 +27,7 @@ FB_INLINE F round_steps(Rounding rounding, F steps, F x, F threshold) {
     case Rounding::kNearestAway:
       return magnitude(rest) >= half ? away : whole;
     case Rounding::kNearestUp:
-      return (rest >= half) | (rest < -half) ? away : whole;
+      return ((rest >= half) | (rest < -half)) ? away : whole;
     case Rounding::kUp:
       return (x > zero) & ((rest != zero) | (whole == zero)) ? away : whole;
     case Rounding::kDown:

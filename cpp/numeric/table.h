@@ -43,7 +43,8 @@ FB_INLINE IntOf<F> rank_of(const Codec& codec, F x, F threshold) {
 
 template <class F>
 FB_INLINE auto is_in_reach(const Codec& codec, F x) {
-  return (x >= splat<F>(codec.least_input)) & (x <= splat<F>(codec.most_input));
+  const F least = splat<F>(codec.least_input), most = splat<F>(codec.most_input);
+  return (x >= least) & (x <= most);
 }
 
 // What overflows, and NaN, comes back as it is.

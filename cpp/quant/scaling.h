@@ -145,7 +145,8 @@ FB_INLINE F derive_zero(const Codec& element, Range<F> range, F full_scale) {
   const F lowest = splat<F>(element.lowest);
   const F wanted = lowest - divide(Lanes<F>::at_most(range.lowest, splat<F>(0)), full_scale);
   const F zero = clamp(Lanes<F>::nearest_whole(wanted), lowest, splat<F>(element.highest));
-  const auto is_known = (zero == zero) & is_finite(range.lowest) & is_finite(range.highest);
+  const auto has_low = is_finite(range.lowest), has_high = is_finite(range.highest);
+  const auto is_known = (zero == zero) & has_low & has_high;
   return is_known ? zero + splat<F>(0) : splat<F>(0);
 }
 

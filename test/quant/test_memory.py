@@ -96,6 +96,11 @@ def test_a_storage_that_was_freed_or_shrunk_is_not_read(role, bytes_left):
     assert in_child(call) is None
 
 
+def test_a_result_large_enough_for_huge_pages():
+    x = torch.tensor([1.1, -3.0]).repeat(2**22 + 5)
+    assert torch.equal(fb.fake_quantize(x, "e5m2"), x.round())
+
+
 def test_the_limit_on_axes():
     x = torch.randn([1] * 62 + [2, 32])
     assert_same(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import fewbits as fb
 import reference
 import strategies
-from reference import ROUNDINGS, assert_same
+from reference import ROUNDINGS, assert_same, every_value
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -112,6 +112,25 @@ def test_any_scheme_shape_and_stride(backend, data):
 def test_tensors_that_span_many_tasks(scheme, shape, dtype, device):
     for rounding in (None, "stochastic"):
         check(sample(shape, dtype=dtype), scheme, device, rounding, seed=3)
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        *("mxfp8", "mxfp4:rceil", "mxint8", "e5m2:64", "e2m1:16:e8m0:global", "e2m1:48:bf16"),
+        *("int8[-100,90]:32", "int4:16", "uint8:32:zp", "int4:64:f16:zp", "fixed4.-3:16"),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_usual_encodings_on_every_finite_half(scheme, dtype, backends):
+    """The CPU has loops of their own for these. Each block spans about ten binades."""
+    values = every_value(torch.float16 if dtype == torch.float16 else torch.bfloat16).to(dtype)
+    values = values[values.isfinite()]
+    noise = torch.rand(len(values), generator=torch.Generator().manual_seed(0))
+    x = values[(values.abs().double().log2() + 10 * noise).argsort()].view(-1, 256)
+    expected = torch.from_numpy(reference.quantize(x.float().numpy(), scheme)[0])
+    for device in backends():
+        assert_same(fb.quantize(x.to(device), scheme).dequantize(torch.float32), expected, x)
 
 
 def test_division_is_correctly_rounded_on_every_tie(device):

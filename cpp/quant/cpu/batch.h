@@ -5,9 +5,17 @@
 #include "numeric/cpu/vector.h"
 #include "quant/cpu/stages.h"
 
+#define FB_LAMBDA __attribute__((always_inline))
 #define FB_EACH(part) FB_UNROLL for (int part = 0; part < kParts; ++part)
 
 namespace fewbits::quant::cpu::FEWBITS_ISA {
+
+// CPUs that have nothing better than the baseline are too rare to be worth special loops.
+#if defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
+static constexpr bool kIsTuned = true;
+#else
+static constexpr bool kIsTuned = false;
+#endif
 
 static constexpr int kParts = 4, kBatch = kParts * kLanes;
 static_assert(kPadding % kBatch == 0 && kCoarse % kLanes == 0);
@@ -79,13 +87,23 @@ FB_INLINE void load_batch(Values from, int index, Floats (&values)[kParts]) {
   }
 }
 
-FB_INLINE void prefetch_batch(Values from, int64_t index) {
-  const int bytes = bytes_of(from.type);
+// A store that misses holds up all those behind it, so its line is fetched this many elements
+// ahead.
+static constexpr int kStoreLookahead = 512;
+
+template <int kElementBytes>
+FB_INLINE void prefetch_batch(const void* from, int64_t index) {
   // As an integer, since it may lie past the tensor's end.
-  const uintptr_t first = reinterpret_cast<uintptr_t>(from.data) + index * bytes;
-  for (int line = 0; line < kBatch * bytes; line += 64) {
+  const uintptr_t first = reinterpret_cast<uintptr_t>(from) + index * kElementBytes;
+  FB_UNROLL
+  for (int line = 0; line < kBatch * kElementBytes; line += 64) {
     __builtin_prefetch(reinterpret_cast<void*>(first + line), 0, 2);
   }
+}
+
+FB_INLINE void prefetch_batch(Values from, int64_t index) {
+  if (from.type == FloatType::kFloat32) return prefetch_batch<4>(from.data, index);
+  if (from.type != FloatType::kFloat64) prefetch_batch<2>(from.data, index);
 }
 
 FB_INLINE void store_batch(Values to, int index, const Floats (&values)[kParts]) {

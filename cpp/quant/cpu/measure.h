@@ -51,9 +51,20 @@ struct Folding {
     if constexpr (kRuns == kRunsPerLoad) {
       return fold_run(x, length * kRunsPerLoad);
     } else {
-      return fold_pairs(
-          fold_runs<kRuns / 2, kRunsPerLoad>(x, length),
-          fold_runs<kRuns / 2, kRunsPerLoad>(x + kRuns / 2 * length * kElementBytes, length));
+      const Packed a = fold_runs<kRuns / 2, kRunsPerLoad>(x, length);
+      const Packed b =
+          fold_runs<kRuns / 2, kRunsPerLoad>(x + kRuns / 2 * length * kElementBytes, length);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+      // Shuffles across a register's two halves are slow, so only the last step has them.
+      const auto fold = [](Floats first, Floats second)
+                            FB_LAMBDA { return greater(Packed(first), Packed(second)); };
+      const Floats u = Floats(a), v = Floats(b);
+      if (kRunsPerLoad == 1 && kRuns < kLanes)
+        return fold(_mm256_shuffle_ps(u, v, 0x88), _mm256_shuffle_ps(u, v, 0xdd));
+      if (kRunsPerLoad == 1)
+        return fold(_mm256_blend_ps(u, v, 0xf0), _mm256_permute2f128_ps(u, v, 0x21));
+#endif
+      return fold_pairs(a, b);
     }
   }
 
@@ -64,7 +75,8 @@ struct Folding {
     } else {
       Ints key = greater(Ints(keys) >> 16, (Ints(keys) << 16) >> 16);
       if (kSide == Side::kLowest) key = ~key;
-      const Ints pattern = (key ^ ((key >> 15) & 0x7fff)) & 0xffff;
+      const Ints pattern =
+          kSide == Side::kMagnitude ? key : (key ^ ((key >> 15) & 0x7fff)) & 0xffff;
       return key_of<kSide>(type == FloatType::kBfloat16 ? from_bfloat16<Floats>(pattern)
                                                         : widen_float16(to_halves(pattern)));
     }
@@ -78,11 +90,12 @@ struct Folding {
          run += kLanes) {
       const char* first = x + run * run_bytes;
       const Ints found =
-          length == 1
-              ? key_of<kSide>(load_vector(values, run))
-              : word_keys(values.type, length == kWide / 2 ? fold_runs<kLanes, 2>(first, kWide / 2)
-                                       : length == kWide   ? fold_runs<kLanes, 1>(first, kWide)
-                                                           : fold_runs<kLanes, 1>(first, length));
+          length == 1 ? key_of<kSide>(load_vector(values, run))
+                      : word_keys(values.type,
+                                  length == kWide / 2   ? fold_runs<kLanes, 2>(first, kWide / 2)
+                                  : length == kWide     ? fold_runs<kLanes, 1>(first, kWide)
+                                  : length == 2 * kWide ? fold_runs<kLanes, 1>(first, 2 * kWide)
+                                                        : fold_runs<kLanes, 1>(first, length));
       store(keys + run, greater(load<Ints>(keys + run), found));
     }
     for (; run < runs && length >= kWide; ++run) {

@@ -41,6 +41,16 @@ static void choose_scales(const Scaling& shared, const Codec& element, const Ope
                           int32_t* scale_codes, float* zeros) {
   const Scaling scaling = shared;
   const bool searches = scaling.searches && !operands.given_scale.is_present;
+  // The commonest case has a loop to itself, which is a third as long.
+  if (!searches && !keys.lowest && !operands.given_scale.is_present) {
+    const Codec codec = element;
+    for (int i = 0; i < count; i += kLanes) {
+      const Range<Floats> range{{}, load<Floats>(keys.highest + i)};
+      store(scale_codes + i,
+            scale_code(scaling, derive_scale(scaling, codec, range, splat<Floats>(global))));
+    }
+    return;
+  }
   for (int i = 0; i < count; i += kLanes) {
     Range<Floats> range{{}, from_ordered_key<Floats>(load<Ints>(keys.highest + i))};
     if (keys.lowest) range.lowest = from_ordered_key<Floats>(~load<Ints>(keys.lowest + i));

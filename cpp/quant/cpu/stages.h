@@ -11,6 +11,8 @@
 
 namespace fewbits::quant::cpu {
 
+// The most elements that an element stage takes: enough that finding their scales costs little.
+inline constexpr int kChunk = 4096;
 inline constexpr int kPadding = 64;
 // Where every run of this many elements lies in one block, it has one entry among the scales.
 inline constexpr int kCoarse = 16;
@@ -34,8 +36,9 @@ struct Factors {
   const float* thresholds;
   bool is_coarse;
   ZeroPoint zero_point;
-  bool is_ordinary;   // the scales were derived, and none is zero or NaN: no quotient is special
-  int64_t lookahead;  // the elements from one of x to one that is worth fetching meanwhile
+  bool is_ordinary;  // the scales were derived, and none is zero or NaN: no quotient is special
+  bool are_powers_of_two;  // the scales
+  int64_t lookahead;       // the elements from one of x to one that is worth fetching meanwhile
 };
 
 // The ordered keys of each block's highest element and of minus its lowest. Both only ever rise.

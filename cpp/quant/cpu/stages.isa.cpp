@@ -2,21 +2,10 @@
 #include "quant/cpu/measure.h"
 #include "quant/cpu/moves.h"
 #include "quant/cpu/scales.h"
-
-#define FB_LAMBDA __attribute__((always_inline))
+#include "quant/cpu/usual.h"
 
 namespace fewbits::quant::cpu::FEWBITS_ISA {
 namespace {
-
-#if defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
-constexpr bool kIsTuned = true;
-#else
-constexpr bool kIsTuned = false;
-#endif
-
-// A store that misses holds up all those behind it, so its line is fetched this many elements
-// ahead.
-constexpr int kStoreLookahead = 512;
 
 // Calls loop(codec) with the fields that most codecs share turned into constants, so that the
 // common loops have no branches on the format left in them. The rest take loops that test it all.
@@ -36,7 +25,6 @@ FB_INLINE void with_constants(Codec codec, Loop loop) {
   const auto ran_kind = [&](Kind kind, Rounding own) FB_LAMBDA {
     return ran(kind, own) || (kRounds && ran(kind, Rounding::kStochastic));
   };
-  // CPUs that have nothing better than the baseline are too rare to be worth its build time.
   if constexpr (kIsTuned) {
     if (minifloat::is_common(codec) &&
         (ran_kind(Kind::kMinifloat, Rounding::kNearestEven) ||
@@ -61,9 +49,11 @@ FB_INLINE void load_factor(const float* factors, bool is_coarse, int i, Floats (
 
 // The quotients of a batch with their zero points added, and what goes with them.
 struct Quotients {
-  Floats t[kParts], scale[kParts] = {}, zero[kParts] = {}, threshold[kParts] = {};
+  Floats t[kParts], scale[kParts], zero[kParts], threshold[kParts];
 
   FB_INLINE Quotients(const Codec& codec, const Factors& factors, Values x, int i, bool drops_nan) {
+    // One by one: `= {}` becomes a `rep stos`, which takes longer than all the rest.
+    FB_EACH(part) scale[part] = zero[part] = threshold[part] = Floats{};
     load_batch(x, i, t);
     prefetch_batch(x, i + factors.lookahead);
     if (codec.rounding == Rounding::kStochastic)
@@ -113,6 +103,7 @@ void round_elements(const Codec& element, const Factors& shared, Values x, int c
 }
 
 void encode_elements(const Codec& element, const Factors& shared, Values x, int count, Codes to) {
+  if (encoded_as_usual(element, shared, x, count, to)) return;
   const Factors factors = shared;
   with_constants<true>(element, [=](const Codec& codec) FB_LAMBDA {
     for (int i = 0; i < count; i += kBatch) {

@@ -112,6 +112,7 @@ Factors Worker::load_factors(Operation operation, const Recipe& recipe, int64_t 
                   is_coarse,
                   scaling.zero_point,
                   scaling.is_scaled && !operands_.given_scale.is_present,
+                  is_power_of_two(scaling) && !scaling.has_global,
                   0};
   if (operation != Operation::kDequantize && element.rounding == Rounding::kStochastic) {
     const uint64_t position = operands_.offset + first;

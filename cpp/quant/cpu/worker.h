@@ -6,9 +6,6 @@
 
 namespace fewbits::quant::cpu {
 
-// Long enough that finding a chunk's scales costs little beside converting it.
-inline constexpr int kChunk = 4096;
-
 // The last element up to `index` whose code starts a byte, whatever its width.
 inline int64_t byte_boundary_before(const Blocking& blocking, int64_t index) {
   return index - index % blocking.row_length % 8;

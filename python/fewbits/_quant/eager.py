@@ -7,7 +7,7 @@ import torch
 from .._schemes import changed
 from . import native, portable
 from .given import for_kernels, is_float
-from .memory import aligned, apart_from, is_aligned, overlaps_any, repeats_elements
+from .memory import about_to_fill, aligned, apart_from, is_aligned, overlaps_any, repeats_elements
 from .packing import Buffers, Packing, memory_order, packing_of
 from .recipe import Given, Recipe, recipe_of
 
@@ -44,8 +44,8 @@ def fake_quantize(
     given = for_kernels("fake_quantize", packing, given)
     x = _dense(x, packing)
     is_direct = out is not None and _is_dense(out, packing) and not _disturbs(out, x, given)
-    y = out if out is not None and is_direct else empty_dense(packing, dtype, x.device)
-    mask = empty_dense(packing, torch.uint8, x.device) if with_mask else None
+    y = out if out is not None and is_direct else _fresh(packing, dtype, x.device)
+    mask = _fresh(packing, torch.uint8, x.device) if with_mask else None
     if packing.blocks and x.numel():
         backend_for(x, recipe.is_portable).fake_quantize(recipe, packing, x, y, mask, given)
     return _delivered("fake_quantize", y, out), mask
@@ -61,7 +61,9 @@ def quantize(
 ) -> None:
     """Unless `out` is fresh, the inputs may be views of it: quantize(x, scale=q.scale, out=q)."""
     x, given = _dense(x, packing), for_kernels("quantize", packing, given)
-    if not is_fresh:
+    if is_fresh:
+        about_to_fill(out.codes)
+    else:
         x, given = apart_from(out, x), Given(*(apart_from(out, value) for value in given))
     if x.numel():
         backend_for(x, recipe.is_portable).quantize(recipe, packing, x, out, given)
@@ -92,7 +94,7 @@ def dequantize(
     packing: Packing, buffers: Buffers, dtype: torch.dtype, out: torch.Tensor | None = None
 ) -> torch.Tensor:
     is_direct = out is not None and _is_dense(out, packing) and not overlaps_any(out, buffers)
-    y = out if out is not None and is_direct else empty_dense(packing, dtype, buffers.codes.device)
+    y = out if out is not None and is_direct else _fresh(packing, dtype, buffers.codes.device)
     if y.numel():
         backend_for(y).dequantize(recipe_of(packing.scheme), packing, buffers, y)
     return _delivered("dequantize", y, out)
@@ -106,13 +108,17 @@ def min_max(x: torch.Tensor) -> torch.Tensor:
     )
 
 
+def _fresh(packing: Packing, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return about_to_fill(empty_dense(packing, dtype, device))
+
+
 def _is_dense(x: torch.Tensor, packing: Packing) -> bool:
     is_in_order = x.stride() == packing.strides or x.permute(packing.order).is_contiguous()
     return is_in_order and not x.is_neg() and is_aligned(x)
 
 
 def _dense(x: torch.Tensor, packing: Packing) -> torch.Tensor:
-    return x if _is_dense(x, packing) else empty_dense(packing, x.dtype, x.device).copy_(x)
+    return x if _is_dense(x, packing) else _fresh(packing, x.dtype, x.device).copy_(x)
 
 
 def _disturbs(out: torch.Tensor, x: torch.Tensor, given: Given) -> bool:

@@ -5,6 +5,18 @@ from typing import Any
 
 import torch
 
+from .. import _native
+
+# From this size on, malloc maps new pages for each tensor.
+_ALWAYS_MAPPED_BYTES = 32 << 20
+
+
+def about_to_fill(x: torch.Tensor) -> torch.Tensor:
+    """`x`, which is new and dense, made quicker to write for the first time."""
+    if x.is_cpu and x.nbytes >= _ALWAYS_MAPPED_BYTES:
+        _native.runtime.prefer_huge_pages(x)
+    return x
+
 
 def is_aligned(x: torch.Tensor) -> bool:
     """torch.frombuffer can start an element at any byte."""

@@ -1,0 +1,166 @@
+// Encoding's usual case, in loops with no test left in them: derived scales over runs of 16 or
+// more, and 4- or 8-bit codes rounded to nearest even. Their speed is set by the length of each
+// batch's chain of operations. Part of stages.isa.cpp.
+#pragma once
+
+#include "quant/cpu/batch.h"
+
+namespace fewbits::quant::cpu::FEWBITS_ISA {
+
+// A rounder's code() may leave anything above kCodeBits. Where those are not all of the bits, it is
+// given magnitudes, and the top bit is the input's sign.
+template <int kBits>
+struct MinifloatRounder {
+  static constexpr int kCodeBits = kBits - 1;
+  Codec codec;
+
+  FB_INLINE Ints code(Floats size, const float*) const {
+    return minifloat::encode_common_size(codec, size);
+  }
+};
+
+// The ends lie on the grid, so clamping may come first. One addition then rounds, and leaves the
+// code in the low bits.
+template <int kBits, bool kHasZeroPoint>
+struct IntegerRounder {
+  static constexpr int kCodeBits = kBits;
+  Floats lowest, highest, anchor;
+
+  FB_INLINE explicit IntegerRounder(const Codec& codec)
+      : lowest(splat<Floats>(codec.lowest)),
+        highest(splat<Floats>(codec.highest)),
+        anchor(integer::anchor<Floats>() * power_of_two<Floats>(-codec.fraction)) {}
+
+  FB_INLINE Ints code(Floats t, const float* zero_point) const {
+    if (kHasZeroPoint) t += splat<Floats>(*zero_point);
+    return bits_of(clamp(t, lowest, highest) + anchor);
+  }
+};
+
+template <FloatType kType, int kBits, class Rounder, bool kHasReciprocals>
+struct UsualEncoder {
+  // A lane holds two bfloat16. Taking the even and the odd elements as two vectors needs no
+  // shuffle, and leaves neighbouring codes in one lane.
+  static constexpr bool kIsPaired = kType == FloatType::kBfloat16;
+  static constexpr bool kSplitsSign = Rounder::kCodeBits < kBits;
+  static constexpr int32_t kCodeMask = (1 << Rounder::kCodeBits) - 1;
+
+  const Rounder rounder;
+  const Factors factors;
+  void* const x;
+  uint8_t* const stream;
+
+  static FB_INLINE size_t entry_of(size_t i, int part) {
+    return i / kCoarse + part * kLanes / kCoarse;
+  }
+
+  // The elements' bits, from which their signs are taken.
+  FB_INLINE Ints words(size_t i, int part) const {
+    if (!kIsPaired) return Ints(load_vector({x, kType}, i + part * kLanes));
+    return load<Ints>(static_cast<uint16_t*>(x) + i + part / 2 * 2 * kLanes);
+  }
+
+  FB_INLINE void divide(size_t i, Floats (&quotients)[kParts]) const {
+    FB_EACH(part) {
+      Ints bits = words(i, part);
+      if (kIsPaired) bits = part % 2 ? bits & ~0xffff : bits << 16;
+      const Floats value = kSplitsSign ? magnitude(Floats(bits)) : Floats(bits);
+      const Floats scale = splat<Floats>(factors.scales[entry_of(i, part)]);
+      quotients[part] = kHasReciprocals ? value * scale : value / scale;
+    }
+  }
+
+  FB_INLINE void encode(size_t i, const Floats (&quotients)[kParts]) const {
+    Ints codes[kParts];
+    FB_EACH(part)
+    codes[part] = rounder.code(quotients[part], factors.zeros + entry_of(i, part)) & kCodeMask;
+    if constexpr (!kIsPaired) {
+      if (kSplitsSign) FB_EACH(part) codes[part] |= (words(i, part) >> 31) & (kCodeMask + 1);
+      store_batch({stream + i * kBits / 8, kBits}, 0, codes);
+    } else {
+      Ints pairs[2];
+      FB_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        pairs[half] = codes[2 * half] | codes[2 * half + 1] << kBits;
+        if (!kSplitsSign) continue;
+        // Both signs, spread over their 16 bits, and then beside each other.
+        const Ints signs = Ints(Shorts(words(i, 2 * half)) >> 15) >> (16 - kBits);
+        pairs[half] |= signs & (kCodeMask + 1) * (1 + (1 << kBits));
+      }
+      if constexpr (kBits == 8) {
+        store(stream + i, join_halves(pairs[0], pairs[1]));
+      } else {
+        const Ints bytes = join_bytes({pairs[0], pairs[1], pairs[0], pairs[1]});
+        store(stream + i / 2, load<Halves>(&bytes));
+      }
+    }
+  }
+
+  // Each batch is divided while the one before it is encoded.
+  FB_INLINE void run(size_t count) const {
+    Floats quotients[kParts], next[kParts];
+    divide(0, quotients);
+    for (size_t i = kBatch; i < count; i += kBatch) {
+      prefetch_batch({x, kType}, i + factors.lookahead);
+      divide(i, next);
+      encode(i - kBatch, quotients);
+      FB_EACH(part) quotients[part] = next[part];
+    }
+    prefetch_batch({x, kType}, factors.lookahead);
+    encode(count - kBatch, quotients);
+  }
+};
+
+template <FloatType kType, int kBits, bool kHasReciprocals = false, class Rounder>
+FB_INLINE void encode_with(Rounder rounder, const Factors& factors, void* x, int count, void* to) {
+  UsualEncoder<kType, kBits, Rounder, kHasReciprocals>{rounder, factors, x,
+                                                       static_cast<uint8_t*>(to)}
+      .run(count);
+}
+
+template <FloatType kType, int kBits>
+static void encode_usual(const Codec& codec, Factors factors, void* x, int count, void* to) {
+  if (codec.kind == Kind::kInteger && factors.zero_point == ZeroPoint::kNone) {
+    encode_with<kType, kBits>(IntegerRounder<kBits, false>(codec), factors, x, count, to);
+  } else if (codec.kind == Kind::kInteger) {
+    encode_with<kType, kBits>(IntegerRounder<kBits, true>(codec), factors, x, count, to);
+  } else if (!factors.are_powers_of_two) {
+    encode_with<kType, kBits>(MinifloatRounder<kBits>{codec}, factors, x, count, to);
+  } else {
+    // Their reciprocals are exact, so a product has the quotient's bits.
+    float reciprocals[kChunk / kCoarse];
+    for (int i = 0; i < count / kCoarse; i += kLanes) {
+      store(reciprocals + i, 1 / load<Floats>(factors.scales + i));
+    }
+    factors.scales = reciprocals;
+    encode_with<kType, kBits, true>(MinifloatRounder<kBits>{codec}, factors, x, count, to);
+  }
+}
+
+template <FloatType kType>
+FB_INLINE auto usual_loop(int bits) {
+  return bits == 4 ? encode_usual<kType, 4> : encode_usual<kType, 8>;
+}
+
+// Returns whether it was the usual case. The loops have not run with 16 lanes, where a vector of
+// pairs would also span two scales.
+template <bool kIsOn = kIsTuned && 2 * kLanes <= kCoarse>
+static bool encoded_as_usual(const Codec& codec, const Factors& factors, Values x, int count,
+                             Codes to) {
+  if constexpr (kIsOn) {
+    const bool is_integer = codec.kind == Kind::kInteger && codec.fraction >= -64 &&
+                            codec.fraction <= 64 && codec.overflow == Overflow::kSaturate &&
+                            factors.zero_point != ZeroPoint::kAfterRounding;
+    if (!(is_integer || minifloat::is_common(codec)) || codec.rounding != Rounding::kNearestEven ||
+        !factors.is_ordinary || !factors.is_coarse || to.bits > 8) {
+      return false;
+    }
+    const auto loop = x.type == FloatType::kBfloat16  ? usual_loop<FloatType::kBfloat16>(to.bits)
+                      : x.type == FloatType::kFloat16 ? usual_loop<FloatType::kFloat16>(to.bits)
+                                                      : usual_loop<FloatType::kFloat32>(to.bits);
+    loop(codec, factors, x.data, count, to.data);
+  }
+  return kIsOn;
+}
+
+}  // namespace fewbits::quant::cpu::FEWBITS_ISA
