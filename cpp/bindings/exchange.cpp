@@ -47,6 +47,10 @@ void* current_stream(int index) {
   return stream;
 }
 
+bool is_torch_tensor(py::handle object) {
+  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch().tensor.ptr()));
+}
+
 runtime::Tensor exchanged(py::handle object, bool is_torch) {
   if (is_torch && torch().exchange) {
     dlpack::Tensor borrowed;
@@ -78,13 +82,14 @@ void require_storage(py::handle object, const runtime::Tensor& tensor) {
 }  // namespace
 
 runtime::Tensor borrow(py::handle object) {
-  const bool is_torch =
-      PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch().tensor.ptr()));
+  const bool is_torch = is_torch_tensor(object);
   runtime::Tensor tensor = exchanged(object, is_torch);
   // Not on a GPU, whose launches are short enough to feel the three calls.
   if (is_torch && !tensor.device.is_cuda()) require_storage(object, tensor);
   return tensor;
 }
+
+runtime::Tensor outline_of(py::handle object) { return exchanged(object, is_torch_tensor(object)); }
 
 int torch_threads() { return torch().get_num_threads().cast<int>(); }
 

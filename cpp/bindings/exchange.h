@@ -15,6 +15,9 @@ namespace fewbits::bindings {
 // Takes anything that speaks DLPack. The caller keeps `object` alive.
 runtime::Tensor borrow(py::handle object);
 
+// The same, for its type, device and shape alone: its memory may be gone.
+runtime::Tensor outline_of(py::handle object);
+
 // torch.get_num_threads()
 int torch_threads();
 

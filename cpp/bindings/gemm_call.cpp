@@ -131,7 +131,7 @@ py::object signature(const py::tuple& tensors) {
     PyObject* object = PyTuple_GET_ITEM(tensors.ptr(), index);
     if (object == Py_None) continue;
     try {
-      const runtime::Tensor tensor = borrow(object);
+      const runtime::Tensor tensor = outline_of(object);
       const bool is_aligned = reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0;
       fields.insert(fields.end(), {static_cast<int64_t>(index), bit_cast<uint32_t>(tensor.type),
                                    tensor.device.cuda_index, is_aligned, tensor.rank()});

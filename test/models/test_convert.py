@@ -31,7 +31,7 @@ def test_layers_get_the_bits_of_quantize(scheme, device):
         assert weight.nbytes == expected.nbytes
     assert summary.bytes_before == sum(t.nbytes for t in floats.values())
     assert summary.bytes_after == sum(t.nbytes for t in model.state_dict().values())
-    assert type(model[0]) is nn.Linear
+    assert isinstance(model[0], nn.Linear) and f"weights={scheme}" in repr(model[0])
     assert_close(model(x), decoded(model)(x))
 
 
@@ -281,3 +281,27 @@ def test_simulation_trains_the_floats_and_then_packs_to_the_same_values():
     fb.nn.convert(model, "int4:16")
     assert isinstance(model[0].weight, fb.QuantizedTensor) and not model[0]._forward_pre_hooks
     assert_close(model(x), expected)
+
+
+def test_a_training_layer_is_packed_to_the_values_that_it_used():
+    schemes = {"weights": "int4:16", "activations": "int8:row"}
+    layer, x = fb.nn.Linear(32, 8, **schemes), torch.randn(3, 32)
+    expected = layer(x)
+    fb.nn.convert(layer, **schemes)
+    assert_close(layer(x), expected)
+
+
+def test_a_repeated_call_skips_the_general_path_and_sees_every_change(monkeypatch, device):
+    layer, x = nn.Linear(32, 32).to(device), torch.randn(32, 32, device=device)
+    fb.nn.convert(layer.requires_grad_(False), "int4:16")
+    first = layer(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(fb.gemm._calls, "multiply", None)
+        assert torch.equal(layer(x), first) and torch.equal(F.linear(x, *layer.parameters()), first)
+    for scheme in ("int4:16", "uint4:16:zp", "nf4:16"):
+        layer.weight.copy_(fb.quantize(x, scheme))
+        for each in (x, x.t(), x[:1], x.half(), torch._neg_view(x)):
+            assert torch.equal(layer(each), fb.linear(each, layer.weight, layer.bias))
+    assert layer(x.requires_grad_()).requires_grad
+    layer.weight = nn.Parameter(torch.eye(32, device=device))
+    assert_close(layer(x), x + layer.bias)

@@ -43,7 +43,7 @@ def _each_buffer(q: QuantizedTensor, change: structure.Change) -> Buffers:
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
     import fewbits
 
-    return fewbits.linear(input, weight, bias)
+    return fewbits.gemm._functional.weight_only_linear(input, weight, bias)
 
 
 @_handles(FUNCTIONS, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)

@@ -25,6 +25,7 @@ _VISIT_NOTE = (
     f"the operands are copied to the CPU, and not given to the GPU's kernel: {untried.REASON}"
 )
 signature = gemm_call.signature
+_NO_C_OR_D = (None,) * 6
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -103,6 +104,20 @@ def multiply(
         buffers = (*inputs, values, None, None, bias_values, offsets)
     run(buffers if seed is None else (*buffers, seed), alpha, beta)
     return out
+
+
+def multiply_by_weight(recipe: Recipe, x: torch.Tensor, weight: Any, bias: Any) -> Any:
+    """`multiply` for a plain x and bias and a QuantizedTensor, in a third of the host's time."""
+    codes, scales, zeros = weight._codes, weight._scales, weight._zero_points
+    key = signature((x, None, None, codes, scales, zeros, *_NO_C_OR_D, bias, None))
+    prepared = _prepared.get((recipe, None, id(weight._packing), None, None, None, None, True, key))
+    if prepared is None:
+        return multiply(recipe, x, weight, None, bias)
+    y = prepared[0]()
+    prepared[1](
+        (x, None, None, codes, scales, zeros, None, None, None, y, None, None, bias, None), 1, 1
+    )
+    return y
 
 
 def analyse(recipe: Recipe, arguments: Arguments, unit_alpha: bool = True) -> Analysis:

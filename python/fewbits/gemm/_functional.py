@@ -5,12 +5,17 @@ from typing import Any
 
 import torch
 
-from .._dispatch import define_composite, is_compiling
+from .._dispatch import define_composite, is_compiling, is_intercepted, is_plain
 from .._grammar import traced_text
 from .._quant.given import as_numbers
 from .._quant.operators import as_tensor
+from .._tensor import QuantizedTensor
 from . import _product
 from ._accumulator import Accumulator, as_text, seed_of
+from ._calls import multiply_by_weight
+from ._operator import recipe_for
+
+_NO_KEYWORDS = recipe_for("linear", None, None, False, False)
 
 
 def linear(
@@ -54,6 +59,20 @@ def linear(
     if is_compiling():
         return _linear(input, weight, bias, *traced_options(input, *options), *sums)
     return _product.run("linear", input, weight, bias, *options, *sums)
+
+
+def weight_only_linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None) -> torch.Tensor:
+    """`linear` with no keywords. A model makes hundreds of these calls a token, so the usual one
+    skips every step that it does not need."""
+    if (
+        not is_intercepted()
+        and type(weight) is QuantizedTensor
+        and type(weight._codes) is type(x) is torch.Tensor
+        and not (x.is_neg() or (x.requires_grad and torch.is_grad_enabled()) or x.is_meta)
+        and (bias is None or (is_plain(bias) and bias.dim() == 1 and not bias.is_neg()))
+    ):
+        return multiply_by_weight(_NO_KEYWORDS, x, weight, bias)
+    return linear(x, weight, bias)
 
 
 def matmul(

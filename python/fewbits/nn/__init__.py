@@ -6,6 +6,7 @@ from ._checkpoints.reading import read_checkpoint
 from ._checkpoints.writing import write_checkpoint
 from ._conversion.calibrate import calibrate
 from ._conversion.convert import convert
+from ._conversion.layers import PackedLinear
 from ._conversion.summary import Summary
 from ._training.layers import Conv2d, Linear
 from ._training.quantizer import Quantizer
@@ -13,6 +14,7 @@ from ._training.quantizer import Quantizer
 __all__ = [
     "Conv2d",
     "Linear",
+    "PackedLinear",
     "Quantizer",
     "Summary",
     "calibrate",

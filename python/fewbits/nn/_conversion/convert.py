@@ -7,11 +7,11 @@ from torch import nn
 from ..._arguments import flag
 from ..._schemes import Scheme
 from ..._tensor import QuantizedTensor
-from . import inputs, kinds, simulation
+from . import inputs, kinds, layers, simulation
 from .patterns import Rules
 from .plan import Candidate, Decision, decide
 from .summary import Summary
-from .weights import Weight, bytes_of, is_of_transformers, weights_of
+from .weights import Site, Weight, bytes_of, is_of_transformers, weights_of
 
 
 def convert(
@@ -23,7 +23,7 @@ def convert(
 ) -> Summary:
     """Quantizes a model's linear, convolution and embedding layers and its experts, in place.
 
-    Layers keep their classes, and tied weights stay tied. Rows and blocks follow each layer's own
+    Layers stay the same objects, and tied weights stay tied. Rows and blocks follow each layer's own
     reduction axis. A pattern is a layer's name or any run of its dotted parts, with `*` for
     anything; a compiled regular expression; or a class.
 
@@ -74,7 +74,12 @@ def candidate_of(weight: Weight) -> Candidate:
 def install(weight: Weight, packed: QuantizedTensor) -> None:
     weight.replace(packed)
     for site in weight.sites:
-        simulation.stop(site)
+        mark_packed(site)
+
+
+def mark_packed(site: Site) -> None:
+    simulation.stop(site)
+    layers.specialise(site.holder)
 
 
 def make_saveable(model: nn.Module) -> None:
@@ -93,6 +98,7 @@ def simulate_weight(weight: Weight, asked: Scheme) -> None:
     packing = kinds.packing_for(weight.kind, weight.tensor, asked)
     outline = kinds.empty(packing, weight.tensor.dtype, "meta")
     for site in weight.sites:
+        layers.retire(site.holder)
         turned = outline if weight.lies_like_the_first(site) else outline.t()
         simulation.start(site, asked, turned.scheme)  # type: ignore[attr-defined]
 

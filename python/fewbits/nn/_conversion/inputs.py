@@ -11,6 +11,7 @@ from ..._grammar import scheme as parse
 from ..._quantize import fake_quantize, quantize
 from ..._schemes import Scheme, changed
 from ..._tensor import QuantizedTensor
+from .layers import PackedLinear
 from .weights import CONVOLUTIONS
 
 CHILD = "input_quantizer"
@@ -122,7 +123,10 @@ def _takes_codes(layer: nn.Module) -> bool:
     if isinstance(layer, CONVOLUTIONS):
         is_torchs = forward in [kind.forward for kind in CONVOLUTIONS]
         return is_torchs and layer.padding_mode == "zeros"
-    return forward is nn.Linear.forward or forward.__qualname__ == "Conv1D.forward"
+    return (
+        forward in (nn.Linear.forward, PackedLinear.forward)
+        or forward.__qualname__ == "Conv1D.forward"
+    )
 
 
 def first_argument(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> torch.Tensor:
