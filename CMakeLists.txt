@@ -8,6 +8,13 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 option(FEWBITS_PYTHON "Build the Python module" ON)
+option(FEWBITS_SANITIZE "Build with AddressSanitizer and UBSan, for .ci/sanitize" OFF)
+if(FEWBITS_SANITIZE)
+  # Checks as calls, not inline, make the unrolled kernels several times quicker to compile.
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 --param=asan-instrumentation-with-call-threshold=0")
+  add_compile_options(-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 # Every back end must give the same bits, so no multiply and add is fused unless the source says so.
 add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math -fwrapv -Wall -Wextra -Wno-psabi)
