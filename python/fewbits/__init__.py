@@ -3,22 +3,25 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import _descriptors, _transformers_hook, conv, gemm
-from ._cuda.compiler import kernel_store_counts
-from ._descriptors import *  # noqa: F403
-from ._files import load, save
-from ._formats import Fixed, Float, HiFloat8, Int, Table
-from ._from_codes import from_codes
-from ._grammar import scheme
-from ._native import CompileCache
-from ._quantize import fake_quantize, min_max, quantize
-from ._schemes import Scheme
-from ._tensor import QuantizedTensor
-from ._tensor.pickling import _rebuild_quantized_tensor  # noqa: F401 (pickles name it here)
-from ._version import __version__
-from .conv._functional import conv1d, conv2d, conv3d
-from .gemm._accumulator import Accumulator
-from .gemm._functional import explain, linear, matmul
+from ._importing import collector_paused as _collector_paused
+
+with _collector_paused():
+    from . import _descriptors, _transformers_hook, conv, gemm
+    from ._cuda.compiler import kernel_store_counts
+    from ._descriptors import *  # noqa: F403
+    from ._files import load, save
+    from ._formats import Fixed, Float, HiFloat8, Int, Table
+    from ._from_codes import from_codes
+    from ._grammar import scheme
+    from ._native import CompileCache
+    from ._quantize import fake_quantize, min_max, quantize
+    from ._schemes import Scheme
+    from ._tensor import QuantizedTensor
+    from ._tensor.pickling import _rebuild_quantized_tensor  # noqa: F401 (pickles name it here)
+    from ._version import __version__
+    from .conv._functional import conv1d, conv2d, conv3d
+    from .gemm._accumulator import Accumulator
+    from .gemm._functional import explain, linear, matmul
 
 if _typing.TYPE_CHECKING:
     from . import compat, distributed, nn, optim, test, webgpu

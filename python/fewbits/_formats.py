@@ -204,7 +204,7 @@ class Table(Format):
         if (np.isinf(single) != np.isinf(given)).any():
             raise ValueError("Table: values has an entry too large for float32")
         finite = single[np.isfinite(single)]
-        if len(np.unique(finite)) < 2:
+        if len(set(finite.tolist())) < 2:
             raise ValueError("Table: values needs at least two different finite numbers")
         self._set(values=tuple(single.tolist()), bits=(len(single) - 1).bit_length())
         self._set(min=float(finite.min()), max=float(finite.max()))
