@@ -23,7 +23,7 @@ def convert(
 ) -> Summary:
     """Quantizes a model's linear, convolution and embedding layers and its experts, in place.
 
-    Layers stay the same objects, and tied weights stay tied. Rows and blocks follow each layer's own
+    Layers stay the same objects, and tied weights stay tied. Rows and blocks follow each layer's
     reduction axis. A pattern is a layer's name or any run of its dotted parts, with `*` for
     anything; a compiled regular expression; or a class.
 
