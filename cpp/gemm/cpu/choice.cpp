@@ -111,6 +111,9 @@ Choice choose(const Kernels& kernels, const Problem& problem, CpuPolicy policy) 
     if (const char* obstacle = Patches::obstacle(problem, choice.arithmetic))
       return general(obstacle);
     choice.is_depthwise = !problem.accumulator.codec && suits_depthwise(problem, choice.arithmetic);
+    const bool has_dots = problem.gather.operand == Gathered::kA && !choice.is_wide &&
+                          choice.arithmetic == Arithmetic::kInteger && is_k_major(problem.b.values);
+    choice.dot_rows = has_dots ? 2 * kDotTokens : 0;
     return choice;
   }
 
@@ -148,7 +151,7 @@ CpuDescription describe_cpu(const Problem& problem, CpuPolicy policy) {
   if (reason.empty() && !Writer::has_vector_form(with_unit_alpha)) {
     reason = "the epilogue writes this type of result an element at a time";
   }
-  const bool is_dot = problem.m <= choice.dot_rows;
+  const bool is_dot = problem.m <= choice.dot_rows && !choice.is_depthwise;
   const char* sums = choice.is_wide                                        ? "int8 to int64"
                      : choice.arithmetic == Arithmetic::kInteger           ? "int8"
                      : choice.arithmetic == Arithmetic::kScaled && !is_dot ? "block-scaled int8"

@@ -133,12 +133,13 @@ void multiply_depthwise(const Kernels& kernels, const Problem& problem, int thre
     const auto sums =
         sum_scratch.reserve_rows<int32_t>(block.rows, round_up(block.columns, kSpareWords));
     const uint8_t* source = flat.a.values.data + int64_t{block.first_column} * bytes;
-    walk.for_each_pixel(block.first_row, block.rows, [&](int i, const Pixel& pixel) {
-      const uint8_t** line = lines[i];
-      walk.for_each_run(pixel, false, [&](int64_t offset, const PatchWalk::Run&) {
-        *line++ = offset == kPadding ? padding : source + offset;
-      });
-    });
+    walk.for_each_run(block.first_row, block.rows, false,
+                      [&](int first, int count, int64_t offset, int64_t step, PatchWalk::Run run) {
+                        const uint8_t* line = offset == kPadding ? padding : source + offset;
+                        // A tap has one element, of 1, 2 or 4 bytes.
+                        const int tap = run.to >> (bytes / 2);
+                        for (int i = 0; i < count; ++i) lines[first + i][tap] = line + i * step;
+                      });
     add({element.storage, lines, block.rows, taps, block.columns,
          weights.from(0, block.first_column), starts + block.first_column, sums});
     writer.write(block, sums);

@@ -55,6 +55,7 @@ enum class Signs { kAny, kOpposite, kBothSigned };
 struct IntegerForm {
   bool is_signed;  // once flipped
   bool flip;
+  int16_t offset = 0;  // subtracted from each integer. Only a word of two has room for that
 };
 
 enum class Arithmetic {
@@ -120,8 +121,9 @@ struct BlockScales {
 
 enum class Combine { kAssign, kSubtract, kMultiply };
 
-// Of 32-bit words, or of their 16-bit halves.
-enum class Addition { kWords, kHalves, kLessHalves };
+// A matrix cut in four: the upper left, upper right, lower left and lower right.
+template <class T>
+using Quarters = Rows<T>[4];
 
 // Part of D, on its way through the epilogue. Absent rows have null data.
 struct Results {
@@ -132,6 +134,7 @@ struct Results {
   const float* column_factors;
   const float* bias;  // -0 where there is none
   Rows<const float> c, d_scales, d_zero_points;
+  bool row_factors_are_equal;
   // Where the first column of each row goes. If null, the bit patterns are left in `sums`.
   uint8_t* const* destinations;
 };
@@ -160,8 +163,13 @@ struct Kernels {
   void (*add_up)(bool is_signed, Rows<const int32_t>, int rows, int words, int segment_words,
                  Rows<int32_t> out);
 
-  void (*add)(Addition, Rows<const int32_t>, Rows<const int32_t>, int rows, int words,
-              Rows<int32_t> out);
+  // The additions of strassen.cpp, on quarters of that many rows and words.
+  void (*add_row_quarters)(const Quarters<const int32_t>&, int rows, int words,
+                           const Quarters<int32_t>& out);
+  void (*add_panel_quarters)(const Quarters<const int32_t>&, int words,
+                             const Quarters<int32_t>& out);
+  void (*add_quarter_products)(const Quarters<const int32_t>& products, int rows, int words,
+                               bool keeps_last, const Quarters<int32_t>& sums);
 
   void (*multiply_panel)(const PanelProduct&);
 

@@ -1,5 +1,6 @@
 #include "gemm/cpu/isa/dot.h"
 #include "gemm/cpu/isa/finish.h"
+#include "gemm/cpu/isa/quarters.h"
 #include "gemm/cpu/isa/tile.h"
 
 namespace fewbits::gemm::cpu::FEWBITS_ISA {
@@ -21,7 +22,8 @@ void dot_any_floats(const DotProducts& job, const Format& format, const BlockSca
 const Kernels kKernels = {
     kLanes, kPanelVectors * kLanes, kIntegersPerWord, kSigns,
     prepare_format, decode, combine,
-    unpack, fill_words, interleave_bytes, transpose, add_up, add,
+    unpack, fill_words, interleave_bytes, transpose, add_up,
+    add_row_quarters, add_panel_quarters, add_quarter_products,
     multiply_panel<>,
     dot_integers<>, codes_per_lane, deal_tokens<>, are_moderate, dot_any_floats,
     finish,

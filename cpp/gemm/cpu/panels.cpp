@@ -20,6 +20,8 @@ namespace {
 // A block's sums and its rows' chunk take 200 KB each.
 constexpr int kMostBlockRows = 96;
 constexpr int kMostBlockLanes = kMostBlockColumns;
+// Sums are written so many lanes at a time: a cache line of the narrowest results.
+constexpr int kWrittenLanes = 64;
 // The lanes that it takes to repay the sums of a block's rows.
 constexpr int kWorthStrassen = 256;
 // Waking the other threads takes as long as this many multiplies of a vector.
@@ -105,8 +107,14 @@ class Blocked {
     const IntegerForm form = for_panel
                                  ? source.form_against((is_a ? product_.b : product_.a).own_form())
                                  : source.own_form();
-    return {source, is_a ? part.first_row : 0, is_a ? part.end_row - part.first_row : product_.n,
-            form, arithmetic_ != Arithmetic::kFloat && source.has_zeros(form)};
+    Side side{source, is_a ? part.first_row : 0, is_a ? part.end_row - part.first_row : product_.n,
+              form, arithmetic_ != Arithmetic::kFloat && source.has_zeros(form)};
+    if (side.has_zeros && source.can_centre()) {
+      side.form.offset =
+          static_cast<int16_t>(load_or(0, source.zero_points.matrix(), batch_, 0, 0));
+      side.has_zeros = false;
+    }
+    return side;
   }
 
   int depth_of(int64_t chunk) const {
@@ -238,11 +246,12 @@ class Blocked {
     });
   }
 
-  // A panel's sums leave as soon as they are complete, while they and D are still in cache.
+  // Sums leave as soon as they are complete, while they and D are still in cache.
   void multiply_block(const Block& block, const Block& next) const {
     thread_local Scratch sum_scratch, wide_scratch;
     const bool is_wide = product_.choice.is_wide;
-    const int panel = kernels_.panel_lanes, size = kMostBlockRows * round_up(block.lanes, panel);
+    const int panel = kernels_.panel_lanes,
+              size = kMostBlockRows * round_up(block.lanes, kWrittenLanes);
     int32_t* const sums = sum_scratch.reserve<int32_t>(size);
     int64_t* const wide_sums = wide_scratch.reserve<int64_t>(is_wide ? size : 0);
     PanelProduct job{};
@@ -266,33 +275,38 @@ class Blocked {
       std::optional<Strassen> strassen;
       if (block.lanes >= kWorthStrassen && Strassen::suits(kernels_, job))
         strassen.emplace(kernels_, job);
-      for (int lane = 0; lane < block.lanes;) {
-        const int count = strassen && lane + 2 * panel <= block.lanes ? 2 : 1;
-        PanelProduct jobs[2];
-        Window results[2];
-        for (int i = 0, at = lane; i < count; ++i, at += panel) {
-          PanelProduct& one = jobs[i] = job;
-          one.lanes = width_of_panel(block.lane + at);
-          one.panel = panel_at(block.lane + at, chunk);
-          one.lane_terms = lane_terms_at(block.lane + at, chunk);
-          one.sums = {sums + (chunks_ > 1 ? at : i * panel) * kMostBlockRows, one.lanes};
-          results[i] = results_of(block, at, one.lanes);
-          const int ahead = at + count * panel;
-          one.upcoming[0] = ahead < block.lanes
-                                ? upcoming_panel(block.lane + ahead, chunk, job.row_count)
-                                : next_rows;
-          one.upcoming[1] = is_last ? product_.writer.upcoming(results[i]) : Upcoming{};
-        }
-        count == 2 ? strassen->multiply(jobs[0], jobs[1]) : kernels_.multiply_panel(jobs[0]);
-        for (int i = 0; i < count; ++i, lane += panel) {
-          if (is_wide) {
-            const Rows<int64_t> wide{wide_sums + lane * kMostBlockRows, jobs[i].lanes};
-            for (int j = 0; j < block.rows * wide.pitch; ++j)
-              wide.data[j] = (chunk > 0 ? wide.data[j] : 0) + jobs[i].sums.data[j];
-            if (is_last) write_wide(results[i], wide);
-          } else if (is_last) {
-            write(results[i], jobs[i].sums);
+      for (int first = 0; first < block.lanes; first += kWrittenLanes) {
+        const int end = std::min(first + kWrittenLanes, block.lanes);
+        const int pitch = round_up(end - first, kernels_.lanes);
+        const Rows<int32_t> group{sums + (chunks_ > 1 ? first : 0) * kMostBlockRows, pitch};
+        for (int lane = first; lane < end;) {
+          const int count = strassen && lane + 2 * panel <= first + pitch ? 2 : 1;
+          PanelProduct jobs[2];
+          for (int i = 0; i < count; ++i, lane += panel) {
+            PanelProduct& one = jobs[i] = job;
+            one.lanes = width_of_panel(block.lane + lane);
+            one.panel = panel_at(block.lane + lane, chunk);
+            one.lane_terms = lane_terms_at(block.lane + lane, chunk);
+            one.sums = group.from(0, lane - first);
+            const int ahead = lane + count * panel;
+            if (ahead < block.lanes) {
+              one.upcoming[0] = upcoming_panel(block.lane + ahead, chunk, job.row_count);
+            } else if (lane + panel >= block.lanes) {
+              one.upcoming[0] = next_rows;
+            }
+            if (is_last && lane + panel >= end) {
+              one.upcoming[1] = product_.writer.upcoming(results_of(block, first, pitch));
+            }
           }
+          count == 2 ? strassen->multiply(jobs[0], jobs[1]) : kernels_.multiply_panel(jobs[0]);
+        }
+        if (is_wide) {
+          const Rows<int64_t> wide{wide_sums + first * kMostBlockRows, pitch};
+          for (int j = 0; j < block.rows * pitch; ++j)
+            wide.data[j] = (chunk > 0 ? wide.data[j] : 0) + group.data[j];
+          if (is_last) write_wide(results_of(block, first, pitch), wide);
+        } else if (is_last) {
+          write(results_of(block, first, pitch), group);
         }
       }
     }
@@ -304,7 +318,7 @@ class Blocked {
     return {{reinterpret_cast<const uint8_t*>(panel_at(lane, chunk)), bytes}, rows, bytes};
   }
 
-  // Where in D a panel's sums go.
+  // Where in D the sums of some lanes go.
   Window results_of(const Block& block, int lane, int width) const {
     const int32_t first = slab_first_ + block.lane + lane;
     const int lanes = std::min(width, block.lanes - lane);
@@ -316,7 +330,7 @@ class Blocked {
     if (!packs_a_) return product_.writer.write(results, sums);
     thread_local Scratch scratch;
     const auto turned =
-        scratch.reserve_rows<int32_t>(kernels_.panel_lanes, round_up(results.columns, kSpareWords));
+        scratch.reserve_rows<int32_t>(kWrittenLanes, round_up(results.columns, kSpareWords));
     kernels_.transpose(sums, results.columns, results.rows, turned);
     product_.writer.write(results, turned);
   }

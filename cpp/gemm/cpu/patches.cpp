@@ -8,22 +8,34 @@
 namespace fewbits::gemm::cpu {
 namespace {
 
-// So many pixels' copies are still in the first cache when they are widened.
-constexpr int kPixelsAtOnce = 8;
+// Copies of so many bytes are still in the first cache when they are widened.
+constexpr int kBytesAtOnce = 12 << 10;
 // The pixels of a gathered B that are turned into columns at a time.
 constexpr int kStrip = 4 * kSpareWords;
 
 // A first layer's runs are some 20 bytes long, which a call of memcpy would outweigh.
-FB_INLINE void copy_run(uint8_t* to, const uint8_t* from, int length) {
-  const auto both_ends = [&](int size) __attribute__((always_inline)) {
-    __builtin_memcpy(to, from, size);
-    __builtin_memcpy(to + length - size, from + length - size, size);
+FB_INLINE void copy_runs(Rows<uint8_t> to, Rows<const uint8_t> from, int count, int length) {
+  const auto in_pieces = [&](int size) __attribute__((always_inline)) {
+    for (int i = 0; i < count; ++i) {
+      __builtin_memcpy(to[i], from[i], size);
+      __builtin_memcpy(to[i] + length - size, from[i] + length - size, size);
+    }
   };
-  if (length > 64 || length < 4) return static_cast<void>(std::memcpy(to, from, length));
-  length >= 32   ? both_ends(32)
-  : length >= 16 ? both_ends(16)
-  : length >= 8  ? both_ends(8)
-                 : both_ends(4);
+  if (length > 64 || length < 2) {
+    for (int i = 0; i < count; ++i) std::memcpy(to[i], from[i], length);
+  } else if (length >= 16) {
+    length >= 32 ? in_pieces(32) : in_pieces(16);
+  } else {
+    length >= 8 ? in_pieces(8) : length >= 4 ? in_pieces(4) : in_pieces(2);
+  }
+}
+
+// Room for the copies of some of the pixels, and how many.
+std::pair<Rows<uint8_t>, int> room_for(const Window& pixels, int64_t bytes) {
+  thread_local Scratch scratch;
+  const int64_t pitch = round_up(bytes, 64);
+  const int count = static_cast<int>(std::clamp<int64_t>(kBytesAtOnce / pitch, 1, pixels.rows));
+  return {scratch.reserve_rows<uint8_t>(count, pitch), count};
 }
 
 Window some_rows(Window window, int first, int most) {
@@ -42,15 +54,17 @@ void PatchWalk::aim(const Gather& gather, int element_bytes, int32_t first, int 
     const int64_t span = int64_t{each.taps - 1} * each.tap_step;
     const int64_t before = -(each.origin + std::min<int64_t>(span, 0));
     const int64_t room = each.extent - (each.origin + std::max<int64_t>(span, 0));
-    inside_[axis] = {ceil_div(std::max<int64_t>(before, 0), each.step),
-                     each.divisor == 1 ? ceil_div(std::max<int64_t>(room, 0), each.step) : 0};
+    inside_[axis] = {
+        ceil_div(std::max<int64_t>(before, 0), each.step),
+        ceil_div(std::clamp<int64_t>(room, 0, int64_t{each.positions} * each.step), each.step)};
+    if (each.divisor != 1) inside_[axis] = {};
     steps_[axis] = each.step * (each.stride / 8);
   }
   taps_.clear();
   runs_.clear();
   joined_.clear();
+  PatchElement element = gather.patch_element(first);
   for (int done = 0, length; done < count; done += length) {
-    const PatchElement element = gather.patch_element(first + done);
     length = std::min(gather.channels - element.channel, count - done);
     Run run{int64_t{element.channel} * element_bytes, done * element_bytes, length * element_bytes};
     for (int axis = 0; axis < kSpatialAxes; ++axis) {
@@ -63,6 +77,10 @@ void PatchWalk::aim(const Gather& gather, int element_bytes, int32_t first, int 
       joined_.back().length += run.length;
     } else {
       joined_.push_back(run);
+    }
+    element.channel = 0;
+    for (int axis = kSpatialAxes - 1; axis >= 0 && ++element.tap[axis] == gather.axes[axis].taps;) {
+      element.tap[axis--] = 0;
     }
   }
 }
@@ -103,25 +121,27 @@ const PatchWalk& Patches::walk_of(const Window& pixels) const {
 
 void Patches::copy(const PatchWalk& walk, const Window& pixels, Rows<uint8_t> out) const {
   const uint8_t* source = values.matrix().data + values.matrix().offset(pixels.batch, 0, 0) / 8;
-  walk.for_each_pixel(pixels.first_row, pixels.rows, [&](int i, const Pixel& pixel) {
-    uint8_t* const patch = out[i];
-    int zero = -1;
-    walk.for_each_run(pixel, true, [&](int64_t offset, const PatchWalk::Run& run) {
-      if (offset != kPadding) return copy_run(patch + run.to, source + offset, run.length);
-      if (zero < 0) {
-        zero = load_or(0, zero_points.matrix(), pixels.batch, pixels.first_row + i, 0) & 0xff;
-      }
-      std::memset(patch + run.to, zero, run.length);
-    });
-  });
+  const Matrix& zeros = zero_points.matrix();
+  const bool has_one_zero = zero_points.rows_are_equal();
+  const int first_zero = load_or(0, zeros, pixels.batch, 0, 0);
+  walk.for_each_run(
+      pixels.first_row, pixels.rows, true,
+      [&](int i, int count, int64_t offset, int64_t step, PatchWalk::Run run)
+          __attribute__((always_inline)) {
+            if (offset != kPadding)
+              return copy_runs(out.from(i, run.to), {source + offset, step}, count, run.length);
+            const int zero = has_one_zero
+                                 ? first_zero
+                                 : load_or(0, zeros, pixels.batch, pixels.first_row + i, 0);
+            std::memset(out[i] + run.to, zero, run.length);
+          });
 }
 
 void Patches::decode(const PatchWalk& walk, const Window& pixels, Rows<float> out) const {
   if (element_bytes_ == 4) return copy(walk, pixels, as_bytes(out));
-  thread_local Scratch scratch;
-  const auto codes = scratch.reserve_rows<uint8_t>(kPixelsAtOnce, round_up(2 * pixels.columns, 64));
-  for (int row = 0; row < pixels.rows; row += kPixelsAtOnce) {
-    const Window some = some_rows(pixels, row, kPixelsAtOnce);
+  const auto [codes, at_once] = room_for(pixels, 2 * int64_t{pixels.columns});
+  for (int row = 0; row < pixels.rows; row += at_once) {
+    const Window some = some_rows(pixels, row, at_once);
     copy(walk, some, codes);
     kernels_.decode(values.format(), codes, some.rows, some.columns, out.from(row));
   }
@@ -145,8 +165,8 @@ void Patches::integers(const Window& window, IntegerForm form, Rows<int32_t> out
   const Window pixels = by_pixel(window);
   const PatchWalk& walk = walk_of(pixels);
   const Rows<uint8_t> words = as_bytes(out);
-  thread_local Scratch scratch;
   if (gather_.operand == Gathered::kB) {
+    thread_local Scratch scratch;
     const auto lines = scratch.reserve_rows<uint8_t>(pixels.rows, round_up(pixels.columns, 64));
     copy(walk, pixels, lines);
     const auto turned = transposed(lines, window.rows, window.columns);
@@ -154,12 +174,13 @@ void Patches::integers(const Window& window, IntegerForm form, Rows<int32_t> out
   }
   // Whole vectors are quicker to convert. The bytes that fill the last one become zeros.
   const int padded = round_up(pixels.columns, kernels_.lanes * kernels_.integers_per_word);
-  const auto bytes = scratch.reserve_rows<uint8_t>(kPixelsAtOnce, round_up(padded, 64));
-  for (int row = 0; row < kPixelsAtOnce && padded > pixels.columns; ++row) {
-    std::memset(bytes[row] + pixels.columns, form.flip ? 0x80 : 0, padded - pixels.columns);
+  const auto [bytes, at_once] = room_for(pixels, padded);
+  for (int row = 0; row < at_once && padded > pixels.columns; ++row) {
+    std::memset(bytes[row] + pixels.columns, form.flip ? 0x80 : form.offset,
+                padded - pixels.columns);
   }
-  for (int row = 0; row < pixels.rows; row += kPixelsAtOnce) {
-    const Window some = some_rows(pixels, row, kPixelsAtOnce);
+  for (int row = 0; row < pixels.rows; row += at_once) {
+    const Window some = some_rows(pixels, row, at_once);
     copy(walk, some, bytes);
     kernels_.fill_words(form, bytes, some.rows, padded, words.from(row));
   }

@@ -19,13 +19,33 @@ class PatchWalk {
 
   void aim(const Gather& gather, int element_bytes, int32_t first, int count);
 
-  // Calls visit(i, pixel) for each of `count` pixels.
-  template <class Visit>
-  void for_each_pixel(int32_t first, int count, const Visit& visit) const {
+  // Goes through `count` pixels from `first`, numbering them from 0. For each run of their patches
+  // it calls found(i, pixels, offset, step, run): the run of pixel i + j, for j under `pixels`, is
+  // at offset + j * step in the source. An offset of kPadding stands for padding, and has one
+  // pixel. With `joins`, runs go across taps where they can; otherwise there is one for each tap.
+  template <class Found>
+  FB_INLINE void for_each_run(int32_t first, int count, bool joins, const Found& found) const {
+    constexpr int kLast = kSpatialAxes - 1;
     Pixel pixel = gather_->pixel(first);
-    for (int i = 0; i < count; ++i) {
-      visit(i, pixel);
-      int axis = kSpatialAxes - 1;
+    for (int i = 0, pixels; i < count; i += pixels) {
+      int64_t corner = pixel.image * (gather_->image_stride >> 3);
+      bool is_inside = true;
+      for (int axis = 0; axis < kSpatialAxes; ++axis) {
+        const int32_t position = pixel.position[axis];
+        is_inside &= position >= inside_[axis].first && position < inside_[axis].second;
+        corner += position * steps_[axis];
+      }
+      pixels = 1;
+      if (is_inside) {
+        pixels = static_cast<int>(
+            lesser<int64_t>(count - i, inside_[kLast].second - pixel.position[kLast]));
+        for (const Run run : joins ? joined_ : runs_)
+          found(i, pixels, corner + run.from, steps_[kLast], run);
+      } else {
+        walk_border(pixel, joins, [&](int64_t offset, Run run) { found(i, 1, offset, 0, run); });
+      }
+      pixel.position[kLast] += pixels - 1;
+      int axis = kLast;
       for (; axis >= 0 && ++pixel.position[axis] == gather_->axes[axis].positions; --axis) {
         pixel.position[axis] = 0;
       }
@@ -33,29 +53,45 @@ class PatchWalk {
     }
   }
 
-  // Calls found(offset, run) for each run, in order, with kPadding as the offset of padding. With
-  // `joins`, runs go across taps where they can; otherwise there is one for each tap.
+ private:
   template <class Found>
-  FB_INLINE void for_each_run(const Pixel& pixel, bool joins, const Found& found) const {
-    int64_t corner = pixel.image * (gather_->image_stride >> 3);
-    bool is_inside = true;
-    FB_UNROLL
-    for (int axis = 0; axis < kSpatialAxes; ++axis) {
-      const int32_t position = pixel.position[axis];
-      is_inside &= position >= inside_[axis].first && position < inside_[axis].second;
-      corner += position * steps_[axis];
-    }
-    if (is_inside) {
-      for (const Run& run : joins ? joined_ : runs_) found(corner + run.from, run);
-      return;
-    }
+  FB_INLINE void walk_border(const Pixel& pixel, bool joins, const Found& found) const {
+    // A run is held back for as long as the next ones continue it.
+    int64_t held_offset = kPadding, line = kPadding;
+    Run held{};
+    const GatherAxis last = gather_->axes[kSpatialAxes - 1];
     for (size_t tap = 0; tap < runs_.size(); ++tap) {
-      const int64_t bit = gather_->offset(pixel, taps_[tap], bits_);
-      found(bit == kPadding ? kPadding : bit >> 3, runs_[tap]);
+      const PatchElement& element = taps_[tap];
+      const int32_t along = element.tap[kSpatialAxes - 1];
+      if (tap == 0 || along == 0) line = line_of(pixel, element);
+      const int32_t at = last.coordinate(pixel.position[kSpatialAxes - 1], along);
+      const int64_t offset =
+          at < 0 || line == kPadding
+              ? kPadding
+              : (line + at * last.stride + int64_t{element.channel} * bits_) >> 3;
+      const int64_t next = held_offset == kPadding ? kPadding : held_offset + held.length;
+      if (joins && offset == next) {
+        held.length += runs_[tap].length;
+        continue;
+      }
+      if (held.length > 0) found(held_offset, held);
+      held_offset = offset, held = runs_[tap];
     }
+    found(held_offset, held);
   }
 
- private:
+  // The bit at which the tap's line of the source starts, or kPadding.
+  FB_INLINE int64_t line_of(const Pixel& pixel, const PatchElement& element) const {
+    int64_t bit = pixel.image * gather_->image_stride;
+    FB_UNROLL
+    for (int axis = 0; axis < kSpatialAxes - 1; ++axis) {
+      const int32_t at = gather_->axes[axis].coordinate(pixel.position[axis], element.tap[axis]);
+      if (at < 0) return kPadding;
+      bit += at * gather_->axes[axis].stride;
+    }
+    return bit;
+  }
+
   const Gather* gather_ = nullptr;
   int bits_ = 0;
   int64_t steps_[kSpatialAxes] = {};

@@ -79,6 +79,8 @@ void Reader::read_entries(const Window& window, Rows<float> out) const {
   if (count > 1 || !rows_are_equal()) return read_present(window, count, out);
   const float value =
       format_.factor * load_or(if_absent_, matrix_, window.batch, 0, window.first_column);
+  if (out.pitch == 1)
+    return kernels_.combine(Combine::kAssign, {&value, 0}, kEndlessRun, 0, 1, window.rows, out);
   for (int i = 0; i < window.rows; ++i) *out[i] = value;
 }
 

@@ -22,7 +22,7 @@ class Strassen {
  private:
   const Kernels& kernels_;
   const int rows_, words_;  // of a half
-  Rows<int32_t> s1_, s2_, s3_, s4_;
+  Quarters<int32_t> s_;
 };
 
 }  // namespace fewbits::gemm::cpu

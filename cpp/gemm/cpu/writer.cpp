@@ -109,11 +109,12 @@ void Writer::finish(const Window& block, Rows<int32_t> sums) const {
   uint8_t* destinations[kRowsAtOnce];
   Results results{};
   results.are_integers = are_integers;
+  results.row_factors_are_equal = !are_integers || a_.scales.rows_are_equal();
   results.columns = block.columns;
   results.column_factors = column_factors;
   results.bias = bias;
   results.destinations = is_direct ? destinations : nullptr;
-  const int64_t origin = d.offset(block.batch, 0, block.first_column);
+  uint8_t* const first_column = d.data + d.offset(block.batch, 0, block.first_column) / 8;
   for (int row = 0; row < block.rows; row += kRowsAtOnce) {
     some.first_row = block.first_row + row;
     results.rows = some.rows = std::min(kRowsAtOnce, block.rows - row);
@@ -125,8 +126,9 @@ void Writer::finish(const Window& block, Rows<int32_t> sums) const {
     }
     results.d_scales = read_plane(d_.scales, 1);
     results.d_zero_points = read_plane(d_.zero_points, 2);
-    for (int i = 0; i < some.rows; ++i) {
-      destinations[i] = d.data + (origin + d.row.offset(some.first_row + i)) / 8;
+    const Axis down = d.row;
+    for (int i = 0; i < some.rows && is_direct; ++i) {
+      destinations[i] = first_column + (down.offset(some.first_row + i) >> 3);
     }
     kernels_.finish(problem_, results);
     if (!is_direct) store_patterns(some, results.sums);

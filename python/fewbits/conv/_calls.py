@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from ..gemm import _calls as gemm_calls
 from ..gemm._calls import Arguments, Recipe, signature
+from ..gemm._gpu.running import Runner
 from ..gemm._kernel import Kernel
 from ..gemm._operands import ABSENT, handle
-from ..gemm._problem import A_BUFFER, B_BUFFER, Problem
+from ..gemm._problem import A_BUFFER, B_BUFFER, D_BUFFER, Problem
 from ._analysis import Analysis, analyse, result_strides
 from ._geometry import Task
 from ._unfolded import unfold, without_gather
@@ -19,14 +20,35 @@ from ._unfolded import unfold, without_gather
 _MOST_PREPARED = 4096
 
 
-class _Prepared(NamedTuple):
-    allocate: Any
-    run: Any
+class Prepared(NamedTuple):
+    """A kind of call, checked and with its kernel chosen."""
+
+    allocate: Callable[[], torch.Tensor]
+    launch: Runner
     copying: Analysis | None  # None where the kernel takes the operands as they are
-    packings: list[Any]  # kept alive, since the key holds their ids
+    packings: list[Any]  # kept alive, since keys hold their ids
+
+    def run(
+        self,
+        operands: tuple[Any, Any, Any],
+        buffers: tuple[Any, ...],
+        alpha: float = 1,
+        beta: float = 1,
+        seed: torch.Tensor | None = None,
+    ) -> None:
+        """`operands` are a, b and c. `buffers` are theirs, the result's and the bias."""
+        if self.copying:
+            buffers = _copied_buffers(self.copying, operands) + buffers[D_BUFFER:]
+        self.launch((*buffers, None) if seed is None else (*buffers, None, seed), alpha, beta)
 
 
-_prepared: dict[Hashable, _Prepared] = {}
+_prepared: dict[Hashable, Prepared] = {}
+
+
+def remember(known: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(known) >= _MOST_PREPARED:
+        known.clear()
+    known[key] = value
 
 
 def convolve(
@@ -52,18 +74,12 @@ def convolve(
     key = (recipe, task, a_key, b_key, c_key, bias_key, out_key, alpha == 1, layouts)
     prepared = _prepared.get(key)
     if prepared is None:
-        prepared = _prepare(recipe, task, Arguments(a, b, c, bias, None, out), alpha == 1)
-        if len(_prepared) >= _MOST_PREPARED:
-            _prepared.clear()
-        _prepared[key] = prepared
-    allocate, run, copying, _ = prepared
-    if copying:
-        inputs = _copied_buffers(copying, (a, b, c))
+        prepared = prepare(recipe, task, Arguments(a, b, c, bias, None, out), alpha == 1)
+        remember(_prepared, key, prepared)
     if out is None:
-        out = allocate()
+        out = prepared.allocate()
         out_buffers = (out, None, None)
-    buffers = (*inputs, *out_buffers, bias_values, None)
-    run(buffers if seed is None else (*buffers, seed), alpha, beta)
+    prepared.run((a, b, c), (*inputs, *out_buffers, bias_values), alpha, beta, seed)
     return out
 
 
@@ -119,14 +135,14 @@ def _as_run(analysis: Analysis) -> Problem | None:
 
 
 def _allocator(recipe: Recipe, task: Task, device: torch.device) -> Any:
-    strides, dtype = result_strides(task.shape), recipe.result.type
+    strides, dtype = result_strides(task.shape), cast(torch.dtype, recipe.result.type)
     return functools.partial(torch.empty_strided, task.shape, strides, dtype=dtype, device=device)
 
 
-def _prepare(recipe: Recipe, task: Task, arguments: Arguments, unit_alpha: bool) -> _Prepared:
+def prepare(recipe: Recipe, task: Task, arguments: Arguments, unit_alpha: bool = True) -> Prepared:
     device = device_of(recipe, arguments)
     analysis = analyse(recipe, task, arguments, device, unit_alpha)
-    return _Prepared(
+    return Prepared(
         _allocator(recipe, task, device),
         gemm_calls.runner_for(recipe, _as_run(analysis), device),
         analysis if any(analysis.steps) or analysis.unfolds else None,

@@ -2,23 +2,26 @@
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch._C import DisableTorchFunctionSubclass
 
 from .._arguments import float_dtype
+from .._dispatch import needs_dispatcher
 from .._grammar import scheme as parse
 from .._quant.packing import Buffers, Packing
 from .._quantize import quantize
 from .._tensor import QuantizedTensor
-from ..gemm._calls import Arguments
+from ..gemm._calls import Arguments, signature
 from ..gemm._kernel import Kernel
+from ..gemm._operands import ABSENT, handle
 from ..gemm._operator import Options, plain_values, recipe_for
 from ..gemm._problem import Shape
-from ..gemm._results import default_dtype
+from ..gemm._results import default_dtype, new_codes
 from . import _gradients  # noqa: F401 (it registers itself)
-from ._calls import kernel_for
+from ._calls import Prepared, kernel_for, prepare, remember
 from ._copies import in_order
 from ._geometry import Task, geometry_of, is_channels_last, output_shape
 from ._operator import convolution
@@ -61,7 +64,84 @@ class _Settled(NamedTuple):
     keeps_channels_last: bool
 
 
+class _Repeat(NamedTuple):
+    """All that a call worked out, for the next one like it: that takes as long as a small layer."""
+
+    prepared: Prepared
+    packing: Packing | None
+    scales: tuple[Any, Any]  # each result gets copies of these buffers
+    dtype: torch.dtype
+    order: Shape | None  # of the result, unless its channels stay last
+
+
+_repeats: dict[Hashable, _Repeat | None] = {}
+_UNSEEN: Any = object()
+
+
 def run(call: Forward) -> Any:
+    x, weight, residual = call.input, call.weight, call.residual
+    x_key, x_buffers = handle(x)
+    weight_key, weight_buffers = handle(weight)
+    residual_key, residual_buffers = ABSENT if residual is None else handle(residual)
+    bias_key, (bias, _, _) = ABSENT if call.bias is None else handle(call.bias)
+    if needs_dispatcher(x_buffers[0], weight_buffers[0], residual_buffers[0], bias):
+        return _run_in_steps(call)
+    inputs = x_buffers + weight_buffers + residual_buffers
+    with DisableTorchFunctionSubclass():
+        kinds = (x_key, weight_key, residual_key, bias_key, getattr(x, "dtype", None))
+    key = (kinds, signature((*inputs, bias)), _keywords(call))
+    try:
+        repeat = _repeats.get(key, _UNSEEN)
+    except TypeError:
+        repeat = None
+    if repeat is _UNSEEN:
+        repeat = _repeat_of(call)
+        remember(_repeats, key, repeat)
+    if repeat is None:
+        return _run_in_steps(call)
+
+    prepared, packing, (scales, zero_points), dtype, order = repeat
+    y: Any
+    if packing is None:
+        y = prepared.allocate()
+        result = (y, None, None)
+    else:
+        zero_points = None if zero_points is None else zero_points.clone()
+        scales = None if scales is None else scales.clone()
+        result = Buffers(new_codes(packing, x_buffers[0].device), scales, zero_points)
+        y = QuantizedTensor(packing, result, dtype)
+    prepared.run((x, weight, residual), (*inputs, *result, bias), 1, 1, call.seed)
+    return y if order is None else in_order(y, order)
+
+
+def _keywords(call: Forward) -> tuple[Any, ...]:
+    """It has no hash if a scale is a tensor whose value cannot be had at once."""
+    keywords: list[Any] = [call.function, call.activation, *call[10:12], *call[14:17]]
+    for value in (*call[4:8], call.out_scale, call.out_zero_point):
+        if isinstance(value, torch.Tensor):
+            is_number = type(value) is torch.Tensor and value.is_cpu and value.numel() == 1
+            value = value.item() if is_number else []
+        # 1 and 1.0 are equal keys, but not equal zero points.
+        keywords += (type(value), tuple(value) if type(value) is list and value else value)
+    return tuple(keywords)
+
+
+def _repeat_of(call: Forward) -> _Repeat | None:
+    options, task, x, bias, target, dtype, is_batched, keeps_channels_last = _settle(call)
+    if not is_batched or bias is not call.bias or (call.out_scheme is not None and not target):
+        return None
+    packing, scales = (target[0], target[1][1:]) if target else (None, (None, None))
+    # A CUDA graph would go on reading kept scales after they were freed.
+    if scales[0] is not None and not scales[0].is_cpu:
+        return None
+    arguments = Arguments(
+        x, call.weight, call.residual, bias, None, target and QuantizedTensor(*target, dtype)
+    )
+    order = None if keeps_channels_last else tuple(range(len(task.shape)))
+    return _Repeat(prepare(recipe_for(*options), task, arguments), packing, scales, dtype, order)
+
+
+def _run_in_steps(call: Forward) -> Any:
     options, task, x, bias, target, dtype, is_batched, keeps_channels_last = _settle(call)
     y: Any = convolution(options, task, x, call.weight, bias, call.residual, target, call.seed)
     if target:

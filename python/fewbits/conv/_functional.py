@@ -135,7 +135,7 @@ def _composite(function: str, padding: str | None, *arguments: Any) -> Any:
 def _explainer(function: str) -> Callable[..., Any]:
     def explain(*arguments: Any, accumulator: object = None, **keywords: Any) -> Any:
         text = as_text(accumulator, function)
-        return _forward.kernel(Forward(function, *arguments, **keywords, accumulator=text))
+        return _forward.kernel(Forward(function, *arguments, **keywords)._replace(accumulator=text))
 
     return explain
 

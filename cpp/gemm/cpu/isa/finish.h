@@ -90,6 +90,61 @@ struct EncodeByte {
   }
 };
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+inline constexpr int kRunColumns = 4 * kLanes;
+
+// EncodeByte's codes in half the time, where the rows share their factor, their scale and a whole
+// zero point that is added before rounding, as a convolution's do. What depends on the column alone
+// is worked out once, ReLU is the clamp's lower end, and the long chains of four vectors overlap.
+template <bool kHasC>
+void finish_alike_rows(const Problem& problem, const Results& shared_results) {
+  using Lanes = numeric::Lanes<Floats>;
+  const Results results = shared_results;
+  const numeric::Codec& codec = *problem.d.values.element.codec;
+  const Floats beta = broadcast(problem.beta.real), highest = broadcast(codec.highest);
+  const bool is_signed = problem.d.values.element.storage == Storage::kSigned;
+  for (int64_t first = 0; first < results.columns; first += kRunColumns) {
+    Floats factors[4], divisors[4], zeros[4], lowest[4];
+    for (int64_t v = 0, j = first; v < 4; ++v, j += kLanes) {
+      const Floats scale = load<Floats>(results.d_scales[0] + j);
+      factors[v] = results.row_factors[0] * load<Floats>(results.column_factors + j);
+      divisors[v] = scale == 0 ? numeric::infinity<Floats>() : scale;
+      zeros[v] = results.d_zero_points.data ? load<Floats>(results.d_zero_points[0] + j) : Floats{};
+      lowest[v] = broadcast(codec.lowest);
+      if (problem.activation == Activation::kRelu) lowest[v] = Lanes::at_least(lowest[v], zeros[v]);
+    }
+    for (int row = 0; row < results.rows; ++row) {
+      Floats y[4];
+      __m256i codes[4];
+      FB_UNROLL
+      for (int v = 0; v < 4; ++v) {
+        const int64_t j = first + v * kLanes;
+        y[v] = to_floats(load<Ints>(results.sums[row] + j)) * factors[v];
+        if constexpr (kHasC) y[v] += beta * load<Floats>(results.c[row] + j);
+        y[v] = (y[v] + load<Floats>(results.bias + j)) / divisors[v];
+      }
+      FB_UNROLL
+      for (int v = 0; v < 4; ++v) {
+        const Floats code = (y[v] == y[v] ? y[v] : Floats{}) + zeros[v];
+        codes[v] = _mm256_cvtps_epi32(Lanes::at_most(Lanes::at_least(code, lowest[v]), highest));
+      }
+      const __m256i low = _mm256_packs_epi32(codes[0], codes[1]),
+                    high = _mm256_packs_epi32(codes[2], codes[3]);
+      const Ints bytes =
+          Ints(is_signed ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high));
+      store(results.destinations[row] + first, pick(bytes, Ints{0, 4, 1, 5, 2, 6, 3, 7}));
+    }
+  }
+}
+
+inline bool has_alike_rows(const Problem& problem, const Results& results) {
+  const Matrix& zeros = problem.d.zero_points;
+  return results.are_integers && results.row_factors_are_equal && results.d_scales.pitch == 0 &&
+         results.columns % kRunColumns == 0 &&
+         (!zeros.is_present() || (zeros.element.is_integer() && !problem.zero_point_after));
+}
+#endif
+
 // Any activation and any format, a pass each over the sums.
 inline void finish_in_steps(const Problem& problem, const Results& results) {
   const Element& d = problem.d.values.element;
@@ -129,6 +184,12 @@ inline void finish(const Problem& problem, const Results& results) {
     }
     if (d.codec && d.is_integer() && d.bits == 8 && results.d_scales.data &&
         d.codec->rounding == numeric::Rounding::kNearestEven) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+      if (has_alike_rows(problem, results)) {
+        return (results.c.data ? finish_alike_rows<true> : finish_alike_rows<false>)(problem,
+                                                                                     results);
+      }
+#endif
       return finish_at_once<uint8_t>(
           problem, results,
           EncodeByte{d.codec->lowest, d.codec->highest, problem.zero_point_after, results.d_scales,

@@ -28,20 +28,33 @@ FB_INLINE Ints flips_of(IntegerForm form, int count = kVectorBytes) {
   return Ints(numbers < flipped) & int32_t(0x80808080);
 }
 
+using Halfwords = int16_t __attribute__((vector_size(kVectorBytes)));
+
+// The offsets of the first `count` integers of a vector, in words of two.
+FB_INLINE Ints offsets_of(IntegerForm form, int count = kIntegersPerVector) {
+  const Halfwords numbers = Halfwords(lane_numbers() * 0x00020002 + 0x00010000);
+  return Ints((numbers < static_cast<int16_t>(count)) & form.offset);
+}
+
+FB_INLINE Ints less_offsets(Ints words, Ints offsets) {
+  return kIntegersPerWord == 2 ? Ints(Halfwords(words) - Halfwords(offsets)) : words;
+}
+
 template <bool kIsSigned>
 void fill_words(IntegerForm form, Rows<const uint8_t> bytes, int rows, int count,
                 Rows<uint8_t> out) {
   const int rest = count % kIntegersPerVector, whole = count - rest;
   const Ints flips = flips_of(form), last_flips = flips_of(form, rest);
+  const Ints offsets = offsets_of(form), last_offsets = offsets_of(form, rest);
   for (int row = 0; row < rows; ++row) {
     const uint8_t* from = bytes[row];
     uint8_t* to = out[row];
     for (int i = 0; i < whole; i += kIntegersPerVector, to += kVectorBytes) {
-      store(to, integer_words<kIsSigned>(from + i, flips));
+      store(to, less_offsets(integer_words<kIsSigned>(from + i, flips), offsets));
     }
     if (rest == 0) continue;
     const Ints last = load_up_to(from + whole, rest);
-    store(to, integer_words<kIsSigned>(&last, last_flips));
+    store(to, less_offsets(integer_words<kIsSigned>(&last, last_flips), last_offsets));
   }
 }
 
@@ -150,22 +163,6 @@ inline void add_up(bool is_signed, Rows<const int32_t> rows, int row_count, int 
                    int segment_words, Rows<int32_t> out) {
   (is_signed ? add_up<kSigns == Signs::kOpposite> : add_up<false>)(rows, row_count, words,
                                                                    segment_words, out);
-}
-
-inline void add(Addition how, Rows<const int32_t> first, Rows<const int32_t> second, int rows,
-                int words, Rows<int32_t> out) {
-  using Shorts = uint16_t __attribute__((vector_size(kVectorBytes)));
-  const auto each = [&](auto operation) __attribute__((always_inline)) {
-    for (int row = 0; row < rows; ++row) {
-      const int32_t *a = first[row], *b = second[row];
-      int32_t* to = out[row];
-      _Pragma("GCC unroll 4") for (int64_t i = 0; i < words; i += kLanes)
-          store(to + i, operation(load<Ints>(a + i), load<Ints>(b + i)));
-    }
-  };
-  if (how == Addition::kWords) each([](Ints a, Ints b) { return a + b; });
-  if (how == Addition::kHalves) each([](Ints a, Ints b) { return Shorts(a) + Shorts(b); });
-  if (how == Addition::kLessHalves) each([](Ints a, Ints b) { return Shorts(a) - Shorts(b); });
 }
 
 }  // namespace fewbits::gemm::cpu::FEWBITS_ISA

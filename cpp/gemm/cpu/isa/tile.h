@@ -90,6 +90,63 @@ FB_INLINE void add_products(Rows<const int32_t> rows, const int32_t* panel, int6
   for (; word < end; ++word) step(word);
 }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// The full tile of 16-bit integers, which convolutions with a short K enter every 300 cycles. It is
+// assembly because it fills the registers, and because both multiplies of a row before either add
+// is 5% faster on Zen 3.
+// clang-format off
+#define FB_ROW(r, word, left, right)                                  \
+  "vpbroadcastd " #r "*%c[pitch]+4*" #word "(%[rows]), %%ymm14\n"     \
+  "vpmaddwd %%ymm12, %%ymm14, %%ymm15\n"                              \
+  "vpmaddwd %%ymm13, %%ymm14, %%ymm14\n"                              \
+  "vpaddd %%ymm15, %" #left ", %" #left "\n"                          \
+  "vpaddd %%ymm14, %" #right ", %" #right "\n"
+#define FB_WORD(word)                                                 \
+  "vmovdqu 64*" #word "(%[panel]), %%ymm12\n"                         \
+  "vmovdqu 64*" #word "+32(%[panel]), %%ymm13\n"                      \
+  FB_ROW(0, word, 0, 1) FB_ROW(1, word, 2, 3) FB_ROW(2, word, 4, 5)   \
+  FB_ROW(3, word, 6, 7) FB_ROW(4, word, 8, 9) FB_ROW(5, word, 10, 11)
+#define FB_ADD_WORDS(text)                                                                   \
+  asm(text : "+x"(tile[0][0]), "+x"(tile[0][1]), "+x"(tile[1][0]), "+x"(tile[1][1]),         \
+             "+x"(tile[2][0]), "+x"(tile[2][1]), "+x"(tile[3][0]), "+x"(tile[3][1]),         \
+             "+x"(tile[4][0]), "+x"(tile[4][1]), "+x"(tile[5][0]), "+x"(tile[5][1])          \
+           : [rows] "r"(rows), [panel] "r"(panel), [pitch] "i"(4 * kRowPitch)                \
+           : "xmm12", "xmm13", "xmm14", "xmm15", "memory")
+// clang-format on
+
+inline void multiply_full_tiles(const PanelProduct& shared) {
+  constexpr int kVectors = 2, kAtOnce = 4;
+  const int row_count = shared.row_count, words = shared.words;
+  const int64_t pitch = shared.sums.pitch;
+  const bool accumulate = shared.accumulate;
+  const int32_t *const first_row = shared.rows.data, *const first_word = shared.panel;
+  int32_t* sums = shared.sums.data;
+  Prefetcher one(shared.upcoming[0], shared), other(shared.upcoming[1], shared);
+  for (int row = 0; row < row_count; row += kTileRows, one.next_tile(), other.next_tile()) {
+    Ints tile[kTileRows][kVectors] = {};
+    if (accumulate) FB_FOR_TILE tile[r][v] = load<Ints>(sums + r * pitch + v * kLanes);
+    const int32_t *rows = first_row + row * kRowPitch, *panel = first_word;
+    int word = 0;
+    for (; word + kAtOnce <= words;
+         word += kAtOnce, rows += kAtOnce, panel += kAtOnce * 2 * kLanes) {
+      if (word % kWordsPerPrefetch == 0) one(word), other(word);
+      FB_ADD_WORDS(FB_WORD(0) FB_WORD(1) FB_WORD(2) FB_WORD(3));
+    }
+    for (; word < words; ++word, ++rows, panel += 2 * kLanes) FB_ADD_WORDS(FB_WORD(0));
+    FB_UNROLL
+    for (int r = 0; r < kTileRows; ++r, sums += pitch) {
+      asm("" : "+r"(sums));  // or the compiler keeps each row's address on the stack
+      store(sums, tile[r][0]);
+      store(sums + kLanes, tile[r][1]);
+    }
+  }
+}
+
+#undef FB_ADD_WORDS
+#undef FB_WORD
+#undef FB_ROW
+#endif
+
 template <Arithmetic kArithmetic, class Vector, int kVectors, bool kRowsAreSigned = false>
 void multiply_tiles(const PanelProduct& product) {
   if constexpr (kSigns == Signs::kOpposite && kArithmetic != Arithmetic::kFloat &&
@@ -149,6 +206,11 @@ void multiply_panel(const PanelProduct& product) {
     case Arithmetic::kFloat:
       return multiply_tiles<Arithmetic::kFloat, Floats, kVectors>(product);
     case Arithmetic::kInteger:
+#if defined(__AVX2__) && !defined(__AVX512F__)
+      if (kVectors == 2 && !product.row_terms.zeros && !product.lane_terms.zeros) {
+        return multiply_full_tiles(product);
+      }
+#endif
       return multiply_tiles<Arithmetic::kInteger, Ints, kVectors>(product);
     case Arithmetic::kScaled:
       for (int row = 0; !product.accumulate && row < product.row_count; ++row) {
