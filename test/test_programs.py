@@ -61,6 +61,8 @@ def test_a_qtorch_script_learns():
     "page",
     [
         "README.md",
+        "docs/models.md",
+        "docs/checkpoints.md",
         *(
             f"docs/{name}.md"
             for name in ("formats", "schemes", "tensors", "files", "compat", "convolution")
