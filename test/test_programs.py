@@ -1,8 +1,10 @@
 """The examples and the command line, as a user runs them."""
 
+import importlib.util
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -57,24 +59,87 @@ def test_a_qtorch_script_learns():
     assert float(first) < 80 < 95 < float(last)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/models.md",
-        "docs/checkpoints.md",
-        *(
-            f"docs/{name}.md"
-            for name in ("formats", "schemes", "tensors", "files", "compat", "convolution")
-        ),
-    ],
-)
-def test_the_code_in_the_manual_runs(page, tmp_path):
-    blocks = re.findall(
-        r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL
+def test_gemm_plan(capsys):
+    runpy.run_path(str(ROOT / "examples" / "gemm_plan.py"), run_name="__main__")
+    assert re.search(
+        r"stages=\d works.*awkward problems are right", capsys.readouterr().out, re.DOTALL
     )
-    assert blocks
-    subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=tmp_path, check=True)
+
+
+def test_gptq(tmp_path, monkeypatch, capsys):
+    import tokenizers
+    import transformers
+
+    from tiny_models import VOCABULARY, tiny
+
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "0")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    monkeypatch.chdir(tmp_path)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("model")
+    tiny("llama").save_pretrained("model")
+    Path("text").write_text(" ".join(str(n * n % VOCABULARY) for n in range(600)))
+    monkeypatch.setattr(sys, "argv", ["", "text", "text", "--model", "model", "--save", "packed"])
+    runpy.run_path(str(ROOT / "examples" / "gptq.py"), run_name="__main__")
+    assert 10 < float(capsys.readouterr().out.split("perplexity")[1]) < 10 * VOCABULARY
+    saved = fb.load("packed/model.safetensors").values()
+    assert sum(isinstance(tensor, fb.QuantizedTensor) for tensor in saved) == 7
+
+
+def code_of(page):
+    return "\n".join(
+        re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    )
+
+
+# training.md needs a process group, and has its test beside its subject's.
+PAGES = [
+    "README.md",
+    *("compat.md", "convolution.md", "descriptors.md", "files.md", "formats.md", "gemm.md"),
+    *("schemes.md", "tensors.md", "webgpu.md", "models.md", "checkpoints.md"),
+]
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_code_in_the_manual_runs(name, tmp_path, monkeypatch):
+    code = code_of(ROOT / name if name == "README.md" else ROOT / "docs" / name)
+    assert code
+    if name == "webgpu.md" and not (os.environ.get("FEWBITS_REQUIRE_WEBGPU") or has_adapter()):
+        pytest.skip("no WebGPU adapter")
+    monkeypatch.chdir(tmp_path)
+    # The first must need no other import, and the second changes what imports find.
+    if name in ("README.md", "compat.md"):
+        subprocess.run([sys.executable, "-c", code], check=True)
+    else:
+        exec(compile(code, name, "exec"), {"__name__": "__main__"})
+
+
+def has_adapter():
+    return importlib.util.find_spec("wgpu") and fb.webgpu.adapters()
+
+
+def test_every_example_and_page_with_code_has_a_test():
+    tests = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "test").rglob("test_*.py"))
+    programs = [*(ROOT / "examples").glob("*.py"), *filter(code_of, (ROOT / "docs").glob("*.md"))]
+    assert [path.name for path in programs if f'{path.name}"' not in tests] == []
+
+
+def test_importing_is_light():
+    script = """
+import gc, sys, torch
+before, passes = set(sys.modules), []
+gc.callbacks.append(lambda _, details: passes.append(details["generation"]))
+import fewbits
+print(gc.isenabled(), 2 in passes, *(set(sys.modules) - before))"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    is_enabled, made_full_pass, *loaded = done.stdout.split()
+    assert (is_enabled, made_full_pass) == ("True", "False")
+    packages = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names
+    assert packages == {"fewbits"}
+    assert not {"fewbits.nn", "fewbits.webgpu", "fewbits.test", "fewbits._cli"} & set(loaded)
 
 
 def test_bench_compares_with_the_fastest_peer_after_a_check(monkeypatch):
