@@ -305,3 +305,23 @@ def test_a_repeated_call_skips_the_general_path_and_sees_every_change(monkeypatc
     assert layer(x.requires_grad_()).requires_grad
     layer.weight = nn.Parameter(torch.eye(32, device=device))
     assert_close(layer(x), x + layer.bias)
+
+
+class Positions(nn.Embedding):
+    def forward(self, at):
+        return self.weight[at] + self.weight[:2].t().mT * 2
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("converting_mode", [torch.no_grad, torch.inference_mode])
+def test_a_model_may_read_its_weights_in_any_way_but_not_write_them(mode, converting_mode):
+    layer, at = Positions(8, 32), torch.tensor([[1, 7], [0, 3]])
+    with converting_mode():
+        fb.nn.convert(layer, "nvfp4")
+    with mode():
+        values = layer.state_dict()["weight"].dequantize()
+        assert torch.equal(layer(at), values[at] + values[:2] * 2)
+        with pytest.raises(NotImplementedError, match="dequantize"):
+            layer.weight.mul_(2)
+    if mode is converting_mode is torch.no_grad:
+        assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(at), layer(at))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._arguments import check_out, float_dtype
 from .._dispatch import define_composite, is_compiling, needs_dispatcher
@@ -47,6 +48,8 @@ class QuantizedTensor(torch.Tensor):
     _is_excerpt = False
     # The reciprocal of the global scale as a checkpoint had it, which float32 cannot recover.
     _global_divisor: float | None = None
+    # nn.Parameter sets the first. The second marks a view, a part or a copy of one.
+    _is_param = _is_from_weight = False
 
     @staticmethod
     def __new__(cls, packing: Packing, buffers: Buffers, dtype: torch.dtype) -> "QuantizedTensor":
@@ -68,6 +71,11 @@ class QuantizedTensor(torch.Tensor):
     @property
     def _buffers(self) -> Buffers:
         return Buffers(self._codes, self._scales, self._zero_points)
+
+    @property
+    def _is_weight(self) -> bool:
+        """A model's code cannot be told to call `dequantize`, so its weights decode when asked."""
+        return self._is_param or self._is_from_weight
 
     def _held(self, name: str, part: torch.Tensor) -> torch.Tensor:
         """Dynamo's guards tell tensors apart by address, which a freed one hands to the next."""
@@ -146,17 +154,19 @@ class QuantizedTensor(torch.Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names = [name for name in _BUFFER_NAMES if getattr(self, name) is not None]
-        return names, (str(self._packing.scheme), self._packing.order, self.dtype)
+        return names, (str(self._packing.scheme), self._packing.order, self.dtype, self._is_weight)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], context: tuple[Any, ...], shape: Sequence[int], _: object
     ) -> "QuantizedTensor":
-        scheme, order, dtype = context
+        scheme, order, dtype, is_weight = context
         zero_points = inner.get("_zero_points")
         has_floats = zero_points is not None and zero_points.is_floating_point()
         buffers = Buffers(inner["_codes"], inner.get("_scales"), zero_points)
-        return QuantizedTensor(packing_of(parse(scheme), shape, order, has_floats), buffers, dtype)
+        q = QuantizedTensor(packing_of(parse(scheme), shape, order, has_floats), buffers, dtype)
+        q._is_from_weight = is_weight
+        return q
 
     @classmethod
     def __torch_function__(
@@ -171,17 +181,33 @@ class QuantizedTensor(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if func in OPERATORS:
-            return OPERATORS[func](*args, **kwargs)
+        if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+            # A view shares its base's version counter, which an inference tensor cannot.
+            with torch.inference_mode(False):
+                return _dispatch(func, args, kwargs or {})
+        return _dispatch(func, args, kwargs or {})
+
+
+def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
         # Under inference_mode, operators made of others arrive here whole.
-        result = func.decompose(*args, **kwargs)
+        result = OPERATORS.get(operator, operator.decompose)(*args, **kwargs)
         if result is NotImplemented:
             raise NotImplementedError(
-                f"a QuantizedTensor cannot do {func}: call .dequantize() for its values, or "
+                f"a QuantizedTensor cannot do {operator}: call .dequantize() for its values, or "
                 ".codes() for its codes"
             )
-        return result
+    except NotImplementedError:
+        operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, QuantizedTensor)]
+        if operator._schema.is_mutable or not all(q._is_weight for q in operands):
+            raise
+        args, kwargs = tree_map_only(QuantizedTensor, values_of, (args, kwargs))
+        return operator(*args, **kwargs)
+    if isinstance(args[0], QuantizedTensor) and args[0]._is_weight:
+        for part in result if isinstance(result, list | tuple) else (result,):
+            if isinstance(part, QuantizedTensor):
+                part._is_from_weight = True
+    return result
 
 
 def on_grid(flat: torch.Tensor, packing: Packing) -> torch.Tensor:
