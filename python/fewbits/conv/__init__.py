@@ -1,4 +1,4 @@
-"""The descriptors of a convolution, configured as in CUTLASS."""
+"""Convolutions, configured as in CUTLASS."""
 
 from . import host
 from ._implicit_gemm import (
@@ -10,6 +10,7 @@ from ._implicit_gemm import (
     implicit_gemm_tensor_c_extent,
     implicit_gemm_tensor_c_size,
 )
+from ._plan import Conv
 from ._problem import (
     Conv2dProblemSize,
     IteratorAlgorithm,
@@ -20,6 +21,7 @@ from ._problem import (
 )
 
 __all__ = [
+    "Conv",
     "Conv2dProblemSize",
     "IteratorAlgorithm",
     "Mode",

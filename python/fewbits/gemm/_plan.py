@@ -34,7 +34,7 @@ Mode = _native.gemm.Mode
 
 _NAMES = Names("Gemm", "a", "b", "c")
 _USUAL_SIZE = (4096, 4096, 4096)
-_TUNED_CANDIDATES = 16
+TUNED_CANDIDATES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -215,7 +215,7 @@ class Gemm:
         kept in the disk store. On the CPU there is nothing to choose.
         """
         arguments, alpha = self._first_arguments(a, b, c, **keywords)
-        return _calls.tune(self._recipe, arguments, alpha == 1, _TUNED_CANDIDATES)
+        return _calls.tune(self._recipe, arguments, alpha == 1, TUNED_CANDIDATES)
 
     @property
     def source(self) -> str | None:
@@ -314,7 +314,7 @@ class Gemm:
         if self._quantizes or out_scale is not None or out_zero_point is not None:
             out = self._target(Arguments(a, b, offsets=offsets, out=out), out_scale, out_zero_point)
         if out is not None:
-            _before_writing(out)
+            before_writing(out)
         if isinstance(offsets, torch.Tensor) and offsets.is_cpu and offsets.dim() == 1:
             _check_order(
                 offsets.tolist(),
@@ -410,7 +410,7 @@ def _check_order(ends: list[int], rows: int) -> None:
         raise ValueError(f"Gemm: offsets is {ends!r:.200}, but must rise from 0 to at most {rows}")
 
 
-def _before_writing(out: Any) -> None:
+def before_writing(out: Any) -> None:
     if isinstance(out, QuantizedTensor):
         check_writable(out, "Gemm")
     elif isinstance(out, torch.Tensor):

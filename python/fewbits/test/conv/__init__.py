@@ -1,6 +1,7 @@
 """Testing convolutions."""
 
 from . import host
+from ._check import check
 from ._problems import Conv2dProblemVector, TestbedConv2dProblemSizes
 
-__all__ = ["Conv2dProblemVector", "TestbedConv2dProblemSizes", "host"]
+__all__ = ["Conv2dProblemVector", "TestbedConv2dProblemSizes", "check", "host"]

@@ -159,7 +159,7 @@ def _random_call(plan: Gemm, case: Case, device: torch.device, seed: int) -> Cal
     m, n, k = case[:3]
     batch = (_BATCH,) if case.form == "batched" else ()
     group_ends = [7, 7, m] if case.form == "grouped" else None
-    a_size, b_size, result_size, alpha = _magnitudes(plan, case)
+    a_size, b_size, result_size, alpha = magnitudes(plan, case)
     a_layout, b_layout = _layouts(plan, case.form == "transposed")
     seeds = iter(range(32 * seed, 32 * seed + 32, 8))
 
@@ -184,7 +184,7 @@ def _random_call(plan: Gemm, case: Case, device: torch.device, seed: int) -> Cal
     return Call(a, b, c, bias, alpha, -3 if is_whole else -1.25, group_ends)
 
 
-def _magnitudes(plan: Gemm, case: Case) -> tuple[float, float, float, float]:
+def magnitudes(plan: Gemm, case: Case) -> tuple[float, float, float, float]:
     """The sizes of A's, B's and the result's values, and alpha, chosen so that few results
     overflow or saturate: those would be right whatever the sum was."""
     k = max(case.k, 1)

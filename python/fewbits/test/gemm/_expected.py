@@ -5,6 +5,8 @@ have. Rounding to D's type never reverses an order, so both ends are rounded as 
 saturation then need no tolerance of their own.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +29,14 @@ _EPILOGUE_ROUNDINGS = 8
 _FP8_UNIT, _FP8_DEPTH, _FP8_PROMOTED_EVERY = 2.0**-13, 32, 128
 
 
+class Sums(NamedTuple):
+    """What takes the place of a matrix product."""
+
+    of: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+    depth: int  # the products in a sum
+    are_whole: bool
+
+
 class Call(NamedTuple):
     a: Operand
     b: Operand
@@ -35,6 +45,7 @@ class Call(NamedTuple):
     alpha: float = 1
     beta: float = 1
     group_ends: list[int] | None = None
+    sums: Sums | None = None
 
 
 class Interval(NamedTuple):
@@ -56,12 +67,17 @@ def before_rounding(plan: Any, call: Call, device: torch.device) -> Interval:
         bias = call.bias.values.to(wide)
         addends.append(_with_zero_imaginary(bias).flatten(-2) if is_complex(plan.d) else bias)
 
-    y = call.alpha * _product(a, b, call.group_ends) + sum(addends)
+    sums = call.sums or Sums(
+        functools.partial(_product, group_ends=call.group_ends),
+        a.shape[-1],
+        _is_whole(plan.a, call.a, -1) and _is_whole(plan.b, call.b, -2),
+    )
+    y = call.alpha * sums.of(a, b) + sum(addends)
     bound: Any = 0
     if not is_exact:
         unit = _unit(plan)
-        sizes = abs(call.alpha) * _product(a.abs(), b.abs(), call.group_ends)
-        bound = _sum_error(plan, call, a.shape[-1], device) * sizes
+        sizes = abs(call.alpha) * sums.of(a.abs(), b.abs())
+        bound = _sum_error(plan, sums, device) * sizes
         bound += _EPILOGUE_ROUNDINGS * unit * (sizes + sum(map(abs, addends)))
         if activation:
             bound = _STEEPEST_SLOPE * bound + _EPILOGUE_ROUNDINGS * unit * y.abs().clamp(min=1)
@@ -127,10 +143,11 @@ def _unit(plan: Any) -> float:
     return 2.0**-52 if is_double else 2.0**-23
 
 
-def _sum_error(plan: Any, call: Call, k: int, device: torch.device) -> float:
+def _sum_error(plan: Any, sums: Sums, device: torch.device) -> float:
     """As a share of the sum of the products' sizes."""
-    if _is_whole(plan.a, call.a, -1) and _is_whole(plan.b, call.b, -2):
+    if sums.are_whole:
         return 0
+    k = sums.depth
     error = k * _unit(plan)
     if device.type == "cuda" and _is_fp8(plan.a) and _is_fp8(plan.b):
         depth = k if plan.fast_accum else min(k, _FP8_PROMOTED_EVERY)

@@ -76,7 +76,7 @@ def plain(
     fill(matrix, random_values(kind, matrix.extent(), seed, -size, size))
     values = values_of(matrix).view((*shape, 2) if is_complex(kind) else shape)
     if not is_tensor(kind, order):
-        return Operand(_moved(matrix, device), values)
+        return Operand(moved(matrix, device), values)
     tensor = (torch.view_as_complex(values) if is_complex(kind) else values).to(TORCH_DTYPES[kind])
     return Operand(_in_order(tensor, order).to(device), values)
 
@@ -104,7 +104,7 @@ def quantized(
 
 def values_of(result: Any) -> torch.Tensor:
     if isinstance(result, TensorView):
-        result = to_tensor(_moved(result, "cpu"))
+        result = to_tensor(moved(result, "cpu"))
     result = result.cpu()
     if isinstance(result, QuantizedTensor):
         return result.dequantize(torch.float64)
@@ -129,7 +129,7 @@ def _in_order(tensor: torch.Tensor, order: layout) -> torch.Tensor:
     return tensor.mT.contiguous().mT if order is layout.ColumnMajor else tensor
 
 
-def _moved(view: TensorView, device: torch.device | str) -> TensorView:
+def moved(view: TensorView, device: torch.device | str) -> TensorView:
     ref = view.ref()
     return get_tensor_ref(ref._memory.tensor.to(device), ref.dtype, ref.layout()).view(
         view.extent()

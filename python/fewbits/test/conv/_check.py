@@ -1,0 +1,214 @@
+"""Runs a plan over the problems that break kernels, and judges every element of each result."""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._arguments import integer
+from ..._formats import Int
+from ..._layout.refs import zeroed_view
+from ..._native import dtype, layout
+from ..._quantize import quantize
+from ..._schemes import Scheme
+from ...conv import Conv, Conv2dProblemSize, Mode, Operator
+from ...conv._copies import can_lie, in_order
+from ...conv._geometry import Task, channels_last, geometry_of, output_shape
+from ...conv._problem import require_problem
+from ...conv._tasks import shapes_of_problem
+from .._tensors import assert_between, fill
+from ..gemm import _check as gemm_check
+from ..gemm import _expected, _operands
+from ..gemm._operands import Operand, Shape, Type
+from ._problems import TestbedConv2dProblemSizes
+from ._reference import convolve
+
+# For a and for b, the one axis along which a scale can wait until the sum is done.
+_FREE_AXES = {"fprop": (0, 0), "dgrad": (0, 1), "wgrad": (1, 1)}
+
+
+class Case(NamedTuple):
+    input: Shape
+    weight: Shape
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    groups: int = 1
+    mode: Mode = Mode.cross_correlation
+    epilogue: str | None = None  # as for a GEMM
+    problem: Conv2dProblemSize | None = None  # stands for the first seven in the call
+
+    def __str__(self) -> str:
+        fields = (f"{name} {value}" for name, value in zip(self._fields[:7], self, strict=False))
+        return ", ".join(fields) + ", with alpha, beta and C" * bool(self.epilogue)
+
+
+def check(
+    plan: Conv,
+    device: torch.device | str | None = None,
+    *,
+    problems: Iterable[Conv2dProblemSize] | None = None,
+    seed: int = 0,
+) -> int:
+    """Runs a plan on random operands of awkward sizes, and returns how many problems it got right.
+
+    Each element is compared with an int64 or float64 result, as `test.gemm.check` compares it.
+    The first wrong result raises AssertionError.
+
+    Args:
+        device: by default the current GPU, or the CPU if there is none.
+        problems: to run in place of the usual ones, with and without an epilogue. Of the usual
+            ones, which have one to three dimensions, those that the plan refuses are left out.
+    """
+    if not isinstance(plan, Conv):
+        raise TypeError(f"check: plan is {plan!r}; it must be a fewbits.conv.Conv")
+    if plan.accumulator is not None:
+        raise ValueError("check: the plan has an accumulator, whose error has no useful bound")
+    seed = integer(seed, "check: seed", 0, 2**63 - 1)
+    place = torch.device(
+        ("cuda" if torch.cuda.is_available() else "cpu") if device is None else device
+    )
+    if problems is None:
+        cases = awkward_cases(plan)
+    else:
+        cases = [_case_of(each, epilogue) for each in problems for epilogue in (None, "scaled")]
+    if not cases:
+        raise ValueError("check: problems is empty, so nothing would be checked")
+    refusals = [refusal for case in cases if (refusal := run_case(plan, case, place, seed))]
+    if refusals and (problems is not None or len(refusals) == len(cases)):
+        raise ValueError(f"check: the plan refuses {refusals[-1]}")
+    return len(cases) - len(refusals)
+
+
+def awkward_cases(plan: Conv) -> list[Case]:
+    problems = TestbedConv2dProblemSizes(1).conv2d_default_sizes
+    for problem in problems[2::5]:
+        problem.mode = Mode.convolution
+    epilogues = (None, "scaled", "whole")
+    cases = [_case_of(each, epilogues[index % 3]) for index, each in enumerate(problems)]
+    # A type that torch lacks comes as a view, which has two dimensions.
+    if all(_operands.is_tensor(kind, layout.RowMajor) for kind in (plan.a, plan.b)):
+        cases += [
+            Case((2, 16, 45), (24, 16, 4), 1, "same", 3),
+            Case((3, 32, 40), (32, 1, 5), 2, 2, 1, 32, epilogue="scaled"),
+            Case((2, 16, 4, 5, 6), (8, 16, 3, 3, 3), 1, 1, mode=Mode.convolution),
+            Case(
+                (1, 6, 7, 6, 5),
+                (10, 3, 2, 3, 1),
+                (3, 2, 1),
+                (0, 2, 1),
+                (2, 1, 1),
+                2,
+                epilogue="whole",
+            ),
+        ]
+    return cases
+
+
+def _case_of(problem: Conv2dProblemSize, epilogue: str | None) -> Case:
+    require_problem("check: an entry of problems", Operator.fprop, problem)
+    input, weight, _ = shapes_of_problem(Operator.fprop, problem)
+    stride, padding = (problem.stride_h, problem.stride_w), (problem.pad_h, problem.pad_w)
+    steps = (stride, padding, (problem.dilation_h, problem.dilation_w), problem.groups)
+    return Case(input, weight, *steps, problem.mode, epilogue, problem)
+
+
+def run_case(plan: Conv, case: Case, device: torch.device, seed: int) -> str | None:
+    """Raises AssertionError if the result is wrong. Returns the reason if the plan refuses it."""
+    geometry = geometry_of("check", *case[1:6], case.mode is Mode.convolution)
+    x, f = case[:2]
+    y = output_shape("check", geometry, x, f)
+    *shapes, result = {"fprop": (x, f, y), "dgrad": (y, f, x), "wgrad": (y, x, f)}[
+        plan.operator.name
+    ]
+    call = _random_call(
+        plan, case, Task(plan.operator.name, geometry, result), shapes, device, seed
+    )
+    interval = _expected.before_rounding(plan, call, device)
+    keywords: dict[str, Any] = {"a": call.a.given, "b": call.b.given, "alpha": call.alpha}
+    if case.problem:
+        keywords["problem"] = case.problem
+    else:
+        keywords |= dict(zip(case._fields[2:7], case[2:7], strict=True), shape=result)
+    if call.c:
+        keywords |= {"c": call.c.given, "beta": call.beta, "bias": call.bias and call.bias.given}
+    # With an epilogue, a quantized D has its scales given; without, they come from the result.
+    model = None
+    if plan._gemm._quantizes and case.epilogue:
+        model = quantize(interval.highest.float(), plan.d)
+        blank = torch.zeros(result, dtype=torch.float32, device="cpu")
+        keywords["out"] = _laid_out(quantize(blank, plan.d, **_expected.scales_of(model)), device)
+    if not (verdict := plan.can_implement(**keywords)):
+        return f"{case}: {verdict.reason}"
+    try:
+        found = plan(**keywords)
+        values, like = _operands.values_of(found).clone(), found if model is None else model
+        assert_between(values, *(_expected.rounded(end, plan.d, like) for end in interval))
+        if not torch.equal(_operands.values_of(plan(**keywords)), values):
+            raise AssertionError("the same operands gave another result the second time")
+    except AssertionError as error:
+        raise AssertionError(f"{plan} on {device} is wrong for {case}: {error}") from None
+    return None
+
+
+def _random_call(
+    plan: Conv, case: Case, task: Task, shapes: list[Shape], device: torch.device, seed: int
+) -> _expected.Call:
+    taps, groups = math.prod(case.weight[2:]), case.groups
+    depth = taps * shapes[0][1] // groups
+    if task.operator == "wgrad":
+        depth = shapes[0][0] * math.prod(shapes[0][2:])
+    sizes = gemm_check.magnitudes(plan._gemm, gemm_check.Case(1, 1, depth, case.epilogue))
+    a_size, b_size, result_size, alpha = sizes
+    seeds = iter(range(32 * seed, 32 * seed + 32, 8))
+    a = _operand(plan.a, shapes[0], a_size, next(seeds), device)
+    b = _operand(plan.b, shapes[1], b_size, next(seeds), device)
+    triples = zip((plan.a, plan.b), (a, b), _FREE_AXES[task.operator], strict=True)
+    is_whole = all(_is_whole(*each) for each in triples)
+    call = _expected.Call(
+        a, b, sums=_expected.Sums(functools.partial(convolve, task), depth, is_whole)
+    )
+    if case.epilogue is None:
+        return call
+    size, keeps_integers = max(result_size / 4, 1), case.epilogue == "whole"
+    c = _operand(
+        plan.d if isinstance(plan.d, dtype) else dtype.f32, task.shape, size, next(seeds), device
+    )
+    call = call._replace(c=c, alpha=alpha, beta=-3 if keeps_integers else -1.25)
+    if task.operator == "wgrad":
+        return call
+    kind = dtype.s32 if keeps_integers and _operands.is_integer(plan.d) else dtype.f32
+    given, values = _operands.plain(
+        kind, layout.RowMajor, task.shape[1:2], size, next(seeds), device
+    )
+    return call._replace(bias=Operand(given, values.view(-1, *[1] * (len(task.shape) - 2))))
+
+
+def _operand(kind: Type, shape: Shape, size: float, seed: int, device: torch.device) -> Operand:
+    host = torch.device("cpu")
+    if isinstance(kind, Scheme):
+        given, values = _operands.quantized(
+            kind, layout.RowMajor, shape, size, seed, host, is_b=False
+        )
+        return Operand(_laid_out(given, device), values)
+    given, values = _operands.plain(kind, layout.RowMajor, shape, size, seed, host)
+    if isinstance(given, torch.Tensor):
+        return Operand(_laid_out(given, device), values)
+    view = zeroed_view(kind, layout.TensorNHWC, (shape[0], *shape[2:], shape[1]), "cpu")
+    fill(view, values.movedim(1, -1))
+    return Operand(_operands.moved(view, device), values)
+
+
+def _laid_out(x: torch.Tensor, device: torch.device) -> Any:
+    order = channels_last(x.dim())
+    return (in_order(x, order) if can_lie(x, order) else x).to(device)
+
+
+def _is_whole(kind: Type, operand: Operand, free_axis: int) -> bool:
+    if isinstance(kind, dtype):
+        return _operands.is_integer(kind)
+    scale = operand.given.scale
+    waits = scale is None or scale.numel() == scale.shape[free_axis]
+    return isinstance(kind.element, Int) and kind.element.bits <= 16 and waits
