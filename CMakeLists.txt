@@ -10,9 +10,11 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 option(FEWBITS_PYTHON "Build the Python module" ON)
 option(FEWBITS_SANITIZE "Build with AddressSanitizer and UBSan, for .ci/sanitize" OFF)
 if(FEWBITS_SANITIZE)
-  # Checks as calls, not inline, make the unrolled kernels several times quicker to compile.
+  # In the unrolled kernels, inline checks and those left out here multiply the time to compile.
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 --param=asan-instrumentation-with-call-threshold=0")
-  add_compile_options(-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all
+                      -fno-sanitize=null,object-size,pointer-overflow,vptr
+                      -fno-sanitize-address-use-after-scope)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
@@ -45,10 +47,17 @@ if(isa_sources)
     add_instruction_set(avx2 -mavx2 -mfma -mf16c)
     add_instruction_set(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl
                         -mavx512vnni)
-    # These loops are long chains, and run a tenth faster on Zen 3 once GCC interleaves them.
-    set(is_gnu_avx2 "$<AND:$<CXX_COMPILER_ID:GNU>,$<STREQUAL:$<TARGET_PROPERTY:NAME>,fewbits_avx2>>")
-    set_source_files_properties(cpp/quant/cpu/stages.isa.cpp PROPERTIES COMPILE_OPTIONS
-                                "$<${is_gnu_avx2}:-fschedule-insns;-fsched-pressure>")
+    if(FEWBITS_SANITIZE)
+      file(STRINGS /proc/cpuinfo runs_avx512 REGEX avx512_vnni)
+      if(NOT runs_avx512)
+        target_compile_options(fewbits_avx512 PRIVATE -fno-sanitize=all)
+      endif()
+    elseif(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+      # These loops are long chains, and run a tenth faster on Zen 3 once GCC interleaves them.
+      set(is_avx2 "$<STREQUAL:$<TARGET_PROPERTY:NAME>,fewbits_avx2>")
+      set_source_files_properties(cpp/quant/cpu/stages.isa.cpp PROPERTIES COMPILE_OPTIONS
+                                  "$<${is_avx2}:-fschedule-insns;-fsched-pressure>")
+    endif()
   elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     add_instruction_set(neon -march=armv8.2-a+dotprod)
   endif()
