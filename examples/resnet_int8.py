@@ -215,15 +215,11 @@ def main():
     classify(plain, head, samples)
     quantized, plain.ranges = Int8(layers, plain.ranges), None
     exact, logits = (classify(net, head, images) for net in (plain, quantized))
-    first = exact.argmax(1, keepdim=True)
     print(f"{len(layers)} convolutions of {origin}, on {device}.")
     print(f"{len(images)} crops of {subject}; other crops of the same set the scales.\n")
-    print(
-        f"The same top class as float32: {(logits.argmax(1, keepdim=True) == first).sum()} of {len(images)}"
-    )
-    print(
-        f"float32's top class in the top 5: {(logits.topk(5).indices == first).sum()} of {len(images)}"
-    )
+    matches = logits.topk(5).indices == exact.argmax(1, keepdim=True)
+    print(f"The same top class as float32: {matches[:, 0].sum()} of {len(images)}")
+    print(f"float32's top class in the top 5: {matches.sum()} of {len(images)}")
     centred = [each - each.mean(1, keepdim=True) for each in (logits, exact)]
     print(f"Correlation of the logits: {F.cosine_similarity(*centred).mean():.4f}")
     slow, fast = (seconds(net, head, images) for net in (plain, quantized))

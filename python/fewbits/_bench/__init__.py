@@ -23,6 +23,7 @@ SUITES = (
     "webgpu",
     "gemm",
     "weight_only",
+    "conv",
     "launch",
     "models",
     "accumulator",
