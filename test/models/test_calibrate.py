@@ -87,14 +87,14 @@ def test_gptq_is_the_textbook_procedure():
     x, layer = correlated(400, 136), nn.Linear(136, 16)
     weight, scale = layer.weight.detach().double(), fb.quantize(layer.weight, "int4:row").scale
     moments = x.double().T @ x.double()
-    inverse = torch.linalg.inv(moments + 0.01 * moments.diag().mean() * torch.eye(136))
+    inverse = torch.linalg.inv(moments + 136 / 400 * moments.diag().mean() * torch.eye(136))
     codes = torch.zeros(16, 136)
     for at in moments.diag().argsort(descending=True):
         codes[:, at] = (weight[:, at] / scale[:, 0]).round().clamp(-8, 7)
         error = weight[:, at] - codes[:, at] * scale[:, 0]
         weight -= error[:, None] * inverse[at] / inverse[at, at]
         inverse -= inverse[:, at, None] * inverse[at] / inverse[at, at]
-    fb.nn.convert(layer, "int4:row", simulate=True)
+    fb.nn.convert(layer, "int4:row:rceil", simulate=True)
     fb.nn.calibrate(layer, [x], "gptq")
     assert torch.equal(layer.weight.codes().float(), codes)
 
@@ -115,10 +115,20 @@ def test_gptq_on_convolutions(layer):
     assert compensated < 0.7 * nearest
 
 
+@pytest.mark.parametrize("scheme", ["int3:24:zp", "nvfp4", "int3:5x16"])
+def test_gptq_searches_for_scales_that_spare_the_loud_inputs(scheme):
+    torch.manual_seed(0)
+    # No input varies with another, so there is no error to pass on.
+    layer, x = nn.Linear(40, 64, bias=False), torch.diag(torch.rand(40) ** 4).repeat(200, 1)
+    nn.init.normal_(layer.weight)
+    nearest, searched = errors(layer, scheme, x)
+    assert searched < 0.8 * nearest
+
+
 def test_gptq_with_inputs_that_are_all_zero_rounds_to_nearest():
     layer = nn.Linear(16, 4).bfloat16()
-    expected = fb.quantize(layer.weight, "int4:8")
-    fb.nn.convert(layer, "int4:8", simulate=True)
+    expected = fb.quantize(layer.weight, "int4:8:rceil")
+    fb.nn.convert(layer, "int4:8:rceil", simulate=True)
     fb.nn.calibrate(layer, [torch.zeros(3, 16).bfloat16()], "gptq")
     assert torch.equal(layer.weight, expected) and layer.weight.dtype == torch.bfloat16
 

@@ -73,6 +73,10 @@ class Quantizer(HfQuantizer):
         for name, own in self._names.items():
             if (shape := self._outlines[name].shape) != (wanted := model.get_parameter(own).shape):
                 raise ValueError(f"{name!r} has the shape {list(shape)}, not {list(wanted)}")
+            # Its parent might work out first values from the stand-in's shape.
+            parent = model.get_submodule(own.rpartition(".")[0].rpartition(".")[0])
+            if not parent._parameters and not parent._buffers:
+                parent._is_hf_initialized = True
         self._dtypes = {k: p.dtype for k, p in model.named_parameters(remove_duplicate=False)}
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*ignored, _NOT_PARAMETERS}

@@ -126,37 +126,34 @@ def _passes(
 def _round_group(
     model: nn.Module, group: Sequence[tuple[Weight, Scheme]], batches: list[Any], summary: Summary
 ) -> None:
-    sites = [site for weight, _ in group if _is_compensated(weight) for site in weight.sites]
-    moments = _second_moments(model, batches, list({site.holder: 0 for site in sites}))
-    _require_finite(sites, moments)
+    # Tied layers share their weight's moments.
+    owners = {
+        site.holder: weight.sites[0].holder
+        for weight, _ in group
+        if _is_compensated(weight) and weight.tensor.numel()
+        for site in weight.sites
+    }
+    moments: dict[nn.Module, gptq.Moments] = {}
+
+    def observe(layer: nn.Module, x: torch.Tensor) -> None:
+        rows, owner = gptq.input_rows(layer, x), owners[layer]
+        if owner in moments:
+            moments[owner].add(rows)
+        else:
+            moments[owner] = gptq.Moments(rows)
+
+    _run(model, batches, list(owners), observe)
+    _require_finite((w.sites[0] for w, _ in group), {k: v.total for k, v in moments.items()})
     for weight, scheme in group:
         assert weight.kind is not None
         packing = kinds.packing_for(weight.kind, weight.tensor, scheme)
-        found = [moments.pop(site.holder) for site in weight.sites if site.holder in moments]
-        if found and weight.tensor.numel():
-            total = sum(found[1:], found[0])
-            install(weight, gptq.rounded(weight.tensor, weight.kind, packing, total))
+        if found := moments.pop(weight.sites[0].holder, None):
+            install(weight, gptq.rounded(weight.tensor, weight.kind, packing, found.damped()))
         else:
             install(weight, kinds.packed(weight.tensor, packing))
             why = "no batch reached it" if _is_compensated(weight) else "GPTQ does not apply"
             summary.left |= {site.name: f"rounded to nearest: {why}" for site in weight.sites}
         summary.converted |= {site.name: str(scheme) for site in weight.sites}
-
-
-def _second_moments(
-    model: nn.Module, batches: list[Any], layers: Sequence[nn.Module]
-) -> dict[nn.Module, torch.Tensor]:
-    moments: dict[nn.Module, torch.Tensor] = {}
-
-    def observe(layer: nn.Module, x: torch.Tensor) -> None:
-        rows = gptq.input_rows(layer, x)
-        if layer in moments:
-            moments[layer].baddbmm_(rows.mT, rows)
-        else:
-            moments[layer] = rows.mT @ rows
-
-    _run(model, batches, layers, observe)
-    return moments
 
 
 def _require_finite(sites: Iterable[Site], seen: Mapping[nn.Module, torch.Tensor]) -> None:

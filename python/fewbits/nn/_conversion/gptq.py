@@ -1,9 +1,11 @@
 """Error-compensated rounding (GPTQ: Frantar and others, 2022), for any scheme.
 
 Columns are rounded one at a time, those with the largest inputs first, and each one's error is
-spread over the rest by the inverse of the inputs' second moments. The scales are fixed beforehand,
+spread over the rest by the inverse of the inputs' second moments. The scales are chosen beforehand,
 so the result has the ordinary layout, whatever the blocks are.
 """
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,9 +19,36 @@ from ..._tensor import QuantizedTensor
 from . import kinds
 from .weights import CONVOLUTIONS
 
-# Of the mean of the diagonal. The later ones are for moments that rounding has made indefinite.
-_DAMPINGS = (0.01, 0.1, 1.0)
+_LEAST_DAMPING, _MOST_DAMPING = 0.01, 1.0
 _COLUMNS_A_PANEL = 128
+# Under 1 clips a block's ends. Over 1 suits floats, whose largest steps are at the top.
+_STRETCHES = (0.96, 0.92, 0.88, 0.82, 0.75, 1.06, 1.2, 1.5)
+
+Scales = dict[str, Any]
+
+
+class Moments:
+    """The sum of x^T x over a layer's `input_rows`: (groups, inputs, inputs)."""
+
+    def __init__(self, rows: torch.Tensor) -> None:
+        self.total, self.samples = rows.mT @ rows, rows.shape[1]
+
+    def add(self, rows: torch.Tensor) -> None:
+        self.total.baddbmm_(rows.mT, rows)
+        self.samples += rows.shape[1]
+
+    def damped(self) -> torch.Tensor:
+        """Scaled to a mean diagonal of 1, plus the identity times the inputs for each sample.
+
+        With few samples, the usual 1% fits their noise: on 4,096 tokens it left the widest layers
+        of a 135M model worse on other text than rounding to nearest does.
+        """
+        inputs = self.total.shape[-1]
+        mean = self.total.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
+        scaled = self.total / mean.clamp_min(torch.finfo(mean.dtype).tiny)
+        damping = min(max(inputs / self.samples, _LEAST_DAMPING), _MOST_DAMPING)
+        scaled.diagonal(dim1=1, dim2=2).add_(damping)
+        return scaled
 
 
 def input_rows(layer: nn.Module, x: torch.Tensor) -> torch.Tensor:
@@ -41,14 +70,14 @@ def input_rows(layer: nn.Module, x: torch.Tensor) -> torch.Tensor:
 def rounded(
     weight: torch.Tensor, kind: kinds.Kind, packing: Packing, moments: torch.Tensor
 ) -> QuantizedTensor:
-    """`moments` is the sum of x^T x over `input_rows`: (groups, inputs, inputs)."""
+    """`moments` are damped."""
     values = weight.detach().float()
-    nearest = kinds.packed(values, packing)
-    scales = {name: getattr(nearest, name) for name in ("scale", "zero_point", "global_scale")}
+    energies = moments.diagonal(dim1=1, dim2=2)
+    scales = _best_scales(values, packing, _importance(energies, values, kind))
     steps = scales["scale"]
     if scales["global_scale"] is not None:
         steps = steps.float() * scales["global_scale"]
-    order = moments.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True, stable=True)
+    order = energies.sum(0).argsort(descending=True, stable=True)
 
     def as_columns(x: torch.Tensor) -> torch.Tensor:
         """(inputs, groups, outputs), in the order of rounding."""
@@ -66,6 +95,48 @@ def rounded(
     return QuantizedTensor(packing, result._buffers, weight.dtype)
 
 
+def _importance(energies: torch.Tensor, weight: torch.Tensor, kind: kinds.Kind) -> torch.Tensor:
+    """Of each weight's error: the energy of its input."""
+    if kind.is_transposed:
+        return energies.t()
+    if len(energies) > 1:
+        energies = energies.repeat_interleave(len(weight) // len(energies), 0)
+    return energies.reshape(-1, *weight.shape[1:])
+
+
+def _best_scales(values: torch.Tensor, packing: Packing, importance: torch.Tensor) -> Scales:
+    """For each block, those of a stretched copy that give the least weighted error."""
+    nearest = kinds.packed(values, packing)
+    best = {name: getattr(nearest, name) for name in ("scale", "zero_point", "global_scale")}
+    if best["scale"] is None or packing.scheme.rule not in (None, "mse"):
+        return best
+
+    def errors(q: QuantizedTensor) -> torch.Tensor:
+        return _for_each_block(q.dequantize().sub_(values).square_().mul_(importance), packing)
+
+    least, best["scale"] = errors(nearest), best["scale"].float()
+    for stretch in _STRETCHES:
+        q = kinds.packed(values * stretch, packing, global_scale=best["global_scale"])
+        tried = {name: getattr(q, name) for name in best}
+        found = errors(kinds.packed(values, packing, **tried))
+        is_better, least = found < least, torch.minimum(found, least)
+        for name in ("scale", "zero_point"):
+            if best[name] is not None:
+                best[name] = torch.where(is_better, tried[name].to(best[name].dtype), best[name])
+    return best
+
+
+def _for_each_block(values: torch.Tensor, packing: Packing) -> torch.Tensor:
+    """The sums."""
+    for axis, (count, extent) in enumerate(zip(packing.grid, packing.block_shape, strict=True)):
+        extent = min(extent, values.shape[axis])
+        if short := count * extent - values.shape[axis]:
+            values = F.pad(values, (*(0, 0) * (values.dim() - 1 - axis), 0, short))
+        if extent > 1:
+            values = values.unflatten(axis, (count, extent)).sum(axis + 1)
+    return values
+
+
 def _for_each_element(grid: torch.Tensor, packing: Packing) -> torch.Tensor:
     for axis, (size, extent) in enumerate(zip(packing.shape, packing.block_shape, strict=True)):
         if extent > 1:
@@ -76,15 +147,13 @@ def _for_each_element(grid: torch.Tensor, packing: Packing) -> torch.Tensor:
 def _inverse_factor(moments: torch.Tensor) -> torch.Tensor:
     """U, upper triangular, with U^T U the inverse; then each row over its diagonal entry."""
     identity = torch.eye(moments.shape[-1], device=moments.device)
-    mean = moments.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
     # Factoring with both axes reversed gives U's inverse, which saves inverting the moments.
-    reversed_moments = (moments / mean.clamp_min(torch.finfo(mean.dtype).tiny)).flip(1, 2)
-    for damping in _DAMPINGS:
-        lower, failures = torch.linalg.cholesky_ex(reversed_moments + damping * identity)
-        if not failures.any():
-            upper = torch.linalg.solve_triangular(lower.flip(1, 2), identity, upper=True)
-            return upper / upper.diagonal(dim1=1, dim2=2)[..., None]
-    return identity.expand_as(moments)
+    lower, failures = torch.linalg.cholesky_ex(moments.flip(1, 2))
+    if failures.any():
+        # Rounding in float32 has outweighed the damping.
+        lower = torch.linalg.cholesky(moments.flip(1, 2) + identity)
+    upper = torch.linalg.solve_triangular(lower.flip(1, 2), identity, upper=True)
+    return upper / upper.diagonal(dim1=1, dim2=2)[..., None]
 
 
 def _compensate(
