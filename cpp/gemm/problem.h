@@ -103,7 +103,15 @@ struct Problem {
   template <class Real>
   FB_INLINE Real gathered_term(const BatchIndex& batch, int32_t row, int32_t k) const {
     const Operand& operand = gather.operand == Gathered::kA ? a : b;
-    const int64_t bit = gather.offset(row, k, operand.values.element.bits);
+    return gathered_term_at<Real>(batch, row, k,
+                                  gather.offset(row, k, operand.values.element.bits));
+  }
+
+  // The same, given what Gather::offset says.
+  template <class Real>
+  FB_INLINE Real gathered_term_at(const BatchIndex& batch, int32_t row, int32_t k,
+                                  int64_t bit) const {
+    const Operand& operand = gather.operand == Gathered::kA ? a : b;
     if (bit == kPadding) return 0;
     const Real centred = load<Real>(operand.values, operand.values.offset(batch, 0, 0) + bit) -
                          load_or<Real>(0, operand.zero_points, batch, row, k);

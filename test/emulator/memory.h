@@ -144,12 +144,23 @@ inline void store_box(const Instruction& op, Warp& warp, int lane) {
 #define EACH_LANE(name, action) \
   if (op.starts(name)) return op.for_each_lane([&op](Warp& warp, int lane) { action; })
 
+inline void arrive_after_copies(const Instruction& op, Warp& warp, int lane) {
+  Cluster& cluster = *warp.block->cluster;
+  warp.copies[lane].commit();
+  cluster.loads_in_flight.push_back([&cluster, copies = std::exchange(warp.copies[lane], {}),
+                                     barrier = op.address(warp, lane, 0)]() mutable {
+    copies.wait(0);
+    cluster.barrier(barrier).update(1, 0);
+  });
+}
+
 inline bool decode_memory(Instruction& op) {
   if (op.starts("ld.") || op.starts("st.")) return decode_access(op, op.starts("st."));
   if (op.starts("ldmatrix.") || op.starts("stmatrix.")) return decode_matrices(op, op.starts("st"));
   if (op.starts("atom.")) return decode_atomic(op);
   EACH_LANE("cp.async.cg.", copy_asynchronously(op, warp, lane));
   EACH_LANE("cp.async.ca.", copy_asynchronously(op, warp, lane));
+  EACH_LANE("cp.async.mbarrier.arrive.noinc", arrive_after_copies(op, warp, lane));
   EACH_LANE("cp.async.commit_group", warp.copies[lane].commit());
   EACH_LANE("cp.async.wait_group", warp.copies[lane].wait(op.at(warp, lane, 0)));
   EACH_LANE("cp.async.bulk.commit_group", warp.stores[lane].commit());

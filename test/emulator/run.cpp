@@ -136,7 +136,8 @@ void run_cluster(const Program& program, const Shape& shape, Word first_block, C
     bool has_moved = false;
     for (Warp* warp : order) has_moved |= advance(program, *warp, 40 << random() % 8);
     auto& loads = cluster.loads_in_flight;
-    if (!loads.empty() && (!has_moved || random() % 2)) {
+    for (size_t count = has_moved ? random() % 2 : 1 + loads.size() / 4; count && !loads.empty();
+         --count) {
       std::swap(loads[random() % loads.size()], loads.back());
       loads.back()();
       loads.pop_back();

@@ -19,8 +19,8 @@ HOPPER = {"tile": (16, 64, 64), "stages": 2}
         (WARP, "wait_for_copies<kStages - 2>", "wait_for_copies<kStages - 1>", "wrong"),
         (
             HOPPER,
-            "sizeof stage.a + sizeof stage.b",
-            "sizeof stage.a + sizeof stage.b + 16",
+            "* sizeof stage.b",
+            "* sizeof stage.b + 16",
             "hangs",
         ),
         (HOPPER, "ptx::wgmma_wait<1>();", "ptx::wgmma_wait<2>();", "changed under wgmma"),

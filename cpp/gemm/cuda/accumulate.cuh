@@ -22,10 +22,10 @@ class Accumulate {
       for (int32_t k = 0; k < problem.k; k += kTileK) {
         const int depth = lesser(kTileK, problem.k - k);
         __syncthreads();
-        decode<Config::kAlongKA>(problem.a, work.batch, work.first_m, work.end_m, k, depth,
-                                 shared.a);
-        decode<Config::kAlongKB>(problem.b, work.batch, work.first_n, problem.n, k, depth,
-                                 shared.b);
+        decode<Config::kAlongKA, kGathered<Config> == Gathered::kA>(
+            problem, problem.a, work.batch, work.first_m, work.end_m, k, depth, shared.a);
+        decode<Config::kAlongKB, kGathered<Config> == Gathered::kB>(
+            problem, problem.b, work.batch, work.first_n, problem.n, k, depth, shared.b);
         __syncthreads();
         patch.add(problem, work, shared, k, depth);
       }
@@ -62,16 +62,22 @@ class Accumulate {
   }
 
   // What lies past an end repeats the last element, and is never used.
-  template <bool kAlongK, int kLines>
-  static FB_INLINE void decode(const Operand& operand, const BatchIndex& batch, int32_t first_line,
-                               int32_t end_line, int32_t first_k, int depth, Tile<kLines>& tile) {
+  template <bool kAlongK, bool kIsGathered, int kLines>
+  static FB_INLINE void decode(const Problem& problem, const Operand& operand,
+                               const BatchIndex& batch, int32_t first_line, int32_t end_line,
+                               int32_t first_k, int depth, Tile<kLines>& tile) {
 #pragma unroll 4
     for (int first = 0; first < kLines * kTileK; first += kThreads) {
       const int index = first + threadIdx.x;
       const int line = kAlongK ? index / kTileK : index % kLines;
       const int k = kAlongK ? index % kTileK : index / kLines;
-      tile.at[k][line] = accumulated_term<Real>(
-          operand, batch, lesser(first_line + line, end_line - 1), first_k + lesser(k, depth - 1));
+      const int32_t row = lesser(first_line + line, end_line - 1),
+                    column = first_k + lesser(k, depth - 1);
+      if constexpr (kIsGathered) {
+        tile.at[k][line] = problem.gathered_term<Real>(batch, row, column);
+      } else {
+        tile.at[k][line] = accumulated_term<Real>(operand, batch, row, column);
+      }
     }
   }
 

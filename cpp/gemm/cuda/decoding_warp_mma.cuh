@@ -8,18 +8,9 @@
 namespace fewbits::gemm {
 
 template <class Config>
-struct DecodingCopier {
+struct LinesOfCodes {
   static FB_INLINE void load(const Problem& problem, const Work& work, int32_t step,
                              Tiles<Config>& tiles) {
-    using Panel = Panels<Config>;
-    const uint32_t depth =
-        Config::kPlanes == 1 ? problem.k : round_up(problem.k, Panel::kTileK) * Config::kPlanes;
-    FB_UNROLL
-    for (int panel = 0; panel < Panel::kInStage; ++panel) {
-      copy_lines<Config, Config::kTileM, 128>(
-          problem.a.values, work.batch, work.first_m, work.end_m, step * Panel::kInStage + panel,
-          int64_t{Config::kElementBytes} * depth, tiles.a + panel * Panel::kBytes, swizzled<128>);
-    }
     copy_lines<Config, Config::kTileN, CodeLines<Config>::kBytes>(
         problem.b.values, work.batch, work.first_n, problem.n, step,
         ceil_div(int64_t{Config::kCodeBits} * problem.k, 8), tiles.b, CodeLines<Config>::place);

@@ -21,9 +21,10 @@ class General {
       Complex<Sum> sums[kRows * kColumns] = {};
       for (int32_t step = work.first_step; step < work.end_step; ++step) {
         __syncthreads();
-        decode<Config::kAlongKA>(problem, problem.a, work, work.first_m, work.end_m, step,
-                                 shared.a);
-        decode<Config::kAlongKB>(problem, problem.b, work, work.first_n, problem.n, step, shared.b);
+        decode<Config::kAlongKA, kGathered<Config> == Gathered::kA>(
+            problem, problem.a, work, work.first_m, work.end_m, step, shared.a);
+        decode<Config::kAlongKB, kGathered<Config> == Gathered::kB>(
+            problem, problem.b, work, work.first_n, problem.n, step, shared.b);
         __syncthreads();
         multiply(shared, sums);
       }
@@ -51,7 +52,7 @@ class General {
   static_assert(sizeof(Shared) <= Config::kSharedBytes, "the plan miscounted shared memory");
 
   // Neighbouring threads take neighbours in memory: kAlongK says along which axis those are.
-  template <bool kAlongK, int kLines>
+  template <bool kAlongK, bool kIsGathered, int kLines>
   static FB_INLINE void decode(const Problem& problem, const Operand& operand, const Work& work,
                                int32_t first_line, int32_t end_line, int32_t step,
                                Tile<kLines>& tile) {
@@ -62,20 +63,19 @@ class General {
       const int depth = kAlongK ? index % kTileK : index / kLines;
       const int32_t i = first_line + line, k = step * kTileK + depth;
       // Clamped and not skipped, so that the loads of several turns are in flight together.
-      const Complex<Term> term =
-          load_term<Term>(operand, work.batch, lesser(i, end_line - 1), lesser(k, problem.k - 1));
+      const int32_t row = lesser(i, end_line - 1), column = lesser(k, problem.k - 1);
+      Complex<Term> term{};
+      if constexpr (kIsGathered) {
+        term.real = problem.gathered_term<Term>(work.batch, row, column);
+      } else {
+        term = load_term<Term>(operand, work.batch, row, column);
+      }
       tile.at[0][depth][line] = k < problem.k ? term.real : 0;
       if constexpr (Config::kComplex) tile.at[1][depth][line] = k < problem.k ? term.imaginary : 0;
     }
   }
 
-  static FB_INLINE void add_product(Sum& sum, Term a, Term b) {
-    if constexpr (static_cast<Sum>(0.5) == 0) {
-      sum += static_cast<Sum>(a) * b;
-    } else {
-      sum = fma(a, b, sum);
-    }
-  }
+  static FB_INLINE void add_product(Sum& sum, Term a, Term b) { sum = plus_product(a, b, sum); }
 
   static FB_INLINE void multiply(const Shared& shared, Complex<Sum> (&sums)[kRows * kColumns]) {
     const int first_row = threadIdx.x / kSide * kRows,

@@ -1,15 +1,17 @@
 // Hopper's GEMM: a persistent, warp-specialised kernel around a ring of stages in shared memory.
 //
 //   consumers   one or two warpgroups: Math::multiply on each stage, then the epilogue
-//   warp 0      of the last warpgroup: one lane runs Loader::load, which starts the copies
+//   warp 0      of the next warpgroup: one lane runs Loader::load, which starts the copies
 //   warp 1      loads each tile's scales, bias and zero points (Terms)
 //   warps 2, 3  load each stage's block scales, or add up its lines for the zero points
+//   gatherers   in a convolution, one more warpgroup: it copies the patches
 //
 // A kernel supplies the Loader and the Math (wgmma.cuh has the plain ones); the barriers, the order
 // of tiles, clusters, split-K and the epilogue are here. A stage's "full" barrier says that it has
 // landed, and its "empty" one that every reader in the cluster is done with it.
 #pragma once
 
+#include "gemm/cuda/gatherer.cuh"
 #include "gemm/cuda/store.cuh"
 
 namespace fewbits::gemm {
@@ -40,7 +42,10 @@ class Ring {
   FB_INLINE Stage<Config>& stage() const { return shared_->stages[index_]; }
   FB_INLINE auto& scales() const { return shared_->scales[index_]; }
   FB_INLINE ptx::Barrier& full() const { return shared_->full[index_]; }
-  FB_INLINE void wait_until_full() const { full().wait(parity_); }
+  FB_INLINE void wait_until_full() const {
+    full().wait(parity_);
+    if constexpr (kGathered<Config> != Gathered::kNone) ptx::fence_for_copy_engine();
+  }
   FB_INLINE void wait_until_empty() const { shared_->empty[index_].wait(parity_ ^ 1); }
 
   // By a whole warp.
@@ -86,6 +91,8 @@ class Pipeline {
         if (ptx::lane_index() == 0) produce(problem, shared, loader);
       } else if (helper == 1) {
         load_terms(problem, shared);
+      } else if (kGatherers > 0 && helper >= 4) {
+        gather(problem, shared, helper - 4);
       } else if constexpr (kScaledStages || kZeroPoints) {
         tend_stages(problem, shared, threadIdx.x % kTenders);
       }
@@ -97,6 +104,7 @@ class Pipeline {
   using Shared = SharedMemory<Config>;
   using Total = typename Math::Total;
   static constexpr int kConsumerWarps = 4 * Config::kConsumers, kTenders = 64;
+  static constexpr int kGatherers = kGathered<Config> == Gathered::kNone ? 0 : 128;
   static constexpr int kSharingBlocks = Ring<Config>::kSharingBlocks;
   static constexpr int kSlices = Config::kClusterSlices;
   static constexpr int kParts = Math::kParts, kCount = Math::kColumns / 2;
@@ -107,7 +115,7 @@ class Pipeline {
 
   static FB_INLINE void initialise(Shared& shared) {
     for (int stage = 0; stage < Config::kStages; ++stage) {
-      shared.full[stage].initialise(1 + kScaledStages * kTenders / 32);
+      shared.full[stage].initialise(1 + kScaledStages * kTenders / 32 + kGatherers);
       shared.empty[stage].initialise((kConsumerWarps + kZeroPoints * kTenders / 32) *
                                      kSharingBlocks);
     }
@@ -139,6 +147,23 @@ class Pipeline {
     // A block must not end while its partners can still signal its barriers.
     for (int stage = 0; kSharingBlocks > 1 && stage < Config::kStages; ++stage, ring.advance()) {
       ring.wait_until_empty();
+    }
+  }
+
+  static FB_INLINE void gather(const Problem& problem, Shared& shared, int warp) {
+    if constexpr (kGatherers > 0) {
+      Ring<Config> ring(shared);
+      for_each_tile(problem, [&](const Work& work) __attribute__((always_inline)) {
+        Patches<Config, kGatherers / 32> patches(problem, work, warp);
+#pragma unroll 1
+        for (int32_t step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+          ring.wait_until_empty();
+          patches.load(problem, work, step, ring.stage());
+          Config::kGathersVectors ? ring.full().arrive_after_copies() : ring.full().arrive();
+        }
+      });
+      ptx::commit_copies();
+      ptx::wait_for_copies<0>();
     }
   }
 

@@ -22,6 +22,19 @@ FB_INLINE constexpr Problem formats_of() {
 template <class Config>
 __device__ constexpr Problem kFormats = formats_of<Config>();
 
+template <class Config>
+inline constexpr Gathered kGathered = formats_of<Config>().gather.operand;
+
+// sum + a b, as the kernels without tensor cores take it.
+template <class Term, class Sum>
+FB_INLINE Sum plus_product(Term a, Term b, Sum sum) {
+  if constexpr (static_cast<Sum>(0.5) == 0) {
+    return sum + static_cast<Sum>(a) * b;
+  } else {
+    return fma(a, b, sum);
+  }
+}
+
 // Like load_or, given the same matrix of kFormats.
 template <class Real>
 FB_INLINE Real load_as(const Matrix& format, Real if_absent, const Matrix& matrix,

@@ -3,9 +3,10 @@
 // All threads copy the next stages in with cp.async; each warp then reads its share of a stage with
 // ldmatrix and multiplies it with mma.sync, 16 rows by 8 columns by 32 bytes of K at a time. Both
 // operands are K-major. Stages, scales, zero points and the epilogue are as in the Hopper kernel,
-// and as there a kernel supplies the Loader and the Math.
+// and as there a kernel supplies the loaders and the Math.
 #pragma once
 
+#include "gemm/cuda/gatherer.cuh"
 #include "gemm/cuda/store.cuh"
 
 namespace fewbits::gemm {
@@ -76,19 +77,37 @@ FB_INLINE void load_columns(uint32_t (&words)[4], const uint8_t* tile, int first
   ptx::load_matrices(words, ptx::shared_address(tile) + at);
 }
 
+// Copies a tile's lines of A, as panels of up to 128 bytes. A takes kPlanes times the room of K.
+template <class Config, int kPlanes = 1>
+struct LinesOfA {
+  static constexpr int kLineBytes = lesser(Config::kTileK * Config::kElementBytes, 128);
+  static constexpr int kPanelBytes = Config::kTileM * kLineBytes,
+                       kPanels = Config::kStageBytesA / kPanelBytes;
+
+  FB_INLINE LinesOfA(const Problem&, const Work&, int) {}
+
+  FB_INLINE void load(const Problem& problem, const Work& work, int32_t step,
+                      Tiles<Config>& tiles) const {
+    const int64_t bytes = int64_t{Config::kElementBytes} * problem.k;
+    FB_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      copy_lines<Config, Config::kTileM, kLineBytes>(
+          problem.a.values, work.batch, work.first_m, work.end_m, step * kPanels + panel,
+          kPlanes == 1 ? bytes : round_up(bytes, kLineBytes) * kPlanes,
+          tiles.a + panel * kPanelBytes, swizzled<kLineBytes>);
+    }
+  }
+};
+
 template <class Config>
-struct MatrixCopier {
+struct LinesOfB {
   static constexpr int kLineBytes = Config::kTileK * Config::kElementBytes;
 
   static FB_INLINE void load(const Problem& problem, const Work& work, int32_t step,
                              Tiles<Config>& tiles) {
-    const int64_t end = int64_t{Config::kElementBytes} * problem.k;
-    copy_lines<Config, Config::kTileM, kLineBytes>(problem.a.values, work.batch, work.first_m,
-                                                   work.end_m, step, end, tiles.a,
-                                                   swizzled<kLineBytes>);
-    copy_lines<Config, Config::kTileN, kLineBytes>(problem.b.values, work.batch, work.first_n,
-                                                   problem.n, step, end, tiles.b,
-                                                   swizzled<kLineBytes>);
+    copy_lines<Config, Config::kTileN, kLineBytes>(
+        problem.b.values, work.batch, work.first_n, problem.n, step,
+        int64_t{Config::kElementBytes} * problem.k, tiles.b, swizzled<kLineBytes>);
   }
 };
 
@@ -155,7 +174,7 @@ struct WarpMath : WarpShare<Config> {
   }
 };
 
-template <class Config, class Loader, class Math>
+template <class Config, class LoaderOfA, class LoaderOfB, class Math>
 class WarpMma {
  public:
   static FB_INLINE void run(const Problem& problem, void* workspace) {
@@ -168,9 +187,13 @@ class WarpMma {
     // The grid has a block for every tile.
     if (!Schedule<Config>().next(problem, work)) return;
 
+    LoaderOfA a(problem, work, warp);
     // Past the last step it commits an empty group, which keeps the count of pending groups even.
     const auto load = [&](int32_t step, int stage) __attribute__((always_inline)) {
-      if (step < work.end_step) Loader::load(problem, work, step, shared.stages[stage]);
+      if (step < work.end_step) {
+        a.load(problem, work, step, shared.stages[stage]);
+        LoaderOfB::load(problem, work, step, shared.stages[stage]);
+      }
       ptx::commit_copies();
     };
     for (int stage = 0; stage < kStages - 1; ++stage) load(work.first_step + stage, stage);

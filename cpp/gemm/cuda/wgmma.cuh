@@ -55,13 +55,16 @@ template <class Config, class OfA = LayoutA<Config>, class OfB = LayoutB<Config>
 struct MatrixLoader {
   static constexpr int kClusterM = Config::kClusterM, kClusterN = Config::kClusterN;
 
+  static constexpr bool kLoadsA = kGathered<Config> != Gathered::kA;
+  static constexpr bool kLoadsB = kGathered<Config> != Gathered::kB;
+
   const ptx::TensorMap &a_map, &b_map;
 
   FB_INLINE void prefetch_maps() const { ptx::prefetch_map(a_map), ptx::prefetch_map(b_map); }
 
   // Only B: the kernel ahead has often just written A.
   FB_INLINE void prefetch(const Problem& problem, const Work& work, int32_t step) const {
-    if (work.first_m >= kClusterM * Config::kTileM) return;
+    if (!kLoadsB || work.first_m >= kClusterM * Config::kTileM) return;
     OfB::template for_each_box<kClusterM>(
         rank_m(), work.first_n, step, [&](int, int32_t inner, int32_t outer) {
           ptx::prefetch_box(b_map, place(problem.b, work, inner, outer));
@@ -70,17 +73,19 @@ struct MatrixLoader {
 
   FB_INLINE void load(const Problem& problem, const Work& work, int32_t step, Stage<Config>& stage,
                       ptx::Barrier& full) const {
-    full.arrive_expecting(sizeof stage.a + sizeof stage.b);
+    full.arrive_expecting(kLoadsA * sizeof stage.a + kLoadsB * sizeof stage.b);
     constexpr uint32_t kFirstColumn = (1 << kClusterM) - 1;
     constexpr uint32_t kFirstRow = ((1 << kClusterM * kClusterN) - 1) / kFirstColumn;
     OfB::template for_each_box<kClusterM>(
         rank_m(), work.first_n, step, [&](int offset, int32_t inner, int32_t outer) {
+          if constexpr (!kLoadsB) return;
           ptx::load_box<(kClusterM > 1)>(ptx::shared_address(stage.b) + offset, b_map,
                                          place(problem.b, work, inner, outer), full,
                                          kFirstColumn << rank_n() * kClusterM);
         });
     OfA::template for_each_box<kClusterN>(
         rank_n(), work.first_m, step, [&](int offset, int32_t inner, int32_t outer) {
+          if constexpr (!kLoadsA) return;
           ptx::load_box<(kClusterN > 1)>(ptx::shared_address(stage.a) + offset, a_map,
                                          place(problem.a, work, inner, outer), full,
                                          kFirstRow << rank_m());

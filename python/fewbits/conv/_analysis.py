@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._cuda import untried
 from ..gemm._calls import Arguments, Recipe, kernel_for
 from ..gemm._operands import describe, describe_strided, element_of
 from ..gemm._problem import (
@@ -46,7 +47,7 @@ class Analysis(NamedTuple):
 
 def kernels_gather(device: torch.device | None) -> bool:
     """Whether that device's kernels read patches from where they lie. None is any GPU."""
-    return device is not None and device.type == "cpu"
+    return untried.enabled() or (device is not None and device.type == "cpu")
 
 
 def result_strides(shape: Shape) -> Shape:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from ..._native import OpClass
 from .._problem import Problem, Sum
 from .family import Chip, Config, Family, Launch, Tile, Wishes, ceil_div
-from .general import _lies_along_k
+from .general import lies_along_k
 from .source import kernel_source
 
 _THREADS = 256
@@ -66,8 +66,8 @@ class Accumulate(Family):
             resident_blocks=2 if self.in_floats else 1,
             constants={
                 **self.schedule_constants(config),
-                "AlongKA": _lies_along_k(self.problem.a),
-                "AlongKB": _lies_along_k(self.problem.b),
+                "AlongKA": lies_along_k(self.problem, "a"),
+                "AlongKB": lies_along_k(self.problem, "b"),
                 "SharedBytes": self.shared_bytes(config),
                 "Stochastic": self.is_stochastic,
                 "Real": self.partial_type,

@@ -8,12 +8,20 @@ from ... import _native
 from .._problem import Problem
 from .accumulate import Accumulate
 from .decoding import DecodingWarpMma, DecodingWgmma
+from .direct import Direct
 from .family import Chip, Config, Family, Tile, Wishes, ceil_div
 from .general import General
 from .warp_mma import WarpMma
 from .wgmma import Wgmma
 
-FAMILIES: tuple[type[Family], ...] = (Wgmma, WarpMma, DecodingWgmma, DecodingWarpMma, General)
+FAMILIES: tuple[type[Family], ...] = (
+    Direct,
+    Wgmma,
+    WarpMma,
+    DecodingWgmma,
+    DecodingWarpMma,
+    General,
+)
 # A common card of each architecture, for plans that are inspected without one.
 CHIPS = {
     80: Chip(80, 108, 166912),
@@ -54,6 +62,8 @@ def choose(problem: Problem, chip: Chip, wishes: Wishes) -> Choice:
         if wishes.op_class is not None and wishes.op_class not in kind.op_classes:
             continue
         family = kind(problem, chip, wishes)
+        if not family.applies():
+            continue
         if refusal := family.refusal():
             passed_over.append(refusal)
             continue

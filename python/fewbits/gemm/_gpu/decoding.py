@@ -42,7 +42,9 @@ class _Decoding(TensorCoreFamily):
     def format_refusal(self) -> str | None:
         if isinstance(self._verdict, str):
             return self._verdict
-        b = self.given.b
+        b, gather = self.given.b, self.given.gather
+        if gather and (self._verdict.planes or not gather.is_a):
+            return f"patches are neither widened nor decoded, as {self.given.a.label} would need"
         if b.values.element.bits % 8 and b.values.column.stride != b.values.element.bits:
             return f"the codes of {b.label} are not packed along K"
         if any(axis.stride % 8 for axis in b.values.axes[:-1]):
@@ -250,20 +252,19 @@ class DecodingWgmma(_Decoding, Wgmma):
     def instruction(self, shape: Shape) -> str:
         return wgmma_function(shape.columns, self.instruction_type, self.types[::-1], [True])
 
-    def operand_maps(self, config: Config, rank: int) -> list[TensorMap]:
+    def operand_map(self, name: str, config: Config, rank: int) -> TensorMap:
         (m, n, _), (cluster_m, cluster_n) = config.tile, config.cluster
-        panel = _PANEL_BYTES // self.element_bytes
-        line_bytes = self.stage_bytes(config.tile)[1] // n
-        return [
-            tensor_map("a", self.problem, rank, -1, [panel, m // cluster_n]),
-            tensor_map("b", self.problem, rank, -1, [line_bytes, n // cluster_m]),
-        ]
+        box = [_PANEL_BYTES // self.element_bytes, m // cluster_n]
+        if name == "b":
+            box = [self.stage_bytes(config.tile)[1] // n, n // cluster_m]
+        return tensor_map(name, self.problem, rank, -1, box)
 
 
 class DecodingWarpMma(_Decoding, WarpMma):
     name = "decoding mma.sync"
     header = "decoding_warp_mma.cuh"
-    runner = "WarpMma<Config, DecodingCopier<Config>, DecodingWarpMath<Config>>"
+    loader_of_a = "LinesOfA<Config, Config::kPlanes>"
+    b_and_math = "LinesOfCodes<Config>, DecodingWarpMath<Config>"
     swapped = True
 
     def tiles(self) -> Iterable[Tile]:

@@ -93,6 +93,10 @@ class Family(abc.ABC):
     def __init__(self, problem: Problem, chip: Chip, wishes: Wishes) -> None:
         self.problem, self.chip, self.wishes = problem, chip, wishes
 
+    def applies(self) -> bool:
+        """False for a special family that explain() need not mention."""
+        return True
+
     def refusal(self) -> str | None:
         """Why no kernel of the family can do the problem."""
         return None

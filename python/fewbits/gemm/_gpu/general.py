@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ..._native import OpClass
-from .._problem import Operand, Problem, Sum
+from .._problem import Problem, Sum
 from .family import SUM_TYPES, Chip, Config, Family, Launch, Tile, Wishes, ceil_div
 from .source import kernel_source
 
@@ -62,8 +62,8 @@ class General(Family):
             resident_blocks=2,
             constants={
                 **self.schedule_constants(config),
-                "AlongKA": _lies_along_k(problem.a),
-                "AlongKB": _lies_along_k(problem.b),
+                "AlongKA": lies_along_k(problem, "a"),
+                "AlongKB": lies_along_k(problem, "b"),
                 "Complex": problem.is_complex,
                 "SharedBytes": self.shared_bytes(config),
                 "Term": self.term_type,
@@ -74,6 +74,9 @@ class General(Family):
         return Launch(source, blocks, _THREADS, self.shared_bytes(config))
 
 
-def _lies_along_k(operand: Operand) -> bool:
+def lies_along_k(problem: Problem, name: str) -> bool:
+    if problem.gather and problem.gather.is_a == (name == "a"):
+        return problem.gather.is_a
+    operand = getattr(problem, name)
     row, column = operand.values.row, operand.values.column
     return (column.step or column.stride) <= (row.step or row.stride) or not row.stride

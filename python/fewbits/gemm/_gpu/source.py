@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from .._problem import CONSTANT, Element, Matrix, Problem, Storage
+from .._problem import CONSTANT, Element, Gather, Matrix, Problem, Storage
 
 _AXES = ("batch[0]", "batch[1]", "batch[2]", "row", "column")
 _ACTIVATIONS = ("None", "Relu", "Relu6", "Gelu", "GeluTanh", "Silu", "Sigmoid", "Tanh")
@@ -93,6 +93,7 @@ def _pins(problem: Problem, codecs: list[str]) -> list[str]:
     pins += [f"batch_shape[{i}] = 1" for i, size in enumerate(problem.batch_shape) if size == 1]
     if not problem.grouped:
         pins.append("group_ends = nullptr")
+    pins += _gather_pins(problem.gather)
     if problem.accumulator:
         codecs.append(problem.accumulator.codec.constant("kAccumulatorCodec"))
         pins.append("accumulator.codec = &kAccumulatorCodec")
@@ -104,6 +105,20 @@ def _pins(problem: Problem, codecs: list[str]) -> list[str]:
         f"sum = gemm::Sum::k{problem.sum.name}",
         f"activation = Activation::k{_ACTIVATIONS[problem.activation]}",
     ]
+
+
+def _gather_pins(gather: Gather | None) -> list[str]:
+    if gather is None:
+        return ["gather = {}"]
+    pins = [f"gather.operand = Gathered::k{'A' if gather.is_a else 'B'}"]
+    # Few channels are taken one by one, and a division by them would then be most of the work.
+    if gather.channels < 16:
+        pins.append(f"gather.channels = {gather.channels}")
+    for index, axis in enumerate(gather.axes):
+        names = ["taps", "step", "tap_step", "origin", "divisor"]
+        names += [name for name in ("positions", "extent") if getattr(axis, name) == 1]
+        pins += [f"gather.axes[{index}].{name} = {getattr(axis, name)}" for name in names]
+    return pins
 
 
 def _matrix_pins(

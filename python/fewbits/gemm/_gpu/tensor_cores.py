@@ -21,6 +21,8 @@ from .source import Raw
 SLOT_BYTES = 2048
 _KINDS = {"s8": "int8", "u8": "int8", "e4m3": "fp8", "e5m2": "fp8", "bf16": "bf16", "f16": "f16"}
 _ALIGNMENT_BITS = 128
+# A pixel has a bit for each in one word: cpp/gemm/cuda/gatherer.cuh.
+_MOST_TAPS = 31
 
 
 class Chunk(NamedTuple):
@@ -77,6 +79,8 @@ class TensorCoreFamily(Family):
         self.instruction_type = "s32" if self.kind == "int8" else "f32"
         self.problem = problem._replace(a=self.readable_a(), b=self._readable(problem.b))
         self.along_k = [is_in_lines(each, -1) for each in (self.problem.a, self.problem.b)]
+        if problem.gather:
+            self.along_k[not problem.gather.is_a] = problem.gather.is_a
         self._drain = self._choose_drain()
 
     def refusal(self) -> str | None:
@@ -87,7 +91,45 @@ class TensorCoreFamily(Family):
             return "K is 0" if problem.k == 0 else "float64 operands and results need float64 sums"
         if any(axis.run > 1 for each in (problem.a, problem.b) for axis in each.values.axes):
             return "tensor cores read no interleaved layout: use RowMajor or ColumnMajor"
-        return self.format_refusal()
+        return self.format_refusal() or self._gather_refusal()
+
+    def _gather_refusal(self) -> str | None:
+        gather, operand = self.given.gather, self._gathered
+        if gather is None or operand is None:
+            return None
+        if not gather.is_a and not (self.reads_across_k and operand.values.element.bits == 16):
+            return "the weight gradient is on tensor cores only for 16-bit types, on Hopper"
+        if (
+            operand.zero_points
+            and (operand.zero_points.row, operand.zero_points.column) != (CONSTANT,) * 2
+        ):
+            return "padding needs one zero point for all pixels and channels"
+        if sum(axis.taps for axis in gather.axes) > _MOST_TAPS:
+            return f"the filter's three sides add up to more than {_MOST_TAPS}"
+        pixels = self.given.m if gather.is_a else self.given.k
+        images = pixels // math.prod(axis.positions for axis in gather.axes)
+        span = (images - 1) * gather.image_stride + sum(
+            (x.extent - 1) * x.stride for x in gather.axes
+        )
+        return "the images span 4 GiB or more" if span + 16 * gather.channels >= 2**35 else None
+
+    @property
+    def _gathered(self) -> Operand | None:
+        gather = self.given.gather
+        return gather and (self.given.a if gather.is_a else self.given.b)
+
+    def gathers_vectors(self) -> bool:
+        """Whether every pixel's channels are whole, aligned runs of 16 bytes."""
+        gather, operand = self.given.gather, self._gathered
+        if gather is None or operand is None:
+            return False
+        strides = [
+            gather.channels * 8 * self.element_bytes,
+            gather.image_stride,
+            *(axis.stride for axis in operand.values.axes),
+        ]
+        strides += [axis.stride for axis in gather.axes if axis.extent > 1]
+        return operand.is_aligned and not any(each % _ALIGNMENT_BITS for each in strides)
 
     def format_refusal(self) -> str | None:
         problem = self.given
@@ -133,6 +175,10 @@ class TensorCoreFamily(Family):
             "they do not lie along K in rows that are aligned to 16 bytes"
             for buffer in self.restaged()
         ]
+        if self.problem.gather and not self.gathers_vectors():
+            notes.append(
+                "patches are read element by element: channels are not in runs of 16 bytes"
+            )
         if self.kind == "fp8" and self.is_promoted:
             hint = "" if self.block_scaled else "; fast_accum=True is faster and less exact"
             notes.append(f"sums move to float32 after every {config.tile[2]} of K{hint}")
@@ -213,6 +259,7 @@ class TensorCoreFamily(Family):
             "StageBytesA": self.stage_bytes(config.tile)[0],
             "StageBytesB": self.stage_bytes(config.tile)[1],
             "TableBytes": 0,
+            "GathersVectors": self.gathers_vectors(),
             "Scales": "StageScales<Config>",
             "SignedA": self.types[0] == "s8",
             "SignedB": self.types[1] == "s8",
@@ -236,10 +283,17 @@ class TensorCoreFamily(Family):
         problem = self.problem
         rows = problem.m * (1 if problem.grouped else problem.parts)
         a_bytes, b_bytes = self.stage_bytes((rows, problem.n * problem.parts, problem.k))
+        if gather := problem.gather:
+            taps = math.prod(axis.taps for axis in gather.axes)
+            a_bytes, b_bytes = (
+                (a_bytes // taps, b_bytes) if gather.is_a else (a_bytes, b_bytes // taps)
+            )
         read = a_bytes + b_bytes
         return (read + rows * problem.n * problem.d.values.element.bits / 8) / 3.8e6
 
     def _readable(self, operand: Operand) -> Operand:
+        if operand is self._gathered:
+            return operand
         across = self.reads_across_k and self.element_bytes == 2 and is_in_lines(operand, -2)
         # A group may start at any row, and a box only at a multiple of 16 bytes.
         across &= not (self.given.grouped and operand is self.given.a)

@@ -15,7 +15,8 @@ class WarpMma(TensorCoreFamily):
     name = "mma.sync"
     op_classes = (OpClass.TensorOp, OpClass.WmmaTensorOp)
     header = "warp_mma.cuh"
-    runner = "WarpMma<Config, MatrixCopier<Config>, WarpMath<Config>>"
+    loader_of_a = "LinesOfA<Config>"
+    b_and_math = "LinesOfB<Config>, WarpMath<Config>"
     swapped = False
     reads_whole_pieces = True
 
@@ -80,11 +81,12 @@ class WarpMma(TensorCoreFamily):
         chunk = self.chunk(config, columns // column_warps, self.swapped, has_copy_engine=False)
         types = self.types[:: -1 if self.swapped else 1]
         threads = 32 * warps_m * warps_n
+        a = f"Patches<Config, {threads // 32}>" if self.problem.gather else self.loader_of_a
         source = kernel_source(
             self.problem,
             name="fewbits_gemm_mma_sync",
             header=self.header,
-            runner=self.runner,
+            runner=f"WarpMma<Config, {a}, {self.b_and_math}>",
             threads=threads,
             constants={
                 **self.constants(config, chunk),

@@ -11,7 +11,7 @@ from .tensor_cores import SLOT_BYTES, Chunk, TensorCoreFamily
 
 _ROW_COUNTS = (64, 128, 256)
 # Of a consumer's 232 registers, those that sums may take.
-_SUM_REGISTERS = 192
+_SUM_REGISTERS, _SUM_REGISTERS_BESIDE_GATHERERS = 192, 160
 # With no more than this, the next kernel's block fits beside this one's and can start early.
 _HALF_SHARED_BYTES = 115712
 
@@ -52,6 +52,8 @@ class Wgmma(TensorCoreFamily):
         sizes += [(64, n) for n in ((32, 48, 64, 112, 128, 256) if rows > 32 else (64,))]
         if rows > 64:
             sizes += [(128, n) for n in (32, 48, 64, 96, 112, 128, 160, 192, 224, 256)]
+        if rows > 128 and self.problem.gather:
+            sizes += [(256, 64), (256, 128)]
         return [(m, n, self.tile_depth()) for m, n in sizes]
 
     def objection(self, config: Config) -> str | None:
@@ -61,10 +63,12 @@ class Wgmma(TensorCoreFamily):
         if (m not in _ROW_COUNTS and n not in _ROW_COUNTS) or m % 16 or n % 16 or max(m, n) > 256:
             return "one of m and n must be 64, 128 or 256, and the other a multiple of 16 up to 256"
         shape = self.shape(config.tile)
-        if shape.sum_registers > _SUM_REGISTERS:
-            return f"its sums need {shape.sum_registers} registers a thread; {_SUM_REGISTERS} fit"
+        if shape.sum_registers > self._sum_room():
+            return f"its sums need {shape.sum_registers} registers a thread; {self._sum_room()} fit"
         if config.cluster[0] * config.cluster[1] > 4:
             return "a cluster has 4 blocks at most"
+        if (gather := self.problem.gather) and config.cluster[gather.is_a] > 1:
+            return "a cluster cannot share the operand that is gathered"
         for lines, along_k, sharers in zip((m, n), self.along_k, config.cluster[::-1], strict=True):
             if not along_k and lines % 64:
                 return "an operand that does not lie along K needs a multiple of 64 lines"
@@ -123,11 +127,8 @@ class Wgmma(TensorCoreFamily):
     def launch(self, config: Config) -> Launch:
         problem, shape = self.problem, self.shape(config.tile)
         chunk, rank = self._chunk(config), 2 if problem.parts == 1 else 5
-        threads = 128 * (shape.consumers + 1)
-        needs_more_registers = shape.consumers == 2 and shape.sum_registers > 96
-        consumer_registers = 232 if shape.sum_registers > 128 else 224
-        if consumer_registers == 224 and (problem.a.zero_points or problem.b.zero_points):
-            consumer_registers = 216
+        threads = 128 * (shape.consumers + 1 + bool(problem.gather))
+        consumer_registers, helper_registers = self._registers(shape)
         fits_twice = self._fits_twice(shape) and self.shared_bytes(config) <= _HALF_SHARED_BYTES
         source = kernel_source(
             problem,
@@ -141,8 +142,8 @@ class Wgmma(TensorCoreFamily):
                 "Swapped": shape.swapped,
                 "Consumers": shape.consumers,
                 "InstructionColumns": shape.instruction_columns,
-                "ConsumerRegisters": consumer_registers if needs_more_registers else 0,
-                "HelperRegisters": 504 - 2 * consumer_registers,
+                "ConsumerRegisters": consumer_registers,
+                "HelperRegisters": helper_registers,
                 "AlongKA": self.along_k[0],
                 "AlongKB": self.along_k[1],
                 "MapRank": rank,
@@ -153,7 +154,9 @@ class Wgmma(TensorCoreFamily):
             maps=("a", "b", "d"),
             arguments=", {a, b}, d",
         )
-        maps = self.operand_maps(config, rank)
+        # A gathered operand has no map, and the other's takes its place.
+        names = "ab" if not problem.gather else "bb" if problem.gather.is_a else "aa"
+        maps = [self.operand_map(name, config, rank) for name in names]
         if chunk.drain == "CopyEngine":
             box = [16, chunk.columns] if shape.swapped else [chunk.columns, 16]
             maps.append(tensor_map("d", problem, rank, -1, box))
@@ -178,12 +181,26 @@ class Wgmma(TensorCoreFamily):
         unit = 16 if self.kind == "int8" else 8
         for width in range(columns, 0, -unit):
             registers = totals + width // 2 + has_column_scales * width // 2
-            if columns % width == 0 and (registers <= _SUM_REGISTERS or width <= 64):
+            if columns % width == 0 and (registers <= self._sum_room() or width <= 64):
                 break
         return Shape(swapped, rows, columns, consumers, width, registers)
 
+    def _registers(self, shape: Shape) -> tuple[int, int]:
+        """Of a consumer and of a helper, or zeros where their equal shares will do."""
+        if self.problem.gather:
+            consumer = 200 if shape.sum_registers > 96 else 168
+            return (consumer, 256 - consumer) if shape.consumers == 2 else (0, 0)
+        if shape.consumers == 1 or shape.sum_registers <= 96:
+            return 0, 0
+        has_zero_points = self.problem.a.zero_points or self.problem.b.zero_points
+        consumer = 232 if shape.sum_registers > 128 else 216 if has_zero_points else 224
+        return consumer, 504 - 2 * consumer
+
+    def _sum_room(self) -> int:
+        return _SUM_REGISTERS_BESIDE_GATHERERS if self.problem.gather else _SUM_REGISTERS
+
     def _fits_twice(self, shape: Shape) -> bool:
-        return shape.consumers == 1 and shape.sum_registers <= 64
+        return not self.problem.gather and shape.consumers == 1 and shape.sum_registers <= 64
 
     def _prefetched_steps(self, config: Config) -> int:
         return min(config.stages, 8) if config.split_k == 1 else 0
@@ -238,16 +255,12 @@ class Wgmma(TensorCoreFamily):
             shape.instruction_columns, self.instruction_type, self.types[order], self.along_k[order]
         )
 
-    def operand_maps(self, config: Config, rank: int) -> list[TensorMap]:
-        k = config.tile[2]
-        return [
-            tensor_map(name, self.problem, rank, -1, [k, lines // sharers])
-            if along_k
-            else tensor_map(name, self.problem, rank, -2, [64, k // sharers])
-            for name, along_k, lines, sharers in zip(
-                "ab", self.along_k, config.tile, config.cluster[::-1], strict=False
-            )
-        ]
+    def operand_map(self, name: str, config: Config, rank: int) -> TensorMap:
+        side = "ab".index(name)
+        lines, k, sharers = config.tile[side], config.tile[2], config.cluster[1 - side]
+        if self.along_k[side]:
+            return tensor_map(name, self.problem, rank, -1, [k, lines // sharers])
+        return tensor_map(name, self.problem, rank, -2, [64, k // sharers])
 
 
 def tensor_map(name: str, problem: Problem, rank: int, inner: int, box: list[int]) -> TensorMap:

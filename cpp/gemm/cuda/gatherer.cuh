@@ -1,0 +1,191 @@
+// Copies a convolution's patches into a stage, as a swizzled tile with a line for each pixel.
+//
+// An element's address is a part that comes from its pixel plus a part that comes from its place in
+// the patch, and it is padding unless the pixel's mask has the bit of its tap on each axis. So a
+// copy of 16 bytes costs an addition and a test. Channels that do not come in aligned runs of
+// 16 bytes are read one by one instead, through registers.
+#pragma once
+
+#include "gemm/cuda/terms.cuh"
+
+namespace fewbits::gemm {
+
+// 16 copies of each byte: what a copy reads for padding where there is a zero point.
+struct alignas(16) Fills {
+  uint32_t words[256][4] = {};
+
+  FB_INLINE constexpr Fills() {
+    for (uint32_t index = 0; index < 1024; ++index)
+      words[index / 4][index % 4] = index / 4 * 0x01010101;
+  }
+};
+
+template <class Config>
+__device__ constexpr Fills kFills;
+
+// kWarps warps share the kLines lines. Offsets are bytes, modulo 2^32.
+template <class Config, int kLines, int kLineBytes, int kWarps>
+class Gatherer {
+ public:
+  FB_INLINE Gatherer(const Problem& problem, const Work& work, int warp)
+      : first_line_(warp * kWarpLines) {
+    const Operand& operand = kIsA ? problem.a : problem.b;
+    source_ = operand.values.data + (operand.values.offset(work.batch, 0, 0) >> 3);
+    if constexpr (kHasZeroPoint) {
+      zero_ = load_bits(operand.zero_points.data, operand.zero_points.offset(work.batch, 0, 0), 8);
+    }
+  }
+
+  // Each lane works out one pixel, and passes it to the lanes that copy it.
+  FB_INLINE void locate(const Problem& problem, int32_t first_pixel) {
+    const int32_t end = kIsA ? problem.m : problem.k;
+    FB_UNROLL
+    for (int first = 0; first < kTurns; first += kLineLanes) {
+      const int32_t index = first_pixel + first_line_ + first * kAtOnce + ptx::lane_index();
+      Place own = of_pixel(problem.gather, index);
+      if (index >= end) own.taps = 0;
+      FB_UNROLL
+      for (int turn = first; turn < lesser(first + kLineLanes, kTurns); ++turn) {
+        const int from = (turn - first) * kAtOnce + ptx::lane_index() / kLineLanes;
+        pixels_[turn] = kLineLanes == 1 ? own
+                                        : Place{__shfl_sync(~0u, own.offset, from),
+                                                __shfl_sync(~0u, own.taps, from)};
+      }
+    }
+  }
+
+  // Zeros follow the patch's end.
+  FB_INLINE void copy(const Problem& problem, int32_t first_element, uint8_t* tile) const {
+    const int32_t end = kIsA ? problem.k : problem.n;
+#pragma unroll(kVectors ? 1 : 2)
+    for (int byte = ptx::lane_index() % kLineLanes * 16; byte < kLineBytes;
+         byte += 16 * kLineLanes) {
+      const int32_t index = first_element + byte / kBytes;
+      if constexpr (kVectors) {
+        const Place element = of_element(problem.gather, index, end);
+        for_each_line([&](const Place& pixel, int line) {
+          const bool is_inside = (element.taps & ~pixel.taps) == 0;
+          const void* from = source_ + (is_inside ? pixel.offset + element.offset : 0);
+          if (kHasZeroPoint && !is_inside) from = kFills<Config>.words[zero_];
+          const bool is_read = kHasZeroPoint ? index < end : is_inside;
+          ptx::copy_16_bytes(ptx::shared_address(tile) + swizzled<kLineBytes>(line, byte), from,
+                             is_read ? 16 : 0);
+        });
+        return;
+      } else {
+        for_each_line([&](const Place& pixel, int line) {
+          *reinterpret_cast<uint4*>(tile + swizzled<kLineBytes>(line, byte)) =
+              read_elements(problem.gather, pixel, index, end);
+        });
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kIsA = kGathered<Config> == Gathered::kA;
+  static constexpr bool kVectors = Config::kGathersVectors, kHasZeroPoint = Config::kZeroPointsA;
+  static constexpr int kBytes = Config::kElementBytes, kWarpLines = kLines / kWarps;
+  // Single elements go best with a lane for each pixel: the patch's part is then the whole warp's.
+  static constexpr int kLineLanes = kVectors || kWarpLines % 32 ? kLineBytes / 16 : 1;
+  static constexpr int kAtOnce = 32 / kLineLanes, kTurns = ceil_div(kWarpLines, kAtOnce);
+
+  struct Place {
+    uint32_t offset;
+    uint32_t taps;  // a bit for each tap of each axis in turn; the top one is past the patch's end
+  };
+
+  // Where divisor divides p + t, the quotient is floor(p / divisor) + ceil(t / divisor).
+  static FB_INLINE int32_t floor_div(int32_t x, int32_t divisor) {
+    return (x < 0 ? x - divisor + 1 : x) / divisor;
+  }
+
+  static FB_INLINE Place of_pixel(const Gather& gather, int32_t index) {
+    const Pixel pixel = gather.pixel(index);
+    Place place{static_cast<uint32_t>(pixel.image * (gather.image_stride >> 3)), 0};
+    int bit = 0;
+    FB_UNROLL
+    for (int i = 0; i < kSpatialAxes; ++i) {
+      const GatherAxis& axis = gather.axes[i];
+      place.offset += floor_div(pixel.position[i] * axis.step + axis.origin, axis.divisor) *
+                      static_cast<uint32_t>(axis.stride >> 3);
+      FB_UNROLL
+      for (int tap = 0; tap < kFormats<Config>.gather.axes[i].taps; ++tap) {
+        place.taps |= uint32_t{axis.coordinate(pixel.position[i], tap) >= 0} << bit++;
+      }
+    }
+    return place;
+  }
+
+  static FB_INLINE Place of_element(const Gather& gather, int32_t index, int32_t end) {
+    const PatchElement element = gather.patch_element(index);
+    Place place{static_cast<uint32_t>(element.channel) * kBytes, uint32_t{index >= end} << 31};
+    int bit = 0;
+    FB_UNROLL
+    for (int i = 0; i < kSpatialAxes; ++i) {
+      const GatherAxis& axis = gather.axes[i];
+      place.offset -= floor_div(-element.tap[i] * axis.tap_step, axis.divisor) *
+                      static_cast<uint32_t>(axis.stride >> 3);
+      place.taps |= 1u << (bit + element.tap[i]);
+      bit += axis.taps;
+    }
+    return place;
+  }
+
+  FB_INLINE uint4 read_elements(const Gather& gather, const Place& pixel, int32_t first,
+                                int32_t end) const {
+    uint32_t words[4] = {};
+    FB_UNROLL
+    for (int i = 0; first < end && i < 16 / kBytes; ++i) {
+      const Place element = of_element(gather, first + i, end);
+      uint32_t bits = first + i < end ? zero_ : 0;
+      if ((element.taps & ~pixel.taps) == 0)
+        bits = load_bits(source_ + (pixel.offset + element.offset), 0, 8 * kBytes);
+      words[i * kBytes / 4] |= bits << i * kBytes % 4 * 8;
+    }
+    return {words[0], words[1], words[2], words[3]};
+  }
+
+  template <class Body>
+  FB_INLINE void for_each_line(Body body) const {
+    share_out<kWarpLines, kAtOnce>(ptx::lane_index() / kLineLanes, [&](int turn, int line) {
+      body(pixels_[turn], first_line_ + line);
+    });
+  }
+
+  const uint8_t* source_;
+  uint32_t zero_ = 0;
+  int first_line_;
+  Place pixels_[kTurns];
+};
+
+// The gathered operand's part of every stage of one tile. Its lines are cut into panels of at most
+// 128 bytes. As A its pixels are the tile's rows; as B they lie along K, and change at each step.
+template <class Config, int kWarps>
+class Patches {
+ public:
+  FB_INLINE Patches(const Problem& problem, const Work& work, int warp)
+      : gatherer_(problem, work, warp) {
+    if constexpr (kIsA) gatherer_.locate(problem, work.first_m);
+  }
+
+  template <class Stage>
+  FB_INLINE void load(const Problem& problem, const Work& work, int32_t step, Stage& stage) {
+    const int32_t k = step * Config::kTileK;
+    if constexpr (!kIsA) gatherer_.locate(problem, k);
+    FB_UNROLL
+    for (int byte = 0; byte < kBytes; byte += kLineBytes) {
+      gatherer_.copy(problem, (kIsA ? k : work.first_n) + byte / Config::kElementBytes,
+                     (kIsA ? stage.a : stage.b) + byte * kPixels);
+    }
+  }
+
+ private:
+  static constexpr bool kIsA = kGathered<Config> == Gathered::kA;
+  static constexpr int kPixels = kIsA ? Config::kTileM : Config::kTileK;
+  static constexpr int kBytes = (kIsA ? Config::kTileK : Config::kTileN) * Config::kElementBytes;
+  static constexpr int kLineBytes = lesser(kBytes, 128);
+
+  Gatherer<Config, kPixels, kLineBytes, kWarps> gatherer_;
+};
+
+}  // namespace fewbits::gemm
