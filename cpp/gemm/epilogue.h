@@ -133,12 +133,14 @@ FB_INLINE Complex<Real> load_term(const Operand& operand, const BatchIndex& batc
 }
 
 // alpha * sum + beta * C + bias, for complex and for whole results.
-template <class Real>
+template <class Real, class Needs>
 FB_PER_FORMAT void write_linear(const Problem& problem, const BatchIndex& batch, int32_t m,
                                 int32_t n, Complex<Real> sum) {
   Complex<Real> y = multiply_add(cast<Real>(problem.alpha), sum, {0, 0});
-  if (problem.c.values.is_present()) {
-    y = multiply_add(cast<Real>(problem.beta), load_term<Real>(problem.c, batch, m, n), y);
+  if constexpr (Needs::kAddend) {
+    if (problem.c.values.is_present()) {
+      y = multiply_add(cast<Real>(problem.beta), load_term<Real>(problem.c, batch, m, n), y);
+    }
   }
   y.real += load_or<Real>(0, problem.bias, batch, m, n);
   y.imaginary += load_imaginary<Real>(problem.bias, problem.bias.offset(batch, m, n));
@@ -154,51 +156,78 @@ FB_PER_FORMAT void write_linear(const Problem& problem, const BatchIndex& batch,
   }
 }
 
+// What a result may turn out to need. NVRTC inlines every branch before it drops any, which takes
+// seconds, so a GPU kernel passes NeedsOf<Config> instead.
+struct AnyNeeds {
+  static constexpr bool kCodes = true, kWhole = true, kComplex = true, kAddend = true;
+  static constexpr bool kDouble = true, kSingle = true;
+};
+
+FB_INLINE constexpr bool has_whole_result(const Problem& problem) {
+  return problem.d.values.element.is_integer() && !problem.d.values.element.codec;
+}
+
+FB_INLINE constexpr bool finishes_in_double(const Problem& problem) {
+  return problem.sum == Sum::kFloat64 || problem.d.values.element.bits == 64 ||
+         has_whole_result(problem);
+}
+
 // The bits of D[m, n], plain or quantized, for a real result y that finish() gave.
-template <class Real>
+template <class Needs, class Real>
 FB_PER_FORMAT uint64_t pattern_of_result(const Problem& problem, const BatchIndex& batch, int32_t m,
                                          int32_t n, Real y) {
   const Element& element = problem.d.values.element;
-  if (!element.codec) return pattern_of(element, y);
-  const float scale = problem.d.scale(batch, m, n);
-  const float zero_point = load_or(0.0f, problem.d.zero_points, batch, m, n);
-  if (element.codec->needs_double) return code_of_result<double>(problem, y, scale, zero_point);
-  return code_of_result<float>(problem, static_cast<float>(y), scale, zero_point);
+  if constexpr (Needs::kCodes) {
+    if (element.codec) {
+      const float scale = problem.d.scale(batch, m, n);
+      const float zero_point = load_or(0.0f, problem.d.zero_points, batch, m, n);
+      if (element.codec->needs_double) return code_of_result<double>(problem, y, scale, zero_point);
+      return code_of_result<float>(problem, static_cast<float>(y), scale, zero_point);
+    }
+  }
+  return pattern_of(element, y);
 }
 
-template <class Real>
+template <class Real, class Needs>
 FB_PER_FORMAT void write_rounded(const Problem& problem, const BatchIndex& batch, int32_t m,
                                  int32_t n, Complex<Real> sum, Real a_scale, Real b_scale) {
-  if (problem.d.values.element.is_complex) {
-    const Real scale = a_scale * b_scale;
-    return write_linear<Real>(problem, batch, m, n, {sum.real * scale, sum.imaginary * scale});
+  if constexpr (Needs::kComplex) {
+    if (problem.d.values.element.is_complex) {
+      const Real scale = a_scale * b_scale;
+      return write_linear<Real, Needs>(problem, batch, m, n,
+                                       {sum.real * scale, sum.imaginary * scale});
+    }
   }
-  const Real c = problem.c.values.is_present() ? problem.c.dequantized<Real>(batch, m, n) : 0;
+  Real c = 0;
+  if constexpr (Needs::kAddend) {
+    if (problem.c.values.is_present()) c = problem.c.dequantized<Real>(batch, m, n);
+  }
   const Real y = finish<Real>(problem, sum.real, static_cast<Real>(problem.alpha.real) * a_scale,
                               b_scale, c, load_or<Real>(0, problem.bias, batch, m, n));
   const Matrix& d = problem.d.values;
   store_bits(d.data, d.offset(batch, m, n), d.element.bits,
-             pattern_of_result(problem, batch, m, n, y));
+             pattern_of_result<Needs>(problem, batch, m, n, y));
 }
 
 // The whole epilogue for one element. Real is int64_t, float or double. `unscaled` says that the
 // sum is over centred() values, as an integer sum always is, so that the scales are still to come.
-template <class Real>
+template <class Real, class Needs = AnyNeeds>
 FB_INLINE void write_result(const Problem& problem, const BatchIndex& batch, int32_t m, int32_t n,
                             Complex<Real> sum, bool unscaled) {
-  if constexpr (static_cast<Real>(0.5) == 0) {
-    if (stays_integer(problem)) return write_linear<int64_t>(problem, batch, m, n, sum);
+  if constexpr (Needs::kWhole && static_cast<Real>(0.5) == 0) {
+    if (stays_integer(problem)) return write_linear<int64_t, Needs>(problem, batch, m, n, sum);
   }
   const auto scale_of = [&](const Operand& operand, int32_t row) {
     return unscaled && operand.scales.column.is_constant() ? operand.scale(batch, row, 0) : 1.0f;
   };
   const float a_scale = scale_of(problem.a, m), b_scale = scale_of(problem.b, n);
-  const Element& d = problem.d.values.element;
-  if (problem.sum == Sum::kFloat64 || d.bits == 64 || (d.is_integer() && !d.codec)) {
-    write_rounded<double>(problem, batch, m, n, cast<double>(sum), a_scale, b_scale);
-  } else {
-    write_rounded<float>(problem, batch, m, n, cast<float>(sum), a_scale, b_scale);
+  if constexpr (Needs::kDouble) {
+    if (finishes_in_double(problem))
+      return write_rounded<double, Needs>(problem, batch, m, n, cast<double>(sum), a_scale,
+                                          b_scale);
   }
+  if constexpr (Needs::kSingle)
+    write_rounded<float, Needs>(problem, batch, m, n, cast<float>(sum), a_scale, b_scale);
 }
 
 }  // namespace fewbits::gemm

@@ -36,7 +36,7 @@ struct Element {
   // Set for the elements of a quantized tensor, whatever their storage, and for kCodes.
   const numeric::Codec* codec;
 
-  FB_INLINE bool is_integer() const {
+  FB_INLINE constexpr bool is_integer() const {
     return storage == Storage::kSigned || storage == Storage::kUnsigned;
   }
   FB_INLINE int32_t width() const { return is_complex ? 2 * bits : bits; }

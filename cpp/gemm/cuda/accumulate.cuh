@@ -155,7 +155,7 @@ class Accumulate {
     for (int index = 0; index < kSums; ++index) {
       const int32_t m = work.first_m + row_of(index), n = work.first_n + column_of(index);
       if (m < work.end_m && n < problem.n) {
-        write_result<Real>(problem, work.batch, m, n, {kept[index], 0}, false);
+        write_result<Real, NeedsOf<Config>>(problem, work.batch, m, n, {kept[index], 0}, false);
       }
     }
   }

@@ -35,7 +35,8 @@ struct Direct {
         sum = plus_product(a, load_term<Term>(problem.b, batch, n, k).real, sum);
       }
     }
-    write_result(problem, batch, m, n, Complex<Sum>{sum, 0}, problem.sum == gemm::Sum::kInteger);
+    write_result<Sum, NeedsOf<Config>>(problem, batch, m, n, {sum, 0},
+                                       problem.sum == gemm::Sum::kInteger);
   }
 };
 

@@ -118,7 +118,8 @@ class General {
         }
       } else {
         const Complex<Sum> sum{kept[index][0], Config::kComplex ? kept[index][kPlanes - 1] : 0};
-        write_result(problem, work.batch, m, n, sum, problem.sum == gemm::Sum::kInteger);
+        write_result<Sum, NeedsOf<Config>>(problem, work.batch, m, n, sum,
+                                           problem.sum == gemm::Sum::kInteger);
       }
     }
   }

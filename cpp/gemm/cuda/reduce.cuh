@@ -25,7 +25,8 @@ struct Reduce {
         sum.real += partial[0];
         if constexpr (Config::kComplex) sum.imaginary += partial[1];
       }
-      write_result(problem, work.batch, m, n, sum, Config::kUnscaled);
+      write_result<typename Config::Sum, NeedsOf<Config>>(problem, work.batch, m, n, sum,
+                                                          Config::kUnscaled);
     }
   }
 };

@@ -5,7 +5,7 @@
 // constants, and a pin() that overwrites the formats of a Problem with constants.
 #pragma once
 
-#include "gemm/problem.h"
+#include "gemm/epilogue.h"
 #include "gemm/swizzle.h"
 
 namespace fewbits::gemm {
@@ -21,6 +21,17 @@ FB_INLINE constexpr Problem formats_of() {
 
 template <class Config>
 __device__ constexpr Problem kFormats = formats_of<Config>();
+
+// For write_result.
+template <class Config>
+struct NeedsOf {
+  static constexpr Problem kProblem = formats_of<Config>();
+  static constexpr bool kCodes = kProblem.d.values.element.codec != nullptr;
+  static constexpr bool kWhole = has_whole_result(kProblem);
+  static constexpr bool kComplex = kProblem.d.values.element.is_complex;
+  static constexpr bool kAddend = kProblem.c.values.element.storage != Storage::kAbsent;
+  static constexpr bool kDouble = finishes_in_double(kProblem), kSingle = !kDouble;
+};
 
 template <class Config>
 inline constexpr Gathered kGathered = formats_of<Config>().gather.operand;

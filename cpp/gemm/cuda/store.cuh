@@ -209,7 +209,8 @@ class Store {
         } else if constexpr (kDrain == Drain::kElements) {
           store_bits(d.data, bit, 8 * kBytes, load_bits(from, 0, 8 * kBytes));
         } else if constexpr (kDrain == Drain::kGeneral) {
-          write_result<typename Config::Widened>(problem, work.batch, m, n, {sum, 0}, true);
+          write_result<typename Config::Widened, NeedsOf<Config>>(problem, work.batch, m, n,
+                                                                  {sum, 0}, true);
         } else {
           static_cast<Sum*>(workspace_)[workspace_index(problem, work.slice, work.part, m, n)] =
               sum;
