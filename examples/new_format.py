@@ -16,13 +16,17 @@ weights, origin = layers_of(model)
 weight = max(weights, key=torch.numel).to(device, torch.bfloat16)
 print(f"A {tuple(weight.shape)} layer of {origin}, on {device}.")
 
-# Fit 16 values to this layer's own weights: each moves to the mean of the weights nearest to it.
-blocks = weight.float().reshape(-1, 64)
-samples = (blocks / blocks.abs().amax(1, keepdim=True).clamp_min(1e-30)).flatten()
+# Fit 16 values to this layer: each moves to the mean of the weights nearest to it, in which a
+# weight counts by the square of its block's scale.
+blocks = weight.float().reshape(-1, 64)[::8]
+scales = blocks.abs().amax(1, keepdim=True).clamp_min(1e-30).expand_as(blocks).flatten()
+samples, counts = blocks.flatten() / scales, scales**2
 values = torch.linspace(-1, 1, 16, device=device)
-for _ in range(20):
+for _ in range(100):
     nearest = torch.bucketize(samples, (values[1:] + values[:-1]) / 2)
-    values[1:-1] = values.scatter_reduce(0, nearest, samples, "mean")[1:-1]
+    totals = torch.bincount(nearest, counts, 16)
+    means = torch.bincount(nearest, counts * samples, 16) / totals
+    values[1:-1] = means.where(totals > 0, values)[1:-1]
 fitted = fb.Scheme(fb.Table(values.tolist()), 64)
 
 x = torch.randn(64, weight.shape[1], dtype=torch.bfloat16, device=device)

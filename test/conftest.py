@@ -47,7 +47,8 @@ def cuda(request):
 def gpu(request, monkeypatch):
     """The device on which the GPU's GEMM kernels run, the untried ones too."""
     monkeypatch.setenv(untried.VARIABLE, "1")
-    monkeypatch.setattr("fewbits.gemm._calls._prepared", {})
+    for package in ("gemm", "conv"):
+        monkeypatch.setattr(f"fewbits.{package}._calls._prepared", {})
     if request.param == "cuda":
         yield "cuda"
         return

@@ -102,16 +102,21 @@ struct Problem {
   // Padding is a real zero, whatever the zero point.
   template <class Real>
   FB_INLINE Real gathered_term(const BatchIndex& batch, int32_t row, int32_t k) const {
-    const Operand& operand = gather.operand == Gathered::kA ? a : b;
-    return gathered_term_at<Real>(batch, row, k,
+    return gathered_term<Real>(gather.operand == Gathered::kA ? a : b, batch, row, k);
+  }
+
+  // A GPU kernel names the operand: a choice between two would put the problem on its stack.
+  template <class Real>
+  FB_INLINE Real gathered_term(const Operand& operand, const BatchIndex& batch, int32_t row,
+                               int32_t k) const {
+    return gathered_term_at<Real>(operand, batch, row, k,
                                   gather.offset(row, k, operand.values.element.bits));
   }
 
   // The same, given what Gather::offset says.
   template <class Real>
-  FB_INLINE Real gathered_term_at(const BatchIndex& batch, int32_t row, int32_t k,
-                                  int64_t bit) const {
-    const Operand& operand = gather.operand == Gathered::kA ? a : b;
+  FB_INLINE Real gathered_term_at(const Operand& operand, const BatchIndex& batch, int32_t row,
+                                  int32_t k, int64_t bit) const {
     if (bit == kPadding) return 0;
     const Real centred = load<Real>(operand.values, operand.values.offset(batch, 0, 0) + bit) -
                          load_or<Real>(0, operand.zero_points, batch, row, k);

@@ -35,7 +35,7 @@ def _library():
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = f"{path}.{os.getpid()}"
-        flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-ffp-contract=off", "-o", partial]
+        flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-ffp-contract=off", "-o", partial]
         subprocess.run([os.environ.get("CXX", "c++"), *flags, _FOLDER / "run.cpp"], check=True)
         os.replace(partial, path)
     library = ctypes.CDLL(str(path))

@@ -66,13 +66,15 @@ inline bool decode_matrices(Instruction& op, bool writes) {
   });
 }
 
-// Like compute-sanitizer, it wants all of the source to exist even where part is replaced by zeros.
+// Like compute-sanitizer, it wants all of the source to exist even where a part is replaced by
+// zeros.
 inline void copy_asynchronously(const Instruction& op, Warp& warp, int lane) {
   const Word bytes = uint32_t(op.at(warp, lane, 2));
   const Word valid = op.operands.size() > 3 ? uint32_t(op.at(warp, lane, 3)) : bytes;
   expect(valid <= bytes, "a copy's source is longer than the copy");
   uint8_t* to = reach(warp, lane, Space::kShared, op.address(warp, lane, 0), bytes, true);
-  const uint8_t* from = reach(warp, lane, Space::kGeneric, op.address(warp, lane, 1), bytes, false);
+  const uint8_t* from =
+      valid ? reach(warp, lane, Space::kGeneric, op.address(warp, lane, 1), bytes, false) : to;
   std::memset(to, kPoison, bytes);
   warp.copies[lane].add([=] { std::memset(to, 0, bytes), std::memcpy(to, from, valid); });
 }

@@ -76,6 +76,23 @@ def test_a_row_that_ends_its_memory_is_not_read_past(gpu):
     assert_exact(Gemm(BF16, BF16, F32, **WARP)(a, b.t()), wide(a) @ wide(b).t())
 
 
+@pytest.mark.parametrize("scheme", ["int8", "uint8:zp", "e4m3:tensor"])
+def test_requantizing_gives_the_bits_of_quantize(scheme, gpu):
+    """The bias is the result: ties, their neighbours, and the ends of float32."""
+    steps = torch.arange(-600, 600) / 2
+    a, b = (fb.quantize(torch.zeros(rows, 16, device=gpu), "int8") for rows in (1, 3616))
+    given = {"zero_point": 101} if "zp" in scheme else {}
+    for scale in (0.3, 2.0**-140, 3e-20, 7e35, 0.0):
+        y = steps * scale
+        ends = torch.tensor([0, 1e-45, 1e-30, 1, 1e30, 3e38, torch.inf, torch.nan])
+        bias = torch.cat([y, y.nextafter(2 * y), y.nextafter(0 * y), ends, -ends]) + 0
+        keywords = {f"out_{name}": x for name, x in {**given, "scale": scale}.items()}
+        result = fb.linear(a, b, bias.to(gpu), out_scheme=scheme, **keywords)
+        assert torch.equal(
+            result.codes()[0].cpu(), fb.quantize(bias, scheme, scale=scale, **given).codes()
+        )
+
+
 def check_form(kinds, choices, sizes, device):
     plan = Gemm(*kinds, BF16, **choices)
     for m, n, k in sizes:

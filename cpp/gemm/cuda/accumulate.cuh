@@ -74,7 +74,7 @@ class Accumulate {
       const int32_t row = lesser(first_line + line, end_line - 1),
                     column = first_k + lesser(k, depth - 1);
       if constexpr (kIsGathered) {
-        tile.at[k][line] = problem.gathered_term<Real>(batch, row, column);
+        tile.at[k][line] = problem.gathered_term<Real>(operand, batch, row, column);
       } else {
         tile.at[k][line] = accumulated_term<Real>(operand, batch, row, column);
       }

@@ -31,7 +31,7 @@ struct Direct {
       for (; element.channel < gather.channels; ++element.channel) {
         const int32_t k = tap * gather.channels + element.channel;
         const int64_t bit = gather.offset(pixel, element, problem.a.values.element.bits);
-        const Term a = problem.gathered_term_at<Term>(batch, m, k, bit);
+        const Term a = problem.gathered_term_at<Term>(problem.a, batch, m, k, bit);
         sum = plus_product(a, load_term<Term>(problem.b, batch, n, k).real, sum);
       }
     }

@@ -23,7 +23,7 @@ struct alignas(16) Fills {
 template <class Config>
 __device__ constexpr Fills kFills;
 
-// kWarps warps share the kLines lines. Offsets are bytes, modulo 2^32.
+// kWarps warps share the kLines lines. Offsets are bytes.
 template <class Config, int kLines, int kLineBytes, int kWarps>
 class Gatherer {
  public:
@@ -65,7 +65,7 @@ class Gatherer {
         const Place element = of_element(problem.gather, index, end);
         for_each_line([&](const Place& pixel, int line) {
           const bool is_inside = (element.taps & ~pixel.taps) == 0;
-          const void* from = source_ + (is_inside ? pixel.offset + element.offset : 0);
+          const void* from = source_ + element.offset + pixel.offset;
           if (kHasZeroPoint && !is_inside) from = kFills<Config>.words[zero_];
           const bool is_read = kHasZeroPoint ? index < end : is_inside;
           ptx::copy_16_bytes(ptx::shared_address(tile) + swizzled<kLineBytes>(line, byte), from,
@@ -90,7 +90,7 @@ class Gatherer {
   static constexpr int kAtOnce = 32 / kLineLanes, kTurns = ceil_div(kWarpLines, kAtOnce);
 
   struct Place {
-    uint32_t offset;
+    int32_t offset;
     uint32_t taps;  // a bit for each tap of each axis in turn; the top one is past the patch's end
   };
 
@@ -101,13 +101,13 @@ class Gatherer {
 
   static FB_INLINE Place of_pixel(const Gather& gather, int32_t index) {
     const Pixel pixel = gather.pixel(index);
-    Place place{static_cast<uint32_t>(pixel.image * (gather.image_stride >> 3)), 0};
+    Place place{static_cast<int32_t>(pixel.image * (gather.image_stride >> 3)), 0};
     int bit = 0;
     FB_UNROLL
     for (int i = 0; i < kSpatialAxes; ++i) {
       const GatherAxis& axis = gather.axes[i];
       place.offset += floor_div(pixel.position[i] * axis.step + axis.origin, axis.divisor) *
-                      static_cast<uint32_t>(axis.stride >> 3);
+                      static_cast<int32_t>(axis.stride >> 3);
       FB_UNROLL
       for (int tap = 0; tap < kFormats<Config>.gather.axes[i].taps; ++tap) {
         place.taps |= uint32_t{axis.coordinate(pixel.position[i], tap) >= 0} << bit++;
@@ -118,13 +118,13 @@ class Gatherer {
 
   static FB_INLINE Place of_element(const Gather& gather, int32_t index, int32_t end) {
     const PatchElement element = gather.patch_element(index);
-    Place place{static_cast<uint32_t>(element.channel) * kBytes, uint32_t{index >= end} << 31};
+    Place place{element.channel * kBytes, uint32_t{index >= end} << 31};
     int bit = 0;
     FB_UNROLL
     for (int i = 0; i < kSpatialAxes; ++i) {
       const GatherAxis& axis = gather.axes[i];
       place.offset -= floor_div(-element.tap[i] * axis.tap_step, axis.divisor) *
-                      static_cast<uint32_t>(axis.stride >> 3);
+                      static_cast<int32_t>(axis.stride >> 3);
       place.taps |= 1u << (bit + element.tap[i]);
       bit += axis.taps;
     }

@@ -66,7 +66,7 @@ class General {
       const int32_t row = lesser(i, end_line - 1), column = lesser(k, problem.k - 1);
       Complex<Term> term{};
       if constexpr (kIsGathered) {
-        term.real = problem.gathered_term<Term>(work.batch, row, column);
+        term.real = problem.gathered_term<Term>(operand, work.batch, row, column);
       } else {
         term = load_term<Term>(operand, work.batch, row, column);
       }

@@ -19,7 +19,8 @@ FB_INLINE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Asynchronous copies by single threads (sm_80). Bytes past `valid_bytes` are filled with zeros.
+// Asynchronous copies by single threads (sm_80). Bytes past `valid_bytes` are filled with zeros,
+// and with none valid, `from` may be anything.
 FB_INLINE void copy_16_bytes(uint32_t to, const void* from, int valid_bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(valid_bytes)

@@ -2,6 +2,7 @@
 // in registers, lays it out in a slot of shared memory as a row-major piece of D, and drains that.
 #pragma once
 
+#include "gemm/cuda/requantize.cuh"
 #include "gemm/cuda/terms.cuh"
 #include "gemm/epilogue.h"
 
@@ -43,6 +44,7 @@ class Store {
                           int first_row, int first_column, const Sum (&sums)[kCount]) {
     constexpr int kPerChunk = kChunkColumns / 2;
     static_assert(kCount % kPerChunk == 0, "chunks must divide a fragment");
+    const Requantizer<Config> requantizer(problem, work);
 #pragma unroll(Config::kRolledChunks ? 1 : kCount)
     for (int first = 0; first < kCount; first += kPerChunk) {
       const int column = first_column + 2 * first;
@@ -53,7 +55,7 @@ class Store {
       uint32_t patterns[kPerChunk];
       FB_UNROLL
       for (int index = 0; index < kPerChunk; index += 2) {
-        finish_pair(problem, work, terms, lines_of<Config>(first_row, column, index),
+        finish_pair(problem, work, terms, requantizer, lines_of<Config>(first_row, column, index),
                     lines_of<Config>(first_row, column, index + 1), &chunk[index],
                     &patterns[index]);
       }
@@ -112,8 +114,9 @@ class Store {
 
   template <class Sum>
   static FB_INLINE void finish_pair(const Problem& problem, const Work& work,
-                                    const Terms<Config>& terms, Lines first, Lines second,
-                                    const Sum* sums, uint32_t* patterns) {
+                                    const Terms<Config>& terms,
+                                    const Requantizer<Config>& requantizer, Lines first,
+                                    Lines second, const Sum* sums, uint32_t* patterns) {
     constexpr Element kElement = kFormats<Config>.d.values.element;
     constexpr bool kIsPlain = kElement.codec == nullptr;
     if constexpr (kDrain >= Drain::kGeneral || (kIsPlain && kElement.storage == Storage::kSigned)) {
@@ -122,7 +125,11 @@ class Store {
     } else {
       const float x = result(problem, work, terms, first, sums[0]);
       const float y = result(problem, work, terms, second, sums[1]);
-      if constexpr (!kIsPlain) {
+      if constexpr (Config::kQuickCodes != QuickCodes::kOther) {
+        const uint32_t pair = requantizer.codes(x, y);
+        patterns[0] = pair & 0xff;
+        patterns[1] = pair >> 8;
+      } else if constexpr (!kIsPlain) {
         patterns[0] = code(problem, work, first, x);
         patterns[1] = code(problem, work, second, y);
       } else if constexpr (kBytes == 2) {

@@ -138,7 +138,11 @@ def _element_of_format(given: Format) -> Element:
     if isinstance(given, Int):
         storage = Storage.Signed if given.signed else Storage.Unsigned
         return Element(
-            f"{'s' if given.signed else 'u'}{given.bits}", storage, given.bits, codec=codec
+            f"{'s' if given.signed else 'u'}{given.bits}",
+            storage,
+            given.bits,
+            codec=codec,
+            format=given,
         )
     name = str(given)
     # A tf32 format is packed in 19 bits, unlike the dtype.

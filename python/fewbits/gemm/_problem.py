@@ -51,7 +51,7 @@ class Element(NamedTuple):
     conjugate: bool = False
     codec: Any = None
     needs_double: bool = False  # to encode it
-    format: Any = None  # of Codes
+    format: Any = None  # beside a codec
 
     @property
     def is_integer(self) -> bool:

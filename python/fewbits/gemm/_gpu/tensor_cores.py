@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from ..._cuda import untried
+from ..._formats import Float, Int
 from .._problem import (
     A_BUFFER,
     B_BUFFER,
@@ -21,6 +23,8 @@ from .source import Raw
 SLOT_BYTES = 2048
 _KINDS = {"s8": "int8", "u8": "int8", "e4m3": "fp8", "e5m2": "fp8", "bf16": "bf16", "f16": "f16"}
 _ALIGNMENT_BITS = 128
+FIRST_WITH_FP8 = 89
+_QUICK_CODES = {Int(8): "Signed", Int(8, signed=False): "Unsigned", Float(4, 3, "fn"): "E4m3"}
 # A pixel has a bit for each in one word: cpp/gemm/cuda/gatherer.cuh.
 _MOST_TAPS = 31
 
@@ -108,10 +112,11 @@ class TensorCoreFamily(Family):
             return f"the filter's three sides add up to more than {_MOST_TAPS}"
         pixels = self.given.m if gather.is_a else self.given.k
         images = pixels // math.prod(axis.positions for axis in gather.axes)
-        span = (images - 1) * gather.image_stride + sum(
-            (x.extent - 1) * x.stride for x in gather.axes
-        )
-        return "the images span 4 GiB or more" if span + 16 * gather.channels >= 2**35 else None
+        span = images * gather.image_stride + 16 * gather.channels
+        for axis in gather.axes:
+            reach = abs(axis.origin) + axis.positions * axis.step + axis.taps * abs(axis.tap_step)
+            span += reach * axis.stride
+        return "the images and their padding span 2 GiB or more" if span >= 2**34 else None
 
     @property
     def _gathered(self) -> Operand | None:
@@ -229,7 +234,12 @@ class TensorCoreFamily(Family):
         if drain == "Vectors" and has_copy_engine and not self.problem.grouped:
             drain = "CopyEngine"
         problem = self.problem
-        is_quantized = any(x and x.values.element.codec for x in (problem.c, problem.d))
+        slow = (
+            (problem.c, problem.d)
+            if self._quick_codes() == "Other" or columns > 64
+            else (problem.c,)
+        )
+        is_quantized = any(x and x.values.element.codec for x in slow)
         is_long = drain == "General" or is_quantized or problem.activation > Activation.relu6
         rolled = is_long and drain != "Workspace"
         widest = min(128 // size, 32 if rolled else 64 if swapped else 128)
@@ -269,6 +279,7 @@ class TensorCoreFamily(Family):
             "ScalesAtOnce": 4 if self._has_scales_in_fours(config.tile) else 1,
             **self.term_flags(),
             "Drain": Raw(f"Drain::k{chunk.drain}"),
+            "QuickCodes": Raw(f"QuickCodes::k{self._quick_codes()}"),
             "SlotElementBytes": chunk.element_bytes,
             "ChunkColumns": chunk.columns,
             "RolledChunks": chunk.rolled,
@@ -330,6 +341,15 @@ class TensorCoreFamily(Family):
             "ZeroPointsA": a.zero_points is not None,
             "ZeroPointsB": b.zero_points is not None,
         }
+
+    def _quick_codes(self) -> str:
+        """How cpp/gemm/cuda/requantize.cuh can encode the result."""
+        d = self.problem.d
+        has_one_scale = all(each.row == each.column == CONSTANT for each in d.matrices[1:])
+        if not untried.enabled() or not has_one_scale or d.zero_point_after:
+            return "Other"
+        name = _QUICK_CODES.get(d.values.element.format, "Other")
+        return "Other" if name == "E4m3" and self.chip.capability < FIRST_WITH_FP8 else name
 
     def _choose_drain(self) -> str:
         problem = self.problem

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from ..._native import OpClass
 from .family import Config, Launch, Tile, ceil_div
 from .source import kernel_source, mma_function
-from .tensor_cores import SLOT_BYTES, TensorCoreFamily
+from .tensor_cores import FIRST_WITH_FP8, SLOT_BYTES, TensorCoreFamily
 
-_FIRST_WITH_FP8 = 89
 _SUM_REGISTERS = 128
 
 
@@ -110,4 +109,4 @@ class WarpMma(TensorCoreFamily):
         return widened * self._widens() + super().notes(config)
 
     def _widens(self) -> bool:
-        return self.kind == "fp8" and self.chip.capability < _FIRST_WITH_FP8
+        return self.kind == "fp8" and self.chip.capability < FIRST_WITH_FP8

@@ -108,6 +108,10 @@ class Wgmma(TensorCoreFamily):
         # However small the tile, a step waits for its own instructions, and for memory.
         latency = 220 + (2.6 if self.is_promoted else 1.6) * shape.columns
         latency *= 1 if config.cluster == (1, 1) else 1.1
+        if gather := self.problem.gather:
+            # From the count of the gatherers' instructions: no GPU has timed them.
+            copies = (m if gather.is_a else n) * lines
+            latency = max(latency, 200 + copies * (1.2 if self.gathers_vectors() else 16))
         return max(math, latency, 1800 / (config.stages - 0.5), 2.5 * n * lines)
 
     def microseconds(self, config: Config) -> float:

@@ -1,0 +1,119 @@
+"""The GPU's kernels gathering patches, on a GPU and in the emulator, on data with exact sums."""
+
+import types
+
+import pytest
+import torch
+
+import fewbits as fb
+from conv.convolutions import Sizes, random_sizes, reference, reference_gradients
+from fewbits._cuda.compiler import compile_kernel, target_of
+from fewbits.gemm._gpu import choice
+from gemm.products import assert_exact, exact
+
+BF16, F32 = torch.bfloat16, torch.float32
+CONVOLUTIONS = {1: fb.conv1d, 2: fb.conv2d, 3: fb.conv3d}
+ZEROS = ("uint8:zp", "int8:axis0")
+PLAIN = Sizes((2, 48, 11, 13), (40, 48, 3, 3), (2, 1), 1, (1, 2))
+FIRST_LAYER = Sizes((2, 3, 19, 17), (24, 3, 7, 7), 2, 3)
+
+
+@pytest.fixture(params=["wgmma", "mma.sync"])
+def family(request, gpu, monkeypatch):
+    if request.param == "mma.sync":
+        others = tuple(each for each in choice.FAMILIES if "wgmma" not in each.name)
+        monkeypatch.setattr(choice, "FAMILIES", others)
+    elif gpu == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the kernel is Hopper's")
+    return request.param
+
+
+def check_forward(kinds, sizes, device):
+    """Returns what explain() says."""
+    x, weight = exact(kinds[0], sizes.input, device), exact(kinds[1], sizes.weight, device, 1)
+    bias = exact(F32, sizes.weight[:1], device)
+    convolve, keywords = CONVOLUTIONS[sizes.rank], {**sizes.keywords, "out_dtype": F32}
+    assert_exact(convolve(x, weight, bias, **keywords).cpu(), reference(sizes, x, weight, bias))
+    notes = fb.explain(convolve, x, weight, bias, **keywords)
+    assert "copy every patch" not in notes
+    return notes
+
+
+def check_gradients(sizes, device):
+    x, weight = (exact(BF16, shape, device, 2).requires_grad_() for shape in sizes[:2])
+    y = CONVOLUTIONS[sizes.rank](x, weight, **sizes.keywords)
+    gradient = exact(BF16, y.shape, device, 3)
+    found = torch.autograd.grad(y, (x, weight), gradient)
+    for ours, theirs in zip(found, reference_gradients(sizes, x, weight, gradient), strict=True):
+        assert_exact(ours.cpu(), theirs)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "sizes"),
+    [
+        (ZEROS, PLAIN),
+        (ZEROS, FIRST_LAYER),
+        ((BF16, "int4:axis0"), Sizes((1, 32, 4, 5, 6), (24, 16, 2, 3, 1), padding=1, groups=2)),
+    ],
+    ids=["vectors", "elements", "decoded"],
+)
+def test_forward_on_tensor_cores(kinds, sizes, family, gpu):
+    assert f"{family} kernel" in check_forward(kinds, sizes, gpu).splitlines()[0]
+
+
+def test_both_gradients(gpu):
+    check_gradients(PLAIN._replace(stride=(2, 3)), gpu)
+
+
+def test_depthwise(gpu):
+    notes = check_forward(ZEROS, Sizes((2, 5, 9, 8), (10, 1, 3, 3), 2, 1, groups=5), gpu)
+    assert notes.startswith("direct")
+
+
+def test_the_general_kernel(gpu):
+    assert check_forward((F32, F32), Sizes((2, 5, 21), (7, 5, 4), 3, 2), gpu).startswith("general")
+
+
+@pytest.mark.parametrize(
+    ("capability", "kind", "channels"),
+    [
+        (90, "int8", 256),
+        (90, "e4m3:tensor", 256),
+        (90, "int8", 3),
+        (80, "int8", 64),
+        (120, "e4m3:tensor", 64),
+    ],
+)
+def test_the_tuned_kernels_stay_in_registers(capability, kind, channels, monkeypatch):
+    def compiled(recipe, problem):
+        family, configs, _ = choice.choose(problem, choice.CHIPS[capability], recipe.wishes)
+        binaries.append(compile_kernel(family.launch(configs[0]).source, target_of(capability)))
+        return types.SimpleNamespace(run=lambda *_: None, describe=lambda: (family.name, ()))
+
+    binaries = []
+    monkeypatch.setenv("FEWBITS_UNTRIED_KERNELS", "1")
+    monkeypatch.setattr("fewbits.gemm._calls._choose_for_cpu", compiled)
+    monkeypatch.setattr("fewbits.conv._calls._prepared", {})
+    x, weight = (
+        fb.quantize(torch.ones(shape), kind)
+        for shape in [(32, channels, 28, 28), (256, channels, 3, 3)]
+    )
+    fb.conv2d(
+        x, weight, torch.ones(256), padding=1, activation="relu", out_scheme=kind, out_scale=0.5
+    )
+    assert binaries[-1].name == (
+        "fewbits_gemm_wgmma" if capability == 90 else "fewbits_gemm_mma_sync"
+    )
+    assert (binaries[-1].spilled_bytes, binaries[-1].stack_bytes, binaries[-1].slowdowns) == (
+        0,
+        0,
+        [],
+    )
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_random_sweep(seed, cuda, monkeypatch):
+    monkeypatch.setenv("FEWBITS_UNTRIED_KERNELS", "1")
+    monkeypatch.setattr("fewbits.conv._calls._prepared", {})
+    check_forward([ZEROS, ("e4m3", "e4m3:axis0")][seed % 2], random_sizes(seed), cuda)
+    check_gradients(random_sizes(seed), cuda)
