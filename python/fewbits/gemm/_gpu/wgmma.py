@@ -11,7 +11,9 @@ from .tensor_cores import SLOT_BYTES, Chunk, TensorCoreFamily
 
 _ROW_COUNTS = (64, 128, 256)
 # Of a consumer's 232 registers, those that sums may take.
-_SUM_REGISTERS, _SUM_REGISTERS_BESIDE_GATHERERS = 192, 160
+_SUM_REGISTERS = 192
+# By the count of consumers: one has 168 registers, and two have 200 each.
+_SUM_REGISTERS_BESIDE_GATHERERS = {1: 112, 2: 160}
 # With no more than this, the next kernel's block fits beside this one's and can start early.
 _HALF_SHARED_BYTES = 115712
 
@@ -63,8 +65,8 @@ class Wgmma(TensorCoreFamily):
         if (m not in _ROW_COUNTS and n not in _ROW_COUNTS) or m % 16 or n % 16 or max(m, n) > 256:
             return "one of m and n must be 64, 128 or 256, and the other a multiple of 16 up to 256"
         shape = self.shape(config.tile)
-        if shape.sum_registers > self._sum_room():
-            return f"its sums need {shape.sum_registers} registers a thread; {self._sum_room()} fit"
+        if shape.sum_registers > (room := self._sum_room(shape.consumers)):
+            return f"its sums need {shape.sum_registers} registers a thread; {room} fit"
         if config.cluster[0] * config.cluster[1] > 4:
             return "a cluster has 4 blocks at most"
         if (gather := self.problem.gather) and config.cluster[gather.is_a] > 1:
@@ -185,7 +187,7 @@ class Wgmma(TensorCoreFamily):
         unit = 16 if self.kind == "int8" else 8
         for width in range(columns, 0, -unit):
             registers = totals + width // 2 + has_column_scales * width // 2
-            if columns % width == 0 and (registers <= self._sum_room() or width <= 64):
+            if columns % width == 0 and (registers <= self._sum_room(consumers) or width <= 64):
                 break
         return Shape(swapped, rows, columns, consumers, width, registers)
 
@@ -200,8 +202,8 @@ class Wgmma(TensorCoreFamily):
         consumer = 232 if shape.sum_registers > 128 else 216 if has_zero_points else 224
         return consumer, 504 - 2 * consumer
 
-    def _sum_room(self) -> int:
-        return _SUM_REGISTERS_BESIDE_GATHERERS if self.problem.gather else _SUM_REGISTERS
+    def _sum_room(self, consumers: int) -> int:
+        return _SUM_REGISTERS_BESIDE_GATHERERS[consumers] if self.problem.gather else _SUM_REGISTERS
 
     def _fits_twice(self, shape: Shape) -> bool:
         return not self.problem.gather and shape.consumers == 1 and shape.sum_registers <= 64
