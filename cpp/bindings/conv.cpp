@@ -1,7 +1,9 @@
 // fewbits/conv/ adds the constructors and value semantics, and names the functions.
 #include "bindings/descriptors.h"
+#include "bindings/exchange.h"
 #include "conv/problem_host.h"
 #include "conv/rearrange.h"
+#include "conv/transpose.h"
 #include "gemm/swizzle_host.h"
 
 namespace fewbits::bindings {
@@ -104,6 +106,15 @@ void bind_conv(py::module_& module) {
   bind_swizzles(bound);
   bound.def("convert_layout", &convert_layout, "dest"_a, "src"_a);
   bound.def("reorder_filters", &reorder_filters, "dest"_a, "src"_a, "operator"_a);
+  bound.def(
+      "transpose_into",
+      [](py::handle dest, py::handle source) {
+        const runtime::Tensor to = borrow(dest), from = borrow(source);
+        const int threads = torch_threads();
+        const py::gil_scoped_release released;
+        return transpose_into(to, from, threads);
+      },
+      "dest"_a, "source"_a);
 }
 
 }  // namespace fewbits::bindings

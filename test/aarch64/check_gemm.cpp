@@ -210,6 +210,81 @@ struct Case {
   }
 };
 
+// A forward convolution or a filter's gradient along one axis, in groups.
+int check_convolution(std::map<std::string, int>& runs) {
+  const bool is_depthwise = below(3) == 0, is_forward = is_depthwise || below(3),
+             is_exact = below(4);
+  const int groups = is_depthwise ? one_of({16, 19, 70}) : one_of({1, 1, 2});
+  const int channels = is_depthwise ? 1 : one_of({1, 3, 20, 300});
+  const int filters = is_depthwise ? 1 : one_of({2, 17, 200});
+  const int taps = one_of({1, 3, 8}), step = 1 + below(2), pad = below(3);
+  const int positions = one_of({1, 17, 49, 110}), patch = taps * channels;
+  const int extent = greater((positions - 1) * step + taps - 2 * pad, 1);
+  const int m = is_forward ? positions : filters, n = is_forward ? filters : patch;
+  const int k = is_forward ? patch : positions;
+  TestOperand image, other;
+  const auto make = [&](TestOperand& operand, int rows, int columns) {
+    operand.zero_points.height = rows + 1, operand.zero_points.width = columns + 1;
+    do {
+      operand.values = {}, operand.zero_points.entries = {}, operand.zero_points.matrix = kAbsent;
+      is_exact ? operand.make_integers(rows, columns, 8, false)
+               : operand.make_floats(rows, columns);
+    } while (operand.values.matrix.column.stride != operand.values.matrix.element.bits);
+  };
+  make(image, extent, groups * channels);
+  make(other, groups * filters, k);
+  const std::vector<double> x = image.dequantized(extent, groups * channels);
+  const std::vector<double> w = other.dequantized(groups * filters, k);
+
+  Problem problem{};
+  problem.m = m, problem.n = n, problem.k = k;
+  problem.batch_shape[0] = problem.batch_shape[1] = 1, problem.batch_shape[2] = groups;
+  Operand source = image.operand(), dense = other.operand();
+  const GatherAxis unused{1, 1, 1, 0, 0, 1, 1, 0};
+  problem.gather = {
+      is_forward ? Gathered::kA : Gathered::kB,
+      channels,
+      0,
+      {unused, unused, {positions, taps, step, 1, -pad, 1, extent, source.values.row.stride}}};
+  source.values.batch[2].stride = channels * source.values.element.bits;
+  source.values.row = source.values.column = kConstant;
+  dense.values.batch[2].stride = filters * dense.values.row.stride;
+  problem.a = is_forward ? source : dense, problem.b = is_forward ? dense : source;
+  problem.c = problem.d = TestOperand().operand();
+  problem.bias = kAbsent;
+  problem.sum = is_exact ? Sum::kInteger : Sum::kFloat32;
+  problem.alpha = {1, 0};
+  int failures = 0;
+  for (const runtime::Isa isa : runtime::supported_isas()) {
+    runtime::force_isa(runtime::isa_name(isa));
+    Grid d;
+    d.fill(plain(is_exact ? Storage::kSigned : Storage::kFloat32, 32), m, groups * n, false,
+           [] { return Drawn(0x7f7f7f7f, 0); });
+    problem.d.values = d.matrix;
+    problem.d.values.batch[2].stride = 32 * n;
+    run_cpu(problem, CpuPolicy::kFastest, 1 + below(3));
+    const std::string kernel = describe_cpu(problem, CpuPolicy::kFastest).kernel + ", gathered";
+    ++runs[kernel];
+    for (int at = 0; at < m * groups * n && failures == 0; ++at) {
+      const int i = at / (groups * n), group = at / n % groups, j = at % n;
+      double expected = 0;
+      for (int term = 0; term < k; ++term) {
+        const int element = is_forward ? term : j;
+        const int pixel = (is_forward ? i : term) * step + element / channels - pad;
+        if (pixel < 0 || pixel >= extent) continue;
+        expected += x[(pixel * groups + group) * channels + element % channels] *
+                    w[(group * filters + (is_forward ? j : i)) * k + term];
+      }
+      const double got = load<double>(d.matrix, d.matrix.offset({}, i, at % (groups * n)));
+      if (std::fabs(got - expected) <= (is_exact ? 0 : k * (k + 3) * 0x1p-24)) continue;
+      std::printf("%s, %d x %d x %d: D[%d, %d] is %.9g, not %.9g\n", kernel.c_str(), m, n, k, i, j,
+                  got, expected);
+      ++failures;
+    }
+  }
+  return failures;
+}
+
 }  // namespace
 
 // usage: check_gemm BEST_INSTRUCTION_SET [CASES]
@@ -224,9 +299,12 @@ int main(int count, char** arguments) {
   std::map<std::string, int> runs;
   int failures = 0;
   for (int i = 0; i < cases; ++i) failures += Case().check(runs);
+  for (int i = 0; i < cases / 2; ++i) failures += check_convolution(runs);
   for (const runtime::Isa isa : runtime::supported_isas()) {
-    for (const char* kind : {" int8 dot", " int8 panels", " int8 to int64 panels",
-                             " block-scaled int8 panels", " float32 dot", " float32 panels"}) {
+    for (const char* kind :
+         {" int8 dot", " int8 panels", " int8 to int64 panels", " block-scaled int8 panels",
+          " float32 dot", " float32 panels", " int8 panels, gathered", " float32 panels, gathered",
+          " int8 depthwise, gathered", " float32 depthwise, gathered"}) {
       const std::string kernel = runtime::isa_name(isa) + kind;
       std::printf("%4d runs of %s\n", runs[kernel], kernel.c_str());
       failures += runs[kernel] == 0;

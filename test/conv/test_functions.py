@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import fewbits as fb
 from conv.convolutions import Sizes, channels_last, random_sizes, reference, reference_gradients
+from fewbits.conv._copies import in_order
 from gemm.products import ACTIVATIONS, assert_exact, exact, random, wide
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -260,3 +261,23 @@ def test_explain(patches):
     x, weight = (random("int8", shape, "cpu") for shape in DEPTHWISE[:2])
     text = fb.explain(fb.conv2d, x, weight, groups=40)
     assert ("depthwise" in text) == (patches == "gathered")
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, BF16, F32, F64], ids=str)
+def test_changing_the_memory_format_keeps_every_element(dtype):
+    shapes = [
+        (2, 3, 20, 9),
+        (3, 37, 3, 3),
+        (1, 16, 5),
+        (2, 70, 33, 65),
+        (1, 300, 257),
+        (40, 17, 1, 2),
+    ]
+    for shape in shapes:
+        x = torch.randint(256, shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+        first, last = tuple(range(x.dim())), (0, *range(2, x.dim()), 1)
+        for source in (x, channels_last(x), x[:, 1:], x[..., 1:], x[:1].expand(shape)):
+            for order in (first, last, (*first[1:], 0)):
+                copy = in_order(source, order)
+                assert torch.equal(copy, source)
+                assert copy.permute(order).is_contiguous()

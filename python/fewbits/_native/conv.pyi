@@ -17,6 +17,7 @@ __all__: list[str] = [
     "operand_extents",
     "reorder_filters",
     "strided_dgrad_tiled_shape",
+    "transpose_into",
 ]
 
 class Operator(enum.Enum):
@@ -155,3 +156,4 @@ def strided_dgrad_tiled_shape(
     tile_size: fewbits._native.gemm.GemmCoord,
     split_k_slices: typing.SupportsInt | typing.SupportsIndex,
 ) -> fewbits._native.gemm.GemmCoord: ...
+def transpose_into(dest: typing.Any, source: typing.Any) -> bool: ...

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from .. import _native
+from .._dispatch import needs_dispatcher
 from .._formats import Int
 from .._from_codes import from_codes
 from .._quant.packing import inverse, packing_of
@@ -15,16 +17,24 @@ from ..gemm._problem import Shape
 def in_order(x: Any, order: Shape) -> Any:
     """With its axes lying in that order, outermost first."""
     if not isinstance(x, QuantizedTensor):
-        return x.permute(order).contiguous().permute(inverse(order))
+        return _contiguous(x.permute(order)).permute(inverse(order))
     old = x._packing
     if old.order == order:
         return x
     scales_lie_alike = sum(extent is not None for extent in old.extents) <= 1
     if old.scheme.element.bits != 8 or not scales_lie_alike:
         return x._repacked(order)
-    codes = x._codes.permute([old.order.index(axis) for axis in order]).contiguous()
+    codes = _contiguous(x._codes.permute([old.order.index(axis) for axis in order]))
     new = packing_of(old.scheme, old.shape, order, old.float_zero_points)
     return QuantizedTensor(new, x._buffers._replace(codes=codes), x.dtype)
+
+
+def _contiguous(x: torch.Tensor) -> torch.Tensor:
+    if x.is_cpu and not (needs_dispatcher(x) or x.is_contiguous() or x.is_neg()):
+        copy = x.new_empty(x.shape)
+        if _native.conv.transpose_into(copy, x):
+            return copy
+    return x.contiguous()
 
 
 def can_lie(x: Any, order: Shape) -> bool:
