@@ -143,7 +143,7 @@ class Int(Format):
         lowest, highest = storable_range(bits, signed)
         lowest += flag(narrow, "Int: narrow")
         if range is not None:
-            if not isinstance(range, tuple | list) or len(range) != 2:
+            if not isinstance(range, (tuple, list)) or len(range) != 2:
                 raise TypeError(f"Int: range must be a pair (lo, hi), not {range!r}")
             lowest, highest = (
                 integer(end, "Int: an end of range", lowest, highest) for end in range

@@ -90,7 +90,9 @@ def test_a_storage_that_was_freed_or_shrunk_is_not_read(role, bytes_left):
     def call():
         torch.set_num_threads(1)
         x = torch.ones(2, *SHAPE)[1]
-        with pytest.raises(ValueError, match=f"holds {bytes_left}: it was freed or resized"):
+        # The second is torch's own refusal, where it has no exchange API.
+        refusals = f"holds {bytes_left}: it was freed or resized|storage of size {bytes_left}"
+        with pytest.raises((ValueError, RuntimeError), match=refusals):
             LOSING[role](x, lambda: x.untyped_storage().resize_(bytes_left))
 
     assert in_child(call) is None

@@ -21,11 +21,12 @@ Numbers = float | torch.Tensor | None
 
 def as_numbers(value: Any, name: str, device: torch.device) -> Numbers:
     """A Python number, or a tensor on `device`. Integers stay integers."""
-    if value is None or isinstance(value, int | float):
+    # Tuples, because torch 2.7 cannot trace a union of types.
+    if value is None or isinstance(value, (int, float)):
         return value
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
-    if isinstance(value, list | tuple | np.ndarray):
+    if isinstance(value, (list, tuple, np.ndarray)):
         return _from_entries(value, name, device)
     if not isinstance(value, torch.Tensor) or value.is_complex():
         raise TypeError(f"{name} must be a real number or tensor, not {type(value).__name__}")

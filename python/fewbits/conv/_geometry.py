@@ -109,4 +109,6 @@ def channels_last(rank: int) -> Shape:
 
 def is_channels_last(strides: Sequence[int]) -> bool:
     """False where the strides fit torch's default order too."""
-    return bool(strides[1] == 1) and any(stride != 1 for stride in strides[2:])
+    if strides[1] != 1:
+        return False
+    return any(stride != 1 for stride in strides[2:])
