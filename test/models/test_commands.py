@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import os
+import shutil
 import signal
 import sys
 import weakref
@@ -35,6 +36,8 @@ def quick_and_offline(monkeypatch):
 
     monkeypatch.setattr(harness, "ROUND_SECONDS", {"cpu": 1e-6, "cuda": 1e-6})
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    # The commands do this by a variable that is read at import, which here is past.
+    transformers.logging.disable_progress_bar()
 
 
 @pytest.fixture
@@ -297,3 +300,23 @@ def test_formats_agree_with_gfloat(command, tmp_path):
     assert "0 0.5 1 1.5 2 3 4 6" in shown and (tmp_path / "a.png").read_bytes()[1:4] == b"PNG"
     assert command("formats", "hif8", "--json")["formats"][0]["precision"] == 4
     assert "mxfp4" in command("formats")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"hidden_act": "SILU"}, "cannot build a model .* KeyError: 'SILU'"),
+        ({"architectures": ["Mine"]}, "has none of them"),
+        ({"architectures": ["LlamaModel"]}, "causal language model"),
+        ({"intermediate_size": 32}, r"has the shape \[64, 96\] .* needs \[64, 32\]"),
+        ({"num_hidden_layers": 2}, "lacks 9 weights"),
+    ],
+)
+def test_a_config_that_does_not_fit(change, message, command, folder, tmp_path):
+    shutil.copytree(folder, changed := tmp_path / "changed")
+    config = json.loads((folder / "config.json").read_text()) | change
+    (changed / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=message):
+        command("compare", changed, "--text", folder / "sample.txt")
+    told = command("quantize", changed, tmp_path / "out", "--weights", "int8", "--json")
+    assert len(told["converted"]) == 7

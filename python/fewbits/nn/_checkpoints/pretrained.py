@@ -40,8 +40,7 @@ def from_pretrained(
     """
     activations = flag(activations, "from_pretrained: activations")
     checkpoint = Checkpoint(locate(name))
-    model_class, config = class_and_config(checkpoint.source)
-    model = built(model_class, config, checkpoint, activations, **options)
+    model = built(empty_model(checkpoint.source), checkpoint, activations, **options)
     model.name_or_path = model.config.name_or_path = os.fspath(name)
     with contextlib.suppress(OSError):
         generation = require("transformers", "from_pretrained", "models").GenerationConfig
@@ -49,45 +48,55 @@ def from_pretrained(
     return model
 
 
-def class_and_config(source: Source) -> tuple[Any, Any]:
-    """Only classes that come with transformers: no code of a checkpoint's own is run."""
+def empty_model(source: Source) -> Any:
+    """On the meta device. Its class comes with transformers: no code of a checkpoint's is run."""
     if source.folder is None or not source.config:
         where = str(source.folder or source.files[0])
         raise ValueError(f"{where!r} has no {CONFIG_FILE} to say what model it is")
     transformers = require("transformers", "running a model", "models")
     try:
         config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        for name in config.architectures or ():
+            found = getattr(transformers, str(name), None)
+            if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+                with torch.device("meta"):
+                    return found(_without_quantization(config))
     except Exception as error:
         raise ValueError(
-            f"transformers cannot read the {CONFIG_FILE} in {str(source.folder)!r}: "
-            f"{first_line(error)}"
+            f"transformers cannot build a model from the {CONFIG_FILE} in {str(source.folder)!r}: "
+            f"{type(error).__name__}: {first_line(error)}"
         ) from error
-    for name in config.architectures or ():
-        found = getattr(transformers, str(name), None)
-        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
-            return found, without_quantization(config)
     raise ValueError(
         f"{str(source.folder)!r} names the architectures {config.architectures}, and transformers "
         "has none of them"
     )
 
 
-def without_quantization(config: Any) -> Any:
+def _without_quantization(config: Any) -> Any:
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
     return config
 
 
-def built(
-    model_class: Any, config: Any, checkpoint: Checkpoint, activations: bool, **options: Any
-) -> Any:
-    """transformers renames, stacks and ties the tensors, as it would floats."""
+def built(like: Any, checkpoint: Checkpoint, activations: bool, **options: Any) -> Any:
+    """A model with the class and config of `like`. transformers renames, stacks and ties the
+    tensors, as it would floats."""
     tensors = {name: _stackable(name, checkpoint[name]) for name in checkpoint}
     states = {name: tensors.pop(name) for name in checkpoint if name.endswith(inputs.STATE_SUFFIX)}
-    model, report = model_class.from_pretrained(
-        None, config=config, state_dict=dict(tensors), output_loading_info=True, **options
+    model, report = type(like).from_pretrained(
+        None,
+        config=_without_quantization(like.config),
+        state_dict=dict(tensors),
+        output_loading_info=True,
+        # Its own error would point to a log.
+        **options | {"ignore_mismatched_sizes": True},
     )
+    for name, found, wanted in sorted(report["mismatched_keys"]):
+        raise ValueError(
+            f"{name!r} has the shape {list(found)} in {checkpoint.title}, but its config needs "
+            f"{list(wanted)}"
+        )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{checkpoint.title} lacks {len(missing)} weights, such as {missing[0]!r}")
     if activations:

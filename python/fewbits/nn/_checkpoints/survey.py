@@ -14,7 +14,7 @@ from .._conversion.kinds import Kind
 from .._conversion.patterns import Label
 from .._conversion.plan import Candidate
 from .._conversion.weights import Weight, weights_of
-from .pretrained import class_and_config, own_names
+from .pretrained import empty_model, own_names
 from .reading import Checkpoint
 from .writing import grouped
 
@@ -35,7 +35,7 @@ class Found(NamedTuple):
 
 def survey(checkpoint: Checkpoint, with_embeddings: bool) -> list[Found]:
     """One for each tensor."""
-    model = _empty_model(checkpoint)
+    model = _known_model(checkpoint)
     own = own_names(model, checkpoint) if model else {}
     weights = weights_of(model) if model else []
     weight_of = {site.label.name: weight for weight in weights for site in weight.sites}
@@ -63,11 +63,9 @@ def without_embeddings(candidate: Candidate, model: Any, weight: Weight | None) 
     return candidate
 
 
-def _empty_model(checkpoint: Checkpoint) -> Any:
+def _known_model(checkpoint: Checkpoint) -> Any:
     try:
-        model_class, config = class_and_config(checkpoint.source)
-        with torch.device("meta"):
-            return model_class(config)
+        return empty_model(checkpoint.source)
     except (ImportError, ValueError):
         return None
 

@@ -94,8 +94,7 @@ class Quantizer(HfQuantizer):
             states = {k: checkpoint[k] for k in checkpoint if k.endswith(inputs.STATE_SUFFIX)}
         else:
             # transformers renamed or stacked them, and only it knows how.
-            config = pretrained.without_quantization(model.config)
-            packed = pretrained.built(type(model), config, checkpoint, True).state_dict()
+            packed = pretrained.built(model, checkpoint, True).state_dict()
             states = {k: v for k, v in packed.items() if k.endswith(inputs.STATE_SUFFIX)}
         for weight in stand_ins:
             name = next(site.label.name for site in weight.sites if site.label.name in packed)

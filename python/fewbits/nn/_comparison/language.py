@@ -28,13 +28,14 @@ def load(
     checkpoint: Checkpoint, text: str, tokens: int, window: int, device: str
 ) -> tuple[Any, list[torch.Tensor]]:
     """The model in float32, and the start of the text cut into windows."""
-    model_class, config = pretrained.class_and_config(checkpoint.source)
-    if not model_class.can_generate() or config.is_encoder_decoder:
-        raise ValueError(f"--text needs a causal language model, not a {model_class.__name__}")
+    empty = pretrained.empty_model(checkpoint.source)
+    config = empty.config
+    if not empty.can_generate() or config.is_encoder_decoder:
+        raise ValueError(f"--text needs a causal language model, not a {type(empty).__name__}")
     ids = _tokenized(checkpoint, text)[:tokens]
     if len(ids) < 3:
         raise ValueError(f"--text gives {len(ids)} tokens, and 3 are the fewest that will do")
-    model = pretrained.built(model_class, config, checkpoint, True, dtype=torch.float32)
+    model = pretrained.built(empty, checkpoint, True, dtype=torch.float32)
     if max(ids) >= len(model.get_input_embeddings().weight):
         raise ValueError(f"the tokenizer in {checkpoint.title} has tokens that the model lacks")
     window = min(
