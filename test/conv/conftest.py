@@ -1,6 +1,6 @@
 import pytest
 
-from fewbits.conv import _analysis, _calls, _forward
+from fewbits.conv import _analysis, _calls
 
 
 @pytest.fixture(params=["gathered", "unfolded"])
@@ -9,5 +9,4 @@ def patches(request, monkeypatch):
     if request.param == "unfolded":
         monkeypatch.setattr(_analysis, "kernels_gather", lambda *_: False)
         monkeypatch.setattr(_calls, "_prepared", {})
-        monkeypatch.setattr(_forward, "_repeats", {})
     return request.param

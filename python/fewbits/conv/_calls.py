@@ -42,13 +42,19 @@ class Prepared(NamedTuple):
         self.launch((*buffers, None) if seed is None else (*buffers, None, seed), alpha, beta)
 
 
-_prepared: dict[Hashable, Prepared] = {}
+# What was worked out for each kind of call.
+_prepared: dict[Hashable, Any] = {}
 
 
-def remember(known: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    if len(known) >= _MOST_PREPARED:
-        known.clear()
-    known[key] = value
+def recall(key: Hashable) -> Any:
+    return _prepared.get(key)
+
+
+def remember(key: Hashable, value: Any) -> Any:
+    if len(_prepared) >= _MOST_PREPARED:
+        _prepared.clear()
+    _prepared[key] = value
+    return value
 
 
 def convolve(
@@ -75,7 +81,7 @@ def convolve(
     prepared = _prepared.get(key)
     if prepared is None:
         prepared = prepare(recipe, task, Arguments(a, b, c, bias, None, out), alpha == 1)
-        remember(_prepared, key, prepared)
+        remember(key, prepared)
     if out is None:
         out = prepared.allocate()
         out_buffers = (out, None, None)

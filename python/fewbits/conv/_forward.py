@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +20,7 @@ from ..gemm._operator import Options, plain_values, recipe_for
 from ..gemm._problem import Shape
 from ..gemm._results import default_dtype, new_codes
 from . import _gradients  # noqa: F401 (it registers itself)
-from ._calls import Prepared, kernel_for, prepare, remember
+from ._calls import Prepared, kernel_for, prepare, recall, remember
 from ._copies import in_order
 from ._geometry import Task, geometry_of, is_channels_last, output_shape
 from ._operator import convolution
@@ -74,10 +73,6 @@ class _Repeat(NamedTuple):
     order: Shape | None  # of the result, unless its channels stay last
 
 
-_repeats: dict[Hashable, _Repeat | None] = {}
-_UNSEEN: Any = object()
-
-
 def run(call: Forward) -> Any:
     x, weight, residual = call.input, call.weight, call.residual
     x_key, x_buffers = handle(x)
@@ -91,13 +86,12 @@ def run(call: Forward) -> Any:
         kinds = (x_key, weight_key, residual_key, bias_key, getattr(x, "dtype", None))
     key = (kinds, signature((*inputs, bias)), _keywords(call))
     try:
-        repeat = _repeats.get(key, _UNSEEN)
+        repeat = recall(key)
     except TypeError:
-        repeat = None
-    if repeat is _UNSEEN:
-        repeat = _repeat_of(call)
-        remember(_repeats, key, repeat)
+        repeat = False
     if repeat is None:
+        repeat = remember(key, _repeat_of(call) or False)
+    if not repeat:
         return _run_in_steps(call)
 
     prepared, packing, (scales, zero_points), dtype, order = repeat
