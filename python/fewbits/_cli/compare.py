@@ -1,5 +1,6 @@
 import argparse
 import collections
+import itertools
 import math
 from pathlib import Path
 from typing import Any
@@ -128,14 +129,14 @@ def _worst(row: dict[str, Any]) -> str:
 def _plot(found: dict[str, Any], path: Path) -> None:
     has_text = bool(found["tokens"])
     with output.plotting(path) as axes:
-        for row in found["schemes"]:
+        for row, marker in zip(found["schemes"], itertools.cycle("os^Dv<>")):
             point = row["bytes"] / 1e6, row["kl" if has_text else "snr_db"]
             if math.isfinite(point[1]) and (point[1] > 0 or not has_text):
-                axes.errorbar(*point, yerr=row.get("kl_error"), fmt="o", capsize=3)
                 label = output.shortened(row["scheme"])
-                axes.annotate(label, point, xytext=(6, 4), textcoords="offset points")
-        if has_text and axes.lines:
-            axes.set_yscale("log")
+                axes.errorbar(*point, yerr=row.get("kl_error"), fmt=marker, capsize=3, label=label)
+        if axes.lines:
+            axes.set_yscale("log" if has_text else "linear")
+            axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
         axes.margins(0.15)
         axes.set_xlabel("size (MB)")
         axes.set_ylabel(

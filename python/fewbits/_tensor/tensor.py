@@ -156,6 +156,13 @@ class QuantizedTensor(torch.Tensor):
         names = [name for name in _BUFFER_NAMES if getattr(self, name) is not None]
         return names, (str(self._packing.scheme), self._packing.order, self.dtype, self._is_weight)
 
+    def _stable_hash_for_caching(self) -> str:
+        """What torch.compile's cache knows it by, in any process."""
+        names, context = self.__tensor_flatten__()
+        tensors = (self, *(getattr(self, name) for name in names))
+        forms = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
+        return repr((names, context, forms))
+
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], context: tuple[Any, ...], shape: Sequence[int], _: object
