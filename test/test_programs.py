@@ -50,6 +50,13 @@ def test_a_fitted_table_beats_the_named_formats():
     assert float(errors["fitted"]) < float(errors["nf4"]) < float(errors["int4:64"]) < 12
 
 
+def test_a_resnet_stays_in_8_bits(device):
+    sizes = ("--batch", "2", "--side", "40", "--device", device)
+    output = run("resnet_int8.py", "--model", "no/such-model", *sizes)
+    assert "stand-in" in output
+    assert 0.999 < float(re.findall(r"Correlation of the logits: ([\d.]+)", output)[0]) < 1.0001
+
+
 def test_hif8_verify(device):
     assert "Largest difference: 0\n" in run("hif8_verify.py", device)
 

@@ -32,7 +32,7 @@ class Layer(NamedTuple):
         return f"{self.side}x{self.side}x{self.channels} {kind}, {self.taps}x{self.taps}{step}"
 
     @property
-    def steps(self) -> tuple[list[int], list[int], list[int], int]:
+    def steps(self) -> tuple[Any, Any, Any, Any]:
         """The stride, padding, dilation and groups."""
         return [self.stride] * 2, [self.taps // 2] * 2, [1, 1], self.groups
 
@@ -107,7 +107,7 @@ def cpu_row(layer: Layer, batch: int) -> Result:
     inputs = [codes.clone() for _ in range(count)]
     x = from_codes(codes, "uint8", scale=1 / 64, zero_point=0)
     weight = from_codes(filters.contiguous(memory_format=_LAST), "int8:axis0", scale=scale)
-    pairs = [(x.clone(), weight.clone()) for _ in range(count)]
+    pairs: list[tuple[Any, Any]] = [(x.clone(), weight.clone()) for _ in range(count)]
     result: dict[str, Any] = {"out_scheme": "uint8", "out_scale": out_scale, "out_zero_point": 0}
 
     def ours(index: int) -> Any:
@@ -122,7 +122,7 @@ def cpu_row(layer: Layer, batch: int) -> Result:
     packed = [
         onednn.qconv_prepack(filters, scale, 1 / 64, 0, *layer.steps, input_shape) for _ in inputs
     ]
-    rest = (scale, zeros, bias, *layer.steps, out_scale, 0, None, "relu", [], "")
+    rest: tuple[Any, ...] = (scale, zeros, bias, *layer.steps, out_scale, 0, None, "relu", [], "")
 
     def pointwise(index: int) -> Any:
         return onednn.qconv_pointwise(inputs[index], 1 / 64, 0, packed[index], *rest)
@@ -149,8 +149,10 @@ def forward_row(layer: Layer, batch: int, element: str, device: str = "cuda") ->
     plain = [_random(shape, torch.float16, device) for shape in layer.shapes(batch)]
     bias, out_scale = torch.randn(layer.filters, device=device), plain[1][0].numel() ** 0.5 / 24
     count = cold_copies(plain[0].numel() + plain[1].numel())
-    halves = [[each.clone() for each in plain] for _ in range(count)]
-    pairs = [(quantize(x, f"{element}:tensor"), quantize(w, f"{element}:axis0")) for x, w in halves]
+    halves = [(plain[0].clone(), plain[1].clone()) for _ in range(count)]
+    pairs: list[tuple[Any, Any]] = [
+        (quantize(x, f"{element}:tensor"), quantize(w, f"{element}:axis0")) for x, w in halves
+    ]
     result: dict[str, Any] = {"out_scheme": element, "out_scale": out_scale}
 
     def ours(index: int) -> Any:
@@ -160,7 +162,7 @@ def forward_row(layer: Layer, batch: int, element: str, device: str = "cuda") ->
         x, weight = (each.dequantize(torch.float32) for each in pairs[0])
         ends = [0, -1]
         y = F.conv2d(x[ends].double(), weight.double(), bias.double(), *layer.steps).relu()
-        y = y.clamp(max=out_scale * pairs[0][0].scheme.element.max)  # type: ignore[attr-defined]
+        y = y.clamp(max=out_scale * pairs[0][0].scheme.element.max)
         # Half a step of either format, and the error of an fp8 sum.
         bound = out_scale * 0.6 + (y / 16 if element == "e4m3" else 0)
         return bool(((ours(0).dequantize(torch.float32)[ends] - y).abs() <= bound).all())

@@ -96,6 +96,7 @@ def run(call: Forward) -> Any:
 
     prepared, packing, (scales, zero_points), dtype, order = repeat
     y: Any
+    result: tuple[Any, ...]
     if packing is None:
         y = prepared.allocate()
         result = (y, None, None)

@@ -1,5 +1,6 @@
 """conv1d, conv2d and conv3d."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -132,16 +133,17 @@ def _composite(function: str, padding: str | None, *arguments: Any) -> Any:
     return _forward.run(call if padding is None else call._replace(padding=padding))
 
 
-def _explainer(function: str) -> Callable[..., Any]:
-    def explain(*arguments: Any, accumulator: object = None, **keywords: Any) -> Any:
-        text = as_text(accumulator, function)
-        return _forward.kernel(Forward(function, *arguments, **keywords)._replace(accumulator=text))
+def _explainer(function: Callable[..., Any]) -> Callable[..., Any]:
+    def explain(*arguments: Any, **keywords: Any) -> Any:
+        name, given = function.__name__, inspect.signature(function).bind(*arguments, **keywords)
+        call = Forward(name, **given.arguments)
+        return _forward.kernel(call._replace(accumulator=as_text(call.accumulator, name)))
 
     return explain
 
 
 for _function in (conv1d, conv2d, conv3d):
-    vars(_function)["_explain"] = _explainer(_function.__name__)
+    vars(_function)["_explain"] = _explainer(_function)
 
 _conv = define_composite(
     "conv(str function, str? named_padding, Tensor input, Tensor weight, Tensor? bias, "

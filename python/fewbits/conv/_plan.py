@@ -186,7 +186,7 @@ class Conv:
             _views.write(out, d, "Conv: out")
             return out
         if isinstance(out, QuantizedTensor):
-            kept = {
+            kept: dict[str, Any] = {
                 "scale": out.scale,
                 "zero_point": out.zero_point,
                 "global_scale": out.global_scale,
@@ -212,8 +212,7 @@ class Conv:
         shapes = shapes_of_problem(self.operator, problem)
         task = self._supported(task_of_problem(self.operator, problem, *shapes[:2]))
         a, b, out = map(self._stand_in, ("a", "b", "out"), shapes)
-        out = out if can_write(task, describe(out, "")) else None
-        arguments = Arguments(a, b, out=out)
+        arguments = Arguments(a, b, out=out if can_write(task, describe(out, "")) else None)
         recipe = self._recipe(problem.split_k_slices)
         return _calls.kernel_for(recipe, task, arguments, is_stand_in=True)
 

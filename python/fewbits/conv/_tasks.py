@@ -57,8 +57,12 @@ def task_of_keywords(
 
     weight = shape if operator is Operator.wgrad else b
     pairs = zip((stride, padding, dilation, groups), (1, 0, 1, 1), strict=True)
-    steps = [usual if given is None else given for given, usual in pairs]
-    geometry = geometry_of("Conv", weight, *steps, mode is Mode.convolution)
+    stride, padding, dilation, groups = (
+        usual if given is None else given for given, usual in pairs
+    )
+    geometry = geometry_of(
+        "Conv", weight, stride, padding, dilation, groups, mode is Mode.convolution
+    )
     if operator is Operator.dgrad and shape is None:
         shape = _least_input(geometry, a, b)
     input = a if operator is Operator.fprop else shape if operator is Operator.dgrad else b

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 
 from ...conv._geometry import Task
 
+_WHOLE = (slice(None),)
+
 
 def convolve(task: Task, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     stride, before, after, dilation, groups, mirrored = task.geometry
@@ -23,7 +25,7 @@ def convolve(task: Task, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
             first + step * size
             for first, step, size in zip(starts, stride, y.shape[2:], strict=True)
         ]
-        window = images[(..., *map(slice, starts, ends, stride))]
+        window = images[(*_WHOLE * 3, *map(slice, starts, ends, stride))]
         weights = f[(..., *tap)].unflatten(0, (groups, -1))
         if task.operator == "fprop":
             outputs += torch.einsum("ngc...,gkc->ngk...", window, weights)
@@ -34,4 +36,4 @@ def convolve(task: Task, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     if task.operator != "dgrad":
         return d
     inside = [slice(pad, pad + size) for pad, size in zip(before, x.shape[2:], strict=True)]
-    return padded[(..., *inside)].contiguous()
+    return padded[(*_WHOLE * 2, *inside)].contiguous()

@@ -1,0 +1,94 @@
+"""The paths that a convolution opens in the CPU's kernels, on each instruction set."""
+
+import math
+
+import pytest
+import torch
+
+import fewbits as fb
+from conv.convolutions import Sizes, channels_last, reference
+from fewbits._bench import conv as bench
+from fewbits._bench import harness
+
+
+@pytest.fixture
+def device():
+    return "cpu"
+
+
+@pytest.fixture
+def set_threads():
+    usual = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(usual)
+
+
+def operands(sizes, signs="us"):
+    torch.manual_seed(0)
+    found = []
+    for shape, sign in zip(sizes, signs, strict=False):
+        codes = channels_last(torch.randint(0, 256, shape) - 128 * (sign == "s"))
+        found.append(
+            fb.from_codes(codes, "uint8" if sign == "u" else "int8", scale=1.0, zero_point=100)
+        )
+    return found
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        Sizes((1, 130, 7, 7), (200, 130, 3, 3), 1, 1),  # a 49th pixel, and two chunks of K
+        Sizes((1, 70, 2, 3), (33, 70, 3, 3), 1, 1),  # few enough pixels for the dot kernel
+        Sizes((2, 37, 13, 12), (300, 37, 3, 3), 1, 1),  # wide enough for Strassen's method
+        Sizes((1, 260, 10, 20), (270, 260, 2, 2), (1, 1), (1, 0)),  # that, over two chunks
+        Sizes((1, 3, 61, 75), (64, 3, 7, 7), 2, 3),
+        Sizes((2, 600, 9, 8), (600, 1, 5, 5), 1, 2, 1, 600),
+    ],
+    ids=lambda sizes: str(sizes.weight),
+)
+def test_threads_and_instruction_sets_change_no_bit(sizes, backends, set_threads):
+    for signs, threads in (("us", 1), ("su", 3)):
+        x, weight = operands(sizes, signs)
+        expected = reference(sizes, x, weight).float()
+        set_threads(threads)
+        for _ in backends():
+            assert torch.equal(fb.conv2d(x, weight, **sizes.keywords), expected)
+
+
+@pytest.mark.parametrize("activation", [None, "relu"])
+@pytest.mark.parametrize(
+    ("scheme", "zero_point"),
+    [
+        ("int8:axis1", None),
+        ("uint8:axis1", 7),
+        ("int8[-100,90]:axis1", -120),
+        ("int8[-9,9]:axis1", 20),
+    ],
+)
+def test_requantizing_gives_the_codes_of_quantize(scheme, zero_point, activation, backends):
+    sizes = Sizes((1, 4, 6, 6), (64, 4, 1, 1))
+    x, weight = operands(sizes)
+    # Powers of two make ties.
+    scale, bias = 2.0 ** (torch.arange(64) % 12), torch.randn(64).round() * 64
+    scale[:2], bias[2:5] = torch.tensor([0, 0.3]), torch.tensor([math.nan, math.inf, -math.inf])
+    for residual in (None, torch.randn(1, 64, 6, 6) * 300):
+        options = {"residual": residual, "activation": activation}
+        wide = fb.conv2d(x, weight, bias, **options)
+        expected = fb.quantize(wide, scheme, scale=scale, zero_point=zero_point).codes()
+        options |= {"out_scheme": scheme, "out_scale": scale, "out_zero_point": zero_point}
+        for _ in backends():
+            assert torch.equal(fb.conv2d(x, weight, bias, **options).codes(), expected)
+
+
+def test_every_row_of_the_benchmark_checks_out(monkeypatch):
+    """A row raises if our result is wrong. Those for a GPU run on the CPU here."""
+    monkeypatch.setattr(harness, "COLD_BYTES", 1)
+    monkeypatch.setattr(
+        harness, "time_sides", lambda sides, *_: [sides[i].call(0).dim() for i in (0, 1)]
+    )
+    layer = bench.Layer(9, 16, 8, 3, 2)
+    rows = [bench.forward_row(layer, 2, element, "cpu") for element in ("int8", "e4m3")]
+    rows += [bench.gradient_row(layer, 2, each, "cpu") for each in list(fb.conv.Operator)[1:]]
+    rows += [bench.cpu_row(layer, 2)] if torch.backends.mkldnn.is_available() else []
+    assert {row.ratio for row in rows} == {1}
+    assert len(set(bench.RESNET50)) == 23
