@@ -175,6 +175,22 @@ def test_block_fp8_against_transformers(scheme, tmp_path):
     assert str(found) == ("mxfp8:rceil" if "e8m0" in scheme else "e4m3:32")
 
 
+def test_block_fp8_names_its_plain_layers_and_keeps_static_inputs(tmp_path):
+    model = tiny("llama")
+    fb.nn.convert(model, "e4m3:32x32", "e4m3:16", skip=["lm_head", "o_proj"])
+    with pytest.raises(ValueError, match="as wide as a tile"):
+        fb.nn.write_checkpoint(model, tmp_path, "fp8")
+    fb.nn.convert(model, {"*": None}, "e4m3:tensor")
+    fb.nn.calibrate(model, [TOKENS])
+    place = tmp_path.stat().st_ino
+    fb.nn.write_checkpoint(model, tmp_path, "fp8")
+    assert tmp_path.stat().st_ino == place and not list(tmp_path.glob(".*"))
+    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    plain = ["lm_head", "model.embed_tokens", "model.layers.0.self_attn.o_proj"]
+    assert (config["modules_to_not_convert"], config["activation_scheme"]) == (plain, "static")
+    assert torch.equal(logits(fb.nn.from_pretrained(tmp_path)), logits(model))
+
+
 def write_by_hand(folder, entries, config):
     save_file(entries, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps({"quantization_config": config}))

@@ -200,18 +200,30 @@ def _name_shards(folder: Path, shards: list[dict[str, torch.Tensor]]) -> dict[st
 
 @contextlib.contextmanager
 def _new_folder(path: Path) -> Iterator[Path]:
-    """One that takes the name `path` only once it is complete."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    """A hidden one, which becomes `path` only once it is complete."""
+    is_there = path.exists()
+    if is_there and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{str(path)!r} exists: name a new or empty folder")
     target = path.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
+    # One that is there may be a mount or someone's working folder, so it is filled, not replaced.
+    temporary = (target if is_there else target.parent) / f".{secrets.token_hex(8)}.partial"
     try:
-        temporary.mkdir()
+        temporary.mkdir(parents=True)
         yield temporary
-        temporary.replace(target)
+        if is_there:
+            _move_all(temporary, target)
+        else:
+            temporary.rename(target)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _move_all(source: Path, target: Path) -> None:
+    with contextlib.ExitStack() as undo:
+        for file in list(source.iterdir()):
+            undo.callback((target / file.name).unlink, missing_ok=True)
+            file.rename(target / file.name)
+        undo.pop_all()
 
 
 def _with_quantization(config: dict[str, Any], new: dict[str, Any] | None) -> dict[str, Any]:

@@ -33,7 +33,12 @@ class Layout(abc.ABC):
 
     def __init__(self, has_config: bool) -> None:
         self.has_config = has_config
-        self.plain_layers: list[str] = []
+        # Whether each is quantized. A tied head has no tensor, yet readers must be told of it.
+        self._layers = {"lm_head": False}
+
+    @property
+    def plain_layers(self) -> list[str]:
+        return [layer for layer, is_quantized in self._layers.items() if not is_quantized]
 
     @staticmethod
     @abc.abstractmethod
@@ -57,14 +62,17 @@ class Layout(abc.ABC):
         """The quantization_config for all that was stored, or None if nothing was quantized."""
 
     def store(self, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+        owner, _, attribute = name.rpartition(".")
+        if (attribute == "weight" and tensor.dim() > 1) or (
+            owner.endswith("experts") and tensor.dim() == 3
+        ):
+            self._layers[owner] = isinstance(tensor, QuantizedTensor)
         if isinstance(tensor, QuantizedTensor):
             self.check(name, tensor)
             return self.store_weight(name, tensor)
         if name.endswith(inputs.STATE_SUFFIX):
             layer = name.removesuffix(inputs.STATE_SUFFIX).removesuffix(".")
             return self.store_input(layer, *inputs.parse_state(tensor))
-        if tensor.dim() > 1 and not name.endswith("bias"):
-            self.plain_layers.append(name.rpartition(".")[0])
         return {name: tensor}
 
     def tie(self, name: str, first: str) -> bool:

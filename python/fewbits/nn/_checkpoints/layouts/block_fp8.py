@@ -14,6 +14,7 @@ from ..entries import Entries
 from .base import Item, Layout, assembled, expect, in_order, input_item, size_in
 
 _SCALE = "_scale_inv"
+_INPUTS = "it takes e4m3 in runs as wide as a tile, or with a calibrated scale"
 _SCALE_FORMATS = {
     **{torch.float32: F32, torch.bfloat16: BF16, torch.float16: F16},
     **{torch.float8_e8m0fnu: E8M0, torch.uint8: E8M0},
@@ -28,7 +29,8 @@ class BlockFp8(Layout):
         super().__init__(has_config)
         self._tile: Any = None
         self._scale_formats: set[object] = set()
-        self._weights = self._static_inputs = 0
+        self._weights = 0
+        self._inputs: dict[str, Scheme] = {}
 
     @staticmethod
     def read(entries: Entries, config: dict[str, Any], dtype: torch.dtype) -> dict[str, Item]:
@@ -72,34 +74,33 @@ class BlockFp8(Layout):
     def store_input(
         self, layer: str, scheme: Scheme, static: dict[str, float]
     ) -> dict[str, torch.Tensor]:
-        if scheme.element == E4M3 and not scheme.global_scale:
-            if scheme.block == "tensor" and "scale" in static:
-                self._static_inputs += 1
-                return {
-                    f"{layer}.activation_scale": torch.tensor(static["scale"], dtype=torch.float32)
-                }
-            if (
-                isinstance(scheme.block, int)
-                and scheme.block == (self._tile or (0, scheme.block))[1]
-            ):
-                if scheme.scale_format == E8M0:
-                    self._scale_formats.add("ue8m0")
-                return {}
-        instead = "it takes e4m3 in runs as wide as a tile, or with a calibrated scale"
-        raise self.refusal(f"{layer}'s input", scheme, instead)
+        is_static = scheme.block == "tensor" and "scale" in static
+        if (
+            scheme.element != E4M3
+            or scheme.global_scale
+            or not (is_static or isinstance(scheme.block, int))
+        ):
+            raise self.refusal(f"{layer}'s input", scheme, _INPUTS)
+        self._inputs[layer] = scheme
+        scale = torch.tensor(static.get("scale", 1), dtype=torch.float32)
+        return {f"{layer}.activation_scale": scale} if is_static else {}
 
     def config(self) -> dict[str, Any] | None:
         if not self._weights:
             return None
-        if self._static_inputs not in (0, self._weights):
+        static = sum(scheme.block == "tensor" for scheme in self._inputs.values())
+        if static not in (0, self._weights):
             raise ValueError(f"the layout {self.name} needs every input static, or none")
-        is_powers = self._scale_formats == {E8M0} or "ue8m0" in self._scale_formats
+        for layer, scheme in self._inputs.items():
+            if scheme.block not in ("tensor", self._tile[1]):
+                raise self.refusal(f"{layer}'s input", scheme, _INPUTS)
+        is_powers = self._scale_formats == {E8M0}
         return {
             "quant_method": self.name,
             "fmt": "e4m3",
-            "activation_scheme": "static" if self._static_inputs else "dynamic",
+            "activation_scheme": "static" if static else "dynamic",
             "weight_block_size": list(self._tile),
-            "modules_to_not_convert": list(dict.fromkeys(self.plain_layers)),
+            "modules_to_not_convert": self.plain_layers,
         } | ({"scale_fmt": "ue8m0"} if is_powers else {})
 
 

@@ -105,7 +105,7 @@ class CompressedTensors(Layout):
             "format": formats.pop() if len(formats) == 1 else _MIXED,
             "quantization_status": "compressed",
             "config_groups": {f"group_{n}": group for n, group in enumerate(groups.values())},
-            "ignore": list(dict.fromkeys(self.plain_layers)),
+            "ignore": self.plain_layers,
         }
 
 
