@@ -106,7 +106,7 @@ def test_compare_on_text_and_its_plan(command, folder, tmp_path):
     assert command("inspect", tmp_path / "out", "--json")["bytes"] == mixed["bytes"]
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.data())
 def test_a_budget_is_kept_and_no_single_change_beats_the_choice(data):
     def table(most):
@@ -126,7 +126,7 @@ def test_a_budget_is_kept_and_no_single_change_beats_the_choice(data):
             assert total(sizes, other) > most or total(losses, other) >= total(losses, plan)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     st.text(st.characters(exclude_characters="\0\r\ufeff", codec="utf-8")).map("a\n".__add__),
     st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]),

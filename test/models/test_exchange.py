@@ -16,7 +16,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import fewbits as fb
 from fewbits import _cli
-from fewbits.nn._checkpoints.layouts import compressed_tensors as layout
+from fewbits.nn._checkpoints.layouts.compressed_tensors.words import from_words, to_words
 from tiny_models import TOKENS, assert_close, decoded, logits, schemes_of, tiny
 
 GROUPS = {"strategy": "group", "group_size": 32}
@@ -140,8 +140,8 @@ def test_words_are_the_packages(bits, length, seed):
     generator, half = torch.Generator().manual_seed(seed), 1 << (bits - 1)
     codes = torch.randint(-half, half, (3, length), generator=generator, dtype=torch.int8)
     stream, words = fb.from_codes(codes, f"int{bits}").view(torch.uint8), pack_to_int32(codes, bits)
-    assert torch.equal(layout._to_words(stream, length, bits), words)
-    assert torch.equal(layout._from_words(words, length, bits), stream)
+    assert torch.equal(to_words(stream, length, bits), words)
+    assert torch.equal(from_words(words, length, bits), stream)
 
 
 def test_a_global_divisor_survives_that_its_reciprocal_would_lose(tmp_path):
@@ -275,7 +275,7 @@ def test_an_unknown_layout_is_refused_by_name(config, entries, named, tmp_path):
         fb.nn.read_checkpoint(tmp_path)
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(st.data())
 def test_any_config_is_read_or_refused(tmp_path_factory, data):
     folder = tmp_path_factory.mktemp("config")

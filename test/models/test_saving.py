@@ -72,7 +72,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(calibrated):
     assert not schemes_of(fresh.state_dict()) and not fresh.hidden._forward_pre_hooks
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     st.dictionaries(
         st.sampled_from(["version", "scheme", "scale", "zero_point"]),

@@ -2,12 +2,15 @@
 
 from typing import Any
 
-from ...._formats import BF16, E4M3, E8M0, F16, F32, Float, Int
-from ...._grammar import scheme as parse
-from ...._schemes import Block, Scheme
-from .base import as_stored, size_in
+from ....._formats import BF16, E4M3, E8M0, F16, F32, Float, Int
+from ....._grammar import scheme as parse
+from ....._schemes import Block, Scheme
+from ..base import as_stored, size_in
 
 NVFP4, MXFP4 = parse("nvfp4"), parse("mxfp4")
+PACKED, INTEGERS, FLOATS = "pack-quantized", "int-quantized", "float-quantized"
+FOUR_BIT_FORMATS = {NVFP4: "nvfp4-pack-quantized", MXFP4: "mxfp4-pack-quantized"}
+MIXED = "mixed-precision"
 TAKES = (
     "it takes int1 to int8 or e4m3 by tensor, row, run or tile with f32, bf16 or f16 scales; "
     "nvfp4; and mxfp4"
@@ -78,3 +81,12 @@ def arguments_of(scheme: Scheme, of_input: bool) -> dict[str, Any] | None:
     if scheme.block == "row" or (scheme._channel_axis in (0, -2) and not of_input):
         return found | {"strategy": "token" if of_input else "channel"}
     return found | {"strategy": "tensor"} if scheme.block in (None, "tensor") else None
+
+
+def unsigned_offset(scheme: Scheme) -> int:
+    element = scheme.element
+    return 0 if not isinstance(element, Int) or element.signed else 1 << (element.bits - 1)
+
+
+def packs_zero_points(scheme: Scheme, layout: str) -> bool:
+    return layout == PACKED and scheme.block != "tensor" and not isinstance(scheme.block, tuple)

@@ -1,0 +1,23 @@
+"""Packed integers are q + 2^(bits - 1), which is two's complement with the top bit flipped, in rows
+padded to 32 bits."""
+
+import torch
+import torch.nn.functional as F
+
+from ....._quant import codes
+
+
+def in_every_code(pattern: int, length: int, bits: int) -> torch.Tensor:
+    row = torch.full((length,), pattern, dtype=torch.uint8, device="cpu")
+    return codes.pack(row, (0,), bits, False)
+
+
+def from_words(words: torch.Tensor, length: int, bits: int) -> torch.Tensor:
+    top_bits = in_every_code(1 << (bits - 1), length, bits)
+    stream = words.flatten().view(torch.uint8).view(len(words), 4 * words.shape[1])
+    return (stream[:, : len(top_bits)] ^ top_bits) & in_every_code((1 << bits) - 1, length, bits)
+
+
+def to_words(stream: torch.Tensor, length: int, bits: int) -> torch.Tensor:
+    flipped = stream ^ in_every_code(1 << (bits - 1), length, bits).to(stream.device)
+    return F.pad(flipped, (0, -flipped.shape[1] % 4)).contiguous().view(torch.int32)
