@@ -1,33 +1,24 @@
 """The layouts of compressed-tensors: packed integers, int8, fp8, NVFP4 and MXFP4."""
 
-import functools
 import json
-import re
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from ....._formats import BF16, E4M3, F16, F32, Int
-from ....._quant import codes
-from ....._quant.packing import Packing, ceil_div, packing_of
-from ....._schemes import Scheme, changed
+from ....._formats import E4M3
+from ....._schemes import Scheme
 from ....._tensor import QuantizedTensor
-from ...._conversion.kinds import Kind, empty
+from ...._conversion.kinds import Kind
 from ...entries import Entries
-from ..base import Item, Layout, as_stored, assembled, expect, in_order, input_item
+from ..base import Item, Layout, as_stored
 from .arguments import (
     FLOATS,
     FOUR_BIT_FORMATS,
     INTEGERS,
     MIXED,
-    MXFP4,
-    NVFP4,
     PACKED,
     TAKES,
     arguments_of,
-    packs_zero_points,
-    scheme_of,
     unsigned_offset,
 )
 from .reading import read_items
