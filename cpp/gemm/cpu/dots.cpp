@@ -117,7 +117,8 @@ class Dots {
         lane_blocks[step * lanes + lane] = block - first_blocks[step];
       }
     }
-    blocks_ = {{}, {}, first_blocks, lane_blocks, {}};
+    blocks_ = {{},          {}, first_blocks,
+               lane_blocks, {}, run >= product_.k || run % (per_lane * lanes) == 0};
   }
 
   BlockScales read_blocks(const Window& weights) const {

@@ -43,6 +43,8 @@ struct Format {
   // that the instruction set looks up.
   bool fits_bfloat16;
   bool is_mirrored;  // codes 129 to 255 are the negatives of 1 to 127
+  bool is_e8m0;
+  bool has_fields;  // FieldsLookup can take it
   alignas(64) float values[256];
   alignas(64) uint8_t pieces[4 * 256];
 };
@@ -117,6 +119,7 @@ struct BlockScales {
   const int32_t* first_blocks;
   const int32_t* lane_blocks;
   Rows<const uint8_t> upcoming;  // the next call's scales, to prefetch
+  bool has_whole_steps;          // so that all lanes of a step share a block
 };
 
 enum class Combine { kAssign, kSubtract, kMultiply };

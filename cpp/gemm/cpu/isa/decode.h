@@ -3,8 +3,8 @@
 // product can use them in that order, and anything else zips them.
 #pragma once
 
-#include "gemm/cpu/isa/lookup.h"
 #include "gemm/cpu/isa/pack.h"
+#include "gemm/cpu/isa/shuffles.h"
 
 namespace fewbits::gemm::cpu::FEWBITS_ISA {
 
@@ -46,7 +46,7 @@ class IntegerDecoder {
   Ints zero_;
 };
 
-template <bool kFillsBytes>
+template <bool kFillsBytes, class Lookup = ByteLookup>
 class ByteTableDecoder {
  public:
   static constexpr int kCodes = 4;
@@ -55,18 +55,18 @@ class ByteTableDecoder {
       : deal_(kCodes * format.bits), look_up_(format), bits_(format.bits) {}
 
   FB_INLINE void operator()(Ints stream, Ints (&values)[kCodes]) const {
-    if constexpr (kFillsBytes) return look_up_.template find<256>(stream, values);
-    look_up_.template find<128>(codes_to_bytes(deal_(stream), bits_), values);
+    if constexpr (kFillsBytes) return look_up_.template find<256>(Lookup::arrange(stream), values);
+    look_up_.template find<128>(Lookup::arrange(codes_to_bytes(deal_(stream), bits_)), values);
   }
 
  private:
   Dealer deal_;
-  ByteLookup look_up_;
+  Lookup look_up_;
   int bits_;
 };
 
 // The table repeats, so the bits above a short code do no harm.
-template <bool kFillsNibbles>
+template <bool kFillsNibbles, class Lookup = ByteLookup>
 class NibbleTableDecoder {
  public:
   static constexpr int kCodes = 8;
@@ -101,7 +101,8 @@ class NibbleTableDecoder {
       : deal_(kCodes * format.bits), look_up_(format), bits_(format.bits) {}
 
   FB_INLINE void operator()(Ints stream, Ints (&values)[kCodes]) const {
-    const Ints pairs = kFillsNibbles ? stream : codes_to_bytes(deal_(stream), 2 * bits_);
+    const Ints pairs =
+        Lookup::arrange(kFillsNibbles ? stream : codes_to_bytes(deal_(stream), 2 * bits_));
     FB_UNROLL
     for (int odd = 0; odd < 2; ++odd) {
       Ints some[4];
@@ -113,10 +114,38 @@ class NibbleTableDecoder {
 
  private:
   Dealer deal_;
-  ByteLookup look_up_;
+  Lookup look_up_;
   int bits_;
 #endif
 };
+
+#ifdef FB_HAS_SHUFFLE_LOOKUPS
+class SixBitDecoder {
+ public:
+  static constexpr int kCodes = 4;
+
+  FB_INLINE explicit SixBitDecoder(const Format& format) : look_up_(format) {}
+
+  FB_INLINE void operator()(Ints stream, Ints (&values)[kCodes]) const {
+    const Bytes halves = Bytes(pick(stream, Ints{0, 1, 2, 2, 3, 4, 5, 5}));
+    const Ints words =
+        Ints(from_row(halves, Bytes((lane_numbers() & 3) * 0x03030303 + 0x02020100)));
+    look_up_.find<128>(halves_apart(codes_to_bytes(words, 6)), values);
+  }
+
+ private:
+  RowsLookup<4> look_up_;
+};
+
+// MX scales. Their table is not mirrored, and would take 32 shuffles.
+inline void decode_e8m0(const uint8_t* codes, int count, float factor, float* out) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Bytes bytes = Bytes(load_up_to(codes + i, count - i));
+    const Ints code = Ints(_mm256_cvtepu8_epi32(_mm256_castsi256_si128(bytes)));
+    store(out + i, Floats(code << 23 | (((code == 0) | (code == 255)) & 1 << 22)) * factor);
+  }
+}
+#endif
 
 // Calls Job<the format's decoder>::run(format, arguments...).
 template <template <class> class Job, class... Arguments>
@@ -132,8 +161,21 @@ FB_INLINE auto with_decoder(const Format& format, const Arguments&... arguments)
     case Decoder::kInteger:
       return Job<IntegerDecoder>::run(format, arguments...);
     default:
-      if (format.bits < 4) return Job<NibbleTableDecoder<false>>::run(format, arguments...);
+#ifdef FB_HAS_SHUFFLE_LOOKUPS
+      if (format.bits == 4 && !format.fits_bfloat16)
+        return Job<NibbleTableDecoder<true, RowLookup<4>>>::run(format, arguments...);
+      if (format.bits == 4)
+        return Job<NibbleTableDecoder<true, RowLookup<2>>>::run(format, arguments...);
+      if (format.bits == 6 && format.fits_bfloat16)
+        return Job<SixBitDecoder>::run(format, arguments...);
+      if (format.has_fields)
+        return Job<ByteTableDecoder<true, FieldsLookup>>::run(format, arguments...);
+      if (format.bits == 8 && format.is_mirrored)
+        return Job<ByteTableDecoder<true, RowsLookup<8>>>::run(format, arguments...);
+#else
       if (format.bits == 4) return Job<NibbleTableDecoder<true>>::run(format, arguments...);
+#endif
+      if (format.bits < 4) return Job<NibbleTableDecoder<false>>::run(format, arguments...);
       if (format.bits < 8) return Job<ByteTableDecoder<false>>::run(format, arguments...);
       return Job<ByteTableDecoder<true>>::run(format, arguments...);
   }
@@ -156,6 +198,12 @@ struct DecodeRows {
     for (int row = 0; row < rows; ++row) {
       const uint8_t* from = codes[row];
       float* to = out[row];
+#ifdef FB_HAS_SHUFFLE_LOOKUPS
+      if (format.is_e8m0) {
+        decode_e8m0(from, count, factor, to);
+        continue;
+      }
+#endif
       for (int64_t at = 0, left = count; left > 0; at += step_bytes, left -= kStep, to += kStep) {
         Ints values[Decoder::kCodes];
         decode(load_up_to(from + at, bytes - at), values);
@@ -199,6 +247,9 @@ inline void fill_table(const Element& element, Format& format) {
   format.fits_bfloat16 = is_zero(low_bits);
   format.is_mirrored = format.fits_bfloat16 && is_zero(unmirrored);
   cut_into_pieces(format);
+#ifdef FB_HAS_SHUFFLE_LOOKUPS
+  format.has_fields = FieldsLookup::prepare(format);
+#endif
 }
 
 inline void prepare_format(const Element& element, Format& format) {
@@ -206,6 +257,9 @@ inline void prepare_format(const Element& element, Format& format) {
   const bool is_fixed = element.codec && element.codec->kind == numeric::Kind::kInteger;
   format.bits = element.bits;
   format.factor = 1;
+  format.is_e8m0 = element.codec && element.bits == 8 &&
+                   element.codec->kind == numeric::Kind::kMinifloat && !element.codec->has_zero &&
+                   element.codec->min_exponent == -127 && element.codec->nan_code == 255;
   format.is_signed = is_fixed ? element.codec->is_signed : element.storage == Storage::kSigned;
   format.fraction = is_fixed ? element.codec->fraction : 0;
   if (element.storage == Storage::kFloat32) {

@@ -6,7 +6,8 @@
 
 namespace fewbits::gemm::cpu::FEWBITS_ISA {
 
-// ByteLookup::find gives values[p][lane] for byte p of each lane. No byte may exceed the format's
+// ByteLookup::find gives values[p][lane] for what was byte p of each lane before
+// arrange(). No byte may exceed the format's
 // codes.
 #if defined(__AVX512F__)
 
@@ -36,6 +37,8 @@ class ByteLookup {
     FB_UNROLL
     for (int i = 0; i < 8; ++i) held_[i] = pieces_[i];
   }
+
+  static FB_INLINE Ints arrange(Ints bytes) { return bytes; }
 
   template <int kMostCodes>
   FB_INLINE void find(Ints bytes, Ints* values) const {
@@ -111,16 +114,16 @@ inline void cut_into_pieces(Format& format) {
 class ByteLookup {
  public:
   FB_INLINE explicit ByteLookup(const Format& format)
-      : pieces_(format.pieces),
-        size_(1 << format.bits),
-        fits_bfloat16_(format.fits_bfloat16),
-        is_mirrored_(format.is_mirrored) {}
+      : pieces_(format.pieces), size_(1 << format.bits), fits_bfloat16_(format.fits_bfloat16) {}
+
+  // Interleaving the pieces transposes each 4 x 4 square of bytes, so undo that beforehand.
+  static FB_INLINE Ints arrange(Ints bytes) {
+    return Ints(shuffle(Bytes(bytes), Bytes((lane_numbers() & 3) * 0x01010101 + 0x0c080400)));
+  }
 
   template <int kMostCodes>
   FB_INLINE void find(Ints bytes, Ints* values) const {
-    // Interleaving the pieces transposes each 4 x 4 square of bytes, so undo that beforehand.
-    const Bytes codes =
-        shuffle(Bytes(bytes), Bytes((lane_numbers() & 3) * 0x01010101 + 0x0c080400));
+    const Bytes codes = Bytes(bytes);
     Bytes upper[2], lower[2] = {};
     halves<kMostCodes>(pieces_ + 512, codes, upper);
     if (!fits_bfloat16_) halves<kMostCodes>(pieces_, codes, lower);
@@ -149,12 +152,6 @@ class ByteLookup {
     const Bytes top = _mm256_set1_epi8(-128);
     if (kMostCodes < 256) {
       add_rows(0, kMostCodes == 16 ? 16 : size_, codes);
-    } else if (is_mirrored_) {
-      add_rows(0, 128, codes & ~top);
-      high ^= codes & top;
-      const Bytes is_odd_one = _mm256_cmpeq_epi8(codes, top);  // -0, or NaN
-      low |= is_odd_one & _mm256_set1_epi8(static_cast<char>(pieces[128]));
-      high |= is_odd_one & _mm256_set1_epi8(static_cast<char>(pieces[256 + 128]));
     } else {
       add_rows(0, 128, codes);
       add_rows(128, 256, codes ^ top);
@@ -192,7 +189,6 @@ class ByteLookup {
   const uint8_t* pieces_;
   int size_;
   bool fits_bfloat16_;
-  [[maybe_unused]] bool is_mirrored_;
 };
 
 #else
@@ -202,6 +198,8 @@ inline void cut_into_pieces(Format&) {}
 class ByteLookup {
  public:
   FB_INLINE explicit ByteLookup(const Format& format) : table_(format.values) {}
+
+  static FB_INLINE Ints arrange(Ints bytes) { return bytes; }
 
   template <int kMostCodes>
   FB_INLINE void find(Ints bytes, Ints* values) const {

@@ -14,6 +14,8 @@ _ROW_COUNTS = (64, 128, 256)
 _SUM_REGISTERS = 192
 # By the count of consumers: one has 168 registers, and two have 200 each.
 _SUM_REGISTERS_BESIDE_GATHERERS = {1: 112, 2: 160}
+# ptxas wants an instruction to fit the 128 registers that each of 512 threads starts with.
+_WIDEST_BESIDE_GATHERERS = 192
 # With no more than this, the next kernel's block fits beside this one's and can start early.
 _HALF_SHARED_BYTES = 115712
 
@@ -67,6 +69,8 @@ class Wgmma(TensorCoreFamily):
         shape = self.shape(config.tile)
         if shape.sum_registers > (room := self._sum_room(shape.consumers)):
             return f"its sums need {shape.sum_registers} registers a thread; {room} fit"
+        if self.problem.gather and shape.instruction_columns > _WIDEST_BESIDE_GATHERERS:
+            return f"with gatherers, an instruction has {_WIDEST_BESIDE_GATHERERS} columns at most"
         if config.cluster[0] * config.cluster[1] > 4:
             return "a cluster has 4 blocks at most"
         if (gather := self.problem.gather) and config.cluster[gather.is_a] > 1:
