@@ -8,16 +8,16 @@ import torch
 
 from ..._cuda import untried
 from .._operands import describe_strided, element_of
-from .._problem import CONSTANT, Activation, Matrix, Operand, Problem
+from .._problem import A_BUFFER, Matrix, Operand, Problem
 from .decoder import LONGEST_SPAN, Decoder, choose_decoder, decoder_constants
-from .family import Chip, Config, Launch, TensorMap, Tile, Widening, Wishes, ceil_div, round_up
-from .source import kernel_source, wgmma_function
+from .family import Chip, Config, Staging, TensorMap, Tile, Wishes, ceil_div, round_up
+from .source import wgmma_function
+from .staging import own_batch, widening
 from .tensor_cores import Chunk, TensorCoreFamily
 from .warp_mma import WarpMma
 from .wgmma import Shape, Wgmma, tensor_map
 
 _PANEL_BYTES = 128
-_WIDENING_THREADS = 256
 
 
 class _Decoding(TensorCoreFamily):
@@ -64,40 +64,20 @@ class _Decoding(TensorCoreFamily):
         if not self.decoder.planes:
             return super().readable_a()
         depth = round_up(self.given.k, _PANEL_BYTES // 2) * self.decoder.planes
-        shape = (*self._own_batch(), a.shape[-2], depth)
+        shape = (*own_batch(a), a.shape[-2], depth)
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         wide = describe_strided(element_of(torch.bfloat16, ""), shape, strides)
         return wide.broadcast((*a.shape[:3], *shape[3:]))._replace(
             scales=None if a.scales_change_along_k else a.scales, global_scale_at=a.global_scale_at
         )
 
+    def stagings(self) -> list[Staging]:
+        planes = self.decoder.planes
+        first = [widening(A_BUFFER, self.given.a, self.problem.a, planes)] if planes else []
+        return first + super().stagings()
+
     def restaged(self) -> list[int]:
         return super().restaged()[bool(self.decoder.planes) :]
-
-    def widening(self) -> Widening | None:
-        if not self.decoder.planes:
-            return None
-        given, batch = self.given, self._own_batch()
-        a = given.a._replace(shape=(*batch, given.m, given.k))
-        n = self.problem.a.shape[-1]
-        d = Operand("bf16", (*batch, given.m, n), self.problem.a.values)
-        # The kernel has no use for B, so it is A's first element over and over.
-        b = Operand(a.label, (*batch, n, given.k), Matrix(a.values.element, (CONSTANT,) * 5))
-        problem = Problem(
-            given.m, n, given.k, batch, False, a, b, None, None, d, Activation.none, True
-        )
-        source = kernel_source(
-            problem,
-            name="fewbits_gemm_widen",
-            header="widen.cuh",
-            runner="Widen<Config>",
-            threads=_WIDENING_THREADS,
-            constants={"Planes": self.decoder.planes, "Scaled": a.scales_change_along_k},
-        )
-        threads = math.prod(d.shape) // (8 * self.decoder.planes)
-        return Widening(
-            problem, Launch(source, ceil_div(threads, _WIDENING_THREADS), _WIDENING_THREADS)
-        )
 
     def notes(self, config: Config) -> list[str]:
         decoder, notes = self.decoder, super().notes(config)
@@ -180,13 +160,6 @@ class _Decoding(TensorCoreFamily):
     @functools.cached_property
     def _decoder_constants(self) -> dict[str, int | str]:
         return decoder_constants(self.decoder, self.given.b)
-
-    def _own_batch(self) -> tuple[int, ...]:
-        a = self.given.a
-        return tuple(
-            size if any(each.axes[axis] != CONSTANT for each in a.matrices) else 1
-            for axis, size in enumerate(a.shape[:3])
-        )
 
     def _unit(self, matrix: Matrix | None, span: int, most: int) -> int:
         """The entries of a line that one aligned load can take."""

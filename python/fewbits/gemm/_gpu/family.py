@@ -4,6 +4,8 @@ import abc
 from collections.abc import Iterable, Sequence
 from typing import ClassVar, NamedTuple
 
+import torch
+
 from ... import _native
 from .._problem import Problem, Sum
 from .source import kernel_source
@@ -60,9 +62,11 @@ class Launch(NamedTuple):
     maps: Sequence[TensorMap] = ()
 
 
-class Widening(NamedTuple):
-    """A kernel that writes A in the form that the product reads: as the D of its own problem."""
+class Staging(NamedTuple):
+    """A kernel whose D, a dense tensor, takes the place of one of the product's buffers."""
 
+    buffer: int
+    dtype: torch.dtype
     problem: Problem
     launch: Launch
 
@@ -73,6 +77,19 @@ def ceil_div(count: int, size: int) -> int:
 
 def round_up(count: int, multiple: int) -> int:
     return ceil_div(count, multiple) * multiple
+
+
+def schedule_constants(config: Config, grouped: bool) -> dict[str, int | str]:
+    """What cpp/gemm/cuda/schedule.cuh reads."""
+    return {
+        **dict(zip(("TileM", "TileN", "TileK"), config.tile, strict=True)),
+        "ClusterM": config.cluster[0],
+        "ClusterN": config.cluster[1],
+        "ClusterSlices": 1 if config.parallel else config.split_k,
+        "WorkspaceSlices": config.split_k if config.parallel else 1,
+        "Grouped": grouped,
+        "Order": _native.gemm.Swizzle(config.swizzle).tag(),
+    }
 
 
 SUM_TYPES = {Sum.Integer: "int64_t", Sum.Float32: "float", Sum.Float64: "double"}
@@ -134,8 +151,9 @@ class Family(abc.ABC):
         """The buffers to copy into the layout that self.problem has for them."""
         return []
 
-    def widening(self) -> Widening | None:
-        return None
+    def stagings(self) -> list[Staging]:
+        """A buffer that has one is not copied as well."""
+        return []
 
     def steps(self, config: Config) -> int:
         """Of one slice, in tiles along K."""
@@ -158,16 +176,7 @@ class Family(abc.ABC):
         return rows * ceil_div(problem.n, tile_n)
 
     def schedule_constants(self, config: Config) -> dict[str, int | str]:
-        """What cpp/gemm/cuda/schedule.cuh reads."""
-        return {
-            **dict(zip(("TileM", "TileN", "TileK"), config.tile, strict=True)),
-            "ClusterM": config.cluster[0],
-            "ClusterN": config.cluster[1],
-            "ClusterSlices": 1 if config.parallel else config.split_k,
-            "WorkspaceSlices": config.split_k if config.parallel else 1,
-            "Grouped": self.problem.grouped,
-            "Order": _native.gemm.Swizzle(config.swizzle).tag(),
-        }
+        return schedule_constants(config, self.problem.grouped)
 
     def workspace_bytes(self, config: Config) -> int:
         problem = self.problem

@@ -1,16 +1,19 @@
 """From a chosen configuration to something that can be called."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ... import _native
-from .._problem import A_BUFFER, B_BUFFER, CONSTANT, D_BUFFER, Operand, Problem, Shape
-from .family import Config, Family, ceil_div
+from .._problem import A_BUFFER, B_BUFFER, CONSTANT, Operand, Problem
+from .family import Config, Family, Staging, ceil_div
 
 # Takes the buffers of cpp/gemm/call.h, alpha and beta.
 Runner = Callable[[tuple[Any, ...], complex, complex], None]
+# Takes an operand's values, scales and zero points, and gives new values.
+_Step = Callable[[tuple[Any, ...]], torch.Tensor]
 
 
 def runner(
@@ -23,41 +26,33 @@ def runner(
     call = _native.gemm_call.Call(family.problem, cuda_index)
     launches = family.launches(config)
     run = launcher(call, launches, family.workspace_bytes(config)).run
-    copies = [
-        (
-            buffer,
-            *((given.a, family.problem.a) if buffer == A_BUFFER else (given.b, family.problem.b)),
-        )
-        for buffer in family.restaged()
-    ]
-    if widening := family.widening():
-        widen = launcher(_native.gemm_call.Call(widening.problem, cuda_index), [widening.launch], 0)
-        run = _after_widening(widen.run, widening.problem.d.shape, run)
-    if not copies:
+    steps: dict[int, _Step] = {}
+    for buffer in family.restaged():
+        pair = (given.a, family.problem.a) if buffer == A_BUFFER else (given.b, family.problem.b)
+        steps[buffer] = functools.partial(_copy, *pair)
+    for staging in family.stagings():
+        kernel = launcher(_native.gemm_call.Call(staging.problem, cuda_index), [staging.launch], 0)
+        steps[staging.buffer] = functools.partial(_stage, staging, kernel.run)
+    if not steps:
         return run
 
-    def copy_and_run(buffers: tuple[Any, ...], alpha: complex, beta: complex) -> None:
+    def stage_and_run(buffers: tuple[Any, ...], alpha: complex, beta: complex) -> None:
         staged = list(buffers)
-        for buffer, source, target in copies:
-            staged[buffer] = _copy(buffers[buffer], source, target)
+        for buffer, step in steps.items():
+            staged[buffer] = step(buffers[buffer : buffer + B_BUFFER])
         run(tuple(staged), alpha, beta)
 
-    return copy_and_run
+    return stage_and_run
 
 
-def _after_widening(widen: Runner, shape: Shape, run: Runner) -> Runner:
-    def widen_and_run(buffers: tuple[Any, ...], alpha: complex, beta: complex) -> None:
-        values = buffers[A_BUFFER]
-        wide = torch.empty(shape, dtype=torch.bfloat16, device=values.device)
-        own = [*buffers[:B_BUFFER], *[None] * (len(buffers) - B_BUFFER)]
-        own[B_BUFFER], own[D_BUFFER] = values, wide
-        widen(tuple(own), 1, 0)
-        run((wide, *buffers[1:]), alpha, beta)
-
-    return widen_and_run
+def _stage(staging: Staging, run: Runner, operand: tuple[Any, ...]) -> torch.Tensor:
+    values, absent = operand[0], (None,) * 2
+    result = torch.empty(staging.problem.d.shape, dtype=staging.dtype, device=values.device)
+    run((*operand, values, *absent, None, *absent, result, *absent, *absent), 1, 0)
+    return result
 
 
-def _copy(tensor: torch.Tensor, source: Operand, target: Operand) -> torch.Tensor:
+def _copy(source: Operand, target: Operand, operand: tuple[Any, ...]) -> torch.Tensor:
     bits = source.values.element.bits
     sizes = [
         1 if axis == CONSTANT else size
@@ -69,7 +64,7 @@ def _copy(tensor: torch.Tensor, source: Operand, target: Operand) -> torch.Tenso
     ]
     # Narrower codes lie along K already, and move as bytes.
     sizes[-1] = ceil_div(sizes[-1] * bits, unit)
-    codes = tensor.detach().view(torch.uint8 if unit == 8 else torch.int16)
+    codes = operand[0].detach().view(torch.uint8 if unit == 8 else torch.int16)
     # The last row gets its padding too, since kernels address it in whole pieces of 16 bytes.
     room = max(size * stride for size, stride in zip(sizes, strides[1], strict=True))
     copy = codes.new_empty(room + -room % 16).as_strided(sizes, strides[1])

@@ -17,8 +17,9 @@ from .._problem import (
     Storage,
     Sum,
 )
-from .family import Chip, Config, Family, Tile, Wishes, ceil_div, round_up
+from .family import Chip, Config, Family, Staging, Tile, Wishes, ceil_div, round_up
 from .source import Raw
+from .staging import transposition
 
 SLOT_BYTES = 2048
 _KINDS = {"s8": "int8", "u8": "int8", "e4m3": "fp8", "e5m2": "fp8", "bf16": "bf16", "f16": "f16"}
@@ -48,6 +49,14 @@ def is_in_lines(operand: Operand, inner: int) -> bool:
         and (axes[inner] == Axis(operand.values.element.bits) or shape[inner] == 1)
         and (axes[outer] != CONSTANT or shape[outer] == 1)
         and all(a.run == 1 and a.stride % _ALIGNMENT_BITS == 0 and a.stride < 2**42 for a in others)
+    )
+
+
+def _lies_across_k_in_bytes(operand: Operand) -> bool:
+    return (
+        operand.values.element.bits == 8
+        and operand.shape[-2] % 16 == 0
+        and is_in_lines(operand, -2)
     )
 
 
@@ -173,6 +182,14 @@ class TensorCoreFamily(Family):
     def restaged(self) -> list[int]:
         pairs = ((A_BUFFER, self.given.a, self.problem.a), (B_BUFFER, self.given.b, self.problem.b))
         return [buffer for buffer, given, read in pairs if given is not read]
+
+    def stagings(self) -> list[Staging]:
+        pairs = {A_BUFFER: (self.given.a, self.problem.a), B_BUFFER: (self.given.b, self.problem.b)}
+        return [
+            transposition(buffer, *pairs[buffer])
+            for buffer in self.restaged()
+            if untried.enabled() and _lies_across_k_in_bytes(pairs[buffer][0])
+        ]
 
     def notes(self, config: Config) -> list[str]:
         notes = [

@@ -1,7 +1,7 @@
 """Hopper's kernel: cpp/gemm/cuda/wgmma.cuh, on pipeline.cuh."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from ..._native import OpClass
 from .._problem import A_BUFFER, B_BUFFER, CONSTANT, D_BUFFER, Problem
@@ -34,7 +34,7 @@ class Shape(NamedTuple):
 class Wgmma(TensorCoreFamily):
     name = "wgmma"
     op_classes = (OpClass.TensorOp,)
-    clusters = ((1, 1), (2, 1), (1, 2))
+    clusters: ClassVar[tuple[tuple[int, int], ...]] = ((1, 1), (2, 1), (1, 2))
     most_slices_in_cluster = 8
     reads_across_k = True
     enough_stages = 8  # for a block that leaves room for a second one
