@@ -71,6 +71,7 @@ std::vector<Named> formats() {
           {"bf16", minifloat_of(8, 7, 0x1.fep127, 0x7fc0, 0x7f80), {}},
           {"hif8", codec_of(Kind::kHiFloat8, 8, -32768, 32768, 0x80, 0x6f), {}},
           {"int8", codec_of(Kind::kInteger, 8, -128, 127), {}},
+          {"int4", codec_of(Kind::kInteger, 4, -8, 7), {}},
           {"uint3", codec_of(Kind::kInteger, 3, 0, 7), {}},
           {"fixed12.4", fixed, {}},
           table_of("a table of 16", 4),
@@ -103,7 +104,8 @@ bool are_same(float x, float y) {
 }
 
 // Quantizes, dequantizes and fake-quantizes, unscaled or with a float32 scale for each kBlock.
-int check(const Named& format, FloatType type, bool is_scaled) {
+int check(const Named& format, FloatType type, bool is_scaled, int64_t columns = kColumns) {
+  const int64_t count = kRows * columns;
   const auto element = std::make_shared<quant::HostCodec>(format.codec, format.table);
   const Codec& codec = element->codec;
   quant::Scaling scaling{};
@@ -113,13 +115,13 @@ int check(const Named& format, FloatType type, bool is_scaled) {
   const quant::HostCodec float32(minifloat_of(8, 23, 0x1.fffffep127, 0x7fc00000, 0x7f800000), {});
   const quant::Recipe recipe(element, element, float32, scaling);
 
-  std::vector<float> x = sample(!is_scaled), input(kCount), scale_of(kCount, 1);
-  for (int64_t i = 0; i < kCount; ++i) {
+  std::vector<float> x = sample(!is_scaled), input(count), scale_of(count, 1);
+  for (int64_t i = 0; i < count; ++i) {
     store_float(type, input.data(), i, is_scaled ? x[i] / 16 : x[i]);
     x[i] = load_float<float>(type, input.data(), i);
   }
-  for (int64_t first = 0, end; is_scaled && first < kCount; first = end) {
-    end = lesser(first + kBlock, (first / kColumns + 1) * kColumns);
+  for (int64_t first = 0, end; is_scaled && first < count; first = end) {
+    end = lesser(first + kBlock, (first / columns + 1) * columns);
     float largest = 0;
     for (int64_t i = first; i < end; ++i) largest = greater(largest, std::fabs(x[i]));
     for (int64_t i = first; i < end; ++i)
@@ -129,11 +131,11 @@ int check(const Named& format, FloatType type, bool is_scaled) {
   int failures = 0;
   for (const runtime::Isa isa : runtime::supported_isas()) {
     runtime::force_isa(runtime::isa_name(isa));
-    std::vector<uint8_t> codes(packed_bytes(kCount, codec.bits));
-    std::vector<float> faked(kCount), decoded(kCount), scales(kCount);
+    std::vector<uint8_t> codes(packed_bytes(count, codec.bits));
+    std::vector<float> faked(count), decoded(count), scales(count);
     quant::Operands operands{};
     operands.blocking = quant::make_blocking(
-        {1, kRows, kColumns}, {1, is_scaled ? 1 : kRows, is_scaled ? kBlock : kColumns}, kCount);
+        {1, kRows, columns}, {1, is_scaled ? 1 : kRows, is_scaled ? kBlock : columns}, count);
     operands.input_type = type;
     operands.input = input.data();
     operands.seed = kSeed;
@@ -146,7 +148,7 @@ int check(const Named& format, FloatType type, bool is_scaled) {
     operands.output = decoded.data();
     quant::cpu::run(quant::Operation::kDequantize, recipe, operands, 2);
 
-    for (int64_t i = 0; i < kCount; ++i) {
+    for (int64_t i = 0; i < count; ++i) {
       const float quotient = x[i] / scale_of[i], threshold = threshold_at(i);
       const int32_t code = encode(codec, quotient, threshold);
       const float value = round_to_format(codec, quotient, threshold) * scale_of[i];
@@ -180,6 +182,10 @@ int main() {
       run(FloatType::kFloat32, false);
       run(rounding % 2 ? FloatType::kFloat16 : FloatType::kBfloat16, false);
       run(FloatType(rounding % 3), true);
+      // Rows of a multiple of 16 take the loops of usual.h.
+      for (int type = 0; type < 3 && codec.rounding == Rounding::kNearestEven; ++type) {
+        failures += check(format, FloatType(type), true, kColumns / 16 * 16), ++cases;
+      }
       if (codec.nan_code == kNoCode) continue;
       codec.overflow = codec.infinity_code == kNoCode ? Overflow::kNan : Overflow::kInfinity;
       run(FloatType::kFloat32, false);
