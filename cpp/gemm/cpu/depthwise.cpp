@@ -129,19 +129,28 @@ void multiply_depthwise(const Kernels& kernels, const Problem& problem, int thre
     block.rows = std::min(height, flat.m - block.first_row);
     if (task % across == across - 1) block.columns = flat.n - block.first_column;
     thread_local Scratch address_scratch, sum_scratch;
-    const auto lines = address_scratch.reserve_rows<const uint8_t*>(block.rows, taps);
+    const uint8_t** const lines = address_scratch.reserve<const uint8_t*>(taps);
     const auto sums =
         sum_scratch.reserve_rows<int32_t>(block.rows, round_up(block.columns, kSpareWords));
     const uint8_t* source = flat.a.values.data + int64_t{block.first_column} * bytes;
+    DepthwiseSums job{element.storage,
+                      lines,
+                      0,
+                      0,
+                      taps,
+                      block.columns,
+                      weights.from(0, block.first_column),
+                      starts + block.first_column,
+                      sums};
+    int tap = 0;
     walk.for_each_run(block.first_row, block.rows, false,
-                      [&](int first, int count, int64_t offset, int64_t step, PatchWalk::Run run) {
-                        const uint8_t* line = offset == kPadding ? padding : source + offset;
-                        // A tap has one element, of 1, 2 or 4 bytes.
-                        const int tap = run.to >> (bytes / 2);
-                        for (int i = 0; i < count; ++i) lines[first + i][tap] = line + i * step;
+                      [&](int first, int count, int64_t offset, int64_t step,
+                          PatchWalk::Run) __attribute__((always_inline)) {
+                        lines[tap] = offset == kPadding ? padding : source + offset;
+                        if (++tap < taps) return;
+                        tap = 0, job.step = step, job.pixels = count, job.sums = sums.from(first);
+                        add(job);
                       });
-    add({element.storage, lines, block.rows, taps, block.columns,
-         weights.from(0, block.first_column), starts + block.first_column, sums});
     writer.write(block, sums);
   });
   weight_scratch.release_if_large();

@@ -9,11 +9,12 @@ namespace fewbits::gemm::cpu {
 bool suits_depthwise(const Problem& problem, Arithmetic arithmetic);
 void multiply_depthwise(const Kernels& kernels, const Problem& problem, int threads);
 
-// sums[pixel][c] = starts[c] + sum over taps of lines[pixel][tap][c] * weights[tap][c], in int32 or
-// float32. Signed bytes are read with 128 added.
+// sums[pixel][c] = starts[c] + sum over taps of x[c] * weights[tap][c], in int32 or float32, where
+// x lies at lines[tap] + pixel * step. Signed bytes are read with 128 added.
 struct DepthwiseSums {
   Storage storage;  // of the lines
-  Rows<const uint8_t* const> lines;
+  const uint8_t* const* lines;
+  int64_t step;
   int pixels, taps;
   int channels;  // a vector of them at least
   Rows<const int32_t> weights;

@@ -31,7 +31,8 @@ FB_INLINE void add_vectors(const DepthwiseSums& job, int pixel, int64_t first) {
   for (int tap = 0; tap < job.taps; ++tap) {
     FB_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Vector x = load_channels<kStorage>(job.lines[pixel][tap], first + v * kLanes);
+      const Vector x =
+          load_channels<kStorage>(job.lines[tap] + pixel * job.step, first + v * kLanes);
       const Vector weight = load<Vector>(job.weights[tap] + first + v * kLanes);
       if constexpr (std::is_same_v<Vector, Ints>) {
         sums[v] += x * weight;

@@ -19,6 +19,7 @@ namespace {
 
 // A block's sums and its rows' chunk take 200 KB each.
 constexpr int kMostBlockRows = 96;
+constexpr int kFewestBlockRows = 8, kFewestRowsOfThread = 48;
 constexpr int kMostBlockLanes = kMostBlockColumns;
 // Sums are written so many lanes at a time: a cache line of the narrowest results.
 constexpr int kWrittenLanes = 64;
@@ -213,20 +214,27 @@ class Blocked {
   };
 
   void multiply_slab(int threads) const {
-    // Blocks shrink until every thread has several.
+    // Lanes are shared out only where rows alone would leave the threads thin blocks.
     const int panel = kernels_.panel_lanes;
-    int height = kMostBlockRows, across = ceil_div(slab_lanes_, kMostBlockLanes);
-    const auto down = [&] { return ceil_div(int64_t{rows_.count}, height); };
-    if (threads > 1 && down() * across < 12 * threads) height /= 2;
-    while (threads > 1 && down() * across < 4 * threads && 2 * across * panel <= slab_lanes_)
+    int across = ceil_div(slab_lanes_, kMostBlockLanes);
+    while (threads > 1 && int64_t{rows_.count} * across < kFewestRowsOfThread * threads &&
+           2 * across * panel <= slab_lanes_) {
       across *= 2;
-    if (down() * across < threads) height /= 2;
+    }
     const int width = round_up(ceil_div(slab_lanes_, across), panel);
-    const int64_t per_column = down(), blocks = per_column * ceil_div(slab_lanes_, width);
+    const int columns = ceil_div(slab_lanes_, width);
+    // Whole blocks go round the threads, and the rows that are left are shared evenly.
+    const int team = threads % columns == 0 ? threads / columns : threads;
+    const int whole = rows_.count / kMostBlockRows / team * team;
+    const int left = rows_.count - whole * kMostBlockRows;
+    const int height = std::max(round_up(ceil_div(left, team), 8), kFewestBlockRows);
+    const int64_t per_column = whole + ceil_div(left, height), blocks = per_column * columns;
     const auto block_at = [&](int64_t index) -> Block {
-      const int row = static_cast<int>(index % per_column) * height;
+      const int down = static_cast<int>(index % per_column), late = std::max(down - whole, 0);
+      const int row = (down - late) * kMostBlockRows + late * height;
       const int lane = static_cast<int>(index / per_column) * width;
-      return {rows_.first + row, std::min(height, rows_.count - row), lane,
+      return {rows_.first + row,
+              down < whole ? kMostBlockRows : std::min(height, rows_.count - row), lane,
               std::min(width, slab_lanes_ - lane)};
     };
     // A thread claims its next block early, to prefetch it.

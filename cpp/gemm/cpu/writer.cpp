@@ -106,7 +106,10 @@ void Writer::finish(const Window& block, Rows<int32_t> sums) const {
   const Matrix& d = problem_.d.values;
   const bool is_direct = d.column.run == 1 && d.column.stride == d.element.bits &&
                          (!d.element.codec || d.element.bits == 8);
-  uint8_t* destinations[kRowsAtOnce];
+  const bool has_planes =
+      c_.values.has_effect() || !d_.scales.rows_are_equal() || !d_.zero_points.rows_are_equal();
+  const int at_once = has_planes ? kRowsAtOnce : kMostBlockColumns;
+  uint8_t* destinations[kMostBlockColumns];
   Results results{};
   results.are_integers = are_integers;
   results.row_factors_are_equal = !are_integers || a_.scales.rows_are_equal();
@@ -115,9 +118,9 @@ void Writer::finish(const Window& block, Rows<int32_t> sums) const {
   results.bias = bias;
   results.destinations = is_direct ? destinations : nullptr;
   uint8_t* const first_column = d.data + d.offset(block.batch, 0, block.first_column) / 8;
-  for (int row = 0; row < block.rows; row += kRowsAtOnce) {
+  for (int row = 0; row < block.rows; row += at_once) {
     some.first_row = block.first_row + row;
-    results.rows = some.rows = std::min(kRowsAtOnce, block.rows - row);
+    results.rows = some.rows = std::min(at_once, block.rows - row);
     results.sums = sums.from(row);
     results.row_factors = row_factors + row;
     if (c_.values.has_effect()) {

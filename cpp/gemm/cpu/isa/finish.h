@@ -103,7 +103,9 @@ void finish_alike_rows(const Problem& problem, const Results& shared_results) {
   const numeric::Codec& codec = *problem.d.values.element.codec;
   const Floats beta = broadcast(problem.beta.real), highest = broadcast(codec.highest);
   const bool is_signed = problem.d.values.element.storage == Storage::kSigned;
-  for (int64_t first = 0; first < results.columns; first += kRunColumns) {
+  for (int64_t start = 0; start < results.columns; start += kRunColumns) {
+    // The last run overlaps the one before it.
+    const int64_t first = lesser<int64_t>(start, results.columns - kRunColumns);
     Floats factors[4], divisors[4], zeros[4], lowest[4];
     for (int64_t v = 0, j = first; v < 4; ++v, j += kLanes) {
       const Floats scale = load<Floats>(results.d_scales[0] + j);
@@ -140,7 +142,7 @@ void finish_alike_rows(const Problem& problem, const Results& shared_results) {
 inline bool has_alike_rows(const Problem& problem, const Results& results) {
   const Matrix& zeros = problem.d.zero_points;
   return results.are_integers && results.row_factors_are_equal && results.d_scales.pitch == 0 &&
-         results.columns % kRunColumns == 0 &&
+         results.columns >= kRunColumns &&
          (!zeros.is_present() || (zeros.element.is_integer() && !problem.zero_point_after));
 }
 #endif
