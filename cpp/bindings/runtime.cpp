@@ -56,7 +56,8 @@ void bind_default_floats(py::module_& module) {
   py::class_<Scope>(module, "DefaultFloats", "In its `with` block, subnormals are not flushed.")
       .def(py::init<>())
       .def("__enter__", [](Scope& scope) { scope.floats.emplace(); })
-      .def("__exit__", [](Scope& scope, const py::args&) { scope.floats.reset(); });
+      .def("__exit__",
+           [](Scope& scope, py::handle, py::handle, py::handle) { scope.floats.reset(); });
 }
 
 }  // namespace

@@ -63,8 +63,8 @@ struct UsualEncoder {
   FB_INLINE void divide(size_t i, Floats (&quotients)[kParts]) const {
     FB_EACH(part) {
       Ints bits = words(i, part);
-      if (kIsPaired) bits = part % 2 ? bits & ~0xffff : bits << 16;
-      const Floats value = kSplitsSign ? magnitude(Floats(bits)) : Floats(bits);
+      if (kSplitsSign) bits &= kIsPaired ? 0x7fff7fff : 0x7fffffff;
+      const Floats value = Floats(!kIsPaired ? bits : part % 2 ? bits & ~0xffff : bits << 16);
       const Floats scale = splat<Floats>(factors.scales[entry_of(i, part)]);
       quotients[part] = kHasReciprocals ? value * scale : value / scale;
     }
