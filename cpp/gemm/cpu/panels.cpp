@@ -237,7 +237,7 @@ class Blocked {
               down < whole ? kMostBlockRows : std::min(height, rows_.count - row), lane,
               std::min(width, slab_lanes_ - lane)};
     };
-    // A thread claims its next block early, to prefetch it.
+    // A thread claims its next block early, to prefetch it. Near the end it only guesses.
     const int64_t workers = std::min<int64_t>(threads, blocks);
     std::atomic<int64_t> unclaimed{workers};
     SharedTasks packing(ceil_div(slab_lanes_, panel) * chunks_);
@@ -247,7 +247,7 @@ class Blocked {
 
       for (int64_t next; index < blocks; index = next) {
         const bool is_plentiful = unclaimed + workers < blocks;
-        next = is_plentiful ? unclaimed++ : index;
+        next = is_plentiful ? unclaimed++ : index + workers;
         multiply_block(block_at(index), block_at(std::min(next, blocks - 1)));
         if (!is_plentiful) next = unclaimed++;
       }

@@ -49,7 +49,12 @@ void fill_words(IntegerForm form, Rows<const uint8_t> bytes, int rows, int count
   for (int row = 0; row < rows; ++row) {
     const uint8_t* from = bytes[row];
     uint8_t* to = out[row];
-    for (int i = 0; i < whole; i += kIntegersPerVector, to += kVectorBytes) {
+    // Rows far apart are too short for the hardware to fetch ahead.
+    for (int i = 0; kIntegersPerWord == 2 && row + 2 < rows && i < count; i += 64) {
+      __builtin_prefetch(bytes[row + 2] + i);
+    }
+    _Pragma("GCC unroll 4") for (int i = 0; i < whole;
+                                 i += kIntegersPerVector, to += kVectorBytes) {
       store(to, less_offsets(integer_words<kIsSigned>(from + i, flips), offsets));
     }
     if (rest == 0) continue;
