@@ -187,7 +187,8 @@ class DecodingWgmma(_Decoding, Wgmma):
     enough_stages = 4
 
     def tiles(self) -> Iterable[Tile]:
-        rows = self.likely_rows()
+        # Gatherers leave no registers for the tallest tiles.
+        rows = min(self.likely_rows(), 80) if self.problem.gather else self.likely_rows()
         sizes = [
             m for m in (16, 32, 48, 64, 96, 128, 192, 256) if min(rows / 2, 64) <= m < 2 * rows + 16
         ]

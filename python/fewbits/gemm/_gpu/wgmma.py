@@ -57,7 +57,7 @@ class Wgmma(TensorCoreFamily):
         if rows > 64:
             sizes += [(128, n) for n in (32, 48, 64, 96, 112, 128, 160, 192, 224, 256)]
         if rows > 128 and self.problem.gather:
-            sizes += [(256, 64), (256, 128)]
+            sizes.append((256, 64))
         return [(m, n, self.tile_depth()) for m, n in sizes]
 
     def objection(self, config: Config) -> str | None:
