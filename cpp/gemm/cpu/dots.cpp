@@ -117,8 +117,10 @@ class Dots {
         lane_blocks[step * lanes + lane] = block - first_blocks[step];
       }
     }
-    blocks_ = {{},          {}, first_blocks,
-               lane_blocks, {}, run >= product_.k || run % (per_lane * lanes) == 0};
+    const BlockLength length = run >= product_.k               ? BlockLength::kRow
+                               : run % (per_lane * lanes) == 0 ? BlockLength::kSteps
+                                                               : BlockLength::kLanes;
+    blocks_ = {{}, {}, first_blocks, lane_blocks, {}, length};
   }
 
   BlockScales read_blocks(const Window& weights) const {

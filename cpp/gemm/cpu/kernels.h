@@ -112,6 +112,9 @@ struct DotProducts {
   Rows<int32_t> sums;
 };
 
+// What a block along K is a whole number of.
+enum class BlockLength { kRow, kSteps, kLanes };
+
 // A weight stands for (value - zero) * scale. Lane l of step s reads both at index
 // first_blocks[s] + lane_blocks[s * lanes + l] of its row.
 struct BlockScales {
@@ -119,7 +122,7 @@ struct BlockScales {
   const int32_t* first_blocks;
   const int32_t* lane_blocks;
   Rows<const uint8_t> upcoming;  // the next call's scales, to prefetch
-  bool has_whole_steps;          // so that all lanes of a step share a block
+  BlockLength length;
 };
 
 enum class Combine { kAssign, kSubtract, kMultiply };

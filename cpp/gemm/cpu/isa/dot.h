@@ -106,7 +106,8 @@ void dot_integers(const DotProducts& job, IntegerForm form) {
 
 FB_INLINE Floats entries_of_lanes(const BlockScales& blocks, const float* row, int64_t step) {
   // AVX2's shuffle across halves is slow on Zen.
-  if (kLanes == 8 && blocks.has_whole_steps) return broadcast(row[blocks.first_blocks[step]]);
+  if (kLanes == 8 && blocks.length != BlockLength::kLanes)
+    return broadcast(row[blocks.first_blocks[step]]);
   return pick(load<Floats>(row + blocks.first_blocks[step]),
               load<Ints>(blocks.lane_blocks + step * kLanes));
 }
@@ -236,45 +237,55 @@ void dot_floats(const Format& format, const DotProducts& shared, const BlockScal
 #undef FB_FOR_CODES
 
 #ifdef FB_HAS_SHUFFLE_LOOKUPS
-// dot_floats for one token and no zero points, arranged for 16 registers. Each row's step is one
-// chain of sums, so kRows rows keep the multipliers busy. With kIsWhole a step has one scale.
-template <class Decoder, bool kIsWhole>
+// dot_floats for one token, arranged for 16 registers: one row at a time, so
+// that the tables stay in them, and two short chains of sums where there would be one long one.
+template <class Decoder, BlockLength kLength, bool kHasZeros = false>
 void dot_token(const Format& format, const DotProducts& shared, const BlockScales& blocks) {
-  constexpr int kCodes = Decoder::kCodes, kRows = 2;
+  constexpr int kCodes = Decoder::kCodes;
   const DotProducts job = shared;
   const Decoder decode(format);
   const Steps steps(int64_t{job.k} * format.bits / 8, kCodes * kLanes * format.bits / 8);
   const int32_t *first_blocks = blocks.first_blocks, *lane_blocks = blocks.lane_blocks;
-  for (FarRows<kRows> rows(job.rows); rows.first < rows.gap; ++rows.first) {
+  for (FarRows<1> rows(job.rows); rows.first < rows.gap; ++rows.first) {
     prefetch_scales(blocks, rows);
-    const float* scales[kRows] = {blocks.scales[rows[0]], blocks.scales[rows[1]]};
+    const float* scales = blocks.scales[rows[0]];
+    const float* zeros = kHasZeros ? blocks.zeros[rows[0]] : nullptr;
     const int32_t* token = job.tokens[0];
-    Floats sums[kRows][1] = {};
+    Floats sums[1][1] = {}, chains[2] = {};
     const auto body = [&](int64_t step, const uint8_t* const* from) __attribute__((always_inline)) {
+      Ints values[kCodes];
+      decode(load<Ints>(from[0]), values);
+      const auto of_lanes = [&](const float* row) __attribute__((always_inline)) {
+        const float* first = row + first_blocks[step];
+        return kLength == BlockLength::kLanes
+                   ? pick(load<Floats>(first), load<Ints>(lane_blocks + step * kLanes))
+                   : broadcast(*first);
+      };
+      const Floats zero = kHasZeros ? of_lanes(zeros) : Floats{};
       FB_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        Ints values[kCodes];
-        decode(load<Ints>(from[r]), values);
-        Floats chains[2];
-        FB_UNROLL
-        for (int p = 0; p < kCodes; ++p) {
-          const Floats x = load<Floats>(token + p * kLanes);
-          Floats& sum = chains[p % 2];
-          sum = p < 2 ? Floats(values[p]) * x : multiply_add(sum, Floats(values[p]), x);
-        }
-        const float* scale = scales[r] + first_blocks[step];
-        sums[r][0] = multiply_add(
-            sums[r][0], chains[0] + chains[1],
-            kIsWhole ? broadcast(*scale)
-                     : pick(load<Floats>(scale), load<Ints>(lane_blocks + step * kLanes)));
-        // Or GCC keeps the token in registers for the next row, and spills the tables.
-        asm("" : "+r"(token), "+x"(sums[r][0]));
+      for (int p = 0; p < kCodes; ++p, token += kLanes) {
+        const Floats weights = kHasZeros ? Floats(values[p]) - zero : Floats(values[p]),
+                     x = load<Floats>(token);
+        Floats& sum = chains[p % 2];
+        sum = p < 2 && kLength != BlockLength::kRow ? weights * x : multiply_add(sum, weights, x);
       }
-      token += kCodes * kLanes;
+      if constexpr (kLength != BlockLength::kRow) {
+        sums[0][0] = multiply_add(sums[0][0], chains[0] + chains[1], of_lanes(scales));
+      }
     };
-    walk_rows<kRows>(job, rows, steps, body);
+    walk_rows<1>(job, rows, steps, body);
+    if constexpr (kLength == BlockLength::kRow) sums[0][0] = (chains[0] + chains[1]) * *scales;
     store_sums(job, rows, sums);
   }
+}
+
+template <class Decoder>
+void dot_token(const Format& format, const DotProducts& job, const BlockScales& blocks) {
+  if (blocks.zeros.data) return dot_token<Decoder, BlockLength::kLanes, true>(format, job, blocks);
+  (blocks.length == BlockLength::kRow ? dot_token<Decoder, BlockLength::kRow>
+   : blocks.length == BlockLength::kSteps
+       ? dot_token<Decoder, BlockLength::kSteps>
+       : dot_token<Decoder, BlockLength::kLanes>)(format, job, blocks);
 }
 #endif
 
@@ -288,17 +299,13 @@ struct DotFloats {
       return (in_pairs ? dot_nibbles<true> : dot_nibbles<false>)(format, job, blocks);
     }
 #endif
-    if (job.token_count == 1 && !blocks.zeros.data) {
+    if (job.token_count == 1) {
 #ifdef FB_HAS_SHUFFLE_LOOKUPS
-      if constexpr (Decoder::kCodes > 2) {
-        return (blocks.has_whole_steps ? dot_token<Decoder, true>
-                                       : dot_token<Decoder, false>)(format, job, blocks);
-      } else
+      if constexpr (Decoder::kCodes > 2) return dot_token<Decoder>(format, job, blocks);
 #endif
-        return dot_floats<Decoder, 1, false>(format, job, blocks);
-    }
-    if (job.token_count == 1)
+      if (!blocks.zeros.data) return dot_floats<Decoder, 1, false>(format, job, blocks);
       return dot_floats<Decoder, 1, (Decoder::kCodes > 2)>(format, job, blocks);
+    }
     if (job.token_count == 2) return dot_floats<Decoder, 2>(format, job, blocks);
     dot_floats<Decoder, kDotTokens>(format, job, blocks);
   }
