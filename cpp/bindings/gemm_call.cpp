@@ -132,9 +132,11 @@ py::object signature(const py::tuple& tensors) {
     if (object == Py_None) continue;
     try {
       const runtime::Tensor tensor = outline_of(object);
-      const bool is_aligned = reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0;
+      const uintptr_t address = reinterpret_cast<uintptr_t>(tensor.data);
+      const int alignment =
+          (address % 16 == 0) + (address % greater<int>(tensor.element_bytes(), 1) == 0);
       fields.insert(fields.end(), {static_cast<int64_t>(index), bit_cast<uint32_t>(tensor.type),
-                                   tensor.device.cuda_index, is_aligned, tensor.rank()});
+                                   tensor.device.cuda_index, alignment, tensor.rank()});
       fields.insert(fields.end(), tensor.shape.begin(), tensor.shape.end());
       fields.insert(fields.end(), tensor.strides.begin(), tensor.strides.end());
     } catch (const std::exception&) {

@@ -231,6 +231,8 @@ def _parse_format(text: str) -> Format:
         except ValueError as error:
             raise ValueError(f"a table is written table[-1,0,0.5,1]: {error!s:.80}") from error
         return Table(values)
+    if name in _WHOLE:
+        raise ValueError(f"{name} is a whole scheme, with scales, and not an element format")
     close = difflib.get_close_matches(name[:64], [*_NAMED, *_WHOLE, *_ALIASES, "e5m2", "int8"], 1)
     raise ValueError(
         f"unknown format {text[:64]!r}{f' (did you mean {close[0]!r}?)' if close else ''}. "

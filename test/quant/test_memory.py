@@ -69,6 +69,11 @@ def test_elements_that_start_at_an_odd_byte(dtype):
     assert_same(fb.fake_quantize(**odd, out=misaligned(x)), expected)
     assert_same(fb.quantize(**odd).dequantize(out=misaligned(x)), expected)
     assert fb.min_max(misaligned(x)) == (x.min(), x.max())
+    for product, y in [(fb.linear, x), (fb.conv1d, x.view(8, 1, 64))]:
+        # A view that is aligned to its elements alone must not stand in for the odd one.
+        shifted = torch.cat([y.new_zeros(1), y.flatten()])[1:].view(y.shape)
+        expected = product(shifted, shifted)
+        assert torch.equal(product(misaligned(y), misaligned(y)), expected)
 
 
 def packed(x, scheme):

@@ -181,4 +181,4 @@ fewbits.webgpu.quantize(torch.ones(2), "int8")
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "fn fake_quantize" in result.stdout
-    assert "pip install 'fewbits[webgpu]'" in result.stderr
+    assert "fewbits[webgpu]: pip install wgpu" in result.stderr

@@ -150,7 +150,7 @@ def prepare(recipe: Recipe, task: Task, arguments: Arguments, unit_alpha: bool =
     analysis = analyse(recipe, task, arguments, device, unit_alpha)
     return Prepared(
         _allocator(recipe, task, device),
-        gemm_calls.runner_for(recipe, _as_run(analysis), device),
+        gemm_calls.runner_for(recipe, _as_run(analysis), device, arguments),
         analysis if any(analysis.steps) or analysis.unfolds else None,
         [getattr(x, "_packing", None) for x in arguments],
     )

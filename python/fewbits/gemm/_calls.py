@@ -11,6 +11,7 @@ from torch._C import DisableTorchFunctionSubclass
 
 from .._cuda import untried
 from .._native import OpClass, gemm_call
+from .._quant.memory import is_aligned
 from . import _cpu
 from ._gpu import running, tuning
 from ._gpu.choice import Choice, chip_of, choose
@@ -212,15 +213,20 @@ def _as_weight(recipe: Recipe, b: Operand) -> Operand:
 def _prepare(recipe: Recipe, arguments: Arguments, unit_alpha: bool) -> _Prepared:
     device, result, problem = analyse(recipe, arguments, unit_alpha)
     packings = [getattr(x, "_packing", None) for x in arguments]
-    return _Prepared(result and result.allocate, runner_for(recipe, problem, device), packings)
+    return _Prepared(
+        result and result.allocate, runner_for(recipe, problem, device, arguments), packings
+    )
 
 
-def runner_for(recipe: Recipe, problem: Problem | None, device: torch.device) -> running.Runner:
+def runner_for(
+    recipe: Recipe, problem: Problem | None, device: torch.device, arguments: Arguments
+) -> running.Runner:
     if problem is None:
         return lambda buffers, alpha, beta: None
-    if device.type == "cpu":
+    buffers = [each for x in arguments for each in handle(x)[1] if each is not None]
+    if device.type == "cpu" and all(map(is_aligned, buffers)):
         return _choose_for_cpu(recipe, problem).run
-    if _visits_cpu(problem):
+    if device.type == "cpu" or _visits_cpu(problem):
         return _cpu.by_way_of_copies(_choose_for_cpu(recipe, problem).run)
     choice = _choose_for_gpu(recipe, problem, device)
     config = tuning.winner(choice) or choice.configs[0]

@@ -42,7 +42,7 @@ class CpuKernel:
 
 
 def by_way_of_copies(run: Callable[..., None]) -> Callable[..., None]:
-    """A CPU kernel's `run`, for buffers on another device. It waits for that device."""
+    """A CPU kernel's `run`, for buffers that are misaligned, or on a device that it waits for."""
 
     def copy_and_run(buffers: tuple[Any, ...], alpha: complex, beta: complex) -> None:
         spans = [None if each is None else _span(each) for each in buffers]

@@ -8,8 +8,9 @@ def require(module: str, purpose: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0]
         raise ImportError(
-            f"{purpose} needs {module.partition('.')[0]}: pip install 'fewbits[{extra}]' "
+            f"{purpose} needs {package}, of the extra fewbits[{extra}]: pip install {package} "
             f"({first_line(error)})"
         ) from error
 

@@ -82,7 +82,9 @@ def _found() -> dict[Adapter, Any]:
     try:
         import wgpu
     except ImportError as error:
-        raise ImportError("fewbits.webgpu needs wgpu: pip install 'fewbits[webgpu]'") from error
+        raise ImportError(
+            "fewbits.webgpu needs wgpu, of the extra fewbits[webgpu]: pip install wgpu"
+        ) from error
 
     def kind(handle: Any) -> str:
         return _KINDS.get(handle.info["adapter_type"], "unknown")
