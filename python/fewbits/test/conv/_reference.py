@@ -25,7 +25,8 @@ def convolve(task: Task, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
             first + step * size
             for first, step, size in zip(starts, stride, y.shape[2:], strict=True)
         ]
-        window = images[(*_WHOLE * 3, *map(slice, starts, ends, stride))]
+        cuts = [slice(*each) for each in zip(starts, ends, stride, strict=True)]
+        window = images[(*_WHOLE * 3, *cuts)]
         weights = f[(..., *tap)].unflatten(0, (groups, -1))
         if task.operator == "fprop":
             outputs += torch.einsum("ngc...,gkc->ngk...", window, weights)
