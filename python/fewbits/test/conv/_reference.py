@@ -1,13 +1,14 @@
 """The three operators as sums over taps, in int64 or float64, with no code of the kernels."""
 
 import itertools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from ...conv._geometry import Task
 
-_WHOLE = (slice(None),)
+_WHOLE: tuple[Any, ...] = (slice(None),)
 
 
 def convolve(task: Task, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -25,9 +26,8 @@ def convolve(task: Task, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
             first + step * size
             for first, step, size in zip(starts, stride, y.shape[2:], strict=True)
         ]
-        cuts = [slice(*each) for each in zip(starts, ends, stride, strict=True)]
-        window = images[(*_WHOLE * 3, *cuts)]
-        weights = f[(..., *tap)].unflatten(0, (groups, -1))
+        window = images[(*_WHOLE * 3, *map(slice, starts, ends, stride))]
+        weights = f[(*_WHOLE * 2, *tap)].unflatten(0, (groups, -1))
         if task.operator == "fprop":
             outputs += torch.einsum("ngc...,gkc->ngk...", window, weights)
         elif task.operator == "dgrad":
