@@ -23,7 +23,7 @@ struct Lanes<Doubles> : Ieee<double> {
 
   template <class Entry>
   static FB_INLINE Doubles lookup(const Entry* table, Int index) {
-    Doubles found;
+    Doubles found{};
     for (int lane = 0; lane < kDoubleLanes; ++lane) found[lane] = table[index[lane]];
     return found;
   }
