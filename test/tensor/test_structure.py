@@ -271,3 +271,12 @@ def test_products_of_torch_reach_our_kernels(device):
         assert_same(product, expected)
     assert_same(torch.addmm(bias, x, q.t(), beta=2, alpha=0.5), expected / 2 + 2)
     assert_same(torch.dequantize(q), q.dequantize())
+
+
+def test_a_pointwise_filter_takes_its_true_width(device):
+    x = torch.randn(16, 64, 1, 1, device=device)
+    q = fb.quantize(x, "int4:axis0")
+    assert q.nbytes == 16 * 64 // 2 + 16 * 4
+    assert torch.equal(q.dequantize(), fb.fake_quantize(x, "int4:axis0"))
+    again = fb.from_codes(q.codes().contiguous(), q.scheme, scale=q.scale)
+    assert torch.equal(again.dequantize(), q.dequantize())

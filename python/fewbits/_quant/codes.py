@@ -1,5 +1,6 @@
 """Between a bit stream and one integer an element, as a cast to plain integers."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -42,8 +43,10 @@ def pack(codes: torch.Tensor, order: Sequence[int], bits: int, signed: bool) -> 
     if bits > 24 and not signed:
         codes = codes.long() - (codes.long() >> (bits - 1) << bits)
     scheme, carrier = _as_integers(bits, signed)
-    values = codes.to(carrier).contiguous()
-    return operators.quantize(values, recipe_of(scheme), Given())[1].codes
+    # As a matrix, whose axes quantize leaves in their order.
+    rows = codes.to(carrier).contiguous().view(math.prod(codes.shape[:-1]), codes.shape[-1])
+    stream = operators.quantize(rows, recipe_of(scheme), Given())[1].codes
+    return stream.view(*codes.shape[:-1], stream.shape[-1])
 
 
 def _as_integers(bits: int, signed: bool) -> tuple[Scheme, torch.dtype]:

@@ -22,7 +22,11 @@ def packing_for(x: torch.Tensor, recipe: Recipe, given: Given) -> Packing:
     """In x's own memory order where that can be, so that neither x nor the result is copied."""
     floats = is_float(given.zero_point)
     if not recipe.needs_row_major:
-        packing = packing_of(recipe.scheme, x.shape, memory_order(x), floats)
+        order = memory_order(x)
+        if x.dim() > 2 and x.shape[order[-1]] == 1 and recipe.scheme.element.bits % 8:
+            # Each element of a 1 x 1 filter would be a row, padded to a byte.
+            order = (*(i for i in order if x.shape[i] == 1), *(i for i in order if x.shape[i] != 1))
+        packing = packing_of(recipe.scheme, x.shape, order, floats)
         if packing.suits_kernels:
             return packing
     return packing_of(recipe.scheme, x.shape, range(x.dim()), floats)

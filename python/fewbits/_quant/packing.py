@@ -189,8 +189,7 @@ def packing_of(
 def memory_order(x: torch.Tensor) -> Shape:
     """The order in which x's axes lie if it is dense, and otherwise their own order."""
     own = tuple(range(x.dim()))
-    is_pointwise_filter = x.dim() > 2 and x.shape[-1] == 1
-    if x.is_contiguous() and not is_pointwise_filter:
+    if x.is_contiguous():
         return own
     strides = x.stride()
     # Axes of size 1 go outermost: as rows they would each be padded to a byte.
