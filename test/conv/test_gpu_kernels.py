@@ -61,6 +61,11 @@ def test_forward_on_tensor_cores(kinds, sizes, family, gpu):
     assert f"{family} kernel" in check_forward(kinds, sizes, gpu).splitlines()[0]
 
 
+def test_other_formats_reach_tensor_cores_through_bfloat16(gpu):
+    notes = check_forward(("hif8:tensor", "hif8:axis0"), PLAIN, gpu)
+    assert notes.startswith("decoding") and "converted to bfloat16" in notes
+
+
 def test_both_gradients(gpu):
     check_gradients(PLAIN._replace(stride=(2, 3)), gpu)
 

@@ -252,6 +252,10 @@ class _Analyst:
             widen = functools.partial(_copies.as_integers, element=element)
             if staged := self._copied(role, widen, note):
                 yield staged
+        if untried.enabled() and not is_whole and _copies.fits_bfloat16(x):
+            note = f"{name} is converted to bfloat16 at each call, since {reason}"
+            if staged := self._copied(role, _copies.as_bfloat16, note):
+                yield staged
         # Floats would round a sum of integers, which a general kernel keeps exact.
         is_narrow = hasattr(x, "_packing") or x.dtype.itemsize < 4
         if unfolds or (is_narrow and not is_whole):

@@ -6,10 +6,11 @@ import torch
 
 from .. import _native
 from .._dispatch import needs_dispatcher
-from .._formats import Int
+from .._formats import BF16, Int
 from .._from_codes import from_codes
-from .._quant.packing import inverse, packing_of
-from .._schemes import changed
+from .._quant.exactness import holds_cast
+from .._quant.packing import Buffers, inverse, packing_of
+from .._schemes import Scheme, changed
 from .._tensor import QuantizedTensor
 from ..gemm._problem import Shape
 
@@ -56,3 +57,20 @@ def whole_bytes_for(x: Any) -> Int | None:
 def as_integers(q: QuantizedTensor, element: Int) -> QuantizedTensor:
     scales = {"scale": q.scale, "zero_point": q.zero_point, "global_scale": q.global_scale}
     return from_codes(q.codes(), changed(q.scheme, element=element), **scales)
+
+
+def fits_bfloat16(x: Any) -> bool:
+    """Whether it has narrower codes, with no zero point, whose values bfloat16 holds."""
+    if not isinstance(x, QuantizedTensor) or x.scheme.zero_point:
+        return False
+    return x.scheme.element.bits <= 8 and holds_cast(torch.bfloat16, x.scheme.element)
+
+
+def as_bfloat16(q: QuantizedTensor) -> QuantizedTensor:
+    """Under the same scales."""
+    shape, order = q._packing.shape, q._packing.order
+    unscaled = packing_of(Scheme(q.scheme.element), shape, order)
+    values = QuantizedTensor(unscaled, Buffers(q._codes, None, None), torch.bfloat16).dequantize()
+    codes = values.permute(order).flatten().view(torch.uint8)
+    wide = packing_of(changed(q.scheme, element=BF16), shape, order)
+    return QuantizedTensor(wide, q._buffers._replace(codes=codes.view(wide.codes_shape)), q.dtype)

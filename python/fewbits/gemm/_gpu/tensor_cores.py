@@ -17,6 +17,7 @@ from .._problem import (
     Storage,
     Sum,
 )
+from . import gathering
 from .family import Chip, Config, Family, Staging, Tile, Wishes, ceil_div, round_up
 from .source import Raw
 from .staging import transposition
@@ -26,8 +27,6 @@ _KINDS = {"s8": "int8", "u8": "int8", "e4m3": "fp8", "e5m2": "fp8", "bf16": "bf1
 _ALIGNMENT_BITS = 128
 FIRST_WITH_FP8 = 89
 _QUICK_CODES = {Int(8): "Signed", Int(8, signed=False): "Unsigned", Float(4, 3, "fn"): "E4m3"}
-# A pixel has a bit for each in one word: cpp/gemm/cuda/gatherer.cuh.
-_MOST_TAPS = 31
 
 
 class Chunk(NamedTuple):
@@ -104,46 +103,7 @@ class TensorCoreFamily(Family):
             return "K is 0" if problem.k == 0 else "float64 operands and results need float64 sums"
         if any(axis.run > 1 for each in (problem.a, problem.b) for axis in each.values.axes):
             return "tensor cores read no interleaved layout: use RowMajor or ColumnMajor"
-        return self.format_refusal() or self._gather_refusal()
-
-    def _gather_refusal(self) -> str | None:
-        gather, operand = self.given.gather, self._gathered
-        if gather is None or operand is None:
-            return None
-        if not gather.is_a and not (self.reads_across_k and operand.values.element.bits == 16):
-            return "the weight gradient is on tensor cores only for 16-bit types, on Hopper"
-        if (
-            operand.zero_points
-            and (operand.zero_points.row, operand.zero_points.column) != (CONSTANT,) * 2
-        ):
-            return "padding needs one zero point for all pixels and channels"
-        if sum(axis.taps for axis in gather.axes) > _MOST_TAPS:
-            return f"the filter's three sides add up to more than {_MOST_TAPS}"
-        pixels = self.given.m if gather.is_a else self.given.k
-        images = pixels // math.prod(axis.positions for axis in gather.axes)
-        span = images * gather.image_stride + 16 * gather.channels
-        for axis in gather.axes:
-            reach = abs(axis.origin) + axis.positions * axis.step + axis.taps * abs(axis.tap_step)
-            span += reach * axis.stride
-        return "the images and their padding span 2 GiB or more" if span >= 2**34 else None
-
-    @property
-    def _gathered(self) -> Operand | None:
-        gather = self.given.gather
-        return gather and (self.given.a if gather.is_a else self.given.b)
-
-    def gathers_vectors(self) -> bool:
-        """Whether every pixel's channels are whole, aligned runs of 16 bytes."""
-        gather, operand = self.given.gather, self._gathered
-        if gather is None or operand is None:
-            return False
-        strides = [
-            gather.channels * 8 * self.element_bytes,
-            gather.image_stride,
-            *(axis.stride for axis in operand.values.axes),
-        ]
-        strides += [axis.stride for axis in gather.axes if axis.extent > 1]
-        return operand.is_aligned and not any(each % _ALIGNMENT_BITS for each in strides)
+        return self.format_refusal() or gathering.refusal(problem, self.reads_across_k)
 
     def format_refusal(self) -> str | None:
         problem = self.given
@@ -197,7 +157,7 @@ class TensorCoreFamily(Family):
             "they do not lie along K in rows that are aligned to 16 bytes"
             for buffer in self.restaged()
         ]
-        if self.problem.gather and not self.gathers_vectors():
+        if self.problem.gather and not gathering.has_vectors(self.given):
             notes.append(
                 "patches are read element by element: channels are not in runs of 16 bytes"
             )
@@ -286,7 +246,7 @@ class TensorCoreFamily(Family):
             "StageBytesA": self.stage_bytes(config.tile)[0],
             "StageBytesB": self.stage_bytes(config.tile)[1],
             "TableBytes": 0,
-            "GathersVectors": self.gathers_vectors(),
+            "GathersVectors": gathering.has_vectors(self.given),
             "Scales": "StageScales<Config>",
             "SignedA": self.types[0] == "s8",
             "SignedB": self.types[1] == "s8",
@@ -320,7 +280,7 @@ class TensorCoreFamily(Family):
         return (read + rows * problem.n * problem.d.values.element.bits / 8) / 3.8e6
 
     def _readable(self, operand: Operand) -> Operand:
-        if operand is self._gathered:
+        if operand is gathering.operand_of(self.given):
             return operand
         across = self.reads_across_k and self.element_bytes == 2 and is_in_lines(operand, -2)
         # A group may start at any row, and a box only at a multiple of 16 bytes.

@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple
 
 from ..._native import OpClass
 from .._problem import A_BUFFER, B_BUFFER, CONSTANT, D_BUFFER, Problem
+from . import gathering
 from .family import Config, Launch, TensorMap, Tile, ceil_div, round_up
 from .source import kernel_source, wgmma_function
 from .tensor_cores import SLOT_BYTES, Chunk, TensorCoreFamily
@@ -117,7 +118,9 @@ class Wgmma(TensorCoreFamily):
         if gather := self.problem.gather:
             # From the count of the gatherers' instructions: no GPU has timed them.
             copies = (m if gather.is_a else n) * lines
-            latency = max(latency, 200 + copies * (1.2 if self.gathers_vectors() else 16))
+            latency = max(
+                latency, 200 + copies * (1.2 if gathering.has_vectors(self.given) else 16)
+            )
         return max(math, latency, 1800 / (config.stages - 0.5), 2.5 * n * lines)
 
     def microseconds(self, config: Config) -> float:
