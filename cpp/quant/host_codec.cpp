@@ -39,13 +39,15 @@ HostCodec::HostCodec(const numeric::Codec& fields, TableData tables)
 std::string HostCodec::source(const std::string& name) const {
   std::string text;
   const std::string fields = initializer(name, text);
-  return concat(text, "FB_INLINE fewbits::numeric::Codec ", name, "() {\n  return ", fields, ";\n}\n");
+  return concat(text, "FB_INLINE fewbits::numeric::Codec ", name, "() {\n  return ", fields,
+                ";\n}\n");
 }
 
 std::string HostCodec::constant(const std::string& name) const {
   std::string text;
   const std::string fields = initializer(name, text);
-  return concat(text, "static __device__ const fewbits::numeric::Codec ", name, " = ", fields, ";\n");
+  return concat(text, "static __device__ const fewbits::numeric::Codec ", name, " = ", fields,
+                ";\n");
 }
 
 std::string HostCodec::initializer(const std::string& name, std::string& text) const {
@@ -59,12 +61,12 @@ std::string HostCodec::initializer(const std::string& name, std::string& text) c
   }
   const numeric::Codec& c = codec;
   return concat("{fewbits::numeric::Kind(", int(c.kind), "), fewbits::numeric::Rounding(",
-                int(c.rounding), "), fewbits::numeric::Overflow(", int(c.overflow), "), ", c.bits, ", ", c.is_signed,
-                ", ", c.needs_double, ", ", literal(c.lowest), ", ", literal(c.highest), ", ",
-                c.nan_code, ", ", c.infinity_code, ", ", c.mantissa, ", ", c.min_exponent, ", ",
-                c.max_exponent, ", ", c.has_subnormals, ", ", c.has_zero, ", ", c.has_negative_zero,
-                ", ", c.fraction, ", ", c.negative_infinity_code, ", ", literal(c.least_input),
-                ", ", literal(c.most_input), ", {", table, "}}");
+                int(c.rounding), "), fewbits::numeric::Overflow(", int(c.overflow), "), ", c.bits,
+                ", ", c.is_signed, ", ", c.needs_double, ", ", literal(c.lowest), ", ",
+                literal(c.highest), ", ", c.nan_code, ", ", c.infinity_code, ", ", c.mantissa, ", ",
+                c.min_exponent, ", ", c.max_exponent, ", ", c.has_subnormals, ", ", c.has_zero,
+                ", ", c.has_negative_zero, ", ", c.fraction, ", ", c.negative_infinity_code, ", ",
+                literal(c.least_input), ", ", literal(c.most_input), ", {", table, "}}");
 }
 
 }  // namespace fewbits::quant
