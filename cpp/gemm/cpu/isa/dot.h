@@ -237,8 +237,8 @@ void dot_floats(const Format& format, const DotProducts& shared, const BlockScal
 #undef FB_FOR_CODES
 
 #ifdef FB_HAS_SHUFFLE_LOOKUPS
-// dot_floats for one token, arranged for 16 registers: one row at a time, so
-// that the tables stay in them, and two short chains of sums where there would be one long one.
+// dot_floats for one token, arranged for 16 registers: one row at a time, so that the tables stay
+// in them, and two short chains of sums where there would be one long one.
 template <class Decoder, BlockLength kLength, bool kHasZeros = false>
 void dot_token(const Format& format, const DotProducts& shared, const BlockScales& blocks) {
   constexpr int kCodes = Decoder::kCodes;
@@ -246,12 +246,13 @@ void dot_token(const Format& format, const DotProducts& shared, const BlockScale
   const Decoder decode(format);
   const Steps steps(int64_t{job.k} * format.bits / 8, kCodes * kLanes * format.bits / 8);
   const int32_t *first_blocks = blocks.first_blocks, *lane_blocks = blocks.lane_blocks;
+  Floats row_sums[kLanes] = {};
   for (FarRows<1> rows(job.rows); rows.first < rows.gap; ++rows.first) {
     prefetch_scales(blocks, rows);
     const float* scales = blocks.scales[rows[0]];
     const float* zeros = kHasZeros ? blocks.zeros[rows[0]] : nullptr;
     const int32_t* token = job.tokens[0];
-    Floats sums[1][1] = {}, chains[2] = {};
+    Floats total{}, chains[2] = {};
     const auto body = [&](int64_t step, const uint8_t* const* from) __attribute__((always_inline)) {
       Ints values[kCodes];
       decode(load<Ints>(from[0]), values);
@@ -270,12 +271,15 @@ void dot_token(const Format& format, const DotProducts& shared, const BlockScale
         sum = p < 2 && kLength != BlockLength::kRow ? weights * x : multiply_add(sum, weights, x);
       }
       if constexpr (kLength != BlockLength::kRow) {
-        sums[0][0] = multiply_add(sums[0][0], chains[0] + chains[1], of_lanes(scales));
+        total = multiply_add(total, chains[0] + chains[1], of_lanes(scales));
       }
     };
     walk_rows<1>(job, rows, steps, body);
-    if constexpr (kLength == BlockLength::kRow) sums[0][0] = (chains[0] + chains[1]) * *scales;
-    store_sums(job, rows, sums);
+    // Adding up the lanes of one row alone would take a fifth of the time of a short one.
+    const int lane = rows.first & (kLanes - 1);
+    row_sums[lane] = kLength == BlockLength::kRow ? (chains[0] + chains[1]) * *scales : total;
+    if (lane == kLanes - 1 || rows.first == rows.last)
+      store(job.sums[0] + rows.first - lane, sums_of_lanes(row_sums));
   }
 }
 
