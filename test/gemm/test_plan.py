@@ -213,3 +213,8 @@ def test_the_winner_of_tuning_is_kept_on_disk(cuda, monkeypatch):
     monkeypatch.setattr(tuning, "_winners", {})
     assert Gemm(ROW, ROW, BF16).kernel(a, b.t()) == tuned
     assert "tune() chose" in fb.explain(fb.linear, a, b, out_dtype=BF16)
+
+
+def test_a_plan_prints_only_what_was_chosen():
+    for plan in (Gemm("int8", "int8", stages=3), fb.conv.Conv(a="int8", b="int8", stages=3)):
+        assert "stages=3" in repr(plan) and "None" not in repr(plan)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import numbers
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -25,6 +24,7 @@ from ..gemm._kernel import Kernel
 from ..gemm._kinds import Kind
 from ..gemm._operands import describe, require_distinct_elements
 from ..gemm._plan import TUNED_CANDIDATES, Verdict, before_writing
+from ..gemm._plan_base import PlanBase
 from ..gemm._problem import Names, Operand, Shape
 from ..gemm._results import ResultKind, default_dtype
 from . import _calls, _views
@@ -54,8 +54,8 @@ class _Call(NamedTuple):
     beta: float
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Conv:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Conv(PlanBase):
     """A plan for D = activation(alpha * operator(A, B) + beta * C + bias), as an implicit GEMM.
 
     Args:
@@ -234,28 +234,8 @@ class Conv:
             arguments = arguments._replace(out=arguments.out.clone())
         return _calls.tune(recipe, task, arguments, alpha == 1, TUNED_CANDIDATES)
 
-    @property
-    def source(self) -> str | None:
-        """Like `registers` and `shared_bytes`, that of `kernel()`: a 3 x 3 layer of ResNet-50."""
-        return self.kernel().source
-
-    @property
-    def registers(self) -> int | None:
-        return self.kernel().registers
-
-    @property
-    def shared_bytes(self) -> int | None:
-        return self.kernel().shared_bytes
-
-    def __repr__(self) -> str:
-        return f"Conv({', '.join(f'{name}={value!r}' for name, value in self._keywords().items())})"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(Conv, **self._keywords()), ()
-
     def _keywords(self) -> dict[str, Any]:
-        pairs = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
-        keywords = {field.name: value for field, value in pairs if value is not field.default}
+        keywords = super()._keywords()
         return keywords | {"d": self._gemm._keywords()["d"]}
 
     def _recipe(self, slices: int) -> Recipe:

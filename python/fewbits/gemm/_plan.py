@@ -1,7 +1,6 @@
 """Gemm: a matrix product whose kernel is configured from Python."""
 
 import dataclasses
-import functools
 import itertools
 import numbers
 from collections.abc import Iterable, Sequence
@@ -27,6 +26,7 @@ from ._kernel import Kernel
 from ._kinds import Kind, matrix_layout, natural_result, type_of
 from ._operands import handle
 from ._operator import activation_of
+from ._plan_base import PlanBase
 from ._problem import Names, Operand, assemble
 from ._results import ResultKind, default_dtype, quantized_result
 
@@ -47,8 +47,8 @@ class Verdict:
         return self.reason is None
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Gemm:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Gemm(PlanBase):
     """A plan for D = activation(alpha * A B + beta * C + bias), with A (M, K) and B (K, N).
 
     What is left out is chosen for each problem by a cost model, or by `tune`.
@@ -217,28 +217,8 @@ class Gemm:
         arguments, alpha = self._first_arguments(a, b, c, **keywords)
         return _calls.tune(self._recipe, arguments, alpha == 1, TUNED_CANDIDATES)
 
-    @property
-    def source(self) -> str | None:
-        """Like `registers` and `shared_bytes`, that of `kernel()`, for a size of 4096^3."""
-        return self.kernel().source
-
-    @property
-    def registers(self) -> int | None:
-        return self.kernel().registers
-
-    @property
-    def shared_bytes(self) -> int | None:
-        return self.kernel().shared_bytes
-
-    def __repr__(self) -> str:
-        return f"Gemm({', '.join(f'{name}={value!r}' for name, value in self._keywords().items())})"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(Gemm, **self._keywords()), ()
-
     def _keywords(self) -> dict[str, Any]:
-        pairs = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
-        keywords = {field.name: value for field, value in pairs if value is not field.default}
+        keywords = super()._keywords()
         return keywords if self._quantizes else keywords | {"d": self._recipe.result.type}
 
     def _settle_choices(self) -> None:
