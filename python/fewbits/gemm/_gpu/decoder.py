@@ -70,8 +70,7 @@ def choose_decoder(problem: Problem) -> Decoder | str:
             return decoder(given, given, 0, rounds=True)
     if not _holds("bf16", _kind(b)):
         return f"bfloat16 lacks values of {b.label}, and the result is too wide to round them"
-    is_exact = (given == "bf16" and is_bare) or _holds_products("bf16", a)
-    return decoder("bf16", "bf16", 1 if is_exact else 3)
+    return decoder("bf16", "bf16", 1 if _holds_products("bf16", a) else 3)
 
 
 def decoder_constants(decoder: Decoder, b: Operand) -> dict[str, int | str]:

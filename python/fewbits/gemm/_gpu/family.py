@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from ... import _native
+from ..._quant.packing import ceil_div
 from .._problem import Problem, Sum
 from .source import kernel_source
 
@@ -69,10 +70,6 @@ class Staging(NamedTuple):
     dtype: torch.dtype
     problem: Problem
     launch: Launch
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def round_up(count: int, multiple: int) -> int:
