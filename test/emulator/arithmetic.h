@@ -132,6 +132,10 @@ inline bool decode_float(Instruction& op) {
   REALS("neg.", -a);
   REALS("abs.", std::fabs(a));
   REALS("copysign.", std::copysign(b, a));
+  if (op.has("xorsign")) {
+    REALS("min.NaN", std::isunordered(a, b) ? NAN : std::copysign(std::fmin(std::fabs(a), std::fabs(b)), a * b));
+    return false;
+  }
   REALS("min.", keeps_nan && std::isunordered(a, b) ? NAN : std::fmin(a, b));
   REALS("max.", keeps_nan && std::isunordered(a, b) ? NAN : std::fmax(a, b));
   return false;
@@ -156,6 +160,11 @@ inline bool decode_comparison(Instruction& op) {
 inline bool decode_conversion(Instruction& op) {
   const Type to = op.types[0], from = op.types[1], type{'u', 64};
   const bool saturates = op.has("satfinite");
+  const auto byte = [low = to.kind == 's' ? -128 : 0](Word word) -> Word {
+    return uint8_t(std::clamp(int32_t(word), low, low + 255));
+  };
+  REALS("cvt.sat.f32.f32", a > 0 ? std::fmin(a, 1) : 0);
+  if (to.bits == 8) WORDS("cvt.pack.sat", c << 16 | byte(a) << 8 | byte(b));
   if (op.has("rz") || op.has("rm") || op.has("rp") || op.has("sat") || op.has("relu")) return false;
   if (to.kind != 'f' && from.kind != 'f') WORDS("cvt.", to.whole(from.whole(a)));
   double (*whole)(double) = [](double x) { return x; };

@@ -77,20 +77,20 @@ def test_a_row_that_ends_its_memory_is_not_read_past(gpu):
 
 
 @pytest.mark.parametrize("scheme", ["int8", "uint8:zp", "e4m3:tensor"])
-def test_requantizing_gives_the_bits_of_quantize(scheme, gpu):
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_requantizing_gives_the_bits_of_quantize(scheme, activation, gpu):
     """The bias is the result: ties, their neighbours, and the ends of float32."""
     steps = torch.arange(-600, 600) / 2
     a, b = (fb.quantize(torch.zeros(rows, 16, device=gpu), "int8") for rows in (1, 3616))
     given = {"zero_point": 101} if "zp" in scheme else {}
-    for scale in (0.3, 2.0**-140, 3e-20, 7e35, 0.0):
+    for scale in (0.3, 2.0**-140, 2.0**-149, 3e-20, 7e35, 3e38, 0.0):
         y = steps * scale
         ends = torch.tensor([0, 1e-45, 1e-30, 1, 1e30, 3e38, torch.inf, torch.nan])
         bias = torch.cat([y, y.nextafter(2 * y), y.nextafter(0 * y), ends, -ends]) + 0
         keywords = {f"out_{name}": x for name, x in {**given, "scale": scale}.items()}
-        result = fb.linear(a, b, bias.to(gpu), out_scheme=scheme, **keywords)
-        assert torch.equal(
-            result.codes()[0].cpu(), fb.quantize(bias, scheme, scale=scale, **given).codes()
-        )
+        result = fb.linear(a, b, bias.to(gpu), activation=activation, out_scheme=scheme, **keywords)
+        expected = fb.quantize(bias.relu() if activation else bias, scheme, scale=scale, **given)
+        assert torch.equal(result.codes()[0].cpu(), expected.codes()), scale
 
 
 def test_codes_that_lie_across_k_are_transposed_by_a_kernel(gpu, monkeypatch):

@@ -26,9 +26,32 @@ template <class Config>
 struct SharedMemory {
   Stage<Config> stages[Config::kStages];
   uint8_t slots[4 * Config::kConsumers][Config::kSlots * kSlotBytes];
-  ptx::Barrier full[Config::kStages], empty[Config::kStages], terms_full, terms_empty;
-  Terms<Config> terms;
+  ptx::Barrier full[Config::kStages], empty[Config::kStages], terms_full[2], terms_empty[2];
+  Terms<Config> terms[2];
   typename Config::Scales scales[Config::kStages];
+};
+
+// Tiles take turns with the two Terms: a short tile is over before the next one's could be loaded.
+template <class Config>
+class TermsRing {
+ public:
+  FB_INLINE explicit TermsRing(SharedMemory<Config>& shared) : shared_(&shared) {}
+
+  FB_INLINE Terms<Config>& terms() const { return shared_->terms[tile_ % 2]; }
+  FB_INLINE void wait_until_full() const { shared_->terms_full[tile_ % 2].wait(tile_ / 2 % 2); }
+  FB_INLINE void wait_until_empty() const { shared_->terms_empty[tile_ % 2].wait(~tile_ / 2 % 2); }
+  FB_INLINE void publish() { shared_->terms_full[tile_++ % 2].arrive(); }
+
+  // By a whole warp.
+  FB_INLINE void release() {
+    __syncwarp();
+    if (ptx::lane_index() == 0) shared_->terms_empty[tile_ % 2].arrive();
+    ++tile_;
+  }
+
+ private:
+  SharedMemory<Config>* shared_;
+  uint32_t tile_ = 0;
 };
 
 // One role's place in the ring. It carries on from tile to tile.
@@ -119,8 +142,10 @@ class Pipeline {
       shared.empty[stage].initialise((kConsumerWarps + kZeroPoints * kTenders / 32) *
                                      kSharingBlocks);
     }
-    shared.terms_full.initialise(32 + kZeroPoints * kTenders);
-    shared.terms_empty.initialise(kConsumerWarps);
+    for (int turn = 0; turn < 2; ++turn) {
+      shared.terms_full[turn].initialise(32 + kZeroPoints * kTenders);
+      shared.terms_empty[turn].initialise(kConsumerWarps);
+    }
     ptx::publish_barriers();
   }
 
@@ -168,17 +193,17 @@ class Pipeline {
   }
 
   static FB_INLINE void load_terms(const Problem& problem, Shared& shared) {
-    uint32_t parity = 0;
+    TermsRing<Config> ring(shared);
     for_each_tile(problem, [&](const Work& work) {
-      shared.terms_empty.wait(parity ^= 1);
-      shared.terms.template load<32>(problem, work, ptx::lane_index());
-      shared.terms_full.arrive();
+      ring.wait_until_empty();
+      ring.terms().template load<32>(problem, work, ptx::lane_index());
+      ring.publish();
     });
   }
 
   static FB_INLINE void tend_stages(const Problem& problem, Shared& shared, int thread) {
     Ring<Config> ring(shared);
-    uint32_t parity = 0;
+    TermsRing<Config> terms(shared);
     for_each_tile(problem, [&](const Work& work) {
       LineSums<Config, kTenders> sums;
       typename Config::Scales::template Carrier<kTenders> scales;
@@ -198,9 +223,9 @@ class Pipeline {
         }
       }
       if constexpr (kZeroPoints) {
-        shared.terms_empty.wait(parity ^= 1);
-        sums.store(shared.terms, thread);
-        shared.terms_full.arrive();
+        terms.wait_until_empty();
+        sums.store(terms.terms(), thread);
+        terms.publish();
       }
     });
   }
@@ -208,7 +233,7 @@ class Pipeline {
   static FB_INLINE void consume(const Problem& problem, Shared& shared, Store<Config> store,
                                 int warp) {
     Ring<Config> ring(shared);
-    uint32_t parity = 1;
+    TermsRing<Config> terms(shared);
     const int group_row = warp / 4 * kParts * 64;
     // With a long epilogue it would stay a call, and ptxas would then serialise the wgmma.
     for_each_tile(problem, [&](const Work& work) __attribute__((always_inline)) {
@@ -216,20 +241,19 @@ class Pipeline {
       Math::multiply(problem, ring, work.end_step - work.first_step, group_row, warp % 4 * 16,
                      totals);
       const auto row_of = [&](int part) { return group_row + part * 64 + warp % 4 * 16; };
-      shared.terms_full.wait(parity ^= 1);
+      terms.wait_until_full();
       FB_UNROLL
       for (int part = 0; part < kParts; ++part) {
-        shared.terms.centre(problem, work, row_of(part), 0, totals[part]);
+        terms.terms().centre(problem, work, row_of(part), 0, totals[part]);
       }
       if constexpr (kSlices > 1) add_slices(shared, warp, totals);
       if (finishes(warp)) {
         FB_UNROLL
         for (int part = 0; part < kParts; ++part) {
-          store.fragment(problem, work, shared.terms, row_of(part), 0, totals[part]);
+          store.fragment(problem, work, terms.terms(), row_of(part), 0, totals[part]);
         }
       }
-      __syncwarp();
-      if (ptx::lane_index() == 0) shared.terms_empty.arrive();
+      terms.release();
       if constexpr (kSlices > 1) ptx::cluster_wait();
     });
     store.flush();

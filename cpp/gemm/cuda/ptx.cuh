@@ -73,6 +73,28 @@ FB_INLINE uint32_t fma_pairs(uint32_t x, uint32_t y, uint32_t z) {
   return result;
 }
 
+// The first in the low byte. ptxas fuses this with two conversions from float into one instruction.
+template <bool kSigned>
+FB_INLINE uint32_t saturated_bytes(int32_t first, int32_t second) {
+  uint32_t pair;
+  if constexpr (kSigned) {
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(pair) : "r"(second), "r"(first));
+  } else {
+    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, 0;" : "=r"(pair) : "r"(second), "r"(first));
+  }
+  return pair;
+}
+
+// Limited to [-1, 1]. NaN stays.
+FB_INLINE float within_one(float x) {
+#if __CUDA_ARCH__ >= 860
+  asm("min.NaN.xorsign.abs.f32 %0, %0, 0f3F800000;" : "+f"(x));
+#else
+  asm("min.NaN.f32 %0, %0, 0f3F800000; max.NaN.f32 %0, %0, 0fBF800000;" : "+f"(x));
+#endif
+  return x;
+}
+
 // The rest needs sm_90.
 
 // The reverse of load_matrices, for 16-bit elements, with each block transposed if asked.

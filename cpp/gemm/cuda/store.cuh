@@ -53,12 +53,7 @@ class Store {
       Sum chunk[kPerChunk];
       pick(sums, first, chunk);
       uint32_t patterns[kPerChunk];
-      FB_UNROLL
-      for (int index = 0; index < kPerChunk; index += 2) {
-        finish_pair(problem, work, terms, requantizer, lines_of<Config>(first_row, column, index),
-                    lines_of<Config>(first_row, column, index + 1), &chunk[index],
-                    &patterns[index]);
-      }
+      finish_chunk(problem, work, terms, requantizer, first_row, column, chunk, patterns);
       uint8_t* slot = take_slot();
       fill(slot, patterns);
       drain<Sum>(problem, work, slot, work.first_m + origin.m, work.first_n + origin.n);
@@ -75,7 +70,9 @@ class Store {
   static constexpr int kBytes = Config::kSlotElementBytes, kChunkColumns = Config::kChunkColumns;
   static constexpr int kChunkM = Config::kSwapped ? kChunkColumns : 16;
   static constexpr int kChunkN = Config::kSwapped ? 16 : kChunkColumns;
-  static constexpr int kLineBytes = kChunkN * kBytes;
+  static constexpr int kLineBytes = kChunkN * kBytes, kBits = 8 * kBytes;
+  static constexpr bool kPaired = kBytes < 4;
+  static constexpr uint32_t kMask = ~0u >> (32 - kBits);
   static_assert(kChunkM * kLineBytes <= kSlotBytes && kLineBytes <= 128, "a chunk fits a slot");
 
   // A long epilogue has one copy of its code for all chunks, and registers take no run-time index.
@@ -100,47 +97,52 @@ class Store {
           load_as(format.zero_points, 0.0f, problem.c.zero_points, work.batch, m, n);
       c = c * scale_as(format, problem.c, work.batch, m, n) * static_cast<float>(problem.beta.real);
     }
-    return finish(kFormats<Config>, sum, terms.a_factor(problem, at.m), terms.b_factor(at.n), c,
+    return finish(kFinishing<Config>, sum, terms.a_factor(problem, at.m), terms.b_factor(at.n), c,
                   terms.bias(at.n));
   }
 
-  static FB_INLINE uint32_t code(const Problem& problem, const Work& work, Lines at, float y) {
+  static FB_INLINE uint32_t pattern(const Problem& problem, const Work& work, Lines at, float y) {
     const Operand& format = kFormats<Config>.d;
-    const int32_t m = line_of_a(work, at.m), n = line_of_b(problem, work, at.n);
-    return code_of_result(
-        kFormats<Config>, y, scale_as(format, problem.d, work.batch, m, n),
-        load_as(format.zero_points, 0.0f, problem.d.zero_points, work.batch, m, n));
+    if constexpr (NeedsOf<Config>::kCodes) {
+      const int32_t m = line_of_a(work, at.m), n = line_of_b(problem, work, at.n);
+      return code_of_result(
+          kFormats<Config>, y, scale_as(format, problem.d, work.batch, m, n),
+          load_as(format.zero_points, 0.0f, problem.d.zero_points, work.batch, m, n));
+    } else {
+      return pattern_of(format.values.element, y);
+    }
   }
 
-  template <class Sum>
-  static FB_INLINE void finish_pair(const Problem& problem, const Work& work,
-                                    const Terms<Config>& terms,
-                                    const Requantizer<Config>& requantizer, Lines first,
-                                    Lines second, const Sum* sums, uint32_t* patterns) {
+  // Where kPaired, the first half of `patterns` gets two elements in each word.
+  template <class Sum, int kCount>
+  static FB_INLINE void finish_chunk(const Problem& problem, const Work& work,
+                                     const Terms<Config>& terms,
+                                     const Requantizer<Config>& requantizer, int row, int column,
+                                     const Sum (&sums)[kCount], uint32_t (&patterns)[kCount]) {
     constexpr Element kElement = kFormats<Config>.d.values.element;
     constexpr bool kIsPlain = kElement.codec == nullptr;
     if constexpr (kDrain >= Drain::kGeneral || (kIsPlain && kElement.storage == Storage::kSigned)) {
-      patterns[0] = bit_cast<uint32_t>(sums[0]);
-      patterns[1] = bit_cast<uint32_t>(sums[1]);
+      FB_UNROLL
+      for (int i = 0; i < kCount; ++i) patterns[i] = bit_cast<uint32_t>(sums[i]);
     } else {
-      const float x = result(problem, work, terms, first, sums[0]);
-      const float y = result(problem, work, terms, second, sums[1]);
-      if constexpr (Config::kQuickCodes != QuickCodes::kOther) {
-        const uint32_t pair = requantizer.codes(x, y);
-        patterns[0] = pair & 0xff;
-        patterns[1] = pair >> 8;
-      } else if constexpr (!kIsPlain) {
-        patterns[0] = code(problem, work, first, x);
-        patterns[1] = code(problem, work, second, y);
-      } else if constexpr (kBytes == 2) {
-        const bool is_half = kElement.storage == Storage::kFloat16;
-        const uint32_t pair = numeric::narrow_pair(
-            is_half ? numeric::FloatType::kFloat16 : numeric::FloatType::kBfloat16, x, y);
-        patterns[0] = pair & 0xffff;
-        patterns[1] = pair >> 16;
-      } else {
-        patterns[0] = pattern_of(kFormats<Config>.d.values.element, x);
-        patterns[1] = pattern_of(kFormats<Config>.d.values.element, y);
+      const auto at = [&](int i) { return lines_of<Config>(row, column, i); };
+      FB_UNROLL
+      for (int i = 0; i < kCount; i += 2) {
+        const float x = result(problem, work, terms, at(i), sums[i]);
+        const float y = result(problem, work, terms, at(i + 1), sums[i + 1]);
+        if constexpr (Config::kQuickCodes != QuickCodes::kOther) {
+          patterns[i / 2] = requantizer.codes(x, y);
+        } else if constexpr (kIsPlain && kBytes == 2) {
+          const bool is_half = kElement.storage == Storage::kFloat16;
+          patterns[i / 2] = numeric::narrow_pair(
+              is_half ? numeric::FloatType::kFloat16 : numeric::FloatType::kBfloat16, x, y);
+        } else if constexpr (kPaired) {
+          patterns[i / 2] = (pattern(problem, work, at(i), x) & kMask) |
+                            pattern(problem, work, at(i + 1), y) << kBits;
+        } else {
+          patterns[i] = pattern(problem, work, at(i), x);
+          patterns[i + 1] = pattern(problem, work, at(i + 1), y);
+        }
       }
     }
   }
@@ -157,15 +159,15 @@ class Store {
     if constexpr (kDrain == Drain::kCopyEngine && kBytes == 2)
       return fill_by_matrices(slot, patterns);
     // Unswapped, a lane's two columns are neighbours in D.
-    constexpr int kTogether = Config::kSwapped ? 1 : 2, kBits = 8 * kBytes;
+    constexpr int kTogether = Config::kSwapped ? 1 : 2;
     FB_UNROLL
     for (int index = 0; index < kCount; index += kTogether) {
       const Lines at = lines_of<Config>(0, 0, index);
       uint8_t* to = slot + swizzled<kLineBytes>(at.m, at.n * kBytes);
       if constexpr (kTogether * kBits == 64) {
         *reinterpret_cast<uint2*>(to) = {patterns[index], patterns[index + 1]};
-      } else if constexpr (kTogether == 2) {
-        store_bits(to, 0, 2 * kBits, patterns[index] | patterns[index + 1] << kBits);
+      } else if constexpr (kPaired) {
+        store_bits(to, 0, kTogether * kBits, patterns[index / 2] >> index % 2 * kBits);
       } else {
         store_bits(to, 0, kBits, patterns[index]);
       }
@@ -181,10 +183,9 @@ class Store {
       const int column = 2 * first + lane / 16 * 8;
       const Lines at =
           Config::kSwapped ? Lines{column + lane % 8, lane & 8} : Lines{lane % 16, column};
-      const auto pair = [&](int i) { return patterns[first + i] | patterns[first + i + 1] << 16; };
+      const auto pair = [&](int i) { return patterns[first / 2 + i]; };
       ptx::store_matrices<Config::kSwapped>(
-          ptx::shared_address(slot) + swizzled<kLineBytes>(at.m, at.n * 2), pair(0), pair(2),
-          pair(4), pair(6));
+          ptx::shared_address(slot) + swizzled<kLineBytes>(at.m, at.n * 2), pair(0), pair(1), pair(2), pair(3));
     }
   }
 

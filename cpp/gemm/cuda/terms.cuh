@@ -68,7 +68,7 @@ struct Terms {
   static constexpr bool kZeroA = Config::kZeroPointsA, kZeroB = Config::kZeroPointsB;
 
   ArrayIf<Config::kFactorsA, float, kM> a_factors;
-  ArrayIf<Config::kFactorsB, float, kN> b_factors;
+  ArrayIf<Config::kFactorsB, float, kN> b_factors;  // with kFoldedFactors, times A's only one
   ArrayIf<Config::kBias, float, kN> biases;
   ArrayIf<kZeroA, int32_t, kM> a_zero_points;
   ArrayIf<kZeroB, int32_t, kN> b_zero_points;
@@ -82,11 +82,14 @@ struct Terms {
     const auto n = [&](int line) { return line_of_b(problem, work, line); };
     const BatchIndex& batch = work.batch;
     const float alpha = problem.alpha.real;
-    a_factors.template fill<kThreads>(thread, [&](int i) {
+    const auto a_factor = [&](int i) {
       return alpha * scale_as(kFormats<Config>.a, problem.a, batch, m(i), 0);
+    };
+    a_factors.template fill<kThreads>(thread, a_factor);
+    const float shared_factor = Config::kFoldedFactors ? a_factor(0) : 1.0f;
+    b_factors.template fill<kThreads>(thread, [&](int i) {
+      return shared_factor * scale_as(kFormats<Config>.b, problem.b, batch, n(i), 0);
     });
-    b_factors.template fill<kThreads>(
-        thread, [&](int i) { return scale_as(kFormats<Config>.b, problem.b, batch, n(i), 0); });
     biases.template fill<kThreads>(thread, [&](int i) {
       return load_as(kFormats<Config>.bias, 0.0f, problem.bias, batch, 0, n(i));
     });
@@ -99,6 +102,7 @@ struct Terms {
   }
 
   FB_INLINE float a_factor(const Problem& problem, int line) const {
+    if constexpr (Config::kFoldedFactors) return 1.0f;
     return Config::kFactorsA ? a_factors.at[line] : static_cast<float>(problem.alpha.real);
   }
   FB_INLINE float b_factor(int line) const { return Config::kFactorsB ? b_factors.at[line] : 1.0f; }

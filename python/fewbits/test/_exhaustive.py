@@ -26,6 +26,7 @@ FORMATS = tuple(
 MODES = tuple(mode for mode in ROUNDINGS if mode != "stochastic")
 SLICES = 4096
 _LENGTH = 2**32 // SLICES
+_JOINED_ON_A_GPU = 64
 
 
 def run(devices: Sequence[str], formats: Sequence[str], part: int = 0, parts: int = 1) -> bool:
@@ -36,16 +37,19 @@ def run(devices: Sequence[str], formats: Sequence[str], part: int = 0, parts: in
     failures = 0
     for name in formats:
         for device in devices:
-            found = (faults(element_format(name), mode, device, starts) for mode in MODES)
+            # A GPU waits for the host after each slice, so it takes longer ones.
+            joined = _JOINED_ON_A_GPU if device != "cpu" and parts == 1 else 1
+            slices = starts[::joined], joined * _LENGTH
+            found = (faults(element_format(name), mode, device, *slices) for mode in MODES)
             fault = next((fault for each in found for fault in each), None)
             print(f"  {name:<14}{device:<6}{f'FAILED: {fault}' if fault else 'ok'}", flush=True)
             failures += bool(fault)
     return not failures
 
 
-def faults(element: Format, mode: str, device: str, starts: Sequence[int]) -> Iterator[str]:
+def faults(element: Format, mode: str, device: str, starts: Sequence[int], length: int = _LENGTH) -> Iterator[str]:
     """Of the slices that start at these bit patterns."""
-    scheme, steps = Scheme(element), torch.arange(_LENGTH, dtype=torch.int32, device=device)
+    scheme, steps = Scheme(element), torch.arange(length, dtype=torch.int32, device=device)
     reference = None if element == F32 else Reference(element, mode)
     bits, y, packed = torch.empty_like(steps), torch.empty_like(steps), torch.empty_like(steps)
     x = bits.view(torch.float32)
@@ -55,7 +59,7 @@ def faults(element: Format, mode: str, device: str, starts: Sequence[int]) -> It
         fake_quantize(x, scheme, rounding=mode, out=y.view(torch.float32))
         quantize(x, scheme, rounding=mode, out=q).dequantize(out=packed.view(torch.float32))
         # NaNs end each half of the patterns. Packing need not keep them.
-        numbers = min(max(0x7F800001 - (start & 0x7FFFFFFF), 0), _LENGTH)
+        numbers = min(max(0x7F800001 - (start & 0x7FFFFFFF), 0), length)
         where = f"{mode}, from {start % 2**32:#010x}"
         if not y[numbers:].view(torch.float32).isnan().all():
             yield f"{where}: a NaN was lost"

@@ -102,10 +102,10 @@ def _judge(family: Family, wishes: Wishes) -> Iterator[tuple[Config, str | None]
     """Every configuration that the wishes leave open, each with its fault if it has one."""
     tiles = [wishes.tile] if wishes.tile else family.tiles()
     clusters = [wishes.cluster] if wishes.cluster else family.clusters
-    for tile, cluster in itertools.product(tiles, clusters):
+    for tile, cluster, residents in itertools.product(tiles, clusters, family.residents):
         for split_k, parallel in _splits(family, wishes, tile, cluster):
             swizzle = wishes.swizzle or "IdentitySwizzle8"
-            config = Config(tile, wishes.stages or 0, cluster, swizzle, split_k, parallel)
+            config = Config(tile, wishes.stages or 0, cluster, swizzle, split_k, parallel, residents)
             fault = family.objection(config)
             if not fault:
                 config = config._replace(stages=wishes.stages or family.default_stages(config))

@@ -204,8 +204,8 @@ class DecodingWgmma(_Decoding, Wgmma):
             return "n must be 64 or 128"
         return super().objection(config)
 
-    def shape(self, tile: Tile) -> Shape:
-        m, n, _ = tile
+    def shape(self, config: Config) -> Shape:
+        m, n, _ = tile = config.tile
         return Shape(True, n, m, n // 64, m, self.registers_for(tile) + 8 * self.piece_turns(tile))
 
     def step_cycles(self, config: Config, busy_share: float) -> float:

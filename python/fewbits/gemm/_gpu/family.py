@@ -42,6 +42,7 @@ class Config(NamedTuple):
     swizzle: str
     split_k: int
     parallel: bool  # the slices meet in a workspace, not in a cluster
+    residents: int = 1  # blocks that share a multiprocessor
 
 
 class TensorMap(NamedTuple):
@@ -99,6 +100,7 @@ class Family(abc.ABC):
     name: ClassVar[str]
     op_classes: ClassVar[tuple[_native.OpClass, ...]]
     clusters: ClassVar[tuple[tuple[int, int], ...]] = ((1, 1),)
+    residents: ClassVar[tuple[int, ...]] = (1,)
     most_slices_in_cluster: ClassVar[int] = 1
     # Whether a slice's sums are still without the scales that are constant along K.
     is_unscaled: bool

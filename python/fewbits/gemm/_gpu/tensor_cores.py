@@ -73,6 +73,7 @@ def in_padded_lines(operand: Operand) -> Operand:
 
 class TensorCoreFamily(Family):
     is_unscaled = True
+    sets_of_terms = 1
     reads_across_k = False  # whether 16-bit operands may be dense along M or N
     reads_whole_pieces = False  # whether it touches a row's last 16 bytes even where K ends sooner
 
@@ -129,7 +130,10 @@ class TensorCoreFamily(Family):
     def settle_types(self) -> None:
         """Sets `types`, of A and B as the tensor cores get them, and `is_promoted`."""
         is_fp8 = _KINDS[self.types[0]] == "fp8"
-        self.is_promoted = bool(self.block_scaled) or (is_fp8 and not self.wishes.fast_accum)
+        is_long = self.given.k > min(self.wishes.tile[2] if self.wishes.tile else 128, 128)
+        self.is_promoted = bool(self.block_scaled) or (
+            is_fp8 and is_long and not self.wishes.fast_accum
+        )
 
     def readable_a(self) -> Operand:
         return self._readable(self.given.a)
@@ -182,12 +186,13 @@ class TensorCoreFamily(Family):
 
     def tile_depth(self) -> int:
         whole_lines = all(each.scales.column.run % 128 == 0 for each in self.block_scaled)  # type: ignore[union-attr]
-        return (128 if whole_lines else 64) // self.element_bytes
+        is_short = self.given.k * self.element_bytes <= 64
+        return (128 if whole_lines and not is_short else 64) // self.element_bytes
 
     def depth_objection(self, depth: int) -> str | None:
         if depth * self.element_bytes not in (64, 128):
             return f"k must be {64 // self.element_bytes} or {128 // self.element_bytes}"
-        if self.block_scaled and depth > self.tile_depth():
+        if any(each.scales.column.run % depth for each in self.block_scaled):  # type: ignore[union-attr]
             return "k must divide the length of the scales' blocks"
         return None
 
@@ -211,11 +216,7 @@ class TensorCoreFamily(Family):
         if drain == "Vectors" and has_copy_engine and not self.problem.grouped:
             drain = "CopyEngine"
         problem = self.problem
-        slow = (
-            (problem.c, problem.d)
-            if self._quick_codes() == "Other" or columns > 64
-            else (problem.c,)
-        )
+        slow = (problem.c, problem.d) if self._quick_codes() == "Other" else (problem.c,)
         is_quantized = any(x and x.values.element.codec for x in slow)
         is_long = drain == "General" or is_quantized or problem.activation > Activation.relu6
         rolled = is_long and drain != "Workspace"
@@ -231,7 +232,8 @@ class TensorCoreFamily(Family):
         counts += [m * zero_a, n * zero_b, m * zero_b, n * zero_a]
         lines = self.scale_lines(config.tile)
         scales = [extent // each if each else 0 for extent, each in zip((m, n), lines, strict=True)]
-        return sum(round_up(4 * max(count, 1), 8) for count in counts + scales * config.stages)
+        counts = counts * self.sets_of_terms + scales * config.stages
+        return sum(round_up(4 * max(count, 1), 8) for count in counts)
 
     def constants(self, config: Config, chunk: Chunk) -> dict[str, int | str]:
         """What terms.cuh and store.cuh read."""
@@ -310,10 +312,13 @@ class TensorCoreFamily(Family):
 
     def term_flags(self) -> dict[str, bool]:
         a, b = self.problem.a, self.problem.b
+        of_a = not a.scales_change_along_k and (a.scales or a.global_scale_at is not None)
+        of_b = b.scales is not None and not b.scales_change_along_k
+        is_folded = bool(of_a) and of_b and (not a.scales or a.scales.row == CONSTANT)
         return {
-            "FactorsA": not a.scales_change_along_k
-            and (a.scales is not None or a.global_scale_at is not None),
-            "FactorsB": b.scales is not None and not b.scales_change_along_k,
+            "FactorsA": bool(of_a) and not is_folded,
+            "FactorsB": of_b,
+            "FoldedFactors": is_folded,
             "Bias": self.problem.bias is not None,
             "ZeroPointsA": a.zero_points is not None,
             "ZeroPointsB": b.zero_points is not None,
@@ -324,6 +329,8 @@ class TensorCoreFamily(Family):
         d = self.problem.d
         has_one_scale = all(each.row == each.column == CONSTANT for each in d.matrices[1:])
         if not untried.enabled() or not has_one_scale or d.zero_point_after:
+            return "Other"
+        if d.zero_points and not d.zero_points.element.is_integer:
             return "Other"
         name = _QUICK_CODES.get(d.values.element.format, "Other")
         return "Other" if name == "E4m3" and self.chip.capability < FIRST_WITH_FP8 else name

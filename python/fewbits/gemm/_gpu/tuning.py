@@ -68,7 +68,9 @@ def _milliseconds(runners: Sequence[Callable[[], None]], device: torch.device) -
 
 
 def _record(config: Config) -> bytes:
-    return json.dumps(config._asdict()).encode()
+    """Without fields that have their defaults, so that a new field outdates no record."""
+    fields = config._asdict().items() - Config._field_defaults.items()
+    return json.dumps(dict(item for item in config._asdict().items() if item in fields)).encode()
 
 
 def _key(family: Family) -> bytes:

@@ -15,6 +15,9 @@ _ROW_COUNTS = (64, 128, 256)
 _SUM_REGISTERS = 192
 # By the count of consumers: one has 168 registers, and two have 200 each.
 _SUM_REGISTERS_BESIDE_GATHERERS = {1: 112, 2: 160}
+# By the count of warpgroups besides the helpers, where two blocks share a multiprocessor.
+_SUM_REGISTERS_OF_TWO_BLOCKS = {1: 160, 2: 64, 3: 0}
+_WIDEST_OF_FOUR_CONSUMERS = 96
 # ptxas wants an instruction to fit the 128 registers that each of 512 threads starts with.
 _WIDEST_BESIDE_GATHERERS = 192
 # With no more than this, the next kernel's block fits beside this one's and can start early.
@@ -36,7 +39,9 @@ class Wgmma(TensorCoreFamily):
     name = "wgmma"
     op_classes = (OpClass.TensorOp,)
     clusters: ClassVar[tuple[tuple[int, int], ...]] = ((1, 1), (2, 1), (1, 2))
+    residents = (1, 2)
     most_slices_in_cluster = 8
+    sets_of_terms = 2
     reads_across_k = True
     enough_stages = 8  # for a block that leaves room for a second one
     header = "wgmma.cuh"
@@ -67,11 +72,13 @@ class Wgmma(TensorCoreFamily):
             return objection
         if (m not in _ROW_COUNTS and n not in _ROW_COUNTS) or m % 16 or n % 16 or max(m, n) > 256:
             return "one of m and n must be 64, 128 or 256, and the other a multiple of 16 up to 256"
-        shape = self.shape(config.tile)
+        shape = self.shape(config)
         if shape.sum_registers > (room := self._sum_room(shape.consumers)):
             return f"its sums need {shape.sum_registers} registers a thread; {room} fit"
         if self.problem.gather and shape.instruction_columns > _WIDEST_BESIDE_GATHERERS:
             return f"with gatherers, an instruction has {_WIDEST_BESIDE_GATHERERS} columns at most"
+        if config.residents > 1 and (objection := self._sharing_objection(config)):
+            return objection
         if config.cluster[0] * config.cluster[1] > 4:
             return "a cluster has 4 blocks at most"
         if (gather := self.problem.gather) and config.cluster[gather.is_a] > 1:
@@ -97,7 +104,9 @@ class Wgmma(TensorCoreFamily):
                 stages -= 1
             return stages
 
-        in_half = most_in(_HALF_SHARED_BYTES) if self._fits_twice(self.shape(config.tile)) else 0
+        if config.residents > 1:
+            return most_in(_HALF_SHARED_BYTES)
+        in_half = most_in(_HALF_SHARED_BYTES) if self._fits_twice(self.shape(config)) else 0
         return in_half if in_half >= self.enough_stages else most_in(self.chip.shared_bytes)
 
     def shared_bytes(self, config: Config) -> int:
@@ -105,7 +114,7 @@ class Wgmma(TensorCoreFamily):
 
     def step_cycles(self, config: Config, busy_share: float) -> float:
         """At 1.78 GHz, fitted to an H200 on the shapes of the benchmark."""
-        (m, n, k), shape = config.tile, self.shape(config.tile)
+        (m, n, k), shape = config.tile, self.shape(config)
         cluster_m, cluster_n = config.cluster
         lines, width = k * self.element_bytes / 128, shape.instruction_columns
         math = m * n // (16 * width) * lines * max(width / 2, 16 + width / 4)
@@ -124,7 +133,7 @@ class Wgmma(TensorCoreFamily):
         return max(math, latency, 1800 / (config.stages - 0.5), 2.5 * n * lines)
 
     def microseconds(self, config: Config) -> float:
-        (m, n, _), shape = config.tile, self.shape(config.tile)
+        (m, n, _), shape = config.tile, self.shape(config)
         cluster_m, cluster_n = config.cluster
         clusters = self.likely_tile_count(m * cluster_m, n * cluster_n)
         blocks = clusters * cluster_m * cluster_n * config.split_k
@@ -135,13 +144,13 @@ class Wgmma(TensorCoreFamily):
         extra = self.reduction_microseconds(config) + (0 if self._fits_twice(shape) else 0.2)
         if config.split_k > 1 and not config.parallel:
             extra += waves * (0.8 + m * n / 16000) + 2 * (waves - 1)
-        return max(busy, memory) + 0.15 * min(busy, memory) + extra
+        return max(busy, memory) + 0.15 * min(busy, memory) + extra + 0.01 * config.residents
 
     def launch(self, config: Config) -> Launch:
-        problem, shape = self.problem, self.shape(config.tile)
+        problem, shape = self.problem, self.shape(config)
         chunk, rank = self._chunk(config), 2 if problem.parts == 1 else 5
         threads = 128 * (shape.consumers + 1 + bool(problem.gather))
-        consumer_registers, helper_registers = self._registers(shape)
+        consumer_registers, helper_registers = self._registers(shape, config.residents)
         fits_twice = self._fits_twice(shape) and self.shared_bytes(config) <= _HALF_SHARED_BYTES
         source = kernel_source(
             problem,
@@ -149,7 +158,7 @@ class Wgmma(TensorCoreFamily):
             header=self.header,
             runner=self.runner,
             threads=threads,
-            resident_blocks=2 if fits_twice else 1,
+            resident_blocks=2 if fits_twice else config.residents,
             constants={
                 **self.constants(config, chunk),
                 "Swapped": shape.swapped,
@@ -179,13 +188,15 @@ class Wgmma(TensorCoreFamily):
         )
 
     def notes(self, config: Config) -> list[str]:
-        swapped = self.shape(config.tile).swapped
+        swapped = self.shape(config).swapped
         return ["b takes the tensor cores' 64-row side"] * swapped + super().notes(config)
 
-    def shape(self, tile: Tile) -> Shape:
+    def shape(self, config: Config) -> Shape:
+        tile = config.tile
         swapped = tile[0] not in _ROW_COUNTS
         rows, columns = (tile[1], tile[0]) if swapped else tile[:2]
-        consumers = min(rows // 64, 2)
+        is_crowded = config.residents > 1 and columns > _WIDEST_OF_FOUR_CONSUMERS
+        consumers = 1 if is_crowded else min(rows // 64, 2)
         totals = rows * columns // (128 * consumers)
         if not self.is_promoted:
             return Shape(swapped, rows, columns, consumers, columns, totals)
@@ -198,8 +209,24 @@ class Wgmma(TensorCoreFamily):
                 break
         return Shape(swapped, rows, columns, consumers, width, registers)
 
-    def _registers(self, shape: Shape) -> tuple[int, int]:
+    def _sharing_objection(self, config: Config) -> str | None:
+        shape = self.shape(config)
+        room = _SUM_REGISTERS_OF_TWO_BLOCKS[shape.consumers + bool(self.problem.gather)]
+        widest = 192 if shape.consumers + bool(self.problem.gather) == 1 else 96
+        if shape.sum_registers > room or shape.instruction_columns > widest:
+            return "two blocks have too few registers on one multiprocessor"
+        if config.stages and self._bytes_with(config, 1) > _HALF_SHARED_BYTES:
+            return "two blocks have too little shared memory on one multiprocessor"
+        return None
+
+    def _registers(self, shape: Shape, residents: int) -> tuple[int, int]:
         """Of a consumer and of a helper, or zeros where their equal shares will do."""
+        if residents > 1:
+            if shape.consumers == 2:
+                return (104, 32) if shape.sum_registers > 48 else (0, 0)
+            if self.problem.gather:
+                return 128, 56
+            return (208, 48) if shape.sum_registers > 48 else (0, 0)
         if self.problem.gather:
             consumer = 200 if shape.sum_registers > 96 else 168
             return (consumer, 256 - consumer) if shape.consumers == 2 else (0, 0)
@@ -222,21 +249,21 @@ class Wgmma(TensorCoreFamily):
         return sum(self.stage_bytes(config.tile))
 
     def _chunk(self, config: Config) -> Chunk:
-        shape = self.shape(config.tile)
+        shape = self.shape(config)
         return self.chunk(config, shape.columns, shape.swapped, has_copy_engine=True)
 
     def _bytes_with(self, config: Config, slots: int) -> int:
-        warps = 4 * self.shape(config.tile).consumers
+        warps = 4 * self.shape(config).consumers
         ring = config.stages * (self._stage_bytes(config) + 16)
-        return ring + warps * slots * SLOT_BYTES + 16 + self.terms_bytes(config)
+        return ring + warps * slots * SLOT_BYTES + 32 + self.terms_bytes(config)
 
     def _slots(self, config: Config) -> int:
         """As many as a warp can fill and the stages leave room for."""
-        shape, chunk = self.shape(config.tile), self._chunk(config)
+        shape, chunk = self.shape(config), self._chunk(config)
         if chunk.drain != "CopyEngine":
             return 1
         least = self._bytes_with(config, 1)
-        is_small = self._fits_twice(shape) and least <= _HALF_SHARED_BYTES
+        is_small = config.residents > 1 or (self._fits_twice(shape) and least <= _HALF_SHARED_BYTES)
         spare = (_HALF_SHARED_BYTES if is_small else self.chip.shared_bytes) - least
         chunks = shape.rows // (64 * shape.consumers) * shape.columns // chunk.columns
         return max(min(1 + spare // (4 * shape.consumers * SLOT_BYTES), chunks), 1)
@@ -256,7 +283,7 @@ class Wgmma(TensorCoreFamily):
         clusters = self.tile_count(m, n) * (config.split_k if config.parallel else 1)
         if config.split_k > 1 and not config.parallel:
             return clusters * size
-        resident = self._usable_multiprocessors(size) // size
+        resident = config.residents * self._usable_multiprocessors(size) // size
         if self.problem.grouped:
             return min(clusters, resident) * size
         # No more blocks than it takes to finish in as many waves.
