@@ -74,6 +74,9 @@ gemm::Call call_from(const py::object& described) {
   problem.gather = gather_from(described.attr("gather"));
   problem.bias = matrix_from(described.attr("bias"));
   problem.zero_point_after = field<bool>(described, "zero_point_after");
+  if (const py::object terms = described.attr("inline_terms"); !terms.is_none()) {
+    for (int i = 0; i < 2; ++i) problem.inline_terms[i] = terms[py::int_(i)].cast<uint32_t>();
+  }
   problem.sum = static_cast<gemm::Sum>(field<int>(described, "sum"));
   if (const py::object sum = described.attr("accumulator"); !sum.is_none()) {
     problem.accumulator = {&sum.attr("codec").cast<const quant::HostCodec&>().codec,

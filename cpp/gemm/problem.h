@@ -89,6 +89,8 @@ struct Problem {
   // floats, or integers rounded to nearest even and saturated.
   Operand d;
   bool zero_point_after;  // D's codes are round(y / s) + z, not round(y / s + z)
+  // The bits of D's only scale and zero point, for a GPU kernel that writes them beside the codes.
+  uint32_t inline_terms[2];
 
   Sum sum;
   Accumulator accumulator;

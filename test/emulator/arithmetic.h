@@ -133,7 +133,9 @@ inline bool decode_float(Instruction& op) {
   REALS("abs.", std::fabs(a));
   REALS("copysign.", std::copysign(b, a));
   if (op.has("xorsign")) {
-    REALS("min.NaN", std::isunordered(a, b) ? NAN : std::copysign(std::fmin(std::fabs(a), std::fabs(b)), a * b));
+    REALS("min.NaN", std::isunordered(a, b)
+                         ? NAN
+                         : std::copysign(std::fmin(std::fabs(a), std::fabs(b)), a * b));
     return false;
   }
   REALS("min.", keeps_nan && std::isunordered(a, b) ? NAN : std::fmin(a, b));

@@ -93,6 +93,18 @@ def test_groups(choices, gpu):
     assert_exact(decoded(plan, a, b.transpose(1, 2), offsets=ends.int().to(gpu)), expected)
 
 
+@pytest.mark.parametrize(
+    ("a_kind", "b_kind", "k"), [("nvfp4", "nvfp4", 208), ("hif8:row", "mxfp6", 75)], ids=str
+)
+def test_large_operands_are_both_widened(a_kind, b_kind, k, gpu, monkeypatch):
+    skip_unless_it_can_run(gpu, {})
+    monkeypatch.setattr("fewbits.gemm._gpu.widened._FEWEST_ROWS", 70)
+    a, b = exact(a_kind, (2, 70, k), gpu), exact(b_kind, (2, 40, k), gpu, 1).transpose(1, 2)
+    plan = Gemm(a_kind, b_kind, F32)
+    assert fb.explain(plan, a, b).startswith("widening")
+    assert_exact(plan(a, b), wide(a) @ wide(b))
+
+
 def test_batches_of_float32_activations_keep_all_their_digits(gpu):
     a = random(F32, (2, 1, 40, 96), gpu).mT[..., ::2, :]
     a[0, 0, :3, 0] = torch.tensor([torch.finfo(F32).max, torch.inf, torch.nan])

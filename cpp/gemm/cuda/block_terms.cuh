@@ -145,6 +145,15 @@ struct BlockTerms {
                                                  : bit_cast<uint32_t>(scale);
   }
 
+  // A tile's first scales, while the kernel ahead may still be running.
+  template <int kThreads>
+  static FB_INLINE void prefetch(const Problem& problem, const Work& work, int thread) {
+    share_out<kScales * Config::kTileN, kThreads>(thread, [&](int, int i) {
+      const int32_t line = line_of_b(problem, work, i), k = work.first_step * Config::kTileK;
+      ptx::prefetch(problem.b.scales.data + (problem.b.scales.offset(work.batch, line, k) >> 3));
+    });
+  }
+
   // Like ScaleCarrier. One wait for memory serves several steps.
   template <int kThreads>
   class Carrier {

@@ -191,13 +191,14 @@ struct Pieces {
   static constexpr int kCodes = kTurns * Decoder<Config>::kTurnCodes;
   static constexpr int kInStage = Config::kTileK / kCodes;
   static constexpr int kBlocks = ceil_div(kCodes, Config::kSpan);
+  static constexpr int kSummed = lesser(Config::kSpan, Config::kTileK / Config::kShares);
 
   static FB_INLINE constexpr int sums_of(int turn) { return turn * kBlocks / kTurns; }
   static FB_INLINE constexpr bool ends_block(int piece) {
-    return (piece + 1) * kCodes % Config::kSpan == 0;
+    return (piece + 1) * kCodes % kSummed == 0;
   }
   static FB_INLINE constexpr bool starts_block(int piece, int turn) {
-    return (piece * kTurns + turn) * Decoder<Config>::kTurnCodes % Config::kSpan == 0;
+    return (piece * kTurns + turn) * Decoder<Config>::kTurnCodes % kSummed == 0;
   }
 
   // Of a piece's blocks, for a lane's two rows.

@@ -47,8 +47,28 @@ struct DecodingMath {
 
   static FB_INLINE void multiply(const Problem& problem, Ring<Config>& ring, int32_t steps,
                                  int group_row, int warp_row, Total (&totals)[1][kColumns / 2]) {
+    if constexpr (Config::kShares == 1) {
+      multiply_share<0>(ring, steps, group_row + warp_row, totals);
+    } else if (ptx::warp_index() < 4) {
+      multiply_share<0>(ring, steps, warp_row, totals);
+    } else {
+      multiply_share<kInShare>(ring, steps, warp_row, totals);
+    }
+    Piece::apply_global_scale(problem, totals[0]);
+  }
+
+ private:
+  using Piece = Pieces<Config, kColumns>;
+  static constexpr int kInShare = Piece::kInStage / Config::kShares;
+  static_assert(kInShare % 2 == 0, "pieces take turns with two sets of registers");
+
+  template <int kFirst>
+  static FB_INLINE void multiply_share(Ring<Config>& ring, int32_t steps, int row,
+                                       Total (&totals)[1][kColumns / 2]) {
     const Decoder<Config> decoder;
-    const int row = group_row + warp_row;
+    constexpr bool kTakesTurns = Config::kVariant & 16;
+    const int consumer = row / 64;
+    if (kTakesTurns && consumer == 1) ptx::arrive_without_waiting(2, 256);
     uint32_t fragments[2][Piece::kTurns][4];
     const auto decode = [&](const Ring<Config>& from, int piece) {
       decoder.decode(from.stage().b, from.scales(), row, piece * Piece::kTurns,
@@ -58,24 +78,27 @@ struct DecodingMath {
     FB_UNROLL
     for (int index = 0; index < kColumns / 2; ++index) totals[0][index] = 0;
     ring.wait_until_full();
-    decode(ring, 0);
+    decode(ring, kFirst);
 #pragma unroll 1
     for (int32_t left = steps; left > 0; --left) {
       const Ring<Config> current = ring;
       ring.advance();
       FB_UNROLL
-      for (int piece = 0; piece < Piece::kInStage; ++piece) {
-        const bool is_last = piece == Piece::kInStage - 1;
+      for (int piece = kFirst; piece < kFirst + kInShare; ++piece) {
+        const bool is_last = piece == kFirst + kInShare - 1;
+        if (kTakesTurns && Piece::starts_block(piece, 0)) ptx::sync_threads(2 + consumer, 256);
         if constexpr (Config::kPromoted) {
           issue(current.stage(), piece, fragments[piece % 2], sums);
         } else {
           issue(current.stage(), piece, fragments[piece % 2], totals);
         }
+        if (kTakesTurns && Piece::ends_block(piece) && (!is_last || left > 1 || consumer == 0))
+          ptx::arrive_without_waiting(3 - consumer, 256);
         // The piece before is done with its registers after this.
         ptx::wgmma_wait<1>();
         if (is_last && left > 1) ring.wait_until_full();
         // After the last step it decodes the same stage again, which is cheaper than a branch.
-        decode(is_last && left > 1 ? ring : current, (piece + 1) % Piece::kInStage);
+        decode(is_last && left > 1 ? ring : current, is_last ? kFirst : piece + 1);
         if (Config::kPromoted ? Piece::ends_block(piece) : is_last) {
           const typename Piece::Scales scales(current.scales(), row, piece);
           ptx::wgmma_wait<0>();
@@ -89,12 +112,7 @@ struct DecodingMath {
       }
     }
     ptx::hold(totals[0]);
-    Piece::apply_global_scale(problem, totals[0]);
   }
-
- private:
-  using Piece = Pieces<Config, kColumns>;
-  static_assert(Piece::kInStage % 2 == 0, "pieces take turns with two sets of registers");
 
   template <int kBlocks>
   static FB_INLINE void issue(const Stage<Config>& stage, int piece,

@@ -23,6 +23,12 @@ struct alignas(16) Fills {
 template <class Config>
 __device__ constexpr Fills kFills;
 
+// 0 unless the count of channels is among the formats.
+template <class Config>
+inline constexpr int kPatchLength =
+    formats_of<Config>().gather.channels * formats_of<Config>().gather.axes[0].taps *
+    formats_of<Config>().gather.axes[1].taps * formats_of<Config>().gather.axes[2].taps;
+
 // kWarps warps share the kLines lines. Offsets are bytes.
 template <class Config, int kLines, int kLineBytes, int kWarps>
 class Gatherer {
@@ -54,10 +60,11 @@ class Gatherer {
     }
   }
 
-  // Zeros follow the patch's end.
+  // Zeros follow the patch's end. With kIsKnown, `first_element` is known when compiling.
+  template <bool kIsKnown>
   FB_INLINE void copy(const Problem& problem, int32_t first_element, uint8_t* tile) const {
-    const int32_t end = kIsA ? problem.k : problem.n;
-#pragma unroll(kVectors ? 1 : 2)
+    const int32_t end = kIsKnown ? kPatchLength<Config> : kIsA ? problem.k : problem.n;
+#pragma unroll(kVectors ? 1 : kIsKnown ? 8 : 2)
     for (int byte = ptx::lane_index() % kLineLanes * 16; byte < kLineBytes;
          byte += 16 * kLineLanes) {
       const int32_t index = first_element + byte / kBytes;
@@ -170,20 +177,36 @@ class Patches {
 
   template <class Stage>
   FB_INLINE void load(const Problem& problem, const Work& work, int32_t step, Stage& stage) {
-    const int32_t k = step * Config::kTileK;
-    if constexpr (!kIsA) gatherer_.locate(problem, k);
-    FB_UNROLL
-    for (int byte = 0; byte < kBytes; byte += kLineBytes) {
-      gatherer_.copy(problem, (kIsA ? k : work.first_n) + byte / Config::kElementBytes,
-                     (kIsA ? stage.a : stage.b) + byte * kPixels);
+    if constexpr (kIsUnrolled) {
+      FB_UNROLL
+      for (int k = 0; k < kPatchLength<Config>; k += Config::kTileK) {
+        if (step == k / Config::kTileK) copy<true>(problem, k, stage.a);
+      }
+    } else if constexpr (kIsA) {
+      copy<false>(problem, step * Config::kTileK, stage.a);
+    } else {
+      gatherer_.locate(problem, step * Config::kTileK);
+      copy<false>(problem, work.first_n, stage.b);
     }
   }
 
  private:
+  template <bool kIsKnown>
+  FB_INLINE void copy(const Problem& problem, int32_t first_element, uint8_t* tile) const {
+    FB_UNROLL
+    for (int byte = 0; byte < kBytes; byte += kLineBytes) {
+      gatherer_.template copy<kIsKnown>(problem, first_element + byte / Config::kElementBytes,
+                                        tile + byte * kPixels);
+    }
+  }
+
   static constexpr bool kIsA = kGathered<Config> == Gathered::kA;
   static constexpr int kPixels = kIsA ? Config::kTileM : Config::kTileK;
   static constexpr int kBytes = (kIsA ? Config::kTileK : Config::kTileN) * Config::kElementBytes;
   static constexpr int kLineBytes = lesser(kBytes, 128);
+  // A network's first layer has code for each element of its patch: a test and a load.
+  static constexpr bool kIsUnrolled = kIsA && !Config::kGathersVectors && kPixels == 32 * kWarps &&
+                                      kPatchLength<Config> > 0 && kPatchLength<Config> <= 192;
 
   Gatherer<Config, kPixels, kLineBytes, kWarps> gatherer_;
 };

@@ -127,6 +127,8 @@ class Pipeline {
   using Shared = SharedMemory<Config>;
   using Total = typename Math::Total;
   static constexpr int kConsumerWarps = 4 * Config::kConsumers, kTenders = 64;
+  // Consumers take either different rows of a tile, or the same rows and a share of each stage's K.
+  static constexpr int kRowWarps = kConsumerWarps / Config::kShares;
   static constexpr int kGatherers = kGathered<Config> == Gathered::kNone ? 0 : 128;
   static constexpr int kSharingBlocks = Ring<Config>::kSharingBlocks;
   static constexpr int kSlices = Config::kClusterSlices;
@@ -162,6 +164,8 @@ class Pipeline {
 
   static FB_INLINE void produce(const Problem& problem, Shared& shared, const Loader& loader) {
     Ring<Config> ring(shared);
+    if constexpr (Config::kVariant & 32)
+      ptx::wait_for_previous_kernel(), ptx::let_next_kernel_start();
     for_each_tile(problem, [&](const Work& work) {
       for (int32_t step = work.first_step; step < work.end_step; ++step, ring.advance()) {
         ring.wait_until_empty();
@@ -204,6 +208,9 @@ class Pipeline {
   static FB_INLINE void tend_stages(const Problem& problem, Shared& shared, int thread) {
     Ring<Config> ring(shared);
     TermsRing<Config> terms(shared);
+    if (Work first; !Config::kGrouped && Schedule<Config>().next(problem, first)) {
+      Config::Scales::template prefetch<kTenders>(problem, first, thread);
+    }
     for_each_tile(problem, [&](const Work& work) {
       LineSums<Config, kTenders> sums;
       typename Config::Scales::template Carrier<kTenders> scales;
@@ -234,12 +241,13 @@ class Pipeline {
                                 int warp) {
     Ring<Config> ring(shared);
     TermsRing<Config> terms(shared);
-    const int group_row = warp / 4 * kParts * 64;
+    const int group_row = warp % kRowWarps / 4 * kParts * 64;
     // With a long epilogue it would stay a call, and ptxas would then serialise the wgmma.
     for_each_tile(problem, [&](const Work& work) __attribute__((always_inline)) {
       Total totals[kParts][kCount];
       Math::multiply(problem, ring, work.end_step - work.first_step, group_row, warp % 4 * 16,
                      totals);
+      if constexpr (Config::kShares > 1) add_shares(shared, warp, totals[0]);
       const auto row_of = [&](int part) { return group_row + part * 64 + warp % 4 * 16; };
       terms.wait_until_full();
       FB_UNROLL
@@ -259,19 +267,31 @@ class Pipeline {
     store.flush();
   }
 
+  // The second consumer stores no results, so its slots can carry its sums to the first.
+  static FB_INLINE void add_shares(Shared& shared, int warp, Total (&totals)[kCount]) {
+    static_assert(sizeof totals * 32 <= kSlotBytes, "a slot holds a warp's sums");
+    Total* sums = reinterpret_cast<Total*>(shared.slots[warp % 4 + 4]) + ptx::lane_index();
+    FB_UNROLL
+    for (int i = 0; i < kCount && warp >= 4; ++i) sums[32 * i] = totals[i];
+    ptx::sync_threads(2 + warp % 4, 64);
+    FB_UNROLL
+    for (int i = 0; i < kCount && warp < 4; ++i) totals[i] += sums[32 * i];
+    if constexpr (kSlices == 1) ptx::sync_threads(2 + warp % 4, 64);
+  }
+
   // Block r of the cluster finishes the rows of every warp w with w % kSlices = r, and adds the
   // other slices to its own in a fixed order. Such a cluster has one tile only, so the stages are
   // free to hold the sums.
   static FB_INLINE void add_slices(Shared& shared, int warp, Total (&totals)[kParts][kCount]) {
     constexpr int kQuads = kParts * kCount / 4;
-    static_assert(kConsumerWarps * kQuads * 512 <= sizeof shared.stages, "the stages hold a tile");
+    static_assert(kRowWarps * kQuads * 512 <= sizeof shared.stages, "the stages hold a tile");
     uint4* quads = reinterpret_cast<uint4*>(shared.stages) + warp * kQuads * 32 + ptx::lane_index();
     const auto total = [&](int quad, int i) -> Total& {
       return totals[quad * 4 / kCount][quad * 4 % kCount + i];
     };
     ptx::sync_threads(1, 32 * kConsumerWarps);
     FB_UNROLL
-    for (int quad = 0; quad < kQuads && !finishes(warp); ++quad) {
+    for (int quad = 0; quad < kQuads && has_totals(warp) && !finishes(warp); ++quad) {
       const auto word = [&](int i) { return bit_cast<uint32_t>(total(quad, i)); };
       quads[quad * 32] = {word(0), word(1), word(2), word(3)};
     }
@@ -290,8 +310,10 @@ class Pipeline {
     ptx::cluster_arrive();
   }
 
+  static FB_INLINE bool has_totals(int warp) { return Config::kShares == 1 || warp < kRowWarps; }
+
   static FB_INLINE bool finishes(int warp) {
-    return kSlices == 1 || warp % kSlices == Schedule<Config>::rank();
+    return has_totals(warp) && (kSlices == 1 || warp % kSlices == Schedule<Config>::rank());
   }
 
   // The two barriers of add_slices count every thread.

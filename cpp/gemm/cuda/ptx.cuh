@@ -19,6 +19,15 @@ FB_INLINE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+FB_INLINE void arrive_without_waiting(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Into L2, where it stays coherent: this is safe even while another kernel writes there.
+FB_INLINE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Asynchronous copies by single threads (sm_80). Bytes past `valid_bytes` are filled with zeros,
 // and with none valid, `from` may be anything.
 FB_INLINE void copy_16_bytes(uint32_t to, const void* from, int valid_bytes) {
@@ -218,7 +227,7 @@ FB_INLINE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Into L2, where it stays coherent: this is safe even while another kernel writes the tensor.
+// As safe as prefetch.
 template <int kRank>
 FB_INLINE void prefetch_box(const TensorMap& map, Place<kRank> place) {
   if constexpr (kRank == 2) {

@@ -41,7 +41,8 @@ class Requantizer {
       zero_point_ = load_as(format.zero_points, 0.0f, problem.d.zero_points, work.batch, 0, 0);
       const float size = numeric::magnitude(scale), sign = scale < 0 ? -1.0f : 1.0f;
       const bool leaves_nothing = size == 0 || size == numeric::infinity<float>();
-      const float inverse_power = bit_cast<float>(0x7f800000 - (bit_cast<uint32_t>(size) & 0x7f800000));
+      const float inverse_power =
+          bit_cast<float>(0x7f800000 - (bit_cast<uint32_t>(size) & 0x7f800000));
       const float shift = size < 0x1p-126f ? 0x1p107f : inverse_power * 0x1p-21f;
       shift_ = leaves_nothing ? 0.0f : shift;
       divisor_ = leaves_nothing ? 1.0f : size * shift;

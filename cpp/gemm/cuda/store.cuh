@@ -185,7 +185,8 @@ class Store {
           Config::kSwapped ? Lines{column + lane % 8, lane & 8} : Lines{lane % 16, column};
       const auto pair = [&](int i) { return patterns[first / 2 + i]; };
       ptx::store_matrices<Config::kSwapped>(
-          ptx::shared_address(slot) + swizzled<kLineBytes>(at.m, at.n * 2), pair(0), pair(1), pair(2), pair(3));
+          ptx::shared_address(slot) + swizzled<kLineBytes>(at.m, at.n * 2), pair(0), pair(1),
+          pair(2), pair(3));
     }
   }
 

@@ -187,6 +187,9 @@ struct StageScales {
   template <int kThreads>
   using Carrier = ScaleCarrier<Config, kThreads>;
 
+  template <int kThreads>
+  static FB_INLINE void prefetch(const Problem&, const Work&, int) {}
+
   ArrayIf<kLinesA != 0, float, kCountA> a;
   ArrayIf<kLinesB != 0, float, kCountB> b;
 

@@ -145,12 +145,20 @@ def _allocator(recipe: Recipe, task: Task, device: torch.device) -> Any:
     return functools.partial(torch.empty_strided, task.shape, strides, dtype=dtype, device=device)
 
 
-def prepare(recipe: Recipe, task: Task, arguments: Arguments, unit_alpha: bool = True) -> Prepared:
+def prepare(
+    recipe: Recipe,
+    task: Task,
+    arguments: Arguments,
+    unit_alpha: bool = True,
+    inline_terms: tuple[int, int] | None = None,
+) -> Prepared:
     device = device_of(recipe, arguments)
     analysis = analyse(recipe, task, arguments, device, unit_alpha)
+    problem = _as_run(analysis)
+    problem = problem and problem._replace(inline_terms=inline_terms)
     return Prepared(
         _allocator(recipe, task, device),
-        gemm_calls.runner_for(recipe, _as_run(analysis), device, arguments),
+        gemm_calls.runner_for(recipe, problem, device, arguments),
         analysis if any(analysis.steps) or analysis.unfolds else None,
         [getattr(x, "_packing", None) for x in arguments],
     )

@@ -24,7 +24,7 @@ from ._calls import Prepared, kernel_for, prepare, recall, remember
 from ._copies import in_order
 from ._geometry import Task, geometry_of, is_channels_last, output_shape
 from ._operator import convolution
-from ._results import quantized_target
+from ._results import inline_terms, quantized_target
 
 _RANKS = {"conv1d": 3, "conv2d": 4, "conv3d": 5}
 
@@ -68,7 +68,7 @@ class _Repeat(NamedTuple):
 
     prepared: Prepared
     packing: Packing | None
-    scales: tuple[Any, Any]  # each result gets copies of these buffers
+    scales: tuple[Any, Any]  # each result gets its own copies; on a GPU the kernel fills them
     dtype: torch.dtype
     order: Shape | None  # of the result, unless its channels stay last
 
@@ -101,9 +101,9 @@ def run(call: Forward) -> Any:
         y = prepared.allocate()
         result = (y, None, None)
     else:
-        zero_points = None if zero_points is None else zero_points.clone()
-        scales = None if scales is None else scales.clone()
-        result = Buffers(new_codes(packing, x_buffers[0].device), scales, zero_points)
+        renew = torch.clone if x_buffers[0].is_cpu else torch.empty_like
+        terms = (None if each is None else renew(each) for each in (scales, zero_points))
+        result = Buffers(new_codes(packing, x_buffers[0].device), *terms)
         y = QuantizedTensor(packing, result, dtype)
     prepared.run((x, weight, residual), (*inputs, *result, bias), 1, 1, call.seed)
     return y if order is None else in_order(y, order)
@@ -126,14 +126,18 @@ def _repeat_of(call: Forward) -> _Repeat | None:
     if not is_batched or bias is not call.bias or (call.out_scheme is not None and not target):
         return None
     packing, scales = (target[0], target[1][1:]) if target else (None, (None, None))
-    # A CUDA graph would go on reading kept scales after they were freed.
+    terms = None
     if scales[0] is not None and not scales[0].is_cpu:
-        return None
+        # A CUDA graph would go on reading kept scales after they were freed.
+        given = call.out_scale, call.out_zero_point
+        if (terms := inline_terms(call.function, task, parse(call.out_scheme), *given)) is None:
+            return None
     arguments = Arguments(
         x, call.weight, call.residual, bias, None, target and QuantizedTensor(*target, dtype)
     )
     order = None if keeps_channels_last else tuple(range(len(task.shape)))
-    return _Repeat(prepare(recipe_for(*options), task, arguments), packing, scales, dtype, order)
+    prepared = prepare(recipe_for(*options), task, arguments, inline_terms=terms)
+    return _Repeat(prepared, packing, scales, dtype, order)
 
 
 def _run_in_steps(call: Forward) -> Any:

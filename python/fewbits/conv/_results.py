@@ -19,3 +19,23 @@ def quantized_target(
     if any(extent not in (None, int(axis == channels)) for axis, extent in enumerate(extents)):
         return None
     return quantized_result(function, scheme, scale, zero_point, task.shape, device, order)
+
+
+def inline_terms(
+    function: str, task: Task, scheme: Scheme, scale: Any, zero_point: Any
+) -> tuple[int, int] | None:
+    """The bits of a result's only scale and zero point, given as numbers, if they fill bytes."""
+    target = quantized_target(function, task, scheme, scale, zero_point, torch.device("cpu"))
+    if target is None or any(target[0].extents) or 0 in task.shape:
+        return None
+    packing, (_, scales, zero_points) = target
+    if packing.scheme.global_scale or packing.scheme.element.bits % 8:
+        return None
+    if packing.scheme.scale_format.bits not in (8, 16, 32):
+        return None
+    return _first_word(scales), _first_word(zero_points)
+
+
+def _first_word(buffer: torch.Tensor | None) -> int:
+    data = [] if buffer is None else buffer.flatten().view(torch.uint8)[:4].tolist()
+    return int.from_bytes(bytes(data), "little")

@@ -181,6 +181,7 @@ class Problem(NamedTuple):
     unit_alpha: bool
     accumulator: RunningSum | None = None
     gather: Gather | None = None
+    inline_terms: tuple[int, int] | None = None  # see cpp/gemm/problem.h
 
     @property
     def parts(self) -> int:

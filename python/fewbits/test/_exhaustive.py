@@ -47,7 +47,9 @@ def run(devices: Sequence[str], formats: Sequence[str], part: int = 0, parts: in
     return not failures
 
 
-def faults(element: Format, mode: str, device: str, starts: Sequence[int], length: int = _LENGTH) -> Iterator[str]:
+def faults(
+    element: Format, mode: str, device: str, starts: Sequence[int], length: int = _LENGTH
+) -> Iterator[str]:
     """Of the slices that start at these bit patterns."""
     scheme, steps = Scheme(element), torch.arange(length, dtype=torch.int32, device=device)
     reference = None if element == F32 else Reference(element, mode)

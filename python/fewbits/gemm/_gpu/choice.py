@@ -13,11 +13,13 @@ from .family import Chip, Config, Family, Tile, Wishes, ceil_div
 from .general import General
 from .warp_mma import WarpMma
 from .wgmma import Wgmma
+from .widened import Widened
 
 FAMILIES: tuple[type[Family], ...] = (
     Direct,
     Wgmma,
     WarpMma,
+    Widened,
     DecodingWgmma,
     DecodingWarpMma,
     General,
@@ -105,7 +107,9 @@ def _judge(family: Family, wishes: Wishes) -> Iterator[tuple[Config, str | None]
     for tile, cluster, residents in itertools.product(tiles, clusters, family.residents):
         for split_k, parallel in _splits(family, wishes, tile, cluster):
             swizzle = wishes.swizzle or "IdentitySwizzle8"
-            config = Config(tile, wishes.stages or 0, cluster, swizzle, split_k, parallel, residents)
+            config = Config(
+                tile, wishes.stages or 0, cluster, swizzle, split_k, parallel, residents
+            )
             fault = family.objection(config)
             if not fault:
                 config = config._replace(stages=wishes.stages or family.default_stages(config))
@@ -124,12 +128,17 @@ def _splits(
         counts = [1]
     else:
         room = 2 * family.chip.multiprocessors // family.likely_tile_count(*tile[:2])
-        counts = [count for count in _SPLITS if count == 1 or count <= min(room, steps // 4)]
+        # Besides those, as many as give each multiprocessor one block, or two.
+        counts = sorted({*_SPLITS, *(each for each in (room // 2, room) if each > 4)})
+        counts = [count for count in counts if count == 1 or count <= min(room, steps // 4)]
     for count in counts:
         # Only slices with work run.
         slices = ceil_div(steps, ceil_div(steps, max(count, fewest))) if steps else 1
         needs_workspace = fewest > 1 or slices > family.most_slices_in_cluster or cluster != (1, 1)
         yield slices, slices > 1 and (needs_workspace or bool(wishes.parallel))
+        # Large clusters leave multiprocessors idle.
+        if slices > 2 and not needs_workspace and wishes.parallel is None and not wishes.split_k:
+            yield slices, True
 
 
 def _common_objection(family: Family, config: Config) -> str | None:

@@ -52,7 +52,7 @@ def choose_decoder(problem: Problem) -> Decoder | str:
         weight_type: str, activation_type: str, planes: int, rounds: bool = False
     ) -> Decoder:
         scaling = "Sums" if b.scales_change_along_k else "None"
-        if scaling == "Sums" and weight_type in _MANTISSAS and _holds_products(weight_type, b):
+        if scaling == "Sums" and weight_type in _MANTISSAS and holds_products(weight_type, b):
             scaling = "Weights"
         return Decoder(weight_type, activation_type, planes, scaling, span, rounds)
 
@@ -70,10 +70,10 @@ def choose_decoder(problem: Problem) -> Decoder | str:
             return decoder(given, given, 0, rounds=True)
     if not _holds("bf16", _kind(b)):
         return f"bfloat16 lacks values of {b.label}, and the result is too wide to round them"
-    return decoder("bf16", "bf16", 1 if _holds_products("bf16", a) else 3)
+    return decoder("bf16", "bf16", 1 if holds_products("bf16", a) else 3)
 
 
-def decoder_constants(decoder: Decoder, b: Operand) -> dict[str, int | str]:
+def decoder_constants(decoder: Decoder, b: Operand, has_few_rows: bool) -> dict[str, int | str]:
     element, kind = b.values.element, decoder.weight_type
     method, constant, shift, offset, table = "Table", 0, 0, 0, b""
     if kind not in _MANTISSAS:
@@ -82,7 +82,7 @@ def decoder_constants(decoder: Decoder, b: Operand) -> dict[str, int | str]:
         table = bytes(values.to(_DTYPES[kind]).view(torch.uint8).tolist())
     elif element.is_integer:
         method, (constant, offset) = "Integer", _integer_constants(element, kind)
-    elif _is_plain_float(element.format, kind):
+    elif _is_plain_float(element.format, kind) and not (has_few_rows and element.bits <= 4):
         method, shift = "Float", _MANTISSAS[kind] - element.format.man
         constant = 2 * _BIASES[kind] - element.format.bias << _MANTISSAS[kind]
     entries = (method == "Table") << element.bits * (2 if element.bits <= 4 else 1)
@@ -171,7 +171,7 @@ def _holds_range(name: str, kind: _Kind) -> bool:
     return bool(((sizes == 0) | (sizes >= limits.tiny) & (sizes <= limits.max)).all())
 
 
-def _holds_products(name: str, operand: Operand) -> bool:
+def holds_products(name: str, operand: Operand) -> bool:
     """Of its values and any scales that change along K."""
     if operand.values.element.bits > 8 or (
         operand.zero_points and not operand.zero_points.element.is_integer

@@ -4,15 +4,12 @@ import functools
 import math
 from collections.abc import Iterable
 
-import torch
-
 from ..._cuda import untried
-from .._operands import describe_strided, element_of
 from .._problem import A_BUFFER, Matrix, Operand, Problem
 from .decoder import LONGEST_SPAN, Decoder, choose_decoder, decoder_constants
 from .family import Chip, Config, Staging, TensorMap, Tile, Wishes, ceil_div, round_up
 from .source import wgmma_function
-from .staging import own_batch, widening
+from .staging import as_bfloat16, widening
 from .tensor_cores import Chunk, TensorCoreFamily
 from .warp_mma import WarpMma
 from .wgmma import Shape, Wgmma, tensor_map
@@ -27,6 +24,9 @@ class _Decoding(TensorCoreFamily):
 
     def __init__(self, problem: Problem, chip: Chip, wishes: Wishes) -> None:
         self._verdict = choose_decoder(problem)
+        self._constants_of = functools.cache(
+            lambda has_few_rows: decoder_constants(self.decoder, problem.b, has_few_rows)
+        )
         super().__init__(problem, chip, wishes)
 
     @property
@@ -60,16 +60,8 @@ class _Decoding(TensorCoreFamily):
         )
 
     def readable_a(self) -> Operand:
-        a = self.given.a
-        if not self.decoder.planes:
-            return super().readable_a()
-        depth = round_up(self.given.k, _PANEL_BYTES // 2) * self.decoder.planes
-        shape = (*own_batch(a), a.shape[-2], depth)
-        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        wide = describe_strided(element_of(torch.bfloat16, ""), shape, strides)
-        return wide.broadcast((*a.shape[:3], *shape[3:]))._replace(
-            scales=None if a.scales_change_along_k else a.scales, global_scale_at=a.global_scale_at
-        )
+        planes = self.decoder.planes
+        return as_bfloat16(self.given.a, planes) if planes else super().readable_a()
 
     def stagings(self) -> list[Staging]:
         planes = self.decoder.planes
@@ -116,7 +108,7 @@ class _Decoding(TensorCoreFamily):
         terms = (
             round_up(super().terms_bytes(config._replace(stages=0)), 16) + config.stages * blocks
         )
-        return terms + int(self._decoder_constants["TableBytes"])
+        return terms + int(self._decoder_constants(config)["TableBytes"])
 
     def term_flags(self) -> dict[str, bool]:
         return super().term_flags() | {"ZeroPointsB": False}
@@ -130,7 +122,8 @@ class _Decoding(TensorCoreFamily):
         entries = at_once * config.tile[2] // span
         return {
             **super().constants(config, chunk),
-            **self._decoder_constants,
+            **self._decoder_constants(config),
+            "Shares": self.shares(config),
             "Swapped": True,
             "Span": span,
             "Scales": "BlockTerms<Config>",
@@ -138,28 +131,33 @@ class _Decoding(TensorCoreFamily):
             "ScaleBits": scale_bits,
             "ScaleUnit": self._unit(b.scales, span, entries),
             "ZeroPointUnit": self._unit(b.zero_points, span, entries),
-            "PieceTurns": self.piece_turns(config.tile),
+            "PieceTurns": self.piece_turns(config),
         }
 
-    def piece_turns(self, tile: Tile) -> int:
-        """Half of a stage at most, and less where the sums of its blocks would not fit."""
-        columns, turns = tile[0], min(tile[2], LONGEST_SPAN) * self.element_bytes // 64
+    def shares(self, config: Config) -> int:
+        """The consumers that take the same rows, and a part of each stage's K."""
+        return 1
+
+    def piece_turns(self, config: Config) -> int:
+        """Half of a share at most, and less where the sums of its blocks would not fit."""
+        columns, depth = config.tile[0], config.tile[2] // self.shares(config)
+        turns = min(depth, LONGEST_SPAN) * self.element_bytes // 64
         while turns > 1 and self._blocks_in(turns) > 1 and self._blocks_in(turns) * columns > 128:
             turns //= 2
         return turns
 
-    def registers_for(self, tile: Tile) -> int:
+    def registers_for(self, config: Config) -> int:
         """Of sums and totals, for 16 rows."""
-        return (1 + self.is_promoted * self._blocks_in(self.piece_turns(tile))) * tile[0] // 2
+        blocks = self._blocks_in(self.piece_turns(config))
+        return (1 + self.is_promoted * blocks) * config.tile[0] // 2
 
     def _blocks_in(self, turns: int) -> int:
         return (
             ceil_div(turns * 32 // self.element_bytes, self.decoder.span) if self.is_promoted else 1
         )
 
-    @functools.cached_property
-    def _decoder_constants(self) -> dict[str, int | str]:
-        return decoder_constants(self.decoder, self.given.b)
+    def _decoder_constants(self, config: Config) -> dict[str, int | str]:
+        return self._constants_of(not config.variant & 8)
 
     def _unit(self, matrix: Matrix | None, span: int, most: int) -> int:
         """The entries of a line that one aligned load can take."""
@@ -205,8 +203,15 @@ class DecodingWgmma(_Decoding, Wgmma):
         return super().objection(config)
 
     def shape(self, config: Config) -> Shape:
-        m, n, _ = tile = config.tile
-        return Shape(True, n, m, n // 64, m, self.registers_for(tile) + 8 * self.piece_turns(tile))
+        m, n, _ = config.tile
+        registers = self.registers_for(config) + 8 * self.piece_turns(config)
+        return Shape(True, n, m, n // 64 * self.shares(config), m, registers)
+
+    def shares(self, config: Config) -> int:
+        m, n, k = config.tile
+        # A lone consumer leaves two fifths of the instruction slots idle.
+        is_lone = n == 64 and m <= 32 and k >= 128 and not config.variant & 4
+        return 2 if is_lone and not self.wishes.batch_invariant else 1
 
     def step_cycles(self, config: Config, busy_share: float) -> float:
         """Estimated from the count of instructions: no GPU has timed it."""
@@ -250,8 +255,8 @@ class DecodingWarpMma(_Decoding, WarpMma):
             1 + self.is_promoted
         ) else 8
 
-    def sum_registers(self, tile: Tile) -> int:
-        return self.registers_for(tile) * tile[1] // (16 * self.warps(tile)[1])
+    def sum_registers(self, config: Config) -> int:
+        return self.registers_for(config) * config.tile[1] // (16 * self.warps(config.tile)[1])
 
     def step_cycles(self, config: Config) -> float:
         m, n, k = config.tile

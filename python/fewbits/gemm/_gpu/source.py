@@ -23,7 +23,7 @@ struct Config {{
 
 extern "C" __global__ void __launch_bounds__({threads}, {resident_blocks}) {name}(
     const __grid_constant__ Problem problem, void* workspace{parameters}) {{
-  {runner}::run(Config::pin(problem), workspace{arguments});
+  {runner}::run({pinned}, workspace{arguments});{ending}
 }}
 
 }}  // namespace fewbits::gemm
@@ -50,7 +50,13 @@ def kernel_source(
     codecs: list[str] = []
     pins = _pins(problem, codecs)
     members = [_member(key, value) for key, value in constants.items()]
+    pinned, ending = "Config::pin(problem)", ""
+    if problem.inline_terms:
+        ending = f"\n  store_inline_terms({pinned});"
+        pinned = f"reading_inline_terms({pinned}, problem)"
     return _KERNEL.format(
+        pinned=pinned,
+        ending=ending,
         header=header,
         codecs="".join(f"\n{text}" for text in codecs),
         members="\n".join(members) + (f"\n\n{functions}" if functions else ""),
@@ -114,6 +120,8 @@ def _gather_pins(gather: Gather | None) -> list[str]:
     # Few channels are taken one by one, and a division by them would then be most of the work.
     if gather.channels < 16:
         pins.append(f"gather.channels = {gather.channels}")
+        if gather.axes[-1].stride <= 512:
+            pins.append(f"gather.axes[2].stride = {gather.axes[-1].stride}")
     for index, axis in enumerate(gather.axes):
         names = ["taps", "step", "tap_step", "origin", "divisor"]
         names += [name for name in ("positions", "extent") if getattr(axis, name) == 1]

@@ -4,11 +4,13 @@ import math
 
 import torch
 
-from .._problem import CONSTANT, Activation, Matrix, Operand, Problem, Shape
+from .._operands import describe_strided, element_of
+from .._problem import CONSTANT, Activation, Axis, Matrix, Operand, Problem, Shape
 from .family import Config, Launch, Staging, ceil_div, round_up, schedule_constants
 from .source import kernel_source
 
 _WIDENING_THREADS = 256
+_PANEL_ELEMENTS = 64
 _TRANSPOSED_TILE = (256, 128, 1)
 
 
@@ -20,19 +22,50 @@ def own_batch(operand: Operand) -> Shape:
     )
 
 
+def as_bfloat16(operand: Operand, planes: int) -> Operand:
+    """What `widening` writes."""
+    depth = round_up(operand.shape[-1], _PANEL_ELEMENTS) * planes
+    shape = (*own_batch(operand), operand.shape[-2], depth)
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    wide = describe_strided(element_of(torch.bfloat16, ""), shape, strides)
+    return wide.broadcast((*operand.shape[:3], *shape[3:]))._replace(
+        scales=None if operand.scales_change_along_k else operand.scales,
+        global_scale_at=operand.global_scale_at,
+    )
+
+
+def _lies_in_eights(operand: Operand) -> bool:
+    """Whether every 8 codes along K are an aligned word, with one scale and one zero point."""
+    values, bits = operand.values, operand.values.element.bits
+    return (
+        operand.is_aligned
+        and bits in (1, 2, 4, 8)
+        and operand.shape[-1] % 8 == 0
+        and values.column == Axis(bits)
+        and all(axis.stride % (8 * bits) == 0 for axis in values.axes[:-1])
+        and all(x.column == CONSTANT or x.column.run % 8 == 0 for x in operand.matrices[1:])
+    )
+
+
 def widening(buffer: int, source: Operand, target: Operand, planes: int) -> Staging:
     """cpp/gemm/cuda/widen.cuh."""
     problem = _problem(source, target, target.shape[-1])
+    blocks = ceil_div(math.prod(problem.d.shape) // (8 * planes), _WIDENING_THREADS)
     text = kernel_source(
         problem,
         name="fewbits_gemm_widen",
         header="widen.cuh",
         runner="Widen<Config>",
         threads=_WIDENING_THREADS,
-        constants={"Planes": planes, "Scaled": source.scales_change_along_k},
+        constants={
+            "Planes": planes,
+            "Scaled": source.scales_change_along_k,
+            "InEights": _lies_in_eights(source),
+            "Index": "uint32_t" if blocks * _WIDENING_THREADS < 2**32 else "uint64_t",
+        },
     )
-    blocks = ceil_div(math.prod(problem.d.shape) // (8 * planes), _WIDENING_THREADS)
-    return Staging(buffer, torch.bfloat16, problem, Launch(text, blocks, _WIDENING_THREADS))
+    launch = Launch(text, blocks, _WIDENING_THREADS, shared_bytes=4 * _WIDENING_THREADS)
+    return Staging(buffer, torch.bfloat16, problem, launch)
 
 
 def transposition(buffer: int, source: Operand, target: Operand) -> Staging:

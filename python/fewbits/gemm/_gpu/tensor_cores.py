@@ -90,7 +90,7 @@ class TensorCoreFamily(Family):
         self.sum_type = "int32_t" if self.kind == "int8" else "float"
         self.partial_type = "float" if self.is_promoted else self.sum_type
         self.instruction_type = "s32" if self.kind == "int8" else "f32"
-        self.problem = problem._replace(a=self.readable_a(), b=self._readable(problem.b))
+        self.problem = problem._replace(a=self.readable_a(), b=self.readable(problem.b))
         self.along_k = [is_in_lines(each, -1) for each in (self.problem.a, self.problem.b)]
         if problem.gather:
             self.along_k[not problem.gather.is_a] = problem.gather.is_a
@@ -136,7 +136,7 @@ class TensorCoreFamily(Family):
         )
 
     def readable_a(self) -> Operand:
-        return self._readable(self.given.a)
+        return self.readable(self.given.a)
 
     def stage_bytes(self, tile: Tile) -> tuple[int, int]:
         """Of A and of B."""
@@ -248,6 +248,8 @@ class TensorCoreFamily(Family):
             "StageBytesA": self.stage_bytes(config.tile)[0],
             "StageBytesB": self.stage_bytes(config.tile)[1],
             "TableBytes": 0,
+            "Shares": 1,
+            "Variant": config.variant,
             "GathersVectors": gathering.has_vectors(self.given),
             "Scales": "StageScales<Config>",
             "SignedA": self.types[0] == "s8",
@@ -281,7 +283,7 @@ class TensorCoreFamily(Family):
         read = a_bytes + b_bytes
         return (read + rows * problem.n * problem.d.values.element.bits / 8) / 3.8e6
 
-    def _readable(self, operand: Operand) -> Operand:
+    def readable(self, operand: Operand) -> Operand:
         if operand is gathering.operand_of(self.given):
             return operand
         across = self.reads_across_k and self.element_bytes == 2 and is_in_lines(operand, -2)
@@ -312,11 +314,13 @@ class TensorCoreFamily(Family):
 
     def term_flags(self) -> dict[str, bool]:
         a, b = self.problem.a, self.problem.b
-        of_a = not a.scales_change_along_k and (a.scales or a.global_scale_at is not None)
-        of_b = b.scales is not None and not b.scales_change_along_k
-        is_folded = bool(of_a) and of_b and (not a.scales or a.scales.row == CONSTANT)
+        of_a, of_b = (
+            not x.scales_change_along_k and (x.scales is not None or x.global_scale_at is not None)
+            for x in (a, b)
+        )
+        is_folded = of_a and of_b and (not a.scales or a.scales.row == CONSTANT)
         return {
-            "FactorsA": bool(of_a) and not is_folded,
+            "FactorsA": of_a and not is_folded,
             "FactorsB": of_b,
             "FoldedFactors": is_folded,
             "Bias": self.problem.bias is not None,

@@ -26,7 +26,8 @@ class WarpMma(TensorCoreFamily):
             return (2, 4) if n >= m else (4, 2)
         return (1, 4) if m <= 32 else (2, 2)
 
-    def sum_registers(self, tile: Tile) -> int:
+    def sum_registers(self, config: Config) -> int:
+        tile = config.tile
         (m, n, _), (warps_m, warps_n) = tile, self.warps(tile)
         registers = m * n // (32 * warps_m * warps_n) * (2 if self.is_promoted else 1)
         return registers + (n // warps_n // 4 if self.scale_lines(tile)[1] == 1 else 0)
@@ -46,7 +47,7 @@ class WarpMma(TensorCoreFamily):
             return objection
         if m % (16 * warps_m) or n % (16 * warps_n):
             return f"m must be a multiple of {16 * warps_m}, and n of {16 * warps_n}"
-        if (registers := self.sum_registers(config.tile)) > _SUM_REGISTERS:
+        if (registers := self.sum_registers(config)) > _SUM_REGISTERS:
             return f"its sums need {registers} registers a thread; {_SUM_REGISTERS} fit"
         return "the pipeline needs 2 stages at least" if config.stages == 1 else None
 

@@ -223,7 +223,7 @@ class Wgmma(TensorCoreFamily):
         """Of a consumer and of a helper, or zeros where their equal shares will do."""
         if residents > 1:
             if shape.consumers == 2:
-                return (104, 32) if shape.sum_registers > 48 else (0, 0)
+                return (96, 48) if shape.sum_registers > 48 else (0, 0)
             if self.problem.gather:
                 return 128, 56
             return (208, 48) if shape.sum_registers > 48 else (0, 0)
@@ -240,10 +240,13 @@ class Wgmma(TensorCoreFamily):
         return _SUM_REGISTERS_BESIDE_GATHERERS[consumers] if self.problem.gather else _SUM_REGISTERS
 
     def _fits_twice(self, shape: Shape) -> bool:
-        return not self.problem.gather and shape.consumers == 1 and shape.sum_registers <= 64
+        is_small = shape.sum_registers <= 64 and (shape.consumers == 1 or shape.rows == 64)
+        return not self.problem.gather and is_small
 
     def _prefetched_steps(self, config: Config) -> int:
-        return min(config.stages, 8) if config.split_k == 1 else 0
+        if config.variant & 2:
+            return 16
+        return min(config.stages, 8) if config.split_k == 1 or config.variant & 1 else 0
 
     def _stage_bytes(self, config: Config) -> int:
         return sum(self.stage_bytes(config.tile))
@@ -265,7 +268,7 @@ class Wgmma(TensorCoreFamily):
         least = self._bytes_with(config, 1)
         is_small = config.residents > 1 or (self._fits_twice(shape) and least <= _HALF_SHARED_BYTES)
         spare = (_HALF_SHARED_BYTES if is_small else self.chip.shared_bytes) - least
-        chunks = shape.rows // (64 * shape.consumers) * shape.columns // chunk.columns
+        chunks = ceil_div(shape.rows, 64 * shape.consumers) * shape.columns // chunk.columns
         return max(min(1 + spare // (4 * shape.consumers * SLOT_BYTES), chunks), 1)
 
     def _cluster_blocks(self, config: Config) -> int:
