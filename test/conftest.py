@@ -8,7 +8,6 @@ import torch
 
 import emulator
 from fewbits import _native
-from fewbits._cuda import untried
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -45,8 +44,7 @@ def cuda(request):
 
 @pytest.fixture(params=["emulator", CUDA])
 def gpu(request, monkeypatch):
-    """The device on which the GPU's GEMM kernels run, the untried ones too."""
-    monkeypatch.setenv(untried.VARIABLE, "1")
+    """The device on which the GPU's GEMM kernels run."""
     for package in ("gemm", "conv"):
         monkeypatch.setattr(f"fewbits.{package}._calls._prepared", {})
     if request.param == "cuda":

@@ -49,7 +49,7 @@ def test_integer_sums_are_exact(seed, backends):
 
 
 @pytest.mark.parametrize("seed", range(100, 124))
-def test_all_three_operators_on_floats(seed, device, patches):
+def test_all_three_operators_on_floats(seed, device):
     sizes, dtype = random_sizes(seed), (F32, BF16, F16, F64)[seed % 4]
     x, weight = (exact(dtype, shape, device, seed).requires_grad_() for shape in sizes[:2])
     y = convolve(sizes, x, weight)
@@ -80,7 +80,7 @@ def test_all_three_operators_on_floats(seed, device, patches):
     ],
     ids=str,
 )
-def test_any_mix_of_formats(kinds, device, patches):
+def test_any_mix_of_formats(kinds, device):
     for sizes in (USUAL, GROUPED, DEPTHWISE, POINTWISE):
         x, weight = (exact(*each, device) for each in zip(kinds, sizes, strict=False))
         expected = reference(sizes, x, weight)
@@ -91,7 +91,7 @@ def test_any_mix_of_formats(kinds, device, patches):
 
 
 @pytest.mark.parametrize("scheme", ["nf4:tensor", "e8m0", "int8:zp", "fixed32.20"])
-def test_padding_is_the_real_zero(scheme, device, patches):
+def test_padding_is_the_real_zero(scheme, device):
     """No code stands for zero in these, or not code 0."""
     given = {"scale": 0.5, "zero_point": 0.25} if "zp" in scheme else {}
     x = fb.quantize(torch.full((1, 2, 1, 1), 2.0, dtype=F64, device=device), scheme, **given)
@@ -102,7 +102,7 @@ def test_padding_is_the_real_zero(scheme, device, patches):
 
 
 @pytest.mark.parametrize("sizes", [USUAL, GROUPED, DEPTHWISE, POINTWISE], ids=lambda each: each[1])
-def test_the_epilogue(sizes, device, patches):
+def test_the_epilogue(sizes, device):
     x, weight = exact("uint8:zp", sizes.input, device), exact("int8:axis0", sizes.weight, device)
     bias = exact(F32, sizes.weight[:1], device)
     plain = reference(sizes, x, weight, bias).to(device)
@@ -166,7 +166,7 @@ def test_the_memory_format_is_torchs(last, device):
     ],
     ids=str,
 )
-def test_torchs_functions_reach_the_kernels(sizes, device, patches):
+def test_torchs_functions_reach_the_kernels(sizes, device):
     x, weight = exact("int8:zp", sizes.input, device), exact("int8:axis0", sizes.weight, device)
     bias = exact(F32, (2 * sizes.weight[0],), device)[::2]
     function, expected = getattr(F, f"conv{sizes.rank}d"), reference(sizes, x, weight, bias)
@@ -175,7 +175,7 @@ def test_torchs_functions_reach_the_kernels(sizes, device, patches):
         assert_exact(function(x.dequantize(), weight, bias, *sizes[2:]).cpu(), expected)
 
 
-def test_views_and_empty_sums(device, patches):
+def test_views_and_empty_sums(device):
     whole, weight = exact(F32, (2, 8, 9, 12), device), exact(F32, (6, 4, 3, 6), device)[..., ::2]
     sizes = Sizes(None, weight.shape, 1, 1)
     for x in (
@@ -249,7 +249,7 @@ def test_what_cannot_be_is_refused_by_name(change, error, words):
         fb.conv2d(**arguments | change)
 
 
-def test_explain(patches):
+def test_explain():
     x, weight = random("uint8:zp", USUAL.input, "cpu"), random("int8:axis0", USUAL.weight, "cpu")
     text = fb.explain(fb.conv2d, x, weight, padding=1, out_scheme="int8")
     assert "int8 panels" in text and "M = 126, N = 24 and K = 288" in text
@@ -257,10 +257,13 @@ def test_explain(patches):
         assert words in text
     text = fb.explain(fb.conv2d, channels_last(x), channels_last(weight), None, 2)
     assert "copied" not in text
-    assert ("copy every patch" in text) == (patches == "unfolded")
+    assert "copy every patch" not in text
+    doubles = x.dequantize(F64), weight.dequantize(F64)
+    text = fb.explain(fb.conv2d, *doubles, accumulator=fb.Accumulator("e5m2"))
+    assert "copy every patch" in text
     x, weight = (random("int8", shape, "cpu") for shape in DEPTHWISE[:2])
     text = fb.explain(fb.conv2d, x, weight, groups=40)
-    assert ("depthwise" in text) == (patches == "gathered")
+    assert "depthwise" in text
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, BF16, F32, F64], ids=str)

@@ -96,7 +96,6 @@ def test_the_tuned_kernels_stay_in_registers(capability, kind, channels, monkeyp
         return types.SimpleNamespace(run=lambda *_: None, describe=lambda: (family.name, ()))
 
     binaries = []
-    monkeypatch.setenv("FEWBITS_UNTRIED_KERNELS", "1")
     monkeypatch.setattr("fewbits.gemm._calls._choose_for_cpu", compiled)
     monkeypatch.setattr("fewbits.conv._calls._prepared", {})
     x, weight = (
@@ -117,8 +116,6 @@ def test_the_tuned_kernels_stay_in_registers(capability, kind, channels, monkeyp
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_a_random_sweep(seed, cuda, monkeypatch):
-    monkeypatch.setenv("FEWBITS_UNTRIED_KERNELS", "1")
-    monkeypatch.setattr("fewbits.conv._calls._prepared", {})
+def test_a_random_sweep(seed, cuda):
     check_forward([ZEROS, ("e4m3", "e4m3:axis0")][seed % 2], random_sizes(seed), cuda)
     check_gradients(random_sizes(seed), cuda)

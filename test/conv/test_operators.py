@@ -29,7 +29,7 @@ def test_gradients_of_gradients(activation):
 
 
 @pytest.mark.parametrize("scheme", ["uint8:zp", "int4:axis0", "mxfp8:along1"])
-def test_gradients_pass_a_quantized_operand(scheme, device, patches):
+def test_gradients_pass_a_quantized_operand(scheme, device):
     sizes = Sizes((2, 8, 6, 5), (6, 4, 3, 3), 2, 1, 1, 2)
     gradient = exact(F32, (2, 6, 3, 3), device)
     for plain in (0, 1):

@@ -21,7 +21,7 @@ def integers(shape, device, seed):
 
 
 @pytest.mark.parametrize("seed", range(200, 240))
-def test_all_three_operators_are_exact_in_integers(seed, device, patches):
+def test_all_three_operators_are_exact_in_integers(seed, device):
     sizes, is_mirrored = random_sizes(seed), seed % 3 == 0
     x, weight = (integers(shape, device, seed) for shape in sizes[:2])
     y = reference(sizes, x, weight)

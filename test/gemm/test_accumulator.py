@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 import fewbits as fb
 import reference
 from emulator import emulated
-from fewbits._cuda import untried
 from fewbits._cuda.compiler import compile_kernel, target_of
 from fewbits.gemm import Gemm, _calls, _cpu
 from reference import ROUNDINGS, assert_same
@@ -216,7 +215,7 @@ def test_it_compiles_and_each_call_draws_new_bits(device):
     assert not torch.equal(*results[1][1:])
 
 
-def test_copies_to_the_cpu_keep_the_gaps_of_a_result():
+def test_aligned_copies_keep_the_gaps_of_a_result():
     x, w = operands(4, 3, 6)
     x, whole = x[:, ::2], torch.full((4, 7), 9.0)
     plan, out = Gemm(torch.float32, torch.float32, accumulator=HALF), whole[:, 1::2]
@@ -227,12 +226,11 @@ def test_copies_to_the_cpu_keep_the_gaps_of_a_result():
     assert (whole[:, ::2] == 9).all()
 
 
-def test_explain(device, monkeypatch):
-    monkeypatch.delenv(untried.VARIABLE, raising=False)
+def test_explain(device):
     x = torch.ones(4, 4, device=device)
     text = fb.explain(fb.linear, x, x, accumulator=fb.Accumulator("e5m10", chunk=2))
-    assert "float64 accumulator kernel on the CPU" in text
-    assert (untried.VARIABLE in text) == (device == "cuda")
+    assert "accumulator kernel" in text
+    assert ("float64 accumulator kernel on the CPU" in text) == (device == "cpu")
 
 
 @pytest.mark.parametrize("arch", [80, 90, 100, 120])

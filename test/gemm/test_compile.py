@@ -83,8 +83,7 @@ def test_mma_sync(kind, arch):
     ],
     ids=str,
 )
-def test_decoding(arch, a, b, size, monkeypatch):
-    monkeypatch.setenv("FEWBITS_UNTRIED_KERNELS", "1")
+def test_decoding(arch, a, b, size):
     launch = launches(Gemm(a, b, BF16, arch=arch), size)[0]
     assert "decoding" in launch.source
     assert_clean(launch, arch, "fewbits_gemm_wgmma" if arch == 90 else "fewbits_gemm_mma_sync")

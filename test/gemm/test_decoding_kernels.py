@@ -135,12 +135,6 @@ def test_weights_are_rounded_only_for_a_16_bit_result(gpu):
     assert "too wide to round them" in fb.explain(fb.linear, x, w, out_dtype=F32)
 
 
-def test_they_are_off_by_default(monkeypatch):
-    monkeypatch.delenv("FEWBITS_UNTRIED_KERNELS", raising=False)
-    kernel = Gemm(BF16, "int4:128", BF16).kernel((1, 4096, 4096))
-    assert kernel.name == "general" and "FEWBITS_UNTRIED_KERNELS=1" in str(kernel)
-
-
 @st.composite
 def weight_schemes(draw):
     narrow = strategies.formats().filter(

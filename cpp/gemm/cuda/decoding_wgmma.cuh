@@ -66,9 +66,6 @@ struct DecodingMath {
   static FB_INLINE void multiply_share(Ring<Config>& ring, int32_t steps, int row,
                                        Total (&totals)[1][kColumns / 2]) {
     const Decoder<Config> decoder;
-    constexpr bool kTakesTurns = Config::kVariant & 16;
-    const int consumer = row / 64;
-    if (kTakesTurns && consumer == 1) ptx::arrive_without_waiting(2, 256);
     uint32_t fragments[2][Piece::kTurns][4];
     const auto decode = [&](const Ring<Config>& from, int piece) {
       decoder.decode(from.stage().b, from.scales(), row, piece * Piece::kTurns,
@@ -86,14 +83,11 @@ struct DecodingMath {
       FB_UNROLL
       for (int piece = kFirst; piece < kFirst + kInShare; ++piece) {
         const bool is_last = piece == kFirst + kInShare - 1;
-        if (kTakesTurns && Piece::starts_block(piece, 0)) ptx::sync_threads(2 + consumer, 256);
         if constexpr (Config::kPromoted) {
           issue(current.stage(), piece, fragments[piece % 2], sums);
         } else {
           issue(current.stage(), piece, fragments[piece % 2], totals);
         }
-        if (kTakesTurns && Piece::ends_block(piece) && (!is_last || left > 1 || consumer == 0))
-          ptx::arrive_without_waiting(3 - consumer, 256);
         // The piece before is done with its registers after this.
         ptx::wgmma_wait<1>();
         if (is_last && left > 1) ring.wait_until_full();

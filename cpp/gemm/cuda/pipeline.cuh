@@ -243,13 +243,14 @@ class Pipeline {
     TermsRing<Config> terms(shared);
     const int group_row = warp % kRowWarps / 4 * kParts * 64;
     // With a long epilogue it would stay a call, and ptxas would then serialise the wgmma.
-    for_each_tile(problem, [&](const Work& work) __attribute__((always_inline)) {
+    for_each_tile(problem, [&](const Work& next) __attribute__((always_inline)) {
       Total totals[kParts][kCount];
-      Math::multiply(problem, ring, work.end_step - work.first_step, group_row, warp % 4 * 16,
+      Math::multiply(problem, ring, next.end_step - next.first_step, group_row, warp % 4 * 16,
                      totals);
       if constexpr (Config::kShares > 1) add_shares(shared, warp, totals[0]);
       const auto row_of = [&](int part) { return group_row + part * 64 + warp % 4 * 16; };
       terms.wait_until_full();
+      const Work work = terms.terms().placed(next);
       FB_UNROLL
       for (int part = 0; part < kParts; ++part) {
         terms.terms().centre(problem, work, row_of(part), 0, totals[part]);

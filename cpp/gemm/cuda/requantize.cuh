@@ -32,9 +32,9 @@ template <class Config>
 __device__ constexpr Problem kFinishing = finishing_of<Config>();
 
 template <class Config>
-class Requantizer {
+class alignas(8) Requantizer {
  public:
-  FB_INLINE Requantizer(const Problem& problem, const Work& work) {
+  FB_INLINE void set(const Problem& problem, const Work& work) {
     if constexpr (Config::kQuickCodes != QuickCodes::kOther) {
       const Operand& format = kFormats<Config>.d;
       const float scale = scale_as(format, problem.d, work.batch, 0, 0);

@@ -2,7 +2,6 @@
 // in registers, lays it out in a slot of shared memory as a row-major piece of D, and drains that.
 #pragma once
 
-#include "gemm/cuda/requantize.cuh"
 #include "gemm/cuda/terms.cuh"
 #include "gemm/epilogue.h"
 
@@ -44,7 +43,7 @@ class Store {
                           int first_row, int first_column, const Sum (&sums)[kCount]) {
     constexpr int kPerChunk = kChunkColumns / 2;
     static_assert(kCount % kPerChunk == 0, "chunks must divide a fragment");
-    const Requantizer<Config> requantizer(problem, work);
+    const Requantizer<Config> requantizer = terms.requantizer;
 #pragma unroll(Config::kRolledChunks ? 1 : kCount)
     for (int first = 0; first < kCount; first += kPerChunk) {
       const int column = first_column + 2 * first;
@@ -156,7 +155,7 @@ class Store {
 
   template <int kCount>
   static FB_INLINE void fill(uint8_t* slot, const uint32_t (&patterns)[kCount]) {
-    if constexpr (kDrain == Drain::kCopyEngine && kBytes == 2)
+    if constexpr (kDrain == Drain::kCopyEngine && kBytes == 2 && kCount % 8 == 0)
       return fill_by_matrices(slot, patterns);
     // Unswapped, a lane's two columns are neighbours in D.
     constexpr int kTogether = Config::kSwapped ? 1 : 2;

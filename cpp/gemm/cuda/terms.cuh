@@ -8,8 +8,7 @@
 // Rows are A's lines and columns B's, or with Config::kSwapped the other way round.
 #pragma once
 
-#include "gemm/cuda/ptx.cuh"
-#include "gemm/cuda/schedule.cuh"
+#include "gemm/cuda/requantize.cuh"
 
 namespace fewbits::gemm {
 
@@ -67,6 +66,9 @@ struct Terms {
   static constexpr int kM = Config::kTileM, kN = Config::kTileN;
   static constexpr bool kZeroA = Config::kZeroPointsA, kZeroB = Config::kZeroPointsB;
 
+  // These take divisions, which would hold up every consumer of a short tile.
+  Requantizer<Config> requantizer;
+  Lines origin;
   ArrayIf<Config::kFactorsA, float, kM> a_factors;
   ArrayIf<Config::kFactorsB, float, kN> b_factors;  // with kFoldedFactors, times A's only one
   ArrayIf<Config::kBias, float, kN> biases;
@@ -82,6 +84,8 @@ struct Terms {
     const auto n = [&](int line) { return line_of_b(problem, work, line); };
     const BatchIndex& batch = work.batch;
     const float alpha = problem.alpha.real;
+    if (thread == 0) origin = {work.first_m, work.first_n};
+    if (thread == 0 && Config::kQuickCodes != QuickCodes::kOther) requantizer.set(problem, work);
     const auto a_factor = [&](int i) {
       return alpha * scale_as(kFormats<Config>.a, problem.a, batch, m(i), 0);
     };
@@ -99,6 +103,11 @@ struct Terms {
     b_zero_points.template fill<kThreads>(thread, [&](int i) {
       return load_as(kFormats<Config>.b.zero_points, 0, problem.b.zero_points, batch, n(i), 0);
     });
+  }
+
+  FB_INLINE Work placed(Work work) const {
+    work.first_m = origin.m, work.first_n = origin.n;
+    return work;
   }
 
   FB_INLINE float a_factor(const Problem& problem, int line) const {

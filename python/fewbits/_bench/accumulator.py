@@ -6,7 +6,7 @@ import torch
 
 from .._quantize import fake_quantize
 from ..gemm._accumulator import Accumulator
-from ..gemm._functional import explain, linear
+from ..gemm._functional import linear
 from .harness import Result, Side, compare, require, time_sides, within_limit
 
 DEVICES = ("cpu", "cuda")
@@ -28,7 +28,7 @@ def run(device: str) -> Iterator[Result]:
         yield _row(x, w, _HALF, 0.05)
         yield _row(x.half().float(), w.half().float(), _HALF, 0.05, ", 16-bit values")
         yield from (_row(x, w, accumulator, None) for accumulator in _OTHERS)
-    elif "on the CPU" not in explain(linear, x, w, accumulator=_HALF):
+    else:
         work = f"{_HALF}, {side}^3"
         require(_is_right(x, w, _HALF), work)
         (seconds,) = time_sides([Side("", lambda _: linear(x, w, accumulator=_HALF))], device)

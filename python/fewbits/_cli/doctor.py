@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _native
-from .._cuda import untried
 from .._cuda.nvrtc import nvrtc
 from .._quantize import fake_quantize
 from .._version import __version__
@@ -84,8 +83,7 @@ def _cuda() -> Iterator[Finding]:
 
 def _gpu(index: int) -> str:
     _check_cast(fake_quantize, f"cuda:{index}")
-    detail = f"{torch.cuda.get_device_name(index)}, sm_{_native.runtime.gpu(index).capability}"
-    return detail + f", with {untried.VARIABLE}" * untried.enabled()
+    return f"{torch.cuda.get_device_name(index)}, sm_{_native.runtime.gpu(index).capability}"
 
 
 def _nvrtc() -> Finding:

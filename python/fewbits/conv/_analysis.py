@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._cuda import untried
 from ..gemm._calls import Arguments, Recipe, kernel_for
 from ..gemm._operands import describe, describe_strided, element_of
 from ..gemm._problem import (
@@ -23,10 +22,9 @@ from ..gemm._problem import (
 from . import _copies
 from ._geometry import Task, channels_last
 from ._lowering import as_matrices, forms_of, gather_axes, gather_of, is_pointwise, ungathered
-from ._unfolded import can_unfold
 
 Step = Callable[[Any], Any]
-_PLAIN_FLOATS = (Storage.Float32, Storage.Bfloat16, Storage.Float16)
+_PLAIN_FLOATS = (Storage.Float64, Storage.Float32, Storage.Bfloat16, Storage.Float16)
 
 
 class Staged(NamedTuple):
@@ -43,11 +41,6 @@ class Analysis(NamedTuple):
     steps: tuple[Step | None, ...] = (None,) * 3  # for a, b and c
     notes: tuple[str, ...] = ()
     unfolds: bool = False
-
-
-def kernels_gather(device: torch.device | None) -> bool:
-    """Whether that device's kernels read patches from where they lie. None is any GPU."""
-    return untried.enabled() or (device is not None and device.type == "cpu")
 
 
 def result_strides(shape: Shape) -> Shape:
@@ -117,8 +110,9 @@ class _Analyst:
         build = functools.partial(self._problem, bias, d_matrices, unit_alpha)
         unfolds = False
         if role := self.gathered:
-            unfolds = not kernels_gather(self.device)
-            staged[role], unfolds = self._gatherable(role, staged, build, unfolds)
+            staged[role] = self._gatherable(role, staged, build)
+            is_double = staged[role].tensor.values.element.storage is Storage.Float64
+            unfolds = is_double and self.recipe.accumulator is not None
         steps = tuple(staged[role].step if role in staged else None for role in "abc")
         notes = tuple(each.note for each in staged.values() if each.note)
         return Analysis(build(staged), steps, notes, unfolds)
@@ -216,34 +210,22 @@ class _Analyst:
         return _has_no_runs(values) and (is_dense or role == "c")
 
     def _gatherable(
-        self,
-        role: str,
-        staged: dict[str, Staged],
-        build: Callable[[dict[str, Staged]], Problem],
-        unfolds: bool,
-    ) -> tuple[Staged, bool]:
-        """The narrowest form of the gathered operand that a tuned kernel takes, if any does, and
-        whether it must be unfolded."""
+        self, role: str, staged: dict[str, Staged], build: Callable[[dict[str, Staged]], Problem]
+    ) -> Staged:
+        """The narrowest form of the gathered operand that a tuned kernel takes, if any does."""
         is_whole = build(staged).sum is Sum.Integer
-        for each in self._ever_wider(role, staged[role], is_whole, unfolds):
-            if unfolds:
-                suits = can_unfold(each.matrices)
-            elif self.recipe.accumulator:
+        for each in self._ever_wider(role, staged[role], is_whole):
+            if self.recipe.accumulator:
                 suits = each.tensor.values.element.storage in _PLAIN_FLOATS
                 suits = suits and not each.tensor.scales
             else:
                 kernel = kernel_for(self.recipe, build(staged | {role: each}), self.device)
                 suits = kernel.name != "general"
             if suits:
-                return each, unfolds
-        if self.recipe.accumulator and not unfolds:
-            return self._gatherable(role, staged, build, True)
-        assert not unfolds
-        return staged[role], False
+                return each
+        return staged[role]
 
-    def _ever_wider(
-        self, role: str, first: Staged, is_whole: bool, unfolds: bool
-    ) -> Iterator[Staged]:
+    def _ever_wider(self, role: str, first: Staged, is_whole: bool) -> Iterator[Staged]:
         yield first
         x, name, label = getattr(self.arguments, role), self._name(role), self.given[role].label
         reason = f"no kernel gathers patches of {label} for this product"
@@ -252,13 +234,13 @@ class _Analyst:
             widen = functools.partial(_copies.as_integers, element=element)
             if staged := self._copied(role, widen, note):
                 yield staged
-        if untried.enabled() and not is_whole and _copies.fits_bfloat16(x):
+        if not is_whole and _copies.fits_bfloat16(x):
             note = f"{name} is converted to bfloat16 at each call, since {reason}"
             if staged := self._copied(role, _copies.as_bfloat16, note):
                 yield staged
         # Floats would round a sum of integers, which a general kernel keeps exact.
         is_narrow = hasattr(x, "_packing") or x.dtype.itemsize < 4
-        if unfolds or (is_narrow and not is_whole):
+        if self.recipe.accumulator or (is_narrow and not is_whole):
             yield self._as_floats(role, reason)
 
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch._C import DisableTorchFunctionSubclass
 
-from .._cuda import untried
 from .._native import OpClass, gemm_call
 from .._quant.memory import is_aligned
 from . import _cpu
@@ -22,9 +21,6 @@ from ._problem import Activation, Names, Operand, Problem, RunningSum, Shape, as
 from ._results import Result, ResultKind, plan_result
 
 _MOST_PREPARED = 4096
-_VISIT_NOTE = (
-    f"the operands are copied to the CPU, and not given to the GPU's kernel: {untried.REASON}"
-)
 signature = gemm_call.signature
 _NO_C_OR_D = (None,) * 6
 
@@ -160,9 +156,6 @@ def kernel_for(recipe: Recipe, problem: Problem | None, device: torch.device | N
         return Kernel("no", ("the result is empty",))
     if device is not None and device.type == "cpu":
         return Kernel(*_choose_for_cpu(recipe, problem).describe())
-    if device is not None and _visits_cpu(problem):
-        name, notes = _choose_for_cpu(recipe, problem).describe()
-        return Kernel(name, (_VISIT_NOTE, *notes))
     return gpu_kernel(_choose_for_gpu(recipe, problem, device))
 
 
@@ -226,15 +219,11 @@ def runner_for(
     buffers = [each for x in arguments for each in handle(x)[1] if each is not None]
     if device.type == "cpu" and all(map(is_aligned, buffers)):
         return _choose_for_cpu(recipe, problem).run
-    if device.type == "cpu" or _visits_cpu(problem):
+    if device.type == "cpu":
         return _cpu.by_way_of_copies(_choose_for_cpu(recipe, problem).run)
     choice = _choose_for_gpu(recipe, problem, device)
     config = tuning.winner(choice) or choice.configs[0]
     return running.runner(problem, choice.family, config, device.index)
-
-
-def _visits_cpu(problem: Problem) -> bool:
-    return problem.accumulator is not None and not untried.enabled()
 
 
 def _choose_for_gpu(recipe: Recipe, problem: Problem, device: torch.device | None) -> Choice:

@@ -42,11 +42,11 @@ class CpuKernel:
 
 
 def by_way_of_copies(run: Callable[..., None]) -> Callable[..., None]:
-    """A CPU kernel's `run`, for buffers that are misaligned, or on a device that it waits for."""
+    """A CPU kernel's `run`, for buffers that are misaligned."""
 
     def copy_and_run(buffers: tuple[Any, ...], alpha: complex, beta: complex) -> None:
         spans = [None if each is None else _span(each) for each in buffers]
-        copies = [None if each is None else each.to("cpu", copy=True) for each in spans]
+        copies = [None if each is None else each.clone() for each in spans]
         run(tuple(copies), alpha, beta)
         _span(buffers[D_BUFFER]).copy_(copies[D_BUFFER])  # type: ignore[arg-type]
 

@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Iterable
 
-from ..._cuda import untried
 from .._problem import A_BUFFER, Matrix, Operand, Problem
 from .decoder import LONGEST_SPAN, Decoder, choose_decoder, decoder_constants
 from .family import Chip, Config, Staging, TensorMap, Tile, Wishes, ceil_div, round_up
@@ -33,11 +32,6 @@ class _Decoding(TensorCoreFamily):
     def decoder(self) -> Decoder:
         assert isinstance(self._verdict, Decoder)
         return self._verdict
-
-    def refusal(self) -> str | None:
-        if refusal := super().refusal():
-            return refusal
-        return None if untried.enabled() else f"one decodes b in registers, but {untried.REASON}"
 
     def format_refusal(self) -> str | None:
         if isinstance(self._verdict, str):
@@ -182,6 +176,7 @@ class DecodingWgmma(_Decoding, Wgmma):
     header = "decoding_wgmma.cuh"
     runner = "Pipeline<Config, DecodingLoader<Config>, DecodingMath<Config>>"
     clusters = ((1, 1), (1, 2))
+    fewest_rows = 8
     enough_stages = 4
 
     def tiles(self) -> Iterable[Tile]:
@@ -190,6 +185,8 @@ class DecodingWgmma(_Decoding, Wgmma):
         sizes = [
             m for m in (16, 32, 48, 64, 96, 128, 192, 256) if min(rows / 2, 64) <= m < 2 * rows + 16
         ]
+        if rows <= self.fewest_rows and not self.problem.gather:
+            sizes = [self.fewest_rows]
         return [
             (m, n, k)
             for m in sizes

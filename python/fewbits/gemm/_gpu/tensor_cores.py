@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-from ..._cuda import untried
 from ..._formats import Float, Int
 from .._problem import (
     A_BUFFER,
@@ -25,6 +24,7 @@ from .staging import transposition
 SLOT_BYTES = 2048
 _KINDS = {"s8": "int8", "u8": "int8", "e4m3": "fp8", "e5m2": "fp8", "bf16": "bf16", "f16": "f16"}
 _ALIGNMENT_BITS = 128
+_FIXED_TERMS = 6  # words: a requantizer, and the tile's place
 FIRST_WITH_FP8 = 89
 _QUICK_CODES = {Int(8): "Signed", Int(8, signed=False): "Unsigned", Float(4, 3, "fn"): "E4m3"}
 
@@ -152,7 +152,7 @@ class TensorCoreFamily(Family):
         return [
             transposition(buffer, *pairs[buffer])
             for buffer in self.restaged()
-            if untried.enabled() and _lies_across_k_in_bytes(pairs[buffer][0])
+            if _lies_across_k_in_bytes(pairs[buffer][0])
         ]
 
     def notes(self, config: Config) -> list[str]:
@@ -228,7 +228,7 @@ class TensorCoreFamily(Family):
         m, n, _ = config.tile
         flags = self.term_flags()
         zero_a, zero_b = flags["ZeroPointsA"], flags["ZeroPointsB"]
-        counts = [m * flags["FactorsA"], n * flags["FactorsB"], n * flags["Bias"]]
+        counts = [_FIXED_TERMS, m * flags["FactorsA"], n * flags["FactorsB"], n * flags["Bias"]]
         counts += [m * zero_a, n * zero_b, m * zero_b, n * zero_a]
         lines = self.scale_lines(config.tile)
         scales = [extent // each if each else 0 for extent, each in zip((m, n), lines, strict=True)]
@@ -332,7 +332,7 @@ class TensorCoreFamily(Family):
         """How cpp/gemm/cuda/requantize.cuh can encode the result."""
         d = self.problem.d
         has_one_scale = all(each.row == each.column == CONSTANT for each in d.matrices[1:])
-        if not untried.enabled() or not has_one_scale or d.zero_point_after:
+        if not has_one_scale or d.zero_point_after:
             return "Other"
         if d.zero_points and not d.zero_points.element.is_integer:
             return "Other"

@@ -43,6 +43,7 @@ class Wgmma(TensorCoreFamily):
     most_slices_in_cluster = 8
     sets_of_terms = 2
     reads_across_k = True
+    fewest_rows = 16
     enough_stages = 8  # for a block that leaves room for a second one
     header = "wgmma.cuh"
     runner = "Pipeline<Config, MatrixLoader<Config>, SharedMath<Config>>"
@@ -70,7 +71,8 @@ class Wgmma(TensorCoreFamily):
         m, n, k = config.tile
         if objection := self.depth_objection(k):
             return objection
-        if (m not in _ROW_COUNTS and n not in _ROW_COUNTS) or m % 16 or n % 16 or max(m, n) > 256:
+        is_whole = (m % 16 == 0 or m == self.fewest_rows) and n % 16 == 0
+        if (m not in _ROW_COUNTS and n not in _ROW_COUNTS) or not is_whole or max(m, n) > 256:
             return "one of m and n must be 64, 128 or 256, and the other a multiple of 16 up to 256"
         shape = self.shape(config)
         if shape.sum_registers > (room := self._sum_room(shape.consumers)):
@@ -244,8 +246,6 @@ class Wgmma(TensorCoreFamily):
         return not self.problem.gather and is_small
 
     def _prefetched_steps(self, config: Config) -> int:
-        if config.variant & 2:
-            return 16
         return min(config.stages, 8) if config.split_k == 1 or config.variant & 1 else 0
 
     def _stage_bytes(self, config: Config) -> int:
