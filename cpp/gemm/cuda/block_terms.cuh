@@ -145,25 +145,11 @@ struct BlockTerms {
                                                  : bit_cast<uint32_t>(scale);
   }
 
-  // Two warps have too few loads in flight to hide the time that memory takes, but not that of L2.
-  static constexpr int kKAtOnce = Config::kScalesAtOnce * Config::kTileK;
-  static constexpr int kLoadsAhead = Config::kVariant & 64 ? 1 : 4;
-
   // A tile's first scales, while the kernel ahead may still be running.
   template <int kThreads>
   static FB_INLINE void prefetch(const Problem& problem, const Work& work, int thread) {
-#pragma unroll 1
-    for (int ahead = 0; ahead < kLoadsAhead; ++ahead)
-      prefetch_at<kThreads>(problem, work, work.first_step * Config::kTileK + ahead * kKAtOnce,
-                            thread);
-  }
-
-  template <int kThreads>
-  static FB_INLINE void prefetch_at(const Problem& problem, const Work& work, int32_t k,
-                                    int thread) {
-    if (k >= problem.k) return;
     share_out<kScales * Config::kTileN, kThreads>(thread, [&](int, int i) {
-      const int32_t line = line_of_b(problem, work, i);
+      const int32_t line = line_of_b(problem, work, i), k = work.first_step * Config::kTileK;
       ptx::prefetch(problem.b.scales.data + (problem.b.scales.offset(work.batch, line, k) >> 3));
     });
   }
@@ -178,19 +164,11 @@ struct BlockTerms {
       const int32_t k = (step - skipped) * Config::kTileK;
       share_out<Config::kTileN, kThreads>(thread, [&](int turn, int i) {
         const int32_t line = line_of_b(problem, work, i);
-        if constexpr (kScales && (Config::kVariant & 128)) {
-          if (step == work.first_step)
-            later_[turn].load(problem.b.scales, work.batch, line, k, problem.k);
-          scales_[turn] = later_[turn];
-          later_[turn].load(problem.b.scales, work.batch, line, k + kKAtOnce, problem.k);
-        } else if constexpr (kScales)
-          scales_[turn].load(problem.b.scales, work.batch, line, k, problem.k);
+        if constexpr (kScales) scales_[turn].load(problem.b.scales, work.batch, line, k, problem.k);
         if constexpr (kZeroPoints)
           zero_points_[turn].load(problem.b.zero_points, work.batch, line, k, problem.k);
       });
-      if (kLoadsAhead > 1) prefetch_at<kThreads>(problem, work, k + kLoadsAhead * kKAtOnce, thread);
-      if (step == work.first_step)
-        global_scale_ = problem.b.global_scale ? *problem.b.global_scale : 1.0f;
+      global_scale_ = problem.b.global_scale ? *problem.b.global_scale : 1.0f;
 #pragma unroll 1
       for (int count = 0; count < skipped; ++count) pop();
     }
@@ -224,7 +202,7 @@ struct BlockTerms {
       for (int turn = 0; turn < kLines; ++turn) scales_[turn].pop(), zero_points_[turn].pop();
     }
 
-    EntryQueue<Config, Config::kScaleBits, Config::kScaleUnit> scales_[kLines] = {}, later_[kLines];
+    EntryQueue<Config, Config::kScaleBits, Config::kScaleUnit> scales_[kLines] = {};
     EntryQueue<Config, Config::kCodeBits, Config::kZeroPointUnit> zero_points_[kLines] = {};
     float global_scale_ = 1;
   };

@@ -25,7 +25,7 @@ struct Stage {
 template <class Config>
 struct SharedMemory {
   Stage<Config> stages[Config::kStages];
-  uint8_t slots[4 * Config::kConsumers][Config::kSlots * kSlotBytes];
+  uint8_t slots[4 * Config::kConsumers][Config::kSlots * kSlotBytes<Config>];
   ptx::Barrier full[Config::kStages], empty[Config::kStages], terms_full[2], terms_empty[2];
   Terms<Config> terms[2];
   typename Config::Scales scales[Config::kStages];
@@ -164,8 +164,6 @@ class Pipeline {
 
   static FB_INLINE void produce(const Problem& problem, Shared& shared, const Loader& loader) {
     Ring<Config> ring(shared);
-    if constexpr (Config::kVariant & 32)
-      ptx::wait_for_previous_kernel(), ptx::let_next_kernel_start();
     for_each_tile(problem, [&](const Work& work) {
       for (int32_t step = work.first_step; step < work.end_step; ++step, ring.advance()) {
         ring.wait_until_empty();
@@ -270,7 +268,7 @@ class Pipeline {
 
   // The second consumer stores no results, so its slots can carry its sums to the first.
   static FB_INLINE void add_shares(Shared& shared, int warp, Total (&totals)[kCount]) {
-    static_assert(sizeof totals * 32 <= kSlotBytes, "a slot holds a warp's sums");
+    static_assert(sizeof totals * 32 <= kSlotBytes<Config>, "a slot holds a warp's sums");
     Total* sums = reinterpret_cast<Total*>(shared.slots[warp % 4 + 4]) + ptx::lane_index();
     FB_UNROLL
     for (int i = 0; i < kCount && warp >= 4; ++i) sums[32 * i] = totals[i];

@@ -17,7 +17,8 @@ enum class Drain {
   kWorkspace,  // for reduce.cuh
 };
 
-inline constexpr int kSlotBytes = 2048;
+template <class Config>
+inline constexpr int kSlotBytes = Config::kChunkColumns <= 16 ? 1024 : 2048;
 
 // The coordinates of a matrix's box: a batch axis that the matrix is constant along has one entry.
 template <int kRank>
@@ -72,7 +73,8 @@ class Store {
   static constexpr int kLineBytes = kChunkN * kBytes, kBits = 8 * kBytes;
   static constexpr bool kPaired = kBytes < 4;
   static constexpr uint32_t kMask = ~0u >> (32 - kBits);
-  static_assert(kChunkM * kLineBytes <= kSlotBytes && kLineBytes <= 128, "a chunk fits a slot");
+  static_assert(kChunkM * kLineBytes <= kSlotBytes<Config> && kLineBytes <= 128,
+                "a chunk fits a slot");
 
   // A long epilogue has one copy of its code for all chunks, and registers take no run-time index.
   template <class Sum, int kCount, int kPerChunk>
@@ -150,7 +152,7 @@ class Store {
     if constexpr (kDrain == Drain::kCopyEngine) ptx::wait_for_stored_boxes<Config::kSlots - 1>();
     __syncwarp();
     next_slot_ = next_slot_ + 1 == Config::kSlots ? 0 : next_slot_ + 1;
-    return slots_ + next_slot_ * kSlotBytes;
+    return slots_ + next_slot_ * kSlotBytes<Config>;
   }
 
   template <int kCount>

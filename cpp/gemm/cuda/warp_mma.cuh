@@ -219,7 +219,7 @@ class WarpMma {
     __syncthreads();
 
     // The stages are free now, and serve as the slots.
-    Store<Config> store(memory + warp * kSlotBytes, workspace, nullptr);
+    Store<Config> store(memory + warp * kSlotBytes<Config>, workspace, nullptr);
     FB_UNROLL
     for (int part = 0; part < kParts; ++part) {
       Math::finish(problem, totals[part]);
@@ -236,7 +236,7 @@ class WarpMma {
   struct Shared {
     union {
       Tiles<Config> stages[kStages];
-      uint8_t slots[kThreads / 32 * kSlotBytes];
+      uint8_t slots[kThreads / 32 * kSlotBytes<Config>];
     };
     Terms<Config> terms;
     typename Config::Scales scales[kStages];

@@ -73,7 +73,7 @@ def choose_decoder(problem: Problem) -> Decoder | str:
     return decoder("bf16", "bf16", 1 if holds_products("bf16", a) else 3)
 
 
-def decoder_constants(decoder: Decoder, b: Operand, has_few_rows: bool) -> dict[str, int | str]:
+def decoder_constants(decoder: Decoder, b: Operand) -> dict[str, int | str]:
     element, kind = b.values.element, decoder.weight_type
     method, constant, shift, offset, table = "Table", 0, 0, 0, b""
     if kind not in _MANTISSAS:
@@ -82,7 +82,7 @@ def decoder_constants(decoder: Decoder, b: Operand, has_few_rows: bool) -> dict[
         table = bytes(values.to(_DTYPES[kind]).view(torch.uint8).tolist())
     elif element.is_integer:
         method, (constant, offset) = "Integer", _integer_constants(element, kind)
-    elif _is_plain_float(element.format, kind) and not (has_few_rows and element.bits <= 4):
+    elif _is_plain_float(element.format, kind) and element.bits > 4:
         method, shift = "Float", _MANTISSAS[kind] - element.format.man
         constant = 2 * _BIASES[kind] - element.format.bias << _MANTISSAS[kind]
     entries = (method == "Table") << element.bits * (2 if element.bits <= 4 else 1)

@@ -5,13 +5,14 @@ import math
 from collections.abc import Iterable
 
 from .._problem import A_BUFFER, Matrix, Operand, Problem
+from . import gathering
 from .decoder import LONGEST_SPAN, Decoder, choose_decoder, decoder_constants
 from .family import Chip, Config, Staging, TensorMap, Tile, Wishes, ceil_div, round_up
 from .source import wgmma_function
 from .staging import as_bfloat16, widening
 from .tensor_cores import Chunk, TensorCoreFamily
 from .warp_mma import WarpMma
-from .wgmma import Shape, Wgmma, tensor_map
+from .wgmma import Cycles, Shape, Wgmma, tensor_map
 
 _PANEL_BYTES = 128
 
@@ -23,15 +24,16 @@ class _Decoding(TensorCoreFamily):
 
     def __init__(self, problem: Problem, chip: Chip, wishes: Wishes) -> None:
         self._verdict = choose_decoder(problem)
-        self._constants_of = functools.cache(
-            lambda has_few_rows: decoder_constants(self.decoder, problem.b, has_few_rows)
-        )
         super().__init__(problem, chip, wishes)
 
     @property
     def decoder(self) -> Decoder:
         assert isinstance(self._verdict, Decoder)
         return self._verdict
+
+    @functools.cached_property
+    def _decoder_constants(self) -> dict[str, int | str]:
+        return decoder_constants(self.decoder, self.problem.b)
 
     def format_refusal(self) -> str | None:
         if isinstance(self._verdict, str):
@@ -102,7 +104,7 @@ class _Decoding(TensorCoreFamily):
         terms = (
             round_up(super().terms_bytes(config._replace(stages=0)), 16) + config.stages * blocks
         )
-        return terms + int(self._decoder_constants(config)["TableBytes"])
+        return terms + int(self._decoder_constants["TableBytes"])
 
     def term_flags(self) -> dict[str, bool]:
         return super().term_flags() | {"ZeroPointsB": False}
@@ -116,7 +118,7 @@ class _Decoding(TensorCoreFamily):
         entries = at_once * config.tile[2] // span
         return {
             **super().constants(config, chunk),
-            **self._decoder_constants(config),
+            **self._decoder_constants,
             "Shares": self.shares(config),
             "Swapped": True,
             "Span": span,
@@ -150,9 +152,6 @@ class _Decoding(TensorCoreFamily):
             ceil_div(turns * 32 // self.element_bytes, self.decoder.span) if self.is_promoted else 1
         )
 
-    def _decoder_constants(self, config: Config) -> dict[str, int | str]:
-        return self._constants_of(not config.variant & 8)
-
     def _unit(self, matrix: Matrix | None, span: int, most: int) -> int:
         """The entries of a line that one aligned load can take."""
         if (
@@ -177,7 +176,7 @@ class DecodingWgmma(_Decoding, Wgmma):
     runner = "Pipeline<Config, DecodingLoader<Config>, DecodingMath<Config>>"
     clusters = ((1, 1), (1, 2))
     fewest_rows = 8
-    enough_stages = 4
+    most_stages = 8
 
     def tiles(self) -> Iterable[Tile]:
         # Gatherers leave no registers for the tallest tiles.
@@ -190,7 +189,7 @@ class DecodingWgmma(_Decoding, Wgmma):
         return [
             (m, n, k)
             for m in sizes
-            for n in (64, 128)
+            for n in ((64, 128) if m > 16 else (64,))
             for k in ((128, 64) if m >= 128 else (128, 256))
         ]
 
@@ -207,23 +206,32 @@ class DecodingWgmma(_Decoding, Wgmma):
     def shares(self, config: Config) -> int:
         m, n, k = config.tile
         # A lone consumer leaves two fifths of the instruction slots idle.
-        is_lone = n == 64 and m <= 32 and k >= 128 and not config.variant & 4
+        is_lone = n == 64 and m <= 32 and k >= 128
         return 2 if is_lone and not self.wishes.batch_invariant else 1
 
-    def step_cycles(self, config: Config, busy_share: float) -> float:
-        """Estimated from the count of instructions: no GPU has timed it."""
-        m, n, k = config.tile
-        decoding = 9 * k / 4 + self.is_promoted * k // self.decoder.span * m / 2
-        math = k * self.element_bytes / 32 * max(m / 2, 16) * max(self.decoder.planes, 1)
-        traffic = sum(self.stage_bytes(config.tile)) / (48 if config.cluster == (1, 1) else 56)
-        alone = decoding + 150 + math / 4
-        return max(
-            n // 64 * max(math, decoding),
-            alone,
-            math + 150,
-            traffic * busy_share,
-            1800 / (config.stages - 1),
+    def enough_stages(self, config: Config) -> int:
+        return 4 if self.steps(config) <= 16 else 7
+
+    def step_cycles(self, config: Config, busy_share: float) -> Cycles:
+        """Fitted to an H100."""
+        (m, n, k), decoder, consumers = config.tile, self.decoder, self.shape(config).consumers
+        k //= self.shares(config)
+        for_each_code = 2.0 if self.given.b.values.element.bits > 4 else 1.2
+        for_each_block = 7 if decoder.scaling == "Weights" else 0.23 * m * self.is_promoted
+        decoding = k * (for_each_code + for_each_block / decoder.span)
+        math = k * self.element_bytes / 32 * max(m / 2, 16) * max(decoder.planes, 1)
+        traffic = self._stage_bytes(config) / (
+            108 if config.cluster == (1, 1) else 112 if m >= 128 else 90
         )
+        busy = 38 + consumers * (1.2 * decoding + 0.56 * math) + traffic * busy_share
+        is_crowded = self.tile_count(m, n) * config.split_k > self.chip.multiprocessors
+        # A second block fills idle instruction slots, and a third stage hides a late copy.
+        busy = max(busy, consumers * math) * (0.89 if config.residents > 1 and is_crowded else 1)
+        busy *= 1.2 if config.stages == 2 else 1
+        latency = max(190 + decoding + 0.79 * math, 1400 / (config.stages - 1))
+        if self.problem.gather:
+            latency = max(latency, gathering.step_cycles(self.given, config.tile))
+        return Cycles(busy, latency)
 
     def instruction(self, shape: Shape) -> str:
         return wgmma_function(shape.columns, self.instruction_type, self.types[::-1], [True])

@@ -3,12 +3,15 @@
 import math
 
 from .._problem import CONSTANT, Operand, Problem
+from .family import Tile
 
 # A pixel has a bit for each in one word.
 _MOST_TAPS = 31
 # Offsets are signed 32-bit counts of bytes.
 _MOST_BITS = 8 * 2**31
 _VECTOR_BITS = 128
+# A patch up to this long has code for each element, in a tile with a row for each gatherer.
+_LONGEST_UNROLLED, _GATHERERS = 192, 128
 
 
 def operand_of(problem: Problem) -> Operand | None:
@@ -43,3 +46,14 @@ def has_vectors(problem: Problem) -> bool:
     strides += [axis.stride for axis in operand.values.axes]
     strides += [axis.stride for axis in gather.axes if axis.extent > 1]
     return operand.is_aligned and not any(each % _VECTOR_BITS for each in strides)
+
+
+def step_cycles(problem: Problem, tile: Tile) -> float:
+    """Of Hopper's gatherers, fitted to an H100."""
+    gather, operand = problem.gather, operand_of(problem)
+    assert gather is not None and operand is not None
+    lines = tile[not gather.is_a] * tile[2] * operand.values.element.bits / 1024
+    if has_vectors(problem):
+        return 270 + 2.6 * lines if gather.is_a else 680 + 3.1 * lines
+    is_unrolled = gather.is_a and tile[0] == _GATHERERS and problem.k <= _LONGEST_UNROLLED
+    return (24 if is_unrolled else 57) * lines

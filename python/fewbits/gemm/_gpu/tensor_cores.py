@@ -21,7 +21,6 @@ from .family import Chip, Config, Family, Staging, Tile, Wishes, ceil_div, round
 from .source import Raw
 from .staging import transposition
 
-SLOT_BYTES = 2048
 _KINDS = {"s8": "int8", "u8": "int8", "e4m3": "fp8", "e5m2": "fp8", "bf16": "bf16", "f16": "f16"}
 _ALIGNMENT_BITS = 128
 _FIXED_TERMS = 6  # words: a requantizer, and the tile's place
@@ -36,6 +35,10 @@ class Chunk(NamedTuple):
     element_bytes: int
     columns: int
     rolled: bool  # one copy of the code serves all chunks
+
+    @property
+    def slot_bytes(self) -> int:
+        return 1024 if self.columns <= 16 else 2048
 
 
 def is_in_lines(operand: Operand, inner: int) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from ..._native import OpClass
 from .family import Config, Launch, Tile, ceil_div
 from .source import kernel_source, mma_function
-from .tensor_cores import FIRST_WITH_FP8, SLOT_BYTES, TensorCoreFamily
+from .tensor_cores import FIRST_WITH_FP8, Chunk, TensorCoreFamily
 
 _SUM_REGISTERS = 128
 
@@ -62,7 +62,9 @@ class WarpMma(TensorCoreFamily):
     def shared_bytes(self, config: Config) -> int:
         warps_m, warps_n = self.warps(config.tile)
         stages = config.stages * sum(self.stage_bytes(config.tile))
-        return max(stages, warps_m * warps_n * SLOT_BYTES) + self.terms_bytes(config)
+        return max(stages, warps_m * warps_n * self._chunk(config).slot_bytes) + self.terms_bytes(
+            config
+        )
 
     def microseconds(self, config: Config) -> float:
         m, n, _ = config.tile
@@ -75,10 +77,7 @@ class WarpMma(TensorCoreFamily):
 
     def launch(self, config: Config) -> Launch:
         warps_m, warps_n = self.warps(config.tile)
-        columns, column_warps = (
-            (config.tile[0], warps_m) if self.swapped else (config.tile[1], warps_n)
-        )
-        chunk = self.chunk(config, columns // column_warps, self.swapped, has_copy_engine=False)
+        chunk = self._chunk(config)
         types = self.types[:: -1 if self.swapped else 1]
         threads = 32 * warps_m * warps_n
         a = f"Patches<Config, {threads // 32}>" if self.problem.gather else self.loader_of_a
@@ -93,7 +92,7 @@ class WarpMma(TensorCoreFamily):
                 "Swapped": self.swapped,
                 "Slots": 1,
                 "Threads": threads,
-                "ColumnWarps": column_warps,
+                "ColumnWarps": warps_m if self.swapped else warps_n,
                 "WidenedFp8": self._widens(),
                 "E4m3A": types[0] == "e4m3",
                 "E4m3B": types[1] == "e4m3",
@@ -108,6 +107,11 @@ class WarpMma(TensorCoreFamily):
     def notes(self, config: Config) -> list[str]:
         widened = ["fp8 is widened to float16, since this chip's tensor cores lack it"]
         return widened * self._widens() + super().notes(config)
+
+    def _chunk(self, config: Config) -> Chunk:
+        side = 0 if self.swapped else 1
+        columns = config.tile[side] // self.warps(config.tile)[side]
+        return self.chunk(config, columns, self.swapped, has_copy_engine=False)
 
     def _widens(self) -> bool:
         return self.kind == "fp8" and self.chip.capability < FIRST_WITH_FP8

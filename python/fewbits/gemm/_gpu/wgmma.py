@@ -8,7 +8,7 @@ from .._problem import A_BUFFER, B_BUFFER, CONSTANT, D_BUFFER, Problem
 from . import gathering
 from .family import Config, Launch, TensorMap, Tile, ceil_div, round_up
 from .source import kernel_source, wgmma_function
-from .tensor_cores import SLOT_BYTES, Chunk, TensorCoreFamily
+from .tensor_cores import Chunk, TensorCoreFamily
 
 _ROW_COUNTS = (64, 128, 256)
 # Of a consumer's 232 registers, those that sums may take.
@@ -35,6 +35,13 @@ class Shape(NamedTuple):
     sum_registers: int
 
 
+class Cycles(NamedTuple):
+    """Of a step."""
+
+    busy: float  # for which it needs the multiprocessor
+    latency: float  # that it takes at least, though another block can work meanwhile
+
+
 class Wgmma(TensorCoreFamily):
     name = "wgmma"
     op_classes = (OpClass.TensorOp,)
@@ -44,7 +51,7 @@ class Wgmma(TensorCoreFamily):
     sets_of_terms = 2
     reads_across_k = True
     fewest_rows = 16
-    enough_stages = 8  # for a block that leaves room for a second one
+    most_stages = 12
     header = "wgmma.cuh"
     runner = "Pipeline<Config, MatrixLoader<Config>, SharedMath<Config>>"
 
@@ -92,7 +99,7 @@ class Wgmma(TensorCoreFamily):
                 return f"the tile cannot be cut in {sharers} shares of whole groups of 8 lines"
         if config.stages == 1:
             return "the pipeline needs 2 stages at least"
-        if config.split_k > 1 and not config.parallel:
+        if self._adds_in_cluster(config):
             if config.cluster != (1, 1):
                 return "a cluster shares either operands or slices of K, not both"
             if 0 < config.stages * self._stage_bytes(config) < 4 * m * n:
@@ -101,7 +108,7 @@ class Wgmma(TensorCoreFamily):
 
     def default_stages(self, config: Config) -> int:
         def most_in(room: int) -> int:
-            stages = max(min(room // self._stage_bytes(config), 12), 2)
+            stages = max(min(room // self._stage_bytes(config), self.most_stages), 2)
             while stages > 2 and self._bytes_with(config._replace(stages=stages), 1) > room:
                 stages -= 1
             return stages
@@ -109,13 +116,17 @@ class Wgmma(TensorCoreFamily):
         if config.residents > 1:
             return most_in(_HALF_SHARED_BYTES)
         in_half = most_in(_HALF_SHARED_BYTES) if self._fits_twice(self.shape(config)) else 0
-        return in_half if in_half >= self.enough_stages else most_in(self.chip.shared_bytes)
+        return in_half if in_half >= self.enough_stages(config) else most_in(self.chip.shared_bytes)
+
+    def enough_stages(self, config: Config) -> int:
+        """For a block that leaves room for the next kernel's."""
+        return 8
 
     def shared_bytes(self, config: Config) -> int:
         return self._bytes_with(config, self._slots(config))
 
-    def step_cycles(self, config: Config, busy_share: float) -> float:
-        """At 1.78 GHz, fitted to an H200 on the shapes of the benchmark."""
+    def step_cycles(self, config: Config, busy_share: float) -> Cycles:
+        """At 1.78 GHz, fitted to an H200 and an H100 on the shapes of the benchmarks."""
         (m, n, k), shape = config.tile, self.shape(config)
         cluster_m, cluster_n = config.cluster
         lines, width = k * self.element_bytes / 128, shape.instruction_columns
@@ -127,26 +138,43 @@ class Wgmma(TensorCoreFamily):
         latency = 220 + (2.6 if self.is_promoted else 1.6) * shape.columns
         latency *= 1 if config.cluster == (1, 1) else 1.1
         if gather := self.problem.gather:
-            # From the count of the gatherers' instructions: no GPU has timed them.
-            copies = (m if gather.is_a else n) * lines
-            latency = max(
-                latency, 200 + copies * (1.2 if gathering.has_vectors(self.given) else 16)
-            )
-        return max(math, latency, 1800 / (config.stages - 0.5), 2.5 * n * lines)
+            math += 0.56 * (m if gather.is_a else n) * lines + 29 * (config.cluster != (1, 1))
+            latency = max(latency, gathering.step_cycles(self.given, config.tile))
+        # A cluster's blocks share one path to L2, which long slices of turned operands keep full.
+        is_long_slice = self._adds_in_cluster(config) and self.steps(config) > 40
+        is_long_slice &= not all(self.along_k)
+        loading = max(2.5 * n * lines, 0.024 * self._stage_bytes(config) * is_long_slice)
+        return Cycles(
+            busy=max(math * (1.1 if config.residents > 1 else 1), loading),
+            latency=max(latency, 1800 / (config.stages - 0.5)),
+        )
 
     def microseconds(self, config: Config) -> float:
         (m, n, _), shape = config.tile, self.shape(config)
         cluster_m, cluster_n = config.cluster
         clusters = self.likely_tile_count(m * cluster_m, n * cluster_n)
         blocks = clusters * cluster_m * cluster_n * config.split_k
-        waves = ceil_div(blocks, self._usable_multiprocessors(self._cluster_blocks(config)))
-        step = self.step_cycles(config, blocks / waves / self.chip.multiprocessors)
-        busy = waves * (self.steps(config) * step + 300 + m * n / 14) / 1780
+        turns = ceil_div(blocks, self._usable_multiprocessors(self._cluster_blocks(config)))
+        cycles = self.step_cycles(config, blocks / turns / self.chip.multiprocessors)
+        step = max(cycles.busy, cycles.latency / min(turns, config.residents))
+        busy = turns * (self.steps(config) * step + self._tile_cycles(config)) / 1780
         memory = self.memory_microseconds()
         extra = self.reduction_microseconds(config) + (0 if self._fits_twice(shape) else 0.2)
-        if config.split_k > 1 and not config.parallel:
-            extra += waves * (0.8 + m * n / 16000) + 2 * (waves - 1)
-        return max(busy, memory) + 0.15 * min(busy, memory) + extra + 0.01 * config.residents
+        extra += 0.3 * (config.residents > turns)
+        if self._adds_in_cluster(config):
+            extra += turns * (0.8 + m * n / 16000) + 2 * (ceil_div(turns, config.residents) - 1)
+        return max(busy, memory) + 0.15 * min(busy, memory) + extra
+
+    def _tile_cycles(self, config: Config) -> float:
+        """Besides its steps. Lines of 16 bytes are slow to store, and so is reading a tiny B that
+        every multiprocessor reads at once."""
+        (m, n, _), chunk, problem = config.tile, self._chunk(config), self.problem
+        is_narrow = not self.shape(config).swapped and chunk.columns * chunk.element_bytes < 32
+        is_contended = problem.n * problem.k * self.element_bytes <= 16384 < problem.m
+        return 300 + m * n / (5.4 if is_narrow else 14) + 100 * is_contended / config.cluster[0]
+
+    def _adds_in_cluster(self, config: Config) -> bool:
+        return config.split_k > 1 and not config.parallel
 
     def launch(self, config: Config) -> Launch:
         problem, shape = self.problem, self.shape(config)
@@ -246,7 +274,7 @@ class Wgmma(TensorCoreFamily):
         return not self.problem.gather and is_small
 
     def _prefetched_steps(self, config: Config) -> int:
-        return min(config.stages, 8) if config.split_k == 1 or config.variant & 1 else 0
+        return min(config.stages, 8) if config.split_k == 1 else 0
 
     def _stage_bytes(self, config: Config) -> int:
         return sum(self.stage_bytes(config.tile))
@@ -258,7 +286,7 @@ class Wgmma(TensorCoreFamily):
     def _bytes_with(self, config: Config, slots: int) -> int:
         warps = 4 * self.shape(config).consumers
         ring = config.stages * (self._stage_bytes(config) + 16)
-        return ring + warps * slots * SLOT_BYTES + 32 + self.terms_bytes(config)
+        return ring + warps * slots * self._chunk(config).slot_bytes + 32 + self.terms_bytes(config)
 
     def _slots(self, config: Config) -> int:
         """As many as a warp can fill and the stages leave room for."""
@@ -269,7 +297,7 @@ class Wgmma(TensorCoreFamily):
         is_small = config.residents > 1 or (self._fits_twice(shape) and least <= _HALF_SHARED_BYTES)
         spare = (_HALF_SHARED_BYTES if is_small else self.chip.shared_bytes) - least
         chunks = ceil_div(shape.rows, 64 * shape.consumers) * shape.columns // chunk.columns
-        return max(min(1 + spare // (4 * shape.consumers * SLOT_BYTES), chunks), 1)
+        return max(min(1 + spare // (4 * shape.consumers * chunk.slot_bytes), chunks), 1)
 
     def _cluster_blocks(self, config: Config) -> int:
         return config.cluster[0] * config.cluster[1] * (1 if config.parallel else config.split_k)
@@ -278,13 +306,14 @@ class Wgmma(TensorCoreFamily):
         """A cluster lies within one group of 16 or 18, so larger clusters leave some idle."""
         count = self.chip.multiprocessors
         usable = count if cluster_blocks <= 2 else count * 10 // 11
+        usable = count * 4 // 5 if 4 < cluster_blocks < 8 else usable
         return max(usable // cluster_blocks, 1) * cluster_blocks
 
     def _blocks(self, config: Config) -> int:
         size = self._cluster_blocks(config)
         m, n = (config.tile[i] * config.cluster[i] for i in range(2))
         clusters = self.tile_count(m, n) * (config.split_k if config.parallel else 1)
-        if config.split_k > 1 and not config.parallel:
+        if self._adds_in_cluster(config):
             return clusters * size
         resident = config.residents * self._usable_multiprocessors(size) // size
         if self.problem.grouped:
