@@ -120,7 +120,8 @@ gemm::GpuLaunch launch_from(py::handle described) {
                            field<std::vector<uint64_t>>(map, "sizes"),
                            field<std::vector<uint64_t>>(map, "byte_strides"),
                            field<std::vector<uint32_t>>(map, "box"),
-                           field<int>(map, "swizzle_bytes")});
+                           field<int>(map, "swizzle_bytes"),
+                           field<std::vector<std::array<int, 3>>>(map, "walk")});
   }
   return launch;
 }

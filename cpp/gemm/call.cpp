@@ -94,6 +94,8 @@ void encode(const TensorMapShape& shape, const Buffers& buffers, TensorMap& map)
   require(
       rank >= 1 && rank <= 5 && shape.box.size() == rank && shape.byte_strides.size() == rank - 1,
       "a tensor map's axes do not agree");
+  require(shape.walk.empty() || shape.walk.size() + 2 == rank,
+          "a tensor map's walk has other axes");
   const Buffer& buffer = buffers.at(shape.buffer);
   unsigned __int128 bytes = shape.sizes[0];
   bytes *= shape.element_bytes;
@@ -105,12 +107,23 @@ void encode(const TensorMapShape& shape, const Buffers& buffers, TensorMap& map)
   // The driver's numbers for unsigned types, swizzles and fetches of 256 bytes into L2.
   const int type = shape.element_bytes / 2, swizzle = lesser(shape.swizzle_bytes / 32, 3);
   constexpr int kWideFetches = 3;
-  constexpr uint32_t kEveryElement[5] = {1, 1, 1, 1, 1};
-  runtime::check_cuda(runtime::driver().cuTensorMapEncodeTiled(
-                          &map, type, rank, buffer.data, shape.sizes.data(),
-                          shape.byte_strides.data(), shape.box.data(), kEveryElement,
-                          /*interleave=*/0, swizzle, kWideFetches, /*fill=*/0),
-                      "describing a matrix to the copy engine");
+  uint32_t steps[5] = {1, 1, 1, 1, 1};
+  int lower[3], upper[3];
+  for (size_t axis = 0; axis < shape.walk.size(); ++axis) {
+    lower[axis] = shape.walk[axis][0], upper[axis] = shape.walk[axis][1];
+    steps[axis + 1] = shape.walk[axis][2];
+  }
+  const uint64_t *sizes = shape.sizes.data(), *strides = shape.byte_strides.data();
+  const runtime::Driver& driver = runtime::driver();
+  const int result =
+      shape.walk.empty()
+          ? driver.cuTensorMapEncodeTiled(&map, type, rank, buffer.data, sizes, strides,
+                                          shape.box.data(), steps, /*interleave=*/0, swizzle,
+                                          kWideFetches, /*fill=*/0)
+          : driver.cuTensorMapEncodeIm2col(&map, type, rank, buffer.data, sizes, strides, lower,
+                                           upper, shape.box[0], shape.box[1], steps,
+                                           /*interleave=*/0, swizzle, kWideFetches, /*fill=*/0);
+  runtime::check_cuda(result, "describing a matrix to the copy engine");
 }
 
 }  // namespace

@@ -54,6 +54,10 @@ struct TensorMapShape {
   std::vector<uint64_t> byte_strides;  // of every axis but the first
   std::vector<uint32_t> box;
   int swizzle_bytes;  // 0, 32, 64 or 128
+  // In a map of patches, for the width, height and depth: how far the first filter starts from the
+  // first pixel, how far the last starts from the last pixel, and the step. Its box is channels by
+  // pixels.
+  std::vector<std::array<int, 3>> walk;
 };
 
 // Every GEMM kernel takes (Problem, workspace) and then its tensor maps.

@@ -50,6 +50,7 @@ Driver load_driver() {
   FB_LOOK_UP(cuLaunchKernelEx);
   FB_LOOK_UP(cuMemsetD8Async);
   FB_LOOK_UP(cuTensorMapEncodeTiled);
+  FB_LOOK_UP(cuTensorMapEncodeIm2col);
 #undef FB_LOOK_UP
   check_with(api, api.cuInit(0), "starting the NVIDIA driver");
   return api;

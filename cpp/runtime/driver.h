@@ -40,6 +40,12 @@ struct Driver {
                                 const uint64_t* sizes, const uint64_t* byte_strides,
                                 const uint32_t* box, const uint32_t* element_strides,
                                 int interleave, int swizzle, int l2_promotion, int fill);
+  int (*cuTensorMapEncodeIm2col)(void* map, int type, uint32_t rank, void* data,
+                                 const uint64_t* sizes, const uint64_t* byte_strides,
+                                 const int* lower_corner, const int* upper_corner,
+                                 uint32_t channels, uint32_t pixels,
+                                 const uint32_t* element_strides, int interleave, int swizzle,
+                                 int l2_promotion, int fill);
 };
 
 const Driver& driver();

@@ -23,9 +23,20 @@ def family(request, gpu, monkeypatch):
     if request.param == "mma.sync":
         others = tuple(each for each in choice.FAMILIES if "wgmma" not in each.name)
         monkeypatch.setattr(choice, "FAMILIES", others)
-    elif gpu == "cuda" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the kernel is Hopper's")
+    else:
+        skip_unless_hopper(gpu)
     return request.param
+
+
+@pytest.fixture
+def hopper(gpu):
+    skip_unless_hopper(gpu)
+    return gpu
+
+
+def skip_unless_hopper(device):
+    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the kernel is Hopper's")
 
 
 def check_forward(kinds, sizes, device):
@@ -59,6 +70,54 @@ def check_gradients(sizes, device):
 )
 def test_forward_on_tensor_cores(kinds, sizes, family, gpu):
     assert f"{family} kernel" in check_forward(kinds, sizes, gpu).splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    ("kinds", "sizes"),
+    [
+        (("int8", "int8:axis0"), Sizes((3, 64, 9, 7), (40, 64, 3, 2), (2, 3), (1, 2), (1, 2))),
+        (("int8", "uint8:axis0:zp"), Sizes((2, 128, 70), (24, 128, 3), 1, 16, 15)),
+        ((BF16, BF16), Sizes((2, 32, 4, 5, 6), (24, 32, 2, 3, 1), (1, 2, 1), (0, 1, 2))),
+        ((BF16, "int4:axis0"), Sizes((2, 64, 5, 6), (24, 64, 3, 1), padding=1)),
+    ],
+    ids=["64 bytes", "widest", "volume", "decoded"],
+)
+def test_the_copy_engine_gathers(kinds, sizes, hopper):
+    assert "copy engine gathers" in check_forward(kinds, sizes, hopper)
+
+
+@pytest.mark.parametrize(
+    ("kind", "steps"),
+    [("uint8:zp", (1, 1, 1)), ("int8", (9, 1, 1)), ("int8", (1, 17, 1)), ("int8", (1, 16, 16))],
+    ids=["zero point", "stride", "padding", "dilation"],
+)
+def test_gatherers_take_what_the_copy_engine_cannot(kind, steps, hopper):
+    notes = check_forward((kind, "int8"), Sizes((1, 128, 40), (16, 128, 3), *steps), hopper)
+    assert notes.startswith("wgmma") and "copy engine gathers" not in notes
+
+
+def test_the_copy_engine_gathers_for_both_gradients(hopper):
+    check_gradients(Sizes((3, 64, 6, 7), (64, 64, 3, 2), 1, (1, 0), (1, 2)), hopper)
+
+
+@pytest.mark.parametrize("cluster", [(2, 1), (1, 2)], ids=str)
+def test_a_cluster_shares_patches(cluster, hopper):
+    sizes = Sizes((3, 64, 6, 7), (80, 64, 2, 2), 1, 1)
+    x, weight = exact(BF16, sizes.input, hopper), exact(BF16, sizes.weight, hopper, 1)
+    plan = fb.conv.Conv(BF16, BF16, F32, tile=(128, 64, 64), cluster=cluster)
+    assert_exact(plan(x, weight, padding=1).cpu(), reference(sizes, x, weight))
+
+
+@pytest.mark.parametrize(("scheme", "zero_point"), [("int8", None), ("e4m3", None), ("uint8", 7)])
+def test_a_given_scale_is_stored_with_the_result(scheme, zero_point, gpu):
+    x, weight = exact("int8", PLAIN.input, gpu), exact("int8:axis0", PLAIN.weight, gpu, 1)
+    given = {"out_scheme": scheme, "out_scale": 37.5, "out_zero_point": zero_point}
+    y = fb.conv2d(x, weight, **PLAIN.keywords, **given)
+    expected = reference(PLAIN, x, weight).float()
+    expected = fb.quantize(expected, scheme, scale=37.5, zero_point=zero_point)
+    assert y.scale.item() == 37.5
+    assert zero_point is None or y.zero_point.item() == zero_point
+    assert torch.equal(y.dequantize(F32).cpu(), expected.dequantize(F32))
 
 
 def test_other_formats_reach_tensor_cores_through_bfloat16(gpu):

@@ -66,7 +66,11 @@ def _tensor_map(shape, buffers):
     assert shape.swizzle_bytes in (0, line_bytes) and shape.swizzle_bytes in (0, 32, 64, 128)
     strides = [size, *shape.byte_strides, *[0] * spare]
     extents = [*shape.sizes, *[1] * spare, *shape.box, *[1] * spare]
-    return struct.pack("6Q12I32x", address, *strides, *extents, size, shape.swizzle_bytes)
+    assert all(
+        -16 <= min(corners) <= max(corners) < 16 and 0 < step <= 8 for *corners, step in shape.walk
+    )
+    walk = [number for axis in shape.walk for number in axis] or [0] * 9
+    return struct.pack("6Q12I9b23x", address, *strides, *extents, size, shape.swizzle_bytes, *walk)
 
 
 def _region(tensor, is_writable):

@@ -7,6 +7,9 @@
 struct TensorMap {
   Word address, byte_strides[5];
   uint32_t sizes[5], box[5], element_bytes, swizzle_bytes;
+  struct {
+    int8_t lower, upper, step;
+  } walk[3];
 };
 
 inline Word swizzle(Word address, Word span) {
@@ -81,7 +84,7 @@ inline void copy_asynchronously(const Instruction& op, Warp& warp, int lane) {
 
 struct Box {
   TensorMap map;
-  int32_t first[5] = {};
+  int32_t first[5] = {}, shifts[5] = {};
 
   Box(const Instruction& op, Warp& warp, int lane, int operand) {
     std::memcpy(&map, reach(warp, lane, Space::kGeneric, op.at(warp, lane, operand), 64, false),
@@ -90,6 +93,31 @@ struct Box {
       first[axis - 1] = op.at(warp, lane, operand, axis);
     }
     expect(first[0] * map.element_bytes % 16 == 0, "a box starts between multiples of 16 bytes");
+    expect(op.has("im2col") == is_of_patches(), "a load does not suit its tensor map");
+    for (int axis = 1; is_of_patches() && axis < 4; ++axis) {
+      shifts[axis] = uint16_t(op.at(warp, lane, 3, axis - 1));
+      expect(shifts[axis] < 32, "a tap lies too far into its filter");
+      expect(first[axis] >= map.walk[axis - 1].lower && !is_past_corner(first[axis], axis),
+             "a filter starts outside the corners");
+    }
+  }
+
+  bool is_of_patches() const { return map.walk[0].step != 0; }
+
+  bool is_past_corner(int64_t at, int axis) const {
+    return at >= int64_t{map.sizes[axis]} + map.walk[axis - 1].upper;
+  }
+
+  // On to the next element, innermost axis first. Patches walk on across rows and images.
+  void advance(int64_t (&at)[5]) const {
+    for (int axis = 0; axis < 5; ++axis) {
+      const bool walks = is_of_patches() && axis > 0;
+      at[axis] += walks && axis < 4 ? map.walk[axis - 1].step : 1;
+      if (walks ? axis == 4 || !is_past_corner(at[axis], axis)
+                : at[axis] < first[axis] + int64_t{map.box[axis]})
+        return;
+      at[axis] = walks ? map.walk[axis - 1].lower : first[axis];
+    }
   }
 
   Word bytes() const {
@@ -100,11 +128,12 @@ struct Box {
   template <class Move>
   void for_each(Cluster& cluster, Word address, bool writes, Move move) const {
     expect(address % 128 == 0, "a box is misaligned in shared memory");
-    for (Word index = 0; index < bytes() / map.element_bytes; ++index) {
-      Word place = map.address, rest = index;
+    int64_t cursor[5] = {first[0], first[1], first[2], first[3], first[4]};
+    for (Word index = 0; index < bytes() / map.element_bytes; ++index, advance(cursor)) {
+      Word place = map.address;
       bool is_inside = true;
-      for (int axis = 0; axis < 5; rest /= map.box[axis++]) {
-        const int64_t at = first[axis] + int64_t(rest % map.box[axis]);
+      for (int axis = 0; axis < 5; ++axis) {
+        const int64_t at = cursor[axis] + shifts[axis];
         is_inside &= at >= 0 && at < map.sizes[axis];
         place += at * map.byte_strides[axis];
       }
@@ -120,8 +149,9 @@ inline void load_box(const Instruction& op, Warp& warp, int lane) {
   const Box box(op, warp, lane, 1);
   const Word to = op.address(warp, lane, 0) & 0xffffff,
              barrier = op.address(warp, lane, 2) & 0xffffff;
+  const size_t mask = 3 + box.is_of_patches();
   const Lanes blocks =
-      op.operands.size() > 3 ? uint16_t(op.at(warp, lane, 3)) : 1 << warp.block->rank;
+      op.operands.size() > mask ? uint16_t(op.at(warp, lane, mask)) : 1 << warp.block->rank;
   for_lanes(blocks, [&](Word rank) {
     std::memset(cluster.shared(rank << 24 | to, box.bytes()), kPoison, box.bytes());
     cluster.loads_in_flight.push_back([=, &cluster] {

@@ -4,7 +4,7 @@
 //   warp 0      of the next warpgroup: one lane runs Loader::load, which starts the copies
 //   warp 1      loads each tile's scales, bias and zero points (Terms)
 //   warps 2, 3  load each stage's block scales, or add up its lines for the zero points
-//   gatherers   in a convolution, one more warpgroup: it copies the patches
+//   gatherers   one more warpgroup, which copies the patches that the copy engine cannot
 //
 // A kernel supplies the Loader and the Math (wgmma.cuh has the plain ones); the barriers, the order
 // of tiles, clusters, split-K and the epilogue are here. A stage's "full" barrier says that it has
@@ -67,7 +67,7 @@ class Ring {
   FB_INLINE ptx::Barrier& full() const { return shared_->full[index_]; }
   FB_INLINE void wait_until_full() const {
     full().wait(parity_);
-    if constexpr (kGathered<Config> != Gathered::kNone) ptx::fence_for_copy_engine();
+    if constexpr (Config::kGatherers) ptx::fence_for_copy_engine();
   }
   FB_INLINE void wait_until_empty() const { shared_->empty[index_].wait(parity_ ^ 1); }
 
@@ -129,7 +129,7 @@ class Pipeline {
   static constexpr int kConsumerWarps = 4 * Config::kConsumers, kTenders = 64;
   // Consumers take either different rows of a tile, or the same rows and a share of each stage's K.
   static constexpr int kRowWarps = kConsumerWarps / Config::kShares;
-  static constexpr int kGatherers = kGathered<Config> == Gathered::kNone ? 0 : 128;
+  static constexpr int kGatherers = Config::kGatherers ? 128 : 0;
   static constexpr int kSharingBlocks = Ring<Config>::kSharingBlocks;
   static constexpr int kSlices = Config::kClusterSlices;
   static constexpr int kParts = Math::kParts, kCount = Math::kColumns / 2;

@@ -256,6 +256,28 @@ FB_INLINE void load_box(uint32_t to, const TensorMap& map, Place<kRank> place, B
   } else {
     FB_LOAD(FB_LOAD_BOX("5d") " [%0], [%1, {%4, %5, %6, %7, %8}], [%2];", FB_PLACE_5);
   }
+}
+
+// Where a box of patches starts: its channel, the first pixel's filter (width first), and its
+// image. Each pixel is read that many places further on.
+struct PatchPlace {
+  int32_t at[5];
+  uint16_t shifts[3];
+};
+
+template <bool kMulticast>
+FB_INLINE void load_box(uint32_t to, const TensorMap& map, PatchPlace place, Barrier& barrier,
+                        uint16_t blocks) {
+#define FB_PATCHES(place) \
+  FB_PLACE_5(place), "h"(place.shifts[0]), "h"(place.shifts[1]), "h"(place.shifts[2])
+#define FB_OPERANDS " [%0], [%1, {%4, %5, %6, %7, %8}], [%2], {%9, %10, %11}"
+  if constexpr (kMulticast) {
+    FB_LOAD(FB_LOAD_BOX("5d") ".im2col.multicast::cluster" FB_OPERANDS ", %3;", FB_PATCHES);
+  } else {
+    FB_LOAD(FB_LOAD_BOX("5d") ".im2col" FB_OPERANDS ";", FB_PATCHES);
+  }
+#undef FB_OPERANDS
+#undef FB_PATCHES
 #undef FB_LOAD
 }
 

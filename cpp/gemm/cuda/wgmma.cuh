@@ -51,12 +51,28 @@ using LayoutA = TileLayout<Config, Config::kTileM, Config::kAlongKA>;
 template <class Config>
 using LayoutB = TileLayout<Config, Config::kTileN, Config::kAlongKB>;
 
+// The copy engine shifts only forwards, so a filter that runs backwards starts at its last tap.
+FB_INLINE ptx::PatchPlace place_of_patches(const Gather& gather, int32_t first_pixel,
+                                           int32_t first_element) {
+  const Pixel pixel = gather.pixel(first_pixel);
+  const PatchElement element = gather.patch_element(first_element);
+  ptx::PatchPlace place{{element.channel, 0, 0, 0, pixel.image}};
+  FB_UNROLL
+  for (int i = 0; i < kSpatialAxes; ++i) {
+    const GatherAxis& axis = gather.axes[i];
+    const int32_t back = lesser((axis.taps - 1) * axis.tap_step, 0);
+    place.at[kSpatialAxes - i] = pixel.position[i] * axis.step + axis.origin + back;
+    place.shifts[kSpatialAxes - 1 - i] = element.tap[i] * axis.tap_step - back;
+  }
+  return place;
+}
+
 template <class Config, class OfA = LayoutA<Config>, class OfB = LayoutB<Config>>
 struct MatrixLoader {
   static constexpr int kClusterM = Config::kClusterM, kClusterN = Config::kClusterN;
 
-  static constexpr bool kLoadsA = kGathered<Config> != Gathered::kA;
-  static constexpr bool kLoadsB = kGathered<Config> != Gathered::kB;
+  static constexpr bool kLoadsA = !Config::kGatherers || kGathered<Config> != Gathered::kA;
+  static constexpr bool kLoadsB = !Config::kGatherers || kGathered<Config> != Gathered::kB;
 
   const ptx::TensorMap &a_map, &b_map;
 
@@ -64,10 +80,11 @@ struct MatrixLoader {
 
   // Only B: the kernel ahead has often just written A.
   FB_INLINE void prefetch(const Problem& problem, const Work& work, int32_t step) const {
-    if (!kLoadsB || work.first_m >= kClusterM * Config::kTileM) return;
+    if (work.first_m >= kClusterM * Config::kTileM) return;
     OfB::template for_each_box<kClusterM>(
         rank_m(), work.first_n, step, [&](int, int32_t inner, int32_t outer) {
-          ptx::prefetch_box(b_map, place(problem.b, work, inner, outer));
+          if constexpr (kGathered<Config> != Gathered::kB)
+            ptx::prefetch_box(b_map, place<Gathered::kB>(problem, work, inner, outer));
         });
   }
 
@@ -80,14 +97,14 @@ struct MatrixLoader {
         rank_m(), work.first_n, step, [&](int offset, int32_t inner, int32_t outer) {
           if constexpr (!kLoadsB) return;
           ptx::load_box<(kClusterM > 1)>(ptx::shared_address(stage.b) + offset, b_map,
-                                         place(problem.b, work, inner, outer), full,
+                                         place<Gathered::kB>(problem, work, inner, outer), full,
                                          kFirstColumn << rank_n() * kClusterM);
         });
     OfA::template for_each_box<kClusterN>(
         rank_n(), work.first_m, step, [&](int offset, int32_t inner, int32_t outer) {
           if constexpr (!kLoadsA) return;
           ptx::load_box<(kClusterN > 1)>(ptx::shared_address(stage.a) + offset, a_map,
-                                         place(problem.a, work, inner, outer), full,
+                                         place<Gathered::kA>(problem, work, inner, outer), full,
                                          kFirstRow << rank_m());
         });
   }
@@ -96,9 +113,15 @@ struct MatrixLoader {
   static FB_INLINE int rank_m() { return Schedule<Config>::rank() % kClusterM; }
   static FB_INLINE int rank_n() { return Schedule<Config>::rank() / kClusterM % kClusterN; }
 
-  static FB_INLINE auto place(const Operand& operand, const Work& work, int32_t inner,
+  template <Gathered kOperand>
+  static FB_INLINE auto place(const Problem& problem, const Work& work, int32_t inner,
                               int32_t outer) {
-    return place_of<Config::kMapRank>(operand.values, work.batch, inner, outer);
+    if constexpr (kOperand == kGathered<Config>) {
+      return place_of_patches(problem.gather, outer, inner);
+    } else {
+      const Operand& operand = kOperand == Gathered::kA ? problem.a : problem.b;
+      return place_of<Config::kMapRank>(operand.values, work.batch, inner, outer);
+    }
   }
 };
 

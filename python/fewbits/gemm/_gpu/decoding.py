@@ -180,11 +180,11 @@ class DecodingWgmma(_Decoding, Wgmma):
 
     def tiles(self) -> Iterable[Tile]:
         # Gatherers leave no registers for the tallest tiles.
-        rows = min(self.likely_rows(), 80) if self.problem.gather else self.likely_rows()
+        rows = min(self.likely_rows(), 80) if self.has_gatherers else self.likely_rows()
         sizes = [
             m for m in (16, 32, 48, 64, 96, 128, 192, 256) if min(rows / 2, 64) <= m < 2 * rows + 16
         ]
-        if rows <= self.fewest_rows and not self.problem.gather:
+        if rows <= self.fewest_rows and not self.has_gatherers:
             sizes = [self.fewest_rows]
         return [
             (m, n, k)
@@ -209,6 +209,9 @@ class DecodingWgmma(_Decoding, Wgmma):
         is_lone = n == 64 and m <= 32 and k >= 128
         return 2 if is_lone and not self.wishes.batch_invariant else 1
 
+    def channels_in_box(self) -> int:
+        return _PANEL_BYTES // self.element_bytes
+
     def enough_stages(self, config: Config) -> int:
         return 4 if self.steps(config) <= 16 else 7
 
@@ -229,7 +232,7 @@ class DecodingWgmma(_Decoding, Wgmma):
         busy = max(busy, consumers * math) * (0.89 if config.residents > 1 and is_crowded else 1)
         busy *= 1.2 if config.stages == 2 else 1
         latency = max(190 + decoding + 0.79 * math, 1400 / (config.stages - 1))
-        if self.problem.gather:
+        if self.has_gatherers:
             latency = max(latency, gathering.step_cycles(self.given, config.tile))
         return Cycles(busy, latency)
 
@@ -241,6 +244,8 @@ class DecodingWgmma(_Decoding, Wgmma):
         box = [_PANEL_BYTES // self.element_bytes, m // cluster_n]
         if name == "b":
             box = [self.stage_bytes(config.tile)[1] // n, n // cluster_m]
+        elif self.problem.gather:
+            return gathering.tensor_map(self.problem, box)
         return tensor_map(name, self.problem, rank, -1, box)
 
 

@@ -53,6 +53,7 @@ class TensorMap(NamedTuple):
     byte_strides: list[int]
     box: list[int]
     swizzle_bytes: int
+    walk: Sequence[tuple[int, int, int]] = ()  # of patches: cpp/gemm/call.h
 
 
 class Launch(NamedTuple):

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 from ..._native import OpClass
 from .._problem import A_BUFFER, B_BUFFER, CONSTANT, D_BUFFER, Problem
 from . import gathering
-from .family import Config, Launch, TensorMap, Tile, ceil_div, round_up
+from .family import Chip, Config, Launch, TensorMap, Tile, Wishes, ceil_div, round_up
 from .source import kernel_source, wgmma_function
 from .tensor_cores import Chunk, TensorCoreFamily
 
@@ -55,6 +55,25 @@ class Wgmma(TensorCoreFamily):
     header = "wgmma.cuh"
     runner = "Pipeline<Config, MatrixLoader<Config>, SharedMath<Config>>"
 
+    def __init__(self, problem: Problem, chip: Chip, wishes: Wishes) -> None:
+        super().__init__(problem, chip, wishes)
+        self.has_gatherers = False
+        if problem.gather and not self.refusal():
+            fills_boxes = problem.gather.channels % self.channels_in_box() == 0
+            self.has_gatherers = not (fills_boxes and gathering.can_walk(problem))
+
+    def channels_in_box(self) -> int:
+        """Of the patches."""
+        if self._gathered_side() == 1:
+            return 64
+        return self.wishes.tile[2] if self.wishes.tile else self.tile_depth()
+
+    def tile_depth(self) -> int:
+        """A box of patches has one tap."""
+        depth, gather = super().tile_depth(), self.problem.gather
+        is_half = gather and gather.is_a and gather.channels % depth == 64 // self.element_bytes
+        return depth // 2 if is_half and gathering.can_walk(self.problem) else depth
+
     def refusal(self) -> str | None:
         if self.chip.capability != 90:
             return f"only Hopper has wgmma, and this is for sm_{self.chip.capability}"
@@ -84,13 +103,13 @@ class Wgmma(TensorCoreFamily):
         shape = self.shape(config)
         if shape.sum_registers > (room := self._sum_room(shape.consumers)):
             return f"its sums need {shape.sum_registers} registers a thread; {room} fit"
-        if self.problem.gather and shape.instruction_columns > _WIDEST_BESIDE_GATHERERS:
+        if self.has_gatherers and shape.instruction_columns > _WIDEST_BESIDE_GATHERERS:
             return f"with gatherers, an instruction has {_WIDEST_BESIDE_GATHERERS} columns at most"
         if config.residents > 1 and (objection := self._sharing_objection(config)):
             return objection
         if config.cluster[0] * config.cluster[1] > 4:
             return "a cluster has 4 blocks at most"
-        if (gather := self.problem.gather) and config.cluster[gather.is_a] > 1:
+        if self.has_gatherers and config.cluster[self._gathered_side() == 0] > 1:
             return "a cluster cannot share the operand that is gathered"
         for lines, along_k, sharers in zip((m, n), self.along_k, config.cluster[::-1], strict=True):
             if not along_k and lines % 64:
@@ -137,8 +156,10 @@ class Wgmma(TensorCoreFamily):
         # However small the tile, a step waits for its own instructions, and for memory.
         latency = 220 + (2.6 if self.is_promoted else 1.6) * shape.columns
         latency *= 1 if config.cluster == (1, 1) else 1.1
-        if gather := self.problem.gather:
-            math += 0.56 * (m if gather.is_a else n) * lines + 29 * (config.cluster != (1, 1))
+        if self.has_gatherers:
+            math += 0.56 * config.tile[self._gathered_side()] * lines + 29 * (
+                config.cluster != (1, 1)
+            )
             latency = max(latency, gathering.step_cycles(self.given, config.tile))
         # A cluster's blocks share one path to L2, which long slices of turned operands keep full.
         is_long_slice = self._adds_in_cluster(config) and self.steps(config) > 40
@@ -173,13 +194,17 @@ class Wgmma(TensorCoreFamily):
         is_contended = problem.n * problem.k * self.element_bytes <= 16384 < problem.m
         return 300 + m * n / (5.4 if is_narrow else 14) + 100 * is_contended / config.cluster[0]
 
+    def _gathered_side(self) -> int:
+        """0 for A and 1 for B, and -1 without patches."""
+        return int(not gather.is_a) if (gather := self.problem.gather) else -1
+
     def _adds_in_cluster(self, config: Config) -> bool:
         return config.split_k > 1 and not config.parallel
 
     def launch(self, config: Config) -> Launch:
         problem, shape = self.problem, self.shape(config)
         chunk, rank = self._chunk(config), 2 if problem.parts == 1 else 5
-        threads = 128 * (shape.consumers + 1 + bool(problem.gather))
+        threads = 128 * (shape.consumers + 1 + self.has_gatherers)
         consumer_registers, helper_registers = self._registers(shape, config.residents)
         fits_twice = self._fits_twice(shape) and self.shared_bytes(config) <= _HALF_SHARED_BYTES
         source = kernel_source(
@@ -193,6 +218,7 @@ class Wgmma(TensorCoreFamily):
                 **self.constants(config, chunk),
                 "Swapped": shape.swapped,
                 "Consumers": shape.consumers,
+                "Gatherers": self.has_gatherers,
                 "InstructionColumns": shape.instruction_columns,
                 "ConsumerRegisters": consumer_registers,
                 "HelperRegisters": helper_registers,
@@ -206,8 +232,8 @@ class Wgmma(TensorCoreFamily):
             maps=("a", "b", "d"),
             arguments=", {a, b}, d",
         )
-        # A gathered operand has no map, and the other's takes its place.
-        names = "ab" if not problem.gather else "bb" if problem.gather.is_a else "aa"
+        # What gatherers copy has no map, and the other's takes its place.
+        names = ("bb", "aa")[self._gathered_side()] if self.has_gatherers else "ab"
         maps = [self.operand_map(name, config, rank) for name in names]
         if chunk.drain == "CopyEngine":
             box = [16, chunk.columns] if shape.swapped else [chunk.columns, 16]
@@ -219,7 +245,10 @@ class Wgmma(TensorCoreFamily):
 
     def notes(self, config: Config) -> list[str]:
         swapped = self.shape(config).swapped
-        return ["b takes the tensor cores' 64-row side"] * swapped + super().notes(config)
+        notes = ["b takes the tensor cores' 64-row side"] * swapped
+        if self.problem.gather and not self.has_gatherers:
+            notes.append("the copy engine gathers the patches")
+        return notes + super().notes(config)
 
     def shape(self, config: Config) -> Shape:
         tile = config.tile
@@ -241,8 +270,8 @@ class Wgmma(TensorCoreFamily):
 
     def _sharing_objection(self, config: Config) -> str | None:
         shape = self.shape(config)
-        room = _SUM_REGISTERS_OF_TWO_BLOCKS[shape.consumers + bool(self.problem.gather)]
-        widest = 192 if shape.consumers + bool(self.problem.gather) == 1 else 96
+        room = _SUM_REGISTERS_OF_TWO_BLOCKS[shape.consumers + self.has_gatherers]
+        widest = 192 if shape.consumers + self.has_gatherers == 1 else 96
         if shape.sum_registers > room or shape.instruction_columns > widest:
             return "two blocks have too few registers on one multiprocessor"
         if config.stages and self._bytes_with(config, 1) > _HALF_SHARED_BYTES:
@@ -254,10 +283,10 @@ class Wgmma(TensorCoreFamily):
         if residents > 1:
             if shape.consumers == 2:
                 return (96, 48) if shape.sum_registers > 48 else (0, 0)
-            if self.problem.gather:
+            if self.has_gatherers:
                 return 128, 56
             return (208, 48) if shape.sum_registers > 48 else (0, 0)
-        if self.problem.gather:
+        if self.has_gatherers:
             consumer = 200 if shape.sum_registers > 96 else 168
             return (consumer, 256 - consumer) if shape.consumers == 2 else (0, 0)
         if shape.consumers == 1 or shape.sum_registers <= 96:
@@ -267,11 +296,11 @@ class Wgmma(TensorCoreFamily):
         return consumer, 504 - 2 * consumer
 
     def _sum_room(self, consumers: int) -> int:
-        return _SUM_REGISTERS_BESIDE_GATHERERS[consumers] if self.problem.gather else _SUM_REGISTERS
+        return _SUM_REGISTERS_BESIDE_GATHERERS[consumers] if self.has_gatherers else _SUM_REGISTERS
 
     def _fits_twice(self, shape: Shape) -> bool:
         is_small = shape.sum_registers <= 64 and (shape.consumers == 1 or shape.rows == 64)
-        return not self.problem.gather and is_small
+        return not self.has_gatherers and is_small
 
     def _prefetched_steps(self, config: Config) -> int:
         return min(config.stages, 8) if config.split_k == 1 else 0
@@ -330,9 +359,10 @@ class Wgmma(TensorCoreFamily):
     def operand_map(self, name: str, config: Config, rank: int) -> TensorMap:
         side = "ab".index(name)
         lines, k, sharers = config.tile[side], config.tile[2], config.cluster[1 - side]
-        if self.along_k[side]:
-            return tensor_map(name, self.problem, rank, -1, [k, lines // sharers])
-        return tensor_map(name, self.problem, rank, -2, [64, k // sharers])
+        inner, box = (-1, [k, lines // sharers]) if self.along_k[side] else (-2, [64, k // sharers])
+        if side == self._gathered_side():
+            return gathering.tensor_map(self.problem, box)
+        return tensor_map(name, self.problem, rank, inner, box)
 
 
 def tensor_map(name: str, problem: Problem, rank: int, inner: int, box: list[int]) -> TensorMap:
