@@ -39,14 +39,21 @@ gemm::Gather gather_from(const py::object& described) {
   if (described.is_none()) return gather;
   gather.operand = field<bool>(described, "is_a") ? gemm::Gathered::kA : gemm::Gathered::kB;
   gather.channels = field<int32_t>(described, "channels");
+  gather.inverse_of_channels = gemm::inverse_of(gather.channels);
   gather.image_stride = field<int64_t>(described, "image_stride");
   const py::tuple axes = described.attr("axes");
   for (int index = 0; index < gemm::kSpatialAxes; ++index) {
     const py::object axis = axes[index];
     const auto count = [&](const char* name) { return field<int32_t>(axis, name); };
-    gather.axes[index] = {
-        count("positions"), count("taps"),    count("step"),   count("tap_step"),
-        count("origin"),    count("divisor"), count("extent"), field<int64_t>(axis, "stride")};
+    gather.axes[index] = {count("positions"),
+                          count("taps"),
+                          count("step"),
+                          count("tap_step"),
+                          count("origin"),
+                          count("divisor"),
+                          count("extent"),
+                          field<int64_t>(axis, "stride"),
+                          gemm::inverse_of(count("positions"))};
   }
   return gather;
 }

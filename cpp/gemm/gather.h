@@ -21,11 +21,15 @@ namespace fewbits::gemm {
 inline constexpr int kSpatialAxes = 3;
 inline constexpr int64_t kPadding = -1;
 
+// For Gather::take_digit: a GPU takes some 150 cycles to divide by a number that it does not know.
+FB_INLINE constexpr uint32_t inverse_of(int32_t base) { return base > 0 ? ~0u / base : 0; }
+
 struct GatherAxis {
   int32_t positions, taps;
   int32_t step, tap_step, origin, divisor;
   int32_t extent;  // of the source
   int64_t stride;  // of the source, in bits
+  uint32_t inverse_of_positions;
 
   // The source's coordinate, or a negative number for padding.
   FB_INLINE int32_t coordinate(int32_t position, int32_t tap) const {
@@ -48,7 +52,8 @@ enum class Gathered : int32_t { kNone, kA, kB };
 
 struct Gather {
   Gathered operand;
-  int32_t channels;      // of one group
+  int32_t channels;  // of one group
+  uint32_t inverse_of_channels;
   int64_t image_stride;  // in bits
   GatherAxis axes[kSpatialAxes];
 
@@ -56,7 +61,8 @@ struct Gather {
     Pixel found{};
     FB_UNROLL
     for (int axis = kSpatialAxes - 1; axis >= 0; --axis) {
-      found.position[axis] = take_digit(index, axes[axis].positions);
+      found.position[axis] =
+          take_digit(index, axes[axis].positions, axes[axis].inverse_of_positions);
     }
     found.image = index;
     return found;
@@ -64,7 +70,7 @@ struct Gather {
 
   FB_INLINE PatchElement patch_element(int32_t index) const {
     PatchElement found{};
-    found.channel = take_digit(index, channels);
+    found.channel = take_digit(index, channels, inverse_of_channels);
     FB_UNROLL
     for (int axis = kSpatialAxes - 1; axis >= 0; --axis) {
       found.tap[axis] = take_digit(index, axes[axis].taps);
@@ -94,6 +100,15 @@ struct Gather {
   static FB_INLINE int32_t take_digit(int32_t& number, int32_t base) {
     if (base == 1) return 0;
     const int32_t rest = static_cast<uint32_t>(number) / static_cast<uint32_t>(base);
+    const int32_t digit = number - rest * base;
+    number = rest;
+    return digit;
+  }
+
+  // Under 2^31, the estimate is 1 too small at most.
+  static FB_INLINE int32_t take_digit(int32_t& number, int32_t base, uint32_t inverse) {
+    const int32_t estimate = uint64_t{static_cast<uint32_t>(number)} * inverse >> 32;
+    const int32_t rest = base == 1 ? number : estimate + (number - estimate * base >= base);
     const int32_t digit = number - rest * base;
     number = rest;
     return digit;

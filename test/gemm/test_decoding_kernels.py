@@ -128,6 +128,21 @@ def test_extreme_scales_neither_overflow_nor_vanish(dtype, scheme, gpu):
         )
 
 
+@pytest.mark.parametrize(
+    "wide",
+    [
+        "bf16:row",
+        fb.Scheme(fb.Float(7, 0, bias=2), "row"),
+        fb.Scheme(fb.Float(4, 3, bias=120), "row"),
+    ],
+    ids=str,
+)
+def test_the_codes_of_a_scaled_format_may_be_of_any_size(wide, gpu):
+    for kinds in ((wide, "e5m2:row"), ("e5m2:row", wide), (wide, wide)):
+        x, w = random(kinds[0], (3, 128), gpu), random(kinds[1], (24, 128), gpu, 1)
+        assert_product(fb.linear(x, w), x, w.t())
+
+
 def test_weights_are_rounded_only_for_a_16_bit_result(gpu):
     x, w = random(BF16, (3, 256), gpu), random("nf4", (24, 256), gpu, 1)
     assert "decoded in registers, rounded" in fb.explain(fb.linear, x, w)

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fewbits as fb
 import reference
+from gemm.products import assert_product, fp8_error
 from reference import assert_same
 
 FP8 = {"weights": "e4m3:row", "activations": "e4m3:row", "gradients": "e5m2:row"}
@@ -68,9 +69,17 @@ def test_each_product_rounds_along_its_own_sum(schemes, simulate, device):
     y = layer(x.requires_grad_())
     y.backward(gradient)
     weight, bias = layer.weight, rounded(layer.bias, None)
-    assert_near(y, rounded(x, a) @ rounded(weight, w).t() + bias)
-    assert_near(x.grad, rounded(gradient, g) @ rounded(weight.t(), w).t())
-    assert_near(weight.grad, rounded(gradient.t(), g) @ rounded(x.t(), a).t())
+    products = [
+        (y, rounded(x, a), rounded(weight, w).t(), bias),
+        (x.grad, rounded(gradient, g), rounded(weight.t(), w).t(), 0),
+        (weight.grad, rounded(gradient.t(), g), rounded(x.t(), a).t(), 0),
+    ]
+    short_sums = device == "cuda" and not simulate and fp8_error(*schemes)
+    for found, left, right, addend in products:
+        if short_sums:
+            assert_product(found.cpu(), left, right, torch.as_tensor(addend), sum_error=short_sums)
+        else:
+            assert_near(found, left @ right + addend)
     assert_near(layer.bias.grad, rounded(gradient, None).sum(0))
 
 
@@ -226,7 +235,9 @@ def test_a_recomputation_has_the_same_random_bits(use_reentrant, device):
     assert not torch.equal(model(x), results[0][0])
 
 
-def test_compiled_whole_with_autocast_checkpoints_and_any_batch(device):
+def test_compiled_whole_with_autocast_checkpoints_and_any_batch(device, monkeypatch):
+    # On a GPU, torch would give a compiled checkpoint generators of its own, and so other bits.
+    monkeypatch.setattr(torch._functorch.config, "graphsafe_rng_functionalization", False)
     model = network(device)
     # A compiler may put off the draw that only the backward pass needs, which reorders the others.
     model[1] = fb.nn.Quantizer("e3m2", "int4:8", forward_rounding="stochastic")

@@ -74,8 +74,6 @@ struct DecodingMath {
     Sum sums[Piece::kBlocks][kColumns / 2];
     FB_UNROLL
     for (int index = 0; index < kColumns / 2; ++index) totals[0][index] = 0;
-    constexpr bool kDefers = !Config::kPromoted && (Config::kVariant & 1);
-    Ring<Config> previous = ring;
     ring.wait_until_full();
     decode(ring, kFirst);
 #pragma unroll 1
@@ -92,11 +90,10 @@ struct DecodingMath {
         }
         // The piece before is done with its registers after this.
         ptx::wgmma_wait<1>();
-        if (kDefers && piece == kFirst && left < steps) __syncwarp(), previous.release();
         if (is_last && left > 1) ring.wait_until_full();
         // After the last step it decodes the same stage again, which is cheaper than a branch.
         decode(is_last && left > 1 ? ring : current, is_last ? kFirst : piece + 1);
-        if (Config::kPromoted ? Piece::ends_block(piece) : is_last && !kDefers) {
+        if (Config::kPromoted ? Piece::ends_block(piece) : is_last) {
           const typename Piece::Scales scales(current.scales(), row, piece);
           ptx::wgmma_wait<0>();
           if (is_last) __syncwarp(), current.release();
@@ -107,9 +104,7 @@ struct DecodingMath {
           }
         }
       }
-      previous = current;
     }
-    if (kDefers) ptx::wgmma_wait<0>(), __syncwarp(), previous.release();
     ptx::hold(totals[0]);
   }
 

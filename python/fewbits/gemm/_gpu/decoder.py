@@ -39,6 +39,9 @@ def choose_decoder(problem: Problem) -> Decoder | str:
     element, given = b.values.element, a.values.element.name
     if element.bits > 8:
         return f"weights are decoded from 8 bits at most, and b is {b.label}"
+    for operand in (a, b):
+        if operand.scales and not _is_moderate(operand.values.element):
+            return f"sums of the unscaled codes of {operand.label} could leave float32's range"
     if b.zero_points and not b.zero_points.element.is_integer:
         return "the zero points of b are not integers"
     run = b.scales.column.run if b.scales and b.scales_change_along_k else LONGEST_SPAN
@@ -104,6 +107,13 @@ def decoder_constants(decoder: Decoder, b: Operand) -> dict[str, int | str]:
         "TableBytes": 128 * entries + 1024 * has_byte_scales,
         "BlockZeroPoints": b.zero_points is not None,
     }
+
+
+def _is_moderate(element: Element) -> bool:
+    return (
+        element.format is None
+        or 2.0**-32 <= max(element.format.max, -element.format.min) <= 2.0**32
+    )
 
 
 def _integer_constants(element: Element, kind: str) -> tuple[int, int]:

@@ -213,7 +213,7 @@ class DecodingWgmma(_Decoding, Wgmma):
         return _PANEL_BYTES // self.element_bytes
 
     def enough_stages(self, config: Config) -> int:
-        return 4 if self.steps(config) <= 16 else 7
+        return 4 if self.steps(config) <= 16 or config.tile[0] == self.fewest_rows else 7
 
     def step_cycles(self, config: Config, busy_share: float) -> Cycles:
         """Fitted to an H100."""

@@ -43,7 +43,6 @@ class Config(NamedTuple):
     split_k: int
     parallel: bool  # the slices meet in a workspace, not in a cluster
     residents: int = 1  # blocks that share a multiprocessor
-    variant: int = 0
 
 
 class TensorMap(NamedTuple):

@@ -120,6 +120,7 @@ def _gather_pins(gather: Gather | None) -> list[str]:
     # Few channels are taken one by one, and a division by them would then be most of the work.
     if gather.channels < 16:
         pins.append(f"gather.channels = {gather.channels}")
+        pins.append(f"gather.inverse_of_channels = inverse_of({gather.channels})")
         if gather.axes[-1].stride <= 512:
             pins.append(f"gather.axes[2].stride = {gather.axes[-1].stride}")
     for index, axis in enumerate(gather.axes):

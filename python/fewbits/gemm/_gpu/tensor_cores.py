@@ -252,7 +252,6 @@ class TensorCoreFamily(Family):
             "StageBytesB": self.stage_bytes(config.tile)[1],
             "TableBytes": 0,
             "Shares": 1,
-            "Variant": config.variant,
             "GathersVectors": gathering.has_vectors(self.given),
             "Scales": "StageScales<Config>",
             "SignedA": self.types[0] == "s8",
