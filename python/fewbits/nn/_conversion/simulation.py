@@ -57,4 +57,6 @@ def _round_weights(module: Any, _: object) -> None:
 def _restore_weights(module: Any, *_: object) -> None:
     for path in module._simulated:
         holder, attribute = _holder(module, path)
-        holder.__dict__.pop(attribute, None)
+        # Module's own method would delete the parameter, and torch 2.11 traces no other way.
+        if attribute in holder.__dict__:
+            super(nn.Module, holder).__delattr__(attribute)
