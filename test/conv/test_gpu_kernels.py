@@ -75,12 +75,12 @@ def test_forward_on_tensor_cores(kinds, sizes, family, gpu):
 @pytest.mark.parametrize(
     ("kinds", "sizes"),
     [
-        (("int8", "int8:axis0"), Sizes((3, 64, 9, 7), (40, 64, 3, 2), (2, 3), (1, 2), (1, 2))),
+        (("int8", "int8:axis0"), Sizes((3, 256, 9, 7), (40, 256, 3, 2), (2, 3), (1, 2), (1, 2))),
         (("int8", "uint8:axis0:zp"), Sizes((2, 128, 70), (24, 128, 3), 1, 16, 15)),
-        ((BF16, BF16), Sizes((2, 32, 4, 5, 6), (24, 32, 2, 3, 1), (1, 2, 1), (0, 1, 2))),
+        ((BF16, BF16), Sizes((2, 64, 4, 5, 6), (24, 64, 2, 3, 1), (1, 2, 1), (0, 1, 2))),
         ((BF16, "int4:axis0"), Sizes((2, 64, 5, 6), (24, 64, 3, 1), padding=1)),
     ],
-    ids=["64 bytes", "widest", "volume", "decoded"],
+    ids=["strided", "widest", "volume", "decoded"],
 )
 def test_the_copy_engine_gathers(kinds, sizes, hopper):
     assert "copy engine gathers" in check_forward(kinds, sizes, hopper)

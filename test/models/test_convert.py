@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fewbits as fb
+from gemm.products import fp8_error
 from tiny_models import TOKENS, assert_close, decoded, logits, schemes_of, tiny
 
 
@@ -211,8 +212,13 @@ def test_convolutions(make, scheme, on_filter, on_input, device):
         layer.weight.view(torch.uint8).numel() * 8
         == layer.weight.numel() * layer.weight.scheme.element.bits
     )
-    assert_close(layer(x), twin(fb.fake_quantize(x, on_input)))
-    assert_close(layer(x[0]), twin(fb.fake_quantize(x[:1], on_input))[0])
+    sizes = copy.deepcopy(twin)
+    sizes.weight.data, sizes.bias = twin.weight.abs(), None
+    sum_error = fp8_error(scheme) if device == "cuda" else 0
+    for found, images in ((layer(x), x), (layer(x[0])[None], x[:1])):
+        rounded = fb.fake_quantize(images, on_input)
+        expected, slack = twin(rounded), sum_error * sizes(rounded.abs())
+        assert_close(found - (found - expected).clamp(-slack, slack), expected)
 
 
 def test_what_is_left_says_why():

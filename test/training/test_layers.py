@@ -237,7 +237,7 @@ def test_a_recomputation_has_the_same_random_bits(use_reentrant, device):
 
 def test_compiled_whole_with_autocast_checkpoints_and_any_batch(device, monkeypatch):
     # On a GPU, torch would give a compiled checkpoint generators of its own, and so other bits.
-    monkeypatch.setattr(torch._functorch.config, "graphsafe_rng_functionalization", False)
+    monkeypatch.setattr("torch._functorch.config.graphsafe_rng_functionalization", False)
     model = network(device)
     # A compiler may put off the draw that only the backward pass needs, which reorders the others.
     model[1] = fb.nn.Quantizer("e3m2", "int4:8", forward_rounding="stochastic")

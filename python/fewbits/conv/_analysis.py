@@ -237,7 +237,8 @@ class _Analyst:
         if not is_whole and _copies.fits_bfloat16(x):
             note = f"{name} is converted to bfloat16 at each call, since {reason}"
             if staged := self._copied(role, _copies.as_bfloat16, note):
-                yield staged
+                matrices = staged.matrices._replace(widened_from=x.scheme.element)
+                yield staged._replace(matrices=matrices)
         # Floats would round a sum of integers, which a general kernel keeps exact.
         is_narrow = hasattr(x, "_packing") or x.dtype.itemsize < 4
         if self.recipe.accumulator or (is_narrow and not is_whole):

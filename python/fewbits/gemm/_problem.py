@@ -93,6 +93,7 @@ class Operand(NamedTuple):
     global_scale_at: int | None = None  # in bytes, among the scales
     zero_point_after: bool = False
     is_aligned: bool = True  # whether each of its buffers starts at a multiple of 16 bytes
+    widened_from: Any = None  # the narrower format that all its values belong to
 
     @property
     def matrices(self) -> list[Matrix]:

@@ -80,7 +80,10 @@ def quantized_result(
     if scheme.block is not None and (scale is None or lacks_zero_point):
         return None
     packing = packing_of(scheme, shape, order or range(len(shape)), is_float(zero_point))
-    return packing, with_scales(packing, new_codes(packing, device), Given(scale, zero_point))
+    try:
+        return packing, with_scales(packing, new_codes(packing, device), Given(scale, zero_point))
+    except ValueError as error:
+        raise ValueError(str(error).replace("from_codes: ", f"{function}: out_")) from None
 
 
 def new_codes(packing: Packing, device: torch.device) -> torch.Tensor:

@@ -40,7 +40,9 @@ def choose_decoder(problem: Problem) -> Decoder | str:
     if element.bits > 8:
         return f"weights are decoded from 8 bits at most, and b is {b.label}"
     for operand in (a, b):
-        if operand.scales and not _is_moderate(operand.values.element):
+        if operand.scales and not _is_moderate(
+            operand.widened_from or operand.values.element.format
+        ):
             return f"sums of the unscaled codes of {operand.label} could leave float32's range"
     if b.zero_points and not b.zero_points.element.is_integer:
         return "the zero points of b are not integers"
@@ -109,11 +111,8 @@ def decoder_constants(decoder: Decoder, b: Operand) -> dict[str, int | str]:
     }
 
 
-def _is_moderate(element: Element) -> bool:
-    return (
-        element.format is None
-        or 2.0**-32 <= max(element.format.max, -element.format.min) <= 2.0**32
-    )
+def _is_moderate(element: Format | None) -> bool:
+    return element is None or 2.0**-32 <= max(element.max, -element.min) <= 2.0**32
 
 
 def _integer_constants(element: Element, kind: str) -> tuple[int, int]:

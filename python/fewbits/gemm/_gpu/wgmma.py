@@ -15,8 +15,14 @@ _ROW_COUNTS = (64, 128, 256)
 _SUM_REGISTERS = 192
 # By the count of consumers: one has 168 registers, and two have 200 each.
 _SUM_REGISTERS_BESIDE_GATHERERS = {1: 112, 2: 160}
-# By the count of warpgroups besides the helpers, where two blocks share a multiprocessor.
-_SUM_REGISTERS_OF_TWO_BLOCKS = {1: 160, 2: 64, 3: 0}
+# Where two blocks share a multiprocessor: the registers for sums and an instruction's columns, by
+# the count of consumers and whether there are gatherers.
+_ROOM_OF_TWO_BLOCKS = {
+    (1, False): (160, 192),
+    (2, False): (64, 96),
+    (1, True): (96, 64),
+    (2, True): (0, 0),
+}
 _WIDEST_OF_FOUR_CONSUMERS = 96
 # ptxas wants an instruction to fit the 128 registers that each of 512 threads starts with.
 _WIDEST_BESIDE_GATHERERS = 192
@@ -67,12 +73,6 @@ class Wgmma(TensorCoreFamily):
         if self._gathered_side() == 1:
             return 64
         return self.wishes.tile[2] if self.wishes.tile else self.tile_depth()
-
-    def tile_depth(self) -> int:
-        """A box of patches has one tap."""
-        depth, gather = super().tile_depth(), self.problem.gather
-        is_half = gather and gather.is_a and gather.channels % depth == 64 // self.element_bytes
-        return depth // 2 if is_half and gathering.can_walk(self.problem) else depth
 
     def refusal(self) -> str | None:
         if self.chip.capability != 90:
@@ -161,12 +161,16 @@ class Wgmma(TensorCoreFamily):
                 config.cluster != (1, 1)
             )
             latency = max(latency, gathering.step_cycles(self.given, config.tile))
+        elif self.problem.gather:
+            # The copy engine is slower at patches, and so is a cluster that waits for two sets.
+            latency = max(latency, 450)
+            math *= 1.1 if config.cluster[self._gathered_side()] > 1 else 1
         # A cluster's blocks share one path to L2, which long slices of turned operands keep full.
         is_long_slice = self._adds_in_cluster(config) and self.steps(config) > 40
         is_long_slice &= not all(self.along_k)
         loading = max(2.5 * n * lines, 0.024 * self._stage_bytes(config) * is_long_slice)
         return Cycles(
-            busy=max(math * (1.1 if config.residents > 1 else 1), loading),
+            busy=max(math * (1.25 if config.residents > 1 else 1), loading),
             latency=max(latency, 1800 / (config.stages - 0.5)),
         )
 
@@ -254,7 +258,9 @@ class Wgmma(TensorCoreFamily):
         tile = config.tile
         swapped = tile[0] not in _ROW_COUNTS
         rows, columns = (tile[1], tile[0]) if swapped else tile[:2]
-        is_crowded = config.residents > 1 and columns > _WIDEST_OF_FOUR_CONSUMERS
+        is_crowded = config.residents > 1 and (
+            self.has_gatherers or columns > _WIDEST_OF_FOUR_CONSUMERS
+        )
         consumers = 1 if is_crowded else min(rows // 64, 2)
         totals = rows * columns // (128 * consumers)
         if not self.is_promoted:
@@ -270,8 +276,7 @@ class Wgmma(TensorCoreFamily):
 
     def _sharing_objection(self, config: Config) -> str | None:
         shape = self.shape(config)
-        room = _SUM_REGISTERS_OF_TWO_BLOCKS[shape.consumers + self.has_gatherers]
-        widest = 192 if shape.consumers + self.has_gatherers == 1 else 96
+        room, widest = _ROOM_OF_TWO_BLOCKS[shape.consumers, self.has_gatherers]
         if shape.sum_registers > room or shape.instruction_columns > widest:
             return "two blocks have too few registers on one multiprocessor"
         if config.stages and self._bytes_with(config, 1) > _HALF_SHARED_BYTES:
