@@ -75,7 +75,7 @@ def test_mma_sync(kind, arch):
     [
         (90, BF16, "int4:128:zp", SMALL),
         (90, BF16, "nf4", LARGE),
-        (90, "nvfp4", "nvfp4", LARGE),
+        (90, "nvfp4", "nvfp4", (1024, 4096, 4096)),
         (90, "e4m3:row", "mxfp4", LARGE),
         (80, BF16, "nvfp4", LARGE),
         (100, torch.float32, "mxfp6", SMALL),
@@ -100,7 +100,8 @@ def test_decoding(arch, a, b, size):
     ids=str,
 )
 def test_the_general_kernel_and_the_reduction(arch, a, b, d):
-    sources = [launch.source for launch in launches(Gemm(a, b, d, arch=arch, split_k=2), SMALL)]
+    plan = Gemm(a, b, d, arch=arch, split_k=2, op_class=fb.OpClass.Simt)
+    sources = [launch.source for launch in launches(plan, SMALL)]
     names = [compile_kernel(source, target_of(arch)).name for source in sources]
     assert names == ["fewbits_gemm_general", "fewbits_gemm_reduce"]
 

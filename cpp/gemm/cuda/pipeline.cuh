@@ -289,10 +289,12 @@ class Pipeline {
       return totals[quad * 4 / kCount][quad * 4 % kCount + i];
     };
     ptx::sync_threads(1, 32 * kConsumerWarps);
-    FB_UNROLL
-    for (int quad = 0; quad < kQuads && has_totals(warp) && !finishes(warp); ++quad) {
-      const auto word = [&](int i) { return bit_cast<uint32_t>(total(quad, i)); };
-      quads[quad * 32] = {word(0), word(1), word(2), word(3)};
+    if (has_totals(warp) && !finishes(warp)) {
+      FB_UNROLL
+      for (int quad = 0; quad < kQuads; ++quad) {
+        const auto word = [&](int i) { return bit_cast<uint32_t>(total(quad, i)); };
+        quads[quad * 32] = {word(0), word(1), word(2), word(3)};
+      }
     }
     ptx::cluster_arrive();
     ptx::cluster_wait();
