@@ -182,7 +182,9 @@ class DecodingWgmma(_Decoding, Wgmma):
         # Gatherers leave no registers for the tallest tiles.
         rows = min(self.likely_rows(), 80) if self.has_gatherers else self.likely_rows()
         sizes = [
-            m for m in (16, 32, 48, 64, 96, 128, 192, 256) if min(rows / 2, 64) <= m < 2 * rows + 16
+            m
+            for m in (16, 32, 48, 64, 96, 128, 192, 208, 256)
+            if min(rows / 2, 64) <= m < 2 * rows + 16
         ]
         if rows <= self.fewest_rows and not self.has_gatherers:
             sizes = [self.fewest_rows]
