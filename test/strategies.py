@@ -1,7 +1,7 @@
 """Hypothesis strategies for formats and schemes."""
 
 import torch
-from hypothesis import assume, settings
+from hypothesis import Phase, assume, settings
 from hypothesis import strategies as st
 
 import fewbits as fb
@@ -66,5 +66,7 @@ def schemes(draw, rank, elements=None, searches=False):
 
 
 def examples(count):
-    """Fewer where there is a GPU, on which each example compiles kernels of its own."""
-    return settings(max_examples=count // 8 if torch.cuda.is_available() else count)
+    """Fewer, and not shrunk, where there is a GPU: each example compiles kernels of its own."""
+    if torch.cuda.is_available():
+        return settings(max_examples=count // 8, phases=[Phase.explicit, Phase.generate])
+    return settings(max_examples=count)
