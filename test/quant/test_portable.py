@@ -89,6 +89,15 @@ def test_any_scheme(device, data):
     check(x.to(device, dtype), scheme, **options)
 
 
+def test_a_given_zero_point_may_lie_outside_a_narrowed_range(device):
+    x = torch.tensor([[30.0, 31.5], [29.0, 35.0]], device=device)
+    check(x, "uint8[50,80]:row:zp", scale=0.5, zero_point=0)
+    with without_kernels():
+        assert torch.equal(
+            fb.quantize(x, "uint8[50,80]:row:zp", scale=0.5, zero_point=0).dequantize(), x
+        )
+
+
 @pytest.mark.parametrize("scheme", ["int4:mse", "int4:70x70:mse", "nvfp4:mse"])
 def test_mse_sums_in_the_native_order(scheme, device):
     check(torch.randn(100, 130, generator=torch.Generator().manual_seed(1)).to(device), scheme)

@@ -4,7 +4,7 @@ no kernels. Its functions are those of ..native."""
 import torch
 import torch.nn.functional as F
 
-from ..._formats import Format
+from ..._formats import Format, Int
 from ..codecs import codec_of
 from ..packing import Buffers, Packing, ceil_div, inverse, permuted
 from ..recipe import Given, Recipe
@@ -112,6 +112,13 @@ def _per_element(
     return spread(global_scale * scale), None if zero is None else spread(zero)
 
 
+def _zero_point_format(recipe: Recipe) -> Int:
+    """A given one may lie outside a narrowed range."""
+    element = recipe.scheme.element
+    assert isinstance(element, Int)
+    return Int(element.bits, signed=element.signed)
+
+
 def _store(
     recipe: Recipe,
     packing: Packing,
@@ -134,7 +141,7 @@ def _store(
         if packing.float_zero_points:
             out.zero_points.copy_(zero.flatten())
         else:
-            write(out.zero_points, zero, recipe.scheme.element)
+            write(out.zero_points, zero, _zero_point_format(recipe))
 
 
 def _load(
@@ -149,7 +156,7 @@ def _load(
     assert buffers.scales is not None
     scale, zero = read(buffers.scales, recipe.scheme.scale_format), buffers.zero_points
     if zero is not None and not packing.float_zero_points:
-        zero = read(zero, recipe.scheme.element)
+        zero = read(zero, _zero_point_format(recipe))
     has_global = recipe.scheme.global_scale
     return (
         scale,
