@@ -120,6 +120,14 @@ def test_a_given_scale_is_stored_with_the_result(scheme, zero_point, gpu):
     assert torch.equal(y.dequantize(F32).cpu(), expected.dequantize(F32))
 
 
+@pytest.mark.parametrize("kind", ["int8", "uint8:zp", "uint4:zp"])
+def test_patches_are_written_out_for_a_tile_that_gatherers_cannot_fill(kind, hopper):
+    x, weight = exact(kind, PLAIN.input, hopper), exact("int8", PLAIN.weight, hopper, 1)
+    plan = fb.conv.Conv(kind, "int8", F32, tile=(128, 256, 128))
+    assert "copy every patch" in str(plan.kernel(x, weight, **PLAIN.keywords))
+    assert_exact(plan(x, weight, **PLAIN.keywords).cpu(), reference(PLAIN, x, weight))
+
+
 def test_other_formats_reach_tensor_cores_through_bfloat16(gpu):
     notes = check_forward(("hif8:tensor", "hif8:axis0"), PLAIN, gpu)
     assert notes.startswith("decoding") and "converted to bfloat16" in notes

@@ -143,6 +143,13 @@ def test_the_codes_of_a_scaled_format_may_be_of_any_size(wide, gpu):
         assert_product(fb.linear(x, w), x, w.t())
 
 
+def test_a_tile_that_only_the_general_kernel_takes_goes_to_it():
+    kernel = Gemm(BF16, "int4:128", BF16, tile=(32, 32, 16)).kernel((64, 256, 256))
+    assert kernel.name == "general" and "cannot take tile=GemmCoord(32, 32, 16)" in str(kernel)
+    verdict = Gemm(BF16, "int4:128", BF16, tile=(32, 32, 24)).can_implement((64, 256, 256))
+    assert "the decoding wgmma kernel cannot take" in verdict.reason
+
+
 def test_weights_are_rounded_only_for_a_16_bit_result(gpu):
     x, w = random(BF16, (3, 256), gpu), random("nf4", (24, 256), gpu, 1)
     assert "decoded in registers, rounded" in fb.explain(fb.linear, x, w)

@@ -136,7 +136,7 @@ def test_sizes_do_not_change_the_source():
         ((ROW, ROW), {"cluster": (2, 1), "arch": 80}, "no clusters"),
         ((ROW, "int8:64"), {"tile": (128, 128, 128)}, "must divide the length"),
         ((F32, F32), {"tile": (256, 256, 16)}, "registers"),
-        ((BF16, "nvfp4"), {"op_class": fb.OpClass.TensorOp}, "this is bf16 by"),
+        ((BF16, "fixed12.7"), {"op_class": fb.OpClass.TensorOp}, "from 8 bits at most"),
         (
             (torch.int8, torch.int8),
             {"op_class": fb.OpClass.TensorOp, "layout_a": fb.ColumnMajorInterleaved32},

@@ -1,5 +1,6 @@
 """Turns a convolution into a GEMM, and works out which operands must be copied for that."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -22,9 +23,10 @@ from ..gemm._problem import (
 from . import _copies
 from ._geometry import Task, channels_last
 from ._lowering import as_matrices, forms_of, gather_axes, gather_of, is_pointwise, ungathered
+from ._unfolded import can_unfold
 
 Step = Callable[[Any], Any]
-_PLAIN_FLOATS = (Storage.Float64, Storage.Float32, Storage.Bfloat16, Storage.Float16)
+_PLAIN_FLOATS = (Storage.Float32, Storage.Bfloat16, Storage.Float16)
 
 
 class Staged(NamedTuple):
@@ -34,6 +36,9 @@ class Staged(NamedTuple):
     matrices: Operand
     step: Step | None = None  # makes it from the caller's
     note: str | None = None
+
+
+Build = Callable[[dict[str, Staged]], Problem]
 
 
 class Analysis(NamedTuple):
@@ -110,9 +115,9 @@ class _Analyst:
         build = functools.partial(self._problem, bias, d_matrices, unit_alpha)
         unfolds = False
         if role := self.gathered:
-            staged[role] = self._gatherable(role, staged, build)
-            is_double = staged[role].tensor.values.element.storage is Storage.Float64
-            unfolds = is_double and self.recipe.accumulator is not None
+            gathered = self._gatherable(role, staged, build)
+            unfolds = gathered is None
+            staged[role] = gathered or self._unfoldable(role, staged, build)
         steps = tuple(staged[role].step if role in staged else None for role in "abc")
         notes = tuple(each.note for each in staged.values() if each.note)
         return Analysis(build(staged), steps, notes, unfolds)
@@ -209,21 +214,26 @@ class _Analyst:
         is_dense = Axis(values.element.bits) in values.axes or matrices.shape[-2:] == (1, 1)
         return _has_no_runs(values) and (is_dense or role == "c")
 
-    def _gatherable(
-        self, role: str, staged: dict[str, Staged], build: Callable[[dict[str, Staged]], Problem]
-    ) -> Staged:
-        """The narrowest form of the gathered operand that a tuned kernel takes, if any does."""
-        is_whole = build(staged).sum is Sum.Integer
+    def _gatherable(self, role: str, staged: dict[str, Staged], build: Build) -> Staged | None:
+        """The narrowest form of the gathered operand that a tuned kernel takes, if any does. None
+        if no kernel gathers it with the plan's accumulator, tile and so on."""
+        is_whole, slow = build(staged).sum is Sum.Integer, None
         for each in self._ever_wider(role, staged[role], is_whole):
             if self.recipe.accumulator:
-                suits = each.tensor.values.element.storage in _PLAIN_FLOATS
-                suits = suits and not each.tensor.scales
-            else:
-                kernel = kernel_for(self.recipe, build(staged | {role: each}), self.device)
-                suits = kernel.name != "general"
-            if suits:
-                return each
-        return staged[role]
+                if each.tensor.values.element.storage in _PLAIN_FLOATS and not each.tensor.scales:
+                    return each
+                continue
+            problem = build(staged | {role: each})
+            with contextlib.suppress(ValueError):
+                if kernel_for(self.recipe, problem, self.device).name != "general":
+                    return each
+                slow = slow or each
+        return slow
+
+    def _unfoldable(self, role: str, staged: dict[str, Staged], build: Build) -> Staged:
+        forms = self._ever_wider(role, staged[role], build(staged).sum is Sum.Integer)
+        found = next((each for each in forms if can_unfold(each.matrices)), None)
+        return found or self._as_floats(role, "its padding has no code that is known to be zero")
 
     def _ever_wider(self, role: str, first: Staged, is_whole: bool) -> Iterator[Staged]:
         yield first
@@ -241,7 +251,7 @@ class _Analyst:
                 yield staged._replace(matrices=matrices)
         # Floats would round a sum of integers, which a general kernel keeps exact.
         is_narrow = hasattr(x, "_packing") or x.dtype.itemsize < 4
-        if self.recipe.accumulator or (is_narrow and not is_whole):
+        if is_narrow and not is_whole:
             yield self._as_floats(role, reason)
 
 

@@ -107,8 +107,8 @@ def kernel_for(
     notes = [f"{each} is a product with M = {problem.m}, N = {problem.n} and K = {problem.k}"]
     if analysis.unfolds:
         notes.append(
-            "torch's operators copy every patch into a matrix at each call, since this kernel "
-            "does not gather them itself"
+            "torch's operators copy every patch into a matrix at each call, since no kernel "
+            "gathers them with these choices"
         )
     return dataclasses.replace(kernel, notes=(*notes, *analysis.notes, *kernel.notes))
 

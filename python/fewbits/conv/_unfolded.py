@@ -1,10 +1,24 @@
-"""Patches gathered by torch's operators, for an accumulator, which gathers no float64 itself."""
+"""Patches gathered by torch's operators into a matrix in memory, for kernels that cannot gather."""
 
 import functools
+from typing import Any
 
 import torch
 
-from ..gemm._problem import CONSTANT, Axis, Matrix, Problem
+from .._tensor import QuantizedTensor
+from ..gemm._operands import handle
+from ..gemm._problem import CONSTANT, Axis, Matrix, Operand, Problem, Storage
+
+_WORDS = {8: torch.uint8, 16: torch.int16, 32: torch.int32, 64: torch.int64}
+
+
+def can_unfold(operand: Operand) -> bool:
+    """Whether its elements are words of torch's, one of which is known to stand for zero."""
+    element, zero_points = operand.values.element, operand.zero_points
+    if zero_points:
+        return element.bits in _WORDS and zero_points.element.is_integer
+    has_zero_code = element.storage is not Storage.Codes or element.name in ("e4m3", "e5m2")
+    return element.bits in _WORDS and has_zero_code
 
 
 def without_gather(problem: Problem) -> Problem:
@@ -21,20 +35,21 @@ def without_gather(problem: Problem) -> Problem:
     return problem._replace(gather=None, **{"a" if is_a else "b": dense})  # type: ignore[arg-type]
 
 
-def unfold(problem: Problem, x: torch.Tensor) -> torch.Tensor:
-    """As (group, pixel, patch element)."""
+def unfold(problem: Problem, x: Any) -> torch.Tensor:
+    """x's bits as (group, pixel, patch element)."""
     gather = problem.gather
     assert gather is not None
     values = (problem.a if gather.is_a else problem.b).values
     bits, axes = values.element.bits, gather.axes
     sizes = (problem.parts, x.shape[0], *(axis.extent for axis in axes), gather.channels)
     strides = (values.axes[2].stride, gather.image_stride, *(axis.stride for axis in axes), bits)
-    source = x.as_strided(sizes, [stride // bits for stride in strides])
+    memory = handle(x)[1][0].detach().view(_WORDS[bits])
+    source = memory.as_strided(sizes, [stride // bits for stride in strides])
 
     # Each has the axes (position on each axis, tap on each axis).
     indices, masks = [], []
     for number, axis in enumerate(axes):
-        positions, taps = (torch.arange(count, device=x.device) for count in axis[:2])
+        positions, taps = (torch.arange(count, device=memory.device) for count in axis[:2])
         at = positions[:, None] * axis.step + taps * axis.tap_step + axis.origin
         shape = [1] * (2 * len(axes))
         shape[number :: len(axes)] = axis[:2]
@@ -42,4 +57,15 @@ def unfold(problem: Problem, x: torch.Tensor) -> torch.Tensor:
         indices.append((at // axis.divisor * is_inside).view(shape))
         masks.append(is_inside.view(*shape, 1))
     patches = source[(slice(None), slice(None), *indices)]
-    return torch.where(functools.reduce(torch.logical_and, masks), patches, 0).contiguous()
+    zeros = _zero_codes(x, problem.parts).to(memory.dtype)
+    return torch.where(functools.reduce(torch.logical_and, masks), patches, zeros).contiguous()
+
+
+def _zero_codes(x: Any, groups: int) -> torch.Tensor:
+    """In a shape that broadcasts to the patches."""
+    if not isinstance(x, QuantizedTensor) or x.zero_point is None:
+        return torch.zeros((), device=x.device)
+    zeros = x.zero_point.flatten(1)
+    for axis, block in enumerate(x._packing.block_shape[:2]):
+        zeros = zeros.repeat_interleave(block, axis).narrow(axis, 0, x.shape[axis])
+    return zeros.reshape(x.shape[0], groups, 1, 1, 1, 1, 1, 1, -1).transpose(0, 1)

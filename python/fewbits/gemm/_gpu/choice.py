@@ -59,7 +59,8 @@ def chip_of(cuda_index: int | None, arch: int | None) -> Chip:
 
 
 def choose(problem: Problem, chip: Chip, wishes: Wishes) -> Choice:
-    passed_over = []
+    passed_over: list[str] = []
+    first_fault = None
     for kind in (Accumulate,) if problem.accumulator else FAMILIES:
         if wishes.op_class is not None and wishes.op_class not in kind.op_classes:
             continue
@@ -73,9 +74,14 @@ def choose(problem: Problem, chip: Chip, wishes: Wishes) -> Choice:
         configs = sorted(
             {c for c, fault in judged if not fault}, key=lambda c: (family.microseconds(c), c)
         )
-        if not configs:
-            raise Refusal(_explain_refusal(family, judged))
-        return Choice(family, configs, list(dict.fromkeys(passed_over)))
+        if configs:
+            return Choice(family, configs, list(dict.fromkeys(passed_over)))
+        passed_over.append(_explain_refusal(family, judged))
+        first_fault = first_fault or passed_over[-1]
+        if not family.gives_way:
+            break
+    if first_fault:
+        raise Refusal(first_fault)
     reasons = "; ".join(list(dict.fromkeys(passed_over))[-2:])
     raise Refusal(f"{reasons}; op_class=OpClass.Simt works, and so does leaving it out")
 

@@ -21,6 +21,7 @@ class _Decoding(TensorCoreFamily):
     """What the two share."""
 
     reads_across_k = False
+    gives_way = True
 
     def __init__(self, problem: Problem, chip: Chip, wishes: Wishes) -> None:
         self._verdict = choose_decoder(problem)

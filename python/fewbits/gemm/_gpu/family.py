@@ -103,6 +103,8 @@ class Family(abc.ABC):
     clusters: ClassVar[tuple[tuple[int, int], ...]] = ((1, 1),)
     residents: ClassVar[tuple[int, ...]] = (1,)
     most_slices_in_cluster: ClassVar[int] = 1
+    # Whether choices that it cannot take go on to the next family, and are not refused.
+    gives_way: ClassVar[bool] = False
     # Whether a slice's sums are still without the scales that are constant along K.
     is_unscaled: bool
     partial_type: str

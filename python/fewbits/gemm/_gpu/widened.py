@@ -16,6 +16,7 @@ _FEWEST_ROWS = 2048
 
 class Widened(Wgmma):
     name = "widening wgmma"
+    gives_way = True
 
     def applies(self) -> bool:
         return self.refusal() is None
