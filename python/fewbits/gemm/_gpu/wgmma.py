@@ -157,9 +157,8 @@ class Wgmma(TensorCoreFamily):
         latency = 220 + (2.6 if self.is_promoted else 1.6) * shape.columns
         latency *= 1 if config.cluster == (1, 1) else 1.1
         if self.has_gatherers:
-            math += 0.56 * config.tile[self._gathered_side()] * lines + 29 * (
-                config.cluster != (1, 1)
-            )
+            math += 0.56 * config.tile[self._gathered_side()] * lines
+            math += 0 if config.cluster == (1, 1) else 29
             latency = max(latency, gathering.step_cycles(self.given, config.tile))
         elif self.problem.gather:
             # The copy engine is slower at patches, and so is a cluster that waits for two sets.
