@@ -58,6 +58,8 @@ struct IntegerForm {
   bool is_signed;  // once flipped
   bool flip;
   int16_t offset = 0;  // subtracted from each integer. Only a word of two has room for that
+
+  FB_INLINE int shift() const { return !flip ? 0 : is_signed ? -128 : 128; }
 };
 
 enum class Arithmetic {
@@ -136,13 +138,11 @@ struct Results {
   Rows<int32_t> sums;  // overwritten
   bool are_integers;
   int rows, columns;
-  const float* row_factors;
+  Rows<const float> row_factors;
   const float* column_factors;
   const float* bias;  // -0 where there is none
   Rows<const float> c, d_scales, d_zero_points;
-  bool row_factors_are_equal;
-  // Where the first column of each row goes. If null, the bit patterns are left in `sums`.
-  uint8_t* const* destinations;
+  Rows<uint8_t> destination;  // without one, the bit patterns are left in `sums`
 };
 
 struct Kernels {
@@ -150,6 +150,7 @@ struct Kernels {
   int panel_lanes;
   int integers_per_word;
   Signs signs;
+  bool has_masked_loads;  // so that part of a vector loads as quickly as a whole one
 
   void (*prepare_format)(const Element&, Format&);
   void (*decode)(const Format&, Rows<const uint8_t>, int rows, int count, Rows<float> out);

@@ -20,7 +20,7 @@ void dot_any_floats(const DotProducts& job, const Format& format, const BlockSca
 
 // clang-format off
 const Kernels kKernels = {
-    kLanes, kPanelVectors * kLanes, kIntegersPerWord, kSigns,
+    kLanes, kPanelVectors * kLanes, kIntegersPerWord, kSigns, kLanes == 16,
     prepare_format, decode, combine,
     unpack, fill_words, interleave_bytes, transpose, add_up,
     add_row_quarters, add_panel_quarters, add_quarter_products,

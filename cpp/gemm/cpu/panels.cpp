@@ -110,10 +110,10 @@ class Blocked {
                                  : source.own_form();
     Side side{source, is_a ? part.first_row : 0, is_a ? part.end_row - part.first_row : product_.n,
               form, arithmetic_ != Arithmetic::kFloat && source.has_zeros(form)};
-    if (side.has_zeros && source.can_centre()) {
-      side.form.offset =
-          static_cast<int16_t>(load_or(0, source.zero_points.matrix(), batch_, 0, 0));
-      side.has_zeros = false;
+    if (side.has_zeros && source.has_one_zero()) {
+      const int zero = load_or(0, source.zero_points.matrix(), batch_, 0, 0) + form.shift();
+      if (kernels_.integers_per_word == 2) side.form.offset = static_cast<int16_t>(zero);
+      side.has_zeros = zero != side.form.offset;
     }
     return side;
   }

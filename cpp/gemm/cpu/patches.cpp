@@ -49,6 +49,7 @@ Window some_rows(Window window, int first, int most) {
 void PatchWalk::aim(const Gather& gather, int element_bytes, int32_t first, int count) {
   gather_ = &gather;
   bits_ = 8 * element_bytes;
+  columns_ = count;
   for (int axis = 0; axis < kSpatialAxes; ++axis) {
     const GatherAxis& each = gather.axes[axis];
     const int64_t span = int64_t{each.taps - 1} * each.tap_step;
@@ -106,7 +107,13 @@ const char* Patches::obstacle(const Problem& problem, Arithmetic arithmetic) {
 }
 
 Patches::Patches(const Kernels& kernels, const Operand& operand, const Gather& gather)
-    : Source(kernels, operand), gather_(gather), element_bytes_(operand.values.element.bits / 8) {}
+    : Source(kernels, operand), gather_(gather), element_bytes_(operand.values.element.bits / 8) {
+  int64_t length = gather.channels;
+  for (const GatherAxis& axis : gather.axes) length *= axis.taps;
+  if (gather.operand == Gathered::kA && length <= kChunkWords) {
+    whole_walk_.emplace().aim(gather, element_bytes_, 0, static_cast<int>(length));
+  }
+}
 
 Window Patches::by_pixel(const Window& window) const {
   if (gather_.operand == Gathered::kA) return window;
@@ -114,27 +121,50 @@ Window Patches::by_pixel(const Window& window) const {
 }
 
 const PatchWalk& Patches::walk_of(const Window& pixels) const {
+  if (whole_walk_ && whole_walk_->columns() == pixels.columns) return *whole_walk_;
   thread_local PatchWalk walk;
   walk.aim(gather_, element_bytes_, pixels.first_column, pixels.columns);
   return walk;
 }
 
-void Patches::copy(const PatchWalk& walk, const Window& pixels, Rows<uint8_t> out) const {
+template <class Found, class Padded>
+void Patches::for_each_run(const PatchWalk& walk, const Window& pixels, Found found,
+                           Padded padded) const {
   const uint8_t* source = values.matrix().data + values.matrix().offset(pixels.batch, 0, 0) / 8;
   const Matrix& zeros = zero_points.matrix();
-  const bool has_one_zero = zero_points.rows_are_equal();
+  const bool zeros_are_equal = zero_points.rows_are_equal();
   const int first_zero = load_or(0, zeros, pixels.batch, 0, 0);
   walk.for_each_run(
       pixels.first_row, pixels.rows, true,
       [&](int i, int count, int64_t offset, int64_t step, PatchWalk::Run run)
           __attribute__((always_inline)) {
-            if (offset != kPadding)
-              return copy_runs(out.from(i, run.to), {source + offset, step}, count, run.length);
-            const int zero = has_one_zero
-                                 ? first_zero
-                                 : load_or(0, zeros, pixels.batch, pixels.first_row + i, 0);
-            std::memset(out[i] + run.to, zero, run.length);
+            if (offset != kPadding) return found(i, count, {source + offset, step}, run);
+            const int32_t row = pixels.first_row + i;
+            padded(i, zeros_are_equal ? first_zero : load_or(0, zeros, pixels.batch, row, 0), run);
           });
+}
+
+void Patches::copy(const PatchWalk& walk, const Window& pixels, Rows<uint8_t> out) const {
+  for_each_run(
+      walk, pixels,
+      [&](int i, int count, Rows<const uint8_t> from, PatchWalk::Run run) __attribute__((
+          always_inline)) { copy_runs(out.from(i, run.to), from, count, run.length); },
+      [&](int i, int zero, PatchWalk::Run run) { std::memset(out[i] + run.to, zero, run.length); });
+}
+
+void Patches::copy_words(const PatchWalk& walk, const Window& pixels, IntegerForm form,
+                         Rows<int32_t> out) const {
+  for (int i = 0; pixels.columns % 4 != 0 && i < pixels.rows; ++i) out[i][pixels.columns / 4] = 0;
+  // A run spills zeros into the next, which then overwrites them.
+  const Rows<uint8_t> bytes = as_bytes(out);
+  for_each_run(
+      walk, pixels,
+      [&](int i, int count, Rows<const uint8_t> from, PatchWalk::Run run) {
+        kernels_.fill_words(form, from, count, run.length, bytes.from(i, run.to));
+      },
+      [&](int i, int zero, PatchWalk::Run run) {
+        std::memset(bytes[i] + run.to, zero + form.shift(), run.length);
+      });
 }
 
 void Patches::decode(const PatchWalk& walk, const Window& pixels, Rows<float> out) const {
@@ -172,6 +202,7 @@ void Patches::integers(const Window& window, IntegerForm form, Rows<int32_t> out
     const auto turned = transposed(lines, window.rows, window.columns);
     return kernels_.fill_words(form, turned, window.rows, window.columns, words);
   }
+  if (kernels_.has_masked_loads) return copy_words(walk, pixels, form, out);
   // Whole vectors are quicker to convert. The bytes that fill the last one become zeros.
   const int padded = round_up(pixels.columns, kernels_.lanes * kernels_.integers_per_word);
   const auto [bytes, at_once] = room_for(pixels, padded);

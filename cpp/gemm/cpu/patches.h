@@ -2,6 +2,7 @@
 // so no more of them exist than fit in the second cache.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "gemm/cpu/source.h"
@@ -18,6 +19,7 @@ class PatchWalk {
   };
 
   void aim(const Gather& gather, int element_bytes, int32_t first, int count);
+  int columns() const { return columns_; }
 
   // Goes through `count` pixels from `first`, numbering them from 0. For each run of their patches
   // it calls found(i, pixels, offset, step, run): the run of pixel i + j, for j under `pixels`, is
@@ -93,7 +95,7 @@ class PatchWalk {
   }
 
   const Gather* gather_ = nullptr;
-  int bits_ = 0;
+  int bits_ = 0, columns_ = 0;
   int64_t steps_[kSpatialAxes] = {};
   // On each axis, the positions at which every tap meets the source.
   std::pair<int64_t, int64_t> inside_[kSpatialAxes];
@@ -119,10 +121,17 @@ class Patches : public Source {
   const PatchWalk& walk_of(const Window& pixels) const;
   // The elements as they are stored. Padding is the zero point, or else zero bytes.
   void copy(const PatchWalk& walk, const Window& pixels, Rows<uint8_t> out) const;
+  // Straight to words of four bytes.
+  void copy_words(const PatchWalk& walk, const Window& pixels, IntegerForm form,
+                  Rows<int32_t> out) const;
+  // Calls found(i, pixels, source's rows, run) and padded(i, zero point, run).
+  template <class Found, class Padded>
+  void for_each_run(const PatchWalk& walk, const Window& pixels, Found found, Padded padded) const;
   void decode(const PatchWalk& walk, const Window& pixels, Rows<float> out) const;
 
   const Gather& gather_;
   const int element_bytes_;
+  std::optional<PatchWalk> whole_walk_;  // where every window is likely to have whole patches
 };
 
 }  // namespace fewbits::gemm::cpu

@@ -107,7 +107,7 @@ IntegerForm Source::form_against(IntegerForm other) const {
 }
 
 void Source::zeros(const Window& window, IntegerForm form, int segment, int32_t* out) const {
-  const int32_t shift = !form.flip ? 0 : form.is_signed ? -128 : 128;
+  const int32_t shift = form.shift();
   const int segments = (window.columns - 1) / segment + 1, count = window.rows * segments;
   if (!zero_points.has_effect()) return static_cast<void>(std::fill_n(out, count, shift));
   thread_local Scratch scratch;

@@ -29,10 +29,9 @@ class Source {
   IntegerForm own_form() const;
   IntegerForm form_against(IntegerForm other) const;
   bool has_zeros(IntegerForm form) const { return form.flip || zero_points.has_effect(); }
-  // Whether the form's offset can stand in for the zero points of each matrix of the batch.
-  bool can_centre() const {
-    return kernels_.integers_per_word == 2 && zero_points.rows_are_equal() &&
-           zero_points.run() == kEndlessRun;
+  // Whether each matrix of the batch has a single zero point, or none.
+  bool has_one_zero() const {
+    return zero_points.rows_are_equal() && zero_points.run() == kEndlessRun;
   }
   // The zero point of the integers in that form, for each row and `segment` columns, densely.
   void zeros(const Window& window, IntegerForm form, int segment, int32_t* out) const;

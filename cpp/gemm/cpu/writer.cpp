@@ -81,10 +81,12 @@ void Writer::finish(const Window& block, Rows<int32_t> sums) const {
     if (!are_integers) return static_cast<void>(std::fill_n(out, count, 1.0f));
     source.scales.read_entries({block.batch, first, count, 0, 1}, {out, 1});
   };
-  read_scales(a_, block.first_row, block.rows, row_factors);
+  const bool factors_are_equal = !are_integers || a_.scales.rows_are_equal();
+  const int factor_count = factors_are_equal ? 1 : block.rows;
+  read_scales(a_, block.first_row, factor_count, row_factors);
   read_scales(b_, block.first_column, block.columns, column_factors);
   const float alpha = static_cast<float>(problem_.alpha.real);
-  for (int i = 0; alpha != 1 && i < block.rows; ++i) row_factors[i] *= alpha;
+  for (int i = 0; alpha != 1 && i < factor_count; ++i) row_factors[i] *= alpha;
   Window some = block;
   some.rows = 1;
   bias_.read(some, {bias, kLine});
@@ -109,30 +111,29 @@ void Writer::finish(const Window& block, Rows<int32_t> sums) const {
   const bool has_planes =
       c_.values.has_effect() || !d_.scales.rows_are_equal() || !d_.zero_points.rows_are_equal();
   const int at_once = has_planes ? kRowsAtOnce : kMostBlockColumns;
-  uint8_t* destinations[kMostBlockColumns];
   Results results{};
   results.are_integers = are_integers;
-  results.row_factors_are_equal = !are_integers || a_.scales.rows_are_equal();
   results.columns = block.columns;
   results.column_factors = column_factors;
   results.bias = bias;
-  results.destinations = is_direct ? destinations : nullptr;
-  uint8_t* const first_column = d.data + d.offset(block.batch, 0, block.first_column) / 8;
-  for (int row = 0; row < block.rows; row += at_once) {
+  for (int row = 0; row < block.rows; row += some.rows) {
     some.first_row = block.first_row + row;
-    results.rows = some.rows = std::min(at_once, block.rows - row);
+    some.rows = std::min(at_once, block.rows - row);
+    if (is_direct) {
+      // Rows are evenly spaced only within a run.
+      if (d.row.run > 1) some.rows = std::min(some.rows, d.row.run - some.first_row % d.row.run);
+      results.destination = {d.data + d.offset(block.batch, some.first_row, block.first_column) / 8,
+                             (d.row.run > 1 ? d.row.step : d.row.stride) / 8};
+    }
+    results.rows = some.rows;
     results.sums = sums.from(row);
-    results.row_factors = row_factors + row;
+    results.row_factors = Rows<float>{row_factors, factors_are_equal ? 0 : 1}.from(row);
     if (c_.values.has_effect()) {
       c_.floats(some, planes);
       results.c = planes;
     }
     results.d_scales = read_plane(d_.scales, 1);
     results.d_zero_points = read_plane(d_.zero_points, 2);
-    const Axis down = d.row;
-    for (int i = 0; i < some.rows && is_direct; ++i) {
-      destinations[i] = first_column + (down.offset(some.first_row + i) >> 3);
-    }
     kernels_.finish(problem_, results);
     if (!is_direct) store_patterns(some, results.sums);
   }

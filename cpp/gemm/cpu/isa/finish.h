@@ -1,7 +1,7 @@
 // The epilogue of gemm/epilogue.h, on whole vectors.
 #pragma once
 
-#include "gemm/cpu/isa/words.h"
+#include "gemm/cpu/isa/requantize.h"
 #include "gemm/epilogue.h"
 
 namespace fewbits::gemm::cpu::FEWBITS_ISA {
@@ -39,8 +39,8 @@ void finish_at_once(const Problem& shared, const Results& shared_results, const 
       shared.activation == Activation::kRelu ? Floats{} : -numeric::infinity<Floats>();
   for (int row = 0; row < results.rows; ++row) {
     int32_t* sums = results.sums[row];
-    const Floats row_factor = broadcast(results.row_factors[row]);
-    void* to = results.destinations ? static_cast<void*>(results.destinations[row]) : sums;
+    const Floats row_factor = broadcast(*results.row_factors[row]);
+    void* to = results.destination.data ? static_cast<void*>(results.destination[row]) : sums;
     fill_row<Pattern>(to, results.columns, [&](int64_t j) __attribute__((always_inline)) {
       const Ints sum = load<Ints>(sums + j);
       const Floats y = gemm::finish(problem, kAreIntegers ? to_floats(sum) : Floats(sum),
@@ -90,68 +90,11 @@ struct EncodeByte {
   }
 };
 
-#if defined(__AVX2__) && !defined(__AVX512F__)
-inline constexpr int kRunColumns = 4 * kLanes;
-
-// EncodeByte's codes in half the time, where the rows share their factor, their scale and a whole
-// zero point that is added before rounding, as a convolution's do. What depends on the column alone
-// is worked out once, ReLU is the clamp's lower end, and the long chains of four vectors overlap.
-template <bool kHasC>
-void finish_alike_rows(const Problem& problem, const Results& shared_results) {
-  using Lanes = numeric::Lanes<Floats>;
-  const Results results = shared_results;
-  const numeric::Codec& codec = *problem.d.values.element.codec;
-  const Floats beta = broadcast(problem.beta.real), highest = broadcast(codec.highest);
-  const bool is_signed = problem.d.values.element.storage == Storage::kSigned;
-  for (int64_t start = 0; start < results.columns; start += kRunColumns) {
-    // The last run overlaps the one before it.
-    const int64_t first = lesser<int64_t>(start, results.columns - kRunColumns);
-    Floats factors[4], divisors[4], zeros[4], lowest[4];
-    for (int64_t v = 0, j = first; v < 4; ++v, j += kLanes) {
-      const Floats scale = load<Floats>(results.d_scales[0] + j);
-      factors[v] = results.row_factors[0] * load<Floats>(results.column_factors + j);
-      divisors[v] = scale == 0 ? numeric::infinity<Floats>() : scale;
-      zeros[v] = results.d_zero_points.data ? load<Floats>(results.d_zero_points[0] + j) : Floats{};
-      lowest[v] = broadcast(codec.lowest);
-      if (problem.activation == Activation::kRelu) lowest[v] = Lanes::at_least(lowest[v], zeros[v]);
-    }
-    for (int row = 0; row < results.rows; ++row) {
-      Floats y[4];
-      __m256i codes[4];
-      FB_UNROLL
-      for (int v = 0; v < 4; ++v) {
-        const int64_t j = first + v * kLanes;
-        y[v] = to_floats(load<Ints>(results.sums[row] + j)) * factors[v];
-        if constexpr (kHasC) y[v] += beta * load<Floats>(results.c[row] + j);
-        y[v] = (y[v] + load<Floats>(results.bias + j)) / divisors[v];
-      }
-      FB_UNROLL
-      for (int v = 0; v < 4; ++v) {
-        const Floats code = (y[v] == y[v] ? y[v] : Floats{}) + zeros[v];
-        codes[v] = _mm256_cvtps_epi32(Lanes::at_most(Lanes::at_least(code, lowest[v]), highest));
-      }
-      const __m256i low = _mm256_packs_epi32(codes[0], codes[1]),
-                    high = _mm256_packs_epi32(codes[2], codes[3]);
-      const Ints bytes =
-          Ints(is_signed ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high));
-      store(results.destinations[row] + first, pick(bytes, Ints{0, 4, 1, 5, 2, 6, 3, 7}));
-    }
-  }
-}
-
-inline bool has_alike_rows(const Problem& problem, const Results& results) {
-  const Matrix& zeros = problem.d.zero_points;
-  return results.are_integers && results.row_factors_are_equal && results.d_scales.pitch == 0 &&
-         results.columns >= kRunColumns &&
-         (!zeros.is_present() || (zeros.element.is_integer() && !problem.zero_point_after));
-}
-#endif
-
 // Any activation and any format, a pass each over the sums.
 inline void finish_in_steps(const Problem& problem, const Results& results) {
   const Element& d = problem.d.values.element;
   Results in_place = results;
-  in_place.destinations = nullptr;
+  in_place.destination = {};
   finish_at_once<int32_t>(problem, in_place, EncodeFloat<Storage::kFloat32>{});
   for (int row = 0; row < results.rows; ++row) {
     int32_t* line = results.sums[row];
@@ -166,18 +109,18 @@ inline void finish_in_steps(const Problem& problem, const Results& results) {
                       : d.storage == Storage::kFloat16 ? numeric::to_float16(y)
                                                        : numeric::to_bfloat16(y));
     }
-    if (!results.destinations) continue;
+    if (!results.destination.data) continue;
     const auto pattern = [line](int64_t j) { return load<Ints>(line + j); };
-    if (d.bits == 8) fill_row<uint8_t>(results.destinations[row], results.columns, pattern);
-    if (d.bits == 16) fill_row<uint16_t>(results.destinations[row], results.columns, pattern);
-    if (d.bits == 32) fill_row<int32_t>(results.destinations[row], results.columns, pattern);
+    if (d.bits == 8) fill_row<uint8_t>(results.destination[row], results.columns, pattern);
+    if (d.bits == 16) fill_row<uint16_t>(results.destination[row], results.columns, pattern);
+    if (d.bits == 32) fill_row<int32_t>(results.destination[row], results.columns, pattern);
   }
 }
 
 // D is float32, bfloat16, float16 or quantized without need of doubles.
 inline void finish(const Problem& problem, const Results& results) {
   const Element& d = problem.d.values.element;
-  if (results.destinations && problem.activation <= Activation::kRelu) {
+  if (results.destination.data && problem.activation <= Activation::kRelu) {
     if (!d.codec && d.storage == Storage::kFloat32) {
       return finish_at_once<int32_t>(problem, results, EncodeFloat<Storage::kFloat32>{});
     }
@@ -186,11 +129,8 @@ inline void finish(const Problem& problem, const Results& results) {
     }
     if (d.codec && d.is_integer() && d.bits == 8 && results.d_scales.data &&
         d.codec->rounding == numeric::Rounding::kNearestEven) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-      if (has_alike_rows(problem, results)) {
-        return (results.c.data ? finish_alike_rows<true> : finish_alike_rows<false>)(problem,
-                                                                                     results);
-      }
+#if defined(__AVX2__)
+      if (requantized(problem, results)) return;
 #endif
       return finish_at_once<uint8_t>(
           problem, results,

@@ -30,6 +30,17 @@ FB_INLINE Ints load_up_to(const uint8_t* from, int64_t bytes) {
 #endif
 }
 
+// Writes no more than `bytes`, which is from 1 to a vector's.
+FB_INLINE void store_up_to(uint8_t* to, Ints vector, int bytes) {
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_epi8(to, ~uint64_t{0} >> (kVectorBytes - bytes), __m512i(vector));
+#else
+  if (bytes == kVectorBytes) return store(to, vector);
+  const Ints copy = vector;
+  __builtin_memcpy(to, &copy, bytes);
+#endif
+}
+
 // A literal, so that whatever is worked out from it is a constant too.
 template <int... kNumbers>
 FB_INLINE Ints lane_numbers() {
