@@ -1,203 +1,184 @@
-// The kernel for a few rows of A, here called tokens. They are converted once; then each task
-// streams its own rows of B past them.
+#include "gemm/cpu/dots.h"
+
 #include <algorithm>
 #include <cstring>
 
-#include "gemm/cpu/scratch.h"
-#include "gemm/cpu/tuned.h"
 #include "runtime/threads.h"
 
 namespace fewbits::gemm::cpu {
 namespace {
 
-constexpr int kMostTokens = 4 * kDotTokens;
 constexpr int kLongestStep = 8 * kSpareWords;
 // A task takes about this much of B, so that later tokens find it in cache.
 constexpr int64_t kTaskBytes = 256 << 10;
 // Waking the other threads takes as long as reading this much.
 constexpr int64_t kWorthThreads = 64 << 10;
 
-class Dots {
- public:
-  Dots(const Product& product, const Part& part)
-      : product_(product),
-        kernels_(product.kernels),
-        is_integer_(product.choice.arithmetic == Arithmetic::kInteger),
-        a_{part.batch, part.first_row, part.end_row - part.first_row, 0, product.k},
-        token_count_(a_.rows) {}
-
-  void run(int threads) {
-    thread_local Scratch token_scratch, block_scratch;
-    const int64_t words =
-        ceil_div(int64_t{product_.k}, is_integer_ ? kernels_.integers_per_word : 1);
-    // Reading a transposed A fills a whole square of rows.
-    const int rows =
-        is_k_major(product_.a.values.matrix()) ? round_up(a_.rows + 1, kDotTokens) : kMostTokens;
-    tokens_ =
-        token_scratch.reserve_rows<int32_t>(rows, round_up(words, kLongestStep) + kSpareWords);
-    is_integer_ ? prepare_integers(words) : prepare_floats(block_scratch);
-
-    const int64_t row_bytes = ceil_div(int64_t{product_.k} * product_.b.values.format().bits, 8);
-    const int64_t n = product_.n;
-    if (n * row_bytes * token_count_ < kWorthThreads) threads = 1;
-    const int64_t most = std::min<int64_t>(ceil_div(kTaskBytes, row_bytes), kMostBlockColumns);
-    const int64_t width = round_up(ceil_div(n, round_up(ceil_div(n, most), 2 * threads)), 16);
-    rows_to_next_task_ = threads * width;
-    runtime::parallel_for(threads, ceil_div(n, width), [&](int64_t task, int) {
-      multiply_columns(static_cast<int32_t>(task * width),
-                       static_cast<int>(std::min(width, n - task * width)));
-    });
-    token_scratch.release_if_large();
-    block_scratch.release_if_large();
-  }
-
- private:
-  void clear_after(int64_t words) const {
-    for (int t = 0; t < round_up(token_count_, token_count_ > 2 ? kDotTokens : 1); ++t) {
-      std::fill(tokens_[t] + (t < a_.rows ? words : 0), tokens_[t + 1], 0);
-    }
-  }
-
-  void prepare_integers(int64_t words) {
-    const Source& a = product_.a;
-    const IntegerForm form = a.own_form();
-    a.integers(a_, form, tokens_);
-    a.zeros(a_, form, product_.k, token_zeros_);
-    const int count = static_cast<int>(words);
-    kernels_.add_up(form.is_signed, tokens_, a_.rows, count, count, {token_totals_, 1});
-    // The tokens' zero points meet the weights' totals, which a token of ones gives.
-    token_count_ +=
-        std::any_of(token_zeros_, token_zeros_ + a_.rows, [](int32_t zero) { return zero != 0; });
-    clear_after(words);
-    if (token_count_ == a_.rows) return;
-    if (kernels_.integers_per_word == 4) {
-      std::memset(tokens_[a_.rows], 1, product_.k);
-    } else {
-      std::fill_n(tokens_[a_.rows], words, 0x00010001);
-      if (product_.k % 2 != 0) tokens_[a_.rows][words - 1] = 1;
-    }
-  }
-
-  bool tokens_fit_bfloat16() const {
-    const Source& a = product_.a;
-    return a.values.format().decoder == Format::Decoder::kBfloat16 && !a.scales.has_effect();
-  }
-
-  bool can_scale_last(const Format& format) const {
-    const Matrix& zeros = product_.b.zero_points.matrix();
-    return (!zeros.is_present() || zeros.element.is_integer()) &&
-           kernels_.are_moderate(view_as<float>(tokens_)[a_.rows - 1], product_.k) &&
-           (format.decoder != Format::Decoder::kTable ||
-            kernels_.are_moderate(format.values, 1 << format.bits));
-  }
-
-  void prepare_floats(Scratch& scratch) {
-    product_.a.floats(a_, view_as<float>(tokens_));
-    const Format& format = product_.b.values.format();
-    clear_after(product_.k);
-    if (a_.rows % kDotTokens == 1 && !can_scale_last(format)) {
-      ++token_count_;
-      clear_after(product_.k);
-    }
-    const int per_lane = kernels_.codes_per_lane(format);
-    for (int t = 0; t < a_.rows; ++t)
-      kernels_.deal_tokens(per_lane, view_as<float>(tokens_)[t], product_.k);
-    if (format.bits > 8) return;
-
-    const int lanes = kernels_.lanes;
-    const int64_t steps = ceil_div(int64_t{product_.k}, per_lane * lanes),
-                  run = product_.b.scales.run();
-    int32_t* lane_blocks = scratch.reserve<int32_t>(steps * (lanes + 1));
-    int32_t* first_blocks = lane_blocks + steps * lanes;
-    int32_t block = 0;
-    for (int64_t step = 0, k = 0; step < steps; ++step) {
-      for (int lane = 0; lane < lanes; ++lane, k += per_lane) {
-        block += k < product_.k && k >= (block + 1) * run;
-        if (lane == 0) first_blocks[step] = block;
-        lane_blocks[step * lanes + lane] = block - first_blocks[step];
-      }
-    }
-    const BlockLength length = run >= product_.k               ? BlockLength::kRow
-                               : run % (per_lane * lanes) == 0 ? BlockLength::kSteps
-                                                               : BlockLength::kLanes;
-    blocks_ = {{}, {}, first_blocks, lane_blocks, {}, length};
-  }
-
-  BlockScales read_blocks(const Window& weights) const {
-    const Source& b = product_.b;
-    BlockScales blocks = blocks_;
-    if (!blocks.first_blocks) return blocks;
-    thread_local Scratch scale_scratch, zero_scratch;
-    const auto read = [&](const Reader& reader, Scratch& scratch) -> Rows<const float> {
-      const auto entries = scratch.reserve_rows<float>(weights.rows, reader.entry_count(weights));
-      reader.read_entries(weights, entries);
-      return entries;
-    };
-    blocks.scales = read(b.scales, scale_scratch);
-    if (b.zero_points.has_effect()) blocks.zeros = read(b.zero_points, zero_scratch);
-    const Matrix& scales = b.scales.matrix();
-    if (scales.is_present() && scales.row.run == 1 &&
-        weights.first_row + rows_to_next_task_ < product_.n) {
-      blocks.upcoming = b.scales.bytes(weights).from(rows_to_next_task_);
-    }
-    return blocks;
-  }
-
-  void subtract_zero_points(const Window& weights, IntegerForm form, Rows<int32_t> sums) const {
-    int32_t zeros[kMostBlockColumns];
-    product_.b.zeros(weights, form, product_.k, zeros);
-    const int32_t* totals = sums[a_.rows];
-    for (int t = 0; t < a_.rows; ++t) {
-      const int32_t zero = token_zeros_[t], centred_total = token_totals_[t] - product_.k * zero;
-      int32_t* sum = sums[t];
-      for (int j = 0; j < weights.rows; ++j) {
-        sum[j] -= zeros[j] * centred_total + (zero != 0 ? zero * totals[j] : 0);
-      }
-    }
-  }
-
-  void multiply_columns(int32_t first, int count) const {
-    const Source& b = product_.b;
-    const IntegerForm form = b.form_against(product_.a.own_form());
-    thread_local Scratch scratch;
-    const auto sums = scratch.reserve_rows<int32_t>(kMostTokens, kMostBlockColumns + kSpareWords);
-    const Window weights{a_.batch, first, count, 0, product_.k};
-    const BlockScales blocks = read_blocks(weights);
-    DotProducts job{is_integer_ ? b.bytes(weights) : b.values.bytes(weights),
-                    count,
-                    product_.k,
-                    {},
-                    0,
-                    tokens_fit_bfloat16(),
-                    {}};
-    for (int t = 0; t < token_count_; t += kDotTokens) {
-      job.tokens = tokens_.from(t);
-      job.token_count = std::min(kDotTokens, token_count_ - t);
-      job.sums = sums.from(t);
-      is_integer_ ? kernels_.dot_integers(job, form)
-                  : kernels_.dot_floats(job, b.values.format(), blocks);
-    }
-    if (is_integer_ && (b.has_zeros(form) || token_count_ > a_.rows)) {
-      subtract_zero_points(weights, form, sums);
-    }
-    product_.writer.write({a_.batch, a_.first_row, a_.rows, first, count}, sums);
-  }
-
-  const Product& product_;
-  const Kernels& kernels_;
-  const bool is_integer_;
-  const Window a_;
-  int token_count_;  // with one more, of ones or zeros, where that is needed
-  Rows<int32_t> tokens_{};
-  int32_t token_zeros_[kMostTokens], token_totals_[kMostTokens];
-  BlockScales blocks_{};
-  int64_t rows_to_next_task_ = 0;  // of the same thread, most likely
-};
+thread_local Scratch token_scratch, block_scratch;
 
 }  // namespace
 
-void multiply_dots(const Product& product, const Part& part, int threads) {
-  Dots(product, part).run(threads);
+Dots::Dots(const Product& product, const Part& part)
+    : product_(product),
+      kernels_(product.kernels),
+      is_integer_(product.choice.arithmetic == Arithmetic::kInteger),
+      a_{part.batch, part.first_row, part.end_row - part.first_row, 0, product.k},
+      token_count_(a_.rows) {
+  const int64_t words = ceil_div(int64_t{product_.k}, is_integer_ ? kernels_.integers_per_word : 1);
+  // Reading a transposed A fills a whole square of rows.
+  const int rows =
+      is_k_major(product_.a.values.matrix()) ? round_up(a_.rows + 1, kDotTokens) : kMostTokens;
+  tokens_ = token_scratch.reserve_rows<int32_t>(rows, round_up(words, kLongestStep) + kSpareWords);
+  is_integer_ ? prepare_integers(words) : prepare_floats(block_scratch);
+}
+
+Dots::~Dots() {
+  token_scratch.release_if_large();
+  block_scratch.release_if_large();
+}
+
+void Dots::multiply_all(int threads) {
+  const int64_t row_bytes = ceil_div(int64_t{product_.k} * product_.b.values.format().bits, 8);
+  const int64_t n = product_.n;
+  if (n * row_bytes * token_count_ < kWorthThreads) threads = 1;
+  const int64_t most = std::min<int64_t>(ceil_div(kTaskBytes, row_bytes), kMostBlockColumns);
+  const int64_t width = round_up(ceil_div(n, round_up(ceil_div(n, most), 2 * threads)), 16);
+  rows_to_next_task_ = threads * width;
+  runtime::parallel_for(threads, ceil_div(n, width), [&](int64_t task, int) {
+    multiply_columns(static_cast<int32_t>(task * width),
+                     static_cast<int>(std::min(width, n - task * width)));
+  });
+}
+
+void Dots::clear_after(int64_t words) const {
+  for (int t = 0; t < round_up(token_count_, token_count_ > 2 ? kDotTokens : 1); ++t) {
+    std::fill(tokens_[t] + (t < a_.rows ? words : 0), tokens_[t + 1], 0);
+  }
+}
+
+void Dots::prepare_integers(int64_t words) {
+  const Source& a = product_.a;
+  const IntegerForm form = a.own_form();
+  a.integers(a_, form, tokens_);
+  a.zeros(a_, form, product_.k, token_zeros_);
+  const int count = static_cast<int>(words);
+  kernels_.add_up(form.is_signed, tokens_, a_.rows, count, count, {token_totals_, 1});
+  // The tokens' zero points meet the weights' totals, which a token of ones gives.
+  token_count_ +=
+      std::any_of(token_zeros_, token_zeros_ + a_.rows, [](int32_t zero) { return zero != 0; });
+  clear_after(words);
+  if (token_count_ == a_.rows) return;
+  if (kernels_.integers_per_word == 4) {
+    std::memset(tokens_[a_.rows], 1, product_.k);
+  } else {
+    std::fill_n(tokens_[a_.rows], words, 0x00010001);
+    if (product_.k % 2 != 0) tokens_[a_.rows][words - 1] = 1;
+  }
+}
+
+bool Dots::tokens_fit_bfloat16() const {
+  const Source& a = product_.a;
+  return a.values.format().decoder == Format::Decoder::kBfloat16 && !a.scales.has_effect();
+}
+
+bool Dots::can_scale_last(const Format& format) const {
+  const Matrix& zeros = product_.b.zero_points.matrix();
+  return (!zeros.is_present() || zeros.element.is_integer()) &&
+         kernels_.are_moderate(view_as<float>(tokens_)[a_.rows - 1], product_.k) &&
+         (format.decoder != Format::Decoder::kTable ||
+          kernels_.are_moderate(format.values, 1 << format.bits));
+}
+
+void Dots::prepare_floats(Scratch& scratch) {
+  product_.a.floats(a_, view_as<float>(tokens_));
+  const Format& format = product_.b.values.format();
+  clear_after(product_.k);
+  if (a_.rows % kDotTokens == 1 && !can_scale_last(format)) {
+    ++token_count_;
+    clear_after(product_.k);
+  }
+  const int per_lane = kernels_.codes_per_lane(format);
+  for (int t = 0; t < a_.rows; ++t)
+    kernels_.deal_tokens(per_lane, view_as<float>(tokens_)[t], product_.k);
+  if (format.bits > 8) return;
+
+  const int lanes = kernels_.lanes;
+  const int64_t steps = ceil_div(int64_t{product_.k}, per_lane * lanes),
+                run = product_.b.scales.run();
+  int32_t* lane_blocks = scratch.reserve<int32_t>(steps * (lanes + 1));
+  int32_t* first_blocks = lane_blocks + steps * lanes;
+  int32_t block = 0;
+  for (int64_t step = 0, k = 0; step < steps; ++step) {
+    for (int lane = 0; lane < lanes; ++lane, k += per_lane) {
+      block += k < product_.k && k >= (block + 1) * run;
+      if (lane == 0) first_blocks[step] = block;
+      lane_blocks[step * lanes + lane] = block - first_blocks[step];
+    }
+  }
+  const BlockLength length = run >= product_.k               ? BlockLength::kRow
+                             : run % (per_lane * lanes) == 0 ? BlockLength::kSteps
+                                                             : BlockLength::kLanes;
+  blocks_ = {{}, {}, first_blocks, lane_blocks, {}, length};
+}
+
+BlockScales Dots::read_blocks(const Window& weights) const {
+  const Source& b = product_.b;
+  BlockScales blocks = blocks_;
+  if (!blocks.first_blocks) return blocks;
+  thread_local Scratch scale_scratch, zero_scratch;
+  const auto read = [&](const Reader& reader, Scratch& scratch) -> Rows<const float> {
+    const auto entries = scratch.reserve_rows<float>(weights.rows, reader.entry_count(weights));
+    reader.read_entries(weights, entries);
+    return entries;
+  };
+  blocks.scales = read(b.scales, scale_scratch);
+  if (b.zero_points.has_effect()) blocks.zeros = read(b.zero_points, zero_scratch);
+  const Matrix& scales = b.scales.matrix();
+  if (scales.is_present() && scales.row.run == 1 &&
+      weights.first_row + rows_to_next_task_ < product_.n) {
+    blocks.upcoming = b.scales.bytes(weights).from(rows_to_next_task_);
+  }
+  return blocks;
+}
+
+void Dots::subtract_zero_points(const Window& weights, IntegerForm form, Rows<int32_t> sums) const {
+  int32_t zeros[kMostBlockColumns];
+  product_.b.zeros(weights, form, product_.k, zeros);
+  const int32_t* totals = sums[a_.rows];
+  for (int t = 0; t < a_.rows; ++t) {
+    const int32_t zero = token_zeros_[t], centred_total = token_totals_[t] - product_.k * zero;
+    int32_t* sum = sums[t];
+    for (int j = 0; j < weights.rows; ++j) {
+      sum[j] -= zeros[j] * centred_total + (zero != 0 ? zero * totals[j] : 0);
+    }
+  }
+}
+
+void Dots::multiply_columns(int32_t first, int count) const {
+  const Source& b = product_.b;
+  const IntegerForm form = b.form_against(product_.a.own_form());
+  thread_local Scratch scratch;
+  const auto sums = scratch.reserve_rows<int32_t>(kMostTokens, kMostBlockColumns + kSpareWords);
+  const Window weights{a_.batch, first, count, 0, product_.k};
+  const BlockScales blocks = read_blocks(weights);
+  DotProducts job{is_integer_ ? b.bytes(weights) : b.values.bytes(weights),
+                  count,
+                  product_.k,
+                  {},
+                  0,
+                  tokens_fit_bfloat16(),
+                  {}};
+  for (int t = 0; t < token_count_; t += kDotTokens) {
+    job.tokens = tokens_.from(t);
+    job.token_count = std::min(kDotTokens, token_count_ - t);
+    job.sums = sums.from(t);
+    is_integer_ ? kernels_.dot_integers(job, form)
+                : kernels_.dot_floats(job, b.values.format(), blocks);
+  }
+  if (is_integer_ && (b.has_zeros(form) || token_count_ > a_.rows)) {
+    subtract_zero_points(weights, form, sums);
+  }
+  product_.writer.write({a_.batch, a_.first_row, a_.rows, first, count}, sums);
 }
 
 }  // namespace fewbits::gemm::cpu

@@ -94,7 +94,7 @@ struct PanelProduct {
   int lanes;  // whole vectors, up to Kernels::panel_lanes
   int words, segment_words;
   Terms row_terms, lane_terms;
-  bool row_zeros_are_equal;
+  bool row_zeros_are_equal, lane_zeros_are_equal;
   Rows<int32_t> sums;  // or the bits of floats
   bool accumulate;
   Upcoming upcoming[2];  // either may be empty

@@ -5,13 +5,12 @@
 //
 // Each sum takes its products in rising order of k, whatever M, the blocks and the threads.
 #include <algorithm>
-#include <atomic>
 #include <optional>
-#include <thread>
+#include <vector>
 
-#include "gemm/cpu/scratch.h"
+#include "gemm/cpu/dots.h"
+#include "gemm/cpu/sharing.h"
 #include "gemm/cpu/strassen.h"
-#include "gemm/cpu/tuned.h"
 #include "runtime/threads.h"
 
 namespace fewbits::gemm::cpu {
@@ -19,43 +18,20 @@ namespace {
 
 // A block's sums and its rows' chunk take 200 KB each.
 constexpr int kMostBlockRows = 96;
-constexpr int kFewestBlockRows = 8, kFewestRowsOfThread = 48;
+// Blocks start on whole bytes of D, and where they can on whole tiles too.
+constexpr int kFewestBlockRows = 8, kEvenBlockRows = 24, kFewestRowsOfThread = 48;
 constexpr int kMostBlockLanes = kMostBlockColumns;
 // Sums are written so many lanes at a time: a cache line of the narrowest results.
 constexpr int kWrittenLanes = 64;
 // The lanes that it takes to repay the sums of a block's rows.
 constexpr int kWorthStrassen = 256;
+// Up to this size each thread packs its own panels: on Ice Lake, reading them from another core's
+// cache takes longer than packing them.
+constexpr int64_t kMostPrivateBytes = 320 << 10;
 // Waking the other threads takes as long as this many multiplies of a vector.
 constexpr int64_t kWorthThreads = 1 << 14;
 
-// A first stage within one parallel loop. A second loop would wait for every thread again, which on
-// a busy machine takes a time slice; this waits only for those that hold a task.
-class SharedTasks {
- public:
-  explicit SharedTasks(int64_t count) : count_(count) {}
-
-  // Returns once every task is done.
-  template <class Body>
-  void help(const Body& body) {
-    for (int64_t task; (task = claimed_++) < count_; ++done_) {
-      try {
-        body(task);
-      } catch (...) {
-        done_ = count_;
-        throw;
-      }
-    }
-    // Yielding at once would hand the core to another process for a whole time slice.
-    for (int64_t turns = 0; done_ < count_; ++turns) {
-      if (turns > kPatience) std::this_thread::yield();
-    }
-  }
-
- private:
-  static constexpr int64_t kPatience = 1 << 20;
-  const int64_t count_;
-  std::atomic<int64_t> claimed_{0}, done_{0};
-};
+thread_local Scratch panel_scratch, lane_term_scratch;
 
 struct Side {
   const Source& source;
@@ -66,8 +42,11 @@ struct Side {
 
 class Blocked {
  public:
-  Blocked(const Product& product, const Part& part, bool packs_a)
+  // With `packs_a`, `rest` may hold later rows of A. They meet each block of B while it is in
+  // cache.
+  Blocked(const Product& product, const Part& part, bool packs_a, const Dots* rest)
       : product_(product),
+        rest_(rest),
         kernels_(product.kernels),
         batch_(part.batch),
         arithmetic_(product.choice.arithmetic),
@@ -85,24 +64,36 @@ class Blocked {
 
   // The packed operand is taken in slabs, to bound the memory.
   void run(int threads) {
-    thread_local Scratch panel_scratch, term_scratch;
     const int64_t slabs = ceil_div(4 * panel_words_ * lanes_.count, Scratch::kKeptBytes);
     const int64_t most = round_up(ceil_div(lanes_.count, slabs), kernels_.panel_lanes);
-    const int64_t padded = std::min(most, round_up(int64_t{lanes_.count}, kernels_.lanes));
-    panels_ = panel_scratch.reserve<int32_t>(padded * panel_words_);
-    const int64_t terms = padded * ceil_div(int64_t{product_.k}, segment_);
-    lane_terms_ = terms_in(term_scratch, terms, padded, lanes_);
-    const int64_t work = padded * panel_words_;
+    const int64_t vectors = ceil_div(std::min<int64_t>(most, lanes_.count), kernels_.lanes);
     for (int64_t first = 0; first < lanes_.count; first += most) {
       slab_first_ = static_cast<int32_t>(lanes_.first + first);
       slab_lanes_ = static_cast<int>(std::min(most, lanes_.count - first));
-      multiply_slab(work / kernels_.lanes > kWorthThreads / rows_.count ? threads : 1);
+      multiply_slab(vectors * panel_words_ > kWorthThreads / rows_.count ? threads : 1);
     }
-    panel_scratch.release_if_large();
-    term_scratch.release_if_large();
   }
 
  private:
+  // The slab's lanes from `first_lane` on, in the memory of the thread that reserved them.
+  struct Panels {
+    int32_t* words;
+    Terms terms;
+    int first_lane;
+  };
+
+  Panels reserve_panels(int first_lane, int lanes) const {
+    const int64_t padded = round_up(lanes, kernels_.lanes);
+    const int64_t terms = padded * ceil_div(int64_t{product_.k}, segment_);
+    return {panel_scratch.reserve<int32_t>(padded * panel_words_),
+            terms_in(lane_term_scratch, terms, padded, lanes_), first_lane};
+  }
+
+  static void release_panels() {
+    panel_scratch.release_if_large();
+    lane_term_scratch.release_if_large();
+  }
+
   Side side(const Part& part, bool is_a, bool for_panel) const {
     const Source& source = is_a ? product_.a : product_.b;
     const IntegerForm form = for_panel
@@ -131,8 +122,9 @@ class Blocked {
     return std::min(kernels_.panel_lanes, round_up(slab_lanes_ - lane, kernels_.lanes));
   }
 
-  int32_t* panel_at(int lane, int64_t chunk) const {
-    return panels_ + lane * panel_words_ + chunk * chunk_pitch_ * width_of_panel(lane);
+  int32_t* panel_at(const Panels& panels, int lane, int64_t chunk) const {
+    return panels.words + (lane - panels.first_lane) * panel_words_ +
+           chunk * chunk_pitch_ * width_of_panel(lane);
   }
 
   Terms terms_in(Scratch& scratch, int64_t count, int64_t pitch, const Side& side) const {
@@ -150,8 +142,9 @@ class Blocked {
 
   // A window's words and terms, with rows of zeros up to `padded_rows`.
   Fetched fetch(const Side& side, const Window& window, int padded_rows) const {
-    thread_local Scratch word_scratch, term_scratch;
+    thread_local Scratch word_scratches[2], term_scratches[2];
     const bool is_panel = &side == &lanes_;
+    Scratch &word_scratch = word_scratches[is_panel], &term_scratch = term_scratches[is_panel];
     const int segments = ceil_div(window.columns, segment_),
               count = ceil_div(window.columns, per_word_);
     const Terms terms = terms_in(term_scratch, padded_rows * segments, segments, side);
@@ -185,19 +178,22 @@ class Blocked {
     return {words, terms};
   }
 
-  Terms lane_terms_at(int lane, int64_t chunk) const {
+  Terms lane_terms_at(const Panels& panels, int lane, int64_t chunk) const {
     if (arithmetic_ == Arithmetic::kFloat) return {};
-    const Terms& all = lane_terms_;
-    const int64_t at = chunk * (chunk_ / segment_) * all.pitch + lane;
+    const Terms& all = panels.terms;
+    const int64_t at = chunk * (chunk_ / segment_) * all.pitch + lane - panels.first_lane;
     return {all.zeros ? all.zeros + at : nullptr, all.totals + at, all.scales + at, all.pitch};
   }
 
-  void pack(int lane, int64_t chunk) const {
+  Window window_of_panel(int lane, int64_t chunk) const {
+    return window_of(slab_first_ + lane, std::min(kernels_.panel_lanes, slab_lanes_ - lane), chunk);
+  }
+
+  void pack(const Panels& panels, int lane, int64_t chunk) const {
     const int width = width_of_panel(lane);
-    const Window window = window_of(slab_first_ + lane, std::min(width, slab_lanes_ - lane), chunk);
-    const auto [words, terms] = fetch(lanes_, window, width);
-    kernels_.transpose(words, width, words_of(chunk), {panel_at(lane, chunk), width});
-    const Terms to = lane_terms_at(lane, chunk);
+    const auto [words, terms] = fetch(lanes_, window_of_panel(lane, chunk), width);
+    kernels_.transpose(words, width, words_of(chunk), {panel_at(panels, lane, chunk), width});
+    const Terms to = lane_terms_at(panels, lane, chunk);
     const auto transpose = [&, segments = terms.pitch](const auto* from, auto* into) {
       for (int segment = 0; segment < segments; ++segment) {
         for (int i = 0; i < width; ++i) into[segment * to.pitch + i] = from[i * segments + segment];
@@ -213,73 +209,97 @@ class Blocked {
     int rows, lane, lanes;
   };
 
-  void multiply_slab(int threads) const {
-    // Lanes are shared out only where rows alone would leave the threads thin blocks.
+  // The lanes of a block. Sharing them out among threads makes each fetch all the rows, so that is
+  // for when rows are the fewer, or would leave the threads thin blocks.
+  int width_of_blocks(int threads) const {
     const int panel = kernels_.panel_lanes;
     int across = ceil_div(slab_lanes_, kMostBlockLanes);
+    if (slab_lanes_ > rows_.count && threads * panel <= slab_lanes_) {
+      across = round_up(across, threads);
+    }
     while (threads > 1 && int64_t{rows_.count} * across < kFewestRowsOfThread * threads &&
            2 * across * panel <= slab_lanes_) {
       across *= 2;
     }
-    const int width = round_up(ceil_div(slab_lanes_, across), panel);
-    const int columns = ceil_div(slab_lanes_, width);
-    // Whole blocks go round the threads, and the rows that are left are shared evenly.
-    const int team = threads % columns == 0 ? threads / columns : threads;
-    const int whole = rows_.count / kMostBlockRows / team * team;
-    const int left = rows_.count - whole * kMostBlockRows;
-    const int height = std::max(round_up(ceil_div(left, team), 8), kFewestBlockRows);
-    const int64_t per_column = whole + ceil_div(left, height), blocks = per_column * columns;
-    const auto block_at = [&](int64_t index) -> Block {
-      const int down = static_cast<int>(index % per_column), late = std::max(down - whole, 0);
-      const int row = (down - late) * kMostBlockRows + late * height;
-      const int lane = static_cast<int>(index / per_column) * width;
-      return {rows_.first + row,
-              down < whole ? kMostBlockRows : std::min(height, rows_.count - row), lane,
-              std::min(width, slab_lanes_ - lane)};
-    };
-    // A thread claims its next block early, to prefetch it. Near the end it only guesses.
-    const int64_t workers = std::min<int64_t>(threads, blocks);
-    std::atomic<int64_t> unclaimed{workers};
-    SharedTasks packing(ceil_div(slab_lanes_, panel) * chunks_);
-    runtime::parallel_for(threads, workers, [&](int64_t index, int) {
-      packing.help(
-          [&](int64_t task) { pack(static_cast<int>(task / chunks_) * panel, task % chunks_); });
-
-      for (int64_t next; index < blocks; index = next) {
-        const bool is_plentiful = unclaimed + workers < blocks;
-        next = is_plentiful ? unclaimed++ : index + workers;
-        multiply_block(block_at(index), block_at(std::min(next, blocks - 1)));
-        if (!is_plentiful) next = unclaimed++;
-      }
-    });
+    return round_up(ceil_div(slab_lanes_, across), panel);
   }
 
-  // Sums leave as soon as they are complete, while they and D are still in cache.
-  void multiply_block(const Block& block, const Block& next) const {
+  // Each column of blocks has a team of threads, each with a share of its rows.
+  void multiply_slab(int threads) const {
+    const int width = width_of_blocks(threads), columns = ceil_div(slab_lanes_, width);
+    const bool has_few_rows = rows_.count < std::max(slab_lanes_, kFewestRowsOfThread * threads);
+    const int team = has_few_rows && columns % threads == 0   ? 1
+                     : has_few_rows && threads % columns == 0 ? threads / columns
+                                                              : threads;
+    const int unit = team == 1                              ? kMostBlockRows
+                     : rows_.count >= team * kMostBlockRows ? kEvenBlockRows
+                                                            : kFewestBlockRows;
+    const int64_t height = round_up(ceil_div(int64_t{rows_.count}, team), unit);
+    std::vector<Share> shares(columns * team);
+    for (size_t i = 0; i < shares.size(); ++i) {
+      const int64_t first = i % team * height, end = std::min<int64_t>(first + height, rows_.count);
+      shares[i].assign(first, end, std::max(unit, kEvenBlockRows), kMostBlockRows);
+    }
+
+    const bool is_private = team == 1 || 4 * panel_words_ * width <= kMostPrivateBytes;
+    const Panels common = is_private ? Panels{} : reserve_panels(0, slab_lanes_);
+    const int panel = kernels_.panel_lanes;
+    SharedTasks packing(is_private ? 0 : ceil_div(slab_lanes_, panel) * chunks_);
+    runtime::parallel_for(threads, shares.size(), [&](int64_t index, int) {
+      packing.help([&](int64_t task) {
+        pack(common, static_cast<int>(task / chunks_) * panel, task % chunks_);
+      });
+      const int lane = static_cast<int>(index / team) * width;
+      const int lanes = std::min(width, slab_lanes_ - lane);
+      const Panels panels = is_private ? reserve_panels(lane, lanes) : common;
+      const auto block_of = [&](Share::Piece piece) {
+        return Block{static_cast<int32_t>(rows_.first + piece.first), piece.rows, lane, lanes};
+      };
+      ColumnTerms terms;
+      bool packs = is_private;
+      for (int turn = 0; turn < team; ++turn) {
+        Share& share = shares[index / team * team + (index + turn) % team];
+        for (Block block; (block = block_of(share.take())).rows > 0; packs = false) {
+          multiply_block(block, block_of(share.peek()), panels, packs, terms);
+          if (rest_ && slab_first_ + lane == lanes_.first)
+            rest_->multiply_columns(block.first_row, block.rows);
+        }
+      }
+      if (is_private) release_panels();
+    });
+    release_panels();
+  }
+
+  // Sums leave as soon as they are complete, while they and D are still in cache. With `packs`,
+  // each panel is packed just before its use, from memory that was fetched during the one before.
+  void multiply_block(const Block& block, const Block& next, const Panels& panels, bool packs,
+                      ColumnTerms& terms) const {
     thread_local Scratch sum_scratch, wide_scratch;
     const bool is_wide = product_.choice.is_wide;
     const int panel = kernels_.panel_lanes,
               size = kMostBlockRows * round_up(block.lanes, kWrittenLanes);
     int32_t* const sums = sum_scratch.reserve<int32_t>(size);
     int64_t* const wide_sums = wide_scratch.reserve<int64_t>(is_wide ? size : 0);
+    const Window results = results_of(block, 0, block.lanes);
+    if (results.first_column != terms.first_column) product_.writer.read_terms(results, terms);
     PanelProduct job{};
     job.arithmetic = arithmetic_;
     job.row_count = round_up(block.rows, kTileRows);
     job.rows_are_signed = rows_.form.is_signed;
     job.segment_words = segment_ / per_word_;
     job.row_zeros_are_equal = rows_.source.zero_points.rows_are_equal();
+    job.lane_zeros_are_equal = lanes_.source.zero_points.rows_are_equal();
     for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
       const bool is_last = chunk + 1 == chunks_;
       const Fetched rows =
           fetch(rows_, window_of(block.first_row, block.rows, chunk), job.row_count);
-      const Upcoming next_rows =
-          rows_.source.upcoming(is_last ? window_of(next.first_row, next.rows, 0)
-                                        : window_of(block.first_row, block.rows, chunk + 1));
+      const Window next_rows = is_last ? window_of(next.first_row, next.rows, 0)
+                                       : window_of(block.first_row, block.rows, chunk + 1);
       job.rows = rows.words;
       job.row_terms = rows.terms;
       job.words = words_of(chunk);
       job.accumulate = chunk > 0 && !is_wide;
-      job.lane_terms = lane_terms_at(block.lane, chunk);
+      job.lane_terms = lane_terms_at(panels, block.lane, chunk);
       std::optional<Strassen> strassen;
       if (block.lanes >= kWorthStrassen && Strassen::suits(kernels_, job))
         strassen.emplace(kernels_, job);
@@ -291,16 +311,20 @@ class Blocked {
           const int count = strassen && lane + 2 * panel <= first + pitch ? 2 : 1;
           PanelProduct jobs[2];
           for (int i = 0; i < count; ++i, lane += panel) {
+            if (packs) pack(panels, block.lane + lane, chunk);
             PanelProduct& one = jobs[i] = job;
             one.lanes = width_of_panel(block.lane + lane);
-            one.panel = panel_at(block.lane + lane, chunk);
-            one.lane_terms = lane_terms_at(block.lane + lane, chunk);
+            one.panel = panel_at(panels, block.lane + lane, chunk);
+            one.lane_terms = lane_terms_at(panels, block.lane + lane, chunk);
             one.sums = group.from(0, lane - first);
             const int ahead = lane + count * panel;
             if (ahead < block.lanes) {
-              one.upcoming[0] = upcoming_panel(block.lane + ahead, chunk, job.row_count);
+              one.upcoming[0] =
+                  packs ? upcoming_source(block.lane + ahead, chunk)
+                        : upcoming_panel(panels, block.lane + ahead, chunk, job.row_count);
             } else if (lane + panel >= block.lanes) {
-              one.upcoming[0] = next_rows;
+              if (next_rows.rows > 0) one.upcoming[0] = rows_.source.upcoming(next_rows);
+              if (packs && !is_last) one.upcoming[1] = upcoming_source(block.lane, chunk + 1);
             }
             if (is_last && lane + panel >= end) {
               one.upcoming[1] = product_.writer.upcoming(results_of(block, first, pitch));
@@ -314,16 +338,20 @@ class Blocked {
             wide.data[j] = (chunk > 0 ? wide.data[j] : 0) + group.data[j];
           if (is_last) write_wide(results_of(block, first, pitch), wide);
         } else if (is_last) {
-          write(results_of(block, first, pitch), group);
+          write(results_of(block, first, pitch), group, terms);
         }
       }
     }
   }
 
   // The first tile would otherwise wait for all of it, from L3 or beyond.
-  Upcoming upcoming_panel(int lane, int64_t chunk, int rows) const {
+  Upcoming upcoming_panel(const Panels& panels, int lane, int64_t chunk, int rows) const {
     const int bytes = ceil_div(4 * words_of(chunk) * width_of_panel(lane), rows);
-    return {{reinterpret_cast<const uint8_t*>(panel_at(lane, chunk)), bytes}, rows, bytes};
+    return {{reinterpret_cast<const uint8_t*>(panel_at(panels, lane, chunk)), bytes}, rows, bytes};
+  }
+
+  Upcoming upcoming_source(int lane, int64_t chunk) const {
+    return lanes_.source.upcoming(window_of_panel(lane, chunk));
   }
 
   // Where in D the sums of some lanes go.
@@ -334,13 +362,13 @@ class Blocked {
                     : Window{batch_, block.first_row, block.rows, first, lanes};
   }
 
-  void write(const Window& results, Rows<int32_t> sums) const {
-    if (!packs_a_) return product_.writer.write(results, sums);
+  void write(const Window& results, Rows<int32_t> sums, const ColumnTerms& terms) const {
+    if (!packs_a_) return product_.writer.write(results, sums, terms);
     thread_local Scratch scratch;
     const auto turned =
         scratch.reserve_rows<int32_t>(kWrittenLanes, round_up(results.columns, kSpareWords));
     kernels_.transpose(sums, results.columns, results.rows, turned);
-    product_.writer.write(results, turned);
+    product_.writer.write(results, turned, terms);
   }
 
   void write_wide(const Window& results, Rows<int64_t> sums) const {
@@ -353,6 +381,7 @@ class Blocked {
   }
 
   const Product& product_;
+  const Dots* const rest_;
   const Kernels& kernels_;
   const BatchIndex batch_;
   const Arithmetic arithmetic_;
@@ -363,18 +392,37 @@ class Blocked {
 
   int32_t slab_first_ = 0;
   int slab_lanes_ = 0;
-  int32_t* panels_ = nullptr;
-  Terms lane_terms_{};
 };
+
+// Costs count packed words. With A across the lanes the sums need transposing, which costs half as
+// much, and a row that only fills a vector or a tile costs an eighth of packing B.
+bool should_pack_a(const Product& product, int rows) {
+  const bool is_float = product.choice.arithmetic == Arithmetic::kFloat;
+  const double words = product.k / (is_float ? 1.0 : product.kernels.integers_per_word);
+  const double m = rows, n = product.n;
+  // Under a block of rows, the multiplies are too few to hide the reading of B's next panel.
+  const int64_t idle_rows = rows < kMostBlockRows ? 0
+                                                  : round_up(int64_t{rows}, product.kernels.lanes) -
+                                                        round_up(int64_t{rows}, kTileRows);
+  return m * (words + n / 2) + idle_rows * n * words / 8 < n * words;
+}
 
 }  // namespace
 
 void multiply_panels(const Product& product, const Part& part, int threads) {
-  // With A across the lanes the sums need transposing, which costs half as much as packing.
-  const bool is_float = product.choice.arithmetic == Arithmetic::kFloat;
-  const double words = product.k / (is_float ? 1.0 : product.kernels.integers_per_word);
-  const double m = part.end_row - part.first_row, n = product.n;
-  Blocked(product, part, m * (words + n / 2) < n * words).run(threads);
+  // The 49th pixel of a 7 x 7 image would have a whole vector of a panel to itself. Integer sums
+  // are the same in the dot kernel.
+  const int rows = part.end_row - part.first_row, lanes = greater(product.kernels.lanes, 8);
+  const bool has_lone_row = rows % lanes == 1 && rows < 8 * lanes && product.choice.dot_rows > 0 &&
+                            product.choice.arithmetic == Arithmetic::kInteger;
+  const bool packs_a = should_pack_a(product, rows - has_lone_row);
+  Part most = part, last = part;
+  std::optional<Dots> rest;
+  if (packs_a && has_lone_row) {
+    last.first_row = --most.end_row;
+    rest.emplace(product, last);
+  }
+  Blocked(product, most, packs_a, rest ? &*rest : nullptr).run(threads);
 }
 
 }  // namespace fewbits::gemm::cpu

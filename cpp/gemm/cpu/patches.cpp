@@ -115,6 +115,31 @@ Patches::Patches(const Kernels& kernels, const Operand& operand, const Gather& g
   }
 }
 
+// Earlier pixels have brought in most of these patches. The rest lies along their last taps' path.
+Upcoming Patches::upcoming(const Window& window) const {
+  const GatherAxis& along = gather_.axes[kSpatialAxes - 1];
+  const bool skips_nothing = along.stride == gather_.channels * 8 * int64_t{element_bytes_} &&
+                             along.step <= along.taps && along.divisor == 1;
+  if (gather_.operand != Gathered::kA || window.first_column > 0 || !skips_nothing) return {};
+  const auto last_tap_of = [&](int32_t index) {
+    const Pixel pixel = gather_.pixel(index);
+    int64_t bit = pixel.image * gather_.image_stride;
+    for (int axis = 0; axis < kSpatialAxes; ++axis) {
+      const GatherAxis& each = gather_.axes[axis];
+      const int32_t at = pixel.position[axis] * each.step + each.origin +
+                         std::max((each.taps - 1) * each.tap_step, 0);
+      bit += std::clamp(at, 0, each.extent - 1) * each.stride;
+    }
+    return bit / 8;
+  };
+  const int64_t first = last_tap_of(window.first_row);
+  const int64_t span = last_tap_of(window.first_row + window.rows - 1) - first;
+  const int bytes = static_cast<int>(
+      std::clamp<int64_t>(ceil_div(span, window.rows), 0, window.columns * element_bytes_));
+  const Matrix& matrix = values.matrix();
+  return {{matrix.data + matrix.offset(window.batch, 0, 0) / 8 + first, bytes}, window.rows, bytes};
+}
+
 Window Patches::by_pixel(const Window& window) const {
   if (gather_.operand == Gathered::kA) return window;
   return {window.batch, window.first_column, window.columns, window.first_row, window.rows};

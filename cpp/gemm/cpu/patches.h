@@ -113,7 +113,7 @@ class Patches : public Source {
   void floats(const Window& window, Rows<float> out) const override;
   void integers(const Window& window, IntegerForm form, Rows<int32_t> out) const override;
   Rows<const int32_t> in_place(const Window&, Arithmetic, IntegerForm) const override { return {}; }
-  Upcoming upcoming(const Window&) const override { return {}; }
+  Upcoming upcoming(const Window& window) const override;
 
  private:
   // The window with pixels as its rows, and the walk over its columns.

@@ -5,9 +5,9 @@
 
 #include "gemm/cpu/accumulate.h"
 #include "gemm/cpu/depthwise.h"
+#include "gemm/cpu/dots.h"
 #include "gemm/cpu/general.h"
 #include "gemm/cpu/patches.h"
-#include "gemm/cpu/tuned.h"
 #include "gemm/run_cpu.h"
 
 #include "runtime/errors.h"
@@ -46,16 +46,6 @@ void for_each_part(const Problem& problem, int threads, const Multiply& multiply
   for (auto part = large; part != parts.end(); ++part) multiply(*part, threads);
 }
 
-// How many of a part's last rows take the dot kernel. Integer sums are the same in either kernel,
-// and the 49th pixel of a 7 x 7 image would otherwise have a whole vector of a panel to itself.
-int rows_for_dots(const Product& product, const Part& part) {
-  const int rows = part.end_row - part.first_row, lanes = greater(product.kernels.lanes, 8);
-  if (rows <= product.choice.dot_rows) return rows;
-  const bool is_worth_it = rows % lanes == 1 && rows < 8 * lanes && product.n >= 4 * rows;
-  return is_worth_it && product.choice.dot_rows > 0 &&
-         product.choice.arithmetic == Arithmetic::kInteger;
-}
-
 void run(const Problem& problem, CpuPolicy policy, int threads) {
   const Kernels& kernels = active_kernels();
   const Choice choice = choose(kernels, problem, policy);
@@ -81,10 +71,9 @@ void run(const Problem& problem, CpuPolicy policy, int threads) {
     if (problem.accumulator.codec) {
       return multiply_accumulating(kernels, problem, a, b, writer, part, share);
     }
-    Part most = part, last = part;
-    most.end_row = last.first_row = part.end_row - rows_for_dots(product, part);
-    if (most.end_row > most.first_row) multiply_panels(product, most, share);
-    if (last.end_row > last.first_row) multiply_dots(product, last, share);
+    if (part.end_row - part.first_row > choice.dot_rows)
+      return multiply_panels(product, part, share);
+    Dots(product, part).multiply_all(share);
   });
 }
 

@@ -1,4 +1,4 @@
-// The two tuned kernels.
+// What the two tuned kernels share, and the blocked one. The other is in dots.h.
 #pragma once
 
 #include "gemm/cpu/choice.h"
@@ -14,8 +14,8 @@ struct Product {
   int32_t n, k;
 };
 
-// Both hand the writer blocks that start a multiple of 8 rows and columns from the part's first.
+// Both kernels hand the writer blocks that start a multiple of 8 rows and columns from the part's
+// first.
 void multiply_panels(const Product& product, const Part& part, int threads);
-void multiply_dots(const Product& product, const Part& part, int threads);
 
 }  // namespace fewbits::gemm::cpu

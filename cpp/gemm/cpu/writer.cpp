@@ -35,19 +35,59 @@ Writer::Writer(const Kernels& kernels, const Problem& problem, const Source& a, 
       d_(kernels, problem.d),
       bias_(kernels, problem.bias, -0.0f),
       keeps_sums_(keeps_sums(problem)),
-      has_vector_form_(has_vector_form(problem)) {}
+      has_vector_form_(has_vector_form(problem)),
+      are_integers_(problem.sum == Sum::kInteger),
+      rows_share_factor_(!are_integers_ || a.scales.rows_are_equal()) {}
 
 void Writer::write_wide(const BatchIndex& batch, int32_t m, int32_t n, int64_t sum) const {
   write_result<int64_t>(problem_, batch, m, n, {sum, 0}, true);
 }
 
+void Writer::read_row_factors(const Window& block, float* out) const {
+  *out = 1;
+  if (are_integers_)
+    a_.scales.read_entries({block.batch, block.first_row, block.rows, 0, 1}, {out, 1});
+  const float alpha = static_cast<float>(problem_.alpha.real);
+  for (int i = 0; alpha != 1 && i < block.rows; ++i) out[i] *= alpha;
+}
+
+void Writer::read_terms(const Window& columns, ColumnTerms& terms) const {
+  terms.first_column = columns.first_column;
+  if (keeps_sums_ || !has_vector_form_) return;
+  Window row = columns;
+  row.rows = 1;
+  if (rows_share_factor_) {
+    float factor[kSpareWords];
+    read_row_factors(row, factor);
+    terms.row_factor = *factor;
+  }
+  if (are_integers_) {
+    b_.scales.read_entries({row.batch, row.first_column, row.columns, 0, 1}, {terms.factors, 1});
+  } else {
+    std::fill_n(terms.factors, row.columns, 1.0f);
+  }
+  bias_.read(row, {terms.bias, ColumnTerms::kPitch});
+  const auto read_if_shared = [&](const Reader& reader, ColumnTerms::Line& line) {
+    if (!reader.matrix().is_present() || !reader.rows_are_equal()) return;
+    reader.combine(Combine::kAssign, row, {line, ColumnTerms::kPitch});
+  };
+  read_if_shared(d_.scales, terms.d_scales);
+  read_if_shared(d_.zero_points, terms.d_zero_points);
+}
+
 void Writer::write(const Window& block, Rows<int32_t> sums) const {
+  ColumnTerms terms;
+  read_terms(block, terms);
+  write(block, sums, terms);
+}
+
+void Writer::write(const Window& block, Rows<int32_t> sums, const ColumnTerms& terms) const {
   if (keeps_sums_) return store_patterns(block, sums);
-  if (has_vector_form_) return finish(block, sums);
+  if (has_vector_form_) return finish(block, sums, terms);
   for (int i = 0; i < block.rows; ++i) {
     for (int j = 0; j < block.columns; ++j) {
       const int32_t m = block.first_row + i, n = block.first_column + j;
-      if (problem_.sum == Sum::kInteger) {
+      if (are_integers_) {
         write_wide(block.batch, m, n, sums[i][j]);
       } else {
         write_result<float>(problem_, block.batch, m, n, {bit_cast<float>(sums[i][j]), 0}, false);
@@ -73,52 +113,42 @@ void Writer::store_patterns(const Window& block, Rows<const int32_t> patterns) c
   }
 }
 
-void Writer::finish(const Window& block, Rows<int32_t> sums) const {
-  constexpr int kLine = kMostBlockColumns + kSpareWords, kRowsAtOnce = 2 * kSpareWords;
-  alignas(64) float row_factors[kLine], column_factors[kLine], bias[kLine];
-  const bool are_integers = problem_.sum == Sum::kInteger;
-  const auto read_scales = [&](const Source& source, int32_t first, int count, float* out) {
-    if (!are_integers) return static_cast<void>(std::fill_n(out, count, 1.0f));
-    source.scales.read_entries({block.batch, first, count, 0, 1}, {out, 1});
-  };
-  const bool factors_are_equal = !are_integers || a_.scales.rows_are_equal();
-  const int factor_count = factors_are_equal ? 1 : block.rows;
-  read_scales(a_, block.first_row, factor_count, row_factors);
-  read_scales(b_, block.first_column, block.columns, column_factors);
-  const float alpha = static_cast<float>(problem_.alpha.real);
-  for (int i = 0; alpha != 1 && i < factor_count; ++i) row_factors[i] *= alpha;
-  Window some = block;
-  some.rows = 1;
-  bias_.read(some, {bias, kLine});
+void Writer::finish(const Window& block, Rows<int32_t> sums, const ColumnTerms& terms) const {
+  constexpr int kRowsAtOnce = 2 * kSpareWords;
+  const int skipped = block.first_column - terms.first_column;
+  alignas(64) ColumnTerms::Line own_factors;
+  if (!rows_share_factor_) read_row_factors(block, own_factors);
+  const Rows<const float> row_factors{rows_share_factor_ ? &terms.row_factor : own_factors,
+                                      rows_share_factor_ ? 0 : 1};
 
-  // C and D's scales, each either one row for all or read kRowsAtOnce rows at a time.
+  // C, and D's scales where they differ from row to row, are read kRowsAtOnce rows at a time.
+  const bool has_planes =
+      c_.values.has_effect() || !d_.scales.rows_are_equal() || !d_.zero_points.rows_are_equal();
   thread_local Scratch scratch;
-  const auto planes =
-      scratch.reserve_rows<float>(3 * kRowsAtOnce, round_up(block.columns, kSpareWords));
-  const auto read_plane = [&](const Reader& reader, int place) -> Rows<const float> {
+  Rows<float> planes{};
+  if (has_planes) {
+    planes = scratch.reserve_rows<float>(3 * kRowsAtOnce, round_up(block.columns, kSpareWords));
+  }
+  Window some = block;
+  const auto read_plane = [&](const Reader& reader, const float* shared,
+                              int place) -> Rows<const float> {
     if (!reader.matrix().is_present()) return {};
-    const Rows<float> plane = planes.from(place * kRowsAtOnce);
-    if (reader.rows_are_equal() && some.first_row != block.first_row) return {plane.data, 0};
-    Window distinct = some;
-    if (reader.rows_are_equal()) distinct.rows = 1;
-    reader.combine(Combine::kAssign, distinct, plane);
-    return {plane.data, reader.rows_are_equal() ? 0 : plane.pitch};
+    if (reader.rows_are_equal()) return {shared + skipped, 0};
+    reader.combine(Combine::kAssign, some, planes.from(place * kRowsAtOnce));
+    return planes.from(place * kRowsAtOnce);
   };
 
   const Matrix& d = problem_.d.values;
   const bool is_direct = d.column.run == 1 && d.column.stride == d.element.bits &&
                          (!d.element.codec || d.element.bits == 8);
-  const bool has_planes =
-      c_.values.has_effect() || !d_.scales.rows_are_equal() || !d_.zero_points.rows_are_equal();
-  const int at_once = has_planes ? kRowsAtOnce : kMostBlockColumns;
   Results results{};
-  results.are_integers = are_integers;
+  results.are_integers = are_integers_;
   results.columns = block.columns;
-  results.column_factors = column_factors;
-  results.bias = bias;
+  results.column_factors = terms.factors + skipped;
+  results.bias = terms.bias + skipped;
   for (int row = 0; row < block.rows; row += some.rows) {
     some.first_row = block.first_row + row;
-    some.rows = std::min(at_once, block.rows - row);
+    some.rows = std::min(has_planes ? kRowsAtOnce : kMostBlockColumns, block.rows - row);
     if (is_direct) {
       // Rows are evenly spaced only within a run.
       if (d.row.run > 1) some.rows = std::min(some.rows, d.row.run - some.first_row % d.row.run);
@@ -127,13 +157,13 @@ void Writer::finish(const Window& block, Rows<int32_t> sums) const {
     }
     results.rows = some.rows;
     results.sums = sums.from(row);
-    results.row_factors = Rows<float>{row_factors, factors_are_equal ? 0 : 1}.from(row);
+    results.row_factors = row_factors.from(row);
     if (c_.values.has_effect()) {
       c_.floats(some, planes);
       results.c = planes;
     }
-    results.d_scales = read_plane(d_.scales, 1);
-    results.d_zero_points = read_plane(d_.zero_points, 2);
+    results.d_scales = read_plane(d_.scales, terms.d_scales, 1);
+    results.d_zero_points = read_plane(d_.zero_points, terms.d_zero_points, 2);
     kernels_.finish(problem_, results);
     if (!is_direct) store_patterns(some, results.sums);
   }

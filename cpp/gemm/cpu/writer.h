@@ -7,6 +7,15 @@ namespace fewbits::gemm::cpu {
 
 inline constexpr int kMostBlockColumns = 512;
 
+// What the epilogue needs that is the same for every row, in up to kMostBlockColumns columns.
+struct ColumnTerms {
+  static constexpr int kPitch = kMostBlockColumns + kSpareWords;
+  using Line = float[kPitch];
+  alignas(64) Line factors, bias, d_scales, d_zero_points;
+  float row_factor;  // where the rows share one
+  int32_t first_column = -1;
+};
+
 class Writer {
  public:
   // The operands' scales are still to be applied to integer sums, and to no others.
@@ -14,6 +23,9 @@ class Writer {
 
   // Up to kMostBlockColumns rows and columns of int32 or float32 sums, which are overwritten.
   void write(const Window& block, Rows<int32_t> sums) const;
+  // The same, for many blocks that lie within the columns whose terms were read.
+  void read_terms(const Window& columns, ColumnTerms& terms) const;
+  void write(const Window& block, Rows<int32_t> sums, const ColumnTerms& terms) const;
   void write_wide(const BatchIndex& batch, int32_t m, int32_t n, int64_t sum) const;
 
   Upcoming upcoming(const Window& block) const { return d_.upcoming(block); }
@@ -22,7 +34,8 @@ class Writer {
   static bool has_vector_form(const Problem& problem);
 
  private:
-  void finish(const Window& block, Rows<int32_t> sums) const;
+  void read_row_factors(const Window& block, float* out) const;
+  void finish(const Window& block, Rows<int32_t> sums, const ColumnTerms& terms) const;
   void store_patterns(const Window& block, Rows<const int32_t> patterns) const;
 
   const Kernels& kernels_;
@@ -30,7 +43,7 @@ class Writer {
   const Source &a_, &b_;
   const Source c_, d_;
   const Reader bias_;
-  const bool keeps_sums_, has_vector_form_;
+  const bool keeps_sums_, has_vector_form_, are_integers_, rows_share_factor_;
 };
 
 }  // namespace fewbits::gemm::cpu

@@ -46,6 +46,11 @@ void fill_words(IntegerForm form, Rows<const uint8_t> bytes, int rows, int count
   const int rest = count % kIntegersPerVector, whole = count - rest;
   const Ints flips = flips_of(form), last_flips = flips_of(form, rest);
   const Ints offsets = offsets_of(form), last_offsets = offsets_of(form, rest);
+  // A first layer's patches come in runs this short.
+  if (kIntegersPerWord == 4 && whole == 0 && rest > 0) {
+    for (int row = 0; row < rows; ++row) store(out[row], load_up_to(bytes[row], rest) ^ last_flips);
+    return;
+  }
   for (int row = 0; row < rows; ++row) {
     const uint8_t* from = bytes[row];
     uint8_t* to = out[row];

@@ -33,7 +33,12 @@ FB_INLINE void subtract_zero_points(const PanelProduct& product, int row, int se
   } else if (rows.zeros) {
     subtract(rows.zeros, rows.pitch, lanes.totals);
   }
-  if (lanes.zeros) subtract(rows.totals, rows.pitch, lanes.zeros);
+  if (lanes.zeros && product.lane_zeros_are_equal) {
+    const int32_t zero = lanes.zeros[of_lane];
+    FB_FOR_TILE tile[r][v] -= rows.totals[of_row + r * rows.pitch] * zero;
+  } else if (lanes.zeros) {
+    subtract(rows.totals, rows.pitch, lanes.zeros);
+  }
 }
 
 // Spreads an Upcoming over a panel's tiles, and over each tile's words.
@@ -154,17 +159,31 @@ void multiply_tiles(const PanelProduct& product) {
     if (product.rows_are_signed)
       return multiply_tiles<kArithmetic, Vector, kVectors, true>(product);
   }
+  constexpr bool kIsScaled = kArithmetic == Arithmetic::kScaled;
+  const int words = product.words, segment_words = kIsScaled ? product.segment_words : words;
+  const int32_t* const panel = product.panel;
   Prefetcher one(product.upcoming[0], product), other(product.upcoming[1], product);
   for (int row = 0; row < product.row_count; row += kTileRows, one.next_tile(), other.next_tile()) {
     // Widened integers are always a copy.
     constexpr bool kIsCopy = kIntegersPerWord == 2 && kArithmetic != Arithmetic::kFloat;
     const Rows<const int32_t> rows{product.rows[row], kIsCopy ? kRowPitch : product.rows.pitch};
-    const Rows<int32_t> sums = product.sums.from(row);
-    for (int first = 0, segment = 0; first < product.words; ++segment) {
-      const int end = lesser(first + product.segment_words, product.words);
+    const auto for_each_sum = [&](auto visit) __attribute__((always_inline)) {
+      const int64_t pitch = product.sums.pitch;
+      int32_t* sums = product.sums[row];
+      FB_UNROLL
+      for (int r = 0; r < kTileRows; ++r, sums += pitch) {
+        asm volatile("" : "+r"(sums));  // or the compiler keeps each sum's address on the stack
+        FB_UNROLL
+        for (int v = 0; v < kVectors; ++v) visit(r, v, sums + v * kLanes);
+      }
+    };
+    int first = 0, segment = 0;
+    do {
+      const int end = lesser(first + segment_words, words);
       Vector tile[kTileRows][kVectors];
-      if (kArithmetic != Arithmetic::kScaled && product.accumulate) {
-        FB_FOR_TILE tile[r][v] = load<Vector>(sums[r] + v * kLanes);
+      if (!kIsScaled && product.accumulate) {
+        for_each_sum([&](int r, int v, int32_t* sum)
+                         __attribute__((always_inline)) { tile[r][v] = load<Vector>(sum); });
       } else {
         FB_FOR_TILE tile[r][v] = Vector{};
       }
@@ -174,24 +193,24 @@ void multiply_tiles(const PanelProduct& product) {
       for (int word = first; word < end; word += kWordsPerPrefetch) {
         one(word);
         other(word);
-        add_products<kRowsAreSigned>(rows, product.panel, word,
-                                     lesser(word + kWordsPerPrefetch, end), tile);
+        add_products<kRowsAreSigned>(rows, panel, word, lesser(word + kWordsPerPrefetch, end),
+                                     tile);
       }
-      if constexpr (kArithmetic == Arithmetic::kScaled) {
+      if constexpr (kIsScaled) {
         const Terms &by_row = product.row_terms, &by_lane = product.lane_terms;
         const float* row_scales = by_row.scales + row * by_row.pitch + segment;
         const float* lane_scales = by_lane.scales + segment * by_lane.pitch;
         const int64_t pitch = by_row.pitch;
-        FB_FOR_TILE {
+        for_each_sum([&](int r, int v, int32_t* sum) __attribute__((always_inline)) {
           const Floats scale = row_scales[r * pitch] * load<Floats>(lane_scales + v * kLanes);
-          int32_t* sum = sums[r] + v * kLanes;
           store(sum, multiply_add(load<Floats>(sum), to_floats(tile[r][v]), scale));
-        }
+        });
       } else {
-        FB_FOR_TILE store(sums[r] + v * kLanes, tile[r][v]);
+        for_each_sum([&](int r, int v, int32_t* sum)
+                         __attribute__((always_inline)) { store(sum, tile[r][v]); });
       }
-      first = end;
-    }
+      first = end, ++segment;
+    } while (kIsScaled && first < words);
   }
 }
 
