@@ -179,6 +179,8 @@ struct Kernels {
                                bool keeps_last, const Quarters<int32_t>& sums);
 
   void (*multiply_panel)(const PanelProduct&);
+  // That and `finish` in one pass, which stores no sums. If it returns false it has done nothing.
+  bool (*multiply_and_finish)(const PanelProduct&, const Problem&, const Results&);
 
   void (*dot_integers)(const DotProducts&, IntegerForm);
   // A lane of dot_floats takes this many codes in a row, so tokens must come from deal_tokens.

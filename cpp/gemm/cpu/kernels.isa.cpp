@@ -24,7 +24,7 @@ const Kernels kKernels = {
     prepare_format, decode, combine,
     unpack, fill_words, interleave_bytes, transpose, add_up,
     add_row_quarters, add_panel_quarters, add_quarter_products,
-    multiply_panel<>,
+    multiply_panel<>, multiply_and_finish,
     dot_integers<>, codes_per_lane, deal_tokens<>, are_moderate, dot_any_floats,
     finish,
 };

@@ -209,12 +209,17 @@ class Blocked {
     int rows, lane, lanes;
   };
 
-  // The lanes of a block. Sharing them out among threads makes each fetch all the rows, so that is
-  // for when rows are the fewer, or would leave the threads thin blocks.
+  // Whether threads should share out the lanes. Each then fetches all the rows, and cannot help
+  // another; but it packs only its own panels, and its blocks are not thin.
+  bool has_few_rows(int threads) const {
+    return rows_.count <
+           std::clamp(slab_lanes_, kFewestRowsOfThread * threads, 4 * kMostBlockRows * threads);
+  }
+
   int width_of_blocks(int threads) const {
     const int panel = kernels_.panel_lanes;
     int across = ceil_div(slab_lanes_, kMostBlockLanes);
-    if (slab_lanes_ > rows_.count && threads * panel <= slab_lanes_) {
+    if (has_few_rows(threads) && threads * panel <= slab_lanes_) {
       across = round_up(across, threads);
     }
     while (threads > 1 && int64_t{rows_.count} * across < kFewestRowsOfThread * threads &&
@@ -227,10 +232,10 @@ class Blocked {
   // Each column of blocks has a team of threads, each with a share of its rows.
   void multiply_slab(int threads) const {
     const int width = width_of_blocks(threads), columns = ceil_div(slab_lanes_, width);
-    const bool has_few_rows = rows_.count < std::max(slab_lanes_, kFewestRowsOfThread * threads);
-    const int team = has_few_rows && columns % threads == 0   ? 1
-                     : has_few_rows && threads % columns == 0 ? threads / columns
-                                                              : threads;
+    const bool is_few = has_few_rows(threads);
+    const int team = is_few && columns % threads == 0   ? 1
+                     : is_few && threads % columns == 0 ? threads / columns
+                                                        : threads;
     const int unit = team == 1                              ? kMostBlockRows
                      : rows_.count >= team * kMostBlockRows ? kEvenBlockRows
                                                             : kFewestBlockRows;
@@ -307,6 +312,9 @@ class Blocked {
         const int end = std::min(first + kWrittenLanes, block.lanes);
         const int pitch = round_up(end - first, kernels_.lanes);
         const Rows<int32_t> group{sums + (chunks_ > 1 ? first : 0) * kMostBlockRows, pitch};
+        const Window written = results_of(block, first, pitch);
+        const bool is_one_job = is_last && !is_wide && !packs_a_ && panel == kWrittenLanes;
+        bool is_written = false;
         for (int lane = first; lane < end;) {
           const int count = strassen && lane + 2 * panel <= first + pitch ? 2 : 1;
           PanelProduct jobs[2];
@@ -327,18 +335,20 @@ class Blocked {
               if (packs && !is_last) one.upcoming[1] = upcoming_source(block.lane, chunk + 1);
             }
             if (is_last && lane + panel >= end) {
-              one.upcoming[1] = product_.writer.upcoming(results_of(block, first, pitch));
+              one.upcoming[1] = product_.writer.upcoming(written);
             }
           }
+          is_written = is_one_job && product_.writer.multiply_and_write(jobs[0], written, terms);
+          if (is_written) break;
           count == 2 ? strassen->multiply(jobs[0], jobs[1]) : kernels_.multiply_panel(jobs[0]);
         }
         if (is_wide) {
           const Rows<int64_t> wide{wide_sums + first * kMostBlockRows, pitch};
           for (int j = 0; j < block.rows * pitch; ++j)
             wide.data[j] = (chunk > 0 ? wide.data[j] : 0) + group.data[j];
-          if (is_last) write_wide(results_of(block, first, pitch), wide);
-        } else if (is_last) {
-          write(results_of(block, first, pitch), group, terms);
+          if (is_last) write_wide(written, wide);
+        } else if (is_last && !is_written) {
+          write(written, group, terms);
         }
       }
     }
@@ -346,6 +356,7 @@ class Blocked {
 
   // The first tile would otherwise wait for all of it, from L3 or beyond.
   Upcoming upcoming_panel(const Panels& panels, int lane, int64_t chunk, int rows) const {
+    if (4 * panel_words_ * slab_lanes_ <= kMostPrivateBytes) return {};
     const int bytes = ceil_div(4 * words_of(chunk) * width_of_panel(lane), rows);
     return {{reinterpret_cast<const uint8_t*>(panel_at(panels, lane, chunk)), bytes}, rows, bytes};
   }

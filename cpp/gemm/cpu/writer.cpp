@@ -16,6 +16,11 @@ bool keeps_sums(const Problem& problem) {
          problem.activation == Activation::kNone;
 }
 
+bool has_dense_rows(const Matrix& d) {
+  return d.column.run == 1 && d.column.stride == d.element.bits &&
+         (!d.element.codec || d.element.bits == 8);
+}
+
 }  // namespace
 
 bool Writer::has_vector_form(const Problem& problem) {
@@ -37,7 +42,10 @@ Writer::Writer(const Kernels& kernels, const Problem& problem, const Source& a, 
       keeps_sums_(keeps_sums(problem)),
       has_vector_form_(has_vector_form(problem)),
       are_integers_(problem.sum == Sum::kInteger),
-      rows_share_factor_(!are_integers_ || a.scales.rows_are_equal()) {}
+      rows_share_factor_(!are_integers_ || a.scales.rows_are_equal()),
+      has_planes_(c_.values.has_effect() || !d_.scales.rows_are_equal() ||
+                  !d_.zero_points.rows_are_equal()),
+      is_direct_(has_dense_rows(problem.d.values)) {}
 
 void Writer::write_wide(const BatchIndex& batch, int32_t m, int32_t n, int64_t sum) const {
   write_result<int64_t>(problem_, batch, m, n, {sum, 0}, true);
@@ -113,59 +121,69 @@ void Writer::store_patterns(const Window& block, Rows<const int32_t> patterns) c
   }
 }
 
-void Writer::finish(const Window& block, Rows<int32_t> sums, const ColumnTerms& terms) const {
-  constexpr int kRowsAtOnce = 2 * kSpareWords;
+Results Writer::results_of(const Window& block, const ColumnTerms& terms,
+                           float* row_factors) const {
   const int skipped = block.first_column - terms.first_column;
-  alignas(64) ColumnTerms::Line own_factors;
-  if (!rows_share_factor_) read_row_factors(block, own_factors);
-  const Rows<const float> row_factors{rows_share_factor_ ? &terms.row_factor : own_factors,
-                                      rows_share_factor_ ? 0 : 1};
-
-  // C, and D's scales where they differ from row to row, are read kRowsAtOnce rows at a time.
-  const bool has_planes =
-      c_.values.has_effect() || !d_.scales.rows_are_equal() || !d_.zero_points.rows_are_equal();
-  thread_local Scratch scratch;
-  Rows<float> planes{};
-  if (has_planes) {
-    planes = scratch.reserve_rows<float>(3 * kRowsAtOnce, round_up(block.columns, kSpareWords));
-  }
-  Window some = block;
-  const auto read_plane = [&](const Reader& reader, const float* shared,
-                              int place) -> Rows<const float> {
-    if (!reader.matrix().is_present()) return {};
-    if (reader.rows_are_equal()) return {shared + skipped, 0};
-    reader.combine(Combine::kAssign, some, planes.from(place * kRowsAtOnce));
-    return planes.from(place * kRowsAtOnce);
-  };
-
   const Matrix& d = problem_.d.values;
-  const bool is_direct = d.column.run == 1 && d.column.stride == d.element.bits &&
-                         (!d.element.codec || d.element.bits == 8);
   Results results{};
   results.are_integers = are_integers_;
+  results.rows = block.rows;
   results.columns = block.columns;
+  results.row_factors = {&terms.row_factor, 0};
+  if (!rows_share_factor_) {
+    read_row_factors(block, row_factors);
+    results.row_factors = {row_factors, 1};
+  }
   results.column_factors = terms.factors + skipped;
   results.bias = terms.bias + skipped;
+  if (d_.scales.matrix().is_present()) results.d_scales = {terms.d_scales + skipped, 0};
+  if (d_.zero_points.matrix().is_present())
+    results.d_zero_points = {terms.d_zero_points + skipped, 0};
+  if (is_direct_) {
+    results.destination = {d.data + d.offset(block.batch, block.first_row, block.first_column) / 8,
+                           (d.row.run > 1 ? d.row.step : d.row.stride) / 8};
+  }
+  return results;
+}
+
+bool Writer::multiply_and_write(const PanelProduct& job, const Window& block,
+                                const ColumnTerms& terms) const {
+  if (keeps_sums_ || !has_vector_form_ || has_planes_ || problem_.d.values.row.run > 1)
+    return false;
+  alignas(64) ColumnTerms::Line row_factors;
+  return kernels_.multiply_and_finish(job, problem_, results_of(block, terms, row_factors));
+}
+
+void Writer::finish(const Window& block, Rows<int32_t> sums, const ColumnTerms& terms) const {
+  constexpr int kPlaneRows = 2 * kSpareWords;
+  thread_local Scratch scratch;
+  Rows<float> planes{};
+  if (has_planes_) {
+    planes = scratch.reserve_rows<float>(3 * kPlaneRows, round_up(block.columns, kSpareWords));
+  }
+  const int32_t run = problem_.d.values.row.run;
+  Window some = block;
   for (int row = 0; row < block.rows; row += some.rows) {
     some.first_row = block.first_row + row;
-    some.rows = std::min(has_planes ? kRowsAtOnce : kMostBlockColumns, block.rows - row);
-    if (is_direct) {
-      // Rows are evenly spaced only within a run.
-      if (d.row.run > 1) some.rows = std::min(some.rows, d.row.run - some.first_row % d.row.run);
-      results.destination = {d.data + d.offset(block.batch, some.first_row, block.first_column) / 8,
-                             (d.row.run > 1 ? d.row.step : d.row.stride) / 8};
-    }
-    results.rows = some.rows;
+    some.rows = std::min(has_planes_ ? kPlaneRows : kMostBlockColumns, block.rows - row);
+    // Rows are evenly spaced only within a run.
+    if (is_direct_ && run > 1) some.rows = std::min(some.rows, run - some.first_row % run);
+    alignas(64) ColumnTerms::Line row_factors;
+    Results results = results_of(some, terms, row_factors);
     results.sums = sums.from(row);
-    results.row_factors = row_factors.from(row);
     if (c_.values.has_effect()) {
       c_.floats(some, planes);
       results.c = planes;
     }
-    results.d_scales = read_plane(d_.scales, terms.d_scales, 1);
-    results.d_zero_points = read_plane(d_.zero_points, terms.d_zero_points, 2);
+    const auto read_plane = [&](const Reader& reader, int place, Rows<const float>& plane) {
+      if (reader.rows_are_equal()) return;
+      reader.combine(Combine::kAssign, some, planes.from(place * kPlaneRows));
+      plane = planes.from(place * kPlaneRows);
+    };
+    read_plane(d_.scales, 1, results.d_scales);
+    read_plane(d_.zero_points, 2, results.d_zero_points);
     kernels_.finish(problem_, results);
-    if (!is_direct) store_patterns(some, results.sums);
+    if (!is_direct_) store_patterns(some, results.sums);
   }
 }
 

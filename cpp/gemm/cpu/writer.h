@@ -26,6 +26,9 @@ class Writer {
   // The same, for many blocks that lie within the columns whose terms were read.
   void read_terms(const Window& columns, ColumnTerms& terms) const;
   void write(const Window& block, Rows<int32_t> sums, const ColumnTerms& terms) const;
+  // Does the job that completes the block's sums, and writes them, if one kernel can do both.
+  bool multiply_and_write(const PanelProduct& job, const Window& block,
+                          const ColumnTerms& terms) const;
   void write_wide(const BatchIndex& batch, int32_t m, int32_t n, int64_t sum) const;
 
   Upcoming upcoming(const Window& block) const { return d_.upcoming(block); }
@@ -35,6 +38,8 @@ class Writer {
 
  private:
   void read_row_factors(const Window& block, float* out) const;
+  // All but the sums and the planes. `row_factors` is room for those.
+  Results results_of(const Window& block, const ColumnTerms& terms, float* row_factors) const;
   void finish(const Window& block, Rows<int32_t> sums, const ColumnTerms& terms) const;
   void store_patterns(const Window& block, Rows<const int32_t> patterns) const;
 
@@ -44,6 +49,8 @@ class Writer {
   const Source c_, d_;
   const Reader bias_;
   const bool keeps_sums_, has_vector_form_, are_integers_, rows_share_factor_;
+  // Whether C, or D's scales, differ from row to row; and whether kernels can store D themselves.
+  const bool has_planes_, is_direct_;
 };
 
 }  // namespace fewbits::gemm::cpu

@@ -16,7 +16,12 @@ struct FarRows {
   int gap, last, first = 0;
 };
 
-inline constexpr int kPrefetchBytes = 2048;
+// On Ice Lake two cores read 22 GB/s as four streams fetched 2 KB ahead into the second cache, and
+// 26 as eight fetched 512 bytes ahead into the first.
+template <int kRows>
+FB_INLINE void prefetch_row(const uint8_t* at) {
+  kLanes == 16 ? __builtin_prefetch(at + 4096 / kRows, 0, 3) : __builtin_prefetch(at + 2048, 0, 2);
+}
 
 struct Steps {
   FB_INLINE Steps(int64_t row_bytes, int step_bytes)
@@ -43,7 +48,7 @@ FB_INLINE void walk_rows(const DotProducts& job, FarRows<kRows> rows, Steps step
       body(step, from);
       FB_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        __builtin_prefetch(from[r] + kPrefetchBytes, 0, 2);
+        prefetch_row<kRows>(from[r]);
         from[r] += steps.bytes;
       }
     }
@@ -73,7 +78,7 @@ FB_INLINE void store_sums(const DotProducts& job, FarRows<kRows> rows,
 
 template <int kTokens, bool kIsSigned>
 void dot_integers(const DotProducts& shared, IntegerForm form) {
-  constexpr int kRows = kRegisters == 32 || kTokens < 4 ? 4 : 2;
+  constexpr int kRows = kLanes == 16 && kTokens < 4 ? 8 : kRegisters == 32 || kTokens < 4 ? 4 : 2;
   const DotProducts job = shared;
   const Ints flips = flips_of(form);
   const Steps steps(job.k, kIntegersPerVector);

@@ -24,17 +24,22 @@ FB_INLINE void fill_row(void* row, int64_t count, Make make) {
   __builtin_memcpy(to + j, &last, (count - j) * sizeof(Pattern));
 }
 
+// All that gemm::finish reads of a problem with a bias and no activation.
+FB_INLINE Problem linear_part(bool has_c, double beta) {
+  Problem problem;
+  problem.c.values.element.storage = has_c ? Storage::kFloat32 : Storage::kAbsent;
+  problem.bias.element.storage = Storage::kFloat32;
+  problem.beta.real = beta;
+  problem.activation = Activation::kNone;
+  return problem;
+}
+
 // The linear part and ReLU, and then encode(y, row, column), in one pass with no branch.
 template <class Pattern, bool kAreIntegers, bool kHasC, class Encode>
 void finish_at_once(const Problem& shared, const Results& shared_results, const Encode encode) {
   // Copies, which the stores cannot touch, stay in registers or become constants.
   const Results results = shared_results;
-
-  Problem problem;
-  problem.c.values.element.storage = kHasC ? Storage::kFloat32 : Storage::kAbsent;
-  problem.bias.element.storage = Storage::kFloat32;
-  problem.beta = shared.beta;
-  problem.activation = Activation::kNone;
+  const Problem problem = linear_part(kHasC, shared.beta.real);
   const Floats floor =
       shared.activation == Activation::kRelu ? Floats{} : -numeric::infinity<Floats>();
   for (int row = 0; row < results.rows; ++row) {
@@ -117,28 +122,38 @@ inline void finish_in_steps(const Problem& problem, const Results& results) {
   }
 }
 
+// The results that have loops of their own.
+enum class QuickForm { kNone, kFloat32, kBfloat16, kBytes };
+
+inline QuickForm quick_form(const Problem& problem, const Results& results) {
+  const Element& d = problem.d.values.element;
+  if (!results.destination.data || problem.activation > Activation::kRelu) return QuickForm::kNone;
+  if (!d.codec && d.storage == Storage::kFloat32) return QuickForm::kFloat32;
+  if (!d.codec && d.storage == Storage::kBfloat16) return QuickForm::kBfloat16;
+  const bool is_bytes = d.codec && d.is_integer() && d.bits == 8 && results.d_scales.data &&
+                        d.codec->rounding == numeric::Rounding::kNearestEven;
+  return is_bytes ? QuickForm::kBytes : QuickForm::kNone;
+}
+
 // D is float32, bfloat16, float16 or quantized without need of doubles.
 inline void finish(const Problem& problem, const Results& results) {
-  const Element& d = problem.d.values.element;
-  if (results.destination.data && problem.activation <= Activation::kRelu) {
-    if (!d.codec && d.storage == Storage::kFloat32) {
+  const numeric::Codec* codec = problem.d.values.element.codec;
+  switch (quick_form(problem, results)) {
+    case QuickForm::kFloat32:
       return finish_at_once<int32_t>(problem, results, EncodeFloat<Storage::kFloat32>{});
-    }
-    if (!d.codec && d.storage == Storage::kBfloat16) {
+    case QuickForm::kBfloat16:
       return finish_at_once<uint16_t>(problem, results, EncodeFloat<Storage::kBfloat16>{});
-    }
-    if (d.codec && d.is_integer() && d.bits == 8 && results.d_scales.data &&
-        d.codec->rounding == numeric::Rounding::kNearestEven) {
+    case QuickForm::kBytes:
 #if defined(__AVX2__)
-      if (requantized(problem, results)) return;
+      if (has_alike_rows(problem, results)) return requantize(problem, results);
 #endif
       return finish_at_once<uint8_t>(
           problem, results,
-          EncodeByte{d.codec->lowest, d.codec->highest, problem.zero_point_after, results.d_scales,
+          EncodeByte{codec->lowest, codec->highest, problem.zero_point_after, results.d_scales,
                      results.d_zero_points});
-    }
+    case QuickForm::kNone:
+      return finish_in_steps(problem, results);
   }
-  finish_in_steps(problem, results);
 }
 
 }  // namespace fewbits::gemm::cpu::FEWBITS_ISA

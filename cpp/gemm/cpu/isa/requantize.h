@@ -44,87 +44,111 @@ FB_INLINE Ints in_order(Register bytes) {
   return pick(Ints(bytes), lane_numbers() % (kLanes / 4) * 4 + lane_numbers() / (kLanes / 4));
 }
 
-// `count` columns from `first`, which take kVectors vectors. Their long chains overlap.
-template <bool kIsSigned, int kVectors>
-void requantize_columns(const Problem& problem, const Results& shared, int first, int count) {
-  using Lanes = numeric::Lanes<Floats>;
-  const Results results = shared;
-  const numeric::Codec& codec = *problem.d.values.element.codec;
-  Floats factors[kVectors], bias[kVectors], scales[kVectors], reciprocals[kVectors];
-  Floats zeros[kVectors], floors[kVectors];
-  Ints is_extreme{};
-  FB_FOR_VECTORS {
-    const int j = first + v * kLanes;
-    const Floats scale = load<Floats>(results.d_scales[0] + j);
-    scales[v] = scale == 0 ? numeric::infinity<Floats>() : scale;
-    reciprocals[v] = 1 / scales[v];
-    factors[v] = *results.row_factors[0] * load<Floats>(results.column_factors + j);
-    bias[v] = load<Floats>(results.bias + j);
-    zeros[v] = results.d_zero_points.data ? load<Floats>(results.d_zero_points[0] + j) : Floats{};
-    floors[v] = broadcast(codec.lowest);
-    if (problem.activation == Activation::kRelu) floors[v] = Lanes::at_least(floors[v], zeros[v]);
-    const Floats reach = numeric::magnitude(factors[v]) * 0x1p31f + numeric::magnitude(bias[v]);
-    is_extreme |= ~((scale > 0x1p-60f) & (scale < 0x1p60f) & (reach < scale * 0x1.fp30f)) &
-                  (lane_numbers() < count - v * kLanes);
+// For `count` columns from `first`, which take kVectors vectors. Their long chains overlap.
+template <int kVectors>
+class Requantizer {
+ public:
+  FB_INLINE void prepare(const Problem& problem, const Results& results, int first, int count) {
+    const numeric::Codec& codec = *problem.d.values.element.codec;
+    Floats floors[kVectors];
+    Ints is_extreme{};
+    FB_FOR_VECTORS {
+      const int j = first + v * kLanes;
+      const Floats scale = load<Floats>(results.d_scales[0] + j);
+      scales_[v] = scale == 0 ? numeric::infinity<Floats>() : scale;
+      reciprocals_[v] = 1 / scales_[v];
+      factors_[v] = *results.row_factors[0] * load<Floats>(results.column_factors + j);
+      bias_[v] = load<Floats>(results.bias + j);
+      zeros_[v] =
+          results.d_zero_points.data ? load<Floats>(results.d_zero_points[0] + j) : Floats{};
+      floors[v] = broadcast(codec.lowest);
+      if (problem.activation == Activation::kRelu)
+        floors[v] = Lanes::at_least(floors[v], zeros_[v]);
+      const Floats reach = numeric::magnitude(factors_[v]) * 0x1p31f + numeric::magnitude(bias_[v]);
+      is_extreme |= ~((scale > 0x1p-60f) & (scale < 0x1p60f) & (reach < scale * 0x1.fp30f)) &
+                    (lane_numbers() < count - v * kLanes);
+    }
+    is_moderate_ = !results.c.data && is_zero(is_extreme);
+    is_signed_ = problem.d.values.element.storage == Storage::kSigned;
+    const Floats ceilings[] = {broadcast(codec.highest)};
+    lowest_ = is_signed_ ? nearest_bytes<true>(floors) : nearest_bytes<false>(floors);
+    highest_ = is_signed_ ? nearest_bytes<true>(ceilings) : nearest_bytes<false>(ceilings);
   }
-  const Floats ceilings[] = {broadcast(codec.highest)}, beta = broadcast(problem.beta.real);
-  const Register lowest = nearest_bytes<kIsSigned>(floors),
-                 highest = nearest_bytes<kIsSigned>(ceilings);
-  // `code` takes a scaled sum to what is rounded, which must fit int32 or be negative.
+
+  // Whether there is no C, and no sum can give a NaN or a quotient beyond int32.
+  FB_INLINE bool is_moderate() const { return is_moderate_; }
+
+  // With a correctly rounded reciprocal, one step of Newton's gives the division's bits
+  // (Markstein). On Ice Lake the divider alone takes twice as long as all of this.
+  FB_INLINE Floats moderate_code(Ints sums, int v) const {
+    const Floats y = to_floats(sums) * factors_[v] + bias_[v], guess = y * reciprocals_[v];
+    return multiply_add(guess, multiply_add(y, -guess, scales_[v]), reciprocals_[v]) + zeros_[v];
+  }
+
+  FB_INLINE Floats any_code(Ints sums, Floats addend, int v) const {
+    const Floats t = (to_floats(sums) * factors_[v] + addend + bias_[v]) / scales_[v];
+    return Lanes::at_most((t == t ? t : Floats{}) + zeros_[v], broadcast(255));
+  }
+
+  FB_INLINE Ints bytes(const Floats (&codes)[kVectors]) const {
+    return in_order(is_signed_
+                        ? clamp_bytes<true>(nearest_bytes<true>(codes), lowest_, highest_)
+                        : clamp_bytes<false>(nearest_bytes<false>(codes), lowest_, highest_));
+  }
+
+ private:
+  using Lanes = numeric::Lanes<Floats>;
+  Floats factors_[kVectors], bias_[kVectors], scales_[kVectors], reciprocals_[kVectors];
+  Floats zeros_[kVectors];
+  Register lowest_, highest_;
+  bool is_moderate_, is_signed_;
+};
+
+template <int kVectors>
+void requantize_columns(const Problem& problem, const Results& shared, int first, int count) {
+  const Results results = shared;
+  Requantizer<kVectors> requantizer;
+  requantizer.prepare(problem, results, first, count);
   const auto for_each_row = [&](auto code) __attribute__((always_inline)) {
     for (int row = 0; row < results.rows; ++row) {
-      Floats y[kVectors];
-      FB_FOR_VECTORS {
-        const int j = first + v * kLanes;
-        y[v] = code(to_floats(load<Ints>(results.sums[row] + j)) * factors[v], row, j, v);
-      }
-      const Register bytes = clamp_bytes<kIsSigned>(nearest_bytes<kIsSigned>(y), lowest, highest);
-      store_up_to(results.destination[row] + first, in_order(bytes), count);
+      Floats codes[kVectors];
+      FB_FOR_VECTORS codes[v] = code(load<Ints>(results.sums[row] + first + v * kLanes), row, v);
+      store_up_to(results.destination[row] + first, requantizer.bytes(codes), count);
     }
   };
-  if (!results.c.data && is_zero(is_extreme)) {
-    // With a correctly rounded reciprocal, one step of Newton's gives the division's bits
-    // (Markstein). On Ice Lake the divider alone takes twice as long as this whole loop.
-    return for_each_row([&](Floats y, int, int, int v) __attribute__((always_inline)) {
-      y += bias[v];
-      const Floats guess = y * reciprocals[v];
-      return multiply_add(guess, multiply_add(y, -guess, scales[v]), reciprocals[v]) + zeros[v];
+  if (requantizer.is_moderate()) {
+    return for_each_row([&](Ints sums, int, int v) __attribute__((always_inline)) {
+      return requantizer.moderate_code(sums, v);
     });
   }
-  for_each_row([&](Floats y, int row, int j, int v) __attribute__((always_inline)) {
-    if (results.c.data) y += beta * load<Floats>(results.c[row] + j);
-    y = (y + bias[v]) / scales[v];
-    return Lanes::at_most((y == y ? y : Floats{}) + zeros[v], ceilings[0]);
+  const Floats beta = broadcast(problem.beta.real);
+  for_each_row([&](Ints sums, int row, int v) __attribute__((always_inline)) {
+    const Floats addend =
+        results.c.data ? beta * load<Floats>(results.c[row] + first + v * kLanes) : Floats{};
+    return requantizer.any_code(sums, addend, v);
   });
 }
 
 #undef FB_FOR_VECTORS
 
-template <bool kIsSigned>
-void requantize(const Problem& problem, const Results& results) {
+inline void requantize(const Problem& problem, const Results& results) {
   for (int first = 0, count; first < results.columns; first += count) {
     count = lesser(results.columns - first, 4 * kLanes);
     if (count > 3 * kLanes) {
-      requantize_columns<kIsSigned, 4>(problem, results, first, count);
+      requantize_columns<4>(problem, results, first, count);
     } else if (count > kLanes) {
       count = lesser(count, 2 * kLanes);
-      requantize_columns<kIsSigned, 2>(problem, results, first, count);
+      requantize_columns<2>(problem, results, first, count);
     } else {
-      requantize_columns<kIsSigned, 1>(problem, results, first, count);
+      requantize_columns<1>(problem, results, first, count);
     }
   }
 }
 
-// D must be scaled 8-bit integers that round to nearest even. Returns whether the rows were alike.
-inline bool requantized(const Problem& problem, const Results& results) {
+inline bool has_alike_rows(const Problem& problem, const Results& results) {
   const Matrix& zeros = problem.d.zero_points;
-  if (!results.are_integers || results.row_factors.pitch != 0 || results.d_scales.pitch != 0 ||
-      (zeros.is_present() && (!zeros.element.is_integer() || problem.zero_point_after))) {
-    return false;
-  }
-  const bool is_signed = problem.d.values.element.storage == Storage::kSigned;
-  (is_signed ? requantize<true> : requantize<false>)(problem, results);
-  return true;
+  return results.are_integers && results.row_factors.pitch == 0 && results.d_scales.pitch == 0 &&
+         (!zeros.is_present() || (zeros.element.is_integer() && !problem.zero_point_after));
 }
 
 }  // namespace fewbits::gemm::cpu::FEWBITS_ISA

@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "gemm/cpu/isa/words.h"
+#include "gemm/cpu/isa/finish_tile.h"
 
 namespace fewbits::gemm::cpu::FEWBITS_ISA {
 
@@ -41,18 +41,22 @@ FB_INLINE void subtract_zero_points(const PanelProduct& product, int row, int se
   }
 }
 
-// Spreads an Upcoming over a panel's tiles, and over each tile's words.
+// A cache line of integer codes.
+inline constexpr int kWordsPerPrefetch = 64 / kIntegersPerWord;
+
+// Spreads an Upcoming over a panel's tiles. Each tile fetches a line of kTileRows rows for every
+// kWordsPerPrefetch words, until it has them whole.
 class Prefetcher {
  public:
   FB_INLINE Prefetcher(const Upcoming& upcoming, const PanelProduct& product)
       : tile_(upcoming.rows.data),
         pitch_(upcoming.rows.pitch),
         tile_step_(ceil_div(upcoming.row_count * kTileRows, product.row_count) * pitch_),
-        rate_(upcoming.bytes * kUnit / product.words) {}
+        words_(ceil_div(upcoming.bytes, kIntegersPerWord)) {}
 
   FB_INLINE void operator()(int word) const {
-    if (!tile_) return;
-    const uint8_t* at = tile_ + word * rate_ / kUnit;
+    if (word >= words_) return;
+    const uint8_t* at = tile_ + word * kIntegersPerWord;
     FB_UNROLL
     for (int r = 0; r < kTileRows; ++r, at += pitch_) {
       asm("" : "+r"(at));  // or the compiler keeps each row's address in a register of its own
@@ -63,36 +67,30 @@ class Prefetcher {
   FB_INLINE void next_tile() { tile_ += tile_step_; }
 
  private:
-  static constexpr uint32_t kUnit = 256;
   const uint8_t* tile_;
   int64_t pitch_, tile_step_;
-  uint32_t rate_;  // bytes in kUnit words
+  int words_;
 };
 
-// A cache line of integer codes.
-inline constexpr int kWordsPerPrefetch = 64 / kIntegersPerWord;
-
-template <bool kRowsAreSigned, int kVectors, class Vector>
-FB_INLINE void add_products(Rows<const int32_t> rows, const int32_t* panel, int64_t first,
-                            int64_t end, Vector (&tile)[kTileRows][kVectors]) {
-  const auto step = [&](int64_t word) __attribute__((always_inline)) {
+// Moves `rows` and `panel` past the words that it takes.
+template <bool kRowsAreSigned, int kWords, int kVectors, class Vector>
+FB_INLINE void add_products(const uint8_t* (&rows)[2], int64_t pitch, const int32_t*& panel,
+                            Vector (&tile)[kTileRows][kVectors]) {
+  FB_UNROLL
+  for (int word = 0; word < kWords; ++word) {
+    // Two addresses and the pitch reach all six rows. The compiler would keep one for each word.
+    asm("" : "+r"(rows[0]), "+r"(rows[1]));
+    if (!__builtin_constant_p(pitch)) asm volatile("" : "+r"(pitch));
     Vector lanes[kVectors];
     FB_UNROLL
     for (int v = 0; v < kVectors; ++v)
       lanes[v] = load<Vector>(panel + (word * kVectors + v) * kLanes);
     FB_FOR_TILE {
-      const Vector row = Vector(Ints{} + load<int32_t>(rows[r] + word));
+      const Vector row = Vector(Ints{} + load<int32_t>(rows[r / 3] + r % 3 * pitch + 4 * word));
       tile[r][v] = multiply_add<kRowsAreSigned>(tile[r][v], row, lanes[v]);
     }
-  };
-  // AVX2's integer tile is bound by the count of instructions, the loop's own included.
-  constexpr int kUnroll = kLanes == 8 && std::is_same_v<Vector, Ints> ? 4 : 1;
-  int64_t word = first;
-  for (; kUnroll > 1 && word + kUnroll <= end; word += kUnroll) {
-    FB_UNROLL
-    for (int i = 0; i < kUnroll; ++i) step(word + i);
   }
-  for (; word < end; ++word) step(word);
+  rows[0] += 4 * kWords, rows[1] += 4 * kWords, panel += kWords * kVectors * kLanes;
 }
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
@@ -152,21 +150,30 @@ inline void multiply_full_tiles(const PanelProduct& shared) {
 #undef FB_ROW
 #endif
 
-template <Arithmetic kArithmetic, class Vector, int kVectors, bool kRowsAreSigned = false>
-void multiply_tiles(const PanelProduct& product) {
+template <Arithmetic kArithmetic, class Vector, int kVectors, bool kRowsAreSigned = false,
+          class Finisher = TileFinisher>
+void multiply_tiles(const PanelProduct& product, const Finisher* finisher = nullptr) {
   if constexpr (kSigns == Signs::kOpposite && kArithmetic != Arithmetic::kFloat &&
                 !kRowsAreSigned) {
     if (product.rows_are_signed)
-      return multiply_tiles<kArithmetic, Vector, kVectors, true>(product);
+      return multiply_tiles<kArithmetic, Vector, kVectors, true>(product, finisher);
   }
   constexpr bool kIsScaled = kArithmetic == Arithmetic::kScaled;
   const int words = product.words, segment_words = kIsScaled ? product.segment_words : words;
-  const int32_t* const panel = product.panel;
+  // The count of instructions, the loop's own included, bounds AVX2's integer tile, and any tile
+  // whose core runs a second thread.
+  constexpr int kUnroll = kLanes < 8 ? 1
+                          : kLanes == 16 && kVectors > 2 && kArithmetic == Arithmetic::kInteger
+                              ? kWordsPerPrefetch
+                              : 4;
   Prefetcher one(product.upcoming[0], product), other(product.upcoming[1], product);
   for (int row = 0; row < product.row_count; row += kTileRows, one.next_tile(), other.next_tile()) {
     // Widened integers are always a copy.
     constexpr bool kIsCopy = kIntegersPerWord == 2 && kArithmetic != Arithmetic::kFloat;
-    const Rows<const int32_t> rows{product.rows[row], kIsCopy ? kRowPitch : product.rows.pitch};
+    const int64_t row_pitch = 4 * (kIsCopy ? kRowPitch : product.rows.pitch);
+    const auto* first_row = reinterpret_cast<const uint8_t*>(product.rows[row]);
+    const uint8_t* rows[2] = {first_row, first_row + 3 * row_pitch};
+    const int32_t* panel = product.panel;
     const auto for_each_sum = [&](auto visit) __attribute__((always_inline)) {
       const int64_t pitch = product.sums.pitch;
       int32_t* sums = product.sums[row];
@@ -190,11 +197,21 @@ void multiply_tiles(const PanelProduct& product) {
       if constexpr (kArithmetic != Arithmetic::kFloat) {
         subtract_zero_points(product, row, segment, tile);
       }
-      for (int word = first; word < end; word += kWordsPerPrefetch) {
-        one(word);
-        other(word);
-        add_products<kRowsAreSigned>(rows, panel, word, lesser(word + kWordsPerPrefetch, end),
-                                     tile);
+      int word = first;
+      for (; word + kUnroll <= end; word += kUnroll) {
+        if (kUnroll == kWordsPerPrefetch || word % kWordsPerPrefetch < kUnroll)
+          one(word), other(word);
+        add_products<kRowsAreSigned, kUnroll>(rows, row_pitch, panel, tile);
+      }
+      if (kUnroll > 1 && word < end) {
+        one(word), other(word);
+        for (; word < end; ++word) add_products<kRowsAreSigned, 1>(rows, row_pitch, panel, tile);
+      }
+      if constexpr (kArithmetic == Arithmetic::kInteger && kVectors == Finisher::kVectors) {
+        if (finisher) {
+          (*finisher)(row, tile);
+          break;
+        }
       }
       if constexpr (kIsScaled) {
         const Terms &by_row = product.row_terms, &by_lane = product.lane_terms;
@@ -237,6 +254,19 @@ void multiply_panel(const PanelProduct& product) {
       }
       return multiply_tiles<Arithmetic::kScaled, Ints, kVectors>(product);
   }
+}
+
+inline bool multiply_and_finish([[maybe_unused]] const PanelProduct& product,
+                                [[maybe_unused]] const Problem& problem,
+                                [[maybe_unused]] const Results& results) {
+#if defined(__AVX512F__)
+  TileFinisher finisher;
+  if (product.arithmetic == Arithmetic::kInteger && finisher.prepare(problem, results)) {
+    multiply_tiles<Arithmetic::kInteger, Ints, kPanelVectors>(product, &finisher);
+    return true;
+  }
+#endif
+  return false;
 }
 
 }  // namespace fewbits::gemm::cpu::FEWBITS_ISA

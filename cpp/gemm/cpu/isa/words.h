@@ -166,7 +166,7 @@ inline constexpr Signs kSigns = Signs::kAny;
 // Under Signs::kOpposite the first operand is the unsigned one.
 FB_INLINE Ints multiply_add(Ints sums, Ints row, Ints panel) {
 #if defined(__AVX512VNNI__)
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(row), "v"(panel));
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(row), "v"(panel));
   return sums;
 #elif defined(__AVX2__)
   Ints products;
