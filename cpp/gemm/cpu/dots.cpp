@@ -16,6 +16,13 @@ constexpr int64_t kWorthThreads = 64 << 10;
 
 thread_local Scratch token_scratch, block_scratch;
 
+// For the epilogue. They are as cold as the weights.
+void prefetch_row_scales(const Reader& scales, const Window& weights) {
+  if (scales.rows_are_equal() || scales.matrix().row.run != 1) return;
+  const Rows<const uint8_t> rows = scales.bytes(weights);
+  for (int row = 0; row < weights.rows; row += 16) __builtin_prefetch(rows[row]);
+}
+
 }  // namespace
 
 Dots::Dots(const Product& product, const Part& part)
@@ -127,6 +134,10 @@ BlockScales Dots::read_blocks(const Window& weights) const {
   if (!blocks.first_blocks) return blocks;
   thread_local Scratch scale_scratch, zero_scratch;
   const auto read = [&](const Reader& reader, Scratch& scratch) -> Rows<const float> {
+    // A kernel loads whole vectors of them, so some rows must follow.
+    if (weights.first_row + weights.rows <= product_.n - kSpareWords) {
+      if (const auto entries = reader.entries_in_place(weights); entries.data) return entries;
+    }
     const auto entries = scratch.reserve_rows<float>(weights.rows, reader.entry_count(weights));
     reader.read_entries(weights, entries);
     return entries;
@@ -142,6 +153,17 @@ BlockScales Dots::read_blocks(const Window& weights) const {
 }
 
 void Dots::subtract_zero_points(const Window& weights, IntegerForm form, Rows<int32_t> sums) const {
+  if (token_count_ == a_.rows && product_.b.has_one_zero()) {
+    const int32_t zero = product_.b.only_zero(weights.batch, form);
+    for (int t = 0; t < a_.rows; ++t) {
+      const int32_t excess = zero * token_totals_[t];
+      // In pieces of a constant length, which compilers turn into vectors.
+      for (int32_t* sum = sums[t]; sum < sums[t] + weights.rows; sum += kSpareWords) {
+        for (int j = 0; j < kSpareWords; ++j) sum[j] -= excess;
+      }
+    }
+    return;
+  }
   int32_t zeros[kMostBlockColumns];
   product_.b.zeros(weights, form, product_.k, zeros);
   const int32_t* totals = sums[a_.rows];
@@ -161,6 +183,7 @@ void Dots::multiply_columns(int32_t first, int count) const {
   const auto sums = scratch.reserve_rows<int32_t>(kMostTokens, kMostBlockColumns + kSpareWords);
   const Window weights{a_.batch, first, count, 0, product_.k};
   const BlockScales blocks = read_blocks(weights);
+  if (is_integer_) prefetch_row_scales(b.scales, weights);
   DotProducts job{is_integer_ ? b.bytes(weights) : b.values.bytes(weights),
                   count,
                   product_.k,

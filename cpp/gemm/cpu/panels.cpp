@@ -102,7 +102,7 @@ class Blocked {
     Side side{source, is_a ? part.first_row : 0, is_a ? part.end_row - part.first_row : product_.n,
               form, arithmetic_ != Arithmetic::kFloat && source.has_zeros(form)};
     if (side.has_zeros && source.has_one_zero()) {
-      const int zero = load_or(0, source.zero_points.matrix(), batch_, 0, 0) + form.shift();
+      const int zero = source.only_zero(batch_, form);
       if (kernels_.integers_per_word == 2) side.form.offset = static_cast<int16_t>(zero);
       side.has_zeros = zero != side.form.offset;
     }

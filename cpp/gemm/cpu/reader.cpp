@@ -84,6 +84,15 @@ void Reader::read_entries(const Window& window, Rows<float> out) const {
   for (int i = 0; i < window.rows; ++i) *out[i] = value;
 }
 
+Rows<const float> Reader::entries_in_place(const Window& window) const {
+  const int count = entry_count(window);
+  const bool are_dense =
+      matrix_.row.run == 1 && matrix_.row.stride == 32 * int64_t{count} &&
+      (count == 1 || (matrix_.column.stride == 32 && matrix_.column.run == run_));
+  if (format_.decoder != Format::Decoder::kFloat32 || has_factor_ || !are_dense) return {};
+  return {reinterpret_cast<const float*>(bytes(window).data), count};
+}
+
 void Reader::combine(Combine how, const Window& window, Rows<float> values, int unit) const {
   if (how != Combine::kAssign && !has_effect()) return;
   thread_local Scratch scratch;

@@ -42,6 +42,8 @@ class Reader {
   int entry_count(const Window& window) const;
   // One float for each run that the window touches.
   void read_entries(const Window& window, Rows<float> out) const;
+  // Those where they lie, if they are dense float32; else null.
+  Rows<const float> entries_in_place(const Window& window) const;
   // Combines each of `values` with its element. A value stands for `unit` columns, which must not
   // straddle a run.
   void combine(Combine how, const Window& window, Rows<float> values, int unit = 1) const;

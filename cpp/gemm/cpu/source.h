@@ -33,6 +33,9 @@ class Source {
   bool has_one_zero() const {
     return zero_points.rows_are_equal() && zero_points.run() == kEndlessRun;
   }
+  int32_t only_zero(const BatchIndex& batch, IntegerForm form) const {
+    return load_or(0, zero_points.matrix(), batch, 0, 0) + form.shift();
+  }
   // The zero point of the integers in that form, for each row and `segment` columns, densely.
   void zeros(const Window& window, IntegerForm form, int segment, int32_t* out) const;
 

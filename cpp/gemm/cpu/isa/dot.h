@@ -17,7 +17,7 @@ struct FarRows {
 };
 
 // On Ice Lake two cores read 22 GB/s as four streams fetched 2 KB ahead into the second cache, and
-// 26 as eight fetched 512 bytes ahead into the first.
+// 28 as sixteen fetched 256 bytes ahead into the first.
 template <int kRows>
 FB_INLINE void prefetch_row(const uint8_t* at) {
   kLanes == 16 ? __builtin_prefetch(at + 4096 / kRows, 0, 3) : __builtin_prefetch(at + 2048, 0, 2);
@@ -78,7 +78,9 @@ FB_INLINE void store_sums(const DotProducts& job, FarRows<kRows> rows,
 
 template <int kTokens, bool kIsSigned>
 void dot_integers(const DotProducts& shared, IntegerForm form) {
-  constexpr int kRows = kLanes == 16 && kTokens < 4 ? 8 : kRegisters == 32 || kTokens < 4 ? 4 : 2;
+  constexpr int kRows = kLanes == 16 && kTokens < 4       ? 16 / kTokens
+                        : kRegisters == 32 || kTokens < 4 ? 4
+                                                          : 2;
   const DotProducts job = shared;
   const Ints flips = flips_of(form);
   const Steps steps(job.k, kIntegersPerVector);
@@ -128,7 +130,7 @@ FB_INLINE void prefetch_scales(const BlockScales& blocks, FarRows<kRows> rows) {
 // With kInPairs the token and the values fit bfloat16, and vdpbf16ps halves the instructions: it
 // adds two exact products to a float32, and flushes subnormals, which moderate numbers do not
 // reach. It is in assembly because this file is built for CPUs without it too.
-template <bool kInPairs>
+template <bool kInPairs, bool kHasZeros = false>
 void dot_nibbles(const Format& format, const DotProducts& shared,
                  const BlockScales& shared_blocks) {
   constexpr int kRows = 4;
@@ -143,7 +145,10 @@ void dot_nibbles(const Format& format, const DotProducts& shared,
     Floats sums[kRows][1] = {};
     const auto body = [&](int64_t step, const uint8_t* const* from) __attribute__((always_inline)) {
       const int32_t* token = job.tokens[0] + step * 8 * kLanes;
-      Floats step_sums[kRows] = {};
+      Floats step_sums[kRows] = {}, zeros[kRows] = {};
+      FB_UNROLL
+      for (int r = 0; r < (kHasZeros ? kRows : 0); ++r)
+        zeros[r] = entries_of_lanes(blocks, blocks.zeros[rows[r]], step);
       FB_UNROLL
       for (int p = 0; p < 4; ++p) {
         // The halves of a lane hold codes p and p + 4.
@@ -162,7 +167,9 @@ void dot_nibbles(const Format& format, const DotProducts& shared,
             const __m512i words = load<__m512i>(from[r]),
                           step_down = _mm512_set1_epi16(short(1 << (16 - 4 * p)));
             const auto value = [&](__m512i half) __attribute__((always_inline)) {
-              return pick(Floats(table), Ints(p == 0 ? half : _mm512_mulhi_epu16(half, step_down)));
+              const Floats found =
+                  pick(Floats(table), Ints(p == 0 ? half : _mm512_mulhi_epu16(half, step_down)));
+              return kHasZeros ? found - zeros[r] : found;
             };
             sum = multiply_add(
                 p == 0 ? value(words) * Floats(low) : multiply_add(sum, value(words), Floats(low)),
@@ -302,7 +309,8 @@ template <class Decoder>
 struct DotFloats {
   static void run(const Format& format, const DotProducts& job, const BlockScales& blocks) {
 #if defined(__AVX512F__)
-    if (job.token_count == 1 && !blocks.zeros.data && format.bits == 4) {
+    if (job.token_count == 1 && format.bits == 4) {
+      if (blocks.zeros.data) return dot_nibbles<false, true>(format, job, blocks);
       const bool in_pairs =
           job.tokens_fit_bfloat16 && format.fits_bfloat16 && __builtin_cpu_supports("avx512bf16");
       return (in_pairs ? dot_nibbles<true> : dot_nibbles<false>)(format, job, blocks);
