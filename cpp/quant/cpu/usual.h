@@ -12,18 +12,20 @@ namespace fewbits::quant::cpu::FEWBITS_ISA {
 template <int kBits>
 struct MinifloatRounder {
   static constexpr int kCodeBits = kBits - 1;
+  static constexpr bool kHasZeroPoint = false;
   Codec codec;
 
-  FB_INLINE Ints code(Floats size, const float*) const {
+  FB_INLINE Ints code(Floats size, Floats) const {
     return minifloat::encode_common_size(codec, size);
   }
 };
 
 // The ends lie on the grid, so clamping may come first. One addition then rounds, and leaves the
 // code in the low bits.
-template <int kBits, bool kHasZeroPoint>
+template <int kBits, bool kIsAffine>
 struct IntegerRounder {
   static constexpr int kCodeBits = kBits;
+  static constexpr bool kHasZeroPoint = kIsAffine;
   Floats lowest, highest, anchor;
 
   FB_INLINE explicit IntegerRounder(const Codec& codec)
@@ -31,8 +33,8 @@ struct IntegerRounder {
         highest(splat<Floats>(codec.highest)),
         anchor(integer::anchor<Floats>() * power_of_two<Floats>(-codec.fraction)) {}
 
-  FB_INLINE Ints code(Floats t, const float* zero_point) const {
-    if (kHasZeroPoint) t += splat<Floats>(*zero_point);
+  FB_INLINE Ints code(Floats t, Floats zero_point) const {
+    if (kHasZeroPoint) t += zero_point;
     return bits_of(clamp(t, lowest, highest) + anchor);
   }
 };
@@ -50,8 +52,17 @@ struct UsualEncoder {
   void* const x;
   uint8_t* const stream;
 
-  static FB_INLINE size_t entry_of(size_t i, int part) {
-    return i / kCoarse + part * kLanes / kCoarse;
+  // The scales or zero points of a part's lanes.
+  static FB_INLINE Floats entries_of(const float* entries, size_t i, int part) {
+    entries += i / kCoarse;
+#if defined(__AVX512F__)
+    // A vector of pairs spans two.
+    if (kIsPaired) {
+      const float* two = entries + part / 2 * 2;
+      return _mm512_mask_broadcastss_ps(splat<Floats>(two[0]), 0xff00, _mm_load_ss(two + 1));
+    }
+#endif
+    return splat<Floats>(entries[part * kLanes / kCoarse]);
   }
 
   // The elements' bits, from which their signs are taken.
@@ -65,15 +76,17 @@ struct UsualEncoder {
       Ints bits = words(i, part);
       if (kSplitsSign) bits &= kIsPaired ? 0x7fff7fff : 0x7fffffff;
       const Floats value = Floats(!kIsPaired ? bits : part % 2 ? bits & ~0xffff : bits << 16);
-      const Floats scale = splat<Floats>(factors.scales[entry_of(i, part)]);
+      const Floats scale = entries_of(factors.scales, i, part);
       quotients[part] = kHasReciprocals ? value * scale : value / scale;
     }
   }
 
   FB_INLINE void encode(size_t i, const Floats (&quotients)[kParts]) const {
     Ints codes[kParts];
-    FB_EACH(part)
-    codes[part] = rounder.code(quotients[part], factors.zeros + entry_of(i, part)) & kCodeMask;
+    FB_EACH(part) {
+      const Floats zero = Rounder::kHasZeroPoint ? entries_of(factors.zeros, i, part) : Floats{};
+      codes[part] = rounder.code(quotients[part], zero) & kCodeMask;
+    }
     if constexpr (!kIsPaired) {
       if (kSplitsSign) FB_EACH(part) codes[part] |= (words(i, part) >> 31) & (kCodeMask + 1);
       store_batch({stream + i * kBits / 8, kBits}, 0, codes);
@@ -142,9 +155,8 @@ FB_INLINE auto usual_loop(int bits) {
   return bits == 4 ? encode_usual<kType, 4> : encode_usual<kType, 8>;
 }
 
-// Returns whether it was the usual case. The loops have not run with 16 lanes, where a vector of
-// pairs would also span two scales.
-template <bool kIsOn = kIsTuned && 2 * kLanes <= kCoarse>
+// Returns whether it was the usual case.
+template <bool kIsOn = kIsTuned>
 static bool encoded_as_usual(const Codec& codec, const Factors& factors, Values x, int count,
                              Codes to) {
   if constexpr (kIsOn) {
