@@ -106,6 +106,32 @@ FB_INLINE void prefetch_batch(Values from, int64_t index) {
   if (from.type != FloatType::kFloat64) prefetch_batch<2>(from.data, index);
 }
 
+// For the batch at `index`.
+FB_INLINE void prefetch_batch(Values from, Lookahead lookahead, size_t index) {
+  constexpr size_t kStreams = Lookahead::kStreams;
+  const size_t batch = index / kBatch;
+  prefetch_batch(from, lookahead.first +
+                           (lookahead.apart == 0
+                                ? index
+                                : batch % kStreams * lookahead.apart + batch / kStreams * kBatch));
+}
+
+// `to` must be aligned to the vector.
+template <class Vector>
+FB_INLINE void store_past_cache(void* to, Vector vector) {
+#if defined(__AVX2__)
+  asm("vmovntdq %1, %0" : "=m"(*static_cast<Vector*>(to)) : "v"(vector));
+#else
+  store(to, vector);
+#endif
+}
+
+static void fence_stores() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
 FB_INLINE void store_batch(Values to, int index, const Floats (&values)[kParts]) {
   uint16_t* halves = static_cast<uint16_t*>(to.data) + index;
   if (to.type == FloatType::kFloat32) {

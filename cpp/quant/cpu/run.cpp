@@ -201,7 +201,7 @@ void run(Operation operation, const Recipe& recipe, Operands operands, int threa
               keys.reset(slab.end_block - slab.first_block, has_zeros);
               if (measures) worker.measure(slab.first, slab.end, slab.first_block, keys.from(0));
               worker.choose(recipe, global, slab.first_block, slab.end_block, keys.from(0));
-              worker.convert(operation, recipe, slab.first, slab.end, slab.end - slab.first);
+              worker.convert(operation, recipe, slab.first, slab.end, /*fetches_next=*/true);
             }
           });
     }
@@ -215,7 +215,7 @@ void run(Operation operation, const Recipe& recipe, Operands operands, int threa
     });
   }
   crew.run_over_elements([&](int64_t first, int64_t end, Worker& worker, KeyArray&) {
-    worker.convert(operation, recipe, first, end, kChunk / 4);
+    worker.convert(operation, recipe, first, end, /*fetches_next=*/false);
   });
 }
 

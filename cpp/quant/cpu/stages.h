@@ -27,6 +27,17 @@ struct Values {
 struct Codes {
   void* data;
   int bits;
+  // The tensors outgrow the caches, so whole lines may be stored past them without being read
+  // first. Whoever allows that calls Stages::fence before another thread reads them.
+  bool may_bypass_cache = false;
+};
+
+// Which elements are fetched while those of x are converted. They go in turn to kStreams places: on
+// Ice Lake, that moves a sixth more than one stream does.
+struct Lookahead {
+  static constexpr int kStreams = 8;
+  int64_t first;  // from x's first element
+  int64_t apart;  // from one stream to the next; 0 for a single stream
 };
 
 // What the element stages read besides the values or codes.
@@ -38,7 +49,7 @@ struct Factors {
   ZeroPoint zero_point;
   bool is_ordinary;  // the scales were derived, and none is zero or NaN: no quotient is special
   bool are_powers_of_two;  // the scales
-  int64_t lookahead;       // the elements from one of x to one that is worth fetching meanwhile
+  Lookahead lookahead;
 };
 
 // The ordered keys of each block's highest element and of minus its lowest. Both only ever rise.
@@ -72,6 +83,7 @@ struct Stages {
   void (*round)(const Codec&, const Factors&, Values x, int count, Values y, uint8_t* clamped);
   void (*encode)(const Codec&, const Factors&, Values x, int count, Codes codes);
   void (*decode)(const Codec&, const Factors&, Codes codes, int count, Values y);
+  void (*fence)();
 };
 
 FB_FOR_EACH_ISA(extern const Stages kStages)

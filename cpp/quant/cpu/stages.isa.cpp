@@ -55,7 +55,7 @@ struct Quotients {
     // One by one: `= {}` becomes a `rep stos`, which takes longer than all the rest.
     FB_EACH(part) scale[part] = zero[part] = threshold[part] = Floats{};
     load_batch(x, i, t);
-    prefetch_batch(x, i + factors.lookahead);
+    prefetch_batch(x, factors.lookahead, i);
     if (codec.rounding == Rounding::kStochastic)
       load_factor(factors.thresholds, false, i, threshold);
     if (!factors.scales) return;
@@ -154,6 +154,7 @@ void decode_elements(const Codec& element, const Factors& shared, Codes from, in
 
 extern const Stages kStages{widen_floats,    narrow_floats,  pack_codes,      unpack_codes,
                             draw_thresholds, measure_runs,   choose_scales,   scale_values,
-                            repeat_values,   round_elements, encode_elements, decode_elements};
+                            repeat_values,   round_elements, encode_elements, decode_elements,
+                            fence_stores};
 
 }  // namespace fewbits::quant::cpu::FEWBITS_ISA

@@ -51,6 +51,7 @@ struct UsualEncoder {
   const Factors factors;
   void* const x;
   uint8_t* const stream;
+  const bool bypasses_cache;
 
   // The scales or zero points of a part's lanes.
   static FB_INLINE Floats entries_of(const float* entries, size_t i, int part) {
@@ -81,6 +82,11 @@ struct UsualEncoder {
     }
   }
 
+  template <class Vector>
+  FB_INLINE void put(uint8_t* to, Vector codes) const {
+    bypasses_cache ? store_past_cache(to, codes) : store(to, codes);
+  }
+
   FB_INLINE void encode(size_t i, const Floats (&quotients)[kParts]) const {
     Ints codes[kParts];
     FB_EACH(part) {
@@ -101,10 +107,10 @@ struct UsualEncoder {
         pairs[half] |= signs & (kCodeMask + 1) * (1 + (1 << kBits));
       }
       if constexpr (kBits == 8) {
-        store(stream + i, join_halves(pairs[0], pairs[1]));
+        put(stream + i, join_halves(pairs[0], pairs[1]));
       } else {
         const Ints bytes = join_bytes({pairs[0], pairs[1], pairs[0], pairs[1]});
-        store(stream + i / 2, load<Halves>(&bytes));
+        put(stream + i / 2, load<Halves>(&bytes));
       }
     }
   }
@@ -114,25 +120,26 @@ struct UsualEncoder {
     Floats quotients[kParts], next[kParts];
     divide(0, quotients);
     for (size_t i = kBatch; i < count; i += kBatch) {
-      prefetch_batch({x, kType}, i + factors.lookahead);
+      prefetch_batch({x, kType}, factors.lookahead, i);
       divide(i, next);
       encode(i - kBatch, quotients);
       FB_EACH(part) quotients[part] = next[part];
     }
-    prefetch_batch({x, kType}, factors.lookahead);
+    prefetch_batch({x, kType}, factors.lookahead, 0);
     encode(count - kBatch, quotients);
   }
 };
 
 template <FloatType kType, int kBits, bool kHasReciprocals = false, class Rounder>
-FB_INLINE void encode_with(Rounder rounder, const Factors& factors, void* x, int count, void* to) {
-  UsualEncoder<kType, kBits, Rounder, kHasReciprocals>{rounder, factors, x,
-                                                       static_cast<uint8_t*>(to)}
+FB_INLINE void encode_with(Rounder rounder, const Factors& factors, void* x, int count, Codes to) {
+  const bool bypasses_cache = to.may_bypass_cache && reinterpret_cast<uintptr_t>(to.data) % 64 == 0;
+  UsualEncoder<kType, kBits, Rounder, kHasReciprocals>{
+      rounder, factors, x, static_cast<uint8_t*>(to.data), bypasses_cache}
       .run(count);
 }
 
 template <FloatType kType, int kBits>
-static void encode_usual(const Codec& codec, Factors factors, void* x, int count, void* to) {
+static void encode_usual(const Codec& codec, Factors factors, void* x, int count, Codes to) {
   if (codec.kind == Kind::kInteger && factors.zero_point == ZeroPoint::kNone) {
     encode_with<kType, kBits>(IntegerRounder<kBits, false>(codec), factors, x, count, to);
   } else if (codec.kind == Kind::kInteger) {
@@ -170,7 +177,7 @@ static bool encoded_as_usual(const Codec& codec, const Factors& factors, Values 
     const auto loop = x.type == FloatType::kBfloat16  ? usual_loop<FloatType::kBfloat16>(to.bits)
                       : x.type == FloatType::kFloat16 ? usual_loop<FloatType::kFloat16>(to.bits)
                                                       : usual_loop<FloatType::kFloat32>(to.bits);
-    loop(codec, factors, x.data, count, to.data);
+    loop(codec, factors, x.data, count, to);
   }
   return kIsOn;
 }

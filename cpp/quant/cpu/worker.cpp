@@ -6,6 +6,8 @@ namespace fewbits::quant::cpu {
 namespace {
 
 constexpr int kLongestSegment = 1 << 20;
+// About what a last-level cache holds.
+constexpr int64_t kCacheBytes = 24 << 20;
 
 // Elements along the last axis, whose blocks are consecutive. The first block has `head` of them,
 // the later ones `length`, and the last what is left.
@@ -39,6 +41,10 @@ Values values_from(FloatType type, const void* tensor, int64_t index) {
 }
 
 }  // namespace
+
+bool Worker::outgrows_caches() const {
+  return operands_.blocking.elements() * bytes_of(operands_.input_type) >= kCacheBytes;
+}
 
 // In place if the stages can read them so.
 Values Worker::input_values(int64_t first, int count) {
@@ -113,7 +119,7 @@ Factors Worker::load_factors(Operation operation, const Recipe& recipe, int64_t 
                   scaling.zero_point,
                   scaling.is_scaled && !operands_.given_scale.is_present,
                   is_power_of_two(scaling) && !scaling.has_global,
-                  0};
+                  {}};
   if (operation != Operation::kDequantize && element.rounding == Rounding::kStochastic) {
     const uint64_t position = operands_.offset + first;
     const int skipped = position % 8;
@@ -172,8 +178,9 @@ void Worker::convert_floats(Operation operation, const Codec& element, const Fac
   const bool codes_in_place = is_whole && (element.bits == 4 || element.bits == 8) &&
                               operands_.blocking.row_length == operands_.blocking.elements();
   const auto codes = [&] {
-    return codes_in_place ? Codes{operands_.codes + first * element.bits / 8, element.bits}
-                          : Codes{codes_, 32};
+    return codes_in_place
+               ? Codes{operands_.codes + first * element.bits / 8, element.bits, outgrows_caches()}
+               : Codes{codes_, 32};
   };
   if (operation == Operation::kQuantize) {
     stages_.encode(element, factors, input_values(first, count), count, codes());
@@ -230,16 +237,19 @@ void Worker::convert_doubles(Operation operation, const Codec& element, const Fa
 }
 
 void Worker::convert(Operation operation, const Recipe& recipe, int64_t first, int64_t end,
-                     int64_t lookahead) {
+                     bool fetches_next) {
   const Codec& element = recipe.element->codec;
   const bool reads_doubles =
       operation != Operation::kDequantize && operands_.input_type == FloatType::kFloat64;
+  const int64_t start = first, apart = (end - start) / Lookahead::kStreams;
   while (first < end) {
     int64_t stop = first + kChunk;
     stop = stop >= end ? end : byte_boundary_before(operands_.blocking, stop);
     const int count = int(stop - first);
     Factors factors = load_factors(operation, recipe, first, count);
-    factors.lookahead = lookahead;
+    factors.lookahead = {kChunk / 4, 0};
+    if (fetches_next)
+      factors.lookahead = {end - first + (first - start) / Lookahead::kStreams, apart};
     if (reads_doubles || element.needs_double) {
       convert_doubles(operation, element, factors, first, count);
     } else {
@@ -247,6 +257,7 @@ void Worker::convert(Operation operation, const Recipe& recipe, int64_t first, i
     }
     first = stop;
   }
+  if (outgrows_caches()) stages_.fence();
 }
 
 }  // namespace fewbits::quant::cpu

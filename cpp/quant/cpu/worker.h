@@ -22,10 +22,10 @@ class Worker {
   void choose(const Recipe& recipe, float global, int64_t first_block, int64_t end_block,
               Keys keys);
 
-  // Both ends must fall on whole bytes of the codes. The input `lookahead` elements on is fetched
-  // meanwhile.
+  // Both ends must fall on whole bytes of the codes. With `fetches_next`, the range of input after
+  // this one is fetched meanwhile; otherwise this one is, a little ahead.
   void convert(Operation operation, const Recipe& recipe, int64_t first, int64_t end,
-               int64_t lookahead);
+               bool fetches_next);
 
  private:
   template <class Entry>
@@ -34,6 +34,7 @@ class Worker {
     operator Entry*() { return entries; }
   };
 
+  bool outgrows_caches() const;
   Values input_values(int64_t first, int count);
   Factors load_factors(Operation operation, const Recipe& recipe, int64_t first, int count);
   void store_zeros(const Codec& element, int64_t first_block, int count);
