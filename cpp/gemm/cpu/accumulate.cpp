@@ -17,18 +17,7 @@ constexpr int kRows = 64, kColumns = kAccumulatedColumns, kDepth = 32;
 // With more digits, too many float32 sums land where they must be worked out again.
 constexpr int kMostDigitsInFloats = 15;
 
-runtime::Isa loops_isa() {
-  const runtime::Isa isa = runtime::active_isa();
-  return isa == runtime::Isa::kAvx512 ? runtime::Isa::kAvx2 : isa;
-}
-
-const AccumulateLoops& active_loops() {
-#if defined(__x86_64__)
-  return loops_isa() == runtime::Isa::kAvx2 ? avx2::kAccumulateLoops : baseline::kAccumulateLoops;
-#else
-  return FB_ACTIVE_ISA(kAccumulateLoops);
-#endif
-}
+const AccumulateLoops& active_loops() { return FB_ACTIVE_ISA(kAccumulateLoops); }
 
 // Why the sums cannot be kept in float32, or null.
 const char* obstacle_to_floats(const Problem& problem) {
@@ -167,9 +156,9 @@ void multiply_accumulating(const Kernels& kernels, const Problem& problem, const
 
 CpuDescription describe_accumulating(const Problem& problem) {
   const char* obstacle = obstacle_to_floats(problem);
-  return {
-      concat(runtime::isa_name(loops_isa()), obstacle ? " float64" : " float32", " accumulator"),
-      obstacle ? obstacle : "", 0};
+  return {concat(runtime::isa_name(runtime::active_isa()), obstacle ? " float64" : " float32",
+                 " accumulator"),
+          obstacle ? obstacle : "", 0};
 }
 
 }  // namespace fewbits::gemm::cpu

@@ -3,9 +3,6 @@
 #include "gemm/accumulate.h"
 
 #include "gemm/cpu/accumulate_loops.h"
-
-// AVX-512 takes the loops of AVX2: accumulate.cpp picks them.
-#if !defined(__AVX512F__)
 #include "numeric/cpu/doubles.h"
 
 #define FB_LAMBDA __attribute__((always_inline))
@@ -37,7 +34,22 @@ FB_INLINE void with_constants(Codec codec, Loop loop) {
   loop(codec);
 }
 
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+
+// Rounds to odd, as a GPU does: of the results rounded down and up, one is odd unless they are
+// equal.
+struct MultiplyAdd {
+  explicit MultiplyAdd(const AccumulatedSlice<float>&) {}
+
+  FB_INLINE Floats operator()(Floats a, Floats b, Floats sum) const {
+    const Floats down = _mm512_fmadd_round_ps(a, b, sum, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    const Floats up = _mm512_fmadd_round_ps(a, b, sum, _MM_FROUND_TO_POS_INF | _MM_FROUND_NO_EXC);
+    return _mm512_mask_blend_ps(_mm512_test_epi32_mask(__m512i(down), _mm512_set1_epi32(1)), up,
+                                down);
+  }
+};
+
+#elif defined(__AVX2__)
 
 // Products of numbers of these sizes have no bit that a float32 is too small for.
 bool has_tiny_terms(Rows<const float> terms, int rows, int count) {
@@ -59,26 +71,38 @@ __attribute__((noinline, cold)) Floats multiply_add_lanes_to_odd(Floats a, Float
 
 // A number that the format rounds as it would a * b + sum. The nearest float will do, unless it
 // is inexact and lands on a value where the rounding changes. Those have no `spare_bits` set.
-FB_INLINE Floats multiply_add_for_rounding(Floats a, Floats b, Floats sum, Ints spare_bits,
-                                           Floats harmless_error) {
-  const Floats nearest = _mm256_fmadd_ps(a, b, sum);
-  // If each addend is what the other leaves of the result, nothing was lost.
-  const Ints is_inexact =
-      (magnitude(Floats(_mm256_fmadd_ps(a, b, sum - nearest))) > harmless_error) |
-      (Floats(_mm256_fnmadd_ps(a, b, nearest)) != sum);
-  const Ints is_on_edge = (bits_of(nearest) & spare_bits) == 0;
-  const bool is_safe = _mm256_testz_ps(Floats(is_inexact), Floats(is_on_edge));
-  return __builtin_expect(is_safe, true) ? nearest : multiply_add_lanes_to_odd(a, b, sum);
-}
+struct MultiplyAdd {
+  Ints spare_bits;
+  Floats harmless_error;
+
+  explicit MultiplyAdd(const AccumulatedSlice<float>& slice)
+      : spare_bits(splat_int<Floats>((1 << (23 - slice.problem.accumulator.digits)) - 1)) {
+    // An error that underflows looks like none, so then every result counts as inexact.
+    const bool may_underflow = has_tiny_terms(slice.a, slice.block.rows, slice.depth) ||
+                               has_tiny_terms(slice.b, slice.depth, slice.block.columns);
+    harmless_error = splat<Floats>(may_underflow ? -1 : 0);
+  }
+
+  FB_INLINE Floats operator()(Floats a, Floats b, Floats sum) const {
+    const Floats nearest = _mm256_fmadd_ps(a, b, sum);
+    // If each addend is what the other leaves of the result, nothing was lost.
+    const Ints is_inexact =
+        (magnitude(Floats(_mm256_fmadd_ps(a, b, sum - nearest))) > harmless_error) |
+        (Floats(_mm256_fnmadd_ps(a, b, nearest)) != sum);
+    const Ints is_on_edge = (bits_of(nearest) & spare_bits) == 0;
+    const bool is_safe = _mm256_testz_ps(Floats(is_inexact), Floats(is_on_edge));
+    return __builtin_expect(is_safe, true) ? nearest : multiply_add_lanes_to_odd(a, b, sum);
+  }
+};
+
+#endif
+
+#if defined(__AVX2__)
 
 void in_floats(const AccumulatedSlice<float>& given) {
   const AccumulatedSlice<float> slice = given;
   const int rows = slice.block.rows, columns = slice.block.columns;
-  const Ints spare_bits = splat_int<Floats>((1 << (23 - slice.problem.accumulator.digits)) - 1);
-  // An error that underflows looks like none, so then every result counts as inexact.
-  const bool may_underflow =
-      has_tiny_terms(slice.a, rows, slice.depth) || has_tiny_terms(slice.b, slice.depth, columns);
-  const Floats harmless_error = splat<Floats>(may_underflow ? -1 : 0);
+  const MultiplyAdd multiply_add(slice);
   with_constants<Rounding::kNearestEven, Rounding::kNearestAway, Rounding::kTowardZero>(
       *slice.problem.accumulator.codec, [=](const Codec& codec) FB_LAMBDA {
         for (int row = 0; row < rows; ++row) {
@@ -87,9 +111,8 @@ void in_floats(const AccumulatedSlice<float>& given) {
             const Floats a = splat<Floats>(slice.a[row][k]);
             const float* b = slice.b[k];
             for (int j = 0; j < columns; j += kLanes) {
-              const Floats sum = multiply_add_for_rounding(a, numeric::load<Floats>(b + j),
-                                                           numeric::load<Floats>(sums + j),
-                                                           spare_bits, harmless_error);
+              const Floats sum =
+                  multiply_add(a, numeric::load<Floats>(b + j), numeric::load<Floats>(sums + j));
               store(sums + j, round_to_format(codec, sum, Floats{}));
             }
           }
@@ -182,4 +205,3 @@ void in_doubles(const AccumulatedSlice<double>& given, Rows<double> all_partials
 const AccumulateLoops kAccumulateLoops = {in_floats, in_doubles};
 
 }  // namespace fewbits::gemm::cpu::FEWBITS_ISA
-#endif

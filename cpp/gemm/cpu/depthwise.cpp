@@ -20,14 +20,6 @@ constexpr int kMostTaps = 4096;
 // Waking the other threads takes as long as this many products.
 constexpr int64_t kWorthThreads = 1 << 17;
 
-// No CPU has run the AVX-512 build of the loop, so that set takes AVX2's.
-auto active_loop() {
-#if defined(__x86_64__)
-  if (runtime::active_isa() == runtime::Isa::kAvx512) return avx2::add_taps;
-#endif
-  return FB_ACTIVE_ISA(add_taps);
-}
-
 // Moves the groups from the batch to `into`, whose old axis goes to `from` if there is one.
 void unbatch(Matrix& matrix, Axis Matrix::* into, Axis Matrix::* from = nullptr) {
   if (from) matrix.*from = matrix.*into;
@@ -117,7 +109,7 @@ void multiply_depthwise(const Kernels& kernels, const Problem& problem, int thre
   const int height = std::min(kBlockSums / width, kMostBlockPixels);
   PatchWalk walk;
   walk.aim(flat.gather, bytes, 0, taps);
-  const auto add = active_loop();
+  const auto add = FB_ACTIVE_ISA(add_taps);
   const bool is_large = int64_t{flat.m} * flat.n > kWorthThreads / taps;
   const int64_t blocks = ceil_div(int64_t{flat.m}, height) * across;
   runtime::parallel_for(is_large ? threads : 1, blocks, [&](int64_t task, int) {

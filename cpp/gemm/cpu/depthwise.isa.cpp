@@ -22,6 +22,16 @@ FB_INLINE auto load_channels(const uint8_t* line, int64_t first) {
   }
 }
 
+// A byte's upper half is zero and a weight fits 16 bits, so x86's quicker multiply of halves will
+// do.
+FB_INLINE Ints add_product(Ints sums, Ints bytes, Ints weights) {
+#if defined(__AVX512VNNI__)
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(bytes), __m512i(weights)));
+#else
+  return kIntegersPerWord == 2 ? multiply_add(sums, bytes, weights) : sums + bytes * weights;
+#endif
+}
+
 template <Storage kStorage, int kVectors>
 FB_INLINE void add_vectors(const DepthwiseSums& job, int pixel, int64_t first) {
   using Vector = decltype(load_channels<kStorage>(nullptr, 0));
@@ -35,7 +45,7 @@ FB_INLINE void add_vectors(const DepthwiseSums& job, int pixel, int64_t first) {
           load_channels<kStorage>(job.lines[tap] + pixel * job.step, first + v * kLanes);
       const Vector weight = load<Vector>(job.weights[tap] + first + v * kLanes);
       if constexpr (std::is_same_v<Vector, Ints>) {
-        sums[v] += x * weight;
+        sums[v] = add_product(sums[v], x, weight);
       } else {
         sums[v] = multiply_add(sums[v], x, weight);
       }

@@ -28,7 +28,21 @@ struct Lanes<Doubles> : Ieee<double> {
     return found;
   }
 
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  static FB_INLINE Doubles nearest_whole(Doubles x) {
+    return _mm512_maskz_roundscale_pd(0xff, x, 8);
+  }
+  static FB_INLINE Doubles truncate(Doubles x) { return _mm512_maskz_roundscale_pd(0xff, x, 11); }
+  static FB_INLINE Doubles at_most(Doubles x, Doubles top) {
+    return _mm512_maskz_min_pd(0xff, top, x);
+  }
+  static FB_INLINE Doubles at_least(Doubles x, Doubles low) {
+    return _mm512_maskz_max_pd(0xff, low, x);
+  }
+  static FB_INLINE Doubles exact_multiply_add(Doubles a, Doubles b, Doubles c) {
+    return _mm512_fmadd_pd(a, b, c);
+  }
+#elif defined(__AVX2__)
   static FB_INLINE Doubles nearest_whole(Doubles x) { return _mm256_round_pd(x, 8); }
   static FB_INLINE Doubles truncate(Doubles x) { return _mm256_round_pd(x, 11); }
   static FB_INLINE Doubles at_most(Doubles x, Doubles limit) { return _mm256_min_pd(limit, x); }

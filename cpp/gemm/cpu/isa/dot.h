@@ -197,7 +197,8 @@ template <class Decoder, int kTokens, bool kMayHaveZeros = true>
 void dot_floats(const Format& format, const DotProducts& shared, const BlockScales& shared_blocks) {
   constexpr int kCodes = Decoder::kCodes;
   constexpr bool kIsScaled = kCodes > 2, kScalesSums = kIsScaled && kTokens == 1;
-  constexpr int kRows = kIsScaled ? kRegisters / 16 : kRegisters / 8;
+  constexpr bool kHasRoom = !kIsScaled || (kLanes == 16 && kCodes * kTokens == 4);
+  constexpr int kRows = kRegisters / (kHasRoom ? 8 : 16);
   const DotProducts job = shared;
   const BlockScales blocks = shared_blocks;
   const Decoder decode(format);

@@ -52,13 +52,14 @@ class ByteLookup {
         low = _mm512_mask_blend_epi8(late, low, among_128_bytes(held_ + 2, codes));
         high = _mm512_mask_blend_epi8(late, high, among_128_bytes(held_ + 6, codes));
       }
+      // Eight plain operations, since on Ice Lake each further shuffle would cost as much as three.
+      constexpr int kSelect = 0xe4;  // the first operand's bits where the third has ones
+      const __m512i lower = _mm512_set1_epi16(0xff);
+      const Ints pairs[] = {
+          Ints(_mm512_ternarylogic_epi32(low, _mm512_slli_epi16(high, 8), lower, kSelect)),
+          Ints(_mm512_ternarylogic_epi32(_mm512_srli_epi16(low, 8), high, lower, kSelect))};
       FB_UNROLL
-      for (int p = 0; p < 4; ++p) {
-        values[p] = (lane_numbers() * 4 + p) * 0x01010000 + 0x40000000;
-        asm volatile("vpermi2b %2, %1, %0%{%3%}%{z%}"
-                     : "+v"(values[p])
-                     : "v"(low), "v"(high), "Yk"(__mmask64{0xcccccccccccccccc}));
-      }
+      for (int p = 0; p < 2; ++p) values[p] = pairs[p] << 16, values[p + 2] = pairs[p] & ~0xffff;
       return;
     }
     FB_UNROLL
