@@ -80,6 +80,40 @@ def test_requantizing_gives_the_codes_of_quantize(scheme, zero_point, activation
             assert torch.equal(fb.conv2d(x, weight, bias, **options).codes(), expected)
 
 
+@pytest.mark.parametrize("side", [1, 4])
+@pytest.mark.parametrize(("scheme", "zero_point"), [("int8:axis1", None), ("uint8:axis1", 0)])
+def test_requantizing_divides_correctly_beside_every_tie(side, scheme, zero_point, backends):
+    """Kernels multiply by a reciprocal and correct that. The sums are zero, so each result is its
+    bias: a tie times a scale, or the float next to that."""
+    torch.manual_seed(0)
+    filters = 64 * 900 + 47
+    x = fb.from_codes(torch.zeros(1, 4, side, side, dtype=torch.uint8), "uint8", scale=2.0**-100)
+    weight = fb.from_codes(torch.ones(filters, 4, 1, 1, dtype=torch.int8), "int8", scale=1.0)
+    scale = (torch.rand(filters) + 1) * 2.0 ** torch.linspace(-70, 70, filters).round()
+    ties = (torch.randint(-130, 258, (filters,)) + 0.5) * scale
+    bias = (ties.view(torch.int32) + torch.randint(-1, 2, (filters,)).int()).view(torch.float32)
+    wide = fb.conv2d(x, weight, bias)
+    expected = fb.quantize(wide, scheme, scale=scale, zero_point=zero_point).codes()
+    options = {"out_scheme": scheme, "out_scale": scale, "out_zero_point": zero_point}
+    for _ in backends():
+        assert torch.equal(fb.conv2d(x, weight, bias, **options).codes(), expected)
+
+
+@pytest.mark.parametrize("zero_point", [0, 128])
+@pytest.mark.parametrize("signs", ["us", "uu"])
+def test_a_zero_point_that_needs_no_correction(zero_point, signs, backends):
+    """It is 0 as it is, or once the codes have been flipped to the other sign."""
+    for sizes in (
+        Sizes((1, 21, 7, 7), (200, 21, 3, 3), 1, 1),
+        Sizes((1, 5, 20, 9), (70, 5, 3, 3), 1, 1),
+    ):
+        x, weight = operands(sizes, signs)
+        x = fb.from_codes(x.codes(), "uint8", scale=1.0, zero_point=zero_point)
+        expected = reference(sizes, x, weight).float()
+        for _ in backends():
+            assert torch.equal(fb.conv2d(x, weight, **sizes.keywords), expected)
+
+
 def test_every_row_of_the_benchmark_checks_out(monkeypatch):
     """A row raises if our result is wrong. Those for a GPU run on the CPU here."""
     monkeypatch.setattr(harness, "COLD_BYTES", 1)

@@ -143,6 +143,28 @@ def test_an_operand_too_large_to_pack_at_once(backends):
         assert torch.equal(fb.gemm.Gemm(torch.int8, torch.int8, torch.int64)(a, b), expected)
 
 
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [
+        (1000, 130, 200),  # each thread packs all the panels, and helps with others' rows
+        (700, 200, 2100),  # the panels are too large for that, so they are shared
+        (196, 640, 300),  # each thread has its own columns
+        (49, 1000, 2100),  # the last row takes the dot kernel, a block at a time
+    ],
+)
+def test_each_way_to_share_the_work(m, n, k, threads, set_threads, backends):
+    a = fb.quantize(random(torch.float32, (m, k), "cpu"), "int8:row")
+    b = fb.quantize(random(torch.float32, (n, k), "cpu", 1), "int8:row")
+    bias = random(torch.float32, (n,), "cpu", 2)
+    expected = (sums_of(a.codes(), b.codes().t()).float() * (a.scale * b.scale.t()) + bias).relu()
+    set_threads(threads)
+    for _ in backends():
+        for dtype in (torch.float32, torch.bfloat16):
+            y = fb.linear(a, b, bias, activation="relu", out_dtype=dtype)
+            assert torch.equal(y, expected.to(dtype))
+
+
 def test_groups_of_every_size(backends):
     ends = torch.tensor([0, 1, 4, 4, 13, 150, 152])
     a, b = integers(torch.int8, 160, 100), integers(torch.int8, 7, 70, 100).mT

@@ -133,6 +133,15 @@ def test_the_usual_encodings_on_every_finite_half(scheme, dtype, backends):
         assert_same(fb.quantize(x.to(device), scheme).dequantize(torch.float32), expected, x)
 
 
+@pytest.mark.parametrize("scheme", ["mxfp8", "int4:128:zp"])
+def test_codes_that_are_stored_past_the_cache(scheme, backends):
+    """Those of a tensor this large are."""
+    part = sample((8, 4096), dtype=torch.bfloat16)
+    x, expected = part.repeat(400, 1), fb.quantize(part, scheme).codes().repeat(400, 1)
+    for _ in backends():
+        assert torch.equal(fb.quantize(x, scheme).codes(), expected)
+
+
 def test_division_is_correctly_rounded_on_every_tie(device):
     """A reciprocal would move the quotients that lie on a tie, or next to one."""
     generator = torch.Generator().manual_seed(0)
