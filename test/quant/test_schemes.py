@@ -133,7 +133,31 @@ def test_the_usual_encodings_on_every_finite_half(scheme, dtype, backends):
         assert_same(fb.quantize(x.to(device), scheme).dequantize(torch.float32), expected, x)
 
 
-@pytest.mark.parametrize("scheme", ["mxfp8", "int4:128:zp"])
+@pytest.mark.parametrize(
+    "scheme", ["mxfp8", "mxfp8:rceil", "mxfp8_e5m2:even", "e3m4:32:e8m0:ceil", "e2m5:32:e8m0"]
+)
+def test_microscaling_every_bfloat16_under_a_largest_one(scheme, backends):
+    """AVX-512 rounds these as 16-bit integers, until it meets a NaN or a tiny scale."""
+    patterns = torch.arange(0x4080, dtype=torch.int16)
+    values = torch.cat([patterns, patterns | -0x8000]).view(torch.bfloat16)
+    values = torch.cat([values, values.new_zeros(-len(values) % 31 + 62)]).view(-1, 31)
+    for top, exponent in (
+        (3.98, 0),
+        (3.0, -100),
+        (2.0, -113),
+        (2.0, -126),
+        (3.5, 126),
+        (torch.nan, 0),
+    ):
+        x = torch.cat([values.new_full((len(values), 1), top), values], 1)
+        x = torch.where(x.abs() > top, top, x) * 2.0**exponent
+        x[:100, 0], x[-2:] = x[:100, 0].nan_to_num(1), 0
+        expected = torch.from_numpy(reference.quantize(x.float().numpy(), scheme)[0])
+        for device in backends():
+            assert_same(fb.quantize(x.to(device), scheme).dequantize(torch.float32), expected, x)
+
+
+@pytest.mark.parametrize("scheme", ["mxfp8", "e4m3:128", "int4:128:zp"])
 def test_codes_that_are_stored_past_the_cache(scheme, backends):
     """Those of a tensor this large are."""
     part = sample((8, 4096), dtype=torch.bfloat16)

@@ -197,7 +197,12 @@ void run(Operation operation, const Recipe& recipe, Operands operands, int threa
       return crew.run(
           ceil_div(slabs->count(), each), [&](int64_t task, Worker& worker, KeyArray& keys) {
             for (int64_t i = task * each; i < std::min((task + 1) * each, slabs->count()); ++i) {
-              const Slabs::Slab slab = (*slabs)[i];
+              Slabs::Slab slab = (*slabs)[i];
+              if (operation == Operation::kQuantize) {
+                const int done = worker.quantize_at_once(recipe, slab.first_block, slab.end_block);
+                slab.first += done * kMicroBlock, slab.first_block += done;
+                if (slab.first == slab.end) continue;
+              }
               keys.reset(slab.end_block - slab.first_block, has_zeros);
               if (measures) worker.measure(slab.first, slab.end, slab.first_block, keys.from(0));
               worker.choose(recipe, global, slab.first_block, slab.end_block, keys.from(0));

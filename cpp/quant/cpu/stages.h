@@ -16,6 +16,8 @@ inline constexpr int kChunk = 4096;
 inline constexpr int kPadding = 64;
 // Where every run of this many elements lies in one block, it has one entry among the scales.
 inline constexpr int kCoarse = 16;
+// The block of OCP's MX formats.
+inline constexpr int kMicroBlock = 32;
 
 // Any type but float64.
 struct Values {
@@ -83,6 +85,11 @@ struct Stages {
   void (*round)(const Codec&, const Factors&, Values x, int count, Values y, uint8_t* clamped);
   void (*encode)(const Codec&, const Factors&, Values x, int count, Codes codes);
   void (*decode)(const Codec&, const Factors&, Codes codes, int count, Values y);
+
+  // All the stages at once, from bfloat16 to 8-bit codes with an e8m0 scale for each kMicroBlock.
+  // Returns how many of the first blocks it has done, which may be none.
+  int (*quantize_microscaled)(const Scaling&, const Codec&, const void* x, int blocks, Lookahead,
+                              Codes codes, uint8_t* scale_codes);
   void (*fence)();
 };
 

@@ -1,5 +1,6 @@
 // The stages that round, encode and decode, and this instruction set's table of all the stages.
 #include "quant/cpu/measure.h"
+#include "quant/cpu/microscaled.h"
 #include "quant/cpu/moves.h"
 #include "quant/cpu/scales.h"
 #include "quant/cpu/usual.h"
@@ -152,9 +153,9 @@ void decode_elements(const Codec& element, const Factors& shared, Codes from, in
 
 }  // namespace
 
-extern const Stages kStages{widen_floats,    narrow_floats,  pack_codes,      unpack_codes,
-                            draw_thresholds, measure_runs,   choose_scales,   scale_values,
-                            repeat_values,   round_elements, encode_elements, decode_elements,
-                            fence_stores};
+extern const Stages kStages{widen_floats,         narrow_floats,  pack_codes,      unpack_codes,
+                            draw_thresholds,      measure_runs,   choose_scales,   scale_values,
+                            repeat_values,        round_elements, encode_elements, decode_elements,
+                            quantize_microscaled, fence_stores};
 
 }  // namespace fewbits::quant::cpu::FEWBITS_ISA

@@ -260,4 +260,23 @@ void Worker::convert(Operation operation, const Recipe& recipe, int64_t first, i
   if (outgrows_caches()) stages_.fence();
 }
 
+int Worker::quantize_at_once(const Recipe& recipe, int64_t first_block, int64_t end_block) {
+  const Scaling& scaling = recipe.scaling;
+  const Codec& element = recipe.element->codec;
+  const Blocking& blocking = operands_.blocking;
+  if (operands_.input_type != FloatType::kBfloat16 || element.bits != 8 ||
+      !is_power_of_two(scaling) || scaling.has_global || scaling.searches ||
+      operands_.given_scale.is_present || blocking.block[2] != kMicroBlock ||
+      blocking.block[0] * blocking.block[1] != 1 || blocking.sizes[2] % kMicroBlock != 0) {
+    return 0;
+  }
+  const int64_t first = first_block * kMicroBlock, count = (end_block - first_block) * kMicroBlock;
+  const int done = stages_.quantize_microscaled(
+      scaling, element, values_from(operands_.input_type, operands_.input, first).data,
+      static_cast<int>(end_block - first_block), {count, count / Lookahead::kStreams},
+      {operands_.codes + first, 8, outgrows_caches()}, operands_.scales + first_block);
+  if (outgrows_caches()) stages_.fence();
+  return done;
+}
+
 }  // namespace fewbits::quant::cpu

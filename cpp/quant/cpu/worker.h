@@ -27,6 +27,10 @@ class Worker {
   void convert(Operation operation, const Recipe& recipe, int64_t first, int64_t end,
                bool fetches_next);
 
+  // Measures, chooses and quantizes as many of a slab's first blocks as one stage can, and returns
+  // that count. They have kMicroBlock elements each.
+  int quantize_at_once(const Recipe& recipe, int64_t first_block, int64_t end_block);
+
  private:
   template <class Entry>
   struct alignas(64) Buffer {
