@@ -9,12 +9,14 @@
 #include <vector>
 
 #include "gemm/cpu/dots.h"
-#include "gemm/cpu/sharing.h"
 #include "gemm/cpu/strassen.h"
+#include "runtime/sharing.h"
 #include "runtime/threads.h"
 
 namespace fewbits::gemm::cpu {
 namespace {
+
+using runtime::Share, runtime::SharedTasks;
 
 // A block's sums and its rows' chunk take 200 KB each.
 constexpr int kMostBlockRows = 96;
@@ -258,7 +260,7 @@ class Blocked {
       const int lanes = std::min(width, slab_lanes_ - lane);
       const Panels panels = is_private ? reserve_panels(lane, lanes) : common;
       const auto block_of = [&](Share::Piece piece) {
-        return Block{static_cast<int32_t>(rows_.first + piece.first), piece.rows, lane, lanes};
+        return Block{static_cast<int32_t>(rows_.first + piece.first), piece.count, lane, lanes};
       };
       ColumnTerms terms;
       bool packs = is_private;

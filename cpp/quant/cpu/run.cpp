@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "quant/cpu/worker.h"
+#include "runtime/sharing.h"
 #include "runtime/threads.h"
 
 namespace fewbits::quant::cpu {
@@ -73,6 +74,25 @@ class Crew {
     };
     run(ceil_div(elements, length), [&](int64_t task, Worker& worker, KeyArray& keys) {
       body(border(task), border(task + 1), worker, keys);
+    });
+  }
+
+  // Runs body(index, worker, keys) for each index, with each thread keeping to one stretch of them.
+  template <class Body>
+  void run_in_stretches(int64_t count, Body body) {
+    constexpr int kMostAtOnce = 8;
+    const int64_t team = std::min<int64_t>(size(), count);
+    std::vector<runtime::Share> shares(team);
+    for (int64_t i = 0; i < team; ++i) {
+      shares[i].assign(count * i / team, count * (i + 1) / team, 1, kMostAtOnce);
+    }
+    run(team, [&](int64_t own, Worker& worker, KeyArray& keys) {
+      for (int64_t turn = 0; turn < team; ++turn) {
+        runtime::Share& share = shares[(own + turn) % team];
+        for (auto piece = share.take(); piece.count > 0; piece = share.take()) {
+          for (int i = 0; i < piece.count; ++i) body(piece.first + i, worker, keys);
+        }
+      }
     });
   }
 
@@ -192,22 +212,19 @@ void run(Operation operation, const Recipe& recipe, Operands operands, int threa
     const bool measures = measures_blocks(scaling, operands);
 
     if (const std::optional<Slabs> slabs = Slabs::cut(blocking, threads)) {
-      // A task has several, so that it can fetch the next from memory while it converts one.
-      const int64_t each = std::clamp<int64_t>(slabs->count() / (4 * threads), 1, 16);
-      return crew.run(
-          ceil_div(slabs->count(), each), [&](int64_t task, Worker& worker, KeyArray& keys) {
-            for (int64_t i = task * each; i < std::min((task + 1) * each, slabs->count()); ++i) {
-              Slabs::Slab slab = (*slabs)[i];
-              if (operation == Operation::kQuantize) {
-                const int done = worker.quantize_at_once(recipe, slab.first_block, slab.end_block);
-                slab.first += done * kMicroBlock, slab.first_block += done;
-                if (slab.first == slab.end) continue;
-              }
-              keys.reset(slab.end_block - slab.first_block, has_zeros);
-              if (measures) worker.measure(slab.first, slab.end, slab.first_block, keys.from(0));
-              worker.choose(recipe, global, slab.first_block, slab.end_block, keys.from(0));
-              worker.convert(operation, recipe, slab.first, slab.end, /*fetches_next=*/true);
+      // The next slab is fetched from memory while one is converted.
+      return crew.run_in_stretches(
+          slabs->count(), [&](int64_t index, Worker& worker, KeyArray& keys) {
+            Slabs::Slab slab = (*slabs)[index];
+            if (operation == Operation::kQuantize) {
+              const int done = worker.quantize_at_once(recipe, slab.first_block, slab.end_block);
+              slab.first += done * kMicroBlock, slab.first_block += done;
+              if (slab.first == slab.end) return;
             }
+            keys.reset(slab.end_block - slab.first_block, has_zeros);
+            if (measures) worker.measure(slab.first, slab.end, slab.first_block, keys.from(0));
+            worker.choose(recipe, global, slab.first_block, slab.end_block, keys.from(0));
+            worker.convert(operation, recipe, slab.first, slab.end, /*fetches_next=*/true);
           });
     }
 

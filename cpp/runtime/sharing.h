@@ -1,4 +1,4 @@
-// How the threads of one parallel loop share the work of the blocked kernel.
+// How the threads of one parallel loop share its work.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +7,7 @@
 
 #include "numeric/prelude.h"
 
-namespace fewbits::gemm::cpu {
+namespace fewbits::runtime {
 
 // A first stage within one parallel loop. A second loop would wait for every thread again, which on
 // a busy machine takes a time slice; this waits only for those that hold a task.
@@ -38,15 +38,16 @@ class SharedTasks {
   std::atomic<int64_t> claimed_{0}, done_{0};
 };
 
-// A run of rows that one thread works through, and others help with once theirs is done.
+// A run of items that one thread works through, and others help with once theirs is done. A
+// thread's next piece then nearly always follows its last, so it can be prefetched.
 class alignas(64) Share {
  public:
   struct Piece {
     int64_t first;
-    int rows;
+    int count;
   };
 
-  // Pieces have `most` rows, and near the end fewer, in multiples of `unit`.
+  // Pieces have `most` items, and near the end fewer, in multiples of `unit`.
   void assign(int64_t first, int64_t end, int unit, int most) {
     next_ = first, end_ = end, unit_ = unit, most_ = most;
   }
@@ -57,7 +58,7 @@ class alignas(64) Share {
   Piece take() {
     for (int64_t first = next_;;) {
       const Piece piece = piece_at(first);
-      if (piece.rows == 0 || next_.compare_exchange_weak(first, first + piece.rows)) return piece;
+      if (piece.count == 0 || next_.compare_exchange_weak(first, first + piece.count)) return piece;
     }
   }
 
@@ -73,4 +74,4 @@ class alignas(64) Share {
   int unit_ = 1, most_ = 1;
 };
 
-}  // namespace fewbits::gemm::cpu
+}  // namespace fewbits::runtime
