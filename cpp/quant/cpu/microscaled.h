@@ -19,12 +19,11 @@ class MicroscaledEncoder {
   // `base` is the bfloat16 that becomes half the smallest normal number, in both halves of a word.
   // A code comes out in the low byte of each 16 bits.
   FB_INLINE __m512i operator()(Shorts x, int32_t base) const {
-    const Shorts size = x & 0x7fff, bases = Shorts(Ints{} + base);
+    const Shorts excess = (x & 0x7fff) - Shorts(Ints{} + base);
     // A normal result has its exponent field above the mantissa. A subnormal one has the hidden bit
     // there, and moves down a place for each binade that it lacks.
-    const __m512i digits = _mm512_max_epi16(__m512i(size - bases), __m512i((x & 0x7f) | 0x80));
-    const __m512i lacking =
-        _mm512_srli_epi16(_mm512_subs_epu16(__m512i(bases + 0xff), __m512i(size)), 7);
+    const __m512i digits = _mm512_max_epi16(__m512i(excess), __m512i((x & 0x7f) | 0x80));
+    const __m512i lacking = _mm512_srli_epi16(__m512i(Shorts(digits) - excess), 7);
     const __m512i steps =  // in 256ths
         _mm512_srlv_epi16(_mm512_mullo_epi16(_mm512_min_epi16(digits, top_), lift_), lacking);
     const __mmask32 is_odd = _mm512_test_epi16_mask(steps, _mm512_set1_epi16(0x100));
@@ -71,19 +70,22 @@ static int quantize_microscaled(const Scaling& shared, const Codec& element, con
   for (bool has_scales = blocks >= kLanes && choose(0, bases[0]); has_scales; done += kLanes) {
     const int turn = done / kLanes % 2;
     has_scales = done + 2 * kLanes <= blocks && choose(done + kLanes, bases[1 - turn]);
-    const size_t first = static_cast<unsigned>(done) / kLanes * size_t{kLanes * kMicroBlock};
+    // Each batch of two blocks fetches from its own stream.
+    static_assert(kLanes * kMicroBlock == Lookahead::kStreams * kBatch);
+    int64_t ahead = lookahead.first + int64_t{done} * kMicroBlock / Lookahead::kStreams;
+    const uint16_t* from = x + int64_t{done} * kMicroBlock;
+    uint8_t* line = static_cast<uint8_t*>(to.data) + int64_t{done} * kMicroBlock;
     FB_UNROLL
-    for (int block = 0; block < kLanes; block += 2) {
-      const size_t i = first + block * kMicroBlock;
-      prefetch_batch({const_cast<uint16_t*>(x), FloatType::kBfloat16}, lookahead, i);
+    for (int block = 0; block < kLanes; block += 2, from += kBatch, line += kBatch) {
+      prefetch_batch<2>(x, ahead);
+      ahead += lookahead.apart;
       const auto base = [&](int at) FB_LAMBDA {
         return load<int32_t>(reinterpret_cast<const char*>(bases + turn) + 4 * at);
       };
       const Longs packed =
-          Longs(_mm512_packus_epi16(encode(load<Shorts>(x + i), base(block)),
-                                    encode(load<Shorts>(x + i + kMicroBlock), base(block + 1))));
+          Longs(_mm512_packus_epi16(encode(load<Shorts>(from), base(block)),
+                                    encode(load<Shorts>(from + kMicroBlock), base(block + 1))));
       const Longs codes = shuffle<0, 2, 4, 6, 1, 3, 5, 7>(packed, packed);
-      uint8_t* const line = static_cast<uint8_t*>(to.data) + i;
       bypasses_cache ? store_past_cache(line, codes) : store(line, codes);
     }
   }

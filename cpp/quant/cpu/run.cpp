@@ -58,6 +58,7 @@ class Crew {
       Member& member = members_[thread];
       if (!member.worker) member.worker = std::make_unique<Worker>(operands_, stages_);
       body(task, *member.worker, member.keys);
+      stages_.fence();
     });
   }
 

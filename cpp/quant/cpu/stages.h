@@ -30,7 +30,7 @@ struct Codes {
   void* data;
   int bits;
   // The tensors outgrow the caches, so whole lines may be stored past them without being read
-  // first. Whoever allows that calls Stages::fence before another thread reads them.
+  // first. Another thread sees those only after Stages::fence.
   bool may_bypass_cache = false;
 };
 

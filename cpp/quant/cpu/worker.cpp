@@ -257,7 +257,6 @@ void Worker::convert(Operation operation, const Recipe& recipe, int64_t first, i
     }
     first = stop;
   }
-  if (outgrows_caches()) stages_.fence();
 }
 
 int Worker::quantize_at_once(const Recipe& recipe, int64_t first_block, int64_t end_block) {
@@ -275,7 +274,6 @@ int Worker::quantize_at_once(const Recipe& recipe, int64_t first_block, int64_t 
       scaling, element, values_from(operands_.input_type, operands_.input, first).data,
       static_cast<int>(end_block - first_block), {count, count / Lookahead::kStreams},
       {operands_.codes + first, 8, outgrows_caches()}, operands_.scales + first_block);
-  if (outgrows_caches()) stages_.fence();
   return done;
 }
 
