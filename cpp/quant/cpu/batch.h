@@ -106,28 +106,37 @@ FB_INLINE void prefetch_batch(Values from, int64_t index) {
   if (from.type != FloatType::kFloat64) prefetch_batch<2>(from.data, index);
 }
 
+// On Ice Lake, fetching eight streams and storing past the cache take a third off a large tensor's
+// time. Narrower vectors are bound by their arithmetic, and only lose by either.
+static constexpr bool kIsMemoryBound = kLanes == 16;
+static constexpr int kStreams = kIsMemoryBound ? 8 : 1;
+
 // For the batch at `index`.
 FB_INLINE void prefetch_batch(Values from, Lookahead lookahead, size_t index) {
-  constexpr size_t kStreams = Lookahead::kStreams;
   const size_t batch = index / kBatch;
-  prefetch_batch(from, lookahead.first +
-                           (lookahead.apart == 0
-                                ? index
-                                : batch % kStreams * lookahead.apart + batch / kStreams * kBatch));
+  if (kStreams > 1 && lookahead.apart != 0) {
+    index = batch % kStreams * lookahead.apart + batch / kStreams * kBatch;
+  }
+  prefetch_batch(from, lookahead.first + index);
 }
 
-// `to` must be aligned to the vector.
+FB_INLINE bool bypasses_cache(Codes to) {
+  return kIsMemoryBound && to.may_bypass_cache && reinterpret_cast<uintptr_t>(to.data) % 64 == 0;
+}
+
 template <class Vector>
-FB_INLINE void store_past_cache(void* to, Vector vector) {
-#if defined(__AVX2__)
-  asm("vmovntdq %1, %0" : "=m"(*static_cast<Vector*>(to)) : "v"(vector));
-#else
-  store(to, vector);
+FB_INLINE void store_codes(void* to, Vector codes, [[maybe_unused]] bool past_cache) {
+#if defined(__AVX512F__)
+  if (past_cache) {
+    asm("vmovntdq %1, %0" : "=m"(*static_cast<Vector*>(to)) : "v"(codes));
+    return;
+  }
 #endif
+  store(to, codes);
 }
 
 static void fence_stores() {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
   _mm_sfence();
 #endif
 }

@@ -46,7 +46,7 @@ static int quantize_microscaled(const Scaling& shared, const Codec& element, con
   const Codec codec = element;
   const MicroscaledEncoder encode(codec);
   const auto* x = static_cast<const uint16_t*>(input);
-  const bool bypasses_cache = to.may_bypass_cache && reinterpret_cast<uintptr_t>(to.data) % 64 == 0;
+  const bool past_cache = bypasses_cache(to);
 
   // Of kLanes blocks. It refuses NaN, and scales under which a subnormal bfloat16 would count.
   const auto choose = [&](size_t block, Ints& bases) FB_LAMBDA {
@@ -71,8 +71,8 @@ static int quantize_microscaled(const Scaling& shared, const Codec& element, con
     const int turn = done / kLanes % 2;
     has_scales = done + 2 * kLanes <= blocks && choose(done + kLanes, bases[1 - turn]);
     // Each batch of two blocks fetches from its own stream.
-    static_assert(kLanes * kMicroBlock == Lookahead::kStreams * kBatch);
-    int64_t ahead = lookahead.first + int64_t{done} * kMicroBlock / Lookahead::kStreams;
+    static_assert(kLanes * kMicroBlock == kStreams * kBatch);
+    int64_t ahead = lookahead.first + int64_t{done} * kMicroBlock / kStreams;
     const uint16_t* from = x + int64_t{done} * kMicroBlock;
     uint8_t* line = static_cast<uint8_t*>(to.data) + int64_t{done} * kMicroBlock;
     FB_UNROLL
@@ -86,7 +86,7 @@ static int quantize_microscaled(const Scaling& shared, const Codec& element, con
           Longs(_mm512_packus_epi16(encode(load<Shorts>(from), base(block)),
                                     encode(load<Shorts>(from + kMicroBlock), base(block + 1))));
       const Longs codes = shuffle<0, 2, 4, 6, 1, 3, 5, 7>(packed, packed);
-      bypasses_cache ? store_past_cache(line, codes) : store(line, codes);
+      store_codes(line, codes, past_cache);
     }
   }
   return done;

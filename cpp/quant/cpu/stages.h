@@ -34,10 +34,8 @@ struct Codes {
   bool may_bypass_cache = false;
 };
 
-// Which elements are fetched while those of x are converted. They go in turn to kStreams places: on
-// Ice Lake, that moves a sixth more than one stream does.
+// Which elements are fetched while those of x are converted, from Stages::streams places in turn.
 struct Lookahead {
-  static constexpr int kStreams = 8;
   int64_t first;  // from x's first element
   int64_t apart;  // from one stream to the next; 0 for a single stream
 };
@@ -61,6 +59,8 @@ struct Keys {
 };
 
 struct Stages {
+  int streams;
+
   void (*widen)(FloatType type, const void* tensor, int count, float* buffer);
   void (*narrow)(FloatType type, const float* buffer, int count, void* tensor);
   void (*pack)(const int32_t* buffer, int count, int bits, uint8_t* stream);

@@ -153,9 +153,9 @@ void decode_elements(const Codec& element, const Factors& shared, Codes from, in
 
 }  // namespace
 
-extern const Stages kStages{widen_floats,         narrow_floats,  pack_codes,      unpack_codes,
-                            draw_thresholds,      measure_runs,   choose_scales,   scale_values,
-                            repeat_values,        round_elements, encode_elements, decode_elements,
-                            quantize_microscaled, fence_stores};
+extern const Stages kStages{kStreams,        widen_floats,         narrow_floats,  pack_codes,
+                            unpack_codes,    draw_thresholds,      measure_runs,   choose_scales,
+                            scale_values,    repeat_values,        round_elements, encode_elements,
+                            decode_elements, quantize_microscaled, fence_stores};
 
 }  // namespace fewbits::quant::cpu::FEWBITS_ISA

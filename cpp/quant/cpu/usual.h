@@ -51,7 +51,7 @@ struct UsualEncoder {
   const Factors factors;
   void* const x;
   uint8_t* const stream;
-  const bool bypasses_cache;
+  const bool past_cache;
 
   // The scales or zero points of a part's lanes.
   static FB_INLINE Floats entries_of(const float* entries, size_t i, int part) {
@@ -82,11 +82,6 @@ struct UsualEncoder {
     }
   }
 
-  template <class Vector>
-  FB_INLINE void put(uint8_t* to, Vector codes) const {
-    bypasses_cache ? store_past_cache(to, codes) : store(to, codes);
-  }
-
   FB_INLINE void encode(size_t i, const Floats (&quotients)[kParts]) const {
     Ints codes[kParts];
     FB_EACH(part) {
@@ -107,10 +102,10 @@ struct UsualEncoder {
         pairs[half] |= signs & (kCodeMask + 1) * (1 + (1 << kBits));
       }
       if constexpr (kBits == 8) {
-        put(stream + i, join_halves(pairs[0], pairs[1]));
+        store_codes(stream + i, join_halves(pairs[0], pairs[1]), past_cache);
       } else {
         const Ints bytes = join_bytes({pairs[0], pairs[1], pairs[0], pairs[1]});
-        put(stream + i / 2, load<Halves>(&bytes));
+        store_codes(stream + i / 2, load<Halves>(&bytes), past_cache);
       }
     }
   }
@@ -132,9 +127,8 @@ struct UsualEncoder {
 
 template <FloatType kType, int kBits, bool kHasReciprocals = false, class Rounder>
 FB_INLINE void encode_with(Rounder rounder, const Factors& factors, void* x, int count, Codes to) {
-  const bool bypasses_cache = to.may_bypass_cache && reinterpret_cast<uintptr_t>(to.data) % 64 == 0;
   UsualEncoder<kType, kBits, Rounder, kHasReciprocals>{
-      rounder, factors, x, static_cast<uint8_t*>(to.data), bypasses_cache}
+      rounder, factors, x, static_cast<uint8_t*>(to.data), bypasses_cache(to)}
       .run(count);
 }
 

@@ -241,15 +241,14 @@ void Worker::convert(Operation operation, const Recipe& recipe, int64_t first, i
   const Codec& element = recipe.element->codec;
   const bool reads_doubles =
       operation != Operation::kDequantize && operands_.input_type == FloatType::kFloat64;
-  const int64_t start = first, apart = (end - start) / Lookahead::kStreams;
+  const int64_t start = first, apart = (end - start) / stages_.streams;
   while (first < end) {
     int64_t stop = first + kChunk;
     stop = stop >= end ? end : byte_boundary_before(operands_.blocking, stop);
     const int count = int(stop - first);
     Factors factors = load_factors(operation, recipe, first, count);
     factors.lookahead = {kChunk / 4, 0};
-    if (fetches_next)
-      factors.lookahead = {end - first + (first - start) / Lookahead::kStreams, apart};
+    if (fetches_next) factors.lookahead = {end - first + (first - start) / stages_.streams, apart};
     if (reads_doubles || element.needs_double) {
       convert_doubles(operation, element, factors, first, count);
     } else {
@@ -272,7 +271,7 @@ int Worker::quantize_at_once(const Recipe& recipe, int64_t first_block, int64_t 
   const int64_t first = first_block * kMicroBlock, count = (end_block - first_block) * kMicroBlock;
   const int done = stages_.quantize_microscaled(
       scaling, element, values_from(operands_.input_type, operands_.input, first).data,
-      static_cast<int>(end_block - first_block), {count, count / Lookahead::kStreams},
+      static_cast<int>(end_block - first_block), {count, count / stages_.streams},
       {operands_.codes + first, 8, outgrows_caches()}, operands_.scales + first_block);
   return done;
 }
