@@ -82,6 +82,17 @@ def test_long_rows_and_many_tasks(kind, backends):
             assert_product(fb.linear(token, w, out_dtype=torch.float32), token, w.t())
 
 
+@pytest.mark.parametrize("scheme", ["int4:32:zp", "uint4:40:zp", "int4[-6,7]:256:zp"])
+def test_one_token_by_nibbles_with_zero_points(scheme, backends):
+    """AVX-512 reads the zero points as they are packed, if each row's start on a byte."""
+    for n, k in [(1100, 576), (3, 64), (70, 1512), (70, 96)]:
+        x = random(torch.float32, (1, k), "cpu")
+        shifts = 2 * random(torch.float32, (n, k // 8), "cpu", 2).repeat_interleave(8, 1)
+        w = fb.quantize(random(torch.float32, (n, k), "cpu", 1) + shifts, scheme)
+        for _ in backends():
+            assert_product(fb.linear(x, w), x, w.t())
+
+
 @pytest.mark.parametrize("scheme", ["int4:32", "mxfp4", "e5m2:row", "hif8:row", "int8:row:zp"])
 @pytest.mark.parametrize("exponent", [-125, -100, 100])
 @pytest.mark.parametrize("m", [1, 2, 5, 20])

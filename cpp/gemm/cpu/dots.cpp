@@ -125,7 +125,19 @@ void Dots::prepare_floats(Scratch& scratch) {
   const BlockLength length = run >= product_.k               ? BlockLength::kRow
                              : run % (per_lane * lanes) == 0 ? BlockLength::kSteps
                                                              : BlockLength::kLanes;
-  blocks_ = {{}, {}, first_blocks, lane_blocks, {}, length};
+  blocks_ = {{}, {}, first_blocks, lane_blocks, {}, length, {}};
+}
+
+bool Dots::keeps_zeros_packed() const {
+  const Source& b = product_.b;
+  const Element& element = b.values.matrix().element;
+  const Matrix& zeros = b.zero_points.matrix();
+  const int32_t run = b.zero_points.run();
+  return kernels_.takes_packed_zeros && token_count_ == 1 && element.is_integer() &&
+         element.bits == 4 && zeros.element.storage == element.storage && zeros.element.bits == 4 &&
+         run >= 32 && zeros.column.run == run && zeros.column.stride == 4 && zeros.row.run == 1 &&
+         zeros.row.stride == 4 * ceil_div(int64_t{product_.k}, run) && zeros.row.stride % 8 == 0 &&
+         zeros.offset(a_.batch, 0, 0) % 8 == 0;
 }
 
 BlockScales Dots::read_blocks(const Window& weights) const {
@@ -143,7 +155,15 @@ BlockScales Dots::read_blocks(const Window& weights) const {
     return entries;
   };
   blocks.scales = read(b.scales, scale_scratch);
-  if (b.zero_points.has_effect()) blocks.zeros = read(b.zero_points, zero_scratch);
+  if (keeps_zeros_packed()) {
+    // A copy, since the kernel reads whole words.
+    const Rows<const uint8_t> stored = b.zero_points.bytes(weights);
+    const auto copy = zero_scratch.reserve_rows<uint8_t>(weights.rows, stored.pitch);
+    std::memcpy(copy.data, stored.data, weights.rows * stored.pitch);
+    blocks.packed_zeros = copy;
+  } else if (b.zero_points.has_effect()) {
+    blocks.zeros = read(b.zero_points, zero_scratch);
+  }
   const Matrix& scales = b.scales.matrix();
   if (scales.is_present() && scales.row.run == 1 &&
       weights.first_row + rows_to_next_task_ < product_.n) {

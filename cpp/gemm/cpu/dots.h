@@ -26,6 +26,7 @@ class Dots {
   bool tokens_fit_bfloat16() const;
   bool can_scale_last(const Format& format) const;
   void prepare_floats(Scratch& scratch);
+  bool keeps_zeros_packed() const;
   BlockScales read_blocks(const Window& weights) const;
   void subtract_zero_points(const Window& weights, IntegerForm form, Rows<int32_t> sums) const;
 

@@ -125,6 +125,9 @@ struct BlockScales {
   const int32_t* lane_blocks;
   Rows<const uint8_t> upcoming;  // the next call's scales, to prefetch
   BlockLength length;
+  // In place of `zeros`, where Kernels::takes_packed_zeros: those of 4-bit integers as they are
+  // stored, for one token and blocks of 32 or more.
+  Rows<const uint8_t> packed_zeros;
 };
 
 enum class Combine { kAssign, kSubtract, kMultiply };
@@ -151,6 +154,7 @@ struct Kernels {
   int integers_per_word;
   Signs signs;
   bool has_masked_loads;  // so that part of a vector loads as quickly as a whole one
+  bool takes_packed_zeros;
 
   void (*prepare_format)(const Element&, Format&);
   void (*decode)(const Format&, Rows<const uint8_t>, int rows, int count, Rows<float> out);

@@ -20,7 +20,8 @@ void dot_any_floats(const DotProducts& job, const Format& format, const BlockSca
 
 // clang-format off
 const Kernels kKernels = {
-    kLanes, kPanelVectors * kLanes, kIntegersPerWord, kSigns, kLanes == 16,
+    kLanes, kPanelVectors * kLanes, kIntegersPerWord, kSigns,
+    /*has_masked_loads=*/kLanes == 16, /*takes_packed_zeros=*/kLanes == 16,
     prepare_format, decode, combine,
     unpack, fill_words, interleave_bytes, transpose, add_up,
     add_row_quarters, add_panel_quarters, add_quarter_products,

@@ -130,7 +130,7 @@ FB_INLINE void prefetch_scales(const BlockScales& blocks, FarRows<kRows> rows) {
 // With kInPairs the token and the values fit bfloat16, and vdpbf16ps halves the instructions: it
 // adds two exact products to a float32, and flushes subnormals, which moderate numbers do not
 // reach. It is in assembly because this file is built for CPUs without it too.
-template <bool kInPairs, bool kHasZeros = false>
+template <bool kInPairs>
 void dot_nibbles(const Format& format, const DotProducts& shared,
                  const BlockScales& shared_blocks) {
   constexpr int kRows = 4;
@@ -145,10 +145,7 @@ void dot_nibbles(const Format& format, const DotProducts& shared,
     Floats sums[kRows][1] = {};
     const auto body = [&](int64_t step, const uint8_t* const* from) __attribute__((always_inline)) {
       const int32_t* token = job.tokens[0] + step * 8 * kLanes;
-      Floats step_sums[kRows] = {}, zeros[kRows] = {};
-      FB_UNROLL
-      for (int r = 0; r < (kHasZeros ? kRows : 0); ++r)
-        zeros[r] = entries_of_lanes(blocks, blocks.zeros[rows[r]], step);
+      Floats step_sums[kRows] = {};
       FB_UNROLL
       for (int p = 0; p < 4; ++p) {
         // The halves of a lane hold codes p and p + 4.
@@ -167,9 +164,7 @@ void dot_nibbles(const Format& format, const DotProducts& shared,
             const __m512i words = load<__m512i>(from[r]),
                           step_down = _mm512_set1_epi16(short(1 << (16 - 4 * p)));
             const auto value = [&](__m512i half) __attribute__((always_inline)) {
-              const Floats found =
-                  pick(Floats(table), Ints(p == 0 ? half : _mm512_mulhi_epu16(half, step_down)));
-              return kHasZeros ? found - zeros[r] : found;
+              return pick(Floats(table), Ints(p == 0 ? half : _mm512_mulhi_epu16(half, step_down)));
             };
             sum = multiply_add(
                 p == 0 ? value(words) * Floats(low) : multiply_add(sum, value(words), Floats(low)),
@@ -182,6 +177,51 @@ void dot_nibbles(const Format& format, const DotProducts& shared,
       for (int r = 0; r < kRows; ++r)
         sums[r][0] = multiply_add(sums[r][0], step_sums[r],
                                   entries_of_lanes(blocks, blocks.scales[rows[r]], step));
+    };
+    walk_rows<kRows>(job, rows, steps, body);
+    store_sums(job, rows, sums);
+  }
+}
+
+// The same for integers with zero points. Those are subtracted as bytes, 64 at a time, and the five
+// bits of each difference are looked up.
+inline void dot_centred_nibbles(const Format& format, const DotProducts& shared,
+                                const BlockScales& shared_blocks) {
+  using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+  constexpr int kRows = 4;
+  const DotProducts job = shared;
+  const BlockScales blocks = shared_blocks;
+  const Steps steps(job.k / 2, kVectorBytes);
+  // Flipping the signs of both codes keeps their difference.
+  const Ints flips = Ints{} + format.is_signed * 0x08080808;
+  const Ints zero_bytes = lane_numbers() * 0x01010101 ^ flips;
+  const Floats above = to_floats(lane_numbers()), below = above - 16;
+  for (FarRows<kRows> rows(job.rows); rows.first < rows.gap; ++rows.first) {
+    prefetch_scales(blocks, rows);
+    Floats sums[kRows][1] = {};
+    const auto body = [&](int64_t step, const uint8_t* const* from) __attribute__((always_inline)) {
+      const int32_t* token = job.tokens[0] + step * 8 * kLanes;
+      const uint32_t first = blocks.first_blocks[step];
+      const Ints places = (load<Ints>(blocks.lane_blocks + step * kLanes) + int32_t(first % 2)) * 4;
+      FB_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Ints some_zeros = Ints{} + load<int32_t>(blocks.packed_zeros[rows[r]] + first / 2);
+        const Bytes zeros = Bytes(pick(zero_bytes, shift_down(some_zeros, Unsigned(places))));
+        const Ints words = load<Ints>(from[r]);
+        Floats sum;
+        FB_UNROLL
+        for (int odd = 0; odd < 2; ++odd) {
+          const Ints centred = Ints(Bytes((words >> 4 * odd & 0x0f0f0f0f) ^ flips) - zeros);
+          FB_UNROLL
+          for (int p = 3; p >= 0; --p) {
+            const Floats weights = _mm512_permutex2var_ps(above, __m512i(centred >> 8 * p), below);
+            const Floats x = load<Floats>(token + (2 * p + odd) * kLanes);
+            sum = p == 3 && !odd ? weights * x : multiply_add(sum, weights, x);
+          }
+        }
+        sums[r][0] =
+            multiply_add(sums[r][0], sum, entries_of_lanes(blocks, blocks.scales[rows[r]], step));
+      }
     };
     walk_rows<kRows>(job, rows, steps, body);
     store_sums(job, rows, sums);
@@ -310,8 +350,8 @@ template <class Decoder>
 struct DotFloats {
   static void run(const Format& format, const DotProducts& job, const BlockScales& blocks) {
 #if defined(__AVX512F__)
-    if (job.token_count == 1 && format.bits == 4) {
-      if (blocks.zeros.data) return dot_nibbles<false, true>(format, job, blocks);
+    if (blocks.packed_zeros.data) return dot_centred_nibbles(format, job, blocks);
+    if (job.token_count == 1 && !blocks.zeros.data && format.bits == 4) {
       const bool in_pairs =
           job.tokens_fit_bfloat16 && format.fits_bfloat16 && __builtin_cpu_supports("avx512bf16");
       return (in_pairs ? dot_nibbles<true> : dot_nibbles<false>)(format, job, blocks);
