@@ -280,3 +280,15 @@ def test_a_pointwise_filter_takes_its_true_width(device):
     assert torch.equal(q.dequantize(), fb.fake_quantize(x, "int4:axis0"))
     again = fb.from_codes(q.codes().contiguous(), q.scheme, scale=q.scale)
     assert torch.equal(again.dequantize(), q.dequantize())
+
+
+@pytest.mark.parametrize(
+    "scheme", ["int4:32:zp", "int4:64:zp", "uint3:8:zp", "int4:4x32:zp", "int8:row:zp"]
+)
+@pytest.mark.parametrize("indices", [[9, 0, 9, 4], []])
+def test_an_embedding_with_packed_zero_points(scheme, indices, device):
+    """Where each row's fill whole bytes, they are taken without being unpacked."""
+    torch.manual_seed(0)
+    table = fb.quantize((torch.randn(10, 192) + torch.randn(10, 1)).to(device), scheme)
+    indices = torch.tensor(indices, dtype=torch.long, device=device)
+    assert torch.equal(torch.nn.functional.embedding(indices, table), table.dequantize()[indices])

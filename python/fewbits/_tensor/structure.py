@@ -122,6 +122,10 @@ def take_indices(q: QuantizedTensor, axis: int, indices: torch.Tensor) -> Quanti
         stream = q._codes.index_select(old.order.index(axis), indices)
     else:
         stream = _pack(new, codes_of(q).index_select(axis, indices))
+    if blocks is not None and (lines := _zero_point_lines(q, axis)) is not None:
+        # An embedding's look-up would otherwise unpack the zero points of the whole table.
+        scales = _scale_bits(q).index_select(axis, blocks)
+        return _assemble(q, new, stream, [scales], lines.index_select(0, blocks).view(-1))
     grids = [grid if blocks is None else grid.index_select(axis, blocks) for grid in _grids(q)]
     return _assemble(q, new, stream, grids)
 
@@ -227,10 +231,24 @@ def _grids(q: QuantizedTensor) -> list[torch.Tensor]:
     """Those of the scales' bits and the zero points that there are."""
     grids = []
     if q._scales is not None:
-        grids.append(scale_of(q).view(_SCALE_BITS[q.scheme.scale_format.bits]))
+        grids.append(_scale_bits(q))
     if q._zero_points is not None:
         grids.append(zero_point_of(q))
     return grids
+
+
+def _scale_bits(q: QuantizedTensor) -> torch.Tensor:
+    return scale_of(q).view(_SCALE_BITS[q.scheme.scale_format.bits])
+
+
+def _zero_point_lines(q: QuantizedTensor, axis: int) -> torch.Tensor | None:
+    """Packed, with a line for each block of the axis, if those take whole bytes of their own."""
+    packing = q._packing
+    if q._zero_points is None or packing.float_zero_points or axis != packing.order[0]:
+        return None
+    count = packing.grid[axis]
+    width, rest = divmod(packing.blocks // max(count, 1) * packing.scheme.element.bits, 8)
+    return None if rest else q._zero_points[: count * width].view(count, width)
 
 
 def _global_bytes(q: QuantizedTensor) -> torch.Tensor:
@@ -239,7 +257,11 @@ def _global_bytes(q: QuantizedTensor) -> torch.Tensor:
 
 
 def _assemble(
-    like: QuantizedTensor, packing: Packing, stream: torch.Tensor, grids: Sequence[torch.Tensor]
+    like: QuantizedTensor,
+    packing: Packing,
+    stream: torch.Tensor,
+    grids: Sequence[torch.Tensor],
+    packed_zero_points: torch.Tensor | None = None,
 ) -> QuantizedTensor:
     def padded(data: torch.Tensor) -> torch.Tensor:
         return torch.cat([data, data.new_zeros(-data.shape[0] % 4)])
@@ -253,7 +275,9 @@ def _assemble(
         scales = torch.cat([padded(scales), _global_bytes(like)])
     zero_points = flat[1] if len(flat) > 1 else None
     if zero_points is not None and not packing.float_zero_points:
-        zero_points = padded(_pack(packing, zero_points, (0,)))
+        packed_zero_points = _pack(packing, zero_points, (0,))
+    if packed_zero_points is not None:
+        zero_points = padded(packed_zero_points)
     return QuantizedTensor(packing, Buffers(stream, scales, zero_points), like.dtype)
 
 
