@@ -247,8 +247,8 @@ def _zero_point_lines(q: QuantizedTensor, axis: int) -> torch.Tensor | None:
     if q._zero_points is None or packing.float_zero_points or axis != packing.order[0]:
         return None
     count = packing.grid[axis]
-    width, rest = divmod(packing.blocks // max(count, 1) * packing.scheme.element.bits, 8)
-    return None if rest else q._zero_points[: count * width].view(count, width)
+    bits = packing.blocks // max(count, 1) * packing.scheme.element.bits
+    return None if bits % 8 else q._zero_points[: count * (bits // 8)].view(count, bits // 8)
 
 
 def _global_bytes(q: QuantizedTensor) -> torch.Tensor:
