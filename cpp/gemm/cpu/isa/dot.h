@@ -203,25 +203,34 @@ inline void dot_centred_nibbles(const Format& format, const DotProducts& shared,
       const int32_t* token = job.tokens[0] + step * 8 * kLanes;
       const uint32_t first = blocks.first_blocks[step];
       const Ints places = (load<Ints>(blocks.lane_blocks + step * kLanes) + int32_t(first % 2)) * 4;
+      Ints centred[kRows][2];  // the even codes and the odd ones
       FB_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const Ints some_zeros = Ints{} + load<int32_t>(blocks.packed_zeros[rows[r]] + first / 2);
         const Bytes zeros = Bytes(pick(zero_bytes, shift_down(some_zeros, Unsigned(places))));
-        const Ints words = load<Ints>(from[r]);
-        Floats sum;
         FB_UNROLL
         for (int odd = 0; odd < 2; ++odd) {
-          const Ints centred = Ints(Bytes((words >> 4 * odd & 0x0f0f0f0f) ^ flips) - zeros);
-          FB_UNROLL
-          for (int p = 3; p >= 0; --p) {
-            const Floats weights = _mm512_permutex2var_ps(above, __m512i(centred >> 8 * p), below);
-            const Floats x = load<Floats>(token + (2 * p + odd) * kLanes);
-            sum = p == 3 && !odd ? weights * x : multiply_add(sum, weights, x);
-          }
+          const Ints codes = (load<Ints>(from[r]) >> 4 * odd & 0x0f0f0f0f) ^ flips;
+          centred[r][odd] = Ints(Bytes(codes) - zeros);
         }
-        sums[r][0] =
-            multiply_add(sums[r][0], sum, entries_of_lanes(blocks, blocks.scales[rows[r]], step));
       }
+      // The rows take turns, since each sum is one long chain.
+      Floats step_sums[kRows];
+      FB_UNROLL
+      for (int p = 7; p >= 0; --p) {
+        const Floats x = load<Floats>(token + p * kLanes);
+        FB_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const __m512i picks = __m512i(centred[r][p % 2] >> p / 2 * 8);
+          const Floats weights = _mm512_permutex2var_ps(above, picks, below);
+          step_sums[r] = p == 7 ? weights * x : multiply_add(step_sums[r], weights, x);
+          asm volatile("" : "+v"(step_sums[r]));
+        }
+      }
+      FB_UNROLL
+      for (int r = 0; r < kRows; ++r)
+        sums[r][0] = multiply_add(sums[r][0], step_sums[r],
+                                  entries_of_lanes(blocks, blocks.scales[rows[r]], step));
     };
     walk_rows<kRows>(job, rows, steps, body);
     store_sums(job, rows, sums);
