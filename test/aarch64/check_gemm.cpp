@@ -240,12 +240,14 @@ int check_convolution(std::map<std::string, int>& runs) {
   problem.m = m, problem.n = n, problem.k = k;
   problem.batch_shape[0] = problem.batch_shape[1] = 1, problem.batch_shape[2] = groups;
   Operand source = image.operand(), dense = other.operand();
-  const GatherAxis unused{1, 1, 1, 0, 0, 1, 1, 0};
-  problem.gather = {
-      is_forward ? Gathered::kA : Gathered::kB,
-      channels,
-      0,
-      {unused, unused, {positions, taps, step, 1, -pad, 1, extent, source.values.row.stride}}};
+  const GatherAxis unused{1, 1, 1, 0, 0, 1, 1, 0, inverse_of(1)};
+  const GatherAxis width{
+      positions, taps, step, 1, -pad, 1, extent, source.values.row.stride, inverse_of(positions)};
+  problem.gather = {is_forward ? Gathered::kA : Gathered::kB,
+                    channels,
+                    inverse_of(channels),
+                    0,
+                    {unused, unused, width}};
   source.values.batch[2].stride = channels * source.values.element.bits;
   source.values.row = source.values.column = kConstant;
   dense.values.batch[2].stride = filters * dense.values.row.stride;
