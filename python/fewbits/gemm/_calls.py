@@ -216,11 +216,10 @@ def runner_for(
 ) -> running.Runner:
     if problem is None:
         return lambda buffers, alpha, beta: None
-    buffers = [each for x in arguments for each in handle(x)[1] if each is not None]
-    if device.type == "cpu" and all(map(is_aligned, buffers)):
-        return _choose_for_cpu(recipe, problem).run
     if device.type == "cpu":
-        return _cpu.by_way_of_copies(_choose_for_cpu(recipe, problem).run)
+        run = _choose_for_cpu(recipe, problem).run
+        buffers = [each for x in arguments for each in handle(x)[1] if each is not None]
+        return run if all(map(is_aligned, buffers)) else _cpu.by_way_of_copies(run)
     choice = _choose_for_gpu(recipe, problem, device)
     config = tuning.winner(choice) or choice.configs[0]
     return running.runner(problem, choice.family, config, device.index)

@@ -125,6 +125,16 @@ FB_INLINE void prefetch_scales(const BlockScales& blocks, FarRows<kRows> rows) {
     __builtin_prefetch(blocks.upcoming[rows.first * kRows] + at, 0, 2);
 }
 
+// Adds one step's sums, each under its lanes' scales, to those of one token.
+template <int kRows>
+FB_INLINE void add_scaled(const BlockScales& blocks, const FarRows<kRows>& rows, int64_t step,
+                          const Floats (&step_sums)[kRows], Floats (&sums)[kRows][1]) {
+  FB_UNROLL
+  for (int r = 0; r < kRows; ++r)
+    sums[r][0] = multiply_add(sums[r][0], step_sums[r],
+                              entries_of_lanes(blocks, blocks.scales[rows[r]], step));
+}
+
 #if defined(__AVX512F__)
 // The usual case of decoding, one token by 4-bit codes, with four rows sharing each load of it.
 // With kInPairs the token and the values fit bfloat16, and vdpbf16ps halves the instructions: it
@@ -173,10 +183,7 @@ void dot_nibbles(const Format& format, const DotProducts& shared,
           }
         }
       }
-      FB_UNROLL
-      for (int r = 0; r < kRows; ++r)
-        sums[r][0] = multiply_add(sums[r][0], step_sums[r],
-                                  entries_of_lanes(blocks, blocks.scales[rows[r]], step));
+      add_scaled(blocks, rows, step, step_sums, sums);
     };
     walk_rows<kRows>(job, rows, steps, body);
     store_sums(job, rows, sums);
@@ -227,10 +234,7 @@ inline void dot_centred_nibbles(const Format& format, const DotProducts& shared,
           asm volatile("" : "+v"(step_sums[r]));
         }
       }
-      FB_UNROLL
-      for (int r = 0; r < kRows; ++r)
-        sums[r][0] = multiply_add(sums[r][0], step_sums[r],
-                                  entries_of_lanes(blocks, blocks.scales[rows[r]], step));
+      add_scaled(blocks, rows, step, step_sums, sums);
     };
     walk_rows<kRows>(job, rows, steps, body);
     store_sums(job, rows, sums);
