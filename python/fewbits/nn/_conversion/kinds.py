@@ -4,11 +4,12 @@ A scheme is written for a matrix of outputs by inputs. Here it is turned to a la
 """
 
 import enum
+from collections.abc import Sequence
 
 import torch
 
 from ..._quant.packing import Packing, packing_of
-from ..._quantize import quantize
+from ..._quantize import min_max, quantize
 from ..._schemes import Scheme, changed
 from ..._tensor import QuantizedTensor
 
@@ -99,3 +100,18 @@ def packed(
     if weight.is_meta:
         return out
     return quantize(weight.detach(), packing.scheme, out=out, **scales)  # type: ignore[arg-type]
+
+
+def ends_of(weight: torch.Tensor) -> torch.Tensor:
+    """Returns the least and the greatest element in float32, or two zeros if there is none."""
+    if not weight.numel():
+        return torch.zeros(2, dtype=torch.float32, device=weight.device)
+    return torch.stack(min_max(weight.detach())).float()
+
+
+def shared_global_scale(ends: Sequence[torch.Tensor], scheme: Scheme) -> torch.Tensor:
+    """Returns the global scale of several weights taken as one, given each one's `ends_of`."""
+    together = torch.cat([each.to(ends[0].device) for each in ends])
+    scale = quantize(together, changed(scheme, block="tensor", along=-1)).global_scale
+    assert scale is not None
+    return scale

@@ -1,0 +1,33 @@
+"""Says which layers share an input.
+
+Inference engines such as vLLM join those layers into one matrix, which has one global scale.
+"""
+
+from collections.abc import Iterable
+
+from .patterns import layer_name
+
+# The last parts of the names of layers that one parent calls with the same input.
+_FAMILIES = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("wi_0", "wi_1"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("wq_a", "wkv_a_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+_FAMILY_OF = {member: family for family in _FAMILIES for member in family}
+
+
+def sibling_groups(names: Iterable[str]) -> list[list[str]]:
+    """Returns the groups of two or more of `names`, of layers or weights, that share an input."""
+    groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+    for name in names:
+        parent, _, member = layer_name(name).rpartition(".")
+        if member in _FAMILY_OF:
+            groups.setdefault((parent, _FAMILY_OF[member]), []).append(name)
+    return [group for group in groups.values() if len(group) > 1]
