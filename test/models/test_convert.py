@@ -54,11 +54,10 @@ def test_patterns(skip, left):
 
 
 def test_the_first_pattern_decides_and_a_typo_is_told():
-    model = tiny("llama")
-    with pytest.warns(UserWarning, match="'proj', which matches no layer"):
-        summary = fb.nn.convert(
-            model, {"down_proj": None, "mlp": "nvfp4", "proj": "f16", "[qk]_proj": "int8:row"}
-        )
+    model, weights = tiny("llama"), {"down_proj": None, "mlp": "nvfp4", "[qk]_proj": "int8:row"}
+    with pytest.raises(ValueError, match="'proj', which matches no layer"):
+        fb.nn.convert(model, weights | {"proj": "f16"})
+    summary = fb.nn.convert(model, weights)
     short = {name.split(".")[-1]: scheme for name, scheme in summary.converted.items()}
     assert short == {
         **dict.fromkeys(["q_proj", "k_proj"], "int8:row"),

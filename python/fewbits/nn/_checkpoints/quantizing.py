@@ -31,9 +31,7 @@ def quantize_checkpoint(
     _check_output(checkpoint, output)
     layout = LAYOUTS[layout_name](False)
     found = [_for_layout(each, layout) for each in survey(checkpoint, with_embeddings)]
-    decisions, complaints = decide([each.candidate for each in found], *rules)
-    if complaints:
-        raise ValueError(complaints[0])
+    decisions = decide([each.candidate for each in found], *rules)
     summary = Summary()
     tensors: dict[str, tuple[list[str], Callable[[], torch.Tensor]]] = {}
     for each, decision in zip(found, decisions, strict=True):

@@ -79,9 +79,7 @@ def _chosen(
 ) -> list[tuple[int, kinds.Kind]]:
     # A plain cast suits every layer that any scheme does.
     everything, nothing = Rules.of_schemes("f32", ""), Rules((), "")
-    decisions, complaints = decide(candidates, everything, nothing, skip)
-    if complaints:
-        raise ValueError(complaints[0])
+    decisions = decide(candidates, everything, nothing, skip)
     chosen = [
         (index, candidate.kind)
         for index, candidate in enumerate(candidates)

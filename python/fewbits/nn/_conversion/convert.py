@@ -1,7 +1,5 @@
 """convert."""
 
-import warnings
-
 from torch import nn
 
 from ..._arguments import flag
@@ -40,14 +38,12 @@ def convert(
         raise TypeError("convert: give weights, activations or both, such as weights='nvfp4'")
     simulate = flag(simulate, "convert: simulate")
     found = weights_of(model)
-    decisions, complaints = decide(
+    decisions = decide(
         [candidate_of(weight) for weight in found],
         Rules.of_schemes(weights, "convert: weights"),
         Rules.of_schemes(activations, "convert: activations"),
         Rules.of_patterns(skip, "convert: skip"),
     )
-    for complaint in complaints:
-        warnings.warn(complaint, stacklevel=2)
     summary = Summary(bytes_before=bytes_of(model))
     for weight, decision in zip(found, decisions, strict=True):
         if decision.scheme and simulate:

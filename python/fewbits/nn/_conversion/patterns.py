@@ -51,24 +51,23 @@ class Rules:
         listed: Any = patterns if is_several else [patterns]
         return cls(((pattern, None) for pattern in listed), argument)
 
-    def match(self, labels: Sequence[Label]) -> tuple[dict[str, int], list[str]]:
-        """The index of each name's first pattern, and a complaint for each that matches none."""
+    def match(self, labels: Sequence[Label]) -> dict[str, int]:
+        """Returns the index of each name's first pattern. A pattern that matches none raises."""
         under: dict[str, list[str]] = {}
         for name, _ in labels:
             parts = name.split(".")
             for end in range(1, len(parts) + 1):
                 under.setdefault(".".join(parts[:end]), []).append(name)
         first: dict[str, int] = {}
-        complaints = []
         for index, pattern in enumerate(self.patterns):
             # A name from the root means that layer alone: "0" is not also "block.0".
             names = under.get(pattern) if isinstance(pattern, str) else None
             names = names or _matching(pattern, labels)
             if not names and pattern != "*":
-                complaints.append(f"{self.argument} has {pattern!r}, which matches no layer")
+                raise ValueError(f"{self.argument} has {pattern!r}, which matches no layer")
             for name in names:
                 first.setdefault(name, index)
-        return first, complaints
+        return first
 
 
 def _matching(pattern: Pattern, labels: Sequence[Label]) -> list[str]:

@@ -11,6 +11,7 @@ from ..._schemes import Scheme
 from ..._tensor import QuantizedTensor
 from .kinds import Kind, Unsuitable, packing_for
 from .patterns import Label, Rules, layer_name
+from .safe_schemes import check_suits_inputs, check_suits_weight, completed
 
 
 class Candidate(NamedTuple):
@@ -31,17 +32,21 @@ class Decision:
 
 def decide(
     candidates: Sequence[Candidate], weights: Rules, activations: Rules, skip: Rules
-) -> tuple[list[Decision], list[str]]:
-    """A decision for each candidate, and complaints about patterns that match nothing."""
+) -> list[Decision]:
+    """Returns a decision for each candidate, or raises if an argument would harm the model."""
     labels = [label for candidate in candidates for label in candidate.labels]
-    (by_weights, by_activations, skipped), complaints = zip(
-        *(rules.match(labels) for rules in (weights, activations, skip)), strict=True
+    by_weights, by_activations, skipped = (r.match(labels) for r in (weights, activations, skip))
+    weight_schemes, input_schemes = (
+        [scheme and completed(scheme, rules.argument) for scheme in rules.schemes]
+        for rules in (weights, activations)
     )
+    for scheme in filter(None, input_schemes):
+        check_suits_inputs(scheme, activations.argument)
     decisions = []
     for candidate in candidates:
         names = [label.name for label in candidate.labels]
         first = min((by_weights[name] for name in names if name in by_weights), default=None)
-        scheme = None if first is None else weights.schemes[first]
+        scheme = None if first is None else weight_schemes[first]
         if left_out := [layer_name(name) for name in names if name in skipped]:
             reason = "skipped" if len(left_out) == len(names) else f"skipped with {left_out[0]}"
             decision = Decision(reason=reason)
@@ -51,10 +56,10 @@ def decide(
             decision = _for_weight(candidate, scheme)
             is_quantized = decision.packing or isinstance(candidate.outline, QuantizedTensor)
             for name in names if is_quantized or not weights.patterns else ():
-                if name in by_activations and (own := activations.schemes[by_activations[name]]):
+                if name in by_activations and (own := input_schemes[by_activations[name]]):
                     decision.inputs[name] = own
         decisions.append(decision)
-    return decisions, [complaint for found in complaints for complaint in found]
+    return decisions
 
 
 def _for_weight(candidate: Candidate, scheme: Scheme | None) -> Decision:
@@ -69,4 +74,5 @@ def _for_weight(candidate: Candidate, scheme: Scheme | None) -> Decision:
         return Decision(reason=str(reason))
     if packing.shape[0] // candidate.parts % (packing.extents[0] or 1) and candidate.parts > 1:
         return Decision(reason="its layer splits the rows inside a block")
+    check_suits_weight(scheme, candidate.outline, layer_name(candidate.labels[0].name))
     return Decision(scheme, packing)

@@ -4,18 +4,27 @@ While its layer runs, the rounded weight hides the parameter. So names, ties and
 those of the float model.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..._quantize import fake_quantize
 from ..._schemes import Scheme
-from .weights import Site
+from .weights import Site, weights_of
 
 
 def simulated_scheme(site: Site) -> Scheme | None:
     """As it was asked for."""
     return _schemes(site.caller).get(site.path, (None,))[0]
+
+
+def simulated_schemes(tensors: nn.Module | Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """Returns the scheme of each simulated weight, by its key in the state dict."""
+    weights = weights_of(tensors) if isinstance(tensors, nn.Module) else []
+    sites = (site for weight in weights for site in weight.sites)
+    return {site.label.name: str(scheme) for site in sites if (scheme := simulated_scheme(site))}
 
 
 def start(site: Site, asked: Scheme, turned: Scheme) -> None:

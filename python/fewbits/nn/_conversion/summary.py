@@ -39,12 +39,17 @@ class Summary:
 def _lines(heading: str, layers: Mapping[str, str]) -> list[str]:
     names_of: dict[str, list[str]] = {}
     for name, value in layers.items():
-        names_of.setdefault(value, []).append(name)
+        names_of.setdefault(value, []).append(printable(name))
     return [
         f"{heading.format(value)}: {', '.join(names[:_NAMES_SHOWN])}"
         + f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
         for value, names in names_of.items()
     ]
+
+
+def printable(text: str) -> str:
+    """Escapes line ends and the codes that a terminal would obey, since names come from files."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def size_text(count: float) -> str:
