@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from .._arguments import FLOAT_DTYPES
-from .._quant.packing import Buffers, inverse, memory_order
+from .._quant.packing import inverse, memory_order
 from . import structure
-from .tensor import FUNCTIONS, OPERATORS, QuantizedTensor, values_of
+from .tensor import FUNCTIONS, OPERATORS, NeedsValues, QuantizedTensor, values_of
 from .torch_dtypes import holds_codes
 
 aten = torch.ops.aten
@@ -29,11 +29,6 @@ def _axis(q: torch.Tensor, dim: int) -> int:
     if not -q.dim() <= dim < q.dim():
         raise IndexError(f"dim is {dim}, but the tensor has {q.dim()} axes")
     return dim % q.dim()
-
-
-def _each_buffer(q: QuantizedTensor, change: structure.Change) -> Buffers:
-    scales, zero_points = (None if found is None else change(found) for found in q._buffers[1:])
-    return Buffers(change(q._codes), scales, zero_points)
 
 
 # Products. The functions are looked up at the call, since GEMM is built on this tensor.
@@ -129,9 +124,16 @@ def _embedding(weight: QuantizedTensor, indices: torch.Tensor, *_: object) -> to
 # Copies.
 
 
-@_handles(OPERATORS, aten.detach.default, aten.alias.default)
+@_handles(OPERATORS, aten.alias.default)
 def _alias(q: QuantizedTensor) -> QuantizedTensor:
     return structure.alias(q, q._packing)
+
+
+@_handles(OPERATORS, aten.detach.default)
+def _detach(q: QuantizedTensor) -> QuantizedTensor:
+    detached = _alias(q)
+    detached._is_detached = True
+    return detached
 
 
 @_handles(OPERATORS, aten._to_copy.default, aten.clone.default)
@@ -161,7 +163,7 @@ def _copy(
         order = memory_order(torch.empty(q.shape, device="meta", memory_format=memory_format))
         if order != q._packing.order:
             q, is_fresh = structure.repacked(q, order), True
-    buffers = _each_buffer(
+    buffers = structure.each_buffer(
         q, lambda buffer: buffer.to(device, non_blocking=non_blocking, copy=not is_fresh)
     )
     twin = QuantizedTensor(q._packing, buffers, dtype)
@@ -179,38 +181,13 @@ def _empty_like(
 
 
 def check_writable(q: QuantizedTensor, function: str) -> None:
+    """Refuses a write that would be lost, and tells autograd of any other."""
     if q._is_excerpt:
         raise ValueError(
             f"{function}: {q!r} is a copy of a part of another tensor, so a write "
             "would not reach that one: write to the whole, or to a .clone()"
         )
-
-
-@_handles(OPERATORS, aten.copy_.default)
-def overwrite(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> Any:
-    if not isinstance(source, QuantizedTensor):
-        raise TypeError(
-            "copy_: a plain tensor is never quantized unasked: call "
-            "fewbits.quantize(source, target.scheme, out=target)"
-        )
-    if not isinstance(target, QuantizedTensor):
-        return target.copy_(values_of(source), non_blocking)
-    check_writable(target, "copy_")
-    if source.shape != target.shape:
-        raise ValueError(f"copy_: {source!r} does not have the shape of {target!r}")
-    if source._packing.order != target._packing.order:
-        source = structure.repacked(source, target._packing.order)
-    if source._packing != target._packing:
-        # As load_state_dict needs: the scheme travels with the codes.
-        if target._base is not None:
-            raise ValueError(f"copy_: {target!r} is a view, so it cannot change to {source.scheme}")
-        moved = _each_buffer(source, lambda buffer: buffer.to(target.device, copy=True))
-        target._adopt(source._packing, moved)
-        return target
-    for buffer, new in zip(target._buffers, source._buffers, strict=True):
-        if buffer is not None and new is not None:
-            buffer.copy_(new, non_blocking)
-    return target
+    q._contents.mark_written()
 
 
 OPERATORS[aten.dequantize.self] = values_of
@@ -229,12 +206,12 @@ def _is_pinned(q: QuantizedTensor, *_: object) -> bool:
 
 @_handles(OPERATORS, aten._pin_memory.default)
 def _pin_memory(q: QuantizedTensor, *_: object) -> QuantizedTensor:
-    return QuantizedTensor(q._packing, _each_buffer(q, torch.Tensor.pin_memory), q.dtype)
+    return QuantizedTensor(q._packing, structure.each_buffer(q, torch.Tensor.pin_memory), q.dtype)
 
 
 @_handles(FUNCTIONS, torch.Tensor.share_memory_)
 def _share_memory(q: QuantizedTensor) -> QuantizedTensor:
-    _each_buffer(q, torch.Tensor.share_memory_)
+    structure.each_buffer(q, torch.Tensor.share_memory_)
     return q
 
 
@@ -268,7 +245,17 @@ def _view_codes(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
     if dtype != torch.uint8 and q._packing.pads_rows:
         raise ValueError(f"view: {dtype} holds pairs, but {q!r} has rows of an odd length")
     viewed = q._codes.view(dtype)
-    return viewed.permute(inverse(q._packing.order)) if q.dim() else viewed[0]
+    return q._guarded(viewed.permute(inverse(q._packing.order)) if q.dim() else viewed[0])
+
+
+@_handles(FUNCTIONS, torch.Tensor.view)
+def _view(q: QuantizedTensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
+    """A view of the codes is taken above autograd, which then notices a write to it."""
+    wanted = [*arguments, *keywords.values()]
+    if len(wanted) == 1 and isinstance(wanted[0], torch.dtype):
+        return _view_codes(q, wanted[0])
+    with torch._C.DisableTorchFunctionSubclass():
+        return q.view(*arguments, **keywords)
 
 
 # Shapes.
@@ -292,7 +279,16 @@ def _t(q: QuantizedTensor) -> QuantizedTensor:
 
 
 def _reshaping(operator: Any) -> Callable[..., QuantizedTensor]:
-    return lambda q, *arguments: structure.reshape(q, lambda outline: operator(outline, *arguments))
+    def reshape(q: QuantizedTensor, *arguments: Any) -> QuantizedTensor:
+        try:
+            return structure.reshape(q, lambda outline: operator(outline, *arguments))
+        except RuntimeError as error:
+            if not q._is_weight:
+                raise
+            # The model's code expects the strides that its float weight had.
+            raise NeedsValues(str(error)) from error
+
+    return reshape
 
 
 for _operator in (

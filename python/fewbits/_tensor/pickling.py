@@ -55,12 +55,13 @@ def _rebuild_quantized_tensor(version: int, *parts: Any) -> QuantizedTensor:
             f"a QuantizedTensor was stored as version {version}, and this fewbits reads version "
             f"{PICKLE_VERSION}: upgrade fewbits"
         )
-    *fields, is_parameter, requires_grad = parts
+    # The last part is requires_grad, which packed codes cannot have.
+    *fields, is_parameter, _ = parts
     try:
         q = checked_tensor(*fields)
     except (TypeError, ValueError) as error:
         raise ValueError(f"a stored QuantizedTensor is damaged: {error}") from error
-    return _with_flags(q, is_parameter, requires_grad)
+    return _as_parameter(q, is_parameter)
 
 
 _rebuild_quantized_tensor.__module__ = "fewbits"
@@ -70,20 +71,20 @@ torch.serialization.add_safe_globals([_rebuild_quantized_tensor])
 def reduce(q: QuantizedTensor) -> tuple[Any, ...]:
     packing = q._packing
     fields = (str(packing.scheme), packing.shape, packing.order, q.dtype, tuple(q._buffers))
-    return _rebuild_quantized_tensor, (PICKLE_VERSION, *fields, *_flags(q))
+    is_parameter = isinstance(q, torch.nn.Parameter)
+    return _rebuild_quantized_tensor, (PICKLE_VERSION, *fields, is_parameter, False)
 
 
 def deep_copy(q: QuantizedTensor, memo: dict[int, Any]) -> QuantizedTensor:
     if id(q) not in memo:
         twin = QuantizedTensor(q._packing, copy.deepcopy(q._buffers, memo), q.dtype)
         twin._global_divisor = q._global_divisor
-        memo[id(q)] = _with_flags(twin, *_flags(q))
+        twin._layer_name = q._layer_name
+        if (family := q._contents.family) is not None:
+            twin._contents.join(memo.setdefault(id(family), twin._contents))
+        memo[id(q)] = _as_parameter(twin, isinstance(q, torch.nn.Parameter))
     return memo[id(q)]
 
 
-def _flags(q: QuantizedTensor) -> tuple[bool, bool]:
-    return isinstance(q, torch.nn.Parameter), q.requires_grad
-
-
-def _with_flags(q: Any, is_parameter: bool, requires_grad: bool) -> Any:
-    return torch.nn.Parameter(q, requires_grad) if is_parameter else q.requires_grad_(requires_grad)
+def _as_parameter(q: QuantizedTensor, is_parameter: bool) -> Any:
+    return torch.nn.Parameter(q, requires_grad=False) if is_parameter else q

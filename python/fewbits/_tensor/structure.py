@@ -17,7 +17,7 @@ from .._quant.packing import (
     packing_of,
 )
 from .._schemes import Scheme, changed
-from .tensor import QuantizedTensor, codes_of, scale_of, zero_point_of
+from .tensor import NeedsValues, QuantizedTensor, codes_of, scale_of, zero_point_of
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 
@@ -28,7 +28,13 @@ _SCALE_BITS = {8: torch.uint8, 16: torch.int16, 32: torch.int32}
 def alias(q: QuantizedTensor, packing: Packing, buffers: Buffers | None = None) -> QuantizedTensor:
     view = QuantizedTensor(packing, buffers or q._buffers, q.dtype)
     view._is_excerpt, view._global_divisor = q._is_excerpt, q._global_divisor
+    view._contents.join(q._contents)
     return view
+
+
+def each_buffer(q: QuantizedTensor, change: Change) -> Buffers:
+    scales, zero_points = (None if found is None else change(found) for found in q._buffers[1:])
+    return Buffers(change(q._codes), scales, zero_points)
 
 
 def permute(q: QuantizedTensor, axes: Sequence[int]) -> QuantizedTensor:
@@ -133,7 +139,7 @@ def take_indices(q: QuantizedTensor, axis: int, indices: torch.Tensor) -> Quanti
 def join(tensors: Sequence[QuantizedTensor], axis: int) -> QuantizedTensor:
     first = tensors[0]
     if not all(isinstance(q, QuantizedTensor) for q in tensors):
-        raise TypeError("cat: quantized and plain tensors cannot be joined: call .dequantize()")
+        raise NeedsValues("cat: quantized and plain tensors cannot be joined: call .dequantize()")
     shape = torch.cat([_outline(q) for q in tensors], axis).shape
     old, axis = first._packing, axis % len(shape)
     for q in tensors:
@@ -142,7 +148,7 @@ def join(tensors: Sequence[QuantizedTensor], axis: int) -> QuantizedTensor:
             for part in (first, q)
         ]
         if kinds[0] != kinds[1] or q.dtype != first.dtype:
-            raise ValueError(f"cat: {first!r} and {q!r} differ in scheme or dtype")
+            raise NeedsValues(f"cat: {first!r} and {q!r} differ in scheme or dtype")
     extent, new = old.extents[axis], _resized(old, axis, shape[axis])
     if extent is not None and any(q.shape[axis] % extent for q in tensors[:-1]):
         raise _cuts_blocks(first, f"joining after a short block on axis {axis}")
@@ -167,8 +173,8 @@ def _outline(q: QuantizedTensor) -> torch.Tensor:
     return torch.empty_strided(q._packing.shape, q._packing.strides, device="meta")
 
 
-def _cuts_blocks(q: QuantizedTensor, doing: str) -> ValueError:
-    return ValueError(
+def _cuts_blocks(q: QuantizedTensor, doing: str) -> NeedsValues:
+    return NeedsValues(
         f"{doing} does not respect the blocks of {q!r}: call .dequantize() first, and "
         "fewbits.quantize on the result"
     )

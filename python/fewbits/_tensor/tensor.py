@@ -1,7 +1,8 @@
 """Packed codes and their scales, as a tensor."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from operator import attrgetter
+from typing import Any, Protocol
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -14,6 +15,8 @@ from .._quant import codes, eager, operators
 from .._quant.exactness import check_cast
 from .._quant.packing import Buffers, Packing, inverse, packing_of, permuted
 from .._schemes import Scheme
+from .contents import Contents
+from .read_only import read_only
 
 SCALE_DTYPES = {
     F32: torch.float32,
@@ -26,8 +29,26 @@ SCALE_DTYPES = {
 # operations.py fills these: torch's Python functions, and the ATen operators beneath them.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 OPERATORS: dict[Any, Callable[..., Any]] = {}
+# The functions for which a weight's policy is asked. fewbits.nn fills it.
+INTERCEPTED: set[Any] = set()
 
 _BUFFER_NAMES = ("_codes", "_scales", "_zero_points")
+
+
+class NeedsValues(ValueError):
+    """An operation has no packed result. A model's weight is then decoded, and any other raises."""
+
+
+class Interceptor(Protocol):
+    """What runs torch's functions on a weight, in place of the weight itself."""
+
+    def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+
+
+def _in_contents(field: str) -> Any:
+    return property(
+        attrgetter(f"_contents.{field}"), lambda q, value: setattr(q._contents, field, value)
+    )
 
 
 class QuantizedTensor(torch.Tensor):
@@ -40,42 +61,67 @@ class QuantizedTensor(torch.Tensor):
 
     __module__ = "fewbits"
 
-    _packing: Packing
-    _codes: torch.Tensor
-    _scales: torch.Tensor | None
-    _zero_points: torch.Tensor | None
+    _contents: Contents
+    _packing: Packing = _in_contents("packing")
+    _codes: torch.Tensor = _in_contents("codes")
+    _scales: torch.Tensor | None = _in_contents("scales")
+    _zero_points: torch.Tensor | None = _in_contents("zero_points")
     # Whether it looks like a view of another, but has copies of its buffers.
     _is_excerpt = False
+    _is_detached = False
     # The reciprocal of the global scale as a checkpoint had it, which float32 cannot recover.
     _global_divisor: float | None = None
     # nn.Parameter sets the first. The second marks a view, a part or a copy of one.
     _is_param = _is_from_weight = False
+    # A converted layer gives its weight a name for errors, and a policy if it has one.
+    _layer_name: str | None = None
+    _policy: Interceptor | None = None
 
     @staticmethod
-    def __new__(cls, packing: Packing, buffers: Buffers, dtype: torch.dtype) -> "QuantizedTensor":
-        if not isinstance(packing, Packing):
+    def __new__(
+        cls,
+        packing: "Packing | QuantizedTensor",
+        buffers: Buffers | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        requires_grad: bool = False,
+    ) -> "QuantizedTensor":
+        if isinstance(packing, QuantizedTensor):
+            # accelerate moves a parameter by calling its class as it would nn.Parameter.
+            return torch.nn.Parameter(packing, requires_grad)  # type: ignore[return-value]
+        if not isinstance(packing, Packing) or buffers is None:
             raise TypeError("make a QuantizedTensor with fewbits.quantize or fewbits.from_codes")
         tensor = torch.Tensor._make_wrapper_subclass(
             cls, packing.shape, strides=packing.strides, dtype=dtype, device=buffers.codes.device
         )
-        tensor._adopt(packing, buffers)
+        tensor._contents = Contents(packing, buffers)
         return tensor
 
-    def __init__(self, *_: object) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         pass
-
-    def _adopt(self, packing: Packing, buffers: Buffers) -> None:
-        self._packing = packing
-        self._codes, self._scales, self._zero_points = buffers
 
     @property
     def _buffers(self) -> Buffers:
-        return Buffers(self._codes, self._scales, self._zero_points)
+        contents = self._contents
+        return Buffers(contents.codes, contents.scales, contents.zero_points)
 
     @property
     def _is_weight(self) -> bool:
         """A model's code cannot be told to call `dequantize`, so its weights decode when asked."""
         return self._is_param or self._is_from_weight
+
+    @property
+    def _advice(self) -> str:
+        """The end of an error's message, which says how to leave this weight's layer unpacked."""
+        if (name := self._layer_name) is None:
+            return ""
+        return (
+            f". It is the weight of {name!r}: to keep that in floats, convert with skip=[{name!r}]"
+        )
+
+    def _guarded(self, part: torch.Tensor, is_view: bool = True) -> torch.Tensor:
+        """Returns a part of the buffers, read-only if a write to it would be lost."""
+        return part if is_view and not self._is_excerpt else read_only(part)
 
     def _held(self, name: str, part: torch.Tensor) -> torch.Tensor:
         """Dynamo's guards tell tensors apart by address, which a freed one hands to the next."""
@@ -101,16 +147,22 @@ class QuantizedTensor(torch.Tensor):
         """A view of the blocks' scales, in their own dtype. Each axis counts its blocks."""
         if self._scales is None:
             return None
-        return _scale(self) if is_compiling() else self._held("scale", scale_of(self))
+        if is_compiling():
+            return _scale(self)
+        return self._held("scale", self._guarded(scale_of(self)))
 
     @property
     def zero_point(self) -> torch.Tensor | None:
-        """In the shape of `scale`: integers, or float32 if they were given as floats."""
+        """In the shape of `scale`: integers, or float32 if they were given as floats.
+
+        Integers of under 8 bits are unpacked, and the result is then read-only.
+        """
         if self._zero_points is None:
             return None
-        return (
-            _zero_point(self) if is_compiling() else self._held("zero_point", zero_point_of(self))
-        )
+        if is_compiling():
+            return _zero_point(self)
+        is_view = self._packing.float_zero_points or self.scheme.element.bits == 8
+        return self._held("zero_point", self._guarded(zero_point_of(self), is_view))
 
     @property
     def global_scale(self) -> torch.Tensor | None:
@@ -118,12 +170,14 @@ class QuantizedTensor(torch.Tensor):
         if self._scales is None or not self._packing.scheme.global_scale:
             return None
         value = self._scales[-4:].view(torch.float32)[0]
-        return value if is_compiling() else self._held("global_scale", value)
+        return value if is_compiling() else self._held("global_scale", self._guarded(value))
 
     def codes(self) -> torch.Tensor:
         """One integer an element: signed for signed integers and fixed point, else the bit pattern
         or the index. For 8-bit formats it is a view."""
-        return _codes(self) if is_compiling() else codes_of(self)
+        if is_compiling():
+            return _codes(self)
+        return self._guarded(codes_of(self)) if self.scheme.element.bits == 8 else codes_of(self)
 
     def dequantize(
         self, dtype: torch.dtype | None = None, out: torch.Tensor | None = None
@@ -179,6 +233,10 @@ class QuantizedTensor(torch.Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func in INTERCEPTED:
+            for x in tree_leaves((args, kwargs)):
+                if isinstance(x, QuantizedTensor) and x._policy is not None:
+                    return x._policy.run(func, args, kwargs or {})
         if func in FUNCTIONS:
             return FUNCTIONS[func](*args, **(kwargs or {}))
         with torch._C.DisableTorchFunctionSubclass():
@@ -204,17 +262,28 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
                 f"a QuantizedTensor cannot do {operator}: call .dequantize() for its values, or "
                 ".codes() for its codes"
             )
-    except NotImplementedError:
+    except (NotImplementedError, TypeError, ValueError) as error:
         operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, QuantizedTensor)]
-        if operator._schema.is_mutable or not all(q._is_weight for q in operands):
-            raise
-        args, kwargs = tree_map_only(QuantizedTensor, values_of, (args, kwargs))
-        return operator(*args, **kwargs)
+        only_reads = not operator._schema.is_mutable and all(q._is_weight for q in operands)
+        if only_reads and isinstance(error, NotImplementedError | NeedsValues):
+            return _on_values(operator, args, kwargs)
+        advice = next((q._advice for q in operands if q._advice), "")
+        if advice not in str(error):
+            error.args = (f"{error}{advice}",)
+        raise
     if isinstance(args[0], QuantizedTensor) and args[0]._is_weight:
         for part in result if isinstance(result, list | tuple) else (result,):
             if isinstance(part, QuantizedTensor):
-                part._is_from_weight = True
+                part._is_from_weight, part._layer_name = True, args[0]._layer_name
     return result
+
+
+def _on_values(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tree_map_only(QuantizedTensor, values_of, (args, kwargs))
+    if operator in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+        args = (args[0].contiguous(), *args[1:])
+    result = operator(*args, **kwargs)
+    return tree_map_only(torch.Tensor, read_only, result) if operator.is_view else result
 
 
 def on_grid(flat: torch.Tensor, packing: Packing) -> torch.Tensor:

@@ -1,0 +1,41 @@
+"""What a QuantizedTensor holds, and which other tensors hold the same memory."""
+
+import weakref
+
+import torch
+
+from .._quant.packing import Buffers, Packing
+
+
+class Contents:
+    """The packing and the buffers of one tensor.
+
+    A write that changes the scheme needs new buffers, so it must find every view of the old ones.
+    They are found through this object, since torch refuses to move a module whose parameters are
+    themselves weakly referenced.
+    """
+
+    __slots__ = ("__weakref__", "codes", "family", "packing", "scales", "zero_points")
+
+    def __init__(self, packing: Packing, buffers: Buffers) -> None:
+        self.family: weakref.WeakSet[Contents] | None = None
+        self.replace(packing, buffers)
+
+    def replace(self, packing: Packing, buffers: Buffers) -> None:
+        self.packing = packing
+        self.codes, self.scales, self.zero_points = buffers
+
+    def join(self, other: "Contents") -> None:
+        """Records that this is a view of the memory that `other` holds."""
+        if other.family is None:
+            other.family = weakref.WeakSet([other])
+        self.family = other.family
+        self.family.add(self)
+
+    def with_views(self) -> list["Contents"]:
+        return list(self.family or [self])
+
+    def mark_written(self) -> None:
+        """Makes autograd refuse a backward pass that saved the old values."""
+        for each in self.with_views():
+            torch.autograd.graph.increment_version(each.codes)
