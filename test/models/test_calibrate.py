@@ -2,11 +2,13 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fewbits as fb
 from fewbits.nn._conversion import calibrate as calibration
 from fewbits.nn._conversion import gptq
+from fewbits.nn._conversion.products import Window
 from tiny_models import TOKENS, assert_close, logits, schemes_of, tiny
 
 
@@ -103,14 +105,17 @@ def test_gptq_is_the_textbook_procedure():
     "layer",
     [
         nn.Conv1d(16, 8, 3, dilation=2, padding="same", padding_mode="circular", bias=False),
+        nn.Conv1d(16, 8, 4, padding="same", bias=False),
         nn.Conv2d(16, 8, (3, 2), stride=(2, 1), padding=(1, 0), groups=2, bias=False),
     ],
 )
 def test_gptq_on_convolutions(layer):
     x = correlated(64, 16, *[7] * len(layer.stride))
     filters = layer.weight.flatten(1).unflatten(0, (layer.groups, -1))
-    by_rows = (gptq.input_rows(layer, x) @ filters.mT).transpose(0, 1).flatten(1)
-    assert_close(by_rows, layer(x).movedim(1, -1).flatten(0, -2))
+    window = Window(layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups)
+    by_rows = (gptq.input_rows(x, window) @ filters.mT).transpose(0, 1).flatten(1)
+    zero_padded = [F.conv1d, F.conv2d][len(window.size) - 1](x, layer.weight, None, *window[1:])
+    assert_close(by_rows, zero_padded.movedim(1, -1).flatten(0, -2))
     nearest, compensated = errors(layer, "int4:row", x)
     assert compensated < 0.7 * nearest
 

@@ -32,6 +32,13 @@ def alias(q: QuantizedTensor, packing: Packing, buffers: Buffers | None = None) 
     return view
 
 
+def weight_alias(q: QuantizedTensor) -> QuantizedTensor:
+    """Returns a view that still decodes when asked, without the cost of torch's dispatcher."""
+    view = alias(q, q._packing)
+    view._is_from_weight, view._layer_name = True, q._layer_name
+    return view
+
+
 def each_buffer(q: QuantizedTensor, change: Change) -> Buffers:
     scales, zero_points = (None if found is None else change(found) for found in q._buffers[1:])
     return Buffers(change(q._codes), scales, zero_points)

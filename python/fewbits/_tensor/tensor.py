@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from .._arguments import check_out, float_dtype
 from .._dispatch import define_composite, is_compiling, needs_dispatcher
@@ -29,20 +29,14 @@ SCALE_DTYPES = {
 # operations.py fills these: torch's Python functions, and the ATen operators beneath them.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 OPERATORS: dict[Any, Callable[..., Any]] = {}
-# The functions for which a weight's policy is asked. fewbits.nn fills it.
-INTERCEPTED: set[Any] = set()
+# fewbits.nn fills this with what runs a function in place of a weight that has a policy.
+INTERCEPTORS: dict[Any, Callable[..., Any]] = {}
 
 _BUFFER_NAMES = ("_codes", "_scales", "_zero_points")
 
 
 class NeedsValues(ValueError):
     """An operation has no packed result. A model's weight is then decoded, and any other raises."""
-
-
-class Interceptor(Protocol):
-    """What runs torch's functions on a weight, in place of the weight itself."""
-
-    def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
 
 
 def _in_contents(field: str) -> Any:
@@ -75,7 +69,7 @@ class QuantizedTensor(torch.Tensor):
     _is_param = _is_from_weight = False
     # A converted layer gives its weight a name for errors, and a policy if it has one.
     _layer_name: str | None = None
-    _policy: Interceptor | None = None
+    _policy: Any = None
 
     @staticmethod
     def __new__(
@@ -233,10 +227,11 @@ class QuantizedTensor(torch.Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func in INTERCEPTED:
-            for x in tree_leaves((args, kwargs)):
-                if isinstance(x, QuantizedTensor) and x._policy is not None:
-                    return x._policy.run(func, args, kwargs or {})
+        if func in INTERCEPTORS and any(
+            isinstance(x, QuantizedTensor) and x._policy is not None
+            for x in tensors_among(args, kwargs or {})
+        ):
+            return INTERCEPTORS[func](func, args, kwargs or {})
         if func in FUNCTIONS:
             return FUNCTIONS[func](*args, **(kwargs or {}))
         with torch._C.DisableTorchFunctionSubclass():
@@ -253,6 +248,16 @@ class QuantizedTensor(torch.Tensor):
         return _dispatch(func, args, kwargs or {})
 
 
+def tensors_among(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """Returns the tensors of a call, those in its lists too."""
+    found = []
+    for value in (*args, *kwargs.values()):
+        for x in value if isinstance(value, (list, tuple)) else (value,):
+            if isinstance(x, torch.Tensor):
+                found.append(x)
+    return found
+
+
 def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     try:
         # Under inference_mode, operators made of others arrive here whole.
@@ -263,7 +268,7 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
                 ".codes() for its codes"
             )
     except (NotImplementedError, TypeError, ValueError) as error:
-        operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, QuantizedTensor)]
+        operands = [x for x in tensors_among(args, kwargs) if isinstance(x, QuantizedTensor)]
         only_reads = not operator._schema.is_mutable and all(q._is_weight for q in operands)
         if only_reads and isinstance(error, NotImplementedError | NeedsValues):
             return _on_values(operator, args, kwargs)

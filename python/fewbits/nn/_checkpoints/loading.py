@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from ..._tensor import QuantizedTensor
-from .._conversion import inputs
-from .._conversion.convert import check_model, make_saveable, mark_packed
+from .._conversion import inputs, installing
+from .._conversion.convert import check_model
 from .._conversion.weights import Weight, memory_of, weights_of
 from .reading import Checkpoint, read_checkpoint
 
@@ -44,23 +44,18 @@ def load_checkpoint(
     for weight in weights:
         _keep_ties(weight, loaded)
     model.load_state_dict(loaded, strict=False, assign=True)
-    settle(model)
     for layer, state in states.values():
         attach_input(layer, state)
+    settle(model)
 
 
 def attach_input(layer: nn.Module, state: torch.Tensor) -> None:
     scheme, static = inputs.parse_state(state)
-    inputs.attach(layer, scheme).configure(scheme, static)
+    installing.attach_input(layer, scheme).configure(scheme, static)
 
 
 def settle(model: nn.Module) -> None:
-    """After packed weights were assigned by code that knows nothing of them."""
-    for site in (site for weight in weights_of(model) for site in weight.sites):
-        if isinstance(site.tensor, QuantizedTensor):
-            site.tensor.requires_grad_(False)
-            mark_packed(site)
-    make_saveable(model)
+    installing.settle(model)
 
 
 def _input_states(

@@ -1,21 +1,24 @@
 """calibrate."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ..._arguments import choice
-from ..._quantize import min_max
 from ..._schemes import Scheme
 from ..._tensor import QuantizedTensor
-from . import gptq, inputs, kinds, simulation
-from .convert import check_model, install, make_saveable, simulate_weight
+from . import gptq, installing, kinds, layers, simulation
+from .convert import check_model
+from .padding import Padding
+from .policy import Policy
+from .products import Window
 from .summary import Summary
-from .weights import Site, Weight, bytes_of, weights_of
+from .weights import Weight, bytes_of, weights_of
 
 # The moments of one pass over the batches may take this, or half the model if that is more.
 _LEAST_BYTES_A_PASS = 1 << 30
@@ -38,13 +41,12 @@ def calibrate(model: nn.Module, batches: Iterable[Any], method: str = "minmax") 
         batches = [batches]
     if not isinstance(batches, Iterable) or isinstance(batches, str):
         raise TypeError(f"calibrate: batches must be an iterable, not {type(batches).__name__}")
-    weights = weights_of(model)
     summary = Summary(bytes_before=bytes_of(model))
     with _evaluating(model):
         if method == "gptq":
             batches = list(batches)
-            _round_weights(model, weights, batches, summary)
-        _fix_input_scales(model, weights, batches, summary)
+            _round_weights(model, batches, summary)
+        _fix_input_scales(model, batches, summary)
     if not (summary.converted or summary.activations or summary.left):
         raise ValueError(
             "calibrate: no layer quantizes its input, so there are no scales to set: call convert "
@@ -54,52 +56,79 @@ def calibrate(model: nn.Module, batches: Iterable[Any], method: str = "minmax") 
     return summary
 
 
-def _fix_input_scales(
-    model: nn.Module, weights: Sequence[Weight], batches: Iterable[Any], summary: Summary
-) -> None:
-    sites = [site for weight in weights for site in weight.sites if site.shows_its_input]
-    quantizers = {site.holder: q for site in sites if (q := inputs.quantizer_of(site.holder))}
-    ends: dict[nn.Module, torch.Tensor] = {}
+def _fix_input_scales(model: nn.Module, batches: Iterable[Any], summary: Summary) -> None:
+    quantizers = {
+        name or "weight": (policy, policy.inputs)
+        for name, layer in model.named_modules(remove_duplicate=False)
+        for policy in layers.policies_of(layer).values()
+        if policy.inputs is not None
+    }
+    ends: dict[Policy, torch.Tensor] = {}
 
-    def observe(layer: nn.Module, x: torch.Tensor) -> None:
-        seen = torch.stack(min_max(x.dequantize() if isinstance(x, QuantizedTensor) else x))
-        ends[layer] = torch.stack(min_max(torch.cat([seen, ends.get(layer, seen)])))
+    def observe(policy: Policy, x: torch.Tensor, _: Window | None) -> None:
+        seen = kinds.ends_of(x)
+        ends[policy] = kinds.ends_of(torch.cat([seen, ends.get(policy, seen)]))
 
-    if layers := [layer for layer, quantizer in quantizers.items() if quantizer.can_be_static]:
-        _run(model, batches, layers, observe)
-    _require_finite(sites, ends)
-    for site in sites:
-        if (quantizer := quantizers.get(site.holder)) is None:
-            continue
-        if site.holder in ends:
-            quantizer.calibrate(ends[site.holder])
-            summary.activations[site.name] = str(quantizer.scheme)
-        elif quantizer.can_be_static:
-            summary.left[site.name] = "no batch reached it"
+    if watched := [policy for policy, quantizer in quantizers.values() if quantizer.can_be_static]:
+        _run(model, batches, watched, observe)
+    _require_finite({name: ends[p] for name, (p, _) in quantizers.items() if p in ends})
+    for name, (policy, quantizer) in quantizers.items():
+        if not quantizer.can_be_static:
+            summary.left.setdefault(name, "its input's scales are always dynamic")
+        elif policy not in ends:
+            summary.left[name] = "no batch reached it"
+        elif not ends[policy].any():
+            quantizer.configure(quantizer.scheme, {})
+            summary.left[name] = "its inputs were all zero, so its scales stay dynamic"
         else:
-            summary.left.setdefault(site.name, "its input's scales are always dynamic")
+            quantizer.calibrate(ends[policy])
+            summary.activations[name] = str(quantizer.scheme)
 
 
-def _round_weights(
-    model: nn.Module, weights: Sequence[Weight], batches: list[Any], summary: Summary
-) -> None:
-    pending = [(w, scheme) for w in weights if (scheme := simulation.simulated_scheme(w.sites[0]))]
-    if not pending:
+class _Pending(NamedTuple):
+    """A simulated weight that waits to be packed."""
+
+    weight: Weight
+    scheme: Scheme
+    policies: list[Policy]
+    global_scale: torch.Tensor | None
+
+
+def _round_weights(model: nn.Module, batches: list[Any], summary: Summary) -> None:
+    weights = weights_of(model)
+    pending = [
+        _Pending(w, found.asked, installing.policies_for(w), found.global_scale(w.tensor.data))
+        for w in weights
+        if (found := simulation.simulation_of(w))
+    ]
+    if not pending and any(isinstance(weight.tensor, QuantizedTensor) for weight in weights):
         raise ValueError(
             "calibrate: method='gptq' needs the float weights, and packed layers have none: call "
             "convert with simulate=True first"
         )
+    if not pending:
+        raise ValueError(
+            "calibrate: method='gptq' rounds simulated weights, and this model has none: either it "
+            "was not converted, or convert left every layer, and its summary says why"
+        )
+    for weight, *_ in pending:
+        if weight.tensor.is_meta:
+            raise ValueError(
+                f"calibrate: method='gptq' needs the weight of {weight.sites[0].name!r}, which is "
+                "offloaded or on the meta device"
+            )
     # Layers run as floats until their turn, and packed after it.
-    for site in (site for weight, _ in pending for site in weight.sites):
-        simulation.stop(site)
+    simulations = {policy: policy.simulation for each in pending for policy in each.policies}
     try:
+        for policy in simulations:
+            policy.simulation = None
         for group in _passes(pending, max(_LEAST_BYTES_A_PASS, summary.bytes_before // 2)):
             _round_group(model, group, batches, summary)
     finally:
-        for weight, scheme in pending:
-            if not isinstance(weight.tensor, QuantizedTensor):
-                simulate_weight(weight, scheme)
-        make_saveable(model)
+        for weight, _, policies, _ in pending:
+            for policy in policies:
+                policy.simulation = simulations[policy]
+            installing.commit(weight, policies)
 
 
 def _is_compensated(weight: Weight) -> bool:
@@ -107,102 +136,119 @@ def _is_compensated(weight: Weight) -> bool:
     return all(site.shows_its_input and weight.lies_like_the_first(site) for site in weight.sites)
 
 
-def _passes(
-    pending: Sequence[tuple[Weight, Scheme]], most_bytes: int
-) -> Iterator[list[tuple[Weight, Scheme]]]:
-    group: list[tuple[Weight, Scheme]] = []
+def _passes(pending: Sequence[_Pending], most_bytes: int) -> Iterator[list[_Pending]]:
+    group: list[_Pending] = []
     used = 0
-    for weight, scheme in pending:
-        outputs = weight.tensor.shape[weight.kind is kinds.Kind.TRANSPOSED]
-        width = weight.tensor.numel() // max(outputs, 1) if _is_compensated(weight) else 0
+    for each in pending:
+        width = each.policies[0].width if _is_compensated(each.weight) else 0
         if group and used + 4 * width**2 > most_bytes:
             yield group
             group, used = [], 0
-        group.append((weight, scheme))
+        group.append(each)
         used += 4 * width**2
     yield group
 
 
 def _round_group(
-    model: nn.Module, group: Sequence[tuple[Weight, Scheme]], batches: list[Any], summary: Summary
+    model: nn.Module, group: Sequence[_Pending], batches: list[Any], summary: Summary
 ) -> None:
     # Tied layers share their weight's moments.
     owners = {
-        site.holder: weight.sites[0].holder
-        for weight, _ in group
-        if _is_compensated(weight) and weight.tensor.numel()
-        for site in weight.sites
+        policy: each.weight.sites[0]
+        for each in group
+        if _is_compensated(each.weight) and each.weight.tensor.numel()
+        for policy in each.policies
     }
-    moments: dict[nn.Module, gptq.Moments] = {}
+    moments: dict[str, gptq.Moments] = {}
 
-    def observe(layer: nn.Module, x: torch.Tensor) -> None:
-        rows, owner = gptq.input_rows(layer, x), owners[layer]
-        if owner in moments:
-            moments[owner].add(rows)
+    def observe(policy: Policy, x: torch.Tensor, window: Window | None) -> None:
+        rows, site = gptq.input_rows(x, window), owners[policy]
+        # A product with only a part of the filter says nothing of the whole.
+        if (len(rows), rows.shape[2]) != (getattr(site.holder, "groups", 1), policy.width):
+            return
+        if site.name in moments:
+            moments[site.name].add(rows)
         else:
-            moments[owner] = gptq.Moments(rows)
+            moments[site.name] = gptq.Moments(rows)
 
     _run(model, batches, list(owners), observe)
-    _require_finite((w.sites[0] for w, _ in group), {k: v.total for k, v in moments.items()})
-    for weight, scheme in group:
+    _require_finite({name: each.total for name, each in moments.items()})
+    for weight, scheme, _, shared in group:
         assert weight.kind is not None
         packing = kinds.packing_for(weight.kind, weight.tensor, scheme)
-        if found := moments.pop(weight.sites[0].holder, None):
-            install(weight, gptq.rounded(weight.tensor, weight.kind, packing, found.damped()))
+        if found := moments.pop(weight.sites[0].name, None):
+            packed = gptq.rounded(weight.tensor, weight.kind, packing, found.damped(), shared)
         else:
-            install(weight, kinds.packed(weight.tensor, packing))
+            packed = kinds.packed(weight.tensor, packing, global_scale=shared)
             why = "no batch reached it" if _is_compensated(weight) else "GPTQ does not apply"
             summary.left |= {site.name: f"rounded to nearest: {why}" for site in weight.sites}
+        installing.install(weight, packed)
         summary.converted |= {site.name: str(scheme) for site in weight.sites}
 
 
-def _require_finite(sites: Iterable[Site], seen: Mapping[nn.Module, torch.Tensor]) -> None:
-    for site in sites:
-        if site.holder in seen and not seen[site.holder].isfinite().all():
-            raise ValueError(f"calibrate: batches give {site.name} an input with NaN or infinity")
+def _require_finite(seen: Mapping[str, torch.Tensor]) -> None:
+    for name, values in seen.items():
+        if not values.isfinite().all():
+            raise ValueError(f"calibrate: batches give {name} an input with NaN or infinity")
 
 
 def _run(
     model: nn.Module,
     batches: Iterable[Any],
-    layers: Sequence[nn.Module],
-    observe: Callable[[nn.Module, torch.Tensor], None],
+    watched: Iterable[Policy],
+    observe: Callable[[Policy, torch.Tensor, Window | None], None],
 ) -> None:
-    def hook(layer: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        if (x := inputs.first_argument(arguments, keywords)).numel():
-            with torch.autocast(x.device.type, enabled=False):
-                observe(layer, x)
+    """Calls the model on each batch, and shows `observe` what the watched weights multiply."""
+    watched, device, count = set(watched), _device_of(model), 0
+    is_batch_first = all(getattr(module, "batch_first", True) for module in model.modules())
+    padding = Padding({}, is_batch_first)
 
-    device, count = next(model.parameters()).device, 0
+    def show(policy: Policy, x: torch.Tensor, window: Window | None) -> None:
+        if policy in watched and x.numel():
+            x = x.dequantize() if isinstance(x, QuantizedTensor) else x
+            with torch.autocast(x.device.type, enabled=False):
+                observe(policy, padding.zeroed(x, window is not None), window)
+
     with contextlib.ExitStack() as undo:
-        for layer in layers:
-            undo.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
-        for module in model.modules():
-            if isinstance(module, inputs.InputQuantizer):
-                # Scales from an earlier calibration would clip what this one sees.
-                module.is_paused = True
-                undo.callback(setattr, module, "is_paused", False)
+        # Every input stays as it is, or an earlier calibration would clip what this one sees.
+        for layer in model.modules():
+            for policy in layers.policies_of(layer).values():
+                if policy in watched or policy.inputs is not None:
+                    undo.callback(setattr, policy, "observer", None)
+                    policy.observer = functools.partial(show, policy)
         for batch in batches:
-            _call(model, batch, device)
+            args, kwargs, by_name = _arguments(model, batch, device)
+            padding = Padding(by_name, is_batch_first)
+            model(*args, **kwargs)
             count += 1
     if not count:
         raise ValueError("calibrate: batches is empty")
 
 
-def _call(model: nn.Module, batch: Any, device: torch.device) -> None:
+def _device_of(model: nn.Module) -> torch.device | None:
+    """An offloaded model has none, and moves its inputs itself."""
+    return next((p.device for p in model.parameters() if not p.is_meta), None)
+
+
+def _arguments(
+    model: nn.Module, batch: Any, device: torch.device | None
+) -> tuple[list[Any], dict[str, Any], Mapping[str, Any]]:
+    """Returns the arguments and the keywords of the call, and then both by name."""
+
     def moved(value: Any) -> Any:
         return value.to(device) if isinstance(value, torch.Tensor) else value
 
     if isinstance(batch, Mapping):
-        model(**{name: moved(value) for name, value in batch.items()})
-        return
+        return [], {name: moved(value) for name, value in batch.items()}, batch
     arguments = list(batch) if isinstance(batch, tuple | list) else [batch]
+    # torch.compile's wrapper takes any arguments.
+    signature = inspect.signature(getattr(model, "_orig_mod", model).forward)
     try:
-        inspect.signature(model.forward).bind(*arguments)
+        by_name = signature.bind(*arguments).arguments
     except TypeError:
-        # A DataLoader's inputs and labels.
-        arguments = arguments[:1]
-    model(*map(moved, arguments))
+        # These are a DataLoader's inputs and labels.
+        arguments, by_name = arguments[:1], {}
+    return list(map(moved, arguments)), {}, by_name
 
 
 @contextlib.contextmanager
@@ -211,7 +257,7 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         for module, is_training in modes.items():

@@ -1,15 +1,17 @@
 """convert."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import nn
 
 from ..._arguments import flag
 from ..._schemes import Scheme
-from ..._tensor import QuantizedTensor
-from . import inputs, kinds, layers, simulation
+from . import inputs, installing, kinds, old_pickles, simulation
 from .patterns import Rules
 from .plan import Candidate, Decision, decide
 from .summary import Summary
-from .weights import Site, Weight, bytes_of, is_of_transformers, weights_of
+from .weights import Weight, bytes_of, weights_of
 
 
 def convert(
@@ -45,20 +47,23 @@ def convert(
         Rules.of_patterns(skip, "convert: skip"),
     )
     summary = Summary(bytes_before=bytes_of(model))
+    chosen = [(w, d.scheme) for w, d in zip(found, decisions, strict=True) if d.scheme]
+    if simulate:
+        simulation.simulate(chosen)
+    else:
+        _pack(chosen)
     for weight, decision in zip(found, decisions, strict=True):
-        if decision.scheme and simulate:
-            simulate_weight(weight, decision.scheme)
-        elif decision.packing:
-            install(weight, kinds.packed(weight.tensor, decision.packing))
-        _attach_inputs(weight, decision, summary)
+        _attach_inputs(weight, decision)
+        _report(weight, decision, summary)
+    installing.forbid_nested_tensors(model)
     summary.bytes_after = bytes_of(model)
-    make_saveable(model)
     return summary
 
 
 def check_model(model: object, function: str) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{function}: model must be a torch.nn.Module, not {type(model).__name__}")
+    old_pickles.migrate(model)
 
 
 def candidate_of(weight: Weight) -> Candidate:
@@ -67,48 +72,35 @@ def candidate_of(weight: Weight) -> Candidate:
     return Candidate(labels, weight.tensor, weight.kind, weight.obstacle, parts)
 
 
-def install(weight: Weight, packed: QuantizedTensor) -> None:
-    weight.replace(packed)
-    for site in weight.sites:
-        mark_packed(site)
+def _pack(chosen: Sequence[tuple[Weight, Scheme]]) -> None:
+    shared: dict[int, torch.Tensor] = {}
+    for group in simulation.sharing_global_scales(chosen):
+        ends = [kinds.ends_of(chosen[at][0].tensor) for at in group]
+        shared |= dict.fromkeys(group, kinds.shared_global_scale(ends, chosen[group[0]][1]))
+    for at, (weight, scheme) in enumerate(chosen):
+        assert weight.kind is not None
+        packing = kinds.packing_for(weight.kind, weight.tensor, scheme)
+        given = {"global_scale": shared[at].to(weight.tensor.device)} if at in shared else {}
+        installing.install(weight, kinds.packed(weight.tensor, packing, **given))
 
 
-def mark_packed(site: Site) -> None:
-    simulation.stop(site)
-    layers.specialise(site.holder)
+def _attach_inputs(weight: Weight, decision: Decision) -> None:
+    sites = [s for s in weight.sites if s.shows_its_input and s.label.name in decision.inputs]
+    for site in sites:
+        installing.attach_input(site.holder, decision.inputs[site.label.name])
+    if sites:
+        installing.commit(weight, installing.policies_for(weight))
 
 
-def make_saveable(model: nn.Module) -> None:
-    """Teaches `save_pretrained` to store packed weights, in any model of transformers within."""
-    for module in model.modules():
-        if is_of_transformers(module) and any(
-            isinstance(parameter, QuantizedTensor) for parameter in module.parameters()
-        ):
-            from .._checkpoints import transformers_plugin
-
-            transformers_plugin.adopt(module)
-
-
-def simulate_weight(weight: Weight, asked: Scheme) -> None:
-    assert weight.kind is not None
-    packing = kinds.packing_for(weight.kind, weight.tensor, asked)
-    outline = kinds.empty(packing, weight.tensor.dtype, "meta")
-    for site in weight.sites:
-        layers.retire(site.holder)
-        turned = outline if weight.lies_like_the_first(site) else outline.t()
-        simulation.start(site, asked, turned.scheme)  # type: ignore[attr-defined]
-
-
-def _attach_inputs(weight: Weight, decision: Decision, summary: Summary) -> None:
+def _report(weight: Weight, decision: Decision, summary: Summary) -> None:
     for site in weight.sites:
         if decision.reason is None:
             summary.converted[site.name] = str(decision.scheme)
         elif nn.parameter.is_lazy(site.tensor) or site.tensor.dim() > 1:
             summary.left[site.name] = decision.reason
-        if (scheme := decision.inputs.get(site.label.name)) is None:
-            continue
-        if site.shows_its_input:
-            inputs.attach(site.holder, scheme)
-            summary.activations[site.name] = str(scheme)
-        elif site.kind is not kinds.Kind.EMBEDDING:
+        is_asked = site.label.name in decision.inputs
+        quantizer = inputs.quantizer_of(site.holder) if site.shows_its_input else None
+        if quantizer is not None and (is_asked or decision.scheme):
+            summary.activations[site.name] = str(quantizer.scheme)
+        elif is_asked and site.kind is not kinds.Kind.EMBEDDING:
             summary.left.setdefault(site.name, "only its input, which no module is called with")

@@ -5,11 +5,11 @@ spread over the rest by the inverse of the inputs' second moments. The scales ar
 so the result has the ordinary layout, whatever the blocks are.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 from ..._quant import eager
 from ..._quant.packing import Packing
@@ -17,7 +17,7 @@ from ..._quant.recipe import Given, recipe_of
 from ..._schemes import Scheme
 from ..._tensor import QuantizedTensor
 from . import kinds
-from .weights import CONVOLUTIONS
+from .products import Window
 
 _LEAST_DAMPING, _MOST_DAMPING = 0.01, 1.0
 _COLUMNS_A_PANEL = 128
@@ -31,11 +31,11 @@ class Moments:
     """The sum of x^T x over a layer's `input_rows`: (groups, inputs, inputs)."""
 
     def __init__(self, rows: torch.Tensor) -> None:
-        self.total, self.samples = rows.mT @ rows, rows.shape[1]
+        self.total, self.samples = rows.mT @ rows, _count(rows)
 
     def add(self, rows: torch.Tensor) -> None:
         self.total.baddbmm_(rows.mT, rows)
-        self.samples += rows.shape[1]
+        self.samples += _count(rows)
 
     def damped(self) -> torch.Tensor:
         """Scaled to a mean diagonal of 1, plus the identity times the inputs for each sample.
@@ -46,34 +46,54 @@ class Moments:
         inputs = self.total.shape[-1]
         mean = self.total.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
         scaled = self.total / mean.clamp_min(torch.finfo(mean.dtype).tiny)
-        damping = min(max(inputs / self.samples, _LEAST_DAMPING), _MOST_DAMPING)
+        damping = min(max(inputs / max(int(self.samples), 1), _LEAST_DAMPING), _MOST_DAMPING)
         scaled.diagonal(dim1=1, dim2=2).add_(damping)
         return scaled
 
 
-def input_rows(layer: nn.Module, x: torch.Tensor) -> torch.Tensor:
-    """What each row of the weight is multiplied with: (groups, samples, inputs)."""
-    x = (x.dequantize() if isinstance(x, QuantizedTensor) else x).float()
-    if not isinstance(layer, CONVOLUTIONS):
+def _count(rows: torch.Tensor) -> torch.Tensor:
+    """Counts the samples. A row of zeros, which is what padding has become, is not one."""
+    return rows.any(2).any(0).sum()
+
+
+def input_rows(x: torch.Tensor, window: Window | None) -> torch.Tensor:
+    """Returns what each row of the weight is multiplied with: (groups, samples, inputs)."""
+    x = x.float()
+    if window is None:
         return x.reshape(1, -1, x.shape[-1])
-    axes = len(layer.kernel_size)
-    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    x = F.pad(x.reshape(-1, *x.shape[-1 - axes :]), layer._reversed_padding_repeated_twice, mode)
-    steps = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
-    for axis, (size, stride, dilation) in enumerate(steps, 2):
-        x = x.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
+    axes = len(window.size)
+
+    def for_each_axis(steps: int | Sequence[int]) -> list[int]:
+        listed = [steps] if isinstance(steps, int) else list(steps)
+        return listed * (axes // len(listed))
+
+    dilations = for_each_axis(window.dilation)
+    reaches = [(size - 1) * step for size, step in zip(window.size, dilations, strict=True)]
+    if isinstance(window.padding, str):
+        totals = reaches if window.padding == "same" else [0] * axes
+    else:
+        totals = [2 * side for side in for_each_axis(window.padding)]
+    sides = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
+    x = F.pad(x.reshape(-1, *x.shape[-1 - axes :]), sides)
+    steps = zip(reaches, for_each_axis(window.stride), dilations, strict=True)
+    for axis, (reach, stride, dilation) in enumerate(steps, 2):
+        x = x.unfold(axis, reach + 1, stride)[..., ::dilation]
     # (samples, channels, *positions, *window) to (samples, *positions, channels, *window)
     patches = x.movedim(1, 1 + axes).flatten(0, axes)
-    return patches.reshape(len(patches), layer.groups, -1).transpose(0, 1)
+    return patches.reshape(len(patches), window.groups, -1).transpose(0, 1)
 
 
 def rounded(
-    weight: torch.Tensor, kind: kinds.Kind, packing: Packing, moments: torch.Tensor
+    weight: torch.Tensor,
+    kind: kinds.Kind,
+    packing: Packing,
+    moments: torch.Tensor,
+    global_scale: torch.Tensor | None,
 ) -> QuantizedTensor:
-    """`moments` are damped."""
-    values = weight.detach().float()
+    """Returns the packed weight. `moments` are damped, and `global_scale` may be given."""
+    values = weight.data.float()
     energies = moments.diagonal(dim1=1, dim2=2)
-    scales = _best_scales(values, packing, _importance(energies, values, kind))
+    scales = _best_scales(values, packing, _importance(energies, values, kind), global_scale)
     steps = scales["scale"]
     if scales["global_scale"] is not None:
         steps = steps.float() * scales["global_scale"]
@@ -104,9 +124,14 @@ def _importance(energies: torch.Tensor, weight: torch.Tensor, kind: kinds.Kind) 
     return energies.reshape(-1, *weight.shape[1:])
 
 
-def _best_scales(values: torch.Tensor, packing: Packing, importance: torch.Tensor) -> Scales:
+def _best_scales(
+    values: torch.Tensor,
+    packing: Packing,
+    importance: torch.Tensor,
+    global_scale: torch.Tensor | None,
+) -> Scales:
     """For each block, those of a stretched copy that give the least weighted error."""
-    nearest = kinds.packed(values, packing)
+    nearest = kinds.packed(values, packing, global_scale=global_scale)
     best = {name: getattr(nearest, name) for name in ("scale", "zero_point", "global_scale")}
     if best["scale"] is None or packing.scheme.rule not in (None, "mse"):
         return best

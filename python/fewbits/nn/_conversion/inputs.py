@@ -1,47 +1,63 @@
-"""Quantizes what a layer is called with."""
+"""The scheme of a layer's input, its static scales, and their place in a state dict."""
 
 import json
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..._dispatch import is_compiling
 from ..._files.container import parse_object
 from ..._grammar import scheme as parse
+from ..._quant.operators import as_tensor
 from ..._quantize import fake_quantize, quantize
 from ..._schemes import Scheme, changed
 from ..._tensor import QuantizedTensor
-from .layers import PackedLinear
-from .weights import CONVOLUTIONS
+from .safe_schemes import completed
 
 CHILD = "input_quantizer"
-# Follows a layer's name in a state_dict.
+# This follows a layer's name in a state dict.
 STATE_SUFFIX = f"{CHILD}._extra_state"
 STATE_VERSION = 1
 _SCALES = ("scale", "zero_point", "global_scale")
+_MOST_WINDOW_AXES = 3
 
 
 class InputQuantizer(nn.Module):
     """A scheme for a layer's input, and whichever of its scales are static.
 
-    Those are Python numbers: `.to(dtype)` leaves them alone, and a call reads no memory for them.
+    The scales are no buffers, so that `.to(dtype)` leaves them alone. An eager call passes them as
+    numbers. Compiled code takes them as tensors, so that layers can share it.
     """
 
-    def __init__(self, scheme: Scheme, window_axes: int, takes_codes: bool) -> None:
+    def __init__(self, scheme: Scheme) -> None:
         super().__init__()
-        self.window_axes, self.takes_codes = window_axes, takes_codes
-        self.is_paused = False
+        self._device = torch.device("cpu")
         self.configure(scheme, {})
 
-    def configure(self, scheme: Scheme, static: dict[str, float]) -> None:
-        self.scheme, self.static = scheme, static
-        self.batched = self.unbatched = scheme
-        if self.window_axes and scheme.block == "row":
-            # A window spans pixels, so only a scale for the whole sample can leave the sum.
-            self.batched = changed(scheme, block="axis0", along=-1)
-            self.unbatched = changed(scheme, block="tensor", along=-1)
-        elif self.window_axes and isinstance(scheme.block, int):
-            self.batched = self.unbatched = changed(scheme, along=-1 - self.window_axes)
+    def configure(self, scheme: Scheme, static: Mapping[str, float]) -> None:
+        self._scheme, self._static = scheme, dict(static)
+        with torch.inference_mode(False):
+            self._tensors = {name: as_tensor(value, self._device) for name, value in static.items()}
+        self._turned = [
+            (_turned(scheme, axes, False), _turned(scheme, axes, True))
+            for axes in range(_MOST_WINDOW_AXES + 1)
+        ]
+
+    @property
+    def scheme(self) -> Scheme:
+        return self._scheme
+
+    @scheme.setter
+    def scheme(self, scheme: Scheme | str) -> None:
+        if (new := completed(parse(scheme), "input_quantizer.scheme")) != self._scheme:
+            self.configure(new, {})
+
+    @property
+    def static(self) -> Mapping[str, float]:
+        return MappingProxyType(self._static)
 
     @property
     def can_be_static(self) -> bool:
@@ -56,23 +72,54 @@ class InputQuantizer(nn.Module):
         found = {name: getattr(q, name) for name in names}
         self.configure(self.scheme, {k: v.item() for k, v in found.items() if v is not None})
 
-    def quantized(self, x: torch.Tensor, as_codes: bool) -> torch.Tensor:
-        if self.is_paused or isinstance(x, QuantizedTensor):
+    def quantized(self, x: torch.Tensor, window_axes: int, as_codes: bool) -> torch.Tensor:
+        if isinstance(x, QuantizedTensor):
             return x
-        scheme = self.batched if x.dim() > self.window_axes + 1 else self.unbatched
+        scheme = self._turned[window_axes][int(x.dim() > window_axes + 1)]
+        given: dict[str, Any] = self._static
+        if is_compiling():
+            given = {name: value.to(x.device) for name, value in self._tensors.items()}
         # Codes would cut the gradient.
-        if as_codes and self.takes_codes and not (x.requires_grad and torch.is_grad_enabled()):
-            return quantize(x, scheme, **self.static)  # type: ignore[arg-type]
-        return fake_quantize(x, scheme, **self.static)  # type: ignore[arg-type]
+        if as_codes and not (x.requires_grad and torch.is_grad_enabled()):
+            return quantize(x, scheme, **given)
+        return fake_quantize(x, scheme, **given)
 
     def get_extra_state(self) -> torch.Tensor:
-        return state_of(self.scheme, self.static)
+        return state_of(self.scheme, self._static)
 
     def set_extra_state(self, state: torch.Tensor) -> None:
         self.configure(*parse_state(state))
 
     def extra_repr(self) -> str:
         return ", ".join([str(self.scheme), *(f"{k}={v:.6g}" for k, v in self.static.items())])
+
+    def follow(self, device: torch.device) -> None:
+        """Keeps the scales on the device of the layer's weight."""
+        if device.type != "meta" and device != self._device:
+            self._device = device
+            self.configure(self._scheme, self._static)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {k: v for k, v in super().__getstate__().items() if k not in _DERIVED}
+        return state | {"scheme": self._scheme, "static": self._static}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({k: v for k, v in state.items() if k not in ("scheme", "static")})
+        self._device = torch.device("cpu")
+        self.configure(state["scheme"], state["static"])
+
+
+_DERIVED = ("_scheme", "_static", "_tensors", "_turned", "_device")
+
+
+def _turned(scheme: Scheme, window_axes: int, is_batched: bool) -> Scheme:
+    """Returns the scheme on the axes of a convolution's input."""
+    if window_axes and scheme.block == "row":
+        # A window spans pixels, so only a scale for the whole sample can leave the sum.
+        return changed(scheme, block="axis0" if is_batched else "tensor", along=-1)
+    if window_axes and isinstance(scheme.block, int):
+        return changed(scheme, along=-1 - window_axes)
+    return scheme
 
 
 def state_of(scheme: Scheme, static: dict[str, float]) -> torch.Tensor:
@@ -102,40 +149,3 @@ def parse_state(state: torch.Tensor) -> tuple[Scheme, dict[str, float]]:
 def quantizer_of(layer: nn.Module) -> InputQuantizer | None:
     found = layer._modules.get(CHILD)
     return found if isinstance(found, InputQuantizer) else None
-
-
-def attach(layer: nn.Module, scheme: Scheme) -> InputQuantizer:
-    """One that the layer has already keeps its static scales, if the scheme is the same."""
-    quantizer = quantizer_of(layer)
-    if quantizer is None:
-        window_axes = len(layer.kernel_size) if isinstance(layer, CONVOLUTIONS) else 0
-        quantizer = InputQuantizer(scheme, window_axes, _takes_codes(layer))
-        layer.add_module(CHILD, quantizer.train(layer.training))
-        layer.register_forward_pre_hook(_quantize_input, with_kwargs=True)
-    elif quantizer.scheme != scheme:
-        quantizer.configure(scheme, {})
-    return quantizer
-
-
-def _takes_codes(layer: nn.Module) -> bool:
-    """A forward of someone else's may do anything with its input, so it gets rounded floats."""
-    forward = type(layer).forward
-    if isinstance(layer, CONVOLUTIONS):
-        is_torchs = forward in [kind.forward for kind in CONVOLUTIONS]
-        return is_torchs and layer.padding_mode == "zeros"
-    return (
-        forward in (nn.Linear.forward, PackedLinear.forward)
-        or forward.__qualname__ == "Conv1D.forward"
-    )
-
-
-def first_argument(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> torch.Tensor:
-    return arguments[0] if arguments else next(iter(keywords.values()))
-
-
-def _quantize_input(layer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    is_packed = isinstance(layer._parameters["weight"], QuantizedTensor)
-    x = layer._modules[CHILD].quantized(first_argument(arguments, keywords), is_packed)
-    if arguments:
-        return (x, *arguments[1:]), keywords
-    return arguments, {**keywords, next(iter(keywords)): x}

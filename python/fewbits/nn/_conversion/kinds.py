@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
+from ..._dispatch import define_composite, is_compiling
+from ..._grammar import scheme as parse
 from ..._quant.packing import Packing, packing_of
 from ..._quantize import min_max, quantize
 from ..._schemes import Scheme, changed
@@ -112,6 +114,15 @@ def ends_of(weight: torch.Tensor) -> torch.Tensor:
 def shared_global_scale(ends: Sequence[torch.Tensor], scheme: Scheme) -> torch.Tensor:
     """Returns the global scale of several weights taken as one, given each one's `ends_of`."""
     together = torch.cat([each.to(ends[0].device) for each in ends])
-    scale = quantize(together, changed(scheme, block="tensor", along=-1)).global_scale
+    return (_traced_global_scale if is_compiling() else _global_scale)(together, scheme._text)
+
+
+def _global_scale(x: torch.Tensor, scheme: str) -> torch.Tensor:
+    scale = quantize(x, changed(parse(scheme), block="tensor", along=-1)).global_scale
     assert scale is not None
     return scale
+
+
+_traced_global_scale = define_composite(
+    "_global_scale(Tensor x, str scheme) -> Tensor", _global_scale
+)

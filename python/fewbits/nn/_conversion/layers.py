@@ -1,39 +1,264 @@
-"""The few classes of layer that conversion changes."""
+"""Converted layers. Each is the same object as before, with a subclass of its old class.
+
+A layer keeps a policy for each weight that needs one, and never changes anything during a call.
+Reading the weight gives a tensor that carries the policy, so code that reaches around the layer
+gets the same products. The forwards here are shorter ways to those products.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
+from ..._dispatch import is_compiling
 from ..._tensor import QuantizedTensor
+from ...conv._functional import conv1d, conv2d, conv3d
+from ...conv._geometry import is_channels_last
 from ...gemm._functional import weight_only_linear
-from .._training.layers import Conv2d, Linear
+from .._training.layers import TrainingLayer
+from . import inputs
+from .policy import Policy
+from .products import Window
+from .weight_tensor import LayerCall, WeightTensor, give_policy, policy_of, unwrapped, with_policy
 
-_TRAINING_LAYERS: dict[type, type[nn.Module]] = {Linear: nn.Linear, Conv2d: nn.Conv2d}
+# The key of a layer's simulated schemes in the metadata of a state dict.
+SIMULATED = "fewbits_simulated"
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_OUR_CONVOLUTIONS = (conv1d, conv2d, conv3d)
+_TORCHS_CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 
 
-class PackedLinear(nn.Linear):
-    """What a torch.nn.Linear becomes when its weight is packed. It is only quicker to call."""
+class ConvertedLayer(nn.Module):
+    """What every converted layer adds to its old class."""
+
+    # The old class, and the names of the weights that have policies.
+    _blueprint: ClassVar[tuple[type[nn.Module], tuple[str, ...]]]
+    _policies: dict[str, Policy] = {}  # noqa: RUF012 (it is replaced, and never changed)
+
+    def _stored(self, attribute: str) -> torch.Tensor | None:
+        """Returns the parameter, or the tensor that pruning or a parametrization has put there."""
+        if attribute in self._parameters:
+            return self._parameters[attribute]
+        if attribute in self.__dict__:
+            return self.__dict__[attribute]
+        if attribute in self._buffers:
+            return self._buffers[attribute]
+        if nn.utils.parametrize.is_parametrized(self, attribute):
+            return getattr(self, attribute)
+        raise AttributeError(attribute)
+
+    def _shown(self, attribute: str) -> torch.Tensor | None:
+        """Returns the weight with its policy. That is the parameter itself, wherever it can be."""
+        weight, policy = self._stored(attribute), self._policies.get(attribute)
+        if weight is None or policy is None or not policy.is_active:
+            return weight
+        if attribute in self._parameters:
+            is_ours = isinstance(weight, (WeightTensor, QuantizedTensor))
+            if is_ours and not is_compiling() and weight._policy is None:
+                # accelerate writes to `_parameters` directly.
+                give_policy(weight, policy)
+            carried = policy_of(weight)
+            if carried is not None and carried.simulation is policy.simulation:
+                return weight
+        return with_policy(weight, policy)
+
+    def _operand(self, policy: Policy) -> torch.Tensor:
+        weight = self._stored("weight")
+        return weight if isinstance(weight, QuantizedTensor) else policy.operand(unwrapped(weight))
+
+    def _hand_out_policies(self) -> None:
+        """Brings the policies and the parameters up to date with each other."""
+        for attribute, policy in self._policies.items():
+            policy.inputs = inputs.quantizer_of(self)
+            weight = self._parameters.get(attribute)
+            if weight is None:
+                continue
+            policy.measure(weight)
+            if policy.inputs is not None:
+                policy.inputs.follow(weight.device)
+            # Of the layers that share a weight, its policy is that of the first with an input.
+            carried = policy_of(weight)
+            is_taken = carried is not None and carried is not policy and carried.sees_inputs
+            if policy.is_active and not is_taken:
+                give_policy(weight, policy)
+            elif carried is policy:
+                give_policy(weight, None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weights", "activations") and not hasattr(self, name):
+            raise AttributeError(
+                f"a converted layer has no setting {name!r}: call fewbits.nn.convert(layer, "
+                f"{name}=...)"
+            )
+        super().__setattr__(name, value)
+        if name == inputs.CHILD or name in self._policies:
+            self._hand_out_policies()
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name == inputs.CHILD:
+            self._hand_out_policies()
+
+    def _apply(
+        self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+    ) -> "ConvertedLayer":
+        super()._apply(fn, recurse)
+        policy, weight = self._policies.get("weight"), self._parameters.get("weight")
+        if policy is not None and weight is not None and weight.dim() > 3:
+            # What `fn` would do to the float filter's memory format shows on a small one.
+            probe = torch.empty((2,) * weight.dim(), device="cpu")
+            probe = probe.movedim(-1, 1) if policy.channels_last else probe
+            policy.channels_last = is_channels_last(fn(probe).stride())
+        self._hand_out_policies()
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for attribute, parameter in self._parameters.items():
+            if isinstance(parameter, WeightTensor) and not keep_vars:
+                destination[prefix + attribute] = unwrapped(destination[prefix + attribute])
+        if (schemes := self._simulated_schemes()) and hasattr(destination, "_metadata"):
+            destination._metadata.setdefault(prefix[:-1], {})[SIMULATED] = schemes
+
+    def _simulated_schemes(self) -> dict[str, str]:
+        """Returns the scheme of each simulated weight, by its key in this layer's state."""
+        schemes = {}
+        for attribute, policy in self._policies.items():
+            # Pruning keeps the floats under a longer name.
+            key = attribute if attribute in self._parameters else f"{attribute}_orig"
+            weight = self._parameters.get(key)
+            if policy.simulation and weight is not None and not isinstance(weight, QuantizedTensor):
+                schemes[key] = str(policy.simulation.asked)
+        return schemes
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _blank_layer, self._blueprint, self.__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._hand_out_policies()
+
+    def extra_repr(self) -> str:
+        packed = (w for w in self._parameters.values() if isinstance(w, QuantizedTensor))
+        simulated = self._simulated_schemes()
+        schemes = dict.fromkeys([*(str(w.scheme) for w in packed), *simulated.values()])
+        parts = [super().extra_repr(), *(f"weights={scheme}" for scheme in schemes)]
+        return ", ".join(filter(None, [*parts, "simulate=True" * bool(simulated)]))
+
+
+class _Linear(ConvertedLayer):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        # Module.__getattr__ and F.linear's way to the kernel take as long as a small product.
+        parameters, policy = self._parameters, self._policies.get("weight")
+        weight = parameters.get("weight")
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        if type(weight) is not QuantizedTensor:
+            weight = self.weight if policy is None else self._operand(policy)
+        is_packed = isinstance(weight, QuantizedTensor)
+        x = input if policy is None else policy.input(input, None, is_packed)
+        return weight_only_linear(x, weight, bias) if is_packed else F.linear(x, weight, bias)
+
+
+class _Convolution(ConvertedLayer):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        policy, x, padding = self._policies["weight"], input, self.padding
+        weight, axes = self._operand(policy), len(self.kernel_size)
+        if self.padding_mode != "zeros":
+            x, padding = F.pad(x, self._reversed_padding_repeated_twice, self.padding_mode), 0
+        window = Window(self.kernel_size, self.stride, padding, self.dilation, self.groups)
+        is_packed = isinstance(weight, QuantizedTensor)
+        convolve = (_OUR_CONVOLUTIONS if is_packed else _TORCHS_CONVOLUTIONS)[axes - 1]
+        y = convolve(policy.input(x, window, is_packed), weight, self.bias, *window[1:])
+        return policy.formatted(y, x, axes)
+
+
+class _Training(ConvertedLayer):
+    """A training layer that keeps its class, because torch's could not do what it does."""
+
+    def _multiply(self, x: torch.Tensor, weight: torch.Tensor, steps: list[int]) -> torch.Tensor:
+        policy = self._policies["weight"]
+        window = (
+            Window(self.kernel_size, steps[:2], steps[2:4], steps[4:6], steps[6]) if steps else None
+        )
+        return super()._multiply(policy.input(x, window, False), self._operand(policy), steps)
+
+
+class PackedLinear(_Linear, nn.Linear):
+    """What a torch.nn.Linear becomes when its weight is packed."""
 
     __module__ = "fewbits.nn"
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        # Module.__getattr__ and F.linear's way to the kernel take as long as a small product.
-        weight, bias = self._parameters.get("weight"), self._parameters.get("bias")
-        if type(weight) is not QuantizedTensor or (bias is None and "bias" not in self._parameters):
-            return super().forward(input)
-        return weight_only_linear(input, weight, bias)
 
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, weights={getattr(self.weight, 'scheme', None)}"
+def adopt(layer: nn.Module, policies: dict[str, Policy]) -> None:
+    """Gives a layer these policies, and the class that they and its weights call for."""
+    base = layer._blueprint[0] if isinstance(layer, ConvertedLayer) else type(layer)
+    # Parametrizations and FSDP put a class of their own on top, which must stay.
+    if not isinstance(layer, ConvertedLayer) or "_blueprint" in vars(type(layer)):
+        if base is nn.Linear and isinstance(layer._parameters.get("weight"), QuantizedTensor):
+            layer.__class__ = PackedLinear
+        else:
+            layer.__class__ = _converted_class(base, tuple(sorted(policies))) if policies else base
+    vars(layer).pop("_policies", None)
+    if isinstance(layer, ConvertedLayer):
+        layer._policies = policies
+        layer._hand_out_policies()
+    # accelerate's hooks call the forward that the layer had when they were added.
+    if "_old_forward" in vars(layer):
+        vars(layer)["_old_forward"] = type(layer).forward.__get__(layer)
 
 
-def specialise(layer: nn.Module) -> None:
-    """For one whose weight has been packed."""
-    retire(layer)
-    if type(layer) is nn.Linear:
-        layer.__class__ = PackedLinear
+def policies_of(layer: nn.Module) -> dict[str, Policy]:
+    return layer._policies if isinstance(layer, ConvertedLayer) else {}
 
 
-def retire(layer: nn.Module) -> None:
-    """A training layer rounds its own floats, so it becomes torch's before conversion does that."""
-    if type(layer) in _TRAINING_LAYERS:
-        layer.__class__ = _TRAINING_LAYERS[type(layer)]
+def _weight_property(attribute: str) -> property:
+    """A property comes before the instance's own attributes, among which pruning puts a weight."""
+
+    def put(layer: ConvertedLayer, value: torch.Tensor) -> None:
+        layer.__dict__[attribute] = value
+
+    def remove(layer: ConvertedLayer) -> None:
+        del layer.__dict__[attribute]
+
+    return property(lambda layer: layer._shown(attribute), put, remove)
+
+
+def _foreign_forward(base: type[nn.Module]) -> Callable[..., Any]:
+    @functools.wraps(base.forward)
+    def forward(self: ConvertedLayer, *args: Any, **kwargs: Any) -> Any:
+        with LayerCall(self._parameters.get("weight"), self._policies.get("weight")):
+            return base.forward(self, *args, **kwargs)
+
+    return forward
+
+
+@functools.cache
+def _converted_class(base: type[nn.Module], attributes: tuple[str, ...]) -> type[ConvertedLayer]:
+    """The class keeps the old one's name, by which transformers and others know their layers."""
+    members: dict[str, Any] = {name: _weight_property(name) for name in attributes}
+    members |= {"_blueprint": (base, attributes), "__module__": __name__}
+    mixin: type[ConvertedLayer] = ConvertedLayer
+    if base.forward is nn.Linear.forward:
+        mixin = _Linear
+    elif any(
+        (base.forward, getattr(base, "_conv_forward", None)) == (kind.forward, kind._conv_forward)
+        for kind in _CONVOLUTIONS
+    ):
+        mixin = _Convolution
+    elif issubclass(base, TrainingLayer):
+        mixin = _Training
+    else:
+        members["forward"] = _foreign_forward(base)
+    return type(base.__name__, (mixin, base), members)
+
+
+def _blank_layer(base: type[nn.Module], attributes: tuple[str, ...]) -> nn.Module:
+    kind = _converted_class(base, attributes) if attributes else PackedLinear
+    return kind.__new__(kind)
+
+
+PackedLinear._blueprint = (nn.Linear, ())
+PackedLinear.weight = _weight_property("weight")  # type: ignore[assignment]

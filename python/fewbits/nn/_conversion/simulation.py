@@ -1,71 +1,70 @@
-"""Weights that stay float, and are rounded at each call.
+"""Weights that stay trainable floats, and are rounded whenever a product reads them."""
 
-While its layer runs, the rounded weight hides the parameter. So names, ties and optimizers are
-those of the float model.
-"""
-
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
 
-from ..._quantize import fake_quantize
 from ..._schemes import Scheme
-from .weights import Site, weights_of
+from ..._tensor import QuantizedTensor
+from . import installing, kinds, layers
+from .policy import Sibling, Simulation
+from .siblings import sibling_groups
+from .weights import Weight
 
 
-def simulated_scheme(site: Site) -> Scheme | None:
-    """As it was asked for."""
-    return _schemes(site.caller).get(site.path, (None,))[0]
+def simulation_of(weight: Weight) -> Simulation | None:
+    site = weight.sites[0]
+    policy = layers.policies_of(site.holder).get(site.attribute)
+    is_packed = isinstance(weight.tensor, QuantizedTensor)
+    return None if policy is None or is_packed else policy.simulation
 
 
 def simulated_schemes(tensors: nn.Module | Mapping[str, torch.Tensor]) -> dict[str, str]:
-    """Returns the scheme of each simulated weight, by its key in the state dict."""
-    weights = weights_of(tensors) if isinstance(tensors, nn.Module) else []
-    sites = (site for weight in weights for site in weight.sites)
-    return {site.label.name: str(scheme) for site in sites if (scheme := simulated_scheme(site))}
+    """Returns the scheme of each simulated weight, by its key in the state dict.
+
+    A state dict has them in its metadata, which `torch.save` keeps.
+    """
+    state = tensors.state_dict() if isinstance(tensors, nn.Module) else tensors
+    found = {
+        f"{layer}.{key}".removeprefix("."): scheme
+        for layer, metadata in getattr(state, "_metadata", {}).items()
+        for key, scheme in metadata.get(layers.SIMULATED, {}).items()
+    }
+    return {key: scheme for key, scheme in found.items() if key in state}
 
 
-def start(site: Site, asked: Scheme, turned: Scheme) -> None:
-    """`turned` is the scheme on this site's own axes."""
-    caller = site.caller
-    if not _schemes(caller):
-        caller.register_forward_pre_hook(_round_weights)
-        caller.register_forward_hook(_restore_weights, always_call=True)
-    vars(caller)["_simulated"] = _schemes(caller) | {site.path: (asked, turned)}
+def sharing_global_scales(chosen: Sequence[tuple[Weight, Scheme]]) -> list[list[int]]:
+    """Returns the groups of indices in `chosen` whose weights get one global scale."""
+    groups = []
+    for scheme in dict.fromkeys(scheme for _, scheme in chosen if scheme.global_scale):
+        index_of = {w.sites[0].label.name: at for at, (w, s) in enumerate(chosen) if s == scheme}
+        groups += [[index_of[name] for name in names] for names in sibling_groups(index_of)]
+    return groups
 
 
-def stop(site: Site) -> None:
-    caller = site.caller
-    if _schemes(caller).pop(site.path, None) is None or _schemes(caller):
-        return
-    del vars(caller)["_simulated"]
-    for hooks in (caller._forward_pre_hooks, caller._forward_hooks):
-        for key, hook in list(hooks.items()):
-            if hook in (_round_weights, _restore_weights):
-                del hooks[key]
-                caller._forward_hooks_always_called.pop(key, None)
+def simulate(chosen: Sequence[tuple[Weight, Scheme]]) -> None:
+    """Makes each weight's products read it rounded by its scheme."""
+    siblings: dict[int, tuple[Sibling, ...]] = {}
+    for group in sharing_global_scales(chosen):
+        members = {at: _as_sibling(chosen[at][0]) for at in group}
+        siblings |= {at: tuple(members[other] for other in group if other != at) for at in group}
+    for at, (weight, scheme) in enumerate(chosen):
+        assert weight.kind is not None
+        outline = kinds.empty(
+            kinds.packing_for(weight.kind, weight.tensor, scheme), torch.float32, "meta"
+        )
+        own = Simulation(scheme, outline.scheme, siblings.get(at, ()))
+        policies = installing.policies_for(weight)
+        for site, policy in zip(weight.sites, policies, strict=True):
+            installing.retire(site.holder)
+            policy.simulation = own
+            if not weight.lies_like_the_first(site):
+                policy.simulation = Simulation(scheme, outline.mT.scheme, own.siblings)
+        installing.commit(weight, policies)
 
 
-def _schemes(module: nn.Module) -> dict[str, tuple[Scheme, Scheme]]:
-    return vars(module).get("_simulated", {})
-
-
-def _holder(module: nn.Module, path: str) -> tuple[Any, str]:
-    child, _, attribute = path.rpartition(".")
-    return getattr(module, child) if child else module, attribute
-
-
-def _round_weights(module: Any, _: object) -> None:
-    for path, (_, scheme) in module._simulated.items():
-        holder, attribute = _holder(module, path)
-        holder.__dict__[attribute] = fake_quantize(holder._parameters[attribute], scheme)
-
-
-def _restore_weights(module: Any, *_: object) -> None:
-    for path in module._simulated:
-        holder, attribute = _holder(module, path)
-        # Module's own method would delete the parameter, and torch 2.11 traces no other way.
-        if attribute in holder.__dict__:
-            super(nn.Module, holder).__delattr__(attribute)
+def _as_sibling(weight: Weight) -> Sibling:
+    least, greatest = (0.0, 0.0) if weight.tensor.is_meta else kinds.ends_of(weight.tensor).tolist()
+    site = weight.sites[0]
+    return Sibling(site.holder._parameters, site.attribute, (least, greatest))

@@ -1,7 +1,9 @@
 """Finds a model's weights: where each is held, of what kind it is, and which are tied."""
 
 import dataclasses
+import re
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,7 +12,11 @@ from ..._arguments import FLOAT_DTYPES
 from ..._tensor import QuantizedTensor
 from .kinds import Kind
 from .patterns import Label, layer_name
+from .weight_tensor import WeightTensor
 
+_OWN_TYPES = (torch.Tensor, nn.Parameter, QuantizedTensor, WeightTensor)
+_ADAPTER = re.compile(r"(^|[._])lora([._]|$)", re.IGNORECASE)
+_IS_ADAPTER = "an adapter, which stays trainable"
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 # Stacked experts that are (experts, inputs, outputs) and do not say so.
@@ -24,9 +30,8 @@ class Site:
     label: Label
     holder: nn.Module
     attribute: str
-    # The module whose forward uses it, and the path from there.
-    caller: nn.Module
-    path: str
+    # MultiheadAttention multiplies by its weights, and by that of its out_proj, in one function.
+    is_in_attention: bool
     kind: Kind | None
     obstacle: str | None
 
@@ -42,9 +47,9 @@ class Site:
 
     @property
     def shows_its_input(self) -> bool:
-        """Whether what the weight multiplies is the first argument of a module."""
+        """Says whether what the weight multiplies can be quantized and calibrated."""
         kinds = (Kind.LINEAR, Kind.TRANSPOSED, Kind.CONVOLUTION)
-        return self.path == "weight" and self.kind in kinds
+        return not self.is_in_attention and self.kind in kinds
 
 
 @dataclasses.dataclass
@@ -84,7 +89,7 @@ class Weight:
 def weights_of(model: nn.Module) -> list[Weight]:
     """Every parameter, in the model's order."""
     found: dict[Hashable, Weight] = {}
-    for site in _sites(model, "", (), None):
+    for site in _sites(model, "", (), False, None):
         found.setdefault(memory_of(site.tensor), Weight([])).sites.append(site)
     return list(found.values())
 
@@ -96,7 +101,7 @@ def is_of_transformers(module: nn.Module) -> bool:
 
 def memory_of(tensor: torch.Tensor) -> Hashable:
     """Equal for tied tensors, and for a matrix and its transpose."""
-    is_plain = type(tensor) in (torch.Tensor, nn.Parameter, QuantizedTensor)
+    is_plain = type(tensor) in _OWN_TYPES
     if not is_plain or tensor.layout != torch.strided or not tensor.data_ptr():
         return id(tensor)
     steps = sorted(_steps(tensor)) if tensor.dim() == 2 else _steps(tensor)
@@ -115,21 +120,38 @@ def _steps(tensor: torch.Tensor) -> list[tuple[int, int]]:
 
 
 def _sites(
-    module: nn.Module, prefix: str, outer: tuple[type, ...], attention: nn.Module | None
+    module: nn.Module,
+    prefix: str,
+    outer: tuple[type, ...],
+    is_in_attention: bool,
+    inherited_obstacle: str | None,
 ) -> Iterator[Site]:
     classes = (*outer, type(module))
+    is_attention = isinstance(module, nn.MultiheadAttention)
     for attribute, parameter in module._parameters.items():
         if parameter is None:
             continue
         kind = None if nn.parameter.is_lazy(parameter) else _kind(module, attribute, parameter)
-        # MultiheadAttention reads the weight of its out_proj, and never calls that.
-        caller, path = (attention, f"out_proj.{attribute}") if attention else (module, attribute)
         label, obstacle = Label(prefix + attribute, classes), _obstacle(module, parameter, kind)
-        yield Site(label, module, attribute, caller, path, kind, obstacle)
+        if parameter.requires_grad and _ADAPTER.search(label.name):
+            obstacle = _IS_ADAPTER
+        if parameter.is_meta and offloading_hook(module) is not None:
+            obstacle = "offloaded: convert the model before accelerate places it"
+        is_fused = is_attention or is_in_attention
+        yield Site(label, module, attribute, is_fused, kind, inherited_obstacle or obstacle)
     for name, child in module._modules.items():
         if child is not None:
-            is_read = isinstance(module, nn.MultiheadAttention) and name == "out_proj"
-            yield from _sites(child, f"{prefix}{name}.", classes, module if is_read else None)
+            # peft lists the children that hold its adapters, and its trainable copies of layers.
+            is_adapter = name in getattr(type(module), "adapter_layer_names", ())
+            obstacle = _IS_ADAPTER if is_adapter else inherited_obstacle
+            is_read = is_attention and name == "out_proj"
+            yield from _sites(child, f"{prefix}{name}.", classes, is_read, obstacle)
+
+
+def offloading_hook(module: nn.Module) -> Any:
+    """Returns accelerate's hook that brings the module's weights in for each call, or None."""
+    hook = vars(module).get("_hf_hook")
+    return next((h for h in getattr(hook, "hooks", [hook]) if getattr(h, "offload", False)), None)
 
 
 def _kind(module: nn.Module, attribute: str, parameter: torch.Tensor) -> Kind | None:
@@ -157,9 +179,11 @@ def _obstacle(module: nn.Module, parameter: torch.Tensor, kind: Kind | None) -> 
         return "not initialized yet"
     if isinstance(module, nn.utils.parametrize.ParametrizationList):
         return "a parametrization computes the weight"
+    if kind is None and "weight_mask" in module._buffers:
+        return "pruned: call torch.nn.utils.prune.remove first"
     if kind is None:
         return f"no kernel for this weight of a {type(module).__name__}"
-    if type(parameter) not in (nn.Parameter, torch.Tensor, QuantizedTensor):
+    if type(parameter) not in _OWN_TYPES:
         return f"its weight is a {type(parameter).__name__}"
     if parameter.dtype not in FLOAT_DTYPES or parameter.layout != torch.strided:
         return "its weight is not dense floats"

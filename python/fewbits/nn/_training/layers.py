@@ -7,12 +7,13 @@ import torch
 
 from ..._arguments import float_tensor
 from ..._dispatch import is_compiling
+from ..._tensor import QuantizedTensor
 from ...conv._geometry import is_channels_last
 from ...gemm._accumulator import Accumulator, seed_of
 from . import products
 from .precision import ROLES, SEEDS, checked_options
 
-Layer = TypeVar("Layer", bound="_Products")
+Layer = TypeVar("Layer", bound="TrainingLayer")
 
 _CONVOLUTION_FIELDS = (
     *("in_channels", "out_channels", "kernel_size", "stride"),
@@ -20,9 +21,41 @@ _CONVOLUTION_FIELDS = (
 )
 
 
-class _Products(torch.nn.Module):
+def _setting(name: str) -> Any:
+    """Returns the property for one of a layer's keywords. Assigning to it checks the value."""
+
+    def get(layer: "TrainingLayer") -> object:
+        return layer._accumulator if name == "accumulator" else layer._options[name]
+
+    def put(layer: "TrainingLayer", value: object) -> None:
+        kind = "Linear" if isinstance(layer, torch.nn.Linear) else "Conv2d"
+        is_packed = isinstance(layer._parameters.get("weight"), QuantizedTensor)
+        if is_packed and name.startswith("weight") and value is not None:
+            raise ValueError(f"{kind}: {name} would have no effect, since the weight is packed")
+        layer._configure(kind, **layer._options | {"accumulator": layer._accumulator, name: value})
+
+    return property(get, put)
+
+
+def _keep_forward(layer: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
+    """torch's encoder reads its layers' weights without calling them, unless one has a hook."""
+
+
+class TrainingLayer(torch.nn.Module):
+    """What Linear and Conv2d share. Each of their keywords is also an attribute."""
+
     weight: torch.Tensor
     bias: torch.Tensor | None
+
+    weights = _setting("weights")
+    activations = _setting("activations")
+    gradients = _setting("gradients")
+    weight_rounding = _setting("weight_rounding")
+    activation_rounding = _setting("activation_rounding")
+    gradient_rounding = _setting("gradient_rounding")
+    accumulator = _setting("accumulator")
+    fast_accum = _setting("fast_accum")
+    simulate = _setting("simulate")
 
     def _configure(self, layer: str, **given: Any) -> None:
         self._options = checked_options(layer, **given)
@@ -32,9 +65,30 @@ class _Products(torch.nn.Module):
             self._options[role] and self._options[f"{role[:-1]}_rounding"] == "stochastic"
             for role in ROLES
         )
+        if layer == "Linear" and _keep_forward not in self._forward_pre_hooks.values():
+            self.register_forward_pre_hook(_keep_forward)
 
-    def _multiply(self, x: torch.Tensor, steps: list[int]) -> torch.Tensor:
-        w, dtype = self.weight, x.dtype
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # This checks the settings again, which gives an older pickle what it lacks.
+        self.simulate = self.simulate
+
+    def _plain_class(self) -> type[torch.nn.Module] | None:
+        """Returns torch's class, if a converted layer of that class would give the same results."""
+        kind = getattr(self, "_blueprint", (type(self),))[0]
+        is_directed = self.activations and self.activation_rounding not in (None, "stochastic")
+        if self.accumulator is not None or is_directed:
+            return None
+        return {Linear: torch.nn.Linear, Conv2d: torch.nn.Conv2d}.get(kind)
+
+    def _become(self, kind: type[torch.nn.Module]) -> None:
+        for key in [key for key, hook in self._forward_pre_hooks.items() if hook is _keep_forward]:
+            del self._forward_pre_hooks[key]
+        del self._options, self._text, self._accumulator, self._is_stochastic
+        self.__class__ = kind  # type: ignore[assignment]
+
+    def _multiply(self, x: torch.Tensor, w: torch.Tensor, steps: list[int]) -> torch.Tensor:
+        dtype = x.dtype
         narrow = products.autocast_dtype(x.device.type)
         if narrow is not None and dtype != torch.float64:
             # What is quantized is rounded once, from its own precision.
@@ -56,7 +110,7 @@ class _Products(torch.nn.Module):
         return ", ".join([super().extra_repr(), *chosen])
 
 
-class Linear(_Products, torch.nn.Linear):  # type: ignore[misc]
+class Linear(TrainingLayer, torch.nn.Linear):  # type: ignore[misc]
     """torch.nn.Linear, with its forward product and both gradients on quantized operands.
 
     The parameters stay floats. Rows and runs follow the axis that each product sums along.
@@ -110,17 +164,23 @@ class Linear(_Products, torch.nn.Linear):  # type: ignore[misc]
         return cls(layer.in_features, layer.out_features, device="meta", **options)._adopt(layer)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if isinstance(input, torch.Tensor) and not is_compiling() and input.is_nested:
+            # torch's encoder packs a padded batch like this.
+            parts = input.unbind()
+            y = Linear.forward(self, torch.cat(parts))
+            return torch.nested.as_nested_tensor(y.split([len(part) for part in parts]))
         shape = float_tensor(input, "Linear: input").shape
         if not shape or shape[-1] != self.weight.shape[1]:
             raise ValueError(
                 f"Linear: input has the shape {tuple(shape)}, but its last axis must have "
                 f"{self.weight.shape[1]} features"
             )
-        y = self._multiply(input.flatten(0, -2) if len(shape) > 1 else input.unsqueeze(0), [])
+        rows = input.flatten(0, -2) if len(shape) > 1 else input.unsqueeze(0)
+        y = self._multiply(rows, self.weight, [])
         return y if len(shape) == 2 else y.view(*shape[:-1], y.shape[1])
 
 
-class Conv2d(_Products, torch.nn.Conv2d):
+class Conv2d(TrainingLayer, torch.nn.Conv2d):
     """torch.nn.Conv2d, with the keywords of `Linear`.
 
     In a scheme, a row is a whole sample or filter, and runs follow the channels.
@@ -184,7 +244,7 @@ class Conv2d(_Products, torch.nn.Conv2d):
         if self.padding_mode != "zeros" or left != right or top != bottom:
             mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
             x, top, left = torch.nn.functional.pad(x, sides, mode), 0, 0
-        y = self._multiply(x, [*self.stride, top, left, *self.dilation, self.groups])
+        y = self._multiply(x, self.weight, [*self.stride, top, left, *self.dilation, self.groups])
         if not (is_channels_last(x.stride()) or is_channels_last(self.weight.stride())):
             y = y.contiguous()
         return y if input.dim() == 4 else y.squeeze(0)

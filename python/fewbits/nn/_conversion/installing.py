@@ -1,0 +1,101 @@
+"""Puts packed weights, input quantizers and policies into a model's layers."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from ..._grammar import scheme as parse
+from ..._schemes import Scheme
+from ..._tensor import QuantizedTensor
+from .._training.layers import TrainingLayer
+from . import inputs, layers
+from .policy import Policy
+from .weight_tensor import give_policy
+from .weights import Weight, weights_of
+
+
+def policies_for(weight: Weight) -> list[Policy]:
+    """Returns each site's policy. A new one takes effect only when `commit` is given it."""
+    found: dict[tuple[nn.Module, str], Policy] = {}
+    for site in weight.sites:
+        assert site.kind is not None
+        own = layers.policies_of(site.holder).get(site.attribute)
+        found.setdefault((site.holder, site.attribute), own or Policy(site.kind, site.tensor))
+    return [found[site.holder, site.attribute] for site in weight.sites]
+
+
+def commit(weight: Weight, policies: Sequence[Policy]) -> None:
+    """Gives the layers of a weight their policies, or takes them away if none has work to do."""
+    for site, policy in zip(weight.sites, policies, strict=True):
+        if isinstance(site.tensor, QuantizedTensor):
+            site.tensor._layer_name, policy.simulation = site.name, None
+        policy.inputs = inputs.quantizer_of(site.holder) if site.shows_its_input else None
+        give_policy(site.tensor, None)
+    # A tied layer with nothing to do still needs a policy, or it would follow the other's.
+    is_needed = any(policy.is_active for policy in policies)
+    for site, policy in zip(weight.sites, policies, strict=True):
+        others = {k: v for k, v in layers.policies_of(site.holder).items() if k != site.attribute}
+        layers.adopt(site.holder, others | ({site.attribute: policy} if is_needed else {}))
+
+
+def install(weight: Weight, packed: QuantizedTensor) -> None:
+    """Replaces a weight with a packed one, under all its names."""
+    policies = policies_for(weight)
+    for site in weight.sites:
+        give_policy(site.tensor, None)
+        retire(site.holder)
+    weight.replace(packed)
+    commit(weight, policies)
+
+
+def attach_input(layer: nn.Module, scheme: Scheme) -> inputs.InputQuantizer:
+    """Gives a layer an input quantizer. One that has this scheme already keeps its scales."""
+    if isinstance(layer, TrainingLayer):
+        layer.activations = None
+    quantizer = inputs.quantizer_of(layer)
+    if quantizer is None:
+        quantizer = inputs.InputQuantizer(scheme).train(layer.training)
+        layer.add_module(inputs.CHILD, quantizer)
+    elif quantizer.scheme != scheme:
+        quantizer.configure(scheme, {})
+    return quantizer
+
+
+def retire(layer: nn.Module) -> None:
+    """Stops a training layer from rounding its own weight, since conversion does that now."""
+    if not isinstance(layer, TrainingLayer):
+        return
+    layer.weights = None
+    if (torchs := layer._plain_class()) is None:
+        return
+    if layer.activations is not None:
+        attach_input(layer, parse(layer.activations))
+    layer._become(torchs)
+
+
+def settle(model: nn.Module) -> None:
+    """Finishes a model whose weights or input quantizers were put in by other means."""
+    for weight in weights_of(model):
+        if any(site.kind is None for site in weight.sites):
+            continue
+        is_packed = isinstance(weight.tensor, QuantizedTensor)
+        for site in weight.sites if is_packed else ():
+            retire(site.holder)
+        holders = [site.holder for site in weight.sites]
+        if is_packed or any(layers.policies_of(h) or inputs.quantizer_of(h) for h in holders):
+            commit(weight, policies_for(weight))
+    forbid_nested_tensors(model)
+
+
+def forbid_nested_tensors(model: nn.Module) -> None:
+    """torch's encoder looks only at its first layer before it makes its input a nested tensor."""
+    for encoder in model.modules():
+        if isinstance(encoder, nn.TransformerEncoder) and any(map(is_converted, encoder.modules())):
+            encoder.use_nested_tensor = False
+
+
+def is_converted(layer: nn.Module) -> bool:
+    """Says whether the layer itself has a packed weight, a simulated one or an input quantizer."""
+    return any(isinstance(p, QuantizedTensor) for p in layer._parameters.values()) or any(
+        policy.simulation or policy.inputs for policy in layers.policies_of(layer).values()
+    )

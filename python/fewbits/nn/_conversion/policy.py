@@ -1,0 +1,130 @@
+"""What the products that read one weight do to their operands."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from ..._dispatch import is_compiling
+from ..._quantize import fake_quantize
+from ..._schemes import Scheme
+from ..._tensor import QuantizedTensor, structure
+from ...conv._copies import in_order
+from ...conv._geometry import is_channels_last
+from . import kinds
+from .inputs import InputQuantizer
+from .products import Window
+
+# It is shown each input, with the summed axis last, and the window if it is a convolution's.
+Observer = Callable[[torch.Tensor, Window | None], None]
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class Sibling(NamedTuple):
+    """Another weight with the same global scale."""
+
+    parameters: Mapping[str, torch.Tensor | None]  # those of its layer
+    attribute: str
+    # Its least and greatest element when it was converted, which serve while it is offloaded.
+    last_ends: tuple[float, float]
+
+    def ends(self, device: torch.device) -> torch.Tensor:
+        weight = self.parameters.get(self.attribute)
+        if weight is None or isinstance(weight, QuantizedTensor) or weight.is_meta:
+            return torch.tensor(self.last_ends, dtype=torch.float32, device=device)
+        return kinds.ends_of(plain(weight))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Simulation:
+    """How a float weight is rounded."""
+
+    asked: Scheme  # for a matrix of outputs by inputs
+    turned: Scheme  # on the weight's own axes
+    siblings: tuple[Sibling, ...] = ()
+
+    def global_scale(self, weight: torch.Tensor) -> torch.Tensor | None:
+        """Returns the scale that the weight shares with its siblings, if it has any."""
+        if not self.siblings or weight.is_meta:
+            return None
+        ends = [kinds.ends_of(weight), *(each.ends(weight.device) for each in self.siblings)]
+        return kinds.shared_global_scale(ends, self.asked)
+
+    def rounded(self, weight: torch.Tensor) -> torch.Tensor:
+        return fake_quantize(weight, self.turned, global_scale=self.global_scale(weight))
+
+
+class Policy:
+    """The settings of one weight of a converted layer. A call only reads them."""
+
+    def __init__(self, kind: kinds.Kind, weight: torch.Tensor) -> None:
+        self.kind = kind
+        self.simulation: Simulation | None = None
+        self.inputs: InputQuantizer | None = None
+        # While calibration watches the layer, its input stays as it is.
+        self.observer: Observer | None = None
+        # A packed filter has its channels last, so the float filter's format is kept here.
+        self.channels_last = (
+            weight.dim() in _CHANNELS_LAST
+            and not isinstance(weight, QuantizedTensor)
+            and is_channels_last(weight.stride())
+        )
+        # These two tell the layer's own product from one with the transposed weight.
+        self.width = 0
+        self.inputs_are_innermost = True
+
+    @property
+    def sees_inputs(self) -> bool:
+        return self.inputs is not None or self.observer is not None
+
+    @property
+    def is_active(self) -> bool:
+        is_convolution = self.kind is kinds.Kind.CONVOLUTION
+        return self.simulation is not None or self.sees_inputs or is_convolution
+
+    def measure(self, weight: torch.Tensor) -> None:
+        """Notes where this weight's inputs lie."""
+        matrix = plain(weight).t() if self.kind is kinds.Kind.TRANSPOSED else plain(weight)
+        self.width = matrix.shape[1:].numel()
+        self.inputs_are_innermost = matrix.dim() < 2 or matrix.stride(1) <= matrix.stride(0)
+
+    def sums_over_inputs(self, weight: torch.Tensor, axis: int) -> bool:
+        """Says whether `axis` of this view of the weight runs over the layer's inputs."""
+        if weight.dim() < 2 or weight.shape[axis] != self.width:
+            return False
+        if weight.shape[-1] != weight.shape[-2]:
+            return True
+        is_innermost = weight.stride(axis) == min(weight.stride(-1), weight.stride(-2))
+        return is_innermost == self.inputs_are_innermost
+
+    def operand(self, weight: torch.Tensor) -> torch.Tensor:
+        """Returns the weight as a product reads it: packed, rounded or as it is."""
+        if isinstance(weight, QuantizedTensor):
+            return weight
+        return plain(weight) if self.simulation is None else self.simulation.rounded(plain(weight))
+
+    def input(self, x: torch.Tensor, window: Window | None, as_codes: bool) -> torch.Tensor:
+        """Returns the input as a product reads it. Its summed axis is the last, or the channels."""
+        if self.observer is not None:
+            self.observer(x, window)
+        elif self.inputs is not None:
+            return self.inputs.quantized(x, 0 if window is None else len(window.size), as_codes)
+        return x
+
+    def formatted(self, y: torch.Tensor, x: torch.Tensor, window_axes: int) -> torch.Tensor:
+        """Returns the result of convolving `x` in the memory format that the float layer gave."""
+        if y.dim() == window_axes + 1:
+            return self.formatted(y[None], x[None], window_axes)[0]
+        if y.dim() in _CHANNELS_LAST and (self.channels_last or is_channels_last(x.stride())):
+            return y.contiguous(memory_format=_CHANNELS_LAST[y.dim()])
+        return y.contiguous() if is_compiling() else in_order(y, tuple(range(y.dim())))
+
+
+def plain(weight: torch.Tensor) -> torch.Tensor:
+    """Returns a view of the weight that has no policy, and through which gradients pass."""
+    if isinstance(weight, QuantizedTensor):
+        return weight.detach() if is_compiling() else structure.weight_alias(weight)
+    with torch._C.DisableTorchFunction():
+        return weight.view_as(weight)

@@ -1,0 +1,133 @@
+"""Says which of torch's functions are products, and how each one uses its operands."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._dispatch import constant_when_traced
+
+Function = Callable[..., Any]
+
+
+class Product(NamedTuple):
+    """A function that multiplies two operands."""
+
+    # The names of its leading arguments. The last two are the operands.
+    arguments: tuple[str, ...]
+    # The axis that each operand is summed along.
+    summed_axes: tuple[int, int] = (-1, -2)
+    # The count of a convolution's spatial axes.
+    window_axes: int = 0
+    # Whether it has a kernel for two quantized operands.
+    takes_codes: bool = True
+
+
+class Window(NamedTuple):
+    """A convolution's arguments, as torch takes them."""
+
+    size: Sequence[int]
+    stride: int | Sequence[int] = 1
+    padding: int | Sequence[int] | str = 0
+    dilation: int | Sequence[int] = 1
+    groups: int = 1
+
+
+def _forms(*names: str) -> list[Function]:
+    """Returns the functions and the methods of these names that this torch has."""
+    owners = (torch, Tensor, F)
+    return [getattr(owner, name) for name in names for owner in owners if hasattr(owner, name)]
+
+
+PRODUCTS: dict[Function, Product] = {
+    F.linear: Product(("input", "weight"), (-1, -1)),
+    F.conv1d: Product(("input", "weight"), window_axes=1),
+    F.conv2d: Product(("input", "weight"), window_axes=2),
+    F.conv3d: Product(("input", "weight"), window_axes=3),
+    torch.linalg.matmul: Product(("input", "other"), takes_codes=False),
+    **dict.fromkeys(_forms("matmul", "__matmul__"), Product(("input", "other"))),
+    **dict.fromkeys(_forms("mm", "bmm"), Product(("input", "mat2"))),
+    **dict.fromkeys(_forms("mv"), Product(("input", "vec"))),
+    **dict.fromkeys(_forms("addmm"), Product(("input", "mat1", "mat2"))),
+    **dict.fromkeys(_forms("addmv"), Product(("input", "mat", "vec"), takes_codes=False)),
+    **dict.fromkeys(
+        _forms("baddbmm", "addbmm"), Product(("input", "batch1", "batch2"), takes_codes=False)
+    ),
+}
+
+# These compute with a weight too, but have no operand that is plainly the layer's input.
+OTHER_USES: set[Function] = {
+    *_forms("embedding", "embedding_bag", "multi_head_attention_forward", "bilinear"),
+    *_forms("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolution"),
+    *_forms("einsum", "tensordot", "inner", "dot", "__rmatmul__", "grouped_mm", "_grouped_mm"),
+    *_forms("scaled_dot_product_attention", "cdist", "expand", "expand_as", "repeat", "tile"),
+    torch.linalg.multi_dot,
+    torch.linalg.vecdot,
+}
+
+# The results of these are still the weight, in another shape. The first kind share its memory.
+VIEWS: set[Function] = {
+    *_forms("t", "transpose", "swapaxes", "permute", "movedim", "squeeze", "unsqueeze"),
+    *_forms("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "adjoint"),
+    *_forms("__getitem__", "narrow", "select", "chunk", "split", "tensor_split", "unbind"),
+    *(getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH")),
+}
+COPIES: set[Function] = {
+    *(getattr(Tensor, name) for name in ("to", "type", "type_as", "cpu", "cuda", "contiguous")),
+    *(getattr(Tensor, name) for name in ("float", "half", "bfloat16", "double")),
+    *_forms("cat", "concat", "concatenate", "stack", "index_select", "flip", "pad"),
+}
+SCALINGS: set[Function] = {*_forms("mul", "__mul__", "__rmul__", "div", "__truediv__")}
+# A model uses a weight in one of these when it spreads the weight over a larger tensor.
+ELEMENTWISE: set[Function] = {*SCALINGS, *_forms("add", "__add__", "__radd__", "add_", "__iadd__")}
+
+
+_WRITING_METHODS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__set__")
+_QUESTIONS = ("__get__", "data_ptr", "untyped_storage", "register_hook", "size", "dim", "numel")
+
+
+@constant_when_traced
+def writes(func: Function) -> bool:
+    """Says whether the function changes its first argument."""
+    name = getattr(func, "__name__", "")
+    return name in _WRITING_METHODS or (name.endswith("_") and not name.endswith("__"))
+
+
+@constant_when_traced
+def asks_about_parameter(func: Function) -> bool:
+    """Says whether the function asks about a tensor itself, and not about its values."""
+    return getattr(func, "__name__", "") in _QUESTIONS
+
+
+def as_product(
+    func: Function, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Product, list[Any], dict[str, Any]] | None:
+    """Returns how `func` multiplies, and its arguments with both operands given by position."""
+    if func is torch.einsum:
+        args = [args[0], *args[1]] if isinstance(args[1], (list, tuple)) else args
+        product = _einsum(args[0]) if len(args) == 3 and isinstance(args[0], str) else None
+    else:
+        product = PRODUCTS.get(func)
+    if product is None:
+        return None
+    named = product.arguments[len(args) :]
+    others = {name: value for name, value in kwargs.items() if name not in named}
+    return product, [*args, *(kwargs.get(name) for name in named)], others
+
+
+def _einsum(equation: str) -> Product | None:
+    """Returns the product of an equation that has two operands and sums along one index."""
+    operands, _, result = equation.replace(" ", "").partition("->")
+    first, _, second = operands.partition(",")
+    summed = [index for index in first if index in second and index not in f"{result}."]
+    if len(summed) != 1:
+        return None
+    axes = _axis_of(summed[0], first), _axis_of(summed[0], second)
+    return Product(("equation", "first", "second"), axes, takes_codes=False)
+
+
+def _axis_of(index: str, indices: str) -> int:
+    at = indices.index(index)
+    return at if "." in indices[at:] else at - len(indices)
