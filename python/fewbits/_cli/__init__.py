@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from .._version import __version__
+from .output import printable
 
 # Each is a module of this package, with HELP, `add_arguments(parser)` and `run(arguments) -> int`.
 COMMANDS = (
@@ -33,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, RuntimeError, OSError, ImportError) as error:
-        print(f"fewbits: {error}", file=sys.stderr)
+        print("fewbits:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -9,13 +9,14 @@ from .._grammar import scheme as parse
 from ..nn._comparison import report
 from ..nn._comparison.text import read_text
 from ..nn._conversion.patterns import Rules
+from ..nn._conversion.safe_schemes import completed
 from ..nn._conversion.summary import size_text
 from . import model_options, options, output
 
 HELP = "measure what each scheme costs a model, and saves"
 _SCHEMES = ("int8:row", "e4m3:row", "int4:32:zp", "nvfp4", "mxfp4")
 # Far more than any tokenizer puts in a token, on average.
-_BYTES_A_TOKEN = 128
+_CHARACTERS_A_TOKEN = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,14 +55,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    schemes = list(dict.fromkeys(map(parse, arguments.schemes or _SCHEMES)))
+    asked = map(parse, arguments.schemes or _SCHEMES)
+    schemes = list(dict.fromkeys(completed(scheme, "--schemes") for scheme in asked))
     if arguments.budget is not None and not 0 < arguments.budget < math.inf:
         raise ValueError(f"--budget is {arguments.budget}, but must be a positive number of bits")
     output.check_plot(arguments.plot)
     text = None
     if arguments.text:
-        most_bytes = _BYTES_A_TOKEN * max(arguments.tokens, 1024)
-        text = read_text(arguments.text, arguments.encoding, most_bytes)
+        length = _CHARACTERS_A_TOKEN * max(arguments.tokens, 1024)
+        text = read_text(arguments.text, arguments.encoding, length)
     request = report.Request(
         schemes,
         Rules.of_patterns(arguments.skip, "--skip"),

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from .._tensor import QuantizedTensor
-from ..nn._checkpoints.reading import Checkpoint
-from ..nn._checkpoints.writing import grouped
+from ..nn._checkpoints import unapplied
+from ..nn._checkpoints.reading import Checkpoint, grouped
 from ..nn._conversion import inputs
 from ..nn._conversion.summary import size_text
 from ..nn._progress import progress
@@ -25,18 +25,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    tensors, activations = [], {}
+    tensors, activations, settings = [], {}, {}
     with model_options.opened(arguments) as checkpoint, progress(len(checkpoint), "tensors") as bar:
         for names, read in grouped(checkpoint):
             if names[0].endswith(inputs.STATE_SUFFIX):
                 scheme, static = inputs.parse_state(read())
                 layer = names[0].removesuffix(inputs.STATE_SUFFIX).removesuffix(".")
                 activations[layer] = {"scheme": str(scheme), **static}
+            elif unapplied.is_settings(names[0]):
+                settings[names[0].rpartition(".")[0]] = unapplied.parse_settings(names[0], read())[
+                    1
+                ]
             else:
                 ranges = {} if arguments.no_values else _ranges(read())
                 tensors.append(_described(checkpoint, names) | ranges)
             bar.update(len(names))
-    is_quantized = any(tensor["scheme"] for tensor in tensors)
+    is_quantized = any(tensor["scheme"] for tensor in tensors) or checkpoint.simulated
     found = {
         "version": 1,
         "layout": checkpoint.layout if is_quantized else None,
@@ -44,6 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
         "bytes": sum(tensor["bytes"] for tensor in tensors),
         "tensors": tensors,
         "activations": activations,
+        "simulated": checkpoint.simulated,
+        "unapplied": settings,
     }
     if arguments.json:
         output.print_json(found)
@@ -91,6 +97,8 @@ def _print(found: dict[str, Any], has_values: bool) -> None:
         kind = output.shortened(tensor["scheme"] or tensor["dtype"])
         sizes[kind] += tensor["bytes"]
         notes = [f"tied to {name}" for name in tensor["tied"]]
+        if scheme := found["simulated"].get(tensor["name"]):
+            notes.append(f"simulated as {output.shortened(scheme)}")
         if tensor.get("not_finite"):
             notes.append(f"{tensor['not_finite']} NaN or infinite")
         if layer_input := found["activations"].get(tensor["name"].removesuffix(".weight")):
@@ -103,4 +111,7 @@ def _print(found: dict[str, Any], has_values: bool) -> None:
     output.print_table(heading, rows, (0, 1, 2, len(heading) - 1))
     shares = ", ".join(f"{size_text(size)} of {kind}" for kind, size in sizes.most_common())
     layout = f" The layout is {found['layout']}." if found["layout"] else ""
-    print(f"\n{len(rows)} tensors, {size_text(found['bytes'])}: {shares or 'nothing'}.{layout}")
+    total = f"{len(rows)} tensors, {size_text(found['bytes'])}: {shares or 'nothing'}.{layout}"
+    print(f"\n{output.printable(total)}")
+    if keys := sorted({key for config in found["unapplied"].values() for key in config}):
+        print(output.printable(f"Kept for other readers, and not applied: {', '.join(keys)}."))

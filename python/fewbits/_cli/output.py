@@ -3,22 +3,30 @@
 import contextlib
 import json
 import math
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .._files.container import replacing
+from .._files.atomic import replacing
+from ..nn._conversion import summary
 from ..nn._extras import require
 
-_PLOT_KINDS = ("png", "svg", "pdf", "jpg", "jpeg")
+# A plot carries this, so that a later one may replace it, and no other file.
+_MARK = "drawn by fewbits"
+_MARKING: dict[str, dict[str, Any]] = {
+    "png": {"metadata": {"Software": _MARK}},
+    **{kind: {"metadata": {"Creator": _MARK}} for kind in ("svg", "pdf")},
+    **{kind: {"pil_kwargs": {"comment": _MARK}} for kind in ("jpg", "jpeg")},
+}
+_MOST_PLOT_BYTES = 1 << 26
 
 
 def printable(text: str) -> str:
     """A name out of a file may hold line ends, or codes that a terminal would obey."""
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     encoding = sys.stdout.encoding or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
+    return summary.printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def print_table(
@@ -49,11 +57,20 @@ def check_plot(path: Path | None) -> None:
     """Before the work, so that none is lost."""
     if path is None:
         return
-    if path.suffix[1:].lower() not in _PLOT_KINDS:
-        raise ValueError(f"--plot is {str(path)!r}, but must end in: {', '.join(_PLOT_KINDS)}")
+    if path.suffix[1:].lower() not in _MARKING:
+        raise ValueError(f"--plot is {str(path)!r}, but must end in: {', '.join(_MARKING)}")
     if not path.parent.is_dir() or path.is_dir():
         raise ValueError(f"--plot is {str(path)!r}, which is a folder, or is in none")
+    _check_replaceable(path)
     require("matplotlib", "--plot", "plot")
+
+
+def _check_replaceable(path: Path) -> None:
+    is_small = path.is_file() and path.stat().st_size <= _MOST_PLOT_BYTES
+    if os.path.lexists(path) and not (is_small and _MARK.encode() in path.read_bytes()):
+        raise FileExistsError(
+            f"--plot is {str(path)!r}, which exists and is no plot of ours: name another file"
+        )
 
 
 @contextlib.contextmanager
@@ -65,8 +82,10 @@ def plotting(path: Path) -> Iterator[Any]:
     axes = figure.add_subplot()
     axes.grid(alpha=0.3)
     yield axes
-    with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower())
+    kind = path.suffix[1:].lower()
+    _check_replaceable(path)
+    with replacing(path) as draft:
+        figure.savefig(draft, format=kind, **_MARKING[kind])
 
 
 def shortened(text: str, most: int = 40) -> str:

@@ -8,15 +8,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .._files.json_text import read_object
 from ..nn._checkpoints.layouts import LAYOUTS
 from ..nn._checkpoints.quantizing import quantize_checkpoint
-from ..nn._checkpoints.source import read_json
 from ..nn._checkpoints.writing import SHARD_BYTES
 from ..nn._conversion.patterns import Rules
 from . import model_options, options, output
 
 HELP = "quantize a checkpoint, or change its layout, one tensor at a time"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+
+# Each is a pattern, and a scheme or None to leave its layers.
+_Pairs = list[tuple[str, str | None]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,33 +62,40 @@ def run(arguments: argparse.Namespace) -> int:
     # A plan names each layer that it wants.
     with_embeddings = arguments.embeddings or (not arguments.weights and bool(planned))
     with _cleaning_up_on_signals(), model_options.opened(arguments) as checkpoint:
-        summary = quantize_checkpoint(
+        outcome = quantize_checkpoint(
             checkpoint,
             arguments.output,
-            arguments.layout or "fewbits",
+            LAYOUTS[arguments.layout or "fewbits"],
             rules,
             with_embeddings,
             arguments.shard_size,
         )
     if arguments.json:
-        output.print_json({"version": 1} | dataclasses.asdict(summary))
-    else:
-        print("\n".join(output.printable(line) for line in str(summary).split("\n")))
+        others = {"left_files": outcome.left_files, "notes": outcome.notes}
+        output.print_json({"version": 1} | dataclasses.asdict(outcome.summary) | others)
+        return 0
+    lines = str(outcome.summary).split("\n")
+    if outcome.left_files:
+        lines.append(f"files not copied: {', '.join(outcome.left_files)}")
+    lines += [f"note: {note}" for note in outcome.notes]
+    print("\n".join(map(output.printable, lines)))
     return 0
 
 
-def _pairs(texts: list[str], planned: list[tuple[str, str]]) -> list[tuple[str, str]]:
+def _pairs(texts: list[str], planned: _Pairs) -> _Pairs:
     split = [text.rpartition("=") for text in texts]
+    named: _Pairs = [(pattern, scheme) for pattern, sign, scheme in split if sign]
     bare = [("*", scheme) for _, sign, scheme in split if not sign]
     if len(bare) > 1:
         raise ValueError(f"{bare[0][1]!r} and {bare[1][1]!r} are both for every layer: give one")
-    return [(pattern, scheme) for pattern, sign, scheme in split if sign] + planned + bare
+    return [*named, *planned, *bare]
 
 
-def _planned(path: Path) -> list[tuple[str, str]]:
-    found = read_json(path)
+def _planned(path: Path) -> _Pairs:
+    found = read_object(path, unique_keys=True)
     plan = found.get("plan", found)
-    if not isinstance(plan, dict) or not plan or not all(isinstance(s, str) for s in plan.values()):
+    schemes = plan.values() if isinstance(plan, dict) else ()
+    if not schemes or not all(isinstance(scheme, str | None) for scheme in schemes):
         raise ValueError(f"{str(path)!r} has no plan: write one with compare --budget BITS --json")
     return list(plan.items())
 

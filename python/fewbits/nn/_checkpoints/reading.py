@@ -3,12 +3,14 @@
 import functools
 import os
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ..._arguments import FLOAT_DTYPES
+from ..._files import manifest
+from .._conversion.weights import memory_of
 from .entries import Entries
 from .layouts import LAYOUTS
 from .layouts.base import Item
@@ -24,19 +26,36 @@ _UNKNOWN_ENDINGS = {
 }
 # The same, for those that we read only as a config describes them.
 _KNOWN_ENDINGS = (".weight_packed", ".weight_scale", ".weight_scale_inv", "_proj_blocks")
+# Beside a quantized weight, these would change its values or those of its input.
+_PARTS_OF_LAYERS = (
+    *("weight_packed", "weight_scale", "weight_scale_inv", "weight_zero_point"),
+    *("weight_global_scale", "activation_scale"),
+    *("input_scale", "input_zero_point", "input_global_scale"),
+)
+
+# Each tensor's names, and a function that makes it.
+Tensors = Sequence[tuple[list[str], Callable[[], torch.Tensor]]]
 
 
 def read_checkpoint(name: str | os.PathLike[str]) -> Mapping[str, torch.Tensor]:
     """The tensors of a safetensors file, a model's folder or a name on the Hugging Face Hub.
 
-    Quantized weights, in our layout, compressed-tensors, block fp8 or MXFP4 experts, come as
+    Quantized weights, in our layout, compressed-tensors, fp8 or MXFP4 experts, come as
     QuantizedTensors with the file's own codes and scales. A tensor is read from the disk each time
-    that it is looked up, so a checkpoint of any size can be walked through.
+    that it is looked up, so a checkpoint of any size can be walked through. A look-up raises if
+    the file has changed meanwhile.
     """
     return Checkpoint(locate(name))
 
 
 class Checkpoint(Mapping[str, torch.Tensor]):
+    """The tensors of a checkpoint in any layout, as a converted model's state_dict has them.
+
+    Attributes:
+        unread: what is known of each tensor without reading it.
+        simulated: the scheme's text for each float weight that its model rounds at every call.
+    """
+
     def __init__(self, source: Source) -> None:
         self.source = source
         self.title = repr(str(source.folder or source.files[0]))
@@ -45,6 +64,12 @@ class Checkpoint(Mapping[str, torch.Tensor]):
             self.layout, self.unread = _items(entries, source)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{self.title} cannot be read: {error}") from error
+        finally:
+            entries.close()
+        asked = {item.tie: item.simulated for item in self.unread.values() if item.simulated}
+        self.simulated = {
+            k: asked[item.tie] for k, item in self.unread.items() if item.tie in asked
+        }
         self._alive: weakref.WeakValueDictionary[Hashable, torch.Tensor]
         self._alive = weakref.WeakValueDictionary()
 
@@ -77,6 +102,22 @@ class Checkpoint(Mapping[str, torch.Tensor]):
         return f"<{len(self)} tensors of {self.title}>"
 
 
+def grouped(tensors: Mapping[str, torch.Tensor]) -> Tensors:
+    """Returns each piece of memory once, with all its names."""
+    names_of: dict[Hashable, list[str]] = {}
+    # Ties are told by address, so a mapping that makes its tensors must not free any meanwhile.
+    tensors = tensors if isinstance(tensors, Checkpoint) else dict(tensors)
+    for name in tensors:
+        if isinstance(tensors, Checkpoint):
+            key = tensors.tie_of(name)
+        else:
+            manifest.check_saveable("write_checkpoint", name, tensor := tensors[name])
+            key = memory_of(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg()
+        names_of.setdefault(key, []).append(name)
+    get = tensors.__getitem__
+    return [(names, functools.partial(get, names[0])) for names in names_of.values()]
+
+
 def _items(entries: Entries, source: Source) -> tuple[str, dict[str, Item]]:
     for name, file in source.promised.items():
         if name not in entries:
@@ -87,7 +128,7 @@ def _items(entries: Entries, source: Source) -> tuple[str, dict[str, Item]]:
         raise ValueError(
             f"its quant_method is {method!r:.40}, and fewbits knows {', '.join(LAYOUTS)}"
         )
-    is_ours = any("fewbits" in metadata for metadata in entries.metadata)
+    is_ours = any(manifest.KEY in metadata for metadata in entries.metadata)
     for name in () if is_ours else entries:
         for ending, layout in _UNKNOWN_ENDINGS.items():
             if name.endswith(ending):
@@ -97,6 +138,8 @@ def _items(entries: Entries, source: Source) -> tuple[str, dict[str, Item]]:
     used = {entry for item in made.values() for entry in item.entries}
     plain = [name for name in entries if name not in used and name not in made]
     for name in plain:
+        if method != "fewbits":
+            _check_plain(name, entries.outline(name), made)
         if name.endswith(_KNOWN_ENDINGS):
             raise ValueError(
                 f"{name!r} is part of a quantized weight that no quantization_config describes: "
@@ -107,6 +150,15 @@ def _items(entries: Entries, source: Source) -> tuple[str, dict[str, Item]]:
         for name in plain
     }
     return method, {name: items[name] for name in sorted(items, key=_natural)}
+
+
+def _check_plain(name: str, outline: torch.Tensor, made: Mapping[str, Item]) -> None:
+    """An entry that the config leaves over must not be a part of a quantized layer."""
+    layer, _, part = name.rpartition(".")
+    if part in _PARTS_OF_LAYERS and f"{layer}.weight" in made:
+        raise ValueError(f"it holds {name!r}, for which its quantization_config has no use")
+    if part == "weight" and outline.dim() > 1 and outline.dtype not in FLOAT_DTYPES:
+        raise ValueError(f"{name!r} holds codes of {outline.dtype}, but it has no scale")
 
 
 def _quantization_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..._files.container import parse_object
+from ..._files.json_text import read_object
 from .._extras import first_line, require
 
 SUFFIX = ".safetensors"
@@ -14,7 +14,8 @@ SINGLE_FILE = f"model{SUFFIX}"
 INDEX_FILE = f"{SINGLE_FILE}.index.json"
 CONFIG_FILE = "config.json"
 OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack", ".ot")
-_MOST_JSON_BYTES = 1 << 28
+# Where a config gives other readers another dtype, this key of its quantization_config has ours.
+ORIGINAL_DTYPE = "original_dtype"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -44,12 +45,6 @@ def locate(name: str | os.PathLike[str]) -> Source:
     return Source([path], None, {}, {})
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > _MOST_JSON_BYTES:
-        raise ValueError(f"{str(path)!r} is too large to be the JSON file that is wanted")
-    return parse_object(path.read_bytes(), repr(str(path)))
-
-
 def _may_be_on_the_hub(name: object, path: Path) -> bool:
     is_file = path.suffix.lower() in (SUFFIX, ".json", *OTHER_WEIGHTS)
     fits = isinstance(name, str) and _HUB_NAME.fullmatch(name)
@@ -58,13 +53,11 @@ def _may_be_on_the_hub(name: object, path: Path) -> bool:
 
 def _download(name: str) -> Path:
     hub = require("huggingface_hub", f"{name!r} is not on this disk, and fetching it", "models")
-    wanted = [f"*{SUFFIX}", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+    wanted = [f"*{SUFFIX}", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm"]
+    # Subfolders mostly hold other copies of the weights, but one like 1_Pooling is a part.
+    unwanted = ["[!0-9]*/*", "?[!_]*/*", "consolidated*"]
     try:
-        return Path(
-            hub.snapshot_download(
-                name, allow_patterns=wanted, ignore_patterns=["*/*", "consolidated*"]
-            )
-        )
+        return Path(hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=unwanted))
     except Exception as error:
         raise OSError(
             f"{name!r} is no file or folder, and the Hugging Face Hub did not give it: "
@@ -95,7 +88,7 @@ def _in_folder(folder: Path) -> Source:
 
 
 def _indexed(index: Path) -> Source:
-    promised = read_json(index).get("weight_map")
+    promised = read_object(index).get("weight_map")
     if not isinstance(promised, dict) or not promised:
         raise ValueError(f"{str(index)!r} has no weight_map")
     for file in promised.values():
@@ -106,4 +99,13 @@ def _indexed(index: Path) -> Source:
 
 
 def _config(folder: Path) -> dict[str, Any]:
-    return read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
+    config = read_object(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
+    quantization = config.get("quantization_config")
+    if isinstance(quantization, dict) and ORIGINAL_DTYPE in quantization:
+        return with_dtype(config, quantization[ORIGINAL_DTYPE])
+    return config
+
+
+def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """Older versions of transformers have another name for the key."""
+    return config | {"dtype": dtype} | ({"torch_dtype": dtype} if "torch_dtype" in config else {})

@@ -4,19 +4,21 @@ Where transformers knows the model, an empty one says so. Otherwise names and sh
 """
 
 import re
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
 
 from ..._arguments import FLOAT_DTYPES
+from ..._tensor import QuantizedTensor
 from .._conversion.convert import candidate_of
 from .._conversion.kinds import Kind
 from .._conversion.patterns import Label
 from .._conversion.plan import Candidate
 from .._conversion.weights import Weight, weights_of
-from .pretrained import empty_model, own_names
-from .reading import Checkpoint
-from .writing import grouped
+from .names import names_in_model
+from .pretrained import empty_model
+from .reading import Checkpoint, grouped
 
 _EMBEDDING = re.compile(r"(^|\.)(\w*embed\w*|wte|wpe|shared)\.weight$")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
@@ -33,10 +35,16 @@ class Found(NamedTuple):
     with_inputs: list[str]
 
 
-def survey(checkpoint: Checkpoint, with_embeddings: bool) -> list[Found]:
-    """One for each tensor."""
-    model = _known_model(checkpoint)
-    own = own_names(model, checkpoint) if model else {}
+def survey(
+    checkpoint: Checkpoint, model: Any, with_embeddings: bool, named: Container[object] = ()
+) -> list[Found]:
+    """Returns what each tensor is.
+
+    Args:
+        model: what `known_model` gave.
+        named: the tensors that count as weights though their names do not end in "weight".
+    """
+    own = names_in_model(model, checkpoint) if model else {}
     weights = weights_of(model) if model else []
     weight_of = {site.label.name: weight for weight in weights for site in weight.sites}
     found = []
@@ -44,7 +52,8 @@ def survey(checkpoint: Checkpoint, with_embeddings: bool) -> list[Found]:
         outline = checkpoint.unread[names[0]].outline
         weight = weight_of.get(own.get(names[0], ""))
         if weight is None or weight.tensor.shape != outline.shape:
-            each = _guessed(names, outline, checkpoint.source.config, model is not None)
+            is_named = any(name in named or name in checkpoint.simulated for name in names)
+            each = _guessed(names, outline, checkpoint.source.config, is_named)
         else:
             each = _known(names, outline, weight, own)
         if not with_embeddings:
@@ -63,7 +72,8 @@ def without_embeddings(candidate: Candidate, model: Any, weight: Weight | None) 
     return candidate
 
 
-def _known_model(checkpoint: Checkpoint) -> Any:
+def known_model(checkpoint: Checkpoint) -> Any:
+    """Returns an empty model of transformers, or None if that cannot build one."""
     try:
         return empty_model(checkpoint.source)
     except (ImportError, ValueError):
@@ -83,22 +93,24 @@ def _known(names: list[str], outline: torch.Tensor, weight: Weight, own: dict[st
 
 
 def _guessed(
-    names: list[str], outline: torch.Tensor, config: dict[str, Any], is_known_model: bool
+    names: list[str], outline: torch.Tensor, config: dict[str, Any], is_named: bool
 ) -> Found:
     name, rank, model_type = names[0], outline.dim(), config.get("model_type")
-    is_weight = name.endswith(".weight")
-    kind = None
-    if rank == 3 and ".experts." in f".{name}":
+    is_weight = name.rpartition(".")[2] == "weight"
+    # Any other matrix may be a mask or a table of positions, which rounding would ruin.
+    if not (is_weight or is_named or isinstance(outline, QuantizedTensor)):
+        kind = None
+    elif rank == 3 and ".experts." in f".{name}":
         is_transposed = model_type in _WITH_TRANSPOSED_EXPERTS
         kind = Kind.TRANSPOSED_EXPERTS if is_transposed else Kind.EXPERTS
-    elif 3 <= rank <= 5 and is_weight:
+    elif 3 <= rank <= 5:
         kind = Kind.CONVOLUTION
     elif rank == 2 and any(_EMBEDDING.search(each) for each in names):
         kind = Kind.EMBEDDING
-    elif rank == 2 and (is_weight or not is_known_model) and not _ROUTER.search(name):
+    elif rank == 2 and not _ROUTER.search(name):
         is_transposed = model_type in _WITH_CONV1D and ".c_" in name
         kind = Kind.TRANSPOSED if is_transposed else Kind.LINEAR
-    if name.endswith("bias"):
+    else:
         kind = None
     obstacle = None if kind else "not a layer's weight, by its name and shape"
     if outline.dtype not in FLOAT_DTYPES:

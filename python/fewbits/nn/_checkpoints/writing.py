@@ -1,34 +1,46 @@
 """write_checkpoint."""
 
-import contextlib
 import functools
 import json
 import os
-import secrets
 import shutil
-import tempfile
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ... import _files
 from ..._arguments import choice, integer
-from ..._files import container
+from ..._files import atomic, manifest
+from ..._files.shards import Shard, write_shard
+from ..._grammar import scheme as parse
 from ..._tensor import QuantizedTensor
 from .._conversion import inputs
+from .._conversion.kinds import Kind
+from .._conversion.simulation import simulated_schemes
 from .._conversion.weights import is_of_transformers, memory_of, weights_of
-from .layouts import LAYOUTS, Layout
-from .reading import Checkpoint
-from .source import CONFIG_FILE, INDEX_FILE, OTHER_WEIGHTS, SINGLE_FILE, SUFFIX
+from . import names, packing, unapplied
+from .companions import companions_of
+from .layouts import LAYOUTS, Layout, Native
+from .reading import Checkpoint, Tensors, grouped
+from .source import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, SUFFIX
+from .survey import known_model, survey
 
 SHARD_BYTES = 5_000_000_000
-_COPY_BYTES = 1 << 24
 
-# Each tensor's names, and a function that makes it.
-Tensors = Iterable[tuple[list[str], Callable[[], torch.Tensor]]]
+
+class Origin(NamedTuple):
+    """What a model or a checkpoint hands on to a new checkpoint, besides its tensors."""
+
+    config: Mapping[str, Any] = {}
+    files: Mapping[str, Path | str] = {}  # Each is a file to copy, or a text.
+    aliases: Mapping[str, list[str]] = {}  # These are the layers' names in other readers.
+    # What is made from private files is private too. The umask still applies.
+    file_mode: int = 0o666
+    folder_mode: int = 0o777
 
 
 def write_checkpoint(
@@ -40,214 +52,97 @@ def write_checkpoint(
 ) -> None:
     """Writes a model or a dict of tensors, whole or not at all, and requantizes nothing.
 
+    It raises if the layout would give back another model, or if vLLM would misread the result. It
+    warns of what vLLM or transformers cannot load.
+
     Args:
         tensors: a model of transformers, or what `read_checkpoint` gave, brings its config along.
-        path: a file that ends in .safetensors, or a folder that is new or empty.
+        path: a folder that is new or empty, or a file that ends in .safetensors. A file is
+            replaced only if it is an earlier save of the same tensors in the same schemes.
         layout: "fewbits", "compressed-tensors", "fp8" (in tiles) or "mxfp4" (experts). All but
             the first need a folder, for their config.json.
         shard_bytes: the size past which a folder's weights go on in another file.
     """
-    layout = choice(layout, "write_checkpoint: layout", LAYOUTS)
+    chosen = LAYOUTS[choice(layout, "write_checkpoint: layout", LAYOUTS)]
     shard_bytes = integer(shard_bytes, "write_checkpoint: shard_bytes", 1, 2**62)
-    config: dict[str, Any] = {}
-    beside: dict[str, Path | str] = {}
+    path = _files.path_of(path, "write_checkpoint")
     if isinstance(tensors, Checkpoint):
-        config, beside = tensors.source.config, files_beside(tensors)
+        model = None if chosen is Native else known_model(tensors)
+        check_kinds(tensors, model, chosen)
+        origin, simulated = origin_of(tensors, model, chosen), tensors.simulated
     elif isinstance(tensors, nn.Module):
-        model, tensors = tensors, tensors.state_dict()
-        _check_kinds(model, LAYOUTS[layout])
-        if is_of_transformers(model):
-            config, beside = _described(model)
-            tensors = tensors if layout == "fewbits" else _without_ties(model, tensors)
-    elif not isinstance(tensors, Mapping):
+        tensors, origin, simulated = _of_model(tensors, chosen)
+    elif isinstance(tensors, Mapping):
+        origin, simulated = Origin(), simulated_schemes(tensors)
+    else:
         raise TypeError(
             f"write_checkpoint: tensors must be a model or a dict, not {type(tensors).__name__}"
         )
-    write(
-        grouped(tensors),
-        _files._path(path, "write_checkpoint"),
-        layout,
-        shard_bytes,
-        config,
-        beside,
+    for note in write(grouped(tensors), path, chosen, shard_bytes, origin, simulated):
+        warnings.warn(f"write_checkpoint: {note}", stacklevel=2)
+
+
+def origin_of(checkpoint: Checkpoint, model: nn.Module | None, layout: type[Layout]) -> Origin:
+    source = checkpoint.source
+    return Origin(
+        source.config,
+        companions_of(source).carried,
+        {} if model is None or layout is Native else names.aliases(model, checkpoint),
+        functools.reduce(lambda mode, file: mode & file.stat().st_mode, source.files, 0o666)
+        | 0o600,
+        source.folder.stat().st_mode & 0o777 | 0o700 if source.folder else 0o777,
     )
 
 
-def grouped(tensors: Mapping[str, torch.Tensor]) -> Tensors:
-    names_of: dict[Hashable, list[str]] = {}
-    for name in tensors:
-        if isinstance(tensors, Checkpoint):
-            key = tensors.tie_of(name)
-        else:
-            _files._check_saveable(name, tensor := tensors[name])
-            key = memory_of(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg()
-        names_of.setdefault(key, []).append(name)
-    get = tensors.__getitem__
-    return [(names, functools.partial(get, names[0])) for names in names_of.values()]
-
-
-def files_beside(checkpoint: Checkpoint) -> dict[str, Path | str]:
-    """The tokenizer's and the like."""
-    folder = checkpoint.source.folder
-    return {
-        path.name: path
-        for path in (folder.iterdir() if folder else ())
-        if path.is_file()
-        and not path.name.startswith(".")
-        and not path.name.lower().endswith((SUFFIX, ".index.json", *OTHER_WEIGHTS))
-    }
-
-
-def write(
-    tensors: Tensors,
-    path: Path,
-    layout_name: str,
-    shard_bytes: int,
-    config: dict[str, Any],
-    beside: Mapping[str, Path | str],
-) -> None:
-    """It holds one tensor in memory at a time."""
-    if is_file(path):
-        if layout_name != "fewbits":
-            raise ValueError(
-                f"the layout {layout_name} needs a folder for its {CONFIG_FILE}, not {str(path)!r}"
-            )
-        if not path.parent.is_dir() or path.is_dir():
-            raise ValueError(f"{str(path)!r} is a folder, or is in none")
-        _write_shards(tensors, LAYOUTS[layout_name](False), path.parent, 2**63, lambda _: path)
+def check_kinds(checkpoint: Checkpoint, model: nn.Module | None, layout: type[Layout]) -> None:
+    """Refuses a quantized layer that the layout's other readers would take for another kind."""
+    if layout.name in (Native.name, checkpoint.layout):
         return
-    layout = LAYOUTS[layout_name](bool(config))
-    with _new_folder(path) as folder:
-        shards = _write_shards(tensors, layout, folder, shard_bytes, lambda n: folder / str(n))
-        texts = {**beside, **_name_shards(folder, shards)}
-        if whole := _with_quantization(config, layout.config()):
-            texts[CONFIG_FILE] = json.dumps(whole, indent=2) + "\n"
-        for name, content in texts.items():
-            if isinstance(content, Path):
-                shutil.copyfile(content, folder / name)
-            else:
-                (folder / name).write_text(content, encoding="utf-8")
+    for found in survey(checkpoint, model, True):
+        name, candidate = found.names[0], found.candidate
+        if isinstance(candidate.outline, QuantizedTensor) or name in checkpoint.simulated:
+            _check_kind(name, candidate.kind, layout)
 
 
-def is_file(path: Path) -> bool:
-    return path.name.lower().endswith(SUFFIX)
+def _check_kind(name: str, kind: Kind | None, layout: type[Layout]) -> None:
+    if kind is not None and kind not in layout.kinds:
+        what = kind.name.lower().replace("_", " ")
+        raise ValueError(
+            f"the layout {layout.name} cannot hold {name!r}, a quantized weight of the kind "
+            f"{what} {kind.value}: skip it when converting, or use the layout {Native.name}"
+        )
 
 
-def _write_shards(
-    tensors: Tensors, layout: Layout, folder: Path, most: int, path_of: Callable[[int], Path]
-) -> list[dict[str, torch.Tensor]]:
-    """The outlines of each file's entries."""
-    # A layout may store a weight according to its layer's input.
-    tensors = sorted(tensors, key=lambda pair: not pair[0][0].endswith(inputs.STATE_SUFFIX))
-    shards: list[dict[str, torch.Tensor]] = []
-    taken: set[str] = set()
-    with tempfile.TemporaryFile(dir=folder) as file:
-        spool = _Spool(file)
-        for (first, *others), make in tensors:
-            tensor = make()
-            if spool.outlines and file.tell() + tensor.nbytes > most:
-                shards.append(spool.empty_into(path_of(len(shards)), layout.metadata()))
-            stored = layout.store(first, tensor)
-            for name in others:
-                stored |= {} if layout.tie(name, first) else layout.store(name, tensor)
-            for name in stored:
-                if name in taken or name == "__metadata__":
-                    raise ValueError(f"two things would be stored as {name!r}: rename a tensor")
-                taken.add(name)
-                spool.add(name, stored[name])
-            del tensor, stored
-        shards.append(spool.empty_into(path_of(len(shards)), layout.metadata()))
-    return shards
+def _of_model(
+    model: nn.Module, layout: type[Layout]
+) -> tuple[dict[str, torch.Tensor], Origin, dict[str, str]]:
+    """Returns the tensors, the origin and the simulated schemes, as if nothing were wrapped."""
+    model = names.unwrapped(model)
+    plain = functools.partial(names.name_without_wrappers, model)
+    schemes = simulated_schemes(model)
+    for site in (site for weight in weights_of(model) for site in weight.sites):
+        if isinstance(site.tensor, QuantizedTensor) or site.label.name in schemes:
+            _check_kind(plain(site.name), site.kind, layout)
+    tensors = {plain(k): v for k, v in (model.state_dict() | unapplied.kept_by(model)).items()}
+    simulated = {plain(name): text for name, text in schemes.items()}
+    if not is_of_transformers(model):
+        return tensors, Origin(), simulated
+    if layout is Native:
+        return tensors, _described(model), simulated
+    origin = _described(model)._replace(aliases=names.aliases(model, tensors))
+    return _without_ties(model, tensors), origin, simulated
 
 
-class _Spool:
-    """Keeps entries on the disk until the header, which comes first, can be written."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self.outlines: dict[str, torch.Tensor] = {}
-        self._starts: dict[str, int] = {}
-
-    def add(self, name: str, tensor: torch.Tensor) -> None:
-        self.outlines[name], self._starts[name] = tensor.to("meta"), self._file.tell()
-        self._file.write(container.bytes_of(tensor))
-
-    def empty_into(self, path: Path, metadata: Mapping[str, str]) -> dict[str, torch.Tensor]:
-        outlines, self.outlines = self.outlines, {}
-        header, names = container.header_for(outlines, metadata)
-        with container.replacing(path) as target:
-            target.write(header)
-            for name in names:
-                self._file.seek(self._starts[name])
-                for left in range(outlines[name].nbytes, 0, -_COPY_BYTES):
-                    target.write(self._file.read(min(left, _COPY_BYTES)))
-        self._file.seek(0)
-        self._file.truncate()
-        return outlines
-
-
-def _name_shards(folder: Path, shards: list[dict[str, torch.Tensor]]) -> dict[str, str]:
-    """Renames them now that their count is known, and gives their index if they need one."""
-    count, file_of = len(shards), dict[str, str]()
-    for number, outlines in enumerate(shards):
-        name = f"model-{number + 1:05}-of-{count:05}{SUFFIX}" if count > 1 else SINGLE_FILE
-        (folder / str(number)).rename(folder / name)
-        file_of |= dict.fromkeys(outlines, name)
-    size = sum(outline.nbytes for outlines in shards for outline in outlines.values())
-    index = {"metadata": {"total_size": size}, "weight_map": file_of}
-    return {INDEX_FILE: json.dumps(index, indent=2) + "\n"} if count > 1 else {}
-
-
-@contextlib.contextmanager
-def _new_folder(path: Path) -> Iterator[Path]:
-    """A hidden one, which becomes `path` only once it is complete."""
-    is_there = path.exists()
-    if is_there and (not path.is_dir() or any(path.iterdir())):
-        raise FileExistsError(f"{str(path)!r} exists: name a new or empty folder")
-    target = path.resolve()
-    # One that is there may be a mount or someone's working folder, so it is filled, not replaced.
-    temporary = (target if is_there else target.parent) / f".{secrets.token_hex(8)}.partial"
-    try:
-        temporary.mkdir(parents=True)
-        yield temporary
-        if is_there:
-            _move_all(temporary, target)
-        else:
-            temporary.rename(target)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
-
-
-def _move_all(source: Path, target: Path) -> None:
-    with contextlib.ExitStack() as undo:
-        for file in list(source.iterdir()):
-            undo.callback((target / file.name).unlink, missing_ok=True)
-            file.rename(target / file.name)
-        undo.pop_all()
-
-
-def _with_quantization(config: dict[str, Any], new: dict[str, Any] | None) -> dict[str, Any]:
-    def without(part: dict[str, Any]) -> dict[str, Any]:
-        return {
-            k: v for k, v in part.items() if k not in ("quantization_config", "compression_config")
-        }
-
-    config = without(config)
-    if isinstance(config.get("text_config"), dict):
-        config["text_config"] = without(config["text_config"])
-    return config | ({"quantization_config": new} if new else {})
-
-
-def _described(model: Any) -> tuple[dict[str, Any], dict[str, Path | str]]:
+def _described(model: Any) -> Origin:
     config = json.loads(model.config.to_json_string())
     config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).split(".")[1]}
     if not model.can_generate():
-        return config, {}
-    return config, {"generation_config.json": model.generation_config.to_json_string()}
+        return Origin(config)
+    return Origin(config, {"generation_config.json": model.generation_config.to_json_string()})
 
 
 def _without_ties(model: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Other layouts record none, but the config does."""
+    """Other layouts record no ties, but the config does."""
     source_of = model.all_tied_weights_keys
     return {
         name: tensor
@@ -256,11 +151,149 @@ def _without_ties(model: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, 
     }
 
 
-def _check_kinds(model: nn.Module, layout: type[Layout]) -> None:
-    for site in (site for weight in weights_of(model) for site in weight.sites):
-        is_held = site.kind is None or site.kind in layout.kinds
-        if isinstance(site.tensor, QuantizedTensor) and not is_held:
-            raise ValueError(
-                f"the layout {layout.name} cannot hold {site.name!r}, a quantized "
-                f"{type(site.holder).__name__}: skip it when converting"
+def write(
+    tensors: Tensors,
+    path: Path,
+    layout_class: type[Layout],
+    shard_bytes: int,
+    origin: Origin,
+    simulated: Mapping[str, str],
+) -> list[str]:
+    """Writes a checkpoint with one shard in memory at a time, and returns notes for the user.
+
+    Args:
+        simulated: the scheme's text for each float weight that its model rounds at every call.
+            Our layout records it, and the others get the weight packed.
+    """
+    is_file = path.name.lower().endswith(SUFFIX)
+    if is_file and layout_class is not Native:
+        raise ValueError(
+            f"the layout {layout_class.name} needs a folder for its {CONFIG_FILE}, "
+            f"not {str(path)!r}"
+        )
+    layout = layout_class(bool(origin.config) and not is_file, origin.aliases)
+    if layout_class is not Native:
+        (kind,) = layout.kinds
+        wanted = {k[0]: (kind, parse(simulated[k[0]])) for k, _ in tensors if k[0] in simulated}
+        tensors, simulated = packing.packed(tensors, wanted), {}
+    shards = _shards(tensors, layout, 2**63 if is_file else shard_bytes, simulated)
+    if is_file:
+        _write_file(shards, layout, path, origin)
+    else:
+        _write_folder(shards, layout, path, origin)
+    return layout.notes + [
+        f"a write that was killed, or is still running, has left the hidden {str(folder)!r}"
+        for folder in atomic.leftovers(path)
+    ]
+
+
+def _shards(
+    tensors: Tensors, layout: Layout, most_bytes: int, simulated: Mapping[str, str]
+) -> Iterator[dict[str, torch.Tensor]]:
+    """Yields the entries of each file. They are dropped when the next are asked for."""
+    shard: dict[str, torch.Tensor] = {}
+    taken, size = {"__metadata__"}, 0
+    # A layout may store a weight according to its layer's settings, so those come first.
+    for (first, *others), make in sorted(tensors, key=lambda pair: not _is_setting(pair[0][0])):
+        tensor = make()
+        if shard and size + tensor.nbytes > most_bytes:
+            yield shard
+            shard.clear()
+            size = 0
+        stored = layout.store(first, tensor)
+        for name in others:
+            stored |= {} if layout.tie(name, first) else layout.store(name, tensor)
+        for name in (first, *others):
+            if isinstance(layout, Native) and name in simulated:
+                layout.simulate(name, simulated[name])
+        for name in taken.intersection(stored):
+            raise ValueError(f"two things would be stored as {name!r}: rename a tensor")
+        taken.update(stored)
+        size += sum(entry.nbytes for entry in stored.values())
+        shard |= {name: entry.cpu() for name, entry in stored.items()}
+        del tensor, stored
+    yield shard
+
+
+def _is_setting(name: str) -> bool:
+    return name.endswith(inputs.STATE_SUFFIX) or unapplied.is_settings(name)
+
+
+def _write_file(
+    shards: Iterator[dict[str, torch.Tensor]], layout: Layout, path: Path, origin: Origin
+) -> None:
+    if not path.parent.is_dir() or path.is_dir():
+        raise ValueError(f"{str(path)!r} is a folder, or is in none")
+    with atomic.replacing(path) as draft:
+        write_shard(draft, next(shards), layout.metadata(), origin.file_mode)
+        if os.path.lexists(path) and not _hold_the_same_kind(path, draft):
+            raise FileExistsError(
+                f"{str(path)!r} exists, and is no earlier save of these tensors in these schemes: "
+                "remove it, or name another"
             )
+
+
+def _hold_the_same_kind(old: Path, new: Path) -> bool:
+    """Returns whether two files of ours differ only in their values, as two steps of a run do."""
+
+    def described(path: Path) -> tuple[dict[str, Any], dict[str, tuple[torch.dtype, torch.Size]]]:
+        shard = Shard(path)
+        # The length of a setting's JSON depends on its values.
+        outlines = {k: (v.dtype, v.shape) for k, v in shard.outlines.items() if not _is_setting(k)}
+        return manifest.from_metadata(shard.metadata), outlines
+
+    try:
+        return described(old) == described(new)
+    except (OSError, ValueError):
+        return False
+
+
+def _write_folder(
+    shards: Iterator[dict[str, torch.Tensor]], layout: Layout, path: Path, origin: Origin
+) -> None:
+    with atomic.new_folder(path, origin.folder_mode) as folder:
+        sizes = []
+        for number, shard in enumerate(shards):
+            write_shard(folder / str(number), shard, layout.metadata(), origin.file_mode)
+            sizes.append({name: entry.nbytes for name, entry in shard.items()})
+        texts = _name_shards(folder, sizes)
+        if config := layout.whole_config(_without_quantization(origin.config)):
+            texts[CONFIG_FILE] = json.dumps(config, indent=2) + "\n"
+        for name, content in {**origin.files, **texts}.items():
+            _write_beside(folder, name, content, origin)
+
+
+def _write_beside(folder: Path, name: str, content: Path | str, origin: Origin) -> None:
+    """Writes a file, and any folders around it, with the permissions of what it stands for."""
+    path, source = folder / name, origin.files.get(name)
+    if isinstance(source, Path):
+        for depth in reversed(range(name.count("/"))):
+            mode = source.parents[depth].stat().st_mode & 0o777 | 0o700
+            path.parents[depth].mkdir(mode, exist_ok=True)
+    path.touch(origin.file_mode)
+    if isinstance(content, Path):
+        shutil.copyfile(content, path)
+    else:
+        path.write_text(content, encoding="utf-8")
+    if isinstance(source, Path):
+        path.chmod(source.stat().st_mode & 0o777)
+
+
+def _name_shards(folder: Path, sizes: list[dict[str, int]]) -> dict[str, str]:
+    """Renames the shards now that their count is known, and returns any index they need."""
+    count, file_of = len(sizes), dict[str, str]()
+    for number, entries in enumerate(sizes):
+        name = f"model-{number + 1:05}-of-{count:05}{SUFFIX}" if count > 1 else SINGLE_FILE
+        (folder / str(number)).rename(folder / name)
+        file_of |= dict.fromkeys(entries, name)
+    total = sum(size for entries in sizes for size in entries.values())
+    index = {"metadata": {"total_size": total}, "weight_map": file_of}
+    return {INDEX_FILE: json.dumps(index, indent=2) + "\n"} if count > 1 else {}
+
+
+def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    keys = ("quantization_config", "compression_config")
+    kept = {key: value for key, value in config.items() if key not in keys}
+    if isinstance(text := kept.get("text_config"), dict):
+        kept["text_config"] = {key: value for key, value in text.items() if key not in keys}
+    return kept

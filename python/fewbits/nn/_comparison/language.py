@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._schemes import Scheme
 from .._checkpoints import pretrained
 from .._checkpoints.reading import Checkpoint
 from .._extras import first_line, require
-from .layers import Layer
+from .layers import Choice, Layer
 
 
 class Quality(NamedTuple):
@@ -62,7 +61,7 @@ def _tokenized(checkpoint: Checkpoint, text: str) -> list[int]:
 def measure(
     model: Any,
     layers: Sequence[Layer],
-    plans: Sequence[Sequence[Scheme]],
+    plans: Sequence[Sequence[Choice]],
     windows: Sequence[torch.Tensor],
     advance: Callable[[], object],
 ) -> list[Quality]:
@@ -88,16 +87,16 @@ def measure(
 
 
 def expected_divergences(
-    model: Any, layers: Sequence[Layer], schemes: Sequence[Scheme], window: torch.Tensor
+    model: Any, layers: Sequence[Layer], plans: Sequence[Sequence[Choice]], window: torch.Tensor
 ) -> list[list[float]]:
     """What rounding each layer alone would add, up to a factor: its squared errors, weighed by the
     diagonal of the Fisher information. The labels are the model's own samples, not the text's."""
-    losses = [[0.0] * len(schemes) for _ in layers]
+    losses = [[0.0] * len(plans) for _ in layers]
 
     def weigh(index: int, parameter: torch.Tensor) -> None:
         assert parameter.grad is not None
         fisher, parameter.grad = parameter.grad.square_(), None
-        errors = (layers[index].squared_errors(parameter.detach(), scheme) for scheme in schemes)
+        errors = (layers[index].squared_errors(parameter.detach(), plan[index]) for plan in plans)
         losses[index] = [float(error.mul_(fisher).sum()) for error in errors]
 
     with contextlib.ExitStack() as undo, torch.enable_grad():
@@ -119,13 +118,13 @@ def _log_probabilities(model: Any, window: torch.Tensor) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _converted(layers: Sequence[Layer], plan: Sequence[Scheme]) -> Iterator[None]:
+def _converted(layers: Sequence[Layer], plan: Sequence[Choice]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
-        for layer, scheme in zip(layers, plan, strict=False):
+        for layer, choice in zip(layers, plan, strict=False):
             assert layer.weight is not None
             values = layer.read()
             undo.callback(layer.weight.replace, values)
-            layer.weight.replace(layer.rounded(values, scheme))
+            layer.weight.replace(layer.rounded(values, *choice))
         yield
 
 

@@ -10,13 +10,21 @@ import torch
 from ..._quant.packing import Packing
 from ..._schemes import Scheme
 from ..._tensor import QuantizedTensor
+from .._checkpoints.packing import global_scales
 from .._checkpoints.reading import Checkpoint
-from .._checkpoints.survey import survey, without_embeddings
+from .._checkpoints.survey import known_model, survey, without_embeddings
 from .._conversion import kinds
 from .._conversion.convert import candidate_of
 from .._conversion.patterns import Rules, layer_name
 from .._conversion.plan import Candidate, decide
 from .._conversion.weights import Weight, weights_of
+
+
+class Choice(NamedTuple):
+    """How one layer is rounded."""
+
+    scheme: Scheme
+    global_scale: torch.Tensor | None  # It has one here if it shares that with its siblings.
 
 
 class Layer(NamedTuple):
@@ -33,23 +41,46 @@ class Layer(NamedTuple):
         except kinds.Unsuitable:
             return None
 
-    def rounded(self, values: torch.Tensor, scheme: Scheme) -> torch.Tensor:
+    def rounded(
+        self, values: torch.Tensor, scheme: Scheme, global_scale: torch.Tensor | None = None
+    ) -> torch.Tensor:
         packing = self.packing(scheme)
-        return values if packing is None else kinds.packed(values, packing)
+        if packing is None:
+            return values
+        return kinds.packed(values, packing, global_scale=global_scale)
 
     def nbytes(self, scheme: Scheme) -> int:
         packing = self.packing(scheme)
         return (kinds.empty(packing, torch.float32, "meta") if packing else self.outline).nbytes
 
-    def squared_errors(self, values: torch.Tensor, scheme: Scheme) -> torch.Tensor:
-        q = self.rounded(values, scheme)
+    def squared_errors(self, values: torch.Tensor, choice: Choice) -> torch.Tensor:
+        q = self.rounded(values, *choice)
         if not isinstance(q, QuantizedTensor):
             return torch.zeros_like(values)
         return q.dequantize().sub_(values).square_()
 
 
+def choices(layers: Sequence[Layer], plans: Sequence[Sequence[Scheme]]) -> list[list[Choice]]:
+    """Returns each plan's schemes, with the global scales that `fewbits quantize` would give."""
+    by_name = {layer.name: layer for layer in layers}
+    ends_of = functools.cache(lambda name: kinds.ends_of(by_name[name].read()).cpu())
+    found = []
+    for plan in plans:
+        pairs = list(zip(layers, plan, strict=True))
+        scale_of = global_scales({k.name: s for k, s in pairs if k.packing(s)}, ends_of)
+        found.append([Choice(scheme, scale_of(layer.name)) for layer, scheme in pairs])
+    return found
+
+
 def of_checkpoint(checkpoint: Checkpoint, skip: Rules, with_embeddings: bool) -> list[Layer]:
-    found = survey(checkpoint, with_embeddings)
+    # A file with no layers' weights in it is taken for a collection of matrices.
+    has_weights = any(
+        name.rpartition(".")[2] == "weight" and item.outline.dim() > 1
+        for name, item in checkpoint.unread.items()
+    )
+    matrices = {name for name, item in checkpoint.unread.items() if item.outline.dim() == 2}
+    model = known_model(checkpoint)
+    found = survey(checkpoint, model, with_embeddings, () if has_weights else matrices)
     return [
         Layer(
             layer_name(name), kind, outline, functools.partial(checkpoint.__getitem__, name), None

@@ -11,7 +11,7 @@ from .._checkpoints.reading import Checkpoint
 from .._conversion.patterns import Rules
 from .._progress import progress
 from . import budget, language, layers
-from .layers import Layer, decibels
+from .layers import Choice, Layer, decibels
 from .speed import Timing
 
 VERSION = 1
@@ -35,7 +35,7 @@ class Request:
 class _Errors:
     layers: Sequence[Layer]
     signals: list[float] = dataclasses.field(default_factory=list)
-    noises: list[list[float]] = dataclasses.field(default_factory=list)  # [layer][scheme]
+    noises: list[list[float]] = dataclasses.field(default_factory=list)  # [layer][plan]
 
 
 def compare(checkpoint: Checkpoint, request: Request) -> dict[str, Any]:
@@ -53,17 +53,21 @@ def compare(checkpoint: Checkpoint, request: Request) -> dict[str, Any]:
     if request.budget is not None and request.budget < least:
         raise ValueError(f"--budget is {request.budget:g}, but these schemes need {least:.4f} bits")
 
-    errors = _errors(found, schemes, request.device)
+    choices = layers.choices(found, [[scheme] * len(found) for scheme in schemes])
+    errors = _errors(found, choices, request.device)
+    ratios = [_ratios(errors, at) for at in range(len(schemes))]
     plans = {str(scheme): [at] * len(found) for at, scheme in enumerate(schemes)}
     if request.budget is not None:
         if model is None:
             pairs = zip(errors.signals, errors.noises, strict=True)
             losses = [[noise / (signal or 1) for noise in noises] for signal, noises in pairs]
         else:
-            losses = language.expected_divergences(model, found, schemes, windows[0])
-        plans[f"budget {request.budget:g}"] = budget.choose(
-            sizes, losses, request.budget * count / 8
-        )
+            losses = language.expected_divergences(model, found, choices, windows[0])
+        mixed = budget.choose(sizes, losses, request.budget * count / 8)
+        plans[f"budget {request.budget:g}"] = mixed
+        # Fewer siblings may now share a global scale, so the errors are measured again.
+        choices += layers.choices(found, [[schemes[at] for at in mixed]])
+        ratios.append(_ratios(_errors(found, choices[-1:], request.device), 0))
     as_schemes = [[schemes[at] for at in plan] for plan in plans.values()]
 
     stored = sum(layer.outline.nbytes for layer in found)
@@ -73,14 +77,14 @@ def compare(checkpoint: Checkpoint, request: Request) -> dict[str, Any]:
     dtype = str(found[0].outline.dtype).removeprefix("torch.")
     original = {"dtype": dtype, "bits": 8 * stored / count, "bytes": whole}
     rows = []
-    for name, plan in plans.items():
+    for (name, plan), ratio in zip(plans.items(), ratios, strict=True):
         size = sum(row[at] for row, at in zip(sizes, plan, strict=True))
         row = {"scheme": name, "bits": 8 * size / count, "bytes": whole - stored + size}
-        rows.append(row | _ratios(errors, plan))
+        rows.append(row | ratio)
     with progress(len(plans) + len(windows) * (1 + len(plans)), "runs") as bar:
         peer = _add_speeds(rows, found, as_schemes, request, bar.update)
         if model is not None:
-            qualities = language.measure(model, found, as_schemes, windows, bar.update)
+            qualities = language.measure(model, found, choices, windows, bar.update)
             for row, quality in zip([original, *rows], qualities, strict=True):
                 row |= quality._asdict()
     report = {
@@ -93,21 +97,21 @@ def compare(checkpoint: Checkpoint, request: Request) -> dict[str, Any]:
     return report
 
 
-def _errors(found: Sequence[Layer], schemes: Sequence[Scheme], device: str) -> _Errors:
+def _errors(found: Sequence[Layer], plans: Sequence[Sequence[Choice]], device: str) -> _Errors:
     errors = _Errors(found)
     with progress(len(found), "layers") as bar:
-        for layer in found:
+        for layer, *choices in zip(found, *plans, strict=True):
             values = layer.read().to(device, torch.float32)
             if not values.isfinite().all():
                 raise ValueError(f"{layer.name!r} has NaN or infinity: leave it out with --skip")
             errors.signals.append(float(values.square().sum()))
-            errors.noises.append([float(layer.squared_errors(values, s).sum()) for s in schemes])
+            errors.noises.append([float(layer.squared_errors(values, c).sum()) for c in choices])
             bar.update()
     return errors
 
 
-def _ratios(errors: _Errors, plan: Sequence[int]) -> dict[str, Any]:
-    noises = [row[at] for row, at in zip(errors.noises, plan, strict=True)]
+def _ratios(errors: _Errors, plan: int) -> dict[str, Any]:
+    noises = [row[plan] for row in errors.noises]
     triples = zip(errors.layers, errors.signals, noises, strict=True)
     each = {layer.name: decibels(signal, noise) for layer, signal, noise in triples}
     # NaN is the worst of all.

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..._dispatch import is_compiling
-from ..._files.container import parse_object
+from ..._files.json_text import parse_object
 from ..._grammar import scheme as parse
 from ..._quant.operators import as_tensor
 from ..._quantize import fake_quantize, quantize

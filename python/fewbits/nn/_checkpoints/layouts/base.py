@@ -1,7 +1,7 @@
 """What every layout does, and the steps that they share."""
 
 import abc
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from ...._schemes import Scheme, changed
 from ...._tensor import QuantizedTensor
 from ..._conversion import inputs
 from ..._conversion.kinds import Kind
+from .. import unapplied
 from ..entries import Entries
 
 
@@ -23,6 +24,7 @@ class Item(NamedTuple):
     read: Callable[[], torch.Tensor]
     entries: Sequence[str]  # those that it is made of
     tie: Hashable = None  # equal for items that are one tensor
+    simulated: str | None = None  # the scheme to which its model rounds it
 
 
 class Layout(abc.ABC):
@@ -31,14 +33,31 @@ class Layout(abc.ABC):
     name: ClassVar[str]
     kinds: ClassVar[tuple[Kind, ...]]  # of the layers that its readers can take quantized
 
-    def __init__(self, has_config: bool) -> None:
-        self.has_config = has_config
+    def __init__(self, has_config: bool, aliases: Mapping[str, list[str]] | None = None) -> None:
+        """`aliases` are the other names by which readers know each layer."""
+        self.has_config, self.aliases = has_config, aliases or {}
+        self.notes: list[str] = []  # They tell the user what other readers cannot load.
+        self._dtypes: set[torch.dtype] = set()
         # Whether each is quantized. A tied head has no tensor, yet readers must be told of it.
         self._layers = {"lm_head": False}
 
     @property
     def plain_layers(self) -> list[str]:
         return [layer for layer, is_quantized in self._layers.items() if not is_quantized]
+
+    def plain_names(self) -> list[str]:
+        """Returns the plain layers under all their names, for readers that match a name's end."""
+        names = [
+            name
+            for layer, is_quantized in self._layers.items()
+            if is_quantized
+            for name in (layer, *self.aliases.get(layer, ()))
+        ]
+        ends = {name[at:] for name in names for at in range(len(name))}
+        others = (name for layer in self.plain_layers for name in self.aliases.get(layer, ()))
+        return [
+            *dict.fromkeys([*self.plain_layers, *(name for name in others if name not in ends)])
+        ]
 
     @staticmethod
     @abc.abstractmethod
@@ -61,6 +80,23 @@ class Layout(abc.ABC):
     def config(self) -> dict[str, Any] | None:
         """The quantization_config for all that was stored, or None if nothing was quantized."""
 
+    def whole_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Returns a model's config with the quantization_config in it."""
+        if not (quantization := self.config()):
+            return config
+        # Codes and scales do not say what dtype they stand for.
+        if not (config.get("dtype") or config.get("torch_dtype")) and len(self._dtypes) == 1:
+            config = config | {"dtype": str(*self._dtypes).removeprefix("torch.")}
+        return config | {"quantization_config": quantization}
+
+    def implied_input(self, name: str, weights: Scheme) -> Scheme | None:
+        """Returns the scheme that readers give to the input of this weight, even if not asked."""
+        return None
+
+    def store_unapplied(self, layer: str, config: dict[str, Any]) -> None:
+        """Takes keys of this layout's config, of a layer or of the model, to write them back."""
+        raise ValueError(f"the layout {self.name} has no place for {', '.join(config)}")
+
     def store(self, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
         owner, _, attribute = name.rpartition(".")
         if (attribute == "weight" and tensor.dim() > 1) or (
@@ -69,10 +105,20 @@ class Layout(abc.ABC):
             self._layers[owner] = isinstance(tensor, QuantizedTensor)
         if isinstance(tensor, QuantizedTensor):
             self.check(name, tensor)
+            self._dtypes.add(tensor.dtype)
             return self.store_weight(name, tensor)
         if name.endswith(inputs.STATE_SUFFIX):
             layer = name.removesuffix(inputs.STATE_SUFFIX).removesuffix(".")
             return self.store_input(layer, *inputs.parse_state(tensor))
+        if unapplied.is_settings(name):
+            layout, config = unapplied.parse_settings(name, tensor)
+            if layout != self.name:
+                raise ValueError(
+                    f"the layout {self.name} has no place for the {' and '.join(config)} that came "
+                    f"with these weights: use the layout {layout!r:.40} or 'fewbits'"
+                )
+            self.store_unapplied(owner, config)
+            return {}
         return {name: tensor}
 
     def tie(self, name: str, first: str) -> bool:
@@ -85,6 +131,17 @@ class Layout(abc.ABC):
 
     def refusal(self, name: str, what: object, instead: str) -> ValueError:
         return ValueError(f"the layout {self.name} cannot hold {name!r} as {what}: {instead}")
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+def unapplied_item(layout: str, layer: str, config: dict[str, Any]) -> dict[str, Item]:
+    """`layer` is empty for keys of the whole model."""
+    settings = unapplied.settings_of(layout, config)
+    name = f"{layer}.{unapplied.SETTINGS}".removeprefix(".")
+    return {name: Item(settings.to("meta"), settings.clone, ())}
 
 
 def input_item(layer: str, scheme: Scheme, static: dict[str, float], *used: str) -> dict[str, Item]:
@@ -121,6 +178,15 @@ def as_stored(scheme: Scheme) -> Scheme:
     return changed(scheme, rule=None, zero_point=bool(scheme.zero_point))
 
 
+def is_embedding(layer: str) -> bool:
+    """A file does not give a layer's class, so only its name can tell."""
+    return "embed" in layer.rpartition(".")[2] or layer.rpartition(".")[2] in (
+        "wte",
+        "wpe",
+        "shared",
+    )
+
+
 def in_order(q: QuantizedTensor) -> QuantizedTensor:
     own = tuple(range(q.dim()))
     return q if q._packing.order == own else q._repacked(own)
@@ -131,5 +197,6 @@ def size_in(config: dict[str, Any], key: str, count: int = 0) -> Any:
     value = config.get(key)
     sizes = value if count and isinstance(value, list) else [value]
     if len(sizes) != max(count, 1) or not all(type(n) is int and 0 < n < 2**31 for n in sizes):
-        raise ValueError(f"its {key} is {value!r:.40}, which fewbits does not know")
+        wanted = f"a list of {count} positive integers" if count else "a positive integer"
+        raise ValueError(f"its {key} is {value!r:.40}, but must be {wanted}")
     return tuple(sizes) if count else value

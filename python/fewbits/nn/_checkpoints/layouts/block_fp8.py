@@ -1,6 +1,11 @@
-"""fp8 with a scale for each tile, as DeepSeek stores it. `weight_scale_inv` multiplies."""
+"""fp8 with a scale for each tile, as DeepSeek stores it. `weight_scale_inv` multiplies.
+
+Files with one scale for each weight are read too. They are not written, because transformers and
+vLLM give that scale different names.
+"""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,111 +16,182 @@ from ...._schemes import Scheme
 from ...._tensor import QuantizedTensor
 from ..._conversion.kinds import Kind, empty
 from ..entries import Entries
-from .base import Item, Layout, assembled, expect, in_order, input_item, size_in
+from . import vllm
+from .base import (
+    Item,
+    Layout,
+    assembled,
+    expect,
+    in_order,
+    input_item,
+    is_embedding,
+    size_in,
+    unapplied_item,
+)
 
 _SCALE = "_scale_inv"
-_INPUTS = "it takes e4m3 in runs as wide as a tile, or with a calibrated scale"
 _SCALE_FORMATS = {
     **{torch.float32: F32, torch.bfloat16: BF16, torch.float16: F16},
     **{torch.float8_e8m0fnu: E8M0, torch.uint8: E8M0},
 }
+_STATIC = Scheme(E4M3, "tensor")
 
 
 class BlockFp8(Layout):
     name = "fp8"
     kinds = (Kind.LINEAR,)
 
-    def __init__(self, has_config: bool) -> None:
-        super().__init__(has_config)
+    def __init__(self, has_config: bool, aliases: Mapping[str, list[str]] | None = None) -> None:
+        super().__init__(has_config, aliases)
         self._tile: Any = None
         self._scale_formats: set[object] = set()
-        self._weights = 0
         self._inputs: dict[str, Scheme] = {}
+        # The config has one scheme for all inputs, so the first layer's decides.
+        self._first_input: Scheme | None = None
+        self._unapplied: dict[str, Any] = {}
 
     @staticmethod
     def read(entries: Entries, config: dict[str, Any], dtype: torch.dtype) -> dict[str, Item]:
         for key, known in (
             ("expert_dtype", (None, "fp8")),
+            ("store_dtype", (None, "fp8")),
             ("fmt", (None, "e4m3")),
             ("scale_fmt", (None, "float", "ue8m0")),
             ("activation_scheme", (None, "dynamic", "static")),
         ):
             if config.get(key) not in known:
                 raise ValueError(f"its {key} is {config[key]!r:.40}, which fewbits does not know")
-        tile, items = size_in(config, "weight_block_size", 2), {}
-        for name in (name.removesuffix(_SCALE) for name in entries if name.endswith(_SCALE)):
-            shape = expect(entries, name, [torch.float8_e4m3fn]).shape
-            stored = expect(entries, name + _SCALE, list(_SCALE_FORMATS)).dtype
-            scheme = Scheme(E4M3, tile, scale_format=_SCALE_FORMATS[stored])
-            packing = packing_of(scheme, shape, range(len(shape)))
-            expect(entries, name + _SCALE, [stored], packing.grid)
-            read = functools.partial(_read, entries, name, packing, dtype)
-            items[name] = Item(empty(packing, dtype, "meta"), read, (name, name + _SCALE))
-            if name.endswith(".weight"):
-                items |= _input(entries, name.removesuffix(".weight"), config, tile[1])
+        has_tiles, items = config.get("weight_block_size") is not None, dict[str, Item]()
+        tile = size_in(config, "weight_block_size", 2) if has_tiles else None
+        for scale in (name for name in entries if name.endswith((_SCALE, ".weight_scale"))):
+            name = scale.removesuffix("_inv").removesuffix("_scale")
+            if name in items:
+                raise ValueError(f"{name!r} has both a weight_scale and a weight{_SCALE}")
+            items[name] = _weight_item(entries, name, scale, tile, dtype)
+            if _has_input(name):
+                items |= _input_item(entries, name.removesuffix(".weight"), config, tile)
+        if kv_cache := config.get("kv_cache_scheme"):
+            items |= unapplied_item(BlockFp8.name, "", {"kv_cache_scheme": kv_cache})
         return items
 
     def check(self, name: str, q: QuantizedTensor) -> None:
         scheme = q.scheme
         if scheme.element != E4M3 or not isinstance(scheme.block, tuple) or scheme.global_scale:
-            raise self.refusal(name, scheme, "it takes e4m3 in tiles, such as e4m3:128x128")
+            instead = "it takes e4m3 in tiles, such as e4m3:128x128. Try compressed-tensors"
+            raise self.refusal(name, scheme, instead)
         if self._tile not in (None, scheme.block):
             raise self.refusal(name, scheme, "all its weights have one size of tile")
         self._tile = scheme.block
 
+    def implied_input(self, name: str, weights: Scheme) -> Scheme | None:
+        assert isinstance(weights.block, tuple)
+        return _dynamic(weights.block, weights.scale_format == E8M0) if _has_input(name) else None
+
     def store_weight(self, name: str, q: QuantizedTensor) -> dict[str, torch.Tensor]:
         q = in_order(q)
         assert q.scale is not None
-        self._weights += 1
         self._scale_formats.add(q.scheme.scale_format)
         scale = q.scale if q.scheme.scale_format in (BF16, F16) else q.scale.float()
+        if _has_input(name):
+            self._check_input(name, q.scheme, scale)
         return {name: q._codes.view(torch.float8_e4m3fn), name + _SCALE: scale}
+
+    def _check_input(self, name: str, weights: Scheme, scale: torch.Tensor) -> None:
+        layer = name.removesuffix(".weight")
+        given, fitting = self._inputs.pop(layer, None), [_STATIC, _dynamic(self._tile, False)]
+        # One key of the config says that the scales of both inputs and weights are powers of two.
+        if bool((torch.frexp(scale.float()).mantissa == 0.5).all()):
+            fitting.append(_dynamic(self._tile, True))
+        if given not in fitting:
+            raise self.refusal(
+                f"{layer}'s input",
+                given or "floats",
+                "its readers always quantize inputs, to e4m3 in runs as wide as a tile or with a "
+                f"calibrated scale, so give activations='{self.implied_input(name, weights)}'",
+            )
+        self._first_input = self._first_input or given
+        if given != self._first_input:
+            instead = f"all its inputs have one scheme, and the first has {self._first_input}"
+            raise self.refusal(f"{layer}'s input", given, instead)
 
     def store_input(
         self, layer: str, scheme: Scheme, static: dict[str, float]
     ) -> dict[str, torch.Tensor]:
-        is_static = scheme.block == "tensor" and "scale" in static
-        if (
-            scheme.element != E4M3
-            or scheme.global_scale
-            or not (is_static or isinstance(scheme.block, int))
-        ):
-            raise self.refusal(f"{layer}'s input", scheme, _INPUTS)
+        if scheme.element == E4M3 and scheme.block == "tensor" and not scheme.global_scale:
+            if "scale" not in static:
+                raise self.refusal(f"{layer}'s input", scheme, "calibrate it first")
+            self._inputs[layer] = _STATIC
+            return {f"{layer}.activation_scale": torch.tensor(static["scale"], dtype=torch.float32)}
         self._inputs[layer] = scheme
-        scale = torch.tensor(static.get("scale", 1), dtype=torch.float32)
-        return {f"{layer}.activation_scale": scale} if is_static else {}
+        return {}
+
+    def store_unapplied(self, layer: str, config: dict[str, Any]) -> None:
+        self._unapplied |= config
 
     def config(self) -> dict[str, Any] | None:
-        if not self._weights:
+        for layer in self._inputs:
+            raise self.refusal(layer, "floats with a quantized input", "convert its weight")
+        if not self._scale_formats:
             return None
-        static = sum(scheme.block == "tensor" for scheme in self._inputs.values())
-        if static not in (0, self._weights):
-            raise ValueError(f"the layout {self.name} needs every input static, or none")
-        for layer, scheme in self._inputs.items():
-            if scheme.block not in ("tensor", self._tile[1]):
-                raise self.refusal(f"{layer}'s input", scheme, _INPUTS)
-        is_powers = self._scale_formats == {E8M0}
-        return {
-            "quant_method": self.name,
-            "fmt": "e4m3",
-            "activation_scheme": "static" if static else "dynamic",
-            "weight_block_size": list(self._tile),
-            "modules_to_not_convert": self.plain_layers,
-        } | ({"scale_fmt": "ue8m0"} if is_powers else {})
+        is_static = self._first_input == _STATIC
+        if is_static:
+            self.note("vLLM refuses static input scales beside tiles")
+        if partly := vllm.partly_quantized(self._layers):
+            self.note(partly)
+        is_powers = self._first_input == _dynamic(self._tile, True) or (
+            self._first_input in (None, _STATIC) and self._scale_formats == {E8M0}
+        )
+        return (
+            self._unapplied
+            | {
+                "quant_method": self.name,
+                "fmt": "e4m3",
+                "activation_scheme": "static" if is_static else "dynamic",
+                "weight_block_size": list(self._tile),
+                "modules_to_not_convert": self.plain_names(),
+            }
+            | ({"scale_fmt": "ue8m0"} if is_powers else {})
+        )
 
 
-def _read(entries: Entries, name: str, packing: Packing, dtype: torch.dtype) -> torch.Tensor:
-    scale = entries[name + _SCALE]
+def _has_input(name: str) -> bool:
+    return name.endswith(".weight") and not is_embedding(name.removesuffix(".weight"))
+
+
+def _dynamic(tile: tuple[int, int] | None, is_powers: bool) -> Scheme:
+    run = tile[1] if tile else "row"
+    return Scheme(E4M3, run, scale_format=E8M0, rule="rceil") if is_powers else Scheme(E4M3, run)
+
+
+def _weight_item(
+    entries: Entries, name: str, scale: str, tile: tuple[int, int] | None, dtype: torch.dtype
+) -> Item:
+    stored = expect(entries, scale, list(_SCALE_FORMATS))
+    if tile is None and stored.numel() != 1:
+        raise ValueError(
+            f"{scale!r} has {stored.numel()} scales, but there is no weight_block_size"
+        )
+    shape = expect(entries, name, [torch.float8_e4m3fn]).shape
+    scheme = Scheme(E4M3, tile or "tensor", scale_format=_SCALE_FORMATS[stored.dtype])
+    packing = packing_of(scheme, shape, range(len(shape)))
+    expect(entries, scale, [stored.dtype], packing.grid)
+    read = functools.partial(_read, entries, name, scale, packing, dtype)
+    return Item(empty(packing, dtype, "meta"), read, (name, scale))
+
+
+def _read(
+    entries: Entries, name: str, scale_name: str, packing: Packing, dtype: torch.dtype
+) -> torch.Tensor:
+    scale = entries[scale_name]
     scale = scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale
     return assembled(packing, entries[name], dtype, scale)
 
 
-def _input(entries: Entries, layer: str, config: dict[str, Any], run: int) -> dict[str, Item]:
+def _input_item(
+    entries: Entries, layer: str, config: dict[str, Any], tile: tuple[int, int] | None
+) -> dict[str, Item]:
     if config.get("activation_scheme") != "static":
-        powers = (
-            {"scale_format": E8M0, "rule": "rceil"} if config.get("scale_fmt") == "ue8m0" else {}
-        )
-        return input_item(layer, Scheme(E4M3, run, **powers), {})  # type: ignore[arg-type]
+        return input_item(layer, _dynamic(tile, config.get("scale_fmt") == "ue8m0"), {})
     name = f"{layer}.{'input_scale' if f'{layer}.input_scale' in entries else 'activation_scale'}"
     expect(entries, name, (torch.float32, torch.bfloat16, torch.float16), (1,))
-    return input_item(layer, Scheme(E4M3, "tensor"), {"scale": entries[name].item()}, name)
+    return input_item(layer, _STATIC, {"scale": entries[name].item()}, name)

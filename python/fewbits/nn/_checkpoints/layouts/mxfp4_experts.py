@@ -58,7 +58,7 @@ class Mxfp4Experts(Layout):
         raise self.refusal(f"{layer}'s input", scheme, "it has no quantized activations")
 
     def config(self) -> dict[str, Any] | None:
-        found = {"quant_method": self.name, "modules_to_not_convert": self.plain_layers}
+        found = {"quant_method": self.name, "modules_to_not_convert": self.plain_names()}
         return found if self._is_quantized else None
 
 

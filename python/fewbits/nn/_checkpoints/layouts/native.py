@@ -1,17 +1,18 @@
 """Our own layout, that of `fewbits.save`, over one file or several."""
 
 import functools
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from .... import _files
+from ...._files import manifest
+from ...._grammar import scheme as parse
 from ...._schemes import Scheme
 from ...._tensor import QuantizedTensor
 from ..._conversion import inputs
 from ..._conversion.kinds import Kind
+from .. import unapplied
 from ..entries import Entries
 from .base import Item, Layout
 
@@ -22,8 +23,8 @@ class Native(Layout):
     name = "fewbits"
     kinds = tuple(Kind)
 
-    def __init__(self, has_config: bool) -> None:
-        super().__init__(has_config)
+    def __init__(self, has_config: bool, aliases: Mapping[str, list[str]] | None = None) -> None:
+        super().__init__(has_config, aliases)
         self._fields: dict[str, dict[str, Any]] = {}
         self._unlisted: list[str] = []
         self._is_quantized = False
@@ -35,16 +36,18 @@ class Native(Layout):
                 f"its quantization_config has version {version!r:.20}, and this fewbits reads "
                 f"version {CONFIG_VERSION}: upgrade fewbits"
             )
-        manifest: dict[str, Any] = {}
-        for metadata in entries.metadata:
-            if "fewbits" in metadata:
-                manifest |= _files._manifest(metadata["fewbits"])
+        described: dict[str, Any] = {}
+        # save_pretrained repeats the whole of the metadata in every shard.
+        for metadata in {str(each.get(manifest.KEY)): each for each in entries.metadata}.values():
+            described |= manifest.from_metadata(metadata)
         items = {}
-        for name, fields in manifest.items():
+        for name, fields in described.items():
             used = [entry for entry in _entries_in(fields) if entry in entries]
             outline = _build(name, fields, used, entries.outline)
             read = functools.partial(_build, name, fields, used, entries.__getitem__)
-            items[name] = Item(outline, read, used, repr(fields))
+            items[name] = Item(
+                outline, read, used, manifest.tie_of(fields), _simulated(name, fields)
+            )
         return items
 
     def check(self, name: str, q: QuantizedTensor) -> None:
@@ -53,10 +56,22 @@ class Native(Layout):
     def store(self, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
         self._fields[name] = {"entry": name}
         self._unlisted.append(name)
+        if unapplied.is_settings(name):
+            self._is_quantized = True
+            return {name: tensor}
         return super().store(name, tensor)
 
+    def simulate(self, name: str, scheme: str) -> None:
+        """Records that a model rounds a float tensor at every call. Its aliases share the record.
+
+        The tensor stays as it is under its own name, so transformers alone loads the float model.
+        """
+        self._fields[name] = self._fields.get(name, {"entry": name}) | {manifest.SIMULATE: scheme}
+        self._unlisted.append(name)
+        self._is_quantized = True
+
     def store_weight(self, name: str, q: QuantizedTensor) -> dict[str, torch.Tensor]:
-        made = _files._Entries(reserved={name})
+        made = manifest.Builder(reserved={name})
         self._fields[name], self._is_quantized = made.add_tensor(name, q), True
         if not self.has_config:
             return made.stored
@@ -79,13 +94,24 @@ class Native(Layout):
     def metadata(self) -> dict[str, str]:
         tensors = {name: self._fields[name] for name in self._unlisted}
         self._unlisted = []
-        described = {"version": _files.VERSION, "tensors": tensors}
-        return {"format": "pt", "fewbits": json.dumps(described, separators=(",", ":"))}
+        return manifest.as_metadata(tensors)
 
     def config(self) -> dict[str, Any] | None:
         return (
             {"quant_method": self.name, "version": CONFIG_VERSION} if self._is_quantized else None
         )
+
+
+def _simulated(name: str, fields: dict[str, Any]) -> str | None:
+    if (text := fields.get(manifest.SIMULATE)) is None:
+        return None
+    if not isinstance(text, str) or "scheme" in fields:
+        raise ValueError(f"tensor {name!r} cannot be simulated as {text!r:.40}")
+    try:
+        parse(text)
+    except ValueError as error:
+        raise ValueError(f"tensor {name!r}: {error}") from error
+    return text
 
 
 def _entries_in(fields: Any) -> list[str]:
@@ -97,4 +123,4 @@ def _entries_in(fields: Any) -> list[str]:
 def _build(
     name: str, fields: Any, used: list[str], get: Callable[[str], torch.Tensor]
 ) -> torch.Tensor:
-    return _files._built({name: fields}, {entry: get(entry) for entry in used})[name]
+    return manifest.tensors_of({name: fields}, {entry: get(entry) for entry in used})[name]

@@ -1,37 +1,40 @@
-"""The layouts of compressed-tensors: packed integers, int8, fp8, NVFP4 and MXFP4."""
+"""The layouts of compressed-tensors: packed integers, int8, fp8, NVFP4, MXFP4 and MXFP8."""
 
 import json
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from ....._formats import E4M3
 from ....._schemes import Scheme
 from ....._tensor import QuantizedTensor
 from ...._conversion.kinds import Kind
 from ...entries import Entries
+from .. import vllm
 from ..base import Item, Layout, as_stored
-from .arguments import (
-    FLOATS,
-    FOUR_BIT_FORMATS,
-    INTEGERS,
-    MIXED,
-    PACKED,
-    TAKES,
-    arguments_of,
-    unsigned_offset,
-)
+from . import readers
+from .arguments import DENSE, MIXED, NAME, TAKES, arguments_of, input_scheme_of, unsigned_offset
 from .reading import read_items
+from .targets import targets_for
 from .writing import parts_of
+
+_EXPERT = re.compile(r"(^|\.)experts\.\d+\.")
 
 
 class CompressedTensors(Layout):
-    name = "compressed-tensors"
+    name = NAME
     kinds = (Kind.LINEAR,)
 
-    def __init__(self, has_config: bool) -> None:
-        super().__init__(has_config)
-        self._groups: dict[str, dict[str, Any]] = {}  # by layer
+    def __init__(self, has_config: bool, aliases: Mapping[str, list[str]] | None = None) -> None:
+        super().__init__(has_config, aliases)
+        # The next three are by layer.
+        self._groups: dict[str, dict[str, Any]] = {}
+        self._weights: dict[str, Scheme] = {}
+        self._inputs: dict[str, tuple[Scheme, dict[str, torch.Tensor]]] = {}
+        self._unapplied: dict[str, Any] = {}
+        self._first_expert: dict[str, Any] = {}
+        self._joins = vllm.Joins()
 
     @staticmethod
     def read(entries: Entries, config: dict[str, Any], dtype: torch.dtype) -> dict[str, Item]:
@@ -46,18 +49,49 @@ class CompressedTensors(Layout):
             instead = f"its readers need whole blocks, and a row has {q.shape[1]} elements"
             raise self.refusal(name, q.scheme, instead)
 
+    def store(self, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+        if (
+            name.endswith(".weight")
+            and tensor.dim() == 2
+            and not isinstance(tensor, QuantizedTensor)
+        ):
+            floats = vllm.Stored(None, "floats", {"weight": tensor.shape[1]}, {})
+            self._joins.add(name.removesuffix(".weight"), floats)
+        return super().store(name, tensor)
+
     def store_weight(self, name: str, q: QuantizedTensor) -> dict[str, torch.Tensor]:
-        group = self._groups.setdefault(name.removesuffix(".weight"), {})
+        layer = name.removesuffix(".weight")
+        inputs, input_parts = self._inputs.get(layer, (None, {}))
+        is_static = "input_scale" in input_parts
+        if other := readers.input_that_vllm_uses(q.scheme, inputs):
+            instead = f"vLLM would ignore that beside {q.scheme}, so give activations='{other}'"
+            raise self.refusal(f"{layer}'s input", inputs, instead)
+        described = _described(q.scheme, inputs, is_static)
+        if not readers.vllm_takes(q.scheme, inputs, is_static):
+            self.note(f"vLLM has no kernel for {described}, and refuses this checkpoint")
+        group = self._groups.setdefault(layer, {})
         group["weights"] = arguments_of(q.scheme, False)
-        scheme = as_stored(q.scheme)
-        if scheme in FOUR_BIT_FORMATS:
-            group["format"] = FOUR_BIT_FORMATS[scheme]
-        elif scheme.element == E4M3:
-            group["format"] = FLOATS
-        else:
-            has_inputs = "input_activations" in group
-            group["format"] = INTEGERS if scheme.element.bits == 8 and has_inputs else PACKED
-        return {name + suffix: part for suffix, part in parts_of(q, group["format"]).items()}
+        group["format"] = readers.format_for(q.scheme, inputs, is_static)
+        self._weights[layer] = q.scheme
+        if _EXPERT.search(layer):
+            self._first_expert = self._first_expert or group
+            is_alike = group["weights"] == self._first_expert["weights"]
+            if not is_alike or not readers.transformers_stacks(q.scheme, group["format"]):
+                self.note(
+                    "transformers fails on these experts, or gets wrong values from them: load "
+                    "this checkpoint with fewbits.nn.from_pretrained or with vLLM"
+                )
+        parts = {f"weight{end}": part for end, part in parts_of(q, group["format"]).items()}
+        self._add_to_joins(layer, parts | input_parts, described)
+        return {f"{layer}.{key}": part for key, part in parts.items()}
+
+    def _add_to_joins(self, layer: str, parts: Mapping[str, torch.Tensor], described: str) -> None:
+        group = self._groups[layer]
+        widths = {key: part.shape[1] if part.dim() == 2 else None for key, part in parts.items()}
+        scales = {key: part.item() for key, part in parts.items() if key.endswith("global_scale")}
+        self._joins.add(
+            layer, vllm.Stored(json.dumps(group, sort_keys=True), described, widths, scales)
+        )
 
     def store_input(
         self, layer: str, scheme: Scheme, static: dict[str, float]
@@ -65,9 +99,14 @@ class CompressedTensors(Layout):
         arguments, what = arguments_of(scheme, True), f"{layer}'s input"
         if arguments is None or isinstance(scheme.block, tuple):
             raise self.refusal(what, scheme, TAKES)
+        static = {"scale": 1.0} if scheme.block is None else static
+        # A rule or a format for scales means nothing once the scale is fixed.
+        fitting = input_scheme_of(arguments)
+        if scheme.zero_point == "after" or ("scale" not in static and fitting != scheme):
+            instead = f"its readers would round otherwise, so give activations='{fitting}'"
+            raise self.refusal(what, scheme, instead)
         if scheme.global_scale and not static:
             raise self.refusal(what, scheme, "its global scale must be static: calibrate first")
-        static = {"scale": 1.0} if scheme.block is None else static
         arguments["dynamic"] = "local" if scheme.global_scale else not static
         self._groups.setdefault(layer, {})["input_activations"] = arguments
         stored = {}
@@ -79,22 +118,53 @@ class CompressedTensors(Layout):
         if "global_scale" in static:
             divisor = 1 / torch.tensor([static["global_scale"]], dtype=torch.float64)
             stored["input_global_scale"] = divisor.float()
+        self._inputs[layer] = scheme, stored
         return {f"{layer}.{name}": tensor for name, tensor in stored.items()}
 
+    def store_unapplied(self, layer: str, config: dict[str, Any]) -> None:
+        if outputs := config.get("output_activations"):
+            self._groups.setdefault(layer, {})["output_activations"] = outputs
+        else:
+            self._unapplied |= config
+
     def config(self) -> dict[str, Any] | None:
-        groups: dict[str, dict[str, Any]] = {}
-        for layer, group in self._groups.items():
-            if "weights" not in group:
-                raise self.refusal(layer, "floats with a quantized input", "convert its weight")
-            whole = {"targets": [], "input_activations": None, "output_activations": None, **group}
-            groups.setdefault(json.dumps(whole, sort_keys=True), whole)["targets"].append(layer)
-        if not groups:
+        groups = self._config_groups()
+        if not groups and not self._unapplied:
             return None
-        formats = {group["format"] for group in groups.values()}
-        return {
+        for note in filter(None, (self._joins.note, vllm.partly_quantized(self._layers))):
+            self.note(note)
+        formats = {group["format"] for group in groups} or {DENSE}
+        groups += self._unapplied.get("config_groups", [])
+        return self._unapplied | {
             "quant_method": self.name,
             "format": formats.pop() if len(formats) == 1 else MIXED,
             "quantization_status": "compressed",
-            "config_groups": {f"group_{n}": group for n, group in enumerate(groups.values())},
+            "config_groups": {f"group_{n}": group for n, group in enumerate(groups)},
             "ignore": self.plain_layers,
         }
+
+    def _config_groups(self) -> list[dict[str, Any]]:
+        numbers: dict[str, int] = {}
+        group_of: dict[str, int | None] = dict.fromkeys(self._layers)
+        # transformers takes the scheme of experts from the first group whose targets say "experts".
+        for layer in sorted(self._groups, key=lambda layer: not _EXPERT.search(layer)):
+            group = {"input_activations": None, "output_activations": None} | self._groups[layer]
+            if "weights" not in group:
+                raise self.refusal(layer, "floats with quantized activations", "convert its weight")
+            group_of[layer] = numbers.setdefault(json.dumps(group, sort_keys=True), len(numbers))
+        targets = targets_for(group_of, self.aliases)
+        return [{"targets": targets[number]} | json.loads(text) for text, number in numbers.items()]
+
+    def whole_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        config = super().whole_config(config)
+        if not self._weights:
+            return config
+        config, notes = readers.for_transformers(config, dict.fromkeys(self._weights.values()))
+        self.notes += notes
+        return config
+
+
+def _described(weights: Scheme, inputs: Scheme | None, is_static: bool) -> str:
+    return str(as_stored(weights)) + (
+        f" with {'static ' * is_static}{inputs} inputs" if inputs else ""
+    )

@@ -2,18 +2,31 @@
 
 from typing import Any
 
+import torch
+
 from ....._formats import BF16, E4M3, E8M0, F16, F32, Float, Int
 from ....._grammar import scheme as parse
-from ....._schemes import Block, Scheme
+from ....._schemes import Block, Scheme, changed
 from ..base import as_stored, size_in
 
-NVFP4, MXFP4 = parse("nvfp4"), parse("mxfp4")
+NAME = "compressed-tensors"
+NVFP4, MXFP4, MXFP8 = parse("nvfp4"), parse("mxfp4"), parse("mxfp8")
+# These have the rules by which the package chooses the scales of an input.
+MX_INPUTS = {MXFP4: parse("mxfp4:even"), MXFP8: parse("mxfp8:rceil")}
+SCALE_FORMATS = {torch.float32: F32, torch.bfloat16: BF16, torch.float16: F16}
 PACKED, INTEGERS, FLOATS = "pack-quantized", "int-quantized", "float-quantized"
-FOUR_BIT_FORMATS = {NVFP4: "nvfp4-pack-quantized", MXFP4: "mxfp4-pack-quantized"}
-MIXED = "mixed-precision"
+NAMED_FORMATS = {
+    NVFP4: "nvfp4-pack-quantized",
+    MXFP4: "mxfp4-pack-quantized",
+    MXFP8: "mxfp8-quantized",
+}
+NAIVE = "naive-quantized"  # It has the entries of INTEGERS or of FLOATS.
+MIXED, DENSE = "mixed-precision", "dense"
+# The package has only signed integers. This mark, which it ignores, gives us back our own.
+_UNSIGNED = {"fewbits_unsigned": True}
 TAKES = (
     "it takes int1 to int8 or e4m3 by tensor, row, run or tile with f32, bf16 or f16 scales; "
-    "nvfp4; and mxfp4"
+    "nvfp4; mxfp4; and mxfp8"
 )
 
 
@@ -24,18 +37,35 @@ def scheme_of(arguments: Any, scale_format: Float = F32) -> Scheme:
         raise ValueError(
             f"its actorder is {arguments['actorder']!r:.40}, which reorders the groups"
         )
-    kind, bits = arguments.get("type", "int"), size_in(arguments, "num_bits")
-    block, is_symmetric = _block_of(arguments), arguments.get("symmetric", True)
+    # The package takes these words in any letter case, and has defaults for what is absent.
+    words = {k: v.lower() for k in ("type", "strategy") if isinstance(v := arguments.get(k), str)}
+    arguments = {"type": "int", "num_bits": 8, "symmetric": True} | arguments | words
+    kind, bits = arguments["type"], size_in(arguments, "num_bits")
+    block, is_symmetric = _block_of(arguments), arguments["symmetric"]
+    if not isinstance(is_symmetric, bool):
+        raise ValueError(f"its symmetric is {is_symmetric!r:.40}, but must be true or false")
+    if arguments.get("dynamic") not in (None, False, True, "local"):
+        raise ValueError(
+            f"its dynamic is {arguments['dynamic']!r:.40}, which fewbits does not know"
+        )
     is_two_level = arguments.get("strategy") == "tensor_group"
     if kind == "int" and bits <= 8 and not is_two_level:
         return Scheme(Int(bits), block, scale_format=scale_format, zero_point=not is_symmetric)
     if kind == "float" and is_symmetric:
-        if bits == 8 and not is_two_level and "uint8" not in str(arguments.get("scale_dtype")):
-            return Scheme(E4M3, block, scale_format=scale_format)
+        is_mx = "uint8" in str(arguments.get("scale_dtype"))
+        if bits == 8 and not is_two_level and (block == 32 or not is_mx):
+            return MXFP8 if is_mx else Scheme(E4M3, block, scale_format=scale_format)
         if bits == 4 and (block, is_two_level) in ((16, True), (32, False)):
             return NVFP4 if is_two_level else MXFP4
     keys = ("type", "num_bits", "strategy", "group_size", "symmetric", "scale_dtype")
     raise ValueError(f"fewbits does not know { {key: arguments.get(key) for key in keys} }")
+
+
+def input_scheme_of(arguments: Any) -> Scheme:
+    scheme = scheme_of(arguments)
+    if scheme.zero_point and arguments.get("observer_kwargs") == _UNSIGNED:
+        return changed(scheme, element=Int(scheme.element.bits, signed=False))
+    return MX_INPUTS.get(scheme, scheme)
 
 
 def _block_of(arguments: dict[str, Any]) -> Block:
@@ -55,13 +85,13 @@ def _block_of(arguments: dict[str, Any]) -> Block:
 def arguments_of(scheme: Scheme, of_input: bool) -> dict[str, Any] | None:
     """None where compressed-tensors has no such scheme."""
     scheme, element = as_stored(scheme), scheme.element
-    found = {
+    found: dict[str, Any] = {
         "num_bits": element.bits,
         "type": "int" if isinstance(element, Int) else "float",
         "symmetric": not scheme.zero_point,
         "dynamic": False,
     }
-    if scheme in (NVFP4, MXFP4):
+    if scheme in NAMED_FORMATS:
         is_mx = scheme.scale_format == E8M0
         return found | {
             "strategy": "group" if is_mx else "tensor_group",
@@ -72,8 +102,10 @@ def arguments_of(scheme: Scheme, of_input: bool) -> dict[str, Any] | None:
     is_integer = isinstance(element, Int) and (element.signed or scheme.zero_point)
     is_known = (is_integer and element.bits <= 8) or element == E4M3
     has_plain_scales = scheme.scale_format in (F32, BF16, F16) and not scheme.global_scale
-    if not is_known or not has_plain_scales or scheme.along not in (-1, 1):
+    if not is_known or not has_plain_scales or scheme.along not in (-1, *[1] * (not of_input)):
         return None
+    if of_input and unsigned_offset(scheme):
+        found["observer_kwargs"] = _UNSIGNED
     if isinstance(scheme.block, tuple):
         return found | {"strategy": "block", "block_structure": list(scheme.block)}
     if isinstance(scheme.block, int):

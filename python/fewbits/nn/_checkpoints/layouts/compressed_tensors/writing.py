@@ -2,11 +2,11 @@
 
 import torch
 
-from ....._formats import Int
+from ....._formats import E4M3, E8M0, Int
 from ....._quant import codes
 from ....._tensor import QuantizedTensor
 from ..base import in_order
-from .arguments import FLOATS, INTEGERS, packs_zero_points, unsigned_offset
+from .arguments import INTEGERS, packs_zero_points, unsigned_offset
 from .words import in_every_code, to_words
 
 
@@ -14,15 +14,16 @@ def parts_of(q: QuantizedTensor, layout: str) -> dict[str, torch.Tensor]:
     """By what follows "weight" in their names."""
     divisor, q = q._global_divisor, in_order(q)
     scheme, bits = q.scheme, q.scheme.element.bits
-    scale = torch.ones(1, dtype=q.dtype) if q.scale is None else q.scale
+    scale = torch.ones(1, dtype=torch.float32) if q.scale is None else q.scale
+    scale = scale.view(torch.uint8) if scheme.scale_format == E8M0 else scale
     parts = {"_scale": scale.flatten() if scheme.block == "tensor" else scale}
-    if layout == FLOATS:
+    if scheme.element == E4M3:
         return parts | {"": q._codes.view(torch.float8_e4m3fn)}
     if q.global_scale is not None:
         global_divisor = _divisor_for(q.global_scale.cpu(), divisor)
         return parts | {"_packed": q._codes, "_global_scale": global_divisor}
     if not isinstance(scheme.element, Int):
-        return {"_packed": q._codes, "_scale": scale.view(torch.uint8)}
+        return parts | {"_packed": q._codes}
 
     offset, stream = unsigned_offset(scheme), q._codes
     if offset:

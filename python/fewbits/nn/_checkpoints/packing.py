@@ -1,0 +1,52 @@
+"""Packs a checkpoint's float weights on their way to a file."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import torch
+
+from ..._schemes import Scheme
+from .._conversion import kinds
+from .._conversion.patterns import layer_name
+from .._conversion.safe_schemes import check_suits_weight
+from .._conversion.siblings import sibling_groups
+from .reading import Tensors
+
+
+def packed(tensors: Tensors, wanted: Mapping[str, tuple[kinds.Kind, Scheme]]) -> Tensors:
+    """Returns `tensors`, with those that are `wanted` under their first name packed when made."""
+    read_of = {names[0]: read for names, read in tensors}
+    schemes = {name: scheme for name, (_, scheme) in wanted.items()}
+    scale_of = global_scales(schemes, functools.cache(lambda name: kinds.ends_of(read_of[name]())))
+
+    def make(name: str) -> torch.Tensor:
+        (kind, scheme), scale = wanted[name], scale_of(name)
+        weight = read_of[name]()
+        # Decisions are made from outlines, so this is the first sight of the values.
+        check_suits_weight(scheme, weight, layer_name(name))
+        return kinds.packed(weight, kinds.packing_for(kind, weight, scheme), global_scale=scale)
+
+    return [
+        (names, functools.partial(make, names[0]) if names[0] in wanted else read)
+        for names, read in tensors
+    ]
+
+
+def global_scales(
+    schemes: Mapping[str, Scheme], ends_of: Callable[[str], torch.Tensor]
+) -> Callable[[str], torch.Tensor | None]:
+    """Returns a function for the global scale that a weight shares with its siblings, if any."""
+    group_of = {
+        name: group
+        for scheme in set(schemes.values())
+        if scheme.global_scale
+        for group in sibling_groups(name for name in schemes if schemes[name] == scheme)
+        for name in group
+    }
+
+    def scale_of(name: str) -> torch.Tensor | None:
+        if name not in group_of:
+            return None
+        return kinds.shared_global_scale([ends_of(each) for each in group_of[name]], schemes[name])
+
+    return scale_of
