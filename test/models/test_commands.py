@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 import fewbits as fb
 from fewbits import _cli
 from fewbits._bench import harness
-from fewbits.nn._checkpoints import entries, quantizing
+from fewbits.nn._checkpoints import entries
 from fewbits.nn._comparison import budget
 from fewbits.nn._comparison.text import read_text
 from tiny_models import VOCABULARY, decoded, logits, schemes_of, tiny
@@ -137,7 +137,7 @@ def test_text_in_any_encoding(tmp_path_factory, text, encoding, line_end, is_mar
     path = tmp_path_factory.getbasetemp() / "text"
     path.write_bytes(("\ufeff" * is_marked + text.replace("\n", line_end)).encode(encoding))
     assert read_text(path, None if is_marked else encoding, 10**6) == text
-    assert text.startswith(read_text(path, encoding, 13))
+    assert text.startswith(read_text(path, encoding, 5))
 
 
 @pytest.mark.parametrize(
@@ -172,6 +172,12 @@ def test_text_in_any_encoding(tmp_path_factory, text, encoding, line_end, is_mar
         ("quantize MODEL lacking --weights int8", "exists"),
         ("quantize a.safetensors a.safetensors --weights int8", "exists"),
         ("quantize MODEL out --plan straying/model.safetensors.index.json", "has no plan"),
+        ("quantize MODEL out --plan /dev/zero", "too large"),
+        ("quantize MODEL out --plan twice.json", "'mlp' has two values"),
+        ("quantize MODEL out --weights e2m1", "has no scale"),
+        ("quantize MODEL latin.txt --weights int8", "exists"),
+        ("compare MODEL --plot photo.png", "no plot of ours"),
+        ("formats --plot photo.png", "no plot of ours"),
     ],
 )
 def test_bad_input_gets_one_line(arguments, message, command, folder, tmp_path, monkeypatch):
@@ -183,6 +189,8 @@ def test_bad_input_gets_one_line(arguments, message, command, folder, tmp_path, 
         "cut.safetensors": whole[:-1],
         "latin.txt": TEXT.encode("cp1252"),
         "wide.txt": "text".encode("utf-16-le"),
+        "twice.json": b'{"mlp": "int4", "mlp": "int8"}',
+        "photo.png": b"\x89PNG",
         "blank.txt": b"\xef\xbb\xbf\r\n",
         "lacking/model-00001-of-00002.safetensors": whole,
         "straying/model.safetensors.index.json": b'{"weight_map": {"w": "../a.safetensors"}}',
@@ -232,7 +240,7 @@ def test_quantize_gives_what_convert_does(name, command, tmp_path):
     assert (folders[1] / "tokenizer.json").exists()
 
 
-def test_quantize_holds_one_tensor_at_a_time(command, tmp_path, monkeypatch):
+def test_quantize_holds_one_float_weight_at_a_time(command, tmp_path, monkeypatch):
     fb.save({f"{n}.weight": torch.randn(8, 64) for n in range(5)}, tmp_path / "a.safetensors")
     read, seen = entries.Entries.__getitem__, []
 
@@ -250,14 +258,15 @@ def test_quantize_holds_one_tensor_at_a_time(command, tmp_path, monkeypatch):
 @pytest.mark.parametrize("output", ["out", "out.safetensors"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_quantize_leaves_nothing(number, output, folder, tmp_path, monkeypatch):
-    before, made = {path: path.read_bytes() for path in folder.iterdir()}, quantizing._made
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    read = entries.Entries.__getitem__
 
-    def interrupted(checkpoint, found, decision):
-        if "v_proj" in found.names[0]:
+    def interrupted(self, name):
+        if "v_proj" in name:
             os.kill(os.getpid(), number)
-        return made(checkpoint, found, decision)
+        return read(self, name)
 
-    monkeypatch.setattr(quantizing, "_made", interrupted)
+    monkeypatch.setattr(entries.Entries, "__getitem__", interrupted)
     options = ["--weights", "int8", "--shard-size", "1kB"]
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(SystemExit) as stop:
@@ -265,6 +274,59 @@ def test_an_interrupted_quantize_leaves_nothing(number, output, folder, tmp_path
     signal.signal(signal.SIGINT, usual)
     assert stop.value.code == 128 + number and not list(tmp_path.iterdir())
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_quantize_guesses_only_weights_and_takes_what_is_named(command, tmp_path):
+    tensors = {name: torch.randn(8, 32) for name in ("a.weight", "mask", "table", "a.experts.x")}
+    fb.save(tensors, file := tmp_path / "a.safetensors")
+    command("quantize", file, tmp_path / "out", "--weights", "int8:row", "table=nf4")
+    found = fb.nn.read_checkpoint(tmp_path / "out")
+    assert schemes_of(found) == {"a.weight": "int8:row", "table": "nf4"}
+    assert torch.equal(found["mask"], tensors["mask"])
+    assert command("compare", file, "--schemes", "int8", "--json")["layers"] == 1
+
+
+def test_quantize_and_compare_give_siblings_one_global_scale(command, tmp_path):
+    torch.manual_seed(0)
+    names = ("a.q_proj", "a.k_proj", "a.v_proj", "a.o_proj", "experts.0.w1", "experts.0.w3")
+    floats = {f"{k}.weight": torch.randn(16, 32) * 3**n for n, k in enumerate(names)}
+    fb.save(floats, file := tmp_path / "a.safetensors")
+    command("quantize", file, tmp_path / "out", "--weights", "nvfp4", "--skip", "v_proj")
+    packed = fb.nn.read_checkpoint(tmp_path / "out")
+    report = command("compare", file, "--schemes", "nvfp4", "--skip", "v_proj", "--json")
+    for group in (names[:2], names[3:4], names[4:]):
+        weights = [floats[f"{name}.weight"] for name in group]
+        together = fb.fake_quantize(torch.cat(weights), "nvfp4").chunk(len(group))
+        for name, weight, expected in zip(group, weights, together, strict=True):
+            assert torch.equal(packed[f"{name}.weight"].dequantize(), expected)
+            ratio = weight.square().sum() / (expected - weight).square().sum()
+            found = report["schemes"][0]["layer_snr_db"][name]
+            assert found == pytest.approx(10 * math.log10(ratio), 1e-5)
+
+
+def test_quantize_adds_the_inputs_that_fp8_implies_and_says_so(command, folder, tmp_path):
+    told = command("quantize", folder, tmp_path, "--weights", "e4m3:32x32", "--layout", "fp8")
+    assert "inputs to e4m3:32" in told and "always quantizes inputs" in told
+
+
+def test_names_from_files_stay_text(command, tmp_path):
+    name = "a\x1b[2J\nb"
+    fb.nn.write_checkpoint({f"{name}.weight": torch.ones(2, 32)}, tmp_path / "in")
+    (tmp_path / "in" / name).touch()
+    for words in (
+        ("quantize", tmp_path / "in", tmp_path / "out", "--weights", "int8"),
+        ("inspect", tmp_path / "out"),
+    ):
+        told = command(*words)
+        assert "a\\x1b[2J\\nb" in told and "\x1b" not in told
+
+
+@pytest.mark.parametrize("kind", ["png", "svg", "pdf", "jpg"])
+def test_a_plot_replaces_an_earlier_plot(kind, command, tmp_path):
+    command("formats", "e2m1", "--plot", path := tmp_path / f"a.{kind}")
+    first = path.read_bytes()
+    command("formats", "int2", "--plot", path)
+    assert path.read_bytes() != first
 
 
 def test_inspect(command, tmp_path):

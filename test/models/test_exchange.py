@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 import fewbits as fb
 from fewbits import _cli
@@ -50,9 +51,16 @@ def compressed_by_them(folder, group):
         ]
         divisor = None
         if hasattr(layer, "weight_global_scale"):
-            divisor = layer.weight_global_scale.data = generate_gparam(
-                *layer.weight.detach().aminmax()
+            # As llm-compressor does, layers that vLLM joins get the same one.
+            parent = model.get_submodule(name.rpartition(".")[0])
+            every = torch.cat(
+                [
+                    each.weight.detach().flatten()
+                    for each in parent.children()
+                    if hasattr(each, "weight")
+                ]
             )
+            divisor = layer.weight_global_scale.data = generate_gparam(*every.aminmax())
         scale, zero_point = calculate_qparams(*ends, arguments, divisor)
         layer.weight_scale.data, layer.weight_zero_point.data = scale, zero_point
         for part, value in (("scale", 0.03), ("zero_point", 0), ("global_scale", 333.3)):
@@ -94,6 +102,8 @@ def assert_same_entries(found, expected):
         ),
         (preset("NVFP4"), "nvfp4"),
         (preset("MXFP4A16"), "mxfp4"),
+        (preset("MXFP8"), "mxfp8"),
+        ({"weights": ct.QuantizationArgs(type="float", strategy="channel")}, "e4m3:row"),
     ],
 )
 def test_reads_what_the_package_wrote_and_writes_the_same_bytes(group, scheme, tmp_path):
@@ -160,10 +170,15 @@ def test_a_global_divisor_survives_that_its_reciprocal_would_lose(tmp_path):
     assert entries_of(tmp_path / "b")["a.weight_global_scale"].equal(lost)
 
 
-@pytest.mark.parametrize("scheme", ["e4m3:32x32", "e4m3:32x32:e8m0:rceil"])
-def test_block_fp8_against_transformers(scheme, tmp_path):
+@pytest.mark.parametrize(
+    ("scheme", "inputs"), [("e4m3:32x32", "e4m3:32"), ("e4m3:32x32:e8m0:rceil", "mxfp8:rceil")]
+)
+def test_block_fp8_against_transformers(scheme, inputs, tmp_path):
     model = tiny("llama")
     fb.nn.convert(model, scheme, skip="lm_head")
+    with pytest.raises(ValueError, match=f"activations='{inputs}'"):
+        fb.nn.write_checkpoint(model, tmp_path, "fp8")
+    fb.nn.convert(model, {"*": None}, inputs)
     fb.nn.write_checkpoint(model, tmp_path, "fp8")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, quantization_config=transformers.FineGrainedFP8Config(dequantize=True)
@@ -171,8 +186,8 @@ def test_block_fp8_against_transformers(scheme, tmp_path):
     for name, ours in decoded(model).named_parameters():
         assert torch.equal(theirs.get_parameter(name), ours)
     assert_close(logits(fb.nn.from_pretrained(tmp_path, activations=False)), logits(theirs))
-    found = fb.nn.from_pretrained(tmp_path).model.layers[0].mlp.up_proj.input_quantizer.scheme
-    assert str(found) == ("mxfp8:rceil" if "e8m0" in scheme else "e4m3:32")
+    fb.nn.write_checkpoint(fb.nn.read_checkpoint(tmp_path), tmp_path / "again", "fp8")
+    assert torch.equal(logits(fb.nn.from_pretrained(tmp_path / "again")), logits(model))
 
 
 def test_block_fp8_names_its_plain_layers_and_keeps_static_inputs(tmp_path):
@@ -183,11 +198,16 @@ def test_block_fp8_names_its_plain_layers_and_keeps_static_inputs(tmp_path):
     fb.nn.convert(model, {"*": None}, "e4m3:tensor")
     fb.nn.calibrate(model, [TOKENS])
     place = tmp_path.stat().st_ino
-    fb.nn.write_checkpoint(model, tmp_path, "fp8")
+    with pytest.warns(match="vLLM refuses static"):
+        fb.nn.write_checkpoint(model, tmp_path, "fp8")
     assert tmp_path.stat().st_ino == place and not list(tmp_path.glob(".*"))
     config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    plain = ["lm_head", "model.embed_tokens", "model.layers.0.self_attn.o_proj"]
-    assert (config["modules_to_not_convert"], config["activation_scheme"]) == (plain, "static")
+    assert config["activation_scheme"] == "static"
+    for loader in (model, model.model):
+        for name, layer in loader.named_modules():
+            if isinstance(layer, torch.nn.Linear):
+                is_packed = isinstance(layer.weight, fb.QuantizedTensor)
+                assert should_convert_module(name, config["modules_to_not_convert"]) == is_packed
     assert torch.equal(logits(fb.nn.from_pretrained(tmp_path)), logits(model))
 
 
@@ -203,6 +223,20 @@ def test_block_fp8_takes_its_tile_from_the_config(tmp_path):
     write_by_hand(tmp_path, {"a.weight": codes, "a.weight_scale_inv": scales}, config)
     spread = torch.kron(2.0 ** (scales.float() - 127), torch.ones(128, 128))[:130, :200]
     assert torch.equal(fb.nn.read_checkpoint(tmp_path)["a.weight"], codes.float() * spread)
+
+
+@pytest.mark.parametrize(
+    ("weight_scale", "input_scale"),
+    [("weight_scale_inv", "activation_scale"), ("weight_scale", "input_scale")],
+)
+def test_fp8_by_tensor_under_both_namings(weight_scale, input_scale, tmp_path):
+    codes, x = torch.randn(8, 16).to(torch.float8_e4m3fn), torch.randn(2, 16)
+    entries = {"weight": codes, weight_scale: torch.tensor(0.3), input_scale: torch.tensor([0.25])}
+    config = {"quant_method": "fp8", "activation_scheme": "static"}
+    write_by_hand(tmp_path, {f"0.{k}": v for k, v in entries.items()}, config)
+    fb.nn.load_checkpoint(model := torch.nn.Sequential(torch.nn.Linear(16, 8, False)), tmp_path)
+    rounded = (x / 0.25).to(torch.float8_e4m3fn).float() * 0.25
+    assert_close(model(x), rounded @ (codes.float() * 0.3).T)
 
 
 def test_mxfp4_experts_against_transformers(tmp_path):
@@ -259,6 +293,19 @@ def changed_config(**changes):
             "lacks the tensor 'a.weight_zero_point'",
         ),
         (changed_config(), {"a.weight_shape": torch.tensor([2, 10**12])}, "'a.weight_packed'"),
+        (changed_config(), {"a.weight_zero_point": torch.ones(2, 2).char()}, "not all zeros"),
+        (changed_config(), {"a.weight_zero_point": torch.zeros(1, 2).int()}, "not all zeros"),
+        (changed_config(), {"a.weight_global_scale": torch.ones(1)}, "has no use"),
+        (changed_config(), {"a.input_scale": torch.ones(1)}, "has no use"),
+        (changed_config(), {"a.weight": torch.ones(2, 64)}, "holds 'a.weight'"),
+        (changed_config(), {"b.weight": torch.ones(2, 64).char()}, "has no scale"),
+        (changed_config(weights={"symmetric": "false"}), {}, "true or false"),
+        (changed_config(weights={"group_size": 48}), {}, "does not divide"),
+        (changed_config(ignore=["re:.*a"]), {}, "ignores"),
+        (changed_config(ignore=["re:a{99999999999}"]), {}, "too large"),
+        (changed_config(ignore=["re:a{0,99999999999999999999}"]), {}, "no regular expression"),
+        (changed_config(ignore=["re:" + "(" * 5000 + ")" * 5000]), {}, "no regular expression"),
+        (changed_config(ignore=["re:" + "(" * 40 + "ab" + ")+" * 40]), {}, "too large"),
         (changed_config(), {"a.weight_g_idx": torch.zeros(1)}, "weight_g_idx"),
         (None, {"a.weight_scale_2": torch.zeros(1)}, "ModelOpt"),
         (None, {}, "no quantization_config describes"),
@@ -273,6 +320,23 @@ def test_an_unknown_layout_is_refused_by_name(config, entries, named, tmp_path):
     write_by_hand(tmp_path, usual | entries, config)
     with pytest.raises(ValueError, match=named):
         fb.nn.read_checkpoint(tmp_path)
+
+
+def test_what_changes_no_value_is_read(tmp_path):
+    codes = torch.arange(128).view(2, 64).remainder(16).sub(8).char()
+    entries = {
+        "a.weight": codes,
+        "a.weight_scale": torch.ones(2, 2),
+        "a.weight_zero_point": torch.zeros(2, 2).char(),
+    }
+    config = changed_config(
+        format="naive-quantized", sparsity_config={"format": "dense"}, weights={"type": "INT"}
+    )
+    write_by_hand(tmp_path, entries, config)
+    assert torch.equal(fb.nn.read_checkpoint(tmp_path)["a.weight"].dequantize(), codes.float())
+    write_by_hand(tmp_path, entries | {"a.weight": codes + 1}, config)
+    with pytest.raises(ValueError, match="do not fit the 4 bits"):
+        fb.nn.read_checkpoint(tmp_path)["a.weight"]
 
 
 @settings(max_examples=40)

@@ -2,6 +2,9 @@
 
 import json
 import os
+import resource
+import shutil
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +16,7 @@ from hypothesis import strategies as st
 
 import fewbits as fb
 import strategies
+from processes import give_up_root, in_child
 from reference import assert_same
 
 DATA = Path(__file__).parents[1] / "data"
@@ -74,12 +78,40 @@ def test_files_of_version_1_still_open(device):
     )
 
 
-def test_round_trip(path, device):
-    loaded = fb.load(str(path), device=device)
+def every_dtype():
+    """What version1_dtypes.safetensors holds. Never change it."""
+    names = (
+        "bool complex64 bfloat16 float16 float32 float64 float4_e2m1fn_x2 float8_e8m0fnu "
+        "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz "
+        "int8 int16 int32 int64 uint8 uint16 uint32 uint64"
+    )
+    data = (torch.arange(48) * 37 % 101).to(torch.uint8).view(3, 16)
+    tensors = {}
+    for name in filter(lambda name: hasattr(torch, name), names.split()):
+        tensors[name] = (data % 2 if name == "bool" else data.clone()).view(getattr(torch, name))
+        tensors[f"no {name}"] = tensors[name][:0]
+    return tensors
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch lacks a dtype")
+@pytest.mark.parametrize("mmap", [False, True])
+def test_every_dtype_opens_from_old_files_and_new(mmap, tmp_path):
+    fb.save(saved := every_dtype(), tmp_path / "new")
+    for path in (DATA / "version1_dtypes.safetensors", tmp_path / "new"):
+        loaded = fb.load(path, mmap=mmap)
+        assert list(loaded) == list(saved)
+        for name, tensor in saved.items():
+            assert (loaded[name].dtype, loaded[name].shape) == (tensor.dtype, tensor.shape)
+            assert loaded[name].view(torch.uint8).equal(tensor.view(torch.uint8))
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_round_trip(path, device, mmap):
+    loaded = fb.load(str(path), device=device, mmap=mmap)
     assert {tensor.device.type for tensor in loaded.values()} == {device}
     assert loaded["embedding.weight"] is loaded["head.weight"]
     assert loaded["transposed"].scale.data_ptr() == loaded["head.weight"].scale.data_ptr()
-    # Over the very file that it is mapped from.
+    # Over the very file that it came from.
     fb.save(loaded, path)
     assert_equal(loaded, examples())
     assert_equal(fb.load(path), examples())
@@ -122,8 +154,32 @@ def test_the_safetensors_package_agrees(path):
     assert_equal(fb.load(theirs), {"x": entries["plain"]})
 
 
-def test_it_is_mapped_and_a_write_stays_in_memory(path):
-    before, plain = path.read_bytes(), fb.load(path)["plain"]
+def test_equal_tensors_give_equal_files(path):
+    before = path.read_bytes()
+    for _ in range(12):
+        fb.save(examples(), path)
+        assert path.read_bytes() == before
+
+
+def test_loaded_tensors_do_not_depend_on_their_file(path):
+    loaded = fb.load(path)
+    shutil.copyfile(DATA / "version1.pt", path)
+    assert_equal(loaded, examples())
+    fb.save(examples(), path := path.with_suffix(".pt"))
+    torch.save(fb.load(path), path)
+    assert_equal(torch.load(path), examples())
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_no_file_stays_open(path, mmap):
+    before = len(os.listdir("/dev/fd"))
+    kept = [fb.load(path, mmap=mmap) for _ in range(5)]
+    assert len(os.listdir("/dev/fd")) <= before
+    assert_equal(kept[0], examples())
+
+
+def test_on_request_it_is_mapped_and_a_write_stays_in_memory(path):
+    before, plain = path.read_bytes(), fb.load(path, mmap=True)["plain"]
     if os.path.exists("/proc/self/maps"):
         lines = Path("/proc/self/maps").read_text().splitlines()
         spans = [line.split()[0].split("-") for line in lines if path.name in line]
@@ -140,12 +196,49 @@ def test_a_failed_save_leaves_the_old_file(path):
     assert (path.read_bytes(), os.listdir(path.parent)) == (before, [path.name])
 
 
+def test_a_file_that_is_too_large_is_named(path):
+    def save():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        with pytest.raises(OSError, match=r"File too large.*mödel"):
+            fb.save({"x": torch.ones(1000)}, path)
+
+    in_child(save)
+    assert_equal(fb.load(path), examples())
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_permissions_are_those_of_writing_in_place(tmp_path):
+    def save():
+        os.chdir(tmp_path)
+        os.umask(0o027)
+        fb.save({}, "new")
+        Path("private").touch(0o600)
+        seen = []
+        with mock.patch("os.fsync", lambda _: seen.extend(p.stat() for p in Path().glob(".*"))):
+            fb.save({"x": torch.ones(1)}, "private")
+        return [each.st_mode & 0o777 for each in (os.stat("new"), *seen, os.stat("private"))]
+
+    assert in_child(save) == [0o640, 0o700, 0o600]
+
+
+def test_a_file_that_may_not_be_written_is_not_replaced():
+    def save():
+        give_up_root()
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "kept").touch(0o444)
+            with pytest.raises(PermissionError, match="kept"):
+                fb.save({}, Path(folder, "kept"))
+
+    in_child(save)
+
+
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [
         (torch.nn.Linear(1, 1), "state_dict"),
         ({"step": 3}, "'step' is int"),
         ({1: torch.ones(1)}, "key 1"),
+        ({"\ud800": torch.ones(1)}, "not valid Unicode"),
         ({"w": torch.ones(1, device="meta")}, "'w' is a meta"),
         ({"w": torch.ones(1, dtype=torch.complex128)}, "'w' is torch.complex128"),
         ({"w": torch.ones([1] * 65)}, "'w' is past the limits"),
