@@ -1,6 +1,7 @@
 """What every layout does, and the steps that they share."""
 
 import abc
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -180,11 +181,7 @@ def as_stored(scheme: Scheme) -> Scheme:
 
 def is_embedding(layer: str) -> bool:
     """A file does not give a layer's class, so only its name can tell."""
-    return "embed" in layer.rpartition(".")[2] or layer.rpartition(".")[2] in (
-        "wte",
-        "wpe",
-        "shared",
-    )
+    return bool(re.search(r"(^|\.)(embed_\w+s|\w*embed(dings?)?|embed_in|wte|wpe|shared)$", layer))
 
 
 def in_order(q: QuantizedTensor) -> QuantizedTensor:

@@ -68,7 +68,8 @@ class BlockFp8(Layout):
             if name in items:
                 raise ValueError(f"{name!r} has both a weight_scale and a weight{_SCALE}")
             items[name] = _weight_item(entries, name, scale, tile, dtype)
-            if _has_input(name):
+            # transformers stores an embedding with one scale, and never in tiles.
+            if _has_input(name) and (tile or not is_embedding(name.removesuffix(".weight"))):
                 items |= _input_item(entries, name.removesuffix(".weight"), config, tile)
         if kv_cache := config.get("kv_cache_scheme"):
             items |= unapplied_item(BlockFp8.name, "", {"kv_cache_scheme": kv_cache})
@@ -155,7 +156,7 @@ class BlockFp8(Layout):
 
 
 def _has_input(name: str) -> bool:
-    return name.endswith(".weight") and not is_embedding(name.removesuffix(".weight"))
+    return name.endswith(".weight")
 
 
 def _dynamic(tile: tuple[int, int] | None, is_powers: bool) -> Scheme:
