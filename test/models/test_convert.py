@@ -113,9 +113,12 @@ def test_each_float_weight_is_freed_before_the_next_is_packed(monkeypatch):
     floats = [weakref.ref(p) for p in model.parameters() if p.dim() == 2]
     kinds = fb.nn._conversion.kinds
     packed = kinds.packed
-    monkeypatch.setattr(
-        kinds, "packed", lambda *a: alive.append(sum(r() is not None for r in floats)) or packed(*a)
-    )
+
+    def counting(*arguments, **keywords):
+        alive.append(sum(r() is not None for r in floats))
+        return packed(*arguments, **keywords)
+
+    monkeypatch.setattr(kinds, "packed", counting)
     gc.disable()
     try:
         fb.nn.convert(model, "nvfp4")

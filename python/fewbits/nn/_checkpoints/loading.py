@@ -1,7 +1,7 @@
 """load_checkpoint."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -9,8 +9,10 @@ from torch import nn
 from ..._tensor import QuantizedTensor
 from .._conversion import inputs, installing
 from .._conversion.convert import check_model
-from .._conversion.weights import Weight, memory_of, weights_of
+from .._conversion.weights import Site, Weight, memory_of, offloading_hook, weights_of
+from . import names, unapplied
 from .reading import Checkpoint, read_checkpoint
+from .state import Settings
 
 
 def load_checkpoint(
@@ -18,57 +20,66 @@ def load_checkpoint(
     checkpoint: str | os.PathLike[str] | Mapping[str, torch.Tensor],
     device: str | int | torch.device | None = None,
 ) -> None:
-    """Gives a model the weights of a checkpoint, packed as they are there, and their activations.
+    """Gives a model the weights of a checkpoint, packed or simulated as they are there.
 
     The model need not be converted. Build it under `torch.device("meta")`, and its float weights
-    never exist. It keeps its dtypes and ties.
+    never exist. It keeps its dtypes and ties. A float parameter that gets floats stays the same
+    object, so an optimizer goes on training it, and the model shares no memory with a dict.
 
     Args:
         checkpoint: whatever `read_checkpoint` takes, or a dict of tensors.
         device: by default each weight's own, or the CPU for those on the meta device.
     """
     check_model(model, "load_checkpoint")
+    if any(offloading_hook(module) for module in model.modules()):
+        raise ValueError("load_checkpoint: model is offloaded: load before accelerate places it")
     tensors = checkpoint if isinstance(checkpoint, Mapping) else read_checkpoint(checkpoint)
     own = {k: v for k, v in model.state_dict().items() if not k.endswith(inputs.STATE_SUFFIX)}
-    weights = weights_of(model)
-    states = _input_states(model, tensors)
-    _check_fit(model, own, weights, tensors, states)
+    weights, settings = weights_of(model), Settings.of(tensors)
+    kept = unapplied.among(tensors, model)
+    stored = [k for k in tensors if k not in kept and not k.endswith(inputs.STATE_SUFFIX)]
+    own_names = _own_names(model, own, [*stored, *settings.names])
+    stored_as, settings = {own_names[name]: name for name in stored}, settings.renamed(own_names)
+    _check_fit(model, own, weights, tensors, stored_as, settings)
 
-    def placed(name: str) -> torch.Tensor:
-        like, tensor = own[name], tensors[name]
+    def read(name: str) -> torch.Tensor:
+        like, tensor = own[name], tensors[stored_as[name]].data
         place = device if device is not None else "cpu" if like.is_meta else like.device
-        return tensor.to(place, like.dtype if tensor.is_floating_point() else tensor.dtype)
+        dtype = like.dtype if tensor.is_floating_point() else tensor.dtype
+        # What a file gives is ours, unless it gives the same tensor under another name too.
+        is_shared = not isinstance(tensors, Checkpoint) or stored_as[name] in aliased
+        return tensor.to(place, dtype, copy=is_shared)
 
     # Everything is read before anything is changed.
-    loaded = {name: placed(name) for name in own if name in tensors}
+    aliased = _aliased(tensors) if isinstance(tensors, Checkpoint) else set()
+    loaded = {name: read(name) for name in stored_as}
     for weight in weights:
-        _keep_ties(weight, loaded)
-    model.load_state_dict(loaded, strict=False, assign=True)
-    for layer, state in states.values():
-        attach_input(layer, state)
-    settle(model)
+        for index, (part, tensor) in enumerate(list(_tied_parts(weight, loaded))):
+            _fill(part, tensor, is_untied=index > 0)
+        for site in weight.sites:
+            loaded.pop(site.label.name, None)
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        if name in loaded and buffer.device != loaded[name].device:
+            layer, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(layer), attribute, loaded[name])
+    # What is left is the buffers, and any state that a module keeps in its own way.
+    model.load_state_dict(loaded, strict=False)
+    settings.apply(model)
+    unapplied.keep(model, kept)
 
 
-def attach_input(layer: nn.Module, state: torch.Tensor) -> None:
-    scheme, static = inputs.parse_state(state)
-    installing.attach_input(layer, scheme).configure(scheme, static)
+def _own_names(model: nn.Module, own: Collection[str], stored: Sequence[str]) -> dict[str, str]:
+    """Returns the model's name for each stored one. Either may have passed through a wrapper."""
+    by_plain = {names.name_without_wrappers(model, name): name for name in own}
+    return {
+        name: name if name in own else by_plain.get(name.replace("_orig_mod.", ""), name)
+        for name in stored
+    }
 
 
-def settle(model: nn.Module) -> None:
-    installing.settle(model)
-
-
-def _input_states(
-    model: nn.Module, tensors: Mapping[str, torch.Tensor]
-) -> dict[str, tuple[nn.Module, torch.Tensor]]:
-    layers = dict(model.named_modules(remove_duplicate=False))
-    states = {}
-    for name in (name for name in tensors if name.endswith(inputs.STATE_SUFFIX)):
-        layer = layers.get(name.removesuffix(inputs.STATE_SUFFIX).removesuffix("."))
-        if layer is not None and "weight" in layer._parameters:
-            inputs.parse_state(state := tensors[name])
-            states[name] = layer, state
-    return states
+def _aliased(checkpoint: Checkpoint) -> set[str]:
+    first = {checkpoint.tie_of(name): name for name in reversed(list(checkpoint))}
+    return set(checkpoint) - set(first.values())
 
 
 def _check_fit(
@@ -76,45 +87,74 @@ def _check_fit(
     own: Mapping[str, torch.Tensor],
     weights: Sequence[Weight],
     tensors: Mapping[str, torch.Tensor],
-    states: Mapping[str, object],
+    stored_as: Mapping[str, str],
+    settings: Settings,
 ) -> None:
     groups = [[site.label.name for site in weight.sites] for weight in weights]
-    given = {name for names in groups if any(name in tensors for name in names) for name in names}
+    given = {name for group in groups if stored_as.keys() & group for name in group}
     faults = {
-        "the checkpoint lacks": [name for name in own if name not in tensors and name not in given],
-        "the model lacks": [name for name in tensors if name not in own and name not in states],
+        "the checkpoint lacks": [k for k in own if k not in stored_as and k not in given],
+        "the model lacks": [name for name in stored_as if name not in own],
+        "the model has no layer that can be quantized as the checkpoint has": (
+            settings.without_a_place(model)
+        ),
         "no checkpoint holds these buffers, so make them off the meta device:": [
             name for name, buffer in model.named_buffers() if buffer.is_meta and name not in own
         ],
     }
-    for fault, names in faults.items():
-        if names:
-            more = f" and {len(names) - 3} more" * (len(names) > 3)
-            raise ValueError(f"load_checkpoint: {fault} {', '.join(map(repr, names[:3]))}{more}")
-    for name, _ in (*model.named_parameters(), *model.named_buffers()):
-        if name in own and name in tensors:
-            found = (
-                tensors.unread[name].outline if isinstance(tensors, Checkpoint) else tensors[name]
+    for fault, found in faults.items():
+        if found:
+            more = f" and {len(found) - 3} more" * (len(found) > 3)
+            raise ValueError(f"load_checkpoint: {fault} {', '.join(map(repr, found[:3]))}{more}")
+    for name, stored in stored_as.items():
+        is_file = isinstance(tensors, Checkpoint)
+        outline = tensors.unread[stored].outline if is_file else tensors[stored]
+        is_sized = not nn.parameter.is_lazy(own[name]) and not name.endswith("_extra_state")
+        if is_sized and outline.shape != own[name].shape:
+            raise ValueError(
+                f"load_checkpoint: {name!r} has the shape {list(outline.shape)} in the "
+                f"checkpoint, but {list(own[name].shape)} in the model"
             )
-            if found.shape != own[name].shape:
-                raise ValueError(
-                    f"load_checkpoint: {name!r} has the shape {list(found.shape)} in the "
-                    f"checkpoint, but {list(own[name].shape)} in the model"
-                )
 
 
-def _keep_ties(weight: Weight, loaded: dict[str, torch.Tensor]) -> None:
-    """Names that the model ties share one parameter, unless the checkpoint has them differ."""
+def _tied_parts(
+    weight: Weight, loaded: Mapping[str, torch.Tensor]
+) -> Iterator[tuple[Weight, torch.Tensor]]:
+    """Yields the names that stay tied, with their values. The checkpoint may have them differ."""
     given = [site for site in weight.sites if site.label.name in loaded]
     if not given:
         return
-    first = loaded[given[0].label.name]
-    shared = nn.Parameter(first, requires_grad=False)
-    for site in weight.sites:
-        is_alike = weight.lies_like_the_first(site) == weight.lies_like_the_first(given[0])
-        found = loaded.get(site.label.name)
-        if found is None or _are_same(found if is_alike else found.t(), first):
-            loaded[site.label.name] = shared if is_alike else first.t()
+
+    def upright(site: Site) -> torch.Tensor:
+        source = site if site.label.name in loaded else given[0]
+        tensor = loaded[source.label.name]
+        return tensor if weight.lies_like_the_first(source) else tensor.t()
+
+    remaining = weight.sites
+    while remaining:
+        first = upright(remaining[0])
+        same = [site is remaining[0] or _are_same(upright(site), first) for site in remaining]
+        part = [site for site, is_same in zip(remaining, same, strict=True) if is_same]
+        yield Weight(part), first if weight.lies_like_the_first(part[0]) else first.t()
+        remaining = [site for site, is_same in zip(remaining, same, strict=True) if not is_same]
+
+
+def _fill(weight: Weight, tensor: torch.Tensor, is_untied: bool) -> None:
+    """Gives a weight its new values, in the parameter that it has if that can hold them."""
+    old, is_packed = weight.tensor, isinstance(tensor, QuantizedTensor)
+    if is_packed and all(site.kind is not None for site in weight.sites):
+        installing.install(weight, tensor)
+    elif is_packed or is_untied or old.is_meta or isinstance(old, QuantizedTensor):
+        weight.replace(tensor, old.requires_grad and not is_packed)
+    elif nn.parameter.is_lazy(old):
+        old.materialize(tensor.shape, tensor.device)
+        old.data.copy_(tensor)
+    elif old.device == tensor.device:
+        with torch.no_grad():
+            old.copy_(tensor)
+    else:
+        for site in weight.sites:
+            site.tensor.data = tensor if weight.lies_like_the_first(site) else tensor.t()
 
 
 def _are_same(a: torch.Tensor, b: torch.Tensor) -> bool:

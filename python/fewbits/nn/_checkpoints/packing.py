@@ -1,7 +1,7 @@
 """Packs a checkpoint's float weights on their way to a file."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 
@@ -9,7 +9,7 @@ from ..._schemes import Scheme
 from .._conversion import kinds
 from .._conversion.patterns import layer_name
 from .._conversion.safe_schemes import check_suits_weight
-from .._conversion.siblings import sibling_groups
+from .._conversion.siblings import global_scales
 from .reading import Tensors
 
 
@@ -30,23 +30,3 @@ def packed(tensors: Tensors, wanted: Mapping[str, tuple[kinds.Kind, Scheme]]) ->
         (names, functools.partial(make, names[0]) if names[0] in wanted else read)
         for names, read in tensors
     ]
-
-
-def global_scales(
-    schemes: Mapping[str, Scheme], ends_of: Callable[[str], torch.Tensor]
-) -> Callable[[str], torch.Tensor | None]:
-    """Returns a function for the global scale that a weight shares with its siblings, if any."""
-    group_of = {
-        name: group
-        for scheme in set(schemes.values())
-        if scheme.global_scale
-        for group in sibling_groups(name for name in schemes if schemes[name] == scheme)
-        for name in group
-    }
-
-    def scale_of(name: str) -> torch.Tensor | None:
-        if name not in group_of:
-            return None
-        return kinds.shared_global_scale([ends_of(each) for each in group_of[name]], schemes[name])
-
-    return scale_of

@@ -5,7 +5,7 @@ import copy
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,11 +18,12 @@ from ..._quant.recipe import Given
 from ..._schemes import changed
 from ..._tensor import QuantizedTensor
 from .._conversion import inputs
-from .._conversion.weights import weights_of
 from .._extras import first_line, require
-from .loading import attach_input, settle
+from . import names, unapplied
+from .layouts import Native
 from .reading import Checkpoint
 from .source import CONFIG_FILE, Source, locate
+from .state import Settings
 
 _ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
@@ -40,12 +41,34 @@ def from_pretrained(
     """
     activations = flag(activations, "from_pretrained: activations")
     checkpoint = Checkpoint(locate(name))
-    model = built(empty_model(checkpoint.source), checkpoint, activations, **options)
+    like = empty_model(checkpoint.source)
+    if _may_use_the_disk(options.get("device_map")) and checkpoint.layout == Native.name:
+        # Here transformers knows the packed sizes, and offloaded weights stay in their files.
+        model, report = type(like).from_pretrained(
+            checkpoint.source.folder, output_loading_info=True, **options
+        )
+        _check_whole(checkpoint, report)
+        for layer in () if activations else list(filter(inputs.quantizer_of, model.modules())):
+            delattr(layer, inputs.CHILD)
+        return model
+    if isinstance(places := options.get("device_map"), Mapping) and "disk" in places.values():
+        raise ValueError(
+            f"from_pretrained: device_map has 'disk', but the layout {checkpoint.layout} "
+            "cannot stay there: rewrite it with `fewbits quantize IN OUT --layout fewbits`"
+        )
+    model = built(like, checkpoint, **options)
+    settings_for(model, checkpoint, activations).apply(model)
     model.name_or_path = model.config.name_or_path = os.fspath(name)
     with contextlib.suppress(OSError):
         generation = require("transformers", "from_pretrained", "models").GenerationConfig
         model.generation_config = generation.from_pretrained(checkpoint.source.folder)
     return model
+
+
+def _may_use_the_disk(device_map: object) -> bool:
+    if isinstance(device_map, Mapping):
+        return "disk" in device_map.values()
+    return device_map in ("auto", "balanced", "balanced_low_0", "sequential", "disk")
 
 
 def empty_model(source: Source) -> Any:
@@ -56,6 +79,8 @@ def empty_model(source: Source) -> Any:
     transformers = require("transformers", "running a model", "models")
     try:
         config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        # A config may give other readers another dtype than the model's.
+        config.dtype = source.config.get("dtype", config.dtype)
         for name in config.architectures or ():
             found = getattr(transformers, str(name), None)
             if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
@@ -79,19 +104,33 @@ def _without_quantization(config: Any) -> Any:
     return config
 
 
-def built(like: Any, checkpoint: Checkpoint, activations: bool, **options: Any) -> Any:
-    """A model with the class and config of `like`. transformers renames, stacks and ties the
-    tensors, as it would floats."""
-    tensors = {name: _stackable(name, checkpoint[name]) for name in checkpoint}
-    states = {name: tensors.pop(name) for name in checkpoint if name.endswith(inputs.STATE_SUFFIX)}
+def loaded(like: Any, checkpoint: Checkpoint, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """Returns a model with the class and config of `like`, and transformers' report on it.
+
+    transformers renames, stacks and ties the packed tensors as it would floats.
+    """
+    kept = unapplied.among(checkpoint, like)
+    weights = [k for k in checkpoint if k not in kept and not k.endswith(inputs.STATE_SUFFIX)]
     model, report = type(like).from_pretrained(
         None,
         config=_without_quantization(like.config),
-        state_dict=dict(tensors),
+        state_dict={name: _stackable(name, checkpoint[name]) for name in weights},
         output_loading_info=True,
         # Its own error would point to a log.
         **options | {"ignore_mismatched_sizes": True},
     )
+    unapplied.keep(model, kept)
+    return model, report
+
+
+def built(like: Any, checkpoint: Checkpoint, **options: Any) -> Any:
+    """Returns the model of `loaded` once it is known to be whole. It has no settings yet."""
+    model, report = loaded(like, checkpoint, **options)
+    _check_whole(checkpoint, report)
+    return model
+
+
+def _check_whole(checkpoint: Checkpoint, report: Mapping[str, Any]) -> None:
     for name, found, wanted in sorted(report["mismatched_keys"]):
         raise ValueError(
             f"{name!r} has the shape {list(found)} in {checkpoint.title}, but its config needs "
@@ -99,46 +138,27 @@ def built(like: Any, checkpoint: Checkpoint, activations: bool, **options: Any) 
         )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{checkpoint.title} lacks {len(missing)} weights, such as {missing[0]!r}")
-    if activations:
-        attach_inputs(model, states, tensors)
-    settle(model)
-    return model
 
 
-def own_names(model: Any, names: Iterable[str]) -> dict[str, str]:
-    """The model's name for each of a checkpoint's that differs by the base's prefix at most."""
-    own = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-    prefix = f"{model.base_model_prefix}."
-    return {
-        name: found
-        for name in names
-        for found in (name.removeprefix(prefix), prefix + name, name)
-        if found in own
-    }
-
-
-def attach_inputs(
-    model: nn.Module, states: Mapping[str, torch.Tensor], tensors: Mapping[str, torch.Tensor]
-) -> None:
-    states = {name.removesuffix(inputs.STATE_SUFFIX) + "weight": s for name, s in states.items()}
-    sites = [site for weight in weights_of(model) for site in weight.sites]
-    by_name = {site.label.name: site for site in sites}
-    by_address = {site.tensor.data_ptr(): site for site in sites}
-    names, lost = own_names(model, states), []
-    for name, state in states.items():
-        site = by_name.get(names.get(name, ""))
-        if site is None and name in tensors:
-            site = by_address.get(tensors[name].data_ptr())
-        if site is not None and site.shows_its_input:
-            attach_input(site.holder, state)
-        else:
-            lost.append(name)
-    if lost:
+def settings_for(model: nn.Module, checkpoint: Checkpoint, activations: bool = True) -> Settings:
+    """Returns the checkpoint's settings under the model's names."""
+    stored = Settings.of(checkpoint)
+    stored = stored if activations else stored._replace(inputs={})
+    own_names = names.names_in_model(model, stored.names)
+    homeless = stored.renamed(own_names).without_a_place(model)
+    own_names = {name: own for name, own in own_names.items() if own not in homeless}
+    if lost := [name for name in stored.simulated if name not in own_names]:
+        raise ValueError(
+            f"{checkpoint.title} simulates {lost[0]!r}, which this model has in another form or "
+            "not at all: load it with the class that saved it"
+        )
+    if lost := [name for name in stored.inputs if name not in own_names]:
         warnings.warn(
             f"the inputs of {len(lost)} layers, such as {lost[0]!r}, stay floats: transformers "
             "stacks or fuses those layers",
-            stacklevel=4,
+            stacklevel=3,
         )
+    return stored.renamed(own_names)
 
 
 def _stackable(name: str, q: torch.Tensor) -> torch.Tensor:

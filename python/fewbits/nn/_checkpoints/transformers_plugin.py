@@ -1,14 +1,21 @@
 """Lets transformers' own `save_pretrained` and `from_pretrained` handle our layout.
 
-transformers loads the plain tensors, and each quantized weight's small stand-in. The weights then
-take the stand-ins' places.
+transformers loads the plain tensors, and a small stand-in for each packed weight. The weights then
+take the stand-ins' places, by name.
 """
 
+import contextlib
+import functools
+import inspect
 import re
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
+from transformers.modeling_utils import PreTrainedModel
 from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -16,14 +23,13 @@ from ..._quant.packing import Buffers
 from ..._tensor import QuantizedTensor
 from ..._tensor.operations import grouped_mm
 from ..._tensor.tensor import OPERATORS
-from .._conversion import inputs
-from .._conversion.weights import weights_of
-from . import pretrained
+from .._conversion import inputs, installing, old_pickles, products
+from .._conversion.weights import offloading_hook
+from . import names, pretrained, unapplied
 from .layouts import native
-from .loading import settle
-from .reading import Checkpoint
+from .reading import Checkpoint, grouped
 from .source import Source
-from .writing import grouped
+from .state import Settings, state_of
 
 _NOT_PARAMETERS = rf"\.({'|'.join(Buffers._fields)}|{re.escape(inputs.STATE_SUFFIX)})$"
 
@@ -34,87 +40,228 @@ class Config(QuantizationConfigMixin):
         self.version = version
 
 
+class _Stored(NamedTuple):
+    """A weight that transformers cannot load itself."""
+
+    outline: torch.Tensor
+    read: Callable[[], torch.Tensor]
+    tie: Hashable
+
+
 class Quantizer(HfQuantizer):
     # So that transformers does not ask it to quantize floats.
     requires_calibration = True
     is_trainable = True
     is_compileable = True
+    # What the caller of save_pretrained gave in place of the model's state dict.
+    given_state: Mapping[str, torch.Tensor] | None = None
 
     def is_serializable(self, *_: object, **__: object) -> bool:
         return True
 
-    def get_state_dict_and_metadata(self, model: Any, *_: object, **__: object) -> Any:
-        model.config.quantization_config = self.quantization_config
-        # Or it would cut the packed buffers up as the original checkpoint had its floats.
-        model._weight_conversions = []
+    def get_state_dict_and_metadata(self, model: PreTrainedModel, *_: object, **__: object) -> Any:
+        tensors, simulated = state_of(model, self.given_state)
         layout, entries = native.Native(has_config=True), dict[str, torch.Tensor]()
-        for (first, *others), get in grouped(model.state_dict()):
-            if isinstance(tensor := get(), QuantizedTensor):
-                entries |= layout.store(first, tensor)
-                for name in others:
-                    layout.tie(name, first)
-            else:
+        for (first, *others), get in grouped(tensors):
+            tensor = get()
+            if not isinstance(tensor, QuantizedTensor) and first not in simulated:
                 entries |= dict.fromkeys((first, *others), tensor)
+                continue
+            entries |= layout.store(first, tensor)
+            if first in simulated:
+                layout.simulate(first, simulated[first])
+            for name in others:
+                layout.tie(name, first)
         return entries, layout.metadata()
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> Any:
-        if "disk" in (options.get("device_map") or {}).values():
-            raise ValueError("fewbits cannot offload packed weights to the disk")
         files = [Path(file) for file in options["checkpoint_files"] or ()]
         config = {"quantization_config": self.quantization_config.to_dict()}
-        self._checkpoint = Checkpoint(Source(files, files[0].parent, config, {}))
-        self._outlines = {
-            name: item.outline
-            for name, item in self._checkpoint.unread.items()
-            if isinstance(item.outline, QuantizedTensor)
+        self._checkpoint = checkpoint = Checkpoint(Source(files, files[0].parent, config, {}))
+        self._settings = Settings.of(checkpoint)
+        self._floats = dict(model.named_parameters(remove_duplicate=False))
+        own_names = names.names_in_model(model, [*checkpoint, *self._settings.names])
+        self._own_names = {k: own for k, own in own_names.items() if own in self._floats}
+        self._stored = {
+            own: _Stored(item.outline, functools.partial(checkpoint.__getitem__, name), item.tie)
+            for name, item in checkpoint.unread.items()
+            # The second kind is another name of a tensor, which only our metadata lists.
+            if isinstance(item.outline, QuantizedTensor) or name not in item.entries
+            if (own := self._own_names.get(name))
         }
-        self._names = pretrained.own_names(model, self._outlines)
-        self._own_names = set(self._names.values())
-        for name, own in self._names.items():
-            if (shape := self._outlines[name].shape) != (wanted := model.get_parameter(own).shape):
-                raise ValueError(f"{name!r} has the shape {list(shape)}, not {list(wanted)}")
+        self._is_rearranged = self._finds_no_place(model)
+        for own, stored in self._stored.items():
+            if (shape := stored.outline.shape) != (wanted := self._floats[own].shape):
+                raise ValueError(f"{own!r} has the shape {list(shape)}, not {list(wanted)}")
             # Its parent might work out first values from the stand-in's shape.
             parent = model.get_submodule(own.rpartition(".")[0].rpartition(".")[0])
             if not parent._parameters and not parent._buffers:
                 parent._is_hf_initialized = True
-        self._dtypes = {k: p.dtype for k, p in model.named_parameters(remove_duplicate=False)}
         ignored = model._keys_to_ignore_on_load_unexpected or ()
-        model._keys_to_ignore_on_load_unexpected = {*ignored, _NOT_PARAMETERS}
+        # These are loaded, though the files have no entry of their names.
+        absent = {rf"^{re.escape(own)}$" for own in self._stored}
+        model._keys_to_ignore_on_load_missing = {
+            *(model._keys_to_ignore_on_load_missing or ()),
+            *absent,
+        }
+        ours = (_NOT_PARAMETERS, unapplied.PATTERN.pattern)
+        model._keys_to_ignore_on_load_unexpected = {*ignored, *ours}
         return model
 
+    def _finds_no_place(self, model: Any) -> bool:
+        """Says whether transformers will make some weights from others, as it stacks experts."""
+        items = self._checkpoint.unread
+        packed = [k for k, item in items.items() if isinstance(item.outline, QuantizedTensor)]
+        tied = model.all_tied_weights_keys
+        unfilled = self._floats.keys() - {*self._own_names.values(), *tied, *tied.values()}
+        return bool(unfilled and {*packed, *self._settings.names} - self._own_names.keys())
+
     def param_needs_quantization(self, model: Any, param_name: str, **_: object) -> bool:
-        """Whether it may be a stand-in, whose shape is then not checked."""
-        return param_name in self._own_names or len(self._names) < len(self._outlines)
+        """Says whether it may be a stand-in, whose shape is then not checked."""
+        return param_name in self._stored or self._is_rearranged
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        """`device_map="auto"` places the weights by this."""
+        stored = self._stored.get(param_name)
+        is_packed = stored is not None and isinstance(stored.outline, QuantizedTensor)
+        return stored.outline.nbytes / max(param.numel(), 1) if is_packed else param.element_size()
 
     def _process_model_after_weight_loading(self, model: Any, **_: object) -> Any:
-        checkpoint = self._checkpoint
-        stand_ins = [w for w in weights_of(model) if w.tensor.dtype == torch.uint8]
-        if all(any(s.label.name in self._own_names for s in w.sites) for w in stand_ins):
-            packed = {own: checkpoint[name] for name, own in self._names.items()}
-            states = {k: checkpoint[k] for k in checkpoint if k.endswith(inputs.STATE_SUFFIX)}
-        else:
-            # transformers renamed or stacked them, and only it knows how.
-            packed = pretrained.built(model, checkpoint, True).state_dict()
-            states = {k: v for k, v in packed.items() if k.endswith(inputs.STATE_SUFFIX)}
-        for weight in stand_ins:
-            name = next(site.label.name for site in weight.sites if site.label.name in packed)
-            q, place = packed.pop(name), (weight.tensor.device, self._dtypes[name])
-            weight.replace(q.to(*place))
-        pretrained.attach_inputs(model, states, {})
+        checkpoint, stored = self._checkpoint, self._stored
+        settings = self._settings.renamed(self._own_names)
+        if self._is_rearranged:
+            # Only transformers knows how, so it builds a twin from the packed weights themselves.
+            twin, _ = pretrained.loaded(model, checkpoint)
+            settings = pretrained.settings_for(twin, checkpoint)
+            stored = stored | {
+                name: _Stored(q, q.detach, id(q))
+                for name, q in twin.named_parameters(remove_duplicate=False)
+                if isinstance(q, QuantizedTensor)
+            }
+        self._install(model, stored)
+        settings.apply(model)
+        unapplied.keep(model, unapplied.among(checkpoint, model))
         # With this set, transformers refuses .half() and .float(), which packed weights can do.
         model.is_quantized = False
         model.hf_quantizer = Quantizer(self.quantization_config)
-        settle(model)
         return model
 
+    def _install(self, model: Any, stored: Mapping[str, _Stored]) -> None:
+        """Puts the weights in, tied as the checkpoint has them, since all stand-ins look alike."""
+        loaded = dict(model.named_parameters(remove_duplicate=False))
+        unread = self._checkpoint.unread
+        ties = {own: unread[name].tie for name, own in self._own_names.items() if name in unread}
+        by_parameter = {id(loaded[name]): each for name, each in stored.items()}
+        kept_wide = model._get_dtype_plan(model.config.dtype)
+        made = {
+            (ties[name], parameter.device, parameter.dtype): parameter
+            for name, parameter in loaded.items()
+            if ties.get(name) and name not in stored and not parameter.is_meta
+        }
+        for name, parameter in loaded.items():
+            # A name that the checkpoint lacks follows the one that transformers tied it to.
+            each = stored.get(name) or (None if name in ties else by_parameter.get(id(parameter)))
+            if each is None:
+                continue
+            wide = (dtype for pattern, dtype in kept_wide.items() if re.search(pattern, name))
+            dtype = next(wide, self._floats[name].dtype)
+            layer, _, attribute = name.rpartition(".")
+            hook = offloading_hook(model.get_submodule(layer))
+            device = torch.device("meta") if hook else parameter.device
+            if (key := (each.tie, device, dtype)) not in made:
+                values = (each.outline if hook else each.read()).to(device, dtype)
+                made[key] = nn.Parameter(values, not isinstance(values, QuantizedTensor))
+            model.get_submodule(layer)._parameters[attribute] = made[key]
+            if hook:
+                offloaded = _Offloaded(attribute, each, dtype, _is_on_disk(model, name))
+                hook.weights_map = ChainMap(offloaded, hook.weights_map)
+        now = dict(model.named_parameters(remove_duplicate=False))
+        for name, source in list(model.all_tied_weights_keys.items()):
+            if name in ties and source in ties and now[name] is not now[source]:
+                del model.all_tied_weights_keys[name]
 
-def adopt(model: Any) -> None:
-    if getattr(model, "hf_quantizer", None) is None:
-        model.hf_quantizer = Quantizer(Config())
+
+class _Offloaded(Mapping[str, torch.Tensor]):
+    """One weight, as accelerate's hook fetches it for each call of its layer."""
+
+    def __init__(self, attribute: str, stored: _Stored, dtype: torch.dtype, on_disk: bool) -> None:
+        self._attribute, self._stored, self._dtype = attribute, stored, dtype
+        self._held = None if on_disk else stored.read().to(dtype)
+
+    def __getitem__(self, attribute: str) -> torch.Tensor:
+        if attribute != self._attribute:
+            raise KeyError(attribute)
+        return self._stored.read().to(self._dtype) if self._held is None else self._held
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([self._attribute])
+
+    def __len__(self) -> int:
+        return 1
+
+
+def _is_on_disk(model: Any, name: str) -> bool:
+    places = getattr(model, "hf_device_map", {}).items()
+    return any(at == "disk" and f"{name}.".startswith(part and f"{part}.") for part, at in places)
+
+
+_save_pretrained = PreTrainedModel.save_pretrained
+_memory_footprint = PreTrainedModel.get_memory_footprint
+
+
+@functools.wraps(_save_pretrained)
+def _save_converted(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Saves in our layout if any layer is converted, however and whenever that was done."""
+    old_pickles.migrate(model)
+    quantizer = getattr(model, "hf_quantizer", None)
+    is_ours = isinstance(quantizer, Quantizer) or any(map(installing.is_converted, model.modules()))
+    # With peft's adapters loaded, transformers saves only those.
+    if not is_ours or getattr(model, "_hf_peft_config_loaded", False):
+        return _save_pretrained(model, *args, **kwargs)
+    if quantizer is not None and not isinstance(quantizer, Quantizer):
+        raise ValueError(
+            f"save_pretrained: the model has layers of fewbits and of {type(quantizer).__name__}, "
+            "and no checkpoint can hold both"
+        )
+    quantizer = Quantizer(Config())
+    given = inspect.signature(_save_pretrained).bind(model, *args, **kwargs).arguments
+    quantizer.given_state = given.get("state_dict")
+    # The last two would cut packed buffers up, and drop entries that our metadata lists.
+    changes = {
+        "hf_quantizer": quantizer,
+        "_weight_conversions": [],
+        "_keys_to_ignore_on_save": None,
+    }
+    with _changed(model, changes), _changed(model.config, {"quantization_config": Config()}):
+        return _save_pretrained(model, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _changed(owner: object, changes: Mapping[str, object]) -> Iterator[None]:
+    before = {name: vars(owner)[name] for name in changes if name in vars(owner)}
+    vars(owner).update(changes)
+    try:
+        yield
+    finally:
+        for name in changes:
+            del vars(owner)[name]
+        vars(owner).update(before)
+
+
+@functools.wraps(_memory_footprint)
+def _packed_footprint(model: Any, *args: Any, **kwargs: Any) -> int:
+    packed = [p for p in model.parameters() if isinstance(p, QuantizedTensor)]
+    saved = sum(p.numel() * p.element_size() - p.nbytes for p in packed)
+    return int(_memory_footprint(model, *args, **kwargs) - saved)
 
 
 auto.AUTO_QUANTIZATION_CONFIG_MAPPING[native.Native.name] = Config
 auto.AUTO_QUANTIZER_MAPPING[native.Native.name] = Quantizer
+# transformers asks only a quantizer that was there when the model was loaded.
+PreTrainedModel.save_pretrained = _save_converted  # type: ignore[method-assign]
+PreTrainedModel.get_memory_footprint = _packed_footprint  # type: ignore[method-assign]
 # Where torch has no grouped product for them, experts use this one.
 if hasattr(torch.ops.transformers, "grouped_mm_fallback"):
-    OPERATORS[torch.ops.transformers.grouped_mm_fallback.default] = grouped_mm
+    _fallback = torch.ops.transformers.grouped_mm_fallback
+    OPERATORS[_fallback.default] = grouped_mm
+    products.OTHER_USES.update((_fallback, _fallback.default))

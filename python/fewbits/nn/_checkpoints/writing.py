@@ -27,6 +27,7 @@ from .companions import companions_of
 from .layouts import LAYOUTS, Layout, Native
 from .reading import Checkpoint, Tensors, grouped
 from .source import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, SUFFIX
+from .state import state_of
 from .survey import known_model, survey
 
 SHARD_BYTES = 5_000_000_000
@@ -119,12 +120,10 @@ def _of_model(
     """Returns the tensors, the origin and the simulated schemes, as if nothing were wrapped."""
     model = names.unwrapped(model)
     plain = functools.partial(names.name_without_wrappers, model)
-    schemes = simulated_schemes(model)
+    tensors, simulated = state_of(model)
     for site in (site for weight in weights_of(model) for site in weight.sites):
-        if isinstance(site.tensor, QuantizedTensor) or site.label.name in schemes:
+        if isinstance(site.tensor, QuantizedTensor) or plain(site.label.name) in simulated:
             _check_kind(plain(site.name), site.kind, layout)
-    tensors = {plain(k): v for k, v in (model.state_dict() | unapplied.kept_by(model)).items()}
-    simulated = {plain(name): text for name, text in schemes.items()}
     if not is_of_transformers(model):
         return tensors, Origin(), simulated
     if layout is Native:

@@ -34,7 +34,9 @@ def load(
     ids = _tokenized(checkpoint, text)[:tokens]
     if len(ids) < 3:
         raise ValueError(f"--text gives {len(ids)} tokens, and 3 are the fewest that will do")
-    model = pretrained.built(empty, checkpoint, True, dtype=torch.float32)
+    model = pretrained.built(empty, checkpoint, dtype=torch.float32)
+    # The baseline of a simulated checkpoint is its floats.
+    pretrained.settings_for(model, checkpoint)._replace(simulated={}).apply(model)
     if max(ids) >= len(model.get_input_embeddings().weight):
         raise ValueError(f"the tokenizer in {checkpoint.title} has tokens that the model lacks")
     window = min(

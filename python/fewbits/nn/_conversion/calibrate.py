@@ -114,7 +114,7 @@ def _round_weights(model: nn.Module, batches: list[Any], summary: Summary) -> No
     for weight, *_ in pending:
         if weight.tensor.is_meta:
             raise ValueError(
-                f"calibrate: method='gptq' needs the weight of {weight.sites[0].name!r}, which is "
+                f"calibrate: method='gptq' needs the weight of {weight.name!r}, which is "
                 "offloaded or on the meta device"
             )
     # Layers run as floats until their turn, and packed after it.
@@ -176,7 +176,7 @@ def _round_group(
     for weight, scheme, _, shared in group:
         assert weight.kind is not None
         packing = kinds.packing_for(weight.kind, weight.tensor, scheme)
-        if found := moments.pop(weight.sites[0].name, None):
+        if found := moments.pop(weight.name, None):
             packed = gptq.rounded(weight.tensor, weight.kind, packing, found.damped(), shared)
         else:
             packed = kinds.packed(weight.tensor, packing, global_scale=shared)

@@ -1,8 +1,8 @@
 """convert."""
 
+import functools
 from collections.abc import Sequence
 
-import torch
 from torch import nn
 
 from ..._arguments import flag
@@ -10,6 +10,7 @@ from ..._schemes import Scheme
 from . import inputs, installing, kinds, old_pickles, simulation
 from .patterns import Rules
 from .plan import Candidate, Decision, decide
+from .siblings import global_scales
 from .summary import Summary
 from .weights import Weight, bytes_of, weights_of
 
@@ -73,15 +74,18 @@ def candidate_of(weight: Weight) -> Candidate:
 
 
 def _pack(chosen: Sequence[tuple[Weight, Scheme]]) -> None:
-    shared: dict[int, torch.Tensor] = {}
-    for group in simulation.sharing_global_scales(chosen):
-        ends = [kinds.ends_of(chosen[at][0].tensor) for at in group]
-        shared |= dict.fromkeys(group, kinds.shared_global_scale(ends, chosen[group[0]][1]))
-    for at, (weight, scheme) in enumerate(chosen):
+    weight_of = {weight.name: weight for weight, _ in chosen}
+    schemes = {weight.name: scheme for weight, scheme in chosen}
+    scale_of = global_scales(
+        schemes, functools.cache(lambda name: kinds.ends_of(weight_of[name].tensor))
+    )
+    # These need the floats of every sibling, so they come first.
+    shared = {name: scale_of(name) for name in schemes}
+    for weight, scheme in chosen:
         assert weight.kind is not None
-        packing = kinds.packing_for(weight.kind, weight.tensor, scheme)
-        given = {"global_scale": shared[at].to(weight.tensor.device)} if at in shared else {}
-        installing.install(weight, kinds.packed(weight.tensor, packing, **given))
+        packing, scale = kinds.packing_for(weight.kind, weight.tensor, scheme), shared[weight.name]
+        scale = None if scale is None else scale.to(weight.tensor.device)
+        installing.install(weight, kinds.packed(weight.tensor, packing, global_scale=scale))
 
 
 def _attach_inputs(weight: Weight, decision: Decision) -> None:

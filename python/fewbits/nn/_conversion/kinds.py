@@ -106,8 +106,10 @@ def packed(
 
 def ends_of(weight: torch.Tensor) -> torch.Tensor:
     """Returns the least and the greatest element in float32, or two zeros if there is none."""
-    if not weight.numel():
-        return torch.zeros(2, dtype=torch.float32, device=weight.device)
+    if weight.is_meta or not weight.numel():
+        return torch.zeros(
+            2, dtype=torch.float32, device="cpu" if weight.is_meta else weight.device
+        )
     return torch.stack(min_max(weight.detach())).float()
 
 

@@ -3,8 +3,12 @@
 Inference engines such as vLLM join those layers into one matrix, which has one global scale.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 
+import torch
+
+from ..._schemes import Scheme
+from . import kinds
 from .patterns import layer_name
 
 # The last parts of the names of layers that one parent calls with the same input.
@@ -31,3 +35,28 @@ def sibling_groups(names: Iterable[str]) -> list[list[str]]:
         if member in _FAMILY_OF:
             groups.setdefault((parent, _FAMILY_OF[member]), []).append(name)
     return [group for group in groups.values() if len(group) > 1]
+
+
+def sharing_global_scales(schemes: Mapping[str, Scheme]) -> dict[str, list[str]]:
+    """Returns the group of each weight that shares its global scale."""
+    return {
+        name: group
+        for scheme in dict.fromkeys(schemes.values())
+        if scheme.global_scale
+        for group in sibling_groups(name for name in schemes if schemes[name] == scheme)
+        for name in group
+    }
+
+
+def global_scales(
+    schemes: Mapping[str, Scheme], ends_of: Callable[[str], torch.Tensor]
+) -> Callable[[str], torch.Tensor | None]:
+    """Returns a function for the global scale that a weight shares with its siblings, if any."""
+    group_of = sharing_global_scales(schemes)
+
+    def scale_of(name: str) -> torch.Tensor | None:
+        if name not in group_of:
+            return None
+        return kinds.shared_global_scale([ends_of(each) for each in group_of[name]], schemes[name])
+
+    return scale_of

@@ -9,8 +9,8 @@ from ..._schemes import Scheme
 from ..._tensor import QuantizedTensor
 from . import installing, kinds, layers
 from .policy import Sibling, Simulation
-from .siblings import sibling_groups
-from .weights import Weight
+from .siblings import sharing_global_scales
+from .weights import Weight, offloading_hook
 
 
 def simulation_of(weight: Weight) -> Simulation | None:
@@ -34,27 +34,17 @@ def simulated_schemes(tensors: nn.Module | Mapping[str, torch.Tensor]) -> dict[s
     return {key: scheme for key, scheme in found.items() if key in state}
 
 
-def sharing_global_scales(chosen: Sequence[tuple[Weight, Scheme]]) -> list[list[int]]:
-    """Returns the groups of indices in `chosen` whose weights get one global scale."""
-    groups = []
-    for scheme in dict.fromkeys(scheme for _, scheme in chosen if scheme.global_scale):
-        index_of = {w.sites[0].label.name: at for at, (w, s) in enumerate(chosen) if s == scheme}
-        groups += [[index_of[name] for name in names] for names in sibling_groups(index_of)]
-    return groups
-
-
 def simulate(chosen: Sequence[tuple[Weight, Scheme]]) -> None:
     """Makes each weight's products read it rounded by its scheme."""
-    siblings: dict[int, tuple[Sibling, ...]] = {}
-    for group in sharing_global_scales(chosen):
-        members = {at: _as_sibling(chosen[at][0]) for at in group}
-        siblings |= {at: tuple(members[other] for other in group if other != at) for at in group}
-    for at, (weight, scheme) in enumerate(chosen):
+    group_of = sharing_global_scales({weight.name: scheme for weight, scheme in chosen})
+    members = {weight.name: _as_sibling(weight) for weight, _ in chosen if weight.name in group_of}
+    for weight, scheme in chosen:
         assert weight.kind is not None
         outline = kinds.empty(
             kinds.packing_for(weight.kind, weight.tensor, scheme), torch.float32, "meta"
         )
-        own = Simulation(scheme, outline.scheme, siblings.get(at, ()))
+        others = [name for name in group_of.get(weight.name, ()) if name != weight.name]
+        own = Simulation(scheme, outline.scheme, tuple(members[name] for name in others))
         policies = installing.policies_for(weight)
         for site, policy in zip(weight.sites, policies, strict=True):
             installing.retire(site.holder)
@@ -65,6 +55,8 @@ def simulate(chosen: Sequence[tuple[Weight, Scheme]]) -> None:
 
 
 def _as_sibling(weight: Weight) -> Sibling:
-    least, greatest = (0.0, 0.0) if weight.tensor.is_meta else kinds.ends_of(weight.tensor).tolist()
-    site = weight.sites[0]
+    site, values = weight.sites[0], weight.tensor
+    if values.is_meta and (hook := offloading_hook(site.holder)) is not None:
+        values = hook.weights_map[site.attribute]
+    least, greatest = (0.0, 0.0) if values.is_meta else kinds.ends_of(values).tolist()
     return Sibling(site.holder._parameters, site.attribute, (least, greatest))

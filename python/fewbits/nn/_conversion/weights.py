@@ -59,6 +59,10 @@ class Weight:
     sites: list[Site]
 
     @property
+    def name(self) -> str:
+        return self.sites[0].name
+
+    @property
     def tensor(self) -> torch.Tensor:
         return self.sites[0].tensor
 
