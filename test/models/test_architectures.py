@@ -31,8 +31,10 @@ def reloaded(model, name, folder, device):
     """The model after each way of saving, by each way of loading."""
     fb.nn.write_checkpoint(model, folder / "ours", shard_bytes=20_000)
     torch.save(model.state_dict(), folder / "state.pt")
-    torch.save(model, folder / "whole.pt")
-    yield "a pickle", torch.load(folder / "whole.pt", weights_only=False)
+    # Once a Llava has run, it has hooks of transformers' own that cannot be pickled.
+    if name != "llava":
+        torch.save(model, folder / "whole.pt")
+        yield "a pickle", torch.load(folder / "whole.pt", weights_only=False)
     for source in (folder / "ours", torch.load(folder / "state.pt")):
         fresh = ARCHITECTURES[name].build().eval()
         fb.nn.load_checkpoint(fresh, source, device)

@@ -150,3 +150,64 @@ def test_gptq_on_a_model_in_several_passes(name, monkeypatch):
     assert "nearest" in summary.left["lm_head"] and summary.bytes_after < summary.bytes_before / 2
     assert schemes_of(model.state_dict()) == schemes_of(nearest.state_dict())
     assert (logits(model) - exact).norm() < 0.6 * (logits(nearest) - exact).norm()
+
+
+@pytest.mark.parametrize("method", ["minmax", "gptq"])
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_padding_is_ignored(name, method):
+    mask = (torch.arange(20) < 12).long().expand(2, -1)
+    padded = {"input_ids": F.pad(TOKENS, (0, 8), value=95), "attention_mask": mask}
+    found = []
+    for batch in (TOKENS, padded, padded | {"input_ids": F.pad(TOKENS, (0, 8))}):
+        model = tiny(name)
+        fb.nn.convert(model, "int8:row", "uint8:zp", simulate=True)
+        fb.nn.calibrate(model, [batch], method)
+        scales = [
+            m.input_quantizer.static for m in model.modules() if hasattr(m, "input_quantizer")
+        ]
+        found.append(([each["scale"] for each in scales], logits(model)))
+    assert found[1][0] == found[2][0] and torch.equal(found[1][1], found[2][1])
+    assert found[0][0] == pytest.approx(found[1][0], rel=0.02 if method == "gptq" else 1e-5)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_the_padding_of_torchs_own_layers_is_ignored(batch_first):
+    padding, x, scales = torch.arange(3) >= torch.tensor([[3], [1], [2]]), torch.randn(3, 3, 16), []
+    floats = nn.TransformerEncoderLayer(16, 2, 16, batch_first=batch_first, norm_first=True)
+    for filler in torch.randn(2, 16) ** 5:
+        model, batch = copy.deepcopy(floats), torch.where(padding[..., None], filler, x)
+        fb.nn.convert(model, "int8", "int8")
+        fb.nn.calibrate(model, [(batch if batch_first else batch.transpose(0, 1), None, padding)])
+        scales.append([dict(m.input_quantizer.static) for m in (model.linear1, model.linear2)])
+    assert scales[0] == scales[1]
+
+
+@pytest.mark.parametrize("scheme", ["int8", "uint8:zp", "nvfp4"])
+def test_zeros_fix_no_scale(scheme):
+    model, x = nn.Sequential(nn.Linear(32, 8)), torch.randn(4, 32)
+    fb.nn.convert(model, "int8:row", scheme)
+    expected = model(x)
+    fb.nn.calibrate(model, [x / 100])
+    assert "all zero" in fb.nn.calibrate(model, [0 * x]).left["0"]
+    assert torch.equal(model(x), expected)
+
+
+class TimeFirst(nn.Conv1d):
+    def forward(self, x):
+        return super().forward(F.pad(3 * x.transpose(1, 2), (2, 0))).transpose(1, 2)
+
+
+def test_calibration_learns_from_what_is_multiplied():
+    layer, x = TimeFirst(16, 8, 3), correlated(128, 16, 16).transpose(1, 2)
+    nearest, compensated = errors(layer, "int4:16", x)
+    assert compensated < 0.5 * nearest
+    fb.nn.convert(layer, "int8:row", "int8")
+    fb.nn.calibrate(torch.compile(layer, backend="eager"), [x])
+    assert layer.input_quantizer.static["scale"] == fb.quantize(3 * x, "int8").scale
+
+
+def test_gptq_says_when_every_layer_was_left():
+    model = nn.Sequential(nn.Conv2d(32, 32, 3, groups=32))
+    fb.nn.convert(model, "int4:32", simulate=True)
+    with pytest.raises(ValueError, match="convert left every layer"):
+        fb.nn.calibrate(model, [torch.randn(2, 32, 8, 8)], "gptq")

@@ -4,6 +4,7 @@ import pickle
 import re
 import weakref
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -333,3 +334,121 @@ def test_a_model_may_read_its_weights_in_any_way_but_not_write_them(mode, conver
             layer.weight.mul_(2)
     if mode is converting_mode is torch.no_grad:
         assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(at), layer(at))
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        (torch.int8, "int8:row"),
+        ("int6:none", "int6:row"),
+        (torch.uint8, "uint8:row:zp"),
+        ("uint4:32", "uint4:32:zp"),
+        ("hif8", "hif8"),
+        ("fixed16.12", "fixed16.12"),
+    ],
+    ids=str,
+)
+def test_integers_get_the_scale_and_zero_point_that_they_lack(given, meant):
+    model, x = network(), torch.randn(5, 64)
+    expected = model(x)
+    summary = fb.nn.convert(model, given, given)
+    assert {*summary.converted.values(), *summary.activations.values()} == {meant}
+    assert (model(x) - expected).norm() < 0.2 * expected.norm()
+
+
+@pytest.mark.parametrize("simulate", [False, True])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"weights": {"0": "int8", "2": "e2m1"}}, "change the weight of '2.0' by .*'e2m1:row'"),
+        ({"weights": "fixed8.2"}, "has no scale"),
+        ({"weights": fb.Table([-1, 0, 1])}, "has no scale"),
+        ({"weights": "ue4m3:row"}, "no negative values"),
+        ({"weights": "int8", "activations": "e8m0"}, "activations has e8m0"),
+        ({"weights": "int8", "activations": "e2m1"}, "too narrow a range"),
+        ({"weights": "int8", "skip": "typo"}, "skip has 'typo', which matches no layer"),
+    ],
+)
+def test_what_would_wipe_a_model_is_refused_before_any_change(options, message, simulate):
+    model, x = network(), torch.randn(5, 64)
+    expected = model(x)
+    with pytest.raises(ValueError, match=message):
+        fb.nn.convert(model, **options, simulate=simulate)
+    assert torch.equal(model(x), expected)
+
+
+def test_a_table_of_the_weights_own_values_needs_no_scale():
+    layer = nn.Linear(64, 64)
+    centres = layer.weight.detach().quantile(torch.linspace(0.03, 0.97, 16))
+    assert fb.nn.convert(layer, fb.Table(centres.tolist())).converted
+
+
+@pytest.mark.parametrize("way", ["packed", "simulated and trained", "gptq"])
+def test_siblings_share_a_global_scale(way):
+    model = tiny("llama")
+    attention = model.model.layers[0].self_attn
+    siblings = [attention.q_proj, attention.k_proj, attention.v_proj]
+    if way != "packed":
+        fb.nn.convert(model, "nvfp4", simulate=True)
+    siblings[1].weight.data *= 3
+    together = fb.quantize(torch.cat([layer.weight.data for layer in siblings]), "nvfp4")
+    before = logits(model)
+    if way == "gptq":
+        fb.nn.calibrate(model, [TOKENS], "gptq")
+    else:
+        fb.nn.convert(model, "nvfp4")
+        assert torch.equal(torch.cat([layer.weight for layer in siblings]), together)
+    assert all(layer.weight.global_scale == together.global_scale for layer in siblings)
+    assert attention.o_proj.weight.global_scale != together.global_scale
+    if way == "simulated and trained":
+        assert_close(logits(model), before)
+
+
+@pytest.mark.parametrize("simulate", [False, True])
+def test_adapters_stay_trainable(simulate):
+    config = peft.LoraConfig(target_modules="all-linear", modules_to_save=["lm_head"])
+    model = peft.get_peft_model(tiny("llama", tie_word_embeddings=False), config)
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    summary = fb.nn.convert(model, "nf4", "int8:row", simulate=simulate)
+    assert len(summary.converted) == 9 and len(summary.left) == len(trainable)
+    model(TOKENS, labels=TOKENS).loss.backward()
+    assert all(
+        model.get_parameter(name) is p and p.grad is not None for name, p in trainable.items()
+    )
+
+
+def test_pissa_leaves_the_model_as_it_was():
+    model = tiny("llama")
+    fb.nn.convert(model, "int8:row")
+    expected = logits(model)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights="pissa"))
+    assert (logits(adapted) - expected).norm() < 0.02 * expected.norm()
+    assert isinstance(model.model.layers[0].self_attn.q_proj.weight, fb.QuantizedTensor)
+
+
+@pytest.mark.parametrize("simulate", [False, True])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_the_vocabulary_can_be_resized(simulate, is_tied):
+    model = tiny("llama", tie_word_embeddings=is_tied)
+    fb.nn.convert(model, "int4:32", "int4:row", simulate=simulate)
+    expected = logits(model)
+    model.resize_token_embeddings(100)
+    assert_close(logits(model)[..., :96], expected)
+    assert model(torch.tensor([[99]])).logits.shape == (1, 1, 100)
+
+
+def test_a_refusal_inside_a_model_names_the_layer_and_the_cure():
+    model = network()
+    fb.nn.convert(model, "int8:row")
+    for refused in (
+        lambda: model.double()[2][0].weight.div_(2),
+        lambda: model[2][0].weight.data[:2].copy_(torch.ones(2, 48)),
+        lambda: model[2].requires_grad_(True),
+    ):
+        with pytest.raises((RuntimeError, TypeError), match=r"convert with skip=\['2.0'\]"):
+            refused()
+
+
+def test_a_summary_shows_control_characters_as_text():
+    summary = fb.nn.convert(nn.ModuleDict({"a\x1b[2J\n": nn.Linear(8, 8)}), "int8")
+    assert str(summary).splitlines()[0] == r"weights to int8: a\x1b[2J\n"

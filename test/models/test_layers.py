@@ -103,6 +103,7 @@ def test_other_uses_of_a_weight_are_rounded_too(mode):
         lambda x, w: (x[:, :, None] * w).sum(-1),
         lambda x, w: w[None].repeat(1, 1, 1),
         lambda x, w: F.embedding(torch.tensor([3, 1]), w),
+        lambda x, w: w[torch.tensor([3, 1])].tanh(),
         lambda x, w: F.linear(x, 0.5 * w * (torch.arange(32) % 2)),
         lambda x, w: fb.linear(x, w),
     ]

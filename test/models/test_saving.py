@@ -1,9 +1,11 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.utils.prune as prune
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +14,7 @@ from torch import nn
 
 import fewbits as fb
 from fewbits.nn._conversion import inputs
-from tiny_models import TOKENS, logits, schemes_of, tiny
+from tiny_models import TOKENS, assert_close, logits, schemes_of, tiny
 
 
 class Tied(nn.Module):
@@ -69,7 +71,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(calibrated):
     ):
         with pytest.raises(ValueError, match=message):
             fb.nn.load_checkpoint(fresh, wrong)
-    assert not schemes_of(fresh.state_dict()) and not fresh.hidden._forward_pre_hooks
+    assert not schemes_of(fresh.state_dict()) and type(fresh.hidden) is nn.Linear
 
 
 @settings(max_examples=40)
@@ -124,3 +126,184 @@ def test_transformers_stops_without_fewbits_and_needs_only_its_import(tmp_path, 
     )
     done = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
     assert (done.stdout, "Warning" in done.stderr) == ("int8:row\n", False), done.stderr
+
+
+@pytest.mark.parametrize("name", ["packed", "simulated", "training"])
+def test_a_whole_model_pickled_with_version_1_still_runs(name, tmp_path):
+    def opened():
+        path = Path(__file__).parents[1] / "data/version1_whole_models.pt"
+        stored = torch.load(path, weights_only=False)
+        return *stored[name], stored["x"]
+
+    model, expected, x = opened()
+    for _ in range(2):
+        assert_close(model(x), expected)
+    assert name == "training" or not any(m._forward_pre_hooks for m in model.modules())
+    fb.nn.write_checkpoint(opened()[0], tmp_path / "out")
+    stored = fb.nn.read_checkpoint(tmp_path / "out")
+    assert len(stored.simulated) == (6 if name == "simulated" else 0)
+
+
+@pytest.mark.parametrize("simulate", [False, True])
+def test_loading_floats_keeps_the_parameters_and_shares_nothing(simulate, tmp_path):
+    source, model = Tied().eval(), Tied().eval()
+    for each in (source, model) if simulate else ():
+        fb.nn.convert(each, "int4:32", simulate=True)
+    before = list(model.parameters())
+    fb.nn.write_checkpoint(source, tmp_path / "out")
+    for checkpoint in (
+        tmp_path / "out",
+        source.state_dict(),
+        dict(source.state_dict(keep_vars=True)),
+    ):
+        nn.init.zeros_(model.hidden.weight)
+        fb.nn.load_checkpoint(model, checkpoint)
+        assert all(a is b for a, b in zip(before, model.parameters(), strict=True))
+        assert torch.equal(model(TOKENS), source(TOKENS))
+
+
+def test_a_model_that_was_loaded_from_a_dict_is_apart_from_it(calibrated):
+    expected = calibrated(TOKENS)
+    with torch.device("meta"):
+        fresh = Tied().eval()
+    fb.nn.load_checkpoint(fresh, calibrated.state_dict())
+    fresh.hidden.weight.scale.view(torch.uint8).zero_()
+    nn.init.zeros_(fresh.hidden.bias)
+    fresh.norm.running_mean += 1
+    assert torch.equal(calibrated(TOKENS), expected)
+
+
+@pytest.mark.parametrize("scheme", [None, "int8:row"])
+def test_ties_follow_the_model_unless_the_values_differ(scheme, tmp_path):
+    tied, apart = Tied().eval(), Tied().eval()
+    apart.head.weight = nn.Parameter(torch.randn(96, 64))
+    for name, source in (("tied", tied), ("apart", apart)):
+        if scheme:
+            fb.nn.convert(source, scheme)
+        fb.nn.write_checkpoint(source, tmp_path / name)
+    fresh = Tied().eval()
+    for name, source in (("apart", apart), ("tied", tied)):
+        fb.nn.load_checkpoint(fresh, tmp_path / name)
+        assert fresh.head.weight.data_ptr() != fresh.embedding.weight.data_ptr()
+        assert torch.equal(fresh(TOKENS), source(TOKENS))
+
+
+def test_wrappers_do_not_change_what_is_saved_or_loaded(calibrated, tmp_path):
+    fb.nn.write_checkpoint(torch.compile(calibrated, backend="eager"), tmp_path / "out")
+    with_wrappers_names = torch.compile(calibrated, backend="eager").state_dict()
+    for checkpoint in (tmp_path / "out", with_wrappers_names):
+        for wrap in (lambda m: m, lambda m: torch.compile(m, backend="eager"), nn.DataParallel):
+            fresh = Tied().eval()
+            fb.nn.load_checkpoint(wrap(fresh), checkpoint, "cpu")
+            assert torch.equal(fresh.cpu()(TOKENS), calibrated(TOKENS))
+
+
+def test_a_pruned_simulated_model_loads_into_its_like(tmp_path):
+    def pruned():
+        model = nn.Sequential(nn.Linear(32, 8))
+        fb.nn.convert(model, "int3:16", "int8", simulate=True)
+        prune.random_unstructured(model[0], "weight", 0.5)
+        return model
+
+    source, fresh, x = pruned(), pruned(), torch.randn(4, 32)
+    fb.nn.calibrate(source, [x / 2])
+    fb.nn.write_checkpoint(source, tmp_path / "out")
+    fb.nn.load_checkpoint(fresh, tmp_path / "out")
+    assert torch.equal(fresh(x), source(x))
+
+
+LOADERS = {
+    "ours": fb.nn.from_pretrained,
+    "theirs": transformers.AutoModelForCausalLM.from_pretrained,
+}
+
+
+def placed(device, *offloaded):
+    parts = ("model.embed_tokens", "model.layers", "model.norm", "model.rotary_emb", "lm_head")
+    return dict.fromkeys(parts, device) | dict(offloaded)
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("simulate", [False, True])
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_any_device_map(name, simulate, loader, tmp_path, device):
+    model = tiny(name).to(device)
+    fb.nn.convert(model, "nvfp4", "int8:row", simulate=simulate)
+    model.save_pretrained(tmp_path / "first")
+    expected = logits(model).cpu()
+    for device_map in (
+        *(["auto"] if device == "cuda" or not torch.cuda.is_available() else []),
+        placed(device, ("model.layers", "cpu")),
+        placed(device, ("model.layers", "disk")),
+        placed(device, ("model.embed_tokens", "disk"), ("lm_head", "disk")),
+    ):
+        options = {"device_map": device_map, "offload_folder": tmp_path / "offloaded"}
+        loaded = LOADERS[loader](tmp_path / "first", **options)
+        with torch.no_grad():
+            for _ in range(2):
+                assert torch.equal(loaded(TOKENS.to(device)).logits.cpu(), expected), device_map
+    loaded.save_pretrained(tmp_path / "second")
+    assert torch.equal(
+        logits(LOADERS[loader](tmp_path / "second", device_map=device)).cpu(), expected
+    )
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_placing_and_the_footprint_go_by_the_packed_size(loader, tmp_path):
+    model = tiny("llama", num_hidden_layers=4)
+    summary = fb.nn.convert(model, "int4:32")
+    model.save_pretrained(tmp_path)
+    room = {"cpu": summary.bytes_before // 2}
+    loaded = LOADERS[loader](tmp_path, device_map="auto", max_memory=room)
+    assert not any(parameter.is_meta for parameter in loaded.parameters())
+    assert model.get_memory_footprint() == loaded.get_memory_footprint() == summary.bytes_after
+
+
+@pytest.mark.parametrize(
+    "loader", [fb.nn.from_pretrained, transformers.T5EncoderModel.from_pretrained]
+)
+def test_a_layer_that_transformers_keeps_in_float32_stays_so(loader, tmp_path):
+    config = transformers.T5Config(vocab_size=96, d_model=32, d_ff=48, d_kv=16, num_layers=1)
+    transformers.T5EncoderModel(config).save_pretrained(tmp_path / "floats")
+    model = transformers.T5EncoderModel.from_pretrained(tmp_path / "floats", dtype=torch.float16)
+    fb.nn.convert(model, "int8:row")
+    model.save_pretrained(tmp_path / "packed")
+    dtypes = [
+        {k: v.dtype for k, v in m.state_dict().items()}
+        for m in (model, loader(tmp_path / "packed"))
+    ]
+    assert dtypes[0] == dtypes[1] and set(dtypes[0].values()) == {torch.float16, torch.float32}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"weights": "int3:32"}, {"weights": "int3:32", "simulate": True}, {"activations": "int3:row"}],
+    ids=str,
+)
+def test_save_pretrained_sees_a_part_that_was_converted_alone(options, tmp_path):
+    model = tiny("llama")
+    fb.nn.convert(model.model.layers[0].mlp, **options)
+    model.save_pretrained(tmp_path)
+    assert not hasattr(model.config, "quantization_config")
+    assert torch.equal(logits(LOADERS["theirs"](tmp_path)), logits(model))
+    base = transformers.AutoModel.from_pretrained(tmp_path)
+    assert torch.equal(base(TOKENS)[0], model.model(TOKENS)[0])
+
+
+def test_save_pretrained_saves_the_state_that_it_is_given(tmp_path):
+    model, other = tiny("llama"), tiny("llama", initializer_range=0.05)
+    for each in (model, other):
+        fb.nn.convert(each, "int8:row")
+    model.save_pretrained(tmp_path, state_dict=other.state_dict())
+    assert torch.equal(logits(LOADERS["theirs"](tmp_path)), logits(other))
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("skip", [(), "mlp"])
+def test_a_tie_that_the_config_does_not_know_is_kept(loader, skip, tmp_path):
+    model = tiny("llama")
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj.weight = mlp.gate_proj.weight
+    fb.nn.convert(model, "int8:row", skip=skip)
+    fb.nn.write_checkpoint(model, tmp_path)
+    assert torch.equal(logits(LOADERS[loader](tmp_path)), logits(model))

@@ -4,9 +4,7 @@ transformers loads the plain tensors, and a small stand-in for each packed weigh
 take the stand-ins' places, by name.
 """
 
-import contextlib
 import functools
-import inspect
 import re
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -23,7 +21,7 @@ from ..._quant.packing import Buffers
 from ..._tensor import QuantizedTensor
 from ..._tensor.operations import grouped_mm
 from ..._tensor.tensor import OPERATORS
-from .._conversion import inputs, installing, old_pickles, products
+from .._conversion import inputs, products
 from .._conversion.weights import offloading_hook
 from . import names, pretrained, unapplied
 from .layouts import native
@@ -205,61 +203,8 @@ def _is_on_disk(model: Any, name: str) -> bool:
     return any(at == "disk" and f"{name}.".startswith(part and f"{part}.") for part, at in places)
 
 
-_save_pretrained = PreTrainedModel.save_pretrained
-_memory_footprint = PreTrainedModel.get_memory_footprint
-
-
-@functools.wraps(_save_pretrained)
-def _save_converted(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Saves in our layout if any layer is converted, however and whenever that was done."""
-    old_pickles.migrate(model)
-    quantizer = getattr(model, "hf_quantizer", None)
-    is_ours = isinstance(quantizer, Quantizer) or any(map(installing.is_converted, model.modules()))
-    # With peft's adapters loaded, transformers saves only those.
-    if not is_ours or getattr(model, "_hf_peft_config_loaded", False):
-        return _save_pretrained(model, *args, **kwargs)
-    if quantizer is not None and not isinstance(quantizer, Quantizer):
-        raise ValueError(
-            f"save_pretrained: the model has layers of fewbits and of {type(quantizer).__name__}, "
-            "and no checkpoint can hold both"
-        )
-    quantizer = Quantizer(Config())
-    given = inspect.signature(_save_pretrained).bind(model, *args, **kwargs).arguments
-    quantizer.given_state = given.get("state_dict")
-    # The last two would cut packed buffers up, and drop entries that our metadata lists.
-    changes = {
-        "hf_quantizer": quantizer,
-        "_weight_conversions": [],
-        "_keys_to_ignore_on_save": None,
-    }
-    with _changed(model, changes), _changed(model.config, {"quantization_config": Config()}):
-        return _save_pretrained(model, *args, **kwargs)
-
-
-@contextlib.contextmanager
-def _changed(owner: object, changes: Mapping[str, object]) -> Iterator[None]:
-    before = {name: vars(owner)[name] for name in changes if name in vars(owner)}
-    vars(owner).update(changes)
-    try:
-        yield
-    finally:
-        for name in changes:
-            del vars(owner)[name]
-        vars(owner).update(before)
-
-
-@functools.wraps(_memory_footprint)
-def _packed_footprint(model: Any, *args: Any, **kwargs: Any) -> int:
-    packed = [p for p in model.parameters() if isinstance(p, QuantizedTensor)]
-    saved = sum(p.numel() * p.element_size() - p.nbytes for p in packed)
-    return int(_memory_footprint(model, *args, **kwargs) - saved)
-
-
 auto.AUTO_QUANTIZATION_CONFIG_MAPPING[native.Native.name] = Config
 auto.AUTO_QUANTIZER_MAPPING[native.Native.name] = Quantizer
-# transformers asks only a quantizer that was there when the model was loaded.
-PreTrainedModel.save_pretrained = _save_converted  # type: ignore[method-assign]
-PreTrainedModel.get_memory_footprint = _packed_footprint  # type: ignore[method-assign]
 # Where torch has no grouped product for them, experts use this one.
 if hasattr(torch.ops.transformers, "grouped_mm_fallback"):
     _fallback = torch.ops.transformers.grouped_mm_fallback

@@ -229,8 +229,10 @@ def _weight_property(attribute: str) -> property:
 def _foreign_forward(base: type[nn.Module]) -> Callable[..., Any]:
     @functools.wraps(base.forward)
     def forward(self: ConvertedLayer, *args: Any, **kwargs: Any) -> Any:
-        with LayerCall(self._parameters.get("weight"), self._policies.get("weight")):
-            return base.forward(self, *args, **kwargs)
+        call = LayerCall(self._parameters.get("weight"), self._policies.get("weight"))
+        with call:
+            y = base.forward(self, *args, **kwargs)
+        return call.result(y)
 
     return forward
 

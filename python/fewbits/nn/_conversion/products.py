@@ -79,6 +79,7 @@ COPIES: set[Function] = {
     *(getattr(Tensor, name) for name in ("float", "half", "bfloat16", "double")),
     *_forms("cat", "concat", "concatenate", "stack", "index_select", "flip", "pad"),
 }
+INDEXINGS: set[Function] = {*_forms("__getitem__", "index_select")}
 SCALINGS: set[Function] = {*_forms("mul", "__mul__", "__rmul__", "div", "__truediv__")}
 # A model uses a weight in one of these when it spreads the weight over a larger tensor.
 ELEMENTWISE: set[Function] = {*SCALINGS, *_forms("add", "__add__", "__radd__", "add_", "__iadd__")}

@@ -132,6 +132,12 @@ class LayerCall(TorchFunctionMode):
         self.operands.append((policy, has_gradient, policy.operand(weight)))
         return self.operands[-1][2]
 
+    def result(self, y: Any) -> Any:
+        """Returns the forward's result, in which any part of a weight is rounded."""
+        if not any(isinstance(x, WeightTensor) for x in tensors_among([y], {})):
+            return y
+        return _mapped([y], {}, lambda x: _operand(x, self))[0][0]
+
     def read(self, func: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
         if products.asks_about_parameter(func) or (
             products.writes(func) and policy_of(args[0] if args else None)
@@ -222,6 +228,10 @@ def _run(
         return _multiply(func, *found, call)
     if func in products.OTHER_USES or func in _OUR_PRODUCTS:
         return _call(func, args, kwargs, lambda x: _operand(x, call))
+    if func in products.INDEXINGS and len(tensors) > 1 and (policy := policy_of(args[0])):
+        if policy.kind is Kind.EMBEDDING and tensors[1].dtype != torch.bool:
+            return _call(func, args, kwargs, lambda x: _operand(x, call))
+        return _derived(func, args, kwargs, weights[:1], is_copy=True)
     if weights and func in products.VIEWS and policy_of(args[0]) is not None:
         return _derived(func, args, kwargs, weights[:1], is_copy=False)
     if call is not None:
@@ -296,7 +306,7 @@ def _derived(
     if result is _floats(source):
         return source
 
-    def wrapped(values: Any, index: int | None) -> Any:
+    def wrapped(values: Any, index: "int | None") -> Any:
         if not isinstance(values, torch.Tensor) or not values.is_floating_point():
             return values
         if not isinstance(source, WeightTensor):
@@ -337,7 +347,11 @@ def _on_floats(func: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
     if origin is not None and products.writes(func) and origin.func not in products.VIEWS:
         # A copy that is written is no longer the weight.
         first._policy = None
-    with torch._C.DisableTorchFunctionSubclass():
+    # While any mode is on, Dynamo would ask the subclass again for its attributes.
+    disable = (
+        torch._C.DisableTorchFunction if is_compiling() else torch._C.DisableTorchFunctionSubclass
+    )
+    with disable():
         result = _call(func, args, kwargs, _floats)
     if isinstance(first, WeightTensor):
         if products.writes(func) and result is _floats(first):
