@@ -21,7 +21,7 @@ _REFUSAL = (
 class ReadOnlyTensor(torch.Tensor):
     """A tensor that was unpacked or decoded from a QuantizedTensor. Its views are read-only too."""
 
-    _values: torch.Tensor
+    _inner: torch.Tensor
 
     @staticmethod
     def __new__(cls, values: torch.Tensor) -> "ReadOnlyTensor":
@@ -40,18 +40,18 @@ class ReadOnlyTensor(torch.Tensor):
                 dtype=values.dtype,
                 device=values.device,
             )
-        tensor._values = values
+        tensor._inner = values
         return tensor
 
     def __init__(self, values: torch.Tensor) -> None:
         pass
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["_values"], None
+        return ["_inner"], None
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, torch.Tensor], *_: object) -> "ReadOnlyTensor":
-        return ReadOnlyTensor(inner["_values"])
+        return ReadOnlyTensor(inner["_inner"])
 
     def _stable_hash_for_caching(self) -> str:
         return repr((self.shape, self.stride(), self.dtype, self.device))
@@ -65,7 +65,7 @@ class ReadOnlyTensor(torch.Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if func in _EXPORTS:
-            return func(args[0]._values.clone(), *args[1:], **(kwargs or {}))
+            return func(args[0]._inner.clone(), *args[1:], **(kwargs or {}))
         if func == _SET_DATA:
             raise ValueError(_REFUSAL)
         with torch._C.DisableTorchFunctionSubclass():
@@ -85,7 +85,7 @@ class ReadOnlyTensor(torch.Tensor):
             is_written = argument.alias_info is not None and argument.alias_info.is_write
             if is_written and any(isinstance(x, cls) for x in tree_leaves(given)):
                 raise ValueError(_REFUSAL)
-        plain_args, kwargs = tree_map_only(cls, lambda x: x._values, (args, kwargs))
+        plain_args, kwargs = tree_map_only(cls, lambda x: x._inner, (args, kwargs))
         if not func.is_view or not isinstance(args[0], cls):
             return func(*plain_args, **kwargs)
         # A view shares its base's version counter, which an inference tensor cannot.
@@ -94,7 +94,7 @@ class ReadOnlyTensor(torch.Tensor):
             # Operators such as `to` and `reshape` return a view only when they can.
             return tree_map_only(
                 torch.Tensor,
-                lambda y: cls(y) if torch._C._is_alias_of(y, plain_args[0]) else y,
+                lambda y: cls(y) if torch._C._is_alias_of(y, plain_args[0]) else y,  # type: ignore[attr-defined]
                 result,
             )
 

@@ -107,8 +107,9 @@ def _check_fit(
             more = f" and {len(found) - 3} more" * (len(found) > 3)
             raise ValueError(f"load_checkpoint: {fault} {', '.join(map(repr, found[:3]))}{more}")
     for name, stored in stored_as.items():
-        is_file = isinstance(tensors, Checkpoint)
-        outline = tensors.unread[stored].outline if is_file else tensors[stored]
+        outline = (
+            tensors.unread[stored].outline if isinstance(tensors, Checkpoint) else tensors[stored]
+        )
         is_sized = not nn.parameter.is_lazy(own[name]) and not name.endswith("_extra_state")
         if is_sized and outline.shape != own[name].shape:
             raise ValueError(
@@ -142,7 +143,7 @@ def _tied_parts(
 def _fill(weight: Weight, tensor: torch.Tensor, is_untied: bool) -> None:
     """Gives a weight its new values, in the parameter that it has if that can hold them."""
     old, is_packed = weight.tensor, isinstance(tensor, QuantizedTensor)
-    if is_packed and all(site.kind is not None for site in weight.sites):
+    if isinstance(tensor, QuantizedTensor) and all(site.kind is not None for site in weight.sites):
         installing.install(weight, tensor)
     elif is_packed or is_untied or old.is_meta or isinstance(old, QuantizedTensor):
         weight.replace(tensor, old.requires_grad and not is_packed)

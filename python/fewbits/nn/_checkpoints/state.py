@@ -23,8 +23,11 @@ class Settings(NamedTuple):
 
     @classmethod
     def of(cls, tensors: Mapping[str, torch.Tensor]) -> "Settings":
-        is_file = isinstance(tensors, Checkpoint)
-        simulated = tensors.simulated if is_file else simulation.simulated_schemes(tensors)
+        simulated = (
+            tensors.simulated
+            if isinstance(tensors, Checkpoint)
+            else simulation.simulated_schemes(tensors)
+        )
         return cls(
             {
                 f"{name.removesuffix(inputs.STATE_SUFFIX)}weight": inputs.parse_state(tensors[name])

@@ -86,6 +86,6 @@ def _resize_converted(model: Any, *args: Any, **kwargs: Any) -> Any:
     return embeddings
 
 
-PreTrainedModel.save_pretrained = _save_converted  # type: ignore[method-assign]
-PreTrainedModel.get_memory_footprint = _packed_footprint  # type: ignore[method-assign]
-PreTrainedModel.resize_token_embeddings = _resize_converted  # type: ignore[method-assign]
+PreTrainedModel.save_pretrained = _save_converted  # type: ignore[assignment]
+PreTrainedModel.get_memory_footprint = _packed_footprint  # type: ignore[assignment]
+PreTrainedModel.resize_token_embeddings = _resize_converted  # type: ignore[assignment]

@@ -121,8 +121,9 @@ class Quantizer(HfQuantizer):
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         """`device_map="auto"` places the weights by this."""
         stored = self._stored.get(param_name)
-        is_packed = stored is not None and isinstance(stored.outline, QuantizedTensor)
-        return stored.outline.nbytes / max(param.numel(), 1) if is_packed else param.element_size()
+        if stored is None or not isinstance(stored.outline, QuantizedTensor):
+            return param.element_size()
+        return stored.outline.nbytes / max(param.numel(), 1)
 
     def _process_model_after_weight_loading(self, model: Any, **_: object) -> Any:
         checkpoint, stored = self._checkpoint, self._stored
@@ -172,7 +173,7 @@ class Quantizer(HfQuantizer):
             model.get_submodule(layer)._parameters[attribute] = made[key]
             if hook:
                 offloaded = _Offloaded(attribute, each, dtype, _is_on_disk(model, name))
-                hook.weights_map = ChainMap(offloaded, hook.weights_map)
+                hook.weights_map = ChainMap(offloaded, hook.weights_map)  # type: ignore[arg-type]
         now = dict(model.named_parameters(remove_duplicate=False))
         for name, source in list(model.all_tied_weights_keys.items()):
             if name in ties and source in ties and now[name] is not now[source]:

@@ -11,7 +11,6 @@ from torch import nn
 from ..._dispatch import is_compiling
 from ..._files.json_text import parse_object
 from ..._grammar import scheme as parse
-from ..._quant.operators import as_tensor
 from ..._quantize import fake_quantize, quantize
 from ..._schemes import Scheme, changed
 from ..._tensor import QuantizedTensor
@@ -40,7 +39,10 @@ class InputQuantizer(nn.Module):
     def configure(self, scheme: Scheme, static: Mapping[str, float]) -> None:
         self._scheme, self._static = scheme, dict(static)
         with torch.inference_mode(False):
-            self._tensors = {name: as_tensor(value, self._device) for name, value in static.items()}
+            self._tensors = {
+                name: torch.tensor(value, dtype=_dtype_of(value), device=self._device)
+                for name, value in static.items()
+            }
         self._turned = [
             (_turned(scheme, axes, False), _turned(scheme, axes, True))
             for axes in range(_MOST_WINDOW_AXES + 1)
@@ -110,6 +112,11 @@ class InputQuantizer(nn.Module):
 
 
 _DERIVED = ("_scheme", "_static", "_tensors", "_turned", "_device")
+
+
+def _dtype_of(number: float) -> torch.dtype:
+    """An integer zero point is stored otherwise than a float one."""
+    return torch.float32 if isinstance(number, float) else torch.int64
 
 
 def _turned(scheme: Scheme, window_axes: int, is_batched: bool) -> Scheme:

@@ -20,9 +20,10 @@ from ...conv._geometry import is_channels_last
 from ...gemm._functional import weight_only_linear
 from .._training.layers import TrainingLayer
 from . import inputs
+from .interception import LayerCall
 from .policy import Policy
 from .products import Window
-from .weight_tensor import LayerCall, WeightTensor, give_policy, policy_of, unwrapped, with_policy
+from .weight_tensor import WeightTensor, give_policy, policy_of, stand_in, unwrapped
 
 # The key of a layer's simulated schemes in the metadata of a state dict.
 SIMULATED = "fewbits_simulated"
@@ -56,17 +57,17 @@ class ConvertedLayer(nn.Module):
         if weight is None or policy is None or not policy.is_active:
             return weight
         if attribute in self._parameters:
-            is_ours = isinstance(weight, (WeightTensor, QuantizedTensor))
-            if is_ours and not is_compiling() and weight._policy is None:
+            if not is_compiling() and _has_lost_its_policy(weight):
                 # accelerate writes to `_parameters` directly.
                 give_policy(weight, policy)
             carried = policy_of(weight)
             if carried is not None and carried.simulation is policy.simulation:
                 return weight
-        return with_policy(weight, policy)
+        return stand_in(unwrapped(weight), policy)
 
     def _operand(self, policy: Policy) -> torch.Tensor:
         weight = self._stored("weight")
+        assert weight is not None
         return weight if isinstance(weight, QuantizedTensor) else policy.operand(unwrapped(weight))
 
     def _hand_out_policies(self) -> None:
@@ -142,15 +143,16 @@ class ConvertedLayer(nn.Module):
         self._hand_out_policies()
 
     def extra_repr(self) -> str:
-        packed = (w for w in self._parameters.values() if isinstance(w, QuantizedTensor))
+        weights: list[torch.Tensor | None] = list(self._parameters.values())
+        packed = [w.scheme for w in weights if isinstance(w, QuantizedTensor)]
         simulated = self._simulated_schemes()
-        schemes = dict.fromkeys([*(str(w.scheme) for w in packed), *simulated.values()])
+        schemes = dict.fromkeys([*map(str, packed), *simulated.values()])
         parts = [super().extra_repr(), *(f"weights={scheme}" for scheme in schemes)]
         return ", ".join(filter(None, [*parts, "simulate=True" * bool(simulated)]))
 
 
 class _Linear(ConvertedLayer):
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self: Any, input: torch.Tensor) -> torch.Tensor:
         # Module.__getattr__ and F.linear's way to the kernel take as long as a small product.
         parameters, policy = self._parameters, self._policies.get("weight")
         weight = parameters.get("weight")
@@ -163,14 +165,16 @@ class _Linear(ConvertedLayer):
 
 
 class _Convolution(ConvertedLayer):
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self: Any, input: torch.Tensor) -> torch.Tensor:
         policy, x, padding = self._policies["weight"], input, self.padding
         weight, axes = self._operand(policy), len(self.kernel_size)
         if self.padding_mode != "zeros":
             x, padding = F.pad(x, self._reversed_padding_repeated_twice, self.padding_mode), 0
         window = Window(self.kernel_size, self.stride, padding, self.dilation, self.groups)
         is_packed = isinstance(weight, QuantizedTensor)
-        convolve = (_OUR_CONVOLUTIONS if is_packed else _TORCHS_CONVOLUTIONS)[axes - 1]
+        convolve: Callable[..., torch.Tensor] = (
+            _OUR_CONVOLUTIONS if is_packed else _TORCHS_CONVOLUTIONS
+        )[axes - 1]
         y = convolve(policy.input(x, window, is_packed), weight, self.bias, *window[1:])
         return policy.formatted(y, x, axes)
 
@@ -178,12 +182,15 @@ class _Convolution(ConvertedLayer):
 class _Training(ConvertedLayer):
     """A training layer that keeps its class, because torch's could not do what it does."""
 
-    def _multiply(self, x: torch.Tensor, weight: torch.Tensor, steps: list[int]) -> torch.Tensor:
+    def _multiply(
+        self: Any, x: torch.Tensor, weight: torch.Tensor, steps: list[int]
+    ) -> torch.Tensor:
         policy = self._policies["weight"]
         window = (
             Window(self.kernel_size, steps[:2], steps[2:4], steps[4:6], steps[6]) if steps else None
         )
-        return super()._multiply(policy.input(x, window, False), self._operand(policy), steps)
+        x, weight = policy.input(x, window, False), self._operand(policy)
+        return self._blueprint[0]._multiply(self, x, weight, steps)
 
 
 class PackedLinear(_Linear, nn.Linear):
@@ -194,7 +201,7 @@ class PackedLinear(_Linear, nn.Linear):
 
 def adopt(layer: nn.Module, policies: dict[str, Policy]) -> None:
     """Gives a layer these policies, and the class that they and its weights call for."""
-    base = layer._blueprint[0] if isinstance(layer, ConvertedLayer) else type(layer)
+    base: Any = layer._blueprint[0] if isinstance(layer, ConvertedLayer) else type(layer)
     # Parametrizations and FSDP put a class of their own on top, which must stay.
     if not isinstance(layer, ConvertedLayer) or "_blueprint" in vars(type(layer)):
         if base is nn.Linear and isinstance(layer._parameters.get("weight"), QuantizedTensor):
@@ -208,6 +215,11 @@ def adopt(layer: nn.Module, policies: dict[str, Policy]) -> None:
     # accelerate's hooks call the forward that the layer had when they were added.
     if "_old_forward" in vars(layer):
         vars(layer)["_old_forward"] = type(layer).forward.__get__(layer)
+
+
+def _has_lost_its_policy(weight: torch.Tensor) -> bool:
+    is_ours = isinstance(weight, WeightTensor | QuantizedTensor)
+    return is_ours and policy_of(weight) is None and isinstance(weight, nn.Parameter)
 
 
 def policies_of(layer: nn.Module) -> dict[str, Policy]:
@@ -238,7 +250,7 @@ def _foreign_forward(base: type[nn.Module]) -> Callable[..., Any]:
 
 
 @functools.cache
-def _converted_class(base: type[nn.Module], attributes: tuple[str, ...]) -> type[ConvertedLayer]:
+def _converted_class(base: Any, attributes: tuple[str, ...]) -> type[ConvertedLayer]:
     """The class keeps the old one's name, by which transformers and others know their layers."""
     members: dict[str, Any] = {name: _weight_property(name) for name in attributes}
     members |= {"_blueprint": (base, attributes), "__module__": __name__}
@@ -257,7 +269,7 @@ def _converted_class(base: type[nn.Module], attributes: tuple[str, ...]) -> type
     return type(base.__name__, (mixin, base), members)
 
 
-def _blank_layer(base: type[nn.Module], attributes: tuple[str, ...]) -> nn.Module:
+def _blank_layer(base: Any, attributes: tuple[str, ...]) -> nn.Module:
     kind = _converted_class(base, attributes) if attributes else PackedLinear
     return kind.__new__(kind)
 

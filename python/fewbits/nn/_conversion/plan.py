@@ -40,8 +40,8 @@ def decide(
         [scheme and completed(scheme, rules.argument) for scheme in rules.schemes]
         for rules in (weights, activations)
     )
-    for scheme in filter(None, input_schemes):
-        check_suits_inputs(scheme, activations.argument)
+    for each in filter(None, input_schemes):
+        check_suits_inputs(each, activations.argument)
     decisions = []
     for candidate in candidates:
         names = [label.name for label in candidate.labels]

@@ -11,6 +11,8 @@ from ..._dispatch import constant_when_traced
 
 Function = Callable[..., Any]
 
+_OUR_PRODUCTS = ("linear", "matmul", "conv", "_product", "_convolution")
+
 
 class Product(NamedTuple):
     """A function that multiplies two operands."""
@@ -65,6 +67,7 @@ OTHER_USES: set[Function] = {
     *_forms("scaled_dot_product_attention", "cdist", "expand", "expand_as", "repeat", "tile"),
     torch.linalg.multi_dot,
     torch.linalg.vecdot,
+    *(getattr(torch.ops.fewbits, name).default for name in _OUR_PRODUCTS),
 }
 
 # The results of these are still the weight, in another shape. The first kind share its memory.
@@ -74,11 +77,12 @@ VIEWS: set[Function] = {
     *_forms("__getitem__", "narrow", "select", "chunk", "split", "tensor_split", "unbind"),
     *(getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH")),
 }
-COPIES: set[Function] = {
+CASTS: set[Function] = {
     *(getattr(Tensor, name) for name in ("to", "type", "type_as", "cpu", "cuda", "contiguous")),
     *(getattr(Tensor, name) for name in ("float", "half", "bfloat16", "double")),
-    *_forms("cat", "concat", "concatenate", "stack", "index_select", "flip", "pad"),
+    *_forms("flip", "pad"),
 }
+JOINS: set[Function] = {*_forms("cat", "concat", "concatenate", "stack")}
 INDEXINGS: set[Function] = {*_forms("__getitem__", "index_select")}
 SCALINGS: set[Function] = {*_forms("mul", "__mul__", "__rmul__", "div", "__truediv__")}
 # A model uses a weight in one of these when it spreads the weight over a larger tensor.

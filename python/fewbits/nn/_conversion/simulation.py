@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ..._schemes import Scheme
-from ..._tensor import QuantizedTensor
+from ..._tensor import QuantizedTensor, structure
 from . import installing, kinds, layers
 from .policy import Sibling, Simulation
 from .siblings import sharing_global_scales
@@ -50,7 +50,9 @@ def simulate(chosen: Sequence[tuple[Weight, Scheme]]) -> None:
             installing.retire(site.holder)
             policy.simulation = own
             if not weight.lies_like_the_first(site):
-                policy.simulation = Simulation(scheme, outline.mT.scheme, own.siblings)
+                policy.simulation = Simulation(
+                    scheme, structure.permute(outline, (1, 0)).scheme, own.siblings
+                )
         installing.commit(weight, policies)
 
 
