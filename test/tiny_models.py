@@ -17,7 +17,6 @@ _SIZES = {
 _EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
 _OPTIONS = {
     "llama": {"tie_word_embeddings": True},
-    "gpt2": {},
     "mixtral": _EXPERTS,
     "gpt_oss": {**_EXPERTS, "head_dim": 32},
 }
@@ -25,7 +24,7 @@ _OPTIONS = {
 
 def tiny(name, dtype=torch.float32, **options):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **(_SIZES | _OPTIONS[name] | options))
+    config = transformers.AutoConfig.for_model(name, **(_SIZES | _OPTIONS.get(name, {}) | options))
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 

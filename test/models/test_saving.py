@@ -290,6 +290,16 @@ def test_save_pretrained_sees_a_part_that_was_converted_alone(options, tmp_path)
     assert torch.equal(base(TOKENS)[0], model.model(TOKENS)[0])
 
 
+@pytest.mark.parametrize("loader", LOADERS)
+def test_buffers_that_no_checkpoint_holds_are_made_on_loading(loader, tmp_path):
+    """Falcon-H1 fills them in from a module that holds a packed weight and nothing of its own."""
+    sizes = {"mamba_d_ssm": 32, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 4}
+    model = tiny("falcon_h1", **sizes)
+    fb.nn.convert(model, "int8:row")
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(LOADERS[loader](tmp_path)), logits(model))
+
+
 def test_save_pretrained_saves_the_state_that_it_is_given(tmp_path):
     model, other = tiny("llama"), tiny("llama", initializer_range=0.05)
     for each in (model, other):

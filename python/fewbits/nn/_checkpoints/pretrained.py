@@ -80,7 +80,7 @@ def empty_model(source: Source) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
         # A config may give other readers another dtype than the model's.
-        config.dtype = source.config.get("dtype", config.dtype)
+        config.dtype = getattr(torch, str(source.config.get("dtype")), config.dtype)
         for name in config.architectures or ():
             found = getattr(transformers, str(name), None)
             if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):

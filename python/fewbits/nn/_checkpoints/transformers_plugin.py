@@ -4,6 +4,7 @@ transformers loads the plain tensors, and a small stand-in for each packed weigh
 take the stand-ins' places, by name.
 """
 
+import contextlib
 import functools
 import re
 from collections import ChainMap
@@ -91,10 +92,7 @@ class Quantizer(HfQuantizer):
         for own, stored in self._stored.items():
             if (shape := stored.outline.shape) != (wanted := self._floats[own].shape):
                 raise ValueError(f"{own!r} has the shape {list(shape)}, not {list(wanted)}")
-            # Its parent might work out first values from the stand-in's shape.
-            parent = model.get_submodule(own.rpartition(".")[0].rpartition(".")[0])
-            if not parent._parameters and not parent._buffers:
-                parent._is_hf_initialized = True
+        model.initialize_weights = functools.partial(self._initialize_the_rest, model)
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         # These are loaded, though the files have no entry of their names.
         absent = {rf"^{re.escape(own)}$" for own in self._stored}
@@ -105,6 +103,22 @@ class Quantizer(HfQuantizer):
         ours = (_NOT_PARAMETERS, unapplied.PATTERN.pattern)
         model._keys_to_ignore_on_load_unexpected = {*ignored, *ours}
         return model
+
+    def _initialize_the_rest(self, model: Any) -> None:
+        """Hides the stand-ins while transformers fills in what no checkpoint holds.
+
+        That code may work out values from a weight's shape, so it sees the empty floats again.
+        """
+        del model.initialize_weights
+        with contextlib.ExitStack() as undo:
+            for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+                if parameter.dtype == torch.uint8 and name in self._floats:
+                    layer, _, attribute = name.rpartition(".")
+                    held = model.get_submodule(layer)._parameters
+                    undo.callback(held.__setitem__, attribute, parameter)
+                    held[attribute] = self._floats[name]
+                    held[attribute]._is_hf_initialized = True
+            model.initialize_weights()
 
     def _finds_no_place(self, model: Any) -> bool:
         """Says whether transformers will make some weights from others, as it stacks experts."""
