@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import accelerate
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import torch.nn.utils.prune as prune
 from torch import nn
@@ -456,3 +457,62 @@ def test_a_training_layers_settings_take_effect_or_raise():
     fb.nn.convert(layer, "int8:row")
     with pytest.raises(ValueError, match="the weight is packed"):
         layer.weights = "int4:row"
+
+
+@every_mode
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_graph_break_loses_no_policy(mode, backend):
+    class Breaking(nn.Linear):
+        def forward(self, x):
+            transposed = self.weight.t()
+            torch._dynamo.graph_break()
+            return x @ transposed + self.weight.sum()
+
+    class Parent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = Breaking(32, 32), nn.Linear(32, 16)
+
+        def forward(self, x):
+            weight, transposed = self.second.weight, self.second.weight.T
+            x = self.first(x)
+            torch._dynamo.graph_break()
+            return x @ transposed + F.linear(x, weight)
+
+    model, x = Parent(), torch.randn(4, 32)
+    fb.nn.convert(model, **MODES[mode])
+    assert_close(torch.compile(model, backend=backend)(x), model(x))
+    apart = torch.compile(lambda x, weight: F.linear(x + 1, weight), backend=backend)
+    assert_close(apart(x, model.second.weight), model.second(x + 1) - model.second.bias)
+
+
+def test_a_compiled_optimizer_steps_a_simulated_weight():
+    model, x, _ = converted("simulated")
+    twin = copy.deepcopy(model)
+    for each, wrap in ((model, torch.compile(backend="aot_eager")), (twin, lambda step: step)):
+        each(x).square().sum().backward()
+        wrap(torch.optim.Adam(each.parameters(), 0.01).step)()
+    assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_fx_still_takes_a_converted_convolution_for_one_of_torchs():
+    model, x = nn.Sequential(nn.Conv2d(16, 8, 1)), torch.randn(2, 16, 3, 3)
+    fb.nn.convert(model, WEIGHTS, INPUTS)
+    assert torch.equal(torch.fx.symbolic_trace(model)(x), model(x))
+
+
+def test_fsdp2_trains_a_simulated_model():
+    from torch.distributed.fsdp import fully_shard
+
+    model, x = nn.ModuleList([nn.Linear(32, 48), Masked(48, 8)]), torch.randn(4, 32)
+    fb.nn.convert(model, **MODES["simulated with inputs"])
+    twin = copy.deepcopy(model)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        for layer in model:
+            fully_shard(layer, mesh=dist.device_mesh.init_device_mesh("cpu", (1,)))
+        for first, second in (model, twin):
+            second(1, first(x)).square().sum().backward()
+        assert_close([m.weight.grad.full_tensor() for m in model], [m.weight.grad for m in twin])
+    finally:
+        dist.destroy_process_group()

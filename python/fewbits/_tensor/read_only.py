@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .tracing import whole_or_eager
+
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 # What leaves torch, or makes a new tensor of the same class, gets an ordinary copy.
 _EXPORTS = {
@@ -57,6 +59,7 @@ class ReadOnlyTensor(torch.Tensor):
         return repr((self.shape, self.stride(), self.dtype, self.device))
 
     @classmethod
+    @whole_or_eager
     def __torch_function__(
         cls,
         func: Callable[..., Any],

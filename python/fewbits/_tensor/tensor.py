@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.utils._pytree import tree_map_only
 
 from .._arguments import check_out, float_dtype
@@ -17,6 +18,7 @@ from .._quant.packing import Buffers, Packing, inverse, packing_of, permuted
 from .._schemes import Scheme
 from .contents import Contents
 from .read_only import read_only
+from .tracing import whole_or_eager
 
 SCALE_DTYPES = {
     F32: torch.float32,
@@ -70,6 +72,8 @@ class QuantizedTensor(torch.Tensor):
     # A converted layer gives its weight a name for errors, and a policy if it has one.
     _layer_name: str | None = None
     _policy: Any = None
+    # A tracer's twin of a weight does not get the policy.
+    _lacks_its_policy = False
 
     @staticmethod
     def __new__(
@@ -202,7 +206,8 @@ class QuantizedTensor(torch.Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names = [name for name in _BUFFER_NAMES if getattr(self, name) is not None]
-        return names, (str(self._packing.scheme), self._packing.order, self.dtype, self._is_weight)
+        flags = self._is_weight, self._policy is not None or self._lacks_its_policy
+        return names, (str(self._packing.scheme), self._packing.order, self.dtype, *flags)
 
     def _stable_hash_for_caching(self) -> str:
         """What torch.compile's cache knows it by, in any process."""
@@ -215,23 +220,26 @@ class QuantizedTensor(torch.Tensor):
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], context: tuple[Any, ...], shape: Sequence[int], _: object
     ) -> "QuantizedTensor":
-        scheme, order, dtype, is_weight = context
+        scheme, order, dtype, is_weight, has_policy = context
         zero_points = inner.get("_zero_points")
         has_floats = zero_points is not None and zero_points.is_floating_point()
         buffers = Buffers(inner["_codes"], inner.get("_scales"), zero_points)
         q = QuantizedTensor(packing_of(parse(scheme), shape, order, has_floats), buffers, dtype)
         q._is_from_weight = is_weight
+        q._lacks_its_policy = has_policy and type(buffers.codes) is not torch.Tensor
         return q
 
     @classmethod
+    @whole_or_eager
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func in INTERCEPTORS and any(
-            isinstance(x, QuantizedTensor) and x._policy is not None
-            for x in tensors_among(args, kwargs or {})
-        ):
-            return INTERCEPTORS[func](func, args, kwargs or {})
+        for x in tensors_among(args, kwargs or {}) if func in INTERCEPTORS else ():
+            if isinstance(x, QuantizedTensor) and x._policy is not None:
+                return INTERCEPTORS[func](func, args, kwargs or {})
+            if isinstance(x, QuantizedTensor) and x._lacks_its_policy:
+                # Dynamo takes this for a graph break, and makes the call on the real weight.
+                raise DataDependentOutputException(func)
         if func in FUNCTIONS:
             return FUNCTIONS[func](*args, **(kwargs or {}))
         with torch._C.DisableTorchFunctionSubclass():

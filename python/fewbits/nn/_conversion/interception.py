@@ -11,8 +11,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..._dispatch import is_compiling
+from ..._sharded import is_dtensor
 from ..._tensor import QuantizedTensor
 from ..._tensor.tensor import INTERCEPTORS, tensors_among
+from ..._tensor.tracing import whole_or_eager
 from . import products
 from .kinds import Kind
 from .policy import Policy
@@ -36,7 +38,7 @@ class LayerCall(TorchFunctionMode):
 
     def __init__(self, weight: torch.Tensor | None, policy: Policy | None) -> None:
         super().__init__()
-        self.policy = policy
+        self.policy, self.sharded = policy, weight if is_dtensor(weight) else None
         # A tied weight carries the policy of only one of its layers.
         self.carried = policy_of(weight) or policy
         self.computed: list[torch.Tensor] = []
@@ -49,9 +51,14 @@ class LayerCall(TorchFunctionMode):
         args: Arguments = (),
         kwargs: Keywords | None = None,
     ) -> Any:
-        if all(self.policy_for(x) is None for x in tensors_among(args, kwargs or {})):
-            return func(*args, **(kwargs or {}))
-        return _run(func, args, kwargs or {}, self)
+        kwargs = kwargs or {}
+        if self.sharded is not None and (own := self.policy) is not None:
+            args, kwargs = _mapped(
+                args, kwargs, lambda x: stand_in(x, own) if x is self.sharded else x
+            )
+        if all(self.policy_for(x) is None for x in tensors_among(args, kwargs)):
+            return func(*args, **kwargs)
+        return _run(func, args, kwargs, self)
 
     def policy_for(self, x: object) -> Policy | None:
         carried = policy_of(x)
@@ -254,6 +261,7 @@ def _mapped(args: Arguments, kwargs: Keywords, change: Change) -> tuple[list[Any
     return [changed(each) for each in args], {k: changed(v) for k, v in kwargs.items()}
 
 
+@whole_or_eager
 def _torch_function(
     cls: type,
     func: Function,

@@ -6,7 +6,7 @@ gets the same products. The forwards here are shorter ways to those products.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -14,7 +14,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from ..._dispatch import is_compiling
+from ..._sharded import is_dtensor
 from ..._tensor import QuantizedTensor
+from ..._tensor.tracing import whole_or_eager
 from ...conv._functional import conv1d, conv2d, conv3d
 from ...conv._geometry import is_channels_last
 from ...gemm._functional import weight_only_linear
@@ -54,7 +56,8 @@ class ConvertedLayer(nn.Module):
     def _shown(self, attribute: str) -> torch.Tensor | None:
         """Returns the weight with its policy. That is the parameter itself, wherever it can be."""
         weight, policy = self._stored(attribute), self._policies.get(attribute)
-        if weight is None or policy is None or not policy.is_active:
+        # FSDP needs its own parameter. A sharded weight is rounded only in the layer's forward.
+        if weight is None or policy is None or not policy.is_active or is_dtensor(weight):
             return weight
         if attribute in self._parameters:
             if not is_compiling() and _has_lost_its_policy(weight):
@@ -229,31 +232,42 @@ def policies_of(layer: nn.Module) -> dict[str, Policy]:
 def _weight_property(attribute: str) -> property:
     """A property comes before the instance's own attributes, among which pruning puts a weight."""
 
+    @whole_or_eager
+    def get(layer: ConvertedLayer) -> torch.Tensor | None:
+        return layer._shown(attribute)
+
     def put(layer: ConvertedLayer, value: torch.Tensor) -> None:
         layer.__dict__[attribute] = value
 
     def remove(layer: ConvertedLayer) -> None:
         del layer.__dict__[attribute]
 
-    return property(lambda layer: layer._shown(attribute), put, remove)
+    return property(get, put, remove)
 
 
 def _foreign_forward(base: type[nn.Module]) -> Callable[..., Any]:
     @functools.wraps(base.forward)
     def forward(self: ConvertedLayer, *args: Any, **kwargs: Any) -> Any:
-        call = LayerCall(self._parameters.get("weight"), self._policies.get("weight"))
-        with call:
-            y = base.forward(self, *args, **kwargs)
-        return call.result(y)
+        return _call_foreign(base.forward, self, args, kwargs)
 
     return forward
 
 
+@whole_or_eager
+def _call_foreign(
+    forward: Callable[..., Any], layer: ConvertedLayer, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    call = LayerCall(layer._parameters.get("weight"), layer._policies.get("weight"))
+    with call:
+        y = forward(layer, *args, **kwargs)
+    return call.result(y)
+
+
 @functools.cache
 def _converted_class(base: Any, attributes: tuple[str, ...]) -> type[ConvertedLayer]:
-    """The class keeps the old one's name, by which transformers and others know their layers."""
+    """The class keeps the old one's name and module, by which libraries know their layers."""
     members: dict[str, Any] = {name: _weight_property(name) for name in attributes}
-    members |= {"_blueprint": (base, attributes), "__module__": __name__}
+    members |= {"_blueprint": (base, attributes), "__module__": base.__module__}
     mixin: type[ConvertedLayer] = ConvertedLayer
     if base.forward is nn.Linear.forward:
         mixin = _Linear

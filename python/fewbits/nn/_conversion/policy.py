@@ -9,6 +9,7 @@ import torch
 from ..._dispatch import is_compiling
 from ..._quantize import fake_quantize
 from ..._schemes import Scheme
+from ..._sharded import is_dtensor
 from ..._tensor import QuantizedTensor, structure
 from ...conv._copies import in_order
 from ...conv._geometry import is_channels_last
@@ -27,12 +28,17 @@ class Sibling(NamedTuple):
 
     parameters: Mapping[str, torch.Tensor | None]  # those of its layer
     attribute: str
-    # Its least and greatest element when it was converted, which serve while it is offloaded.
+    # Its least and greatest element when it was converted, which serve while it is not at hand.
     last_ends: tuple[float, float]
 
     def ends(self, device: torch.device) -> torch.Tensor:
         weight = self.parameters.get(self.attribute)
-        if weight is None or isinstance(weight, QuantizedTensor) or weight.is_meta:
+        if (
+            weight is None
+            or isinstance(weight, QuantizedTensor)
+            or weight.is_meta
+            or is_dtensor(weight)
+        ):
             return torch.tensor(self.last_ends, dtype=torch.float32, device=device)
         return kinds.ends_of(plain(weight))
 

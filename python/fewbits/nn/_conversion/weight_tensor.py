@@ -139,7 +139,11 @@ def inner_of(x: torch.Tensor) -> torch.Tensor:
 def unwrapped(x: torch.Tensor) -> torch.Tensor:
     """Returns the floats or the codes that `x` holds, with no policy."""
     x = inner_of(x)
-    return plain(x) if isinstance(x, WeightTensor) or policy_of(x) is not None else x
+    return plain(x) if isinstance(x, WeightTensor) or _may_have_policy(x) else x
+
+
+def _may_have_policy(x: torch.Tensor) -> bool:
+    return isinstance(x, QuantizedTensor) and (is_compiling() or x._policy is not None)
 
 
 # Optimizers otherwise step a subclass one tensor at a time.
