@@ -5,8 +5,10 @@
 
 inline Lanes meet_in_warp(Warp& warp, Lanes lanes) {
   warp.at_warp_barrier |= lanes & ~warp.past_warp_barrier;
-  if (warp.at_warp_barrier == warp.live)
+  if (warp.at_warp_barrier == warp.live) {
     warp.past_warp_barrier = std::exchange(warp.at_warp_barrier, 0);
+    warp.block->proxies.meet_in_warp(warp.index);
+  }
   const Lanes passing = lanes & warp.past_warp_barrier;
   warp.past_warp_barrier &= ~passing;
   return passing;
@@ -72,10 +74,13 @@ inline bool decode_barrier(Instruction& op) {
       "mbarrier.init", const int count = op.at(warp, lane, 1);
       warp.block->barriers[op.address(warp, lane, 0) & 0xffffff] = (MemoryBarrier{count, count}));
   EACH_LANE("mbarrier.arrive.", const int bytes = op.operands.size() > 2 ? op.at(warp, lane, 2) : 0;
+            warp.block->proxies.arrive(warp.thread(lane));
             warp.block->cluster->barrier(op.address(warp, lane, 1)).update(1, bytes));
-  // The order of memory is not modelled.
+  EACH_LANE("fence.proxy.async", warp.block->proxies.fence(warp.thread(lane)));
+  // Beyond the proxies, the order of memory is not modelled.
   EACH_LANE("fence.", );
   EACH_LANE("griddepcontrol.", );
   EACH_LANE("setmaxnreg.", );
+  EACH_LANE("trap", expect(false, "a device-side assertion fails"));
   return bool(op.run);
 }

@@ -3,20 +3,16 @@
 
 #include <deque>
 #include <functional>
-#include <stdexcept>
 #include <utility>
 #include <vector>
 
 #include "numbers.h"
+#include "proxies.h"
 
 using Lanes = uint32_t;
 inline constexpr uint8_t kPoison = 0xff;  // NaN in every float type
 // A generic address has one of these in its top byte. Shared ones name their block in bits 24 on.
 inline constexpr Word kSharedWindow = Word{1} << 56, kLocalWindow = Word{2} << 56;
-
-inline void expect(bool holds, const char* fault) {
-  if (!holds) throw std::runtime_error(fault);
-}
 
 template <class Body>
 void for_lanes(Lanes lanes, Body body) {
@@ -64,6 +60,7 @@ struct Block {
   Word rank;
   int live_threads;
   std::vector<uint8_t> shared;
+  ProxyOrder proxies;
   std::map<Word, MemoryBarrier> barriers;
   Meeting meetings[16];
 };
@@ -78,6 +75,8 @@ struct Warp {
   bool at_meeting = false;
   Word awaited_round = 0, cluster_round[32] = {};
   Groups copies[32], stores[32], products;
+
+  int thread(int lane) const { return 32 * index + lane; }
 };
 
 enum class Space { kGeneric, kShared, kLocal };
@@ -118,7 +117,13 @@ struct Cluster {
 inline uint8_t* reach(Warp& warp, int lane, Space space, Word address, Word bytes, bool writes) {
   expect(address % bytes == 0, "a misaligned access");
   Cluster& cluster = *warp.block->cluster;
-  if (space == Space::kShared || address >> 56 == 1) return cluster.shared(address, bytes);
+  if (space == Space::kShared || address >> 56 == 1) {
+    uint8_t* data = cluster.shared(address, bytes);
+    if (Block& block = cluster.owner(address); &block == warp.block) {
+      block.proxies.access(warp.thread(lane), address, writes);
+    }
+    return data;
+  }
   if (space == Space::kGeneric && address >> 56 != 2) return cluster.global(address, bytes, writes);
   const Word share = warp.local.size() / 32;
   expect(uint32_t(address) + bytes <= share, "an access outside the stack");

@@ -75,11 +75,15 @@ inline void copy_asynchronously(const Instruction& op, Warp& warp, int lane) {
   const Word bytes = uint32_t(op.at(warp, lane, 2));
   const Word valid = op.operands.size() > 3 ? uint32_t(op.at(warp, lane, 3)) : bytes;
   expect(valid <= bytes, "a copy's source is longer than the copy");
-  uint8_t* to = reach(warp, lane, Space::kShared, op.address(warp, lane, 0), bytes, true);
+  const Word address = op.address(warp, lane, 0);
+  uint8_t* to = reach(warp, lane, Space::kShared, address, bytes, true);
   const uint8_t* from =
       valid ? reach(warp, lane, Space::kGeneric, op.address(warp, lane, 1), bytes, false) : to;
   std::memset(to, kPoison, bytes);
-  warp.copies[lane].add([=] { std::memset(to, 0, bytes), std::memcpy(to, from, valid); });
+  warp.copies[lane].add([=, &warp] {
+    std::memset(to, 0, bytes), std::memcpy(to, from, valid);
+    warp.block->proxies.access(warp.thread(lane), address, true);
+  });
 }
 
 struct Box {
@@ -154,6 +158,7 @@ inline void load_box(const Instruction& op, Warp& warp, int lane) {
       op.operands.size() > mask ? uint16_t(op.at(warp, lane, mask)) : 1 << warp.block->rank;
   for_lanes(blocks, [&](Word rank) {
     std::memset(cluster.shared(rank << 24 | to, box.bytes()), kPoison, box.bytes());
+    cluster.blocks[rank].proxies.write_asynchronously(to, box.bytes());
     cluster.loads_in_flight.push_back([=, &cluster] {
       box.for_each(cluster, rank << 24 | to, false, [&](uint8_t* near, const uint8_t* far) {
         far ? std::memcpy(near, far, box.map.element_bytes)
@@ -166,6 +171,8 @@ inline void load_box(const Instruction& op, Warp& warp, int lane) {
 
 inline void store_box(const Instruction& op, Warp& warp, int lane) {
   const Box box(op, warp, lane, 0);
+  warp.block->proxies.read_asynchronously(warp.thread(lane), op.address(warp, lane, 1),
+                                          box.bytes());
   warp.stores[lane].add([box, from = op.address(warp, lane, 1), &cluster = *warp.block->cluster] {
     box.for_each(cluster, from, true, [&](const uint8_t* near, uint8_t* far) {
       if (far) std::memcpy(far, near, box.map.element_bytes);

@@ -6,9 +6,14 @@
 #include <cstdint>
 #include <cstring>
 #include <map>
+#include <stdexcept>
 #include <string>
 
 using Word = uint64_t;
+
+inline void expect(bool holds, const char* fault) {
+  if (!holds) throw std::runtime_error(fault);
+}
 
 template <class To, class From>
 To same_bits(From from) {

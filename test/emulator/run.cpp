@@ -121,7 +121,8 @@ void run_cluster(const Program& program, const Shape& shape, Word first_block, C
     warp.index = index % (shape.threads / 32);
     if (warp.index == 0) {
       cluster.blocks.push_back({&cluster, cluster.blocks.size(), int(shape.threads),
-                                std::vector<uint8_t>(shape.shared_bytes, kPoison)});
+                                std::vector<uint8_t>(shape.shared_bytes, kPoison),
+                                ProxyOrder(shape.threads, shape.shared_bytes)});
     }
     warp.block = &cluster.blocks.back();
     warp.registers = reinterpret_cast<Word(*)[32]>(&registers[index * program.register_count * 32]);

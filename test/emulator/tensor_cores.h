@@ -39,8 +39,9 @@ inline std::vector<Line> lines_in_shared_memory(Warp& warp, Word descriptor, int
       const Word row = is_transposed ? k : line, byte = (is_transposed ? line : k) * size;
       const Word address =
           field(0) + row / 8 * field(32) + row % 8 * span + byte / span * field(16) + byte % span;
-      const uint8_t* data =
-          warp.block->cluster->shared(warp.block->rank << 24 | swizzle(address, span), size);
+      const Word place = warp.block->rank << 24 | swizzle(address, span);
+      const uint8_t* data = warp.block->cluster->shared(place, size);
+      if (byte % 16 == 0) warp.block->proxies.read_asynchronously(warp.thread(0), place, 16);
       lines[line - first][k] = type.real(data[0] | data[size - 1] << 8);
       if (k % 8 == 0) seen.emplace_back(data + size - 1, data[size - 1]);
     }

@@ -71,7 +71,8 @@ class Ring {
   }
   FB_INLINE void wait_until_empty() const { shared_->empty[index_].wait(parity_ ^ 1); }
 
-  // By a whole warp.
+  // By a whole warp. If its lanes read the stage with ordinary loads, each must first call
+  // ptx::fence_for_copy_engine() and then __syncwarp(), or TMA could overwrite a pending load.
   FB_INLINE void release() const {
     if constexpr (kSharingBlocks == 1) {
       if (ptx::lane_index() == 0) shared_->empty[index_].arrive();
@@ -223,6 +224,7 @@ class Pipeline {
         } else {
           ring.wait_until_full();
           sums.add(ring.stage().a, ring.stage().b, thread);
+          ptx::fence_for_copy_engine();
           __syncwarp();
           ring.release();
         }

@@ -308,7 +308,9 @@ FB_INLINE void wait_for_stored_boxes() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// Lets the copy engine and wgmma see what threads have written to shared memory.
+// Orders ordinary accesses to shared memory before those of TMA and wgmma, which a barrier alone
+// does not. It is needed both after stores that they will read, and after loads of what they will
+// overwrite.
 FB_INLINE void fence_for_copy_engine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
