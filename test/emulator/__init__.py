@@ -1,7 +1,7 @@
 """Runs the GEMM's GPU kernels on the CPU, by interpreting the PTX that NVRTC makes of them.
 
-It finds wrong indices, accesses outside a tensor, missing waits and hangs. It says nothing of
-speed, memory order, the driver or ptxas, so it is no substitute for a GPU.
+It finds wrong indices, accesses outside a tensor, missing waits and proxy fences, and hangs. It
+says nothing of speed, the rest of memory order, the driver or ptxas, so a GPU is still needed.
 """
 
 import contextlib
@@ -43,18 +43,13 @@ def _library():
     return library
 
 
-class _PtxCompiler(nvrtc.Nvrtc):
-    def _fetch(self, program, what):
-        return super()._fetch(program, what.replace("CUBIN", "PTX"))
-
-
 @functools.cache
 def _program(source, capability):
     headers = {}
     compiler._collect_headers(source, headers)
     target = compiler.target_of(capability).replace("sm_", "compute_")
-    options = [f"--gpu-architecture={target}", *compiler._OPTIONS, "--minimal"]
-    return Program(_PtxCompiler(nvrtc._find()).compile(source, headers, options)[0].decode())
+    options = [f"--gpu-architecture={target}", *compiler._OPTIONS]
+    return Program(nvrtc.nvrtc().compile(source, headers, options)[0].decode())
 
 
 def _tensor_map(shape, buffers):

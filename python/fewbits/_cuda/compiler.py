@@ -1,4 +1,4 @@
-"""Turns a kernel's source into a cubin, from the disk store if it is there."""
+"""Turns a kernel's source into an image for the driver, from the disk store if it is there."""
 
 import collections
 import dataclasses
@@ -16,7 +16,7 @@ TARGETS = ("sm_80", "sm_90a", "sm_100", "sm_120")
 OLDEST_CAPABILITY = 80
 
 # Without --fmad=false a multiply and an add could fuse, and give other bits than the CPU.
-_OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=-v")
+_OPTIONS = ("--std=c++17", "--fmad=false", "--minimal", "--ptxas-options=-v")
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
 
@@ -40,16 +40,30 @@ kernel_store_counts.__module__ = "fewbits"
 
 @dataclasses.dataclass(frozen=True)
 class Binary:
+    """A cubin, or PTX where the chip is newer than NVRTC."""
+
     image: bytes
     log: str
 
     @property
+    def is_ptx(self) -> bool:
+        return not self.image.startswith(b"\x7fELF")
+
+    @property
     def name(self) -> str:
-        return self._report(r"Compiling entry function '(\w+)'")
+        if self.is_ptx:
+            return self._find(r"\.entry (\w+)", self.image.decode())
+        return self._find(r"Compiling entry function '(\w+)'", self.log)
 
     @property
     def registers(self) -> int:
-        return int(self._report(r"Used (\d+) registers"))
+        if self.is_ptx:
+            raise RuntimeError(
+                f"{nvrtc()} is older than this chip, so the driver compiles the kernel and picks "
+                "its registers: to count them, `pip install --upgrade nvidia-cuda-nvrtc` and set "
+                "FEWBITS_NVRTC to its libnvrtc.so"
+            )
+        return int(self._find(r"Used (\d+) registers", self.log))
 
     @property
     def spilled_bytes(self) -> int:
@@ -64,8 +78,8 @@ class Binary:
         """What ptxas says only in passing: serialised wgmma, an ignored setmaxnreg."""
         return [line for line in self.log.splitlines() if re.search(r"Performance Loss|C75", line)]
 
-    def _report(self, pattern: str) -> str:
-        found = re.search(pattern, self.log)
+    def _find(self, pattern: str, text: str) -> str:
+        found = re.search(pattern, text)
         if found is None:
             raise RuntimeError(f"the source defines no kernel; the compiler said:\n{self.log}")
         return found[1]
@@ -80,13 +94,20 @@ def target_of(capability: int) -> str:
     return "sm_90a" if capability == 90 else f"sm_{capability}"
 
 
+def architecture_for(target: str) -> str:
+    """Returns the target if NVRTC knows it. Otherwise it returns the latest generation before it
+    as a virtual architecture, whose PTX the driver can compile for any later chip."""
+    capability, known = int(target.removeprefix("sm_").removesuffix("a")), nvrtc().capabilities
+    if capability in known:
+        return target
+    return f"compute_{max(each for each in known if each < capability and each % 10 == 0)}"
+
+
 def compile_kernel(source: str, target: str, *, reuse: bool = True) -> Binary:
     """Needs no GPU. `source` holds one extern "C" kernel, and may include any shipped header."""
     headers: dict[str, str] = {}
     _collect_headers(source, headers)
-    options = [f"--gpu-architecture={target}", *_OPTIONS]
-    if nvrtc().version >= (12, 4):
-        options.append("--minimal")
+    options = [f"--gpu-architecture={architecture_for(target)}", *_OPTIONS]
     if nvrtc().version >= (12, 9):
         # NVRTC's own cache would answer without the ptxas log.
         options.append("--no-cache")

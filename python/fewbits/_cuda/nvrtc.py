@@ -8,6 +8,9 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+# Earlier ones lack instructions that the kernels use, such as mma.sync on fp8.
+_OLDEST_VERSION = (12, 4)
+_LONGEST_LOG = 2000
 _CURE = (
     "install a CUDA build of torch, or `pip install nvidia-cuda-nvrtc` (for CUDA 12: "
     "nvidia-cuda-nvrtc-cu12), or set FEWBITS_NVRTC to the path of libnvrtc.so"
@@ -54,19 +57,28 @@ class Nvrtc:
         major, minor = ctypes.c_int(), ctypes.c_int()
         self._call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
         self.version = (major.value, minor.value)
-        if major.value < 12:
-            raise OSError(f"{path} is from CUDA {major.value}, and 12 or later is needed")
+        if self.version < _OLDEST_VERSION:
+            oldest = ".".join(map(str, _OLDEST_VERSION))
+            raise OSError(f"{path} is {self}, and {oldest} or later is needed")
         # NVRTC opens its built-ins by bare name, which fails for a wheel's folder.
         for builtins in path.parent.glob(f"libnvrtc-builtins.so.{major.value}.{minor.value}"):
             ctypes.CDLL(str(builtins))
         # It reports no patch level; its size tells those apart, and survives a moved install.
         self.identity = f"nvrtc {major.value}.{minor.value} {path.stat().st_size}"
+        count = ctypes.c_int()
+        self._call("nvrtcGetNumSupportedArchs", ctypes.byref(count))
+        capabilities = (ctypes.c_int * count.value)()
+        self._call("nvrtcGetSupportedArchs", capabilities)
+        self.capabilities = tuple(capabilities)
+
+    def __str__(self) -> str:
+        return f"NVRTC {self.version[0]}.{self.version[1]}"
 
     @_gate.passage()
     def compile(
         self, source: str, headers: Mapping[str, str], options: Sequence[str]
     ) -> tuple[bytes, str]:
-        """The cubin and the compiler's log."""
+        """Returns the cubin, or PTX for a `compute_` architecture, and the compiler's log."""
         program = ctypes.c_void_p()
         self._call(
             "nvrtcCreateProgram",
@@ -81,8 +93,9 @@ class Nvrtc:
             failed = self._library.nvrtcCompileProgram(program, len(options), _strings(options))
             log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             if failed:
-                raise RuntimeError(f"NVRTC could not compile a kernel:\n{log}\nSource:\n{source}")
-            return self._fetch(program, "CUBIN"), log
+                raise RuntimeError(f"{self} could not compile a kernel:\n{log[:_LONGEST_LOG]}")
+            is_virtual = any(each.startswith("--gpu-architecture=compute_") for each in options)
+            return self._fetch(program, "PTX" if is_virtual else "CUBIN"), log
         finally:
             self._library.nvrtcDestroyProgram(ctypes.byref(program))
 
