@@ -159,6 +159,12 @@ struct SharedMath {
   // One stage's instructions are always queued behind those of the stage before.
   static FB_INLINE void multiply_in_place(Ring<Config>& ring, int32_t steps, int group_row,
                                           Sum (&sums)[kParts][kWidth / 2]) {
+    // The first instruction ignores the sums, but if they are undefined then the ptxas of CUDA 12
+    // serialises every wgmma (C7515).
+    FB_UNROLL
+    for (int index = 0; index < kParts * kWidth / 2; ++index) {
+      sums[index % kParts][index / kParts] = 0;
+    }
     Ring<Config> previous = ring;
     int32_t step = 0;
 #pragma unroll 1
