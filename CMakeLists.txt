@@ -1,6 +1,16 @@
 cmake_minimum_required(VERSION 3.20)
 project(fewbits LANGUAGES CXX)
 
+# GCC 9 does not know AVX-512's bfloat16 instructions. No Clang before 13 has been tried.
+set(compiler "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+set(working_compilers "GCC 10 or later, or Clang 13 or later: name one in the variable CXX")
+if(MSVC OR (CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 10))
+  message(FATAL_ERROR "${compiler} cannot build fewbits. It needs ${working_compilers}.")
+elseif(NOT CMAKE_CXX_COMPILER_ID MATCHES "^(GNU|Clang)$" OR
+       (CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13))
+  message(WARNING "${compiler} is untested. If the build fails, use ${working_compilers}.")
+endif()
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
