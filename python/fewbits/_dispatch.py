@@ -10,10 +10,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 library = torch.library.Library("fewbits", "DEF")
 
-# Torch 2.7 has only the second.
-_KEEPS_STRIDES = (
-    getattr(torch.Tag, "needs_exact_strides", None) or torch.Tag.needs_fixed_stride_order
-)
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 # True only in code that Dynamo is reading, and not in the operators that it then calls.
 is_compiling = torch.compiler.is_dynamo_compiling
@@ -55,7 +51,7 @@ def needs_dispatcher(*arguments: object) -> bool:
 
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """An operator on plain tensors that compilers treat as one opaque step."""
-    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, _KEEPS_STRIDES))
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fewbits::{name}", fake, lib=library)
     return getattr(torch.ops.fewbits, name).default
