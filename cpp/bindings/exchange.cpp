@@ -20,6 +20,9 @@ struct Torch {
   py::handle storage_offset = py::object(tensor.attr("storage_offset")).release();
   py::handle storage_bytes =
       py::object(torch_attribute("torch", "UntypedStorage").attr("nbytes")).release();
+  py::handle raw_stream =  // None in a build without CUDA
+      py::getattr(py::module_::import("torch._C"), "_cuda_getCurrentRawStream", py::none())
+          .release();
   const dlpack::ExchangeApi* exchange = find_exchange(tensor);  // null before torch 2.10
 
   static const dlpack::ExchangeApi* find_exchange(py::handle type) {
@@ -36,9 +39,10 @@ const Torch& torch() {
 }
 
 void* current_stream(int index) {
+  // After a fork this gives a clearer error than torch's streams would.
+  runtime::driver();
   if (!torch().exchange) {
-    const py::object raw = py::module_::import("torch._C").attr("_cuda_getCurrentRawStream")(index);
-    return reinterpret_cast<void*>(raw.cast<uintptr_t>());
+    return reinterpret_cast<void*>(torch().raw_stream(index).cast<uintptr_t>());
   }
   void* stream;
   if (torch().exchange->current_stream(dlpack::kCuda, index, &stream)) {
@@ -84,6 +88,9 @@ void require_storage(py::handle object, const runtime::Tensor& tensor) {
 runtime::Tensor borrow(py::handle object) {
   const bool is_torch = is_torch_tensor(object);
   runtime::Tensor tensor = exchanged(object, is_torch);
+  require(tensor.device.is_cuda() || tensor.device_type == dlpack::kCpu ||
+              tensor.device_type == dlpack::kPinnedCpu,
+          "native kernels take CPU and CUDA tensors, not DLPack device type ", tensor.device_type);
   // Not on a GPU, whose launches are short enough to feel the three calls.
   if (is_torch && !tensor.device.is_cuda()) require_storage(object, tensor);
   return tensor;
@@ -98,11 +105,13 @@ runtime::CompileCache<py::object>& kernel_cache() {
   return *cache;
 }
 
+runtime::Gpu current_gpu(int index) { return runtime::gpu_of_stream(index, current_stream(index)); }
+
 TorchStream::TorchStream(runtime::Device device)
     : index_(device.cuda_index),
-      gpu_(runtime::gpu(index_)),
-      guard_(gpu_),
-      handle_(current_stream(index_)) {}
+      handle_(current_stream(index_)),
+      gpu_(runtime::gpu_of_stream(index_, handle_)),
+      guard_(gpu_) {}
 
 void TorchStream::launch(const std::string& source, const runtime::LaunchShape& shape,
                          void** arguments) {

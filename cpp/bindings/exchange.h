@@ -15,7 +15,7 @@ namespace fewbits::bindings {
 // Takes anything that speaks DLPack. The caller keeps `object` alive.
 runtime::Tensor borrow(py::handle object);
 
-// The same, for its type, device and shape alone: its memory may be gone.
+// The same, for its type, device and shape alone: its memory may be gone, or on any device.
 runtime::Tensor outline_of(py::handle object);
 
 // torch.get_num_threads()
@@ -24,7 +24,10 @@ int torch_threads();
 // The library's own cache: "<device index> <source>" to a runtime::Kernel.
 runtime::CompileCache<py::object>& kernel_cache();
 
-// Torch's current stream on a GPU, whose context is current for as long as this lives.
+// A GPU as the context of torch's current stream sees it.
+runtime::Gpu current_gpu(int index);
+
+// Torch's current stream on a GPU. The stream's context is current for as long as this lives.
 class TorchStream final : public runtime::Stream {
  public:
   explicit TorchStream(runtime::Device device);
@@ -39,9 +42,9 @@ class TorchStream final : public runtime::Stream {
 
  private:
   int index_;
-  const runtime::Gpu& gpu_;
-  runtime::ContextGuard guard_;
   void* handle_;
+  runtime::Gpu gpu_;
+  runtime::ContextGuard guard_;
   std::vector<py::object> scratch_;
 };
 
@@ -58,7 +61,7 @@ class RecordingStream final : public runtime::Stream {
   std::vector<std::string> sources;
 
  private:
-  static constexpr runtime::Gpu kHopper{90, 132, 232448, nullptr};
+  static constexpr runtime::Gpu kHopper{90, 132, 232448, 8, 0, nullptr};
 };
 
 }  // namespace fewbits::bindings

@@ -74,8 +74,10 @@ void bind_runtime(py::module_& module) {
   py::class_<runtime::Gpu>(runtime, "Gpu")
       .def_readonly("capability", &runtime::Gpu::capability)
       .def_readonly("multiprocessors", &runtime::Gpu::multiprocessors)
-      .def_readonly("shared_bytes", &runtime::Gpu::shared_bytes);
+      .def_readonly("shared_bytes", &runtime::Gpu::shared_bytes)
+      .def_readonly("largest_cluster", &runtime::Gpu::largest_cluster);
   runtime.def("gpu", &runtime::gpu, "index"_a, py::return_value_policy::reference);
+  runtime.def("current_gpu", &current_gpu, "index"_a);
   py::class_<RecordingStream>(runtime, "RecordingStream")
       .def(py::init<>())
       .def_readonly("sources", &RecordingStream::sources);

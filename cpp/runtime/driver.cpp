@@ -1,7 +1,10 @@
 #include "runtime/driver.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 
+#include <algorithm>
+#include <atomic>
 #include <map>
 #include <mutex>
 
@@ -11,6 +14,21 @@ namespace fewbits::runtime {
 namespace {
 
 enum DeviceAttribute { kMultiprocessors = 16, kMajor = 75, kMinor = 76, kSharedBytesOptIn = 97 };
+constexpr int kMultiprocessorResource = 1, kNotInitialised = 3;
+// Stream handles up to this one stand for a default stream of whichever context is current.
+constexpr uintptr_t kLastDefaultStream = 2;
+// Any partition keeps the two multiprocessors of a TPC together, and a whole GPU at least eight.
+constexpr int kClusterInAnyPartition = 2, kPortableCluster = 8;
+
+constexpr const char* kForkedMessage =
+    "CUDA was started before this process was forked, so it cannot be used here: start the process "
+    "with multiprocessing's 'spawn' method, or keep the tensors on the CPU";
+
+std::atomic<bool> is_started{false}, is_forked{false}, is_forked_after_start{false};
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
+  is_forked = true;
+  is_forked_after_start = is_started.load();
+});
 
 template <class Function>
 void look_up(void* library, const char* name, Function& function) {
@@ -36,23 +54,34 @@ Driver load_driver() {
   Driver api{};
 #define FB_LOOK_UP(name) look_up(library, #name, api.name)
   FB_LOOK_UP(cuInit);
+  FB_LOOK_UP(cuDriverGetVersion);
   FB_LOOK_UP(cuGetErrorString);
   FB_LOOK_UP(cuDeviceGet);
   FB_LOOK_UP(cuDeviceGetAttribute);
   FB_LOOK_UP(cuDevicePrimaryCtxRetain);
   FB_LOOK_UP(cuCtxGetCurrent);
+  FB_LOOK_UP(cuCtxGetDevice);
   FB_LOOK_UP(cuCtxPushCurrent_v2);
   FB_LOOK_UP(cuCtxPopCurrent_v2);
-  FB_LOOK_UP(cuModuleLoadData);
-  FB_LOOK_UP(cuModuleGetFunction);
-  FB_LOOK_UP(cuFuncGetAttribute);
-  FB_LOOK_UP(cuFuncSetAttribute);
+  FB_LOOK_UP(cuStreamGetCtx);
+  FB_LOOK_UP(cuStreamIsCapturing);
+  FB_LOOK_UP(cuLibraryLoadData);
+  FB_LOOK_UP(cuLibraryGetKernel);
+  FB_LOOK_UP(cuKernelGetAttribute);
+  FB_LOOK_UP(cuKernelSetAttribute);
   FB_LOOK_UP(cuLaunchKernelEx);
   FB_LOOK_UP(cuMemsetD8Async);
   FB_LOOK_UP(cuTensorMapEncodeTiled);
   FB_LOOK_UP(cuTensorMapEncodeIm2col);
 #undef FB_LOOK_UP
-  check_with(api, api.cuInit(0), "starting the NVIDIA driver");
+  api.cuCtxGetDevResource =
+      reinterpret_cast<decltype(api.cuCtxGetDevResource)>(dlsym(library, "cuCtxGetDevResource"));
+  const int result = api.cuInit(0);
+  // This is the driver's answer if only torch had started it in the parent.
+  require<RuntimeError>(!is_forked || result != kNotInitialised, kForkedMessage);
+  check_with(api, result, "starting the NVIDIA driver");
+  is_started = true;
+  check_with(api, api.cuDriverGetVersion(&api.version), "reading the driver's version");
   return api;
 }
 
@@ -64,15 +93,33 @@ Gpu describe_gpu(int index) {
     check_cuda(driver().cuDeviceGetAttribute(&value, which, device), "describing the GPU");
     return value;
   };
-  Gpu found{10 * attribute(kMajor) + attribute(kMinor), attribute(kMultiprocessors),
-            attribute(kSharedBytesOptIn), nullptr};
+  Gpu found{10 * attribute(kMajor) + attribute(kMinor),
+            attribute(kMultiprocessors),
+            attribute(kSharedBytesOptIn),
+            kPortableCluster,
+            device,
+            nullptr};
   check_cuda(driver().cuDevicePrimaryCtxRetain(&found.context, device), "opening the GPU");
   return found;
+}
+
+void* context_of_stream(const Gpu& whole, void* stream) {
+  void* context;
+  if (reinterpret_cast<uintptr_t>(stream) > kLastDefaultStream) {
+    check_cuda(driver().cuStreamGetCtx(stream, &context), "reading a stream's context");
+    return context;
+  }
+  check_cuda(driver().cuCtxGetCurrent(&context), "reading the current context");
+  if (!context || context == whole.context) return whole.context;
+  int device;
+  check_cuda(driver().cuCtxGetDevice(&device), "reading the current context's GPU");
+  return device == whole.device ? context : whole.context;
 }
 
 }  // namespace
 
 const Driver& driver() {
+  require<RuntimeError>(!is_forked_after_start, kForkedMessage);
   static const Driver api = load_driver();
   return api;
 }
@@ -80,11 +127,30 @@ const Driver& driver() {
 void check_cuda(int result, const char* doing) { check_with(driver(), result, doing); }
 
 const Gpu& gpu(int index) {
+  // A fork may have left the mutex locked, so that is reported first.
+  driver();
   static std::mutex mutex;
   static std::map<int, Gpu> known;
   const std::lock_guard<std::mutex> lock(mutex);
   const auto found = known.find(index);
   return (found != known.end() ? found : known.emplace(index, describe_gpu(index)).first)->second;
+}
+
+Gpu gpu_of_stream(int index, void* stream) {
+  const Gpu& whole = gpu(index);
+  Gpu found = whole;
+  found.context = context_of_stream(whole, stream);
+  if (found.context == whole.context || !driver().cuCtxGetDevResource) return found;
+  // This is asked each time, because a new context may get the address of a destroyed one.
+  MultiprocessorResource resource{};
+  const int result =
+      driver().cuCtxGetDevResource(found.context, &resource, kMultiprocessorResource);
+  if (result == 0 && static_cast<int>(resource.count) < whole.multiprocessors) {
+    found.multiprocessors = resource.count;
+    found.largest_cluster =
+        std::clamp<int>(resource.coscheduled, kClusterInAnyPartition, kPortableCluster);
+  }
+  return found;
 }
 
 ContextGuard::ContextGuard(const Gpu& gpu) {

@@ -20,21 +20,39 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
+// A CUdevResource that describes multiprocessors.
+struct MultiprocessorResource {
+  int type;
+  unsigned char internal[92];
+  unsigned count;
+  unsigned smallest_partition;
+  unsigned coscheduled;  // 0 from a driver before CUDA 13
+  alignas(8) unsigned char reserved[32];
+};
+static_assert(sizeof(MultiprocessorResource) == 144, "the driver writes this many bytes");
+
 // Each returns a CUresult, for check_cuda.
 struct Driver {
   int (*cuInit)(unsigned flags);
+  int (*cuDriverGetVersion)(int* version);
   int (*cuGetErrorString)(int result, const char** text);
   int (*cuDeviceGet)(int* device, int index);
   int (*cuDeviceGetAttribute)(int* value, int attribute, int device);
   int (*cuDevicePrimaryCtxRetain)(void** context, int device);
   int (*cuCtxGetCurrent)(void** context);
+  int (*cuCtxGetDevice)(int* device);
+  // Null before CUDA 12.4, which brought green contexts.
+  int (*cuCtxGetDevResource)(void* context, MultiprocessorResource* resource, int type);
   int (*cuCtxPushCurrent_v2)(void* context);
   int (*cuCtxPopCurrent_v2)(void** context);
-  int (*cuModuleLoadData)(void** module, const void* image);
-  int (*cuModuleGetFunction)(void** function, void* module, const char* name);
-  int (*cuFuncGetAttribute)(int* value, int attribute, void* function);
-  int (*cuFuncSetAttribute)(void* function, int attribute, int value);
-  int (*cuLaunchKernelEx)(const LaunchConfig*, void* function, void** arguments, void** extra);
+  int (*cuStreamGetCtx)(void* stream, void** context);
+  int (*cuStreamIsCapturing)(void* stream, int* status);
+  int (*cuLibraryLoadData)(void** library, const void* image, int* jit_options, void** jit_values,
+                           unsigned jit_count, int* options, void** values, unsigned count);
+  int (*cuLibraryGetKernel)(void** kernel, void* library, const char* name);
+  int (*cuKernelGetAttribute)(int* value, int attribute, void* kernel, int device);
+  int (*cuKernelSetAttribute)(int attribute, int value, void* kernel, int device);
+  int (*cuLaunchKernelEx)(const LaunchConfig*, void* kernel, void** arguments, void** extra);
   int (*cuMemsetD8Async)(void* data, unsigned char value, size_t bytes, void* stream);
   int (*cuTensorMapEncodeTiled)(void* map, int type, uint32_t rank, void* data,
                                 const uint64_t* sizes, const uint64_t* byte_strides,
@@ -46,19 +64,30 @@ struct Driver {
                                  uint32_t channels, uint32_t pixels,
                                  const uint32_t* element_strides, int interleave, int swizzle,
                                  int l2_promotion, int fill);
+
+  int version;  // 12030 for CUDA 12.3
 };
 
+// Throws in a process that was forked after CUDA had started, where no handle is valid.
 const Driver& driver();
 void check_cuda(int result, const char* doing);
 
+// A GPU as one context sees it. A green context has only some of the multiprocessors.
 struct Gpu {
   int capability;  // 90 for compute capability 9.0
   int multiprocessors;
-  int shared_bytes;  // the most that a block may ask for
-  void* context;     // the primary one, which torch uses too
+  int shared_bytes;     // the most that a block may ask for
+  int largest_cluster;  // in blocks, on a chip that has clusters
+  int device;           // the driver's handle
+  void* context;
 };
 
+// The whole GPU, in its primary context.
 const Gpu& gpu(int index);
+
+// The GPU in the context where work on `stream` runs. For the default stream that is the thread's
+// current context, unless it belongs to another GPU.
+Gpu gpu_of_stream(int index, void* stream);
 
 // Makes a GPU's context current on this thread, and then puts back what was.
 class ContextGuard {

@@ -1,4 +1,4 @@
-// A compiled GPU kernel, loaded on one device.
+// A compiled GPU kernel, loaded for one device. It belongs to no context, so it runs in any.
 #pragma once
 
 #include <string>
@@ -20,13 +20,14 @@ struct LaunchShape {
 // Never unloaded: a CUDA graph may launch it long after the cache has let it go.
 class Kernel {
  public:
+  // `image` is a cubin, or PTX for the driver to compile.
   Kernel(const std::string& image, const std::string& name, int device_index);
 
-  // The kernel's GPU must be current. `arguments` points to each of its parameters.
+  // The stream's context must be current. `arguments` points to each of its parameters.
   void launch(const LaunchShape& shape, void* stream, void** arguments) const;
 
  private:
-  void* function_;
+  void* kernel_;
 };
 
 }  // namespace fewbits::runtime

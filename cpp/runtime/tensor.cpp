@@ -6,16 +6,12 @@ namespace fewbits::runtime {
 
 Tensor::Tensor(const dlpack::Tensor& borrowed)
     : data(static_cast<char*>(borrowed.data) + borrowed.byte_offset),
+      device_type(borrowed.device_type),
+      device_index(borrowed.device_index),
       type(borrowed.type),
       shape(borrowed.shape, borrowed.shape + borrowed.rank),
       strides(shape.size()) {
-  if (borrowed.device_type == dlpack::kCuda) {
-    device.cuda_index = borrowed.device_index;
-  } else {
-    require(borrowed.device_type == dlpack::kCpu || borrowed.device_type == dlpack::kPinnedCpu,
-            "native kernels take CPU and CUDA tensors, not DLPack device type ",
-            borrowed.device_type);
-  }
+  if (device_type == dlpack::kCuda) device.cuda_index = device_index;
   int64_t row_major = 1;
   for (int axis = rank() - 1; axis >= 0; --axis) {
     strides[axis] = borrowed.strides ? borrowed.strides[axis] : row_major;

@@ -25,6 +25,9 @@ inline constexpr dlpack::DataType kUint8{dlpack::kUint, 8, 1}, kInt8{dlpack::kIn
 struct Tensor {
   void* data = nullptr;
   Device device;
+  // As DLPack has them. They may name a device that has no kernels, and `device` then means
+  // nothing.
+  int32_t device_type = dlpack::kCpu, device_index = 0;
   dlpack::DataType type{};
   std::vector<int64_t> shape;
   std::vector<int64_t> strides;  // in elements
