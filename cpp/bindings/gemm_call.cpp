@@ -133,11 +133,12 @@ gemm::GpuLaunch launch_from(py::handle described) {
   return launch;
 }
 
-// Equal for buffers of the same types, devices, shapes, strides and alignments. It is None if one
-// is no ordinary tensor, which the checks on a new kind of call then explain.
+// Equal for buffers of the same types, devices, shapes, strides and alignments, on the same share
+// of a GPU. If DLPack cannot describe one, it equals nothing, so the call is checked afresh.
 py::object signature(const py::tuple& tensors) {
   std::vector<int64_t> fields;
   fields.reserve(64);
+  runtime::Device device;
   for (size_t index = 0; index < tensors.size(); ++index) {
     PyObject* object = PyTuple_GET_ITEM(tensors.ptr(), index);
     if (object == Py_None) continue;
@@ -146,13 +147,19 @@ py::object signature(const py::tuple& tensors) {
       const uintptr_t address = reinterpret_cast<uintptr_t>(tensor.data);
       const int alignment =
           (address % 16 == 0) + (address % greater<int>(tensor.element_bytes(), 1) == 0);
-      fields.insert(fields.end(), {static_cast<int64_t>(index), bit_cast<uint32_t>(tensor.type),
-                                   tensor.device.cuda_index, alignment, tensor.rank()});
+      fields.insert(fields.end(),
+                    {static_cast<int64_t>(index), bit_cast<uint32_t>(tensor.type),
+                     tensor.device_type, tensor.device_index, alignment, tensor.rank()});
+      device = tensor.device;
       fields.insert(fields.end(), tensor.shape.begin(), tensor.shape.end());
       fields.insert(fields.end(), tensor.strides.begin(), tensor.strides.end());
     } catch (const std::exception&) {
-      return py::none();
+      return py::module_::import("builtins").attr("object")();
     }
+  }
+  if (device.is_cuda()) {
+    const runtime::Gpu gpu = current_gpu(device.cuda_index);
+    fields.insert(fields.end(), {gpu.multiprocessors, gpu.largest_cluster});
   }
   return py::bytes(reinterpret_cast<const char*>(fields.data()), fields.size() * sizeof fields[0]);
 }
