@@ -1,5 +1,6 @@
 """Schemes as text: ELEMENT[:BLOCK][:OPTION]..., in any letter case."""
 
+import contextlib
 import difflib
 import functools
 import operator
@@ -29,8 +30,11 @@ from ._formats import (
 )
 from ._native.runtime import DefaultFloats
 from ._schemes import RULES, SCALE_FORMATS, Block, Scheme
+from ._suggestions import guessed_option, guessed_scheme
 
 MAX_TEXT = 16384
+# Longer text is no slip of a name, and gets no suggestion.
+_LONGEST_GUESSED = 64
 
 # The names that are printed.
 _NAMED: dict[str, Format] = {
@@ -167,7 +171,7 @@ def _parse_fields(text: str) -> dict[str, Any]:
     if head in _WHOLE:
         fields = _parse_fields(_WHOLE[head])
     else:
-        element = _parse_format(head)
+        element = _parse_format(head, options)
         fields = {"element": element, "block": _bare_block(element)}
     given: dict[str, str] = {}
     for option in options:
@@ -197,14 +201,18 @@ def _parse_option(option: str, text: str) -> tuple[str, object]:
         return "along", int(along[1])
     if _BLOCK.fullmatch(option):
         return "block", option
+    guess = guessed_option(option)
+    parts = [part.strip() for part in _normalised(text).split(":")]
+    guesses = [[guess if part == option else part for part in parts]] if guess else []
     raise ValueError(
-        f"scheme {text[:80]!r} has the unknown option {option[:40]!r}. Blocks: tensor, row, "
-        f"axisN, 32, 128x128, none. Options: {', '.join(SCALE_FORMATS)}, zp, zpafter, global, "
-        f"{', '.join(RULES)}, alongN"
+        f"scheme {text[:80]!r} has the unknown option {option[:40]!r}{_suggestion(guesses)}. "
+        f"Blocks: tensor, row, axisN, 32, 128x128, none. Options: {', '.join(SCALE_FORMATS)}, zp, "
+        f"zpafter, global, {', '.join(RULES)}, alongN"
     )
 
 
-def _parse_format(text: str) -> Format:
+def _parse_format(text: str, options: list[str] | None = None) -> Format:
+    """`options` are those that follow it in a scheme, and serve only to suggest another scheme."""
     name = text.removeprefix("torch.")
     name = _ALIASES.get(name, name)
     if name in _NAMED:
@@ -233,12 +241,34 @@ def _parse_format(text: str) -> Format:
         return Table(values)
     if name in _WHOLE:
         raise ValueError(f"{name} is a whole scheme, with scales, and not an element format")
-    close = difflib.get_close_matches(name[:64], [*_NAMED, *_WHOLE, *_ALIASES, "e5m2", "int8"], 1)
     raise ValueError(
-        f"unknown format {text[:64]!r}{f' (did you mean {close[0]!r}?)' if close else ''}. "
+        f"unknown format {text[:64]!r}{_suggestion(_format_guesses(name, options))}. "
         f"Formats: eXmY, intN, uintN, fixedW.F, table[...], {', '.join(_NAMED)}. "
         f"Whole schemes: {', '.join(_WHOLE)}"
     )
+
+
+def _format_guesses(name: str, options: list[str] | None) -> list[list[str]]:
+    """Returns what another library's name may mean, and then our own names that look like it."""
+    name = name[:_LONGEST_GUESSED]
+    # A name with other digits is another width, and no slip of the keys.
+    digits = re.findall(r"[0-9]", name)
+    known = [*_NAMED, *_WHOLE, *_ALIASES, "e5m2", "int4", "int8"]
+    alike = [each for each in known if not digits or re.findall(r"[0-9]", each) == digits]
+    guess = guessed_scheme(name)
+    heads = [guess, guess[:1], *([each] for each in difflib.get_close_matches(name, alike))]
+    if options is None:
+        return [head for head in heads if len(head) == 1 and head[0] not in _WHOLE]
+    return [[*head, *options] for head in heads if head]
+
+
+def _suggestion(guesses: list[list[str]]) -> str:
+    """Offers the first guess that is a scheme."""
+    for text in map(":".join, guesses):
+        with contextlib.suppress(ValueError):
+            if len(text) <= _LONGEST_GUESSED and _scheme_of(text):
+                return f" (did you mean {text!r}?)"
+    return ""
 
 
 def _unsuffixed_specials(exp: int, man: int) -> str:

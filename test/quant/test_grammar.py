@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import pytest
 import torch
@@ -102,6 +103,63 @@ def test_any_text_parses_or_is_refused(text):
         assert str(error)
     else:
         assert fb.scheme(str(scheme)) == scheme
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("int4_g128", "int4:128"),
+        ("INT4-G64", "int4:64"),
+        ("int4wo-32", "int4:32"),
+        ("int4:group_size=128", "int4:128"),
+        ("W4A16_ASYM", "int4:128:zp"),
+        ("w4a16:64", "int4:64"),
+        ("4bit", "int4:128"),
+        ("int8_per_channel", "int8:row"),
+        ("FP8_DYNAMIC", "e4m3:row"),
+        ("FP8_BLOCK", "e4m3:128x128"),
+        ("fp8_e5m2:row", "e5m2:row"),
+        ("mxfp8_e4m3", "mxfp8"),
+        ("NVFP4A16", "nvfp4"),
+        ("Q8_0", "int8:32"),
+        ("itn4", "int4"),
+        ("itn3", None),
+        ("fp64", None),
+    ],
+)
+def test_other_libraries_names_get_a_suggestion(theirs, ours):
+    assert suggestion_for(theirs) == ours
+
+
+def suggestion_for(text):
+    with pytest.raises(ValueError) as refusal:
+        fb.scheme(text)
+    found = re.search(r"did you mean '(.*)'\?", str(refusal.value))
+    return found and found[1]
+
+
+WORDS = [
+    "int4",
+    "uint99",
+    "w4",
+    "a16",
+    "fp8",
+    "mxfp4",
+    "nf4",
+    "_",
+    ":",
+    "g128",
+    "g0",
+    "asym",
+    "3x5",
+]
+
+
+@given(st.lists(st.sampled_from(WORDS), max_size=5).map("".join))
+@strategies.examples(300)
+def test_every_suggestion_is_a_scheme(text):
+    if suggestion := suggestion_for(f"{text}?"):
+        assert fb.scheme(suggestion).element.bits <= 8
 
 
 @pytest.mark.parametrize("start", ["", "int8:", "int8:1", "int8:row:1", "table[", "int8["])
