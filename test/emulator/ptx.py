@@ -28,6 +28,8 @@ def _number(text):
 
 class Program:
     def __init__(self, ptx):
+        # The only call that a kernel makes is that of a failed assertion.
+        ptx = re.sub(r"\{ // callseq[^}]*__assertfail[^}]*\}", "trap;", ptx)
         ptx = re.sub(r"//.*", "", ptx)
         entry = re.search(r"\.entry \w+\((.*?)\).*?\{(.*)\}", ptx, re.S)
         self.parameters = re.findall(r"(\w+_param_\d+)", entry[1])

@@ -9,7 +9,7 @@ from fewbits.gemm import Gemm, _calls
 from fewbits.gemm._gpu.choice import CHIPS, choose
 
 BF16 = torch.bfloat16
-ARCHS = (80, 90, 100, 120)
+ARCHS = (80, 89, 90, 100, 120)
 SMALL, LARGE = (16, 4096, 4096), (8192, 4096, 4096)
 
 
@@ -59,7 +59,8 @@ def test_groups_with_a_long_epilogue(arch):
     out = fb.quantize(torch.ones(2048, 2048), "e4m3:tensor")
     plan = Gemm("int8:row", "int8:row", "e4m3:tensor", activation="gelu", arch=arch)
     offsets, c = torch.zeros(2, dtype=torch.int32), torch.ones(2048, 2048, dtype=BF16)
-    (launch,) = launches(plan, a=a, b=b.transpose(1, 2), c=c, bias=c[0], offsets=offsets, out=out)
+    check, launch = launches(plan, a=a, b=b.mT, c=c, bias=c[0], offsets=offsets, out=out)
+    assert_clean(check, arch, "fewbits_gemm_check_offsets")
     assert_clean(launch, arch, "fewbits_gemm_wgmma" if arch == 90 else "fewbits_gemm_mma_sync")
 
 

@@ -129,13 +129,6 @@ def test_groups(kinds, op_class, device):
         assert_exact(plan(a, b.transpose(1, 2), bias=bias, offsets=offsets), expected)
 
 
-def test_a_gpu_clamps_offsets_that_are_out_of_order_or_range(cuda):
-    a, b = exact(BF16, (40, 64), cuda), exact(BF16, (4, 64, 32), cuda)
-    offsets = torch.tensor([-5, 30, 10, 2**31 - 1], dtype=torch.int32, device=cuda)
-    expected = torch.cat([wide(a[:30]) @ wide(b[1]), wide(a[30:]) @ wide(b[3])])
-    assert_exact(Gemm(BF16, BF16, F32)(a, b, offsets=offsets), expected)
-
-
 @pytest.mark.parametrize(
     "choices", [{}, {"split_k": 2}, {"split_k": 2, **WARP}, {"cluster": (2, 1)}], ids=str
 )

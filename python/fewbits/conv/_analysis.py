@@ -20,6 +20,7 @@ from ..gemm._problem import (
     Sum,
     require_broadcast,
 )
+from ..gemm._sum_type import require_sum_type
 from . import _copies
 from ._geometry import Task, channels_last
 from ._lowering import as_matrices, forms_of, gather_axes, gather_of, is_pointwise, ungathered
@@ -120,7 +121,9 @@ class _Analyst:
             staged[role] = gathered or self._unfoldable(role, staged, build)
         steps = tuple(staged[role].step if role in staged else None for role in "abc")
         notes = tuple(each.note for each in staged.values() if each.note)
-        return Analysis(build(staged), steps, notes, unfolds)
+        problem = build(staged)
+        require_sum_type(self.recipe.sum_type, problem, self.function)
+        return Analysis(problem, steps, notes, unfolds)
 
     def _name(self, role: str) -> str:
         return getattr(self.recipe.names, role, role)

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from ..gemm import _calls as gemm_calls
+from ..gemm import _portable as gemm_portable
 from ..gemm._calls import Arguments, Recipe, signature
 from ..gemm._gpu.running import Runner
 from ..gemm._kernel import Kernel
 from ..gemm._operands import ABSENT, handle
 from ..gemm._problem import A_BUFFER, B_BUFFER, D_BUFFER, Problem
+from . import _portable
 from ._analysis import Analysis, analyse, result_strides
 from ._geometry import Task
 from ._unfolded import unfold, without_gather
@@ -118,7 +120,7 @@ def tune(recipe: Recipe, task: Task, arguments: Arguments, unit_alpha: bool, mos
     analysis = analyse(recipe, task, arguments, device, unit_alpha)
     if (
         (problem := _as_run(analysis)) is not None
-        and device.type == "cuda"
+        and gemm_calls.is_nvidia(device)
         and not recipe.accumulator
     ):
         out = _allocator(recipe, task, device)() if arguments.out is None else arguments.out
@@ -156,10 +158,15 @@ def prepare(
     analysis = analyse(recipe, task, arguments, device, unit_alpha)
     problem = _as_run(analysis)
     problem = problem and problem._replace(inline_terms=inline_terms)
+    product = functools.partial(_portable.product, task)
+    launch = gemm_calls.runner_for(recipe, problem, device, arguments, product)
+    if inline_terms and not gemm_portable.has_kernels(device):
+        launch = _portable.storing_terms(launch, inline_terms)
+    is_portable = problem is not None and gemm_portable.applies(recipe, problem, device, arguments)
     return Prepared(
         _allocator(recipe, task, device),
-        gemm_calls.runner_for(recipe, problem, device, arguments),
-        analysis if any(analysis.steps) or analysis.unfolds else None,
+        launch,
+        analysis if (any(analysis.steps) or analysis.unfolds) and not is_portable else None,
         [getattr(x, "_packing", None) for x in arguments],
     )
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ..gemm._gradients import ACTIVATIONS, save_inputs, saved_inputs
+from ..gemm._activations import ACTIVATIONS
+from ..gemm._gradients import save_inputs, saved_inputs
 from ..gemm._operator import PARTS, split, whole
 from ._geometry import Task
 from ._operator import TASK_FIELDS, convolution, operator, task_of

@@ -18,14 +18,15 @@ from .._quantize import quantize
 from .._schemes import Scheme
 from .._tensor import QuantizedTensor
 from ..gemm import Gemm
-from ..gemm._accumulator import Accumulator, seed_of
+from ..gemm._accumulator import seed_of
 from ..gemm._calls import Arguments, Recipe
 from ..gemm._kernel import Kernel
 from ..gemm._kinds import Kind
 from ..gemm._operands import describe, require_distinct_elements
-from ..gemm._plan import TUNED_CANDIDATES, Verdict, before_writing
+from ..gemm._plan import TUNED_CANDIDATES, before_writing
 from ..gemm._plan_base import PlanBase
 from ..gemm._problem import Names, Operand, Shape
+from ..gemm._refusal import Refusal, TypeRefusal
 from ..gemm._results import ResultKind, default_dtype
 from . import _calls, _views
 from ._analysis import can_write, result_strides
@@ -89,7 +90,7 @@ class Conv(PlanBase):
     activation: str | None = None
     fast_accum: bool = False
     batch_invariant: bool = False
-    accumulator: Accumulator | None = None
+    accumulator: Any = None
     arch: int | None = None
 
     if TYPE_CHECKING:
@@ -122,6 +123,7 @@ class Conv(PlanBase):
             mode = _GEMM_MODES.get(self.split_k_mode)  # type: ignore[arg-type]
             gemm = Gemm(self.a, self.b, self.d, mode=mode, **choices)
         fields.update(_gemm=gemm, a=gemm.a, b=gemm.b, d=gemm.d, tile=gemm.tile, _recipes={})
+        fields.update(accumulator=gemm.accumulator, _sum_type=gemm._sum_type)
         for name in "abd":
             kind = fields[name]
             if isinstance(kind, dtype) and element.part_of(kind) is not kind:
@@ -218,14 +220,6 @@ class Conv(PlanBase):
 
     _explain = kernel
 
-    def can_implement(self, *arguments: Any, **keywords: Any) -> Verdict:
-        """Whether `kernel` would find one. Nothing is compiled."""
-        try:
-            self.kernel(*arguments, **keywords)
-        except (TypeError, ValueError) as refusal:
-            return Verdict(str(refusal))
-        return Verdict()
-
     def tune(self, a: Any, b: Any, c: Any = None, **keywords: Any) -> Kernel:
         """As `gemm.Gemm.tune`."""
         recipe, task, arguments, alpha, _ = self._settle(a, b, c, **keywords)
@@ -310,9 +304,10 @@ class Conv(PlanBase):
 
     def _supported(self, task: Task) -> Task:
         if self.stride_support is StrideSupport.unity and set(task.geometry.stride) != {1}:
-            raise ValueError(
+            raise Refusal(
                 f"Conv: the stride is {task.geometry.stride}, but the plan is for "
-                "StrideSupport.unity; StrideSupport.strided works"
+                "StrideSupport.unity",
+                stride_support=StrideSupport.strided,
             )
         return task
 
@@ -327,7 +322,8 @@ class Conv(PlanBase):
     def _admit_view(self, view: TensorView, name: str) -> None:
         kind = {"a": self.a, "b": self.b, "out": self.d}.get(name, view.dtype)
         if view.dtype is not kind:
-            raise TypeError(f"Conv: {name} is {view.dtype}, but the plan is for {kind}")
+            cause = f"Conv: {name} is {view.dtype}, but the plan is for {kind}"
+            raise TypeRefusal(cause, **{"d" if name == "out" else name: view.dtype})
         if element.part_of(view.dtype) is not view.dtype:
             raise TypeError(f"Conv: {name} is {view.dtype}, but a convolution must be real")
 
@@ -383,5 +379,7 @@ def _speaking_of_conv() -> Iterator[None]:
     """The GEMM's checks serve both plans."""
     try:
         yield
+    except Refusal as refusal:
+        raise type(refusal)(refusal.cause.replace("Gemm", "Conv"), **refusal.changes) from None
     except (TypeError, ValueError) as refusal:
         raise type(refusal)(str(refusal).replace("Gemm", "Conv")) from None

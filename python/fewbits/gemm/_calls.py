@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch._C import DisableTorchFunctionSubclass
 
-from .._native import OpClass, gemm_call
+from .._native import OpClass, dtype, gemm_call
 from .._quant.memory import is_aligned
-from . import _cpu
+from . import _cpu, _portable
 from ._gpu import running, tuning
 from ._gpu.choice import Choice, chip_of, choose
 from ._gpu.family import Wishes
 from ._kernel import Kernel, gpu_kernel
 from ._operands import ABSENT, describe, handle, require_distinct_elements
 from ._problem import Activation, Names, Operand, Problem, RunningSum, Shape, assemble, result_shape
+from ._refusal import Refusal
 from ._results import Result, ResultKind, plan_result
+from ._sum_type import require_sum_type
 
 _MOST_PREPARED = 4096
 signature = gemm_call.signature
@@ -37,6 +39,7 @@ class Recipe:
     # Given an argument's name, its value and its description, it may refuse or change the last.
     admit: Callable[[str, Any, Operand], Operand]
     accumulator: RunningSum | None = None
+    sum_type: dtype | None = None  # sums must be at least as exact as this type's
 
 
 class Arguments(NamedTuple):
@@ -82,12 +85,12 @@ def multiply(
     out_key, out_buffers = ABSENT if out is None else handle(out)
     inputs = a_buffers + b_buffers + c_buffers
     buffers = (*inputs, *out_buffers, bias_values, offsets)
-    dtype = None
+    a_dtype = None
     if a_key is not None:
         # The result follows a's dtype, which its codes do not tell.
         with DisableTorchFunctionSubclass():
-            dtype = getattr(a, "dtype", None)
-    key = (recipe, a_key, b_key, c_key, bias_key, out_key, dtype, alpha == 1, signature(buffers))
+            a_dtype = getattr(a, "dtype", None)
+    key = (recipe, a_key, b_key, c_key, bias_key, out_key, a_dtype, alpha == 1, signature(buffers))
     prepared = _prepared.get(key)
     if prepared is None:
         prepared = _prepare(recipe, Arguments(a, b, c, bias, offsets, out), alpha == 1)
@@ -147,6 +150,7 @@ def analyse(recipe: Recipe, arguments: Arguments, unit_alpha: bool = True) -> An
         unit_alpha=unit_alpha,
         accumulator=recipe.accumulator,
     )
+    require_sum_type(recipe.sum_type, problem, names.function)
     return Analysis(device, result, problem if math.prod(shape) and problem.parts else None)
 
 
@@ -154,9 +158,14 @@ def kernel_for(recipe: Recipe, problem: Problem | None, device: torch.device | N
     """With no device, for the chip that the recipe names."""
     if problem is None:
         return Kernel("no", ("the result is empty",))
-    if device is not None and device.type == "cpu":
-        return Kernel(*_choose_for_cpu(recipe, problem).describe())
-    return gpu_kernel(_choose_for_gpu(recipe, problem, device))
+    if device is None or is_nvidia(device):
+        return gpu_kernel(_choose_for_gpu(recipe, problem, device))
+    kernel = _choose_for_cpu(recipe, problem)
+    return Kernel(*kernel.describe()) if _portable.has_kernels(device) else _portable.KERNEL
+
+
+def is_nvidia(device: torch.device) -> bool:
+    return device.type == "cuda" and _portable.has_kernels(device)
 
 
 def shape_and_device(recipe: Recipe, arguments: Arguments) -> tuple[Shape, torch.device]:
@@ -172,7 +181,7 @@ def shape_and_device(recipe: Recipe, arguments: Arguments) -> tuple[Shape, torch
 
 def tune(recipe: Recipe, arguments: Arguments, unit_alpha: bool, most: int) -> Kernel:
     device, result, problem = analyse(recipe, arguments, unit_alpha)
-    if problem is not None and device.type == "cuda" and not problem.accumulator:
+    if problem is not None and is_nvidia(device) and not problem.accumulator:
         # The caller's result is left as it is.
         out = copy.deepcopy(arguments.out) if result is None else result.allocate()
         problem = (
@@ -212,17 +221,25 @@ def _prepare(recipe: Recipe, arguments: Arguments, unit_alpha: bool) -> _Prepare
 
 
 def runner_for(
-    recipe: Recipe, problem: Problem | None, device: torch.device, arguments: Arguments
+    recipe: Recipe,
+    problem: Problem | None,
+    device: torch.device,
+    arguments: Arguments,
+    product: _portable.Product | None = None,
 ) -> running.Runner:
+    """`product` is what a convolution computes on the portable path."""
     if problem is None:
         return lambda buffers, alpha, beta: None
-    if device.type == "cpu":
-        run = _choose_for_cpu(recipe, problem).run
-        buffers = [each for x in arguments for each in handle(x)[1] if each is not None]
-        return run if all(map(is_aligned, buffers)) else _cpu.by_way_of_copies(run)
-    choice = _choose_for_gpu(recipe, problem, device)
-    config = tuning.winner(choice) or choice.configs[0]
-    return running.runner(problem, choice.family, config, device.index)
+    if is_nvidia(device):
+        choice = _choose_for_gpu(recipe, problem, device)
+        config = tuning.winner(choice) or choice.configs[0]
+        return running.runner(problem, choice.family, config, device.index)
+    run = _choose_for_cpu(recipe, problem).run
+    if _portable.applies(recipe, problem, device, arguments):
+        return _portable.runner(recipe, problem, arguments, product)
+    buffers = [each for x in arguments for each in handle(x)[1] if each is not None]
+    is_in_reach = _portable.has_kernels(device) and all(map(is_aligned, buffers))
+    return run if is_in_reach else _cpu.by_way_of_copies(run)
 
 
 def _choose_for_gpu(recipe: Recipe, problem: Problem, device: torch.device | None) -> Choice:
@@ -232,8 +249,8 @@ def _choose_for_gpu(recipe: Recipe, problem: Problem, device: torch.device | Non
             chip_of(None if device is None else device.index, recipe.wishes.arch),
             recipe.wishes,
         )
-    except ValueError as refusal:
-        raise ValueError(f"{recipe.names.function}: {refusal}") from None
+    except Refusal as refusal:
+        raise Refusal(f"{recipe.names.function}: {refusal.cause}", **refusal.changes) from None
 
 
 def _choose_for_cpu(recipe: Recipe, problem: Problem) -> _cpu.CpuKernel:
@@ -242,6 +259,7 @@ def _choose_for_cpu(recipe: Recipe, problem: Problem) -> _cpu.CpuKernel:
         # The CPU has its own tiles, but a plan that no GPU could run is refused here too.
         _choose_for_gpu(recipe, problem, None)
     return _cpu.CpuKernel(
+        recipe.names.function,
         problem,
         general_only=wishes.op_class is OpClass.Simt,
         batch_invariant=wishes.batch_invariant,
@@ -260,8 +278,8 @@ def common_device(function: str, labels: dict[str, str], arguments: Arguments) -
             raise ValueError(
                 f"{function}: {first} is on {device} but {label} is on {other}; move one with .to()"
             )
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"{function}: {first} is on {device}; the kernels run on cpu and cuda")
+    if device.type == "meta":
+        raise ValueError(f"{function}: {first} is on meta, so it has no values to multiply")
     return device
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from .. import _native
-from ._problem import D_BUFFER, Problem
+from ._offsets import checked_ends
+from ._problem import D_BUFFER, OFFSETS_BUFFER, Problem
 
 
 class _Policy(enum.IntEnum):
@@ -20,7 +21,10 @@ class _Policy(enum.IntEnum):
 
 
 class CpuKernel:
-    def __init__(self, problem: Problem, *, general_only: bool, batch_invariant: bool) -> None:
+    def __init__(
+        self, function: str, problem: Problem, *, general_only: bool, batch_invariant: bool
+    ) -> None:
+        self._function, self._rows = function, problem.m
         self._call = _native.gemm_call.Call(problem)
         self._is_grouped = problem.grouped
         self._policy = _Policy.BatchInvariant if batch_invariant else _Policy.Fastest
@@ -30,7 +34,13 @@ class CpuKernel:
     @property
     def run(self) -> Callable[[tuple[Any, ...], complex, complex], None]:
         """Takes the buffers of cpp/gemm/call.h, alpha and beta."""
-        return functools.partial(self._call.run_cpu, int(self._policy))
+        run = functools.partial(self._call.run_cpu, int(self._policy))
+
+        def check_and_run(buffers: tuple[Any, ...], alpha: complex, beta: complex) -> None:
+            checked_ends(buffers[OFFSETS_BUFFER], self._rows, self._function)
+            run(buffers, alpha, beta)
+
+        return check_and_run if self._is_grouped else run
 
     def describe(self) -> tuple[str, tuple[str, ...]]:
         """The kernel's name, and explain's notes."""
@@ -42,11 +52,11 @@ class CpuKernel:
 
 
 def by_way_of_copies(run: Callable[..., None]) -> Callable[..., None]:
-    """A CPU kernel's `run`, for buffers that are misaligned."""
+    """A CPU kernel's `run`, for buffers that are misaligned or on another device."""
 
     def copy_and_run(buffers: tuple[Any, ...], alpha: complex, beta: complex) -> None:
         spans = [None if each is None else _span(each) for each in buffers]
-        copies = [None if each is None else each.clone() for each in spans]
+        copies = [None if each is None else each.to("cpu", copy=True) for each in spans]
         run(tuple(copies), alpha, beta)
         _span(buffers[D_BUFFER]).copy_(copies[D_BUFFER])  # type: ignore[arg-type]
 

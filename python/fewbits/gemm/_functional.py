@@ -14,6 +14,7 @@ from . import _product
 from ._accumulator import Accumulator, as_text, seed_of
 from ._calls import multiply_by_weight
 from ._operator import recipe_for
+from ._sum_type import names_float32
 
 _NO_KEYWORDS = recipe_for("linear", None, None, False, False)
 
@@ -50,11 +51,12 @@ def linear(
             result take a second pass, over a float32 copy.
         fast_accum: leaves fp8 sums in the tensor cores, which keep about 14 bits of them.
         batch_invariant: makes a row's bits independent of how many rows there are.
-        accumulator: simulates a running sum in another format.
+        accumulator: simulates a running sum in another format. torch.float32 and dtype.f32 change
+            nothing, since every kernel sums at least that exactly.
     """
     options = (activation, residual, out_dtype, out_scheme, out_scale, out_zero_point)
     sums: tuple[Any, ...] = (fast_accum, batch_invariant)
-    if accumulator is not None:
+    if accumulator is not None and not names_float32(accumulator):
         sums += (as_text(accumulator, "linear"), seed_of(accumulator, input))
     if is_compiling():
         return _linear(input, weight, bias, *traced_options(input, *options), *sums)
@@ -92,7 +94,7 @@ def matmul(
     """torch.matmul with each operand plain or quantized, and the keywords of `linear`."""
     options = (activation, residual, out_dtype, out_scheme, out_scale, out_zero_point)
     sums: tuple[Any, ...] = (fast_accum, batch_invariant)
-    if accumulator is not None:
+    if accumulator is not None and not names_float32(accumulator):
         sums += (as_text(accumulator, "matmul"), seed_of(accumulator, input))
     if is_compiling():
         return _matmul(input, other, *traced_options(input, *options), *sums)

@@ -1,13 +1,12 @@
 """The gradients of linear and matmul, on the same kernels."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from .._tensor import QuantizedTensor
+from ._activations import ACTIVATIONS
 from ._operator import (
     PARTS,
     Options,
@@ -18,16 +17,6 @@ from ._operator import (
     whole,
 )
 from ._problem import Shape
-
-ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "relu": F.relu,
-    "relu6": F.relu6,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-}
 
 
 def save_inputs(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:

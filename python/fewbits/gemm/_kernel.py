@@ -12,7 +12,7 @@ from ._gpu.choice import Choice
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A chosen kernel. For one of the CPU's, all but `name` and `notes` is None."""
+    """A chosen kernel. Only a GPU's has more than a `name` and `notes`."""
 
     name: str
     notes: tuple[str, ...]
@@ -24,6 +24,7 @@ class Kernel:
     split_k: int | None = None
     shared_bytes: int | None = None
     source: str | None = dataclasses.field(default=None, repr=False)
+    place: str = dataclasses.field(default="on the CPU", repr=False)  # of one that has no tile
 
     @property
     def registers(self) -> int | None:
@@ -33,7 +34,7 @@ class Kernel:
         return compile_kernel(self.source, target_of(self.arch)).registers
 
     def __str__(self) -> str:
-        head = f"{self.name} kernel on the CPU"
+        head = f"{self.name} kernel {self.place}"
         if self.tile is not None:
             head = (
                 f"{self.name} kernel for sm_{self.arch}: tile {'x'.join(map(str, self.tile))}, "

@@ -14,6 +14,7 @@ from .._schemes import Scheme
 from .._tensor import QuantizedTensor
 from ._operands import describe_layout, describe_packing, element_of
 from ._problem import Axis, Matrix, Operand, Shape
+from ._refusal import Refusal, TypeRefusal
 
 _PLAIN_SCHEMES = {"f32": dtype.f32, "f16": dtype.f16, "bf16": dtype.bf16}
 
@@ -47,12 +48,10 @@ class Kind(NamedTuple):
         if is_plain and isinstance(self.type, dtype) and x.dtype == kept_as.get(self.type):
             operand = _with_element(operand, element_of(self.type, self.name))
         elif not self._has_type(x, operand):
-            cure = f"use Gemm({self.name}={_spelling(x, operand)}, ...)"
+            cause = f"Gemm: {self.name} is {operand.label}, but the plan is for {self.type}"
             if isinstance(self.type, Scheme):
-                cure = f"pass fewbits.quantize(..., '{self.type}'), or {cure}"
-            raise TypeError(
-                f"Gemm: {self.name} is {operand.label}, but the plan is for {self.type}; {cure}"
-            )
+                cause += f", which fewbits.quantize(..., '{self.type}') gives"
+            raise TypeRefusal(cause, **{self.name: _type_as_keyword(x, operand)})
         self._check_layout(x, operand)
         return self._transformed(operand)
 
@@ -64,9 +63,9 @@ class Kind(NamedTuple):
                 describe_layout(self.type, packed(order, shape), shape, self.name)
             )
         if order not in (layout.RowMajor, layout.ColumnMajor):
-            raise ValueError(
-                f"Gemm: {self.name} is {self.type}, which cannot be {order.name}; RowMajor and "
-                "ColumnMajor work, and so does a fewbits.dtype"
+            raise Refusal(
+                f"Gemm: {self.name} is {self.type}, and only a fewbits.dtype can be {order.name}",
+                **{f"layout_{self.name}": default},
             )
         axes = (0, 1) if order is layout.RowMajor else (1, 0)
         if self.name == "b" and self.type.along == -1 and self.type.block != "axis1":
@@ -100,10 +99,10 @@ class Kind(NamedTuple):
             ]
             found = self.order if self.order in fitting else next(iter(fitting), None)
         if found is not self.order:
-            keyword = f"layout_{self.name}"
-            raise ValueError(
+            raise Refusal(
                 f"Gemm: {self.name} is {'strided' if found is None else found.name}, but the plan "
-                f"is for {self.order.name}; {keyword}={found} works"
+                f"is for {self.order.name}",
+                **{f"layout_{self.name}": found},
             )
 
     def _transformed(self, operand: Operand) -> Operand:
@@ -130,7 +129,7 @@ def _with_element(operand: Operand, found: Any) -> Operand:
     return operand._replace(values=Matrix(found, operand.values.axes))
 
 
-def _spelling(x: Any, operand: Operand) -> str:
+def _type_as_keyword(x: Any, operand: Operand) -> str | torch.dtype | dtype:
     if isinstance(x, QuantizedTensor):
-        return repr(operand.label)
-    return str(x.dtype if isinstance(x, torch.Tensor) else x.ref().dtype)
+        return operand.label
+    return x.dtype if isinstance(x, torch.Tensor) else x.ref().dtype

@@ -1,7 +1,6 @@
 """Gemm: a matrix product whose kernel is configured from Python."""
 
 import dataclasses
-import itertools
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,13 +11,13 @@ from .. import _native
 from .._arguments import flag, integer
 from .._layout.refs import TensorView
 from .._layout.values import as_gemm_coord
-from .._native import OpClass, complex_transform, layout
+from .._native import OpClass, complex_transform, dtype, layout
 from .._quantize import quantize
 from .._schemes import Scheme
 from .._tensor import QuantizedTensor
 from .._tensor.operations import check_writable
 from . import _calls
-from ._accumulator import Accumulator, as_text, running_sum, seed_of
+from ._accumulator import as_text, running_sum, seed_of
 from ._calls import Arguments, Recipe
 from ._gpu.choice import CHIPS
 from ._gpu.family import Wishes
@@ -28,23 +27,15 @@ from ._operands import handle
 from ._operator import activation_of
 from ._plan_base import PlanBase
 from ._problem import Names, Operand, assemble
+from ._refusal import Refusal
 from ._results import ResultKind, default_dtype, quantized_result
+from ._sum_type import require_sum_type, sum_type_of
 
 Mode = _native.gemm.Mode
 
 _NAMES = Names("Gemm", "a", "b", "c")
 _USUAL_SIZE = (4096, 4096, 4096)
 TUNED_CANDIDATES = 16
-
-
-@dataclasses.dataclass(frozen=True)
-class Verdict:
-    """True if a plan can do a problem. Otherwise `reason` says why not, and what would work."""
-
-    reason: str | None = None
-
-    def __bool__(self) -> bool:
-        return self.reason is None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -70,7 +61,9 @@ class Gemm(PlanBase):
         mode: Gemm takes single matrices, and adds slices in the same kernel where the chip can;
             GemmSplitKParallel adds them in a second one. Batched takes batch axes, and Array lists
             of matrices. By default the operands decide.
-        activation, fast_accum, batch_invariant, accumulator: as in fewbits.linear.
+        activation, fast_accum, batch_invariant: as in fewbits.linear.
+        accumulator: an Accumulator simulates a running sum. A dtype such as dtype.f32 or dtype.s32
+            changes no kernel, and refuses only operands whose sums would be less exact than that.
         arch: the compute capability, such as 80, whose instructions the kernel keeps to. It is
             also the chip that a plan is inspected for without tensors; by default Hopper.
     """
@@ -96,7 +89,7 @@ class Gemm(PlanBase):
     activation: str | None = None
     fast_accum: bool = False
     batch_invariant: bool = False
-    accumulator: Accumulator | None = None
+    accumulator: Any = None
     arch: int | None = None
 
     if TYPE_CHECKING:
@@ -150,6 +143,7 @@ class Gemm(PlanBase):
             ),
             self._admit,
             running_sum(as_text(self.accumulator, "Gemm")),
+            self._sum_type,
         )
 
     def __call__(
@@ -200,14 +194,6 @@ class Gemm(PlanBase):
 
     _explain = kernel
 
-    def can_implement(self, *arguments: Any, **keywords: Any) -> Verdict:
-        """Whether `kernel` would find one. Nothing is compiled."""
-        try:
-            self.kernel(*arguments, **keywords)
-        except (TypeError, ValueError) as refusal:
-            return Verdict(str(refusal))
-        return Verdict()
-
     def tune(self, a: Any, b: Any, c: Any = None, **keywords: Any) -> Kernel:
         """Times the likeliest configurations on these arguments, and returns the fastest.
 
@@ -236,6 +222,9 @@ class Gemm(PlanBase):
         for name in ("stages", "split_k"):
             if fields[name] is not None:
                 fields[name] = integer(fields[name], f"Gemm: {name}", 1, 2**16)
+        fields["_sum_type"] = None
+        if isinstance(self.accumulator, dtype | torch.dtype):
+            fields.update(_sum_type=sum_type_of(self.accumulator, "Gemm"), accumulator=None)
         if self.accumulator is not None:
             if self.op_class not in (None, OpClass.Simt):
                 raise ValueError(
@@ -266,10 +255,8 @@ class Gemm(PlanBase):
     def _admit(self, role: str, x: Any, operand: Operand) -> Operand:
         takes_single = self.mode in (Mode.Gemm, Mode.GemmSplitKParallel, Mode.Array)
         if takes_single and role == "a" and len(operand.shape) > 2:
-            raise ValueError(
-                f"Gemm: a has shape {operand.shape}, but {self.mode} takes single matrices; "
-                "Mode.Batched works"
-            )
+            cause = f"Gemm: a has shape {operand.shape}, but {self.mode} takes single matrices"
+            raise Refusal(cause, mode=Mode.Batched)
         # A given scale or zero point adds to what the plan's scheme says.
         is_codes = role == "out" and isinstance(x, QuantizedTensor) and self._quantizes
         if is_codes and x.scheme.element == self.d.element:
@@ -295,11 +282,6 @@ class Gemm(PlanBase):
             out = self._target(Arguments(a, b, offsets=offsets, out=out), out_scale, out_zero_point)
         if out is not None:
             before_writing(out)
-        if isinstance(offsets, torch.Tensor) and offsets.is_cpu and offsets.dim() == 1:
-            _check_order(
-                offsets.tolist(),
-                _calls.shape_and_device(self._recipe, Arguments(a, b, offsets=offsets))[0][0],
-            )
         seed = seed_of(self.accumulator, handle(a)[1][0]) if self.accumulator else None
         d = _calls.multiply(
             self._recipe, a, b, c if beta else None, bias, offsets, out, alpha, beta, seed
@@ -367,6 +349,7 @@ class Gemm(PlanBase):
             unit_alpha=True,
             accumulator=recipe.accumulator,
         )
+        require_sum_type(recipe.sum_type, problem, "Gemm")
         return problem if m and n else None
 
 
@@ -382,12 +365,6 @@ def _entries(**arguments: Any) -> list[dict[str, Any]]:
             raise ValueError(f"Gemm: a is a list of {count}, so {name} must be one too")
         lists[name] = value if is_list else [value] * count
     return [{name: values[index] for name, values in lists.items()} for index in range(count)]
-
-
-def _check_order(ends: list[int], rows: int) -> None:
-    """Only on the CPU: to look at a GPU's offsets would wait for it, so its kernels clamp them."""
-    if any(earlier > later for earlier, later in itertools.pairwise([0, *ends, rows])):
-        raise ValueError(f"Gemm: offsets is {ends!r:.200}, but must rise from 0 to at most {rows}")
 
 
 def before_writing(out: Any) -> None:

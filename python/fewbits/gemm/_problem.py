@@ -10,6 +10,7 @@ BATCH_AXES = 3
 LARGEST_EXTENT = 2**31 - 2**12
 # Where each operand's values lie among a call's buffers (cpp/gemm/call.h).
 A_BUFFER, B_BUFFER, C_BUFFER, D_BUFFER = 0, 3, 6, 9
+BIAS_BUFFER, OFFSETS_BUFFER = 12, 13
 
 Shape = tuple[int, ...]
 

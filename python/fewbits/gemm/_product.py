@@ -22,6 +22,7 @@ from ._operator import (
     shape_of_product,
 )
 from ._results import quantized_result
+from ._sum_type import names_float32
 
 
 def run(
@@ -73,6 +74,7 @@ def kernel(
 ) -> Kernel:
     if _needs_sorting(bias):
         bias, residual = _sort_addends(bias, residual)
+    accumulator = None if names_float32(accumulator) else accumulator
     sums = fast_accum, batch_invariant, as_text(accumulator, function)
     options, out = (function, activation, out_dtype, *sums), None
     if out_scheme is not None or out_scale is not None or out_zero_point is not None:

@@ -1,11 +1,12 @@
 """Picks the fastest family that can do a problem, and the cheapest of its configurations."""
 
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ... import _native
 from .._problem import Problem
+from .._refusal import Refusal, keywords_text
 from .accumulate import Accumulate
 from .decoding import DecodingWarpMma, DecodingWgmma
 from .direct import Direct
@@ -28,16 +29,18 @@ FAMILIES: tuple[type[Family], ...] = (
 CHIPS = {
     80: Chip(80, 108, 166912),
     86: Chip(86, 82, 101376),
+    87: Chip(87, 16, 166912),
     89: Chip(89, 128, 101376),
     90: Chip(90, 132, 232448),
     100: Chip(100, 148, 232448),
+    103: Chip(103, 148, 232448),
+    110: Chip(110, 20, 232448),
     120: Chip(120, 170, 101376),
+    121: Chip(121, 48, 101376),
 }
 _SPLITS = (1, 2, 3, 4, 8, 16, 32, 64)
-
-
-class Refusal(ValueError):
-    """A plan cannot do what it was asked to."""
+# The keywords of a plan that fix a Config, in the order in which a refusal offers to change them.
+_CONFIG_FIELDS = ("stages", "cluster", "split_k", "tile")
 
 
 class Choice(NamedTuple):
@@ -50,15 +53,25 @@ def chip_of(cuda_index: int | None, arch: int | None) -> Chip:
     """A plan's `arch` holds a card to the instructions of an older one."""
     if cuda_index is None:
         return CHIPS[arch or 90]
-    gpu = _native.runtime.gpu(cuda_index)
+    gpu = _native.runtime.current_gpu(cuda_index)
     if arch and arch > gpu.capability:
-        raise Refusal(f"the plan is for sm_{arch}, but cuda:{cuda_index} is sm_{gpu.capability}")
+        cause = f"the plan is for sm_{arch}, but cuda:{cuda_index} is sm_{gpu.capability}"
+        raise Refusal(cause, arch=None)
     # Later chips have all of sm_89, but not Hopper's own instructions.
     capability = 89 if arch == 90 and gpu.capability != 90 else arch or gpu.capability
-    return Chip(capability, gpu.multiprocessors, gpu.shared_bytes)
+    return Chip(capability, gpu.multiprocessors, gpu.shared_bytes, gpu.largest_cluster)
 
 
 def choose(problem: Problem, chip: Chip, wishes: Wishes) -> Choice:
+    found = _search(problem, chip, wishes)
+    if isinstance(found, Choice):
+        return found
+    changes = _fewest_changes(problem, chip, wishes)
+    raise Refusal(found if changes else f"{found}; cut the product into smaller ones", **changes)
+
+
+def _search(problem: Problem, chip: Chip, wishes: Wishes) -> Choice | str:
+    """Returns the choice, or why there is none."""
     passed_over: list[str] = []
     first_fault = None
     for kind in (Accumulate,) if problem.accumulator else FAMILIES:
@@ -80,30 +93,42 @@ def choose(problem: Problem, chip: Chip, wishes: Wishes) -> Choice:
         first_fault = first_fault or passed_over[-1]
         if not family.gives_way:
             break
-    if first_fault:
-        raise Refusal(first_fault)
-    reasons = "; ".join(list(dict.fromkeys(passed_over))[-2:])
-    raise Refusal(f"{reasons}; op_class=OpClass.Simt works, and so does leaving it out")
+    return first_fault or "; ".join(list(dict.fromkeys(passed_over))[-2:])
 
 
 def _explain_refusal(family: Family, judged: list[tuple[Config, str | None]]) -> str:
-    config, fault = judged[0]
+    """Names only the keywords that were given. A tile that the family would have turned down
+    anyway says nothing about them, so the fault comes from another where there is one."""
     free = Wishes(batch_invariant=family.wishes.batch_invariant)
-    working = [each for each, fault in _judge(family, free) if not fault]
-    text = f"the {family.name} kernel cannot take {_keywords(config, family.wishes)}: {fault}"
-    if not working:
-        return f"{text}; cut the product into smaller ones"
-    return f"{text}; {_keywords(min(working, key=family.microseconds), family.wishes)} works"
+    sound = {config.tile for config, fault in _judge(family, free) if not fault}
+    _, fault = next((each for each in judged if each[0].tile in sound), judged[0])
+    given = {name: getattr(family.wishes, name) for name in _given(family.wishes, _CONFIG_FIELDS)}
+    asked = keywords_text(_as_keywords(given)) or "this product"
+    return f"the {family.name} kernel cannot take {asked}: {fault}"
 
 
-def _keywords(config: Config, wishes: Wishes) -> str:
-    shown: dict[str, object] = {"tile": f"GemmCoord{config.tile}"}
-    for name in ("stages", "cluster", "split_k"):
-        if getattr(wishes, name) is not None:
-            shown[name] = getattr(config, name) or wishes.stages
-    if wishes.parallel is not None:
-        shown["mode"] = "Mode.GemmSplitKParallel" if config.parallel else "Mode.Gemm"
-    return ", ".join(f"{name}={value}" for name, value in shown.items())
+def _fewest_changes(problem: Problem, chip: Chip, wishes: Wishes) -> dict[str, Any]:
+    """Returns new values for as few of the given keywords as it takes to find a kernel."""
+    given = _given(wishes, (*_CONFIG_FIELDS, "op_class"))
+    subsets = (itertools.combinations(given, count + 1) for count in range(len(given)))
+    for names in itertools.chain.from_iterable(subsets):
+        left_out: dict[str, Any] = dict.fromkeys(names)
+        choice = _search(problem, chip, wishes._replace(**left_out))
+        if isinstance(choice, Choice):
+            chosen = choice.configs[0]._asdict() | {"op_class": choice.family.op_classes[0]}
+            named: dict[str, Any] = {name: chosen[name] for name in names}
+            # Some families run only where these choices are left to them.
+            is_accepted = isinstance(_search(problem, chip, wishes._replace(**named)), Choice)
+            return _as_keywords(named) if is_accepted else left_out
+    return {}
+
+
+def _given(wishes: Wishes, names: Sequence[str]) -> list[str]:
+    return [name for name in names if getattr(wishes, name) is not None]
+
+
+def _as_keywords(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {"tile": _native.gemm.GemmCoord(fields["tile"])} if "tile" in fields else fields
 
 
 def _judge(family: Family, wishes: Wishes) -> Iterator[tuple[Config, str | None]]:
@@ -140,7 +165,8 @@ def _splits(
     for count in counts:
         # Only slices with work run.
         slices = ceil_div(steps, ceil_div(steps, max(count, fewest))) if steps else 1
-        needs_workspace = fewest > 1 or slices > family.most_slices_in_cluster or cluster != (1, 1)
+        most_in_cluster = min(family.most_slices_in_cluster, family.chip.largest_cluster)
+        needs_workspace = fewest > 1 or slices > most_in_cluster or cluster != (1, 1)
         yield slices, slices > 1 and (needs_workspace or bool(wishes.parallel))
         # Large clusters leave multiprocessors idle.
         if slices > 2 and not needs_workspace and wishes.parallel is None and not wishes.split_k:
@@ -150,6 +176,8 @@ def _splits(
 def _common_objection(family: Family, config: Config) -> str | None:
     if config.cluster != (1, 1) and len(family.clusters) == 1:
         return "it has no clusters"
+    if config.cluster[0] * config.cluster[1] > family.chip.largest_cluster:
+        return f"a cluster in this green context has {family.chip.largest_cluster} blocks at most"
     if (needed := family.shared_bytes(config)) > family.chip.shared_bytes:
         return (
             f"{config.stages} stages need {needed} bytes of shared memory, and the chip has "

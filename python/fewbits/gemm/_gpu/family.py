@@ -18,6 +18,7 @@ class Chip(NamedTuple):
     capability: int
     multiprocessors: int
     shared_bytes: int
+    largest_cluster: int = 8  # A green context may allow fewer blocks.
 
 
 class Wishes(NamedTuple):
@@ -190,7 +191,24 @@ class Family(abc.ABC):
         return 3 + self.workspace_bytes(config) / 0.8e6 if config.parallel else 0
 
     def launches(self, config: Config) -> list[Launch]:
-        return [self.launch(config), *([self._reduction(config)] if config.parallel else [])]
+        check = [self._offsets_check()] if self.problem.grouped else []
+        return [
+            *check,
+            self.launch(config),
+            *([self._reduction(config)] if config.parallel else []),
+        ]
+
+    def _offsets_check(self) -> Launch:
+        threads, overlaps = 128, self.chip.capability == 90
+        source = kernel_source(
+            self.problem,
+            name="fewbits_gemm_check_offsets",
+            header="check_offsets.cuh",
+            runner="CheckOffsets<Config>",
+            threads=threads,
+            constants={"Overlaps": overlaps},
+        )
+        return Launch(source, 1, threads, overlap_previous=overlaps)
 
     def _reduction(self, config: Config) -> Launch:
         tile_m, tile_n = 4, 64

@@ -24,7 +24,7 @@ def refusal(problem: Problem, reads_across_k: bool) -> str | None:
     if gather is None or operand is None:
         return None
     if not gather.is_a and not (reads_across_k and operand.values.element.bits == 16):
-        return "the weight gradient is on tensor cores only for 16-bit types, on Hopper"
+        return "fewbits puts the weight gradient on tensor cores only for 16-bit types, on Hopper"
     if (zeros := operand.zero_points) and not zeros.row == zeros.column == CONSTANT:
         return "padding needs one zero point for all pixels and channels"
     if sum(axis.taps for axis in gather.axes) > _MOST_TAPS:

@@ -102,11 +102,13 @@ class TensorCoreFamily(Family):
     def refusal(self) -> str | None:
         problem = self.given
         if problem.is_complex:
-            return "tensor cores take no complex numbers"
-        if problem.k == 0 or problem.sum is Sum.Float64:
-            return "K is 0" if problem.k == 0 else "float64 operands and results need float64 sums"
+            return "fewbits has no kernel that multiplies complex numbers on tensor cores"
+        if problem.k == 0:
+            return "K is 0"
+        if problem.sum is Sum.Float64:
+            return "this needs float64 sums, and fewbits has no kernel for those on tensor cores"
         if any(axis.run > 1 for each in (problem.a, problem.b) for axis in each.values.axes):
-            return "tensor cores read no interleaved layout: use RowMajor or ColumnMajor"
+            return "fewbits has no kernel that feeds an interleaved layout to tensor cores"
         return self.format_refusal() or gathering.refusal(problem, self.reads_across_k)
 
     def format_refusal(self) -> str | None:
@@ -115,16 +117,16 @@ class TensorCoreFamily(Family):
         kind = _KINDS.get(self.types[0])
         if kind is None or kind != _KINDS.get(self.types[1]):
             return (
-                f"tensor cores multiply int8 by int8, fp8 by fp8, bf16 by bf16 or f16 by f16, and "
-                f"this is {a.label} by {b.label}"
+                f"fewbits has no kernel that feeds {a.label} by {b.label} to tensor cores as they "
+                "are, as it has for int8 by int8, fp8 by fp8, bf16 by bf16 and f16 by f16"
             )
         for operand in (a, b):
             if operand.scales and operand.values.element.bits == 16:
                 return f"{operand.label} is a 16-bit format with scales"
             if operand.scales_change_along_k and operand.scales.column.run % 64:  # type: ignore[union-attr]
                 return (
-                    f"the scales of {operand.label} change within 64 elements of K; row scales and "
-                    "blocks of 128 along K do not"
+                    f"the scales of {operand.label} change within 64 elements of K, and fewbits "
+                    "feeds only longer blocks to tensor cores as they are"
                 )
             if operand.zero_points and problem.sum is not Sum.Integer:
                 return "zero points must be integers, with no scale that changes along K"

@@ -75,8 +75,10 @@ class Wgmma(TensorCoreFamily):
         return self.wishes.tile[2] if self.wishes.tile else self.tile_depth()
 
     def refusal(self) -> str | None:
-        if self.chip.capability != 90:
-            return f"only Hopper has wgmma, and this is for sm_{self.chip.capability}"
+        if (capability := self.chip.capability) < 90:
+            return f"wgmma needs Hopper, and this is for sm_{capability}"
+        if capability > 90:
+            return f"fewbits has no kernel yet for the newer instructions of sm_{capability}"
         return super().refusal()
 
     def likely_rows(self) -> int:
@@ -115,14 +117,14 @@ class Wgmma(TensorCoreFamily):
             if not along_k and lines % 64:
                 return "an operand that does not lie along K needs a multiple of 64 lines"
             if (lines if along_k else k) % (8 * sharers):
-                return f"the tile cannot be cut in {sharers} shares of whole groups of 8 lines"
+                return f"{sharers} blocks cannot share a load in whole groups of 8 lines"
         if config.stages == 1:
             return "the pipeline needs 2 stages at least"
         if self._adds_in_cluster(config):
             if config.cluster != (1, 1):
                 return "a cluster shares either operands or slices of K, not both"
             if 0 < config.stages * self._stage_bytes(config) < 4 * m * n:
-                return "the stages are too few to hold a tile's sums while slices are added"
+                return "the stages are too few to hold a block's sums while slices are added"
         return None
 
     def default_stages(self, config: Config) -> int:
