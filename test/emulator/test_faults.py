@@ -54,8 +54,8 @@ def gathered_convolution():
     fb.conv2d(exact("int8", (1, 3, 8, 8), "cpu"), exact("int8", (8, 3, 3, 3), "cpu"))
 
 
-FENCE, MEETING = "ptx::fence_for_copy_engine();\n", "          __syncwarp();\n"
-RELEASE = "          ring.release();\n"
+FENCE, MEETING = "ptx::fence_for_copy_engine();\n", "    __syncwarp();\n"
+RELEASE = "    release();\n"
 ZERO_POINTS = product_of("int8:row:zp", "int8:row")
 
 
@@ -65,7 +65,12 @@ ZERO_POINTS = product_of("int8:row:zp", "int8:row")
         (ZERO_POINTS, FENCE + MEETING + RELEASE, MEETING + RELEASE, "TMA overwrites"),
         (ZERO_POINTS, FENCE + MEETING + RELEASE, MEETING + RELEASE + FENCE, "TMA overwrites"),
         (ZERO_POINTS, FENCE + MEETING + RELEASE, FENCE + RELEASE, "TMA overwrites"),
-        (product_of(torch.bfloat16, "int4:128"), f"if (is_last) {FENCE}", "", "TMA overwrites"),
+        (
+            product_of(torch.bfloat16, "int4:128"),
+            "release_after_loads();",
+            "release();",
+            "TMA overwrites",
+        ),
         (ZERO_POINTS, f"{FENCE}      __syncwarp();", "__syncwarp();", "reads a store.*cp.async"),
         (gathered_convolution, f"kGatherers) {FENCE}", "kGatherers) {}", "reads a store.*wgmma"),
     ],

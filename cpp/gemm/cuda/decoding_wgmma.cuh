@@ -95,10 +95,8 @@ struct DecodingMath {
         decode(is_last && left > 1 ? ring : current, is_last ? kFirst : piece + 1);
         if (Config::kPromoted ? Piece::ends_block(piece) : is_last) {
           const typename Piece::Scales scales(current.scales(), row, piece);
-          // The codes were read with ordinary loads. Here the tensor cores hide the fence's wait.
-          if (is_last) ptx::fence_for_copy_engine();
           ptx::wgmma_wait<0>();
-          if (is_last) __syncwarp(), current.release();
+          if (is_last) current.release_after_loads();
           if constexpr (Config::kPromoted) {
             FB_UNROLL
             for (int block = 0; block < Piece::kBlocks; ++block) ptx::hold(sums[block]);

@@ -71,14 +71,21 @@ class Ring {
   }
   FB_INLINE void wait_until_empty() const { shared_->empty[index_].wait(parity_ ^ 1); }
 
-  // By a whole warp. If its lanes read the stage with ordinary loads, each must first call
-  // ptx::fence_for_copy_engine() and then __syncwarp(), or TMA could overwrite a pending load.
+  // By a whole warp, which has read the stage only through wgmma.
   FB_INLINE void release() const {
     if constexpr (kSharingBlocks == 1) {
       if (ptx::lane_index() == 0) shared_->empty[index_].arrive();
     } else if (ptx::lane_index() < kSharingBlocks) {
       shared_->empty[index_].arrive_in_block(ptx::lane_index());
     }
+  }
+
+  // By a whole warp that has read the stage with ordinary loads. Without the fence, the arrival
+  // could pass a load that is still pending, and TMA could then overwrite what it is to read.
+  FB_INLINE void release_after_loads() const {
+    ptx::fence_for_copy_engine();
+    __syncwarp();
+    release();
   }
 
   FB_INLINE void advance() {
@@ -224,9 +231,7 @@ class Pipeline {
         } else {
           ring.wait_until_full();
           sums.add(ring.stage().a, ring.stage().b, thread);
-          ptx::fence_for_copy_engine();
-          __syncwarp();
-          ring.release();
+          ring.release_after_loads();
         }
       }
       if constexpr (kZeroPoints) {

@@ -159,12 +159,14 @@ struct SharedMath {
   // One stage's instructions are always queued behind those of the stage before.
   static FB_INLINE void multiply_in_place(Ring<Config>& ring, int32_t steps, int group_row,
                                           Sum (&sums)[kParts][kWidth / 2]) {
-    // The first instruction ignores the sums, but if they are undefined then the ptxas of CUDA 12
-    // serialises every wgmma (C7515).
+#if __CUDACC_VER_MAJOR__ < 13
+    // The first instruction ignores the sums, but if they are undefined then this ptxas serialises
+    // every wgmma (C7515). Later ones are spared the 4% that it costs an H200 where K is 128.
     FB_UNROLL
     for (int index = 0; index < kParts * kWidth / 2; ++index) {
       sums[index % kParts][index / kParts] = 0;
     }
+#endif
     Ring<Config> previous = ring;
     int32_t step = 0;
 #pragma unroll 1
