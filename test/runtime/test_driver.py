@@ -1,5 +1,6 @@
 """Contexts, captures and forks: on a fake driver with no GPU, and on a real one."""
 
+import functools
 import json
 import os
 import subprocess
@@ -80,12 +81,12 @@ def test_a_first_call_can_be_captured(cuda):
     assert_exact(y, wide(x) @ wide(w).t())
 
 
-@pytest.fixture
-def green(cuda):
+@functools.cache
+def green_context():
+    """It is kept, because torch's allocator goes on using its streams."""
     module = pytest.importorskip("torch.cuda.green_contexts")
-    torch.ones(1, device=cuda)
-    yield module.GreenContext.create(num_sms=16, device_id=0)
-    torch.cuda.synchronize()
+    torch.ones(1, device="cuda")
+    return module.GreenContext.create(num_sms=16, device_id=0)
 
 
 def products_after_slow_writes(device):
@@ -103,8 +104,8 @@ def products_after_slow_writes(device):
     return _native.runtime.current_gpu(0).multiprocessors
 
 
-def test_a_green_context(green, cuda):
-    whole = products_after_slow_writes(cuda)
+def test_a_green_context(cuda):
+    green, whole = green_context(), products_after_slow_writes(cuda)
     green.set_context()
     try:
         assert products_after_slow_writes(cuda) == 16
@@ -113,8 +114,8 @@ def test_a_green_context(green, cuda):
     assert products_after_slow_writes(cuda) == whole > 16
 
 
-def test_a_stream_of_a_green_context(green, cuda):
-    if not hasattr(green, "Stream"):
+def test_a_stream_of_a_green_context(cuda):
+    if not hasattr(green := green_context(), "Stream"):
         pytest.skip("this torch's green contexts have no streams")
     with torch.cuda.stream(green.Stream()):
         assert products_after_slow_writes(cuda) == 16
