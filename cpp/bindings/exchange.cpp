@@ -14,6 +14,13 @@ struct Torch {
   py::handle tensor = torch_attribute("torch", "Tensor");
   py::handle empty = torch_attribute("torch", "empty");
   py::handle uint8 = torch_attribute("torch", "uint8");
+  std::pair<py::handle, dlpack::Float8Code> float8_codes[5] = {
+      {torch_attribute("torch", "float8_e4m3fn"), dlpack::kE4m3fn},
+      {torch_attribute("torch", "float8_e4m3fnuz"), dlpack::kE4m3fnuz},
+      {torch_attribute("torch", "float8_e5m2"), dlpack::kE5m2},
+      {torch_attribute("torch", "float8_e5m2fnuz"), dlpack::kE5m2fnuz},
+      {torch_attribute("torch", "float8_e8m0fnu"), dlpack::kE8m0fnu}};
+  py::handle dtype_name = py::str("dtype").release();
   py::handle get_num_threads = torch_attribute("torch", "get_num_threads");
   py::handle to_dlpack = torch_attribute("torch.utils.dlpack", "to_dlpack");
   py::handle storage = py::object(tensor.attr("untyped_storage")).release();
@@ -55,18 +62,34 @@ bool is_torch_tensor(py::handle object) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch().tensor.ptr()));
 }
 
+runtime::Tensor from_capsule(const py::object& capsule) {
+  const void* exported = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
+  if (!exported) throw py::error_already_set();
+  return runtime::Tensor(*static_cast<const dlpack::Tensor*>(exported));
+}
+
+// Torch 2.9 exports no float8 tensor, so one crosses as bytes and is given its type on this side.
+runtime::Tensor exported_by_torch(py::handle object) {
+  const py::object dtype = object.attr(torch().dtype_name);
+  for (const auto& [float8, code] : torch().float8_codes) {
+    if (!dtype.is(float8)) continue;
+    runtime::Tensor tensor = from_capsule(torch().to_dlpack(object.attr("view")(torch().uint8)));
+    tensor.type.code = code;
+    return tensor;
+  }
+  return from_capsule(torch().to_dlpack(object));
+}
+
 runtime::Tensor exchanged(py::handle object, bool is_torch) {
   if (is_torch && torch().exchange) {
     dlpack::Tensor borrowed;
     if (torch().exchange->borrow(object.ptr(), &borrowed)) throw py::error_already_set();
     return runtime::Tensor(borrowed);
   }
-  require<TypeError>(is_torch || py::hasattr(object, "__dlpack__"), "expected a tensor, got ",
+  if (is_torch) return exported_by_torch(object);
+  require<TypeError>(py::hasattr(object, "__dlpack__"), "expected a tensor, got ",
                      Py_TYPE(object.ptr())->tp_name);
-  const py::object capsule = is_torch ? torch().to_dlpack(object) : object.attr("__dlpack__")();
-  const void* exported = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
-  if (!exported) throw py::error_already_set();
-  return runtime::Tensor(*static_cast<const dlpack::Tensor*>(exported));
+  return from_capsule(object.attr("__dlpack__")());
 }
 
 // A tensor keeps its shape when its storage is freed or shrunk under it, as FSDP does.

@@ -7,6 +7,7 @@ namespace fewbits::dlpack {
 
 enum DeviceType : int32_t { kCpu = 1, kCuda = 2, kPinnedCpu = 3 };
 enum TypeCode : uint8_t { kInt = 0, kUint = 1, kFloat = 2, kBfloat = 4, kComplex = 5, kBool = 6 };
+enum Float8Code : uint8_t { kE4m3fn = 10, kE4m3fnuz, kE5m2, kE5m2fnuz, kE8m0fnu };
 
 struct DataType {
   uint8_t code;

@@ -77,10 +77,16 @@ def test_an_instruction_set_can_be_forced():
 
 def test_tensors_cross_without_the_exchange_api_of_newer_torch(device):
     script = f"""
-torch.Tensor.__dlpack_c_exchange_api__ = None
+def as_in_torch_2_9(tensor, to_dlpack=torch.utils.dlpack.to_dlpack):
+    assert "float8" not in str(tensor.dtype)
+    return to_dlpack(tensor)
+
+torch.Tensor.__dlpack_c_exchange_api__, torch.utils.dlpack.to_dlpack = None, as_in_torch_2_9
 x = torch.tensor([[1.1, 3.0]], device="{device}")
-print(fb.quantize(x.t(), "e5m2").dequantize().tolist())"""
-    assert run(script).stdout == "[[1.0], [3.0]]\n"
+print(fb.quantize(x.t(), "e5m2").dequantize().tolist())
+for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+    print(fb.linear(x.to(dtype), x.to(dtype)).item())"""
+    assert run(script).stdout == "[[1.0], [3.0]]\n10.265625\n10.0\n"
 
 
 def test_launches_find_their_kernels_in_the_cache(cuda, tmp_path, monkeypatch):
