@@ -108,8 +108,11 @@ def _clear(_: argparse.Namespace) -> None:
 def _warm(arguments: argparse.Namespace) -> None:
     if fault := summary()["fault"]:
         raise RuntimeError(f"there is no store to warm: {fault}")
-    if arguments.arch is None and not torch.cuda.is_available():
-        raise ValueError(f"there is no GPU here, so name one with --arch: any of {list(CHIPS)}")
+    if arguments.arch is None and (torch.version.hip or not torch.cuda.is_available()):
+        raise ValueError(
+            "there is no GPU here that runs these kernels, so name one with --arch: any of "
+            f"{list(CHIPS)}"
+        )
     chip = CHIPS[arguments.arch] if arguments.arch else chip_of(torch.cuda.current_device(), None)
     target, before = target_of(chip.capability), kernel_store_counts()
     with record_kernels() as sources:

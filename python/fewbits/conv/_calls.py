@@ -103,7 +103,7 @@ def kernel_for(
     device = None if is_stand_in else device_of(recipe, arguments)
     analysis = analyse(recipe, task, arguments, device, unit_alpha)
     kernel = gemm_calls.kernel_for(recipe, _as_run(analysis), device)
-    if (problem := analysis.problem) is None:
+    if (problem := analysis.problem) is None or kernel is gemm_portable.KERNEL:
         return kernel
     each = f"each of {problem.parts} groups" if problem.parts > 1 else task.operator
     notes = [f"{each} is a product with M = {problem.m}, N = {problem.n} and K = {problem.k}"]
