@@ -1,14 +1,17 @@
 cmake_minimum_required(VERSION 3.20)
 project(fewbits LANGUAGES CXX)
 
-# GCC 9 does not know AVX-512's bfloat16 instructions. No Clang before 13 has been tried.
+# GCC 9 does not know AVX-512's bfloat16 instructions, and Clang 15 cannot capture a structured
+# binding.
+set(oldest_GNU 10)
+set(oldest_Clang 16)
+set(oldest ${oldest_${CMAKE_CXX_COMPILER_ID}})
 set(compiler "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
-set(working_compilers "GCC 10 or later, or Clang 13 or later: name one in the variable CXX")
-if(MSVC OR (CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 10))
-  message(FATAL_ERROR "${compiler} cannot build fewbits. It needs ${working_compilers}.")
-elseif(NOT CMAKE_CXX_COMPILER_ID MATCHES "^(GNU|Clang)$" OR
-       (CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13))
-  message(WARNING "${compiler} is untested. If the build fails, use ${working_compilers}.")
+set(advice "GCC ${oldest_GNU} or later, or Clang ${oldest_Clang} or later: name one in the variable CXX")
+if(NOT oldest)
+  message(WARNING "${compiler} is untested. If the build fails, use ${advice}.")
+elseif(CMAKE_CXX_COMPILER_VERSION VERSION_LESS oldest)
+  message(FATAL_ERROR "${compiler} cannot build fewbits. It needs ${advice}.")
 endif()
 
 set(CMAKE_CXX_STANDARD 17)

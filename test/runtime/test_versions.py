@@ -74,4 +74,4 @@ def test_cmake_says_which_compilers_work(tmp_path):
     as_gcc_9 = ["-DCMAKE_CXX_COMPILER=g++", "-DCMAKE_CXX_FLAGS=-w -U__GNUC__ -D__GNUC__=9"]
     command = ["cmake", "-S", Path(__file__).parents[2], "-B", tmp_path, *as_gcc_9]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert result.returncode and "GCC 10 or later, or Clang 13" in " ".join(result.stderr.split())
+    assert result.returncode and "GCC 10 or later, or Clang 16" in " ".join(result.stderr.split())
