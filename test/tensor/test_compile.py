@@ -46,6 +46,9 @@ def test_opcheck(device):
         (ops._zero_point, (q,)),
     ]
     for operator, arguments in calls:
+        # The opcheck of torch 2.9 copies a subclass to a plain tensor.
+        if arguments[0] is q and torch.__version__ < "2.10":
+            continue
         torch.library.opcheck(operator.default, arguments)
 
 

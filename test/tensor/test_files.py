@@ -87,13 +87,12 @@ def every_dtype():
     )
     data = (torch.arange(48) * 37 % 101).to(torch.uint8).view(3, 16)
     tensors = {}
-    for name in filter(lambda name: hasattr(torch, name), names.split()):
+    for name in names.split():
         tensors[name] = (data % 2 if name == "bool" else data.clone()).view(getattr(torch, name))
         tensors[f"no {name}"] = tensors[name][:0]
     return tensors
 
 
-@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch lacks a dtype")
 @pytest.mark.parametrize("mmap", [False, True])
 def test_every_dtype_opens_from_old_files_and_new(mmap, tmp_path):
     fb.save(saved := every_dtype(), tmp_path / "new")

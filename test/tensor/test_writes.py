@@ -140,8 +140,10 @@ def test_read_only_zero_points_serve_as_any_tensor(tmp_path):
     )
     assert z.tolist() == z.numpy().tolist() == plain.tolist()
     torch.save(z, tmp_path / "z.pt")
+    fb.save({"z": z}, tmp_path / "z.safetensors")
     for twin in (
         torch.load(tmp_path / "z.pt"),
+        fb.load(tmp_path / "z.safetensors")["z"],
         pickle.loads(pickle.dumps(z)),
         copy.deepcopy(z),
         safetensors.torch.load(safetensors.torch.save({"z": z}))["z"],

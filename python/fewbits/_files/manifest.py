@@ -10,6 +10,7 @@ from .._arguments import MAX_RANK, is_list_of_sizes
 from .._quant.packing import Buffers, inverse
 from .._tensor import QuantizedTensor
 from .._tensor.pickling import checked_tensor
+from .._tensor.read_only import ReadOnlyTensor
 from .json_text import parse_object
 from .shards import CODES, DTYPES
 
@@ -31,7 +32,7 @@ def check_saveable(function: str, name: object, tensor: object) -> None:
         raise ValueError(
             f"{function}: {name!r} is a meta, sparse or nested tensor, with no dense data"
         )
-    if is_wrapper and not isinstance(tensor, QuantizedTensor):
+    if is_wrapper and not isinstance(tensor, QuantizedTensor | ReadOnlyTensor):
         raise TypeError(
             f"{function}: {name!r} is a {type(tensor).__name__}: make it a plain tensor"
         )

@@ -7,13 +7,17 @@ import re
 import stat
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import safetensors
 import torch
 
 from .._arguments import is_list_of_sizes
 from .atomic import is_special
 from .json_text import parse_object
+
+# The functions import it when they are called, which keeps `import fewbits` light.
+if TYPE_CHECKING:
+    import safetensors
 
 _MAX_HEADER_BYTES = 100_000_000  # This is the format's own limit.
 
@@ -25,7 +29,7 @@ _TORCH_NAMES = {
     **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"},
     **{"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"},
 }
-DTYPES = {code: getattr(torch, name) for code, name in _TORCH_NAMES.items() if hasattr(torch, name)}
+DTYPES = {code: getattr(torch, name) for code, name in _TORCH_NAMES.items()}
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
@@ -33,6 +37,8 @@ def write_shard(
     path: Path, entries: Mapping[str, torch.Tensor], metadata: Mapping[str, str], mode: int = 0o666
 ) -> None:
     """Writes a new file, whose permissions are `mode` without the umask."""
+    import safetensors
+
     # These own the memory that the package reads, so they must outlive the call.
     dense = {
         name: tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
@@ -96,6 +102,8 @@ class Shard:
 
     def read(self, name: str, mmap: bool = False) -> torch.Tensor:
         """Returns an entry. The file then stays open until `close`."""
+        import safetensors
+
         outline = self.outlines[name]
         if not outline.numel():
             return torch.empty_like(outline, device="cpu")
@@ -111,7 +119,10 @@ class Shard:
         alignment = math.gcd(outline.nbytes, max(outline.itemsize, 4))
         if not mmap or tensor.data_ptr() % alignment:
             # Memory from torch is aligned as kernels like it, and can be resized or shared.
-            tensor = tensor.clone()
+            # Torch 2.9 cannot copy 4-bit floats, so the bytes are copied.
+            tensor = (
+                tensor.reshape(-1).view(torch.uint8).clone().view(tensor.dtype).view(tensor.shape)
+            )
         self._check_unchanged()
         return tensor
 
@@ -119,7 +130,9 @@ class Shard:
         # Another thread may still be reading, so the last reference closes the file.
         self._files = {}
 
-    def _open(self, backend: str) -> safetensors.safe_open:
+    def _open(self, backend: str) -> "safetensors.safe_open":
+        import safetensors
+
         try:
             return safetensors.safe_open(self.path, "pt", backend=backend)
         except (safetensors.SafetensorError, FileNotFoundError) as error:

@@ -141,6 +141,7 @@ class QuantizedTensor(torch.Tensor):
         return sum(buffer.nbytes for buffer in self._buffers if buffer is not None)
 
     @property
+    @whole_or_eager
     def scale(self) -> torch.Tensor | None:
         """A view of the blocks' scales, in their own dtype. Each axis counts its blocks."""
         if self._scales is None:
@@ -150,6 +151,7 @@ class QuantizedTensor(torch.Tensor):
         return self._held("scale", self._guarded(scale_of(self)))
 
     @property
+    @whole_or_eager
     def zero_point(self) -> torch.Tensor | None:
         """In the shape of `scale`: integers, or float32 if they were given as floats.
 
@@ -163,6 +165,7 @@ class QuantizedTensor(torch.Tensor):
         return self._held("zero_point", self._guarded(zero_point_of(self), is_view))
 
     @property
+    @whole_or_eager
     def global_scale(self) -> torch.Tensor | None:
         """A view of the float32 scale above the others, with no axes."""
         if self._scales is None or not self._packing.scheme.global_scale:

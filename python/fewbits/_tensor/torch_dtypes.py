@@ -10,7 +10,7 @@ _NAMES = (
     *("float4_e2m1fn_x2", "int8", "uint8"),
 )
 FORMAT_OF_DTYPE: dict[torch.dtype, Format] = {
-    getattr(torch, name): element_format(name) for name in _NAMES if hasattr(torch, name)
+    getattr(torch, name): element_format(name) for name in _NAMES
 }
 
 

@@ -9,6 +9,7 @@ import torch
 from .._dispatch import define_composite, is_compiling
 from ..gemm._accumulator import Accumulator, as_text, seed_of
 from ..gemm._functional import OPTIONS_SCHEMA, traced_options
+from ..gemm._sum_type import names_float32
 from . import _forward
 from ._forward import Forward
 
@@ -117,7 +118,9 @@ def _convolve(
     function: str, torchs: tuple[Any, ...], options: tuple[Any, ...], sums: tuple[Any, ...]
 ) -> torch.Tensor:
     input, accumulator = torchs[0], sums[2]
-    if accumulator is not None:
+    if names_float32(accumulator):
+        sums = (*sums[:2], None)
+    elif accumulator is not None:
         sums = (*sums[:2], as_text(accumulator, function), seed_of(accumulator, input))
     if not is_compiling():
         return _forward.run(Forward(function, *torchs, *options, *sums))
@@ -137,7 +140,8 @@ def _explainer(function: Callable[..., Any]) -> Callable[..., Any]:
     def explain(*arguments: Any, **keywords: Any) -> Any:
         name, given = function.__name__, inspect.signature(function).bind(*arguments, **keywords)
         call = Forward(name, **given.arguments)
-        return _forward.kernel(call._replace(accumulator=as_text(call.accumulator, name)))
+        accumulator = None if names_float32(call.accumulator) else call.accumulator
+        return _forward.kernel(call._replace(accumulator=as_text(accumulator, name)))
 
     return explain
 
