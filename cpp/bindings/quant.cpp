@@ -44,6 +44,7 @@ Recipe make_recipe(std::shared_ptr<HostCodec> element, std::shared_ptr<HostCodec
   FB_READ(scaling, is_scaled), FB_READ(scaling, has_global), FB_READ(scaling, searches);
   FB_READ(scaling, rule), FB_READ(scaling, zero_point), FB_READ(scaling, target);
   FB_READ(scaling, target_exponent), FB_READ(scaling, global_target), FB_READ(scaling, floor);
+  FB_READ(scaling, infinities), FB_READ(scaling, reports_overflow);
   return Recipe(std::move(element), std::move(own_element), scale_format, scaling);
 }
 

@@ -23,6 +23,8 @@ FB_INLINE F finish(const Problem& problem, F sum, F row_factor, F column_factor,
 // needs_double, and the quotient is rounded to float32 even then.
 template <class F>
 FB_INLINE numeric::IntOf<F> code_of_result(const Problem& problem, F y, F scale, F zero_point) {
+  F input = y;
+  if constexpr (kIsDouble<F>) input = static_cast<float>(y);
   if (problem.d.scales.is_present()) y = quant::divide(y, scale);
   if constexpr (kIsDouble<F>) y = static_cast<float>(y);
   auto mode = quant::ZeroPoint::kNone;
@@ -30,8 +32,11 @@ FB_INLINE numeric::IntOf<F> code_of_result(const Problem& problem, F y, F scale,
     mode = problem.zero_point_after ? quant::ZeroPoint::kAfterRounding
                                     : quant::ZeroPoint::kBeforeRounding;
   }
-  return quant::encode_quotient(*problem.d.values.element.codec, mode, /*is_derived=*/false, y,
-                                zero_point, numeric::splat<F>(0));
+  const numeric::Codec& codec = *problem.d.values.element.codec;
+  const auto code = quant::encode_quotient(codec, mode, /*is_derived=*/false, y, zero_point,
+                                           numeric::splat<F>(0));
+  if (codec.kind == numeric::Kind::kInteger) return code;
+  return numeric::restore_infinity_code(codec, numeric::Infinities::kKept, code, input);
 }
 
 FB_INLINE int64_t highest_integer(const Element& element) {

@@ -22,6 +22,14 @@ enum class Rounding : int32_t {
 // What becomes of a value beyond the format's ends.
 enum class Overflow : int32_t { kSaturate, kInfinity, kNan, kUnbounded };
 
+// What becomes of an infinite input. It is judged before scaling, since a finite one may have an
+// infinite quotient.
+enum class Infinities : int32_t {
+  kOverflow,   // the same as any number that is too large
+  kKept,       // it stays, if the format has it
+  kPropagate,  // it stays as a value in any format, and its code is NaN's if it has none
+};
+
 inline constexpr int32_t kNoCode = -1;
 
 // Each array has 2^bits entries. A rank counts the distinct finite values in rising order.

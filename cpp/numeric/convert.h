@@ -59,7 +59,7 @@ FB_INLINE F limit(const Codec& codec, F rounded, F x) {
   F value = clamp(rounded, splat<F>(codec.lowest), splat<F>(codec.highest));
   const bool is_float = codec.kind == Kind::kMinifloat || codec.kind == Kind::kHiFloat8;
   if (is_float && !codec.has_negative_zero) value = value + splat<F>(0);
-  if (codec.kind == Kind::kInteger || codec.overflow == Overflow::kSaturate) return value;
+  if (codec.overflow == Overflow::kSaturate) return value;
   return overflow_to_special(codec, rounded, value, x);
 }
 
@@ -103,6 +103,30 @@ FB_INLINE IntOf<F> encode(const Codec& codec, F x, F threshold) {
     code = value == -infinity<F>() ? negative_infinity : code;
   }
   if (codec.nan_code != kNoCode) code = value != value ? splat_int<F>(codec.nan_code) : code;
+  return code;
+}
+
+// `value` is what `input`, or its quotient by a scale, was rounded to.
+template <class F>
+FB_INLINE F restore_infinity(const Codec& codec, Infinities mode, F value, F input) {
+  if (mode == Infinities::kOverflow) return value;
+  const bool has_both = codec.is_signed || mode == Infinities::kPropagate;
+  return (has_both ? magnitude(input) : input) == infinity<F>() ? input : value;
+}
+
+// The same for a code.
+template <class F>
+FB_INLINE IntOf<F> restore_infinity_code(const Codec& codec, Infinities mode, IntOf<F> code,
+                                         F input) {
+  if (mode == Infinities::kOverflow) return code;
+  const int32_t substitute = mode == Infinities::kPropagate ? codec.nan_code : kNoCode;
+  const int32_t above = codec.infinity_code, below = codec.negative_infinity_code;
+  if (const int32_t kept = above == kNoCode ? substitute : above; kept != kNoCode) {
+    code = input == infinity<F>() ? splat_int<F>(kept) : code;
+  }
+  if (const int32_t kept = below == kNoCode ? substitute : below; kept != kNoCode) {
+    code = input == -infinity<F>() ? splat_int<F>(kept) : code;
+  }
   return code;
 }
 

@@ -82,6 +82,14 @@ FB_INLINE bool measures_blocks(const Scaling& scaling, const Operands& operands)
   return scaling.is_scaled && (!operands.given_scale.is_present || derives_zero);
 }
 
+// Whether a block that holds NaN or infinity gets a NaN scale in place of the given one, because no
+// code can say so. Its codes are then arbitrary.
+FB_INLINE bool marks_blocks(const Scaling& scaling, const Codec& element,
+                            const Operands& operands) {
+  return scaling.infinities == Infinities::kPropagate && element.nan_code == kNoCode &&
+         operands.codes;
+}
+
 FB_INLINE float accept_global(float given) {
   return given >= 0 && is_finite(given) ? magnitude(given) : not_a_number<float>();
 }
@@ -145,8 +153,11 @@ template <class F>
 FB_INLINE Affine<F> choose_affine(const Scaling& scaling, const Codec& element,
                                   const Operands& operands, Range<F> range, Affine<F> given,
                                   F global) {
-  const F scale = operands.given_scale.is_present ? accept_scale(scaling, given.scale)
-                                                  : derive_scale(scaling, element, range, global);
+  F scale = operands.given_scale.is_present ? accept_scale(scaling, given.scale)
+                                            : derive_scale(scaling, element, range, global);
+  if (marks_blocks(scaling, element, operands)) {
+    scale = is_finite(scaling, range) ? scale : not_a_number<F>();
+  }
   if (scaling.zero_point == ZeroPoint::kNone) return {scale, splat<F>(0)};
   if (!operands.given_zero.is_present) return {scale, derive_zero(element, range, global * scale)};
   // Likewise NaN marks a block whose given zero point cannot be stored.

@@ -16,7 +16,8 @@ Recipe::Recipe(SharedCodec element_codec, SharedCodec own_codec, const HostCodec
       concat(scale_format.source("scale_format"), "FB_INLINE Scaling scaling() {\n  return {",
              s.is_scaled, ", ", s.has_global, ", ", s.searches, ", Rule(", int(s.rule),
              "), ZeroPoint(", int(s.zero_point), "), ", literal(s.target), "f, ", s.target_exponent,
-             ", ", literal(s.global_target), "f, ", literal(s.floor), "f, scale_format()};\n}\n");
+             ", ", literal(s.global_target), "f, ", literal(s.floor), "f, Infinities(",
+             int(s.infinities), "), ", s.reports_overflow, ", scale_format()};\n}\n");
   source = element->source("element") + scaling_source;
   own_source = own_element->source("element") + scaling_source;
 }

@@ -22,7 +22,9 @@ struct Scaling {
   int32_t target_exponent;
   float global_target;  // M times the largest inner scale
   float floor;          // the least scale that is derived
-  Codec format;         // of the scales, rounding up or to nearest as the rule says
+  Infinities infinities;
+  bool reports_overflow;  // a derived scale that its format cannot reach becomes NaN
+  Codec format;           // of the scales, rounding up or to nearest as the rule says
 };
 
 // Of a block's elements. Without a zero point `highest` is the largest magnitude, and `lowest` is
@@ -128,6 +130,9 @@ FB_INLINE F derive_scale(const Scaling& scaling, const Codec& element, Range<F> 
     }
     if (scaling.has_global) wanted = divide(wanted, global);
     scale = round_scale(scaling, scaling.rule, Lanes<F>::at_least(wanted, splat<F>(scaling.floor)));
+    if (scaling.reports_overflow) {
+      scale = wanted > splat<F>(scaling.format.highest) ? not_a_number<F>() : scale;
+    }
   }
   if (scaling.has_global) scale = global != global ? global : scale;
   return is_finite(scaling, range) ? scale : not_a_number<F>();

@@ -14,16 +14,17 @@ from ._dispatch import define_composite, is_compiling, needs_dispatcher
 from ._grammar import scheme as parse
 from ._grammar import traced_text
 from ._quant import eager, operators
-from ._quant.codecs import ROUNDINGS
+from ._quant.codecs import KEEP_INFINITY, PROPAGATE, REPORT, ROUNDINGS, has_nan
 from ._quant.exactness import check_cast
 from ._quant.given import as_numbers, checked_seed, implied_scheme, is_float
 from ._quant.recipe import Given, Recipe, recipe_of
+from ._schemes import changed
 from ._tensor import QuantizedTensor
 from ._tensor.operations import check_writable
 
 _OPTIONS = (
     "Tensor x, str scheme, Tensor? scale=None, Tensor? zero_point=None, Tensor? global_scale=None, "
-    "str? rounding=None, str overflow='saturate', Tensor? seed=None, SymInt offset=0"
+    "str? rounding=None, str? overflow=None, Tensor? seed=None, SymInt offset=0"
 )
 
 
@@ -35,7 +36,7 @@ def quantize(
     zero_point: Any = None,
     global_scale: Any = None,
     rounding: str | None = None,
-    overflow: str = "saturate",
+    overflow: str | None = None,
     seed: int | torch.Tensor | None = None,
     offset: int = 0,
     out: QuantizedTensor | None = None,
@@ -49,8 +50,10 @@ def quantize(
             Those not given come from the data.
         rounding: nearest_even, nearest_away, nearest_up, toward_zero, up, down or stochastic.
             None is ties away for HiF8, and ties to even otherwise.
-        overflow: "saturate" sends what is too large to the largest finite value; "special" sends
-            it to infinity, or to NaN where the format has only that. Derived scales saturate.
+        overflow: by default a finite value that is too large becomes the largest finite one, and
+            infinity stays where the format has it. "saturate" makes infinity finite too. "special"
+            sends all that is too large to infinity, or to NaN where the format has only that.
+            Derived scales saturate.
         seed: for stochastic rounding: an integer, a tensor that is read on the device, or None to
             draw one from torch's generator.
         offset: the row-major index of x's first element in a larger tensor, whose random bits it
@@ -76,7 +79,7 @@ def fake_quantize(
     zero_point: Any = None,
     global_scale: Any = None,
     rounding: str | None = None,
-    overflow: str = "saturate",
+    overflow: str | None = None,
     seed: int | torch.Tensor | None = None,
     offset: int = 0,
     out: torch.Tensor | None = None,
@@ -144,7 +147,7 @@ def _checked(
     zero_point: Any,
     global_scale: Any,
     rounding: str | None,
-    overflow: str,
+    overflow: str | None,
     seed: object,
     offset: int,
 ) -> tuple[Recipe, Given]:
@@ -156,9 +159,15 @@ def _checked(
         scheme = implied_scheme(function, scheme, scale, zero_point, global_scale)
     if rounding is not None:
         rounding = choice(rounding, f"{function}: rounding", ROUNDINGS)
-    overflow = choice(overflow, f"{function}: overflow", ("saturate", "special"))
-    if scheme.block is not None and scale is None:
-        overflow = "saturate"
+    if overflow is None:
+        overflow = KEEP_INFINITY
+    elif overflow not in (PROPAGATE, REPORT):
+        overflow = choice(overflow, f"{function}: overflow, if not None,", ("saturate", "special"))
+    if scheme.block is not None:
+        if scale is None and overflow != REPORT:
+            overflow = "saturate"
+    elif overflow == PROPAGATE and function == "quantize" and not has_nan(scheme.element):
+        scheme, scale = changed(scheme, block="tensor"), 1.0
     if not isinstance(offset, torch.SymInt):
         offset = integer(offset, f"{function}: offset", 0, 2**63 - 1)
     seed = checked_seed(function, seed, device) if rounding == "stochastic" else 0
@@ -187,6 +196,8 @@ def _quantize_eagerly(x: torch.Tensor, *arguments: Any) -> QuantizedTensor:
         out.copy_(QuantizedTensor(*operators.quantize(x, recipe, given), x.dtype))
     else:
         eager.quantize(x, recipe, given, packing, out._buffers, is_fresh=False)
+        # So that autograd notices, if it saved the old values.
+        torch.autograd.graph.increment_version(out)
     return out
 
 
@@ -206,7 +217,7 @@ def _fake_quantize_eagerly(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
 
 def _with_defaults(arguments: tuple[Any, ...], *last: Any) -> tuple[Any, ...]:
     """The dispatcher leaves out trailing arguments that have their default values."""
-    defaults = (None, None, None, None, None, None, "saturate", None, 0, *last)
+    defaults = (None, None, None, None, None, None, None, None, 0, *last)
     return (*arguments, *defaults[len(arguments) :])
 
 

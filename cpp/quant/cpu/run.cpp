@@ -210,7 +210,8 @@ void run(Operation operation, const Recipe& recipe, Operands operands, int threa
       std::memset(operands.zero_points, 0, zero_point_bytes(recipe.element->codec, operands));
     }
     const float global = choose_global(scaling, operands, threads);
-    const bool measures = measures_blocks(scaling, operands);
+    const bool measures = measures_blocks(scaling, operands) ||
+                          marks_blocks(scaling, recipe.element->codec, operands);
 
     if (const std::optional<Slabs> slabs = Slabs::cut(blocking, threads)) {
       // The next slab is fetched from memory while one is converted.

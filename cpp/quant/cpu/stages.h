@@ -47,7 +47,8 @@ struct Factors {
   const float* thresholds;
   bool is_coarse;
   ZeroPoint zero_point;
-  bool is_ordinary;  // the scales were derived, and none is zero or NaN: no quotient is special
+  Infinities infinities;
+  bool is_ordinary;  // the blocks were measured, and no scale is zero or NaN: no quotient is NaN
   bool are_powers_of_two;  // the scales
   Lookahead lookahead;
 };

@@ -97,6 +97,12 @@ void round_elements(const Codec& element, const Factors& shared, Values x, int c
         store(clamped + i, join_bytes(flags));
       }
       FB_EACH(part) q.t[part] = round_to_format(codec, q.t[part], q.threshold[part]);
+      if (factors.infinities != Infinities::kOverflow) {
+        Floats input[kParts];
+        load_batch(x, i, input);
+        FB_EACH(part)
+        q.t[part] = restore_infinity(codec, factors.infinities, q.t[part], input[part]);
+      }
       rescale(codec, factors, q.scale, q.zero, q.t);
       store_batch(y, i, q.t);
     }
@@ -113,9 +119,14 @@ void encode_elements(const Codec& element, const Factors& shared, Values x, int 
       if (factors.is_ordinary) {
         FB_EACH(part) codes[part] = encode_number(codec, q.t[part], q.threshold[part]);
       } else {
-        FB_EACH(part)
-        codes[part] =
-            q.scale[part] == q.scale[part] ? encode(codec, q.t[part], q.threshold[part]) : Ints{};
+        FB_EACH(part) codes[part] = encode(codec, q.t[part], q.threshold[part]);
+        if (factors.infinities != Infinities::kOverflow) {
+          Floats input[kParts];
+          load_batch(x, i, input);
+          FB_EACH(part)
+          codes[part] = restore_infinity_code(codec, factors.infinities, codes[part], input[part]);
+        }
+        FB_EACH(part) codes[part] = q.scale[part] == q.scale[part] ? codes[part] : Ints{};
       }
       store_batch(to, i, codes);
     }

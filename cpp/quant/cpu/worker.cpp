@@ -112,12 +112,15 @@ Factors Worker::load_factors(Operation operation, const Recipe& recipe, int64_t 
   const Blocking& blocking = operands_.blocking;
   const bool is_coarse =
       blocking.blocks() == 1 || (blocking.sizes[2] | blocking.block[2] | first) % kCoarse == 0;
+  const bool is_measured =
+      !operands_.given_scale.is_present || marks_blocks(scaling, element, operands_);
   Factors factors{nullptr,
                   zeros_,
                   nullptr,
                   is_coarse,
                   scaling.zero_point,
-                  scaling.is_scaled && !operands_.given_scale.is_present,
+                  scaling.infinities,
+                  scaling.is_scaled && is_measured,
                   is_power_of_two(scaling) && !scaling.has_global,
                   {}};
   if (operation != Operation::kDequantize && element.rounding == Rounding::kStochastic) {
@@ -216,19 +219,20 @@ void Worker::convert_doubles(Operation operation, const Codec& element, const Fa
       value = decode<double>(element, static_cast<uint32_t>(codes_[i]));
     } else {
       const double threshold = factors.thresholds ? factors.thresholds[i] : 0;
-      double t = load_float<double>(operands_.input_type, operands_.input, first + i);
-      t = operands_.input_type == FloatType::kFloat64 ? divide<double>(t, affine.scale)
-                                                      : divide(float(t), affine.scale);
+      const double x = load_float<double>(operands_.input_type, operands_.input, first + i);
+      double t = operands_.input_type == FloatType::kFloat64 ? divide<double>(x, affine.scale)
+                                                             : divide(float(x), affine.scale);
       if (operation == Operation::kQuantize) {
-        const int64_t code =
+        int64_t code =
             encode_quotient<double>(element, mode, factors.is_ordinary, t, affine.zero, threshold);
+        code = restore_infinity_code(element, factors.infinities, code, x);
         codes_[i] = affine.scale == affine.scale ? static_cast<int32_t>(code) : 0;
         continue;
       }
       t = add_zero_point<double>(element, mode, t, affine.zero, threshold);
       const double rounded = round_to_grid(element, t, threshold);
       if (operands_.mask) operands_.mask[first + i] = is_out_of_range(element, rounded);
-      value = limit(element, rounded, t);
+      value = restore_infinity(element, factors.infinities, limit(element, rounded, t), x);
     }
     if (factors.scales) value = apply_scale(mode, float(value), affine);
     store_float(operands_.output_type, operands_.output, first + i, value);

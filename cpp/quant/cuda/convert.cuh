@@ -120,8 +120,11 @@ FB_INLINE void convert_span(const Operands& operands, Place place, const Input& 
     Words<kLength * Config::kBits / 8> codes;
     FB_UNROLL
     for (int i = 0; i < kLength; ++i) {
-      const uint32_t code = encode_quotient<Work>(element, scaling.zero_point, Config::kIsDerived,
-                                                  t[i], affine[i].zero, thresholds[i]);
+      const uint32_t code = restore_infinity_code<Work>(
+          element, scaling.infinities,
+          encode_quotient<Work>(element, scaling.zero_point, Config::kIsDerived, t[i],
+                                affine[i].zero, thresholds[i]),
+          x[i]);
       const bool exists = i < place.count && (kSharesScale || affine[i].scale == affine[i].scale);
       codes.insert(i, Config::kBits, exists ? code : 0);
     }
@@ -137,7 +140,8 @@ FB_INLINE void convert_span(const Operands& operands, Place place, const Input& 
           add_zero_point<Work>(element, scaling.zero_point, t[i], affine[i].zero, thresholds[i]);
       clamped.insert(i, 8,
                      is_out_of_range(element, round_to_grid(element, shifted, thresholds[i])));
-      t[i] = round_to_format(element, shifted, thresholds[i]);
+      t[i] = restore_infinity<Work>(element, scaling.infinities,
+                                    round_to_format(element, shifted, thresholds[i]), x[i]);
     }
     write_values<Config>(operands, place, t, affine);
     if (!Config::kHasMask) return;
@@ -154,6 +158,19 @@ FB_INLINE Index block_of(const Arguments& arguments, Index element) {
   const Index row = arguments.block[1].quotient(arguments.sizes[1].take_remainder(element));
   const Index plane = arguments.block[0].quotient(element);
   return (plane * Index(arguments.grid[1].value) + row) * Index(arguments.grid[2].value) + column;
+}
+
+// Gives a NaN scale to the block of each element that is not finite. Doing that here saves a pass
+// to measure the blocks. Other threads may or may not have read the scale yet.
+template <class Config, class Input>
+FB_INLINE void mark_blocks(const Arguments& arguments, Place place, const Input& x) {
+  using Index = typename Config::Index;
+  FB_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    if (is_finite(static_cast<float>(x[i]))) continue;
+    const Index block = block_of<Config>(arguments, Index(place.element) + i);
+    store_scale<Config>(arguments.operands, block, not_a_number<float>());
+  }
 }
 
 // Groups of 8 elements start at the start of each row of codes, so each has whole bytes.
@@ -231,8 +248,11 @@ FB_INLINE void convert_elements(const Arguments& arguments) {
       }
       write_values<Config>(operands, place, values, affine[step]);
     } else {
-      convert_span<Config, kSharesScale>(operands, place, x[step], x[step].range(false).highest,
-                                         affine[step]);
+      const float largest = x[step].range(false).highest;
+      convert_span<Config, kSharesScale>(operands, place, x[step], largest, affine[step]);
+      if constexpr (Config::kMarksBlocks) {
+        if (!is_finite(largest)) mark_blocks<Config>(arguments, place, x[step]);
+      }
     }
   }
 }

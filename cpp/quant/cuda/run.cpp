@@ -204,6 +204,7 @@ void convert_elements(Operation operation, const Recipe& recipe, Arguments& argu
       .set("kIsVector", is_vector)
       .set("kTradesHalves", trades)
       .set("kPadsRows", pads)
+      .set("kMarksBlocks", marks_blocks(recipe.scaling, recipe.element->codec, operands))
       .set("kHasTail", arguments.elements % 8 != 0)
       .set("kSteps", steps)
       .launch("convert_elements",

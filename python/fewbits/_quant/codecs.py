@@ -17,7 +17,18 @@ ROUNDINGS = (
     *("toward_zero", "up", "down", "stochastic"),
 )
 OVERFLOWS = ("saturate", "infinity", "nan", "unbounded")
+INFINITIES = ("overflow", "kept", "propagate")
 NO_CODE = -1
+
+# Values of `overflow` besides the public "saturate" and "special".
+# The default: finite values saturate, and infinity stays where the format has one.
+KEEP_INFINITY = "_keep_infinity"
+# For the operands of a layer: finite values saturate, but NaN and infinity never become finite.
+# Where no code can say so, `quantize` gives their block a NaN scale, even in place of a given one.
+# A plain cast to such a format gets a scale of 1 for that.
+PROPAGATE = "_propagate"
+# For gradients: the same, and what overflows a plain cast or a scale's format is not finite either.
+REPORT = "_report"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +68,7 @@ def own_rounding(element: Format) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def codec_of(element: Format, rounding: str | None = None, overflow: str = "saturate") -> Codec:
-    """`overflow` is "saturate", "special" or "unbounded"."""
+    """`overflow` is a public value, one of those above, or "unbounded"."""
     rounding = rounding or own_rounding(element)
     if isinstance(element, Float):
         codec = _minifloat(element, rounding)
@@ -68,10 +79,18 @@ def codec_of(element: Format, rounding: str | None = None, overflow: str = "satu
             codec = _table(element, rounding)
     else:
         codec = _hifloat8(element, rounding)
-    if overflow == "special":
-        has_infinity, has_nan = codec.infinity_code != NO_CODE, codec.nan_code != NO_CODE
-        overflow = "infinity" if has_infinity else "nan" if has_nan else "saturate"
+    if overflow in (KEEP_INFINITY, PROPAGATE):
+        overflow = "saturate"
+    elif overflow in ("special", REPORT):
+        # A value can be infinite even if no code can.
+        finite = "infinity" if overflow == REPORT else "saturate"
+        no_infinity = finite if codec.nan_code == NO_CODE else "nan"
+        overflow = no_infinity if codec.infinity_code == NO_CODE else "infinity"
     return dataclasses.replace(codec, overflow=overflow)
+
+
+def has_nan(element: Format) -> bool:
+    return codec_of(element).nan_code != NO_CODE
 
 
 @functools.lru_cache(maxsize=1024)

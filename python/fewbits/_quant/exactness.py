@@ -7,7 +7,7 @@ from fractions import Fraction
 import torch
 
 from .._formats import BF16, F16, F32, Fixed, Float, Format, Int, Table
-from .codecs import codec_of
+from .codecs import KEEP_INFINITY, NO_CODE, PROPAGATE, codec_of
 
 _FORMAT_OF = {torch.float32: F32, torch.float16: F16, torch.bfloat16: BF16}
 
@@ -32,7 +32,11 @@ def holds_cast(
     # Rounding a number only ever clears its low bits, so the ends are all that can go wrong.
     codec = codec_of(element, rounding, overflow)
     top = _FORMAT_OF[source].max
-    if codec.overflow != "saturate" and isinstance(element, Float) and element.max > top:
+    keeps_infinity = overflow == PROPAGATE or (
+        overflow == KEEP_INFINITY and codec.infinity_code != NO_CODE
+    )
+    reaches_top = codec.overflow == "saturate" and not keeps_infinity
+    if not reaches_top and isinstance(element, Float) and element.max > top:
         return element.man >= _FORMAT_OF[source].man and (element._has_zero or element.min < 2**-24)
     stops_at_ends = codec.overflow == "saturate" or codec.rounding in ("toward_zero", "up", "down")
     if stops_at_ends:

@@ -11,7 +11,17 @@ import torch
 from .. import _native
 from .._formats import E4M3, E8M0, F16, Float, scale_target
 from .._schemes import Scheme
-from .codecs import Codec, codec_of, native_codec, own_rounding
+from .codecs import (
+    INFINITIES,
+    KEEP_INFINITY,
+    NO_CODE,
+    PROPAGATE,
+    REPORT,
+    Codec,
+    codec_of,
+    native_codec,
+    own_rounding,
+)
 
 # In the order of cpp/quant/scaling.h.
 _RULES = ("nearest", "rceil", "floor", "ceil", "even")
@@ -32,12 +42,31 @@ class Given(NamedTuple):
 class Recipe:
     scheme: Scheme
     rounding: str
-    overflow: str  # "saturate", "special" or "unbounded"
+    overflow: str  # as in `codec_of`
     is_portable: bool = False  # whether to use plain torch operations even on the CPU and CUDA
 
     @functools.cached_property
     def element(self) -> Codec:
-        return codec_of(self.scheme.element, self.rounding, self.overflow)
+        return codec_of(self.scheme.element, self.rounding, self._element_overflow)
+
+    @property
+    def _element_overflow(self) -> str:
+        # A derived scale may clip a block's largest values, which is no overflow.
+        is_clipping = self.overflow == REPORT and self.scheme.block is not None
+        return "saturate" if is_clipping else self.overflow
+
+    @property
+    def infinities(self) -> str:
+        """What becomes of an infinite input: see numeric::Infinities."""
+        if self.overflow == KEEP_INFINITY and self.element.infinity_code != NO_CODE:
+            return "kept"
+        return "propagate" if self.overflow == PROPAGATE else "overflow"
+
+    @property
+    def reports_overflow(self) -> bool:
+        """Whether a derived scale that its format cannot reach becomes NaN."""
+        is_narrow = self.scheme.scale_format in (E4M3, F16) and not self.scheme.global_scale
+        return self.overflow == REPORT and is_narrow
 
     @property
     def needs_row_major(self) -> bool:
@@ -84,7 +113,7 @@ class Recipe:
     def _native_recipe(self) -> _native.quant.Recipe:
         scheme = self.scheme
         return _native.quant.Recipe(
-            native_codec(scheme.element, self.rounding, self.overflow),
+            native_codec(scheme.element, self.rounding, self._element_overflow),
             native_codec(scheme.element),
             native_codec(scheme.scale_format, self.scale_rounding),
             {
@@ -97,6 +126,8 @@ class Recipe:
                 "target": self.target,
                 "target_exponent": self.target_exponent,
                 "global_target": self.global_target,
+                "infinities": INFINITIES.index(self.infinities),
+                "reports_overflow": self.reports_overflow,
             },
         )
 

@@ -4,6 +4,7 @@ import re
 import textwrap
 
 from .._grammar import scheme as parse
+from .._quant.codecs import KEEP_INFINITY
 from .._quant.recipe import recipe_of
 from .._schemes import Scheme
 from .._version import __version__
@@ -33,7 +34,7 @@ _WHOLE_TENSOR = {
 
 def standalone(scheme: object) -> str:
     """For float32 tensors of any shape that fit a binding, rounding in the format's own way."""
-    variant = Variant(recipe_of(parse(scheme)))
+    variant = Variant(recipe_of(parse(scheme), overflow=KEEP_INFINITY))
     passes = _passes(variant)
     library = library_of(variant, list(passes))
     for pattern, replacement in _WHOLE_TENSOR.items():

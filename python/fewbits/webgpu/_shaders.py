@@ -221,6 +221,7 @@ def _scaling_constants(variant: Variant) -> dict[str, object]:
 
     return {
         "IS_SCALED": scheme.block is not None,
+        "KEEPS_INFINITY": recipe.infinities == "kept",
         "HAS_GLOBAL": scheme.global_scale,
         "HAS_ZERO_POINT": bool(scheme.zero_point),
         "ADDS_ZERO_AFTER": scheme.zero_point == "after",

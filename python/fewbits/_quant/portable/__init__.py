@@ -1,11 +1,13 @@
 """Every scheme in plain torch operations, with the native bits: the back end of any device that has
 no kernels. Its functions are those of ..native."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 
 from ..._formats import Format, Int
-from ..codecs import codec_of
+from ..codecs import NO_CODE, codec_of
 from ..packing import Buffers, Packing, ceil_div, inverse, permuted
 from ..recipe import Given, Recipe
 from . import bits, elements, scales
@@ -23,27 +25,36 @@ def fake_quantize(
     elif out.dtype == torch.float64:
         x = x.double() if recipe.element.needs_double else x
     threshold = _thresholds(recipe, x, given)
-    y, clamped = scales.simulate(
+    value, clamped = scales.simulate(
         recipe.element, recipe.scheme.zero_point, x, scale, zero, threshold
     )
-    _write(out, y, packing)
+    value = elements.restore_infinity(recipe.element, recipe.infinities, value, x)
+    _write(out, scales.rescaled(value, scale, zero), packing)
     if mask is not None:
         _write(mask, clamped, packing)
 
 
 def quantize(recipe: Recipe, packing: Packing, x: Tensor, out: Buffers, given: Given) -> None:
-    codec, t = recipe.element, _flat(x, packing)
-    threshold = _thresholds(recipe, t, given)
-    if out.scales is None:
+    codec, x = recipe.element, _flat(x, packing)
+    threshold = _thresholds(recipe, x, given)
+
+    def encode(t: Tensor) -> Tensor:
         codes = elements.encode(codec, t, threshold)
+        return elements.restore_infinity_code(codec, recipe.infinities, codes, x)
+
+    if out.scales is None:
+        codes = encode(x)
     else:
-        chosen = _choose(recipe, packing, t, given)
-        _store(recipe, packing, out, *chosen)
-        scale, zero = _per_element(packing, *chosen)
-        t = scales.divide(t, scale)
+        stored, zero, global_scale = _choose(recipe, packing, x, given)
+        if recipe.infinities == "propagate" and codec.nan_code == NO_CODE:
+            is_finite = _as_blocks(x.float(), packing).isfinite().all(1, keepdim=True)
+            stored = torch.where(is_finite, stored, math.nan)
+        _store(recipe, packing, out, stored, zero, global_scale)
+        scale, zero = _per_element(packing, stored, zero, global_scale)
+        t = scales.divide(x, scale)
         t = t if zero is None else torch.where(t.isnan(), 0, t)
         t = scales.quotient(codec, recipe.scheme.zero_point, t, zero, threshold)
-        codes = torch.where(scale.isnan(), 0, elements.encode(codec, t, threshold))
+        codes = torch.where(scale.isnan(), 0, encode(t))
     out.codes.copy_(bits.pack(codes.view(-1, packing.row_length), codec.bits).view(out.codes.shape))
 
 

@@ -119,6 +119,26 @@ def encode(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None) -> tor
     return torch.where(value.isnan(), codec.nan_code, code)
 
 
+def restore_infinity(codec: Codec, mode: str, value: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """`value` is what x, or its quotient by a scale, was rounded to."""
+    if mode == "overflow":
+        return value
+    has_both = codec.is_signed or mode == "propagate"
+    return torch.where(x.isinf() if has_both else x == math.inf, x.to(value.dtype), value)
+
+
+def restore_infinity_code(
+    codec: Codec, mode: str, code: torch.Tensor, x: torch.Tensor
+) -> torch.Tensor:
+    if mode == "overflow":
+        return code
+    for end, own in ((math.inf, codec.infinity_code), (-math.inf, codec.negative_infinity_code)):
+        kept = codec.nan_code if own == NO_CODE and mode == "propagate" else own
+        if kept != NO_CODE:
+            code = torch.where(x == end, kept % 2**32, code)
+    return code
+
+
 def decode(codec: Codec, code: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     like = torch.empty(0, dtype=dtype, device=code.device)
     if codec.kind == "integer":

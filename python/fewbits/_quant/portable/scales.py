@@ -73,15 +73,9 @@ def choose(
         unit = elements.times_power_of_two(torch.ones_like(start), 1 - binade)
         for factor in FACTORS:
             tried = _stored(recipe, "rceil", (start * factor).clamp(min=recipe.floor))
-            y, _ = simulate(
-                codec_of(scheme.element),
-                scheme.zero_point,
-                blocks,
-                global_scale * tried,
-                zero_for(tried),
-                None,
-            )
-            error = _tiered_sum(((y - blocks) * unit).square(), exists)
+            affine = global_scale * tried, zero_for(tried)
+            value, _ = simulate(codec_of(scheme.element), scheme.zero_point, blocks, *affine, None)
+            error = _tiered_sum(((rescaled(value, *affine) - blocks) * unit).square(), exists)
             is_better = error < least_error if least_error is not None else error == error
             least_error = (
                 error if least_error is None else torch.where(is_better, error, least_error)
@@ -107,11 +101,10 @@ def simulate(
     zero: Tensor | None,
     threshold: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Fake-quantized values, and where they were clamped."""
+    """The element format's values, before they are scaled back, and where they were clamped."""
     t = x if scale is None else quotient(codec, mode, divide(x, scale), zero, threshold)
     rounded = elements.round_to_grid(codec, t, threshold)
-    value = elements.limit(codec, rounded, t)
-    return rescaled(value, scale, zero), elements.is_out_of_range(codec, rounded)
+    return elements.limit(codec, rounded, t), elements.is_out_of_range(codec, rounded)
 
 
 def rescaled(value: Tensor, scale: Tensor | None, zero: Tensor | None) -> Tensor:
@@ -136,6 +129,8 @@ def _derive(
                 (high - low).isinf(), high / steps - low / steps, (high - low) / steps
             )
         scale = _stored(recipe, recipe.rule, divide(wanted, global_scale).clamp(min=recipe.floor))
+        if recipe.reports_overflow:
+            scale = torch.where(wanted > recipe.scheme.scale_format.max, math.nan, scale)
     return torch.where(size.isfinite() & (global_scale == global_scale), scale, math.nan)
 
 

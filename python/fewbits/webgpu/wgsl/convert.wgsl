@@ -35,13 +35,17 @@ fn random_bits(draws: Draws, lane: u32) -> u32 {
   return (select(pair.x, pair.y, (place & 2u) != 0u) >> (16u * (place & 1u))) & 0xffffu;
 }
 
-fn quotient_of(stored: Stored, divisor: Divisor) -> Real {
-#if !IS_SCALED
+fn value_of(stored: Stored) -> Real {
 #if INPUT_IS_FLOAT64
   return stored;
 #else
   return single_to_real(widen(stored));
 #endif
+}
+
+fn quotient_of(stored: Stored, divisor: Divisor) -> Real {
+#if !IS_SCALED
+  return value_of(stored);
 #else
 #if INPUT_IS_FLOAT64
   return double_divide(stored, single_to_double(divisor.value));
@@ -50,6 +54,15 @@ fn quotient_of(stored: Stored, divisor: Divisor) -> Real {
 #endif
 #endif
 }
+
+// An infinite input stays so, where the format has that infinity. This is judged before scaling,
+// since a finite input may have an infinite quotient.
+#if KEEPS_INFINITY
+fn is_kept(stored: Stored) -> bool {
+  let x = value_of(stored);
+  return real_same(select(real_size(x), x, SIGN_BIT == 0u), REAL_INFINITY);
+}
+#endif
 
 fn result_of(value: Real, affine: Affine) -> Stored {
 #if IS_SCALED
@@ -88,7 +101,11 @@ fn fake_quantize(at: Invocation) {
       let random = random_bits(draws, lane);
       let t = add_zero_point(quotient_of(element_of(&x, lane), divisor), affine.zero, random);
       let rounded = round_to_grid(t, random);
-      results[lane] = result_of(limit(rounded, t), affine);
+      var value = limit(rounded, t);
+#if KEEPS_INFINITY
+      value = select(value, value_of(element_of(&x, lane)), is_kept(element_of(&x, lane)));
+#endif
+      results[lane] = result_of(value, affine);
 #if MARKS_CLAMPED
       write_clamped(8u * (index + lane), 8u, u32(is_out_of_range(rounded)));
 #endif
@@ -122,7 +139,12 @@ fn quantize(at: Invocation) {
       let random = random_bits(draws, lane);
       var t = quotient_of(element_of(&x, lane), divisor);
       if HAS_ZERO_POINT && real_is_nan(t) { t = Real(); }
-      let code = encode(add_zero_point(t, affine.zero, random), random);
+      var code = encode(add_zero_point(t, affine.zero, random), random);
+#if KEEPS_INFINITY
+      let is_negative = real_has_sign(value_of(element_of(&x, lane)));
+      let kept = select(INFINITY_CODE, NEGATIVE_INFINITY_CODE, is_negative);
+      code = select(code, kept, is_kept(element_of(&x, lane)));
+#endif
       results[lane] = select(code, 0u, single_is_nan(affine.scale));
     }
 #end
