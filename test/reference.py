@@ -20,6 +20,7 @@ ROUNDINGS = (
     "stochastic",
 )
 f32 = np.float32
+LARGEST = np.finfo(f32).max
 
 
 def load_cases(name):
@@ -72,10 +73,17 @@ def philox(key, counter):
 
 
 def random_bits(shape, seed, offset=0):
+    """All 32 of each element."""
+    return random_halves(shape, seed, offset, 0) << 16 | random_halves(shape, seed, offset, 1)
+
+
+def random_halves(shape, seed, offset, draw):
     index = np.arange(int(np.prod(shape)), dtype=np.uint64) + np.uint64(offset)
     counter, place = index // np.uint64(8), (index % np.uint64(8)).astype(np.int64)
     halves = (counter & np.uint64(0xFFFFFFFF), counter >> np.uint64(32))
-    words = philox((seed % 2**32, seed >> 32), (*halves, 0 * counter, 0 * counter))
+    words = philox(
+        (seed % 2**32, seed >> 32), (*halves, 0 * counter + np.uint64(draw), 0 * counter)
+    )
     word = words[np.arange(len(index)), place // 2].astype(np.int64)
     return (word >> (16 * (place % 2)) & 0xFFFF).reshape(shape)
 
@@ -103,7 +111,7 @@ def round_with_gfloat(element, x, rounding, overflow="saturate", bits=None):
 
     def rounded(mode):
         with np.errstate(all="ignore"):
-            return gfloat.round_ndarray(info, x, mode, saturates, srbits=bits, srnumbits=16)
+            return gfloat.round_ndarray(info, x, mode, saturates, srbits=bits, srnumbits=32)
 
     if rounding == "nearest_up":
         # It is the nearest value to a number a hair higher; gfloat has no such mode.
@@ -120,11 +128,27 @@ def round_with_gfloat(element, x, rounding, overflow="saturate", bits=None):
     return rounded(modes[rounding])
 
 
+def with_infinities(element, y, x):
+    """The default overflow, from the results y of saturating x."""
+    if isinstance(element, fb.Float):
+        ends = [np.inf, -np.inf][: 1 + element.signed] * (element.specials == "ieee")
+    else:
+        has_both = {np.inf, -np.inf} <= set(getattr(element, "values", ()))
+        ends = [np.inf, -np.inf] * (has_both or isinstance(element, fb.HiFloat8))
+    return np.where(np.isin(x, ends), x, y)
+
+
+def narrowed(y, dtype):
+    """Decoded float32 values, as a tensor of that dtype."""
+    largest = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
+    return torch.from_numpy(np.asarray(y)).clamp(-largest, largest).to(dtype)
+
+
 def goes_up(x, below, above, below_is_even, rounding, bits):
     """Whether x, from below to above, takes the upper neighbour."""
     low, high = x - below, above - x
     if rounding == "stochastic":
-        outward = np.where(x < 0, high, low) / (above - below) + (bits + 0.5) / 65536 >= 1
+        outward = np.where(x < 0, high, low) / (above - below) + (bits + 0.5) / 2**32 >= 1
         return outward != (x < 0)
     if rounding in ("up", "down", "toward_zero"):
         is_up = {"up": True, "down": False, "toward_zero": np.abs(above) <= np.abs(below)}[rounding]
@@ -226,7 +250,8 @@ def quantize(x, scheme, rounding=None, seed=0, offset=0):
     scheme = fb.scheme(scheme)
     element, bits = scheme.element, random_bits(x.shape, seed, offset)
     if scheme.block is None:
-        return round_element(element, x.astype(np.float64), rounding, bits), None, None, None
+        y = round_element(element, x.astype(np.float64), rounding, bits)
+        return with_infinities(element, y, x), None, None, None
     extents = block_shape(scheme, x.shape)
     by_magnitude = isinstance(element, fb.Table) or element.max <= 0
     target = f32(max(-element.min, element.max) if by_magnitude else element.max)
@@ -235,7 +260,7 @@ def quantize(x, scheme, rounding=None, seed=0, offset=0):
     g = f32(1)
     if scheme.global_scale:
         room = f32({"e4m3": 448, "f16": 65504}.get(str(scheme.scale_format), 1))
-        g = np.maximum(size.max() / (target * room), f32(2.0**-126))
+        g = np.clip(size.max() / (target * room), f32(2.0**-126), LARGEST)
         g = g if np.isfinite(size).all() else f32(np.nan)
     low = np.minimum(per_block(np.minimum, x, extents), 0)
     high = np.maximum(per_block(np.maximum, x, extents), 0)
@@ -249,15 +274,15 @@ def quantize(x, scheme, rounding=None, seed=0, offset=0):
     def divided(a, b):
         return np.where(b == 0, a * f32(0), a / b)
 
-    zero = np.zeros_like(scale)
+    zero, with_global = np.zeros_like(scale), np.minimum(g * scale, LARGEST)
     if scheme.zero_point:
-        zero = np.rint(f32(element.min) - divided(low, g * scale))
+        zero = np.rint(f32(element.min) - divided(low, with_global))
         zero = np.nan_to_num(np.clip(zero, element.min, element.max)) + f32(0)
-    full, z = (per_element(a, extents, x.shape) for a in (g * scale, zero))
+    full, z = (per_element(a, extents, x.shape) for a in (with_global, zero))
     t = divided(x, full)
     if scheme.zero_point == "after":
         t = round_to_whole(t.astype(np.float64), rounding or "nearest_even", bits).astype(f32)
     t = t + z if scheme.zero_point else t
     q = round_element(element, t.astype(np.float64), rounding, bits).astype(f32)
-    y = (q - z if scheme.zero_point else q) * full
+    y = np.clip((q - z if scheme.zero_point else q) * full, -LARGEST, LARGEST)
     return y, scale, zero if scheme.zero_point else None, g if scheme.global_scale else None

@@ -31,7 +31,7 @@ std::shared_ptr<HostCodec> make_codec(const py::dict& fields) {
   FB_READ(codec, mantissa), FB_READ(codec, min_exponent), FB_READ(codec, max_exponent);
   FB_READ(codec, has_subnormals), FB_READ(codec, has_zero), FB_READ(codec, has_negative_zero);
   FB_READ(codec, fraction), FB_READ(codec, negative_infinity_code), FB_READ(codec, least_input);
-  FB_READ(codec, most_input);
+  FB_READ(codec, most_input), FB_READ(codec, random_bits);
   TableData table;
   FB_READ(table, value_of_code), FB_READ(table, code_of_rank), FB_READ(table, value_of_rank);
   FB_READ(table, float_thresholds), FB_READ(table, double_thresholds);

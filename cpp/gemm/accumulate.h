@@ -34,8 +34,8 @@ FB_INLINE F add_to_odd(F x, F y) {
 }
 
 // F holds doubles.
-template <class F>
-FB_INLINE F add_partial(const numeric::Codec& codec, F sum, F partial, F threshold) {
+template <class F, class Threshold>
+FB_INLINE F add_partial(const numeric::Codec& codec, F sum, F partial, Threshold threshold) {
   return numeric::round_to_format(codec, add_to_odd(sum, partial), threshold);
 }
 
@@ -77,6 +77,13 @@ FB_INLINE uint64_t first_draw(const Problem& problem, const BatchIndex& batch, i
       problem.group_ends ? 0 : (batch.at[0] * shape[1] + batch.at[1]) * shape[2] + batch.at[2];
   const int64_t roundings = ceil_div(int64_t{problem.k}, problem.accumulator.chunk);
   return ((matrix * problem.m + m) * problem.n + n) * ceil_div(roundings, kRoundingsPerDraw);
+}
+
+// The exact threshold of one of D[m, n]'s roundings, for when its first bits leave a doubt.
+FB_INLINE double threshold_of(const Problem& problem, const BatchIndex& batch, int32_t m, int32_t n,
+                              uint32_t rounding, int random_bits) {
+  const uint64_t position = first_draw(problem, batch, m, n) * kRoundingsPerDraw + rounding;
+  return numeric::threshold_at<double>(*problem.accumulator.seed, position, random_bits);
 }
 
 }  // namespace fewbits::gemm

@@ -45,6 +45,7 @@ struct Table {
 struct Codec {
   Kind kind;
   Rounding rounding;
+  int32_t random_bits;  // of stochastic rounding: 1 to 32
   Overflow overflow;
   int32_t bits;
   bool is_signed;

@@ -1,6 +1,6 @@
 // Numbers to a format's values and codes, and back: the one definition that every back end runs.
 // A code lies in the low bits of its lane, with the rest zero. `threshold` is read by stochastic
-// rounding alone, and comes from stochastic_threshold.
+// rounding alone, and is one of the two kinds in stochastic.h.
 #pragma once
 
 #include "numeric/hifloat8.h"
@@ -11,8 +11,8 @@
 namespace fewbits::numeric {
 
 // Rounds without regard to the format's ends.
-template <class F>
-FB_INLINE F round_to_grid(const Codec& codec, F x, F threshold) {
+template <class F, class Threshold>
+FB_INLINE F round_to_grid(const Codec& codec, F x, Threshold threshold) {
   switch (codec.kind) {
     case Kind::kMinifloat:
       return minifloat::round(codec, x, threshold);
@@ -34,6 +34,11 @@ FB_INLINE auto is_out_of_range(const Codec& codec, F rounded) {
 // What overflow="special" makes of `rounded`, which x was rounded to.
 template <class F>
 FB_INLINE F overflow_to_special(const Codec& codec, F rounded, F saturated, F x) {
+  if (codec.rounding == Rounding::kTowardZero && codec.is_signed) {
+    // Only infinity overflows, so the rest of this comes to two instructions.
+    const F special = codec.overflow == Overflow::kInfinity ? x : not_a_number<F>();
+    return magnitude(x) == infinity<F>() ? special : saturated;
+  }
   const F zero = splat<F>(0);
   F special = not_a_number<F>();
   if (codec.overflow == Overflow::kInfinity) {
@@ -63,21 +68,22 @@ FB_INLINE F limit(const Codec& codec, F rounded, F x) {
   return overflow_to_special(codec, rounded, value, x);
 }
 
-template <class F>
-FB_INLINE F round_to_format(const Codec& codec, F x, F threshold) {
+template <class F, class Threshold>
+FB_INLINE F round_to_format(const Codec& codec, F x, Threshold threshold) {
   const bool is_outward = rounds_outward(codec.rounding);
-  if (minifloat::is_common(codec) && (is_outward || codec.rounding == Rounding::kNearestEven)) {
+  if (minifloat::has_common_grid(codec) &&
+      (is_outward || codec.rounding == Rounding::kNearestEven)) {
     return minifloat::round_common(codec, x, threshold);
   }
-  if (codec.kind == Kind::kHiFloat8 && codec.overflow == Overflow::kSaturate && is_outward) {
+  if (codec.kind == Kind::kHiFloat8 && codec.overflow != Overflow::kUnbounded && is_outward) {
     return hifloat8::round_common(codec, x, threshold);
   }
   return limit(codec, round_to_grid(codec, x, threshold), x);
 }
 
 // The code that x rounds to, for a codec that saturates. That of a NaN is arbitrary.
-template <class F>
-FB_INLINE IntOf<F> encode_number(const Codec& codec, F x, F threshold) {
+template <class F, class Threshold>
+FB_INLINE IntOf<F> encode_number(const Codec& codec, F x, Threshold threshold) {
   if (codec.kind == Kind::kTable) {
     return Lanes<F>::lookup(codec.table.code_of_rank, table::rank_of(codec, x, threshold));
   }
@@ -91,8 +97,8 @@ FB_INLINE IntOf<F> encode_number(const Codec& codec, F x, F threshold) {
 }
 
 // The code that x rounds to. NaN takes the NaN code, or that of zero where there is none.
-template <class F>
-FB_INLINE IntOf<F> encode(const Codec& codec, F x, F threshold) {
+template <class F, class Threshold>
+FB_INLINE IntOf<F> encode(const Codec& codec, F x, Threshold threshold) {
   if (codec.nan_code == kNoCode) x = x != x ? splat<F>(0) : x;
   IntOf<F> code = encode_number(codec, x, threshold);
   if (codec.kind == Kind::kInteger) return code;

@@ -25,18 +25,18 @@ FB_INLINE F step_share(F power) {
   return binade(L::at_least(magnitude(sixteenths), splat<F>(0.125)));
 }
 
-// For a codec that saturates and rounds outward.
-template <class F>
-FB_INLINE F round_common(const Codec& codec, F x, F threshold) {
-  const F size = Lanes<F>::at_most(magnitude(x), power_of_two<F>(kMaxExponent));
+// For a codec that is bounded and rounds outward.
+template <class F, class Threshold>
+FB_INLINE F round_common(const Codec& codec, F x, Threshold threshold) {
+  const F size = Lanes<F>::at_most(magnitude(x), splat<F>(clamped_size(codec)));
   const F power = binade(Lanes<F>::at_least(size, power_of_two<F>(kMinExponent)));
   const F rounded = round_outward(codec.rounding, size, power * step_share(power), threshold);
-  return with_sign_of(rounded, x) + splat<F>(0);
+  return with_sign_of(limit_size(codec, rounded), x) + splat<F>(0);
 }
 
 // Onto the grid, with the top binade's step carried on past the largest value.
-template <class F>
-FB_INLINE F round(const Codec& codec, F x, F threshold) {
+template <class F, class Threshold>
+FB_INLINE F round(const Codec& codec, F x, Threshold threshold) {
   using L = Lanes<F>;
   const F power = clamp(binade(x), power_of_two<F>(kMinExponent), power_of_two<F>(kMaxExponent));
   const F fraction = step_share(power), step = power * fraction;

@@ -18,8 +18,8 @@ FB_INLINE bool fits_anchor(const Codec& codec) {
 }
 
 // Onto the grid, which is carried on past both ends.
-template <class F>
-FB_INLINE F round(const Codec& codec, F x, F threshold) {
+template <class F, class Threshold>
+FB_INLINE F round(const Codec& codec, F x, Threshold threshold) {
   const F steps = x * power_of_two<F>(codec.fraction);
   const F step = power_of_two<F>(-codec.fraction);
   if (codec.overflow == Overflow::kUnbounded) {

@@ -26,11 +26,18 @@ FB_INLINE F round_by_adding(const Codec& codec, F size, F power) {
                                       Lanes<F>::exact_multiply_add(power, lift, size));
 }
 
+FB_INLINE bool is_like_ieee(const Codec& codec) {
+  return codec.kind == Kind::kMinifloat && codec.has_negative_zero && codec.has_subnormals;
+}
+
 // The commonest formats take half the instructions: a magnitude is clamped before it is rounded.
-FB_INLINE bool is_common(const Codec& codec) {
-  return codec.kind == Kind::kMinifloat && codec.overflow == Overflow::kSaturate &&
-         codec.has_negative_zero && codec.has_subnormals && codec.mantissa > 0 &&
+FB_INLINE bool has_common_grid(const Codec& codec) {
+  return is_like_ieee(codec) && codec.overflow != Overflow::kUnbounded && codec.mantissa > 0 &&
          codec.bits <= 16 && codec.min_exponent > -80 && codec.max_exponent < 80;
+}
+
+FB_INLINE bool is_common(const Codec& codec) {
+  return has_common_grid(codec) && codec.overflow == Overflow::kSaturate;
 }
 
 template <class F>
@@ -38,14 +45,29 @@ FB_INLINE F power_below(const Codec& codec, F size) {
   return bit_cast<F>(greater(bits_of(binade(size)), bits_of(power_of_two<F>(codec.min_exponent))));
 }
 
-template <class F>
-FB_INLINE F round_common(const Codec& codec, F x, F threshold) {
-  const F size = Lanes<F>::at_most(magnitude(x), splat<F>(codec.highest));
+// The largest magnitude that does not overflow when it is rounded to nearest even.
+template <class Real>
+FB_INLINE Real last_in_range(const Codec& codec) {
+  const Real highest = static_cast<Real>(codec.highest),
+             power = power_of_two<Real>(codec.max_exponent);
+  const Real tie = highest + power * power_of_two<Real>(-codec.mantissa - 1);
+  return bit_cast<Real>(bits_of(tie) - (round_by_adding(codec, tie, power) > highest));
+}
+
+template <class F, class Threshold>
+FB_INLINE F round_common(const Codec& codec, F x, Threshold threshold) {
+  if (codec.overflow != Overflow::kSaturate && codec.rounding == Rounding::kNearestEven) {
+    // What is too large is replaced, so it needs no clamp.
+    const F size = magnitude(x), rounded = round_by_adding(codec, size, power_below(codec, size));
+    const auto overflows = size > splat<F>(last_in_range<ScalarOf<F>>(codec));
+    return with_sign_of(overflows ? special_size<F>(codec) : rounded, x);
+  }
+  const F size = Lanes<F>::at_most(magnitude(x), splat<F>(clamped_size(codec)));
   const F power = power_below(codec, size), step = power * power_of_two<F>(-codec.mantissa);
-  return with_sign_of(rounds_outward(codec.rounding)
-                          ? round_outward(codec.rounding, size, step, threshold)
-                          : round_by_adding(codec, size, power),
-                      x);
+  const F rounded = rounds_outward(codec.rounding)
+                        ? round_outward(codec.rounding, size, step, threshold)
+                        : round_by_adding(codec, size, power);
+  return with_sign_of(limit_size(codec, rounded), x);
 }
 
 // A magnitude, to nearest even. Its sign bit's place, and all above, may hold anything.
@@ -72,8 +94,8 @@ FB_INLINE IntOf<F> encode_common(const Codec& codec, F x) {
 }
 
 // Onto the grid, with the top binade's step carried on past the largest value.
-template <class F>
-FB_INLINE F round(const Codec& codec, F x, F threshold) {
+template <class F, class Threshold>
+FB_INLINE F round(const Codec& codec, F x, Threshold threshold) {
   using L = Lanes<F>;
   const F smallest_normal = power_of_two<F>(codec.min_exponent);
   const F power = bit_cast<F>(

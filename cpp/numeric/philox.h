@@ -1,10 +1,12 @@
 // Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). One call gives 16 random bits to each of
-// eight elements: word i / 2, the low half for even i.
+// eight elements: word i / 2, the low half for even i. The counter's third word says which 16.
 #pragma once
 
 #include "numeric/prelude.h"
 
 namespace fewbits::numeric {
+
+enum class Draw : uint32_t { kFirst, kSecond };
 
 // Word is uint32_t, or a vector of 64-bit lanes whose upper halves are ignored.
 template <class Word>
@@ -24,10 +26,12 @@ struct PhiloxWords {
 };
 
 template <class Word>
-FB_INLINE void philox(uint64_t key, Word counter_low, Word counter_high, Word (&words)[4]) {
+FB_INLINE void philox(uint64_t key, Word counter_low, Word counter_high, Word (&words)[4],
+                      Draw draw = Draw::kFirst) {
   words[0] = counter_low;
   words[1] = counter_high;
-  words[2] = words[3] = Word{};
+  words[2] = Word{} + static_cast<uint32_t>(draw);
+  words[3] = Word{};
   uint32_t key_low = static_cast<uint32_t>(key), key_high = static_cast<uint32_t>(key >> 32);
   FB_UNROLL
   for (int round = 0; round < 10; ++round) {
@@ -43,8 +47,26 @@ FB_INLINE void philox(uint64_t key, Word counter_low, Word counter_high, Word (&
   }
 }
 
-FB_INLINE void philox(uint64_t key, uint64_t counter, uint32_t (&words)[4]) {
-  philox(key, static_cast<uint32_t>(counter), static_cast<uint32_t>(counter >> 32), words);
+FB_INLINE void philox(uint64_t key, uint64_t counter, uint32_t (&words)[4],
+                      Draw draw = Draw::kFirst) {
+  philox(key, static_cast<uint32_t>(counter), static_cast<uint32_t>(counter >> 32), words, draw);
+}
+
+// The lowest 16 bits. The others move down, since a GPU cannot index registers.
+FB_INLINE uint32_t take_half(uint32_t (&words)[4]) {
+  const uint32_t half = words[0] & 0xffff;
+  FB_UNROLL
+  for (int i = 0; i < 4; ++i) words[i] = words[i] >> 16 | words[(i + 1) % 4] << 16;
+  return half;
+}
+
+// The 16 bits of the element at `position`, alone.
+FB_INLINE uint32_t random_half(uint64_t key, uint64_t position, Draw draw) {
+  uint32_t words[4];
+  philox(key, position / 8, words, draw);
+  const uint32_t low = position & 2 ? words[1] : words[0],
+                 high = position & 2 ? words[3] : words[2];
+  return (position & 4 ? high : low) >> 16 * (position & 1) & 0xffff;
 }
 
 }  // namespace fewbits::numeric

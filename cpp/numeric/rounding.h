@@ -2,22 +2,14 @@
 #pragma once
 
 #include "numeric/codec.h"
-#include "numeric/lanes.h"
+#include "numeric/stochastic.h"
 
 namespace fewbits::numeric {
 
-// Stochastic rounding moves away from zero when the fraction is at least this: 1 - (r + 1/2) / 2^16
-// for 16 random bits r. It is built in the mantissa of a number near 128, with no conversion.
-template <class F>
-FB_INLINE F stochastic_threshold(IntOf<F> random_bits) {
-  const F anchor = power_of_two<F>(Lanes<F>::kMantissa - 16);
-  return bit_cast<F>(bits_of(anchor) | (random_bits ^ 0xffff)) - (anchor - power_of_two<F>(-17));
-}
-
 // `steps` is x over the grid's step there. It may have underflowed to zero where x has not, so the
 // directed modes look at x too. The sign of zero is kept.
-template <class F>
-FB_INLINE F round_steps(Rounding rounding, F steps, F x, F threshold) {
+template <class F, class Threshold>
+FB_INLINE F round_steps(Rounding rounding, F steps, F x, Threshold threshold) {
   if (rounding == Rounding::kNearestEven) return Lanes<F>::nearest_whole(steps);
   const F whole = Lanes<F>::truncate(steps);
   const F rest = steps - whole;
@@ -33,7 +25,7 @@ FB_INLINE F round_steps(Rounding rounding, F steps, F x, F threshold) {
     case Rounding::kDown:
       return (x < zero) & ((rest != zero) | (whole == zero)) ? away : whole;
     case Rounding::kStochastic:
-      return magnitude(rest) >= threshold ? away : whole;
+      return reaches(magnitude(rest), threshold) ? away : whole;
     default:
       return whole;
   }
@@ -43,21 +35,55 @@ FB_INLINE bool rounds_outward(Rounding rounding) {
   return rounding == Rounding::kNearestAway || rounding == Rounding::kStochastic;
 }
 
-// A magnitude to a multiple of `step`, in those two modes. The step is a power of two from 2^-100
-// to 2^100, and the result is exact below 2^23 steps.
-template <class F>
-FB_INLINE F round_outward(Rounding rounding, F size, F step, F threshold) {
-  if (rounding == Rounding::kNearestAway) threshold = splat<F>(0.5);
-#ifdef __CUDACC_RTC__
-  // A GPU can chop in the same instruction that adds, which saves the comparison.
-  if constexpr (sizeof(F) == 4) {
-    const float nudged = __fmaf_rz(1 - threshold, step, size);
-    return fmaf(step, -0x1p23f, __fmaf_rz(step, 0x1p23f, nudged));
-  }
-#endif
+// A magnitude to a multiple of `step`, outward where its fraction reaches the threshold.
+template <class F, class Threshold>
+FB_INLINE F round_at(F size, F step, Threshold threshold) {
   const F steps = size * bit_cast<F>(2 * bits_of(splat<F>(1)) - bits_of(step));
   const F whole = Lanes<F>::truncate(steps);
-  return (steps - whole >= threshold ? whole + splat<F>(1) : whole) * step;
+  return (reaches(steps - whole, threshold) ? whole + splat<F>(1) : whole) * step;
+}
+
+#ifdef __CUDACC_RTC__
+// A GPU can chop in the same instruction that adds, which saves the comparison.
+FB_INLINE float chop(float size, float step) {
+  return fmaf(step, -0x1p23f, __fmaf_rz(step, 0x1p23f, size));
+}
+
+FB_INLINE float round_at(float size, float step, FirstBits<float> random) {
+  const float nudged = __fmaf_rz(random.share(), step, size), rounded = chop(nudged, step);
+  // Where `nudged` has too few digits to show a doubt, `size` has none for later bits to carry.
+  random.doubt->raise_if(fmaf(step, 0x1p-16f - 1, nudged) >= rounded);
+  return rounded;
+}
+#endif
+
+// A magnitude to a multiple of `step`, in those two modes. The step is a power of two from 2^-100
+// to 2^100, and the result is exact below 2^23 steps.
+template <class F, class Threshold>
+FB_INLINE F round_outward(Rounding rounding, F size, F step, Threshold threshold) {
+  if (rounding == Rounding::kStochastic) return round_at(size, step, threshold);
+#ifdef __CUDACC_RTC__
+  if constexpr (sizeof(F) == 4) return chop(__fmaf_rz(0.5f, step, size), step);
+#endif
+  return round_at(size, step, splat<F>(0.5));
+}
+
+// The magnitude that a float format clamps to before it rounds. Unless it saturates, that is one
+// which overflows in every mode. Its grid must reach that far.
+FB_INLINE double clamped_size(const Codec& codec) {
+  return codec.overflow == Overflow::kSaturate ? codec.highest : 2 * codec.highest;
+}
+
+template <class F>
+FB_INLINE F special_size(const Codec& codec) {
+  return codec.overflow == Overflow::kInfinity ? infinity<F>() : not_a_number<F>();
+}
+
+// What such a magnitude becomes, once it has been rounded to nearest or stochastically.
+template <class F>
+FB_INLINE F limit_size(const Codec& codec, F rounded) {
+  if (codec.overflow == Overflow::kSaturate) return rounded;
+  return rounded > splat<F>(codec.highest) ? special_size<F>(codec) : rounded;
 }
 
 // With no mantissa bits both neighbours of a tie are powers of two, and the even code has to be

@@ -11,6 +11,13 @@ FB_INLINE constexpr int bytes_of(FloatType type) {
   return type == FloatType::kFloat64 ? 8 : type == FloatType::kFloat32 ? 4 : 2;
 }
 
+// The largest result of float32 arithmetic that is finite in the type.
+FB_INLINE constexpr float largest_float(FloatType type) {
+  return type == FloatType::kFloat16    ? 65504
+         : type == FloatType::kBfloat16 ? 0x1.fep127f
+                                        : 0x1.fffffep127f;
+}
+
 // Each 16-bit pattern sits in the low half of a 32-bit lane.
 template <class F>
 FB_INLINE F from_bfloat16(IntOf<F> pattern) {

@@ -15,8 +15,8 @@ FB_INLINE F lookup_float(const float* values, IntOf<F> index) {
   }
 }
 
-template <class F>
-FB_INLINE IntOf<F> rank_of(const Codec& codec, F x, F threshold) {
+template <class F, class Threshold>
+FB_INLINE IntOf<F> rank_of(const Codec& codec, F x, Threshold threshold) {
   const ScalarOf<F>* thresholds;
   if constexpr (sizeof(ScalarOf<F>) == sizeof(double)) {
     thresholds = codec.table.double_thresholds;
@@ -36,9 +36,9 @@ FB_INLINE IntOf<F> rank_of(const Codec& codec, F x, F threshold) {
   // Halved where the gap itself could overflow.
   const F unit = above - below == infinity<F>() ? splat<F>(0.5) : splat<F>(1);
   const F gap = above * unit - below * unit;
-  const IntOf<F> if_negative = (above * unit - x * unit) / gap >= threshold ? rank : next;
-  const IntOf<F> if_positive = (x * unit - below * unit) / gap >= threshold ? next : rank;
-  return x < splat<F>(0) ? if_negative : if_positive;
+  const auto is_negative = x < splat<F>(0);
+  const F outward = is_negative ? above * unit - x * unit : x * unit - below * unit;
+  return reaches(outward / gap, threshold) != is_negative ? next : rank;
 }
 
 template <class F>
@@ -48,8 +48,8 @@ FB_INLINE auto is_in_reach(const Codec& codec, F x) {
 }
 
 // What overflows, and NaN, comes back as it is.
-template <class F>
-FB_INLINE F round(const Codec& codec, F x, F threshold) {
+template <class F, class Threshold>
+FB_INLINE F round(const Codec& codec, F x, Threshold threshold) {
   const F value = lookup_float<F>(codec.table.value_of_rank, rank_of(codec, x, threshold));
   return is_in_reach(codec, x) ? value : x;
 }

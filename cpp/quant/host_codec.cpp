@@ -25,6 +25,9 @@ std::string literal(double value) { return concat(std::hexfloat, value); }
 HostCodec::HostCodec(const numeric::Codec& fields, TableData tables)
     : codec(fields), tables_(std::move(tables)) {
   require(codec.bits >= 1 && codec.bits <= 32, "a codec has 1 to 32 bits, not ", codec.bits);
+  require(codec.rounding != numeric::Rounding::kStochastic ||
+              (codec.random_bits >= 1 && codec.random_bits <= 32),
+          "stochastic rounding has 1 to 32 random bits, not ", codec.random_bits);
   if (codec.kind != numeric::Kind::kTable) return;
   for (size_t size :
        {tables_.value_of_code.size(), tables_.code_of_rank.size(), tables_.value_of_rank.size(),
@@ -61,12 +64,13 @@ std::string HostCodec::initializer(const std::string& name, std::string& text) c
   }
   const numeric::Codec& c = codec;
   return concat("{fewbits::numeric::Kind(", int(c.kind), "), fewbits::numeric::Rounding(",
-                int(c.rounding), "), fewbits::numeric::Overflow(", int(c.overflow), "), ", c.bits,
-                ", ", c.is_signed, ", ", c.needs_double, ", ", literal(c.lowest), ", ",
-                literal(c.highest), ", ", c.nan_code, ", ", c.infinity_code, ", ", c.mantissa, ", ",
-                c.min_exponent, ", ", c.max_exponent, ", ", c.has_subnormals, ", ", c.has_zero,
-                ", ", c.has_negative_zero, ", ", c.fraction, ", ", c.negative_infinity_code, ", ",
-                literal(c.least_input), ", ", literal(c.most_input), ", {", table, "}}");
+                int(c.rounding), "), ", c.random_bits, ", fewbits::numeric::Overflow(",
+                int(c.overflow), "), ", c.bits, ", ", c.is_signed, ", ", c.needs_double, ", ",
+                literal(c.lowest), ", ", literal(c.highest), ", ", c.nan_code, ", ",
+                c.infinity_code, ", ", c.mantissa, ", ", c.min_exponent, ", ", c.max_exponent, ", ",
+                c.has_subnormals, ", ", c.has_zero, ", ", c.has_negative_zero, ", ", c.fraction,
+                ", ", c.negative_infinity_code, ", ", literal(c.least_input), ", ",
+                literal(c.most_input), ", {", table, "}}");
 }
 
 }  // namespace fewbits::quant

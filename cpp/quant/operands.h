@@ -159,7 +159,8 @@ FB_INLINE Affine<F> choose_affine(const Scaling& scaling, const Codec& element,
     scale = is_finite(scaling, range) ? scale : not_a_number<F>();
   }
   if (scaling.zero_point == ZeroPoint::kNone) return {scale, splat<F>(0)};
-  if (!operands.given_zero.is_present) return {scale, derive_zero(element, range, global * scale)};
+  if (!operands.given_zero.is_present)
+    return {scale, derive_zero(element, range, full_scale(scaling, global, scale))};
   // Likewise NaN marks a block whose given zero point cannot be stored.
   const F least = splat<F>(element.is_signed ? -(1 << (element.bits - 1)) : 0);
   const auto fits =

@@ -4,6 +4,7 @@
 
 #include "numeric/bit_stream.h"
 #include "numeric/convert.h"
+#include "numeric/storage.h"
 
 namespace fewbits::quant {
 
@@ -62,8 +63,16 @@ FB_INLINE auto is_finite(F x) {
 FB_INLINE bool is_power_of_two(const Scaling& scaling) { return !scaling.format.has_zero; }
 
 FB_INLINE float derive_global(const Scaling& scaling, float largest) {
-  return is_finite(largest) ? greater(largest / scaling.global_target, 0x1p-126f)
-                            : not_a_number<float>();
+  const float global =
+      clamp(largest / scaling.global_target, 0x1p-126f, largest_float(FloatType::kFloat32));
+  return is_finite(largest) ? global : not_a_number<float>();
+}
+
+// A block's stored scale times the global one. Under an infinite product, zero would decode to NaN.
+template <class F>
+FB_INLINE F full_scale(const Scaling& scaling, F global, F stored) {
+  if (!scaling.has_global) return stored;
+  return Lanes<F>::at_most(global * stored, splat<F>(largest_float(FloatType::kFloat32)));
 }
 
 // x / scale, but x * 0 for a scale of zero.
@@ -146,9 +155,9 @@ FB_INLINE F accept_scale(const Scaling& scaling, F given) {
 }
 
 template <class F>
-FB_INLINE F derive_zero(const Codec& element, Range<F> range, F full_scale) {
+FB_INLINE F derive_zero(const Codec& element, Range<F> range, F scale) {
   const F lowest = splat<F>(element.lowest);
-  const F wanted = lowest - divide(Lanes<F>::at_most(range.lowest, splat<F>(0)), full_scale);
+  const F wanted = lowest - divide(Lanes<F>::at_most(range.lowest, splat<F>(0)), scale);
   const F zero = clamp(Lanes<F>::nearest_whole(wanted), lowest, splat<F>(element.highest));
   const auto has_low = is_finite(range.lowest), has_high = is_finite(range.highest);
   const auto is_known = (zero == zero) & has_low & has_high;
@@ -173,17 +182,17 @@ FB_INLINE F scale_value(const Scaling& scaling, IntOf<F> code) {
 }
 
 // What the element format is to round, from the quotient t.
-template <class F>
-FB_INLINE F add_zero_point(const Codec& element, ZeroPoint mode, F t, F zero, F threshold) {
+template <class F, class Threshold>
+FB_INLINE F add_zero_point(const Codec& element, ZeroPoint mode, F t, F zero, Threshold threshold) {
   if (mode == ZeroPoint::kNone) return t;
   return (mode == ZeroPoint::kAfterRounding ? integer::round(element, t, threshold) : t) + zero;
 }
 
 // The code of a quotient. Under a derived scale only a whole block can be NaN, and the caller
 // deals with that.
-template <class F>
+template <class F, class Threshold>
 FB_INLINE IntOf<F> encode_quotient(const Codec& element, ZeroPoint mode, bool is_derived, F t,
-                                   F zero, F threshold) {
+                                   F zero, Threshold threshold) {
   if (!is_derived && mode != ZeroPoint::kNone) t = t != t ? splat<F>(0) : t;
   t = add_zero_point(element, mode, t, zero, threshold);
   return is_derived ? encode_number(element, t, threshold) : encode(element, t, threshold);
@@ -192,6 +201,22 @@ FB_INLINE IntOf<F> encode_quotient(const Codec& element, ZeroPoint mode, bool is
 template <class F>
 FB_INLINE F apply_scale(ZeroPoint mode, F value, Affine<F> affine) {
   return (mode == ZeroPoint::kNone ? value : value - affine.zero) * affine.scale;
+}
+
+// y is what apply_scale made of `value`. Unless one of its factors is special, it stops at
+// `largest`, so that a finite code stays finite in the result's type.
+template <class F>
+FB_INLINE F keep_finite(F y, F value, F scale, float largest) {
+  return is_finite(value) & is_finite(scale) ? clamp(y, splat<F>(-largest), splat<F>(largest)) : y;
+}
+
+// No scale of less than this magnitude needs keep_finite.
+FB_INLINE float safe_scale(const Codec& element, bool has_float_zeros, float largest) {
+  // A zero point lies within the width of the codes, which may be more than their range.
+  const double zeros =
+      element.kind == Kind::kInteger ? power_of_two<double>(element.bits - element.fraction) : 0;
+  const double reach = greater(greater(element.highest, -element.lowest), zeros);
+  return has_float_zeros ? 0 : static_cast<float>(largest / greater(2 * reach, 1.0));
 }
 
 }  // namespace fewbits::quant

@@ -58,11 +58,11 @@ FB_INLINE Candidate<F> try_candidate(const Scaling& scaling, const Codec& elemen
   const F wanted = Lanes<F>::at_least(start.scale * factor, splat<F>(scaling.floor));
   Affine<F> stored{round_scale(scaling, Rule::kRceil, wanted), start.zero};
   if (scaling.zero_point != ZeroPoint::kNone && !operands.given_zero.is_present) {
-    stored.zero = derive_zero(element, range, global * stored.scale);
+    stored.zero = derive_zero(element, range, full_scale(scaling, global, stored.scale));
   }
-  const Affine<F> affine{global * stored.scale, stored.zero};
+  const Affine<F> affine{full_scale(scaling, global, stored.scale), stored.zero};
   // A power of two near the size of the block keeps the squares within float32.
-  const F size = binade(global * start.scale * scaling.target);
+  const F size = binade(full_scale(scaling, global, start.scale) * scaling.target);
   const F unit = two_over(clamp(size, power_of_two<F>(-126), power_of_two<F>(127)));
 
   TieredSum<F> sum;

@@ -14,9 +14,9 @@ from ._dispatch import define_composite, is_compiling, needs_dispatcher
 from ._grammar import scheme as parse
 from ._grammar import traced_text
 from ._quant import eager, operators
-from ._quant.codecs import KEEP_INFINITY, PROPAGATE, REPORT, ROUNDINGS, has_nan
+from ._quant.codecs import KEEP_INFINITY, PROPAGATE, RANDOM_BITS, REPORT, ROUNDINGS, has_nan
 from ._quant.exactness import check_cast
-from ._quant.given import as_numbers, checked_seed, implied_scheme, is_float
+from ._quant.given import as_numbers, checked_random_bits, checked_seed, implied_scheme, is_float
 from ._quant.recipe import Given, Recipe, recipe_of
 from ._schemes import changed
 from ._tensor import QuantizedTensor
@@ -24,7 +24,8 @@ from ._tensor.operations import check_writable
 
 _OPTIONS = (
     "Tensor x, str scheme, Tensor? scale=None, Tensor? zero_point=None, Tensor? global_scale=None, "
-    "str? rounding=None, str? overflow=None, Tensor? seed=None, SymInt offset=0"
+    "str? rounding=None, str? overflow=None, Tensor? seed=None, SymInt offset=0, "
+    "int random_bits=32"
 )
 
 
@@ -39,6 +40,7 @@ def quantize(
     overflow: str | None = None,
     seed: int | torch.Tensor | None = None,
     offset: int = 0,
+    random_bits: int = RANDOM_BITS,
     out: QuantizedTensor | None = None,
 ) -> QuantizedTensor:
     """Packed codes and their scales.
@@ -58,9 +60,10 @@ def quantize(
             draw one from torch's generator.
         offset: the row-major index of x's first element in a larger tensor, whose random bits it
             then gets.
+        random_bits: how many of them stochastic rounding has for each element, from 1 to 32.
         out: a QuantizedTensor of the same scheme and shape to overwrite.
     """
-    options = (scale, zero_point, global_scale, rounding, overflow, seed, offset)
+    options = (scale, zero_point, global_scale, rounding, overflow, seed, offset, random_bits)
     if _sharded.is_dtensor(x):
         if out is not None:
             raise ValueError("quantize: x is a DTensor, which takes no out")
@@ -82,6 +85,7 @@ def fake_quantize(
     overflow: str | None = None,
     seed: int | torch.Tensor | None = None,
     offset: int = 0,
+    random_bits: int = RANDOM_BITS,
     out: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     clip_grad: bool = False,
@@ -98,7 +102,7 @@ def fake_quantize(
         out_dtype = check_out("fake_quantize", out, _plain(x, "fake_quantize"), out_dtype)
         if torch.is_grad_enabled() and (x.requires_grad or out.requires_grad):
             raise ValueError("fake_quantize: out= records no gradient, but a tensor requires one")
-    options = (scale, zero_point, global_scale, rounding, overflow, seed, offset)
+    options = (scale, zero_point, global_scale, rounding, overflow, seed, offset, random_bits)
     if _sharded.is_dtensor(x):
         y = _sharded.fake_quantize_shards(
             (quantize, fake_quantize), x, scheme, options, out_dtype=out_dtype, clip_grad=clip_grad
@@ -126,7 +130,7 @@ def _plain(x: object, function: str) -> torch.Tensor:
 
 
 def _traced(function: str, x: torch.Tensor, *options: Any) -> tuple[Any, ...]:
-    *scales, rounding, overflow, seed, offset = options
+    *scales, rounding, overflow, seed, offset, random_bits = options
     device = _plain(x, function).device
     tensors = [operators.as_tensor(as_numbers(value, function, device), device) for value in scales]
     # Drawn outside the operator, or two calls would be merged and a recomputation would differ.
@@ -136,7 +140,8 @@ def _traced(function: str, x: torch.Tensor, *options: Any) -> tuple[Any, ...]:
         if is_stochastic
         else None
     )
-    return *tensors, rounding, overflow, seed, offset
+    random_bits = checked_random_bits(function, random_bits, is_stochastic)
+    return *tensors, rounding, overflow, seed, offset, random_bits
 
 
 def _checked(
@@ -150,6 +155,7 @@ def _checked(
     overflow: str | None,
     seed: object,
     offset: int,
+    random_bits: int,
 ) -> tuple[Recipe, Given]:
     device, scheme = _plain(x, function).device, parse(scheme)
     if scale is not None or zero_point is not None or global_scale is not None:
@@ -171,9 +177,10 @@ def _checked(
     if not isinstance(offset, torch.SymInt):
         offset = integer(offset, f"{function}: offset", 0, 2**63 - 1)
     seed = checked_seed(function, seed, device) if rounding == "stochastic" else 0
-    return recipe_of(scheme, rounding, overflow), Given(
-        scale, zero_point, global_scale, seed, offset
-    )
+    if random_bits is not RANDOM_BITS:
+        random_bits = checked_random_bits(function, random_bits, rounding == "stochastic")
+    recipe = recipe_of(scheme, rounding, overflow, False, random_bits)
+    return recipe, Given(scale, zero_point, global_scale, seed, offset)
 
 
 def _quantize_eagerly(x: torch.Tensor, *arguments: Any) -> QuantizedTensor:
@@ -217,7 +224,7 @@ def _fake_quantize_eagerly(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
 
 def _with_defaults(arguments: tuple[Any, ...], *last: Any) -> tuple[Any, ...]:
     """The dispatcher leaves out trailing arguments that have their default values."""
-    defaults = (None, None, None, None, None, None, None, None, 0, *last)
+    defaults = (None, None, None, None, None, None, None, None, 0, RANDOM_BITS, *last)
     return (*arguments, *defaults[len(arguments) :])
 
 

@@ -31,6 +31,7 @@ Codec codec_of(Kind kind, int bits, double lowest, double highest, int32_t nan =
   codec.nan_code = nan, codec.infinity_code = infinity;
   codec.negative_infinity_code = infinity == kNoCode ? kNoCode : infinity | 1u << (bits - 1);
   codec.has_subnormals = codec.has_zero = true;
+  codec.random_bits = 32;
   return codec;
 }
 
@@ -88,15 +89,13 @@ std::vector<float> sample(bool has_specials) {
     value = bit_cast<float>(
         uint32_t((generator() << 31 | exponent << 23 | mantissa) + generator() % 3 - 1));
   }
+  // Fractions that tie with the first 16 random bits, for formats whose step is 1.
+  for (int64_t i = 200; i < kCount; i += 97) {
+    x[i] = (65535.5f - random_half(kSeed, i, Draw::kFirst)) / 65536;
+  }
   const float specials[] = {0.0f, -0.0f, 1e-40f, -1e-45f, 3.4e38f, INFINITY, -INFINITY, NAN};
   for (int i = 0; has_specials && i < 8 * 17; ++i) x[i] = specials[i / 17];
   return x;
-}
-
-float threshold_at(int64_t index) {
-  uint32_t words[4];
-  philox(kSeed, index / 8, words);
-  return stochastic_threshold<float>(words[index % 8 / 2] >> 16 * (index % 2) & 0xffff);
 }
 
 bool are_same(float x, float y) {
@@ -112,6 +111,7 @@ int check(const Named& format, FloatType type, bool is_scaled, int64_t columns =
   scaling.is_scaled = is_scaled;
   scaling.target = static_cast<float>(codec.highest);
   scaling.floor = 0x1p-126f;
+  if (!is_scaled && codec.infinity_code != kNoCode) scaling.infinities = Infinities::kKept;
   const quant::HostCodec float32(minifloat_of(8, 23, 0x1.fffffep127, 0x7fc00000, 0x7f800000), {});
   const quant::Recipe recipe(element, element, float32, scaling);
 
@@ -149,9 +149,12 @@ int check(const Named& format, FloatType type, bool is_scaled, int64_t columns =
     quant::cpu::run(quant::Operation::kDequantize, recipe, operands, 2);
 
     for (int64_t i = 0; i < count; ++i) {
-      const float quotient = x[i] / scale_of[i], threshold = threshold_at(i);
-      const int32_t code = encode(codec, quotient, threshold);
-      const float value = round_to_format(codec, quotient, threshold) * scale_of[i];
+      const float quotient = x[i] / scale_of[i],
+                  threshold = threshold_at<float>(kSeed, i, codec.random_bits);
+      const int32_t code = restore_infinity_code(codec, scaling.infinities,
+                                                 encode(codec, quotient, threshold), x[i]);
+      const float rounded = round_to_format(codec, quotient, threshold);
+      const float value = restore_infinity(codec, scaling.infinities, rounded, x[i]) * scale_of[i];
       const int32_t got = read_code(codes.data(), i, codec.bits);
       if (got == code && are_same(faked[i], value) &&
           are_same(decoded[i], decode<float>(codec, code) * scale_of[i]))

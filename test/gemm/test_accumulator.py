@@ -162,6 +162,18 @@ def test_overflow_and_nan(name, overflow, chunk, backends):
         check(x, w, fb.Accumulator(name, rounding, chunk, overflow=overflow), backends)
 
 
+@pytest.mark.parametrize("name", ["e5m10", "e4m3", "e2m1"])
+def test_by_default_a_sum_overflows_as_its_format_does(name, gpu):
+    element = fb.scheme(name).element
+    half_step = 2.0 ** (math.frexp(element.max)[1] - 2 - element.man)
+    ends = [half_step * 0.99, half_step, half_step * 1.01, 3e38, math.inf, math.nan, -element.max]
+    x = torch.tensor([[element.max, end, 0] for end in ends] + [[-1e-30, -1e-30, -0.0]])
+    w = torch.tensor([[1.0, 1, 1], [-1, -1, 1]])
+    y = fb.linear(x.to(gpu), w.to(gpu), accumulator=fb.Accumulator(name))
+    assert_same(y, expected(x, w, fb.Accumulator(name, overflow="special")))
+    assert_same(y[3, 0], {"e5m10": math.inf, "e4m3": math.nan, "e2m1": 6}[name])
+
+
 @pytest.mark.parametrize(
     "schemes", [("int8:row", "int8:row"), ("uint8:zp", "nvfp4"), ("hif8", "nf4")]
 )

@@ -127,3 +127,26 @@ def test_other_bad_calls():
         fb.quantize(X, "mxfp4", out=fb.quantize(X, "nvfp4"))
     with pytest.raises(ValueError, match="no elements"):
         fb.min_max(X[:0])
+
+
+def test_scales_given_as_lists_are_captured_in_a_cuda_graph(cuda):
+    x, graph = torch.randn(300, 16, device=cuda), torch.cuda.CUDAGraph()
+    given = {"scale": [0.01 + row / 7000 for row in range(300)], "zero_point": [3, -5, 0] * 100}
+
+    def rounded():
+        q = fb.quantize(x, "int8:row", **given)
+        return q.dequantize(), fb.fake_quantize(x, "int8:row", scale=np.array(given["scale"]))
+
+    rounded()
+    with torch.cuda.graph(graph):
+        captured = rounded()
+    x.normal_()
+    graph.replay()
+    assert all(map(torch.equal, captured, rounded()))
+
+
+def test_autograd_notices_a_write_to_a_quantized_out():
+    weight = fb.quantize(torch.ones(4, 8), "int8:row")
+    version = weight._version
+    fb.quantize(torch.zeros(4, 8), "int8:row", out=weight)
+    assert weight._version > version

@@ -70,6 +70,10 @@ def inputs(name):
 
 def expected_values(element, x, rounding, overflow):
     x = reference.as_array(x)
+    if overflow is None:
+        return reference.with_infinities(
+            element, expected_values(element, x, rounding, "saturate"), x
+        )
     bits = reference.random_bits(x.shape, SEED) if rounding == "stochastic" else None
     if isinstance(element, fb.Float):
         return reference.round_with_gfloat(element, x, rounding, overflow, bits)
@@ -103,7 +107,7 @@ def check(x, element, wanted, device, **options):
 def test_every_half_every_tie_and_a_sample(name, rounding, backends):
     element = fb.scheme(name).element
     has_specials = name == "hif8" or getattr(element, "specials", "none") != "none"
-    for overflow in ["saturate", "special"][: 1 + has_specials]:
+    for overflow in [None, "special"][: 1 + has_specials]:
         for device in backends():
             for x, wanted in zip(inputs(name), expected(name, rounding, overflow), strict=True):
                 check(x, element, wanted, device, rounding=rounding, overflow=overflow, seed=SEED)
@@ -147,7 +151,7 @@ def test_any_float_agrees_with_gfloat(device, element, data):
     assume(element.max >= 2.0 ** (1 - element.bias))
     rounding = data.draw(st.sampled_from(ROUNDINGS))
     has_nan = element.specials in ("fn", "fnuz") or (element.specials == "ieee" and element.man)
-    overflow = data.draw(st.sampled_from(["saturate", "special"]))
+    overflow = data.draw(st.sampled_from([None, "saturate", "special"]))
     codes = all_codes(element)[:: 1 + 2**element.bits % 2**17 // 512]
     info = reference.format_info(element)
     with np.errstate(all="ignore"):
@@ -173,7 +177,7 @@ def test_any_small_float_rounds_among_its_own_values(device, element, rounding):
     if not element.subnormals and element.man:
         assert np.abs(values[values > 0]).min() == 2.0 ** (1 - element.bias)
     x = torch.from_numpy(ties_and_neighbours(element, np.float32))
-    y = fb.quantize(x.to(device), element, rounding=rounding).dequantize()
+    y = fb.quantize(x.to(device), element, rounding=rounding, overflow="saturate").dequantize()
     assert_same(y + 0, reference.round_among(values, reference.as_array(x), rounding) + 0, x)
 
 
@@ -194,7 +198,7 @@ def test_a_table_with_special_entries(backend):
     inf, nan = float("inf"), float("nan")
     table = fb.Table([0, 1, 2, nan, inf, -inf, -1])
     x = torch.tensor([nan, 2.4, 2.6, inf, -9, 0.5, 1.5], device=backend)
-    assert fb.quantize(x, table).codes().tolist() == [3, 2, 2, 2, 6, 0, 2]
+    assert fb.quantize(x, table).codes().tolist() == [3, 2, 2, 4, 6, 0, 2]
     assert fb.quantize(x, table, overflow="special").codes().tolist() == [3, 2, 4, 4, 5, 0, 2]
     assert_same(fb.fake_quantize(x, table, overflow="special"), [nan, 2, inf, inf, -inf, 0, 2])
 
@@ -215,7 +219,7 @@ def test_philox_reference_matches_the_published_vectors():
 def test_a_cast_raises_exactly_when_its_dtype_cannot_hold_the_result(name, dtype):
     x = every_value(dtype)
     for rounding in ("nearest_even", "up"):
-        for overflow in ("saturate", "special"):
+        for overflow in (None, "saturate", "special"):
             options = {"rounding": rounding, "overflow": overflow}
             exact = fb.fake_quantize(x, name, **options, out_dtype=torch.float64)
             if torch.equal(exact.to(dtype).double().nan_to_num(), exact.nan_to_num()):

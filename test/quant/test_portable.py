@@ -1,6 +1,5 @@
 """The portable path gives the native bytes, with no float64 and no 8-bit float dtype."""
 
-import contextlib
 from unittest import mock
 
 import numpy as np
@@ -14,15 +13,11 @@ from torch.utils._pytree import tree_leaves
 import fewbits as fb
 import reference
 import strategies
-from fewbits._quant import eager, portable
+from fewbits._quant import by_way_of_cpu, eager, portable
+from fewbits._quant.portable.arithmetic import is_exact
 from fewbits._quant.recipe import Given, recipe_of
+from quant.checks import without_kernels
 from reference import ROUNDINGS, assert_same
-
-
-@contextlib.contextmanager
-def without_kernels():
-    with mock.patch.object(eager, "backend_for", return_value=portable):
-        yield
 
 
 def results(x, scheme, **options):
@@ -57,7 +52,7 @@ def test_vectors(case, device):
 @given(
     strategies.formats(),
     st.sampled_from(ROUNDINGS),
-    st.sampled_from(["saturate", "special"]),
+    st.sampled_from([None, "saturate", "special"]),
     st.booleans(),
 )
 @strategies.examples(200)
@@ -124,3 +119,44 @@ def test_it_uses_only_dtypes_that_every_device_has(scheme):
         portable.fake_quantize(recipe, packing, x, torch.empty_like(x), None, Given())
     assert torch.float32 in seen
     assert seen <= {torch.float32, torch.bool, torch.uint8, torch.int32, torch.int64}
+
+
+class Sloppy(TorchDispatchMode):
+    """A device that divides by a reciprocal, or that flushes subnormal results."""
+
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if self.fault == "division" and func is torch.ops.aten.div.Tensor:
+            return args[0] * args[1].reciprocal()
+        result = func(*args, **(kwargs or {}))
+        is_flushed = self.fault == "subnormal" and func is torch.ops.aten.mul.Tensor
+        return result * (result.abs() >= 2.0**-126) if is_flushed else result
+
+
+@pytest.mark.parametrize("fault", ["division", "subnormal"])
+def test_a_device_with_other_arithmetic_is_found_out_once(fault):
+    x = torch.ones(1)
+    is_exact.cache_clear()
+    assert eager.backend_for(x, is_portable=True) is portable
+    is_exact.cache_clear()
+    try:
+        with Sloppy(fault), pytest.warns(UserWarning, match=fault):
+            eager.backend_for(x, is_portable=True)
+        assert eager.backend_for(x, is_portable=True) is by_way_of_cpu
+    finally:
+        is_exact.cache_clear()
+
+
+@pytest.mark.parametrize("scheme", ["hif8", "nvfp4", "int4:8:zp"])
+def test_such_a_device_gets_the_same_bits_by_way_of_the_cpu(scheme, device):
+    x = torch.randn(24, 40, generator=torch.Generator().manual_seed(0)).to(device).t()
+    seed, scale = torch.tensor(5, device=device), torch.tensor(0.1, device=device)
+    for options in ({}, {"rounding": "stochastic", "seed": seed, "global_scale": scale}):
+        native = [*results(x, scheme, **options), *fb.min_max(x)]
+        with mock.patch.object(eager, "backend_for", return_value=by_way_of_cpu):
+            found = [*results(x, scheme, **options), *fb.min_max(x)]
+        for pair in zip(found, native, strict=True):
+            assert_same(*pair)

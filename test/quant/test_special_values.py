@@ -4,31 +4,16 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fewbits as fb
+import reference
 from fewbits._quant.codecs import PROPAGATE
-from quant.test_portable import without_kernels
+from quant.checks import both_ways
 from reference import assert_same
 
 INF, NAN = math.inf, math.nan
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
-
-
-@pytest.fixture
-def everywhere(backends, device):
-    """A loop over each instruction set or the GPU, and then the portable path."""
-
-    def each():
-        yield from backends()
-        with without_kernels():
-            yield device
-
-    return each
-
-
-def both_ways(x, scheme, dtype=torch.float32, **options):
-    yield fb.fake_quantize(x, scheme, **options, out_dtype=dtype)
-    yield fb.quantize(x, scheme, **options).dequantize(dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -130,3 +115,53 @@ def test_they_reach_a_product_in_a_cuda_graph(cuda):
 def test_a_bare_cast_to_integers_is_as_in_onnx(device):
     x = torch.tensor([INF, -INF, NAN, 1], device=device)
     assert fb.quantize(x, "int8", scale=0.5).dequantize().tolist() == [63.5, -64, 0, 1]
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3])
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        *("mxint8", "uint4:32:zp", "int8:row", "int4:32:f16", "int8:32:bf16", "mxfp4:rceil"),
+        *("mxfp8_e5m2:ceil", "nf4:16:f16:global", "fixed8.10:16:e8m0:global", "int3:axis1:zp"),
+    ],
+)
+def test_a_finite_code_stops_at_the_end_of_the_dtype(scheme, dtype, everywhere):
+    x = torch.tensor([[-1, 0.5, 0, 0.25], [0.95, -0.95, 0, 0], [1, 1, 1, 0]]).repeat(1, 16)
+    x = (x.double() * torch.finfo(dtype).max).to(dtype)
+    wanted = reference.narrowed(reference.quantize(x.float().numpy(), scheme)[0], dtype)
+    assert wanted.isfinite().all()
+    for device in everywhere():
+        for y in both_ways(x.to(device), scheme, dtype):
+            assert_same(y, wanted)
+        rows = torch.tensor([2, 0], device=device)
+        assert_same(F.embedding(rows, fb.quantize(x.to(device), scheme)), wanted[[2, 0]])
+
+
+def test_an_infinite_code_does_not_stop_there(everywhere):
+    for device in everywhere():
+        x = torch.tensor([INF, -INF, 1e6, NAN], device=device).repeat(16)
+        for y in both_ways(x, "e5m2", torch.float16, scale=4.0):
+            assert_same(y, [INF, -INF, 65504, NAN] * 16)
+
+
+def test_a_wider_result_is_not_stopped_early(device):
+    q = fb.quantize(torch.tensor([62000.0, -62000.0], device=device).half(), "uint4:32:zp")
+    assert q.dequantize().abs().max() == 65504 < q.dequantize(torch.float32).abs().max()
+
+
+def check_quantized_result(scheme, options, device):
+    x = torch.ones(16, 64, dtype=torch.bfloat16)
+    bias = torch.tensor([INF, -INF, 3e38, -3e38]).repeat(4)
+    end = fb.scheme(scheme).element.max * options.get("out_scale", 1)
+    q = fb.linear(x.to(device), x.to(device), bias.to(device), out_scheme=scheme, **options)
+    assert_same(q.dequantize(torch.float32), [[INF, -INF, end, -end] * 4] * 16)
+
+
+@pytest.mark.parametrize("options", [{}, {"out_scale": 0.5}], ids=str)
+@pytest.mark.parametrize("scheme", ["e5m2", "hif8", "f16"])
+def test_a_quantized_result_keeps_infinity(scheme, options, backend):
+    check_quantized_result(scheme, options, backend)
+
+
+def test_a_gpus_quantized_result_keeps_infinity(gpu):
+    check_quantized_result("e5m2", {"out_scale": 0.5}, gpu)

@@ -16,20 +16,30 @@ using namespace numeric;
 // branches on the format out of their loops.
 template <Rounding... kRoundings, class Loop>
 FB_INLINE void with_constants(Codec codec, Loop loop) {
-  [[maybe_unused]] const auto ran = [&](Kind kind, Rounding rounding) FB_LAMBDA {
-    if (codec.kind != kind || codec.rounding != rounding) return false;
+  [[maybe_unused]] const auto ran = [&](Kind kind, Rounding rounding, Overflow overflow) FB_LAMBDA {
+    if (codec.kind != kind || codec.rounding != rounding || codec.overflow != overflow)
+      return false;
     Codec constant = codec;
     constant.kind = kind;
     constant.rounding = rounding;
-    constant.overflow = Overflow::kSaturate;
+    constant.overflow = overflow;
     constant.has_negative_zero = kind == Kind::kMinifloat;
+    if (kind == Kind::kMinifloat) constant.is_signed = true;
     constant.has_subnormals = constant.has_zero = true;
     loop(constant);
     return true;
   };
 #if defined(__AVX2__)
-  if (minifloat::is_common(codec) && (ran(Kind::kMinifloat, kRoundings) || ...)) return;
-  if (codec.overflow == Overflow::kSaturate && ran(Kind::kInteger, Rounding::kNearestEven)) return;
+  if (minifloat::has_common_grid(codec)) {
+    if ((ran(Kind::kMinifloat, kRoundings, Overflow::kInfinity) || ...)) return;
+    if ((ran(Kind::kMinifloat, kRoundings, Overflow::kNan) || ...)) return;
+    if ((ran(Kind::kMinifloat, kRoundings, Overflow::kSaturate) || ...)) return;
+  }
+  // bfloat16 and tf32 have too much range for the loops above.
+  if (minifloat::is_like_ieee(codec) &&
+      ran(Kind::kMinifloat, Rounding::kNearestEven, Overflow::kInfinity))
+    return;
+  if (ran(Kind::kInteger, Rounding::kNearestEven, Overflow::kSaturate)) return;
 #endif
   loop(codec);
 }
@@ -124,8 +134,8 @@ void in_floats(const AccumulatedSlice<float>& given) {
 constexpr void (*in_floats)(const AccumulatedSlice<float>&) = nullptr;
 #endif
 
-// The random bits of one row's elements, for one draw.
-struct Draw {
+// The first random bits of one row's elements, for kRoundingsPerDraw roundings.
+struct RowBits {
   Longs words[kAccumulatedColumns / kDoubleLanes][4];
 
   __attribute__((noinline)) void fill(const Problem& problem, const Window& block, int row,
@@ -142,11 +152,25 @@ struct Draw {
     }
   }
 
-  FB_INLINE Doubles threshold(unsigned column, unsigned rounding) const {
+  FB_INLINE Doubles lifted(unsigned column, unsigned rounding, int count) const {
     const Longs word = words[column / kDoubleLanes][rounding % kRoundingsPerDraw / 2];
-    return stochastic_threshold<Doubles>(SignedLongs(word >> (rounding % 2 * 16) & 0xffff));
+    return lift_first_bits<Doubles>(SignedLongs(word >> (rounding % 2 * 16)), count);
   }
 };
+
+// A vector of sums again, for when their first bits leave a doubt.
+__attribute__((noinline, cold)) void add_partials_exactly(const AccumulatedSlice<double>& slice,
+                                                          int row, int column, int32_t rounding,
+                                                          double* sums, double* partials) {
+  const Codec& codec = *slice.problem.accumulator.codec;
+  const Window& block = slice.block;
+  for (int j = column; j < column + kDoubleLanes; ++j) {
+    const double threshold = threshold_of(slice.problem, block.batch, block.first_row + row,
+                                          block.first_column + j, rounding, codec.random_bits);
+    sums[j] = add_partial(codec, sums[j], partials[j], threshold);
+    partials[j] = kEmptyPartial;
+  }
+}
 
 // Of `count` products from `first` on. A few vectors stay in registers all the way.
 FB_INLINE void add_products(const AccumulatedSlice<double>& slice, int row, int first, int count,
@@ -173,7 +197,7 @@ void in_doubles(const AccumulatedSlice<double>& given, Rows<double> all_partials
   const AccumulatedSlice<double> slice = given;
   const Problem& problem = slice.problem;
   const int32_t chunk = problem.accumulator.chunk, first_rounding = slice.first_k / chunk;
-  Draw draw;
+  RowBits draw;
   with_constants<Rounding::kNearestEven, Rounding::kStochastic>(
       *problem.accumulator.codec, [&](const Codec& codec) FB_LAMBDA {
         const bool is_stochastic = codec.rounding == Rounding::kStochastic;
@@ -183,16 +207,36 @@ void in_doubles(const AccumulatedSlice<double>& given, Rows<double> all_partials
           for (int32_t k = 0, rounding = first_rounding; k < slice.depth; ++rounding) {
             left = lesser(left, problem.k - slice.first_k - k);
             const int count = lesser(left, slice.depth - k);
-            add_products(slice, row, k, count, partials);
+            // A single product need not pass through `partials`.
+            if (chunk != 1) add_products(slice, row, k, count, partials);
             if (count < left) break;
             if (is_stochastic && (k == 0 || rounding % kRoundingsPerDraw == 0)) {
               draw.fill(problem, slice.block, row, rounding);
             }
+            const Doubles a = splat<Doubles>(slice.a[row][k]);
+            const double* b = slice.b[k];
+            // A bit for each vector in doubt: a call in the loop would spill its constants.
+            static_assert(kAccumulatedColumns / kDoubleLanes <= 64);
+            uint64_t doubtful = 0;
             for (int j = 0, end = slice.block.columns; j < end; j += kDoubleLanes) {
-              store(sums + j, add_partial(codec, numeric::load<Doubles>(sums + j),
-                                          numeric::load<Doubles>(partials + j),
-                                          is_stochastic ? draw.threshold(j, rounding) : Doubles{}));
-              store(partials + j, splat<Doubles>(kEmptyPartial));
+              Doubt<Doubles> doubt;
+              const Doubles lifted =
+                  is_stochastic ? draw.lifted(j, rounding, codec.random_bits) : Doubles{};
+              const Doubles partial = chunk == 1 ? a * numeric::load<Doubles>(b + j)
+                                                 : numeric::load<Doubles>(partials + j);
+              const Doubles sum = add_partial(codec, numeric::load<Doubles>(sums + j), partial,
+                                              FirstBits<Doubles>{lifted, &doubt});
+              if (is_stochastic && __builtin_expect(doubt.is_raised(), false)) {
+                doubtful |= uint64_t{1} << j / kDoubleLanes;
+                store(partials + j, partial);
+                continue;
+              }
+              store(sums + j, sum);
+              if (chunk != 1) store(partials + j, splat<Doubles>(kEmptyPartial));
+            }
+            for (; doubtful != 0; doubtful &= doubtful - 1) {
+              add_partials_exactly(given, row, __builtin_ctzll(doubtful) * kDoubleLanes, rounding,
+                                   sums, partials);
             }
             k += count, left = chunk;
           }

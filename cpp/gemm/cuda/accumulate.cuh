@@ -102,16 +102,35 @@ class Accumulate {
 
   static FB_INLINE const numeric::Codec& codec() { return *kFormats<Config>.accumulator.codec; }
 
+  // Whether infinity follows the format's top binade, and a float32 can move that to its own top.
+  static FB_INLINE bool overflows_as_float32() {
+    return codec().overflow == numeric::Overflow::kInfinity && codec().max_exponent >= 1 &&
+           codec().max_exponent > codec().min_exponent &&
+           codec().max_exponent - codec().min_exponent < 126;
+  }
+
   static FB_INLINE float round(float x) {
     using namespace numeric;
-    if (!minifloat::is_common(codec()) || codec().rounding != Rounding::kNearestEven) {
+    if (!minifloat::has_common_grid(codec()) || codec().rounding != Rounding::kNearestEven) {
       return round_to_format(codec(), x, 0.0f);
     }
     // round_common, but that the sign goes back in one instruction. Five in all are then of the
     // kind that runs at half rate.
-    const float size = Lanes<float>::at_most(magnitude(x), splat<float>(codec().highest));
-    const float rounded =
-        minifloat::round_by_adding(codec(), size, minifloat::power_below(codec(), size));
+    float rounded;
+    if (overflows_as_float32()) {
+      // Multiplications take the place of both the clamp and the test, and run at full rate.
+      const int top = codec().max_exponent + 1;
+      const float share = __saturatef(magnitude(x) * power_of_two<float>(-top));
+      const float power = bit_cast<float>(greater(
+          bits_of(binade(share)), bits_of(power_of_two<float>(codec().min_exponent - top))));
+      const float lift = power_of_two<float>(Ieee<float>::kMantissa - codec().mantissa + top);
+      rounded = fmaf(power, -lift, fmaf(power, lift, magnitude(x)));
+      rounded = rounded * power_of_two<float>(128 - top) * power_of_two<float>(top - 128);
+    } else {
+      const float size = Lanes<float>::at_most(magnitude(x), splat<float>(clamped_size(codec())));
+      rounded = limit_size(codec(), minifloat::round_by_adding(
+                                        codec(), size, minifloat::power_below(codec(), size)));
+    }
     return bit_cast<float>(
         Lanes<float>::blend_bits(bits_of(rounded), bits_of(x), Ieee<float>::kMagnitudeMask));
   }
@@ -126,24 +145,29 @@ class Accumulate {
                         random_[index]);
       }
     }
+    numeric::Doubt<double> doubt;
+    double rounded[kSums];
     FB_UNROLL
     for (int index = 0; index < kSums; ++index) {
-      const double threshold =
-          Config::kStochastic ? numeric::stochastic_threshold<double>(take_half(random_[index]))
-                              : 0;
-      sums_[index] = add_partial(codec(), sums_[index], partials_[index], threshold);
-      partials_[index] = kEmptyPartial;
+      const int64_t first_bits = Config::kStochastic ? numeric::take_half(random_[index]) : 0;
+      const double lifted = numeric::lift_first_bits<double>(first_bits, codec().random_bits);
+      rounded[index] = add_partial(codec(), sums_[index], partials_[index],
+                                   numeric::FirstBits<double>{lifted, &doubt});
     }
+    if (Config::kStochastic && __builtin_expect(doubt.is_raised(), false)) {
+      FB_UNROLL
+      for (int index = 0; index < kSums; ++index) {
+        const double threshold =
+            threshold_of(problem, work.batch, work.first_m + row_of(index),
+                         work.first_n + column_of(index), roundings_, codec().random_bits);
+        rounded[index] = add_partial(codec(), sums_[index], partials_[index], threshold);
+      }
+    }
+    FB_UNROLL
+    for (int index = 0; index < kSums; ++index)
+      sums_[index] = rounded[index], partials_[index] = kEmptyPartial;
     left_ = problem.accumulator.chunk;
     ++roundings_;
-  }
-
-  // The lowest 16 bits. The others move down, since registers cannot be indexed.
-  static FB_INLINE uint32_t take_half(uint32_t (&words)[4]) {
-    const uint32_t half = words[0] & 0xffff;
-    FB_UNROLL
-    for (int i = 0; i < 4; ++i) words[i] = words[i] >> 16 | words[(i + 1) % 4] << 16;
-    return half;
   }
 
   FB_INLINE void write(const Problem& problem, const Work& work) const {

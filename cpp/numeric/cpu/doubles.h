@@ -20,6 +20,7 @@ struct Lanes<Doubles> : Ieee<double> {
   static FB_INLINE Doubles to_float(Int value) { return __builtin_convertvector(value, Doubles); }
   static FB_INLINE Int shift_in_zeros(Int bits, int count) { return Int(Longs(bits) >> count); }
   static FB_INLINE Doubles magnitude(Doubles x) { return Doubles(Int(x) & kMagnitudeMask); }
+  static FB_INLINE bool any(Int mask) { return Lanes<Floats>::any(Ints(mask)); }
 
   template <class Entry>
   static FB_INLINE Doubles lookup(const Entry* table, Int index) {

@@ -109,6 +109,18 @@ struct Lanes<Floats> : Ieee<float> {
   }
 #endif
 
+  // Of a comparison's result.
+  static FB_INLINE bool any(Ints mask) {
+#if defined(__AVX512F__)
+    return _mm512_movepi32_mask(__m512i(mask)) != 0;
+#elif defined(__AVX2__)
+    return _mm256_movemask_ps(Floats(mask)) != 0;
+#else
+    const Longs pair = Longs(mask);
+    return (pair[0] | pair[1]) != 0;
+#endif
+  }
+
   static FB_INLINE Ints gather(const void* table, Ints index) {
 #if defined(__AVX512F__)
     return Ints(_mm512_mask_i32gather_epi32(__m512i{}, kAll, __m512i(index), table, 4));

@@ -113,8 +113,8 @@ static void repeat_values(const float* values, int head, int length, int count, 
   }
 }
 
-static void draw_thresholds(uint64_t seed, uint64_t first, int counters, float* buffer, Values x,
-                            Values y) {
+static void draw_first_bits(uint64_t seed, int count, uint64_t first, int counters, float* buffer,
+                            Values x, Values y) {
   constexpr int kWide = kLanes / 2;
   Longs lane_numbers;
   for (int lane = 0; lane < kWide; ++lane) lane_numbers[lane] = lane;
@@ -139,7 +139,7 @@ static void draw_thresholds(uint64_t seed, uint64_t first, int counters, float* 
     for (int part = 0; part < 8; ++part) {
       const Halves halves =
           load<Halves>(reinterpret_cast<char*>(random_bits) + part * sizeof(Halves));
-      store(buffer + 8 * done + part * kLanes, stochastic_threshold<Floats>(widen(halves)));
+      store(buffer + 8 * done + part * kLanes, lift_first_bits<Floats>(widen(halves), count));
     }
   }
 }

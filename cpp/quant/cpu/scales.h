@@ -73,19 +73,19 @@ static void choose_scales(const Scaling& shared, const Codec& element, const Ope
   }
 }
 
-static bool scale_values(const Scaling& shared, const int32_t* codes, int count, float global,
-                         float* scales) {
+static ScaleFacts scale_values(const Scaling& shared, const int32_t* codes, int count, float global,
+                               float safe, float* scales) {
   const Scaling scaling = shared;
-  Ints lanes, is_special{};
+  Ints lanes, is_special{}, is_large{};
   for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
   for (int i = 0; i < count; i += kLanes) {
-    const Floats scale = global * scale_value<Floats>(scaling, load<Ints>(codes + i));
+    const Floats scale = full_scale(scaling, splat<Floats>(global),
+                                    scale_value<Floats>(scaling, load<Ints>(codes + i)));
     store(scales + i, scale);
     is_special |= ~(scale > 0) & (lanes < count - i);
+    is_large |= (magnitude(scale) >= safe) & (lanes < count - i);
   }
-  int32_t any = 0;
-  for (int lane = 0; lane < kLanes; ++lane) any |= is_special[lane];
-  return any == 0;
+  return {!Lanes<Floats>::any(is_special), !Lanes<Floats>::any(is_large)};
 }
 
 }  // namespace fewbits::quant::cpu::FEWBITS_ISA

@@ -40,16 +40,31 @@ struct Lookahead {
   int64_t apart;  // from one stream to the next; 0 for a single stream
 };
 
+// The random bits of a stage's elements.
+struct Random {
+  const float* first_bits;  // lifted, as numeric::FirstBits holds them
+  uint64_t seed;
+  uint64_t position;  // of the first element
+};
+
+// What scale_values found of all its scales.
+struct ScaleFacts {
+  bool are_positive;
+  bool are_safe;  // their magnitudes are under the bound that it was given
+};
+
 // What the element stages read besides the values or codes.
 struct Factors {
   const float* scales;  // null for a plain cast
   const float* zeros;
-  const float* thresholds;
+  Random random;
   bool is_coarse;
   ZeroPoint zero_point;
   Infinities infinities;
-  bool is_ordinary;  // the blocks were measured, and no scale is zero or NaN: no quotient is NaN
+  bool is_ordinary;   // the blocks were measured, and no scale is zero or NaN: no quotient is NaN
+  bool are_positive;  // the scales
   bool are_powers_of_two;  // the scales
+  float largest;           // for keep_finite, or 0 where no scale needs it
   Lookahead lookahead;
 };
 
@@ -67,19 +82,18 @@ struct Stages {
   void (*pack)(const int32_t* buffer, int count, int bits, uint8_t* stream);
   void (*unpack)(const uint8_t* stream, int count, int bits, int32_t* buffer);
 
-  // Eight thresholds for each counter from `first` on, in batches of up to 16 counters. It leaves
-  // the memory idle, so it fetches the elements that they are for, and any results' lines.
-  void (*draw_thresholds)(uint64_t seed, uint64_t first, int counters, float* buffer, Values x,
-                          Values y);
+  // The first bits of eight elements for each counter from `first` on, in batches of up to 16
+  // counters. It leaves the memory idle, so it fetches those elements, and any results' lines.
+  void (*draw_first_bits)(uint64_t seed, int random_bits, uint64_t first, int counters,
+                          float* buffer, Values x, Values y);
 
   // Folds each of `runs` consecutive runs of a tensor into its keys.
   void (*measure)(Values x, int length, int runs, Keys keys);
   // Stored scales as codes, and zero points, from the keys and from what was given.
   void (*choose)(const Scaling&, const Codec& element, const Operands&, float global, Keys keys,
                  int64_t first_block, int count, int32_t* scale_codes, float* zeros);
-  // Returns whether all of them are above zero.
-  bool (*scale_values)(const Scaling&, const int32_t* codes, int count, float global,
-                       float* scales);
+  ScaleFacts (*scale_values)(const Scaling&, const int32_t* codes, int count, float global,
+                             float safe, float* scales);
   // Repeats each value `length` times, but the first only `head` times.
   void (*repeat)(const float* values, int head, int length, int count, float* buffer);
 

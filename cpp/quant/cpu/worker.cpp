@@ -40,6 +40,16 @@ Values values_from(FloatType type, const void* tensor, int64_t index) {
   return {static_cast<char*>(const_cast<void*>(tensor)) + index * bytes_of(type), type};
 }
 
+// Returns round(threshold) for the element at `index` of a chunk, in float64.
+template <class Round>
+FB_INLINE auto round_one(const Codec& element, const Random& random, int index, Round round) {
+  Doubt<double> doubt;
+  const int32_t first_bits = random.first_bits ? bits_of(random.first_bits[index]) : 0;
+  const auto result = round(FirstBits<double>{lift_first_bits<double>(first_bits, 16), &doubt});
+  if (!doubt.is_raised()) return result;
+  return round(threshold_at<double>(random.seed, random.position + index, element.random_bits));
+}
+
 }  // namespace
 
 bool Worker::outgrows_caches() const {
@@ -116,27 +126,31 @@ Factors Worker::load_factors(Operation operation, const Recipe& recipe, int64_t 
       !operands_.given_scale.is_present || marks_blocks(scaling, element, operands_);
   Factors factors{nullptr,
                   zeros_,
-                  nullptr,
+                  {},
                   is_coarse,
                   scaling.zero_point,
                   scaling.infinities,
                   scaling.is_scaled && is_measured,
+                  true,
                   is_power_of_two(scaling) && !scaling.has_global,
+                  0,
                   {}};
   if (operation != Operation::kDequantize && element.rounding == Rounding::kStochastic) {
     const uint64_t position = operands_.offset + first;
     const int skipped = position % 8;
-    stages_.draw_thresholds(
-        operands_.stored_seed ? *operands_.stored_seed : operands_.seed, position / 8,
-        ceil_div(skipped + count, 8), thresholds_,
+    const uint64_t seed = operands_.stored_seed ? *operands_.stored_seed : operands_.seed;
+    stages_.draw_first_bits(
+        seed, element.random_bits, position / 8, ceil_div(skipped + count, 8), first_bits_,
         values_from(operands_.input_type, operands_.input, first),
         operands_.output ? values_from(operands_.output_type, operands_.output, first) : Values{});
-    factors.thresholds = thresholds_ + skipped;
+    factors.random = {first_bits_ + skipped, seed, position};
   }
   if (!scaling.is_scaled) return factors;
 
   factors.scales = scales_;
   const float global = scaling.has_global ? *operands_.global : 1;
+  const float largest = largest_float(operands_.output_type);
+  const float safe = safe_scale(element, operands_.float_zero_points, largest);
   for_each_segment(operands_.blocking, first, count, [&](const Segment& segment) {
     const int blocks = segment.blocks(), bits = scaling.format.bits;
     const int unit = is_coarse ? kCoarse : 1;
@@ -148,7 +162,10 @@ Factors Worker::load_factors(Operation operation, const Recipe& recipe, int64_t 
     };
     fill(scales_, [&](float* to) {
       stages_.unpack(operands_.scales + segment.first_block * (bits / 8), blocks, bits, codes_);
-      factors.is_ordinary &= stages_.scale_values(scaling, codes_, blocks, global, to);
+      const ScaleFacts facts = stages_.scale_values(scaling, codes_, blocks, global, safe, to);
+      factors.are_positive &= facts.are_positive;
+      factors.is_ordinary &= facts.are_positive;
+      if (!facts.are_safe) factors.largest = largest;
     });
     if (scaling.zero_point == ZeroPoint::kNone) return;
     fill(zeros_, [&](float* to) {
@@ -218,23 +235,30 @@ void Worker::convert_doubles(Operation operation, const Codec& element, const Fa
     if (operation == Operation::kDequantize) {
       value = decode<double>(element, static_cast<uint32_t>(codes_[i]));
     } else {
-      const double threshold = factors.thresholds ? factors.thresholds[i] : 0;
       const double x = load_float<double>(operands_.input_type, operands_.input, first + i);
-      double t = operands_.input_type == FloatType::kFloat64 ? divide<double>(x, affine.scale)
-                                                             : divide(float(x), affine.scale);
+      const double t = operands_.input_type == FloatType::kFloat64 ? divide<double>(x, affine.scale)
+                                                                   : divide(float(x), affine.scale);
       if (operation == Operation::kQuantize) {
-        int64_t code =
-            encode_quotient<double>(element, mode, factors.is_ordinary, t, affine.zero, threshold);
+        int64_t code = round_one(element, factors.random, i, [&](auto threshold) {
+          return encode_quotient<double>(element, mode, factors.is_ordinary, t, affine.zero,
+                                         threshold);
+        });
         code = restore_infinity_code(element, factors.infinities, code, x);
         codes_[i] = affine.scale == affine.scale ? static_cast<int32_t>(code) : 0;
         continue;
       }
-      t = add_zero_point<double>(element, mode, t, affine.zero, threshold);
-      const double rounded = round_to_grid(element, t, threshold);
-      if (operands_.mask) operands_.mask[first + i] = is_out_of_range(element, rounded);
-      value = restore_infinity(element, factors.infinities, limit(element, rounded, t), x);
+      value = round_one(element, factors.random, i, [&](auto threshold) {
+        const double shifted = add_zero_point<double>(element, mode, t, affine.zero, threshold);
+        const double rounded = round_to_grid(element, shifted, threshold);
+        if (operands_.mask) operands_.mask[first + i] = is_out_of_range(element, rounded);
+        return limit(element, rounded, shifted);
+      });
+      value = restore_infinity(element, factors.infinities, value, x);
     }
-    if (factors.scales) value = apply_scale(mode, float(value), affine);
+    if (factors.scales) {
+      const float y = apply_scale(mode, float(value), affine);
+      value = factors.largest ? keep_finite(y, float(value), affine.scale, factors.largest) : y;
+    }
     store_float(operands_.output_type, operands_.output, first + i, value);
   }
   if (operation == Operation::kQuantize) move_codes(operation, element.bits, first, count);

@@ -48,7 +48,7 @@ class Worker {
 
   const Operands& operands_;
   const Stages& stages_;
-  Buffer<float> values_, scales_, zeros_, thresholds_, per_block_;
+  Buffer<float> values_, scales_, zeros_, first_bits_, per_block_;
   Buffer<int32_t> codes_;
 };
 

@@ -18,6 +18,9 @@ struct Place {
   bool is_vector;
 };
 
+// Stops the compiler from running a rare branch always, and selecting among the results.
+FB_INLINE void keep_branch() { asm volatile(""); }
+
 // Not volatile, so that a thread loads it and expands the key once for all its spans.
 FB_INLINE uint64_t load_seed(const uint64_t* stored) {
   uint64_t seed;
@@ -25,33 +28,32 @@ FB_INLINE uint64_t load_seed(const uint64_t* stored) {
   return seed;
 }
 
-template <class Config, class Work, int kLength>
-FB_INLINE void draw_thresholds(const Operands& operands, uint64_t element,
-                               Work (&thresholds)[kLength]) {
+// 16 random bits for each element of the span that starts at `element`.
+template <class Config, int kLength>
+FB_INLINE Words<2 * kLength> draw_bits(const Operands& operands, uint64_t element, Draw draw) {
   const uint64_t seed = Config::kLoadsSeed ? load_seed(operands.stored_seed) : operands.seed;
   const uint64_t position = operands.offset + element;
+  Words<2 * kLength> random;
   FB_UNROLL
   for (int group = 0; group < kLength / 8; ++group) {
-    Words<16> random;
-    philox(seed, position / 8 + group, random.words);
+    uint32_t words[4];
+    philox(seed, position / 8 + group, words, draw);
     if constexpr (!Config::kStartsOnCounter) {
       uint32_t next[4];
-      philox(seed, position / 8 + group + 1, next);
+      philox(seed, position / 8 + group + 1, next, draw);
       for (int skipped = position % 8; skipped > 0; --skipped) {
         FB_UNROLL
         for (int i = 0; i < 4; ++i) {
-          random.words[i] =
-              __funnelshift_r(random.words[i], i < 3 ? random.words[i + 1] : next[0], 16);
+          words[i] = __funnelshift_r(words[i], i < 3 ? words[i + 1] : next[0], 16);
         }
         FB_UNROLL
         for (int i = 0; i < 4; ++i) next[i] = __funnelshift_r(next[i], i < 3 ? next[i + 1] : 0, 16);
       }
     }
     FB_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      thresholds[8 * group + i] = stochastic_threshold<Work>(random.field(i, 16));
-    }
+    for (int i = 0; i < 4; ++i) random.words[4 * group + i] = words[i];
   }
+  return random;
 }
 
 // The correctly rounded quotients of a span by one scale. `largest` bounds the span's magnitudes.
@@ -85,9 +87,25 @@ template <class Config, class Work, int kLength>
 FB_INLINE void write_values(const Operands& operands, Place place, Work (&values)[kLength],
                             const Affine<float> (&affine)[kLength]) {
   const Scaling scaling = Config::scaling();
-  FB_UNROLL
-  for (int i = 0; i < kLength && scaling.is_scaled; ++i) {
-    values[i] = apply_scale(scaling.zero_point, static_cast<float>(values[i]), affine[i]);
+  if (scaling.is_scaled) {
+    const float largest = largest_float(Config::kOutput);
+    const float safe = safe_scale(Config::element(), Config::kFloatZeros, largest);
+    float scaled[kLength];
+    bool is_safe = true;
+    FB_UNROLL
+    for (int i = 0; i < kLength; ++i) {
+      scaled[i] = apply_scale(scaling.zero_point, static_cast<float>(values[i]), affine[i]);
+      is_safe &= magnitude(affine[i].scale) < safe;
+    }
+    if (__builtin_expect(!is_safe, false)) {
+      keep_branch();
+      FB_UNROLL
+      for (int i = 0; i < kLength; ++i) {
+        scaled[i] = keep_finite(scaled[i], static_cast<float>(values[i]), affine[i].scale, largest);
+      }
+    }
+    FB_UNROLL
+    for (int i = 0; i < kLength; ++i) values[i] = scaled[i];
   }
   Span<Config::kOutput, kLength> y;
   y.assign(values);
@@ -96,39 +114,124 @@ FB_INLINE void write_values(const Operands& operands, Place place, Work (&values
   y.write(operands.output, place.element, place.is_vector, place.count);
 }
 
-// Quantizes or fake-quantizes one span.
-template <class Config, bool kSharesScale, class Input, int kLength>
-FB_INLINE void convert_span(const Operands& operands, Place place, const Input& x, float largest,
-                            const Affine<float> (&affine)[kLength]) {
-  using Work = typename Choose<Config::kNeedsDouble, double, typename Input::Real>::Type;
+// What convert_span does, with exact thresholds, for the one span in thousands that needs them. It
+// goes an element at a time and from memory, so that it adds nothing to a kernel's registers.
+template <class Config, class Real, class Work, class AffineOf>
+FB_INLINE void convert_exactly(const Operands& operands, Place place, AffineOf affine_of) {
   const Scaling scaling = Config::scaling();
   const Codec element = Config::element();
-  Work t[kLength], thresholds[kLength] = {};
+  Words<16> first, second;
+  uint8_t* codes = operands.codes + place.code_byte;
+  uint64_t window = 0;
+  int held = 0;
+#pragma unroll 1
+  for (int i = 0; i < place.count; ++i) {
+    const uint64_t index = place.element + i;
+    if (i % 8 == 0) {
+      first = draw_bits<Config, 8>(operands, index, Draw::kFirst);
+      second = draw_bits<Config, 8>(operands, index, Draw::kSecond);
+    }
+    const Work threshold = stochastic_threshold<Work>(take_half(first.words),
+                                                      take_half(second.words), element.random_bits);
+    const Real x = load_float<Real>(Config::kInput, operands.input, index);
+    const Affine<float> affine = affine_of(index);
+    const Work t = scaling.is_scaled ? divide<Real>(x, affine.scale) : x;
+    if constexpr (Config::kOperation == Operation::kQuantize) {
+      const uint32_t code = restore_infinity_code<Work>(
+          element, scaling.infinities,
+          encode_quotient<Work>(element, scaling.zero_point, Config::kIsDerived, t, affine.zero,
+                                threshold),
+          x);
+      window |= uint64_t{affine.scale == affine.scale ? code : 0} << held;
+      for (held += Config::kBits; held >= 8; held -= 8, window >>= 8) *codes++ = window;
+    } else {
+      const Work shifted =
+          add_zero_point<Work>(element, scaling.zero_point, t, affine.zero, threshold);
+      if (Config::kHasMask) {
+        operands.mask[index] = is_out_of_range(element, round_to_grid(element, shifted, threshold));
+      }
+      Work y = restore_infinity<Work>(element, scaling.infinities,
+                                      round_to_format(element, shifted, threshold), x);
+      if (scaling.is_scaled) {
+        const float value = y;
+        y = keep_finite(apply_scale(scaling.zero_point, value, affine), value, affine.scale,
+                        largest_float(Config::kOutput));
+      }
+      store_float(Config::kOutput, operands.output, index, y);
+    }
+  }
+  if (held > 0) *codes = window;
+}
+
+// Quantizes or fake-quantizes one span. affine_of(index) gives the entries of `affine` again.
+template <class Config, bool kSharesScale, class Input, int kLength, class AffineOf>
+FB_INLINE void convert_span(const Operands& operands, Place place, const Input& x, float largest,
+                            const Affine<float> (&affine)[kLength], AffineOf affine_of) {
+  using Real = typename Input::Real;
+  using Work = typename Choose<Config::kNeedsDouble, double, Real>::Type;
+  const Scaling scaling = Config::scaling();
+  const Codec element = Config::element();
+  Work t[kLength];
   if (scaling.is_scaled && kSharesScale) {
     divide_span<Config>(x, largest, affine[0].scale, t);
   } else {
     FB_UNROLL
     for (int i = 0; i < kLength; ++i) {
-      t[i] = scaling.is_scaled ? divide<typename Input::Real>(x[i], affine[i].scale) : x[i];
+      t[i] = scaling.is_scaled ? divide<Real>(x[i], affine[i].scale) : x[i];
     }
   }
-  if (element.rounding == Rounding::kStochastic) {
-    draw_thresholds<Config>(operands, place.element, thresholds);
+  Words<2 * kLength> random;
+  if constexpr (Config::kIsStochastic) {
+    random = draw_bits<Config, kLength>(operands, place.element, Draw::kFirst);
   }
+  Doubt<Work> doubt;
+  const auto first_bits = [&](int i) {
+    Work lifted = lift_first_bits<Work>(random.field(i, 16), element.random_bits);
+    if constexpr (sizeof(Work) == 4) {
+      // The compiler would take two instructions for a low half.
+      if (i % 2 == 0 && element.random_bits >= 16) {
+        lifted = bit_cast<float>(
+            __byte_perm(random.words[i / 2], bits_of(lift_first_bits<float>(0, 16)), 0x7610));
+      }
+    }
+    return FirstBits<Work>{lifted, &doubt};
+  };
+  const auto was_redone = [&] {
+    if constexpr (Config::kIsStochastic) {
+      // Lanes that trade halves must all do so.
+      const bool is_raised =
+          Config::kTradesHalves ? __any_sync(~0u, doubt.is_raised()) : doubt.is_raised();
+      if (__builtin_expect(is_raised, false)) {
+        convert_exactly<Config, Real, Work>(operands, place, affine_of);
+        return true;
+      }
+    }
+    return false;
+  };
+  const bool may_keep_infinity = scaling.infinities != Infinities::kOverflow && !is_finite(largest);
 
   if constexpr (Config::kOperation == Operation::kQuantize) {
+    IntOf<Work> found[kLength];
+    FB_UNROLL
+    for (int i = 0; i < kLength; ++i) {
+      found[i] = encode_quotient<Work>(element, scaling.zero_point, Config::kIsDerived, t[i],
+                                       affine[i].zero, first_bits(i));
+    }
+    if (__builtin_expect(may_keep_infinity, false)) {
+      keep_branch();
+      FB_UNROLL
+      for (int i = 0; i < kLength; ++i) {
+        found[i] = restore_infinity_code<Work>(element, scaling.infinities, found[i], x[i]);
+      }
+    }
     Words<kLength * Config::kBits / 8> codes;
     FB_UNROLL
     for (int i = 0; i < kLength; ++i) {
-      const uint32_t code = restore_infinity_code<Work>(
-          element, scaling.infinities,
-          encode_quotient<Work>(element, scaling.zero_point, Config::kIsDerived, t[i],
-                                affine[i].zero, thresholds[i]),
-          x[i]);
       const bool exists = i < place.count && (kSharesScale || affine[i].scale == affine[i].scale);
-      codes.insert(i, Config::kBits, exists ? code : 0);
+      codes.insert(i, Config::kBits, exists ? found[i] : 0);
     }
     if (kSharesScale && affine[0].scale != affine[0].scale) codes = {};
+    if (was_redone()) return;
     uint8_t* to = operands.codes + place.code_byte;
     if (place.is_vector) return codes.store(to);
     codes.template store_some<uint8_t>(to, packed_bytes(place.count, Config::kBits));
@@ -137,12 +240,21 @@ FB_INLINE void convert_span(const Operands& operands, Place place, const Input& 
     FB_UNROLL
     for (int i = 0; i < kLength; ++i) {
       const Work shifted =
-          add_zero_point<Work>(element, scaling.zero_point, t[i], affine[i].zero, thresholds[i]);
-      clamped.insert(i, 8,
-                     is_out_of_range(element, round_to_grid(element, shifted, thresholds[i])));
-      t[i] = restore_infinity<Work>(element, scaling.infinities,
-                                    round_to_format(element, shifted, thresholds[i]), x[i]);
+          add_zero_point<Work>(element, scaling.zero_point, t[i], affine[i].zero, first_bits(i));
+      if (Config::kHasMask) {
+        clamped.insert(i, 8,
+                       is_out_of_range(element, round_to_grid(element, shifted, first_bits(i))));
+      }
+      t[i] = round_to_format(element, shifted, first_bits(i));
     }
+    if (__builtin_expect(may_keep_infinity, false)) {
+      keep_branch();
+      FB_UNROLL
+      for (int i = 0; i < kLength; ++i) {
+        t[i] = restore_infinity<Work>(element, scaling.infinities, t[i], x[i]);
+      }
+    }
+    if (was_redone()) return;
     write_values<Config>(operands, place, t, affine);
     if (!Config::kHasMask) return;
     if (place.is_vector) return clamped.store(operands.mask + place.element);
@@ -249,7 +361,11 @@ FB_INLINE void convert_elements(const Arguments& arguments) {
       write_values<Config>(operands, place, values, affine[step]);
     } else {
       const float largest = x[step].range(false).highest;
-      convert_span<Config, kSharesScale>(operands, place, x[step], largest, affine[step]);
+      convert_span<Config, kSharesScale>(
+          operands, place, x[step], largest, affine[step], [&](Index index) {
+            return kSharesScale ? affine[step][0]
+                                : load_affine<Config>(operands, block_of<Config>(arguments, index));
+          });
       if constexpr (Config::kMarksBlocks) {
         if (!is_finite(largest)) mark_blocks<Config>(arguments, place, x[step]);
       }
@@ -342,7 +458,7 @@ FB_INLINE void convert_blocks(const Arguments& arguments) {
     }
     range = reduce_team<kTeam>(range, has_zero);
     const float stored = derive_scale(scaling, element, range, global);
-    const float scale = scaling.has_global ? global * stored : stored;
+    const float scale = full_scale(scaling, global, stored);
     const float zero = has_zero ? derive_zero(element, range, scale) : 0;
     if (Config::kStoresScales) {
       const bool is_real = blocks[round] < Index(arguments.blocks);
@@ -359,7 +475,8 @@ FB_INLINE void convert_blocks(const Arguments& arguments) {
       if (!exists[round][step]) continue;
       const Index first = elements[round][step];
       const Place place{first, uint64_t{first / 8} * Config::kBits, kLength, true};
-      convert_span<Config, true>(operands, place, x[round][step], largest, affine);
+      convert_span<Config, true>(operands, place, x[round][step], largest, affine,
+                                 [&](uint64_t) { return affine[0]; });
     }
   }
 }

@@ -115,7 +115,10 @@ bool is_equal_runs(const Blocking& b) {
 bool ignores_tiny_quotients(const Codec& codec) {
   if (codec.rounding == Rounding::kUp || codec.rounding == Rounding::kDown) return false;
   if (codec.kind != Kind::kTable) {
-    return codec.min_exponent - codec.mantissa >= -40 && codec.fraction <= 40 && codec.has_zero;
+    // Stochastic rounding sees down to 2^-33 of a step.
+    const int finest = codec.rounding == Rounding::kStochastic ? 26 : 40;
+    return codec.mantissa - codec.min_exponent <= finest && codec.fraction <= finest &&
+           codec.has_zero;
   }
   const float* thresholds = codec.table.float_thresholds;
   return codec.rounding != Rounding::kStochastic &&
@@ -163,6 +166,7 @@ Source converting_source(Operation operation, const Recipe& recipe, const Argume
       .set("kOperation", "Operation", operation)
       .set("kOutput", "FloatType", operands.output_type)
       .set("kBits", element.bits)
+      .set("kIsStochastic", is_stochastic)
       .set("kLoadsSeed", operands.stored_seed != nullptr)
       .set("kHasMask", operands.mask != nullptr)
       .set("kIsDerived", recipe.scaling.is_scaled && !operands.given_scale.is_present)

@@ -62,7 +62,7 @@ FB_INLINE Affine<float> load_affine(const Operands& operands, uint64_t block) {
   const Scaling scaling = Config::scaling();
   const auto code = reinterpret_cast<const ScaleCode<Config>*>(operands.scales)[block];
   Affine<float> affine{scale_value<float>(scaling, code), 0};
-  if (scaling.has_global) affine.scale *= *operands.global;
+  if (scaling.has_global) affine.scale = full_scale(scaling, *operands.global, affine.scale);
   if (scaling.zero_point != ZeroPoint::kNone) {
     affine.zero = load_zero(Config::element(), operands, Config::kFloatZeros, block);
   }

@@ -19,6 +19,8 @@ ROUNDINGS = (
 OVERFLOWS = ("saturate", "infinity", "nan", "unbounded")
 INFINITIES = ("overflow", "kept", "propagate")
 NO_CODE = -1
+# The most that stochastic rounding can have, and the default.
+RANDOM_BITS = 32
 
 # Values of `overflow` besides the public "saturate" and "special".
 # The default: finite values saturate, and infinity stays where the format has one.
@@ -42,6 +44,7 @@ class Codec:
     lowest: float
     highest: float
     overflow: str = "saturate"
+    random_bits: int = RANDOM_BITS
     needs_double: bool = False
     nan_code: int = NO_CODE
     infinity_code: int = NO_CODE
@@ -62,12 +65,27 @@ class Codec:
     double_thresholds: tuple[float, ...] = ()
 
 
+def joined_rounding(rounding: str, random_bits: int) -> str:
+    """Both as one text, such as "stochastic/16", which is how operators take them."""
+    return rounding if random_bits == RANDOM_BITS else f"{rounding}/{random_bits}"
+
+
+def split_rounding(text: str) -> tuple[str, int]:
+    rounding, _, random_bits = text.partition("/")
+    return rounding, int(random_bits or RANDOM_BITS)
+
+
 def own_rounding(element: Format) -> str:
     return "nearest_away" if isinstance(element, HiFloat8) else "nearest_even"
 
 
 @functools.lru_cache(maxsize=1024)
-def codec_of(element: Format, rounding: str | None = None, overflow: str = "saturate") -> Codec:
+def codec_of(
+    element: Format,
+    rounding: str | None = None,
+    overflow: str = "saturate",
+    random_bits: int = RANDOM_BITS,
+) -> Codec:
     """`overflow` is a public value, one of those above, or "unbounded"."""
     rounding = rounding or own_rounding(element)
     if isinstance(element, Float):
@@ -86,7 +104,7 @@ def codec_of(element: Format, rounding: str | None = None, overflow: str = "satu
         finite = "infinity" if overflow == REPORT else "saturate"
         no_infinity = finite if codec.nan_code == NO_CODE else "nan"
         overflow = no_infinity if codec.infinity_code == NO_CODE else "infinity"
-    return dataclasses.replace(codec, overflow=overflow)
+    return dataclasses.replace(codec, overflow=overflow, random_bits=random_bits)
 
 
 def has_nan(element: Format) -> bool:
@@ -95,9 +113,12 @@ def has_nan(element: Format) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def native_codec(
-    element: Format, rounding: str | None = None, overflow: str = "saturate"
+    element: Format,
+    rounding: str | None = None,
+    overflow: str = "saturate",
+    random_bits: int = RANDOM_BITS,
 ) -> _native.quant.Codec:
-    codec = codec_of(element, rounding, overflow)
+    codec = codec_of(element, rounding, overflow, random_bits)
     numbered = {
         "kind": KINDS.index(codec.kind),
         "rounding": ROUNDINGS.index(codec.rounding),

@@ -5,17 +5,18 @@ from typing import Any
 import torch
 
 from .._schemes import changed
-from . import native, portable
+from . import by_way_of_cpu, native, portable
 from .given import for_kernels, is_float
 from .memory import about_to_fill, aligned, apart_from, is_aligned, overlaps_any, repeats_elements
 from .packing import Buffers, Packing, memory_order, packing_of
+from .portable.arithmetic import is_exact
 from .recipe import Given, Recipe, recipe_of
 
 
 def backend_for(tensor: torch.Tensor, is_portable: bool = False) -> Any:
     if not is_portable and (tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)):
         return native
-    return portable
+    return portable if is_exact(tensor.device) else by_way_of_cpu
 
 
 def packing_for(x: torch.Tensor, recipe: Recipe, given: Given) -> Packing:
@@ -107,9 +108,8 @@ def dequantize(
 def min_max(x: torch.Tensor) -> torch.Tensor:
     """Both ends, in one tensor."""
     # The kernels compare 32-bit keys.
-    return backend_for(x, x.dtype == torch.float64).min_max(
-        aligned(x.resolve_neg().permute(memory_order(x)).contiguous())
-    )
+    backend = portable if x.dtype == torch.float64 else backend_for(x)
+    return backend.min_max(aligned(x.resolve_neg().permute(memory_order(x)).contiguous()))
 
 
 def _fresh(packing: Packing, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

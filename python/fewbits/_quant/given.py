@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from .._arguments import integer
-from .._dispatch import is_compiling
+from .._dispatch import is_compiling, is_intercepted
 from .._formats import Int, storable_range
 from .._native.runtime import DefaultFloats
 from .._schemes import Scheme, changed
+from .codecs import RANDOM_BITS
 from .memory import aligned
 from .packing import Packing
 from .recipe import Given
@@ -49,7 +50,18 @@ def _from_entries(entries: Any, name: str, device: torch.device) -> torch.Tensor
     if tensor.is_floating_point() and not isinstance(entries, np.ndarray):
         # Torch's default dtype may be too narrow.
         tensor = torch.as_tensor(entries, dtype=torch.float64, device="cpu")
-    return _as_float32(tensor).to(device) if tensor.dtype == torch.float64 else tensor.to(device)
+    return _on_device(_as_float32(tensor) if tensor.dtype == torch.float64 else tensor, device)
+
+
+def _on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    is_real_gpu = device.type == "cuda" and not is_intercepted()
+    if not (is_real_gpu and tensor.numel() and torch.cuda.is_current_stream_capturing()):
+        return tensor.to(device)
+    # A CUDA graph cannot hold a copy from the host, but it keeps its kernels' arguments.
+    dtype = torch.float32 if tensor.is_floating_point() else torch.int64
+    filled = torch.zeros(tensor.numel(), dtype=dtype, device=device)
+    torch._foreach_add_(filled.split(1), tensor.flatten().to(dtype).tolist())
+    return filled.view(tensor.shape)
 
 
 def _as_float32(tensor: torch.Tensor) -> torch.Tensor:
@@ -97,6 +109,13 @@ def checked_seed(function: str, seed: object, device: torch.device) -> int | tor
     if seed.device != device:
         raise ValueError(f"{function}: seed is on {seed.device} but the data is on {device}")
     return seed.to(torch.int64)
+
+
+def checked_random_bits(function: str, random_bits: object, is_stochastic: bool) -> int:
+    count = integer(random_bits, f"{function}: random_bits", 1, RANDOM_BITS)
+    if count != RANDOM_BITS and not is_stochastic:
+        raise ValueError(f"{function}: random_bits is {count}, but no rounding is 'stochastic'")
+    return count
 
 
 def for_kernels(function: str, packing: Packing, given: Given) -> Given:

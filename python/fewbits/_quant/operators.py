@@ -8,6 +8,7 @@ import torch
 from .._dispatch import define, is_compiling, needs_dispatcher
 from .._grammar import scheme as parse
 from . import eager
+from .codecs import joined_rounding, split_rounding
 from .given import Numbers, checked_seed, for_kernels, is_float
 from .packing import Buffers, Packing, packing_of
 from .recipe import Given, Recipe, recipe_of
@@ -98,8 +99,9 @@ def seed_tensor(seed: int | torch.Tensor, device: torch.device) -> torch.Tensor 
 
 def _flattened(x: torch.Tensor, recipe: Recipe, given: Given) -> tuple[Any, ...]:
     seed = seed_tensor(given.seed, x.device) if recipe.rounding == "stochastic" else None
+    rounding = joined_rounding(recipe.rounding, recipe.random_bits)
     return (
-        *(str(recipe.scheme), recipe.rounding, recipe.overflow, recipe.is_portable),
+        *(str(recipe.scheme), rounding, recipe.overflow, recipe.is_portable),
         *(as_tensor(value, x.device) for value in given[:3]),
         *(seed, given.offset),
     )
@@ -108,7 +110,8 @@ def _flattened(x: torch.Tensor, recipe: Recipe, given: Given) -> tuple[Any, ...]
 def _unflattened(arguments: Sequence[Any]) -> tuple[Recipe, Given]:
     scheme, rounding, overflow, is_portable, *scales, seed, offset = arguments
     given = Given(*scales)._replace(seed=0 if seed is None else seed, offset=offset)
-    return recipe_of(parse(scheme), rounding, overflow, is_portable), given
+    rounding, random_bits = split_rounding(rounding)
+    return recipe_of(parse(scheme), rounding, overflow, is_portable, random_bits), given
 
 
 # An operator cannot return None, so an empty tensor stands for a buffer that there is not.

@@ -16,6 +16,7 @@ from .codecs import (
     KEEP_INFINITY,
     NO_CODE,
     PROPAGATE,
+    RANDOM_BITS,
     REPORT,
     Codec,
     codec_of,
@@ -44,10 +45,13 @@ class Recipe:
     rounding: str
     overflow: str  # as in `codec_of`
     is_portable: bool = False  # whether to use plain torch operations even on the CPU and CUDA
+    random_bits: int = RANDOM_BITS
 
     @functools.cached_property
     def element(self) -> Codec:
-        return codec_of(self.scheme.element, self.rounding, self._element_overflow)
+        return codec_of(
+            self.scheme.element, self.rounding, self._element_overflow, self.random_bits
+        )
 
     @property
     def _element_overflow(self) -> str:
@@ -113,7 +117,7 @@ class Recipe:
     def _native_recipe(self) -> _native.quant.Recipe:
         scheme = self.scheme
         return _native.quant.Recipe(
-            native_codec(scheme.element, self.rounding, self._element_overflow),
+            native_codec(scheme.element, self.rounding, self._element_overflow, self.random_bits),
             native_codec(scheme.element),
             native_codec(scheme.scale_format, self.scale_rounding),
             {
@@ -138,5 +142,8 @@ def recipe_of(
     rounding: str | None = None,
     overflow: str = "saturate",
     is_portable: bool = False,
+    random_bits: int = RANDOM_BITS,
 ) -> Recipe:
-    return Recipe(scheme, rounding or own_rounding(scheme.element), overflow, is_portable)
+    return Recipe(
+        scheme, rounding or own_rounding(scheme.element), overflow, is_portable, random_bits
+    )

@@ -14,8 +14,8 @@ from .._quant.packing import packing_of
 from .._schemes import Scheme, changed
 from .._tensor import QuantizedTensor
 
-_OPTIONS = ("scale", "zero_point", "global_scale", "rounding", "overflow", "seed", "offset")
-_SCALES = _OPTIONS[:3]
+_SCALES = ("scale", "zero_point", "global_scale")
+_OPTIONS = (*_SCALES, "rounding", "overflow", "seed", "offset", "random_bits")
 
 
 def is_dtensor(x: object) -> bool:
@@ -86,7 +86,7 @@ def _localised(
         if not is_given and _keeps_to_rows(parsed, tuple(x.shape), rows):
             keywords["offset"] += mesh.get_local_rank(split[0]) * rows * math.prod(x.shape[1:])
             if parsed.block == "tensor" or parsed.global_scale:
-                keywords |= _shared_scales(quantize, x, parsed)
+                keywords |= _shared_scales(quantize, x, parsed, keywords["overflow"])
             return x, keywords
     return x.redistribute(mesh, [Replicate()] * mesh.ndim), keywords
 
@@ -101,7 +101,9 @@ def _keeps_to_rows(scheme: Scheme, shape: tuple[int, ...], rows: int) -> bool:
     return extent is not None and rows % extent == 0
 
 
-def _shared_scales(quantize: Callable[..., Any], x: Any, scheme: Scheme) -> dict[str, Any]:
+def _shared_scales(
+    quantize: Callable[..., Any], x: Any, scheme: Scheme, overflow: str | None
+) -> dict[str, Any]:
     """Those of the whole tensor, which follow from every shard's least and greatest element."""
     from torch.distributed.tensor import DTensor
 
@@ -109,7 +111,7 @@ def _shared_scales(quantize: Callable[..., Any], x: Any, scheme: Scheme) -> dict
     # A range always includes zero.
     ends = operators.min_max(local) if local.numel() else local.new_zeros(2)
     ends = DTensor.from_local(ends, x.device_mesh, x.placements).full_tensor()
-    q = quantize(ends, changed(scheme, block="tensor", along=-1))
+    q = quantize(ends, changed(scheme, block="tensor", along=-1), overflow=overflow)
     if scheme.global_scale:
         return {"global_scale": q.global_scale}
     return {"scale": q.scale.float(), "zero_point": q.zero_point, "overflow": "saturate"}

@@ -11,8 +11,16 @@ from .._arguments import choice, integer
 from .._dispatch import constant_when_traced, is_compiling
 from .._formats import Fixed, Float, Format, HiFloat8, Int
 from .._grammar import element_format, traced_text
-from .._quant.codecs import ROUNDINGS, codec_of, native_codec, own_rounding
-from .._quant.given import checked_seed
+from .._quant.codecs import (
+    RANDOM_BITS,
+    ROUNDINGS,
+    codec_of,
+    joined_rounding,
+    native_codec,
+    own_rounding,
+    split_rounding,
+)
+from .._quant.given import checked_random_bits, checked_seed
 from .._quant.operators import seed_tensor
 from ._problem import LARGEST_EXTENT, RunningSum
 
@@ -29,7 +37,10 @@ class Accumulator:
 
     Args:
         format: an element format or its name, such as "e5m10", "bf16" or "fixed24.12".
-        rounding, overflow, seed: as in `quantize`. With no seed, each call draws one.
+        rounding, seed, random_bits: as in `quantize`. With no seed, each call draws one.
+        overflow: by default, or with "special", a sum that is too large becomes infinity, or NaN
+            where the format has only that, and saturates where it has neither. With "saturate"
+            it always saturates.
     """
 
     __module__ = "fewbits"
@@ -39,6 +50,7 @@ class Accumulator:
     chunk: int
     overflow: str
     seed: int | torch.Tensor | None
+    random_bits: int
     if TYPE_CHECKING:
         _text: str = dataclasses.field(init=False)
 
@@ -48,27 +60,30 @@ class Accumulator:
         rounding: str | None = None,
         chunk: int = 1,
         *,
-        overflow: str = "saturate",
+        overflow: str | None = None,
         seed: int | torch.Tensor | None = None,
+        random_bits: int = RANDOM_BITS,
     ) -> None:
         if is_compiling():
             name = traced_text(format).split(":")[0] if not isinstance(format, str) else format
-            fields = _constant_fields(name, rounding, operator.index(chunk), overflow)
+            chunk, random_bits = operator.index(chunk), operator.index(random_bits)
+            fields = _constant_fields(name, rounding, chunk, overflow, random_bits)
         else:
-            fields = _fields(format, rounding, chunk, overflow)
+            fields = _fields(format, rounding, chunk, overflow, random_bits)
             if seed is not None:
                 checked_seed("Accumulator", seed, getattr(seed, "device", _CPU))
-        for name in ("format", "rounding", "chunk", "overflow", "_text"):
+        for name in ("format", "rounding", "chunk", "overflow", "random_bits", "_text"):
             object.__setattr__(self, name, getattr(fields, name))
         object.__setattr__(self, "seed", seed)
 
     def __repr__(self) -> str:
-        keywords = f", overflow={self.overflow!r}" * (self.overflow != "saturate")
+        keywords = f", overflow={self.overflow!r}"
         keywords += f", seed={self.seed!r}" * (self.seed is not None)
+        keywords += f", random_bits={self.random_bits}" * (self.random_bits != RANDOM_BITS)
         return f"Accumulator({str(self.format)!r}, {self.rounding!r}, {self.chunk}{keywords})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        keywords: dict[str, Any] = {"overflow": self.overflow, "seed": self.seed}
+        keywords = {name: getattr(self, name) for name in ("overflow", "seed", "random_bits")}
         return functools.partial(Accumulator, **keywords), (self.format, self.rounding, self.chunk)
 
 
@@ -78,10 +93,13 @@ class _Fields:
     rounding: str
     chunk: int
     overflow: str
+    random_bits: int
     _text: str
 
 
-def _fields(format: object, rounding: object, chunk: object, overflow: object) -> _Fields:
+def _fields(
+    format: object, rounding: object, chunk: object, overflow: object, random_bits: object
+) -> _Fields:
     try:
         element = element_format(format)
     except (TypeError, ValueError) as error:
@@ -89,8 +107,13 @@ def _fields(format: object, rounding: object, chunk: object, overflow: object) -
     rounding = own_rounding(element) if rounding is None else rounding
     rounding = choice(rounding, "Accumulator: rounding", ROUNDINGS)
     chunk = integer(chunk, "Accumulator: chunk", 1, 2**63 - 1)
+    overflow = "special" if overflow is None else overflow
     overflow = choice(overflow, "Accumulator: overflow", ("saturate", "special"))
-    return _Fields(element, rounding, chunk, overflow, f"{rounding} {overflow} {chunk} {element}")
+    count = checked_random_bits("Accumulator", random_bits, rounding == "stochastic")
+    mode = joined_rounding(rounding, count)
+    return _Fields(
+        element, rounding, chunk, overflow, count, f"{mode} {overflow} {chunk} {element}"
+    )
 
 
 @constant_when_traced
@@ -120,11 +143,18 @@ def seed_of(accumulator: Any, x: Any) -> torch.Tensor | None:
     return seed_tensor(checked_seed("Accumulator", accumulator.seed, device), device)
 
 
+def saturates(text: str) -> bool:
+    """Whether the accumulator that `as_text` names makes an infinite sum finite."""
+    _, overflow, _, name = text.split(" ", 3)
+    return codec_of(element_format(name), None, overflow).overflow == "saturate"
+
+
 def running_sum(text: str | None) -> RunningSum | None:
     """What kernels need to know of the accumulator that `as_text` names."""
     if text is None:
         return None
-    rounding, overflow, chunk, name = text.split(" ", 3)
+    mode, overflow, chunk, name = text.split(" ", 3)
+    rounding, random_bits = split_rounding(mode)
     element = element_format(name)
     needs_double = codec_of(element).needs_double
     digits = _DIGITS_OF_DOUBLE
@@ -134,7 +164,7 @@ def running_sum(text: str | None) -> RunningSum | None:
         elif isinstance(element, Float | HiFloat8):
             digits = 1 + (element.man if isinstance(element, Float) else 3)
     return RunningSum(
-        native_codec(element, rounding, overflow),
+        native_codec(element, rounding, overflow, random_bits),
         min(int(chunk), LARGEST_EXTENT),
         digits,
         needs_double,

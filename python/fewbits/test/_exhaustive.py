@@ -58,8 +58,9 @@ def faults(
     q = quantize(x.zero_(), scheme)
     for start in starts:
         torch.add(steps, start, out=bits)
-        fake_quantize(x, scheme, rounding=mode, out=y.view(torch.float32))
-        quantize(x, scheme, rounding=mode, out=q).dequantize(out=packed.view(torch.float32))
+        fake_quantize(x, scheme, rounding=mode, overflow="saturate", out=y.view(torch.float32))
+        quantize(x, scheme, rounding=mode, overflow="saturate", out=q)
+        q.dequantize(out=packed.view(torch.float32))
         # NaNs end each half of the patterns. Packing need not keep them.
         numbers = min(max(0x7F800001 - (start & 0x7FFFFFFF), 0), length)
         where = f"{mode}, from {start % 2**32:#010x}"

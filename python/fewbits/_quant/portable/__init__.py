@@ -21,7 +21,7 @@ def fake_quantize(
     x = _flat(x, packing)
     scale = zero = None
     if recipe.scheme.block is not None:
-        scale, zero = _per_element(packing, *_choose(recipe, packing, x, given))
+        scale, zero = _per_element(recipe, packing, *_choose(recipe, packing, x, given))
     elif out.dtype == torch.float64:
         x = x.double() if recipe.element.needs_double else x
     threshold = _thresholds(recipe, x, given)
@@ -29,7 +29,7 @@ def fake_quantize(
         recipe.element, recipe.scheme.zero_point, x, scale, zero, threshold
     )
     value = elements.restore_infinity(recipe.element, recipe.infinities, value, x)
-    _write(out, scales.rescaled(value, scale, zero), packing)
+    _write(out, scales.decoded(value, scale, zero, out.dtype), packing)
     if mask is not None:
         _write(mask, clamped, packing)
 
@@ -50,7 +50,7 @@ def quantize(recipe: Recipe, packing: Packing, x: Tensor, out: Buffers, given: G
             is_finite = _as_blocks(x.float(), packing).isfinite().all(1, keepdim=True)
             stored = torch.where(is_finite, stored, math.nan)
         _store(recipe, packing, out, stored, zero, global_scale)
-        scale, zero = _per_element(packing, stored, zero, global_scale)
+        scale, zero = _per_element(recipe, packing, stored, zero, global_scale)
         t = scales.divide(x, scale)
         t = t if zero is None else torch.where(t.isnan(), 0, t)
         t = scales.quotient(codec, recipe.scheme.zero_point, t, zero, threshold)
@@ -63,7 +63,8 @@ def dequantize(recipe: Recipe, packing: Packing, buffers: Buffers, out: Tensor) 
     codes = bits.unpack(buffers.codes, packing.row_length, codec.bits).flatten()
     values = elements.decode(codec, codes, torch.promote_types(out.dtype, torch.float32))
     if buffers.scales is not None:
-        values = scales.rescaled(values, *_per_element(packing, *_load(recipe, packing, buffers)))
+        scale, zero = _per_element(recipe, packing, *_load(recipe, packing, buffers))
+        values = scales.decoded(values, scale, zero, out.dtype)
     _write(out, values, packing)
 
 
@@ -90,7 +91,7 @@ def _write(out: Tensor, flat: Tensor, packing: Packing) -> None:
 def _thresholds(recipe: Recipe, x: Tensor, given: Given) -> Tensor | None:
     if recipe.rounding != "stochastic":
         return None
-    return bits.thresholds(given.seed, given.offset, x.numel(), x.device)
+    return bits.thresholds(given.seed, given.offset, x.numel(), recipe.random_bits, x.device)
 
 
 def _as_blocks(flat: Tensor, packing: Packing) -> Tensor:
@@ -112,7 +113,7 @@ def _choose(
 
 
 def _per_element(
-    packing: Packing, scale: Tensor, zero: Tensor | None, global_scale: Tensor
+    recipe: Recipe, packing: Packing, scale: Tensor, zero: Tensor | None, global_scale: Tensor
 ) -> tuple[Tensor, Tensor | None]:
     def spread(values: Tensor) -> Tensor:
         values = values.reshape([ceil_div(size, extent) for size, extent in packing.merged_axes])
@@ -120,7 +121,8 @@ def _per_element(
             values = values.index_select(axis, torch.arange(size, device=values.device) // extent)
         return values.flatten()
 
-    return spread(global_scale * scale), None if zero is None else spread(zero)
+    scale = scales.full_scale(recipe, global_scale, scale)
+    return spread(scale), None if zero is None else spread(zero)
 
 
 def _zero_point_format(recipe: Recipe) -> Int:

@@ -39,19 +39,35 @@ def _shifted(x: torch.Tensor, left: int) -> torch.Tensor:
 
 
 def thresholds(
-    seed: int | torch.Tensor, offset: int, count: int, device: torch.device
+    seed: int | torch.Tensor, offset: int, count: int, random_bits: int, device: torch.device
 ) -> torch.Tensor:
-    """1 - (r + 1/2) / 65536 for each element's 16 bits r of Philox4x32-10."""
+    """1 - (r + 1/2) / 2^random_bits for each element's bits r, in units of 2^-33."""
+    drawn = _halves(seed, offset, count, 0, device) << 16
+    if random_bits > 16:
+        drawn |= _halves(seed, offset, count, 1, device)
+    unused = 32 - random_bits
+    return 2**33 - ((2 * (drawn >> unused) + 1) << unused)
+
+
+def reaches(fraction: torch.Tensor, threshold: torch.Tensor) -> torch.Tensor:
+    """As integers, since float32 has too few digits for a threshold."""
+    return (fraction.nan_to_num(0).clamp(0, 1) * 2.0**33).long() >= threshold
+
+
+def _halves(
+    seed: int | torch.Tensor, offset: int, count: int, draw: int, device: torch.device
+) -> torch.Tensor:
+    """Each element's 16 bits of Philox4x32-10, with `draw` as the counter's third word."""
     key = seed.reshape(()) if isinstance(seed, torch.Tensor) else seed
     key_low, key_high = key & _WORD, (key >> 32) & _WORD
     counter = torch.arange((offset % 8 + count + 7) // 8, device=device) + offset // 8
-    a, b, c, d = counter & _WORD, counter >> 32, 0 * counter, 0 * counter
+    a, b, c, d = counter & _WORD, counter >> 32, 0 * counter + draw, 0 * counter
     for _ in range(10):
         (a_high, a_low), (c_high, c_low) = _multiply(a, 0xD2511F53), _multiply(c, 0xCD9E8D57)
         a, b, c, d = c_high ^ b ^ key_low, c_low, a_high ^ d ^ key_high, a_low
         key_low, key_high = (key_low + 0x9E3779B9) & _WORD, (key_high + 0xBB67AE85) & _WORD
     halves = torch.stack([half for word in (a, b, c, d) for half in (word & 0xFFFF, word >> 16)], 1)
-    return (65535.5 - halves.flatten()[offset % 8 :][:count].float()) * 2.0**-16
+    return halves.flatten()[offset % 8 :][:count]
 
 
 def _multiply(word: torch.Tensor, factor: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..codecs import NO_CODE, Codec
+from .bits import reaches
 
 _BITS = {torch.float32: (torch.int32, 23, 127), torch.float64: (torch.int64, 52, 1023)}
 _HIF8_MIN_EXPONENT, _HIF8_MAX_EXPONENT = -22, 15
@@ -185,7 +186,7 @@ def _moves_away(
 ) -> torch.Tensor:
     if rounding == "stochastic":
         assert threshold is not None
-        return rest >= threshold
+        return reaches(rest, threshold)
     if rounding in ("up", "down"):
         # `rest` may have underflowed.
         return ((rest > 0) | (whole == 0)) & (x > 0 if rounding == "up" else x < 0)
@@ -223,7 +224,7 @@ def _rank_of(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None) -> t
     values, following = _table(codec.value_of_rank, x), (rank + 1).clamp(max=len(borders) - 1)
     unit = torch.where((values[following] - values[rank]).isinf(), 0.5, 1.0).to(x.dtype)
     below, above, x = values[rank] * unit, values[following] * unit, x * unit
-    outward = torch.where(x < 0, above - x, x - below) / (above - below) >= threshold
+    outward = reaches(torch.where(x < 0, above - x, x - below) / (above - below), threshold)
     return torch.where(outward != (x < 0), following, rank)
 
 

@@ -9,7 +9,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from ..._formats import E8M0, Int, storable_range
+from ..._formats import E8M0, F32, Int, storable_range
 from ..codecs import Codec, codec_of
 from ..recipe import Given, Recipe
 from . import elements
@@ -21,6 +21,10 @@ FACTORS = (*(n / 16 for n in range(16, 7, -1)), 17 / 16, *(n / 8 for n in range(
 
 def divide(x: Tensor, scale: Tensor) -> Tensor:
     return x / torch.where(scale == 0, math.inf, scale).to(x.dtype)
+
+
+def full_scale(recipe: Recipe, global_scale: Tensor, stored: Tensor) -> Tensor:
+    return (global_scale * stored).clamp(max=F32.max) if recipe.scheme.global_scale else stored
 
 
 def choose(
@@ -40,7 +44,7 @@ def choose(
         wanted = column(given.global_scale)[0, 0]
         global_scale = torch.where((wanted >= 0) & wanted.isfinite(), wanted.abs(), math.nan)
     elif scheme.global_scale:
-        wanted = (size.amax() / size.new_full((), recipe.global_target)).clamp(min=2.0**-126)
+        wanted = (size.amax() / size.new_full((), recipe.global_target)).clamp(2.0**-126, F32.max)
         global_scale = torch.where(size.amax().isfinite(), wanted, math.nan)
 
     if given.scale is None:
@@ -52,7 +56,7 @@ def choose(
     def zero_for(scale: Tensor) -> Tensor | None:
         if not scheme.zero_point or given.zero_point is not None:
             return given_zero
-        zero = (scheme.element.min - divide(low, global_scale * scale)).round()
+        zero = (scheme.element.min - divide(low, full_scale(recipe, global_scale, scale))).round()
         zero = zero.clamp(scheme.element.min, scheme.element.max) + 0.0
         return torch.where(zero.isnan() | ~size.isfinite(), 0, zero)
 
@@ -69,11 +73,13 @@ def choose(
 
     if scheme.rule == "mse" and given.scale is None:
         start, least_error = scale, None
-        binade = elements.exponent_of(global_scale * start * recipe.target).clamp(-126, 127)
+        binade = elements.exponent_of(
+            full_scale(recipe, global_scale, start) * recipe.target
+        ).clamp(-126, 127)
         unit = elements.times_power_of_two(torch.ones_like(start), 1 - binade)
         for factor in FACTORS:
             tried = _stored(recipe, "rceil", (start * factor).clamp(min=recipe.floor))
-            affine = global_scale * tried, zero_for(tried)
+            affine = full_scale(recipe, global_scale, tried), zero_for(tried)
             value, _ = simulate(codec_of(scheme.element), scheme.zero_point, blocks, *affine, None)
             error = _tiered_sum(((rescaled(value, *affine) - blocks) * unit).square(), exists)
             is_better = error < least_error if least_error is not None else error == error
@@ -111,6 +117,15 @@ def rescaled(value: Tensor, scale: Tensor | None, zero: Tensor | None) -> Tensor
     if scale is None:
         return value
     return (value.float() if zero is None else value.float() - zero) * scale
+
+
+def decoded(value: Tensor, scale: Tensor | None, zero: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Scaled back. Unless a factor is special, the result stops where `dtype` does."""
+    y = rescaled(value, scale, zero)
+    if scale is None:
+        return y
+    largest = min(torch.finfo(dtype).max, F32.max)
+    return torch.where(value.float().isfinite() & scale.isfinite(), y.clamp(-largest, largest), y)
 
 
 def _derive(
