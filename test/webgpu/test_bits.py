@@ -45,7 +45,7 @@ def test_any_cast(webgpu, data):
     element = data.draw(strategies.formats())
     x = telling_inputs(element, data.draw(st.sampled_from(DTYPES[::3])))
     rounding = data.draw(st.sampled_from(ROUNDINGS))
-    overflow = data.draw(st.sampled_from(["saturate", "special"]))
+    overflow = data.draw(st.sampled_from([None, "saturate", "special"]))
     options = {"rounding": rounding, "overflow": overflow, "seed": 5, "offset": 2**35 - 11}
     check_against_cpu(x, fb.Scheme(element), torch.float64, **options)
 
@@ -90,7 +90,7 @@ def test_any_scheme_shape_and_stride(webgpu, data):
             "scale": [None, 0.0, 0.37, sample(blocks).abs()],
             "global_scale": [0.01, 3e-40] if scheme.global_scale else [None],
             "zero_point": [None, 0, 0.5, sample(blocks)] if scheme.zero_point else [None],
-            "overflow": ["saturate", "special"],
+            "overflow": [None, "saturate", "special"],
         }
         options |= {name: data.draw(st.sampled_from(some)) for name, some in choices.items()}
     check_against_cpu(x, scheme, data.draw(st.sampled_from(DTYPES)), **options)

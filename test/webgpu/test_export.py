@@ -116,3 +116,30 @@ def test_the_heading_says_how_to_cut_the_tensor(capsys, scheme, advice):
 def test_an_unknown_scheme(capsys):
     assert _cli.main(["wgsl", "int4:sideways"]) == 1
     assert "sideways" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("scheme", ["e4m3", "f32", "int3:none"])
+def test_elements_past_2_to_the_32_bits_do_not_wrap_around(gpu, capsys, scheme):
+    """An entry point is added that reports where the shader would put these elements."""
+    indices, row_length = [0, 2**27, 2**29 + 5, 2**30 - 1], 1001
+    source = (
+        printed(scheme, capsys)
+        + f"""
+    @compute @workgroup_size(1)
+    fn report() {{
+      for (var i = 0u; i < {len(indices)}u; i++) {{
+        let position = code_position(input[i]);
+        atomicStore(&codes_out[2u * i], position.word);
+        atomicStore(&codes_out[2u * i + 1u], position.bit);
+      }}
+      store_element(1u << 27u, Stored(7u, 0u));
+    }}"""
+    )
+    x = torch.tensor(indices + [0] * (row_length - len(indices)), dtype=torch.int32)
+    program = Program(gpu.handle, source, x, (1, 1, row_length), (1, 1, row_length))
+    program.run("report", [0, INPUT, OUTPUT, CODES], "one", 1)
+    bits = fb.scheme(scheme).element.bits
+    row_bits = 8 * math.ceil(row_length * bits / 8)
+    wanted = [list(divmod(i // row_length * row_bits + i % row_length * bits, 32)) for i in indices]
+    assert program.take(CODES, x[:8].view(4, 2)).tolist() == wanted
+    assert program.take(OUTPUT, x[:1]) == 0

@@ -15,7 +15,6 @@ from ._shaders import (
     BUFFERS,
     PARAMETER_BYTES,
     PARAMETERS,
-    STREAMS,
     THREADS,
     Variant,
     source_of,
@@ -24,8 +23,6 @@ from ._shaders import (
 
 # The most that any adapter asks of a binding's offset.
 ALIGNMENT = 256
-# A position in a bit stream's window must fit a u32.
-LARGEST_STREAM = 1 << 29
 _UNIFORM_USAGE = 0x40 | 0x08  # UNIFORM and COPY_DST
 
 
@@ -52,7 +49,6 @@ Parameters = Mapping[str, int | tuple[int, ...]]
 class Commands:
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.stream_bytes = min(device.binding_bytes, LARGEST_STREAM)
         self._encoder = device.handle.create_command_encoder()
         self._open_pass: Any = None
 
@@ -83,7 +79,7 @@ class Commands:
         if "table" in pipeline.bindings:
             bound["table"] = _table(self.device, variant.recipe)
         count = groups(len(items))
-        if count <= self.device.groups_per_axis**2 and self._can_bind(bound, variant):
+        if count <= self.device.groups_per_axis**2 and self._can_bind(bound):
             fields = {**parameters, "first": items.start, "count": items.stop - items.start}
             self._run_once(pipeline, bound, fields, count)
         elif len(items) > 1:
@@ -101,12 +97,8 @@ class Commands:
         self._open_pass.set_bind_group(0, group)
         self._open_pass.dispatch_workgroups(ceil_div(groups, height), height)
 
-    def _can_bind(self, windows: Mapping[str, Window], variant: Variant) -> bool:
-        for name, (_, start, stop) in windows.items():
-            is_stream = name in STREAMS and not (name == "output" and variant.writes_vectors)
-            if stop - start > (self.stream_bytes if is_stream else self.device.binding_bytes):
-                return False
-        return True
+    def _can_bind(self, windows: Mapping[str, Window]) -> bool:
+        return all(stop - start <= self.device.binding_bytes for _, start, stop in windows.values())
 
     def _run_once(
         self, pipeline: Pipeline, windows: Mapping[str, Window], fields: Parameters, groups: int
@@ -114,7 +106,7 @@ class Commands:
         staged = {name: self._stage(window) for name, window in windows.items()}
         resources = {BUFFERS.index(name) + 1: _resource(window) for name, window in staged.items()}
         if "params" in pipeline.bindings:
-            origins = ((f"{name}_origin", window.start) for name, window in windows.items())
+            origins = ((f"{name}_origin", window.start // 4) for name, window in windows.items())
             resources[0] = {"buffer": _uniforms(self.device, (*fields.items(), *origins))}
         self.dispatch(pipeline, resources, groups)
         for name, window in windows.items():

@@ -24,7 +24,7 @@ _PARAMS = """struct Params {
   terms: u32,
 }"""
 _WHOLE_TENSOR = {
-    r" - (8u \* )?params\.\w+_origin": "",
+    r" - params\.\w+_origin": "",
     r"params\.\w+_origin": "0u",
     r"params\.first \+ ": "",
     r".*params\.first_element.*\n": "",

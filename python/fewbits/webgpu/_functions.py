@@ -6,6 +6,7 @@ import torch
 
 from .. import _quantize
 from .._arguments import flag
+from .._quant.codecs import RANDOM_BITS
 from .._quant.eager import packing_for
 from .._quant.exactness import check_cast
 from .._quant.given import for_kernels
@@ -31,11 +32,12 @@ def quantize(
     overflow: str | None = None,
     seed: int | torch.Tensor | None = None,
     offset: int = 0,
+    random_bits: int = RANDOM_BITS,
     out: QuantizedTensor | QuantizedBuffer | None = None,
     adapter: Adapter | int | str | None = None,
 ) -> Any:
     """`fewbits.quantize` on an adapter: a QuantizedBuffer for a Buffer, else a QuantizedTensor."""
-    options = (scale, zero_point, global_scale, rounding, overflow, seed, offset)
+    options = (scale, zero_point, global_scale, rounding, overflow, seed, offset, random_bits)
     tensor = as_tensor(x, "quantize: x")
     recipe, packing, given = _checked("quantize", tensor, scheme, *options)
     device = device_for("quantize", adapter, x, out)
@@ -73,13 +75,14 @@ def fake_quantize(
     overflow: str | None = None,
     seed: int | torch.Tensor | None = None,
     offset: int = 0,
+    random_bits: int = RANDOM_BITS,
     out: Any = None,
     out_dtype: torch.dtype | None = None,
     clip_grad: bool = False,
     adapter: Adapter | int | str | None = None,
 ) -> Any:
     """`fewbits.fake_quantize` on an adapter. The result is of x's kind."""
-    options = (scale, zero_point, global_scale, rounding, overflow, seed, offset)
+    options = (scale, zero_point, global_scale, rounding, overflow, seed, offset, random_bits)
     tensor = as_tensor(x, "fake_quantize: x")
     recipe, packing, given = _checked("fake_quantize", tensor, scheme, *options)
     given = for_kernels("fake_quantize", packing, given)

@@ -99,7 +99,7 @@ def _multiply(x: Buffer, weight: QuantizedBuffer, bias: Buffer | None, y: Buffer
         has_bias=bias is not None,
     )
     row_bytes = max(depth * x.dtype.itemsize, columns * y.dtype.itemsize)
-    batch = max((job.commands.stream_bytes - 2 * ALIGNMENT) // row_bytes, 1)
+    batch = max((job.device.binding_bytes - 2 * ALIGNMENT) // row_bytes, 1)
     for start in range(0, rows, batch):
         _multiply_rows(job, x, bias, y, range(start, min(start + batch, rows)))
     job.commands.submit()

@@ -38,7 +38,10 @@ PARAMETERS = {
 }
 PARAMETER_BYTES = 16 * ceil_div(sum(PARAMETERS.values()), 4)
 
-_PASSES = ("element", "scaling", "tensors", "measure", "choose", "shortcut", "convert", "linear")
+_PASSES = (
+    *("random", "element", "scaling", "tensors", "measure"),
+    *("choose", "shortcut", "convert", "linear"),
+)
 
 
 class Signed(int):
@@ -188,6 +191,7 @@ def _element_constants(codec: Codec, is_double: bool) -> dict[str, object]:
         "SIGN_BIT": codec.is_signed << (codec.bits - 1),
         "ROUNDING": ROUNDINGS.index(codec.rounding),
         "IS_STOCHASTIC": codec.rounding == "stochastic",
+        "RANDOM_BITS": codec.random_bits,
         "SATURATES": codec.overflow == "saturate",
         "LOWEST": real(codec.lowest),
         "HIGHEST": real(codec.highest),
@@ -268,6 +272,7 @@ def _layout_constants(variant: Variant) -> dict[str, object]:
         "MARKS_CLAMPED": variant.marks_clamped,
         "ROWS": variant.rows,
         "HAS_BIAS": variant.has_bias,
+        "LARGEST_OUTPUT": single(min(torch.finfo(variant.output_dtype).max, F32.max)),
     }
     for side, dtype in (("INPUT", variant.input_dtype), ("OUTPUT", variant.output_dtype)):
         for other in FLOAT_DTYPES:

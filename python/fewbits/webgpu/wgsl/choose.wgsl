@@ -16,14 +16,14 @@ fn measured_range(block: u32) -> Range {
 fn first_choice(block: u32) -> Affine {
   let range = measured_range(block);
 #if IS_GIVEN_SCALE
-  let given = given_scales[(4u * block - params.given_scales_origin) / 4u * params.scale_stride];
+  let given = given_scales[(block - params.given_scales_origin) * params.scale_stride];
   let rounded = round_scale(single_size(given), SCALE_CARRY);
   let scale = select(SINGLE_NAN, rounded, single_reaches(given, 0u));
 #else
   let scale = derive_scale(range);
 #endif
 #if IS_GIVEN_ZERO
-  let zero = given_zeros[(4u * block - params.given_zeros_origin) / 4u * params.zero_stride];
+  let zero = given_zeros[(block - params.given_zeros_origin) * params.zero_stride];
   if !single_is_finite(zero) { return Affine(SINGLE_NAN, 0u); }
   return Affine(scale, zero);
 #else
@@ -49,7 +49,7 @@ fn candidate_of(block: u32, start: Affine, candidate: u32) -> Affine {
 }
 
 // `sums` has an entry for each block, run and candidate. This is that of a run's first candidate.
-fn sum_place(run: u32, origin: u32) -> u32 { return (4u * CANDIDATES * run - origin) / 4u; }
+fn sum_place(run: u32, origin: u32) -> u32 { return CANDIDATES * run - origin; }
 
 // An invocation takes one candidate on one run, and adds the elements in the input's window.
 @compute @workgroup_size(THREADS)
@@ -116,9 +116,9 @@ fn choose(at: Invocation) {
   }
   if !single_is_nan(chosen.scale) { chosen = candidate_of(block, chosen, best); }
 #endif
-  write_scales(block * SCALE_BITS, SCALE_BITS, scale_code(chosen.scale));
+  write_scales(position_of(block, SCALE_BITS), SCALE_BITS, scale_code(chosen.scale));
 #if HAS_ZERO_POINT
   let code = select(single_to_integer(chosen.zero, 0) & CODE_MASK, chosen.zero, ZERO_BITS == 32u);
-  write_zero_points(block * ZERO_BITS, ZERO_BITS, code);
+  write_zero_points(position_of(block, ZERO_BITS), ZERO_BITS, code);
 #endif
 }

@@ -1,40 +1,5 @@
 // The passes over elements, once each block has its scale. An invocation takes one span.
 
-// Philox4x32-10, with the seed as its key.
-fn philox(counter: vec2u) -> vec4u {
-  var words = vec4u(counter, 0u, 0u);
-  var key = params.seed;
-  for (var turn = 0u; turn < 10u; turn++) {
-    let first = wide_product(words.x, 0xd2511f53u);
-    let second = wide_product(words.z, 0xcd9e8d57u);
-    words = vec4u(second.y ^ words.y ^ key.x, second.x, first.y ^ words.w ^ key.y, first.x);
-    key += vec2u(0x9e3779b9u, 0xbb67ae85u);
-  }
-  return words;
-}
-
-// 16 bits for each lane. One counter serves 8 elements, so a span may need two.
-struct Draws { first: vec4u, second: vec4u, skipped: u32 }
-
-fn draw(index: u32) -> Draws {
-  var draws: Draws;
-#if IS_STOCHASTIC
-  let position = double_plus(params.offset, double_word(index));
-  let counter = double_right(position, 3u);
-  draws.skipped = position.x & 7u;
-  draws.first = philox(counter);
-  if draws.skipped + SPAN > 8u { draws.second = philox(double_plus(counter, double_word(1u))); }
-#endif
-  return draws;
-}
-
-fn random_bits(draws: Draws, lane: u32) -> u32 {
-  let place = draws.skipped + lane;
-  let words = select(draws.first, draws.second, place >= 8u);
-  let pair = select(words.xy, words.zw, (place & 4u) != 0u);
-  return (select(pair.x, pair.y, (place & 2u) != 0u) >> (16u * (place & 1u))) & 0xffffu;
-}
-
 fn value_of(stored: Stored) -> Real {
 #if INPUT_IS_FLOAT64
   return stored;
@@ -66,7 +31,10 @@ fn is_kept(stored: Stored) -> bool {
 
 fn result_of(value: Real, affine: Affine) -> Stored {
 #if IS_SCALED
-  return narrow(apply_scale(value, affine));
+  // Unless a factor is special, the result stops where its type does.
+  let y = apply_scale(value, affine);
+  let stops = single_is_finite(real_to_single(value)) & single_is_finite(affine.scale);
+  return narrow(select(y, min(single_size(y), LARGEST_OUTPUT) | (y & SINGLE_SIGN), stops));
 #else
 #if OUTPUT_IS_FLOAT64
   return real_to_double(value);
@@ -93,12 +61,22 @@ fn fake_quantize(at: Invocation) {
   sure |= u32(guess.is_sure) << lane;
 #end
 #endif
+#if IS_STOCHASTIC
+  var randoms: array<u32, SPAN>;
+  for (var draw = 0u; draw < 1u + u32(is_in_doubt); draw++) {
+    let halves = draw_halves(index, draw);
+#else
   if countOneBits(sure) < SPAN {
+#endif
     let divisor = divisor_of(nonzero(affine.scale));
-    let draws = draw(index);
 #lanes
     if (sure & (1u << lane)) == 0u {
-      let random = random_bits(draws, lane);
+#if IS_STOCHASTIC
+      randoms[lane] |= half_of(halves, lane) << (16u - 16u * draw);
+      let random = randoms[lane];
+#else
+      let random = 0u;
+#endif
       let t = add_zero_point(quotient_of(element_of(&x, lane), divisor), affine.zero, random);
       let rounded = round_to_grid(t, random);
       var value = limit(rounded, t);
@@ -107,7 +85,7 @@ fn fake_quantize(at: Invocation) {
 #endif
       results[lane] = result_of(value, affine);
 #if MARKS_CLAMPED
-      write_clamped(8u * (index + lane), 8u, u32(is_out_of_range(rounded)));
+      write_clamped(position_of(index + lane, 8u), 8u, u32(is_out_of_range(rounded)));
 #endif
     }
 #end
@@ -131,12 +109,22 @@ fn quantize(at: Invocation) {
   sure |= u32(guess.is_sure) << lane;
 #end
 #endif
+#if IS_STOCHASTIC
+  var randoms: array<u32, SPAN>;
+  for (var draw = 0u; draw < 1u + u32(is_in_doubt); draw++) {
+    let halves = draw_halves(index, draw);
+#else
   if countOneBits(sure) < SPAN {
+#endif
     let divisor = divisor_of(nonzero(affine.scale));
-    let draws = draw(index);
 #lanes
     if (sure & (1u << lane)) == 0u {
-      let random = random_bits(draws, lane);
+#if IS_STOCHASTIC
+      randoms[lane] |= half_of(halves, lane) << (16u - 16u * draw);
+      let random = randoms[lane];
+#else
+      let random = 0u;
+#endif
       var t = quotient_of(element_of(&x, lane), divisor);
       if HAS_ZERO_POINT && real_is_nan(t) { t = Real(); }
       var code = encode(add_zero_point(t, affine.zero, random), random);
@@ -160,7 +148,7 @@ fn dequantize(at: Invocation) {
   let position = code_position(index);
   var results: array<Stored, SPAN>;
 #lanes
-  results[lane] = result_of(decode(read_codes(position + lane * BITS, BITS)), affine);
+  results[lane] = result_of(decode(read_codes(advanced(position, lane * BITS), BITS)), affine);
 #end
   store_span(index, &results);
 }

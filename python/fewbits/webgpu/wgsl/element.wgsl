@@ -107,8 +107,10 @@ fn rank_of(x: Real, random: u32) -> u32 {
 #endif
   let is_negative = real_less(x, Real());
   let outward = real_subtract(select(point, above, is_negative), select(below, point, is_negative));
-  let threshold = real_assemble(Real(), real_word(0x1ffffu - 2u * random), -17);
-  let goes_out = real_reaches(real_divide(outward, real_subtract(above, below)), threshold);
+  let fraction = real_divide(outward, real_subtract(above, below));
+  let places = u32(max(-real_last_place(fraction), 0));
+  let goes_out = real_less(Real(), fraction) &
+    ((real_exponent(fraction) >= 0) | real_carries(real_significand(fraction), places, random));
   rank = select(next, rank, goes_out == is_negative);
 #endif
   return rank;

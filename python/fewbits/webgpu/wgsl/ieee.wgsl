@@ -95,8 +95,17 @@ fn real_settle_quotient(a: Real, b: Real, usual: Real) -> Real {
   return select(size | ((a ^ b) & REAL_SIGN), ~REAL_SIGN, is_nan);
 }
 
+// Whether the fraction digits / 2^places, which is under 1, moves its number away from zero.
+fn real_carries(digits: Real, places: u32, random: u32) -> bool {
+  let beyond = min(max(places, 33u) - 33u, REAL_WIDTH - 1u);
+  let shortened = real_right(digits, beyond);
+  let is_long = places > 32u;
+  let first = real_low(real_right(shortened, u32(is_long))) << ((32u - min(places, 32u)) & 31u);
+  return carries(first, real_low(shortened) & u32(is_long), random);
+}
+
 // x to a multiple of 2^grid. `even_is_odd` sends ties to the odd multiple, for formats with no
-// mantissa, where that one can have the even code. `random` is 16 bits. The sign of zero is kept.
+// mantissa, where that one can have the even code. `random` is 32 bits. The sign of zero is kept.
 fn real_round(x: Real, grid: i32, mode: u32, even_is_odd: bool, random: u32) -> Real {
   let dropped = u32(max(grid - real_last_place(x), 0));
   let count = min(dropped, REAL_WIDTH - 2u);
@@ -115,9 +124,7 @@ fn real_round(x: Real, grid: i32, mode: u32, even_is_odd: bool, random: u32) -> 
   } else if mode == UP || mode == DOWN {
     goes_out = !real_same(rest, Real()) & (real_has_sign(x) == (mode == DOWN));
   } else if mode == STOCHASTIC {
-    // The fraction's first 17 bits decide whether it and (random + 1/2) / 2^16 reach 1.
-    let shortened = real_right(rest, min(max(dropped, 17u) - 17u, REAL_WIDTH - 1u));
-    goes_out = (real_low(shortened) << (17u - min(dropped, 17u))) + 2u * random + 1u >= 0x20000u;
+    goes_out = real_carries(rest, dropped, random);
   }
 
   // Adding to the pattern carries into the exponent as it should, unless x is under one step.

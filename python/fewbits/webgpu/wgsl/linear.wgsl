@@ -6,22 +6,29 @@
 var<workgroup> partial_sums: array<f32, ROWS * LINEAR_THREADS>;
 
 @compute @workgroup_size(LINEAR_THREADS)
-fn linear(at: Invocation) {
+fn linear(
+  @builtin(workgroup_id) group: vec3u,
+  @builtin(num_workgroups) groups: vec3u,
+  @builtin(local_invocation_index) thread: u32,
+) {
+  // A return before the barrier must depend on uniform values alone, and no member of a struct
+  // that holds the thread's index counts as one.
+  let place = group.y * groups.x + group.x;
   // Neighbouring workgroups share a row of the weight.
   let bands = (params.rows + ROWS - 1u) / ROWS;
-  if group_of(at) / bands >= params.count { return; }
-  let column = params.first + group_of(at) / bands;
-  let first_row = params.first_row + group_of(at) % bands * ROWS;
+  if place / bands >= params.count { return; }
+  let column = params.first + place / bands;
+  let first_row = params.first_row + place % bands * ROWS;
   let last_row = params.first_row + params.rows - 1u;
 
   var totals: array<f32, ROWS>;
-  for (var k = at.thread * SPAN; k < params.depth; k += LINEAR_THREADS * SPAN) {
+  for (var k = thread * SPAN; k < params.depth; k += LINEAR_THREADS * SPAN) {
     let index = column * params.depth + k;
     let affine = stored_affine(block_of(index));
     let position = code_position(index);
     var weights: array<f32, SPAN>;
 #lanes
-    let value = real_to_single(decode(read_codes(position + lane * BITS, BITS)));
+    let value = real_to_single(decode(read_codes(advanced(position, lane * BITS), BITS)));
     weights[lane] = (bitcast<f32>(value) - bitcast<f32>(affine.zero)) * bitcast<f32>(affine.scale);
 #end
 #each row ROWS
@@ -33,16 +40,16 @@ fn linear(at: Invocation) {
   }
 
 #each row ROWS
-  partial_sums[row * LINEAR_THREADS + at.thread] = totals[row];
+  partial_sums[row * LINEAR_THREADS + thread] = totals[row];
 #end
   workgroupBarrier();
-  if at.thread >= ROWS || first_row + at.thread > last_row { return; }
+  if thread >= ROWS || first_row + thread > last_row { return; }
   var total = 0.0f;
   for (var part = 0u; part < LINEAR_THREADS; part++) {
-    total += partial_sums[at.thread * LINEAR_THREADS + part];
+    total += partial_sums[thread * LINEAR_THREADS + part];
   }
 #if HAS_BIAS
-  total += bitcast<f32>(bias[(4u * column - params.bias_origin) / 4u]);
+  total += bitcast<f32>(bias[column - params.bias_origin]);
 #endif
-  store_element((first_row + at.thread) * params.columns + column, narrow(bitcast<u32>(total)));
+  store_element((first_row + thread) * params.columns + column, narrow(bitcast<u32>(total)));
 }

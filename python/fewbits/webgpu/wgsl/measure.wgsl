@@ -9,7 +9,7 @@ fn keys_of(x: Single) -> vec2u {
 #endif
 }
 
-fn key_place(block: u32) -> u32 { return (block * (4u * KEYS) - params.ranges_origin) / 4u; }
+fn key_place(block: u32) -> u32 { return block * KEYS - params.ranges_origin; }
 
 fn range_of(block: u32) -> Range {
   let place = key_place(block);
@@ -90,7 +90,7 @@ fn measure_global(at: Invocation) {
 @compute @workgroup_size(1)
 fn choose_global() {
   let largest = atomicLoad(&global_scale_out[0]);
-  let scale = max(single_divide(largest, GLOBAL_TARGET), SINGLE_HIDDEN);
+  let scale = clamp(single_divide(largest, GLOBAL_TARGET), SINGLE_HIDDEN, SINGLE_LARGEST);
   atomicStore(&global_scale_out[0], select(SINGLE_NAN, scale, single_is_finite(largest)));
 }
 

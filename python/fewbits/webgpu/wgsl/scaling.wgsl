@@ -13,7 +13,7 @@ fn nonzero(scale: Single) -> Single {
 
 fn with_global(scale: Single) -> Single {
 #if HAS_GLOBAL
-  return single_multiply(global_scale[0], scale);
+  return single_at_most(single_multiply(global_scale[0], scale), SINGLE_LARGEST);
 #else
   return scale;
 #endif

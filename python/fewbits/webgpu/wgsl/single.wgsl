@@ -7,6 +7,7 @@ const SINGLE_SIGN = 0x80000000u;
 const SINGLE_INFINITY = 0x7f800000u;
 const SINGLE_HIDDEN = 0x00800000u;
 const SINGLE_ONE = 0x3f800000u;
+const SINGLE_LARGEST = 0x7f7fffffu;
 const SINGLE_NAN = 0x7fffffffu;
 
 // The pattern as an unsigned integer.

@@ -1,5 +1,5 @@
 // Where elements, codes and scales lie. A binding may be a window on a larger buffer: its origin is
-// the byte at which it starts, modulo 2^32, and wrapping arithmetic does the rest.
+// the word at which it starts, modulo 2^32, and wrapping arithmetic does the rest.
 
 struct Invocation {
   @builtin(workgroup_id) group: vec3u,
@@ -22,22 +22,36 @@ fn block_of(index: u32) -> u32 {
 #endif
 }
 
-fn code_position(index: u32) -> u32 {
+// A place in a buffer. A count of bits or bytes would not fit a u32.
+struct Position { word: u32, bit: u32 }
+
+fn advanced(position: Position, bits: u32) -> Position {
+  return Position(position.word + (position.bit + bits) / 32u, (position.bit + bits) % 32u);
+}
+
+// Where field `index` starts, among fields of this width.
+fn position_of(index: u32, width: u32) -> Position {
+  if width % 32u == 0u { return Position(index * (width / 32u), 0u); }
+  return advanced(Position(index / 32u * width, 0u), index % 32u * width);
+}
+
+fn code_position(index: u32) -> Position {
+  let unpadded = position_of(index, BITS);
 #if PADS_ROWS
-  let padding = (0u - params.row_length * BITS) & 7u;
-  return index * BITS + index / params.row_length * padding;
+  let padding = position_of(index / params.row_length, (0u - params.row_length * BITS) & 7u);
+  return advanced(Position(unpadded.word + padding.word, unpadded.bit), padding.bit);
 #else
-  return index * BITS;
+  return unpadded;
 #endif
 }
 
 fn stored_affine(block: u32) -> Affine {
   var affine = Affine(SINGLE_ONE, 0u);
 #if IS_SCALED
-  affine.scale = with_global(scale_value(read_scales(block * SCALE_BITS, SCALE_BITS)));
+  affine.scale = with_global(scale_value(read_scales(position_of(block, SCALE_BITS), SCALE_BITS)));
 #endif
 #if HAS_ZERO_POINT
-  affine.zero = read_zero_points(block * ZERO_BITS, ZERO_BITS);
+  affine.zero = read_zero_points(position_of(block, ZERO_BITS), ZERO_BITS);
   if ZERO_BITS != 32u { affine.zero = single_from_integer(affine.zero, SIGN_BIT, 0); }
 #endif
   return affine;
@@ -86,18 +100,19 @@ fn narrow(y: Single) -> Stored {
 struct InputSpan { words: array<u32, INPUT_WORDS> }
 
 fn load_span(index: u32) -> InputSpan {
-  let byte = index * INPUT_BYTES - params.input_origin;
+  let position = position_of(index, 8u * INPUT_BYTES);
+  let first = position.word - params.input_origin;
   var span: InputSpan;
 #if MOVES_VECTORS
 #each vector INPUT_VECTORS
-  let words = input[byte / 16u + vector];
+  let words = input[first / 4u + vector];
 #each word 4
   span.words[4u * vector + word] = words[word];
 #end
 #end
 #else
 #each word INPUT_WORDS
-  span.words[word] = input[byte / 4u + word] >> (8u * (byte & 3u));
+  span.words[word] = input[first + word] >> position.bit;
 #end
 #endif
   return span;
@@ -113,9 +128,10 @@ fn element_of(span: ptr<function, InputSpan>, lane: u32) -> Stored {
 }
 
 fn store_element(index: u32, stored: Stored) {
-  write_output(8u * OUTPUT_BYTES * index, min(8u * OUTPUT_BYTES, 32u), stored.x);
+  let position = position_of(index, 8u * OUTPUT_BYTES);
+  write_output(position, min(8u * OUTPUT_BYTES, 32u), stored.x);
 #if OUTPUT_IS_FLOAT64
-  write_output(64u * index + 32u, 32u, stored.y);
+  write_output(advanced(position, 32u), 32u, stored.y);
 #endif
 }
 
@@ -128,7 +144,7 @@ fn store_span(index: u32, elements: ptr<function, array<Stored, SPAN>>) {
   words[2u * lane + 1u] = (*elements)[lane].y;
 #endif
 #end
-  let place = (index * OUTPUT_BYTES - params.output_origin) / 16u;
+  let place = (position_of(index, 8u * OUTPUT_BYTES).word - params.output_origin) / 4u;
 #each vector OUTPUT_VECTORS
   const AT = 4u * vector;
   output_out[place + vector] = vec4u(words[AT], words[AT + 1u], words[AT + 2u], words[AT + 3u]);
@@ -147,6 +163,6 @@ fn store_codes(index: u32, elements: ptr<function, array<u32, SPAN>>) {
 #end
   let position = code_position(index);
 #each word CODE_WORDS
-  write_codes(position + 32u * word, min(SPAN * BITS - 32u * word, 32u), words[word]);
+  write_codes(advanced(position, 32u * word), min(SPAN * BITS - 32u * word, 32u), words[word]);
 #end
 }
