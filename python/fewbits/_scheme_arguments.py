@@ -1,8 +1,10 @@
 """A scheme with its rounding, as layers, optimizers and hooks take the pair."""
 
 from ._arguments import choice
+from ._formats import Int
 from ._grammar import scheme as parse
 from ._quant.codecs import ROUNDINGS
+from ._schemes import Scheme, changed
 
 
 def scheme_text(scheme: object, name: str) -> str | None:
@@ -15,3 +17,22 @@ def scheme_text(scheme: object, name: str) -> str | None:
 
 def rounding_text(rounding: object, name: str) -> str | None:
     return None if rounding is None else choice(rounding, name, ROUNDINGS)
+
+
+def overflow_text(overflow: object, name: str) -> str | None:
+    return None if overflow is None else choice(overflow, name, ("saturate", "special"))
+
+
+def completed(scheme: Scheme, argument: str) -> Scheme:
+    """Returns the scheme with the scale and the zero point that its integers need."""
+    element = scheme.element
+    if isinstance(element, Int):
+        scheme = changed(scheme, block="row") if scheme.block is None else scheme
+        needs_zero_point = element.min >= 0 and not scheme.zero_point
+        return changed(scheme, zero_point=True) if needs_zero_point else scheme
+    if element.min >= 0:
+        raise ValueError(
+            f"{argument} has {scheme}, which has no negative values, so it would erase every "
+            "negative number: choose a signed format, or integers with a zero point"
+        )
+    return scheme

@@ -8,10 +8,12 @@ import torch
 import torch.distributed as dist
 
 from ._arguments import integer
+from ._gradient_casts import gradient_overflow, packed_scheme, quantize_reporting
 from ._grammar import scheme as parse
+from ._quant.codecs import RANDOM_BITS
+from ._quant.given import checked_random_bits
 from ._quant.packing import Buffers, Packing, ceil_div, packing_of
-from ._quantize import quantize
-from ._scheme_arguments import rounding_text, scheme_text
+from ._scheme_arguments import completed, rounding_text, scheme_text
 from ._tensor import QuantizedTensor
 
 __all__ = ["packed_hook"]
@@ -20,7 +22,7 @@ _ALIGNMENT = 16
 
 
 def packed_hook(
-    scheme: object, *, rounding: str | None = None, seed: int = 0
+    scheme: object, *, rounding: str | None = None, seed: int = 0, random_bits: int = RANDOM_BITS
 ) -> Callable[..., Any]:
     """A hook that makes DistributedDataParallel send its gradients packed.
 
@@ -32,31 +34,32 @@ def packed_hook(
 
     Args:
         scheme: for a flat run of many parameters' gradients, which short blocks suit.
-        rounding: as in `quantize`.
+        rounding, random_bits: as in `quantize`.
         seed: of stochastic rounding. Every message gets random bits of its own.
     """
-    parsed = parse(scheme_text(scheme, "packed_hook: scheme") or scheme)
+    name = "packed_hook: scheme"
+    parsed = completed(parse(scheme_text(scheme, name) or scheme), name)
     rounding = rounding_text(rounding, "packed_hook: rounding")
+    random_bits = checked_random_bits("packed_hook", random_bits, rounding == "stochastic")
     first_seed = integer(seed, "packed_hook: seed", -(2**63), 2**64 - 1)
     packing_of(parsed, (1,), (0,)).extents  # noqa: B018 (it refuses what needs more axes)
-    calls = itertools.count()
+    calls, overflow = itertools.count(), gradient_overflow(parsed, None)
 
     def hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         flat, ranks, rank = bucket.buffer(), dist.get_world_size(group), dist.get_rank(group)
         length = ceil_div(flat.numel(), ranks)
         packing, key = (
-            packing_of(parsed, (length,), (0,)),
+            packing_of(packed_scheme(parsed), (length,), (0,)),
             (first_seed + (next(calls) << 32)) % 2**64,
         )
 
         def pack(x: torch.Tensor, message: torch.Tensor, turn: int) -> None:
             if len(x) < length:
                 x = torch.nn.functional.pad(x, (0, length - len(x)))
-            # An overflow must stay visible to a gradient scaler.
             offset, out = (rank * (ranks + 1) + turn) * length, _in_message(message, packing)
-            quantize(
-                x, parsed, rounding=rounding, overflow="special", seed=key, offset=offset, out=out
-            )
+            random = {"seed": key, "offset": offset, "random_bits": random_bits}
+            # An overflow must stay visible to a loss scaler.
+            quantize_reporting(x, parsed, overflow, out, rounding=rounding, **random)
 
         shares = [flat[turn * length : (turn + 1) * length] for turn in range(ranks)]
         sent = flat.new_zeros((ranks, sum(_sizes(packing))), dtype=torch.uint8)

@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._arguments import flag
+from ..._formats import Int
+from ..._gradient_casts import gradient_overflow, quantize_reporting
 from ..._grammar import scheme as parse
-from ..._quantize import fake_quantize, quantize
-from ..._scheme_arguments import rounding_text, scheme_text
+from ..._quant.codecs import PROPAGATE, RANDOM_BITS
+from ..._quant.given import checked_random_bits
+from ..._quantize import fake_quantize
+from ..._scheme_arguments import completed, overflow_text, rounding_text, scheme_text
 from ..._schemes import Scheme, changed
 from ..._tensor import QuantizedTensor
 from ...gemm._accumulator import as_text
@@ -26,6 +30,8 @@ class Role(NamedTuple):
     rounding: str | None
     first_seed: int
     simulate: bool
+    overflow: str
+    random_bits: int
 
     @property
     def serves_both_axes(self) -> bool:
@@ -39,13 +45,16 @@ class Role(NamedTuple):
         is_turned = summed_axis == 0 and not self.serves_both_axes
         seed = seeds[self.first_seed + is_turned] if self.rounding == "stochastic" else None
         x = x.transpose(0, 1) if is_turned else x
+        options: dict[str, Any] = {"rounding": self.rounding, "overflow": self.overflow}
+        if seed is not None:
+            options |= {"seed": seed, "random_bits": self.random_bits}
         y: torch.Tensor
         if self.simulate:
             # Kernels do not narrow what they decode.
             wide = torch.promote_types(x.dtype, torch.float32)
-            y = fake_quantize(x, self.scheme, rounding=self.rounding, seed=seed, out_dtype=wide)
+            y = fake_quantize(x, self.scheme, **options, out_dtype=wide)
         else:
-            y = quantize(x, self.scheme, rounding=self.rounding, seed=seed)
+            y = quantize_reporting(x, self.scheme, **options)
         return y.transpose(0, 1) if is_turned else y
 
 
@@ -58,18 +67,38 @@ class Precision(NamedTuple):
 
 
 def checked_options(layer: str, **given: Any) -> dict[str, Any]:
-    """A layer's keywords, with text for the schemes and the accumulator."""
+    """A layer's keywords, with text for the schemes and the accumulator.
+
+    `gradient_overflow` and `random_bits` may be left out.
+    """
     options: dict[str, Any] = {}
     for role in ROLES:
-        options[role] = scheme_text(given[role], f"{layer}: {role}")
+        options[role] = _completed_text(given[role], role, f"{layer}: {role}")
         name = f"{role[:-1]}_rounding"
         options[name] = rounding_text(given[name], f"{layer}: {name}")
         if layer != "Linear" and options[role]:
             _for_images(parse(options[role]), f"{layer}: {role}")
+    name = "gradient_overflow"
+    options[name] = overflow_text(given.get(name), f"{layer}: {name}")
+    if options[name] and not options["gradients"]:
+        raise ValueError(f"{layer}: {name} is {options[name]!r}, but gradients has no scheme")
+    is_stochastic = any(
+        options[role] and options[f"{role[:-1]}_rounding"] == "stochastic" for role in ROLES
+    )
+    count = checked_random_bits(layer, given.get("random_bits", RANDOM_BITS), is_stochastic)
+    options["random_bits"] = None if count == RANDOM_BITS else count
     options["accumulator"] = as_text(given["accumulator"], layer)
     return options | {
         key: flag(given[key], f"{layer}: {key}") for key in ("fast_accum", "simulate")
     }
+
+
+def _completed_text(given: object, role: str, name: str) -> str | None:
+    text = scheme_text(given, name)
+    # An input may well have no negative values.
+    if text is None or (role == "activations" and not isinstance(parse(text).element, Int)):
+        return text
+    return str(completed(parse(text), name))
 
 
 @functools.lru_cache(maxsize=256)
@@ -80,7 +109,20 @@ def precision_of(text: str, has_pixels: bool) -> Precision:
         scheme = options[role] and parse(options[role])
         if scheme and has_pixels:
             scheme = _for_images(scheme, role)
-        roles.append(Role(scheme, options[f"{role[:-1]}_rounding"], 2 * index, options["simulate"]))
+        overflow = PROPAGATE
+        if scheme and role == "gradients":
+            overflow = gradient_overflow(scheme, options.get("gradient_overflow"))
+        rounding, random_bits = options[f"{role[:-1]}_rounding"], options.get("random_bits")
+        roles.append(
+            Role(
+                scheme,
+                rounding,
+                2 * index,
+                options["simulate"],
+                overflow,
+                random_bits or RANDOM_BITS,
+            )
+        )
     return Precision(roles[0], roles[1], roles[2], options["accumulator"], options["fast_accum"])
 
 

@@ -16,7 +16,8 @@ from ..._dispatch import define_composite
 from ..._tensor import QuantizedTensor
 from ...conv._geometry import Geometry, Task, geometry_of, output_shape
 from ...conv._operator import convolution
-from ...gemm._operator import Options, parts_of, product, whole
+from ...gemm._accumulator import saturates
+from ...gemm._operator import Options, parts_of, plain_values, product, whole
 from .precision import Precision, precision_of
 
 _OPERATORS = ("fprop", "dgrad", "wgrad")
@@ -77,7 +78,12 @@ class _Multiplier(NamedTuple):
             fast_accum = self.precision.fast_accum and operator == "fprop"
             options = Options("", None, dtype, fast_accum, False, accumulator)
             seed = None if self.seed is None else self.seed + _OPERATORS.index(operator)
-            return self.kind.on_kernels(operator, a, b, bias, shape, options, seed)
+            y = self.kind.on_kernels(operator, a, b, bias, shape, options, seed)
+            if operator == "fprop" or not accumulator or not saturates(accumulator):
+                return y
+            # The sums have made an infinite gradient finite, and a loss scaler must see it.
+            gradient = plain_values(a)
+            return torch.where(gradient.isfinite().all(), y, torch.nan)
         common = torch.promote_types(a.dtype, b.dtype)
         a, b, bias = (None if each is None else each.to(common) for each in (a, b, bias))
         with _without_autocast(a.device.type):

@@ -5,17 +5,35 @@ from typing import Any
 import torch
 
 from ..._arguments import flag, float_tensor
-from ..._quant.given import checked_seed
+from ..._gradient_casts import gradient_overflow
+from ..._grammar import scheme as parse
+from ..._quant.codecs import RANDOM_BITS
+from ..._quant.given import checked_random_bits, checked_seed
 from ..._quantize import fake_quantize
-from ..._scheme_arguments import rounding_text, scheme_text
+from ..._scheme_arguments import overflow_text, rounding_text, scheme_text
+
+_DEFAULTS: dict[str, Any] = {
+    "forward": None,
+    "backward": None,
+    "forward_rounding": None,
+    "backward_rounding": None,
+    "backward_overflow": None,
+    "random_bits": RANDOM_BITS,
+    "clip_grad": False,
+}
 
 
 class Quantizer(torch.nn.Module):
     """Rounds its input to the scheme `forward`, and that input's gradient to `backward`.
 
+    Each argument is also an attribute, which may be assigned at any time.
+
     Args:
         forward, backward: a scheme, or None to change nothing.
-        forward_rounding, backward_rounding: as `rounding` in `quantize`.
+        forward_rounding, backward_rounding, random_bits: as in `quantize`.
+        backward_overflow: by default a gradient that overflows becomes infinity or NaN, so that a
+            loss scaler sees it, but a finite one saturates in a cast to fixed point or integers.
+            "special" makes no such exception, and "saturate" is as in `quantize`.
         clip_grad: makes the gradient zero where the input was clamped.
     """
 
@@ -28,16 +46,52 @@ class Quantizer(torch.nn.Module):
         *,
         forward_rounding: str | None = None,
         backward_rounding: str | None = None,
+        backward_overflow: str | None = None,
+        random_bits: int = RANDOM_BITS,
         clip_grad: bool = False,
     ) -> None:
         super().__init__()
-        self._options: dict[str, Any] = {
-            "forward": scheme_text(forward, "Quantizer: forward"),
-            "backward": scheme_text(backward, "Quantizer: backward"),
-            "forward_rounding": rounding_text(forward_rounding, "Quantizer: forward_rounding"),
-            "backward_rounding": rounding_text(backward_rounding, "Quantizer: backward_rounding"),
-            "clip_grad": flag(clip_grad, "Quantizer: clip_grad"),
+        self._configure(
+            forward=forward,
+            backward=backward,
+            forward_rounding=forward_rounding,
+            backward_rounding=backward_rounding,
+            backward_overflow=backward_overflow,
+            random_bits=random_bits,
+            clip_grad=clip_grad,
+        )
+
+    def _configure(self, **given: Any) -> None:
+        options: dict[str, Any] = {}
+        for name in ("forward", "backward"):
+            options[name] = scheme_text(given[name], f"Quantizer: {name}")
+        roundings = ("forward_rounding", "backward_rounding")
+        for name in roundings:
+            options[name] = rounding_text(given[name], f"Quantizer: {name}")
+        overflow = overflow_text(given["backward_overflow"], "Quantizer: backward_overflow")
+        is_stochastic = any(options[name] == "stochastic" for name in roundings)
+        self._options: dict[str, Any] = options | {
+            "backward_overflow": overflow,
+            "random_bits": checked_random_bits("Quantizer", given["random_bits"], is_stochastic),
+            "clip_grad": flag(given["clip_grad"], "Quantizer: clip_grad"),
         }
+        backward = options["backward"]
+        self._gradient_overflow = backward and gradient_overflow(parse(backward), overflow)
+
+    def __getattr__(self, name: str) -> Any:
+        return self._options[name] if name in _DEFAULTS else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Libraries that wrap a module replace its `forward` with a function.
+        if name in _DEFAULTS and not (name == "forward" and callable(value)):
+            self._configure(**self._options | {name: value})
+        else:
+            super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # A pickle may be older than some of the settings.
+        self._configure(**_DEFAULTS | self._options)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         options, y = self._options, float_tensor(input, "Quantizer: input")
@@ -46,32 +100,57 @@ class Quantizer(torch.nn.Module):
             # Drawn even with gradients off, or a recomputation would shift every later draw.
             seed = checked_seed("", None, y.device) if rounding == "stochastic" else None
             if y.requires_grad and torch.is_grad_enabled():
-                is_result = options["forward"] is None
-                y = _RoundGradient.apply(y, options["backward"], rounding, seed, is_result)
+                cast = options["backward"], rounding, self._gradient_overflow, self._bits(rounding)
+                y = _RoundGradient.apply(y, seed, options["forward"] is None, *cast)
         if options["forward"] is None:
             return y
-        rounding, clip_grad = options["forward_rounding"], options["clip_grad"]
-        return fake_quantize(y, options["forward"], rounding=rounding, clip_grad=clip_grad)
+        rounding = options["forward_rounding"]
+        return fake_quantize(
+            y,
+            options["forward"],
+            rounding=rounding,
+            random_bits=self._bits(rounding),
+            clip_grad=options["clip_grad"],
+        )
+
+    def _bits(self, rounding: str | None) -> int:
+        return self._options["random_bits"] if rounding == "stochastic" else RANDOM_BITS
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self._options.items() if value)
+        chosen = [(name, x) for name, x in self._options.items() if x != _DEFAULTS[name]]
+        return ", ".join(f"{name}={value!r}" for name, value in chosen)
 
 
 class _RoundGradient(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: torch.Tensor, scheme: str, rounding: Any, seed: Any, is_result: bool) -> Any:
+    def forward(
+        x: torch.Tensor,
+        seed: torch.Tensor | None,
+        is_result: bool,
+        scheme: str,
+        rounding: str | None,
+        overflow: str,
+        random_bits: int,
+    ) -> torch.Tensor:
         # Autograd lets nobody write in place to a view that was made here.
         return x.clone() if is_result else x.view_as(x)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-        _, ctx.scheme, ctx.rounding, seed, _ = inputs
+        _, seed, _, ctx.scheme, ctx.rounding, ctx.overflow, ctx.random_bits = inputs
         ctx.save_for_backward(seed)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         (seed,) = ctx.saved_tensors
-        rounded = fake_quantize(gradient, ctx.scheme, rounding=ctx.rounding, seed=seed)
-        return rounded, None, None, None, None
+        rounded = fake_quantize(
+            gradient,
+            ctx.scheme,
+            rounding=ctx.rounding,
+            overflow=ctx.overflow,
+            seed=seed,
+            random_bits=ctx.random_bits,
+        )
+        return rounded, None, None, None, None, None, None
