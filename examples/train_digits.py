@@ -29,10 +29,10 @@ RUNS = {
         | STOCHASTIC_GRADIENTS,
         {},
     ),
-    "fixed 8, nearest": (FIXED, {"weights": "fixed8.6"}),
+    "fixed 8, nearest": (FIXED, {"weights": "fixed8.6", "weight_rounding": "nearest_even"}),
     "fixed 8, stochastic": (
         FIXED | STOCHASTIC_GRADIENTS,
-        {"weights": "fixed8.6", "weight_rounding": "stochastic"},
+        {"weights": "fixed8.6"},
     ),
 }
 BATCH, LEARNING_RATE, HELD_OUT = 64, 0.1, 360

@@ -61,6 +61,14 @@ def check_training(ranks):
         assert (type(momentum), momentum.shape) == (fb.QuantizedTensor, (9 - rank, 32))
 
 
+def check_narrow_training(ranks):
+    first, *others = (weights for results in ranks for weights in results["narrow"])
+    assert not torch.equal(first[0], two_ranks.network()[0].weight.bfloat16())
+    for weights in others:
+        for pair in zip(weights, first, strict=True):
+            assert_same(*pair)
+
+
 def check_hook(ranks):
     def rounded(x, scheme):
         shares = torch.nn.functional.pad(x, (0, 1)).view(2, 501).numpy()
@@ -73,6 +81,8 @@ def check_hook(ranks):
         assert 0 <= sent - fb.quantize(own[0], scheme).nbytes < 100
         if scheme == "e5m2":
             assert first.isinf().nonzero().tolist() == [[3]]
+        elif scheme in two_ranks.OVERFLOWS:
+            assert first[3].isnan() and first[501:].isfinite().all()
         elif rounding is None:
             assert_same(first, rounded(sum(rounded(x, scheme) for x in own) / 2, scheme))
         else:
@@ -84,6 +94,7 @@ def test_dtensors_ddp_fsdp_and_the_hook(ranks):
     """One test, so that workers of xdist do not each start the processes."""
     check_shards(ranks)
     check_training(ranks)
+    check_narrow_training(ranks)
     check_hook(ranks)
 
 

@@ -19,7 +19,7 @@ OPTIMIZERS = {
     "Adafactor": lambda parameters: torch.optim.Adafactor(parameters, 0.1),
     "LBFGS": lambda parameters: torch.optim.LBFGS(parameters, 0.1, max_iter=2),
 }
-RANDOM = {"weight_rounding": "stochastic", "state_rounding": "stochastic"}
+NEAREST = {"weight_rounding": "nearest_even", "state_rounding": "nearest_even"}
 
 
 def model_on(device):
@@ -53,7 +53,8 @@ def round_in_place(x, scheme):
 def test_it_is_the_optimizer_and_then_a_rounding(name, device, monkeypatch):
     monkeypatch.setattr(_quantized, "_ELEMENTS_AT_ONCE", 10)
     model, twin = model_on(device), model_on(device)
-    optimizer = Quantized(OPTIMIZERS[name](model.parameters()), weights="e5m7", state="e5m2:16")
+    formats = {"weights": "e5m7", "state": "e5m2:16", **NEAREST}
+    optimizer = Quantized(OPTIMIZERS[name](model.parameters()), **formats)
     plain = OPTIMIZERS[name](twin.parameters())
     for _ in range(3):
         assert train(model, optimizer, 1) == train(twin, plain, 1)
@@ -80,7 +81,7 @@ def test_a_run_resumes_exactly(device):
             scheduler.step()
 
     state = {"exp_avg": "nvfp4", "exp_avg_sq": "bf16"}
-    formats = {"weights": "int6:4x4", "state": state, **RANDOM}
+    formats = {"weights": "int6:4x4", "state": state}
     first, file = start(seed=7, **formats), io.BytesIO()
     run(*first)
     torch.save([each.state_dict() for each in first], file)
@@ -115,7 +116,7 @@ def test_small_updates_vanish_unless_rounding_is_stochastic(device):
         torch.nn.Parameter(torch.zeros(4096, device=device)) for _ in range(4)
     )
     frozen.data.fill_(0.01)
-    optimizer = Quantized(torch.optim.SGD([nearest, frozen], 0.01), weights="fixed8.4")
+    optimizer = Quantized(torch.optim.SGD([nearest, frozen], 0.01), weights="fixed8.4", **NEAREST)
     optimizer.add_param_group({"params": [first, second], "weight_rounding": "stochastic"})
     for _ in range(50):
         for p in (nearest, first, second):
@@ -127,6 +128,7 @@ def test_small_updates_vanish_unless_rounding_is_stochastic(device):
     assert first.std().item() == pytest.approx((50 * 0.16 * 0.84) ** 0.5 / 16, rel=0.05)
 
 
+@pytest.mark.filterwarnings("ignore:Quantized. weights is e2m1")
 def test_a_scaler_skips_a_step_that_overflowed():
     model, scaler = model_on("cpu"), torch.amp.GradScaler("cpu")
     optimizer = Quantized(OPTIMIZERS["SGD"](model.parameters()), weights="e2m1")

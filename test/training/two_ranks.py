@@ -16,7 +16,15 @@ import fewbits as fb
 FP8 = {"weights": "e4m3:row", "activations": "e4m3:row", "gradients": "e5m2:row"}
 SCHEMES = ("hif8", "mxfp4", "nvfp4", "int8", "uint4:zp", "e4m3:tensor:e8m0", "int4:row:mse")
 GATHERED_SCHEMES = ("e4m3:4x16", "int8:axis1", "int4:tensor:mse")
-HOOKS = (("e4m3:32", None), ("uint4:16:zp", None), ("nvfp4", "stochastic"), ("e5m2", None))
+HOOKS = (
+    ("e4m3:32", None),
+    ("uint4:16:zp", None),
+    ("nvfp4", "stochastic"),
+    ("e5m2", None),
+    ("fixed8.4", None),
+    ("e3m2none", None),
+)
+OVERFLOWS = {"e5m2": float("inf"), "fixed8.4": float("inf"), "e3m2none": 100.0}
 
 
 def network():
@@ -97,6 +105,26 @@ def fully_sharded(rank):
     return *weights, first[1].state[first[0][0].weight]["momentum_buffer"].to_local()
 
 
+def narrow(rank):
+    """Adam on bfloat16 parameters, whose steps go through float32 copies."""
+    results = []
+    for is_sharded in (False, True):
+        model = network().bfloat16()
+        if is_sharded:
+            fully_shard(model, mesh=DeviceMesh("cpu", [0, 1]))
+        else:
+            model = DistributedDataParallel(model)
+        adam = torch.optim.Adam(model.parameters(), 0.01)
+        optimizer = fb.optim.Quantized(adam, state={"exp_avg_sq": "int8:16"})
+        for step in range(3):
+            optimizer.zero_grad()
+            model(batch(rank, step).bfloat16()).square().mean().backward()
+            optimizer.step()
+            optimizer.load_state_dict(optimizer.state_dict())
+        results.append([p.full_tensor() if is_sharded else p for p in model.parameters()])
+    return results
+
+
 def hooked(rank):
     results, send = {}, dist.all_to_all_single
     for scheme, rounding in HOOKS:
@@ -118,8 +146,8 @@ def hooked(rank):
 
 def gradient_of(rank, scheme):
     x = torch.randn(1001, generator=torch.Generator().manual_seed(rank))
-    if scheme == "e5m2" and rank == 1:
-        x[3] = float("inf")
+    if scheme in OVERFLOWS and rank == 1:
+        x[3] = OVERFLOWS[scheme]
     return x
 
 
@@ -128,7 +156,9 @@ def main(rank, folder):
     torch.set_num_threads(1)
     store, patience = dist.FileStore(f"{folder}/store", 2), datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=patience)
-    results = {job.__name__: job(rank) for job in (shards, replicated, fully_sharded, hooked)}
+    results = {
+        job.__name__: job(rank) for job in (shards, replicated, fully_sharded, narrow, hooked)
+    }
     torch.save(results, f"{folder}/{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

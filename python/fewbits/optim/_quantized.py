@@ -1,21 +1,37 @@
 """Quantized: any optimizer, with its weights rounded and its state packed after each step."""
 
+import contextlib
+import types
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._arguments import FLOAT_DTYPES, integer
-from .._grammar import scheme as parse
+from .._quant.codecs import PROPAGATE, RANDOM_BITS
 from .._quantize import fake_quantize, quantize
-from .._scheme_arguments import rounding_text, scheme_text
-from .._schemes import changed
 from .._sharded import dequantized, is_dtensor, is_packed
 from .._tensor import QuantizedTensor
+from ._float32 import (
+    NARROW_FORMATS,
+    Closure,
+    is_from_torch,
+    placeholders,
+    standing_in,
+    step_on_copies,
+)
+from ._moments import KNOWN, above_zero, limit_first_moment
+from ._settings import (
+    DEFAULTS,
+    Group,
+    by_name,
+    check_groups,
+    checked,
+    rounding_of,
+    state_scheme,
+    weight_scheme,
+)
 
-Group = dict[str, Any]
-
-_KEYWORDS = ("weights", "state", "weight_rounding", "state_rounding")
 _SEED = "rounding_seed"
 # 2^64 over the golden ratio: runs with nearby seeds then never meet.
 _SEED_STEP = 0x9E3779B97F4A7C15 - 2**64
@@ -29,15 +45,17 @@ class Quantized(torch.optim.Optimizer):
     """Wraps an optimizer. After each step its weights are rounded, and its state is packed.
 
     It shares the optimizer's `param_groups` and `state`. A group may have its own value for each
-    keyword but `seed`.
+    keyword but `seed`. Each keyword but `state` is also an attribute, which may be assigned.
 
     Args:
         weights: the scheme whose values the parameters keep to, or None. They remain floats.
         state: the scheme of every state tensor that has axes, or a dict of schemes by the state's
             own names, such as {"exp_avg": "e4m3:128"}.
-        weight_rounding, state_rounding: as `rounding` in `quantize`. The latter may be a dict too.
+        weight_rounding, state_rounding: as `rounding` in `quantize`, but stochastic by default, and
+            then a second moment never rounds down to zero. The latter may be a dict too.
         seed: of stochastic rounding. Replicas of a model need the same one to stay equal, so it
             does not come from torch's generator.
+        random_bits: as in `quantize`.
     """
 
     __module__ = "fewbits.optim"
@@ -51,20 +69,45 @@ class Quantized(torch.optim.Optimizer):
         weight_rounding: str | None = None,
         state_rounding: str | Mapping[str, str | None] | None = None,
         seed: int = 0,
+        random_bits: int = RANDOM_BITS,
     ) -> None:
-        if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, Quantized):
-            raise TypeError(
-                f"Quantized: optimizer is a {type(optimizer).__name__}; it must be one of torch's "
-                "kind, such as torch.optim.AdamW(model.parameters())"
-            )
-        self.optimizer = optimizer
-        self._seed = (integer(seed, "Quantized: seed", -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
-        schemes = {"weights": weights, "state": state}
+        self._seed = _checked_seed(seed)
+        schemes = {"weights": weights, "state": state, "random_bits": random_bits}
         roundings = {"weight_rounding": weight_rounding, "state_rounding": state_rounding}
-        self._formats = _checked(schemes | roundings)
-        self._settle_groups()
+        self._formats = checked(schemes | roundings)
+        self.optimizer = optimizer
         # What Optimizer.__init__ sets up besides the groups and the state: hooks, profiling.
         super().__setstate__({})
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "seed":
+            return self._seed
+        if name not in DEFAULTS:
+            raise AttributeError(f"Quantized has no attribute {name!r}")
+        value = self._formats.get(name, DEFAULTS[name])
+        return types.MappingProxyType(value) if isinstance(value, dict) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "state":
+            raise AttributeError(
+                "Quantized: the attribute state is the optimizer's own. To change its scheme, set "
+                "group['state'] for each group of param_groups"
+            )
+        if name in DEFAULTS:
+            formats = self._formats | checked({name: value})
+            check_groups(self._groups(formats))
+            self._formats = formats
+        elif name == "seed":
+            self._seed = _checked_seed(value)
+            self._settle_groups()
+            for group in self.param_groups:
+                group[_SEED].fill_(self._seed)
+        elif name == "optimizer":
+            super().__setattr__(name, _checked_optimizer(value))
+            self._settle_groups()
+            check_groups(self._groups(self._formats))
+        else:
+            super().__setattr__(name, value)
 
     @property
     def param_groups(self) -> list[Group]:  # type: ignore[override]
@@ -79,8 +122,9 @@ class Quantized(torch.optim.Optimizer):
         return self.optimizer.defaults
 
     def add_param_group(self, param_group: Group) -> None:
-        self.optimizer.add_param_group(param_group | _checked(param_group))
+        self.optimizer.add_param_group(param_group | checked(param_group))
         self._settle_groups()
+        check_groups(self._groups(self._formats))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)
@@ -101,111 +145,188 @@ class Quantized(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """It takes a plain optimizer's too."""
-        own = [_checked(group) for group in self.param_groups]
+        own = [checked(group) for group in self.param_groups]
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
-        self.optimizer.load_state_dict(state_dict)
+        # Torch gives state the dtype of its parameter.
+        stand_ins = placeholders(p for group in self.param_groups for p in group["params"])
+        with standing_in(self.optimizer, stand_ins):
+            self.optimizer.load_state_dict(state_dict)
         for group, formats in zip(self.param_groups, own, strict=True):
             group.update(formats | group)
         self._settle_groups()
+        self._narrow_plain_state()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
+
+    def _narrow_plain_state(self) -> None:
+        for group in self._groups(self._formats):
+            for p in group["params"]:
+                state = self.state.get(p, {}) if p.dtype == torch.bfloat16 else {}
+                for name, x in state.items():
+                    if _is_packable(x) and not is_packed(x) and not by_name(group["state"], name):
+                        state[name] = x.to(p.dtype)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("optimizer", "_seed", "_formats")}
 
     def _settle_groups(self) -> None:
         for group in self.param_groups:
-            group.update(_checked(group))
+            group.update(checked(group))
             device = group["params"][0].device if group["params"] else None
             # A tensor, so that each replay of a CUDA graph moves it on.
             seed = torch.as_tensor(group.get(_SEED, self._seed), dtype=torch.int64)
             group[_SEED] = seed.to(device)
 
+    def _groups(self, formats: Group) -> list[Group]:
+        """Returns each group with a value for every keyword."""
+        return [DEFAULTS | formats | group for group in self.param_groups]
+
     @torch.compiler.disable
-    def _step(self, closure: Callable[[], Any] | None) -> Any:
+    def _step(self, closure: Closure | None) -> Any:
         self._settle_groups()
-        groups = [self._formats | group for group in self.param_groups]
+        groups = self._groups(self._formats)
         owners = [(group, p) for group in groups for p in group["params"]]
-        entries = [(index, group, p) for index, (group, p) in enumerate(owners)]
+        entries = [_Entry(index, group, p) for index, (group, p) in enumerate(owners)]
+        unpacks = any(group["state"] or p.dtype in NARROW_FORMATS for group, p in owners)
         loss = None
-        if _is_separable(self.optimizer) and any(group["state"] for group in groups):
+        if unpacks and _is_separable(self.optimizer):
             if closure is not None:
                 with torch.enable_grad():
                     loss = closure()
-            for piece in _pieces([entry for entry in entries if entry[2].grad is not None]):
-                self._update(piece, lambda piece=piece: self._step_only(piece))  # type: ignore[misc]
+            for piece in _pieces([entry for entry in entries if entry.p.grad is not None]):
+                with self._holding_only(piece):
+                    self._update(piece, None)
         else:
-            arguments = () if closure is None else (closure,)
-            loss = self._update(entries, lambda: self.optimizer.step(*arguments))
+            loss = self._update(entries, closure)
         for group in self.param_groups:
             group[_SEED].add_(_SEED_STEP)
+        for group in groups:
+            self._check_names(group)
         return loss
 
-    def _step_only(self, piece: list[Any]) -> None:
+    @contextlib.contextmanager
+    def _holding_only(self, piece: list["_Entry"]) -> Iterator[None]:
         everything = [group["params"] for group in self.param_groups]
         try:
             for group, parameters in zip(self.param_groups, everything, strict=True):
                 group["params"] = [p for _, owner, p in piece if owner["params"] is parameters]
-            self.optimizer.step()
+            yield
         finally:
             for group, parameters in zip(self.param_groups, everything, strict=True):
                 group["params"] = parameters
 
-    def _update(self, entries: list[Any], step: Callable[[], Any]) -> Any:
-        packed = {}
-        for index, _, p in entries:
-            state = self.state.get(p, {})
-            packed[index] = {name: x for name, x in state.items() if is_packed(x)}
-            state.update({name: dequantized(x) for name, x in packed[index].items()})
-        loss = step()
+    def _update(self, entries: list["_Entry"], closure: Closure | None) -> Any:
         with torch.no_grad():
-            for index, group, p in entries:
-                self._round(index, group, p, packed[index])
+            stored = [self._unpack_state(entry) for entry in entries]
+        loss, widened = step_on_copies(self.optimizer, [entry.p for entry in entries], closure)
+        with torch.no_grad():
+            for entry, old in zip(entries, stored, strict=True):
+                if entry.p.grad is not None:
+                    _round_weight(entry, widened.get(entry.p))
+                self._pack_state(entry, old)
         return loss
 
-    def _round(self, index: int, group: Group, p: torch.Tensor, packed: dict[str, Any]) -> None:
-        def stream(slot: int) -> dict[str, Any]:
-            offset = (index * _STREAMS_OF_PARAMETER + slot) * _STREAM_LENGTH % 2**62
-            return {"seed": group[_SEED].to(p.device), "offset": offset}
+    def _unpack_state(self, entry: "_Entry") -> dict[Any, torch.Tensor]:
+        """Gives the optimizer floats to work on, and returns the tensors that they replace."""
+        state, is_narrow = self.state.get(entry.p, {}), entry.p.dtype in NARROW_FORMATS
+        packed = {name: x for name, x in state.items() if is_packed(x)}
+        dtype = torch.float32 if is_narrow else None
+        state.update({name: dequantized(x, dtype) for name, x in packed.items()})
+        narrow = {
+            name: x
+            for name, x in state.items()
+            if is_narrow and isinstance(x, torch.Tensor) and x.dtype in NARROW_FORMATS
+        }
+        state.update({name: x.float() for name, x in narrow.items()})
+        rounded = [name for name in state if by_name(entry.group["state"], name)]
+        if any(
+            rounding_of(entry.group["state_rounding"], name) == "stochastic" for name in rounded
+        ):
+            limit_first_moment(self.optimizer, entry.group, state)
+        return packed | narrow
 
-        if group["weights"] and p.grad is not None:
-            scheme, rounding = _fitted(group["weights"], p), group["weight_rounding"]
-            fake_quantize(p, scheme, rounding=rounding, out=p, **stream(0))
-        state = self.state.get(p, {})
+    def _pack_state(self, entry: "_Entry", stored: dict[Any, torch.Tensor]) -> None:
+        """Writes into the tensors in `stored` where it can, which a CUDA graph needs."""
+        state = self.state.get(entry.p, {})
         for slot, name in enumerate(sorted(state, key=str), 1):
-            x, text = state[name], _by_name(group["state"], name)
-            if not text or not _is_packable(x):
+            x, old, text = state[name], stored.get(name), by_name(entry.group["state"], name)
+            if not _is_packable(x):
                 continue
-            # In place, which a CUDA graph needs.
-            old, scheme = packed.get(name), _fitted(text, x)
-            is_reusable = isinstance(old, QuantizedTensor) and (
-                (old.scheme, old.shape, old.dtype) == (scheme, x.shape, x.dtype)
-            )
-            rounding = _by_name(group["state_rounding"], name)
-            out = old if is_reusable else None
-            state[name] = quantize(x, scheme, rounding=rounding, out=out, **stream(slot))
-        if isinstance(group["state"], dict) and state and not group["state"].keys() & state.keys():
-            raise ValueError(
-                f"Quantized: state has schemes for {list(group['state'])}, but the optimizer's "
-                f"names are {list(state)}"
-            )
+            rounding = rounding_of(entry.group["state_rounding"], name)
+            options = entry.rounding_options(rounding, slot)
+            if text:
+                scheme = state_scheme(text, state, name, rounding)
+                if rounding == "stochastic":
+                    x, scales = above_zero(x, scheme, name)
+                    options |= scales
+                is_reusable = isinstance(old, QuantizedTensor) and (
+                    (old.scheme, old.shape, old.dtype) == (scheme, x.shape, x.dtype)
+                )
+                state[name] = quantize(x, scheme, out=old if is_reusable else None, **options)  # type: ignore[arg-type]
+            elif entry.p.dtype == torch.bfloat16:
+                # float16 has too little range, so the state of such a parameter stays float32.
+                is_reusable = old is not None and not is_packed(old) and old.dtype == entry.p.dtype
+                out = old if is_reusable else None
+                state[name] = fake_quantize(x, "bf16", out=out, out_dtype=entry.p.dtype, **options)
+
+    def _check_names(self, group: Group) -> None:
+        for key in ("state", "state_rounding"):
+            if not isinstance(given := group[key], dict):
+                continue
+            names = {name: None for p in group["params"] for name in self.state.get(p, {})}
+            # One of torch's names may be for another kind of parameter, as Adafactor's are.
+            is_misspelt = bool(given.keys() - names.keys() - KNOWN)
+            if names and (is_misspelt or (key == "state" and given.keys().isdisjoint(names))):
+                raise ValueError(
+                    f"Quantized: {key} has entries for {list(given)}, but the optimizer's names "
+                    f"are {list(names)}"
+                )
 
 
-def _checked(group: Mapping[str, Any]) -> Group:
-    """Those of the keywords that it has, as text, which any checkpoint can hold."""
+class _Entry(NamedTuple):
+    place: int  # among all the parameters
+    group: Group
+    p: torch.Tensor
 
-    def checked(key: str, value: Any) -> Any:
-        check = rounding_text if key.endswith("rounding") else scheme_text
-        if key.startswith("state") and isinstance(value, Mapping):
-            return {name: check(x, f"Quantized: {key}[{name!r}]") for name, x in value.items()}
-        return check(value, f"Quantized: {key}")
+    def rounding_options(self, rounding: str, slot: int) -> dict[str, Any]:
+        """Returns the keywords of `quantize` for one of this parameter's tensors."""
+        if rounding != "stochastic":
+            return {"rounding": rounding}
+        return {
+            "rounding": rounding,
+            "seed": self.group[_SEED].to(self.p.device),
+            "offset": (self.place * _STREAMS_OF_PARAMETER + slot) * _STREAM_LENGTH % 2**62,
+            "random_bits": self.group["random_bits"],
+        }
 
-    return {key: checked(key, group[key]) for key in _KEYWORDS if key in group}
+
+def _checked_optimizer(optimizer: object) -> torch.optim.Optimizer:
+    if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, Quantized):
+        raise TypeError(
+            f"Quantized: optimizer is a {type(optimizer).__name__}; it must be one of torch's "
+            "kind, such as torch.optim.AdamW(model.parameters())"
+        )
+    return optimizer
 
 
-def _by_name(setting: Any, name: object) -> Any:
-    return setting.get(name) if isinstance(setting, dict) else setting
+def _checked_seed(seed: object) -> int:
+    """Returns it as an int64."""
+    return (integer(seed, "Quantized: seed", -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
+
+
+def _round_weight(entry: _Entry, widened: torch.Tensor | None) -> None:
+    """`widened` has the new values of a 16-bit parameter."""
+    own, text = entry.p.detach(), entry.group["weights"]
+    x, slot = own if widened is None else widened, 0
+    rounding = rounding_of(entry.group["weight_rounding"])
+    if text and (widened is None or text != NARROW_FORMATS[own.dtype]):
+        scheme, options = weight_scheme(text, x, rounding), entry.rounding_options(rounding, slot)
+        fake_quantize(x, scheme, overflow=PROPAGATE, out=x, **options)
+        slot = _STREAMS_OF_PARAMETER - 1
+    if widened is not None:
+        options = entry.rounding_options(rounding, slot)
+        fake_quantize(x, NARROW_FORMATS[own.dtype], out=own, **options)
 
 
 def _is_packable(x: object) -> bool:
@@ -213,27 +334,18 @@ def _is_packable(x: object) -> bool:
     return is_float and x.dim() > 0 and x.layout == torch.strided  # type: ignore[attr-defined]
 
 
-def _fitted(text: str, x: torch.Tensor) -> Any:
-    """A vector is one row of a matrix."""
-    scheme = parse(text)
-    if x.dim() >= 2 or scheme.block in (None, "tensor"):
-        return scheme
-    block = scheme.block[1] if isinstance(scheme.block, tuple) else scheme.block
-    return changed(scheme, block=block if isinstance(block, int) else "tensor", along=-1)
-
-
 def _is_separable(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a step for some parameters and then one for the rest is a step for them all."""
-    is_torchs = type(optimizer).__module__.startswith("torch.optim")
     has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return is_torchs and not has_hooks and not isinstance(optimizer, torch.optim.LBFGS)
+    is_joint = isinstance(optimizer, torch.optim.LBFGS)
+    return is_from_torch(optimizer) and not has_hooks and not is_joint
 
 
-def _pieces(entries: list[Any]) -> Iterator[list[Any]]:
+def _pieces(entries: list[_Entry]) -> Iterator[list[_Entry]]:
     piece, elements = [], 0
     for entry in entries:
         piece.append(entry)
-        elements += entry[2].numel()
+        elements += entry.p.numel()
         if elements >= _ELEMENTS_AT_ONCE:
             yield piece
             piece, elements = [], 0

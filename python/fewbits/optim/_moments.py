@@ -1,0 +1,83 @@
+"""Keeps rounded state from making a step explode.
+
+An adaptive optimizer divides by its second moment. If that rounds to zero, or if the first moment
+rounds far up while the second does not, one step can undo the whole run.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .._quantize import fake_quantize, quantize
+from .._schemes import Scheme
+from .._sharded import is_dtensor
+
+Tensor = torch.Tensor
+
+# The names of the state in torch's optimizers.
+SECOND_MOMENTS = frozenset(
+    (
+        *("exp_avg_sq", "max_exp_avg_sq", "exp_inf", "square_avg", "sum"),
+        *("row_var", "col_var", "variance"),
+    )
+)
+SIGNED = frozenset(("exp_avg", "momentum_buffer", "grad_avg", "prev", "ax", "d", "prev_flat_grad"))
+KNOWN = SECOND_MOMENTS | SIGNED | {"acc_delta", "step_size"}
+
+# A quotient by a scale must not fall just short of the value that it came from.
+_NUDGE = 1 + 2.0**-20
+# Centred RMSprop divides by the root of a difference, which must keep this share of square_avg.
+_LEAST_VARIANCE = 0.01
+
+
+def above_zero(x: Tensor, scheme: Scheme, name: object) -> tuple[Tensor, dict[str, Any]]:
+    """Returns x with what could round down to zero raised to the least positive value, and the
+    scales to quantize it with.
+
+    Under a name that is not torch's, x counts as a second moment if none of it is negative.
+    """
+    if name in KNOWN - SECOND_MOMENTS or not x.numel():
+        return x, {}
+    scales: dict[str, Any] = {}
+    if scheme.rule == "mse" and not is_dtensor(x):
+        # The search would choose other scales for the raised values.
+        q = quantize(x, scheme)
+        scales = {"scale": q.scale, "zero_point": q.zero_point, "global_scale": q.global_scale}
+    may_vanish = fake_quantize(x, scheme, rounding="down", **scales) == 0
+    if name not in SECOND_MOMENTS:
+        may_vanish &= x.min() >= 0
+    least = fake_quantize(x, scheme, rounding="up", **scales).mul_(_NUDGE)
+    return torch.where(may_vanish, least, x), scales
+
+
+def limit_first_moment(
+    optimizer: torch.optim.Optimizer, group: Mapping[str, Any], state: Mapping[str, Tensor]
+) -> None:
+    """Clamps the first moment to what the second allows. Exact state never needs it."""
+    if isinstance(optimizer, torch.optim.RMSprop) and "grad_avg" in state:
+        first, bound = state["grad_avg"], (state["square_avg"] * (1 - _LEAST_VARIANCE)).sqrt_()
+    elif isinstance(optimizer, _ADAMS) and "exp_avg" in state:
+        beta1, beta2 = group["betas"]
+        if isinstance(beta1, Tensor) or isinstance(beta2, Tensor):
+            # Reading them would wait for the device, so they count as the usual ones.
+            beta1, beta2 = 0.9, 0.999
+        first = state["exp_avg"]
+        if "exp_inf" in state and beta1 < beta2:
+            bound = state["exp_inf"] * ((1 - beta1) / (1 - beta1 / beta2))
+        elif "exp_avg_sq" in state and beta1**2 < beta2:
+            # The Cauchy-Schwarz inequality gives this, over all the gradients so far.
+            ratio = (1 - beta1) / math.sqrt((1 - beta2) * (1 - beta1**2 / beta2))
+            bound = state["exp_avg_sq"].sqrt().mul_(ratio)
+        else:
+            return
+    else:
+        return
+    first.clamp_(-bound, bound)
+
+
+_ADAMS = (
+    *(torch.optim.Adam, torch.optim.AdamW, torch.optim.NAdam, torch.optim.RAdam),
+    *(torch.optim.Adamax, torch.optim.SparseAdam),
+)

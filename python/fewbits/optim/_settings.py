@@ -1,0 +1,122 @@
+"""The keywords of Quantized, and the scheme that they give each tensor."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .._arguments import integer
+from .._formats import E4M3, F16, F32, Int
+from .._grammar import scheme as parse
+from .._quant.codecs import RANDOM_BITS
+from .._quant.given import checked_random_bits
+from .._quantize import fake_quantize
+from .._scheme_arguments import completed, rounding_text, scheme_text
+from .._schemes import Scheme, changed
+from .._sharded import is_dtensor, is_packed
+from ._moments import SECOND_MOMENTS, SIGNED
+
+Group = dict[str, Any]
+
+DEFAULTS: Group = {
+    "weights": None,
+    "state": None,
+    "weight_rounding": None,
+    "state_rounding": None,
+    "random_bits": RANDOM_BITS,
+}
+# A format with less range than this cannot hold squared gradients without a scale.
+_WIDE_RANGE = 2.0**60
+
+
+def checked(group: Mapping[str, Any]) -> Group:
+    """Returns the keywords that `group` has, as plain data that any checkpoint can hold."""
+    return {key: _checked_value(key, group[key]) for key in DEFAULTS if key in group}
+
+
+def _checked_value(key: str, value: Any) -> Any:
+    name = f"Quantized: {key}"
+    if key == "random_bits":
+        return integer(value, name, 1, RANDOM_BITS)
+    check = rounding_text if key.endswith("rounding") else scheme_text
+    if key.startswith("state") and isinstance(value, Mapping):
+        return {entry: check(x, f"{name}[{entry!r}]") for entry, x in value.items()}
+    text = check(value, name)
+    return str(completed(parse(text), name)) if key == "weights" and text else text
+
+
+def check_groups(groups: list[Group]) -> None:
+    """Refuses random bits that nothing would use, and warns of a cast too coarse for a weight."""
+    for count in {group["random_bits"] for group in groups}:
+        sharing = [group for group in groups if group["random_bits"] == count]
+        checked_random_bits("Quantized", count, any(map(_may_be_stochastic, sharing)))
+    for group in groups:
+        scheme = group["weights"] and parse(group["weights"])
+        if scheme and scheme.block is None and any(_vanishes(p, scheme) for p in group["params"]):
+            warnings.warn(
+                f"Quantized: weights is {scheme}, which has no scale, and all of a weight "
+                f"matrix lies within half a step of zero: add one, as in '{scheme}:row'",
+                stacklevel=4,
+            )
+
+
+def _may_be_stochastic(group: Group) -> bool:
+    of_state = group["state_rounding"]
+    is_fixed = isinstance(of_state, str) and of_state != "stochastic"
+    return rounding_of(group["weight_rounding"]) == "stochastic" or not is_fixed
+
+
+def _vanishes(p: torch.Tensor, scheme: Scheme) -> bool:
+    if p.dim() < 2 or not p.numel() or p.is_meta or is_dtensor(p) or is_packed(p):
+        return False
+    largest = torch.linalg.vector_norm(p.detach(), torch.inf).cpu().double()
+    return bool(largest > 0 and fake_quantize(largest, scheme) == 0)
+
+
+def by_name(setting: Any, name: object) -> Any:
+    return setting.get(name) if isinstance(setting, dict) else setting
+
+
+def rounding_of(setting: Any, name: object = None) -> str:
+    return by_name(setting, name) or "stochastic"
+
+
+def weight_scheme(text: str, x: torch.Tensor, rounding: str) -> Scheme:
+    scheme = _fitted(parse(text), x)
+    return _unclipped(scheme) if rounding == "stochastic" else scheme
+
+
+def state_scheme(text: str, state: Mapping[Any, Any], name: object, rounding: str) -> Scheme:
+    scheme = parse(text)
+    if name in SIGNED or (name not in SECOND_MOMENTS and isinstance(scheme.element, Int)):
+        scheme = completed(scheme, f"Quantized: state, for {name!r},")
+    elif isinstance(scheme.element, Int) and scheme.block is None:
+        scheme = changed(scheme, block="row")
+    scheme = _fitted(scheme, state[name])
+    if rounding != "stochastic":
+        return scheme
+    return _unclipped(scheme if SECOND_MOMENTS.isdisjoint(state) else _at_any_size(scheme))
+
+
+def _fitted(scheme: Scheme, x: torch.Tensor) -> Scheme:
+    """A vector is one row of a matrix."""
+    if x.dim() >= 2 or scheme.block in (None, "tensor"):
+        return scheme
+    block = scheme.block[1] if isinstance(scheme.block, tuple) else scheme.block
+    block = block if isinstance(block, int) and x.dim() else "tensor"
+    return changed(scheme, block=block, along=-1)
+
+
+def _unclipped(scheme: Scheme) -> Scheme:
+    """A scale that rounds down clips a block's largest value, which could then never grow."""
+    may_clip = scheme.block is not None and scheme.scale_format != F32 and scheme.rule is None
+    return changed(scheme, rule="rceil") if may_clip else scheme
+
+
+def _at_any_size(scheme: Scheme) -> Scheme:
+    """An adaptive step is the same for gradients of any size, so its state must hold any."""
+    if scheme.block is None:
+        is_narrow = 2.0**-126 < scheme.element.max < _WIDE_RANGE
+        return changed(scheme, block="tensor") if is_narrow else scheme
+    return changed(scheme, global_scale=True) if scheme.scale_format in (E4M3, F16) else scheme
