@@ -5,6 +5,7 @@ import torch
 
 import fewbits as fb
 from fewbits._cuda.compiler import TARGETS, compile_kernel
+from fewbits._quant.codecs import PROPAGATE
 from fewbits._quant.native import record_kernels
 
 
@@ -22,6 +23,8 @@ def general(x):
     fb.quantize(odd.half(), "nf4:3:f16:mse", rounding="stochastic", seed=0).dequantize()
     fb.quantize(odd.double(), "uint3:axis1", scale=1.0, zero_point=0.5)
     fb.fake_quantize(odd.float().requires_grad_(), "e8m0", overflow="special", clip_grad=True)
+    fb.quantize(odd, "int4:row", scale=1.0, overflow=PROPAGATE)
+    fb.fake_quantize(odd.double(), "e5m2", scale=0.5, rounding="stochastic", random_bits=5)
     fb.min_max(x)
 
 

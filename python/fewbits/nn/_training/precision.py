@@ -69,7 +69,8 @@ class Precision(NamedTuple):
 def checked_options(layer: str, **given: Any) -> dict[str, Any]:
     """A layer's keywords, with text for the schemes and the accumulator.
 
-    `gradient_overflow` and `random_bits` may be left out.
+    It takes its own result too. `gradient_overflow` and `random_bits` may be left out, and the
+    latter is None for its default.
     """
     options: dict[str, Any] = {}
     for role in ROLES:
@@ -85,7 +86,8 @@ def checked_options(layer: str, **given: Any) -> dict[str, Any]:
     is_stochastic = any(
         options[role] and options[f"{role[:-1]}_rounding"] == "stochastic" for role in ROLES
     )
-    count = checked_random_bits(layer, given.get("random_bits", RANDOM_BITS), is_stochastic)
+    count = given.get("random_bits")
+    count = checked_random_bits(layer, RANDOM_BITS if count is None else count, is_stochastic)
     options["random_bits"] = None if count == RANDOM_BITS else count
     options["accumulator"] = as_text(given["accumulator"], layer)
     return options | {
