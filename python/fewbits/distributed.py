@@ -75,8 +75,10 @@ def packed_hook(
         pack(total / ranks, sent[0], ranks)
 
         def unpack(_: object) -> torch.Tensor:
+            # A scaled value stops at the end of the dtype that it is decoded to.
+            dtype = wide if parsed.block is None else flat.dtype
             for share, message in zip(shares, received, strict=True):
-                share.copy_(_in_message(message, packing).dequantize(wide)[: len(share)])
+                share.copy_(_in_message(message, packing).dequantize(dtype)[: len(share)])
             return flat
 
         gathering = dist.all_gather(list(received), sent[0], group=group, async_op=True)
