@@ -163,11 +163,11 @@ def _checked(function: str, x: torch.Tensor, *options: Any) -> tuple[Recipe, Pac
     return recipe, packing_for(x, recipe, given), given
 
 
-def _check_quantized_out(out: Any, kind: type, packing: Packing) -> None:
+def _check_quantized_out(out: Any, kind: Any, packing: Packing) -> None:
     if not isinstance(out, kind):
         raise TypeError(f"quantize: out must be a {kind.__name__}, not {type(out).__name__}")
     found, wanted = (
-        (one.scheme, one.shape, one.float_zero_points) for one in (vars(out)["_packing"], packing)
+        (one.scheme, one.shape, one.float_zero_points) for one in (out._packing, packing)
     )
     if found != wanted:
         raise ValueError(
