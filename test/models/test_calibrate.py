@@ -211,3 +211,19 @@ def test_gptq_says_when_every_layer_was_left():
     fb.nn.convert(model, "int4:32", simulate=True)
     with pytest.raises(ValueError, match="convert left every layer"):
         fb.nn.calibrate(model, [torch.randn(2, 32, 8, 8)], "gptq")
+
+
+@pytest.mark.parametrize("special", [torch.nan, torch.inf])
+@pytest.mark.parametrize("simulate", [False, True])
+@pytest.mark.parametrize("scheme", ["int8", "uint8:zp", "e4m3:tensor", "e4m3", "fixed8.4", "nvfp4"])
+def test_a_fixed_scale_hides_no_special_value(scheme, simulate, special, device):
+    for layer, shape in ((nn.Linear(32, 8), (3, 32)), (nn.Conv2d(32, 8, 2), (3, 32, 2, 2))):
+        layer, x = layer.to(device), torch.randn(shape, device=device)
+        fb.nn.convert(layer, "int8:row", scheme, simulate=simulate)
+        fb.nn.calibrate(layer, [x / 2])
+        with torch.no_grad():
+            before = layer(x)
+            x[1, 5] = special
+            after = layer(x)
+        assert before.isfinite().all() and not after[1].isfinite().any()
+        assert torch.equal(after[::2], before[::2])

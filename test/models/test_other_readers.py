@@ -9,6 +9,7 @@ import transformers
 from compressed_tensors.utils.match import match_name, match_targets
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -93,6 +94,9 @@ def test_targets_survive_renaming(build, skip, tmp_path):
         (torch.bfloat16, "e4m3:row", 0),
         (torch.float32, "int4:32:bf16", 0),
     ],
+)
+@pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.23"), reason="it cannot decode while loading"
 )
 def test_transformers_gets_our_values_in_any_dtype(dtype, weights, bound, tmp_path):
     model = tiny("llama", dtype)

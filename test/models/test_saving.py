@@ -317,3 +317,12 @@ def test_a_tie_that_the_config_does_not_know_is_kept(loader, skip, tmp_path):
     fb.nn.convert(model, "int8:row", skip=skip)
     fb.nn.write_checkpoint(model, tmp_path)
     assert torch.equal(logits(LOADERS[loader](tmp_path)), logits(model))
+
+
+def test_an_old_transformers_is_refused_clearly(tmp_path, monkeypatch):
+    model = tiny("llama")
+    model.save_pretrained(tmp_path)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.6")
+    for call in (lambda: fb.nn.convert(model, "int8"), lambda: fb.nn.from_pretrained(tmp_path)):
+        with pytest.raises(ImportError, match=r"transformers 5\.9 or later, and this is 4\.57\.6"):
+            call()

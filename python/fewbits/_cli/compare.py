@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from .._grammar import scheme as parse
+from .._scheme_arguments import completed
 from ..nn._comparison import report
 from ..nn._comparison.text import read_text
 from ..nn._conversion.patterns import Rules
-from ..nn._conversion.safe_schemes import completed
 from ..nn._conversion.summary import size_text
 from . import model_options, options, output
 

@@ -7,12 +7,13 @@ from torch import nn
 
 from ..._arguments import flag
 from ..._schemes import Scheme
+from .._extras import require
 from . import inputs, installing, kinds, old_pickles, simulation
 from .patterns import Rules
 from .plan import Candidate, Decision, decide
 from .siblings import global_scales
 from .summary import Summary
-from .weights import Weight, bytes_of, weights_of
+from .weights import Weight, bytes_of, is_of_transformers, weights_of
 
 
 def convert(
@@ -28,12 +29,15 @@ def convert(
     reduction axis. A pattern is a layer's name or any run of its dotted parts, with `*` for
     anything; a compiled regular expression; or a class.
 
+    Integers get the scale and the zero point that they lack. A pattern that matches nothing, or a
+    scheme that would wipe a layer out, raises before anything is changed.
+
     Args:
         weights: a scheme, or a dict from patterns to schemes or None. The first match decides.
         activations: the same, for the inputs of those layers. Their scales come from each input,
             until `calibrate` fixes them.
         skip: patterns of layers to leave. Skipping one of a tied pair skips both.
-        simulate: keeps the weights as trainable floats, and rounds them at each call. Convert
+        simulate: keeps the weights as trainable floats, which every product reads rounded. Convert
             again without it to pack them.
     """
     check_model(model, "convert")
@@ -64,6 +68,8 @@ def convert(
 def check_model(model: object, function: str) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{function}: model must be a torch.nn.Module, not {type(model).__name__}")
+    if any(map(is_of_transformers, model.modules())):
+        require("transformers", function, "models")
     old_pickles.migrate(model)
 
 

@@ -11,10 +11,11 @@ from torch import nn
 from ..._dispatch import is_compiling
 from ..._files.json_text import parse_object
 from ..._grammar import scheme as parse
+from ..._quant.codecs import PROPAGATE
 from ..._quantize import fake_quantize, quantize
+from ..._scheme_arguments import completed
 from ..._schemes import Scheme, changed
 from ..._tensor import QuantizedTensor
-from .safe_schemes import completed
 
 CHILD = "input_quantizer"
 # This follows a layer's name in a state dict.
@@ -43,6 +44,9 @@ class InputQuantizer(nn.Module):
                 name: torch.tensor(value, dtype=_dtype_of(value), device=self._device)
                 for name, value in static.items()
             }
+        if "scale" in static and scheme.block == "tensor":
+            # Each row gets the one scale, so that NaN in one leaves the others as they are.
+            scheme = changed(scheme, block="row")
         self._turned = [
             (_turned(scheme, axes, False), _turned(scheme, axes, True))
             for axes in range(_MOST_WINDOW_AXES + 1)
@@ -83,8 +87,8 @@ class InputQuantizer(nn.Module):
             given = {name: value.to(x.device) for name, value in self._tensors.items()}
         # Codes would cut the gradient.
         if as_codes and not (x.requires_grad and torch.is_grad_enabled()):
-            return quantize(x, scheme, **given)
-        return fake_quantize(x, scheme, **given)
+            return quantize(x, scheme, overflow=PROPAGATE, **given)
+        return fake_quantize(x, scheme, overflow=PROPAGATE, **given)
 
     def get_extra_state(self) -> torch.Tensor:
         return state_of(self.scheme, self._static)

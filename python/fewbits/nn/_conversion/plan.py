@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 
 from ..._quant.packing import Packing
+from ..._scheme_arguments import completed
 from ..._schemes import Scheme
 from ..._tensor import QuantizedTensor
 from .kinds import Kind, Unsuitable, packing_for
 from .patterns import Label, Rules, layer_name
-from .safe_schemes import check_suits_inputs, check_suits_weight, completed
+from .safe_schemes import check_suits_inputs, check_suits_weight
 
 
 class Candidate(NamedTuple):

@@ -1,8 +1,7 @@
-"""Completes or refuses a scheme that would wipe a layer out."""
+"""Refuses a scheme that would wipe a layer out."""
 
 import torch
 
-from ..._formats import Int
 from ..._quantize import fake_quantize
 from ..._schemes import Scheme, changed
 
@@ -11,21 +10,6 @@ _SMALL_INPUT = 2.0**-4
 # A cast may lose this share of a weight's norm, or half as much again as a scale would.
 _TOLERATED_ERROR, _TOLERATED_RATIO = 0.25, 1.5
 _SAMPLE_ELEMENTS = 1 << 20
-
-
-def completed(scheme: Scheme, argument: str) -> Scheme:
-    """Returns the scheme with the scale and the zero point that its integers need."""
-    element = scheme.element
-    if isinstance(element, Int):
-        scheme = changed(scheme, block="row") if scheme.block is None else scheme
-        needs_zero_point = element.min >= 0 and not scheme.zero_point
-        return changed(scheme, zero_point=True) if needs_zero_point else scheme
-    if element.min >= 0:
-        raise ValueError(
-            f"{argument} has {scheme}, which has no negative values, so it would erase every "
-            "negative number: choose a signed format, or integers with a zero point"
-        )
-    return scheme
 
 
 def check_suits_inputs(scheme: Scheme, argument: str) -> None:

@@ -53,6 +53,8 @@ class TrainingLayer(torch.nn.Module):
     weight_rounding = _setting("weight_rounding")
     activation_rounding = _setting("activation_rounding")
     gradient_rounding = _setting("gradient_rounding")
+    gradient_overflow = _setting("gradient_overflow")
+    random_bits = _setting("random_bits")
     accumulator = _setting("accumulator")
     fast_accum = _setting("fast_accum")
     simulate = _setting("simulate")
@@ -118,6 +120,8 @@ class Linear(TrainingLayer, torch.nn.Linear):  # type: ignore[misc]
     Args:
         weights, activations, gradients: a scheme, or None to leave them plain.
         weight_rounding, activation_rounding, gradient_rounding: as `rounding` in `quantize`.
+        gradient_overflow: as `backward_overflow` in `Quantizer`.
+        random_bits: as in `quantize`, for whichever rounding is stochastic. None is 32.
         accumulator: simulates the running sums of all three products.
         fast_accum: as in `linear`, for the forward product.
         simulate: gives torch's own kernels the same values, as float32.
@@ -139,6 +143,8 @@ class Linear(TrainingLayer, torch.nn.Linear):  # type: ignore[misc]
         weight_rounding: str | None = None,
         activation_rounding: str | None = None,
         gradient_rounding: str | None = None,
+        gradient_overflow: str | None = None,
+        random_bits: int | None = None,
         accumulator: Accumulator | None = None,
         fast_accum: bool = False,
         simulate: bool = False,
@@ -152,6 +158,8 @@ class Linear(TrainingLayer, torch.nn.Linear):  # type: ignore[misc]
             weight_rounding=weight_rounding,
             activation_rounding=activation_rounding,
             gradient_rounding=gradient_rounding,
+            gradient_overflow=gradient_overflow,
+            random_bits=random_bits,
             accumulator=accumulator,
             fast_accum=fast_accum,
             simulate=simulate,
@@ -208,6 +216,8 @@ class Conv2d(TrainingLayer, torch.nn.Conv2d):
         weight_rounding: str | None = None,
         activation_rounding: str | None = None,
         gradient_rounding: str | None = None,
+        gradient_overflow: str | None = None,
+        random_bits: int | None = None,
         accumulator: Accumulator | None = None,
         fast_accum: bool = False,
         simulate: bool = False,
@@ -222,6 +232,8 @@ class Conv2d(TrainingLayer, torch.nn.Conv2d):
             weight_rounding=weight_rounding,
             activation_rounding=activation_rounding,
             gradient_rounding=gradient_rounding,
+            gradient_overflow=gradient_overflow,
+            random_bits=random_bits,
             accumulator=accumulator,
             fast_accum=fast_accum,
             simulate=simulate,
