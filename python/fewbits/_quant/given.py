@@ -22,7 +22,6 @@ Numbers = float | torch.Tensor | None
 
 def as_numbers(value: Any, name: str, device: torch.device) -> Numbers:
     """A Python number, or a tensor on `device`. Integers stay integers."""
-    # Tuples, because torch 2.7 cannot trace a union of types.
     if value is None or isinstance(value, (int, float)):
         return value
     if isinstance(value, numbers.Real):

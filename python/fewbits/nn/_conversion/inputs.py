@@ -11,7 +11,7 @@ from torch import nn
 from ..._dispatch import is_compiling
 from ..._files.json_text import parse_object
 from ..._grammar import scheme as parse
-from ..._quant.codecs import PROPAGATE
+from ..._quant.codecs import PROPAGATE, has_nan
 from ..._quantize import fake_quantize, quantize
 from ..._scheme_arguments import completed
 from ..._schemes import Scheme, changed
@@ -39,14 +39,17 @@ class InputQuantizer(nn.Module):
 
     def configure(self, scheme: Scheme, static: Mapping[str, float]) -> None:
         self._scheme, self._static = scheme, dict(static)
+        # A NaN scale is the only way to show NaN in a format that has no code for it.
+        needs_scale = scheme.block is None and not has_nan(scheme.element)
+        self._given = {"scale": 1.0} if needs_scale else self._static
+        if "scale" in self._given and scheme.block in (None, "tensor"):
+            # Each row gets the one scale, so that NaN in one leaves the others as they are.
+            scheme = changed(scheme, block="row")
         with torch.inference_mode(False):
             self._tensors = {
                 name: torch.tensor(value, dtype=_dtype_of(value), device=self._device)
-                for name, value in static.items()
+                for name, value in self._given.items()
             }
-        if "scale" in static and scheme.block == "tensor":
-            # Each row gets the one scale, so that NaN in one leaves the others as they are.
-            scheme = changed(scheme, block="row")
         self._turned = [
             (_turned(scheme, axes, False), _turned(scheme, axes, True))
             for axes in range(_MOST_WINDOW_AXES + 1)
@@ -82,7 +85,7 @@ class InputQuantizer(nn.Module):
         if isinstance(x, QuantizedTensor):
             return x
         scheme = self._turned[window_axes][int(x.dim() > window_axes + 1)]
-        given: dict[str, Any] = self._static
+        given: dict[str, Any] = self._given
         if is_compiling():
             given = {name: value.to(x.device) for name, value in self._tensors.items()}
         # Codes would cut the gradient.
@@ -115,7 +118,7 @@ class InputQuantizer(nn.Module):
         self.configure(state["scheme"], state["static"])
 
 
-_DERIVED = ("_scheme", "_static", "_tensors", "_turned", "_device")
+_DERIVED = ("_scheme", "_static", "_given", "_tensors", "_turned", "_device")
 
 
 def _dtype_of(number: float) -> torch.dtype:
