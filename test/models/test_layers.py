@@ -516,3 +516,14 @@ def test_fsdp2_trains_a_simulated_model():
         assert_close([m.weight.grad.full_tensor() for m in model], [m.weight.grad for m in twin])
     finally:
         dist.destroy_process_group()
+
+
+def test_an_activation_that_met_the_weight_is_not_taken_for_it():
+    class Gained(nn.Linear):
+        def forward(self, x, other):
+            return F.linear(x * self.weight.abs().max(), other)
+
+    layer, x, other = Gained(32, 48), torch.randn(4, 32), torch.randn(8, 32)
+    expected = layer(x, other)
+    fb.nn.convert(layer, activations=INPUTS)
+    assert torch.equal(layer(x, other), expected)

@@ -326,3 +326,13 @@ def test_an_old_transformers_is_refused_clearly(tmp_path, monkeypatch):
     for call in (lambda: fb.nn.convert(model, "int8"), lambda: fb.nn.from_pretrained(tmp_path)):
         with pytest.raises(ImportError, match=r"transformers 5\.9 or later, and this is 4\.57\.6"):
             call()
+
+
+def test_a_model_whose_state_has_other_names_gets_its_packed_weights():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    source, x = nn.Sequential(nn.Linear(32, 8)), torch.randn(4, 32)
+    fb.nn.convert(source, "int4:16")
+    fresh = nn.Sequential(checkpoint_wrapper(nn.Linear(32, 8, device="meta")))
+    fb.nn.load_checkpoint(fresh, source.state_dict())
+    assert torch.equal(fresh(x), source(x)) and isinstance(fresh[0].weight, fb.QuantizedTensor)

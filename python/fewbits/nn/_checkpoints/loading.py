@@ -58,14 +58,20 @@ def load_checkpoint(
             _fill(part, tensor, is_untied=index > 0)
         for site in weight.sites:
             loaded.pop(site.label.name, None)
-    for name, buffer in model.named_buffers(remove_duplicate=False):
-        if name in loaded and buffer.device != loaded[name].device:
-            layer, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(layer), attribute, loaded[name])
-    # What is left is the buffers, and any state that a module keeps in its own way.
+    # What is left is the buffers, and any state that a module keeps under other names.
+    replaced = {
+        name: loaded.pop(name)
+        for name, tensor in list(loaded.items())
+        if tensor.device != own[name].device or _is_packed(tensor) or _is_packed(own[name])
+    }
+    model.load_state_dict(replaced, strict=False, assign=True)
     model.load_state_dict(loaded, strict=False)
     settings.apply(model)
     unapplied.keep(model, kept)
+
+
+def _is_packed(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, QuantizedTensor)
 
 
 def _own_names(model: nn.Module, own: Collection[str], stored: Sequence[str]) -> dict[str, str]:
@@ -142,10 +148,10 @@ def _tied_parts(
 
 def _fill(weight: Weight, tensor: torch.Tensor, is_untied: bool) -> None:
     """Gives a weight its new values, in the parameter that it has if that can hold them."""
-    old, is_packed = weight.tensor, isinstance(tensor, QuantizedTensor)
+    old, is_packed = weight.tensor, _is_packed(tensor)
     if isinstance(tensor, QuantizedTensor) and all(site.kind is not None for site in weight.sites):
         installing.install(weight, tensor)
-    elif is_packed or is_untied or old.is_meta or isinstance(old, QuantizedTensor):
+    elif is_packed or is_untied or old.is_meta or _is_packed(old):
         weight.replace(tensor, old.requires_grad and not is_packed)
     elif nn.parameter.is_lazy(old):
         old.materialize(tensor.shape, tensor.device)
@@ -164,4 +170,4 @@ def _are_same(a: torch.Tensor, b: torch.Tensor) -> bool:
     if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor):
         pairs = zip(a._buffers, b._buffers, strict=True)
         return a._packing == b._packing and all(x is None or x.equal(y) for x, y in pairs)  # type: ignore[arg-type]
-    return not isinstance(a, QuantizedTensor) and not isinstance(b, QuantizedTensor) and a.equal(b)
+    return not _is_packed(a) and not _is_packed(b) and a.equal(b)

@@ -128,8 +128,8 @@ def _multiply(
     first = len(product.arguments) - 2
     pair = args[first : first + 2]
     policies = [policy_of(x) if call is None else call.policy_for(x) for x in pair]
-    # The weight is the operand with a policy. One that was only computed from a weight yields.
-    side = int(policies[1] is not None and policy_of(pair[0]) is None)
+    # What was only computed from a weight may be an activation, unless it is in a weight's place.
+    side = int(policy_of(pair[0]) is None)
     policy, input_at = policies[side], first + 1 - side
     has_input = isinstance(pair[1 - side], torch.Tensor) and policy_of(pair[1 - side]) is None
     args, kwargs = _mapped(args, kwargs, lambda x: _operand(x, call))
