@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import architectures
 import fewbits as fb
 from fewbits.nn._conversion import calibrate as calibration
 from fewbits.nn._conversion import gptq
@@ -227,3 +228,17 @@ def test_a_fixed_scale_hides_no_special_value(scheme, simulate, special, device)
             after = layer(x)
         assert before.isfinite().all() and not after[1].isfinite().any()
         assert torch.equal(after[::2], before[::2])
+
+
+@pytest.mark.parametrize("name", ["t5", "bart"])
+def test_a_sources_mask_is_not_laid_over_a_target_of_its_length(name):
+    found = []
+    for length, filler in ((8, 0), (8, 95), (9, 0)):
+        source = F.pad(TOKENS[:, :2], (0, length - 2), value=filler)
+        mask = (torch.arange(length) < 2).long().expand(2, -1)
+        model = architectures.build(name)
+        fb.nn.convert(model, activations="int8")
+        batch = {"input_ids": source, "attention_mask": mask, "decoder_input_ids": TOKENS[:, :8]}
+        names = fb.nn.calibrate(model, [batch]).activations
+        found.append([model.get_submodule(each).input_quantizer.static["scale"] for each in names])
+    assert found[0] == found[1] == pytest.approx(found[2], rel=1e-5)

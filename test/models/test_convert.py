@@ -443,7 +443,7 @@ def test_a_refusal_inside_a_model_names_the_layer_and_the_cure():
     for refused in (
         lambda: model.double()[2][0].weight.div_(2),
         lambda: model[2][0].weight.data[:2].copy_(torch.ones(2, 48)),
-        lambda: model[2].requires_grad_(True),
+        lambda: copy.deepcopy(model[2]).requires_grad_(True),
     ):
         with pytest.raises((RuntimeError, TypeError), match=r"convert with skip=\['2.0'\]"):
             refused()

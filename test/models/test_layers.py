@@ -63,6 +63,13 @@ READS = {
     "addmm": lambda x, w: torch.addmm(x[0, 0, 0], x.flatten(0, 1), w.t(), beta=0).view(2, 5, -1),
     "einsum": lambda x, w: torch.einsum("btk,nk->btn", x, w),
     "parts": lambda x, w: torch.cat([F.linear(x, part) for part in w.chunk(2)], -1),
+    "copied": lambda x, w: x @ w.t().contiguous(),
+    "halves": lambda x, w: 2 * F.linear(x, 0.5 * w),
+    "masked": lambda x, w: (
+        F.linear(x, w.tril()) + F.linear(x, torch.where(x.new_ones(w.shape).triu(1).bool(), w, 0))
+    ),
+    "added to": lambda x, w: F.linear(x, w + x.new_zeros(w.shape)),
+    "expanded": lambda x, w: torch.bmm(x, w.t().expand(2, -1, -1)),
     "joined": lambda x, w: F.linear(x, torch.cat([w[:16], w[16:]])),
 }
 
@@ -86,6 +93,15 @@ def test_a_parent_that_reads_the_weight_gets_the_layers_product(mode, outputs, d
             assert_close({name: found + model[0].bias}, {name: expected})
 
 
+@pytest.mark.parametrize("mode", ["simulated", "simulated with inputs"])
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_parent_gets_the_layers_product(mode, strict):
+    model, x, expected = converted(mode)
+    program = torch.export.export(Reader(model[0], list(READS.values())), (x,), strict=strict)
+    for name, found in zip(READS, program.module()(x), strict=True):
+        assert_close({name: found + model[0].bias}, {name: expected})
+
+
 @every_mode
 @pytest.mark.parametrize("outputs", [48, 32])
 def test_a_product_with_the_transpose_is_not_the_layers_own(mode, outputs):
@@ -101,6 +117,7 @@ def test_other_uses_of_a_weight_are_rounded_too(mode):
     reads = [
         lambda x, w: x + w[:5],
         lambda x, w: x[:1] + w[None, :5],
+        lambda x, w: (torch.ones(1, 48, 32) + w[None]).tanh(),
         lambda x, w: (x[:, :, None] * w).sum(-1),
         lambda x, w: w[None].repeat(1, 1, 1),
         lambda x, w: F.embedding(torch.tensor([3, 1]), w),
@@ -226,7 +243,7 @@ class Masked(nn.Linear):
     """It changes its input and its weight before the product, and takes keywords in any order."""
 
     def forward(self, gate, x):
-        weight = self.weight - self.weight.mean(1, keepdim=True)
+        weight = self.weight - self.weight.data.mean(1, keepdim=True)
         return F.linear(2 * x.flip(-1) + 1, weight, self.bias) * gate
 
 
@@ -471,13 +488,13 @@ def test_a_graph_break_loses_no_policy(mode, backend):
     class Parent(nn.Module):
         def __init__(self):
             super().__init__()
-            self.first, self.second = Breaking(32, 32), nn.Linear(32, 16)
+            self.first, self.second = Breaking(32, 32), nn.Linear(32, 24)
 
         def forward(self, x):
-            weight, transposed = self.second.weight, self.second.weight.T
+            weight, transposed = self.second.weight[:16], self.second.weight.T
             x = self.first(x)
             torch._dynamo.graph_break()
-            return x @ transposed + F.linear(x, weight)
+            return torch.cat([x @ transposed, x @ weight.T], -1)
 
     model, x = Parent(), torch.randn(4, 32)
     fb.nn.convert(model, **MODES[mode])

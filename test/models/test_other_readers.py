@@ -279,3 +279,24 @@ def test_kv_and_output_schemes_survive_a_model(with_unapplied, tmp_path):
     fresh.save_pretrained(tmp_path / "saved")
     loaded = type(model).from_pretrained(tmp_path / "saved")
     assert_keeps_unapplied(loaded, scales, tmp_path / "c")
+
+
+@pytest.mark.parametrize("scheme", ["int8:row:zp", "int8:64:zp"])
+def test_one_8_bit_zero_point_for_each_row(scheme, tmp_path):
+    model = tiny("llama", intermediate_size=64)
+    fb.nn.convert(model, scheme, skip="lm_head")
+    fb.nn.write_checkpoint(model, tmp_path, "compressed-tensors")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(logits(theirs), logits(model), rtol=1e-4, atol=1e-4)
+
+
+def test_partial_fp8_tiles_are_never_left_for_transformers_to_misread(tmp_path):
+    def write(size):
+        model = tiny("llama", intermediate_size=size)
+        fb.nn.convert(model, "e4m3:32x32", "e4m3:32", skip="lm_head")
+        fb.nn.write_checkpoint(model, tmp_path / str(size), "fp8")
+
+    with pytest.raises(ValueError, match=r"misread the partial tiles of the shape \[48, 64\]"):
+        write(48)
+    with pytest.warns(UserWarning, match="partial tiles only in its GPU kernels"):
+        write(80)

@@ -336,3 +336,30 @@ def test_a_model_whose_state_has_other_names_gets_its_packed_weights():
     fresh = nn.Sequential(checkpoint_wrapper(nn.Linear(32, 8, device="meta")))
     fb.nn.load_checkpoint(fresh, source.state_dict())
     assert torch.equal(fresh(x), source(x)) and isinstance(fresh[0].weight, fb.QuantizedTensor)
+
+
+def test_a_simulated_state_dict_keeps_its_schemes_in_our_files(tmp_path):
+    model = Tied().eval()
+    fb.nn.convert(model, "int3:32", simulate=True)
+    fb.save(model.state_dict(), path := tmp_path / "state.safetensors")
+    for checkpoint in (path, fb.load(path)):
+        fb.nn.load_checkpoint(fresh := Tied().eval(), checkpoint)
+        assert torch.equal(fresh(TOKENS), model(TOKENS))
+
+
+@pytest.mark.parametrize("simulate", [False, True])
+def test_a_model_with_another_head_takes_the_rest(simulate, tmp_path):
+    model = tiny("llama", tie_word_embeddings=False)
+    fb.nn.convert(model, "int3:32", "int4:row", simulate=simulate)
+    model.save_pretrained(tmp_path)
+    other = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    assert torch.equal(other.model(TOKENS)[0], model.model(TOKENS)[0])
+
+
+def test_a_loaded_model_takes_the_same_steps_as_before(tmp_path):
+    """FalconMamba has other code for a config that says it is quantized."""
+    model = tiny("falcon_mamba", state_size=4)
+    fb.nn.convert(model, "int8:row")
+    model.save_pretrained(tmp_path)
+    options = {"device_map": {"": "disk"}, "offload_folder": tmp_path / "offloaded"}
+    assert torch.equal(LOADERS["theirs"](tmp_path, **options)(TOKENS).logits, logits(model))

@@ -139,6 +139,7 @@ def test_read_only_zero_points_serve_as_any_tensor(tmp_path):
         type(plain) is torch.Tensor and repr(z) == repr(plain) and f"{z[0, 0]}" == f"{plain[0, 0]}"
     )
     assert z.tolist() == z.numpy().tolist() == plain.tolist()
+    assert not z.numpy().flags.writeable
     torch.save(z, tmp_path / "z.pt")
     fb.save({"z": z}, tmp_path / "z.safetensors")
     for twin in (

@@ -268,3 +268,40 @@ def test_what_the_first_release_saved_goes_on(dtype):
     assert (saved["pickled"][1].weights, saved["pickled"][1].random_bits) == ("bf16", 32)
     losses = run(model, optimizer, 3)
     assert losses == run(*saved["pickled"], 3) and losses[-1] < saved["loss"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "state"), [(torch.float32, "f32"), (torch.bfloat16, None), (torch.float16, None)]
+)
+def test_a_fused_step_is_right_for_channels_last(dtype, state, device):
+    gradient = torch.randn(8, 4, 3, 3).to(device, dtype, memory_format=torch.channels_last)
+    p = torch.nn.Parameter(torch.zeros_like(gradient))
+    optimizer = fb.optim.Quantized(torch.optim.Adam([p], 0.01, fused=True), state=state)
+    for _ in range(5):
+        p.grad = gradient.clone()
+        optimizer.step()
+    assert (p + 0.05 * gradient.sign()).abs().max() < 2e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scheme", ["int8:row", "int4:32", "e4m3:row", "nvfp4"])
+def test_16_bit_weights_move_by_their_updates_alone(scheme, dtype):
+    torch.manual_seed(0)
+    p = torch.nn.Parameter((0.02 * torch.randn(64, 64)).to(dtype))
+    optimizer, p.grad = fb.optim.Quantized(torch.optim.SGD([p], 1), weights=scheme), 0 * p.detach()
+    for step in range(500):
+        if step == 100:
+            settled = p.detach().float()
+        optimizer.step()
+    assert (p - settled).norm() < 0.01 * settled.norm()
+    p.grad -= 2.0**-17
+    for _ in range(400):
+        optimizer.step()
+    assert (p - settled).mean().item() == pytest.approx(400 * 2.0**-17, rel=0.3)
+
+
+def test_a_float16_weight_that_overflows_is_infinite():
+    p = torch.nn.Parameter(torch.full((4,), 60000.0, dtype=torch.float16))
+    p.grad = -p.detach()
+    fb.optim.Quantized(torch.optim.SGD([p], 1)).step()
+    assert p.isinf().all()

@@ -153,3 +153,10 @@ def test_modules_that_the_first_release_pickled():
         assert_same(*pair)
     model[0].forward_rounding = "up"
     assert not torch.equal(model(x), wanted[0])
+
+
+def test_an_accumulator_with_no_infinity_does_not_hide_an_infinite_input():
+    layer, x = fb.nn.Linear(4, 2, accumulator=fb.Accumulator("fixed16.8")), torch.ones(1, 4)
+    assert layer(x).isfinite().all()
+    x[0, 0] = torch.inf
+    assert layer(x).isnan().all()

@@ -1,13 +1,14 @@
 """save and load. docs/files.md describes the layout."""
 
 import os
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 
 from .._arguments import flag
-from . import atomic, manifest
+from . import atomic, manifest, simulated
 from .shards import Shard, write_shard
 
 
@@ -22,11 +23,13 @@ def save(tensors: Mapping[str, torch.Tensor], path: str | os.PathLike[str]) -> N
             f"{type(tensors).__name__}"
         )
     # Ties are told by address, so a mapping that makes its tensors must not free any meanwhile.
-    tensors = dict(tensors)
+    schemes, tensors = simulated.schemes_in(tensors), dict(tensors)
     for name, tensor in tensors.items():
         manifest.check_saveable("save", name, tensor)
     builder = manifest.Builder(reserved={"__metadata__", *tensors})
     described = {name: builder.add_tensor(name, tensor) for name, tensor in tensors.items()}
+    for name, scheme in schemes.items():
+        described[name] = described[name] | {manifest.SIMULATE: scheme}
     with atomic.replacing(path_of(path, "save")) as draft:
         write_shard(draft, builder.stored, manifest.as_metadata(described))
 
@@ -52,7 +55,10 @@ def load(
         entries = {name: shard.read(name, mmap).to(device) for name in shard.outlines}
     except ValueError as error:
         raise ValueError(f"load: {os.fspath(path)!r} cannot be read: {error}") from error
-    return manifest.tensors_of(described, entries)
+    tensors = OrderedDict(manifest.tensors_of(described, entries))
+    fields = {name: each.get(manifest.SIMULATE) for name, each in described.items()}
+    simulated.record(tensors, {name: str(scheme) for name, scheme in fields.items() if scheme})
+    return tensors if simulated.schemes_in(tensors) else dict(tensors)
 
 
 def path_of(path: str | os.PathLike[str], function: str) -> Path:

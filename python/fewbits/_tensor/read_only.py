@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -68,7 +69,10 @@ class ReadOnlyTensor(torch.Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if func in _EXPORTS:
-            return func(args[0]._inner.clone(), *args[1:], **(kwargs or {}))
+            exported = func(args[0]._inner.clone(), *args[1:], **(kwargs or {}))
+            if isinstance(exported, np.ndarray):
+                exported.flags.writeable = False
+            return exported
         if func == _SET_DATA:
             raise ValueError(_REFUSAL)
         with torch._C.DisableTorchFunctionSubclass():

@@ -287,7 +287,7 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         if advice not in str(error):
             error.args = (f"{error}{advice}",)
         raise
-    if isinstance(args[0], QuantizedTensor) and args[0]._is_weight:
+    if isinstance(args[0], QuantizedTensor) and (args[0]._is_weight or args[0]._layer_name):
         for part in result if isinstance(result, list | tuple) else (result,):
             if isinstance(part, QuantizedTensor):
                 part._is_from_weight, part._layer_name = True, args[0]._layer_name

@@ -10,6 +10,7 @@ import torch
 from .._arguments import FLOAT_DTYPES, integer
 from .._quant.codecs import PROPAGATE, RANDOM_BITS
 from .._quantize import fake_quantize, quantize
+from .._schemes import Scheme
 from .._sharded import dequantized, is_dtensor, is_packed
 from .._tensor import QuantizedTensor
 from ._float32 import (
@@ -232,13 +233,15 @@ class Quantized(torch.optim.Optimizer):
         state, is_narrow = self.state.get(entry.p, {}), entry.p.dtype in NARROW_FORMATS
         packed = {name: x for name, x in state.items() if is_packed(x)}
         dtype = torch.float32 if is_narrow else None
-        state.update({name: dequantized(x, dtype) for name, x in packed.items()})
+        state.update(
+            {name: _laid_out_like(dequantized(x, dtype), entry.p) for name, x in packed.items()}
+        )
         narrow = {
             name: x
             for name, x in state.items()
             if is_narrow and isinstance(x, torch.Tensor) and x.dtype in NARROW_FORMATS
         }
-        state.update({name: x.float() for name, x in narrow.items()})
+        state.update({name: _laid_out_like(x.float(), entry.p) for name, x in narrow.items()})
         rounded = [name for name in state if by_name(entry.group["state"], name)]
         if any(
             rounding_of(entry.group["state_rounding"], name) == "stochastic" for name in rounded
@@ -322,11 +325,35 @@ def _round_weight(entry: _Entry, widened: torch.Tensor | None) -> None:
     rounding = rounding_of(entry.group["weight_rounding"])
     if text and (widened is None or text != NARROW_FORMATS[own.dtype]):
         scheme, options = weight_scheme(text, x, rounding), entry.rounding_options(rounding, slot)
+        is_inexact = widened is not None and scheme.block is not None and rounding == "stochastic"
+        exact = (
+            _before_narrowing(own, weight_scheme(text, x, "nearest_even")) if is_inexact else None
+        )
+        if exact is not None:
+            # What the dtype cut off is no update, and would be rounded at random in every step.
+            x.sub_(own).add_(exact)
         fake_quantize(x, scheme, overflow=PROPAGATE, out=x, **options)
+        if exact is not None:
+            x.sub_(exact).add_(own)
         slot = _STREAMS_OF_PARAMETER - 1
     if widened is not None:
         options = entry.rounding_options(rounding, slot)
-        fake_quantize(x, NARROW_FORMATS[own.dtype], out=own, **options)
+        fake_quantize(x, NARROW_FORMATS[own.dtype], overflow="special", out=own, **options)
+
+
+def _before_narrowing(weight: torch.Tensor, scheme: Scheme) -> torch.Tensor:
+    """Returns the scheme's values that a 16-bit weight stands for, where it is that near to one."""
+    values, limits = weight.float(), torch.finfo(weight.dtype)
+    nearest = fake_quantize(values, scheme)
+    reach = 2 * limits.eps * values.abs().clamp_min(limits.smallest_normal)
+    return torch.where((nearest - values).abs() <= reach, nearest, values)
+
+
+def _laid_out_like(x: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
+    """Fused optimizers take state to lie in memory as its parameter does."""
+    if x.shape != p.shape or x.stride() == p.stride():
+        return x
+    return torch.empty_like(p, dtype=x.dtype).copy_(x)
 
 
 def _is_packable(x: object) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._arguments import integer
-from .._formats import E4M3, F16, F32, Int
+from .._formats import E4M3, E8M0, F16, F32, Int
 from .._grammar import scheme as parse
 from .._quant.codecs import RANDOM_BITS
 from .._quant.given import checked_random_bits
@@ -84,7 +84,10 @@ def rounding_of(setting: Any, name: object = None) -> str:
 
 def weight_scheme(text: str, x: torch.Tensor, rounding: str) -> Scheme:
     scheme = _fitted(parse(text), x)
-    return _unclipped(scheme) if rounding == "stochastic" else scheme
+    # A global scale lets weights grow. It moves at every step, so the blocks' scales would be
+    # rounded up again and again, which makes `nvfp4` diverge.
+    can_grow = scheme.global_scale and scheme.scale_format != E8M0
+    return _unclipped(scheme) if rounding == "stochastic" and not can_grow else scheme
 
 
 def state_scheme(text: str, state: Mapping[Any, Any], name: object, rounding: str) -> Scheme:

@@ -5,7 +5,7 @@ import copy
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -140,9 +140,12 @@ def _check_whole(checkpoint: Checkpoint, report: Mapping[str, Any]) -> None:
         raise ValueError(f"{checkpoint.title} lacks {len(missing)} weights, such as {missing[0]!r}")
 
 
-def settings_for(model: nn.Module, checkpoint: Checkpoint, activations: bool = True) -> Settings:
-    """Returns the checkpoint's settings under the model's names."""
+def settings_for(
+    model: nn.Module, checkpoint: Checkpoint, activations: bool = True, unused: Collection[str] = ()
+) -> Settings:
+    """Returns the checkpoint's settings under the model's names, but for its `unused` weights."""
     stored = Settings.of(checkpoint)
+    stored = stored.renamed({name: name for name in stored.names if name not in unused})
     stored = stored if activations else stored._replace(inputs={})
     own_names = names.names_in_model(model, stored.names)
     homeless = stored.renamed(own_names).without_a_place(model)

@@ -144,8 +144,8 @@ class Quantizer(HfQuantizer):
         settings = self._settings.renamed(self._own_names)
         if self._is_rearranged:
             # Only transformers knows how, so it builds a twin from the packed weights themselves.
-            twin, _ = pretrained.loaded(model, checkpoint)
-            settings = pretrained.settings_for(twin, checkpoint)
+            twin, report = pretrained.loaded(model, checkpoint)
+            settings = pretrained.settings_for(twin, checkpoint, unused=report["unexpected_keys"])
             stored = stored | {
                 name: _Stored(q, q.detach, id(q))
                 for name, q in twin.named_parameters(remove_duplicate=False)
@@ -156,6 +156,10 @@ class Quantizer(HfQuantizer):
         unapplied.keep(model, unapplied.among(checkpoint, model))
         # With this set, transformers refuses .half() and .float(), which packed weights can do.
         model.is_quantized = False
+        # With this, some layers take other steps than they did before they were saved.
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                vars(module.config).pop("_is_quantized", None)
         model.hf_quantizer = Quantizer(self.quantization_config)
         return model
 

@@ -14,7 +14,7 @@ from ..._schemes import Scheme
 from ..._tensor import QuantizedTensor
 from . import gptq, installing, kinds, layers, simulation
 from .convert import check_model
-from .padding import Padding
+from .padding import Padding, is_sequence_to_sequence
 from .policy import Policy
 from .products import Window
 from .summary import Summary
@@ -201,24 +201,25 @@ def _run(
     """Calls the model on each batch, and shows `observe` what the watched weights multiply."""
     watched, device, count = set(watched), _device_of(model), 0
     is_batch_first = all(getattr(module, "batch_first", True) for module in model.modules())
-    padding = Padding({}, is_batch_first)
+    has_two_sides = is_sequence_to_sequence(model)
+    padding = Padding({}, is_batch_first, has_two_sides)
 
-    def show(policy: Policy, x: torch.Tensor, window: Window | None) -> None:
+    def show(name: str, policy: Policy, x: torch.Tensor, window: Window | None) -> None:
         if policy in watched and x.numel():
             x = x.dequantize() if isinstance(x, QuantizedTensor) else x
             with torch.autocast(x.device.type, enabled=False):
-                observe(policy, padding.zeroed(x, window is not None), window)
+                observe(policy, padding.zeroed(name, x, window is not None), window)
 
     with contextlib.ExitStack() as undo:
         # Every input stays as it is, or an earlier calibration would clip what this one sees.
-        for layer in model.modules():
+        for name, layer in model.named_modules():
             for policy in layers.policies_of(layer).values():
                 if policy in watched or policy.inputs is not None:
                     undo.callback(setattr, policy, "observer", None)
-                    policy.observer = functools.partial(show, policy)
+                    policy.observer = functools.partial(show, name, policy)
         for batch in batches:
             args, kwargs, by_name = _arguments(model, batch, device)
-            padding = Padding(by_name, is_batch_first)
+            padding = Padding(by_name, is_batch_first, has_two_sides)
             model(*args, **kwargs)
             count += 1
     if not count:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch._guards import CompileContext
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from ..._dispatch import is_compiling
 from ..._sharded import is_dtensor
@@ -25,7 +26,6 @@ Arguments = Sequence[Any]
 Keywords = dict[str, Any]
 Change = Callable[[torch.Tensor], torch.Tensor]
 
-_GET_DATA = {torch.Tensor.data.__get__}  # type: ignore[attr-defined]
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 
 
@@ -78,7 +78,7 @@ class LayerCall(TorchFunctionMode):
     def read(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         """Runs a function that is neither a product nor a view."""
         is_written = products.writes(func) and policy_of(args[0] if args else kwargs.get("tensor"))
-        if is_written or func in _GET_DATA:
+        if is_written:
             self.operands = []
         if is_written or products.asks_about_parameter(func):
             return _on_floats(func, args, kwargs)
@@ -109,15 +109,20 @@ def _run(func: Function, args: Arguments, kwargs: Keywords, call: LayerCall | No
         if first.kind is Kind.EMBEDDING and tensors[1].dtype != torch.bool:
             return _on_operands(func, args, kwargs, call)
         return _derived(func, args, kwargs, tensors[0], is_copy=True)
-    if first is not None and func in products.VIEWS:
+    is_view = func in products.VIEWS or (call is not None and products.detaches(func))
+    if first is not None and is_view:
         return _derived(func, args, kwargs, tensors[0], is_copy=False)
     if call is not None:
         return call.read(func, args, kwargs)
-    if func in products.ELEMENTWISE and _is_spread(weights[0], tensors):
+    if first is not None and func in products.REPEATS:
+        return _computed(_on_operands(func, args, kwargs, None), first)
+    # Optimizers give `alpha` when they add a weight to its gradient.
+    is_sum = func in products.SUMS and "alpha" not in kwargs and _is_uncopied(weights[0])
+    if func in products.ELEMENTWISE and _is_spread(weights[0], tensors, is_sum):
         return _on_operands(func, args, kwargs, None)
     is_cast = first is not None and func in products.CASTS
     is_joined = len(weights) == len(tensors) and func in products.JOINS
-    if is_cast or is_joined or func in products.SCALINGS:
+    if is_cast or is_joined or func in products.TRANSFORMS or (is_sum and len(weights) == 1):
         return _derived(func, args, kwargs, weights[0], is_copy=True)
     return _on_floats(func, args, kwargs)
 
@@ -142,7 +147,10 @@ def _multiply(
         window = Window(weight.shape[2:], **{k: v for k, v in steps.items() if k != "bias"})
         y = func(policy.input(x, window, as_codes), *args[1:], **kwargs)
         return policy.formatted(y, x, product.window_axes)
-    if not product.window_axes and policy.sums_over_inputs(weight, product.summed_axes[side]):
+    is_turned = getattr(pair[side], "_is_turned", False)
+    if not product.window_axes and policy.sums_over_inputs(
+        weight, product.summed_axes[side], is_turned
+    ):
         axis = product.summed_axes[1 - side]
         if x.dim() < 2 or axis in (-1, x.dim() - 1):
             args[input_at] = policy.input(x, None, as_codes)
@@ -172,24 +180,51 @@ def _derived(
     result, policy = _on_floats(func, args, kwargs), policy_of(source)
     assert policy is not None
     # A cast that has nothing to do returns its argument.
-    if result is inner_of(source):
+    held = inner_of(source)
+    if result is held:
         return source
 
+    # Unless a weight is simulated, the result is what a product should read already.
+    policies = [policy_of(x) for x in tensors_among(args, kwargs)]
+    is_simulated = any(each is not None and each.simulation is not None for each in policies)
+
     def wrapped(inner: Any, position: "int | None") -> Any:
-        if not isinstance(source, WeightTensor):
-            if isinstance(inner, QuantizedTensor):
-                inner._policy = policy
-            return inner
         if not isinstance(inner, torch.Tensor) or not inner.is_floating_point():
             return inner
-        versions = _versions(inner, args, kwargs) if is_copy else None
-        is_whole = source._is_whole and inner.numel() >= source.numel()
-        origin = Origin(func, args, kwargs, position, is_copy, versions)
-        return stand_in(inner, policy, origin, is_whole)
+        if isinstance(source, WeightTensor):
+            origin = Origin(unwrapped, (inner,), {}, None, is_copy, None)
+            if is_simulated:
+                versions = _versions(inner, args, kwargs) if is_copy else None
+                origin = Origin(func, args, kwargs, position, is_copy, versions)
+            is_whole = inner.numel() >= held.numel() and inner.dim() <= held.dim()
+            tensor: Any = stand_in(inner, policy, origin, source._is_whole and is_whole)
+        elif isinstance(inner, QuantizedTensor):
+            tensor, inner._policy = inner, policy
+        elif (tensor := _computed(inner, policy)) is inner:
+            return inner
+        is_turned = func is torch.Tensor.contiguous and _has_rows(inner) != _has_rows(held)
+        tensor._is_turned = is_turned != getattr(source, "_is_turned", False)
+        return tensor
 
     if isinstance(result, (list, tuple)):
         return type(result)([wrapped(each, position) for position, each in enumerate(result)])
     return wrapped(result, None)
+
+
+def _computed(values: torch.Tensor, policy: Policy) -> torch.Tensor:
+    """Returns values that are rounded already, as a weight whose products quantize their input."""
+    if not policy.sees_inputs:
+        return values
+    return stand_in(values, policy, Origin(unwrapped, (values,), {}, None, False, None), False)
+
+
+def _has_rows(x: torch.Tensor) -> bool:
+    return x.dim() < 2 or x.stride(-1) <= x.stride(-2)
+
+
+def _is_uncopied(weight: torch.Tensor) -> bool:
+    origin = weight._origin if isinstance(weight, WeightTensor) else None
+    return origin is None or not origin.is_copy
 
 
 def _versions(result: torch.Tensor, args: Arguments, kwargs: Keywords) -> list[int] | None:
@@ -200,13 +235,16 @@ def _versions(result: torch.Tensor, args: Arguments, kwargs: Keywords) -> list[i
         return [x._version for x in tensors if not x.is_inference()]
 
 
-def _is_spread(weight: torch.Tensor, tensors: Sequence[torch.Tensor]) -> bool:
+def _is_spread(weight: torch.Tensor, tensors: Sequence[torch.Tensor], is_sum: bool) -> bool:
     """Says whether the weight meets a model's activations, rather than a gradient or a mask."""
     others = [x for x in tensors if policy_of(x) is None and x.dim()]
     if not others:
         return False
+    if is_sum and (policy := policy_of(weight)) is not None and policy.kind is Kind.EMBEDDING:
+        return True
     is_part = isinstance(weight, WeightTensor) and not weight._is_whole
-    return is_part or torch.broadcast_shapes(weight.shape, others[0].shape) != weight.shape
+    shape = inner_of(weight).shape
+    return is_part or torch.broadcast_shapes(shape, others[0].shape) != shape
 
 
 def _on_operands(func: Function, args: Arguments, kwargs: Keywords, call: LayerCall | None) -> Any:
@@ -269,10 +307,29 @@ def _torch_function(
     args: Arguments = (),
     kwargs: Keywords | None = None,
 ) -> Any:
+    if not is_compiling() and CompileContext.try_get() is not None:
+        # Dynamo is describing a graph's input, and must not mix up a stand-in with what it holds.
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+    if is_compiling() and products.detaches(func):
+        # Dynamo does not show a mode the reading of an attribute.
+        for mode in _get_current_function_mode_stack():
+            if isinstance(mode, LayerCall):
+                return _derived(torch.Tensor.detach, args, {}, args[0], is_copy=False)
     return _run(func, args, kwargs or {})
 
 
 WeightTensor.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment]
 # A packed weight gives its values to any other function by itself.
-for _kind in (products.PRODUCTS, [torch.einsum], products.VIEWS, products.CASTS, products.JOINS):
+for _kind in (
+    products.PRODUCTS,
+    [torch.einsum],
+    products.VIEWS,
+    products.CASTS,
+    products.JOINS,
+    products.INDEXINGS,
+    products.REPEATS,
+    products.TRANSFORMS,
+    products.SUMS,
+):
     INTERCEPTORS.update(dict.fromkeys(_kind, _run))

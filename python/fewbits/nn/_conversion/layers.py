@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ..._dispatch import is_compiling
+from ..._files import simulated
 from ..._sharded import is_dtensor
 from ..._tensor import QuantizedTensor
 from ..._tensor.tracing import whole_or_eager
@@ -27,8 +28,6 @@ from .policy import Policy
 from .products import Window
 from .weight_tensor import WeightTensor, give_policy, policy_of, stand_in, unwrapped
 
-# The key of a layer's simulated schemes in the metadata of a state dict.
-SIMULATED = "fewbits_simulated"
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _OUR_CONVOLUTIONS = (conv1d, conv2d, conv3d)
 _TORCHS_CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
@@ -124,8 +123,9 @@ class ConvertedLayer(nn.Module):
         for attribute, parameter in self._parameters.items():
             if isinstance(parameter, WeightTensor) and not keep_vars:
                 destination[prefix + attribute] = unwrapped(destination[prefix + attribute])
-        if (schemes := self._simulated_schemes()) and hasattr(destination, "_metadata"):
-            destination._metadata.setdefault(prefix[:-1], {})[SIMULATED] = schemes
+        if hasattr(destination, "_metadata"):
+            schemes = self._simulated_schemes()
+            simulated.record(destination, {prefix + key: each for key, each in schemes.items()})
 
     def _simulated_schemes(self) -> dict[str, str]:
         """Returns the scheme of each simulated weight, by its key in this layer's state."""
@@ -148,10 +148,10 @@ class ConvertedLayer(nn.Module):
     def extra_repr(self) -> str:
         weights: list[torch.Tensor | None] = list(self._parameters.values())
         packed = [w.scheme for w in weights if isinstance(w, QuantizedTensor)]
-        simulated = self._simulated_schemes()
-        schemes = dict.fromkeys([*map(str, packed), *simulated.values()])
+        rounded = self._simulated_schemes()
+        schemes = dict.fromkeys([*map(str, packed), *rounded.values()])
         parts = [super().extra_repr(), *(f"weights={scheme}" for scheme in schemes)]
-        return ", ".join(filter(None, [*parts, "simulate=True" * bool(simulated)]))
+        return ", ".join(filter(None, [*parts, "simulate=True" * bool(rounded)]))
 
 
 class _Linear(ConvertedLayer):

@@ -1,8 +1,10 @@
 """Keeps a batch's padding out of what calibration learns."""
 
+import re
 from collections.abc import Mapping
 
 import torch
+from torch import nn
 
 # These are 1 where there is a token, as in transformers.
 _KEEPING = ("attention_mask", "decoder_attention_mask", "encoder_attention_mask")
@@ -11,27 +13,42 @@ _DROPPING = (
     *("key_padding_mask", "src_key_padding_mask"),
     *("tgt_key_padding_mask", "memory_key_padding_mask"),
 )
+_OF_TARGETS = ("decoder_attention_mask", "tgt_key_padding_mask")
+# These layers multiply the source: the encoder's, and the keys and values of cross-attention.
+_READS_SOURCE = re.compile(
+    r"(^|\.)encoder\.|(encoder_attn|encdecattention|cross_?att\w*)\.(self\.)?(k|v|key|value|c_attn)(_proj)?$",
+    re.IGNORECASE,
+)
+
+
+def is_sequence_to_sequence(model: nn.Module) -> bool:
+    return any({"encoder", "decoder"} <= module._modules.keys() for module in model.modules())
 
 
 class Padding:
     """The padded places of one batch, from the masks among the model's arguments."""
 
-    def __init__(self, arguments: Mapping[str, object], is_batch_first: bool) -> None:
+    def __init__(
+        self, arguments: Mapping[str, object], is_batch_first: bool, has_two_sides: bool
+    ) -> None:
         self._masks = [
-            mask == 0 if name in _KEEPING else mask != 0
+            (name in _OF_TARGETS, mask == 0 if name in _KEEPING else mask != 0)
             for name, mask in arguments.items()
             if name in (*_KEEPING, *_DROPPING)
             and isinstance(mask, torch.Tensor)
             and mask.dim() == 2
         ]
-        self._is_batch_first = is_batch_first
+        self._is_batch_first, self._has_two_sides = is_batch_first, has_two_sides
 
-    def zeroed(self, x: torch.Tensor, is_convolved: bool) -> torch.Tensor:
+    def zeroed(self, layer: str, x: torch.Tensor, is_convolved: bool) -> torch.Tensor:
         """Returns a layer's input with zeros in the padded places, if its shape shows them.
 
         Zeros add nothing to a range, which always includes zero, or to a sum of products.
         """
-        for mask in self._masks:
+        for is_of_targets, mask in self._masks:
+            # A source and a target may have one length.
+            if self._has_two_sides and is_of_targets == bool(_READS_SOURCE.search(layer)):
+                continue
             if (padded := self._laid_over(mask, x, is_convolved)) is not None:
                 x = x.masked_fill(padded.to(x.device), 0)
         return x

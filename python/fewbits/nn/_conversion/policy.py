@@ -96,14 +96,14 @@ class Policy:
         self.width = matrix.shape[1:].numel()
         self.inputs_are_innermost = matrix.dim() < 2 or matrix.stride(1) <= matrix.stride(0)
 
-    def sums_over_inputs(self, weight: torch.Tensor, axis: int) -> bool:
+    def sums_over_inputs(self, weight: torch.Tensor, axis: int, is_turned: bool) -> bool:
         """Says whether `axis` of this view of the weight runs over the layer's inputs."""
-        if weight.dim() < 2 or weight.shape[axis] != self.width:
+        if weight.dim() < 2 or weight.shape[axis] > self.width:
             return False
-        if weight.shape[-1] != weight.shape[-2]:
+        if weight.shape[axis] == self.width and weight.shape[-1] != weight.shape[-2]:
             return True
         is_innermost = weight.stride(axis) == min(weight.stride(-1), weight.stride(-2))
-        return is_innermost == self.inputs_are_innermost
+        return (is_innermost != is_turned) == self.inputs_are_innermost
 
     def operand(self, weight: torch.Tensor) -> torch.Tensor:
         """Returns the weight as a product reads it: packed, rounded or as it is."""

@@ -1,5 +1,6 @@
 """Says which of torch's functions are products, and how each one uses its operands."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -39,8 +40,10 @@ class Window(NamedTuple):
 
 def _forms(*names: str) -> list[Function]:
     """Returns the functions and the methods of these names that this torch has."""
-    owners = (torch, Tensor, F)
-    return [getattr(owner, name) for name in names for owner in owners if hasattr(owner, name)]
+    places = [(owner, name) for name in names for owner in (torch, Tensor, F)]
+    # A strict export passes Python's own operators.
+    places += [(operator, name) for name in names if name.startswith("__")]
+    return [getattr(owner, name) for owner, name in places if hasattr(owner, name)]
 
 
 PRODUCTS: dict[Function, Product] = {
@@ -49,6 +52,10 @@ PRODUCTS: dict[Function, Product] = {
     F.conv2d: Product(("input", "weight"), window_axes=2),
     F.conv3d: Product(("input", "weight"), window_axes=3),
     torch.linalg.matmul: Product(("input", "other"), takes_codes=False),
+    **dict.fromkeys(
+        _forms("linear_cross_entropy"),
+        Product(("input", "linear_weight"), (-1, -1), takes_codes=False),
+    ),
     **dict.fromkeys(_forms("matmul", "__matmul__"), Product(("input", "other"))),
     **dict.fromkeys(_forms("mm", "bmm"), Product(("input", "mat2"))),
     **dict.fromkeys(_forms("mv"), Product(("input", "vec"))),
@@ -64,7 +71,7 @@ OTHER_USES: set[Function] = {
     *_forms("embedding", "embedding_bag", "multi_head_attention_forward", "bilinear"),
     *_forms("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolution"),
     *_forms("einsum", "tensordot", "inner", "dot", "__rmatmul__", "grouped_mm", "_grouped_mm"),
-    *_forms("scaled_dot_product_attention", "cdist", "expand", "expand_as", "repeat", "tile"),
+    *_forms("scaled_dot_product_attention", "cdist"),
     torch.linalg.multi_dot,
     torch.linalg.vecdot,
     *(getattr(torch.ops.fewbits, name).default for name in _OUR_PRODUCTS),
@@ -80,16 +87,23 @@ VIEWS: set[Function] = {
 CASTS: set[Function] = {
     *(getattr(Tensor, name) for name in ("to", "type", "type_as", "cpu", "cuda", "contiguous")),
     *(getattr(Tensor, name) for name in ("float", "half", "bfloat16", "double")),
-    *_forms("flip", "pad"),
 }
-JOINS: set[Function] = {*_forms("cat", "concat", "concatenate", "stack")}
+JOINS: set[Function] = {*_forms("cat", "concat", "concatenate", "stack", "vstack", "hstack")}
+REPEATS: set[Function] = {*_forms("expand", "expand_as", "repeat", "tile")}
 INDEXINGS: set[Function] = {*_forms("__getitem__", "index_select")}
 SCALINGS: set[Function] = {*_forms("mul", "__mul__", "__rmul__", "div", "__truediv__")}
+# These change a weight's values on its way to a product.
+TRANSFORMS: set[Function] = {
+    *SCALINGS,
+    *_forms("masked_fill", "where", "tril", "triu", "normalize", "neg", "__neg__"),
+    *_forms("flip", "roll", "pad", "index_copy"),
+}
+SUMS: set[Function] = {*_forms("add", "__add__", "__radd__")}
 # A model uses a weight in one of these when it spreads the weight over a larger tensor.
-ELEMENTWISE: set[Function] = {*SCALINGS, *_forms("add", "__add__", "__radd__", "add_", "__iadd__")}
+ELEMENTWISE: set[Function] = {*SCALINGS, *SUMS, *_forms("add_", "__iadd__")}
 
 
-_WRITING_METHODS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__set__")
+_WRITING_METHODS = ("setitem", "iadd", "isub", "imul", "itruediv", "set")
 _QUESTIONS = ("__get__", "data_ptr", "untyped_storage", "register_hook", "size", "dim", "numel")
 
 
@@ -97,7 +111,13 @@ _QUESTIONS = ("__get__", "data_ptr", "untyped_storage", "register_hook", "size",
 def writes(func: Function) -> bool:
     """Says whether the function changes its first argument."""
     name = getattr(func, "__name__", "")
-    return name in _WRITING_METHODS or (name.endswith("_") and not name.endswith("__"))
+    return name.strip("_") in _WRITING_METHODS or (name.endswith("_") and not name.endswith("__"))
+
+
+@constant_when_traced
+def detaches(func: Function) -> bool:
+    """Says whether the function is `detach`, or reads `data`."""
+    return func in (torch.detach, Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 
 
 @constant_when_traced

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
+from ..._files.simulated import schemes_in
 from ..._schemes import Scheme
 from ..._tensor import QuantizedTensor, structure
 from . import installing, kinds, layers
@@ -21,17 +22,8 @@ def simulation_of(weight: Weight) -> Simulation | None:
 
 
 def simulated_schemes(tensors: nn.Module | Mapping[str, torch.Tensor]) -> dict[str, str]:
-    """Returns the scheme of each simulated weight, by its key in the state dict.
-
-    A state dict has them in its metadata, which `torch.save` keeps.
-    """
-    state = tensors.state_dict() if isinstance(tensors, nn.Module) else tensors
-    found = {
-        f"{layer}.{key}".removeprefix("."): scheme
-        for layer, metadata in getattr(state, "_metadata", {}).items()
-        for key, scheme in metadata.get(layers.SIMULATED, {}).items()
-    }
-    return {key: scheme for key, scheme in found.items() if key in state}
+    """Returns the scheme of each simulated weight, by its key in the state dict."""
+    return schemes_in(tensors.state_dict() if isinstance(tensors, nn.Module) else tensors)
 
 
 def simulate(chosen: Sequence[tuple[Weight, Scheme]]) -> None:

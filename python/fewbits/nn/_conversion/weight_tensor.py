@@ -48,6 +48,8 @@ class WeightTensor(torch.Tensor):
     _origin: Origin | None
     # This says whether it has the elements of a whole weight, and not those of a part.
     _is_whole: bool
+    # This says whether a copy has swapped the order of its last two axes in memory.
+    _is_turned: bool
     # With this, torch takes it for an nn.Parameter.
     _is_param: bool
 
@@ -88,7 +90,7 @@ def marked(
     """Fills in the fields of a tensor that has just got the class."""
     weight = cast(WeightTensor, tensor)
     weight._policy, weight._inner = policy, inner
-    weight._origin, weight._is_whole = origin, is_whole
+    weight._origin, weight._is_whole, weight._is_turned = origin, is_whole, False
     return weight
 
 

@@ -79,11 +79,11 @@ class _Multiplier(NamedTuple):
             options = Options("", None, dtype, fast_accum, False, accumulator)
             seed = None if self.seed is None else self.seed + _OPERATORS.index(operator)
             y = self.kind.on_kernels(operator, a, b, bias, shape, options, seed)
-            if operator == "fprop" or not accumulator or not saturates(accumulator):
+            if not accumulator or not saturates(accumulator):
                 return y
-            # The sums have made an infinite gradient finite, and a loss scaler must see it.
-            gradient = plain_values(a)
-            return torch.where(gradient.isfinite().all(), y, torch.nan)
+            # The sums make an infinite operand finite, and a loss scaler must see it.
+            is_finite = plain_values(a).isfinite().all() & plain_values(b).isfinite().all()
+            return torch.where(is_finite, y, torch.nan)
         common = torch.promote_types(a.dtype, b.dtype)
         a, b, bias = (None if each is None else each.to(common) for each in (a, b, bias))
         with _without_autocast(a.device.type):

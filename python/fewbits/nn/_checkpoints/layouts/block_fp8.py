@@ -83,6 +83,21 @@ class BlockFp8(Layout):
         if self._tile not in (None, scheme.block):
             raise self.refusal(name, scheme, "all its weights have one size of tile")
         self._tile = scheme.block
+        if self.has_config:
+            self._check_partial_tiles(name, q)
+
+    def _check_partial_tiles(self, name: str, q: QuantizedTensor) -> None:
+        """Without a GPU's kernels, transformers takes all of a weight's tiles to have one size."""
+        axes = list(zip(q.shape, q._packing.block_shape, q._packing.grid, strict=True))
+        if any(size % max(count, 1) for size, _, count in axes):
+            self.note("transformers can decode weights with partial tiles only in its GPU kernels")
+        elif any(size % side and count > 1 for size, side, count in axes):
+            raise self.refusal(
+                name,
+                q.scheme,
+                f"transformers would misread the partial tiles of the shape {list(q.shape)}. Skip "
+                "that layer, or choose a tile that divides it",
+            )
 
     def implied_input(self, name: str, weights: Scheme) -> Scheme | None:
         assert isinstance(weights.block, tuple)

@@ -20,4 +20,6 @@ def from_words(words: torch.Tensor, length: int, bits: int) -> torch.Tensor:
 
 def to_words(stream: torch.Tensor, length: int, bits: int) -> torch.Tensor:
     flipped = stream ^ in_every_code(1 << (bits - 1), length, bits).to(stream.device)
-    return F.pad(flipped, (0, -flipped.shape[1] % 4)).contiguous().view(torch.int32)
+    padded = F.pad(flipped, (0, -flipped.shape[1] % 4))
+    # A single row may have any stride, which a wider dtype cannot view.
+    return padded.flatten().view(torch.int32).view(len(padded), padded.shape[1] // 4)
