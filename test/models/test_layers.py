@@ -97,7 +97,12 @@ def test_a_parent_that_reads_the_weight_gets_the_layers_product(mode, outputs, d
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_parent_gets_the_layers_product(mode, strict):
     model, x, expected = converted(mode)
-    program = torch.export.export(Reader(model[0], list(READS.values())), (x,), strict=strict)
+    parent = Reader(model[0], list(READS.values()))
+    if strict and torch.__version__ < "2.10":
+        with pytest.raises(RuntimeError, match=r"needs torch 2\.10"):
+            torch.export.export(parent, (x,), strict=True)
+        return
+    program = torch.export.export(parent, (x,), strict=strict)
     for name, found in zip(READS, program.module()(x), strict=True):
         assert_close({name: found + model[0].bias}, {name: expected})
 

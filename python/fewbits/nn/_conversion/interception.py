@@ -308,6 +308,9 @@ def _torch_function(
     kwargs: Keywords | None = None,
 ) -> Any:
     if not is_compiling() and CompileContext.try_get() is not None:
+        if torch.compiler.is_exporting() and torch.__version__ < "2.10":
+            # That export reads a parameter past its layer, and would leave it unrounded.
+            raise RuntimeError("a converted model needs torch 2.10 for strict=True: omit `strict`")
         # Dynamo is describing a graph's input, and must not mix up a stand-in with what it holds.
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
