@@ -46,7 +46,8 @@ _VISION = {**_ENCODER, "image_size": 8, "patch_size": 4}
 _SEQUENCES = {
     **{"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "init_std": 0.2, **_SPECIAL},
     **{"encoder_attention_heads": 2, "decoder_attention_heads": 2, "decoder_start_token_id": 1},
-    **{"encoder_ffn_dim": 48, "decoder_ffn_dim": 48},
+    # The Dynamo of torch 2.11 cannot read how a model with an encoder makes its cache.
+    **{"encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "use_cache": False},
 }
 _STAGES = {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [1, 1]}
 
@@ -87,7 +88,7 @@ ARCHITECTURES = {
         "T5ForConditionalGeneration",
         _PAIR,
         **{"vocab_size": 96, "d_model": 32, "d_ff": 48, "d_kv": 16, "num_layers": 1},
-        **{"num_heads": 2, "feed_forward_proj": "gated-gelu"},
+        **{"num_heads": 2, "feed_forward_proj": "gated-gelu", "use_cache": False},
     ),
     "flan-t5": Case(_t5_with_its_own_head, _PAIR),
     "bart": _of_transformers(

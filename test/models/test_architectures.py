@@ -18,6 +18,12 @@ packed_or_simulated = pytest.mark.parametrize(
 )
 
 
+@pytest.fixture(autouse=True)
+def without_checks_of_values(monkeypatch):
+    """transformers' Llava counts its image tokens in a way that torch 2.11 cannot compile."""
+    monkeypatch.setenv("TRANSFORMERS_DISABLE_TORCH_CHECK", "1")
+
+
 def moved(a, b):
     return ((a - b).norm() / b.norm()).item()
 

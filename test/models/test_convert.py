@@ -265,10 +265,18 @@ def test_torchs_own_attention(scheme, simulate):
 
 @pytest.mark.parametrize("scheme", ["int8:row", "e4m3:tensor", "nvfp4"])
 def test_activations_are_quantized_and_pass_gradients(scheme, device):
-    layer, x = nn.Linear(64, 24).to(device), torch.randn(2, 3, 64, device=device)
+    def near_halves(*shape):
+        """Rounding to fp8 removes the noise, and tensor cores then sum what is left exactly."""
+        return torch.randint(-2, 3, shape) / 2 * (1 - 0.02 * torch.rand(shape))
+
+    torch.manual_seed(0)
+    layer, x = nn.Linear(64, 24), near_halves(2, 3, 64).to(device)
+    layer.weight.data = near_halves(24, 64)
+    layer.to(device)
     weight = fb.fake_quantize(layer.weight.detach(), scheme)
     assert fb.nn.convert(layer, scheme, scheme).activations == {"weight": scheme}
     expected = F.linear(fb.fake_quantize(x, scheme), weight, layer.bias)
+    assert (F.linear(x, weight, layer.bias) - expected).abs().max() > 0.01
     assert_close(layer(x), expected)
     assert_close(layer(input=x), expected)
     layer(x.requires_grad_()).sum().backward()
