@@ -142,7 +142,7 @@ void TorchStream::launch(const std::string& source, const runtime::LaunchShape& 
   const py::object* cached = kernel_cache().at(key);
   const py::object kernel =
       cached ? *cached
-             : py::module_::import("fewbits._cuda.compiler").attr("load_kernel")(source, index_);
+             : py::module_::import("fewbits._runtime.compiler").attr("load_kernel")(source, index_);
   if (!cached) kernel_cache().insert(key, kernel);
   kernel.cast<const runtime::Kernel&>().launch(shape, handle_, arguments);
 }

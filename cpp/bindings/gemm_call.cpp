@@ -121,7 +121,7 @@ gemm::GpuLaunch launch_from(py::handle described) {
   launch.shape.threads = field<unsigned>(described, "threads");
   launch.shape.shared_bytes = field<unsigned>(described, "shared_bytes");
   launch.shape.cluster[0] = field<unsigned>(described, "cluster");
-  launch.shape.overlap_previous = field<bool>(described, "overlap_previous");
+  launch.shape.programmatic_launch = field<bool>(described, "programmatic_launch");
   for (py::handle map : described.attr("maps")) {
     launch.maps.push_back({field<int>(map, "buffer"), field<int>(map, "element_bytes"),
                            field<std::vector<uint64_t>>(map, "sizes"),

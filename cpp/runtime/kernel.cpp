@@ -41,7 +41,7 @@ void Kernel::launch(const LaunchShape& shape, void* stream, void** arguments) co
   if (shape.cluster[0] * shape.cluster[1] * shape.cluster[2] > 1) {
     attributes[count++] = {kClusterShape, {shape.cluster[0], shape.cluster[1], shape.cluster[2]}};
   }
-  if (shape.overlap_previous && can_overlap(stream)) {
+  if (shape.programmatic_launch && can_overlap(stream)) {
     attributes[count++] = {kProgrammaticSerialization, {1}};
   }
   const LaunchConfig config{{shape.grid[0], shape.grid[1], shape.grid[2]},

@@ -14,7 +14,7 @@ struct LaunchShape {
   unsigned cluster[3] = {1, 1, 1};
   // Lets the kernel start before the one ahead of it ends (sm_90 on). It must then execute
   // griddepcontrol.wait before it touches global memory.
-  bool overlap_previous = false;
+  bool programmatic_launch = false;
 };
 
 // Never unloaded: a CUDA graph may launch it long after the cache has let it go.

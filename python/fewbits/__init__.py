@@ -3,25 +3,28 @@
 import importlib as _importlib
 import typing as _typing
 
-from ._importing import collector_paused as _collector_paused
-
-with _collector_paused():
-    from . import _descriptors, _transformers_hook, conv, gemm
-    from ._cuda.compiler import kernel_store_counts
-    from ._descriptors import *  # noqa: F403
-    from ._files import load, save
-    from ._formats import Fixed, Float, HiFloat8, Int, Table
-    from ._from_codes import from_codes
-    from ._grammar import scheme
-    from ._native import CompileCache
-    from ._quantize import fake_quantize, min_max, quantize
-    from ._schemes import Scheme
-    from ._tensor import QuantizedTensor
-    from ._tensor.pickling import _rebuild_quantized_tensor  # noqa: F401 (pickles name it here)
-    from ._version import __version__
-    from .conv._functional import conv1d, conv2d, conv3d
-    from .gemm._accumulator import Accumulator
-    from .gemm._functional import explain, linear, matmul
+from . import (
+    _torch,  # noqa: F401 (it registers itself)
+    conv,
+    gemm,
+)
+from ._formats.elements import Fixed, Float, HiFloat8, Int, Table
+from ._formats.grammar import scheme
+from ._formats.schemes import Scheme
+from ._layout import exported as _descriptors
+from ._layout.exported import *  # noqa: F403
+from ._native import CompileCache
+from ._runtime.compiler import kernel_store_counts
+from ._runtime.version import __version__
+from ._tensor import QuantizedTensor
+from ._tensor.files import load, save
+from ._tensor.from_codes import from_codes
+from ._tensor.pickling import _rebuild_quantized_tensor  # noqa: F401 (pickles name it here)
+from ._tensor.quantize import fake_quantize, min_max, quantize
+from ._torch import transformers_hook as _transformers_hook
+from .conv._functional import conv1d, conv2d, conv3d
+from .gemm._accumulator import Accumulator
+from .gemm._functional import explain, linear, matmul
 
 if _typing.TYPE_CHECKING:
     from . import compat, distributed, nn, optim, test, webgpu

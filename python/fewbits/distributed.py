@@ -7,14 +7,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ._arguments import integer
-from ._gradient_casts import gradient_overflow, packed_scheme, quantize_reporting
-from ._grammar import scheme as parse
+from ._formats.grammar import scheme as parse
 from ._quant.codecs import RANDOM_BITS
 from ._quant.given import checked_random_bits
 from ._quant.packing import Buffers, Packing, ceil_div, packing_of
-from ._scheme_arguments import completed, rounding_text, scheme_text
+from ._quant.scheme_arguments import completed, rounding_text, scheme_text
+from ._runtime.arguments import integer
 from ._tensor import QuantizedTensor
+from ._tensor.gradient_casts import gradient_overflow, packed_scheme, quantize_reporting
 
 __all__ = ["packed_hook"]
 

@@ -7,7 +7,7 @@ import torch
 
 import fewbits as fb
 from conv.convolutions import Sizes, random_sizes, reference, reference_gradients
-from fewbits._cuda.compiler import compile_kernel, target_of
+from fewbits._runtime.compiler import compile_kernel, target_of
 from fewbits.gemm._gpu import choice
 from gemm.products import assert_exact, exact
 
@@ -158,7 +158,7 @@ def test_the_general_kernel(gpu):
 )
 def test_the_tuned_kernels_stay_in_registers(capability, kind, channels, monkeypatch):
     def compiled(recipe, problem):
-        family, configs, _ = choice.choose(problem, choice.CHIPS[capability], recipe.wishes)
+        family, configs, _ = choice.choose(problem, choice.CHIPS[capability], recipe.constraints)
         binaries.append(compile_kernel(family.launch(configs[0]).source, target_of(capability)))
         return types.SimpleNamespace(run=lambda *_: None, describe=lambda: (family.name, ()))
 

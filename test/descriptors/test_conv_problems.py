@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import fewbits as fb
 from fewbits import conv
-from fewbits._cuda.compiler import compile_kernel
+from fewbits._runtime.compiler import compile_kernel
 from fewbits.conv import Conv2dProblemSize, Mode, Operator
 from fewbits.gemm import GemmCoord
 

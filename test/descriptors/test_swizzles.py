@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fewbits as fb
-from fewbits._cuda.compiler import compile_kernel
+from fewbits._runtime.compiler import compile_kernel
 from fewbits.gemm import GemmCoord
 
 # For 3 x 7 tiles: the grid, the first four blocks' tiles, the block of tile (2, 5), idle blocks.

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 from emulator.ptx import Program, aligned
-from fewbits._cuda import compiler, nvrtc
+from fewbits._runtime import compiler, nvrtc
 from fewbits.gemm import _calls
 from fewbits.gemm._gpu import choice, running
 from fewbits.gemm._problem import D_BUFFER
@@ -103,8 +103,10 @@ class _Kernel:
     """Stands in for the CPU's kernel."""
 
     def __init__(self, recipe, problem):
-        chip = choice.CHIPS[recipe.wishes.arch or 90]._replace(multiprocessors=_MULTIPROCESSORS)
-        self._choice = family, configs, _ = choice.choose(problem, chip, recipe.wishes)
+        chip = choice.CHIPS[recipe.constraints.arch or 90]._replace(
+            multiprocessors=_MULTIPROCESSORS
+        )
+        self._choice = family, configs, _ = choice.choose(problem, chip, recipe.constraints)
         launcher = functools.partial(_Gemm, capability=chip.capability)
         self.run = running.runner(problem, family, configs[0], -1, launcher)
 

@@ -5,7 +5,7 @@ import torch
 
 import emulator
 import fewbits as fb
-from fewbits._cuda import compiler
+from fewbits._runtime import compiler
 from gemm.products import exact, wide
 
 WARP = {"op_class": fb.OpClass.WmmaTensorOp, "tile": (16, 64, 64)}

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import fewbits as fb
 import reference
 from emulator import emulated
-from fewbits._cuda.compiler import compile_kernel, target_of
+from fewbits._runtime.compiler import compile_kernel, target_of
 from fewbits.gemm import Gemm, _calls, _cpu
 from reference import ROUNDINGS, assert_same
 

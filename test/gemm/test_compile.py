@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fewbits as fb
-from fewbits._cuda.compiler import compile_kernel, target_of
+from fewbits._runtime.compiler import compile_kernel, target_of
 from fewbits.gemm import Gemm, _calls
 from fewbits.gemm._gpu.choice import CHIPS, choose
 
@@ -19,7 +19,7 @@ def launches(plan, size=None, **arguments):
         problem = plan._stand_in(size)
     else:
         problem = _calls.analyse(plan._recipe, _calls.Arguments(**arguments)).problem
-    choice = choose(problem, CHIPS[plan.arch or 90], plan._recipe.wishes)
+    choice = choose(problem, CHIPS[plan.arch or 90], plan._recipe.constraints)
     return choice.family.launches(choice.configs[0])
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import fewbits as fb
-from fewbits._cuda.compiler import TARGETS, compile_kernel
 from fewbits._quant.codecs import PROPAGATE
 from fewbits._quant.native import record_kernels
+from fewbits._runtime.compiler import TARGETS, compile_kernel
 
 
 def tuned(x):

@@ -11,7 +11,7 @@ import torch
 
 import fewbits as fb
 from fewbits import _native
-from fewbits._cuda import compiler, nvrtc
+from fewbits._runtime import compiler, nvrtc
 
 
 def run(script, **environment):

@@ -7,7 +7,7 @@ import torch
 
 from fewbits import _cli
 from fewbits._cli import doctor
-from fewbits._cuda import nvrtc
+from fewbits._runtime import nvrtc
 from fewbits.webgpu import _devices
 
 

@@ -22,7 +22,7 @@ import torch
 
 import fewbits as fb
 from fewbits import _cli, _native
-from fewbits._cuda import compiler, nvrtc, store
+from fewbits._runtime import compiler, nvrtc, store
 from processes import give_up_root, in_child, together
 
 SOURCE = '#include "numeric/prelude.h"\nextern "C" __global__ void one(int* x) { *x = 1; }\n'
@@ -259,7 +259,7 @@ import os, pathlib, sys
 before = set(pathlib.Path().rglob("*"))
 import fewbits as fb
 assert fb.__file__ == {str(moved / "__init__.py")!r} and set(pathlib.Path().rglob("*")) == before
-from fewbits._cuda import compiler, nvrtc
+from fewbits._runtime import compiler, nvrtc
 assert nvrtc.nvrtc.cache_info().currsize == 0
 for source in {SOURCE!r}, {nested!r}:
     compiler.compile_kernel(source, "sm_90a")

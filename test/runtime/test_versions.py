@@ -10,7 +10,7 @@ import torch
 
 import fewbits as fb
 from fewbits import _native
-from fewbits._cuda import compiler, nvrtc
+from fewbits._runtime import compiler, nvrtc
 from gemm.products import assert_exact, exact, wide
 
 BF16, F32 = torch.bfloat16, torch.float32

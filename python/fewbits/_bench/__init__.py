@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from .. import _native
-from .._version import __version__
+from .._runtime.version import __version__
 from .harness import Result
 
 # Each suite is a module of this package, with DEVICES and `run(device) -> Iterator[Result]`.

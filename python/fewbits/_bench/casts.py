@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .._quantize import fake_quantize
+from .._tensor.quantize import fake_quantize
 from .harness import Result, Side, compare, copy_sides
 from .portable_check import matches_portable
 

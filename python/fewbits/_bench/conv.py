@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from .. import _native
-from .._from_codes import from_codes
-from .._quantize import quantize
+from .._tensor.from_codes import from_codes
+from .._tensor.quantize import quantize
 from ..conv import Conv, Operator
 from ..conv._functional import conv2d
 from .harness import Result, Side, cold_copies, compare, geometric_mean

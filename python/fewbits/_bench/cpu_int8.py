@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _native
-from .._from_codes import from_codes
+from .._tensor.from_codes import from_codes
 from ..gemm._functional import linear
 from .harness import Result, Side, cold_copies, compare, geometric_mean
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from .._formats import Table
-from .._quantize import quantize
-from .._schemes import Scheme
+from .._formats.elements import Table
+from .._formats.schemes import Scheme
+from .._tensor.quantize import quantize
 from ..gemm._functional import linear
 from .harness import Result, Side, cold_copies, geometric_mean, require, time_sides
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from .._quantize import quantize
 from .._tensor import QuantizedTensor
+from .._tensor.quantize import quantize
 from ..gemm._functional import linear
 from .harness import Result, Side, cold_copies, compare, geometric_mean
 

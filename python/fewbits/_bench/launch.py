@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from .. import _native
-from .._cuda import compiler, store
 from .._quant import native
-from .._quantize import fake_quantize, quantize
+from .._runtime import compiler, store
+from .._tensor.quantize import fake_quantize, quantize
 from ..gemm import Gemm
 from ..gemm._functional import linear
 from .harness import ROUNDS, Result, require, within_limit

@@ -2,7 +2,7 @@
 
 import torch
 
-from .._grammar import scheme
+from .._formats.grammar import scheme
 from .._quant import eager
 from .._quant.recipe import Given, recipe_of
 

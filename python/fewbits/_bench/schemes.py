@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._quantize import fake_quantize, quantize
+from .._tensor.quantize import fake_quantize, quantize
 from .harness import Result, Side, cold_copies, compare, copy_sides
 from .portable_check import matches_portable
 

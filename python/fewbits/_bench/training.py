@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .._quantize import fake_quantize
+from .._tensor.quantize import fake_quantize
 from ..nn import Linear
 from .harness import Result, Side, cold_copies, compare
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from .. import _quantize, webgpu
+from .. import webgpu
+from .._tensor import quantize as _quantize
 from ..webgpu._commands import Commands
 from ..webgpu._memory import VECTOR_BYTES, Memory
 from .harness import Result, Side, compare

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from .._version import __version__
+from .._runtime.version import __version__
 from .output import printable
 
 # Each is a module of this package, with HELP, `add_arguments(parser)` and `run(arguments) -> int`.

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from .._cuda import store
-from .._cuda.compiler import compile_kernel, kernel_store_counts, target_of
-from .._grammar import scheme as parse
+from .._formats.grammar import scheme as parse
 from .._quant.native import record_kernels
-from .._quantize import fake_quantize, quantize
+from .._runtime import store
+from .._runtime.compiler import compile_kernel, kernel_store_counts, target_of
+from .._tensor.quantize import fake_quantize, quantize
 from ..gemm import _calls
 from ..gemm._gpu import tuning
 from ..gemm._gpu.choice import CHIPS, chip_of, choose
@@ -140,7 +140,7 @@ def _product_sources(arguments: argparse.Namespace, chip: Chip) -> Iterator[str]
             call = _calls.Arguments(x, weight, bias=bias if arguments.bias else None)
             problem = _calls.analyse(recipe, call).problem
             assert problem is not None
-            choice = choose(problem, chip, recipe.wishes)
+            choice = choose(problem, chip, recipe.constraints)
             config = tuning.winner(choice) or choice.configs[0]
             yield from (launch.source for launch in choice.family.launches(config))
 

@@ -5,8 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from .._grammar import scheme as parse
-from .._scheme_arguments import completed
+from .._formats.grammar import scheme as parse
+from .._quant.scheme_arguments import completed
 from ..nn._comparison import report
 from ..nn._comparison.text import read_text
 from ..nn._conversion.patterns import Rules

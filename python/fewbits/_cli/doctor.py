@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _native
-from .._cuda.nvrtc import nvrtc
-from .._quantize import fake_quantize
-from .._version import __version__
+from .._runtime.nvrtc import nvrtc
+from .._runtime.version import __version__
+from .._tensor.quantize import fake_quantize
 from . import cache, options
 
 HELP = "say which back ends work here, and why the others do not"

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from .._formats import Fixed, Float, Format, Int, Table, has_signed_codes, storable_range
-from .._from_codes import from_codes
-from .._grammar import scheme as parse
-from .._quantize import fake_quantize, quantize
-from .._schemes import Scheme
+from .._formats.elements import Fixed, Float, Format, Int, Table, has_signed_codes, storable_range
+from .._formats.grammar import scheme as parse
+from .._formats.schemes import Scheme
+from .._tensor.from_codes import from_codes
+from .._tensor.quantize import fake_quantize, quantize
 from ..nn._comparison.layers import decibels
 from . import model_options, options, output
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .._files.atomic import replacing
+from .._runtime.atomic import replacing
 from ..nn._conversion import summary
 from ..nn._extras import require
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._files.json_text import read_object
+from .._runtime.json_text import read_object
 from ..nn._checkpoints.layouts import LAYOUTS
 from ..nn._checkpoints.quantizing import quantize_checkpoint
 from ..nn._checkpoints.writing import SHARD_BYTES

@@ -1,7 +1,7 @@
 import argparse
 import re
 
-from .._grammar import element_format
+from .._formats.grammar import element_format
 from ..test import _exhaustive, _selftest
 from . import options
 

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from .. import _native
-from .._formats import Fixed, Float, Format, HiFloat8, Int, Table
+from .._formats.elements import Fixed, Float, Format, HiFloat8, Int, Table
 from . import tables
 
 # In the order of cpp/numeric/codec.h.

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .._schemes import changed
+from .._formats.schemes import changed
 from . import by_way_of_cpu, native, portable
 from .given import for_kernels, is_float
 from .memory import about_to_fill, aligned, apart_from, is_aligned, overlaps_any, repeats_elements

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._arguments import integer
-from .._dispatch import is_compiling, is_intercepted
-from .._formats import Int, storable_range
+from .._formats.elements import Int, storable_range
+from .._formats.schemes import Scheme, changed
 from .._native.runtime import DefaultFloats
-from .._schemes import Scheme, changed
+from .._runtime.arguments import integer
+from .._runtime.dispatch import is_compiling, is_intercepted
 from .codecs import RANDOM_BITS
 from .memory import aligned
 from .packing import Packing

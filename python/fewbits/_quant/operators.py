@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .._dispatch import define, is_compiling, needs_dispatcher
-from .._grammar import scheme as parse
+from .._formats.grammar import scheme as parse
+from .._runtime.dispatch import define, is_compiling, needs_dispatcher
 from . import eager
 from .codecs import joined_rounding, split_rounding
 from .given import Numbers, checked_seed, for_kernels, is_float

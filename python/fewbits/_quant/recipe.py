@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from .. import _native
-from .._formats import E4M3, E8M0, F16, Float, scale_target
-from .._schemes import Scheme
+from .._formats.elements import E4M3, E8M0, F16, Float, scale_target
+from .._formats.schemes import Scheme
 from .codecs import (
     INFINITIES,
     KEEP_INFINITY,

@@ -1,6 +1,5 @@
-"""QuantizedTensor, and what torch can do with one."""
+"""QuantizedTensor, and the functions that make and store one."""
 
-from . import operations, pickling, writes  # noqa: F401 (they register themselves)
 from .tensor import QuantizedTensor
 
 __all__ = ["QuantizedTensor"]

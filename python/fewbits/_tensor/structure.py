@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from .._formats import has_signed_codes
+from .._formats.elements import has_signed_codes
+from .._formats.schemes import Scheme, changed
 from .._quant import codes
 from .._quant.packing import (
     Buffers,
@@ -16,7 +17,6 @@ from .._quant.packing import (
     memory_order,
     packing_of,
 )
-from .._schemes import Scheme, changed
 from .tensor import NeedsValues, QuantizedTensor, codes_of, scale_of, zero_point_of
 
 Change = Callable[[torch.Tensor], torch.Tensor]

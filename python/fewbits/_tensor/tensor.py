@@ -8,17 +8,17 @@ import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.utils._pytree import tree_map_only
 
-from .._arguments import check_out, float_dtype
-from .._dispatch import define_composite, is_compiling, needs_dispatcher
-from .._formats import BF16, E4M3, E8M0, F16, F32, has_signed_codes
-from .._grammar import scheme as parse
+from .._formats.elements import BF16, E4M3, E8M0, F16, F32, has_signed_codes
+from .._formats.grammar import scheme as parse
+from .._formats.schemes import Scheme
 from .._quant import codes, eager, operators
 from .._quant.exactness import check_cast
 from .._quant.packing import Buffers, Packing, inverse, packing_of, permuted
-from .._schemes import Scheme
+from .._runtime.arguments import check_out, float_dtype
+from .._runtime.dispatch import define_composite, is_compiling, needs_dispatcher
+from .._runtime.dynamo import whole_or_eager
 from .contents import Contents
 from .read_only import read_only
-from .tracing import whole_or_eager
 
 SCALE_DTYPES = {
     F32: torch.float32,
@@ -257,6 +257,16 @@ class QuantizedTensor(torch.Tensor):
             with torch.inference_mode(False):
                 return _dispatch(func, args, kwargs or {})
         return _dispatch(func, args, kwargs or {})
+
+
+def check_writable(q: QuantizedTensor, function: str) -> None:
+    """Refuses a write that would be lost, and tells autograd of any other."""
+    if q._is_excerpt:
+        raise ValueError(
+            f"{function}: {q!r} is a copy of a part of another tensor, so a write "
+            "would not reach that one: write to the whole, or to a .clone()"
+        )
+    q._contents.mark_written()
 
 
 def tensors_among(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:

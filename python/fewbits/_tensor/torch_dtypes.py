@@ -2,8 +2,8 @@
 
 import torch
 
-from .._formats import Format, Int
-from .._grammar import element_format
+from .._formats.elements import Format, Int
+from .._formats.grammar import element_format
 
 _NAMES = (
     *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),

@@ -2,9 +2,9 @@
 
 import torch
 
-from .._arguments import MAX_RANK, float_tensor, integer
-from .._formats import MAX_FRACTION
+from .._formats.elements import MAX_FRACTION
 from .._quant.operators import round_unchecked
+from .._runtime.arguments import MAX_RANK, float_tensor, integer
 
 Tensor = torch.Tensor
 

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 from .. import _native
-from .._dispatch import needs_dispatcher
-from .._formats import BF16, Int
-from .._from_codes import from_codes
+from .._formats.elements import BF16, Int
+from .._formats.schemes import Scheme, changed
 from .._quant.exactness import holds_cast
 from .._quant.packing import Buffers, inverse, packing_of
-from .._schemes import Scheme, changed
+from .._runtime.dispatch import needs_dispatcher
 from .._tensor import QuantizedTensor
+from .._tensor.from_codes import from_codes
 from ..gemm._problem import Shape
 
 

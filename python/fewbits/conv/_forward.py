@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch._C import DisableTorchFunctionSubclass
 
-from .._arguments import float_dtype
-from .._dispatch import needs_dispatcher
-from .._grammar import scheme as parse
+from .._formats.grammar import scheme as parse
 from .._quant.packing import Buffers, Packing
-from .._quantize import quantize
+from .._runtime.arguments import float_dtype
+from .._runtime.dispatch import needs_dispatcher
 from .._tensor import QuantizedTensor
+from .._tensor.quantize import quantize
 from ..gemm._calls import Arguments, signature
 from ..gemm._kernel import Kernel
 from ..gemm._operands import ABSENT, handle

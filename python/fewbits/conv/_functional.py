@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._dispatch import define_composite, is_compiling
+from .._runtime.dispatch import define_composite, is_compiling
 from ..gemm._accumulator import Accumulator, as_text, seed_of
 from ..gemm._functional import OPTIONS_SCHEMA, traced_options
 from ..gemm._sum_type import names_float32

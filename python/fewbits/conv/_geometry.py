@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._arguments import choice, integer
+from .._runtime.arguments import choice, integer
 from ..gemm._problem import LARGEST_EXTENT, Shape
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .._dispatch import define, needs_dispatcher
 from .._quant.packing import Buffers, Packing
+from .._runtime.dispatch import define, needs_dispatcher
 from .._tensor import QuantizedTensor
 from ..gemm._operator import (
     ARGUMENTS_SCHEMA,

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from .. import _native
+from .._formats.schemes import Scheme
 from .._layout.dgrad_swizzles import _StridedDgrad
 from .._layout.refs import TensorView
 from .._layout.values import TORCH_DTYPES
 from .._native import OpClass, dtype, element
 from .._quant.packing import packing_of
-from .._quantize import quantize
-from .._schemes import Scheme
 from .._tensor import QuantizedTensor
+from .._tensor.quantize import quantize
 from ..gemm import Gemm
 from ..gemm._accumulator import seed_of
 from ..gemm._calls import Arguments, Recipe
@@ -235,17 +235,19 @@ class Conv(PlanBase):
     def _recipe(self, slices: int) -> Recipe:
         if slices not in self._recipes:
             base = self._gemm._recipe
-            if slices > 1 and (base.wishes.split_k not in (None, slices) or self.accumulator):
+            if slices > 1 and (base.constraints.split_k not in (None, slices) or self.accumulator):
                 raise ValueError(
                     f"Conv: the problem's split_k_slices is {slices}, but the plan takes "
-                    f"{base.wishes.split_k or 1}"
+                    f"{base.constraints.split_k or 1}"
                 )
             kind = base.result.type
             self._recipes[slices] = dataclasses.replace(
                 base,
                 names=_NAMES,
                 result=ResultKind(TORCH_DTYPES[kind] if isinstance(kind, dtype) else kind),
-                wishes=base.wishes._replace(split_k=slices) if slices > 1 else base.wishes,
+                constraints=base.constraints._replace(split_k=slices)
+                if slices > 1
+                else base.constraints,
                 admit=self._admit,
             )
         return self._recipes[slices]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .._arguments import integer
+from .._runtime.arguments import integer
 from ..gemm._problem import LARGEST_EXTENT, Shape
 from ._geometry import Geometry, Task, geometry_of, output_shape
 from ._implicit_gemm import operand_extents

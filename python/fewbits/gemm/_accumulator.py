@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._arguments import choice, integer
-from .._dispatch import constant_when_traced, is_compiling
-from .._formats import Fixed, Float, Format, HiFloat8, Int
-from .._grammar import element_format, traced_text
+from .._formats.elements import Fixed, Float, Format, HiFloat8, Int
+from .._formats.grammar import element_format, traced_text
 from .._quant.codecs import (
     RANDOM_BITS,
     ROUNDINGS,
@@ -22,6 +20,8 @@ from .._quant.codecs import (
 )
 from .._quant.given import checked_random_bits, checked_seed
 from .._quant.operators import seed_tensor
+from .._runtime.arguments import choice, integer
+from .._runtime.dispatch import constant_when_traced, is_compiling
 from ._problem import LARGEST_EXTENT, RunningSum
 
 _CPU = torch.device("cpu")

@@ -14,7 +14,7 @@ from .._quant.memory import is_aligned
 from . import _cpu, _portable
 from ._gpu import running, tuning
 from ._gpu.choice import Choice, chip_of, choose
-from ._gpu.family import Wishes
+from ._gpu.family import Constraints
 from ._kernel import Kernel, gpu_kernel
 from ._operands import ABSENT, describe, handle, require_distinct_elements
 from ._problem import Activation, Names, Operand, Problem, RunningSum, Shape, assemble, result_shape
@@ -35,7 +35,7 @@ class Recipe:
     b_is_weight: bool  # b comes as (N, K)
     result: ResultKind
     activation: Activation
-    wishes: Wishes
+    constraints: Constraints
     # Given an argument's name, its value and its description, it may refuse or change the last.
     admit: Callable[[str, Any, Operand], Operand]
     accumulator: RunningSum | None = None
@@ -246,23 +246,25 @@ def _choose_for_gpu(recipe: Recipe, problem: Problem, device: torch.device | Non
     try:
         return choose(
             problem,
-            chip_of(None if device is None else device.index, recipe.wishes.arch),
-            recipe.wishes,
+            chip_of(None if device is None else device.index, recipe.constraints.arch),
+            recipe.constraints,
         )
     except Refusal as refusal:
         raise Refusal(f"{recipe.names.function}: {refusal.cause}", **refusal.changes) from None
 
 
 def _choose_for_cpu(recipe: Recipe, problem: Problem) -> _cpu.CpuKernel:
-    wishes = recipe.wishes
-    if wishes != Wishes(fast_accum=wishes.fast_accum, batch_invariant=wishes.batch_invariant):
+    constraints = recipe.constraints
+    if constraints != Constraints(
+        fast_accum=constraints.fast_accum, batch_invariant=constraints.batch_invariant
+    ):
         # The CPU has its own tiles, but a plan that no GPU could run is refused here too.
         _choose_for_gpu(recipe, problem, None)
     return _cpu.CpuKernel(
         recipe.names.function,
         problem,
-        general_only=wishes.op_class is OpClass.Simt,
-        batch_invariant=wishes.batch_invariant,
+        general_only=constraints.op_class is OpClass.Simt,
+        batch_invariant=constraints.batch_invariant,
     )
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from .._dispatch import define_composite, is_compiling, is_intercepted, is_plain
-from .._grammar import traced_text
+from .._formats.grammar import traced_text
 from .._quant.given import as_numbers
 from .._quant.operators import as_tensor
+from .._runtime.dispatch import define_composite, is_compiling, is_intercepted, is_plain
 from .._tensor import QuantizedTensor
 from . import _product
 from ._accumulator import Accumulator, as_text, seed_of

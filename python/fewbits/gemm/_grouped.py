@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .._dispatch import define
+from .._runtime.dispatch import define
 from .._tensor import QuantizedTensor
 from ._calls import multiply
 from ._operator import _schema_of, parts_of, recipe_for, whole

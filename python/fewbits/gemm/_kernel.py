@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from .. import _native
-from .._cuda.compiler import compile_kernel, target_of
 from .._layout import swizzles
+from .._runtime.compiler import compile_kernel, target_of
 from ._gpu import tuning
 from ._gpu.choice import Choice
 

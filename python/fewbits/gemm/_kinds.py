@@ -4,13 +4,13 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from .._grammar import scheme as parse
+from .._formats.grammar import scheme as parse
+from .._formats.schemes import Scheme
 from .._layout.layouts import as_layout, packed
 from .._layout.refs import TensorView
 from .._layout.values import TORCH_DTYPES, as_dtype
 from .._native import dtype, element, layout
 from .._quant.packing import packing_of
-from .._schemes import Scheme
 from .._tensor import QuantizedTensor
 from ._operands import describe_layout, describe_packing, element_of
 from ._problem import Axis, Matrix, Operand, Shape

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._formats import Format, Int
-from .._grammar import scheme
+from .._formats.elements import Format, Int
+from .._formats.grammar import scheme
 from .._layout.layouts import StridedLayout
 from .._layout.refs import TensorView
 from .._layout.values import TORCH_DTYPES

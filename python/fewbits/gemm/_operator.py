@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._arguments import choice, flag, float_dtype
-from .._dispatch import define, needs_dispatcher
-from .._grammar import scheme as parse
+from .._formats.grammar import scheme as parse
 from .._quant.given import is_float
 from .._quant.packing import Buffers, Packing, packing_of
+from .._runtime.arguments import choice, flag, float_dtype
+from .._runtime.dispatch import define, needs_dispatcher
 from .._tensor import QuantizedTensor
 from ._accumulator import running_sum
 from ._calls import Recipe, multiply
-from ._gpu.family import Wishes
+from ._gpu.family import Constraints
 from ._problem import Activation, Names, Operand, Shape, require_broadcast, result_shape
 from ._results import ResultKind, default_dtype, new_codes
 
@@ -59,7 +59,7 @@ def recipe_for(*fields: Any) -> Recipe:
         function == "linear",
         ResultKind(None if dtype is None else float_dtype(dtype, f"{function}: out_dtype")),
         activation_of(activation, function),
-        Wishes(
+        Constraints(
             fast_accum=flag(fast_accum, f"{function}: fast_accum"),
             batch_invariant=flag(batch_invariant, f"{function}: batch_invariant"),
         ),

@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .. import _native
-from .._arguments import flag, integer
+from .._formats.schemes import Scheme
 from .._layout.refs import TensorView
 from .._layout.values import as_gemm_coord
 from .._native import OpClass, complex_transform, dtype, layout
-from .._quantize import quantize
-from .._schemes import Scheme
+from .._runtime.arguments import flag, integer
 from .._tensor import QuantizedTensor
-from .._tensor.operations import check_writable
+from .._tensor.quantize import quantize
+from .._tensor.tensor import check_writable
 from . import _calls
 from ._accumulator import as_text, running_sum, seed_of
 from ._calls import Arguments, Recipe
 from ._gpu.choice import CHIPS
-from ._gpu.family import Wishes
+from ._gpu.family import Constraints
 from ._kernel import Kernel
 from ._kinds import Kind, matrix_layout, natural_result, type_of
 from ._operands import handle
@@ -129,7 +129,7 @@ class Gemm(PlanBase):
                 layout.RowMajor if self.layout_d is None else self.layout_d,
             ),
             activation_of(self.activation, "Gemm"),
-            Wishes(
+            Constraints(
                 self.op_class,
                 self.tile and tuple(self.tile),
                 self.stages,

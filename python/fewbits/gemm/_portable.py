@@ -9,8 +9,8 @@ import torch
 
 from .._native import layout
 from .._quant.packing import Buffers, Packing
-from .._quantize import quantize
 from .._tensor import QuantizedTensor
+from .._tensor.quantize import quantize
 from ._activations import ACTIVATIONS
 from ._gpu.running import Runner
 from ._kernel import Kernel
@@ -62,7 +62,7 @@ def applies(
         and recipe.result.order in (layout.RowMajor, layout.ColumnMajor)
         and (not problem.grouped if is_quantized else d.storage in _FLOATS and not d.is_complex)
         and all(x.values.element.storage is not Storage.Tfloat32 for x in (problem.a, problem.b))
-        and not (problem.accumulator or recipe.wishes.batch_invariant or problem.k == 0)
+        and not (problem.accumulator or recipe.constraints.batch_invariant or problem.k == 0)
     )
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from .._grammar import scheme as parse
+from .._formats.grammar import scheme as parse
 from .._quant.packing import Buffers, Packing
-from .._quantize import quantize
 from .._tensor import QuantizedTensor
+from .._tensor.quantize import quantize
 from . import _gradients  # noqa: F401 (it registers itself)
 from ._accumulator import as_text
 from ._calls import Arguments, analyse, kernel_for

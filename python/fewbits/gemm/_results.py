@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._arguments import FLOAT_DTYPES
+from .._formats.schemes import Scheme
 from .._layout.layouts import packed
 from .._layout.refs import zeroed_view
 from .._layout.values import TORCH_DTYPES
@@ -15,7 +15,7 @@ from .._quant.given import as_numbers, implied_scheme, is_float
 from .._quant.operators import with_scales
 from .._quant.packing import Buffers, Packing, packing_of
 from .._quant.recipe import Given
-from .._schemes import Scheme
+from .._runtime.arguments import FLOAT_DTYPES
 from ._operands import describe_layout, describe_strided, element_of
 from ._problem import Operand, Shape
 

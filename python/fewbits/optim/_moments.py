@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from .._quantize import fake_quantize, quantize
-from .._schemes import Scheme
-from .._sharded import is_dtensor
+from .._formats.schemes import Scheme
+from .._tensor.quantize import fake_quantize, quantize
+from .._tensor.sharded import is_dtensor
 
 Tensor = torch.Tensor
 

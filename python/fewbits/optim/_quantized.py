@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._arguments import FLOAT_DTYPES, integer
+from .._formats.schemes import Scheme
 from .._quant.codecs import PROPAGATE, RANDOM_BITS
-from .._quantize import fake_quantize, quantize
-from .._schemes import Scheme
-from .._sharded import dequantized, is_dtensor, is_packed
+from .._runtime.arguments import FLOAT_DTYPES, integer
 from .._tensor import QuantizedTensor
+from .._tensor.quantize import fake_quantize, quantize
+from .._tensor.sharded import dequantized, is_dtensor, is_packed
 from ._float32 import (
     NARROW_FORMATS,
     Closure,

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from .._arguments import integer
-from .._formats import E4M3, E8M0, F16, F32, Int
-from .._grammar import scheme as parse
+from .._formats.elements import E4M3, E8M0, F16, F32, Int
+from .._formats.grammar import scheme as parse
+from .._formats.schemes import Scheme, changed
 from .._quant.codecs import RANDOM_BITS
 from .._quant.given import checked_random_bits
-from .._quantize import fake_quantize
-from .._scheme_arguments import completed, rounding_text, scheme_text
-from .._schemes import Scheme, changed
-from .._sharded import is_dtensor, is_packed
+from .._quant.scheme_arguments import completed, rounding_text, scheme_text
+from .._runtime.arguments import integer
+from .._tensor.quantize import fake_quantize
+from .._tensor.sharded import is_dtensor, is_packed
 from ._moments import SECOND_MOMENTS, SIGNED
 
 Group = dict[str, Any]

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from .._formats import F32, Fixed, Float, Format, Int, Table
-from .._grammar import _ALIASES, _NAMED, element_format
+from .._formats.elements import F32, Fixed, Float, Format, Int, Table
+from .._formats.grammar import _ALIASES, _NAMED, element_format
+from .._formats.schemes import Scheme
 from .._quant.codecs import ROUNDINGS
-from .._quantize import fake_quantize, quantize
-from .._schemes import Scheme
+from .._tensor.quantize import fake_quantize, quantize
 
 FORMATS = tuple(
     dict.fromkeys(

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._arguments import float_tensor
+from .._formats.schemes import Scheme
 from .._quant.packing import Buffers, Packing
-from .._schemes import Scheme
+from .._runtime.arguments import float_tensor
 from .._tensor import QuantizedTensor
 from ._devices import Adapter, Device, device_of, find_adapter
 from ._geometry import MAX_ELEMENTS

@@ -7,8 +7,8 @@ import re
 import threading
 from typing import Any
 
-from .._arguments import integer
 from .._native import CompileCache
+from .._runtime.arguments import integer
 
 ADAPTER_VARIABLE = "FEWBITS_WEBGPU_ADAPTER"
 # Byte offsets within a binding must fit an i32 on some back ends.

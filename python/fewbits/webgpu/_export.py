@@ -3,11 +3,11 @@
 import re
 import textwrap
 
-from .._grammar import scheme as parse
+from .._formats.grammar import scheme as parse
+from .._formats.schemes import Scheme
 from .._quant.codecs import KEEP_INFINITY
 from .._quant.recipe import recipe_of
-from .._schemes import Scheme
-from .._version import __version__
+from .._runtime.version import __version__
 from . import _template
 from ._devices import bindings_of
 from ._passes import CANDIDATES, RUN

@@ -4,16 +4,16 @@ from typing import Any
 
 import torch
 
-from .. import _quantize
-from .._arguments import flag
 from .._quant.codecs import RANDOM_BITS
 from .._quant.eager import packing_for
 from .._quant.exactness import check_cast
 from .._quant.given import for_kernels
 from .._quant.packing import Packing, inverse, memory_order, permuted
 from .._quant.recipe import Given, Recipe
+from .._runtime.arguments import flag
 from .._tensor import QuantizedTensor
-from .._tensor.operations import check_writable
+from .._tensor import quantize as _quantize
+from .._tensor.tensor import check_writable
 from . import _passes
 from ._buffers import Buffer, QuantizedBuffer, device_for, on_cpu, place_quantized
 from ._devices import Adapter

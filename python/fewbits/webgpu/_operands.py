@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._arguments import check_out, float_dtype
 from .._quant.packing import Packing, inverse, permuted
+from .._runtime.arguments import check_out, float_dtype
 from ._buffers import Buffer, QuantizedBuffer, host_tensor
 from ._devices import Device
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._formats.schemes import Scheme
 from .._quant.packing import Packing, ceil_div, packing_of
 from .._quant.recipe import Given, Recipe, recipe_of
-from .._schemes import Scheme
 from ._commands import ALIGNMENT, Commands, Window
 from ._devices import Device
 from ._geometry import geometry_of

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .._arguments import FLOAT_DTYPES
-from .._formats import E8M0, F32, Int
+from .._formats.elements import E8M0, F32, Int
 from .._quant.codecs import KINDS, NO_CODE, ROUNDINGS, Codec, codec_of
 from .._quant.packing import ceil_div
 from .._quant.recipe import Recipe
+from .._runtime.arguments import FLOAT_DTYPES
 from . import _template
 
 THREADS = 256

@@ -6,7 +6,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from ..._formats import Format, Int
+from ..._formats.elements import Format, Int
 from ..codecs import NO_CODE, codec_of
 from ..packing import Buffers, Packing, ceil_div, inverse, permuted
 from ..recipe import Given, Recipe

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ..._native import OpClass
 from .._problem import Problem, Sum
-from .family import Chip, Config, Family, Launch, Tile, Wishes, ceil_div
+from .family import Chip, Config, Constraints, Family, Launch, Tile, ceil_div
 from .general import lies_along_k
 from .source import kernel_source
 
@@ -18,8 +18,8 @@ class Accumulate(Family):
     op_classes = (OpClass.Simt,)
     is_unscaled = False
 
-    def __init__(self, problem: Problem, chip: Chip, wishes: Wishes) -> None:
-        super().__init__(problem, chip, wishes)
+    def __init__(self, problem: Problem, chip: Chip, constraints: Constraints) -> None:
+        super().__init__(problem, chip, constraints)
         assert problem.accumulator is not None
         _, chunk, digits, _, self.is_stochastic = problem.accumulator
         self.in_floats = (

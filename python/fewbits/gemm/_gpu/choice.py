@@ -10,7 +10,7 @@ from .._refusal import Refusal, keywords_text
 from .accumulate import Accumulate
 from .decoding import DecodingWarpMma, DecodingWgmma
 from .direct import Direct
-from .family import Chip, Config, Family, Tile, Wishes, ceil_div
+from .family import Chip, Config, Constraints, Family, Tile, ceil_div
 from .general import General
 from .warp_mma import WarpMma
 from .wgmma import Wgmma
@@ -62,28 +62,28 @@ def chip_of(cuda_index: int | None, arch: int | None) -> Chip:
     return Chip(capability, gpu.multiprocessors, gpu.shared_bytes, gpu.largest_cluster)
 
 
-def choose(problem: Problem, chip: Chip, wishes: Wishes) -> Choice:
-    found = _search(problem, chip, wishes)
+def choose(problem: Problem, chip: Chip, constraints: Constraints) -> Choice:
+    found = _search(problem, chip, constraints)
     if isinstance(found, Choice):
         return found
-    changes = _fewest_changes(problem, chip, wishes)
+    changes = _fewest_changes(problem, chip, constraints)
     raise Refusal(found if changes else f"{found}; cut the product into smaller ones", **changes)
 
 
-def _search(problem: Problem, chip: Chip, wishes: Wishes) -> Choice | str:
+def _search(problem: Problem, chip: Chip, constraints: Constraints) -> Choice | str:
     """Returns the choice, or why there is none."""
     passed_over: list[str] = []
     first_fault = None
     for kind in (Accumulate,) if problem.accumulator else FAMILIES:
-        if wishes.op_class is not None and wishes.op_class not in kind.op_classes:
+        if constraints.op_class is not None and constraints.op_class not in kind.op_classes:
             continue
-        family = kind(problem, chip, wishes)
+        family = kind(problem, chip, constraints)
         if not family.applies():
             continue
         if refusal := family.refusal():
             passed_over.append(refusal)
             continue
-        judged = list(_judge(family, wishes))
+        judged = list(_judge(family, constraints))
         configs = sorted(
             {c for c, fault in judged if not fault}, key=lambda c: (family.microseconds(c), c)
         )
@@ -99,62 +99,65 @@ def _search(problem: Problem, chip: Chip, wishes: Wishes) -> Choice | str:
 def _explain_refusal(family: Family, judged: list[tuple[Config, str | None]]) -> str:
     """Names only the keywords that were given. A tile that the family would have turned down
     anyway says nothing about them, so the fault comes from another where there is one."""
-    free = Wishes(batch_invariant=family.wishes.batch_invariant)
+    free = Constraints(batch_invariant=family.constraints.batch_invariant)
     sound = {config.tile for config, fault in _judge(family, free) if not fault}
     _, fault = next((each for each in judged if each[0].tile in sound), judged[0])
-    given = {name: getattr(family.wishes, name) for name in _given(family.wishes, _CONFIG_FIELDS)}
+    given = {
+        name: getattr(family.constraints, name)
+        for name in _given(family.constraints, _CONFIG_FIELDS)
+    }
     asked = keywords_text(_as_keywords(given)) or "this product"
     return f"the {family.name} kernel cannot take {asked}: {fault}"
 
 
-def _fewest_changes(problem: Problem, chip: Chip, wishes: Wishes) -> dict[str, Any]:
+def _fewest_changes(problem: Problem, chip: Chip, constraints: Constraints) -> dict[str, Any]:
     """Returns new values for as few of the given keywords as it takes to find a kernel."""
-    given = _given(wishes, (*_CONFIG_FIELDS, "op_class"))
+    given = _given(constraints, (*_CONFIG_FIELDS, "op_class"))
     subsets = (itertools.combinations(given, count + 1) for count in range(len(given)))
     for names in itertools.chain.from_iterable(subsets):
         left_out: dict[str, Any] = dict.fromkeys(names)
-        choice = _search(problem, chip, wishes._replace(**left_out))
+        choice = _search(problem, chip, constraints._replace(**left_out))
         if isinstance(choice, Choice):
             chosen = choice.configs[0]._asdict() | {"op_class": choice.family.op_classes[0]}
             named: dict[str, Any] = {name: chosen[name] for name in names}
             # Some families run only where these choices are left to them.
-            is_accepted = isinstance(_search(problem, chip, wishes._replace(**named)), Choice)
+            is_accepted = isinstance(_search(problem, chip, constraints._replace(**named)), Choice)
             return _as_keywords(named) if is_accepted else left_out
     return {}
 
 
-def _given(wishes: Wishes, names: Sequence[str]) -> list[str]:
-    return [name for name in names if getattr(wishes, name) is not None]
+def _given(constraints: Constraints, names: Sequence[str]) -> list[str]:
+    return [name for name in names if getattr(constraints, name) is not None]
 
 
 def _as_keywords(fields: dict[str, Any]) -> dict[str, Any]:
     return fields | {"tile": _native.gemm.GemmCoord(fields["tile"])} if "tile" in fields else fields
 
 
-def _judge(family: Family, wishes: Wishes) -> Iterator[tuple[Config, str | None]]:
-    """Every configuration that the wishes leave open, each with its fault if it has one."""
-    tiles = [wishes.tile] if wishes.tile else family.tiles()
-    clusters = [wishes.cluster] if wishes.cluster else family.clusters
+def _judge(family: Family, constraints: Constraints) -> Iterator[tuple[Config, str | None]]:
+    """Every configuration that the constraints leave open, each with its fault if it has one."""
+    tiles = [constraints.tile] if constraints.tile else family.tiles()
+    clusters = [constraints.cluster] if constraints.cluster else family.clusters
     for tile, cluster, residents in itertools.product(tiles, clusters, family.residents):
-        for split_k, parallel in _splits(family, wishes, tile, cluster):
-            swizzle = wishes.swizzle or "IdentitySwizzle8"
+        for split_k, parallel in _splits(family, constraints, tile, cluster):
+            swizzle = constraints.swizzle or "IdentitySwizzle8"
             config = Config(
-                tile, wishes.stages or 0, cluster, swizzle, split_k, parallel, residents
+                tile, constraints.stages or 0, cluster, swizzle, split_k, parallel, residents
             )
             fault = family.objection(config)
             if not fault:
-                config = config._replace(stages=wishes.stages or family.default_stages(config))
+                config = config._replace(stages=constraints.stages or family.default_stages(config))
                 fault = family.objection(config) or _common_objection(family, config)
             yield config, fault
 
 
 def _splits(
-    family: Family, wishes: Wishes, tile: Tile, cluster: tuple[int, int]
+    family: Family, constraints: Constraints, tile: Tile, cluster: tuple[int, int]
 ) -> Iterator[tuple[int, bool]]:
     steps, fewest = ceil_div(family.problem.k, tile[2]), family.fewest_slices(tile)
-    if wishes.split_k:
-        counts = [wishes.split_k]
-    elif cluster != (1, 1) or (wishes.batch_invariant and "int" not in family.partial_type):
+    if constraints.split_k:
+        counts = [constraints.split_k]
+    elif cluster != (1, 1) or (constraints.batch_invariant and "int" not in family.partial_type):
         # The order of a float sum is all that can make a row's bits depend on M.
         counts = [1]
     else:
@@ -167,9 +170,14 @@ def _splits(
         slices = ceil_div(steps, ceil_div(steps, max(count, fewest))) if steps else 1
         most_in_cluster = min(family.most_slices_in_cluster, family.chip.largest_cluster)
         needs_workspace = fewest > 1 or slices > most_in_cluster or cluster != (1, 1)
-        yield slices, slices > 1 and (needs_workspace or bool(wishes.parallel))
+        yield slices, slices > 1 and (needs_workspace or bool(constraints.parallel))
         # Large clusters leave multiprocessors idle.
-        if slices > 2 and not needs_workspace and wishes.parallel is None and not wishes.split_k:
+        if (
+            slices > 2
+            and not needs_workspace
+            and constraints.parallel is None
+            and not constraints.split_k
+        ):
             yield slices, True
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..._formats import Float, Format
-from ..._from_codes import from_codes
-from ..._schemes import Scheme
+from ..._formats.elements import Float, Format
+from ..._formats.schemes import Scheme
+from ..._tensor.from_codes import from_codes
 from .._problem import Element, Operand, Problem, Storage, Sum
 from .source import Raw
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from .._problem import A_BUFFER, Matrix, Operand, Problem
 from . import gathering
 from .decoder import LONGEST_SPAN, Decoder, choose_decoder, decoder_constants
-from .family import Chip, Config, Staging, TensorMap, Tile, Wishes, ceil_div, round_up
+from .family import Chip, Config, Constraints, Staging, TensorMap, Tile, ceil_div, round_up
 from .source import wgmma_function
 from .staging import as_bfloat16, widening
 from .tensor_cores import Chunk, TensorCoreFamily
@@ -23,9 +23,9 @@ class _Decoding(TensorCoreFamily):
     reads_across_k = False
     gives_way = True
 
-    def __init__(self, problem: Problem, chip: Chip, wishes: Wishes) -> None:
+    def __init__(self, problem: Problem, chip: Chip, constraints: Constraints) -> None:
         self._verdict = choose_decoder(problem)
-        super().__init__(problem, chip, wishes)
+        super().__init__(problem, chip, constraints)
 
     @property
     def decoder(self) -> Decoder:
@@ -53,7 +53,7 @@ class _Decoding(TensorCoreFamily):
         self.types = [decoder.activation_type, decoder.weight_type]
         self.block_scaled = []
         self.is_promoted = decoder.scaling == "Sums" or (
-            decoder.weight_type == "e4m3" and not self.wishes.fast_accum
+            decoder.weight_type == "e4m3" and not self.constraints.fast_accum
         )
 
     def readable_a(self) -> Operand:
@@ -210,7 +210,7 @@ class DecodingWgmma(_Decoding, Wgmma):
         m, n, k = config.tile
         # A lone consumer leaves two fifths of the instruction slots idle.
         is_lone = n == 64 and m <= 32 and k >= 128
-        return 2 if is_lone and not self.wishes.batch_invariant else 1
+        return 2 if is_lone and not self.constraints.batch_invariant else 1
 
     def channels_in_box(self) -> int:
         return _PANEL_BYTES // self.element_bytes

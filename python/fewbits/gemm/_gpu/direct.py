@@ -23,7 +23,7 @@ class Direct(General):
             and problem.n <= _MOST_FILTERS
             and problem.m * problem.n * problem.parts < 2**31
             and not problem.is_complex
-            and not (self.wishes.tile or self.wishes.split_k or self.wishes.op_class)
+            and not (self.constraints.tile or self.constraints.split_k or self.constraints.op_class)
         )
 
     def tiles(self) -> Iterable[Tile]:

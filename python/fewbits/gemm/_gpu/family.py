@@ -21,7 +21,7 @@ class Chip(NamedTuple):
     largest_cluster: int = 8  # A green context may allow fewer blocks.
 
 
-class Wishes(NamedTuple):
+class Constraints(NamedTuple):
     """What a plan fixes. None leaves the choice to the cost model."""
 
     op_class: _native.OpClass | None = None
@@ -62,7 +62,7 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
-    overlap_previous: bool = False
+    programmatic_launch: bool = False
     maps: Sequence[TensorMap] = ()
 
 
@@ -110,8 +110,8 @@ class Family(abc.ABC):
     is_unscaled: bool
     partial_type: str
 
-    def __init__(self, problem: Problem, chip: Chip, wishes: Wishes) -> None:
-        self.problem, self.chip, self.wishes = problem, chip, wishes
+    def __init__(self, problem: Problem, chip: Chip, constraints: Constraints) -> None:
+        self.problem, self.chip, self.constraints = problem, chip, constraints
 
     def applies(self) -> bool:
         """False for a special family that explain() need not mention."""
@@ -208,7 +208,7 @@ class Family(abc.ABC):
             threads=threads,
             constants={"Overlaps": overlaps},
         )
-        return Launch(source, 1, threads, overlap_previous=overlaps)
+        return Launch(source, 1, threads, programmatic_launch=overlaps)
 
     def _reduction(self, config: Config) -> Launch:
         tile_m, tile_n = 4, 64

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ..._native import OpClass
 from .._problem import Problem, Sum
-from .family import SUM_TYPES, Chip, Config, Family, Launch, Tile, Wishes, ceil_div
+from .family import SUM_TYPES, Chip, Config, Constraints, Family, Launch, Tile, ceil_div
 from .source import kernel_source
 
 _THREADS = 256
@@ -14,8 +14,8 @@ class General(Family):
     name = "general"
     op_classes = (OpClass.Simt,)
 
-    def __init__(self, problem: Problem, chip: Chip, wishes: Wishes) -> None:
-        super().__init__(problem, chip, wishes)
+    def __init__(self, problem: Problem, chip: Chip, constraints: Constraints) -> None:
+        super().__init__(problem, chip, constraints)
         self.is_unscaled = problem.sum is Sum.Integer
         self.partial_type = self.term_type = SUM_TYPES[problem.sum]
         if self.is_unscaled and max(x.values.element.bits for x in (problem.a, problem.b)) <= 24:

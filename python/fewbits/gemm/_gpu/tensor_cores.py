@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ..._formats import Float, Int
+from ..._formats.elements import Float, Int
 from .._problem import (
     A_BUFFER,
     B_BUFFER,
@@ -17,7 +17,7 @@ from .._problem import (
     Sum,
 )
 from . import gathering
-from .family import Chip, Config, Family, Staging, Tile, Wishes, ceil_div, round_up
+from .family import Chip, Config, Constraints, Family, Staging, Tile, ceil_div, round_up
 from .source import Raw
 from .staging import transposition
 
@@ -80,8 +80,8 @@ class TensorCoreFamily(Family):
     reads_across_k = False  # whether 16-bit operands may be dense along M or N
     reads_whole_pieces = False  # whether it touches a row's last 16 bytes even where K ends sooner
 
-    def __init__(self, problem: Problem, chip: Chip, wishes: Wishes) -> None:
-        super().__init__(problem, chip, wishes)
+    def __init__(self, problem: Problem, chip: Chip, constraints: Constraints) -> None:
+        super().__init__(problem, chip, constraints)
         self.given = problem
         self.types = [each.values.element.name for each in (problem.a, problem.b)]
         self.block_scaled = [each for each in (problem.a, problem.b) if each.scales_change_along_k]
@@ -135,9 +135,11 @@ class TensorCoreFamily(Family):
     def settle_types(self) -> None:
         """Sets `types`, of A and B as the tensor cores get them, and `is_promoted`."""
         is_fp8 = _KINDS[self.types[0]] == "fp8"
-        is_long = self.given.k > min(self.wishes.tile[2] if self.wishes.tile else 128, 128)
+        is_long = self.given.k > min(
+            self.constraints.tile[2] if self.constraints.tile else 128, 128
+        )
         self.is_promoted = bool(self.block_scaled) or (
-            is_fp8 and is_long and not self.wishes.fast_accum
+            is_fp8 and is_long and not self.constraints.fast_accum
         )
 
     def readable_a(self) -> Operand:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ... import _native
-from ..._cuda import store
-from ..._cuda.compiler import compile_kernel, target_of
-from ..._version import __version__
+from ..._runtime import store
+from ..._runtime.compiler import compile_kernel, target_of
+from ..._runtime.version import __version__
 from .choice import Choice
 from .family import Config, Family
 from .source import formats_text
@@ -75,7 +75,9 @@ def _record(config: Config) -> bytes:
 
 def _key(family: Family) -> bytes:
     problem = family.problem
-    wishes = family.wishes._replace(op_class=None, parallel=bool(family.wishes.parallel))
+    constraints = family.constraints._replace(
+        op_class=None, parallel=bool(family.constraints.parallel)
+    )
     sizes = (problem.m, problem.n, problem.k, problem.batch_shape)
-    described = (family.name, family.chip, wishes, sizes)
+    described = (family.name, family.chip, constraints, sizes)
     return store.key_of(_RECORD_VERSION, __version__, repr(described), formats_text(problem))

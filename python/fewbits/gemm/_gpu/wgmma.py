@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 from ..._native import OpClass
 from .._problem import A_BUFFER, B_BUFFER, CONSTANT, D_BUFFER, Problem
 from . import gathering
-from .family import Chip, Config, Launch, TensorMap, Tile, Wishes, ceil_div, round_up
+from .family import Chip, Config, Constraints, Launch, TensorMap, Tile, ceil_div, round_up
 from .source import kernel_source, wgmma_function
 from .tensor_cores import Chunk, TensorCoreFamily
 
@@ -61,8 +61,8 @@ class Wgmma(TensorCoreFamily):
     header = "wgmma.cuh"
     runner = "Pipeline<Config, MatrixLoader<Config>, SharedMath<Config>>"
 
-    def __init__(self, problem: Problem, chip: Chip, wishes: Wishes) -> None:
-        super().__init__(problem, chip, wishes)
+    def __init__(self, problem: Problem, chip: Chip, constraints: Constraints) -> None:
+        super().__init__(problem, chip, constraints)
         self.has_gatherers = False
         if problem.gather and not self.refusal():
             fills_boxes = problem.gather.channels % self.channels_in_box() == 0
@@ -72,7 +72,7 @@ class Wgmma(TensorCoreFamily):
         """Of the patches."""
         if self._gathered_side() == 1:
             return 64
-        return self.wishes.tile[2] if self.wishes.tile else self.tile_depth()
+        return self.constraints.tile[2] if self.constraints.tile else self.tile_depth()
 
     def refusal(self) -> str | None:
         if (capability := self.chip.capability) < 90:

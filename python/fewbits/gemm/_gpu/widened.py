@@ -22,8 +22,8 @@ class Widened(Wgmma):
         return self.refusal() is None
 
     def format_refusal(self) -> str | None:
-        problem, wishes = self.given, self.wishes
-        is_free = not (wishes.tile or wishes.stages or wishes.batch_invariant)
+        problem, constraints = self.given, self.constraints
+        is_free = not (constraints.tile or constraints.stages or constraints.batch_invariant)
         if problem.m < _FEWEST_ROWS or problem.grouped or problem.gather or not is_free:
             return "b is better decoded in registers"
         decoder = choose_decoder(problem)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from ..._files.shards import Shard
+from ..._tensor.files.shards import Shard
 
 
 class Entries(Mapping[str, torch.Tensor]):

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._arguments import flag
+from ..._formats.schemes import changed
 from ..._quant.operators import with_scales
 from ..._quant.packing import packing_of
 from ..._quant.recipe import Given
-from ..._schemes import changed
+from ..._runtime.arguments import flag
 from ..._tensor import QuantizedTensor
 from .._conversion import inputs
 from .._extras import first_line, require

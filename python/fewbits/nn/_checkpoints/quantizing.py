@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..._files import atomic
-from ..._grammar import scheme as parse
-from ..._schemes import Scheme
+from ..._formats.grammar import scheme as parse
+from ..._formats.schemes import Scheme
+from ..._runtime import atomic
 from ..._tensor import QuantizedTensor
 from .._conversion import inputs, kinds
 from .._conversion.patterns import Rules, layer_name

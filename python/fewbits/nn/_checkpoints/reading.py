@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..._arguments import FLOAT_DTYPES
-from ..._files import manifest
+from ..._runtime.arguments import FLOAT_DTYPES
+from ..._tensor.files import manifest
 from .._conversion.weights import memory_of
 from .entries import Entries
 from .layouts import LAYOUTS

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..._files.json_text import read_object
+from ..._runtime.json_text import read_object
 from .._extras import first_line, require
 
 SUFFIX = ".safetensors"

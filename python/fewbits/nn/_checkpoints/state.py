@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ..._grammar import scheme as parse
-from ..._schemes import Scheme
+from ..._formats.grammar import scheme as parse
+from ..._formats.schemes import Scheme
 from .._conversion import inputs, installing, old_pickles, simulation
 from .._conversion.weights import Weight, offloading_hook, weights_of
 from . import names, unapplied

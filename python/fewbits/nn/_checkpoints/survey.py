@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._arguments import FLOAT_DTYPES
+from ..._runtime.arguments import FLOAT_DTYPES
 from ..._tensor import QuantizedTensor
 from .._conversion.convert import candidate_of
 from .._conversion.kinds import Kind

@@ -20,8 +20,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..._quant.packing import Buffers
 from ..._tensor import QuantizedTensor
-from ..._tensor.operations import grouped_mm
 from ..._tensor.tensor import OPERATORS
+from ..._torch.operations import grouped_mm
 from .._conversion import inputs, products
 from .._conversion.weights import offloading_hook
 from . import names, pretrained, unapplied

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._files.json_text import parse_object
+from ..._runtime.json_text import parse_object
 from .names import name_without_wrappers, names_in_model
 
 # This is the last part of the name of a layer's settings, and the whole name of the model's.

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ... import _files
-from ..._arguments import choice, integer
-from ..._files import atomic, manifest
-from ..._files.shards import Shard, write_shard
-from ..._grammar import scheme as parse
+from ..._formats.grammar import scheme as parse
+from ..._runtime import atomic
+from ..._runtime.arguments import choice, integer
 from ..._tensor import QuantizedTensor
+from ..._tensor import files as _files
+from ..._tensor.files import manifest
+from ..._tensor.files.shards import Shard, write_shard
 from .._conversion import inputs
 from .._conversion.kinds import Kind
 from .._conversion.simulation import simulated_schemes

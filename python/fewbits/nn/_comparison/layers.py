@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._formats.schemes import Scheme
 from ..._quant.packing import Packing
-from ..._schemes import Scheme
 from ..._tensor import QuantizedTensor
 from .._checkpoints.reading import Checkpoint
 from .._checkpoints.survey import known_model, survey, without_embeddings

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..._schemes import Scheme
+from ..._formats.schemes import Scheme
 from .._checkpoints.reading import Checkpoint
 from .._conversion.patterns import Rules
 from .._progress import progress

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ..._bench.harness import Side, time_sides
-from ..._schemes import Scheme
+from ..._formats.schemes import Scheme
 from .._conversion.kinds import Kind
 from .layers import Layer
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..._arguments import choice
-from ..._schemes import Scheme
+from ..._formats.schemes import Scheme
+from ..._runtime.arguments import choice
 from ..._tensor import QuantizedTensor
 from . import gptq, installing, kinds, layers, simulation
 from .convert import check_model

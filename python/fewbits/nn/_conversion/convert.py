@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from ..._arguments import flag
-from ..._schemes import Scheme
+from ..._formats.schemes import Scheme
+from ..._runtime.arguments import flag
 from .._extras import require
 from . import inputs, installing, kinds, old_pickles, simulation
 from .patterns import Rules

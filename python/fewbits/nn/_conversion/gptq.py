@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ..._formats.schemes import Scheme
 from ..._quant import eager
 from ..._quant.packing import Packing
 from ..._quant.recipe import Given, recipe_of
-from ..._schemes import Scheme
 from ..._tensor import QuantizedTensor
 from . import kinds
 from .products import Window

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._dispatch import is_compiling
-from ..._files.json_text import parse_object
-from ..._grammar import scheme as parse
+from ..._formats.grammar import scheme as parse
+from ..._formats.schemes import Scheme, changed
 from ..._quant.codecs import PROPAGATE, has_nan
-from ..._quantize import fake_quantize, quantize
-from ..._scheme_arguments import completed
-from ..._schemes import Scheme, changed
+from ..._quant.scheme_arguments import completed
+from ..._runtime.dispatch import is_compiling
+from ..._runtime.json_text import parse_object
 from ..._tensor import QuantizedTensor
+from ..._tensor.quantize import fake_quantize, quantize
 
 CHILD = "input_quantizer"
 # This follows a layer's name in a state dict.

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from ..._grammar import scheme as parse
-from ..._schemes import Scheme
+from ..._formats.grammar import scheme as parse
+from ..._formats.schemes import Scheme
 from ..._tensor import QuantizedTensor
 from .._training.layers import TrainingLayer
 from . import inputs, layers

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 import torch
 
-from ..._dispatch import define_composite, is_compiling
-from ..._grammar import scheme as parse
+from ..._formats.grammar import scheme as parse
+from ..._formats.schemes import Scheme, changed
 from ..._quant.packing import Packing, packing_of
-from ..._quantize import min_max, quantize
-from ..._schemes import Scheme, changed
+from ..._runtime.dispatch import define_composite, is_compiling
 from ..._tensor import QuantizedTensor
+from ..._tensor.quantize import min_max, quantize
 
 
 class Kind(enum.Enum):

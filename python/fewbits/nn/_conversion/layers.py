@@ -13,11 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..._dispatch import is_compiling
-from ..._files import simulated
-from ..._sharded import is_dtensor
+from ..._runtime.dispatch import is_compiling
+from ..._runtime.dynamo import whole_or_eager
 from ..._tensor import QuantizedTensor
-from ..._tensor.tracing import whole_or_eager
+from ..._tensor.files import simulated
+from ..._tensor.sharded import is_dtensor
 from ...conv._functional import conv1d, conv2d, conv3d
 from ...conv._geometry import is_channels_last
 from ...gemm._functional import weight_only_linear

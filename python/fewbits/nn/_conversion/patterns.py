@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..._grammar import scheme as parse
-from ..._schemes import Scheme
+from ..._formats.grammar import scheme as parse
+from ..._formats.schemes import Scheme
 
 Pattern = str | re.Pattern[str] | type
 

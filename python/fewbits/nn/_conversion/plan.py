@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from ..._formats.schemes import Scheme
 from ..._quant.packing import Packing
-from ..._scheme_arguments import completed
-from ..._schemes import Scheme
+from ..._quant.scheme_arguments import completed
 from ..._tensor import QuantizedTensor
 from .kinds import Kind, Unsuitable, packing_for
 from .patterns import Label, Rules, layer_name

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from ..._dispatch import is_compiling
-from ..._quantize import fake_quantize
-from ..._schemes import Scheme
-from ..._sharded import is_dtensor
+from ..._formats.schemes import Scheme
+from ..._runtime.dispatch import is_compiling
 from ..._tensor import QuantizedTensor, structure
+from ..._tensor.quantize import fake_quantize
+from ..._tensor.sharded import is_dtensor
 from ...conv._copies import in_order
 from ...conv._geometry import is_channels_last
 from . import kinds

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
-from ..._schemes import Scheme
+from ..._formats.schemes import Scheme
 from . import kinds
 from .patterns import layer_name
 

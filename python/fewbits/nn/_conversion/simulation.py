@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
-from ..._files.simulated import schemes_in
-from ..._schemes import Scheme
+from ..._formats.schemes import Scheme
 from ..._tensor import QuantizedTensor, structure
+from ..._tensor.files.simulated import schemes_in
 from . import installing, kinds, layers
 from .policy import Sibling, Simulation
 from .siblings import sharing_global_scales

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._arguments import FLOAT_DTYPES
+from ..._runtime.arguments import FLOAT_DTYPES
 from ..._tensor import QuantizedTensor
 from .kinds import Kind
 from .patterns import Label, layer_name

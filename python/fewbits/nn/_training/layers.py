@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..._arguments import float_tensor
-from ..._dispatch import is_compiling
+from ..._runtime.arguments import float_tensor
+from ..._runtime.dispatch import is_compiling
 from ..._tensor import QuantizedTensor
 from ...conv._geometry import is_channels_last
 from ...gemm._accumulator import Accumulator, seed_of

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._arguments import flag
-from ..._formats import Int
-from ..._gradient_casts import gradient_overflow, quantize_reporting
-from ..._grammar import scheme as parse
+from ..._formats.elements import Int
+from ..._formats.grammar import scheme as parse
+from ..._formats.schemes import Scheme, changed
 from ..._quant.codecs import PROPAGATE, RANDOM_BITS
 from ..._quant.given import checked_random_bits
-from ..._quantize import fake_quantize
-from ..._scheme_arguments import completed, overflow_text, rounding_text, scheme_text
-from ..._schemes import Scheme, changed
+from ..._quant.scheme_arguments import completed, overflow_text, rounding_text, scheme_text
+from ..._runtime.arguments import flag
 from ..._tensor import QuantizedTensor
+from ..._tensor.gradient_casts import gradient_overflow, quantize_reporting
+from ..._tensor.quantize import fake_quantize
 from ...gemm._accumulator import as_text
 
 ROLES = ("activations", "weights", "gradients")

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.grad import conv2d_input, conv2d_weight
 
-from ..._dispatch import define_composite
+from ..._runtime.dispatch import define_composite
 from ..._tensor import QuantizedTensor
 from ...conv._geometry import Geometry, Task, geometry_of, output_shape
 from ...conv._operator import convolution

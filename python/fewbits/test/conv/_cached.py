@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from ... import _native
-from ..._arguments import integer
 from ..._layout.refs import TensorView, on_host, zeroed_view
 from ..._layout.scalars import Scalar
+from ..._runtime.arguments import integer
 from ...conv import Conv2dProblemSize, Operator
 from .._arithmetic import as_number
 from ._operands import Operand

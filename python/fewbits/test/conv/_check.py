@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._arguments import integer
-from ..._formats import Int
+from ..._formats.elements import Int
+from ..._formats.schemes import Scheme
 from ..._layout.refs import zeroed_view
 from ..._native import dtype, layout
-from ..._quantize import quantize
-from ..._schemes import Scheme
+from ..._runtime.arguments import integer
+from ..._tensor.quantize import quantize
 from ...conv import Conv, Conv2dProblemSize, Mode, Operator
 from ...conv._copies import can_lie, in_order
 from ...conv._geometry import Task, channels_last, geometry_of, output_shape

@@ -1,10 +1,10 @@
 """The reference convolution, in plain loops over host memory, and a store for its results."""
 
 from ... import _native
-from ..._arguments import flag
 from ..._layout.refs import TensorRef, TensorView
 from ..._layout.scalars import Scalar
 from ..._native import element, layout
+from ..._runtime.arguments import flag
 from ...conv import Conv2dProblemSize, Operator
 from .._arithmetic import as_accumulator, as_number
 from .._tensors import equals

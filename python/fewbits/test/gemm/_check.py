@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._arguments import integer
+from ..._formats.schemes import Scheme
 from ..._layout.values import as_gemm_coord
 from ..._native import dtype, layout
-from ..._quantize import quantize
-from ..._schemes import Scheme
+from ..._runtime.arguments import integer
+from ..._tensor.quantize import quantize
 from ...gemm import Gemm, Mode
 from .._tensors import assert_between
 from . import _expected, _operands

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._formats import Float, Int, Table
+from ..._formats.elements import Float, Int, Table
+from ..._formats.schemes import Scheme
 from ..._layout.refs import zeroed_view
 from ..._native import complex_transform, dtype, element, layout
-from ..._quantize import fake_quantize
-from ..._schemes import Scheme
 from ..._tensor import QuantizedTensor
+from ..._tensor.quantize import fake_quantize
 from ...gemm._gradients import ACTIVATIONS
 from .._tensors import fill
 from ._operands import Operand, Type, is_complex, is_integer, values_of

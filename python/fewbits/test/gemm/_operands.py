@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from ..._formats import Fixed, Int
+from ..._formats.elements import Fixed, Int
+from ..._formats.schemes import Scheme
 from ..._layout.refs import TensorView, get_tensor_ref, zeroed_view
 from ..._layout.values import TORCH_DTYPES
 from ..._native import dtype, element, layout
-from ..._quantize import quantize
-from ..._schemes import Scheme
 from ..._tensor import QuantizedTensor
+from ..._tensor.quantize import quantize
 from .._tensors import ends_of, fill, random_values, to_tensor
 
 Type: TypeAlias = dtype | Scheme

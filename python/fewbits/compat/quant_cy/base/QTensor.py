@@ -3,8 +3,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...._arguments import float_tensor
 from ...._quant.operators import round_unchecked
+from ...._runtime.arguments import float_tensor
 from .QType import QType
 
 

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from ...._formats.schemes import Scheme, changed
 from ...._quant.operators import with_scales
 from ...._quant.packing import Packing
 from ...._quant.recipe import Given
-from ...._schemes import Scheme, changed
 from ...._tensor import QuantizedTensor
 from ..._conversion import inputs
 from ..._conversion.kinds import Kind

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from ...._formats import BF16, E4M3, E8M0, F16, F32
+from ...._formats.elements import BF16, E4M3, E8M0, F16, F32
+from ...._formats.schemes import Scheme
 from ...._quant.packing import Packing, packing_of
-from ...._schemes import Scheme
 from ...._tensor import QuantizedTensor
 from ..._conversion.kinds import Kind, empty
 from ..entries import Entries

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ...._grammar import scheme as parse
+from ...._formats.grammar import scheme as parse
+from ...._formats.schemes import Scheme
 from ...._quant.packing import Packing, packing_of
-from ...._schemes import Scheme
 from ...._tensor import QuantizedTensor
 from ..._conversion.kinds import Kind, empty
 from ..entries import Entries

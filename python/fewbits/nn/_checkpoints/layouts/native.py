@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ...._files import manifest
-from ...._grammar import scheme as parse
-from ...._schemes import Scheme
+from ...._formats.grammar import scheme as parse
+from ...._formats.schemes import Scheme
 from ...._tensor import QuantizedTensor
+from ...._tensor.files import manifest
 from ..._conversion import inputs
 from ..._conversion.kinds import Kind
 from .. import unapplied

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ....._schemes import Scheme
+from ....._formats.schemes import Scheme
 from ....._tensor import QuantizedTensor
 from ...._conversion.kinds import Kind
 from ...entries import Entries

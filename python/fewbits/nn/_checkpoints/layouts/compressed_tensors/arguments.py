@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ....._formats import BF16, E4M3, E8M0, F16, F32, Float, Int
-from ....._grammar import scheme as parse
-from ....._schemes import Block, Scheme, changed
+from ....._formats.elements import BF16, E4M3, E8M0, F16, F32, Float, Int
+from ....._formats.grammar import scheme as parse
+from ....._formats.schemes import Block, Scheme, changed
 from ..base import as_stored, size_in
 
 NAME = "compressed-tensors"

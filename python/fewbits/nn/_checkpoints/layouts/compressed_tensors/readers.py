@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ....._formats import BF16, E4M3, E8M0, F16, Int
-from ....._schemes import Scheme, changed
+from ....._formats.elements import BF16, E4M3, E8M0, F16, Int
+from ....._formats.schemes import Scheme, changed
 from ...source import ORIGINAL_DTYPE, with_dtype
 from ..base import as_stored
 from .arguments import (

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from .._arguments import MAX_RANK, is_list_of_sizes
-from .._quant.packing import Buffers, inverse
-from .._tensor import QuantizedTensor
-from .._tensor.pickling import checked_tensor
-from .._tensor.read_only import ReadOnlyTensor
-from .json_text import parse_object
+from ..._quant.packing import Buffers, inverse
+from ..._runtime.arguments import MAX_RANK, is_list_of_sizes
+from ..._runtime.json_text import parse_object
+from .. import QuantizedTensor
+from ..pickling import checked_tensor
+from ..read_only import ReadOnlyTensor
 from .shards import CODES, DTYPES
 
 VERSION = 1

@@ -1,32 +1,7 @@
 """The descriptors of the top level: every name here without an underscore is public."""
 
 # ruff: noqa: F401
-from ._layout.dgrad_swizzles import (
-    StridedDgradHorizontalSwizzle,
-    StridedDgradIdentitySwizzle1,
-    StridedDgradIdentitySwizzle4,
-)
-from ._layout.layouts import (
-    ColumnMajor,
-    ColumnMajorInterleaved32,
-    RowMajor,
-    RowMajorInterleaved32,
-    TensorC32RSK32,
-    TensorNC32HW32,
-    TensorNHWC,
-)
-from ._layout.refs import get_tensor_ref
-from ._layout.refs import named_classes as _named
-from ._layout.scalars import bfloat16, float16, float32, float64, int8, int32, tfloat32
-from ._layout.swizzles import (
-    BatchedIdentitySwizzle,
-    HorizontalSwizzle,
-    IdentitySwizzle1,
-    IdentitySwizzle2,
-    IdentitySwizzle4,
-    IdentitySwizzle8,
-)
-from ._native import (
+from .._native import (
     MatrixCoord,
     OpClass,
     Tensor3DCoord,
@@ -35,6 +10,31 @@ from ._native import (
     dim3,
     dtype,
     layout,
+)
+from .dgrad_swizzles import (
+    StridedDgradHorizontalSwizzle,
+    StridedDgradIdentitySwizzle1,
+    StridedDgradIdentitySwizzle4,
+)
+from .layouts import (
+    ColumnMajor,
+    ColumnMajorInterleaved32,
+    RowMajor,
+    RowMajorInterleaved32,
+    TensorC32RSK32,
+    TensorNC32HW32,
+    TensorNHWC,
+)
+from .refs import get_tensor_ref
+from .refs import named_classes as _named
+from .scalars import bfloat16, float16, float32, float64, int8, int32, tfloat32
+from .swizzles import (
+    BatchedIdentitySwizzle,
+    HorizontalSwizzle,
+    IdentitySwizzle1,
+    IdentitySwizzle2,
+    IdentitySwizzle4,
+    IdentitySwizzle8,
 )
 
 TensorRefF16RowMajor, TensorViewF16RowMajor = _named("f16", "RowMajor")

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import _native
-from .._version import __version__
 from . import store
 from .nvrtc import nvrtc
+from .version import __version__
 
 TARGETS = ("sm_80", "sm_90a", "sm_100", "sm_120")
 OLDEST_CAPABILITY = 80

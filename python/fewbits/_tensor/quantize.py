@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from . import _sharded
-from ._arguments import check_out, choice, flag, float_dtype, float_tensor, integer
-from ._dispatch import define_composite, is_compiling, needs_dispatcher
-from ._grammar import scheme as parse
-from ._grammar import traced_text
-from ._quant import eager, operators
-from ._quant.codecs import KEEP_INFINITY, PROPAGATE, RANDOM_BITS, REPORT, ROUNDINGS, has_nan
-from ._quant.exactness import check_cast
-from ._quant.given import as_numbers, checked_random_bits, checked_seed, implied_scheme, is_float
-from ._quant.recipe import Given, Recipe, recipe_of
-from ._schemes import changed
-from ._tensor import QuantizedTensor
-from ._tensor.operations import check_writable
+from .._formats.grammar import scheme as parse
+from .._formats.grammar import traced_text
+from .._formats.schemes import changed
+from .._quant import eager, operators
+from .._quant.codecs import KEEP_INFINITY, PROPAGATE, RANDOM_BITS, REPORT, ROUNDINGS, has_nan
+from .._quant.exactness import check_cast
+from .._quant.given import as_numbers, checked_random_bits, checked_seed, implied_scheme, is_float
+from .._quant.recipe import Given, Recipe, recipe_of
+from .._runtime.arguments import check_out, choice, flag, float_dtype, float_tensor, integer
+from .._runtime.dispatch import define_composite, is_compiling, needs_dispatcher
+from . import QuantizedTensor
+from . import sharded as _sharded
+from .tensor import check_writable
 
 _OPTIONS = (
     "Tensor x, str scheme, Tensor? scale=None, Tensor? zero_point=None, Tensor? global_scale=None, "

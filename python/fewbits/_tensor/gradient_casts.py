@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from ._formats import Fixed, Int
-from ._quant.codecs import PROPAGATE, REPORT, has_nan
-from ._quantize import fake_quantize, quantize
-from ._schemes import Scheme, changed
-from ._tensor import QuantizedTensor
+from .._formats.elements import Fixed, Int
+from .._formats.schemes import Scheme, changed
+from .._quant.codecs import PROPAGATE, REPORT, has_nan
+from . import QuantizedTensor
+from .quantize import fake_quantize, quantize
 
 
 def gradient_overflow(scheme: Scheme, chosen: str | None) -> str:

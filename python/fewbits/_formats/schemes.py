@@ -5,9 +5,9 @@ import functools
 import re
 from typing import TYPE_CHECKING, Any
 
-from ._arguments import choice, integer
-from ._dispatch import constant_when_traced, is_compiling
-from ._formats import BF16, E4M3, E8M0, F16, F32, Float, Format, Int, scale_target
+from .._runtime.arguments import choice, integer
+from .._runtime.dispatch import constant_when_traced, is_compiling
+from .elements import BF16, E4M3, E8M0, F16, F32, Float, Format, Int, scale_target
 
 Block = None | str | int | tuple[int, int]
 
@@ -55,7 +55,7 @@ class Scheme:
         global_scale: object = False,
         rule: str | None = None,
     ) -> None:
-        from ._grammar import element_format, scheme_text, traced_text
+        from .grammar import element_format, scheme_text, traced_text
 
         if is_compiling():
             names = traced_text(element).split(":")[0], traced_text(scale_format)
@@ -138,7 +138,7 @@ class Scheme:
         return hash(str(self))
 
     def __reduce__(self) -> tuple[object, ...]:
-        from ._grammar import scheme
+        from .grammar import scheme
 
         return scheme, (str(self),)
 

@@ -2,13 +2,12 @@
 
 import torch
 
-from .._arguments import float_tensor
 from .._quant import operators
 from .._quant.packing import Buffers, Packing, inverse, permuted
 from .._quant.recipe import Given, recipe_of
-from . import structure
-from .operations import check_writable
-from .tensor import FUNCTIONS, OPERATORS, QuantizedTensor, values_of
+from .._runtime.arguments import float_tensor
+from .._tensor import structure
+from .._tensor.tensor import FUNCTIONS, OPERATORS, QuantizedTensor, check_writable, values_of
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _CAN_SET_DATA = torch.ops.aten._has_compatible_shallow_copy_type.default

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from .._dispatch import is_compiling
-from .._grammar import scheme as parse
-from .._quant import operators
-from .._quant.packing import packing_of
-from .._schemes import Scheme, changed
-from .._tensor import QuantizedTensor
+from ..._formats.grammar import scheme as parse
+from ..._formats.schemes import Scheme, changed
+from ..._quant import operators
+from ..._quant.packing import packing_of
+from ..._runtime.dispatch import is_compiling
+from .. import QuantizedTensor
 
 _SCALES = ("scale", "zero_point", "global_scale")
 _OPTIONS = (*_SCALES, "rounding", "overflow", "seed", "offset", "random_bits")

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ._descriptors import dtype
-from ._dispatch import constant_when_traced
-from ._formats import (
+from .._native import dtype
+from .._native.runtime import DefaultFloats
+from .._runtime.dispatch import constant_when_traced
+from .elements import (
     BF16,
     E4M3,
     E8M0,
@@ -28,9 +29,8 @@ from ._formats import (
     storable_range,
     usual_bias,
 )
-from ._native.runtime import DefaultFloats
-from ._schemes import RULES, SCALE_FORMATS, Block, Scheme
-from ._suggestions import guessed_option, guessed_scheme
+from .schemes import RULES, SCALE_FORMATS, Block, Scheme
+from .suggestions import guessed_option, guessed_scheme
 
 MAX_TEXT = 16384
 # Longer text is no slip of a name, and gets no suggestion.

@@ -4,19 +4,19 @@ from typing import Any
 
 import torch
 
-from ._dispatch import define_composite, is_compiling, needs_dispatcher
-from ._formats import Format, Int, Table, has_signed_codes, storable_range
-from ._grammar import scheme as parse
-from ._grammar import traced_text
-from ._quant import operators
-from ._quant.codes import pack
-from ._quant.exactness import holds_cast
-from ._quant.given import as_numbers, implied_scheme, is_float
-from ._quant.packing import memory_order, packing_of
-from ._quant.recipe import Given
-from ._tensor import QuantizedTensor
-from ._tensor.tensor import SCALE_DTYPES
-from ._tensor.torch_dtypes import holds_codes
+from .._formats.elements import Format, Int, Table, has_signed_codes, storable_range
+from .._formats.grammar import scheme as parse
+from .._formats.grammar import traced_text
+from .._quant import operators
+from .._quant.codes import pack
+from .._quant.exactness import holds_cast
+from .._quant.given import as_numbers, implied_scheme, is_float
+from .._quant.packing import memory_order, packing_of
+from .._quant.recipe import Given
+from .._runtime.dispatch import define_composite, is_compiling, needs_dispatcher
+from . import QuantizedTensor
+from .tensor import SCALE_DTYPES
+from .torch_dtypes import holds_codes
 
 _INTEGER_DTYPES = (
     *(torch.uint8, torch.uint16, torch.uint32),

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 
-from .._arguments import FLOAT_DTYPES
 from .._quant.packing import inverse, memory_order
-from . import structure
-from .tensor import FUNCTIONS, OPERATORS, NeedsValues, QuantizedTensor, values_of
-from .torch_dtypes import holds_codes
+from .._runtime.arguments import FLOAT_DTYPES
+from .._tensor import structure
+from .._tensor.tensor import FUNCTIONS, OPERATORS, NeedsValues, QuantizedTensor, values_of
+from .._tensor.torch_dtypes import holds_codes
 
 aten = torch.ops.aten
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -178,16 +178,6 @@ def _empty_like(
     if dtype not in (None, *FLOAT_DTYPES):
         raise TypeError(f"empty_like: {q!r} cannot become {dtype}: call torch.empty")
     return QuantizedTensor(q._packing, q._packing.allocate(device or q.device), dtype or q.dtype)
-
-
-def check_writable(q: QuantizedTensor, function: str) -> None:
-    """Refuses a write that would be lost, and tells autograd of any other."""
-    if q._is_excerpt:
-        raise ValueError(
-            f"{function}: {q!r} is a copy of a part of another tensor, so a write "
-            "would not reach that one: write to the whole, or to a .clone()"
-        )
-    q._contents.mark_written()
 
 
 OPERATORS[aten.dequantize.self] = values_of

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 library = torch.library.Library("fewbits", "DEF")
 
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 # True only in code that Dynamo is reading, and not in the operators that it then calls.
 is_compiling = torch.compiler.is_dynamo_compiling
@@ -28,6 +30,8 @@ def is_intercepted() -> bool:
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state() is not None
+        or forward_ad._current_level >= 0
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
     )
 
 

@@ -1,10 +1,10 @@
 """A scheme with its rounding, as layers, optimizers and hooks take the pair."""
 
-from ._arguments import choice
-from ._formats import Int
-from ._grammar import scheme as parse
-from ._quant.codecs import ROUNDINGS
-from ._schemes import Scheme, changed
+from .._formats.elements import Int
+from .._formats.grammar import scheme as parse
+from .._formats.schemes import Scheme, changed
+from .._runtime.arguments import choice
+from .codecs import ROUNDINGS
 
 
 def scheme_text(scheme: object, name: str) -> str | None:

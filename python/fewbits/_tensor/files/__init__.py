@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 
-from .._arguments import flag
-from . import atomic, manifest, simulated
+from ..._runtime import atomic
+from ..._runtime.arguments import flag
+from . import manifest, simulated
 from .shards import Shard, write_shard
 
 

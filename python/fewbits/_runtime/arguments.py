@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import torch
 
-from ._dispatch import is_compiling
+from .dispatch import is_compiling
 
 MAX_RANK = 64
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .._arguments import is_list_of_sizes
-from .atomic import is_special
-from .json_text import parse_object
+from ..._runtime.arguments import is_list_of_sizes
+from ..._runtime.atomic import is_special
+from ..._runtime.json_text import parse_object
 
 # The functions import it when they are called, which keeps `import fewbits` light.
 if TYPE_CHECKING:

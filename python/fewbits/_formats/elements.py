@@ -8,8 +8,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from ._arguments import choice, flag, integer
-from ._native.runtime import DefaultFloats
+from .._native.runtime import DefaultFloats
+from .._runtime.arguments import choice, flag, integer
 
 MAX_TABLE_VALUES = 256
 # Keeps every fixed-point value, and the count of steps in any float32, within float64.
@@ -25,7 +25,7 @@ class Format:
     max: float
 
     def __str__(self) -> str:
-        from ._grammar import format_text
+        from .grammar import format_text
 
         return format_text(self)
 
@@ -38,7 +38,7 @@ class Format:
             object.__setattr__(self, name, value)
 
     def __reduce__(self) -> tuple[object, ...]:
-        from ._grammar import scheme
+        from .grammar import scheme
 
         return getattr, (scheme(self), "element")
 

@@ -1,0 +1,1 @@
+"""Elements, schemes and their text, as plain data."""
