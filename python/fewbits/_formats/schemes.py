@@ -5,6 +5,9 @@ import functools
 import re
 from typing import TYPE_CHECKING, Any
 
+import torch
+
+from .._native import dtype
 from .._runtime.arguments import choice, integer
 from .._runtime.dispatch import constant_when_traced, is_compiling
 from .elements import BF16, E4M3, E8M0, F16, F32, Float, Format, Int, scale_target
@@ -141,6 +144,9 @@ class Scheme:
         from .grammar import scheme
 
         return scheme, (str(self),)
+
+
+SchemeLike = str | Scheme | Format | torch.dtype | dtype
 
 
 @constant_when_traced
