@@ -7,9 +7,9 @@ from torch import nn
 
 import architectures
 import fewbits as fb
-from fewbits.nn._conversion import calibrate as calibration
-from fewbits.nn._conversion import gptq
-from fewbits.nn._conversion.products import Window
+from fewbits.nn._calibration import calibrate as calibration
+from fewbits.nn._calibration import gptq
+from fewbits.nn._layers.products import Window
 from tiny_models import TOKENS, assert_close, logits, schemes_of, tiny
 
 

@@ -112,7 +112,7 @@ def test_a_transposed_tie(simulate):
 def test_each_float_weight_is_freed_before_the_next_is_packed(monkeypatch):
     model, alive = network(), []
     floats = [weakref.ref(p) for p in model.parameters() if p.dim() == 2]
-    kinds = fb.nn._conversion.kinds
+    kinds = fb.nn._layers.kinds
     packed = kinds.packed
 
     def counting(*arguments, **keywords):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import fewbits as fb
-from fewbits.nn._conversion import inputs
+from fewbits.nn._layers import inputs
 from tiny_models import TOKENS, assert_close, logits, schemes_of, tiny
 
 

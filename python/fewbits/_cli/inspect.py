@@ -8,8 +8,8 @@ import torch
 from .._tensor import QuantizedTensor
 from ..nn._checkpoints import unapplied
 from ..nn._checkpoints.reading import Checkpoint, grouped
-from ..nn._conversion import inputs
 from ..nn._conversion.summary import size_text
+from ..nn._layers import inputs
 from ..nn._progress import progress
 from . import model_options, options, output
 

@@ -23,7 +23,7 @@ def install() -> None:
 def _register() -> None:
     try:
         importlib.import_module("fewbits.nn._extras").require("transformers", "fewbits", "models")
-        importlib.import_module("fewbits.nn._checkpoints.transformers_methods")
+        importlib.import_module("fewbits.nn._glue.transformers_methods")
     except Exception as error:
         warnings.warn(f"this transformers cannot load fewbits checkpoints: {error}", stacklevel=2)
 

@@ -1,13 +1,13 @@
 """Layers and whole models in low precision."""
 
+from ._calibration.calibrate import calibrate
 from ._checkpoints.loading import load_checkpoint
 from ._checkpoints.pretrained import from_pretrained
 from ._checkpoints.reading import read_checkpoint
 from ._checkpoints.writing import write_checkpoint
-from ._conversion.calibrate import calibrate
 from ._conversion.convert import convert
-from ._conversion.layers import PackedLinear
 from ._conversion.summary import Summary
+from ._layers.converted import PackedLinear
 from ._training.layers import Conv2d, Linear
 from ._training.quantizer import Quantizer
 

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from ..._tensor import QuantizedTensor
-from .._conversion import inputs, installing
+from .._conversion import installing
 from .._conversion.convert import check_model
 from .._conversion.weights import Site, Weight, memory_of, offloading_hook, weights_of
+from .._layers import inputs
 from . import names, unapplied
 from .reading import Checkpoint, read_checkpoint
 from .state import Settings

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import torch
 
 from ..._formats.schemes import Scheme
-from .._conversion import kinds
 from .._conversion.patterns import layer_name
 from .._conversion.safe_schemes import check_suits_weight
 from .._conversion.siblings import global_scales
+from .._layers import kinds
 from .reading import Tensors
 
 

@@ -17,8 +17,8 @@ from ..._quant.packing import packing_of
 from ..._quant.recipe import Given
 from ..._runtime.arguments import flag
 from ..._tensor import QuantizedTensor
-from .._conversion import inputs
 from .._extras import first_line, require
+from .._layers import inputs
 from . import names, unapplied
 from .layouts import Native
 from .reading import Checkpoint

@@ -12,10 +12,10 @@ from ..._formats.grammar import scheme as parse
 from ..._formats.schemes import Scheme
 from ..._runtime import atomic
 from ..._tensor import QuantizedTensor
-from .._conversion import inputs, kinds
 from .._conversion.patterns import Rules, layer_name
 from .._conversion.plan import Decision, decide
 from .._conversion.summary import Summary
+from .._layers import inputs, kinds
 from .._progress import progress
 from . import packing, writing
 from .companions import companions_of

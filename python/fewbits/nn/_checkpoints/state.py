@@ -9,8 +9,9 @@ from torch import nn
 
 from ..._formats.grammar import scheme as parse
 from ..._formats.schemes import Scheme
-from .._conversion import inputs, installing, old_pickles, simulation
+from .._conversion import installing, old_pickles, simulation
 from .._conversion.weights import Weight, offloading_hook, weights_of
+from .._layers import inputs
 from . import names, unapplied
 from .reading import Checkpoint
 

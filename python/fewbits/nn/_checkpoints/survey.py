@@ -12,10 +12,10 @@ import torch
 from ..._runtime.arguments import FLOAT_DTYPES
 from ..._tensor import QuantizedTensor
 from .._conversion.convert import candidate_of
-from .._conversion.kinds import Kind
 from .._conversion.patterns import Label
 from .._conversion.plan import Candidate
 from .._conversion.weights import Weight, weights_of
+from .._layers.kinds import Kind
 from .names import names_in_model
 from .pretrained import empty_model
 from .reading import Checkpoint, grouped

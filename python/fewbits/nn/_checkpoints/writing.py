@@ -19,10 +19,10 @@ from ..._tensor import QuantizedTensor
 from ..._tensor import files as _files
 from ..._tensor.files import manifest
 from ..._tensor.files.shards import Shard, write_shard
-from .._conversion import inputs
-from .._conversion.kinds import Kind
 from .._conversion.simulation import simulated_schemes
 from .._conversion.weights import is_of_transformers, memory_of, weights_of
+from .._layers import inputs
+from .._layers.kinds import Kind
 from . import names, packing, unapplied
 from .companions import companions_of
 from .layouts import LAYOUTS, Layout, Native

@@ -12,12 +12,12 @@ from ..._quant.packing import Packing
 from ..._tensor import QuantizedTensor
 from .._checkpoints.reading import Checkpoint
 from .._checkpoints.survey import known_model, survey, without_embeddings
-from .._conversion import kinds
 from .._conversion.convert import candidate_of
 from .._conversion.patterns import Rules, layer_name
 from .._conversion.plan import Candidate, decide
 from .._conversion.siblings import global_scales
 from .._conversion.weights import Weight, weights_of
+from .._layers import kinds
 
 
 class Choice(NamedTuple):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from ..._bench.harness import Side, time_sides
 from ..._formats.schemes import Scheme
-from .._conversion.kinds import Kind
+from .._layers.kinds import Kind
 from .layers import Layer
 
 # Enough that even 4-bit weights leave a CPU's cache between turns.

@@ -1,1 +1,1 @@
-"""Converts and calibrates whole models."""
+"""Converts whole models."""

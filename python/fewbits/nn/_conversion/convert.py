@@ -8,7 +8,8 @@ from torch import nn
 from ..._formats.schemes import Scheme
 from ..._runtime.arguments import flag
 from .._extras import require
-from . import inputs, installing, kinds, old_pickles, simulation
+from .._layers import inputs, kinds
+from . import installing, old_pickles, simulation
 from .patterns import Rules
 from .plan import Candidate, Decision, decide
 from .siblings import global_scales

@@ -7,10 +7,10 @@ from torch import nn
 from ..._formats.grammar import scheme as parse
 from ..._formats.schemes import Scheme
 from ..._tensor import QuantizedTensor
+from .._layers import converted, inputs
+from .._layers.policy import Policy
+from .._layers.weight_tensor import give_policy
 from .._training.layers import TrainingLayer
-from . import inputs, layers
-from .policy import Policy
-from .weight_tensor import give_policy
 from .weights import Weight, weights_of
 
 
@@ -19,7 +19,7 @@ def policies_for(weight: Weight) -> list[Policy]:
     found: dict[tuple[nn.Module, str], Policy] = {}
     for site in weight.sites:
         assert site.kind is not None
-        own = layers.policies_of(site.holder).get(site.attribute)
+        own = converted.policies_of(site.holder).get(site.attribute)
         found.setdefault((site.holder, site.attribute), own or Policy(site.kind, site.tensor))
     return [found[site.holder, site.attribute] for site in weight.sites]
 
@@ -34,8 +34,10 @@ def commit(weight: Weight, policies: Sequence[Policy]) -> None:
     # A tied layer with nothing to do still needs a policy, or it would follow the other's.
     is_needed = any(policy.is_active for policy in policies)
     for site, policy in zip(weight.sites, policies, strict=True):
-        others = {k: v for k, v in layers.policies_of(site.holder).items() if k != site.attribute}
-        layers.adopt(site.holder, others | ({site.attribute: policy} if is_needed else {}))
+        others = {
+            k: v for k, v in converted.policies_of(site.holder).items() if k != site.attribute
+        }
+        converted.adopt(site.holder, others | ({site.attribute: policy} if is_needed else {}))
 
 
 def install(weight: Weight, packed: QuantizedTensor) -> None:
@@ -82,7 +84,7 @@ def settle(model: nn.Module) -> None:
         for site in weight.sites if is_packed else ():
             retire(site.holder)
         holders = [site.holder for site in weight.sites]
-        if is_packed or any(layers.policies_of(h) or inputs.quantizer_of(h) for h in holders):
+        if is_packed or any(converted.policies_of(h) or inputs.quantizer_of(h) for h in holders):
             commit(weight, policies_for(weight))
     forbid_nested_tensors(model)
 
@@ -97,5 +99,5 @@ def forbid_nested_tensors(model: nn.Module) -> None:
 def is_converted(layer: nn.Module) -> bool:
     """Says whether the layer itself has a packed weight, a simulated one or an input quantizer."""
     return any(isinstance(p, QuantizedTensor) for p in layer._parameters.values()) or any(
-        policy.simulation or policy.inputs for policy in layers.policies_of(layer).values()
+        policy.simulation or policy.inputs for policy in converted.policies_of(layer).values()
     )

@@ -4,9 +4,13 @@ Their layers have hooks, which the pickles name. The first hook to run, or the f
 ours that is given the model, turns the hooks into policies.
 """
 
+import sys
+import types
+
 from torch import nn
 
-from . import inputs, installing, simulation
+from .._layers import inputs
+from . import installing, simulation
 from .weights import weights_of
 
 
@@ -33,5 +37,8 @@ def _old_hook(layer: nn.Module, *_: object) -> None:
     migrate(layer)
 
 
-vars(inputs)["_quantize_input"] = _old_hook
+# These are the names that the pickles import. Importing either module runs this one first.
+_old_inputs = types.ModuleType("fewbits.nn._conversion.inputs")
+vars(_old_inputs).update(InputQuantizer=inputs.InputQuantizer, _quantize_input=_old_hook)
+sys.modules[_old_inputs.__name__] = _old_inputs
 vars(simulation).update(_round_weights=_old_hook, _restore_weights=_old_hook)

@@ -10,7 +10,7 @@ from ..._formats.schemes import Scheme
 from ..._quant.packing import Packing
 from ..._quant.scheme_arguments import completed
 from ..._tensor import QuantizedTensor
-from .kinds import Kind, Unsuitable, packing_for
+from .._layers.kinds import Kind, Unsuitable, packing_for
 from .patterns import Label, Rules, layer_name
 from .safe_schemes import check_suits_inputs, check_suits_weight
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 
 from ..._formats.schemes import Scheme
-from . import kinds
+from .._layers import kinds
 from .patterns import layer_name
 
 # The last parts of the names of layers that one parent calls with the same input.

@@ -8,15 +8,16 @@ from torch import nn
 from ..._formats.schemes import Scheme
 from ..._tensor import QuantizedTensor, structure
 from ..._tensor.files.simulated import schemes_in
-from . import installing, kinds, layers
-from .policy import Sibling, Simulation
+from .._layers import converted, kinds
+from .._layers.policy import Sibling, Simulation
+from . import installing
 from .siblings import sharing_global_scales
 from .weights import Weight, offloading_hook
 
 
 def simulation_of(weight: Weight) -> Simulation | None:
     site = weight.sites[0]
-    policy = layers.policies_of(site.holder).get(site.attribute)
+    policy = converted.policies_of(site.holder).get(site.attribute)
     is_packed = isinstance(weight.tensor, QuantizedTensor)
     return None if policy is None or is_packed else policy.simulation
 

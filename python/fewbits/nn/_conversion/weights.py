@@ -10,9 +10,9 @@ from torch import nn
 
 from ..._runtime.arguments import FLOAT_DTYPES
 from ..._tensor import QuantizedTensor
-from .kinds import Kind
+from .._layers.kinds import Kind
+from .._layers.weight_tensor import WeightTensor
 from .patterns import Label, layer_name
-from .weight_tensor import WeightTensor
 
 _OWN_TYPES = (torch.Tensor, nn.Parameter, QuantizedTensor, WeightTensor)
 _ADAPTER = re.compile(r"(^|[._])lora([._]|$)", re.IGNORECASE)

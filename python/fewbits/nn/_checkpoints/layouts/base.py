@@ -12,8 +12,8 @@ from ...._quant.operators import with_scales
 from ...._quant.packing import Packing
 from ...._quant.recipe import Given
 from ...._tensor import QuantizedTensor
-from ..._conversion import inputs
-from ..._conversion.kinds import Kind
+from ..._layers import inputs
+from ..._layers.kinds import Kind
 from .. import unapplied
 from ..entries import Entries
 

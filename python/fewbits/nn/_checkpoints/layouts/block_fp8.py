@@ -14,7 +14,7 @@ from ...._formats.elements import BF16, E4M3, E8M0, F16, F32
 from ...._formats.schemes import Scheme
 from ...._quant.packing import Packing, packing_of
 from ...._tensor import QuantizedTensor
-from ..._conversion.kinds import Kind, empty
+from ..._layers.kinds import Kind, empty
 from ..entries import Entries
 from . import vllm
 from .base import (

@@ -12,7 +12,7 @@ from ...._formats.grammar import scheme as parse
 from ...._formats.schemes import Scheme
 from ...._quant.packing import Packing, packing_of
 from ...._tensor import QuantizedTensor
-from ..._conversion.kinds import Kind, empty
+from ..._layers.kinds import Kind, empty
 from ..entries import Entries
 from .base import Item, Layout, as_stored, assembled, expect, in_order
 

@@ -10,8 +10,8 @@ from ...._formats.grammar import scheme as parse
 from ...._formats.schemes import Scheme
 from ...._tensor import QuantizedTensor
 from ...._tensor.files import manifest
-from ..._conversion import inputs
-from ..._conversion.kinds import Kind
+from ..._layers import inputs
+from ..._layers.kinds import Kind
 from .. import unapplied
 from ..entries import Entries
 from .base import Item, Layout

@@ -9,7 +9,7 @@ import torch
 
 from ....._formats.schemes import Scheme
 from ....._tensor import QuantizedTensor
-from ...._conversion.kinds import Kind
+from ...._layers.kinds import Kind
 from ...entries import Entries
 from .. import vllm
 from ..base import Item, Layout, as_stored

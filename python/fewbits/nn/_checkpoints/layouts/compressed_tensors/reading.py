@@ -11,7 +11,7 @@ from ....._formats.elements import E4M3, E8M0, F32, Int, storable_range
 from ....._formats.schemes import Scheme
 from ....._quant import codes
 from ....._quant.packing import Packing, ceil_div, packing_of
-from ...._conversion.kinds import empty
+from ...._layers.kinds import empty
 from ...entries import Entries
 from ..base import Item, assembled, expect, input_item, unapplied_item
 from .arguments import (

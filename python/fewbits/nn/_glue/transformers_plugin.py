@@ -22,13 +22,13 @@ from ..._quant.packing import Buffers
 from ..._tensor import QuantizedTensor
 from ..._tensor.tensor import OPERATORS
 from ..._torch.operations import grouped_mm
-from .._conversion import inputs, products
+from .._checkpoints import names, pretrained, unapplied
+from .._checkpoints.layouts import native
+from .._checkpoints.reading import Checkpoint, grouped
+from .._checkpoints.source import Source
+from .._checkpoints.state import Settings, state_of
 from .._conversion.weights import offloading_hook
-from . import names, pretrained, unapplied
-from .layouts import native
-from .reading import Checkpoint, grouped
-from .source import Source
-from .state import Settings, state_of
+from .._layers import inputs, products
 
 _NOT_PARAMETERS = rf"\.({'|'.join(Buffers._fields)}|{re.escape(inputs.STATE_SUFFIX)})$"
 

@@ -12,13 +12,15 @@ from torch import nn
 from ..._formats.schemes import Scheme
 from ..._runtime.arguments import choice
 from ..._tensor import QuantizedTensor
-from . import gptq, installing, kinds, layers, simulation
-from .convert import check_model
+from .._conversion import installing, simulation
+from .._conversion.convert import check_model
+from .._conversion.summary import Summary
+from .._conversion.weights import Weight, bytes_of, weights_of
+from .._layers import converted, kinds
+from .._layers.policy import Policy
+from .._layers.products import Window
+from . import gptq
 from .padding import Padding, is_sequence_to_sequence
-from .policy import Policy
-from .products import Window
-from .summary import Summary
-from .weights import Weight, bytes_of, weights_of
 
 # The moments of one pass over the batches may take this, or half the model if that is more.
 _LEAST_BYTES_A_PASS = 1 << 30
@@ -60,7 +62,7 @@ def _fix_input_scales(model: nn.Module, batches: Iterable[Any], summary: Summary
     quantizers = {
         name or "weight": (policy, policy.inputs)
         for name, layer in model.named_modules(remove_duplicate=False)
-        for policy in layers.policies_of(layer).values()
+        for policy in converted.policies_of(layer).values()
         if policy.inputs is not None
     }
     ends: dict[Policy, torch.Tensor] = {}
@@ -213,7 +215,7 @@ def _run(
     with contextlib.ExitStack() as undo:
         # Every input stays as it is, or an earlier calibration would clip what this one sees.
         for name, layer in model.named_modules():
-            for policy in layers.policies_of(layer).values():
+            for policy in converted.policies_of(layer).values():
                 if policy in watched or policy.inputs is not None:
                     undo.callback(setattr, policy, "observer", None)
                     policy.observer = functools.partial(show, name, policy)

@@ -16,8 +16,8 @@ from ..._quant import eager
 from ..._quant.packing import Packing
 from ..._quant.recipe import Given, recipe_of
 from ..._tensor import QuantizedTensor
-from . import kinds
-from .products import Window
+from .._layers import kinds
+from .._layers.products import Window
 
 _LEAST_DAMPING, _MOST_DAMPING = 0.01, 1.0
 _COLUMNS_A_PANEL = 128

@@ -14,8 +14,9 @@ from torch import nn
 from transformers.modeling_utils import PreTrainedModel
 
 from ..._tensor import QuantizedTensor
-from .._conversion import inputs, installing, old_pickles, simulation
+from .._conversion import installing, old_pickles, simulation
 from .._conversion.convert import convert
+from .._layers import inputs
 from .transformers_plugin import Config, Quantizer
 
 _save_pretrained = PreTrainedModel.save_pretrained

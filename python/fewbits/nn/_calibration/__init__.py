@@ -1,0 +1,1 @@
+"""Calibrates a converted model on sample inputs."""

@@ -1,0 +1,1 @@
+"""Teaches transformers about converted models. Nothing else in fewbits imports this package."""

@@ -1,0 +1,1 @@
+"""Converted layers, and the policies that their weights carry."""
