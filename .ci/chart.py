@@ -12,19 +12,18 @@ def first_table(section: str) -> list[list[str]]:
     lines = (DOCS / "performance.md").read_text().split(f"## `{section}`")[1].splitlines()
     rest = itertools.dropwhile(lambda line: not line.startswith("|"), lines)
     rows = itertools.takewhile(lambda line: line.startswith("|"), rest)
-    return [[cell.strip(" `*") for cell in row.split("|")[1:-1]] for row in rows]
+    return [[cell.strip(" `") for cell in row.split("|")[1:-1]] for row in rows]
 
 
 def main() -> None:
-    (_, *counts), _, *rows, (_, *targets) = first_table("weight_only")
+    (_, *counts), _, *rows = first_table("weight_only")
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fewbits"})
     figure, axes = plt.subplots(figsize=(7, 3.2), layout="constrained")
     places, width = range(len(counts)), 0.75 / len(rows)
     for index, (name, *ratios) in enumerate(rows):
         shift = (index - (len(rows) - 1) / 2) * width
         axes.bar([x + shift for x in places], list(map(float, ratios)), width, label=name)
-    ends = ([x + side for x in places] for side in (-0.42, 0.42))
-    axes.hlines(list(map(float, targets)), *ends, color="black", label="target")
+    axes.axhline(1, color="black", linewidth=1, label="bfloat16")
     axes.set_xticks(places, [f"M = {count.removeprefix('M = ')}" for count in counts])
     axes.set(ylabel="speed over bfloat16", title="linear with 4-bit weights on an H100")
     axes.spines[["top", "right"]].set_visible(False)

@@ -122,13 +122,77 @@ def test_the_code_in_the_manual_runs(name, tmp_path, monkeypatch):
         exec(compile(code, name, "exec"), {"__name__": "__main__"})
 
 
+def follow(tutorial, tmp_path, monkeypatch, capsys):
+    """Runs a tutorial's code. Returns its variables, and each output beside what the page shows."""
+    page = (ROOT / "docs" / "tutorials" / tutorial).read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    names, outputs = {"__name__": "__main__"}, []
+    for code, shown in re.findall(
+        r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", page, re.DOTALL
+    ):
+        exec(compile(code, tutorial, "exec"), names)
+        printed = capsys.readouterr().out
+        if shown:
+            outputs.append((printed, shown))
+    assert len(outputs) == page.count("```text") > 0
+    return names, outputs
+
+
+def assert_reads_the_same(printed, shown, *, rel):
+    """The words must be equal, and each decimal number must be within `rel` of the page's."""
+    found, expected = (re.split(r"(\d+\.\d+)", text) for text in (printed, shown))
+    assert found[::2] == expected[::2]
+    assert [*map(float, found[1::2])] == pytest.approx([*map(float, expected[1::2])], rel=rel)
+
+
+def test_the_format_tutorial(tmp_path, monkeypatch, capsys):
+    names, outputs = follow("design-a-format.md", tmp_path, monkeypatch, capsys)
+    for printed, shown in outputs:
+        assert_reads_the_same(printed, shown, rel=0.03)
+    errors = names["errors"]
+    assert errors["e2m2none:32:f16"] < errors["int5:32:f16"]
+    assert errors["fitted"] < min(errors[f"{name}:32:f16"] for name in ("int4", "e2m1", "nf4"))
+
+
+def test_the_model_tutorial(tmp_path, monkeypatch, capsys):
+    names, outputs = follow("quantize-a-model.md", tmp_path, monkeypatch, capsys)
+    for printed, shown in outputs:
+        # The training text is Python's help, which changes with Python's version.
+        assert_reads_the_same(printed, shown, rel=0.15)
+    scores, after_gptq = names["scores"], names["perplexity"](names["loaded"])
+    assert scores["int8:row"] < scores["mxfp4"] < scores["int3:32:zp"]
+    assert after_gptq < scores["int3:32:zp"]
+
+
+def test_the_kernel_tutorial(tmp_path, monkeypatch, capsys):
+    _, outputs = follow("tune-a-kernel.md", tmp_path, monkeypatch, capsys)
+    for printed, shown in outputs:
+        assert printed == shown
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_the_links_in_the_manual_lead_somewhere():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]:
+        for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text(encoding="utf-8")):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {link}")
+    assert broken == []
+
+
 def has_adapter():
     return importlib.util.find_spec("wgpu") and fb.webgpu.adapters()
 
 
 def test_every_example_and_page_with_code_has_a_test():
     tests = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "test").rglob("test_*.py"))
-    programs = [*(ROOT / "examples").glob("*.py"), *filter(code_of, (ROOT / "docs").glob("*.md"))]
+    programs = [*(ROOT / "examples").glob("*.py"), *filter(code_of, (ROOT / "docs").rglob("*.md"))]
     assert [path.name for path in programs if f'{path.name}"' not in tests] == []
 
 
