@@ -1,5 +1,5 @@
-// Squares of 16 bytes a side are turned in registers. Every instruction set has vectors that wide,
-// and the caches bound the speed.
+// Squares of 16 bytes a side are transposed in registers. Every instruction set has vectors that
+// wide, and the caches bound the speed.
 #include "conv/transpose.h"
 
 #include <algorithm>
@@ -13,7 +13,7 @@
 namespace fewbits::conv {
 namespace {
 
-// A task turns this many bytes or so, and a block's lines stay in the first cache.
+// A task transposes about kTaskBytes, in blocks whose rows stay in L1.
 constexpr int64_t kTaskBytes = 64 << 10, kBlockBytes = 64;
 
 struct Extent {
@@ -21,18 +21,18 @@ struct Extent {
 };
 
 // The source is dense along `across`, and the copy along `down`.
-struct Turn {
+struct Transposition {
   Extent batch, down, across;
 };
 
 template <class Word>
-class Turner {
+class Transposer {
  public:
-  Turner(const Turn& turn, void* dest, const void* source)
-      : turn_(turn), dest_(static_cast<Word*>(dest)), source_(static_cast<const Word*>(source)) {}
+  Transposer(const Transposition& shape, void* dest, const void* source)
+      : shape_(shape), dest_(static_cast<Word*>(dest)), source_(static_cast<const Word*>(source)) {}
 
   void run(int threads) const {
-    const auto [batch, down, across] = turn_;
+    const auto [batch, down, across] = shape_;
     const int64_t words = kTaskBytes / sizeof(Word);
     const int64_t width = std::max(round_up(words / down.size, kBlock), kBlock);
     const int64_t strips = std::max<int64_t>(across.size / width, 1);
@@ -40,49 +40,49 @@ class Turner {
     runtime::parallel_for(threads, ceil_div(batch.size, matrices) * strips, [&](int64_t task, int) {
       const int64_t first = task / strips * matrices, strip = task % strips;
       for (int64_t i = first; i < std::min(first + matrices, batch.size); ++i) {
-        turn_strip(i, strip * width, strip + 1 == strips ? across.size : (strip + 1) * width);
+        transpose_strip(i, strip * width, strip + 1 == strips ? across.size : (strip + 1) * width);
       }
     });
   }
 
  private:
   static constexpr int64_t kSide = 16 / sizeof(Word), kBlock = kBlockBytes / sizeof(Word);
-  typedef Word Line __attribute__((vector_size(16)));
+  typedef Word Row __attribute__((vector_size(16)));
 
   template <int kFirst, size_t... kLanes>
-  static FB_INLINE Line zipped(Line a, Line b, std::index_sequence<kLanes...>) {
+  static FB_INLINE Row zipped(Row a, Row b, std::index_sequence<kLanes...>) {
 #if defined(__clang__)
     return __builtin_shufflevector(a, b, (kFirst + kLanes / 2 + kLanes % 2 * kSide)...);
 #else
-    return __builtin_shuffle(a, b, Line{Word(kFirst + kLanes / 2 + kLanes % 2 * kSide)...});
+    return __builtin_shuffle(a, b, Row{Word(kFirst + kLanes / 2 + kLanes % 2 * kSide)...});
 #endif
   }
 
-  // It reads a whole square, and writes the first `count` lines.
-  static FB_INLINE void turn_square(const Word* from, int64_t from_pitch, Word* to,
-                                    int64_t to_pitch, int64_t count) {
-    Line lines[kSide], next[kSide];
+  // It reads a whole square, and writes the first `count` rows.
+  static FB_INLINE void transpose_square(const Word* from, int64_t from_pitch, Word* to,
+                                         int64_t to_pitch, int64_t count) {
+    Row rows[kSide], next[kSide];
     FB_UNROLL
-    for (int i = 0; i < kSide; ++i) std::memcpy(&lines[i], from + i * from_pitch, 16);
+    for (int i = 0; i < kSide; ++i) std::memcpy(&rows[i], from + i * from_pitch, 16);
     FB_UNROLL
     for (int round = 0; round < __builtin_ctz(kSide); ++round) {
       FB_UNROLL
       for (int i = 0; i < kSide / 2; ++i) {
         const auto lanes = std::make_index_sequence<kSide>();
-        next[2 * i] = zipped<0>(lines[i], lines[i + kSide / 2], lanes);
-        next[2 * i + 1] = zipped<kSide / 2>(lines[i], lines[i + kSide / 2], lanes);
+        next[2 * i] = zipped<0>(rows[i], rows[i + kSide / 2], lanes);
+        next[2 * i + 1] = zipped<kSide / 2>(rows[i], rows[i + kSide / 2], lanes);
       }
       FB_UNROLL
-      for (int i = 0; i < kSide; ++i) lines[i] = next[i];
+      for (int i = 0; i < kSide; ++i) rows[i] = next[i];
     }
     FB_UNROLL
     for (int i = 0; i < kSide; ++i) {
-      if (i < count) std::memcpy(to + i * to_pitch, &lines[i], 16);
+      if (i < count) std::memcpy(to + i * to_pitch, &rows[i], 16);
     }
   }
 
-  void turn_strip(int64_t matrix, int64_t first, int64_t end) const {
-    const auto [batch, down, across] = turn_;
+  void transpose_strip(int64_t matrix, int64_t first, int64_t end) const {
+    const auto [batch, down, across] = shape_;
     const Word* from = source_ + matrix * batch.source_stride;
     Word* to = dest_ + matrix * batch.dest_stride;
     const int64_t from_pitch = down.source_stride, to_pitch = across.dest_stride;
@@ -101,14 +101,14 @@ class Turner {
       for (int64_t column = first; column < end; column += kSide) {
         for (int64_t row = block; row < std::min(block + kBlock, down.size); row += kSide) {
           const int64_t i = std::min(row, down.size - kSide), j = std::min(column, end - count);
-          turn_square(from + i * from_pitch + j, from_pitch, to + j * to_pitch + i, to_pitch,
-                      count);
+          transpose_square(from + i * from_pitch + j, from_pitch, to + j * to_pitch + i, to_pitch,
+                           count);
         }
       }
     }
   }
 
-  const Turn turn_;
+  const Transposition shape_;
   Word* const dest_;
   const Word* const source_;
 };
@@ -119,7 +119,7 @@ bool transpose_into(const runtime::Tensor& dest, const runtime::Tensor& source, 
   const int64_t bytes = source.element_bytes();
   require(dest.shape == source.shape && dest.element_bytes() == bytes && !source.device.is_cuda(),
           "transpose_into: the tensors must be alike, and on the CPU");
-  // From the innermost, with neighbours joined where they can be.
+  // The axes are listed from the innermost out, and neighbours are merged where they can be.
   std::vector<Extent> axes;
   int64_t elements = 1;
   for (int axis = source.rank() - 1; axis >= 0; elements *= source.shape[axis--]) {
@@ -139,12 +139,12 @@ bool transpose_into(const runtime::Tensor& dest, const runtime::Tensor& source, 
   const bool is_aligned = reinterpret_cast<uintptr_t>(source.data) % bytes == 0;
   if (axes[1].source_stride != 1 || !is_aligned || (bytes != 1 && bytes != 2 && bytes != 4))
     return false;
-  const Turn turn{axes[2], axes[0], axes[1]};
+  const Transposition shape{axes[2], axes[0], axes[1]};
   void* to =
       dest.buffer("transpose_into: dest", source.device, elements * bytes, static_cast<int>(bytes));
-  if (bytes == 1) Turner<uint8_t>(turn, to, source.data).run(threads);
-  if (bytes == 2) Turner<uint16_t>(turn, to, source.data).run(threads);
-  if (bytes == 4) Turner<uint32_t>(turn, to, source.data).run(threads);
+  if (bytes == 1) Transposer<uint8_t>(shape, to, source.data).run(threads);
+  if (bytes == 2) Transposer<uint16_t>(shape, to, source.data).run(threads);
+  if (bytes == 4) Transposer<uint32_t>(shape, to, source.data).run(threads);
   return true;
 }
 

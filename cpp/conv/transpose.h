@@ -1,4 +1,5 @@
-// Between channels first and channels last on the CPU, where torch moves an element at a time.
+// This converts between channels-first and channels-last on the CPU, where torch moves one element
+// at a time.
 #pragma once
 
 #include "runtime/tensor.h"

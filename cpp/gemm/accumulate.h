@@ -1,4 +1,4 @@
-// The arithmetic of a simulated accumulator, for every back end. Its definition:
+// This is the arithmetic of a simulated accumulator, for every back end. It is defined as:
 //
 //   sum = 0
 //   for each chunk of products, in rising order of k:
@@ -23,7 +23,7 @@ inline constexpr int kRoundingsPerDraw = 8;
 template <class F>
 FB_INLINE F add_to_odd(F x, F y) {
   using Int = numeric::IntOf<F>;
-  // Knuth's two-sum. Where the sum is not finite, the error is NaN.
+  // This is Knuth's two-sum. Where the sum is not finite, the error is NaN.
   const F sum = x + y, y_share = sum - x;
   const F error = (x - (sum - y_share)) + (y - y_share);
   const Int bits = numeric::bits_of(sum);
@@ -33,13 +33,13 @@ FB_INLINE F add_to_odd(F x, F y) {
                                                           : sum;
 }
 
-// F holds doubles.
+// F must be a lane type of doubles.
 template <class F, class Threshold>
 FB_INLINE F add_partial(const numeric::Codec& codec, F sum, F partial, Threshold threshold) {
   return numeric::round_to_format(codec, add_to_odd(sum, partial), threshold);
 }
 
-// a * b + c, rounded to odd.
+// Returns a * b + c, rounded to odd.
 FB_INLINE float multiply_add_to_odd(float a, float b, float c) {
 #ifdef __CUDACC_RTC__
   const float below = __fmaf_rd(a, b, c), above = __fmaf_ru(a, b, c);
@@ -54,7 +54,8 @@ FB_INLINE float multiply_add_to_odd(float a, float b, float c) {
 #endif
 }
 
-// An operand's element counts as its float32 value, unless it has more digits than that.
+// Returns whether the elements have more digits than float32. Other elements count as their float32
+// values.
 FB_INLINE bool has_wide_terms(const Operand& operand) {
   const Element& element = operand.values.element;
   if (element.is_integer()) return element.bits > 24;
@@ -69,7 +70,7 @@ FB_INLINE Real accumulated_term(const Operand& operand, const BatchIndex& batch,
   return load_term<float>(operand, batch, i, k).real;
 }
 
-// Philox's counter for the first roundings of D[m, n]. Each element has whole draws to itself.
+// Returns Philox's counter for the first roundings of D[m, n]. No two elements share a draw.
 FB_INLINE uint64_t first_draw(const Problem& problem, const BatchIndex& batch, int32_t m,
                               int32_t n) {
   const int32_t* shape = problem.batch_shape;
@@ -79,7 +80,8 @@ FB_INLINE uint64_t first_draw(const Problem& problem, const BatchIndex& batch, i
   return ((matrix * problem.m + m) * problem.n + n) * ceil_div(roundings, kRoundingsPerDraw);
 }
 
-// The exact threshold of one of D[m, n]'s roundings, for when its first bits leave a doubt.
+// Returns the exact threshold of one of D[m, n]'s roundings, for when its first random bits do not
+// decide it.
 FB_INLINE double threshold_of(const Problem& problem, const BatchIndex& batch, int32_t m, int32_t n,
                               uint32_t rounding, int random_bits) {
   const uint64_t position = first_draw(problem, batch, m, n) * kRoundingsPerDraw + rounding;

@@ -1,5 +1,5 @@
-// Activations over a lane type. In float32 they use only + - * /, so every back end gives the same
-// bits, within a few units of the last place of the true value. NaN stays.
+// These activations work on any lane type. In float32 they use only + - * /, so every back end
+// gives the same bits, within a few units in the last place of the true value. NaN stays NaN.
 #pragma once
 
 #include "gemm/problem.h"
@@ -24,8 +24,8 @@ inline constexpr bool kIsDouble = sizeof(numeric::ScalarOf<F>) == sizeof(double)
 #define FB_LIBM(name) __builtin_##name
 #endif
 
-// x / y for y from 1 to 2^60, and an x that is 0 or at least 2^-100 unless y is 1. The GPU's own
-// division takes these same steps, but behind a branch for the other cases.
+// Returns x / y, for y from 1 to 2^60 and an x that is 0 or at least 2^-100 unless y is 1. The
+// GPU's own division takes these same steps, but behind a branch for the other cases.
 template <class F>
 FB_INLINE F tame_quotient(F x, F y) {
 #ifdef __CUDACC_RTC__
@@ -40,7 +40,7 @@ FB_INLINE F tame_quotient(F x, F y) {
   return x / y;
 }
 
-// e^x for x <= 0. In float32, results under the smallest normal number are 0.
+// Returns e^x for x <= 0. In float32, results under the smallest normal number are 0.
 template <class F>
 FB_INLINE F decay(F x) {
   using namespace numeric;
@@ -50,7 +50,7 @@ FB_INLINE F decay(F x) {
     const F anchor = integer::anchor<F>();
     const F anchored = x * splat<F>(1.4426950408889634) + anchor;
     const F twos = anchored - anchor;
-    // ln 2 in two parts, the first so short that its product is exact.
+    // ln 2 is split in two parts, and the first is so short that its product is exact.
     const F rest = (x - twos * splat<F>(0.693359375)) + twos * splat<F>(2.1219444005469058e-4);
     const F series = polynomial(rest, 1, 1, 1 / 2., 1 / 6., 1 / 24., 1 / 120., 1 / 720., 1 / 5040.);
     const F power = bit_cast<F>(((bits_of(anchored) + Lanes<F>::kBias) & 0xff) << 23);
@@ -77,7 +77,7 @@ FB_INLINE F hyperbolic_tangent(F x) {
   }
 }
 
-// The standard normal distribution function.
+// Returns the cumulative distribution function of the standard normal distribution.
 template <class F>
 FB_INLINE F normal_share(F x) {
   using namespace numeric;
@@ -85,7 +85,7 @@ FB_INLINE F normal_share(F x) {
   if constexpr (kIsDouble<F>) {
     return half * FB_LIBM(erfc)(x * -0.7071067811865476);
   } else {
-    // The Chebyshev fit of erfc in Numerical Recipes, whose relative error is 1.2e-7.
+    // This is the Chebyshev fit of erfc in Numerical Recipes, whose relative error is 1.2e-7.
     const F size = Lanes<F>::at_most(magnitude(x), splat<F>(64));
     const F t = tame_quotient(one, one + size * splat<F>(0.3535533905932738));
     const F fit = polynomial(t, -1.26551223, 1.00002368, 0.37409196, 0.09678418, -0.18628806,

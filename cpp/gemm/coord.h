@@ -1,11 +1,12 @@
-// The sizes of a matrix product and of a launch.
+// These types hold the sizes of a matrix product and of a launch.
 #pragma once
 
 #include "numeric/prelude.h"
 
 namespace fewbits::gemm {
 
-// A is (m, k), B is (k, n), and C and D are (m, n). Also a tile's size, or a count of tiles.
+// A is (m, k), B is (k, n), and C and D are (m, n). It also serves as a tile's size, or a count of
+// tiles.
 struct GemmCoord {
   int64_t m = 0;
   int64_t n = 0;
@@ -17,7 +18,7 @@ struct GemmCoord {
   FB_INLINE constexpr bool operator!=(GemmCoord other) const { return !(*this == other); }
 };
 
-// A grid of thread blocks, or a block's place in one.
+// This is a grid of thread blocks, or a block's position in one.
 struct Dim3 {
   uint32_t x = 1;
   uint32_t y = 1;

@@ -1,6 +1,6 @@
-// From a sum of products to an element of D, for every back end. Tuned kernels call finish() and
-// code_of_result() on whole lanes; general ones call write_result(), which does everything.
-// Nothing is fused or reordered, so equal sums give equal bits on every device.
+// The epilogue turns a sum of products into an element of D, on every back end. Tuned kernels call
+// finish() and code_of_result() on whole lanes, and general ones call write_result(), which does
+// everything. Nothing is fused or reordered, so equal sums give equal bits on every device.
 #pragma once
 
 #include "gemm/activation.h"
@@ -8,19 +8,20 @@
 
 namespace fewbits::gemm {
 
-// `row_factor` is float(alpha) * A's scale and `column_factor` B's scale; a scale that is in the
-// sum already, or absent, counts as 1. `c` is dequantized. Absent terms are not read.
+// `row_factor` is float(alpha) times A's scale, and `column_factor` is B's scale. A scale that is
+// absent, or in the sum already, counts as 1. `c` is dequantized. Absent epilogue operands are not
+// read.
 template <class F>
 FB_INLINE F finish(const Problem& problem, F sum, F row_factor, F column_factor, F c, F bias) {
-  // The scales meet first: a huge one and a tiny one then cancel.
+  // The scales are multiplied first, so that a huge one and a tiny one cancel.
   F y = sum * (row_factor * column_factor);
   if (problem.c.values.is_present()) y = y + numeric::splat<F>(problem.beta.real) * c;
   if (problem.bias.is_present()) y = y + bias;
   return activate(problem.activation, y);
 }
 
-// The code of a quantized D, as quantize() gives it for these scales. F is double where the codec
-// needs_double, and the quotient is rounded to float32 even then.
+// Returns the code of a quantized D, as quantize() gives it for these scales. F is double where the
+// codec has needs_double set, and the quotient is rounded to float32 even then.
 template <class F>
 FB_INLINE numeric::IntOf<F> code_of_result(const Problem& problem, F y, F scale, F zero_point) {
   F input = y;
@@ -44,14 +45,15 @@ FB_INLINE int64_t highest_integer(const Element& element) {
   return static_cast<int64_t>((uint64_t{1} << bits) - 1);
 }
 
-// The bits of a plain D. Integers saturate.
+// Returns the bits of a D that is not quantized. Integers saturate.
 FB_INLINE uint64_t pattern_of(const Element& element, int64_t y) {
   if (element.bits == 64) return y;
   const int64_t highest = highest_integer(element);
   return greater(lesser(y, highest), element.storage == Storage::kSigned ? -highest - 1 : 0);
 }
 
-// A float that any narrower type rounds as it would y itself: what is cut off sets its last bit.
+// Returns a float that any narrower type rounds as it would y itself: what is cut off sets its last
+// bit.
 template <class Real>
 FB_INLINE float round_to_odd(Real y) {
   const float nearest = static_cast<float>(y);
@@ -84,7 +86,7 @@ FB_PER_FORMAT uint64_t pattern_of(const Element& element, Real y) {
   }
 }
 
-// Whether the result is a whole number that must not pass through a float.
+// Returns whether the result is an integer that must not pass through a float.
 FB_INLINE bool stays_integer(const Problem& problem) {
   const auto is_whole = [](double x) {
     return x == numeric::Lanes<double>::nearest_whole(x) && x > -0x1p63 && x < 0x1p63;
@@ -103,7 +105,7 @@ FB_INLINE bool stays_integer(const Problem& problem) {
          is_whole(problem.beta.real) && is_whole(problem.beta.imaginary);
 }
 
-// Whether a negative int64 result is truly below zero, and not a u64 of 2^63 or more.
+// Returns whether a negative int64 result is truly below zero, and not a u64 of 2^63 or more.
 FB_INLINE bool may_be_negative(const Problem& problem) {
   const auto is_signed = [](const Matrix& matrix) {
     return matrix.element.storage == Storage::kSigned;
@@ -124,8 +126,8 @@ FB_INLINE Complex<To> cast(Complex<From> x) {
   return {static_cast<To>(x.real), static_cast<To>(x.imaginary)};
 }
 
-// An operand's element as a general kernel multiplies it: centred for an integer Real, else
-// dequantized.
+// Loads an operand's element as a general kernel multiplies it. An integer Real gets it less its
+// zero point, and a float Real gets it dequantized.
 template <class Real>
 FB_INLINE Complex<Real> load_term(const Operand& operand, const BatchIndex& batch, int32_t i,
                                   int32_t j) {
@@ -137,7 +139,7 @@ FB_INLINE Complex<Real> load_term(const Operand& operand, const BatchIndex& batc
   }
 }
 
-// alpha * sum + beta * C + bias, for complex and for whole results.
+// Writes alpha * sum + beta * C + bias, for complex results and integer results.
 template <class Real, class Needs>
 FB_PER_FORMAT void write_linear(const Problem& problem, const BatchIndex& batch, int32_t m,
                                 int32_t n, Complex<Real> sum) {
@@ -161,8 +163,8 @@ FB_PER_FORMAT void write_linear(const Problem& problem, const BatchIndex& batch,
   }
 }
 
-// What a result may turn out to need. NVRTC inlines every branch before it drops any, which takes
-// seconds, so a GPU kernel passes NeedsOf<Config> instead.
+// These flags say which branches of the epilogue are compiled. NVRTC inlines every branch before it
+// drops any, which takes seconds, so a GPU kernel passes NeedsOf<Config> instead.
 struct AnyNeeds {
   static constexpr bool kCodes = true, kWhole = true, kComplex = true, kAddend = true;
   static constexpr bool kDouble = true, kSingle = true;
@@ -177,7 +179,7 @@ FB_INLINE constexpr bool finishes_in_double(const Problem& problem) {
          has_whole_result(problem);
 }
 
-// The bits of D[m, n], plain or quantized, for a real result y that finish() gave.
+// Returns the bits of D[m, n], quantized or not, for a real result y that finish() gave.
 template <class Needs, class Real>
 FB_PER_FORMAT uint64_t pattern_of_result(const Problem& problem, const BatchIndex& batch, int32_t m,
                                          int32_t n, Real y) {
@@ -214,8 +216,9 @@ FB_PER_FORMAT void write_rounded(const Problem& problem, const BatchIndex& batch
              pattern_of_result<Needs>(problem, batch, m, n, y));
 }
 
-// The whole epilogue for one element. Real is int64_t, float or double. `unscaled` says that the
-// sum is over centred() values, as an integer sum always is, so that the scales are still to come.
+// Runs the whole epilogue for one element. Real is int64_t, float or double. `unscaled` says that
+// the sum is over centred() values, as an integer sum always is, so the scales have yet to be
+// applied.
 template <class Real, class Needs = AnyNeeds>
 FB_INLINE void write_result(const Problem& problem, const BatchIndex& batch, int32_t m, int32_t n,
                             Complex<Real> sum, bool unscaled) {

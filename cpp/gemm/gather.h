@@ -21,17 +21,18 @@ namespace fewbits::gemm {
 inline constexpr int kSpatialAxes = 3;
 inline constexpr int64_t kPadding = -1;
 
-// For Gather::take_digit: a GPU takes some 150 cycles to divide by a number that it does not know.
+// Returns the reciprocal that Gather::take_digit multiplies by. A GPU takes some 150 cycles to
+// divide by a number that is not a constant.
 FB_INLINE constexpr uint32_t inverse_of(int32_t base) { return base > 0 ? ~0u / base : 0; }
 
 struct GatherAxis {
   int32_t positions, taps;
   int32_t step, tap_step, origin, divisor;
-  int32_t extent;  // of the source
-  int64_t stride;  // of the source, in bits
+  int32_t extent;  // This is the source's size along the axis.
+  int64_t stride;  // This is the source's stride, in bits.
   uint32_t inverse_of_positions;
 
-  // The source's coordinate, or a negative number for padding.
+  // Returns the source's coordinate, or a negative number for padding.
   FB_INLINE int32_t coordinate(int32_t position, int32_t tap) const {
     int32_t at = position * step + tap * tap_step + origin;
     if (divisor != 1) at = at % divisor == 0 ? at / divisor : -1;
@@ -47,12 +48,12 @@ struct PatchElement {
   int32_t tap[kSpatialAxes], channel;
 };
 
-// Which operand is gathered. A's rows are pixels; B's rows are patch elements.
+// This says which operand is gathered. A's rows are pixels, and B's rows are patch elements.
 enum class Gathered : int32_t { kNone, kA, kB };
 
 struct Gather {
   Gathered operand;
-  int32_t channels;  // of one group
+  int32_t channels;  // One group has this many channels.
   uint32_t inverse_of_channels;
   int64_t image_stride;  // in bits
   GatherAxis axes[kSpatialAxes];
@@ -78,7 +79,8 @@ struct Gather {
     return found;
   }
 
-  // In bits from the group's first element, or kPadding. `bits` is the width of an element.
+  // Returns the offset in bits from the group's first element, or kPadding. `bits` is the width of
+  // an element.
   FB_INLINE int64_t offset(const Pixel& pixel, const PatchElement& element, int bits) const {
     int64_t bit = pixel.image * image_stride + int64_t{element.channel} * bits;
     bool is_inside = true;
@@ -91,7 +93,7 @@ struct Gather {
     return is_inside ? bit : kPadding;
   }
 
-  // The same for the gathered operand's element (row, k).
+  // Returns that offset for the gathered operand's element (row, k).
   FB_INLINE int64_t offset(int32_t row, int32_t k, int bits) const {
     const bool is_a = operand == Gathered::kA;
     return offset(pixel(is_a ? row : k), patch_element(is_a ? k : row), bits);
@@ -105,7 +107,7 @@ struct Gather {
     return digit;
   }
 
-  // Under 2^31, the estimate is 1 too small at most.
+  // For numbers under 2^31, the estimate is at most 1 too small.
   static FB_INLINE int32_t take_digit(int32_t& number, int32_t base, uint32_t inverse) {
     const int32_t estimate = uint64_t{static_cast<uint32_t>(number)} * inverse >> 32;
     const int32_t rest = base == 1 ? number : estimate + (number - estimate * base >= base);

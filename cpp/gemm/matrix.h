@@ -1,13 +1,13 @@
-// Numbers in memory, as a GEMM sees them. One description serves operands, their scales and zero
-// points, the bias and the result. The CPU reads it at run time; a GPU kernel overwrites the
+// A Matrix describes numbers in memory, as a GEMM sees them. It serves operands, their scales and
+// zero points, the bias and the result. The CPU reads it at run time. A GPU kernel overwrites the
 // formats with constants, so the branches on them are gone from its machine code.
 #pragma once
 
 #include "numeric/convert.h"
 #include "numeric/storage.h"
 
-// For code that branches on a format. The host would keep every branch at every call, so it gets
-// one copy for each source file, which keeps the instruction sets apart too.
+// This marks code that branches on a format. If it were inlined, the host would keep every branch
+// at every call. So each source file gets one copy, which also keeps the instruction sets apart.
 #ifdef __CUDACC_RTC__
 #define FB_PER_FORMAT FB_INLINE
 #else
@@ -22,18 +22,18 @@ enum class Storage : int32_t {
   kFloat16,
   kBfloat16,
   kFloat64,
-  kTfloat32,  // a float32 whose low 13 bits are ignored
-  kSigned,    // two's complement of 1 to 64 bits, plain or the codes of an Int format
+  kTfloat32,  // This is a float32 whose low 13 bits are ignored.
+  kSigned,    // This is two's complement of 1 to 64 bits, plain or as the codes of an Int format.
   kUnsigned,
-  kCodes,  // any other format: only the codec knows the values
+  kCodes,  // This is any other format, whose values only the codec knows.
 };
 
 struct Element {
   Storage storage;
-  int32_t bits;     // of a real number. A complex one is two of those, the real part first
-  bool is_complex;  // never with a codec
+  int32_t bits;     // A complex number has two parts of this width, the real part first.
+  bool is_complex;  // A complex element never has a codec.
   bool conjugate;
-  // Set for the elements of a quantized tensor, whatever their storage, and for kCodes.
+  // It is set for the elements of a quantized tensor, whatever their storage, and for kCodes.
   const numeric::Codec* codec;
 
   FB_INLINE constexpr bool is_integer() const {
@@ -60,7 +60,7 @@ struct Axis {
 
 inline constexpr int kBatchAxes = 3;
 
-// Which matrix of a batch: an index on each batch axis, outermost first.
+// This picks one matrix of a batch, with an index on each batch axis, outermost first.
 struct BatchIndex {
   int32_t at[kBatchAxes];
 };
@@ -74,7 +74,7 @@ struct Matrix {
 
   FB_INLINE bool is_present() const { return element.storage != Storage::kAbsent; }
 
-  // In bits from `data`.
+  // Returns the element's offset from `data`, in bits.
   FB_INLINE int64_t offset(const BatchIndex& index, int32_t i, int32_t j) const {
     int64_t bit = row.offset(i) + column.offset(j);
     FB_UNROLL
@@ -83,7 +83,7 @@ struct Matrix {
   }
 };
 
-// The `bits` bits from `bit` on. It touches no other byte.
+// Returns the `bits` bits from `bit` on. It touches no other byte.
 FB_INLINE uint64_t load_bits(const uint8_t* data, int64_t bit, int bits) {
   const uint8_t* bytes = data + (bit >> 3);
   if (bits == 8) return *bytes;
@@ -98,7 +98,8 @@ FB_INLINE uint64_t load_bits(const uint8_t* data, int64_t bit, int bits) {
   return (window >> skipped) & ((uint64_t{1} << bits) - 1);
 }
 
-// Leaves the neighbours as they are. CPU threads must not share a byte; GPU threads may.
+// Stores the bits and leaves their neighbours as they are. CPU threads must not share a byte, but
+// GPU threads may.
 FB_PER_FORMAT void store_bits(uint8_t* data, int64_t bit, int bits, uint64_t pattern) {
   uint8_t* bytes = data + (bit >> 3);
   if (bits == 8) {
@@ -161,7 +162,7 @@ FB_INLINE Real value_of(const Element& element, uint64_t pattern) {
   }
 }
 
-// The real number at `bit`: for a complex element, its real part.
+// Returns the number at `bit`, or the real part of a complex element.
 template <class Real>
 FB_PER_FORMAT Real load(const Matrix& matrix, int64_t bit) {
   return value_of<Real>(matrix.element, load_bits(matrix.data, bit, matrix.element.bits));

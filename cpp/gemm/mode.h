@@ -1,4 +1,4 @@
-// What a launch's third grid index means, and which units do the arithmetic.
+// These enums say what a launch's third grid index counts, and which units do the arithmetic.
 #pragma once
 
 #include "numeric/prelude.h"
@@ -6,10 +6,10 @@
 namespace fewbits::gemm {
 
 enum class Mode : int32_t {
-  kGemm,                // slices of K, which add to a tile's sums in turn
-  kGemmSplitKParallel,  // slices of K, each with a plane of a workspace that a second kernel sums
-  kBatched,             // problems of one shape, a fixed stride apart
-  kArray,               // problems of one shape, each with its own pointers
+  kGemm,                // It counts slices of K, which add to a tile's sums in turn.
+  kGemmSplitKParallel,  // It counts slices of K, whose partial sums a second kernel adds up.
+  kBatched,             // It counts problems of one shape, a fixed stride apart.
+  kArray,               // It counts problems of one shape, each with its own pointers.
   kInvalid,
 };
 

@@ -1,12 +1,13 @@
-// Shuffles the columns of int8 weights so that each tensor-core thread ends up with 8 adjacent
-// outputs. Host only.
+// This host code shuffles the columns of int8 weights, so that each tensor-core thread ends up with
+// 8 adjacent outputs.
 #pragma once
 
 #include "layout/view.h"
 
 namespace fewbits::gemm {
 
-// Where column n goes: with n = 32 b + 8 u + 2 v + e, u and v change places. It is its own inverse.
+// Returns where column n goes: with n = 32 b + 8 u + 2 v + e, u and v change places. It is its own
+// inverse.
 constexpr int64_t reordered_column(int64_t n) {
   return n / 32 * 32 + n / 2 % 4 * 8 + n / 8 % 4 * 2 + n % 2;
 }
@@ -15,7 +16,7 @@ constexpr int64_t reordered_column(int64_t n) {
 // multiple of 32 there. It checks none of this.
 void reorder_axis(const layout::TensorView& dest, const layout::TensorView& src, int axis);
 
-// dest(k, reordered_column(n)) = src(k, n). The two may share memory.
+// Sets dest(k, reordered_column(n)) = src(k, n). The two may share memory.
 void reorder_column(const layout::TensorView& dest, const layout::TensorView& src);
 
 }  // namespace fewbits::gemm

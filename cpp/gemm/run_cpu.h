@@ -1,4 +1,4 @@
-// The CPU's GEMM, which cpp/gemm/cpu/ defines.
+// This is the interface of the CPU's GEMM, which cpp/gemm/cpu/ defines.
 #pragma once
 
 #include <string>
@@ -7,23 +7,23 @@
 
 namespace fewbits::gemm {
 
-// Which kernels may run. Each falls back on those before it.
+// The policy says which kernels may run. Each one falls back on those before it.
 enum class CpuPolicy : int32_t {
   kGeneral,
-  kBatchInvariant,  // only kernels whose bits for a row are the same at any M
+  kBatchInvariant,  // This allows only kernels whose bits for a row are the same at any M.
   kFastest,
 };
 
-// Called without the GIL.
+// The caller releases the GIL first.
 void run_cpu(const Problem& problem, CpuPolicy policy, int threads);
 
 struct CpuDescription {
   std::string kernel;
-  std::string reason;  // why no faster kernel; empty if there is none
-  int dot_rows;        // a part with no more rows than this takes the dot kernel
+  std::string reason;  // It says why no faster kernel applies, or is empty.
+  int gemv_rows;       // A part with at most this many rows takes the GEMV kernel.
 };
 
-// Reads formats, extents and strides, and no data.
+// Describes the kernel that run_cpu would use. It reads formats, extents and strides, but no data.
 CpuDescription describe_cpu(const Problem& problem, CpuPolicy policy);
 
 }  // namespace fewbits::gemm

@@ -1,4 +1,5 @@
-// Which thread block computes which output tile: one definition for the host, the GPU and Python.
+// A swizzle decides which thread block computes which output tile. The host, the GPU and Python
+// share this one definition.
 //
 // Tiles are visited in bands of a few columns, row by row inside a band, so that the blocks in
 // flight share rows of A and columns of B in L2. With 3 x 7 tiles and bands of 4:
@@ -18,14 +19,14 @@ enum class SwizzleKind : int32_t { kIdentity, kHorizontal, kBatchedIdentity };
 
 struct Swizzle {
   SwizzleKind kind = SwizzleKind::kIdentity;
-  int32_t widest_band = 1;  // 1, 2, 4 or 8; more than 1 only for kIdentity
+  int32_t widest_band = 1;  // It is 1, 2, 4 or 8, and more than 1 only for kIdentity.
 
   FB_INLINE constexpr bool operator==(Swizzle other) const {
     return kind == other.kind && widest_band == other.widest_band;
   }
 };
 
-// The types that tag() names, for generated source.
+// Generated source refers to a swizzle by one of these types, which tag() names.
 template <int kWidestBand>
 struct IdentitySwizzle {
   static constexpr Swizzle kValue{SwizzleKind::kIdentity, kWidestBand};
@@ -39,19 +40,20 @@ struct BatchedIdentitySwizzle {
   static constexpr Swizzle kValue{SwizzleKind::kBatchedIdentity, 1};
 };
 
-// A tile's row and column among the tiles, and its slice of K or its place in the batch.
+// This is a tile's row and column among the tiles, and its slice of K or its index in the batch.
 struct TileIndex {
   int32_t m;
   int32_t n;
   int32_t slice;
 };
 
-// The count of tiles along M and N, and of slices.
+// Returns the number of tiles along M and N, and the number of slices.
 FB_INLINE constexpr GemmCoord tiled_shape(GemmCoord problem, GemmCoord tile, int64_t slices) {
   return {ceil_div(problem.m, tile.m), ceil_div(problem.n, tile.n), slices};
 }
 
-// The columns of tiles in a band. A band is not widened if that would leave much of it idle.
+// Returns the number of tile columns in a band. A band is not widened if that would leave much of
+// it idle.
 FB_INLINE constexpr uint32_t band_width(Swizzle swizzle, GemmCoord tiled) {
   if (swizzle.kind == SwizzleKind::kHorizontal) return static_cast<uint32_t>(tiled.n);
   if (swizzle.widest_band >= 8 && tiled.n >= 6) return 8;
@@ -59,7 +61,7 @@ FB_INLINE constexpr uint32_t band_width(Swizzle swizzle, GemmCoord tiled) {
   return swizzle.widest_band >= 2 && tiled.n >= 2 ? 2 : 1;
 }
 
-// The grid of a kernel with one block for each tile.
+// Returns the grid of a kernel with one block for each tile.
 FB_INLINE constexpr Dim3 grid_shape(Swizzle swizzle, GemmCoord tiled) {
   const uint32_t rows = tiled.m, columns = tiled.n, slices = tiled.k;
   if (swizzle.kind == SwizzleKind::kHorizontal) return {columns, rows, slices};
@@ -78,8 +80,9 @@ FB_INLINE constexpr TileIndex tile_of_block(Swizzle swizzle, GemmCoord tiled, Di
 
 FB_INLINE constexpr int64_t tile_count(GemmCoord tiled) { return tiled.m * tiled.n * tiled.k; }
 
-// For a persistent kernel or a 1-D grid: the tiles of grid_shape's blocks, x fastest, with the idle
-// blocks left out. `index` is below tile_count(tiled), which is below 2^31.
+// Returns tile number `index` for a persistent kernel or a 1-D grid. The order is that of
+// grid_shape's blocks, x fastest, with the idle blocks left out. `index` is below
+// tile_count(tiled), which is below 2^31.
 FB_INLINE constexpr TileIndex tile_at(Swizzle swizzle, GemmCoord tiled, uint32_t index) {
   const uint32_t rows = tiled.m, columns = tiled.n, width = band_width(swizzle, tiled);
   const uint32_t slice = tiled.k == 1 ? 0 : index / (rows * columns);

@@ -5,7 +5,7 @@
 namespace fewbits::gemm {
 namespace {
 
-constexpr int64_t kMostTiles = INT32_MAX;  // also CUDA's limit on a grid's x
+constexpr int64_t kMostTiles = INT32_MAX;  // This is also CUDA's limit on a grid's x.
 constexpr int64_t kMostBlocksYz = 65535;
 
 void require_countable(GemmCoord tiled) {

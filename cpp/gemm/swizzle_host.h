@@ -1,4 +1,5 @@
-// The host's side of gemm/swizzle.h: names for generated source, and the same sums with checks.
+// This is the host's side of gemm/swizzle.h: names for generated source, and the same functions
+// with checks.
 #pragma once
 
 #include <string>
@@ -11,10 +12,10 @@ inline constexpr Swizzle kSwizzles[] = {IdentitySwizzle<1>::kValue, IdentitySwiz
                                         IdentitySwizzle<4>::kValue, IdentitySwizzle<8>::kValue,
                                         HorizontalSwizzle::kValue,  BatchedIdentitySwizzle::kValue};
 
-// A C++ type whose kValue is the swizzle, such as "fewbits::gemm::IdentitySwizzle<4>".
+// Returns a C++ type whose kValue is the swizzle, such as "fewbits::gemm::IdentitySwizzle<4>".
 std::string tag(Swizzle swizzle);
 
-// The name of its Python class, such as "IdentitySwizzle4".
+// Returns the name of its Python class, such as "IdentitySwizzle4".
 std::string name_of(Swizzle swizzle);
 
 GemmCoord checked_tiled_shape(GemmCoord problem, GemmCoord tile, int64_t slices);

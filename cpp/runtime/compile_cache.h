@@ -1,4 +1,4 @@
-// A map in memory from a key to whatever was compiled for it. It never evicts.
+// A CompileCache maps a key to whatever was compiled for it, in memory. It never evicts.
 #pragma once
 
 #include <string>
@@ -10,20 +10,20 @@ namespace fewbits::runtime {
 template <class Value>
 class CompileCache {
  public:
-  // Null for a missing key.
+  // Returns null for a missing key.
   const Value* at(const std::string& key) const {
     const auto found = entries_.find(key);
     return found == entries_.end() ? nullptr : &found->second;
   }
 
-  // The first value stays: false says that the key already had one.
+  // Returns false, and keeps the old value, if the key already has one.
   bool insert(const std::string& key, Value value) {
     return entries_.try_emplace(key, std::move(value)).second;
   }
 
   size_t size() const { return entries_.size(); }
 
-  // Values die after the map is empty, since their destructors may use it.
+  // The values are destroyed after the map is empty, since their destructors may use it.
   void clear() { std::exchange(entries_, {}); }
 
   auto begin() const { return entries_.begin(); }

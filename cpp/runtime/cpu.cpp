@@ -29,8 +29,16 @@ Isa supported_isa_named(std::string name, const char* argument) {
 }  // namespace
 
 std::string isa_name(Isa isa) {
-  constexpr const char* kNames[] = {"baseline", "avx2", "avx512", "neon"};
-  return kNames[static_cast<int>(isa)];
+  switch (isa) {
+    case Isa::kAvx2:
+      return "avx2";
+    case Isa::kAvx512:
+      return "avx512";
+    case Isa::kNeon:
+      return "neon";
+    default:
+      return "baseline";
+  }
 }
 
 std::vector<Isa> supported_isas() {

@@ -1,4 +1,4 @@
-// Which instruction set the CPU kernels use.
+// This file chooses the instruction set that the CPU kernels use.
 //
 // A file named *.isa.cpp is compiled once for each set, with FEWBITS_ISA naming the namespace that
 // it must put everything in. It may use no inline function that is not always inlined (so no
@@ -12,7 +12,7 @@ namespace fewbits::runtime {
 
 enum class Isa { kBaseline, kAvx2, kAvx512, kNeon };
 
-// The best set that this CPU has, unless FEWBITS_CPU_ISA or force_isa chose another.
+// Returns the best set that this CPU has, unless FEWBITS_CPU_ISA or force_isa chose another.
 Isa active_isa();
 void force_isa(const std::string& name);
 std::string isa_name(Isa isa);

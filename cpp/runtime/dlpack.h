@@ -1,4 +1,4 @@
-// The parts of the DLPack 1.3 binary interface that tensors cross by.
+// These are the parts of the DLPack 1.3 binary interface that fewbits uses to borrow tensors.
 #pragma once
 
 #include <cstdint>
@@ -27,7 +27,7 @@ struct Tensor {
   int32_t rank;
   DataType type;
   int64_t* shape;
-  int64_t* strides;  // null means row-major
+  int64_t* strides;  // Null means row-major.
   uint64_t byte_offset;
 };
 

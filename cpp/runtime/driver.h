@@ -1,4 +1,4 @@
-// The CUDA driver, loaded at first use so that the module builds and imports without it.
+// The CUDA driver is loaded at first use, so that the module builds and imports without it.
 #pragma once
 
 #include <cstddef>
@@ -20,18 +20,18 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
-// A CUdevResource that describes multiprocessors.
+// This is the layout of a CUdevResource that describes multiprocessors.
 struct MultiprocessorResource {
   int type;
   unsigned char internal[92];
   unsigned count;
   unsigned smallest_partition;
-  unsigned coscheduled;  // 0 from a driver before CUDA 13
+  unsigned coscheduled;  // A driver before CUDA 13 leaves it 0.
   alignas(8) unsigned char reserved[32];
 };
 static_assert(sizeof(MultiprocessorResource) == 144, "the driver writes this many bytes");
 
-// Each returns a CUresult, for check_cuda.
+// Each function returns a CUresult, which check_cuda takes.
 struct Driver {
   int (*cuInit)(unsigned flags);
   int (*cuDriverGetVersion)(int* version);
@@ -41,7 +41,7 @@ struct Driver {
   int (*cuDevicePrimaryCtxRetain)(void** context, int device);
   int (*cuCtxGetCurrent)(void** context);
   int (*cuCtxGetDevice)(int* device);
-  // Null before CUDA 12.4, which brought green contexts.
+  // It is null before CUDA 12.4, which introduced green contexts.
   int (*cuCtxGetDevResource)(void* context, MultiprocessorResource* resource, int type);
   int (*cuCtxPushCurrent_v2)(void* context);
   int (*cuCtxPopCurrent_v2)(void** context);
@@ -65,31 +65,32 @@ struct Driver {
                                  const uint32_t* element_strides, int interleave, int swizzle,
                                  int l2_promotion, int fill);
 
-  int version;  // 12030 for CUDA 12.3
+  int version;  // CUDA 12.3 is 12030.
 };
 
 // Throws in a process that was forked after CUDA had started, where no handle is valid.
 const Driver& driver();
 void check_cuda(int result, const char* doing);
 
-// A GPU as one context sees it. A green context has only some of the multiprocessors.
+// This describes a GPU as one context sees it. A green context has only some of the
+// multiprocessors.
 struct Gpu {
-  int capability;  // 90 for compute capability 9.0
+  int capability;  // Compute capability 9.0 is 90.
   int multiprocessors;
-  int shared_bytes;     // the most that a block may ask for
-  int largest_cluster;  // in blocks, on a chip that has clusters
-  int device;           // the driver's handle
+  int shared_bytes;     // A block may ask for at most this much shared memory.
+  int largest_cluster;  // It counts blocks, and applies only to a chip that has clusters.
+  int device;           // This is the driver's handle.
   void* context;
 };
 
-// The whole GPU, in its primary context.
+// Returns the whole GPU, in its primary context.
 const Gpu& gpu(int index);
 
-// The GPU in the context where work on `stream` runs. For the default stream that is the thread's
-// current context, unless it belongs to another GPU.
+// Returns the GPU in the context where work on `stream` runs. For the default stream that is the
+// thread's current context, unless that belongs to another GPU.
 Gpu gpu_of_stream(int index, void* stream);
 
-// Makes a GPU's context current on this thread, and then puts back what was.
+// Makes a GPU's context current on this thread, and restores the previous one when it is destroyed.
 class ContextGuard {
  public:
   explicit ContextGuard(const Gpu& gpu);

@@ -1,4 +1,4 @@
-// The exceptions that reach Python as its own types.
+// These exceptions reach Python as its built-in types of the same names.
 #pragma once
 
 #include <sstream>

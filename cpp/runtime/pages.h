@@ -8,7 +8,7 @@
 
 namespace fewbits::runtime {
 
-// A hint, for memory that is about to be written in full.
+// Advises the system to use huge pages for memory that is about to be written in full.
 inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;

@@ -1,4 +1,4 @@
-// How the threads of one parallel loop share its work.
+// These classes share out work among the threads of one parallel loop.
 #pragma once
 
 #include <algorithm>
@@ -9,8 +9,9 @@
 
 namespace fewbits::runtime {
 
-// A first stage within one parallel loop. A second loop would wait for every thread again, which on
-// a busy machine takes a time slice; this waits only for those that hold a task.
+// This runs a first stage of tasks within a parallel loop. A second loop would wait for every
+// thread again, which on a busy machine takes a time slice. This waits only for the threads that
+// hold a task.
 class SharedTasks {
  public:
   explicit SharedTasks(int64_t count) : count_(count) {}
@@ -38,8 +39,8 @@ class SharedTasks {
   std::atomic<int64_t> claimed_{0}, done_{0};
 };
 
-// A run of items that one thread works through, and others help with once theirs is done. A
-// thread's next piece then nearly always follows its last, so it can be prefetched.
+// A share is a range of items that one thread works through, and that others steal from once their
+// own are done. A thread's next piece then nearly always follows its last, so it can be prefetched.
 class alignas(64) Share {
  public:
   struct Piece {
@@ -52,7 +53,7 @@ class alignas(64) Share {
     next_ = first, end_ = end, unit_ = unit, most_ = most;
   }
 
-  // It is empty once all are taken.
+  // Returns the next piece without taking it. It is empty once all items are taken.
   Piece peek() const { return piece_at(next_); }
 
   Piece take() {

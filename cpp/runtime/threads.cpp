@@ -41,7 +41,8 @@ void work(void* shared) {
 std::atomic<bool> forked{false};
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
-// Looked up rather than linked, so that it is the copy that torch loaded, whatever its file name.
+// It is looked up rather than linked, so that it is the copy that torch loaded, whatever its file
+// name.
 using OpenMpParallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
 OpenMpParallel openmp_parallel() {
   static const auto found = reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
@@ -67,7 +68,7 @@ void parallel_for(int threads, int64_t tasks, const std::function<void(int64_t, 
   if (threads <= 1 || tasks <= 1) {
     work(&loop);
   } else if (const OpenMpParallel parallel = openmp_parallel()) {
-    // Always the whole team: OpenMP ends and restarts its threads when the count changes.
+    // It always asks for all the threads, because OpenMP restarts them when the count changes.
     parallel(work, &loop, threads, 0);
   } else {
     work_on_new_threads(loop, static_cast<int>(std::min<int64_t>(threads, tasks)));

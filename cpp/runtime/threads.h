@@ -1,4 +1,5 @@
-// Parallel loops on torch's own OpenMP threads: a second pool would fight it for the cores.
+// Parallel loops run on torch's own OpenMP threads, because a second pool would compete with it for
+// the cores.
 #pragma once
 
 #include <cstdint>

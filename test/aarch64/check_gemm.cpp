@@ -304,8 +304,8 @@ int main(int count, char** arguments) {
   for (int i = 0; i < cases / 2; ++i) failures += check_convolution(runs);
   for (const runtime::Isa isa : runtime::supported_isas()) {
     for (const char* kind :
-         {" int8 dot", " int8 panels", " int8 to int64 panels", " block-scaled int8 panels",
-          " float32 dot", " float32 panels", " int8 panels, gathered", " float32 panels, gathered",
+         {" int8 GEMV", " int8 panels", " int8 to int64 panels", " block-scaled int8 panels",
+          " float32 GEMV", " float32 panels", " int8 panels, gathered", " float32 panels, gathered",
           " int8 depthwise, gathered", " float32 depthwise, gathered"}) {
       const std::string kernel = runtime::isa_name(isa) + kind;
       std::printf("%4d runs of %s\n", runs[kernel], kernel.c_str());

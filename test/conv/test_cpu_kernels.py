@@ -38,7 +38,7 @@ def operands(sizes, signs="us"):
     "sizes",
     [
         Sizes((1, 130, 7, 7), (200, 130, 3, 3), 1, 1),  # a 49th pixel, and two chunks of K
-        Sizes((1, 70, 2, 3), (33, 70, 3, 3), 1, 1),  # few enough pixels for the dot kernel
+        Sizes((1, 70, 2, 3), (33, 70, 3, 3), 1, 1),  # few enough pixels for the GEMV kernel
         Sizes((2, 37, 13, 12), (300, 37, 3, 3), 1, 1),  # wide enough for Strassen's method
         Sizes((1, 260, 10, 20), (270, 260, 2, 2), (1, 1), (1, 0)),  # that, over two chunks
         Sizes((1, 3, 61, 75), (64, 3, 7, 7), 2, 3),

@@ -6,7 +6,7 @@ import torch
 import fewbits as fb
 from gemm.products import assert_exact, assert_product, exact, generator, random, wide
 
-# Either side of a dot kernel's tokens, a vector, a tile, a panel, a block and a chunk of K.
+# Either side of a GEMV kernel's tokens, a vector, a tile, a panel, a block and a chunk of K.
 SIZES = [
     *((m, 50, 131) for m in (1, 2, 3, 4, 5, 8, 9, 16, 17, 33, 65)),
     *((m, n, 64) for m, n in ((1, 1), (1, 1100), (97, 7), (530, 601), (601, 70), (70, 601))),
@@ -150,7 +150,7 @@ def test_an_operand_too_large_to_pack_at_once(backends):
         (1000, 130, 200),  # each thread packs all the panels, and helps with others' rows
         (700, 200, 2100),  # the panels are too large for that, so they are shared
         (196, 640, 300),  # each thread has its own columns
-        (49, 1000, 2100),  # the last row takes the dot kernel, a block at a time
+        (49, 1000, 2100),  # the last row takes the GEMV kernel, a block at a time
     ],
 )
 def test_each_way_to_share_the_work(m, n, k, threads, set_threads, backends):

@@ -8,7 +8,7 @@ import torch
 import fewbits as fb
 from gemm.products import ACTIVATIONS, exact, random
 
-# The dot kernel, and panels of A and of B.
+# The GEMV kernel, and panels of A and of B.
 SIZES = [(3, 530, 64), (70, 133, 200), (133, 70, 40)]
 
 
@@ -95,9 +95,9 @@ def test_calls_from_several_threads_share_no_scratch(set_threads):
 @pytest.mark.parametrize(
     ("a_kind", "b_kind", "m", "keywords", "name", "reason"),
     [
-        ("int8:row", "int8:row", 1, {"batch_invariant": True}, "int8 dot", None),
+        ("int8:row", "int8:row", 1, {"batch_invariant": True}, "int8 GEMV", None),
         ("uint8:zp", "int4:row", 64, {}, "int8 panels", None),
-        (torch.bfloat16, "nvfp4", 8, {}, "float32 dot", None),
+        (torch.bfloat16, "nvfp4", 8, {}, "float32 GEMV", None),
         ("e4m3:row", "e5m2", 9, {}, "float32 panels", None),
         (torch.float32, "nf4", 1, {"batch_invariant": True}, "float32 panels", "batch_invariant"),
         (torch.float32, "int4:20", 1, {}, "float32 panels", "multiple of 8"),

@@ -19,7 +19,7 @@ constexpr int kMostDigitsInFloats = 15;
 
 const AccumulateLoops& active_loops() { return FB_ACTIVE_ISA(kAccumulateLoops); }
 
-// Why the sums cannot be kept in float32, or null.
+// Returns the reason why the sums cannot be kept in float32, or null if they can.
 const char* obstacle_to_floats(const Problem& problem) {
   if (!active_loops().in_floats) return "the float32 loop needs AVX2";
   if (problem.accumulator.chunk > 1) return "a chunk is added up in float64";

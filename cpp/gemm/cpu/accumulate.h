@@ -1,4 +1,4 @@
-// The kernel of a simulated accumulator, whose arithmetic is in gemm/accumulate.h.
+// This is the kernel of a simulated accumulator, whose arithmetic is in gemm/accumulate.h.
 #pragma once
 
 #include "gemm/cpu/writer.h"

@@ -1,5 +1,5 @@
-// Lanes run along N, and one row of sums at a time stays in the first cache while K goes by. A
-// product costs some twenty operations, so those bound the speed, and not the loads and stores.
+// Lanes run along N, and one row of sums at a time stays in L1 for the loop over K. A product costs
+// some twenty operations, so arithmetic bounds the speed, and not the loads and stores.
 #include "gemm/accumulate.h"
 
 #include "gemm/cpu/accumulate_loops.h"
@@ -61,12 +61,12 @@ struct MultiplyAdd {
 
 #elif defined(__AVX2__)
 
-// Products of numbers of these sizes have no bit that a float32 is too small for.
-bool has_tiny_terms(Rows<const float> terms, int rows, int count) {
+// Returns whether any value is so small that its products could have bits below float32's range.
+bool has_tiny_values(Rows<const float> values, int rows, int count) {
   Ints found{};
   for (int row = 0; row < rows; ++row) {
     for (int j = 0; j < count; j += kLanes) {
-      const Floats size = magnitude(numeric::load<Floats>(terms[row] + j));
+      const Floats size = magnitude(numeric::load<Floats>(values[row] + j));
       found |= (size < 0x1p-50f) & (size > 0);
     }
   }
@@ -79,8 +79,9 @@ __attribute__((noinline, cold)) Floats multiply_add_lanes_to_odd(Floats a, Float
   return c;
 }
 
-// A number that the format rounds as it would a * b + sum. The nearest float will do, unless it
-// is inexact and lands on a value where the rounding changes. Those have no `spare_bits` set.
+// Returns a number that the format rounds as it would a * b + sum. The nearest float will do,
+// unless it is inexact and lands on a value where the rounding changes. Such values have no
+// `spare_bits` set.
 struct MultiplyAdd {
   Ints spare_bits;
   Floats harmless_error;
@@ -88,8 +89,8 @@ struct MultiplyAdd {
   explicit MultiplyAdd(const AccumulatedSlice<float>& slice)
       : spare_bits(splat_int<Floats>((1 << (23 - slice.problem.accumulator.digits)) - 1)) {
     // An error that underflows looks like none, so then every result counts as inexact.
-    const bool may_underflow = has_tiny_terms(slice.a, slice.block.rows, slice.depth) ||
-                               has_tiny_terms(slice.b, slice.depth, slice.block.columns);
+    const bool may_underflow = has_tiny_values(slice.a, slice.block.rows, slice.depth) ||
+                               has_tiny_values(slice.b, slice.depth, slice.block.columns);
     harmless_error = splat<Floats>(may_underflow ? -1 : 0);
   }
 
@@ -134,7 +135,7 @@ void in_floats(const AccumulatedSlice<float>& given) {
 constexpr void (*in_floats)(const AccumulatedSlice<float>&) = nullptr;
 #endif
 
-// The first random bits of one row's elements, for kRoundingsPerDraw roundings.
+// This holds the first random bits of one row's elements, for kRoundingsPerDraw roundings.
 struct RowBits {
   Longs words[kAccumulatedColumns / kDoubleLanes][4];
 
@@ -158,7 +159,7 @@ struct RowBits {
   }
 };
 
-// A vector of sums again, for when their first bits leave a doubt.
+// Recomputes a vector of sums whose first random bits did not decide the rounding.
 __attribute__((noinline, cold)) void add_partials_exactly(const AccumulatedSlice<double>& slice,
                                                           int row, int column, int32_t rounding,
                                                           double* sums, double* partials) {
@@ -172,7 +173,8 @@ __attribute__((noinline, cold)) void add_partials_exactly(const AccumulatedSlice
   }
 }
 
-// Of `count` products from `first` on. A few vectors stay in registers all the way.
+// Adds `count` products, from `first` on, to the partial sums. A few vectors stay in registers
+// throughout.
 FB_INLINE void add_products(const AccumulatedSlice<double>& slice, int row, int first, int count,
                             double* partials) {
   constexpr int kHeld = kSpareWords / kDoubleLanes;
@@ -215,7 +217,8 @@ void in_doubles(const AccumulatedSlice<double>& given, Rows<double> all_partials
             }
             const Doubles a = splat<Doubles>(slice.a[row][k]);
             const double* b = slice.b[k];
-            // A bit for each vector in doubt: a call in the loop would spill its constants.
+            // Undecided vectors are only marked here, because a call in the loop would spill its
+            // constants.
             static_assert(kAccumulatedColumns / kDoubleLanes <= 64);
             uint64_t doubtful = 0;
             for (int j = 0, end = slice.block.columns; j < end; j += kDoubleLanes) {

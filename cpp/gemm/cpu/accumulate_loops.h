@@ -1,4 +1,5 @@
-// The loops of a simulated accumulator that are built for each instruction set.
+// This file declares the loops of a simulated accumulator, which are built for each instruction
+// set.
 #pragma once
 
 #include "gemm/cpu/reader.h"
@@ -7,11 +8,11 @@ namespace fewbits::gemm::cpu {
 
 inline constexpr int kAccumulatedColumns = 128;
 
-// A block of sums, and the slice of K to add to them. Every row has room for whole vectors.
+// This is a block of sums and the slice of K to add to them. Every row has room for whole vectors.
 template <class Real>
 struct AccumulatedSlice {
   const Problem& problem;
-  Window block;  // of D
+  Window block;  // This is a window of D.
   int32_t first_k, depth;
   Rows<const Real> a;  // [row][k]
   Rows<const Real> b;  // [k][column]
@@ -19,7 +20,8 @@ struct AccumulatedSlice {
 };
 
 struct AccumulateLoops {
-  // For chunks of one product, and a format of few digits. Null without a fused multiply-add.
+  // This serves chunks of one product in a format of few digits. It is null without a fused
+  // multiply-add.
   void (*in_floats)(const AccumulatedSlice<float>&);
   // `partials` holds the sums of the chunk that is under way.
   void (*in_doubles)(const AccumulatedSlice<double>&, Rows<double> partials);

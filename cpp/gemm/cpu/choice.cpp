@@ -29,7 +29,7 @@ bool has_small_integers(const Operand& operand) {
          (!operand.zero_points.is_present() || is_small_integer(operand.zero_points.element));
 }
 
-// The most that a value can differ from its zero point.
+// Returns the most that a value can differ from its zero point.
 int64_t reach_of(const Operand& operand) {
   const auto lowest = [](const Element& element) {
     return element.storage == Storage::kSigned ? -(1 << (element.bits - 1)) : 0;
@@ -45,7 +45,7 @@ int32_t run_along_k(const Matrix& matrix) {
   return matrix.is_present() ? run_of(matrix.column) : kEndlessRun;
 }
 
-// The longest run of columns, within a chunk, over which no scale or zero point changes.
+// Returns the longest run of columns, within a chunk, over which no scale or zero point changes.
 int32_t common_segment(const Problem& problem, int32_t chunk) {
   int32_t segment = 0;
   for (const Operand* operand : {&problem.a, &problem.b}) {
@@ -56,8 +56,8 @@ int32_t common_segment(const Problem& problem, int32_t chunk) {
   return segment == 0 || segment > chunk ? std::gcd(segment, chunk) : segment;
 }
 
-// Why B cannot be decoded in registers, or null.
-const char* obstacle_to_float_dots(const Kernels& kernels, const Problem& problem) {
+// Returns the reason why B cannot be decoded in registers, or null if it can.
+const char* obstacle_to_float_gemv(const Kernels& kernels, const Problem& problem) {
   const Operand& b = problem.b;
   Format format;
   kernels.prepare_format(b.values.element, format);
@@ -111,9 +111,9 @@ Choice choose(const Kernels& kernels, const Problem& problem, CpuPolicy policy) 
     if (const char* obstacle = Patches::obstacle(problem, choice.arithmetic))
       return general(obstacle);
     choice.is_depthwise = !problem.accumulator.codec && suits_depthwise(problem, choice.arithmetic);
-    const bool has_dots = problem.gather.operand == Gathered::kA && !choice.is_wide &&
+    const bool has_gemv = problem.gather.operand == Gathered::kA && !choice.is_wide &&
                           choice.arithmetic == Arithmetic::kInteger && is_k_major(problem.b.values);
-    choice.dot_rows = has_dots ? 2 * kDotTokens : 0;
+    choice.gemv_rows = has_gemv ? 2 * kGemvTokens : 0;
     return choice;
   }
 
@@ -126,12 +126,12 @@ Choice choose(const Kernels& kernels, const Problem& problem, CpuPolicy policy) 
   } else if (!is_k_major(problem.b.values)) {
     obstacle = "B's memory does not run along K";
   } else if (!is_exact) {
-    obstacle = obstacle_to_float_dots(kernels, problem);
+    obstacle = obstacle_to_float_gemv(kernels, problem);
   }
-  // Beyond this a panel's one vector is full enough to win.
-  const int dot_rows = choice.arithmetic == Arithmetic::kScaled ? kDotTokens : 2 * kDotTokens;
-  choice.dot_rows = obstacle ? 0 : dot_rows;
-  if (problem.m <= dot_rows) choice.reason = obstacle ? obstacle : choice.reason;
+  // With more rows than this, a panel's one vector is full enough to beat the GEMV kernel.
+  const int gemv_rows = choice.arithmetic == Arithmetic::kScaled ? kGemvTokens : 2 * kGemvTokens;
+  choice.gemv_rows = obstacle ? 0 : gemv_rows;
+  if (problem.m <= gemv_rows) choice.reason = obstacle ? obstacle : choice.reason;
   return choice;
 }
 
@@ -151,14 +151,14 @@ CpuDescription describe_cpu(const Problem& problem, CpuPolicy policy) {
   if (reason.empty() && !Writer::has_vector_form(with_unit_alpha)) {
     reason = "the epilogue writes this type of result an element at a time";
   }
-  const bool is_dot = problem.m <= choice.dot_rows && !choice.is_depthwise;
-  const char* sums = choice.is_wide                                        ? "int8 to int64"
-                     : choice.arithmetic == Arithmetic::kInteger           ? "int8"
-                     : choice.arithmetic == Arithmetic::kScaled && !is_dot ? "block-scaled int8"
-                                                                           : "float32";
-  const char* form = choice.is_depthwise ? " depthwise" : is_dot ? " dot" : " panels";
+  const bool is_gemv = problem.m <= choice.gemv_rows && !choice.is_depthwise;
+  const char* sums = choice.is_wide                                         ? "int8 to int64"
+                     : choice.arithmetic == Arithmetic::kInteger            ? "int8"
+                     : choice.arithmetic == Arithmetic::kScaled && !is_gemv ? "block-scaled int8"
+                                                                            : "float32";
+  const char* form = choice.is_depthwise ? " depthwise" : is_gemv ? " GEMV" : " panels";
   return {concat(runtime::isa_name(runtime::active_isa()), " ", sums, form), reason,
-          choice.dot_rows};
+          choice.gemv_rows};
 }
 
 }  // namespace fewbits::gemm

@@ -1,4 +1,4 @@
-// Which CPU kernel a problem gets, and why no faster one.
+// This file chooses the CPU kernel for a problem, and says why no faster one applies.
 #pragma once
 
 #include "gemm/cpu/kernels.h"
@@ -8,11 +8,11 @@ namespace fewbits::gemm::cpu {
 
 struct Choice {
   bool is_general;
-  Arithmetic arithmetic;  // of the blocked kernel
-  bool is_wide;           // integer sums could pass int32
-  int32_t segment;        // the columns that share all scales, for Arithmetic::kScaled
-  int dot_rows;           // a part with no more rows than this takes the dot kernel
-  const char* reason;     // why no faster kernel; null if there is none
+  Arithmetic arithmetic;  // The panel kernel uses this arithmetic.
+  bool is_wide;           // The integer sums could overflow int32.
+  int32_t segment;        // Under Arithmetic::kScaled, this many columns share all their scales.
+  int gemv_rows;          // A part with at most this many rows takes the GEMV kernel.
+  const char* reason;     // It says why no faster kernel applies, or is null.
   bool is_depthwise = false;
 };
 

@@ -13,7 +13,7 @@ namespace fewbits::gemm::cpu {
 namespace {
 
 constexpr Axis kConstant{0, 1, 0};
-// A block's sums stay in the first cache until they are written.
+// A block's sums stay in L1 until they are written.
 constexpr int kBlockSums = 4096, kMostBlockPixels = 128;
 // These bound the tables of weights and of addresses, and keep integer sums within int32.
 constexpr int kMostTaps = 4096;
@@ -34,7 +34,7 @@ Operand unbatched(Operand operand, Axis Matrix::* into, Axis Matrix::* from = nu
   return operand;
 }
 
-// As the epilogue sees it: N counts the groups.
+// Returns the problem as the epilogue sees it, where N counts the groups.
 Problem side_by_side(Problem problem) {
   problem.n = std::exchange(problem.batch_shape[kBatchAxes - 1], 1);
   problem.b = unbatched(problem.b, &Matrix::row);
@@ -44,7 +44,7 @@ Problem side_by_side(Problem problem) {
   return problem;
 }
 
-// [tap][group]: dequantized floats, or integers less their zero points.
+// Returns the weights as [tap][group]: dequantized floats, or integers less their zero points.
 Rows<int32_t> read_weights(const Kernels& kernels, const Problem& problem, Scratch& scratch) {
   const Operand by_tap = unbatched(problem.b, &Matrix::column, &Matrix::row);
   const Source source(kernels, by_tap);
@@ -90,9 +90,9 @@ void multiply_depthwise(const Kernels& kernels, const Problem& problem, int thre
   const Element& element = flat.a.values.element;
   const int bytes = element.bits / 8, taps = flat.k;
 
-  thread_local Scratch weight_scratch, line_scratch;
+  thread_local Scratch weight_scratch, start_scratch;
   const Rows<const int32_t> weights = read_weights(kernels, problem, weight_scratch);
-  int32_t* const starts = line_scratch.reserve<int32_t>(2 * int64_t{flat.n});
+  int32_t* const starts = start_scratch.reserve<int32_t>(2 * int64_t{flat.n});
   uint8_t* const padding = reinterpret_cast<uint8_t*>(starts + flat.n);
   const int32_t zero = load_or(0, flat.a.zero_points, {}, 0, 0);
   const int32_t shift = zero + (element.storage == Storage::kSigned ? 128 : 0);
@@ -102,7 +102,7 @@ void multiply_depthwise(const Kernels& kernels, const Problem& problem, int thre
     for (int group = 0; group < flat.n; ++group) starts[group] -= shift * weights[tap][group];
   }
 
-  // Equal shares of the groups, so that the last one has a whole vector too.
+  // The groups are divided equally, so that the last share has a whole vector too.
   const int64_t shares = ceil_div(int64_t{flat.n}, kMostBlockColumns / 2);
   const int width = round_up(flat.n / shares, kSpareWords);
   const int64_t across = std::max(flat.n / width, 1);
@@ -121,12 +121,12 @@ void multiply_depthwise(const Kernels& kernels, const Problem& problem, int thre
     block.rows = std::min(height, flat.m - block.first_row);
     if (task % across == across - 1) block.columns = flat.n - block.first_column;
     thread_local Scratch address_scratch, sum_scratch;
-    const uint8_t** const lines = address_scratch.reserve<const uint8_t*>(taps);
+    const uint8_t** const inputs = address_scratch.reserve<const uint8_t*>(taps);
     const auto sums =
         sum_scratch.reserve_rows<int32_t>(block.rows, round_up(block.columns, kSpareWords));
     const uint8_t* source = flat.a.values.data + int64_t{block.first_column} * bytes;
     DepthwiseSums job{element.storage,
-                      lines,
+                      inputs,
                       0,
                       0,
                       taps,
@@ -138,7 +138,7 @@ void multiply_depthwise(const Kernels& kernels, const Problem& problem, int thre
     walk.for_each_run(block.first_row, block.rows, false,
                       [&](int first, int count, int64_t offset, int64_t step,
                           PatchWalk::Run) __attribute__((always_inline)) {
-                        lines[tap] = offset == kPadding ? padding : source + offset;
+                        inputs[tap] = offset == kPadding ? padding : source + offset;
                         if (++tap < taps) return;
                         tap = 0, job.step = step, job.pixels = count, job.sums = sums.from(first);
                         add(job);

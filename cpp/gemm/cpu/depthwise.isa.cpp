@@ -1,4 +1,4 @@
-// Two loads feed each multiply, and they bound it.
+// Two loads feed each multiply, so the loads bound the speed.
 #include "gemm/cpu/depthwise.h"
 
 #include <type_traits>
@@ -9,21 +9,21 @@ namespace fewbits::gemm::cpu::FEWBITS_ISA {
 namespace {
 
 template <Storage kStorage>
-FB_INLINE auto load_channels(const uint8_t* line, int64_t first) {
+FB_INLINE auto load_channels(const uint8_t* input, int64_t first) {
   using numeric::Bytes, numeric::Halves, numeric::widen;
-  if constexpr (kStorage == Storage::kUnsigned) return widen(load<Bytes>(line + first));
-  if constexpr (kStorage == Storage::kSigned) return widen(load<Bytes>(line + first)) ^ 0x80;
-  if constexpr (kStorage == Storage::kFloat32) return load<Floats>(line + 4 * first);
+  if constexpr (kStorage == Storage::kUnsigned) return widen(load<Bytes>(input + first));
+  if constexpr (kStorage == Storage::kSigned) return widen(load<Bytes>(input + first)) ^ 0x80;
+  if constexpr (kStorage == Storage::kFloat32) return load<Floats>(input + 4 * first);
   if constexpr (kStorage == Storage::kBfloat16) {
-    return Floats(widen(load<Halves>(line + 2 * first)) << 16);
+    return Floats(widen(load<Halves>(input + 2 * first)) << 16);
   }
   if constexpr (kStorage == Storage::kFloat16) {
-    return numeric::widen_float16(load<Halves>(line + 2 * first));
+    return numeric::widen_float16(load<Halves>(input + 2 * first));
   }
 }
 
-// A byte's upper half is zero and a weight fits 16 bits, so x86's quicker multiply of halves will
-// do.
+// A byte's upper half is zero and a weight fits 16 bits, so x86's quicker 16-bit multiply is
+// enough.
 FB_INLINE Ints add_product(Ints sums, Ints bytes, Ints weights) {
 #if defined(__AVX512VNNI__)
   return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(bytes), __m512i(weights)));
@@ -42,7 +42,7 @@ FB_INLINE void add_vectors(const DepthwiseSums& job, int pixel, int64_t first) {
     FB_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const Vector x =
-          load_channels<kStorage>(job.lines[tap] + pixel * job.step, first + v * kLanes);
+          load_channels<kStorage>(job.inputs[tap] + pixel * job.step, first + v * kLanes);
       const Vector weight = load<Vector>(job.weights[tap] + first + v * kLanes);
       if constexpr (std::is_same_v<Vector, Ints>) {
         sums[v] = add_product(sums[v], x, weight);
@@ -63,7 +63,7 @@ void add_all(const DepthwiseSums job) {
     for (; first + kAtOnce * kLanes <= job.channels; first += kAtOnce * kLanes) {
       add_vectors<kStorage, kAtOnce>(job, pixel, first);
     }
-    // The last vector overlaps the one before it, so that nothing past a line is read.
+    // The last vector overlaps the one before it, so that nothing past the channels is read.
     for (; first < job.channels; first += kLanes) {
       add_vectors<kStorage, 1>(job, pixel, lesser(first, job.channels - kLanes));
     }

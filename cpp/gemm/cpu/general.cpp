@@ -19,7 +19,7 @@ struct Square {
 
 template <class Real>
 struct Tile {
-  Square<Real> a, b, sums;  // (m, k), (k, n) and (m, n)
+  Square<Real> a, b, sums;  // Their shapes are (m, k), (k, n) and (m, n).
 };
 
 template <class Real>
@@ -51,18 +51,18 @@ void multiply_tile(const Problem& problem, const Part& part, int32_t m, int32_t 
   __builtin_memset(sums.imaginary, 0, rows * sizeof sums.real[0]);
   for (int32_t first_k = 0, depth; first_k < problem.k; first_k += depth) {
     depth = lesser(kSide, problem.k - first_k);
-    for (int line = 0; line < rows + columns; ++line) {
-      const bool is_a = line < rows;
-      const int j = line - rows;
-      const int32_t row = is_a ? m + line : n + j;
+    for (int index = 0; index < rows + columns; ++index) {
+      const bool is_a = index < rows;
+      const int j = index - rows;
+      const int32_t row = is_a ? m + index : n + j;
       const bool is_gathered = problem.gather.operand == (is_a ? Gathered::kA : Gathered::kB);
       for (int k = 0; k < depth; ++k) {
-        const Complex<Real> term =
+        const Complex<Real> value =
             is_gathered
                 ? Complex<Real>{problem.gathered_term<Real>(part.batch, row, first_k + k), 0}
                 : load_term<Real>(is_a ? problem.a : problem.b, part.batch, row, first_k + k);
-        (is_a ? a.real[line][k] : b.real[k][j]) = term.real;
-        (is_a ? a.imaginary[line][k] : b.imaginary[k][j]) = term.imaginary;
+        (is_a ? a.real[index][k] : b.real[k][j]) = value.real;
+        (is_a ? a.imaginary[index][k] : b.imaginary[k][j]) = value.imaginary;
       }
     }
     add_products<Real>(a.real, b.real, 1, rows, columns, depth, sums.real);

@@ -1,4 +1,4 @@
-// The kernel that takes every problem: any element types, layouts and schemes, complex ones too.
+// The general kernel takes every problem: any element types, layouts and schemes, complex ones too.
 #pragma once
 
 #include "gemm/problem.h"

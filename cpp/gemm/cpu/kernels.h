@@ -1,4 +1,5 @@
-// The loops that are built once for each instruction set (isa/), and what they are handed.
+// This file declares the loops that are built once for each instruction set (isa/), and their
+// arguments.
 //
 // They all count K in 32-bit words. A word holds one float, or as many integers as the set's dot
 // product takes at once: four bytes with VNNI or NEON, else two 16-bit numbers.
@@ -30,56 +31,59 @@ struct Rows {
   FB_INLINE operator Rows<const T>() const { return {data, pitch}; }
 };
 
-// An element type, made ready for decoding.
+// A Format holds what the decoders need to know about an element type.
 struct Format {
   enum class Decoder { kNone, kFloat32, kBfloat16, kFloat16, kInteger, kTable };
   Decoder decoder;
   int bits;
-  bool is_signed;  // of an integer
+  bool is_signed;  // This and `fraction` describe an integer or a fixed-point number.
   int fraction;
-  float factor;  // by which `decode` multiplies every value
+  float factor;  // `decode` multiplies every value by this.
 
-  // Of a table: each code's value, repeated to fill the array, and those values' bits in the pieces
-  // that the instruction set looks up.
+  // The rest describes a lookup table. `values` has each code's value, repeated to fill the array.
+  // `pieces` has the bits of those values, split up as the instruction set's shuffles need them.
   bool fits_bfloat16;
-  bool is_mirrored;  // codes 129 to 255 are the negatives of 1 to 127
+  bool is_mirrored;  // Codes 129 to 255 are the negatives of codes 1 to 127.
   bool is_e8m0;
-  bool has_fields;  // FieldsLookup can take it
+  bool has_fields;  // FieldsLookup can decode this table.
   alignas(64) float values[256];
   alignas(64) uint8_t pieces[4 * 256];
 };
 
-// The signs that a dot product instruction needs of its two operands.
+// These are the signs that a dot product instruction can require of its two operands.
 enum class Signs { kAny, kOpposite, kBothSigned };
 
-// How bytes become the integers of a word. A byte of the wrong sign has its top bit flipped, which
-// moves the zero point by 128.
+// This says how bytes become the integers of a word. A byte of the wrong sign has its top bit
+// flipped, which moves the zero point by 128.
 struct IntegerForm {
-  bool is_signed;  // once flipped
+  bool is_signed;  // This is the sign after any flip.
   bool flip;
-  int16_t offset = 0;  // subtracted from each integer. Only a word of two has room for that
+  // This is subtracted from each integer. Only 16-bit integers have room for it.
+  int16_t offset = 0;
 
   FB_INLINE int shift() const { return !flip ? 0 : is_signed ? -128 : 128; }
 };
 
 enum class Arithmetic {
   kFloat,
-  kInteger,  // int32 sums, which wrap
-  kScaled,   // an integer sum for each segment of K, scaled and added in float32
+  kInteger,  // The sums are int32, and wrap around.
+  kScaled,   // Each segment of K has an integer sum, which is scaled and added in float32.
 };
 
-// Numbers that hold for one segment of K. They are indexed [row][segment] for the rows, and
-// [segment][lane] for a panel. A zero point counts only with the other side's totals.
-struct Terms {
-  int32_t* zeros;   // null where all are 0
-  int32_t* totals;  // the sum of the integers; for rows, of the integers less their zero point
+// These are the quantization parameters of each segment of K. They are indexed [row][segment] for
+// the rows, and [segment][lane] for a panel. One side's zero point is multiplied by the other
+// side's totals.
+struct QuantParams {
+  int32_t* zeros;  // It is null if all zero points are 0.
+  // Each is the sum of a segment's integers. For rows, the zero point is subtracted first.
+  int32_t* totals;
   float* scales;
   int64_t pitch;
 };
 
-// Memory that is about to be needed. While a tile is multiplied, its share of the rows is
-// prefetched: at most kTileRows of them.
-struct Upcoming {
+// This is memory that will be read soon. Each tile prefetches its share of the rows, at most
+// kTileRows of them, while it is multiplied.
+struct PrefetchRange {
   Rows<const uint8_t> rows;
   int row_count, bytes;
 };
@@ -91,90 +95,92 @@ struct PanelProduct {
   bool rows_are_signed;
   int row_count;  // a multiple of kTileRows
   const int32_t* panel;
-  int lanes;  // whole vectors, up to Kernels::panel_lanes
+  int lanes;  // It is a whole number of vectors, up to Kernels::panel_lanes.
   int words, segment_words;
-  Terms row_terms, lane_terms;
+  QuantParams row_params, lane_params;
   bool row_zeros_are_equal, lane_zeros_are_equal;
-  Rows<int32_t> sums;  // or the bits of floats
+  Rows<int32_t> sums;  // Float sums are stored here as their bits.
   bool accumulate;
-  Upcoming upcoming[2];  // either may be empty
+  PrefetchRange upcoming[2];  // Either may be empty.
 };
 
-// sums[token][row] = sum over k of tokens[token][k] * weights[row][k], for a few tokens. Lanes run
-// along K, and the weights are decoded in registers from where they lie.
-inline constexpr int kDotTokens = 4;
+// The GEMV kernel computes sums[token][row] = sum over k of tokens[token][k] * weights[row][k], for
+// a few rows of A (tokens). Lanes run along K, and the weights are read in place and decoded in
+// registers.
+inline constexpr int kGemvTokens = 4;
 
-struct DotProducts {
+struct GemvJob {
   Rows<const uint8_t> weights;
   int rows;
   int32_t k;
-  Rows<const int32_t> tokens;  // zeros follow, to the end of a step and of kDotTokens
+  // They are padded with zeros to a whole step, and to kGemvTokens rows.
+  Rows<const int32_t> tokens;
   int token_count;
   bool tokens_fit_bfloat16;
   Rows<int32_t> sums;
 };
 
-// What a block along K is a whole number of.
+// A block along K is a whole row, a multiple of a step, or a multiple of one lane's codes.
 enum class BlockLength { kRow, kSteps, kLanes };
 
 // A weight stands for (value - zero) * scale. Lane l of step s reads both at index
 // first_blocks[s] + lane_blocks[s * lanes + l] of its row.
 struct BlockScales {
-  Rows<const float> scales, zeros;  // zeros.data may be null
+  Rows<const float> scales, zeros;  // zeros.data may be null.
   const int32_t* first_blocks;
   const int32_t* lane_blocks;
-  Rows<const uint8_t> upcoming;  // the next call's scales, to prefetch
+  Rows<const uint8_t> upcoming;  // These are the next call's scales, which are prefetched.
   BlockLength length;
-  // In place of `zeros`, where Kernels::takes_packed_zeros: those of 4-bit integers as they are
-  // stored, for one token and blocks of 32 or more.
+  // Where Kernels::takes_packed_zeros is set, this replaces `zeros` for one token and blocks of 32
+  // or more. It holds 4-bit zero points as they are stored.
   Rows<const uint8_t> packed_zeros;
 };
 
 enum class Combine { kAssign, kSubtract, kMultiply };
 
-// A matrix cut in four: the upper left, upper right, lower left and lower right.
+// The quarters of a matrix are in the order upper left, upper right, lower left, lower right.
 template <class T>
 using Quarters = Rows<T>[4];
 
-// Part of D, on its way through the epilogue. Absent rows have null data.
+// This is a block of D with its epilogue operands. An absent operand has null data.
 struct Results {
-  Rows<int32_t> sums;  // overwritten
+  Rows<int32_t> sums;  // The epilogue overwrites them.
   bool are_integers;
   int rows, columns;
   Rows<const float> row_factors;
   const float* column_factors;
-  const float* bias;  // -0 where there is none
+  const float* bias;  // It is filled with -0 if there is no bias.
   Rows<const float> c, d_scales, d_zero_points;
-  Rows<uint8_t> destination;  // without one, the bit patterns are left in `sums`
+  Rows<uint8_t> destination;  // If it is null, the results' bits are left in `sums`.
 };
 
 struct Kernels {
-  int lanes;  // words in a vector
+  int lanes;  // A vector has this many words.
   int panel_lanes;
   int integers_per_word;
   Signs signs;
-  bool has_masked_loads;  // so that part of a vector loads as quickly as a whole one
+  bool has_masked_loads;  // If so, part of a vector loads as quickly as a whole one.
   bool takes_packed_zeros;
 
   void (*prepare_format)(const Element&, Format&);
   void (*decode)(const Format&, Rows<const uint8_t>, int rows, int count, Rows<float> out);
-  // Element j of a row meets entry (skipped + j) / run of that row.
+  // Combines element j of each row with entry (skipped + j) / run of that row.
   void (*combine)(Combine, Rows<const float> entries, int32_t run, int32_t skipped, int rows,
                   int count, Rows<float> values);
 
-  // Integers of under 8 bits to bytes.
+  // Widens integers of under 8 bits to bytes.
   void (*unpack)(int bits, bool is_signed, Rows<const uint8_t>, int rows, int count, Rows<uint8_t>);
-  // Bytes to words. Zeros fill the last vector.
+  // Converts bytes to words, and pads the last vector with zeros.
   void (*fill_words)(IntegerForm, Rows<const uint8_t>, int rows, int count, Rows<uint8_t> out);
-  // out[j] has the bytes of column j of four rows.
+  // Gathers the bytes of column j of four rows into out[j].
   void (*interleave_bytes)(Rows<const uint8_t>, int rows, int count, int32_t* out);
-  // In whole squares of `lanes` words a side.
+  // Transposes whole squares of `lanes` words a side.
   void (*transpose)(Rows<const int32_t>, int rows, int columns, Rows<int32_t> out);
   // out[row][segment] is the sum of the segment's integers.
   void (*add_up)(bool is_signed, Rows<const int32_t>, int rows, int words, int segment_words,
                  Rows<int32_t> out);
 
-  // The additions of strassen.cpp, on quarters of that many rows and words.
+  // These do the additions of strassen.cpp, on quarters of that many rows and words.
   void (*add_row_quarters)(const Quarters<const int32_t>&, int rows, int words,
                            const Quarters<int32_t>& out);
   void (*add_panel_quarters)(const Quarters<const int32_t>&, int words,
@@ -183,17 +189,20 @@ struct Kernels {
                                bool keeps_last, const Quarters<int32_t>& sums);
 
   void (*multiply_panel)(const PanelProduct&);
-  // That and `finish` in one pass, which stores no sums. If it returns false it has done nothing.
+  // Does multiply_panel and finish in one pass, which stores no sums. If it returns false, it has
+  // done nothing.
   bool (*multiply_and_finish)(const PanelProduct&, const Problem&, const Results&);
 
-  void (*dot_integers)(const DotProducts&, IntegerForm);
-  // A lane of dot_floats takes this many codes in a row, so tokens must come from deal_tokens.
+  void (*gemv_integers)(const GemvJob&, IntegerForm);
+  // Returns how many consecutive codes a lane of gemv_floats takes. permute_tokens puts the tokens
+  // in the matching order.
   int (*codes_per_lane)(const Format&);
-  void (*deal_tokens)(int codes_per_lane, float* tokens, int64_t count);
-  // Whether no product of two such numbers, or sum of a few, overflows or vanishes. With a single
-  // token dot_floats applies scales last, and needs that of both the token and the format.
+  void (*permute_tokens)(int codes_per_lane, float* tokens, int64_t count);
+  // Returns whether products of two such numbers, and short sums of them, can neither overflow nor
+  // underflow. With a single token, gemv_floats applies the scales last, and needs this of both the
+  // token and the format.
   bool (*are_moderate)(const float* values, int64_t count);
-  void (*dot_floats)(const DotProducts&, const Format&, const BlockScales&);
+  void (*gemv_floats)(const GemvJob&, const Format&, const BlockScales&);
 
   void (*finish)(const Problem&, const Results&);
 };

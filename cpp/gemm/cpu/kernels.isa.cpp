@@ -1,5 +1,5 @@
-#include "gemm/cpu/isa/dot.h"
 #include "gemm/cpu/isa/finish.h"
+#include "gemm/cpu/isa/gemv.h"
 #include "gemm/cpu/isa/quarters.h"
 #include "gemm/cpu/isa/tile.h"
 
@@ -12,8 +12,8 @@ void decode(const Format& format, Rows<const uint8_t> codes, int rows, int count
 
 int codes_per_lane(const Format& format) { return with_decoder<CodesPerLane>(format); }
 
-void dot_any_floats(const DotProducts& job, const Format& format, const BlockScales& blocks) {
-  with_decoder<DotFloats>(format, job, blocks);
+void gemv_any_floats(const GemvJob& job, const Format& format, const BlockScales& blocks) {
+  with_decoder<GemvFloats>(format, job, blocks);
 }
 
 }  // namespace
@@ -26,7 +26,7 @@ const Kernels kKernels = {
     unpack, fill_words, interleave_bytes, transpose, add_up,
     add_row_quarters, add_panel_quarters, add_quarter_products,
     multiply_panel<>, multiply_and_finish,
-    dot_integers<>, codes_per_lane, deal_tokens<>, are_moderate, dot_any_floats,
+    gemv_integers<>, codes_per_lane, permute_tokens<>, are_moderate, gemv_any_floats,
     finish,
 };
 // clang-format on

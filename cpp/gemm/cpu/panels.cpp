@@ -1,14 +1,14 @@
-// The blocked kernel. The smaller operand is packed into panels, with its rows across the lanes.
-// The larger is never packed: a block of its rows is copied or decoded a chunk at a time, into a
-// buffer that stays in L2, and its words are broadcast from there. So a weight is held once, in
-// its tensor's own packing, and nothing is prepared ahead.
+// This is the panel kernel. The smaller operand is packed into panels, with its rows across the
+// lanes. The larger is never packed: a block of its rows is copied or decoded a chunk at a time,
+// into a buffer that stays in L2, and its words are broadcast from there. So a weight is held once,
+// in its tensor's own packing, and nothing is prepared ahead.
 //
 // Each sum takes its products in rising order of k, whatever M, the blocks and the threads.
 #include <algorithm>
 #include <optional>
 #include <vector>
 
-#include "gemm/cpu/dots.h"
+#include "gemm/cpu/gemv.h"
 #include "gemm/cpu/strassen.h"
 #include "runtime/sharing.h"
 #include "runtime/threads.h"
@@ -23,9 +23,9 @@ constexpr int kMostBlockRows = 96;
 // Blocks start on whole bytes of D, and where they can on whole tiles too.
 constexpr int kFewestBlockRows = 8, kEvenBlockRows = 24, kFewestRowsOfThread = 48;
 constexpr int kMostBlockLanes = kMostBlockColumns;
-// Sums are written so many lanes at a time: a cache line of the narrowest results.
+// Sums are written this many lanes at a time, which is a cache line of the narrowest results.
 constexpr int kWrittenLanes = 64;
-// The lanes that it takes to repay the sums of a block's rows.
+// A block needs this many lanes to repay Strassen's additions on its rows.
 constexpr int kWorthStrassen = 256;
 // Up to this size each thread packs its own panels: on Ice Lake, reading them from another core's
 // cache takes longer than packing them.
@@ -33,7 +33,7 @@ constexpr int64_t kMostPrivateBytes = 320 << 10;
 // Waking the other threads takes as long as this many multiplies of a vector.
 constexpr int64_t kWorthThreads = 1 << 14;
 
-thread_local Scratch panel_scratch, lane_term_scratch;
+thread_local Scratch panel_scratch, lane_param_scratch;
 
 struct Side {
   const Source& source;
@@ -42,11 +42,11 @@ struct Side {
   bool has_zeros;
 };
 
-class Blocked {
+class PanelKernel {
  public:
-  // With `packs_a`, `rest` may hold later rows of A. They meet each block of B while it is in
-  // cache.
-  Blocked(const Product& product, const Part& part, bool packs_a, const Dots* rest)
+  // With `packs_a`, `rest` may hold later rows of A. They are multiplied by each block of B while
+  // it is in cache.
+  PanelKernel(const Product& product, const Part& part, bool packs_a, const Gemv* rest)
       : product_(product),
         rest_(rest),
         kernels_(product.kernels),
@@ -77,23 +77,24 @@ class Blocked {
   }
 
  private:
-  // The slab's lanes from `first_lane` on, in the memory of the thread that reserved them.
+  // These are the slab's lanes from `first_lane` on, in the memory of the thread that reserved
+  // them.
   struct Panels {
     int32_t* words;
-    Terms terms;
+    QuantParams params;
     int first_lane;
   };
 
   Panels reserve_panels(int first_lane, int lanes) const {
     const int64_t padded = round_up(lanes, kernels_.lanes);
-    const int64_t terms = padded * ceil_div(int64_t{product_.k}, segment_);
+    const int64_t count = padded * ceil_div(int64_t{product_.k}, segment_);
     return {panel_scratch.reserve<int32_t>(padded * panel_words_),
-            terms_in(lane_term_scratch, terms, padded, lanes_), first_lane};
+            params_in(lane_param_scratch, count, padded, lanes_), first_lane};
   }
 
   static void release_panels() {
     panel_scratch.release_if_large();
-    lane_term_scratch.release_if_large();
+    lane_param_scratch.release_if_large();
   }
 
   Side side(const Part& part, bool is_a, bool for_panel) const {
@@ -129,7 +130,7 @@ class Blocked {
            chunk * chunk_pitch_ * width_of_panel(lane);
   }
 
-  Terms terms_in(Scratch& scratch, int64_t count, int64_t pitch, const Side& side) const {
+  QuantParams params_in(Scratch& scratch, int64_t count, int64_t pitch, const Side& side) const {
     if (arithmetic_ == Arithmetic::kFloat) return {};
     count += kSpareWords;
     int32_t* memory = scratch.reserve<int32_t>(3 * count);
@@ -139,17 +140,17 @@ class Blocked {
 
   struct Fetched {
     Rows<const int32_t> words;
-    Terms terms;
+    QuantParams params;
   };
 
-  // A window's words and terms, with rows of zeros up to `padded_rows`.
+  // Returns a window's words and quantization parameters, with rows of zeros up to `padded_rows`.
   Fetched fetch(const Side& side, const Window& window, int padded_rows) const {
-    thread_local Scratch word_scratches[2], term_scratches[2];
+    thread_local Scratch word_scratches[2], param_scratches[2];
     const bool is_panel = &side == &lanes_;
-    Scratch &word_scratch = word_scratches[is_panel], &term_scratch = term_scratches[is_panel];
+    Scratch &word_scratch = word_scratches[is_panel], &param_scratch = param_scratches[is_panel];
     const int segments = ceil_div(window.columns, segment_),
               count = ceil_div(window.columns, per_word_);
-    const Terms terms = terms_in(term_scratch, padded_rows * segments, segments, side);
+    const QuantParams params = params_in(param_scratch, padded_rows * segments, segments, side);
     Rows<const int32_t> words{};
     // A transposition reads whole squares.
     if (window.rows == padded_rows && (!is_panel || count % kernels_.lanes == 0)) {
@@ -162,27 +163,28 @@ class Blocked {
       for (int row = window.rows; row < padded_rows; ++row) std::fill_n(copy[row], count, 0);
       words = copy;
     }
-    if (side.has_zeros) side.source.zeros(window, side.form, segment_, terms.zeros);
+    if (side.has_zeros) side.source.zeros(window, side.form, segment_, params.zeros);
     if (arithmetic_ == Arithmetic::kScaled) {
-      side.source.steps(window, segment_, terms.scales);
-      std::fill(terms.scales + window.rows * segments, terms.scales + padded_rows * segments, 0.0f);
+      side.source.steps(window, segment_, params.scales);
+      std::fill(params.scales + window.rows * segments, params.scales + padded_rows * segments,
+                0.0f);
     }
     if ((is_panel ? rows_ : lanes_).has_zeros) {
       kernels_.add_up(side.form.is_signed, words, window.rows, count, segment_ / per_word_,
-                      {terms.totals, segments});
+                      {params.totals, segments});
       for (int segment = 0; !is_panel && side.has_zeros && segment < segments; ++segment) {
         const int length = std::min(segment_, window.columns - segment * segment_);
         for (int i = segment; i < window.rows * segments; i += segments) {
-          terms.totals[i] -= length * terms.zeros[i];
+          params.totals[i] -= length * params.zeros[i];
         }
       }
     }
-    return {words, terms};
+    return {words, params};
   }
 
-  Terms lane_terms_at(const Panels& panels, int lane, int64_t chunk) const {
+  QuantParams lane_params_at(const Panels& panels, int lane, int64_t chunk) const {
     if (arithmetic_ == Arithmetic::kFloat) return {};
-    const Terms& all = panels.terms;
+    const QuantParams& all = panels.params;
     const int64_t at = chunk * (chunk_ / segment_) * all.pitch + lane - panels.first_lane;
     return {all.zeros ? all.zeros + at : nullptr, all.totals + at, all.scales + at, all.pitch};
   }
@@ -193,17 +195,17 @@ class Blocked {
 
   void pack(const Panels& panels, int lane, int64_t chunk) const {
     const int width = width_of_panel(lane);
-    const auto [words, terms] = fetch(lanes_, window_of_panel(lane, chunk), width);
+    const auto [words, params] = fetch(lanes_, window_of_panel(lane, chunk), width);
     kernels_.transpose(words, width, words_of(chunk), {panel_at(panels, lane, chunk), width});
-    const Terms to = lane_terms_at(panels, lane, chunk);
-    const auto transpose = [&, segments = terms.pitch](const auto* from, auto* into) {
+    const QuantParams to = lane_params_at(panels, lane, chunk);
+    const auto transpose = [&, segments = params.pitch](const auto* from, auto* into) {
       for (int segment = 0; segment < segments; ++segment) {
         for (int i = 0; i < width; ++i) into[segment * to.pitch + i] = from[i * segments + segment];
       }
     };
-    if (lanes_.has_zeros) transpose(terms.zeros, to.zeros);
-    if (rows_.has_zeros) transpose(terms.totals, to.totals);
-    if (arithmetic_ == Arithmetic::kScaled) transpose(terms.scales, to.scales);
+    if (lanes_.has_zeros) transpose(params.zeros, to.zeros);
+    if (rows_.has_zeros) transpose(params.totals, to.totals);
+    if (arithmetic_ == Arithmetic::kScaled) transpose(params.scales, to.scales);
   }
 
   struct Block {
@@ -211,8 +213,8 @@ class Blocked {
     int rows, lane, lanes;
   };
 
-  // Whether threads should share out the lanes. Each then fetches all the rows, and cannot help
-  // another; but it packs only its own panels, and its blocks are not thin.
+  // Returns whether threads should divide the lanes among them. Each then fetches all the rows and
+  // cannot help another, but it packs only its own panels, and its blocks are not thin.
   bool has_few_rows(int threads) const {
     return rows_.count <
            std::clamp(slab_lanes_, kFewestRowsOfThread * threads, 4 * kMostBlockRows * threads);
@@ -262,12 +264,12 @@ class Blocked {
       const auto block_of = [&](Share::Piece piece) {
         return Block{static_cast<int32_t>(rows_.first + piece.first), piece.count, lane, lanes};
       };
-      ColumnTerms terms;
+      ColumnOperands epilogue;
       bool packs = is_private;
       for (int turn = 0; turn < team; ++turn) {
         Share& share = shares[index / team * team + (index + turn) % team];
         for (Block block; (block = block_of(share.take())).rows > 0; packs = false) {
-          multiply_block(block, block_of(share.peek()), panels, packs, terms);
+          multiply_block(block, block_of(share.peek()), panels, packs, epilogue);
           if (rest_ && slab_first_ + lane == lanes_.first)
             rest_->multiply_columns(block.first_row, block.rows);
         }
@@ -277,10 +279,11 @@ class Blocked {
     release_panels();
   }
 
-  // Sums leave as soon as they are complete, while they and D are still in cache. With `packs`,
-  // each panel is packed just before its use, from memory that was fetched during the one before.
+  // Sums are written as soon as they are complete, while they and D are still in cache. With
+  // `packs`, each panel is packed just before its use, from memory that was prefetched during the
+  // one before.
   void multiply_block(const Block& block, const Block& next, const Panels& panels, bool packs,
-                      ColumnTerms& terms) const {
+                      ColumnOperands& epilogue) const {
     thread_local Scratch sum_scratch, wide_scratch;
     const bool is_wide = product_.choice.is_wide;
     const int panel = kernels_.panel_lanes,
@@ -288,7 +291,8 @@ class Blocked {
     int32_t* const sums = sum_scratch.reserve<int32_t>(size);
     int64_t* const wide_sums = wide_scratch.reserve<int64_t>(is_wide ? size : 0);
     const Window results = results_of(block, 0, block.lanes);
-    if (results.first_column != terms.first_column) product_.writer.read_terms(results, terms);
+    if (results.first_column != epilogue.first_column)
+      product_.writer.read_column_operands(results, epilogue);
     PanelProduct job{};
     job.arithmetic = arithmetic_;
     job.row_count = round_up(block.rows, kTileRows);
@@ -303,10 +307,10 @@ class Blocked {
       const Window next_rows = is_last ? window_of(next.first_row, next.rows, 0)
                                        : window_of(block.first_row, block.rows, chunk + 1);
       job.rows = rows.words;
-      job.row_terms = rows.terms;
+      job.row_params = rows.params;
       job.words = words_of(chunk);
       job.accumulate = chunk > 0 && !is_wide;
-      job.lane_terms = lane_terms_at(panels, block.lane, chunk);
+      job.lane_params = lane_params_at(panels, block.lane, chunk);
       std::optional<Strassen> strassen;
       if (block.lanes >= kWorthStrassen && Strassen::suits(kernels_, job))
         strassen.emplace(kernels_, job);
@@ -325,7 +329,7 @@ class Blocked {
             PanelProduct& one = jobs[i] = job;
             one.lanes = width_of_panel(block.lane + lane);
             one.panel = panel_at(panels, block.lane + lane, chunk);
-            one.lane_terms = lane_terms_at(panels, block.lane + lane, chunk);
+            one.lane_params = lane_params_at(panels, block.lane + lane, chunk);
             one.sums = group.from(0, lane - first);
             const int ahead = lane + count * panel;
             if (ahead < block.lanes) {
@@ -340,7 +344,7 @@ class Blocked {
               one.upcoming[1] = product_.writer.upcoming(written);
             }
           }
-          is_written = is_one_job && product_.writer.multiply_and_write(jobs[0], written, terms);
+          is_written = is_one_job && product_.writer.multiply_and_write(jobs[0], written, epilogue);
           if (is_written) break;
           count == 2 ? strassen->multiply(jobs[0], jobs[1]) : kernels_.multiply_panel(jobs[0]);
         }
@@ -350,24 +354,24 @@ class Blocked {
             wide.data[j] = (chunk > 0 ? wide.data[j] : 0) + group.data[j];
           if (is_last) write_wide(written, wide);
         } else if (is_last && !is_written) {
-          write(written, group, terms);
+          write(written, group, epilogue);
         }
       }
     }
   }
 
-  // The first tile would otherwise wait for all of it, from L3 or beyond.
-  Upcoming upcoming_panel(const Panels& panels, int lane, int64_t chunk, int rows) const {
+  // Without this prefetch, the first tile would wait for the whole panel to come from L3 or beyond.
+  PrefetchRange upcoming_panel(const Panels& panels, int lane, int64_t chunk, int rows) const {
     if (4 * panel_words_ * slab_lanes_ <= kMostPrivateBytes) return {};
     const int bytes = ceil_div(4 * words_of(chunk) * width_of_panel(lane), rows);
     return {{reinterpret_cast<const uint8_t*>(panel_at(panels, lane, chunk)), bytes}, rows, bytes};
   }
 
-  Upcoming upcoming_source(int lane, int64_t chunk) const {
+  PrefetchRange upcoming_source(int lane, int64_t chunk) const {
     return lanes_.source.upcoming(window_of_panel(lane, chunk));
   }
 
-  // Where in D the sums of some lanes go.
+  // Returns the window of D that these lanes' sums go to.
   Window results_of(const Block& block, int lane, int width) const {
     const int32_t first = slab_first_ + block.lane + lane;
     const int lanes = std::min(width, block.lanes - lane);
@@ -375,13 +379,13 @@ class Blocked {
                     : Window{batch_, block.first_row, block.rows, first, lanes};
   }
 
-  void write(const Window& results, Rows<int32_t> sums, const ColumnTerms& terms) const {
-    if (!packs_a_) return product_.writer.write(results, sums, terms);
+  void write(const Window& results, Rows<int32_t> sums, const ColumnOperands& epilogue) const {
+    if (!packs_a_) return product_.writer.write(results, sums, epilogue);
     thread_local Scratch scratch;
-    const auto turned =
+    const auto transposed =
         scratch.reserve_rows<int32_t>(kWrittenLanes, round_up(results.columns, kSpareWords));
-    kernels_.transpose(sums, results.columns, results.rows, turned);
-    product_.writer.write(results, turned, terms);
+    kernels_.transpose(sums, results.columns, results.rows, transposed);
+    product_.writer.write(results, transposed, epilogue);
   }
 
   void write_wide(const Window& results, Rows<int64_t> sums) const {
@@ -394,13 +398,13 @@ class Blocked {
   }
 
   const Product& product_;
-  const Dots* const rest_;
+  const Gemv* const rest_;
   const Kernels& kernels_;
   const BatchIndex batch_;
   const Arithmetic arithmetic_;
   const bool packs_a_;
   const Side rows_, lanes_;
-  const int per_word_, segment_, chunk_;  // in columns
+  const int per_word_, segment_, chunk_;  // These count columns.
   const int64_t chunks_, chunk_pitch_, panel_words_;
 
   int32_t slab_first_ = 0;
@@ -424,18 +428,18 @@ bool should_pack_a(const Product& product, int rows) {
 
 void multiply_panels(const Product& product, const Part& part, int threads) {
   // The 49th pixel of a 7 x 7 image would have a whole vector of a panel to itself. Integer sums
-  // are the same in the dot kernel.
+  // are the same in the GEMV kernel.
   const int rows = part.end_row - part.first_row, lanes = greater(product.kernels.lanes, 8);
-  const bool has_lone_row = rows % lanes == 1 && rows < 8 * lanes && product.choice.dot_rows > 0 &&
+  const bool has_lone_row = rows % lanes == 1 && rows < 8 * lanes && product.choice.gemv_rows > 0 &&
                             product.choice.arithmetic == Arithmetic::kInteger;
   const bool packs_a = should_pack_a(product, rows - has_lone_row);
   Part most = part, last = part;
-  std::optional<Dots> rest;
+  std::optional<Gemv> rest;
   if (packs_a && has_lone_row) {
     last.first_row = --most.end_row;
     rest.emplace(product, last);
   }
-  Blocked(product, most, packs_a, rest ? &*rest : nullptr).run(threads);
+  PanelKernel(product, most, packs_a, rest ? &*rest : nullptr).run(threads);
 }
 
 }  // namespace fewbits::gemm::cpu

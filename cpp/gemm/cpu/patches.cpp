@@ -8,12 +8,12 @@
 namespace fewbits::gemm::cpu {
 namespace {
 
-// Copies of so many bytes are still in the first cache when they are widened.
+// Copies of this many bytes are still in L1 when they are widened.
 constexpr int kBytesAtOnce = 12 << 10;
-// The pixels of a gathered B that are turned into columns at a time.
+// This many pixels of a gathered B are transposed at a time.
 constexpr int kStrip = 4 * kSpareWords;
 
-// A first layer's runs are some 20 bytes long, which a call of memcpy would outweigh.
+// A first layer's runs are some 20 bytes long, so a call of memcpy would cost more than the copy.
 FB_INLINE void copy_runs(Rows<uint8_t> to, Rows<const uint8_t> from, int count, int length) {
   const auto in_pieces = [&](int size) __attribute__((always_inline)) {
     for (int i = 0; i < count; ++i) {
@@ -30,7 +30,7 @@ FB_INLINE void copy_runs(Rows<uint8_t> to, Rows<const uint8_t> from, int count, 
   }
 }
 
-// Room for the copies of some of the pixels, and how many.
+// Returns scratch memory for the copies of some of the pixels, and how many pixels it holds.
 std::pair<Rows<uint8_t>, int> room_for(const Window& pixels, int64_t bytes) {
   thread_local Scratch scratch;
   const int64_t pitch = round_up(bytes, 64);
@@ -116,7 +116,7 @@ Patches::Patches(const Kernels& kernels, const Operand& operand, const Gather& g
 }
 
 // Earlier pixels have brought in most of these patches. The rest lies along their last taps' path.
-Upcoming Patches::upcoming(const Window& window) const {
+PrefetchRange Patches::upcoming(const Window& window) const {
   const GatherAxis& along = gather_.axes[kSpatialAxes - 1];
   const bool skips_nothing = along.stride == gather_.channels * 8 * int64_t{element_bytes_} &&
                              along.step <= along.taps && along.divisor == 1;
@@ -222,10 +222,10 @@ void Patches::integers(const Window& window, IntegerForm form, Rows<int32_t> out
   const Rows<uint8_t> words = as_bytes(out);
   if (gather_.operand == Gathered::kB) {
     thread_local Scratch scratch;
-    const auto lines = scratch.reserve_rows<uint8_t>(pixels.rows, round_up(pixels.columns, 64));
-    copy(walk, pixels, lines);
-    const auto turned = transposed(lines, window.rows, window.columns);
-    return kernels_.fill_words(form, turned, window.rows, window.columns, words);
+    const auto by_column = scratch.reserve_rows<uint8_t>(pixels.rows, round_up(pixels.columns, 64));
+    copy(walk, pixels, by_column);
+    const auto by_row = transposed(by_column, window.rows, window.columns);
+    return kernels_.fill_words(form, by_row, window.rows, window.columns, words);
   }
   if (kernels_.has_masked_loads) return copy_words(walk, pixels, form, out);
   // Whole vectors are quicker to convert. The bytes that fill the last one become zeros.

@@ -1,5 +1,5 @@
-// A convolution's gathered operand, for the tuned kernels. Patches are copied a window at a time,
-// so no more of them exist than fit in the second cache.
+// This gathers a convolution's patches (im2col) for the tuned kernels. They are copied a window at
+// a time, so no more of them exist than fit in L2.
 #pragma once
 
 #include <optional>
@@ -9,12 +9,13 @@
 
 namespace fewbits::gemm::cpu {
 
-// Where the columns [first, first + count) of each pixel's patch lie. Elements are whole bytes.
+// A PatchWalk finds the columns [first, first + count) of each pixel's patch. Elements must be
+// whole bytes.
 class PatchWalk {
  public:
-  // Neighbouring columns that are neighbours in the source too. All is in bytes.
+  // A run is a range of columns that is contiguous in the source too. Its fields count bytes.
   struct Run {
-    int64_t from;  // from the source element where a pixel's coordinates are position * step
+    int64_t from;  // It counts from the source element whose coordinates are position * step.
     int32_t to, length;
   };
 
@@ -59,18 +60,18 @@ class PatchWalk {
   template <class Found>
   FB_INLINE void walk_border(const Pixel& pixel, bool joins, const Found& found) const {
     // A run is held back for as long as the next ones continue it.
-    int64_t held_offset = kPadding, line = kPadding;
+    int64_t held_offset = kPadding, row_start = kPadding;
     Run held{};
     const GatherAxis last = gather_->axes[kSpatialAxes - 1];
     for (size_t tap = 0; tap < runs_.size(); ++tap) {
       const PatchElement& element = taps_[tap];
       const int32_t along = element.tap[kSpatialAxes - 1];
-      if (tap == 0 || along == 0) line = line_of(pixel, element);
+      if (tap == 0 || along == 0) row_start = row_start_of(pixel, element);
       const int32_t at = last.coordinate(pixel.position[kSpatialAxes - 1], along);
       const int64_t offset =
-          at < 0 || line == kPadding
+          at < 0 || row_start == kPadding
               ? kPadding
-              : (line + at * last.stride + int64_t{element.channel} * bits_) >> 3;
+              : (row_start + at * last.stride + int64_t{element.channel} * bits_) >> 3;
       const int64_t next = held_offset == kPadding ? kPadding : held_offset + held.length;
       if (joins && offset == next) {
         held.length += runs_[tap].length;
@@ -82,8 +83,8 @@ class PatchWalk {
     found(held_offset, held);
   }
 
-  // The bit at which the tap's line of the source starts, or kPadding.
-  FB_INLINE int64_t line_of(const Pixel& pixel, const PatchElement& element) const {
+  // Returns the bit at which the tap's row of the source starts, or kPadding.
+  FB_INLINE int64_t row_start_of(const Pixel& pixel, const PatchElement& element) const {
     int64_t bit = pixel.image * gather_->image_stride;
     FB_UNROLL
     for (int axis = 0; axis < kSpatialAxes - 1; ++axis) {
@@ -97,7 +98,7 @@ class PatchWalk {
   const Gather* gather_ = nullptr;
   int bits_ = 0, columns_ = 0;
   int64_t steps_[kSpatialAxes] = {};
-  // On each axis, the positions at which every tap meets the source.
+  // On each axis, this is the range of positions at which no tap falls in the padding.
   std::pair<int64_t, int64_t> inside_[kSpatialAxes];
   std::vector<PatchElement> taps_;
   std::vector<Run> runs_, joined_;
@@ -105,7 +106,7 @@ class PatchWalk {
 
 class Patches : public Source {
  public:
-  // Why the tuned kernels cannot gather for this problem, or null.
+  // Returns the reason why the tuned kernels cannot gather for this problem, or null if they can.
   static const char* obstacle(const Problem& problem, Arithmetic arithmetic);
 
   Patches(const Kernels& kernels, const Operand& operand, const Gather& gather);
@@ -113,15 +114,15 @@ class Patches : public Source {
   void floats(const Window& window, Rows<float> out) const override;
   void integers(const Window& window, IntegerForm form, Rows<int32_t> out) const override;
   Rows<const int32_t> in_place(const Window&, Arithmetic, IntegerForm) const override { return {}; }
-  Upcoming upcoming(const Window& window) const override;
+  PrefetchRange upcoming(const Window& window) const override;
 
  private:
-  // The window with pixels as its rows, and the walk over its columns.
+  // Returns the window with pixels as its rows.
   Window by_pixel(const Window& window) const;
   const PatchWalk& walk_of(const Window& pixels) const;
-  // The elements as they are stored. Padding is the zero point, or else zero bytes.
+  // Copies the elements as they are stored. Padding becomes the zero point, or else zero bytes.
   void copy(const PatchWalk& walk, const Window& pixels, Rows<uint8_t> out) const;
-  // Straight to words of four bytes.
+  // Copies the elements straight into words of four bytes.
   void copy_words(const PatchWalk& walk, const Window& pixels, IntegerForm form,
                   Rows<int32_t> out) const;
   // Calls found(i, pixels, source's rows, run) and padded(i, zero point, run).
@@ -131,7 +132,8 @@ class Patches : public Source {
 
   const Gather& gather_;
   const int element_bytes_;
-  std::optional<PatchWalk> whole_walk_;  // where every window is likely to have whole patches
+  // It is set where every window is likely to have whole patches.
+  std::optional<PatchWalk> whole_walk_;
 };
 
 }  // namespace fewbits::gemm::cpu

@@ -10,7 +10,7 @@ int32_t run_of(const Axis& axis) {
   return axis.is_constant() ? kEndlessRun : axis.step == 0 ? axis.run : 1;
 }
 
-bool has_byte_aligned_lines(const Matrix& matrix, const Axis& along, const Axis& across) {
+bool is_contiguous_along(const Matrix& matrix, const Axis& along, const Axis& across) {
   int64_t strides = across.stride;
   for (const Axis& axis : matrix.batch) strides |= axis.stride | axis.step;
   return along.run == 1 && along.stride == matrix.element.bits && across.run == 1 &&
@@ -32,7 +32,7 @@ Rows<const uint8_t> Reader::bytes(const Window& window) const {
           matrix_.row.stride / 8};
 }
 
-Upcoming Reader::upcoming(const Window& window) const {
+PrefetchRange Reader::upcoming(const Window& window) const {
   if (!is_k_major(matrix_)) return {};
   return {bytes(window), window.rows, window.columns * format_.bits / 8};
 }
@@ -110,17 +110,17 @@ void Reader::combine(Combine how, const Window& window, Rows<float> values, int 
 void Reader::read(const Window& window, Rows<float> out) const {
   if (run_ != 1) return combine(Combine::kAssign, window, out);
   if (format_.decoder == Format::Decoder::kNone || window.rows < 4 || is_k_major(matrix_) ||
-      !has_byte_aligned_lines(matrix_, matrix_.row, matrix_.column) ||
+      !is_contiguous_along(matrix_, matrix_.row, matrix_.column) ||
       matrix_.row.offset(window.first_row) % 8 != 0) {
     return read_entries(window, out);
   }
   thread_local Scratch scratch;
   constexpr int kStrip = 4 * kSpareWords;
   const Rows<float> strip = scratch.reserve_rows<float>(kStrip, round_up(window.rows, kSpareWords));
-  const Rows<const uint8_t> lines{bytes(window).data, matrix_.column.stride / 8};
+  const Rows<const uint8_t> by_column{bytes(window).data, matrix_.column.stride / 8};
   for (int j = 0, count; j < window.columns; j += count) {
     count = std::min(kStrip, window.columns - j);
-    kernels_.decode(format_, lines.from(j), count, window.rows, strip);
+    kernels_.decode(format_, by_column.from(j), count, window.rows, strip);
     kernels_.transpose(view_as<int32_t>(strip), count, window.rows,
                        view_as<int32_t>(out.from(0, j)));
   }

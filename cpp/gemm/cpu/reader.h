@@ -1,4 +1,5 @@
-// Reads windows of a Matrix as floats: with vectors where its packing allows, else one at a time.
+// A Reader reads windows of a Matrix as floats. It uses vectors where the packing allows, and
+// otherwise reads one element at a time.
 #pragma once
 
 #include "gemm/cpu/kernels.h"
@@ -10,20 +11,21 @@ struct Window {
   int32_t first_row, rows, first_column, columns;
 };
 
-// How many neighbours along an axis share one entry.
+// run_of returns how many neighbours along an axis share one entry, or kEndlessRun if all do.
 inline constexpr int32_t kEndlessRun = INT32_MAX;
 int32_t run_of(const Axis& axis);
 
-// Whether `along` is an unbroken bit stream, and each line of it starts on a byte.
-bool has_byte_aligned_lines(const Matrix& matrix, const Axis& along, const Axis& across);
+// Returns whether the elements are contiguous along `along`, and each such row or column starts on
+// a byte.
+bool is_contiguous_along(const Matrix& matrix, const Axis& along, const Axis& across);
 
 inline bool is_k_major(const Matrix& matrix) {
-  return has_byte_aligned_lines(matrix, matrix.column, matrix.row);
+  return is_contiguous_along(matrix, matrix.column, matrix.row);
 }
 
 class Reader {
  public:
-  // An absent matrix reads as `if_absent`. All is multiplied by `*factor`, if there is one.
+  // An absent matrix reads as `if_absent`. Every value is multiplied by `*factor`, if it is given.
   Reader(const Kernels& kernels, const Matrix& matrix, float if_absent = 0,
          const float* factor = nullptr);
 
@@ -33,22 +35,23 @@ class Reader {
   int32_t run() const { return run_; }
   bool rows_are_equal() const { return !matrix_.is_present() || matrix_.row.is_constant(); }
 
-  // Where the window's rows start. The row axis must have no runs, and keep to whole bytes.
+  // Returns where the window's rows start. The row axis must have no runs, and its stride must be
+  // whole bytes.
   Rows<const uint8_t> bytes(const Window& window) const;
 
-  // Empty unless the matrix is_k_major.
-  Upcoming upcoming(const Window& window) const;
+  // Returns the window's memory if the matrix is K-major, and otherwise an empty range.
+  PrefetchRange upcoming(const Window& window) const;
 
   int entry_count(const Window& window) const;
-  // One float for each run that the window touches.
+  // Writes one float for each run that the window touches.
   void read_entries(const Window& window, Rows<float> out) const;
-  // Those where they lie, if they are dense float32; else null.
+  // Returns the entries in place if they are dense float32, and otherwise null.
   Rows<const float> entries_in_place(const Window& window) const;
   // Combines each of `values` with its element. A value stands for `unit` columns, which must not
   // straddle a run.
   void combine(Combine how, const Window& window, Rows<float> values, int unit = 1) const;
-  // Each element, by way of a transposition where the matrix is column-major. `out` must have room
-  // for whole squares of kSpareWords a side, unless the matrix is_k_major.
+  // Writes every element, transposing a column-major matrix. Unless the matrix is K-major, `out`
+  // must have room for whole squares of kSpareWords a side.
   void read(const Window& window, Rows<float> out) const;
 
  private:

@@ -1,11 +1,11 @@
-// Deals a problem's parts out to threads and kernels.
+// This file assigns a problem's parts to threads and kernels.
 #include <algorithm>
 #include <optional>
 #include <vector>
 
 #include "gemm/cpu/accumulate.h"
 #include "gemm/cpu/depthwise.h"
-#include "gemm/cpu/dots.h"
+#include "gemm/cpu/gemv.h"
 #include "gemm/cpu/general.h"
 #include "gemm/cpu/patches.h"
 #include "gemm/run_cpu.h"
@@ -18,7 +18,7 @@ namespace {
 
 using namespace cpu;
 
-// Whether tiles that start at multiples of 8 rows and columns never write to the same byte.
+// Returns whether tiles that start at multiples of 8 rows and columns never share a byte.
 bool tiles_own_their_bytes(const Problem& problem) {
   const Matrix& d = problem.d.values;
   const auto keeps_bytes = [](const Axis& axis) { return (axis.stride | axis.step) % 8 == 0; };
@@ -71,9 +71,9 @@ void run(const Problem& problem, CpuPolicy policy, int threads) {
     if (problem.accumulator.codec) {
       return multiply_accumulating(kernels, problem, a, b, writer, part, share);
     }
-    if (part.end_row - part.first_row > choice.dot_rows)
+    if (part.end_row - part.first_row > choice.gemv_rows)
       return multiply_panels(product, part, share);
-    Dots(product, part).multiply_all(share);
+    Gemv(product, part).multiply_all(share);
   });
 }
 
@@ -81,7 +81,7 @@ void run(const Problem& problem, CpuPolicy policy, int threads) {
 
 void run_cpu(const Problem& problem, CpuPolicy policy, int threads) {
   threads = tiles_own_their_bytes(problem) ? std::max(threads, 1) : 1;
-  // A loop of one, for its float environment: tables and tokens are decoded on this thread.
+  // Tables and tokens are decoded on this thread, and parallel_for sets the float environment.
   runtime::parallel_for(1, 1, [&](int64_t, int) { run(problem, policy, threads); });
 }
 

@@ -1,4 +1,5 @@
-// Working memory that a thread keeps from call to call: fresh pages cost ten times a copy.
+// A thread keeps its scratch memory from call to call, because fresh pages cost ten times as much
+// as a copy.
 #pragma once
 
 #include <cstdlib>
@@ -13,7 +14,8 @@ class Scratch {
  public:
   static constexpr int64_t kKeptBytes = 16 << 20;
 
-  // Aligned to a cache line, with kSpareWords more. What it held before is lost.
+  // Returns memory that is aligned to a cache line and has kSpareWords to spare. The earlier
+  // contents are lost.
   template <class T>
   T* reserve(int64_t count) {
     const int64_t bytes = round_up(count * int64_t{sizeof(T)} + 4 * kSpareWords, 64);
@@ -55,7 +57,7 @@ class Scratch {
   int64_t bytes_ = 0;
 };
 
-// The same memory as another type of the same size.
+// Reinterprets the memory as another type of the same size.
 template <class To, class From>
 Rows<To> view_as(Rows<From> rows) {
   static_assert(sizeof(To) == sizeof(From), "the pitch counts elements");

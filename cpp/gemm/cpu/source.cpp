@@ -7,7 +7,7 @@
 namespace fewbits::gemm::cpu {
 namespace {
 
-// In whole squares of words.
+// Returns scratch memory for that many bytes, rounded up to whole squares of words.
 Rows<int32_t> room_for_bytes(int64_t rows, int columns) {
   thread_local Scratch scratch;
   return scratch.reserve_rows<int32_t>(round_up(rows, kSpareWords),
@@ -23,7 +23,7 @@ Source::Source(const Kernels& kernels, const Operand& operand)
       kernels_(kernels) {}
 
 void Source::floats(const Window& window, Rows<float> out) const {
-  // A few rows at a time stay in the first cache from one pass to the next.
+  // A few rows at a time stay in L1 from one pass to the next.
   const bool has_passes = scales.has_effect() || zero_points.has_effect();
   const int at_once = has_passes && is_k_major(values.matrix()) ? 12 : window.rows;
   for (int row = 0; row < window.rows; row += at_once) {
@@ -43,9 +43,9 @@ Rows<const uint8_t> Source::bytes(const Window& window) const {
   const bool is_stream = is_k_major(matrix) && matrix.column.offset(window.first_column) % 8 == 0;
   if (is_stream && bits == 8) return values.bytes(window);
 
-  if (bits == 8 && has_byte_aligned_lines(matrix, matrix.row, matrix.column)) {
-    const Rows<const uint8_t> lines{values.bytes(window).data, matrix.column.stride / 8};
-    return transposed(lines, window.rows, window.columns);
+  if (bits == 8 && is_contiguous_along(matrix, matrix.row, matrix.column)) {
+    const Rows<const uint8_t> by_column{values.bytes(window).data, matrix.column.stride / 8};
+    return transposed(by_column, window.rows, window.columns);
   }
   const Rows<uint8_t> out = as_bytes(room_for_bytes(window.rows, window.columns));
   if (is_stream) {
@@ -63,15 +63,16 @@ Rows<const uint8_t> Source::bytes(const Window& window) const {
   return out;
 }
 
-Rows<const uint8_t> Source::transposed(Rows<const uint8_t> lines, int rows, int columns) const {
+Rows<const uint8_t> Source::transposed(Rows<const uint8_t> by_column, int rows, int columns) const {
   thread_local Scratch scratch;
   const Rows<int32_t> words = room_for_bytes(rows, columns);
   const auto strip = scratch.reserve_rows<int32_t>(kSpareWords, round_up(rows, kSpareWords));
   for (int64_t j = 0; j < columns; j += 4 * kSpareWords) {
     int count = 0;
     for (int64_t k = j; count < kSpareWords && k < columns; k += 4) {
-      kernels_.interleave_bytes(lines.from(k), static_cast<int>(std::min<int64_t>(4, columns - k)),
-                                rows, strip[count++]);
+      kernels_.interleave_bytes(by_column.from(k),
+                                static_cast<int>(std::min<int64_t>(4, columns - k)), rows,
+                                strip[count++]);
     }
     kernels_.transpose(strip, count, rows, words.from(0, j / 4));
   }

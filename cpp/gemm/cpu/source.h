@@ -1,52 +1,56 @@
-// Hands the kernels windows of an operand, K along the rows. An operand that is not a matrix in
-// memory, such as a convolution's patches, overrides the virtual functions.
+// A Source gives the kernels windows of an operand, with K along each row. An operand that is not a
+// matrix in memory, such as a convolution's patches, overrides the virtual functions.
 #pragma once
 
 #include "gemm/cpu/reader.h"
 
 namespace fewbits::gemm::cpu {
 
-// Every `out` needs the room that Reader::read does.
+// Every `out` needs as much room as Reader::read asks for.
 class Source {
  public:
   Source(const Kernels& kernels, const Operand& operand);
   virtual ~Source() = default;
 
-  // Dequantized.
+  // Writes the dequantized values.
   virtual void floats(const Window& window, Rows<float> out) const;
-  // The codes, which must be integers of up to 8 bits, as words.
+  // Writes the codes as words. They must be integers of up to 8 bits.
   virtual void integers(const Window& window, IntegerForm form, Rows<int32_t> out) const;
-  // The window itself, if its memory already holds just those words; else null.
+  // Returns the window's own memory if it already holds exactly those words, and otherwise null.
   virtual Rows<const int32_t> in_place(const Window& window, Arithmetic arithmetic,
                                        IntegerForm form) const;
-  // The memory that a window will be read from. It may be empty.
-  virtual Upcoming upcoming(const Window& window) const { return values.upcoming(window); }
+  // Returns the memory that a window will be read from, which may be empty.
+  virtual PrefetchRange upcoming(const Window& window) const { return values.upcoming(window); }
 
-  // The integer codes as bytes, where they lie if they can. Good until the thread's next call.
+  // Returns the integer codes as bytes, in place if possible. A copy is valid until the thread's
+  // next call.
   Rows<const uint8_t> bytes(const Window& window) const;
 
-  // The form that needs no flip, where the instruction set allows; and that for the other operand.
+  // Returns the form that needs no flip, if the instruction set allows one.
   IntegerForm own_form() const;
+  // Returns the form that this operand needs when the other operand has the form `other`.
   IntegerForm form_against(IntegerForm other) const;
   bool has_zeros(IntegerForm form) const { return form.flip || zero_points.has_effect(); }
-  // Whether each matrix of the batch has a single zero point, or none.
+  // Returns whether each matrix of the batch has at most one zero point.
   bool has_one_zero() const {
     return zero_points.rows_are_equal() && zero_points.run() == kEndlessRun;
   }
   int32_t only_zero(const BatchIndex& batch, IntegerForm form) const {
     return load_or(0, zero_points.matrix(), batch, 0, 0) + form.shift();
   }
-  // The zero point of the integers in that form, for each row and `segment` columns, densely.
+  // Writes the zero point of the integers in that form, densely, for each row and each `segment`
+  // columns.
   void zeros(const Window& window, IntegerForm form, int segment, int32_t* out) const;
 
-  // Likewise, what one unit of those integers stands for.
+  // Writes the value of one integer step, in the same order.
   void steps(const Window& window, int segment, float* out) const;
 
   const Reader values, scales, zero_points;
 
  protected:
-  // The bytes of `columns` lines as `rows` rows. Good until the thread's next call, or bytes().
-  Rows<const uint8_t> transposed(Rows<const uint8_t> lines, int rows, int columns) const;
+  // Transposes column-major bytes. The result is valid until the thread's next call of this or of
+  // bytes().
+  Rows<const uint8_t> transposed(Rows<const uint8_t> by_column, int rows, int columns) const;
 
   const Kernels& kernels_;
 };

@@ -11,10 +11,10 @@
 namespace fewbits::gemm::cpu {
 
 bool Strassen::suits(const Kernels& kernels, const PanelProduct& job) {
-  // On less, the additions cost more than the product that they save.
+  // On smaller jobs, the additions cost more than the product that they save.
   constexpr int kFewestRows = 48, kFewestWords = 128;
   return kernels.integers_per_word == 2 && job.arithmetic == Arithmetic::kInteger &&
-         !job.row_terms.zeros && !job.lane_terms.zeros && job.row_count % (2 * kTileRows) == 0 &&
+         !job.row_params.zeros && !job.lane_params.zeros && job.row_count % (2 * kTileRows) == 0 &&
          job.row_count >= kFewestRows && job.words % 2 == 0 && job.words >= kFewestWords;
 }
 
@@ -56,8 +56,8 @@ void Strassen::multiply(const PanelProduct& left, const PanelProduct& right) con
     half.accumulate = accumulate;
     // The first four products each prefetch half of what one job would.
     for (int i = 0; i < 2; ++i) {
-      Upcoming& part = half.upcoming[i] =
-          turn < 4 ? (turn < 2 ? left : right).upcoming[i] : Upcoming{};
+      PrefetchRange& part = half.upcoming[i] =
+          turn < 4 ? (turn < 2 ? left : right).upcoming[i] : PrefetchRange{};
       part.row_count = ceil_div(part.row_count, 2);
       part.rows = part.rows.from(turn % 2 * part.row_count);
     }

@@ -1,4 +1,4 @@
-// What the two tuned kernels share, and the blocked one. The other is in dots.h.
+// This file declares the panel kernel, and what it shares with the GEMV kernel of gemv.h.
 #pragma once
 
 #include "gemm/cpu/choice.h"

@@ -8,7 +8,7 @@
 namespace fewbits::gemm::cpu {
 namespace {
 
-// Whether D is the int32 sums themselves.
+// Returns whether D is simply the int32 sums.
 bool keeps_sums(const Problem& problem) {
   const Element& d = problem.d.values.element;
   return d.storage == Storage::kSigned && d.bits == 32 && !d.is_complex && stays_integer(problem) &&
@@ -59,39 +59,39 @@ void Writer::read_row_factors(const Window& block, float* out) const {
   for (int i = 0; alpha != 1 && i < block.rows; ++i) out[i] *= alpha;
 }
 
-void Writer::read_terms(const Window& columns, ColumnTerms& terms) const {
-  terms.first_column = columns.first_column;
+void Writer::read_column_operands(const Window& columns, ColumnOperands& operands) const {
+  operands.first_column = columns.first_column;
   if (keeps_sums_ || !has_vector_form_) return;
   Window row = columns;
   row.rows = 1;
   if (rows_share_factor_) {
     float factor[kSpareWords];
     read_row_factors(row, factor);
-    terms.row_factor = *factor;
+    operands.row_factor = *factor;
   }
   if (are_integers_) {
-    b_.scales.read_entries({row.batch, row.first_column, row.columns, 0, 1}, {terms.factors, 1});
+    b_.scales.read_entries({row.batch, row.first_column, row.columns, 0, 1}, {operands.factors, 1});
   } else {
-    std::fill_n(terms.factors, row.columns, 1.0f);
+    std::fill_n(operands.factors, row.columns, 1.0f);
   }
-  bias_.read(row, {terms.bias, ColumnTerms::kPitch});
-  const auto read_if_shared = [&](const Reader& reader, ColumnTerms::Line& line) {
+  bias_.read(row, {operands.bias, ColumnOperands::kPitch});
+  const auto read_if_shared = [&](const Reader& reader, ColumnOperands::Entries& entries) {
     if (!reader.matrix().is_present() || !reader.rows_are_equal()) return;
-    reader.combine(Combine::kAssign, row, {line, ColumnTerms::kPitch});
+    reader.combine(Combine::kAssign, row, {entries, ColumnOperands::kPitch});
   };
-  read_if_shared(d_.scales, terms.d_scales);
-  read_if_shared(d_.zero_points, terms.d_zero_points);
+  read_if_shared(d_.scales, operands.d_scales);
+  read_if_shared(d_.zero_points, operands.d_zero_points);
 }
 
 void Writer::write(const Window& block, Rows<int32_t> sums) const {
-  ColumnTerms terms;
-  read_terms(block, terms);
-  write(block, sums, terms);
+  ColumnOperands operands;
+  read_column_operands(block, operands);
+  write(block, sums, operands);
 }
 
-void Writer::write(const Window& block, Rows<int32_t> sums, const ColumnTerms& terms) const {
+void Writer::write(const Window& block, Rows<int32_t> sums, const ColumnOperands& operands) const {
   if (keeps_sums_) return store_patterns(block, sums);
-  if (has_vector_form_) return finish(block, sums, terms);
+  if (has_vector_form_) return finish(block, sums, operands);
   for (int i = 0; i < block.rows; ++i) {
     for (int j = 0; j < block.columns; ++j) {
       const int32_t m = block.first_row + i, n = block.first_column + j;
@@ -121,24 +121,24 @@ void Writer::store_patterns(const Window& block, Rows<const int32_t> patterns) c
   }
 }
 
-Results Writer::results_of(const Window& block, const ColumnTerms& terms,
+Results Writer::results_of(const Window& block, const ColumnOperands& operands,
                            float* row_factors) const {
-  const int skipped = block.first_column - terms.first_column;
+  const int skipped = block.first_column - operands.first_column;
   const Matrix& d = problem_.d.values;
   Results results{};
   results.are_integers = are_integers_;
   results.rows = block.rows;
   results.columns = block.columns;
-  results.row_factors = {&terms.row_factor, 0};
+  results.row_factors = {&operands.row_factor, 0};
   if (!rows_share_factor_) {
     read_row_factors(block, row_factors);
     results.row_factors = {row_factors, 1};
   }
-  results.column_factors = terms.factors + skipped;
-  results.bias = terms.bias + skipped;
-  if (d_.scales.matrix().is_present()) results.d_scales = {terms.d_scales + skipped, 0};
+  results.column_factors = operands.factors + skipped;
+  results.bias = operands.bias + skipped;
+  if (d_.scales.matrix().is_present()) results.d_scales = {operands.d_scales + skipped, 0};
   if (d_.zero_points.matrix().is_present())
-    results.d_zero_points = {terms.d_zero_points + skipped, 0};
+    results.d_zero_points = {operands.d_zero_points + skipped, 0};
   if (is_direct_) {
     results.destination = {d.data + d.offset(block.batch, block.first_row, block.first_column) / 8,
                            (d.row.run > 1 ? d.row.step : d.row.stride) / 8};
@@ -147,14 +147,14 @@ Results Writer::results_of(const Window& block, const ColumnTerms& terms,
 }
 
 bool Writer::multiply_and_write(const PanelProduct& job, const Window& block,
-                                const ColumnTerms& terms) const {
+                                const ColumnOperands& operands) const {
   if (keeps_sums_ || !has_vector_form_ || has_planes_ || problem_.d.values.row.run > 1)
     return false;
-  alignas(64) ColumnTerms::Line row_factors;
-  return kernels_.multiply_and_finish(job, problem_, results_of(block, terms, row_factors));
+  alignas(64) ColumnOperands::Entries row_factors;
+  return kernels_.multiply_and_finish(job, problem_, results_of(block, operands, row_factors));
 }
 
-void Writer::finish(const Window& block, Rows<int32_t> sums, const ColumnTerms& terms) const {
+void Writer::finish(const Window& block, Rows<int32_t> sums, const ColumnOperands& operands) const {
   constexpr int kPlaneRows = 2 * kSpareWords;
   thread_local Scratch scratch;
   Rows<float> planes{};
@@ -168,8 +168,8 @@ void Writer::finish(const Window& block, Rows<int32_t> sums, const ColumnTerms& 
     some.rows = std::min(has_planes_ ? kPlaneRows : kMostBlockColumns, block.rows - row);
     // Rows are evenly spaced only within a run.
     if (is_direct_ && run > 1) some.rows = std::min(some.rows, run - some.first_row % run);
-    alignas(64) ColumnTerms::Line row_factors;
-    Results results = results_of(some, terms, row_factors);
+    alignas(64) ColumnOperands::Entries row_factors;
+    Results results = results_of(some, operands, row_factors);
     results.sums = sums.from(row);
     if (c_.values.has_effect()) {
       c_.floats(some, planes);

@@ -1,6 +1,6 @@
-// Codes to floats, in registers. A decoder takes one step of a bit stream, gives each lane kCodes
-// codes in a row, and returns kCodes vectors: lane l of vector p is code l * kCodes + p. A dot
-// product can use them in that order, and anything else zips them.
+// These decoders turn codes into floats in registers. A decoder takes one step of a bit stream,
+// gives each lane kCodes consecutive codes, and returns kCodes vectors: lane l of vector p is code
+// l * kCodes + p. The GEMV kernel uses them in that order, and other callers zip them.
 #pragma once
 
 #include "gemm/cpu/isa/pack.h"
@@ -27,7 +27,7 @@ struct PlainDecoder {
   }
 };
 
-// A byte, offset to be positive, becomes the low bits of a large float, which is then taken away.
+// A byte, offset to be positive, becomes the low bits of a large float, which is then subtracted.
 class IntegerDecoder {
  public:
   static constexpr int kCodes = 4;
@@ -52,15 +52,15 @@ class ByteTableDecoder {
   static constexpr int kCodes = 4;
 
   FB_INLINE explicit ByteTableDecoder(const Format& format)
-      : deal_(kCodes * format.bits), look_up_(format), bits_(format.bits) {}
+      : split_(kCodes * format.bits), look_up_(format), bits_(format.bits) {}
 
   FB_INLINE void operator()(Ints stream, Ints (&values)[kCodes]) const {
     if constexpr (kFillsBytes) return look_up_.template find<256>(Lookup::arrange(stream), values);
-    look_up_.template find<128>(Lookup::arrange(codes_to_bytes(deal_(stream), bits_)), values);
+    look_up_.template find<128>(Lookup::arrange(codes_to_bytes(split_(stream), bits_)), values);
   }
 
  private:
-  Dealer deal_;
+  LaneSplitter split_;
   Lookup look_up_;
   int bits_;
 };
@@ -73,16 +73,17 @@ class NibbleTableDecoder {
 
 #if defined(__AVX512F__)
   FB_INLINE explicit NibbleTableDecoder(const Format& format)
-      : deal_(kCodes * format.bits), table_(load<Ints>(format.values)) {
+      : split_(kCodes * format.bits), table_(load<Ints>(format.values)) {
     FB_UNROLL
     for (int p = 1; p < 4; ++p) steps_[p] = Ints{} + (1 << (16 - p * format.bits));
     steps_[0] = Ints{} + 4 * format.bits;
-    asm("" : "+v"(steps_[0]));  // a shift by a vector is one operation, and by a number two
+    // A shift by a vector takes one operation, and a shift by a number takes two.
+    asm("" : "+v"(steps_[0]));
   }
 
   // A multiply does most of the shifting: on Zen, shifts and shuffles compete for the same units.
   FB_INLINE void operator()(Ints stream, Ints (&values)[kCodes]) const {
-    const Ints words = kFillsNibbles ? stream : deal_(stream);
+    const Ints words = kFillsNibbles ? stream : split_(stream);
     const Ints halves[] = {words, shift_down(words, Unsigned(steps_[0]))};
     FB_UNROLL
     for (int p = 0; p < kCodes; ++p) {
@@ -94,15 +95,15 @@ class NibbleTableDecoder {
   }
 
  private:
-  Dealer deal_;
+  LaneSplitter split_;
   Ints table_, steps_[4];
 #else
   FB_INLINE explicit NibbleTableDecoder(const Format& format)
-      : deal_(kCodes * format.bits), look_up_(format), bits_(format.bits) {}
+      : split_(kCodes * format.bits), look_up_(format), bits_(format.bits) {}
 
   FB_INLINE void operator()(Ints stream, Ints (&values)[kCodes]) const {
     const Ints pairs =
-        Lookup::arrange(kFillsNibbles ? stream : codes_to_bytes(deal_(stream), 2 * bits_));
+        Lookup::arrange(kFillsNibbles ? stream : codes_to_bytes(split_(stream), 2 * bits_));
     FB_UNROLL
     for (int odd = 0; odd < 2; ++odd) {
       Ints some[4];
@@ -113,7 +114,7 @@ class NibbleTableDecoder {
   }
 
  private:
-  Dealer deal_;
+  LaneSplitter split_;
   Lookup look_up_;
   int bits_;
 #endif
@@ -137,7 +138,7 @@ class SixBitDecoder {
   RowsLookup<4> look_up_;
 };
 
-// MX scales. Their table is not mirrored, and would take 32 shuffles.
+// Decodes MX scales. Their table is not mirrored, so a lookup would take 32 shuffles.
 inline void decode_e8m0(const uint8_t* codes, int count, float factor, float* out) {
   for (int i = 0; i < count; i += kLanes) {
     const Bytes bytes = Bytes(load_up_to(codes + i, count - i));
@@ -291,7 +292,7 @@ void combine(Rows<const float> entries, int32_t run, int32_t skipped, int rows, 
   for (int row = 0; row < rows; ++row) {
     const float* entry = entries[row];
     float* to = values[row];
-    int32_t left = run - skipped;  // of the entry's run
+    int32_t left = run - skipped;  // This many elements remain in the entry's run.
     for (int j = 0; j < count; j += kLanes) {
       if (run == 1) {
         apply(to + j, load<Floats>(entry + j));

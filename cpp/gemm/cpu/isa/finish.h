@@ -1,4 +1,4 @@
-// The epilogue of gemm/epilogue.h, on whole vectors.
+// This is the epilogue of gemm/epilogue.h, on whole vectors.
 #pragma once
 
 #include "gemm/cpu/isa/requantize.h"
@@ -24,7 +24,7 @@ FB_INLINE void fill_row(void* row, int64_t count, Make make) {
   __builtin_memcpy(to + j, &last, (count - j) * sizeof(Pattern));
 }
 
-// All that gemm::finish reads of a problem with a bias and no activation.
+// Returns a problem with a bias and no activation, with only the fields that gemm::finish reads.
 FB_INLINE Problem linear_part(bool has_c, double beta) {
   Problem problem;
   problem.c.values.element.storage = has_c ? Storage::kFloat32 : Storage::kAbsent;
@@ -34,10 +34,10 @@ FB_INLINE Problem linear_part(bool has_c, double beta) {
   return problem;
 }
 
-// The linear part and ReLU, and then encode(y, row, column), in one pass with no branch.
+// Applies the linear part, ReLU and encode(y, row, column), in one pass with no branch.
 template <class Pattern, bool kAreIntegers, bool kHasC, class Encode>
 void finish_at_once(const Problem& shared, const Results& shared_results, const Encode encode) {
-  // Copies, which the stores cannot touch, stay in registers or become constants.
+  // The stores cannot alias these copies, so they stay in registers or become constants.
   const Results results = shared_results;
   const Problem problem = linear_part(kHasC, shared.beta.real);
   const Floats floor =
@@ -72,7 +72,8 @@ struct EncodeFloat {
   }
 };
 
-// Scaled 8-bit integers that round to nearest: the codec's other branches are gone.
+// Encodes scaled 8-bit integers that round to nearest. The constant codec removes the other
+// branches.
 struct EncodeByte {
   double lowest, highest;
   bool zero_point_after;
@@ -95,55 +96,55 @@ struct EncodeByte {
   }
 };
 
-// Any activation and any format, a pass each over the sums.
+// Handles any activation and any format, with one pass over the sums for each step.
 inline void finish_in_steps(const Problem& problem, const Results& results) {
   const Element& d = problem.d.values.element;
   Results in_place = results;
   in_place.destination = {};
   finish_at_once<int32_t>(problem, in_place, EncodeFloat<Storage::kFloat32>{});
   for (int row = 0; row < results.rows; ++row) {
-    int32_t* line = results.sums[row];
-    const auto term = [row](Rows<const float> terms, int j) {
-      return terms.data ? load<Floats>(terms[row] + j) : Floats{};
+    int32_t* values = results.sums[row];
+    const auto load_operand = [row](Rows<const float> operand, int j) {
+      return operand.data ? load<Floats>(operand[row] + j) : Floats{};
     };
     for (int j = 0; j < results.columns; j += kLanes) {
-      const Floats y = activate(problem.activation, load<Floats>(line + j));
-      store(line + j, d.codec ? code_of_result(problem, y, term(results.d_scales, j),
-                                               term(results.d_zero_points, j))
-                      : d.storage == Storage::kFloat32 ? Ints(y)
-                      : d.storage == Storage::kFloat16 ? numeric::to_float16(y)
-                                                       : numeric::to_bfloat16(y));
+      const Floats y = activate(problem.activation, load<Floats>(values + j));
+      store(values + j, d.codec ? code_of_result(problem, y, load_operand(results.d_scales, j),
+                                                 load_operand(results.d_zero_points, j))
+                        : d.storage == Storage::kFloat32 ? Ints(y)
+                        : d.storage == Storage::kFloat16 ? numeric::to_float16(y)
+                                                         : numeric::to_bfloat16(y));
     }
     if (!results.destination.data) continue;
-    const auto pattern = [line](int64_t j) { return load<Ints>(line + j); };
+    const auto pattern = [values](int64_t j) { return load<Ints>(values + j); };
     if (d.bits == 8) fill_row<uint8_t>(results.destination[row], results.columns, pattern);
     if (d.bits == 16) fill_row<uint16_t>(results.destination[row], results.columns, pattern);
     if (d.bits == 32) fill_row<int32_t>(results.destination[row], results.columns, pattern);
   }
 }
 
-// The results that have loops of their own.
-enum class QuickForm { kNone, kFloat32, kBfloat16, kBytes };
+// These types of result have a fast path.
+enum class FastPath { kNone, kFloat32, kBfloat16, kBytes };
 
-inline QuickForm quick_form(const Problem& problem, const Results& results) {
+inline FastPath fast_path(const Problem& problem, const Results& results) {
   const Element& d = problem.d.values.element;
-  if (!results.destination.data || problem.activation > Activation::kRelu) return QuickForm::kNone;
-  if (!d.codec && d.storage == Storage::kFloat32) return QuickForm::kFloat32;
-  if (!d.codec && d.storage == Storage::kBfloat16) return QuickForm::kBfloat16;
+  if (!results.destination.data || problem.activation > Activation::kRelu) return FastPath::kNone;
+  if (!d.codec && d.storage == Storage::kFloat32) return FastPath::kFloat32;
+  if (!d.codec && d.storage == Storage::kBfloat16) return FastPath::kBfloat16;
   const bool is_bytes = d.codec && d.is_integer() && d.bits == 8 && results.d_scales.data &&
                         d.codec->rounding == numeric::Rounding::kNearestEven;
-  return is_bytes ? QuickForm::kBytes : QuickForm::kNone;
+  return is_bytes ? FastPath::kBytes : FastPath::kNone;
 }
 
-// D is float32, bfloat16, float16 or quantized without need of doubles.
+// D must be float32, bfloat16, float16, or quantized with a codec that needs no doubles.
 inline void finish(const Problem& problem, const Results& results) {
   const numeric::Codec* codec = problem.d.values.element.codec;
-  switch (quick_form(problem, results)) {
-    case QuickForm::kFloat32:
+  switch (fast_path(problem, results)) {
+    case FastPath::kFloat32:
       return finish_at_once<int32_t>(problem, results, EncodeFloat<Storage::kFloat32>{});
-    case QuickForm::kBfloat16:
+    case FastPath::kBfloat16:
       return finish_at_once<uint16_t>(problem, results, EncodeFloat<Storage::kBfloat16>{});
-    case QuickForm::kBytes:
+    case FastPath::kBytes:
 #if defined(__AVX2__)
       if (has_alike_rows(problem, results)) return requantize(problem, results);
 #endif
@@ -151,7 +152,7 @@ inline void finish(const Problem& problem, const Results& results) {
           problem, results,
           EncodeByte{codec->lowest, codec->highest, problem.zero_point_after, results.d_scales,
                      results.d_zero_points});
-    case QuickForm::kNone:
+    case FastPath::kNone:
       return finish_in_steps(problem, results);
   }
 }

@@ -1,5 +1,5 @@
-// The epilogue of a tile of integer sums that is still in registers. Its stores then drain while
-// the next tile is multiplied; in a pass of their own, they wait for the second cache.
+// This applies the epilogue to a tile of integer sums that is still in registers. Its stores then
+// drain while the next tile is multiplied. In a pass of their own, they would wait for L2.
 #pragma once
 
 #include "gemm/cpu/isa/finish.h"
@@ -11,13 +11,13 @@ class TileFinisher {
  public:
   static constexpr int kVectors = 4;
 
-  // Returns whether it can finish them.
+  // Returns whether it can handle these results.
   bool prepare(const Problem& problem, const Results& results) {
     results_ = results;
-    form_ = quick_form(problem, results);
+    form_ = fast_path(problem, results);
     floor_ = problem.activation == Activation::kRelu ? Floats{} : -numeric::infinity<Floats>();
     if (results.columns != kVectors * kLanes || results.c.data) return false;
-    if (form_ != QuickForm::kBytes) return form_ != QuickForm::kNone;
+    if (form_ != FastPath::kBytes) return form_ != FastPath::kNone;
     if (!has_alike_rows(problem, results)) return false;
     requantizer_.prepare(problem, results, 0, results.columns);
     return requantizer_.is_moderate();
@@ -26,7 +26,7 @@ class TileFinisher {
   FB_INLINE void operator()(int first_row, const Ints (&tile)[kTileRows][kVectors]) const {
     const int count = results_.rows - first_row;
     const Rows<uint8_t> destination = results_.destination.from(first_row);
-    if (form_ == QuickForm::kBytes) {
+    if (form_ == FastPath::kBytes) {
       FB_UNROLL
       for (int r = 0; r < kTileRows; ++r) {
         if (r >= count) return;
@@ -40,7 +40,7 @@ class TileFinisher {
     const Problem linear = linear_part(false, 0);
     const Rows<const float> row_factors = results_.row_factors.from(first_row);
     const float *column_factors = results_.column_factors, *bias = results_.bias;
-    const bool is_float32 = form_ == QuickForm::kFloat32;
+    const bool is_float32 = form_ == FastPath::kFloat32;
     FB_UNROLL
     for (int r = 0; r < kTileRows; ++r) {
       if (r >= count) return;
@@ -66,7 +66,7 @@ class TileFinisher {
 
  private:
   Results results_;
-  QuickForm form_;
+  FastPath form_;
   Floats floor_;
   Requantizer<kVectors> requantizer_;
 };

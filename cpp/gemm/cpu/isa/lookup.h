@@ -1,14 +1,14 @@
-// Looks codes up in a table of up to 256 floats, by shuffles: a gather is several times slower.
-// A table whose values fit bfloat16, as those of nearly all small floats do, takes half the work.
+// These classes look codes up in a table of up to 256 floats. They use shuffles, because a gather
+// is several times slower. A table whose values fit bfloat16, as nearly all small floats do, takes
+// half the work.
 #pragma once
 
 #include "gemm/cpu/isa/words.h"
 
 namespace fewbits::gemm::cpu::FEWBITS_ISA {
 
-// ByteLookup::find gives values[p][lane] for what was byte p of each lane before
-// arrange(). No byte may exceed the format's
-// codes.
+// ByteLookup::find sets values[p][lane] to the value of what was byte p of that lane before
+// arrange(). Every byte must be a code of the format.
 #if defined(__AVX512F__)
 
 // With VBMI, one shuffle picks among 128 bytes, and the pieces of a table that fits bfloat16 are
@@ -52,8 +52,10 @@ class ByteLookup {
         low = _mm512_mask_blend_epi8(late, low, among_128_bytes(held_ + 2, codes));
         high = _mm512_mask_blend_epi8(late, high, among_128_bytes(held_ + 6, codes));
       }
-      // Eight plain operations, since on Ice Lake each further shuffle would cost as much as three.
-      constexpr int kSelect = 0xe4;  // the first operand's bits where the third has ones
+      // This takes eight plain operations, since on Ice Lake each further shuffle costs as much as
+      // three.
+      // It selects the first operand's bits where the third has ones.
+      constexpr int kSelect = 0xe4;
       const __m512i lower = _mm512_set1_epi16(0xff);
       const Ints pairs[] = {
           Ints(_mm512_ternarylogic_epi32(low, _mm512_slli_epi16(high, 8), lower, kSelect)),
@@ -72,7 +74,7 @@ class ByteLookup {
   }
 
  private:
-  // In assembly, because this file is built for CPUs without VBMI too.
+  // This is in assembly because the file is also built for CPUs without VBMI.
   static FB_INLINE __m512i among_128_bytes(const __m512i* table, __m512i codes) {
     asm volatile("vpermi2b %2, %1, %0" : "+v"(codes) : "v"(table[0]), "v"(table[1]));
     return codes;

@@ -1,4 +1,4 @@
-// Integers from their packing to words, and words from rows to panels.
+// These loops unpack integers into words, and transpose words from rows into panels.
 #pragma once
 
 #include "gemm/cpu/isa/words.h"
@@ -7,7 +7,7 @@ namespace fewbits::gemm::cpu::FEWBITS_ISA {
 
 inline constexpr int kIntegersPerVector = kIntegersPerWord * kLanes;
 
-// The words of kIntegersPerVector bytes. Without a byte dot product no form has a flip.
+// Converts kIntegersPerVector bytes to words. Without a byte dot product, no form has a flip.
 template <bool kIsSigned>
 FB_INLINE Ints integer_words(const void* bytes, Ints flips) {
   if constexpr (kIntegersPerWord == 4) return load<Ints>(bytes) ^ flips;
@@ -20,7 +20,7 @@ FB_INLINE Ints integer_words(const void* bytes, Ints flips) {
 #endif
 }
 
-// The flips of the first `count` bytes of a vector.
+// Returns the mask that flips the first `count` bytes of a vector.
 FB_INLINE Ints flips_of(IntegerForm form, int count = kVectorBytes) {
   using Bytes = int8_t __attribute__((vector_size(kVectorBytes)));
   const Bytes numbers = Bytes(lane_numbers() * 0x04040404 + 0x03020100);
@@ -30,7 +30,7 @@ FB_INLINE Ints flips_of(IntegerForm form, int count = kVectorBytes) {
 
 using Halfwords = int16_t __attribute__((vector_size(kVectorBytes)));
 
-// The offsets of the first `count` integers of a vector, in words of two.
+// Returns the offsets of the first `count` 16-bit integers of a vector.
 FB_INLINE Ints offsets_of(IntegerForm form, int count = kIntegersPerVector) {
   const Halfwords numbers = Halfwords(lane_numbers() * 0x00020002 + 0x00010000);
   return Ints((numbers < static_cast<int16_t>(count)) & form.offset);
@@ -54,7 +54,7 @@ void fill_words(IntegerForm form, Rows<const uint8_t> bytes, int rows, int count
   for (int row = 0; row < rows; ++row) {
     const uint8_t* from = bytes[row];
     uint8_t* to = out[row];
-    // Rows far apart are too short for the hardware to fetch ahead.
+    // The rows are far apart, and too short for the hardware prefetcher.
     for (int i = 0; kIntegersPerWord == 2 && row + 2 < rows && i < count; i += 64) {
       __builtin_prefetch(bytes[row + 2] + i);
     }
@@ -74,9 +74,9 @@ inline void fill_words(IntegerForm form, Rows<const uint8_t> bytes, int rows, in
 }
 
 // Gives each lane the next `bits` bits of a stream, with later bits above them.
-class Dealer {
+class LaneSplitter {
  public:
-  FB_INLINE explicit Dealer(int bits)
+  FB_INLINE explicit LaneSplitter(int bits)
       : bits_(bits), words_((lane_numbers() * bits) >> 5), shifts_((lane_numbers() * bits) & 31) {}
 
   FB_INLINE int bytes_per_step() const { return kLanes * bits_ / 8; }
@@ -101,12 +101,12 @@ FB_INLINE Ints codes_to_bytes(Ints words, int bits) {
 inline void unpack(int bits, bool is_signed, Rows<const uint8_t> codes, int rows, int count,
                    Rows<uint8_t> out) {
   using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
-  const Dealer deal(4 * bits);
+  const LaneSplitter split(4 * bits);
   const uint8_t sign = static_cast<uint8_t>(is_signed << (bits - 1));
   const int bytes = (count * bits + 7) / 8;
   for (int row = 0; row < rows; ++row) {
-    for (int i = 0, at = 0; i < count; i += kVectorBytes, at += deal.bytes_per_step()) {
-      const Ints words = codes_to_bytes(deal(load_up_to(codes[row] + at, bytes - at)), bits);
+    for (int i = 0, at = 0; i < count; i += kVectorBytes, at += split.bytes_per_step()) {
+      const Ints words = codes_to_bytes(split(load_up_to(codes[row] + at, bytes - at)), bits);
       store(out[row] + i, (Bytes(words) ^ sign) - sign);
     }
   }

@@ -1,4 +1,4 @@
-// The additions of Strassen's method (strassen.cpp), each group of them in one pass.
+// These are the additions of Strassen's method (strassen.cpp). Each group takes one pass.
 #pragma once
 
 #include "gemm/cpu/isa/words.h"
@@ -9,7 +9,7 @@ namespace fewbits::gemm::cpu::FEWBITS_ISA {
 template <class Change>
 FB_INLINE void for_each_vector(const Quarters<const int32_t>& in, int rows, int words,
                                const Quarters<int32_t>& out, Change change) {
-  // Copies, which the stores cannot touch.
+  // The stores cannot alias these copies, so they stay in registers.
   const int32_t* from[4];
   int32_t* to[4];
   FB_UNROLL

@@ -1,7 +1,7 @@
-// Integer sums to 8-bit codes in half the time of finish.h's loops, and with the same bits. It is
-// for rows that share their factor, their scale and a whole zero point that is added before
-// rounding, as a convolution's do: what depends on the column alone is worked out once, and ReLU is
-// the clamp's lower end.
+// This requantizes integer sums to 8-bit codes in half the time of finish.h's loops, with the same
+// bits. The rows must share their factor, their scale, and an integer zero point that is added
+// before rounding, as a convolution's do. What depends only on the column is then computed once,
+// and ReLU becomes the lower end of the clamp.
 #pragma once
 
 #include "gemm/cpu/isa/words.h"
@@ -44,7 +44,8 @@ FB_INLINE Ints in_order(Register bytes) {
   return pick(Ints(bytes), lane_numbers() % (kLanes / 4) * 4 + lane_numbers() / (kLanes / 4));
 }
 
-// For `count` columns from `first`, which take kVectors vectors. Their long chains overlap.
+// It handles `count` columns from `first` as kVectors vectors, whose long dependency chains
+// overlap.
 template <int kVectors>
 class Requantizer {
  public:
@@ -75,11 +76,11 @@ class Requantizer {
     highest_ = is_signed_ ? nearest_bytes<true>(ceilings) : nearest_bytes<false>(ceilings);
   }
 
-  // Whether there is no C, and no sum can give a NaN or a quotient beyond int32.
+  // Returns whether there is no C, and no sum can give a NaN or a quotient beyond int32.
   FB_INLINE bool is_moderate() const { return is_moderate_; }
 
-  // With a correctly rounded reciprocal, one step of Newton's gives the division's bits
-  // (Markstein). On Ice Lake the divider alone takes twice as long as all of this.
+  // With a correctly rounded reciprocal, one Newton step gives the bits of a division (Markstein).
+  // On Ice Lake, the divider alone takes twice as long as all of this.
   FB_INLINE Floats moderate_code(Ints sums, int v) const {
     const Floats y = to_floats(sums) * factors_[v] + bias_[v], guess = y * reciprocals_[v];
     return multiply_add(guess, multiply_add(y, -guess, scales_[v]), reciprocals_[v]) + zeros_[v];

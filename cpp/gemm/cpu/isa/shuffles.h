@@ -1,5 +1,6 @@
-// AVX2's look-ups for the tables that most formats have. Each does what ByteLookup does, with
-// fewer shuffles and no branch: shuffles have two of a Zen core's four vector units, and logic all.
+// These are AVX2's lookups for the commonest tables. Each does what ByteLookup does, with fewer
+// shuffles and no branch. Shuffles run on only two of a Zen core's four vector units, while logic
+// runs on all four.
 #pragma once
 
 #include "gemm/cpu/isa/lookup.h"
@@ -24,7 +25,7 @@ FB_INLINE Ints halves_apart(Ints bytes) {
   return Ints(from_row(Bytes(bytes), order));
 }
 
-// From the two bytes of each bfloat16.
+// Builds floats from the low and the high byte of each bfloat16.
 FB_INLINE void widen(Bytes low, Bytes high, Ints* values) {
   const Ints pairs[] = {Ints(_mm256_unpacklo_epi8(low, high)),
                         Ints(_mm256_unpackhi_epi8(low, high))};
@@ -33,7 +34,7 @@ FB_INLINE void widen(Bytes low, Bytes high, Ints* values) {
     values[2 * i] = pairs[i] << 16, values[2 * i + 1] = pairs[i] & ~0xffff;
 }
 
-// Up to 16 values, of which kPieces bytes are not zero.
+// Looks up a table of up to 16 values, in which only the top kPieces bytes can be nonzero.
 template <int kPieces>
 class RowLookup {
  public:
@@ -65,7 +66,7 @@ class RowLookup {
   Bytes rows_[kPieces];
 };
 
-// Values that fit bfloat16, in kRows rows of 16. With 8, the table is mirrored.
+// Looks up a table of kRows rows of 16 values that fit bfloat16. With 8 rows, it is mirrored.
 template <int kRows>
 class RowsLookup {
  public:
@@ -88,7 +89,7 @@ class RowsLookup {
     for (int row = 0; row < kRows; ++row, picks = _mm256_sub_epi8(picks, every_byte(16))) {
       low ^= from_row(table_row(pieces_ + 16 * row), picks);
       high ^= from_row(table_row(pieces_ + 256 + 16 * row), picks);
-      // Or GCC does all the shuffles first, and spills them.
+      // Without this barrier, GCC does all the shuffles first and spills them.
       asm("" : "+x"(low), "+x"(high), "+x"(picks));
     }
     widen(low, high, values);
@@ -99,8 +100,9 @@ class RowsLookup {
   Bytes odd_one_;
 };
 
-// Most 8-bit floats: a mirrored table in which bits 0 to 3 of a code give its value's low byte and
-// bits 3 to 6 the high one, but for the first row and the last. Six shuffles then do for sixteen.
+// Most 8-bit floats have a mirrored table in which bits 0 to 3 of a code give its value's low byte,
+// and bits 3 to 6 give the high byte, except in the first and the last row. Six shuffles then
+// replace sixteen.
 class FieldsLookup {
  public:
   // The six rows take the place of the lowest piece, which a table that fits bfloat16 leaves free.

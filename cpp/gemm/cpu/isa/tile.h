@@ -1,5 +1,6 @@
-// The micro-kernel: a tile of 6 rows by up to 4 vectors (2 with 16 registers) stays in registers
-// while each word of the rows is broadcast and multiplied by the panel's. The multipliers bound it.
+// In the micro-kernel, a tile of 6 rows by up to 4 vectors (2 with 16 registers) stays in registers
+// while each word of the rows is broadcast and multiplied by the panel's. The multipliers bound its
+// speed.
 #pragma once
 
 #include <type_traits>
@@ -18,7 +19,7 @@ inline constexpr int kPanelVectors = kRegisters / 8;
 template <int kVectors>
 FB_INLINE void subtract_zero_points(const PanelProduct& product, int row, int segment,
                                     Ints (&tile)[kTileRows][kVectors]) {
-  const Terms &rows = product.row_terms, &lanes = product.lane_terms;
+  const QuantParams &rows = product.row_params, &lanes = product.lane_params;
   const int64_t of_row = row * rows.pitch + segment, of_lane = segment * lanes.pitch;
   const auto subtract = [&](const int32_t* by_row, int64_t pitch, const int32_t* by_lane)
                             __attribute__((always_inline)) {
@@ -41,14 +42,14 @@ FB_INLINE void subtract_zero_points(const PanelProduct& product, int row, int se
   }
 }
 
-// A cache line of integer codes.
+// This many words come from one cache line of integer codes.
 inline constexpr int kWordsPerPrefetch = 64 / kIntegersPerWord;
 
-// Spreads an Upcoming over a panel's tiles. Each tile fetches a line of kTileRows rows for every
-// kWordsPerPrefetch words, until it has them whole.
+// Spreads a prefetch over a panel's tiles. For every kWordsPerPrefetch words, a tile fetches one
+// cache line from each of kTileRows rows, until it has fetched those rows whole.
 class Prefetcher {
  public:
-  FB_INLINE Prefetcher(const Upcoming& upcoming, const PanelProduct& product)
+  FB_INLINE Prefetcher(const PrefetchRange& upcoming, const PanelProduct& product)
       : tile_(upcoming.rows.data),
         pitch_(upcoming.rows.pitch),
         tile_step_(ceil_div(upcoming.row_count * kTileRows, product.row_count) * pitch_),
@@ -59,7 +60,8 @@ class Prefetcher {
     const uint8_t* at = tile_ + word * kIntegersPerWord;
     FB_UNROLL
     for (int r = 0; r < kTileRows; ++r, at += pitch_) {
-      asm("" : "+r"(at));  // or the compiler keeps each row's address in a register of its own
+      // Without this, the compiler keeps each row's address in a register of its own.
+      asm("" : "+r"(at));
       __builtin_prefetch(at, 0, 2);
     }
   }
@@ -94,9 +96,9 @@ FB_INLINE void add_products(const uint8_t* (&rows)[2], int64_t pitch, const int3
 }
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
-// The full tile of 16-bit integers, which convolutions with a short K enter every 300 cycles. It is
-// assembly because it fills the registers, and because both multiplies of a row before either add
-// is 5% faster on Zen 3.
+// This multiplies a full tile of 16-bit integers, which convolutions with a short K enter every 300
+// cycles. It is in assembly because it fills the registers, and because issuing both multiplies of
+// a row before either add is 5% faster on Zen 3.
 // clang-format off
 #define FB_ROW(r, word, left, right)                                  \
   "vpbroadcastd " #r "*%c[pitch]+4*" #word "(%[rows]), %%ymm14\n"     \
@@ -138,7 +140,7 @@ inline void multiply_full_tiles(const PanelProduct& shared) {
     for (; word < words; ++word, ++rows, panel += 2 * kLanes) FB_ADD_WORDS(FB_WORD(0));
     FB_UNROLL
     for (int r = 0; r < kTileRows; ++r, sums += pitch) {
-      asm("" : "+r"(sums));  // or the compiler keeps each row's address on the stack
+      asm("" : "+r"(sums));  // Without this, the compiler keeps each row's address on the stack.
       store(sums, tile[r][0]);
       store(sums + kLanes, tile[r][1]);
     }
@@ -179,7 +181,8 @@ void multiply_tiles(const PanelProduct& product, const Finisher* finisher = null
       int32_t* sums = product.sums[row];
       FB_UNROLL
       for (int r = 0; r < kTileRows; ++r, sums += pitch) {
-        asm volatile("" : "+r"(sums));  // or the compiler keeps each sum's address on the stack
+        // Without this, the compiler keeps each sum's address on the stack.
+        asm volatile("" : "+r"(sums));
         FB_UNROLL
         for (int v = 0; v < kVectors; ++v) visit(r, v, sums + v * kLanes);
       }
@@ -214,7 +217,7 @@ void multiply_tiles(const PanelProduct& product, const Finisher* finisher = null
         }
       }
       if constexpr (kIsScaled) {
-        const Terms &by_row = product.row_terms, &by_lane = product.lane_terms;
+        const QuantParams &by_row = product.row_params, &by_lane = product.lane_params;
         const float* row_scales = by_row.scales + row * by_row.pitch + segment;
         const float* lane_scales = by_lane.scales + segment * by_lane.pitch;
         const int64_t pitch = by_row.pitch;
@@ -243,7 +246,7 @@ void multiply_panel(const PanelProduct& product) {
       return multiply_tiles<Arithmetic::kFloat, Floats, kVectors>(product);
     case Arithmetic::kInteger:
 #if defined(__AVX2__) && !defined(__AVX512F__)
-      if (kVectors == 2 && !product.row_terms.zeros && !product.lane_terms.zeros) {
+      if (kVectors == 2 && !product.row_params.zeros && !product.lane_params.zeros) {
         return multiply_full_tiles(product);
       }
 #endif

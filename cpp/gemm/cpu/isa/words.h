@@ -1,4 +1,4 @@
-// Vectors of 32-bit words: loading, shuffling and multiplying them.
+// These functions load, shuffle and multiply vectors of 32-bit words.
 #pragma once
 
 #include "gemm/cpu/kernels.h"
@@ -17,7 +17,7 @@ inline constexpr int kRegisters = 32;
 inline constexpr int kRegisters = 16;
 #endif
 
-// Reads no more than `bytes`, which may be 0 or less. Zeros follow.
+// Reads no more than `bytes`, which may be 0 or less, and pads the vector with zeros.
 FB_INLINE Ints load_up_to(const uint8_t* from, int64_t bytes) {
   if (bytes >= kVectorBytes) return load<Ints>(from);
   Ints vector{};
@@ -30,7 +30,7 @@ FB_INLINE Ints load_up_to(const uint8_t* from, int64_t bytes) {
 #endif
 }
 
-// Writes no more than `bytes`, which is from 1 to a vector's.
+// Writes no more than `bytes`, which is from 1 to kVectorBytes.
 FB_INLINE void store_up_to(uint8_t* to, Ints vector, int bytes) {
 #if defined(__AVX512F__)
   _mm512_mask_storeu_epi8(to, ~uint64_t{0} >> (kVectorBytes - bytes), __m512i(vector));
@@ -41,7 +41,7 @@ FB_INLINE void store_up_to(uint8_t* to, Ints vector, int bytes) {
 #endif
 }
 
-// A literal, so that whatever is worked out from it is a constant too.
+// Returns {0, 1, 2, ...} as a literal, so that whatever is computed from it is a constant too.
 template <int... kNumbers>
 FB_INLINE Ints lane_numbers() {
   if constexpr (sizeof...(kNumbers) == kLanes) {
@@ -73,7 +73,7 @@ FB_INLINE Vector pick(Vector from, Ints picks) {
 #endif
 }
 
-// (a, b) becomes a0 b0 a1 b1 ...
+// Interleaves the two vectors, so that (a, b) becomes a0 b0 a1 b1 and so on.
 FB_INLINE void zip(Ints& a, Ints& b) {
 #if defined(__AVX512F__)
   const Ints picks = (lane_numbers() >> 1) + (lane_numbers() & 1) * 16;
@@ -132,7 +132,7 @@ FB_INLINE Vector sums_of_lanes(const Vector (&vectors)[kCount]) {
 
 FB_INLINE bool is_zero(Ints vector) { return sums_of_lanes<Ints, 1>({vector != 0})[0] == 0; }
 
-// Fused wherever the instruction set can.
+// The multiply and the add are fused wherever the instruction set allows.
 FB_INLINE Floats multiply_add(Floats sums, Floats a, Floats b) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, sums);

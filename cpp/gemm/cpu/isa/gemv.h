@@ -1,5 +1,5 @@
-// Products with a few tokens. Each weight is read once, from where it lies, and decoded in a
-// register; memory bounds the speed, or for long tables the shuffles.
+// These are the GEMV kernel's loops. Each weight is read once, in place, and decoded in a register.
+// Memory bounds the speed, except for long tables, where the shuffles do.
 #pragma once
 
 #include "gemm/cpu/isa/decode.h"
@@ -7,7 +7,7 @@
 namespace fewbits::gemm::cpu::FEWBITS_ISA {
 
 // The rows that a kernel takes together lie far apart, so that each belongs to a long stream.
-// Neighbours made memory up to 2.5 times slower on Zen 4.
+// Taking adjacent rows made memory up to 2.5 times slower on Zen 4.
 template <int kRows>
 struct FarRows {
   FB_INLINE explicit FarRows(int rows) : gap(ceil_div(rows, kRows)), last(rows - 1) {}
@@ -16,8 +16,8 @@ struct FarRows {
   int gap, last, first = 0;
 };
 
-// On Ice Lake two cores read 22 GB/s as four streams fetched 2 KB ahead into the second cache, and
-// 28 as sixteen fetched 256 bytes ahead into the first.
+// On Ice Lake, two cores read 22 GB/s as four streams prefetched 2 KB ahead into L2, and 28 GB/s as
+// sixteen streams prefetched 256 bytes ahead into L1.
 template <int kRows>
 FB_INLINE void prefetch_row(const uint8_t* at) {
   kLanes == 16 ? __builtin_prefetch(at + 4096 / kRows, 0, 3) : __builtin_prefetch(at + 2048, 0, 2);
@@ -31,13 +31,13 @@ struct Steps {
         rest(row_bytes - safe * bytes) {}
 
   int64_t bytes, all;
-  int64_t safe, rest;  // the steps that can load a whole vector, and the bytes after them
+  int64_t safe, rest;  // `safe` steps can load a whole vector, and `rest` bytes follow them.
 };
 
 // Walks kRows rows of weights together, and calls body(step, the step's bytes in each row). A step
 // may load a whole vector, so those near the end get a copy that is padded with zeros.
 template <int kRows, class Body>
-FB_INLINE void walk_rows(const DotProducts& job, FarRows<kRows> rows, Steps steps, Body body) {
+FB_INLINE void walk_rows(const GemvJob& job, FarRows<kRows> rows, Steps steps, Body body) {
   const uint8_t* from[kRows];
   Ints ends[kRows][2];
   FB_UNROLL
@@ -63,7 +63,7 @@ FB_INLINE void walk_rows(const DotProducts& job, FarRows<kRows> rows, Steps step
 }
 
 template <int kRows, int kTokens, class Vector>
-FB_INLINE void store_sums(const DotProducts& job, FarRows<kRows> rows,
+FB_INLINE void store_sums(const GemvJob& job, FarRows<kRows> rows,
                           const Vector (&sums)[kRows][kTokens]) {
   FB_UNROLL
   for (int t = 0; t < kTokens; ++t) {
@@ -77,11 +77,11 @@ FB_INLINE void store_sums(const DotProducts& job, FarRows<kRows> rows,
 }
 
 template <int kTokens, bool kIsSigned>
-void dot_integers(const DotProducts& shared, IntegerForm form) {
+void gemv_integers(const GemvJob& shared, IntegerForm form) {
   constexpr int kRows = kLanes == 16 && kTokens < 4       ? 16 / kTokens
                         : kRegisters == 32 || kTokens < 4 ? 4
                                                           : 2;
-  const DotProducts job = shared;
+  const GemvJob job = shared;
   const Ints flips = flips_of(form);
   const Steps steps(job.k, kIntegersPerVector);
   for (FarRows<kRows> rows(job.rows); rows.first < rows.gap; ++rows.first) {
@@ -102,13 +102,13 @@ void dot_integers(const DotProducts& shared, IntegerForm form) {
   }
 }
 
-template <int kTokens = kDotTokens>
-void dot_integers(const DotProducts& job, IntegerForm form) {
+template <int kTokens = kGemvTokens>
+void gemv_integers(const GemvJob& job, IntegerForm form) {
   if constexpr (kTokens > 1) {
-    if (job.token_count <= kTokens / 2) return dot_integers<kTokens / 2>(job, form);
+    if (job.token_count <= kTokens / 2) return gemv_integers<kTokens / 2>(job, form);
   }
-  form.is_signed ? dot_integers<kTokens, true>(job, form)
-                 : dot_integers<kTokens, kSigns == Signs::kBothSigned>(job, form);
+  form.is_signed ? gemv_integers<kTokens, true>(job, form)
+                 : gemv_integers<kTokens, kSigns == Signs::kBothSigned>(job, form);
 }
 
 FB_INLINE Floats entries_of_lanes(const BlockScales& blocks, const float* row, int64_t step) {
@@ -125,7 +125,7 @@ FB_INLINE void prefetch_scales(const BlockScales& blocks, FarRows<kRows> rows) {
     __builtin_prefetch(blocks.upcoming[rows.first * kRows] + at, 0, 2);
 }
 
-// Adds one step's sums, each under its lanes' scales, to those of one token.
+// Scales one step's sums, lane by lane, and adds them to the sums of one token.
 template <int kRows>
 FB_INLINE void add_scaled(const BlockScales& blocks, const FarRows<kRows>& rows, int64_t step,
                           const Floats (&step_sums)[kRows], Floats (&sums)[kRows][1]) {
@@ -136,15 +136,14 @@ FB_INLINE void add_scaled(const BlockScales& blocks, const FarRows<kRows>& rows,
 }
 
 #if defined(__AVX512F__)
-// The usual case of decoding, one token by 4-bit codes, with four rows sharing each load of it.
-// With kInPairs the token and the values fit bfloat16, and vdpbf16ps halves the instructions: it
-// adds two exact products to a float32, and flushes subnormals, which moderate numbers do not
-// reach. It is in assembly because this file is built for CPUs without it too.
+// This is the commonest case, one token by 4-bit codes, and four rows share each load of the token.
+// With kInPairs, the token and the values fit bfloat16, and vdpbf16ps halves the instruction count.
+// It adds two exact products to a float32, and flushes subnormals, which moderate numbers do not
+// reach. It is in assembly because this file is also built for CPUs that lack it.
 template <bool kInPairs>
-void dot_nibbles(const Format& format, const DotProducts& shared,
-                 const BlockScales& shared_blocks) {
+void gemv_nibbles(const Format& format, const GemvJob& shared, const BlockScales& shared_blocks) {
   constexpr int kRows = 4;
-  const DotProducts job = shared;
+  const GemvJob job = shared;
   const BlockScales blocks = shared_blocks;
   const Steps steps(job.k / 2, kVectorBytes);
   const __m256i values = __m256i(numeric::to_halves(load<Ints>(format.values) >> 16));
@@ -190,13 +189,13 @@ void dot_nibbles(const Format& format, const DotProducts& shared,
   }
 }
 
-// The same for integers with zero points. Those are subtracted as bytes, 64 at a time, and the five
-// bits of each difference are looked up.
-inline void dot_centred_nibbles(const Format& format, const DotProducts& shared,
-                                const BlockScales& shared_blocks) {
+// This does the same for integers with zero points. The zero points are subtracted as bytes, 64 at
+// a time, and the five bits of each difference are looked up.
+inline void gemv_centred_nibbles(const Format& format, const GemvJob& shared,
+                                 const BlockScales& shared_blocks) {
   using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
   constexpr int kRows = 4;
-  const DotProducts job = shared;
+  const GemvJob job = shared;
   const BlockScales blocks = shared_blocks;
   const Steps steps(job.k / 2, kVectorBytes);
   // Flipping the signs of both codes keeps their difference.
@@ -210,7 +209,7 @@ inline void dot_centred_nibbles(const Format& format, const DotProducts& shared,
       const int32_t* token = job.tokens[0] + step * 8 * kLanes;
       const uint32_t first = blocks.first_blocks[step];
       const Ints places = (load<Ints>(blocks.lane_blocks + step * kLanes) + int32_t(first % 2)) * 4;
-      Ints centred[kRows][2];  // the even codes and the odd ones
+      Ints centred[kRows][2];  // These hold the even codes and the odd ones.
       FB_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const Ints some_zeros = Ints{} + load<int32_t>(blocks.packed_zeros[rows[r]] + first / 2);
@@ -221,7 +220,7 @@ inline void dot_centred_nibbles(const Format& format, const DotProducts& shared,
           centred[r][odd] = Ints(Bytes(codes) - zeros);
         }
       }
-      // The rows take turns, since each sum is one long chain.
+      // The rows are interleaved, since each sum is one long dependency chain.
       Floats step_sums[kRows];
       FB_UNROLL
       for (int p = 7; p >= 0; --p) {
@@ -247,12 +246,12 @@ inline void dot_centred_nibbles(const Format& format, const DotProducts& shared,
 // For several tokens each weight becomes exactly the float32 that dequantizing gives, so a scale
 // cannot overflow or vanish unless it does there. For one it is quicker to scale a step's sum.
 template <class Decoder, int kTokens, bool kMayHaveZeros = true>
-void dot_floats(const Format& format, const DotProducts& shared, const BlockScales& shared_blocks) {
+void gemv_floats(const Format& format, const GemvJob& shared, const BlockScales& shared_blocks) {
   constexpr int kCodes = Decoder::kCodes;
   constexpr bool kIsScaled = kCodes > 2, kScalesSums = kIsScaled && kTokens == 1;
   constexpr bool kHasRoom = !kIsScaled || (kLanes == 16 && kCodes * kTokens == 4);
   constexpr int kRows = kRegisters / (kHasRoom ? 8 : 16);
-  const DotProducts job = shared;
+  const GemvJob job = shared;
   const BlockScales blocks = shared_blocks;
   const Decoder decode(format);
   const Steps steps(int64_t{job.k} * format.bits / 8, kCodes * kLanes * format.bits / 8);
@@ -303,12 +302,12 @@ void dot_floats(const Format& format, const DotProducts& shared, const BlockScal
 #undef FB_FOR_CODES
 
 #ifdef FB_HAS_SHUFFLE_LOOKUPS
-// dot_floats for one token, arranged for 16 registers: one row at a time, so that the tables stay
-// in them, and two short chains of sums where there would be one long one.
+// This is gemv_floats for one token, arranged for 16 registers. It takes one row at a time, so that
+// the tables stay in registers, and keeps two short chains of sums in place of one long one.
 template <class Decoder, BlockLength kLength, bool kHasZeros = false>
-void dot_token(const Format& format, const DotProducts& shared, const BlockScales& blocks) {
+void gemv_one_token(const Format& format, const GemvJob& shared, const BlockScales& blocks) {
   constexpr int kCodes = Decoder::kCodes;
-  const DotProducts job = shared;
+  const GemvJob job = shared;
   const Decoder decode(format);
   const Steps steps(int64_t{job.k} * format.bits / 8, kCodes * kLanes * format.bits / 8);
   const int32_t *first_blocks = blocks.first_blocks, *lane_blocks = blocks.lane_blocks;
@@ -350,35 +349,36 @@ void dot_token(const Format& format, const DotProducts& shared, const BlockScale
 }
 
 template <class Decoder>
-void dot_token(const Format& format, const DotProducts& job, const BlockScales& blocks) {
-  if (blocks.zeros.data) return dot_token<Decoder, BlockLength::kLanes, true>(format, job, blocks);
-  (blocks.length == BlockLength::kRow ? dot_token<Decoder, BlockLength::kRow>
+void gemv_one_token(const Format& format, const GemvJob& job, const BlockScales& blocks) {
+  if (blocks.zeros.data)
+    return gemv_one_token<Decoder, BlockLength::kLanes, true>(format, job, blocks);
+  (blocks.length == BlockLength::kRow ? gemv_one_token<Decoder, BlockLength::kRow>
    : blocks.length == BlockLength::kSteps
-       ? dot_token<Decoder, BlockLength::kSteps>
-       : dot_token<Decoder, BlockLength::kLanes>)(format, job, blocks);
+       ? gemv_one_token<Decoder, BlockLength::kSteps>
+       : gemv_one_token<Decoder, BlockLength::kLanes>)(format, job, blocks);
 }
 #endif
 
 template <class Decoder>
-struct DotFloats {
-  static void run(const Format& format, const DotProducts& job, const BlockScales& blocks) {
+struct GemvFloats {
+  static void run(const Format& format, const GemvJob& job, const BlockScales& blocks) {
 #if defined(__AVX512F__)
-    if (blocks.packed_zeros.data) return dot_centred_nibbles(format, job, blocks);
+    if (blocks.packed_zeros.data) return gemv_centred_nibbles(format, job, blocks);
     if (job.token_count == 1 && !blocks.zeros.data && format.bits == 4) {
       const bool in_pairs =
           job.tokens_fit_bfloat16 && format.fits_bfloat16 && __builtin_cpu_supports("avx512bf16");
-      return (in_pairs ? dot_nibbles<true> : dot_nibbles<false>)(format, job, blocks);
+      return (in_pairs ? gemv_nibbles<true> : gemv_nibbles<false>)(format, job, blocks);
     }
 #endif
     if (job.token_count == 1) {
 #ifdef FB_HAS_SHUFFLE_LOOKUPS
-      if constexpr (Decoder::kCodes > 2) return dot_token<Decoder>(format, job, blocks);
+      if constexpr (Decoder::kCodes > 2) return gemv_one_token<Decoder>(format, job, blocks);
 #endif
-      if (!blocks.zeros.data) return dot_floats<Decoder, 1, false>(format, job, blocks);
-      return dot_floats<Decoder, 1, (Decoder::kCodes > 2)>(format, job, blocks);
+      if (!blocks.zeros.data) return gemv_floats<Decoder, 1, false>(format, job, blocks);
+      return gemv_floats<Decoder, 1, (Decoder::kCodes > 2)>(format, job, blocks);
     }
-    if (job.token_count == 2) return dot_floats<Decoder, 2>(format, job, blocks);
-    dot_floats<Decoder, kDotTokens>(format, job, blocks);
+    if (job.token_count == 2) return gemv_floats<Decoder, 2>(format, job, blocks);
+    gemv_floats<Decoder, kGemvTokens>(format, job, blocks);
   }
 };
 
@@ -392,11 +392,11 @@ inline bool are_moderate(const float* values, int64_t count) {
   return is_zero(extreme);
 }
 
-// The inverse of zip_all, on each step: zipping comes full circle after log2(step) rounds.
+// Applies the inverse of zip_all to each step. Zipping is the identity after log2(step) rounds.
 template <int kCodes = 8>
-void deal_tokens(int codes_per_lane, float* tokens, int64_t count) {
+void permute_tokens(int codes_per_lane, float* tokens, int64_t count) {
   if constexpr (kCodes > 1) {
-    if (codes_per_lane < kCodes) return deal_tokens<kCodes / 2>(codes_per_lane, tokens, count);
+    if (codes_per_lane < kCodes) return permute_tokens<kCodes / 2>(codes_per_lane, tokens, count);
     for (int64_t at = 0; at < count; at += kCodes * kLanes) {
       Ints step[kCodes];
       __builtin_memcpy(step, tokens + at, sizeof step);

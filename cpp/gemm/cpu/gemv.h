@@ -1,5 +1,5 @@
-// The kernel for a few rows of A, here called tokens. They are converted once; then each task
-// streams its own rows of B past them.
+// This is the GEMV kernel, for a few rows of A, which are called tokens. The tokens are converted
+// once, and then each task streams its own part of B past them.
 #pragma once
 
 #include "gemm/cpu/scratch.h"
@@ -7,19 +7,19 @@
 
 namespace fewbits::gemm::cpu {
 
-// A thread may make one at a time.
-class Dots {
+// A thread may have only one of these at a time, because they share its scratch memory.
+class Gemv {
  public:
-  Dots(const Product& product, const Part& part);
-  Dots(const Dots&) = delete;
-  ~Dots();
+  Gemv(const Product& product, const Part& part);
+  Gemv(const Gemv&) = delete;
+  ~Gemv();
 
   void multiply_all(int threads);
-  // Up to kMostBlockColumns columns of D, on any thread.
+  // Computes up to kMostBlockColumns columns of D. Any thread may call it.
   void multiply_columns(int32_t first, int count) const;
 
  private:
-  static constexpr int kMostTokens = 4 * kDotTokens;
+  static constexpr int kMostTokens = 4 * kGemvTokens;
 
   void clear_after(int64_t words) const;
   void prepare_integers(int64_t words);
@@ -34,11 +34,12 @@ class Dots {
   const Kernels& kernels_;
   const bool is_integer_;
   const Window a_;
-  int token_count_;  // with one more, of ones or zeros, where that is needed
+  int token_count_;  // This includes an extra token of ones or zeros, where one is needed.
   Rows<int32_t> tokens_{};
   int32_t token_zeros_[kMostTokens], token_totals_[kMostTokens];
   BlockScales blocks_{};
-  int64_t rows_to_next_task_ = 0;  // of the same thread, most likely
+  // The same thread's next task most likely starts this many rows on.
+  int64_t rows_to_next_task_ = 0;
 };
 
 }  // namespace fewbits::gemm::cpu

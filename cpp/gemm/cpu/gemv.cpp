@@ -1,4 +1,4 @@
-#include "gemm/cpu/dots.h"
+#include "gemm/cpu/gemv.h"
 
 #include <algorithm>
 #include <cstring>
@@ -16,7 +16,7 @@ constexpr int64_t kWorthThreads = 64 << 10;
 
 thread_local Scratch token_scratch, block_scratch;
 
-// For the epilogue. They are as cold as the weights.
+// The epilogue will read these scales, which are no more likely to be cached than the weights.
 void prefetch_row_scales(const Reader& scales, const Window& weights) {
   if (scales.rows_are_equal() || scales.matrix().row.run != 1) return;
   const Rows<const uint8_t> rows = scales.bytes(weights);
@@ -25,7 +25,7 @@ void prefetch_row_scales(const Reader& scales, const Window& weights) {
 
 }  // namespace
 
-Dots::Dots(const Product& product, const Part& part)
+Gemv::Gemv(const Product& product, const Part& part)
     : product_(product),
       kernels_(product.kernels),
       is_integer_(product.choice.arithmetic == Arithmetic::kInteger),
@@ -34,17 +34,17 @@ Dots::Dots(const Product& product, const Part& part)
   const int64_t words = ceil_div(int64_t{product_.k}, is_integer_ ? kernels_.integers_per_word : 1);
   // Reading a transposed A fills a whole square of rows.
   const int rows =
-      is_k_major(product_.a.values.matrix()) ? round_up(a_.rows + 1, kDotTokens) : kMostTokens;
+      is_k_major(product_.a.values.matrix()) ? round_up(a_.rows + 1, kGemvTokens) : kMostTokens;
   tokens_ = token_scratch.reserve_rows<int32_t>(rows, round_up(words, kLongestStep) + kSpareWords);
   is_integer_ ? prepare_integers(words) : prepare_floats(block_scratch);
 }
 
-Dots::~Dots() {
+Gemv::~Gemv() {
   token_scratch.release_if_large();
   block_scratch.release_if_large();
 }
 
-void Dots::multiply_all(int threads) {
+void Gemv::multiply_all(int threads) {
   const int64_t row_bytes = ceil_div(int64_t{product_.k} * product_.b.values.format().bits, 8);
   const int64_t n = product_.n;
   if (n * row_bytes * token_count_ < kWorthThreads) threads = 1;
@@ -57,20 +57,20 @@ void Dots::multiply_all(int threads) {
   });
 }
 
-void Dots::clear_after(int64_t words) const {
-  for (int t = 0; t < round_up(token_count_, token_count_ > 2 ? kDotTokens : 1); ++t) {
+void Gemv::clear_after(int64_t words) const {
+  for (int t = 0; t < round_up(token_count_, token_count_ > 2 ? kGemvTokens : 1); ++t) {
     std::fill(tokens_[t] + (t < a_.rows ? words : 0), tokens_[t + 1], 0);
   }
 }
 
-void Dots::prepare_integers(int64_t words) {
+void Gemv::prepare_integers(int64_t words) {
   const Source& a = product_.a;
   const IntegerForm form = a.own_form();
   a.integers(a_, form, tokens_);
   a.zeros(a_, form, product_.k, token_zeros_);
   const int count = static_cast<int>(words);
   kernels_.add_up(form.is_signed, tokens_, a_.rows, count, count, {token_totals_, 1});
-  // The tokens' zero points meet the weights' totals, which a token of ones gives.
+  // The tokens' zero points are multiplied by the weights' totals, which a token of ones yields.
   token_count_ +=
       std::any_of(token_zeros_, token_zeros_ + a_.rows, [](int32_t zero) { return zero != 0; });
   clear_after(words);
@@ -83,12 +83,12 @@ void Dots::prepare_integers(int64_t words) {
   }
 }
 
-bool Dots::tokens_fit_bfloat16() const {
+bool Gemv::tokens_fit_bfloat16() const {
   const Source& a = product_.a;
   return a.values.format().decoder == Format::Decoder::kBfloat16 && !a.scales.has_effect();
 }
 
-bool Dots::can_scale_last(const Format& format) const {
+bool Gemv::can_scale_last(const Format& format) const {
   const Matrix& zeros = product_.b.zero_points.matrix();
   return (!zeros.is_present() || zeros.element.is_integer()) &&
          kernels_.are_moderate(view_as<float>(tokens_)[a_.rows - 1], product_.k) &&
@@ -96,17 +96,17 @@ bool Dots::can_scale_last(const Format& format) const {
           kernels_.are_moderate(format.values, 1 << format.bits));
 }
 
-void Dots::prepare_floats(Scratch& scratch) {
+void Gemv::prepare_floats(Scratch& scratch) {
   product_.a.floats(a_, view_as<float>(tokens_));
   const Format& format = product_.b.values.format();
   clear_after(product_.k);
-  if (a_.rows % kDotTokens == 1 && !can_scale_last(format)) {
+  if (a_.rows % kGemvTokens == 1 && !can_scale_last(format)) {
     ++token_count_;
     clear_after(product_.k);
   }
   const int per_lane = kernels_.codes_per_lane(format);
   for (int t = 0; t < a_.rows; ++t)
-    kernels_.deal_tokens(per_lane, view_as<float>(tokens_)[t], product_.k);
+    kernels_.permute_tokens(per_lane, view_as<float>(tokens_)[t], product_.k);
   if (format.bits > 8) return;
 
   const int lanes = kernels_.lanes;
@@ -128,7 +128,7 @@ void Dots::prepare_floats(Scratch& scratch) {
   blocks_ = {{}, {}, first_blocks, lane_blocks, {}, length, {}};
 }
 
-bool Dots::keeps_zeros_packed() const {
+bool Gemv::keeps_zeros_packed() const {
   const Source& b = product_.b;
   const Element& element = b.values.matrix().element;
   const Matrix& zeros = b.zero_points.matrix();
@@ -140,7 +140,7 @@ bool Dots::keeps_zeros_packed() const {
          zeros.offset(a_.batch, 0, 0) % 8 == 0;
 }
 
-BlockScales Dots::read_blocks(const Window& weights) const {
+BlockScales Gemv::read_blocks(const Window& weights) const {
   const Source& b = product_.b;
   BlockScales blocks = blocks_;
   if (!blocks.first_blocks) return blocks;
@@ -156,7 +156,7 @@ BlockScales Dots::read_blocks(const Window& weights) const {
   };
   blocks.scales = read(b.scales, scale_scratch);
   if (keeps_zeros_packed()) {
-    // A copy, since the kernel reads whole words.
+    // The kernel reads whole words, so it gets a copy with room after it.
     const Rows<const uint8_t> stored = b.zero_points.bytes(weights);
     const auto copy = zero_scratch.reserve_rows<uint8_t>(weights.rows, stored.pitch);
     std::memcpy(copy.data, stored.data, weights.rows * stored.pitch);
@@ -172,12 +172,12 @@ BlockScales Dots::read_blocks(const Window& weights) const {
   return blocks;
 }
 
-void Dots::subtract_zero_points(const Window& weights, IntegerForm form, Rows<int32_t> sums) const {
+void Gemv::subtract_zero_points(const Window& weights, IntegerForm form, Rows<int32_t> sums) const {
   if (token_count_ == a_.rows && product_.b.has_one_zero()) {
     const int32_t zero = product_.b.only_zero(weights.batch, form);
     for (int t = 0; t < a_.rows; ++t) {
       const int32_t excess = zero * token_totals_[t];
-      // In pieces of a constant length, which compilers turn into vectors.
+      // Compilers vectorise an inner loop of constant length.
       for (int32_t* sum = sums[t]; sum < sums[t] + weights.rows; sum += kSpareWords) {
         for (int j = 0; j < kSpareWords; ++j) sum[j] -= excess;
       }
@@ -196,7 +196,7 @@ void Dots::subtract_zero_points(const Window& weights, IntegerForm form, Rows<in
   }
 }
 
-void Dots::multiply_columns(int32_t first, int count) const {
+void Gemv::multiply_columns(int32_t first, int count) const {
   const Source& b = product_.b;
   const IntegerForm form = b.form_against(product_.a.own_form());
   thread_local Scratch scratch;
@@ -204,19 +204,19 @@ void Dots::multiply_columns(int32_t first, int count) const {
   const Window weights{a_.batch, first, count, 0, product_.k};
   const BlockScales blocks = read_blocks(weights);
   if (is_integer_) prefetch_row_scales(b.scales, weights);
-  DotProducts job{is_integer_ ? b.bytes(weights) : b.values.bytes(weights),
-                  count,
-                  product_.k,
-                  {},
-                  0,
-                  tokens_fit_bfloat16(),
-                  {}};
-  for (int t = 0; t < token_count_; t += kDotTokens) {
+  GemvJob job{is_integer_ ? b.bytes(weights) : b.values.bytes(weights),
+              count,
+              product_.k,
+              {},
+              0,
+              tokens_fit_bfloat16(),
+              {}};
+  for (int t = 0; t < token_count_; t += kGemvTokens) {
     job.tokens = tokens_.from(t);
-    job.token_count = std::min(kDotTokens, token_count_ - t);
+    job.token_count = std::min(kGemvTokens, token_count_ - t);
     job.sums = sums.from(t);
-    is_integer_ ? kernels_.dot_integers(job, form)
-                : kernels_.dot_floats(job, b.values.format(), blocks);
+    is_integer_ ? kernels_.gemv_integers(job, form)
+                : kernels_.gemv_floats(job, b.values.format(), blocks);
   }
   if (is_integer_ && (b.has_zeros(form) || token_count_ > a_.rows)) {
     subtract_zero_points(weights, form, sums);
