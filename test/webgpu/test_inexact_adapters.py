@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import fewbits as fb
 import strategies
 from fewbits._quant.recipe import recipe_of
-from fewbits.webgpu import _shaders, _template
+from fewbits.webgpu import _pruning, _shaders
 from reference import ROUNDINGS, assert_same
 from webgpu_checks import assert_same_bytes, sample
 
@@ -34,9 +34,10 @@ def test_only_the_shortcut_uses_floats(scheme, rounding, dtype):
     variant = _shaders.Variant(recipe_of(scheme, rounding), dtype, dtype, span=8)
     passes = ("measure", "measure_global", "choose_global", "search", "fold", "choose")
     source = _shaders.source_of(variant, *passes, "quantize", "dequantize", "fake_quantize")
-    declarations = _template._declarations(_template._COMMENT.sub("", source))
+    declarations = _pruning._declarations(_pruning._COMMENT.sub("", source))
     with_floats = {name for name, text in declarations if FLOATS.search(text)}
-    assert with_floats <= dict(_template._declarations(_template.read("shortcut"))).keys()
+    shortcut = _shaders._TEMPLATES.get_template("shortcut.wgsl").render()
+    assert with_floats <= dict(_pruning._declarations(shortcut)).keys()
     assert bool(with_floats) == variant.has_shortcut
 
 

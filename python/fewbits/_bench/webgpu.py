@@ -63,7 +63,8 @@ def _row(
         return Side(label, call)
 
     def simulate() -> webgpu.Buffer:
-        return webgpu.fake_quantize(x, name, out=y)
+        webgpu.fake_quantize(x, name, out=y)
+        return y
 
     peer = f"copy shader on {x.adapter}"
     return compare(

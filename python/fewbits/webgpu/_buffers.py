@@ -1,19 +1,23 @@
 """Tensors that stay on a device between calls."""
 
 import math
-from typing import Any
+from typing import NoReturn, TypeAlias, TypeVar, overload
 
 import numpy as np
 import torch
 
 from .._formats.schemes import Scheme
+from .._layout.memory import require_memory
 from .._quant.packing import Buffers, Packing
 from .._runtime.arguments import float_tensor
 from .._tensor import QuantizedTensor
-from ._devices import Adapter, Device, device_of, find_adapter
+from ._devices import Adapter, AdapterLike, Device, device_of, find_adapter
 from ._geometry import MAX_ELEMENTS
 from ._memory import Memory
 from ._passes import Floats
+
+HostArray: TypeAlias = torch.Tensor | np.ndarray | np.floating
+_Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
 
 class _Resident:
@@ -33,19 +37,26 @@ class _Resident:
 
     @property
     def adapter(self) -> Adapter:
+        """The adapter that holds the data."""
         return self._device.adapter
 
     def _describe(self) -> str:
         return f"shape={tuple(self.shape)}, dtype={self.dtype}, adapter={str(self.adapter)!r}"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> NoReturn:
         raise TypeError(
             f"a {type(self).__name__} cannot be copied or saved: call .download() first"
         )
 
 
 class Buffer(_Resident):
-    """Floats in row-major order on an adapter. `upload` makes one."""
+    """A tensor of floats, in row-major order, that stays on an adapter. `upload` makes one.
+
+    Example:
+        >>> x = fb.webgpu.upload(torch.ones(2, 3))
+        >>> x.shape, x.nbytes
+        (torch.Size([2, 3]), 24)
+    """
 
     __module__ = "fewbits.webgpu"
 
@@ -63,6 +74,7 @@ class Buffer(_Resident):
 
     @property
     def nbytes(self) -> int:
+        """The size of the elements, in bytes."""
         return self.shape.numel() * self.dtype.itemsize
 
     @property
@@ -70,7 +82,7 @@ class Buffer(_Resident):
         return Floats(self._memory, self.dtype)
 
     def download(self) -> torch.Tensor:
-        """A copy on the CPU. It waits for the calls that write this buffer."""
+        """Returns a copy on the CPU, once the calls that write this buffer have finished."""
         return self._memory.read(self.shape, self.dtype)
 
     def __repr__(self) -> str:
@@ -78,7 +90,13 @@ class Buffer(_Resident):
 
 
 class QuantizedBuffer(_Resident):
-    """The bytes of a QuantizedTensor on an adapter. `upload` and `quantize` make one."""
+    """A QuantizedTensor's bytes on an adapter. `upload` and `quantize` make one.
+
+    Example:
+        >>> q = fb.webgpu.upload(fb.quantize(torch.ones(2, 32), "int4:32"))
+        >>> q.download().dequantize().shape
+        torch.Size([2, 32])
+    """
 
     __module__ = "fewbits.webgpu"
 
@@ -89,16 +107,17 @@ class QuantizedBuffer(_Resident):
 
     @property
     def scheme(self) -> Scheme:
+        """The scheme that the values are quantized with."""
         return self._packing.scheme
 
     @property
     def nbytes(self) -> int:
-        """Of the codes, scales and zero points together."""
+        """The size of the codes, scales and zero points together, in bytes."""
         types = filter(None, self._packing.buffer_types)
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in types)
 
     def download(self) -> QuantizedTensor:
-        """A copy on the CPU. It waits for the calls that write this buffer."""
+        """Returns a copy on the CPU, once the calls that write this buffer have finished."""
         buffers = self._packing.allocate(torch.device("cpu"))
         if buffers.scales is not None:
             buffers.scales.zero_()
@@ -111,7 +130,7 @@ class QuantizedBuffer(_Resident):
 
 
 def _parts_of(packing: Packing, buffers: Buffers) -> dict[str, torch.Tensor]:
-    """Views, by the names of their bindings. The global scale has a binding of its own."""
+    """Returns views of the buffers by the names of their bindings. The global scale has its own."""
     parts = {"codes": buffers.codes}
     if buffers.scales is not None:
         parts["scales"] = buffers.scales[: packing.inner_scale_bytes]
@@ -122,8 +141,22 @@ def _parts_of(packing: Packing, buffers: Buffers) -> dict[str, torch.Tensor]:
     return parts
 
 
-def upload(x: Any, adapter: Adapter | int | str | None = None) -> Buffer | QuantizedBuffer:
-    """A copy of a CPU tensor, a NumPy array or a QuantizedTensor that stays on the adapter."""
+@overload
+def upload(x: QuantizedTensor, adapter: AdapterLike = None) -> QuantizedBuffer: ...  # type: ignore[overload-overlap]
+@overload
+def upload(x: HostArray, adapter: AdapterLike = None) -> Buffer: ...
+def upload(x: HostArray, adapter: AdapterLike = None) -> Buffer | QuantizedBuffer:
+    """Returns a copy that stays on an adapter, so that many calls can use it without a transfer.
+
+    Args:
+        x: a float tensor or a QuantizedTensor on the CPU, or a NumPy array of floats.
+        adapter: an Adapter, its index in `adapters()`, or a part of its name or back end. The
+            default is the one that FEWBITS_WEBGPU_ADAPTER names, or else the first.
+
+    Example:
+        >>> fb.webgpu.upload(torch.tensor([1.0, 2.0])).download()
+        tensor([1., 2.])
+    """
     if isinstance(x, _Resident):
         raise TypeError(f"upload: x is on {x.adapter} already")
     device = device_for("upload", adapter)
@@ -139,21 +172,25 @@ def row_major(q: QuantizedTensor) -> QuantizedTensor:
 
 
 def place_quantized(device: Device, q: QuantizedTensor) -> QuantizedBuffer:
-    """In q's own order."""
+    """Uploads the buffers, keeping the order of q's axes in memory."""
     placed = QuantizedBuffer(device, q._packing, q.dtype)
     for name, part in _parts_of(q._packing, q._buffers).items():
         placed._parts[name] = Memory.holding(device, part)
     return placed
 
 
-def on_cpu(x: Any, name: str) -> Any:
+def on_cpu(x: _Tensor, name: str) -> _Tensor:
+    """Returns `x`, once it is known to lie in real memory on the CPU."""
     if x.device.type != "cpu":
         raise ValueError(f"{name} is on {x.device}, but fewbits.webgpu takes CPU tensors")
+    for tensor in x._buffers if isinstance(x, QuantizedTensor) else [x]:
+        if tensor is not None:
+            require_memory(tensor, name)
     return x
 
 
 def host_tensor(x: object, name: str) -> torch.Tensor:
-    """A float tensor on the CPU, which shares an array's memory where torch can."""
+    """Returns a float tensor on the CPU, which shares an array's memory where torch can."""
     if isinstance(x, QuantizedTensor | QuantizedBuffer):
         raise TypeError(f"{name} is quantized already: dequantize it first")
     if isinstance(x, np.ndarray | np.floating):
@@ -169,8 +206,8 @@ def host_tensor(x: object, name: str) -> torch.Tensor:
     return on_cpu(float_tensor(x, name), name)
 
 
-def device_for(function: str, adapter: object, *operands: object) -> Device:
-    """That of the operands that are on one, or else the one asked for."""
+def device_for(function: str, adapter: AdapterLike, *operands: object) -> Device:
+    """Returns the device that the resident operands are on, or else the one that was asked for."""
     found = {operand.adapter for operand in operands if isinstance(operand, _Resident)}
     if adapter is not None or not found:
         found.add(find_adapter(adapter, function))

@@ -3,7 +3,7 @@
 import functools
 import struct
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import torch
 
@@ -21,9 +21,14 @@ from ._shaders import (
     table_words,
 )
 
-# The most that any adapter asks of a binding's offset.
+if TYPE_CHECKING:
+    import wgpu
+# No adapter requires a binding's offset to be aligned to more than this.
 ALIGNMENT = 256
 _UNIFORM_USAGE = 0x40 | 0x08  # UNIFORM and COPY_DST
+
+# This is how wgpu binds a buffer, or a part of one with an offset and a size.
+Resource: TypeAlias = Mapping[str, "wgpu.GPUBuffer | int"]
 
 
 class Window(NamedTuple):
@@ -35,7 +40,7 @@ class Window(NamedTuple):
 
     @classmethod
     def over(cls, memory: Memory, first: int, end: int, bits: int) -> "Window":
-        """On the fields from `first` to `end`, each this wide."""
+        """Returns the window on the fields from `first` to `end`, each `bits` wide."""
         return cls(memory, first * bits // 8, ceil_div(end * bits, 8))
 
     def aligned(self) -> "Window":
@@ -50,7 +55,7 @@ class Commands:
     def __init__(self, device: Device) -> None:
         self.device = device
         self._encoder = device.handle.create_command_encoder()
-        self._open_pass: Any = None
+        self._open_pass: wgpu.GPUComputePassEncoder | None = None
 
     def submit(self) -> None:
         self._end_pass()
@@ -88,7 +93,7 @@ class Commands:
         else:
             raise RuntimeError(f"one step of {entry_point} is too large for {self.device.adapter}")
 
-    def dispatch(self, pipeline: Pipeline, resources: Mapping[int, Any], groups: int) -> None:
+    def dispatch(self, pipeline: Pipeline, resources: Mapping[int, Resource], groups: int) -> None:
         entries = [{"binding": n, "resource": resource} for n, resource in resources.items()]
         group = self.device.handle.create_bind_group(layout=pipeline.layout, entries=entries)
         height = ceil_div(groups, self.device.groups_per_axis)
@@ -115,7 +120,7 @@ class Commands:
                     self._copy(staged[name].memory.pages[0], done, page, offset, size)
 
     def _stage(self, window: Window) -> Window:
-        """The window if it lies in one page, and otherwise a copy that does."""
+        """Returns the window if it lies in one page, and otherwise a copy that does."""
         memory, start, stop = window
         if start // memory.page_bytes == (stop - 1) // memory.page_bytes:
             return window
@@ -124,7 +129,9 @@ class Commands:
             self._copy(page, offset, copy.pages[0], done, size)
         return Window(copy, 0, copy.nbytes)
 
-    def _copy(self, source: Any, start: int, target: Any, offset: int, size: int) -> None:
+    def _copy(
+        self, source: "wgpu.GPUBuffer", start: int, target: "wgpu.GPUBuffer", offset: int, size: int
+    ) -> None:
         self._end_pass()
         self._encoder.copy_buffer_to_buffer(source, start, target, offset, size)
 
@@ -134,7 +141,7 @@ class Commands:
             self._open_pass = None
 
 
-def _resource(window: Window) -> dict[str, Any]:
+def _resource(window: Window) -> Resource:
     page, offset = divmod(window.start, window.memory.page_bytes)
     size = window.stop - window.start
     return {"buffer": window.memory.pages[page], "offset": offset, "size": size}
@@ -148,8 +155,10 @@ def _table(device: Device, recipe: Recipe) -> Window:
 
 # They are never written again, so calls on tensors of one shape share them.
 @functools.lru_cache(maxsize=256)
-def _uniforms(device: Device, fields: tuple[tuple[str, Any], ...]) -> Any:
-    """Fields not given are zero, and numbers are taken modulo 2^32."""
+def _uniforms(
+    device: Device, fields: tuple[tuple[str, int | tuple[int, ...]], ...]
+) -> "wgpu.GPUBuffer":
+    """Returns the uniform buffer. Missing fields are zero, and numbers are taken modulo 2^32."""
     given = dict(fields)
     words: list[int] = []
     for name, count in PARAMETERS.items():

@@ -5,11 +5,13 @@ import functools
 import os
 import re
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 from .._native import CompileCache
 from .._runtime.arguments import integer
 
+if TYPE_CHECKING:
+    import wgpu
 ADAPTER_VARIABLE = "FEWBITS_WEBGPU_ADAPTER"
 # Byte offsets within a binding must fit an i32 on some back ends.
 LARGEST_BINDING = 1 << 30
@@ -21,7 +23,19 @@ _BINDING = re.compile(r"@binding\((\d+)\) var<[^>]*> (\w+):")
 
 @dataclasses.dataclass(frozen=True)
 class Adapter:
-    """A GPU as one graphics API shows it. `kind` is discrete, integrated, software or unknown."""
+    """A GPU as one graphics API shows it. `adapters` lists them.
+
+    Args:
+        index: its position in that list.
+        name: the device's name.
+        backend: the API, such as Vulkan or Metal.
+        kind: "discrete", "integrated", "software" or "unknown".
+
+    Example:
+        >>> adapter = fb.webgpu.adapters()[0]
+        >>> fb.webgpu.upload(torch.ones(4), adapter).adapter == adapter
+        True
+    """
 
     __module__ = "fewbits.webgpu"
 
@@ -34,15 +48,18 @@ class Adapter:
         return f"{self.name} ({self.backend})"
 
 
+AdapterLike: TypeAlias = Adapter | int | str | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    handle: Any
-    layout: Any
-    bindings: dict[str, int]  # by the names in the source
+    handle: "wgpu.GPUComputePipeline"
+    layout: "wgpu.GPUBindGroupLayout"
+    bindings: dict[str, int]  # The keys are the names in the source.
 
 
 class Device:
-    def __init__(self, adapter: Adapter, handle: Any) -> None:
+    def __init__(self, adapter: Adapter, handle: "wgpu.GPUDevice") -> None:
         self.adapter, self.handle = adapter, handle
         self.pipelines = CompileCache()
         limits = handle.limits
@@ -50,12 +67,12 @@ class Device:
         self.page_bytes = 1 << (min(limits["max-buffer-size"], LARGEST_BINDING).bit_length() - 1)
         self.binding_bytes = min(limits["max-storage-buffer-binding-size"], self.page_bytes)
         self.groups_per_axis = limits["max-compute-workgroups-per-dimension"]
-        # Writing out a span's lanes keeps them in registers, but a software adapter then takes
-        # several times as long to compile.
+        # Unrolling the loops over a span's lanes keeps them in registers, but a software adapter
+        # then takes several times as long to compile.
         self.unrolls = adapter.kind != "software"
 
     def pipeline(self, source: str, entry_point: str) -> Pipeline:
-        """`source` has that one entry point, and declares only the buffers that it uses."""
+        """Returns the compiled `source`, which has one entry point and only the buffers it uses."""
         if self.pipelines.at(source) is None:
             module = self.handle.create_shader_module(code=source)
             handle = self.handle.create_compute_pipeline(
@@ -73,12 +90,17 @@ def bindings_of(source: str) -> dict[str, int]:
 
 
 def adapters() -> list[Adapter]:
-    """The adapters of this machine, best first. It is empty if no driver is installed."""
+    """Returns this machine's adapters, best first. The list is empty if no driver is installed.
+
+    Example:
+        >>> fb.webgpu.adapters()[0].index
+        0
+    """
     return list(_found())
 
 
 @functools.cache
-def _found() -> dict[Adapter, Any]:
+def _found() -> dict[Adapter, "wgpu.GPUAdapter"]:
     try:
         import wgpu
     except ImportError as error:
@@ -86,7 +108,7 @@ def _found() -> dict[Adapter, Any]:
             "fewbits.webgpu needs wgpu, of the extra fewbits[webgpu]: pip install wgpu"
         ) from error
 
-    def kind(handle: Any) -> str:
+    def kind(handle: "wgpu.GPUAdapter") -> str:
         return _KINDS.get(handle.info["adapter_type"], "unknown")
 
     # OpenGL lists the same hardware again, without the guarantees of the other back ends.
@@ -98,8 +120,8 @@ def _found() -> dict[Adapter, Any]:
     }
 
 
-def find_adapter(wanted: object, function: str) -> Adapter:
-    """By an Adapter, its index, or a part of its name or back end. None is the default."""
+def find_adapter(wanted: AdapterLike, function: str) -> Adapter:
+    """Finds an adapter by its index, or by a part of its name or back end. None is the default."""
     choices, name = adapters(), f"{function}: adapter"
     if not choices:
         raise RuntimeError(

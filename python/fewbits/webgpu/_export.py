@@ -1,19 +1,18 @@
-"""A scheme's passes as one documented module, for `fewbits wgsl`."""
+"""Writes a scheme's passes as one documented WGSL module, for `fewbits wgsl`."""
 
 import re
 import textwrap
 
 from .._formats.grammar import scheme as parse
-from .._formats.schemes import Scheme
+from .._formats.schemes import Scheme, SchemeLike
 from .._quant.codecs import KEEP_INFINITY
 from .._quant.recipe import recipe_of
 from .._runtime.version import __version__
-from . import _template
 from ._devices import bindings_of
-from ._passes import CANDIDATES, RUN
-from ._shaders import THREADS, TURNS, Variant, library_of, table_words
+from ._pruning import prune
+from ._shaders import CANDIDATES, RUN, THREADS, TURNS, Variant, library_of, table_words
 
-# With no windows and no given numbers, this much is left of the parameters.
+# An exported module has no windows and no given scales, so it needs only these parameters.
 _PARAMS = """struct Params {
   sizes: vec3u,
   count: u32,
@@ -32,8 +31,8 @@ _WHOLE_TENSOR = {
 }
 
 
-def standalone(scheme: object) -> str:
-    """For float32 tensors of any shape that fit a binding, rounding in the format's own way."""
+def standalone(scheme: SchemeLike) -> str:
+    """Returns a module for float32 tensors that fit a binding, with the format's own rounding."""
     variant = Variant(recipe_of(parse(scheme), overflow=KEEP_INFINITY))
     passes = _passes(variant)
     library = library_of(variant, list(passes))
@@ -44,7 +43,7 @@ def standalone(scheme: object) -> str:
     table = "\n".join(textwrap.wrap(table, 100, initial_indent="  ", subsequent_indent="  "))
     library = re.sub(r"@group.* table: .*", f"var<private> table = array(\n{table}\n);", library)
 
-    uses = {name: _bindings(_template.prune(library, [name])) for name in passes}
+    uses = {name: _bindings(prune(library, [name])) for name in passes}
     contents = _contents(variant)
     lines = [
         *_paragraph(
@@ -61,7 +60,7 @@ def standalone(scheme: object) -> str:
         lines += _entry(name, f"Bindings {', '.join(map(str, uses[name]))}. {advice}")
     lines += ["", "Workgroups may be spread over x and y, and spare ones do nothing."]
     heading = "".join(f"// {line}".rstrip() + "\n" for line in lines)
-    return f"{heading}\n{_template.prune(library, passes)}"
+    return f"{heading}\n{prune(library, passes)}"
 
 
 def _bindings(source: str) -> dict[int, str]:

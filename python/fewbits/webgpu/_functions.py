@@ -1,13 +1,17 @@
-"""quantize, dequantize, fake_quantize and min_max on an adapter."""
+"""The functions quantize, dequantize, fake_quantize and min_max on an adapter."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
+from .._formats.schemes import SchemeLike
+from .._layout.memory import require_memory
 from .._quant.codecs import RANDOM_BITS
 from .._quant.eager import packing_for
 from .._quant.exactness import check_cast
-from .._quant.given import for_kernels
+from .._quant.given import Numbers, for_kernels
 from .._quant.packing import Packing, inverse, memory_order, permuted
 from .._quant.recipe import Given, Recipe
 from .._runtime.arguments import flag
@@ -16,27 +20,50 @@ from .._tensor import quantize as _quantize
 from .._tensor.tensor import check_writable
 from . import _passes
 from ._buffers import Buffer, QuantizedBuffer, device_for, on_cpu, place_quantized
-from ._devices import Adapter
+from ._devices import AdapterLike
 from ._memory import Memory
-from ._operands import as_tensor, delivered, fetched, is_array, placed, result_dtype
+from ._operands import (
+    Operand,
+    Result,
+    as_tensor,
+    delivered,
+    fetched,
+    is_array,
+    placed,
+    result_dtype,
+)
 
 
 def quantize(
-    x: Any,
-    scheme: object,
+    x: Operand,
+    scheme: SchemeLike,
     *,
-    scale: Any = None,
-    zero_point: Any = None,
-    global_scale: Any = None,
+    scale: Numbers | Operand = None,
+    zero_point: Numbers | Operand = None,
+    global_scale: Numbers | Operand = None,
     rounding: str | None = None,
     overflow: str | None = None,
     seed: int | torch.Tensor | None = None,
     offset: int = 0,
     random_bits: int = RANDOM_BITS,
     out: QuantizedTensor | QuantizedBuffer | None = None,
-    adapter: Adapter | int | str | None = None,
-) -> Any:
-    """`fewbits.quantize` on an adapter: a QuantizedBuffer for a Buffer, else a QuantizedTensor."""
+    adapter: AdapterLike = None,
+) -> QuantizedTensor | QuantizedBuffer:
+    """Runs `fewbits.quantize` on an adapter, with the same bits.
+
+    The result is a QuantizedBuffer if `x` is a Buffer, and otherwise a QuantizedTensor on the CPU.
+
+    Args:
+        x: a float tensor on the CPU, a NumPy array or a Buffer.
+        scheme, scale, zero_point, global_scale, rounding, overflow, seed, offset, random_bits: as
+            for `fewbits.quantize`.
+        out: a result of the same kind, scheme and shape to overwrite.
+        adapter: as for `upload`. It defaults to the adapter that the operands are on.
+
+    Example:
+        >>> fb.webgpu.quantize(torch.tensor([0.9, -2.0]), "int8", scale=0.1).codes().tolist()
+        [9, -20]
+    """
     options = (scale, zero_point, global_scale, rounding, overflow, seed, offset, random_bits)
     tensor = as_tensor(x, "quantize: x")
     recipe, packing, given = _checked("quantize", tensor, scheme, *options)
@@ -55,34 +82,66 @@ def quantize(
         )
     else:
         # With no elements there is nothing to compute, but there may be scales to fill in.
-        scales: dict[str, Any] = dict(zip(Given._fields[:3], given, strict=False))
-        q._parts = place_quantized(
-            device, _quantize.quantize(tensor, recipe.scheme, **scales)
-        )._parts
+        empty = _quantize.quantize(
+            tensor,
+            recipe.scheme,
+            scale=given.scale,
+            zero_point=given.zero_point,
+            global_scale=given.global_scale,
+        )
+        q._parts = place_quantized(device, empty)._parts
     if isinstance(x, Buffer):
         return q
-    return q.download() if out is None else out.copy_(q.download())  # type: ignore[union-attr]
+    if isinstance(out, QuantizedTensor):
+        out.copy_(q.download())
+        return out
+    return q.download()
 
 
 def fake_quantize(
-    x: Any,
-    scheme: object,
+    x: Operand,
+    scheme: SchemeLike,
     *,
-    scale: Any = None,
-    zero_point: Any = None,
-    global_scale: Any = None,
+    scale: Numbers | Operand = None,
+    zero_point: Numbers | Operand = None,
+    global_scale: Numbers | Operand = None,
     rounding: str | None = None,
     overflow: str | None = None,
     seed: int | torch.Tensor | None = None,
     offset: int = 0,
     random_bits: int = RANDOM_BITS,
-    out: Any = None,
+    out: Result | None = None,
     out_dtype: torch.dtype | None = None,
     clip_grad: bool = False,
-    adapter: Adapter | int | str | None = None,
-) -> Any:
-    """`fewbits.fake_quantize` on an adapter. The result is of x's kind."""
+    adapter: AdapterLike = None,
+) -> Result:
+    """Runs `fewbits.fake_quantize` on an adapter, with the same bits.
+
+    The result is a tensor, an array or a Buffer, as `x` is.
+
+    Args:
+        x: a float tensor on the CPU, a NumPy array or a Buffer.
+        scheme, rounding, overflow, seed, offset, random_bits, out_dtype, clip_grad: as for
+            `fewbits.fake_quantize`.
+        scale, zero_point, global_scale: as there too, but none may require a gradient.
+        out: where to write the result, which may be `x`. It is a Buffer exactly when `x` is.
+        adapter: as for `upload`. It defaults to the adapter that the operands are on.
+
+    Example:
+        >>> fb.webgpu.fake_quantize(torch.tensor([0.9, -2.2]), "e2m1")
+        tensor([ 1., -2.])
+    """
     options = (scale, zero_point, global_scale, rounding, overflow, seed, offset, random_bits)
+    for name, value in (
+        ("scale", scale),
+        ("zero_point", zero_point),
+        ("global_scale", global_scale),
+    ):
+        if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"fake_quantize: {name} requires a gradient, but fewbits.webgpu gives it none: "
+                "detach it, or use fewbits.fake_quantize"
+            )
     tensor = as_tensor(x, "fake_quantize: x")
     recipe, packing, given = _checked("fake_quantize", tensor, scheme, *options)
     given = for_kernels("fake_quantize", packing, given)
@@ -119,11 +178,24 @@ def fake_quantize(
 def dequantize(
     q: QuantizedTensor | QuantizedBuffer,
     dtype: torch.dtype | None = None,
-    out: Any = None,
+    out: Result | None = None,
     *,
-    adapter: Adapter | int | str | None = None,
-) -> Any:
-    """`q.dequantize` on an adapter: a Buffer for a QuantizedBuffer, else a CPU tensor."""
+    adapter: AdapterLike = None,
+) -> Result:
+    """Runs `q.dequantize` on an adapter, with the same bits.
+
+    The result is a Buffer if `q` is a QuantizedBuffer, and otherwise a tensor on the CPU.
+
+    Args:
+        q: a QuantizedTensor on the CPU, or a QuantizedBuffer.
+        dtype: the result's dtype. The default is that of `out`, or else of `q`.
+        out: where to write the result. It is a Buffer exactly when `q` is a QuantizedBuffer.
+        adapter: as for `upload`. It defaults to the adapter that the operands are on.
+
+    Example:
+        >>> fb.webgpu.dequantize(fb.quantize(torch.tensor([0.9, -2.2]), "e2m1"))
+        tensor([ 1., -2.])
+    """
     if not isinstance(q, QuantizedTensor | QuantizedBuffer):
         raise TypeError(
             f"dequantize: q must be a QuantizedTensor or a QuantizedBuffer, not {type(q).__name__}"
@@ -145,8 +217,21 @@ def dequantize(
     return y if source is q else delivered(fetched(y, packing), q, out)
 
 
-def min_max(x: Any, *, adapter: Adapter | int | str | None = None) -> tuple[Any, Any]:
-    """`fewbits.min_max` on an adapter: NumPy numbers for an array, else tensors on the CPU."""
+def min_max(
+    x: Operand, *, adapter: AdapterLike = None
+) -> tuple[torch.Tensor | np.floating, torch.Tensor | np.floating]:
+    """Runs `fewbits.min_max` on an adapter, and returns the least and the greatest element.
+
+    They are NumPy numbers if `x` is an array, and otherwise tensors on the CPU.
+
+    Args:
+        x: a float tensor on the CPU, a NumPy array or a Buffer, with at least one element.
+        adapter: as for `upload`. It defaults to the adapter that `x` is on.
+
+    Example:
+        >>> fb.webgpu.min_max(torch.tensor([3.0, -1.0, 2.0]))
+        (tensor(-1.), tensor(3.))
+    """
     tensor = as_tensor(x, "min_max: x")
     if tensor.numel() == 0:
         raise ValueError(f"min_max: x has the shape {tuple(tensor.shape)}, and so no elements")
@@ -159,11 +244,18 @@ def min_max(x: Any, *, adapter: Adapter | int | str | None = None) -> tuple[Any,
 def _checked(function: str, x: torch.Tensor, *options: Any) -> tuple[Recipe, Packing, Given]:
     # Given scales are checked on the host, wherever they are.
     options = tuple(value.download() if isinstance(value, Buffer) else value for value in options)
+    for value in options:
+        if isinstance(value, torch.Tensor):
+            require_memory(value, f"{function}: a given scale, zero point or seed")
     recipe, given = _quantize._checked(function, x, *options)
     return recipe, packing_for(x, recipe, given), given
 
 
-def _check_quantized_out(out: Any, kind: Any, packing: Packing) -> None:
+def _check_quantized_out(
+    out: QuantizedTensor | QuantizedBuffer,
+    kind: type[QuantizedTensor | QuantizedBuffer],
+    packing: Packing,
+) -> None:
     if not isinstance(out, kind):
         raise TypeError(f"quantize: out must be a {kind.__name__}, not {type(out).__name__}")
     found, wanted = (
@@ -180,11 +272,20 @@ def _check_quantized_out(out: Any, kind: Any, packing: Packing) -> None:
 
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, _: torch.Tensor, result: Any, clamped: torch.Tensor | None) -> Any:
-        context.clamped = clamped
+    def forward(
+        context: torch.autograd.function.FunctionCtx,
+        _: torch.Tensor,
+        result: Callable[[], torch.Tensor],
+        clamped: torch.Tensor | None,
+    ) -> torch.Tensor:
+        if clamped is not None:
+            context.save_for_backward(clamped)
         return result()
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> Any:
-        passed = gradient if context.clamped is None else gradient.masked_fill(context.clamped, 0)
-        return passed, None, None
+    def backward(
+        context: torch.autograd.function.BackwardCFunction, gradient: torch.Tensor
+    ) -> tuple[torch.Tensor, None, None]:
+        for clamped in context.saved_tensors:
+            gradient = gradient.masked_fill(clamped, 0)
+        return gradient, None, None

@@ -1,4 +1,4 @@
-"""Which blocks and bytes a range of elements touches, for a packing that has elements."""
+"""Finds the blocks and bytes that a range of elements touches, in a packing that is not empty."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ from .._quant.packing import Packing, ceil_div
 
 # Shaders count elements in a u32, with room to step past the end.
 MAX_ELEMENTS = 2**32 - 2**20
-# The most elements that an invocation takes at once.
+# An invocation takes at most this many elements at once.
 SPAN = 8
 
 
@@ -27,12 +27,12 @@ class Geometry:
         }
 
     def span(self, has_codes: bool) -> int:
-        """SPAN if no run of that many crosses a block's end or a row's padding, and else 1."""
+        """Returns SPAN if no run that long crosses a block's end or a row's padding, or else 1."""
         row_length = self.packing.row_length if has_codes and self.packing.pads_rows else 0
         return SPAN if math.gcd(self.sizes[2], self.block[2], row_length) % SPAN == 0 else 1
 
     def blocks_under(self, first: int, end: int) -> tuple[int, int]:
-        """A range of blocks that covers these elements."""
+        """Returns a range of blocks that covers these elements."""
         low, high = _unravel(first, self.sizes), _unravel(end - 1, self.sizes)
         # Past the first axis on which the ends differ, the elements between may be anywhere.
         for axis in (1, 2):
@@ -45,7 +45,7 @@ class Geometry:
         return least, most + 1
 
     def code_bits(self, first: int, end: int) -> tuple[int, int]:
-        """Where the codes of these elements start and stop."""
+        """Returns the bits at which the codes of these elements start and stop."""
         bits = self.packing.scheme.element.bits
         padding = -self.packing.row_length * bits % 8
         start, last = (i * bits + i // self.packing.row_length * padding for i in (first, end - 1))

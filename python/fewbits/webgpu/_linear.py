@@ -1,7 +1,6 @@
-"""A plain input times a packed weight."""
+"""Multiplies a float input by a packed weight on an adapter."""
 
 import math
-from typing import Any
 
 import torch
 
@@ -10,34 +9,42 @@ from .._quant.recipe import recipe_of
 from .._tensor import QuantizedTensor
 from ._buffers import Buffer, QuantizedBuffer, device_for, on_cpu, place_quantized, row_major
 from ._commands import ALIGNMENT, Window
-from ._devices import Adapter
+from ._devices import AdapterLike
 from ._functions import fake_quantize
 from ._geometry import SPAN
-from ._operands import as_tensor, delivered, placed, result_dtype
+from ._operands import Operand, Result, as_tensor, delivered, placed, result_dtype
 from ._passes import Job
 
 # A workgroup runs through the whole of K, and lavapipe stops an invocation after 65,535 turns of
 # its loops.
 MAX_DEPTH = 1 << 17
-# The input rows that share one decoding of the weight.
+# This many rows of the input share one decoding of the weight.
 ROWS = 8
 
 
 def linear(
-    input: Any,
+    input: Operand,
     weight: QuantizedTensor | QuantizedBuffer,
-    bias: Any = None,
+    bias: Operand | None = None,
     *,
     out_dtype: torch.dtype | None = None,
-    adapter: Adapter | int | str | None = None,
-) -> Any:
-    """input @ weight.T + bias, summed in float32. The result is of the input's kind.
+    adapter: AdapterLike = None,
+) -> Result:
+    """Returns input @ weight.T + bias, summed in float32 on an adapter.
+
+    The result is a tensor, an array or a Buffer, as `input` is. It records no gradient.
 
     Args:
-        input: (..., K), not quantized.
-        weight: (N, K), quantized. Upload it once to use it many times.
-        bias: (N,).
-        out_dtype: the result's dtype; by default the input's.
+        input: floats of the shape (..., K).
+        weight: a quantized (N, K) matrix. Upload it once to use it many times.
+        bias: floats of the shape (N,).
+        out_dtype: the result's dtype. The default is the input's.
+        adapter: as for `upload`. It defaults to the adapter that the operands are on.
+
+    Example:
+        >>> weight = fb.webgpu.upload(fb.quantize(torch.ones(2, 8), "int4"))
+        >>> fb.webgpu.linear(torch.ones(1, 8), weight)
+        tensor([[8., 8.]])
     """
     tensor = as_tensor(input, "linear: input")
     offsets = None if bias is None else as_tensor(bias, "linear: bias")
@@ -46,19 +53,20 @@ def linear(
     device = device_for("linear", adapter, input, weight, bias)
     if isinstance(weight, QuantizedTensor):
         weight = place_quantized(device, row_major(on_cpu(weight, "linear: weight")))
-    if offsets is not None:
-        bias = placed(device, bias, offsets, (0,))
-        if bias.dtype != torch.float32:
-            bias = fake_quantize(bias, "f32", overflow="special", out_dtype=torch.float32)
+    addend = None if offsets is None else placed(device, bias, offsets, (0,))
+    if addend is not None and addend.dtype != torch.float32:
+        widened = Buffer(device, addend.shape, torch.float32)
+        fake_quantize(addend, "f32", overflow="special", out=widened)
+        addend = widened
 
     shape = (*tensor.shape[:-1], weight.shape[0])
     if tensor.shape[-1] == 0:
-        empty_sums = torch.zeros(shape, device="cpu") + (0 if bias is None else bias.download())
+        empty_sums = torch.zeros(shape, device="cpu") + (0 if addend is None else addend.download())
         y = Buffer(device, shape, dtype, empty_sums.to(dtype))
     else:
         y = Buffer(device, shape, dtype)
         if y.nbytes:
-            _multiply(placed(device, input, tensor, tuple(range(tensor.dim()))), weight, bias, y)
+            _multiply(placed(device, input, tensor, tuple(range(tensor.dim()))), weight, addend, y)
     return y if isinstance(input, Buffer) else delivered(y.download(), input, None)
 
 
@@ -91,7 +99,7 @@ def _check(input: torch.Tensor, weight: object, bias: torch.Tensor | None) -> No
 def _multiply(x: Buffer, weight: QuantizedBuffer, bias: Buffer | None, y: Buffer) -> None:
     (columns, depth), rows = weight.shape, math.prod(x.shape[:-1])
     job = Job(x._device, recipe_of(weight.scheme), weight._packing, weight._parts)
-    job.specialise(
+    job.variant = job.variant._replace(
         input_dtype=x.dtype,
         output_dtype=y.dtype,
         span=job.variant.span if depth % SPAN == 0 else 1,

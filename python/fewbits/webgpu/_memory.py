@@ -1,13 +1,16 @@
-"""Bytes on a device, however many."""
+"""Memory of any size on a device."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
+from .._layout.memory import require_memory
 from .._quant.packing import ceil_div
 from ._devices import Device
 
+if TYPE_CHECKING:
+    import wgpu
 # Shaders move up to this many bytes at once, so every buffer's size is a multiple of it.
 VECTOR_BYTES = 16
 _USAGE = 0x80 | 0x08 | 0x04  # STORAGE, COPY_DST and COPY_SRC
@@ -18,7 +21,7 @@ def whole_vectors(nbytes: int) -> int:
 
 
 class Memory:
-    """It starts as zeros, and lies in as many buffers (pages) as the device's limits ask for."""
+    """Bytes that start as zeros, in as many buffers (pages) as the device's limits require."""
 
     def __init__(self, device: Device, nbytes: int) -> None:
         self.device, self.nbytes, self.page_bytes = device, nbytes, device.page_bytes
@@ -37,7 +40,8 @@ class Memory:
 
     @classmethod
     def holding(cls, device: Device, tensor: torch.Tensor) -> "Memory":
-        """With a CPU tensor's elements in row-major order."""
+        """Returns new memory that holds a CPU tensor's elements in row-major order."""
+        require_memory(tensor, "fewbits.webgpu: an operand")
         memory = cls(device, tensor.numel() * tensor.element_size())
         data = _bytes_of(tensor.detach().resolve_neg().contiguous())
         for page, _, start, size in memory.parts(0, memory.nbytes):
@@ -48,7 +52,7 @@ class Memory:
         return memory
 
     def read(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Waits for the work before it."""
+        """Returns the contents as a CPU tensor, once the work submitted so far has finished."""
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
         data = _bytes_of(tensor)
         for page, _, start, size in self.parts(0, len(data)):
@@ -56,8 +60,8 @@ class Memory:
             data[start : start + size] = torch.frombuffer(part, dtype=torch.uint8)[:size]
         return tensor
 
-    def parts(self, start: int, stop: int) -> Iterator[tuple[Any, int, int, int]]:
-        """Each page under these bytes, the offset in it, the offset from `start`, and the size."""
+    def parts(self, start: int, stop: int) -> Iterator[tuple["wgpu.GPUBuffer", int, int, int]]:
+        """Yields (page, offset in it, offset from `start`, size) for each page of this range."""
         position = start
         while position < stop:
             page, offset = divmod(position, self.page_bytes)

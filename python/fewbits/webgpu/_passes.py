@@ -1,10 +1,10 @@
-"""Quantization as passes over memories: measure the blocks, choose their scales, convert.
+"""Quantization as passes over memory: measure the blocks, choose their scales, then convert.
 
-Each tensor has elements, and is dense in its packing's order.
+Every tensor here must have elements, and be dense in its packing's order.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -15,10 +15,8 @@ from ._commands import ALIGNMENT, Commands, Window
 from ._devices import Device
 from ._geometry import geometry_of
 from ._memory import Memory
-from ._shaders import THREADS, TURNS, Variant
+from ._shaders import CANDIDATES, RUN, THREADS, TURNS, Variant
 
-# As in wgsl/choose.wgsl.
-CANDIDATES, RUN = 16, 64
 _SUM_BITS = 32 * CANDIDATES
 
 
@@ -31,7 +29,7 @@ class Floats(NamedTuple):
 
 
 def allocate(device: Device, packing: Packing, has_codes: bool = True) -> dict[str, Memory]:
-    """The parts of a quantized tensor, by the names of their bindings."""
+    """Allocates the parts of a quantized tensor, by the names of their bindings."""
     sizes = {"codes": math.prod(packing.codes_shape)} if has_codes else {}
     if packing.scheme.block is not None:
         sizes["scales"] = packing.inner_scale_bytes
@@ -60,9 +58,6 @@ class Job:
             marks_clamped="clamped" in parts,
             unrolls=device.unrolls,
         )
-
-    def specialise(self, **fields: Any) -> None:
-        self.variant = self.variant._replace(**fields)
 
     def block_windows(self, first: int, end: int) -> dict[str, Window]:
         widths = {
@@ -96,11 +91,15 @@ class Job:
             own = {name: floats.window(first, end) for name, floats in tensors.items()}
             return self.element_windows(first, end) | own
 
-        self.specialise(**{f"{name}_dtype": floats.dtype for name, floats in tensors.items()})
         variant = self.variant
+        if "input" in tensors:
+            variant = variant._replace(input_dtype=tensors["input"].dtype)
+        if "output" in tensors:
+            variant = variant._replace(output_dtype=tensors["output"].dtype)
+        self.variant = variant
         is_single = all(floats.dtype == torch.float32 for floats in tensors.values())
         if variant.span > 1 and is_single and self.parts.keys().isdisjoint(("codes", "clamped")):
-            # One vector an invocation, so that neighbours' accesses are adjacent.
+            # Each invocation takes one vector, so that neighbours' accesses are adjacent.
             variant = variant._replace(span=4)
         items = range(0, self.geometry.elements, variant.span)
         self.commands.run(
@@ -122,7 +121,7 @@ class Job:
         self.over_elements("measure", TURNS, input=x)
 
     def measure_doubles(self, x: Floats) -> None:
-        """Of the whole tensor, at float64's own precision."""
+        """Measures the range of the whole tensor, at float64's own precision."""
         ranges = self.parts["ranges"] = Memory(self.device, 16)
         variant = self.variant._replace(input_dtype=x.dtype, span=1)
 
@@ -134,10 +133,10 @@ class Job:
             self.commands.run("measure_doubles", variant, elements, windows, {"word": word})
 
     def accept(self, given: Given) -> None:
-        """`given` is in the kernels' form."""
+        """Binds the caller's scales and seed, which `for_kernels` has prepared."""
         self.parameters["seed"] = _words(int(given.seed))
         self.parameters["offset"] = _words(given.offset)
-        self.specialise(
+        self.variant = self.variant._replace(
             is_given_scale=given.scale is not None, is_given_zero=given.zero_point is not None
         )
         for name, value in (("scale", given.scale), ("zero", given.zero_point)):
@@ -167,7 +166,7 @@ class Job:
         self.over_blocks("choose", self.packing.blocks)
 
     def _search(self, x: Floats, runs: int) -> Memory:
-        """The squared error of each candidate on each run of each block."""
+        """Returns the squared error of each candidate on each run of each block."""
         sums = Memory(self.device, self.packing.blocks * runs * _SUM_BITS // 8)
         # A run's elements may lie far apart, so the input goes by in order, a binding at a time.
         length = (self.device.binding_bytes - ALIGNMENT) // x.dtype.itemsize
@@ -244,8 +243,8 @@ def dequantize(packing: Packing, parts: dict[str, Memory], out: Floats) -> None:
 
 
 def min_max(x: Floats, count: int) -> torch.Tensor:
-    """Both ends, on the CPU."""
-    # The range that a zero point is derived from is this one.
+    """Returns the least and the greatest element, on the CPU."""
+    # This is the same range that a zero point is derived from.
     scheme = Scheme("int8", "tensor", zero_point=True)
     job = Job(x.memory.device, recipe_of(scheme), packing_of(scheme, (count,), (0,)), {})
     is_double = x.dtype == torch.float64

@@ -1,35 +1,40 @@
-"""WGSL for a recipe: its constants, its bindings, and the passes that use them."""
+"""Renders the WGSL for a recipe from the Jinja templates in wgsl/."""
 
 import functools
+import re
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+import jinja2
 import numpy as np
 import torch
 
-from .._formats.elements import E8M0, F32, Int
-from .._quant.codecs import KINDS, NO_CODE, ROUNDINGS, Codec, codec_of
+from .._formats.elements import E8M0, F32, Fixed, Float, HiFloat8, Int, Table
+from .._quant.codecs import NO_CODE, Codec, codec_of
 from .._quant.packing import ceil_div
 from .._quant.recipe import Recipe
 from .._runtime.arguments import FLOAT_DTYPES
-from . import _template
+from ._pruning import prune
 
 THREADS = 256
 LINEAR_THREADS = 64
-# The spans that an invocation of `measure` reads.
+# An invocation of `measure` reads this many spans.
 TURNS = 8
+# The mse rule tries this many scales.
+CANDIDATES = 16
+# Its squared errors are summed in runs of this many, then those sums in runs, and so on.
+RUN = 64
 
-# A buffer's place here is its binding, after the parameters at 0. A pass that writes one knows it
-# as NAME_out.
+# A buffer's position here gives its binding, after the parameters at 0. A pass that writes a buffer
+# knows it as NAME_out.
 BUFFERS = (
     *("input", "output", "codes", "scales", "zero_points", "global_scale", "ranges"),
     *("sums", "terms", "given_scales", "given_zeros", "clamped", "bias", "table"),
 )
-STREAMS = ("output", "codes", "scales", "zero_points", "clamped")
 
-# The uniform buffer, with each field's count of words. The order leaves no padding.
+# These are the uniform buffer's fields, each with its size in words. The order leaves no padding.
 PARAMETERS = {
     **{"sizes": 3, "first": 1, "block": 3, "count": 1, "grid": 3, "row_length": 1},
     **{"seed": 2, "offset": 2, "runs": 1, "terms": 1, "first_element": 1, "elements": 1, "word": 1},
@@ -38,10 +43,8 @@ PARAMETERS = {
 }
 PARAMETER_BYTES = 16 * ceil_div(sum(PARAMETERS.values()), 4)
 
-_PASSES = (
-    *("random", "element", "scaling", "tensors", "measure"),
-    *("choose", "shortcut", "convert", "linear"),
-)
+# A tuple holds the two words of a float64.
+Constant: TypeAlias = bool | int | tuple[int, ...]
 
 
 class Signed(int):
@@ -49,7 +52,7 @@ class Signed(int):
 
 
 class Variant(NamedTuple):
-    """All that a shader is specialised for. Shapes are parameters."""
+    """Everything that a shader is specialised for. Shapes are run-time parameters."""
 
     recipe: Recipe
     input_dtype: torch.dtype = torch.float32
@@ -62,7 +65,7 @@ class Variant(NamedTuple):
     is_given_zero: bool = False
     marks_clamped: bool = False
     unrolls: bool = False
-    rows: int = 0  # of the input, for each workgroup of `linear`
+    rows: int = 0  # Each workgroup of `linear` takes this many rows of the input.
     has_bias: bool = False
 
     @property
@@ -76,12 +79,12 @@ class Variant(NamedTuple):
 
     @property
     def keys(self) -> int:
-        """The words of a block's range."""
+        """The number of words in a block's range."""
         return 2 if self.recipe.scheme.zero_point else 1
 
     @property
     def has_shortcut(self) -> bool:
-        """Whether wgsl/shortcut.wgsl applies. Alone, an element does not repay its reciprocal."""
+        """Whether wgsl/shortcut.wgsl applies. A single element does not repay its reciprocal."""
         scheme, element = self.recipe.scheme, self.recipe.scheme.element
         is_small_integer = isinstance(element, Int) and element.bits <= 8
         is_ordinary = scheme.zero_point != "after" and self.recipe.rounding == "nearest_even"
@@ -101,70 +104,61 @@ class Variant(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def source_of(variant: Variant, *entry_points: str) -> str:
-    return _template.prune(library_of(variant, entry_points), entry_points)
+    return prune(library_of(variant, entry_points), entry_points)
 
 
 def library_of(variant: Variant, entry_points: Sequence[str]) -> str:
-    """Every declaration, at the precision that these entry points round in."""
+    """Returns every declaration, at the precision that these entry points round in."""
     # Scales are always chosen from float32, and only the search rounds elements to choose them.
     converts = not {"quantize", "fake_quantize"}.isdisjoint(entry_points)
     is_double = variant.recipe.element.needs_double or (
         converts and variant.input_dtype == torch.float64
     )
     constants = {
-        **{mode.upper(): number for number, mode in enumerate(ROUNDINGS)},
-        **_element_constants(variant.recipe.element, is_double),
+        **_element_constants(variant.recipe, is_double),
         **_scaling_constants(variant),
         **_layout_constants(variant),
     }
-    precisions = ("single", "double")
-    files = [
-        *(_template.read(name) + _template.read("ieee", real=name) for name in precisions),
-        *(_template.read("stream", stream=name) for name in STREAMS),
-        *(_template.read(name, real=precisions[is_double]) for name in _PASSES),
-    ]
-    return "\n".join(
-        [
-            *_bindings(constants),
-            "",
-            *(f"const {name} = {_literal(value)};" for name, value in constants.items()),
-            "",
-            _template.expand("\n".join(files), constants),
-        ]
+    return _TEMPLATES.get_template("library.wgsl").render(
+        constants,
+        constants=constants,
+        parameters=PARAMETERS,
+        buffers=BUFFERS,
+        rounding=variant.recipe.rounding,
+        scale_rounding=variant.recipe.scale_rounding,
+        precision="double" if is_double else "single",
     )
 
 
-def _bindings(constants: dict[str, object]) -> Iterable[str]:
-    yield "struct Params {"
-    for name, words in PARAMETERS.items():
-        yield f"  {name}: {'u32' if words == 1 else f'vec{words}u'},"
-    yield "}\n"
-    yield "@group(0) @binding(0) var<uniform> params: Params;"
-    types = {
-        "input": "vec4u" if constants["MOVES_VECTORS"] else "u32",
-        "output_out": "vec4u" if constants["WRITES_VECTORS"] else "atomic<u32>",
-        "sums_out": "u32",
-    }
-    for binding, name in enumerate(BUFFERS, 1):
-        place = f"@group(0) @binding({binding})"
-        written = types.get(f"{name}_out", "atomic<u32>")
-        yield f"{place} var<storage, read> {name}: array<{types.get(name, 'u32')}>;"
-        yield f"{place} var<storage, read_write> {name}_out: array<{written}>;"
+def _renamed(text: str, old: str, new: str) -> str:
+    """Replaces a word in all three letter cases, also where it is one part of a name."""
+    for case in (str.lower, str.upper, str.capitalize):
+        text = re.sub(rf"{case(old)}(?<![A-Za-z]{case(old)})(?![A-Za-z])", case(new), text)
+    return text
 
 
-def _literal(value: object) -> str:
+def _literal(value: Constant) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, Signed):
         return f"{value}i"
     if isinstance(value, int):
         return f"{value}u" if 0 <= value < 1024 else f"{value % 2**32:#x}u"
-    assert isinstance(value, tuple)
     return f"vec2u({', '.join(map(_literal, value))})"
 
 
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__, "wgsl"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+    auto_reload=False,
+)
+_TEMPLATES.filters.update(renamed=_renamed, literal=_literal)
+
+
 def single(value: float) -> int:
-    """The bit pattern of a float32."""
+    """Returns the bit pattern of a float32."""
     return int(np.float32(value).view(np.uint32))
 
 
@@ -173,8 +167,10 @@ def _double(value: float) -> tuple[int, ...]:
 
 
 def table_words(codec: Codec) -> list[int]:
-    """The buffer `table`, as wgsl/element.wgsl reads it. As a constant, an array that is indexed at
-    run time is copied for each lookup."""
+    """Returns the contents of the buffer `table`, as wgsl/element.wgsl reads it.
+
+    It is a buffer because a constant array that is indexed at run time is copied for each lookup.
+    """
     words: list[int] = []
     for entry, value in enumerate(codec.value_of_code):
         words += single(value), codec.code_of_rank[entry], single(codec.value_of_rank[entry])
@@ -182,15 +178,18 @@ def table_words(codec: Codec) -> list[int]:
     return words
 
 
-def _element_constants(codec: Codec, is_double: bool) -> dict[str, object]:
+def _element_constants(recipe: Recipe, is_double: bool) -> dict[str, Constant]:
+    codec, element = recipe.element, recipe.scheme.element
     real = _double if is_double else single
     return {
-        **{f"IS_{kind.upper()}": codec.kind == kind for kind in KINDS},
+        "IS_MINIFLOAT": isinstance(element, Float),
+        "IS_INTEGER": isinstance(element, Int | Fixed),
+        "IS_HIFLOAT8": isinstance(element, HiFloat8),
+        "IS_TABLE": isinstance(element, Table),
         "BITS": codec.bits,
         "CODE_MASK": (1 << codec.bits) - 1,
         "SIGN_BIT": codec.is_signed << (codec.bits - 1),
-        "ROUNDING": ROUNDINGS.index(codec.rounding),
-        "IS_STOCHASTIC": codec.rounding == "stochastic",
+        "IS_STOCHASTIC": recipe.rounding == "stochastic",
         "RANDOM_BITS": codec.random_bits,
         "SATURATES": codec.overflow == "saturate",
         "LOWEST": real(codec.lowest),
@@ -198,7 +197,7 @@ def _element_constants(codec: Codec, is_double: bool) -> dict[str, object]:
         "LOWEST_WHOLE": Signed(codec.lowest),
         "HIGHEST_WHOLE": Signed(codec.highest),
         "HAS_BOTH_SIGNS": codec.lowest < 0 < codec.highest,
-        "KEEPS_NEGATIVE_ZERO": codec.has_negative_zero or codec.kind == "table",
+        "KEEPS_NEGATIVE_ZERO": codec.has_negative_zero or isinstance(element, Table),
         "HAS_NAN": codec.nan_code != NO_CODE,
         "NAN_CODE": codec.nan_code,
         "HAS_INFINITY": codec.infinity_code != NO_CODE,
@@ -215,10 +214,11 @@ def _element_constants(codec: Codec, is_double: bool) -> dict[str, object]:
     }
 
 
-def _scaling_constants(variant: Variant) -> dict[str, object]:
+def _scaling_constants(variant: Variant) -> dict[str, Constant]:
     recipe, scheme, element = variant.recipe, variant.recipe.scheme, variant.recipe.element
     scales = codec_of(scheme.scale_format, recipe.scale_rounding)
-    digits = {"minifloat": element.mantissa + 1, "integer": element.bits, "hifloat8": 4}
+    digits = {Float: element.mantissa + 1, Int: element.bits, Fixed: element.bits, HiFloat8: 4}
+    has_short_values = digits.get(type(scheme.element), 24) <= 8
 
     def carry(kept_mantissa: int) -> int:
         return {"floor": 0, "even": 1 << 22 >> kept_mantissa}.get(recipe.rule, (1 << 23) - 1)
@@ -229,12 +229,14 @@ def _scaling_constants(variant: Variant) -> dict[str, object]:
         "HAS_GLOBAL": scheme.global_scale,
         "HAS_ZERO_POINT": bool(scheme.zero_point),
         "ADDS_ZERO_AFTER": scheme.zero_point == "after",
-        "HAS_SHORT_VALUES": digits.get(element.kind, 24) <= 8 and not variant.float_zero_points,
+        "HAS_SHORT_VALUES": has_short_values and not variant.float_zero_points,
         "HAS_SHORTCUT": variant.has_shortcut,
         "IS_GIVEN_SCALE": variant.is_given_scale,
         "IS_GIVEN_ZERO": variant.is_given_zero,
         "MEASURES": variant.measures,
         "SEARCHES": variant.searches,
+        "CANDIDATES": CANDIDATES,
+        "RUN": RUN,
         "KEYS": variant.keys,
         "ZERO_BITS": variant.zero_bits,
         "STEPS": single(element.highest - element.lowest if scheme.zero_point else 1),
@@ -249,7 +251,6 @@ def _scaling_constants(variant: Variant) -> dict[str, object]:
         "SCALE_BITS": scales.bits,
         "SCALE_MANTISSA": scales.mantissa,
         "SCALE_MIN_EXPONENT": Signed(scales.min_exponent),
-        "SCALE_ROUNDING": ROUNDINGS.index(scales.rounding),
         "SCALE_NAN_CODE": scales.nan_code,
         "SCALE_INFINITY_CODE": scales.infinity_code,
         "LEAST_SCALE": single(recipe.floor),
@@ -257,8 +258,8 @@ def _scaling_constants(variant: Variant) -> dict[str, object]:
     }
 
 
-def _layout_constants(variant: Variant) -> dict[str, object]:
-    constants: dict[str, object] = {
+def _layout_constants(variant: Variant) -> dict[str, Constant]:
+    constants: dict[str, Constant] = {
         "THREADS": THREADS,
         "LINEAR_THREADS": LINEAR_THREADS,
         "TURNS": TURNS,

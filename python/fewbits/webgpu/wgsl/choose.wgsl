@@ -1,54 +1,48 @@
-// Each block's scale and zero point, given or derived, and the search of the mse rule, as
-// cpp/quant/operands.h and search.h define them.
-
-const CANDIDATES = 16u;
-// Squared errors are summed in runs of this many, then those sums in runs, and so on.
-const RUN = 64u;
-
+{#
+These passes give each block its scale and zero point, and run the search of the mse rule, as
+cpp/quant/operands.h and search.h define them.
+#}
 fn measured_range(block: u32) -> Range {
-#if MEASURES
+{% if MEASURES %}
   return range_of(block);
-#else
+{% else %}
   return Range();
-#endif
+{% endif %}
 }
 
 fn first_choice(block: u32) -> Affine {
   let range = measured_range(block);
-#if IS_GIVEN_SCALE
+{% if IS_GIVEN_SCALE %}
   let given = given_scales[(block - params.given_scales_origin) * params.scale_stride];
   let rounded = round_scale(single_size(given), SCALE_CARRY);
   let scale = select(SINGLE_NAN, rounded, single_reaches(given, 0u));
-#else
+{% else %}
   let scale = derive_scale(range);
-#endif
-#if IS_GIVEN_ZERO
+{% endif %}
+{% if IS_GIVEN_ZERO %}
   let zero = given_zeros[(block - params.given_zeros_origin) * params.zero_stride];
   if !single_is_finite(zero) { return Affine(SINGLE_NAN, 0u); }
   return Affine(scale, zero);
-#else
-#if HAS_ZERO_POINT
+{% elif HAS_ZERO_POINT %}
   return Affine(scale, derive_zero(range, scale));
-#else
+{% else %}
   return Affine(scale, 0u);
-#endif
-#endif
+{% endif %}
 }
 
 fn candidate_of(block: u32, start: Affine, candidate: u32) -> Affine {
-  // 16 sixteenths, then 15 down to 8, then 17, and 18 up to 28 in twos.
+  // The candidates are 16 sixteenths of the scale, then 15 down to 8, then 17, then 18 up to 28 in
+  // twos.
   let sixteenths = select(max(2u * candidate - 2u, 17u), 16u - candidate, candidate <= 8u);
   let wanted = single_multiply(start.scale, single_assemble(0u, sixteenths, -4));
   var stored = Affine(round_scale(single_at_least(wanted, LEAST_SCALE), 0x7fffffu), start.zero);
-#if HAS_ZERO_POINT
-#if !IS_GIVEN_ZERO
+{% if HAS_ZERO_POINT and not IS_GIVEN_ZERO %}
   stored.zero = derive_zero(range_of(block), stored.scale);
-#endif
-#endif
+{% endif %}
   return stored;
 }
 
-// `sums` has an entry for each block, run and candidate. This is that of a run's first candidate.
+// `sums` has an entry for each block, run and candidate. Returns the index of a run's first one.
 fn sum_place(run: u32, origin: u32) -> u32 { return CANDIDATES * run - origin; }
 
 // An invocation takes one candidate on one run, and adds the elements in the input's window.
@@ -87,7 +81,7 @@ fn search(at: Invocation) {
   sums_out[place] = sum;
 }
 
-// From params.terms sums for each block to params.runs of them.
+// Reduces each block's params.terms sums to params.runs sums.
 @compute @workgroup_size(THREADS)
 fn fold(at: Invocation) {
   if place_of(at) / CANDIDATES >= params.count { return; }
@@ -108,17 +102,17 @@ fn choose(at: Invocation) {
   if place_of(at) >= params.count { return; }
   let block = params.first + place_of(at);
   var chosen = first_choice(block);
-#if SEARCHES
+{% if SEARCHES %}
   let place = sum_place(block, params.terms_origin);
   var best = 0u;
   for (var candidate = 1u; candidate < CANDIDATES; candidate++) {
     if single_less(terms[place + candidate], terms[place + best]) { best = candidate; }
   }
   if !single_is_nan(chosen.scale) { chosen = candidate_of(block, chosen, best); }
-#endif
+{% endif %}
   write_scales(position_of(block, SCALE_BITS), SCALE_BITS, scale_code(chosen.scale));
-#if HAS_ZERO_POINT
+{% if HAS_ZERO_POINT %}
   let code = select(single_to_integer(chosen.zero, 0) & CODE_MASK, chosen.zero, ZERO_BITS == 32u);
   write_zero_points(position_of(block, ZERO_BITS), ZERO_BITS, code);
-#endif
+{% endif %}
 }

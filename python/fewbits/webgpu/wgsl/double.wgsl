@@ -1,4 +1,4 @@
-// float64, as the low and the high word of its bit pattern.
+// A Double is a float64, kept as the low and the high word of its bit pattern.
 alias Double = vec2u;
 const DOUBLE_WIDTH = 64u;
 const DOUBLE_MANTISSA = 52u;
@@ -7,7 +7,7 @@ const DOUBLE_SIGN = Double(0u, 0x80000000u);
 const DOUBLE_INFINITY = Double(0u, 0x7ff00000u);
 const DOUBLE_HIDDEN = Double(0u, 0x00100000u);
 
-// The pattern as an unsigned integer.
+// These functions treat the pattern as an unsigned integer.
 fn double_word(n: u32) -> Double { return Double(n, 0u); }
 fn double_low(a: Double) -> u32 { return a.x; }
 fn double_same(a: Double, b: Double) -> bool { return all(a == b); }
@@ -47,7 +47,7 @@ fn double_to_single(x: Double) -> Single {
 
 fn double_halve(x: Double) -> Double { return double_divide(x, double_power_of_two(1)); }
 
-// Long division, a bit at a time.
+// Divides by long division, one bit at a time.
 fn double_divide(a: Double, b: Double) -> Double {
   let a_places = double_leading_zeros(double_significand(a) | double_word(1u)) - 11u;
   let b_places = double_leading_zeros(double_significand(b) | double_word(1u)) - 11u;

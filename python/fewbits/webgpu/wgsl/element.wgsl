@@ -1,7 +1,8 @@
-// Numbers to the element format's values and codes, and back, as cpp/numeric defines it. Each kind
-// of format supplies round_to_grid, code_of and decode.
-
-#if IS_MINIFLOAT
+{#
+These functions convert numbers to the element format's values and codes, and back, as
+cpp/numeric defines it. Each kind of format supplies round_to_grid, code_of and decode.
+#}
+{% if IS_MINIFLOAT %}
 fn round_to_grid(x: Real, random: u32) -> Real {
   let exponent = max(real_exponent(x), MIN_EXPONENT);
   let is_below_normals = !HAS_SUBNORMALS & (real_exponent(x) < MIN_EXPONENT);
@@ -25,18 +26,18 @@ fn decode(code: u32) -> Real {
   if HAS_NAN && (code == NAN_CODE || size_code == NAN_CODE) { size = ~REAL_SIGN; }
   return size | select(Real(), REAL_SIGN, size_code != code);
 }
-#endif
+{% endif %}
 
-#if IS_INTEGER
+{% if IS_INTEGER %}
 fn round_to_grid(x: Real, random: u32) -> Real {
   return real_round(x, -FRACTION, ROUNDING, false, random);
 }
 
 fn code_of(value: Real) -> u32 { return real_to_integer(value, -FRACTION) & CODE_MASK; }
 fn decode(code: u32) -> Real { return real_from_integer(code, SIGN_BIT, -FRACTION); }
-#endif
+{% endif %}
 
-#if IS_HIFLOAT8
+{% if IS_HIFLOAT8 %}
 // The mantissa narrows as the exponent moves away from zero, and is gone below 2^-15.
 fn mantissa_at(exponent: i32) -> u32 {
   return u32(abs(exponent) < 4) + u32(abs(exponent) < 8) + u32(abs(exponent) < 16);
@@ -73,15 +74,15 @@ fn decode(code: u32) -> Real {
   if code == NAN_CODE { size = ~REAL_SIGN; }
   return size | select(Real(), REAL_SIGN, body != code);
 }
-#endif
+{% endif %}
 
-#if IS_TABLE
+{% if IS_TABLE %}
 // `table` has six words for each code. A rank counts the distinct finite values in rising order.
 fn decode(code: u32) -> Real { return single_to_real(table[6u * code]); }
 fn code_of_rank(rank: u32) -> u32 { return table[6u * rank + 1u]; }
 fn value_of_rank(rank: u32) -> Real { return single_to_real(table[6u * rank + 2u]); }
 
-// The least input that rounds to this rank or above; NaN past the last.
+// Returns the least input that rounds to this rank or above, or NaN past the last rank.
 fn single_threshold(rank: u32) -> Single { return table[6u * rank + 3u]; }
 fn double_threshold(rank: u32) -> Double {
   return Double(table[6u * rank + 4u], table[6u * rank + 5u]);
@@ -92,19 +93,19 @@ fn rank_of(x: Real, random: u32) -> u32 {
   for (var stride = 1u << (BITS - 1u); stride > 0u; stride >>= 1u) {
     rank += select(0u, stride, real_reaches(x, real_threshold(rank + stride)));
   }
-#if IS_STOCHASTIC
+{% if IS_STOCHASTIC %}
   // The thresholds are those of rounding down, and the last value repeats to the array's end.
   let next = min(rank + 1u, CODE_MASK);
   var below = value_of_rank(rank);
   var above = value_of_rank(next);
   var point = x;
-#if HAS_HUGE_GAPS
+{% if HAS_HUGE_GAPS %}
   if !real_is_finite(real_subtract(above, below)) {
     below = real_halve(below);
     above = real_halve(above);
     point = real_halve(point);
   }
-#endif
+{% endif %}
   let is_negative = real_less(x, Real());
   let outward = real_subtract(select(point, above, is_negative), select(below, point, is_negative));
   let fraction = real_divide(outward, real_subtract(above, below));
@@ -112,65 +113,65 @@ fn rank_of(x: Real, random: u32) -> u32 {
   let goes_out = real_less(Real(), fraction) &
     ((real_exponent(fraction) >= 0) | real_carries(real_significand(fraction), places, random));
   rank = select(next, rank, goes_out == is_negative);
-#endif
+{% endif %}
   return rank;
 }
 
-// What overflows, and NaN, comes back as it is.
+// A value that overflows, or a NaN, is returned unchanged.
 fn round_to_grid(x: Real, random: u32) -> Real {
   let is_in_reach = real_reaches(x, LEAST_INPUT) & real_reaches(MOST_INPUT, x);
   return select(x, value_of_rank(rank_of(x, random)), is_in_reach);
 }
-#endif
+{% endif %}
 
 fn is_out_of_range(rounded: Real) -> bool {
   return real_less(rounded, LOWEST) | real_less(HIGHEST, rounded);
 }
 
 fn saturated(rounded: Real) -> Real {
-#if HAS_BOTH_SIGNS
+{% if HAS_BOTH_SIGNS %}
   let end = select(HIGHEST, LOWEST, real_has_sign(rounded));
   let value = select(rounded, end, real_under(end, rounded) & !real_is_nan(rounded));
-#else
+{% else %}
   let value = real_clamp(rounded, LOWEST, HIGHEST);
-#endif
+{% endif %}
   return select(real_unsigned_zero(value), value, KEEPS_NEGATIVE_ZERO);
 }
 
-// Brings `rounded`, the result of round_to_grid on x, among the format's values. NaN stays.
+// Limits `rounded`, the result of round_to_grid on x, to the format's range. NaN stays NaN.
 fn limit(rounded: Real, x: Real) -> Real {
   let value = saturated(rounded);
-#if SATURATES
+{% if SATURATES %}
   return value;
-#else
+{% else %}
   let is_positive = real_less(Real(), x);
   let is_negative = real_less(x, Real());
   var special = ~REAL_SIGN;
   if HAS_INFINITY && (SIGN_BIT != 0u || is_positive) { special = REAL_INFINITY | (x & REAL_SIGN); }
-  // As in IEEE 754, a finite number rounded toward the inside stops at the end.
+  // As in IEEE 754, a finite number that is rounded toward zero stops at the format's end.
   let goes_inward =
     ROUNDING == TOWARD_ZERO || (ROUNDING == UP && is_negative) || (ROUNDING == DOWN && is_positive);
   if goes_inward && real_is_finite(x) { special = value; }
-  // Tiny is not too large: only zero and below have no value near them.
+  // A tiny positive number becomes the least value. Only zero and below have no value near them.
   if !HAS_ZERO && real_less(x, value) { special = select(~REAL_SIGN, value, is_positive); }
   if SIGN_BIT == 0u && !HAS_NAN && is_negative { special = value; }
   return select(value, special, is_out_of_range(rounded));
-#endif
+{% endif %}
 }
 
-// The code that x rounds to. NaN takes the NaN code, or that of zero where there is none.
+// Returns the code that x rounds to. NaN takes the NaN code, or that of zero where there is none.
 fn encode(given: Real, random: u32) -> u32 {
   let x = select(given, Real(), !HAS_NAN & real_is_nan(given));
-#if IS_TABLE
+{% if IS_TABLE %}
   var code = code_of_rank(rank_of(x, random));
   var value = x;
-#if !SATURATES
+{% if not SATURATES %}
   value = limit(round_to_grid(x, random), x);
-#endif
-#else
+{% endif %}
+{% else %}
   let value = limit(round_to_grid(x, random), x);
   var code = code_of(value);
-#endif
+{% endif %}
   if !SATURATES && HAS_INFINITY && !real_is_finite(value) {
     code = select(INFINITY_CODE, NEGATIVE_INFINITY_CODE, real_has_sign(value));
   }

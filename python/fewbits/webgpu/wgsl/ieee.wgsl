@@ -1,6 +1,8 @@
-// IEEE 754 arithmetic on bit patterns, since WGSL's own may be inexact, flush subnormals and assume
-// that there is no NaN. This file is included twice, with "real" read as "single" and as "double".
-
+{#
+This is IEEE 754 arithmetic on bit patterns, since WGSL's own may be inexact, flush subnormals
+and assume that there is no NaN. This file is included twice, with "real" read as "single" and as
+"double".
+#}
 fn real_size(x: Real) -> Real { return x & ~REAL_SIGN; }
 fn real_has_sign(x: Real) -> bool { return !real_under(x, REAL_SIGN); }
 fn real_is_zero(x: Real) -> bool { return real_same(real_size(x), Real()); }
@@ -8,7 +10,8 @@ fn real_is_finite(x: Real) -> bool { return real_under(real_size(x), REAL_INFINI
 fn real_is_nan(x: Real) -> bool { return real_under(REAL_INFINITY, real_size(x)); }
 fn real_unsigned_zero(x: Real) -> Real { return select(x, Real(), real_is_zero(x)); }
 
-// floor(log2 |x|) for a normal number; one less than any of those for the rest.
+// Returns floor(log2 |x|) for a normal number, and one less than the least of those for a smaller
+// one.
 fn real_exponent(x: Real) -> i32 {
   return i32(real_low(real_right(real_size(x), REAL_MANTISSA))) - REAL_BIAS;
 }
@@ -47,14 +50,14 @@ fn real_clamp(x: Real, lowest: Real, highest: Real) -> Real {
   return real_at_most(real_at_least(x, lowest), highest);
 }
 
-// A shift that sets the lowest bit if it loses any.
+// Shifts right, and sets the lowest bit if any bit is lost.
 fn real_sticky_right(bits: Real, places: u32) -> Real {
   let count = min(places, REAL_WIDTH - 1u);
   let kept = real_right(bits, count);
   return kept | real_word(u32(!real_same(real_left(kept, count), bits)));
 }
 
-// significand * 2^exponent, to nearest even.
+// Returns significand * 2^exponent, rounded to nearest with ties to even.
 fn real_assemble(sign_bit: Real, significand: Real, exponent: i32) -> Real {
   const SPARE = REAL_WIDTH - 1u - REAL_MANTISSA;
   let zeros = real_leading_zeros(significand | real_word(1u));
@@ -86,16 +89,17 @@ fn real_add(a: Real, b: Real) -> Real {
 
 fn real_subtract(a: Real, b: Real) -> Real { return real_add(a, b ^ REAL_SIGN); }
 
-// a / b, given what it is when both are finite and neither is zero.
-fn real_settle_quotient(a: Real, b: Real, usual: Real) -> Real {
+// Returns a / b, given what it is when both are finite and neither is zero.
+fn real_settle_quotient(a: Real, b: Real, ordinary: Real) -> Real {
   let is_huge = !real_is_finite(a) | real_is_zero(b);
   let is_tiny = !real_is_finite(b) | real_is_zero(a);
-  let size = select(select(usual, Real(), is_tiny), REAL_INFINITY, is_huge);
+  let size = select(select(ordinary, Real(), is_tiny), REAL_INFINITY, is_huge);
   let is_nan = real_is_nan(a) | real_is_nan(b) | (is_huge & is_tiny);
   return select(size | ((a ^ b) & REAL_SIGN), ~REAL_SIGN, is_nan);
 }
 
-// Whether the fraction digits / 2^places, which is under 1, moves its number away from zero.
+// Returns whether the fraction digits / 2^places, which is under 1, rounds its number away from
+// zero.
 fn real_carries(digits: Real, places: u32, random: u32) -> bool {
   let beyond = min(max(places, 33u) - 33u, REAL_WIDTH - 1u);
   let shortened = real_right(digits, beyond);
@@ -104,8 +108,8 @@ fn real_carries(digits: Real, places: u32, random: u32) -> bool {
   return carries(first, real_low(shortened) & u32(is_long), random);
 }
 
-// x to a multiple of 2^grid. `even_is_odd` sends ties to the odd multiple, for formats with no
-// mantissa, where that one can have the even code. `random` is 32 bits. The sign of zero is kept.
+// Rounds x to a multiple of 2^grid. `even_is_odd` sends ties to the odd multiple, which can have
+// the even code in a format with no mantissa. `random` is 32 bits. The sign of zero is kept.
 fn real_round(x: Real, grid: i32, mode: u32, even_is_odd: bool, random: u32) -> Real {
   let dropped = u32(max(grid - real_last_place(x), 0));
   let count = min(dropped, REAL_WIDTH - 2u);
@@ -134,14 +138,14 @@ fn real_round(x: Real, grid: i32, mode: u32, even_is_odd: bool, random: u32) -> 
   return select(x, real_plus(inner, select(Real(), stride, goes_out)), real_is_finite(x));
 }
 
-// |x| / 2^grid, which must be a whole number below 2^32.
+// Returns |x| / 2^grid, which must be an integer below 2^32.
 fn real_steps(x: Real, grid: i32) -> u32 {
   let places = real_last_place(x) - grid;
   let shortened = real_right(real_significand(x), min(u32(max(-places, 0)), REAL_WIDTH - 1u));
   return real_low(shortened) << min(u32(max(places, 0)), 31u);
 }
 
-// The code of |x| in a float format that has it, and the reverse.
+// These two convert between |x| and its code in a float format that holds it exactly.
 fn real_to_code(x: Real, mantissa: u32, min_exponent: i32) -> u32 {
   let exponent = max(real_exponent(x), min_exponent);
   return (u32(exponent - min_exponent) << mantissa) + real_steps(x, exponent - i32(mantissa));
@@ -153,7 +157,7 @@ fn real_from_code(code: u32, mantissa: u32, min_exponent: i32) -> Real {
   return real_assemble(Real(), steps, min_exponent + i32(binades) - i32(mantissa));
 }
 
-// Two's complement, in steps of 2^grid.
+// These two convert to and from two's complement, in steps of 2^grid.
 fn real_to_integer(x: Real, grid: i32) -> u32 {
   return select(real_steps(x, grid), 0u - real_steps(x, grid), real_has_sign(x));
 }

@@ -1,8 +1,10 @@
-// output = input * weight^T + bias, decoding the weight on the way. A workgroup takes one row of
-// the weight and ROWS rows of the input; its invocations share out the spans along K.
-//
-// Unlike the other passes this one uses the adapter's own float32 arithmetic.
+{#
+This pass computes output = input * weight^T + bias, and decodes the weight on the way. A
+workgroup takes one row of the weight and ROWS rows of the input. Its invocations divide the
+spans along K among them.
 
+Unlike the other passes this one uses the adapter's own float32 arithmetic.
+#}
 var<workgroup> partial_sums: array<f32, ROWS * LINEAR_THREADS>;
 
 @compute @workgroup_size(LINEAR_THREADS)
@@ -27,29 +29,29 @@ fn linear(
     let affine = stored_affine(block_of(index));
     let position = code_position(index);
     var weights: array<f32, SPAN>;
-#lanes
+{% call lanes() %}
     let value = real_to_single(decode(read_codes(advanced(position, lane * BITS), BITS)));
     weights[lane] = (bitcast<f32>(value) - bitcast<f32>(affine.zero)) * bitcast<f32>(affine.scale);
-#end
-#each row ROWS
+{% endcall %}
+{% call unrolled("row", ROWS) %}
     var x = load_span(min(first_row + row, last_row) * params.depth + k);
-#lanes
+{% call lanes() %}
     totals[row] += bitcast<f32>(widen(element_of(&x, lane))) * weights[lane];
-#end
-#end
+{% endcall %}
+{% endcall %}
   }
 
-#each row ROWS
+{% call unrolled("row", ROWS) %}
   partial_sums[row * LINEAR_THREADS + thread] = totals[row];
-#end
+{% endcall %}
   workgroupBarrier();
   if thread >= ROWS || first_row + thread > last_row { return; }
   var total = 0.0f;
   for (var part = 0u; part < LINEAR_THREADS; part++) {
     total += partial_sums[thread * LINEAR_THREADS + part];
   }
-#if HAS_BIAS
+{% if HAS_BIAS %}
   total += bitcast<f32>(bias[column - params.bias_origin]);
-#endif
+{% endif %}
   store_element((first_row + thread) * params.columns + column, narrow(bitcast<u32>(total)));
 }

@@ -1,23 +1,25 @@
-// Each block's range, as keys that only ever rise from zero: the largest magnitude, or with a zero
-// point the keys of the greatest element and of minus the least. NaN outranks every number.
-
+{#
+These passes find each block's range, as keys that only ever rise from zero. The key is the
+largest magnitude. With a zero point there are two, of the greatest element and of minus the
+least. NaN outranks every number.
+#}
 fn keys_of(x: Single) -> vec2u {
-#if HAS_ZERO_POINT
+{% if HAS_ZERO_POINT %}
   return vec2u(single_key(x), ~single_key(x));
-#else
+{% else %}
   return vec2u(single_size(x), 0u);
-#endif
+{% endif %}
 }
 
 fn key_place(block: u32) -> u32 { return block * KEYS - params.ranges_origin; }
 
 fn range_of(block: u32) -> Range {
   let place = key_place(block);
-#if HAS_ZERO_POINT
+{% if HAS_ZERO_POINT %}
   return Range(single_from_key(~ranges[place + 1u]), single_from_key(ranges[place]));
-#else
+{% else %}
   return Range(0u, ranges[place]);
-#endif
+{% endif %}
 }
 
 // A workgroup gathers the keys of the first blocks that it meets before it touches memory.
@@ -25,21 +27,21 @@ var<workgroup> gathered: array<atomic<u32>, THREADS * KEYS>;
 
 // WGSL promises that it starts as zeros, but on lavapipe it does not always.
 fn clear_gathered(thread: u32) {
-#each side KEYS
+{% call unrolled("side", KEYS) %}
   atomicStore(&gathered[thread * KEYS + side], 0u);
-#end
+{% endcall %}
   workgroupBarrier();
 }
 
 fn report(block: u32, first_block: u32, keys: vec2u) {
   let slot = block - first_block;
-#each side KEYS
+{% call unrolled("side", KEYS) %}
   if slot < THREADS {
     atomicMax(&gathered[slot * KEYS + side], keys[side]);
   } else if keys[side] > atomicLoad(&ranges_out[key_place(block) + side]) {
     atomicMax(&ranges_out[key_place(block) + side], keys[side]);
   }
-#end
+{% endcall %}
 }
 
 // A workgroup takes TURNS * THREADS spans.
@@ -62,19 +64,19 @@ fn measure(at: Invocation) {
       block = next_block;
       keys = vec2u();
     }
-#lanes
+{% call lanes() %}
     keys = max(keys, keys_of(widen(element_of(&x, lane))));
-#end
+{% endcall %}
   }
   report(block, first_block, keys);
   workgroupBarrier();
-#each side KEYS
+{% call unrolled("side", KEYS) %}
   let key = atomicLoad(&gathered[at.thread * KEYS + side]);
   if key != 0u { atomicMax(&ranges_out[key_place(first_block + at.thread) + side], key); }
-#end
+{% endcall %}
 }
 
-// The tensor's largest magnitude, from its blocks' ranges. An invocation takes one block.
+// Finds the tensor's largest magnitude from its blocks' ranges. An invocation takes one block.
 @compute @workgroup_size(THREADS)
 fn measure_global(at: Invocation) {
   clear_gathered(at.thread);
@@ -94,21 +96,22 @@ fn choose_global() {
   atomicStore(&global_scale_out[0], select(SINGLE_NAN, scale, single_is_finite(largest)));
 }
 
-#if INPUT_IS_FLOAT64
-// The keys of a tensor's greatest element and of minus its least, in the four words of `ranges`.
-// Atomics are 32 bits wide, so one pass finds the high words and a second the low ones under them.
+{% if INPUT_IS_FLOAT64 %}
+// Finds the keys of a tensor's greatest element and of minus its least, in the four words of
+// `ranges`. Atomics are 32 bits wide, so one pass finds the high words and a second the low ones
+// under them.
 @compute @workgroup_size(THREADS)
 fn measure_doubles(at: Invocation) {
   if place_of(at) >= params.count { return; }
   var x = load_span(params.first + place_of(at));
   let key = double_key(element_of(&x, 0u));
-#each side 2
+{% call unrolled("side", 2) %}
   let own = select(key, ~key, side == 1u);
   let place = 2u * side + params.word;
   let competes = params.word == 1u || own.y == atomicLoad(&ranges_out[2u * side + 1u]);
   if competes && own[params.word] > atomicLoad(&ranges_out[place]) {
     atomicMax(&ranges_out[place], own[params.word]);
   }
-#end
+{% endcall %}
 }
-#endif
+{% endif %}

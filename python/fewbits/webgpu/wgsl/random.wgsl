@@ -1,10 +1,12 @@
-// The random side of stochastic rounding, as cpp/numeric/stochastic.h defines it. A span is first
-// rounded with 16 random bits for each element, and again with all 32 only if that leaves a doubt.
-
+{#
+This file draws the random bits of stochastic rounding, as cpp/numeric/stochastic.h defines them.
+A span is first rounded with 16 random bits for each element, and again with all 32 only if 16 do
+not decide it.
+#}
 var<private> is_in_doubt = false;
 
-// Whether f + (r + 1/2) / 2^RANDOM_BITS reaches 1, where r is the top bits of `random`. `first` has
-// the first 32 bits of f, and `next` the one after them.
+// Returns whether f + (r + 1/2) / 2^RANDOM_BITS reaches 1, where r is the top bits of `random`.
+// `first` has the first 32 bits of f, and `next` the one after them.
 fn carries(first: u32, next: u32, random: u32) -> bool {
   is_in_doubt |= RANDOM_BITS > 16u && (first >> 16u) + (random >> 16u) == 0xffffu;
   const UNUSED = (1u << (32u - RANDOM_BITS)) - 1u;
@@ -12,7 +14,7 @@ fn carries(first: u32, next: u32, random: u32) -> bool {
   return first > ~middle || (UNUSED == 0u && first == ~middle && next == 1u);
 }
 
-// Philox4x32-10, with the seed as its key. `draw` is the counter's third word.
+// This is Philox4x32-10, with the seed as its key. `draw` is the counter's third word.
 fn philox(counter: vec2u, draw: u32) -> vec4u {
   var words = vec4u(counter, draw, 0u);
   var key = params.seed;
@@ -25,7 +27,7 @@ fn philox(counter: vec2u, draw: u32) -> vec4u {
   return words;
 }
 
-// 16 bits for each lane. One counter serves 8 elements, so a span may need two.
+// This holds 16 random bits for each lane. One counter serves 8 elements, so a span may need two.
 struct Halves { first: vec4u, second: vec4u, skipped: u32 }
 
 fn draw_halves(index: u32, draw: u32) -> Halves {

@@ -1,5 +1,6 @@
-// The one procedure of every scheme, as cpp/quant/scaling.h defines it.
-
+{#
+This is the scaling procedure of every scheme, as cpp/quant/scaling.h defines it.
+#}
 // Without a zero point `highest` is the largest magnitude, and `lowest` is not used.
 struct Range { lowest: Single, highest: Single }
 
@@ -12,29 +13,29 @@ fn nonzero(scale: Single) -> Single {
 }
 
 fn with_global(scale: Single) -> Single {
-#if HAS_GLOBAL
+{% if HAS_GLOBAL %}
   return single_at_most(single_multiply(global_scale[0], scale), SINGLE_LARGEST);
-#else
+{% else %}
   return scale;
-#endif
+{% endif %}
 }
 
 fn over_global(size: Single) -> Single {
-#if HAS_GLOBAL
+{% if HAS_GLOBAL %}
   return single_divide(size, nonzero(global_scale[0]));
-#else
+{% else %}
   return size;
-#endif
+{% endif %}
 }
 
-#if HAS_E8M0_SCALES
+{% if HAS_E8M0_SCALES %}
 fn scale_value(code: u32) -> Single {
   return select(max(code << 23u, 1u << 22u), SINGLE_NAN, code == 255u);
 }
 
 fn scale_code(scale: Single) -> u32 { return select(scale >> 23u, 255u, single_is_nan(scale)); }
 
-// size / 2^shift as a power of two. Adding `carry` to the mantissa is what rounds it.
+// Returns size / 2^shift as a power of two. Adding `carry` to the mantissa is what rounds it.
 fn round_to_e8m0(size: Single, shift: i32, carry: u32) -> Single {
   let parts = normalized(size);
   let exponent = parts.last_place + 22 + i32((parts.significand + carry) >> 23u) - shift;
@@ -44,18 +45,18 @@ fn round_to_e8m0(size: Single, shift: i32, carry: u32) -> Single {
 fn round_scale(wanted: Single, carry: u32) -> Single {
   return round_to_e8m0(single_at_most(wanted, LARGEST_SCALE), 0, carry);
 }
-#else
+{% else %}
 fn scale_value(code: u32) -> Single {
-#if SCALES_SHARE_EXPONENTS
+{% if SCALES_SHARE_EXPONENTS %}
   return code << (32u - SCALE_BITS);
-#else
+{% else %}
   let size_code = code & ~(1u << (SCALE_BITS - 1u));
   var size = single_from_code(size_code, SCALE_MANTISSA, SCALE_MIN_EXPONENT);
   if size > LARGEST_SCALE {
     size = select(SINGLE_NAN, SINGLE_INFINITY, size_code == SCALE_INFINITY_CODE);
   }
   return size | select(0u, SINGLE_SIGN, size_code != code);
-#endif
+{% endif %}
 }
 
 fn scale_code(scale: Single) -> u32 {
@@ -68,27 +69,27 @@ fn round_scale(wanted: Single, carry: u32) -> Single {
   let grid = max(single_exponent(size), SCALE_MIN_EXPONENT) - i32(SCALE_MANTISSA);
   return single_round(size, grid, SCALE_ROUNDING, false, 0u);
 }
-#endif
+{% endif %}
 
 fn derive_scale(range: Range) -> Single {
-#if RULE_READS_EXPONENT
+{% if RULE_READS_EXPONENT %}
   var scale = round_to_e8m0(over_global(range.highest), TARGET_EXPONENT, ELEMENT_CARRY);
-#else
-#if HAS_ZERO_POINT
+{% else %}
+{% if HAS_ZERO_POINT %}
   let low = single_at_most(range.lowest, 0u);
   let high = single_at_least(range.highest, 0u);
   let spread = single_subtract(high, low);
   let steps = divisor_of(STEPS);
   var wanted = single_divide_by(select(spread, high, spread == SINGLE_INFINITY), steps);
   if spread == SINGLE_INFINITY { wanted = single_subtract(wanted, single_divide_by(low, steps)); }
-#else
+{% else %}
   let wanted = single_divide(range.highest, TARGET);
-#endif
+{% endif %}
   var scale = round_scale(single_at_least(over_global(wanted), LEAST_SCALE), SCALE_CARRY);
-#endif
-#if HAS_GLOBAL
+{% endif %}
+{% if HAS_GLOBAL %}
   if single_is_nan(global_scale[0]) { scale = SINGLE_NAN; }
-#endif
+{% endif %}
   let is_finite = single_is_finite(range.lowest) & single_is_finite(range.highest);
   return select(SINGLE_NAN, scale, is_finite);
 }
@@ -100,27 +101,25 @@ fn derive_zero(range: Range, scale: Single) -> Single {
   return select(0u, zero, !single_is_nan(zero) & single_is_finite(range.lowest));
 }
 
-// What the element format is to round, from the quotient t.
+// Returns the number that the element format is to round, given the quotient t.
 fn add_zero_point(t: Real, zero: Single, random: u32) -> Real {
-#if ADDS_ZERO_AFTER
+{% if ADDS_ZERO_AFTER %}
   return real_add(real_unsigned_zero(round_to_grid(t, random)), single_to_real(zero));
-#else
-#if HAS_ZERO_POINT
+{% elif HAS_ZERO_POINT %}
   return real_add(t, single_to_real(zero));
-#else
+{% else %}
   return t;
-#endif
-#endif
+{% endif %}
 }
 
 fn apply_scale(value: Real, affine: Affine) -> Single {
   var centred = real_to_single(value);
-#if HAS_ZERO_POINT
+{% if HAS_ZERO_POINT %}
   centred = single_subtract(centred, affine.zero);
-#endif
-#if HAS_SHORT_VALUES
+{% endif %}
+{% if HAS_SHORT_VALUES %}
   return single_multiply_short(centred, affine.scale);
-#else
+{% else %}
   return single_multiply(centred, affine.scale);
-#endif
+{% endif %}
 }

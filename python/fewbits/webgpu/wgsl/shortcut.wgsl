@@ -1,12 +1,14 @@
-// The one use of the adapter's floats in quantization: guessing the small integer that x / scale +
-// z rounds to, to nearest even. The guess is taken only where it must be right.
-//
-// WGSL allows a reciprocal 2.5 ULP of error, and a product or a sum 1. With the exact procedure's
-// own two roundings, the guess is within 6 * 2^-23 * (|x / scale| + |z|) of the number to be
-// rounded. So both round alike if the guess is further than DOUBT times that from a tie. Nothing
-// overflows, no NaN comes in, and a subnormal x is too small to matter, whether it is flushed or
-// not.
+{#
+This fast path is the only use of the adapter's floats in quantization. It guesses the small
+integer that x / scale + z rounds to, with ties to even. The guess is taken only where it must be
+right.
 
+WGSL allows a reciprocal 2.5 ULP of error, and a product or a sum 1. With the exact procedure's
+own two roundings, the guess is within 6 * 2^-23 * (|x / scale| + |z|) of the number to be
+rounded. So both round alike if the guess is further than DOUBT times that from a tie. Nothing
+overflows, no NaN comes in, and a subnormal x is too small to matter, whether it is flushed or
+not.
+#}
 const DOUBT = 0x1p-20f;
 
 // It guesses for sizes below `end`, which is zero for a scale outside 2^-100 to 2^100.
@@ -33,7 +35,7 @@ fn guess_of(x: Single, guesser: Guesser) -> Guess {
 
 fn guessed_code(guess: Guess) -> u32 { return bitcast<u32>(i32(guess.whole)) & CODE_MASK; }
 
-// The difference of two small integers is exact; the product must be rounded by hand.
+// The difference of two small integers is exact, but the product must be rounded by hand.
 fn guessed_value(guess: Guess, affine: Affine) -> Single {
   let centred = select(guess.whole, guess.whole - bitcast<f32>(affine.zero), HAS_ZERO_POINT);
   let bits = bitcast<u32>(centred);

@@ -1,4 +1,4 @@
-// float32, as its bit pattern.
+// A Single is a float32, kept as its bit pattern.
 alias Single = u32;
 const SINGLE_WIDTH = 32u;
 const SINGLE_MANTISSA = 23u;
@@ -10,7 +10,7 @@ const SINGLE_ONE = 0x3f800000u;
 const SINGLE_LARGEST = 0x7f7fffffu;
 const SINGLE_NAN = 0x7fffffffu;
 
-// The pattern as an unsigned integer.
+// These functions treat the pattern as an unsigned integer.
 fn single_word(n: u32) -> Single { return n; }
 fn single_low(a: Single) -> u32 { return a; }
 fn single_same(a: Single, b: Single) -> bool { return a == b; }
@@ -22,14 +22,15 @@ fn single_right(a: Single, count: u32) -> Single { return a >> count; }
 fn single_leading_zeros(a: Single) -> u32 { return countLeadingZeros(a); }
 fn single_to_single(x: Single) -> Single { return x; }
 
-// The low and the high word.
+// Returns the low and the high word of a * b.
 fn wide_product(a: u32, b: u32) -> vec2u {
   let lower = (a >> 16u) * (b & 0xffffu) + (((a & 0xffffu) * (b & 0xffffu)) >> 16u);
   let upper = (a & 0xffffu) * (b >> 16u) + (lower & 0xffffu);
   return vec2u(a * b, (a >> 16u) * (b >> 16u) + (lower >> 16u) + (upper >> 16u));
 }
 
-// A size as a significand of exactly 24 bits times 2^last_place, even if it is subnormal.
+// This is a magnitude as a significand of exactly 24 bits times 2^last_place, even if it is
+// subnormal.
 struct Normalized { significand: u32, last_place: i32 }
 
 fn normalized(x: Single) -> Normalized {
@@ -52,20 +53,21 @@ fn single_multiply(a: Single, b: Single) -> Single {
 
 fn single_halve(x: Single) -> Single { return single_multiply(x, SINGLE_ONE - SINGLE_HIDDEN); }
 
-// The sizes for which an operation meets only normal numbers, and so can take a short way.
-struct Usual { least: u32, count: u32 }
+// For magnitudes in this range, an operation meets only normal numbers and can take a fast path.
+struct FastRange { least: u32, count: u32 }
 
-fn usual_between(other: Single, least: u32, end: u32) -> Usual {
+fn fast_range(other: Single, least: u32, end: u32) -> FastRange {
   let is_normal = single_size(other) - SINGLE_HIDDEN < SINGLE_INFINITY - SINGLE_HIDDEN;
-  return Usual(least, select(0u, min(end, SINGLE_INFINITY) - least, is_normal));
+  return FastRange(least, select(0u, min(end, SINGLE_INFINITY) - least, is_normal));
 }
 
-// Zero is too common to leave to the long way.
-fn is_usual(size: u32, usual: Usual) -> bool {
-  return select(size - usual.least, 0u, size == 0u) < usual.count;
+// Zero is too common to leave to the slow path.
+fn is_in_range(size: u32, fast: FastRange) -> bool {
+  return select(size - fast.least, 0u, size == 0u) < fast.count;
 }
 
-// |a * b|, where all three are normal and a has at most 8 significant bits, so one word holds it.
+// Returns |a * b|. All three must be normal, and a has at most 8 significant bits, so one word
+// holds the product.
 fn short_product(a: Single, b: Single) -> Single {
   let product = (((a >> 16u) & 0x7fu) | 0x80u) * ((b & 0x7fffffu) | SINGLE_HIDDEN);
   let carry = product >> 31u;
@@ -75,30 +77,31 @@ fn short_product(a: Single, b: Single) -> Single {
   return binades + (carry << 23u) + kept;
 }
 
-// a * b, for any a of at most 8 significant bits.
+// Returns a * b, for any a of at most 8 significant bits.
 fn single_multiply_short(a: Single, b: Single) -> Single {
   let binade = b & SINGLE_INFINITY;
   let least = SINGLE_ONE + SINGLE_HIDDEN - min(binade, SINGLE_ONE);
   let end = SINGLE_INFINITY - SINGLE_HIDDEN + SINGLE_ONE - binade;
-  if !is_usual(single_size(a), usual_between(b, least, end)) { return single_multiply(a, b); }
+  if !is_in_range(single_size(a), fast_range(b, least, end)) { return single_multiply(a, b); }
   return select(short_product(a, b), 0u, single_is_zero(a)) | ((a ^ b) & SINGLE_SIGN);
 }
 
-// What dividing many numbers by one needs.
-struct Divisor { value: Single, parts: Normalized, reciprocal: u32, usual: Usual }
+// This holds what is computed once in order to divide many numbers by the same one.
+struct Divisor { value: Single, parts: Normalized, reciprocal: u32, fast: FastRange }
 
 fn divisor_of(b: Single) -> Divisor {
   let parts = normalized(b);
-  // 2^55 / significand, too low by less than 2^-27 of it: 15 bits, and one step of Newton's method.
+  // The reciprocal is 2^55 / significand, too low by less than 2^-27 of it. It comes from 15 bits
+  // and one Newton step.
   let rough = 0xffffffffu / ((parts.significand >> 8u) + 1u);
   let error = 0u - rough * parts.significand;
   let reciprocal = (rough << 15u) + ((rough * (error >> 11u)) >> 14u);
   let least = max(single_size(b), SINGLE_ONE) - SINGLE_ONE + SINGLE_HIDDEN;
   let end = single_size(b) + (SINGLE_INFINITY - SINGLE_ONE);
-  return Divisor(b, parts, reciprocal, usual_between(b, least, end));
+  return Divisor(b, parts, reciprocal, fast_range(b, least, end));
 }
 
-// 2^30 * dividend / significand, too low by less than 64. The ratio must be from 1 to 2.
+// Returns 2^30 * dividend / significand, too low by less than 64. The ratio must be from 1 to 2.
 fn estimate_quotient(dividend: u32, reciprocal: u32) -> u32 {
   let high = dividend >> 9u;
   let upper = reciprocal >> 16u;
@@ -108,7 +111,7 @@ fn estimate_quotient(dividend: u32, reciprocal: u32) -> u32 {
 
 fn single_divide_by(a: Single, b: Divisor) -> Single {
   let divisor = b.parts.significand;
-  if is_usual(single_size(a), b.usual) {
+  if is_in_range(single_size(a), b.fast) {
     let significand = (a & 0x7fffffu) | SINGLE_HIDDEN;
     let dividend = select(significand, significand << 1u, significand < divisor);
     let lower = estimate_quotient(dividend, b.reciprocal) >> 7u;

@@ -1,6 +1,7 @@
-// Fields of up to 32 bits in a little-endian bit stream. This file is included once for each such
-// buffer, under its name.
-
+{#
+These functions access fields of up to 32 bits in a little-endian bit stream. This file is
+included once for each such buffer, with "stream" read as the buffer's name.
+#}
 fn read_stream(position: Position, width: u32) -> u32 {
   let word = position.word - params.stream_origin;
   let skipped = position.bit;
