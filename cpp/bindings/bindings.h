@@ -1,4 +1,4 @@
-// One function for each namespace of the module.
+// Each function here binds one namespace of the module.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -1,6 +1,8 @@
-// fewbits/conv/ adds the constructors and value semantics, and names the functions.
+// This file binds the convolution descriptors. fewbits/conv/ adds their constructors and value
+// semantics.
 #include "bindings/descriptors.h"
 #include "bindings/exchange.h"
+#include "bindings/fields.h"
 #include "conv/problem_host.h"
 #include "conv/rearrange.h"
 #include "conv/transpose.h"
@@ -14,17 +16,56 @@ using gemm::GemmCoord;
 using Problem = Conv2dProblemSize;
 
 void bind_enums(py::module_& module) {
-  bind_enum<Operator>(module, "Operator", kOperatorNames,
-                      "The output, the gradient of the input, or the gradient of the filter.");
-  bind_enum<Mode>(module, "Mode", {"cross_correlation", "convolution"},
-                  "The first is torch's conv2d; the second mirrors the filter.");
+  bind_enum<Operator>(module, "Operator", kOperatorNames, R"(What a convolution computes.
+
+`fprop` gives the output, `dgrad` the gradient of the input, and `wgrad` that of the filter.
+
+Example:
+    >>> fb.conv.Operator["dgrad"]
+    Operator.dgrad
+)");
+  bind_enum<Mode>(
+      module, "Mode",
+      {{"cross_correlation", Mode::kCrossCorrelation}, {"convolution", Mode::kConvolution}},
+      R"(Whether the filter is mirrored.
+
+`cross_correlation` is what torch's conv2d computes, and `convolution` mirrors the filter.
+
+Example:
+    >>> fb.conv.Conv2dProblemSize((1, 8, 8, 4), (16, 3, 3, 4)).mode
+    Mode.cross_correlation
+)");
   bind_enum<IteratorAlgorithm>(module, "IteratorAlgorithm",
-                               {"analytic", "optimized", "fixed_channels", "few_channels"},
-                               "A hint at how a kernel should walk its input.");
-  bind_enum<StrideSupport>(module, "StrideSupport", {"strided", "unity"},
-                           "Whether a kernel takes any stride, or only (1, 1).");
-  bind_enum<SplitKMode>(module, "SplitKMode", {"NoSplit", "Serial", "Parallel"},
-                        "How the slices of a sum are added up.");
+                               {{"analytic", IteratorAlgorithm::kAnalytic},
+                                {"optimized", IteratorAlgorithm::kOptimized},
+                                {"fixed_channels", IteratorAlgorithm::kFixedChannels},
+                                {"few_channels", IteratorAlgorithm::kFewChannels}},
+                               R"(A hint at how a kernel should walk its input.
+
+Example:
+    >>> fb.conv.IteratorAlgorithm["few_channels"]
+    IteratorAlgorithm.few_channels
+)");
+  bind_enum<StrideSupport>(module, "StrideSupport",
+                           {{"strided", StrideSupport::kStrided}, {"unity", StrideSupport::kUnity}},
+                           R"(Whether a kernel takes any stride, or only (1, 1).
+
+Example:
+    >>> list(fb.conv.StrideSupport)
+    [StrideSupport.strided, StrideSupport.unity]
+)");
+  bind_enum<SplitKMode>(module, "SplitKMode",
+                        {{"NoSplit", SplitKMode::kNoSplit},
+                         {"Serial", SplitKMode::kSerial},
+                         {"Parallel", SplitKMode::kParallel}},
+                        R"(How the slices of a split-K sum are added up.
+
+`Serial` slices add to the result in turn, and a second kernel adds up `Parallel` ones.
+
+Example:
+    >>> fb.conv.SplitKMode["Parallel"]
+    SplitKMode.Parallel
+)");
 }
 
 void set_field(Problem& problem, const Field& field, py::handle value) {
@@ -35,17 +76,21 @@ void set_field(Problem& problem, const Field& field, py::handle value) {
 void bind_problem(py::module_& module) {
   py::class_<Problem> bound(module, "ProblemSize");
   bound
-      .def(py::init([](Mode mode, const py::dict& fields) {
+      .def(py::init([](py::handle fields) {
              Problem problem;
-             problem.mode = mode;
-             for (const Field& field : kFields) set_field(problem, field, fields[field.name]);
+             problem.mode = field<Mode>(fields, "mode");
+             for (const Field& each : kFields) {
+               set_field(problem, each, field<py::object>(fields, each.name));
+             }
              validate(problem);
              return problem;
            }),
-           "mode"_a, "fields"_a)
+           "fields"_a)
       .def_readwrite("mode", &Problem::mode)
-      .def_property_readonly("P", [](const Problem& self) { return self.P(); })
-      .def_property_readonly("Q", [](const Problem& self) { return self.Q(); });
+      .def_property_readonly(
+          "P", [](const Problem& self) { return self.P(); }, "The output's height.")
+      .def_property_readonly(
+          "Q", [](const Problem& self) { return self.Q(); }, "The output's width.");
   for (const Field& field : kFields) {
     bound.def_property(
         field.name, [&field](const Problem& self) { return self.*field.member; },
@@ -59,8 +104,9 @@ void bind_problem(py::module_& module) {
   for (const auto& [name, tensor] : {std::pair{"activation_extent", Tensor::kActivation},
                                      {"filter_extent", Tensor::kFilter},
                                      {"output_extent", Tensor::kOutput}}) {
-    bound.def(name,
-              [which = tensor](const Problem& self) { return from_coord(extent_of(self, which)); });
+    bound.def(
+        name, [which = tensor](const Problem& self) { return from_coord(extent_of(self, which)); },
+        "Returns that tensor's extent as a Tensor4DCoord, with the channels last.");
   }
 }
 
@@ -91,7 +137,7 @@ void bind_swizzles(py::module_& module) {
             return checked_tiled_shape(implicit_gemm_problem_size(op, problem), tile, slices);
           },
           "conv_operator"_a, "problem_size"_a, "tile_size"_a, "split_k_slices"_a,
-          "The same for a convolution's implicit GEMM.");
+          "Returns the same for the implicit GEMM of a convolution's operator and problem.");
   module.def("strided_dgrad_tiled_shape", &strided_dgrad_tiled_shape, "conv_operator"_a,
              "problem_size"_a, "tile_size"_a, "split_k_slices"_a);
 }

@@ -14,8 +14,19 @@ GemmCoord make_gemm_coord(py::handle m, py::handle n, py::handle k) {
 }
 
 void bind_gemm_coord(py::module_& module) {
-  py::class_<GemmCoord>(module, "GemmCoord",
-                        "The sizes of a product: A is (m, k), B is (k, n), C and D are (m, n).")
+  py::class_<GemmCoord>(module, "GemmCoord", R"(The sizes of a matrix product, or of a tile.
+
+Args:
+    m: the rows of A, C and D.
+    n: the columns of B, C and D.
+    k: the columns of A, and the rows of B.
+    sizes: the tuple (m, n, k), in place of the three.
+
+Example:
+    >>> size = fb.gemm.GemmCoord(128, 64, 32)
+    >>> size.k(), size.mk()
+    (32, MatrixCoord(128, 32))
+)")
       .def(py::init(&make_gemm_coord), "m"_a, "n"_a, "k"_a)
       .def(py::init([](const py::tuple& sizes) {
              require(sizes.size() == 3, "GemmCoord: got ", sizes.size(), " sizes, not m, n and k");
@@ -42,7 +53,16 @@ uint32_t to_unsigned(py::handle number, const char* name) {
 }
 
 void bind_dim3(py::module_& module) {
-  py::class_<Dim3> bound(module, "dim3", "A grid of thread blocks, or a block's place in one.");
+  py::class_<Dim3> bound(module, "dim3", R"(A grid of thread blocks, or a block's position in one.
+
+Args:
+    x, y, z: the three entries, each from 0 to 2**32 - 1.
+
+Example:
+    >>> grid = fb.dim3(4, 2, 1)
+    >>> grid.x * grid.y
+    8
+)");
   bound
       .def(py::init([](py::handle x, py::handle y, py::handle z) {
              return Dim3{to_unsigned(x, "dim3: x"), to_unsigned(y, "dim3: y"),
@@ -91,29 +111,73 @@ void bind_swizzle(py::module_& module) {
            }),
            "name"_a)
       .def_property_readonly("_name", &name_of)
-      .def("tag", &tag, "The C++ type that stands for it in generated source.")
+      .def("tag", &tag, "Returns the C++ type that stands for the swizzle in generated source.")
       .def(
           "get_tiled_shape",
           [](Swizzle, GemmCoord problem, GemmCoord tile, int64_t slices) {
             return checked_tiled_shape(problem, tile, slices);
           },
           "problem_size"_a, "tile_size"_a, "split_k_slices"_a,
-          "The count of tiles along M and N, and of slices.")
-      .def("get_grid_shape", &checked_grid_shape, "tiled_shape"_a, "The launch grid.")
+          R"(Returns the number of tiles along M and N, and the number of slices.
+
+Args:
+    problem_size: the product's (m, n, k).
+    tile_size: the (m, n, k) that one thread block computes at a time.
+    split_k_slices: how many slices K is split into.
+)")
+      .def("get_grid_shape", &checked_grid_shape, "tiled_shape"_a, R"(Returns the launch grid.
+
+Args:
+    tiled_shape: the result of `get_tiled_shape`.
+)")
       .def("get_tile", &checked_tile_of_block, "tiled_shape"_a, "block"_a,
-           "The (row, column, slice) that a block of the grid computes; None if it is idle.")
+           R"(Returns the (row, column, slice) that a block computes, or None if it is idle.
+
+Args:
+    tiled_shape: the result of `get_tiled_shape`.
+    block: the block's (x, y, z) in the grid.
+)")
       .def("get_tile_at", &checked_tile_at, "tiled_shape"_a, "index"_a,
-           "The tile that a persistent kernel takes in that turn.");
+           R"(Returns the (row, column, slice) that a persistent kernel computes at one step.
+
+Args:
+    tiled_shape: the result of `get_tiled_shape`.
+    index: the tile's number, in the order of the grid's blocks that are not idle.
+)");
 }
 
 }  // namespace
 
 void bind_gemm_descriptors(py::module_& module) {
   py::module_ gemm = module.def_submodule("gemm");
-  bind_enum<OpClass>(module, "OpClass", {"Simt", "TensorOp", "WmmaTensorOp", "SparseTensorOp"},
-                     "Which units do the arithmetic.");
-  bind_enum<Mode>(gemm, "Mode", {"Gemm", "GemmSplitKParallel", "Batched", "Array", "Invalid"},
-                  "What a launch's batch count counts.");
+  bind_enum<OpClass>(module, "OpClass",
+                     {{"Simt", OpClass::kSimt},
+                      {"TensorOp", OpClass::kTensorOp},
+                      {"WmmaTensorOp", OpClass::kWmmaTensorOp},
+                      {"SparseTensorOp", OpClass::kSparseTensorOp}},
+                     R"(Which of a GPU's units do a plan's arithmetic.
+
+`Simt` means the ordinary cores, and the other members mean tensor cores.
+
+Example:
+    >>> fb.gemm.Gemm(torch.float32, torch.float32, op_class=fb.OpClass.Simt).op_class
+    OpClass.Simt
+)");
+  bind_enum<Mode>(gemm, "Mode",
+                  {{"Gemm", Mode::kGemm},
+                   {"GemmSplitKParallel", Mode::kGemmSplitKParallel},
+                   {"Batched", Mode::kBatched},
+                   {"Array", Mode::kArray},
+                   {"Invalid", Mode::kInvalid}},
+                  R"(How a plan treats a batch, or the slices of a split K.
+
+Under `Gemm` the slices of K add to the result in turn, and under `GemmSplitKParallel` a second
+kernel adds them up. `Batched` takes tensors with a batch axis, and `Array` lists of matrices.
+
+Example:
+    >>> fb.gemm.Gemm(torch.float32, torch.float32, mode=fb.gemm.Mode.Batched).mode
+    Mode.Batched
+)");
   bind_dim3(module);
   bind_gemm_coord(gemm);
   bind_swizzle(gemm);

@@ -1,4 +1,4 @@
-// fewbits/_layout/ adds value semantics to these classes, and makes the named ones over them.
+// fewbits/_layout/ adds value semantics to these classes, and derives the named ones from them.
 #include "bindings/descriptors.h"
 #include "bindings/exchange.h"
 #include "layout/element.h"
@@ -16,11 +16,32 @@ struct RankedCoord : Coord {};
 py::tuple as_tuple(const Coord& coord) { return py::cast(std::vector(coord.begin(), coord.end())); }
 
 void bind_enums(py::module_& module) {
-  bind_enum<Dtype>(module, "dtype", kDtypeNames,
-                   "An element type: b is a bit, u unsigned, s signed, and a leading c complex.");
-  bind_enum<Layout>(module, "layout", kLayoutNames, "How a matrix or a tensor lies in memory.");
-  bind_enum<ComplexTransform>(module, "complex_transform", {"none", "conj"},
-                              "Use an operand as it is, or conjugated.");
+  bind_enum<Dtype>(module, "dtype", kDtypeNames, R"(The element type of a tensor ref.
+
+In a name, `b` is a bit, `u` is unsigned, `s` is signed, `f` is a float, and a leading `c` is
+complex. Types of under 8 bits are packed into bytes.
+
+Example:
+    >>> fb.dtype.s4.bits, fb.dtype.cf16.bits
+    (4, 32)
+)");
+  bind_enum<Layout>(module, "layout", kLayoutNames, R"(How a matrix or a tensor lies in memory.
+
+Call a member with its strides, or call its `packed` with an extent, to get a layout with strides.
+
+Example:
+    >>> fb.layout.TensorNCHW.packed((2, 4, 4, 3)).offset((0, 0, 0, 1))
+    16
+)");
+  bind_enum<ComplexTransform>(
+      module, "complex_transform",
+      {{"none", ComplexTransform::kNone}, {"conj", ComplexTransform::kConj}},
+      R"(Whether an operand is used as it is, or conjugated.
+
+Example:
+    >>> list(fb.complex_transform)
+    [complex_transform.none, complex_transform.conj]
+)");
 }
 
 void bind_coords(py::module_& module) {
@@ -28,30 +49,55 @@ void bind_coords(py::module_& module) {
       .def(
           "at",
           [](const Coord& coord, py::handle dim) { return coord.at(to_integer(dim, "at: dim")); },
-          "dim"_a)
+          "dim"_a, "Returns the entry of axis `dim`.")
       .def("__len__", &Coord::rank)
       .def("__iter__", [](const Coord& coord) { return py::iter(as_tuple(coord)); });
 
   using Number = py::handle;
-  py::class_<RankedCoord<2>, Coord>(module, "MatrixCoord", "A position in a matrix, or its extent.")
+  py::class_<RankedCoord<2>, Coord>(module, "MatrixCoord", R"(A position in a matrix, or its extent.
+
+Args:
+    row: the row, or the number of rows.
+    column: the column, or the number of columns.
+
+Example:
+    >>> fb.MatrixCoord(3, 5).column()
+    5
+)")
       .def(py::init([](Number row, Number column) {
              return RankedCoord<2>{to_coord(py::make_tuple(row, column), "MatrixCoord")};
            }),
            "row"_a, "column"_a)
       .def("row", [](const RankedCoord<2>& coord) { return coord[0]; })
       .def("column", [](const RankedCoord<2>& coord) { return coord[1]; });
-  py::class_<RankedCoord<3>, Coord>(module, "Tensor3DCoord", "The strides of a 4-D layout.")
+  py::class_<RankedCoord<3>, Coord>(module, "Tensor3DCoord", R"(The strides of a 4-D layout.
+
+Args:
+    s0, s1, s2: the strides in elements, from the innermost to the outermost.
+
+Example:
+    >>> fb.TensorNHWC.packed((2, 4, 5, 3)).stride()
+    Tensor3DCoord(3, 15, 60)
+)")
       .def(py::init([](Number s0, Number s1, Number s2) {
              return RankedCoord<3>{to_coord(py::make_tuple(s0, s1, s2), "Tensor3DCoord")};
            }),
            "s0"_a, "s1"_a, "s2"_a);
   py::class_<RankedCoord<4>, Coord>(module, "Tensor4DCoord",
-                                    "A position in a 4-D tensor, or its extent.")
+                                    R"(A position in a 4-D tensor, or its extent.
+
+Args:
+    n, h, w, c: the image, the row, the column and the channel, or the number of each.
+
+Example:
+    >>> fb.Tensor4DCoord(2, 4, 5, 3).size()
+    120
+)")
       .def(py::init([](Number n, Number h, Number w, Number c) {
              return RankedCoord<4>{to_coord(py::make_tuple(n, h, w, c), "Tensor4DCoord")};
            }),
            "n"_a, "h"_a, "w"_a, "c"_a)
-      .def("size", &Coord::product, "The product of the four entries.");
+      .def("size", &Coord::product, "Returns the product of the four entries.");
 }
 
 void bind_strided_layout(py::module_& module) {
@@ -74,19 +120,19 @@ void bind_strided_layout(py::module_& module) {
             return is_matrix(self.kind()) ? py::cast(self.strides()[0])
                                           : from_coord(self.strides());
           },
-          "A matrix's leading dimension, or a tensor's strides from the smallest up.")
+          "Returns a matrix's leading dimension, or a tensor's strides from the innermost out.")
       .def(
           "offset",
           [](const StridedLayout& self, py::handle coord) {
             return self.offset(to_coord(coord, "offset: coord"));
           },
-          "coord"_a, "How many elements after the first that one lies.")
+          "coord"_a, "Returns how many elements after the first one the element at `coord` lies.")
       .def(
           "capacity",
           [](const StridedLayout& self, py::handle extent) {
             return self.capacity(to_coord(extent, "capacity: extent"));
           },
-          "extent"_a, "The elements to allocate.");
+          "extent"_a, "Returns how many elements to allocate for a tensor of that `extent`.");
 }
 
 void bind_elements(py::module_& module) {

@@ -29,7 +29,15 @@ void expose_values_to_collector(PyHeapTypeObject* heap_type) {
 
 void bind_compile_cache(py::module_& module) {
   py::class_<Cache>(module, "CompileCache", py::custom_type_setup(expose_values_to_collector),
-                    "A map in memory from a string to any object. It never evicts.")
+                    R"(A map in memory from a string to any object. It never evicts.
+
+Example:
+    >>> cache = fb.CompileCache()
+    >>> cache.insert("key", "first"), cache.insert("key", "second")
+    (True, False)
+    >>> cache.at("key"), cache.at("other")
+    ('first', None)
+)")
       .def(py::init<>())
       .def(
           "at",
@@ -37,16 +45,17 @@ void bind_compile_cache(py::module_& module) {
             const py::object* found = cache.at(key);
             return found ? *found : py::none();
           },
-          "key"_a, "The stored object, or None.")
+          "key"_a, "Returns the object stored under the string `key`, or None.")
       .def(
           "insert",
           [](Cache& cache, const std::string& key, py::object value) {
             require(!value.is_none(), "insert: value is None, which at() returns for a miss");
             return cache.insert(key, std::move(value));
           },
-          "key"_a, "value"_a, "Store value unless key has one already. Returns whether it did.")
-      .def("size", &Cache::size)
-      .def("clear", &Cache::clear);
+          "key"_a, "value"_a,
+          "Stores `value` unless `key` has one already, and returns whether it did.")
+      .def("size", &Cache::size, "Returns the number of entries.")
+      .def("clear", &Cache::clear, "Removes every entry.");
 }
 
 void bind_default_floats(py::module_& module) {

@@ -1,12 +1,12 @@
-// The sizes of a 2-D convolution, and the matrix product that each of its operators amounts to.
-// Nothing here checks its arguments: conv/problem_host.h does, for the host.
+// This file describes the sizes of a 2-D convolution, and the implicit GEMM of each of its
+// operators. Nothing here checks its arguments: conv/problem_host.h does, for the host.
 #pragma once
 
 #include "gemm/coord.h"
 
 namespace fewbits::conv {
 
-// The output; the gradient of the input; the gradient of the filter.
+// These compute the output, the gradient of the input, and the gradient of the filter.
 enum class Operator : int32_t { kFprop, kDgrad, kWgrad };
 
 // kConvolution mirrors the filter along both spatial axes.
@@ -33,7 +33,7 @@ struct Extent {
   int64_t n, h, w, c;
 };
 
-// The rows or the columns of a problem.
+// An Axis describes either the rows or the columns of a problem.
 struct Axis {
   int64_t input, taps, pad, stride, dilation;
   Mode mode;
@@ -44,7 +44,8 @@ struct Axis {
     return (padded_input() - filter_span()) / stride + 1;
   }
 
-  // Where an output position and a filter tap meet. Outside [0, input) lies the padding.
+  // Returns the input position that a filter tap reads for an output position. Positions outside
+  // [0, input) are padding.
   FB_INLINE constexpr int64_t input_at(int64_t position, int64_t tap) const {
     return position * stride - pad + (mode == Mode::kConvolution ? taps - 1 - tap : tap) * dilation;
   }

@@ -1,16 +1,19 @@
-// The host's side of conv/problem.h and conv/swizzle.h: names and checks.
+// This is the host's side of conv/problem.h and conv/swizzle.h, with names and checks.
 #pragma once
 
 #include "conv/problem.h"
 #include "layout/coord.h"
+#include "layout/names.h"
 
 namespace fewbits::conv {
 
-inline constexpr const char* kOperatorNames[] = {"fprop", "dgrad", "wgrad"};
+inline constexpr Named<Operator> kOperatorNames[] = {
+    {"fprop", Operator::kFprop}, {"dgrad", Operator::kDgrad}, {"wgrad", Operator::kWgrad}};
 
-constexpr const char* name_of(Operator op) { return kOperatorNames[static_cast<int>(op)]; }
+constexpr const char* name_of(Operator op) { return name_in(kOperatorNames, op); }
 
-// Refuses a problem that cannot be, naming the field. After it, no size overflows 64 bits.
+// Refuses an impossible problem, and names the field at fault. If it passes, no size overflows 64
+// bits.
 void validate(const Conv2dProblemSize& problem);
 
 layout::Coord extent_of(const Conv2dProblemSize& problem, Tensor tensor);
@@ -18,7 +21,7 @@ layout::Coord extent_of(const Conv2dProblemSize& problem, Tensor tensor);
 gemm::GemmCoord strided_dgrad_tiled_shape(Operator op, const Conv2dProblemSize& problem,
                                           gemm::GemmCoord tile, int64_t slices);
 
-// The integer fields, each with its least value.
+// This table lists the integer fields, each with its least value.
 struct Field {
   const char* name;
   int32_t Conv2dProblemSize::* member;

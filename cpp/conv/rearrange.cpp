@@ -19,7 +19,7 @@ Coord folded_extent(const TensorView& view) {
   return {checked_product(own[0], own[1]), own[2], own[3], own[4]};
 }
 
-// The view's own coordinate for one inside its folded extent.
+// Returns the view's own coordinate for a coordinate inside its folded extent.
 Coord unfolded(const TensorView& view, const Coord& at) {
   const Coord& own = view.extent();
   if (own.rank() < 5) return at;

@@ -1,4 +1,5 @@
-// Moving a convolution's tensors about in host memory. `dest` and `src` may share memory.
+// These functions rearrange a convolution's tensors in host memory. `dest` and `src` may share
+// memory.
 #pragma once
 
 #include "conv/problem.h"
@@ -10,7 +11,7 @@ namespace fewbits::conv {
 // (N D, H, W, C), and NGHWC for (N, H, W, G C).
 void convert_layout(const layout::TensorView& dest, const layout::TensorView& src);
 
-// dest(gemm::reordered_column(k), r, s, c) = src(k, r, s, c).
+// Sets dest(gemm::reordered_column(k), r, s, c) = src(k, r, s, c).
 void reorder_filters(const layout::TensorView& dest, const layout::TensorView& src, Operator op);
 
 }  // namespace fewbits::conv

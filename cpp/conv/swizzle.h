@@ -1,4 +1,4 @@
-// The tiles of a strided data gradient.
+// This file lays out the tiles of a strided data gradient.
 //
 // Input pixels fall into stride_h x stride_w phases by ((h + pad_h) mod stride_h, (w + pad_w) mod
 // stride_w). The pixels of a phase meet the same filter taps, so a tile that keeps to one phase can
@@ -11,7 +11,7 @@
 
 namespace fewbits::conv {
 
-// The types that tag() names, for generated source.
+// Generated source refers to a swizzle by one of these types, which tag() names.
 template <int kWidestBand>
 struct StridedDgradIdentitySwizzle : gemm::IdentitySwizzle<kWidestBand> {};
 
@@ -21,7 +21,7 @@ FB_INLINE constexpr int64_t phase_count(const Conv2dProblemSize& problem) {
   return int64_t{problem.stride_h} * problem.stride_w;
 }
 
-// The product of the phase that has the most pixels.
+// Returns the GEMM size of the phase that has the most pixels.
 FB_INLINE constexpr gemm::GemmCoord phase_problem_size(const Conv2dProblemSize& problem) {
   gemm::GemmCoord size = implicit_gemm_problem_size(Operator::kDgrad, problem);
   size.m = problem.N * ceil_div(int64_t{problem.H}, problem.stride_h) *

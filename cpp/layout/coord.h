@@ -1,4 +1,5 @@
-// A position, an extent or a list of strides, of any rank that a layout has. Host only.
+// A Coord is a position, an extent or a list of strides, of any rank that a layout has. Only the
+// host uses it.
 #pragma once
 
 #include <algorithm>

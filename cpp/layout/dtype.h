@@ -1,5 +1,5 @@
-// The element types that a descriptor can name. Those under 8 bits are packed as in
-// numeric/bit_stream.h; a complex element is its real part, then its imaginary part.
+// These are the element types that a descriptor can name. Those under 8 bits are packed as in
+// numeric/bit_stream.h. A complex element is its real part, followed by its imaginary part.
 #pragma once
 
 #include "numeric/prelude.h"
@@ -25,7 +25,7 @@ FB_INLINE constexpr bool is_complex(Dtype type) {
   return type >= Dtype::kCf16 && type < Dtype::kInvalid;
 }
 
-// The type of either part of a complex type; any other type itself.
+// Returns the type of either part of a complex type, and any other type unchanged.
 FB_INLINE constexpr Dtype part_of(Dtype type) {
   if (!is_complex(type)) return type;
   const Dtype first = type < Dtype::kCs2   ? Dtype::kCf16
@@ -44,7 +44,7 @@ FB_INLINE constexpr bool is_signed(Dtype type) {
   return part_of(type) >= Dtype::kS2 && type != Dtype::kInvalid;
 }
 
-// The width in memory, both parts together. tf32 takes 32 bits.
+// Returns the width in memory, both parts together. tf32 takes 32 bits.
 FB_INLINE constexpr int bits_of(Dtype type) {
   if (type == Dtype::kInvalid) return 0;
   const Dtype part = part_of(type);

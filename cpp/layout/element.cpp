@@ -7,7 +7,8 @@
 namespace fewbits::layout {
 namespace {
 
-// A float type narrower than f64: sign | exponent | fraction | ignored bits.
+// These are the fields of a float type narrower than f64: sign | exponent | fraction | ignored
+// bits.
 struct Fields {
   int exponent;
   int fraction;
@@ -17,7 +18,7 @@ struct Fields {
   uint64_t special_exponent() const { return (1 << exponent) - 1; }
   double largest() const { return std::ldexp(2 - std::ldexp(1, -fraction), bias()); }
 
-  // The power of two of the binade that holds `size`; subnormals share the lowest.
+  // Returns the exponent of the binade that holds `size`. Subnormals share the lowest one.
   int binade(double size) const {
     return std::max(size == 0 ? -bias() : std::ilogb(size), 1 - bias());
   }
@@ -30,7 +31,7 @@ Fields fields_of(Dtype type) {
   return {8, 23, 0};
 }
 
-// Whatever the thread's rounding mode.
+// Rounds to the nearest integer, whatever the thread's rounding mode is.
 double nearest_whole(double value, Ties ties) {
   const bool is_tie = std::fabs(value - std::trunc(value)) == 0.5;
   return is_tie && ties == Ties::kEven ? 2 * std::round(value / 2) : std::round(value);

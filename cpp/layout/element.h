@@ -1,17 +1,17 @@
-// One real element's bits, to and from a number. Slow and plain, and on purpose apart from
-// numeric/, so that the host references can judge the kernels. Host only.
+// These host functions convert between one real element's bits and a number. They are slow and
+// plain, and share nothing with numeric/, so that the host references can judge the kernels.
 #pragma once
 
 #include "layout/dtype.h"
 
 namespace fewbits::layout {
 
-// Holds every s64 and u64.
+// This type holds every s64 and every u64.
 __extension__ using Wide = __int128;
 
 enum class Ties { kEven, kAway };
 
-// What becomes of a number past a type's ends: it wraps or turns infinite, or stops at the end.
+// A number outside a type's range either wraps (a float turns infinite), or saturates.
 enum class Excess { kWrap, kSaturate };
 
 // `type` is real throughout, and bits lie at the low end of the word.
@@ -22,7 +22,7 @@ uint64_t encode_integer(Dtype type, Wide value, Excess excess);
 double decode(Dtype type, uint64_t bits);
 uint64_t encode(Dtype type, double value, Excess excess, Ties ties = Ties::kEven);
 
-// The nearest value of a float type.
+// Returns the nearest value of a float type.
 double round_to(Dtype type, double value, Ties ties = Ties::kEven);
 
 }  // namespace fewbits::layout

@@ -1,4 +1,5 @@
-// Where each element of a matrix or tensor lies. Offsets and strides count elements, not bytes.
+// A layout says where each element of a matrix or tensor lies. Offsets and strides count elements,
+// not bytes.
 #pragma once
 
 #include "numeric/prelude.h"
@@ -31,7 +32,7 @@ inline constexpr int kMaxRank = 5;
 // Axes are numbered as in a coordinate: (row, column), (n, h, w, c) or (n, d, h, w, c).
 struct AxisOrder {
   int rank;
-  int axes[kMaxRank];  // innermost first
+  int axes[kMaxRank];  // The innermost axis comes first.
   int interleaved_axis;
   int interleave;
 };

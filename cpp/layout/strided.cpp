@@ -15,7 +15,7 @@ void require_entries(Layout kind, const char* name, const Coord& coord, int rank
   }
 }
 
-// How many strides long the axis at `place` of the order is.
+// Returns how many strides long the axis at `place` of the order is.
 int64_t steps(const AxisOrder& order, const Coord& extent, int place) {
   const int axis = order.axes[place];
   const int group = axis == order.interleaved_axis ? order.interleave : 1;
@@ -43,7 +43,7 @@ StridedLayout StridedLayout::packed(Layout kind, const Coord& extent) {
 int64_t StridedLayout::offset(const Coord& coord) const {
   const AxisOrder order = axis_order(kind_);
   require_entries<IndexError>(kind_, "coord", coord, order.rank);
-  // The same sum as offset_of, only to learn whether that would overflow.
+  // This repeats the sum of offset_of, only to learn whether that would overflow.
   int64_t total = coord[order.interleaved_axis] % order.interleave;
   for (int place = 0; place < order.rank; ++place) {
     const int axis = order.axes[place];

@@ -1,4 +1,5 @@
-// A layout together with its strides, with every sum checked. Host only.
+// A StridedLayout is a layout together with its strides. It checks every sum, and only the host
+// uses it.
 #pragma once
 
 #include "layout/coord.h"
@@ -7,10 +8,11 @@ namespace fewbits::layout {
 
 class StridedLayout {
  public:
-  // `strides` as offset_of takes them: one for a matrix.
+  // `strides` is as offset_of takes it, so a matrix has one.
   StridedLayout(Layout kind, const Coord& strides);
 
-  // The least strides for that extent. An interleaved axis is rounded up to whole groups.
+  // Returns the layout with the least strides for that extent. An interleaved axis is rounded up to
+  // whole groups.
   static StridedLayout packed(Layout kind, const Coord& extent);
 
   Layout kind() const { return kind_; }
@@ -18,10 +20,10 @@ class StridedLayout {
 
   int64_t offset(const Coord& coord) const;
 
-  // The elements to allocate. Refuses an extent whose elements would overlap.
+  // Returns how many elements to allocate. It refuses an extent whose elements would overlap.
   int64_t capacity(const Coord& extent) const;
 
-  // One past the last element's offset: capacity, less the padding at the end.
+  // Returns one past the last element's offset, which is the capacity less the padding at the end.
   int64_t reach(const Coord& extent) const;
 
  private:

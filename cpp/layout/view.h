@@ -1,5 +1,5 @@
-// Host memory seen as a matrix or tensor of any element type and layout. A view cannot be made over
-// too little memory, so no coordinate inside its extent leads out of bounds. Host only.
+// A view shows host memory as a matrix or tensor of any element type and layout. It cannot be made
+// over too little memory, so no coordinate inside its extent leads out of bounds.
 #pragma once
 
 #include "layout/dtype.h"
@@ -7,7 +7,7 @@
 
 namespace fewbits::layout {
 
-// It owns nothing, and knows no extent.
+// A ref owns nothing, and has no extent.
 struct TensorRef {
   uint8_t* data;
   int64_t bytes;
@@ -15,7 +15,7 @@ struct TensorRef {
   StridedLayout layout;
 };
 
-// The bytes that must lie behind a view.
+// Returns how many bytes a view of that extent needs.
 int64_t bytes_reached(Dtype type, const StridedLayout& layout, const Coord& extent);
 
 class TensorView {
@@ -26,7 +26,8 @@ class TensorView {
   const StridedLayout& layout() const { return ref_.layout; }
   const Coord& extent() const { return extent_; }
 
-  // The bits of an element's real (0) or imaginary (1) part. `coord` lies inside the extent.
+  // These access the bits of an element's real (0) or imaginary (1) part. `coord` must lie inside
+  // the extent.
   uint64_t load(const Coord& coord, int part = 0) const;
   void store(const Coord& coord, uint64_t bits, int part = 0) const;
 

@@ -8,8 +8,8 @@ namespace {
 using namespace conv;
 using layout::Coord;
 
-// The three operators sum over the same meetings of an activation, a filter and an output element.
-// In the order r, s, n, p, q, k, channel, each of them sees its own terms in rising order.
+// The three operators sum over the same triples of an activation, a filter and an output element.
+// In the order r, s, n, p, q, k, channel, each operator sees its own products in rising order.
 void walk(const Conv2dProblemSize& problem, Operands operands, const AddProducts& add) {
   const int64_t channels = problem.C / problem.groups, filters = problem.K / problem.groups;
   const int64_t P = problem.P(), Q = problem.Q();
@@ -18,12 +18,14 @@ void walk(const Conv2dProblemSize& problem, Operands operands, const AddProducts
     const int64_t h = problem.rows().input_at(p, r), w = problem.columns().input_at(q, s);
     if (h < 0 || h >= problem.H || w < 0 || w >= problem.W) return;
     for (int64_t k = 0; k < problem.K; ++k) {
-      const Run runs[] = {
-          // by Tensor
-          {((n * problem.H + h) * problem.W + w) * problem.C + k / filters * channels, 1},
-          {((k * problem.R + r) * problem.S + s) * channels, 1},
-          {((n * P + p) * Q + q) * problem.K + k, 0}};
-      add(channels, runs[int(operands.c)], runs[int(operands.a)], runs[int(operands.b)]);
+      const auto run_in = [&](Tensor tensor) -> Run {
+        if (tensor == Tensor::kActivation) {
+          return {((n * problem.H + h) * problem.W + w) * problem.C + k / filters * channels, 1};
+        }
+        if (tensor == Tensor::kFilter) return {((k * problem.R + r) * problem.S + s) * channels, 1};
+        return {((n * P + p) * Q + q) * problem.K + k, 0};
+      };
+      add(channels, run_in(operands.c), run_in(operands.a), run_in(operands.b));
     }
   });
 }

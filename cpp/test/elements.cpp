@@ -1,10 +1,24 @@
 #include "test/elements.h"
 
+#include <cmath>
+
 #include "layout/names.h"
 
 namespace fewbits::test {
 
 using namespace layout;
+
+namespace {
+
+// Returns a double that any narrower type rounds as it would the integer itself.
+double round_to_odd(Wide number) {
+  constexpr Wide kExact = Wide{1} << 53;
+  int dropped = 0;
+  for (; number > kExact || number < -kExact; ++dropped) number = number >> 1 | (number & 1);
+  return std::ldexp(static_cast<double>(number), dropped);
+}
+
+}  // namespace
 
 template <class Number>
 std::vector<Element<Number>> read_all(const TensorView& view) {
@@ -29,6 +43,9 @@ void write_all(const TensorView& view, const std::vector<Element<Number>>& eleme
   const auto bits = [part, excess](Number number) {
     if (std::is_same_v<Number, Wide> && is_integer(part))
       return encode_integer(part, number, excess);
+    if constexpr (std::is_same_v<Number, Wide>) {
+      if (part != Dtype::kF64) return encode(part, round_to_odd(number), excess);
+    }
     return encode(part, number, excess);
   };
   auto element = elements.begin();

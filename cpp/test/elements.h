@@ -1,5 +1,5 @@
-// Whole views as plain arrays of numbers. The references read all their inputs before they write,
-// so any of their operands may share memory.
+// These functions read and write whole views as plain arrays of numbers. The references read all
+// their inputs before they write, so any of their operands may share memory.
 #pragma once
 
 #include <vector>
@@ -20,7 +20,7 @@ struct Element {
   }
 };
 
-// In the order of for_each_coord.
+// Returns the elements in the order of for_each_coord.
 template <class Number>
 std::vector<Element<Number>> read_all(const layout::TensorView& view);
 
@@ -29,10 +29,10 @@ template <class Number>
 void write_all(const layout::TensorView& view, const std::vector<Element<Number>>& elements,
                layout::Excess excess);
 
-// Between any layouts and types. Integers saturate, and floats overflow to infinity.
+// Copies between any layouts and types. Integers saturate, and floats overflow to infinity.
 void copy(const layout::TensorView& dest, const layout::TensorView& src);
 
-// The extents match, and so does every element, as numbers: a NaN equals nothing.
+// Returns whether the extents match and every element is equal as a number. A NaN equals nothing.
 bool equals(const layout::TensorView& first, const layout::TensorView& second);
 
 }  // namespace fewbits::test

@@ -1,4 +1,5 @@
-// D = alpha * A B + beta * C, in three plain loops, for every element type and matrix layout.
+// This is the reference for D = alpha * A B + beta * C, in three plain loops, for every element
+// type and matrix layout.
 #pragma once
 
 #include "test/products.h"

@@ -26,8 +26,8 @@ Element<To> as(Element<From> element) {
   return {static_cast<To>(element.real), static_cast<To>(element.imaginary)};
 }
 
-// sum + x * y, one real product at a time. A part that a real factor lacks is left out, since its
-// zero would turn an infinity into NaN.
+// Adds x * y to the sum, one real product at a time. A real factor's imaginary part is left out,
+// since its zero would turn an infinity into NaN.
 template <class Number, class Narrow>
 void add_product(Element<Number>& sum, Element<Number> x, bool x_is_complex, Element<Number> y,
                  bool y_is_complex, Narrow narrow) {
@@ -80,7 +80,8 @@ void finish(const Elements<Sum>& sums, const std::optional<TensorView>& c_view, 
   write_all(d, results, options.excess);
 }
 
-// Small enough that a few products with 64-bit integers stay inside Wide.
+// Returns whether it is an integer so small that a few products with 64-bit integers stay inside
+// Wide.
 bool is_whole(Element<double> number) {
   const auto is_whole_part = [](double part) {
     return std::fabs(part) <= 0x1p53 && part == std::trunc(part);

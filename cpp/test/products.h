@@ -1,4 +1,4 @@
-// The arithmetic of every reference: D = alpha * (sums of products of A and B) + beta * C.
+// Every reference shares this arithmetic: D = alpha * (sums of products of A and B) + beta * C.
 #pragma once
 
 #include <functional>
@@ -11,13 +11,13 @@ namespace fewbits::test {
 struct SumOptions {
   Element<double> alpha, beta;
   Element<double> initial_sum;
-  // A real type. Each product is rounded to it, or wrapped, and so is each sum.
+  // This must be a real type. Each product is rounded to it, or wrapped, and so is each sum.
   layout::Dtype accumulator;
   layout::ComplexTransform transform_a, transform_b;
-  layout::Excess excess;  // of D
+  layout::Excess excess;  // This says what happens to a result outside D's range.
 };
 
-// Evenly spaced elements of a view, numbered in the order of for_each_coord.
+// A run is a sequence of evenly spaced elements of a view, numbered in the order of for_each_coord.
 struct Run {
   int64_t first, step;
 
@@ -27,7 +27,7 @@ struct Run {
 // Adds a[i] * b[i] to sum[i] for each i below `count`.
 using AddProducts = std::function<void(int64_t count, Run sum, Run a, Run b)>;
 
-// Names every product, in the order in which they are to be added.
+// A walk lists every product, in the order in which they are to be added.
 using Walk = std::function<void(const AddProducts&)>;
 
 // C has D's extent, and is absent where beta is 0. The last step is exact where all that enters it

@@ -257,3 +257,48 @@ def test_assert_within_holds_each_element_to_its_own_bound():
     for first, second in [(2**62, 2**62 + 2), (-(2**63), 2**63 - 1), ([1], [[1]])]:
         with pytest.raises(AssertionError):
             assert_within(torch.tensor(first), torch.tensor(second), 1)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [
+        (-math.inf, math.inf),
+        (1.0, math.inf),
+        (math.inf, 1.0),
+        (math.nan, math.inf),
+        (complex(-math.inf, 0), complex(math.inf, 0)),
+    ],
+)
+def test_no_bound_excuses_a_wrong_infinity(actual, expected):
+    actual, expected = torch.tensor([actual]), torch.tensor([expected])
+    assert_within(expected, expected, math.inf)
+    with pytest.raises(AssertionError, match="1 of 1 elements"):
+        assert_within(actual, expected, math.inf)
+
+
+def test_assert_within_tells_a_large_integer_from_the_nearest_float():
+    nearest = torch.tensor([2.0**62])
+    assert_within(torch.tensor([2**62 + 1]), nearest, 1)
+    with pytest.raises(AssertionError):
+        assert_within(torch.tensor([2**62 + 1]), nearest)
+
+
+@pytest.mark.parametrize(
+    ("element", "values", "expected"),
+    [
+        (torch.uint64, 2**64 - 1, [2**64 - 1] * 2),
+        (torch.uint64, [2**64 - 2, 1], [2**64 - 2, 1]),
+        (torch.uint64, [2**63 + 1, -1], [2**63 + 1, 0]),
+        (torch.int64, [2**64 - 1, 1 - 2**63], [2**63 - 1, 1 - 2**63]),
+        (torch.int64, [2**62 + 1, 2.5], [2**62 + 1, 2]),
+        (torch.int64, [-math.inf, math.nan], [-(2**63), 0]),
+        (torch.int64, np.array([2**62 + 1, 3], np.longlong), [2**62 + 1, 3]),
+        (torch.int8, 2**64 - 1, [127, 127]),
+        # The first lies just past a tie, and rounding it to float64 would put it on the tie.
+        (torch.float32, [-(2**62 + 2**38 + 1), 2**62 + 2**38], [-(2**62 + 2**39), 2**62]),
+    ],
+)
+def test_fill_keeps_every_bit_of_a_64_bit_integer(element, values, expected):
+    view = view_of(torch.zeros(1, 2, dtype=element))
+    fill(view, values)
+    assert to_tensor(view).tolist() == [expected]

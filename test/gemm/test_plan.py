@@ -84,7 +84,7 @@ def test_packed_bits_in_interleaved_views(device):
         view(b, fb.dtype.b1, fb.layout.ColumnMajor),
     )
     expected = view((a @ b).clamp(-8, 7), fb.dtype.s4, layout_d)
-    assert torch.equal(d.ref()._buffer, expected.ref()._buffer)
+    assert torch.equal(d.ref()._memory.tensor, expected.ref()._memory.tensor)
 
 
 def test_array_mode(device):

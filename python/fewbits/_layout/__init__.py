@@ -1,1 +1,1 @@
-"""The Python half of the descriptors. fewbits._descriptors lists the public names."""
+"""The Python half of the descriptors. `exported` lists the public names."""

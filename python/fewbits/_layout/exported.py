@@ -1,4 +1,4 @@
-"""The descriptors of the top level: every name here without an underscore is public."""
+"""The descriptors that `fewbits` exports. Every name here without an underscore is public."""
 
 # ruff: noqa: F401
 from .._native import (

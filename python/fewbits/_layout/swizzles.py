@@ -1,7 +1,7 @@
-"""The named swizzles, each a value of the one native class."""
+"""The named swizzles, each of which is one value of the same native class."""
 
 from .. import _native
-from .values import by_recipe, extend, public
+from .values import by_value, extend, public
 
 _NAMED: dict[str, type] = {}
 
@@ -19,28 +19,82 @@ class _Named(_native.gemm.Swizzle):
 
 
 class IdentitySwizzle1(_Named):
-    """Blocks go down each column of tiles in turn."""
+    """A swizzle whose blocks go down each column of tiles in turn.
+
+    It takes no arguments.
+
+    Example:
+        >>> swizzle = fb.IdentitySwizzle1()
+        >>> tiles = swizzle.get_tiled_shape((256, 1024, 64), (128, 128, 32), 1)
+        >>> swizzle.get_grid_shape(tiles)
+        dim3(2, 8, 1)
+    """
 
 
 class IdentitySwizzle2(_Named):
-    """Blocks go down bands of up to 2 columns of tiles."""
+    """A swizzle whose blocks go down bands of up to 2 columns of tiles.
+
+    It takes no arguments.
+
+    Example:
+        >>> swizzle = fb.IdentitySwizzle2()
+        >>> tiles = swizzle.get_tiled_shape((256, 1024, 64), (128, 128, 32), 1)
+        >>> swizzle.get_grid_shape(tiles)
+        dim3(4, 4, 1)
+    """
 
 
 class IdentitySwizzle4(_Named):
-    """Blocks go down bands of up to 4 columns of tiles."""
+    """A swizzle whose blocks go down bands of up to 4 columns of tiles.
+
+    It takes no arguments.
+
+    Example:
+        >>> swizzle = fb.IdentitySwizzle4()
+        >>> tiles = swizzle.get_tiled_shape((256, 1024, 64), (128, 128, 32), 1)
+        >>> swizzle.get_grid_shape(tiles)
+        dim3(8, 2, 1)
+    """
 
 
 class IdentitySwizzle8(_Named):
-    """Blocks go down bands of up to 8 columns of tiles."""
+    """A swizzle whose blocks go down bands of up to 8 columns of tiles.
+
+    It takes no arguments.
+
+    Example:
+        >>> swizzle = fb.IdentitySwizzle8()
+        >>> tiles = swizzle.get_tiled_shape((256, 1024, 64), (128, 128, 32), 1)
+        >>> swizzle.get_grid_shape(tiles)
+        dim3(16, 1, 1)
+    """
 
 
 class HorizontalSwizzle(_Named):
-    """Blocks go along each row of tiles in turn."""
+    """A swizzle whose blocks go along each row of tiles in turn.
+
+    It takes no arguments.
+
+    Example:
+        >>> swizzle = fb.HorizontalSwizzle()
+        >>> tiles = swizzle.get_tiled_shape((256, 1024, 64), (128, 128, 32), 1)
+        >>> swizzle.get_grid_shape(tiles)
+        dim3(8, 2, 1)
+    """
 
 
 class BatchedIdentitySwizzle(_Named):
-    """IdentitySwizzle1 for each problem of a batch, whose size is given in place of the slices."""
+    """IdentitySwizzle1 for each problem of a batch, whose size replaces `split_k_slices`.
+
+    It takes no arguments.
+
+    Example:
+        >>> swizzle = fb.BatchedIdentitySwizzle()
+        >>> tiles = swizzle.get_tiled_shape((256, 1024, 64), (128, 128, 32), 1)
+        >>> swizzle.get_grid_shape(tiles)
+        dim3(2, 8, 1)
+    """
 
 
-# On the base class, since a swizzle that the native module chose is of no named class.
-extend(by_recipe(_native.gemm.Swizzle), __reduce__=lambda self: (_NAMED[self._name], ()))
+# This is set on the base class, since a swizzle that the native module chose has no named class.
+extend(by_value(_native.gemm.Swizzle), __reduce__=lambda self: (_NAMED[self._name], ()))

@@ -1,7 +1,7 @@
-"""Value semantics, and the enums and coordinates that the native module defines."""
+"""Gives the native enums and coordinates their equality, their repr and their pickles."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -9,9 +9,10 @@ from .. import _native
 from .._native import dtype
 
 _Class = TypeVar("_Class", bound=type)
-Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
+# This is what __reduce__ returns: a function that rebuilds the value, and its arguments.
+Reduction = tuple[Callable[..., object], tuple[object, ...]]
 
-# The element types that torch has too.
+# Torch has these element types too.
 TORCH_DTYPES = {
     dtype.u8: torch.uint8,
     dtype.u16: torch.uint16,
@@ -33,7 +34,7 @@ _DTYPES_OF_TORCH = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 
 def as_dtype(label: object, name: str) -> dtype:
-    """From a member of fewbits.dtype, a scalar, a scalar class or a torch dtype."""
+    """Returns the type that a fewbits.dtype, a scalar, a scalar class or a torch dtype names."""
     found: object
     if isinstance(label, torch.dtype):
         found = _DTYPES_OF_TORCH.get(label)
@@ -54,19 +55,20 @@ def as_gemm_coord(sizes: object, name: str) -> _native.gemm.GemmCoord:
 
 
 def public(cls: _Class, module: str = "fewbits") -> _Class:
-    """Has pickles and messages use the path that users import the class by."""
+    """Makes pickles and messages use the path that users import the class by."""
     cls.__module__ = module
     return cls
 
 
-def by_recipe(cls: _Class) -> _Class:
+def by_value(cls: _Class) -> _Class:
     """Derives ==, hash and repr from __reduce__: equal values are those built the same way."""
 
-    def equal(self: Any, other: object) -> Any:
+    def equal(self: object, other: object) -> bool:
         return self.__reduce__() == other.__reduce__() if isinstance(other, cls) else NotImplemented
 
-    def show(self: Any) -> str:
-        build, arguments = self.__reduce__()
+    def show(self: object) -> str:
+        reduction = self.__reduce__()
+        build, arguments = reduction[0], reduction[1]
         return f"{getattr(build, '__name__', build)}({', '.join(map(repr, arguments))})"
 
     extend(cls, __eq__=equal, __hash__=lambda self: hash(self.__reduce__()), __repr__=show)
@@ -85,7 +87,7 @@ for _coord in (
     _native.dim3,
     _native.gemm.GemmCoord,
 ):
-    extend(by_recipe(_coord), __reduce__=lambda self: (type(self), tuple(self)))
+    extend(by_value(_coord), __reduce__=lambda self: (type(self), tuple(self)))
     public(_coord)
 
 for _enum in (dtype, _native.layout, _native.complex_transform, _native.OpClass, _native.gemm.Mode):

@@ -41,22 +41,43 @@ __all__: list[str] = [
 class CompileCache:
     """
     A map in memory from a string to any object. It never evicts.
+
+    Example:
+        >>> cache = fb.CompileCache()
+        >>> cache.insert("key", "first"), cache.insert("key", "second")
+        (True, False)
+        >>> cache.at("key"), cache.at("other")
+        ('first', None)
     """
     def __init__(self) -> None: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
     def at(self, key: str) -> typing.Any:
         """
-        The stored object, or None.
+        Returns the object stored under the string `key`, or None.
         """
-    def clear(self) -> None: ...
+    def clear(self) -> None:
+        """
+        Removes every entry.
+        """
     def insert(self, key: str, value: typing.Any) -> bool:
         """
-        Store value unless key has one already. Returns whether it did.
+        Stores `value` unless `key` has one already, and returns whether it did.
         """
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """
+        Returns the number of entries.
+        """
 
 class dtype(enum.Enum):
     """
-    An element type: b is a bit, u unsigned, s signed, and a leading c complex.
+    The element type of a tensor ref.
+
+    In a name, `b` is a bit, `u` is unsigned, `s` is signed, `f` is a float, and a leading `c` is
+    complex. Types of under 8 bits are packed into bytes.
+
+    Example:
+        >>> fb.dtype.s4.bits, fb.dtype.cf16.bits
+        (4, 32)
     """
 
     b1 = ...
@@ -102,6 +123,12 @@ class dtype(enum.Enum):
 class layout(enum.Enum):
     """
     How a matrix or a tensor lies in memory.
+
+    Call a member with its strides, or call its `packed` with an extent, to get a layout with strides.
+
+    Example:
+        >>> fb.layout.TensorNCHW.packed((2, 4, 4, 3)).offset((0, 0, 0, 1))
+        16
     """
 
     ColumnMajor = ...
@@ -126,7 +153,11 @@ class layout(enum.Enum):
 
 class complex_transform(enum.Enum):
     """
-    Use an operand as it is, or conjugated.
+    Whether an operand is used as it is, or conjugated.
+
+    Example:
+        >>> list(fb.complex_transform)
+        [complex_transform.none, complex_transform.conj]
     """
 
     conj = ...
@@ -136,47 +167,77 @@ class complex_transform(enum.Enum):
 class Coord:
     def __iter__(self) -> collections.abc.Iterator: ...
     def __len__(self) -> int: ...
-    def at(self, dim: typing.Any) -> int: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
+    def at(self, dim: typing.Any) -> int:
+        """
+        Returns the entry of axis `dim`.
+        """
 
 class MatrixCoord(Coord):
     """
     A position in a matrix, or its extent.
+
+    Args:
+        row: the row, or the number of rows.
+        column: the column, or the number of columns.
+
+    Example:
+        >>> fb.MatrixCoord(3, 5).column()
+        5
     """
     def __init__(self, row: typing.Any, column: typing.Any) -> None: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
     def column(self) -> int: ...
     def row(self) -> int: ...
 
 class Tensor3DCoord(Coord):
     """
     The strides of a 4-D layout.
+
+    Args:
+        s0, s1, s2: the strides in elements, from the innermost to the outermost.
+
+    Example:
+        >>> fb.TensorNHWC.packed((2, 4, 5, 3)).stride()
+        Tensor3DCoord(3, 15, 60)
     """
     def __init__(self, s0: typing.Any, s1: typing.Any, s2: typing.Any) -> None: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
 
 class Tensor4DCoord(Coord):
     """
     A position in a 4-D tensor, or its extent.
+
+    Args:
+        n, h, w, c: the image, the row, the column and the channel, or the number of each.
+
+    Example:
+        >>> fb.Tensor4DCoord(2, 4, 5, 3).size()
+        120
     """
     def __init__(self, n: typing.Any, h: typing.Any, w: typing.Any, c: typing.Any) -> None: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
     def size(self) -> int:
         """
-        The product of the four entries.
+        Returns the product of the four entries.
         """
 
 class StridedLayout:
     @staticmethod
     def packed_strides(kind: layout, extent: typing.Any) -> tuple: ...
     def __init__(self, kind: layout, strides: typing.Any) -> None: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
     def capacity(self, extent: typing.Any) -> int:
         """
-        The elements to allocate.
+        Returns how many elements to allocate for a tensor of that `extent`.
         """
     def offset(self, coord: typing.Any) -> int:
         """
-        How many elements after the first that one lies.
+        Returns how many elements after the first one the element at `coord` lies.
         """
     def stride(self) -> typing.Any:
         """
-        A matrix's leading dimension, or a tensor's strides from the smallest up.
+        Returns a matrix's leading dimension, or a tensor's strides from the innermost out.
         """
     @property
     def kind(self) -> layout:
@@ -188,10 +249,17 @@ class HostView:
     def __init__(
         self, memory: typing.Any, type: dtype, layout: StridedLayout, extent: typing.Any
     ) -> None: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
 
 class OpClass(enum.Enum):
     """
-    Which units do the arithmetic.
+    Which of a GPU's units do a plan's arithmetic.
+
+    `Simt` means the ordinary cores, and the other members mean tensor cores.
+
+    Example:
+        >>> fb.gemm.Gemm(torch.float32, torch.float32, op_class=fb.OpClass.Simt).op_class
+        OpClass.Simt
     """
 
     Simt = ...
@@ -202,10 +270,19 @@ class OpClass(enum.Enum):
 
 class dim3:
     """
-    A grid of thread blocks, or a block's place in one.
+    A grid of thread blocks, or a block's position in one.
+
+    Args:
+        x, y, z: the three entries, each from 0 to 2**32 - 1.
+
+    Example:
+        >>> grid = fb.dim3(4, 2, 1)
+        >>> grid.x * grid.y
+        8
     """
     def __init__(self, x: typing.Any, y: typing.Any, z: typing.Any) -> None: ...
     def __iter__(self) -> collections.abc.Iterator: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
     @property
     def x(self) -> int: ...
     @x.setter

@@ -22,7 +22,13 @@ __all__: list[str] = [
 
 class Operator(enum.Enum):
     """
-    The output, the gradient of the input, or the gradient of the filter.
+    What a convolution computes.
+
+    `fprop` gives the output, `dgrad` the gradient of the input, and `wgrad` that of the filter.
+
+    Example:
+        >>> fb.conv.Operator["dgrad"]
+        Operator.dgrad
     """
 
     dgrad = ...
@@ -32,7 +38,13 @@ class Operator(enum.Enum):
 
 class Mode(enum.Enum):
     """
-    The first is torch's conv2d; the second mirrors the filter.
+    Whether the filter is mirrored.
+
+    `cross_correlation` is what torch's conv2d computes, and `convolution` mirrors the filter.
+
+    Example:
+        >>> fb.conv.Conv2dProblemSize((1, 8, 8, 4), (16, 3, 3, 4)).mode
+        Mode.cross_correlation
     """
 
     convolution = ...
@@ -42,6 +54,10 @@ class Mode(enum.Enum):
 class IteratorAlgorithm(enum.Enum):
     """
     A hint at how a kernel should walk its input.
+
+    Example:
+        >>> fb.conv.IteratorAlgorithm["few_channels"]
+        IteratorAlgorithm.few_channels
     """
 
     analytic = ...
@@ -53,6 +69,10 @@ class IteratorAlgorithm(enum.Enum):
 class StrideSupport(enum.Enum):
     """
     Whether a kernel takes any stride, or only (1, 1).
+
+    Example:
+        >>> list(fb.conv.StrideSupport)
+        [StrideSupport.strided, StrideSupport.unity]
     """
 
     strided = ...
@@ -61,7 +81,13 @@ class StrideSupport(enum.Enum):
 
 class SplitKMode(enum.Enum):
     """
-    How the slices of a sum are added up.
+    How the slices of a split-K sum are added up.
+
+    `Serial` slices add to the result in turn, and a second kernel adds up `Parallel` ones.
+
+    Example:
+        >>> fb.conv.SplitKMode["Parallel"]
+        SplitKMode.Parallel
     """
 
     NoSplit = ...
@@ -71,10 +97,20 @@ class SplitKMode(enum.Enum):
 
 class ProblemSize:
     mode: Mode
-    def __init__(self, mode: Mode, fields: dict) -> None: ...
-    def activation_extent(self) -> typing.Any: ...
-    def filter_extent(self) -> typing.Any: ...
-    def output_extent(self) -> typing.Any: ...
+    def __init__(self, fields: typing.Any) -> None: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
+    def activation_extent(self) -> typing.Any:
+        """
+        Returns that tensor's extent as a Tensor4DCoord, with the channels last.
+        """
+    def filter_extent(self) -> typing.Any:
+        """
+        Returns that tensor's extent as a Tensor4DCoord, with the channels last.
+        """
+    def output_extent(self) -> typing.Any:
+        """
+        Returns that tensor's extent as a Tensor4DCoord, with the channels last.
+        """
     @property
     def C(self) -> int: ...
     @C.setter
@@ -92,9 +128,15 @@ class ProblemSize:
     @N.setter
     def N(self, arg1: typing.Any) -> None: ...
     @property
-    def P(self) -> int: ...
+    def P(self) -> int:
+        """
+        The output's height.
+        """
     @property
-    def Q(self) -> int: ...
+    def Q(self) -> int:
+        """
+        The output's width.
+        """
     @property
     def R(self) -> int: ...
     @R.setter

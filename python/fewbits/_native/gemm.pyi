@@ -10,7 +10,14 @@ __all__: list[str] = ["GemmCoord", "Mode", "Swizzle", "reorder_column"]
 
 class Mode(enum.Enum):
     """
-    What a launch's batch count counts.
+    How a plan treats a batch, or the slices of a split K.
+
+    Under `Gemm` the slices of K add to the result in turn, and under `GemmSplitKParallel` a second
+    kernel adds them up. `Batched` takes tensors with a batch axis, and `Array` lists of matrices.
+
+    Example:
+        >>> fb.gemm.Gemm(torch.float32, torch.float32, mode=fb.gemm.Mode.Batched).mode
+        Mode.Batched
     """
 
     Array = ...
@@ -22,13 +29,25 @@ class Mode(enum.Enum):
 
 class GemmCoord:
     """
-    The sizes of a product: A is (m, k), B is (k, n), C and D are (m, n).
+    The sizes of a matrix product, or of a tile.
+
+    Args:
+        m: the rows of A, C and D.
+        n: the columns of B, C and D.
+        k: the columns of A, and the rows of B.
+        sizes: the tuple (m, n, k), in place of the three.
+
+    Example:
+        >>> size = fb.gemm.GemmCoord(128, 64, 32)
+        >>> size.k(), size.mk()
+        (32, MatrixCoord(128, 32))
     """
     @typing.overload
     def __init__(self, m: typing.Any, n: typing.Any, k: typing.Any) -> None: ...
     @typing.overload
     def __init__(self, sizes: tuple) -> None: ...
     def __iter__(self) -> collections.abc.Iterator: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
     def k(self) -> int: ...
     def kn(self) -> typing.Any:
         """
@@ -50,19 +69,31 @@ class Swizzle:
     Decides which thread block computes which output tile.
     """
     def __init__(self, name: str) -> None: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
     def get_grid_shape(self, tiled_shape: GemmCoord) -> fewbits._native.dim3:
         """
-        The launch grid.
+        Returns the launch grid.
+
+        Args:
+            tiled_shape: the result of `get_tiled_shape`.
         """
     def get_tile(self, tiled_shape: GemmCoord, block: typing.Any) -> GemmCoord | None:
         """
-        The (row, column, slice) that a block of the grid computes; None if it is idle.
+        Returns the (row, column, slice) that a block computes, or None if it is idle.
+
+        Args:
+            tiled_shape: the result of `get_tiled_shape`.
+            block: the block's (x, y, z) in the grid.
         """
     def get_tile_at(
         self, tiled_shape: GemmCoord, index: typing.SupportsInt | typing.SupportsIndex
     ) -> GemmCoord:
         """
-        The tile that a persistent kernel takes in that turn.
+        Returns the (row, column, slice) that a persistent kernel computes at one step.
+
+        Args:
+            tiled_shape: the result of `get_tiled_shape`.
+            index: the tile's number, in the order of the grid's blocks that are not idle.
         """
     @typing.overload
     def get_tiled_shape(
@@ -72,7 +103,12 @@ class Swizzle:
         split_k_slices: typing.SupportsInt | typing.SupportsIndex,
     ) -> GemmCoord:
         """
-        The count of tiles along M and N, and of slices.
+        Returns the number of tiles along M and N, and the number of slices.
+
+        Args:
+            problem_size: the product's (m, n, k).
+            tile_size: the (m, n, k) that one thread block computes at a time.
+            split_k_slices: how many slices K is split into.
         """
     @typing.overload
     def get_tiled_shape(
@@ -83,11 +119,11 @@ class Swizzle:
         split_k_slices: typing.SupportsInt | typing.SupportsIndex,
     ) -> GemmCoord:
         """
-        The same for a convolution's implicit GEMM.
+        Returns the same for the implicit GEMM of a convolution's operator and problem.
         """
     def tag(self) -> str:
         """
-        The C++ type that stands for it in generated source.
+        Returns the C++ type that stands for the swizzle in generated source.
         """
     @property
     def _name(self) -> str: ...

@@ -1,10 +1,23 @@
-"""The scalars and the accumulator, as every host reference takes them."""
+"""The scalars and the accumulator that every host reference takes."""
 
 import numbers
+from typing import NamedTuple
 
-from .._layout.scalars import Scalar
+from .._layout.scalars import ElementLike, Scalar
 from .._layout.values import as_dtype
-from .._native import dtype, element
+from .._native import complex_transform, dtype, element
+
+
+class SumOptions(NamedTuple):
+    """The arithmetic of a host reference, as cpp/test/products.h describes it."""
+
+    alpha: complex
+    beta: complex
+    accumulator: dtype
+    saturate: bool
+    initial_sum: complex = 0
+    transform_a: complex_transform = complex_transform.none
+    transform_b: complex_transform = complex_transform.none
 
 
 def as_number(value: object, name: str) -> complex:
@@ -16,8 +29,8 @@ def as_number(value: object, name: str) -> complex:
     return complex(number)
 
 
-def as_accumulator(label: object, name: str, *inputs: dtype) -> dtype:
-    """The real type that `label` names, or for None the usual one for those inputs."""
+def as_accumulator(label: ElementLike | None, name: str, *inputs: dtype) -> dtype:
+    """Returns the real type that `label` names, or for None the default for those inputs."""
     if label is not None:
         return element.part_of(as_dtype(label, name))
     parts = {element.part_of(each) for each in inputs}

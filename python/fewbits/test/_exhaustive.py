@@ -14,7 +14,6 @@ import torch
 from .._formats.elements import F32, Fixed, Float, Format, Int, Table
 from .._formats.grammar import _ALIASES, _NAMED, element_format
 from .._formats.schemes import Scheme
-from .._quant.codecs import ROUNDINGS
 from .._tensor.quantize import fake_quantize, quantize
 
 FORMATS = tuple(
@@ -23,15 +22,18 @@ FORMATS = tuple(
         for name in (*_NAMED, *_ALIASES, "int8", "uint8", "int4", "uint4", "fixed8.6")
     )
 )
-MODES = tuple(mode for mode in ROUNDINGS if mode != "stochastic")
+# These are all the rounding modes that the reference knows, which leaves out only stochastic.
+MODES = ("nearest_even", "nearest_away", "nearest_up", "toward_zero", "up", "down")
 SLICES = 4096
 _LENGTH = 2**32 // SLICES
 _JOINED_ON_A_GPU = 64
 
 
 def run(devices: Sequence[str], formats: Sequence[str], part: int = 0, parts: int = 1) -> bool:
-    """Checks every `parts`-th slice of the inputs, prints a row for each format and device, and
-    returns whether all of them passed."""
+    """Checks every `parts`-th slice of the inputs, and returns whether all of them passed.
+
+    It prints a row for each format and device.
+    """
     starts = range(-(2**31), 2**31, _LENGTH)[part::parts]
     print(f"{len(starts) * _LENGTH:,} of the 2^32 inputs, in {len(MODES)} rounding modes")
     failures = 0
@@ -50,7 +52,7 @@ def run(devices: Sequence[str], formats: Sequence[str], part: int = 0, parts: in
 def faults(
     element: Format, mode: str, device: str, starts: Sequence[int], length: int = _LENGTH
 ) -> Iterator[str]:
-    """Of the slices that start at these bit patterns."""
+    """Yields a message for each fault in the slices that start at these bit patterns."""
     scheme, steps = Scheme(element), torch.arange(length, dtype=torch.int32, device=device)
     reference = None if element == F32 else Reference(element, mode)
     bits, y, packed = torch.empty_like(steps), torch.empty_like(steps), torch.empty_like(steps)
@@ -80,6 +82,8 @@ def faults(
 
 
 class Reference:
+    """Rounds by searching a format's sorted list of values."""
+
     def __init__(self, element: Format, mode: str) -> None:
         by_code = _values_by_code(element)
         finite = np.flatnonzero(np.isfinite(by_code))
@@ -88,7 +92,7 @@ class Reference:
         self._keeps_sign = bool(np.any(np.signbit(by_code) & (by_code == 0)))
         turns = np.concatenate([self._values, (self._values[:-1] + self._values[1:]) / 2])
         nearest = turns.astype(np.float32).view(np.int32).astype(np.int64)
-        # Both zeros start a slice, and the patterns after them need naming.
+        # Each zero starts a slice, so the pattern after it needs a probe of its own.
         after_zeros = [-(2**31) + 1, 1]
         self._probes = np.sort(np.concatenate([nearest - 1, nearest, nearest + 1, after_zeros]))
 
@@ -109,7 +113,7 @@ class Reference:
         return (np.copysign(result, x) if self._keeps_sign else result).astype(np.float32)
 
     def fault(self, start: int, y: torch.Tensor) -> str | None:
-        """`y` holds the results' bits for the patterns from `start` on."""
+        """Returns the first fault in `y`, the results' bits for the patterns from `start` on."""
         last = start + len(y) - 1
         inner = self._probes[slice(*np.searchsorted(self._probes, [start, last]))]
         probes = np.concatenate([[start], inner, [last]])
@@ -132,7 +136,7 @@ def _differences(a: torch.Tensor, b: torch.Tensor) -> int:
 
 
 def _values_by_code(element: Format) -> np.ndarray:
-    """NaN for a code that is no finite number."""
+    """Returns each code's value, with NaN for a code that is not a finite number."""
     if isinstance(element, Table):
         return np.array(element.values)
     if isinstance(element, Int | Fixed):

@@ -1,12 +1,11 @@
-"""`fewbits selftest`: quantization and a spread of GEMM plans, on the user's own hardware.
+"""`fewbits selftest` runs quantization and a range of GEMM plans on the user's own hardware.
 
-Nearly every row costs a GPU a compilation or two, so there are few, each for another path.
+Nearly every test costs a GPU a compilation or two, so there are few, and each takes another path.
 """
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
 
@@ -22,38 +21,38 @@ _Test = Callable[[torch.device], None]
 _THREADS = 4
 _SMALL, _LARGE = Case(5, 144, 1040, "scaled"), Case(131, 272, 656)
 
-# A name, the plan's arguments and the problem to run.
-_PLANS: list[tuple[str, dict[str, Any], Case]] = [
-    ("int8, exact", {"a": dtype.s8, "b": dtype.s8}, _SMALL._replace(epilogue=None)),
-    ("int8, zero points", {"a": "uint8:row:zp", "b": "int8:row", "activation": "relu"}, _SMALL),
+# Each entry has a name, a function that makes the plan, and the problem to run.
+_PLANS: list[tuple[str, Callable[[], Gemm], Case]] = [
+    ("int8, exact", lambda: Gemm(dtype.s8, dtype.s8), _SMALL._replace(epilogue=None)),
+    ("int8, zero points", lambda: Gemm("uint8:row:zp", "int8:row", activation="relu"), _SMALL),
     (
         "int8 to int8, warp-level",
-        {"a": "int8", "b": "int8:row", "d": "int8", "op_class": OpClass.WmmaTensorOp},
+        lambda: Gemm("int8", "int8:row", "int8", op_class=OpClass.WmmaTensorOp),
         Case(67, 80, 272, "scaled"),
     ),
-    ("fp8, row scales", {"a": "e4m3:row", "b": "e4m3:row", "d": dtype.bf16}, _LARGE),
-    ("fp8, block scales", {"a": "e4m3:128", "b": "e4m3:128x128"}, _LARGE),
-    ("bfloat16, grouped", {"a": dtype.bf16, "b": dtype.bf16}, Case(24, 144, 272, None, "grouped")),
+    ("fp8, row scales", lambda: Gemm("e4m3:row", "e4m3:row", dtype.bf16), _LARGE),
+    ("fp8, block scales", lambda: Gemm("e4m3:128", "e4m3:128x128"), _LARGE),
+    (
+        "bfloat16, grouped",
+        lambda: Gemm(dtype.bf16, dtype.bf16),
+        Case(24, 144, 272, None, "grouped"),
+    ),
     (
         "float16, split K",
-        {
-            "a": dtype.f16,
-            "b": dtype.f16,
-            "split_k": 3,
-            "mode": Mode.GemmSplitKParallel,
-            "activation": "gelu",
-        },
+        lambda: Gemm(
+            dtype.f16, dtype.f16, split_k=3, mode=Mode.GemmSplitKParallel, activation="gelu"
+        ),
         _SMALL,
     ),
-    ("bfloat16 by mxfp4", {"a": dtype.bf16, "b": "mxfp4"}, _SMALL),
+    ("bfloat16 by mxfp4", lambda: Gemm(dtype.bf16, "mxfp4"), _SMALL),
     (
         "complex int4, interleaved",
-        {
-            "a": dtype.cs4,
-            "b": dtype.cs4,
-            "layout_a": layout.ColumnMajorInterleaved32,
-            "transform_b": complex_transform.conj,
-        },
+        lambda: Gemm(
+            dtype.cs4,
+            dtype.cs4,
+            layout_a=layout.ColumnMajorInterleaved32,
+            transform_b=complex_transform.conj,
+        ),
         Case(33, 17, 67, "whole"),
     ),
 ]
@@ -68,7 +67,7 @@ def run(devices: Sequence[str]) -> bool:
         hardware = torch.cuda.get_device_name(device) if is_gpu else _native.runtime.active_isa()
         print(f"{device} ({hardware})")
         tests = dict(_tests())
-        # Threads, because a GPU's time goes on compiling, which releases the GIL.
+        # A GPU's time goes on compiling, which releases the GIL, so the tests run in threads.
         with ThreadPoolExecutor(_THREADS) as pool:
             faults = pool.map(functools.partial(_fault_of, device=device), tests.values())
             for title, fault in zip(tests, faults, strict=True):
@@ -81,7 +80,7 @@ def run(devices: Sequence[str]) -> bool:
 def _fault_of(test: _Test, device: torch.device) -> str | None:
     try:
         test(device)
-    except Exception as error:  # one broken path must not hide the others
+    except Exception as error:  # One broken path must not hide the others.
         return f"{type(error).__name__}: {error}"
     return None
 
@@ -90,12 +89,12 @@ def _tests() -> Iterator[tuple[str, _Test]]:
     yield "casts, against torch", _casts
     yield "scales, against torch", _scales
     yield "packing, zero points, stochastic", _packing
-    for title, arguments, case in _PLANS:
-        yield f"gemm: {title}", functools.partial(_gemm, arguments, case)
+    for title, make_plan, case in _PLANS:
+        yield f"gemm: {title}", functools.partial(_gemm, make_plan, case)
 
 
 def _sample() -> torch.Tensor:
-    """bfloat16 values, which often lie on a narrower format's ties, over many binades."""
+    """Returns bfloat16 values over many binades. They often lie on a narrower format's ties."""
     digits, exponents = (random_values(dtype.f64, (37, 384), seed) for seed in (0, 1))
     return (digits * (8 * exponents).exp2()).bfloat16().float()
 
@@ -110,7 +109,8 @@ def _casts(device: torch.device) -> None:
 def _scales(device: torch.device) -> None:
     x = _sample()
     scale = x.abs().amax(-1, keepdim=True) / torch.tensor(127.0)
-    q: Any = quantize(x.to(device), "int8:row")
+    q = quantize(x.to(device), "int8:row")
+    assert q.scale is not None, "int8:row has no scales"
     assert_within(q.scale, scale)
     assert_within(q.codes(), (x / scale).round())
 
@@ -122,13 +122,13 @@ def _scales(device: torch.device) -> None:
 
 
 def _packing(device: torch.device) -> None:
-    """Torch has none of these: the device's codes must decode to what the CPU's one pass gives."""
+    """Checks the device's codes against the CPU's fake quantization, as torch has none of these."""
     x = _sample()
     for scheme, rounding in (("nvfp4", None), ("int3:128:zp", None), ("hif8", "stochastic")):
         q = quantize(x.to(device), scheme, rounding=rounding, seed=7)
         assert_within(q.dequantize(), fake_quantize(x, scheme, rounding=rounding, seed=7))
 
 
-def _gemm(arguments: dict[str, Any], case: Case, device: torch.device) -> None:
-    if refusal := run_case(Gemm(**arguments), case, device, seed=0):
+def _gemm(make_plan: Callable[[], Gemm], case: Case, device: torch.device) -> None:
+    if refusal := run_case(make_plan(), case, device, seed=0):
         raise AssertionError(f"the plan refuses {refusal}")

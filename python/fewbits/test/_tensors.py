@@ -1,26 +1,41 @@
-"""Filling, reading and comparing tensors of any element type and layout."""
+"""Functions that fill, read and compare tensors of any element type and layout."""
 
 import math
+import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 import torch
+from torch._subclasses import FakeTensor
 
 from .. import _native
+from .._layout.memory import require_memory
 from .._layout.refs import TensorView, get_tensor_ref, on_host
 from .._layout.scalars import Scalar
 from .._layout.values import as_dtype
 from .._native import dtype, element, layout
 
-# For each rank, the layout of a contiguous torch tensor.
+Values: TypeAlias = torch.Tensor | TensorView | npt.ArrayLike
+
+# This is the layout of a contiguous torch tensor of each rank.
 _ROW_MAJOR = {2: layout.RowMajor, 4: layout.TensorNHWC, 5: layout.TensorNDHWC}
 
 
 def to_tensor(view: TensorView) -> torch.Tensor:
-    """A copy of the values, indexed by coordinate: float64, complex128, int64, or uint64 for u64.
+    """Returns a copy of a view's values, indexed by coordinate.
 
-    Complex integers get a last axis of 2, for the real and imaginary parts.
+    The dtype is float64, complex128 or int64, or uint64 for u64. Complex integers get a last axis
+    of 2, for the real and imaginary parts.
+
+    Args:
+        view: a view of host memory.
+
+    Example:
+        >>> ref = fb.get_tensor_ref(torch.arange(4.0), fb.float32, fb.ColumnMajor(2))
+        >>> fb.test.to_tensor(ref.view((2, 2))).tolist()
+        [[0.0, 2.0], [1.0, 3.0]]
     """
     source = on_host(view, "to_tensor: view")
     values, wide = _wide_tensor(view.dtype, view.extent())
@@ -28,11 +43,22 @@ def to_tensor(view: TensorView) -> torch.Tensor:
     return values
 
 
-def fill(view: TensorView, values: Any) -> None:
-    """Store a number, anything that broadcasts to the extent, or another view's values.
+def fill(view: TensorView, values: Values | Scalar) -> None:
+    """Stores values in a view, and leaves its padding alone.
 
-    They are rounded to nearest with ties to even, and integers saturate. Padding is left alone.
-    Complex integers take what `to_tensor` gives too: integers with a last axis of 2.
+    They are rounded to nearest with ties to even, and integers saturate.
+
+    Args:
+        view: a view of host memory.
+        values: a number, anything that broadcasts to the extent, or a view of that extent. Complex
+            integers also take what `to_tensor` gives: integers with a last axis of 2.
+
+    Example:
+        >>> memory = torch.zeros(3, dtype=torch.int8)
+        >>> view = fb.get_tensor_ref(memory, fb.int8, fb.RowMajor(3)).view((1, 3))
+        >>> fb.test.fill(view, [2.5, -1, 300])
+        >>> memory.tolist()
+        [2, -1, 127]
     """
     dest = on_host(view, "fill: view", written=True)
     if isinstance(values, TensorView):
@@ -45,16 +71,37 @@ def fill(view: TensorView, values: Any) -> None:
 def fill_random(
     view: TensorView, seed: int = 0, low: float | None = None, high: float | None = None
 ) -> None:
-    """Store uniform values from `low` to `high`, both included. The layout does not change them.
+    """Stores uniform random values in a view. They do not depend on its layout.
 
-    The defaults are -1 and 1 for floats, and the type's ends for integers.
+    Args:
+        view: a view of host memory.
+        seed: the same seed gives the same values.
+        low, high: the ends of the range, both included. The defaults are -1 and 1 for floats, and
+            the type's own ends for integers.
+
+    Example:
+        >>> memory = torch.zeros(100, dtype=torch.int8)
+        >>> view = fb.get_tensor_ref(memory, fb.int8, fb.RowMajor(10)).view((10, 10))
+        >>> fb.test.fill_random(view, seed=1, low=-1, high=1)
+        >>> memory.unique().tolist()
+        [-1, 0, 1]
     """
     on_host(view, "fill_random: view", written=True)
     fill(view, random_values(view.dtype, view.extent(), seed, low, high))
 
 
 def equals(first: TensorView, second: TensorView) -> bool:
-    """Whether the extents match and every element is equal. A NaN equals nothing."""
+    """Returns whether two views have the same extent and equal elements. A NaN equals nothing.
+
+    Args:
+        first, second: views of host memory with the same element type, in any layouts.
+
+    Example:
+        >>> rows = fb.TensorRefS8RowMajor(bytes([1, 2, 3, 4]), fb.RowMajor(2))
+        >>> columns = fb.TensorRefS8ColumnMajor(bytes([1, 3, 2, 4]), fb.ColumnMajor(2))
+        >>> fb.test.equals(rows.view((2, 2)), columns.view((2, 2)))
+        True
+    """
     return _native.test.equals(on_host(first, "equals: first"), on_host(second, "equals: second"))
 
 
@@ -63,24 +110,40 @@ def assert_within(
     expected: torch.Tensor | TensorView,
     bound: torch.Tensor | float = 0,
 ) -> None:
-    """Raise AssertionError unless each element is within its own bound of the expected one.
+    """Raises AssertionError unless each element is within its own bound of the expected one.
 
-    Equal infinities match, and so do two NaNs. The message names the first element that is off.
+    An infinity matches only the same infinity, whatever the bound, and a NaN only a NaN. The
+    message names the first element that is wrong.
+
+    Args:
+        actual: the result to judge.
+        expected: the right values, in the same shape.
+        bound: the largest absolute error allowed, as a number or a tensor that broadcasts.
+
+    Example:
+        >>> expected = torch.tensor([100.0, 1.0])
+        >>> fb.test.assert_within(torch.tensor([100.5, 1.0]), expected, 0.01 * expected.abs())
     """
-    got, wanted = _as_array(actual), _as_array(expected)
+    got = _as_array(actual, "assert_within: actual")
+    wanted = _as_array(expected, "assert_within: expected")
     _require_same_shape(got, wanted)
-    allowed = np.broadcast_to(_as_array(bound), wanted.shape)
+    allowed = np.broadcast_to(_as_array(bound, "assert_within: bound"), wanted.shape)
+    # A relative bound is infinite beside an infinity, and would then excuse any value.
+    are_finite = np.isfinite(got) & np.isfinite(wanted)
     if got.dtype.kind in "iu" and wanted.dtype.kind in "iu":
-        # As Python integers: neither int64 nor float64 holds every difference.
+        # Neither int64 nor float64 holds every difference, but Python's integers do.
         got, wanted = got.astype(object), wanted.astype(object)
+    elif got.dtype.kind in "iu" or wanted.dtype.kind in "iu":
+        # In float64, an integer beyond 2**53 would equal its neighbours.
+        got, wanted = (each.astype(np.result_type(each, np.longdouble)) for each in (got, wanted))
     with np.errstate(invalid="ignore", over="ignore"):
-        is_near = (got == wanted) | (abs(got - wanted) <= allowed)
+        is_near = (got == wanted) | (are_finite & (abs(got - wanted) <= allowed))
     is_right = is_near | ((got != got) & (wanted != wanted))
     _report(got, is_right, lambda at: f"{wanted[at]} is expected, to within {allowed[at]:.3g}")
 
 
 def assert_between(actual: torch.Tensor, lowest: torch.Tensor, highest: torch.Tensor) -> None:
-    got, low, high = map(_as_array, (actual, lowest, highest))
+    got, low, high = (_as_array(each, "assert_between") for each in (actual, lowest, highest))
     _require_same_shape(got, low)
     _report(got, (low <= got) & (got <= high), lambda at: f"{low[at]} to {high[at]} is expected")
 
@@ -101,7 +164,7 @@ def _report(got: np.ndarray, is_right: np.ndarray, wish: Callable[[tuple[int, ..
 
 
 def ends_of(integer_type: dtype) -> tuple[int, int]:
-    """The least and greatest value of an integer type, or of each part of a complex one."""
+    """Returns the least and greatest value of an integer type, or of each part of a complex one."""
     count = 1 << element.part_of(integer_type).bits
     return (-count // 2, count // 2 - 1) if element.is_signed(integer_type) else (0, count - 1)
 
@@ -113,7 +176,7 @@ def random_values(
     low: float | None = None,
     high: float | None = None,
 ) -> torch.Tensor:
-    """In the form that to_tensor gives, but floats are not yet rounded to the type."""
+    """Returns values in the form that to_tensor gives. Floats are not yet rounded to the type."""
     values, _ = _wide_tensor(element_type, shape)
     parts = (torch.view_as_real(values) if values.is_complex() else values).numpy()
     is_integer = element.is_integer(element_type)
@@ -137,7 +200,7 @@ def random_values(
 
 
 def _wide_tensor(element_type: dtype, shape: tuple[int, ...]) -> tuple[torch.Tensor, dtype]:
-    """An empty tensor that can hold that type's values exactly, and its own element type."""
+    """Returns an empty tensor that can hold that type's values exactly, and its element type."""
     part = element.part_of(element_type)
     is_complex = part is not element_type
     if not element.is_integer(part):
@@ -161,8 +224,10 @@ def _host_view(
     return on_host(ref, "values", extent)
 
 
-def _view_of_values(values: Any, view: TensorView) -> _native.HostView:
-    array, extent = _as_array(values), view.extent()
+def _view_of_values(values: Values, view: TensorView) -> _native.HostView:
+    array, extent = _as_array(values, "fill: values"), view.extent()
+    if array.dtype.kind == "f" and isinstance(values, list | tuple):
+        array = _with_exact_integers(values, array, view.dtype)
     if array.dtype.kind not in "iufc":
         raise TypeError(f"fill: values is {values!r}; it must hold numbers of at most 64 bits")
     is_complex = element.part_of(view.dtype) is not view.dtype
@@ -178,15 +243,34 @@ def _view_of_values(values: Any, view: TensorView) -> _native.HostView:
     )
 
 
-def _as_array(values: Any) -> np.ndarray:
-    """Widened without loss to int64, uint64, float64 or complex128."""
+def _with_exact_integers(values: npt.ArrayLike, floats: np.ndarray, kind: dtype) -> np.ndarray:
+    """Redoes NumPy's conversion of a list such as [2**64 - 1, -1], which it makes float64."""
+    if kind not in (dtype.s64, dtype.u64):
+        return floats
+    lowest, highest = ends_of(kind)
+
+    def rounded(value: float) -> int:
+        number = int(value) if isinstance(value, numbers.Integral) else float(value)
+        return 0 if math.isnan(number) else round(min(max(number, lowest), highest))
+
+    integers = [rounded(value) for value in np.asarray(values, dtype=object).flat]
+    return np.array(integers, np.uint64 if kind is dtype.u64 else np.int64).reshape(floats.shape)
+
+
+def _as_array(values: Values, name: str) -> np.ndarray:
+    """Widens the values, without loss, to int64, uint64, float64 or complex128."""
     if isinstance(values, TensorView):
         values = to_tensor(values)
     if isinstance(values, torch.Tensor):
+        # Other subclasses, such as QuantizedTensor, produce their values themselves.
+        if type(values) in (torch.Tensor, torch.nn.Parameter, FakeTensor):
+            require_memory(values, name)
         if values.is_floating_point() or values.is_complex():
             values = values.to("cpu").to(torch.complex128 if values.is_complex() else torch.float64)
         values = values.numpy(force=True)
     array = np.asarray(values)
     unsigned = np.uint64 if array.itemsize == 8 else np.int64
     wide = {"b": np.int64, "i": np.int64, "u": unsigned, "f": np.float64, "c": np.complex128}
-    return array.astype(wide.get(array.dtype.kind, array.dtype), copy=False)
+    kind = wide.get(array.dtype.kind, array.dtype)
+    # NumPy has two equal names for each 64-bit integer type, and torch knows only the view's.
+    return array.astype(kind, copy=False).view(kind)

@@ -1,4 +1,4 @@
-"""Testing convolutions."""
+"""Tools for testing convolutions."""
 
 from . import host
 from ._check import check

@@ -3,17 +3,17 @@
 import dataclasses
 import json
 import os
-import tempfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 
 from ... import _native
 from ..._layout.refs import TensorView, on_host, zeroed_view
 from ..._layout.scalars import Scalar
+from ..._runtime import atomic
 from ..._runtime.arguments import integer
 from ...conv import Conv2dProblemSize, Operator
 from .._arithmetic import as_number
@@ -28,14 +28,40 @@ def _as_hash(value: object, name: str) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class CRC32:
-    """zlib's CRC-32. Call it with bytes, and the CRC to continue from."""
+    """The CRC-32 of zlib, as the hash function of `TensorHash`.
 
-    def __call__(self, data: Any, crc: int = 0) -> int:
-        return zlib.crc32(data, _as_hash(crc, "CRC32: crc"))
+    An instance is called with these arguments, and returns the new CRC.
+
+    Args:
+        data: the bytes to hash.
+        crc: the CRC of the bytes before them.
+
+    Example:
+        >>> hex(fb.test.conv.host.CRC32()(b"123456789"))
+        '0xcbf43926'
+    """
+
+    def __call__(self, data: bytes | bytearray | memoryview | np.ndarray, crc: int = 0) -> int:
+        return zlib.crc32(
+            data.data if isinstance(data, np.ndarray) else data, _as_hash(crc, "CRC32: crc")
+        )
 
 
-def TensorHash(view: TensorView, hash: Callable[[Any, int], int] = CRC32(), crc: int = 0) -> int:
-    """The hash of the view's bytes as they would lie with packed strides and zeros for padding."""
+def TensorHash(
+    view: TensorView, hash: Callable[[np.ndarray, int], int] = CRC32(), crc: int = 0
+) -> int:
+    """Returns the hash of a view's bytes, as they would lie with packed strides and zero padding.
+
+    Args:
+        view: a view of host memory.
+        hash: a function of the bytes, as a uint8 array, and of the hash so far.
+        crc: the hash to continue from.
+
+    Example:
+        >>> view = fb.TensorRefS8RowMajor(b"123456789", fb.RowMajor(3)).view((3, 3))
+        >>> hex(fb.test.conv.host.TensorHash(view))
+        '0xcbf43926'
+    """
     source = on_host(view, "TensorHash: view")
     packed = zeroed_view(view.dtype, view.ref().layout().kind, view.extent(), "cpu")
     _native.conv.convert_layout(on_host(packed, "TensorHash: view"), source)
@@ -45,7 +71,16 @@ def TensorHash(view: TensorView, hash: Callable[[Any, int], int] = CRC32(), crc:
 
 @dataclasses.dataclass(frozen=True)
 class CachedTestKey:
-    """What was computed, in three strings, and the hashes of its operands."""
+    """Identifies one computation in a `CachedTestResultListing`.
+
+    Args:
+        op, problem, types: text that describes the operation, its sizes and its element types.
+        A, B, C: the 32-bit hashes of the operands.
+
+    Example:
+        >>> fb.test.conv.host.CachedTestKey("conv2d", "3x3", "s8", A=1, B=2).C
+        0
+    """
 
     op: str = ""
     problem: str = ""
@@ -64,7 +99,15 @@ class CachedTestKey:
 
 @dataclasses.dataclass(unsafe_hash=True)
 class CachedTestResult:
-    """The hash of the expected output."""
+    """The expected result of one computation.
+
+    Args:
+        D: the 32-bit hash of the output.
+
+    Example:
+        >>> fb.test.conv.host.CachedTestResult(7)
+        CachedTestResult(D=7)
+    """
 
     D: int = 0
 
@@ -78,7 +121,20 @@ def CreateCachedConv2dTestKey(
     B: TensorView,
     C: TensorView,
 ) -> CachedTestKey:
-    """A key that depends on every field of the problem, and each operand's type and layout."""
+    """Returns a key that depends on every argument, and on each operand's type and layout.
+
+    Args:
+        operator, problem: the convolution to compute.
+        alpha, beta: the factors of the convolution and of C.
+        A, B, C: the operands, as views of host memory.
+
+    Example:
+        >>> problem = fb.conv.Conv2dProblemSize((1, 1, 1, 1), (1, 1, 1, 1))
+        >>> x = fb.TensorRefS8NHWC(bytes(1), fb.TensorNHWC((1, 1, 1))).view((1, 1, 1, 1))
+        >>> create = fb.test.conv.host.CreateCachedConv2dTestKey
+        >>> create(fb.conv.Operator.fprop, problem, 1, 0, x, x, x).types
+        's8:TensorNHWC s8:TensorNHWC s8:TensorNHWC'
+    """
     name = "CreateCachedConv2dTestKey"
     operands = [
         Operand(name, operator, problem, letter, given)
@@ -94,7 +150,18 @@ def CreateCachedConv2dTestKey(
 
 
 class CachedTestResultListing:
-    """Results by key, read from a text file. A missing file is an empty one."""
+    """Expected results by key, which are read from a text file.
+
+    Args:
+        path: a file that `write` made. A missing file gives an empty listing.
+
+    Example:
+        >>> host = fb.test.conv.host
+        >>> listing = host.CachedTestResultListing("no_results_yet.txt")
+        >>> listing.append(host.CachedTestKey("conv2d"), host.CachedTestResult(7))
+        >>> listing.find(host.CachedTestKey("conv2d"))
+        (True, CachedTestResult(D=7))
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._hashes: dict[CachedTestKey, int] = {}
@@ -114,11 +181,11 @@ class CachedTestResultListing:
                 ) from None
 
     def find(self, key: CachedTestKey) -> tuple[bool, CachedTestResult]:
-        """Whether the key is there, and its result."""
+        """Returns whether `key` is in the listing, and its result."""
         return key in self._hashes, CachedTestResult(self._hashes.get(key, 0))
 
     def append(self, key: CachedTestKey, result: CachedTestResult) -> None:
-        """Add an entry. A key keeps its first result."""
+        """Adds `result` under `key`. A key that is there already keeps its first result."""
         if not isinstance(key, CachedTestKey) or not isinstance(result, CachedTestResult):
             raise TypeError(
                 f"append: got {key!r} and {result!r}, not a CachedTestKey and a CachedTestResult"
@@ -126,13 +193,11 @@ class CachedTestResultListing:
         self._hashes.setdefault(key, _as_hash(result.D, "append: result.D"))
 
     def write(self, path: str | os.PathLike[str]) -> bool:
-        """Replace the file whole, and say whether that could be done."""
+        """Replaces the file at `path`, whole or not at all, and returns whether that succeeded."""
         entries = (json.dumps([*dataclasses.astuple(key), d]) for key, d in self._hashes.items())
         try:
-            with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
-                draft = Path(folder, "listing")
+            with atomic.replacing(Path(path)) as draft:
                 draft.write_text("\n".join([_HEADER, *entries, ""]), encoding="ascii")
-                draft.replace(path)
         except OSError:
             return False
         return True

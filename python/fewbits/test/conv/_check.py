@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -11,34 +11,33 @@ from ..._formats.elements import Int
 from ..._formats.schemes import Scheme
 from ..._layout.refs import zeroed_view
 from ..._native import dtype, layout
+from ..._quant.packing import inverse, packing_of
 from ..._runtime.arguments import integer
+from ..._tensor import QuantizedTensor
 from ..._tensor.quantize import quantize
 from ...conv import Conv, Conv2dProblemSize, Mode, Operator
-from ...conv._copies import can_lie, in_order
-from ...conv._geometry import Task, channels_last, geometry_of, output_shape
 from ...conv._problem import require_problem
-from ...conv._tasks import shapes_of_problem
 from .._tensors import assert_between, fill
 from ..gemm import _check as gemm_check
 from ..gemm import _expected, _operands
 from ..gemm._operands import Operand, Shape, Type
 from ._problems import TestbedConv2dProblemSizes
-from ._reference import convolve
+from ._reference import Geometry, convolve
 
-# For a and for b, the one axis along which a scale can wait until the sum is done.
+# For a and for b, this is the one axis along which a scale can be applied after the sum.
 _FREE_AXES = {"fprop": (0, 0), "dgrad": (0, 1), "wgrad": (1, 1)}
 
 
 class Case(NamedTuple):
     input: Shape
     weight: Shape
-    stride: Any = 1
-    padding: Any = 0
-    dilation: Any = 1
+    stride: int | Shape = 1
+    padding: int | Shape | str = 0
+    dilation: int | Shape = 1
     groups: int = 1
     mode: Mode = Mode.cross_correlation
-    epilogue: str | None = None  # as for a GEMM
-    problem: Conv2dProblemSize | None = None  # stands for the first seven in the call
+    epilogue: str | None = None  # It means the same as in a GEMM's case.
+    problem: Conv2dProblemSize | None = None  # If set, it replaces the first seven in the call.
 
     def __str__(self) -> str:
         fields = (f"{name} {value}" for name, value in zip(self._fields[:7], self, strict=False))
@@ -54,13 +53,20 @@ def check(
 ) -> int:
     """Runs a plan on random operands of awkward sizes, and returns how many problems it got right.
 
-    Each element is compared with an int64 or float64 result, as `test.gemm.check` compares it.
-    The first wrong result raises AssertionError.
+    Each element is compared with an int64 or float64 result, as `test.gemm.check` compares it. The
+    first wrong result raises AssertionError.
 
     Args:
-        device: by default the current GPU, or the CPU if there is none.
-        problems: to run in place of the usual ones, with and without an epilogue. Of the usual
-            ones, which have one to three dimensions, those that the plan refuses are left out.
+        plan: the plan to test. It must not have a simulated accumulator.
+        device: where to run it. The default is the current GPU, or the CPU if there is none.
+        problems: problems to run, each with and without an epilogue. The default is a list with one
+            to three dimensions, less the problems that the plan refuses.
+        seed: the seed of the random operands.
+
+    Example:
+        >>> problem = fb.conv.Conv2dProblemSize((1, 5, 5, 8), (4, 3, 3, 8))
+        >>> fb.test.conv.check(fb.conv.Conv(torch.int8, torch.int8), "cpu", problems=[problem])
+        2
     """
     if not isinstance(plan, Conv):
         raise TypeError(f"check: plan is {plan!r}; it must be a fewbits.conv.Conv")
@@ -109,7 +115,8 @@ def awkward_cases(plan: Conv) -> list[Case]:
 
 def _case_of(problem: Conv2dProblemSize, epilogue: str | None) -> Case:
     require_problem("check: an entry of problems", Operator.fprop, problem)
-    input, weight, _ = shapes_of_problem(Operator.fprop, problem)
+    extents = problem.activation_extent(), problem.filter_extent()
+    input, weight = ((n, c, h, w) for n, h, w, c in extents)
     stride, padding = (problem.stride_h, problem.stride_w), (problem.pad_h, problem.pad_w)
     steps = (stride, padding, (problem.dilation_h, problem.dilation_w), problem.groups)
     return Case(input, weight, *steps, problem.mode, epilogue, problem)
@@ -117,29 +124,27 @@ def _case_of(problem: Conv2dProblemSize, epilogue: str | None) -> Case:
 
 def run_case(plan: Conv, case: Case, device: torch.device, seed: int) -> str | None:
     """Raises AssertionError if the result is wrong. Returns the reason if the plan refuses it."""
-    geometry = geometry_of("check", *case[1:6], case.mode is Mode.convolution)
+    geometry = _geometry_of(case)
     x, f = case[:2]
-    y = output_shape("check", geometry, x, f)
+    y = geometry.output_shape(x, f)
     *shapes, result = {"fprop": (x, f, y), "dgrad": (y, f, x), "wgrad": (y, x, f)}[
         plan.operator.name
     ]
-    call = _random_call(
-        plan, case, Task(plan.operator.name, geometry, result), shapes, device, seed
-    )
+    call = _random_call(plan, case, geometry, shapes, result, device, seed)
     interval = _expected.before_rounding(plan, call, device)
-    keywords: dict[str, Any] = {"a": call.a.given, "b": call.b.given, "alpha": call.alpha}
+    keywords: _expected.Keywords = {"a": call.a.given, "b": call.b.given, "alpha": call.alpha}
     if case.problem:
         keywords["problem"] = case.problem
     else:
         keywords |= dict(zip(case._fields[2:7], case[2:7], strict=True), shape=result)
     if call.c:
         keywords |= {"c": call.c.given, "beta": call.beta, "bias": call.bias and call.bias.given}
-    # With an epilogue, a quantized D has its scales given; without, they come from the result.
+    # With an epilogue, a quantized D has its scales given. Without one, they come from the result.
     model = None
-    if plan._gemm._quantizes and case.epilogue:
+    if isinstance(plan.d, Scheme) and case.epilogue:
         model = quantize(interval.highest.float(), plan.d)
-        blank = torch.zeros(result, dtype=torch.float32, device="cpu")
-        keywords["out"] = _laid_out(quantize(blank, plan.d, **_expected.scales_of(model)), device)
+        keywords["out"] = _laid_out(_expected.blank_like(model), device)
+        _expected.drop_refused_cast(plan, keywords)
     if not (verdict := plan.can_implement(**keywords)):
         return f"{case}: {verdict.reason}"
     try:
@@ -153,37 +158,58 @@ def run_case(plan: Conv, case: Case, device: torch.device, seed: int) -> str | N
     return None
 
 
+def _geometry_of(case: Case) -> Geometry:
+    taps = case.weight[2:]
+
+    def per_axis(value: int | Shape) -> Shape:
+        return (value,) * len(taps) if isinstance(value, int) else value
+
+    stride, dilation = per_axis(case.stride), per_axis(case.dilation)
+    if isinstance(case.padding, str):
+        # The padding is "same", whose odd element goes at the end.
+        totals = [gap * (count - 1) for gap, count in zip(dilation, taps, strict=True)]
+        before = tuple(total // 2 for total in totals)
+        after = tuple(total - total // 2 for total in totals)
+    else:
+        before = after = per_axis(case.padding)
+    return Geometry(stride, before, after, dilation, case.groups, case.mode is Mode.convolution)
+
+
 def _random_call(
-    plan: Conv, case: Case, task: Task, shapes: list[Shape], device: torch.device, seed: int
+    plan: Conv,
+    case: Case,
+    geometry: Geometry,
+    shapes: list[Shape],
+    result: Shape,
+    device: torch.device,
+    seed: int,
 ) -> _expected.Call:
+    operator = plan.operator.name
     taps, groups = math.prod(case.weight[2:]), case.groups
     depth = taps * shapes[0][1] // groups
-    if task.operator == "wgrad":
+    if operator == "wgrad":
         depth = shapes[0][0] * math.prod(shapes[0][2:])
-    sizes = gemm_check.magnitudes(plan._gemm, gemm_check.Case(1, 1, depth, case.epilogue))
+    sizes = gemm_check.magnitudes(plan, gemm_check.Case(1, 1, depth, case.epilogue))
     a_size, b_size, result_size, alpha = sizes
     seeds = iter(range(32 * seed, 32 * seed + 32, 8))
     a = _operand(plan.a, shapes[0], a_size, next(seeds), device)
     b = _operand(plan.b, shapes[1], b_size, next(seeds), device)
-    triples = zip((plan.a, plan.b), (a, b), _FREE_AXES[task.operator], strict=True)
+    triples = zip((plan.a, plan.b), (a, b), _FREE_AXES[operator], strict=True)
     is_whole = all(_is_whole(*each) for each in triples)
-    call = _expected.Call(
-        a, b, sums=_expected.Sums(functools.partial(convolve, task), depth, is_whole)
-    )
+    sums_of = functools.partial(convolve, operator, geometry, result)
+    call = _expected.Call(a, b, sums=_expected.Sums(sums_of, depth, is_whole))
     if case.epilogue is None:
         return call
     size, keeps_integers = max(result_size / 4, 1), case.epilogue == "whole"
     c = _operand(
-        plan.d if isinstance(plan.d, dtype) else dtype.f32, task.shape, size, next(seeds), device
+        plan.d if isinstance(plan.d, dtype) else dtype.f32, result, size, next(seeds), device
     )
     call = call._replace(c=c, alpha=alpha, beta=-3 if keeps_integers else -1.25)
-    if task.operator == "wgrad":
+    if operator == "wgrad":
         return call
     kind = dtype.s32 if keeps_integers and _operands.is_integer(plan.d) else dtype.f32
-    given, values = _operands.plain(
-        kind, layout.RowMajor, task.shape[1:2], size, next(seeds), device
-    )
-    return call._replace(bias=Operand(given, values.view(-1, *[1] * (len(task.shape) - 2))))
+    given, values = _operands.plain(kind, layout.RowMajor, result[1:2], size, next(seeds), device)
+    return call._replace(bias=Operand(given, values.view(-1, *[1] * (len(result) - 2))))
 
 
 def _operand(kind: Type, shape: Shape, size: float, seed: int, device: torch.device) -> Operand:
@@ -192,23 +218,28 @@ def _operand(kind: Type, shape: Shape, size: float, seed: int, device: torch.dev
         given, values = _operands.quantized(
             kind, layout.RowMajor, shape, size, seed, host, is_b=False
         )
-        return Operand(_laid_out(given, device), values)
-    given, values = _operands.plain(kind, layout.RowMajor, shape, size, seed, host)
+    else:
+        given, values = _operands.plain(kind, layout.RowMajor, shape, size, seed, host)
     if isinstance(given, torch.Tensor):
         return Operand(_laid_out(given, device), values)
-    view = zeroed_view(kind, layout.TensorNHWC, (shape[0], *shape[2:], shape[1]), "cpu")
+    view = zeroed_view(given.dtype, layout.TensorNHWC, (shape[0], *shape[2:], shape[1]), "cpu")
     fill(view, values.movedim(1, -1))
     return Operand(_operands.moved(view, device), values)
 
 
-def _laid_out(x: torch.Tensor, device: torch.device) -> Any:
-    order = channels_last(x.dim())
-    return (in_order(x, order) if can_lie(x, order) else x).to(device)
+def _laid_out(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Moves it to the device, with its channels last in memory if its blocks allow that."""
+    order = (0, *range(2, x.dim()), 1)
+    if not isinstance(x, QuantizedTensor):
+        x = x.permute(order).contiguous().permute(inverse(order))
+    elif packing_of(x.scheme, x.shape, order).suits_kernels:
+        x = x._repacked(order)
+    return x.to(device)
 
 
 def _is_whole(kind: Type, operand: Operand, free_axis: int) -> bool:
     if isinstance(kind, dtype):
         return _operands.is_integer(kind)
-    scale = operand.given.scale
+    scale = operand.scale
     waits = scale is None or scale.numel() == scale.shape[free_axis]
     return isinstance(kind.element, Int) and kind.element.bits <= 16 and waits

@@ -1,16 +1,16 @@
-"""The operands of a convolution, in a tensor layout of either rank."""
+"""The operands of the reference convolution, which may be in a 4-D or a 5-D tensor layout."""
 
 from ... import _native
 from ..._layout.refs import TensorRef, TensorView, on_host, zeroed_view
 from ..._native import layout
 from ...conv import Conv2dProblemSize, Operator
-from ...conv._implicit_gemm import operand_extents
+from ...conv._problem import require_problem
 
 _FILTER_OPERAND = {Operator.fprop: "B", Operator.dgrad: "B", Operator.wgrad: "CD"}
 
 
 class Operand:
-    """A, B, C or D, once it is known to be in host memory and to have the problem's extent."""
+    """One of A, B, C and D, checked to be in host memory and to have the problem's extent."""
 
     def __init__(
         self,
@@ -20,7 +20,8 @@ class Operand:
         letter: str,
         given: TensorRef | TensorView | None,
     ) -> None:
-        a, b, c = operand_extents(function, operator, problem)
+        require_problem(function, operator, problem)
+        a, b, c = _native.conv.operand_extents(operator, problem)
         self._name = f"{function}: {letter}"
         self._extent = n, h, w, channels = tuple({"A": a, "B": b}.get(letter, c))
         ref = given.ref() if isinstance(given, TensorView) else given
@@ -37,7 +38,7 @@ class Operand:
         self.view = ref.view(own_extent)
 
     def in_four_axes(self) -> _native.HostView:
-        """The operand itself, or a copy if it has five."""
+        """Returns the operand itself if it has four axes, and a 4-D copy if it has five."""
         if self.view.extent() == self._extent:
             return self.memory
         copy = on_host(zeroed_view(self.dtype, layout.TensorNHWC, self._extent, "cpu"), self._name)

@@ -1,20 +1,44 @@
-"""The three operators as sums over taps, in int64 or float64, with no code of the kernels."""
+"""The three operators as sums over taps, in int64 or float64. It shares no code with the plans."""
 
 import itertools
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from ...conv._geometry import Task
+from ..gemm._operands import Shape
 
-_WHOLE: tuple[Any, ...] = (slice(None),)
+_ALL = slice(None)
 
 
-def convolve(task: Task, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    stride, before, after, dilation, groups, mirrored = task.geometry
-    d = a.new_zeros(task.shape)
-    x, f, y = {"fprop": (a, b, d), "dgrad": (d, b, a), "wgrad": (b, d, a)}[task.operator]
+class Geometry(NamedTuple):
+    """How a filter moves over its input. `before` and `after` are the padding of each axis."""
+
+    stride: Shape
+    before: Shape
+    after: Shape
+    dilation: Shape
+    groups: int
+    mirrored: bool
+
+    def output_shape(self, input: Shape, weight: Shape) -> Shape:
+        axes = zip(
+            input[2:], weight[2:], self.stride, self.before, self.after, self.dilation, strict=True
+        )
+        sizes = (
+            (size + before + after - gap * (taps - 1) - 1) // step + 1
+            for size, taps, step, before, after, gap in axes
+        )
+        return (input[0], weight[0], *sizes)
+
+
+def convolve(
+    operator: str, geometry: Geometry, shape: Shape, a: torch.Tensor, b: torch.Tensor
+) -> torch.Tensor:
+    """Returns fprop, dgrad or wgrad of `a` and `b`. The result has that `shape`."""
+    stride, before, after, dilation, groups, mirrored = geometry
+    d = a.new_zeros(shape)
+    x, f, y = {"fprop": (a, b, d), "dgrad": (d, b, a), "wgrad": (b, d, a)}[operator]
     padded = F.pad(x, [pad for pair in zip(before, after, strict=True) for pad in pair[::-1]][::-1])
     images, outputs = padded.unflatten(1, (groups, -1)), y.unflatten(1, (groups, -1))
     for tap in itertools.product(*map(range, f.shape[2:])):
@@ -26,15 +50,15 @@ def convolve(task: Task, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
             first + step * size
             for first, step, size in zip(starts, stride, y.shape[2:], strict=True)
         ]
-        window = images[(*_WHOLE * 3, *map(slice, starts, ends, stride))]
-        weights = f[(*_WHOLE * 2, *tap)].unflatten(0, (groups, -1))
-        if task.operator == "fprop":
+        window = images[(_ALL,) * 3 + tuple(map(slice, starts, ends, stride))]
+        weights = f[(..., *tap)].unflatten(0, (groups, -1))
+        if operator == "fprop":
             outputs += torch.einsum("ngc...,gkc->ngk...", window, weights)
-        elif task.operator == "dgrad":
+        elif operator == "dgrad":
             window += torch.einsum("ngk...,gkc->ngc...", outputs, weights)
         else:
             weights += torch.einsum("ngkp,ngcp->gkc", outputs.flatten(3), window.flatten(3))
-    if task.operator != "dgrad":
+    if operator != "dgrad":
         return d
     inside = [slice(pad, pad + size) for pad, size in zip(before, x.shape[2:], strict=True)]
-    return padded[(*_WHOLE * 2, *inside)].contiguous()
+    return padded[(_ALL, _ALL, *inside)].contiguous()

@@ -2,11 +2,11 @@
 
 from ... import _native
 from ..._layout.refs import TensorRef, TensorView
-from ..._layout.scalars import Scalar
+from ..._layout.scalars import ElementLike, Scalar
 from ..._native import element, layout
 from ..._runtime.arguments import flag
 from ...conv import Conv2dProblemSize, Operator
-from .._arithmetic import as_accumulator, as_number
+from .._arithmetic import SumOptions, as_accumulator, as_number
 from .._tensors import equals
 from ._cached import (
     CRC32,
@@ -47,15 +47,34 @@ def conv2d(
     alpha: complex | Scalar = 1,
     beta: complex | Scalar = 0,
     *,
-    accumulator: object = None,
+    accumulator: ElementLike | None = None,
     saturate: bool | None = None,
 ) -> None:
-    """D = alpha * operator(A, B) + beta * C, for any element types and tensor layouts.
+    """Computes D = alpha * operator(A, B) + beta * C, for any element types and tensor layouts.
 
-    Each product and each sum is rounded to `accumulator`: by default s64 for integers, f64 if A or
-    B is f64, and f32 otherwise. D is rounded once, to nearest with ties to even. Past its ends it
-    is clamped with `saturate`, and otherwise wraps or turns infinite; the default is to clamp only
-    integers in an interleaved layout. C is not read where beta is 0.
+    D is rounded once, to nearest with ties to even.
+
+    Args:
+        operator: fprop, dgrad or wgrad.
+        problem: the convolution's sizes.
+        A, B: the operands, in host memory.
+        C: the addend. It is not read if `beta` is 0.
+        D: where to write the result. It may share memory with the others.
+        alpha, beta: numbers or fewbits scalars.
+        accumulator: the type that each product and each sum is rounded to. The default is s64 for
+            integers, f64 if A or B is f64, and f32 otherwise.
+        saturate: whether to clamp a result outside D's range, which otherwise wraps or turns
+            infinite. The default is to clamp only integers in an interleaved layout.
+
+    Example:
+        >>> def ref(values, extent):
+        ...     return fb.get_tensor_ref(values, fb.float32, fb.TensorNHWC.packed(extent))
+        >>> problem = fb.conv.Conv2dProblemSize((1, 1, 3, 1), (1, 1, 2, 1))
+        >>> x, w = ref(torch.arange(3.0), (1, 1, 3, 1)), ref(torch.ones(2), (1, 1, 2, 1))
+        >>> y, fprop = torch.empty(2), fb.conv.Operator.fprop
+        >>> fb.test.conv.host.conv2d(fprop, problem, x, w, None, ref(y, (1, 1, 2, 1)))
+        >>> y.tolist()
+        [1.0, 3.0]
     """
     alpha, beta = as_number(alpha, "conv2d: alpha"), as_number(beta, "conv2d: beta")
     a, b, d = (
@@ -64,6 +83,12 @@ def conv2d(
     )
     if saturate is None:
         saturate = d.kind in _INTERLEAVED and element.is_integer(d.dtype)
+    options = SumOptions(
+        alpha,
+        beta,
+        as_accumulator(accumulator, "conv2d: accumulator", a.dtype, b.dtype),
+        flag(saturate, "conv2d: saturate"),
+    )
     result = d.in_four_axes()
     _native.test.conv2d(
         operator,
@@ -72,10 +97,7 @@ def conv2d(
         b.in_four_axes(),
         Operand("conv2d", operator, problem, "C", C).in_four_axes() if beta else None,
         result,
-        alpha,
-        beta,
-        as_accumulator(accumulator, "conv2d: accumulator", a.dtype, b.dtype),
-        flag(saturate, "conv2d: saturate"),
+        options,
     )
     if result is not d.memory:
         _native.conv.convert_layout(d.memory, result)

@@ -1,4 +1,4 @@
-"""Testing matrix products."""
+"""Tools for testing matrix products."""
 
 from . import host
 from ._check import check

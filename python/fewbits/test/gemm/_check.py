@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ..._formats.schemes import Scheme
+from ..._layout.refs import TensorView
 from ..._layout.values import as_gemm_coord
 from ..._native import dtype, layout
 from ..._runtime.arguments import integer
 from ..._tensor.quantize import quantize
-from ...gemm import Gemm, Mode
+from ...gemm import Gemm, GemmCoord, Mode
 from .._tensors import assert_between
 from . import _expected, _operands
-from ._expected import Call
+from ._expected import Call, Keywords, Plan
 from ._operands import Operand, Shape, Type
 
 _BATCH = 3
@@ -26,7 +27,8 @@ class Case(NamedTuple):
     m: int
     n: int
     k: int
-    # With a C and a bias: "whole" keeps integers exact, and "scaled" has a fraction for alpha.
+    # Either epilogue has a C and a bias. "whole" keeps integers exact, and "scaled" has a fraction
+    # for alpha.
     epilogue: str | None = None
     form: str | None = None  # "transposed", "batched" or "grouped"
 
@@ -39,19 +41,25 @@ def check(
     plan: Gemm,
     device: torch.device | str | None = None,
     *,
-    sizes: Iterable[Any] | None = None,
+    sizes: Iterable[GemmCoord | tuple[int, int, int]] | None = None,
     seed: int = 0,
 ) -> int:
     """Runs a plan on random operands of awkward sizes, and returns how many problems it got right.
 
     Each element is compared with an int64 or float64 product. Integer sums must be exact, and float
-    sums within K last places of the sum of the products' sizes. A second run must give the same
-    values. The first wrong result raises AssertionError.
+    sums within K units in the last place of the sum of the products' magnitudes. A second run must
+    give the same values. The first wrong result raises AssertionError.
 
     Args:
-        device: by default the current GPU, or the CPU if there is none.
-        sizes: (m, n, k) to run in place of the usual ones, with and without an epilogue. Of the
-            usual ones, those that the plan refuses are left out.
+        plan: the plan to test. It must not have a simulated accumulator.
+        device: where to run it. The default is the current GPU, or the CPU if there is none.
+        sizes: each (m, n, k) to run, with and without an epilogue. The default is a list of sizes
+            around the plan's tile, less those that the plan refuses.
+        seed: the seed of the random operands.
+
+    Example:
+        >>> fb.test.gemm.check(fb.gemm.Gemm("int8:row", "int8:row"), "cpu", sizes=[(3, 5, 7)])
+        2
     """
     if not isinstance(plan, Gemm):
         raise TypeError(f"check: plan is {plan!r}; it must be a fewbits.gemm.Gemm")
@@ -77,8 +85,10 @@ def check(
 
 
 def awkward_cases(plan: Gemm) -> list[Case]:
-    """Sizes around the plan's tile. The fast paths need rows of whole 16-byte vectors, so some
-    are ragged only by multiples of 16."""
+    """Returns sizes around the plan's tile.
+
+    The fast paths need rows of whole 16-byte vectors, so some are ragged only by multiples of 16.
+    """
     m, n, k = (min(side, 256) for side in plan.tile or (128, 128, 128))
     stages, slices = min(plan.stages or 4, 16), min(plan.split_k or 1, 64)
     cases = [
@@ -111,20 +121,19 @@ def run_case(plan: Gemm, case: Case, device: torch.device, seed: int) -> str | N
     """Raises AssertionError if the result is wrong. Returns the reason if the plan refuses it."""
     call = _random_call(plan, case, device, seed)
     interval = _expected.before_rounding(plan, call, device)
-    keywords: dict[str, Any] = {"a": call.a.given, "b": call.b.given, "alpha": call.alpha}
+    keywords: Keywords = {"a": call.a.given, "b": call.b.given, "alpha": call.alpha}
     if call.c and call.bias:
         keywords |= {"c": call.c.given, "beta": call.beta, "bias": call.bias.given}
     if call.group_ends:
         keywords["offsets"] = torch.tensor(call.group_ends, dtype=torch.int32, device=device)
-    # With an epilogue, a quantized D has its scales given; without, they come from the result.
-    model = (
-        quantize(interval.highest.float(), plan.d) if plan._quantizes and case.epilogue else None
-    )
-    if model is not None:
-        blank = torch.zeros_like(interval.highest, dtype=torch.float32)
-        keywords["out"] = quantize(blank, plan.d, **_expected.scales_of(model)).to(device)
+    # With an epilogue, a quantized D has its scales given. Without one, they come from the result.
+    model = None
+    if isinstance(plan.d, Scheme) and case.epilogue:
+        model = quantize(interval.highest.float(), plan.d)
+        keywords["out"] = _expected.blank_like(model).to(device)
     if plan.mode is Mode.Array:
         keywords |= {name: [keywords[name]] * 2 for name in ("a", "b", "out") if name in keywords}
+    _expected.drop_refused_cast(plan, keywords)
     if not (verdict := plan.can_implement(**keywords)):
         return f"{case}: {verdict.reason}"
 
@@ -143,14 +152,14 @@ def run_case(plan: Gemm, case: Case, device: torch.device, seed: int) -> str | N
     return None
 
 
-def _results(plan: Gemm, keywords: dict[str, Any]) -> Iterable[Any]:
+def _results(plan: Gemm, keywords: Keywords) -> Iterable[torch.Tensor | TensorView]:
     for _ in range(2):
         result = plan(**keywords)
         yield from result if plan.mode is Mode.Array else [result]
 
 
 def _layouts(plan: Gemm, transposed: bool) -> Sequence[layout]:
-    """Where the plan leaves them open, both operands lie along K, or else both across it."""
+    """Returns A's and B's layouts. If the plan leaves them open, both or neither are K-major."""
     a, b = _operands.TORCH_LAYOUTS[:: -1 if transposed else 1]
     return plan.layout_a or a, plan.layout_b or b
 
@@ -184,9 +193,12 @@ def _random_call(plan: Gemm, case: Case, device: torch.device, seed: int) -> Cal
     return Call(a, b, c, bias, alpha, -3 if is_whole else -1.25, group_ends)
 
 
-def magnitudes(plan: Gemm, case: Case) -> tuple[float, float, float, float]:
-    """The sizes of A's, B's and the result's values, and alpha, chosen so that few results
-    overflow or saturate: those would be right whatever the sum was."""
+def magnitudes(plan: Plan, case: Case) -> tuple[float, float, float, float]:
+    """Returns the magnitudes of A's, B's and the result's values, and alpha.
+
+    They are chosen so that few results overflow or saturate, since those would be right whatever
+    the sum was.
+    """
     k = max(case.k, 1)
     a, b = _operands.natural_size(plan.a), _operands.natural_size(plan.b)
     spread = (

@@ -7,33 +7,49 @@ saturation then need no tolerance of their own.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
+import torch.nn.functional as F
 
 from ..._formats.elements import Float, Int, Table
 from ..._formats.schemes import Scheme
-from ..._layout.refs import zeroed_view
+from ..._layout.refs import TensorView, zeroed_view
 from ..._native import complex_transform, dtype, element, layout
 from ..._tensor import QuantizedTensor
-from ..._tensor.quantize import fake_quantize
-from ...gemm._gradients import ACTIVATIONS
+from ..._tensor.quantize import fake_quantize, quantize
+from ...conv import Conv
+from ...gemm import Gemm
 from .._tensors import fill
 from ._operands import Operand, Type, is_complex, is_integer, values_of
 
-_STEEPEST_SLOPE = 1.13  # gelu's
+Plan: TypeAlias = Gemm | Conv
+# These are the keyword arguments of a plan's call, which have many types.
+Keywords: TypeAlias = dict[str, Any]
 
-# Roundings outside the sum: scales, alpha, beta and the additions, or those of an activation.
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "relu": torch.relu,
+    "relu6": F.relu6,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+# No activation is steeper than gelu.
+_STEEPEST_SLOPE = 1.13
+
+# Scales, alpha, beta and the additions round at most this often, and so does an activation.
 _EPILOGUE_ROUNDINGS = 8
 # An fp8 instruction lines up 32 products and the sum so far, and keeps 13 bits below the largest.
 _FP8_UNIT, _FP8_DEPTH, _FP8_PROMOTED_EVERY = 2.0**-13, 32, 128
 
 
 class Sums(NamedTuple):
-    """What takes the place of a matrix product."""
+    """The sums of products that a plan computes, such as a matrix product or a convolution."""
 
     of: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-    depth: int  # the products in a sum
+    depth: int  # Each sum has this many products.
     are_whole: bool
 
 
@@ -53,7 +69,7 @@ class Interval(NamedTuple):
     highest: torch.Tensor
 
 
-def before_rounding(plan: Any, call: Call, device: torch.device) -> Interval:
+def before_rounding(plan: Plan, call: Call, device: torch.device) -> Interval:
     activation = plan.activation and plan.activation.lower()
     is_exact = (
         all(map(is_integer, (plan.a, plan.b, plan.d)))
@@ -73,7 +89,7 @@ def before_rounding(plan: Any, call: Call, device: torch.device) -> Interval:
         _is_whole(plan.a, call.a, -1) and _is_whole(plan.b, call.b, -2),
     )
     y = call.alpha * sums.of(a, b) + sum(addends)
-    bound: Any = 0
+    bound: torch.Tensor | int = 0
     if not is_exact:
         unit = _unit(plan)
         sizes = abs(call.alpha) * sums.of(a.abs(), b.abs())
@@ -82,27 +98,50 @@ def before_rounding(plan: Any, call: Call, device: torch.device) -> Interval:
         if activation:
             bound = _STEEPEST_SLOPE * bound + _EPILOGUE_ROUNDINGS * unit * y.abs().clamp(min=1)
     if activation:
-        activate: Any = ACTIVATIONS[activation]
-        y = activate(y)
+        y = _ACTIVATIONS[activation](y)
     shape = (*y.shape[:-1], y.shape[-1] // 2, 2) if is_complex(plan.d) else y.shape
     return Interval((y - bound).view(shape), (y + bound).view(shape))
 
 
-def rounded(values: torch.Tensor, kind: Type, like: Any) -> torch.Tensor:
-    """As a result of that type holds them, under the scales of `like` if it has any."""
+def rounded(values: torch.Tensor, kind: Type, like: torch.Tensor | TensorView) -> torch.Tensor:
+    """Rounds the values as a result of that type does, under the scales of `like` if it has any."""
     if isinstance(kind, dtype):
-        line = zeroed_view(element.part_of(kind), layout.RowMajor, (1, values.numel()), "cpu")
-        fill(line, values.flatten())
-        return values_of(line).view(values.shape)
+        row = zeroed_view(element.part_of(kind), layout.RowMajor, (1, values.numel()), "cpu")
+        fill(row, values.flatten())
+        return values_of(row).view(values.shape)
     if not isinstance(like, QuantizedTensor) or like.scheme.block is None:
         return fake_quantize(values, kind)
-    return fake_quantize(values.float(), kind, **scales_of(like.cpu()), out_dtype=torch.float64)
+    scale, zero_point, global_scale = _scales_of(like)
+    return fake_quantize(
+        values.float(),
+        kind,
+        scale=scale,
+        zero_point=zero_point,
+        global_scale=global_scale,
+        out_dtype=torch.float64,
+    )
 
 
-def scales_of(q: Any) -> dict[str, Any]:
-    """As keywords of quantize."""
-    scale = None if q.scale is None else q.scale.float()
-    return {"scale": scale, "zero_point": q.zero_point, "global_scale": q.global_scale}
+def blank_like(q: QuantizedTensor) -> QuantizedTensor:
+    """Returns zeros on the CPU, with q's shape, scheme and scales."""
+    zeros = torch.zeros(q.shape, dtype=torch.float32, device="cpu")
+    scale, zero_point, global_scale = _scales_of(q)
+    return quantize(zeros, q.scheme, scale=scale, zero_point=zero_point, global_scale=global_scale)
+
+
+def drop_refused_cast(plan: Plan, keywords: Keywords) -> None:
+    """Removes a quantized `out` with no scales if the plan refuses it.
+
+    A plan whose D is one of torch's float8 dtypes writes plain tensors, and needs no `out`.
+    """
+    is_cast = isinstance(plan.d, Scheme) and plan.d.block is None
+    if is_cast and "out" in keywords and not plan.can_implement(**keywords):
+        del keywords["out"]
+
+
+def _scales_of(q: QuantizedTensor) -> list[torch.Tensor | None]:
+    parts = (None if q.scale is None else q.scale.float(), q.zero_point, q.global_scale)
+    return [None if part is None else part.cpu() for part in parts]
 
 
 def _product(a: torch.Tensor, b: torch.Tensor, group_ends: list[int] | None) -> torch.Tensor:
@@ -114,10 +153,10 @@ def _product(a: torch.Tensor, b: torch.Tensor, group_ends: list[int] | None) -> 
 
 
 def _as_real_matrices(
-    plan: Any, a: torch.Tensor, b: torch.Tensor
+    plan: Plan, a: torch.Tensor, b: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Torch has no complex integers: x + iy becomes [x y] in A, and [[x y] [-y x]] in B."""
-    if not is_complex(plan.d):
+    if not isinstance(plan, Gemm) or not is_complex(plan.d):
         return a, b
     pairs = []
     for values, kind, transform in ((a, plan.a, plan.transform_a), (b, plan.b, plan.transform_b)):
@@ -136,38 +175,39 @@ def _side_by_side(values: torch.Tensor, kind: Type) -> torch.Tensor:
     return values.flatten(-2) if is_complex(kind) else values
 
 
-def _unit(plan: Any) -> float:
-    """The relative error of one operation: a whole last place, since tensor cores truncate."""
+def _unit(plan: Plan) -> float:
+    """Returns the relative error of one operation: a whole ULP, since tensor cores truncate."""
     parts = [element.part_of(each) for each in (plan.a, plan.b) if isinstance(each, dtype)]
     is_double = len(parts) == 2 and dtype.f64 in parts and isinstance(plan.d, dtype)
     return 2.0**-52 if is_double else 2.0**-23
 
 
-def _sum_error(plan: Any, sums: Sums, device: torch.device) -> float:
-    """As a share of the sum of the products' sizes."""
+def _sum_error(plan: Plan, sums: Sums, device: torch.device) -> float:
+    """Returns the largest error of a sum, as a share of the sum of its products' magnitudes."""
     if sums.are_whole:
         return 0
     k = sums.depth
     error = k * _unit(plan)
     if device.type == "cuda" and _is_fp8(plan.a) and _is_fp8(plan.b):
         depth = k if plan.fast_accum else min(k, _FP8_PROMOTED_EVERY)
-        # One unit for each instruction in a row, and 8 for the cuts inside one, whose signs vary.
+        # Each instruction in a row adds one unit. The truncations inside one vary in sign, and add
+        # 8.
         error += (depth / _FP8_DEPTH + 8) * _FP8_UNIT
     if device.type == "cuda" and _may_round_weights(plan):
         error += 2.0**-8 if plan.a is dtype.bf16 else 2.0**-11
     return error
 
 
-def _may_round_weights(plan: Any) -> bool:
+def _may_round_weights(plan: Plan) -> bool:
     has_table = isinstance(plan.b, Scheme) and isinstance(plan.b.element, Table)
     return has_table and all(each in (dtype.bf16, dtype.f16) for each in (plan.a, plan.d))
 
 
 def _is_whole(kind: Type, operand: Operand, k_axis: int) -> bool:
-    """Whether it holds integers, under scales that can wait until the sum is done."""
+    """Returns whether it holds integers, under scales that can be applied after the sum."""
     if isinstance(kind, dtype):
         return is_integer(kind)
-    scale = operand.given.scale
+    scale = operand.scale
     return isinstance(kind.element, Int) and (scale is None or scale.shape[k_axis] <= 1)
 
 

@@ -4,7 +4,7 @@ Values are int64 or float64 on the host. Complex ones have a last axis of 2.
 """
 
 import math
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -24,8 +24,14 @@ TORCH_LAYOUTS = (layout.RowMajor, layout.ColumnMajor)
 
 
 class Operand(NamedTuple):
-    given: Any  # what the plan is called with
+    """The plan is called with `given`, which stands for exactly `values`."""
+
+    given: torch.Tensor | TensorView
     values: torch.Tensor
+
+    @property
+    def scale(self) -> torch.Tensor | None:
+        return self.given.scale if isinstance(self.given, QuantizedTensor) else None
 
 
 def is_complex(kind: Type) -> bool:
@@ -45,12 +51,12 @@ def is_signed(kind: Type) -> bool:
 
 
 def is_tensor(kind: Type, order: layout) -> bool:
-    """Otherwise it is a tensor view, which has no batch axis."""
+    """Returns whether such an operand is a tensor, and not a view, which has no batch axis."""
     return isinstance(kind, Scheme) or (kind in TORCH_DTYPES and order in TORCH_LAYOUTS)
 
 
 def largest_value(kind: Type) -> float:
-    """Infinite where it is too large to matter, or a scale brings any value into range."""
+    """Returns infinity if the range is too large to matter, or if a scale extends it."""
     if isinstance(kind, Scheme):
         return kind.element.max if kind.block is None else math.inf
     if is_integer(kind):
@@ -59,7 +65,7 @@ def largest_value(kind: Type) -> float:
 
 
 def natural_size(kind: Type) -> float:
-    """How large values must be to use all of the type's bits."""
+    """Returns how large values must be to use all of the type's bits."""
     is_evenly_spaced = (
         isinstance(kind, Scheme) and kind.block is None and isinstance(kind.element, Int | Fixed)
     )
@@ -71,7 +77,7 @@ def natural_size(kind: Type) -> float:
 def plain(
     kind: dtype, order: layout, shape: Shape, size: float, seed: int, device: torch.device
 ) -> Operand:
-    """Uniform values of up to that size."""
+    """Returns uniform random values whose magnitude is at most `size`."""
     matrix = zeroed_view(kind, order, (math.prod(shape[:-1]), shape[-1]), "cpu")
     fill(matrix, random_values(kind, matrix.extent(), seed, -size, size))
     values = values_of(matrix).view((*shape, 2) if is_complex(kind) else shape)
@@ -91,18 +97,19 @@ def quantized(
     *,
     is_b: bool,
 ) -> Operand:
-    """Quantized on the host, so that only the product is put to the test."""
+    """Returns random values, quantized on the host so that only the product is tested."""
     is_weight = is_b and scheme.along == -1 and scheme.block != "axis1"
     x = random_values(dtype.f64, shape, seed, -size, size)
     if scheme.block is not None:
         x = (x + size / 4 * bool(scheme.zero_point)) * _unevenness(shape, seed)
-    q: Any = quantize(x.mT, scheme).mT if is_weight else quantize(x, scheme)
+    q = quantize(x.mT, scheme).mT if is_weight else quantize(x, scheme)
+    assert isinstance(q, QuantizedTensor)
     axes = list(range(len(shape)))
     q = q._repacked(axes if order is layout.RowMajor else [*axes[:-2], axes[-1], axes[-2]])
     return Operand(q.to(device), values_of(q))
 
 
-def values_of(result: Any) -> torch.Tensor:
+def values_of(result: torch.Tensor | TensorView) -> torch.Tensor:
     if isinstance(result, TensorView):
         result = to_tensor(moved(result, "cpu"))
     result = result.cpu()
@@ -114,7 +121,7 @@ def values_of(result: Any) -> torch.Tensor:
 
 
 def _unevenness(shape: Shape, seed: int) -> torch.Tensor:
-    """Factors that give each row, column and block a scale of its own, even a power of two."""
+    """Returns factors that give each row, column and block its own scale, even a power of two."""
     exponents = torch.zeros(shape, dtype=torch.float64, device="cpu")
     for axis in (-2, -1):
         for run in (1, 16, 128):

@@ -1,64 +1,149 @@
 """The reference GEMM: plain loops over host memory that share no arithmetic with any kernel."""
 
-from typing import Any
-
 from ... import _native
 from ..._layout.refs import TensorRef, on_host
-from ..._layout.scalars import Scalar
+from ..._layout.scalars import ElementLike, Scalar
 from ..._layout.values import as_gemm_coord
 from ..._native import complex_transform
-from .._arithmetic import as_accumulator, as_number
+from .._arithmetic import SumOptions, as_accumulator, as_number
 from .._tensors import equals
 
 __all__ = ["equals", "gemm", "gemm_saturate"]
 
 
-def _reference(name: str, *, saturate: bool) -> Any:
-    def reference(
-        problem_size: _native.gemm.GemmCoord,
-        alpha: complex | Scalar,
-        A: TensorRef,
-        B: TensorRef,
-        beta: complex | Scalar,
-        C: TensorRef | None,
-        D: TensorRef,
-        initial_accum: complex | Scalar = 0,
-        *,
-        accumulator: object = None,
-        transform_a: complex_transform = complex_transform.none,
-        transform_b: complex_transform = complex_transform.none,
-    ) -> None:
-        """D = alpha * (initial_accum + A B) + beta * C, for any element types and matrix layouts.
+def gemm(
+    problem_size: _native.gemm.GemmCoord,
+    alpha: complex | Scalar,
+    A: TensorRef,
+    B: TensorRef,
+    beta: complex | Scalar,
+    C: TensorRef | None,
+    D: TensorRef,
+    initial_accum: complex | Scalar = 0,
+    *,
+    accumulator: ElementLike | None = None,
+    transform_a: complex_transform = complex_transform.none,
+    transform_b: complex_transform = complex_transform.none,
+) -> None:
+    """Computes D = alpha * (initial_accum + A B) + beta * C, for any types and matrix layouts.
 
-        Each product, and each sum in rising k, is rounded to `accumulator`. Left out, that is the
-        type of `initial_accum` if it is a fewbits scalar; else s64 for integers, f64 if A or B is
-        f64, and f32 otherwise. D is rounded once, to nearest with ties to even. Past its ends,
-        `gemm` wraps or gives infinity, and `gemm_saturate` clamps. C is not read where beta is 0.
-        """
-        size = as_gemm_coord(problem_size, f"{name}: problem_size")
-        alpha, beta = as_number(alpha, f"{name}: alpha"), as_number(beta, f"{name}: beta")
-        views = (
-            on_host(A, f"{name}: A", size.mk()),
-            on_host(B, f"{name}: B", size.kn()),
-            on_host(C, f"{name}: C", size.mn()) if beta else None,
-            on_host(D, f"{name}: D", size.mn(), written=True),
-        )
-        if accumulator is None and isinstance(initial_accum, Scalar):
-            accumulator = initial_accum
-        _native.test.gemm.gemm(
-            *views,
-            alpha,
-            beta,
-            as_number(initial_accum, f"{name}: initial_accum"),
-            as_accumulator(accumulator, f"{name}: accumulator", A.dtype, B.dtype),
-            transform_a,
-            transform_b,
-            saturate,
-        )
+    D is rounded once, to nearest with ties to even. Outside D's range, an integer wraps around and
+    a float turns infinite.
 
-    reference.__name__ = reference.__qualname__ = name
-    return reference
+    Args:
+        problem_size: the product's (m, n, k).
+        alpha, beta: numbers or fewbits scalars.
+        A, B: the (m, k) and (k, n) operands, in host memory.
+        C: the (m, n) addend. It is not read if `beta` is 0.
+        D: where to write the (m, n) result. It may share memory with the others.
+        initial_accum: the value that each sum starts from.
+        accumulator: the type that each product, and each sum in rising k, is rounded to. The
+            default is the type of `initial_accum` if that is a fewbits scalar. Otherwise it is s64
+            for integers, f64 if A or B is f64, and f32 for the rest.
+        transform_a, transform_b: `complex_transform.conj` conjugates that operand.
+
+    Example:
+        >>> a, b, d = (torch.tensor([value], dtype=torch.int8) for value in (100, 3, 0))
+        >>> A, B, D = (fb.TensorRefS8RowMajor(x, fb.RowMajor(1)) for x in (a, b, d))
+        >>> fb.test.gemm.host.gemm((1, 1, 1), 1, A, B, 0, None, D)
+        >>> d.item()
+        44
+    """
+    _run(
+        "gemm",
+        problem_size,
+        alpha,
+        A,
+        B,
+        beta,
+        C,
+        D,
+        initial_accum,
+        accumulator,
+        transform_a,
+        transform_b,
+        saturate=False,
+    )
 
 
-gemm = _reference("gemm", saturate=False)
-gemm_saturate = _reference("gemm_saturate", saturate=True)
+def gemm_saturate(
+    problem_size: _native.gemm.GemmCoord,
+    alpha: complex | Scalar,
+    A: TensorRef,
+    B: TensorRef,
+    beta: complex | Scalar,
+    C: TensorRef | None,
+    D: TensorRef,
+    initial_accum: complex | Scalar = 0,
+    *,
+    accumulator: ElementLike | None = None,
+    transform_a: complex_transform = complex_transform.none,
+    transform_b: complex_transform = complex_transform.none,
+) -> None:
+    """Computes what `gemm` does, but clamps a result that is outside D's range.
+
+    Args:
+        problem_size, alpha, A, B, beta, C, D, initial_accum, accumulator, transform_a,
+            transform_b: as for `gemm`.
+
+    Example:
+        >>> a, b, d = (torch.tensor([value], dtype=torch.int8) for value in (100, 3, 0))
+        >>> A, B, D = (fb.TensorRefS8RowMajor(x, fb.RowMajor(1)) for x in (a, b, d))
+        >>> fb.test.gemm.host.gemm_saturate((1, 1, 1), 1, A, B, 0, None, D)
+        >>> d.item()
+        127
+    """
+    _run(
+        "gemm_saturate",
+        problem_size,
+        alpha,
+        A,
+        B,
+        beta,
+        C,
+        D,
+        initial_accum,
+        accumulator,
+        transform_a,
+        transform_b,
+        saturate=True,
+    )
+
+
+def _run(
+    name: str,
+    problem_size: _native.gemm.GemmCoord,
+    alpha: complex | Scalar,
+    A: TensorRef,
+    B: TensorRef,
+    beta: complex | Scalar,
+    C: TensorRef | None,
+    D: TensorRef,
+    initial_accum: complex | Scalar,
+    accumulator: ElementLike | None,
+    transform_a: complex_transform,
+    transform_b: complex_transform,
+    *,
+    saturate: bool,
+) -> None:
+    size = as_gemm_coord(problem_size, f"{name}: problem_size")
+    alpha, beta = as_number(alpha, f"{name}: alpha"), as_number(beta, f"{name}: beta")
+    a, b = on_host(A, f"{name}: A", size.mk()), on_host(B, f"{name}: B", size.kn())
+    c = on_host(C, f"{name}: C", size.mn()) if beta else None
+    if accumulator is None and isinstance(initial_accum, Scalar):
+        accumulator = initial_accum
+    for letter, transform in (("a", transform_a), ("b", transform_b)):
+        if not isinstance(transform, complex_transform):
+            raise TypeError(
+                f"{name}: transform_{letter} is {transform!r}; it must be a complex_transform"
+            )
+    options = SumOptions(
+        alpha,
+        beta,
+        as_accumulator(accumulator, f"{name}: accumulator", A.dtype, B.dtype),
+        saturate,
+        as_number(initial_accum, f"{name}: initial_accum"),
+        transform_a,
+        transform_b,
+    )
+    _native.test.gemm(a, b, c, on_host(D, f"{name}: D", size.mn(), written=True), options)

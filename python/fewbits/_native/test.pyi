@@ -3,7 +3,6 @@ import fewbits._native
 import fewbits._native.conv
 import typing
 import fewbits._native
-from . import gemm
 
 __all__: list[str] = ["conv2d", "copy", "equals", "gemm"]
 
@@ -14,10 +13,14 @@ def conv2d(
     b: fewbits._native.HostView,
     c: fewbits._native.HostView | None,
     d: fewbits._native.HostView,
-    alpha: complex | typing.SupportsComplex | typing.SupportsFloat | typing.SupportsIndex,
-    beta: complex | typing.SupportsComplex | typing.SupportsFloat | typing.SupportsIndex,
-    accumulator: fewbits._native.dtype,
-    saturate: bool,
+    options: typing.Any,
 ) -> None: ...
 def copy(dest: fewbits._native.HostView, src: fewbits._native.HostView) -> None: ...
 def equals(first: fewbits._native.HostView, second: fewbits._native.HostView) -> bool: ...
+def gemm(
+    a: fewbits._native.HostView,
+    b: fewbits._native.HostView,
+    c: fewbits._native.HostView | None,
+    d: fewbits._native.HostView,
+    options: typing.Any,
+) -> None: ...
