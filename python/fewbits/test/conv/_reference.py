@@ -50,8 +50,10 @@ def convolve(
             first + step * size
             for first, step, size in zip(starts, stride, y.shape[2:], strict=True)
         ]
-        window = images[(_ALL,) * 3 + tuple(map(slice, starts, ends, stride))]
-        weights = f[(..., *tap)].unflatten(0, (groups, -1))
+        index: list[slice] = [_ALL, _ALL, _ALL, *map(slice, starts, ends, stride)]
+        window = images[tuple(index)]
+        of_tap: tuple[slice | int, ...] = (_ALL, _ALL, *tap)
+        weights = f[of_tap].unflatten(0, (groups, -1))
         if operator == "fprop":
             outputs += torch.einsum("ngc...,gkc->ngk...", window, weights)
         elif operator == "dgrad":
