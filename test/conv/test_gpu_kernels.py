@@ -1,4 +1,4 @@
-"""The GPU's kernels gathering patches, on a GPU and in the emulator, on data with exact sums."""
+"""The GPU's kernels gather patches correctly. The data has exact sums, so results are equal."""
 
 import types
 
@@ -82,8 +82,8 @@ def test_forward_on_tensor_cores(kinds, sizes, family, gpu):
     ],
     ids=["strided", "widest", "volume", "decoded"],
 )
-def test_the_copy_engine_gathers(kinds, sizes, hopper):
-    assert "copy engine gathers" in check_forward(kinds, sizes, hopper)
+def test_tma_gathers(kinds, sizes, hopper):
+    assert "TMA gathers" in check_forward(kinds, sizes, hopper)
 
 
 @pytest.mark.parametrize(
@@ -91,12 +91,12 @@ def test_the_copy_engine_gathers(kinds, sizes, hopper):
     [("uint8:zp", (1, 1, 1)), ("int8", (9, 1, 1)), ("int8", (1, 17, 1)), ("int8", (1, 16, 16))],
     ids=["zero point", "stride", "padding", "dilation"],
 )
-def test_gatherers_take_what_the_copy_engine_cannot(kind, steps, hopper):
+def test_gather_warps_take_what_tma_cannot(kind, steps, hopper):
     notes = check_forward((kind, "int8"), Sizes((1, 128, 40), (16, 128, 3), *steps), hopper)
-    assert notes.startswith("wgmma") and "copy engine gathers" not in notes
+    assert notes.startswith("wgmma") and "TMA gathers" not in notes
 
 
-def test_the_copy_engine_gathers_for_both_gradients(hopper):
+def test_tma_gathers_for_both_gradients(hopper):
     check_gradients(Sizes((3, 64, 6, 7), (64, 64, 3, 2), 1, (1, 0), (1, 2)), hopper)
 
 
@@ -144,6 +144,19 @@ def test_depthwise(gpu):
 
 def test_the_general_kernel(gpu):
     assert check_forward((F32, F32), Sizes((2, 5, 21), (7, 5, 4), 3, 2), gpu).startswith("general")
+
+
+@pytest.mark.parametrize(
+    ("kinds", "sizes"),
+    [
+        (ZEROS, Sizes((1, 16, 50), (8, 16, 33), 2, 3)),
+        (("uint4:zp", "int8"), Sizes((1, 6, 50), (8, 6, 33), 2, 3)),
+        ((torch.float64, torch.float64), Sizes((1, 4, 3, 4, 5), (10, 2, 2, 2, 2), 1, 1, 1, 2)),
+    ],
+    ids=["long filter", "narrow codes", "float64 groups"],
+)
+def test_the_general_kernel_gathers_what_no_other_does(kinds, sizes, gpu):
+    assert check_forward(kinds, sizes, gpu).startswith("general")
 
 
 @pytest.mark.parametrize(

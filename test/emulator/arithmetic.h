@@ -1,11 +1,11 @@
-// Instructions that one lane does on its own registers.
+// Emulates the instructions that one lane does on its own registers.
 #pragma once
 
 #include <cfenv>
 
 #include "machine.h"
 
-// result = compute(a, b, c, d), with the sources extended as `type` says.
+// Sets the result to compute(a, b, c, d), with the sources extended as `type` says.
 template <class Compute>
 bool on_words(Instruction& op, Type type, Compute compute) {
   int from[4];
@@ -104,7 +104,7 @@ bool on_reals(Instruction& op, Compute compute) {
   if (op.starts(name))      \
   return on_reals(op, [=](double a, double b, double c) { return double(result); })
 
-// Volatile, so that the compiler leaves the arithmetic between the changes of mode.
+// The values are volatile, so that the compiler leaves the arithmetic between the changes of mode.
 inline float directed_fma(int mode, float a, float b, float c) {
   volatile float first = a, result;
   std::fesetround(mode);
@@ -144,7 +144,7 @@ inline bool decode_float(Instruction& op) {
 }
 
 inline bool decode_comparison(Instruction& op) {
-  // Bits for less, equal, greater and unordered.
+  // Each comparison has a bit for less, equal, greater and unordered.
   static const std::map<std::string, int> kOutcomes = {
       {"lt", 1},   {"eq", 2},   {"le", 3},  {"gt", 4},   {"ne", 5},   {"ge", 6},
       {"num", 7},  {"nan", 8},  {"ltu", 9}, {"equ", 10}, {"leu", 11}, {"gtu", 12},

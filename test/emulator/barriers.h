@@ -1,4 +1,4 @@
-// Instructions by which lanes, warps and blocks meet.
+// Emulates the instructions by which lanes, warps and blocks meet.
 #pragma once
 
 #include "memory.h"

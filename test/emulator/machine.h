@@ -1,4 +1,4 @@
-// The state of one cluster of blocks. Every access to memory is checked.
+// Holds the state of one cluster of blocks. Every access to memory is checked.
 #pragma once
 
 #include <deque>
@@ -34,7 +34,7 @@ struct MemoryBarrier {
   }
 };
 
-// For bar.sync and barrier.cluster.
+// Counts the arrivals at a bar.sync or a barrier.cluster.
 struct Meeting {
   int arrived = 0;
   Word round = 0;

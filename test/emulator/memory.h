@@ -1,9 +1,9 @@
-// Loads, stores and asynchronous copies.
+// Emulates loads, stores and asynchronous copies.
 #pragma once
 
 #include "machine.h"
 
-// What emulator/__init__.py puts in the 128 bytes of a tensor map.
+// emulator/__init__.py puts this in the 128 bytes of a tensor map.
 struct TensorMap {
   Word address, byte_strides[5];
   uint32_t sizes[5], box[5], element_bytes, swizzle_bytes;
@@ -112,7 +112,7 @@ struct Box {
     return at >= int64_t{map.sizes[axis]} + map.walk[axis - 1].upper;
   }
 
-  // On to the next element, innermost axis first. Patches walk on across rows and images.
+  // Moves to the next element, innermost axis first. Patches walk on across rows and images.
   void advance(int64_t (&at)[5]) const {
     for (int axis = 0; axis < 5; ++axis) {
       const bool walks = is_of_patches() && axis > 0;

@@ -1,4 +1,4 @@
-// PTX's types, as bits in a 64-bit register. Nothing here is shared with the library.
+// Implements PTX's types as bits in a 64-bit register. Nothing here is shared with the library.
 #pragma once
 
 #include <algorithm>
@@ -47,7 +47,7 @@ struct Type {
     return word >> (bits - 1) & 1 ? -value : value;
   }
 
-  // To nearest even.
+  // Rounds to nearest even.
   Word rounded(double value, bool saturate = false) const {
     if (bits == 64) return same_bits<Word>(value);
     const Word ones = (Word{1} << (bits - 1)) - 1;

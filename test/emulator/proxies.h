@@ -12,7 +12,7 @@ class ProxyOrder {
   ProxyOrder(Word threads, Word bytes)
       : pieces_(bytes / kPieceBytes + 1), threads_(threads), warps_(threads / 32) {}
 
-  // A generic load or store, of at most 16 aligned bytes.
+  // Records a generic load or store of at most 16 aligned bytes.
   void access(int thread, Word address, bool writes) {
     Piece& piece = piece_at(address);
     if (writes) piece.writer = thread, piece.written_at = ++clock_;

@@ -13,7 +13,7 @@ _SPECIALS = ("%tid.x", "%ntid.x", "%ctaid.x", "%nctaid.x", "%laneid", "%shared")
 
 
 def aligned(data):
-    """A copy of some bytes, at a multiple of 256."""
+    """Returns a copy of some bytes, at an address that is a multiple of 256."""
     room = np.empty(len(data) + 256, np.uint8)
     array = room[-room.ctypes.data % 256 :][: len(data)]
     array[:] = np.frombuffer(data, np.uint8)
@@ -61,7 +61,7 @@ class Program:
         for bits, name, count, values in declarations:
             words = [0] * int(count or 1)
             for index, value in enumerate(filter(None, values.split(", "))):
-                # An address, or one byte of it.
+                # The entry is an address, or one byte of an address.
                 pointer = re.fullmatch(r"(?:(0x\w+)\()?generic\((\S+?)\)(?:\+(\d+))?\)?", value)
                 if pointer:
                     mask = int(pointer[1] or "0", 16) or 2**64 - 1

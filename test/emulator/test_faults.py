@@ -21,7 +21,7 @@ def plant(sound, faulty, monkeypatch):
 @pytest.mark.parametrize(
     ("choices", "sound", "faulty", "message"),
     [
-        (WARP, "lesser(first_line + line, end_line - 1)", "(first_line + line)", "a read outside"),
+        (WARP, "lesser(first_row + row, end_row - 1)", "(first_row + row)", "a read outside"),
         (WARP, "wait_for_copies<kStages - 2>", "wait_for_copies<kStages - 1>", "wrong"),
         (
             HOPPER,
@@ -54,7 +54,7 @@ def gathered_convolution():
     fb.conv2d(exact("int8", (1, 3, 8, 8), "cpu"), exact("int8", (8, 3, 3, 3), "cpu"))
 
 
-FENCE, MEETING = "ptx::fence_for_copy_engine();\n", "    __syncwarp();\n"
+FENCE, MEETING = "ptx::fence_async_proxy();\n", "    __syncwarp();\n"
 RELEASE = "    release();\n"
 ZERO_POINTS = product_of("int8:row:zp", "int8:row")
 
@@ -72,9 +72,14 @@ ZERO_POINTS = product_of("int8:row:zp", "int8:row")
             "TMA overwrites",
         ),
         (ZERO_POINTS, f"{FENCE}      __syncwarp();", "__syncwarp();", "reads a store.*cp.async"),
-        (gathered_convolution, f"kGatherers) {FENCE}", "kGatherers) {}", "reads a store.*wgmma"),
+        (
+            gathered_convolution,
+            f"kHasGatherWarps) {FENCE}",
+            "kHasGatherWarps) {}",
+            "reads a store.*wgmma",
+        ),
     ],
-    ids=["line sums", "late fence", "early arrive", "decoding", "epilogue", "gatherers"],
+    ids=["row sums", "late fence", "early arrive", "decoding", "epilogue", "gather warps"],
 )
 def test_a_missing_proxy_fence_is_found(run, sound, faulty, message, monkeypatch):
     plant(sound, faulty, monkeypatch)

@@ -1,4 +1,4 @@
-"""With no GPU: every family compiles for each chip that it serves, and the tuned ones cleanly."""
+"""Every family compiles for each chip that it serves, and the tuned ones without spills."""
 
 import pytest
 import torch
@@ -25,7 +25,7 @@ def launches(plan, size=None, **arguments):
 
 def assert_clean(launch, arch, name):
     binary = compile_kernel(launch.source, target_of(arch))
-    assert binary.name == name
+    assert binary.name == launch.name == name
     assert (binary.spilled_bytes, binary.stack_bytes, binary.slowdowns) == (0, 0, [])
 
 
@@ -102,8 +102,9 @@ def test_decoding(arch, a, b, size):
 )
 def test_the_general_kernel_and_the_reduction(arch, a, b, d):
     plan = Gemm(a, b, d, arch=arch, split_k=2, op_class=fb.OpClass.Simt)
-    sources = [launch.source for launch in launches(plan, SMALL)]
-    names = [compile_kernel(source, target_of(arch)).name for source in sources]
+    found = launches(plan, SMALL)
+    names = [compile_kernel(launch.source, target_of(arch)).name for launch in found]
+    assert names == [launch.name for launch in found]
     assert names == ["fewbits_gemm_general", "fewbits_gemm_reduce"]
 
 

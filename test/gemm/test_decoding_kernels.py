@@ -1,5 +1,7 @@
 """The GPU kernels that decode weights in registers, on a GPU and in the emulator."""
 
+from random import Random
+
 import hypothesis
 import pytest
 import torch
@@ -43,7 +45,7 @@ def decoded(plan, a, b, **arguments):
 def test_every_form(a_kind, b_kind, choices, gpu):
     skip_unless_it_can_run(gpu, choices)
     plan = Gemm(a_kind, b_kind, F32, **choices)
-    # Ragged everywhere, with rows that need a padded copy; then scales that load as vectors.
+    # The first size is ragged and needs a padded copy. The second has scales that load as vectors.
     for m, n, k in [(37, 136, 1100), (5, 72, 1536), *[(2100, 4200, 768)] * (gpu == "cuda")]:
         a, b = exact(a_kind, (m, k), gpu), exact(b_kind, (n, k), gpu, 1)
         bias = exact(F32, (n,), gpu)
@@ -98,7 +100,7 @@ def test_groups(choices, gpu):
 )
 def test_large_operands_are_both_widened(a_kind, b_kind, k, gpu, monkeypatch):
     skip_unless_it_can_run(gpu, {})
-    monkeypatch.setattr("fewbits.gemm._gpu.widened._FEWEST_ROWS", 70)
+    monkeypatch.setattr("fewbits.gemm._gpu.tensor_cores.widened._FEWEST_ROWS", 70)
     a, b = exact(a_kind, (2, 70, k), gpu), exact(b_kind, (2, 40, k), gpu, 1).transpose(1, 2)
     plan = Gemm(a_kind, b_kind, F32)
     assert fb.explain(plan, a, b).startswith("widening")
@@ -178,20 +180,28 @@ def weight_schemes(draw):
         hypothesis.assume(False)
 
 
-@hypothesis.given(
-    a_kind=st.sampled_from([BF16, F16, F32, "int8:row", "e4m3:row", "nvfp4", "int4:32:zp"]),
-    scheme=weight_schemes(),
-    arch=st.sampled_from([None, 80]),
-    m=st.sampled_from([1, 20, 70]),
-    n=st.integers(1, 140),
-    k=st.integers(2, 700) | st.sampled_from([512, 1024]),
-)
-@hypothesis.settings(max_examples=12)
-def test_random_formats_schemes_and_sizes(a_kind, scheme, arch, m, n, k, gpu):
-    plan = Gemm(a_kind, scheme, F32, arch=arch)
-    a, b = random(a_kind, (m, k), gpu), random(scheme, (n, k), gpu, 1).t()
-    notes = fb.explain(plan, a, b)
-    hypothesis.assume("decoding" in notes.splitlines()[0])
-    # Tensor cores cut their sums short where a CPU rounds them.
-    error = k * 2.0**-24 + fp8_error(a_kind) * ("to e4m3" in notes)
-    assert_product(plan(a, b), a, b, sum_error=error)
+def test_random_formats_schemes_and_sizes(gpu):
+    """Every case has the right values, whatever its kernel, and half at least are decoded."""
+    kernels = []
+
+    @hypothesis.given(scheme=weight_schemes())
+    @hypothesis.settings(max_examples=20)
+    def check(scheme):
+        # Hypothesis varies few things at a time, and 20 of its cases can all have the same arch.
+        draw = Random(str(scheme))
+        a_kind = draw.choice([BF16, F16, F32, "int8:row", "e4m3:row", "nvfp4", "int4:32:zp"])
+        arch, m, n = draw.choice([None, 80]), draw.choice([1, 20, 70]), draw.randint(1, 140)
+        k = draw.choice([draw.randint(2, 700), draw.choice([512, 1024])])
+        plan = Gemm(a_kind, scheme, F32, arch=arch)
+        a, b = random(a_kind, (m, k), gpu), random(scheme, (n, k), gpu, 1).t()
+        kernel = plan.kernel(a, b)
+        kernels.append(kernel.name)
+        error = 0
+        if kernel.name != "general":
+            # Tensor cores cut their sums short where a CPU rounds them.
+            is_fp8 = "to e4m3" in str(kernel) or not kernel.name.startswith("decoding")
+            error = k * 2.0**-24 + fp8_error(a_kind) * is_fp8
+        assert_product(plan(a, b), a, b, sum_error=error)
+
+    check()
+    assert sum(name.startswith("decoding") for name in kernels) >= len(kernels) / 2, kernels

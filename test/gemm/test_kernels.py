@@ -48,7 +48,7 @@ FORMS = [
     (ZEROS, {**SIMT, "tile": (64, 64, 16), "split_k": 3}),
     (BLOCKS, {**SIMT, "tile": (128, 128, 8), "swizzle": fb.IdentitySwizzle4()}),
 ]
-# One step of K; ragged everywhere; an odd count of tiles; several tiles for each block.
+# These have one step of K, ragged edges, an odd count of tiles, and several tiles for each block.
 SIZES = [(1, 8, 16), (131, 77, 1000), (300, 520, 1424), (2100, 4200, 272)]
 
 

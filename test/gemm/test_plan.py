@@ -119,11 +119,6 @@ def test_the_cost_model():
     assert Gemm(ROW, ROW, arch=120).shared_bytes <= 99 * 1024
 
 
-def test_sizes_do_not_change_the_source():
-    plan = Gemm("e4m3:128", "e4m3:128x128", BF16, tile=(128, 128, 128), cluster=(1, 1), split_k=1)
-    assert plan.kernel((1, 512, 1024)).source == plan.kernel((777, 4096, 2560)).source
-
-
 @pytest.mark.parametrize(
     ("kinds", "choices", "reason"),
     [

@@ -1,8 +1,11 @@
-// The kernel of a simulated accumulator, whose arithmetic is in gemm/accumulate.h.
+// The GEMM with a simulated accumulator, whose arithmetic is in gemm/accumulate.h.
 //
-// A block of 16 x 16 threads decodes a tile of each operand into shared memory, and each thread
-// keeps a patch of sums in registers. They are floats where chunks are single products and float32
-// has digits to spare, and otherwise doubles. The rounding's integer instructions bound the speed.
+// Layouts: any strides. Either operand may be a convolution's patches.
+// Tile:    up to 128 x 128, with 16 to 64 elements of K. A block of 16 x 16 threads decodes a tile
+//          of each operand into shared memory, and each thread keeps a square of sums in registers.
+//          They are floats where chunks are single products and float32 has digits to spare, and
+//          otherwise doubles.
+// Speed:   the integer instructions of the rounding are the limit.
 #pragma once
 
 #include "gemm/accumulate.h"
@@ -18,38 +21,27 @@ class Accumulate {
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     Work work;
     for (Schedule<Config> schedule; schedule.next(problem, work);) {
-      Accumulate patch(problem);
+      Accumulate square(problem);
       for (int32_t k = 0; k < problem.k; k += kTileK) {
         const int depth = lesser(kTileK, problem.k - k);
         __syncthreads();
-        decode<Config::kAlongKA, kGathered<Config> == Gathered::kA>(
+        decode<Config::kTileM, Config::kAlongKA, kGathered<Config> == Gathered::kA>(
             problem, problem.a, work.batch, work.first_m, work.end_m, k, depth, shared.a);
-        decode<Config::kAlongKB, kGathered<Config> == Gathered::kB>(
+        decode<Config::kTileN, Config::kAlongKB, kGathered<Config> == Gathered::kB>(
             problem, problem.b, work.batch, work.first_n, problem.n, k, depth, shared.b);
         __syncthreads();
-        patch.add(problem, work, shared, k, depth);
+        square.add(problem, work, shared, k, depth);
       }
-      patch.write(problem, work);
+      square.write(problem, work);
     }
   }
 
  private:
+  using Shared = typename Config::SharedMemory;
   using Real = typename Config::Real;
   static constexpr int kSide = 16, kThreads = kSide * kSide, kTileK = Config::kTileK;
   static constexpr int kRows = Config::kTileM / kSide, kColumns = Config::kTileN / kSide;
   static constexpr int kSums = kRows * kColumns;
-
-  // Padded, so that threads which walk along K spread over the banks.
-  template <int kLines>
-  struct Tile {
-    alignas(16) Real at[kTileK][kLines + 4];
-  };
-
-  struct Shared {
-    Tile<Config::kTileM> a;
-    Tile<Config::kTileN> b;
-  };
-  static_assert(sizeof(Shared) <= Config::kSharedBytes, "the plan miscounted shared memory");
 
   FB_INLINE explicit Accumulate(const Problem& problem) : left_(problem.accumulator.chunk) {
     FB_UNROLL
@@ -62,21 +54,21 @@ class Accumulate {
   }
 
   // What lies past an end repeats the last element, and is never used.
-  template <bool kAlongK, bool kIsGathered, int kLines>
+  template <int kTileRows, bool kAlongK, bool kIsGathered, class Tile>
   static FB_INLINE void decode(const Problem& problem, const Operand& operand,
-                               const BatchIndex& batch, int32_t first_line, int32_t end_line,
-                               int32_t first_k, int depth, Tile<kLines>& tile) {
+                               const BatchIndex& batch, int32_t first_row, int32_t end_row,
+                               int32_t first_k, int depth, Tile& tile) {
 #pragma unroll 4
-    for (int first = 0; first < kLines * kTileK; first += kThreads) {
+    for (int first = 0; first < kTileRows * kTileK; first += kThreads) {
       const int index = first + threadIdx.x;
-      const int line = kAlongK ? index / kTileK : index % kLines;
-      const int k = kAlongK ? index % kTileK : index / kLines;
-      const int32_t row = lesser(first_line + line, end_line - 1),
+      const int tile_row = kAlongK ? index / kTileK : index % kTileRows;
+      const int k = kAlongK ? index % kTileK : index / kTileRows;
+      const int32_t row = lesser(first_row + tile_row, end_row - 1),
                     column = first_k + lesser(k, depth - 1);
       if constexpr (kIsGathered) {
-        tile.at[k][line] = problem.gathered_term<Real>(operand, batch, row, column);
+        tile[0][k][tile_row] = problem.gathered_term<Real>(operand, batch, row, column);
       } else {
-        tile.at[k][line] = accumulated_term<Real>(operand, batch, row, column);
+        tile[0][k][tile_row] = accumulated_term<Real>(operand, batch, row, column);
       }
     }
   }
@@ -87,7 +79,7 @@ class Accumulate {
     for (int k = 0; k < depth; ++k) {
       FB_UNROLL
       for (int index = 0; index < kSums; ++index) {
-        const Real a = shared.a.at[k][row_of(index)], b = shared.b.at[k][column_of(index)];
+        const Real a = shared.a[0][k][row_of(index)], b = shared.b[0][k][column_of(index)];
         if constexpr (kIsDouble<Real>) {
           partials_[index] += a * b;
         } else {
@@ -102,7 +94,8 @@ class Accumulate {
 
   static FB_INLINE const numeric::Codec& codec() { return *kFormats<Config>.accumulator.codec; }
 
-  // Whether infinity follows the format's top binade, and a float32 can move that to its own top.
+  // Returns whether infinity follows the format's top binade, and scaling can move that binade to
+  // the top of float32.
   static FB_INLINE bool overflows_as_float32() {
     return codec().overflow == numeric::Overflow::kInfinity && codec().max_exponent >= 1 &&
            codec().max_exponent > codec().min_exponent &&
@@ -114,8 +107,8 @@ class Accumulate {
     if (!minifloat::has_common_grid(codec()) || codec().rounding != Rounding::kNearestEven) {
       return round_to_format(codec(), x, 0.0f);
     }
-    // round_common, but that the sign goes back in one instruction. Five in all are then of the
-    // kind that runs at half rate.
+    // This is round_common, except that the sign goes back in one instruction. Only five
+    // instructions are then of the kind that runs at half rate.
     float rounded;
     if (overflows_as_float32()) {
       // Multiplications take the place of both the clamp and the test, and run at full rate.
@@ -171,7 +164,7 @@ class Accumulate {
   }
 
   FB_INLINE void write(const Problem& problem, const Work& work) const {
-    // A copy on the stack lets the loop stay rolled: the general epilogue is long.
+    // A copy on the stack lets the loop stay rolled, since the general epilogue is long.
     Real kept[kSums];
     FB_UNROLL
     for (int index = 0; index < kSums; ++index) kept[index] = sums_[index];

@@ -11,7 +11,7 @@ namespace fewbits::gemm {
 template <class Config>
 struct CheckOffsets {
   static FB_INLINE void run(const Problem& problem, void*) {
-    if constexpr (Config::kOverlaps) {
+    if constexpr (Config::kProgrammaticLaunch) {
       // The product may set itself up meanwhile. It waits for this kernel before it reads memory.
       ptx::let_next_kernel_start();
       ptx::wait_for_previous_kernel();

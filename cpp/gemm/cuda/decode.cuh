@@ -1,45 +1,46 @@
 // Turns packed weights into a tensor core's operand, in registers. Weights take the 16-row side.
 //
-// A turn is 32 bytes of K after decoding, and a lane's fragment of it is four registers:
+// An MMA step is the 32 bytes of K that one instruction takes, after decoding. A lane's fragment of
+// it is four registers:
 //
 //   0: row l / 4, first half     1: 8 rows below     2, 3: the same rows, second half
 //
 // Each holds the 2 (or, for 8-bit operands, 4) neighbouring codes that start at 2 (or 4) times
 // l % 4 in that half. Lanes read them from the one packing, so nothing is shuffled beforehand.
-// python/fewbits/gemm/_gpu/decoder.py picks the method and works out its constants.
+// python/fewbits/gemm/_gpu/tensor_cores/decoder.py picks the method and works out its constants.
 #pragma once
 
-#include "gemm/cuda/block_terms.cuh"
+#include "gemm/cuda/weight_scales.cuh"
 
 namespace fewbits::gemm {
 
 enum class Decoding {
   kInteger,    // the code goes into the mantissa of a constant, which is then subtracted
-  kFloat,      // the code's fields move to their places, and a power of two mends the bias
-  kTable,      // a look-up in shared memory, of two codes at once where they fit in a byte
-  kByteTable,  // 4 bits to 8, by a look-up in registers
+  kFloat,      // the code's fields move to their places, and a power of two corrects the bias
+  kTable,      // codes are looked up in shared memory, two at once where they fit in a byte
+  kByteTable,  // 4-bit codes become bytes by a look-up in registers
 };
 
-// How a stage holds its lines of codes: as the copy engine leaves them.
+// A stage holds its rows of codes as TMA leaves them.
 template <class Config>
-struct CodeLines {
+struct CodeRows {
   static constexpr int kBytes = Config::kTileK * Config::kCodeBits / 8;
-  // Lines of another length spread over the banks by themselves.
+  // Rows of another length spread over the banks by themselves.
   static constexpr int kSwizzleBytes = (kBytes & (kBytes - 1)) == 0 ? kBytes : 16;
 
-  static FB_INLINE uint32_t place(uint32_t line, uint32_t byte) {
-    return kSwizzleBytes == kBytes ? swizzled<kSwizzleBytes>(line, byte) : line * kBytes + byte;
+  static FB_INLINE uint32_t place(uint32_t row, uint32_t byte) {
+    return kSwizzleBytes == kBytes ? swizzled<kSwizzleBytes>(row, byte) : row * kBytes + byte;
   }
 };
 
 template <class Config>
 class Decoder {
  public:
-  static constexpr int kTurnCodes = 32 / Config::kElementBytes;
+  static constexpr int kMmaStepCodes = 32 / Config::kElementBytes;
 
-  // By all threads, before a barrier. Each lane has its own copy of an entry, in its own bank.
+  // All threads call this, before a barrier. Each lane gets a copy of an entry in its own bank.
   static FB_INLINE void fill_tables() {
-    BlockTerms<Config>::fill_table();
+    WeightScales<Config>::fill_table();
     if constexpr (Config::kDecoding == Decoding::kTable) {
       const auto value = [](int code) {
         return value_of<float>(kFormats<Config>.b.values.element, code & kMask);
@@ -55,28 +56,33 @@ class Decoder {
     }
   }
 
-  // By a whole warp.
-  FB_INLINE Decoder()
-      : table_(__shfl_sync(~0u, ptx::shared_address(table()), 0) + 4 * ptx::lane_index()) {}
+  // A whole warp constructs it together.
+  FB_INLINE Decoder() {
+    if constexpr (Config::kDecoding == Decoding::kTable) {
+      table_ = __shfl_sync(~0u, ptx::shared_address(table()), 0) + 4 * ptx::lane_index();
+    }
+  }
 
-  // kTurns fragments of 16 rows of a stage. `first_turn` must be known when compiling.
-  template <int kTurns>
-  FB_INLINE void decode(const uint8_t* codes, const BlockTerms<Config>& terms, int first_row,
-                        int first_turn, uint32_t (&fragments)[kTurns][4]) const {
+  // Decodes kMmaSteps fragments of 16 rows. `first_mma_step` must be known when compiling.
+  template <int kMmaSteps>
+  FB_INLINE void decode(const uint8_t* codes, const typename Config::StageScales& scales,
+                        int first_row, int first_mma_step,
+                        uint32_t (&fragments)[kMmaSteps][4]) const {
     FB_UNROLL
     for (int below = 0; below < 2; ++below) {
-      const int line = first_row + ptx::lane_index() / 4 + 8 * below;
+      const int row = first_row + ptx::lane_index() / 4 + 8 * below;
       const auto word = [&](int index) {
-        const uint32_t at = CodeLines<Config>::place(line, index / 4 * 16);
+        const uint32_t at = CodeRows<Config>::place(row, index / 4 * 16);
         const uint4 four = *reinterpret_cast<const uint4*>(codes + at);
         return index % 4 == 0 ? four.x : index % 4 == 1 ? four.y : index % 4 == 2 ? four.z : four.w;
       };
       FB_UNROLL
-      for (int index = 0; index < 2 * kTurns; ++index) {
-        const int half = 2 * first_turn + index, block = half * kTurnCodes / 2 / Config::kSpan;
-        uint32_t values = unscaled(word, half, terms.offset(line, block));
+      for (int index = 0; index < 2 * kMmaSteps; ++index) {
+        const int half = 2 * first_mma_step + index,
+                  block = half * kMmaStepCodes / 2 / Config::kScaleSpan;
+        uint32_t values = unscaled(word, half, WeightScales<Config>::offset(scales, row, block));
         if constexpr (Config::kScaling == Scaling::kWeights) {
-          values = Pairs::multiply(values, terms.scale(line, block));
+          values = Pairs::multiply(values, WeightScales<Config>::scale(scales, row, block));
         }
         fragments[index / 2][index % 2 * 2 + below] = values;
       }
@@ -88,9 +94,7 @@ class Decoder {
   static constexpr int kBits = Config::kCodeBits;
   static constexpr uint32_t kMask = (1u << kBits) - 1;
 
-  static FB_INLINE uint8_t* table() {
-    return end_of_shared_memory<Config>(128 * Config::kTableEntries);
-  }
+  static FB_INLINE void* table() { return shared_tables<Config>().code_table; }
 
   static FB_INLINE uint32_t quarter() { return ptx::lane_index() % 4; }
 
@@ -111,7 +115,7 @@ class Decoder {
     }
   }
 
-  // This lane's two codes, in the low bits. Above them may be anything, except at 4 bits.
+  // Returns this lane's two codes in the low bits. Above them may be anything, except at 4 bits.
   template <class Words>
   static FB_INLINE uint32_t packed(Words word, int half) {
     const int first = half * kBits / 4, skipped = half * kBits % 4 * 8;
@@ -123,7 +127,7 @@ class Decoder {
     return words == 2 || shift < 32 ? window(first) >> shift : window(first + 1) >> (shift - 32);
   }
 
-  // The two codes `up` bits above the start of each half of a word, among other bits.
+  // Returns the two codes `up` bits above the start of each half of a word, among other bits.
   template <class Words>
   static FB_INLINE uint32_t apart(Words word, int half, int up) {
     if constexpr (kBits == 8) {
@@ -178,40 +182,41 @@ class Decoder {
     return Config::kBlockZeroPoints ? (values + offset) ^ 0x80808080 : values;
   }
 
-  uint32_t table_;
+  uint32_t table_ = 0;  // the shared address of this lane's copy of the first entry
 };
 
-// The part of the main loop that the wgmma and mma.sync kernels share. A piece is the turns that
-// are decoded together. Where scales are applied to sums, each block in a piece has its own sums.
+// The part of the main loop that the wgmma and mma.sync kernels share. A piece is the MMA steps
+// that are decoded together. Where scales multiply sums, each block in a piece has its own sums.
 template <class Config, int kColumns>
 struct Pieces {
   using Sum = typename Config::Sum;
   using Total = typename Config::Total;
-  static constexpr int kTurns = Config::kPieceTurns, kCount = kColumns / 2;
-  static constexpr int kCodes = kTurns * Decoder<Config>::kTurnCodes;
+  static constexpr int kMmaSteps = Config::kPieceMmaSteps, kCount = kColumns / 2;
+  static constexpr int kCodes = kMmaSteps * Decoder<Config>::kMmaStepCodes;
   static constexpr int kInStage = Config::kTileK / kCodes;
-  static constexpr int kBlocks = ceil_div(kCodes, Config::kSpan);
-  static constexpr int kSummed = lesser(Config::kSpan, Config::kTileK / Config::kShares);
+  static constexpr int kBlocks = ceil_div(kCodes, Config::kScaleSpan);
 
-  static FB_INLINE constexpr int sums_of(int turn) { return turn * kBlocks / kTurns; }
+  static FB_INLINE constexpr int sums_of(int mma_step) { return mma_step * kBlocks / kMmaSteps; }
   static FB_INLINE constexpr bool ends_block(int piece) {
-    return (piece + 1) * kCodes % kSummed == 0;
+    return (piece + 1) * kCodes % Config::kSummedK == 0;
   }
-  static FB_INLINE constexpr bool starts_block(int piece, int turn) {
-    return (piece * kTurns + turn) * Decoder<Config>::kTurnCodes % kSummed == 0;
+  static FB_INLINE constexpr bool starts_block(int piece, int mma_step) {
+    return (piece * kMmaSteps + mma_step) * Decoder<Config>::kMmaStepCodes % Config::kSummedK == 0;
   }
 
-  // Of a piece's blocks, for a lane's two rows.
+  // Holds the scales of a piece's blocks, for a lane's two rows.
   struct Scales {
     float at[kBlocks][2];
 
-    FB_INLINE Scales(const BlockTerms<Config>& terms, int first_row, int piece) {
+    FB_INLINE Scales(const typename Config::StageScales& scales, int first_row, int piece) {
       FB_UNROLL
       for (int index = 0; index < 2 * kBlocks; ++index) {
-        const int line = first_row + ptx::lane_index() / 4 + index % 2 * 8;
-        const int block = piece * kCodes / Config::kSpan + index / 2;
+        const int row = first_row + ptx::lane_index() / 4 + index % 2 * 8;
+        const int block = piece * kCodes / Config::kScaleSpan + index / 2;
         at[index / 2][index % 2] =
-            Config::kScaling == Scaling::kSums ? bit_cast<float>(terms.scale(line, block)) : 1.0f;
+            Config::kScaling == Scaling::kSums
+                ? bit_cast<float>(WeightScales<Config>::scale(scales, row, block))
+                : 1.0f;
       }
     }
 
@@ -225,7 +230,7 @@ struct Pieces {
     }
   };
 
-  // It is float32, so it cannot go into the weights with the other scales.
+  // The global scale is float32, so it cannot go into the weights with the other scales.
   static FB_INLINE void apply_global_scale(const Problem& problem, Total (&totals)[kCount]) {
     if constexpr (Config::kScaling == Scaling::kWeights) {
       if (!problem.b.global_scale) return;
@@ -244,8 +249,8 @@ struct Panels {
   static constexpr int kBytes = 128 * Config::kTileM;
   static constexpr int kInStage = Config::kTileK / kTileK * Config::kPlanes;
 
-  static FB_INLINE constexpr int start_of(int turn, int plane) {
-    return (turn / 4 * Config::kPlanes + plane) * kBytes;
+  static FB_INLINE constexpr int start_of(int mma_step, int plane) {
+    return (mma_step / 4 * Config::kPlanes + plane) * kBytes;
   }
 };
 

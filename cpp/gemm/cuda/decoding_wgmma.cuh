@@ -1,8 +1,10 @@
-// The Hopper GEMM for weights of any format of up to 8 bits.
+// Hopper's GEMM for weights of any format of up to 8 bits, on the main loop of pipeline.cuh.
 //
-// Only wgmma's 64-row operand can come from registers, so the weights take that side and the
-// activations are the columns. A consumer decodes one piece while the tensor cores multiply the one
-// before. At small M, memory and the decoder's instructions bound the speed.
+// Layouts: A is K-major, in 16 bits or, beside 4-bit weights, in 8. B's codes are packed along K.
+// Tile:    8 to 256 rows of A by 64 or 128 columns of B, and 64 to 256 elements of K. Only wgmma's
+//          64-row operand can come from registers, so the weights take that side.
+// Speed:   a consumer decodes one piece while the tensor cores multiply the one before. At small M,
+//          memory and the decoder's instructions are the limit, and at large M the tensor cores.
 #pragma once
 
 #include "gemm/cuda/decode.cuh"
@@ -15,60 +17,62 @@ struct PanelsLayout {
   using Panel = TileLayout<Panels<Config>, Config::kTileM, true>;
 
   template <int kSharers, class Copy>
-  static FB_INLINE void for_each_box(int share, int32_t first_line, int32_t step, Copy copy) {
+  static FB_INLINE void for_each_box(int share, int32_t first_row, int32_t step, Copy copy) {
     constexpr int kPanels = Panels<Config>::kInStage;
     FB_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
       Panel::template for_each_box<kSharers>(
-          share, first_line, step * kPanels + panel, [&](int offset, int32_t inner, int32_t outer) {
+          share, first_row, step * kPanels + panel, [&](int offset, int32_t inner, int32_t outer) {
             copy(panel * Panels<Config>::kBytes + offset, inner, outer);
           });
     }
   }
 };
 
-// To the copy engine, codes are bytes.
+// TMA moves codes as bytes.
 template <class Config>
 struct CodeBytes {
-  static constexpr int kElementBytes = 1, kTileK = CodeLines<Config>::kBytes;
+  static constexpr int kElementBytes = 1, kTileK = CodeRows<Config>::kBytes;
 };
 
 template <class Config>
 using DecodingLoader =
-    MatrixLoader<Config, PanelsLayout<Config>, TileLayout<CodeBytes<Config>, Config::kTileN, true>>;
+    TmaLoader<Config, PanelsLayout<Config>, TileLayout<CodeBytes<Config>, Config::kTileN, true>>;
 
 template <class Config>
 struct DecodingMath {
   using Sum = typename Config::Sum;
   using Total = typename Config::Total;
-  static constexpr int kColumns = Config::kTileM, kParts = 1;
+  using Scales = WeightScales<Config>;
+  static constexpr int kColumns = Config::kTileM, kRowBlocks = 1;
 
   static FB_INLINE void prepare() { Decoder<Config>::fill_tables(); }
 
   static FB_INLINE void multiply(const Problem& problem, Ring<Config>& ring, int32_t steps,
                                  int group_row, int warp_row, Total (&totals)[1][kColumns / 2]) {
-    if constexpr (Config::kShares == 1) {
-      multiply_share<0>(ring, steps, group_row + warp_row, totals);
+    if constexpr (Config::kConsumersAlongK == 1) {
+      multiply_pieces<0>(ring, steps, group_row + warp_row, totals);
     } else if (ptx::warp_index() < 4) {
-      multiply_share<0>(ring, steps, warp_row, totals);
+      multiply_pieces<0>(ring, steps, warp_row, totals);
     } else {
-      multiply_share<kInShare>(ring, steps, warp_row, totals);
+      multiply_pieces<kConsumerPieces>(ring, steps, warp_row, totals);
     }
     Piece::apply_global_scale(problem, totals[0]);
   }
 
  private:
   using Piece = Pieces<Config, kColumns>;
-  static constexpr int kInShare = Piece::kInStage / Config::kShares;
-  static_assert(kInShare % 2 == 0, "pieces take turns with two sets of registers");
+  static constexpr int kConsumerPieces = Piece::kInStage / Config::kConsumersAlongK;
+  static_assert(kConsumerPieces % 2 == 0, "pieces take turns with two sets of registers");
 
+  // Multiplies this consumer's pieces of each stage, which start at piece kFirst.
   template <int kFirst>
-  static FB_INLINE void multiply_share(Ring<Config>& ring, int32_t steps, int row,
-                                       Total (&totals)[1][kColumns / 2]) {
+  static FB_INLINE void multiply_pieces(Ring<Config>& ring, int32_t steps, int row,
+                                        Total (&totals)[1][kColumns / 2]) {
     const Decoder<Config> decoder;
-    uint32_t fragments[2][Piece::kTurns][4];
+    uint32_t fragments[2][Piece::kMmaSteps][4];
     const auto decode = [&](const Ring<Config>& from, int piece) {
-      decoder.decode(from.stage().b, from.scales(), row, piece * Piece::kTurns,
+      decoder.decode(from.stage().b, from.scales(), row, piece * Piece::kMmaSteps,
                      fragments[piece % 2]);
     };
     Sum sums[Piece::kBlocks][kColumns / 2];
@@ -81,8 +85,8 @@ struct DecodingMath {
       const Ring<Config> current = ring;
       ring.advance();
       FB_UNROLL
-      for (int piece = kFirst; piece < kFirst + kInShare; ++piece) {
-        const bool is_last = piece == kFirst + kInShare - 1;
+      for (int piece = kFirst; piece < kFirst + kConsumerPieces; ++piece) {
+        const bool is_last = piece == kFirst + kConsumerPieces - 1;
         if constexpr (Config::kPromoted) {
           issue(current.stage(), piece, fragments[piece % 2], sums);
         } else {
@@ -109,20 +113,20 @@ struct DecodingMath {
   }
 
   template <int kBlocks>
-  static FB_INLINE void issue(const Stage<Config>& stage, int piece,
-                              uint32_t (&fragments)[Piece::kTurns][4],
+  static FB_INLINE void issue(const typename Config::Stage& stage, int piece,
+                              uint32_t (&fragments)[Piece::kMmaSteps][4],
                               Sum (&sums)[kBlocks][kColumns / 2]) {
     FB_UNROLL
-    for (int turn = 0; turn < Piece::kTurns; ++turn) ptx::hold(fragments[turn]);
+    for (int mma_step = 0; mma_step < Piece::kMmaSteps; ++mma_step) ptx::hold(fragments[mma_step]);
     ptx::wgmma_fence();
     FB_UNROLL
-    for (int index = 0; index < Piece::kTurns * Config::kPlanes; ++index) {
-      const int turn = index / Config::kPlanes, plane = index % Config::kPlanes;
-      const int in_stage = piece * Piece::kTurns + turn;
+    for (int index = 0; index < Piece::kMmaSteps * Config::kPlanes; ++index) {
+      const int mma_step = index / Config::kPlanes, plane = index % Config::kPlanes;
+      const int in_stage = piece * Piece::kMmaSteps + mma_step;
       const uint64_t columns = PanelsLayout<Config>::Panel::descriptor(
           stage.a, Panels<Config>::start_of(in_stage, plane) / 128, in_stage % 4);
-      const bool restarts = Config::kPromoted && plane == 0 && Piece::starts_block(piece, turn);
-      Config::wgmma(sums[Piece::sums_of(turn)], fragments[turn], columns, !restarts);
+      const bool restarts = Config::kPromoted && plane == 0 && Piece::starts_block(piece, mma_step);
+      Config::wgmma(sums[Piece::sums_of(mma_step)], fragments[mma_step], columns, !restarts);
     }
     ptx::wgmma_commit();
   }

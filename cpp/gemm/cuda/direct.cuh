@@ -1,6 +1,9 @@
-// A convolution with so few filters in a group that a tile would be nearly empty: depthwise, above
-// all. A thread takes one element of the result, and neighbouring threads neighbouring channels.
-// The arithmetic of addresses bounds its speed.
+// A convolution with so few filters in a group that a tile would be nearly empty, such as a
+// depthwise one.
+//
+// Layouts: channels come last, and A is the gathered operand.
+// Tile:    none. A thread takes one result, and neighbouring threads take neighbouring channels.
+// Speed:   the arithmetic of addresses is the limit.
 #pragma once
 
 #include "gemm/cuda/schedule.cuh"
@@ -12,7 +15,7 @@ template <class Config>
 struct Direct {
   static FB_INLINE void run(const Problem& problem, void*) {
     using Sum = typename Config::Sum;
-    using Term = typename Config::Term;
+    using Value = typename Config::Value;
     const Gather& gather = problem.gather;
     const uint32_t channels = problem.parts() * problem.n;
     const uint32_t thread = blockIdx.x * blockDim.x + threadIdx.x;
@@ -31,8 +34,8 @@ struct Direct {
       for (; element.channel < gather.channels; ++element.channel) {
         const int32_t k = tap * gather.channels + element.channel;
         const int64_t bit = gather.offset(pixel, element, problem.a.values.element.bits);
-        const Term a = problem.gathered_term_at<Term>(problem.a, batch, m, k, bit);
-        sum = plus_product(a, load_term<Term>(problem.b, batch, n, k).real, sum);
+        const Value a = problem.gathered_term_at<Value>(problem.a, batch, m, k, bit);
+        sum = plus_product(a, load_term<Value>(problem.b, batch, n, k).real, sum);
       }
     }
     write_result<Sum, NeedsOf<Config>>(problem, batch, m, n, {sum, 0},

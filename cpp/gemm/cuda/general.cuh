@@ -1,8 +1,9 @@
-// The general GEMM kernel: any formats, scales, layouts and strides, on any chip.
+// The general GEMM, for any formats and scales on any chip.
 //
-// A block of 16 x 16 threads decodes a tile of each operand into shared memory, and each thread
-// keeps a square of sums in registers. It uses no tensor cores, so scalar arithmetic bounds its
-// speed, and at small M the decoding does.
+// Layouts: any strides. Either operand may be a convolution's patches.
+// Tile:    up to 128 x 128, with 8 to 64 elements of K. A block of 16 x 16 threads decodes a tile
+//          of each operand into shared memory, and each thread keeps a square of sums in registers.
+// Speed:   it uses no tensor cores, so scalar arithmetic is the limit. At small M, decoding is.
 #pragma once
 
 #include "gemm/cuda/schedule.cuh"
@@ -21,9 +22,9 @@ class General {
       Complex<Sum> sums[kRows * kColumns] = {};
       for (int32_t step = work.first_step; step < work.end_step; ++step) {
         __syncthreads();
-        decode<Config::kAlongKA, kGathered<Config> == Gathered::kA>(
+        decode<Config::kTileM, Config::kAlongKA, kGathered<Config> == Gathered::kA>(
             problem, problem.a, work, work.first_m, work.end_m, step, shared.a);
-        decode<Config::kAlongKB, kGathered<Config> == Gathered::kB>(
+        decode<Config::kTileN, Config::kAlongKB, kGathered<Config> == Gathered::kB>(
             problem, problem.b, work, work.first_n, problem.n, step, shared.b);
         __syncthreads();
         multiply(shared, sums);
@@ -33,49 +34,38 @@ class General {
   }
 
  private:
-  using Term = typename Config::Term;
+  using Shared = typename Config::SharedMemory;
+  using Value = typename Config::Value;
   using Sum = typename Config::Sum;
   static constexpr int kSide = 16, kThreads = kSide * kSide, kTileK = Config::kTileK;
   static constexpr int kRows = Config::kTileM / kSide, kColumns = Config::kTileN / kSide;
   static constexpr int kPlanes = Config::kComplex ? 2 : 1;
 
-  // Padded, so that threads which walk along K spread over the banks.
-  template <int kLines>
-  struct Tile {
-    alignas(16) Term at[kPlanes][kTileK][kLines + 4];
-  };
-
-  struct Shared {
-    Tile<Config::kTileM> a;
-    Tile<Config::kTileN> b;
-  };
-  static_assert(sizeof(Shared) <= Config::kSharedBytes, "the plan miscounted shared memory");
-
-  // Neighbouring threads take neighbours in memory: kAlongK says along which axis those are.
-  template <bool kAlongK, bool kIsGathered, int kLines>
+  // Neighbouring threads take neighbours in memory, and kAlongK says whether those lie along K.
+  template <int kTileRows, bool kAlongK, bool kIsGathered, class Tile>
   static FB_INLINE void decode(const Problem& problem, const Operand& operand, const Work& work,
-                               int32_t first_line, int32_t end_line, int32_t step,
-                               Tile<kLines>& tile) {
+                               int32_t first_row, int32_t end_row, int32_t step, Tile& tile) {
 #pragma unroll 4
-    for (int first = 0; first < kLines * kTileK; first += kThreads) {
+    for (int first = 0; first < kTileRows * kTileK; first += kThreads) {
       const int index = first + threadIdx.x;
-      const int line = kAlongK ? index / kTileK : index % kLines;
-      const int depth = kAlongK ? index % kTileK : index / kLines;
-      const int32_t i = first_line + line, k = step * kTileK + depth;
-      // Clamped and not skipped, so that the loads of several turns are in flight together.
-      const int32_t row = lesser(i, end_line - 1), column = lesser(k, problem.k - 1);
-      Complex<Term> term{};
+      const int tile_row = kAlongK ? index / kTileK : index % kTileRows;
+      const int depth = kAlongK ? index % kTileK : index / kTileRows;
+      const int32_t i = first_row + tile_row, k = step * kTileK + depth;
+      // Indices are clamped and not skipped, so that several passes' loads are in flight together.
+      const int32_t row = lesser(i, end_row - 1), column = lesser(k, problem.k - 1);
+      Complex<Value> value{};
       if constexpr (kIsGathered) {
-        term.real = problem.gathered_term<Term>(operand, work.batch, row, column);
+        value.real = problem.gathered_term<Value>(operand, work.batch, row, column);
       } else {
-        term = load_term<Term>(operand, work.batch, row, column);
+        value = load_term<Value>(operand, work.batch, row, column);
       }
-      tile.at[0][depth][line] = k < problem.k ? term.real : 0;
-      if constexpr (Config::kComplex) tile.at[1][depth][line] = k < problem.k ? term.imaginary : 0;
+      tile[0][depth][tile_row] = k < problem.k ? value.real : 0;
+      if constexpr (Config::kComplex)
+        tile[1][depth][tile_row] = k < problem.k ? value.imaginary : 0;
     }
   }
 
-  static FB_INLINE void add_product(Sum& sum, Term a, Term b) { sum = plus_product(a, b, sum); }
+  static FB_INLINE void add_product(Sum& sum, Value a, Value b) { sum = plus_product(a, b, sum); }
 
   static FB_INLINE void multiply(const Shared& shared, Complex<Sum> (&sums)[kRows * kColumns]) {
     const int first_row = threadIdx.x / kSide * kRows,
@@ -85,8 +75,8 @@ class General {
       FB_UNROLL
       for (int index = 0; index < kRows * kColumns; ++index) {
         const int row = first_row + index / kColumns, column = first_column + index % kColumns;
-        const auto a = [&](int plane) { return shared.a.at[plane][depth][row]; };
-        const auto b = [&](int plane) { return shared.b.at[plane][depth][column]; };
+        const auto a = [&](int plane) { return shared.a[plane][depth][row]; };
+        const auto b = [&](int plane) { return shared.b[plane][depth][column]; };
         add_product(sums[index].real, a(0), b(0));
         if constexpr (Config::kComplex) {
           add_product(sums[index].real, -a(1), b(1));
@@ -99,7 +89,7 @@ class General {
 
   static FB_INLINE void write(const Problem& problem, void* workspace, const Work& work,
                               const Complex<Sum> (&sums)[kRows * kColumns]) {
-    // A copy on the stack lets the loop stay rolled: the general epilogue is long.
+    // A copy on the stack lets the loop stay rolled, since the general epilogue is long.
     Sum kept[kRows * kColumns][kPlanes];
     FB_UNROLL
     for (int index = 0; index < kRows * kColumns; ++index) {

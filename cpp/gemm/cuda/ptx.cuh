@@ -1,5 +1,5 @@
-// One small wrapper for each PTX instruction that the GEMM kernels use. Shared memory is addressed
-// by 32-bit offsets.
+// Each PTX instruction that the GEMM kernels use has one small wrapper here. Shared memory is
+// addressed by 32-bit offsets.
 #pragma once
 
 #include "numeric/prelude.h"
@@ -10,22 +10,22 @@ FB_INLINE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Through a shuffle, so that the compiler knows it to be the same in every lane.
+// The shuffle tells the compiler that the index is the same in every lane.
 FB_INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 FB_INLINE int lane_index() { return threadIdx.x % 32; }
 
-// A barrier for some of a block's warps. __syncthreads has number 0.
+// Waits at a named barrier for some of a block's warps. __syncthreads uses barrier 0.
 FB_INLINE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Into L2, where it stays coherent: this is safe even while another kernel writes there.
+// Prefetches into L2. That stays coherent, so it is safe even while another kernel writes there.
 FB_INLINE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Asynchronous copies by single threads (sm_80). Bytes past `valid_bytes` are filled with zeros,
-// and with none valid, `from` may be anything.
+// Starts one thread's asynchronous copy (sm_80). Bytes past `valid_bytes` are filled with zeros.
+// If none is valid, `from` may be anything.
 FB_INLINE void copy_16_bytes(uint32_t to, const void* from, int valid_bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(valid_bytes)
@@ -39,7 +39,7 @@ FB_INLINE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Four blocks of 8 rows by 16 bytes. Lane l names row l % 8 of block l / 8.
+// Loads four blocks of 8 rows by 16 bytes. Lane l names row l % 8 of block l / 8.
 FB_INLINE void load_matrices(uint32_t (&words)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -47,7 +47,8 @@ FB_INLINE void load_matrices(uint32_t (&words)[4], uint32_t row) {
                : "memory");
 }
 
-// In place, modulo 2^32. Given C++, the compiler works out many products first, and spills them.
+// Adds x y to `sum`, modulo 2^32. From C++, the compiler would work out many products first, and
+// spill them.
 FB_INLINE void add_product(int32_t& sum, uint32_t x, uint32_t y) {
   asm volatile("mad.lo.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(x), "r"(y));
 }
@@ -59,14 +60,14 @@ FB_INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
   return result;
 }
 
-// (x & mask) ^ y. Given two constants in C++, the compiler takes two instructions.
+// Returns (x & mask) ^ y. From C++ with two constants, the compiler would take two instructions.
 FB_INLINE uint32_t and_xor(uint32_t x, uint32_t mask, uint32_t y) {
   uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(x), "r"(mask), "r"(y));
   return result;
 }
 
-// x y + z, on two float16 or two bfloat16 numbers.
+// Returns x y + z, on two float16 or two bfloat16 numbers.
 template <bool kHalf>
 FB_INLINE uint32_t fma_pairs(uint32_t x, uint32_t y, uint32_t z) {
   uint32_t result;
@@ -78,7 +79,8 @@ FB_INLINE uint32_t fma_pairs(uint32_t x, uint32_t y, uint32_t z) {
   return result;
 }
 
-// The first in the low byte. ptxas fuses this with two conversions from float into one instruction.
+// Packs two saturated bytes, with the first in the low one. ptxas fuses this with two conversions
+// from float into one instruction.
 template <bool kSigned>
 FB_INLINE uint32_t saturated_bytes(int32_t first, int32_t second) {
   uint32_t pair;
@@ -90,7 +92,7 @@ FB_INLINE uint32_t saturated_bytes(int32_t first, int32_t second) {
   return pair;
 }
 
-// Limited to [-1, 1]. NaN stays.
+// Clamps x to [-1, 1], and keeps a NaN.
 FB_INLINE float within_one(float x) {
 #if __CUDA_ARCH__ >= 860
   asm("min.NaN.xorsign.abs.f32 %0, %0, 0f3F800000;" : "+f"(x));
@@ -102,7 +104,7 @@ FB_INLINE float within_one(float x) {
 
 // The rest needs sm_90.
 
-// The reverse of load_matrices, for 16-bit elements, with each block transposed if asked.
+// Does the reverse of load_matrices for 16-bit elements, and transposes each block if asked.
 template <bool kTransposed>
 FB_INLINE void store_matrices(uint32_t row, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
 #define FB_STORE(form)                                           \
@@ -118,7 +120,7 @@ FB_INLINE void store_matrices(uint32_t row, uint32_t a, uint32_t b, uint32_t c, 
 #undef FB_STORE
 }
 
-// A barrier in shared memory. A phase ends once its arrivals and its expected bytes are all in.
+// An mbarrier in shared memory. A phase ends once its arrivals and its expected bytes are all in.
 struct Barrier {
   uint64_t state;
 
@@ -128,7 +130,7 @@ struct Barrier {
                  : "memory");
   }
 
-  // For the end of the phase of that parity. On a fresh barrier, parity 1 has ended already.
+  // Waits for the phase of that parity to end. On a fresh barrier, parity 1 has ended already.
   FB_INLINE void wait(uint32_t parity) {
     asm volatile(
         "{ .reg .pred done;\n"
@@ -142,7 +144,7 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  // Once this thread's copies so far have landed.
+  // Arrives once the cp.async copies that this thread has started have landed.
   FB_INLINE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
                  : "memory");
@@ -155,7 +157,7 @@ struct Barrier {
         : "memory");
   }
 
-  // At this barrier's twin in a block of the cluster.
+  // Arrives at the barrier with the same address in another block of the cluster.
   FB_INLINE void arrive_in_block(uint32_t rank) {
     asm volatile(
         "{ .reg .b32 twin;\n"
@@ -173,7 +175,7 @@ FB_INLINE void publish_barriers() {
 FB_INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 FB_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-// Orders no memory, so it need not wait for this thread's stores to land.
+// This orders no memory, so it need not wait for this thread's stores to land.
 FB_INLINE void cluster_arrive_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
@@ -190,7 +192,8 @@ FB_INLINE uint4 load_from_block(uint32_t rank, uint32_t address) {
   return words;
 }
 
-// Until this returns, the kernel ahead in the stream may still be running.
+// These two are programmatic dependent launch. Until the wait returns, the previous kernel in the
+// stream may still be running.
 FB_INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 FB_INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
@@ -205,71 +208,71 @@ FB_INLINE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// The copy engine. It fills what lies outside a tensor with zeros, and does not store there.
+// Describes a tensor to TMA, which reads zeros outside the tensor and does not store there.
 struct alignas(64) TensorMap {
   uint8_t opaque[128];
 };
 
-// A box's first element, innermost axis first. A map has rank 2 or 5.
+// Names a box's first element, with the innermost axis first. A map has rank 2 or 5.
 template <int kRank>
-struct Place {
+struct BoxCoord {
   int32_t at[kRank];
 };
 
-#define FB_PLACE_2(place) "r"(place.at[0]), "r"(place.at[1])
-#define FB_PLACE_5(place) FB_PLACE_2(place), "r"(place.at[2]), "r"(place.at[3]), "r"(place.at[4])
+#define FB_COORD_2(coord) "r"(coord.at[0]), "r"(coord.at[1])
+#define FB_COORD_5(coord) FB_COORD_2(coord), "r"(coord.at[2]), "r"(coord.at[3]), "r"(coord.at[4])
 
 FB_INLINE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// As safe as prefetch.
+// Like prefetch, this is safe while another kernel writes the tensor.
 template <int kRank>
-FB_INLINE void prefetch_box(const TensorMap& map, Place<kRank> place) {
+FB_INLINE void prefetch_box(const TensorMap& map, BoxCoord<kRank> coord) {
   if constexpr (kRank == 2) {
     asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
-                 FB_PLACE_2(place));
+                 FB_COORD_2(coord));
   } else {
     asm volatile(
         "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
-        FB_PLACE_5(place));
+        FB_COORD_5(coord));
   }
 }
 
 #define FB_LOAD_BOX(rank) \
   "cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes"
 
-// With kMulticast, into every block of the cluster whose bit is set in `blocks`.
+// Starts a TMA load. With kMulticast, it goes to each block of the cluster that `blocks` names.
 template <bool kMulticast, int kRank>
-FB_INLINE void load_box(uint32_t to, const TensorMap& map, Place<kRank> place, Barrier& barrier,
+FB_INLINE void load_box(uint32_t to, const TensorMap& map, BoxCoord<kRank> coord, Barrier& barrier,
                         uint16_t blocks) {
-#define FB_LOAD(text, PLACE)                                                                      \
-  asm volatile(text::"r"(to), "l"(&map), "r"(shared_address(&barrier)), "h"(blocks), PLACE(place) \
+#define FB_LOAD(text, COORD)                                                                      \
+  asm volatile(text::"r"(to), "l"(&map), "r"(shared_address(&barrier)), "h"(blocks), COORD(coord) \
                : "memory")
   if constexpr (kRank == 2 && kMulticast) {
-    FB_LOAD(FB_LOAD_BOX("2d") ".multicast::cluster [%0], [%1, {%4, %5}], [%2], %3;", FB_PLACE_2);
+    FB_LOAD(FB_LOAD_BOX("2d") ".multicast::cluster [%0], [%1, {%4, %5}], [%2], %3;", FB_COORD_2);
   } else if constexpr (kRank == 2) {
-    FB_LOAD(FB_LOAD_BOX("2d") " [%0], [%1, {%4, %5}], [%2];", FB_PLACE_2);
+    FB_LOAD(FB_LOAD_BOX("2d") " [%0], [%1, {%4, %5}], [%2];", FB_COORD_2);
   } else if constexpr (kMulticast) {
     FB_LOAD(FB_LOAD_BOX("5d") ".multicast::cluster [%0], [%1, {%4, %5, %6, %7, %8}], [%2], %3;",
-            FB_PLACE_5);
+            FB_COORD_5);
   } else {
-    FB_LOAD(FB_LOAD_BOX("5d") " [%0], [%1, {%4, %5, %6, %7, %8}], [%2];", FB_PLACE_5);
+    FB_LOAD(FB_LOAD_BOX("5d") " [%0], [%1, {%4, %5, %6, %7, %8}], [%2];", FB_COORD_5);
   }
 }
 
-// Where a box of patches starts: its channel, the first pixel's filter (width first), and its
-// image. Each pixel is read that many places further on.
-struct PatchPlace {
+// Names the start of a box of patches. `at` has its channel, the corner of the first pixel's filter
+// (width first), and its image. Each pixel is read `shifts` further on.
+struct Im2colCoord {
   int32_t at[5];
   uint16_t shifts[3];
 };
 
 template <bool kMulticast>
-FB_INLINE void load_box(uint32_t to, const TensorMap& map, PatchPlace place, Barrier& barrier,
+FB_INLINE void load_box(uint32_t to, const TensorMap& map, Im2colCoord coord, Barrier& barrier,
                         uint16_t blocks) {
-#define FB_PATCHES(place) \
-  FB_PLACE_5(place), "h"(place.shifts[0]), "h"(place.shifts[1]), "h"(place.shifts[2])
+#define FB_PATCHES(coord) \
+  FB_COORD_5(coord), "h"(coord.shifts[0]), "h"(coord.shifts[1]), "h"(coord.shifts[2])
 #define FB_OPERANDS " [%0], [%1, {%4, %5, %6, %7, %8}], [%2], {%9, %10, %11}"
   if constexpr (kMulticast) {
     FB_LOAD(FB_LOAD_BOX("5d") ".im2col.multicast::cluster" FB_OPERANDS ", %3;", FB_PATCHES);
@@ -282,27 +285,27 @@ FB_INLINE void load_box(uint32_t to, const TensorMap& map, PatchPlace place, Bar
 }
 
 template <int kRank>
-FB_INLINE void store_box(const TensorMap& map, Place<kRank> place, uint32_t from) {
+FB_INLINE void store_box(const TensorMap& map, BoxCoord<kRank> coord, uint32_t from) {
   if constexpr (kRank == 2) {
     asm volatile(
         "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];" ::"l"(&map),
-        "r"(from), FB_PLACE_2(place)
+        "r"(from), FB_COORD_2(coord)
         : "memory");
   } else {
     asm volatile(
         "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::
             "l"(&map),
-        "r"(from), FB_PLACE_5(place)
+        "r"(from), FB_COORD_5(coord)
         : "memory");
   }
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
 #undef FB_LOAD_BOX
-#undef FB_PLACE_5
-#undef FB_PLACE_2
+#undef FB_COORD_5
+#undef FB_COORD_2
 
-// Until all but the last kPending of this thread's boxes have been read out of shared memory.
+// Waits until all but the last kPending of this thread's boxes have left shared memory.
 template <int kPending>
 FB_INLINE void wait_for_stored_boxes() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
@@ -311,9 +314,7 @@ FB_INLINE void wait_for_stored_boxes() {
 // Orders ordinary accesses to shared memory before those of TMA and wgmma, which a barrier alone
 // does not. It is needed both after stores that they will read, and after loads of what they will
 // overwrite.
-FB_INLINE void fence_for_copy_engine() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+FB_INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 FB_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 FB_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

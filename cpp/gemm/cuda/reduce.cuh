@@ -1,6 +1,10 @@
-// The second kernel of a parallel split of K: it adds the slices' sums in order and applies the
+// The second kernel of a parallel split of K. It adds the slices' sums in order, and applies the
 // epilogue once. Integers are added in 64 bits, so a split also widens a sum that int32 cannot
-// hold. One thread takes one element; memory bounds its speed.
+// hold.
+//
+// Layouts: the workspace is dense, as workspace_index has it. D may have any strides.
+// Tile:    4 x 64, with a thread for each element.
+// Speed:   memory is the limit.
 #pragma once
 
 #include "gemm/cuda/schedule.cuh"

@@ -1,8 +1,11 @@
-// Which tiles a block computes, in the order of the plan's swizzle. Every role in a block, and
-// every block of a cluster, walks the same list.
+// What every kernel starts from: its formats as constants, and the tiles that its block computes.
 //
-// Each kernel is a template over a Config, which python/fewbits/gemm/_gpu/source.py writes:
-// constants, and a pin() that overwrites the formats of a Problem with constants.
+// Each kernel is a template over a Config, which python/fewbits/gemm/_gpu/ writes. A Config has
+//
+//   constants and types   each declared and described in constants.py
+//   SharedMemory          with the structs within it, declared in shared_memory.py
+//   pin()                 which overwrites the formats of a Problem with constants (source.py)
+//   wgmma() or mma()      the tensor-core instruction, if any (tensor_cores/instructions.py)
 #pragma once
 
 #include "gemm/epilogue.h"
@@ -10,8 +13,8 @@
 
 namespace fewbits::gemm {
 
-// The formats alone. Code that is unrolled many times branches on these and not on the pinned
-// problem: the compiler then drops the other branches as it inlines, and is ten times quicker.
+// Returns the formats alone. Code that is unrolled many times branches on these, and not on the
+// pinned problem. The compiler then drops the other branches as it inlines, ten times as fast.
 template <class Config>
 FB_INLINE constexpr Problem formats_of() {
   Problem formats = Config::pin({});
@@ -22,7 +25,7 @@ FB_INLINE constexpr Problem formats_of() {
 template <class Config>
 __device__ constexpr Problem kFormats = formats_of<Config>();
 
-// For write_result.
+// Tells write_result which of its branches to compile.
 template <class Config>
 struct NeedsOf {
   static constexpr Problem kProblem = formats_of<Config>();
@@ -36,27 +39,9 @@ struct NeedsOf {
 template <class Config>
 inline constexpr Gathered kGathered = formats_of<Config>().gather.operand;
 
-// Storing a given scale by a kernel of its own would take a tenth of a short convolution's time.
-// So the product reads it from `argument`, its own parameter, and stores it when it is done.
-FB_INLINE Problem reading_inline_terms(Problem pinned, const Problem& argument) {
-  auto* terms = const_cast<uint32_t*>(argument.inline_terms);
-  pinned.d.scales.data = reinterpret_cast<uint8_t*>(terms);
-  pinned.d.zero_points.data = reinterpret_cast<uint8_t*>(terms + 1);
-  return pinned;
-}
-
-FB_INLINE void store_inline_terms(const Problem& problem) {
-  if (blockIdx.x != 0 || threadIdx.x != 0) return;
-  const auto store = [](const Matrix& matrix, uint32_t bits) {
-    if (matrix.is_present()) store_bits(matrix.data, 0, matrix.element.bits, bits);
-  };
-  store(problem.d.scales, problem.inline_terms[0]);
-  store(problem.d.zero_points, problem.inline_terms[1]);
-}
-
-// sum + a b, as the kernels without tensor cores take it.
-template <class Term, class Sum>
-FB_INLINE Sum plus_product(Term a, Term b, Sum sum) {
+// Returns sum + a b, for the kernels that use no tensor cores.
+template <class Value, class Sum>
+FB_INLINE Sum plus_product(Value a, Value b, Sum sum) {
   if constexpr (static_cast<Sum>(0.5) == 0) {
     return sum + static_cast<Sum>(a) * b;
   } else {
@@ -64,7 +49,7 @@ FB_INLINE Sum plus_product(Term a, Term b, Sum sum) {
   }
 }
 
-// Like load_or, given the same matrix of kFormats.
+// Does what load_or does, but takes the matrix's format from `format`, its twin in kFormats.
 template <class Real>
 FB_INLINE Real load_as(const Matrix& format, Real if_absent, const Matrix& matrix,
                        const BatchIndex& batch, int32_t i, int32_t j) {
@@ -89,6 +74,9 @@ struct Work {
   int32_t first_step, end_step;  // in tiles along K
 };
 
+// Lists a block's tiles in the order of the plan's swizzle. Every role in a block, and every block
+// of a cluster, walks the same list.
+//
 // A cluster's blocks either share operands, as kClusterM x kClusterN neighbouring tiles, or share
 // one tile as its kClusterSlices slices. Slices that meet in a workspace count as tiles.
 template <class Config>
@@ -141,7 +129,7 @@ class Schedule {
   Part part_{};
 };
 
-// Where a slice's sum for D[m, n] waits for the kernel of reduce.cuh.
+// Returns where a slice's sum for D[m, n] waits for the kernel of reduce.cuh.
 FB_INLINE int64_t workspace_index(const Problem& problem, int32_t slice, int32_t part, int32_t m,
                                   int32_t n) {
   const int64_t planes = problem.group_ends ? 1 : problem.parts();

@@ -1,29 +1,27 @@
-// The epilogue of the tensor-core kernels. Each warp works alone: it finishes a chunk of a fragment
-// in registers, lays it out in a slot of shared memory as a row-major piece of D, and drains that.
+// The epilogue of the tensor-core kernels. Each warp works alone. It finishes a chunk of a fragment
+// in registers, lays it out in a slot of shared memory as a row-major piece of D, and stores that
+// by one of the paths below. The tensor cores are idle meanwhile.
 #pragma once
 
-#include "gemm/cuda/terms.cuh"
+#include "gemm/cuda/epilogue_operands.cuh"
 #include "gemm/epilogue.h"
 
 namespace fewbits::gemm {
 
-enum class Drain {
-  // The slot holds finished elements of 1, 2 or 4 bytes.
-  kCopyEngine,  // asynchronously, so that the next tile's products start at once
-  kVectors,     // 16 bytes a lane
-  kElements,    // any strides
-  // The slot holds sums.
-  kGeneral,    // through write_result: any other type of D
-  kWorkspace,  // for reduce.cuh
+enum class StorePath {
+  // On these paths the slot holds finished elements of 1, 2 or 4 bytes.
+  kTma,       // stores asynchronously, so that the next tile's products start at once
+  kVectors,   // stores 16 bytes a lane
+  kElements,  // takes any strides
+  // On these it holds sums.
+  kGeneral,    // goes through write_result, which takes any other type of D
+  kWorkspace,  // leaves them for reduce.cuh
 };
 
-template <class Config>
-inline constexpr int kSlotBytes = Config::kChunkColumns <= 16 ? 1024 : 2048;
-
-// The coordinates of a matrix's box: a batch axis that the matrix is constant along has one entry.
+// Returns a TMA box's coordinates. A batch axis that the matrix is constant along has one entry.
 template <int kRank>
-FB_INLINE ptx::Place<kRank> place_of(const Matrix& matrix, const BatchIndex& batch, int32_t inner,
-                                     int32_t outer) {
+FB_INLINE ptx::BoxCoord<kRank> box_coord(const Matrix& matrix, const BatchIndex& batch,
+                                         int32_t inner, int32_t outer) {
   if constexpr (kRank == 2) {
     return {{inner, outer}};
   } else {
@@ -40,43 +38,48 @@ class Store {
       : slots_(slots), workspace_(workspace), map_(map) {}
 
   template <class Sum, int kCount>
-  FB_INLINE void fragment(const Problem& problem, const Work& work, const Terms<Config>& terms,
-                          int first_row, int first_column, const Sum (&sums)[kCount]) {
+  FB_INLINE void fragment(const Problem& problem, const Work& work,
+                          EpilogueOperands<Config> operands, int first_row, int first_column,
+                          const Sum (&sums)[kCount]) {
     constexpr int kPerChunk = kChunkColumns / 2;
     static_assert(kCount % kPerChunk == 0, "chunks must divide a fragment");
-    const Requantizer<Config> requantizer = terms.requantizer;
+    const Requantizer<Config> requantizer = operands.requantizer();
 #pragma unroll(Config::kRolledChunks ? 1 : kCount)
     for (int first = 0; first < kCount; first += kPerChunk) {
       const int column = first_column + 2 * first;
-      const Lines origin = Config::kSwapped ? Lines{column, first_row} : Lines{first_row, column};
+      const TileCoord origin =
+          Config::kSwapped ? TileCoord{column, first_row} : TileCoord{first_row, column};
       if (work.first_m + origin.m >= work.end_m || work.first_n + origin.n >= problem.n) return;
       Sum chunk[kPerChunk];
       pick(sums, first, chunk);
       uint32_t patterns[kPerChunk];
-      finish_chunk(problem, work, terms, requantizer, first_row, column, chunk, patterns);
+      finish_chunk(problem, work, operands, requantizer, first_row, column, chunk, patterns);
       uint8_t* slot = take_slot();
       fill(slot, patterns);
-      drain<Sum>(problem, work, slot, work.first_m + origin.m, work.first_n + origin.n);
+      store_slot<Sum>(problem, work, slot, work.first_m + origin.m, work.first_n + origin.n);
     }
   }
 
-  // Shared memory must outlive the copy engine's reads.
+  // Shared memory must outlive TMA's reads.
   FB_INLINE void flush() const {
-    if constexpr (kDrain == Drain::kCopyEngine) ptx::wait_for_stored_boxes<0>();
+    if constexpr (kStorePath == StorePath::kTma) ptx::wait_for_stored_boxes<0>();
   }
 
  private:
-  static constexpr Drain kDrain = Config::kDrain;
+  static constexpr StorePath kStorePath = Config::kStorePath;
   static constexpr int kBytes = Config::kSlotElementBytes, kChunkColumns = Config::kChunkColumns;
   static constexpr int kChunkM = Config::kSwapped ? kChunkColumns : 16;
   static constexpr int kChunkN = Config::kSwapped ? 16 : kChunkColumns;
-  static constexpr int kLineBytes = kChunkN * kBytes, kBits = 8 * kBytes;
+  static constexpr int kRowBytes = kChunkN * kBytes, kBits = 8 * kBytes;
+  static constexpr bool kHoldsSums =
+      kStorePath == StorePath::kGeneral || kStorePath == StorePath::kWorkspace;
   static constexpr bool kPaired = kBytes < 4;
   static constexpr uint32_t kMask = ~0u >> (32 - kBits);
-  static_assert(kChunkM * kLineBytes <= kSlotBytes<Config> && kLineBytes <= 128,
+  static_assert(kChunkM * kRowBytes <= Config::kSlotBytes && kRowBytes <= 128,
                 "a chunk fits a slot");
 
-  // A long epilogue has one copy of its code for all chunks, and registers take no run-time index.
+  // Copies out one chunk's sums. A long epilogue has one copy of its code for all chunks, and
+  // registers cannot be indexed at run time, so this tests each chunk in turn.
   template <class Sum, int kCount, int kPerChunk>
   static FB_INLINE void pick(const Sum (&sums)[kCount], int wanted, Sum (&chunk)[kPerChunk]) {
     FB_UNROLL
@@ -89,23 +92,24 @@ class Store {
   }
 
   static FB_INLINE float result(const Problem& problem, const Work& work,
-                                const Terms<Config>& terms, Lines at, float sum) {
+                                EpilogueOperands<Config> operands, TileCoord at, float sum) {
     float c = 0;
     if constexpr (kFormats<Config>.c.values.element.storage != Storage::kAbsent) {
       const Operand& format = kFormats<Config>.c;
-      const int32_t m = line_of_a(work, at.m), n = line_of_b(problem, work, at.n);
+      const int32_t m = row_of_a(work, at.m), n = column_of_b(problem, work, at.n);
       c = load_as(format.values, 0.0f, problem.c.values, work.batch, m, n) -
           load_as(format.zero_points, 0.0f, problem.c.zero_points, work.batch, m, n);
       c = c * scale_as(format, problem.c, work.batch, m, n) * static_cast<float>(problem.beta.real);
     }
-    return finish(kFinishing<Config>, sum, terms.a_factor(problem, at.m), terms.b_factor(at.n), c,
-                  terms.bias(at.n));
+    return finish(kFinishing<Config>, sum, operands.a_factor(problem, at.m),
+                  operands.b_factor(at.n), c, operands.bias(at.n));
   }
 
-  static FB_INLINE uint32_t pattern(const Problem& problem, const Work& work, Lines at, float y) {
+  static FB_INLINE uint32_t pattern(const Problem& problem, const Work& work, TileCoord at,
+                                    float y) {
     const Operand& format = kFormats<Config>.d;
     if constexpr (NeedsOf<Config>::kCodes) {
-      const int32_t m = line_of_a(work, at.m), n = line_of_b(problem, work, at.n);
+      const int32_t m = row_of_a(work, at.m), n = column_of_b(problem, work, at.n);
       return code_of_result(
           kFormats<Config>, y, scale_as(format, problem.d, work.batch, m, n),
           load_as(format.zero_points, 0.0f, problem.d.zero_points, work.batch, m, n));
@@ -117,21 +121,21 @@ class Store {
   // Where kPaired, the first half of `patterns` gets two elements in each word.
   template <class Sum, int kCount>
   static FB_INLINE void finish_chunk(const Problem& problem, const Work& work,
-                                     const Terms<Config>& terms,
+                                     EpilogueOperands<Config> operands,
                                      const Requantizer<Config>& requantizer, int row, int column,
                                      const Sum (&sums)[kCount], uint32_t (&patterns)[kCount]) {
     constexpr Element kElement = kFormats<Config>.d.values.element;
     constexpr bool kIsPlain = kElement.codec == nullptr;
-    if constexpr (kDrain >= Drain::kGeneral || (kIsPlain && kElement.storage == Storage::kSigned)) {
+    if constexpr (kHoldsSums || (kIsPlain && kElement.storage == Storage::kSigned)) {
       FB_UNROLL
       for (int i = 0; i < kCount; ++i) patterns[i] = bit_cast<uint32_t>(sums[i]);
     } else {
-      const auto at = [&](int i) { return lines_of<Config>(row, column, i); };
+      const auto at = [&](int i) { return coord_of<Config>(row, column, i); };
       FB_UNROLL
       for (int i = 0; i < kCount; i += 2) {
-        const float x = result(problem, work, terms, at(i), sums[i]);
-        const float y = result(problem, work, terms, at(i + 1), sums[i + 1]);
-        if constexpr (Config::kQuickCodes != QuickCodes::kOther) {
+        const float x = result(problem, work, operands, at(i), sums[i]);
+        const float y = result(problem, work, operands, at(i + 1), sums[i + 1]);
+        if constexpr (Config::kRequantization != Requantization::kGeneral) {
           patterns[i / 2] = requantizer.codes(x, y);
         } else if constexpr (kIsPlain && kBytes == 2) {
           const bool is_half = kElement.storage == Storage::kFloat16;
@@ -149,22 +153,22 @@ class Store {
   }
 
   FB_INLINE uint8_t* take_slot() {
-    if constexpr (kDrain == Drain::kCopyEngine) ptx::wait_for_stored_boxes<Config::kSlots - 1>();
+    if constexpr (kStorePath == StorePath::kTma) ptx::wait_for_stored_boxes<Config::kSlots - 1>();
     __syncwarp();
     next_slot_ = next_slot_ + 1 == Config::kSlots ? 0 : next_slot_ + 1;
-    return slots_ + next_slot_ * kSlotBytes<Config>;
+    return slots_ + next_slot_ * Config::kSlotBytes;
   }
 
   template <int kCount>
   static FB_INLINE void fill(uint8_t* slot, const uint32_t (&patterns)[kCount]) {
-    if constexpr (kDrain == Drain::kCopyEngine && kBytes == 2 && kCount % 8 == 0)
+    if constexpr (kStorePath == StorePath::kTma && kBytes == 2 && kCount % 8 == 0)
       return fill_by_matrices(slot, patterns);
-    // Unswapped, a lane's two columns are neighbours in D.
+    // Unless the operands are swapped, a lane's two columns are neighbours in D.
     constexpr int kTogether = Config::kSwapped ? 1 : 2;
     FB_UNROLL
     for (int index = 0; index < kCount; index += kTogether) {
-      const Lines at = lines_of<Config>(0, 0, index);
-      uint8_t* to = slot + swizzled<kLineBytes>(at.m, at.n * kBytes);
+      const TileCoord at = coord_of<Config>(0, 0, index);
+      uint8_t* to = slot + swizzled<kRowBytes>(at.m, at.n * kBytes);
       if constexpr (kTogether * kBits == 64) {
         *reinterpret_cast<uint2*>(to) = {patterns[index], patterns[index + 1]};
       } else if constexpr (kPaired) {
@@ -175,51 +179,52 @@ class Store {
     }
   }
 
-  // 16 rows by 16 columns an instruction.
+  // One stmatrix instruction stores 16 rows by 16 columns.
   template <int kCount>
   static FB_INLINE void fill_by_matrices(uint8_t* slot, const uint32_t (&patterns)[kCount]) {
     const int lane = ptx::lane_index();
     FB_UNROLL
     for (int first = 0; first < kCount; first += 8) {
       const int column = 2 * first + lane / 16 * 8;
-      const Lines at =
-          Config::kSwapped ? Lines{column + lane % 8, lane & 8} : Lines{lane % 16, column};
+      const TileCoord at =
+          Config::kSwapped ? TileCoord{column + lane % 8, lane & 8} : TileCoord{lane % 16, column};
       const auto pair = [&](int i) { return patterns[first / 2 + i]; };
       ptx::store_matrices<Config::kSwapped>(
-          ptx::shared_address(slot) + swizzled<kLineBytes>(at.m, at.n * 2), pair(0), pair(1),
+          ptx::shared_address(slot) + swizzled<kRowBytes>(at.m, at.n * 2), pair(0), pair(1),
           pair(2), pair(3));
     }
   }
 
   template <class Sum>
-  FB_INLINE void drain(const Problem& problem, const Work& work, const uint8_t* slot,
-                       int32_t first_m, int32_t first_n) const {
+  FB_INLINE void store_slot(const Problem& problem, const Work& work, const uint8_t* slot,
+                            int32_t first_m, int32_t first_n) const {
     const Matrix& d = problem.d.values;
-    if constexpr (kDrain == Drain::kCopyEngine) {
-      ptx::fence_for_copy_engine();
+    if constexpr (kStorePath == StorePath::kTma) {
+      ptx::fence_async_proxy();
       __syncwarp();
       if (ptx::lane_index() == 0) {
-        ptx::store_box(*map_, place_of<Config::kMapRank>(d, work.batch, first_n, first_m),
+        ptx::store_box(*map_, box_coord<Config::kMapRank>(d, work.batch, first_n, first_m),
                        ptx::shared_address(slot));
       }
     } else {
       __syncwarp();
-      constexpr int kEach = kDrain == Drain::kVectors ? 16 / kBytes : 1, kPerLine = kChunkN / kEach;
-#pragma unroll(kDrain == Drain::kGeneral ? 1 : 4)
-      for (int index = ptx::lane_index(); index < kChunkM * kPerLine; index += 32) {
-        const int line = Config::kColumnMajorD ? index % kChunkM : index / kPerLine;
-        const int column = Config::kColumnMajorD ? index / kChunkM : index % kPerLine * kEach;
-        const uint8_t* from = slot + swizzled<kLineBytes>(line, column * kBytes);
-        const int32_t m = first_m + line, n = first_n + column;
+      constexpr int kEach = kStorePath == StorePath::kVectors ? 16 / kBytes : 1,
+                    kPerRow = kChunkN / kEach;
+#pragma unroll(kStorePath == StorePath::kGeneral ? 1 : 4)
+      for (int index = ptx::lane_index(); index < kChunkM * kPerRow; index += 32) {
+        const int row = Config::kColumnMajorD ? index % kChunkM : index / kPerRow;
+        const int column = Config::kColumnMajorD ? index / kChunkM : index % kPerRow * kEach;
+        const uint8_t* from = slot + swizzled<kRowBytes>(row, column * kBytes);
+        const int32_t m = first_m + row, n = first_n + column;
         if (m >= work.end_m || n >= problem.n) continue;
         const int64_t bit = d.offset(work.batch, m, n);
         const Sum& sum = *reinterpret_cast<const Sum*>(from);
-        if constexpr (kDrain == Drain::kVectors) {
+        if constexpr (kStorePath == StorePath::kVectors) {
           *reinterpret_cast<uint4*>(d.data + (bit >> 3)) = *reinterpret_cast<const uint4*>(from);
-        } else if constexpr (kDrain == Drain::kElements) {
+        } else if constexpr (kStorePath == StorePath::kElements) {
           store_bits(d.data, bit, 8 * kBytes, load_bits(from, 0, 8 * kBytes));
-        } else if constexpr (kDrain == Drain::kGeneral) {
-          write_result<typename Config::Widened, NeedsOf<Config>>(problem, work.batch, m, n,
+        } else if constexpr (kStorePath == StorePath::kGeneral) {
+          write_result<typename Config::WideSum, NeedsOf<Config>>(problem, work.batch, m, n,
                                                                   {sum, 0}, true);
         } else {
           static_cast<Sum*>(workspace_)[workspace_index(problem, work.slice, work.part, m, n)] =

@@ -1,8 +1,10 @@
-// Copies 8-bit codes that lie along M, as operand A, into a D that lies along K: the tensor cores
-// take no other order. Two of a training step's three products need it.
+// Transposes 8-bit codes, since the tensor cores take them only along K. Two of a training step's
+// three products need this.
 //
-// A thread turns a square of 16 by 16 bytes in registers. A warp reads runs of 64 bytes and writes
-// runs of 128, so memory bounds the speed. M and D's width are multiples of 16.
+// Layouts: the source is A, and lies along M. The copy is D, and lies along K. M and D's width are
+//          multiples of 16.
+// Tile:    256 x 128. A thread transposes a square of 16 x 16 bytes in registers.
+// Speed:   a warp reads runs of 64 bytes and writes runs of 128, so memory is the limit.
 #pragma once
 
 #include "gemm/cuda/ptx.cuh"
@@ -28,15 +30,15 @@ struct Transpose {
       words[i][0] = four.x, words[i][1] = four.y, words[i][2] = four.z, words[i][3] = four.w;
     }
     FB_UNROLL
-    for (int line = 0; line < 16; ++line) {
+    for (int row = 0; row < 16; ++row) {
       const auto word = [&](int first) {
         const auto pairs = [&](int i) {
-          return ptx::permute(words[i][line / 4], words[i + 1][line / 4],
-                              line % 4 < 2 ? 0x5140 : 0x7362);
+          return ptx::permute(words[i][row / 4], words[i + 1][row / 4],
+                              row % 4 < 2 ? 0x5140 : 0x7362);
         };
-        return ptx::permute(pairs(first), pairs(first + 2), line % 2 ? 0x7632 : 0x5410);
+        return ptx::permute(pairs(first), pairs(first + 2), row % 2 ? 0x7632 : 0x5410);
       };
-      *reinterpret_cast<uint4*>(d.data + (d.offset(work.batch, m + line, k) >> 3)) = {
+      *reinterpret_cast<uint4*>(d.data + (d.offset(work.batch, m + row, k) >> 3)) = {
           word(0), word(4), word(8), word(12)};
     }
   }

@@ -1,47 +1,52 @@
-// The Hopper GEMM for operands that the tensor cores read as they are: int8, fp8, bfloat16,
-// float16.
+// Hopper's GEMM for operands that the tensor cores read as they are (int8, fp8, bfloat16, float16),
+// on the main loop of pipeline.cuh.
 //
-// A stage holds 64 or 128 bytes of K for every line of the tile. One wgmma multiplies 64 rows by up
-// to 256 columns over 32 bytes of K. At large M the tensor cores bound the speed. At small M memory
-// does, and the operands are swapped, so that B's lines are the 64 rows and few columns are wasted.
+// Layouts: both operands are K-major, but 16-bit ones may also lie along M or N. One of them may be
+//          a convolution's patches.
+// Tile:    up to 128 x 256 or 256 x 128, with 64 or 128 bytes of K. One wgmma multiplies 64 rows by
+//          up to 256 columns over one MMA step, which is 32 bytes of K.
+// Speed:   the tensor cores are the limit at large M, and memory at small M. There the operands are
+//          swapped, so that B takes the 64 rows and few of the instruction's columns are wasted.
 #pragma once
 
+#include "gemm/cuda/block_scales.cuh"
 #include "gemm/cuda/pipeline.cuh"
 
 namespace fewbits::gemm {
 
-// How one operand's tile lies in a stage. K-major, it is kLines swizzled lines of kTileK elements.
-// Otherwise (16-bit types only) it is panels of 64 lines, each kTileK swizzled rows of 128 bytes.
-template <class Config, int kLines, bool kAlongK>
+// Describes one operand's tile in a stage. If it is K-major, it is kRows swizzled rows of kTileK
+// elements. Otherwise it is transposed in panels of 64, each kTileK swizzled rows of 128 bytes.
+template <class Config, int kRows, bool kAlongK>
 struct TileLayout {
-  static constexpr int kLineBytes = Config::kTileK * Config::kElementBytes;
-  static constexpr int kPanelBytes = 64 * kLineBytes;
-  static constexpr int kSwizzleBytes = kAlongK ? kLineBytes : 128;
+  static constexpr int kRowBytes = Config::kTileK * Config::kElementBytes;
+  static constexpr int kPanelBytes = 64 * kRowBytes;
+  static constexpr int kSwizzleBytes = kAlongK ? kRowBytes : 128;
 
   // kSharers blocks need this tile. Each loads one share of it for all of them.
   template <int kSharers, class Copy>
-  static FB_INLINE void for_each_box(int share, int32_t first_line, int32_t step, Copy copy) {
+  static FB_INLINE void for_each_box(int share, int32_t first_row, int32_t step, Copy copy) {
     const int32_t first_k = step * Config::kTileK;
     if constexpr (kAlongK) {
-      const int line = share * (kLines / kSharers);
-      copy(line * kLineBytes, first_k, first_line + line);
+      const int row = share * (kRows / kSharers);
+      copy(row * kRowBytes, first_k, first_row + row);
     } else {
       const int k = share * (Config::kTileK / kSharers);
       FB_UNROLL
-      for (int panel = 0; panel < kLines / 64; ++panel) {
-        copy(panel * kPanelBytes + k * 128, first_line + panel * 64, first_k + k);
+      for (int panel = 0; panel < kRows / 64; ++panel) {
+        copy(panel * kPanelBytes + k * 128, first_row + panel * 64, first_k + k);
       }
     }
   }
 
-  // Bits 0-13: the address; 16-29: from panel to panel; 32-45: from 8 rows to the next 8 (all in
-  // units of 16 bytes); 62-63: the swizzle. `turn` counts 32 bytes of K.
-  static FB_INLINE uint64_t descriptor(const uint8_t* tile, int first_line, int turn) {
+  // Returns wgmma's matrix descriptor. Bits 0-13 are the address, bits 16-29 the stride from panel
+  // to panel, and bits 32-45 that from 8 rows to the next 8, all in units of 16 bytes. Bits 62-63
+  // name the swizzle.
+  static FB_INLINE uint64_t descriptor(const uint8_t* tile, int first_row, int mma_step) {
     constexpr uint32_t kHigh = 8 * kSwizzleBytes / 16 | (kSwizzleBytes == 128 ? 1u : 2u) << 30;
     constexpr uint32_t kLeading = (kAlongK ? 1 : kPanelBytes / 16) << 16;
     // In a cluster the upper bits of an address name the block.
     const uint32_t base = (ptx::shared_address(tile) & 0x3ffff) / 16 + kLeading;
-    const uint32_t low = base + first_line * (kLineBytes / 16) + turn * (kAlongK ? 2 : 128);
+    const uint32_t low = base + first_row * (kRowBytes / 16) + mma_step * (kAlongK ? 2 : 128);
     return uint64_t{kHigh} << 32 | low;
   }
 };
@@ -51,45 +56,45 @@ using LayoutA = TileLayout<Config, Config::kTileM, Config::kAlongKA>;
 template <class Config>
 using LayoutB = TileLayout<Config, Config::kTileN, Config::kAlongKB>;
 
-// The copy engine shifts only forwards, so a filter that runs backwards starts at its last tap.
-FB_INLINE ptx::PatchPlace place_of_patches(const Gather& gather, int32_t first_pixel,
-                                           int32_t first_element) {
+// TMA's im2col offsets go only forwards, so a filter that runs backwards starts at its last tap.
+FB_INLINE ptx::Im2colCoord im2col_coord(const Gather& gather, int32_t first_pixel,
+                                        int32_t first_element) {
   const Pixel pixel = gather.pixel(first_pixel);
   const PatchElement element = gather.patch_element(first_element);
-  ptx::PatchPlace place{{element.channel, 0, 0, 0, pixel.image}};
+  ptx::Im2colCoord coord{{element.channel, 0, 0, 0, pixel.image}};
   FB_UNROLL
   for (int i = 0; i < kSpatialAxes; ++i) {
     const GatherAxis& axis = gather.axes[i];
     const int32_t back = lesser((axis.taps - 1) * axis.tap_step, 0);
-    place.at[kSpatialAxes - i] = pixel.position[i] * axis.step + axis.origin + back;
-    place.shifts[kSpatialAxes - 1 - i] = element.tap[i] * axis.tap_step - back;
+    coord.at[kSpatialAxes - i] = pixel.position[i] * axis.step + axis.origin + back;
+    coord.shifts[kSpatialAxes - 1 - i] = element.tap[i] * axis.tap_step - back;
   }
-  return place;
+  return coord;
 }
 
 template <class Config, class OfA = LayoutA<Config>, class OfB = LayoutB<Config>>
-struct MatrixLoader {
+struct TmaLoader {
   static constexpr int kClusterM = Config::kClusterM, kClusterN = Config::kClusterN;
 
-  static constexpr bool kLoadsA = !Config::kGatherers || kGathered<Config> != Gathered::kA;
-  static constexpr bool kLoadsB = !Config::kGatherers || kGathered<Config> != Gathered::kB;
+  static constexpr bool kLoadsA = !Config::kHasGatherWarps || kGathered<Config> != Gathered::kA;
+  static constexpr bool kLoadsB = !Config::kHasGatherWarps || kGathered<Config> != Gathered::kB;
 
   const ptx::TensorMap &a_map, &b_map;
 
   FB_INLINE void prefetch_maps() const { ptx::prefetch_map(a_map), ptx::prefetch_map(b_map); }
 
-  // Only B: the kernel ahead has often just written A.
+  // Prefetches only B, since the previous kernel has often just written A.
   FB_INLINE void prefetch(const Problem& problem, const Work& work, int32_t step) const {
     if (work.first_m >= kClusterM * Config::kTileM) return;
     OfB::template for_each_box<kClusterM>(
         rank_m(), work.first_n, step, [&](int, int32_t inner, int32_t outer) {
           if constexpr (kGathered<Config> != Gathered::kB)
-            ptx::prefetch_box(b_map, place<Gathered::kB>(problem, work, inner, outer));
+            ptx::prefetch_box(b_map, coord<Gathered::kB>(problem, work, inner, outer));
         });
   }
 
-  FB_INLINE void load(const Problem& problem, const Work& work, int32_t step, Stage<Config>& stage,
-                      ptx::Barrier& full) const {
+  FB_INLINE void load(const Problem& problem, const Work& work, int32_t step,
+                      typename Config::Stage& stage, ptx::Barrier& full) const {
     full.arrive_expecting(kLoadsA * sizeof stage.a + kLoadsB * sizeof stage.b);
     constexpr uint32_t kFirstColumn = (1 << kClusterM) - 1;
     constexpr uint32_t kFirstRow = ((1 << kClusterM * kClusterN) - 1) / kFirstColumn;
@@ -97,14 +102,14 @@ struct MatrixLoader {
         rank_m(), work.first_n, step, [&](int offset, int32_t inner, int32_t outer) {
           if constexpr (!kLoadsB) return;
           ptx::load_box<(kClusterM > 1)>(ptx::shared_address(stage.b) + offset, b_map,
-                                         place<Gathered::kB>(problem, work, inner, outer), full,
+                                         coord<Gathered::kB>(problem, work, inner, outer), full,
                                          kFirstColumn << rank_n() * kClusterM);
         });
     OfA::template for_each_box<kClusterN>(
         rank_n(), work.first_m, step, [&](int offset, int32_t inner, int32_t outer) {
           if constexpr (!kLoadsA) return;
           ptx::load_box<(kClusterN > 1)>(ptx::shared_address(stage.a) + offset, a_map,
-                                         place<Gathered::kA>(problem, work, inner, outer), full,
+                                         coord<Gathered::kA>(problem, work, inner, outer), full,
                                          kFirstRow << rank_m());
         });
   }
@@ -114,30 +119,31 @@ struct MatrixLoader {
   static FB_INLINE int rank_n() { return Schedule<Config>::rank() / kClusterM % kClusterN; }
 
   template <Gathered kOperand>
-  static FB_INLINE auto place(const Problem& problem, const Work& work, int32_t inner,
+  static FB_INLINE auto coord(const Problem& problem, const Work& work, int32_t inner,
                               int32_t outer) {
     if constexpr (kOperand == kGathered<Config>) {
-      return place_of_patches(problem.gather, outer, inner);
+      return im2col_coord(problem.gather, outer, inner);
     } else {
       const Operand& operand = kOperand == Gathered::kA ? problem.a : problem.b;
-      return place_of<Config::kMapRank>(operand.values, work.batch, inner, outer);
+      return box_coord<Config::kMapRank>(operand.values, work.batch, inner, outer);
     }
   }
 };
 
-// A consumer's share of a tile is kParts blocks of 64 rows, by all the columns.
+// A consumer's share of a tile is kRowBlocks blocks of 64 rows, by all the columns.
 template <class Config>
-struct SharedMath {
+struct PlainMath {
   using Sum = typename Config::Sum;
   using Total = typename Config::Total;
+  using Scales = BlockScales<Config>;
   static constexpr int kColumns = Config::kSwapped ? Config::kTileM : Config::kTileN;
-  static constexpr int kParts =
+  static constexpr int kRowBlocks =
       Config::kTileM * Config::kTileN / kColumns / 64 / Config::kConsumers;
 
   static FB_INLINE void prepare() {}
 
   static FB_INLINE void multiply(const Problem&, Ring<Config>& ring, int32_t steps, int group_row,
-                                 int warp_row, Total (&totals)[kParts][kColumns / 2]) {
+                                 int warp_row, Total (&totals)[kRowBlocks][kColumns / 2]) {
     if constexpr (Config::kPromoted) {
       multiply_promoting(ring, steps, group_row, warp_row, totals);
     } else {
@@ -146,25 +152,25 @@ struct SharedMath {
   }
 
  private:
-  static constexpr int kTurns = Config::kTileK * Config::kElementBytes / 32;
+  static constexpr int kMmaSteps = Config::kTileK * Config::kElementBytes / 32;
   static constexpr int kWidth = Config::kInstructionColumns;
 
-  static FB_INLINE void issue(const Stage<Config>& stage, int row, int column, int turn, bool add,
-                              Sum (&sums)[kWidth / 2]) {
-    const auto a = LayoutA<Config>::descriptor(stage.a, Config::kSwapped ? column : row, turn);
-    const auto b = LayoutB<Config>::descriptor(stage.b, Config::kSwapped ? row : column, turn);
+  static FB_INLINE void issue(const typename Config::Stage& stage, int row, int column,
+                              int mma_step, bool add, Sum (&sums)[kWidth / 2]) {
+    const auto a = LayoutA<Config>::descriptor(stage.a, Config::kSwapped ? column : row, mma_step);
+    const auto b = LayoutB<Config>::descriptor(stage.b, Config::kSwapped ? row : column, mma_step);
     Config::wgmma(sums, Config::kSwapped ? b : a, Config::kSwapped ? a : b, add);
   }
 
   // One stage's instructions are always queued behind those of the stage before.
   static FB_INLINE void multiply_in_place(Ring<Config>& ring, int32_t steps, int group_row,
-                                          Sum (&sums)[kParts][kWidth / 2]) {
+                                          Sum (&sums)[kRowBlocks][kWidth / 2]) {
 #if __CUDACC_VER_MAJOR__ < 13
     // The first instruction ignores the sums, but if they are undefined then this ptxas serialises
     // every wgmma (C7515). Later ones are spared the 4% that it costs an H200 where K is 128.
     FB_UNROLL
-    for (int index = 0; index < kParts * kWidth / 2; ++index) {
-      sums[index % kParts][index / kParts] = 0;
+    for (int index = 0; index < kRowBlocks * kWidth / 2; ++index) {
+      sums[index % kRowBlocks][index / kRowBlocks] = 0;
     }
 #endif
     Ring<Config> previous = ring;
@@ -174,9 +180,10 @@ struct SharedMath {
       ring.wait_until_full();
       ptx::wgmma_fence();
       FB_UNROLL
-      for (int index = 0; index < kTurns * kParts; ++index) {
-        const int turn = index / kParts, part = index % kParts;
-        issue(ring.stage(), group_row + part * 64, 0, turn, turn > 0 || step > 0, sums[part]);
+      for (int index = 0; index < kMmaSteps * kRowBlocks; ++index) {
+        const int mma_step = index / kRowBlocks, row_block = index % kRowBlocks;
+        issue(ring.stage(), group_row + row_block * 64, 0, mma_step, mma_step > 0 || step > 0,
+              sums[row_block]);
       }
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
@@ -187,41 +194,41 @@ struct SharedMath {
     ptx::wgmma_wait<0>();
     previous.release();
     FB_UNROLL
-    for (int part = 0; part < kParts; ++part) ptx::hold(sums[part]);
+    for (int row_block = 0; row_block < kRowBlocks; ++row_block) ptx::hold(sums[row_block]);
   }
 
-  // While one consumer promotes a piece, the other keeps the tensor cores busy.
+  // While one consumer promotes an instruction's sums, the other keeps the tensor cores busy.
   static FB_INLINE void multiply_promoting(Ring<Config>& ring, int32_t steps, int group_row,
-                                           int warp_row, float (&totals)[kParts][kColumns / 2]) {
-    constexpr int kPieces = kParts * kColumns / kWidth;
-    constexpr bool kScaled = StageScales<Config>::kAny;
+                                           int warp_row,
+                                           float (&totals)[kRowBlocks][kColumns / 2]) {
+    constexpr int kPieces = kRowBlocks * kColumns / kWidth;
     FB_UNROLL
-    for (int index = 0; index < kParts * kColumns / 2; ++index) {
-      totals[index % kParts][index / kParts] = 0;
+    for (int index = 0; index < kRowBlocks * kColumns / 2; ++index) {
+      totals[index % kRowBlocks][index / kRowBlocks] = 0;
     }
 #pragma unroll 1
     for (int32_t step = 0; step < steps; ++step, ring.advance()) {
       ring.wait_until_full();
       FB_UNROLL
       for (int piece = 0; piece < kPieces; ++piece) {
-        const int part = piece % kParts, row = group_row + part * 64;
-        const int column = piece / kParts * kWidth;
+        const int row_block = piece % kRowBlocks, row = group_row + row_block * 64;
+        const int column = piece / kRowBlocks * kWidth;
         Sum sums[kWidth / 2];
         ptx::wgmma_fence();
         FB_UNROLL
-        for (int turn = 0; turn < kTurns; ++turn) {
-          issue(ring.stage(), row, column, turn, turn > 0, sums);
+        for (int mma_step = 0; mma_step < kMmaSteps; ++mma_step) {
+          issue(ring.stage(), row, column, mma_step, mma_step > 0, sums);
         }
         ptx::wgmma_commit();
-        // Read while the tensor cores work, which also frees the stage sooner.
-        const auto scales = ring.scales().template read<kWidth>(row + warp_row, column);
+        // The scales are read while the tensor cores work, which also frees the stage sooner.
+        const auto scales = Scales::template read<kWidth>(ring.scales(), row + warp_row, column);
         ptx::wgmma_wait<0>();
         if (piece == kPieces - 1) {
-          if constexpr (kScaled) __syncwarp();
+          if constexpr (Scales::kAny) __syncwarp();
           ring.release();
         }
         ptx::hold(sums);
-        scales.promote(sums, &totals[part][column / 2]);
+        scales.promote(sums, &totals[row_block][column / 2]);
       }
     }
   }

@@ -1,6 +1,9 @@
-// Writes an operand, its A, as bfloat16 into D, exactly. A float32 becomes three planes that add up
-// to it, laid out as decode.cuh's Panels. Scales that are constant along K, and a global one, are
-// left to the product's epilogue. A thread takes 8 elements, and memory bounds the speed.
+// Writes an operand as bfloat16, exactly. A float32 becomes three planes that add up to it. Scales
+// that are constant along K, and a global scale, are left to the product's epilogue.
+//
+// Layouts: the source is A, with any strides. The copy is D, laid out as decode.cuh's Panels.
+// Tile:    none. A thread takes 8 neighbours along K.
+// Speed:   memory is the limit.
 #pragma once
 
 #include "gemm/cuda/schedule.cuh"
@@ -10,18 +13,18 @@ namespace fewbits::gemm {
 template <class Config>
 struct Widen {
   static FB_INLINE void run(const Problem& problem, void*) {
-    using Index = typename Config::Index;
+    using Index = typename Config::ThreadIndex;
     constexpr int kPanel = 64, kPanelThreads = kPanel / 8;
     if constexpr (Config::kInEights) {
       table()[threadIdx.x] =
           value_of<float>(kFormats<Config>.a.values.element, threadIdx.x & kMask);
       __syncthreads();
     }
-    const uint32_t line_threads = problem.n / (8 * Config::kPlanes);
-    const Index thread = Index{blockIdx.x} * blockDim.x + threadIdx.x, line = thread / line_threads;
-    const Index part = problem.parts() == 1 ? line >= problem.m : line / problem.m;
+    const uint32_t row_threads = problem.n / (8 * Config::kPlanes);
+    const Index thread = Index{blockIdx.x} * blockDim.x + threadIdx.x, row = thread / row_threads;
+    const Index part = problem.parts() == 1 ? row >= problem.m : row / problem.m;
     if (part >= problem.parts()) return;
-    const int32_t m = line - part * problem.m, index = thread - line * line_threads;
+    const int32_t m = row - part * problem.m, index = thread - row * row_threads;
     const BatchIndex batch = problem.part(part, 0).batch;
     float rest[8] = {};
     if (8 * index < problem.k) load(problem, batch, m, 8 * index, rest);
@@ -40,10 +43,10 @@ struct Widen {
   static constexpr int kBits = formats_of<Config>().a.values.element.bits;
   static constexpr uint32_t kMask = (1u << lesser(kBits, 8)) - 1;
 
-  // The value of each code. A block has a thread for each.
+  // Returns the table of each code's value. A block has a thread to fill each entry.
   static FB_INLINE float* table() {
     extern __shared__ __align__(1024) uint8_t memory[];
-    return reinterpret_cast<float*>(memory);
+    return reinterpret_cast<typename Config::SharedMemory*>(memory)->values;
   }
 
   // With kInEights the codes take one load, and share a scale and a zero point.
@@ -69,7 +72,7 @@ struct Widen {
     }
   }
 
-  // Cut and not rounded, so that the largest floats stay finite.
+  // Takes the leading bfloat16 out of x. It truncates, so that the largest floats stay finite.
   static FB_INLINE uint32_t take(float& x) {
     const uint32_t high = x != x ? 0x7fff : bit_cast<uint32_t>(x) >> 16;
     const float taken = numeric::from_bfloat16<float>(high);

@@ -1,31 +1,71 @@
 """Picks the fastest family that can do a problem, and the cheapest of its configurations."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from ... import _native
+from ..._native import OpClass
+from ..._quant.packing import ceil_div
 from .._problem import Problem
 from .._refusal import Refusal, keywords_text
 from .accumulate import Accumulate
-from .decoding import DecodingWarpMma, DecodingWgmma
+from .constants import INT32, INT64
 from .direct import Direct
-from .family import Chip, Config, Constraints, Family, Tile, ceil_div
+from .family import Chip, Config, Constraints, Family, Tile, Unsupported
 from .general import General
-from .warp_mma import WarpMma
-from .wgmma import Wgmma
-from .widened import Widened
+from .tensor_cores import mma_sync, mma_sync_math, wgmma, wgmma_math
+from .tensor_cores.decoding import read_decoded
+from .tensor_cores.plain import read_plain
+from .tensor_cores.widened import read_widened
 
-FAMILIES: tuple[type[Family], ...] = (
-    Direct,
-    Wgmma,
-    WarpMma,
-    Widened,
-    DecodingWgmma,
-    DecodingWarpMma,
-    General,
+
+class Candidate(NamedTuple):
+    """A family that a problem may be given to."""
+
+    name: str
+    op_classes: tuple[OpClass, ...]
+    build: Callable[[str, Problem, Chip, Constraints], Family]
+    # Whether a plan's choices that it cannot take go on to the next family, and are not refused.
+    gives_way: bool = False
+    # Whether it is for so few problems that explain() need not say why it was passed over.
+    is_special: bool = False
+
+
+_SIMT = (OpClass.Simt,)
+_WGMMA = (OpClass.TensorOp,)
+_MMA_SYNC = (OpClass.TensorOp, OpClass.WmmaTensorOp)
+
+# The fastest come first. A tensor-core family is a main loop, with a way to read the operands and
+# the math that multiplies what was read.
+FAMILIES = (
+    Candidate("direct", _SIMT, Direct, is_special=True),
+    Candidate("wgmma", _WGMMA, wgmma.compose(read_plain, wgmma_math.PlainMath)),
+    Candidate("mma.sync", _MMA_SYNC, mma_sync.compose(read_plain, mma_sync_math.PlainMath)),
+    Candidate(
+        "widening wgmma",
+        _WGMMA,
+        wgmma.compose(read_widened, wgmma_math.PlainMath),
+        gives_way=True,
+        is_special=True,
+    ),
+    Candidate(
+        "decoding wgmma",
+        _WGMMA,
+        wgmma.compose(read_decoded, wgmma_math.DecodingMath),
+        gives_way=True,
+    ),
+    Candidate(
+        "decoding mma.sync",
+        _MMA_SYNC,
+        mma_sync.compose(read_decoded, mma_sync_math.DecodingMath),
+        gives_way=True,
+    ),
+    Candidate("general", _SIMT, General),
 )
-# A common card of each architecture, for plans that are inspected without one.
+_ACCUMULATOR = Candidate("accumulator", _SIMT, Accumulate)
+
+# A plan that is inspected without a GPU is made for a common card of its architecture.
 CHIPS = {
     80: Chip(80, 108, 166912),
     86: Chip(86, 82, 101376),
@@ -39,18 +79,22 @@ CHIPS = {
     121: Chip(121, 48, 101376),
 }
 _SPLITS = (1, 2, 3, 4, 8, 16, 32, 64)
-# The keywords of a plan that fix a Config, in the order in which a refusal offers to change them.
+# These keywords of a plan fix a Config. A refusal offers to change them in this order.
 _CONFIG_FIELDS = ("stages", "cluster", "split_k", "tile")
+
+_Keyword = int | tuple[int, int] | _native.gemm.GemmCoord | OpClass | None
 
 
 class Choice(NamedTuple):
+    """The family for a problem, and its configurations that work."""
+
     family: Family
     configs: list[Config]  # the cheapest first
-    passed_over: list[str]  # why no faster family
+    passed_over: list[str]  # why each faster family was not taken
 
 
 def chip_of(cuda_index: int | None, arch: int | None) -> Chip:
-    """A plan's `arch` holds a card to the instructions of an older one."""
+    """Returns the chip to plan for. `arch` holds a card to the instructions of an older one."""
     if cuda_index is None:
         return CHIPS[arch or 90]
     gpu = _native.runtime.current_gpu(cuda_index)
@@ -63,6 +107,11 @@ def chip_of(cuda_index: int | None, arch: int | None) -> Chip:
 
 
 def choose(problem: Problem, chip: Chip, constraints: Constraints) -> Choice:
+    """Returns the fastest family that takes the problem under the constraints.
+
+    Raises:
+        Refusal: if none does. It names the fewest keywords to change, with values that work.
+    """
     found = _search(problem, chip, constraints)
     if isinstance(found, Choice):
         return found
@@ -74,14 +123,14 @@ def _search(problem: Problem, chip: Chip, constraints: Constraints) -> Choice | 
     """Returns the choice, or why there is none."""
     passed_over: list[str] = []
     first_fault = None
-    for kind in (Accumulate,) if problem.accumulator else FAMILIES:
-        if constraints.op_class is not None and constraints.op_class not in kind.op_classes:
+    for candidate in _candidates(problem):
+        if constraints.op_class is not None and constraints.op_class not in candidate.op_classes:
             continue
-        family = kind(problem, chip, constraints)
-        if not family.applies():
-            continue
-        if refusal := family.refusal():
-            passed_over.append(refusal)
+        try:
+            family = candidate.build(candidate.name, problem, chip, constraints)
+        except Unsupported as reason:
+            if not candidate.is_special:
+                passed_over.append(str(reason))
             continue
         judged = list(_judge(family, constraints))
         configs = sorted(
@@ -91,38 +140,51 @@ def _search(problem: Problem, chip: Chip, constraints: Constraints) -> Choice | 
             return Choice(family, configs, list(dict.fromkeys(passed_over)))
         passed_over.append(_explain_refusal(family, judged))
         first_fault = first_fault or passed_over[-1]
-        if not family.gives_way:
+        # With free choices, the search always reaches the general kernel.
+        if not candidate.gives_way and _given(constraints, _CONFIG_FIELDS):
             break
     return first_fault or "; ".join(list(dict.fromkeys(passed_over))[-2:])
 
 
+def _candidates(problem: Problem) -> Sequence[Candidate]:
+    return (_ACCUMULATOR,) if problem.accumulator else FAMILIES
+
+
 def _explain_refusal(family: Family, judged: list[tuple[Config, str | None]]) -> str:
-    """Names only the keywords that were given. A tile that the family would have turned down
-    anyway says nothing about them, so the fault comes from another where there is one."""
+    """Says why the family cannot take the keywords that were given.
+
+    A tile that the family would have turned down anyway says nothing about those keywords, so the
+    fault comes from another tile where there is one.
+    """
     free = Constraints(batch_invariant=family.constraints.batch_invariant)
     sound = {config.tile for config, fault in _judge(family, free) if not fault}
     _, fault = next((each for each in judged if each[0].tile in sound), judged[0])
-    given = {
-        name: getattr(family.constraints, name)
-        for name in _given(family.constraints, _CONFIG_FIELDS)
-    }
-    asked = keywords_text(_as_keywords(given)) or "this product"
+    given = _given(family.constraints, _CONFIG_FIELDS)
+    asked = keywords_text(_as_keywords(family.constraints, given)) or "this product"
     return f"the {family.name} kernel cannot take {asked}: {fault}"
 
 
-def _fewest_changes(problem: Problem, chip: Chip, constraints: Constraints) -> dict[str, Any]:
+def _fewest_changes(problem: Problem, chip: Chip, constraints: Constraints) -> dict[str, _Keyword]:
     """Returns new values for as few of the given keywords as it takes to find a kernel."""
     given = _given(constraints, (*_CONFIG_FIELDS, "op_class"))
     subsets = (itertools.combinations(given, count + 1) for count in range(len(given)))
     for names in itertools.chain.from_iterable(subsets):
-        left_out: dict[str, Any] = dict.fromkeys(names)
-        choice = _search(problem, chip, constraints._replace(**left_out))
+        left_out = _with_fields(constraints, names, Constraints())
+        choice = _search(problem, chip, left_out)
         if isinstance(choice, Choice):
-            chosen = choice.configs[0]._asdict() | {"op_class": choice.family.op_classes[0]}
-            named: dict[str, Any] = {name: chosen[name] for name in names}
+            config = choice.configs[0]
+            taken = next(each for each in _candidates(problem) if each.name == choice.family.name)
+            chosen = Constraints(
+                op_class=taken.op_classes[0],
+                tile=config.tile,
+                stages=config.stages,
+                cluster=config.cluster,
+                split_k=config.split_k,
+            )
+            named = _with_fields(constraints, names, chosen)
             # Some families run only where these choices are left to them.
-            is_accepted = isinstance(_search(problem, chip, constraints._replace(**named)), Choice)
-            return _as_keywords(named) if is_accepted else left_out
+            is_accepted = isinstance(_search(problem, chip, named), Choice)
+            return _as_keywords(named if is_accepted else left_out, names)
     return {}
 
 
@@ -130,19 +192,27 @@ def _given(constraints: Constraints, names: Sequence[str]) -> list[str]:
     return [name for name in names if getattr(constraints, name) is not None]
 
 
-def _as_keywords(fields: dict[str, Any]) -> dict[str, Any]:
-    return fields | {"tile": _native.gemm.GemmCoord(fields["tile"])} if "tile" in fields else fields
+def _with_fields(constraints: Constraints, names: Sequence[str], other: Constraints) -> Constraints:
+    return constraints._replace(**{name: getattr(other, name) for name in names})
+
+
+def _as_keywords(constraints: Constraints, names: Sequence[str]) -> dict[str, _Keyword]:
+    """Returns some of the constraints as a plan's keywords."""
+    keywords = {name: getattr(constraints, name) for name in names}
+    if "tile" in names and constraints.tile:
+        keywords["tile"] = _native.gemm.GemmCoord(constraints.tile)
+    return keywords
 
 
 def _judge(family: Family, constraints: Constraints) -> Iterator[tuple[Config, str | None]]:
-    """Every configuration that the constraints leave open, each with its fault if it has one."""
+    """Yields every configuration that the constraints leave open, with its fault if it has one."""
     tiles = [constraints.tile] if constraints.tile else family.tiles()
     clusters = [constraints.cluster] if constraints.cluster else family.clusters
-    for tile, cluster, residents in itertools.product(tiles, clusters, family.residents):
+    for tile, cluster, blocks_per_sm in itertools.product(tiles, clusters, family.occupancies):
         for split_k, parallel in _splits(family, constraints, tile, cluster):
             swizzle = constraints.swizzle or "IdentitySwizzle8"
             config = Config(
-                tile, constraints.stages or 0, cluster, swizzle, split_k, parallel, residents
+                tile, constraints.stages or 0, cluster, swizzle, split_k, parallel, blocks_per_sm
             )
             fault = family.objection(config)
             if not fault:
@@ -154,15 +224,17 @@ def _judge(family: Family, constraints: Constraints) -> Iterator[tuple[Config, s
 def _splits(
     family: Family, constraints: Constraints, tile: Tile, cluster: tuple[int, int]
 ) -> Iterator[tuple[int, bool]]:
+    """Yields the counts of slices to try, each with whether they meet in a workspace."""
+    is_integer = family.partial_type in (INT32, INT64)
     steps, fewest = ceil_div(family.problem.k, tile[2]), family.fewest_slices(tile)
     if constraints.split_k:
         counts = [constraints.split_k]
-    elif cluster != (1, 1) or (constraints.batch_invariant and "int" not in family.partial_type):
+    elif cluster != (1, 1) or (constraints.batch_invariant and not is_integer):
         # The order of a float sum is all that can make a row's bits depend on M.
         counts = [1]
     else:
         room = 2 * family.chip.multiprocessors // family.likely_tile_count(*tile[:2])
-        # Besides those, as many as give each multiprocessor one block, or two.
+        # The counts that give each SM one block, or two, are worth trying too.
         counts = sorted({*_SPLITS, *(each for each in (room // 2, room) if each > 4)})
         counts = [count for count in counts if count == 1 or count <= min(room, steps // 4)]
     for count in counts:
@@ -171,7 +243,7 @@ def _splits(
         most_in_cluster = min(family.most_slices_in_cluster, family.chip.largest_cluster)
         needs_workspace = fewest > 1 or slices > most_in_cluster or cluster != (1, 1)
         yield slices, slices > 1 and (needs_workspace or bool(constraints.parallel))
-        # Large clusters leave multiprocessors idle.
+        # Large clusters leave SMs idle.
         if (
             slices > 2
             and not needs_workspace

@@ -1,23 +1,41 @@
-"""What every family of kernels answers: can it do a problem, in which forms, and how fast."""
+"""What a family of kernels must answer: which configurations work, how fast, and their launches."""
 
 import abc
 from collections.abc import Iterable, Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ... import _native
 from ..._quant.packing import ceil_div
 from .._problem import Problem, Sum
+from .constants import (
+    DOUBLE,
+    FLOAT,
+    INT64,
+    CheckOffsetsConstants,
+    Constants,
+    CppType,
+    ReduceConstants,
+    ScheduleConstants,
+)
+from .shared_memory import Struct
 from .source import kernel_source
 
 Tile = tuple[int, int, int]
+# One of a call's buffers, such as A_BUFFER.
+Buffer = int
+
+SUM_TYPES = {Sum.Integer: INT64, Sum.Float32: FLOAT, Sum.Float64: DOUBLE}
+PRODUCT_PURPOSE = "computes the product"
 
 
 class Chip(NamedTuple):
+    """What the planner knows of a GPU."""
+
     capability: int
     multiprocessors: int
-    shared_bytes: int
+    shared_bytes: int  # that one block may use
     largest_cluster: int = 8  # A green context may allow fewer blocks.
 
 
@@ -37,133 +55,215 @@ class Constraints(NamedTuple):
 
 
 class Config(NamedTuple):
+    """The choices that pick one kernel of a family. Its constants follow from them."""
+
     tile: Tile
     stages: int
     cluster: tuple[int, int]
     swizzle: str
     split_k: int
-    parallel: bool  # the slices meet in a workspace, not in a cluster
-    residents: int = 1  # blocks that share a multiprocessor
+    parallel: bool  # whether the slices of K meet in a workspace, and not in a cluster
+    blocks_per_sm: int
+
+    @property
+    def adds_in_cluster(self) -> bool:
+        return self.split_k > 1 and not self.parallel
 
 
 class TensorMap(NamedTuple):
-    buffer: int
+    """How TMA sees one buffer. `TensorMapShape` in cpp/gemm/call.h describes the fields."""
+
+    buffer: Buffer
     element_bytes: int
     sizes: list[int]
     byte_strides: list[int]
     box: list[int]
     swizzle_bytes: int
-    walk: Sequence[tuple[int, int, int]] = ()  # of patches: cpp/gemm/call.h
+    walk: Sequence[tuple[int, int, int]] = ()  # only in an im2col map
 
 
 class Launch(NamedTuple):
+    """One kernel, and the shape of its launch."""
+
+    name: str  # of its entry point
+    purpose: str  # a clause that explain() shows, such as "adds the slices of K"
     source: str
     blocks: int
     threads: int
-    shared_bytes: int = 0
-    cluster: int = 1
-    programmatic_launch: bool = False
-    maps: Sequence[TensorMap] = ()
+    shared_bytes: int
+    cluster: int
+    programmatic_launch: bool  # whether it may start before the previous kernel ends
+    maps: Sequence[TensorMap]
 
 
 class Staging(NamedTuple):
     """A kernel whose D, a dense tensor, takes the place of one of the product's buffers."""
 
-    buffer: int
+    buffer: Buffer
     dtype: torch.dtype
     problem: Problem
     launch: Launch
+
+
+class Unsupported(Exception):
+    """Says why no kernel of a family can do a problem, whatever its configuration."""
 
 
 def round_up(count: int, multiple: int) -> int:
     return ceil_div(count, multiple) * multiple
 
 
-def schedule_constants(config: Config, grouped: bool) -> dict[str, int | str]:
-    """What cpp/gemm/cuda/schedule.cuh reads."""
-    return {
-        **dict(zip(("TileM", "TileN", "TileK"), config.tile, strict=True)),
-        "ClusterM": config.cluster[0],
-        "ClusterN": config.cluster[1],
-        "ClusterSlices": 1 if config.parallel else config.split_k,
-        "WorkspaceSlices": config.split_k if config.parallel else 1,
-        "Grouped": grouped,
-        "Order": _native.gemm.Swizzle(config.swizzle).tag(),
-    }
+def make_launch(
+    problem: Problem,
+    *,
+    name: str,
+    purpose: str,
+    header: str,
+    template: str,
+    constants: Sequence[Constants],
+    blocks: int,
+    threads: int,
+    shared_memory: Struct | None = None,
+    instruction: str = "",
+    blocks_per_sm: int = 1,
+    cluster: int = 1,
+    programmatic_launch: bool = False,
+    maps: Sequence[TensorMap] = (),
+) -> Launch:
+    """Writes a kernel's source, and returns it with a launch that agrees with it.
+
+    Args:
+        problem: gives the formats that the kernel is compiled for.
+        name: the entry point.
+        purpose: what the kernel does, as a clause for a user.
+        header: the file of cpp/gemm/cuda/ that has the kernel.
+        template: the C++ class whose `run` is the kernel's body.
+        constants: the groups that make up its `Config`.
+        blocks: the size of the grid.
+        threads: the size of a block.
+        shared_memory: its layout, which also gives the launch its size.
+        instruction: the tensor-core function to put in `Config`.
+        blocks_per_sm: the occupancy that the compiler must leave registers for.
+        cluster: the blocks in a cluster.
+        programmatic_launch: whether it uses programmatic dependent launch.
+        maps: the TMA tensor maps of A, B and, if TMA stores it, D.
+    """
+    source = kernel_source(
+        problem,
+        name=name,
+        header=header,
+        template=template,
+        constants=constants,
+        shared_memory=shared_memory,
+        instruction=instruction,
+        threads=threads,
+        blocks_per_sm=blocks_per_sm,
+        takes_tensor_maps=bool(maps),
+    )
+    size = shared_memory.size if shared_memory else 0
+    return Launch(name, purpose, source, blocks, threads, size, cluster, programmatic_launch, maps)
 
 
-SUM_TYPES = {Sum.Integer: "int64_t", Sum.Float32: "float", Sum.Float64: "double"}
-_TYPE_BYTES = {"int32_t": 4, "float": 4, "int64_t": 8, "double": 8}
+def schedule_constants(config: Config, grouped: bool) -> ScheduleConstants:
+    return ScheduleConstants(
+        *config.tile,
+        *config.cluster,
+        cluster_slices=1 if config.parallel else config.split_k,
+        workspace_slices=config.split_k if config.parallel else 1,
+        grouped=grouped,
+        order=CppType(_native.gemm.Swizzle(config.swizzle).tag()),
+    )
+
+
+def plain_schedule(tile: Tile, swizzle: str, grouped: bool) -> ScheduleConstants:
+    """Returns the schedule of a kernel that has no clusters and does not split K."""
+    return schedule_constants(Config(tile, 1, (1, 1), swizzle, 1, False, 1), grouped)
 
 
 class Family(abc.ABC):
-    """One family of kernels, for one problem on one chip."""
+    """One family of kernels, for one problem on one chip.
 
-    name: ClassVar[str]
-    op_classes: ClassVar[tuple[_native.OpClass, ...]]
-    clusters: ClassVar[tuple[tuple[int, int], ...]] = ((1, 1),)
-    residents: ClassVar[tuple[int, ...]] = (1,)
-    most_slices_in_cluster: ClassVar[int] = 1
-    # Whether choices that it cannot take go on to the next family, and are not refused.
-    gives_way: ClassVar[bool] = False
-    # Whether a slice's sums are still without the scales that are constant along K.
+    A constructor raises `Unsupported` for a problem that the family cannot do.
+    """
+
+    # These say which configurations are worth trying, with `tiles`.
+    clusters: tuple[tuple[int, int], ...] = ((1, 1),)
+    occupancies: tuple[int, ...] = (1,)  # in blocks per SM
+    most_slices_in_cluster = 1
+
+    # These describe a slice's sums: their type, and whether they still lack the scales that are
+    # constant along K.
+    partial_type: CppType
     is_unscaled: bool
-    partial_type: str
 
-    def __init__(self, problem: Problem, chip: Chip, constraints: Constraints) -> None:
-        self.problem, self.chip, self.constraints = problem, chip, constraints
-
-    def applies(self) -> bool:
-        """False for a special family that explain() need not mention."""
-        return True
-
-    def refusal(self) -> str | None:
-        """Why no kernel of the family can do the problem."""
-        return None
+    def __init__(self, name: str, problem: Problem, chip: Chip, constraints: Constraints) -> None:
+        """`problem` is as the kernel reads it, after any operand has been restaged."""
+        self.name, self.problem, self.chip, self.constraints = name, problem, chip, constraints
 
     @abc.abstractmethod
     def tiles(self) -> Iterable[Tile]:
-        """Those worth trying."""
-
-    @abc.abstractmethod
-    def default_stages(self, config: Config) -> int: ...
+        """Returns the tiles that are worth trying."""
 
     @abc.abstractmethod
     def objection(self, config: Config) -> str | None:
-        """Why the configuration cannot work. It sees stages of 0 before they are chosen."""
+        """Says why a configuration cannot work. Its stages are 0 until they have been chosen."""
 
     @abc.abstractmethod
-    def shared_bytes(self, config: Config) -> int: ...
+    def shared_memory(self, config: Config) -> Struct | None:
+        """Returns the kernel's layout in shared memory, if it uses any."""
 
     @abc.abstractmethod
     def microseconds(self, config: Config) -> float:
-        """The cost model. It need only rank the family's configurations."""
+        """Estimates the kernel's time. It need only rank the family's own configurations."""
 
     @abc.abstractmethod
-    def launch(self, config: Config) -> Launch: ...
+    def launch(self, config: Config) -> Launch:
+        """Returns the kernel that computes the product."""
+
+    def default_stages(self, config: Config) -> int:
+        return 1
 
     def fewest_slices(self, tile: Tile) -> int:
-        """More than 1 where one sum over all of K could overflow."""
+        """Returns more than 1 where one sum over all of K could overflow."""
         return 1
 
     def notes(self, config: Config) -> list[str]:
-        """What explain() should say besides."""
+        """Returns what explain() should say besides the configuration and the launches."""
         return []
 
-    def restaged(self) -> list[int]:
-        """The buffers to copy into the layout that self.problem has for them."""
+    def restaged(self) -> list[Buffer]:
+        """Returns the buffers to copy into the layout that `self.problem` has for them."""
         return []
 
     def stagings(self) -> list[Staging]:
-        """A buffer that has one is not copied as well."""
+        """Returns the kernels that rewrite operands first. Their buffers need no other copy."""
         return []
 
+    def launches(self, config: Config) -> list[Launch]:
+        """Returns the kernels that run after the stagings, in order."""
+        check = [self._offsets_check()] if self.problem.grouped else []
+        reduction = [self._reduction(config)] if config.parallel else []
+        return [*check, self.launch(config), *reduction]
+
+    def shared_bytes(self, config: Config) -> int:
+        layout = self.shared_memory(config)
+        return layout.size if layout else 0
+
+    def workspace_bytes(self, config: Config) -> int:
+        problem = self.problem
+        planes = (1 if problem.grouped else problem.parts) * (2 if problem.is_complex else 1)
+        sums = config.split_k * planes * problem.m * problem.n
+        return sums * self.partial_type.size if config.parallel else 0
+
+    def reduction_microseconds(self, config: Config) -> float:
+        return 3 + self.workspace_bytes(config) / 0.8e6 if config.parallel else 0
+
     def steps(self, config: Config) -> int:
-        """Of one slice, in tiles along K."""
+        """Returns the count of tiles along K in one slice."""
         return ceil_div(ceil_div(self.problem.k, config.tile[2]), config.split_k)
 
     def tile_count(self, tile_m: int, tile_n: int) -> int:
-        """With groups, the most that there can be."""
+        """Returns the count of D's tiles. With groups, it is the most that there can be."""
         problem = self.problem
         if problem.grouped:
             rows = min(problem.m, problem.m // tile_m + problem.parts)
@@ -172,61 +272,45 @@ class Family(abc.ABC):
         return rows * ceil_div(problem.n, tile_n)
 
     def likely_tile_count(self, tile_m: int, tile_n: int) -> int:
+        """Returns the count of D's tiles. With groups, it is a guess for the cost model."""
         problem = self.problem
         if not problem.grouped:
             return self.tile_count(tile_m, tile_n)
         rows = max(min(problem.m, problem.parts), problem.m // tile_m + problem.parts // 2)
         return rows * ceil_div(problem.n, tile_n)
 
-    def schedule_constants(self, config: Config) -> dict[str, int | str]:
-        return schedule_constants(config, self.problem.grouped)
-
-    def workspace_bytes(self, config: Config) -> int:
-        problem = self.problem
-        planes = (1 if problem.grouped else problem.parts) * (2 if problem.is_complex else 1)
-        sums = config.split_k * planes * problem.m * problem.n
-        return sums * _TYPE_BYTES[self.partial_type] if config.parallel else 0
-
-    def reduction_microseconds(self, config: Config) -> float:
-        return 3 + self.workspace_bytes(config) / 0.8e6 if config.parallel else 0
-
-    def launches(self, config: Config) -> list[Launch]:
-        check = [self._offsets_check()] if self.problem.grouped else []
-        return [
-            *check,
-            self.launch(config),
-            *([self._reduction(config)] if config.parallel else []),
-        ]
-
     def _offsets_check(self) -> Launch:
-        threads, overlaps = 128, self.chip.capability == 90
-        source = kernel_source(
+        is_hopper = self.chip.capability == 90
+        return make_launch(
             self.problem,
             name="fewbits_gemm_check_offsets",
+            purpose="checks the offsets of the groups",
             header="check_offsets.cuh",
-            runner="CheckOffsets<Config>",
-            threads=threads,
-            constants={"Overlaps": overlaps},
+            template="CheckOffsets<Config>",
+            constants=[CheckOffsetsConstants(programmatic_launch=is_hopper)],
+            blocks=1,
+            threads=128,
+            programmatic_launch=is_hopper,
         )
-        return Launch(source, 1, threads, programmatic_launch=overlaps)
 
     def _reduction(self, config: Config) -> Launch:
-        tile_m, tile_n = 4, 64
-        plain = Config((tile_m, tile_n, 1), 1, (1, 1), "HorizontalSwizzle", 1, False)
-        source = kernel_source(
-            self.problem,
+        problem, tile_m, tile_n = self.problem, 4, 64
+        return make_launch(
+            problem,
             name="fewbits_gemm_reduce",
+            purpose="adds the slices of K",
             header="reduce.cuh",
-            runner="Reduce<Config>",
+            template="Reduce<Config>",
+            constants=[
+                plain_schedule((tile_m, tile_n, 1), "HorizontalSwizzle", problem.grouped),
+                ReduceConstants(
+                    slices_to_add=config.split_k,
+                    complex=problem.is_complex,
+                    unscaled=self.is_unscaled,
+                    partial=self.partial_type,
+                    sum=SUM_TYPES[problem.sum],
+                ),
+            ],
+            blocks=min(self.tile_count(tile_m, tile_n), 16 * self.chip.multiprocessors),
             threads=tile_m * tile_n,
-            constants={
-                **self.schedule_constants(plain),
-                "SlicesToAdd": config.split_k,
-                "Complex": self.problem.is_complex,
-                "Unscaled": self.is_unscaled,
-                "Partial": self.partial_type,
-                "Sum": SUM_TYPES[self.problem.sum],
-            },
         )
-        blocks = min(self.tile_count(tile_m, tile_n), 16 * self.chip.multiprocessors)
-        return Launch(source, blocks, tile_m * tile_n)

@@ -1,11 +1,16 @@
-"""The text that specialises a kernel of cpp/gemm/cuda/. It holds no sizes and no strides."""
+"""Writes the text that specialises a kernel of cpp/gemm/cuda/.
 
-from collections.abc import Mapping, Sequence
+The text holds formats and tiles, but no sizes of the problem. Those reach the kernel at run time.
+"""
+
+import enum
+from collections.abc import Sequence
 
 from .._problem import CONSTANT, Element, Gather, Matrix, Problem, Storage
+from .constants import Bits, Constants, CppType
+from .shared_memory import Struct
 
 _AXES = ("batch[0]", "batch[1]", "batch[2]", "row", "column")
-_ACTIVATIONS = ("None", "Relu", "Relu6", "Gelu", "GeluTanh", "Silu", "Sigmoid", "Tanh")
 
 _KERNEL = """\
 #include "gemm/cuda/{header}"
@@ -21,17 +26,14 @@ struct Config {{
   }}
 }};
 
-extern "C" __global__ void __launch_bounds__({threads}, {resident_blocks}) {name}(
+extern "C" __global__ void __launch_bounds__({threads}, {blocks_per_sm}) {name}(
     const __grid_constant__ Problem problem, void* workspace{parameters}) {{
-  {runner}::run({pinned}, workspace{arguments});{ending}
+  {template}::run(Config::pin(problem), workspace{arguments});
 }}
 
 }}  // namespace fewbits::gemm
 """
-
-
-class Raw(str):
-    """A constant of Config that is a C++ expression, where a plain str is a type."""
+_MAP_PARAMETERS = "".join(f",\n    const __grid_constant__ ptx::TensorMap {name}" for name in "abd")
 
 
 def kernel_source(
@@ -39,55 +41,68 @@ def kernel_source(
     *,
     name: str,
     header: str,
-    runner: str,
+    template: str,
+    constants: Sequence[Constants],
+    shared_memory: Struct | None,
+    instruction: str,
     threads: int,
-    resident_blocks: int = 1,
-    constants: Mapping[str, int | str],
-    functions: str = "",
-    maps: Sequence[str] = (),
-    arguments: str = "",
+    blocks_per_sm: int,
+    takes_tensor_maps: bool,
 ) -> str:
+    """Returns a translation unit with one kernel. `family.make_launch` describes the arguments."""
     codecs: list[str] = []
     pins = _pins(problem, codecs)
-    members = [_member(key, value) for key, value in constants.items()]
-    pinned, ending = "Config::pin(problem)", ""
-    if problem.inline_terms:
-        ending = f"\n  store_inline_terms({pinned});"
-        pinned = f"reading_inline_terms({pinned}, problem)"
+    sections = [
+        [_constant(field, getattr(group, field)) for field in group._fields] for group in constants
+    ]
+    if shared_memory:
+        check = f'sizeof(SharedMemory) == {shared_memory.size}, "the launch provides this much"'
+        sections.append([*shared_memory.declarations(), f"static_assert({check});"])
+    if instruction:
+        sections.append(instruction.splitlines())
     return _KERNEL.format(
-        pinned=pinned,
-        ending=ending,
         header=header,
         codecs="".join(f"\n{text}" for text in codecs),
-        members="\n".join(members) + (f"\n\n{functions}" if functions else ""),
+        members="\n\n".join("\n".join(f"  {line}" for line in lines) for lines in sections),
         pins="\n".join(f"    p.{line};" for line in pins),
         threads=threads,
-        resident_blocks=resident_blocks,
+        blocks_per_sm=blocks_per_sm,
         name=name,
-        parameters="".join(f",\n    const __grid_constant__ ptx::TensorMap {m}" for m in maps),
-        runner=runner,
-        arguments=arguments,
+        template=template,
+        parameters=_MAP_PARAMETERS * takes_tensor_maps,
+        arguments=", {a, b}, d" * takes_tensor_maps,
     )
 
 
 def formats_text(problem: Problem) -> str:
-    """All that a kernel's source takes from the problem."""
+    """Returns all that a kernel's source takes from the problem."""
     codecs: list[str] = []
     return "\n".join(_pins(problem, codecs) + codecs)
 
 
-def _member(key: str, value: int | str) -> str:
-    if isinstance(value, str) and not isinstance(value, Raw):
-        return f"  using {key} = {value};"
-    kind = "auto" if isinstance(value, Raw) else type(value).__name__
-    return f"  static constexpr {kind} k{key} = {_literal(value)};"
+def _constant(field: str, value: int | CppType | Bits | enum.Enum) -> str:
+    name = _camel_case(field)
+    if isinstance(value, CppType):
+        return f"using {name} = {value.name};"
+    if isinstance(value, Bits):
+        return f"static constexpr {value.type.name} k{name} = {value.value:#x};"
+    kind = type(value).__name__
+    text = (
+        f"{kind}::k{_camel_case(value.name)}" if isinstance(value, enum.Enum) else _literal(value)
+    )
+    return f"static constexpr {kind} k{name} = {text};"
 
 
-def _literal(value: int | str) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
+def _camel_case(name: str) -> str:
+    return "".join(word.capitalize() for word in name.split("_"))
+
+
+def _literal(value: int) -> str:
+    return str(value).lower()
 
 
 def _pins(problem: Problem, codecs: list[str]) -> list[str]:
+    """Returns the assignments that make a problem's formats constants, and adds to `codecs`."""
     pins = []
     for name in "abcd":
         operand = getattr(problem, name)
@@ -109,7 +124,7 @@ def _pins(problem: Problem, codecs: list[str]) -> list[str]:
         *pins,
         f"zero_point_after = {_literal(problem.zero_point_after)}",
         f"sum = gemm::Sum::k{problem.sum.name}",
-        f"activation = Activation::k{_ACTIVATIONS[problem.activation]}",
+        f"activation = Activation::k{_camel_case(problem.activation.name)}",
     ]
 
 
@@ -117,7 +132,7 @@ def _gather_pins(gather: Gather | None) -> list[str]:
     if gather is None:
         return ["gather = {}"]
     pins = [f"gather.operand = Gathered::k{'A' if gather.is_a else 'B'}"]
-    # Few channels are taken one by one, and a division by them would then be most of the work.
+    # A few channels are read one by one, and dividing by their count would be most of the work.
     if gather.channels < 16:
         pins.append(f"gather.channels = {gather.channels}")
         pins.append(f"gather.inverse_of_channels = inverse_of({gather.channels})")
@@ -138,7 +153,7 @@ def _matrix_pins(
     # Only D is encoded, and only Codes need a codec to be read.
     codec = "nullptr"
     element = matrix.element
-    if element.codec and (element.storage is Storage.Codes or path == "d.values"):
+    if element.codec and (element.storage == Storage.Codes or path == "d.values"):
         codec = f"&kCodec{len(codecs)}"
         codecs.append(element.codec.constant(codec[1:]))
     pins = [f"{path}.element = {_element(element, codec)}"]
@@ -157,46 +172,3 @@ def _matrix_pins(
 def _element(element: Element, codec: str) -> str:
     flags = f"{_literal(element.is_complex)}, {_literal(element.conjugate)}"
     return f"{{Storage::k{element.storage.name}, {element.bits}, {flags}, {codec}}}"
-
-
-def _sum_operands(kind: str, count: int) -> tuple[str, str]:
-    """The list of registers in the instruction, and their constraints."""
-    letter = "r" if kind == "s32" else "f"
-    registers = ",".join(f"%{i}" for i in range(count))
-    return f"{{{registers}}}", ",".join(f'"+{letter}"(d[{i}])' for i in range(count))
-
-
-def wgmma_function(columns: int, kind: str, types: Sequence[str], along_k: Sequence[bool]) -> str:
-    """`types` and `along_k` are those of the 64-row operand and of the other. The first comes from
-    registers where `along_k` has nothing for it."""
-    count = columns // 2
-    rows, row_operands, row_constraints = "uint64_t rows", f"%{count + 2}", '"l"(rows)'
-    if len(along_k) == 1:
-        rows = "const uint32_t (&rows)[4]"
-        row_operands = "{" + ",".join(f"%{count + 2 + i}" for i in range(4)) + "}"
-        row_constraints = ", ".join(f'"r"(rows[{i}])' for i in range(4))
-    registers, constraints = _sum_operands(kind, count)
-    depth, flags = 32, "" if kind == "s32" else ", 1, 1"
-    if types[0] in ("bf16", "f16"):
-        depth, flags = 16, flags + "".join(f", {int(not each)}" for each in along_k)
-    return f"""\
-  static FB_INLINE void wgmma(Sum (&d)[{count}], {rows}, uint64_t columns, bool add) {{
-    asm volatile(
-        "{{ .reg .pred add; setp.ne.b32 add, %{count + 1}, 0;"
-        "wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{kind}.{types[0]}.{types[1]} "
-        "{registers}, {row_operands}, %{count}, add{flags}; }}"
-        : {constraints}
-        : "l"(columns), "r"(int(add)), {row_constraints});
-  }}"""
-
-
-def mma_function(kind: str, types: Sequence[str]) -> str:
-    registers, constraints = _sum_operands(kind, 4)
-    depth = 16 if types[0] in ("bf16", "f16") else 32
-    return f"""\
-  static FB_INLINE void mma(Sum* d, const uint32_t* a, const uint32_t* b) {{
-    asm("mma.sync.aligned.m16n8k{depth}.row.col.{kind}.{types[0]}.{types[1]}.{kind} "
-        "{registers}, {{%4,%5,%6,%7}}, {{%8,%9}}, {registers};"
-        : {constraints}
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-  }}"""

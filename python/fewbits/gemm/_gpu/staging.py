@@ -1,21 +1,28 @@
-"""Kernels that first write an operand in the form that a product reads."""
+"""Kernels that run before a product, and write an operand in the form that the product reads."""
 
 import math
 
 import torch
 
+from ..._quant.packing import ceil_div
 from .._operands import describe_strided, element_of
-from .._problem import CONSTANT, Activation, Axis, Matrix, Operand, Problem, Shape
-from .family import Config, Launch, Staging, ceil_div, round_up, schedule_constants
-from .source import kernel_source
+from .._problem import A_BUFFER, CONSTANT, Activation, Axis, Matrix, Operand, Problem, Shape
+from . import shared_memory
+from .constants import UINT32, UINT64, WidenConstants
+from .family import Buffer, Staging, make_launch, plain_schedule, round_up
 
 _WIDENING_THREADS = 256
 _PANEL_ELEMENTS = 64
 _TRANSPOSED_TILE = (256, 128, 1)
 
 
-def own_batch(operand: Operand) -> Shape:
-    """Less the axes that it is broadcast along."""
+def name_of(buffer: Buffer) -> str:
+    """Returns what messages call the operand whose codes are in a buffer."""
+    return "a" if buffer == A_BUFFER else "b"
+
+
+def _own_batch(operand: Operand) -> Shape:
+    """Returns the operand's batch shape, with 1 for each axis that it is broadcast along."""
     return tuple(
         size if any(each.axes[axis] != CONSTANT for each in operand.matrices) else 1
         for axis, size in enumerate(operand.shape[:3])
@@ -23,9 +30,9 @@ def own_batch(operand: Operand) -> Shape:
 
 
 def as_bfloat16(operand: Operand, planes: int) -> Operand:
-    """What `widening` writes."""
+    """Describes the operand that `widening` writes."""
     depth = round_up(operand.shape[-1], _PANEL_ELEMENTS) * planes
-    shape = (*own_batch(operand), operand.shape[-2], depth)
+    shape = (*_own_batch(operand), operand.shape[-2], depth)
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     wide = describe_strided(element_of(torch.bfloat16, ""), shape, strides)
     return wide.broadcast((*operand.shape[:3], *shape[3:]))._replace(
@@ -35,7 +42,7 @@ def as_bfloat16(operand: Operand, planes: int) -> Operand:
 
 
 def _lies_in_eights(operand: Operand) -> bool:
-    """Whether every 8 codes along K are an aligned word, with one scale and one zero point."""
+    """Returns whether every 8 codes along K are an aligned word with one scale and zero point."""
     values, bits = operand.values, operand.values.element.bits
     return (
         operand.is_aligned
@@ -47,48 +54,53 @@ def _lies_in_eights(operand: Operand) -> bool:
     )
 
 
-def widening(buffer: int, source: Operand, target: Operand, planes: int) -> Staging:
-    """cpp/gemm/cuda/widen.cuh."""
+def widening(buffer: Buffer, source: Operand, target: Operand, planes: int) -> Staging:
+    """Returns the kernel that writes `source` as `planes` bfloat16 parts (widen.cuh)."""
     problem = _problem(source, target, target.shape[-1])
     blocks = ceil_div(math.prod(problem.d.shape) // (8 * planes), _WIDENING_THREADS)
-    text = kernel_source(
+    parts = "bfloat16" if planes == 1 else "three bfloat16 parts, each multiplied"
+    launch = make_launch(
         problem,
         name="fewbits_gemm_widen",
+        purpose=f"writes {name_of(buffer)}, exactly, as {parts}",
         header="widen.cuh",
-        runner="Widen<Config>",
+        template="Widen<Config>",
+        constants=[
+            WidenConstants(
+                planes=planes,
+                scaled=source.scales_change_along_k,
+                in_eights=_lies_in_eights(source),
+                thread_index=UINT32 if blocks * _WIDENING_THREADS < 2**32 else UINT64,
+            )
+        ],
+        blocks=blocks,
         threads=_WIDENING_THREADS,
-        constants={
-            "Planes": planes,
-            "Scaled": source.scales_change_along_k,
-            "InEights": _lies_in_eights(source),
-            "Index": "uint32_t" if blocks * _WIDENING_THREADS < 2**32 else "uint64_t",
-        },
+        shared_memory=shared_memory.OF_WIDENING,
     )
-    launch = Launch(text, blocks, _WIDENING_THREADS, shared_bytes=4 * _WIDENING_THREADS)
     return Staging(buffer, torch.bfloat16, problem, launch)
 
 
-def transposition(buffer: int, source: Operand, target: Operand) -> Staging:
-    """cpp/gemm/cuda/transpose.cuh."""
+def transposition(buffer: Buffer, source: Operand, target: Operand) -> Staging:
+    """Returns the kernel that copies 8-bit codes so that they lie along K (transpose.cuh)."""
     codes = Operand(source.label, source.shape, source.values)
     problem = _problem(codes, target, round_up(source.shape[-1], 16))
     m, n, _ = _TRANSPOSED_TILE
-    config = Config(_TRANSPOSED_TILE, 1, (1, 1), "IdentitySwizzle8", 1, False)
-    text = kernel_source(
+    launch = make_launch(
         problem,
         name="fewbits_gemm_transpose",
+        purpose=f"transposes the codes of {name_of(buffer)}",
         header="transpose.cuh",
-        runner="Transpose<Config>",
-        threads=m * n // 256,
-        constants=schedule_constants(config, grouped=False),
+        template="Transpose<Config>",
+        constants=[plain_schedule(_TRANSPOSED_TILE, "IdentitySwizzle8", grouped=False)],
+        blocks=problem.parts * ceil_div(problem.m, m) * ceil_div(problem.n, n),
+        threads=m * n // (16 * 16),
     )
-    blocks = problem.parts * ceil_div(problem.m, m) * ceil_div(problem.n, n)
-    return Staging(buffer, torch.uint8, problem, Launch(text, blocks, m * n // 256))
+    return Staging(buffer, torch.uint8, problem, launch)
 
 
 def _problem(source: Operand, target: Operand, n: int) -> Problem:
-    """The source is its A, and the target, `n` wide, its D."""
-    batch, (m, k) = own_batch(source), source.shape[-2:]
+    """Returns a problem whose A is the source, and whose D is the target, `n` wide."""
+    batch, (m, k) = _own_batch(source), source.shape[-2:]
     a = source._replace(shape=(*batch, m, k))
     # The kernels have no use for B, so it is A's first element over and over.
     b = Operand(a.label, (*batch, n, k), Matrix(a.values.element, (CONSTANT,) * 5))

@@ -16,14 +16,14 @@ from .choice import Choice
 from .family import Config, Family
 from .source import formats_text
 
-_RECORD_VERSION = "tuned gemm 1"
+_RECORD_VERSION = "tuned gemm 2"
 _ROUNDS = 9
 
 _winners: dict[bytes, bytes] = {}
 
 
 def winner(choice: Choice) -> Config | None:
-    """What tuning chose. A record counts only if it is among today's candidates."""
+    """Returns the configuration that tuning chose, if it is still among the candidates."""
     key = _key(choice.family)
     record = _winners.get(key) or store.read(key)
     return next((each for each in choice.configs if record and _record(each) == record), None)
@@ -35,6 +35,7 @@ def tune(
     runner_of: Callable[[Config], Callable[[], None]],
     most: int,
 ) -> None:
+    """Times the `most` likeliest configurations, and records the fastest for `winner`."""
     configs = choice.configs[:most]
     family = choice.family
     target = target_of(_native.runtime.gpu(device.index).capability)
@@ -50,7 +51,10 @@ def tune(
 
 
 def _milliseconds(runners: Sequence[Callable[[], None]], device: torch.device) -> list[float]:
-    """Medians, in interleaved rounds since a card slows down under load, and with a cold L2."""
+    """Returns each runner's median time with a cold L2.
+
+    The runners alternate, because a card slows down under load.
+    """
     cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
     filler = torch.zeros(cache_bytes, dtype=torch.int32, device=device)
     events: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in runners]
@@ -68,13 +72,12 @@ def _milliseconds(runners: Sequence[Callable[[], None]], device: torch.device) -
 
 
 def _record(config: Config) -> bytes:
-    """Without fields that have their defaults, so that a new field outdates no record."""
-    fields = config._asdict().items() - Config._field_defaults.items()
-    return json.dumps(dict(item for item in config._asdict().items() if item in fields)).encode()
+    return json.dumps(config._asdict()).encode()
 
 
 def _key(family: Family) -> bytes:
     problem = family.problem
+    # A plan and a plain function share a record when they have the same family and choices.
     constraints = family.constraints._replace(
         op_class=None, parallel=bool(family.constraints.parallel)
     )

@@ -1,4 +1,4 @@
-// Copies a convolution's patches into a stage, as a swizzled tile with a line for each pixel.
+// Copies a convolution's patches into a stage, as a swizzled tile with a row for each pixel.
 //
 // An element's address is a part that comes from its pixel plus a part that comes from its place in
 // the patch, and it is padding unless the pixel's mask has the bit of its tap on each axis. So a
@@ -6,11 +6,11 @@
 // 16 bytes are read one by one instead, through registers.
 #pragma once
 
-#include "gemm/cuda/terms.cuh"
+#include "gemm/cuda/fragment.cuh"
 
 namespace fewbits::gemm {
 
-// 16 copies of each byte: what a copy reads for padding where there is a zero point.
+// Holds 16 copies of each byte. Where there is a zero point, a copy reads its padding from here.
 struct alignas(16) Fills {
   uint32_t words[256][4] = {};
 
@@ -23,18 +23,18 @@ struct alignas(16) Fills {
 template <class Config>
 __device__ constexpr Fills kFills;
 
-// 0 unless the count of channels is among the formats.
+// This is 0 unless the count of channels is known when compiling.
 template <class Config>
 inline constexpr int kPatchLength =
     formats_of<Config>().gather.channels * formats_of<Config>().gather.axes[0].taps *
     formats_of<Config>().gather.axes[1].taps * formats_of<Config>().gather.axes[2].taps;
 
-// kWarps warps share the kLines lines. Offsets are bytes.
-template <class Config, int kLines, int kLineBytes, int kWarps>
+// Copies one panel, whose kRows rows are shared among kWarps warps. Offsets are in bytes.
+template <class Config, int kRows, int kRowBytes, int kWarps>
 class Gatherer {
  public:
   FB_INLINE Gatherer(const Problem& problem, const Work& work, int warp)
-      : first_line_(warp * kWarpLines) {
+      : first_row_(warp * kWarpRows) {
     const Operand& operand = kIsA ? problem.a : problem.b;
     source_ = operand.values.data + (operand.values.offset(work.batch, 0, 0) >> 3);
     if constexpr (kHasZeroPoint) {
@@ -46,16 +46,16 @@ class Gatherer {
   FB_INLINE void locate(const Problem& problem, int32_t first_pixel) {
     const int32_t end = kIsA ? problem.m : problem.k;
     FB_UNROLL
-    for (int first = 0; first < kTurns; first += kLineLanes) {
-      const int32_t index = first_pixel + first_line_ + first * kAtOnce + ptx::lane_index();
+    for (int first = 0; first < kPasses; first += kRowLanes) {
+      const int32_t index = first_pixel + first_row_ + first * kAtOnce + ptx::lane_index();
       Place own = of_pixel(problem.gather, index);
       if (index >= end) own.taps = 0;
       FB_UNROLL
-      for (int turn = first; turn < lesser(first + kLineLanes, kTurns); ++turn) {
-        const int from = (turn - first) * kAtOnce + ptx::lane_index() / kLineLanes;
-        pixels_[turn] = kLineLanes == 1 ? own
-                                        : Place{__shfl_sync(~0u, own.offset, from),
-                                                __shfl_sync(~0u, own.taps, from)};
+      for (int pass = first; pass < lesser(first + kRowLanes, kPasses); ++pass) {
+        const int from = (pass - first) * kAtOnce + ptx::lane_index() / kRowLanes;
+        pixels_[pass] = kRowLanes == 1 ? own
+                                       : Place{__shfl_sync(~0u, own.offset, from),
+                                               __shfl_sync(~0u, own.taps, from)};
       }
     }
   }
@@ -65,23 +65,22 @@ class Gatherer {
   FB_INLINE void copy(const Problem& problem, int32_t first_element, uint8_t* tile) const {
     const int32_t end = kIsKnown ? kPatchLength<Config> : kIsA ? problem.k : problem.n;
 #pragma unroll(kVectors ? 1 : kIsKnown ? 8 : 2)
-    for (int byte = ptx::lane_index() % kLineLanes * 16; byte < kLineBytes;
-         byte += 16 * kLineLanes) {
+    for (int byte = ptx::lane_index() % kRowLanes * 16; byte < kRowBytes; byte += 16 * kRowLanes) {
       const int32_t index = first_element + byte / kBytes;
       if constexpr (kVectors) {
         const Place element = of_element(problem.gather, index, end);
-        for_each_line([&](const Place& pixel, int line) {
+        for_each_row([&](const Place& pixel, int row) {
           const bool is_inside = (element.taps & ~pixel.taps) == 0;
           const void* from = source_ + element.offset + pixel.offset;
           if (kHasZeroPoint && !is_inside) from = kFills<Config>.words[zero_];
           const bool is_read = kHasZeroPoint ? index < end : is_inside;
-          ptx::copy_16_bytes(ptx::shared_address(tile) + swizzled<kLineBytes>(line, byte), from,
+          ptx::copy_16_bytes(ptx::shared_address(tile) + swizzled<kRowBytes>(row, byte), from,
                              is_read ? 16 : 0);
         });
         return;
       } else {
-        for_each_line([&](const Place& pixel, int line) {
-          *reinterpret_cast<uint4*>(tile + swizzled<kLineBytes>(line, byte)) =
+        for_each_row([&](const Place& pixel, int row) {
+          *reinterpret_cast<uint4*>(tile + swizzled<kRowBytes>(row, byte)) =
               read_elements(problem.gather, pixel, index, end);
         });
       }
@@ -91,10 +90,10 @@ class Gatherer {
  private:
   static constexpr bool kIsA = kGathered<Config> == Gathered::kA;
   static constexpr bool kVectors = Config::kGathersVectors, kHasZeroPoint = Config::kZeroPointsA;
-  static constexpr int kBytes = Config::kElementBytes, kWarpLines = kLines / kWarps;
+  static constexpr int kBytes = Config::kElementBytes, kWarpRows = kRows / kWarps;
   // Single elements go best with a lane for each pixel: the patch's part is then the whole warp's.
-  static constexpr int kLineLanes = kVectors || kWarpLines % 32 ? kLineBytes / 16 : 1;
-  static constexpr int kAtOnce = 32 / kLineLanes, kTurns = ceil_div(kWarpLines, kAtOnce);
+  static constexpr int kRowLanes = kVectors || kWarpRows % 32 ? kRowBytes / 16 : 1;
+  static constexpr int kAtOnce = 32 / kRowLanes, kPasses = ceil_div(kWarpRows, kAtOnce);
 
   struct Place {
     int32_t offset;
@@ -153,20 +152,20 @@ class Gatherer {
   }
 
   template <class Body>
-  FB_INLINE void for_each_line(Body body) const {
-    share_out<kWarpLines, kAtOnce>(ptx::lane_index() / kLineLanes, [&](int turn, int line) {
-      body(pixels_[turn], first_line_ + line);
+  FB_INLINE void for_each_row(Body body) const {
+    share_out<kWarpRows, kAtOnce>(ptx::lane_index() / kRowLanes, [&](int pass, int row) {
+      body(pixels_[pass], first_row_ + row);
     });
   }
 
   const uint8_t* source_;
   uint32_t zero_ = 0;
-  int first_line_;
-  Place pixels_[kTurns];
+  int first_row_;
+  Place pixels_[kPasses];
 };
 
-// The gathered operand's part of every stage of one tile. Its lines are cut into panels of at most
-// 128 bytes. As A its pixels are the tile's rows; as B they lie along K, and change at each step.
+// Loads the gathered operand into every stage of one tile. Its rows are cut into panels of at most
+// 128 bytes. As A, its pixels are the tile's rows. As B, they lie along K and change at each step.
 template <class Config, int kWarps>
 class Patches {
  public:
@@ -194,7 +193,7 @@ class Patches {
   template <bool kIsKnown>
   FB_INLINE void copy(const Problem& problem, int32_t first_element, uint8_t* tile) const {
     FB_UNROLL
-    for (int byte = 0; byte < kBytes; byte += kLineBytes) {
+    for (int byte = 0; byte < kBytes; byte += kRowBytes) {
       gatherer_.template copy<kIsKnown>(problem, first_element + byte / Config::kElementBytes,
                                         tile + byte * kPixels);
     }
@@ -203,12 +202,12 @@ class Patches {
   static constexpr bool kIsA = kGathered<Config> == Gathered::kA;
   static constexpr int kPixels = kIsA ? Config::kTileM : Config::kTileK;
   static constexpr int kBytes = (kIsA ? Config::kTileK : Config::kTileN) * Config::kElementBytes;
-  static constexpr int kLineBytes = lesser(kBytes, 128);
+  static constexpr int kRowBytes = lesser(kBytes, 128);
   // A network's first layer has code for each element of its patch: a test and a load.
   static constexpr bool kIsUnrolled = kIsA && !Config::kGathersVectors && kPixels == 32 * kWarps &&
                                       kPatchLength<Config> > 0 && kPatchLength<Config> <= 192;
 
-  Gatherer<Config, kPixels, kLineBytes, kWarps> gatherer_;
+  Gatherer<Config, kPixels, kRowBytes, kWarps> gatherer_;
 };
 
 }  // namespace fewbits::gemm

@@ -1,28 +1,29 @@
-// The scales and zero points of weights that are decoded in registers, on their way from memory to
-// a stage. A stage has one of each for every Config::kSpan of K, in the form that its reader needs.
+// The scales and zero points of weights that are decoded in registers, on their way from global
+// memory to a stage. For each column of B, a stage has one of each for every Config::kScaleSpan of
+// K, in the form that the decoder needs.
 #pragma once
 
-#include "gemm/cuda/terms.cuh"
+#include "gemm/cuda/fragment.cuh"
 
 namespace fewbits::gemm {
 
-// Where a scale that changes along K is applied. No scale is ever rounded.
+// Says where a scale that changes along K is applied. No scale is ever rounded.
 enum class Scaling {
   kNone,
   kWeights,  // before the tensor cores, where their type holds the product
   kSums,     // in float32, on each block's sum
 };
 
-// The last `bytes` of it. Tables lie there: that of 8-bit scales, and then that of the codes.
+// The tables lie at addresses that are known when compiling, so nothing needs to pass them around.
 template <class Config>
-FB_INLINE uint8_t* end_of_shared_memory(int bytes) {
+FB_INLINE typename Config::SharedMemory& shared_tables() {
   extern __shared__ __align__(1024) uint8_t memory[];
-  return memory + Config::kSharedBytes - bytes;
+  return *reinterpret_cast<typename Config::SharedMemory*>(memory);
 }
 
 FB_INLINE constexpr uint32_t twice(uint32_t half) { return half * 0x10001; }
 
-// Two float16 or bfloat16 numbers in a word. Before sm_90, bfloat16 has fma alone.
+// Works on two float16 or bfloat16 numbers in a word. Before sm_90, bfloat16 has only fma.
 template <class Config>
 struct PairsOf {
   static FB_INLINE uint32_t of(float first, float second) {
@@ -38,19 +39,19 @@ struct PairsOf {
   }
 };
 
-// One line's entries of a matrix for the next Config::kScalesAtOnce steps, as a stream of bits in
-// registers. A load takes kUnit of them.
+// Holds one column's scales or zero points for the next Config::kScalesAtOnce steps, as a stream of
+// bits in registers. One load takes kUnit entries.
 template <class Config, int kBits, int kUnit>
 class EntryQueue {
  public:
   // What lies past the end of K repeats the last unit.
-  FB_INLINE void load(const Matrix& matrix, const BatchIndex& batch, int32_t line, int32_t first_k,
+  FB_INLINE void load(const Matrix& matrix, const BatchIndex& batch, int32_t n, int32_t first_k,
                       uint32_t end_k) {
-    constexpr int kUnitBits = kUnit * kBits, kUnitK = kUnit * Config::kSpan;
+    constexpr int kUnitBits = kUnit * kBits, kUnitK = kUnit * Config::kScaleSpan;
     const int32_t last_k = (end_k - 1) / kUnitK * kUnitK;
     FB_UNROLL
     for (int unit = 0; unit < Config::kScalesAtOnce * kInStep / kUnit; ++unit) {
-      const int64_t bit = matrix.offset(batch, line, lesser(first_k + unit * kUnitK, last_k));
+      const int64_t bit = matrix.offset(batch, n, lesser(first_k + unit * kUnitK, last_k));
       const int word = unit * kUnitBits / 32, up = unit * kUnitBits % 32;
       if constexpr (kUnitBits == 128) {
         const uint4 four = *reinterpret_cast<const uint4*>(matrix.data + (bit >> 3));
@@ -66,14 +67,14 @@ class EntryQueue {
 
   FB_INLINE uint32_t at(int index) const { return from(index * kBits) & (~0u >> (32 - kBits)); }
 
-  // Registers take no run-time index, so the next step's entries move to the front.
+  // Registers cannot be indexed at run time, so the next step's entries move to the front.
   FB_INLINE void pop() {
     FB_UNROLL
     for (int word = 0; word < kWords; ++word) words_[word] = from(32 * word + kInStep * kBits);
   }
 
  private:
-  static constexpr int kInStep = Config::kTileK / Config::kSpan;
+  static constexpr int kInStep = Config::kTileK / Config::kScaleSpan;
   static constexpr int kWords = ceil_div(Config::kScalesAtOnce * kInStep * kBits, 32);
 
   FB_INLINE uint32_t from(int bit) const {
@@ -84,41 +85,37 @@ class EntryQueue {
   uint32_t words_[kWords];
 };
 
-// In shared memory, for one stage.
+// Fills and reads one stage's scales and zero points.
 template <class Config>
-struct BlockTerms {
-  static constexpr int kBlocks = Config::kTileK / Config::kSpan;
+struct WeightScales {
+  using StageScales = typename Config::StageScales;
+  static constexpr int kBlocks = Config::kTileK / Config::kScaleSpan;
+  static constexpr int kTogether = sizeof(typename Config::ScaleEntries) / sizeof(uint32_t);
   static constexpr bool kScales = Config::kScaling != Scaling::kNone;
   static constexpr bool kZeroPoints = Config::kBlockZeroPoints, kAny = kScales || kZeroPoints;
 
-  // Up to four of a line's entries move together, and neighbouring lines meet no bank twice.
-  static constexpr int kTogether = lesser(kBlocks, 4);
-  struct alignas(4 * kTogether) Entries {
-    uint32_t at[kTogether];
-  };
-  alignas(
-      16) Entries rows[kBlocks / kTogether][greater((kScales + kZeroPoints) * Config::kTileN, 1)];
-
-  // A float, or for Scaling::kWeights a pair.
-  FB_INLINE uint32_t scale(int line, int block) const { return entry(line, block); }
-
-  // What a decoder adds to a register of integers, to centre them.
-  FB_INLINE uint32_t offset(int line, int block) const {
-    return kZeroPoints ? entry(kScales * Config::kTileN + line, block) : offset_for(0);
+  // Returns the bits of a float, or for Scaling::kWeights those of a pair.
+  static FB_INLINE uint32_t scale(const StageScales& stage, int n, int block) {
+    return entry(stage, n, block);
   }
 
-  FB_INLINE uint32_t entry(int row, int block) const {
-    return rows[block / kTogether][row].at[block % kTogether];
+  // Returns what a decoder adds to a register of integers, which subtracts their zero point.
+  static FB_INLINE uint32_t offset(const StageScales& stage, int n, int block) {
+    return kZeroPoints ? entry(stage, kScales * Config::kTileN + n, block) : offset_for(0);
+  }
+
+  static FB_INLINE uint32_t entry(const StageScales& stage, int row, int block) {
+    return stage.rows[block / kTogether][row].at[block % kTogether];
   }
 
   template <class Source>
-  FB_INLINE void fill(int row, Source entry_of) {
+  static FB_INLINE void fill(StageScales& stage, int row, Source entry_of) {
     uint32_t words[kBlocks];
     FB_UNROLL
     for (int block = 0; block < kBlocks; ++block) words[block] = entry_of(block);
     FB_UNROLL
     for (int block = 0; block < kBlocks; ++block)
-      rows[block / kTogether][row].at[block % kTogether] = words[block];
+      stage.rows[block / kTogether][row].at[block % kTogether] = words[block];
   }
 
   static FB_INLINE uint32_t offset_for(int32_t zero_point) {
@@ -126,17 +123,22 @@ struct BlockTerms {
     return Config::kElementBytes == 1 ? offset * 0x01010101 : PairsOf<Config>::of(offset, offset);
   }
 
-  // Decoding an 8-bit scale takes up to 19 instructions, and two warps have to keep up.
-  static constexpr bool kLooksUp = kScales && Config::kScaleBits == 8;
-
-  static FB_INLINE uint32_t* table() {
-    return reinterpret_cast<uint32_t*>(end_of_shared_memory<Config>(Config::kTableBytes));
+  // All threads call this, before a barrier.
+  static FB_INLINE void fill_table() {
+    if constexpr (Config::kHasScaleTable) {
+      for (int code = threadIdx.x; code < 256; code += blockDim.x)
+        shared_tables<Config>().scale_table[code] = scale_of(code);
+    }
   }
 
-  // By all threads, before a barrier.
-  static FB_INLINE void fill_table() {
-    for (int code = threadIdx.x; kLooksUp && code < 256; code += blockDim.x)
-      table()[code] = scale_of(code);
+  // Decoding an 8-bit scale takes up to 19 instructions, and two warps have to keep up with the
+  // consumers. So such scales are looked up.
+  static FB_INLINE uint32_t decoded_scale(uint32_t code) {
+    if constexpr (Config::kHasScaleTable) {
+      return shared_tables<Config>().scale_table[code];
+    } else {
+      return scale_of(code);
+    }
   }
 
   static FB_INLINE uint32_t scale_of(uint32_t code) {
@@ -145,49 +147,49 @@ struct BlockTerms {
                                                  : bit_cast<uint32_t>(scale);
   }
 
-  // A tile's first scales, while the kernel ahead may still be running.
+  // Brings a tile's first scales into L2, while the previous kernel may still be running.
   template <int kThreads>
   static FB_INLINE void prefetch(const Problem& problem, const Work& work, int thread) {
     share_out<kScales * Config::kTileN, kThreads>(thread, [&](int, int i) {
-      const int32_t line = line_of_b(problem, work, i), k = work.first_step * Config::kTileK;
-      ptx::prefetch(problem.b.scales.data + (problem.b.scales.offset(work.batch, line, k) >> 3));
+      const int32_t n = column_of_b(problem, work, i), k = work.first_step * Config::kTileK;
+      ptx::prefetch(problem.b.scales.data + (problem.b.scales.offset(work.batch, n, k) >> 3));
     });
   }
 
-  // Like ScaleCarrier. One wait for memory serves several steps.
+  // Moves a thread's share of the entries by way of its registers. One wait for global memory
+  // serves several steps.
   template <int kThreads>
-  class Carrier {
+  class Fetcher {
    public:
     FB_INLINE void fetch(const Problem& problem, const Work& work, int32_t step, int thread) {
       const int skipped = static_cast<uint32_t>(step) % Config::kScalesAtOnce;
       if (!kAny || (skipped != 0 && step != work.first_step)) return;
       const int32_t k = (step - skipped) * Config::kTileK;
-      share_out<Config::kTileN, kThreads>(thread, [&](int turn, int i) {
-        const int32_t line = line_of_b(problem, work, i);
-        if constexpr (kScales) scales_[turn].load(problem.b.scales, work.batch, line, k, problem.k);
+      share_out<Config::kTileN, kThreads>(thread, [&](int pass, int i) {
+        const int32_t n = column_of_b(problem, work, i);
+        if constexpr (kScales) scales_[pass].load(problem.b.scales, work.batch, n, k, problem.k);
         if constexpr (kZeroPoints)
-          zero_points_[turn].load(problem.b.zero_points, work.batch, line, k, problem.k);
+          zero_points_[pass].load(problem.b.zero_points, work.batch, n, k, problem.k);
       });
       global_scale_ = problem.b.global_scale ? *problem.b.global_scale : 1.0f;
 #pragma unroll 1
       for (int count = 0; count < skipped; ++count) pop();
     }
 
-    FB_INLINE void store(BlockTerms& terms, int32_t, int thread) {
+    FB_INLINE void store(StageScales& stage, int32_t, int thread) {
       const Operand& format = kFormats<Config>.b;
-      share_out<Config::kTileN, kThreads>(thread, [&](int turn, int line) {
+      share_out<Config::kTileN, kThreads>(thread, [&](int pass, int n) {
         if constexpr (kScales) {
-          terms.fill(line, [&](int block) {
-            const uint32_t code = scales_[turn].at(block);
-            const uint32_t scale = kLooksUp ? table()[code] : scale_of(code);
+          fill(stage, n, [&](int block) {
+            const uint32_t scale = decoded_scale(scales_[pass].at(block));
             if constexpr (Config::kScaling == Scaling::kWeights) return scale;
             return bit_cast<uint32_t>(global_scale_ * bit_cast<float>(scale));
           });
         }
         if constexpr (kZeroPoints) {
-          terms.fill(kScales * Config::kTileN + line, [&](int block) {
+          fill(stage, kScales * Config::kTileN + n, [&](int block) {
             return offset_for(
-                value_of<int32_t>(format.zero_points.element, zero_points_[turn].at(block)));
+                value_of<int32_t>(format.zero_points.element, zero_points_[pass].at(block)));
           });
         }
       });
@@ -195,15 +197,15 @@ struct BlockTerms {
     }
 
    private:
-    static constexpr int kLines = ceil_div(Config::kTileN, kThreads);
+    static constexpr int kPasses = ceil_div(Config::kTileN, kThreads);
 
     FB_INLINE void pop() {
       FB_UNROLL
-      for (int turn = 0; turn < kLines; ++turn) scales_[turn].pop(), zero_points_[turn].pop();
+      for (int pass = 0; pass < kPasses; ++pass) scales_[pass].pop(), zero_points_[pass].pop();
     }
 
-    EntryQueue<Config, Config::kScaleBits, Config::kScaleUnit> scales_[kLines] = {};
-    EntryQueue<Config, Config::kCodeBits, Config::kZeroPointUnit> zero_points_[kLines] = {};
+    EntryQueue<Config, Config::kScaleBits, Config::kScaleUnit> scales_[kPasses] = {};
+    EntryQueue<Config, Config::kCodeBits, Config::kZeroPointUnit> zero_points_[kPasses] = {};
     float global_scale_ = 1;
   };
 };

@@ -1,0 +1,243 @@
+// The tensor-core GEMM for sm_80 and later chips that have no wgmma. This file has its main loop,
+// and the loaders and the math for int8, fp8, bfloat16 and float16.
+//
+// Layouts: both operands are K-major, in rows that are aligned to 16 bytes. A may be gathered.
+// Tile:    16 x 64 to 128 x 256, with 64 or 128 bytes of K, and a block for each tile. All threads
+//          copy the next stages in with cp.async. Each warp then reads its share of a stage with
+//          ldmatrix, and multiplies 16 rows by 8 columns by 32 bytes of K at a time.
+// Speed:   memory is the limit at small M. At large M, the tensor cores and ldmatrix are.
+//
+// Scales, zero points and the epilogue work as they do in Hopper's kernel.
+#pragma once
+
+#include "gemm/cuda/block_scales.cuh"
+#include "gemm/cuda/patches.cuh"
+#include "gemm/cuda/store.cuh"
+
+namespace fewbits::gemm {
+
+// Before sm_89 the tensor cores have no fp8, and float16 holds every fp8 value. This converts two
+// of the four codes in a word: the even ones or the odd ones.
+template <bool kE4m3>
+FB_INLINE uint32_t widen_fp8(uint32_t codes, int odd) {
+  const uint32_t high = (odd ? codes : codes << 8) & 0xff00ff00;
+  if constexpr (!kE4m3) return high;
+  const uint32_t size = high >> 1 & 0x3f803f80;
+  const uint32_t nan = (size + 0x00800080) & 0x40004000;
+  uint32_t pair;
+  // 256 makes up the difference of the biases.
+  asm("mul.f16x2 %0, %1, %2;"
+      : "=r"(pair)
+      : "r"(size | nan | (high & 0x80008000)), "r"(0x5c005c00));
+  return pair;
+}
+
+template <class Config>
+FB_INLINE void issue_mma(typename Config::Sum* sums, const uint32_t* a, const uint32_t* b) {
+  if constexpr (Config::kWidenedFp8) {
+    // A sum takes its terms in any order, so long as both operands agree on it.
+    FB_UNROLL
+    for (int odd = 0; odd < 2; ++odd) {
+      uint32_t wide_a[4], wide_b[2];
+      for (int i = 0; i < 4; ++i) wide_a[i] = widen_fp8<Config::kE4m3A>(a[i], odd);
+      for (int i = 0; i < 2; ++i) wide_b[i] = widen_fp8<Config::kE4m3B>(b[i], odd);
+      Config::mma(sums, wide_a, wide_b);
+    }
+  } else {
+    Config::mma(sums, a, b);
+  }
+}
+
+// Copies one step's kRowBytes from each of kRows rows to tile + place(row, byte). Zeros follow
+// `end_byte`, and the memory must go on to the next multiple of 16 bytes.
+template <class Config, int kRows, int kRowBytes, class Place>
+FB_INLINE void copy_rows(const Matrix& values, const BatchIndex& batch, int32_t first_row,
+                         int32_t end_row, int32_t step, int64_t end_byte, uint8_t* tile,
+                         Place place) {
+  constexpr int kVectors = kRowBytes / 16, kRowsAtOnce = Config::kThreads / kVectors;
+  if (Config::kThreads % kVectors != 0 && threadIdx.x >= kRowsAtOnce * kVectors) return;
+  const int byte = threadIdx.x % kVectors * 16;
+  const uint32_t vector = step * kVectors + byte / 16, whole = end_byte >> 4;
+  const int valid = vector < whole ? 16 : vector == whole ? static_cast<int>(end_byte) & 15 : 0;
+  const uint8_t* first =
+      values.data + (values.offset(batch, 0, 0) >> 3) + (valid ? vector : 0) * uint64_t{16};
+  share_out<kRows, kRowsAtOnce>(threadIdx.x / kVectors, [&](int, int row) {
+    ptx::copy_16_bytes(ptx::shared_address(tile) + place(row, byte),
+                       first + lesser(first_row + row, end_row - 1) * (values.row.stride >> 3),
+                       valid);
+  });
+}
+
+// Loads the column operands of two instructions, which are 16 rows of a tile by 32 bytes.
+template <int kRowBytes>
+FB_INLINE void load_columns(uint32_t (&words)[4], const uint8_t* tile, int first_row, int byte) {
+  const int lane = ptx::lane_index();
+  const uint32_t at =
+      swizzled<kRowBytes>(first_row + lane / 16 * 8 + lane % 8, byte + lane / 8 % 2 * 16);
+  ptx::load_matrices(words, ptx::shared_address(tile) + at);
+}
+
+// Copies a tile's rows of A, as panels of up to 128 bytes. A takes kPlanes times the room of K.
+template <class Config, int kPlanes = 1>
+struct LoaderOfA {
+  static constexpr int kRowBytes = lesser(Config::kTileK * Config::kElementBytes, 128);
+  static constexpr int kPanelBytes = Config::kTileM * kRowBytes,
+                       kPanels = sizeof(Config::Stage::a) / kPanelBytes;
+
+  FB_INLINE LoaderOfA(const Problem&, const Work&, int) {}
+
+  FB_INLINE void load(const Problem& problem, const Work& work, int32_t step,
+                      typename Config::Stage& stage) const {
+    const int64_t bytes = int64_t{Config::kElementBytes} * problem.k;
+    FB_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      copy_rows<Config, Config::kTileM, kRowBytes>(
+          problem.a.values, work.batch, work.first_m, work.end_m, step * kPanels + panel,
+          kPlanes == 1 ? bytes : round_up(bytes, kRowBytes) * kPlanes,
+          stage.a + panel * kPanelBytes, swizzled<kRowBytes>);
+    }
+  }
+};
+
+template <class Config>
+struct LoaderOfB {
+  static constexpr int kRowBytes = Config::kTileK * Config::kElementBytes;
+
+  static FB_INLINE void load(const Problem& problem, const Work& work, int32_t step,
+                             typename Config::Stage& stage) {
+    copy_rows<Config, Config::kTileN, kRowBytes>(
+        problem.b.values, work.batch, work.first_n, problem.n, step,
+        int64_t{Config::kElementBytes} * problem.k, stage.b, swizzled<kRowBytes>);
+  }
+};
+
+// A warp's share of a tile is kRowBlocks blocks of 16 rows, by kColumns.
+template <class Config>
+struct WarpShare {
+  static constexpr int kTileColumns = Config::kSwapped ? Config::kTileM : Config::kTileN;
+  static constexpr int kColumns = kTileColumns / Config::kColumnWarps;
+  static constexpr int kRowBlocks =
+      Config::kTileM * Config::kTileN / kColumns / (Config::kThreads / 2);
+};
+
+template <class Config>
+struct PlainWarpMath : WarpShare<Config> {
+  using WarpShare<Config>::kRowBlocks;
+  using WarpShare<Config>::kColumns;
+  using Sum = typename Config::Sum;
+  using Total = typename Config::Total;
+  using Scales = BlockScales<Config>;
+  static constexpr bool kHasTables = false;
+
+  static FB_INLINE void prepare() {}
+  static FB_INLINE void finish(const Problem&, Total (&)[kColumns / 2]) {}
+
+  static FB_INLINE void multiply(const typename Config::Stage& stage,
+                                 const typename Config::StageScales& scales, int first_row,
+                                 int first_column, Total (&totals)[kRowBlocks][kColumns / 2]) {
+    if constexpr (Config::kPromoted) {
+      Sum sums[kRowBlocks][kColumns / 2] = {};
+      add(stage, first_row, first_column, sums);
+      FB_UNROLL
+      for (int row_block = 0; row_block < kRowBlocks; ++row_block) {
+        Scales::template read<kColumns>(scales, first_row + row_block * 16, first_column)
+            .promote(sums[row_block], totals[row_block]);
+      }
+    } else {
+      add(stage, first_row, first_column, totals);
+    }
+  }
+
+ private:
+  static constexpr int kRowBytes = Config::kTileK * Config::kElementBytes;
+
+  static FB_INLINE void add(const typename Config::Stage& stage, int first_row, int first_column,
+                            Sum (&sums)[kRowBlocks][kColumns / 2]) {
+    const int lane = ptx::lane_index();
+    FB_UNROLL
+    for (int byte = 0; byte < kRowBytes; byte += 32) {
+      uint32_t a[kRowBlocks][4];
+      FB_UNROLL
+      for (int row_block = 0; row_block < kRowBlocks; ++row_block) {
+        const uint32_t at =
+            swizzled<kRowBytes>(first_row + row_block * 16 + lane % 16, byte + lane / 16 * 16);
+        ptx::load_matrices(a[row_block], ptx::shared_address(stage.a) + at);
+      }
+      FB_UNROLL
+      for (int column = 0; column < kColumns; column += 16) {
+        uint32_t b[4];
+        load_columns<kRowBytes>(b, stage.b, first_column + column, byte);
+        FB_UNROLL
+        for (int index = 0; index < 2 * kRowBlocks; ++index) {
+          const int row_block = index / 2, half = index % 2;
+          issue_mma<Config>(&sums[row_block][column / 2 + 4 * half], a[row_block], &b[2 * half]);
+        }
+      }
+    }
+  }
+};
+
+template <class Config, class ALoader, class BLoader, class Math>
+class MmaSync {
+ public:
+  static FB_INLINE void run(const Problem& problem, void* workspace) {
+    extern __shared__ __align__(1024) uint8_t memory[];
+    auto& shared = *reinterpret_cast<typename Config::SharedMemory*>(memory);
+    auto& stages = shared.reused.stages;
+    const EpilogueOperands<Config> operands(shared.operands);
+    const int warp = ptx::warp_index();
+    const int first_row = warp / Config::kColumnWarps * kRowBlocks * 16;
+    const int first_column = warp % Config::kColumnWarps * kColumns;
+    Work work;
+    // The grid has a block for every tile.
+    if (!Schedule<Config>().next(problem, work)) return;
+
+    ALoader a(problem, work, warp);
+    // Past the last step it commits an empty group, which keeps the count of pending groups even.
+    const auto load = [&](int32_t step, int stage) __attribute__((always_inline)) {
+      if (step < work.end_step) {
+        a.load(problem, work, step, stages[stage]);
+        BLoader::load(problem, work, step, stages[stage]);
+      }
+      ptx::commit_copies();
+    };
+    for (int stage = 0; stage < kStages - 1; ++stage) load(work.first_step + stage, stage);
+    typename Math::Scales::template Fetcher<kThreads> scales;
+    scales.fetch(problem, work, work.first_step, threadIdx.x);
+    operands.template load<kThreads>(problem, work, threadIdx.x);
+    Math::prepare();
+    if constexpr (Math::kHasTables) __syncthreads();
+    RowSums<Config, kThreads> row_sums;
+    typename Config::Total totals[kRowBlocks][kColumns / 2] = {};
+#pragma unroll 1
+    for (int32_t step = work.first_step, stage = 0; step < work.end_step; ++step) {
+      scales.store(shared.scales[stage], step, threadIdx.x);
+      ptx::wait_for_copies<kStages - 2>();
+      __syncthreads();
+      if (step + 1 < work.end_step) scales.fetch(problem, work, step + 1, threadIdx.x);
+      load(step + kStages - 1, stage == 0 ? kStages - 1 : stage - 1);
+      row_sums.add(stages[stage].a, stages[stage].b, threadIdx.x);
+      Math::multiply(stages[stage], shared.scales[stage], first_row, first_column, totals);
+      stage = stage + 1 == kStages ? 0 : stage + 1;
+    }
+    row_sums.store(shared.operands, threadIdx.x);
+    __syncthreads();
+
+    // The stages are free now, and serve as the slots.
+    Store<Config> store(shared.reused.slots + warp * Config::kSlotBytes, workspace, nullptr);
+    FB_UNROLL
+    for (int row_block = 0; row_block < kRowBlocks; ++row_block) {
+      Math::finish(problem, totals[row_block]);
+      operands.subtract_zero_points(problem, work, first_row + row_block * 16, first_column,
+                                    totals[row_block]);
+      store.fragment(problem, work, operands, first_row + row_block * 16, first_column,
+                     totals[row_block]);
+    }
+  }
+
+ private:
+  static constexpr int kStages = Config::kStages, kThreads = Config::kThreads;
+  static constexpr int kRowBlocks = Math::kRowBlocks, kColumns = Math::kColumns;
+};
+
+}  // namespace fewbits::gemm

@@ -1,0 +1,18 @@
+"""The families that use tensor cores. Each is composed of three parts, as its kernel is.
+
+1. How the operands are read, which is an `Operands` (operands.py):
+
+       plain       as they are: int8, fp8, bfloat16 or float16
+       widened     as plain bfloat16, which other kernels write first
+       decoding    with B in any format of up to 8 bits, decoded in registers (decoder.py)
+
+   In a convolution one of them is also gathered (patches.py).
+
+2. The math, which multiplies one stage of those operands. It knows the tiles that are worth
+   trying, their registers and the cost of a step (wgmma_math.py and mma_sync_math.py).
+
+3. The main loop, which is the `Family`. It owns the stages, the grid and the launch (wgmma.py and
+   mma_sync.py). Both main loops end in the same epilogue (epilogue.py).
+
+`choice.FAMILIES` lists the combinations.
+"""

@@ -1,0 +1,107 @@
+"""A convolution's gathered operand, and the limits of the two ways to load its patches.
+
+On Hopper, TMA loads them in its im2col mode where it can. Otherwise threads gather them
+(cpp/gemm/cuda/patches.cuh).
+"""
+
+import math
+
+from ..._problem import A_BUFFER, B_BUFFER, CONSTANT, Gather, GatherAxis, Problem
+from ..family import TensorMap, Tile, Unsupported
+
+# A pixel has a bit for each tap in one word.
+_MOST_TAPS = 31
+# Offsets are signed 32-bit counts of bytes.
+_MOST_BITS = 8 * 2**31
+_VECTOR_BITS = 128
+# A patch up to this long has code for each element, in a tile with a row for each gather thread.
+_LONGEST_UNROLLED, _GATHER_THREADS = 192, 128
+
+
+class Patches:
+    def __init__(self, problem: Problem, gather: Gather, reads_across_k: bool) -> None:
+        """Raises `Unsupported` if a tensor-core kernel cannot gather the operand."""
+        self._problem, self._gather = problem, gather
+        self._operand = operand = problem.a if gather.is_a else problem.b
+        self._bits = operand.values.element.bits
+        pixels = problem.m if gather.is_a else problem.k
+        self._images = pixels // math.prod(axis.positions for axis in gather.axes)
+        self._require_support(reads_across_k)
+
+        self.is_a = gather.is_a
+        self.side = 0 if gather.is_a else 1  # of a tile or a cluster
+        self.taps = math.prod(axis.taps for axis in gather.axes)
+        strides = [gather.channels * self._bits, gather.image_stride]
+        strides += [axis.stride for axis in operand.values.axes]
+        strides += [axis.stride for axis in gather.axes if axis.extent > 1]
+        # This says whether every pixel's channels are whole, aligned runs of 16 bytes.
+        self.has_vectors = operand.is_aligned and not any(each % _VECTOR_BITS for each in strides)
+
+    def suits_tma(self, box_channels: int) -> bool:
+        """Returns whether TMA can load the patches. It pads with zero bytes, and skips no tap."""
+        gather = self._gather
+        if gather.channels % box_channels or not self.has_vectors:
+            return False
+        if self._operand.zero_points or self._problem.parts > 1:
+            return False
+        if self._images > 1 and gather.image_stride == 0:
+            return False
+        return all(
+            axis.divisor == 1
+            and (axis.stride > 0 or axis.extent == 1)
+            and axis.step <= 8
+            and (axis.taps - 1) * abs(axis.tap_step) < 32
+            and all(-16 <= corner < 16 for corner in _walk(axis)[:2])
+            for axis in gather.axes
+        )
+
+    def tensor_map(self, box: list[int]) -> TensorMap:
+        """Returns the im2col map for a box of channels by pixels."""
+        gather = self._gather
+        size, axes = self._bits // 8, gather.axes[::-1]
+        outer = [(axis.extent, axis.stride // 8) for axis in axes]
+        outer.append((self._images, gather.image_stride // 8))
+        # An axis of one entry may have any stride, but the driver wants a proper one.
+        span = max(
+            [gather.channels * size, *(extent * stride for extent, stride in outer if extent > 1)]
+        )
+        return TensorMap(
+            A_BUFFER if self.is_a else B_BUFFER,
+            size,
+            [gather.channels, *(extent for extent, _ in outer)],
+            [stride if extent > 1 else span for extent, stride in outer],
+            [*box, 1, 1, 1],
+            box[0] * size,
+            [_walk(axis) for axis in axes],
+        )
+
+    def gather_cycles(self, tile: Tile) -> float:
+        """Returns the time that Hopper's gather warps take for a step, as fitted to an H100."""
+        rows = tile[self.side] * tile[2] * self._bits / 1024  # of 128 bytes
+        if self.has_vectors:
+            return 270 + 2.6 * rows if self.is_a else 680 + 3.1 * rows
+        is_short = self._problem.k <= _LONGEST_UNROLLED
+        return (24 if self.is_a and tile[0] == _GATHER_THREADS and is_short else 57) * rows
+
+    def _require_support(self, reads_across_k: bool) -> None:
+        gather = self._gather
+        if not gather.is_a and not (reads_across_k and self._bits == 16):
+            raise Unsupported(
+                "fewbits puts the weight gradient on tensor cores only for 16-bit types, on Hopper"
+            )
+        if (zeros := self._operand.zero_points) and not zeros.row == zeros.column == CONSTANT:
+            raise Unsupported("padding needs one zero point for all pixels and channels")
+        if sum(axis.taps for axis in gather.axes) > _MOST_TAPS:
+            raise Unsupported(f"the filter's three sides add up to more than {_MOST_TAPS}")
+        span = self._images * gather.image_stride + 16 * gather.channels
+        for axis in gather.axes:
+            reach = abs(axis.origin) + axis.positions * axis.step + axis.taps * abs(axis.tap_step)
+            span += reach * axis.stride
+        if span >= _MOST_BITS:
+            raise Unsupported("the images and their padding span 2 GiB or more")
+
+
+def _walk(axis: GatherAxis) -> tuple[int, int, int]:
+    """Returns the lower corner, the upper corner and the stride of an im2col map on one axis."""
+    first = axis.origin + min((axis.taps - 1) * axis.tap_step, 0)
+    return first, first + (axis.positions - 1) * axis.step - (axis.extent - 1), axis.step

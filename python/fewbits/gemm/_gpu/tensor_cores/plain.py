@@ -1,0 +1,123 @@
+"""Operands that the tensor cores read as they are: int8, fp8, bfloat16 and float16."""
+
+import math
+
+from ...._quant.packing import ceil_div
+from ..._problem import A_BUFFER, B_BUFFER, Axis, Matrix, Operand, Problem, Storage, Sum
+from .. import shared_memory
+from ..constants import BlockScaleConstants
+from ..family import Constraints, Tile, Unsupported
+from ..shared_memory import Struct
+from .operands import (
+    KINDS,
+    VECTOR_BITS,
+    Loads,
+    Operands,
+    patches_of,
+    require_tensor_cores,
+    stored_input,
+)
+
+
+class PlainOperands(Operands):
+    """Stages hold the operands' own elements. Block scales multiply each stage's sums."""
+
+    def default_depth(self) -> int:
+        has_long_blocks = all(run % 128 == 0 for run in self._block_lengths())
+        is_short = self.problem.k * self.element_bytes <= 64
+        return (128 if has_long_blocks and not is_short else 64) // self.element_bytes
+
+    def depth_objection(self, depth: int) -> str | None:
+        if depth * self.element_bytes not in (64, 128):
+            return f"k must be {64 // self.element_bytes} or {128 // self.element_bytes}"
+        if any(run % depth for run in self._block_lengths()):
+            return "k must divide the length of the scales' blocks"
+        return None
+
+    def stage_bytes(self, tile: Tile) -> tuple[int, int]:
+        m, n, k = tile
+        return m * k * self.element_bytes, n * k * self.element_bytes
+
+    def stage_scales(self, tile: Tile) -> Struct:
+        return shared_memory.block_scales(*self._scale_counts(tile))
+
+    def scale_rows(self, tile: Tile) -> tuple[int, int]:
+        """Returns how many rows of A, and columns of B, share a block scale, or 0 without one."""
+
+        def sharing(operand: Operand, extent: int, is_ragged: bool) -> int:
+            if (scales := _block_scales(operand)) is None:
+                return 0
+            shared = math.gcd(extent, scales.row.run if scales.row.stride else 0)
+            return shared if shared % 8 == 0 and not is_ragged else 1
+
+        # A group may start anywhere in a block of A's rows.
+        problem = self.problem
+        return sharing(problem.a, tile[0], problem.grouped), sharing(problem.b, tile[1], False)
+
+    def scale_constants(self, tile: Tile) -> BlockScaleConstants:
+        at_once = 4 if self._has_scales_in_fours(tile) else 1
+        return BlockScaleConstants(*self.scale_rows(tile), scales_at_once=at_once)
+
+    def _block_lengths(self) -> list[int]:
+        operands = (self.problem.a, self.problem.b)
+        return [scales.column.run for each in operands if (scales := _block_scales(each))]
+
+    def _scale_counts(self, tile: Tile) -> list[int]:
+        """Returns the count of A's and of B's scales in a stage."""
+        pairs = zip(tile, self.scale_rows(tile), strict=False)
+        return [extent // rows if rows else 0 for extent, rows in pairs]
+
+    def _has_scales_in_fours(self, tile: Tile) -> bool:
+        """Returns whether four steps' scales are an aligned vector, and all fit in registers."""
+        if sum(ceil_div(count, 64) for count in self._scale_counts(tile)) > 4:
+            return False
+        # A copy of the codes leaves the scales where they were, so the given alignment counts.
+        pairs = zip((self.given.a, self.given.b), (self.problem.a, self.problem.b), strict=True)
+        return all(
+            scales.element.storage == Storage.Float32
+            and given.global_scale_at is None
+            and given.is_aligned
+            and scales.column == Axis(32, tile[2])
+            and ceil_div(self.problem.k, tile[2]) % 4 == 0
+            and all(axis.stride % VECTOR_BITS == 0 for axis in scales.axes[:-1])
+            for given, read in pairs
+            if (scales := _block_scales(read))
+        )
+
+
+def read_plain(problem: Problem, loads: Loads, constraints: Constraints) -> PlainOperands:
+    """Raises `Unsupported` unless the tensor cores take both operands' formats."""
+    require_tensor_cores(problem)
+    a, b = problem.a, problem.b
+    types = (a.values.element.name, b.values.element.name)
+    kind = KINDS.get(types[0])
+    if kind is None or kind != KINDS.get(types[1]):
+        raise Unsupported(
+            f"fewbits has no kernel that feeds {a.label} by {b.label} to tensor cores as they "
+            "are, as it has for int8 by int8, fp8 by fp8, bf16 by bf16 and f16 by f16"
+        )
+    for operand in (a, b):
+        _require_plain_scales(operand, problem)
+    patches = patches_of(problem, loads)
+    # Tensor cores keep only about 14 bits of an fp8 sum, which is enough for one step.
+    is_long = problem.k > min(constraints.tile[2] if constraints.tile else 128, 128)
+    loses_bits = kind == "fp8" and is_long and not constraints.fast_accum
+    is_promoted = loses_bits or a.scales_change_along_k or b.scales_change_along_k
+    inputs = (stored_input(problem, A_BUFFER, loads), stored_input(problem, B_BUFFER, loads))
+    return PlainOperands(problem, inputs, types, is_promoted, patches)
+
+
+def _require_plain_scales(operand: Operand, problem: Problem) -> None:
+    if operand.scales and operand.values.element.bits == 16:
+        raise Unsupported(f"{operand.label} is a 16-bit format with scales")
+    if (scales := _block_scales(operand)) and scales.column.run % 64:
+        raise Unsupported(
+            f"the scales of {operand.label} change within 64 elements of K, and fewbits feeds "
+            "only longer blocks to tensor cores as they are"
+        )
+    if operand.zero_points and problem.sum != Sum.Integer:
+        raise Unsupported("zero points must be integers, with no scale that changes along K")
+
+
+def _block_scales(operand: Operand) -> Matrix | None:
+    return operand.scales if operand.scales_change_along_k else None

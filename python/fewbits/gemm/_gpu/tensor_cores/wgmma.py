@@ -1,0 +1,356 @@
+"""Hopper's main loop: a persistent pipeline of TMA and wgmma (cpp/gemm/cuda/pipeline.cuh)."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from ...._quant.packing import ceil_div
+from ..._problem import CONSTANT, D_BUFFER, Operand, Problem
+from .. import shared_memory
+from ..constants import StorePath, WgmmaConstants
+from ..family import (
+    PRODUCT_PURPOSE,
+    Buffer,
+    Chip,
+    Config,
+    Constraints,
+    Launch,
+    TensorMap,
+    Tile,
+    Unsupported,
+    make_launch,
+    round_up,
+)
+from ..shared_memory import Struct
+from .epilogue import Chunk
+from .main_loop import MainLoop
+from .operands import Loads, Operands
+from .wgmma_math import ROW_COUNTS, Math, Shape, Workload, sum_room
+
+_LOADS = Loads(reads_across_k=True, reads_whole_vectors=False)
+# With two blocks per SM, these are the most registers for sums and the most columns of an
+# instruction. The key is the count of consumers, and whether there are gather warps.
+_ROOM_OF_TWO_BLOCKS = {
+    (1, False): (160, 192),
+    (2, False): (64, 96),
+    (1, True): (96, 64),
+    (2, True): (0, 0),
+}
+# ptxas wants an instruction to fit the 128 registers that each of 512 threads starts with.
+_WIDEST_BESIDE_GATHER_WARPS = 192
+# With no more than this, the next kernel's block fits beside this one's and can start early.
+_HALF_SHARED_BYTES = 115712
+
+_Read = TypeVar("_Read", bound=Operands)
+
+
+def compose(
+    read: Callable[[Problem, Loads, Constraints], _Read], math: Callable[[_Read, Constraints], Math]
+) -> Callable[[str, Problem, Chip, Constraints], "Wgmma"]:
+    """Returns the builder of a family that runs `math` on what `read` gives, in this main loop."""
+
+    def build(name: str, problem: Problem, chip: Chip, constraints: Constraints) -> Wgmma:
+        if chip.capability < 90:
+            raise Unsupported(f"wgmma needs Hopper, and this is for sm_{chip.capability}")
+        if chip.capability > 90:
+            raise Unsupported(
+                f"fewbits has no kernel yet for the newer instructions of sm_{chip.capability}"
+            )
+        operands = read(problem, _LOADS, constraints)
+        return Wgmma(name, operands, math(operands, constraints), chip, constraints)
+
+    return build
+
+
+class Wgmma(MainLoop):
+    occupancies = (1, 2)
+    most_slices_in_cluster = 8
+
+    def __init__(
+        self, name: str, operands: Operands, math: Math, chip: Chip, constraints: Constraints
+    ) -> None:
+        super().__init__(name, operands, chip, constraints, has_tma=True)
+        self.math, self.clusters = math, math.clusters
+        self._divide_tile = functools.cache(math.shape)
+        self._memory_microseconds = operands.memory_microseconds()
+        self._map_rank = 2 if self.problem.parts == 1 else 5
+
+    # Which configurations work.
+
+    def tiles(self) -> Iterable[Tile]:
+        problem = self.problem
+        # A large group is taken to have twice the mean count of rows.
+        rows = ceil_div(2 * problem.m, problem.parts) if problem.grouped else problem.m
+        return self.math.tiles(rows)
+
+    def objection(self, config: Config) -> str | None:
+        return (
+            self.math.objection(config.tile)
+            or self.operands.depth_objection(config.tile[2])
+            or self._tile_objection(config)
+            or self._occupancy_objection(config)
+            or self._cluster_objection(config)
+            or self._stages_objection(config)
+        )
+
+    def _tile_objection(self, config: Config) -> str | None:
+        m, n, _ = config.tile
+        is_whole = (m % 16 == 0 or m == self.math.fewest_rows) and n % 16 == 0
+        if (m not in ROW_COUNTS and n not in ROW_COUNTS) or not is_whole or max(m, n) > 256:
+            return "one of m and n must be 64, 128 or 256, and the other a multiple of 16 up to 256"
+        shape, gathers = self._shape(config), self.math.has_gather_warps
+        if shape.sum_registers > (room := sum_room(shape.consumers, gathers)):
+            return f"its sums need {shape.sum_registers} registers a thread; {room} fit"
+        if gathers and shape.instruction_columns > _WIDEST_BESIDE_GATHER_WARPS:
+            return (
+                "beside the warps that gather patches, an instruction has "
+                f"{_WIDEST_BESIDE_GATHER_WARPS} columns at most"
+            )
+        return None
+
+    def _occupancy_objection(self, config: Config) -> str | None:
+        if config.blocks_per_sm == 1:
+            return None
+        shape = self._shape(config)
+        room, widest = _ROOM_OF_TWO_BLOCKS[shape.consumers, self.math.has_gather_warps]
+        if shape.sum_registers > room or shape.instruction_columns > widest:
+            return "two blocks have too few registers on one SM"
+        if config.stages and self._least_bytes(config, config.stages) > _HALF_SHARED_BYTES:
+            return "two blocks have too little shared memory on one SM"
+        return None
+
+    def _cluster_objection(self, config: Config) -> str | None:
+        if config.cluster[0] * config.cluster[1] > 4:
+            return "a cluster has 4 blocks at most"
+        patches = self.operands.patches
+        if patches and self.math.has_gather_warps and config.cluster[1 - patches.side] > 1:
+            return "a cluster cannot share the operand that is gathered"
+        for side, along_k in enumerate(self.operands.along_k):
+            rows, sharers = config.tile[side], config.cluster[1 - side]
+            if not along_k and rows % 64:
+                return f"{'mn'[side]} must be a multiple of 64, as {'ab'[side]} is not K-major"
+            if (rows if along_k else config.tile[2]) % (8 * sharers):
+                return f"{sharers} blocks cannot share a load in whole groups of 8 rows"
+        return None
+
+    def _stages_objection(self, config: Config) -> str | None:
+        if config.stages == 1:
+            return "the pipeline needs 2 stages at least"
+        if config.adds_in_cluster:
+            m, n, _ = config.tile
+            if config.cluster != (1, 1):
+                return "a cluster shares either operands or slices of K, not both"
+            if 0 < config.stages * self.tile_memory(config.tile).stage.size < 4 * m * n:
+                return "the stages are too few to hold a block's sums while slices are added"
+        return None
+
+    # How shared memory is spent.
+
+    def default_stages(self, config: Config) -> int:
+        def most_in(room: int) -> int:
+            stage_bytes = self.tile_memory(config.tile).stage.size
+            stages = max(min(room // stage_bytes, self.math.most_stages), 2)
+            while stages > 2 and self._least_bytes(config, stages) > room:
+                stages -= 1
+            return stages
+
+        if config.blocks_per_sm > 1:
+            return most_in(_HALF_SHARED_BYTES)
+        in_half = most_in(_HALF_SHARED_BYTES) if self._registers_fit_twice(config) else 0
+        is_enough = in_half >= self.math.enough_stages(config.tile, self.steps(config))
+        return in_half if is_enough else most_in(self.chip.shared_bytes)
+
+    def shared_memory(self, config: Config) -> Struct:
+        return self._layout(config, config.stages, self._slots(config))
+
+    def _layout(self, config: Config, stages: int, slots: int) -> Struct:
+        warps, slot_bytes = 4 * self._shape(config).consumers, self._chunk(config).slot_bytes
+        tile = self.tile_memory(config.tile)
+        return shared_memory.of_wgmma(tile, stages, warps, slots * slot_bytes)
+
+    def _least_bytes(self, config: Config, stages: int) -> int:
+        return self._layout(config, stages, slots=1).size
+
+    def _slots(self, config: Config) -> int:
+        """Returns as many slots for each warp as it can fill, and as the stages leave room for."""
+        shape, chunk = self._shape(config), self._chunk(config)
+        if chunk.path != StorePath.TMA:
+            return 1
+        least = self._least_bytes(config, config.stages)
+        fits_twice = self._registers_fit_twice(config) and least <= _HALF_SHARED_BYTES
+        is_small = config.blocks_per_sm > 1 or fits_twice
+        spare = (_HALF_SHARED_BYTES if is_small else self.chip.shared_bytes) - least
+        chunks = ceil_div(shape.rows, 64 * shape.consumers) * shape.columns // chunk.columns
+        return max(min(1 + spare // (4 * shape.consumers * chunk.slot_bytes), chunks), 1)
+
+    # The cost model.
+
+    def microseconds(self, config: Config) -> float:
+        (m, n, _), (cluster_m, cluster_n) = config.tile, config.cluster
+        sms, per_sm = self.chip.multiprocessors, config.blocks_per_sm
+        clusters = self.likely_tile_count(m * cluster_m, n * cluster_n)
+        blocks = clusters * cluster_m * cluster_n * config.split_k
+        waves = ceil_div(blocks, self._usable_sms(_cluster_blocks(config)))
+        workload = Workload(
+            steps=self.steps(config),
+            busy_share=blocks / waves / sms,
+            is_crowded=self.tile_count(m, n) * config.split_k > sms,
+        )
+        cycles = self.math.step_cycles(config, self._shape(config), workload)
+        step = max(cycles.busy, cycles.latency / min(waves, per_sm))
+        busy = waves * (workload.steps * step + self._epilogue_cycles(config)) / 1780
+        extra = self.reduction_microseconds(config)
+        extra += 0 if self._registers_fit_twice(config) else 0.2
+        extra += 0.3 * (per_sm > waves)
+        if config.adds_in_cluster:
+            extra += waves * (0.8 + m * n / 16000) + 2 * (ceil_div(waves, per_sm) - 1)
+        memory = self._memory_microseconds
+        return max(busy, memory) + 0.15 * min(busy, memory) + extra
+
+    def _epilogue_cycles(self, config: Config) -> float:
+        """Returns the time that a tile takes besides its steps."""
+        (m, n, _), chunk, problem = config.tile, self._chunk(config), self.problem
+        # Rows of 16 bytes are slow to store, and a tiny B is slow when every SM reads it at once.
+        is_narrow = not self._shape(config).swapped and chunk.columns * chunk.element_bytes < 32
+        is_contended = problem.n * problem.k * self.operands.element_bytes <= 16384 < problem.m
+        return 300 + m * n / (5.4 if is_narrow else 14) + 100 * is_contended / config.cluster[0]
+
+    def _usable_sms(self, cluster_blocks: int) -> int:
+        """A cluster lies within one GPC of 16 or 18 SMs, so larger clusters leave some idle."""
+        count = self.chip.multiprocessors
+        usable = count if cluster_blocks <= 2 else count * 10 // 11
+        usable = count * 4 // 5 if 4 < cluster_blocks < 8 else usable
+        return max(usable // cluster_blocks, 1) * cluster_blocks
+
+    # The launch.
+
+    def notes(self, config: Config) -> list[str]:
+        notes = ["b takes the tensor cores' 64-row side"] * self._shape(config).swapped
+        if self.operands.patches and not self.math.has_gather_warps:
+            notes.append("TMA gathers the patches")
+        return self.operands.notes(config.tile) + notes
+
+    def launch(self, config: Config) -> Launch:
+        math, shape, layout = self.math, self._shape(config), self.shared_memory(config)
+        consumer_registers, producer_registers = self._registers(config)
+        fits_twice = self._registers_fit_twice(config) and layout.size <= _HALF_SHARED_BYTES
+        return make_launch(
+            self.problem,
+            name="fewbits_gemm_wgmma",
+            purpose=PRODUCT_PURPOSE,
+            header=math.header,
+            template=f"Pipeline<Config, {math.loader}, {math.template}>",
+            constants=[
+                *self.common_constants(config),
+                self.epilogue.store_constants(self._chunk(config), self._slots(config)),
+                *math.constants(config.tile),
+                WgmmaConstants(
+                    stages=config.stages,
+                    swapped=shape.swapped,
+                    consumers=shape.consumers,
+                    consumers_along_k=shape.consumers_along_k,
+                    has_gather_warps=math.has_gather_warps,
+                    instruction_columns=shape.instruction_columns,
+                    consumer_registers=consumer_registers,
+                    producer_registers=producer_registers,
+                    along_k_a=self.operands.along_k[0],
+                    along_k_b=self.operands.along_k[1],
+                    map_rank=self._map_rank,
+                    prefetched_steps=min(config.stages, 8) if config.split_k == 1 else 0,
+                ),
+            ],
+            blocks=self._blocks(config),
+            threads=128 * (shape.consumers + 1 + math.has_gather_warps),
+            shared_memory=layout,
+            instruction=math.instruction(shape),
+            blocks_per_sm=2 if fits_twice else config.blocks_per_sm,
+            cluster=_cluster_blocks(config),
+            programmatic_launch=True,
+            maps=self._tensor_maps(config),
+        )
+
+    def _registers(self, config: Config) -> tuple[int, int]:
+        """Returns the registers of a consumer and of a producer, or zeros for equal shares."""
+        shape, gathers = self._shape(config), self.math.has_gather_warps
+        if config.blocks_per_sm > 1:
+            if shape.consumers == 2:
+                return (96, 48) if shape.sum_registers > 48 else (0, 0)
+            if gathers:
+                return 128, 56
+            return (208, 48) if shape.sum_registers > 48 else (0, 0)
+        if gathers:
+            consumer = 200 if shape.sum_registers > 96 else 168
+            return (consumer, 256 - consumer) if shape.consumers == 2 else (0, 0)
+        if shape.consumers == 1 or shape.sum_registers <= 96:
+            return 0, 0
+        has_zero_points = self.problem.a.zero_points or self.problem.b.zero_points
+        consumer = 232 if shape.sum_registers > 128 else 216 if has_zero_points else 224
+        return consumer, 504 - 2 * consumer
+
+    def _blocks(self, config: Config) -> int:
+        size = _cluster_blocks(config)
+        m, n = (config.tile[i] * config.cluster[i] for i in range(2))
+        clusters = self.tile_count(m, n) * (config.split_k if config.parallel else 1)
+        if config.adds_in_cluster:
+            return clusters * size
+        at_once = config.blocks_per_sm * self._usable_sms(size) // size
+        if self.problem.grouped:
+            return min(clusters, at_once) * size
+        # It launches no more blocks than it takes to finish in as many waves.
+        return ceil_div(clusters, ceil_div(clusters, at_once)) * size
+
+    def _tensor_maps(self, config: Config) -> list[TensorMap]:
+        operands, patches, boxes = self.operands, self.operands.patches, self.math.boxes(config)
+
+        def map_of(side: int) -> TensorMap:
+            if patches and patches.side == side:
+                # Gather warps need no map, so the other operand's fills the parameter.
+                gathers = self.math.has_gather_warps
+                return map_of(1 - side) if gathers else patches.tensor_map(boxes[side])
+            read, inner = operands.inputs[side], -1 if operands.along_k[side] else -2
+            return _tensor_map(read.buffer, read.operand, self._map_rank, inner, boxes[side])
+
+        maps, chunk = [map_of(0), map_of(1)], self._chunk(config)
+        if chunk.path == StorePath.TMA:
+            box = [16, chunk.columns] if self._shape(config).swapped else [chunk.columns, 16]
+            maps.append(_tensor_map(D_BUFFER, self.problem.d, self._map_rank, -1, box))
+        return maps
+
+    def _shape(self, config: Config) -> Shape:
+        return self._divide_tile(config.tile, config.blocks_per_sm)
+
+    def _chunk(self, config: Config) -> Chunk:
+        shape = self._shape(config)
+        return self.epilogue.chunk(config, shape.columns, shape.swapped)
+
+    def _registers_fit_twice(self, config: Config) -> bool:
+        """Returns whether an SM has the registers for a second block, such as the next kernel's."""
+        shape = self._shape(config)
+        is_small = shape.sum_registers <= 64 and (shape.consumers == 1 or shape.rows == 64)
+        return is_small and not self.math.has_gather_warps
+
+
+def _cluster_blocks(config: Config) -> int:
+    return config.cluster[0] * config.cluster[1] * (1 if config.parallel else config.split_k)
+
+
+def _tensor_map(
+    buffer: Buffer, operand: Operand, rank: int, inner: int, box: list[int]
+) -> TensorMap:
+    """Returns the map of an operand that is dense along axis `inner`.
+
+    Codes of under 8 bits count as the bytes that they fill.
+    """
+    bits = operand.values.element.bits
+    size = ceil_div(bits, 8)
+    sizes = [ceil_div(operand.shape[inner] * bits, 8 * size)]
+    strides: list[int] = []
+    for index in (-3 - inner, 2, 1, 0)[: rank - 1]:
+        axis = operand.values.axes[index]
+        # An axis of one entry gets the stride that it would have if it were outermost.
+        span = max([sizes[0] * size, *(x * y for x, y in zip(sizes[1:], strides, strict=True))])
+        sizes.append(1 if axis == CONSTANT else operand.shape[index])
+        strides.append(axis.stride // 8 if sizes[-1] > 1 else round_up(span, 16))
+    row_bytes = box[0] * size
+    swizzle_bytes = row_bytes if row_bytes in (32, 64, 128) else 0
+    return TensorMap(buffer, size, sizes, strides, box + [1] * (rank - 2), swizzle_bytes)
