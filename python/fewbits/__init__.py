@@ -14,6 +14,7 @@ from ._formats.schemes import Scheme
 from ._layout import exported as _descriptors
 from ._layout.exported import *  # noqa: F403
 from ._native import CompileCache
+from ._ops.accumulator import Accumulator
 from ._runtime.compiler import kernel_store_counts
 from ._runtime.version import __version__
 from ._tensor import QuantizedTensor
@@ -23,7 +24,6 @@ from ._tensor.pickling import _rebuild_quantized_tensor  # noqa: F401 (pickles n
 from ._tensor.quantize import fake_quantize, min_max, quantize
 from ._torch import transformers_hook as _transformers_hook
 from .conv._functional import conv1d, conv2d, conv3d
-from .gemm._accumulator import Accumulator
 from .gemm._functional import explain, linear, matmul
 
 if _typing.TYPE_CHECKING:

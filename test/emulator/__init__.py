@@ -17,10 +17,10 @@ import numpy as np
 import pytest
 
 from emulator.ptx import Program, aligned
+from fewbits._ops.problem import D_BUFFER
 from fewbits._runtime import compiler, nvrtc
 from fewbits.gemm import _calls
 from fewbits.gemm._gpu import choice, running
-from fewbits.gemm._problem import D_BUFFER
 
 _FOLDER = Path(__file__).parent
 # Few, so that small problems give each block several tiles.

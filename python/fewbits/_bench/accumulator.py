@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
+from .._ops.accumulator import Accumulator
 from .._tensor.quantize import fake_quantize
-from ..gemm._accumulator import Accumulator
 from ..gemm._functional import linear
 from .harness import Result, Side, compare, require, time_sides, within_limit
 

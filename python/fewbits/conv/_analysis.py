@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..gemm._calls import Arguments, Recipe, kernel_for
-from ..gemm._operands import describe, describe_strided, element_of
-from ..gemm._problem import (
+from .._ops.operands import describe, describe_strided, element_of
+from .._ops.problem import (
     LARGEST_EXTENT,
     Axis,
     Matrix,
@@ -20,7 +19,8 @@ from ..gemm._problem import (
     Sum,
     require_broadcast,
 )
-from ..gemm._sum_type import require_sum_type
+from .._ops.sum_type import require_sum_type
+from ..gemm._calls import Arguments, Recipe, kernel_for
 from . import _copies
 from ._geometry import Task, channels_last
 from ._lowering import as_matrices, forms_of, gather_axes, gather_of, is_pointwise, ungathered

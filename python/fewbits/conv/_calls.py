@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
+from .._ops.kernel import Kernel
+from .._ops.operands import ABSENT, handle
+from .._ops.problem import A_BUFFER, B_BUFFER, D_BUFFER, Problem
 from ..gemm import _calls as gemm_calls
 from ..gemm import _portable as gemm_portable
 from ..gemm._calls import Arguments, Recipe, signature
 from ..gemm._gpu.running import Runner
-from ..gemm._kernel import Kernel
-from ..gemm._operands import ABSENT, handle
-from ..gemm._problem import A_BUFFER, B_BUFFER, D_BUFFER, Problem
 from . import _portable
 from ._analysis import Analysis, analyse, result_strides
 from ._geometry import Task

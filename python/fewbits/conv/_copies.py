@@ -7,12 +7,12 @@ import torch
 from .. import _native
 from .._formats.elements import BF16, Int
 from .._formats.schemes import Scheme, changed
+from .._ops.problem import Shape
 from .._quant.exactness import holds_cast
 from .._quant.packing import Buffers, inverse, packing_of
 from .._runtime.dispatch import needs_dispatcher
 from .._tensor import QuantizedTensor
 from .._tensor.from_codes import from_codes
-from ..gemm._problem import Shape
 
 
 def in_order(x: Any, order: Shape) -> Any:

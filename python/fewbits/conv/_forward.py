@@ -8,17 +8,17 @@ import torch
 from torch._C import DisableTorchFunctionSubclass
 
 from .._formats.grammar import scheme as parse
+from .._ops.kernel import Kernel
+from .._ops.operands import ABSENT, handle
+from .._ops.problem import Shape
+from .._ops.results import default_dtype, new_codes
 from .._quant.packing import Buffers, Packing
 from .._runtime.arguments import float_dtype
 from .._runtime.dispatch import needs_dispatcher
 from .._tensor import QuantizedTensor
 from .._tensor.quantize import quantize
 from ..gemm._calls import Arguments, signature
-from ..gemm._kernel import Kernel
-from ..gemm._operands import ABSENT, handle
 from ..gemm._operator import Options, plain_values, recipe_for
-from ..gemm._problem import Shape
-from ..gemm._results import default_dtype, new_codes
 from . import _gradients  # noqa: F401 (it registers itself)
 from ._calls import Prepared, kernel_for, prepare, recall, remember
 from ._copies import in_order

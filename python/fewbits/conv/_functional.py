@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from .._ops.accumulator import Accumulator, as_text, seed_of
+from .._ops.sum_type import names_float32
 from .._runtime.dispatch import define_composite, is_compiling
-from ..gemm._accumulator import Accumulator, as_text, seed_of
 from ..gemm._functional import OPTIONS_SCHEMA, traced_options
-from ..gemm._sum_type import names_float32
 from . import _forward
 from ._forward import Forward
 

@@ -4,8 +4,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .._ops.problem import LARGEST_EXTENT, Shape
 from .._runtime.arguments import choice, integer
-from ..gemm._problem import LARGEST_EXTENT, Shape
 
 
 class Geometry(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..gemm._activations import ACTIVATIONS
+from .._ops.activations import ACTIVATIONS
 from ..gemm._gradients import save_inputs, saved_inputs
 from ..gemm._operator import PARTS, split, whole
 from ._geometry import Task

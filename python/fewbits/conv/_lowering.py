@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..gemm._problem import (
+from .._ops.problem import (
     BATCH_AXES,
     CONSTANT,
     Axis,

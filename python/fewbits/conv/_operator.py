@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from .._ops.problem import require_broadcast
+from .._ops.results import new_codes
 from .._quant.packing import Buffers, Packing
 from .._runtime.dispatch import define, needs_dispatcher
 from .._tensor import QuantizedTensor
@@ -19,8 +21,6 @@ from ..gemm._operator import (
     split,
     whole,
 )
-from ..gemm._problem import require_broadcast
-from ..gemm._results import new_codes
 from ._analysis import result_strides
 from ._calls import convolve
 from ._geometry import Geometry, Task

@@ -14,20 +14,20 @@ from .._layout.dgrad_swizzles import _StridedDgrad
 from .._layout.refs import TensorView
 from .._layout.values import TORCH_DTYPES
 from .._native import OpClass, dtype, element
+from .._ops.accumulator import seed_of
+from .._ops.kernel import Kernel
+from .._ops.kinds import Kind
+from .._ops.operands import describe, require_distinct_elements
+from .._ops.problem import Names, Operand, Shape
+from .._ops.refusal import Refusal, TypeRefusal
+from .._ops.results import ResultKind, default_dtype
 from .._quant.packing import packing_of
 from .._tensor import QuantizedTensor
 from .._tensor.quantize import quantize
 from ..gemm import Gemm
-from ..gemm._accumulator import seed_of
 from ..gemm._calls import Arguments, Recipe
-from ..gemm._kernel import Kernel
-from ..gemm._kinds import Kind
-from ..gemm._operands import describe, require_distinct_elements
 from ..gemm._plan import TUNED_CANDIDATES, before_writing
 from ..gemm._plan_base import PlanBase
-from ..gemm._problem import Names, Operand, Shape
-from ..gemm._refusal import Refusal, TypeRefusal
-from ..gemm._results import ResultKind, default_dtype
 from . import _calls, _views
 from ._analysis import can_write, result_strides
 from ._geometry import Task, channels_last

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from .._ops.problem import BIAS_BUFFER, D_BUFFER
 from ..gemm._gpu.running import Runner
-from ..gemm._problem import BIAS_BUFFER, D_BUFFER
 from ._geometry import Task
 
 Tensor = torch.Tensor

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from .._formats.schemes import Scheme
+from .._ops.results import quantized_result
 from .._quant.packing import Buffers, Packing, packing_of
-from ..gemm._results import quantized_result
 from ._geometry import Task, channels_last
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from .._ops.problem import LARGEST_EXTENT, Shape
 from .._runtime.arguments import integer
-from ..gemm._problem import LARGEST_EXTENT, Shape
 from ._geometry import Geometry, Task, geometry_of, output_shape
 from ._implicit_gemm import operand_extents
 from ._problem import Conv2dProblemSize, Mode, Operator

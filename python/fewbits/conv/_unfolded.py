@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from .._ops.operands import handle
+from .._ops.problem import CONSTANT, Axis, Matrix, Operand, Problem, Storage
 from .._tensor import QuantizedTensor
-from ..gemm._operands import handle
-from ..gemm._problem import CONSTANT, Axis, Matrix, Operand, Problem, Storage
 
 _WORDS = {8: torch.uint8, 16: torch.int16, 32: torch.int32, 64: torch.int64}
 

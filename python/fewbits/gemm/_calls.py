@@ -10,17 +10,26 @@ import torch
 from torch._C import DisableTorchFunctionSubclass
 
 from .._native import OpClass, dtype, gemm_call
+from .._ops.kernel import Kernel, gpu_kernel
+from .._ops.operands import ABSENT, describe, handle, require_distinct_elements
+from .._ops.problem import (
+    Activation,
+    Names,
+    Operand,
+    Problem,
+    RunningSum,
+    Shape,
+    assemble,
+    result_shape,
+)
+from .._ops.refusal import Refusal
+from .._ops.results import Result, ResultKind, plan_result
+from .._ops.sum_type import require_sum_type
 from .._quant.memory import is_aligned
 from . import _cpu, _portable
 from ._gpu import running, tuning
 from ._gpu.choice import Choice, chip_of, choose
 from ._gpu.family import Constraints
-from ._kernel import Kernel, gpu_kernel
-from ._operands import ABSENT, describe, handle, require_distinct_elements
-from ._problem import Activation, Names, Operand, Problem, RunningSum, Shape, assemble, result_shape
-from ._refusal import Refusal
-from ._results import Result, ResultKind, plan_result
-from ._sum_type import require_sum_type
 
 _MOST_PREPARED = 4096
 signature = gemm_call.signature

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from .. import _native
+from .._ops.problem import D_BUFFER, OFFSETS_BUFFER, Problem
 from ._offsets import checked_ends
-from ._problem import D_BUFFER, OFFSETS_BUFFER, Problem
 
 
 class _Policy(enum.IntEnum):

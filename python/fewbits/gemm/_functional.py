@@ -6,15 +6,15 @@ from typing import Any
 import torch
 
 from .._formats.grammar import traced_text
+from .._ops.accumulator import Accumulator, as_text, seed_of
+from .._ops.sum_type import names_float32
 from .._quant.given import as_numbers
 from .._quant.operators import as_tensor
 from .._runtime.dispatch import define_composite, is_compiling, is_intercepted, is_plain
 from .._tensor import QuantizedTensor
 from . import _product
-from ._accumulator import Accumulator, as_text, seed_of
 from ._calls import multiply_by_weight
 from ._operator import recipe_for
-from ._sum_type import names_float32
 
 _NO_KEYWORDS = recipe_for("linear", None, None, False, False)
 

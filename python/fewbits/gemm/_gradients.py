@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from .._ops.activations import ACTIVATIONS
+from .._ops.problem import Shape
 from .._tensor import QuantizedTensor
-from ._activations import ACTIVATIONS
 from ._operator import (
     PARTS,
     Options,
@@ -16,7 +17,6 @@ from ._operator import (
     split,
     whole,
 )
-from ._problem import Shape
 
 
 def save_inputs(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:

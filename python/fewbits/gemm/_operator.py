@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import torch
 
 from .._formats.grammar import scheme as parse
+from .._ops.accumulator import running_sum
+from .._ops.problem import Activation, Names, Operand, Shape, require_broadcast, result_shape
+from .._ops.results import ResultKind, default_dtype, new_codes
 from .._quant.given import is_float
 from .._quant.packing import Buffers, Packing, packing_of
 from .._runtime.arguments import choice, flag, float_dtype
 from .._runtime.dispatch import define, needs_dispatcher
 from .._tensor import QuantizedTensor
-from ._accumulator import running_sum
 from ._calls import Recipe, multiply
 from ._gpu.family import Constraints
-from ._problem import Activation, Names, Operand, Shape, require_broadcast, result_shape
-from ._results import ResultKind, default_dtype, new_codes
 
 _NAMES = {
     "linear": Names("linear", "input", "weight", "residual"),

@@ -12,24 +12,24 @@ from .._formats.schemes import Scheme
 from .._layout.refs import TensorView
 from .._layout.values import as_gemm_coord
 from .._native import OpClass, complex_transform, dtype, layout
+from .._ops.accumulator import as_text, running_sum, seed_of
+from .._ops.kernel import Kernel
+from .._ops.kinds import Kind, matrix_layout, natural_result, type_of
+from .._ops.operands import handle
+from .._ops.problem import Names, Operand, assemble
+from .._ops.refusal import Refusal
+from .._ops.results import ResultKind, default_dtype, quantized_result
+from .._ops.sum_type import require_sum_type, sum_type_of
 from .._runtime.arguments import flag, integer
 from .._tensor import QuantizedTensor
 from .._tensor.quantize import quantize
 from .._tensor.tensor import check_writable
 from . import _calls
-from ._accumulator import as_text, running_sum, seed_of
 from ._calls import Arguments, Recipe
 from ._gpu.choice import CHIPS
 from ._gpu.family import Constraints
-from ._kernel import Kernel
-from ._kinds import Kind, matrix_layout, natural_result, type_of
-from ._operands import handle
 from ._operator import activation_of
 from ._plan_base import PlanBase
-from ._problem import Names, Operand, assemble
-from ._refusal import Refusal
-from ._results import ResultKind, default_dtype, quantized_result
-from ._sum_type import require_sum_type, sum_type_of
 
 Mode = _native.gemm.Mode
 

@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from .._native import dtype
-from ._refusal import Refusal, keywords_text
+from .._ops.refusal import Refusal, keywords_text
 
 
 @dataclasses.dataclass(frozen=True)

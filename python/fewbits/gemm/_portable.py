@@ -8,14 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._native import layout
-from .._quant.packing import Buffers, Packing
-from .._tensor import QuantizedTensor
-from .._tensor.quantize import quantize
-from ._activations import ACTIVATIONS
-from ._gpu.running import Runner
-from ._kernel import Kernel
-from ._offsets import checked_ends
-from ._problem import (
+from .._ops.activations import ACTIVATIONS
+from .._ops.kernel import Kernel
+from .._ops.problem import (
     A_BUFFER,
     B_BUFFER,
     BIAS_BUFFER,
@@ -26,6 +21,11 @@ from ._problem import (
     Storage,
     Sum,
 )
+from .._quant.packing import Buffers, Packing
+from .._tensor import QuantizedTensor
+from .._tensor.quantize import quantize
+from ._gpu.running import Runner
+from ._offsets import checked_ends
 
 if TYPE_CHECKING:
     from ._calls import Arguments, Recipe

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 
 from .._formats.grammar import scheme as parse
+from .._ops.accumulator import as_text
+from .._ops.kernel import Kernel
+from .._ops.results import quantized_result
+from .._ops.sum_type import names_float32
 from .._quant.packing import Buffers, Packing
 from .._tensor import QuantizedTensor
 from .._tensor.quantize import quantize
 from . import _gradients  # noqa: F401 (it registers itself)
-from ._accumulator import as_text
 from ._calls import Arguments, analyse, kernel_for
-from ._kernel import Kernel
 from ._operator import (
     Options,
     plain_values,
@@ -21,8 +23,6 @@ from ._operator import (
     result_dtype,
     shape_of_product,
 )
-from ._results import quantized_result
-from ._sum_type import names_float32
 
 
 def run(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ..._native import OpClass
-from .._problem import Problem, Sum
+from ..._ops.problem import Problem, Sum
 from .family import Chip, Config, Constraints, Family, Launch, Tile, ceil_div
 from .general import lies_along_k
 from .source import kernel_source

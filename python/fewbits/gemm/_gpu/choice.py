@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ... import _native
-from .._problem import Problem
-from .._refusal import Refusal, keywords_text
+from ..._ops.problem import Problem
+from ..._ops.refusal import Refusal, keywords_text
 from .accumulate import Accumulate
 from .decoding import DecodingWarpMma, DecodingWgmma
 from .direct import Direct

@@ -8,8 +8,8 @@ import torch
 
 from ..._formats.elements import Float, Format
 from ..._formats.schemes import Scheme
+from ..._ops.problem import Element, Operand, Problem, Storage, Sum
 from ..._tensor.from_codes import from_codes
-from .._problem import Element, Operand, Problem, Storage, Sum
 from .source import Raw
 
 LONGEST_SPAN = 128

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterable
 
-from .._problem import A_BUFFER, Matrix, Operand, Problem
+from ..._ops.problem import A_BUFFER, Matrix, Operand, Problem
 from . import gathering
 from .decoder import LONGEST_SPAN, Decoder, choose_decoder, decoder_constants
 from .family import Chip, Config, Constraints, Staging, TensorMap, Tile, ceil_div, round_up

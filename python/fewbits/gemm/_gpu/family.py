@@ -7,8 +7,8 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from ... import _native
+from ..._ops.problem import Problem, Sum
 from ..._quant.packing import ceil_div
-from .._problem import Problem, Sum
 from .source import kernel_source
 
 Tile = tuple[int, int, int]

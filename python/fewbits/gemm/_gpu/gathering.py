@@ -3,7 +3,7 @@ cpp/gemm/cuda/gatherer.cuh."""
 
 import math
 
-from .._problem import A_BUFFER, B_BUFFER, CONSTANT, GatherAxis, Operand, Problem
+from ..._ops.problem import A_BUFFER, B_BUFFER, CONSTANT, GatherAxis, Operand, Problem
 from .family import TensorMap, Tile
 
 # A pixel has a bit for each in one word.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ..._native import OpClass
-from .._problem import Problem, Sum
+from ..._ops.problem import Problem, Sum
 from .family import SUM_TYPES, Chip, Config, Constraints, Family, Launch, Tile, ceil_div
 from .source import kernel_source
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ... import _native
-from .._problem import A_BUFFER, B_BUFFER, CONSTANT, Operand, Problem
+from ..._ops.problem import A_BUFFER, B_BUFFER, CONSTANT, Operand, Problem
 from .family import Config, Family, Staging, ceil_div
 
 # Takes the buffers of cpp/gemm/call.h, alpha and beta.

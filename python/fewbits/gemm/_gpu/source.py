@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from .._problem import CONSTANT, Element, Gather, Matrix, Problem, Storage
+from ..._ops.problem import CONSTANT, Element, Gather, Matrix, Problem, Storage
 
 _AXES = ("batch[0]", "batch[1]", "batch[2]", "row", "column")
 _ACTIVATIONS = ("None", "Relu", "Relu6", "Gelu", "GeluTanh", "Silu", "Sigmoid", "Tanh")

@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from .._operands import describe_strided, element_of
-from .._problem import CONSTANT, Activation, Axis, Matrix, Operand, Problem, Shape
+from ..._ops.operands import describe_strided, element_of
+from ..._ops.problem import CONSTANT, Activation, Axis, Matrix, Operand, Problem, Shape
 from .family import Config, Launch, Staging, ceil_div, round_up, schedule_constants
 from .source import kernel_source
 

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ..._formats.elements import Float, Int
-from .._problem import (
+from ..._ops.problem import (
     A_BUFFER,
     B_BUFFER,
     CONSTANT,

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import ClassVar, NamedTuple
 
 from ..._native import OpClass
-from .._problem import A_BUFFER, B_BUFFER, CONSTANT, D_BUFFER, Problem
+from ..._ops.problem import A_BUFFER, B_BUFFER, CONSTANT, D_BUFFER, Problem
 from . import gathering
 from .family import Chip, Config, Constraints, Launch, TensorMap, Tile, ceil_div, round_up
 from .source import kernel_source, wgmma_function

@@ -4,7 +4,7 @@ Decoding in registers would do B's work again for every tile along M, and shared
 time to spare for that beside the largest tiles.
 """
 
-from .._problem import A_BUFFER, B_BUFFER, Operand
+from ..._ops.problem import A_BUFFER, B_BUFFER, Operand
 from .decoder import choose_decoder, holds_products
 from .family import Config, Staging
 from .staging import as_bfloat16, widening

@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..._ops.accumulator import Accumulator, seed_of
 from ..._runtime.arguments import float_tensor
 from ..._runtime.dispatch import is_compiling
 from ..._tensor import QuantizedTensor
 from ...conv._geometry import is_channels_last
-from ...gemm._accumulator import Accumulator, seed_of
 from . import products
 from .precision import ROLES, SEEDS, checked_options
 

@@ -9,6 +9,7 @@ import torch
 from ..._formats.elements import Int
 from ..._formats.grammar import scheme as parse
 from ..._formats.schemes import Scheme, changed
+from ..._ops.accumulator import as_text
 from ..._quant.codecs import PROPAGATE, RANDOM_BITS
 from ..._quant.given import checked_random_bits
 from ..._quant.scheme_arguments import completed, overflow_text, rounding_text, scheme_text
@@ -16,7 +17,6 @@ from ..._runtime.arguments import flag
 from ..._tensor import QuantizedTensor
 from ..._tensor.gradient_casts import gradient_overflow, quantize_reporting
 from ..._tensor.quantize import fake_quantize
-from ...gemm._accumulator import as_text
 
 ROLES = ("activations", "weights", "gradients")
 # Each role has a seed for its sums along axis 1, and one for those along axis 0.

@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch.nn.grad import conv2d_input, conv2d_weight
 
+from ..._ops.accumulator import saturates
 from ..._runtime.dispatch import define_composite
 from ..._tensor import QuantizedTensor
 from ...conv._geometry import Geometry, Task, geometry_of, output_shape
 from ...conv._operator import convolution
-from ...gemm._accumulator import saturates
 from ...gemm._operator import Options, parts_of, plain_values, product, whole
 from .precision import Precision, precision_of
 

@@ -6,8 +6,8 @@ from typing import Any
 from .. import _native
 from .._layout import swizzles
 from .._runtime.compiler import compile_kernel, target_of
-from ._gpu import tuning
-from ._gpu.choice import Choice
+from ..gemm._gpu import tuning
+from ..gemm._gpu.choice import Choice
 
 
 @dataclasses.dataclass(frozen=True)

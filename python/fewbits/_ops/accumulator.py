@@ -22,7 +22,7 @@ from .._quant.given import checked_random_bits, checked_seed
 from .._quant.operators import seed_tensor
 from .._runtime.arguments import choice, integer
 from .._runtime.dispatch import constant_when_traced, is_compiling
-from ._problem import LARGEST_EXTENT, RunningSum
+from .problem import LARGEST_EXTENT, RunningSum
 
 _CPU = torch.device("cpu")
 _DIGITS_OF_DOUBLE = 53

@@ -5,8 +5,8 @@ import torch
 
 from .._layout.values import TORCH_DTYPES
 from .._native import dtype, element
-from ._problem import Problem, Sum
-from ._refusal import Refusal
+from .problem import Problem, Sum
+from .refusal import Refusal
 
 _MET_BY = {
     Sum.Float32: (dtype.f32,),

@@ -12,9 +12,9 @@ from .._layout.values import TORCH_DTYPES, as_dtype
 from .._native import dtype, element, layout
 from .._quant.packing import packing_of
 from .._tensor import QuantizedTensor
-from ._operands import describe_layout, describe_packing, element_of
-from ._problem import Axis, Matrix, Operand, Shape
-from ._refusal import Refusal, TypeRefusal
+from .operands import describe_layout, describe_packing, element_of
+from .problem import Axis, Matrix, Operand, Shape
+from .refusal import Refusal, TypeRefusal
 
 _PLAIN_SCHEMES = {"f32": dtype.f32, "f16": dtype.f16, "bf16": dtype.bf16}
 

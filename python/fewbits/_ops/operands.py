@@ -15,7 +15,7 @@ from .._native import bytes_reached, dtype, element
 from .._quant.codecs import codec_of, native_codec
 from .._quant.packing import Packing
 from .._tensor import QuantizedTensor
-from ._problem import CONSTANT, Axis, Element, Matrix, Operand, Shape, Storage
+from .problem import CONSTANT, Axis, Element, Matrix, Operand, Shape, Storage
 
 # What an operand's buffers do not say of it, and then those: its values, scales and zero points.
 Handle = tuple[object, tuple[Any, Any, Any]]

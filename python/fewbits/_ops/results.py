@@ -16,8 +16,8 @@ from .._quant.operators import with_scales
 from .._quant.packing import Buffers, Packing, packing_of
 from .._quant.recipe import Given
 from .._runtime.arguments import FLOAT_DTYPES
-from ._operands import describe_layout, describe_strided, element_of
-from ._problem import Operand, Shape
+from .operands import describe_layout, describe_strided, element_of
+from .problem import Operand, Shape
 
 
 class ResultKind(NamedTuple):

@@ -1,0 +1,1 @@
+"""The front end of every product: it describes a call, plans it once, and launches it."""
