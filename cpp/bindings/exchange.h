@@ -6,31 +6,44 @@
 #include <vector>
 
 #include "bindings/bindings.h"
+#include "numeric/storage.h"
 #include "runtime/compile_cache.h"
 #include "runtime/stream.h"
 #include "runtime/tensor.h"
 
 namespace fewbits::bindings {
 
-// Takes anything that speaks DLPack. The caller keeps `object` alive.
-runtime::Tensor borrow(py::handle object);
+// Takes anything that speaks DLPack, and refuses a tensor that has no memory behind it. The caller
+// keeps `object` alive.
+runtime::Tensor borrow(py::handle object, const char* name = "a tensor");
 
-// The same, for its type, device and shape alone: its memory may be gone, or on any device.
-runtime::Tensor outline_of(py::handle object);
+// Returns a tensor for its type, device and shape alone. It may be on any device.
+runtime::Tensor outline_of(py::handle object, const char* name = "a tensor");
 
-// torch.get_num_threads()
+numeric::FloatType float_type(const runtime::Tensor& tensor, const char* name);
+
+// Says whether it is a torch.Tensor or a Parameter, and of no subclass.
+bool is_plain_tensor(py::handle object);
+
+bool is_grad_enabled();
 int torch_threads();
 
-// The library's own cache: "<device index> <source>" to a runtime::Kernel.
+// Returns a tensor of that many bytes on the CPU, which are not cleared.
+py::object host_memory(int64_t bytes);
+
+// The library's own cache maps "<device index> <source>" to a runtime::Kernel.
 runtime::CompileCache<py::object>& kernel_cache();
 
-// A GPU as the context of torch's current stream sees it.
+// Describes a GPU as the context of torch's current stream sees it.
 runtime::Gpu current_gpu(int index);
 
-// Torch's current stream on a GPU. The stream's context is current for as long as this lives.
+// This is torch's current stream on a GPU. The stream's context is current for as long as this lives.
 class TorchStream final : public runtime::Stream {
  public:
-  explicit TorchStream(runtime::Device device);
+  // A caller that launches the same kernels in the same order at each call may keep them in
+  // `known`, which saves looking their sources up.
+  explicit TorchStream(runtime::Device device, std::vector<runtime::Kernel>* known = nullptr);
+  ~TorchStream() override;
 
   const runtime::Gpu& gpu() const override { return gpu_; }
   void launch(const std::string& source, const runtime::LaunchShape& shape,
@@ -41,14 +54,18 @@ class TorchStream final : public runtime::Stream {
   void* handle() const { return handle_; }
 
  private:
+  runtime::Kernel load(const std::string& source) const;
+
   int index_;
   void* handle_;
   runtime::Gpu gpu_;
   runtime::ContextGuard guard_;
-  std::vector<py::object> scratch_;
+  std::vector<runtime::Kernel>* known_;
+  size_t launches_ = 0;
+  std::vector<py::object> addresses_to_free_, tensors_;
 };
 
-// Runs nothing, and notes the sources that would run: kernels can be compiled with no GPU.
+// This runs nothing, and notes the sources that would run, so that they can be compiled with no GPU.
 class RecordingStream final : public runtime::Stream {
  public:
   const runtime::Gpu& gpu() const override { return kHopper; }

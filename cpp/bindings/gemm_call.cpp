@@ -1,241 +1,188 @@
-#include "bindings/gemm_call.h"
+// Runs all the kernels of a planned product in one call from Python.
+#include <pybind11/typing.h>
 
+#include <optional>
+
+#include "bindings/fields.h"
+#include "bindings/gemm_problem.h"
+#include "bindings/quantizer.h"
 #include "gemm/run_cpu.h"
-#include "quant/host_codec.h"
 #include "runtime/errors.h"
+#include "runtime/floats.h"
 
 namespace fewbits::bindings {
 namespace {
 
-template <class T>
-T field(py::handle object, const char* name) {
-  return object.attr(name).cast<T>();
-}
-
-gemm::Axis axis_from(py::handle axis) {
-  return {field<int64_t>(axis, "stride"), field<int32_t>(axis, "run"),
-          field<int32_t>(axis, "step")};
-}
-
-gemm::Matrix matrix_from(const py::object& described) {
-  gemm::Matrix matrix{};
-  matrix.row.run = matrix.column.run = 1;
-  for (gemm::Axis& axis : matrix.batch) axis.run = 1;
-  if (described.is_none()) return matrix;
-  const py::object element = described.attr("element"), codec = element.attr("codec");
-  matrix.element = {static_cast<gemm::Storage>(field<int>(element, "storage")),
-                    field<int32_t>(element, "bits"), field<bool>(element, "is_complex"),
-                    field<bool>(element, "conjugate"),
-                    codec.is_none() ? nullptr : &codec.cast<const quant::HostCodec&>().codec};
-  const py::tuple axes = described.attr("axes");
-  for (int axis = 0; axis < gemm::kBatchAxes; ++axis) matrix.batch[axis] = axis_from(axes[axis]);
-  matrix.row = axis_from(axes[gemm::kBatchAxes]);
-  matrix.column = axis_from(axes[gemm::kBatchAxes + 1]);
-  return matrix;
-}
-
-gemm::Gather gather_from(const py::object& described) {
-  gemm::Gather gather{};
-  if (described.is_none()) return gather;
-  gather.operand = field<bool>(described, "is_a") ? gemm::Gathered::kA : gemm::Gathered::kB;
-  gather.channels = field<int32_t>(described, "channels");
-  gather.inverse_of_channels = gemm::inverse_of(gather.channels);
-  gather.image_stride = field<int64_t>(described, "image_stride");
-  const py::tuple axes = described.attr("axes");
-  for (int index = 0; index < gemm::kSpatialAxes; ++index) {
-    const py::object axis = axes[index];
-    const auto count = [&](const char* name) { return field<int32_t>(axis, name); };
-    gather.axes[index] = {count("positions"),
-                          count("taps"),
-                          count("step"),
-                          count("tap_step"),
-                          count("origin"),
-                          count("divisor"),
-                          count("extent"),
-                          field<int64_t>(axis, "stride"),
-                          gemm::inverse_of(count("positions"))};
-  }
-  return gather;
-}
-
-gemm::Call call_from(const py::object& described) {
-  gemm::Problem problem{};
-  std::array<int64_t, 4> global_scale_at;
-  gemm::Operand* operands[] = {&problem.a, &problem.b, &problem.c, &problem.d};
-  const char* names[] = {"a", "b", "c", "d"};
-  for (int index = 0; index < 4; ++index) {
-    const py::object operand = described.attr(names[index]);
-    const auto part = [&](const char* name) { return py::getattr(operand, name, py::none()); };
-    *operands[index] = {matrix_from(part("values")), matrix_from(part("scales")),
-                        matrix_from(part("zero_points")), nullptr};
-    const py::object at = part("global_scale_at");
-    global_scale_at[index] = at.is_none() ? -1 : at.cast<int64_t>();
-  }
-  problem.m = field<int32_t>(described, "m");
-  problem.n = field<int32_t>(described, "n");
-  problem.k = field<int32_t>(described, "k");
-  const py::tuple batch_shape = described.attr("batch_shape");
-  for (int axis = 0; axis < gemm::kBatchAxes; ++axis) {
-    problem.batch_shape[axis] = batch_shape[axis].cast<int32_t>();
-  }
-  problem.gather = gather_from(described.attr("gather"));
-  problem.bias = matrix_from(described.attr("bias"));
-  problem.zero_point_after = field<bool>(described, "zero_point_after");
-  if (const py::object terms = described.attr("inline_terms"); !terms.is_none()) {
-    for (int i = 0; i < 2; ++i) problem.inline_terms[i] = terms[py::int_(i)].cast<uint32_t>();
-  }
-  problem.sum = static_cast<gemm::Sum>(field<int>(described, "sum"));
-  if (const py::object sum = described.attr("accumulator"); !sum.is_none()) {
-    problem.accumulator = {&sum.attr("codec").cast<const quant::HostCodec&>().codec,
-                           field<int32_t>(sum, "chunk"), field<int32_t>(sum, "digits"), nullptr};
-  }
-  problem.is_complex = field<bool>(described, "is_complex");
-  problem.activation = static_cast<gemm::Activation>(field<int>(described, "activation"));
-  return gemm::Call(problem, global_scale_at, field<bool>(described, "grouped"));
-}
-
-// A strided tensor's storage holds everything from its first element to its last.
-gemm::Buffer buffer_from(py::handle object, const char* name, runtime::Device device) {
-  const runtime::Tensor tensor = borrow(object);
-  if (!(tensor.device == device)) {
-    throw ValueError(concat(name, " is on ", tensor.device.name(), ", not on ", device.name()));
-  }
-  int64_t span = 1;
-  for (int axis = 0; axis < tensor.rank(); ++axis) {
-    require(tensor.strides[axis] >= 0, name, " has a negative stride");
-    span += (tensor.shape[axis] - 1) * tensor.strides[axis];
-  }
-  return {static_cast<uint8_t*>(tensor.data),
-          tensor.elements() == 0 ? 0 : span * tensor.element_bytes()};
-}
-
-gemm::Complex<double> complex_from(py::handle number) {
-  const Py_complex value = PyComplex_AsCComplex(number.ptr());
-  if (PyErr_Occurred()) throw py::error_already_set();
-  return {value.real, value.imag};
-}
-
-gemm::GpuLaunch launch_from(py::handle described) {
-  gemm::GpuLaunch launch{field<std::string>(described, "source"), {}, {}};
-  launch.shape.grid[0] = field<unsigned>(described, "blocks");
-  launch.shape.threads = field<unsigned>(described, "threads");
-  launch.shape.shared_bytes = field<unsigned>(described, "shared_bytes");
-  launch.shape.cluster[0] = field<unsigned>(described, "cluster");
-  launch.shape.programmatic_launch = field<bool>(described, "programmatic_launch");
-  for (py::handle map : described.attr("maps")) {
-    launch.maps.push_back({field<int>(map, "buffer"), field<int>(map, "element_bytes"),
-                           field<std::vector<uint64_t>>(map, "sizes"),
-                           field<std::vector<uint64_t>>(map, "byte_strides"),
-                           field<std::vector<uint32_t>>(map, "box"),
-                           field<int>(map, "swizzle_bytes"),
-                           field<std::vector<std::array<int, 3>>>(map, "walk")});
-  }
-  return launch;
-}
-
-// Equal for buffers of the same types, devices, shapes, strides and alignments, on the same share
-// of a GPU. If DLPack cannot describe one, it equals nothing, so the call is checked afresh.
-py::object signature(const py::tuple& tensors) {
-  std::vector<int64_t> fields;
-  fields.reserve(64);
-  runtime::Device device;
-  for (size_t index = 0; index < tensors.size(); ++index) {
-    PyObject* object = PyTuple_GET_ITEM(tensors.ptr(), index);
-    if (object == Py_None) continue;
-    try {
-      const runtime::Tensor tensor = outline_of(object);
-      const uintptr_t address = reinterpret_cast<uintptr_t>(tensor.data);
-      const int alignment =
-          (address % 16 == 0) + (address % greater<int>(tensor.element_bytes(), 1) == 0);
-      fields.insert(fields.end(),
-                    {static_cast<int64_t>(index), bit_cast<uint32_t>(tensor.type),
-                     tensor.device_type, tensor.device_index, alignment, tensor.rank()});
-      device = tensor.device;
-      fields.insert(fields.end(), tensor.shape.begin(), tensor.shape.end());
-      fields.insert(fields.end(), tensor.strides.begin(), tensor.strides.end());
-    } catch (const std::exception&) {
-      return py::module_::import("builtins").attr("object")();
-    }
-  }
-  if (device.is_cuda()) {
-    const runtime::Gpu gpu = current_gpu(device.cuda_index);
-    fields.insert(fields.end(), {gpu.multiprocessors, gpu.largest_cluster});
-  }
-  return py::bytes(reinterpret_cast<const char*>(fields.data()), fields.size() * sizeof fields[0]);
-}
-
-struct GpuGemm {
-  GemmCall call;
-  std::vector<gemm::GpuLaunch> launches;
-  int64_t workspace_bytes;
-
-  void run(const py::tuple& tensors, py::handle alpha, py::handle beta) const {
-    const gemm::Buffers buffers = call.borrow_all(tensors);
-    const gemm::Problem problem =
-        call.call().bind(buffers, complex_from(alpha), complex_from(beta));
-    TorchStream stream(call.device());
-    gemm::run_gpu(problem, buffers, launches, workspace_bytes, stream);
-  }
+// A kernel whose result takes the place of an operand's values.
+struct Staging {
+  gemm::Role operand;
+  gemm::Call call;
+  gemm::GpuLaunch launch;
+  int64_t bytes;
 };
 
-void run_on_cpu(const GemmCall& call, int policy, const py::tuple& tensors, py::handle alpha,
-                py::handle beta) {
-  require(!call.device().is_cuda(), "run_cpu: the call is for ", call.device().name());
-  const gemm::Problem problem =
-      call.call().bind(call.borrow_all(tensors), complex_from(alpha), complex_from(beta));
-  const int threads = torch_threads();
-  const py::gil_scoped_release released;
-  gemm::run_cpu(problem, gemm::CpuPolicy(policy), threads);
-}
+// Shares one allocation out among the buffers that live only during a call.
+class Arena {
+ public:
+  static int64_t room_for(int64_t bytes) { return round_up(bytes, int64_t{256}); }
 
-// A kernel's first argument, for the tests' emulator.
-py::bytes bound(const GemmCall& call, const py::tuple& tensors, py::handle alpha, py::handle beta) {
-  const gemm::Problem problem =
-      call.call().bind(call.borrow_all(tensors), complex_from(alpha), complex_from(beta));
+  explicit Arena(void* memory) : next_(static_cast<uint8_t*>(memory)) {}
+
+  gemm::Buffer take(int64_t bytes) {
+    if (bytes == 0) return {};
+    return {std::exchange(next_, next_ + room_for(bytes)), bytes};
+  }
+
+ private:
+  uint8_t* next_;
+};
+
+class Launcher {
+ public:
+  // Takes a fewbits.gemm._program.Program.
+  explicit Launcher(const py::object& program)
+      : program_(program),
+        device_{field<int>(program, "cuda_index")},
+        call_(call_from(py::object(program.attr("problem")))),
+        policy_(field<gemm::CpuPolicy>(program, "policy")),
+        workspace_bytes_(field<int64_t>(program, "workspace_bytes")),
+        scratch_bytes_(Arena::room_for(workspace_bytes_)) {
+    for (py::handle launch : program.attr("launches")) launches_.push_back(launch_from(launch));
+    for (py::handle staging : program.attr("stagings")) {
+      const py::object problem = staging.attr("problem");
+      int64_t bytes = field<int64_t>(staging.attr("dtype"), "itemsize");
+      for (py::handle size : problem.attr("d").attr("shape")) bytes *= size.cast<int64_t>();
+      stagings_.push_back({field<gemm::Role>(staging, "buffer"), call_from(problem),
+                           launch_from(py::object(staging.attr("launch"))), bytes});
+      scratch_bytes_ += Arena::room_for(bytes);
+    }
+    if (const py::object described = program.attr("input"); !described.is_none()) {
+      const auto [codes, scales, zero_points] = input_.emplace(described, call_names().input).sizes();
+      for (gemm::Buffer each : {codes, scales, zero_points}) {
+        scratch_bytes_ += Arena::room_for(each.bytes);
+      }
+    }
+    if (const py::object described = program.attr("result"); !described.is_none()) {
+      result_.emplace(described, call_names().result);
+    }
+  }
+
+  void run(py::handle call, py::handle d) {
+    if (device_.is_cuda()) {
+      TorchStream stream(device_, &kernels_);
+      run_on_gpu(bind(call, d, scratch_bytes_ ? stream.scratch(scratch_bytes_) : nullptr), stream);
+    } else {
+      const py::object scratch = scratch_bytes_ ? host_memory(scratch_bytes_) : py::none();
+      run_on_cpu(bind(call, d, scratch_bytes_ ? borrow(scratch).data : nullptr));
+    }
+  }
+
+ private:
+  // This holds everything that the kernels take, so that they can run without Python.
+  struct Bound {
+    gemm::Buffers buffers;
+    gemm::Complex<double> alpha, beta;
+    Arena arena;
+    std::optional<quant::Operands> input, result;
+  };
+
+  Bound bind(py::handle call, py::handle d, void* scratch) const {
+    const CallNames& names = call_names();
+    Bound bound{buffers_of(call, d, device_), complex_from(names.alpha.of(call)),
+                complex_from(names.beta.of(call)), Arena(scratch), {}, {}};
+    const runtime::DefaultFloats floats;
+    if (input_) {
+      const gemm::Buffer x = bound.buffers.a.values;
+      const auto [codes, scales, zero_points] = input_->sizes();
+      bound.buffers.a = {bound.arena.take(codes.bytes), bound.arena.take(scales.bytes),
+                         bound.arena.take(zero_points.bytes)};
+      bound.input = input_->operands(call, &x, bound.buffers.a, device_);
+    }
+    if (result_) bound.result = result_->operands(call, nullptr, bound.buffers.d, device_);
+    return bound;
+  }
+
+  void run_on_cpu(const Bound& bound) const {
+    const gemm::Problem problem = call_.bind(bound.buffers, bound.alpha, bound.beta);
+    const int threads = torch_threads();
+    const py::gil_scoped_release released;
+    if (input_ || result_) {
+      const runtime::DefaultFloats floats;
+      if (input_) quant::cpu::run(quant::Operation::kQuantize, input_->recipe(), *bound.input, threads);
+      if (result_) quant::cpu::store_scales(result_->recipe(), *bound.result);
+    }
+    gemm::run_cpu(problem, policy_, threads);
+  }
+
+  void run_on_gpu(Bound bound, runtime::Stream& stream) const {
+    if (input_) quant::cuda::run(quant::Operation::kQuantize, input_->recipe(), *bound.input, stream);
+    if (result_) quant::cuda::store_scales(result_->recipe(), *bound.result, stream);
+    for (const Staging& staging : stagings_) {
+      // Its kernel reads the operand as A. A problem must have a B too, which it leaves alone.
+      gemm::Buffers own;
+      own.a = bound.buffers[staging.operand];
+      own.b.values = own.a.values;
+      own.d.values = bound.buffers[staging.operand].values = bound.arena.take(staging.bytes);
+      gemm::Problem problem = staging.call.bind(own, {1, 0}, {0, 0});
+      gemm::launch(staging.launch, problem, own, nullptr, stream);
+    }
+    gemm::Problem problem = call_.bind(bound.buffers, bound.alpha, bound.beta);
+    void* workspace = bound.arena.take(workspace_bytes_).data;
+    for (const gemm::GpuLaunch& launch : launches_) {
+      gemm::launch(launch, problem, bound.buffers, workspace, stream);
+    }
+  }
+
+  py::object program_;  // It owns the codecs and the recipes.
+  runtime::Device device_;
+  gemm::Call call_;
+  gemm::CpuPolicy policy_;
+  int64_t workspace_bytes_, scratch_bytes_;
+  std::vector<gemm::GpuLaunch> launches_;
+  std::vector<Staging> stagings_;
+  std::optional<Quantizer> input_, result_;
+  std::vector<runtime::Kernel> kernels_;
+};
+
+// Returns a kernel's first argument, for the tests' emulator.
+py::bytes bound_problem(py::handle described, py::handle call, py::handle d) {
+  const CallNames& names = call_names();
+  const gemm::Problem problem = call_from(described).bind(
+      buffers_of(call, d, {}), complex_from(names.alpha.of(call)), complex_from(names.beta.of(call)));
   return {reinterpret_cast<const char*>(&problem), sizeof problem};
-}
-
-py::tuple describe_on_cpu(const GemmCall& call, int policy) {
-  const auto [kernel, reason, dot_rows] =
-      gemm::describe_cpu(call.call().unbound(), gemm::CpuPolicy(policy));
-  return py::make_tuple(kernel, reason, dot_rows);
 }
 
 }  // namespace
 
-GemmCall::GemmCall(const py::object& problem, int cuda_index)
-    : description_(problem), device_{cuda_index}, call_(call_from(problem)) {}
-
-gemm::Buffers GemmCall::borrow_all(const py::tuple& tensors) const {
-  const int count = static_cast<int>(tensors.size());
-  require(count == gemm::kBuffers || count == gemm::kSeedBuffer, "a GEMM takes ", gemm::kSeedBuffer,
-          " buffers, and perhaps a seed");
-  gemm::Buffers buffers;
-  for (int index = 0; index < count; ++index) {
-    PyObject* tensor = PyTuple_GET_ITEM(tensors.ptr(), index);
-    if (tensor != Py_None) buffers[index] = buffer_from(tensor, gemm::buffer_name(index), device_);
-  }
-  return buffers;
-}
-
-void bind_gemm_call(py::module_& module) {
-  py::module_ calls = module.def_submodule("gemm_call");
-  calls.def("signature", &signature, "tensors"_a);
-  py::class_<GemmCall>(calls, "Call")
-      .def(py::init<const py::object&, int>(), "problem"_a, "cuda_index"_a = -1)
-      .def("run_cpu", &run_on_cpu, "policy"_a, "tensors"_a, "alpha"_a, "beta"_a)
-      .def("bound", &bound, "tensors"_a, "alpha"_a, "beta"_a)
-      .def("describe_cpu", &describe_on_cpu, "policy"_a);
-  py::class_<GpuGemm>(calls, "GpuGemm")
-      .def(
-          py::init([](const GemmCall& call, const py::iterable& launches, int64_t workspace_bytes) {
-            require(call.device().is_cuda(), "GpuGemm: the call is for the CPU");
-            GpuGemm gemm{call, {}, workspace_bytes};
-            for (py::handle launch : launches) gemm.launches.push_back(launch_from(launch));
-            return gemm;
-          }),
-          "call"_a, "launches"_a, "workspace_bytes"_a)
-      .def("run", &GpuGemm::run, "tensors"_a, "alpha"_a, "beta"_a);
+void bind_gemm_call(py::module_& parent) {
+  py::module_ module = parent.def_submodule("gemm_call");
+  bind_gemm_enums(module);
+  module.def(
+      "signature",
+      [](py::handle product, py::handle call) -> py::typing::Optional<py::bytes> {
+        return signature(product, call);
+      },
+      "product"_a, "call"_a);
+  module.def("bound_problem", &bound_problem, "problem"_a, "call"_a, "d"_a);
+  module.def(
+      "quantizing_sources",
+      [](py::handle quantization, bool only_scales) {
+        return Quantizer(quantization, call_names().input).sources(only_scales);
+      },
+      "quantization"_a, "only_scales"_a);
+  py::class_<gemm::CpuDescription>(module, "CpuDescription")
+      .def_readonly("kernel", &gemm::CpuDescription::kernel)
+      .def_readonly("reason", &gemm::CpuDescription::reason)
+      .def_readonly("gemv_rows", &gemm::CpuDescription::dot_rows);
+  module.def(
+      "describe_cpu",
+      [](py::handle problem, gemm::CpuPolicy policy) {
+        return gemm::describe_cpu(call_from(problem).unbound(), policy);
+      },
+      "problem"_a, "policy"_a);
+  py::class_<Launcher>(module, "Launcher")
+      .def(py::init<const py::object&>(), "program"_a)
+      .def("run", &Launcher::run, "call"_a, "d"_a);
 }
 
 }  // namespace fewbits::bindings

@@ -48,14 +48,6 @@ Recipe make_recipe(std::shared_ptr<HostCodec> element, std::shared_ptr<HostCodec
   return Recipe(std::move(element), std::move(own_element), scale_format, scaling);
 }
 
-FloatType float_type(const Tensor& tensor, const char* name) {
-  if (tensor.type == runtime::kFloat32) return FloatType::kFloat32;
-  if (tensor.type == runtime::kFloat16) return FloatType::kFloat16;
-  if (tensor.type == runtime::kBfloat16) return FloatType::kBfloat16;
-  require<TypeError>(tensor.type == runtime::kFloat64, name, " must be a float tensor");
-  return FloatType::kFloat64;
-}
-
 // Gathers a call's operands, having checked that the kernels stay inside each of them.
 class Call {
  public:

@@ -3,7 +3,7 @@
 //   D[m, n] = activation(alpha * sum over k of A[m, k] B[n, k] + beta * C[m, n] + bias[m, n])
 //
 // B is held as (N, K), like a layer's weight, so that both operands have K as their column axis.
-// python/fewbits/gemm/_problem.py fills this in, and the binding checks that every index within the
+// python/fewbits/_ops/problem.py fills this in, and the binding checks that every index within the
 // extents lies in memory on the right device. A kernel may read nothing else.
 #pragma once
 
@@ -89,8 +89,6 @@ struct Problem {
   // floats, or integers rounded to nearest even and saturated.
   Operand d;
   bool zero_point_after;  // D's codes are round(y / s) + z, not round(y / s + z)
-  // The bits of D's only scale and zero point, for a GPU kernel that writes them beside the codes.
-  uint32_t inline_terms[2];
 
   Sum sum;
   Accumulator accumulator;

@@ -35,12 +35,15 @@ Operands as_one_block(FloatType type, const void* input, int64_t count);
 namespace cpu {
 void run(Operation operation, const Recipe& recipe, Operands operands, int threads);
 void min_max(FloatType type, const void* input, int64_t count, void* output, int threads);
+// Fills the scales and zero points from the given ones, and touches no codes.
+void store_scales(const Recipe& recipe, Operands operands);
 }  // namespace cpu
 
 namespace cuda {
 void run(Operation operation, const Recipe& recipe, Operands operands, runtime::Stream& stream);
 void min_max(FloatType type, const void* input, int64_t count, void* output,
              runtime::Stream& stream);
+void store_scales(const Recipe& recipe, const Operands& operands, runtime::Stream& stream);
 }  // namespace cuda
 
 // The bytes that the scales take, the global one included, and where that one lies.

@@ -8,6 +8,9 @@
 
 namespace fewbits::runtime {
 
+// From this size on, malloc maps new pages for each allocation.
+inline constexpr int64_t kAlwaysMappedBytes = 32 << 20;
+
 // A hint, for memory that is about to be written in full.
 inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE

@@ -17,7 +17,6 @@ Tensor::Tensor(const dlpack::Tensor& borrowed)
     strides[axis] = borrowed.strides ? borrowed.strides[axis] : row_major;
     row_major *= shape[axis];
   }
-  require(borrowed.data || elements() == 0, "the tensor has no memory behind it");
 }
 
 int64_t Tensor::elements() const {

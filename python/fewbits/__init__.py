@@ -24,7 +24,8 @@ from ._tensor.pickling import _rebuild_quantized_tensor  # noqa: F401 (pickles n
 from ._tensor.quantize import fake_quantize, min_max, quantize
 from ._torch import transformers_hook as _transformers_hook
 from .conv._functional import conv1d, conv2d, conv3d
-from .gemm._functional import explain, linear, matmul
+from ._ops.explain import explain
+from .gemm._functional import linear, matmul
 
 if _typing.TYPE_CHECKING:
     from . import compat, distributed, nn, optim, test, webgpu

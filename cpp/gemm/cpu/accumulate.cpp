@@ -90,20 +90,22 @@ class Block {
   }
 
   template <class Place>
-  static void read_wide(const Operand& operand, const Window& window, Place place) {
+  void read_wide(const Operand& operand, Gathered side, const Window& window, Place place) const {
+    const auto term = [&](int32_t row, int32_t k) {
+      return problem_.gather.operand == side
+                 ? problem_.gathered_term<Real>(operand, window.batch, row, k)
+                 : accumulated_term<Real>(operand, window.batch, row, k);
+    };
     for (int i = 0; i < round_up(window.rows, kSpareWords); ++i) {
       for (int k = 0; k < window.columns; ++k) {
-        place(i, k) = i >= window.rows
-                          ? 0
-                          : accumulated_term<Real>(operand, window.batch, window.first_row + i,
-                                                   window.first_column + k);
+        place(i, k) = i >= window.rows ? 0 : term(window.first_row + i, window.first_column + k);
       }
     }
   }
 
   void read_a(const Source& a, const Window& window) {
     if (has_wide_terms(problem_.a)) {
-      return read_wide(problem_.a, window, [&](int i, int k) -> Real& { return room_.a[i][k]; });
+      return read_wide(problem_.a, Gathered::kA, window, [&](int i, int k) -> Real& { return room_.a[i][k]; });
     }
     decode(a, window);
     std::copy_n(&room_.decoded[0][0], window.rows * kDepth, &room_.a[0][0]);
@@ -111,7 +113,7 @@ class Block {
 
   void read_b(const Source& b, const Window& window) {
     if (has_wide_terms(problem_.b)) {
-      return read_wide(problem_.b, window, [&](int j, int k) -> Real& { return room_.b[k][j]; });
+      return read_wide(problem_.b, Gathered::kB, window, [&](int j, int k) -> Real& { return room_.b[k][j]; });
     }
     decode(b, window);
     float* floats = kIsDouble<Real> ? room_.transposed[0] : reinterpret_cast<float*>(room_.b[0]);

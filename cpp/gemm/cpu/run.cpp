@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "gemm/accumulate.h"
 #include "gemm/cpu/accumulate.h"
 #include "gemm/cpu/depthwise.h"
 #include "gemm/cpu/dots.h"
@@ -59,9 +60,10 @@ void run(const Problem& problem, CpuPolicy policy, int threads) {
   const Gathered gathered = problem.gather.operand;
   std::optional<Patches> patches;
   if (gathered != Gathered::kNone) {
-    require(!problem.accumulator.codec || !Patches::obstacle(problem, Arithmetic::kFloat),
-            "an accumulator gathers patches from plain floats alone");
-    patches.emplace(kernels, gathered == Gathered::kA ? problem.a : problem.b, problem.gather);
+    const Operand& source = gathered == Gathered::kA ? problem.a : problem.b;
+    require(!problem.accumulator.codec || has_wide_terms(source) || !Patches::obstacle(problem, Arithmetic::kFloat),
+            "an accumulator gathers patches from plain numbers alone");
+    patches.emplace(kernels, source, problem.gather);
   }
   const Source& a = gathered == Gathered::kA ? *patches : a_matrix;
   const Source& b = gathered == Gathered::kB ? *patches : b_matrix;

@@ -36,24 +36,6 @@ struct NeedsOf {
 template <class Config>
 inline constexpr Gathered kGathered = formats_of<Config>().gather.operand;
 
-// Storing a given scale by a kernel of its own would take a tenth of a short convolution's time.
-// So the product reads it from `argument`, its own parameter, and stores it when it is done.
-FB_INLINE Problem reading_inline_terms(Problem pinned, const Problem& argument) {
-  auto* terms = const_cast<uint32_t*>(argument.inline_terms);
-  pinned.d.scales.data = reinterpret_cast<uint8_t*>(terms);
-  pinned.d.zero_points.data = reinterpret_cast<uint8_t*>(terms + 1);
-  return pinned;
-}
-
-FB_INLINE void store_inline_terms(const Problem& problem) {
-  if (blockIdx.x != 0 || threadIdx.x != 0) return;
-  const auto store = [](const Matrix& matrix, uint32_t bits) {
-    if (matrix.is_present()) store_bits(matrix.data, 0, matrix.element.bits, bits);
-  };
-  store(problem.d.scales, problem.inline_terms[0]);
-  store(problem.d.zero_points, problem.inline_terms[1]);
-}
-
 // sum + a b, as the kernels without tensor cores take it.
 template <class Term, class Sum>
 FB_INLINE Sum plus_product(Term a, Term b, Sum sum) {

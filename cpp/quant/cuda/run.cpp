@@ -44,6 +44,12 @@ class Source {
   Source& set(const char* name, bool value) { return set(name, "bool", value); }
   Source& set(const char* name, int value) { return set(name, "int", value); }
 
+  // The kernel must then wait for the one ahead of it before it touches memory.
+  Source& launch_programmatically(bool is_programmatic) {
+    is_programmatic_ = is_programmatic;
+    return *this;
+  }
+
   void launch(const char* kernel, int64_t thread_blocks, int threads, Arguments& arguments,
               runtime::Stream& stream, const std::string& bounds = "") {
     require(thread_blocks >> 31 == 0, "the tensor is too large for one launch: split it");
@@ -54,6 +60,7 @@ class Source {
     runtime::LaunchShape shape;
     shape.grid[0] = static_cast<unsigned>(thread_blocks);
     shape.threads = threads;
+    shape.programmatic_launch = is_programmatic_;
     void* pointers[] = {&arguments};
     stream.launch(text_, shape, pointers);
   }
@@ -65,6 +72,7 @@ class Source {
   }
 
   std::string text_, constants_;
+  bool is_programmatic_ = false;
 };
 
 int64_t next_power_of_two(int64_t n) {
@@ -310,6 +318,20 @@ void run(Operation operation, const Recipe& recipe, Operands operands, runtime::
     arguments.block_keys = measure(operands, has_zeros, stream);
   choose_scales(recipe, arguments, stream);
   convert_elements(operation, recipe, arguments, stream);
+}
+
+void store_scales(const Recipe& recipe, const Operands& operands, runtime::Stream& stream) {
+  Arguments arguments = arguments_for(operands);
+  const int64_t thread_blocks = ceil_div(arguments.blocks, kThreads);
+  if (recipe.scaling.zero_point != ZeroPoint::kNone && thread_blocks > 1) {
+    stream.zero(operands.zero_points, zero_point_bytes(recipe.element->codec, operands));
+  }
+  Source("given_scales.cuh", arguments)
+      .describe(recipe, recipe.own_source, operands)
+      .set("kSearches", false)
+      .set("kStoresScales", true)
+      .launch_programmatically(stream.gpu().capability == 90)
+      .launch("store_given_scales", thread_blocks, kThreads, arguments, stream);
 }
 
 void min_max(FloatType type, const void* input, int64_t count, void* output,

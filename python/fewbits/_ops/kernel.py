@@ -1,34 +1,48 @@
-"""What a plan or explain() says of the kernel that a call runs."""
+"""What a plan or `explain` says of the kernels that a call runs."""
 
 import dataclasses
-from typing import Any
 
-from .. import _native
-from .._layout import swizzles
+from .._native.gemm import GemmCoord, Swizzle
 from .._runtime.compiler import compile_kernel, target_of
-from ..gemm._gpu import tuning
-from ..gemm._gpu.choice import Choice
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A chosen kernel. Only a GPU's has more than a `name` and `notes`."""
+    """The kernel that a plan chose. Only a GPU's has the attributes after `launches`.
+
+    Attributes:
+        name: its family, such as "wgmma".
+        notes: why no faster kernel takes the problem, and what else there is to know.
+        launches: every kernel and copy that the call runs, in order, each with its purpose.
+        arch: the compute capability that it is written for.
+        tile, stages, cluster, swizzle, split_k: the keywords that make a plan choose it again.
+        shared_bytes: the shared memory of a thread block.
+        source: its CUDA source.
+
+    >>> kernel = fb.gemm.Gemm("int8:row", "int8:row").kernel((4096, 4096, 4096))
+    >>> kernel.name, kernel.split_k
+    ('wgmma', 1)
+    """
+
+    __module__ = "fewbits.gemm"
 
     name: str
     notes: tuple[str, ...]
+    launches: tuple[str, ...] = ()
     arch: int | None = None
-    tile: _native.gemm.GemmCoord | None = None
+    tile: GemmCoord | None = None
     stages: int | None = None
     cluster: tuple[int, int] | None = None
-    swizzle: Any = None
+    swizzle: Swizzle | None = None
     split_k: int | None = None
     shared_bytes: int | None = None
     source: str | None = dataclasses.field(default=None, repr=False)
-    place: str = dataclasses.field(default="on the CPU", repr=False)  # of one that has no tile
+    # This says where a kernel that has no tile runs.
+    place: str = dataclasses.field(default="on the CPU", repr=False)
 
     @property
     def registers(self) -> int | None:
-        """Of a thread, at launch. This compiles the kernel, which needs NVRTC but no GPU."""
+        """The registers of a thread at launch. This compiles it, which needs NVRTC but no GPU."""
         if self.source is None or self.arch is None:
             return None
         return compile_kernel(self.source, target_of(self.arch)).registers
@@ -41,27 +55,6 @@ class Kernel:
                 f"stages {self.stages}, cluster {self.cluster}, split_k {self.split_k}, "
                 f"{type(self.swizzle).__name__}, {self.shared_bytes} bytes of shared memory"
             )
-        return "\n".join([head, *(f"- {note}" for note in self.notes)])
-
-
-def gpu_kernel(choice: Choice) -> Kernel:
-    family, tuned = choice.family, tuning.winner(choice)
-    config = tuned or choice.configs[0]
-    notes = [f"no faster kernel: {reason}" for reason in choice.passed_over]
-    notes += family.notes(config)
-    if config.parallel:
-        notes.append("a second kernel adds the slices of K")
-    if tuned:
-        notes.append("tune() chose this configuration")
-    return Kernel(
-        family.name,
-        tuple(notes),
-        family.chip.capability,
-        _native.gemm.GemmCoord(config.tile),
-        config.stages,
-        config.cluster,
-        getattr(swizzles, config.swizzle)(),
-        config.split_k,
-        family.shared_bytes(config),
-        family.launch(config).source,
-    )
+        steps = [f"{number}. {step}" for number, step in enumerate(self.launches, 1)]
+        notes = [f"- {note}" for note in self.notes]
+        return "\n".join([head, *notes, *["Each call runs:"] * bool(steps), *steps])

@@ -1,25 +1,22 @@
-"""Tensors, quantized tensors and tensor views as a GEMM's operands."""
+"""Describes tensors, quantized tensors and tensor views to the kernels."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from .._formats.elements import Format, Int
 from .._formats.grammar import scheme
 from .._layout.layouts import StridedLayout
-from .._layout.refs import TensorView
 from .._layout.values import TORCH_DTYPES
-from .._native import bytes_reached, dtype, element
+from .._native import dtype, element
+from .._native.gemm_call import Storage
 from .._quant.codecs import codec_of, native_codec
 from .._quant.packing import Packing
 from .._tensor import QuantizedTensor
-from .problem import CONSTANT, Axis, Element, Matrix, Operand, Shape, Storage
-
-# What an operand's buffers do not say of it, and then those: its values, scales and zero points.
-Handle = tuple[object, tuple[Any, Any, Any]]
-ABSENT: Handle = (None, (None, None, None))
+from .call import Held, Tensorlike, buffers_of
+from .problem import CONSTANT, Axis, Element, Matrix, Operand, Shape
 
 _FLOAT_STORAGES = {
     "f32": Storage.Float32,
@@ -31,39 +28,25 @@ _FLOAT_STORAGES = {
 _DTYPES_OF_TORCH = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 
-def handle(x: Any) -> Handle:
-    """This is on every call's path."""
-    if type(x) is not torch.Tensor and isinstance(x, QuantizedTensor):
-        # Hashing a packing is slow. Whoever keeps this key keeps the packing too.
-        return id(x._packing), (x._codes, x._scales, x._zero_points)
-    if isinstance(x, torch.Tensor):
-        return None, (
-            x.resolve_neg().resolve_conj() if x.is_neg() or x.is_conj() else x,
-            None,
-            None,
-        )
-    if isinstance(x, TensorView):
-        ref, memory = x.ref(), x.ref()._memory
-        memory.require_bytes(bytes_reached(ref.dtype, ref.layout(), x.extent()), "a tensor view")
-        return (ref.dtype, ref.layout(), x.extent()), (memory.tensor, None, None)
-    return type(x), ABSENT[1]
+class Operands(NamedTuple):
+    """These describe the tensors of a call, each on its own axes. D is what the kernel writes."""
+
+    a: Operand
+    b: Operand
+    c: Operand | None
+    bias: Operand | None
+    d: Operand
 
 
-def describe(x: Any, name: str) -> Operand:
-    """`name` is the function's and the argument's."""
-    if not isinstance(x, torch.Tensor | TensorView):
-        raise TypeError(f"{name} is a {type(x).__name__}; it must be a tensor")
-    if isinstance(x, torch.Tensor) and (x.layout != torch.strided or x.is_nested):
-        raise TypeError(f"{name} is sparse or nested; it must be dense")
-    buffers = handle(x)[1]
-    values = buffers[0]
+def describe(x: Tensorlike, name: str) -> Operand:
+    """`name` is what messages call it, with the function's name in front."""
     if isinstance(x, QuantizedTensor):
         operand = describe_packing(x._packing)
-    elif isinstance(x, TensorView):
-        operand = describe_layout(x.ref().dtype, x.ref().layout(), x.extent(), name)
+    elif isinstance(x, Held):
+        operand = describe_layout(x.dtype, x.layout, x.shape, name)
     else:
-        operand = describe_strided(element_of(x.dtype, name), values.shape, values.stride())
-    addresses = [each.data_ptr() for each in buffers if each is not None]
+        operand = describe_strided(element_of(x.dtype, name), x.shape, x.stride())
+    addresses = [each.data_ptr() for each in buffers_of(x) if each is not None]
     return operand._replace(is_aligned=not any(address % 16 for address in addresses))
 
 
@@ -73,7 +56,7 @@ def describe_strided(element: Element, shape: Sequence[int], strides: Sequence[i
     return Operand(element.name, tuple(shape), Matrix(element, axes))
 
 
-def describe_layout(kind: Any, layout: StridedLayout, extent: Shape, name: str) -> Operand:
+def describe_layout(kind: dtype, layout: StridedLayout, extent: Shape, name: str) -> Operand:
     if len(extent) != 2:
         raise ValueError(f"{name} has the layout {layout.kind.name}; it must have a matrix layout")
     found = element_of(kind, name)
@@ -158,7 +141,12 @@ def _element_of_format(given: Format) -> Element:
 
 
 def require_distinct_elements(operand: Operand, name: str) -> None:
-    """Of a result. Like torch, it refuses only what surely overlaps."""
-    pairs = zip(operand.values.axes, operand.shape, strict=True)
-    if any(axis == CONSTANT and size > 1 for axis, size in pairs) and 0 not in operand.shape:
-        raise ValueError(f"{name} has elements that share memory; pass a tensor without overlaps")
+    """Refuses a result in which two indices might name one element, as after expand or unfold."""
+    walks = []
+    for axis, size in zip(operand.values.axes, operand.shape, strict=True):
+        walks += [(axis.stride, -(-size // axis.run)), (axis.step, min(axis.run, size))]
+    reach = 0
+    for stride, count in sorted(walks):
+        if count > 1 and stride <= reach and 0 not in operand.shape:
+            raise ValueError(f"{name} has elements that share memory; pass one without overlaps")
+        reach += (count - 1) * stride

@@ -1,58 +1,30 @@
-"""A GEMM call as data, mirroring cpp/gemm/problem.h, and the rules that shapes follow."""
+"""A product as the kernels see it. cpp/gemm/problem.h has the same fields."""
 
-import enum
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from .._formats.elements import Format
+from .._native.gemm_call import Activation, Storage, Sum
+from .._native.quant import Codec
 
 BATCH_AXES = 3
 # Kernels count in 32 bits, and a tile may reach past the end.
 LARGEST_EXTENT = 2**31 - 2**12
-# Where each operand's values lie among a call's buffers (cpp/gemm/call.h).
-A_BUFFER, B_BUFFER, C_BUFFER, D_BUFFER = 0, 3, 6, 9
-BIAS_BUFFER, OFFSETS_BUFFER = 12, 13
 
 Shape = tuple[int, ...]
 
 
-class Storage(enum.IntEnum):
-    Absent = 0
-    Float32 = 1
-    Float16 = 2
-    Bfloat16 = 3
-    Float64 = 4
-    Tfloat32 = 5
-    Signed = 6
-    Unsigned = 7
-    Codes = 8
-
-
-class Sum(enum.IntEnum):
-    Integer = 0
-    Float32 = 1
-    Float64 = 2
-
-
-class Activation(enum.IntEnum):
-    none = 0
-    relu = 1
-    relu6 = 2
-    gelu = 3
-    gelu_tanh = 4
-    silu = 5
-    sigmoid = 6
-    tanh = 7
-
-
 class Element(NamedTuple):
-    name: str  # as fewbits.dtype has it ("s8", "bf16"), or else as a scheme does ("e4m3")
+    name: str  # This is fewbits.dtype's name, such as "s8", or else a scheme's, such as "e4m3".
     storage: Storage
     bits: int
     is_complex: bool = False
     conjugate: bool = False
-    codec: Any = None
-    needs_double: bool = False  # to encode it
-    format: Any = None  # beside a codec
+    # Only the elements of a format have the last three.
+    codec: Codec | None = None
+    needs_double: bool = False
+    format: Format | None = None
 
     @property
     def is_integer(self) -> bool:
@@ -71,7 +43,7 @@ CONSTANT = Axis()
 
 
 class Matrix(NamedTuple):
-    """In a Problem its axes are the three of the batch, then the row and the column."""
+    """In a Problem, its axes are the three of the batch, and then the row and the column."""
 
     element: Element
     axes: tuple[Axis, ...]
@@ -86,15 +58,15 @@ class Matrix(NamedTuple):
 
 
 class Operand(NamedTuple):
-    label: str  # for messages: its scheme or dtype
+    label: str  # Messages name its scheme or dtype by this.
     shape: Shape
     values: Matrix
     scales: Matrix | None = None
     zero_points: Matrix | None = None
-    global_scale_at: int | None = None  # in bytes, among the scales
+    global_scale_at: int | None = None  # This counts bytes from the start of the scales.
     zero_point_after: bool = False
-    is_aligned: bool = True  # whether each of its buffers starts at a multiple of 16 bytes
-    widened_from: Any = None  # the narrower format that all its values belong to
+    is_aligned: bool = True  # It is if each of its buffers starts at a multiple of 16 bytes.
+    widened_from: Format | None = None  # All its values belong to this narrower format.
 
     @property
     def matrices(self) -> list[Matrix]:
@@ -105,22 +77,22 @@ class Operand(NamedTuple):
         return self.scales is not None and self.scales.column != CONSTANT
 
     def with_axes(self, sources: Sequence[int | None], shape: Shape) -> "Operand":
-        """Axis i becomes what axis sources[i] was; along a None the operand is constant."""
+        """Makes axis i what axis sources[i] was. The operand is constant along a None."""
 
-        def moved(matrix: Any) -> Any:
-            return matrix and Matrix(
+        def moved(matrix: Matrix) -> Matrix:
+            return Matrix(
                 matrix.element, tuple(CONSTANT if i is None else matrix.axes[i] for i in sources)
             )
 
         return self._replace(
             shape=shape,
             values=moved(self.values),
-            scales=moved(self.scales),
-            zero_points=moved(self.zero_points),
+            scales=self.scales and moved(self.scales),
+            zero_points=self.zero_points and moved(self.zero_points),
         )
 
     def with_new_axis(self, at: int) -> "Operand":
-        """`at` is negative, and counts among the result's axes."""
+        """Adds an axis of size 1. `at` is negative, and counts among the new axes."""
         rank, at = len(self.shape), len(self.shape) + 1 + at
         sources = [*range(at), None, *range(at, rank)]
         return self.with_axes(sources, (*self.shape[:at], 1, *self.shape[at:]))
@@ -136,9 +108,9 @@ class Operand(NamedTuple):
 
 
 class RunningSum(NamedTuple):
-    """A simulated accumulator."""
+    """This is what kernels know of a simulated accumulator."""
 
-    codec: Any
+    codec: Codec
     chunk: int
     digits: int
     needs_double: bool
@@ -156,16 +128,16 @@ class GatherAxis(NamedTuple):
     origin: int = 0
     divisor: int = 1
     extent: int = 1
-    stride: int = 0  # in bits
+    stride: int = 0  # This counts bits.
 
 
 class Gather(NamedTuple):
-    """How a convolution reads A or B: cpp/gemm/gather.h."""
+    """Says how a convolution reads A or B, as cpp/gemm/gather.h describes."""
 
     is_a: bool
     channels: int
     image_stride: int
-    axes: tuple[GatherAxis, ...]  # three, the outermost first
+    axes: tuple[GatherAxis, ...]  # There are three, and the outermost comes first.
 
 
 class Problem(NamedTuple):
@@ -175,15 +147,14 @@ class Problem(NamedTuple):
     batch_shape: Shape
     grouped: bool
     a: Operand
-    b: Operand  # as (N, K)
+    b: Operand  # Its shape is (N, K).
     c: Operand | None
     bias: Matrix | None
     d: Operand
-    activation: Activation
-    unit_alpha: bool
+    activation: Activation = Activation.none
+    unit_alpha: bool = True
     accumulator: RunningSum | None = None
     gather: Gather | None = None
-    inline_terms: tuple[int, int] | None = None  # see cpp/gemm/problem.h
 
     @property
     def parts(self) -> int:
@@ -216,42 +187,6 @@ def _is_whole(operand: Operand) -> bool:
     return all(each.is_integer for each in numbers) and not operand.scales_change_along_k
 
 
-class Names(NamedTuple):
-    """What the caller calls things, for messages."""
-
-    function: str
-    a: str
-    b: str
-    c: str
-
-
-def result_shape(names: Names, a: Shape, b: Shape, grouped: bool = False) -> Shape:
-    """As torch.matmul's, but for `b` as [..., N, K]. Sizes may be symbolic."""
-    for name, shape in ((names.a, a), (names.b, b)):
-        if not shape:
-            raise ValueError(f"{names.function}: {name} has no axes; it needs one at least")
-    if a[-1] != b[-1]:
-        lines = "columns" if names.b == "weight" else "rows"
-        raise ValueError(
-            f"{names.function}: {names.a} has {a[-1]} columns but {names.b} has {b[-1]} {lines}"
-        )
-    if grouped:
-        if (len(a), len(b)) != (2, 3):
-            raise ValueError(
-                f"{names.function}: with offsets, a must be (M, K) and b (groups, K, N), but they "
-                f"have {len(a)} and {len(b)} axes"
-            )
-        return a[0], b[1]
-    rank = max(len(a[:-2]), len(b[:-2]))
-    batches = [(1,) * (rank - len(shape[:-2])) + tuple(shape[:-2]) for shape in (a, b)]
-    if any(x != y and x != 1 and y != 1 for x, y in zip(*batches, strict=True)):
-        raise ValueError(
-            f"{names.function}: the batch shapes of {names.a}, {tuple(a[:-2])}, and of {names.b}, "
-            f"{tuple(b[:-2])}, do not broadcast"
-        )
-    return (*(y if x == 1 else x for x, y in zip(*batches, strict=True)), *a[-2:-1], *b[-2:-1])
-
-
 def require_broadcast(function: str, name: str, shape: Shape, target: Shape) -> None:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     if len(shape) > len(target) or any(size != 1 and size != full for size, full in pairs):
@@ -261,114 +196,11 @@ def require_broadcast(function: str, name: str, shape: Shape, target: Shape) -> 
         )
 
 
-def assemble(
-    names: Names,
-    a: Operand,
-    b: Operand,
-    c: Operand | None,
-    bias: Operand | None,
-    d: Operand,
-    *,
-    activation: Activation,
-    grouped: bool,
-    unit_alpha: bool,
-    accumulator: RunningSum | None = None,
-) -> Problem:
-    """`b` is [..., N, K] and `bias` [..., N], and `d` has the result_shape."""
-    if c:
-        require_broadcast(names.function, names.c, c.shape, d.shape)
-        c = c.broadcast(d.shape)
-    if len(b.shape) == 1:
-        b, c, d = b.with_new_axis(-2), c and c.with_new_axis(-1), d.with_new_axis(-1)
-    if len(a.shape) == 1:
-        a, c, d = a.with_new_axis(-2), c and c.with_new_axis(-2), d.with_new_axis(-2)
-    batch, (m, n), k = b.shape[:1] if grouped else d.shape[:-2], d.shape[-2:], a.shape[-1]
-    if bias:
-        require_broadcast(names.function, "bias", bias.shape, (*batch, n))
-        bias = bias.broadcast((*batch, n)).with_new_axis(-2)
-    if k == 0:
-        a, b = (Operand(each.label, each.shape, each.values) for each in (a, b))
-    if k <= 1:
-        a, b = (each.with_axes([*range(len(each.shape) - 1), None], each.shape) for each in (a, b))
-
-    extents = [(m, k), (n, k), (m, n), (m, n), (m, n)]
-    operands = [
-        each and each.broadcast((*batch, *extent))
-        for each, extent in zip((a, b, c, bias, d), extents, strict=True)
-    ]
-    if not grouped:
-        operands = _merge_batch_axes(operands)
-    shape = operands[-1].shape  # type: ignore[union-attr]
-    batch, m = shape[:-2], shape[-2]
-    if len(batch) > BATCH_AXES or max(m, n, k, math.prod(batch)) > LARGEST_EXTENT:
-        raise ValueError(
-            f"{names.function}: M = {m}, N = {n}, K = {k} and the batch {batch} pass a limit: "
-            f"{LARGEST_EXTENT} each, and {BATCH_AXES} batch axes that strides cannot merge"
-        )
-    padding = (1,) * (BATCH_AXES - len(batch))
-    full: list[Any] = [each and each.broadcast(padding + each.shape) for each in operands]
-    a, b, c, bias, d = full
-    problem = Problem(
-        m, n, k, padding + batch, grouped, a, b, c, bias and bias.values, d, activation, unit_alpha
-    )._replace(accumulator=accumulator)
-    _require_fitting_types(names.function, problem)
-    return problem
-
-
-def _require_fitting_types(function: str, problem: Problem) -> None:
-    is_complex = problem.d.values.element.is_complex
-    if not is_complex and (
-        problem.is_complex or (problem.bias and problem.bias.element.is_complex)
-    ):
-        raise TypeError(f"{function}: an operand is complex, but the result is {problem.d.label}")
-    if is_complex and problem.accumulator:
-        raise ValueError(f"{function}: a complex result takes no accumulator")
-    if is_complex and problem.activation:
-        raise ValueError(f"{function}: a complex result takes no activation")
-
-
 def merged_axis(outer: Axis, inner: Axis, inner_extent: int) -> Axis | None:
-    """The one axis that walks both, if there is one."""
+    """Returns the one axis that walks both, if there is one."""
     if inner_extent == 1:
         return outer
     runs, rest = divmod(inner_extent, inner.run)
     return inner if outer == Axis(runs * inner.stride) and not rest else None
 
 
-def _merge_batch_axes(operands: list[Operand | None]) -> list[Operand | None]:
-    """Folds each batch axis into the next where strides allow, the last one into M."""
-    rank = len(operands[0].shape)  # type: ignore[union-attr]
-    for outer in reversed(range(rank - 2)):
-        shape = operands[-1].shape  # type: ignore[union-attr]
-        into_m = outer == len(shape) - 3
-        merged: list[Operand | None] = []
-        for index, operand in enumerate(operands):
-            # B has no M axis, and a bias may not change along it.
-            must_be_constant = into_m and index in (1, 3)
-            merged.append(operand and _merge_pair(operand, outer, must_be_constant))
-        if merged.count(None) == operands.count(None):
-            operands = merged
-    return operands
-
-
-def _merge_pair(operand: Operand, outer: int, must_be_constant: bool) -> Operand | None:
-    shape = list(operand.shape)
-    outer_extent = shape.pop(outer)
-    inner_extent = shape[outer]
-    if not must_be_constant:
-        shape[outer] *= outer_extent
-    fields: dict[str, Any] = {}
-    for name in ("values", "scales", "zero_points"):
-        if matrix := getattr(operand, name):
-            outer_axis, inner_axis = matrix.axes[outer : outer + 2]
-            if outer_extent == 1:
-                axis = inner_axis
-            elif must_be_constant:
-                axis = inner_axis if outer_axis == CONSTANT else None
-            else:
-                axis = merged_axis(outer_axis, inner_axis, inner_extent)
-            if axis is None:
-                return None
-            axes = (*matrix.axes[:outer], axis, *matrix.axes[outer + 2 :])
-            fields[name] = Matrix(matrix.element, axes)
-    return operand._replace(shape=tuple(shape), **fields)

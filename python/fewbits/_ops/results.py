@@ -1,92 +1,134 @@
-"""Where a product's result goes: a new tensor, a tensor view, or codes under given scales."""
+"""Works out what a product returns, allocates it, and hands it to a caller's `out`."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from .._formats.schemes import Scheme
 from .._layout.layouts import packed
 from .._layout.refs import zeroed_view
 from .._layout.values import TORCH_DTYPES
 from .._native import dtype, layout
-from .._quant.given import as_numbers, implied_scheme, is_float
-from .._quant.operators import with_scales
-from .._quant.packing import Buffers, Packing, packing_of
-from .._quant.recipe import Given
+from .._quant.packing import Buffers, Packing, strides_of
 from .._runtime.arguments import FLOAT_DTYPES
-from .operands import describe_layout, describe_strided, element_of
-from .problem import Operand, Shape
+from .._tensor import QuantizedTensor
+from .call import OUT_SCALES, Call, Held, Tensorlike
+from .operands import describe_layout, describe_packing, describe_strided, element_of
+from .problem import Operand, Shape, require_broadcast
+from .product import Product
+from .quantizing import Quantization
 
 
-class ResultKind(NamedTuple):
-    type: dtype | torch.dtype | None = None  # None follows a
-    order: layout = layout.RowMajor
+class Outline(NamedTuple):
+    """Describes a new tensor, quantized tensor or tensor view."""
+
+    shape: Shape
+    order: Shape
+    dtype: torch.dtype | dtype  # Only a view has one of fewbits' own.
+    device: torch.device
+    view_layout: layout | None = None
+    quantization: Quantization | None = None
+
+    def in_order(self, order: Shape) -> "Outline":
+        quantization = self.quantization and self.quantization.in_order(order)
+        return self._replace(order=order, quantization=quantization)
+
+    def describe(self) -> Operand:
+        if self.quantization:
+            return describe_packing(self.quantization.packing)
+        if isinstance(self.dtype, dtype):
+            return describe_layout(self.dtype, packed(self.view_layout, self.shape), self.shape, "")
+        strides = strides_of(self.shape, self.order)
+        return describe_strided(element_of(self.dtype, "the result"), self.shape, strides)
+
+    def allocator(self, is_cleared: bool = False) -> Callable[[], Tensorlike]:
+        if isinstance(self.dtype, dtype):
+            return lambda: Held(zeroed_view(self.dtype, self.view_layout, self.shape, self.device))
+        if self.quantization:
+            return _quantized_allocator(self.quantization.packing, self.dtype, self.device, is_cleared)
+        allocate = _allocator(self.shape, self.order, self.dtype, self.device)
+        return (lambda: allocate().zero_()) if is_cleared else allocate
 
 
-class Result(NamedTuple):
-    operand: Operand
-    allocate: Callable[[], Any]
-
-
-def default_dtype(a: Any) -> torch.dtype:
-    return a.dtype if getattr(a, "dtype", None) in FLOAT_DTYPES else torch.float32
-
-
-def plan_result(
-    kind: ResultKind, a: Any, shape: Shape, device: torch.device, *, cleared: bool
-) -> Result:
-    """A tensor where torch has the type and the layout, and otherwise a tensor view."""
-    wanted = default_dtype(a) if kind.type is None else kind.type
-    torch_type = wanted if isinstance(wanted, torch.dtype) else TORCH_DTYPES.get(wanted)
-    if torch_type is None or kind.order not in (layout.RowMajor, layout.ColumnMajor):
-        return _plan_view(wanted, kind.order, shape, device)
-    strides = torch.empty(shape, device="meta").stride()
-    if kind.order is layout.ColumnMajor and len(shape) > 1:
-        strides = (*strides[:-2], 1, max(shape[-2], 1))
+def _allocator(
+    shape: Shape, order: Shape | None, kind: torch.dtype, device: torch.device
+) -> Callable[[], torch.Tensor]:
     # Of the ways to allocate, this one takes the least time to parse its arguments.
-    allocate = functools.partial(
-        torch.empty_strided, shape, strides, dtype=torch_type, device=device
-    )
-    operand = describe_strided(element_of(torch_type, "the result"), shape, strides)
-    return Result(operand, (lambda: allocate().zero_()) if cleared else allocate)
+    strides = strides_of(shape, range(len(shape)) if order is None else order)
+    return functools.partial(torch.empty_strided, shape, strides, dtype=kind, device=device)
 
 
-def _plan_view(kind: Any, order: layout, shape: Shape, device: torch.device) -> Result:
+def _quantized_allocator(
+    packing: Packing, kind: torch.dtype, device: torch.device, is_cleared: bool
+) -> Callable[[], QuantizedTensor]:
+    makers = [each and _allocator(each[0], None, each[1], device) for each in packing.buffer_types]
+    # A kernel leaves the bits that pad a row as they are.
+    is_cleared = is_cleared or packing.scheme.element.bits % 8 != 0
+
+    def allocate() -> QuantizedTensor:
+        buffers = Buffers._make([make and make() for make in makers])
+        if is_cleared:
+            buffers.codes.zero_()
+        return QuantizedTensor(packing, buffers, kind)
+
+    return allocate
+
+
+def default_dtype(a: Tensorlike) -> torch.dtype:
+    return a.dtype if a.dtype in FLOAT_DTYPES else torch.float32  # type: ignore[return-value]
+
+
+def outline_of(product: Product, call: Call) -> Outline:
+    """Checks the shapes of a call, and describes its result. Sizes may be symbolic."""
+    function, shape, device = product.function, product.result_shape(call), call.a.device
+    if call.c is not None:
+        require_broadcast(function, product.name_of("c"), tuple(call.c.shape), shape)
+    order, kind = product.result_order(call, len(shape)), product.out_dtype or default_dtype(call.a)
+    if product.out_scheme is not None:
+        floats = torch.empty_strided(shape, strides_of(shape, order), dtype=torch.float32, device="meta")
+        found = Quantization.of(floats, product.out_scheme, None, function, "out_", call)
+        outline = Outline(shape, order, kind, device, quantization=found)
+        return outline.in_order(order) if is_encoded(product, outline.in_order(order)) else outline
+    if any(getattr(call, name) is not None for name in OUT_SCALES):
+        needed = "a scheme as d" if product.kinds else "an out_scheme"
+        raise ValueError(f"{function}: out_scale, out_zero_point and out_global_scale need {needed}")
+    if product.out_layout in (layout.RowMajor, layout.ColumnMajor):
+        kind = TORCH_DTYPES.get(kind, kind)
+        if isinstance(kind, torch.dtype):
+            return Outline(shape, order, kind, device)
     if len(shape) != 2 or not isinstance(kind, dtype):
         raise ValueError(
-            f"a result of {kind} in {order.name} is a tensor view, which holds one matrix of a "
-            f"fewbits.dtype, but its shape is {shape}"
+            f"{function}: a result of {kind} in {product.out_layout.name} is a tensor view, which "
+            f"holds one matrix of a fewbits.dtype, but its shape is {shape}"
         )
-    operand = describe_layout(kind, packed(order, shape), shape, "the result")
-    return Result(operand, functools.partial(zeroed_view, kind, order, shape, device))
+    return Outline(shape, order, kind, device, product.out_layout)
 
 
-def quantized_result(
-    function: str,
-    scheme: Scheme,
-    scale: Any,
-    zero_point: Any,
-    shape: Shape,
-    device: torch.device,
-    order: Shape | None = None,
-) -> tuple[Packing, Buffers] | None:
-    """Buffers for the kernel to write codes into; None where scales must come from the result."""
-    scale = as_numbers(scale, f"{function}: out_scale", device)
-    zero_point = as_numbers(zero_point, f"{function}: out_zero_point", device)
-    scheme = implied_scheme(function, scheme, scale, zero_point, None)
-    lacks_zero_point = scheme.zero_point and zero_point is None
-    if scheme.block is not None and (scale is None or lacks_zero_point):
-        return None
-    packing = packing_of(scheme, shape, order or range(len(shape)), is_float(zero_point))
-    try:
-        return packing, with_scales(packing, new_codes(packing, device), Given(scale, zero_point))
-    except ValueError as error:
-        raise ValueError(str(error).replace("from_codes: ", f"{function}: out_")) from None
+def is_encoded(product: Product, outline: Outline) -> bool:
+    """Says whether the product's own kernel writes the codes of a quantized result."""
+    found = outline.quantization
+    return bool(found and not found.reads_values and product.can_encode(found.packing))
 
 
-def new_codes(packing: Packing, device: torch.device) -> torch.Tensor:
-    # A kernel leaves the bits that pad a row as they are.
-    make = torch.zeros if packing.scheme.element.bits % 8 else torch.empty
-    return make(packing.codes_shape, dtype=torch.uint8, device=device)
+def check_out(function: str, out: Tensorlike, shape: Shape, wanted: str | torch.dtype) -> None:
+    """Refuses an `out` that cannot take the result, whose type is a scheme's text or a dtype."""
+    if tuple(out.shape) != tuple(shape):
+        raise ValueError(f"{function}: out has shape {tuple(out.shape)}, but the result has {tuple(shape)}")
+    if type_of(out) != wanted:
+        raise TypeError(f"{function}: out is {type_of(out)}, but the result is {wanted}")
+
+
+def type_of(x: Tensorlike) -> str | torch.dtype | dtype:
+    return x.scheme._text if isinstance(x, QuantizedTensor) else x.dtype
+
+
+def deliver(function: str, result: torch.Tensor, call: Call) -> torch.Tensor:
+    """Copies a result to the call's `out`, in a way that autograd and tracers can follow."""
+    out = call.out
+    assert isinstance(out, torch.Tensor)
+    check_out(function, out, result.shape, type_of(result))
+    if call.offsets is not None and not isinstance(result, QuantizedTensor):
+        rows = torch.arange(result.shape[0], device=result.device)
+        result = torch.where(rows[:, None] < call.offsets[-1], result, out)
+    return out.copy_(result)

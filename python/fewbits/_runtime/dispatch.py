@@ -35,6 +35,11 @@ def is_intercepted() -> bool:
     )
 
 
+def records_whole_calls() -> bool:
+    """Says whether a tracer is recording operators before any subclass is taken apart."""
+    return is_compiling() or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether kernels may use its memory as it is, with no gradient to record."""
     return (

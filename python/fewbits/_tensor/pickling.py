@@ -1,6 +1,6 @@
 """A QuantizedTensor from stored parts, and pickles of one."""
 
-import copy
+import copyreg
 from typing import Any
 
 import torch
@@ -61,30 +61,18 @@ def _rebuild_quantized_tensor(version: int, *parts: Any) -> QuantizedTensor:
         q = checked_tensor(*fields)
     except (TypeError, ValueError) as error:
         raise ValueError(f"a stored QuantizedTensor is damaged: {error}") from error
-    return _as_parameter(q, is_parameter)
+    return torch.nn.Parameter(q, requires_grad=False) if is_parameter else q  # type: ignore[return-value]
 
 
 _rebuild_quantized_tensor.__module__ = "fewbits"
 torch.serialization.add_safe_globals([_rebuild_quantized_tensor])
 
 
-def reduce(q: QuantizedTensor) -> tuple[Any, ...]:
+def _reduce(q: QuantizedTensor) -> tuple[Any, ...]:
     packing = q._packing
     fields = (str(packing.scheme), packing.shape, packing.order, q.dtype, tuple(q._buffers))
     is_parameter = isinstance(q, torch.nn.Parameter)
     return _rebuild_quantized_tensor, (PICKLE_VERSION, *fields, is_parameter, False)
 
 
-def deep_copy(q: QuantizedTensor, memo: dict[int, Any]) -> QuantizedTensor:
-    if id(q) not in memo:
-        twin = QuantizedTensor(q._packing, copy.deepcopy(q._buffers, memo), q.dtype)
-        twin._global_divisor = q._global_divisor
-        twin._layer_name = q._layer_name
-        if (family := q._contents.family) is not None:
-            twin._contents.join(memo.setdefault(id(family), twin._contents))
-        memo[id(q)] = _as_parameter(twin, isinstance(q, torch.nn.Parameter))
-    return memo[id(q)]
-
-
-def _as_parameter(q: QuantizedTensor, is_parameter: bool) -> Any:
-    return torch.nn.Parameter(q, requires_grad=False) if is_parameter else q
+copyreg.pickle(QuantizedTensor, _reduce)

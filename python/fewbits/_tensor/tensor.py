@@ -1,5 +1,6 @@
 """Packed codes and their scales, as a tensor."""
 
+import copy
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -18,6 +19,7 @@ from .._runtime.arguments import check_out, float_dtype
 from .._runtime.dispatch import define_composite, is_compiling, needs_dispatcher
 from .._runtime.dynamo import whole_or_eager
 from .contents import Contents
+from .gradients import has_gradient, straight_through
 from .read_only import read_only
 
 SCALE_DTYPES = {
@@ -126,11 +128,6 @@ class QuantizedTensor(torch.Tensor):
         vars(self)[f"_last_{name}"] = part
         return part
 
-    def _repacked(self, order: Sequence[int]) -> "QuantizedTensor":
-        from .structure import repacked
-
-        return repacked(self, tuple(order))
-
     @property
     def scheme(self) -> Scheme:
         return self._packing.scheme
@@ -189,7 +186,9 @@ class QuantizedTensor(torch.Tensor):
         if is_compiling():
             values = _dequantize(self, dtype)
             return values if out is None else out.copy_(values)
-        return values_of(self, dtype, out)
+        if out is None:
+            return differentiable_values(self, dtype)
+        return out.copy_(differentiable_values(self, dtype)) if has_gradient(self) else values_of(self, dtype, out)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return (
@@ -197,15 +196,14 @@ class QuantizedTensor(torch.Tensor):
             f"device={str(self.device)!r})"
         )
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        from .pickling import reduce
-
-        return reduce(self)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedTensor":
-        from .pickling import deep_copy
-
-        return deep_copy(self, memo)
+        if id(self) not in memo:
+            twin = QuantizedTensor(self._packing, copy.deepcopy(self._buffers, memo), self.dtype)
+            twin._global_divisor, twin._layer_name = self._global_divisor, self._layer_name
+            if (family := self._contents.family) is not None:
+                twin._contents.join(memo.setdefault(id(family), twin._contents))
+            memo[id(self)] = torch.nn.Parameter(twin, False) if self._is_param else twin
+        return memo[id(self)]
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names = [name for name in _BUFFER_NAMES if getattr(self, name) is not None]
@@ -356,7 +354,11 @@ def values_of(
     return eager.dequantize(packing, q._buffers, dtype, out)
 
 
+def differentiable_values(q: QuantizedTensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return straight_through(q, lambda: values_of(q, dtype))
+
+
 _scale = define_composite("_scale(Tensor(a) q) -> Tensor(a)", scale_of)
 _zero_point = define_composite("_zero_point(Tensor(a) q) -> Tensor(a)", zero_point_of)
 _codes = define_composite("_codes(Tensor(a) q) -> Tensor(a)", codes_of)
-_dequantize = define_composite("dequantize(Tensor q, ScalarType? dtype=None) -> Tensor", values_of)
+_dequantize = define_composite("dequantize(Tensor q, ScalarType? dtype=None) -> Tensor", differentiable_values)

@@ -3,212 +3,142 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from .._ops.operands import describe, describe_strided, element_of
-from .._ops.problem import (
-    LARGEST_EXTENT,
-    Axis,
-    Matrix,
-    Operand,
-    Problem,
-    Shape,
-    Storage,
-    Sum,
-    require_broadcast,
-)
-from .._ops.sum_type import require_sum_type
-from ..gemm._calls import Arguments, Recipe, kernel_for
-from . import _copies
+from .._native.gemm_call import Storage, Sum
+from .._ops.call import Call
+from .._ops.operands import Operands, describe
+from .._ops.problem import LARGEST_EXTENT, Axis, Matrix, Operand, Problem, Shape
+from .._ops.product import Copy, Lowering, Product
+from .._ops.refusal import Refusal
+from .._ops.reordering import can_lie, in_order
+from .._tensor import QuantizedTensor
+from ..gemm import _devices
+from . import _widening
 from ._geometry import Task, channels_last
 from ._lowering import as_matrices, forms_of, gather_axes, gather_of, is_pointwise, ungathered
-from ._unfolded import can_unfold
 
-Step = Callable[[Any], Any]
-_PLAIN_FLOATS = (Storage.Float32, Storage.Bfloat16, Storage.Float16)
+Step = Callable[[torch.Tensor], torch.Tensor]
+_PLAIN_FLOATS = (Storage.Float32, Storage.Bfloat16, Storage.Float16, Storage.Float64)
 
 
 class Staged(NamedTuple):
-    """An operand as the kernel gets it."""
+    """Describes an operand as the kernel gets it."""
 
     tensor: Operand
     matrices: Operand
-    step: Step | None = None  # makes it from the caller's
-    note: str | None = None
-
-
-Build = Callable[[dict[str, Staged]], Problem]
-
-
-class Analysis(NamedTuple):
-    problem: Problem | None  # None for an empty result
-    steps: tuple[Step | None, ...] = (None,) * 3  # for a, b and c
-    notes: tuple[str, ...] = ()
-    unfolds: bool = False
-
-
-def result_strides(shape: Shape) -> Shape:
-    """Kernels write channels last."""
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(channels_last(len(shape))):
-        strides[axis], step = step, step * torch.sym_max(shape[axis], 1)
-    return tuple(strides)
+    copy: Copy | None = None
 
 
 def can_write(task: Task, d: Operand) -> bool:
-    """Whether kernels take `d` as it lies."""
+    """Says whether kernels take `d` as it lies."""
     form = forms_of(task.operator, len(task.shape))[2]
     found = as_matrices(d, form, task.geometry.groups)
     return found is not None and _has_dense_channels(d) and _has_no_runs(found.values)
 
 
-def analyse(
-    recipe: Recipe,
-    task: Task,
-    arguments: Arguments,
-    device: torch.device | None,
-    unit_alpha: bool = True,
-) -> Analysis:
-    """The shapes of a and b must be known to fit the task, and `out`, if any, to be writable."""
-    return _Analyst(recipe, task, arguments, device).analyse(unit_alpha)
+class Analyst:
+    """The shapes must be known to fit the task, and kernels must be able to write D."""
 
-
-class _Analyst:
     def __init__(
-        self, recipe: Recipe, task: Task, arguments: Arguments, device: torch.device | None
+        self, product: Product, task: Task, call: Call, operands: Operands, device: torch.device | None
     ) -> None:
-        self.recipe, self.task, self.arguments, self.device = recipe, task, arguments, device
-        self.function, self.groups = recipe.names.function, task.geometry.groups
-        self.given = {
-            role: recipe.admit(role, x, describe(x, f"{self.function}: {self._name(role)}"))
-            for role, x in arguments._asdict().items()
-            if x is not None
-        }
-        rank = len(task.shape)
-        a, b, d = forms_of(task.operator, rank)
-        self.axes = gather_axes(task, self.given["a"].shape, self.given["b"].shape)
+        self.product, self.task, self.call, self.device = product, task, call, device
+        self.operands, self.groups, self.rank = operands, task.geometry.groups, len(task.shape)
+        a, b, d = forms_of(task.operator, self.rank)
+        self.axes = gather_axes(task, operands.a.shape, operands.b.shape)
         self.gathered: str | None = "a" if a.is_gathered else "b"
+        source = operands.a if a.is_gathered else operands.b
         # The depthwise kernel finds its channels through a gather.
-        is_depthwise = 1 < self.groups == self.given[self.gathered].shape[1]
-        if (is_pointwise(self.axes) and not is_depthwise) or 0 in self.given[self.gathered].shape:
+        is_depthwise = 1 < self.groups == source.shape[1]
+        if (is_pointwise(self.axes) and not is_depthwise) or 0 in source.shape:
             self.gathered = None
-            if 0 not in self.given["a"].shape + self.given["b"].shape:
-                a, b = ungathered(a, rank), ungathered(b, rank)
-        self.forms = {"a": a, "b": b, "c": d, "bias": d, "out": d}
+            if 0 not in operands.a.shape + operands.b.shape:
+                a, b = ungathered(a, self.rank), ungathered(b, self.rank)
+        self.forms = {"a": a, "b": b, "c": d}
 
-    def analyse(self, unit_alpha: bool) -> Analysis:
-        shape = self.task.shape
-        if "c" in self.given:
-            require_broadcast(self.function, self._name("c"), self.given["c"].shape, shape)
-        bias = self._bias()
-        if 0 in shape:
-            return Analysis(None)
-        d = self.given.get("out") or describe_strided(
-            element_of(self.recipe.result.type, "the result"),  # type: ignore[arg-type]
-            shape,
-            result_strides(shape),
-        )
-        d_matrices = as_matrices(d, self.forms["out"], self.groups)
-        assert d_matrices is not None
-        staged = {role: self._staged(role) for role in "abc" if role in self.given}
-        build = functools.partial(self._problem, bias, d_matrices, unit_alpha)
-        unfolds = False
-        if role := self.gathered:
-            gathered = self._gatherable(role, staged, build)
-            unfolds = gathered is None
-            staged[role] = gathered or self._unfoldable(role, staged, build)
-        steps = tuple(staged[role].step if role in staged else None for role in "abc")
-        notes = tuple(each.note for each in staged.values() if each.note)
-        problem = build(staged)
-        require_sum_type(self.recipe.sum_type, problem, self.function)
-        return Analysis(problem, steps, notes, unfolds)
+    def lowering(self) -> Lowering:
+        if 0 in self.task.shape:
+            return Lowering(None)
+        staged = {role: self._staged(role) for role in "abc" if getattr(self.operands, role)}
+        if self.gathered:
+            staged[self.gathered] = self._gatherable(self.gathered, staged)
+        problem = self._problem(staged)
+        each = f"each of {problem.parts} groups" if problem.parts > 1 else self.task.operator
+        note = f"{each} is a product with M = {problem.m}, N = {problem.n} and K = {problem.k}"
+        return Lowering(problem, {role: x.copy for role, x in staged.items() if x.copy}, (note,))
 
-    def _name(self, role: str) -> str:
-        return getattr(self.recipe.names, role, role)
-
-    def _bias(self) -> Matrix | None:
-        if (bias := self.given.get("bias")) is None:
-            return None
-        shape = self.task.shape
-        if bias.scales:
-            raise TypeError(f"{self.function}: bias is quantized; pass bias.dequantize()")
-        if bias.shape != shape[1:2]:
-            raise ValueError(
-                f"{self.function}: bias has the shape {bias.shape}, but the result has {shape[1]} "
-                "channels"
-            )
-        spread = bias.with_axes([None, 0, *[None] * (len(shape) - 2)], shape)
-        found = as_matrices(spread, self.forms["bias"], self.groups)
-        return found and found.values
-
-    def _problem(
-        self, bias: Matrix | None, d: Operand, unit_alpha: bool, staged: dict[str, Staged]
-    ) -> Problem:
-        a, b = staged["a"].matrices, staged["b"].matrices
+    def _problem(self, staged: dict[str, Staged]) -> Problem:
+        a, b, role = staged["a"].matrices, staged["b"].matrices, self.gathered
         (m, k), n = a.shape[-2:], b.shape[-2]
         if max(m, n, k) > LARGEST_EXTENT:
             raise ValueError(
-                f"{self.function}: as a matrix product this has M = {m}, N = {n} and K = {k}, and "
-                f"the limit is {LARGEST_EXTENT} each; cut the batch into smaller ones"
+                f"{self.product.function}: as a matrix product this has M = {m}, N = {n} and "
+                f"K = {k}, and the limit is {LARGEST_EXTENT} each; cut the batch into smaller ones"
             )
-        role = self.gathered
-        return Problem(
-            *(m, n, k, d.shape[:-2], False, a, b),
-            staged["c"].matrices if "c" in staged else None,
-            *(bias, d, self.recipe.activation, unit_alpha),
-            accumulator=self.recipe.accumulator,
-            gather=gather_of(staged[role].tensor, self.axes, role == "a", self.groups)
-            if role
-            else None,
-        )
+        d, bias = as_matrices(self.operands.d, self.forms["c"], self.groups), self.operands.bias
+        assert d is not None
+        if bias:
+            spread = bias.with_axes([None, 0, *[None] * (self.rank - 2)], self.task.shape)
+            bias = as_matrices(spread, self.forms["c"], self.groups)
+        c = staged["c"].matrices if "c" in staged else None
+        gather = gather_of(staged[role].tensor, self.axes, role == "a", self.groups) if role else None
+        problem = Problem(m, n, k, d.shape[:-2], False, a, b, c, bias and bias.values, d, gather=gather)
+        return self.product.finished(problem, self.call)
+
+    def _tensor(self, role: str) -> torch.Tensor:
+        x = getattr(self.call, role)
+        return x.unsqueeze(0) if role == "a" and x.dim() < self.rank else x
 
     def _staged(self, role: str) -> Staged:
-        """The operand as it is, or else in the kernels' order, or else as floats."""
-        x, given, name = getattr(self.arguments, role), self.given[role], self._name(role)
+        """Takes the operand as it is, or else in the kernels' order, or else as floats."""
+        x, given, name = self._tensor(role), getattr(self.operands, role), self.product.name_of(role)
         if role == "c":
             given = given.broadcast(self.task.shape)
         found = as_matrices(given, self.forms[role], self.groups, self.axes)
         if found is not None and (0 in given.shape or self._is_quick(role, given, found)):
             return Staged(given, found)
-        has_all_axes = x.shape == given.shape or not hasattr(x, "_packing")
-        if has_all_axes and _copies.can_lie(x, self._order(role)):
-            note = f"{name} is copied at each call, since its channels do not lie side by side"
+        has_all_axes = x.shape == given.shape or not isinstance(x, QuantizedTensor)
+        if has_all_axes and can_lie(x, self._order(role)):
+            note = f"{name} is copied, since its channels do not lie side by side"
             if role == "b" and self.task.operator == "dgrad":
-                note = f"{name} is copied at each call, so that its filters lie side by side"
+                note = f"{name} is copied, so that its filters lie side by side"
             if staged := self._copied(role, None, note):
                 return staged
         return self._as_floats(role, f"the blocks of {given.label} do not line up with the patches")
 
     def _as_floats(self, role: str, reason: str) -> Staged:
-        element = self.given[role].values.element
-        dtype = torch.float64 if element.needs_double else torch.float32
-        note = f"{self._name(role)} is converted to {str(dtype)[6:]} at each call, since {reason}"
-        staged = self._copied(role, functools.partial(_copies.as_floats, dtype=dtype), note)
+        needs_double = getattr(self.operands, role).values.element.needs_double
+        dtype = torch.float64 if needs_double else torch.float32
+        note = f"{self.product.name_of(role)} is converted to {str(dtype)[6:]}, since {reason}"
+        staged = self._copied(role, functools.partial(_widening.as_floats, dtype=dtype), note)
         assert staged is not None
         return staged
 
     def _order(self, role: str) -> Shape:
-        rank = len(self.task.shape)
         is_turned = role == "b" and self.task.operator == "dgrad"
-        return (*range(1, rank), 0) if is_turned else channels_last(rank)
+        return (*range(1, self.rank), 0) if is_turned else channels_last(self.rank)
 
     def _copied(self, role: str, widen: Step | None, note: str) -> Staged | None:
-        order, shape = self._order(role), self.task.shape if role == "c" else None
+        order, x = self._order(role), getattr(self.call, role)
+        # This holds no reference to the analyst, since the plan would then keep the call's tensors.
+        spread = self.task.shape if role == "c" and x.shape != self.task.shape else None
+        lacks_batch = role == "a" and x.dim() < self.rank
 
-        def step(x: Any) -> Any:
+        def make(x: torch.Tensor) -> torch.Tensor:
+            x = x.unsqueeze(0) if lacks_batch else x
             x = widen(x) if widen else x
-            return _copies.in_order(x if shape in (None, x.shape) else x.expand(shape), order)
+            return in_order(x if spread is None else x.expand(spread), order)
 
-        with torch.no_grad():
-            tensor = describe(step(getattr(self.arguments, role)), self.function)
+        tensor = describe(make(x), self.product.function)
         if not widen:
             # A plan may read float32 as tf32.
-            element = self.given[role].values.element
+            element = getattr(self.operands, role).values.element
             tensor = tensor._replace(values=Matrix(element, tensor.values.axes))
         found = as_matrices(tensor, self.forms[role], self.groups, self.axes)
-        return found and Staged(tensor, found, step, note)
+        return found and Staged(tensor, found, Copy(make, note))
 
     def _is_quick(self, role: str, tensor: Operand, matrices: Operand) -> bool:
         if role == self.gathered:
@@ -217,44 +147,41 @@ class _Analyst:
         is_dense = Axis(values.element.bits) in values.axes or matrices.shape[-2:] == (1, 1)
         return _has_no_runs(values) and (is_dense or role == "c")
 
-    def _gatherable(self, role: str, staged: dict[str, Staged], build: Build) -> Staged | None:
-        """The narrowest form of the gathered operand that a tuned kernel takes, if any does. None
-        if no kernel gathers it with the plan's accumulator, tile and so on."""
-        is_whole, slow = build(staged).sum is Sum.Integer, None
-        for each in self._ever_wider(role, staged[role], is_whole):
-            if self.recipe.accumulator:
-                if each.tensor.values.element.storage in _PLAIN_FLOATS and not each.tensor.scales:
+    def _gatherable(self, role: str, staged: dict[str, Staged]) -> Staged:
+        """Returns the narrowest form of the operand that a tuned kernel gathers, if any does."""
+        slow = None
+        for each in self._ever_wider(role, staged[role], self._problem(staged).sum is Sum.Integer):
+            if self.product.accumulator:
+                # An accumulator gathers floats, and plain integers that only float64 holds.
+                found = each.tensor.values.element
+                is_wide = found.is_integer and found.bits > 24 and not found.codec
+                if (found.storage in _PLAIN_FLOATS or is_wide) and not each.tensor.scales:
                     return each
                 continue
-            problem = build(staged | {role: each})
-            with contextlib.suppress(ValueError):
-                if kernel_for(self.recipe, problem, self.device).name != "general":
+            with contextlib.suppress(Refusal):
+                problem = self._problem(staged | {role: each})
+                if _devices.kernels_for(self.product, problem, self.device).kernel().name != "general":
                     return each
                 slow = slow or each
-        return slow
-
-    def _unfoldable(self, role: str, staged: dict[str, Staged], build: Build) -> Staged:
-        forms = self._ever_wider(role, staged[role], build(staged).sum is Sum.Integer)
-        found = next((each for each in forms if can_unfold(each.matrices)), None)
-        return found or self._as_floats(role, "its padding has no code that is known to be zero")
+        if self.product.accumulator:
+            return self._as_floats(role, "an accumulator gathers only floats")
+        return slow or staged[role]
 
     def _ever_wider(self, role: str, first: Staged, is_whole: bool) -> Iterator[Staged]:
         yield first
-        x, name, label = getattr(self.arguments, role), self._name(role), self.given[role].label
-        reason = f"no kernel gathers patches of {label} for this product"
-        if is_whole and (element := _copies.whole_bytes_for(x)):
-            note = f"{name} is converted to {element} at each call, since {reason}"
-            widen = functools.partial(_copies.as_integers, element=element)
-            if staged := self._copied(role, widen, note):
+        x, name = self._tensor(role), self.product.name_of(role)
+        reason = f"no kernel gathers patches of {getattr(self.operands, role).label} for this product"
+        if is_whole and (element := _widening.whole_bytes_for(x)):
+            widen = functools.partial(_widening.as_integers, element=element)
+            if staged := self._copied(role, widen, f"{name} is converted to {element}, since {reason}"):
                 yield staged
-        if not is_whole and _copies.fits_bfloat16(x):
-            note = f"{name} is converted to bfloat16 at each call, since {reason}"
-            if staged := self._copied(role, _copies.as_bfloat16, note):
+        if not is_whole and _widening.fits_bfloat16(x):
+            note = f"{name} is converted to bfloat16, since {reason}"
+            if staged := self._copied(role, _widening.as_bfloat16, note):
                 matrices = staged.matrices._replace(widened_from=x.scheme.element)
                 yield staged._replace(matrices=matrices)
         # Floats would round a sum of integers, which a general kernel keeps exact.
-        is_narrow = hasattr(x, "_packing") or x.dtype.itemsize < 4
-        if is_narrow and not is_whole:
+        if (isinstance(x, QuantizedTensor) or x.dtype.itemsize < 4) and not is_whole:
             yield self._as_floats(role, reason)
 
 

@@ -1,19 +1,17 @@
 """conv1d, conv2d and conv3d."""
 
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
 
 import torch
 
-from .._ops.accumulator import Accumulator, as_text, seed_of
-from .._ops.sum_type import names_float32
-from .._runtime.dispatch import define_composite, is_compiling
-from ..gemm._functional import OPTIONS_SCHEMA, traced_options
-from . import _forward
-from ._forward import Forward
-
-Sizes = int | Sequence[int]
+from .._formats.schemes import SchemeLike
+from .._ops.accumulator import Accumulator
+from .._ops.front_end import multiply
+from .._ops.keywords import request_of
+from .._quant.given import GivenScale
+from .._runtime.arguments import DTypeLike
+from ._convolution import CONV1D, CONV2D, CONV3D
+from ._geometry import Sizes
 
 
 def conv1d(
@@ -27,21 +25,57 @@ def conv1d(
     *,
     activation: str | None = None,
     residual: torch.Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    out_scheme: object = None,
-    out_scale: Any = None,
-    out_zero_point: Any = None,
+    in_scheme: SchemeLike | None = None,
+    in_scale: GivenScale = None,
+    in_zero_point: GivenScale = None,
+    in_global_scale: GivenScale = None,
+    out_dtype: DTypeLike | None = None,
+    out_scheme: SchemeLike | None = None,
+    out_scale: GivenScale = None,
+    out_zero_point: GivenScale = None,
+    out_global_scale: GivenScale = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
-    accumulator: Accumulator | None = None,
+    accumulator: Accumulator | DTypeLike | None = None,
 ) -> torch.Tensor:
-    """`conv2d` for an input of (N, C, L) or (C, L), and a weight of (K, C / groups, S)."""
-    return _convolve(
-        "conv1d",
-        (input, weight, bias, stride, padding, dilation, groups),
-        (activation, residual, out_dtype, out_scheme, out_scale, out_zero_point),
-        (fast_accum, batch_invariant, accumulator),
+    """Does what `conv2d` does, in one dimension.
+
+    Args:
+        input: a tensor of the shape (N, C, L) or (C, L).
+        weight: a tensor of the shape (K, C / groups, S).
+        bias, stride, padding, dilation, groups, activation, residual, in_scheme, in_scale,
+            in_zero_point, in_global_scale, out_dtype, out_scheme, out_scale, out_zero_point,
+            out_global_scale, fast_accum, batch_invariant, accumulator: as in `conv2d`.
+
+    >>> weight = fb.quantize(torch.randn(8, 4, 3), "int8:axis0")
+    >>> fb.conv1d(torch.randn(2, 4, 10), weight, padding="same").shape
+    torch.Size([2, 8, 10])
+    """
+    request = request_of(
+        CONV1D,
+        input,
+        weight,
+        bias,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        activation=activation,
+        residual=residual,
+        in_scheme=in_scheme,
+        in_scale=in_scale,
+        in_zero_point=in_zero_point,
+        in_global_scale=in_global_scale,
+        out_dtype=out_dtype,
+        out_scheme=out_scheme,
+        out_scale=out_scale,
+        out_zero_point=out_zero_point,
+        out_global_scale=out_global_scale,
+        fast_accum=fast_accum,
+        batch_invariant=batch_invariant,
+        accumulator=accumulator,
     )
+    return multiply(*request)
 
 
 def conv2d(
@@ -55,35 +89,63 @@ def conv2d(
     *,
     activation: str | None = None,
     residual: torch.Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    out_scheme: object = None,
-    out_scale: Any = None,
-    out_zero_point: Any = None,
+    in_scheme: SchemeLike | None = None,
+    in_scale: GivenScale = None,
+    in_zero_point: GivenScale = None,
+    in_global_scale: GivenScale = None,
+    out_dtype: DTypeLike | None = None,
+    out_scheme: SchemeLike | None = None,
+    out_scale: GivenScale = None,
+    out_zero_point: GivenScale = None,
+    out_global_scale: GivenScale = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
-    accumulator: Accumulator | None = None,
+    accumulator: Accumulator | DTypeLike | None = None,
 ) -> torch.Tensor:
-    """activation(F.conv2d(input, weight, bias, ...) + residual), each operand plain or quantized.
+    """Returns activation(convolution + residual + bias). Any operand may be quantized.
 
     Padding is the real zero, whatever the zero point. Kernels work on channels-last tensors, and
     others are copied at each call. The result is channels-last if the input or the weight is.
-    Gradients reach the plain operands.
+    A sum takes the taps in order, and within each tap the channels.
 
     Args:
-        input: (N, C, H, W) or (C, H, W).
-        weight: (K, C / groups, R, S).
-        bias: (K,).
+        input: a tensor of the shape (N, C, H, W) or (C, H, W).
+        weight: a tensor of the shape (K, C / groups, R, S).
+        bias: a tensor of the shape (K,).
         stride, padding, dilation, groups: as in torch. Padding may be "same" or "valid".
-        activation, residual, out_dtype, out_scheme, out_scale, out_zero_point, fast_accum,
-            batch_invariant, accumulator: as in `linear`. A sum takes the taps in order, and within
-            each tap the channels.
+        activation, residual, in_scheme, in_scale, in_zero_point, in_global_scale, out_dtype,
+            out_scheme, out_scale, out_zero_point, out_global_scale, fast_accum, batch_invariant,
+            accumulator: as in `linear`.
+
+    >>> weight = fb.quantize(torch.randn(8, 4, 3, 3), "int8:axis0")
+    >>> fb.conv2d(torch.randn(2, 4, 9, 9), weight, stride=2, in_scheme="uint8:zp").shape
+    torch.Size([2, 8, 4, 4])
     """
-    return _convolve(
-        "conv2d",
-        (input, weight, bias, stride, padding, dilation, groups),
-        (activation, residual, out_dtype, out_scheme, out_scale, out_zero_point),
-        (fast_accum, batch_invariant, accumulator),
+    request = request_of(
+        CONV2D,
+        input,
+        weight,
+        bias,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        activation=activation,
+        residual=residual,
+        in_scheme=in_scheme,
+        in_scale=in_scale,
+        in_zero_point=in_zero_point,
+        in_global_scale=in_global_scale,
+        out_dtype=out_dtype,
+        out_scheme=out_scheme,
+        out_scale=out_scale,
+        out_zero_point=out_zero_point,
+        out_global_scale=out_global_scale,
+        fast_accum=fast_accum,
+        batch_invariant=batch_invariant,
+        accumulator=accumulator,
     )
+    return multiply(*request)
 
 
 def conv3d(
@@ -97,60 +159,58 @@ def conv3d(
     *,
     activation: str | None = None,
     residual: torch.Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    out_scheme: object = None,
-    out_scale: Any = None,
-    out_zero_point: Any = None,
+    in_scheme: SchemeLike | None = None,
+    in_scale: GivenScale = None,
+    in_zero_point: GivenScale = None,
+    in_global_scale: GivenScale = None,
+    out_dtype: DTypeLike | None = None,
+    out_scheme: SchemeLike | None = None,
+    out_scale: GivenScale = None,
+    out_zero_point: GivenScale = None,
+    out_global_scale: GivenScale = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
-    accumulator: Accumulator | None = None,
+    accumulator: Accumulator | DTypeLike | None = None,
 ) -> torch.Tensor:
-    """`conv2d` for an input of (N, C, D, H, W) or (C, D, H, W), and a weight with five axes."""
-    return _convolve(
-        "conv3d",
-        (input, weight, bias, stride, padding, dilation, groups),
-        (activation, residual, out_dtype, out_scheme, out_scale, out_zero_point),
-        (fast_accum, batch_invariant, accumulator),
+    """Does what `conv2d` does, in three dimensions.
+
+    Args:
+        input: a tensor of the shape (N, C, D, H, W) or (C, D, H, W).
+        weight: a tensor of the shape (K, C / groups, T, R, S).
+        bias, stride, padding, dilation, groups, activation, residual, in_scheme, in_scale,
+            in_zero_point, in_global_scale, out_dtype, out_scheme, out_scale, out_zero_point,
+            out_global_scale, fast_accum, batch_invariant, accumulator: as in `conv2d`.
+
+    >>> weight = fb.quantize(torch.randn(8, 4, 2, 2, 2), "int8:axis0")
+    >>> fb.conv3d(torch.randn(4, 5, 5, 5), weight).shape
+    torch.Size([8, 4, 4, 4])
+    """
+    request = request_of(
+        CONV3D,
+        input,
+        weight,
+        bias,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        activation=activation,
+        residual=residual,
+        in_scheme=in_scheme,
+        in_scale=in_scale,
+        in_zero_point=in_zero_point,
+        in_global_scale=in_global_scale,
+        out_dtype=out_dtype,
+        out_scheme=out_scheme,
+        out_scale=out_scale,
+        out_zero_point=out_zero_point,
+        out_global_scale=out_global_scale,
+        fast_accum=fast_accum,
+        batch_invariant=batch_invariant,
+        accumulator=accumulator,
     )
+    return multiply(*request)
 
 
-def _convolve(
-    function: str, torchs: tuple[Any, ...], options: tuple[Any, ...], sums: tuple[Any, ...]
-) -> torch.Tensor:
-    input, accumulator = torchs[0], sums[2]
-    if names_float32(accumulator):
-        sums = (*sums[:2], None)
-    elif accumulator is not None:
-        sums = (*sums[:2], as_text(accumulator, function), seed_of(accumulator, input))
-    if not is_compiling():
-        return _forward.run(Forward(function, *torchs, *options, *sums))
-    stride, padding, dilation, groups = torchs[3:]
-    padding, word = (0, padding) if isinstance(padding, str) else (padding, None)
-    lists = [[each] if isinstance(each, int) else each for each in (stride, padding, dilation)]
-    traced = traced_options(input, *options)
-    return _conv(function, word, *torchs[:3], *lists, groups, *traced, *sums)
-
-
-def _composite(function: str, padding: str | None, *arguments: Any) -> Any:
-    call = Forward(function, *arguments)
-    return _forward.run(call if padding is None else call._replace(padding=padding))
-
-
-def _explainer(function: Callable[..., Any]) -> Callable[..., Any]:
-    def explain(*arguments: Any, **keywords: Any) -> Any:
-        name, given = function.__name__, inspect.signature(function).bind(*arguments, **keywords)
-        call = Forward(name, **given.arguments)
-        accumulator = None if names_float32(call.accumulator) else call.accumulator
-        return _forward.kernel(call._replace(accumulator=as_text(accumulator, name)))
-
-    return explain
-
-
-for _function in (conv1d, conv2d, conv3d):
-    vars(_function)["_explain"] = _explainer(_function)
-
-_conv = define_composite(
-    "conv(str function, str? named_padding, Tensor input, Tensor weight, Tensor? bias, "
-    f"int[] stride, int[] padding, int[] dilation, int groups, {OPTIONS_SCHEMA}) -> Tensor",
-    _composite,
-)
+for _function, _product in ((conv1d, CONV1D), (conv2d, CONV2D), (conv3d, CONV3D)):
+    vars(_function)["_describe"] = functools.partial(request_of, _product)

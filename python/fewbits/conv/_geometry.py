@@ -1,16 +1,19 @@
 """How a filter moves over its input, and the shapes that follow. Axes are in torch's order."""
 
 import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from .._ops.problem import LARGEST_EXTENT, Shape
 from .._runtime.arguments import choice, integer
 
 
+Sizes = int | Sequence[int]
+
+
 class Geometry(NamedTuple):
     stride: Shape
-    before: Shape  # the padding at the start of each axis
+    before: Shape  # This is the padding at the start of each axis.
     after: Shape
     dilation: Shape
     groups: int
@@ -18,23 +21,23 @@ class Geometry(NamedTuple):
 
 
 class Task(NamedTuple):
-    """One operator of a convolution, without its operands."""
+    """Describes one operator of a convolution, without its operands."""
 
-    operator: str  # fprop, dgrad or wgrad
+    operator: str  # It is fprop, dgrad or wgrad.
     geometry: Geometry
-    shape: Shape  # of the result
+    shape: Shape  # This is the result's.
 
 
 def geometry_of(
     function: str,
     weight: Sequence[int],
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: Any,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: int,
     mirrored: bool = False,
 ) -> Geometry:
-    """From torch's arguments. `weight` is the filter's shape."""
+    """Checks torch's arguments. `weight` is the filter's shape."""
     rank = len(weight) - 2
     strides = per_axis(stride, f"{function}: stride", rank, 1)
     dilations = per_axis(dilation, f"{function}: dilation", rank, 1)
@@ -52,15 +55,30 @@ def geometry_of(
     return Geometry(strides, before, after, dilations, count, mirrored)
 
 
-def per_axis(value: Any, name: str, rank: int, least: int) -> Shape:
+def sizes_of(value: Sizes, name: str, least: int) -> Shape:
+    """Returns one integer or several as a tuple."""
     try:
-        entries = (operator.index(value),) if not isinstance(value, bool) else (value,)
+        entries = (operator.index(value),) if not isinstance(value, bool) else (value,)  # type: ignore[arg-type]
     except TypeError:
-        entries = tuple(value) if hasattr(value, "__iter__") else (value,)
-    if len(entries) not in (1, rank):
+        entries = tuple(value) if isinstance(value, Iterable) else (value,)  # type: ignore[assignment]
+    return tuple(integer(entry, name, least, LARGEST_EXTENT) for entry in entries)
+
+
+def per_axis(value: Sizes, name: str, rank: int, least: int) -> Shape:
+    numbers = sizes_of(value, name, least)
+    if len(numbers) not in (1, rank):
         raise ValueError(f"{name} is {value!r}, but must be one integer or {rank}")
-    numbers = tuple(integer(entry, name, least, LARGEST_EXTENT) for entry in entries)
     return numbers * (rank // len(numbers))
+
+
+def least_input(geometry: Geometry, output: Shape, weight: Shape) -> Shape:
+    """Returns the shape of the smallest input that gives this output."""
+    steps = zip(geometry.stride, geometry.before, geometry.after, geometry.dilation, strict=True)
+    sizes = [
+        max((positions - 1) * stride + gap * (taps - 1) + 1 - before - after, 1)
+        for positions, taps, (stride, before, after, gap) in zip(output[2:], weight[2:], steps, strict=True)
+    ]
+    return (output[0], weight[1] * geometry.groups, *sizes)
 
 
 def output_shape(
@@ -103,12 +121,10 @@ def output_shape(
 
 
 def channels_last(rank: int) -> Shape:
-    """The order in memory of a tensor with that many axes."""
+    """Returns the order in memory of a channels-last tensor with that many axes."""
     return (0, *range(2, rank), 1)
 
 
 def is_channels_last(strides: Sequence[int]) -> bool:
-    """False where the strides fit torch's default order too."""
-    if strides[1] != 1:
-        return False
-    return any(stride != 1 for stride in strides[2:])
+    """Returns False where the strides fit torch's default order too."""
+    return strides[1] == 1 and any(stride != 1 for stride in strides[2:])

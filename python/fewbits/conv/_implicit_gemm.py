@@ -12,39 +12,105 @@ def operand_extents(
     return _native.conv.operand_extents(operator, problem)
 
 
-def implicit_gemm_problem_size(
-    operator: Operator, problem: Conv2dProblemSize
-) -> _native.gemm.GemmCoord:
-    """The (m, n, k) of the product."""
+def shapes_of_problem(operator: Operator, problem: Conv2dProblemSize) -> list[tuple[int, ...]]:
+    """Returns the shapes of a, b and the result, with torch's axes."""
+    return [(n, c, h, w) for n, h, w, c in operand_extents("Conv", operator, problem)]
+
+
+def implicit_gemm_problem_size(operator: Operator, problem: Conv2dProblemSize) -> _native.gemm.GemmCoord:
+    """Returns the (m, n, k) of the product.
+
+    Args:
+        operator: fprop, dgrad or wgrad.
+        problem: the sizes of the convolution.
+
+    >>> problem = fb.conv.Conv2dProblemSize((2, 8, 8, 4), (16, 3, 3, 4))
+    >>> tuple(fb.conv.implicit_gemm_problem_size(fb.conv.Operator.fprop, problem))
+    (72, 16, 36)
+    """
     require_problem("implicit_gemm_problem_size", operator, problem)
     return _native.conv.implicit_gemm_problem_size(operator, problem)
 
 
 def implicit_gemm_tensor_a_extent(operator: Operator, problem: Conv2dProblemSize) -> Tensor4DCoord:
-    """The extent of the activation for fprop, and of the output for dgrad and wgrad."""
+    """Returns the extent of the activation for fprop, and of the output for dgrad and wgrad.
+
+    Args:
+        operator: fprop, dgrad or wgrad.
+        problem: the sizes of the convolution.
+
+    >>> problem = fb.conv.Conv2dProblemSize((2, 8, 8, 4), (16, 3, 3, 4))
+    >>> tuple(fb.conv.implicit_gemm_tensor_a_extent(fb.conv.Operator.fprop, problem))
+    (2, 8, 8, 4)
+    """
     return operand_extents("implicit_gemm_tensor_a_extent", operator, problem)[0]
 
 
 def implicit_gemm_tensor_a_size(operator: Operator, problem: Conv2dProblemSize) -> int:
-    """The elements of operand a."""
+    """Returns the count of the elements of operand a.
+
+    Args:
+        operator: fprop, dgrad or wgrad.
+        problem: the sizes of the convolution.
+
+    >>> problem = fb.conv.Conv2dProblemSize((2, 8, 8, 4), (16, 3, 3, 4))
+    >>> fb.conv.implicit_gemm_tensor_a_size(fb.conv.Operator.fprop, problem)
+    512
+    """
     return operand_extents("implicit_gemm_tensor_a_size", operator, problem)[0].size()
 
 
 def implicit_gemm_tensor_b_extent(operator: Operator, problem: Conv2dProblemSize) -> Tensor4DCoord:
-    """The extent of the filter for fprop and dgrad, and of the activation for wgrad."""
+    """Returns the extent of the filter for fprop and dgrad, and of the activation for wgrad.
+
+    Args:
+        operator: fprop, dgrad or wgrad.
+        problem: the sizes of the convolution.
+
+    >>> problem = fb.conv.Conv2dProblemSize((2, 8, 8, 4), (16, 3, 3, 4))
+    >>> tuple(fb.conv.implicit_gemm_tensor_b_extent(fb.conv.Operator.fprop, problem))
+    (16, 3, 3, 4)
+    """
     return operand_extents("implicit_gemm_tensor_b_extent", operator, problem)[1]
 
 
 def implicit_gemm_tensor_b_size(operator: Operator, problem: Conv2dProblemSize) -> int:
-    """The elements of operand b."""
+    """Returns the count of the elements of operand b.
+
+    Args:
+        operator: fprop, dgrad or wgrad.
+        problem: the sizes of the convolution.
+
+    >>> problem = fb.conv.Conv2dProblemSize((2, 8, 8, 4), (16, 3, 3, 4))
+    >>> fb.conv.implicit_gemm_tensor_b_size(fb.conv.Operator.fprop, problem)
+    576
+    """
     return operand_extents("implicit_gemm_tensor_b_size", operator, problem)[1].size()
 
 
 def implicit_gemm_tensor_c_extent(operator: Operator, problem: Conv2dProblemSize) -> Tensor4DCoord:
-    """The extent of the output for fprop, the activation for dgrad, and the filter for wgrad."""
+    """Returns the extent of the output for fprop, the activation for dgrad, or the wgrad filter.
+
+    Args:
+        operator: fprop, dgrad or wgrad.
+        problem: the sizes of the convolution.
+
+    >>> problem = fb.conv.Conv2dProblemSize((2, 8, 8, 4), (16, 3, 3, 4))
+    >>> tuple(fb.conv.implicit_gemm_tensor_c_extent(fb.conv.Operator.fprop, problem))
+    (2, 6, 6, 16)
+    """
     return operand_extents("implicit_gemm_tensor_c_extent", operator, problem)[2]
 
 
 def implicit_gemm_tensor_c_size(operator: Operator, problem: Conv2dProblemSize) -> int:
-    """The elements of operand c."""
+    """Returns the count of the elements of operand c.
+
+    Args:
+        operator: fprop, dgrad or wgrad.
+        problem: the sizes of the convolution.
+
+    >>> problem = fb.conv.Conv2dProblemSize((2, 8, 8, 4), (16, 3, 3, 4))
+    >>> fb.conv.implicit_gemm_tensor_c_size(fb.conv.Operator.fprop, problem)
+    1152
+    """
     return operand_extents("implicit_gemm_tensor_c_size", operator, problem)[2].size()

@@ -1,4 +1,4 @@
-"""A convolution's tensors as the matrices of a GEMM, whose last batch axis is the groups."""
+"""Describes a convolution's tensors as the matrices of a GEMM, whose batch is the groups."""
 
 import math
 from collections.abc import Sequence
@@ -21,16 +21,16 @@ SPATIAL_AXES = 3
 
 
 class Form(NamedTuple):
-    """The tensor's axes that count a matrix's rows and columns, each from the outermost."""
+    """Names the tensor's axes that count a matrix's rows and columns, the outermost first."""
 
     rows: Shape
     columns: Shape
-    grouped: int  # the axis that the groups share out
+    grouped: int  # The groups share this axis out.
     is_gathered: bool = False
 
 
 def forms_of(operator: str, rank: int) -> tuple[Form, Form, Form]:
-    """Of A, B and D. A gathered tensor's spatial axes stand for positions, and taps follow them."""
+    """Returns those of A, B and D. A gathered tensor's axes for the taps follow its own."""
     spatial, taps = range(2, rank), range(rank, 2 * rank - 2)
     pixels, patch = (0, *spatial), (*taps, 1)
     image, filters = Form(pixels, (1,), 1), Form((0,), (*spatial, 1), 0)
@@ -42,7 +42,7 @@ def forms_of(operator: str, rank: int) -> tuple[Form, Form, Form]:
 
 
 def gather_axes(task: Task, a: Shape, b: Shape) -> list[GatherAxis]:
-    """Without the source's strides. cpp/gemm/gather.h has the table."""
+    """Returns them without the source's strides. cpp/gemm/gather.h explains the numbers."""
     source, positions, taps = (b, a, task.shape) if task.operator == "wgrad" else (a, task.shape, b)
     geometry, axes = task.geometry, []
     for axis, (stride, pad, _, gap) in enumerate(zip(*geometry[:4], strict=True), 2):
@@ -55,7 +55,7 @@ def gather_axes(task: Task, a: Shape, b: Shape) -> list[GatherAxis]:
 
 
 def is_pointwise(axes: Sequence[GatherAxis]) -> bool:
-    """Whether the patches are the source's own pixels."""
+    """Says whether the patches are the source's own pixels."""
     return all(
         (axis.taps, axis.origin, axis.positions) == (1, 0, axis.extent)
         and (axis.step == axis.divisor == 1 or axis.extent == 1)
@@ -64,7 +64,7 @@ def is_pointwise(axes: Sequence[GatherAxis]) -> bool:
 
 
 def ungathered(form: Form, rank: int) -> Form:
-    """The form of a tensor whose patches are its pixels."""
+    """Returns the form of a tensor whose patches are its pixels."""
     rows, columns = (tuple(axis for axis in each if axis < rank) for each in form[:2])
     return Form(rows, columns, form.grouped)
 
@@ -79,7 +79,7 @@ def gather_of(source: Operand, axes: Sequence[GatherAxis], is_a: bool, groups: i
 def as_matrices(
     operand: Operand, form: Form, groups: int, axes: Sequence[GatherAxis] = ()
 ) -> Operand | None:
-    """None if its strides or its blocks do not allow that. `axes` is read if it is gathered."""
+    """Returns None if its strides or its blocks do not allow that. A gathered one needs `axes`."""
     shape, rank = list(operand.shape), len(operand.shape)
     shape[form.grouped] //= groups
     if form.is_gathered:
@@ -116,7 +116,7 @@ def as_matrices(
 
 
 def _shared_out(axis: Axis, groups: int, each: int) -> tuple[Axis, Axis] | None:
-    """The axes across the groups and within one."""
+    """Returns the axis across the groups, and the axis within one."""
     if groups == 1 or axis == CONSTANT:
         return CONSTANT, axis
     if each % axis.run:
@@ -125,7 +125,7 @@ def _shared_out(axis: Axis, groups: int, each: int) -> tuple[Axis, Axis] | None:
 
 
 def _joined(axes: Sequence[tuple[Axis, int]]) -> Axis | None:
-    """The one axis that walks these, of those extents, if there is one."""
+    """Returns the one axis that walks these pairs of an axis and its extent, if there is one."""
     joined, length = CONSTANT, 1
     for outer, extent in reversed(axes):
         if extent == 1:

@@ -1,4 +1,4 @@
-"""Tensor views in any tensor layout, read and written as tensors with torch's axes."""
+"""Reads and writes tensor views in any tensor layout, as tensors with torch's axes."""
 
 import re
 
@@ -10,14 +10,14 @@ from .._native import bytes_reached, dtype, element, layout
 
 
 def carrier_of(kind: dtype) -> dtype:
-    """The narrowest type of torch's that holds its values."""
+    """Returns the narrowest type of torch's that holds its values."""
     if kind.bits >= 8:
         return kind
     return dtype.s8 if element.is_signed(kind) else dtype.u8
 
 
 def read(view: TensorView, name: str) -> torch.Tensor:
-    """A copy, on the view's device."""
+    """Returns a copy on the view's device."""
     offsets, memory, bits = _offsets(view, name), _memory(view, name), view.dtype.bits
     if bits >= 8:
         return memory[offsets].view(TORCH_DTYPES.get(view.dtype, torch.float32))
@@ -26,7 +26,7 @@ def read(view: TensorView, name: str) -> torch.Tensor:
 
 
 def write(view: TensorView, values: torch.Tensor, name: str) -> None:
-    """The values have the view's type, of whole bytes, and its shape."""
+    """The values must have the view's shape and its type, which takes whole bytes."""
     memory = _memory(view, name)
     memory[_offsets(view, name)] = values.view(memory.dtype)
 
@@ -41,7 +41,7 @@ def shape_of(view: TensorView, name: str) -> tuple[int, ...]:
 
 
 def _memory(view: TensorView, name: str) -> torch.Tensor:
-    """As signed words, which torch can index whatever they stand for."""
+    """Returns it as signed words, which torch can index whatever they stand for."""
     ref = view.ref()
     ref._memory.require_bytes(bytes_reached(ref.dtype, ref.layout(), view.extent()), name)
     data, size = ref._memory.tensor.view(torch.uint8), max(view.dtype.bits // 8, 1)
@@ -50,7 +50,7 @@ def _memory(view: TensorView, name: str) -> torch.Tensor:
 
 
 def _offsets(view: TensorView, name: str) -> torch.Tensor:
-    """Of each element. An offset is a sum with a term for each axis."""
+    """Returns the offset of each element, which is a sum with a term for each axis."""
     shape, strided, extent = shape_of(view, name), view.ref().layout(), view.extent()
     device = view.ref()._memory.tensor.device
     interleave = int((re.findall(r"\d+", strided.kind.name) or [1])[0])

@@ -1,10 +1,8 @@
 """Matrix products, configured as in CUTLASS."""
 
-from .. import _native
+from .._native.gemm import GemmCoord, Mode
+from .._ops.kernel import Kernel
 from . import host
 from ._plan import Gemm
 
-GemmCoord = _native.gemm.GemmCoord
-Mode = _native.gemm.Mode
-
-__all__ = ["Gemm", "GemmCoord", "Mode", "host"]
+__all__ = ["Gemm", "GemmCoord", "Kernel", "Mode", "host"]

@@ -1,69 +1,78 @@
-"""The CPU's side of a plan. cpp/gemm/cpu/choice.cpp picks the kernel, at each call."""
-
-import enum
-import functools
-from collections.abc import Callable
-from typing import Any
+"""Runs a problem on the CPU's kernels. cpp/gemm/cpu/choice.cpp picks one at each call."""
 
 import torch
 
-from .. import _native
-from .._ops.problem import D_BUFFER, OFFSETS_BUFFER, Problem
+from .._native import OpClass, gemm_call
+from .._native.gemm_call import CpuPolicy
+from .._ops.call import OPERANDS, Call, Field, Raw, Tensorlike, buffers_of
+from .._ops.kernel import Kernel
+from .._ops.problem import Problem
+from .._ops.product import Implementation, Product, Runner
+from .._ops.quantizing import Quantization
+from .._quant.packing import Buffers
 from ._offsets import checked_ends
+from ._program import Program
 
 
-class _Policy(enum.IntEnum):
-    """Which kernels may run, as in cpp/gemm/run_cpu.h."""
+class OnCpu(Implementation):
+    is_native = True
 
-    General = 0
-    BatchInvariant = 1
-    Fastest = 2
+    def __init__(self, product: Product, problem: Problem) -> None:
+        self.function, self.problem = product.function, problem
+        self.policy = CpuPolicy.BatchInvariant if product.batch_invariant else CpuPolicy.Fastest
+        if product.choices.op_class is OpClass.Simt:
+            self.policy = CpuPolicy.General
 
+    def kernel(self) -> Kernel:
+        found = gemm_call.describe_cpu(self.problem, self.policy)
+        notes = [f"no faster kernel: {found.reason}"] if found.reason else []
+        if self.problem.grouped and found.gemv_rows and not found.kernel.endswith("GEMV"):
+            notes.append(f"a group of up to {found.gemv_rows} rows takes the GEMV kernel")
+        return Kernel(found.kernel, tuple(notes), (f"the {found.kernel} kernel multiplies",))
 
-class CpuKernel:
-    def __init__(
-        self, function: str, problem: Problem, *, general_only: bool, batch_invariant: bool
-    ) -> None:
-        self._function, self._rows = function, problem.m
-        self._call = _native.gemm_call.Call(problem)
-        self._is_grouped = problem.grouped
-        self._policy = _Policy.BatchInvariant if batch_invariant else _Policy.Fastest
-        if general_only:
-            self._policy = _Policy.General
+    def runner(self, input: Quantization | None, result: Quantization | None) -> Runner:
+        run = gemm_call.Launcher(Program(self.problem, input, result, self.policy)).run
 
-    @property
-    def run(self) -> Callable[[tuple[Any, ...], complex, complex], None]:
-        """Takes the buffers of cpp/gemm/call.h, alpha and beta."""
-        run = functools.partial(self._call.run_cpu, int(self._policy))
+        def check_and_run(call: Call, d: Tensorlike) -> None:
+            checked_ends(call.offsets, self.problem.m, self.function)
+            run(call, d)
 
-        def check_and_run(buffers: tuple[Any, ...], alpha: complex, beta: complex) -> None:
-            checked_ends(buffers[OFFSETS_BUFFER], self._rows, self._function)
-            run(buffers, alpha, beta)
-
-        return check_and_run if self._is_grouped else run
-
-    def describe(self) -> tuple[str, tuple[str, ...]]:
-        """The kernel's name, and explain's notes."""
-        name, reason, dot_rows = self._call.describe_cpu(int(self._policy))
-        notes = [f"no faster kernel: {reason}"] if reason else []
-        if self._is_grouped and dot_rows and not name.endswith("dot"):
-            notes.append(f"a group of up to {dot_rows} rows takes the dot kernel")
-        return name, tuple(notes)
+        return check_and_run if self.problem.grouped else run
 
 
-def by_way_of_copies(run: Callable[..., None]) -> Callable[..., None]:
-    """A CPU kernel's `run`, for buffers that are misaligned or on another device."""
+class ByWayOfCopies(Implementation):
+    """Runs the CPU's kernels on buffers that are misaligned, or are on a device with no kernels."""
 
-    def copy_and_run(buffers: tuple[Any, ...], alpha: complex, beta: complex) -> None:
-        spans = [None if each is None else _span(each) for each in buffers]
-        copies = [None if each is None else each.to("cpu", copy=True) for each in spans]
-        run(tuple(copies), alpha, beta)
-        _span(buffers[D_BUFFER]).copy_(copies[D_BUFFER])  # type: ignore[arg-type]
+    def __init__(self, on_cpu: Implementation) -> None:
+        self.on_cpu = on_cpu
 
-    return copy_and_run
+    def kernel(self) -> Kernel:
+        found = self.on_cpu.kernel()
+        steps = ("the buffers are copied to the CPU", *found.launches, "the result is copied back")
+        return Kernel(found.name, found.notes, steps)
+
+    def runner(self, input: Quantization | None, result: Quantization | None) -> Runner:
+        run = self.on_cpu.runner(None, None)
+
+        def copy_and_run(call: Call, d: Tensorlike) -> None:
+            copies: dict[str, Field] = {
+                name: _copied(x) if name in OPERANDS else x.to("cpu", copy=True)
+                for name, x in call.tensors()
+                if name in (*OPERANDS, "offsets", "seed")
+            }
+            written = _copied(d)
+            run(call.changed(copies), written)
+            _span(buffers_of(d).codes).copy_(buffers_of(written).codes)
+
+        return copy_and_run
+
+
+def _copied(x: Tensorlike) -> Raw:
+    spans = (None if each is None else _span(each).to("cpu", copy=True) for each in buffers_of(x))
+    return Raw(Buffers._make(spans))
 
 
 def _span(tensor: torch.Tensor) -> torch.Tensor:
-    """Its memory from the first element to the last, gaps included."""
+    """Returns its memory from the first element to the last, gaps included."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,))

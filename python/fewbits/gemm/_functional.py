@@ -1,22 +1,16 @@
-"""linear, matmul and explain."""
+"""linear and matmul."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
 
 import torch
 
-from .._formats.grammar import traced_text
-from .._ops.accumulator import Accumulator, as_text, seed_of
-from .._ops.sum_type import names_float32
-from .._quant.given import as_numbers
-from .._quant.operators import as_tensor
-from .._runtime.dispatch import define_composite, is_compiling, is_intercepted, is_plain
-from .._tensor import QuantizedTensor
-from . import _product
-from ._calls import multiply_by_weight
-from ._operator import recipe_for
-
-_NO_KEYWORDS = recipe_for("linear", None, None, False, False)
+from .._formats.schemes import SchemeLike
+from .._ops.accumulator import Accumulator
+from .._ops.front_end import multiply
+from .._ops.keywords import request_of
+from .._quant.given import GivenScale
+from .._runtime.arguments import DTypeLike
+from ._matmul import LINEAR, MATMUL
 
 
 def linear(
@@ -26,55 +20,68 @@ def linear(
     *,
     activation: str | None = None,
     residual: torch.Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    out_scheme: object = None,
-    out_scale: Any = None,
-    out_zero_point: Any = None,
+    in_scheme: SchemeLike | None = None,
+    in_scale: GivenScale = None,
+    in_zero_point: GivenScale = None,
+    in_global_scale: GivenScale = None,
+    out_dtype: DTypeLike | None = None,
+    out_scheme: SchemeLike | None = None,
+    out_scale: GivenScale = None,
+    out_zero_point: GivenScale = None,
+    out_global_scale: GivenScale = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
-    accumulator: Accumulator | None = None,
+    accumulator: Accumulator | DTypeLike | None = None,
 ) -> torch.Tensor:
-    """activation(input @ weight.T + residual + bias), with each operand plain or quantized.
+    """Returns activation(input @ weight.T + residual + bias). Any operand may be quantized.
 
-    Quantized operands are decoded inside the kernel, and plain ones are never quantized. Gradients
-    reach the plain ones.
+    Quantized operands are decoded inside the kernel, and plain ones are quantized only on request.
+    Gradients reach the plain operands, and pass straight through `in_scheme` and `out_scheme`.
 
     Args:
-        input: (..., K).
-        weight: (N, K).
-        bias: (N,), or anything that broadcasts to the result.
+        input: a tensor of the shape (..., K).
+        weight: a tensor of the shape (N, K).
+        bias: a tensor of the shape (N,), or anything that broadcasts to the result.
         activation: relu, relu6, gelu, gelu_tanh, silu, sigmoid or tanh.
-        residual: added before the activation. It broadcasts to the result, and may be quantized.
-        out_dtype: the result's dtype; by default the input's.
-        out_scheme: quantizes the result. With no scale, or with `out_scale` (and `out_zero_point`
-            where the scheme has one), the same kernel does that. Scales that must come from the
-            result take a second pass, over a float32 copy.
+        residual: a tensor that is added before the activation. It broadcasts to the result.
+        in_scheme: quantizes the input within the same call, to the bits that `quantize` gives.
+        in_scale, in_zero_point, in_global_scale: calibrated values for `in_scheme`, as `quantize`
+            takes them. Those that are not given come from the input.
+        out_dtype: the result's dtype. By default it is the input's, or that of autocast.
+        out_scheme: quantizes the result. The product's own kernel does that for a plain cast and
+            for given scales. Scales that come from the result take a second pass.
+        out_scale, out_zero_point, out_global_scale: given values for `out_scheme`.
         fast_accum: leaves fp8 sums in the tensor cores, which keep about 14 bits of them.
         batch_invariant: makes a row's bits independent of how many rows there are.
         accumulator: simulates a running sum in another format. torch.float32 and dtype.f32 change
             nothing, since every kernel sums at least that exactly.
+
+    >>> x, w = torch.randn(4, 64), fb.quantize(torch.randn(32, 64), "int8:row")
+    >>> y = fb.linear(x, w, in_scheme="int8:row")
+    >>> torch.equal(y, fb.linear(fb.quantize(x, "int8:row"), w))
+    True
     """
-    options = (activation, residual, out_dtype, out_scheme, out_scale, out_zero_point)
-    sums: tuple[Any, ...] = (fast_accum, batch_invariant)
-    if accumulator is not None and not names_float32(accumulator):
-        sums += (as_text(accumulator, "linear"), seed_of(accumulator, input))
-    if is_compiling():
-        return _linear(input, weight, bias, *traced_options(input, *options), *sums)
-    return _product.run("linear", input, weight, bias, *options, *sums)
-
-
-def weight_only_linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None) -> torch.Tensor:
-    """`linear` with no keywords. A model makes hundreds of these calls a token, so the usual one
-    skips every step that it does not need."""
-    if (
-        not is_intercepted()
-        and type(weight) is QuantizedTensor
-        and type(weight._codes) is type(x) is torch.Tensor
-        and not (x.is_neg() or (x.requires_grad and torch.is_grad_enabled()) or x.is_meta)
-        and (bias is None or (is_plain(bias) and bias.dim() == 1 and not bias.is_neg()))
-    ):
-        return multiply_by_weight(_NO_KEYWORDS, x, weight, bias)
-    return linear(x, weight, bias)
+    request = request_of(
+        LINEAR,
+        input,
+        weight,
+        bias,
+        activation=activation,
+        residual=residual,
+        in_scheme=in_scheme,
+        in_scale=in_scale,
+        in_zero_point=in_zero_point,
+        in_global_scale=in_global_scale,
+        out_dtype=out_dtype,
+        out_scheme=out_scheme,
+        out_scale=out_scale,
+        out_zero_point=out_zero_point,
+        out_global_scale=out_global_scale,
+        fast_accum=fast_accum,
+        batch_invariant=batch_invariant,
+        accumulator=accumulator,
+    )
+    return multiply(*request)
 
 
 def matmul(
@@ -83,69 +90,52 @@ def matmul(
     *,
     activation: str | None = None,
     residual: torch.Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    out_scheme: object = None,
-    out_scale: Any = None,
-    out_zero_point: Any = None,
+    in_scheme: SchemeLike | None = None,
+    in_scale: GivenScale = None,
+    in_zero_point: GivenScale = None,
+    in_global_scale: GivenScale = None,
+    out_dtype: DTypeLike | None = None,
+    out_scheme: SchemeLike | None = None,
+    out_scale: GivenScale = None,
+    out_zero_point: GivenScale = None,
+    out_global_scale: GivenScale = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
-    accumulator: Accumulator | None = None,
+    accumulator: Accumulator | DTypeLike | None = None,
 ) -> torch.Tensor:
-    """torch.matmul with each operand plain or quantized, and the keywords of `linear`."""
-    options = (activation, residual, out_dtype, out_scheme, out_scale, out_zero_point)
-    sums: tuple[Any, ...] = (fast_accum, batch_invariant)
-    if accumulator is not None and not names_float32(accumulator):
-        sums += (as_text(accumulator, "matmul"), seed_of(accumulator, input))
-    if is_compiling():
-        return _matmul(input, other, *traced_options(input, *options), *sums)
-    return _product.run("matmul", input, other, None, *options, *sums)
+    """Returns activation(input @ other + residual). Any operand may be quantized.
 
+    Args:
+        input, other: the operands, whose shapes follow the rules of torch.matmul.
+        activation, residual, in_scheme, in_scale, in_zero_point, in_global_scale, out_dtype,
+            out_scheme, out_scale, out_zero_point, out_global_scale, fast_accum, batch_invariant,
+            accumulator: as in `linear`.
 
-def explain(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> str:
-    """Which kernel `function(*arguments, **keywords)` runs, and why no faster one. It runs none.
-
-    `function` is `linear`, `matmul`, `conv1d`, `conv2d`, `conv3d`, a `gemm.Gemm` or a `conv.Conv`.
+    >>> weight = fb.quantize(torch.ones(32, 64), "nvfp4")
+    >>> fb.matmul(torch.ones(2, 4, 64), weight.t()).shape
+    torch.Size([2, 4, 32])
     """
-    explainer = getattr(function, "_explain", None)
-    if explainer is None:
-        raise TypeError(
-            f"explain: function is {function!r}; it must be linear, matmul, a convolution or a plan"
-        )
-    return str(explainer(*arguments, **keywords))
+    request = request_of(
+        MATMUL,
+        input,
+        other,
+        activation=activation,
+        residual=residual,
+        in_scheme=in_scheme,
+        in_scale=in_scale,
+        in_zero_point=in_zero_point,
+        in_global_scale=in_global_scale,
+        out_dtype=out_dtype,
+        out_scheme=out_scheme,
+        out_scale=out_scale,
+        out_zero_point=out_zero_point,
+        out_global_scale=out_global_scale,
+        fast_accum=fast_accum,
+        batch_invariant=batch_invariant,
+        accumulator=accumulator,
+    )
+    return multiply(*request)
 
 
-def _explain_linear(input: Any, weight: Any, bias: Any = None, **options: Any) -> Any:
-    return _product.kernel("linear", input, weight, bias, **options)
-
-
-def _explain_matmul(input: Any, other: Any, **options: Any) -> Any:
-    return _product.kernel("matmul", input, other, None, **options)
-
-
-vars(linear)["_explain"] = _explain_linear
-vars(matmul)["_explain"] = _explain_matmul
-
-
-def traced_options(input: torch.Tensor, *options: Any) -> tuple[Any, ...]:
-    """The scheme as text and the scales as tensors, which is what an operator can take."""
-    *plain, scheme, scale, zero_point = options
-    scales = [
-        as_tensor(as_numbers(value, name, input.device), input.device)
-        for value, name in ((scale, "out_scale"), (zero_point, "out_zero_point"))
-    ]
-    return *plain, None if scheme is None else traced_text(scheme), *scales
-
-
-OPTIONS_SCHEMA = (
-    "str? activation=None, Tensor? residual=None, ScalarType? out_dtype=None, "
-    "str? out_scheme=None, Tensor? out_scale=None, Tensor? out_zero_point=None, "
-    "bool fast_accum=False, bool batch_invariant=False, str? accumulator=None, Tensor? seed=None"
-)
-_linear = define_composite(
-    f"linear(Tensor input, Tensor weight, Tensor? bias=None, {OPTIONS_SCHEMA}) -> Tensor",
-    lambda *arguments: _product.run("linear", *arguments),
-)
-_matmul = define_composite(
-    f"matmul(Tensor input, Tensor other, {OPTIONS_SCHEMA}) -> Tensor",
-    lambda input, other, *options: _product.run("matmul", input, other, None, *options),
-)
+vars(linear)["_describe"] = functools.partial(request_of, LINEAR)
+vars(matmul)["_describe"] = lambda other, **named: request_of(MATMUL, weight=other, **named)

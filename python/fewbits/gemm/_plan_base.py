@@ -1,16 +1,37 @@
 """What the plans of a GEMM and of a convolution share."""
 
+import abc
 import dataclasses
+import enum
 import functools
-from typing import Any
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from .._native import dtype
+import torch
+
+from .._formats.schemes import Scheme, SchemeLike
+from .._layout.values import as_gemm_coord
+from .._native import OpClass, dtype, element
+from .._native.gemm import GemmCoord, Swizzle
+from .._ops import cache
+from .._ops.accumulator import Accumulator, as_text
+from .._ops.constraints import Constraints
+from .._ops.explain import planned
+from .._ops.kernel import Kernel
+from .._ops.kinds import natural_result, type_of
+from .._ops.product import Product, Request
 from .._ops.refusal import Refusal, keywords_text
+from .._ops.sum_type import sum_type_of
+from .._runtime.arguments import DTypeLike, integer
+from ._gpu.choice import CHIPS
+
+_MOST = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    """True if a plan can do a problem. Otherwise `reason` says why not, and what would work."""
+    """It is true if a plan can do a problem. Otherwise `reason` says why, and what would work."""
 
     reason: str | None = None
 
@@ -18,16 +39,87 @@ class Verdict:
         return self.reason is None
 
 
-class PlanBase:
-    """For a dataclass whose `kernel()` needs no arguments."""
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Plan(abc.ABC):
+    """Checks the keywords that all plans have, and inspects and tunes their kernels."""
 
-    kernel: Any
-    _sum_type: dtype | None  # the `accumulator` that was given, if it was a dtype
+    a: SchemeLike
+    b: SchemeLike
+    d: SchemeLike | None = None
+    _: dataclasses.KW_ONLY
+    op_class: OpClass | None = None
+    tile: GemmCoord | tuple[int, int, int] | None = None
+    stages: int | None = None
+    cluster: Sequence[int] | None = None
+    swizzle: Swizzle | type[Swizzle] | None = None
+    split_k: int | None = None
+    activation: str | None = None
+    fast_accum: bool = False
+    batch_invariant: bool = False
+    accumulator: Accumulator | DTypeLike | None = None
+    arch: int | None = None
+
+    if TYPE_CHECKING:
+        _product: Product = dataclasses.field(init=False)
+        # These keywords cannot be told from the fields that they became.
+        _as_given: dict[str, object] = dataclasses.field(init=False)
+
+    @abc.abstractmethod
+    def _requests(self, a: Any, b: Any, c: Any = None, **keywords: Any) -> list[Request]:
+        """Takes the arguments of a call, and returns each product that it asks for."""
+
+    @abc.abstractmethod
+    def _request_for_size(self, size: Any, c: Any, **keywords: Any) -> Request:
+        """Returns a product whose A and B are stand-ins of that size, or of the usual one."""
+
+    def kernel(self, a: Any = None, b: Any = None, c: Any = None, **keywords: Any) -> Kernel:
+        """Returns the kernel that a call would run. For lists it is that of the first entry.
+
+        Args:
+            a, b, c, keywords: the arguments of a call. In place of `a` and `b`, a Gemm takes a size
+                (m, n, k) and a Conv a Conv2dProblemSize. That stands for packed operands, and
+                needs no GPU.
+
+        >>> fb.gemm.Gemm("e4m3:row", "e4m3:row", stages=3).kernel((256, 4096, 4096)).stages
+        3
+        """
+        if b is None:
+            return planned(self._request_for_size(a, c, **keywords), True)[0].kernel()
+        plans = [planned(request)[0] for request in self._requests(a, b, c, **keywords)]
+        if not plans:
+            raise ValueError(f"{self._product.function}: a is an empty list, so no kernel runs")
+        return plans[0].kernel()
+
+    def tune(self, a: Any, b: Any, c: Any = None, **keywords: Any) -> Kernel:
+        """Times the likeliest configurations on these arguments, and returns the fastest.
+
+        From then on, calls of that size and those formats use it in any process, since the winner
+        is kept in the disk store. On the CPU there is nothing to choose.
+
+        Args:
+            a, b, c, keywords: the arguments of a call. `out` is left as it is.
+
+        >>> x = torch.randn(64, 64)
+        >>> kernel = fb.gemm.Gemm(torch.float32, torch.float32).tune(x, x)
+        """
+        for request in self._requests(a, b, c, **keywords):
+            plan, call = planned(request)
+            with torch.no_grad():
+                plan.tune(call)
+        cache.plans.clear()
+        return self.kernel(a, b, c, **keywords)
 
     def can_implement(self, *arguments: Any, **keywords: Any) -> Verdict:
         """Says whether `kernel` would find one. Nothing is compiled.
 
         If other keywords would let the plan take these arguments, the reason ends with them.
+
+        Args:
+            arguments, keywords: those of `kernel`.
+
+        >>> plan = fb.gemm.Gemm(torch.float32, torch.float32, stages=4)
+        >>> plan.can_implement((512, 512, 512)).reason.endswith("stages=1 works")
+        True
         """
         causes: list[str] = []
         changes: dict[str, object] = {}
@@ -47,26 +139,115 @@ class PlanBase:
 
     @property
     def source(self) -> str | None:
-        """Like `registers` and `shared_bytes`, that of `kernel()`: for a GEMM of 4096^3, or a
-        3 x 3 layer of ResNet-50."""
+        """The source of `kernel()`, which is for a GEMM of 4096^3 or a 3 x 3 layer of ResNet-50."""
         return self.kernel().source
 
     @property
     def registers(self) -> int | None:
+        """The registers of a thread of `kernel()`."""
         return self.kernel().registers
 
     @property
     def shared_bytes(self) -> int | None:
+        """The shared memory of a thread block of `kernel()`."""
         return self.kernel().shared_bytes
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({keywords_text(self._keywords())})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and repr(other) == repr(self)
+
+    def __hash__(self) -> int:
+        return hash(self._product.text)
+
+    def __reduce__(self) -> tuple[Callable[[], "Plan"], tuple[()]]:
         return functools.partial(type(self), **self._keywords()), ()
 
-    def _keywords(self: Any) -> dict[str, Any]:
-        """Those that differ from their defaults."""
+    def _keywords(self) -> dict[str, Any]:
+        """Returns those that differ from their defaults."""
         pairs = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
-        keywords = {field.name: value for field, value in pairs if value is not field.default}
-        return keywords if self._sum_type is None else keywords | {"accumulator": self._sum_type}
+        changed = {field.name: value for field, value in pairs if value is not field.default}
+        return changed | self._as_given
+
+    def _settle(self, function: str, enums: dict[str, type[enum.Enum]]) -> dict[str, Any]:
+        """Checks the shared keywords and these enums, and returns the fields of the product."""
+        fields = vars(self)
+        fields["_as_given"] = {}
+        for name, kind in (enums | {"op_class": OpClass}).items():
+            default = self.__dataclass_fields__[name].default
+            if fields[name] is not default and not isinstance(fields[name], kind):
+                members = ", ".join(map(str, kind))
+                raise TypeError(f"{function}: {name} is {fields[name]!r}; it must be one of {members}")
+        a, b = type_of(self.a, f"{function}: a"), type_of(self.b, f"{function}: b")
+        d = natural_result(a, b) if self.d is None else type_of(self.d, f"{function}: d")
+        result: dict[str, object] = {"out_scheme" if isinstance(d, Scheme) else "out_dtype": d}
+        # A float8 dtype of torch's gives a plain tensor, where the scheme of that name would not.
+        if isinstance(self.d, torch.dtype) and isinstance(d, Scheme):
+            result, self._as_given["d"] = {"out_dtype": self.d}, self.d
+        fields.update(a=a, b=b, d=d)
+        if isinstance(getattr(self.accumulator, "dtype", self.accumulator), dtype | torch.dtype):
+            result["sum_type"] = sum_type_of(self.accumulator, function)
+            fields["accumulator"], self._as_given["accumulator"] = None, result["sum_type"]
+        return result | {
+            "function": function,
+            "activation": self.activation,
+            "fast_accum": self.fast_accum,
+            "batch_invariant": self.batch_invariant,
+            "accumulator": as_text(self.accumulator, function),
+            "choices": self._settle_choices(function),
+        }
+
+    def _settle_choices(self, function: str) -> Constraints:
+        fields = vars(self)
+        if self.op_class is OpClass.SparseTensorOp:
+            raise ValueError(f"{function}: OpClass.SparseTensorOp has no kernel; OpClass.TensorOp works")
+        for name in ("stages", "split_k"):
+            if fields[name] is not None:
+                fields[name] = integer(fields[name], f"{function}: {name}", 1, _MOST)
+        if self.accumulator is not None and self.op_class not in (None, OpClass.Simt):
+            raise ValueError(f"{function}: {self.op_class} cannot simulate an accumulator; OpClass.Simt works")
+        if self.accumulator is not None and (self.split_k or 1) > 1:
+            raise ValueError(f"{function}: an accumulator takes K in order, so split_k must be 1")
+        tile = None
+        if self.tile is not None:
+            fields["tile"] = as_gemm_coord(self.tile, f"{function}: tile")
+            tile = tuple(integer(side, f"{function}: a side of tile", 1, _MOST) for side in self.tile)
+        if self.cluster is not None:
+            sides = tuple(self.cluster) if isinstance(self.cluster, Iterable) else ()
+            if len(sides) < 2 or sides[2:] not in ((), (1,)):
+                raise ValueError(f"{function}: cluster is {self.cluster!r}; it must be like (2, 1)")
+            fields["cluster"] = tuple(integer(side, f"{function}: a side of cluster", 1, 16) for side in sides[:2])
+        if self.arch is not None and integer(self.arch, f"{function}: arch", 0, _MOST) not in CHIPS:
+            raise ValueError(f"{function}: arch is {self.arch}; it must be one of {list(CHIPS)}")
+        return Constraints(
+            op_class=self.op_class,
+            tile=tile,  # type: ignore[arg-type]
+            stages=self.stages,
+            cluster=fields["cluster"],
+            swizzle=self._settle_swizzle(function),
+            split_k=self.split_k,
+            arch=self.arch and int(self.arch),
+        )
+
+    def _settle_swizzle(self, function: str) -> str | None:
+        """Returns the name of the order of the tiles."""
+        if isinstance(self.swizzle, type) and issubclass(self.swizzle, Swizzle):
+            vars(self)["swizzle"] = self.swizzle()  # type: ignore[call-arg]
+        if self.swizzle is not None and not isinstance(self.swizzle, Swizzle):
+            raise TypeError(f"{function}: swizzle is {self.swizzle!r}; it must be like IdentitySwizzle8()")
+        return self.swizzle and self.swizzle._name
+
+    def _scalar(self, value: object, name: str) -> complex:
+        """Returns alpha or beta as a Python number. It may be given as one of fewbits' scalars."""
+        if isinstance(value, (int, float)):
+            return value
+        is_ours = isinstance(getattr(value, "dtype", None), dtype) and hasattr(value, "value")
+        number, function = value.value() if is_ours else value, self._product.function  # type: ignore[attr-defined]
+        if not isinstance(number, numbers.Complex):
+            raise TypeError(f"{function}: {name} is {number!r}; it must be a number")
+        if not complex(number).imag:
+            return complex(number).real
+        if not isinstance(self.d, dtype) or element.part_of(self.d) is self.d:
+            raise TypeError(f"{function}: {name} is complex, but the result is {self.d}")
+        return complex(number)

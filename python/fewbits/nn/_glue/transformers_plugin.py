@@ -21,7 +21,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ..._quant.packing import Buffers
 from ..._tensor import QuantizedTensor
 from ..._tensor.tensor import OPERATORS
-from ..._torch.operations import grouped_mm
+from ..._torch.products import grouped_mm
 from .._checkpoints import names, pretrained, unapplied
 from .._checkpoints.layouts import native
 from .._checkpoints.reading import Checkpoint, grouped

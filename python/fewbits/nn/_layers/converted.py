@@ -18,9 +18,11 @@ from ..._runtime.dynamo import whole_or_eager
 from ..._tensor import QuantizedTensor
 from ..._tensor.files import simulated
 from ..._tensor.sharded import is_dtensor
-from ...conv._functional import conv1d, conv2d, conv3d
+from ..._ops.call import Call
+from ..._ops.front_end import multiply
+from ...conv._convolution import CONV1D, CONV2D, CONV3D
 from ...conv._geometry import is_channels_last
-from ...gemm._functional import weight_only_linear
+from ...gemm._matmul import LINEAR
 from .._training.layers import TrainingLayer
 from . import inputs
 from .interception import LayerCall
@@ -29,7 +31,7 @@ from .products import Window
 from .weight_tensor import WeightTensor, give_policy, policy_of, stand_in, unwrapped
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_OUR_CONVOLUTIONS = (conv1d, conv2d, conv3d)
+_OUR_CONVOLUTIONS = (CONV1D, CONV2D, CONV3D)
 _TORCHS_CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 
 
@@ -162,9 +164,11 @@ class _Linear(ConvertedLayer):
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         if type(weight) is not QuantizedTensor:
             weight = self.weight if policy is None else self._operand(policy)
-        is_packed = isinstance(weight, QuantizedTensor)
-        x = input if policy is None else policy.input(input, None, is_packed)
-        return weight_only_linear(x, weight, bias) if is_packed else F.linear(x, weight, bias)
+            if not isinstance(weight, QuantizedTensor):
+                return F.linear(input if policy is None else policy.input(input, None), weight, bias)
+        if policy is None:
+            return multiply(LINEAR, Call(input, weight, None, bias))
+        return policy.multiply(LINEAR, input, weight, bias, None, {})
 
 
 class _Convolution(ConvertedLayer):
@@ -174,12 +178,18 @@ class _Convolution(ConvertedLayer):
         if self.padding_mode != "zeros":
             x, padding = F.pad(x, self._reversed_padding_repeated_twice, self.padding_mode), 0
         window = Window(self.kernel_size, self.stride, padding, self.dilation, self.groups)
-        is_packed = isinstance(weight, QuantizedTensor)
-        convolve: Callable[..., torch.Tensor] = (
-            _OUR_CONVOLUTIONS if is_packed else _TORCHS_CONVOLUTIONS
-        )[axes - 1]
-        y = convolve(policy.input(x, window, is_packed), weight, self.bias, *window[1:])
-        return policy.formatted(y, x, axes)
+        if not isinstance(weight, QuantizedTensor):
+            y = _TORCHS_CONVOLUTIONS[axes - 1](policy.input(x, window), weight, self.bias, *window[1:])
+            return policy.formatted(y, x, axes)
+        fields = {
+            "stride": self.stride,
+            "padding": padding,
+            "dilation": self.dilation,
+            "groups": self.groups,
+            # The result has the memory format that the float layer gave.
+            "format_follows": None if policy.channels_last else ("a",) if axes > 1 else (),
+        }
+        return policy.multiply(_OUR_CONVOLUTIONS[axes - 1], x, weight, self.bias, window, fields)
 
 
 class _Training(ConvertedLayer):
@@ -192,7 +202,7 @@ class _Training(ConvertedLayer):
         window = (
             Window(self.kernel_size, steps[:2], steps[2:4], steps[4:6], steps[6]) if steps else None
         )
-        x, weight = policy.input(x, window, False), self._operand(policy)
+        x, weight = policy.input(x, window), self._operand(policy)
         return self._blueprint[0]._multiply(self, x, weight, steps)
 
 

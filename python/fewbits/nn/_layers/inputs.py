@@ -11,6 +11,7 @@ from torch import nn
 from ..._formats.grammar import scheme as parse
 from ..._formats.schemes import Scheme, changed
 from ..._quant.codecs import PROPAGATE, has_nan
+from ..._quant.given import Numbers
 from ..._quant.scheme_arguments import completed
 from ..._runtime.dispatch import is_compiling
 from ..._runtime.json_text import parse_object
@@ -41,15 +42,16 @@ class InputQuantizer(nn.Module):
         self._scheme, self._static = scheme, dict(static)
         # A NaN scale is the only way to show NaN in a format that has no code for it.
         needs_scale = scheme.block is None and not has_nan(scheme.element)
-        self._given = {"scale": 1.0} if needs_scale else self._static
-        if "scale" in self._given and scheme.block in (None, "tensor"):
+        given = {"scale": 1.0} if needs_scale else self._static
+        self._numbers = tuple(given.get(name) for name in _SCALES)
+        if "scale" in given and scheme.block in (None, "tensor"):
             # Each row gets the one scale, so that NaN in one leaves the others as they are.
             scheme = changed(scheme, block="row")
         with torch.inference_mode(False):
-            self._tensors = {
-                name: torch.tensor(value, dtype=_dtype_of(value), device=self._device)
-                for name, value in self._given.items()
-            }
+            self._tensors = tuple(
+                None if each is None else torch.tensor(each, dtype=_dtype_of(each), device=self._device)
+                for each in self._numbers
+            )
         self._turned = [
             (_turned(scheme, axes, False), _turned(scheme, axes, True))
             for axes in range(_MOST_WINDOW_AXES + 1)
@@ -81,17 +83,30 @@ class InputQuantizer(nn.Module):
         found = {name: getattr(q, name) for name in names}
         self.configure(self.scheme, {k: v.item() for k, v in found.items() if v is not None})
 
+    def scheme_for(self, x: torch.Tensor, window_axes: int) -> Scheme:
+        """Returns the scheme on the axes of this input, to a layer with that many spatial axes."""
+        return self._turned[window_axes][1 if window_axes and x.dim() > window_axes + 1 else 0]
+
+    def scales_for(self, x: torch.Tensor) -> tuple[Numbers, ...]:
+        """Returns the scale, the zero point and the global scale. Each is None unless it is static."""
+        if is_compiling():
+            return tuple(None if each is None else each.to(x.device) for each in self._tensors)
+        return self._numbers
+
     def quantized(self, x: torch.Tensor, window_axes: int, as_codes: bool) -> torch.Tensor:
         if isinstance(x, QuantizedTensor):
             return x
-        scheme = self._turned[window_axes][int(x.dim() > window_axes + 1)]
-        given: dict[str, Any] = self._given
-        if is_compiling():
-            given = {name: value.to(x.device) for name, value in self._tensors.items()}
+        scale, zero_point, global_scale = self.scales_for(x)
         # Codes would cut the gradient.
-        if as_codes and not (x.requires_grad and torch.is_grad_enabled()):
-            return quantize(x, scheme, overflow=PROPAGATE, **given)
-        return fake_quantize(x, scheme, overflow=PROPAGATE, **given)
+        is_packed = as_codes and not (x.requires_grad and torch.is_grad_enabled())
+        return (quantize if is_packed else fake_quantize)(
+            x,
+            self.scheme_for(x, window_axes),
+            scale=scale,
+            zero_point=zero_point,
+            global_scale=global_scale,
+            overflow=PROPAGATE,
+        )
 
     def get_extra_state(self) -> torch.Tensor:
         return state_of(self.scheme, self._static)
@@ -118,7 +133,7 @@ class InputQuantizer(nn.Module):
         self.configure(state["scheme"], state["static"])
 
 
-_DERIVED = ("_scheme", "_static", "_given", "_tensors", "_turned", "_device")
+_DERIVED = ("_scheme", "_static", "_numbers", "_tensors", "_turned", "_device")
 
 
 def _dtype_of(number: float) -> torch.dtype:
@@ -137,7 +152,7 @@ def _turned(scheme: Scheme, window_axes: int, is_batched: bool) -> Scheme:
 
 
 def state_of(scheme: Scheme, static: dict[str, float]) -> torch.Tensor:
-    """JSON as bytes, since a checkpoint holds only tensors."""
+    """Returns JSON as bytes, since a checkpoint holds only tensors."""
     text = json.dumps({"version": STATE_VERSION, "scheme": str(scheme), **static})
     return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 

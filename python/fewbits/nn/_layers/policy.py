@@ -7,11 +7,15 @@ from typing import NamedTuple
 import torch
 
 from ..._formats.schemes import Scheme
+from ..._quant.codecs import PROPAGATE
 from ..._runtime.dispatch import is_compiling
 from ..._tensor import QuantizedTensor, structure
 from ..._tensor.quantize import fake_quantize
 from ..._tensor.sharded import is_dtensor
-from ...conv._copies import in_order
+from ..._ops.call import Call
+from ..._ops.front_end import multiply
+from ..._ops.product import Product
+from ..._ops.reordering import in_order
 from ...conv._geometry import is_channels_last
 from . import kinds
 from .inputs import InputQuantizer
@@ -24,11 +28,11 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Sibling(NamedTuple):
-    """Another weight with the same global scale."""
+    """Refers to another weight with the same global scale."""
 
-    parameters: Mapping[str, torch.Tensor | None]  # those of its layer
+    parameters: Mapping[str, torch.Tensor | None]  # These are its layer's.
     attribute: str
-    # Its least and greatest element when it was converted, which serve while it is not at hand.
+    # While it is not at hand, its least and greatest element from its conversion serve.
     last_ends: tuple[float, float]
 
     def ends(self, device: torch.device) -> torch.Tensor:
@@ -45,10 +49,10 @@ class Sibling(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Simulation:
-    """How a float weight is rounded."""
+    """Says how a float weight is rounded."""
 
-    asked: Scheme  # for a matrix of outputs by inputs
-    turned: Scheme  # on the weight's own axes
+    asked: Scheme  # This is for a matrix of outputs by inputs.
+    turned: Scheme  # This is the same on the weight's own axes.
     siblings: tuple[Sibling, ...] = ()
 
     def global_scale(self, weight: torch.Tensor) -> torch.Tensor | None:
@@ -63,7 +67,7 @@ class Simulation:
 
 
 class Policy:
-    """The settings of one weight of a converted layer. A call only reads them."""
+    """Holds the settings of one weight of a converted layer. A call only reads them."""
 
     def __init__(self, kind: kinds.Kind, weight: torch.Tensor) -> None:
         self.kind = kind
@@ -111,13 +115,33 @@ class Policy:
             return weight
         return plain(weight) if self.simulation is None else self.simulation.rounded(plain(weight))
 
-    def input(self, x: torch.Tensor, window: Window | None, as_codes: bool) -> torch.Tensor:
+    def input(self, x: torch.Tensor, window: Window | None, as_codes: bool = False) -> torch.Tensor:
         """Returns the input as a product reads it. Its summed axis is the last, or the channels."""
         if self.observer is not None:
             self.observer(x, window)
         elif self.inputs is not None:
             return self.inputs.quantized(x, 0 if window is None else len(window.size), as_codes)
         return x
+
+    def multiply(
+        self,
+        product: Product,
+        x: torch.Tensor,
+        weight: QuantizedTensor,
+        bias: torch.Tensor | None,
+        window: Window | None,
+        fields: dict[str, object],
+    ) -> torch.Tensor:
+        """Runs a product with a packed weight, and quantizes its input in the same call."""
+        inputs = self.inputs
+        if self.observer is not None:
+            self.observer(x, window)
+        elif inputs is not None and not isinstance(x, QuantizedTensor):
+            scheme = inputs.scheme_for(x, 0 if window is None else len(window.size))
+            scale, zero_point, global_scale = inputs.scales_for(x)
+            call = Call(x, weight, None, bias, in_scale=scale, in_zero_point=zero_point, in_global_scale=global_scale)
+            return multiply(product, call, {**fields, "in_scheme": scheme._text, "in_overflow": PROPAGATE})
+        return multiply(product, Call(x, weight, None, bias), fields)
 
     def formatted(self, y: torch.Tensor, x: torch.Tensor, window_axes: int) -> torch.Tensor:
         """Returns the result of convolving `x` in the memory format that the float layer gave."""

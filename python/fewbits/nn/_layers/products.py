@@ -12,19 +12,17 @@ from ..._runtime.dispatch import constant_when_traced
 
 Function = Callable[..., Any]
 
-_OUR_PRODUCTS = ("linear", "matmul", "conv", "_product", "_convolution")
-
 
 class Product(NamedTuple):
     """A function that multiplies two operands."""
 
-    # The names of its leading arguments. The last two are the operands.
+    # These name its leading arguments. The last two are the operands.
     arguments: tuple[str, ...]
-    # The axis that each operand is summed along.
+    # Each operand is summed along one axis.
     summed_axes: tuple[int, int] = (-1, -2)
-    # The count of a convolution's spatial axes.
+    # This counts a convolution's spatial axes.
     window_axes: int = 0
-    # Whether it has a kernel for two quantized operands.
+    # This is True if it has a kernel for two quantized operands.
     takes_codes: bool = True
 
 
@@ -74,7 +72,7 @@ OTHER_USES: set[Function] = {
     *_forms("scaled_dot_product_attention", "cdist"),
     torch.linalg.multi_dot,
     torch.linalg.vecdot,
-    *(getattr(torch.ops.fewbits, name).default for name in _OUR_PRODUCTS),
+    torch.ops.fewbits.multiply.default,
 }
 
 # The results of these are still the weight, in another shape. The first kind share its memory.

@@ -1,0 +1,49 @@
+// Reads a fewbits._ops.call.Call, which holds the tensors and numbers of one product.
+#pragma once
+
+#include "bindings/exchange.h"
+#include "gemm/call.h"
+
+namespace fewbits::bindings {
+
+// The name of a field that every call reads. Python looks an interned name up much sooner.
+class Name {
+ public:
+  explicit Name(const char* text) : text_(text), interned_(PyUnicode_InternFromString(text)) {}
+
+  const char* text() const { return text_; }
+
+  py::object of(py::handle object) const {
+    PyObject* found = PyObject_GetAttr(object.ptr(), interned_);
+    if (!found) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(found);
+  }
+
+ private:
+  const char* text_;
+  PyObject* interned_;  // It is never freed, since Python may end before static destructors run.
+};
+
+// The fields that give a quantization its scales.
+struct ScaleNames {
+  Name scale, zero_point, global_scale;
+};
+
+struct CallNames {
+  Name a{"a"}, b{"b"}, c{"c"}, bias{"bias"}, offsets{"offsets"}, seed{"seed"}, out{"out"};
+  Name shape{"shape"}, alpha{"alpha"}, beta{"beta"};
+  ScaleNames input{Name("in_scale"), Name("in_zero_point"), Name("in_global_scale")};
+  ScaleNames result{Name("out_scale"), Name("out_zero_point"), Name("out_global_scale")};
+};
+const CallNames& call_names();
+
+// Borrows the memory of the call's tensors. `d` is the tensor that the kernel writes.
+gemm::Buffers buffers_of(py::handle call, py::handle d, runtime::Device device);
+
+gemm::Complex<double> complex_from(py::handle number);
+
+// Returns bytes that are equal for two calls only if one plan serves both. It returns None where
+// kernels cannot take the arguments as they are, as when one of them needs a gradient.
+py::object signature(py::handle product, py::handle call);
+
+}  // namespace fewbits::bindings

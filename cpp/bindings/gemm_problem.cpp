@@ -1,0 +1,158 @@
+#include "bindings/gemm_problem.h"
+
+#include <pybind11/native_enum.h>
+
+#include "bindings/fields.h"
+#include "gemm/run_cpu.h"
+#include "quant/host_codec.h"
+
+namespace fewbits::bindings {
+namespace {
+
+gemm::Axis axis_from(py::handle axis) {
+  return {field<int64_t>(axis, "stride"), field<int32_t>(axis, "run"),
+          field<int32_t>(axis, "step")};
+}
+
+gemm::Matrix matrix_from(const py::object& described) {
+  gemm::Matrix matrix{};
+  matrix.row.run = matrix.column.run = 1;
+  for (gemm::Axis& axis : matrix.batch) axis.run = 1;
+  if (described.is_none()) return matrix;
+  const py::object element = described.attr("element"), codec = element.attr("codec");
+  matrix.element = {field<gemm::Storage>(element, "storage"),
+                    field<int32_t>(element, "bits"), field<bool>(element, "is_complex"),
+                    field<bool>(element, "conjugate"),
+                    codec.is_none() ? nullptr : &codec.cast<const quant::HostCodec&>().codec};
+  const py::tuple axes = described.attr("axes");
+  for (int axis = 0; axis < gemm::kBatchAxes; ++axis) matrix.batch[axis] = axis_from(axes[axis]);
+  matrix.row = axis_from(axes[gemm::kBatchAxes]);
+  matrix.column = axis_from(axes[gemm::kBatchAxes + 1]);
+  return matrix;
+}
+
+gemm::Gather gather_from(const py::object& described) {
+  gemm::Gather gather{};
+  if (described.is_none()) return gather;
+  gather.operand = field<bool>(described, "is_a") ? gemm::Gathered::kA : gemm::Gathered::kB;
+  gather.channels = field<int32_t>(described, "channels");
+  gather.inverse_of_channels = gemm::inverse_of(gather.channels);
+  gather.image_stride = field<int64_t>(described, "image_stride");
+  const py::tuple axes = described.attr("axes");
+  for (int index = 0; index < gemm::kSpatialAxes; ++index) {
+    const py::object axis = axes[index];
+    const auto count = [&](const char* name) { return field<int32_t>(axis, name); };
+    gather.axes[index] = {count("positions"),
+                          count("taps"),
+                          count("step"),
+                          count("tap_step"),
+                          count("origin"),
+                          count("divisor"),
+                          count("extent"),
+                          field<int64_t>(axis, "stride"),
+                          gemm::inverse_of(count("positions"))};
+  }
+  return gather;
+}
+
+gemm::Operand operand_from(const py::object& described) {
+  const auto part = [&](const char* name) {
+    return matrix_from(described.is_none() ? described : py::object(described.attr(name)));
+  };
+  return {part("values"), part("scales"), part("zero_points"), nullptr};
+}
+
+}  // namespace
+
+gemm::Call call_from(py::handle described) {
+  gemm::Problem problem{};
+  problem.m = field<int32_t>(described, "m");
+  problem.n = field<int32_t>(described, "n");
+  problem.k = field<int32_t>(described, "k");
+  const py::tuple batch_shape = described.attr("batch_shape");
+  for (int axis = 0; axis < gemm::kBatchAxes; ++axis) {
+    problem.batch_shape[axis] = batch_shape[axis].cast<int32_t>();
+  }
+  problem.a = operand_from(described.attr("a"));
+  problem.b = operand_from(described.attr("b"));
+  problem.c = operand_from(described.attr("c"));
+  problem.d = operand_from(described.attr("d"));
+  problem.gather = gather_from(described.attr("gather"));
+  problem.bias = matrix_from(described.attr("bias"));
+  problem.zero_point_after = field<bool>(described, "zero_point_after");
+  problem.sum = field<gemm::Sum>(described, "sum");
+  if (const py::object sum = described.attr("accumulator"); !sum.is_none()) {
+    problem.accumulator = {&field<const quant::HostCodec&>(sum, "codec").codec,
+                           field<int32_t>(sum, "chunk"), field<int32_t>(sum, "digits"), nullptr};
+  }
+  problem.is_complex = field<bool>(described, "is_complex");
+  problem.activation = field<gemm::Activation>(described, "activation");
+
+  gemm::Call call(problem, field<bool>(described, "grouped"));
+  using gemm::Role;
+  for (const auto& [role, name] : {std::pair{Role::kA, "a"}, {Role::kB, "b"}, {Role::kC, "c"}, {Role::kD, "d"}}) {
+    const py::object operand = described.attr(name);
+    if (operand.is_none()) continue;
+    const auto offset = field<std::optional<int64_t>>(operand, "global_scale_at");
+    if (offset) call.place_global_scale(role, *offset);
+  }
+  return call;
+}
+
+gemm::GpuLaunch launch_from(py::handle described) {
+  gemm::GpuLaunch launch{field<std::string>(described, "source"), {}, {}};
+  launch.shape.grid[0] = field<unsigned>(described, "blocks");
+  launch.shape.threads = field<unsigned>(described, "threads");
+  launch.shape.shared_bytes = field<unsigned>(described, "shared_bytes");
+  launch.shape.cluster[0] = field<unsigned>(described, "cluster");
+  launch.shape.programmatic_launch = field<bool>(described, "programmatic_launch");
+  for (py::handle map : described.attr("maps")) {
+    launch.maps.push_back({field<gemm::Role>(map, "buffer"), field<int>(map, "element_bytes"),
+                           field<std::vector<uint64_t>>(map, "sizes"),
+                           field<std::vector<uint64_t>>(map, "byte_strides"),
+                           field<std::vector<uint32_t>>(map, "box"),
+                           field<int>(map, "swizzle_bytes"),
+                           field<std::vector<std::array<int, 3>>>(map, "walk")});
+  }
+  return launch;
+}
+
+void bind_gemm_enums(py::module_& module) {
+  using namespace gemm;
+  py::native_enum<Role>(module, "Role", "enum.Enum")
+      .value("A", Role::kA).value("B", Role::kB).value("C", Role::kC).value("D", Role::kD)
+      .finalize();
+  py::native_enum<Storage>(module, "Storage", "enum.Enum")
+      .value("Absent", Storage::kAbsent)
+      .value("Float32", Storage::kFloat32)
+      .value("Float16", Storage::kFloat16)
+      .value("Bfloat16", Storage::kBfloat16)
+      .value("Float64", Storage::kFloat64)
+      .value("Tfloat32", Storage::kTfloat32)
+      .value("Signed", Storage::kSigned)
+      .value("Unsigned", Storage::kUnsigned)
+      .value("Codes", Storage::kCodes)
+      .finalize();
+  py::native_enum<Sum>(module, "Sum", "enum.Enum")
+      .value("Integer", Sum::kInteger)
+      .value("Float32", Sum::kFloat32)
+      .value("Float64", Sum::kFloat64)
+      .finalize();
+  py::native_enum<Activation>(module, "Activation", "enum.Enum")
+      .value("none", Activation::kNone)
+      .value("relu", Activation::kRelu)
+      .value("relu6", Activation::kRelu6)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("silu", Activation::kSilu)
+      .value("sigmoid", Activation::kSigmoid)
+      .value("tanh", Activation::kTanh)
+      .finalize();
+  py::native_enum<CpuPolicy>(module, "CpuPolicy", "enum.Enum")
+      .value("General", CpuPolicy::kGeneral)
+      .value("BatchInvariant", CpuPolicy::kBatchInvariant)
+      .value("Fastest", CpuPolicy::kFastest)
+      .finalize();
+}
+
+}  // namespace fewbits::bindings

@@ -1,0 +1,83 @@
+#include "bindings/quantizer.h"
+
+#include <cfloat>
+
+#include "bindings/fields.h"
+#include "runtime/errors.h"
+
+namespace fewbits::bindings {
+
+Quantizer::Quantizer(py::handle described, const ScaleNames& names)
+    : recipe_(&field<const quant::Recipe&>(described, "native_recipe")),
+      names_(&names),
+      function_(field<std::string>(described, "function")),
+      code_bytes_(field<int64_t>(described, "code_bytes")),
+      zero_point_range_(field<std::pair<double, double>>(described, "zero_point_range")) {
+  const py::object packing = described.attr("packing"), given = described.attr("given");
+  operands_.blocking = field<quant::Blocking>(packing, "blocking");
+  operands_.float_zero_points = field<bool>(packing, "float_zero_points");
+  operands_.input_type = float_type(outline_of(py::object(described.attr("sample"))), "the input");
+  operands_.given_scale.is_present = !given.attr("scale").is_none();
+  operands_.given_zero.is_present = !given.attr("zero_point").is_none();
+  operands_.given_global.is_present = !given.attr("global_scale").is_none();
+}
+
+Quantizer::Buffers Quantizer::sizes() const {
+  const quant::Scaling& scaling = recipe_->scaling;
+  const bool has_zero_points = scaling.zero_point != quant::ZeroPoint::kNone;
+  return {{nullptr, code_bytes_},
+          {nullptr, scaling.is_scaled ? scale_bytes(scaling, operands_.blocking) : 0},
+          {nullptr, has_zero_points ? zero_point_bytes(recipe_->element->codec, operands_) : 0}};
+}
+
+quant::Operands Quantizer::operands(py::handle call, const gemm::Buffer* x, const Buffers& out,
+                                    runtime::Device device) const {
+  quant::Operands operands = operands_;
+  const quant::Blocking& blocking = operands.blocking;
+  const Buffers needed = sizes();
+  require(out.values.bytes >= needed.values.bytes && out.scales.bytes >= needed.scales.bytes &&
+              out.zero_points.bytes >= needed.zero_points.bytes &&
+              (!x || x->bytes == blocking.elements() * bytes_of(operands.input_type)),
+          function_, ": the tensors do not have the sizes that were planned");
+  operands.input = x ? x->data : nullptr;
+  operands.codes = out.values.data;
+  operands.zero_points = out.zero_points.data;
+  if (recipe_->scaling.is_scaled) place_scales(recipe_->scaling, out.scales.data, operands);
+  const auto [least, most] = zero_point_range_;
+  operands.given_scale = given(call, names_->scale, blocking.blocks(), 0, FLT_MAX, device);
+  operands.given_zero = given(call, names_->zero_point, blocking.blocks(), least, most, device);
+  operands.given_global = given(call, names_->global_scale, 1, 0, FLT_MAX, device);
+  return operands;
+}
+
+std::vector<std::string> Quantizer::sources(bool only_scales) const {
+  RecordingStream stream;
+  quant::Operands operands = operands_;
+  // Kernels are chosen by which buffers there are, so any aligned address will do.
+  operands.codes = static_cast<uint8_t*>(stream.scratch(code_bytes_));
+  if (only_scales) {
+    quant::cuda::store_scales(*recipe_, operands, stream);
+  } else {
+    quant::cuda::run(quant::Operation::kQuantize, *recipe_, operands, stream);
+  }
+  return stream.sources;
+}
+
+quant::Given Quantizer::given(py::handle call, const Name& name, int64_t count, double least,
+                              double most, runtime::Device device) const {
+  const py::object value = name.of(call);
+  if (value.is_none()) return {};
+  if (!is_plain_tensor(value)) {
+    const double number = value.cast<double>();
+    require(least <= number && number <= most, function_, ": ", name.text(), " is ", number,
+            ", but must be finite and from ", least, " to ", most);
+    return {true, static_cast<float>(number), nullptr, 0};
+  }
+  const runtime::Tensor tensor = borrow(value, name.text());
+  require<TypeError>(tensor.type == runtime::kFloat32, name.text(), " must be float32");
+  const int64_t stride = tensor.elements() != 1;
+  const void* values = tensor.buffer(name.text(), device, 4 * (stride ? count : 1), 4);
+  return {true, 0, static_cast<const float*>(values), stride};
+}
+
+}  // namespace fewbits::bindings

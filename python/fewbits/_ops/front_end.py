@@ -1,0 +1,306 @@
+"""Runs any product, whether it comes from a function, a plan or a layer.
+
+A call goes down through four levels, and skips each one that it does not need:
+
+1. `multiply` finds the plan of a repeated call and launches it. A tracer that records whole calls
+   gets the operator `fewbits::multiply`, whose implementation is the next level.
+2. `_settle` applies autocast and checks the arguments.
+3. `_Differentiable` records the derivatives.
+4. `_below_autograd` launches the kernels. Fake tensors and modes get the operator
+   `fewbits::_product`, which takes plain tensors and is opaque to compilers.
+"""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._C import DisableTorchFunction, _is_any_autocast_enabled
+from torch.autograd import forward_ad
+
+from .._formats.grammar import traced_text
+from .._native.gemm_call import signature
+from .._quant.given import as_numbers
+from .._quant.operators import as_tensor
+from .._runtime.dispatch import (
+    constant_when_traced,
+    define,
+    define_composite,
+    is_compiling,
+    is_intercepted,
+    library,
+    needs_dispatcher,
+    records_whole_calls,
+)
+from .._tensor import QuantizedTensor
+from .._quant.packing import Buffers
+from .._tensor.quantize import quantize
+from . import cache
+from .arguments import checked, is_lazy, under_autocast
+from .call import IN_SCALES, OUT_SCALES, Call, Field, Held, Tensorlike, buffers_of
+from .derivatives import Derivatives, needed_for, rounded_input
+from .flat import Flat, flatten, unflatten
+from .nested import on_rows
+from .product import Like, Product
+from .results import default_dtype, deliver, outline_of
+from .text import from_text, to_text
+
+
+def multiply(product: Product, call: Call, fields: Mapping[str, object] | None = None) -> Any:
+    """Runs the product with these of its fields changed, and returns a tensor or a held view."""
+    if is_compiling():
+        text = product.text
+        if fields:
+            pinned = [_pinned(name, value) for name, value in fields.items()]
+            text = _configured_text(text, tuple(fields), *pinned)
+        return _record(product.function, text, call)
+    if fields:
+        product = product.configured(**fields)
+    if not is_intercepted():
+        if _is_any_autocast_enabled():
+            product, call = under_autocast(product, call)
+        with DisableTorchFunction():
+            entry = cache.plans.get(signature(product, call))
+        if entry is not None:
+            return entry.run(call)
+    if records_whole_calls() or any(map(_wants_whole_calls, call)):
+        return _record(product.function, product.text, call)
+    return _settle(product, call)
+
+
+def _pinned(name: str, value: object) -> object:
+    """Makes a constant of a field. Dynamo makes an integer symbolic once it has seen two."""
+    if name.endswith("_scheme") and value is not None:
+        return traced_text(value)
+    if isinstance(value, (tuple, list)):
+        return tuple(_pinned(name, entry) for entry in value)
+    return operator.index(value) if type(value) is int else value
+
+
+@constant_when_traced
+def _configured_text(text: str, names: tuple[str, ...], *values: object) -> str:
+    return from_text(text).configured(**dict(zip(names, values, strict=True))).text
+
+
+def _wants_whole_calls(x: Field) -> bool:
+    """Says whether x is a proxy, or a tensor whose class changes what torch's functions do."""
+    function = getattr(type(x), "__torch_function__", torch._C._disabled_torch_function_impl)
+    return (
+        function is not torch._C._disabled_torch_function_impl
+        and type(x) not in (torch.Tensor, QuantizedTensor)
+        and not (isinstance(x, torch.Tensor) and x.is_nested)
+    )
+
+
+def _record(function: str, text: str, call: Call) -> torch.Tensor:
+    if any(isinstance(x, Held) for x in call):
+        raise TypeError(f"{function}: a tensor view cannot be traced; pass a tensor")
+    scales = []
+    for name in (*IN_SCALES, *OUT_SCALES):
+        value = getattr(call, name)
+        if value is not None and not isinstance(value, (torch.Tensor, torch.fx.Proxy)):
+            value = as_tensor(as_numbers(value, f"{function}: {name}", call.b.device), call.b.device)
+        scales.append(value)
+    tensors = (call.a, call.b, call.c, call.bias, call.offsets, call.seed, *scales)
+    result = _multiply(text, *tensors, call.shape, call.alpha, call.beta)
+    return result if call.out is None else deliver(function, result, call)
+
+
+def _replay(text: str, *fields: Any) -> Tensorlike:
+    call = Call(*fields)
+    return _settle(from_text(text), call._replace(shape=call.shape and tuple(call.shape)))
+
+
+_multiply = define_composite(
+    "multiply(str product, Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, "
+    "Tensor? offsets=None, Tensor? seed=None, "
+    + "".join(f"Tensor? {name}=None, " for name in (*IN_SCALES, *OUT_SCALES))
+    + "SymInt[]? shape=None, Scalar alpha=1, Scalar beta=1) -> Tensor",
+    _replay,
+)
+
+
+def _settle(product: Product, call: Call) -> Tensorlike:
+    if isinstance(call.a, torch.Tensor) and call.a.is_nested:
+        return on_rows(multiply, product, call)
+    product, call = under_autocast(product, call)
+    call = checked(product, call)
+    has_views = any(isinstance(x, Held) for x in call)
+    learned = {name for name, x in call.tensors() if x.requires_grad and torch.is_grad_enabled()}
+    if not (learned or is_lazy(call.out) or _needs_operator(call)):
+        return cache.launch(product, call)
+    if has_views or outline_of(product, call).view_layout is not None:
+        if "out" in learned or is_lazy(call.out) or _needs_operator(call, ignoring_gradients=True):
+            raise TypeError(
+                f"{product.function}: with a tensor view, every tensor must be a plain one that "
+                "holds its own values, out must need no gradient, and nothing can be traced"
+            )
+        # A view has no place in autograd's graph, as an integer has none.
+        with torch.no_grad():
+            return cache.launch(product, call)
+    if call.out is not None:
+        return deliver(product.function, _settle(product, call._replace(out=None)), call)
+    if product.out_dtype is None:
+        product = product.configured(out_dtype=default_dtype(call.a))
+    if learned & {*IN_SCALES}:
+        plain = call._replace(a=rounded_input(quantize, product, call)).changed(dict.fromkeys(IN_SCALES))
+        return _settle(product.configured(in_scheme=None), plain)
+    if learned & {*OUT_SCALES}:
+        return _with_learned_result_scales(product, call)
+    is_traced_by_jit = torch._C._get_tracing_state() is not None
+    if (learned or forward_ad._current_level >= 0) and not is_traced_by_jit:
+        return _Differentiable.apply(product, *call)
+    return _through_operator(product, call)
+
+
+def _needs_operator(call: Call, ignoring_gradients: bool = False) -> bool:
+    with torch.set_grad_enabled(False) if ignoring_gradients else DisableTorchFunction():
+        return needs_dispatcher(*(buffers_of(x).codes for _, x in call.tensors()))
+
+
+def _with_learned_result_scales(product: Product, call: Call) -> torch.Tensor:
+    wide = product.configured(out_scheme=None, out_dtype=torch.float32)
+    result = quantize(
+        _settle(wide, call.changed(dict.fromkeys(OUT_SCALES))),
+        product.out_scheme,
+        scale=call.out_scale,
+        zero_point=call.out_zero_point,
+        global_scale=call.out_global_scale,
+    )
+    return result.to(product.out_dtype)
+
+
+class _Differentiable(torch.autograd.Function):
+    """This is the one autograd rule. It takes the product, and then the fields of a call."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(product: Product, *fields: Any) -> torch.Tensor:
+        call = Call(*fields)
+        if not _needs_operator(call):
+            return cache.launch(product, call)
+        with torch._C._AutoDispatchBelowAutograd():
+            return _through_operator(product, call)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
+        product, call = inputs[0], Call(*inputs[1:])
+        tensors = dict(call.tensors())
+        ctx.product, ctx.numbers = product, call.changed(dict.fromkeys(tensors))
+        ctx.likes = {name: Like(x.shape, x.dtype) for name, x in (tensors | {"d": output}).items()}
+        needed = needed_for(product, _wanted(ctx))
+        if forward_ad._current_level >= 0:
+            if isinstance(output, QuantizedTensor):
+                raise NotImplementedError(
+                    f"{product.function}: a quantized result has no forward derivative; call "
+                    "fewbits.fake_quantize on a plain result"
+                )
+            needed = set(tensors)
+        with torch.enable_grad():
+            flat = flatten((name, x) for name, x in tensors.items() if name in needed)
+        ctx.flat = flat._replace(tensors=())
+        ctx.save_for_backward(*flat.tensors)
+        ctx.save_for_forward(*flat.tensors)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        found = _derivatives(ctx).gradients(gradient, _wanted(ctx))
+        return None, *map(found.get, Call._fields)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> torch.Tensor:
+        return _derivatives(ctx).tangent(dict(Call(*tangents).tensors()))
+
+
+def _wanted(ctx: Any) -> list[str]:
+    return [name for name, is_wanted in zip(Call._fields, ctx.needs_input_grad[1:], strict=True) if is_wanted]
+
+
+def _derivatives(ctx: Any) -> Derivatives:
+    saved = unflatten(ctx.flat._replace(tensors=ctx.saved_tensors))
+    return Derivatives(multiply, ctx.product, ctx.numbers.changed(saved), ctx.likes)
+
+
+def _through_operator(product: Product, call: Call) -> torch.Tensor:
+    device = call.a.device
+    scales = {name: as_tensor(getattr(call, name), device) for name in (*IN_SCALES, *OUT_SCALES)}
+    outline = outline_of(product, call)
+    with torch.no_grad():
+        flat = flatten(call.changed(scales).tensors())
+    buffers = _product(
+        product.text,
+        to_text(flat.forms),
+        flat.tensors,
+        [*flat.sizes, *outline.shape, len(outline.shape)],
+        call.alpha,
+        call.beta,
+    )
+    if outline.quantization is None:
+        return buffers[0]
+    packing, outputs = outline.quantization.packing, iter(buffers)
+    whole = Buffers._make(kind and next(outputs) for kind in packing.buffer_types)
+    return QuantizedTensor(packing, whole, outline.dtype)
+
+
+def _unflattened(
+    text: str,
+    forms: str,
+    tensors: Sequence[torch.Tensor],
+    sizes: Sequence[int],
+    alpha: complex,
+    beta: complex,
+) -> tuple[Product, Call]:
+    """The result's shape and its rank end the sizes."""
+    named = unflatten(Flat(from_text(forms), tensors, sizes))
+    shape = tuple(sizes[len(sizes) - 1 - sizes[-1] : -1])
+    return from_text(text), Call(**named, shape=shape, alpha=alpha, beta=beta)
+
+
+def _outputs(result: Tensorlike) -> list[torch.Tensor]:
+    return [buffer for buffer in buffers_of(result) if buffer is not None]
+
+
+def _real(*arguments: Any) -> list[torch.Tensor]:
+    product, call = _unflattened(*arguments)
+    with torch.no_grad():
+        entry = cache.plans.get(cache.key_of(product, call))
+        return _outputs(entry.run(call) if entry else cache.launch(product, checked(product, call)))
+
+
+def _fake(*arguments: Any) -> list[torch.Tensor]:
+    product, call = _unflattened(*arguments)
+    return _outputs(outline_of(product, checked(product, call)).allocator()())
+
+
+def _with_autograd(*arguments: Any) -> list[torch.Tensor]:
+    """Gives derivatives to a graph that was traced without them, and holds the operator itself."""
+    is_learning = torch.is_grad_enabled() and any(x.requires_grad for x in arguments[2])
+    if is_learning or forward_ad._current_level >= 0:
+        product, call = _unflattened(*arguments)
+        return _outputs(_Differentiable.apply(product, *call))
+    with torch._C._AutoDispatchBelowAutograd():
+        return _product(*arguments)
+
+
+def _batched(
+    info: Any, in_dims: Sequence[Any], text: str, forms: str, tensors: Sequence[torch.Tensor], *rest: Any
+) -> tuple[list[torch.Tensor], list[int]]:
+    """Runs one product for each entry of the batch that vmap adds."""
+    pairs = list(zip(tensors, in_dims[2], strict=True))
+    results = [
+        _product(text, forms, [x if axis is None else x.select(axis, index) for x, axis in pairs], *rest)
+        for index in range(info.batch_size)
+    ]
+    stacked = [torch.stack(each) for each in zip(*results, strict=True)]
+    return stacked, [0] * len(stacked)
+
+
+_product = define(
+    "_product(str product, str forms, Tensor[] tensors, SymInt[] sizes, Scalar alpha, Scalar beta)"
+    " -> Tensor[]",
+    _real,
+    _fake,
+)
+library.impl("_product", _with_autograd, "Autograd")
+torch.library.register_vmap(_product, _batched, lib=library)

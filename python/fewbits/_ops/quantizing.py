@@ -1,0 +1,106 @@
+"""The quantizing that is part of a product: that of its input, and that of its result."""
+
+import dataclasses
+import re
+
+import torch
+
+from .._formats.elements import Int, storable_range
+from .._native import gemm_call, quant
+from .._quant import eager
+from .._quant.given import Numbers, for_kernels
+from .._quant.packing import Buffers, Packing
+from .._quant.recipe import Given, Recipe
+from .._tensor import QuantizedTensor
+from .._tensor.quantize import checked_call
+from .call import Call
+
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantization:
+    """Says how one tensor of a call is quantized. The native module reads it too."""
+
+    function: str
+    prefix: str  # The call's fields for its scales begin with this: "in_" or "out_".
+    recipe: Recipe
+    packing: Packing
+    dtype: torch.dtype  # This is the type of the floats that are quantized.
+    given: Given  # It has 0 in the place of each scale that calls give.
+
+    @staticmethod
+    def of(
+        x: torch.Tensor, scheme: str, overflow: str | None, function: str, prefix: str, call: Call
+    ) -> "Quantization":
+        """Only the shape, strides, dtype and device of x are read."""
+        scales = _given(call, prefix)
+        recipe, given = checked_call(
+            function, x, scheme, scales.scale, scales.zero_point, scales.global_scale, None, overflow, None, 0, 32
+        )
+        present = Given(*(None if each is None else 0 for each in (given.scale, given.zero_point, given.global_scale)))
+        packing = eager.packing_for(x, recipe, given)
+        return Quantization(function, prefix, recipe, packing, x.dtype, present)
+
+    def in_order(self, order: tuple[int, ...]) -> "Quantization":
+        return dataclasses.replace(self, packing=self.packing.in_order(order))
+
+    @property
+    def reads_values(self) -> bool:
+        """Says whether any scale or zero point must be worked out from the values."""
+        scheme = self.packing.scheme
+        lacks_zero_point = bool(scheme.zero_point) and self.given.zero_point is None
+        return scheme.block is not None and (self.given.scale is None or lacks_zero_point)
+
+    @property
+    def native_recipe(self) -> quant.Recipe:
+        return self.recipe.native
+
+    @property
+    def sample(self) -> torch.Tensor:
+        return torch.empty(0, dtype=self.dtype, device="cpu")
+
+    @property
+    def code_bytes(self) -> int:
+        return torch.Size(self.packing.codes_shape).numel()
+
+    @property
+    def zero_point_range(self) -> tuple[float, float]:
+        element = self.packing.scheme.element
+        if isinstance(element, Int) and not self.packing.float_zero_points:
+            return storable_range(element.bits, element.signed)
+        return -_LARGEST_FLOAT, _LARGEST_FLOAT
+
+    def laid_out(self, call: Call) -> Given:
+        """Checks the call's scales, and returns them as kernels take them."""
+        return for_kernels(self.function, self.packing, _given(call, self.prefix), self.prefix)
+
+    def with_scales_laid_out(self, call: Call) -> Call:
+        given = self.laid_out(call)
+        names = ("scale", "zero_point", "global_scale")
+        return call.changed({self.prefix + name: getattr(given, name) for name in names})
+
+    def quantize(self, x: torch.Tensor, call: Call, dtype: torch.dtype) -> QuantizedTensor:
+        """Returns the codes of x, as a tensor that stands for values of `dtype`."""
+        self.laid_out(call)
+        buffers = self.packing.allocate(x.device)
+        if not x.is_meta:
+            eager.quantize(x, self.recipe, _given(call, self.prefix), self.packing, buffers)
+        return QuantizedTensor(self.packing, buffers, dtype)
+
+    def store_scales(self, call: Call, buffers: Buffers) -> None:
+        eager.store_scales(self.packing, self.laid_out(call), buffers)
+
+    def launches(self, purpose: str, on_gpu: bool, only_scales: bool = False) -> list[str]:
+        """Returns what `explain` lists for it."""
+        if not on_gpu:
+            return [purpose]
+        sources = gemm_call.quantizing_sources(self, only_scales)
+        return [f"{re.findall(r'fewbits_[a-z_]+', source)[-1]}: {purpose}" for source in sources]
+
+
+def _given(call: Call, prefix: str) -> Given:
+    scales: list[Numbers] = [
+        getattr(call, prefix + name) for name in ("scale", "zero_point", "global_scale")
+    ]
+    return Given(*scales)

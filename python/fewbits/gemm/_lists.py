@@ -1,0 +1,59 @@
+"""Array mode: a list of products, each of which reads its operands as they were before the call."""
+
+from collections.abc import Mapping
+
+import torch
+
+from .._ops.call import OPERANDS, Call, Held, Tensorlike, buffers_of
+from .._runtime.dispatch import is_intercepted
+
+
+def entries(arguments: Mapping[str, object]) -> list[dict[str, object]]:
+    """Returns the arguments of each product. One that is no list serves them all."""
+    if not isinstance(arguments["a"], (list, tuple)):
+        raise TypeError("Gemm: in Mode.Array, a must be a list of matrices")
+    found: list[dict[str, object]] = [{} for _ in arguments["a"]]
+    for name, value in arguments.items():
+        is_list = isinstance(value, (list, tuple))
+        if len(value) != len(found) if is_list else name == "out" and value is not None:  # type: ignore[arg-type]
+            raise ValueError(f"Gemm: a is a list of {len(found)}, so {name} must be one too")
+        for index, entry in enumerate(found):
+            entry[name] = value[index] if is_list else value  # type: ignore[index]
+    return found
+
+
+def kept_apart(calls: list[Call]) -> list[Call]:
+    """Copies each operand that an earlier product's `out` might overwrite."""
+    if all(call.out is None for call in calls):
+        return calls
+    # A traced tensor has no address, and a compiler drops the copies that are not needed.
+    is_traced = is_intercepted()
+    written: dict[int, list[torch.Tensor]] = {}
+    result = []
+    for call in calls:
+        spoiled = {
+            name: x.clone()
+            for name, x in call.tensors()
+            if name != "out" and (is_traced or _storage(x) in written)
+        }
+        result.append(call.changed(spoiled))
+        if not is_traced and isinstance(call.out, (torch.Tensor, Held)):
+            written.setdefault(_storage(call.out), []).append(buffers_of(call.out).codes)
+    for outs in written.values():
+        _refuse_overlaps(outs)
+    return result
+
+
+def _storage(x: Tensorlike) -> int:
+    return buffers_of(x).codes.untyped_storage().data_ptr()
+
+
+def _refuse_overlaps(outs: list[torch.Tensor]) -> None:
+    """Results in one storage may interleave, so this marks the elements of each and counts them."""
+    if len(outs) < 2:
+        return
+    marks = torch.zeros(outs[0].untyped_storage().nbytes() // outs[0].element_size(), dtype=torch.bool, device="cpu")
+    for out in outs:
+        marks.as_strided(out.shape, out.stride(), out.storage_offset()).fill_(True)
+    if marks.count_nonzero() < sum(out.numel() for out in outs):
+        raise ValueError("Gemm: the entries of out share memory; pass ones without overlaps")

@@ -1,0 +1,152 @@
+"""Describes the matrix product to the front end."""
+
+import dataclasses
+import itertools
+import math
+
+import torch
+
+from .._native.gemm import Mode
+from .._native.gemm_call import Activation
+from .._native import layout
+from .._ops.call import Call, plain_values
+from .._ops.front_end import multiply
+from .._ops.operands import Operands
+from .._ops.problem import Problem, Shape
+from .._ops.product import Implementation, Like, Lowering, Product
+from .._ops.refusal import Refusal
+from .._ops.text import has_text
+from .._tensor import QuantizedTensor
+from . import _devices
+from ._batching import assemble
+
+
+@has_text
+@dataclasses.dataclass(frozen=True, eq=False)
+class Matmul(Product):
+    """Follows torch.matmul's rules for shapes. With offsets, each group of rows has its own B."""
+
+    b_is_weight: bool = False  # If so, B comes as (N, K).
+    single_mode: str | None = None  # A plan in this mode takes no batch.
+
+    def name_of(self, field: str) -> str:
+        return "other" if (self.function, field) == ("matmul", "b") else super().name_of(field)
+
+    def normalized(self, call: Call) -> Call:
+        if call.offsets is not None:
+            return call._replace(offsets=call.offsets.contiguous())
+        bias = call.bias
+        if self.kinds or not isinstance(bias, torch.Tensor) or bias.dim() < 2:
+            return call
+        # A kernel's bias is one row, so a function's bias that has more joins the residual.
+        if all(size == 1 for size in bias.shape[:-1]):
+            return call._replace(bias=bias.flatten())
+        if call.c is not None:
+            bias = bias + plain_values(call.c).to(torch.promote_types(bias.dtype, torch.float32))
+        return call._replace(c=bias, bias=None)
+
+    def result_shape(self, call: Call) -> Shape:
+        function, a_name, b_name = self.function, self.name_of("a"), self.name_of("b")
+        a, b = tuple(call.a.shape), tuple(call.b.shape)
+        for name, shape in ((a_name, a), (b_name, b)):
+            if not shape:
+                raise ValueError(f"{function}: {name} has no axes; it needs one at least")
+        if self.single_mode and len(a) > 2:
+            cause = f"{function}: a has shape {a}, but Mode.{self.single_mode} takes single matrices"
+            raise Refusal(cause, mode=Mode.Batched)
+        b = b if self.b_is_weight else _transposed(b)
+        if a[-1] != b[-1]:
+            raise ValueError(
+                f"{function}: {a_name} has {a[-1]} columns but {b_name} has {b[-1]} "
+                f"{'columns' if self.b_is_weight else 'rows'}"
+            )
+        if call.offsets is not None:
+            self._check_groups(a, b, call.offsets)
+            return a[0], b[1]
+        pairs = list(itertools.zip_longest(a[-3::-1], b[-3::-1], fillvalue=1))[::-1]
+        if any(x != y and x != 1 and y != 1 for x, y in pairs):
+            raise ValueError(
+                f"{function}: the batch shapes of {a_name}, {a[:-2]}, and of {b_name}, {b[:-2]}, "
+                "do not broadcast"
+            )
+        return (*(y if x == 1 else x for x, y in pairs), *a[-2:-1], *b[-2:-1])
+
+    def _check_groups(self, a: Shape, b: Shape, offsets: torch.Tensor) -> None:
+        if (len(a), len(b)) != (2, 3):
+            raise ValueError(
+                f"{self.function}: with offsets, a must be (M, K) and b (groups, K, N), but they "
+                f"have {len(a)} and {len(b)} axes"
+            )
+        if offsets.dtype != torch.int32 or offsets.shape != (b[0],):
+            raise ValueError(
+                f"{self.function}: offsets must be an int32 tensor with the end row of each of "
+                f"b's {b[0]} groups"
+            )
+
+    def result_order(self, call: Call, rank: int) -> Shape:
+        axes = tuple(range(rank))
+        return _transposed(axes) if self.out_layout is layout.ColumnMajor else axes
+
+    def lower(self, call: Call, operands: Operands, device: torch.device | None) -> Lowering:
+        if not self.b_is_weight and len(operands.b.shape) > 1:
+            operands = operands._replace(b=operands.b.transposed())
+        problem = self.finished(assemble(self.function, operands, call.offsets is not None), call)
+        self._check_complex(problem)
+        return Lowering(problem if math.prod(operands.d.shape) and problem.parts else None)
+
+    def _check_complex(self, problem: Problem) -> None:
+        if not problem.d.values.element.is_complex:
+            if problem.is_complex or (problem.bias and problem.bias.element.is_complex):
+                raise TypeError(
+                    f"{self.function}: an operand is complex, but the result is {problem.d.label}"
+                )
+        elif self.accumulator or self.activation:
+            extra = "accumulator" if self.accumulator else "activation"
+            raise ValueError(f"{self.function}: a complex result takes no {extra}")
+
+    implement = _devices.implement
+
+    def in_torch(self, a: torch.Tensor, b: torch.Tensor, call: Call) -> torch.Tensor:
+        b = b.mT if self.b_is_weight and b.dim() > 1 else b
+        if call.offsets is None:
+            return a @ b
+        spans = itertools.pairwise([0, *call.offsets.tolist()])
+        return torch.cat([a[first:end] @ b[group] for group, (first, end) in enumerate(spans)])
+
+    def bias_shape(self, bias: Shape, a: Shape, b: Shape) -> Shape:
+        # The bias has a row for each matrix, and a vector leaves the result without its axis.
+        rows = (1,) if len(a) > 1 and len(bias) > 1 else ()
+        return (*bias[:-1], *rows, *(bias[-1:] if len(b) > 1 else ()))
+
+    def gradient_of(
+        self, role: str, own: Like, other: torch.Tensor, gradient: torch.Tensor, call: Call
+    ) -> torch.Tensor:
+        """A quantized operand is used as it is: only the gradient is ever transposed."""
+        if role == "b" and call.offsets is not None:
+            raise NotImplementedError(f"{self.function}: a grouped product gives b no gradient")
+        a_rank, b_rank = (len(own.shape), other.dim())[:: 1 if role == "a" else -1]
+        is_weight = self.b_is_weight or b_rank == 1
+        gradient = gradient.unsqueeze(-1) if b_rank == 1 else gradient
+        gradient = gradient.unsqueeze(-2) if a_rank == 1 else gradient
+        other = plain_values(other).unsqueeze(0) if other.dim() == 1 else other
+        shape = (1, *own.shape) if len(own.shape) == 1 else tuple(own.shape)
+        is_turned = role == "b" and not is_weight
+        if role == "b":
+            if len(shape) == 2 and not isinstance(other, QuantizedTensor):
+                other, gradient = other.flatten(0, -2), gradient.flatten(0, -2)
+            gradient, shape = gradient.mT, _transposed(shape) if is_turned else shape
+        # A product that is then added up over batch axes is kept in float32.
+        is_final = gradient.shape[:-2] == shape[:-2] and own.dtype.itemsize > 1
+        dtype = own.dtype if is_final or own.dtype is torch.float64 else torch.float32
+        bare = self.bare(dtype, b_is_weight=role == "a" and not is_weight, single_mode=None)
+        found = multiply(bare, Call(gradient, other, offsets=call.offsets, alpha=call.alpha))
+        found = found.sum_to_size(shape).to(own.dtype)
+        return (found.mT if is_turned else found).reshape(own.shape)
+
+
+def _transposed(shape: Shape) -> Shape:
+    return (*shape[:-2], *shape[:-3:-1])
+
+
+LINEAR = Matmul("linear", b_is_weight=True)
+MATMUL = Matmul("matmul")
