@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ..._quant.packing import ceil_div
-from .._problem import Problem, Sum
+from ..._ops.problem import Problem, Sum
 from . import shared_memory
 from .constants import DOUBLE, FLOAT, AccumulateConstants
 from .family import (

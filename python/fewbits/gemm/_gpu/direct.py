@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from ..._quant.packing import ceil_div
-from .._problem import Problem, Sum
+from ..._ops.problem import Problem, Sum
 from .constants import DirectConstants
 from .family import (
     SUM_TYPES,

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import torch
 
+from ..._native.gemm_call import Role
 from ... import _native
 from ..._quant.packing import ceil_div
-from .._problem import Problem, Sum
+from ..._ops.problem import Problem, Sum
+from ..._ops.constraints import Constraints
 from .constants import (
     DOUBLE,
     FLOAT,
@@ -23,8 +25,6 @@ from .shared_memory import Struct
 from .source import kernel_source
 
 Tile = tuple[int, int, int]
-# One of a call's buffers, such as A_BUFFER.
-Buffer = int
 
 SUM_TYPES = {Sum.Integer: INT64, Sum.Float32: FLOAT, Sum.Float64: DOUBLE}
 PRODUCT_PURPOSE = "computes the product"
@@ -37,21 +37,6 @@ class Chip(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # that one block may use
     largest_cluster: int = 8  # A green context may allow fewer blocks.
-
-
-class Constraints(NamedTuple):
-    """What a plan fixes. None leaves the choice to the cost model."""
-
-    op_class: _native.OpClass | None = None
-    tile: Tile | None = None
-    stages: int | None = None
-    cluster: tuple[int, int] | None = None
-    swizzle: str | None = None
-    split_k: int | None = None
-    parallel: bool | None = None
-    arch: int | None = None
-    fast_accum: bool = False
-    batch_invariant: bool = False
 
 
 class Config(NamedTuple):
@@ -71,9 +56,9 @@ class Config(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """How TMA sees one buffer. `TensorMapShape` in cpp/gemm/call.h describes the fields."""
+    """How TMA sees an operand's values. `TensorMapShape` in cpp/gemm/launch.h describes the fields."""
 
-    buffer: Buffer
+    role: Role
     element_bytes: int
     sizes: list[int]
     byte_strides: list[int]
@@ -97,9 +82,9 @@ class Launch(NamedTuple):
 
 
 class Staging(NamedTuple):
-    """A kernel whose D, a dense tensor, takes the place of one of the product's buffers."""
+    """A kernel whose D, a dense tensor, takes the place of an operand's values."""
 
-    buffer: Buffer
+    role: Role
     dtype: torch.dtype
     problem: Problem
     launch: Launch
@@ -231,7 +216,7 @@ class Family(abc.ABC):
         """Returns what explain() should say besides the configuration and the launches."""
         return []
 
-    def restaged(self) -> list[Buffer]:
+    def restaged(self) -> list[Role]:
         """Returns the buffers to copy into the layout that `self.problem` has for them."""
         return []
 

@@ -4,21 +4,22 @@ import math
 
 import torch
 
+from ..._native.gemm_call import Role
 from ..._quant.packing import ceil_div
-from .._operands import describe_strided, element_of
-from .._problem import A_BUFFER, CONSTANT, Activation, Axis, Matrix, Operand, Problem, Shape
+from ..._ops.operands import describe_strided, element_of
+from ..._ops.problem import CONSTANT, Activation, Axis, Matrix, Operand, Problem, Shape
 from . import shared_memory
 from .constants import UINT32, UINT64, WidenConstants
-from .family import Buffer, Staging, make_launch, plain_schedule, round_up
+from .family import Staging, make_launch, plain_schedule, round_up
 
 _WIDENING_THREADS = 256
 _PANEL_ELEMENTS = 64
 _TRANSPOSED_TILE = (256, 128, 1)
 
 
-def name_of(buffer: Buffer) -> str:
-    """Returns what messages call the operand whose codes are in a buffer."""
-    return "a" if buffer == A_BUFFER else "b"
+def name_of(role: Role) -> str:
+    """Returns what messages call the operand whose codes are in a role."""
+    return "a" if role == Role.A else "b"
 
 
 def _own_batch(operand: Operand) -> Shape:
@@ -54,7 +55,7 @@ def _lies_in_eights(operand: Operand) -> bool:
     )
 
 
-def widening(buffer: Buffer, source: Operand, target: Operand, planes: int) -> Staging:
+def widening(role: Role, source: Operand, target: Operand, planes: int) -> Staging:
     """Returns the kernel that writes `source` as `planes` bfloat16 parts (widen.cuh)."""
     problem = _problem(source, target, target.shape[-1])
     blocks = ceil_div(math.prod(problem.d.shape) // (8 * planes), _WIDENING_THREADS)
@@ -62,7 +63,7 @@ def widening(buffer: Buffer, source: Operand, target: Operand, planes: int) -> S
     launch = make_launch(
         problem,
         name="fewbits_gemm_widen",
-        purpose=f"writes {name_of(buffer)}, exactly, as {parts}",
+        purpose=f"writes {name_of(role)}, exactly, as {parts}",
         header="widen.cuh",
         template="Widen<Config>",
         constants=[
@@ -77,10 +78,10 @@ def widening(buffer: Buffer, source: Operand, target: Operand, planes: int) -> S
         threads=_WIDENING_THREADS,
         shared_memory=shared_memory.OF_WIDENING,
     )
-    return Staging(buffer, torch.bfloat16, problem, launch)
+    return Staging(role, torch.bfloat16, problem, launch)
 
 
-def transposition(buffer: Buffer, source: Operand, target: Operand) -> Staging:
+def transposition(role: Role, source: Operand, target: Operand) -> Staging:
     """Returns the kernel that copies 8-bit codes so that they lie along K (transpose.cuh)."""
     codes = Operand(source.label, source.shape, source.values)
     problem = _problem(codes, target, round_up(source.shape[-1], 16))
@@ -88,14 +89,14 @@ def transposition(buffer: Buffer, source: Operand, target: Operand) -> Staging:
     launch = make_launch(
         problem,
         name="fewbits_gemm_transpose",
-        purpose=f"transposes the codes of {name_of(buffer)}",
+        purpose=f"transposes the codes of {name_of(role)}",
         header="transpose.cuh",
         template="Transpose<Config>",
         constants=[plain_schedule(_TRANSPOSED_TILE, "IdentitySwizzle8", grouped=False)],
         blocks=problem.parts * ceil_div(problem.m, m) * ceil_div(problem.n, n),
         threads=m * n // (16 * 16),
     )
-    return Staging(buffer, torch.uint8, problem, launch)
+    return Staging(role, torch.uint8, problem, launch)
 
 
 def _problem(source: Operand, target: Operand, n: int) -> Problem:

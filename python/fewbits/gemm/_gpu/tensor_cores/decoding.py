@@ -2,8 +2,9 @@
 
 import math
 
+from ...._native.gemm_call import Role
 from ...._quant.packing import ceil_div
-from ..._problem import A_BUFFER, B_BUFFER, Matrix, Problem
+from ...._ops.problem import Matrix, Problem
 from .. import shared_memory
 from ..constants import DecodedTileConstants, DecoderConstants, Scaling
 from ..family import Constraints, Tile, Unsupported
@@ -144,10 +145,10 @@ def read_decoded(problem: Problem, loads: Loads, constraints: Constraints) -> De
     loads = loads._replace(reads_across_k=False)
     patches = patches_of(problem, loads)
     if decoder.planes:
-        a = widened_input(problem, A_BUFFER, decoder.planes)
+        a = widened_input(problem, Role.A, decoder.planes)
     else:
-        a = stored_input(problem, A_BUFFER, loads)
+        a = stored_input(problem, Role.A, loads)
     loses_bits = decoder.weight_type == "e4m3" and not constraints.fast_accum
     is_promoted = loses_bits or decoder.scaling == Scaling.SUMS
-    inputs = (a, stored_input(problem, B_BUFFER, loads))
+    inputs = (a, stored_input(problem, Role.B, loads))
     return DecodedOperands(problem, inputs, decoder, is_promoted, patches)

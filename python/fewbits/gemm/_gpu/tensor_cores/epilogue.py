@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ...._formats.elements import Float, Format, Int
-from ..._problem import CONSTANT, Activation, Problem
+from ...._ops.problem import CONSTANT, Activation, Problem
 from .. import shared_memory
 from ..constants import (
     FLOAT,

@@ -1,8 +1,8 @@
 """What the two main loops have in common: their operands and their epilogue."""
 
+from ...._native.gemm_call import Role
 from ..constants import Constants
 from ..family import (
-    Buffer,
     Chip,
     Config,
     Constraints,
@@ -27,8 +27,8 @@ class MainLoop(Family):
         self.partial_type = operands.total_type
         self._tile_memories: dict[Tile, TileMemory] = {}
 
-    def restaged(self) -> list[Buffer]:
-        return [each.buffer for each in self.operands.inputs if each.is_copied]
+    def restaged(self) -> list[Role]:
+        return [each.role for each in self.operands.inputs if each.is_copied and not each.staging]
 
     def stagings(self) -> list[Staging]:
         return [each.staging for each in self.operands.inputs if each.staging]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from ...._quant.packing import ceil_div
-from ..._problem import Problem
+from ...._ops.problem import Problem
 from .. import shared_memory
 from ..constants import MmaSyncConstants
 from ..family import PRODUCT_PURPOSE, Chip, Config, Constraints, Launch, Tile, make_launch

@@ -4,11 +4,12 @@ import abc
 import math
 from typing import NamedTuple
 
+from ...._native.gemm_call import Role
 from ...._quant.packing import ceil_div
-from ..._problem import A_BUFFER, CONSTANT, Axis, Matrix, Operand, Problem, Sum
+from ...._ops.problem import CONSTANT, Axis, Matrix, Operand, Problem, Sum
 from .. import staging
 from ..constants import FLOAT, INT32, OperandConstants
-from ..family import Buffer, Staging, Tile, Unsupported, round_up
+from ..family import Staging, Tile, Unsupported, round_up
 from ..shared_memory import Field, Struct
 from .patches import Patches
 
@@ -28,7 +29,7 @@ class Loads(NamedTuple):
 class Input(NamedTuple):
     """One operand as the main loop finds it in memory, and how it got there."""
 
-    buffer: Buffer
+    role: Role
     operand: Operand
     is_copied: bool = False  # whether its codes are first copied into another layout
     staging: Staging | None = None  # the kernel that writes it first, if it is one of ours
@@ -125,7 +126,7 @@ class Operands(abc.ABC):
 
     def notes(self, tile: Tile) -> list[str]:
         notes = [
-            f"the codes of {staging.name_of(each.buffer)} are copied at each call, since they do "
+            f"the codes of {staging.name_of(each.role)} are copied at each call, since they do "
             "not lie along K in rows that are aligned to 16 bytes"
             for each in self.inputs
             if each.is_copied
@@ -161,9 +162,9 @@ def patches_of(problem: Problem, loads: Loads) -> Patches | None:
     return Patches(problem, problem.gather, loads.reads_across_k) if problem.gather else None
 
 
-def stored_input(problem: Problem, buffer: Buffer, loads: Loads) -> Input:
+def stored_input(problem: Problem, role: Role, loads: Loads) -> Input:
     """Returns an operand in its own format: in place if the loads can read it, or else a copy."""
-    is_a = buffer == A_BUFFER
+    is_a = role == Role.A
     operand = problem.a if is_a else problem.b
     bits = operand.values.element.bits
     is_gathered = problem.gather is not None and problem.gather.is_a == is_a
@@ -174,18 +175,18 @@ def stored_input(problem: Problem, buffer: Buffer, loads: Loads) -> Input:
     if loads.reads_whole_vectors:
         along &= problem.k * bits % VECTOR_BITS == 0
     if is_gathered or across or along:
-        return Input(buffer, operand)
+        return Input(role, operand)
     copy = _in_padded_rows(operand)
     can_transpose = bits == 8 and operand.shape[-2] % 16 == 0 and has_dense_rows(operand, -2)
-    kernel = staging.transposition(buffer, operand, copy) if can_transpose else None
-    return Input(buffer, copy, is_copied=True, staging=kernel)
+    kernel = staging.transposition(role, operand, copy) if can_transpose else None
+    return Input(role, copy, is_copied=True, staging=kernel)
 
 
-def widened_input(problem: Problem, buffer: Buffer, planes: int) -> Input:
+def widened_input(problem: Problem, role: Role, planes: int) -> Input:
     """Returns an operand that a kernel first writes as `planes` bfloat16 parts."""
-    operand = problem.a if buffer == A_BUFFER else problem.b
+    operand = problem.a if role == Role.A else problem.b
     wide = staging.as_bfloat16(operand, planes)
-    return Input(buffer, wide, staging=staging.widening(buffer, operand, wide, planes))
+    return Input(role, wide, staging=staging.widening(role, operand, wide, planes))
 
 
 def has_dense_rows(operand: Operand, inner: int) -> bool:

@@ -6,7 +6,8 @@ On Hopper, TMA loads them in its im2col mode where it can. Otherwise threads gat
 
 import math
 
-from ..._problem import A_BUFFER, B_BUFFER, CONSTANT, Gather, GatherAxis, Problem
+from ...._native.gemm_call import Role
+from ...._ops.problem import CONSTANT, Gather, GatherAxis, Problem
 from ..family import TensorMap, Tile, Unsupported
 
 # A pixel has a bit for each tap in one word.
@@ -66,7 +67,7 @@ class Patches:
             [gather.channels * size, *(extent * stride for extent, stride in outer if extent > 1)]
         )
         return TensorMap(
-            A_BUFFER if self.is_a else B_BUFFER,
+            Role.A if self.is_a else Role.B,
             size,
             [gather.channels, *(extent for extent, _ in outer)],
             [stride if extent > 1 else span for extent, stride in outer],

@@ -2,8 +2,9 @@
 
 import math
 
+from ...._native.gemm_call import Role
 from ...._quant.packing import ceil_div
-from ..._problem import A_BUFFER, B_BUFFER, Axis, Matrix, Operand, Problem, Storage, Sum
+from ...._ops.problem import Axis, Matrix, Operand, Problem, Storage, Sum
 from .. import shared_memory
 from ..constants import BlockScaleConstants
 from ..family import Constraints, Tile, Unsupported
@@ -103,7 +104,7 @@ def read_plain(problem: Problem, loads: Loads, constraints: Constraints) -> Plai
     is_long = problem.k > min(constraints.tile[2] if constraints.tile else 128, 128)
     loses_bits = kind == "fp8" and is_long and not constraints.fast_accum
     is_promoted = loses_bits or a.scales_change_along_k or b.scales_change_along_k
-    inputs = (stored_input(problem, A_BUFFER, loads), stored_input(problem, B_BUFFER, loads))
+    inputs = (stored_input(problem, Role.A, loads), stored_input(problem, Role.B, loads))
     return PlainOperands(problem, inputs, types, is_promoted, patches)
 
 

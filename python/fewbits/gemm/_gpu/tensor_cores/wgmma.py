@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from ...._native.gemm_call import Role
 from ...._quant.packing import ceil_div
-from ..._problem import CONSTANT, D_BUFFER, Operand, Problem
+from ...._ops.problem import CONSTANT, Operand, Problem
 from .. import shared_memory
 from ..constants import StorePath, WgmmaConstants
 from ..family import (
     PRODUCT_PURPOSE,
-    Buffer,
     Chip,
     Config,
     Constraints,
@@ -308,12 +308,12 @@ class Wgmma(MainLoop):
                 gathers = self.math.has_gather_warps
                 return map_of(1 - side) if gathers else patches.tensor_map(boxes[side])
             read, inner = operands.inputs[side], -1 if operands.along_k[side] else -2
-            return _tensor_map(read.buffer, read.operand, self._map_rank, inner, boxes[side])
+            return _tensor_map(read.role, read.operand, self._map_rank, inner, boxes[side])
 
         maps, chunk = [map_of(0), map_of(1)], self._chunk(config)
         if chunk.path == StorePath.TMA:
             box = [16, chunk.columns] if self._shape(config).swapped else [chunk.columns, 16]
-            maps.append(_tensor_map(D_BUFFER, self.problem.d, self._map_rank, -1, box))
+            maps.append(_tensor_map(Role.D, self.problem.d, self._map_rank, -1, box))
         return maps
 
     def _shape(self, config: Config) -> Shape:
@@ -335,7 +335,7 @@ def _cluster_blocks(config: Config) -> int:
 
 
 def _tensor_map(
-    buffer: Buffer, operand: Operand, rank: int, inner: int, box: list[int]
+    role: Role, operand: Operand, rank: int, inner: int, box: list[int]
 ) -> TensorMap:
     """Returns the map of an operand that is dense along axis `inner`.
 
@@ -353,4 +353,4 @@ def _tensor_map(
         strides.append(axis.stride // 8 if sizes[-1] > 1 else round_up(span, 16))
     row_bytes = box[0] * size
     swizzle_bytes = row_bytes if row_bytes in (32, 64, 128) else 0
-    return TensorMap(buffer, size, sizes, strides, box + [1] * (rank - 2), swizzle_bytes)
+    return TensorMap(role, size, sizes, strides, box + [1] * (rank - 2), swizzle_bytes)

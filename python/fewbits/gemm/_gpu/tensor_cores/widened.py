@@ -4,7 +4,8 @@ Decoding in registers would do B's work again for every tile along M, and shared
 time to spare for that beside the largest tiles.
 """
 
-from ..._problem import A_BUFFER, B_BUFFER, Problem
+from ...._native.gemm_call import Role
+from ...._ops.problem import Problem
 from ..family import Constraints, Unsupported
 from .decoder import choose_decoder, holds_products
 from .operands import Loads, require_tensor_cores, widened_input
@@ -22,5 +23,5 @@ def read_widened(problem: Problem, loads: Loads, constraints: Constraints) -> Pl
         raise Unsupported("b is better decoded in registers")
     if choose_decoder(problem).planes != 1 or not holds_products("bf16", problem.b):
         raise Unsupported("only formats that bfloat16 holds are widened")
-    inputs = (widened_input(problem, A_BUFFER, 1), widened_input(problem, B_BUFFER, 1))
+    inputs = (widened_input(problem, Role.A, 1), widened_input(problem, Role.B, 1))
     return PlainOperands(problem, inputs, ("bf16", "bf16"), is_promoted=False, patches=None)

@@ -1,0 +1,206 @@
+"""A product as the kernels see it. cpp/gemm/problem.h has the same fields."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .._formats.elements import Format
+from .._native.gemm_call import Activation, Storage, Sum
+from .._native.quant import Codec
+
+BATCH_AXES = 3
+# Kernels count in 32 bits, and a tile may reach past the end.
+LARGEST_EXTENT = 2**31 - 2**12
+
+Shape = tuple[int, ...]
+
+
+class Element(NamedTuple):
+    name: str  # This is fewbits.dtype's name, such as "s8", or else a scheme's, such as "e4m3".
+    storage: Storage
+    bits: int
+    is_complex: bool = False
+    conjugate: bool = False
+    # Only the elements of a format have the last three.
+    codec: Codec | None = None
+    needs_double: bool = False
+    format: Format | None = None
+
+    @property
+    def is_integer(self) -> bool:
+        return self.storage in (Storage.Signed, Storage.Unsigned)
+
+
+class Axis(NamedTuple):
+    """Index i lies (i // run) * stride + (i % run) * step bits along."""
+
+    stride: int = 0
+    run: int = 1
+    step: int = 0
+
+
+CONSTANT = Axis()
+
+
+class Matrix(NamedTuple):
+    """In a Problem, its axes are the three of the batch, and then the row and the column."""
+
+    element: Element
+    axes: tuple[Axis, ...]
+
+    @property
+    def row(self) -> Axis:
+        return self.axes[-2]
+
+    @property
+    def column(self) -> Axis:
+        return self.axes[-1]
+
+
+class Operand(NamedTuple):
+    label: str  # Messages name its scheme or dtype by this.
+    shape: Shape
+    values: Matrix
+    scales: Matrix | None = None
+    zero_points: Matrix | None = None
+    global_scale_at: int | None = None  # This counts bytes from the start of the scales.
+    zero_point_after: bool = False
+    is_aligned: bool = True  # It is if each of its buffers starts at a multiple of 16 bytes.
+    widened_from: Format | None = None  # All its values belong to this narrower format.
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return [each for each in (self.values, self.scales, self.zero_points) if each]
+
+    @property
+    def scales_change_along_k(self) -> bool:
+        return self.scales is not None and self.scales.column != CONSTANT
+
+    def with_axes(self, sources: Sequence[int | None], shape: Shape) -> "Operand":
+        """Makes axis i what axis sources[i] was. The operand is constant along a None."""
+
+        def moved(matrix: Matrix) -> Matrix:
+            return Matrix(
+                matrix.element, tuple(CONSTANT if i is None else matrix.axes[i] for i in sources)
+            )
+
+        return self._replace(
+            shape=shape,
+            values=moved(self.values),
+            scales=self.scales and moved(self.scales),
+            zero_points=self.zero_points and moved(self.zero_points),
+        )
+
+    def with_new_axis(self, at: int) -> "Operand":
+        """Adds an axis of size 1. `at` is negative, and counts among the new axes."""
+        rank, at = len(self.shape), len(self.shape) + 1 + at
+        sources = [*range(at), None, *range(at, rank)]
+        return self.with_axes(sources, (*self.shape[:at], 1, *self.shape[at:]))
+
+    def transposed(self) -> "Operand":
+        sources = [*range(len(self.shape) - 2), -1, -2]
+        return self.with_axes(sources, tuple(self.shape[i] for i in sources))
+
+    def broadcast(self, shape: Shape) -> "Operand":
+        added = len(shape) - len(self.shape)
+        own = [i if size == shape[added + i] else None for i, size in enumerate(self.shape)]
+        return self.with_axes([None] * added + own, shape)
+
+
+class RunningSum(NamedTuple):
+    """This is what kernels know of a simulated accumulator."""
+
+    codec: Codec
+    chunk: int
+    digits: int
+    needs_double: bool
+    is_stochastic: bool
+
+
+class GatherAxis(NamedTuple):
+    """A position and a tap meet the source at (position * step + tap * tap_step + origin) /
+    divisor. Where that is no whole number under `extent`, or is negative, they meet padding."""
+
+    positions: int = 1
+    taps: int = 1
+    step: int = 1
+    tap_step: int = 0
+    origin: int = 0
+    divisor: int = 1
+    extent: int = 1
+    stride: int = 0  # This counts bits.
+
+
+class Gather(NamedTuple):
+    """Says how a convolution reads A or B, as cpp/gemm/gather.h describes."""
+
+    is_a: bool
+    channels: int
+    image_stride: int
+    axes: tuple[GatherAxis, ...]  # There are three, and the outermost comes first.
+
+
+class Problem(NamedTuple):
+    m: int
+    n: int
+    k: int
+    batch_shape: Shape
+    grouped: bool
+    a: Operand
+    b: Operand  # Its shape is (N, K).
+    c: Operand | None
+    bias: Matrix | None
+    d: Operand
+    activation: Activation = Activation.none
+    unit_alpha: bool = True
+    accumulator: RunningSum | None = None
+    gather: Gather | None = None
+
+    @property
+    def parts(self) -> int:
+        return math.prod(self.batch_shape)
+
+    @property
+    def zero_point_after(self) -> bool:
+        return self.d.zero_point_after
+
+    @property
+    def is_complex(self) -> bool:
+        return any(each.values.element.is_complex for each in (self.a, self.b, self.c) if each)
+
+    @property
+    def sum(self) -> Sum:
+        a, b, d = (each.values.element for each in (self.a, self.b, self.d))
+        if self.accumulator:
+            if any(each.needs_double for each in (self.accumulator, a, b)):
+                return Sum.Float64
+        elif _is_whole(self.a) and _is_whole(self.b):
+            fits = a.bits + b.bits + self.k.bit_length() < 64
+            return Sum.Integer if fits or (d.is_integer and not d.codec) else Sum.Float64
+        wide_integer = any(each.is_integer and each.bits > 24 for each in (a, b))
+        wide_float = Storage.Float64 in (a.storage, b.storage, d.storage)
+        return Sum.Float64 if wide_integer or wide_float else Sum.Float32
+
+
+def _is_whole(operand: Operand) -> bool:
+    numbers = [each.element for each in (operand.values, operand.zero_points) if each]
+    return all(each.is_integer for each in numbers) and not operand.scales_change_along_k
+
+
+def require_broadcast(function: str, name: str, shape: Shape, target: Shape) -> None:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    if len(shape) > len(target) or any(size != 1 and size != full for size, full in pairs):
+        raise ValueError(
+            f"{function}: {name} has shape {tuple(shape)}, which does not broadcast to "
+            f"{tuple(target)}"
+        )
+
+
+def merged_axis(outer: Axis, inner: Axis, inner_extent: int) -> Axis | None:
+    """Returns the one axis that walks both, if there is one."""
+    if inner_extent == 1:
+        return outer
+    runs, rest = divmod(inner_extent, inner.run)
+    return inner if outer == Axis(runs * inner.stride) and not rest else None
+
+
