@@ -21,9 +21,9 @@ from hypothesis import strategies as st
 import fewbits as fb
 from fewbits import _cli
 from fewbits._bench import harness
+from fewbits._cli.compare import read_text
 from fewbits.nn._checkpoints import entries
 from fewbits.nn._comparison import budget
-from fewbits.nn._comparison.text import read_text
 from tiny_models import VOCABULARY, decoded, logits, schemes_of, tiny
 
 TEXT = "Fünf Bits genügen.\nFour bits may do, if the blocks are short.\n" * 2
@@ -151,9 +151,9 @@ def test_text_in_any_encoding(tmp_path_factory, text, encoding, line_end, is_mar
         ("inspect lacking", "model-00002"),
         ("inspect straying", "no file beside it"),
         ("compare MODEL --text absent.txt", "No such file"),
-        ("compare MODEL --text latin.txt", "not utf-8 at byte 1: .*--encoding"),
-        ("compare MODEL --text latin.txt --encoding base64", "no encoding of text"),
-        ("compare MODEL --text wide.txt", "zero bytes"),
+        ("compare MODEL --text latin.txt", "is not utf-8: .*--encoding"),
+        ("compare MODEL --text latin.txt --encoding base64", "names no text encoding"),
+        ("compare MODEL --text wide.txt --encoding latin-1", "zero bytes"),
         ("compare MODEL --text blank.txt", "no text"),
         ("compare a.safetensors --text latin.txt --encoding cp1252", "no config.json"),
         ("compare a.safetensors", "'w' has NaN"),
@@ -188,7 +188,7 @@ def test_bad_input_gets_one_line(arguments, message, command, folder, tmp_path, 
     for name, content in {
         "cut.safetensors": whole[:-1],
         "latin.txt": TEXT.encode("cp1252"),
-        "wide.txt": "text".encode("utf-16-le"),
+        "wide.txt": "\u4e2d\u6587 text".encode("utf-16-le"),
         "twice.json": b'{"mlp": "int4", "mlp": "int8"}',
         "photo.png": b"\x89PNG",
         "blank.txt": b"\xef\xbb\xbf\r\n",

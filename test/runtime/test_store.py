@@ -120,7 +120,7 @@ def test_a_kill_in_mid_write_leaves_a_file_that_is_swept_later(folder):
 
     assert in_child(die_after_1000_bytes) == signal.SIGXFSZ
     (partial,) = folder.iterdir()
-    assert (partial.stat().st_size, twice()) == (1000, ([1, 0], []))
+    assert ((partial / "draft").stat().st_size, twice()) == (1000, ([1, 0], []))
     assert partial.exists()
     aged(partial, 7200)
     store.write(KEY, b"")
@@ -375,8 +375,9 @@ def test_the_limit_is_read_as_people_write_it(monkeypatch):
     for text, count in {
         "0": 0,
         "500": 500,
-        "2k": 2048,
-        " 1.5GB": 3 << 29,
+        "2k": 2000,
+        " 1.5GB": 1_500_000_000,
+        "1.5gib": 3 << 29,
         "8 MiB": 8 << 20,
     }.items():
         monkeypatch.setenv("FEWBITS_CACHE_LIMIT", text)

@@ -12,6 +12,7 @@ from .._formats.grammar import scheme as parse
 from .._quant.native import record_kernels
 from .._runtime import store
 from .._runtime.compiler import compile_kernel, kernel_store_counts, target_of
+from .._runtime.sizes import format_size
 from .._tensor.quantize import fake_quantize, quantize
 from ..gemm import _calls
 from ..gemm._gpu import tuning
@@ -53,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     warm.add_argument(
         "--rows",
         nargs="+",
-        type=_size,
+        type=_extent,
         default=[1, 16, 128, 1024, 8192],
         metavar="M",
         help="of the input (default: 1 16 128 1024 8192)",
@@ -89,7 +90,7 @@ def summary() -> dict[str, Any]:
 def described(found: dict[str, Any]) -> list[str]:
     held = (
         f"{found['entries']} of {found['most_entries']} entries, "
-        f"{_mebibytes(found['bytes'])} of {_mebibytes(found['most_bytes'])}"
+        f"{format_size(found['bytes'])} of {format_size(found['most_bytes'])}"
     )
     lines = [found["folder"], held] if found["folder"] else []
     return lines + [f"new kernels stay in memory: {found['fault']}"] * bool(found["fault"])
@@ -102,7 +103,7 @@ def _show(arguments: argparse.Namespace) -> None:
 def _clear(_: argparse.Namespace) -> None:
     folder = store.directory()
     removed = [] if folder is None else store.clear(folder)
-    print(f"removed {len(removed)} files, {_mebibytes(sum(file.size for file in removed))}")
+    print(f"removed {len(removed)} files, {format_size(sum(file.size for file in removed))}")
 
 
 def _warm(arguments: argparse.Namespace) -> None:
@@ -145,7 +146,7 @@ def _product_sources(arguments: argparse.Namespace, chip: Chip) -> Iterator[str]
             yield from (launch.source for launch in choice.family.launches(config))
 
 
-def _size(text: str) -> int:
+def _extent(text: str) -> int:
     if not re.fullmatch(r"0*[1-9][0-9]{0,8}", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size from 1 to 999999999")
     return int(text)
@@ -155,7 +156,7 @@ def _shape(text: str) -> tuple[int, int]:
     n, cross, k = text.lower().partition("x")
     if not cross:
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 4096x4096")
-    return _size(n), _size(k)
+    return _extent(n), _extent(k)
 
 
 def _arch(text: str) -> int:
@@ -163,7 +164,3 @@ def _arch(text: str) -> int:
     if not found or int(found[1] + found[2]) not in CHIPS:
         raise argparse.ArgumentTypeError(f"{text!r} is not one of {list(CHIPS)}")
     return int(found[1] + found[2])
-
-
-def _mebibytes(count: int) -> str:
-    return f"{count / 2**20:.1f} MiB"

@@ -1,16 +1,17 @@
 import argparse
 import collections
+import io
 import itertools
+import json
 import math
 from pathlib import Path
 from typing import Any
 
 from .._formats.grammar import scheme as parse
 from .._quant.scheme_arguments import completed
+from .._runtime.sizes import format_size
 from ..nn._comparison import report
-from ..nn._comparison.text import read_text
 from ..nn._conversion.patterns import Rules
-from ..nn._conversion.summary import size_text
 from . import model_options, options, output
 
 HELP = "measure what each scheme costs a model, and saves"
@@ -86,6 +87,28 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def read_text(path: Path, encoding: str | None, length: int) -> str:
+    """Returns up to `length` characters, with no byte-order mark and with plain line ends."""
+    with path.open("rb") as file:
+        encoding = encoding or json.detect_encoding(file.peek(4))
+        try:
+            text = io.TextIOWrapper(file, encoding).read(length).removeprefix("\ufeff")
+        except LookupError:
+            raise ValueError(f"--encoding is {encoding!r}, which names no text encoding") from None
+        except UnicodeError:
+            raise ValueError(
+                f"{str(path)!r} is not {encoding}: give its encoding, as in --encoding cp1252"
+            ) from None
+    if "\0" in text:
+        raise ValueError(
+            f"{str(path)!r} has zero bytes, so it is not {encoding} text: give its encoding, as in "
+            "--encoding utf-16-le"
+        )
+    if not text.strip():
+        raise ValueError(f"{str(path)!r} has no text")
+    return text
+
+
 def _print(found: dict[str, Any]) -> None:
     model = output.printable(found["model"])
     print(f"{model}: {found['layers']} layers, {found['weights']:,} weights\n")
@@ -115,7 +138,7 @@ def _print(found: dict[str, Any]) -> None:
 
 
 def _cells(row: dict[str, Any], has_text: bool) -> list[str]:
-    cells = [output.shortened(row["scheme"]), f"{row['bits']:.2f}", size_text(row["bytes"])]
+    cells = [output.shortened(row["scheme"]), f"{row['bits']:.2f}", format_size(row["bytes"])]
     cells.append(f"{row['snr_db']:.1f} dB" if "snr_db" in row else "")
     cells.append(f"{row['speed']:.2f}x" if row.get("speed") else "")
     if has_text:

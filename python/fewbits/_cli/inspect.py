@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from .._runtime.sizes import format_size
 from .._tensor import QuantizedTensor
 from ..nn._checkpoints import unapplied
 from ..nn._checkpoints.reading import Checkpoint, grouped
-from ..nn._conversion.summary import size_text
 from ..nn._layers import inputs
 from ..nn._progress import progress
 from . import model_options, options, output
@@ -104,14 +104,14 @@ def _print(found: dict[str, Any], has_values: bool) -> None:
         if layer_input := found["activations"].get(tensor["name"].removesuffix(".weight")):
             notes.append(f"input {layer_input['scheme']}{', static' * (len(layer_input) > 1)}")
         bits = "" if tensor["bits"] is None else f"{tensor['bits']:.2f}"
-        cells = [tensor["name"], str(tensor["shape"]), kind, bits, size_text(tensor["bytes"])]
+        cells = [tensor["name"], str(tensor["shape"]), kind, bits, format_size(tensor["bytes"])]
         numbers = [f"{tensor[key]:.4g}" if key in tensor else "" for key in ranges]
         rows.append([*cells, *numbers, "; ".join(notes)])
     heading = ["tensor", "shape", "format", "bits", "size", *ranges, ""]
     output.print_table(heading, rows, (0, 1, 2, len(heading) - 1))
-    shares = ", ".join(f"{size_text(size)} of {kind}" for kind, size in sizes.most_common())
+    shares = ", ".join(f"{format_size(size)} of {kind}" for kind, size in sizes.most_common())
     layout = f" The layout is {found['layout']}." if found["layout"] else ""
-    total = f"{len(rows)} tensors, {size_text(found['bytes'])}: {shares or 'nothing'}.{layout}"
+    total = f"{len(rows)} tensors, {format_size(found['bytes'])}: {shares or 'nothing'}.{layout}"
     print(f"\n{output.printable(total)}")
     if keys := sorted({key for config in found["unapplied"].values() for key in config}):
         print(output.printable(f"Kept for other readers, and not applied: {', '.join(keys)}."))

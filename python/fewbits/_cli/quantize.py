@@ -1,7 +1,6 @@
 import argparse
 import contextlib
 import dataclasses
-import re
 import signal
 import threading
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .._runtime.json_text import read_object
+from .._runtime.sizes import parse_size
 from ..nn._checkpoints.layouts import LAYOUTS
 from ..nn._checkpoints.quantizing import quantize_checkpoint
 from ..nn._checkpoints.writing import SHARD_BYTES
@@ -16,7 +16,6 @@ from ..nn._conversion.patterns import Rules
 from . import model_options, options, output
 
 HELP = "quantize a checkpoint, or change its layout, one tensor at a time"
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 
 # Each is a pattern, and a scheme or None to leave its layers.
 _Pairs = list[tuple[str, str | None]]
@@ -46,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plan", type=model_options.path, metavar="FILE", help="from compare --budget BITS --json")
     model_options.add_choice_of_layers(parser)
     add("--layout", choices=LAYOUTS, type=str.lower, help="default: fewbits")
-    add("--shard-size", type=_size, default=SHARD_BYTES, metavar="SIZE", help="default: 5GB")
+    add("--shard-size", type=_shard_size, default=SHARD_BYTES, metavar="SIZE", help="default: 5GB")
     options.add_json(parser)
 
 
@@ -100,10 +99,13 @@ def _planned(path: Path) -> _Pairs:
     return list(plan.items())
 
 
-def _size(text: str) -> int:
-    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([kmgt]?)b?", text.strip().lower())
-    if not found or (size := int(float(found[1]) * _UNITS[found[2]])) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is no size such as 500MB or 2GB")
+def _shard_size(text: str) -> int:
+    try:
+        size = parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if size < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is less than one byte")
     return size
 
 

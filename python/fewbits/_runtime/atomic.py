@@ -34,6 +34,17 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(target)
 
 
+def publish(path: Path, content: bytes, mode: int) -> None:
+    """Puts a new file under the name `path`, for a cache that checks its own entries.
+
+    Unlike `replacing`, it follows no link, inherits no permissions and does not wait for the disk.
+    """
+    with _draft(path.parent, path) as draft:
+        draft.touch(mode)
+        draft.write_bytes(content)
+        draft.replace(path)
+
+
 @contextlib.contextmanager
 def new_folder(path: Path, mode: int = 0o777) -> Iterator[Path]:
     """Yields a folder to fill, which then becomes `path`. That must be new or empty."""
@@ -54,6 +65,7 @@ def new_folder(path: Path, mode: int = 0o777) -> Iterator[Path]:
 
 
 def check_new_folder(path: Path) -> None:
+    """Raises a FileExistsError unless `path` is absent or is an empty folder."""
     if not os.path.lexists(path):
         return
     if not path.is_dir():
@@ -79,6 +91,7 @@ def leftovers(path: Path) -> list[Path]:
 
 
 def is_special(path: Path) -> bool:
+    """Returns whether `path` is a pipe, a socket or a device."""
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
 
@@ -88,7 +101,7 @@ def _prefix(path: Path) -> str:
 
 @contextlib.contextmanager
 def _draft(place: Path, path: Path) -> Iterator[Path]:
-    """Yields a free path in a hidden folder in `place`. An error there is said to be of `path`."""
+    """Yields a free path in a hidden folder in `place`. Errors there are reported for `path`."""
     try:
         hidden = tempfile.mkdtemp(_SUFFIX, _prefix(path), place)
     except OSError as error:
@@ -122,6 +135,7 @@ def _sync(path: Path) -> None:
 
 
 def _move_all(source: Path, target: Path) -> None:
+    """Moves everything in `source` into `target`, and moves it all back if any step fails."""
     with contextlib.ExitStack() as undo:
         for old in list(source.iterdir()):
             new = target / old.name

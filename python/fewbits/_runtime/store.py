@@ -9,7 +9,7 @@ import contextlib
 import hashlib
 import os
 import re
-import secrets
+import shutil
 import stat
 import sys
 import time
@@ -17,20 +17,24 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+from . import atomic
+from .sizes import parse_size
+
 MOST_ENTRIES = 4096
 DEFAULT_BYTE_LIMIT = 1 << 30
 
 _MAGIC = b"fewbits store 2\n"
 _HEADER_BYTES = len(_MAGIC) + 8 + 2 * hashlib.sha256().digest_size
-_OWN_NAME = re.compile(r"[0-9a-f]{64}\.entry|[0-9a-f]{32}\.partial")
-_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *([kmgt]?)(?:i?b)?")
-# No write takes this long, so an older partial file has lost its writer.
+_OWN_NAME = re.compile(r"[0-9a-f]{64}\.entry|\.[0-9a-f]+\.\w+\.partial")
+# No write takes this long, so an older draft has lost its writer.
 _ABANDONED_SECONDS = 3600
 _warned: set[str] = set()
 
 
 class File(NamedTuple):
-    used: float
+    """An entry, or the hidden folder in which a write keeps its draft."""
+
+    last_used: float
     size: int
     path: Path
 
@@ -38,8 +42,15 @@ class File(NamedTuple):
     def is_entry(self) -> bool:
         return self.path.suffix == ".entry"
 
+    def remove(self) -> None:
+        if self.is_entry:
+            self.path.unlink(missing_ok=True)
+        else:
+            shutil.rmtree(self.path, ignore_errors=True)
+
 
 def key_of(*fields: str) -> bytes:
+    """Returns a key that differs for every list of fields."""
     digest = hashlib.sha256()
     for field in fields:
         encoded = field.encode()
@@ -48,7 +59,7 @@ def key_of(*fields: str) -> bytes:
 
 
 def directory() -> Path | None:
-    """Where entries live, or None for memory only."""
+    """Returns the store's folder, or None if kernels are kept only in memory."""
     # With no home and no account entry, "~" stays as it is.
     if chosen := os.path.expanduser(os.environ.get("FEWBITS_CACHE_DIR", "")):
         return None if chosen.lower() == "off" or chosen.startswith("~") else Path(chosen)
@@ -60,14 +71,15 @@ def directory() -> Path | None:
 
 def byte_limit() -> int:
     text = os.environ.get("FEWBITS_CACHE_LIMIT", "")
-    if found := _SIZE.fullmatch(text.strip().lower()):
-        return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
-    if text:
+    try:
+        return parse_size(text) if text else DEFAULT_BYTE_LIMIT
+    except ValueError:
         _warn_once(f"FEWBITS_CACHE_LIMIT is {text!r}, not a size such as 500M, so it is ignored")
-    return DEFAULT_BYTE_LIMIT
+        return DEFAULT_BYTE_LIMIT
 
 
 def read(key: bytes) -> bytes | None:
+    """Returns the payload of a key, or None if it is absent, damaged or not to be trusted."""
     folder = directory()
     try:
         if folder is None or not _is_usable(folder):
@@ -86,28 +98,33 @@ def read(key: bytes) -> bytes | None:
 
 
 def write(key: bytes, payload: bytes) -> None:
+    """Stores a payload if it can, and evicts the oldest entries that are past the limits."""
     folder = directory()
     if folder is None:
         return
     try:
         _make_folder(folder)
         if _is_usable(folder):
-            _publish(folder / _file_name(key), _header(key, payload) + payload)
+            atomic.publish(folder / _file_name(key), _header(key, payload) + payload, 0o644)
     except OSError as error:
         _warn_of_folder(f"cannot write to {folder} ({error.strerror})")
-    # After a failure too: what it frees may let the next write succeed.
+    # This runs after a failure too, since the room that it frees may let the next write succeed.
     with contextlib.suppress(OSError):
         if _is_trusted(folder.stat()):
             _trim(folder)
 
 
 def files(folder: Path) -> list[File]:
-    """The store's own, least recently used first. A link is itself, never what it points to."""
+    """Returns the store's own files, the least recently used first. It follows no link."""
     found = []
     with contextlib.suppress(FileNotFoundError), os.scandir(folder) as listing:
         for each in listing:
             with contextlib.suppress(OSError):
-                if _OWN_NAME.fullmatch(each.name) and not each.is_dir(follow_symlinks=False):
+                is_draft = each.name.endswith(".partial")
+                if (
+                    _OWN_NAME.fullmatch(each.name)
+                    and each.is_dir(follow_symlinks=False) == is_draft
+                ):
                     status = each.stat(follow_symlinks=False)
                     found.append(File(status.st_mtime, status.st_size, folder / each.name))
     return sorted(found)
@@ -117,12 +134,12 @@ def clear(folder: Path) -> list[File]:
     """Removes the store's own files, and returns them. A write in progress is left alone."""
     removed = [file for file in files(folder) if file.is_entry or _is_abandoned(file)]
     for file in removed:
-        file.path.unlink(missing_ok=True)
+        file.remove()
     return removed
 
 
 def fault(folder: Path) -> str | None:
-    """Why new entries would not be kept there. It writes nothing."""
+    """Returns why new entries would not be kept in `folder`, or None. It writes nothing."""
     try:
         nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         if not nearest.is_dir():
@@ -158,22 +175,10 @@ def _checked_payload(descriptor: int, key: bytes) -> bytes | None:
 
 
 def _make_folder(folder: Path) -> None:
-    """Unlike with mkdir's `parents`, new parents are private too."""
+    """Makes a private folder. Its new parents are private too, which `mkdir` would not do."""
     if not folder.parent.exists():
         _make_folder(folder.parent)
     folder.mkdir(mode=0o700, exist_ok=True)
-
-
-def _publish(path: Path, content: bytes) -> None:
-    # Process ids repeat across the hosts that share a folder, so the name is random.
-    partial = path.with_name(f"{secrets.token_hex(16)}.partial")
-    try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o644)) as file:
-            file.write(content)
-        partial.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 def _trim(folder: Path) -> None:
@@ -183,15 +188,18 @@ def _trim(folder: Path) -> None:
             room, places = room - file.size, places - 1
         if min(room, places) < 0 if file.is_entry else _is_abandoned(file):
             with contextlib.suppress(OSError):
-                file.path.unlink()
+                file.remove()
 
 
-def _is_abandoned(partial: File) -> bool:
-    return time.time() - partial.used > _ABANDONED_SECONDS
+def _is_abandoned(draft: File) -> bool:
+    return time.time() - draft.last_used > _ABANDONED_SECONDS
 
 
 def _is_trusted(status: os.stat_result) -> bool:
-    """Entries are code that will run, and a checksum does not say who wrote them."""
+    """Returns whether only we or root could have written a file or a folder.
+
+    Entries are code that will run, and a checksum does not say who wrote them.
+    """
     is_own = status.st_uid in (0, os.geteuid())
     is_private = is_own and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     return is_private or os.environ.get("FEWBITS_CACHE_SHARED") == "1"

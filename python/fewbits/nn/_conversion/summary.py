@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Mapping
 
+from ..._runtime.sizes import format_size
+
 _NAMES_SHOWN = 3
 
 
@@ -31,7 +33,7 @@ class Summary:
                 *_lines("weights to {}", self.converted),
                 *_lines("inputs to {}", self.activations),
                 *_lines("left ({})", self.left),
-                f"{size_text(self.bytes_before)} before, {size_text(self.bytes_after)} after",
+                f"{format_size(self.bytes_before)} before, {format_size(self.bytes_after)} after",
             ]
         )
 
@@ -50,10 +52,3 @@ def _lines(heading: str, layers: Mapping[str, str]) -> list[str]:
 def printable(text: str) -> str:
     """Escapes line ends and the codes that a terminal would obey, since names come from files."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def size_text(count: float) -> str:
-    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:.{2 if count < 10 * size else 1}f} {unit}"
-    return f"{count:.0f} B"
