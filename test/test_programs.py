@@ -145,7 +145,7 @@ print(gc.isenabled(), 2 in passes, *(set(sys.modules) - before))"""
     is_enabled, made_full_pass, *loaded = done.stdout.split()
     assert (is_enabled, made_full_pass) == ("True", "False")
     packages = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names
-    assert packages == {"fewbits"}
+    assert packages == {"fewbits", "wrapt"}
     assert not {"fewbits.nn", "fewbits.webgpu", "fewbits.test", "fewbits._cli"} & set(loaded)
 
 

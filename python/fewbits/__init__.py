@@ -1,7 +1,11 @@
 """Low-precision kernels for PyTorch: any number format, the same bits on every device."""
 
 import importlib as _importlib
+import types as _types
 import typing as _typing
+import warnings as _warnings
+
+import wrapt as _wrapt
 
 from . import (
     _torch,  # noqa: F401 (it registers itself)
@@ -21,7 +25,6 @@ from ._tensor.files import load, save
 from ._tensor.from_codes import from_codes
 from ._tensor.pickling import _rebuild_quantized_tensor  # noqa: F401 (pickles name it here)
 from ._tensor.quantize import fake_quantize, min_max, quantize
-from ._torch import transformers_hook as _transformers_hook
 from .conv._functional import conv1d, conv2d, conv3d
 from .gemm._accumulator import Accumulator
 from .gemm._functional import explain, linear, matmul
@@ -80,4 +83,11 @@ __all__ = [
 ]
 __all__ += [name for name in dir(_descriptors) if not name.startswith("_")]
 
-_transformers_hook.install()
+
+# transformers has no entry points for quantizers, and importing it here would take seconds.
+@_wrapt.when_imported("transformers.modeling_utils")
+def _register_with_transformers(_: _types.ModuleType) -> None:
+    try:
+        _importlib.import_module(f"{__name__}.nn._glue")
+    except Exception as error:
+        _warnings.warn(f"this transformers cannot load fewbits checkpoints: {error}", stacklevel=2)

@@ -1,1 +1,11 @@
-"""Teaches transformers about converted models. Nothing else in fewbits imports this package."""
+"""Importing this package teaches transformers to save and load converted models.
+
+A hook in `fewbits/__init__.py` imports it once transformers is loaded, before or after fewbits.
+"""
+
+from .._extras import require
+
+# A release that is too old gets a clear error, before an import fails on a name that it lacks.
+require("transformers", "fewbits", "models")
+
+from . import transformers_methods  # noqa: E402, F401
