@@ -8,7 +8,7 @@ from ._checkpoints.writing import write_checkpoint
 from ._conversion.convert import convert
 from ._conversion.summary import Summary
 from ._layers.converted import PackedLinear
-from ._training.layers import Conv2d, Linear
+from ._training.layers import Conv2d, Linear, _keep_forward  # noqa: F401 (pickles name it here)
 from ._training.quantizer import Quantizer
 
 __all__ = [

@@ -41,6 +41,10 @@ def _keep_forward(layer: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
     """torch's encoder reads its layers' weights without calling them, unless one has a hook."""
 
 
+# Pickles name the hook, and they should outlast a move of this file.
+_keep_forward.__module__ = "fewbits.nn"
+
+
 class TrainingLayer(torch.nn.Module):
     """What Linear and Conv2d share. Each of their keywords is also an attribute."""
 
