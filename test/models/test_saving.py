@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -142,6 +143,38 @@ def test_a_whole_model_pickled_with_version_1_still_runs(name, tmp_path):
     fb.nn.write_checkpoint(opened()[0], tmp_path / "out")
     stored = fb.nn.read_checkpoint(tmp_path / "out")
     assert len(stored.simulated) == (6 if name == "simulated" else 0)
+
+
+def test_what_version_1_pickles_name_is_found_by_a_fresh_process():
+    program = r"""
+import pickle, sys, torch, fewbits
+for name in "Config", "Quantizer":
+    print(pickle.loads(f"cfewbits.nn._checkpoints.transformers_plugin\n{name}\n.".encode()).__name__)
+print(type(torch.load(sys.argv[1], weights_only=False)["packed"][0]).__name__)"""
+    path = Path(__file__).parents[1] / "data/version1_whole_models.pt"
+    done = subprocess.run([sys.executable, "-c", program, path], capture_output=True, text=True)
+    assert done.stdout.split() == ["Config", "Quantizer", "Sequential"], done.stderr
+    assert "cannot load fewbits" not in done.stderr
+
+
+def test_the_pickle_of_a_training_layer_names_no_private_module():
+    assert b"fewbits.nn._" not in pickle.dumps(fb.nn.Linear(4, 4, weights="e4m3:row"))
+
+
+def test_the_query_of_cross_attention_has_a_global_scale_of_its_own():
+    def attention():
+        layers = {name: nn.Linear(16, 16) for name in ("q_proj", "k_proj", "v_proj")}
+        for largest, layer in enumerate(layers.values(), 1):
+            nn.init.constant_(layer.weight, largest)
+        return nn.ModuleDict(layers)
+
+    model = nn.ModuleDict({"self_attn": attention(), "encoder_attn": attention()})
+    fb.nn.convert(model, "nvfp4")
+    largest = [
+        [round(layer.weight.global_scale.item() * 6 * 448) for layer in each.values()]
+        for each in model.values()
+    ]
+    assert largest == [[3, 3, 3], [1, 3, 3]]
 
 
 @pytest.mark.parametrize("simulate", [False, True])

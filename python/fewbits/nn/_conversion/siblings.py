@@ -3,6 +3,7 @@
 Inference engines such as vLLM join those layers into one matrix, which has one global scale.
 """
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 
 import torch
@@ -25,6 +26,8 @@ _FAMILIES = (
     ("in_proj_b", "in_proj_a"),
 )
 _FAMILY_OF = {member: family for family in _FAMILIES for member in family}
+# The queries of cross-attention come from another sequence than its keys and values.
+_CROSS_QUERY = re.compile(r"(cross_?att[^.]*|encoder_attn|attn2)\.(self\.)?(q_proj|query|wq)$")
 
 
 def sibling_groups(names: Iterable[str]) -> list[list[str]]:
@@ -32,7 +35,7 @@ def sibling_groups(names: Iterable[str]) -> list[list[str]]:
     groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}
     for name in names:
         parent, _, member = layer_name(name).rpartition(".")
-        if member in _FAMILY_OF:
+        if member in _FAMILY_OF and not _CROSS_QUERY.search(layer_name(name)):
             groups.setdefault((parent, _FAMILY_OF[member]), []).append(name)
     return [group for group in groups.values() if len(group) > 1]
 

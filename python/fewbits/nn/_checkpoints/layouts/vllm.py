@@ -11,8 +11,6 @@ from typing import NamedTuple
 from ..._conversion.siblings import sibling_groups
 
 _EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
-# The queries of these come from another sequence than their keys and values.
-_CROSS_QUERY = re.compile(r"(cross_?att[^.]*|encoder_attn|attn2)\.(self\.)?(q_proj|query|wq)$")
 
 
 class Stored(NamedTuple):
@@ -24,14 +22,9 @@ class Stored(NamedTuple):
     global_scales: Mapping[str, float]
 
 
-def joined(layers: Iterable[str]) -> list[list[str]]:
-    """Returns the groups of layers that become one matrix."""
-    return sibling_groups(layer for layer in layers if not _CROSS_QUERY.search(layer))
-
-
 def partly_quantized(is_quantized: Mapping[str, bool]) -> str | None:
     """Returns a note if vLLM would stop at a group with both float and quantized layers."""
-    for group in joined(is_quantized):
+    for group in sibling_groups(is_quantized):
         if len({is_quantized[layer] for layer in group}) > 1:
             return f"vLLM joins {_listed(group)}, and refuses them unless all or none are quantized"
     return None
@@ -48,7 +41,7 @@ class Joins:
     def add(self, layer: str, stored: Stored) -> None:
         """Raises if vLLM would misread the layer, and keeps a note if it would refuse it."""
         siblings = self._children.setdefault(layer.rpartition(".")[0], {})
-        group = next((each for each in joined([*siblings, layer]) if layer in each), [])
+        group = next((each for each in sibling_groups([*siblings, layer]) if layer in each), [])
         for other in (other for other in group if other != layer):
             if stored.scheme and siblings[other].scheme:
                 self._check_schemes({other: siblings[other], layer: stored})
