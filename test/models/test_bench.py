@@ -1,13 +1,114 @@
+import types
+
+import pytest
+import torch
+
+import fewbits as fb
+from fewbits import _bench
 from fewbits._bench import harness, llama, models
+from fewbits._runtime import timing
 
 SHAPE = llama.Shape(vocabulary=64, width=128, inner=128, blocks=2, heads=2, key_heads=1)
 
 
-def test_the_suite_runs_on_a_small_model(device, monkeypatch):
-    monkeypatch.setattr(harness, "ROUNDS", 1)
+@pytest.fixture(autouse=True)
+def short_runs(monkeypatch):
+    monkeypatch.setattr(timing, "ROUNDS", 1)
     monkeypatch.setattr(models, "NEW_TOKENS", 2)
     monkeypatch.setattr(models, "CPU_SCHEMES", ["mxfp4"])
     monkeypatch.setattr(models, "GPU_SCHEMES", ["nvfp4"])
-    rows = [*models.generating_rows(SHAPE), *models.compiled_rows(SHAPE, device, "eager")]
-    assert [row.work.split()[-1] for row in rows] == ["mxfp4", "nvfp4", "nvfp4", "nvfp4"]
-    assert rows[0].ratio == rows[0].peer_seconds / rows[0].seconds
+
+
+@pytest.fixture
+def spend(monkeypatch):
+    """Gives the timers a clock that moves only by the seconds that a test spends."""
+    spent = []
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: sum(spent)))
+    return spent.append
+
+
+@pytest.fixture
+def step_costs(spend):
+    """The seconds of one step of a model, by its weights' scheme or dtype."""
+    costs = {}
+
+    def charge(module, *_):
+        if isinstance(module, llama.Model) or type(module).__name__ == "LlamaForCausalLM":
+            weight = [x for x in module.modules() if isinstance(x, torch.nn.Linear)][0].weight  # noqa: RUF015
+            spend(costs[str(getattr(weight, "scheme", weight.dtype))])
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(charge):
+        yield costs
+
+
+@pytest.mark.parametrize(("ours", "ratio"), [(0.001, 4), (0.008, 0.5)])
+def test_a_faster_side_gets_a_ratio_over_one(ours, ratio, spend):
+    def side(name, seconds):
+        return timing.Side(name, lambda _: spend(seconds))
+
+    peers = [side("slow", 0.016), side("quick", 0.004)]
+    row = harness.compare("", side("", ours), peers, device="cpu", check=lambda: True, copies=3)
+    assert row.peer == "quick"
+    assert (row.ratio, row.seconds, row.peer_seconds) == pytest.approx((ratio, ours, 0.004))
+
+
+def test_generation_is_timed_by_the_token_against_the_right_peer(device, step_costs):
+    step_costs |= {
+        "torch.float32": 3,
+        "torch.bfloat16": 4,
+        "mxfp4": 2,
+        "int4:128": 1,
+        "e4m3:row": 8,
+    }
+    rows = [*models.generating_rows(SHAPE), *models.eager_generation(device, SHAPE)]
+    assert rows == [
+        harness.Result("a token, mxfp4", 1.5, "float32", 2, 3),
+        harness.Result("a token of generate, int4:128", 4, "bfloat16", 1, 4),
+        harness.Result("a token of generate, fp8 by fp8", 0.5, "bfloat16", 8, 4),
+    ]
+
+
+def test_the_compiled_rows_run_on_a_small_model(device, step_costs):
+    step_costs |= {"torch.bfloat16": 4, "nvfp4": 1}
+    converting, memory, token = models.compiled_rows(SHAPE, device, "eager")
+    assert (converting.ratio, converting.seconds > 0, 2 < memory.ratio < 16 / 4.5) == (
+        None,
+        True,
+        True,
+    )
+    # A GPU is timed by its own events, which the clock here does not move.
+    assert device == "cuda" or token == harness.Result("a token, nvfp4", 4, "bfloat16", 1, 4)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda: models.generating_rows(SHAPE),
+        lambda: models.eager_generation("cpu", SHAPE),
+        lambda: models.compiled_rows(SHAPE, "cpu", "eager"),
+    ],
+)
+def test_a_wrong_result_is_not_timed(rows, monkeypatch):
+    def spoil(layer, _, y):
+        is_packed = isinstance(getattr(layer, "weight", None), fb.QuantizedTensor)
+        return 1.1 * y if is_packed else y
+
+    monkeypatch.setattr(models, "time_sides", lambda *_: pytest.fail("it was timed"))
+    with (
+        torch.nn.modules.module.register_module_forward_hook(spoil),
+        pytest.raises(harness.WrongResult),
+    ):
+        next(rows())
+
+
+def test_inputs_that_stay_floats_are_a_wrong_result(monkeypatch):
+    monkeypatch.setattr(models, "convert", lambda model, weights, _: fb.nn.convert(model, weights))
+    with pytest.raises(harness.WrongResult, match="fp8 by fp8"):
+        next(models.eager_generation("cpu", SHAPE))
+
+
+def test_a_row_without_a_peer_shows_only_its_time(monkeypatch, capsys):
+    row = harness.Result("compiling", seconds=0.25)
+    monkeypatch.setattr(_bench, "_results", lambda *_: [("suite", "cpu", row)])
+    _bench.run(["suite"], ["cpu"], as_json=False)
+    assert capsys.readouterr().out.splitlines()[-1].split() == ["compiling", "250.00", "ms"]

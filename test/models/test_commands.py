@@ -20,8 +20,8 @@ from hypothesis import strategies as st
 
 import fewbits as fb
 from fewbits import _cli
-from fewbits._bench import harness
 from fewbits._cli.compare import read_text
+from fewbits._runtime import timing
 from fewbits.nn._checkpoints import entries
 from fewbits.nn._comparison import budget
 from tiny_models import VOCABULARY, decoded, logits, schemes_of, tiny
@@ -34,7 +34,7 @@ def quick_and_offline(monkeypatch):
     def refuse(*_, **__):
         raise ConnectionError("no network\nat all")
 
-    monkeypatch.setattr(harness, "ROUND_SECONDS", {"cpu": 1e-6, "cuda": 1e-6})
+    monkeypatch.setattr(timing, "ROUND_SECONDS", {"cpu": 1e-6, "cuda": 1e-6})
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
     # The commands do this by a variable that is read at import, which here is past.
     transformers.logging.disable_progress_bar()

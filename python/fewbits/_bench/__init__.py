@@ -1,7 +1,6 @@
-"""`fewbits bench`: our kernels beside their peers, in one run."""
+"""`fewbits bench` times our kernels beside their peers, in one run."""
 
 import dataclasses
-import importlib
 import json
 import platform
 import sys
@@ -11,24 +10,31 @@ import torch
 
 from .. import _native
 from .._runtime.version import __version__
+from . import (
+    accumulator,
+    casts,
+    compat,
+    conv,
+    cpu_int8,
+    cpu_weight_only,
+    gemm,
+    launch,
+    models,
+    schemes,
+    training,
+    webgpu,
+    weight_only,
+)
 from .harness import Result
 
-# Each suite is a module of this package, with DEVICES and `run(device) -> Iterator[Result]`.
-SUITES = (
-    "casts",
-    "schemes",
-    "compat",
-    "cpu_int8",
-    "cpu_weight_only",
-    "webgpu",
-    "gemm",
-    "weight_only",
-    "conv",
-    "launch",
-    "models",
-    "accumulator",
-    "training",
-)
+# Each suite is a module with DEVICES and `run(device) -> Iterator[Result]`.
+SUITES = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (
+        *(casts, schemes, compat, cpu_int8, cpu_weight_only, webgpu, gemm, weight_only, conv),
+        *(launch, models, accumulator, training),
+    )
+}
 
 
 def run(suites: Sequence[str], devices: Sequence[str], as_json: bool) -> None:
@@ -41,7 +47,7 @@ def run(suites: Sequence[str], devices: Sequence[str], as_json: bool) -> None:
         if as_json:
             continue
         if heading != (heading := (suite, device)):
-            print(f"\n{f'{suite} on {device}':48}{'ours':>10}{'peer':>10}{'ratio':>7}{'target':>7}")
+            print(f"\n{f'{suite} on {device}':48}{'ours':>10}{'peer':>10}{'ratio':>7}")
         print(_line(result), flush=True)
     if as_json:
         json.dump({"machine": machine, "results": rows}, sys.stdout, indent=1)
@@ -62,7 +68,7 @@ def describe_machine(devices: Sequence[str]) -> dict[str, str]:
 
 def _results(suites: Sequence[str], devices: Sequence[str]) -> Iterator[tuple[str, str, Result]]:
     for suite in suites:
-        module = importlib.import_module(f"{__name__}.{suite}")
+        module = SUITES[suite]
         for device in (device for device in devices if device in module.DEVICES):
             torch.manual_seed(0)
             with torch.no_grad():
@@ -70,12 +76,11 @@ def _results(suites: Sequence[str], devices: Sequence[str]) -> Iterator[tuple[st
 
 
 def _line(result: Result) -> str:
-    target = "" if result.target is None else f"{result.target:.2f}"
-    missed = " MISSED" if result.target is not None and result.ratio < result.target else ""
+    ratio = "" if result.ratio is None else f"{result.ratio:.2f}"
     return (
         f"{result.work:48}{_duration(result.seconds):>10}{_duration(result.peer_seconds):>10}"
-        f"{result.ratio:7.2f}{target:>7}  {result.peer}{missed}"
-    )
+        f"{ratio:>7}  {result.peer}"
+    ).rstrip()
 
 
 def _duration(seconds: float | None) -> str:

@@ -1,17 +1,17 @@
-"""Simulated accumulators, beside a float32 product."""
+"""Times simulated accumulators beside a float32 product."""
 
 from collections.abc import Iterator
 
 import torch
 
+from .._runtime.timing import Side, time_sides
 from .._tensor.quantize import fake_quantize
 from ..gemm._accumulator import Accumulator
 from ..gemm._functional import linear
-from .harness import Result, Side, compare, require, time_sides, within_limit
+from .harness import Result, compare, require
 
 DEVICES = ("cpu", "cuda")
 _HALF = Accumulator("e5m10")
-_GPU_PRODUCTS_A_SECOND = 2e12
 _OTHERS = (
     Accumulator("e5m10", "toward_zero"),
     Accumulator("e5m10", "stochastic", seed=0),
@@ -25,19 +25,17 @@ def run(device: str) -> Iterator[Result]:
     side = 1024 if device == "cpu" else 4096
     x, w = torch.randn(2, side, side, device=device)
     if device == "cpu":
-        yield _row(x, w, _HALF, 0.05)
-        yield _row(x.half().float(), w.half().float(), _HALF, 0.05, ", 16-bit values")
-        yield from (_row(x, w, accumulator, None) for accumulator in _OTHERS)
+        yield _row(x, w, _HALF)
+        yield _row(x.half().float(), w.half().float(), _HALF, ", 16-bit values")
+        yield from (_row(x, w, accumulator) for accumulator in _OTHERS)
     else:
         work = f"{_HALF}, {side}^3"
         require(_is_right(x, w, _HALF), work)
         (seconds,) = time_sides([Side("", lambda _: linear(x, w, accumulator=_HALF))], device)
-        yield within_limit(work, seconds, side**3 / _GPU_PRODUCTS_A_SECOND)
+        yield Result(work, seconds=seconds)
 
 
-def _row(
-    x: torch.Tensor, w: torch.Tensor, accumulator: Accumulator, target: float | None, note: str = ""
-) -> Result:
+def _row(x: torch.Tensor, w: torch.Tensor, accumulator: Accumulator, note: str = "") -> Result:
     columns = w.t().contiguous()
     return compare(
         f"{accumulator.format}, {accumulator.rounding}, chunk {accumulator.chunk}{note}",
@@ -45,12 +43,11 @@ def _row(
         [Side("matmul", lambda _: x @ w.t()), Side("matmul", lambda _: x @ columns)],
         device="cpu",
         check=lambda: _is_right(x, w, accumulator),
-        target=target,
     )
 
 
 def _is_right(x: torch.Tensor, w: torch.Tensor, accumulator: Accumulator) -> bool:
-    """Eight rows, against a loop in float64. With other random bits, a sum can only be near."""
+    """Checks eight rows against a loop in float64. A stochastic sum need only be near."""
     step = len(x) // 8 + 1
     y, rows, w = linear(x, w, accumulator=accumulator)[::step], x[::step].double(), w.double()
     if accumulator.rounding == "stochastic":

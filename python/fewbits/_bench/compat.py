@@ -1,16 +1,16 @@
-"""The drop-in functions on float32: against a copy on the GPU, and against clone on the CPU."""
+"""Times the drop-in functions on float32, beside a copy on the GPU and `clone` on the CPU."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
+from .._runtime.timing import Side
 from ..compat import quant_cuda, quant_cy
-from .harness import Result, Side, compare, copy_sides
+from .harness import Result, compare, copy_sides
 
 DEVICES = ("cpu", "cuda")
 
-# Each with its arguments, the bytes an element that must move, and its step on data under 4.
+# Each has its arguments, the bytes that must move for an element, and its step on data under 4.
 _FUNCTIONS = (
     ("fixed_point_quantize_{}", (8, 4, True, False), 8, 2.0**-4),
     ("fixed_point_quantize_{}_mask", (8, 4, False), 9, 2.0**-4),
@@ -27,19 +27,17 @@ def run(device: str) -> Iterator[Result]:
     for name, arguments, moved, step in _FUNCTIONS:
         for rounding in ("nearest", "stochastic"):
             function = getattr(quant_cuda, name.format(rounding))
-            is_slow = rounding == "stochastic" or name.startswith("block")
             error = step if rounding == "stochastic" else step / 2
-            yield _row(x, function, arguments, moved, error, 0.5 if is_slow else 0.8)
-    yield _row(x, quant_cy.quant_dequant_float, (quant_cy.QType("hif8"),), 8, 2.0**-3, 0.8)
+            yield _row(x, function, arguments, moved, error)
+    yield _row(x, quant_cy.quant_dequant_float, (quant_cy.QType("hif8"),), 8, 2.0**-3)
 
 
 def _row(
     x: torch.Tensor,
-    function: Callable[..., Any],
-    arguments: tuple[Any, ...],
+    function: Callable[..., torch.Tensor | tuple[torch.Tensor, torch.Tensor]],
+    arguments: tuple[int | quant_cy.QType, ...],
     moved: int,
     error: float,
-    cpu_target: float,
 ) -> Result:
     def check() -> bool:
         """The error reaches its bound and no further, and the values stay when rounded again."""
@@ -55,5 +53,4 @@ def _row(
     )
     peers = copy_sides([x], [x.clone()], 8) if x.is_cuda else [Side("clone", lambda _: x.clone())]
     ours = Side("fewbits", lambda _: rounded(x), moved if x.is_cuda else 1)
-    target = 0.85 if x.is_cuda else cpu_target
-    return compare(work, ours, peers, device=x.device.type, check=check, target=target)
+    return compare(work, ours, peers, device=x.device.type, check=check)

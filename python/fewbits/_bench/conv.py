@@ -1,18 +1,20 @@
-"""Convolution on ResNet-50's layers: beside oneDNN on the CPU, and beside cuDNN on a GPU."""
+"""Times ResNet-50's convolutions, beside oneDNN on the CPU and cuDNN on a GPU."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from .. import _native
+from .._runtime.timing import Side
+from .._tensor import QuantizedTensor
 from .._tensor.from_codes import from_codes
 from .._tensor.quantize import quantize
 from ..conv import Conv, Operator
 from ..conv._functional import conv2d
-from .harness import Result, Side, cold_copies, compare, geometric_mean
+from .harness import Result, cold_copies, compare, geometric_mean
 
 DEVICES = ("cpu", "cuda")
 _LAST = torch.channels_last
@@ -32,8 +34,8 @@ class Layer(NamedTuple):
         return f"{self.side}x{self.side}x{self.channels} {kind}, {self.taps}x{self.taps}{step}"
 
     @property
-    def steps(self) -> tuple[Any, Any, Any, Any]:
-        """The stride, padding, dilation and groups."""
+    def steps(self) -> tuple[list[int], list[int], list[int], int]:
+        """Returns the stride, the padding, the dilation and the groups."""
         return [self.stride] * 2, [self.taps // 2] * 2, [1, 1], self.groups
 
     def shapes(self, batch: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -55,7 +57,7 @@ def _resnet50() -> Iterator[Layer]:
 
 
 RESNET50 = tuple(_resnet50())
-# Of MobileNetV2.
+# These are layers of MobileNetV2.
 DEPTHWISE = tuple(
     Layer(side, channels, channels, 3, stride, channels)
     for side, channels, stride in (
@@ -72,32 +74,29 @@ def run(device: str) -> Iterator[Result]:
     if device == "cpu":
         if not torch.backends.mkldnn.is_available():
             return
-        # Without a byte dot product oneDNN lets its pair sums saturate, which we may not.
-        target = 0.9 if _native.runtime.active_isa() in ("avx512", "neon") else 0.7
         for batch in (1, 16):
-            yield from _table(f"int8, batch {batch}", RESNET50, target, cpu_row, batch)
-        yield from _table("int8 depthwise, batch 1", DEPTHWISE, None, cpu_row, 1)
+            yield from _table(f"int8, batch {batch}", RESNET50, partial(cpu_row, batch=batch))
+        yield from _table("int8 depthwise, batch 1", DEPTHWISE, partial(cpu_row, batch=1))
         return
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         for element in ("int8", "e4m3"):
-            yield from _table(f"{element}, batch 128", RESNET50, 1.5, forward_row, 128, element)
+            row = partial(forward_row, batch=128, element=element)
+            yield from _table(f"{element}, batch 128", RESNET50, row)
         for operator in (Operator.dgrad, Operator.wgrad):
-            name = f"bfloat16 {operator.name}, batch 128"
-            yield from _table(name, RESNET50, 0.7, gradient_row, 128, operator)
+            row = partial(gradient_row, batch=128, operator=operator)
+            yield from _table(f"bfloat16 {operator.name}, batch 128", RESNET50, row)
 
 
-def _table(
-    name: str, layers: tuple[Layer, ...], target: float | None, row: Any, *arguments: Any
-) -> Iterator[Result]:
+def _table(name: str, layers: Sequence[Layer], row: Callable[[Layer], Result]) -> Iterator[Result]:
     results = []
     for layer in layers:
-        results.append(row(layer, *arguments))
+        results.append(row(layer))
         yield results[-1]
-    yield geometric_mean(name, results, target)
+    yield geometric_mean(name, results)
 
 
 def cpu_row(layer: Layer, batch: int) -> Result:
-    """uint8 in and out, with a scale for each filter, a bias and ReLU."""
+    """Times a layer with uint8 in and out, a scale for each filter, a bias and ReLU."""
     input_shape, weight_shape = layer.shapes(batch)
     codes = torch.randint(0, 256, input_shape, dtype=torch.uint8).contiguous(memory_format=_LAST)
     filters = torch.randint(-128, 128, weight_shape, dtype=torch.int8)
@@ -107,24 +106,27 @@ def cpu_row(layer: Layer, batch: int) -> Result:
     inputs = [codes.clone() for _ in range(count)]
     x = from_codes(codes, "uint8", scale=1 / 64, zero_point=0)
     weight = from_codes(filters.contiguous(memory_format=_LAST), "int8:axis0", scale=scale)
-    pairs: list[tuple[Any, Any]] = [(x.clone(), weight.clone()) for _ in range(count)]
-    result: dict[str, Any] = {"out_scheme": "uint8", "out_scale": out_scale, "out_zero_point": 0}
+    pairs = [(x.clone(), weight.clone()) for _ in range(count)]
+    convolve = partial(
+        conv2d, activation="relu", out_scheme="uint8", out_scale=out_scale, out_zero_point=0
+    )
 
-    def ours(index: int) -> Any:
-        return conv2d(*pairs[index], bias, *layer.steps, activation="relu", **result)
+    def ours(index: int) -> torch.Tensor:
+        return convolve(pairs[index][0], pairs[index][1], bias, *layer.steps)
 
     def check() -> bool:
         sums = F.conv2d(codes[-1:].double(), filters.double(), None, *layer.steps).float()
         y = (sums * (scale / 64)[:, None, None] + bias[:, None, None]).relu()
-        return torch.equal(ours(0).codes()[-1:], (y / out_scale).round().clamp(max=255).byte())
+        found, expected = ours(0), (y / out_scale).round().clamp(max=255).byte()
+        return isinstance(found, QuantizedTensor) and torch.equal(found.codes()[-1:], expected)
 
     onednn, zeros = torch.ops.onednn, torch.zeros(layer.filters, dtype=torch.int64)
     packed = [
         onednn.qconv_prepack(filters, scale, 1 / 64, 0, *layer.steps, input_shape) for _ in inputs
     ]
-    rest: tuple[Any, ...] = (scale, zeros, bias, *layer.steps, out_scale, 0, None, "relu", [], "")
+    rest = (scale, zeros, bias, *layer.steps, out_scale, 0, None, "relu", list[float](), "")
 
-    def pointwise(index: int) -> Any:
+    def pointwise(index: int) -> torch.Tensor:
         return onednn.qconv_pointwise(inputs[index], 1 / 64, 0, packed[index], *rest)
 
     sides = [
@@ -135,7 +137,7 @@ def cpu_row(layer: Layer, batch: int) -> Result:
 
 
 def _in_turn(call: Callable[[int], object], count: int) -> Callable[[int], object]:
-    """Each call takes the next copy, as a whole turn through them would outlast a round."""
+    """Gives each call the next copy, since a turn through them all would outlast a round."""
     indices = itertools.cycle(range(count))
     return lambda _: call(next(indices))
 
@@ -145,29 +147,32 @@ def _random(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Te
 
 
 def forward_row(layer: Layer, batch: int, element: str, device: str = "cuda") -> Result:
-    """8 bits in and out, with a bias and ReLU, against cuDNN's float16 with neither."""
+    """Times 8 bits in and out with a bias and ReLU, against cuDNN's float16 with neither."""
     plain = [_random(shape, torch.float16, device) for shape in layer.shapes(batch)]
     bias, out_scale = torch.randn(layer.filters, device=device), plain[1][0].numel() ** 0.5 / 24
     count = cold_copies(plain[0].numel() + plain[1].numel())
     halves = [(plain[0].clone(), plain[1].clone()) for _ in range(count)]
-    pairs: list[tuple[Any, Any]] = [
-        (quantize(x, f"{element}:tensor"), quantize(w, f"{element}:axis0")) for x, w in halves
-    ]
-    result: dict[str, Any] = {"out_scheme": element, "out_scale": out_scale}
+    pairs = [(quantize(x, f"{element}:tensor"), quantize(w, f"{element}:axis0")) for x, w in halves]
+    convolve = partial(conv2d, activation="relu", out_scheme=element, out_scale=out_scale)
 
-    def ours(index: int) -> Any:
-        return conv2d(*pairs[index], bias, *layer.steps, activation="relu", **result)
+    def ours(index: int) -> torch.Tensor:
+        return convolve(pairs[index][0], pairs[index][1], bias, *layer.steps)
 
     def check() -> bool:
         x, weight = (each.dequantize(torch.float32) for each in pairs[0])
         ends = [0, -1]
         y = F.conv2d(x[ends].double(), weight.double(), bias.double(), *layer.steps).relu()
         y = y.clamp(max=out_scale * pairs[0][0].scheme.element.max)
-        # Half a step of either format, and the error of an fp8 sum.
+        # This allows half a step of either format, and the error of an fp8 sum.
         bound = out_scale * 0.6 + (y / 16 if element == "e4m3" else 0)
-        return bool(((ours(0).dequantize(torch.float32)[ends] - y).abs() <= bound).all())
+        found = ours(0)
+        assert isinstance(found, QuantizedTensor)
+        return bool(((found.dequantize(torch.float32)[ends] - y).abs() <= bound).all())
 
-    peer = Side("cuDNN float16", lambda index: F.conv2d(*halves[index], None, *layer.steps))
+    peer = Side(
+        "cuDNN float16",
+        lambda index: F.conv2d(halves[index][0], halves[index][1], None, *layer.steps),
+    )
     work, side = f"{element}, {layer}", Side("fewbits", ours)
     return compare(work, side, [peer], device=device, check=check, copies=count)
 
@@ -182,17 +187,17 @@ def gradient_row(layer: Layer, batch: int, operator: Operator, device: str = "cu
     plan = Conv(torch.bfloat16, torch.bfloat16, operator=operator)
     stride, padding, dilation, groups = layer.steps
 
-    def ours(index: int) -> Any:
+    def ours(index: int) -> torch.Tensor:
         operands, shape = (triples[index][0], triples[index][2 - which]), (x, weight)[which].shape
         return plan(*operands, stride=stride, padding=padding, shape=shape)
 
-    def torchs(*triple: torch.Tensor) -> Any:
+    def torchs(*triple: torch.Tensor) -> torch.Tensor:
         rest = (None, stride, padding, dilation, False, [0, 0], groups)
         return torch.ops.aten.convolution_backward(*triple, *rest, [not which, which, False])[which]
 
     def check() -> bool:
         expected = torchs(*(each.float() for each in triples[0]))
-        # Rounding to bfloat16, and the error of either sum as a share of a typical result.
+        # This allows for rounding to bfloat16, and for each sum's error on a typical result.
         bound = (expected.abs() + expected.std()) * 2.0**-7
         return bool(((ours(0) - expected).abs() <= bound).all())
 

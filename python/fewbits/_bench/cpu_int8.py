@@ -1,17 +1,16 @@
-"""int8 `linear` on the CPU, beside torch's two int8 paths.
+"""Times int8 `linear` on the CPU, beside torch's two int8 paths.
 
-For a CPU without VNNI on one that has it, set FEWBITS_CPU_ISA=avx2 and ONEDNN_MAX_CPU_ISA=AVX2.
+To measure without VNNI on a CPU that has it, set FEWBITS_CPU_ISA=avx2 and ONEDNN_MAX_CPU_ISA=AVX2.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
-from .. import _native
+from .._runtime.timing import Side
 from .._tensor.from_codes import from_codes
 from ..gemm._functional import linear
-from .harness import Result, Side, cold_copies, compare, geometric_mean
+from .harness import Result, cold_copies, compare, geometric_mean
 
 DEVICES = ("cpu",)
 SHAPES = ((4096, 4096), (1536, 576))
@@ -19,18 +18,13 @@ ROWS = (1, 64, 1024)
 
 
 def run(device: str) -> Iterator[Result]:
-    # Without a byte dot product oneDNN lets its pair sums saturate, which we may not.
-    has_dot_product = _native.runtime.active_isa() in ("avx512", "neon")
-    target = 1.0 if has_dot_product else 0.75
     weights = [_Weights(n, k) for n, k in SHAPES]
     for m in ROWS:
         results = []
         for each in weights:
-            is_main_job = (m, *each.codes[0].shape) == (1024, 4096, 4096)
-            floor = (0.90 if has_dot_product else 0.70) if is_main_job else 0.75 * target
-            results.append(_row(m, each, floor))
+            results.append(_row(m, each))
             yield results[-1]
-        yield geometric_mean(f"int8, M = {m}", results, target)
+        yield geometric_mean(f"int8, M = {m}", results)
 
 
 def _random_codes(*shape: int) -> torch.Tensor:
@@ -38,7 +32,7 @@ def _random_codes(*shape: int) -> torch.Tensor:
 
 
 class _Weights:
-    """Equal copies, in each side's form."""
+    """Equal copies of one weight, in the form that each side takes."""
 
     def __init__(self, n: int, k: int) -> None:
         first = _random_codes(n, k)
@@ -47,12 +41,12 @@ class _Weights:
         self.ours = [from_codes(each, "int8:row", scale=self.scale) for each in self.codes]
         self.transposed = [each.t() for each in self.codes]
 
-    def for_onednn(self, m: int, copies: int) -> list[Any]:
+    def for_onednn(self, m: int, copies: int) -> list[torch.Tensor]:
         size = [m, self.codes[0].shape[1]]
         return [torch.ops.onednn.qlinear_prepack(each, size) for each in self.codes[:copies]]
 
 
-def _row(m: int, weights: _Weights, target: float) -> Result:
+def _row(m: int, weights: _Weights) -> Result:
     n, k = weights.codes[0].shape
     codes, scale = _random_codes(m, k), torch.rand(m, 1) + 0.5
     x = from_codes(codes, "int8:row", scale=scale)
@@ -72,9 +66,9 @@ def _row(m: int, weights: _Weights, target: float) -> Result:
         terms = (weights.scale, torch.zeros(n, dtype=torch.int64), weights.bias)
         qlinear, to_float = torch.ops.onednn.qlinear_pointwise, (1.0, 0, torch.float32)
 
-        def onednn(i: int) -> Any:
+        def onednn(i: int) -> torch.Tensor:
             return qlinear(unsigned, 0.1, 0, packed[i], *terms, *to_float, "none", [], "")
 
         peers.append(Side("oneDNN qlinear", onednn))
     work, side = f"int8, {m} x {n} x {k}", Side("fewbits", ours)
-    return compare(work, side, peers, device="cpu", check=check, target=target, copies=copies)
+    return compare(work, side, peers, device="cpu", check=check, copies=copies)

@@ -1,53 +1,48 @@
-"""Weight-only `linear` on the CPU, beside torch's float and packed kernels."""
+"""Times weight-only `linear` on the CPU, beside torch's float and packed kernels."""
 
 import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from .._formats.elements import Table
-from .._formats.schemes import Scheme
+from .._formats.schemes import Scheme, SchemeLike
+from .._runtime.timing import Side, time_sides
+from .._tensor import QuantizedTensor
 from .._tensor.quantize import quantize
 from ..gemm._functional import linear
-from .harness import Result, Side, cold_copies, geometric_mean, require, time_sides
+from .harness import Result, against, cold_copies, geometric_mean, require
 
 DEVICES = ("cpu",)
 SHAPES = ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336))
 GROUP = 128
-# At M = 1: each format's peers, and the ratios to reach.
-TARGETS = {
-    **{
-        name: {"bfloat16": 2.5, "int4pack": 1.0}
-        for name in ("int4:128", "mxfp4", "nvfp4", "nf4", "Table:64")
-    },
-    "int8:row": {"int8pack": 1.0},
-    "e4m3:row": {"int8pack": 1.0},
-    "hif8": {"int8pack": 0.6},
+# These are each format's peers at M = 1.
+PEERS = {
+    **dict.fromkeys(("int4:128", "mxfp4", "nvfp4", "nf4", "Table:64"), ("bfloat16", "int4pack")),
+    **dict.fromkeys(("int8:row", "e4m3:row", "hif8"), ("int8pack",)),
 }
 
 
 def run(device: str) -> Iterator[Result]:
-    schemes: dict[str, Any] = {name: name for name in TARGETS}
+    schemes: dict[str, SchemeLike] = {name: name for name in PEERS}
     schemes["Table:64"] = Scheme(Table(torch.randn(16).tolist()), 64)
-    found: dict[tuple[str, float], list[Result]] = {}
+    found: dict[str, list[Result]] = {}
     for n, k in SHAPES:
-        for label, target, peer, seconds, peer_seconds in _rows(torch.randn(n, k), schemes):
-            # No one shape may fall under three quarters of the target.
-            work, ratio = f"{label}, ({n}, {k})", peer_seconds / seconds
-            result = Result(work, ratio, 0.75 * target, peer, seconds, peer_seconds)
-            found.setdefault((f"{label}, over {peer}", target), []).append(result)
+        for label, seconds, peer, peer_seconds in _rows(torch.randn(n, k), schemes):
+            result = against(f"{label}, ({n}, {k})", seconds, peer, peer_seconds)
+            found.setdefault(f"{label}, over {peer}", []).append(result)
             yield result
-    for (label, target), results in found.items():
-        yield geometric_mean(label, results, target)
+    for label, results in found.items():
+        yield geometric_mean(label, results)
 
 
 def _rows(
-    weight: torch.Tensor, schemes: dict[str, Any]
-) -> Iterator[tuple[str, float, str, float, float]]:
+    weight: torch.Tensor, schemes: dict[str, SchemeLike]
+) -> Iterator[tuple[str, float, str, float]]:
+    """Yields each label with our seconds, the peer's name and the peer's seconds."""
     n, k = weight.shape
     token, batch = torch.randn(1, k, dtype=torch.bfloat16), torch.randn(512, k)
     packed = {name: quantize(weight, scheme) for name, scheme in schemes.items()}
@@ -57,21 +52,21 @@ def _rows(
     sides = [_cold(name, each, functools.partial(linear, token)) for name, each in packed.items()]
     sides.append(_cold("bfloat16", weight.bfloat16(), functools.partial(F.linear, token)))
     seconds = _time([*sides, *_packed_peers(token, n)], cold_copies(n * k // 2))
-    for name, targets in TARGETS.items():
-        for peer, target in targets.items():
-            yield f"{name}, M = 1", target, peer, seconds[name], seconds[peer]
+    for name, peers in PEERS.items():
+        for peer in peers:
+            yield f"{name}, M = 1", seconds[name], peer, seconds[peer]
 
     sides = [_cold(name, each, functools.partial(linear, batch)) for name, each in packed.items()]
     seconds = _time([*sides, _cold("float32", weight, functools.partial(F.linear, batch))], 1)
     for name in packed:
-        yield f"{name}, M = 512", 0.8, "float32", seconds[name], seconds["float32"]
+        yield f"{name}, M = 512", seconds[name], "float32", seconds["float32"]
 
 
 def _time(sides: list[Side], calls: int) -> dict[str, float]:
     return dict(zip((side.name for side in sides), time_sides(sides, "cpu", calls), strict=True))
 
 
-def _cold(name: str, weight: torch.Tensor, call: Callable[[torch.Tensor], Any]) -> Side:
+def _cold(name: str, weight: torch.Tensor, call: Callable[[torch.Tensor], torch.Tensor]) -> Side:
     weights = itertools.cycle([copy.deepcopy(weight) for _ in range(cold_copies(weight.nbytes))])
     return Side(name, lambda _: call(next(weights)))
 
@@ -91,8 +86,8 @@ def _packed_peers(token: torch.Tensor, n: int) -> tuple[Side, Side]:
     )
 
 
-def _is_right(x: torch.Tensor, weight: Any) -> bool:
-    """Some rows and columns against float64, within the rounding of the sum and the result."""
+def _is_right(x: torch.Tensor, weight: QuantizedTensor) -> bool:
+    """Checks some rows and columns against float64, with a bound for their rounding."""
     a, b = x[::97].double(), weight.dequantize(torch.float32)[::13].double()
     expected, result = a @ b.T, linear(x, weight)[::97, ::13]
     bound = a.abs() @ b.abs().T * x.shape[1] * 2.0**-24 + expected.abs() * torch.finfo(x.dtype).eps

@@ -23,7 +23,7 @@ LLAMA_3_8B = Shape(128256, 4096, 14336, 32, 32, 8)
 
 
 class Block(nn.Module):
-    past: torch.Tensor  # keys and values: (2, 1, key heads, CONTEXT, features)
+    past: torch.Tensor  # The keys and values have the shape (2, 1, key heads, CONTEXT, features).
     angles: torch.Tensor
 
     def __init__(self, shape: Shape) -> None:
@@ -70,7 +70,7 @@ class Model(nn.Module):
 
 
 def random_model(shape: Shape, device: str) -> Model:
-    """In bfloat16, which is all that is ever allocated."""
+    """Returns a model with random bfloat16 weights. It never allocates float32 ones."""
     with torch.device("meta"):
         model = Model(shape)
     model = model.bfloat16().to_empty(device=device).requires_grad_(False)

@@ -18,7 +18,7 @@ def matches_portable(
     seed: int = 0,
     global_scale: float | None = None,
 ) -> bool:
-    """Whether y is x fake-quantized, at both ends of the first axis."""
+    """Returns whether `y` is `x` fake-quantized, at both ends of the first axis."""
     recipe = recipe_of(scheme(name), rounding, is_portable=True)
     rows = min(len(x), SAMPLE // x[0].numel())
     for start in (0, len(x) - rows):

@@ -1,18 +1,22 @@
-"""Scaled schemes from bfloat16: bandwidth, counting the bytes that must move, and torchao."""
+"""Times scaled schemes from bfloat16, beside a copy of the bytes that must move and torchao."""
 
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
+from .._runtime.timing import Side
+from .._tensor import QuantizedTensor
 from .._tensor.quantize import fake_quantize, quantize
-from .harness import Result, Side, cold_copies, compare, copy_sides
+from .harness import Result, cold_copies, compare, copy_sides
 from .portable_check import matches_portable
 
 DEVICES = ("cpu", "cuda")
 SCHEMES = ("int8:row", "int4:128:zp", "e4m3:128", "e4m3:128x128", "mxfp8", "mxfp4", "nvfp4")
 GLOBAL_SCALE = 6 / 2688
+
+# A peer quantizes a tensor, and returns its scales and its codes.
+Peer = Callable[[torch.Tensor], tuple[torch.Tensor, ...]]
 
 
 def run(device: str) -> Iterator[Result]:
@@ -26,22 +30,22 @@ def run(device: str) -> Iterator[Result]:
 
 
 def _rows(
-    name: str, xs: list[torch.Tensor], ys: list[torch.Tensor], peer: Callable[..., Any] | None
+    name: str, xs: list[torch.Tensor], ys: list[torch.Tensor], peer: Peer | None
 ) -> Iterator[Result]:
     device, float_bytes = xs[0].device.type, xs[0].nbytes
     given = GLOBAL_SCALE if name == "nvfp4" else None
     qs = [quantize(x, name, global_scale=given) for x in xs]
 
-    def pack(i: int) -> Any:
+    def pack(i: int) -> QuantizedTensor:
         return quantize(xs[i], name, global_scale=given, out=qs[i])
 
-    def unpack(i: int) -> Any:
+    def unpack(i: int) -> torch.Tensor:
         return qs[i].dequantize(out=ys[i])
 
-    def simulate(i: int) -> Any:
+    def simulate(i: int) -> torch.Tensor:
         return fake_quantize(xs[i], name, global_scale=given, out=ys[i])
 
-    def row(ours: Side, theirs: list[Side], target: float) -> Result:
+    def row(ours: Side, theirs: list[Side]) -> Result:
         def check() -> bool:
             ys[0].zero_()
             y = ours.call(0) if ours.call is not pack else pack(0).dequantize()
@@ -49,23 +53,18 @@ def _rows(
             return matches_portable(y, xs[0], name, global_scale=given)
 
         work = f"{ours.name} {name}"
-        return compare(
-            work, ours, theirs, device=device, check=check, target=target, copies=len(xs)
-        )
+        return compare(work, ours, theirs, device=device, check=check, copies=len(xs))
 
     copy = copy_sides(xs, ys, 2 * float_bytes)
-    share = 0.80 if device == "cuda" else 0.25
-    yield row(Side("quantize", pack, float_bytes + qs[0].nbytes), copy, share)
-    yield row(Side("dequantize", unpack, float_bytes + qs[0].nbytes), copy, share)
-    yield row(Side("fake_quantize", simulate, 2 * float_bytes), copy, share)
-    if peer is not None and device == "cuda":
-        lead = 4 if name.endswith("fp4") else 1
-        yield row(Side("quantize", pack), [Side("torchao compiled", lambda i: peer(xs[i]))], lead)
-    elif peer is not None:
-        yield row(Side("quantize", pack), [Side("torchao eager", lambda i: peer(xs[i]))], 50)
+    yield row(Side("quantize", pack, float_bytes + qs[0].nbytes), copy)
+    yield row(Side("dequantize", unpack, float_bytes + qs[0].nbytes), copy)
+    yield row(Side("fake_quantize", simulate, 2 * float_bytes), copy)
+    if peer is not None:
+        mode = "compiled" if device == "cuda" else "eager"
+        yield row(Side("quantize", pack), [Side(f"torchao {mode}", lambda i: peer(xs[i]))])
 
 
-def _torchao(device: str) -> dict[str, Callable[..., Any]]:
+def _torchao(device: str) -> dict[str, Peer]:
     try:
         from torchao.prototype.mx_formats.mx_tensor import to_mx
         from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
@@ -73,7 +72,7 @@ def _torchao(device: str) -> dict[str, Callable[..., Any]]:
         print("torchao's rows are left out: `pip install torchao` adds them", file=sys.stderr)
         return {}
     global_scale = torch.tensor(GLOBAL_SCALE, device=device)
-    peers: dict[str, Callable[..., Any]] = {
+    peers: dict[str, Peer] = {
         "mxfp8": lambda x: to_mx(x, torch.float8_e4m3fn, 32),
         "mxfp4": lambda x: to_mx(x, torch.float4_e2m1fn_x2, 32),
         "nvfp4": lambda x: nvfp4_quantize(x, 16, global_scale),

@@ -1,34 +1,31 @@
-"""A training Linear's forward and backward passes, quantization included, beside torch's."""
+"""Times a training Linear's forward and backward passes beside torch's, quantization included."""
 
 from collections.abc import Iterator
 
 import torch
 
+from .._runtime.timing import Side
 from .._tensor.quantize import fake_quantize
 from ..nn import Linear
-from .harness import Result, Side, cold_copies, compare
+from .harness import Result, cold_copies, compare
 
 DEVICES = ("cpu", "cuda")
-# Of the activations and weights, and of the gradients.
+# The first scheme is for the activations and the weights, and the second for the gradients.
 _FP8, _INT8 = ("e4m3:row", "e5m2:row"), ("int8:row", "int8:row")
 
 
 def run(device: str) -> Iterator[Result]:
-    if device == "cpu":
-        yield from (_row(schemes, 1024, torch.float32, device, None) for schemes in (_FP8, _INT8))
-        return
-    has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
-    yield _row(_FP8, 8192, torch.bfloat16, device, 1.3 if has_fp8 else None)
-    yield _row(_INT8, 8192, torch.bfloat16, device, None)
+    side, dtype = (1024, torch.float32) if device == "cpu" else (8192, torch.bfloat16)
+    yield from (_row(schemes, side, dtype, device) for schemes in (_FP8, _INT8))
 
 
-def _row(
-    schemes: tuple[str, str], side: int, dtype: torch.dtype, device: str, target: float | None
-) -> Result:
+def _row(schemes: tuple[str, str], side: int, dtype: torch.dtype, device: str) -> Result:
     copies = cold_copies(3 * side * side * dtype.itemsize)
     plain = [torch.nn.Linear(side, side, False, device, dtype) for _ in range(copies)]
-    options = {"activations": schemes[0], "weights": schemes[0], "gradients": schemes[1]}
-    ours = [Linear.from_float(layer, **options) for layer in plain]
+    ours = [
+        Linear.from_float(layer, activations=schemes[0], weights=schemes[0], gradients=schemes[1])
+        for layer in plain
+    ]
     data = torch.randn(copies, 2, side, side, device=device, dtype=dtype)
 
     def passes(layer: torch.nn.Module, index: int) -> tuple[torch.Tensor, ...]:
@@ -53,13 +50,12 @@ def _row(
         [Side(f"nn.Linear, {dtype}", lambda index: passes(plain[index], index))],
         device=device,
         check=is_right,
-        target=target,
         copies=copies,
     )
 
 
 def _is_product(y: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *schemes: str) -> bool:
-    """About 64 rows, against float64. The bound allows for a bfloat16 result."""
+    """Checks about 64 rows against float64. The bound allows for a bfloat16 result."""
     step = len(y) // 64 | 1
     a, b = (
         fake_quantize(x, scheme, out_dtype=torch.float64)

@@ -1,4 +1,4 @@
-"""fake_quantize on buffers that stay on the default WebGPU adapter, beside a plain copy shader.
+"""Times `fake_quantize` on buffers that stay on the default WebGPU adapter, beside a copy shader.
 
 Times are the host's, over a queue of calls, so they include whatever launching does not overlap.
 """
@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterator
 import torch
 
 from .. import webgpu
+from .._runtime.timing import Side
 from .._tensor import quantize as _quantize
 from ..webgpu._commands import Commands
 from ..webgpu._memory import VECTOR_BYTES, Memory
-from .harness import Result, Side, compare
+from .harness import Result, compare
 
 # The tensors start on the CPU, whichever adapter then works on them.
 DEVICES = ("cpu",)
-TARGETS = {"e4m3": 0.8, "int8:row": 0.5, "mxfp4": None, "nvfp4": None, "int4:128:zp": None}
+SCHEMES = ("e4m3", "int8:row", "mxfp4", "nvfp4", "int4:128:zp")
 
 COPY = """
 @group(0) @binding(1) var<storage, read> input: array<vec4u>;
@@ -40,18 +41,11 @@ def run(_: str) -> Iterator[Result]:
     values = torch.randn(side, side)
     x, y = webgpu.upload(values), webgpu.upload(torch.empty_like(values))
     assert isinstance(x, webgpu.Buffer) and isinstance(y, webgpu.Buffer)
-    for name, target in TARGETS.items():
-        yield _row(name, values, x, y, calls, None if is_software else target)
+    for name in SCHEMES:
+        yield _row(name, values, x, y, calls)
 
 
-def _row(
-    name: str,
-    values: torch.Tensor,
-    x: webgpu.Buffer,
-    y: webgpu.Buffer,
-    calls: int,
-    target: float | None,
-) -> Result:
+def _row(name: str, values: torch.Tensor, x: webgpu.Buffer, y: webgpu.Buffer, calls: int) -> Result:
     flag = Memory(x._device, 4)
 
     def queued(label: str, launch: Callable[[], object]) -> Side:
@@ -72,7 +66,6 @@ def _row(
         [queued(peer, lambda: copy(x, y, 256)), queued(peer, lambda: copy(x, y, 128))],
         device="cpu",
         check=lambda: torch.equal(simulate().download(), _quantize.fake_quantize(values, name)),
-        target=target,
         copies=calls,
     )
 

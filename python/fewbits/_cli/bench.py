@@ -18,5 +18,5 @@ def run(arguments: argparse.Namespace) -> int:
     for suite in arguments.suite:
         if suite not in _bench.SUITES:
             raise ValueError(f"there is no suite {suite!r}; there are: {', '.join(_bench.SUITES)}")
-    _bench.run(arguments.suite or _bench.SUITES, options.devices(arguments), arguments.json)
+    _bench.run(arguments.suite or [*_bench.SUITES], options.devices(arguments), arguments.json)
     return 0

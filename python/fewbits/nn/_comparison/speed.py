@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from ..._bench.harness import Side, time_sides
 from ..._formats.schemes import Scheme
+from ..._runtime.timing import Side, time_sides
 from .._layers.kinds import Kind
 from .layers import Layer
 

@@ -1,0 +1,74 @@
+"""Times several ways to do one piece of work, for `fewbits bench` and `fewbits compare`."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+ROUNDS = 7
+# A round is repeated up to this length, so that the clock's own cost does not show.
+ROUND_SECONDS = {"cuda": 2e-3, "cpu": 20e-3}
+
+
+@dataclasses.dataclass(frozen=True)
+class Side:
+    """One way to do the work. `call(i)` does it on the i-th copy of the inputs."""
+
+    name: str
+    call: Callable[[int], object]
+    # Sides that do unequal work give its amount here, such as the bytes that must move.
+    amount: float = 1.0
+
+
+def time_sides(sides: Sequence[Side], device: str, copies: int = 1) -> list[float]:
+    """Returns each side's median seconds for a call.
+
+    The sides take turns, since clock rates drift under load. With the device "cuda" a graph
+    replays the calls, which leaves the host's time out. With "cpu" the wall clock times them.
+    """
+    timers = [_timer(side, device, copies) for side in sides]
+    rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def _timer(side: Side, device: str, copies: int) -> Callable[[], float]:
+    """Warms a side up, and returns a function that times one round of it."""
+
+    def rotate() -> None:
+        for index in range(copies):
+            side.call(index)
+
+    rotate()
+    step, clock = rotate, _wall_seconds
+    if device == "cuda":
+        # A graph leaves the host's launch time out. Each replay is long enough to hide its own.
+        graph, turns = torch.cuda.CUDAGraph(), math.ceil(4 / copies)
+        with torch.cuda.graph(graph):
+            for _ in range(turns):
+                rotate()
+        step, clock, copies = graph.replay, _gpu_seconds, copies * turns
+        step()
+    repeats = math.ceil(ROUND_SECONDS[device] / clock(step, 1))
+    return lambda: clock(step, repeats) / (repeats * copies)
+
+
+def _wall_seconds(step: Callable[[], object], repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    return time.perf_counter() - start
+
+
+def _gpu_seconds(step: Callable[[], object], repeats: int) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    # This step is not timed. It is there so that the GPU is busy at the first event.
+    step()
+    start.record()
+    for _ in range(repeats):
+        step()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
