@@ -168,9 +168,11 @@ def test_bench_prints_json_and_tables(monkeypatch, capsys):
     )
     assert len(rows) == 8
     monkeypatch.setattr(
-        _bench, "_results", lambda *_: [("s", "cpu", harness.Result("slow", 0.5, 0.9))]
+        _bench,
+        "_results",
+        lambda *_: [("s", "cpu", harness.Result("slow", 0.5, "rival", 2e-3, 1e-3))],
     )
     assert _cli.main(["bench"]) == 0
-    assert re.search(r"slow +0.50 +0.90 +MISSED", capsys.readouterr().out)
+    assert re.search(r"slow +2.00 ms +1.00 ms +0.50 +rival\n", capsys.readouterr().out)
     assert _cli.main(["bench", "nothing"]) == 1
     assert "no suite 'nothing'" in capsys.readouterr().err

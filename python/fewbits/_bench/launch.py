@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from .. import _native
 from .._quant import native
 from .._runtime import compiler, store
+from .._runtime.timing import ROUNDS
 from .._tensor.quantize import fake_quantize, quantize
 from ..gemm import Gemm
 from ..gemm._functional import linear
-from .harness import ROUNDS, Result, require, within_limit
+from .harness import Result, require
 
 DEVICES = ("cuda",)
 # Fewer than the launch queue holds, so that the host never waits for the GPU.
@@ -27,17 +28,17 @@ def run(device: str) -> Iterator[Result]:
 
     with native.record_kernels() as sources:
         fake_quantize(x.cpu(), "e3m2")
-    yield from _start_up("fake_quantize", sources[0], 0.5)
+    yield from _start_up("fake_quantize", sources[0])
     large = quantize(x.new_ones(4096, 4096), "e4m3:row")
     kernel = Gemm("e4m3:row", "e4m3:row", torch.bfloat16).kernel(large, large.t())
-    yield from _start_up("an fp8 GEMM", str(kernel.source), 3)
+    yield from _start_up("an fp8 GEMM", str(kernel.source))
 
 
 def _host_time(scheme: str, x: torch.Tensor, w: torch.Tensor) -> Result:
     work, bias = f"host time of linear, {scheme}", w[:, 0].contiguous()
     a, b = (each if scheme == "bfloat16" else quantize(each, scheme) for each in (x, w))
     expected = F.linear(x, w, bias).float()
-    require((linear(a, b, bias) - expected).norm() < 0.03 * expected.norm(), work)
+    require(bool((linear(a, b, bias) - expected).norm() < 0.03 * expected.norm()), work)
 
     def each_call(function: Callable[..., object], *arguments: torch.Tensor) -> float:
         torch.cuda.synchronize()
@@ -50,17 +51,17 @@ def _host_time(scheme: str, x: torch.Tensor, w: torch.Tensor) -> Result:
         (each_call(linear, a, b, bias), each_call(F.linear, x, w, bias)) for _ in range(ROUNDS)
     ]
     own, peer = map(statistics.median, zip(*rounds, strict=True))
-    return Result(work, peer / own, 1.0, "F.linear", own, peer)
+    return Result(work, peer / own, "F.linear", own, peer)
 
 
-def _start_up(name: str, source: str, compile_limit: float) -> Iterator[Result]:
+def _start_up(name: str, source: str) -> Iterator[Result]:
     index = torch.cuda.current_device()
     target = compiler.target_of(_native.runtime.gpu(index).capability)
     compiling = _seconds(lambda: compiler.compile_kernel(source, target, reuse=False))
-    yield within_limit(f"a cold compile of {name}", compiling, compile_limit)
+    yield Result(f"a cold compile of {name}", seconds=compiling)
     if store.directory() is not None:
         loading = _seconds(lambda: compiler.load_kernel(source, index))
-        yield within_limit(f"a load from disk of {name}", loading, 10e-3)
+        yield Result(f"a load from disk of {name}", seconds=loading)
 
 
 def _seconds(action: Callable[[], object]) -> float:
