@@ -12,7 +12,8 @@ too_deep = fb.gemm.Gemm(**formats, tile=fb.gemm.GemmCoord(128, 128, 128), stages
 print(too_deep.can_implement(x, w.t()).reason)
 
 plan = fb.gemm.Gemm(**formats, stages=3, swizzle=fb.IdentitySwizzle8(), activation="relu")
-print(plan.kernel((4096, 4096, 4096)))  # Hopper's kernel for that size, with or without a GPU
+# This describes Hopper's kernel for that size, with or without a GPU.
+print(plan.kernel((4096, 4096, 4096)))
 print(plan.registers, "registers;", len(plan.source.splitlines()), "lines of generated source")
 print(fb.test.gemm.check(plan, device), "awkward problems are right")
 print("On this machine, after tuning:", plan.tune(x, w.t()))

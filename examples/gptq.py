@@ -14,8 +14,8 @@ import fewbits as fb
 WINDOW = 512
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("calibration", type=Path, help="UTF-8 text, of which 4,096 tokens are used")
-parser.add_argument("evaluation", type=Path, help="the same; 2,048 tokens")
+parser.add_argument("calibration", type=Path, help="Calibrate on 4,096 tokens of this UTF-8 text.")
+parser.add_argument("evaluation", type=Path, help="Evaluate on 2,048 tokens of this UTF-8 text.")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--weights", default="int4:32:zp")
 parser.add_argument("--save", metavar="FOLDER")

@@ -16,8 +16,8 @@ weights, origin = layers_of(model)
 weight = max(weights, key=torch.numel).to(device, torch.bfloat16)
 print(f"A {tuple(weight.shape)} layer of {origin}, on {device}.")
 
-# Fit 16 values to this layer: each moves to the mean of the weights nearest to it, in which a
-# weight counts by the square of its block's scale.
+# Fit 16 values to this layer by k-means. Each value moves to the mean of the weights nearest to it,
+# and a weight counts by the square of its block's scale.
 blocks = weight.float().reshape(-1, 64)[::8]
 scales = blocks.abs().amax(1, keepdim=True).clamp_min(1e-30).expand_as(blocks).flatten()
 samples, counts = blocks.flatten() / scales, scales**2

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 
 import fewbits as fb
 
-# The schemes of the activations and of the weights. None leaves the activations as they are.
-RECIPES = [
+# Each pair has the scheme of the activations, or None to leave them, and that of the weights.
+SCHEME_PAIRS = [
     ("int8:row", "int8:row"),
     ("e4m3:row", "e4m3:row"),
     (None, "hif8:row"),
@@ -27,7 +27,7 @@ RECIPES = [
 
 
 def layers_of(model):
-    """The Linear weights of the model's first block, and where they came from."""
+    """Returns the Linear weights of the model's first block, and where they came from."""
     try:
         if not os.path.isfile(model):
             from huggingface_hub import hf_hub_download
@@ -70,7 +70,7 @@ def relative_error(outputs, exact):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, help="rows of activations")
+    parser.add_argument("--tokens", type=int, help="Multiply this many rows of activations.")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
     device = torch.device(arguments.device)
@@ -87,7 +87,7 @@ def main():
     print(f"{'activations':13}{'weights':13}{'bits':>6}{'error':>9}{'time':>11}{'speed':>8}")
 
     baseline = None
-    for activations, scheme in [(None, None), *RECIPES]:
+    for activations, scheme in [(None, None), *SCHEME_PAIRS]:
         xs = [fb.quantize(x, activations) if activations else x for x in inputs]
         ws = [fb.quantize(w, scheme) if scheme else w for w in weights]
         work = functools.partial(multiply_all, fb.linear if scheme else F.linear, xs, ws)

@@ -19,7 +19,7 @@ MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., No
 
 
 def load_weights(model):
-    """A state dict with torchvision's names, and where it came from."""
+    """Returns a state dict with torchvision's names, and where it came from."""
     try:
         if os.path.isfile(model):
             return fb.load(model), model
@@ -32,7 +32,7 @@ def load_weights(model):
 
 
 def stand_in():
-    """The shapes of a ResNet with one block in each stage."""
+    """Returns random weights for a ResNet with one block in each stage."""
     generator = torch.Generator().manual_seed(0)
     state = {"fc.weight": torch.randn(1000, 512, generator=generator), "fc.bias": torch.zeros(1000)}
     layers, channels = {"conv1": (64, 3, 7)}, 64
@@ -53,7 +53,7 @@ def norm_of(name):
 
 
 def fold_norms(state, device):
-    """Each convolution's weight and bias, with the batch norm that follows it folded in."""
+    """Returns each convolution's weight and bias, with the batch norm after it folded in."""
     layers = {}
     for key, weight in state.items():
         if weight.dim() == 4:
@@ -69,7 +69,7 @@ def fold_norms(state, device):
 
 
 class Float32:
-    """torch's own kernels. While `ranges` is a dict, it notes each layer's largest result."""
+    """Runs torch's own kernels. While `ranges` is a dict, it notes each layer's largest result."""
 
     def __init__(self, layers):
         self.layers, self.ranges = layers, None
@@ -94,7 +94,7 @@ class Float32:
 
 
 class Int8:
-    """One kernel a layer: it adds the bias and the residual, applies ReLU, and writes codes."""
+    """Runs one kernel for each layer, which adds the bias and residual, and applies ReLU too."""
 
     def __init__(self, layers, ranges):
         self.ranges = ranges
@@ -117,7 +117,7 @@ class Int8:
         )
 
     def pool(self, x):
-        """The largest code is the largest value, and after ReLU none is under the padding."""
+        """Pools the codes. They are ordered as their values are, and none is below the padding."""
         codes = F.pad(x.codes(), (1, 1, 1, 1))
         rows = codes[:, :, :-2:2].maximum(codes[:, :, 1:-1:2]).maximum(codes[:, :, 2::2])
         codes = rows[..., :-2:2].maximum(rows[..., 1:-1:2]).maximum(rows[..., 2::2])
@@ -143,7 +143,7 @@ def classify(net, head, images):
 
 
 def load_pictures(paths):
-    """Each as (3, H, W) from 0 to 1, and what they are."""
+    """Returns the pictures as (3, H, W) tensors from 0 to 1, and says where they came from."""
     try:
         if paths:
             from PIL import Image
@@ -187,10 +187,16 @@ def seconds(net, head, images):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--model", default="timm/resnet50.a1_in1k", help="with torchvision's names")
-    parser.add_argument("--images", nargs="+", help="pictures to take crops from")
-    parser.add_argument("--batch", type=int, default=32, help="crops to compare on")
-    parser.add_argument("--side", type=int, default=224, help="of a crop, in pixels")
+    parser.add_argument(
+        "--model",
+        default="timm/resnet50.a1_in1k",
+        help="Run this ResNet, which must have torchvision's names.",
+    )
+    parser.add_argument("--images", nargs="+", help="Take the crops from these pictures.")
+    parser.add_argument("--batch", type=int, default=32, help="Compare on this many crops.")
+    parser.add_argument(
+        "--side", type=int, default=224, help="Make each crop this many pixels wide."
+    )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
     if min(arguments.batch, arguments.side) < 1:

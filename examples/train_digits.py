@@ -19,7 +19,7 @@ import fewbits as fb
 FIXED = {"weights": "fixed8.6", "activations": "fixed8.4", "gradients": "fixed8.7"}
 STOCHASTIC_GRADIENTS = {"gradient_rounding": "stochastic"}
 
-# The keywords of the layers, and those of the optimizer.
+# Each run has the keywords of its layers, and those of its optimizer.
 RUNS = {
     "float32": ({}, {}),
     "HiF8": ({"weights": "hif8", "activations": "hif8", "gradients": "hif8"}, {}),
@@ -39,7 +39,7 @@ BATCH, LEARNING_RATE, HELD_OUT = 64, 0.1, 360
 
 
 def train(layers, updates, images, labels, epochs):
-    """The training loss and the held-out accuracy after each epoch."""
+    """Returns the training loss and the held-out accuracy after each epoch."""
     torch.manual_seed(0)
     model = torch.nn.Sequential(
         fb.nn.Linear(64, 64, **layers), torch.nn.ReLU(), fb.nn.Linear(64, 10, **layers)
@@ -78,7 +78,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--plot", default="digits.png", help="where the curves go")
+    parser.add_argument("--plot", default="digits.png", help="Save the curves in this file.")
     arguments = parser.parse_args()
     if arguments.epochs < 1:
         parser.error("--epochs must be 1 or more")

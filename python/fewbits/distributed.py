@@ -1,13 +1,13 @@
-"""For training on many devices with torch.distributed."""
+"""Sends packed gradients between the devices of a torch.distributed run."""
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ._formats.grammar import scheme as parse
+from ._formats.schemes import SchemeLike
 from ._quant.codecs import RANDOM_BITS
 from ._quant.given import checked_random_bits
 from ._quant.packing import Buffers, Packing, ceil_div, packing_of
@@ -22,20 +22,29 @@ _ALIGNMENT = 16
 
 
 def packed_hook(
-    scheme: object, *, rounding: str | None = None, seed: int = 0, random_bits: int = RANDOM_BITS
-) -> Callable[..., Any]:
-    """A hook that makes DistributedDataParallel send its gradients packed.
+    scheme: SchemeLike,
+    *,
+    rounding: str | None = None,
+    seed: int = 0,
+    random_bits: int = RANDOM_BITS,
+) -> Callable[[dist.ProcessGroup | None, dist.GradBucket], torch.futures.Future[torch.Tensor]]:
+    """Returns a hook that makes DistributedDataParallel send its gradients packed.
 
-        model.register_comm_hook(None, fewbits.distributed.packed_hook("e4m3:128"))
-
-    The first argument there is the process group, or None for the default one. Each rank averages
-    one share of the gradients in float32, so a value is rounded twice however many ranks there
-    are, and all ranks get the same bits.
+    Each rank averages one share of the gradients in float32. So a value is rounded twice however
+    many ranks there are, and all ranks get the same bits.
 
     Args:
-        scheme: for a flat run of many parameters' gradients, which short blocks suit.
+        scheme: how the gradients are packed. It applies to a flat run of many parameters'
+            gradients, so short blocks suit it best.
         rounding, random_bits: as in `quantize`.
-        seed: of stochastic rounding. Every message gets random bits of its own.
+        seed: the seed of stochastic rounding. Every message gets random bits of its own.
+
+    Example:
+        Register it on a DistributedDataParallel model. The first argument there is the process
+        group, or None for the default one.
+
+        >>> hook = fb.distributed.packed_hook("e4m3:128", rounding="stochastic")
+        >>> model.register_comm_hook(None, hook)  # doctest: +SKIP
     """
     name = "packed_hook: scheme"
     parsed = completed(parse(scheme_text(scheme, name) or scheme), name)
@@ -45,7 +54,9 @@ def packed_hook(
     packing_of(parsed, (1,), (0,)).extents  # noqa: B018 (it refuses what needs more axes)
     calls, overflow = itertools.count(), gradient_overflow(parsed, None)
 
-    def hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    def hook(
+        group: dist.ProcessGroup | None, bucket: dist.GradBucket
+    ) -> torch.futures.Future[torch.Tensor]:
         flat, ranks, rank = bucket.buffer(), dist.get_world_size(group), dist.get_rank(group)
         length = ceil_div(flat.numel(), ranks)
         packing, key = (
@@ -66,7 +77,7 @@ def packed_hook(
         for turn, share in enumerate(shares):
             pack(share, sent[turn], turn)
         received = torch.empty_like(sent)
-        # Waited for here: started from a callback, the ranks' collectives could fall out of order.
+        # This waits, since collectives that start from callbacks could fall out of order.
         dist.all_to_all_single(received, sent, group=group)
         wide = torch.promote_types(flat.dtype, torch.float32)
         total = flat.new_zeros(length, dtype=wide)
@@ -74,7 +85,8 @@ def packed_hook(
             total += _in_message(message, packing).dequantize(wide)
         pack(total / ranks, sent[0], ranks)
 
-        def unpack(_: object) -> torch.Tensor:
+        def unpack(done: torch.futures.Future[list[torch.Tensor]]) -> torch.Tensor:
+            done.value()  # This raises if the collective failed.
             # A scaled value stops at the end of the dtype that it is decoded to.
             dtype = wide if parsed.block is None else flat.dtype
             for share, message in zip(shares, received, strict=True):
@@ -82,18 +94,19 @@ def packed_hook(
             return flat
 
         gathering = dist.all_gather(list(received), sent[0], group=group, async_op=True)
-        return gathering.get_future().then(lambda done: unpack(done.value()))
+        return gathering.get_future().then(unpack)
 
     return hook
 
 
 def _sizes(packing: Packing) -> list[int]:
-    """The room that the codes, scales and zero points take in a message. All are bytes."""
+    """Returns the bytes that the codes, the scales and the zero points take in a message."""
     counts = [0 if found is None else found[0][0] for found in packing.buffer_types]
     return [_ALIGNMENT * ceil_div(count, _ALIGNMENT) for count in counts]
 
 
 def _in_message(message: torch.Tensor, packing: Packing) -> QuantizedTensor:
+    """Returns a packed tensor whose buffers are parts of `message`."""
     pairs = zip(message.split(_sizes(packing)), packing.buffer_types, strict=True)
     parts = [None if found is None else room[: found[0][0]] for room, found in pairs]
     return QuantizedTensor(packing, Buffers(*parts), torch.float32)  # type: ignore[arg-type]

@@ -1,36 +1,27 @@
 """The `fewbits` command."""
 
 import argparse
-import importlib
 import os
 import sys
 from collections.abc import Sequence
 
 from .._runtime.version import __version__
+from . import bench, cache, compare, doctor, formats, inspect, quantize, selftest, wgsl
 from .output import printable
 
-# Each is a module of this package, with HELP, `add_arguments(parser)` and `run(arguments) -> int`.
-COMMANDS = (
-    "bench",
-    "cache",
-    "compare",
-    "doctor",
-    "formats",
-    "inspect",
-    "quantize",
-    "selftest",
-    "wgsl",
-)
+# Each module has HELP, `add_arguments(parser)` and `run(arguments) -> int`.
+COMMANDS = (bench, cache, compare, doctor, formats, inspect, quantize, selftest, wgsl)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command line, and returns its exit status."""
     arguments = _parser().parse_args(argv)
     try:
         status = int(arguments.command(arguments))
         sys.stdout.flush()
         return status
     except BrokenPipeError:
-        # As under `| head`. Python would flush, and fail, once more at exit.
+        # The reader has gone, as under `| head`. Without this, the flush at exit would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, RuntimeError, OSError, ImportError) as error:
@@ -44,8 +35,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("fewbits", description="Low-precision kernels for PyTorch.")
     parser.add_argument("--version", action="version", version=f"fewbits {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name in COMMANDS:
-        module = importlib.import_module(f"{__name__}.{name}")
+    for module in COMMANDS:
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.HELP, description=module.HELP)
         module.add_arguments(command)
         command.set_defaults(command=module.run)

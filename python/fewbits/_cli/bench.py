@@ -1,14 +1,19 @@
+"""`fewbits bench` times the kernels."""
+
 import argparse
 
 from .. import _bench
 from . import options
 
-HELP = "time the kernels beside their peers"
+HELP = "Time the kernels beside their peers."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "suite", nargs="*", type=str.lower, help=f"any of {', '.join(_bench.SUITES)} (default: all)"
+        "suite",
+        nargs="*",
+        type=str.lower,
+        help=f"Run these suites, or by default all of them: {', '.join(_bench.SUITES)}.",
     )
     options.add_json(parser)
     options.add_device(parser)

@@ -1,10 +1,12 @@
+"""`fewbits cache` manages the disk store of GPU kernels."""
+
 import argparse
 import itertools
 import json
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TypedDict
 
 import torch
 
@@ -21,27 +23,44 @@ from ..gemm._gpu.family import Chip
 from ..gemm._operator import Options, recipe_for
 from . import options
 
-HELP = "show, clear or warm the disk store of GPU kernels"
+HELP = "Show, clear or warm the disk store of GPU kernels."
+
+
+class Summary(TypedDict):
+    """The state of the store. `fault` says why new kernels would not be kept there."""
+
+    folder: str | None
+    entries: int
+    most_entries: int
+    bytes: int
+    most_bytes: int
+    fault: str | None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
     parser.set_defaults(action=_show)
     actions = parser.add_subparsers(metavar="ACTION")
-    show = actions.add_parser("show", help="where it is and what it holds (the default)")
-    show.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
-    clear = actions.add_parser("clear", help="remove its kernels and the results of tuning")
+    show = actions.add_parser(
+        "show", help="Say where it is and what it holds. This is the default."
+    )
+    show.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="Print JSON.")
+    clear = actions.add_parser("clear", help="Remove its kernels and the results of tuning.")
     clear.set_defaults(action=_clear)
-    warm = actions.add_parser("warm", help="compile a layer's kernels ahead; needs no GPU")
+    warm = actions.add_parser("warm", help="Compile a layer's kernels ahead. This needs no GPU.")
     warm.set_defaults(action=_warm)
-    warm.add_argument("scheme", nargs="+", help="of the weights, such as nvfp4 or int8:row")
-    warm.add_argument("--input", metavar="SCHEME", help="of the input (default: not quantized)")
+    warm.add_argument(
+        "scheme", nargs="+", help="Compile for weights in these schemes, such as nvfp4."
+    )
+    warm.add_argument(
+        "--input", metavar="SCHEME", help="Compile for an input in this scheme, instead of floats."
+    )
     warm.add_argument(
         "--dtype",
         choices=("bfloat16", "float16", "float32"),
         default="bfloat16",
         type=str.lower,
-        help="of the plain tensors (default: bfloat16)",
+        help="Give the plain tensors this dtype. The default is bfloat16.",
     )
     warm.add_argument(
         "--shape",
@@ -49,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_shape,
         default=[(4096, 4096)],
         metavar="NxK",
-        help="of the weights (default: 4096x4096)",
+        help="Compile for weights of these shapes. The default is 4096x4096.",
     )
     warm.add_argument(
         "--rows",
@@ -57,11 +76,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_extent,
         default=[1, 16, 128, 1024, 8192],
         metavar="M",
-        help="of the input (default: 1 16 128 1024 8192)",
+        help="Compile for inputs with these counts of rows. The default is 1 16 128 1024 8192.",
     )
-    warm.add_argument("--bias", action="store_true", help="for layers with a bias")
+    warm.add_argument("--bias", action="store_true", help="Compile for layers with a bias.")
     warm.add_argument(
-        "--arch", type=_arch, help=f"one of {', '.join(map(str, CHIPS))} (default: this GPU's)"
+        "--arch",
+        type=_arch,
+        help=f"Compile for one of {', '.join(map(str, CHIPS))}, instead of this machine's GPU.",
     )
 
 
@@ -70,7 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def summary() -> dict[str, Any]:
+def summary() -> Summary:
     folder = store.directory()
     fault = "there is no home folder, or FEWBITS_CACHE_DIR is off"
     try:
@@ -78,7 +99,7 @@ def summary() -> dict[str, Any]:
     except OSError:
         files = []
     return {
-        "folder": folder and str(folder),
+        "folder": None if folder is None else str(folder),
         "entries": sum(file.is_entry for file in files),
         "most_entries": store.MOST_ENTRIES,
         "bytes": sum(file.size for file in files),
@@ -87,7 +108,7 @@ def summary() -> dict[str, Any]:
     }
 
 
-def described(found: dict[str, Any]) -> list[str]:
+def described(found: Summary) -> list[str]:
     held = (
         f"{found['entries']} of {found['most_entries']} entries, "
         f"{format_size(found['bytes'])} of {format_size(found['most_bytes'])}"
@@ -126,8 +147,10 @@ def _warm(arguments: argparse.Namespace) -> None:
 
 
 def _product_sources(arguments: argparse.Namespace, chip: Chip) -> Iterator[str]:
-    """It also makes each quantizing call. Tensors on the CPU describe a call as well as any, and
-    their memory is never touched."""
+    """Yields the source of each product's kernels, and makes each quantizing call on the way.
+
+    Tensors on the CPU describe a call as well as any, and their memory is never touched.
+    """
     dtype = getattr(torch, arguments.dtype)
     recipe = recipe_for(*Options("linear", None, None, False, False))
     for scheme, (n, k) in itertools.product(map(parse, arguments.scheme), arguments.shape):

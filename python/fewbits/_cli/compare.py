@@ -1,3 +1,5 @@
+"""`fewbits compare` measures schemes on a model."""
+
 import argparse
 import collections
 import io
@@ -5,7 +7,6 @@ import itertools
 import json
 import math
 from pathlib import Path
-from typing import Any
 
 from .._formats.grammar import scheme as parse
 from .._quant.scheme_arguments import completed
@@ -14,10 +15,10 @@ from ..nn._comparison import report
 from ..nn._conversion.patterns import Rules
 from . import model_options, options, output
 
-HELP = "measure what each scheme costs a model, and saves"
+HELP = "Measure what each scheme costs a model in quality, and saves in size and time."
 _SCHEMES = ("int8:row", "e4m3:row", "int4:32:zp", "nvfp4", "mxfp4")
-# Far more than any tokenizer puts in a token, on average.
-_CHARACTERS_A_TOKEN = 64
+# This is far more than any tokenizer puts in a token, on average.
+_CHARACTERS_PER_TOKEN = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,28 +29,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         metavar="SCHEME",
-        help=f"default: {' '.join(_SCHEMES)}",
+        help=f"Compare these schemes. The default is {' '.join(_SCHEMES)}.",
     )
     add(
         "--budget",
         type=float,
         metavar="BITS",
-        help="pick a scheme for each layer, within this mean",
+        help="Also pick a scheme for each layer, within this mean of bits per weight.",
     )
     model_options.add_choice_of_layers(parser)
-    add("--text", type=model_options.path, metavar="FILE", help="measure perplexity and KL on it")
-    add("--encoding", help="of that file, if it is not UTF-8 and has no byte-order mark")
+    add(
+        "--text",
+        type=model_options.path,
+        metavar="FILE",
+        help="Measure perplexity and KL divergence on this text.",
+    )
+    add(
+        "--encoding",
+        help="Read the text in this encoding, if it is not UTF-8 and has no byte-order mark.",
+    )
     tokens, rows = model_options.count(3, 1 << 24), model_options.count(1, 1 << 16)
-    add("--tokens", type=tokens, default=2048, metavar="N", help="of text to use (default: 2048)")
-    add("--window", type=tokens, default=512, metavar="N", help="tokens at once (default: 512)")
-    add("--batch", type=rows, default=1, metavar="N", help="rows to time with (default: 1)")
+    add(
+        "--tokens",
+        type=tokens,
+        default=2048,
+        metavar="N",
+        help="Use this many tokens of the text. The default is 2048.",
+    )
+    add(
+        "--window",
+        type=tokens,
+        default=512,
+        metavar="N",
+        help="Run this many tokens at once. The default is 512.",
+    )
+    add(
+        "--batch",
+        type=rows,
+        default=1,
+        metavar="N",
+        help="Time the products with this many rows. The default is 1.",
+    )
     add(
         "--plot",
         type=model_options.path,
         nargs="?",
         const=Path("compare.png"),
         metavar="FILE",
-        help="draw quality against size (default: compare.png)",
+        help="Draw quality against size. The default file is compare.png.",
     )
     options.add_json(parser)
     options.add_device(parser, "the GPU if there is one")
@@ -63,7 +90,7 @@ def run(arguments: argparse.Namespace) -> int:
     output.check_plot(arguments.plot)
     text = None
     if arguments.text:
-        length = _CHARACTERS_A_TOKEN * max(arguments.tokens, 1024)
+        length = _CHARACTERS_PER_TOKEN * max(arguments.tokens, 1024)
         text = read_text(arguments.text, arguments.encoding, length)
     request = report.Request(
         schemes,
@@ -77,7 +104,7 @@ def run(arguments: argparse.Namespace) -> int:
         device=options.devices(arguments)[-1],
     )
     with model_options.opened(arguments) as checkpoint:
-        found = {"model": arguments.model} | report.compare(checkpoint, request)
+        found: report.Report = {"model": arguments.model, **report.compare(checkpoint, request)}
     if arguments.json:
         output.print_json(found)
     else:
@@ -109,11 +136,11 @@ def read_text(path: Path, encoding: str | None, length: int) -> str:
     return text
 
 
-def _print(found: dict[str, Any]) -> None:
+def _print(found: report.Report) -> None:
     model = output.printable(found["model"])
     print(f"{model}: {found['layers']} layers, {found['weights']:,} weights\n")
     has_text = bool(found["tokens"])
-    original = found["original"] | {"scheme": found["original"]["dtype"]}
+    original: report.Row = {**found["original"], "scheme": found["original"]["dtype"]}
     output.print_table(
         ["scheme", "bits", "size", "SNR", "speed", *["perplexity", "KL"] * has_text],
         [_cells(row, has_text) for row in (original, *found["schemes"])],
@@ -137,7 +164,7 @@ def _print(found: dict[str, Any]) -> None:
         print(f"\nThe budget's layers: {shares}. --json lists them, for fewbits quantize --plan.")
 
 
-def _cells(row: dict[str, Any], has_text: bool) -> list[str]:
+def _cells(row: report.Row, has_text: bool) -> list[str]:
     cells = [output.shortened(row["scheme"]), f"{row['bits']:.2f}", format_size(row["bytes"])]
     cells.append(f"{row['snr_db']:.1f} dB" if "snr_db" in row else "")
     cells.append(f"{row['speed']:.2f}x" if row.get("speed") else "")
@@ -147,15 +174,15 @@ def _cells(row: dict[str, Any], has_text: bool) -> list[str]:
     return cells
 
 
-def _worst(row: dict[str, Any]) -> str:
+def _worst(row: report.Row) -> str:
     return ", ".join(f"{name} ({row['layer_snr_db'][name]:.1f} dB)" for name in row["worst_layers"])
 
 
-def _plot(found: dict[str, Any], path: Path) -> None:
+def _plot(found: report.Report, path: Path) -> None:
     has_text = bool(found["tokens"])
     with output.plotting(path) as axes:
         for row, marker in zip(found["schemes"], itertools.cycle("os^Dv<>")):
-            point = row["bytes"] / 1e6, row["kl" if has_text else "snr_db"]
+            point = row["bytes"] / 1e6, row["kl"] if has_text else row["snr_db"]
             if math.isfinite(point[1]) and (point[1] > 0 or not has_text):
                 label = output.shortened(row["scheme"])
                 axes.errorbar(*point, yerr=row.get("kl_error"), fmt=marker, capsize=3, label=label)
@@ -165,6 +192,6 @@ def _plot(found: dict[str, Any], path: Path) -> None:
         axes.margins(0.15)
         axes.set_xlabel("size (MB)")
         axes.set_ylabel(
-            "KL divergence (nats a token)" if has_text else "signal-to-noise ratio (dB)"
+            "KL divergence (nats per token)" if has_text else "signal-to-noise ratio (dB)"
         )
         axes.set_title(output.printable(found["model"])[-70:], parse_math=False)

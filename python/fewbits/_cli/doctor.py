@@ -1,25 +1,31 @@
+"""`fewbits doctor` tries each back end."""
+
 import argparse
 import json
 import platform
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Literal, NamedTuple
 
 import torch
 
-from .. import _native
+from .. import _native, webgpu
 from .._runtime.nvrtc import nvrtc
 from .._runtime.version import __version__
 from .._tensor.quantize import fake_quantize
+from ..webgpu._devices import find_adapter
 from . import cache, options
 
-HELP = "say which back ends work here, and why the others do not"
+HELP = "Say which back ends work here, and why the others do not."
 
 _PROBE = 'extern "C" __global__ void probe(int* x) { *x = 1; }'
 
 
 class Finding(NamedTuple):
+    """The state of one part. It is "broken" if it is there but fails."""
+
     part: str
-    state: str  # "works", "absent", or "broken" where it is there but fails
+    state: Literal["works", "absent", "broken"]
     detail: str
 
 
@@ -45,15 +51,15 @@ def run(arguments: argparse.Namespace) -> int:
     return int(any(finding.state == "broken" for finding in findings))
 
 
-def _tried(part: str, probe: Callable[..., str], *arguments: Any) -> Finding:
+def _tried(part: str, probe: Callable[[], str]) -> Finding:
     try:
-        return Finding(part, "works", probe(*arguments))
-    except Exception as error:  # one broken part must not hide the others
+        return Finding(part, "works", probe())
+    except Exception as error:  # One broken part must not hide the others.
         return Finding(part, "broken", " ".join(str(error).split()) or type(error).__name__)
 
 
-def _check_cast(cast: Callable[..., Any], device: str = "cpu", **keywords: Any) -> None:
-    rounded = cast(torch.tensor([1.1, -1e6], device=device), "e5m2", **keywords).tolist()
+def _check_cast(cast: Callable[[torch.Tensor, str], torch.Tensor], device: str = "cpu") -> None:
+    rounded = cast(torch.tensor([1.1, -1e6], device=device), "e5m2").tolist()
     if rounded != [1, -57344]:
         raise RuntimeError(f"1.1 and -1e6 became {rounded} in e5m2, not 1 and -57344")
 
@@ -78,7 +84,7 @@ def _cuda() -> Iterator[Finding]:
             cause = str(error)
         yield Finding("cuda", "absent", f"torch finds no GPU: {cause}")
     else:
-        yield from (_tried(f"cuda:{i}", _gpu, i) for i in range(torch.cuda.device_count()))
+        yield from (_tried(f"cuda:{i}", partial(_gpu, i)) for i in range(torch.cuda.device_count()))
 
 
 def _gpu(index: int) -> str:
@@ -100,11 +106,8 @@ def _nvrtc() -> Finding:
 
 
 def _webgpu() -> Iterator[Finding]:
-    from .. import webgpu
-    from ..webgpu._devices import find_adapter
-
     def probe(adapter: webgpu.Adapter) -> str:
-        _check_cast(webgpu.fake_quantize, adapter=adapter)
+        _check_cast(lambda x, scheme: webgpu.fake_quantize(x, scheme, adapter=adapter))
         return f"{adapter}, {adapter.kind}"
 
     try:
@@ -112,7 +115,9 @@ def _webgpu() -> Iterator[Finding]:
     except (ImportError, OSError, RuntimeError) as error:
         yield Finding("webgpu", "absent", str(error))
     else:
-        yield from (_tried(f"webgpu:{each.index}", probe, each) for each in webgpu.adapters())
+        yield from (
+            _tried(f"webgpu:{each.index}", partial(probe, each)) for each in webgpu.adapters()
+        )
 
 
 def _store() -> Finding:

@@ -1,8 +1,10 @@
+"""`fewbits formats` describes number formats."""
+
 import argparse
 import math
 import textwrap
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import torch
 
@@ -14,7 +16,7 @@ from .._tensor.quantize import fake_quantize, quantize
 from ..nn._comparison.layers import decibels
 from . import model_options, options, output
 
-HELP = "show the range, precision and values of formats"
+HELP = "Show the range, the precision and the values of formats."
 _USUAL = (
     *("f32", "tf32", "f16", "bf16", "int8", "e4m3", "e5m2", "hif8", "e8m0", "e3m2", "e2m3"),
     *("int4", "e2m1", "nf4", "mxint8", "mxfp8", "mxfp6", "mxfp4", "nvfp4"),
@@ -23,9 +25,29 @@ _MOST_BITS_COUNTED = 16
 _MOST_BITS_LISTED = 8
 
 
+class Row(TypedDict, total=False):
+    """One scheme. Only narrow formats have their values counted or listed."""
+
+    name: str
+    element: str
+    bits: float
+    min: float
+    max: float
+    smallest: float
+    precision: int
+    snr_db: float
+    nan: bool
+    infinity: bool
+    count: int
+    values: list[float]
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help="a format or a scheme (default: the usual ones)"
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="Show these formats or schemes, instead of the usual ones.",
     )
     parser.add_argument(
         "--plot",
@@ -33,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const=Path("formats.png"),
         metavar="FILE",
-        help="draw each one's values and spacing (default: formats.png)",
+        help="Draw each one's values and spacing. The default file is formats.png.",
     )
     options.add_json(parser)
 
@@ -51,15 +73,16 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _described(scheme: Scheme) -> dict[str, Any]:
+def _described(scheme: Scheme) -> Row:
     element = scheme.element
     normal = torch.randn(256, 512, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     q = quantize(normal, scheme)
-    row = {
+    row: Row = {
         "name": str(scheme),
         "element": str(element),
         "bits": 8 * q.nbytes / q.numel(),
-        **{"min": float(element.min), "max": float(element.max)},
+        "min": float(element.min),
+        "max": float(element.max),
         "smallest": _smallest(element),
         "precision": _precision(element),
         "snr_db": decibels(
@@ -71,11 +94,12 @@ def _described(scheme: Scheme) -> dict[str, Any]:
         return row | {"nan": specials != "none", "infinity": specials == "ieee"}
     values, finite = _decoded(element), _finite_values(element)
     row |= {"nan": bool(values.isnan().any()), "infinity": bool(values.isinf().any())}
-    listed = {"values": finite.tolist()} if element.bits <= _MOST_BITS_LISTED else {}
+    listed: Row = {"values": finite.tolist()} if element.bits <= _MOST_BITS_LISTED else {}
     return row | {"count": len(finite)} | listed
 
 
 def _decoded(element: Format) -> torch.Tensor:
+    """Returns the value of every code of the format."""
     first, last = storable_range(element.bits, has_signed_codes(element))
     if isinstance(element, Int):
         first, last = element.range
@@ -93,7 +117,7 @@ def _finite_values(element: Format) -> torch.Tensor:
 
 
 def _smallest(element: Format) -> float:
-    """The least magnitude above zero."""
+    """Returns the least magnitude above zero."""
     if element.bits <= _MOST_BITS_COUNTED:
         values = _finite_values(element)
         return float(values[values != 0].abs().min())
@@ -103,7 +127,7 @@ def _smallest(element: Format) -> float:
 
 
 def _precision(element: Format) -> int:
-    """The most significant bits that any value has: one more than log2 of it over its step."""
+    """Returns the most significant bits of any value: 1 plus log2 of the value over its step."""
     if isinstance(element, Float):
         return element.man + 1
     if isinstance(element, Int | Fixed):
@@ -113,7 +137,7 @@ def _precision(element: Format) -> int:
     return max(math.frexp(float((lesser / values.diff()).max()))[1], 1)
 
 
-def _print(rows: list[dict[str, Any]], with_values: bool) -> None:
+def _print(rows: list[Row], with_values: bool) -> None:
     output.print_table(
         [
             "name",
@@ -129,9 +153,9 @@ def _print(rows: list[dict[str, Any]], with_values: bool) -> None:
         ],
         [
             [
-                *(output.shortened(row[key]) for key in ("name", "element")),
+                *map(output.shortened, (row["name"], row["element"])),
                 f"{row['bits']:.2f}",
-                *(f"{row[key]:.7g}" for key in ("min", "max", "smallest")),
+                *(f"{value:.7g}" for value in (row["min"], row["max"], row["smallest"])),
                 *(str(row.get(key, "")) for key in ("precision", "count")),
                 f"{row['snr_db']:.1f} dB",
                 " ".join(["NaN"] * row["nan"] + ["inf"] * row["infinity"]),
@@ -155,9 +179,13 @@ def _plot(elements: list[Format], path: Path) -> None:
     with output.plotting(path) as axes:
         for element in elements:
             values, steps = _spacing(element)
-            style = {"marker": ".", "markersize": 4} if element.bits <= _MOST_BITS_LISTED else {}
             axes.plot(
-                values, steps / values, linewidth=0.8, label=output.shortened(str(element)), **style
+                values,
+                steps / values,
+                linewidth=0.8,
+                label=output.shortened(str(element)),
+                marker="." if element.bits <= _MOST_BITS_LISTED else "",
+                markersize=4,
             )
         axes.set_xscale("log", base=2)
         axes.set_yscale("log", base=2)
@@ -167,7 +195,7 @@ def _plot(elements: list[Format], path: Path) -> None:
 
 
 def _spacing(element: Format) -> tuple[torch.Tensor, torch.Tensor]:
-    """Magnitudes that the format has, all or a sample, and the step below each."""
+    """Returns all or a sample of the format's magnitudes, and the step below each."""
     if element.bits <= _MOST_BITS_LISTED:
         values = _finite_values(element)
         values = (values if element.max > 0 else -values).clamp_min(0).unique()

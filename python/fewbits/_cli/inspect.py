@@ -1,10 +1,13 @@
+"""`fewbits inspect` lists what a checkpoint holds."""
+
 import argparse
 import collections
 import math
-from typing import Any
+from typing import TypedDict
 
 import torch
 
+from .._runtime.json_text import JsonObject
 from .._runtime.sizes import format_size
 from .._tensor import QuantizedTensor
 from ..nn._checkpoints import unapplied
@@ -13,19 +16,48 @@ from ..nn._layers import inputs
 from ..nn._progress import progress
 from . import model_options, options, output
 
-HELP = "list a checkpoint's tensors, with their schemes, sizes and ranges"
+HELP = "List a checkpoint's tensors, with their schemes, sizes and ranges."
+
+
+class Row(TypedDict, total=False):
+    """One tensor. The last four keys need its values."""
+
+    name: str
+    tied: list[str]
+    shape: list[int]
+    dtype: str
+    scheme: str | None
+    bytes: int
+    bits: float | None
+    min: float
+    max: float
+    rms: float
+    not_finite: int
+
+
+class Listing(TypedDict):
+    version: int
+    layout: str | None
+    files: list[str]
+    bytes: int
+    tensors: list[Row]
+    activations: dict[str, dict[str, str | float]]
+    simulated: dict[str, str]
+    unapplied: dict[str, JsonObject]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_options.add_model(parser)
     parser.add_argument(
-        "--no-values", action="store_true", help="read no weights, and give no ranges"
+        "--no-values", action="store_true", help="Read no weights, and give no ranges."
     )
     options.add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    tensors, activations, settings = [], {}, {}
+    tensors: list[Row] = []
+    activations: dict[str, dict[str, str | float]] = {}
+    settings: dict[str, JsonObject] = {}
     with model_options.opened(arguments) as checkpoint, progress(len(checkpoint), "tensors") as bar:
         for names, read in grouped(checkpoint):
             if names[0].endswith(inputs.STATE_SUFFIX):
@@ -33,15 +65,14 @@ def run(arguments: argparse.Namespace) -> int:
                 layer = names[0].removesuffix(inputs.STATE_SUFFIX).removesuffix(".")
                 activations[layer] = {"scheme": str(scheme), **static}
             elif unapplied.is_settings(names[0]):
-                settings[names[0].rpartition(".")[0]] = unapplied.parse_settings(names[0], read())[
-                    1
-                ]
+                _, config = unapplied.parse_settings(names[0], read())
+                settings[names[0].rpartition(".")[0]] = config
             else:
-                ranges = {} if arguments.no_values else _ranges(read())
+                ranges: Row = {} if arguments.no_values else _ranges(read())
                 tensors.append(_described(checkpoint, names) | ranges)
             bar.update(len(names))
     is_quantized = any(tensor["scheme"] for tensor in tensors) or checkpoint.simulated
-    found = {
+    found: Listing = {
         "version": 1,
         "layout": checkpoint.layout if is_quantized else None,
         "files": [file.name for file in checkpoint.source.files],
@@ -58,7 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _described(checkpoint: Checkpoint, names: list[str]) -> dict[str, Any]:
+def _described(checkpoint: Checkpoint, names: list[str]) -> Row:
     outline = checkpoint.unread[names[0]].outline
     return {
         "name": names[0],
@@ -71,8 +102,8 @@ def _described(checkpoint: Checkpoint, names: list[str]) -> dict[str, Any]:
     }
 
 
-def _ranges(tensor: torch.Tensor) -> dict[str, Any]:
-    """Of the finite values."""
+def _ranges(tensor: torch.Tensor) -> Row:
+    """Returns the range and the root mean square of the finite values, and counts the others."""
     if isinstance(tensor, QuantizedTensor):
         tensor = tensor.dequantize(torch.promote_types(tensor.dtype, torch.float32))
     if tensor.is_complex() or "x2" in str(tensor.dtype):
@@ -86,11 +117,11 @@ def _ranges(tensor: torch.Tensor) -> dict[str, Any]:
             low, high = torch.aminmax(values)
             least, most = min(least, float(low)), max(most, float(high))
             squares, count = squares + float(values.dot(values)), count + len(values)
-    ranges = {"min": least, "max": most, "rms": math.sqrt(squares / count)} if count else {}
+    ranges: Row = {"min": least, "max": most, "rms": math.sqrt(squares / count)} if count else {}
     return ranges | {"not_finite": tensor.numel() - count}
 
 
-def _print(found: dict[str, Any], has_values: bool) -> None:
+def _print(found: Listing, has_values: bool) -> None:
     ranges = ["min", "max", "rms"] * has_values
     rows, sizes = [], collections.Counter[str]()
     for tensor in found["tensors"]:
@@ -105,7 +136,7 @@ def _print(found: dict[str, Any], has_values: bool) -> None:
             notes.append(f"input {layer_input['scheme']}{', static' * (len(layer_input) > 1)}")
         bits = "" if tensor["bits"] is None else f"{tensor['bits']:.2f}"
         cells = [tensor["name"], str(tensor["shape"]), kind, bits, format_size(tensor["bytes"])]
-        numbers = [f"{tensor[key]:.4g}" if key in tensor else "" for key in ranges]
+        numbers = [f"{tensor.get(key):.4g}" if key in tensor else "" for key in ranges]
         rows.append([*cells, *numbers, "; ".join(notes)])
     heading = ["tensor", "shape", "format", "bits", "size", *ranges, ""]
     output.print_table(heading, rows, (0, 1, 2, len(heading) - 1))

@@ -18,22 +18,27 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="a safetensors file, a model's folder, or OWNER/NAME on the Hugging Face Hub",
+        help="Read this safetensors file, model folder, or OWNER/NAME on the Hugging Face Hub.",
     )
 
 
 def add_choice_of_layers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--skip", nargs="+", action="extend", default=[], metavar="PATTERN", help="layers to leave"
+        "--skip",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="PATTERN",
+        help="Leave out the layers that match.",
     )
     parser.add_argument(
-        "--embeddings", action="store_true", help="take the embeddings and the output head too"
+        "--embeddings", action="store_true", help="Include the embeddings and the output head."
     )
 
 
 @contextlib.contextmanager
 def opened(arguments: argparse.Namespace) -> Iterator[Checkpoint]:
-    """Meanwhile other libraries keep quiet: their notes are for callers in Python."""
+    """Opens the model, and meanwhile silences other libraries, whose notes are for Python."""
     with contextlib.ExitStack() as undo:
         if not sys.stderr.isatty() and _NO_BARS not in os.environ:
             os.environ[_NO_BARS] = "1"
@@ -50,6 +55,8 @@ def path(text: str) -> Path:
 
 
 def count(least: int, most: int) -> Callable[[str], int]:
+    """Returns an argument type for the integers from `least` to `most`."""
+
     def whole_number(text: str) -> int:
         if not least <= int(text) <= most:
             raise argparse.ArgumentTypeError(f"{text} is not from {least} to {most}")

@@ -1,4 +1,4 @@
-"""Tables, JSON and plots."""
+"""Prints tables and JSON, and draws plots."""
 
 import contextlib
 import json
@@ -7,11 +7,14 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._runtime.atomic import replacing
 from ..nn._conversion import summary
 from ..nn._extras import require
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 # A plot carries this, so that a later one may replace it, and no other file.
 _MARK = "drawn by fewbits"
@@ -24,7 +27,7 @@ _MOST_PLOT_BYTES = 1 << 26
 
 
 def printable(text: str) -> str:
-    """A name out of a file may hold line ends, or codes that a terminal would obey."""
+    """Escapes what a terminal would obey or cannot show, since names come from files."""
     encoding = sys.stdout.encoding or "utf-8"
     return summary.printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
@@ -32,7 +35,7 @@ def printable(text: str) -> str:
 def print_table(
     heading: Sequence[str], rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)
 ) -> None:
-    """Columns are set to the right, but for those in `left`."""
+    """Prints a table. Its columns are aligned right, except those whose index is in `left`."""
     lines = [[printable(cell) for cell in row] for row in (heading, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
@@ -40,12 +43,12 @@ def print_table(
         print("  ".join(c.ljust(w) if at in left else c.rjust(w) for at, (c, w) in cells).rstrip())
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     print(json.dumps(_finite(value), indent=1))
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no infinity or NaN, so they become null."""
+def _finite(value: object) -> object:
+    """Replaces infinity and NaN, which JSON lacks, with None."""
     if isinstance(value, dict):
         return {key: _finite(entry) for key, entry in value.items()}
     if isinstance(value, list | tuple):
@@ -54,7 +57,7 @@ def _finite(value: Any) -> Any:
 
 
 def check_plot(path: Path | None) -> None:
-    """Before the work, so that none is lost."""
+    """Refuses a bad --plot before the work starts, so that none of the work is lost."""
     if path is None:
         return
     if path.suffix[1:].lower() not in _MARKING:
@@ -74,8 +77,8 @@ def _check_replaceable(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def plotting(path: Path) -> Iterator[Any]:
-    """Axes to draw on. It needs no display."""
+def plotting(path: Path) -> Iterator["Axes"]:
+    """Yields axes to draw on, and then saves the figure. It needs no display."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 5), dpi=150, layout="constrained")

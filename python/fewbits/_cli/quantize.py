@@ -1,11 +1,14 @@
+"""`fewbits quantize` makes a quantized checkpoint from another."""
+
 import argparse
 import contextlib
 import dataclasses
+import functools
 import signal
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import FrameType
 
 from .._runtime.json_text import read_object
 from .._runtime.sizes import parse_size
@@ -15,7 +18,7 @@ from ..nn._checkpoints.writing import SHARD_BYTES
 from ..nn._conversion.patterns import Rules
 from . import model_options, options, output
 
-HELP = "quantize a checkpoint, or change its layout, one tensor at a time"
+HELP = "Quantize a checkpoint, or change its layout, one tensor at a time."
 
 # Each is a pattern, and a scheme or None to leave its layers.
 _Pairs = list[tuple[str, str | None]]
@@ -28,24 +31,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "output",
         metavar="OUTPUT",
         type=model_options.path,
-        help="a new folder or .safetensors file",
+        help="Write to this new folder or .safetensors file.",
     )
-    rules: dict[str, Any] = {
-        "nargs": "+",
-        "action": "extend",
-        "default": [],
-        "metavar": "[PATTERN=]SCHEME",
-    }
-    add(
+    add_rules = functools.partial(add, nargs="+", action="extend", metavar="[PATTERN=]SCHEME")
+    add_rules(
         "--weights",
-        **rules,
-        help="a layer takes the first pattern that matches, or else the bare scheme",
+        default=[],
+        help="Give each weight the scheme of the first pattern that matches, or else the bare one.",
     )
-    add("--activations", **rules, help="the same, for those layers' inputs")
-    add("--plan", type=model_options.path, metavar="FILE", help="from compare --budget BITS --json")
+    add_rules("--activations", default=[], help="Choose the schemes of those layers' inputs alike.")
+    add(
+        "--plan",
+        type=model_options.path,
+        metavar="FILE",
+        help="Follow a plan that `compare --budget BITS --json` printed.",
+    )
     model_options.add_choice_of_layers(parser)
-    add("--layout", choices=LAYOUTS, type=str.lower, help="default: fewbits")
-    add("--shard-size", type=_shard_size, default=SHARD_BYTES, metavar="SIZE", help="default: 5GB")
+    add(
+        "--layout",
+        choices=LAYOUTS,
+        type=str.lower,
+        help="Write this layout. The default is fewbits.",
+    )
+    add(
+        "--shard-size",
+        type=_shard_size,
+        default=SHARD_BYTES,
+        metavar="SIZE",
+        help="Start another file past this size. The default is 5GB.",
+    )
     options.add_json(parser)
 
 
@@ -82,6 +96,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _pairs(texts: list[str], planned: _Pairs) -> _Pairs:
+    """Returns the rules in order: those with a pattern, those of the plan, and the bare scheme."""
     split = [text.rpartition("=") for text in texts]
     named: _Pairs = [(pattern, scheme) for pattern, sign, scheme in split if sign]
     bare = [("*", scheme) for _, sign, scheme in split if not sign]
@@ -111,9 +126,9 @@ def _shard_size(text: str) -> int:
 
 @contextlib.contextmanager
 def _cleaning_up_on_signals() -> Iterator[None]:
-    """By default these end the process at once, which would leave the unfinished folder."""
+    """Turns SIGTERM and SIGHUP into SystemExit, so that the unfinished folder is removed."""
 
-    def leave(number: int, _: object) -> None:
+    def leave(number: int, _: FrameType | None) -> None:
         raise SystemExit(128 + number)
 
     with contextlib.ExitStack() as undo:

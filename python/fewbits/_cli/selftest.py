@@ -1,3 +1,5 @@
+"""`fewbits selftest` checks the kernels."""
+
 import argparse
 import re
 
@@ -5,7 +7,7 @@ from .._formats.grammar import element_format
 from ..test import _exhaustive, _selftest
 from . import options
 
-HELP = "check the kernels on this machine"
+HELP = "Check the kernels on this machine."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,14 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--exhaustive",
         nargs="*",
         metavar="FORMAT",
-        help="instead, cast every float32 in every deterministic rounding mode, to any of "
-        f"{', '.join(_exhaustive.FORMATS)} (default: all)",
+        help="Instead, cast every float32 in every deterministic rounding mode. Name any of "
+        f"{', '.join(_exhaustive.FORMATS)}, or none for all of them.",
     )
     parser.add_argument(
         "--part",
         type=_part,
         metavar="I/N",
-        help=f"only the I-th of N shares of those inputs, for N up to {_exhaustive.SLICES}",
+        help=f"Check only share I of N of those inputs. N may be up to {_exhaustive.SLICES}.",
     )
 
 

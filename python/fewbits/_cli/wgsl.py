@@ -1,12 +1,16 @@
+"""`fewbits wgsl` exports a shader."""
+
 import argparse
 
 from ..webgpu import _export
 
-HELP = "print a scheme's WebGPU shader"
+HELP = "Print a scheme's WebGPU shader."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("scheme", help="such as nvfp4 or int8:row")
+    parser.add_argument(
+        "scheme", help="Print the shader of this scheme, such as nvfp4 or int8:row."
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -4,11 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+# This is a JSON object as a file gave it. Its reader checks each value that it uses.
+JsonObject = dict[str, Any]
+
 # The index of a model with a trillion weights takes about a quarter of this.
 MAX_BYTES = 64_000_000
 
 
-def parse_object(text: str | bytes, what: str, unique_keys: bool = False) -> dict[str, Any]:
+def parse_object(text: str | bytes, what: str, unique_keys: bool = False) -> JsonObject:
     """Returns the JSON object in `text`, or raises a ValueError that starts with `what`.
 
     Args:
@@ -23,7 +26,7 @@ def parse_object(text: str | bytes, what: str, unique_keys: bool = False) -> dic
     return parsed
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique(pairs: list[tuple[str, object]]) -> JsonObject:
     fields = dict(pairs)
     for key, value in pairs:
         if fields[key] is not value and fields[key] != value:
@@ -31,7 +34,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def read_object(path: Path, unique_keys: bool = False) -> dict[str, Any]:
+def read_object(path: Path, unique_keys: bool = False) -> JsonObject:
     """Returns the JSON object in a file."""
     # A pipe or a device does not tell its size, so the read itself has the limit.
     with path.open("rb") as file:

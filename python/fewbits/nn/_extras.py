@@ -1,13 +1,14 @@
-"""Packages that only some functions need."""
+"""Imports the optional packages that only some functions need."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 # This is the oldest release that passes the tests. pyproject.toml names it too.
 _OLDEST_TRANSFORMERS = "5.9"
 
 
-def require(module: str, purpose: str, extra: str) -> Any:
+def require(module: str, purpose: str, extra: str) -> ModuleType:
+    """Imports a module, or raises an error that says what needs it and how to install it."""
     try:
         found = importlib.import_module(module)
     except ImportError as error:

@@ -12,7 +12,7 @@ import torch
 Tensor = torch.Tensor
 Closure = Callable[[], Tensor | float]
 
-# The format of each dtype that is widened.
+# These are the dtypes that are widened, each with its format.
 NARROW_FORMATS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
 
@@ -20,7 +20,7 @@ NARROW_FORMATS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 def standing_in(
     optimizer: torch.optim.Optimizer, stand_ins: Mapping[Tensor, Tensor]
 ) -> Iterator[None]:
-    """Inside it, the optimizer has each stand-in, with the state of its parameter."""
+    """Gives the optimizer each stand-in in place of its parameter, with that parameter's state."""
     _replace(optimizer, stand_ins)
     try:
         yield
@@ -32,7 +32,7 @@ def _replace(optimizer: torch.optim.Optimizer, replacements: Mapping[Tensor, Ten
     if not replacements:
         return
     for group in optimizer.param_groups:
-        # In place, because L-BFGS keeps the list.
+        # The list is changed in place, because L-BFGS keeps a reference to it.
         group["params"][:] = [replacements.get(p, p) for p in group["params"]]
     for old, new in replacements.items():
         if old in optimizer.state:

@@ -5,8 +5,8 @@ rounds far up while the second does not, one step can undo the whole run.
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, TypedDict
 
 import torch
 
@@ -16,7 +16,7 @@ from .._tensor.sharded import is_dtensor
 
 Tensor = torch.Tensor
 
-# The names of the state in torch's optimizers.
+# These are the names that torch's optimizers give their state.
 SECOND_MOMENTS = frozenset(
     (
         *("exp_avg_sq", "max_exp_avg_sq", "exp_inf", "square_avg", "sum"),
@@ -32,15 +32,21 @@ _NUDGE = 1 + 2.0**-20
 _LEAST_VARIANCE = 0.01
 
 
-def above_zero(x: Tensor, scheme: Scheme, name: object) -> tuple[Tensor, dict[str, Any]]:
-    """Returns x with what could round down to zero raised to the least positive value, and the
-    scales to quantize it with.
+class Scales(TypedDict, total=False):
+    scale: Tensor | None
+    zero_point: Tensor | None
+    global_scale: Tensor | None
 
-    Under a name that is not torch's, x counts as a second moment if none of it is negative.
+
+def above_zero(x: Tensor, scheme: Scheme, name: Hashable) -> tuple[Tensor, Scales]:
+    """Raises each element that could round down to zero to the least positive value.
+
+    Returns the result, and the scales to quantize it with. Under a name that is not torch's, `x`
+    counts as a second moment if none of it is negative.
     """
     if name in KNOWN - SECOND_MOMENTS or not x.numel():
         return x, {}
-    scales: dict[str, Any] = {}
+    scales: Scales = {}
     if scheme.rule == "mse" and not is_dtensor(x):
         # The search would choose other scales for the raised values.
         q = quantize(x, scheme)

@@ -1,4 +1,4 @@
-"""Quantized: any optimizer, with its weights rounded and its state packed after each step."""
+"""Defines Quantized, which rounds any optimizer's weights and packs its state after each step."""
 
 import contextlib
 import types
@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim.optimizer import StateDict
 
-from .._formats.schemes import Scheme
+from .._formats.schemes import Scheme, SchemeLike
 from .._quant.codecs import PROPAGATE, RANDOM_BITS
 from .._runtime.arguments import FLOAT_DTYPES, integer
 from .._tensor import QuantizedTensor
@@ -21,7 +22,7 @@ from ._float32 import (
     standing_in,
     step_on_copies,
 )
-from ._moments import KNOWN, above_zero, limit_first_moment
+from ._moments import KNOWN, Scales, above_zero, limit_first_moment
 from ._settings import (
     DEFAULTS,
     Group,
@@ -34,7 +35,7 @@ from ._settings import (
 )
 
 _SEED = "rounding_seed"
-# 2^64 over the golden ratio: runs with nearby seeds then never meet.
+# This is 2^64 over the golden ratio, so that runs with nearby seeds never share one.
 _SEED_STEP = 0x9E3779B97F4A7C15 - 2**64
 # Each tensor of a step has this much of the seed's random bits to itself.
 _STREAM_LENGTH, _STREAMS_OF_PARAMETER = 2**38, 32
@@ -49,14 +50,24 @@ class Quantized(torch.optim.Optimizer):
     keyword but `seed`. Each keyword but `state` is also an attribute, which may be assigned.
 
     Args:
-        weights: the scheme whose values the parameters keep to, or None. They remain floats.
+        optimizer: any torch.optim.Optimizer.
+        weights: the scheme to which the parameters are rounded, or None. They remain floats.
         state: the scheme of every state tensor that has axes, or a dict of schemes by the state's
             own names, such as {"exp_avg": "e4m3:128"}.
-        weight_rounding, state_rounding: as `rounding` in `quantize`, but stochastic by default, and
-            then a second moment never rounds down to zero. The latter may be a dict too.
-        seed: of stochastic rounding. Replicas of a model need the same one to stay equal, so it
-            does not come from torch's generator.
+        weight_rounding: as `rounding` in `quantize`, but stochastic by default.
+        state_rounding: the same for the state, or a dict by the state's names. Under stochastic
+            rounding a second moment never rounds down to zero.
+        seed: the seed of stochastic rounding. Replicas of a model need the same one to stay
+            equal, so it does not come from torch's generator.
         random_bits: as in `quantize`.
+
+    Example:
+        >>> layer = torch.nn.Linear(128, 4)
+        >>> optimizer = fb.optim.Quantized(torch.optim.AdamW(layer.parameters()), state="e4m3:128")
+        >>> layer(torch.randn(2, 128)).sum().backward()
+        >>> optimizer.step()
+        >>> print(optimizer.state[layer.weight]["exp_avg"].scheme)
+        e4m3:128
     """
 
     __module__ = "fewbits.optim"
@@ -65,8 +76,8 @@ class Quantized(torch.optim.Optimizer):
         self,
         optimizer: torch.optim.Optimizer,
         *,
-        weights: object = None,
-        state: object = None,
+        weights: SchemeLike | None = None,
+        state: SchemeLike | Mapping[str, SchemeLike | None] | None = None,
         weight_rounding: str | None = None,
         state_rounding: str | Mapping[str, str | None] | None = None,
         seed: int = 0,
@@ -77,7 +88,7 @@ class Quantized(torch.optim.Optimizer):
         roundings = {"weight_rounding": weight_rounding, "state_rounding": state_rounding}
         self._formats = checked(schemes | roundings)
         self.optimizer = optimizer
-        # What Optimizer.__init__ sets up besides the groups and the state: hooks, profiling.
+        # This sets up the hooks and the profiling, as Optimizer.__init__ would.
         super().__setstate__({})
 
     def __getattr__(self, name: str) -> Any:
@@ -88,7 +99,7 @@ class Quantized(torch.optim.Optimizer):
         value = self._formats.get(name, DEFAULTS[name])
         return types.MappingProxyType(value) if isinstance(value, dict) else value
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "state":
             raise AttributeError(
                 "Quantized: the attribute state is the optimizer's own. To change its scheme, set "
@@ -115,7 +126,7 @@ class Quantized(torch.optim.Optimizer):
         return self.optimizer.param_groups
 
     @property
-    def state(self) -> Any:  # type: ignore[override]
+    def state(self) -> dict[torch.Tensor, Group]:  # type: ignore[override]
         return self.optimizer.state
 
     @property
@@ -123,6 +134,7 @@ class Quantized(torch.optim.Optimizer):
         return self.optimizer.defaults
 
     def add_param_group(self, param_group: Group) -> None:
+        """Adds a group of parameters, which may have its own value for each keyword but `seed`."""
         self.optimizer.add_param_group(param_group | checked(param_group))
         self._settle_groups()
         check_groups(self._groups(self._formats))
@@ -131,10 +143,15 @@ class Quantized(torch.optim.Optimizer):
         self.optimizer.zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Takes the wrapped optimizer's step, and then rounds the weights and packs the state.
+
+        Args:
+            closure: evaluates the model again and returns the loss, as in torch's optimizers.
+        """
         return self._step(closure)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Packed state stays so, but that of DTensors is given as its values."""
+    def state_dict(self) -> StateDict:
+        """Returns the state and the groups. Packed state stays packed, except in DTensors."""
         saved = super().state_dict()
         saved["state"] = {
             key: {name: dequantized(x) if is_dtensor(x) else x for name, x in entries.items()}
@@ -144,8 +161,8 @@ class Quantized(torch.optim.Optimizer):
         }
         return saved
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """It takes a plain optimizer's too."""
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Loads what `state_dict` returned, or the state dict of a plain optimizer."""
         own = [checked(group) for group in self.param_groups]
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
@@ -161,6 +178,7 @@ class Quantized(torch.optim.Optimizer):
             post_hook(self)
 
     def _narrow_plain_state(self) -> None:
+        """Gives the unpacked state of bfloat16 parameters that dtype again, after loading."""
         for group in self._groups(self._formats):
             for p in group["params"]:
                 state = self.state.get(p, {}) if p.dtype == torch.bfloat16 else {}
@@ -168,14 +186,15 @@ class Quantized(torch.optim.Optimizer):
                     if _is_packable(x) and not is_packed(x) and not by_name(group["state"], name):
                         state[name] = x.to(p.dtype)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: vars(self)[name] for name in ("optimizer", "_seed", "_formats")}
 
     def _settle_groups(self) -> None:
+        """Checks each group's keywords, and puts its seed on the device of its parameters."""
         for group in self.param_groups:
             group.update(checked(group))
             device = group["params"][0].device if group["params"] else None
-            # A tensor, so that each replay of a CUDA graph moves it on.
+            # The seed is a tensor, so that each replay of a CUDA graph advances it.
             seed = torch.as_tensor(group.get(_SEED, self._seed), dtype=torch.int64)
             group[_SEED] = seed.to(device)
 
@@ -184,7 +203,7 @@ class Quantized(torch.optim.Optimizer):
         return [DEFAULTS | formats | group for group in self.param_groups]
 
     @torch.compiler.disable
-    def _step(self, closure: Closure | None) -> Any:
+    def _step(self, closure: Closure | None) -> torch.Tensor | float | None:
         self._settle_groups()
         groups = self._groups(self._formats)
         owners = [(group, p) for group in groups for p in group["params"]]
@@ -208,6 +227,7 @@ class Quantized(torch.optim.Optimizer):
 
     @contextlib.contextmanager
     def _holding_only(self, piece: list["_Entry"]) -> Iterator[None]:
+        """Hides from the optimizer every parameter that is not in `piece`."""
         everything = [group["params"] for group in self.param_groups]
         try:
             for group, parameters in zip(self.param_groups, everything, strict=True):
@@ -217,7 +237,9 @@ class Quantized(torch.optim.Optimizer):
             for group, parameters in zip(self.param_groups, everything, strict=True):
                 group["params"] = parameters
 
-    def _update(self, entries: list["_Entry"], closure: Closure | None) -> Any:
+    def _update(
+        self, entries: list["_Entry"], closure: Closure | None
+    ) -> torch.Tensor | float | None:
         with torch.no_grad():
             stored = [self._unpack_state(entry) for entry in entries]
         loss, widened = step_on_copies(self.optimizer, [entry.p for entry in entries], closure)
@@ -228,7 +250,7 @@ class Quantized(torch.optim.Optimizer):
                 self._pack_state(entry, old)
         return loss
 
-    def _unpack_state(self, entry: "_Entry") -> dict[Any, torch.Tensor]:
+    def _unpack_state(self, entry: "_Entry") -> dict[str, torch.Tensor]:
         """Gives the optimizer floats to work on, and returns the tensors that they replace."""
         state, is_narrow = self.state.get(entry.p, {}), entry.p.dtype in NARROW_FORMATS
         packed = {name: x for name, x in state.items() if is_packed(x)}
@@ -249,8 +271,8 @@ class Quantized(torch.optim.Optimizer):
             limit_first_moment(self.optimizer, entry.group, state)
         return packed | narrow
 
-    def _pack_state(self, entry: "_Entry", stored: dict[Any, torch.Tensor]) -> None:
-        """Writes into the tensors in `stored` where it can, which a CUDA graph needs."""
+    def _pack_state(self, entry: "_Entry", stored: dict[str, torch.Tensor]) -> None:
+        """Packs a parameter's state. It reuses the tensors in `stored`, as a CUDA graph needs."""
         state = self.state.get(entry.p, {})
         for slot, name in enumerate(sorted(state, key=str), 1):
             x, old, text = state[name], stored.get(name), by_name(entry.group["state"], name)
@@ -262,11 +284,12 @@ class Quantized(torch.optim.Optimizer):
                 scheme = state_scheme(text, state, name, rounding)
                 if rounding == "stochastic":
                     x, scales = above_zero(x, scheme, name)
-                    options |= scales
-                is_reusable = isinstance(old, QuantizedTensor) and (
-                    (old.scheme, old.shape, old.dtype) == (scheme, x.shape, x.dtype)
-                )
-                state[name] = quantize(x, scheme, out=old if is_reusable else None, **options)  # type: ignore[arg-type]
+                    options = {**options, **scales}
+                packed = old if isinstance(old, QuantizedTensor) else None
+                wanted = scheme, x.shape, x.dtype
+                if packed is not None and (packed.scheme, packed.shape, packed.dtype) != wanted:
+                    packed = None
+                state[name] = quantize(x, scheme, out=packed, **options)
             elif entry.p.dtype == torch.bfloat16:
                 # float16 has too little range, so the state of such a parameter stays float32.
                 is_reusable = old is not None and not is_packed(old) and old.dtype == entry.p.dtype
@@ -274,6 +297,7 @@ class Quantized(torch.optim.Optimizer):
                 state[name] = fake_quantize(x, "bf16", out=out, out_dtype=entry.p.dtype, **options)
 
     def _check_names(self, group: Group) -> None:
+        """Refuses a dict of settings whose keys are not names of the optimizer's state."""
         for key in ("state", "state_rounding"):
             if not isinstance(given := group[key], dict):
                 continue
@@ -287,12 +311,21 @@ class Quantized(torch.optim.Optimizer):
                 )
 
 
+class _RoundingOptions(Scales, total=False):
+    rounding: str
+    seed: torch.Tensor
+    offset: int
+    random_bits: int
+
+
 class _Entry(NamedTuple):
-    place: int  # among all the parameters
+    """A parameter, with its group and its index among all the parameters."""
+
+    place: int
     group: Group
     p: torch.Tensor
 
-    def rounding_options(self, rounding: str, slot: int) -> dict[str, Any]:
+    def rounding_options(self, rounding: str, slot: int) -> _RoundingOptions:
         """Returns the keywords of `quantize` for one of this parameter's tensors."""
         if rounding != "stochastic":
             return {"rounding": rounding}
@@ -314,12 +347,12 @@ def _checked_optimizer(optimizer: object) -> torch.optim.Optimizer:
 
 
 def _checked_seed(seed: object) -> int:
-    """Returns it as an int64."""
+    """Checks a seed, and returns the int64 that has its bits."""
     return (integer(seed, "Quantized: seed", -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
 
 
 def _round_weight(entry: _Entry, widened: torch.Tensor | None) -> None:
-    """`widened` has the new values of a 16-bit parameter."""
+    """Rounds a parameter in place. For a 16-bit one, `widened` has its new float32 values."""
     own, text = entry.p.detach(), entry.group["weights"]
     x, slot = own if widened is None else widened, 0
     rounding = rounding_of(entry.group["weight_rounding"])
@@ -330,7 +363,7 @@ def _round_weight(entry: _Entry, widened: torch.Tensor | None) -> None:
             _before_narrowing(own, weight_scheme(text, x, "nearest_even")) if is_inexact else None
         )
         if exact is not None:
-            # What the dtype cut off is no update, and would be rounded at random in every step.
+            # The error of the 16-bit dtype is not an update, so it is kept out of the rounding.
             x.sub_(own).add_(exact)
         fake_quantize(x, scheme, overflow=PROPAGATE, out=x, **options)
         if exact is not None:
@@ -350,19 +383,20 @@ def _before_narrowing(weight: torch.Tensor, scheme: Scheme) -> torch.Tensor:
 
 
 def _laid_out_like(x: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
-    """Fused optimizers take state to lie in memory as its parameter does."""
+    """Returns state with the strides of its parameter, which fused optimizers assume."""
     if x.shape != p.shape or x.stride() == p.stride():
         return x
     return torch.empty_like(p, dtype=x.dtype).copy_(x)
 
 
 def _is_packable(x: object) -> bool:
-    is_float = isinstance(x, torch.Tensor) and x.dtype in FLOAT_DTYPES
-    return is_float and x.dim() > 0 and x.layout == torch.strided  # type: ignore[attr-defined]
+    if not isinstance(x, torch.Tensor):
+        return False
+    return x.dtype in FLOAT_DTYPES and x.dim() > 0 and x.layout == torch.strided
 
 
 def _is_separable(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a step for some parameters and then one for the rest is a step for them all."""
+    """Says whether a step for some parameters and one for the rest make a step for them all."""
     has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     is_joint = isinstance(optimizer, torch.optim.LBFGS)
     return is_from_torch(optimizer) and not has_hooks and not is_joint

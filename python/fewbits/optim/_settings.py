@@ -1,7 +1,7 @@
-"""The keywords of Quantized, and the scheme that they give each tensor."""
+"""Checks the keywords of Quantized, and works out the scheme that they give each tensor."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,10 @@ from .._tensor.quantize import fake_quantize
 from .._tensor.sharded import is_dtensor, is_packed
 from ._moments import SECOND_MOMENTS, SIGNED
 
+# A parameter group holds whatever its optimizer puts there, and torch gives it this type.
 Group = dict[str, Any]
+# A setting has one value for all the state, or a value for each name of the state.
+Setting = str | dict[Hashable, str | None] | None
 
 DEFAULTS: Group = {
     "weights": None,
@@ -30,12 +33,12 @@ DEFAULTS: Group = {
 _WIDE_RANGE = 2.0**60
 
 
-def checked(group: Mapping[str, Any]) -> Group:
+def checked(group: Mapping[str, object]) -> Group:
     """Returns the keywords that `group` has, as plain data that any checkpoint can hold."""
     return {key: _checked_value(key, group[key]) for key in DEFAULTS if key in group}
 
 
-def _checked_value(key: str, value: Any) -> Any:
+def _checked_value(key: str, value: object) -> Setting | int:
     name = f"Quantized: {key}"
     if key == "random_bits":
         return integer(value, name, 1, RANDOM_BITS)
@@ -68,21 +71,23 @@ def _may_be_stochastic(group: Group) -> bool:
 
 
 def _vanishes(p: torch.Tensor, scheme: Scheme) -> bool:
+    """Says whether every element of a weight matrix would round to zero."""
     if p.dim() < 2 or not p.numel() or p.is_meta or is_dtensor(p) or is_packed(p):
         return False
     largest = torch.linalg.vector_norm(p.detach(), torch.inf).cpu().double()
     return bool(largest > 0 and fake_quantize(largest, scheme) == 0)
 
 
-def by_name(setting: Any, name: object) -> Any:
+def by_name(setting: Setting, name: Hashable) -> str | None:
     return setting.get(name) if isinstance(setting, dict) else setting
 
 
-def rounding_of(setting: Any, name: object = None) -> str:
+def rounding_of(setting: Setting, name: Hashable = None) -> str:
     return by_name(setting, name) or "stochastic"
 
 
 def weight_scheme(text: str, x: torch.Tensor, rounding: str) -> Scheme:
+    """Returns the scheme that rounds the parameter `x`."""
     scheme = _fitted(parse(text), x)
     # A global scale lets weights grow. It moves at every step, so the blocks' scales would be
     # rounded up again and again, which makes `nvfp4` diverge.
@@ -90,7 +95,8 @@ def weight_scheme(text: str, x: torch.Tensor, rounding: str) -> Scheme:
     return _unclipped(scheme) if rounding == "stochastic" and not can_grow else scheme
 
 
-def state_scheme(text: str, state: Mapping[Any, Any], name: object, rounding: str) -> Scheme:
+def state_scheme(text: str, state: Mapping[str, torch.Tensor], name: str, rounding: str) -> Scheme:
+    """Returns the scheme that packs the state of this name."""
     scheme = parse(text)
     if name in SIGNED or (name not in SECOND_MOMENTS and isinstance(scheme.element, Int)):
         scheme = completed(scheme, f"Quantized: state, for {name!r},")
@@ -103,7 +109,7 @@ def state_scheme(text: str, state: Mapping[Any, Any], name: object, rounding: st
 
 
 def _fitted(scheme: Scheme, x: torch.Tensor) -> Scheme:
-    """A vector is one row of a matrix."""
+    """Adapts a scheme to a tensor with under two axes, taking a vector as one row of a matrix."""
     if x.dim() >= 2 or scheme.block in (None, "tensor"):
         return scheme
     block = scheme.block[1] if isinstance(scheme.block, tuple) else scheme.block
@@ -112,13 +118,13 @@ def _fitted(scheme: Scheme, x: torch.Tensor) -> Scheme:
 
 
 def _unclipped(scheme: Scheme) -> Scheme:
-    """A scale that rounds down clips a block's largest value, which could then never grow."""
+    """Makes scales round up. Otherwise they clip a block's largest value, which cannot grow."""
     may_clip = scheme.block is not None and scheme.scale_format != F32 and scheme.rule is None
     return changed(scheme, rule="rceil") if may_clip else scheme
 
 
 def _at_any_size(scheme: Scheme) -> Scheme:
-    """An adaptive step is the same for gradients of any size, so its state must hold any."""
+    """Widens a scheme's range, since an adaptive optimizer must work on gradients of any size."""
     if scheme.block is None:
         is_narrow = 2.0**-126 < scheme.element.max < _WIDE_RANGE
         return changed(scheme, block="tensor") if is_narrow else scheme

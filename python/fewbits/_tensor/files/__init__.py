@@ -1,4 +1,4 @@
-"""save and load. docs/files.md describes the layout."""
+"""Saves and loads tensors as safetensors files. docs/files.md describes the layout."""
 
 import os
 from collections import OrderedDict
@@ -17,13 +17,24 @@ def save(tensors: Mapping[str, torch.Tensor], path: str | os.PathLike[str]) -> N
     """Writes plain and quantized tensors to one safetensors file, whole or not at all.
 
     Tied tensors, and transposes of one, are stored once and come back tied.
+
+    Args:
+        tensors: the tensors by name, such as a model's `state_dict()`.
+        path: the file to write. If it exists, it is replaced and keeps its permissions.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     fb.save({"w": fb.quantize(torch.randn(4, 32), "mxfp4")}, f"{folder}/w.safetensors")
+        ...     print(fb.load(f"{folder}/w.safetensors")["w"].scheme)
+        mxfp4
     """
     if not isinstance(tensors, Mapping):
         raise TypeError(
             f"save: tensors must be a dict of tensors, such as a state_dict(), not "
             f"{type(tensors).__name__}"
         )
-    # Ties are told by address, so a mapping that makes its tensors must not free any meanwhile.
+    # Ties are found by address, so the dict keeps the tensors of a lazy mapping alive.
     schemes, tensors = simulated.schemes_in(tensors), dict(tensors)
     for name, tensor in tensors.items():
         manifest.check_saveable("save", name, tensor)
@@ -41,9 +52,18 @@ def load(
     """Returns the tensors of a file that `save` wrote, or of any safetensors file.
 
     Args:
+        path: the file to read.
+        device: where the tensors go. With "meta", only their descriptions are read.
         mmap: maps the file instead of reading it, so that pages are read when first used. A write
             to a tensor never reaches the file, but the file must not be overwritten in place while
             the tensors are in use.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     fb.save({"bias": torch.ones(3)}, f"{folder}/bias.safetensors")
+        ...     fb.load(f"{folder}/bias.safetensors")
+        {'bias': tensor([1., 1., 1.])}
     """
     device, mmap = torch.device(device), flag(mmap, "load: mmap")
     try:
@@ -63,6 +83,7 @@ def load(
 
 
 def path_of(path: str | os.PathLike[str], function: str) -> Path:
+    """Checks the `path` argument of `function`, and expands a leading tilde."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{function}: path must be a string or a Path, not {type(path).__name__}")
     if not os.fspath(path):

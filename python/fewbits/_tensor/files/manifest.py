@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import torch
 
 from ..._quant.packing import Buffers, inverse
 from ..._runtime.arguments import MAX_RANK, is_list_of_sizes
-from ..._runtime.json_text import parse_object
+from ..._runtime.json_text import JsonObject, parse_object
 from .. import QuantizedTensor
 from ..pickling import checked_tensor
 from ..read_only import ReadOnlyTensor
@@ -16,11 +15,12 @@ from .shards import CODES, DTYPES
 
 VERSION = 1
 KEY = "fewbits"
-# The optional field of a plain tensor that holds the scheme to which a model rounds it.
+# This optional field of a plain tensor holds the scheme to which its model rounds it.
 SIMULATE = "simulate"
 
 
 def check_saveable(function: str, name: object, tensor: object) -> None:
+    """Raises unless a safetensors file can hold this tensor under this name."""
     if not isinstance(name, str):
         raise TypeError(f"{function}: the key {name!r} is not a string")
     if any("\ud800" <= character <= "\udfff" for character in name):
@@ -52,7 +52,8 @@ class Builder:
         self._reserved = reserved
         self._entry_of: dict[Hashable, tuple[str, list[int]]] = {}
 
-    def add_tensor(self, name: str, tensor: torch.Tensor) -> dict[str, Any]:
+    def add_tensor(self, name: str, tensor: torch.Tensor) -> JsonObject:
+        """Collects the entries of a tensor, and returns its description."""
         if not isinstance(tensor, QuantizedTensor):
             return self._add(self._free_name(name) if name == "__metadata__" else name, tensor)
         buffers = {
@@ -64,7 +65,7 @@ class Builder:
         fields = {"scheme": str(packing.scheme), "shape": packing.shape, "order": packing.order}
         return {**fields, "dtype": CODES[tensor.dtype], **buffers}
 
-    def _add(self, name: str, tensor: torch.Tensor) -> dict[str, Any]:
+    def _add(self, name: str, tensor: torch.Tensor) -> JsonObject:
         steps = [
             (n, stride * (n > 1)) for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
         ]
@@ -83,12 +84,13 @@ class Builder:
         return name
 
 
-def as_metadata(manifest: Mapping[str, Any]) -> dict[str, str]:
+def as_metadata(manifest: Mapping[str, object]) -> dict[str, str]:
+    """Returns the safetensors metadata for the descriptions of a file's tensors."""
     described = {"version": VERSION, "tensors": manifest}
     return {"format": "pt", KEY: json.dumps(described, separators=(",", ":"))}
 
 
-def from_metadata(metadata: Mapping[str, str]) -> dict[str, Any]:
+def from_metadata(metadata: Mapping[str, str]) -> JsonObject:
     """Returns the description of each tensor. A file of another writer has none."""
     if KEY not in metadata:
         return {}
@@ -109,7 +111,7 @@ def from_metadata(metadata: Mapping[str, str]) -> dict[str, Any]:
     return tensors
 
 
-def tie_of(fields: Any) -> str:
+def tie_of(fields: object) -> str:
     """Returns a key that is equal for the descriptions of one tensor."""
     if isinstance(fields, dict):
         fields = {key: value for key, value in fields.items() if key != SIMULATE}
@@ -117,7 +119,7 @@ def tie_of(fields: Any) -> str:
 
 
 def tensors_of(
-    manifest: Mapping[str, Any], entries: Mapping[str, torch.Tensor]
+    manifest: Mapping[str, object], entries: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     """Returns the tensors that are described, and then the entries that none of them uses."""
     tensors: dict[str, torch.Tensor] = {}
@@ -125,19 +127,20 @@ def tensors_of(
     made: dict[str, torch.Tensor] = {}
     unused = dict(entries)
 
-    def entry_at(reference: Any) -> torch.Tensor:
-        name = reference.get("entry") if isinstance(reference, dict) else None
+    def entry_at(reference: object) -> torch.Tensor:
+        fields = reference if isinstance(reference, dict) else {}
+        name = fields.get("entry")
         if not isinstance(name, str) or name not in entries:
             raise ValueError(f"it needs the entry {name!r:.80}, which the file lacks")
         unused.pop(name, None)
-        axes, entry = reference.get("axes"), entries[name]
+        axes, entry = fields.get("axes"), entries[name]
         if axes is None:
             return entry
         if not is_list_of_sizes(axes) or sorted(axes) != list(range(entry.dim())):
             raise ValueError(f"its axes {axes!r:.80} are not those of the entry {name!r}")
         return entry.permute(axes)
 
-    def build(fields: Any) -> torch.Tensor:
+    def build(fields: object) -> torch.Tensor:
         if not isinstance(fields, dict) or "scheme" not in fields:
             return entry_at(fields)
         buffers = [entry_at(fields[part]) if part in fields else None for part in Buffers._fields]

@@ -1,10 +1,10 @@
-"""calibrate."""
+"""Runs a converted model on sample inputs, to fix its input scales and to round by GPTQ."""
 
 import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -22,20 +22,38 @@ from .._layers.products import Window
 from . import gptq
 from .padding import Padding, is_sequence_to_sequence
 
-# The moments of one pass over the batches may take this, or half the model if that is more.
+# The moments of one pass over the batches may take this many bytes, or half the model's if more.
 _LEAST_BYTES_A_PASS = 1 << 30
 
+# A batch is a model's only argument, its arguments or its keywords. The model decides their types.
+Batch = torch.Tensor | Sequence[object] | Mapping[str, object]
 
-def calibrate(model: nn.Module, batches: Iterable[Any], method: str = "minmax") -> Summary:
+
+def calibrate(
+    model: nn.Module,
+    batches: Iterable[Batch] | torch.Tensor | Mapping[str, object],
+    method: str = "minmax",
+) -> Summary:
     """Runs a converted model on sample inputs, and fixes the scales of its activations.
 
-    A scale for a whole tensor, or a global one, becomes static. Those of rows and blocks go on
-    coming from each input.
+    A scale for a whole tensor, or a global scale, becomes static. The scales of rows and blocks
+    still come from each input.
 
     Args:
-        batches: each is a tensor, a tuple of arguments or a dict of keywords for the model.
-        method: "gptq" first rounds the weights so that their errors cancel on these inputs, and
-            packs them. It needs their floats: call `convert` with `simulate=True`.
+        model: a model that `convert` has converted.
+        batches: the sample inputs. Each is a tensor, a tuple of arguments or a dict of keywords.
+        method: "minmax" takes each scale from the range of the inputs. "gptq" first rounds the
+            weights so that their errors cancel on these inputs, and packs them. It needs the float
+            weights, so call `convert` with `simulate=True`.
+
+    Returns:
+        A summary of the weights that were rounded and the inputs that were calibrated.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(32, 8))
+        >>> _ = fb.nn.convert(model, weights="e4m3:row", activations="e4m3:tensor")
+        >>> fb.nn.calibrate(model, [torch.randn(4, 32) for _ in range(3)]).activations
+        {'0': 'e4m3:tensor'}
     """
     check_model(model, "calibrate")
     method = choice(method, "calibrate: method", ("minmax", "gptq"))
@@ -58,7 +76,7 @@ def calibrate(model: nn.Module, batches: Iterable[Any], method: str = "minmax") 
     return summary
 
 
-def _fix_input_scales(model: nn.Module, batches: Iterable[Any], summary: Summary) -> None:
+def _fix_input_scales(model: nn.Module, batches: Iterable[Batch], summary: Summary) -> None:
     quantizers = {
         name or "weight": (policy, policy.inputs)
         for name, layer in model.named_modules(remove_duplicate=False)
@@ -96,7 +114,7 @@ class _Pending(NamedTuple):
     global_scale: torch.Tensor | None
 
 
-def _round_weights(model: nn.Module, batches: list[Any], summary: Summary) -> None:
+def _round_weights(model: nn.Module, batches: list[Batch], summary: Summary) -> None:
     weights = weights_of(model)
     pending = [
         _Pending(w, found.asked, installing.policies_for(w), found.global_scale(w.tensor.data))
@@ -134,11 +152,12 @@ def _round_weights(model: nn.Module, batches: list[Any], summary: Summary) -> No
 
 
 def _is_compensated(weight: Weight) -> bool:
-    """Not one that is also looked up: what helps its product would harm its rows."""
+    """Says whether GPTQ applies. It would harm the rows of a weight that is also looked up."""
     return all(site.shows_its_input and weight.lies_like_the_first(site) for site in weight.sites)
 
 
 def _passes(pending: Sequence[_Pending], most_bytes: int) -> Iterator[list[_Pending]]:
+    """Yields groups of weights whose moments fit in `most_bytes` together."""
     group: list[_Pending] = []
     used = 0
     for each in pending:
@@ -152,7 +171,7 @@ def _passes(pending: Sequence[_Pending], most_bytes: int) -> Iterator[list[_Pend
 
 
 def _round_group(
-    model: nn.Module, group: Sequence[_Pending], batches: list[Any], summary: Summary
+    model: nn.Module, group: Sequence[_Pending], batches: list[Batch], summary: Summary
 ) -> None:
     # Tied layers share their weight's moments.
     owners = {
@@ -196,15 +215,15 @@ def _require_finite(seen: Mapping[str, torch.Tensor]) -> None:
 
 def _run(
     model: nn.Module,
-    batches: Iterable[Any],
+    batches: Iterable[Batch],
     watched: Iterable[Policy],
     observe: Callable[[Policy, torch.Tensor, Window | None], None],
 ) -> None:
     """Calls the model on each batch, and shows `observe` what the watched weights multiply."""
     watched, device, count = set(watched), _device_of(model), 0
     is_batch_first = all(getattr(module, "batch_first", True) for module in model.modules())
-    has_two_sides = is_sequence_to_sequence(model)
-    padding = Padding({}, is_batch_first, has_two_sides)
+    is_encoder_decoder = is_sequence_to_sequence(model)
+    padding = Padding({}, is_batch_first, is_encoder_decoder)
 
     def show(name: str, policy: Policy, x: torch.Tensor, window: Window | None) -> None:
         if policy in watched and x.numel():
@@ -221,7 +240,7 @@ def _run(
                     policy.observer = functools.partial(show, name, policy)
         for batch in batches:
             args, kwargs, by_name = _arguments(model, batch, device)
-            padding = Padding(by_name, is_batch_first, has_two_sides)
+            padding = Padding(by_name, is_batch_first, is_encoder_decoder)
             model(*args, **kwargs)
             count += 1
     if not count:
@@ -229,21 +248,21 @@ def _run(
 
 
 def _device_of(model: nn.Module) -> torch.device | None:
-    """An offloaded model has none, and moves its inputs itself."""
+    """Returns the model's device. An offloaded model has none, and moves its inputs itself."""
     return next((p.device for p in model.parameters() if not p.is_meta), None)
 
 
 def _arguments(
-    model: nn.Module, batch: Any, device: torch.device | None
-) -> tuple[list[Any], dict[str, Any], Mapping[str, Any]]:
+    model: nn.Module, batch: Batch, device: torch.device | None
+) -> tuple[list[object], dict[str, object], Mapping[str, object]]:
     """Returns the arguments and the keywords of the call, and then both by name."""
 
-    def moved(value: Any) -> Any:
+    def moved(value: object) -> object:
         return value.to(device) if isinstance(value, torch.Tensor) else value
 
     if isinstance(batch, Mapping):
         return [], {name: moved(value) for name, value in batch.items()}, batch
-    arguments = list(batch) if isinstance(batch, tuple | list) else [batch]
+    arguments: list[object] = list(batch) if isinstance(batch, tuple | list) else [batch]
     # torch.compile's wrapper takes any arguments.
     signature = inspect.signature(getattr(model, "_orig_mod", model).forward)
     try:
@@ -256,7 +275,7 @@ def _arguments(
 
 @contextlib.contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Or dropout would skew the inputs, and batch norm would learn from them."""
+    """Keeps dropout from skewing the inputs, and batch norms from learning from them."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:

@@ -6,7 +6,7 @@ so the result has the ordinary layout, whatever the blocks are.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,11 +20,19 @@ from .._layers import kinds
 from .._layers.products import Window
 
 _LEAST_DAMPING, _MOST_DAMPING = 0.01, 1.0
-_COLUMNS_A_PANEL = 128
-# Under 1 clips a block's ends. Over 1 suits floats, whose largest steps are at the top.
+_COLUMNS_PER_PANEL = 128
+# A factor under 1 clips a block. One over 1 suits floats, whose largest steps are at the top.
 _STRETCHES = (0.96, 0.92, 0.88, 0.82, 0.75, 1.06, 1.2, 1.5)
 
-Scales = dict[str, Any]
+
+class _Scales(NamedTuple):
+    scale: torch.Tensor | None
+    zero_point: torch.Tensor | None
+    global_scale: torch.Tensor | None
+
+    @classmethod
+    def of(cls, q: QuantizedTensor) -> "_Scales":
+        return cls(q.scale, q.zero_point, q.global_scale)
 
 
 class Moments:
@@ -38,10 +46,11 @@ class Moments:
         self.samples += _count(rows)
 
     def damped(self) -> torch.Tensor:
-        """Scaled to a mean diagonal of 1, plus the identity times the inputs for each sample.
+        """Returns the moments scaled to a mean diagonal of 1, with damping added to the diagonal.
 
-        With few samples, the usual 1% fits their noise: on 4,096 tokens it left the widest layers
-        of a 135M model worse on other text than rounding to nearest does.
+        The damping is the count of inputs over the count of samples. With few samples the usual 1%
+        fits their noise: on 4,096 tokens it left the widest layers of a 135M model worse on other
+        text than rounding to nearest does.
         """
         inputs = self.total.shape[-1]
         mean = self.total.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
@@ -78,7 +87,7 @@ def input_rows(x: torch.Tensor, window: Window | None) -> torch.Tensor:
     steps = zip(reaches, for_each_axis(window.stride), dilations, strict=True)
     for axis, (reach, stride, dilation) in enumerate(steps, 2):
         x = x.unfold(axis, reach + 1, stride)[..., ::dilation]
-    # (samples, channels, *positions, *window) to (samples, *positions, channels, *window)
+    # This turns (samples, channels, *positions, *window) into (rows, channels, *window).
     patches = x.movedim(1, 1 + axes).flatten(0, axes)
     return patches.reshape(len(patches), window.groups, -1).transpose(0, 1)
 
@@ -94,13 +103,13 @@ def rounded(
     values = weight.data.float()
     energies = moments.diagonal(dim1=1, dim2=2)
     scales = _best_scales(values, packing, _importance(energies, values, kind), global_scale)
-    steps = scales["scale"]
-    if scales["global_scale"] is not None:
-        steps = steps.float() * scales["global_scale"]
+    steps = scales.scale
+    if steps is not None and scales.global_scale is not None:
+        steps = steps.float() * scales.global_scale
     order = energies.sum(0).argsort(descending=True, stable=True)
 
     def as_columns(x: torch.Tensor) -> torch.Tensor:
-        """(inputs, groups, outputs), in the order of rounding."""
+        """Returns `x` as (inputs, groups, outputs), with the inputs in the order of rounding."""
         matrix = x.t() if kind.is_transposed else x.flatten(1)
         return matrix.t()[order].contiguous().unflatten(1, (len(moments), -1))
 
@@ -108,15 +117,15 @@ def rounded(
         return None if grid is None else as_columns(_for_each_element(grid.float(), packing))
 
     columns, factor = as_columns(values), _inverse_factor(moments[:, order][:, :, order])
-    _compensate(columns, factor, packing.scheme, spread(steps), spread(scales["zero_point"]))
+    _compensate(columns, factor, packing.scheme, spread(steps), spread(scales.zero_point))
     by_input = columns.flatten(1)[order.argsort()]
     moved = by_input if kind.is_transposed else by_input.t().reshape(weight.shape)
-    result = kinds.packed(moved, packing, **scales)
+    result = kinds.packed(moved, packing, *scales)
     return QuantizedTensor(packing, result._buffers, weight.dtype)
 
 
 def _importance(energies: torch.Tensor, weight: torch.Tensor, kind: kinds.Kind) -> torch.Tensor:
-    """Of each weight's error: the energy of its input."""
+    """Returns the importance of each element's error: the mean square of its input."""
     if kind.is_transposed:
         return energies.t()
     if len(energies) > 1:
@@ -129,30 +138,29 @@ def _best_scales(
     packing: Packing,
     importance: torch.Tensor,
     global_scale: torch.Tensor | None,
-) -> Scales:
-    """For each block, those of a stretched copy that give the least weighted error."""
+) -> _Scales:
+    """Tries the scales of stretched copies, and gives each block those with the least error."""
     nearest = kinds.packed(values, packing, global_scale=global_scale)
-    best = {name: getattr(nearest, name) for name in ("scale", "zero_point", "global_scale")}
-    if best["scale"] is None or packing.scheme.rule not in (None, "mse"):
-        return best
+    scale, zero_point, global_scale = _Scales.of(nearest)
+    if scale is None or packing.scheme.rule not in (None, "mse"):
+        return _Scales(scale, zero_point, global_scale)
 
     def errors(q: QuantizedTensor) -> torch.Tensor:
-        return _for_each_block(q.dequantize().sub_(values).square_().mul_(importance), packing)
+        return _block_sums(q.dequantize().sub_(values).square_().mul_(importance), packing)
 
-    least, best["scale"] = errors(nearest), best["scale"].float()
+    least, scale = errors(nearest), scale.float()
     for stretch in _STRETCHES:
-        q = kinds.packed(values * stretch, packing, global_scale=best["global_scale"])
-        tried = {name: getattr(q, name) for name in best}
-        found = errors(kinds.packed(values, packing, **tried))
+        tried = _Scales.of(kinds.packed(values * stretch, packing, global_scale=global_scale))
+        found = errors(kinds.packed(values, packing, *tried))
         is_better, least = found < least, torch.minimum(found, least)
-        for name in ("scale", "zero_point"):
-            if best[name] is not None:
-                best[name] = torch.where(is_better, tried[name].to(best[name].dtype), best[name])
-    return best
+        assert tried.scale is not None
+        scale = torch.where(is_better, tried.scale.float(), scale)
+        if zero_point is not None and tried.zero_point is not None:
+            zero_point = torch.where(is_better, tried.zero_point, zero_point)
+    return _Scales(scale, zero_point, global_scale)
 
 
-def _for_each_block(values: torch.Tensor, packing: Packing) -> torch.Tensor:
-    """The sums."""
+def _block_sums(values: torch.Tensor, packing: Packing) -> torch.Tensor:
     for axis, (count, extent) in enumerate(zip(packing.grid, packing.block_shape, strict=True)):
         extent = min(extent, values.shape[axis])
         if short := count * extent - values.shape[axis]:
@@ -163,6 +171,7 @@ def _for_each_block(values: torch.Tensor, packing: Packing) -> torch.Tensor:
 
 
 def _for_each_element(grid: torch.Tensor, packing: Packing) -> torch.Tensor:
+    """Repeats each block's value for every element of that block."""
     for axis, (size, extent) in enumerate(zip(packing.shape, packing.block_shape, strict=True)):
         if extent > 1:
             grid = grid.index_select(axis, torch.arange(size, device=grid.device) // extent)
@@ -170,7 +179,7 @@ def _for_each_element(grid: torch.Tensor, packing: Packing) -> torch.Tensor:
 
 
 def _inverse_factor(moments: torch.Tensor) -> torch.Tensor:
-    """U, upper triangular, with U^T U the inverse; then each row over its diagonal entry."""
+    """Returns the upper Cholesky factor of the inverse, with each row divided by its diagonal."""
     identity = torch.eye(moments.shape[-1], device=moments.device)
     # Factoring with both axes reversed gives U's inverse, which saves inverting the moments.
     lower, failures = torch.linalg.cholesky_ex(moments.flip(1, 2))
@@ -192,8 +201,8 @@ def _compensate(
     block = None if steps is None else 1
     recipe = recipe_of(Scheme(scheme.element, block, zero_point=scheme.zero_point))
     spreads = factor.permute(1, 2, 0).unsqueeze(-1)  # (from, to, groups, 1)
-    for start in range(0, len(columns), _COLUMNS_A_PANEL):
-        end = min(start + _COLUMNS_A_PANEL, len(columns))
+    for start in range(0, len(columns), _COLUMNS_PER_PANEL):
+        end = min(start + _COLUMNS_PER_PANEL, len(columns))
         errors = torch.empty_like(columns[start:end])
         for at in range(start, end):
             column, error = columns[at], errors[at - start]

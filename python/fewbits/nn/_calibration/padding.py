@@ -29,7 +29,7 @@ class Padding:
     """The padded places of one batch, from the masks among the model's arguments."""
 
     def __init__(
-        self, arguments: Mapping[str, object], is_batch_first: bool, has_two_sides: bool
+        self, arguments: Mapping[str, object], is_batch_first: bool, is_encoder_decoder: bool
     ) -> None:
         self._masks = [
             (name in _OF_TARGETS, mask == 0 if name in _KEEPING else mask != 0)
@@ -38,7 +38,7 @@ class Padding:
             and isinstance(mask, torch.Tensor)
             and mask.dim() == 2
         ]
-        self._is_batch_first, self._has_two_sides = is_batch_first, has_two_sides
+        self._is_batch_first, self._is_encoder_decoder = is_batch_first, is_encoder_decoder
 
     def zeroed(self, layer: str, x: torch.Tensor, is_convolved: bool) -> torch.Tensor:
         """Returns a layer's input with zeros in the padded places, if its shape shows them.
@@ -47,15 +47,16 @@ class Padding:
         """
         for is_of_targets, mask in self._masks:
             # A source and a target may have one length.
-            if self._has_two_sides and is_of_targets == bool(_READS_SOURCE.search(layer)):
+            if self._is_encoder_decoder and is_of_targets == bool(_READS_SOURCE.search(layer)):
                 continue
-            if (padded := self._laid_over(mask, x, is_convolved)) is not None:
+            if (padded := self._broadcastable(mask, x, is_convolved)) is not None:
                 x = x.masked_fill(padded.to(x.device), 0)
         return x
 
-    def _laid_over(
+    def _broadcastable(
         self, mask: torch.Tensor, x: torch.Tensor, is_convolved: bool
     ) -> torch.Tensor | None:
+        """Returns the mask in a shape that broadcasts over `x`, or None if it does not fit."""
         if is_convolved:
             fits = x.dim() == 3 and (x.shape[0], x.shape[2]) == mask.shape
             return mask[:, None] if fits else None

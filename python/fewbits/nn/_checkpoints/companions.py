@@ -43,7 +43,12 @@ _PARTS = ("additional_chat_templates", "tokenizer", "*_tokenizer", "*_processor"
 
 
 class Companions(NamedTuple):
-    """Both are by the name relative to the model's folder."""
+    """The files beside a model's weights, each by its name relative to the model's folder.
+
+    Attributes:
+        carried: the files that belong to the model, and go into a new checkpoint.
+        left: the names of the others.
+    """
 
     carried: dict[str, Path]
     left: list[str]
@@ -57,6 +62,7 @@ def companions_of(source: Source) -> Companions:
 
 
 def _sort_out(source: Source, folder: Path, found: Companions) -> None:
+    """Adds each file of `folder`, and of the model's parts inside it, to `found`."""
     assert source.folder is not None
     is_top, parts = folder == source.folder, _parts_in(folder)
     names = (*(_NAMES if is_top else _NAMES_IN_PARTS), *_code_in(folder, source))
@@ -78,7 +84,7 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 
 def _is_the_models(path: Path, source: Source) -> bool:
-    """A link may lead anywhere, so it is followed only to where the model itself is kept."""
+    """Says whether a file is the model's own. A link must lead to where the model is kept."""
     if not path.is_symlink() or not path.is_file():
         return path.is_file()
     assert source.folder is not None

@@ -1,4 +1,4 @@
-"""The entries of a checkpoint's files, as one mapping that reads each when it is asked for."""
+"""Reads the entries of a checkpoint's files."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +9,8 @@ from ..._tensor.files.shards import Shard
 
 
 class Entries(Mapping[str, torch.Tensor]):
+    """The entries of all the files, as one mapping that reads each when it is asked for."""
+
     def __init__(self, files: Sequence[Path]) -> None:
         self.metadata: list[dict[str, str]] = []
         self._shard_of: dict[str, Shard] = {}

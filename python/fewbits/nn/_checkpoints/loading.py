@@ -1,4 +1,4 @@
-"""load_checkpoint."""
+"""Loads a checkpoint into a model that exists already."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -28,8 +28,18 @@ def load_checkpoint(
     object, so an optimizer goes on training it, and the model shares no memory with a dict.
 
     Args:
+        model: the model to change in place.
         checkpoint: whatever `read_checkpoint` takes, or a dict of tensors.
-        device: by default each weight's own, or the CPU for those on the meta device.
+        device: where the weights go. By default each stays where it is, and those on the meta
+            device go to the CPU.
+
+    Example:
+        >>> source = torch.nn.Linear(32, 8)
+        >>> _ = fb.nn.convert(source, weights="mxfp4")
+        >>> model = torch.nn.Linear(32, 8, device="meta")
+        >>> fb.nn.load_checkpoint(model, source.state_dict())
+        >>> print(model.weight.scheme, model.weight.device)
+        mxfp4 cpu
     """
     check_model(model, "load_checkpoint")
     if any(offloading_hook(module) for module in model.modules()):
@@ -47,7 +57,7 @@ def load_checkpoint(
         like, tensor = own[name], tensors[stored_as[name]].data
         place = device if device is not None else "cpu" if like.is_meta else like.device
         dtype = like.dtype if tensor.is_floating_point() else tensor.dtype
-        # What a file gives is ours, unless it gives the same tensor under another name too.
+        # A tensor from a file needs no copy, unless the file gives it under another name too.
         is_shared = not isinstance(tensors, Checkpoint) or stored_as[name] in aliased
         return tensor.to(place, dtype, copy=is_shared)
 
@@ -85,6 +95,7 @@ def _own_names(model: nn.Module, own: Collection[str], stored: Sequence[str]) ->
 
 
 def _aliased(checkpoint: Checkpoint) -> set[str]:
+    """Returns the names that are only another name of an earlier tensor."""
     first = {checkpoint.tie_of(name): name for name in reversed(list(checkpoint))}
     return set(checkpoint) - set(first.values())
 
@@ -97,6 +108,7 @@ def _check_fit(
     stored_as: Mapping[str, str],
     settings: Settings,
 ) -> None:
+    """Raises unless the checkpoint and the model have the same tensors, in the same shapes."""
     groups = [[site.label.name for site in weight.sites] for weight in weights]
     given = {name for group in groups if stored_as.keys() & group for name in group}
     faults = {
@@ -170,5 +182,7 @@ def _are_same(a: torch.Tensor, b: torch.Tensor) -> bool:
         return True
     if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor):
         pairs = zip(a._buffers, b._buffers, strict=True)
-        return a._packing == b._packing and all(x is None or x.equal(y) for x, y in pairs)  # type: ignore[arg-type]
+        return a._packing == b._packing and all(
+            x is y or (x is not None and y is not None and x.equal(y)) for x, y in pairs
+        )
     return not _is_packed(a) and not _is_packed(b) and a.equal(b)

@@ -1,7 +1,6 @@
-"""One layer has several names: inside a wrapper, in a file, and in each class that loads it."""
+"""Maps between a layer's names: inside a wrapper, in a file, and in each class that loads it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 from torch import nn
 
@@ -73,16 +72,16 @@ def _base_prefix(model: nn.Module) -> str:
     return f"{model.base_model_prefix}." if is_of_transformers(model) else ""
 
 
-def _renaming(model: Any, is_reversed: bool) -> Callable[[str], str]:
+def _renaming(model: nn.Module, is_reversed: bool) -> Callable[[str], str]:
     """Returns what transformers does to a name as it loads the model, or as it saves it."""
-    rules: list[Any] = []
-    if is_of_transformers(model):
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightRenaming
+    if not is_of_transformers(model):
+        return lambda name: name
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming
 
-        found = get_model_conversion_mapping(model, add_legacy=False)
-        rules = [rule for rule in found if isinstance(rule, WeightRenaming)]
-        rules = [rule.reverse_transform() for rule in reversed(rules)] if is_reversed else rules
+    found = get_model_conversion_mapping(model, add_legacy=False)
+    renamings = [rule for rule in found if isinstance(rule, WeightRenaming)]
+    rules = [rule.reverse_transform() for rule in reversed(renamings)] if is_reversed else renamings
 
     def rename(name: str) -> str:
         for rule in rules:

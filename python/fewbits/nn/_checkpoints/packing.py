@@ -14,7 +14,7 @@ from .reading import Tensors
 
 
 def packed(tensors: Tensors, wanted: Mapping[str, tuple[kinds.Kind, Scheme]]) -> Tensors:
-    """Returns `tensors`, with those that are `wanted` under their first name packed when made."""
+    """Returns `tensors`, changed so that each one in `wanted` is packed when it is read."""
     read_of = {names[0]: read for names, read in tensors}
     schemes = {name: scheme for name, (_, scheme) in wanted.items()}
     scale_of = global_scales(schemes, functools.cache(lambda name: kinds.ends_of(read_of[name]())))

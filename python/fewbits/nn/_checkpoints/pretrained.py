@@ -1,12 +1,13 @@
-"""from_pretrained: a model of transformers from a checkpoint in any layout."""
+"""Builds a model of transformers from a checkpoint in any layout."""
 
 import contextlib
 import copy
 import os
 import re
 import warnings
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 from torch import nn
@@ -25,28 +26,48 @@ from .reading import Checkpoint
 from .source import CONFIG_FILE, Source, locate
 from .state import Settings
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
 _ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
+
+
+class LoadingReport(TypedDict):
+    """What transformers says of the weights that did not fit a model."""
+
+    missing_keys: Collection[str]
+    unexpected_keys: Collection[str]
+    mismatched_keys: Collection[tuple[str, torch.Size, torch.Size]]
 
 
 def from_pretrained(
     name: str | os.PathLike[str], *, activations: bool = True, **options: Any
-) -> Any:
-    """A model of transformers, with its weights packed as the checkpoint has them.
+) -> "PreTrainedModel":
+    """Returns a model of transformers, with its weights packed as the checkpoint has them.
 
     Args:
         name: a model's folder, or its name on the Hugging Face Hub, in any layout that
             `read_checkpoint` knows.
         activations: False leaves the layers' inputs as floats, whatever the checkpoint asks.
-        options: for the class's own `from_pretrained`, such as `dtype`.
+        options: keywords for the model class's own `from_pretrained`, such as `dtype`.
+
+    Example:
+        >>> import tempfile, transformers
+        >>> config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, n_positions=8)
+        >>> model = transformers.GPT2Model(config)
+        >>> _ = fb.nn.convert(model.h, weights="int8:row")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     fb.nn.write_checkpoint(model, folder)
+        ...     loaded = fb.nn.from_pretrained(folder)
+        >>> isinstance(loaded.h[0].mlp.c_fc.weight, fb.QuantizedTensor)
+        True
     """
     activations = flag(activations, "from_pretrained: activations")
     checkpoint = Checkpoint(locate(name))
     like = empty_model(checkpoint.source)
     if _may_use_the_disk(options.get("device_map")) and checkpoint.layout == Native.name:
         # Here transformers knows the packed sizes, and offloaded weights stay in their files.
-        model, report = type(like).from_pretrained(
-            checkpoint.source.folder, output_loading_info=True, **options
-        )
+        model, report = _load_with_report(like, checkpoint.source.folder, options)
         _check_whole(checkpoint, report)
         for layer in () if activations else list(filter(inputs.quantizer_of, model.modules())):
             delattr(layer, inputs.CHILD)
@@ -71,8 +92,11 @@ def _may_use_the_disk(device_map: object) -> bool:
     return device_map in ("auto", "balanced", "balanced_low_0", "sequential", "disk")
 
 
-def empty_model(source: Source) -> Any:
-    """On the meta device. Its class comes with transformers: no code of a checkpoint's is run."""
+def empty_model(source: Source) -> "PreTrainedModel":
+    """Returns the checkpoint's model on the meta device.
+
+    Its class must come with transformers, since no code from a checkpoint is ever run.
+    """
     if source.folder is None or not source.config:
         where = str(source.folder or source.files[0])
         raise ValueError(f"{where!r} has no {CONFIG_FILE} to say what model it is")
@@ -97,40 +121,51 @@ def empty_model(source: Source) -> Any:
     )
 
 
-def _without_quantization(config: Any) -> Any:
+def _without_quantization(config: "PreTrainedConfig") -> "PreTrainedConfig":
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
     return config
 
 
-def loaded(like: Any, checkpoint: Checkpoint, **options: Any) -> tuple[Any, dict[str, Any]]:
+def loaded(
+    like: "PreTrainedModel", checkpoint: Checkpoint, **options: Any
+) -> tuple["PreTrainedModel", LoadingReport]:
     """Returns a model with the class and config of `like`, and transformers' report on it.
 
     transformers renames, stacks and ties the packed tensors as it would floats.
     """
     kept = unapplied.among(checkpoint, like)
     weights = [k for k in checkpoint if k not in kept and not k.endswith(inputs.STATE_SUFFIX)]
-    model, report = type(like).from_pretrained(
-        None,
-        config=_without_quantization(like.config),
-        state_dict={name: _stackable(name, checkpoint[name]) for name in weights},
-        output_loading_info=True,
-        # Its own error would point to a log.
-        **options | {"ignore_mismatched_sizes": True},
-    )
+    given = {
+        "config": _without_quantization(like.config),
+        "state_dict": {name: _stackable(name, checkpoint[name]) for name in weights},
+    }
+    for name in sorted(given.keys() & options.keys()):
+        raise TypeError(f"from_pretrained: {name} comes from the checkpoint, and cannot be given")
+    # transformers' own error for a wrong shape would only point to a log.
+    options = options | given | {"ignore_mismatched_sizes": True}
+    model, report = _load_with_report(like, None, options)
     unapplied.keep(model, kept)
     return model, report
 
 
-def built(like: Any, checkpoint: Checkpoint, **options: Any) -> Any:
+def _load_with_report(
+    like: "PreTrainedModel", folder: Path | None, options: Mapping[str, object]
+) -> tuple["PreTrainedModel", LoadingReport]:
+    # transformers' annotation does not say that this keyword changes the result.
+    load: Callable[..., Any] = type(like).from_pretrained
+    return load(folder, output_loading_info=True, **options)
+
+
+def built(like: "PreTrainedModel", checkpoint: Checkpoint, **options: Any) -> "PreTrainedModel":
     """Returns the model of `loaded` once it is known to be whole. It has no settings yet."""
     model, report = loaded(like, checkpoint, **options)
     _check_whole(checkpoint, report)
     return model
 
 
-def _check_whole(checkpoint: Checkpoint, report: Mapping[str, Any]) -> None:
+def _check_whole(checkpoint: Checkpoint, report: LoadingReport) -> None:
     for name, found, wanted in sorted(report["mismatched_keys"]):
         raise ValueError(
             f"{name!r} has the shape {list(found)} in {checkpoint.title}, but its config needs "
@@ -165,8 +200,11 @@ def settings_for(
 
 
 def _stackable(name: str, q: torch.Tensor) -> torch.Tensor:
-    """An expert that transformers will stack cannot keep a scale that spans it, so that is worked
-    into the scales of its rows or blocks. No value changes."""
+    """Returns a weight in a form that transformers can stack, with the same values.
+
+    A stacked expert cannot keep one scale for its whole matrix, so that scale is folded into the
+    scales of its rows or blocks.
+    """
     if not isinstance(q, QuantizedTensor) or q.scale is None or not _ONE_EXPERT.search(name):
         return q
     scheme, scale, zero_point = q.scheme, q.scale, q.zero_point

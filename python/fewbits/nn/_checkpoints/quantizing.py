@@ -25,6 +25,8 @@ from .survey import Found, known_model, survey
 
 
 class Outcome(NamedTuple):
+    """What was quantized, the files that were not copied, and notes for the user."""
+
     summary: Summary
     left_files: list[str]
     notes: list[str]
@@ -38,7 +40,12 @@ def quantize_checkpoint(
     with_embeddings: bool,
     shard_bytes: int,
 ) -> Outcome:
-    """`rules` are for weights, activations and what to skip. With none, only the layout changes."""
+    """Writes a quantized copy of a checkpoint to `output`.
+
+    Args:
+        rules: the rules for the weights, for the activations and for the layers to skip. If all
+            are empty, only the layout changes.
+    """
     _check_output(checkpoint, output)
     layout, model = layout_class(False), known_model(checkpoint)
     writing.check_kinds(checkpoint, model, layout_class)
@@ -80,6 +87,7 @@ def _check_output(checkpoint: Checkpoint, output: Path) -> None:
 
 
 def _for_layout(found: Found, layout: Layout) -> Found:
+    """Returns `found` with an obstacle, if the layout cannot hold its kind of layer quantized."""
     candidate = found.candidate
     if candidate.obstacle or candidate.kind in layout.kinds:
         return found

@@ -1,14 +1,14 @@
-"""read_checkpoint."""
+"""Reads a checkpoint in any layout as the state dict of a converted model."""
 
 import functools
 import os
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 
 from ..._runtime.arguments import FLOAT_DTYPES
+from ..._runtime.json_text import JsonObject
 from ..._tensor.files import manifest
 from .._conversion.weights import memory_of
 from .entries import Entries
@@ -16,7 +16,7 @@ from .layouts import LAYOUTS
 from .layouts.base import Item
 from .source import CONFIG_FILE, Source, locate
 
-# What an entry's name ends in, where it belongs to a layout that we do not read.
+# An entry with one of these endings belongs to a layout that we do not read.
 _UNKNOWN_ENDINGS = {
     ".weight_scale_2": "ModelOpt's NVFP4",
     ".weight_g_idx": "groups in activation order",
@@ -24,7 +24,7 @@ _UNKNOWN_ENDINGS = {
     ".weight.absmax": "bitsandbytes",
     ".SCB": "bitsandbytes",
 }
-# The same, for those that we read only as a config describes them.
+# An entry with one of these endings can be read only with a config that describes it.
 _KNOWN_ENDINGS = (".weight_packed", ".weight_scale", ".weight_scale_inv", "_proj_blocks")
 # Beside a quantized weight, these would change its values or those of its input.
 _PARTS_OF_LAYERS = (
@@ -33,17 +33,26 @@ _PARTS_OF_LAYERS = (
     *("input_scale", "input_zero_point", "input_global_scale"),
 )
 
-# Each tensor's names, and a function that makes it.
+# This lists each tensor's names, with a function that reads or makes it.
 Tensors = Sequence[tuple[list[str], Callable[[], torch.Tensor]]]
 
 
 def read_checkpoint(name: str | os.PathLike[str]) -> Mapping[str, torch.Tensor]:
-    """The tensors of a safetensors file, a model's folder or a name on the Hugging Face Hub.
+    """Returns the tensors of a checkpoint, as a mapping that reads each when it is looked up.
 
     Quantized weights, in our layout, compressed-tensors, fp8 or MXFP4 experts, come as
-    QuantizedTensors with the file's own codes and scales. A tensor is read from the disk each time
-    that it is looked up, so a checkpoint of any size can be walked through. A look-up raises if
-    the file has changed meanwhile.
+    QuantizedTensors with the file's own codes and scales. The mapping keeps no tensor in memory, so
+    it can walk through a checkpoint of any size. A look-up raises if the file has changed.
+
+    Args:
+        name: a safetensors file, a model's folder, or a name on the Hugging Face Hub.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     fb.nn.write_checkpoint({"w": fb.quantize(torch.randn(8, 32), "nvfp4")}, folder)
+        ...     print(fb.nn.read_checkpoint(folder)["w"].scheme)
+        nvfp4
     """
     return Checkpoint(locate(name))
 
@@ -74,7 +83,7 @@ class Checkpoint(Mapping[str, torch.Tensor]):
         self._alive = weakref.WeakValueDictionary()
 
     def tie_of(self, name: str) -> Hashable:
-        """Equal for the names of one tensor."""
+        """Returns a key that is equal for all the names of one tensor."""
         return self.unread[name].tie or (name,)
 
     def __getitem__(self, name: str) -> torch.Tensor:
@@ -105,7 +114,7 @@ class Checkpoint(Mapping[str, torch.Tensor]):
 def grouped(tensors: Mapping[str, torch.Tensor]) -> Tensors:
     """Returns each piece of memory once, with all its names."""
     names_of: dict[Hashable, list[str]] = {}
-    # Ties are told by address, so a mapping that makes its tensors must not free any meanwhile.
+    # Ties are found by address, so the dict keeps the tensors of a lazy mapping alive.
     tensors = tensors if isinstance(tensors, Checkpoint) else dict(tensors)
     for name in tensors:
         if isinstance(tensors, Checkpoint):
@@ -119,6 +128,7 @@ def grouped(tensors: Mapping[str, torch.Tensor]) -> Tensors:
 
 
 def _items(entries: Entries, source: Source) -> tuple[str, dict[str, Item]]:
+    """Returns the name of the checkpoint's layout, and its tensors before they are read."""
     for name, file in source.promised.items():
         if name not in entries:
             raise ValueError(f"its index puts {name!r} in {file!r}, which lacks it")
@@ -149,11 +159,11 @@ def _items(entries: Entries, source: Source) -> tuple[str, dict[str, Item]]:
         name: Item(entries.outline(name), functools.partial(entries.__getitem__, name), (name,))
         for name in plain
     }
-    return method, {name: items[name] for name in sorted(items, key=_natural)}
+    return method, {name: items[name] for name in sorted(items, key=_natural_order)}
 
 
 def _check_plain(name: str, outline: torch.Tensor, made: Mapping[str, Item]) -> None:
-    """An entry that the config leaves over must not be a part of a quantized layer."""
+    """Refuses an entry that belongs to a quantized layer, but that the config does not use."""
     layer, _, part = name.rpartition(".")
     if part in _PARTS_OF_LAYERS and f"{layer}.weight" in made:
         raise ValueError(f"it holds {name!r}, for which its quantization_config has no use")
@@ -161,7 +171,7 @@ def _check_plain(name: str, outline: torch.Tensor, made: Mapping[str, Item]) -> 
         raise ValueError(f"{name!r} holds codes of {outline.dtype}, but it has no scale")
 
 
-def _quantization_config(config: dict[str, Any]) -> dict[str, Any]:
+def _quantization_config(config: JsonObject) -> JsonObject:
     for part in (config, config.get("text_config")):
         for key in ("quantization_config", "compression_config"):
             if isinstance(part, dict) and part.get(key):
@@ -171,8 +181,8 @@ def _quantization_config(config: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def _dtype(entries: Entries, config: dict[str, Any]) -> torch.dtype:
-    """The model's, which is what its quantized weights stand for."""
+def _dtype(entries: Entries, config: JsonObject) -> torch.dtype:
+    """Returns the model's dtype, which is the one that its quantized weights stand for."""
     named = getattr(torch, str(config.get("dtype") or config.get("torch_dtype")), None)
     if named in FLOAT_DTYPES:
         return named
@@ -180,6 +190,6 @@ def _dtype(entries: Entries, config: dict[str, Any]) -> torch.dtype:
     return next((dtype for dtype in dtypes if dtype in FLOAT_DTYPES), torch.float32)
 
 
-def _natural(name: str) -> list[str]:
-    """Layer 2 before layer 10."""
+def _natural_order(name: str) -> list[str]:
+    """Returns a sort key that puts layer 2 before layer 10."""
     return [part.rjust(12, "0") if part.isdigit() else part for part in name.split(".")]

@@ -4,9 +4,9 @@ import errno
 import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..._runtime.json_text import read_object
+from ..._runtime.json_text import JsonObject, read_object
 from .._extras import first_line, require
 
 SUFFIX = ".safetensors"
@@ -20,13 +20,23 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 class Source(NamedTuple):
+    """Where a checkpoint is.
+
+    Attributes:
+        files: its safetensors files.
+        folder: the model's folder, or None for a lone file.
+        config: the contents of its config.json, which are empty if it has none.
+        promised: the file in which its index says that each entry is.
+    """
+
     files: list[Path]
-    folder: Path | None  # None for a lone file
-    config: dict[str, Any]
-    promised: dict[str, str]  # an index's file for each entry
+    folder: Path | None
+    config: JsonObject
+    promised: dict[str, str]
 
 
 def locate(name: str | os.PathLike[str]) -> Source:
+    """Finds a checkpoint on the disk, or else downloads it if the name could be the Hub's."""
     if not isinstance(name, str | os.PathLike):
         raise TypeError(f"a checkpoint is named by a string or a Path, not {type(name).__name__}")
     if not os.fspath(name):
@@ -45,7 +55,7 @@ def locate(name: str | os.PathLike[str]) -> Source:
     return Source([path], None, {}, {})
 
 
-def _may_be_on_the_hub(name: object, path: Path) -> bool:
+def _may_be_on_the_hub(name: str | os.PathLike[str], path: Path) -> bool:
     is_file = path.suffix.lower() in (SUFFIX, ".json", *OTHER_WEIGHTS)
     fits = isinstance(name, str) and _HUB_NAME.fullmatch(name)
     return bool(fits) and not is_file and not path.parent.is_dir()
@@ -98,7 +108,7 @@ def _indexed(index: Path) -> Source:
     return Source(files, index.parent, _config(index.parent), promised)
 
 
-def _config(folder: Path) -> dict[str, Any]:
+def _config(folder: Path) -> JsonObject:
     config = read_object(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
     quantization = config.get("quantization_config")
     if isinstance(quantization, dict) and ORIGINAL_DTYPE in quantization:
@@ -106,6 +116,6 @@ def _config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """Older versions of transformers have another name for the key."""
+def with_dtype(config: JsonObject, dtype: str) -> JsonObject:
+    """Returns the config with this dtype, also under the key that older transformers reads."""
     return config | {"dtype": dtype} | ({"torch_dtype": dtype} if "torch_dtype" in config else {})

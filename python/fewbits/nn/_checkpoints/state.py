@@ -1,4 +1,4 @@
-"""What a checkpoint holds of a model besides its weights' values, and putting that back."""
+"""Saves and restores what a model has besides its weights: input quantizers and simulations."""
 
 import functools
 from collections.abc import Mapping
@@ -91,8 +91,9 @@ def state_of(
     tensors = {**(model.state_dict() if state is None else state), **unapplied.kept_by(model)}
     fetched: dict[int, torch.Tensor] = {}
     for layer, module in model.named_modules(remove_duplicate=False):
-        hook = offloading_hook(module)
-        for attribute, held in (module._parameters | module._buffers).items() if hook else ():
+        if (hook := offloading_hook(module)) is None:
+            continue
+        for attribute, held in (module._parameters | module._buffers).items():
             name = f"{layer}.{attribute}".removeprefix(".")
             if name in tensors and tensors[name].is_meta:
                 tensors[name] = fetched.setdefault(id(held), hook.weights_map[attribute]).data

@@ -5,14 +5,15 @@ Where transformers knows the model, an empty one says so. Otherwise names and sh
 
 import re
 from collections.abc import Container
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from ..._runtime.arguments import FLOAT_DTYPES
+from ..._runtime.json_text import JsonObject
 from ..._tensor import QuantizedTensor
 from .._conversion.convert import candidate_of
-from .._conversion.patterns import Label
+from .._conversion.patterns import Label, Pattern
 from .._conversion.plan import Candidate
 from .._conversion.weights import Weight, weights_of
 from .._layers.kinds import Kind
@@ -20,23 +21,36 @@ from .names import names_in_model
 from .pretrained import empty_model
 from .reading import Checkpoint, grouped
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _EMBEDDING = re.compile(r"(^|\.)(\w*embed\w*|wte|wpe|shared)\.weight$")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
 _ROUTER = re.compile(r"\.(gate|router)\.weight$")
-# Models whose matrices are (inputs, outputs).
+# These models store their matrices as (inputs, outputs).
 _WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt")
 _WITH_TRANSPOSED_EXPERTS = ("gpt_oss", "llama4", "llama4_text")
 
 
 class Found(NamedTuple):
-    names: list[str]  # in the checkpoint
+    """One tensor of a checkpoint.
+
+    Attributes:
+        names: its names in the checkpoint.
+        candidate: what `decide` needs to know of it.
+        with_inputs: the labels whose layers can quantize their input.
+    """
+
+    names: list[str]
     candidate: Candidate
-    # The labels whose layers can quantize their input.
     with_inputs: list[str]
 
 
 def survey(
-    checkpoint: Checkpoint, model: Any, with_embeddings: bool, named: Container[object] = ()
+    checkpoint: Checkpoint,
+    model: "PreTrainedModel | None",
+    with_embeddings: bool,
+    named: Container[Pattern] = (),
 ) -> list[Found]:
     """Returns what each tensor is.
 
@@ -62,8 +76,11 @@ def survey(
     return found
 
 
-def without_embeddings(candidate: Candidate, model: Any, weight: Weight | None) -> Candidate:
-    head = model.get_output_embeddings() if weight else None
+def without_embeddings(
+    candidate: Candidate, model: "PreTrainedModel | None", weight: Weight | None
+) -> Candidate:
+    """Returns the candidate with an obstacle, if it is an embedding or the output head."""
+    head = model.get_output_embeddings() if model and weight else None
     is_head = any(_HEAD.search(label.name) for label in candidate.labels) or (
         weight is not None and any(site.holder is head for site in weight.sites)
     )
@@ -72,7 +89,7 @@ def without_embeddings(candidate: Candidate, model: Any, weight: Weight | None) 
     return candidate
 
 
-def known_model(checkpoint: Checkpoint) -> Any:
+def known_model(checkpoint: Checkpoint) -> "PreTrainedModel | None":
     """Returns an empty model of transformers, or None if that cannot build one."""
     try:
         return empty_model(checkpoint.source)
@@ -81,6 +98,7 @@ def known_model(checkpoint: Checkpoint) -> Any:
 
 
 def _known(names: list[str], outline: torch.Tensor, weight: Weight, own: dict[str, str]) -> Found:
+    """Describes a tensor by the weight that it is in the empty model."""
     stored_as = {own[name]: name for name in names if name in own}
     labels, with_inputs = [], []
     for site in weight.sites:
@@ -92,9 +110,8 @@ def _known(names: list[str], outline: torch.Tensor, weight: Weight, own: dict[st
     return Found(names, candidate, with_inputs)
 
 
-def _guessed(
-    names: list[str], outline: torch.Tensor, config: dict[str, Any], is_named: bool
-) -> Found:
+def _guessed(names: list[str], outline: torch.Tensor, config: JsonObject, is_named: bool) -> Found:
+    """Describes a tensor by its name and its shape alone."""
     name, rank, model_type = names[0], outline.dim(), config.get("model_type")
     is_weight = name.rpartition(".")[2] == "weight"
     # Any other matrix may be a mask or a table of positions, which rounding would ruin.

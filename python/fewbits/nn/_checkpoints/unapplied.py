@@ -1,4 +1,4 @@
-"""Quantization that a checkpoint asks for and fewbits does not apply: of the KV cache and outputs.
+"""Keeps a checkpoint's quantization of the KV cache and of outputs, which fewbits does not apply.
 
 Other readers do apply it, so it must reach every checkpoint that is made from this one. Its scales
 are plain tensors. Its part of the config travels beside them, as a tensor that holds JSON.
@@ -7,12 +7,11 @@ are plain tensors. Its part of the config travels beside them, as a tensor that 
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn
 
-from ..._runtime.json_text import parse_object
+from ..._runtime.json_text import JsonObject, parse_object
 from .names import name_without_wrappers, names_in_model
 
 # This is the last part of the name of a layer's settings, and the whole name of the model's.
@@ -29,13 +28,13 @@ def is_settings(name: str) -> bool:
     return name.rpartition(".")[2] == SETTINGS
 
 
-def settings_of(layout: str, config: Mapping[str, Any]) -> torch.Tensor:
+def settings_of(layout: str, config: JsonObject) -> torch.Tensor:
     """Returns a tensor that holds some keys of a layout's config."""
     text = json.dumps({"version": VERSION, "layout": layout, "config": config})
     return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
 
-def parse_settings(name: str, tensor: torch.Tensor) -> tuple[str, dict[str, Any]]:
+def parse_settings(name: str, tensor: torch.Tensor) -> tuple[str, JsonObject]:
     """Returns the layout, and the keys of its config."""
     if tensor.dtype != torch.uint8 or tensor.dim() != 1:
         raise ValueError(f"{name!r} is not a row of bytes")

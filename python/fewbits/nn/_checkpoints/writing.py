@@ -1,4 +1,4 @@
-"""write_checkpoint."""
+"""Writes a model or its tensors as a checkpoint in any layout."""
 
 import functools
 import json
@@ -7,7 +7,7 @@ import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from torch import nn
 from ..._formats.grammar import scheme as parse
 from ..._runtime import atomic
 from ..._runtime.arguments import choice, integer
+from ..._runtime.json_text import JsonObject
 from ..._tensor import QuantizedTensor
 from ..._tensor import files as _files
 from ..._tensor.files import manifest
@@ -31,13 +32,16 @@ from .source import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, SUFFIX
 from .state import state_of
 from .survey import known_model, survey
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 SHARD_BYTES = 5_000_000_000
 
 
 class Origin(NamedTuple):
     """What a model or a checkpoint hands on to a new checkpoint, besides its tensors."""
 
-    config: Mapping[str, Any] = {}
+    config: Mapping[str, object] = {}
     files: Mapping[str, Path | str] = {}  # Each is a file to copy, or a text.
     aliases: Mapping[str, list[str]] = {}  # These are the layers' names in other readers.
     # What is made from private files is private too. The umask still applies.
@@ -58,12 +62,22 @@ def write_checkpoint(
     warns of what vLLM or transformers cannot load.
 
     Args:
-        tensors: a model of transformers, or what `read_checkpoint` gave, brings its config along.
+        tensors: a model or a dict of tensors. A model of transformers, or what `read_checkpoint`
+            returned, brings its config along.
         path: a folder that is new or empty, or a file that ends in .safetensors. A file is
             replaced only if it is an earlier save of the same tensors in the same schemes.
         layout: "fewbits", "compressed-tensors", "fp8" (in tiles) or "mxfp4" (experts). All but
             the first need a folder, for their config.json.
         shard_bytes: the size past which a folder's weights go on in another file.
+
+    Example:
+        >>> import os, tempfile
+        >>> model = torch.nn.Sequential(torch.nn.Linear(32, 8))
+        >>> _ = fb.nn.convert(model, weights="int4:32")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     fb.nn.write_checkpoint(model, folder, layout="compressed-tensors")
+        ...     sorted(os.listdir(folder))
+        ['config.json', 'model.safetensors']
     """
     chosen = LAYOUTS[choice(layout, "write_checkpoint: layout", LAYOUTS)]
     shard_bytes = integer(shard_bytes, "write_checkpoint: shard_bytes", 1, 2**62)
@@ -84,7 +98,10 @@ def write_checkpoint(
         warnings.warn(f"write_checkpoint: {note}", stacklevel=2)
 
 
-def origin_of(checkpoint: Checkpoint, model: nn.Module | None, layout: type[Layout]) -> Origin:
+def origin_of(
+    checkpoint: Checkpoint, model: "PreTrainedModel | None", layout: type[Layout]
+) -> Origin:
+    """Returns what a checkpoint hands on to one that is made from it."""
     source = checkpoint.source
     return Origin(
         source.config,
@@ -96,7 +113,9 @@ def origin_of(checkpoint: Checkpoint, model: nn.Module | None, layout: type[Layo
     )
 
 
-def check_kinds(checkpoint: Checkpoint, model: nn.Module | None, layout: type[Layout]) -> None:
+def check_kinds(
+    checkpoint: Checkpoint, model: "PreTrainedModel | None", layout: type[Layout]
+) -> None:
     """Refuses a quantized layer that the layout's other readers would take for another kind."""
     if layout.name in (Native.name, checkpoint.layout):
         return
@@ -128,12 +147,12 @@ def _of_model(
     if not is_of_transformers(model):
         return tensors, Origin(), simulated
     if layout is Native:
-        return tensors, _described(model), simulated
-    origin = _described(model)._replace(aliases=names.aliases(model, tensors))
+        return tensors, _origin_of_model(model), simulated
+    origin = _origin_of_model(model)._replace(aliases=names.aliases(model, tensors))
     return _without_ties(model, tensors), origin, simulated
 
 
-def _described(model: Any) -> Origin:
+def _origin_of_model(model: "PreTrainedModel") -> Origin:
     config = json.loads(model.config.to_json_string())
     config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).split(".")[1]}
     if not model.can_generate():
@@ -141,8 +160,10 @@ def _described(model: Any) -> Origin:
     return Origin(config, {"generation_config.json": model.generation_config.to_json_string()})
 
 
-def _without_ties(model: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Other layouts record no ties, but the config does."""
+def _without_ties(
+    model: "PreTrainedModel", tensors: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """Drops the tensors that the config ties to others, since other layouts record no ties."""
     source_of = model.all_tied_weights_keys
     return {
         name: tensor
@@ -236,7 +257,7 @@ def _write_file(
 def _hold_the_same_kind(old: Path, new: Path) -> bool:
     """Returns whether two files of ours differ only in their values, as two steps of a run do."""
 
-    def described(path: Path) -> tuple[dict[str, Any], dict[str, tuple[torch.dtype, torch.Size]]]:
+    def described(path: Path) -> tuple[JsonObject, dict[str, tuple[torch.dtype, torch.Size]]]:
         shard = Shard(path)
         # The length of a setting's JSON depends on its values.
         outlines = {k: (v.dtype, v.shape) for k, v in shard.outlines.items() if not _is_setting(k)}
@@ -291,7 +312,7 @@ def _name_shards(folder: Path, sizes: list[dict[str, int]]) -> dict[str, str]:
     return {INDEX_FILE: json.dumps(index, indent=2) + "\n"} if count > 1 else {}
 
 
-def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+def _without_quantization(config: Mapping[str, object]) -> JsonObject:
     keys = ("quantization_config", "compression_config")
     kept = {key: value for key, value in config.items() if key not in keys}
     if isinstance(text := kept.get("text_config"), dict):

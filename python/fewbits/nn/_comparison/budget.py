@@ -7,8 +7,11 @@ from collections.abc import Sequence
 def choose(
     sizes: Sequence[Sequence[int]], losses: Sequence[Sequence[float]], most: float
 ) -> list[int]:
-    """Each argument is [layer][option]. From the smallest options, it keeps taking the step that
-    saves the most loss a byte and still fits."""
+    """Returns the index of each layer's option, for a total size of at most `most`.
+
+    It starts from the smallest options, and keeps taking the step that saves the most loss for
+    each byte and still fits. `sizes` and `losses` are indexed by layer and then by option.
+    """
     losses = [[loss if math.isfinite(loss) else 1e300 for loss in row] for row in losses]
     rows = list(zip(sizes, losses, strict=True))
     chosen = [min(range(len(size)), key=lambda at: (size[at], loss[at])) for size, loss in rows]

@@ -1,10 +1,10 @@
-"""A language model's perplexity on text, and how far rounding moves its predictions."""
+"""Measures a language model's perplexity, and how far rounding moves its predictions."""
 
 import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -13,31 +13,37 @@ from .._checkpoints.reading import Checkpoint
 from .._extras import first_line, require
 from .layers import Choice, Layer
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 class Quality(NamedTuple):
-    """Each error is the standard error of a mean over tokens."""
+    """A model's perplexity, and its KL divergence from the float model in nats per token.
+
+    Each error is the standard error of a mean over tokens.
+    """
 
     perplexity: float
     perplexity_error: float
-    kl: float  # nats a token, from the float model's predictions
+    kl: float
     kl_error: float
 
 
 def load(
     checkpoint: Checkpoint, text: str, tokens: int, window: int, device: str
-) -> tuple[Any, list[torch.Tensor]]:
-    """The model in float32, and the start of the text cut into windows."""
+) -> tuple["PreTrainedModel", list[torch.Tensor]]:
+    """Returns the model in float32, and the start of the text cut into windows."""
     empty = pretrained.empty_model(checkpoint.source)
     config = empty.config
     if not empty.can_generate() or config.is_encoder_decoder:
         raise ValueError(f"--text needs a causal language model, not a {type(empty).__name__}")
     ids = _tokenized(checkpoint, text)[:tokens]
     if len(ids) < 3:
-        raise ValueError(f"--text gives {len(ids)} tokens, and 3 are the fewest that will do")
+        raise ValueError(f"--text gives {len(ids)} tokens, but at least 3 are needed")
     model = pretrained.built(empty, checkpoint, dtype=torch.float32)
     # The baseline of a simulated checkpoint is its floats.
     pretrained.settings_for(model, checkpoint)._replace(simulated={}).apply(model)
-    if max(ids) >= len(model.get_input_embeddings().weight):
+    if max(ids) >= len(model.get_input_embeddings().get_parameter("weight")):
         raise ValueError(f"the tokenizer in {checkpoint.title} has tokens that the model lacks")
     window = min(
         window, getattr(config.get_text_config(), "max_position_embeddings", None) or window
@@ -61,13 +67,16 @@ def _tokenized(checkpoint: Checkpoint, text: str) -> list[int]:
 
 
 def measure(
-    model: Any,
+    model: "PreTrainedModel",
     layers: Sequence[Layer],
     plans: Sequence[Sequence[Choice]],
     windows: Sequence[torch.Tensor],
     advance: Callable[[], object],
 ) -> list[Quality]:
-    """Of the float model, and then of each plan. A window's predictions are held at a time."""
+    """Returns the quality of the float model, and then that of each plan.
+
+    It works through one window at a time, so that only that window's predictions are in memory.
+    """
     surprises: list[list[torch.Tensor]] = [[] for _ in range(1 + len(plans))]
     divergences: list[list[torch.Tensor]] = [[] for _ in surprises]
     with torch.no_grad():
@@ -89,10 +98,16 @@ def measure(
 
 
 def expected_divergences(
-    model: Any, layers: Sequence[Layer], plans: Sequence[Sequence[Choice]], window: torch.Tensor
+    model: "PreTrainedModel",
+    layers: Sequence[Layer],
+    plans: Sequence[Sequence[Choice]],
+    window: torch.Tensor,
 ) -> list[list[float]]:
-    """What rounding each layer alone would add, up to a factor: its squared errors, weighed by the
-    diagonal of the Fisher information. The labels are the model's own samples, not the text's."""
+    """Estimates the divergence that rounding each layer alone would add, up to a common factor.
+
+    The estimate is the layer's squared errors, weighted by the diagonal of the Fisher information.
+    The labels for that are sampled from the model, and do not come from the text.
+    """
     losses = [[0.0] * len(plans) for _ in layers]
 
     def weigh(index: int, parameter: torch.Tensor) -> None:
@@ -115,12 +130,13 @@ def expected_divergences(
     return losses
 
 
-def _log_probabilities(model: Any, window: torch.Tensor) -> torch.Tensor:
+def _log_probabilities(model: "PreTrainedModel", window: torch.Tensor) -> torch.Tensor:
     return model(window[None], use_cache=False).logits[0, :-1].float().log_softmax(-1)
 
 
 @contextlib.contextmanager
 def _converted(layers: Sequence[Layer], plan: Sequence[Choice]) -> Iterator[None]:
+    """Rounds the layers by a plan for the length of a `with` block."""
     with contextlib.ExitStack() as undo:
         for layer, choice in zip(layers, plan, strict=False):
             assert layer.weight is not None

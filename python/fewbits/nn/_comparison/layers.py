@@ -1,9 +1,9 @@
-"""The layers that are compared, and the size and error of each under a scheme."""
+"""Finds the layers to compare, and gives the size and the error of each under a scheme."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -19,23 +19,34 @@ from .._conversion.siblings import global_scales
 from .._conversion.weights import Weight, weights_of
 from .._layers import kinds
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 class Choice(NamedTuple):
     """How one layer is rounded."""
 
     scheme: Scheme
-    global_scale: torch.Tensor | None  # It has one here if it shares that with its siblings.
+    global_scale: torch.Tensor | None  # This is set if the layer shares it with its siblings.
 
 
 class Layer(NamedTuple):
+    """One weight to compare.
+
+    Attributes:
+        outline: a tensor with its shape, and with the dtype that the checkpoint has.
+        read: returns its values.
+        weight: its place in the model, or None if no model was loaded.
+    """
+
     name: str
     kind: kinds.Kind
-    outline: torch.Tensor  # with the dtype that the checkpoint has
+    outline: torch.Tensor
     read: Callable[[], torch.Tensor]
-    weight: Weight | None  # where there is a model
+    weight: Weight | None
 
     def packing(self, scheme: Scheme) -> Packing | None:
-        """None if the scheme does not suit it, and it stays as it is."""
+        """Returns the packing, or None if the scheme does not suit the layer."""
         try:
             return kinds.packing_for(self.kind, self.outline, scheme)
         except kinds.Unsuitable:
@@ -90,7 +101,9 @@ def of_checkpoint(checkpoint: Checkpoint, skip: Rules, with_embeddings: bool) ->
     ]
 
 
-def of_model(model: Any, checkpoint: Checkpoint, skip: Rules, with_embeddings: bool) -> list[Layer]:
+def of_model(
+    model: "PreTrainedModel", checkpoint: Checkpoint, skip: Rules, with_embeddings: bool
+) -> list[Layer]:
     weights = weights_of(model)
     candidates = [candidate_of(weight) for weight in weights]
     if not with_embeddings:
@@ -127,6 +140,7 @@ def _chosen(
 
 
 def decibels(signal: float, noise: float) -> float:
+    """Returns the ratio of two energies in decibels."""
     if noise == 0:
         return math.inf
     ratio = signal / noise

@@ -1,8 +1,8 @@
-"""Runs a comparison, and gives what `fewbits compare --json` prints."""
+"""Runs a comparison, and returns what `fewbits compare --json` prints."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypedDict
 
 import torch
 
@@ -18,8 +18,43 @@ VERSION = 1
 _WORST_SHOWN = 3
 
 
+class Row(TypedDict, total=False):
+    """What was measured of one scheme, or of the model as it is stored."""
+
+    scheme: str
+    dtype: str
+    bits: float
+    bytes: int
+    snr_db: float
+    worst_layers: list[str]
+    layer_snr_db: dict[str, float]
+    speed: float | None
+    perplexity: float
+    perplexity_error: float
+    kl: float
+    kl_error: float
+
+
+class Report(TypedDict, total=False):
+    """The whole comparison. It has a plan only if there was a budget."""
+
+    model: str
+    version: int
+    layers: int
+    weights: int
+    device: str
+    speed_over: str | None
+    batch: int
+    tokens: int
+    original: Row
+    schemes: list[Row]
+    plan: dict[str, str]
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
+    """The options of `fewbits compare`."""
+
     schemes: Sequence[Scheme]
     skip: Rules
     with_embeddings: bool
@@ -33,12 +68,14 @@ class Request:
 
 @dataclasses.dataclass
 class _Errors:
+    """The energy of each layer, and that of its error under each plan."""
+
     layers: Sequence[Layer]
     signals: list[float] = dataclasses.field(default_factory=list)
-    noises: list[list[float]] = dataclasses.field(default_factory=list)  # [layer][plan]
+    noises: list[list[float]] = dataclasses.field(default_factory=list)
 
 
-def compare(checkpoint: Checkpoint, request: Request) -> dict[str, Any]:
+def compare(checkpoint: Checkpoint, request: Request) -> Report:
     schemes, model, windows = request.schemes, None, list[torch.Tensor]()
     if request.text is None:
         found = layers.of_checkpoint(checkpoint, request.skip, request.with_embeddings)
@@ -75,22 +112,28 @@ def compare(checkpoint: Checkpoint, request: Request) -> dict[str, Any]:
         {checkpoint.tie_of(k): i.outline.nbytes for k, i in checkpoint.unread.items()}.values()
     )
     dtype = str(found[0].outline.dtype).removeprefix("torch.")
-    original = {"dtype": dtype, "bits": 8 * stored / count, "bytes": whole}
-    rows = []
+    original: Row = {"dtype": dtype, "bits": 8 * stored / count, "bytes": whole}
+    rows: list[Row] = []
     for (name, plan), ratio in zip(plans.items(), ratios, strict=True):
         size = sum(row[at] for row, at in zip(sizes, plan, strict=True))
-        row = {"scheme": name, "bits": 8 * size / count, "bytes": whole - stored + size}
+        row: Row = {"scheme": name, "bits": 8 * size / count, "bytes": whole - stored + size}
         rows.append(row | ratio)
     with progress(len(plans) + len(windows) * (1 + len(plans)), "runs") as bar:
         peer = _add_speeds(rows, found, as_schemes, request, bar.update)
         if model is not None:
             qualities = language.measure(model, found, choices, windows, bar.update)
             for row, quality in zip([original, *rows], qualities, strict=True):
-                row |= quality._asdict()
-    report = {
-        **{"version": VERSION, "layers": len(found), "weights": count, "device": request.device},
-        **{"speed_over": peer, "batch": request.batch, "tokens": sum(map(len, windows))},
-        **{"original": original, "schemes": rows},
+                row["perplexity"], row["perplexity_error"], row["kl"], row["kl_error"] = quality
+    report: Report = {
+        "version": VERSION,
+        "layers": len(found),
+        "weights": count,
+        "device": request.device,
+        "speed_over": peer,
+        "batch": request.batch,
+        "tokens": sum(map(len, windows)),
+        "original": original,
+        "schemes": rows,
     }
     if request.budget is not None:
         report["plan"] = {a.name: str(b) for a, b in zip(found, as_schemes[-1], strict=True)}
@@ -110,7 +153,8 @@ def _errors(found: Sequence[Layer], plans: Sequence[Sequence[Choice]], device: s
     return errors
 
 
-def _ratios(errors: _Errors, plan: int) -> dict[str, Any]:
+def _ratios(errors: _Errors, plan: int) -> Row:
+    """Returns the signal-to-noise ratios under one plan: the model's and each layer's."""
     noises = [row[plan] for row in errors.noises]
     triples = zip(errors.layers, errors.signals, noises, strict=True)
     each = {layer.name: decibels(signal, noise) for layer, signal, noise in triples}
@@ -124,12 +168,13 @@ def _ratios(errors: _Errors, plan: int) -> dict[str, Any]:
 
 
 def _add_speeds(
-    rows: Sequence[dict[str, Any]],
+    rows: Sequence[Row],
     found: Sequence[Layer],
     plans: Sequence[Sequence[Scheme]],
     request: Request,
     advance: Callable[[], object],
 ) -> str | None:
+    """Adds each plan's speed to its row, and returns the name of the dtype that it is over."""
     with torch.no_grad():
         timing = Timing(found, request.batch, request.device)
         for row, plan in zip(rows, plans, strict=True):

@@ -11,12 +11,14 @@ from ..._runtime.timing import Side, time_sides
 from .._layers.kinds import Kind
 from .layers import Layer
 
-# Enough that even 4-bit weights leave a CPU's cache between turns.
+# With this many, even 4-bit weights leave a CPU's cache between turns.
 _MOST_WEIGHTS = 1 << 27
 _FLOATS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
 class Timing:
+    """Times a sample of the layers under each plan, beside the faster of two float dtypes."""
+
     def __init__(self, layers: Sequence[Layer], rows: int, device: str) -> None:
         matrices = [i for i, layer in enumerate(layers) if layer.kind is not Kind.CONVOLUTION]
         count = sum(math.prod(layers[i].outline.shape[-2:]) for i in matrices)
@@ -37,12 +39,11 @@ class Timing:
                 self._side(name, [values.to(dtype) for values in self._values.values()])
                 for name, dtype in _FLOATS.items()
             ]
-            self.peer = min(zip(time_sides(peers, device), peers, strict=True), key=lambda p: p[0])[
-                1
-            ]
+            seconds = time_sides(peers, device)
+            self.peer = peers[seconds.index(min(seconds))]
 
     def ratio(self, plan: Sequence[Scheme]) -> float | None:
-        """Our speed over the faster float's, with activations of that float."""
+        """Returns our speed over the faster float dtype's, with activations in that dtype."""
         if self.peer is None:
             return None
         dtype = _FLOATS[self.peer.name]

@@ -1,4 +1,4 @@
-"""convert."""
+"""Converts a model in place."""
 
 import functools
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from ..._runtime.arguments import flag
 from .._extras import require
 from .._layers import inputs, kinds
 from . import installing, old_pickles, simulation
-from .patterns import Rules
+from .patterns import Patterns, Rules, Schemes
 from .plan import Candidate, Decision, decide
 from .siblings import global_scales
 from .summary import Summary
@@ -19,9 +19,9 @@ from .weights import Weight, bytes_of, is_of_transformers, weights_of
 
 def convert(
     model: nn.Module,
-    weights: object = None,
-    activations: object = None,
-    skip: object = (),
+    weights: Schemes | None = None,
+    activations: Schemes | None = None,
+    skip: Patterns | None = (),
     simulate: bool = False,
 ) -> Summary:
     """Quantizes a model's linear, convolution and embedding layers and its experts, in place.
@@ -34,12 +34,23 @@ def convert(
     scheme that would wipe a layer out, raises before anything is changed.
 
     Args:
+        model: any module, or a single layer.
         weights: a scheme, or a dict from patterns to schemes or None. The first match decides.
         activations: the same, for the inputs of those layers. Their scales come from each input,
             until `calibrate` fixes them.
-        skip: patterns of layers to leave. Skipping one of a tied pair skips both.
+        skip: the patterns of layers to leave as they are. Skipping one of a tied pair skips both.
         simulate: keeps the weights as trainable floats, which every product reads rounded. Convert
             again without it to pack them.
+
+    Returns:
+        A summary of what was converted, what was left, and why.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 10))
+        >>> fb.nn.convert(model, weights="nvfp4", skip=["1"]).converted
+        {'0': 'nvfp4'}
+        >>> model(torch.randn(2, 64)).shape
+        torch.Size([2, 10])
     """
     check_model(model, "convert")
     if weights is None and activations is None:
@@ -66,7 +77,8 @@ def convert(
     return summary
 
 
-def check_model(model: object, function: str) -> None:
+def check_model(model: nn.Module, function: str) -> None:
+    """Checks the `model` argument of `function`, and migrates a model from an old pickle."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"{function}: model must be a torch.nn.Module, not {type(model).__name__}")
     if any(map(is_of_transformers, model.modules())):
@@ -75,6 +87,7 @@ def check_model(model: object, function: str) -> None:
 
 
 def candidate_of(weight: Weight) -> Candidate:
+    """Returns what `decide` needs to know of a weight."""
     labels = [site.label for site in weight.sites]
     parts = 3 if weight.sites[0].attribute == "in_proj_weight" else 1
     return Candidate(labels, weight.tensor, weight.kind, weight.obstacle, parts)

@@ -68,11 +68,11 @@ def retire(layer: nn.Module) -> None:
     if not isinstance(layer, TrainingLayer):
         return
     layer.weights = None
-    if (torchs := layer._plain_class()) is None:
+    if (plain_class := layer._plain_class()) is None:
         return
     if layer.activations is not None:
         attach_input(layer, parse(layer.activations))
-    layer._become(torchs)
+    layer._become(plain_class)
 
 
 def settle(model: nn.Module) -> None:
@@ -90,7 +90,10 @@ def settle(model: nn.Module) -> None:
 
 
 def forbid_nested_tensors(model: nn.Module) -> None:
-    """torch's encoder looks only at its first layer before it makes its input a nested tensor."""
+    """Stops torch's encoders from giving converted layers a nested tensor.
+
+    An encoder looks only at its first layer before it decides to use one.
+    """
     for encoder in model.modules():
         if isinstance(encoder, nn.TransformerEncoder) and any(map(is_converted, encoder.modules())):
             encoder.use_nested_tensor = False

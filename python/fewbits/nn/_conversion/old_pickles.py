@@ -15,6 +15,7 @@ from .weights import weights_of
 
 
 def migrate(model: nn.Module) -> None:
+    """Replaces any hooks of format version 1 in the model with policies."""
     schemes, is_old = {}, False
     for module in model.modules():
         for path, (asked, _) in vars(module).pop("_simulated", {}).items():
@@ -34,6 +35,7 @@ def migrate(model: nn.Module) -> None:
 
 
 def _old_hook(layer: nn.Module, *_: object) -> None:
+    """Stands for every old hook, whatever its arguments were."""
     migrate(layer)
 
 

@@ -3,12 +3,20 @@
 import fnmatch
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..._formats.grammar import scheme as parse
-from ..._formats.schemes import Scheme
+from ..._formats.schemes import Scheme, SchemeLike
 
 Pattern = str | re.Pattern[str] | type
+Patterns = Pattern | Iterable[Pattern]
+# A dict's key type is invariant, so each usual kind of key is listed.
+Schemes = (
+    SchemeLike
+    | Mapping[str, SchemeLike | None]
+    | Mapping[type, SchemeLike | None]
+    | Mapping[Pattern, SchemeLike | None]
+)
 
 
 class Label(NamedTuple):
@@ -19,9 +27,13 @@ class Label(NamedTuple):
 
 
 class Rules:
-    """Patterns with a scheme or None each. The first that matches decides."""
+    """A list of patterns, each with a scheme or None. The first that matches a layer decides.
 
-    def __init__(self, pairs: Iterable[tuple[Any, Any]], argument: str) -> None:
+    Attributes:
+        argument: the name by which errors refer to the list.
+    """
+
+    def __init__(self, pairs: Iterable[tuple[Pattern, SchemeLike | None]], argument: str) -> None:
         self.argument = argument
         self.patterns: list[Pattern] = []
         self.schemes: list[Scheme | None] = []
@@ -38,18 +50,20 @@ class Rules:
                 raise type(error)(f"{argument}: {error}") from None
 
     @classmethod
-    def of_schemes(cls, schemes: object, argument: str) -> "Rules":
+    def of_schemes(cls, schemes: Schemes | None, argument: str) -> "Rules":
+        """Returns the rules for one scheme, or for a dict from patterns to schemes."""
         if schemes is None:
             return cls((), argument)
         return cls(schemes.items() if isinstance(schemes, Mapping) else [("*", schemes)], argument)
 
     @classmethod
-    def of_patterns(cls, patterns: object, argument: str) -> "Rules":
+    def of_patterns(cls, patterns: Patterns | None, argument: str) -> "Rules":
+        """Returns the rules for one pattern or several, none of which has a scheme."""
         if patterns is None:
             return cls((), argument)
-        is_several = isinstance(patterns, Iterable) and not isinstance(patterns, str | type)
-        listed: Any = patterns if is_several else [patterns]
-        return cls(((pattern, None) for pattern in listed), argument)
+        if isinstance(patterns, str | type) or not isinstance(patterns, Iterable):
+            return cls([(patterns, None)], argument)
+        return cls(((pattern, None) for pattern in patterns), argument)
 
     def match(self, labels: Sequence[Label]) -> dict[str, int]:
         """Returns the index of each name's first pattern. A pattern that matches none raises."""

@@ -16,19 +16,37 @@ from .safe_schemes import check_suits_inputs, check_suits_weight
 
 
 class Candidate(NamedTuple):
-    labels: Sequence[Label]  # more than one if it is tied
-    outline: torch.Tensor  # with its shape and dtype
+    """A weight that may be converted.
+
+    Attributes:
+        labels: its names. A tied weight has several.
+        outline: a tensor with its shape and dtype, which may be on the meta device.
+        kind: its kind, or None if it is not the weight of a known layer.
+        obstacle: why it cannot be converted, or None.
+        parts: how many equal parts its layer may split its rows into.
+    """
+
+    labels: Sequence[Label]
+    outline: torch.Tensor
     kind: Kind | None
     obstacle: str | None
-    parts: int = 1  # that its layer may cut its rows into
+    parts: int = 1
 
 
 @dataclasses.dataclass
 class Decision:
+    """What becomes of a weight.
+
+    Attributes:
+        scheme, packing: how it is quantized, or None if it is left as it is.
+        reason: why it is left.
+        inputs: the scheme of each of its layers' inputs, by the name of the layer's weight.
+    """
+
     scheme: Scheme | None = None
     packing: Packing | None = None
-    reason: str | None = None  # why it is left
-    inputs: dict[str, Scheme] = dataclasses.field(default_factory=dict)  # by label
+    reason: str | None = None
+    inputs: dict[str, Scheme] = dataclasses.field(default_factory=dict)
 
 
 def decide(

@@ -1,4 +1,4 @@
-"""Weights that stay trainable floats, and are rounded whenever a product reads them."""
+"""Keeps weights as trainable floats, which are rounded whenever a product reads them."""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,6 +16,7 @@ from .weights import Weight, offloading_hook
 
 
 def simulation_of(weight: Weight) -> Simulation | None:
+    """Returns how a float weight is rounded, or None if it is packed or not simulated."""
     site = weight.sites[0]
     policy = converted.policies_of(site.holder).get(site.attribute)
     is_packed = isinstance(weight.tensor, QuantizedTensor)

@@ -1,4 +1,4 @@
-"""What a conversion or a calibration did."""
+"""Reports what a conversion or a calibration did."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -15,8 +15,16 @@ class Summary:
     Attributes:
         converted: the scheme of each weight that was rounded.
         activations: the scheme of each input that is now quantized, or was calibrated.
-        left: why each other layer, or a part of one, is as it was.
-        bytes_before, bytes_after: of the parameters and buffers, with tied ones counted once.
+        left: the reason why each other layer, or a part of one, was left as it is.
+        bytes_before, bytes_after: the size of the parameters and buffers. Tied ones count once.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 10))
+        >>> summary = fb.nn.convert(model, weights="int8:row", skip=["1"])
+        >>> summary.left
+        {'1': 'skipped'}
+        >>> summary.bytes_before, summary.bytes_after
+        (19240, 7208)
     """
 
     __module__ = "fewbits.nn"

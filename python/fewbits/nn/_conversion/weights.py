@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import nn
@@ -14,18 +14,22 @@ from .._layers.kinds import Kind
 from .._layers.weight_tensor import WeightTensor
 from .patterns import Label, layer_name
 
+if TYPE_CHECKING:
+    from accelerate.hooks import AlignDevicesHook
+    from transformers import PreTrainedModel
+
 _OWN_TYPES = (torch.Tensor, nn.Parameter, QuantizedTensor, WeightTensor)
 _ADAPTER = re.compile(r"(^|[._])lora([._]|$)", re.IGNORECASE)
 _IS_ADAPTER = "an adapter, which stays trainable"
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
-# Stacked experts that are (experts, inputs, outputs) and do not say so.
+# These classes stack their experts as (experts, inputs, outputs), and do not say so.
 _TRANSPOSED_EXPERTS = ("Llama4TextExperts", "GptOssExperts", "Qwen3VLMoeTextExperts")
 
 
 @dataclasses.dataclass
 class Site:
-    """One name of a parameter."""
+    """One place where a model holds a parameter. A tied parameter has several."""
 
     label: Label
     holder: nn.Module
@@ -72,6 +76,7 @@ class Weight:
 
     @property
     def obstacle(self) -> str | None:
+        """Returns why the weight cannot be converted, or None if it can."""
         for site in self.sites:
             if site.obstacle:
                 is_first = site is self.sites[0]
@@ -79,10 +84,11 @@ class Weight:
         return None
 
     def lies_like_the_first(self, site: Site) -> bool:
-        """If not, it is the transpose."""
-        return _steps(site.tensor) == _steps(self.tensor)
+        """Says whether a site holds the tensor as the first one does, and not its transpose."""
+        return _sizes_and_strides(site.tensor) == _sizes_and_strides(self.tensor)
 
     def replace(self, tensor: torch.Tensor, requires_grad: bool = False) -> None:
+        """Puts a new parameter in every site, so that they stay tied."""
         new = nn.Parameter(tensor, requires_grad)
         are_alike = [self.lies_like_the_first(site) for site in self.sites]
         for site, is_alike in zip(self.sites, are_alike, strict=True):
@@ -91,35 +97,35 @@ class Weight:
 
 
 def weights_of(model: nn.Module) -> list[Weight]:
-    """Every parameter, in the model's order."""
+    """Returns every parameter once, in the model's order."""
     found: dict[Hashable, Weight] = {}
     for site in _sites(model, "", (), False, None):
         found.setdefault(memory_of(site.tensor), Weight([])).sites.append(site)
     return list(found.values())
 
 
-def is_of_transformers(module: nn.Module) -> bool:
-    """By name, since transformers is slow to import and may be absent."""
+def is_of_transformers(module: nn.Module) -> "TypeGuard[PreTrainedModel]":
+    """Says whether it is a model of transformers, without the slow import of that package."""
     return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
 
 
 def memory_of(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied tensors, and for a matrix and its transpose."""
+    """Returns a key that is equal for tied tensors, and for a matrix and its transpose."""
     is_plain = type(tensor) in _OWN_TYPES
     if not is_plain or tensor.layout != torch.strided or not tensor.data_ptr():
         return id(tensor)
-    steps = sorted(_steps(tensor)) if tensor.dim() == 2 else _steps(tensor)
+    steps = sorted(_sizes_and_strides(tensor)) if tensor.dim() == 2 else _sizes_and_strides(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, *steps
 
 
 def bytes_of(model: nn.Module) -> int:
-    """Of its parameters and buffers, each piece of memory once."""
+    """Returns the size of the model's parameters and buffers. Tied ones count once."""
     tensors = (*model.parameters(), *model.buffers())
     dense = (t for t in tensors if not nn.parameter.is_lazy(t) and t.layout == torch.strided)
     return sum({memory_of(tensor): tensor.nbytes for tensor in dense}.values())
 
 
-def _steps(tensor: torch.Tensor) -> list[tuple[int, int]]:
+def _sizes_and_strides(tensor: torch.Tensor) -> list[tuple[int, int]]:
     return list(zip(tensor.shape, tensor.stride(), strict=True))
 
 
@@ -152,7 +158,7 @@ def _sites(
             yield from _sites(child, f"{prefix}{name}.", classes, is_read, obstacle)
 
 
-def offloading_hook(module: nn.Module) -> Any:
+def offloading_hook(module: nn.Module) -> "AlignDevicesHook | None":
     """Returns accelerate's hook that brings the module's weights in for each call, or None."""
     hook = vars(module).get("_hf_hook")
     return next((h for h in getattr(hook, "hooks", [hook]) if getattr(h, "offload", False)), None)

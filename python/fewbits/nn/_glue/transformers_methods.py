@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig
 from transformers.modeling_utils import PreTrainedModel
 
 from ..._tensor import QuantizedTensor
@@ -25,7 +26,7 @@ _resize = PreTrainedModel.resize_token_embeddings
 
 
 @functools.wraps(_save_pretrained)
-def _save_converted(model: Any, *args: Any, **kwargs: Any) -> Any:
+def _save_converted(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
     """Saves in our layout if any layer is converted, however and whenever that was done."""
     old_pickles.migrate(model)
     quantizer = getattr(model, "hf_quantizer", None)
@@ -52,7 +53,10 @@ def _save_converted(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _changed(owner: object, changes: Mapping[str, object]) -> Iterator[None]:
+def _changed(
+    owner: PreTrainedModel | PreTrainedConfig, changes: Mapping[str, object]
+) -> Iterator[None]:
+    """Sets some attributes for the length of a `with` block."""
     before = {name: vars(owner)[name] for name in changes if name in vars(owner)}
     vars(owner).update(changes)
     try:
@@ -64,15 +68,16 @@ def _changed(owner: object, changes: Mapping[str, object]) -> Iterator[None]:
 
 
 @functools.wraps(_memory_footprint)
-def _packed_footprint(model: Any, *args: Any, **kwargs: Any) -> int:
+def _packed_footprint(model: PreTrainedModel, *args: Any, **kwargs: Any) -> int:
+    """Counts each packed weight by the bytes that it really takes."""
     packed = [p for p in model.parameters() if isinstance(p, QuantizedTensor)]
     saved = sum(p.numel() * p.element_size() - p.nbytes for p in packed)
     return int(_memory_footprint(model, *args, **kwargs) - saved)
 
 
 @functools.wraps(_resize)
-def _resize_converted(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """transformers replaces an untied head with a new float layer, which is converted alike."""
+def _resize_converted(model: PreTrainedModel, *args: Any, **kwargs: Any) -> nn.Embedding:
+    """Converts the new float head that transformers makes, as the old head was converted."""
     old = model.get_output_embeddings()
     embeddings = _resize(model, *args, **kwargs)
     new = model.get_output_embeddings()

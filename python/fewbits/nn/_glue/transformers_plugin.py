@@ -34,6 +34,8 @@ _NOT_PARAMETERS = rf"\.({'|'.join(Buffers._fields)}|{re.escape(inputs.STATE_SUFF
 
 
 class Config(QuantizationConfigMixin):
+    """The `quantization_config` of a model in our layout."""
+
     def __init__(self, version: int = native.CONFIG_VERSION, **_: object) -> None:
         self.quant_method = native.Native.name  # type: ignore[assignment]
         self.version = version
@@ -48,17 +50,21 @@ class _Stored(NamedTuple):
 
 
 class Quantizer(HfQuantizer):
-    # So that transformers does not ask it to quantize floats.
+    """Saves and loads converted models for transformers."""
+
+    # With this, transformers does not ask it to quantize floats.
     requires_calibration = True
     is_trainable = True
     is_compileable = True
-    # What the caller of save_pretrained gave in place of the model's state dict.
+    # The caller of save_pretrained may have given this in place of the model's state dict.
     given_state: Mapping[str, torch.Tensor] | None = None
 
     def is_serializable(self, *_: object, **__: object) -> bool:
         return True
 
-    def get_state_dict_and_metadata(self, model: PreTrainedModel, *_: object, **__: object) -> Any:
+    def get_state_dict_and_metadata(
+        self, model: PreTrainedModel, *_: object, **__: object
+    ) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         tensors, simulated = state_of(model, self.given_state)
         layout, entries = native.Native(has_config=True), dict[str, torch.Tensor]()
         for (first, *others), get in grouped(tensors):
@@ -73,7 +79,9 @@ class Quantizer(HfQuantizer):
                 layout.tie(name, first)
         return entries, layout.metadata()
 
-    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> Any:
+    def _process_model_before_weight_loading(
+        self, model: PreTrainedModel, **options: Any
+    ) -> PreTrainedModel:
         files = [Path(file) for file in options["checkpoint_files"] or ()]
         config = {"quantization_config": self.quantization_config.to_dict()}
         self._checkpoint = checkpoint = Checkpoint(Source(files, files[0].parent, config, {}))
@@ -92,7 +100,7 @@ class Quantizer(HfQuantizer):
         for own, stored in self._stored.items():
             if (shape := stored.outline.shape) != (wanted := self._floats[own].shape):
                 raise ValueError(f"{own!r} has the shape {list(shape)}, not {list(wanted)}")
-        model.initialize_weights = functools.partial(self._initialize_the_rest, model)
+        vars(model)["initialize_weights"] = functools.partial(self._initialize_the_rest, model)
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         # These are loaded, though the files have no entry of their names.
         absent = {rf"^{re.escape(own)}$" for own in self._stored}
@@ -104,7 +112,7 @@ class Quantizer(HfQuantizer):
         model._keys_to_ignore_on_load_unexpected = {*ignored, *ours}
         return model
 
-    def _initialize_the_rest(self, model: Any) -> None:
+    def _initialize_the_rest(self, model: PreTrainedModel) -> None:
         """Hides the stand-ins while transformers fills in what no checkpoint holds.
 
         That code may work out values from a weight's shape, so it sees the empty floats again.
@@ -117,10 +125,10 @@ class Quantizer(HfQuantizer):
                     held = model.get_submodule(layer)._parameters
                     undo.callback(held.__setitem__, attribute, parameter)
                     held[attribute] = self._floats[name]
-                    held[attribute]._is_hf_initialized = True
+                    vars(self._floats[name])["_is_hf_initialized"] = True
             model.initialize_weights()
 
-    def _finds_no_place(self, model: Any) -> bool:
+    def _finds_no_place(self, model: PreTrainedModel) -> bool:
         """Says whether transformers will make some weights from others, as it stacks experts."""
         items = self._checkpoint.unread
         packed = [k for k, item in items.items() if isinstance(item.outline, QuantizedTensor)]
@@ -128,18 +136,24 @@ class Quantizer(HfQuantizer):
         unfilled = self._floats.keys() - {*self._own_names.values(), *tied, *tied.values()}
         return bool(unfilled and {*packed, *self._settings.names} - self._own_names.keys())
 
-    def param_needs_quantization(self, model: Any, param_name: str, **_: object) -> bool:
+    def param_needs_quantization(
+        self, model: PreTrainedModel, param_name: str, **_: object
+    ) -> bool:
         """Says whether it may be a stand-in, whose shape is then not checked."""
         return param_name in self._stored or self._is_rearranged
 
-    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
-        """`device_map="auto"` places the weights by this."""
+    def param_element_size(
+        self, model: PreTrainedModel, param_name: str, param: torch.Tensor
+    ) -> float:
+        """Returns the bytes of one packed element, by which `device_map="auto"` plans."""
         stored = self._stored.get(param_name)
         if stored is None or not isinstance(stored.outline, QuantizedTensor):
             return param.element_size()
         return stored.outline.nbytes / max(param.numel(), 1)
 
-    def _process_model_after_weight_loading(self, model: Any, **_: object) -> Any:
+    def _process_model_after_weight_loading(
+        self, model: PreTrainedModel, **_: object
+    ) -> PreTrainedModel:
         checkpoint, stored = self._checkpoint, self._stored
         settings = self._settings.renamed(self._own_names)
         if self._is_rearranged:
@@ -155,21 +169,22 @@ class Quantizer(HfQuantizer):
         settings.apply(model)
         unapplied.keep(model, unapplied.among(checkpoint, model))
         # With this set, transformers refuses .half() and .float(), which packed weights can do.
-        model.is_quantized = False
+        vars(model)["is_quantized"] = False
         # With this, some layers take other steps than they did before they were saved.
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 vars(module.config).pop("_is_quantized", None)
-        model.hf_quantizer = Quantizer(self.quantization_config)
+        vars(model)["hf_quantizer"] = Quantizer(self.quantization_config)
         return model
 
-    def _install(self, model: Any, stored: Mapping[str, _Stored]) -> None:
+    def _install(self, model: PreTrainedModel, stored: Mapping[str, _Stored]) -> None:
         """Puts the weights in, tied as the checkpoint has them, since all stand-ins look alike."""
         loaded = dict(model.named_parameters(remove_duplicate=False))
         unread = self._checkpoint.unread
         ties = {own: unread[name].tie for name, own in self._own_names.items() if name in unread}
         by_parameter = {id(loaded[name]): each for name, each in stored.items()}
-        kept_wide = model._get_dtype_plan(model.config.dtype)
+        own_dtype = model.config.dtype
+        kept_wide = model._get_dtype_plan(own_dtype) if isinstance(own_dtype, torch.dtype) else {}
         made = {
             (ties[name], parameter.device, parameter.dtype): parameter
             for name, parameter in loaded.items()
@@ -217,7 +232,7 @@ class _Offloaded(Mapping[str, torch.Tensor]):
         return 1
 
 
-def _is_on_disk(model: Any, name: str) -> bool:
+def _is_on_disk(model: PreTrainedModel, name: str) -> bool:
     places = getattr(model, "hf_device_map", {}).items()
     return any(at == "disk" and f"{name}.".startswith(part and f"{part}.") for part, at in places)
 

@@ -20,10 +20,20 @@ from . import products
 from .kinds import Kind
 from .policy import Policy
 from .products import Function, Product, Window
-from .weight_tensor import Origin, WeightTensor, inner_of, marked, policy_of, stand_in, unwrapped
+from .weight_tensor import (
+    Arguments,
+    Keywords,
+    Origin,
+    WeightTensor,
+    inner_of,
+    marked,
+    policy_of,
+    stand_in,
+    unwrapped,
+)
 
-Arguments = Sequence[Any]
-Keywords = dict[str, Any]
+# One of torch's functions may return anything.
+Returned = Any
 Change = Callable[[torch.Tensor], torch.Tensor]
 
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
@@ -50,7 +60,7 @@ class LayerCall(TorchFunctionMode):
         types: Sequence[type],
         args: Arguments = (),
         kwargs: Keywords | None = None,
-    ) -> Any:
+    ) -> Returned:
         kwargs = kwargs or {}
         if self.sharded is not None and (own := self.policy) is not None:
             args, kwargs = _mapped(
@@ -61,6 +71,7 @@ class LayerCall(TorchFunctionMode):
         return _run(func, args, kwargs, self)
 
     def policy_for(self, x: object) -> Policy | None:
+        """Returns the policy for `x` in this call, if it is a weight or was computed from one."""
         carried = policy_of(x)
         if carried is not None:
             return self.policy if carried is self.carried else carried
@@ -75,7 +86,7 @@ class LayerCall(TorchFunctionMode):
         self.operands.append((policy, has_gradient, policy.operand(weight)))
         return self.operands[-1][2]
 
-    def read(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+    def read(self, func: Function, args: Arguments, kwargs: Keywords) -> Returned:
         """Runs a function that is neither a product nor a view."""
         is_written = products.writes(func) and policy_of(args[0] if args else kwargs.get("tensor"))
         if is_written:
@@ -88,14 +99,17 @@ class LayerCall(TorchFunctionMode):
             self.computed += tensors_among([result], {})
         return result
 
-    def result(self, y: Any) -> Any:
+    def result(self, y: Returned) -> Returned:
         """Returns the forward's result, in which any part of a weight is rounded."""
         if not any(isinstance(x, WeightTensor) for x in tensors_among([y], {})):
             return y
         return _mapped([y], {}, lambda x: _operand(x, self))[0][0]
 
 
-def _run(func: Function, args: Arguments, kwargs: Keywords, call: LayerCall | None = None) -> Any:
+def _run(
+    func: Function, args: Arguments, kwargs: Keywords, call: LayerCall | None = None
+) -> Returned:
+    """Runs one of torch's functions on arguments of which some may carry a policy."""
     tensors = tensors_among(args, kwargs)
     weights = [x for x in tensors if policy_of(x) is not None]
     if not weights and call is None:
@@ -128,8 +142,9 @@ def _run(func: Function, args: Arguments, kwargs: Keywords, call: LayerCall | No
 
 
 def _multiply(
-    func: Function, product: Product, args: list[Any], kwargs: Keywords, call: LayerCall | None
-) -> Any:
+    func: Function, product: Product, args: Arguments, kwargs: Keywords, call: LayerCall | None
+) -> Returned:
+    """Runs a product, with its weight rounded and its input quantized as the policy says."""
     first = len(product.arguments) - 2
     pair = args[first : first + 2]
     policies = [policy_of(x) if call is None else call.policy_for(x) for x in pair]
@@ -175,7 +190,7 @@ def _operand(x: torch.Tensor, call: LayerCall | None) -> torch.Tensor:
 
 def _derived(
     func: Function, args: Arguments, kwargs: Keywords, source: torch.Tensor, is_copy: bool
-) -> Any:
+) -> Returned:
     """Calls `func` on the floats, and lets each result stand for the same call on the operands."""
     result, policy = _on_floats(func, args, kwargs), policy_of(source)
     assert policy is not None
@@ -188,7 +203,7 @@ def _derived(
     policies = [policy_of(x) for x in tensors_among(args, kwargs)]
     is_simulated = any(each is not None and each.simulation is not None for each in policies)
 
-    def wrapped(inner: Any, position: "int | None") -> Any:
+    def wrapped(inner: object, position: "int | None") -> Returned:
         if not isinstance(inner, torch.Tensor) or not inner.is_floating_point():
             return inner
         if isinstance(source, WeightTensor):
@@ -202,7 +217,7 @@ def _derived(
             tensor, inner._policy = inner, policy
         elif (tensor := _computed(inner, policy)) is inner:
             return inner
-        is_turned = func is torch.Tensor.contiguous and _has_rows(inner) != _has_rows(held)
+        is_turned = func is torch.Tensor.contiguous and _is_row_major(inner) != _is_row_major(held)
         tensor._is_turned = is_turned != getattr(source, "_is_turned", False)
         return tensor
 
@@ -218,7 +233,7 @@ def _computed(values: torch.Tensor, policy: Policy) -> torch.Tensor:
     return stand_in(values, policy, Origin(unwrapped, (values,), {}, None, False, None), False)
 
 
-def _has_rows(x: torch.Tensor) -> bool:
+def _is_row_major(x: torch.Tensor) -> bool:
     return x.dim() < 2 or x.stride(-1) <= x.stride(-2)
 
 
@@ -228,6 +243,7 @@ def _is_uncopied(weight: torch.Tensor) -> bool:
 
 
 def _versions(result: torch.Tensor, args: Arguments, kwargs: Keywords) -> list[int] | None:
+    """Returns the version counters of a copy and its sources, which show any later write."""
     if is_compiling():
         return None
     with torch._C.DisableTorchFunction():
@@ -247,12 +263,16 @@ def _is_spread(weight: torch.Tensor, tensors: Sequence[torch.Tensor], is_sum: bo
     return is_part or torch.broadcast_shapes(shape, others[0].shape) != shape
 
 
-def _on_operands(func: Function, args: Arguments, kwargs: Keywords, call: LayerCall | None) -> Any:
+def _on_operands(
+    func: Function, args: Arguments, kwargs: Keywords, call: LayerCall | None
+) -> Returned:
+    """Calls `func` with each weight replaced by what a product would read."""
     args, kwargs = _mapped(args, kwargs, lambda x: _operand(x, call))
     return func(*args, **kwargs)
 
 
-def _on_floats(func: Function, args: Arguments, kwargs: Keywords) -> Any:
+def _on_floats(func: Function, args: Arguments, kwargs: Keywords) -> Returned:
+    """Calls `func` on the values that the weights hold, as if they had no policies."""
     if not is_compiling() and func in _BACKWARD_PASSES:
         return _backward(func, args, kwargs)
     first = args[0] if args else None
@@ -274,7 +294,7 @@ def _on_floats(func: Function, args: Arguments, kwargs: Keywords) -> Any:
     return result
 
 
-def _backward(func: Function, args: Arguments, kwargs: Keywords) -> Any:
+def _backward(func: Function, args: Arguments, kwargs: Keywords) -> Returned:
     """Runs a backward pass with policies still in force, since it may repeat a forward pass."""
     if kwargs.get("materialize_grads"):
         gradients = _backward(func, args, kwargs | {"materialize_grads": False})
@@ -291,8 +311,10 @@ def _backward(func: Function, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _mapped(args: Arguments, kwargs: Keywords, change: Change) -> tuple[list[Any], Keywords]:
-    def changed(value: Any) -> Any:
-        if type(value) in (list, tuple):
+    """Applies `change` to each tensor among the arguments, also inside lists and tuples."""
+
+    def changed(value: object) -> object:
+        if type(value) is list or type(value) is tuple:
             return type(value)([changed(each) for each in value])
         return change(value) if isinstance(value, torch.Tensor) else value
 
@@ -306,7 +328,7 @@ def _torch_function(
     types: Sequence[type],
     args: Arguments = (),
     kwargs: Keywords | None = None,
-) -> Any:
+) -> Returned:
     if not is_compiling() and CompileContext.try_get() is not None:
         if torch.compiler.is_exporting() and torch.__version__ < "2.10":
             # That export reads a parameter past its layer, and would leave it unrounded.

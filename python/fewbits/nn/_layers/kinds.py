@@ -1,6 +1,6 @@
-"""The kinds of weight, and how a scheme lies on each.
+"""Says what kinds of weight there are, and how a scheme applies to each.
 
-A scheme is written for a matrix of outputs by inputs. Here it is turned to a layer's own axes.
+A scheme is written for a matrix of outputs by inputs. Here it is mapped to a layer's own axes.
 """
 
 import enum
@@ -17,6 +17,8 @@ from ..._tensor.quantize import min_max, quantize
 
 
 class Kind(enum.Enum):
+    """A kind of weight. Each value names the weight's axes."""
+
     LINEAR = "(outputs, inputs)"
     EMBEDDING = "(tokens, features)"
     TRANSPOSED = "(inputs, outputs)"
@@ -34,11 +36,11 @@ class Kind(enum.Enum):
 
 
 class Unsuitable(ValueError):
-    """Why a layer is left as it is."""
+    """A scheme does not suit a layer, which is then left as it is. The message says why."""
 
 
 def packing_for(kind: Kind, weight: torch.Tensor, scheme: Scheme) -> Packing:
-    """With the reduction axis innermost, which is how the kernels read it fastest."""
+    """Returns a weight's packing. The reduction axis is innermost, where kernels read fastest."""
     shape, rank = tuple(weight.shape), weight.dim()
     order = list(range(rank))
     if kind is Kind.CONVOLUTION:
@@ -51,15 +53,15 @@ def packing_for(kind: Kind, weight: torch.Tensor, scheme: Scheme) -> Packing:
     elif scheme.block == "tensor":
         scheme = changed(scheme, block="axis0") if kind.is_stacked else scheme
     elif scheme.block is not None:
-        block, follows_inputs = _as_runs(scheme)
+        block, follows_inputs = _block_and_direction(scheme)
         along = inputs if follows_inputs else outputs
         if kind.is_transposed or kind.is_stacked:
             scheme = changed(scheme, block=block, along=-1 if along == rank - 1 else along)
     return packing_of(scheme, shape, order)
 
 
-def _as_runs(scheme: Scheme) -> tuple[str | int, bool]:
-    """The block as "row" or a length, and whether it follows the inputs."""
+def _block_and_direction(scheme: Scheme) -> tuple[str | int, bool]:
+    """Returns the block as "row" or a length, and whether it runs along the inputs."""
     channels = scheme._channel_axis
     axis = scheme.along if channels is None else channels
     if not -2 <= axis < 2:
@@ -75,7 +77,7 @@ def _filter_packing(weight: torch.Tensor, scheme: Scheme) -> Packing:
     if isinstance(scheme.block, tuple):
         raise Unsuitable("tiles are for matrices")
     if scheme.block not in (None, "tensor"):
-        block, follows_inputs = _as_runs(scheme)
+        block, follows_inputs = _block_and_direction(scheme)
         if block == "row":
             scheme = changed(scheme, block="axis0" if follows_inputs else "axis1", along=-1)
         else:
@@ -85,23 +87,36 @@ def _filter_packing(weight: torch.Tensor, scheme: Scheme) -> Packing:
     order = own if weight.shape[1] == 1 else (0, *own[2:], 1)
     packing = packing_of(scheme, weight.shape, order)
     has_short_blocks = isinstance(scheme.block, int) and weight.shape[1] < scheme.block
-    # Where its scales would outweigh 16-bit floats.
+    # With so few channels, the scales can make the filter larger than it is in 16-bit floats.
     if has_short_blocks and empty(packing, weight.dtype, "meta").nbytes >= 2 * weight.numel():
         raise Unsuitable("too few input channels for its blocks")
     return packing
 
 
 def empty(packing: Packing, dtype: torch.dtype, device: torch.device | str) -> QuantizedTensor:
+    """Returns a packed tensor whose buffers are allocated but not filled."""
     return QuantizedTensor(packing, packing.allocate(torch.device(device)), dtype)
 
 
 def packed(
-    weight: torch.Tensor, packing: Packing, **scales: torch.Tensor | None
+    weight: torch.Tensor,
+    packing: Packing,
+    scale: torch.Tensor | None = None,
+    zero_point: torch.Tensor | None = None,
+    global_scale: torch.Tensor | None = None,
 ) -> QuantizedTensor:
+    """Quantizes a weight into this packing. Scales that are not given come from its values."""
     out = empty(packing, weight.dtype, weight.device)
     if weight.is_meta:
         return out
-    return quantize(weight.detach(), packing.scheme, out=out, **scales)  # type: ignore[arg-type]
+    return quantize(
+        weight.detach(),
+        packing.scheme,
+        scale=scale,
+        zero_point=zero_point,
+        global_scale=global_scale,
+        out=out,
+    )
 
 
 def ends_of(weight: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""How a weight carries its policy.
+"""Lets a weight carry its policy.
 
 A float weight stays the same parameter, and becomes a WeightTensor. A packed one stays a
 QuantizedTensor. Either has a `_policy`, which interception.py acts on.
@@ -6,7 +6,7 @@ QuantizedTensor. Either has a `_policy`, which interception.py acts on.
 
 import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, SupportsIndex, cast
 
 import torch
 from torch import nn
@@ -21,12 +21,17 @@ from .products import Function
 _PLACEHOLDER = torch.empty(0, device="cpu")
 
 
+# These belong to a call of any of torch's functions, so they can have any type.
+Arguments = Sequence[Any]
+Keywords = dict[str, Any]
+
+
 class Origin(NamedTuple):
     """The call that made a tensor from weights, to be repeated on their rounded values."""
 
     func: Function
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
+    args: Arguments
+    kwargs: Keywords
     # This says which of several results the tensor is.
     position: int | None
     is_copy: bool
@@ -65,10 +70,10 @@ class WeightTensor(torch.Tensor):
 
     # Copies and pickles are ordinary tensors. A layer gives its own their policies again.
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+    def __deepcopy__(self, memo: dict[int, torch.Tensor]) -> torch.Tensor:
         return memo.setdefault(id(self), copy.deepcopy(self._ordinary(), memo))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return self._ordinary().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -95,6 +100,7 @@ def marked(
 
 
 def policy_of(x: object) -> Policy | None:
+    """Returns the policy that `x` carries, or None if it is no such weight."""
     if isinstance(x, WeightTensor):
         return x._policy
     # Compiled code gets a stand-in for a packed weight that has a policy.

@@ -1,17 +1,23 @@
-"""Linear and Conv2d, whose three products run on quantized operands."""
+"""Defines Linear and Conv2d, whose three products run on quantized operands."""
 
 import json
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import torch
+from torch.nn.common_types import _size_2_t
+from torch.types import Device
 
+from ..._formats.schemes import SchemeLike
 from ..._runtime.arguments import float_tensor
 from ..._runtime.dispatch import is_compiling
 from ..._tensor import QuantizedTensor
 from ...conv._geometry import is_channels_last
 from ...gemm._accumulator import Accumulator, seed_of
 from . import products
-from .precision import ROLES, SEEDS, checked_options
+from .precision import ROLES, SEEDS, Keywords, checked_options
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Layer = TypeVar("Layer", bound="TrainingLayer")
 
@@ -21,7 +27,7 @@ _CONVOLUTION_FIELDS = (
 )
 
 
-def _setting(name: str) -> Any:
+def _setting(name: str) -> property:
     """Returns the property for one of a layer's keywords. Assigning to it checks the value."""
 
     def get(layer: "TrainingLayer") -> object:
@@ -37,8 +43,8 @@ def _setting(name: str) -> Any:
     return property(get, put)
 
 
-def _keep_forward(layer: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
-    """torch's encoder reads its layers' weights without calling them, unless one has a hook."""
+def _keep_forward(layer: torch.nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
+    """Does nothing. Unless a layer has a hook, torch's encoder reads its weight past it."""
 
 
 # Pickles name the hook, and they should outlast a move of this file.
@@ -63,10 +69,12 @@ class TrainingLayer(torch.nn.Module):
     fast_accum = _setting("fast_accum")
     simulate = _setting("simulate")
 
-    def _configure(self, layer: str, **given: Any) -> None:
+    def _configure(self, layer: str, **given: object) -> None:
         self._options = checked_options(layer, **given)
         self._text = json.dumps(self._options)
-        self._accumulator = given["accumulator"]
+        # Any other value has been refused by now.
+        accumulator = given["accumulator"]
+        self._accumulator = accumulator if isinstance(accumulator, Accumulator) else None
         self._is_stochastic = any(
             self._options[role] and self._options[f"{role[:-1]}_rounding"] == "stochastic"
             for role in ROLES
@@ -74,7 +82,7 @@ class TrainingLayer(torch.nn.Module):
         if layer == "Linear" and _keep_forward not in self._forward_pre_hooks.values():
             self.register_forward_pre_hook(_keep_forward)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         # This checks the settings again, which gives an older pickle what it lacks.
         self.simulate = self.simulate
@@ -88,6 +96,7 @@ class TrainingLayer(torch.nn.Module):
         return {Linear: torch.nn.Linear, Conv2d: torch.nn.Conv2d}.get(kind)
 
     def _become(self, kind: type[torch.nn.Module]) -> None:
+        """Turns the layer into one of torch's own class, in place."""
         for key in [key for key, hook in self._forward_pre_hooks.items() if hook is _keep_forward]:
             del self._forward_pre_hooks[key]
         del self._options, self._text, self._accumulator, self._is_stochastic
@@ -97,16 +106,16 @@ class TrainingLayer(torch.nn.Module):
         dtype = x.dtype
         narrow = products.autocast_dtype(x.device.type)
         if narrow is not None and dtype != torch.float64:
-            # What is quantized is rounded once, from its own precision.
+            # An operand that is quantized skips the cast, so that it is rounded only once.
             x = x if self._options["activations"] else x.to(narrow)
             w = w if self._options["weights"] else w.to(narrow)
             dtype = narrow
-        # All are drawn now, even with gradients off, so that a recomputation gets the same bits.
+        # All seeds are drawn even with gradients off, so that a recomputation gets the same bits.
         seeds = torch.randint(2**62, (SEEDS,), device=x.device) if self._is_stochastic else None
         run = products.traced if is_compiling() else products.run
         return run(x, w, self.bias, seeds, seed_of(self._accumulator, x), self._text, dtype, steps)
 
-    def _adopt(self: Layer, layer: Any) -> Layer:
+    def _adopt(self: Layer, layer: torch.nn.Linear | torch.nn.Conv2d) -> Layer:
         self.weight, self.bias = layer.weight, layer.bias
         return self.train(layer.training)
 
@@ -117,18 +126,27 @@ class TrainingLayer(torch.nn.Module):
 
 
 class Linear(TrainingLayer, torch.nn.Linear):  # type: ignore[misc]
-    """torch.nn.Linear, with its forward product and both gradients on quantized operands.
+    """A torch.nn.Linear whose forward product and both gradients run on quantized operands.
 
-    The parameters stay floats. Rows and runs follow the axis that each product sums along.
+    The parameters stay floats. Rows and blocks follow the axis that each product sums along. Each
+    keyword-only argument is also an attribute, which may be assigned at any time.
 
     Args:
-        weights, activations, gradients: a scheme, or None to leave them plain.
+        in_features, out_features, bias, device, dtype: as in torch.nn.Linear.
+        weights, activations, gradients: the scheme of each, or None to leave it as floats.
         weight_rounding, activation_rounding, gradient_rounding: as `rounding` in `quantize`.
         gradient_overflow: as `backward_overflow` in `Quantizer`.
-        random_bits: as in `quantize`, for whichever rounding is stochastic. None is 32.
+        random_bits: as in `quantize`, for each rounding that is stochastic. None means 32.
         accumulator: simulates the running sums of all three products.
         fast_accum: as in `linear`, for the forward product.
-        simulate: gives torch's own kernels the same values, as float32.
+        simulate: runs torch's own kernels on the same quantized values, held as float32.
+
+    Example:
+        >>> layer = fb.nn.Linear(32, 8, weights="e4m3:row", activations="e4m3:row")
+        >>> layer.gradients = "e5m2:row"
+        >>> layer(torch.randn(4, 32)).sum().backward()
+        >>> layer.weight.grad.shape
+        torch.Size([8, 32])
     """
 
     __module__ = "fewbits.nn"
@@ -138,12 +156,12 @@ class Linear(TrainingLayer, torch.nn.Linear):  # type: ignore[misc]
         in_features: int,
         out_features: int,
         bias: bool = True,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
-        weights: object = None,
-        activations: object = None,
-        gradients: object = None,
+        weights: SchemeLike | None = None,
+        activations: SchemeLike | None = None,
+        gradients: SchemeLike | None = None,
         weight_rounding: str | None = None,
         activation_rounding: str | None = None,
         gradient_rounding: str | None = None,
@@ -170,8 +188,18 @@ class Linear(TrainingLayer, torch.nn.Linear):  # type: ignore[misc]
         )
 
     @classmethod
-    def from_float(cls, layer: torch.nn.Linear, **options: Any) -> "Linear":
-        """A layer that shares the parameters of `layer`. `options` are the keywords above."""
+    def from_float(cls, layer: torch.nn.Linear, **options: "Unpack[Keywords]") -> "Linear":
+        """Returns a layer that shares the parameters of a float one.
+
+        Args:
+            layer: the torch.nn.Linear to stand in for.
+            options: any of the keyword-only arguments of `Linear`.
+
+        Example:
+            >>> plain = torch.nn.Linear(32, 8)
+            >>> fb.nn.Linear.from_float(plain, weights="mxfp4").weight is plain.weight
+            True
+        """
         _require_type(layer, torch.nn.Linear)
         return cls(layer.in_features, layer.out_features, device="meta", **options)._adopt(layer)
 
@@ -193,9 +221,21 @@ class Linear(TrainingLayer, torch.nn.Linear):  # type: ignore[misc]
 
 
 class Conv2d(TrainingLayer, torch.nn.Conv2d):
-    """torch.nn.Conv2d, with the keywords of `Linear`.
+    """A torch.nn.Conv2d whose forward product and both gradients run on quantized operands.
 
-    In a scheme, a row is a whole sample or filter, and runs follow the channels.
+    In a scheme, a row is a whole sample or filter, and blocks follow the channels.
+
+    Args:
+        in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias,
+            padding_mode, device, dtype: as in torch.nn.Conv2d.
+        weights, activations, gradients: the scheme of each, or None to leave it as floats.
+        weight_rounding, activation_rounding, gradient_rounding, gradient_overflow, random_bits,
+            accumulator, fast_accum, simulate: as in `Linear`.
+
+    Example:
+        >>> layer = fb.nn.Conv2d(8, 4, 3, weights="int8:row", activations="int8:row")
+        >>> layer(torch.randn(2, 8, 6, 6)).shape
+        torch.Size([2, 4, 4, 4])
     """
 
     __module__ = "fewbits.nn"
@@ -204,19 +244,19 @@ class Conv2d(TrainingLayer, torch.nn.Conv2d):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Any,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
+        kernel_size: _size_2_t,
+        stride: _size_2_t = 1,
+        padding: str | _size_2_t = 0,
+        dilation: _size_2_t = 1,
         groups: int = 1,
         bias: bool = True,
-        padding_mode: Any = "zeros",
-        device: Any = None,
+        padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros",
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
-        weights: object = None,
-        activations: object = None,
-        gradients: object = None,
+        weights: SchemeLike | None = None,
+        activations: SchemeLike | None = None,
+        gradients: SchemeLike | None = None,
         weight_rounding: str | None = None,
         activation_rounding: str | None = None,
         gradient_rounding: str | None = None,
@@ -244,8 +284,18 @@ class Conv2d(TrainingLayer, torch.nn.Conv2d):
         )
 
     @classmethod
-    def from_float(cls, layer: torch.nn.Conv2d, **options: Any) -> "Conv2d":
-        """A layer that shares the parameters of `layer`."""
+    def from_float(cls, layer: torch.nn.Conv2d, **options: "Unpack[Keywords]") -> "Conv2d":
+        """Returns a layer that shares the parameters of a float one.
+
+        Args:
+            layer: the torch.nn.Conv2d to stand in for.
+            options: any of the keyword-only arguments of `Conv2d`.
+
+        Example:
+            >>> plain = torch.nn.Conv2d(8, 4, 3)
+            >>> fb.nn.Conv2d.from_float(plain, weights="int8:row").weight is plain.weight
+            True
+        """
         _require_type(layer, torch.nn.Conv2d)
         shape = {name: getattr(layer, name) for name in _CONVOLUTION_FIELDS}
         return cls(**shape, device="meta", **options)._adopt(layer)
@@ -266,7 +316,7 @@ class Conv2d(TrainingLayer, torch.nn.Conv2d):
         return y if input.dim() == 4 else y.squeeze(0)
 
 
-def _require_type(layer: object, kind: type) -> None:
+def _require_type(layer: torch.nn.Module, kind: type[torch.nn.Module]) -> None:
     if not isinstance(layer, kind):
         raise TypeError(
             f"from_float: layer is a {type(layer).__name__}; it must be a torch.nn.{kind.__name__}"

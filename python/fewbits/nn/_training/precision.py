@@ -1,14 +1,15 @@
-"""How a layer rounds the operands of its three products."""
+"""Says how a training layer rounds the operands of its three products."""
 
 import functools
 import json
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypedDict
 
 import torch
 
 from ..._formats.elements import Int
 from ..._formats.grammar import scheme as parse
-from ..._formats.schemes import Scheme, changed
+from ..._formats.schemes import Scheme, SchemeLike, changed
 from ..._quant.codecs import PROPAGATE, RANDOM_BITS
 from ..._quant.given import checked_random_bits
 from ..._quant.scheme_arguments import completed, overflow_text, rounding_text, scheme_text
@@ -16,15 +17,38 @@ from ..._runtime.arguments import flag
 from ..._tensor import QuantizedTensor
 from ..._tensor.gradient_casts import gradient_overflow, quantize_reporting
 from ..._tensor.quantize import fake_quantize
-from ...gemm._accumulator import as_text
+from ...gemm._accumulator import Accumulator, as_text
 
 ROLES = ("activations", "weights", "gradients")
 # Each role has a seed for its sums along axis 1, and one for those along axis 0.
 SEEDS = 2 * len(ROLES)
 
 
+class Keywords(TypedDict, total=False):
+    """The keywords that Linear and Conv2d add to those of torch's layers."""
+
+    weights: SchemeLike | None
+    activations: SchemeLike | None
+    gradients: SchemeLike | None
+    weight_rounding: str | None
+    activation_rounding: str | None
+    gradient_rounding: str | None
+    gradient_overflow: str | None
+    random_bits: int | None
+    accumulator: Accumulator | None
+    fast_accum: bool
+    simulate: bool
+
+
+# These are the checked keywords, in a form that JSON can hold.
+Options = dict[str, str | int | None]
+
+
 class Role(NamedTuple):
-    """The activations, weights or gradients. Their scheme is for a sum along axis 1."""
+    """How the activations, the weights or the gradients are rounded.
+
+    The scheme is written for a sum along axis 1.
+    """
 
     scheme: Scheme | None
     rounding: str | None
@@ -35,27 +59,36 @@ class Role(NamedTuple):
 
     @property
     def serves_both_axes(self) -> bool:
-        """Whether the blocks would be the same for a sum along axis 0."""
+        """Says whether the blocks would be the same for a sum along axis 0."""
         block = None if self.scheme is None else self.scheme.block
         return block in (None, "tensor") or (isinstance(block, tuple) and block[0] == block[1])
 
-    def rounded(self, x: torch.Tensor, seeds: Any, summed_axis: int = 1) -> torch.Tensor:
+    def rounded(
+        self, x: torch.Tensor, seeds: torch.Tensor | None, summed_axis: int = 1
+    ) -> torch.Tensor:
+        """Returns `x` quantized for a product that sums along `summed_axis`."""
         if self.scheme is None or isinstance(x, QuantizedTensor):
             return x
-        is_turned = summed_axis == 0 and not self.serves_both_axes
-        seed = seeds[self.first_seed + is_turned] if self.rounding == "stochastic" else None
-        x = x.transpose(0, 1) if is_turned else x
-        options: dict[str, Any] = {"rounding": self.rounding, "overflow": self.overflow}
-        if seed is not None:
-            options |= {"seed": seed, "random_bits": self.random_bits}
-        y: torch.Tensor
+        is_transposed = summed_axis == 0 and not self.serves_both_axes
+        seed, random_bits = None, RANDOM_BITS
+        if self.rounding == "stochastic":
+            assert seeds is not None
+            seed, random_bits = seeds[self.first_seed + is_transposed], self.random_bits
+        x = x.transpose(0, 1) if is_transposed else x
+        cast: Callable[..., torch.Tensor] = quantize_reporting
         if self.simulate:
-            # Kernels do not narrow what they decode.
+            # The kernels decode to float32, so the simulation does too.
             wide = torch.promote_types(x.dtype, torch.float32)
-            y = fake_quantize(x, self.scheme, **options, out_dtype=wide)
-        else:
-            y = quantize_reporting(x, self.scheme, **options)
-        return y.transpose(0, 1) if is_turned else y
+            cast = functools.partial(fake_quantize, out_dtype=wide)
+        y = cast(
+            x,
+            self.scheme,
+            rounding=self.rounding,
+            overflow=self.overflow,
+            seed=seed,
+            random_bits=random_bits,
+        )
+        return y.transpose(0, 1) if is_transposed else y
 
 
 class Precision(NamedTuple):
@@ -66,19 +99,19 @@ class Precision(NamedTuple):
     fast_accum: bool
 
 
-def checked_options(layer: str, **given: Any) -> dict[str, Any]:
-    """A layer's keywords, with text for the schemes and the accumulator.
+def checked_options(layer: str, **given: object) -> Options:
+    """Checks a layer's keywords, and returns them with the schemes and the accumulator as text.
 
-    It takes its own result too. `gradient_overflow` and `random_bits` may be left out, and the
-    latter is None for its default.
+    It accepts its own result too. `gradient_overflow` and `random_bits` may be left out. In the
+    result, `random_bits` is None where it has its default.
     """
-    options: dict[str, Any] = {}
+    options: Options = {}
     for role in ROLES:
-        options[role] = _completed_text(given[role], role, f"{layer}: {role}")
+        options[role] = text = _completed_text(given[role], role, f"{layer}: {role}")
         name = f"{role[:-1]}_rounding"
         options[name] = rounding_text(given[name], f"{layer}: {name}")
-        if layer != "Linear" and options[role]:
-            _for_images(parse(options[role]), f"{layer}: {role}")
+        if layer != "Linear" and text:
+            _for_images(parse(text), f"{layer}: {role}")
     name = "gradient_overflow"
     options[name] = overflow_text(given.get(name), f"{layer}: {name}")
     if options[name] and not options["gradients"]:
@@ -104,12 +137,12 @@ def _completed_text(given: object, role: str, name: str) -> str | None:
 
 
 @functools.lru_cache(maxsize=256)
-def precision_of(text: str, has_pixels: bool) -> Precision:
-    """`text` is the JSON of `checked_options`."""
+def precision_of(text: str, is_convolution: bool) -> Precision:
+    """Returns the precision that `text`, the JSON of `checked_options`, describes."""
     options, roles = json.loads(text), []
     for index, role in enumerate(ROLES):
         scheme = options[role] and parse(options[role])
-        if scheme and has_pixels:
+        if scheme and is_convolution:
             scheme = _for_images(scheme, role)
         overflow = PROPAGATE
         if scheme and role == "gradients":
@@ -129,7 +162,7 @@ def precision_of(text: str, has_pixels: bool) -> Precision:
 
 
 def _for_images(scheme: Scheme, name: str) -> Scheme:
-    """A row is a whole sample or filter, and runs follow the channels."""
+    """Maps a scheme to a convolution: a row is a sample or a filter, and blocks follow channels."""
     if isinstance(scheme.block, tuple):
         raise ValueError(f"{name} is {scheme}, but tiles are for matrices: use rows or runs")
     if scheme.block == "row" and scheme.along in (-1, 1):

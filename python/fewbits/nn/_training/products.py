@@ -1,4 +1,4 @@
-"""A layer's three products: forward, and the gradients of its input and its weight.
+"""Runs a layer's three products: the forward one, and the gradients of its input and weight.
 
 Inputs are (samples, inputs, ...), weights (outputs, inputs, ...) and results (samples, outputs,
 ...). So each operand is summed along axis 1 in one product, and along axis 0 in another.
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.nn.grad import conv2d_input, conv2d_weight
 
 from ..._runtime.dispatch import define_composite
@@ -26,53 +27,78 @@ _OPERATORS = ("fprop", "dgrad", "wgrad")
 class Matrices(NamedTuple):
     """The products of a Linear. They take (x, w), (gradient, w) and (gradient, x)."""
 
-    def in_torch(self, operator: str, a: Any, b: Any, bias: Any, shape: Any) -> torch.Tensor:
+    def in_torch(
+        self, operator: str, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sequence[int]
+    ) -> Tensor:
         if operator == "fprop":
             return F.linear(a, b, bias)
         return (a if operator == "dgrad" else a.t()) @ b
 
     def on_kernels(
-        self, operator: str, a: Any, b: Any, bias: Any, shape: Any, options: Options, seed: Any
-    ) -> torch.Tensor:
+        self,
+        operator: str,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        shape: Sequence[int],
+        options: Options,
+        seed: Tensor | None,
+    ) -> Tensor:
         options = options._replace(function="linear" if operator == "fprop" else "matmul")
         return product(options, a.t() if operator == "wgrad" else a, b, bias, seed=seed)
 
-    def result_shape(self, x: torch.Tensor, w: torch.Tensor) -> Any:
+    def result_shape(self, x: Tensor, w: Tensor) -> Sequence[int]:
         return x.shape[0], w.shape[0]
 
 
 class Images(NamedTuple):
-    """The same for a Conv2d. `shape` is the result's."""
+    """The products of a Conv2d, with the operands of `Matrices`. `shape` is the result's."""
 
     geometry: Geometry
 
-    def in_torch(self, operator: str, a: Any, b: Any, bias: Any, shape: Any) -> torch.Tensor:
+    def in_torch(
+        self, operator: str, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sequence[int]
+    ) -> Tensor:
         stride, padding, _, dilation, groups, _ = self.geometry
-        steps: Any = (stride, padding, dilation, groups)
         if operator == "fprop":
-            return F.conv2d(a, b, bias, *steps)
+            return F.conv2d(a, b, bias, stride, padding, dilation, groups)
         if operator == "dgrad":
-            return conv2d_input(shape, b, a, *steps)
-        return conv2d_weight(b, shape, a, *steps)
+            return conv2d_input(shape, b, a, stride, padding, dilation, groups)
+        return conv2d_weight(b, shape, a, stride, padding, dilation, groups)
 
     def on_kernels(
-        self, operator: str, a: Any, b: Any, bias: Any, shape: Any, options: Options, seed: Any
-    ) -> torch.Tensor:
+        self,
+        operator: str,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        shape: Sequence[int],
+        options: Options,
+        seed: Tensor | None,
+    ) -> Tensor:
         task = Task(operator, self.geometry, tuple(shape))
         return convolution(options._replace(function="conv2d"), task, a, b, bias, seed=seed)
 
-    def result_shape(self, x: torch.Tensor, w: torch.Tensor) -> Any:
+    def result_shape(self, x: Tensor, w: Tensor) -> Sequence[int]:
         return output_shape("Conv2d", self.geometry, x.shape, w.shape)
 
 
 class _Multiplier(NamedTuple):
+    """Runs one product: on our kernels if it needs them, and otherwise on torch's."""
+
     kind: Matrices | Images
     precision: Precision
-    seed: torch.Tensor | None  # the accumulator's
+    seed: Tensor | None  # The accumulator rounds stochastically with this.
 
     def __call__(
-        self, operator: str, a: Any, b: Any, dtype: torch.dtype, shape: Any, bias: Any = None
-    ) -> torch.Tensor:
+        self,
+        operator: str,
+        a: Tensor,
+        b: Tensor,
+        dtype: torch.dtype,
+        shape: Sequence[int],
+        bias: Tensor | None = None,
+    ) -> Tensor:
         accumulator = self.precision.accumulator
         if accumulator or isinstance(a, QuantizedTensor) or isinstance(b, QuantizedTensor):
             fast_accum = self.precision.fast_accum and operator == "fprop"
@@ -85,7 +111,7 @@ class _Multiplier(NamedTuple):
             is_finite = plain_values(a).isfinite().all() & plain_values(b).isfinite().all()
             return torch.where(is_finite, y, torch.nan)
         common = torch.promote_types(a.dtype, b.dtype)
-        a, b, bias = (None if each is None else each.to(common) for each in (a, b, bias))
+        a, b, bias = a.to(common), b.to(common), None if bias is None else bias.to(common)
         with _without_autocast(a.device.type):
             return self.kind.in_torch(operator, a, b, bias, shape).to(dtype)
 
@@ -93,20 +119,25 @@ class _Multiplier(NamedTuple):
 class _ThreeProducts(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Any, w: Any, bias: Any, seeds: Any, multiply: _Multiplier, dtype: torch.dtype
-    ) -> torch.Tensor:
+        ctx: Any,
+        x: Tensor,
+        w: Tensor,
+        bias: Tensor | None,
+        seeds: Tensor | None,
+        multiply: _Multiplier,
+        dtype: torch.dtype,
+    ) -> Tensor:
         activations, weights, gradients = multiply.precision[:3]
-        a: Any = activations.rounded(x, seeds)
+        a = activations.rounded(x, seeds)
         shape = multiply.kind.result_shape(x, w)
         y = multiply("fprop", a, weights.rounded(w, seeds), dtype, shape, bias)
         # With plain gradients, the backward pass is that of the forward pass's own operands.
         ctx.summed_axis = 1 if gradients.scheme is None else 0
-        if not ctx.needs_input_grad[1]:
-            a = None
-        elif ctx.summed_axis == 0 and not activations.serves_both_axes:
+        needs_input = ctx.needs_input_grad[1]
+        if needs_input and ctx.summed_axis == 0 and not activations.serves_both_axes:
             a = activations.rounded(x, seeds, 0)
         # Only the input's codes are kept. The weight is there anyway, and is rounded again.
-        kept = [parts_of(each) for each in (a, w)]
+        kept = [parts_of(each) for each in (a if needs_input else None, w)]
         ctx.save_for_backward(*kept[0][:3], *kept[1][:3], seeds, multiply.seed)
         ctx.packings, ctx.multiply = [parts[3:] for parts in kept], multiply._replace(seed=None)
         ctx.results = (x.dtype, x.shape), (w.dtype, w.shape)
@@ -114,7 +145,7 @@ class _ThreeProducts(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         *buffers, seeds, seed = ctx.saved_tensors
         a, w = whole((*buffers[:3], *ctx.packings[0])), whole((*buffers[3:], *ctx.packings[1]))
         multiply = ctx.multiply._replace(seed=seed)
@@ -134,16 +165,22 @@ class _ThreeProducts(torch.autograd.Function):
 
 
 def run(
-    x: Any,
-    w: Any,
-    bias: Any,
-    seeds: torch.Tensor | None,
-    accumulator_seed: torch.Tensor | None,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    seeds: Tensor | None,
+    accumulator_seed: Tensor | None,
     options: str,
     dtype: torch.dtype,
     steps: Sequence[int],
-) -> torch.Tensor:
-    """`steps` is empty, or has a convolution's stride, padding and dilation, and its groups."""
+) -> Tensor:
+    """Runs a layer's forward product, and records the other two for the backward pass.
+
+    Args:
+        options: the JSON of the layer's checked keywords.
+        steps: empty for a Linear. For a Conv2d it has the stride, the padding and the dilation of
+            both axes, and then the groups.
+    """
     kind: Matrices | Images = Matrices()
     if steps:
         kind = Images(geometry_of("Conv2d", w.shape, steps[:2], steps[2:4], steps[4:6], steps[6]))
@@ -156,11 +193,12 @@ def run(
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """Returns the dtype that autocast gives to products, or None if it is off."""
     is_on = device_type != "meta" and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if is_on else None
 
 
-def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]:
+def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[object]:
     if autocast_dtype(device_type) is None:
         return contextlib.nullcontext()
     return torch.autocast(device_type, enabled=False)

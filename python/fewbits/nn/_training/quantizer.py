@@ -1,10 +1,11 @@
-"""Quantizer: rounds what passes through it, in either direction."""
+"""Defines Quantizer, which rounds what passes through it in either direction."""
 
 from typing import Any
 
 import torch
 
 from ..._formats.grammar import scheme as parse
+from ..._formats.schemes import SchemeLike
 from ..._quant.codecs import RANDOM_BITS
 from ..._quant.given import checked_random_bits, checked_seed
 from ..._quant.scheme_arguments import overflow_text, rounding_text, scheme_text
@@ -12,7 +13,7 @@ from ..._runtime.arguments import flag, float_tensor
 from ..._tensor.gradient_casts import gradient_overflow
 from ..._tensor.quantize import fake_quantize
 
-_DEFAULTS: dict[str, Any] = {
+_DEFAULTS: dict[str, str | int | None] = {
     "forward": None,
     "backward": None,
     "forward_rounding": None,
@@ -29,20 +30,29 @@ class Quantizer(torch.nn.Module):
     Each argument is also an attribute, which may be assigned at any time.
 
     Args:
-        forward, backward: a scheme, or None to change nothing.
-        forward_rounding, backward_rounding, random_bits: as in `quantize`.
+        forward: the scheme of the result, or None to leave the values as they are.
+        backward: the scheme of the gradient, or None to leave it as it is.
+        forward_rounding, backward_rounding: as `rounding` in `quantize`.
         backward_overflow: by default a gradient that overflows becomes infinity or NaN, so that a
             loss scaler sees it, but a finite one saturates in a cast to fixed point or integers.
             "special" makes no such exception, and "saturate" is as in `quantize`.
+        random_bits: as in `quantize`, for each rounding that is stochastic.
         clip_grad: makes the gradient zero where the input was clamped.
+
+    Example:
+        >>> x = torch.tensor([1.1, 2.7], requires_grad=True)
+        >>> y = fb.nn.Quantizer(forward="e2m1", backward="e5m2")(x)
+        >>> y.backward(torch.tensor([0.3, 0.7]))
+        >>> y.tolist(), x.grad.tolist()
+        ([1.0, 3.0], [0.3125, 0.75])
     """
 
     __module__ = "fewbits.nn"
 
     def __init__(
         self,
-        forward: object = None,
-        backward: object = None,
+        forward: SchemeLike | None = None,
+        backward: SchemeLike | None = None,
         *,
         forward_rounding: str | None = None,
         backward_rounding: str | None = None,
@@ -61,8 +71,8 @@ class Quantizer(torch.nn.Module):
             clip_grad=clip_grad,
         )
 
-    def _configure(self, **given: Any) -> None:
-        options: dict[str, Any] = {}
+    def _configure(self, **given: object) -> None:
+        options: dict[str, str | None] = {}
         for name in ("forward", "backward"):
             options[name] = scheme_text(given[name], f"Quantizer: {name}")
         roundings = ("forward_rounding", "backward_rounding")
@@ -88,7 +98,7 @@ class Quantizer(torch.nn.Module):
         else:
             super().__setattr__(name, value)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         # A pickle may be older than some of the settings.
         self._configure(**_DEFAULTS | self._options)
@@ -97,7 +107,7 @@ class Quantizer(torch.nn.Module):
         options, y = self._options, float_tensor(input, "Quantizer: input")
         if options["backward"] is not None:
             rounding = options["backward_rounding"]
-            # Drawn even with gradients off, or a recomputation would shift every later draw.
+            # The seed is drawn even with gradients off, or a recomputation would shift later draws.
             seed = checked_seed("", None, y.device) if rounding == "stochastic" else None
             if y.requires_grad and torch.is_grad_enabled():
                 cast = options["backward"], rounding, self._gradient_overflow, self._bits(rounding)
@@ -138,12 +148,12 @@ class _RoundGradient(torch.autograd.Function):
         return x.clone() if is_result else x.view_as(x)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    def setup_context(ctx: Any, inputs: tuple[object, ...], output: torch.Tensor) -> None:
         _, seed, _, ctx.scheme, ctx.rounding, ctx.overflow, ctx.random_bits = inputs
         ctx.save_for_backward(seed)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (seed,) = ctx.saved_tensors
         rounded = fake_quantize(
             gradient,

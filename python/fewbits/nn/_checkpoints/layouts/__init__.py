@@ -1,5 +1,7 @@
-"""The ways in which checkpoints store quantized weights. Each turns its entries into the tensors of
-a converted model's state_dict, and back."""
+"""The ways in which checkpoints store quantized weights.
+
+Each layout turns its entries into the tensors of a converted model's state dict, and back.
+"""
 
 from .base import Layout
 from .block_fp8 import BlockFp8
@@ -7,7 +9,7 @@ from .compressed_tensors import CompressedTensors
 from .mxfp4_experts import Mxfp4Experts
 from .native import Native
 
-# By the quant_method of config.json.
+# The key is the quant_method of config.json.
 LAYOUTS: dict[str, type[Layout]] = {
     layout.name: layout for layout in (Native, CompressedTensors, BlockFp8, Mxfp4Experts)
 }

@@ -3,7 +3,7 @@
 import abc
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -11,6 +11,7 @@ from ...._formats.schemes import Scheme, changed
 from ...._quant.operators import with_scales
 from ...._quant.packing import Packing
 from ...._quant.recipe import Given
+from ...._runtime.json_text import JsonObject
 from ...._tensor import QuantizedTensor
 from ..._layers import inputs
 from ..._layers.kinds import Kind
@@ -19,27 +20,40 @@ from ..entries import Entries
 
 
 class Item(NamedTuple):
-    """A tensor that has not been read yet."""
+    """A tensor that has not been read yet.
 
-    outline: torch.Tensor  # on the meta device
+    Attributes:
+        outline: the tensor on the meta device.
+        read: reads the tensor.
+        entries: the names of the entries that it is made of.
+        tie: a key that is equal for items that are one tensor.
+        simulated: the scheme to which its model rounds it, if any.
+    """
+
+    outline: torch.Tensor
     read: Callable[[], torch.Tensor]
-    entries: Sequence[str]  # those that it is made of
-    tie: Hashable = None  # equal for items that are one tensor
-    simulated: str | None = None  # the scheme to which its model rounds it
+    entries: Sequence[str]
+    tie: Hashable = None
+    simulated: str | None = None
 
 
 class Layout(abc.ABC):
-    """An instance writes one checkpoint."""
+    """One way to store quantized weights. An instance writes one checkpoint.
+
+    Attributes:
+        name: the layout's quant_method in config.json.
+        kinds: the kinds of layer that its readers can take quantized.
+    """
 
     name: ClassVar[str]
-    kinds: ClassVar[tuple[Kind, ...]]  # of the layers that its readers can take quantized
+    kinds: ClassVar[tuple[Kind, ...]]
 
     def __init__(self, has_config: bool, aliases: Mapping[str, list[str]] | None = None) -> None:
         """`aliases` are the other names by which readers know each layer."""
         self.has_config, self.aliases = has_config, aliases or {}
         self.notes: list[str] = []  # They tell the user what other readers cannot load.
         self._dtypes: set[torch.dtype] = set()
-        # Whether each is quantized. A tied head has no tensor, yet readers must be told of it.
+        # This says whether each layer is quantized. A tied head has no tensor, but must be listed.
         self._layers = {"lm_head": False}
 
     @property
@@ -62,26 +76,28 @@ class Layout(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def read(entries: Entries, config: dict[str, Any], dtype: torch.dtype) -> dict[str, Item]:
-        """Entries that no item is made of are plain tensors."""
+    def read(entries: Entries, config: JsonObject, dtype: torch.dtype) -> dict[str, Item]:
+        """Returns the items that need this layout. Any entry that none uses is a plain tensor."""
 
     @abc.abstractmethod
     def check(self, name: str, q: QuantizedTensor) -> None:
         """Raises if this cannot be stored. It reads no data."""
 
     @abc.abstractmethod
-    def store_weight(self, name: str, q: QuantizedTensor) -> dict[str, torch.Tensor]: ...
+    def store_weight(self, name: str, q: QuantizedTensor) -> dict[str, torch.Tensor]:
+        """Returns the entries that hold a packed weight."""
 
     @abc.abstractmethod
     def store_input(
         self, layer: str, scheme: Scheme, static: dict[str, float]
-    ) -> dict[str, torch.Tensor]: ...
+    ) -> dict[str, torch.Tensor]:
+        """Notes the scheme of a layer's input, and returns the entries for its static scales."""
 
     @abc.abstractmethod
-    def config(self) -> dict[str, Any] | None:
-        """The quantization_config for all that was stored, or None if nothing was quantized."""
+    def config(self) -> JsonObject | None:
+        """Returns the quantization_config for what was stored, or None if nothing is quantized."""
 
-    def whole_config(self, config: dict[str, Any]) -> dict[str, Any]:
+    def whole_config(self, config: JsonObject) -> JsonObject:
         """Returns a model's config with the quantization_config in it."""
         if not (quantization := self.config()):
             return config
@@ -94,11 +110,12 @@ class Layout(abc.ABC):
         """Returns the scheme that readers give to the input of this weight, even if not asked."""
         return None
 
-    def store_unapplied(self, layer: str, config: dict[str, Any]) -> None:
+    def store_unapplied(self, layer: str, config: JsonObject) -> None:
         """Takes keys of this layout's config, of a layer or of the model, to write them back."""
         raise ValueError(f"the layout {self.name} has no place for {', '.join(config)}")
 
     def store(self, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Returns the entries that hold any tensor of a state dict."""
         owner, _, attribute = name.rpartition(".")
         if (attribute == "weight" and tensor.dim() > 1) or (
             owner.endswith("experts") and tensor.dim() == 3
@@ -127,10 +144,11 @@ class Layout(abc.ABC):
         return False
 
     def metadata(self) -> dict[str, str]:
-        """Of a file with what was stored since the last call."""
+        """Returns the metadata of a file that holds what was stored since the last call."""
         return {"format": "pt"}
 
-    def refusal(self, name: str, what: object, instead: str) -> ValueError:
+    def refusal(self, name: str, what: Scheme | str | None, instead: str) -> ValueError:
+        """Returns the error for something that the layout cannot hold."""
         return ValueError(f"the layout {self.name} cannot hold {name!r} as {what}: {instead}")
 
     def note(self, text: str) -> None:
@@ -138,14 +156,15 @@ class Layout(abc.ABC):
             self.notes.append(text)
 
 
-def unapplied_item(layout: str, layer: str, config: dict[str, Any]) -> dict[str, Item]:
-    """`layer` is empty for keys of the whole model."""
+def unapplied_item(layout: str, layer: str, config: JsonObject) -> dict[str, Item]:
+    """Returns an item that keeps some keys of a config. `layer` is empty for the model's own."""
     settings = unapplied.settings_of(layout, config)
     name = f"{layer}.{unapplied.SETTINGS}".removeprefix(".")
     return {name: Item(settings.to("meta"), settings.clone, ())}
 
 
 def input_item(layer: str, scheme: Scheme, static: dict[str, float], *used: str) -> dict[str, Item]:
+    """Returns the item for a layer's input quantizer, which is made of the entries in `used`."""
     state = inputs.state_of(scheme, static)
     inputs.parse_state(state)
     return {f"{layer}.{inputs.STATE_SUFFIX}": Item(state.to("meta"), state.clone, used)}
@@ -154,7 +173,7 @@ def input_item(layer: str, scheme: Scheme, static: dict[str, float], *used: str)
 def expect(
     entries: Entries, name: str, dtypes: Sequence[torch.dtype], shape: Sequence[int] | None = None
 ) -> torch.Tensor:
-    """The outline of an entry. One number may have any shape."""
+    """Checks an entry's dtype and shape, and returns its outline. A scalar may have any rank."""
     found = entries.outline(name)
     fits = shape is None or tuple(found.shape) == tuple(shape)
     if found.dtype not in dtypes or not (fits or {*found.shape, *(shape or ())} <= {1}):
@@ -167,33 +186,50 @@ def expect(
 
 
 def assembled(
-    packing: Packing, stream: torch.Tensor, dtype: torch.dtype, *scales: Any
+    packing: Packing,
+    stream: torch.Tensor,
+    dtype: torch.dtype,
+    scale: torch.Tensor,
+    zero_point: torch.Tensor | None = None,
+    global_scale: torch.Tensor | None = None,
 ) -> QuantizedTensor:
-    """From rows of codes that lie as ours do; then the scale, zero point and global scale."""
+    """Returns a packed tensor from its scales and from rows of codes in our own bit order."""
     stream = stream.view(torch.uint8).reshape(packing.codes_shape).contiguous()
-    return QuantizedTensor(packing, with_scales(packing, stream, Given(*scales)), dtype)
+    return QuantizedTensor(
+        packing, with_scales(packing, stream, Given(scale, zero_point, global_scale)), dtype
+    )
 
 
 def as_stored(scheme: Scheme) -> Scheme:
-    """Without what only mattered while rounding."""
+    """Returns the scheme without the options that matter only while rounding."""
     return changed(scheme, rule=None, zero_point=bool(scheme.zero_point))
 
 
 def is_embedding(layer: str) -> bool:
-    """A file does not give a layer's class, so only its name can tell."""
+    """Guesses from its name whether a layer is an embedding, since a file gives no classes."""
     return bool(re.search(r"(^|\.)(embed_\w+s|\w*embed(dings?)?|embed_in|wte|wpe|shared)$", layer))
 
 
 def in_order(q: QuantizedTensor) -> QuantizedTensor:
+    """Returns the tensor with its codes in row-major order."""
     own = tuple(range(q.dim()))
     return q if q._packing.order == own else q._repacked(own)
 
 
-def size_in(config: dict[str, Any], key: str, count: int = 0) -> Any:
-    """A positive integer, or with a count a tuple of them."""
-    value = config.get(key)
-    sizes = value if count and isinstance(value, list) else [value]
-    if len(sizes) != max(count, 1) or not all(type(n) is int and 0 < n < 2**31 for n in sizes):
-        wanted = f"a list of {count} positive integers" if count else "a positive integer"
-        raise ValueError(f"its {key} is {value!r:.40}, but must be {wanted}")
-    return tuple(sizes) if count else value
+def size_in(config: JsonObject, key: str) -> int:
+    """Returns the positive integer under a key of a config."""
+    if not _is_size(value := config.get(key)):
+        raise ValueError(f"its {key} is {value!r:.40}, but must be a positive integer")
+    return config[key]
+
+
+def tile_in(config: JsonObject, key: str) -> tuple[int, int]:
+    """Returns the two positive integers under a key of a config."""
+    match value := config.get(key):
+        case [rows, columns] if _is_size(rows) and _is_size(columns):
+            return rows, columns
+    raise ValueError(f"its {key} is {value!r:.40}, but must be a list of 2 positive integers")
+
+
+def _is_size(value: object) -> bool:
+    return type(value) is int and 0 < value < 2**31

@@ -1,4 +1,6 @@
-"""fp8 with a scale for each tile, as DeepSeek stores it. `weight_scale_inv` multiplies.
+"""The layout of fp8 with a scale for each tile, as DeepSeek stores it.
+
+In spite of its name, `weight_scale_inv` multiplies the codes.
 
 Files with one scale for each weight are read too. They are not written, because transformers and
 vLLM give that scale different names.
@@ -6,13 +8,13 @@ vLLM give that scale different names.
 
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
-from ...._formats.elements import BF16, E4M3, E8M0, F16, F32
+from ...._formats.elements import BF16, E4M3, E8M0, F16, F32, Format
 from ...._formats.schemes import Scheme
 from ...._quant.packing import Packing, packing_of
+from ...._runtime.json_text import JsonObject
 from ...._tensor import QuantizedTensor
 from ..._layers.kinds import Kind, empty
 from ..entries import Entries
@@ -25,7 +27,7 @@ from .base import (
     in_order,
     input_item,
     is_embedding,
-    size_in,
+    tile_in,
     unapplied_item,
 )
 
@@ -43,15 +45,15 @@ class BlockFp8(Layout):
 
     def __init__(self, has_config: bool, aliases: Mapping[str, list[str]] | None = None) -> None:
         super().__init__(has_config, aliases)
-        self._tile: Any = None
-        self._scale_formats: set[object] = set()
+        self._tile: tuple[int, int] | None = None
+        self._scale_formats: set[Format | None] = set()
         self._inputs: dict[str, Scheme] = {}
         # The config has one scheme for all inputs, so the first layer's decides.
         self._first_input: Scheme | None = None
-        self._unapplied: dict[str, Any] = {}
+        self._unapplied: JsonObject = {}
 
     @staticmethod
-    def read(entries: Entries, config: dict[str, Any], dtype: torch.dtype) -> dict[str, Item]:
+    def read(entries: Entries, config: JsonObject, dtype: torch.dtype) -> dict[str, Item]:
         for key, known in (
             ("expert_dtype", (None, "fp8")),
             ("store_dtype", (None, "fp8")),
@@ -62,7 +64,7 @@ class BlockFp8(Layout):
             if config.get(key) not in known:
                 raise ValueError(f"its {key} is {config[key]!r:.40}, which fewbits does not know")
         has_tiles, items = config.get("weight_block_size") is not None, dict[str, Item]()
-        tile = size_in(config, "weight_block_size", 2) if has_tiles else None
+        tile = tile_in(config, "weight_block_size") if has_tiles else None
         for scale in (name for name in entries if name.endswith((_SCALE, ".weight_scale"))):
             name = scale.removesuffix("_inv").removesuffix("_scale")
             if name in items:
@@ -87,7 +89,10 @@ class BlockFp8(Layout):
             self._check_partial_tiles(name, q)
 
     def _check_partial_tiles(self, name: str, q: QuantizedTensor) -> None:
-        """Without a GPU's kernels, transformers takes all of a weight's tiles to have one size."""
+        """Warns of partial tiles, or refuses them if transformers would misread them.
+
+        Without its GPU kernels, transformers assumes that all of a weight's tiles have one size.
+        """
         axes = list(zip(q.shape, q._packing.block_shape, q._packing.grid, strict=True))
         if any(size % max(count, 1) for size, _, count in axes):
             self.note("transformers can decode weights with partial tiles only in its GPU kernels")
@@ -141,20 +146,20 @@ class BlockFp8(Layout):
         self._inputs[layer] = scheme
         return {}
 
-    def store_unapplied(self, layer: str, config: dict[str, Any]) -> None:
+    def store_unapplied(self, layer: str, config: JsonObject) -> None:
         self._unapplied |= config
 
-    def config(self) -> dict[str, Any] | None:
+    def config(self) -> JsonObject | None:
         for layer in self._inputs:
             raise self.refusal(layer, "floats with a quantized input", "convert its weight")
-        if not self._scale_formats:
+        if self._tile is None or not self._scale_formats:
             return None
         is_static = self._first_input == _STATIC
         if is_static:
             self.note("vLLM refuses static input scales beside tiles")
         if partly := vllm.partly_quantized(self._layers):
             self.note(partly)
-        is_powers = self._first_input == _dynamic(self._tile, True) or (
+        has_power_scales = self._first_input == _dynamic(self._tile, True) or (
             self._first_input in (None, _STATIC) and self._scale_formats == {E8M0}
         )
         return (
@@ -166,7 +171,7 @@ class BlockFp8(Layout):
                 "weight_block_size": list(self._tile),
                 "modules_to_not_convert": self.plain_names(),
             }
-            | ({"scale_fmt": "ue8m0"} if is_powers else {})
+            | ({"scale_fmt": "ue8m0"} if has_power_scales else {})
         )
 
 
@@ -174,9 +179,14 @@ def _has_input(name: str) -> bool:
     return name.endswith(".weight")
 
 
-def _dynamic(tile: tuple[int, int] | None, is_powers: bool) -> Scheme:
+def _dynamic(tile: tuple[int, int] | None, has_power_scales: bool) -> Scheme:
+    """Returns the scheme that readers give an input whose scales are not static."""
     run = tile[1] if tile else "row"
-    return Scheme(E4M3, run, scale_format=E8M0, rule="rceil") if is_powers else Scheme(E4M3, run)
+    return (
+        Scheme(E4M3, run, scale_format=E8M0, rule="rceil")
+        if has_power_scales
+        else Scheme(E4M3, run)
+    )
 
 
 def _weight_item(
@@ -204,7 +214,7 @@ def _read(
 
 
 def _input_item(
-    entries: Entries, layer: str, config: dict[str, Any], tile: tuple[int, int] | None
+    entries: Entries, layer: str, config: JsonObject, tile: tuple[int, int] | None
 ) -> dict[str, Item]:
     if config.get("activation_scheme") != "static":
         return input_item(layer, _dynamic(tile, config.get("scale_fmt") == "ue8m0"), {})

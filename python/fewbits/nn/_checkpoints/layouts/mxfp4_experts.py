@@ -1,17 +1,17 @@
-"""Stacked experts in MXFP4, as gpt-oss stores them: (experts, outputs, blocks, 16 bytes).
+"""The layout of gpt-oss, which stores MXFP4 experts as (experts, outputs, blocks, 16 bytes).
 
 The model's own parameter is the transpose, (experts, inputs, outputs).
 """
 
 import functools
-from typing import Any
 
 import torch
 
 from ...._formats.grammar import scheme as parse
 from ...._formats.schemes import Scheme
 from ...._quant.packing import Packing, packing_of
-from ...._tensor import QuantizedTensor
+from ...._runtime.json_text import JsonObject
+from ...._tensor import QuantizedTensor, structure
 from ..._layers.kinds import Kind, empty
 from ..entries import Entries
 from .base import Item, Layout, as_stored, assembled, expect, in_order
@@ -25,7 +25,7 @@ class Mxfp4Experts(Layout):
     _is_quantized = False
 
     @staticmethod
-    def read(entries: Entries, config: dict[str, Any], dtype: torch.dtype) -> dict[str, Item]:
+    def read(entries: Entries, config: JsonObject, dtype: torch.dtype) -> dict[str, Item]:
         items = {}
         for name in (name.removesuffix("_blocks") for name in entries if name.endswith("_blocks")):
             used = f"{name}_blocks", f"{name}_scales"
@@ -44,7 +44,7 @@ class Mxfp4Experts(Layout):
             raise self.refusal(name, f"{q.scheme} {list(q.shape)}", instead)
 
     def store_weight(self, name: str, q: QuantizedTensor) -> dict[str, torch.Tensor]:
-        rows = in_order(q.mT)  # type: ignore[arg-type]
+        rows = in_order(structure.permute(q, (0, 2, 1)))
         assert rows.scale is not None
         self._is_quantized = True
         return {
@@ -57,7 +57,7 @@ class Mxfp4Experts(Layout):
     ) -> dict[str, torch.Tensor]:
         raise self.refusal(f"{layer}'s input", scheme, "it has no quantized activations")
 
-    def config(self) -> dict[str, Any] | None:
+    def config(self) -> JsonObject | None:
         found = {"quant_method": self.name, "modules_to_not_convert": self.plain_names()}
         return found if self._is_quantized else None
 

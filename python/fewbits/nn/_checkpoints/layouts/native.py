@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 
 from ...._formats.grammar import scheme as parse
 from ...._formats.schemes import Scheme
+from ...._runtime.json_text import JsonObject
 from ...._tensor import QuantizedTensor
 from ...._tensor.files import manifest
 from ..._layers import inputs
@@ -25,18 +25,18 @@ class Native(Layout):
 
     def __init__(self, has_config: bool, aliases: Mapping[str, list[str]] | None = None) -> None:
         super().__init__(has_config, aliases)
-        self._fields: dict[str, dict[str, Any]] = {}
+        self._fields: dict[str, JsonObject] = {}
         self._unlisted: list[str] = []
         self._is_quantized = False
 
     @staticmethod
-    def read(entries: Entries, config: dict[str, Any], dtype: torch.dtype) -> dict[str, Item]:
+    def read(entries: Entries, config: JsonObject, dtype: torch.dtype) -> dict[str, Item]:
         if (version := config.get("version", CONFIG_VERSION)) != CONFIG_VERSION:
             raise ValueError(
                 f"its quantization_config has version {version!r:.20}, and this fewbits reads "
                 f"version {CONFIG_VERSION}: upgrade fewbits"
             )
-        described: dict[str, Any] = {}
+        described: JsonObject = {}
         # save_pretrained repeats the whole of the metadata in every shard.
         for metadata in {str(each.get(manifest.KEY)): each for each in entries.metadata}.values():
             described |= manifest.from_metadata(metadata)
@@ -75,8 +75,8 @@ class Native(Layout):
         self._fields[name], self._is_quantized = made.add_tensor(name, q), True
         if not self.has_config:
             return made.stored
-        # transformers follows this through its renamings. Without fewbits it stops at the wrong
-        # shape, where a missing weight would be filled with random numbers.
+        # A small stand-in takes the weight's name, for transformers to rename. Without fewbits its
+        # wrong shape stops the load, whereas a missing weight would be filled with random numbers.
         shape = (*q.shape[:1], *[1] * (q.dim() - 1))
         return {name: torch.zeros(shape, dtype=torch.uint8, device="cpu"), **made.stored}
 
@@ -96,13 +96,13 @@ class Native(Layout):
         self._unlisted = []
         return manifest.as_metadata(tensors)
 
-    def config(self) -> dict[str, Any] | None:
+    def config(self) -> JsonObject | None:
         return (
             {"quant_method": self.name, "version": CONFIG_VERSION} if self._is_quantized else None
         )
 
 
-def _simulated(name: str, fields: dict[str, Any]) -> str | None:
+def _simulated(name: str, fields: JsonObject) -> str | None:
     if (text := fields.get(manifest.SIMULATE)) is None:
         return None
     if not isinstance(text, str) or "scheme" in fields:
@@ -114,13 +114,13 @@ def _simulated(name: str, fields: dict[str, Any]) -> str | None:
     return text
 
 
-def _entries_in(fields: Any) -> list[str]:
+def _entries_in(fields: object) -> list[str]:
     references = [fields, *fields.values()] if isinstance(fields, dict) else []
     names = (found.get("entry") for found in references if isinstance(found, dict))
     return [name for name in names if isinstance(name, str)]
 
 
 def _build(
-    name: str, fields: Any, used: list[str], get: Callable[[str], torch.Tensor]
+    name: str, fields: object, used: list[str], get: Callable[[str], torch.Tensor]
 ) -> torch.Tensor:
     return manifest.tensors_of({name: fields}, {entry: get(entry) for entry in used})[name]

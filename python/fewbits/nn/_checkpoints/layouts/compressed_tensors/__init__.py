@@ -3,11 +3,11 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from ....._formats.schemes import Scheme
+from ....._runtime.json_text import JsonObject
 from ....._tensor import QuantizedTensor
 from ...._layers.kinds import Kind
 from ...entries import Entries
@@ -28,16 +28,16 @@ class CompressedTensors(Layout):
 
     def __init__(self, has_config: bool, aliases: Mapping[str, list[str]] | None = None) -> None:
         super().__init__(has_config, aliases)
-        # The next three are by layer.
-        self._groups: dict[str, dict[str, Any]] = {}
+        # The next three are keyed by the layer's name.
+        self._groups: dict[str, JsonObject] = {}
         self._weights: dict[str, Scheme] = {}
         self._inputs: dict[str, tuple[Scheme, dict[str, torch.Tensor]]] = {}
-        self._unapplied: dict[str, Any] = {}
-        self._first_expert: dict[str, Any] = {}
+        self._unapplied: JsonObject = {}
+        self._first_expert: JsonObject = {}
         self._joins = vllm.Joins()
 
     @staticmethod
-    def read(entries: Entries, config: dict[str, Any], dtype: torch.dtype) -> dict[str, Item]:
+    def read(entries: Entries, config: JsonObject, dtype: torch.dtype) -> dict[str, Item]:
         return read_items(entries, config, dtype)
 
     def check(self, name: str, q: QuantizedTensor) -> None:
@@ -121,13 +121,13 @@ class CompressedTensors(Layout):
         self._inputs[layer] = scheme, stored
         return {f"{layer}.{name}": tensor for name, tensor in stored.items()}
 
-    def store_unapplied(self, layer: str, config: dict[str, Any]) -> None:
+    def store_unapplied(self, layer: str, config: JsonObject) -> None:
         if outputs := config.get("output_activations"):
             self._groups.setdefault(layer, {})["output_activations"] = outputs
         else:
             self._unapplied |= config
 
-    def config(self) -> dict[str, Any] | None:
+    def config(self) -> JsonObject | None:
         groups = self._config_groups()
         if not groups and not self._unapplied:
             return None
@@ -143,7 +143,7 @@ class CompressedTensors(Layout):
             "ignore": self.plain_layers,
         }
 
-    def _config_groups(self) -> list[dict[str, Any]]:
+    def _config_groups(self) -> list[JsonObject]:
         numbers: dict[str, int] = {}
         group_of: dict[str, int | None] = dict.fromkeys(self._layers)
         # transformers takes the scheme of experts from the first group whose targets say "experts".
@@ -155,7 +155,7 @@ class CompressedTensors(Layout):
         targets = targets_for(group_of, self.aliases)
         return [{"targets": targets[number]} | json.loads(text) for text, number in numbers.items()]
 
-    def whole_config(self, config: dict[str, Any]) -> dict[str, Any]:
+    def whole_config(self, config: JsonObject) -> JsonObject:
         config = super().whole_config(config)
         if not self._weights:
             return config

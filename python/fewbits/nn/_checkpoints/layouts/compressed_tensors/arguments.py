@@ -1,13 +1,12 @@
-"""Between a scheme and the `weights` or `input_activations` of a compressed-tensors config."""
-
-from typing import Any
+"""Translates between a scheme and the `weights` or `input_activations` of a config group."""
 
 import torch
 
 from ....._formats.elements import BF16, E4M3, E8M0, F16, F32, Float, Int
 from ....._formats.grammar import scheme as parse
 from ....._formats.schemes import Block, Scheme, changed
-from ..base import as_stored, size_in
+from ....._runtime.json_text import JsonObject
+from ..base import as_stored, size_in, tile_in
 
 NAME = "compressed-tensors"
 NVFP4, MXFP4, MXFP8 = parse("nvfp4"), parse("mxfp4"), parse("mxfp8")
@@ -30,7 +29,8 @@ TAKES = (
 )
 
 
-def scheme_of(arguments: Any, scale_format: Float = F32) -> Scheme:
+def scheme_of(arguments: JsonObject, scale_format: Float = F32) -> Scheme:
+    """Returns the scheme that a config's arguments describe, or raises if there is none."""
     if not isinstance(arguments, dict):
         raise ValueError(f"its quantization arguments are {arguments!r:.40}, not an object")
     if arguments.get("actorder") not in (None, False, "weight", "static"):
@@ -61,31 +61,31 @@ def scheme_of(arguments: Any, scale_format: Float = F32) -> Scheme:
     raise ValueError(f"fewbits does not know { {key: arguments.get(key) for key in keys} }")
 
 
-def input_scheme_of(arguments: Any) -> Scheme:
+def input_scheme_of(arguments: JsonObject) -> Scheme:
     scheme = scheme_of(arguments)
     if scheme.zero_point and arguments.get("observer_kwargs") == _UNSIGNED:
         return changed(scheme, element=Int(scheme.element.bits, signed=False))
     return MX_INPUTS.get(scheme, scheme)
 
 
-def _block_of(arguments: dict[str, Any]) -> Block:
+def _block_of(arguments: JsonObject) -> Block:
     strategy = arguments.get("strategy")
     if strategy is None:
         size = arguments.get("group_size")
         strategy = "tensor" if size is None else "channel" if size == -1 else "group"
     if strategy in ("group", "tensor_group"):
-        return int(size_in(arguments, "group_size"))
+        return size_in(arguments, "group_size")
     if strategy == "block":
-        return tuple(size_in(arguments, "block_structure", 2))
+        return tile_in(arguments, "block_structure")
     if strategy not in ("tensor", "channel", "token"):
         raise ValueError(f"its strategy is {strategy!r:.40}, which fewbits does not know")
     return "tensor" if strategy == "tensor" else "row"
 
 
-def arguments_of(scheme: Scheme, of_input: bool) -> dict[str, Any] | None:
-    """None where compressed-tensors has no such scheme."""
+def arguments_of(scheme: Scheme, of_input: bool) -> JsonObject | None:
+    """Returns the arguments for a scheme, or None if compressed-tensors has no such scheme."""
     scheme, element = as_stored(scheme), scheme.element
-    found: dict[str, Any] = {
+    found: JsonObject = {
         "num_bits": element.bits,
         "type": "int" if isinstance(element, Int) else "float",
         "symmetric": not scheme.zero_point,
@@ -116,6 +116,7 @@ def arguments_of(scheme: Scheme, of_input: bool) -> dict[str, Any] | None:
 
 
 def unsigned_offset(scheme: Scheme) -> int:
+    """Returns what to subtract from an unsigned code to get the package's signed one."""
     element = scheme.element
     return 0 if not isinstance(element, Int) or element.signed else 1 << (element.bits - 1)
 

@@ -1,12 +1,12 @@
-"""What vLLM and transformers make of a layer's schemes in this layout."""
+"""Says what vLLM and transformers do with a layer's schemes in this layout."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import torch
 
 from ....._formats.elements import BF16, E4M3, E8M0, F16, Int
 from ....._formats.schemes import Scheme, changed
+from ....._runtime.json_text import JsonObject
 from ...source import ORIGINAL_DTYPE, with_dtype
 from ..base import as_stored
 from .arguments import (
@@ -78,6 +78,7 @@ def _is_integer(scheme: Scheme, bits: int) -> bool:
 
 
 def _extent(scheme: Scheme) -> str:
+    """Returns what shares one scale: a "tensor", a "row", a "run" within a row, or a "tile"."""
     if isinstance(scheme.block, tuple | int):
         return "run" if isinstance(scheme.block, int) else "tile"
     return "tensor" if scheme.block in (None, "tensor") else "row"
@@ -91,8 +92,8 @@ def transformers_stacks(weights: Scheme, layout: str) -> bool:
 
 
 def for_transformers(
-    config: dict[str, Any], weights: Collection[Scheme]
-) -> tuple[dict[str, Any], Sequence[str]]:
+    config: JsonObject, weights: Collection[Scheme]
+) -> tuple[JsonObject, Sequence[str]]:
     """Returns a model's config as transformers needs it to get our values, and notes if it cannot.
 
     By default it decodes at the first call. It then casts scales to the model's dtype, decodes

@@ -1,9 +1,8 @@
-"""From the package's config and entries to tensors. Where the two disagree, the file is refused."""
+"""Makes tensors from the package's config and entries. It refuses a file where they disagree."""
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -11,6 +10,7 @@ from ....._formats.elements import E4M3, E8M0, F32, Int, storable_range
 from ....._formats.schemes import Scheme
 from ....._quant import codes
 from ....._quant.packing import Packing, ceil_div, packing_of
+from ....._runtime.json_text import JsonObject
 from ...._layers.kinds import empty
 from ...entries import Entries
 from ..base import Item, assembled, expect, input_item, unapplied_item
@@ -37,10 +37,10 @@ from .words import from_words
 
 _FORMATS = (PACKED, INTEGERS, FLOATS, NAIVE, *NAMED_FORMATS.values())
 
-Group = dict[str, Any]
+Group = JsonObject
 
 
-def read_items(entries: Entries, config: dict[str, Any], dtype: torch.dtype) -> dict[str, Item]:
+def read_items(entries: Entries, config: JsonObject, dtype: torch.dtype) -> dict[str, Item]:
     groups, items = _groups_of(config), {}
     layers = [
         name.removesuffix(".weight_scale") for name in entries if name.endswith(".weight_scale")
@@ -72,7 +72,7 @@ def read_items(entries: Entries, config: dict[str, Any], dtype: torch.dtype) -> 
     return items | (unapplied_item(NAME, "", kept) if kept else {})
 
 
-def _groups_of(config: dict[str, Any]) -> list[Group]:
+def _groups_of(config: JsonObject) -> list[Group]:
     sparsity = config.get("sparsity_config")
     # A dense one only says that many weights happen to be zero.
     if sparsity and not (isinstance(sparsity, dict) and sparsity.get("format") == DENSE):
@@ -232,6 +232,7 @@ def _check_range(name: str, integers: torch.Tensor, bits: int) -> None:
 
 
 def _divisor(entries: Entries, name: str) -> float:
+    """Returns a global scale as the package stores it, which is the reciprocal of ours."""
     expect(entries, name, [torch.float32], (1,))
     divisor = float(entries[name].item())
     if divisor <= 0 or math.isinf(divisor):
@@ -239,7 +240,7 @@ def _divisor(entries: Entries, name: str) -> float:
     return divisor
 
 
-def _input_item(entries: Entries, layer: str, arguments: Any) -> dict[str, Item]:
+def _input_item(entries: Entries, layer: str, arguments: JsonObject) -> dict[str, Item]:
     scheme, static = input_scheme_of(arguments), dict[str, float]()
     names = {part: f"{layer}.input_{part}" for part in ("scale", "zero_point", "global_scale")}
     if scheme.global_scale and arguments.get("dynamic") is not True:

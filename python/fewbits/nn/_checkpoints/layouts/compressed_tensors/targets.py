@@ -1,4 +1,4 @@
-"""The `targets` of config groups: which layers they match, and which to write for given layers."""
+"""Matches the `targets` of config groups to layers, and writes targets for given layers."""
 
 import math
 import re
@@ -13,7 +13,7 @@ _REGEX = "re:"
 # A file's patterns may be of any cost, so past these limits it is refused.
 _MOST_CHARACTERS = 200_000
 _SPARE_SECONDS = 2.0
-_SECONDS_AN_ENTRY = 2e-4
+_SECONDS_PER_ENTRY = 2e-4
 
 
 class Matcher:
@@ -23,7 +23,7 @@ class Matcher:
         """A file with more `entries` gets more time."""
         self._targets = set(targets)
         patterns = sorted(target for target in self._targets if target.startswith(_REGEX))
-        self._seconds_left = _SPARE_SECONDS + entries * _SECONDS_AN_ENTRY
+        self._seconds_left = _SPARE_SECONDS + entries * _SECONDS_PER_ENTRY
         self._patterns = {}
         for target in patterns:
             start = time.thread_time()
@@ -133,8 +133,10 @@ def _is_index(part: str) -> bool:
 
 
 def _merged(names: Sequence[tuple[str, ...]]) -> list[str]:
-    """Returns patterns for exactly these names. Readers try each one on each module, so names that
-    differ only in their indices share one."""
+    """Returns patterns for exactly these names.
+
+    Readers try each pattern on each module, so names that differ only in their indices share one.
+    """
     rows: list[tuple[tuple[str, ...], ...]] = [tuple((part,) for part in name) for name in names]
     for at in reversed(range(max(map(len, rows), default=0))):
         choices: dict[tuple[tuple[str, ...], ...], list[str]] = {}

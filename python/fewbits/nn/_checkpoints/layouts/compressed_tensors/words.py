@@ -1,5 +1,8 @@
-"""Packed integers are q + 2^(bits - 1), which is two's complement with the top bit flipped, in rows
-padded to 32 bits."""
+"""Converts between our packed integers and the package's 32-bit words.
+
+The package stores q + 2^(bits - 1), which is two's complement with the top bit flipped. It pads
+each row to a whole word.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +11,7 @@ from ....._quant import codes
 
 
 def in_every_code(pattern: int, length: int, bits: int) -> torch.Tensor:
+    """Returns a packed row of `length` codes that all have the bits of `pattern`."""
     row = torch.full((length,), pattern, dtype=torch.uint8, device="cpu")
     return codes.pack(row, (0,), bits, False)
 

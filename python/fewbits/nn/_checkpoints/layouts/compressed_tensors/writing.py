@@ -1,4 +1,4 @@
-"""From a weight to the package's entries."""
+"""Turns a packed weight into the package's entries."""
 
 import torch
 
@@ -11,7 +11,7 @@ from .words import in_every_code, to_words
 
 
 def parts_of(q: QuantizedTensor, layout: str) -> dict[str, torch.Tensor]:
-    """By what follows "weight" in their names."""
+    """Returns a weight's entries, keyed by what follows "weight" in their names."""
     divisor, q = q._global_divisor, in_order(q)
     scheme, bits = q.scheme, q.scheme.element.bits
     scale = torch.ones(1, dtype=torch.float32) if q.scale is None else q.scale
@@ -42,7 +42,7 @@ def parts_of(q: QuantizedTensor, layout: str) -> dict[str, torch.Tensor]:
 
 
 def _divisor_for(scale: torch.Tensor, known: float | None) -> torch.Tensor:
-    """The file's own if there was one, or else one whose reciprocal is `scale`, if any is."""
+    """Returns a float32 whose reciprocal is `scale`, if one is. The file's own comes first."""
     near = 1 / scale.reshape(1)
     candidates = [near, torch.nextafter(near, near * 2), torch.nextafter(near, near / 2)]
     if known is not None:
