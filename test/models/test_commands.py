@@ -341,7 +341,7 @@ def test_inspect(command, tmp_path):
     }
     assert (found["odd"]["max"], found["odd"]["not_finite"]) == (3, 2)
     assert "2 NaN or infinite" in command("inspect", file)
-    assert "4 tensors, 40 B" in command("inspect", file, "--no-values")
+    assert "4 tensors, 40 bytes:" in command("inspect", file, "--no-values")
 
 
 def test_formats_agree_with_gfloat(command, tmp_path):

@@ -21,7 +21,7 @@ _OTHERS = (
 
 
 def run(device: str) -> Iterator[Result]:
-    """The operands stay in cache: there are a thousand products for each of their elements."""
+    # The operands may stay in cache, since each of their elements is in a thousand products.
     side = 1024 if device == "cpu" else 4096
     x, w = torch.randn(2, side, side, device=device)
     if device == "cpu":

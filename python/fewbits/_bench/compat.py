@@ -40,7 +40,7 @@ def _row(
     error: float,
 ) -> Result:
     def check() -> bool:
-        """The error reaches its bound and no further, and the values stay when rounded again."""
+        """Checks that the error just reaches its bound, and that rounding again changes nothing."""
         y = rounded(x)
         return bool(0.99 * error < (y - x).abs().max() <= error) and torch.equal(rounded(y), y)
 

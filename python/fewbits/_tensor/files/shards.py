@@ -68,7 +68,7 @@ def write_shard(
 
 
 def _sort_metadata(path: Path, metadata: Mapping[str, str]) -> None:
-    """The package writes the keys in a random order, and equal tensors should give equal files."""
+    """Sorts the keys, which the package shuffles, so that equal tensors give equal files."""
     text = json.dumps({"__metadata__": dict(metadata)}, separators=(",", ":"), sort_keys=True)
     wanted = text.removesuffix("}").encode()
     with path.open("r+b") as file:

@@ -60,7 +60,7 @@ class WeightTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls, data: torch.Tensor, requires_grad: bool = True) -> "WeightTensor":
-        """accelerate moves a parameter by calling its class as it would nn.Parameter."""
+        """Makes a parameter. accelerate moves one by calling its class as it would nn.Parameter."""
         parameter = torch.Tensor._make_subclass(cls, data.data, requires_grad)
         parameter._is_param = True
         return marked(parameter, None)

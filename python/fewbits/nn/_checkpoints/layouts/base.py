@@ -1,4 +1,4 @@
-"""What every layout does, and the steps that they share."""
+"""Defines what every layout does, and the steps that the layouts share."""
 
 import abc
 import re
