@@ -217,7 +217,7 @@ class Family(abc.ABC):
         return []
 
     def restaged(self) -> list[Role]:
-        """Returns the buffers to copy into the layout that `self.problem` has for them."""
+        """Returns the operands that torch copies into the layout that `self.problem` has for them."""
         return []
 
     def stagings(self) -> list[Staging]:

@@ -18,7 +18,7 @@ _TRANSPOSED_TILE = (256, 128, 1)
 
 
 def name_of(role: Role) -> str:
-    """Returns what messages call the operand whose codes are in a role."""
+    """Returns what messages call the operand in a role."""
     return "a" if role == Role.A else "b"
 
 

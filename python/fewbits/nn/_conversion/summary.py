@@ -1,7 +1,9 @@
-"""What a conversion or a calibration did."""
+"""Reports what a conversion or a calibration did."""
 
 import dataclasses
 from collections.abc import Mapping
+
+from ..._runtime.sizes import format_size
 
 _NAMES_SHOWN = 3
 
@@ -13,8 +15,16 @@ class Summary:
     Attributes:
         converted: the scheme of each weight that was rounded.
         activations: the scheme of each input that is now quantized, or was calibrated.
-        left: why each other layer, or a part of one, is as it was.
-        bytes_before, bytes_after: of the parameters and buffers, with tied ones counted once.
+        left: the reason why each other layer, or a part of one, was left as it is.
+        bytes_before, bytes_after: the size of the parameters and buffers. Tied ones count once.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 10))
+        >>> summary = fb.nn.convert(model, weights="int8:row", skip=["1"])
+        >>> summary.left
+        {'1': 'skipped'}
+        >>> summary.bytes_before, summary.bytes_after
+        (19240, 7208)
     """
 
     __module__ = "fewbits.nn"
@@ -31,7 +41,7 @@ class Summary:
                 *_lines("weights to {}", self.converted),
                 *_lines("inputs to {}", self.activations),
                 *_lines("left ({})", self.left),
-                f"{size_text(self.bytes_before)} before, {size_text(self.bytes_after)} after",
+                f"{format_size(self.bytes_before)} before, {format_size(self.bytes_after)} after",
             ]
         )
 
@@ -50,10 +60,3 @@ def _lines(heading: str, layers: Mapping[str, str]) -> list[str]:
 def printable(text: str) -> str:
     """Escapes line ends and the codes that a terminal would obey, since names come from files."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def size_text(count: float) -> str:
-    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:.{2 if count < 10 * size else 1}f} {unit}"
-    return f"{count:.0f} B"
