@@ -1,4 +1,5 @@
-// The one packing: code i takes bits [i * width, (i + 1) * width) of a little-endian stream.
+// All codes are packed alike: code i takes bits [i * width, (i + 1) * width) of a little-endian
+// stream.
 #pragma once
 
 #include "numeric/prelude.h"
@@ -9,7 +10,7 @@ FB_INLINE constexpr int64_t packed_bytes(int64_t codes, int width) {
   return ceil_div(codes * width, 8);
 }
 
-// Touches no byte but the code's own.
+// Reads only the bytes that hold the code.
 FB_INLINE uint32_t read_code(const uint8_t* stream, int64_t index, int width) {
   const int64_t first_bit = index * width;
   const uint8_t* bytes = stream + (first_bit >> 3);

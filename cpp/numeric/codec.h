@@ -1,5 +1,5 @@
-// An element format as data, with how to round to it. The CPU reads it at run time; a GPU kernel
-// has it as a constant, so every branch on it is gone from the machine code.
+// A Codec describes an element format and its rounding as data. The CPU reads it at run time. A GPU
+// kernel has it as a constant, so every branch on it is gone from the machine code.
 // python/fewbits/_quant/codecs.py fills it in.
 #pragma once
 
@@ -19,11 +19,11 @@ enum class Rounding : int32_t {
   kStochastic,
 };
 
-// What becomes of a value beyond the format's ends.
+// This says what becomes of a value beyond the format's ends.
 enum class Overflow : int32_t { kSaturate, kInfinity, kNan, kUnbounded };
 
-// What becomes of an infinite input. It is judged before scaling, since a finite one may have an
-// infinite quotient.
+// This says what becomes of an infinite input. It is judged before scaling, since a finite input
+// may have an infinite quotient.
 enum class Infinities : int32_t {
   kOverflow,   // the same as any number that is too large
   kKept,       // it stays, if the format has it
@@ -55,7 +55,7 @@ struct Codec {
   int32_t nan_code;
   int32_t infinity_code;
 
-  // Minifloats. Exponents are those of the lowest and highest binades of normal numbers.
+  // These describe minifloats. The exponents are those of the lowest and highest normal binades.
   int32_t mantissa;
   int32_t min_exponent;
   int32_t max_exponent;
@@ -63,10 +63,10 @@ struct Codec {
   bool has_zero;
   bool has_negative_zero;
 
-  // Integers: a code counts steps of 2^-fraction.
+  // An integer's code counts steps of 2^-fraction.
   int32_t fraction;
 
-  // Tables. An input outside [least_input, most_input] overflows.
+  // These describe tables. An input outside [least_input, most_input] overflows.
   int32_t negative_infinity_code;
   double least_input;
   double most_input;

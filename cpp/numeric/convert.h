@@ -1,6 +1,6 @@
-// Numbers to a format's values and codes, and back: the one definition that every back end runs.
-// A code lies in the low bits of its lane, with the rest zero. `threshold` is read by stochastic
-// rounding alone, and is one of the two kinds in stochastic.h.
+// Converts numbers to a format's values and codes, and back. Every back end runs this one
+// definition. A code lies in the low bits of its lane, and the other bits are zero. Only stochastic
+// rounding reads `threshold`, which is one of the two kinds in stochastic.h.
 #pragma once
 
 #include "numeric/hifloat8.h"
@@ -31,7 +31,7 @@ FB_INLINE auto is_out_of_range(const Codec& codec, F rounded) {
   return (rounded < lowest) | (rounded > highest);
 }
 
-// What overflow="special" makes of `rounded`, which x was rounded to.
+// Applies overflow="special" to `rounded`, which is what x was rounded to.
 template <class F>
 FB_INLINE F overflow_to_special(const Codec& codec, F rounded, F saturated, F x) {
   if (codec.rounding == Rounding::kTowardZero && codec.is_signed) {
@@ -50,7 +50,8 @@ FB_INLINE F overflow_to_special(const Codec& codec, F rounded, F saturated, F x)
   if (codec.rounding == Rounding::kUp) special = x < zero ? inward : special;
   if (codec.rounding == Rounding::kDown) special = x > zero ? inward : special;
   if (codec.kind == Kind::kMinifloat && !codec.has_zero) {
-    // Tiny is not too large: only zero and below have no value near them.
+    // A tiny positive number does not overflow. Only zero and negative numbers have no value near
+    // them.
     special = x <= zero ? not_a_number<F>() : x < saturated ? saturated : special;
   }
   if (!codec.is_signed && codec.nan_code == kNoCode) special = x < zero ? saturated : special;
@@ -81,7 +82,7 @@ FB_INLINE F round_to_format(const Codec& codec, F x, Threshold threshold) {
   return limit(codec, round_to_grid(codec, x, threshold), x);
 }
 
-// The code that x rounds to, for a codec that saturates. That of a NaN is arbitrary.
+// Returns the code that x rounds to, for a codec that saturates. The code of a NaN is arbitrary.
 template <class F, class Threshold>
 FB_INLINE IntOf<F> encode_number(const Codec& codec, F x, Threshold threshold) {
   if (codec.kind == Kind::kTable) {
@@ -96,7 +97,7 @@ FB_INLINE IntOf<F> encode_number(const Codec& codec, F x, Threshold threshold) {
   return hifloat8::code_of(codec, value);
 }
 
-// The code that x rounds to. NaN takes the NaN code, or that of zero where there is none.
+// Returns the code that x rounds to. NaN takes the NaN code, or that of zero if there is none.
 template <class F, class Threshold>
 FB_INLINE IntOf<F> encode(const Codec& codec, F x, Threshold threshold) {
   if (codec.nan_code == kNoCode) x = x != x ? splat<F>(0) : x;
@@ -120,7 +121,7 @@ FB_INLINE F restore_infinity(const Codec& codec, Infinities mode, F value, F inp
   return (has_both ? magnitude(input) : input) == infinity<F>() ? input : value;
 }
 
-// The same for a code.
+// Does the same for a code.
 template <class F>
 FB_INLINE IntOf<F> restore_infinity_code(const Codec& codec, Infinities mode, IntOf<F> code,
                                          F input) {

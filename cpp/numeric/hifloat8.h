@@ -1,4 +1,4 @@
-// HiFloat8: a float whose mantissa narrows as its exponent e moves away from zero.
+// HiFloat8 is a float whose mantissa narrows as its exponent e moves away from zero.
 //
 //   code            |e|       mantissa
 //   s 0001 mmm      0         3 bits        n is 1 for a negative exponent, and the bits marked e
@@ -25,7 +25,7 @@ FB_INLINE F step_share(F power) {
   return binade(L::at_least(magnitude(sixteenths), splat<F>(0.125)));
 }
 
-// For a codec that is bounded and rounds outward.
+// The codec must be bounded, and must round outward.
 template <class F, class Threshold>
 FB_INLINE F round_common(const Codec& codec, F x, Threshold threshold) {
   const F size = Lanes<F>::at_most(magnitude(x), splat<F>(clamped_size(codec)));
@@ -34,7 +34,7 @@ FB_INLINE F round_common(const Codec& codec, F x, Threshold threshold) {
   return with_sign_of(limit_size(codec, rounded), x) + splat<F>(0);
 }
 
-// Onto the grid, with the top binade's step carried on past the largest value.
+// Rounds to the grid, which continues past the largest value with the top binade's step.
 template <class F, class Threshold>
 FB_INLINE F round(const Codec& codec, F x, Threshold threshold) {
   using L = Lanes<F>;
@@ -48,7 +48,7 @@ FB_INLINE F round(const Codec& codec, F x, Threshold threshold) {
   return round_to_even_exponent(steps, fraction == splat<F>(1) ? odd_exponent : splat<F>(0)) * step;
 }
 
-// `value` is finite and one of the format's.
+// `value` must be one of the format's finite values.
 template <class F>
 FB_INLINE IntOf<F> code_of(const Codec&, F value) {
   using L = Lanes<F>;
@@ -71,7 +71,7 @@ FB_INLINE F value_of(const Codec& codec, IntOf<F> code) {
   using L = Lanes<F>;
   using Int = IntOf<F>;
   const Int body = code & 0x7f;
-  // |e| and three bits of mantissa, as one number.
+  // This holds |e| and three bits of mantissa as one number.
   Int fields = body >= 0x10 ? 0x08 + (body & 0x07) : body & 0x07;
   fields = body >= 0x20 ? 0x10 + (body & 0x0f) : fields;
   fields = body >= 0x40 ? 0x20 + ((body & 0x0f) << 1) : fields;

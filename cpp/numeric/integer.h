@@ -1,4 +1,4 @@
-// Integers and fixed point, in two's complement where they are signed.
+// This is the codec of integers and fixed point. Signed codes are in two's complement.
 #pragma once
 
 #include "numeric/rounding.h"
@@ -17,7 +17,7 @@ FB_INLINE bool fits_anchor(const Codec& codec) {
   return codec.bits < Lanes<F>::kMantissa - 1;
 }
 
-// Onto the grid, which is carried on past both ends.
+// Rounds to the grid, which continues past both ends of the format.
 template <class F, class Threshold>
 FB_INLINE F round(const Codec& codec, F x, Threshold threshold) {
   const F steps = x * power_of_two<F>(codec.fraction);

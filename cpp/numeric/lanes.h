@@ -35,10 +35,10 @@ struct Lanes : Ieee<F> {
     if constexpr (sizeof(Int) == 4) return static_cast<uint32_t>(bits) >> count;
     return static_cast<uint64_t>(bits) >> count;
   }
-  // The bits of `inside` under the mask, and of `outside` elsewhere.
+  // Takes the bits of `inside` where the mask is set, and those of `outside` elsewhere.
   static FB_INLINE Int blend_bits(Int inside, Int outside, int32_t mask) {
 #ifdef __CUDACC_RTC__
-    // One instruction, which the compiler would split in two.
+    // This is one instruction, which the compiler would split in two.
     if constexpr (sizeof(Int) == 4) {
       asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(inside) : "r"(outside), "r"(mask));
       return inside;
@@ -58,11 +58,11 @@ struct Lanes : Ieee<F> {
   static FB_INLINE F nearest_whole(F x) { return static_cast<F>(__builtin_rint(x)); }
   static FB_INLINE F truncate(F x) { return static_cast<F>(__builtin_trunc(x)); }
   static FB_INLINE F magnitude(F x) { return static_cast<F>(__builtin_fabs(x)); }
-  // For a product that is exact, so that fusing it or not gives the same bits.
+  // The product must be exact, so that the bits are the same whether or not it is fused.
   static FB_INLINE F exact_multiply_add(F a, F b, F c) { return a * b + c; }
 #endif
 
-  // A NaN in x stays.
+  // A NaN in x stays NaN.
   static FB_INLINE F at_most(F x, F limit) {
 #ifdef __CUDACC_RTC__
     if constexpr (sizeof(F) == 4) {
@@ -131,19 +131,19 @@ FB_INLINE F with_sign_of(F value, F sign) {
   return bit_cast<F>(bits_of(value) | (bits_of(sign) & ~Lanes<F>::kMagnitudeMask));
 }
 
-// 2^floor(log2 |x|): zero for a subnormal, infinity for a NaN.
+// Returns 2^floor(log2 |x|), which is zero for a subnormal and infinity for a NaN.
 template <class F>
 FB_INLINE F binade(F x) {
   return bit_cast<F>(bits_of(x) & Lanes<F>::kExponentMask);
 }
 
-// 2 / power, which unlike 1 / power is normal for every normal power of two.
+// Returns 2 / power, which unlike 1 / power is normal for every normal power of two.
 template <class F>
 FB_INLINE F two_over(F power) {
   return bit_cast<F>(Lanes<F>::kExponentMask - bits_of(power));
 }
 
-// A NaN stays.
+// A NaN stays NaN.
 template <class F>
 FB_INLINE F clamp(F x, F lowest, F highest) {
   return Lanes<F>::at_most(Lanes<F>::at_least(x, lowest), highest);

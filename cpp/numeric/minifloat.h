@@ -1,11 +1,12 @@
-// Floats of any width: a sign, an exponent, a mantissa.
+// This is the codec of floats of any width, which have a sign, an exponent and a mantissa.
 #pragma once
 
 #include "numeric/rounding.h"
 
 namespace fewbits::numeric::minifloat {
 
-// Whether codes are the top bits of the lane's own encoding, as bfloat16's are of float32's.
+// Returns whether codes are the top bits of the lane's own encoding, as bfloat16's are of
+// float32's.
 template <class F>
 FB_INLINE bool shares_exponents(const Codec& codec) {
   return codec.min_exponent == 1 - Lanes<F>::kBias;
@@ -45,7 +46,7 @@ FB_INLINE F power_below(const Codec& codec, F size) {
   return bit_cast<F>(greater(bits_of(binade(size)), bits_of(power_of_two<F>(codec.min_exponent))));
 }
 
-// The largest magnitude that does not overflow when it is rounded to nearest even.
+// Returns the largest magnitude that does not overflow when it is rounded to nearest even.
 template <class Real>
 FB_INLINE Real last_in_range(const Codec& codec) {
   const Real highest = static_cast<Real>(codec.highest),
@@ -70,7 +71,8 @@ FB_INLINE F round_common(const Codec& codec, F x, Threshold threshold) {
   return with_sign_of(limit_size(codec, rounded), x);
 }
 
-// A magnitude, to nearest even. Its sign bit's place, and all above, may hold anything.
+// Encodes a magnitude, rounding to nearest even. The code's sign bit, and all above it, may hold
+// anything.
 template <class F>
 FB_INLINE IntOf<F> encode_common_size(const Codec& codec, F size) {
   using L = Lanes<F>;
@@ -93,7 +95,7 @@ FB_INLINE IntOf<F> encode_common(const Codec& codec, F x) {
   return L::blend_bits(code, sign, (1 << (codec.bits - 1)) - 1);
 }
 
-// Onto the grid, with the top binade's step carried on past the largest value.
+// Rounds to the grid, which continues past the largest value with the top binade's step.
 template <class F, class Threshold>
 FB_INLINE F round(const Codec& codec, F x, Threshold threshold) {
   using L = Lanes<F>;
@@ -118,7 +120,7 @@ FB_INLINE F round(const Codec& codec, F x, Threshold threshold) {
   return whole * (two_over(half_steps_per_binade) * splat<F>(0.25)) * power;
 }
 
-// `value` is finite and one of the format's.
+// `value` must be one of the format's finite values.
 template <class F>
 FB_INLINE IntOf<F> code_of(const Codec& codec, F value) {
   using L = Lanes<F>;

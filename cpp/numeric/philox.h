@@ -1,5 +1,6 @@
-// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). One call gives 16 random bits to each of
-// eight elements: word i / 2, the low half for even i. The counter's third word says which 16.
+// This is Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). One call gives 16 random bits to
+// each of eight elements. Element i takes word i / 2, and its low half if i is even. The counter's
+// third word says whether these are an element's first or second 16 bits.
 #pragma once
 
 #include "numeric/prelude.h"
@@ -52,7 +53,7 @@ FB_INLINE void philox(uint64_t key, uint64_t counter, uint32_t (&words)[4],
   philox(key, static_cast<uint32_t>(counter), static_cast<uint32_t>(counter >> 32), words, draw);
 }
 
-// The lowest 16 bits. The others move down, since a GPU cannot index registers.
+// Takes the lowest 16 bits. The others move down, since a GPU cannot index registers.
 FB_INLINE uint32_t take_half(uint32_t (&words)[4]) {
   const uint32_t half = words[0] & 0xffff;
   FB_UNROLL
@@ -60,7 +61,7 @@ FB_INLINE uint32_t take_half(uint32_t (&words)[4]) {
   return half;
 }
 
-// The 16 bits of the element at `position`, alone.
+// Returns the 16 bits of the one element at `position`.
 FB_INLINE uint32_t random_half(uint64_t key, uint64_t position, Draw draw) {
   uint32_t words[4];
   philox(key, position / 8, words, draw);

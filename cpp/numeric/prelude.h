@@ -1,5 +1,5 @@
-// What a header needs to compile under both the host compiler and NVRTC, which has no standard
-// library.
+// These definitions let a header compile under both the host compiler and NVRTC, which has no
+// standard library.
 #pragma once
 
 #ifdef __CUDACC_RTC__

@@ -1,4 +1,4 @@
-// The seven rounding modes, as one operation: a count of grid steps to a whole number.
+// All seven rounding modes are one operation, which rounds a count of grid steps to a whole number.
 #pragma once
 
 #include "numeric/codec.h"
@@ -35,7 +35,7 @@ FB_INLINE bool rounds_outward(Rounding rounding) {
   return rounding == Rounding::kNearestAway || rounding == Rounding::kStochastic;
 }
 
-// A magnitude to a multiple of `step`, outward where its fraction reaches the threshold.
+// Rounds a magnitude to a multiple of `step`, outward if its fraction reaches the threshold.
 template <class F, class Threshold>
 FB_INLINE F round_at(F size, F step, Threshold threshold) {
   const F steps = size * bit_cast<F>(2 * bits_of(splat<F>(1)) - bits_of(step));
@@ -44,7 +44,7 @@ FB_INLINE F round_at(F size, F step, Threshold threshold) {
 }
 
 #ifdef __CUDACC_RTC__
-// A GPU can chop in the same instruction that adds, which saves the comparison.
+// A GPU can truncate in the same instruction that adds, which saves the comparison.
 FB_INLINE float chop(float size, float step) {
   return fmaf(step, -0x1p23f, __fmaf_rz(step, 0x1p23f, size));
 }
@@ -57,8 +57,8 @@ FB_INLINE float round_at(float size, float step, FirstBits<float> random) {
 }
 #endif
 
-// A magnitude to a multiple of `step`, in those two modes. The step is a power of two from 2^-100
-// to 2^100, and the result is exact below 2^23 steps.
+// Rounds a magnitude to a multiple of `step`, in those two modes. The step is a power of two from
+// 2^-100 to 2^100, and the result is exact below 2^23 steps.
 template <class F, class Threshold>
 FB_INLINE F round_outward(Rounding rounding, F size, F step, Threshold threshold) {
   if (rounding == Rounding::kStochastic) return round_at(size, step, threshold);
@@ -68,8 +68,8 @@ FB_INLINE F round_outward(Rounding rounding, F size, F step, Threshold threshold
   return round_at(size, step, splat<F>(0.5));
 }
 
-// The magnitude that a float format clamps to before it rounds. Unless it saturates, that is one
-// which overflows in every mode. Its grid must reach that far.
+// Returns the magnitude that a float format clamps to before it rounds. Unless the format
+// saturates, that magnitude overflows in every mode. The grid must reach that far.
 FB_INLINE double clamped_size(const Codec& codec) {
   return codec.overflow == Overflow::kSaturate ? codec.highest : 2 * codec.highest;
 }
@@ -79,7 +79,8 @@ FB_INLINE F special_size(const Codec& codec) {
   return codec.overflow == Overflow::kInfinity ? infinity<F>() : not_a_number<F>();
 }
 
-// What such a magnitude becomes, once it has been rounded to nearest or stochastically.
+// Applies the overflow rule to such a magnitude, once it has been rounded to nearest or
+// stochastically.
 template <class F>
 FB_INLINE F limit_size(const Codec& codec, F rounded) {
   if (codec.overflow == Overflow::kSaturate) return rounded;

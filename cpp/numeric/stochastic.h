@@ -1,4 +1,5 @@
-// The random side of stochastic rounding, which docs/formats.md defines.
+// This file turns random bits into the thresholds of stochastic rounding, which docs/formats.md
+// defines.
 //
 // A number moves away from zero when its fraction of a step reaches a threshold that up to 32
 // random bits give. The first 16 decide all but one case in 65536. So a kernel first rounds with
@@ -11,8 +12,8 @@
 
 namespace fewbits::numeric {
 
-// 1 - (r + 1/2) / 2^count, where r is the top `count` bits of `first` followed by `second`. As a
-// float it is rounded up, so that the same float fractions reach it.
+// The threshold is 1 - (r + 1/2) / 2^count, where r is the top `count` bits of `first` followed by
+// `second`. As a float it is rounded up, so that the same float fractions reach it.
 template <class Real>
 FB_INLINE Real stochastic_threshold(uint32_t first, uint32_t second, int count) {
   const uint32_t kept = (first << 16 | second) >> (32 - count);
@@ -52,9 +53,9 @@ class Doubt<F, false> {
   bool is_raised_ = false;
 };
 
-// The first 16 random bits, which are the low ones of r, as the mantissa of a number whose last
-// place is 2^-16.
-// That takes no conversion. With a smaller `count`, they go to the middle of their interval.
+// Puts the first 16 random bits, which are the low ones of r, in the mantissa of a number whose
+// last place is 2^-16. That takes no conversion. With a smaller `count`, they go to the middle of
+// their interval.
 template <class F>
 FB_INLINE F lift_first_bits(IntOf<F> r, int count) {
   const int unused = 0xffff >> lesser(count, 16);
@@ -67,7 +68,8 @@ struct FirstBits {
   F lifted;  // from lift_first_bits
   Doubt<F>* doubt;
 
-  // r / 2^16, and 1 less that: a fraction that reaches this bound moves whatever bits follow.
+  // These give r / 2^16, and 1 minus that. A fraction that reaches the latter moves whatever bits
+  // follow.
   FB_INLINE F share() const { return lifted - anchor(); }
   FB_INLINE F bound() const { return (anchor() + splat<F>(1)) - lifted; }
 

@@ -1,4 +1,5 @@
-// The float types that tensors are stored in, to and from float32. Narrowing is to nearest even.
+// Converts the float types that tensors are stored in to and from float32. Narrowing rounds to
+// nearest even.
 #pragma once
 
 #include "numeric/lanes.h"
@@ -11,7 +12,7 @@ FB_INLINE constexpr int bytes_of(FloatType type) {
   return type == FloatType::kFloat64 ? 8 : type == FloatType::kFloat32 ? 4 : 2;
 }
 
-// The largest result of float32 arithmetic that is finite in the type.
+// Returns the largest result of float32 arithmetic that is finite in the type.
 FB_INLINE constexpr float largest_float(FloatType type) {
   return type == FloatType::kFloat16    ? 65504
          : type == FloatType::kBfloat16 ? 0x1.fep127f
@@ -65,7 +66,7 @@ FB_INLINE IntOf<F> to_float16(F x) {
 #endif
 }
 
-// One element of an array of any of the types; Real is float or double.
+// Loads one element of an array of any of the types. Real is float or double.
 template <class Real>
 FB_INLINE Real load_float(FloatType type, const void* data, int64_t index) {
   if (type == FloatType::kFloat32) return static_cast<const float*>(data)[index];
@@ -90,7 +91,7 @@ FB_INLINE void store_float(FloatType type, void* data, int64_t index, Real value
 }
 
 #ifdef __CUDACC_RTC__
-// Two floats as one word of a 16-bit type, the first in the low half.
+// Packs two floats into one word of a 16-bit type, with the first in the low half.
 FB_INLINE uint32_t narrow_pair(FloatType type, float first, float second) {
   uint32_t pair;
   if (type == FloatType::kFloat16) {

@@ -1,5 +1,5 @@
-// Any list of values. Deterministic rounding is a search among thresholds that were worked out
-// exactly beforehand, so the modes and the ties are data too.
+// This is the codec of any list of values. Deterministic rounding searches among thresholds that
+// were worked out exactly beforehand, so the modes and the ties are data too.
 #pragma once
 
 #include "numeric/rounding.h"
@@ -33,7 +33,7 @@ FB_INLINE IntOf<F> rank_of(const Codec& codec, F x, Threshold threshold) {
   const IntOf<F> next = lesser(rank + 1, splat_int<F>((1 << codec.bits) - 1));
   const F below = lookup_float<F>(codec.table.value_of_rank, rank);
   const F above = lookup_float<F>(codec.table.value_of_rank, next);
-  // Halved where the gap itself could overflow.
+  // The values are halved where the gap between them could overflow.
   const F unit = above - below == infinity<F>() ? splat<F>(0.5) : splat<F>(1);
   const F gap = above * unit - below * unit;
   const auto is_negative = x < splat<F>(0);
@@ -47,7 +47,7 @@ FB_INLINE auto is_in_reach(const Codec& codec, F x) {
   return (x >= least) & (x <= most);
 }
 
-// What overflows, and NaN, comes back as it is.
+// A NaN, or an input that overflows, is returned as it is.
 template <class F, class Threshold>
 FB_INLINE F round(const Codec& codec, F x, Threshold threshold) {
   const F value = lookup_float<F>(codec.table.value_of_rank, rank_of(codec, x, threshold));

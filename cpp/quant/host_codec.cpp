@@ -7,7 +7,8 @@
 namespace fewbits::quant {
 namespace {
 
-// As bit patterns, since NaN and infinity have no literals. Returns the expression for the array.
+// Writes the entries as bit patterns, since NaN and infinity have no literals. Returns the
+// expression for the array.
 template <class Entry>
 std::string define_array(std::string& text, const std::string& name, const char* type,
                          const std::vector<Entry>& entries) {

@@ -1,4 +1,4 @@
-// A numeric::Codec that owns its tables, and can be written out for NVRTC.
+// A HostCodec is a numeric::Codec that owns its tables, and can be written out for NVRTC.
 #pragma once
 
 #include <string>
@@ -23,19 +23,19 @@ class HostCodec {
 
   // Defines `numeric::Codec name()` at global scope, after numeric/codec.h.
   std::string source(const std::string& name) const;
-  // The same as a constant called `name`, which other constants can point to.
+  // Defines it as a constant called `name`, which other constants can point to.
   std::string constant(const std::string& name) const;
 
   numeric::Codec codec;
 
  private:
-  // The fields in braces. It appends the arrays that they name to `text`.
+  // Returns the fields in braces, and appends the arrays that they name to `text`.
   std::string initializer(const std::string& name, std::string& text) const;
 
   TableData tables_;
 };
 
-// A finite number as a C++ literal, exactly.
+// Writes a finite number as an exact C++ literal.
 std::string literal(double value);
 
 }  // namespace fewbits::quant

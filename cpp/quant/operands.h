@@ -1,4 +1,4 @@
-// One call's tensors and geometry, as both back ends take them.
+// Both back ends take one call's tensors and geometry in this form.
 #pragma once
 
 #include "numeric/storage.h"
@@ -22,7 +22,7 @@ struct Blocking {
   FB_INLINE int64_t blocks() const { return grid[0] * grid[1] * grid[2]; }
 };
 
-// The elements of one block.
+// A Box holds the elements of one block.
 struct Box {
   int64_t first;
   int64_t sizes[3];
@@ -42,7 +42,7 @@ FB_INLINE Box box_of(const Blocking& blocking, int64_t block) {
   return box;
 }
 
-// A number from the caller for each block: a constant, or an array with a stride of 0 or 1.
+// The caller gives a number for each block, as a constant or as an array with a stride of 0 or 1.
 struct Given {
   bool is_present;
   float constant;
@@ -75,15 +75,15 @@ struct Operands {
   uint64_t offset;
 };
 
-// Whether the blocks' ranges are needed.
+// Returns whether the blocks' ranges are needed.
 FB_INLINE bool measures_blocks(const Scaling& scaling, const Operands& operands) {
   const bool derives_zero =
       scaling.zero_point != ZeroPoint::kNone && !operands.given_zero.is_present;
   return scaling.is_scaled && (!operands.given_scale.is_present || derives_zero);
 }
 
-// Whether a block that holds NaN or infinity gets a NaN scale in place of the given one, because no
-// code can say so. Its codes are then arbitrary.
+// Returns whether a block that holds NaN or infinity gets a NaN scale in place of the given one,
+// because no code can say so. Its codes are then arbitrary.
 FB_INLINE bool marks_blocks(const Scaling& scaling, const Codec& element,
                             const Operands& operands) {
   return scaling.infinities == Infinities::kPropagate && element.nan_code == kNoCode &&
@@ -100,13 +100,13 @@ FB_INLINE int64_t zero_point_bytes(const Codec& element, const Operands& operand
 }
 
 FB_INLINE void store_global(const Scaling& scaling, const Operands& operands, float global) {
-  // The padding before it too, so that equal tensors have equal bytes.
+  // The padding before it is written too, so that equal tensors have equal bytes.
   uint8_t* padding = operands.scales + operands.blocking.blocks() * (scaling.format.bits / 8);
   while (padding < reinterpret_cast<uint8_t*>(operands.global)) *padding++ = 0;
   *operands.global = global;
 }
 
-// The result of min_max: NaN for both if either is.
+// Stores the result of min_max. Both ends are NaN if either is.
 FB_INLINE void store_range(FloatType type, void* output, Range<float> range) {
   const bool is_nan = range.lowest != range.lowest || range.highest != range.highest;
   store_float(type, output, 0, is_nan ? not_a_number<float>() : range.lowest);
@@ -148,7 +148,7 @@ FB_INLINE float load_zero(const Codec& element, const Operands& operands, bool i
   return integer::value_of<float>(element, read_code(operands.zero_points, block, element.bits));
 }
 
-// A block's stored scale and its zero point, each given or derived.
+// Returns a block's stored scale and its zero point, each of which is given or derived.
 template <class F>
 FB_INLINE Affine<F> choose_affine(const Scaling& scaling, const Codec& element,
                                   const Operands& operands, Range<F> range, Affine<F> given,

@@ -1,5 +1,5 @@
-// Everything about a quantization that does not depend on the tensor, and the back ends that run
-// it.
+// A Recipe holds everything about a quantization that does not depend on the tensor. The back ends
+// that run one are declared here too.
 #pragma once
 
 #include <memory>
@@ -43,11 +43,11 @@ void min_max(FloatType type, const void* input, int64_t count, void* output,
              runtime::Stream& stream);
 }  // namespace cuda
 
-// The bytes that the scales take, the global one included, and where that one lies.
+// These give the bytes that the scales take, the global one included, and place them in memory.
 int64_t scale_bytes(const Scaling& scaling, const Blocking& blocking);
 void place_scales(const Scaling& scaling, void* memory, Operands& operands);
 
-// The same for the scales and zero points together.
+// These do the same for the scales and zero points together.
 int64_t scratch_bytes(const Recipe& recipe, const Operands& operands);
 void place_scratch(const Recipe& recipe, void* memory, Operands& operands);
 

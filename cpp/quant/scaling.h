@@ -1,5 +1,5 @@
-// The one procedure of every scheme (docs/schemes.md), for the host compiler and NVRTC. Each
-// operation here is one IEEE float32 operation, in this order.
+// Every scheme scales by this one procedure (docs/schemes.md), which both the host compiler and
+// NVRTC build. Each operation here is one IEEE float32 operation, and their order matters.
 #pragma once
 
 #include "numeric/bit_stream.h"
@@ -28,8 +28,8 @@ struct Scaling {
   Codec format;           // of the scales, rounding up or to nearest as the rule says
 };
 
-// Of a block's elements. Without a zero point `highest` is the largest magnitude, and `lowest` is
-// not used. A NaN among them makes at least one of the two NaN.
+// This is the range of a block's elements. Without a zero point, `highest` is the largest magnitude
+// and `lowest` is not used. A NaN among the elements makes at least one of the two NaN.
 template <class F>
 struct Range {
   F lowest;
@@ -43,8 +43,8 @@ struct Affine {
   F zero;
 };
 
-// Integers that sort as the floats do, with -0 below +0 and NaNs at the two ends. ~key is that of
-// -x.
+// Keys are integers that sort as the floats do, with -0 below +0 and NaNs at the two ends. The key
+// of -x is ~key.
 template <class F>
 FB_INLINE IntOf<F> ordered_key(F x) {
   return bits_of(x) ^ ((bits_of(x) >> 31) & 0x7fffffff);
@@ -68,26 +68,27 @@ FB_INLINE float derive_global(const Scaling& scaling, float largest) {
   return is_finite(largest) ? global : not_a_number<float>();
 }
 
-// A block's stored scale times the global one. Under an infinite product, zero would decode to NaN.
+// Multiplies a block's stored scale by the global one. The product is kept finite, or zero would
+// decode to NaN.
 template <class F>
 FB_INLINE F full_scale(const Scaling& scaling, F global, F stored) {
   if (!scaling.has_global) return stored;
   return Lanes<F>::at_most(global * stored, splat<F>(largest_float(FloatType::kFloat32)));
 }
 
-// x / scale, but x * 0 for a scale of zero.
+// Returns x / scale, or x * 0 if the scale is zero.
 template <class F>
 FB_INLINE F divide(F x, F scale) {
   return x / (scale == splat<F>(0) ? infinity<F>() : scale);
 }
 
-// An e8m0 scale's code is the exponent field of its float32, but for 2^-127.
+// An e8m0 scale's code is the exponent field of its float32, except for 2^-127.
 template <class F>
 FB_INLINE F from_e8m0(IntOf<F> code) {
   return bit_cast<F>(greater(code << 23, splat_int<F>(1 << 22)));
 }
 
-// size / 2^shift as a power of two, rounded by the rule. `size` may be subnormal.
+// Rounds size / 2^shift to a power of two by the rule. `size` may be subnormal.
 template <class F>
 FB_INLINE F round_to_e8m0(Rule rule, F size, int shift, int kept_mantissa) {
   const int32_t carry = rule == Rule::kFloor  ? 0
@@ -103,7 +104,7 @@ FB_INLINE F round_to_e8m0(Rule rule, F size, int shift, int kept_mantissa) {
   return from_e8m0<F>(lesser(greater(code, splat_int<F>(0)), splat_int<F>(254)));
 }
 
-// The stored scale for a wanted one that is not negative.
+// Rounds a scale, which must not be negative, to the format that it is stored in.
 template <class F>
 FB_INLINE F round_scale(const Scaling& scaling, Rule rule, F wanted) {
   wanted = Lanes<F>::at_most(wanted, splat<F>(scaling.format.highest));
@@ -181,15 +182,15 @@ FB_INLINE F scale_value(const Scaling& scaling, IntOf<F> code) {
   return minifloat::value_of<F>(scaling.format, code);
 }
 
-// What the element format is to round, from the quotient t.
+// Returns the number that the element format is to round, given the quotient t.
 template <class F, class Threshold>
 FB_INLINE F add_zero_point(const Codec& element, ZeroPoint mode, F t, F zero, Threshold threshold) {
   if (mode == ZeroPoint::kNone) return t;
   return (mode == ZeroPoint::kAfterRounding ? integer::round(element, t, threshold) : t) + zero;
 }
 
-// The code of a quotient. Under a derived scale only a whole block can be NaN, and the caller
-// deals with that.
+// Returns the code of a quotient. Under a derived scale only a whole block can be NaN, and the
+// caller deals with that.
 template <class F, class Threshold>
 FB_INLINE IntOf<F> encode_quotient(const Codec& element, ZeroPoint mode, bool is_derived, F t,
                                    F zero, Threshold threshold) {

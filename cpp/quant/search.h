@@ -1,5 +1,5 @@
-// The mse rule: a block's squared error under each of a fixed list of scales. A lane is a
-// candidate, so each sums the block's elements in the same order on every back end.
+// The mse rule compares a block's squared error under each of a fixed list of scales. Each lane
+// tries one candidate, so the block's elements are summed in the same order on every back end.
 #pragma once
 
 #include "quant/operands.h"
@@ -8,9 +8,9 @@ namespace fewbits::quant {
 
 inline constexpr int kCandidates = 16;
 
-// What the default rule's scale is multiplied by.
+// Returns the factor by which a candidate multiplies the default rule's scale.
 FB_INLINE float candidate_factor(int candidate) {
-  // 1, then 15/16 down to 8/16, then 17/16 and 9/8 up to 14/8.
+  // The factors are 1, then 15/16 down to 8/16, then 17/16, and then 9/8 up to 14/8.
   if (candidate <= 8) return static_cast<float>(16 - candidate) / 16;
   return candidate == 9 ? 17.0f / 16 : static_cast<float>(candidate - 1) / 8;
 }

@@ -185,7 +185,7 @@ int main() {
       run(FloatType::kFloat32, false);
       run(rounding % 2 ? FloatType::kFloat16 : FloatType::kBfloat16, false);
       run(FloatType(rounding % 3), true);
-      // Rows of a multiple of 16 take the loops of usual.h.
+      // Rows of a multiple of 16 take the loops of fast_path.h.
       for (int type = 0; type < 3 && codec.rounding == Rounding::kNearestEven; ++type) {
         failures += check(format, FloatType(type), true, kColumns / 16 * 16), ++cases;
       }

@@ -1,4 +1,5 @@
-// A register of doubles as a lane type, beside the floats of vector.h. Only for *.isa.cpp files.
+// This makes a register of doubles a lane type, beside the floats of vector.h. Only *.isa.cpp files
+// may include it.
 #pragma once
 
 #include "numeric/cpu/vector.h"

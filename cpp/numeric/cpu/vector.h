@@ -1,5 +1,5 @@
-// The CPU's lane type: as many floats as one register of this instruction set holds. Only for
-// *.isa.cpp files.
+// The CPU's lane type has as many floats as one register of this instruction set holds. Only
+// *.isa.cpp files may include this.
 #pragma once
 
 #if defined(__x86_64__)
@@ -63,7 +63,7 @@ struct Lanes<Floats> : Ieee<float> {
 
   // x86's minimum and maximum return their second operand if either is NaN.
 #if defined(__AVX512F__)
-  // The masked forms, because GCC 12 warns about the undefined operand of the plain ones.
+  // These use the masked forms, because GCC 12 warns about the undefined operand of the plain ones.
   static constexpr __mmask16 kAll = 0xffff;
   static FB_INLINE Floats nearest_whole(Floats x) { return _mm512_maskz_roundscale_ps(kAll, x, 8); }
   static FB_INLINE Floats truncate(Floats x) { return _mm512_maskz_roundscale_ps(kAll, x, 11); }
@@ -109,7 +109,7 @@ struct Lanes<Floats> : Ieee<float> {
   }
 #endif
 
-  // Of a comparison's result.
+  // The argument is the result of a comparison.
   static FB_INLINE bool any(Ints mask) {
 #if defined(__AVX512F__)
     return _mm512_movepi32_mask(__m512i(mask)) != 0;
@@ -155,7 +155,7 @@ struct PhiloxWords<Longs> {
   }
 };
 
-// Between whole lanes and narrow unsigned ones. Compilers do poorly at this on x86 by themselves.
+// These convert between whole lanes and narrow unsigned ones, which compilers do poorly on x86.
 #if defined(__AVX512F__)
 FB_INLINE Ints widen(Halves x) { return Ints(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(x))); }
 FB_INLINE Ints widen(Bytes x) { return Ints(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(x))); }
@@ -203,7 +203,7 @@ FB_INLINE Halves narrow_float16(Floats x) {
 #endif
 }
 
-// The lanes that the indices name, of `a` followed by `b`.
+// Picks the lanes that the indices name, from `a` followed by `b`.
 template <int... kIndices, class Vector>
 FB_INLINE Vector shuffle(Vector a, Vector b) {
 #if defined(__clang__)
@@ -213,7 +213,7 @@ FB_INLINE Vector shuffle(Vector a, Vector b) {
 #endif
 }
 
-// Lanes kFirst, kFirst + 2, ... of `a` followed by `b`.
+// Picks the lanes kFirst, kFirst + 2, ... from `a` followed by `b`.
 template <int kFirst, int... kIndices>
 FB_INLINE Ints every_other(Ints a, Ints b) {
   constexpr int kNext = sizeof...(kIndices);
@@ -224,7 +224,7 @@ FB_INLINE Ints every_other(Ints a, Ints b) {
   }
 }
 
-// a[kFirst], b[kFirst], a[kFirst + 1], b[kFirst + 1], ...
+// Returns a[kFirst], b[kFirst], a[kFirst + 1], b[kFirst + 1], ...
 template <int kFirst, int... kIndices, class Vector>
 FB_INLINE Vector interleave(Vector a, Vector b) {
   constexpr int kNext = sizeof...(kIndices), kWide = sizeof(a) / sizeof(a[0]);

@@ -1,5 +1,6 @@
-// Four vectors of elements, to and from memory. Testing a dtype or a width once for all four makes
-// the test cheap, and four vectors of narrow codes fill one. Part of stages.isa.cpp.
+// A batch is four vectors of elements, which are loaded and stored together. Testing a dtype or a
+// width once for all four makes the test cheap, and four vectors of narrow codes fill one. Only
+// stages.isa.cpp includes this.
 #pragma once
 
 #include "numeric/cpu/vector.h"
@@ -22,7 +23,7 @@ static_assert(kPadding % kBatch == 0 && kCoarse % kLanes == 0);
 
 using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
 
-// The low halves of the lanes of both, whose high halves must be zero.
+// Packs the low halves of the lanes of both vectors. The high halves must be zero.
 FB_INLINE Ints join_halves(Ints a, Ints b) {
 #if defined(__AVX512F__)
   const Longs packed = Longs(_mm512_packus_epi32(__m512i(a), __m512i(b)));
@@ -35,7 +36,7 @@ FB_INLINE Ints join_halves(Ints a, Ints b) {
 #endif
 }
 
-// The low bytes of the lanes, whose other bytes must be zero.
+// Packs the low bytes of the lanes. The other bytes must be zero.
 FB_INLINE Ints join_bytes(const Ints (&codes)[kParts]) {
 #if defined(__AVX512F__)
   const Ints packed =
@@ -54,7 +55,7 @@ FB_INLINE Ints join_bytes(const Ints (&codes)[kParts]) {
 #endif
 }
 
-// Only where a vector has at least eight lanes.
+// This needs a vector of at least eight lanes.
 FB_INLINE Floats pick_of_sixteen(Floats low, [[maybe_unused]] Floats high,
                                  [[maybe_unused]] Ints index) {
 #if defined(__AVX512F__)
@@ -93,7 +94,7 @@ static constexpr int kStoreLookahead = 512;
 
 template <int kElementBytes>
 FB_INLINE void prefetch_batch(const void* from, int64_t index) {
-  // As an integer, since it may lie past the tensor's end.
+  // The address is an integer, since it may lie past the tensor's end.
   const uintptr_t first = reinterpret_cast<uintptr_t>(from) + index * kElementBytes;
   FB_UNROLL
   for (int line = 0; line < kBatch * kElementBytes; line += 64) {
@@ -111,7 +112,7 @@ FB_INLINE void prefetch_batch(Values from, int64_t index) {
 static constexpr bool kIsMemoryBound = kLanes == 16;
 static constexpr int kStreams = kIsMemoryBound ? 8 : 1;
 
-// For the batch at `index`.
+// Prefetches on behalf of the batch at `index`.
 FB_INLINE void prefetch_batch(Values from, Lookahead lookahead, size_t index) {
   const size_t batch = index / kBatch;
   if (kStreams > 1 && lookahead.apart != 0) {

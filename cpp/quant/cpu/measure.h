@@ -1,5 +1,5 @@
-// The stage that finds the ranges of blocks. It compares elements as integers, at their own width.
-// Part of stages.isa.cpp.
+// This stage finds the ranges of blocks. It compares elements as integers, at their own width. Only
+// stages.isa.cpp includes it.
 #pragma once
 
 #include "quant/cpu/batch.h"
@@ -31,7 +31,7 @@ struct Folding {
     }
   }
 
-  // A run of at least one vector, reduced to one. The last load may overlap the one before.
+  // Reduces a run of at least one vector to one vector. The last load may overlap the one before.
   static FB_INLINE Packed fold_run(const char* x, int length) {
     Packed keys = load_keys(x + (length - kWide) * kElementBytes);
     for (int i = 0; i < length - kWide; i += kWide)
@@ -44,8 +44,8 @@ struct Folding {
                    Packed(every_other<1>(Ints(a), Ints(b))));
   }
 
-  // kRuns runs in one vector, each in adjacent words: far fewer shuffles than reducing each run
-  // across its lanes. One load holds kRunsPerLoad runs.
+  // Reduces kRuns runs into one vector, each in adjacent words. That takes far fewer shuffles than
+  // reducing each run across its lanes. One load holds kRunsPerLoad runs.
   template <int kRuns, int kRunsPerLoad>
   static FB_INLINE Packed fold_runs(const char* x, int length) {
     if constexpr (kRuns == kRunsPerLoad) {
@@ -68,7 +68,7 @@ struct Folding {
     }
   }
 
-  // The float32 key of each word.
+  // Returns the float32 key of each word.
   static FB_INLINE Ints word_keys(FloatType type, Packed keys) {
     if constexpr (kElementBytes == 4) {
       return keys;

@@ -1,6 +1,7 @@
-// bfloat16 to MXFP8 in one pass, which keeps memory busy throughout. A block is one vector, and as
-// its scale is a power of two, 16-bit integers can do the rounding: half the instructions of
-// usual.h, which goes through float32. Part of stages.isa.cpp.
+// Converts bfloat16 to MXFP8 in one pass, which keeps memory busy throughout. A block is one
+// vector, and since its scale is a power of two, 16-bit integers can do the rounding. That takes
+// half the instructions of fast_path.h, which goes through float32. Only stages.isa.cpp includes
+// this.
 #pragma once
 
 #include "quant/cpu/measure.h"
@@ -48,7 +49,8 @@ static int quantize_microscaled(const Scaling& shared, const Codec& element, con
   const auto* x = static_cast<const uint16_t*>(input);
   const bool past_cache = bypasses_cache(to);
 
-  // Of kLanes blocks. It refuses NaN, and scales under which a subnormal bfloat16 would count.
+  // Chooses the scales of kLanes blocks. It refuses NaN, and scales under which a subnormal
+  // bfloat16 would count.
   const auto choose = [&](size_t block, Ints& bases) FB_LAMBDA {
     using Fold = Folding<Side::kMagnitude, Shorts>;
     const auto* first = reinterpret_cast<const char*>(x + block * kMicroBlock);

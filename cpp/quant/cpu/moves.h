@@ -1,4 +1,4 @@
-// The stages that move elements between tensors and buffers. Part of stages.isa.cpp.
+// These stages move elements between tensors and buffers. Only stages.isa.cpp includes them.
 #pragma once
 
 #include "quant/cpu/batch.h"
@@ -22,7 +22,7 @@ static void narrow_floats(FloatType type, const float* buffer, int count, void* 
   for (; i < count; ++i) store_float(type, tensor, i, buffer[i]);
 }
 
-// Eight codes of up to 8 bits, one to a byte, squeezed into the low `8 * bits` bits.
+// Squeezes eight codes of up to 8 bits, one to a byte, into the low `8 * bits` bits.
 FB_INLINE Longs squeeze(Longs x, int bits) {
   x = (x & 0x00ff00ff00ff00ff) | (x & 0xff00ff00ff00ff00) >> (8 - bits);
   x = (x & 0x0000ffff0000ffff) | (x & 0xffff0000ffff0000) >> (16 - 2 * bits);
@@ -38,7 +38,8 @@ FB_INLINE Longs spread(Longs x, int bits) {
   return (x & one) | (x >> bits & one) << 8;
 }
 
-// How many codes can move in batches. Eight of an odd width move as 8 bytes, all within the stream.
+// Returns how many codes can move in batches. Eight codes of an odd width move as 8 bytes, which
+// must all lie within the stream.
 FB_INLINE int batched_codes(int count, int bits) {
   if (bits > 8 && bits != 16 && bits != 32) return 0;
   const int overhang = bits % 4 == 0 ? 0 : 8 * (8 - bits) / bits + 1;

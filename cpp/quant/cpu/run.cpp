@@ -47,9 +47,9 @@ class KeyArray {
 };
 
 // Runs body(task, worker, keys), each thread with a worker and keys of its own.
-class Crew {
+class WorkerPool {
  public:
-  Crew(const Operands& operands, int threads)
+  WorkerPool(const Operands& operands, int threads)
       : operands_(operands), stages_(FB_ACTIVE_ISA(kStages)), members_(std::max(threads, 1)) {}
 
   template <class Body>
@@ -125,7 +125,7 @@ class Crew {
 Range<float> measure_tensor(FloatType type, const void* input, int64_t count, bool has_lowest,
                             int threads) {
   const Operands whole = as_one_block(type, input, count);
-  KeyArray measured = Crew(whole, threads).measure(has_lowest);
+  KeyArray measured = WorkerPool(whole, threads).measure(has_lowest);
   const Keys keys = measured.from(0);
   return {has_lowest ? from_ordered_key<float>(~*keys.lowest) : 0,
           from_ordered_key<float>(*keys.highest)};
@@ -198,7 +198,7 @@ float choose_global(const Scaling& scaling, const Operands& operands, int thread
 void run(Operation operation, const Recipe& recipe, Operands operands, int threads) {
   const Scaling& scaling = recipe.scaling;
   const Blocking& blocking = operands.blocking;
-  Crew crew(operands, threads);
+  WorkerPool pool(operands, threads);
   std::unique_ptr<uint8_t[]> scratch;
   if (scaling.is_scaled && operation != Operation::kDequantize) {
     if (operation == Operation::kFakeQuantize) {
@@ -215,7 +215,7 @@ void run(Operation operation, const Recipe& recipe, Operands operands, int threa
 
     if (const std::optional<Slabs> slabs = Slabs::cut(blocking, threads)) {
       // The next slab is fetched from memory while one is converted.
-      return crew.run_in_stretches(
+      return pool.run_in_stretches(
           slabs->count(), [&](int64_t index, Worker& worker, KeyArray& keys) {
             Slabs::Slab slab = (*slabs)[index];
             if (operation == Operation::kQuantize) {
@@ -230,15 +230,15 @@ void run(Operation operation, const Recipe& recipe, Operands operands, int threa
           });
     }
 
-    KeyArray keys = measures ? crew.measure(has_zeros) : KeyArray();
+    KeyArray keys = measures ? pool.measure(has_zeros) : KeyArray();
     if (!measures) keys.reset(blocking.blocks(), has_zeros);
     const int64_t batch = scaling.searches ? 1 : kTaskElements;
-    crew.run(ceil_div(blocking.blocks(), batch), [&](int64_t task, Worker& worker, KeyArray&) {
+    pool.run(ceil_div(blocking.blocks(), batch), [&](int64_t task, Worker& worker, KeyArray&) {
       const int64_t first = task * batch, end = std::min(first + batch, blocking.blocks());
       worker.choose(recipe, global, first, end, keys.from(first));
     });
   }
-  crew.run_over_elements([&](int64_t first, int64_t end, Worker& worker, KeyArray&) {
+  pool.run_over_elements([&](int64_t first, int64_t end, Worker& worker, KeyArray&) {
     worker.convert(operation, recipe, first, end, /*fetches_next=*/false);
   });
 }

@@ -1,4 +1,4 @@
-// The stages that choose scales and read them back. Part of stages.isa.cpp.
+// These stages choose scales and read them back. Only stages.isa.cpp includes them.
 #pragma once
 
 #include "numeric/cpu/vector.h"

@@ -1,17 +1,19 @@
-// The stages that round, encode and decode, and this instruction set's table of all the stages.
+// This file has the stages that round, encode and decode, and this instruction set's table of all
+// the stages.
 #include <type_traits>
 
+#include "quant/cpu/fast_path.h"
 #include "quant/cpu/measure.h"
 #include "quant/cpu/microscaled.h"
 #include "quant/cpu/moves.h"
 #include "quant/cpu/scales.h"
 #include "quant/cpu/thresholds.h"
-#include "quant/cpu/usual.h"
 
 namespace fewbits::quant::cpu::FEWBITS_ISA {
 namespace {
 
-// What a loop is for. Each special loop costs about a second of the build, so few have one.
+// This says what a loop is for. Each specialized loop costs about a second of the build, so few
+// uses have one.
 enum class Use { kDecode, kRound, kCast };
 
 // If the codec is a common one, calls loop(codec) with its main fields turned into constants, so
@@ -96,14 +98,15 @@ FB_INLINE void for_each_batch(const Codec& element, const Factors& shared, int c
   }
 }
 
-// The quotients of a batch with their zero points added, and what goes with them.
+// This holds the quotients of a batch with their zero points added, and the factors that made them.
 struct Quotients {
   Floats t[kParts], scale[kParts], zero[kParts];
 
   template <class Thresholds>
   FB_INLINE Quotients(const Codec& codec, const Factors& factors, Values x, int i, bool drops_nan,
                       Thresholds& thresholds) {
-    // One by one: `= {}` becomes a `rep stos`, which takes longer than all the rest.
+    // They are set one by one, because `= {}` becomes a `rep stos`, which takes longer than all the
+    // rest.
     FB_EACH(part) scale[part] = zero[part] = Floats{};
     load_batch(x, i, t);
     prefetch_batch(x, factors.lookahead, i);
@@ -173,7 +176,7 @@ void round_elements(const Codec& element, const Factors& shared, Values x, int c
 }
 
 void encode_elements(const Codec& element, const Factors& shared, Values x, int count, Codes to) {
-  if (encoded_as_usual(element, shared, x, count, to)) return;
+  if (try_fast_path(element, shared, x, count, to)) return;
   const auto convert = [=](const Codec& codec, const Factors& factors, int i,
                            auto& thresholds) FB_LAMBDA {
     constexpr bool kIsQuick = std::remove_reference_t<decltype(thresholds)>::kAreQuick;

@@ -1,5 +1,5 @@
-// A batch's thresholds for stochastic rounding, in the two kinds of numeric/stochastic.h. Part of
-// stages.isa.cpp.
+// These are a batch's thresholds for stochastic rounding, in the two kinds of numeric/stochastic.h.
+// Only stages.isa.cpp includes this.
 #pragma once
 
 #include "quant/cpu/batch.h"

@@ -6,11 +6,11 @@ namespace fewbits::quant::cpu {
 namespace {
 
 constexpr int kLongestSegment = 1 << 20;
-// About what a last-level cache holds.
+// A last-level cache holds about this much.
 constexpr int64_t kCacheBytes = 24 << 20;
 
-// Elements along the last axis, whose blocks are consecutive. The first block has `head` of them,
-// the later ones `length`, and the last what is left.
+// A segment is a run along the last axis, so its blocks are consecutive. The first block has `head`
+// of its elements, the later ones have `length`, and the last has what is left.
 struct Segment {
   int offset;
   int count;
@@ -56,7 +56,7 @@ bool Worker::outgrows_caches() const {
   return operands_.blocking.elements() * bytes_of(operands_.input_type) >= kCacheBytes;
 }
 
-// In place if the stages can read them so.
+// The values stay in the tensor if the stages can read them there, and are otherwise copied.
 Values Worker::input_values(int64_t first, int count) {
   const Values input = values_from(operands_.input_type, operands_.input, first);
   if (input.type != FloatType::kFloat64 && count % kPadding == 0) return input;
@@ -104,7 +104,7 @@ void Worker::choose(const Recipe& recipe, float global, int64_t first_block, int
 }
 
 void Worker::store_zeros(const Codec& element, int64_t first_block, int count) {
-  // Each eight from a multiple of eight fill bytes of their own, and so need no atomics.
+  // Eight zero points that start at a multiple of eight fill whole bytes, so they need no atomics.
   const int head = operands_.float_zero_points ? count : std::min<int>(count, -first_block & 7);
   const int packed = (count - head) / 8 * 8;
   for (int i = 0; i < packed; ++i) codes_[i] = integer::code_of(element, zeros_[head + i]);
@@ -222,7 +222,7 @@ void Worker::convert_floats(Operation operation, const Codec& element, const Fac
   if (!is_direct) stages_.narrow(output.type, values_, count, output.data);
 }
 
-// For float64 input, and for the few formats whose arithmetic float32 cannot do.
+// This serves float64 input, and the few formats whose arithmetic float32 cannot do.
 void Worker::convert_doubles(Operation operation, const Codec& element, const Factors& factors,
                              int64_t first, int count) {
   const ZeroPoint mode = factors.zero_point;

@@ -1,4 +1,5 @@
-// One thread's share of a quantization: it takes ranges of elements through the stages.
+// A Worker does one thread's share of a quantization, by taking ranges of elements through the
+// stages.
 #pragma once
 
 #include "quant/cpu/stages.h"
@@ -6,7 +7,7 @@
 
 namespace fewbits::quant::cpu {
 
-// The last element up to `index` whose code starts a byte, whatever its width.
+// Returns the last element up to `index` whose code starts a byte, whatever the codes' width.
 inline int64_t byte_boundary_before(const Blocking& blocking, int64_t index) {
   return index - index % blocking.row_length % 8;
 }

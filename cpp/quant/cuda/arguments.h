@@ -1,4 +1,4 @@
-// What the quantization kernels are launched with.
+// These are the arguments that the quantization kernels are launched with.
 #pragma once
 
 #include "quant/operands.h"
@@ -7,7 +7,7 @@ namespace fewbits::quant::cuda {
 
 inline constexpr int kThreads = 256;
 
-// Division by a number known at launch. Below 2^31 it is a multiply and a shift.
+// Divides by a number that is known at launch. Below 2^31 that takes a multiply and a shift.
 struct Divisor {
   uint64_t value;
   uint32_t multiplier;
@@ -27,7 +27,7 @@ struct Divisor {
 #endif
 };
 
-// How an element finds its block.
+// This says how an element finds its block.
 enum class Lookup : int32_t {
   kOneBlock,
   kByRun,     // the blocks are equal runs, of whole groups
@@ -51,7 +51,8 @@ struct Arguments {
   Divisor sizes[3], block[3], grid[3];
   Divisor groups_per_row;
   Pieces pieces;
-  // Keys for atomicMax that start at zero: two for each block, and two for the whole tensor.
+  // These keys for atomicMax start at zero. There are two for each block, and two for the whole
+  // tensor.
   uint32_t* block_keys;
   uint32_t* tensor_keys;
 };

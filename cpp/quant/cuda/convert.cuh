@@ -1,5 +1,5 @@
-// The two converting kernels. Both are bound by memory: a thread starts all its loads, up to 16
-// bytes wide, before it uses the first, and nothing passes through shared memory.
+// These are the two converting kernels. Both are bound by memory, so a thread starts all its loads,
+// up to 16 bytes wide, before it uses the first, and nothing passes through shared memory.
 //
 //   convert_elements  any operation and blocking, with the scales already in memory
 //   convert_blocks    derives the scales too, holding each block in registers between the passes
@@ -10,7 +10,7 @@
 
 namespace fewbits::quant::cuda {
 
-// Where a span's elements and codes are, and how many of them exist.
+// This says where a span's elements and codes are, and how many of them exist.
 struct Place {
   uint64_t element;
   uint64_t code_byte;
@@ -21,14 +21,14 @@ struct Place {
 // Stops the compiler from running a rare branch always, and selecting among the results.
 FB_INLINE void keep_branch() { asm volatile(""); }
 
-// Not volatile, so that a thread loads it and expands the key once for all its spans.
+// The load is not volatile, so that a thread does it and expands the key once for all its spans.
 FB_INLINE uint64_t load_seed(const uint64_t* stored) {
   uint64_t seed;
   asm("ld.global.nc.u64 %0, [%1];" : "=l"(seed) : "l"(stored));
   return seed;
 }
 
-// 16 random bits for each element of the span that starts at `element`.
+// Draws 16 random bits for each element of the span that starts at `element`.
 template <class Config, int kLength>
 FB_INLINE Words<2 * kLength> draw_bits(const Operands& operands, uint64_t element, Draw draw) {
   const uint64_t seed = Config::kLoadsSeed ? load_seed(operands.stored_seed) : operands.seed;
@@ -56,7 +56,7 @@ FB_INLINE Words<2 * kLength> draw_bits(const Operands& operands, uint64_t elemen
   return random;
 }
 
-// The correctly rounded quotients of a span by one scale. `largest` bounds the span's magnitudes.
+// Divides a span by one scale, with correct rounding. `largest` bounds the span's magnitudes.
 template <class Config, class Input, class Work, int kLength>
 FB_INLINE void divide_span(const Input& x, float largest, float scale, Work (&t)[kLength]) {
   using Real = typename Input::Real;
@@ -67,8 +67,8 @@ FB_INLINE void divide_span(const Input& x, float largest, float scale, Work (&t)
     for (int i = 0; i < kLength; ++i) t[i] = x[i] * (scale == scale ? inverse : scale);
   } else if (sizeof(Real) == 4 && Config::kIgnoresTinyQuotients && scale >= 0x1p-40f &&
              scale <= 0x1p40f && largest <= 0x1p80f) {
-    // The hardware's own division, with the reciprocal and the range test taken out of the loop.
-    // Only the last bit of a quotient under 2^-60 can be wrong.
+    // This is the hardware's own division, with the reciprocal and the range test taken out of the
+    // loop. Only the last bit of a quotient under 2^-60 can be wrong.
     float inverse;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(scale));
     inverse = fmaf(inverse, fmaf(-scale, inverse, 1), inverse);
@@ -114,8 +114,9 @@ FB_INLINE void write_values(const Operands& operands, Place place, Work (&values
   y.write(operands.output, place.element, place.is_vector, place.count);
 }
 
-// What convert_span does, with exact thresholds, for the one span in thousands that needs them. It
-// goes an element at a time and from memory, so that it adds nothing to a kernel's registers.
+// Does what convert_span does, with exact thresholds, for the one span in thousands that needs
+// them. It reads one element at a time from memory, so that it adds nothing to a kernel's
+// registers.
 template <class Config, class Real, class Work, class AffineOf>
 FB_INLINE void convert_exactly(const Operands& operands, Place place, AffineOf affine_of) {
   const Scaling scaling = Config::scaling();
@@ -373,7 +374,7 @@ FB_INLINE void convert_elements(const Arguments& arguments) {
   }
 }
 
-// Among the threads of a team that is a part of a warp, or else the whole thread block.
+// Reduces among the threads of a team, which is either a part of a warp or the whole thread block.
 template <int kTeam>
 FB_INLINE Range<float> reduce_team(Range<float> range, bool has_lowest) {
   range = reduce_lanes(range, kTeam, has_lowest);

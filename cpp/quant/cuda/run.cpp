@@ -11,13 +11,14 @@
 namespace fewbits::quant::cuda {
 namespace {
 
-// The text of a kernel: a Config of constants, and an entry point that passes it to a template.
+// Writes the text of a kernel, which is a Config of constants and an entry point that passes it to
+// a template.
 class Source {
  public:
   Source(const char* header, const Arguments& arguments) {
     text_.reserve(2048);
     append("#include \"quant/cuda/", header, "\"\nusing namespace fewbits::quant;\n");
-    // With room for the threads past the end.
+    // The limit leaves room for the threads past the end.
     const int64_t reach = std::max(arguments.elements * (arguments.groups_per_row.value ? 8 : 1),
                                    arguments.pieces.count);
     constants_ = reach < (int64_t{1} << 31) - (1 << 20) ? "  using Index = uint32_t;\n"
@@ -100,7 +101,8 @@ bool is_aligned(const Operands& o) {
   return is_aligned(o.input) && is_aligned(o.output) && is_aligned(o.codes) && is_aligned(o.mask);
 }
 
-// Whether no span of that length, counted from the tensor's start, crosses from a block to another.
+// Returns whether every span of that length, counted from the tensor's start, lies within one
+// block.
 bool spans_fit(const Blocking& blocking, int length) {
   return blocking.sizes[2] % length == 0 && blocking.block[2] % length == 0;
 }
@@ -111,7 +113,7 @@ bool is_equal_runs(const Blocking& b) {
   return b.block[0] == 1 && b.block[1] == 1 && b.sizes[2] % b.block[2] == 0;
 }
 
-// Whether the last bit of a quotient under 2^-60 can never change its code.
+// Returns whether the last bit of a quotient under 2^-60 can never change its code.
 bool ignores_tiny_quotients(const Codec& codec) {
   if (codec.rounding == Rounding::kUp || codec.rounding == Rounding::kDown) return false;
   if (codec.kind != Kind::kTable) {
@@ -134,7 +136,8 @@ uint32_t* measure(const Operands& operands, bool has_lowest, runtime::Stream& st
   const int64_t length = is_vector ? 8 : 1;
   Pieces& pieces = arguments.pieces;
   pieces.team = std::min<int64_t>(next_power_of_two(blocking.block[2] / length), 32);
-  // Enough pieces to fill the GPU, and few enough that atomics on one key do not queue up.
+  // There are enough pieces to fill the GPU, and few enough that atomics on one key do not queue
+  // up.
   const int64_t threads = int64_t{stream.gpu().multiprocessors} * 4096;
   int64_t budget =
       pieces.team * length * std::clamp<int64_t>(arguments.elements / length / threads, 8, 64);
@@ -197,7 +200,7 @@ void convert_elements(Operation operation, const Recipe& recipe, Arguments& argu
   const int64_t groups_per_row = ceil_div(blocking.row_length, 8);
   if (pads) arguments.groups_per_row = divisor(groups_per_row);
   const bool is_vector = is_aligned(operands) && !pads;
-  // The groups of a thread, chosen on an H200 with 2^28 elements.
+  // The count of groups for each thread was chosen on an H200 with 2^28 elements.
   const int best =
       operation == Operation::kDequantize || bytes_of(operands.input_type) == 2 ? 4 : 1;
   const int steps = is_vector && lookup < Lookup::kByColumn ? best : 1;
@@ -216,7 +219,7 @@ void convert_elements(Operation operation, const Recipe& recipe, Arguments& argu
               kThreads, arguments, stream);
 }
 
-// How convert_blocks lays threads over a block.
+// This says how convert_blocks lays threads over a block.
 struct Team {
   int span, threads, steps, rounds, spans_per_row;
   bool is_full;
@@ -237,7 +240,8 @@ std::optional<Team> plan_team(Operation operation, const Recipe& recipe, const O
   // Codes are narrow, so longer spans store them in fewer, wider pieces.
   const bool is_long = operation == Operation::kQuantize && bytes == 2;
   team.span = is_long && spans_fit(blocking, 16) ? 16 : 8;
-  // Chosen on an H200 at 16384 x 16384. Small teams keep more blocks in flight around a barrier.
+  // These were chosen on an H200 at 16384 x 16384. Small teams keep more blocks in flight around a
+  // barrier.
   const int bytes_per_thread = elements * bytes > 4096 ? 128 : 64;
   const int spans = elements / team.span, most_steps = bytes_per_thread / (team.span * bytes);
   // Two threads fill the sectors that they store to. Narrow codes are bound by arithmetic instead,

@@ -1,5 +1,5 @@
-// Blocks' ranges and scales in global memory, and the two kernels that make them when that cannot
-// be done in the converting kernel itself.
+// This file keeps the ranges and scales of blocks in global memory. Its two kernels compute them
+// when the converting kernel cannot do that itself.
 //
 // Every kernel is a template over a Config of constants that quant/cuda/run.cpp writes.
 #pragma once
@@ -9,7 +9,7 @@
 
 namespace fewbits::quant::cuda {
 
-// Among a power of two of adjacent lanes. Every lane of the warp must call it.
+// Reduces among adjacent lanes, whose count is a power of two. Every lane of the warp must call it.
 FB_INLINE Range<float> reduce_lanes(Range<float> range, int lanes, bool has_lowest) {
   FB_UNROLL
   for (int distance = 1; distance < 32; distance *= 2) {
@@ -75,7 +75,7 @@ FB_INLINE void measure(const Arguments& arguments) {
   constexpr int kLength = Config::kIsVector ? 8 : 1;
   const Operands& operands = arguments.operands;
   const Pieces& pieces = arguments.pieces;
-  // From the end, so that the next kernel finds the start of the tensor in L2.
+  // It starts from the end, so that the next kernel finds the start of the tensor in L2.
   const uint64_t thread = uint64_t{gridDim.x - 1 - blockIdx.x} * kThreads + threadIdx.x;
   const int lane = threadIdx.x & (pieces.team - 1);
   const uint64_t piece = thread >> (__ffs(pieces.team) - 1);
@@ -137,7 +137,7 @@ FB_INLINE void finish_min_max(const Arguments& arguments) {
   store_range(Config::kInput, arguments.operands.output, range_from(arguments.block_keys));
 }
 
-// One thread for each block, or under the mse rule for each of its candidates.
+// There is one thread for each block, or under the mse rule one for each of its candidates.
 template <class Config>
 FB_INLINE void choose_scales(const Arguments& arguments) {
   constexpr int kTeam = Config::kSearches ? kCandidates : 1;

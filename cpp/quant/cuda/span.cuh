@@ -8,7 +8,7 @@ namespace fewbits::quant::cuda {
 template <int kBytes>
 struct Words {
   static constexpr int kCount = (kBytes + 3) / 4;
-  // The widest access that every multiple of kBytes is aligned for.
+  // This is the widest access that every multiple of kBytes is aligned for.
   static constexpr int kAccess = lesser(kBytes & -kBytes, 16);
   uint32_t words[kCount] = {};
 
@@ -36,7 +36,8 @@ struct Words {
     FB_UNROLL
     for (int i = 0; i < kBytes / kAccess; ++i) {
       if constexpr (kAccess == 16) {
-        // In PTX, or the compiler may split it where paths join.
+        // The store is written in PTX, because the compiler may otherwise split it where paths
+        // join.
         asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(static_cast<uint4*>(to) + i),
                      "r"(words[4 * i]), "r"(words[4 * i + 1]), "r"(words[4 * i + 2]),
                      "r"(words[4 * i + 3]));
@@ -52,7 +53,7 @@ struct Words {
     }
   }
 
-  // The first `count` units alone, with no alignment beyond a unit's.
+  // Moves only the first `count` units, and needs no alignment beyond a unit's.
   template <class Unit>
   FB_INLINE void load_some(const void* from, int count) {
     FB_UNROLL
@@ -184,7 +185,7 @@ struct Span : Words<kLength * bytes_of(kType)> {
     return bit_cast<float>(half ? pair & 0xffff0000u : pair << 16);
   }
 
-  // The larger magnitudes, with any signs.
+  // Returns the larger magnitudes, with arbitrary signs.
   static FB_INLINE uint32_t pair_larger(uint32_t a, uint32_t b) {
 #if __CUDA_ARCH__ >= 860
     if (kType == FloatType::kFloat16) {

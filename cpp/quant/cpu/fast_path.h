@@ -1,6 +1,6 @@
-// Encoding's usual case, in loops with no test left in them: derived scales over runs of 16 or
-// more, and 4- or 8-bit codes rounded to nearest even. Their speed is set by the length of each
-// batch's chain of operations. Part of stages.isa.cpp.
+// This is the fast path of encoding, whose loops have no branches. It takes derived scales over
+// runs of 16 or more, and 4- or 8-bit codes that are rounded to nearest even. Its speed is set by
+// the length of each batch's chain of operations. Only stages.isa.cpp includes it.
 #pragma once
 
 #include "quant/cpu/batch.h"
@@ -40,7 +40,7 @@ struct IntegerRounder {
 };
 
 template <FloatType kType, int kBits, class Rounder, bool kHasReciprocals>
-struct UsualEncoder {
+struct FastEncoder {
   // A lane holds two bfloat16. Taking the even and the odd elements as two vectors needs no
   // shuffle, and leaves neighbouring codes in one lane.
   static constexpr bool kIsPaired = kType == FloatType::kBfloat16;
@@ -53,11 +53,11 @@ struct UsualEncoder {
   uint8_t* const stream;
   const bool past_cache;
 
-  // The scales or zero points of a part's lanes.
+  // Returns the scales or zero points of a part's lanes.
   static FB_INLINE Floats entries_of(const float* entries, size_t i, int part) {
     entries += i / kCoarse;
 #if defined(__AVX512F__)
-    // A vector of pairs spans two.
+    // A vector of pairs spans two entries.
     if (kIsPaired) {
       const float* two = entries + part / 2 * 2;
       return _mm512_mask_broadcastss_ps(splat<Floats>(two[0]), 0xff00, _mm_load_ss(two + 1));
@@ -66,7 +66,7 @@ struct UsualEncoder {
     return splat<Floats>(entries[part * kLanes / kCoarse]);
   }
 
-  // The elements' bits, from which their signs are taken.
+  // The elements' signs are taken from these bits.
   FB_INLINE Ints words(size_t i, int part) const {
     if (!kIsPaired) return Ints(load_vector({x, kType}, i + part * kLanes));
     return load<Ints>(static_cast<uint16_t*>(x) + i + part / 2 * 2 * kLanes);
@@ -97,7 +97,7 @@ struct UsualEncoder {
       for (int half = 0; half < 2; ++half) {
         pairs[half] = codes[2 * half] | codes[2 * half + 1] << kBits;
         if (!kSplitsSign) continue;
-        // Both signs, spread over their 16 bits, and then beside each other.
+        // Both signs are spread over their 16 bits, and then moved beside each other.
         const Ints signs = Ints(Shorts(words(i, 2 * half)) >> 15) >> (16 - kBits);
         pairs[half] |= signs & (kCodeMask + 1) * (1 + (1 << kBits));
       }
@@ -127,13 +127,13 @@ struct UsualEncoder {
 
 template <FloatType kType, int kBits, bool kHasReciprocals = false, class Rounder>
 FB_INLINE void encode_with(Rounder rounder, const Factors& factors, void* x, int count, Codes to) {
-  UsualEncoder<kType, kBits, Rounder, kHasReciprocals>{
+  FastEncoder<kType, kBits, Rounder, kHasReciprocals>{
       rounder, factors, x, static_cast<uint8_t*>(to.data), bypasses_cache(to)}
       .run(count);
 }
 
 template <FloatType kType, int kBits>
-static void encode_usual(const Codec& codec, Factors factors, void* x, int count, Codes to) {
+static void encode_fast(const Codec& codec, Factors factors, void* x, int count, Codes to) {
   if (codec.kind == Kind::kInteger && factors.zero_point == ZeroPoint::kNone) {
     encode_with<kType, kBits>(IntegerRounder<kBits, false>(codec), factors, x, count, to);
   } else if (codec.kind == Kind::kInteger) {
@@ -152,14 +152,14 @@ static void encode_usual(const Codec& codec, Factors factors, void* x, int count
 }
 
 template <FloatType kType>
-FB_INLINE auto usual_loop(int bits) {
-  return bits == 4 ? encode_usual<kType, 4> : encode_usual<kType, 8>;
+FB_INLINE auto fast_loop(int bits) {
+  return bits == 4 ? encode_fast<kType, 4> : encode_fast<kType, 8>;
 }
 
-// Returns whether it was the usual case.
+// Returns whether the fast path took the call.
 template <bool kIsOn = kIsTuned>
-static bool encoded_as_usual(const Codec& codec, const Factors& factors, Values x, int count,
-                             Codes to) {
+static bool try_fast_path(const Codec& codec, const Factors& factors, Values x, int count,
+                          Codes to) {
   if constexpr (kIsOn) {
     const bool is_integer = codec.kind == Kind::kInteger && codec.fraction >= -64 &&
                             codec.fraction <= 64 && codec.overflow == Overflow::kSaturate &&
@@ -168,9 +168,9 @@ static bool encoded_as_usual(const Codec& codec, const Factors& factors, Values 
         !factors.is_ordinary || !factors.is_coarse || to.bits > 8) {
       return false;
     }
-    const auto loop = x.type == FloatType::kBfloat16  ? usual_loop<FloatType::kBfloat16>(to.bits)
-                      : x.type == FloatType::kFloat16 ? usual_loop<FloatType::kFloat16>(to.bits)
-                                                      : usual_loop<FloatType::kFloat32>(to.bits);
+    const auto loop = x.type == FloatType::kBfloat16  ? fast_loop<FloatType::kBfloat16>(to.bits)
+                      : x.type == FloatType::kFloat16 ? fast_loop<FloatType::kFloat16>(to.bits)
+                                                      : fast_loop<FloatType::kFloat32>(to.bits);
     loop(codec, factors, x.data, count, to);
   }
   return kIsOn;
