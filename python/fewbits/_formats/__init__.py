@@ -1,1 +1,1 @@
-"""Elements, schemes and their text, as plain data."""
+"""Element formats, schemes and their text, as plain data."""

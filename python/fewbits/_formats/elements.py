@@ -1,10 +1,10 @@
-"""Element formats: which values a code of a few bits can stand for."""
+"""An element format says which values a code of a few bits can stand for."""
 
 import dataclasses
 import math
 from collections.abc import Iterable
 from itertools import islice
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -12,45 +12,63 @@ from .._native.runtime import DefaultFloats
 from .._runtime.arguments import choice, flag, integer
 
 MAX_TABLE_VALUES = 256
-# Keeps every fixed-point value, and the count of steps in any float32, within float64.
+# This limit keeps every fixed-point value, and the count of steps in any float32, within float64.
 MAX_FRACTION = 800
 
 
 class Format:
-    """What every format has. `min` and `max` are its finite ends."""
+    """The base class of the element formats `Float`, `Int`, `Fixed`, `Table` and `HiFloat8`.
 
+    A format is immutable and hashable, and `str` gives its name in a scheme's text. Every argument
+    that takes a scheme takes a format too.
+
+    Attributes:
+        bits: The width of a code.
+        min: The lowest finite value.
+        max: The highest finite value.
+
+    >>> element = fb.scheme("mxfp4").element
+    >>> str(element), element.bits, element.max
+    ('e2m1', 4, 6.0)
+    """
+
+    __module__ = "fewbits"
     __match_args__: ClassVar[tuple[str, ...]]
     bits: int
     min: float
     max: float
 
     def __str__(self) -> str:
-        from .grammar import format_text
+        return _NAME_OF.get(self) or self._spelt_out()
 
-        return format_text(self)
+    def _spelt_out(self) -> str:
+        raise TypeError(f"{type(self).__name__} is no format: use Float, Int, Fixed or Table")
 
     def __init_subclass__(cls) -> None:
-        # Pickles then name the public path, which lasts.
+        # Messages and documentation then show the path that users import the class by.
         cls.__module__ = "fewbits"
 
-    def _set(self, **fields: object) -> None:
+    def _set(self, **fields: float | str | tuple[float, ...]) -> None:
         for name, value in fields.items():
             object.__setattr__(self, name, value)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        from .grammar import scheme
-
-        return getattr, (scheme(self), "element")
 
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Float(Format):
-    """A minifloat with `exp` exponent bits and `man` mantissa bits that fits in float32.
+    """A floating-point format whose values all fit in float32.
 
-    `specials` is "ieee" (the top exponent holds infinity and NaN), "fn" (only the all-ones code is
-    NaN), "fnuz" (the code of -0 is NaN) or "none". `bias` defaults to 2^(exp-1) - 1, or one more
-    for "fnuz". Without `subnormals` there is nothing between zero and the smallest normal number;
-    an unsigned format with no mantissa then has no zero either, like OCP's E8M0.
+    Args:
+        exp: The number of exponent bits, from 1 to 8.
+        man: The number of mantissa bits, from 0 to 23.
+        specials: With "ieee", the top exponent holds infinity and NaN. With "fn", only the all-ones
+            code is NaN. With "fnuz", the code of -0 is NaN. With "none", every code is finite.
+        bias: The exponent's bias. The default is 2^(exp-1) - 1, or one more for "fnuz".
+        subnormals: Whether there are values between zero and the smallest normal number. Without
+            them, an unsigned format with no mantissa has no zero either, like OCP's E8M0.
+        signed: Whether there is a sign bit.
+
+    >>> fb.Float(4, 3, "fn").max
+    448.0
     """
 
     exp: int
@@ -79,7 +97,7 @@ class Float(Format):
             exp=exp,
             man=man,
             specials=specials,
-            bias=usual_bias(exp, specials)
+            bias=_default_bias(exp, specials)
             if bias is None
             else integer(bias, "Float: bias", -512, 512),
             subnormals=flag(subnormals, "Float: subnormals") or (man == 0 and signed),
@@ -106,6 +124,19 @@ class Float(Format):
             )
         self._set(max=largest, min=-largest if self.signed else least_positive)
 
+    def _spelt_out(self) -> str:
+        name = f"e{self.exp}m{self.man}"
+        is_implied = self.specials == "ieee" and name not in NAMED
+        return "".join(
+            [
+                "" if self.signed else "u",
+                name,
+                "" if self.bias == _default_bias(self.exp, self.specials) else f"b{self.bias}",
+                "" if is_implied else self.specials,
+                "" if self.subnormals else "ftz",
+            ]
+        )
+
     @property
     def _has_zero(self) -> bool:
         return self.subnormals or self.man > 0
@@ -115,7 +146,7 @@ class Float(Format):
         return self._has_zero - self.bias
 
 
-def usual_bias(exp: int, specials: str) -> int:
+def _default_bias(exp: int, specials: str) -> int:
     return (1 << (exp - 1)) - (specials != "fnuz")
 
 
@@ -125,7 +156,17 @@ def storable_range(bits: int, signed: bool) -> tuple[int, int]:
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Int(Format):
-    """Integers of 1 to 24 bits. `narrow` drops the lowest code; `range` is (lo, hi)."""
+    """An integer format.
+
+    Args:
+        bits: The width, from 1 to 24.
+        signed: Whether the codes are in two's complement.
+        narrow: Whether to drop the lowest code, which makes a signed range symmetric.
+        range: The lowest and the highest value, if the format is not to use every code.
+
+    >>> fb.Int(8, narrow=True).range
+    (-127, 127)
+    """
 
     bits: int
     signed: bool
@@ -157,10 +198,24 @@ class Int(Format):
         lowest, highest = storable_range(self.bits, self.signed)
         return self.range == (lowest + 1, highest)
 
+    def _spelt_out(self) -> str:
+        is_full = self.range == storable_range(self.bits, self.signed)
+        ends = "" if is_full else f"[{self.min},{self.max}]"
+        return f"{'' if self.signed else 'u'}int{self.bits}{ends}"
+
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Fixed(Format):
-    """Signed fixed point of 1 to 32 bits in steps of 2^-frac. `narrow` drops the lowest code."""
+    """A signed fixed-point format.
+
+    Args:
+        bits: The width, from 1 to 32.
+        frac: The number of fraction bits. Values lie in steps of 2^-frac.
+        narrow: Whether to drop the lowest code, which makes the range symmetric.
+
+    >>> fb.Fixed(8, 4).max
+    7.9375
+    """
 
     bits: int
     frac: int
@@ -175,15 +230,25 @@ class Fixed(Format):
         self._set(bits=bits, frac=frac, narrow=narrow)
         self._set(min=math.ldexp(lowest + narrow, -frac), max=math.ldexp(highest, -frac))
 
+    def _spelt_out(self) -> str:
+        return f"fixed{self.bits}.{self.frac}{'narrow' if self.narrow else ''}"
+
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
 class Table(Format):
-    """Any list of up to 256 values, in any order; a value's index is its code.
+    """A format that is a list of values, in which the index of a value is its code.
 
-    Values are rounded to float32. NaN and infinite entries become the format's special codes.
+    Args:
+        values: Up to 256 numbers, in any order. They are rounded to float32. NaN and infinite
+            entries become the format's special codes.
+
+    >>> fb.fake_quantize(torch.tensor([-0.7, 0.2, 3.0]), fb.Table([-1, 0, 2]))
+    tensor([-1.,  0.,  2.])
     """
 
     values: tuple[float, ...]
+    if TYPE_CHECKING:
+        _identity: str = dataclasses.field(init=False)
 
     def __init__(self, values: Iterable[float]) -> None:
         if isinstance(values, str | bytes):
@@ -208,18 +273,34 @@ class Table(Format):
             raise ValueError("Table: values needs at least two different finite numbers")
         self._set(values=tuple(single.tolist()), bits=(len(single) - 1).bit_length())
         self._set(min=float(finite.min()), max=float(finite.max()))
+        self._set(_identity=repr(self.values))
 
-    # By text, under which NaN equals NaN and -0 differs from 0.
+    def _spelt_out(self) -> str:
+        return f"table[{','.join(_shortest(value) for value in self.values)}]"
+
+    # Tables are compared as text, so that NaN equals NaN and -0 differs from 0.
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Table) and repr(self.values) == repr(other.values)
+        return isinstance(other, Table) and self._identity == other._identity
 
     def __hash__(self) -> int:
-        return hash(repr(self.values))
+        return hash(self._identity)
+
+
+def _shortest(value: float) -> str:
+    """Returns the fewest digits that read back as this float32."""
+    with np.errstate(over="ignore"), DefaultFloats():
+        texts = (repr(float(f"{value:.{digits}g}")) for digits in range(1, 10))
+        exact = (text for text in texts if float(np.float32(float(text))) == value)
+        return next(exact, "nan").removesuffix(".0")
 
 
 @dataclasses.dataclass(frozen=True)
 class HiFloat8(Format):
-    """The 8-bit tapered float that the string "hif8" names."""
+    """The 8-bit tapered float that the string "hif8" names. It takes no arguments.
+
+    >>> fb.HiFloat8().max
+    32768.0
+    """
 
     def __post_init__(self) -> None:
         self._set(bits=8, min=-32768.0, max=32768.0)
@@ -230,7 +311,7 @@ F16 = Float(5, 10)
 BF16 = Float(8, 7)
 E4M3 = Float(4, 3, "fn")
 E8M0 = Float(8, 0, "fn", subnormals=False, signed=False)
-# The NormalFloat values of QLoRA (Dettmers and others, 2023).
+# These are the NormalFloat values of QLoRA (Dettmers and others, 2023).
 NF4 = Table(
     [
         *(-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0),
@@ -238,11 +319,27 @@ NF4 = Table(
     ]
 )
 
+# These formats are printed by name.
+NAMED: dict[str, Format] = {
+    "e4m3": E4M3,
+    "e3m2": Float(3, 2, "none"),
+    "e2m3": Float(2, 3, "none"),
+    "e2m1": Float(2, 1, "none"),
+    "e8m0": E8M0,
+    "bf16": BF16,
+    "f16": F16,
+    "tf32": Float(8, 10),
+    "f32": F32,
+    "hif8": HiFloat8(),
+    "nf4": NF4,
+}
+_NAME_OF = {element: name for name, element in NAMED.items()}
+
 
 def scale_target(element: Format) -> float:
-    """The magnitude that a derived scale sends a block's largest one to."""
+    """Returns the value that a derived scale maps a block's largest magnitude to."""
     if isinstance(element, HiFloat8):
-        # The top of its most precise range: 31.6 dB on normal data, against 19.7 dB at 32768.
+        # Its most precise range ends here. Normal data gets 31.6 dB, against 19.7 dB at 32768.
         return 15.0
     if isinstance(element, Table) or element.max <= 0:
         return float(max(-element.min, element.max))

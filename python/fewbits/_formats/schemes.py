@@ -1,16 +1,14 @@
-"""A scheme: an element format, and how it is scaled."""
+"""A scheme is an element format together with the way that it is scaled."""
 
 import dataclasses
 import functools
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import torch
-
-from .._native import dtype
 from .._runtime.arguments import choice, integer
 from .._runtime.dispatch import constant_when_traced, is_compiling
-from .elements import BF16, E4M3, E8M0, F16, F32, Float, Format, Int, scale_target
+from .elements import BF16, E4M3, E8M0, F16, F32, NF4, Float, Format, Int, scale_target
+from .names import WHOLE_SCHEMES, FormatLike, element_format, traced_format_text
 
 Block = None | str | int | tuple[int, int]
 
@@ -25,14 +23,19 @@ class Scheme:
     """An element format and how it is scaled.
 
     Args:
-        element: a format, or its name.
-        block: what shares a scale. None (a plain cast), "tensor", "row", "axisN", the length of a
-            run, or the (rows, columns) of a tile over the last two axes.
-        along: the axis that rows and runs follow.
-        scale_format: "f32", "f16", "bf16", "e4m3" or "e8m0".
-        zero_point: for integers. True adds one before rounding, "after" after it.
-        global_scale: adds a float32 scale above the blocks' own.
-        rule: how a scale is chosen; None is "floor" for e8m0 and "nearest" otherwise.
+        element: A format, its name, or a dtype.
+        block: Which elements share a scale: "tensor", "row", "axisN", the length of a run, or the
+            (rows, columns) of a tile over the last two axes. None makes a plain cast.
+        along: The axis that rows and runs follow.
+        scale_format: The format of the scales: "f32", "f16", "bf16", "e4m3" or "e8m0".
+        zero_point: Whether integers have a zero point. With True it is added before rounding, and
+            with "after" it is added after rounding.
+        global_scale: Whether there is a float32 scale above those of the blocks.
+        rule: How a scale is chosen: "nearest", "rceil", "floor", "ceil", "even" or "mse". The
+            default is "floor" for e8m0 scales, and "nearest" for the others.
+
+    >>> fb.Scheme("int4", 128, scale_format="f16", zero_point=True)
+    fewbits.scheme('int4:128:f16:zp')
     """
 
     __module__ = "fewbits"
@@ -49,19 +52,17 @@ class Scheme:
 
     def __init__(
         self,
-        element: object,
+        element: FormatLike,
         block: Block = None,
         *,
         along: int = -1,
-        scale_format: object = "f32",
+        scale_format: FormatLike = "f32",
         zero_point: bool | str = False,
-        global_scale: object = False,
+        global_scale: bool | FormatLike = False,
         rule: str | None = None,
     ) -> None:
-        from .grammar import element_format, scheme_text, traced_text
-
         if is_compiling():
-            names = traced_text(element).split(":")[0], traced_text(scale_format)
+            names = traced_format_text(element), traced_format_text(scale_format)
             twin = _constant_scheme(*names, block, along, zero_point, global_scale, rule)
             for name in (*self.__match_args__, "_text"):
                 object.__setattr__(self, name, getattr(twin, name))
@@ -86,7 +87,7 @@ class Scheme:
         self._check()
         if self.rule == self._default_rule:
             fields["rule"] = None
-        fields["_text"] = scheme_text(self)
+        fields["_text"] = _text_of(self)
 
     def _check(self) -> None:
         if self.scale_format not in SCALE_FORMATS.values():
@@ -135,29 +136,69 @@ class Scheme:
         return f"fewbits.scheme({str(self)!r})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Scheme) and str(self) == str(other)
+        return isinstance(other, Scheme) and self._text == other._text
 
     def __hash__(self) -> int:
-        return hash(str(self))
-
-    def __reduce__(self) -> tuple[object, ...]:
-        from .grammar import scheme
-
-        return scheme, (str(self),)
+        return hash(self._text)
 
 
-SchemeLike = str | Scheme | Format | torch.dtype | dtype
+SchemeLike = Scheme | FormatLike
 
 
 @constant_when_traced
-def _constant_scheme(element: str, scale_format: str, block: Block, *options: Any) -> Scheme:
-    named = dict(zip(("along", "zero_point", "global_scale", "rule"), options, strict=True))
-    return Scheme(element, block, scale_format=scale_format, **named)
+def _constant_scheme(
+    element: str,
+    scale_format: str,
+    block: Block,
+    along: int,
+    zero_point: bool | str,
+    global_scale: bool | FormatLike,
+    rule: str | None,
+) -> Scheme:
+    return Scheme(
+        element,
+        block,
+        along=along,
+        scale_format=scale_format,
+        zero_point=zero_point,
+        global_scale=global_scale,
+        rule=rule,
+    )
 
 
 @functools.lru_cache(maxsize=1024)
-def changed(scheme: Scheme, **fields: Any) -> Scheme:
-    return dataclasses.replace(scheme, **fields)
+def changed(scheme: Scheme, **fields: Block | FormatLike) -> Scheme:
+    """Returns the scheme with some of its fields replaced."""
+    keywords = {name: getattr(scheme, name) for name in scheme.__match_args__}
+    keywords.update(fields)
+    return Scheme(**keywords)
+
+
+def bare_block(element: Format) -> Block:
+    """Returns the block of a scheme whose text names only its element."""
+    return "tensor" if isinstance(element, Int) else 64 if element == NF4 else None
+
+
+def _text_of(scheme: Scheme) -> str:
+    block = scheme.block
+    parts = [str(scheme.element)]
+    if block != bare_block(scheme.element):
+        parts.append(f"{block[0]}x{block[1]}" if isinstance(block, tuple) else str(block).lower())
+    if scheme.scale_format != F32:
+        parts.append(str(scheme.scale_format))
+    if scheme.zero_point:
+        parts.append("zpafter" if scheme.zero_point == "after" else "zp")
+    if scheme.global_scale:
+        parts.append("global")
+    if scheme.rule:
+        parts.append(scheme.rule)
+    if scheme.along != -1:
+        parts.append(f"along{scheme.along}")
+    text = ":".join(parts)
+    for name, spelt_out in WHOLE_SCHEMES.items():
+        if f"{text}:".startswith(f"{spelt_out}:"):
+            return name + text.removeprefix(spelt_out)
+    return text
 
 
 def _checked_block(block: object) -> Block:

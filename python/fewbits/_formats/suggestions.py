@@ -1,10 +1,16 @@
-"""Guesses at what other libraries' names for a scheme mean. They are only ever offered in an error,
-because a name such as "w4a16" leaves things unsaid."""
+"""Guesses what other libraries' names for a scheme mean.
 
+A guess is only ever offered in an error, because a name such as "w4a16" leaves things unsaid.
+"""
+
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-# Each is a pattern and our spelling of what it finds. The first that is found wins.
+# Longer text is not a mistyped name, so it gets no suggestion.
+LONGEST_GUESSED = 64
+
+# Each entry is a pattern and our spelling of what it matches. The first match wins.
 _Spellings = Sequence[tuple[str, str]]
 _ELEMENTS: _Spellings = [
     (r"mx_?fp8_?e5m2", "mxfp8_e5m2"),
@@ -49,6 +55,15 @@ def guessed_scheme(name: str) -> list[str]:
 def guessed_option(name: str) -> str | None:
     """Returns "128" for "group_size=128", and so on."""
     return _first([*_BLOCKS, *_ZERO_POINTS], _words(name))[0]
+
+
+def suggestion(guesses: list[list[str]], parse: Callable[[str], object]) -> str:
+    """Returns words for an error that offer the first guess which `parse` accepts."""
+    for text in map(":".join, guesses):
+        with contextlib.suppress(ValueError):
+            if len(text) <= LONGEST_GUESSED and parse(text):
+                return f" (did you mean {text!r}?)"
+    return ""
 
 
 def _words(name: str) -> str:

@@ -1,5 +1,6 @@
 from __future__ import annotations
 import collections.abc
+import enum
 import fewbits._native.runtime
 import typing
 import fewbits._native
@@ -7,21 +8,67 @@ import fewbits._native
 __all__: list[str] = [
     "Blocking",
     "Codec",
+    "Infinities",
+    "Kind",
+    "Overflow",
     "Recipe",
+    "Rounding",
+    "Rule",
+    "ZeroPoint",
     "dequantize",
     "fake_quantize",
     "min_max",
     "quantize",
 ]
 
+class Kind(enum.Enum):
+    hifloat8 = ...
+    integer = ...
+    minifloat = ...
+    table = ...
+
+class Rounding(enum.Enum):
+    down = ...
+    nearest_away = ...
+    nearest_even = ...
+    nearest_up = ...
+    stochastic = ...
+    toward_zero = ...
+    up = ...
+
+class Overflow(enum.Enum):
+    infinity = ...
+    nan = ...
+    saturate = ...
+    unbounded = ...
+
+class Infinities(enum.Enum):
+    kept = ...
+    overflow = ...
+    propagate = ...
+
+class Rule(enum.Enum):
+    ceil = ...
+    even = ...
+    floor = ...
+    nearest = ...
+    rceil = ...
+
+class ZeroPoint(enum.Enum):
+    after_rounding = ...
+    before_rounding = ...
+    none = ...
+
 class Codec:
-    def __init__(self, fields: dict) -> None: ...
+    def __init__(
+        self, description: typing.Any, kind: Kind, rounding: Rounding, overflow: Overflow
+    ) -> None: ...
     def constant(self, name: str) -> str: ...
     def source(self, name: str) -> str: ...
 
 class Recipe:
     def __init__(
-        self, element: Codec, own_element: Codec, scale_format: Codec, scaling: dict
+        self, element: Codec, own_element: Codec, scale_format: Codec, scaling: typing.Any
     ) -> None: ...
 
 class Blocking:
@@ -39,10 +86,9 @@ class Blocking:
 def dequantize(
     recipe: Recipe,
     blocking: Blocking,
-    codes: typing.Any,
-    scales: typing.Any,
-    zero_points: typing.Any,
+    buffers: typing.Any,
     out: typing.Any,
+    is_fresh: bool,
     recording: fewbits._native.runtime.RecordingStream | None,
 ) -> None: ...
 def fake_quantize(
@@ -51,8 +97,9 @@ def fake_quantize(
     x: typing.Any,
     out: typing.Any,
     mask: typing.Any,
-    given: tuple,
+    given: typing.Any,
     float_zero_points: bool,
+    is_fresh: bool,
     recording: fewbits._native.runtime.RecordingStream | None,
 ) -> None: ...
 def min_max(
@@ -62,9 +109,8 @@ def quantize(
     recipe: Recipe,
     blocking: Blocking,
     x: typing.Any,
-    codes: typing.Any,
-    scales: typing.Any,
-    zero_points: typing.Any,
-    given: tuple,
+    buffers: typing.Any,
+    given: typing.Any,
+    is_fresh: bool,
     recording: fewbits._native.runtime.RecordingStream | None,
 ) -> None: ...

@@ -1,1 +1,1 @@
-"""Quantization: from a scheme and a shape to the kernels that do it."""
+"""Quantizes plain tensors into plain buffers and back, on each back end."""

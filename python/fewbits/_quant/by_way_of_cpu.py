@@ -1,5 +1,9 @@
-"""The back end of a device whose own arithmetic would give other bits: the CPU's kernels, on
-copies. Its functions are those of .native."""
+"""This back end runs the CPU's kernels on copies of the tensors.
+
+It serves a device whose own arithmetic would give other bits.
+"""
+
+from typing import TypeVar
 
 import torch
 
@@ -8,6 +12,7 @@ from .packing import Buffers, Packing
 from .recipe import Given, Recipe
 
 Tensor = torch.Tensor
+_Plain = TypeVar("_Plain")
 
 
 def fake_quantize(
@@ -26,10 +31,9 @@ def quantize(recipe: Recipe, packing: Packing, x: Tensor, out: Buffers, given: G
 
 
 def dequantize(recipe: Recipe, packing: Packing, buffers: Buffers, out: Tensor) -> None:
-    codes, scales, zero_points = buffers
-    others = (None if each is None else each.cpu() for each in (scales, zero_points))
+    fetched = Buffers(buffers.codes.cpu(), _on_cpu(buffers.scales), _on_cpu(buffers.zero_points))
     y = torch.empty_like(out, device="cpu")
-    native.dequantize(recipe, packing, Buffers(codes.cpu(), *others), y)
+    native.dequantize(recipe, packing, fetched, y)
     _send((y,), (out,))
 
 
@@ -38,8 +42,16 @@ def min_max(x: Tensor) -> Tensor:
 
 
 def _fetched(given: Given) -> Given:
-    tensors = {name: x.cpu() for name, x in given._asdict().items() if isinstance(x, Tensor)}
-    return given._replace(**tensors)  # type: ignore[arg-type]
+    return given._replace(
+        scale=_on_cpu(given.scale),
+        zero_point=_on_cpu(given.zero_point),
+        global_scale=_on_cpu(given.global_scale),
+        seed=_on_cpu(given.seed),
+    )
+
+
+def _on_cpu(value: Tensor | _Plain) -> Tensor | _Plain:
+    return value.cpu() if isinstance(value, Tensor) else value
 
 
 def _send(results: tuple[Tensor | None, ...], targets: tuple[Tensor | None, ...]) -> None:

@@ -1,41 +1,37 @@
-"""A format and its rounding, as the data that every back end's kernels read."""
+"""A codec describes a format and its rounding as data, which every back end's kernels read."""
 
-import dataclasses
 import functools
 import math
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from .. import _native
 from .._formats.elements import Fixed, Float, Format, HiFloat8, Int, Table
+from .._native.quant import Kind, Overflow, Rounding
 from . import tables
 
-# In the order of cpp/numeric/codec.h.
-KINDS = ("minifloat", "integer", "hifloat8", "table")
-ROUNDINGS = (
-    *("nearest_even", "nearest_away", "nearest_up"),
-    *("toward_zero", "up", "down", "stochastic"),
-)
-OVERFLOWS = ("saturate", "infinity", "nan", "unbounded")
-INFINITIES = ("overflow", "kept", "propagate")
+_Entry = TypeVar("_Entry", int, float)
+
+KINDS = tuple(Kind.__members__)
+ROUNDINGS = tuple(Rounding.__members__)
 NO_CODE = -1
-# The most that stochastic rounding can have, and the default.
+# Stochastic rounding has this many bits by default, and cannot have more.
 RANDOM_BITS = 32
 
-# Values of `overflow` besides the public "saturate" and "special".
-# The default: finite values saturate, and infinity stays where the format has one.
+# `overflow` has three private values besides "saturate" and "special".
+# By default finite values saturate, and infinity stays where the format has one.
 KEEP_INFINITY = "_keep_infinity"
-# For the operands of a layer: finite values saturate, but NaN and infinity never become finite.
+# In the operands of a layer, finite values saturate, but NaN and infinity never become finite.
 # Where no code can say so, `quantize` gives their block a NaN scale, even in place of a given one.
 # A plain cast to such a format gets a scale of 1 for that.
 PROPAGATE = "_propagate"
-# For gradients: the same, and what overflows a plain cast or a scale's format is not finite either.
+# In gradients, a value that overflows a plain cast or a scale's format is not finite either.
 REPORT = "_report"
 
 
-@dataclasses.dataclass(frozen=True)
-class Codec:
-    """The fields of numeric::Codec, which says what each means."""
+class Codec(NamedTuple):
+    """The fields of numeric::Codec, which explains them. An enum's member is held by its name."""
 
     kind: str
     rounding: str
@@ -66,7 +62,7 @@ class Codec:
 
 
 def joined_rounding(rounding: str, random_bits: int) -> str:
-    """Both as one text, such as "stochastic/16", which is how operators take them."""
+    """Returns both as one text, such as "stochastic/16", which is how operators take them."""
     return rounding if random_bits == RANDOM_BITS else f"{rounding}/{random_bits}"
 
 
@@ -86,7 +82,7 @@ def codec_of(
     overflow: str = "saturate",
     random_bits: int = RANDOM_BITS,
 ) -> Codec:
-    """`overflow` is a public value, one of those above, or "unbounded"."""
+    """Describes a format. `overflow` is a public value, a private one, or "unbounded"."""
     rounding = rounding or own_rounding(element)
     if isinstance(element, Float):
         codec = _minifloat(element, rounding)
@@ -104,7 +100,7 @@ def codec_of(
         finite = "infinity" if overflow == REPORT else "saturate"
         no_infinity = finite if codec.nan_code == NO_CODE else "nan"
         overflow = no_infinity if codec.infinity_code == NO_CODE else "infinity"
-    return dataclasses.replace(codec, overflow=overflow, random_bits=random_bits)
+    return codec._replace(overflow=overflow, random_bits=random_bits)
 
 
 def has_nan(element: Format) -> bool:
@@ -119,13 +115,10 @@ def native_codec(
     random_bits: int = RANDOM_BITS,
 ) -> _native.quant.Codec:
     codec = codec_of(element, rounding, overflow, random_bits)
-    numbered = {
-        "kind": KINDS.index(codec.kind),
-        "rounding": ROUNDINGS.index(codec.rounding),
-        "overflow": OVERFLOWS.index(codec.overflow),
-    }
     with _native.runtime.DefaultFloats():
-        return _native.quant.Codec(vars(codec) | numbered)
+        return _native.quant.Codec(
+            codec, Kind[codec.kind], Rounding[codec.rounding], Overflow[codec.overflow]
+        )
 
 
 def _minifloat(element: Float, rounding: str) -> Codec:
@@ -193,8 +186,8 @@ def _hifloat8(element: Format, rounding: str) -> Codec:
 
 
 def _table(element: Table, rounding: str) -> Codec:
-    def padded(entries: list, filler: float) -> tuple:
-        return (*entries, *[filler] * ((1 << element.bits) - len(entries)))
+    def padded(entries: list[_Entry], filler: _Entry) -> tuple[_Entry, ...]:
+        return tuple(entries + [filler] * ((1 << element.bits) - len(entries)))
 
     def code_of(text: str) -> int:
         texts = [repr(value) for value in element.values]

@@ -1,4 +1,4 @@
-"""Between a bit stream and one integer an element, as a cast to plain integers."""
+"""Converts between a bit stream and one integer for each element, by a cast to plain integers."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _PLAIN = Scheme(Int(8))
 
 
 def code_dtype(bits: int, signed: bool) -> torch.dtype:
-    """The narrowest that holds them and that torch can compute with."""
+    """Returns the narrowest dtype that holds such codes and that torch can compute with."""
     if bits <= 8:
         return torch.int8 if signed else torch.uint8
     width = bits + (not signed)
@@ -36,17 +36,17 @@ def unpack(
 
 
 def pack(codes: torch.Tensor, order: Sequence[int], bits: int, signed: bool) -> torch.Tensor:
-    """`codes` must fit in `bits`."""
+    """Returns the bit stream of `codes`, each of which must fit in `bits`."""
     codes = codes.permute(tuple(order)) if codes.dim() else codes.reshape(1)
     if bits == 8:
         return codes.to(code_dtype(bits, signed)).contiguous().view(torch.uint8)
     if bits > 24 and not signed:
         codes = codes.long() - (codes.long() >> (bits - 1) << bits)
     scheme, carrier = _as_integers(bits, signed)
-    # As a matrix, whose axes quantize leaves in their order.
+    # The codes go as a matrix, because quantize leaves the axes of one in their order.
     rows = codes.to(carrier).contiguous().view(math.prod(codes.shape[:-1]), codes.shape[-1])
-    stream = operators.quantize(rows, recipe_of(scheme), Given())[1].codes
-    return stream.view(*codes.shape[:-1], stream.shape[-1])
+    _, buffers = operators.quantize(rows, recipe_of(scheme), Given())
+    return buffers.codes.view(*codes.shape[:-1], buffers.codes.shape[-1])
 
 
 def _as_integers(bits: int, signed: bool) -> tuple[Scheme, torch.dtype]:

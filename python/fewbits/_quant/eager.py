@@ -1,84 +1,243 @@
-"""Runs a checked call on real tensors: lays them out for the kernels, and picks the back end."""
+"""Runs a call on real tensors.
 
-from typing import Any
+A `Plan` holds all that follows from a call's options and from its tensor's dtype, shape and
+strides. Plans are cached, so a repeated call checks none of those again. It only allocates its
+result and launches.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, Protocol
 
 import torch
 
 from .._formats.schemes import changed
+from .._runtime.arguments import float_tensor
 from . import by_way_of_cpu, native, portable
 from .given import for_kernels, is_float
-from .memory import about_to_fill, aligned, apart_from, is_aligned, overlaps_any, repeats_elements
-from .packing import Buffers, Packing, memory_order, packing_of
+from .memory import (
+    ALWAYS_MAPPED_BYTES,
+    about_to_fill,
+    apart_from,
+    is_readable,
+    overlaps_any,
+    readable,
+    with_storage,
+)
+from .packing import Buffers, Packing, Shape, memory_order, packing_of
 from .portable.arithmetic import is_exact
 from .recipe import Given, Recipe, recipe_of
 
+Tensor = torch.Tensor
 
-def backend_for(tensor: torch.Tensor, is_portable: bool = False) -> Any:
+
+class Backend(Protocol):
+    """A module of kernels. Every tensor that it gets is dense, in the packing's order."""
+
+    def fake_quantize(
+        self,
+        recipe: Recipe,
+        packing: Packing,
+        x: Tensor,
+        out: Tensor,
+        mask: Tensor | None,
+        given: Given,
+    ) -> None: ...
+
+    def quantize(
+        self, recipe: Recipe, packing: Packing, x: Tensor, out: Buffers, given: Given
+    ) -> None: ...
+
+    def dequantize(
+        self, recipe: Recipe, packing: Packing, buffers: Buffers, out: Tensor
+    ) -> None: ...
+
+    def min_max(self, x: Tensor) -> Tensor: ...
+
+
+def backend_for(tensor: Tensor, is_portable: bool = False) -> Backend:
     if not is_portable and (tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)):
         return native
     return portable if is_exact(tensor.device) else by_way_of_cpu
 
 
-def packing_for(x: torch.Tensor, recipe: Recipe, given: Given) -> Packing:
-    """In x's own memory order where that can be, so that neither x nor the result is copied."""
-    floats = is_float(given.zero_point)
+class Description(NamedTuple):
+    """What a call's options come to, once they are checked."""
+
+    recipe: Recipe
+    # This is the dtype of the values that fake_quantize or dequantize gives.
+    dtype: torch.dtype
+    float_zero_points: bool = False
+
+
+class Plan:
+    def __init__(
+        self, recipe: Recipe, packing: Packing, dtype: torch.dtype, x: Tensor | None
+    ) -> None:
+        """`x` has the input's dtype and strides. It is None where the input is packed."""
+        self.recipe, self.packing, self.dtype = recipe, packing, dtype
+        self.is_stochastic = recipe.rounding == "stochastic"
+        self._is_scaled = recipe.scheme.block is not None
+        self._elements = math.prod(packing.shape)
+        self._has_strides = x is not None and x.stride() == packing.strides
+        is_small = self._elements * dtype.itemsize < ALWAYS_MAPPED_BYTES
+        # empty_like is torch's quickest way to allocate.
+        self._is_like_x = x is not None and self._has_strides and x.dtype == dtype and is_small
+
+    def fake_quantize(
+        self, x: Tensor, given: Given, with_mask: bool = False, out: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the values, and if `with_mask` asks for it, a mask of those that were clamped."""
+        recipe, packing = self.recipe, self.packing
+        if self._is_scaled:
+            given = for_kernels("fake_quantize", packing, given)
+        if not (self._has_strides and is_readable(x)):
+            x = _dense("fake_quantize", x, packing)
+        if out is not None and _is_dense(out, packing) and not _disturbs(out, x, given):
+            y = out
+        else:
+            y = torch.empty_like(x) if self._is_like_x else _fresh(packing, self.dtype, x.device)
+        mask = _fresh(packing, torch.uint8, x.device) if with_mask else None
+        if self._elements:
+            backend = backend_for(x, recipe.is_portable)
+            if backend is native:
+                native.fake_quantize(recipe, packing, x, y, mask, given, y is not out)
+            else:
+                _check_storage("fake_quantize", x=x, out=y)
+                backend.fake_quantize(recipe, packing, x, y, mask, given)
+        return y if out is None else _delivered("fake_quantize", y, out), mask
+
+    def quantize(self, x: Tensor, given: Given) -> Buffers:
+        buffers = self.packing.allocate(x.device)
+        quantize(x, self.recipe, given, self.packing, buffers)
+        return buffers
+
+    def dequantize(self, buffers: Buffers, out: Tensor | None = None) -> Tensor:
+        packing = self.packing
+        if out is not None and _is_dense(out, packing) and not overlaps_any(out, buffers):
+            y = out
+        else:
+            y = _fresh(packing, self.dtype, buffers.codes.device)
+        if self._elements:
+            backend = backend_for(y)
+            if backend is native:
+                native.dequantize(self.recipe, packing, buffers, y, y is not out)
+            else:
+                _check_storage("dequantize", **buffers._asdict(), out=y)
+                backend.dequantize(self.recipe, packing, buffers, y)
+        return y if out is None else _delivered("dequantize", y, out)
+
+
+def plan_for(
+    x: Tensor, name: str, describe: Callable[..., Description], *options: Hashable
+) -> Plan:
+    """Returns the plan of a call on x, which errors call `name`.
+
+    Only the first such call checks x, and has `describe(x.dtype, *options)` check the options.
+    """
+    try:
+        return _plan(name, describe, x.layout, x.dtype, x.shape, x.stride(), *options)
+    except (TypeError, RuntimeError):
+        # A nested tensor has no shape, and a wrong option may have no hash. The checks say more.
+        pass
+    float_tensor(x, name)
+    return _plan.__wrapped__(name, describe, x.layout, x.dtype, x.shape, x.stride(), *options)
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _plan(
+    name: str,
+    describe: Callable[..., Description],
+    layout: torch.layout,
+    dtype: torch.dtype,
+    shape: Shape,
+    strides: Shape,
+    *options: Hashable,
+) -> Plan:
+    if layout is not torch.strided:
+        raise TypeError(f"{name} is {layout}, but must be an ordinary dense tensor")
+    x = float_tensor(torch.empty_strided(shape, strides, dtype=dtype, device="meta"), name)
+    described = describe(dtype, *options)
+    packing = _packing_for(x, described.recipe, described.float_zero_points)
+    return Plan(described.recipe, packing, described.dtype, x)
+
+
+def plan_of_recipe(x: Tensor, recipe: Recipe, given: Given, dtype: torch.dtype) -> Plan:
+    """Returns the plan of a call whose options are checked already."""
+    return plan_for(x, "x", _described, recipe, dtype, is_float(given.zero_point))
+
+
+def _described(_: torch.dtype, recipe: Recipe, dtype: torch.dtype, has_floats: bool) -> Description:
+    return Description(recipe, dtype, has_floats)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan_of_packing(packing: Packing, dtype: torch.dtype) -> Plan:
+    return Plan(recipe_of(packing.scheme), packing, dtype, None)
+
+
+def packing_for(x: Tensor, recipe: Recipe, given: Given) -> Packing:
+    """Returns the packing of x's result. The shape may be symbolic."""
+    return _packing_for(x, recipe, is_float(given.zero_point))
+
+
+def _packing_for(x: Tensor, recipe: Recipe, float_zero_points: bool) -> Packing:
+    """Keeps x's own memory order where it can, so that neither x nor the result is copied."""
     if not recipe.needs_row_major:
         order = memory_order(x)
         if x.dim() > 2 and x.shape[order[-1]] == 1 and recipe.scheme.element.bits % 8:
             # Each element of a 1 x 1 filter would be a row, padded to a byte.
             order = (*(i for i in order if x.shape[i] == 1), *(i for i in order if x.shape[i] != 1))
-        packing = packing_of(recipe.scheme, x.shape, order, floats)
+        packing = packing_of(recipe.scheme, x.shape, order, float_zero_points)
         if packing.suits_kernels:
             return packing
-    return packing_of(recipe.scheme, x.shape, range(x.dim()), floats)
+    return packing_of(recipe.scheme, x.shape, range(x.dim()), float_zero_points)
 
 
-def empty_dense(packing: Packing, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def empty_dense(packing: Packing, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty_strided(packing.shape, packing.strides, dtype=dtype, device=device)
 
 
 def fake_quantize(
-    x: torch.Tensor,
-    recipe: Recipe,
-    given: Given,
-    dtype: torch.dtype,
-    with_mask: bool = False,
-    out: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    packing = packing_for(x, recipe, given)
-    given = for_kernels("fake_quantize", packing, given)
-    x = _dense(x, packing)
-    is_direct = out is not None and _is_dense(out, packing) and not _disturbs(out, x, given)
-    y = out if out is not None and is_direct else _fresh(packing, dtype, x.device)
-    mask = _fresh(packing, torch.uint8, x.device) if with_mask else None
-    if packing.blocks and x.numel():
-        backend_for(x, recipe.is_portable).fake_quantize(recipe, packing, x, y, mask, given)
-    return _delivered("fake_quantize", y, out), mask
+    x: Tensor, recipe: Recipe, given: Given, dtype: torch.dtype, with_mask: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    return plan_of_recipe(x, recipe, given, dtype).fake_quantize(x, given, with_mask)
 
 
 def quantize(
-    x: torch.Tensor,
-    recipe: Recipe,
-    given: Given,
-    packing: Packing,
-    out: Buffers,
-    is_fresh: bool = True,
+    x: Tensor, recipe: Recipe, given: Given, packing: Packing, out: Buffers, is_fresh: bool = True
 ) -> None:
-    """Unless `out` is fresh, the inputs may be views of it: quantize(x, scale=q.scale, out=q)."""
-    x, given = _dense(x, packing), for_kernels("quantize", packing, given)
+    """Fills `out`, which has that packing.
+
+    Unless `out` is fresh, the inputs may be views of it, as in quantize(x, scale=q.scale, out=q).
+    """
+    x, given = _dense("quantize", x, packing), for_kernels("quantize", packing, given)
     if is_fresh:
         about_to_fill(out.codes)
     else:
-        x, given = apart_from(out, x), Given(*(apart_from(out, value) for value in given))
+        x = apart_from(out, x)
+        given = Given(
+            scale=apart_from(out, given.scale),
+            zero_point=apart_from(out, given.zero_point),
+            global_scale=apart_from(out, given.global_scale),
+            seed=apart_from(out, given.seed),
+            offset=given.offset,
+        )
     if x.numel():
-        backend_for(x, recipe.is_portable).quantize(recipe, packing, x, out, given)
+        backend = backend_for(x, recipe.is_portable)
+        if backend is native:
+            native.quantize(recipe, packing, x, out, given, is_fresh)
+        else:
+            _check_storage("quantize", x=x, **out._asdict())
+            backend.quantize(recipe, packing, x, out, given)
     elif out.scales is not None:
         scale, global_scale = (1.0 if s is None else s for s in (given.scale, given.global_scale))
         store_scales(packing, given._replace(scale=scale, global_scale=global_scale), out)
 
 
 def store_scales(packing: Packing, given: Given, out: Buffers) -> None:
-    """Fills the scales and zero points from `given`, in the kernels' form, with no data to see."""
+    """Fills only the scales and zero points. `given` is in the form that kernels take."""
     assert out.scales is not None
     scheme = changed(packing.scheme, block=1, along=-1)
     if not scheme.global_scale:
@@ -96,50 +255,56 @@ def store_scales(packing: Packing, given: Given, out: Buffers) -> None:
 
 
 def dequantize(
-    packing: Packing, buffers: Buffers, dtype: torch.dtype, out: torch.Tensor | None = None
-) -> torch.Tensor:
-    is_direct = out is not None and _is_dense(out, packing) and not overlaps_any(out, buffers)
-    y = out if out is not None and is_direct else _fresh(packing, dtype, buffers.codes.device)
-    if y.numel():
-        backend_for(y).dequantize(recipe_of(packing.scheme), packing, buffers, y)
-    return _delivered("dequantize", y, out)
+    packing: Packing, buffers: Buffers, dtype: torch.dtype, out: Tensor | None = None
+) -> Tensor:
+    return _plan_of_packing(packing, dtype).dequantize(buffers, out)
 
 
-def min_max(x: torch.Tensor) -> torch.Tensor:
-    """Both ends, in one tensor."""
+def min_max(x: Tensor) -> Tensor:
+    """Returns the least and the greatest element in one tensor."""
     # The kernels compare 32-bit keys.
     backend = portable if x.dtype == torch.float64 else backend_for(x)
-    return backend.min_max(aligned(x.resolve_neg().permute(memory_order(x)).contiguous()))
+    if backend is native and x.is_contiguous() and is_readable(x):
+        return native.min_max(x)
+    x = readable(x, "min_max: x")
+    return backend.min_max(x.permute(memory_order(x)).contiguous())
 
 
-def _fresh(packing: Packing, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _check_storage(function: str, **tensors: Tensor | None) -> None:
+    """Makes, for the other back ends, the check that the native module makes itself."""
+    for name, x in tensors.items():
+        if x is not None:
+            with_storage(x, f"{function}: {name}")
+
+
+def _fresh(packing: Packing, dtype: torch.dtype, device: torch.device) -> Tensor:
     return about_to_fill(empty_dense(packing, dtype, device))
 
 
-def _is_dense(x: torch.Tensor, packing: Packing) -> bool:
-    is_in_order = x.stride() == packing.strides or x.permute(packing.order).is_contiguous()
-    return is_in_order and not x.is_neg() and is_aligned(x)
+def _is_dense(x: Tensor, packing: Packing) -> bool:
+    strides = x.stride()
+    is_in_order = strides == packing.strides or all(
+        size == 1 or found == wanted
+        for size, found, wanted in zip(packing.shape, strides, packing.strides, strict=True)
+    )
+    return is_in_order and is_readable(x)
 
 
-def _dense(x: torch.Tensor, packing: Packing) -> torch.Tensor:
-    return x if _is_dense(x, packing) else _fresh(packing, x.dtype, x.device).copy_(x)
+def _dense(function: str, x: Tensor, packing: Packing) -> Tensor:
+    if _is_dense(x, packing):
+        return x
+    return _fresh(packing, x.dtype, x.device).copy_(with_storage(x, f"{function}: x"))
 
 
-def _disturbs(out: torch.Tensor, x: torch.Tensor, given: Given) -> bool:
+def _disturbs(out: Tensor, x: Tensor, given: Given) -> bool:
     """Kernels may write an element where they have just read it, and nowhere else among inputs."""
     is_in_place = (out.data_ptr(), out.nbytes) == (x.data_ptr(), x.nbytes)
-    return overlaps_any(out, given if is_in_place else (x, *given))
+    return overlaps_any(out, given) or (not is_in_place and overlaps_any(out, [x]))
 
 
-def _delivered(function: str, y: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-    if out is None:
-        return y
+def _delivered(function: str, y: Tensor, out: Tensor) -> Tensor:
     if y is not out:
-        if repeats_elements(out):
-            raise ValueError(
-                f"{function}: the elements of out overlap, with strides {out.stride()}"
-            )
-        return out.copy_(y)
-    # So that autograd notices, if it saved the old values.
+        return with_storage(out, f"{function}: out").copy_(y)
+    # Autograd must notice the write, in case it saved the old values.
     torch.autograd.graph.increment_version(out)
     return out

@@ -1,4 +1,4 @@
-"""Whether a dtype can hold the results of a plain cast, which must round only once."""
+"""Decides whether a dtype can hold the results of a plain cast, which must round only once."""
 
 import functools
 import math
@@ -20,11 +20,11 @@ def holds_cast(
     rounding: str | None = None,
     overflow: str = "saturate",
 ) -> bool:
-    """Whether `result` holds whatever any value of `source` can become."""
+    """Returns whether `result` holds everything that a value of `source` can be rounded to."""
     if result == torch.float64:
         return True
     holder = _FORMAT_OF[result]
-    if all(_holds(holder, value) for value in _telling_values(element)):
+    if all(_holds(holder, value) for value in _extreme_values(element)):
         return True
     if isinstance(element, Table) or source not in (result, *_narrower(result)):
         return False
@@ -65,8 +65,11 @@ def _narrower(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     return (torch.float16, torch.bfloat16) if dtype == torch.float32 else ()
 
 
-def _telling_values(element: Format) -> list[float]:
-    """A dtype that holds these holds them all: the ends, the finest step, the most digits."""
+def _extreme_values(element: Format) -> list[float]:
+    """Returns the format's ends, its finest step and its value with the most digits.
+
+    A dtype that holds these holds all of its values.
+    """
     if isinstance(element, Table):
         return [value for value in element.values if math.isfinite(value)]
     if isinstance(element, Float):

@@ -1,27 +1,39 @@
 """Checks the scales, zero points and seeds that a caller supplies, and puts them in one form."""
 
+import array
 import math
 import numbers
-from typing import Any
+import threading
+from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
-from .._formats.elements import Int, storable_range
+from .._formats.elements import F32, Int, storable_range
 from .._formats.schemes import Scheme, changed
 from .._native.runtime import DefaultFloats
-from .._runtime.arguments import integer
+from .._runtime.arguments import integer, strided_tensor
 from .._runtime.dispatch import is_compiling, is_intercepted
 from .codecs import RANDOM_BITS
-from .memory import aligned
+from .memory import materialized, readable, with_storage
 from .packing import Packing
 from .recipe import Given
 
 Numbers = float | torch.Tensor | None
+# A public function also takes the entries of a tensor as lists or as an array.
+NumbersLike = Numbers | np.number | np.ndarray | Sequence["NumbersLike"]
+
+_SEEDS = 2**62
 
 
-def as_numbers(value: Any, name: str, device: torch.device) -> Numbers:
-    """A Python number, or a tensor on `device`. Integers stay integers."""
+def as_numbers(
+    value: NumbersLike, name: str, device: torch.device, keeps_graph: bool = False
+) -> Numbers:
+    """Returns a Python number, or a tensor on `device`. Integers stay integers.
+
+    A tensor is detached, unless `keeps_graph` asks that derivatives still reach it.
+    """
     if value is None or isinstance(value, (int, float)):
         return value
     if isinstance(value, numbers.Real):
@@ -30,14 +42,21 @@ def as_numbers(value: Any, name: str, device: torch.device) -> Numbers:
         return _from_entries(value, name, device)
     if not isinstance(value, torch.Tensor) or value.is_complex():
         raise TypeError(f"{name} must be a real number or tensor, not {type(value).__name__}")
-    if value.device == device:
-        return value.detach()
+    if strided_tensor(value, name).device == device:
+        return value if keeps_graph else value.detach()
     if value.is_cpu and value.numel() == 1:
-        return value.item()
+        with_storage(value, name)
+        return value.to(device) if keeps_graph and _may_have_derivative(value) else value.item()
     raise ValueError(f"{name} is on {value.device} but the data is on {device}: move it with .to()")
 
 
-def _from_entries(entries: Any, name: str, device: torch.device) -> torch.Tensor:
+def _may_have_derivative(x: torch.Tensor) -> bool:
+    return (x.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0
+
+
+def _from_entries(
+    entries: Sequence[NumbersLike] | np.ndarray, name: str, device: torch.device
+) -> torch.Tensor:
     # Torch takes no array with a negative stride.
     entries = entries.copy() if isinstance(entries, np.ndarray) else entries
     try:
@@ -71,7 +90,7 @@ def _as_float32(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_float(zero_point: Numbers) -> bool:
-    if isinstance(zero_point, torch.Tensor):
+    if zero_point is not None and isinstance(zero_point, torch.Tensor):
         return zero_point.is_floating_point()
     return isinstance(zero_point, float)
 
@@ -79,7 +98,7 @@ def is_float(zero_point: Numbers) -> bool:
 def implied_scheme(
     function: str, scheme: Scheme, scale: Numbers, zero_point: Numbers, global_scale: Numbers
 ) -> Scheme:
-    """The scheme with whatever giving these implies."""
+    """Returns the scheme with the scale, zero point and global scale that were given for it."""
     if scale is not None and scheme.block is None:
         scheme = changed(scheme, block="tensor")
     if zero_point is not None and not scheme.zero_point:
@@ -93,10 +112,31 @@ def implied_scheme(
     return scheme
 
 
+class _SeedBuffer(threading.local):
+    """Torch's generator writes a seed here, which is quicker than making a tensor for each."""
+
+    def __init__(self) -> None:
+        words = array.array("q", [0])
+        with torch.inference_mode(False):
+            self.parts = torch.frombuffer(words, dtype=torch.int64).random_, words
+
+
+_seed_buffer = _SeedBuffer()
+
+
+def draw_seed(x: torch.Tensor) -> int | torch.Tensor:
+    """Draws the seed that `checked_seed` would for x's device, in a call that no tracer sees."""
+    if not x.is_cpu:
+        return checked_seed("", None, x.device)
+    draw, words = _seed_buffer.parts
+    draw()
+    return words[0] % _SEEDS
+
+
 def checked_seed(function: str, seed: object, device: torch.device) -> int | torch.Tensor:
-    """An integer is taken modulo 2^64. None draws one from torch's generator."""
+    """Returns an integer modulo 2^64, or an int64 tensor. None draws one from torch's generator."""
     if seed is None:
-        return torch.randint(2**62, (), dtype=torch.int64, device=device)
+        return torch.randint(_SEEDS, (), dtype=torch.int64, device=device)
     if not isinstance(seed, torch.Tensor):
         return integer(seed, f"{function}: seed", -(2**63), 2**64 - 1) % 2**64
     if seed.numel() != 1 or seed.is_floating_point() or seed.is_complex():
@@ -104,10 +144,10 @@ def checked_seed(function: str, seed: object, device: torch.device) -> int | tor
             f"{function}: seed must hold one integer, not {seed.numel()} of {seed.dtype}"
         )
     if seed.device != device and seed.is_cpu:
-        return int(seed) % 2**64
+        return int(with_storage(seed, f"{function}: seed")) % 2**64
     if seed.device != device:
         raise ValueError(f"{function}: seed is on {seed.device} but the data is on {device}")
-    return seed.to(torch.int64)
+    return materialized(seed, f"{function}: seed").to(torch.int64)
 
 
 def checked_random_bits(function: str, random_bits: object, is_stochastic: bool) -> int:
@@ -118,7 +158,7 @@ def checked_random_bits(function: str, random_bits: object, is_stochastic: bool)
 
 
 def for_kernels(function: str, packing: Packing, given: Given) -> Given:
-    """Floats, or float32 tensors with the blocks in the order that they lie in memory."""
+    """Converts the numbers to floats, or to float32 tensors with the blocks in memory order."""
     if given.scale is None and given.zero_point is None and given.global_scale is None:
         return given
     zero_range = (-math.inf, math.inf)
@@ -128,10 +168,12 @@ def for_kernels(function: str, packing: Packing, given: Given) -> Given:
     global_scale = given.global_scale
     if isinstance(global_scale, torch.Tensor) and global_scale.numel() != 1:
         raise ValueError(f"{function}: global_scale has {global_scale.numel()} entries, not 1")
-    return given._replace(
+    return Given(
         scale=_laid_out(given.scale, f"{function}: scale", packing, 0, math.inf),
         zero_point=_laid_out(given.zero_point, f"{function}: zero_point", packing, *zero_range),
         global_scale=_laid_out(global_scale, f"{function}: global_scale", packing, 0, math.inf),
+        seed=given.seed,
+        offset=given.offset,
     )
 
 
@@ -139,7 +181,7 @@ def _laid_out(value: Numbers, name: str, packing: Packing, least: float, most: f
     if value is None:
         return None
     if not isinstance(value, torch.Tensor):
-        if not (least <= value <= most and abs(value) <= torch.finfo(torch.float32).max):
+        if not (least <= value <= most and abs(value) <= F32.max):
             raise ValueError(f"{name} is {value}, but must be finite and from {least} to {most}")
         return float(value)
     if value.numel() not in (1, packing.blocks):
@@ -147,8 +189,8 @@ def _laid_out(value: Numbers, name: str, packing: Packing, least: float, most: f
             f"{name} has {value.numel()} entries, but {packing.scheme} on the shape "
             f"{packing.shape} needs 1 or {packing.blocks}, for the blocks {packing.grid}"
         )
-    value = aligned(_as_float32(value.resolve_neg()))
-    # Looking on a GPU would synchronise, so there the kernels make such a block NaN.
+    value = _as_float32(readable(value, name))
+    # This check would synchronise a GPU, so there the kernels make such a block NaN instead.
     if value.is_cpu and bool(((value < least) | (value > most)).any()):
         raise ValueError(f"{name} has an entry outside {least} to {most}")
     if value.numel() == 1:

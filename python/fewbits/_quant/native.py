@@ -1,4 +1,7 @@
-"""The back end for CPU and CUDA tensors. Each tensor is dense, in the packing's order."""
+"""This is the back end for CPU and CUDA tensors, which must be dense in the packing's order.
+
+`is_fresh` says that `out` was allocated for this call, so its storage needs no check.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,17 +22,29 @@ def fake_quantize(
     out: torch.Tensor,
     mask: torch.Tensor | None,
     given: Given,
+    is_fresh: bool = False,
 ) -> None:
     blocking, floats = packing.blocking_without_codes, packing.float_zero_points
-    _native.quant.fake_quantize(recipe.native, blocking, x, out, mask, given, floats, _recording)
+    _native.quant.fake_quantize(
+        recipe.native, blocking, x, out, mask, given, floats, is_fresh, _recording
+    )
 
 
-def quantize(recipe: Recipe, packing: Packing, x: torch.Tensor, out: Buffers, given: Given) -> None:
-    _native.quant.quantize(recipe.native, packing.blocking, x, *out, given, _recording)
+def quantize(
+    recipe: Recipe,
+    packing: Packing,
+    x: torch.Tensor,
+    out: Buffers,
+    given: Given,
+    is_fresh: bool = False,
+) -> None:
+    _native.quant.quantize(recipe.native, packing.blocking, x, out, given, is_fresh, _recording)
 
 
-def dequantize(recipe: Recipe, packing: Packing, buffers: Buffers, out: torch.Tensor) -> None:
-    _native.quant.dequantize(recipe.native, packing.blocking, *buffers, out, _recording)
+def dequantize(
+    recipe: Recipe, packing: Packing, buffers: Buffers, out: torch.Tensor, is_fresh: bool = False
+) -> None:
+    _native.quant.dequantize(recipe.native, packing.blocking, buffers, out, is_fresh, _recording)
 
 
 def min_max(x: torch.Tensor) -> torch.Tensor:
@@ -40,8 +55,10 @@ def min_max(x: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def record_kernels() -> Iterator[list[str]]:
-    """Inside it, calls on any thread compute nothing. After it, the list has the sources of the
-    kernels that they would have run on a GPU."""
+    """Makes calls on any thread compute nothing.
+
+    Afterwards the list has the sources of the kernels that the calls would have run on a GPU.
+    """
     global _recording
     sources: list[str] = []
     _recording = stream = _native.runtime.RecordingStream()

@@ -1,4 +1,4 @@
-"""Where a quantized tensor's codes, scales and zero points lie in their three buffers.
+"""A packing says where a quantized tensor's codes, scales and zero points lie in their buffers.
 
 codes        uint8 [outer axes in `order`..., bytes of a row]. A row is a little-endian bit stream,
              padded with zeros to a whole byte.
@@ -28,6 +28,20 @@ class Buffers(NamedTuple):
     zero_points: torch.Tensor | None
 
 
+class BufferType(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+
+    def allocate(self, device: torch.device) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device=device)
+
+
+class BufferTypes(NamedTuple):
+    codes: BufferType
+    scales: BufferType | None
+    zero_points: BufferType | None
+
+
 def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
 
@@ -53,7 +67,7 @@ class Packing:
 
     @functools.cached_property
     def extents(self) -> tuple[int | None, ...]:
-        """A block's extent on each axis, or None where it takes the whole axis."""
+        """Gives a block's extent on each axis, or None where it takes the whole axis."""
         block, rank = self.scheme.block, len(self.shape)
         if block is None or block == "tensor" or (rank == 0 and self.scheme._follows_an_axis):
             return (None,) * rank
@@ -79,7 +93,7 @@ class Packing:
 
     @functools.cached_property
     def grid(self) -> Shape:
-        """The count of blocks on each axis."""
+        """Counts the blocks on each axis."""
         pairs = zip(self.shape, self.extents, strict=True)
         return tuple(1 if extent is None else ceil_div(size, extent) for size, extent in pairs)
 
@@ -97,7 +111,7 @@ class Packing:
 
     @functools.cached_property
     def merged_axes(self) -> tuple[tuple[int, int], ...]:
-        """The fewest (size, block extent) axes, in memory order, that give the same blocks."""
+        """Gives the fewest (size, block extent) axes, in memory order, with the same blocks."""
         axes: list[tuple[int, int]] = []
         for axis in self.order:
             size = self.shape[axis]
@@ -112,7 +126,7 @@ class Packing:
 
     @property
     def suits_kernels(self) -> bool:
-        """False only for tiles that other axes lie among in memory."""
+        """Is False only if other axes lie in memory between the two axes of a tile."""
         return not isinstance(self.scheme.block, tuple) or len(self.merged_axes) <= 3
 
     @functools.cached_property
@@ -144,32 +158,32 @@ class Packing:
 
     @functools.cached_property
     def strides(self) -> Shape:
-        """Those of a dense tensor whose axes lie in this order."""
+        """Gives the strides of a dense tensor whose axes lie in this order."""
         strides, step = [0] * len(self.shape), 1
         for axis in reversed(self.order):
             strides[axis], step = step, step * torch.sym_max(self.shape[axis], 1)
         return tuple(strides)
 
     @functools.cached_property
-    def buffer_types(self) -> tuple[tuple[Shape, torch.dtype] | None, ...]:
-        """The shape and dtype of each buffer that there is."""
+    def buffer_types(self) -> BufferTypes:
+        """Gives the shape and dtype of each field of `Buffers`, or None where it has no buffer."""
         scales = zero_points = None
         if self.scheme.block is not None:
-            scales = (self.scale_bytes,), torch.uint8
+            scales = BufferType((self.scale_bytes,), torch.uint8)
         if self.float_zero_points:
-            zero_points = (self.blocks,), torch.float32
+            zero_points = BufferType((self.blocks,), torch.float32)
         elif self.scheme.zero_point:
-            zero_points = (4 * ceil_div(self.blocks * self.scheme.element.bits, 32),), torch.uint8
-        return (self.codes_shape, torch.uint8), scales, zero_points
+            words = ceil_div(self.blocks * self.scheme.element.bits, 32)
+            zero_points = BufferType((4 * words,), torch.uint8)
+        return BufferTypes(BufferType(self.codes_shape, torch.uint8), scales, zero_points)
 
     def allocate(self, device: torch.device, codes: torch.Tensor | None = None) -> Buffers:
-        scales, zero_points = (
-            None if found is None else torch.empty(found[0], dtype=found[1], device=device)
-            for found in self.buffer_types[1:]
+        types = self.buffer_types
+        return Buffers(
+            types.codes.allocate(device) if codes is None else codes,
+            None if types.scales is None else types.scales.allocate(device),
+            None if types.zero_points is None else types.zero_points.allocate(device),
         )
-        if codes is None:
-            codes = torch.empty(self.codes_shape, dtype=torch.uint8, device=device)
-        return Buffers(codes, scales, zero_points)
 
 
 _cached_packing = functools.lru_cache(maxsize=4096)(Packing)
@@ -178,7 +192,10 @@ _cached_packing = functools.lru_cache(maxsize=4096)(Packing)
 def packing_of(
     scheme: Scheme, shape: Sequence[int], order: Sequence[int], float_zero_points: bool = False
 ) -> Packing:
-    """Equal packings are one object, so that what they work out is worked out once."""
+    """Returns one object for equal packings, so that their properties are worked out once."""
+    if torch._C._get_tracing_state() is not None:
+        # Under torch.jit.trace, sizes are tensors.
+        shape = [int(size) for size in shape]
     try:
         return _cached_packing(scheme, tuple(shape), tuple(order), float_zero_points)
     except TypeError:
@@ -187,11 +204,11 @@ def packing_of(
 
 
 def memory_order(x: torch.Tensor) -> Shape:
-    """The order in which x's axes lie if it is dense, and otherwise their own order."""
+    """Returns the order in which x's axes lie if it is dense, and otherwise their own order."""
     own = tuple(range(x.dim()))
     if x.is_contiguous():
         return own
     strides = x.stride()
-    # Axes of size 1 go outermost: as rows they would each be padded to a byte.
+    # Axes of size 1 go outermost, because as rows they would each be padded to a byte.
     order = tuple(sorted(own, key=lambda axis: (bool(x.shape[axis] != 1), -strides[axis])))
     return order if x.permute(order).is_contiguous() else own

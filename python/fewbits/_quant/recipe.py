@@ -1,8 +1,9 @@
-"""Everything about a quantization that does not depend on the tensor."""
+"""A recipe holds everything about a quantization that does not depend on the tensor."""
 
 import dataclasses
 import functools
 import math
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,8 @@ import torch
 from .. import _native
 from .._formats.elements import E4M3, E8M0, F16, Float, scale_target
 from .._formats.schemes import Scheme
+from .._native.quant import Infinities, Rule, ZeroPoint
 from .codecs import (
-    INFINITIES,
     KEEP_INFINITY,
     NO_CODE,
     PROPAGATE,
@@ -24,13 +25,19 @@ from .codecs import (
     own_rounding,
 )
 
-# In the order of cpp/quant/scaling.h.
-_RULES = ("nearest", "rceil", "floor", "ceil", "even")
-_ZERO_POINTS = (False, True, "after")
+_ZERO_POINTS: dict[bool | str, ZeroPoint] = {
+    False: ZeroPoint.none,
+    True: ZeroPoint.before_rounding,
+    "after": ZeroPoint.after_rounding,
+}
 
 
 class Given(NamedTuple):
-    """What the caller supplies. Tensors are float32, with one entry or one for each block."""
+    """The numbers that the caller supplies.
+
+    In the form that kernels take, a scale or zero point is a float, or a float32 tensor with one
+    entry or with one for each block.
+    """
 
     scale: float | torch.Tensor | None = None
     zero_point: float | torch.Tensor | None = None
@@ -39,8 +46,26 @@ class Given(NamedTuple):
     offset: int = 0
 
 
-@dataclasses.dataclass(frozen=True)
+class Scaling(NamedTuple):
+    """The fields of quant::Scaling, which explains them."""
+
+    is_scaled: bool
+    has_global: bool
+    searches: bool
+    rule: Rule
+    zero_point: ZeroPoint
+    target: float
+    target_exponent: int
+    global_target: float
+    floor: float
+    infinities: Infinities
+    reports_overflow: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Recipe:
+    """A scheme with its rounding. `recipe_of` makes equal ones one object, so they hash quickly."""
+
     scheme: Scheme
     rounding: str
     overflow: str  # as in `codec_of`
@@ -61,25 +86,25 @@ class Recipe:
 
     @property
     def infinities(self) -> str:
-        """What becomes of an infinite input: see numeric::Infinities."""
+        """Names the member of numeric::Infinities that says what an infinite input becomes."""
         if self.overflow == KEEP_INFINITY and self.element.infinity_code != NO_CODE:
             return "kept"
         return "propagate" if self.overflow == PROPAGATE else "overflow"
 
     @property
     def reports_overflow(self) -> bool:
-        """Whether a derived scale that its format cannot reach becomes NaN."""
+        """Says whether a derived scale that its format cannot reach becomes NaN."""
         is_narrow = self.scheme.scale_format in (E4M3, F16) and not self.scheme.global_scale
         return self.overflow == REPORT and is_narrow
 
     @property
     def needs_row_major(self) -> bool:
-        """Random bits and sums of errors follow the order in memory, which must not show."""
+        """Random bits and sums of errors follow the order in memory, so that must be fixed."""
         return self.rounding == "stochastic" or self.scheme.rule == "mse"
 
     @property
     def rule(self) -> str:
-        """How a scale is rounded. The mse rule starts from the default."""
+        """Says how a scale is rounded. The mse rule starts from the default rule."""
         rule = self.scheme.rule
         return self.scheme._default_rule if rule in (None, "mse") else str(rule)
 
@@ -120,20 +145,24 @@ class Recipe:
             native_codec(scheme.element, self.rounding, self._element_overflow, self.random_bits),
             native_codec(scheme.element),
             native_codec(scheme.scale_format, self.scale_rounding),
-            {
-                "is_scaled": scheme.block is not None,
-                "has_global": scheme.global_scale,
-                "searches": scheme.rule == "mse",
-                "rule": _RULES.index(self.rule),
-                "zero_point": _ZERO_POINTS.index(scheme.zero_point),
-                "floor": self.floor,
-                "target": self.target,
-                "target_exponent": self.target_exponent,
-                "global_target": self.global_target,
-                "infinities": INFINITIES.index(self.infinities),
-                "reports_overflow": self.reports_overflow,
-            },
+            Scaling(
+                is_scaled=scheme.block is not None,
+                has_global=scheme.global_scale,
+                searches=scheme.rule == "mse",
+                rule=Rule[self.rule],
+                zero_point=_ZERO_POINTS[scheme.zero_point],
+                target=self.target,
+                target_exponent=self.target_exponent,
+                global_target=self.global_target,
+                floor=self.floor,
+                infinities=Infinities[self.infinities],
+                reports_overflow=self.reports_overflow,
+            ),
         )
+
+
+_recipes: weakref.WeakValueDictionary[tuple[Scheme, str, str, bool, int], Recipe]
+_recipes = weakref.WeakValueDictionary()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -144,6 +173,5 @@ def recipe_of(
     is_portable: bool = False,
     random_bits: int = RANDOM_BITS,
 ) -> Recipe:
-    return Recipe(
-        scheme, rounding or own_rounding(scheme.element), overflow, is_portable, random_bits
-    )
+    fields = scheme, rounding or own_rounding(scheme.element), overflow, is_portable, random_bits
+    return _recipes.setdefault(fields, Recipe(*fields))

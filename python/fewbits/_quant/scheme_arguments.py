@@ -1,14 +1,14 @@
-"""A scheme with its rounding, as layers, optimizers and hooks take the pair."""
+"""Checks the schemes and roundings that layers, optimizers and hooks take."""
 
 from .._formats.elements import Int
 from .._formats.grammar import scheme as parse
-from .._formats.schemes import Scheme, changed
+from .._formats.schemes import Scheme, SchemeLike, changed
 from .._runtime.arguments import choice
 from .codecs import ROUNDINGS
 
 
-def scheme_text(scheme: object, name: str) -> str | None:
-    """`name` is the function's and the argument's."""
+def scheme_text(scheme: SchemeLike | None, name: str) -> str | None:
+    """Returns the scheme as text. `name` names the function and the argument in an error."""
     try:
         return None if scheme is None else str(parse(scheme))
     except (TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""What a search among a table's values needs, worked out in exact arithmetic."""
+"""Works out, in exact arithmetic, what a search among a table's values needs."""
 
 import math
 from fractions import Fraction
@@ -10,7 +10,7 @@ from .._formats.elements import Table
 
 
 def ranked_codes(table: Table) -> list[int]:
-    """The codes of the distinct finite values, rising. Of equal values, the first one's."""
+    """Returns the first code of each distinct finite value, in rising order of the values."""
     first_code: dict[float, int] = {}
     for code, value in enumerate(table.values):
         if math.isfinite(value):
@@ -19,7 +19,7 @@ def ranked_codes(table: Table) -> list[int]:
 
 
 def thresholds(table: Table, rounding: str, dtype: type[np.floating]) -> list[float]:
-    """For each rank, the least number of `dtype` that rounds to it or above."""
+    """Returns, for each rank, the least number of `dtype` that rounds to it or above."""
     found = [-math.inf]
     for lower, upper in pairwise(ranked_codes(table)):
         below, above = Fraction(table.values[lower]), Fraction(table.values[upper])
@@ -40,7 +40,7 @@ def thresholds(table: Table, rounding: str, dtype: type[np.floating]) -> list[fl
 
 
 def reach(table: Table, rounding: str) -> tuple[float, float]:
-    """The inputs that do not overflow: those that would not round to a next value further out."""
+    """Returns the range of inputs that would not round to a further value past either end."""
     values = [table.values[code] for code in ranked_codes(table)]
     inward_low = rounding in ("up", "toward_zero")
     inward_high = rounding in ("down", "toward_zero")

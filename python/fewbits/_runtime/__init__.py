@@ -1,1 +1,1 @@
-"""What every room needs: checks of arguments, tracing, NVRTC and the disk store."""
+"""Argument checks, tracing, NVRTC and the disk store, which all the other packages use."""

@@ -30,8 +30,15 @@ counts = collections.Counter(dict.fromkeys(StoreCounts._fields, 0))
 
 
 def kernel_store_counts() -> StoreCounts:
-    """The `hits` and `misses` of the disk store of GPU kernels in this process, and its
-    `compiles`. A kernel that is in memory already counts as none of them."""
+    """Counts what this process has asked of the disk store of GPU kernels.
+
+    Returns:
+        The store's `hits` and `misses`, and the number of `compiles`. A kernel that is in memory
+        already counts as none of them.
+
+    >>> fb.kernel_store_counts()._fields
+    ('hits', 'misses', 'compiles')
+    """
     return StoreCounts(**counts)
 
 
@@ -40,7 +47,7 @@ kernel_store_counts.__module__ = "fewbits"
 
 @dataclasses.dataclass(frozen=True)
 class Binary:
-    """A cubin, or PTX where the chip is newer than NVRTC."""
+    """A compiled kernel. The image is a cubin, or PTX if the chip is newer than NVRTC."""
 
     image: bytes
     log: str
@@ -75,7 +82,7 @@ class Binary:
 
     @property
     def slowdowns(self) -> list[str]:
-        """What ptxas says only in passing: serialised wgmma, an ignored setmaxnreg."""
+        """Returns ptxas's notes on lost speed, such as serialised wgmma or ignored setmaxnreg."""
         return [line for line in self.log.splitlines() if re.search(r"Performance Loss|C75", line)]
 
     def _find(self, pattern: str, text: str) -> str:
@@ -104,7 +111,10 @@ def architecture_for(target: str) -> str:
 
 
 def compile_kernel(source: str, target: str, *, reuse: bool = True) -> Binary:
-    """Needs no GPU. `source` holds one extern "C" kernel, and may include any shipped header."""
+    """Compiles a kernel for `target`, which needs no GPU.
+
+    `source` holds one extern "C" kernel, and may include any shipped header.
+    """
     headers: dict[str, str] = {}
     _collect_headers(source, headers)
     options = [f"--gpu-architecture={architecture_for(target)}", *_OPTIONS]
@@ -126,13 +136,13 @@ def compile_kernel(source: str, target: str, *, reuse: bool = True) -> Binary:
 
 
 def load_kernel(source: str, device_index: int) -> _native.runtime.Kernel:
-    """What the native module calls when its CompileCache misses."""
+    """Compiles and loads a kernel. The native module calls this when its CompileCache misses."""
     target = target_of(_native.runtime.gpu(device_index).capability)
     binary = compile_kernel(source, target)
     try:
         return _native.runtime.Kernel(binary.image, binary.name, device_index)
     except RuntimeError:
-        # The driver may have refused a stored image: replace it, once.
+        # The driver may have refused a stored image, so it is replaced, but only once.
         binary = compile_kernel(source, target, reuse=False)
         return _native.runtime.Kernel(binary.image, binary.name, device_index)
 

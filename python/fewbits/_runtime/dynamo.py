@@ -1,11 +1,11 @@
 """Keeps Dynamo from compiling the inside of a tensor subclass as if it were a user's function."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch._C._dynamo import eval_frame
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def whole_or_eager(function: Function) -> Function:

@@ -1,4 +1,4 @@
-"""NVIDIA's run-time compiler, found and loaded at first use."""
+"""Finds and loads NVIDIA's run-time compiler when it is first needed."""
 
 import contextlib
 import ctypes
@@ -7,18 +7,20 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
-# Earlier ones lack instructions that the kernels use, such as mma.sync on fp8.
+# Earlier versions lack instructions that the kernels use, such as mma.sync on fp8.
 _OLDEST_VERSION = (12, 4)
 _LONGEST_LOG = 2000
-_CURE = (
+_ADVICE = (
     "install a CUDA build of torch, or `pip install nvidia-cuda-nvrtc` (for CUDA 12: "
     "nvidia-cuda-nvrtc-cu12), or set FEWBITS_NVRTC to the path of libnvrtc.so"
 )
+_Argument: TypeAlias = "int | bytes | ctypes._CData | ctypes._CArgObject"
 
 
 class _ForkGate:
-    """Makes a fork wait for other threads' compiles: its child would find NVRTC's locks held."""
+    """Makes a fork wait for other threads' compiles, or its child would find locks held."""
 
     def __init__(self) -> None:
         self._entrance, self._left, self._inside = threading.Lock(), threading.Condition(), 0
@@ -63,7 +65,7 @@ class Nvrtc:
         # NVRTC opens its built-ins by bare name, which fails for a wheel's folder.
         for builtins in path.parent.glob(f"libnvrtc-builtins.so.{major.value}.{minor.value}"):
             ctypes.CDLL(str(builtins))
-        # It reports no patch level; its size tells those apart, and survives a moved install.
+        # NVRTC reports no patch level. The file's size tells those apart, wherever it lies.
         self.identity = f"nvrtc {major.value}.{minor.value} {path.stat().st_size}"
         count = ctypes.c_int()
         self._call("nvrtcGetNumSupportedArchs", ctypes.byref(count))
@@ -106,7 +108,7 @@ class Nvrtc:
         self._call(f"nvrtcGet{what}", program, buffer)
         return buffer.raw
 
-    def _call(self, name: str, *arguments: object) -> None:
+    def _call(self, name: str, *arguments: _Argument) -> None:
         if status := getattr(self._library, name)(*arguments):
             raise RuntimeError(f"{name}: {self._library.nvrtcGetErrorString(status).decode()}")
 
@@ -127,5 +129,5 @@ def nvrtc() -> Nvrtc:
     except (ImportError, OSError, RuntimeError, AttributeError) as error:
         cause = str(error).partition("\n")[0]
         raise RuntimeError(
-            f"GPU kernels need NVRTC, which did not load ({cause}): {_CURE}"
+            f"GPU kernels need NVRTC, which did not load ({cause}): {_ADVICE}"
         ) from error

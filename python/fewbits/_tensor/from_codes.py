@@ -1,21 +1,23 @@
 """Wraps codes that were made elsewhere."""
 
-from typing import Any
-
 import torch
+from torch.fx import Proxy
 
 from .._formats.elements import Format, Int, Table, has_signed_codes, storable_range
 from .._formats.grammar import scheme as parse
 from .._formats.grammar import traced_text
+from .._formats.schemes import SchemeLike
 from .._quant import operators
 from .._quant.codes import pack
 from .._quant.exactness import holds_cast
-from .._quant.given import as_numbers, implied_scheme, is_float
+from .._quant.given import Numbers, NumbersLike, as_numbers, implied_scheme, is_float
+from .._quant.memory import materialized
 from .._quant.packing import memory_order, packing_of
 from .._quant.recipe import Given
+from .._runtime.arguments import check_not_fake, strided_tensor
 from .._runtime.dispatch import define_composite, is_compiling, needs_dispatcher
-from . import QuantizedTensor
-from .tensor import SCALE_DTYPES
+from .._runtime.symbolic import record_call
+from .tensor import SCALE_DTYPES, QuantizedTensor
 from .torch_dtypes import holds_codes
 
 _INTEGER_DTYPES = (
@@ -26,37 +28,58 @@ _INTEGER_DTYPES = (
 
 def from_codes(
     codes: torch.Tensor,
-    scheme: object,
+    scheme: SchemeLike,
     *,
-    scale: Any = None,
-    zero_point: Any = None,
-    global_scale: Any = None,
+    scale: NumbersLike = None,
+    zero_point: NumbersLike = None,
+    global_scale: NumbersLike = None,
 ) -> QuantizedTensor:
-    """A float32 QuantizedTensor with these codes; `.to(dtype)` changes what it stands for.
+    """Makes a QuantizedTensor of ready-made codes.
+
+    The result stands for float32 values, and `.to(dtype)` changes that.
 
     Args:
-        codes: one integer an element, as `QuantizedTensor.codes` gives; or a tensor of torch's own
-            dtype for the format, such as float8_e4m3fn or float4_e2m1fn_x2. Dense 8-bit tensors and
-            4-bit pairs are shared, not copied.
-        scale, zero_point, global_scale: as for `quantize`, but each that the scheme has is needed.
-            A uint8 tensor is the bytes of 8-bit scales.
+        codes: One integer for each element, as `QuantizedTensor.codes` gives. It may also be a
+            tensor of torch's own dtype for the format, such as float8_e4m3fn or float4_e2m1fn_x2.
+            Dense 8-bit tensors and 4-bit pairs are shared with the result, and not copied.
+        scheme: The scheme that the codes belong to.
+        scale, zero_point, global_scale: These are as for `quantize`, but each one that the scheme
+            has must be given. A uint8 tensor is taken as the bytes of 8-bit scales.
+
+    >>> fb.from_codes(torch.tensor([-8, 3]), "int4", scale=0.5).dequantize()
+    tensor([-4.0000,  1.5000])
     """
+    if isinstance(codes, Proxy):
+        given = {"scale": scale, "zero_point": zero_point, "global_scale": global_scale}
+        return record_call(from_codes, codes, str(parse(scheme)), **given)
     if not isinstance(codes, torch.Tensor):
         raise TypeError(f"from_codes: codes must be a torch.Tensor, not {type(codes).__name__}")
-    scales = [
-        as_numbers(scale, "from_codes: scale", codes.device),
-        as_numbers(zero_point, "from_codes: zero_point", codes.device),
-        as_numbers(global_scale, "from_codes: global_scale", codes.device),
-    ]
-    if is_compiling():
-        tensors = [operators.as_tensor(value, codes.device) for value in scales]
-        return _from_codes(codes, traced_text(scheme), *tensors)
-    return _wrap(codes, scheme, *scales)
+    device = strided_tensor(codes, "from_codes: codes").device
+    check_not_fake(
+        "from_codes", codes, scale=scale, zero_point=zero_point, global_scale=global_scale
+    )
+    scale = as_numbers(scale, "from_codes: scale", device, keeps_graph=True)
+    zero_point = as_numbers(zero_point, "from_codes: zero_point", device, keeps_graph=True)
+    global_scale = as_numbers(global_scale, "from_codes: global_scale", device, keeps_graph=True)
+    if not is_compiling():
+        return _wrap(codes, scheme, scale, zero_point, global_scale)
+    return _from_codes(
+        codes,
+        traced_text(scheme),
+        scale=operators.as_tensor(scale, device),
+        zero_point=operators.as_tensor(zero_point, device),
+        global_scale=operators.as_tensor(global_scale, device),
+    )
 
 
 def _wrap(
-    codes: torch.Tensor, name: object, scale: Any, zero_point: Any, global_scale: Any
+    codes: torch.Tensor,
+    name: SchemeLike,
+    scale: Numbers,
+    zero_point: Numbers,
+    global_scale: Numbers,
 ) -> QuantizedTensor:
+    codes = materialized(codes, "from_codes: codes")
     scheme = implied_scheme("from_codes", parse(name), scale, zero_point, global_scale)
     element = scheme.element
     if scale is None and isinstance(element, Int) and scheme == parse(element):
@@ -67,7 +90,11 @@ def _wrap(
     ):
         if is_needed and value is None:
             raise ValueError(f"from_codes: {scheme} needs {argument}")
-    if getattr(scale, "dtype", None) == torch.uint8 and scheme.scale_format.bits == 8:
+    if (
+        isinstance(scale, torch.Tensor)
+        and scale.dtype == torch.uint8
+        and scheme.scale_format.bits == 8
+    ):
         scale = scale.view(SCALE_DTYPES[scheme.scale_format])
 
     shape, order, has_floats = list(codes.shape), memory_order(codes), is_float(zero_point)

@@ -1,14 +1,13 @@
 """Quantizes gradients so that a loss scaler sees an overflow."""
 
-from typing import Any
-
 import torch
 
 from .._formats.elements import Fixed, Int
 from .._formats.schemes import Scheme, changed
-from .._quant.codecs import PROPAGATE, REPORT, has_nan
-from . import QuantizedTensor
+from .._quant.codecs import PROPAGATE, RANDOM_BITS, REPORT, has_nan
+from .._quant.options import Options
 from .quantize import fake_quantize, quantize
+from .tensor import QuantizedTensor
 
 
 def gradient_overflow(scheme: Scheme, chosen: str | None) -> str:
@@ -31,13 +30,24 @@ def quantize_reporting(
     scheme: Scheme,
     overflow: str,
     out: QuantizedTensor | None = None,
-    **rounding: Any,
+    *,
+    rounding: str | None = None,
+    seed: int | torch.Tensor | None = None,
+    offset: int = 0,
+    random_bits: int = RANDOM_BITS,
 ) -> QuantizedTensor:
     """Does what `quantize` does, and takes REPORT for a format with no NaN too."""
+    options: Options = {
+        "rounding": rounding,
+        "seed": seed,
+        "offset": offset,
+        "random_bits": random_bits,
+        "overflow": overflow,
+    }
     if overflow != REPORT or packed_scheme(scheme) == scheme:
-        return quantize(x, scheme, overflow=overflow, out=out, **rounding)
+        return quantize(x, scheme, out=out, **options)
     # What overflows becomes infinite first. Packing the others then leaves them as they are.
     wide = torch.float64 if scheme.element.bits > 24 else torch.float32
     wide = torch.promote_types(x.dtype, wide)
-    y = fake_quantize(x.detach(), scheme, overflow=REPORT, out_dtype=wide, **rounding)
+    y = fake_quantize(x.detach(), scheme, out_dtype=wide, **options)
     return quantize(y, scheme, overflow=PROPAGATE, out=out)

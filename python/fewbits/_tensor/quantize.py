@@ -1,41 +1,64 @@
-"""quantize, fake_quantize and min_max.
+"""The public functions quantize, fake_quantize and min_max.
 
-Under torch.compile each becomes one operator, with the scheme as text; that operator then makes
+Under torch.compile each becomes one operator, with the scheme as text. That operator then makes
 the same call as eager code does.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
+from torch.fx import Proxy
 
 from .._formats.grammar import scheme as parse
 from .._formats.grammar import traced_text
-from .._formats.schemes import changed
+from .._formats.schemes import SchemeLike
 from .._quant import eager, operators
-from .._quant.codecs import KEEP_INFINITY, PROPAGATE, RANDOM_BITS, REPORT, ROUNDINGS, has_nan
-from .._quant.exactness import check_cast
-from .._quant.given import as_numbers, checked_random_bits, checked_seed, implied_scheme, is_float
-from .._quant.recipe import Given, Recipe, recipe_of
-from .._runtime.arguments import check_out, choice, flag, float_dtype, float_tensor, integer
+from .._quant.codecs import RANDOM_BITS
+from .._quant.given import (
+    NumbersLike,
+    checked_seed,
+    is_float,
+)
+from .._quant.memory import with_storage
+from .._quant.options import (
+    Options,
+    checked_numbers,
+    checked_offset,
+    checked_recipe,
+    planned_call,
+    result_dtype,
+    traced_options,
+)
+from .._quant.recipe import Given, Recipe
+from .._runtime.arguments import (
+    DTypeLike,
+    check_not_fake,
+    check_out,
+    flag,
+    float_dtype,
+    float_tensor,
+)
 from .._runtime.dispatch import define_composite, is_compiling, needs_dispatcher
-from . import QuantizedTensor
-from . import sharded as _sharded
-from .tensor import check_writable
+from .._runtime.symbolic import record_call
+from . import sharded
+from .tensor import QuantizedTensor, check_writable
 
 _OPTIONS = (
     "Tensor x, str scheme, Tensor? scale=None, Tensor? zero_point=None, Tensor? global_scale=None, "
     "str? rounding=None, str? overflow=None, Tensor? seed=None, SymInt offset=0, "
     "int random_bits=32"
 )
+_Result = TypeVar("_Result", bound=torch.Tensor)
 
 
 def quantize(
     x: torch.Tensor,
-    scheme: object,
+    scheme: SchemeLike,
     *,
-    scale: Any = None,
-    zero_point: Any = None,
-    global_scale: Any = None,
+    scale: NumbersLike = None,
+    zero_point: NumbersLike = None,
+    global_scale: NumbersLike = None,
     rounding: str | None = None,
     overflow: str | None = None,
     seed: int | torch.Tensor | None = None,
@@ -43,196 +66,296 @@ def quantize(
     random_bits: int = RANDOM_BITS,
     out: QuantizedTensor | None = None,
 ) -> QuantizedTensor:
-    """Packed codes and their scales.
+    """Quantizes a tensor to packed codes and their scales.
 
     Args:
-        x: a float32, float16, bfloat16 or float64 tensor of any shape and stride.
-        scheme: a string such as "nvfp4" or "int4:128:zp", a format, a Scheme or a dtype.
-        scale, zero_point, global_scale: one number, or one for each block in row-major order.
-            Those not given come from the data.
-        rounding: nearest_even, nearest_away, nearest_up, toward_zero, up, down or stochastic.
-            None is ties away for HiF8, and ties to even otherwise.
-        overflow: by default a finite value that is too large becomes the largest finite one, and
+        x: A float32, float16, bfloat16 or float64 tensor of any shape and strides.
+        scheme: A string such as "nvfp4" or "int4:128:zp", a format, a Scheme or a dtype.
+        scale: One scale, or one for each block in row-major order. By default the scales are
+            derived from the data.
+        zero_point: One zero point, or one for each block. By default they are derived too.
+        global_scale: The float32 scale above those of the blocks. By default it is derived too.
+        rounding: One of nearest_even, nearest_away, nearest_up, toward_zero, up, down and
+            stochastic. By default ties go away from zero in HiF8, and to even in other formats.
+        overflow: By default a finite value that is too large becomes the largest finite one, and
             infinity stays where the format has it. "saturate" makes infinity finite too. "special"
             sends all that is too large to infinity, or to NaN where the format has only that.
-            Derived scales saturate.
-        seed: for stochastic rounding: an integer, a tensor that is read on the device, or None to
-            draw one from torch's generator.
-        offset: the row-major index of x's first element in a larger tensor, whose random bits it
+            Under derived scales, values always saturate.
+        seed: The seed of stochastic rounding. It is an integer, a tensor that is read on the
+            device, or None to draw one from torch's generator.
+        offset: The row-major index of x's first element in a larger tensor, whose random bits x
             then gets.
-        random_bits: how many of them stochastic rounding has for each element, from 1 to 32.
-        out: a QuantizedTensor of the same scheme and shape to overwrite.
+        random_bits: How many random bits stochastic rounding has for each element, from 1 to 32.
+        out: A QuantizedTensor of the same scheme and shape to overwrite.
+
+    >>> q = fb.quantize(torch.tensor([[1.0, -3.5, 7.0, 0.2]]), "int4:row")
+    >>> q.codes(), q.scale
+    (tensor([[ 1, -4,  7,  0]], dtype=torch.int8), tensor([[1.]]))
     """
-    options = (scale, zero_point, global_scale, rounding, overflow, seed, offset, random_bits)
-    if _sharded.is_dtensor(x):
-        if out is not None:
-            raise ValueError("quantize: x is a DTensor, which takes no out")
-        return _sharded.quantize_shards(quantize, x, scheme, options)
-    if is_compiling():
-        q = _quantize(x, traced_text(scheme), *_traced("quantize", x, *options))
-        return q if out is None else out.copy_(q)  # type: ignore[return-value]
-    return _quantize_eagerly(x, scheme, *options, out)
+    if not isinstance(x, torch.Tensor) or needs_dispatcher(
+        x, scale, zero_point, global_scale, seed
+    ):
+        options: Options = {
+            "scale": scale,
+            "zero_point": zero_point,
+            "global_scale": global_scale,
+            "rounding": rounding,
+            "overflow": overflow,
+            "seed": seed,
+            "offset": offset,
+            "random_bits": random_bits,
+        }
+        return _quantize_dispatched(x, scheme, options, out)
+    plan, given = planned_call(
+        "quantize",
+        x,
+        scheme,
+        scale,
+        zero_point,
+        global_scale,
+        rounding,
+        overflow,
+        seed,
+        offset,
+        random_bits,
+    )
+    if out is None:
+        return QuantizedTensor(plan.packing, plan.quantize(x, given), plan.dtype)
+    return _quantize_into(x, plan.recipe, given, out)
 
 
 def fake_quantize(
     x: torch.Tensor,
-    scheme: object,
+    scheme: SchemeLike,
     *,
-    scale: Any = None,
-    zero_point: Any = None,
-    global_scale: Any = None,
+    scale: NumbersLike = None,
+    zero_point: NumbersLike = None,
+    global_scale: NumbersLike = None,
     rounding: str | None = None,
     overflow: str | None = None,
     seed: int | torch.Tensor | None = None,
     offset: int = 0,
     random_bits: int = RANDOM_BITS,
     out: torch.Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: DTypeLike | None = None,
     clip_grad: bool = False,
 ) -> torch.Tensor:
-    """The bits of `quantize(x, ...).dequantize()` in one pass, except that NaN always stays NaN.
+    """Rounds a tensor to the values that a scheme can hold, and returns them as floats.
 
-    It takes the arguments of `quantize`, and:
-        out: a tensor of x's shape to write to, which may be x.
-        out_dtype: the result's dtype; by default that of `out`, or else of x.
-        clip_grad: makes the gradient zero where a value was clamped. Elsewhere the gradient passes
-            straight through. Scales and zero points get none.
+    The result has the bits of `quantize(x, ...).dequantize()`, except that NaN always stays NaN.
+    The gradient passes straight through to x. A given scale, zero point or global scale that
+    requires a gradient gets one, by the rule of torch's learnable fake quantization.
+
+    Args:
+        x, scheme, scale, zero_point, global_scale, rounding, overflow, seed, offset, random_bits:
+            These are the arguments of `quantize`.
+        out: A tensor of x's shape to write to, which may be x. It records no gradient.
+        out_dtype: The result's dtype. The default is that of `out`, or else that of x.
+        clip_grad: Whether the gradient of x is zero where a value was clamped.
+
+    >>> fb.fake_quantize(torch.tensor([0.3, 1.1, 500.0]), "e4m3")
+    tensor([3.1250e-01, 1.1250e+00, 4.4800e+02])
+    >>> scale = torch.tensor(0.5, requires_grad=True)
+    >>> fb.fake_quantize(torch.tensor([1.0, 9.0]), "int4", scale=scale).sum().backward()
+    >>> scale.grad
+    tensor(7.)
     """
+    if not isinstance(x, torch.Tensor) or needs_dispatcher(
+        x, scale, zero_point, global_scale, seed, out
+    ):
+        options: Options = {
+            "scale": scale,
+            "zero_point": zero_point,
+            "global_scale": global_scale,
+            "rounding": rounding,
+            "overflow": overflow,
+            "seed": seed,
+            "offset": offset,
+            "random_bits": random_bits,
+        }
+        return _fake_quantize_dispatched(x, scheme, options, out, out_dtype, clip_grad)
     if out is not None:
         out_dtype = check_out("fake_quantize", out, _plain(x, "fake_quantize"), out_dtype)
-        if torch.is_grad_enabled() and (x.requires_grad or out.requires_grad):
-            raise ValueError("fake_quantize: out= records no gradient, but a tensor requires one")
-    options = (scale, zero_point, global_scale, rounding, overflow, seed, offset, random_bits)
-    if _sharded.is_dtensor(x):
-        y = _sharded.fake_quantize_shards(
-            (quantize, fake_quantize), x, scheme, options, out_dtype=out_dtype, clip_grad=clip_grad
-        )
-    elif is_compiling():
-        traced = _traced("fake_quantize", x, *options)
-        y = _fake_quantize(x, traced_text(scheme), *traced, out_dtype, clip_grad)
-    else:
-        return _fake_quantize_eagerly(x, scheme, *options, out_dtype, clip_grad, out)
-    return y if out is None else out.copy_(y)
+    if clip_grad is not False:
+        flag(clip_grad, "fake_quantize: clip_grad")
+    plan, given = planned_call(
+        "fake_quantize",
+        x,
+        scheme,
+        scale,
+        zero_point,
+        global_scale,
+        rounding,
+        overflow,
+        seed,
+        offset,
+        random_bits,
+        out_dtype,
+    )
+    y, _ = plan.fake_quantize(x, given, False, out)
+    return y
 
 
 def min_max(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The least and the greatest element, on x's device. -0 is below +0; one NaN makes both NaN."""
+    """Returns the least and the greatest element of a tensor, on its device.
+
+    -0 counts as less than +0, and one NaN makes both results NaN. They record no gradient.
+
+    Args:
+        x: A float32, float16, bfloat16 or float64 tensor with at least one element.
+
+    >>> fb.min_max(torch.tensor([2.0, -1.0, 0.5]))
+    (tensor(-1.), tensor(2.))
+    """
+    if isinstance(x, Proxy):
+        ends = record_call(min_max, x)
+        return ends[0], ends[1]
     if _plain(x, "min_max").numel() == 0:
         raise ValueError(f"min_max: x has the shape {tuple(x.shape)}, and so no elements")
     ends = operators.min_max(x)
     return ends[0], ends[1]
 
 
-def _plain(x: object, function: str) -> torch.Tensor:
+def checked_call(
+    function: str,
+    x: torch.Tensor,
+    scheme: SchemeLike,
+    scale: NumbersLike,
+    zero_point: NumbersLike,
+    global_scale: NumbersLike,
+    rounding: str | None,
+    overflow: str | None,
+    seed: int | torch.Tensor | None,
+    offset: int,
+    random_bits: int,
+    *,
+    keeps_graph: bool = False,
+) -> tuple[Recipe, Given]:
+    """Checks the arguments of `function`, which is "quantize" or "fake_quantize".
+
+    The call may be traced. The given tensors are detached, unless `keeps_graph` is set.
+    """
+    device = _plain(x, function).device
+    check_not_fake(
+        function, x, scale=scale, zero_point=zero_point, global_scale=global_scale, seed=seed
+    )
+    scheme, given = checked_numbers(
+        function, scheme, scale, zero_point, global_scale, overflow, device, keeps_graph
+    )
+    recipe = checked_recipe(
+        function, scheme, rounding, overflow, random_bits, given.scale is not None
+    )
+    offset = checked_offset(function, offset)
+    seed = checked_seed(function, seed, device) if recipe.rounding == "stochastic" else 0
+    return recipe, Given(given.scale, given.zero_point, given.global_scale, seed, offset)
+
+
+def _plain(x: torch.Tensor, function: str) -> torch.Tensor:
     if isinstance(x, QuantizedTensor):
         raise TypeError(f"{function}: x is quantized already: call .dequantize() first")
     return float_tensor(x, f"{function}: x")
 
 
-def _traced(function: str, x: torch.Tensor, *options: Any) -> tuple[Any, ...]:
-    *scales, rounding, overflow, seed, offset, random_bits = options
-    device = _plain(x, function).device
-    tensors = [operators.as_tensor(as_numbers(value, function, device), device) for value in scales]
-    # Drawn outside the operator, or two calls would be merged and a recomputation would differ.
-    is_stochastic = isinstance(rounding, str) and rounding.lower() == "stochastic"
-    seed = (
-        operators.seed_tensor(checked_seed(function, seed, device), device)
-        if is_stochastic
-        else None
-    )
-    random_bits = checked_random_bits(function, random_bits, is_stochastic)
-    return *tensors, rounding, overflow, seed, offset, random_bits
-
-
-def _checked(
-    function: str,
-    x: torch.Tensor,
-    scheme: object,
-    scale: Any,
-    zero_point: Any,
-    global_scale: Any,
-    rounding: str | None,
-    overflow: str | None,
-    seed: object,
-    offset: int,
-    random_bits: int,
-) -> tuple[Recipe, Given]:
-    device, scheme = _plain(x, function).device, parse(scheme)
-    if scale is not None or zero_point is not None or global_scale is not None:
-        scale = as_numbers(scale, f"{function}: scale", device)
-        zero_point = as_numbers(zero_point, f"{function}: zero_point", device)
-        global_scale = as_numbers(global_scale, f"{function}: global_scale", device)
-        scheme = implied_scheme(function, scheme, scale, zero_point, global_scale)
-    if rounding is not None:
-        rounding = choice(rounding, f"{function}: rounding", ROUNDINGS)
-    if overflow is None:
-        overflow = KEEP_INFINITY
-    elif overflow not in (PROPAGATE, REPORT):
-        overflow = choice(overflow, f"{function}: overflow, if not None,", ("saturate", "special"))
-    if scheme.block is not None:
-        if scale is None and overflow != REPORT:
-            overflow = "saturate"
-    elif overflow == PROPAGATE and function == "quantize" and not has_nan(scheme.element):
-        scheme, scale = changed(scheme, block="tensor"), 1.0
-    if not isinstance(offset, torch.SymInt):
-        offset = integer(offset, f"{function}: offset", 0, 2**63 - 1)
-    seed = checked_seed(function, seed, device) if rounding == "stochastic" else 0
-    if random_bits is not RANDOM_BITS:
-        random_bits = checked_random_bits(function, random_bits, rounding == "stochastic")
-    recipe = recipe_of(scheme, rounding, overflow, False, random_bits)
-    return recipe, Given(scale, zero_point, global_scale, seed, offset)
-
-
-def _quantize_eagerly(x: torch.Tensor, *arguments: Any) -> QuantizedTensor:
-    *options, out = arguments
-    recipe, given = _checked("quantize", x, *options)
-    if out is None:
-        return QuantizedTensor(*operators.quantize(x, recipe, given), x.dtype)
+def _quantize_into(
+    x: torch.Tensor, recipe: Recipe, given: Given, out: QuantizedTensor
+) -> QuantizedTensor:
     if not isinstance(out, QuantizedTensor):
         raise TypeError(f"quantize: out must be a QuantizedTensor, not {type(out).__name__}")
-    packing = out._packing
-    wanted = (recipe.scheme, tuple(x.shape), x.device, is_float(given.zero_point))
+    packing, shape, has_floats = out._packing, tuple(x.shape), is_float(given.zero_point)
+    wanted = (recipe.scheme, shape, x.device, has_floats)
     if (packing.scheme, packing.shape, out._codes.device, packing.float_zero_points) != wanted:
         raise ValueError(
             f"quantize: out is {out!r}, but the result is {recipe.scheme} with the shape "
-            f"{wanted[1]} on {x.device}{', with float zero points' * wanted[3]}"
+            f"{shape} on {x.device}{', with float zero points' * has_floats}"
         )
+    check_not_fake("quantize", x, out=out._codes)
     check_writable(out, "quantize")
     is_out_of_order = recipe.needs_row_major and list(packing.order) != sorted(packing.order)
-    if is_out_of_order or needs_dispatcher(x, out._codes, *given):
-        out.copy_(QuantizedTensor(*operators.quantize(x, recipe, given), x.dtype))
+    if is_out_of_order or needs_dispatcher(
+        x, out._codes, given.scale, given.zero_point, given.global_scale, given.seed
+    ):
+        result_packing, buffers = operators.quantize(x, recipe, given)
+        out.copy_(QuantizedTensor(result_packing, buffers, x.dtype))
     else:
         eager.quantize(x, recipe, given, packing, out._buffers, is_fresh=False)
-        # So that autograd notices, if it saved the old values.
+        # Autograd must notice the write, in case it saved the old values.
         torch.autograd.graph.increment_version(out)
     return out
 
 
-def _fake_quantize_eagerly(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    *options, dtype, clip_grad, out = arguments
-    recipe, given = _checked("fake_quantize", x, *options)
-    dtype = x.dtype if dtype is None else float_dtype(dtype, "fake_quantize: out_dtype")
-    if recipe.scheme.block is None:
-        cast = (recipe.scheme.element, x.dtype, recipe.rounding, recipe.overflow)
-        check_cast("fake_quantize", "out_dtype", dtype, *cast)
-    clip_grad = flag(clip_grad, "fake_quantize: clip_grad")
-    if not needs_dispatcher(x, out, *given):
-        return eager.fake_quantize(x, recipe, given, dtype, out=out)[0]
-    y = operators.fake_quantize(x, recipe, given, dtype, clip_grad=clip_grad)[0]
-    return y if out is None else out.copy_(y)
+def _quantize_dispatched(
+    x: torch.Tensor, scheme: SchemeLike, options: Options, out: QuantizedTensor | None
+) -> QuantizedTensor:
+    if isinstance(x, Proxy):
+        return record_call(quantize, x, str(parse(scheme)), **options, out=out)
+    if sharded.is_dtensor(x):
+        if out is not None:
+            raise ValueError("quantize: x is a DTensor, which takes no out")
+        with torch.no_grad():
+            part, options = sharded.localised(quantize, x, scheme, options)
+            return sharded.packed_like(part, quantize(part.to_local(), scheme, **options))
+    if is_compiling():
+        options = traced_options("quantize", options, _plain(x, "quantize").device)
+        q = _quantize(x, traced_text(scheme), **options)
+        if out is not None:
+            out.copy_(q)
+        return q if out is None else out
+    recipe, given = checked_call("quantize", x, scheme, **options, keeps_graph=True)
+    if out is not None:
+        return _quantize_into(x, recipe, given, out)
+    packing, buffers = operators.quantize(x, recipe, given)
+    return QuantizedTensor(packing, buffers, x.dtype)
 
 
-def _with_defaults(arguments: tuple[Any, ...], *last: Any) -> tuple[Any, ...]:
-    """The dispatcher leaves out trailing arguments that have their default values."""
-    defaults = (None, None, None, None, None, None, None, None, 0, RANDOM_BITS, *last)
-    return (*arguments, *defaults[len(arguments) :])
+def _fake_quantize_dispatched(
+    x: torch.Tensor,
+    scheme: SchemeLike,
+    options: Options,
+    out: torch.Tensor | None,
+    out_dtype: DTypeLike | None,
+    clip_grad: bool,
+) -> torch.Tensor:
+    dtype = None if out_dtype is None else float_dtype(out_dtype, "fake_quantize: out_dtype")
+    if isinstance(x, Proxy):
+        text = str(parse(scheme))
+        return record_call(
+            fake_quantize, x, text, **options, out=out, out_dtype=dtype, clip_grad=clip_grad
+        )
+    if out is not None:
+        dtype = check_out("fake_quantize", out, _plain(x, "fake_quantize"), dtype)
+        for name, each in {"x": x, **options}.items():
+            if isinstance(each, torch.Tensor) and each.requires_grad and torch.is_grad_enabled():
+                raise ValueError(
+                    f"fake_quantize: out= records no gradient, but {name} requires one"
+                )
+    if sharded.is_dtensor(x):
+        part, options = sharded.localised(quantize, x, scheme, options)
+        y = fake_quantize(part.to_local(), scheme, **options, out_dtype=dtype, clip_grad=clip_grad)
+        y = sharded.placed_like(x, sharded.like(part, y))
+    elif is_compiling():
+        options = traced_options("fake_quantize", options, _plain(x, "fake_quantize").device)
+        y = _fake_quantize(x, traced_text(scheme), **options, out_dtype=dtype, clip_grad=clip_grad)
+    else:
+        recipe, given = checked_call("fake_quantize", x, scheme, **options, keeps_graph=True)
+        dtype, clip_grad = (
+            result_dtype(recipe, x.dtype, dtype),
+            flag(clip_grad, "fake_quantize: clip_grad"),
+        )
+        y, _ = operators.fake_quantize(x, recipe, given, dtype, clip_grad=clip_grad)
+    return y if out is None else with_storage(out, "fake_quantize: out").copy_(y)
 
 
-_quantize = define_composite(
-    f"quantize({_OPTIONS}) -> Tensor",
-    lambda *arguments: _quantize_eagerly(*_with_defaults(arguments), None),
-)
-_fake_quantize = define_composite(
+def _define(schema: str, function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Defines an operator that calls `function`, whose keywords the schema takes by position."""
+    keywords = [argument.name for argument in torch._C.parse_schema(schema).arguments]
+    # The dispatcher leaves out trailing arguments that have their default values.
+    return define_composite(
+        schema, lambda *arguments: function(**dict(zip(keywords, arguments, strict=False)))
+    )
+
+
+_quantize = _define(f"quantize({_OPTIONS}) -> Tensor", quantize)
+_fake_quantize = _define(
     f"fake_quantize({_OPTIONS}, ScalarType? out_dtype=None, bool clip_grad=False) -> Tensor",
-    lambda *arguments: _fake_quantize_eagerly(*_with_defaults(arguments, None, False), None),
+    fake_quantize,
 )

@@ -1,5 +1,7 @@
-"""Every scheme in plain torch operations, with the native bits: the back end of any device that has
-no kernels. Its functions are those of ..native."""
+"""This back end serves any device that has no kernels.
+
+It computes every scheme with plain torch operations, and gives the native back end's bits.
+"""
 
 import math
 
@@ -7,8 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from ..._formats.elements import Format, Int
+from ..blocks import as_blocks, spread
 from ..codecs import NO_CODE, codec_of
-from ..packing import Buffers, Packing, ceil_div, inverse, permuted
+from ..packing import Buffers, Packing, inverse, permuted
 from ..recipe import Given, Recipe
 from . import bits, elements, scales
 
@@ -47,7 +50,7 @@ def quantize(recipe: Recipe, packing: Packing, x: Tensor, out: Buffers, given: G
     else:
         stored, zero, global_scale = _choose(recipe, packing, x, given)
         if recipe.infinities == "propagate" and codec.nan_code == NO_CODE:
-            is_finite = _as_blocks(x.float(), packing).isfinite().all(1, keepdim=True)
+            is_finite = as_blocks(x.float(), packing).isfinite().all(1, keepdim=True)
             stored = torch.where(is_finite, stored, math.nan)
         _store(recipe, packing, out, stored, zero, global_scale)
         scale, zero = _per_element(recipe, packing, stored, zero, global_scale)
@@ -94,39 +97,23 @@ def _thresholds(recipe: Recipe, x: Tensor, given: Given) -> Tensor | None:
     return bits.thresholds(given.seed, given.offset, x.numel(), recipe.random_bits, x.device)
 
 
-def _as_blocks(flat: Tensor, packing: Packing) -> Tensor:
-    """[blocks, elements of a block], with short blocks padded with zeros."""
-    axes = packing.merged_axes
-    padding = [side for size, extent in reversed(axes) for side in (0, -size % extent)]
-    padded = F.pad(flat.view([size for size, _ in axes]), padding) if axes else flat
-    split = padded.view([n for size, extent in axes for n in (ceil_div(size, extent), extent)])
-    outer_first = [*range(0, split.dim(), 2), *range(1, split.dim(), 2)]
-    return split.permute(outer_first).reshape(packing.blocks, -1)
-
-
 def _choose(
     recipe: Recipe, packing: Packing, x: Tensor, given: Given
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    blocks = _as_blocks(x.float(), packing)
-    exists = _as_blocks(torch.ones_like(x, dtype=torch.bool), packing)
+    blocks = as_blocks(x.float(), packing)
+    exists = as_blocks(torch.ones_like(x, dtype=torch.bool), packing)
     return scales.choose(recipe, blocks, exists, given, packing.float_zero_points)
 
 
 def _per_element(
     recipe: Recipe, packing: Packing, scale: Tensor, zero: Tensor | None, global_scale: Tensor
 ) -> tuple[Tensor, Tensor | None]:
-    def spread(values: Tensor) -> Tensor:
-        values = values.reshape([ceil_div(size, extent) for size, extent in packing.merged_axes])
-        for axis, (size, extent) in enumerate(packing.merged_axes):
-            values = values.index_select(axis, torch.arange(size, device=values.device) // extent)
-        return values.flatten()
-
     scale = scales.full_scale(recipe, global_scale, scale)
-    return spread(scale), None if zero is None else spread(zero)
+    return spread(scale, packing), None if zero is None else spread(zero, packing)
 
 
 def _zero_point_format(recipe: Recipe) -> Int:
-    """A given one may lie outside a narrowed range."""
+    """Returns the element's full width, since a given zero point may lie outside its range."""
     element = recipe.scheme.element
     assert isinstance(element, Int)
     return Int(element.bits, signed=element.signed)

@@ -1,4 +1,4 @@
-"""Whether a device's float32 arithmetic is IEEE 754's, which the portable path's bits rest on."""
+"""Tests whether a device's float32 arithmetic follows IEEE 754, as the portable path needs."""
 
 import functools
 import warnings

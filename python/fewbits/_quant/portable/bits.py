@@ -1,4 +1,4 @@
-"""Bit streams and random bits, in int64 operations."""
+"""Computes bit streams and random bits with int64 operations."""
 
 import torch
 import torch.nn.functional as F
@@ -7,7 +7,7 @@ _WORD = 0xFFFFFFFF
 
 
 def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """Each row of int64 codes as a little-endian stream of bytes."""
+    """Packs each row of int64 codes into a little-endian stream of bytes."""
     length = codes.shape[-1]
     groups = F.pad(codes, (0, -length % 8)).unflatten(-1, (-1, 8))
     # Eight codes fill `bits` bytes.
@@ -26,7 +26,7 @@ def unpack(stream: torch.Tensor, length: int, bits: int) -> torch.Tensor:
 
 
 def _overlaps(bits: int) -> list[tuple[int, int, int]]:
-    """Each code of eight with each byte that it reaches, and where it starts from that byte."""
+    """Lists (code, byte, offset in bits) for each of eight codes and each byte that it reaches."""
     return [
         (place, byte, place * bits - 8 * byte)
         for place in range(8)
@@ -41,7 +41,7 @@ def _shifted(x: torch.Tensor, left: int) -> torch.Tensor:
 def thresholds(
     seed: int | torch.Tensor, offset: int, count: int, random_bits: int, device: torch.device
 ) -> torch.Tensor:
-    """1 - (r + 1/2) / 2^random_bits for each element's bits r, in units of 2^-33."""
+    """Returns 1 - (r + 1/2) / 2^random_bits for each element's bits r, in units of 2^-33."""
     drawn = _halves(seed, offset, count, 0, device) << 16
     if random_bits > 16:
         drawn |= _halves(seed, offset, count, 1, device)
@@ -50,14 +50,14 @@ def thresholds(
 
 
 def reaches(fraction: torch.Tensor, threshold: torch.Tensor) -> torch.Tensor:
-    """As integers, since float32 has too few digits for a threshold."""
+    """Compares as integers, since float32 has too few digits for a threshold."""
     return (fraction.nan_to_num(0).clamp(0, 1) * 2.0**33).long() >= threshold
 
 
 def _halves(
     seed: int | torch.Tensor, offset: int, count: int, draw: int, device: torch.device
 ) -> torch.Tensor:
-    """Each element's 16 bits of Philox4x32-10, with `draw` as the counter's third word."""
+    """Returns each element's 16 bits of Philox4x32-10, with `draw` as the counter's third word."""
     key = seed.reshape(()) if isinstance(seed, torch.Tensor) else seed
     key_low, key_high = key & _WORD, (key >> 32) & _WORD
     counter = torch.arange((offset % 8 + count + 7) // 8, device=device) + offset // 8
@@ -71,7 +71,7 @@ def _halves(
 
 
 def _multiply(word: torch.Tensor, factor: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The high and low words of the product, by halves so that int64 never overflows."""
+    """Returns the product's high and low words. It works by halves, so int64 never overflows."""
     low = word * (factor & 0xFFFF)
     high = word * (factor >> 16) + (low >> 16)
     return high >> 16, ((high & 0xFFFF) << 16) | (low & 0xFFFF)

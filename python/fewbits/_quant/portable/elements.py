@@ -1,7 +1,7 @@
-"""The element formats in plain torch operations: no float64 unless the input is, and no float8.
+"""Computes the element formats with plain torch operations.
 
-It is written apart from cpp/numeric on purpose, by other means, so that each checks the other.
-Every product here is by a power of two, and so exact.
+It uses no float8, and no float64 unless the input is. It works by other means than cpp/numeric on
+purpose, so that each checks the other. Every product here is by a power of two, and so is exact.
 """
 
 import math
@@ -17,7 +17,7 @@ _HIF8_MIN_EXPONENT, _HIF8_MAX_EXPONENT = -22, 15
 
 
 def times_power_of_two(x: torch.Tensor, exponent: torch.Tensor | int) -> torch.Tensor:
-    """In up to three steps, each by a normal number: torch.ldexp overflows on the way."""
+    """Multiplies by up to three normal numbers, because torch.ldexp overflows on the way."""
     integers, mantissa, bias = _BITS[x.dtype]
     if isinstance(exponent, int):
         if abs(exponent) < bias:
@@ -31,7 +31,7 @@ def times_power_of_two(x: torch.Tensor, exponent: torch.Tensor | int) -> torch.T
 
 
 def exponent_of(x: torch.Tensor) -> torch.Tensor:
-    """floor(log2 |x|), and less than any subnormal's for zero."""
+    """Returns floor(log2 |x|). For zero, it is less than that of any subnormal."""
     integers, mantissa, bias = _BITS[x.dtype]
     is_tiny = x.abs() < 2.0 ** (1 - bias)
     lifted = torch.where(is_tiny, x.abs() * 2.0**64, x.abs())
@@ -39,12 +39,12 @@ def exponent_of(x: torch.Tensor) -> torch.Tensor:
 
 
 def is_negative(x: torch.Tensor) -> torch.Tensor:
-    """By the sign bit, so -0 is."""
+    """Tests the sign bit, so -0 counts as negative."""
     return x.view(_BITS[x.dtype][0]) < 0
 
 
 def round_to_grid(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None) -> torch.Tensor:
-    """With the grid carried on past the format's ends."""
+    """Rounds x to the format's grid, which continues past its ends."""
     if codec.kind == "table":
         value = _table(codec.value_of_rank, x)[_rank_of(codec, x, threshold)]
         return torch.where((x >= codec.least_input) & (x <= codec.most_input), value, x)
@@ -57,7 +57,7 @@ def round_to_grid(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None)
 def _whole_steps(
     codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor | int]:
-    """The rounded magnitude as a count of steps, and the exponent of a step."""
+    """Returns the rounded magnitude as a count of steps, and the exponent of a step."""
     exponent: torch.Tensor | int = -codec.fraction
     lower_is_even = None
     if codec.kind != "integer":
@@ -102,11 +102,11 @@ def limit(codec: Codec, rounded: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 
 def encode(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None) -> torch.Tensor:
-    """Codes as int64, in their low bits."""
+    """Returns each code in the low bits of an int64."""
     if codec.nan_code == NO_CODE:
         x = torch.where(x.isnan(), 0, x)
     if codec.kind == "integer":
-        # Clamped as integers: float32 cannot hold the ends of the widest ones.
+        # They are clamped as integers, because float32 cannot hold the widest formats' ends.
         steps = (_whole_steps(codec, x, threshold)[0].clamp(max=2.0**32) * x.sign()).long()
         ends = (round(math.ldexp(end, codec.fraction)) for end in (codec.lowest, codec.highest))
         return steps.clamp(*ends) & ((1 << codec.bits) - 1)
@@ -121,7 +121,7 @@ def encode(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None) -> tor
 
 
 def restore_infinity(codec: Codec, mode: str, value: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """`value` is what x, or its quotient by a scale, was rounded to."""
+    """Puts x's infinities back in `value`, which is what x or its quotient was rounded to."""
     if mode == "overflow":
         return value
     has_both = codec.is_signed or mode == "propagate"
@@ -171,7 +171,8 @@ def _binade_and_mantissa(codec: Codec, x: torch.Tensor) -> tuple[torch.Tensor, t
     exponent = exponent_of(x)
     if codec.kind == "hifloat8":
         binade = exponent.clamp(_HIF8_MIN_EXPONENT, _HIF8_MAX_EXPONENT)
-        return binade, sum((binade.abs() <= edge).long() for edge in (3, 7, 15))  # type: ignore[return-value]
+        size = binade.abs()
+        return binade, (size <= 3).long() + (size <= 7) + (size <= 15)
     has_steps = (exponent >= codec.min_exponent) | codec.has_subnormals
     return exponent.clamp(codec.min_exponent, codec.max_exponent), has_steps * codec.mantissa
 
@@ -229,7 +230,7 @@ def _rank_of(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None) -> t
 
 
 def _hif8_value(code: int) -> float:
-    """From the top bit: sign, a prefix that gives the exponent's width, exponent, mantissa."""
+    """A code is a sign, a prefix that gives the exponent's width, an exponent and a mantissa."""
     sign, text = -1 if code & 0x80 else 1, f"{code & 0x7F:07b}"
     if text.startswith("0000"):
         return sign * 2.0 ** (int(text, 2) - 23) if code & 0x7F else math.nan if code else 0.0

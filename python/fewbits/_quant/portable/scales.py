@@ -1,6 +1,6 @@
-"""Scales and zero points. Tensors here are [blocks, elements of a block] or [blocks, 1].
+"""Chooses scales and zero points. Tensors here are [blocks, elements of a block] or [blocks, 1].
 
-Divisors are always tensors on the device: torch turns a division by a Python number into a
+Divisors are always tensors on the device, because torch turns a division by a Python number into a
 multiplication by its reciprocal.
 """
 
@@ -15,7 +15,7 @@ from ..recipe import Given, Recipe
 from . import elements
 
 Tensor = torch.Tensor
-# The mse rule's multiples of the default scale, as in cpp/quant/search.h.
+# The mse rule tries these multiples of the default scale, as in cpp/quant/search.h.
 FACTORS = (*(n / 16 for n in range(16, 7, -1)), 17 / 16, *(n / 8 for n in range(9, 15)))
 
 
@@ -30,7 +30,7 @@ def full_scale(recipe: Recipe, global_scale: Tensor, stored: Tensor) -> Tensor:
 def choose(
     recipe: Recipe, blocks: Tensor, exists: Tensor, given: Given, float_zero_points: bool
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The stored scales, the zero points and the global scale. `blocks` is padded with zeros."""
+    """Returns the stored scales, the zero points and the global scale of zero-padded `blocks`."""
     scheme = recipe.scheme
 
     def column(value: float | Tensor) -> Tensor:
@@ -93,7 +93,7 @@ def choose(
 def quotient(
     codec: Codec, mode: bool | str, t: Tensor, zero: Tensor | None, threshold: Tensor | None
 ) -> Tensor:
-    """What the element format is to round."""
+    """Returns the number that the element format is to round."""
     if zero is None:
         return t
     return (elements.round_to_grid(codec, t, threshold) if mode == "after" else t) + zero
@@ -107,7 +107,7 @@ def simulate(
     zero: Tensor | None,
     threshold: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """The element format's values, before they are scaled back, and where they were clamped."""
+    """Returns the format's values before they are scaled back, and where they were clamped."""
     t = x if scale is None else quotient(codec, mode, divide(x, scale), zero, threshold)
     rounded = elements.round_to_grid(codec, t, threshold)
     return elements.limit(codec, rounded, t), elements.is_out_of_range(codec, rounded)
@@ -120,7 +120,7 @@ def rescaled(value: Tensor, scale: Tensor | None, zero: Tensor | None) -> Tensor
 
 
 def decoded(value: Tensor, scale: Tensor | None, zero: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Scaled back. Unless a factor is special, the result stops where `dtype` does."""
+    """Scales values back. Unless a factor is special, the result stays finite in `dtype`."""
     y = rescaled(value, scale, zero)
     if scale is None:
         return y
@@ -169,7 +169,7 @@ def _power_of_two(rule: str, size: Tensor, shift: int, kept_mantissa: int) -> Te
 
 
 def _tiered_sum(terms: Tensor, exists: Tensor) -> Tensor:
-    """In runs of 64, then those sums in runs of 64, and so on: the order of cpp/quant/search.h."""
+    """Sums in runs of 64, then those sums in runs of 64, and so on, as cpp/quant/search.h does."""
     # A short block's own elements go first, so that they fall into the same runs.
     places = torch.where(exists, exists.cumsum(1) - 1, exists.shape[1])
     terms = F.pad(torch.zeros_like(terms), (0, 1)).scatter(1, places, terms)[:, :-1]

@@ -6,11 +6,21 @@ __all__ = ["BlockFloatingPoint", "FixedPoint", "FloatingPoint", "Number"]
 
 
 class Number:
-    """The base of the three formats."""
+    """The base class of the three formats."""
 
 
 class FixedPoint(Number):
-    """`wl` bits in steps of 2^-fl. `symmetric` drops the lowest value."""
+    """A signed fixed-point format.
+
+    Args:
+        wl: The width in bits.
+        fl: The number of fraction bits.
+        clamp: Whether to clamp to the format's range.
+        symmetric: Whether to drop the lowest value.
+
+    >>> fb.compat.qtorch.FixedPoint(8, 4)
+    FixedPoint (wl=8, fl=4)
+    """
 
     def __init__(self, wl: int, fl: int, clamp: bool = True, symmetric: bool = False) -> None:
         require(wl > 0, f"FixedPoint: wl is {wl}, but must be positive")
@@ -22,7 +32,15 @@ class FixedPoint(Number):
 
 
 class FloatingPoint(Number):
-    """A float with subnormals, whose top exponent holds ordinary numbers. It saturates."""
+    """A float format that has subnormals, saturates, and has no codes for infinity or NaN.
+
+    Args:
+        exp: The number of exponent bits.
+        man: The number of mantissa bits.
+
+    >>> fb.compat.qtorch.FloatingPoint(5, 2)
+    FloatingPoint (exponent=5, mantissa=2)
+    """
 
     def __init__(self, exp: int, man: int) -> None:
         require(1 <= exp <= 8, f"FloatingPoint: exp is {exp}, but must be from 1 to 8")
@@ -34,7 +52,15 @@ class FloatingPoint(Number):
 
 
 class BlockFloatingPoint(Number):
-    """`wl`-bit integers with one exponent for each index of `dim`, or for all if `dim` is -1."""
+    """A format of integers that share an exponent.
+
+    Args:
+        wl: The width of each integer in bits.
+        dim: The axis that has one exponent for each index, or -1 for one exponent in all.
+
+    >>> fb.compat.qtorch.BlockFloatingPoint(8)
+    BlockFloatingPoint (wl=8, dim=-1)
+    """
 
     def __init__(self, wl: int, dim: int = -1) -> None:
         require(wl > 0, f"BlockFloatingPoint: wl is {wl}, but must be positive")

@@ -2,9 +2,8 @@
 
 import copy
 from collections.abc import Iterable
-from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..._checks import require
 from ..number import Number
@@ -39,7 +38,22 @@ def lower(
     forward_rounding: str = "stochastic",
     backward_rounding: str = "stochastic",
 ) -> None:
-    """In place, keeping the keys of the model's state_dict."""
+    """Rounds the outputs of a model's layers in place, and keeps the keys of its state_dict.
+
+    Args:
+        model: The model to change.
+        layer_types: Any of "conv", "linear", "dropout", "pool", "pad", "normalization",
+            "activation" and "loss".
+        forward_number: The format of the values, or None to leave them as they are.
+        backward_number: The format of the gradient, or None to leave it as it is.
+        forward_rounding, backward_rounding: Each is either "nearest" or "stochastic".
+
+    >>> from fewbits.compat import qtorch
+    >>> model = torch.nn.Sequential(torch.nn.ReLU())
+    >>> qtorch.auto_low.lower(model, ["activation"], qtorch.FixedPoint(4, 2))
+    >>> model(torch.tensor([9.0]))
+    tensor([1.7500])
+    """
     types = _types(layer_types)
     hook = _RoundOutput(
         Quantizer(forward_number, backward_number, forward_rounding, backward_rounding)
@@ -57,7 +71,22 @@ def sequential_lower(
     forward_rounding: str = "stochastic",
     backward_rounding: str = "stochastic",
 ) -> nn.Module:
-    """A deep copy in which each such layer is Sequential(layer, quantizer)."""
+    """Returns a deep copy of a model in which each chosen layer is Sequential(layer, quantizer).
+
+    Args:
+        model: The model to copy.
+        layer_types: Any of "conv", "linear", "dropout", "pool", "pad", "normalization",
+            "activation" and "loss".
+        forward_number: The format of the values, or None to leave them as they are.
+        backward_number: The format of the gradient, or None to leave it as it is.
+        forward_rounding, backward_rounding: Each is either "nearest" or "stochastic".
+
+    >>> from fewbits.compat import qtorch
+    >>> number = qtorch.FixedPoint(4, 2)
+    >>> model = qtorch.auto_low.sequential_lower(torch.nn.ReLU(), ["activation"], number)
+    >>> model(torch.tensor([9.0]))
+    tensor([1.7500])
+    """
     types, model = _types(layer_types), copy.deepcopy(model)
     quantizer = Quantizer(forward_number, backward_number, forward_rounding, backward_rounding)
     for parent in list(model.modules()):
@@ -80,7 +109,9 @@ class _RoundOutput:
     def __init__(self, quantizer: Quantizer) -> None:
         self.quantizer = quantizer
 
-    def __call__(self, module: nn.Module, inputs: object, output: Any) -> Any:
+    def __call__(
+        self, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor | tuple[Tensor, ...]
+    ) -> Tensor | tuple[Tensor, ...]:
         # Pooling may return its indices too.
         if isinstance(output, tuple):
             return self.quantizer(output[0]), *output[1:]

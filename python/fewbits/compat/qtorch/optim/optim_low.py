@@ -1,15 +1,17 @@
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
+from torch.optim.optimizer import StateDict
 
 from ..._checks import require
 
 __all__ = ["OptimLP"]
 
+_Loss = TypeVar("_Loss")
 Rounding = Callable[[Tensor], Tensor] | None
 _OWN_FIELDS = (
     *("optim", "weight_acc", "grad_scaling"),
@@ -18,10 +20,23 @@ _OWN_FIELDS = (
 
 
 class OptimLP(Optimizer):
-    """SGD or Adam with rounded weights, gradients, momentum and accumulators.
+    """Wraps SGD or Adam, and rounds its weights, gradients, momentum and accumulators.
 
-    With `acc_quant`, updates go to a copy of each weight, kept in `weight_acc`. `grad_scaling`
-    multiplies each gradient before `grad_quant`, and is never divided out.
+    Args:
+        optim: The optimizer to wrap.
+        weight_quant: A function that rounds each weight after a step.
+        grad_scaling: A factor for each gradient before `grad_quant`. It is never divided out.
+        grad_quant: A function that rounds each gradient before a step.
+        momentum_quant: A function that rounds the optimizer's state after a step.
+        acc_quant: A function that rounds the accumulators. With it, updates go to a copy of each
+            weight, which is kept in `weight_acc`.
+
+    >>> weight = torch.nn.Parameter(torch.tensor([2.0]))
+    >>> weight.grad = torch.tensor([0.8])
+    >>> sgd = torch.optim.SGD([weight], lr=1.0)
+    >>> fb.compat.qtorch.optim.OptimLP(sgd, weight_quant=torch.round).step()
+    >>> weight.item()
+    1.0
     """
 
     def __init__(
@@ -49,7 +64,13 @@ class OptimLP(Optimizer):
         if self.acc_quant is not None:
             self.weight_acc.update({p: p.detach().clone() for p in param_group["params"]})
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
+
+    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
@@ -58,11 +79,11 @@ class OptimLP(Optimizer):
             self._after_update()
         return loss
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         accumulators = [self.weight_acc[p] for p in self._weights() if p in self.weight_acc]
         return {**self.optim.state_dict(), "weight_acc": accumulators}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         self.optim.load_state_dict({k: v for k, v in state_dict.items() if k != "weight_acc"})
         self._share_with_inner()
         if self.acc_quant is not None:
@@ -85,7 +106,7 @@ class OptimLP(Optimizer):
             if self.grad_quant is not None and weight.grad is not None:
                 weight.grad.copy_(self.grad_quant(weight.grad * self.grad_scaling))
             if self.acc_quant is not None:
-                # Through .data, as in QPyTorch: a graph that saved the weight stays usable.
+                # As in QPyTorch, writing to .data keeps a graph that saved the weight usable.
                 weight.data.copy_(self.weight_acc[weight])
 
     def _after_update(self) -> None:

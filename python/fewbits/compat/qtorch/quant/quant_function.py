@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -22,15 +23,62 @@ def fixed_point_quantize(
     symmetric: bool = False,
     rounding: str = "stochastic",
 ) -> Tensor:
-    return _function(x, "fixed_point_quantize_{}", rounding)(x, wl, fl, clamp, symmetric)
+    """Rounds a tensor to fixed point. The result has no gradient.
+
+    Args:
+        x: The float tensor to round.
+        wl: The width in bits.
+        fl: The number of fraction bits.
+        clamp: Whether to clamp to the format's range.
+        symmetric: Whether to drop the lowest value.
+        rounding: Either "nearest" or "stochastic".
+
+    >>> x = torch.tensor([0.3, 9.0])
+    >>> fb.compat.qtorch.quant.fixed_point_quantize(x, 4, 2, rounding="nearest")
+    tensor([0.2500, 1.7500])
+    """
+    extension = _extension_for(x, rounding)
+    if rounding == "nearest":
+        return extension.fixed_point_quantize_nearest(x, wl, fl, clamp, symmetric)
+    return extension.fixed_point_quantize_stochastic(x, wl, fl, clamp, symmetric)
 
 
 def block_quantize(x: Tensor, wl: int, dim: int = -1, rounding: str = "stochastic") -> Tensor:
-    return _function(x, "block_quantize_{}", rounding)(x, wl, dim)
+    """Rounds a tensor to block floating point. The result has no gradient.
+
+    Args:
+        x: The float tensor to round.
+        wl: The width of each element in bits.
+        dim: The axis that has one exponent for each index, or -1 for one exponent in all.
+        rounding: Either "nearest" or "stochastic".
+
+    >>> x = torch.tensor([0.3, 3.0])
+    >>> fb.compat.qtorch.quant.block_quantize(x, 4, rounding="nearest")
+    tensor([0.5000, 3.0000])
+    """
+    extension = _extension_for(x, rounding)
+    if rounding == "nearest":
+        return extension.block_quantize_nearest(x, wl, dim)
+    return extension.block_quantize_stochastic(x, wl, dim)
 
 
 def float_quantize(x: Tensor, exp: int, man: int, rounding: str = "stochastic") -> Tensor:
-    return _function(x, "float_quantize_{}", rounding)(x, man, exp)
+    """Rounds a tensor to a float format. The result has no gradient.
+
+    Args:
+        x: The float tensor to round.
+        exp: The number of exponent bits.
+        man: The number of mantissa bits.
+        rounding: Either "nearest" or "stochastic".
+
+    >>> x = torch.tensor([0.3, 3.0])
+    >>> fb.compat.qtorch.quant.float_quantize(x, 5, 2, rounding="nearest")
+    tensor([0.3125, 3.0000])
+    """
+    extension = _extension_for(x, rounding)
+    if rounding == "nearest":
+        return extension.float_quantize_nearest(x, man, exp)
+    return extension.float_quantize_stochastic(x, man, exp)
 
 
 def quantizer(
@@ -41,10 +89,20 @@ def quantizer(
     clamping_grad_zero: bool = False,
     backward_hooks: Sequence[Callable[[Tensor], Tensor]] = (),
 ) -> Callable[[Tensor], Tensor]:
-    """A function that rounds a tensor to `forward_number`, and its gradient to `backward_number`.
+    """Returns a function that rounds a tensor to one format, and its gradient to another.
 
-    With `clamping_grad_zero`, the gradient first passes through `backward_hooks`, and ends as zero
-    where the tensor was clamped.
+    Args:
+        forward_number: The format of the values, or None to leave them as they are.
+        backward_number: The format of the gradient, or None to leave it as it is.
+        forward_rounding, backward_rounding: Each is either "nearest" or "stochastic".
+        clamping_grad_zero: Whether the gradient ends as zero where the tensor was clamped.
+        backward_hooks: Functions that the gradient first passes through, if `clamping_grad_zero` is
+            set.
+
+    >>> from fewbits.compat import qtorch
+    >>> rounded = qtorch.quant.quantizer(qtorch.FixedPoint(4, 2), forward_rounding="nearest")
+    >>> rounded(torch.tensor([0.3]))
+    tensor([0.2500])
     """
     for number, rounding in (
         (forward_number, forward_rounding),
@@ -73,14 +131,15 @@ def quantizer(
 
 
 def _check_rounding(rounding: str) -> None:
-    is_known = rounding in ("nearest", "stochastic")
-    require(is_known, f"rounding is {rounding!r}, but must be 'nearest' or 'stochastic'")
+    if rounding not in ("nearest", "stochastic"):
+        raise AssertionError(f"rounding is {rounding!r}, but must be 'nearest' or 'stochastic'")
 
 
-def _function(x: Tensor, name: str, rounding: str) -> Callable[..., Any]:
-    require(isinstance(x, Tensor), f"x must be a torch.Tensor, not {type(x).__name__}")
+def _extension_for(x: Tensor, rounding: str) -> ModuleType:
+    if not isinstance(x, Tensor):
+        raise AssertionError(f"x must be a torch.Tensor, not {type(x).__name__}")
     _check_rounding(rounding)
-    return getattr(quant_cuda if x.is_cuda else quant_cpu, name.format(rounding))
+    return quant_cuda if x.is_cuda else quant_cpu
 
 
 def _round(x: Tensor, number: Number | None, rounding: str) -> Tensor:
@@ -96,7 +155,7 @@ def _round(x: Tensor, number: Number | None, rounding: str) -> Tensor:
 
 
 class _Quantize:
-    """An object rather than a closure, so that it can be pickled."""
+    """This is an object rather than a closure, so that it can be pickled."""
 
     def __init__(
         self,
@@ -111,21 +170,30 @@ class _Quantize:
         return _Rounding.apply(x, self)
 
 
+class _Context(Protocol):
+    saved_tensors: tuple[Tensor | None]
+    options: _Quantize
+
+    def save_for_backward(self, mask: Tensor | None) -> None: ...
+
+
 class _Rounding(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, options: _Quantize) -> Tensor:
+    def forward(ctx: _Context, x: Tensor, options: _Quantize) -> Tensor:
         (number, rounding), ctx.options, mask = options.forward, options, None
         if options.masks and isinstance(number, FixedPoint):
-            with_mask = _function(x, "fixed_point_quantize_{}_mask", rounding)
+            with_mask = getattr(
+                _extension_for(x, rounding), f"fixed_point_quantize_{rounding}_mask"
+            )
             y, mask = with_mask(x, number.wl, number.fl, number.symmetric)
         else:
-            # A copy, because autograd forbids writing to an input that a Function returns.
+            # It is a copy, because autograd forbids writing to an input that a Function returns.
             y = x.clone() if number is None else _round(x, number, rounding)
         ctx.save_for_backward(mask)
         return y
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
         for hook in ctx.options.hooks if ctx.options.masks else ():
             gradient = hook(gradient)
         gradient, (mask,) = _round(gradient, *ctx.options.backward), ctx.saved_tensors

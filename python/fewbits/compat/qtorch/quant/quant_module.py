@@ -7,7 +7,18 @@ __all__ = ["Quantizer"]
 
 
 class Quantizer(torch.nn.Module):
-    """`quantizer` as a module with no state."""
+    """A module with no state that rounds its input, and that input's gradient.
+
+    Args:
+        forward_number: The format of the values, or None to leave them as they are.
+        backward_number: The format of the gradient, or None to leave it as it is.
+        forward_rounding, backward_rounding: Each is either "nearest" or "stochastic".
+
+    >>> from fewbits.compat import qtorch
+    >>> layer = qtorch.quant.Quantizer(qtorch.FixedPoint(4, 2), forward_rounding="nearest")
+    >>> layer(torch.tensor([0.3]))
+    tensor([0.2500])
+    """
 
     def __init__(
         self,

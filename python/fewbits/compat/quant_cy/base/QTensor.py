@@ -3,13 +3,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...._quant.operators import round_unchecked
+from ...._quant.operators import TextRecipe, round_as
 from ...._runtime.arguments import float_tensor
 from .QType import QType
 
 
 def quant_func(x: Tensor, Q: QType, force_py: bool = False, force_fp32: bool = False) -> Tensor:
-    """x rounded to Q, with a straight-through gradient. `force_py` takes the portable path."""
+    """Rounds a tensor to a format, with a straight-through gradient.
+
+    Args:
+        x: The float tensor to round.
+        Q: The format.
+        force_py: Whether to take the portable path, which gives the same bits.
+        force_fp32: Whether float64 values pass through float32 first.
+
+    >>> from fewbits.compat import quant_cy
+    >>> quant_cy.quant_func(torch.tensor([1.1]), quant_cy.QType("hif8"))
+    tensor([1.1250])
+    """
     float_tensor(x, "x")
     if not isinstance(Q, QType):
         raise TypeError(f"Q must be a QType, such as QType('hif8'), not {Q!r}")
@@ -19,13 +30,30 @@ def quant_func(x: Tensor, Q: QType, force_py: bool = False, force_fp32: bool = F
         # The values pass through float32, but not the gradient.
         x = x.clone()
         x.detach().copy_(x.detach().float())
-    return round_unchecked(x, "hif8", "nearest_away", "special", is_portable=bool(force_py))[0]
+    y, _ = round_as(x, _hif8, bool(force_py))
+    return y
+
+
+def _hif8(is_portable: bool) -> TextRecipe:
+    return TextRecipe("hif8", "nearest_away", "special", is_portable)
 
 
 def quant_dequant_float(
     x: Tensor, Q: QType, force_py: bool = False, force_fp32: bool = False, **kwargs: object
 ) -> Tensor:
-    """x rounded to Q, with no gradient."""
+    """Rounds a tensor to a format. The result has no gradient.
+
+    Args:
+        x: The float tensor to round.
+        Q: The format.
+        force_py: Whether to take the portable path, which gives the same bits.
+        force_fp32: Whether float64 values pass through float32 first.
+        kwargs: These are accepted and not used, as in the original.
+
+    >>> from fewbits.compat import quant_cy
+    >>> quant_cy.quant_dequant_float(torch.tensor([1.1]), quant_cy.QType("hif8"))
+    tensor([1.1250])
+    """
     return quant_func(float_tensor(x, "x").detach(), Q, force_py, force_fp32)
 
 
@@ -37,8 +65,22 @@ def quant_slide_window(
     qdim: int = -2,
     win_size: int | Sequence[int] = 128,
 ) -> Tensor:
-    """Rounds x in place, but for the last `win_size` indices of axis `qdim`, or given a pair, of
-    both the last axes. The gradient passes straight through."""
+    """Rounds a tensor in place, except for a window at its end. The gradient passes through.
+
+    Args:
+        x: The float tensor to round.
+        Q: The format.
+        force_py: Whether to take the portable path, which gives the same bits.
+        force_fp32: Whether float64 values pass through float32 first.
+        qdim: The axis that the window lies along, which is one of the last two.
+        win_size: How many of the last indices stay as they are. A pair gives a window on each of
+            the last two axes.
+
+    >>> from fewbits.compat import quant_cy
+    >>> quant_cy.quant_slide_window(torch.full((2, 1), 1.1), quant_cy.QType("hif8"), win_size=1)
+    tensor([[1.1250],
+            [1.1000]])
+    """
     older = float_tensor(x, "x").data
     axis = qdim - x.dim() if qdim >= 0 else qdim
     windows = (

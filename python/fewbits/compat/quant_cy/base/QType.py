@@ -7,7 +7,14 @@ PLAIN_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.flo
 
 
 class QType:
-    """A format by name: "hif8", or "fp16", "bf16" or "fp32", which leave a tensor as it is."""
+    """A format, given by its name.
+
+    Args:
+        desc: "hif8", or one of "fp16", "bf16" and "fp32", which leave a tensor as it is.
+
+    >>> fb.compat.quant_cy.QType("hif8").desc
+    'hif8'
+    """
 
     def __init__(self, desc: str) -> None:
         if desc != "hif8" and desc not in PLAIN_DTYPES:

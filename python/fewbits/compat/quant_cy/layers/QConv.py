@@ -5,7 +5,15 @@ from ._shared import Rounded
 
 
 class QConv2d(Rounded, torch.nn.Conv2d):
-    """nn.Conv2d on a rounded input and weight. Call assign_qparams before using it."""
+    """An nn.Conv2d that rounds its input and its weight.
+
+    It takes the arguments of nn.Conv2d. Call `assign_qparams` before using it.
+
+    >>> layer = fb.compat.quant_cy.layers.QConv.QConv2d(1, 2, 3)
+    >>> layer.assign_qparams("hif8")
+    >>> layer(torch.ones(1, 3, 3)).shape
+    torch.Size([2, 1, 1])
+    """
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self._apply_rounded(self._convolve, x, channels=-3)

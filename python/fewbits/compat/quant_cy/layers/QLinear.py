@@ -6,7 +6,15 @@ from ._shared import Rounded
 
 
 class QLinear(Rounded, torch.nn.Linear):
-    """nn.Linear on a rounded input and weight. Call assign_qparams before using it."""
+    """An nn.Linear that rounds its input and its weight.
+
+    It takes the arguments of nn.Linear. Call `assign_qparams` before using it.
+
+    >>> layer = fb.compat.quant_cy.layers.QLinear.QLinear(4, 2)
+    >>> layer.assign_qparams("hif8")
+    >>> layer(torch.ones(4)).shape
+    torch.Size([2])
+    """
 
     _quant_output = False
 

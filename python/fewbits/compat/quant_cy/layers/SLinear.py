@@ -1,5 +1,3 @@
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 
@@ -7,7 +5,16 @@ from ._shared import Transferable, sparsified
 
 
 class SLinear(Transferable, torch.nn.Linear):
-    """nn.Linear with the smallest `sparse_ratio` of each input row set to zero."""
+    """An nn.Linear that sets the smallest elements of each row of its input to zero.
+
+    Args:
+        in_features, out_features, bias, device, dtype: These are the arguments of nn.Linear.
+        sparse_ratio: The share of each row to set to zero, from 0 to 1.
+
+    >>> layer = fb.compat.quant_cy.layers.SLinear.SLinear(4, 2, sparse_ratio=0.5)
+    >>> layer(torch.ones(4)).shape
+    torch.Size([2])
+    """
 
     def __init__(
         self,
@@ -15,11 +22,13 @@ class SLinear(Transferable, torch.nn.Linear):
         out_features: int,
         bias: bool = True,
         sparse_ratio: float = 0,
-        **factory: Any,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         if not 0 <= sparse_ratio <= 1:
             raise ValueError(f"sparse_ratio is {sparse_ratio}, but must be from 0 to 1")
-        super().__init__(in_features, out_features, bias, **factory)
+        super().__init__(in_features, out_features, bias, device=device, dtype=dtype)
         self.sparse_ratio = sparse_ratio
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,8 @@
-"""Changes a model's layers in place. The new layers take over the old ones' very parameters."""
+"""Changes a model's layers in place. The new layers share the parameters of the old ones."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NoReturn
+from logging import Logger
+from typing import NoReturn, TypeVar
 
 from torch import nn
 
@@ -26,6 +27,9 @@ __all__ = [
     "set_fastforward",
 ]
 
+_Layer = TypeVar("_Layer", nn.Linear, nn.Conv2d)
+_Sparse = TypeVar("_Sparse", bound=SLinear)
+
 Name = QType | str
 Ratios = Mapping[str, float] | None
 
@@ -37,6 +41,22 @@ def replace_linear(
     quant_grad: bool = True,
     exclude_layers: Collection[str] = (),
 ) -> None:
+    """Replaces each nn.Linear with a QLinear.
+
+    Args:
+        module: The model to change.
+        w_Q: The format of the weights.
+        in_Q: The format of the inputs. The default is that of the weights.
+        quant_grad: Whether the gradient of each output is rounded too.
+        exclude_layers: The names of layers to leave as they are.
+
+    >>> from fewbits.compat.quant_cy import utils
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 2))
+    >>> utils.replace_linear(model, "hif8")
+    >>> type(model[0]).__name__
+    'QLinear'
+    """
+
     def make(name: str, old: nn.Linear) -> nn.Module:
         if name in ([exclude_layers] if isinstance(exclude_layers, str) else exclude_layers):
             return old
@@ -50,6 +70,21 @@ def replace_linear(
 def replace_conv2d(
     module: nn.Module, w_Q: Name, in_Q: Name | None = None, quant_grad: bool = True
 ) -> None:
+    """Replaces each nn.Conv2d with a QConv2d.
+
+    Args:
+        module: The model to change.
+        w_Q: The format of the weights.
+        in_Q: The format of the inputs. The default is that of the weights.
+        quant_grad: Whether the gradient of each output is rounded too.
+
+    >>> from fewbits.compat.quant_cy import utils
+    >>> model = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 3))
+    >>> utils.replace_conv2d(model, "hif8")
+    >>> type(model[0]).__name__
+    'QConv2d'
+    """
+
     def make(_: str, old: nn.Conv2d) -> nn.Module:
         names = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation")
         options = {name: getattr(old, name) for name in (*names, "groups", "padding_mode")}
@@ -64,8 +99,25 @@ def replace_sparse_quant_linear(
     in_Q: Name | None = None,
     quant_grad: bool = True,
     calibration_dict: Ratios = None,
-    logger: object = None,
+    logger: Logger | None = None,
 ) -> None:
+    """Replaces each nn.Linear with a QSLinear.
+
+    Args:
+        module: The model to change.
+        w_Q: The format of the weights.
+        in_Q: The format of the inputs. The default is that of the weights.
+        quant_grad: Whether the gradient of each output is rounded too.
+        calibration_dict: The sparse ratio of each layer, by its name. The default is zero.
+        logger: This is accepted and not used.
+
+    >>> from fewbits.compat.quant_cy import utils
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 2))
+    >>> utils.replace_sparse_quant_linear(model, "hif8", calibration_dict={"0": 0.5})
+    >>> type(model[0]).__name__
+    'QSLinear'
+    """
+
     def make(name: str, old: nn.Linear) -> nn.Module:
         return _typed(_sparse(QSLinear, name, old, calibration_dict), w_Q, in_Q, quant_grad)
 
@@ -73,18 +125,56 @@ def replace_sparse_quant_linear(
 
 
 def replace_sparse_linear(
-    module: nn.Module, calibration_dict: Ratios = None, logger: object = None
+    module: nn.Module, calibration_dict: Ratios = None, logger: Logger | None = None
 ) -> None:
+    """Replaces each nn.Linear with an SLinear.
+
+    Args:
+        module: The model to change.
+        calibration_dict: The sparse ratio of each layer, by its name. The default is zero.
+        logger: This is accepted and not used.
+
+    >>> from fewbits.compat.quant_cy import utils
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 2))
+    >>> utils.replace_sparse_linear(model, {"0": 0.5})
+    >>> type(model[0]).__name__
+    'SLinear'
+    """
     _replace(module, nn.Linear, lambda name, old: _sparse(SLinear, name, old, calibration_dict))
 
 
 def assign_qparams(module: nn.Module, w_Q: Name, in_Q: Name | None = None) -> None:
+    """Sets the formats of every layer that rounds.
+
+    Args:
+        module: The model to change.
+        w_Q: The format of the weights.
+        in_Q: The format of the inputs. The default is that of the weights.
+
+    >>> from fewbits.compat.quant_cy import utils
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 2))
+    >>> utils.replace_linear(model, "hif8")
+    >>> utils.assign_qparams(model, "bf16")
+    >>> model[0].qparams.desc
+    'bf16'
+    """
     for layer in module.modules():
         if isinstance(layer, Rounded):
             _typed(layer, w_Q, in_Q, layer._quant_grad)
 
 
 def set_fastforward(module: nn.Module, value: bool = True) -> None:
+    """Sets the original's flag for saving rounded operands, which changes no value here.
+
+    Args:
+        module: The model to change.
+        value: The flag's new value.
+
+    >>> from fewbits.compat.quant_cy import utils
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 2))
+    >>> utils.replace_linear(model, "hif8")
+    >>> utils.set_fastforward(model, False)
+    """
     for layer in module.modules():
         if isinstance(layer, Rounded):
             layer._fast_forward = value
@@ -113,7 +203,7 @@ def _typed(layer: Rounded, w_Q: Name, in_Q: Name | None, quant_grad: bool) -> Ro
     return layer
 
 
-def _sparse(kind: type[SLinear], name: str, old: nn.Linear, ratios: Ratios) -> Any:
+def _sparse(kind: type[_Sparse], name: str, old: nn.Linear, ratios: Ratios) -> _Sparse:
     if ratios is not None and name not in ratios:
         raise KeyError(f"calibration_dict has no ratio for the layer {name!r}")
     ratio = 0 if ratios is None else ratios[name]
@@ -121,7 +211,7 @@ def _sparse(kind: type[SLinear], name: str, old: nn.Linear, ratios: Ratios) -> A
 
 
 def _replace(
-    model: nn.Module, kind: type[nn.Module], make: Callable[[str, Any], nn.Module]
+    model: nn.Module, kind: type[_Layer], make: Callable[[str, _Layer], nn.Module]
 ) -> None:
     if isinstance(model, kind):
         raise ValueError("module is itself the layer to replace: put it in an nn.Sequential")
@@ -129,6 +219,7 @@ def _replace(
     made = {old: make(name, old) for name, old in model.named_modules() if isinstance(old, kind)}
     for parent in list(model.modules()):
         for name, old in parent._modules.items():
-            if old is not None and (new := made.get(old, old)) is not old:
-                new.weight, new.bias = old.weight, old.bias
+            if isinstance(old, kind) and (new := made.get(old, old)) is not old:
+                for part in ("weight", "bias"):
+                    setattr(new, part, getattr(old, part))
                 parent._modules[name] = new.train(old.training)

@@ -1,0 +1,171 @@
+"""Finds the element format that a name or a dtype stands for."""
+
+import difflib
+import operator
+import re
+from collections.abc import Callable, Sequence
+
+import torch
+
+from .._native import dtype
+from .._runtime.arguments import ScalarClass, without_scalar_class
+from .._runtime.dispatch import constant_when_traced
+from .elements import NAMED, Fixed, Float, Format, Int, Table
+from .suggestions import LONGEST_GUESSED, guessed_scheme, suggestion
+
+FormatLike = str | Format | torch.dtype | dtype | type[ScalarClass]
+_Field = int | float | str | tuple[float, ...]
+
+MAX_TEXT = 16384
+
+# These are other libraries' names, and each means what it does there.
+ALIASES = {
+    **dict.fromkeys(("float32", "float", "fp32"), "f32"),
+    **dict.fromkeys(("float16", "half", "fp16"), "f16"),
+    **dict.fromkeys(("float8_e8m0fnu", "e8m0fnu", "ue8m0"), "e8m0"),
+    **dict.fromkeys(("float4_e2m1fn", "float4_e2m1fn_x2"), "e2m1"),
+    **{f"float8_{name}": name for name in ("e3m4", "e4m3fn", "e4m3fnuz", "e4m3b11fnuz")},
+    **{f"float8_{name}": name for name in ("e5m2", "e5m2fnuz")},
+    "float8_e4m3": "e4m3ieee",
+    "float6_e2m3fn": "e2m3",
+    "float6_e3m2fn": "e3m2",
+    "bfloat16": "bf16",
+    "tfloat32": "tf32",
+    "hifloat8": "hif8",
+}
+
+WHOLE_SCHEMES = {
+    "mxfp8": "e4m3:32:e8m0",
+    "mxfp8_e5m2": "e5m2:32:e8m0",
+    "mxfp6": "e3m2:32:e8m0",
+    "mxfp6_e2m3": "e2m3:32:e8m0",
+    "mxfp4": "e2m1:32:e8m0",
+    "mxint8": "fixed8.6:32:e8m0",
+    "nvfp4": "e2m1:16:e4m3:global",
+}
+
+_NUMBER = r"(-?[0-9]{1,12})"
+_FLOAT = re.compile(rf"(u?)e{_NUMBER}m{_NUMBER}(?:b{_NUMBER})?(ieee|fnuz|fn|none)?(ftz)?")
+_INT = re.compile(rf"(u?)int{_NUMBER}(?:\[\s*{_NUMBER}\s*,\s*{_NUMBER}\s*\])?")
+_FIXED = re.compile(rf"fixed{_NUMBER}\.{_NUMBER}(narrow)?")
+_TABLE = re.compile(r"table\[(.*)\]", re.DOTALL)
+_BEYOND_FORMATS = re.compile(r"\.c|64$|invalid")
+
+
+def element_format(name: object) -> Format:
+    """Returns the format that a `FormatLike` names, and refuses anything else."""
+    if isinstance(name, Format):
+        return name
+    if isinstance(name, str):
+        return parse_format(normalised(name))
+    name = without_scalar_class(name)
+    if name is torch.int32 or name is dtype.s32:
+        return Fixed(32, 0)
+    if isinstance(name, dtype | torch.dtype) and _BEYOND_FORMATS.search(str(name)):
+        raise ValueError(f"{name} is no element format: those are real, and 32 bits wide at most")
+    if isinstance(name, dtype):
+        widths = {"b": "uint", "u": "uint", "s": "int"}
+        return parse_format(re.sub(r"^[bus](?=[0-9])", lambda kind: widths[kind[0]], name.name))
+    if isinstance(name, torch.dtype):
+        return parse_format(str(name))
+    raise wrong_type(name)
+
+
+def traced_format_text(name: object) -> str:
+    """Returns the name of the same format, by steps that torch.compile can follow."""
+    if not isinstance(name, Format):
+        return _constant_text(without_scalar_class(name))
+    fields = [_pinned(getattr(name, field)) for field in name.__match_args__]
+    return _constant_text(type(name), *fields)
+
+
+def _pinned(field: _Field) -> _Field:
+    """Makes a constant again of an integer that became symbolic when it differed between calls."""
+    if isinstance(field, tuple):
+        return tuple(operator.index(entry) if type(entry) is int else entry for entry in field)
+    return operator.index(field) if type(field) is int else field
+
+
+@constant_when_traced
+def _constant_text(name: object, *fields: _Field) -> str:
+    if isinstance(name, type) and issubclass(name, Format):
+        name = name(**dict(zip(name.__match_args__, fields, strict=True)))
+    return str(element_format(name))
+
+
+def wrong_type(name: object) -> TypeError:
+    return TypeError(
+        f"scheme must be a string, a format, a Scheme or a dtype, not {type(name).__name__}"
+    )
+
+
+def normalised(text: str) -> str:
+    if len(text) > MAX_TEXT:
+        raise ValueError(f"scheme has {len(text)} characters, and the limit is {MAX_TEXT}")
+    return text.strip().lower()
+
+
+def parse_format(
+    text: str, options: Sequence[str] = (), parse_scheme: Callable[[str], object] | None = None
+) -> Format:
+    """Reads a format's name.
+
+    Where the name starts a scheme, the caller passes the `options` that follow it and its own
+    parser. They serve only to suggest another scheme in an error.
+    """
+    name = text.removeprefix("torch.")
+    if (element := _find_format(name)) is not None:
+        return element
+    if name in WHOLE_SCHEMES:
+        raise ValueError(f"{name} is a whole scheme, with scales, and not an element format")
+    guesses = [[*guess, *options] for guess in _guesses(name) if guess]
+    raise ValueError(
+        f"unknown format {text[:64]!r}{suggestion(guesses, parse_scheme or _find_format)}. "
+        f"Formats: eXmY, intN, uintN, fixedW.F, table[...], {', '.join(NAMED)}. "
+        f"Whole schemes: {', '.join(WHOLE_SCHEMES)}"
+    )
+
+
+def _find_format(name: str) -> Format | None:
+    name = ALIASES.get(name, name)
+    if name in NAMED:
+        return NAMED[name]
+    if found := _FLOAT.fullmatch(name):
+        unsigned, exp, man, bias, specials, flushes = found.groups()
+        return Float(
+            int(exp),
+            int(man),
+            specials or _unsuffixed_specials(int(exp), int(man)),
+            bias=int(bias) if bias else None,
+            subnormals=not flushes,
+            signed=not unsigned,
+        )
+    if found := _INT.fullmatch(name):
+        unsigned, bits, lowest, highest = found.groups()
+        ends = (int(lowest), int(highest)) if lowest else None
+        return Int(int(bits), signed=not unsigned, range=ends)
+    if found := _FIXED.fullmatch(name):
+        return Fixed(int(found[1]), int(found[2]), narrow=bool(found[3]))
+    if found := _TABLE.fullmatch(name):
+        try:
+            values = [float(value) for value in found[1].split(",")]
+        except ValueError as error:
+            raise ValueError(f"a table is written table[-1,0,0.5,1]: {error!s:.80}") from error
+        return Table(values)
+    return None
+
+
+def _guesses(name: str) -> list[list[str]]:
+    """Returns what another library's name may mean, and then our own names that look like it."""
+    name = name[:LONGEST_GUESSED]
+    # A name with other digits means another width, so it is not a mistyping of this one.
+    digits = re.findall(r"[0-9]", name)
+    known = [*NAMED, *WHOLE_SCHEMES, *ALIASES, "e5m2", "int4", "int8"]
+    alike = [each for each in known if not digits or re.findall(r"[0-9]", each) == digits]
+    guess = guessed_scheme(name)
+    return [guess, guess[:1], *([each] for each in difflib.get_close_matches(name, alike))]
+
+
+def _unsuffixed_specials(exp: int, man: int) -> str:
+    named = NAMED.get(f"e{exp}m{man}")
+    return named.specials if isinstance(named, Float) else "ieee"
