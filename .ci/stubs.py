@@ -33,7 +33,6 @@ CORRECTIONS = [
     (r"numpy\.dtype\[typing\.Any\]", "dtype"),
     (r"import numpy\n", ""),
     (r"import typing\n", "import typing\nimport fewbits._native\n"),
-    (r"(recording: [\w.]+)", r"\1 | None"),
     (r"image: str", "image: bytes"),
 ]
 

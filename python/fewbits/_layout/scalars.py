@@ -22,6 +22,11 @@ class Scalar:
         if cls.__module__ == __name__ and "dtype" in vars(cls):
             public(cls)
 
+    @classmethod
+    def __fx_create_arg__(cls, tracer: object) -> _native.dtype:
+        """Lets torch.compile record the class as its dtype, as in `q.dequantize(bfloat16)`."""
+        return cls.dtype
+
     def __init__(self, value: "float | Scalar") -> None:
         self._number = self._convert(value)
 

@@ -14,9 +14,10 @@ from .._formats.schemes import Scheme
 from .._quant import codes, eager, operators
 from .._quant.exactness import check_cast
 from .._quant.packing import Buffers, Packing, inverse, packing_of, permuted
-from .._runtime.arguments import check_out, float_dtype
+from .._runtime.arguments import DTypeLike, check_out, float_dtype
 from .._runtime.dispatch import define_composite, is_compiling, needs_dispatcher
 from .._runtime.dynamo import whole_or_eager
+from .._runtime.symbolic import is_exported_whole
 from .contents import Contents
 from .read_only import read_only
 
@@ -176,17 +177,18 @@ class QuantizedTensor(torch.Tensor):
     def codes(self) -> torch.Tensor:
         """One integer an element: signed for signed integers and fixed point, else the bit pattern
         or the index. For 8-bit formats it is a view."""
-        if is_compiling():
+        if is_compiling() or is_exported_whole(self, self._codes):
             return _codes(self)
         return self._guarded(codes_of(self)) if self.scheme.element.bits == 8 else codes_of(self)
 
     def dequantize(
-        self, dtype: torch.dtype | None = None, out: torch.Tensor | None = None
+        self, dtype: DTypeLike | None = None, out: torch.Tensor | None = None
     ) -> torch.Tensor:
         """The values, in `dtype`: by default that of `out`, or else this tensor's own."""
         if out is not None:
             dtype = check_out("dequantize", out, self, dtype)
-        if is_compiling():
+        if is_compiling() or is_exported_whole(self, self._codes):
+            dtype = None if dtype is None else float_dtype(dtype, "dequantize: dtype")
             values = _dequantize(self, dtype)
             return values if out is None else out.copy_(values)
         return values_of(self, dtype, out)
@@ -343,7 +345,7 @@ def codes_of(q: QuantizedTensor) -> torch.Tensor:
 
 
 def values_of(
-    q: QuantizedTensor, dtype: torch.dtype | None = None, out: torch.Tensor | None = None
+    q: QuantizedTensor, dtype: DTypeLike | None = None, out: torch.Tensor | None = None
 ) -> torch.Tensor:
     own_dtype, packing = q.dtype, q._packing
     dtype = own_dtype if dtype is None else float_dtype(dtype, "dequantize: dtype")

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from .._formats.elements import F32, Fixed, Float, Format, Int, Table
-from .._formats.grammar import _ALIASES, _NAMED, element_format
+from .._formats.elements import F32, NAMED, Fixed, Float, Format, Int, Table
+from .._formats.names import ALIASES, element_format
 from .._formats.schemes import Scheme
 from .._quant.codecs import ROUNDINGS
 from .._tensor.quantize import fake_quantize, quantize
@@ -20,7 +20,7 @@ from .._tensor.quantize import fake_quantize, quantize
 FORMATS = tuple(
     dict.fromkeys(
         str(element_format(name))
-        for name in (*_NAMED, *_ALIASES, "int8", "uint8", "int4", "uint4", "fixed8.6")
+        for name in (*NAMED, *ALIASES, "int8", "uint8", "int4", "uint4", "fixed8.6")
     )
 )
 MODES = tuple(mode for mode in ROUNDINGS if mode != "stochastic")

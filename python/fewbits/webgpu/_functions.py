@@ -159,7 +159,7 @@ def min_max(x: Any, *, adapter: Adapter | int | str | None = None) -> tuple[Any,
 def _checked(function: str, x: torch.Tensor, *options: Any) -> tuple[Recipe, Packing, Given]:
     # Given scales are checked on the host, wherever they are.
     options = tuple(value.download() if isinstance(value, Buffer) else value for value in options)
-    recipe, given = _quantize._checked(function, x, *options)
+    recipe, given = _quantize.checked_call(function, x, *options)
     return recipe, packing_for(x, recipe, given), given
 
 

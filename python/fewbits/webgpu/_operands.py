@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from .._quant.packing import Packing, inverse, permuted
-from .._runtime.arguments import check_out, float_dtype
+from .._runtime.arguments import check_out, check_out_matches, float_dtype
 from ._buffers import Buffer, QuantizedBuffer, host_tensor
 from ._devices import Device
 
@@ -40,7 +40,8 @@ def result_dtype(
             )
         if isinstance(out, np.ndarray) and not out.flags.writeable:
             raise ValueError(f"{function}: out is read-only")
-        return check_out(function, as_tensor(out, f"{function}: out"), stand_in(like), dtype)
+        check = check_out_matches if isinstance(out, Buffer) else check_out
+        return check(function, as_tensor(out, f"{function}: out"), stand_in(like), dtype)
     dtype = like.dtype if dtype is None else float_dtype(dtype, f"{function}: {argument}")
     if is_array(source) and dtype == torch.bfloat16:
         raise TypeError(f"{function}: {argument} is bfloat16, which NumPy lacks: pass a tensor")
