@@ -169,7 +169,7 @@ def _constant_scheme(
 @functools.lru_cache(maxsize=1024)
 def changed(scheme: Scheme, **fields: Block | FormatLike) -> Scheme:
     """Returns the scheme with some of its fields replaced."""
-    keywords = {name: getattr(scheme, name) for name in scheme.__match_args__}
+    keywords = {field.name: getattr(scheme, field.name) for field in dataclasses.fields(scheme)}
     keywords.update(fields)
     return Scheme(**keywords)
 
