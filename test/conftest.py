@@ -48,8 +48,7 @@ def cuda(request):
 @pytest.fixture(params=["emulator", CUDA])
 def gpu(request, monkeypatch):
     """The device on which the GPU's GEMM kernels run."""
-    for package in ("gemm", "conv"):
-        monkeypatch.setattr(f"fewbits.{package}._calls._prepared", {})
+    monkeypatch.setattr("fewbits._ops.cache.plans", {})
     if request.param == "cuda":
         yield "cuda"
         return

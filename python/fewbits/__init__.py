@@ -7,18 +7,15 @@ import warnings as _warnings
 
 import wrapt as _wrapt
 
-from . import (
-    _torch,  # noqa: F401 (it registers itself)
-    conv,
-    gemm,
-)
-from ._formats.elements import Fixed, Float, HiFloat8, Int, Table
+from . import _torch, conv, gemm  # noqa: F401 (_torch registers itself)
+from ._formats.elements import Fixed, Float, Format, HiFloat8, Int, Table
 from ._formats.grammar import scheme
 from ._formats.schemes import Scheme
 from ._layout import exported as _descriptors
 from ._layout.exported import *  # noqa: F403
 from ._native import CompileCache
 from ._ops.accumulator import Accumulator
+from ._ops.explain import explain
 from ._runtime.compiler import kernel_store_counts
 from ._runtime.version import __version__
 from ._tensor import QuantizedTensor
@@ -27,25 +24,28 @@ from ._tensor.from_codes import from_codes
 from ._tensor.pickling import _rebuild_quantized_tensor  # noqa: F401 (pickles name it here)
 from ._tensor.quantize import fake_quantize, min_max, quantize
 from .conv._functional import conv1d, conv2d, conv3d
-from ._ops.explain import explain
 from .gemm._functional import linear, matmul
 
 if _typing.TYPE_CHECKING:
     from . import compat, distributed, nn, optim, test, webgpu
 
-# Imported at first use, which keeps `import fewbits` quick.
+# These are imported at first use, which keeps `import fewbits` quick.
 _LAZY_SUBMODULES = ("compat", "distributed", "nn", "optim", "test", "webgpu")
 
 
-def _import_submodule(name: str) -> object:
+def _import_submodule(name: str) -> _types.ModuleType:
     if name not in _LAZY_SUBMODULES:
         raise AttributeError(f"module 'fewbits' has no attribute {name!r}")
     return _importlib.import_module(f"{__name__}.{name}")
 
 
-# Hidden from type checkers, which would take any name to exist.
+# This is hidden from type checkers, which would take any name to exist.
 if not _typing.TYPE_CHECKING:
     __getattr__ = _import_submodule
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY_SUBMODULES})
 
 
 __all__ = [
@@ -53,6 +53,7 @@ __all__ = [
     "CompileCache",
     "Fixed",
     "Float",
+    "Format",
     "HiFloat8",
     "Int",
     "QuantizedTensor",

@@ -15,12 +15,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from emulator.ptx import Program, aligned
+from fewbits._native.gemm_call import Role, bound_problem
+from fewbits._ops import cache
+from fewbits._ops.call import Call, Raw, buffers_of
 from fewbits._ops.problem import D_BUFFER
 from fewbits._runtime import compiler, nvrtc
-from fewbits.gemm import _calls
-from fewbits.gemm._gpu import choice, running
+from fewbits.gemm import _devices
+from fewbits.gemm._gpu import choice
+from fewbits.gemm._nvidia import OnNvidia
 
 _FOLDER = Path(__file__).parent
 # Few, so that small problems give each block several tiles.
@@ -52,10 +57,10 @@ def _program(source, capability):
     return Program(nvrtc.nvrtc().compile(source, headers, options)[0].decode())
 
 
-def _tensor_map(shape, buffers):
+def _tensor_map(shape, operands):
     """It makes the driver's checks too."""
     spare, size = 5 - len(shape.sizes), shape.element_bytes
-    address, line_bytes = buffers[shape.buffer].data_ptr(), shape.box[0] * size
+    address, line_bytes = buffers_of(operands[shape.role]).codes.data_ptr(), shape.box[0] * size
     assert not any(each % 16 for each in (address, line_bytes, *shape.byte_strides))
     assert max(shape.box) <= 256 and min(shape.sizes) > 0
     assert shape.swizzle_bytes in (0, line_bytes) and shape.swizzle_bytes in (0, 32, 64, 128)
@@ -74,22 +79,35 @@ def _region(tensor, is_writable):
     return storage.data_ptr(), storage.nbytes() + -storage.nbytes() % 4 * is_writable, is_writable
 
 
-class _Gemm:
-    """Stands in for the native GpuGemm."""
+class _Launcher:
+    """Stands in for the native Launcher, but for its quantizing."""
 
-    def __init__(self, call, launches, workspace_bytes, capability):
-        self._call, self._launches, self._capability = call, launches, capability
-        self._workspace_bytes = workspace_bytes
+    def __init__(self, program, capability):
+        self._program, self._capability = program, capability
 
-    def run(self, buffers, alpha, beta):
-        workspace = aligned(b"\xff" * self._workspace_bytes)
-        problem = self._call.bound(buffers, alpha, beta)
-        for launch in self._launches:
+    def run(self, call, d):
+        for staging in self._program.stagings:
+            name = staging.role.name.lower()
+            source = buffers_of(getattr(call, name))
+            staged = torch.empty(staging.problem.d.shape, dtype=staging.dtype)
+            self._launch(staging.problem, [staging.launch], Call(Raw(source), source.codes), staged)
+            call = call._replace(**{name: Raw(source._replace(codes=staged))})
+        program = self._program
+        self._launch(program.problem, program.launches, call, d, program.workspace_bytes)
+
+    def _launch(self, problem, launches, call, d, workspace_bytes=0):
+        workspace = aligned(b"\xff" * workspace_bytes)
+        bound, written = bound_problem(problem, call, d), buffers_of(d).codes
+        read = (call.a, call.b, call.c, call.bias, call.offsets, call.seed)
+        buffers = [each for x in read if x is not None for each in buffers_of(x)]
+        for launch in launches:
             program = _program(launch.source, self._capability)
-            maps = [_tensor_map(each, buffers) for each in launch.maps]
+            operands = {Role.A: call.a, Role.B: call.b, Role.D: d}
+            maps = [_tensor_map(each, operands) for each in launch.maps]
             address = struct.pack("Q", workspace.ctypes.data)
-            arguments = [aligned(x) for x in (problem, address, *maps, *[bytes(128)] * 3)]
-            regions = [_region(x, i == D_BUFFER) for i, x in enumerate(buffers) if x is not None]
+            arguments = [aligned(x) for x in (bound, address, *maps, *[bytes(128)] * 3)]
+            regions = [_region(x, False) for x in (*buffers, *buffers_of(d)[1:]) if x is not None]
+            regions.append(_region(written, True))
             for array in (workspace, *arguments, *program.variables.values()):
                 regions.append((array.ctypes.data, array.size, array is workspace))
             assert launch.shared_bytes <= choice.CHIPS[self._capability].shared_bytes
@@ -99,26 +117,19 @@ class _Gemm:
                 raise RuntimeError(fault.decode())
 
 
-class _Kernel:
-    """Stands in for the CPU's kernel."""
-
-    def __init__(self, recipe, problem):
-        chip = choice.CHIPS[recipe.constraints.arch or 90]._replace(
-            multiprocessors=_MULTIPROCESSORS
-        )
-        self._choice = family, configs, _ = choice.choose(problem, chip, recipe.constraints)
-        launcher = functools.partial(_Gemm, capability=chip.capability)
-        self.run = running.runner(problem, family, configs[0], -1, launcher)
-
-    def describe(self):
-        kernel = _calls.gpu_kernel(self._choice)
-        return kernel.name, kernel.notes
+def _on_emulator(product, problem):
+    """Stands in for the choice of the CPU's kernel."""
+    chip = choice.CHIPS[product.choices.arch or 90]._replace(multiprocessors=_MULTIPROCESSORS)
+    found = OnNvidia(problem, chip, product.constraints, -1)
+    found.launcher = functools.partial(_Launcher, capability=chip.capability)
+    found.is_native = False
+    return found
 
 
 @contextlib.contextmanager
 def emulated():
     """Inside it, products of CPU tensors run the GPU's kernels."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_calls, "_choose_for_cpu", _Kernel)
-        patch.setattr(_calls, "_prepared", {})
+        patch.setattr(_devices, "on_cpu", _on_emulator)
+        patch.setattr(cache, "plans", {})
         yield

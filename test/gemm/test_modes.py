@@ -60,7 +60,9 @@ def quantizing_cases():
     fb.nn.calibrate(calibrated, [image])
 
     def chain(x, w):
-        hidden = fb.linear(fb.quantize(x, ROW), w, out_scheme="uint8:zp", out_scale=2.0, out_zero_point=99)
+        hidden = fb.linear(
+            fb.quantize(x, ROW), w, out_scheme="uint8:zp", out_scale=2.0, out_zero_point=99
+        )
         return fb.matmul(hidden, w, out_scheme="e4m3:row").dequantize()
 
     return {
@@ -106,7 +108,9 @@ def test_a_graph_that_was_traced_without_gradients_gives_them(tracer):
     model, x = cases()["Linear"]
     with torch.no_grad():
         traced = TRACERS[tracer](model, x)
-    found, expected = (torch.autograd.grad(f(x.requires_grad_()).square().sum(), x) for f in (traced, model))
+    found, expected = (
+        torch.autograd.grad(f(x.requires_grad_()).square().sum(), x) for f in (traced, model)
+    )
     torch.testing.assert_close(found, expected)
 
 
@@ -135,7 +139,9 @@ def test_an_aot_inductor_package_runs(tmp_path):
             torch.export.export(model, inputs), package_path=str(tmp_path / "model.pt2")
         )
         inputs = [0.5 * x for x in inputs]
-        torch.testing.assert_close(torch._inductor.aoti_load_package(path)(*inputs), model(*inputs), rtol=0, atol=0)
+        torch.testing.assert_close(
+            torch._inductor.aoti_load_package(path)(*inputs), model(*inputs), rtol=0, atol=0
+        )
 
 
 @every_case
@@ -153,7 +159,9 @@ def test_a_forward_derivative_is_the_product_of_the_tangent(name, device):
 def test_transforms(name):
     model, x = cases()[name]
     batch = torch.stack([x, -2 * x, x.flip(0)])
-    torch.testing.assert_close(torch.vmap(model)(batch), torch.stack([model(each) for each in batch]))
+    torch.testing.assert_close(
+        torch.vmap(model)(batch), torch.stack([model(each) for each in batch])
+    )
 
     def loss(x):
         return model(x).square().sum()
@@ -167,11 +175,22 @@ def test_all_derivatives_agree_with_differences(activation):
     gemm = Gemm(F64, F64, activation=activation)
     dgrad = Conv(F64, F64, operator=Operator.dgrad, activation=activation)
     for function, shapes in (
-        (lambda a, b, c, bias: gemm(a, b, c, bias=bias, alpha=-2, beta=0.5), [(2, 3, 4), (4, 5), (3, 1), (2, 5)]),
-        (lambda a, b, c, bias: dgrad(a, b, c, bias=bias, stride=2, alpha=3, beta=-1), [(1, 2, 3), (2, 3, 2), (6,), (3,)]),
-        (lambda a, b, c, bias: fb.conv1d(a, b, bias, 2, residual=c, activation=activation), [(2, 7), (3, 2, 3), (3, 3), (3,)]),
+        (
+            lambda a, b, c, bias: gemm(a, b, c, bias=bias, alpha=-2, beta=0.5),
+            [(2, 3, 4), (4, 5), (3, 1), (2, 5)],
+        ),
+        (
+            lambda a, b, c, bias: dgrad(a, b, c, bias=bias, stride=2, alpha=3, beta=-1),
+            [(1, 2, 3), (2, 3, 2), (6,), (3,)],
+        ),
+        (
+            lambda a, b, c, bias: fb.conv1d(a, b, bias, 2, residual=c, activation=activation),
+            [(2, 7), (3, 2, 3), (3, 3), (3,)],
+        ),
     ):
-        inputs = [random(F64, shape, "cpu", seed).requires_grad_() for seed, shape in enumerate(shapes)]
+        inputs = [
+            random(F64, shape, "cpu", seed).requires_grad_() for seed, shape in enumerate(shapes)
+        ]
         assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, fast_mode=True)
 
 

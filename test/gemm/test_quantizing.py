@@ -44,9 +44,22 @@ def same(a, b):
 def test_in_scheme_has_the_bits_of_quantizing_first(scheme, given, device):
     weight = random("e4m3:row" if "e4m3" in scheme else ROW, (24, 96), device)
     whole = random(BF16, (2, 33, 192), device)
-    for x in (whole[..., :96].contiguous(), whole[..., ::2], whole[0, :, :96].t().contiguous().t(), whole[0, 0, 1:97], whole[0, :0, :96], whole[0, :, :96].double()):
+    for x in (
+        whole[..., :96].contiguous(),
+        whole[..., ::2],
+        whole[0, :, :96].t().contiguous().t(),
+        whole[0, 0, 1:97],
+        whole[0, :0, :96],
+        whole[0, :, :96].double(),
+    ):
         for factor in (1, 3):
-            scaled = x if factor == 1 else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device).copy_(3 * x)
+            scaled = (
+                x
+                if factor == 1
+                else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device).copy_(
+                    3 * x
+                )
+            )
             found = fb.linear(scaled, weight, in_scheme=scheme, **prefixed("in_", given))
             assert torch.equal(found, fb.linear(fb.quantize(scaled, scheme, **given), weight))
 
@@ -77,7 +90,11 @@ def test_one_plan_serves_every_value_of_a_scale(device):
 
 
 def test_a_result_has_its_own_scales(device):
-    x, weight, scale = random(F32, (4, 32), device), random(ROW, (8, 32), device), torch.ones(8, device=device)
+    x, weight, scale = (
+        random(F32, (4, 32), device),
+        random(ROW, (8, 32), device),
+        torch.ones(8, device=device),
+    )
     first, second = (fb.linear(x, weight, out_scheme="int8:axis1", out_scale=scale) for _ in "12")
     first.scale.mul_(2)
     scale.mul_(4)
@@ -100,7 +117,11 @@ def test_two_levels_of_given_scales(device):
         ({"in_scheme": ROW, "in_scale": torch.ones(3)}, ValueError, "in_scale has 3 entries"),
         ({"in_scheme": ROW, "in_scale": -1.0}, ValueError, "in_scale is -1"),
         ({"in_scheme": ROW, "in_scale": "1"}, TypeError, "in_scale must be"),
-        ({"in_scheme": ROW, "input": fb.quantize(torch.ones(4, 8), ROW)}, TypeError, "input is int8"),
+        (
+            {"in_scheme": ROW, "input": fb.quantize(torch.ones(4, 8), ROW)},
+            TypeError,
+            "input is int8",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -113,7 +134,9 @@ def test_bad_input(keywords, error, words):
 @pytest.mark.parametrize("given", [{}, {"out_scale": 0.25}], ids=["derived", "given"])
 def test_gradients_pass_straight_through_both_schemes(given, is_compiled, device):
     def ours(x, first, second):
-        hidden = fb.linear(x, first, in_scheme="int4:row", activation="relu", out_scheme="int8", **given)
+        hidden = fb.linear(
+            x, first, in_scheme="int4:row", activation="relu", out_scheme="int8", **given
+        )
         return fb.matmul(hidden, second) + hidden.t().dequantize().sum(0)[:, None]
 
     def reference(x, first, second):
@@ -124,14 +147,18 @@ def test_gradients_pass_straight_through_both_schemes(given, is_compiled, device
     torch.compiler.reset()
     ours = torch.compile(ours, fullgraph=True, backend="aot_eager") if is_compiled else ours
     inputs = [random(F32, shape, device).requires_grad_() for shape in ((5, 32), (16, 32), (16, 3))]
-    found, expected = (torch.autograd.grad(f(*inputs).square().sum(), inputs) for f in (ours, reference))
+    found, expected = (
+        torch.autograd.grad(f(*inputs).square().sum(), inputs) for f in (ours, reference)
+    )
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-2)
 
 
 def test_a_compiled_function_may_return_a_result_with_a_gradient():
     x, w = exact(F32, (4, 32), "cpu"), exact(F32, (8, 32), "cpu").requires_grad_()
     torch.compiler.reset()
-    run = torch.compile(lambda x: fb.linear(x, w, out_scheme=ROW), fullgraph=True, backend="aot_eager")
+    run = torch.compile(
+        lambda x: fb.linear(x, w, out_scheme=ROW), fullgraph=True, backend="aot_eager"
+    )
     assert same(run(x), fb.quantize(F.linear(x, w), ROW))
     run(x).dequantize().sum().backward()
     assert torch.equal(w.grad, x.sum(0).expand(8, 32))
@@ -143,12 +170,17 @@ def test_a_given_scale_learns_as_in_torch(side):
     scale = torch.tensor([0.01 if side != "out_" else 0.1], requires_grad=True)
 
     def theirs(values):
-        return torch._fake_quantize_learnable_per_tensor_affine(values, scale, torch.zeros(1), -128, 127)
+        return torch._fake_quantize_learnable_per_tensor_affine(
+            values, scale, torch.zeros(1), -128, 127
+        )
 
     if side == "in_":
         pair = fb.linear(x, w, in_scheme="int8", in_scale=scale), F.linear(theirs(x), w)
     elif side == "out_":
-        pair = fb.linear(x, w, out_scheme="int8", out_scale=scale).dequantize(), theirs(F.linear(x, w))
+        pair = (
+            fb.linear(x, w, out_scheme="int8", out_scale=scale).dequantize(),
+            theirs(F.linear(x, w)),
+        )
     else:
         pair = fb.quantize(x, "int8", scale=scale).dequantize(), theirs(x)
     found, expected = (torch.autograd.grad(y.square().sum(), scale)[0] for y in pair)
@@ -191,7 +223,11 @@ def test_out_takes_part_in_autograd():
 def test_an_out_that_overlaps_itself_is_refused():
     plan, a, memory = Gemm(F32, F32), torch.ones(8, 8), torch.zeros(64)
     view = fb.get_tensor_ref(memory, F32, fb.RowMajor(4)).view((8, 8))
-    for left, out in ((a, memory[:15].unfold(0, 8, 1)), (nn_parameter(a), memory[:15].unfold(0, 8, 1)), (a, view)):
+    for left, out in (
+        (a, memory[:15].unfold(0, 8, 1)),
+        (nn_parameter(a), memory[:15].unfold(0, 8, 1)),
+        (a, view),
+    ):
         with pytest.raises(ValueError, match="share memory"):
             plan(left, a, out=out)
     with pytest.raises(ValueError, match="share memory"):

@@ -11,16 +11,17 @@ from typing import TypedDict
 import torch
 
 from .._formats.grammar import scheme as parse
+from .._ops.call import Call
+from .._ops.planning import Planned
 from .._quant.native import record_kernels
 from .._runtime import store
 from .._runtime.compiler import compile_kernel, kernel_store_counts, target_of
 from .._runtime.sizes import format_size
 from .._tensor.quantize import fake_quantize, quantize
-from ..gemm import _calls
-from ..gemm._gpu import tuning
-from ..gemm._gpu.choice import CHIPS, chip_of, choose
+from ..gemm._gpu.choice import CHIPS, chip_of
 from ..gemm._gpu.family import Chip
-from ..gemm._operator import Options, recipe_for
+from ..gemm._matmul import LINEAR
+from ..gemm._nvidia import OnNvidia
 from . import options
 
 HELP = "Show, clear or warm the disk store of GPU kernels."
@@ -152,7 +153,6 @@ def _product_sources(arguments: argparse.Namespace, chip: Chip) -> Iterator[str]
     Tensors on the CPU describe a call as well as any, and their memory is never touched.
     """
     dtype = getattr(torch, arguments.dtype)
-    recipe = recipe_for(*Options("linear", None, None, False, False))
     for scheme, (n, k) in itertools.product(map(parse, arguments.scheme), arguments.shape):
         plain, bias = torch.empty(n, k, dtype=dtype), torch.empty(n, dtype=dtype)
         weight = quantize(plain, scheme)
@@ -161,12 +161,12 @@ def _product_sources(arguments: argparse.Namespace, chip: Chip) -> Iterator[str]
         for m in arguments.rows:
             x = torch.empty(m, k, dtype=dtype)
             x = quantize(x, arguments.input) if arguments.input else x
-            call = _calls.Arguments(x, weight, bias=bias if arguments.bias else None)
-            problem = _calls.analyse(recipe, call).problem
+            call = Call(x, weight, bias=bias if arguments.bias else None)
+            problem = Planned(LINEAR, call, x.device).lowering.problem
             assert problem is not None
-            choice = choose(problem, chip, recipe.constraints)
-            config = tuning.winner(choice) or choice.configs[0]
-            yield from (launch.source for launch in choice.family.launches(config))
+            yield from (
+                each.source for each in OnNvidia(problem, chip, LINEAR.constraints, -1).launches()
+            )
 
 
 def _extent(text: str) -> int:

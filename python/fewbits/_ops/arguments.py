@@ -3,9 +3,10 @@
 import torch
 
 from .._quant.given import as_numbers
+from .._quant.memory import with_storage
 from .._runtime.arguments import FLOAT_DTYPES
 from .._tensor import QuantizedTensor
-from .call import IN_SCALES, OPERANDS, OUT_SCALES, Call, Field, Held, plain_values
+from .call import IN_SCALES, OPERANDS, OUT_SCALES, Call, Field, Held, buffers_of, plain_values
 from .product import AnyProduct, Product
 
 
@@ -25,12 +26,15 @@ def checked(product: Product, call: Call, has_stand_ins: bool = False) -> Call:
     _check_input(product, call)
     for field in (*IN_SCALES, *OUT_SCALES):
         if (value := getattr(call, field)) is not None:
-            is_learned = isinstance(value, torch.Tensor) and value.requires_grad
-            device = value.device if has_stand_ins and isinstance(value, torch.Tensor) else call.a.device
-            changes[field] = value.to(device) if is_learned else as_numbers(value, f"{function}: {field}", device)
+            device = getattr(value, "device", call.a.device) if has_stand_ins else call.a.device
+            changes[field] = as_numbers(value, f"{function}: {field}", device, keeps_graph=True)
     call = call.changed(changes)
     if not has_stand_ins:
         _check_devices(product, call)
+    for field, x in call.tensors():
+        for buffer in buffers_of(x):
+            if buffer is not None:
+                with_storage(buffer, f"{function}: {product.name_of(field)}")
     lazy = [(field, x) for field, x in call.tensors() if field != "out" and is_lazy(x)]
     return product.normalized(call.changed({field: x.clone() for field, x in lazy}))
 
@@ -45,7 +49,9 @@ def _check_input(product: Product, call: Call) -> None:
     function, a = product.function, call.a
     if product.in_scheme is None:
         if any(getattr(call, field) is not None for field in IN_SCALES):
-            raise ValueError(f"{function}: in_scale, in_zero_point and in_global_scale need an in_scheme")
+            raise ValueError(
+                f"{function}: in_scale, in_zero_point and in_global_scale need an in_scheme"
+            )
     elif isinstance(a, QuantizedTensor | Held) or a.dtype not in FLOAT_DTYPES:
         raise TypeError(
             f"{function}: in_scheme quantizes plain floats, but {product.name_of('a')} is "

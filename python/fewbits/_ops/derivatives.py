@@ -59,7 +59,9 @@ class Derivatives(NamedTuple):
         if "a" in tangents:
             total = total + self.multiply(bare, linear._replace(a=tangents["a"]))
         if "b" in tangents:
-            total = total + self.multiply(bare, linear._replace(a=self._a_as_read(), b=tangents["b"]))
+            total = total + self.multiply(
+                bare, linear._replace(a=self._a_as_read(), b=tangents["b"])
+            )
         if "c" in tangents:
             total = total + call.beta * tangents["c"]
         if "bias" in tangents:
@@ -78,7 +80,10 @@ class Derivatives(NamedTuple):
         if product.activation is None:
             return derivative
         # Z is worked out again, so that the forward pass writes one tensor and keeps none.
-        kept = {name: getattr(product, name) for name in ("in_scheme", "in_overflow", "accumulator", "kinds")}
+        kept = {
+            name: getattr(product, name)
+            for name in ("in_scheme", "in_overflow", "accumulator", "kinds")
+        }
         wide = product.bare(torch.promote_types(derivative.dtype, torch.float32), **kept)
         call = self.call._replace(out_scale=None, out_zero_point=None, out_global_scale=None)
         before = self.multiply(wide, call)
@@ -95,7 +100,9 @@ class Derivatives(NamedTuple):
         return rounded_input(fake_quantize, self.product, self.call)
 
 
-def rounded_input(function: Callable[..., torch.Tensor], product: Product, call: Call) -> torch.Tensor:
+def rounded_input(
+    function: Callable[..., torch.Tensor], product: Product, call: Call
+) -> torch.Tensor:
     """Applies `quantize` or `fake_quantize` to A, as the product's in_scheme says."""
     return function(
         call.a,

@@ -7,9 +7,8 @@ import torch
 
 from .arguments import checked, under_autocast
 from .call import Call
-from .kernel import Kernel
 from .planning import Planned
-from .product import Product, Request
+from .product import Request
 
 
 def explain(function: Callable[..., object], *arguments: object, **keywords: object) -> str:

@@ -26,7 +26,9 @@ class Form(NamedTuple):
 class Flat(NamedTuple):
     forms: tuple[Form, ...]
     tensors: Sequence[torch.Tensor]
-    sizes: Sequence[int]  # The shapes of the quantized tensors lie end to end. They may be symbolic.
+    sizes: Sequence[
+        int
+    ]  # The shapes of the quantized tensors lie end to end. They may be symbolic.
 
 
 def flatten(named: Iterable[tuple[str, torch.Tensor]]) -> Flat:
@@ -56,6 +58,8 @@ def unflatten(flat: Flat) -> dict[str, torch.Tensor]:
             continue
         shape = [next(sizes) for _ in form.order]
         packing = packing_of(parse(form.scheme), shape, form.order, form.float_zero_points)
-        buffers = Buffers._make(kind and next(tensors).contiguous() for kind in packing.buffer_types)
+        buffers = Buffers._make(
+            kind and next(tensors).contiguous() for kind in packing.buffer_types
+        )
         named[form.name] = QuantizedTensor(packing, buffers, form.dtype)
     return named

@@ -22,6 +22,7 @@ from .._formats.grammar import traced_text
 from .._native.gemm_call import signature
 from .._quant.given import as_numbers
 from .._quant.operators import as_tensor
+from .._quant.packing import Buffers
 from .._runtime.dispatch import (
     constant_when_traced,
     define,
@@ -33,7 +34,6 @@ from .._runtime.dispatch import (
     records_whole_calls,
 )
 from .._tensor import QuantizedTensor
-from .._quant.packing import Buffers
 from .._tensor.quantize import quantize
 from . import cache
 from .arguments import checked, is_lazy, under_autocast
@@ -99,7 +99,9 @@ def _record(function: str, text: str, call: Call) -> torch.Tensor:
     for name in (*IN_SCALES, *OUT_SCALES):
         value = getattr(call, name)
         if value is not None and not isinstance(value, (torch.Tensor, torch.fx.Proxy)):
-            value = as_tensor(as_numbers(value, f"{function}: {name}", call.b.device), call.b.device)
+            value = as_tensor(
+                as_numbers(value, f"{function}: {name}", call.b.device), call.b.device
+            )
         scales.append(value)
     tensors = (call.a, call.b, call.c, call.bias, call.offsets, call.seed, *scales)
     result = _multiply(text, *tensors, call.shape, call.alpha, call.beta)
@@ -143,7 +145,9 @@ def _settle(product: Product, call: Call) -> Tensorlike:
     if product.out_dtype is None:
         product = product.configured(out_dtype=default_dtype(call.a))
     if learned & {*IN_SCALES}:
-        plain = call._replace(a=rounded_input(quantize, product, call)).changed(dict.fromkeys(IN_SCALES))
+        plain = call._replace(a=rounded_input(quantize, product, call)).changed(
+            dict.fromkeys(IN_SCALES)
+        )
         return _settle(product.configured(in_scheme=None), plain)
     if learned & {*OUT_SCALES}:
         return _with_learned_result_scales(product, call)
@@ -214,7 +218,11 @@ class _Differentiable(torch.autograd.Function):
 
 
 def _wanted(ctx: Any) -> list[str]:
-    return [name for name, is_wanted in zip(Call._fields, ctx.needs_input_grad[1:], strict=True) if is_wanted]
+    return [
+        name
+        for name, is_wanted in zip(Call._fields, ctx.needs_input_grad[1:], strict=True)
+        if is_wanted
+    ]
 
 
 def _derivatives(ctx: Any) -> Derivatives:
@@ -284,12 +292,19 @@ def _with_autograd(*arguments: Any) -> list[torch.Tensor]:
 
 
 def _batched(
-    info: Any, in_dims: Sequence[Any], text: str, forms: str, tensors: Sequence[torch.Tensor], *rest: Any
+    info: Any,
+    in_dims: Sequence[Any],
+    text: str,
+    forms: str,
+    tensors: Sequence[torch.Tensor],
+    *rest: Any,
 ) -> tuple[list[torch.Tensor], list[int]]:
     """Runs one product for each entry of the batch that vmap adds."""
     pairs = list(zip(tensors, in_dims[2], strict=True))
     results = [
-        _product(text, forms, [x if axis is None else x.select(axis, index) for x, axis in pairs], *rest)
+        _product(
+            text, forms, [x if axis is None else x.select(axis, index) for x, axis in pairs], *rest
+        )
         for index in range(info.batch_size)
     ]
     stacked = [torch.stack(each) for each in zip(*results, strict=True)]

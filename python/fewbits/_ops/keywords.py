@@ -2,8 +2,7 @@
 
 import torch
 
-from .._formats.schemes import SchemeLike
-from .._quant.given import GivenScale
+from .._quant.given import NumbersLike
 from .._runtime.arguments import DTypeLike
 from .accumulator import Accumulator, as_text, seed_of
 from .call import Call
@@ -18,12 +17,12 @@ def request_of(
     bias: torch.Tensor | None = None,
     *,
     residual: torch.Tensor | None = None,
-    in_scale: GivenScale = None,
-    in_zero_point: GivenScale = None,
-    in_global_scale: GivenScale = None,
-    out_scale: GivenScale = None,
-    out_zero_point: GivenScale = None,
-    out_global_scale: GivenScale = None,
+    in_scale: NumbersLike = None,
+    in_zero_point: NumbersLike = None,
+    in_global_scale: NumbersLike = None,
+    out_scale: NumbersLike = None,
+    out_zero_point: NumbersLike = None,
+    out_global_scale: NumbersLike = None,
     accumulator: Accumulator | DTypeLike | None = None,
     **fields: object,
 ) -> Request:

@@ -62,7 +62,9 @@ class Kind(NamedTuple):
         if not isinstance(x, QuantizedTensor) and x.dtype == _KEPT_AS.get(self.type):
             found = element_of(self.type, self.keyword)
         elif not self._has_type(x, operand):
-            cause = f"{function}: {self.keyword} is {operand.label}, but the plan is for {self.type}"
+            cause = (
+                f"{function}: {self.keyword} is {operand.label}, but the plan is for {self.type}"
+            )
             if isinstance(self.type, Scheme):
                 cause += f", which fewbits.quantize(..., '{self.type}') gives"
             mended = operand.label if isinstance(x, QuantizedTensor) else x.dtype

@@ -20,7 +20,10 @@ def on_rows(multiply: Multiply, product: Product, call: Call) -> torch.Tensor:
     if a.layout == torch.jagged:
         values = multiply(product, call._replace(a=a.values()))
         return torch.nested.nested_tensor_from_jagged(
-            values, a.offsets(), a.lengths(), a._ragged_idx  # type: ignore[attr-defined]
+            values,
+            a.offsets(),
+            a.lengths(),
+            a._ragged_idx,  # type: ignore[attr-defined]
         )
     parts = a.unbind()
     rows = multiply(product, call._replace(a=torch.cat([part.flatten(0, -2) for part in parts])))

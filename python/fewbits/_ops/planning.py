@@ -6,14 +6,13 @@ from collections.abc import Callable
 
 import torch
 
-from .._quant.memory import aligned, is_aligned
-from .._quant.packing import memory_order, strides_of
+from .._quant.memory import is_aligned
 from .._tensor import QuantizedTensor
 from .._tensor.tensor import check_writable
 from .call import IN_SCALES, OUT_SCALES, Call, Held, Tensorlike
 from .kernel import Kernel
 from .operands import Operands, describe, require_distinct_elements
-from .problem import Operand
+from .problem import Operand, Shape
 from .product import Implementation, Product, Runner
 from .quantizing import Quantization
 from .reordering import in_order
@@ -199,7 +198,7 @@ class Planned:
             steps.append(lambda call: call._replace(a=input.quantize(call.a, call, input.dtype)))
         elif input:
             if self.has_input_copy:
-                steps.append(lambda call: call._replace(a=aligned(in_order(call.a, input.packing.order))))
+                steps.append(lambda call: call._replace(a=_dense(call.a, input.packing.order)))
             if self.tensor_scales & {*IN_SCALES}:
                 steps.append(input.with_scales_laid_out)
         if copies := self.copies:
@@ -220,6 +219,11 @@ class Planned:
         if self.has_out and self.written is not None:
             steps.append(functools.partial(deliver, self.function))
         return steps
+
+
+def _dense(x: torch.Tensor, order: Shape) -> torch.Tensor:
+    x = in_order(x, order)
+    return x if is_aligned(x) else x.clone()
 
 
 def _for_writing(out: Tensorlike, function: str) -> Tensorlike:

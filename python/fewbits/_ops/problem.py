@@ -202,5 +202,3 @@ def merged_axis(outer: Axis, inner: Axis, inner_extent: int) -> Axis | None:
         return outer
     runs, rest = divmod(inner_extent, inner.run)
     return inner if outer == Axis(runs * inner.stride) and not rest else None
-
-

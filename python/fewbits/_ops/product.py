@@ -74,7 +74,9 @@ class Product(abc.ABC):
 
     function: str  # Messages begin with this name.
     activation: str | None = None
-    out_dtype: torch.dtype | dtype | None = None  # If it is None, the result follows A and autocast.
+    out_dtype: torch.dtype | dtype | None = (
+        None  # If it is None, the result follows A and autocast.
+    )
     in_scheme: str | None = None
     in_overflow: str | None = None
     out_scheme: str | None = None
@@ -124,7 +126,9 @@ class Product(abc.ABC):
 
     def bare(self: AnyProduct, out_dtype: torch.dtype, **fields: object) -> AnyProduct:
         """Returns the product of plain sums, as derivatives need it. No rounding has a slope."""
-        cleared = dict.fromkeys(("activation", "in_scheme", "out_scheme", "accumulator", "sum_type"))
+        cleared = dict.fromkeys(
+            ("activation", "in_scheme", "out_scheme", "accumulator", "sum_type")
+        )
         free = {"kinds": (), "out_layout": layout.RowMajor, "choices": Constraints()}
         return self.configured(**cleared | free | fields, out_dtype=out_dtype)
 

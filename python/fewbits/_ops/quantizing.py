@@ -6,13 +6,15 @@ import re
 import torch
 
 from .._formats.elements import Int, storable_range
+from .._formats.grammar import scheme as parse
 from .._native import gemm_call, quant
 from .._quant import eager
-from .._quant.given import Numbers, for_kernels
+from .._quant.codecs import RANDOM_BITS
+from .._quant.given import Numbers, for_kernels, implied_scheme
+from .._quant.options import checked_recipe
 from .._quant.packing import Buffers, Packing
 from .._quant.recipe import Given, Recipe
 from .._tensor import QuantizedTensor
-from .._tensor.quantize import checked_call
 from .call import Call
 
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
@@ -33,12 +35,14 @@ class Quantization:
     def of(
         x: torch.Tensor, scheme: str, overflow: str | None, function: str, prefix: str, call: Call
     ) -> "Quantization":
-        """Only the shape, strides, dtype and device of x are read."""
-        scales = _given(call, prefix)
-        recipe, given = checked_call(
-            function, x, scheme, scales.scale, scales.zero_point, scales.global_scale, None, overflow, None, 0, 32
+        """Only the shape, strides and dtype of x are read."""
+        given = _given(call, prefix)
+        scales = given.scale, given.zero_point, given.global_scale
+        implied = implied_scheme(function, parse(scheme), *scales)
+        recipe = checked_recipe(
+            function, implied, None, overflow, RANDOM_BITS, given.scale is not None
         )
-        present = Given(*(None if each is None else 0 for each in (given.scale, given.zero_point, given.global_scale)))
+        present = Given(*(None if each is None else 0 for each in scales))
         packing = eager.packing_for(x, recipe, given)
         return Quantization(function, prefix, recipe, packing, x.dtype, present)
 
@@ -82,6 +86,7 @@ class Quantization:
 
     def quantize(self, x: torch.Tensor, call: Call, dtype: torch.dtype) -> QuantizedTensor:
         """Returns the codes of x, as a tensor that stands for values of `dtype`."""
+        # This only gives a wrong scale the name that the caller knows it by.
         self.laid_out(call)
         buffers = self.packing.allocate(x.device)
         if not x.is_meta:

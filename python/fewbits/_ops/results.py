@@ -46,7 +46,9 @@ class Outline(NamedTuple):
         if isinstance(self.dtype, dtype):
             return lambda: Held(zeroed_view(self.dtype, self.view_layout, self.shape, self.device))
         if self.quantization:
-            return _quantized_allocator(self.quantization.packing, self.dtype, self.device, is_cleared)
+            return _quantized_allocator(
+                self.quantization.packing, self.dtype, self.device, is_cleared
+            )
         allocate = _allocator(self.shape, self.order, self.dtype, self.device)
         return (lambda: allocate().zero_()) if is_cleared else allocate
 
@@ -86,13 +88,17 @@ def outline_of(product: Product, call: Call) -> Outline:
         require_broadcast(function, product.name_of("c"), tuple(call.c.shape), shape)
     order, kind = product.result_order(call, len(shape)), product.out_dtype or default_dtype(call.a)
     if product.out_scheme is not None:
-        floats = torch.empty_strided(shape, strides_of(shape, order), dtype=torch.float32, device="meta")
+        floats = torch.empty_strided(
+            shape, strides_of(shape, order), dtype=torch.float32, device="meta"
+        )
         found = Quantization.of(floats, product.out_scheme, None, function, "out_", call)
         outline = Outline(shape, order, kind, device, quantization=found)
         return outline.in_order(order) if is_encoded(product, outline.in_order(order)) else outline
     if any(getattr(call, name) is not None for name in OUT_SCALES):
         needed = "a scheme as d" if product.kinds else "an out_scheme"
-        raise ValueError(f"{function}: out_scale, out_zero_point and out_global_scale need {needed}")
+        raise ValueError(
+            f"{function}: out_scale, out_zero_point and out_global_scale need {needed}"
+        )
     if product.out_layout in (layout.RowMajor, layout.ColumnMajor):
         kind = TORCH_DTYPES.get(kind, kind)
         if isinstance(kind, torch.dtype):
@@ -114,7 +120,9 @@ def is_encoded(product: Product, outline: Outline) -> bool:
 def check_out(function: str, out: Tensorlike, shape: Shape, wanted: str | torch.dtype) -> None:
     """Refuses an `out` that cannot take the result, whose type is a scheme's text or a dtype."""
     if tuple(out.shape) != tuple(shape):
-        raise ValueError(f"{function}: out has shape {tuple(out.shape)}, but the result has {tuple(shape)}")
+        raise ValueError(
+            f"{function}: out has shape {tuple(out.shape)}, but the result has {tuple(shape)}"
+        )
     if type_of(out) != wanted:
         raise TypeError(f"{function}: out is {type_of(out)}, but the result is {wanted}")
 

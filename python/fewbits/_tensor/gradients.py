@@ -1,9 +1,12 @@
 """Lets a gradient pass through a quantized tensor, from its values to what they were made from."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch.autograd.function import FunctionCtx
+
+Made = TypeVar("Made", bound=torch.Tensor)
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -20,7 +23,7 @@ class _StraightThrough(torch.autograd.Function):
         return gradient, None
 
 
-def straight_through(source: torch.Tensor, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+def straight_through(source: torch.Tensor, make: Callable[[], Made]) -> Made:
     """Returns the new tensor that `make` gives, and hands its gradient to `source` unchanged."""
     return _StraightThrough.apply(source, make) if has_gradient(source) else make()
 

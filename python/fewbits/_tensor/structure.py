@@ -82,9 +82,9 @@ def reshape(q: QuantizedTensor, change: Change) -> QuantizedTensor:
     return _excerpt(QuantizedTensor(new, Buffers(stream, *scales), q.dtype))
 
 
-def repacked(q: QuantizedTensor, order: Shape) -> QuantizedTensor:
+def repacked(q: QuantizedTensor, order: Sequence[int]) -> QuantizedTensor:
     """A copy that lies in another order."""
-    new = dataclasses.replace(q._packing, order=order)
+    new = q._packing.in_order(order)
     if not new.suits_kernels:
         raise _cuts_blocks(q, f"laying the axes out as {order}")
     stream = _pack(new, codes_of(q))

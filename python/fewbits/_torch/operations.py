@@ -283,12 +283,16 @@ def _stack(tensors: Sequence[Any], dim: int = 0) -> QuantizedTensor:
 
 
 @handles(OPERATORS, aten.cat.out)
-def _cat_into(tensors: Sequence[QuantizedTensor], dim: int = 0, *, out: torch.Tensor) -> torch.Tensor:
+def _cat_into(
+    tensors: Sequence[QuantizedTensor], dim: int = 0, *, out: torch.Tensor
+) -> torch.Tensor:
     return _joined_into(torch.cat(list(tensors), dim), out)
 
 
 @handles(OPERATORS, aten.stack.out)
-def _stack_into(tensors: Sequence[QuantizedTensor], dim: int = 0, *, out: torch.Tensor) -> torch.Tensor:
+def _stack_into(
+    tensors: Sequence[QuantizedTensor], dim: int = 0, *, out: torch.Tensor
+) -> torch.Tensor:
     return _joined_into(torch.stack(list(tensors), dim), out)
 
 

@@ -19,13 +19,17 @@ FUNCTIONS.update({F.conv1d: conv1d, F.conv2d: conv2d, F.conv3d: conv3d})
 
 
 @handles(FUNCTIONS, F.linear)
-def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def _linear(
+    input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
     return multiply(LINEAR, Call(input, weight, None, bias))
 
 
 @handles(FUNCTIONS, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 @handles(OPERATORS, aten.mm.default, aten.bmm.default, aten.mv.default)
-def _matmul(input: torch.Tensor, other: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
+def _matmul(
+    input: torch.Tensor, other: torch.Tensor, *, out: torch.Tensor | None = None
+) -> torch.Tensor:
     product = multiply(MATMUL, Call(input, other))
     return product if out is None else out.copy_(product)
 
@@ -52,12 +56,16 @@ def _convolution(
 
 
 @handles(OPERATORS, aten.addmm.default)
-def _addmm(c: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: float = 1, alpha: float = 1) -> torch.Tensor:
+def _addmm(
+    c: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: float = 1, alpha: float = 1
+) -> torch.Tensor:
     return multiply(MATMUL, Call(a, b, c if beta else None, alpha=alpha, beta=beta))
 
 
 @handles(FUNCTIONS, torch.addmm)
-def _addmm_in_one_step(input: torch.Tensor, mat1: torch.Tensor, mat2: torch.Tensor, **options: object) -> torch.Tensor:
+def _addmm_in_one_step(
+    input: torch.Tensor, mat1: torch.Tensor, mat2: torch.Tensor, **options: object
+) -> torch.Tensor:
     """Serves transformers' Conv1D without the way through torch's dispatcher."""
     if options or mat1.dim() != 2 or mat2.dim() != 2:
         with torch._C.DisableTorchFunctionSubclass():
@@ -67,7 +75,11 @@ def _addmm_in_one_step(input: torch.Tensor, mat1: torch.Tensor, mat2: torch.Tens
 
 @handles(FUNCTIONS, F.multi_head_attention_forward)
 def _attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *arguments: object, **options: object
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *arguments: object,
+    **options: object,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Makes the inputs dense, since torch would otherwise expand the weights over the batch."""
     dense_query = query.contiguous()
@@ -75,7 +87,11 @@ def _attention(
     dense_value = dense_key if value is key else value.contiguous()
     with torch._C.DisableTorchFunctionSubclass():
         return F.multi_head_attention_forward(
-            dense_query, dense_key, dense_value, *arguments, **options  # type: ignore[arg-type]
+            dense_query,
+            dense_key,
+            dense_value,
+            *arguments,
+            **options,  # type: ignore[arg-type]
         )
 
 
@@ -98,4 +114,6 @@ def grouped_mm(
         )
     if offs is None or bias is not None:
         raise ValueError("grouped_mm: quantized weights need offs, and take no bias")
-    return multiply(_GROUPED, Call(rows, weights, offsets=offs), {"out_dtype": out_dtype or rows.dtype})
+    return multiply(
+        _GROUPED, Call(rows, weights, offsets=offs), {"out_dtype": out_dtype or rows.dtype}
+    )

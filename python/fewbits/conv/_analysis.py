@@ -43,7 +43,12 @@ class Analyst:
     """The shapes must be known to fit the task, and kernels must be able to write D."""
 
     def __init__(
-        self, product: Product, task: Task, call: Call, operands: Operands, device: torch.device | None
+        self,
+        product: Product,
+        task: Task,
+        call: Call,
+        operands: Operands,
+        device: torch.device | None,
     ) -> None:
         self.product, self.task, self.call, self.device = product, task, call, device
         self.operands, self.groups, self.rank = operands, task.geometry.groups, len(task.shape)
@@ -84,8 +89,12 @@ class Analyst:
             spread = bias.with_axes([None, 0, *[None] * (self.rank - 2)], self.task.shape)
             bias = as_matrices(spread, self.forms["c"], self.groups)
         c = staged["c"].matrices if "c" in staged else None
-        gather = gather_of(staged[role].tensor, self.axes, role == "a", self.groups) if role else None
-        problem = Problem(m, n, k, d.shape[:-2], False, a, b, c, bias and bias.values, d, gather=gather)
+        gather = (
+            gather_of(staged[role].tensor, self.axes, role == "a", self.groups) if role else None
+        )
+        problem = Problem(
+            m, n, k, d.shape[:-2], False, a, b, c, bias and bias.values, d, gather=gather
+        )
         return self.product.finished(problem, self.call)
 
     def _tensor(self, role: str) -> torch.Tensor:
@@ -94,7 +103,11 @@ class Analyst:
 
     def _staged(self, role: str) -> Staged:
         """Takes the operand as it is, or else in the kernels' order, or else as floats."""
-        x, given, name = self._tensor(role), getattr(self.operands, role), self.product.name_of(role)
+        x, given, name = (
+            self._tensor(role),
+            getattr(self.operands, role),
+            self.product.name_of(role),
+        )
         if role == "c":
             given = given.broadcast(self.task.shape)
         found = as_matrices(given, self.forms[role], self.groups, self.axes)
@@ -160,7 +173,10 @@ class Analyst:
                 continue
             with contextlib.suppress(Refusal):
                 problem = self._problem(staged | {role: each})
-                if _devices.kernels_for(self.product, problem, self.device).kernel().name != "general":
+                if (
+                    _devices.kernels_for(self.product, problem, self.device).kernel().name
+                    != "general"
+                ):
                     return each
                 slow = slow or each
         if self.product.accumulator:
@@ -170,10 +186,14 @@ class Analyst:
     def _ever_wider(self, role: str, first: Staged, is_whole: bool) -> Iterator[Staged]:
         yield first
         x, name = self._tensor(role), self.product.name_of(role)
-        reason = f"no kernel gathers patches of {getattr(self.operands, role).label} for this product"
+        reason = (
+            f"no kernel gathers patches of {getattr(self.operands, role).label} for this product"
+        )
         if is_whole and (element := _widening.whole_bytes_for(x)):
             widen = functools.partial(_widening.as_integers, element=element)
-            if staged := self._copied(role, widen, f"{name} is converted to {element}, since {reason}"):
+            if staged := self._copied(
+                role, widen, f"{name} is converted to {element}, since {reason}"
+            ):
                 yield staged
         if not is_whole and _widening.fits_bfloat16(x):
             note = f"{name} is converted to bfloat16, since {reason}"

@@ -16,7 +16,17 @@ from .._quant.packing import Packing
 from .._runtime.arguments import choice, integer
 from ..gemm import _devices
 from . import _analysis, _portable
-from ._geometry import LARGEST_EXTENT, Sizes, Task, channels_last, geometry_of, is_channels_last, least_input, output_shape, sizes_of
+from ._geometry import (
+    LARGEST_EXTENT,
+    Sizes,
+    Task,
+    channels_last,
+    geometry_of,
+    is_channels_last,
+    least_input,
+    output_shape,
+    sizes_of,
+)
 
 # For a and for b, this has the operator that gives its gradient, and whether that takes the
 # result's gradient as its first operand. Its other operand is the one of a and b that is left.
@@ -26,7 +36,11 @@ _GRADIENTS = {
     "wgrad": {"a": ("fprop", False), "b": ("dgrad", False)},
 }
 # These are the fields of a call that stand for the forward convolution's input and filter.
-_FORWARD_OPERANDS = {"fprop": ("a", "b"), "dgrad": ("the result", "b"), "wgrad": ("b", "the result")}
+_FORWARD_OPERANDS = {
+    "fprop": ("a", "b"),
+    "dgrad": ("the result", "b"),
+    "wgrad": ("b", "the result"),
+}
 
 
 @has_text
@@ -69,8 +83,12 @@ class Convolution(Product):
         self._check_ranks(a, b, shape)
         weight = shape if operator == "wgrad" else b
         if weight is None:
-            raise ValueError(f"{function}: Operator.wgrad needs the filter's shape: pass shape, out or problem")
-        geometry = geometry_of(function, weight, self.stride, self.padding, self.dilation, self.groups, self.mirrored)
+            raise ValueError(
+                f"{function}: Operator.wgrad needs the filter's shape: pass shape, out or problem"
+            )
+        geometry = geometry_of(
+            function, weight, self.stride, self.padding, self.dilation, self.groups, self.mirrored
+        )
         if self.needs_unit_stride and set(geometry.stride) != {1}:
             raise Refusal(
                 f"{function}: the stride is {geometry.stride}, but the plan is for StrideSupport.unity",
@@ -85,7 +103,9 @@ class Convolution(Product):
                 f"{function}: {name} has the shape {given}, but an input of {input} and a filter of "
                 f"{weight} give {output}"
             )
-        return Task(operator, geometry, {"fprop": output, "dgrad": input, "wgrad": weight}[operator])
+        return Task(
+            operator, geometry, {"fprop": output, "dgrad": input, "wgrad": weight}[operator]
+        )
 
     def _check_ranks(self, a: Shape, b: Shape, result: Shape | None) -> None:
         function = self.function
@@ -93,11 +113,17 @@ class Convolution(Product):
             rank = self.spatial_axes + 2
             for field, shape, counts in (("a", a, f"{rank - 1} or {rank}"), ("b", b, rank)):
                 if len(shape) != rank:
-                    raise ValueError(f"{function}: {self.name_of(field)} has the shape {shape}, but must have {counts} axes")
+                    raise ValueError(
+                        f"{function}: {self.name_of(field)} has the shape {shape}, but must have {counts} axes"
+                    )
         if len(a) != len(b) or not 3 <= len(a) <= 5:
-            raise ValueError(f"{function}: a has the shape {a} and b {b}, but both must have 3, 4 or 5 axes")
+            raise ValueError(
+                f"{function}: a has the shape {a} and b {b}, but both must have 3, 4 or 5 axes"
+            )
         if result is not None and len(result) != len(a):
-            raise ValueError(f"{function}: the result's shape is {result}, but must have {len(a)} axes")
+            raise ValueError(
+                f"{function}: the result's shape is {result}, but must have {len(a)} axes"
+            )
 
     def result_shape(self, call: Call) -> Shape:
         shape = self.task(call).shape
@@ -110,8 +136,14 @@ class Convolution(Product):
 
     def result_order(self, call: Call, rank: int) -> Shape:
         strides = [getattr(call, field).stride() for field in self.format_follows or ()]
-        is_last = any(is_channels_last((0,) * self._lacks_batch(len(each)) + each) for each in strides)
-        return self.kernel_order(rank) if is_last or self.format_follows is None else tuple(range(rank))
+        is_last = any(
+            is_channels_last((0,) * self._lacks_batch(len(each)) + each) for each in strides
+        )
+        return (
+            self.kernel_order(rank)
+            if is_last or self.format_follows is None
+            else tuple(range(rank))
+        )
 
     def kernel_order(self, rank: int) -> Shape:
         return (*range(1, rank), 0) if self._lacks_batch(rank) else channels_last(rank)
@@ -122,7 +154,9 @@ class Convolution(Product):
     def can_encode(self, packing: Packing) -> bool:
         """Kernels take scales for the whole tensor, or for its channels."""
         channels = int(self.operator != "wgrad" and not self._lacks_batch(len(packing.shape)))
-        return all(size in (None, int(axis == channels)) for axis, size in enumerate(packing.extents))
+        return all(
+            size in (None, int(axis == channels)) for axis, size in enumerate(packing.extents)
+        )
 
     def _with_batch(self, x: Operand) -> Operand:
         return x.with_new_axis(-1 - len(x.shape)) if self._lacks_batch(len(x.shape)) else x
@@ -130,7 +164,9 @@ class Convolution(Product):
     def lower(self, call: Call, operands: Operands, device: torch.device | None) -> Lowering:
         for field, operand in operands._asdict().items():
             if operand and operand.values.element.is_complex:
-                raise TypeError(f"{self.function}: {field} is {operand.label}, but a convolution must be real")
+                raise TypeError(
+                    f"{self.function}: {field} is {operand.label}, but a convolution must be real"
+                )
         operands = operands._replace(a=self._with_batch(operands.a), d=self._with_batch(operands.d))
         return _analysis.Analyst(self, self.task(call), call, operands, device).lowering()
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from .._ops.problem import LARGEST_EXTENT, Shape
 from .._runtime.arguments import choice, integer
 
-
 Sizes = int | Sequence[int]
 
 
@@ -76,7 +75,9 @@ def least_input(geometry: Geometry, output: Shape, weight: Shape) -> Shape:
     steps = zip(geometry.stride, geometry.before, geometry.after, geometry.dilation, strict=True)
     sizes = [
         max((positions - 1) * stride + gap * (taps - 1) + 1 - before - after, 1)
-        for positions, taps, (stride, before, after, gap) in zip(output[2:], weight[2:], steps, strict=True)
+        for positions, taps, (stride, before, after, gap) in zip(
+            output[2:], weight[2:], steps, strict=True
+        )
     ]
     return (output[0], weight[1] * geometry.groups, *sizes)
 

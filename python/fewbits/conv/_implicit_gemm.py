@@ -17,7 +17,9 @@ def shapes_of_problem(operator: Operator, problem: Conv2dProblemSize) -> list[tu
     return [(n, c, h, w) for n, h, w, c in operand_extents("Conv", operator, problem)]
 
 
-def implicit_gemm_problem_size(operator: Operator, problem: Conv2dProblemSize) -> _native.gemm.GemmCoord:
+def implicit_gemm_problem_size(
+    operator: Operator, problem: Conv2dProblemSize
+) -> _native.gemm.GemmCoord:
     """Returns the (m, n, k) of the product.
 
     Args:

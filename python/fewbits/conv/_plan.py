@@ -19,7 +19,7 @@ from .._ops.kinds import Kind, quantized_stand_in
 from .._ops.problem import Shape
 from .._ops.product import Request
 from .._ops.refusal import TypeRefusal
-from .._quant.given import GivenScale
+from .._quant.given import NumbersLike
 from .._quant.packing import strides_of
 from ..gemm._plan_base import Plan
 from . import _views
@@ -114,12 +114,12 @@ class Conv(Plan):
         beta: float = 1,
         out: torch.Tensor | TensorView | None = None,
         in_scheme: SchemeLike | None = None,
-        in_scale: GivenScale = None,
-        in_zero_point: GivenScale = None,
-        in_global_scale: GivenScale = None,
-        out_scale: GivenScale = None,
-        out_zero_point: GivenScale = None,
-        out_global_scale: GivenScale = None,
+        in_scale: NumbersLike = None,
+        in_zero_point: NumbersLike = None,
+        in_global_scale: NumbersLike = None,
+        out_scale: NumbersLike = None,
+        out_zero_point: NumbersLike = None,
+        out_global_scale: NumbersLike = None,
     ) -> Any:
         """Runs the operator in one to three dimensions. Gradients and tracers follow it.
 
@@ -190,7 +190,9 @@ class Conv(Plan):
             raise ValueError("Conv: Operator.wgrad takes no bias")
         if mode is not None and not isinstance(mode, Mode):
             raise TypeError(f"Conv: mode is {mode!r}; it must be a fewbits.conv.Mode")
-        fields = {name: keywords.pop(name, None) for name in ("stride", "padding", "dilation", "groups")}
+        fields = {
+            name: keywords.pop(name, None) for name in ("stride", "padding", "dilation", "groups")
+        }
         if problem is not None:
             if any(each is not None for each in (*fields.values(), mode, shape)):
                 raise ValueError(
@@ -202,14 +204,22 @@ class Conv(Plan):
             fields["mirrored"] = True
         fields["in_scheme"] = keywords.pop("in_scheme", None)
         if shape is not None:
-            shape = tuple(shape) if isinstance(shape, torch.Size) else sizes_of(shape, "Conv: a size in shape", 0)
+            shape = (
+                tuple(shape)
+                if isinstance(shape, torch.Size)
+                else sizes_of(shape, "Conv: a size in shape", 0)
+            )
         if isinstance(out, TensorView):
             shape, out = self._shape_of_view(out, a.device, shape), None
         elif out is not None and shape is None and self.operator is not Operator.fprop:
             shape = tuple(self._tensor(out, "out").shape)
         seed = seed_of(self.accumulator, a)
-        call = Call(a, b, c, seed=seed, shape=shape, alpha=real_alpha, beta=real_beta, out=out, **keywords)
-        return [Request(self._product, call, {name: x for name, x in fields.items() if x is not None})]
+        call = Call(
+            a, b, c, seed=seed, shape=shape, alpha=real_alpha, beta=real_beta, out=out, **keywords
+        )
+        return [
+            Request(self._product, call, {name: x for name, x in fields.items() if x is not None})
+        ]
 
     def _fields_of(
         self, problem: Conv2dProblemSize, a: torch.Tensor, b: torch.Tensor
@@ -234,7 +244,9 @@ class Conv(Plan):
             raise ValueError(
                 f"Conv: the problem's split_k_slices is {slices}, but the plan takes {choices.split_k or 1}"
             )
-        return fields | {"choices": choices._replace(split_k=slices) if slices > 1 else None}, result
+        return fields | {
+            "choices": choices._replace(split_k=slices) if slices > 1 else None
+        }, result
 
     def _request_for_size(self, size: Any, c: Any, **keywords: Any) -> Request:
         problem = _USUAL_PROBLEM if size is None else size

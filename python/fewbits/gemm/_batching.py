@@ -3,7 +3,16 @@
 import math
 
 from .._ops.operands import Operands
-from .._ops.problem import (BATCH_AXES, CONSTANT, LARGEST_EXTENT, Matrix, Operand, Problem, merged_axis, require_broadcast)
+from .._ops.problem import (
+    BATCH_AXES,
+    CONSTANT,
+    LARGEST_EXTENT,
+    Matrix,
+    Operand,
+    Problem,
+    merged_axis,
+    require_broadcast,
+)
 
 
 def assemble(function: str, operands: Operands, grouped: bool) -> Problem:

@@ -8,7 +8,7 @@ from .._formats.schemes import SchemeLike
 from .._ops.accumulator import Accumulator
 from .._ops.front_end import multiply
 from .._ops.keywords import request_of
-from .._quant.given import GivenScale
+from .._quant.given import NumbersLike
 from .._runtime.arguments import DTypeLike
 from ._matmul import LINEAR, MATMUL
 
@@ -21,14 +21,14 @@ def linear(
     activation: str | None = None,
     residual: torch.Tensor | None = None,
     in_scheme: SchemeLike | None = None,
-    in_scale: GivenScale = None,
-    in_zero_point: GivenScale = None,
-    in_global_scale: GivenScale = None,
+    in_scale: NumbersLike = None,
+    in_zero_point: NumbersLike = None,
+    in_global_scale: NumbersLike = None,
     out_dtype: DTypeLike | None = None,
     out_scheme: SchemeLike | None = None,
-    out_scale: GivenScale = None,
-    out_zero_point: GivenScale = None,
-    out_global_scale: GivenScale = None,
+    out_scale: NumbersLike = None,
+    out_zero_point: NumbersLike = None,
+    out_global_scale: NumbersLike = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
     accumulator: Accumulator | DTypeLike | None = None,
@@ -91,14 +91,14 @@ def matmul(
     activation: str | None = None,
     residual: torch.Tensor | None = None,
     in_scheme: SchemeLike | None = None,
-    in_scale: GivenScale = None,
-    in_zero_point: GivenScale = None,
-    in_global_scale: GivenScale = None,
+    in_scale: NumbersLike = None,
+    in_zero_point: NumbersLike = None,
+    in_global_scale: NumbersLike = None,
     out_dtype: DTypeLike | None = None,
     out_scheme: SchemeLike | None = None,
-    out_scale: GivenScale = None,
-    out_zero_point: GivenScale = None,
-    out_global_scale: GivenScale = None,
+    out_scale: NumbersLike = None,
+    out_zero_point: NumbersLike = None,
+    out_global_scale: NumbersLike = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
     accumulator: Accumulator | DTypeLike | None = None,

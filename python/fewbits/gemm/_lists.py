@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from .._ops.call import OPERANDS, Call, Held, Tensorlike, buffers_of
+from .._ops.call import Call, Held, Tensorlike, buffers_of
 from .._runtime.dispatch import is_intercepted
 
 
@@ -52,7 +52,9 @@ def _refuse_overlaps(outs: list[torch.Tensor]) -> None:
     """Results in one storage may interleave, so this marks the elements of each and counts them."""
     if len(outs) < 2:
         return
-    marks = torch.zeros(outs[0].untyped_storage().nbytes() // outs[0].element_size(), dtype=torch.bool, device="cpu")
+    marks = torch.zeros(
+        outs[0].untyped_storage().nbytes() // outs[0].element_size(), dtype=torch.bool, device="cpu"
+    )
     for out in outs:
         marks.as_strided(out.shape, out.stride(), out.storage_offset()).fill_(True)
     if marks.count_nonzero() < sum(out.numel() for out in outs):

@@ -6,14 +6,13 @@ import math
 
 import torch
 
-from .._native.gemm import Mode
-from .._native.gemm_call import Activation
 from .._native import layout
+from .._native.gemm import Mode
 from .._ops.call import Call, plain_values
 from .._ops.front_end import multiply
 from .._ops.operands import Operands
 from .._ops.problem import Problem, Shape
-from .._ops.product import Implementation, Like, Lowering, Product
+from .._ops.product import Like, Lowering, Product
 from .._ops.refusal import Refusal
 from .._ops.text import has_text
 from .._tensor import QuantizedTensor
@@ -52,7 +51,9 @@ class Matmul(Product):
             if not shape:
                 raise ValueError(f"{function}: {name} has no axes; it needs one at least")
         if self.single_mode and len(a) > 2:
-            cause = f"{function}: a has shape {a}, but Mode.{self.single_mode} takes single matrices"
+            cause = (
+                f"{function}: a has shape {a}, but Mode.{self.single_mode} takes single matrices"
+            )
             raise Refusal(cause, mode=Mode.Batched)
         b = b if self.b_is_weight else _transposed(b)
         if a[-1] != b[-1]:

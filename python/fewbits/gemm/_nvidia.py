@@ -18,7 +18,7 @@ from .._ops.refusal import Refusal
 from .._quant.packing import ceil_div
 from ._gpu import tuning
 from ._gpu.choice import Choice, choose
-from ._gpu.family import Chip, Config
+from ._gpu.family import Chip, Config, Launch
 from ._program import Program
 
 # A kernel is known by these of its fields, which are keywords of a plan too.
@@ -39,6 +39,10 @@ class OnNvidia(Implementation):
     def config(self) -> Config:
         return _best(self.choice)
 
+    def launches(self) -> list[Launch]:
+        stagings = [each.launch for each in self.family.stagings()]
+        return [*stagings, *self.family.launches(self.config)]
+
     def kernel(self) -> Kernel:
         family, config = self.family, self.config
         notes = [f"no faster kernel: {reason}" for reason in self.choice.passed_over]
@@ -46,11 +50,10 @@ class OnNvidia(Implementation):
         if tuning.winner(self.choice):
             notes.append("tune() chose this configuration")
         copies = [f"torch copies the codes of {role.name.lower()}" for role in family.restaged()]
-        launches = [*(each.launch for each in family.stagings()), *family.launches(config)]
         return Kernel(
             name=family.name,
             notes=tuple(notes),
-            launches=(*copies, *(f"{each.name}: {each.purpose}" for each in launches)),
+            launches=(*copies, *(f"{each.name}: {each.purpose}" for each in self.launches())),
             arch=family.chip.capability,
             tile=GemmCoord(config.tile),
             stages=config.stages,
@@ -76,7 +79,9 @@ class OnNvidia(Implementation):
         )
         run = self.launcher(program).run
         copies = {
-            name: functools.partial(_copy, getattr(self.problem, name), getattr(family.problem, name))
+            name: functools.partial(
+                _copy, getattr(self.problem, name), getattr(family.problem, name)
+            )
             for name in (role.name.lower() for role in family.restaged())
         }
 

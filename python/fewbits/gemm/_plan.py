@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._formats.schemes import Scheme, SchemeLike
+from .._formats.schemes import SchemeLike
 from .._layout.layouts import StridedLayout, as_layout
 from .._layout.refs import TensorView
 from .._layout.values import as_gemm_coord
@@ -17,7 +17,7 @@ from .._ops.call import Call, Held
 from .._ops.front_end import multiply
 from .._ops.kinds import Kind
 from .._ops.product import Request
-from .._quant.given import GivenScale
+from .._quant.given import NumbersLike
 from . import _lists
 from ._matmul import Matmul
 from ._plan_base import Plan
@@ -79,9 +79,13 @@ class Gemm(Plan):
         if self.mode is Mode.Invalid:
             raise ValueError("Gemm: Mode.Invalid has no kernel; Mode.Gemm works")
         for name in ("layout_a", "layout_b", "layout_d"):
-            found = fields[name] = None if fields[name] is None else as_layout(fields[name], f"Gemm: {name}")
+            found = fields[name] = (
+                None if fields[name] is None else as_layout(fields[name], f"Gemm: {name}")
+            )
             if found and found.name.startswith("Tensor"):
-                raise ValueError(f"Gemm: {name} is {found}; it must be a matrix layout, such as layout.RowMajor")
+                raise ValueError(
+                    f"Gemm: {name} is {found}; it must be a matrix layout, such as layout.RowMajor"
+                )
         if "out_scheme" in product and self.layout_d not in (None, layout.RowMajor):
             raise ValueError(f"Gemm: d is {self.d}, so layout_d must be RowMajor")
         if self.mode is Mode.GemmSplitKParallel:
@@ -111,12 +115,12 @@ class Gemm(Plan):
         offsets: torch.Tensor | None = None,
         out: Matrices | None = None,
         in_scheme: SchemeLike | None = None,
-        in_scale: GivenScale = None,
-        in_zero_point: GivenScale = None,
-        in_global_scale: GivenScale = None,
-        out_scale: GivenScale = None,
-        out_zero_point: GivenScale = None,
-        out_global_scale: GivenScale = None,
+        in_scale: NumbersLike = None,
+        in_zero_point: NumbersLike = None,
+        in_global_scale: NumbersLike = None,
+        out_scale: NumbersLike = None,
+        out_zero_point: NumbersLike = None,
+        out_global_scale: NumbersLike = None,
     ) -> Any:
         """Runs the product. Gradients and tracers follow it as they do fewbits.linear.
 
@@ -168,10 +172,17 @@ class Gemm(Plan):
         in_scheme: SchemeLike | None = None,
         alpha: complex = 1,
         beta: complex = 1,
-        **scales: GivenScale,
+        **scales: NumbersLike,
     ) -> list[Request]:
         alpha, beta = self._scalar(alpha, "alpha"), self._scalar(beta, "beta")
-        tensors = {"a": a, "b": b, "c": c if beta else None, "bias": bias, "offsets": offsets, "out": out}
+        tensors = {
+            "a": a,
+            "b": b,
+            "c": c if beta else None,
+            "bias": bias,
+            "offsets": offsets,
+            "out": out,
+        }
         is_array = isinstance(a, (list, tuple)) or vars(self)["_is_array"]
         calls = []
         for entry in _lists.entries(tensors) if is_array else [tensors]:

@@ -178,7 +178,9 @@ class Plan(abc.ABC):
             default = self.__dataclass_fields__[name].default
             if fields[name] is not default and not isinstance(fields[name], kind):
                 members = ", ".join(map(str, kind))
-                raise TypeError(f"{function}: {name} is {fields[name]!r}; it must be one of {members}")
+                raise TypeError(
+                    f"{function}: {name} is {fields[name]!r}; it must be one of {members}"
+                )
         a, b = type_of(self.a, f"{function}: a"), type_of(self.b, f"{function}: b")
         d = natural_result(a, b) if self.d is None else type_of(self.d, f"{function}: d")
         result: dict[str, object] = {"out_scheme" if isinstance(d, Scheme) else "out_dtype": d}
@@ -201,23 +203,31 @@ class Plan(abc.ABC):
     def _settle_choices(self, function: str) -> Constraints:
         fields = vars(self)
         if self.op_class is OpClass.SparseTensorOp:
-            raise ValueError(f"{function}: OpClass.SparseTensorOp has no kernel; OpClass.TensorOp works")
+            raise ValueError(
+                f"{function}: OpClass.SparseTensorOp has no kernel; OpClass.TensorOp works"
+            )
         for name in ("stages", "split_k"):
             if fields[name] is not None:
                 fields[name] = integer(fields[name], f"{function}: {name}", 1, _MOST)
         if self.accumulator is not None and self.op_class not in (None, OpClass.Simt):
-            raise ValueError(f"{function}: {self.op_class} cannot simulate an accumulator; OpClass.Simt works")
+            raise ValueError(
+                f"{function}: {self.op_class} cannot simulate an accumulator; OpClass.Simt works"
+            )
         if self.accumulator is not None and (self.split_k or 1) > 1:
             raise ValueError(f"{function}: an accumulator takes K in order, so split_k must be 1")
         tile = None
         if self.tile is not None:
             fields["tile"] = as_gemm_coord(self.tile, f"{function}: tile")
-            tile = tuple(integer(side, f"{function}: a side of tile", 1, _MOST) for side in self.tile)
+            tile = tuple(
+                integer(side, f"{function}: a side of tile", 1, _MOST) for side in self.tile
+            )
         if self.cluster is not None:
             sides = tuple(self.cluster) if isinstance(self.cluster, Iterable) else ()
             if len(sides) < 2 or sides[2:] not in ((), (1,)):
                 raise ValueError(f"{function}: cluster is {self.cluster!r}; it must be like (2, 1)")
-            fields["cluster"] = tuple(integer(side, f"{function}: a side of cluster", 1, 16) for side in sides[:2])
+            fields["cluster"] = tuple(
+                integer(side, f"{function}: a side of cluster", 1, 16) for side in sides[:2]
+            )
         if self.arch is not None and integer(self.arch, f"{function}: arch", 0, _MOST) not in CHIPS:
             raise ValueError(f"{function}: arch is {self.arch}; it must be one of {list(CHIPS)}")
         return Constraints(
@@ -235,7 +245,9 @@ class Plan(abc.ABC):
         if isinstance(self.swizzle, type) and issubclass(self.swizzle, Swizzle):
             vars(self)["swizzle"] = self.swizzle()  # type: ignore[call-arg]
         if self.swizzle is not None and not isinstance(self.swizzle, Swizzle):
-            raise TypeError(f"{function}: swizzle is {self.swizzle!r}; it must be like IdentitySwizzle8()")
+            raise TypeError(
+                f"{function}: swizzle is {self.swizzle!r}; it must be like IdentitySwizzle8()"
+            )
         return self.swizzle and self.swizzle._name
 
     def _scalar(self, value: object, name: str) -> complex:

@@ -11,15 +11,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from .._formats.elements import F32, Fixed, Float, Format, Int, Table
-from .._formats.grammar import _ALIASES, _NAMED, element_format
+from .._formats.elements import F32, NAMED, Fixed, Float, Format, Int, Table
+from .._formats.names import ALIASES, element_format
 from .._formats.schemes import Scheme
 from .._tensor.quantize import fake_quantize, quantize
 
 FORMATS = tuple(
     dict.fromkeys(
         str(element_format(name))
-        for name in (*_NAMED, *_ALIASES, "int8", "uint8", "int4", "uint4", "fixed8.6")
+        for name in (*NAMED, *ALIASES, "int8", "uint8", "int4", "uint4", "fixed8.6")
     )
 )
 # These are all the rounding modes that the reference knows, which leaves out only stochastic.

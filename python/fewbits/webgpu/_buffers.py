@@ -11,6 +11,7 @@ from .._layout.memory import require_memory
 from .._quant.packing import Buffers, Packing
 from .._runtime.arguments import float_tensor
 from .._tensor import QuantizedTensor
+from .._tensor.structure import repacked
 from ._devices import Adapter, AdapterLike, Device, device_of, find_adapter
 from ._geometry import MAX_ELEMENTS
 from ._memory import Memory
@@ -168,7 +169,7 @@ def upload(x: HostArray, adapter: AdapterLike = None) -> Buffer | QuantizedBuffe
 
 def row_major(q: QuantizedTensor) -> QuantizedTensor:
     order = tuple(range(q.dim()))
-    return q if q._packing.order == order else q._repacked(order)
+    return q if q._packing.order == order else repacked(q, order)
 
 
 def place_quantized(device: Device, q: QuantizedTensor) -> QuantizedBuffer:

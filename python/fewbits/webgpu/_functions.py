@@ -247,7 +247,7 @@ def _checked(function: str, x: torch.Tensor, *options: Any) -> tuple[Recipe, Pac
     for value in options:
         if isinstance(value, torch.Tensor):
             require_memory(value, f"{function}: a given scale, zero point or seed")
-    recipe, given = _quantize._checked(function, x, *options)
+    recipe, given = _quantize.checked_call(function, x, *options)
     return recipe, packing_for(x, recipe, given), given
 
 

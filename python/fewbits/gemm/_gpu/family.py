@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from ..._native.gemm_call import Role
 from ... import _native
-from ..._quant.packing import ceil_div
-from ..._ops.problem import Problem, Sum
+from ..._native.gemm_call import Role
 from ..._ops.constraints import Constraints
+from ..._ops.problem import Problem, Sum
+from ..._quant.packing import ceil_div
 from .constants import (
     DOUBLE,
     FLOAT,

@@ -13,13 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ..._ops.call import Call
+from ..._ops.front_end import multiply
 from ..._runtime.dispatch import is_compiling
 from ..._runtime.dynamo import whole_or_eager
 from ..._tensor import QuantizedTensor
 from ..._tensor.files import simulated
 from ..._tensor.sharded import is_dtensor
-from ..._ops.call import Call
-from ..._ops.front_end import multiply
 from ...conv._convolution import CONV1D, CONV2D, CONV3D
 from ...conv._geometry import is_channels_last
 from ...gemm._matmul import LINEAR
@@ -165,7 +165,9 @@ class _Linear(ConvertedLayer):
         if type(weight) is not QuantizedTensor:
             weight = self.weight if policy is None else self._operand(policy)
             if not isinstance(weight, QuantizedTensor):
-                return F.linear(input if policy is None else policy.input(input, None), weight, bias)
+                return F.linear(
+                    input if policy is None else policy.input(input, None), weight, bias
+                )
         if policy is None:
             return multiply(LINEAR, Call(input, weight, None, bias))
         return policy.multiply(LINEAR, input, weight, bias, None, {})
@@ -179,7 +181,9 @@ class _Convolution(ConvertedLayer):
             x, padding = F.pad(x, self._reversed_padding_repeated_twice, self.padding_mode), 0
         window = Window(self.kernel_size, self.stride, padding, self.dilation, self.groups)
         if not isinstance(weight, QuantizedTensor):
-            y = _TORCHS_CONVOLUTIONS[axes - 1](policy.input(x, window), weight, self.bias, *window[1:])
+            y = _TORCHS_CONVOLUTIONS[axes - 1](
+                policy.input(x, window), weight, self.bias, *window[1:]
+            )
             return policy.formatted(y, x, axes)
         fields = {
             "stride": self.stride,

@@ -49,7 +49,9 @@ class InputQuantizer(nn.Module):
             scheme = changed(scheme, block="row")
         with torch.inference_mode(False):
             self._tensors = tuple(
-                None if each is None else torch.tensor(each, dtype=_dtype_of(each), device=self._device)
+                None
+                if each is None
+                else torch.tensor(each, dtype=_dtype_of(each), device=self._device)
                 for each in self._numbers
             )
         self._turned = [

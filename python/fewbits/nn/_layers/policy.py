@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 
 from ..._formats.schemes import Scheme
+from ..._ops.call import Call
+from ..._ops.front_end import multiply
+from ..._ops.product import Product
+from ..._ops.reordering import in_order
 from ..._quant.codecs import PROPAGATE
 from ..._runtime.dispatch import is_compiling
 from ..._tensor import QuantizedTensor, structure
 from ..._tensor.quantize import fake_quantize
 from ..._tensor.sharded import is_dtensor
-from ..._ops.call import Call
-from ..._ops.front_end import multiply
-from ..._ops.product import Product
-from ..._ops.reordering import in_order
 from ...conv._geometry import is_channels_last
 from . import kinds
 from .inputs import InputQuantizer
@@ -139,8 +139,18 @@ class Policy:
         elif inputs is not None and not isinstance(x, QuantizedTensor):
             scheme = inputs.scheme_for(x, 0 if window is None else len(window.size))
             scale, zero_point, global_scale = inputs.scales_for(x)
-            call = Call(x, weight, None, bias, in_scale=scale, in_zero_point=zero_point, in_global_scale=global_scale)
-            return multiply(product, call, {**fields, "in_scheme": scheme._text, "in_overflow": PROPAGATE})
+            call = Call(
+                x,
+                weight,
+                None,
+                bias,
+                in_scale=scale,
+                in_zero_point=zero_point,
+                in_global_scale=global_scale,
+            )
+            return multiply(
+                product, call, {**fields, "in_scheme": scheme._text, "in_overflow": PROPAGATE}
+            )
         return multiply(product, Call(x, weight, None, bias), fields)
 
     def formatted(self, y: torch.Tensor, x: torch.Tensor, window_axes: int) -> torch.Tensor:

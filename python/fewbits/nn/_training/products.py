@@ -13,12 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_input, conv2d_weight
 
+from ..._ops import front_end
 from ..._ops.accumulator import saturates
+from ..._ops.call import Call, plain_values
+from ..._ops.flat import flatten, unflatten
 from ..._runtime.dispatch import define_composite
 from ..._tensor import QuantizedTensor
-from ...conv._geometry import Geometry, Task, geometry_of, output_shape
-from ...conv._operator import convolution
-from ...gemm._operator import Options, parts_of, plain_values, product, whole
+from ...conv._convolution import CONV2D
+from ...conv._geometry import Geometry, geometry_of, output_shape
+from ...gemm._matmul import LINEAR, MATMUL
 from .precision import Precision, precision_of
 
 _OPERATORS = ("fprop", "dgrad", "wgrad")
@@ -41,11 +44,11 @@ class Matrices(NamedTuple):
         b: Tensor,
         bias: Tensor | None,
         shape: Sequence[int],
-        options: Options,
+        fields: dict[str, object],
         seed: Tensor | None,
     ) -> Tensor:
-        options = options._replace(function="linear" if operator == "fprop" else "matmul")
-        return product(options, a.t() if operator == "wgrad" else a, b, bias, seed=seed)
+        call = Call(a.t() if operator == "wgrad" else a, b, bias=bias, seed=seed)
+        return front_end.multiply(LINEAR if operator == "fprop" else MATMUL, call, fields)
 
     def result_shape(self, x: Tensor, w: Tensor) -> Sequence[int]:
         return x.shape[0], w.shape[0]
@@ -73,11 +76,23 @@ class Images(NamedTuple):
         b: Tensor,
         bias: Tensor | None,
         shape: Sequence[int],
-        options: Options,
+        fields: dict[str, object],
         seed: Tensor | None,
     ) -> Tensor:
-        task = Task(operator, self.geometry, tuple(shape))
-        return convolution(options._replace(function="conv2d"), task, a, b, bias, seed=seed)
+        geometry = self.geometry
+        steps = {
+            "stride": geometry.stride,
+            "padding": geometry.before,
+            "dilation": geometry.dilation,
+        }
+        fields = (
+            fields
+            | steps
+            | {"groups": geometry.groups, "operator": operator, "format_follows": None}
+        )
+        return front_end.multiply(
+            CONV2D, Call(a, b, bias=bias, seed=seed, shape=tuple(shape)), fields
+        )
 
     def result_shape(self, x: Tensor, w: Tensor) -> Sequence[int]:
         return output_shape("Conv2d", self.geometry, x.shape, w.shape)
@@ -102,9 +117,9 @@ class _Multiplier(NamedTuple):
         accumulator = self.precision.accumulator
         if accumulator or isinstance(a, QuantizedTensor) or isinstance(b, QuantizedTensor):
             fast_accum = self.precision.fast_accum and operator == "fprop"
-            options = Options("", None, dtype, fast_accum, False, accumulator)
+            fields = {"out_dtype": dtype, "fast_accum": fast_accum, "accumulator": accumulator}
             seed = None if self.seed is None else self.seed + _OPERATORS.index(operator)
-            y = self.kind.on_kernels(operator, a, b, bias, shape, options, seed)
+            y = self.kind.on_kernels(operator, a, b, bias, shape, fields, seed)
             if not accumulator or not saturates(accumulator):
                 return y
             # The sums make an infinite operand finite, and a loss scaler must see it.
@@ -137,18 +152,22 @@ class _ThreeProducts(torch.autograd.Function):
         if needs_input and ctx.summed_axis == 0 and not activations.serves_both_axes:
             a = activations.rounded(x, seeds, 0)
         # Only the input's codes are kept. The weight is there anyway, and is rounded again.
-        kept = [parts_of(each) for each in (a if needs_input else None, w)]
-        ctx.save_for_backward(*kept[0][:3], *kept[1][:3], seeds, multiply.seed)
-        ctx.packings, ctx.multiply = [parts[3:] for parts in kept], multiply._replace(seed=None)
+        kept = {"a": a if needs_input else None, "w": w, "seeds": seeds, "seed": multiply.seed}
+        flat = flatten((name, each) for name, each in kept.items() if each is not None)
+        ctx.save_for_backward(*flat.tensors)
+        ctx.flat, ctx.multiply = flat._replace(tensors=()), multiply._replace(seed=None)
         ctx.results = (x.dtype, x.shape), (w.dtype, w.shape)
         return y
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        *buffers, seeds, seed = ctx.saved_tensors
-        a, w = whole((*buffers[:3], *ctx.packings[0])), whole((*buffers[3:], *ctx.packings[1]))
-        multiply = ctx.multiply._replace(seed=seed)
+        kept = unflatten(ctx.flat._replace(tensors=ctx.saved_tensors))
+        w, seeds, multiply = (
+            kept["w"],
+            kept.get("seeds"),
+            ctx.multiply._replace(seed=kept.get("seed")),
+        )
         _, weights, gradients = multiply.precision[:3]
         of_x = of_w = of_bias = g = None
         if ctx.needs_input_grad[0]:
@@ -157,7 +176,7 @@ class _ThreeProducts(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             if g is None or not gradients.serves_both_axes:
                 g = gradients.rounded(gradient, seeds, 0)
-            of_w = multiply("wgrad", g, a, *ctx.results[1])
+            of_w = multiply("wgrad", g, kept["a"], *ctx.results[1])
         if ctx.needs_input_grad[2]:
             wide = torch.promote_types(gradient.dtype, torch.float32)
             of_bias = gradient.sum((0, *range(2, gradient.dim())), dtype=wide)

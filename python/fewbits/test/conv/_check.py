@@ -15,6 +15,7 @@ from ..._quant.packing import inverse, packing_of
 from ..._runtime.arguments import integer
 from ..._tensor import QuantizedTensor
 from ..._tensor.quantize import quantize
+from ..._tensor.structure import repacked
 from ...conv import Conv, Conv2dProblemSize, Mode, Operator
 from ...conv._problem import require_problem
 from .._tensors import assert_between, fill
@@ -233,7 +234,7 @@ def _laid_out(x: torch.Tensor, device: torch.device) -> torch.Tensor:
     if not isinstance(x, QuantizedTensor):
         x = x.permute(order).contiguous().permute(inverse(order))
     elif packing_of(x.scheme, x.shape, order).suits_kernels:
-        x = x._repacked(order)
+        x = repacked(x, order)
     return x.to(device)
 
 

@@ -15,6 +15,7 @@ from ..._layout.values import TORCH_DTYPES
 from ..._native import dtype, element, layout
 from ..._tensor import QuantizedTensor
 from ..._tensor.quantize import quantize
+from ..._tensor.structure import repacked
 from .._tensors import ends_of, fill, random_values, to_tensor
 
 Type: TypeAlias = dtype | Scheme
@@ -105,7 +106,7 @@ def quantized(
     q = quantize(x.mT, scheme).mT if is_weight else quantize(x, scheme)
     assert isinstance(q, QuantizedTensor)
     axes = list(range(len(shape)))
-    q = q._repacked(axes if order is layout.RowMajor else [*axes[:-2], axes[-1], axes[-2]])
+    q = repacked(q, axes if order is layout.RowMajor else [*axes[:-2], axes[-1], axes[-2]])
     return Operand(q.to(device), values_of(q))
 
 

@@ -8,8 +8,8 @@ import torch
 
 from ...._formats.elements import Fixed, Float, Format, Table
 from ...._formats.schemes import Scheme
-from ...._tensor.from_codes import from_codes
 from ...._ops.problem import Element, Operand, Problem, Storage, Sum
+from ...._tensor.from_codes import from_codes
 from ..constants import UINT32, UINT64, Bits, DecoderConstants, Decoding, Scaling
 from ..family import Unsupported
 

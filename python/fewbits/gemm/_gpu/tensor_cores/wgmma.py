@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from ...._native.gemm_call import Role
-from ...._quant.packing import ceil_div
 from ...._ops.problem import CONSTANT, Operand, Problem
+from ...._quant.packing import ceil_div
 from .. import shared_memory
 from ..constants import StorePath, WgmmaConstants
 from ..family import (
@@ -334,9 +334,7 @@ def _cluster_blocks(config: Config) -> int:
     return config.cluster[0] * config.cluster[1] * (1 if config.parallel else config.split_k)
 
 
-def _tensor_map(
-    role: Role, operand: Operand, rank: int, inner: int, box: list[int]
-) -> TensorMap:
+def _tensor_map(role: Role, operand: Operand, rank: int, inner: int, box: list[int]) -> TensorMap:
     """Returns the map of an operand that is dense along axis `inner`.
 
     Codes of under 8 bits count as the bytes that they fill.

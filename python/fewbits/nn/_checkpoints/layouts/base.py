@@ -13,6 +13,7 @@ from ...._quant.packing import Packing
 from ...._quant.recipe import Given
 from ...._runtime.json_text import JsonObject
 from ...._tensor import QuantizedTensor
+from ...._tensor.structure import repacked
 from ..._layers import inputs
 from ..._layers.kinds import Kind
 from .. import unapplied
@@ -213,7 +214,7 @@ def is_embedding(layer: str) -> bool:
 def in_order(q: QuantizedTensor) -> QuantizedTensor:
     """Returns the tensor with its codes in row-major order."""
     own = tuple(range(q.dim()))
-    return q if q._packing.order == own else q._repacked(own)
+    return q if q._packing.order == own else repacked(q, own)
 
 
 def size_in(config: JsonObject, key: str) -> int:
