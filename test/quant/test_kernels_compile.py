@@ -45,3 +45,9 @@ def test_tuned_kernels_stay_in_registers(target):
 def test_general_kernels_compile(target):
     names = {binary.name.removeprefix("fewbits_") for binary in binaries(general, target)}
     assert names == {"measure", "choose_scales", "convert_elements", "finish_min_max"}
+
+
+def test_a_recorded_kernel_loads_a_drawn_seed_as_a_gpu_would():
+    with record_kernels() as sources:
+        fb.fake_quantize(torch.ones(64), "e4m3", rounding="stochastic")
+    assert "kLoadsSeed = bool(1)" in sources[0]

@@ -16,7 +16,7 @@ from .._formats.grammar import scheme as parse
 from .._runtime.dispatch import define, library
 from . import eager
 from .codecs import split_rounding
-from .given import for_kernels, is_float
+from .given import is_float
 from .memory import with_storage
 from .packing import Buffers, packing_of
 from .recipe import Given, Recipe, recipe_of
@@ -180,10 +180,11 @@ def _store_scales(call: _StoreScalesCall, is_real: bool) -> tuple[Tensor, Tensor
     packing = packing_of(
         parse(call.scheme), call.shape or (), call.order or (), is_float(call.zero_point)
     )
-    buffers = packing.allocate(call.codes.device, call.codes)
     if is_real:
         given = Given(call.scale, call.zero_point, call.global_scale)
-        eager.store_scales(packing, for_kernels("from_codes", packing, given), buffers)
+        buffers = eager.with_scales(packing, call.codes, given)
+    else:
+        buffers = packing.allocate(call.codes.device, call.codes)
     return _or_empty(buffers.scales, call.codes), _or_empty(buffers.zero_points, call.codes)
 
 

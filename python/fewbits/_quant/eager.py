@@ -236,6 +236,14 @@ def quantize(
         store_scales(packing, given._replace(scale=scale, global_scale=global_scale), out)
 
 
+def with_scales(packing: Packing, codes: Tensor, given: Given) -> Buffers:
+    """Returns `codes` together with new buffers that hold the given scales and zero points."""
+    packing = packing_of(packing.scheme, packing.shape, packing.order, is_float(given.zero_point))
+    buffers = packing.allocate(codes.device, codes)
+    store_scales(packing, for_kernels("from_codes", packing, given), buffers)
+    return buffers
+
+
 def store_scales(packing: Packing, given: Given, out: Buffers) -> None:
     """Fills only the scales and zero points. `given` is in the form that kernels take."""
     assert out.scales is not None

@@ -15,6 +15,7 @@ from .._formats.schemes import Scheme, changed
 from .._native.runtime import DefaultFloats
 from .._runtime.arguments import integer, strided_tensor
 from .._runtime.dispatch import is_compiling, is_intercepted
+from . import native
 from .codecs import RANDOM_BITS
 from .memory import materialized, readable, with_storage
 from .packing import Packing
@@ -126,7 +127,8 @@ _seed_buffer = _SeedBuffer()
 
 def draw_seed(x: torch.Tensor) -> int | torch.Tensor:
     """Draws the seed that `checked_seed` would for x's device, in a call that no tracer sees."""
-    if not x.is_cpu:
+    # Kernels that are recorded on the CPU must be a GPU's, which load their seed.
+    if not x.is_cpu or native.recording is not None:
         return checked_seed("", None, x.device)
     draw, words = _seed_buffer.parts
     draw()

@@ -12,7 +12,7 @@ from .. import _native
 from .packing import Buffers, Packing
 from .recipe import Given, Recipe
 
-_recording: _native.runtime.RecordingStream | None = None
+recording: _native.runtime.RecordingStream | None = None
 
 
 def fake_quantize(
@@ -26,7 +26,7 @@ def fake_quantize(
 ) -> None:
     blocking, floats = packing.blocking_without_codes, packing.float_zero_points
     _native.quant.fake_quantize(
-        recipe.native, blocking, x, out, mask, given, floats, is_fresh, _recording
+        recipe.native, blocking, x, out, mask, given, floats, is_fresh, recording
     )
 
 
@@ -38,18 +38,18 @@ def quantize(
     given: Given,
     is_fresh: bool = False,
 ) -> None:
-    _native.quant.quantize(recipe.native, packing.blocking, x, out, given, is_fresh, _recording)
+    _native.quant.quantize(recipe.native, packing.blocking, x, out, given, is_fresh, recording)
 
 
 def dequantize(
     recipe: Recipe, packing: Packing, buffers: Buffers, out: torch.Tensor, is_fresh: bool = False
 ) -> None:
-    _native.quant.dequantize(recipe.native, packing.blocking, buffers, out, is_fresh, _recording)
+    _native.quant.dequantize(recipe.native, packing.blocking, buffers, out, is_fresh, recording)
 
 
 def min_max(x: torch.Tensor) -> torch.Tensor:
     ends = x.new_empty(2)
-    _native.quant.min_max(x, ends, _recording)
+    _native.quant.min_max(x, ends, recording)
     return ends
 
 
@@ -59,11 +59,11 @@ def record_kernels() -> Iterator[list[str]]:
 
     Afterwards the list has the sources of the kernels that the calls would have run on a GPU.
     """
-    global _recording
+    global recording
     sources: list[str] = []
-    _recording = stream = _native.runtime.RecordingStream()
+    recording = stream = _native.runtime.RecordingStream()
     try:
         yield sources
     finally:
-        _recording = None
+        recording = None
         sources += dict.fromkeys(stream.sources)

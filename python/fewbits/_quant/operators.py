@@ -120,11 +120,16 @@ def with_scales(packing: Packing, codes: Tensor, given: Given) -> Buffers:
     """Returns `codes` together with new buffers that hold the given scales and zero points."""
     if packing.scheme.block is None:
         return Buffers(codes, None, None)
+    scale = as_tensor(given.scale, codes.device)
+    zero_point = as_tensor(given.zero_point, codes.device)
+    global_scale = as_tensor(given.global_scale, codes.device)
+    if not needs_dispatcher(codes, scale, zero_point, global_scale):
+        return eager.with_scales(packing, codes, Given(scale, zero_point, global_scale))
     scales, zero_points = custom_ops.store_scales(
         codes=codes,
-        scale=as_tensor(given.scale, codes.device),
-        zero_point=as_tensor(given.zero_point, codes.device),
-        global_scale=as_tensor(given.global_scale, codes.device),
+        scale=scale,
+        zero_point=zero_point,
+        global_scale=global_scale,
         scheme=str(packing.scheme),
         shape=packing.shape,
         order=packing.order,
