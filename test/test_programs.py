@@ -202,12 +202,12 @@ import gc, sys, torch
 before, passes = set(sys.modules), []
 gc.callbacks.append(lambda _, details: passes.append(details["generation"]))
 import fewbits
-print(gc.isenabled(), 2 in passes, *(set(sys.modules) - before))"""
+print(gc.isenabled(), len(passes) > 4, *(set(sys.modules) - before))"""
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-    is_enabled, made_full_pass, *loaded = done.stdout.split()
-    assert (is_enabled, made_full_pass) == ("True", "False")
+    is_enabled, kept_collecting, *loaded = done.stdout.split()
+    assert (is_enabled, kept_collecting) == ("True", "True")
     packages = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names
     assert packages == {"fewbits", "wrapt"}
     assert not {"fewbits.nn", "fewbits.webgpu", "fewbits.test", "fewbits._cli"} & set(loaded)

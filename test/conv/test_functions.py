@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from fewbits.conv._copies import in_order
 
 import fewbits as fb
 from conv.convolutions import Sizes, channels_last, random_sizes, reference, reference_gradients
+from fewbits._ops.reordering import in_order
 from gemm.products import ACTIVATIONS, assert_exact, exact, random, wide
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -258,10 +258,8 @@ def test_explain():
         assert words in text
     text = fb.explain(fb.conv2d, channels_last(x), channels_last(weight), None, 2)
     assert "copied" not in text
-    assert "copy every patch" not in text
-    doubles = x.dequantize(F64), weight.dequantize(F64)
-    text = fb.explain(fb.conv2d, *doubles, accumulator=fb.Accumulator("e5m2"))
-    assert "copy every patch" in text
+    text = fb.explain(fb.conv2d, x, weight, accumulator=fb.Accumulator("e5m2"))
+    assert "input is converted to float32" in text
     x, weight = (random("int8", shape, "cpu") for shape in DEPTHWISE[:2])
     text = fb.explain(fb.conv2d, x, weight, groups=40)
     assert "depthwise" in text

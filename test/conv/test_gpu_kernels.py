@@ -1,6 +1,7 @@
 """The GPU's kernels gather patches correctly. The data has exact sums, so results are equal."""
 
-import types
+import ast
+import re
 
 import pytest
 import torch
@@ -121,10 +122,12 @@ def test_a_given_scale_is_stored_with_the_result(scheme, zero_point, gpu):
 
 
 @pytest.mark.parametrize("kind", ["int8", "uint8:zp", "uint4:zp"])
-def test_patches_are_written_out_for_a_tile_that_gatherers_cannot_fill(kind, hopper):
+def test_a_tile_that_no_kernel_can_gather_is_refused(kind, hopper):
     x, weight = exact(kind, PLAIN.input, hopper), exact("int8", PLAIN.weight, hopper, 1)
     plan = fb.conv.Conv(kind, "int8", F32, tile=(128, 256, 128))
-    assert "copy every patch" in str(plan.kernel(x, weight, **PLAIN.keywords))
+    reason = plan.can_implement(x, weight, **PLAIN.keywords).reason
+    tile = re.fullmatch(r"Conv: .* cannot take tile=.*; tile=GemmCoord(.*) works", reason)[1]
+    plan = fb.conv.Conv(kind, "int8", F32, tile=ast.literal_eval(tile))
     assert_exact(plan(x, weight, **PLAIN.keywords).cpu(), reference(PLAIN, x, weight))
 
 
@@ -169,22 +172,12 @@ def test_the_general_kernel_gathers_what_no_other_does(kinds, sizes, gpu):
         (120, "e4m3:tensor", 64),
     ],
 )
-def test_the_tuned_kernels_stay_in_registers(capability, kind, channels, monkeypatch):
-    def compiled(recipe, problem):
-        family, configs, _ = choice.choose(problem, choice.CHIPS[capability], recipe.constraints)
-        binaries.append(compile_kernel(family.launch(configs[0]).source, target_of(capability)))
-        return types.SimpleNamespace(run=lambda *_: None, describe=lambda: (family.name, ()))
-
-    binaries = []
-    monkeypatch.setattr("fewbits.gemm._calls._choose_for_cpu", compiled)
-    monkeypatch.setattr("fewbits.conv._calls._prepared", {})
-    x, weight = (
-        fb.quantize(torch.ones(shape), kind)
-        for shape in [(32, channels, 28, 28), (256, channels, 3, 3)]
-    )
-    fb.conv2d(
-        x, weight, torch.ones(256), padding=1, activation="relu", out_scheme=kind, out_scale=0.5
-    )
+def test_the_tuned_kernels_stay_in_registers(capability, kind, channels):
+    plan = fb.conv.Conv(kind, kind, kind, activation="relu", arch=capability)
+    problem = fb.conv.Conv2dProblemSize((32, 28, 28, channels), (256, 3, 3, channels), (1, 1))
+    kernel = plan.kernel(problem, bias=torch.ones(256), out_scale=0.5)
+    assert "second pass" not in str(kernel)
+    binaries = [compile_kernel(kernel.source, target_of(capability))]
     assert binaries[-1].name == (
         "fewbits_gemm_wgmma" if capability == 90 else "fewbits_gemm_mma_sync"
     )

@@ -6,8 +6,7 @@ import torch.nn.functional as F
 
 import fewbits as fb
 from conv.convolutions import Sizes, channels_last, reference_gradients
-from fewbits.gemm import _operator
-from gemm.products import assert_exact, exact, random
+from gemm.products import assert_exact, assert_opcheck, exact, random
 
 F32, F64 = torch.float32, torch.float64
 
@@ -40,17 +39,11 @@ def test_gradients_pass_a_quantized_operand(scheme, device):
         assert_exact(found.cpu(), reference_gradients(sizes, *pair, gradient)[plain])
 
 
-def test_opcheck(device):
+def test_opcheck(device, monkeypatch):
     x, w, bias = leaves(F32, device, (2, 4, 5, 5), (6, 4, 3, 3), (6,))
     q = random("int8:axis0", w.shape, device)
-    options = _operator.Options("conv2d", "relu", F32, False, False)
-    parts = [part for each in (x, w, None, None) for part in _operator.parts_of(each)]
-    task = ("fprop", [2, 2], [1, 1], [1, 1], [1, 1], 1, False, [2, 6, 3, 3])
-    results = torch.library.opcheck(
-        torch.ops.fewbits._convolution, (*parts, bias, *options, None, *task)
-    )
-    assert set(results.values()) == {"SUCCESS"}
-    torch.library.opcheck(torch.ops.fewbits.conv, ("conv2d", "same", x, q, bias, [1], [0], [1], 1))
+    assert_opcheck(monkeypatch, lambda: fb.conv2d(x, w, bias, 2, 1, activation="relu"))
+    assert_opcheck(monkeypatch, lambda: fb.conv2d(x, q, bias, padding="same"))
 
 
 def test_under_torch_compile(device):

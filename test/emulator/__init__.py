@@ -21,7 +21,6 @@ from emulator.ptx import Program, aligned
 from fewbits._native.gemm_call import Role, bound_problem
 from fewbits._ops import cache
 from fewbits._ops.call import Call, Raw, buffers_of
-from fewbits._ops.problem import D_BUFFER
 from fewbits._runtime import compiler, nvrtc
 from fewbits.gemm import _devices
 from fewbits.gemm._gpu import choice

@@ -1,8 +1,10 @@
 """Operands and float64 references for the GEMM tests."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fewbits as fb
+from fewbits._ops import explain, front_end
 
 ACTIVATIONS = {
     None: lambda y: y,
@@ -77,3 +79,34 @@ def fp8_error(*kinds):
     """Tensor cores keep 14 bits through the four instructions between two promotions."""
     is_fp8 = all(any(name in str(kind) for name in ("e4m3", "e5m2")) for kind in kinds)
     return 4 * 2.0**-13 if is_fp8 else 0
+
+
+def planned(plan, size=None, **arguments):
+    """Returns the GPU kernels that a plan chooses. Tensors on the CPU describe a call too."""
+    if size:
+        request = plan._request_for_size(size, None, **arguments)
+    else:
+        (request,) = plan._requests(**arguments)
+    return explain.planned(request, has_stand_ins=True)[0].implementation
+
+
+def assert_opcheck(monkeypatch, function):
+    """Checks both of our operators on the arguments that the function gives them."""
+    seen = []
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.fewbits._product.default:
+                seen.append((operator, args))
+            return operator(*args, **kwargs or {})
+
+    with Recording():
+        function()
+    with monkeypatch.context() as patch:
+        whole = front_end._multiply
+        patch.setattr(front_end, "records_whole_calls", lambda: True)
+        patch.setattr(front_end, "_multiply", lambda *args: seen.append((whole, args)))
+        function()
+    assert len(seen) == 2
+    for operator, arguments in seen:
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}

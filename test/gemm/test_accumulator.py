@@ -15,7 +15,7 @@ import fewbits as fb
 import reference
 from emulator import emulated
 from fewbits._runtime.compiler import compile_kernel, target_of
-from fewbits.gemm import Gemm, _calls, _cpu
+from fewbits.gemm import Gemm
 from reference import ROUNDINGS, assert_same
 
 HALF = fb.Accumulator("e5m10")
@@ -231,9 +231,10 @@ def test_aligned_copies_keep_the_gaps_of_a_result():
     x, w = operands(4, 3, 6)
     x, whole = x[:, ::2], torch.full((4, 7), 9.0)
     plan, out = Gemm(torch.float32, torch.float32, accumulator=HALF), whole[:, 1::2]
-    problem = _calls.analyse(plan._recipe, _calls.Arguments(x, w[:, :3].t(), out=out)).problem
-    run = _cpu.by_way_of_copies(_calls._choose_for_cpu(plan._recipe, problem).run)
-    run((x, None, None, w[:, :3].t(), *[None] * 5, out, *[None] * 4), 1, 1)
+    misaligned = torch.frombuffer(bytearray(4 * 24 + 1), dtype=torch.float32, offset=1)
+    b = misaligned[: w[:, :3].numel()].view(w[:, :3].shape).copy_(w[:, :3]).t()
+    assert "copied back" in fb.explain(plan, x, b, out=out)
+    plan(x, b, out=out)
     assert_same(out, expected(x, w[:, :3], HALF))
     assert (whole[:, ::2] == 9).all()
 

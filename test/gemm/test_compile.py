@@ -5,8 +5,8 @@ import torch
 
 import fewbits as fb
 from fewbits._runtime.compiler import compile_kernel, target_of
-from fewbits.gemm import Gemm, _calls
-from fewbits.gemm._gpu.choice import CHIPS, choose
+from fewbits.gemm import Gemm
+from gemm.products import planned
 
 BF16 = torch.bfloat16
 ARCHS = (80, 89, 90, 100, 120)
@@ -14,13 +14,8 @@ SMALL, LARGE = (16, 4096, 4096), (8192, 4096, 4096)
 
 
 def launches(plan, size=None, **arguments):
-    """Tensors on the CPU describe a call as well as any."""
-    if size:
-        problem = plan._stand_in(size)
-    else:
-        problem = _calls.analyse(plan._recipe, _calls.Arguments(**arguments)).problem
-    choice = choose(problem, CHIPS[plan.arch or 90], plan._recipe.constraints)
-    return choice.family.launches(choice.configs[0])
+    found = planned(plan, size, **arguments)
+    return found.family.launches(found.config)
 
 
 def assert_clean(launch, arch, name):
@@ -56,10 +51,9 @@ def test_the_general_epilogue_does_not_serialise_wgmma():
 @pytest.mark.parametrize("arch", [90, 120])
 def test_groups_with_a_long_epilogue(arch):
     a, b = (fb.quantize(torch.ones(shape), "int8:row") for shape in [(2048, 128), (2, 2048, 128)])
-    out = fb.quantize(torch.ones(2048, 2048), "e4m3:tensor")
     plan = Gemm("int8:row", "int8:row", "e4m3:tensor", activation="gelu", arch=arch)
     offsets, c = torch.zeros(2, dtype=torch.int32), torch.ones(2048, 2048, dtype=BF16)
-    check, launch = launches(plan, a=a, b=b.mT, c=c, bias=c[0], offsets=offsets, out=out)
+    check, launch = launches(plan, a=a, b=b.mT, c=c, bias=c[0], offsets=offsets, out_scale=0.5)
     assert_clean(check, arch, "fewbits_gemm_check_offsets")
     assert_clean(launch, arch, "fewbits_gemm_wgmma" if arch == 90 else "fewbits_gemm_mma_sync")
 

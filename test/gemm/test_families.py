@@ -13,8 +13,8 @@ import torch
 import fewbits as fb
 from fewbits.gemm import Gemm
 from fewbits.gemm._gpu import constants
-from fewbits.gemm._gpu.choice import CHIPS, choose
 from fewbits.gemm._gpu.shared_memory import Field, Struct
+from gemm.products import planned
 
 BF16 = torch.bfloat16
 HEADERS = Path(fb.__file__).parent / "include" / "gemm" / "cuda"
@@ -22,8 +22,8 @@ HEADERS = Path(fb.__file__).parent / "include" / "gemm" / "cuda"
 
 def chosen(plan, size):
     """Returns the family and the configuration that a plan gives a size."""
-    choice = choose(plan._stand_in(size), CHIPS[plan.arch or 90], plan._recipe.constraints)
-    return choice.family, choice.configs[0]
+    found = planned(plan, size)
+    return found.family, found.config
 
 
 @pytest.mark.parametrize("arch", [80, 90])

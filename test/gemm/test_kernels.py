@@ -94,7 +94,7 @@ def test_requantizing_gives_the_bits_of_quantize(scheme, activation, gpu):
 
 
 def test_codes_that_lie_across_k_are_transposed_by_a_kernel(gpu, monkeypatch):
-    monkeypatch.setattr("fewbits.gemm._gpu.running._copy", lambda *_: pytest.fail("torch copied"))
+    monkeypatch.setattr("fewbits.gemm._nvidia._copy", lambda *_: pytest.fail("torch copied"))
     a, b = (fb.quantize(random(F32, shape, gpu), "int8") for shape in [(2, 139, 272), (139, 48)])
     expected = (a.codes().double().mT @ b.codes().double()) * (a.scale * b.scale).double()
     assert_exact(fb.matmul(a.transpose(1, 2), b), expected.float())

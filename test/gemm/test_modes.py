@@ -272,7 +272,7 @@ def test_a_tensor_without_memory_is_refused(name, device):
         copy.deepcopy(model).to("meta")(x)
     with FakeTensorMode():
         fake = torch.empty(len(x) + 4, *x.shape[1:], device=device)[4:]
-    with pytest.raises((AssertionError, ValueError, TypeError), match="[Ff]ake"):
+    with pytest.raises((AssertionError, ValueError, TypeError), match=r"[Ff]ake"):
         model(fake)
 
 
@@ -283,7 +283,7 @@ def test_a_freed_tensor_is_refused_before_it_is_copied():
         if is_repeat:
             fb.conv2d(x, weight)
         x.untyped_storage().resize_(0)
-        with pytest.raises(ValueError, match="conv2d: input .*freed or resized"):
+        with pytest.raises(ValueError, match=r"conv2d: input .*freed or resized"):
             fb.conv2d(x, weight)
 
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import fewbits as fb
-from fewbits.gemm import _operator
-from gemm.products import ACTIVATIONS, assert_exact, exact, random, wide
+from gemm.products import ACTIVATIONS, assert_exact, assert_opcheck, exact, random, wide
 
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
 
@@ -58,16 +57,12 @@ def test_gradients_pass_a_quantized_operand(device):
     assert_exact(*torch.autograd.grad(fb.linear(q, x), x, gradient), expected)
 
 
-def test_opcheck(device):
+def test_opcheck(device, monkeypatch):
     x, w, bias = leaves(F32, device, (3, 32), (8, 32), (8,))
     q = random("int4:16:zp", (8, 32), device)
-    options = _operator.Options("linear", "gelu", F32, False, False)
-    for weight in (w, q):
-        parts = [part for each in (x, weight, None, None) for part in _operator.parts_of(each)]
-        results = torch.library.opcheck(torch.ops.fewbits._product, (*parts, bias, *options, None))
-        assert set(results.values()) == {"SUCCESS"}
-    torch.library.opcheck(torch.ops.fewbits.linear, (x, q, bias))
-    torch.library.opcheck(torch.ops.fewbits.matmul, (x, w.detach().t()), {"activation": "relu"})
+    assert_opcheck(monkeypatch, lambda: fb.linear(x, w, bias, activation="gelu"))
+    assert_opcheck(monkeypatch, lambda: fb.linear(x, q, bias, in_scheme="int8", in_scale=0.05))
+    assert_opcheck(monkeypatch, lambda: fb.matmul(x, w.detach().t(), activation="relu"))
 
 
 def test_under_torch_compile(device):

@@ -103,7 +103,7 @@ def test_a_quantized_result(device):
     given = plan(a, b, out_scale=0.7)
     assert torch.equal(wide(given), wide(fb.quantize(y, "int8", scale=0.7)))
     assert torch.equal(wide(plan(a, b)), wide(fb.quantize(y, "int8")))
-    plan(a, b, alpha=2, out=given)
+    plan(a, b, alpha=2, out=given, out_scale=given.scale)
     assert torch.equal(wide(given), wide(fb.quantize(2 * y, "int8", scale=0.7)))
 
 

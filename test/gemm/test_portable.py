@@ -8,8 +8,10 @@ import torch
 import fewbits as fb
 from conv.convolutions import TORCHS, Sizes, random_sizes, reference, reference_gradients
 from fewbits import _native
+from fewbits._ops.call import Call
 from fewbits.conv import Conv, Operator
 from fewbits.gemm import Gemm, _portable
+from fewbits.gemm._nvidia import OnNvidia
 from gemm.products import ACTIVATIONS, assert_exact, assert_product, exact, random, wide
 
 BF16, F32 = torch.bfloat16, torch.float32
@@ -19,9 +21,8 @@ CONVOLUTIONS = {1: fb.conv1d, 2: fb.conv2d, 3: fb.conv3d}
 @pytest.fixture
 def anywhere(device, monkeypatch):
     """A device without kernels. On CUDA, torch passes for a ROCm build."""
-    for package in ("gemm", "conv"):
-        monkeypatch.setattr(f"fewbits.{package}._calls._prepared", {})
-    monkeypatch.setattr(_native.gemm_call.GpuGemm, "__init__", None)
+    monkeypatch.setattr("fewbits._ops.cache.plans", {})
+    monkeypatch.setattr(OnNvidia, "launcher", None)
     if device == "cuda":
         monkeypatch.setattr(torch.version, "hip", "7.0")
     else:
@@ -32,7 +33,7 @@ def anywhere(device, monkeypatch):
 @pytest.fixture
 def portable(anywhere, monkeypatch):
     """The same, where a call may not go to the CPU's kernels either."""
-    monkeypatch.setattr("fewbits.gemm._cpu.by_way_of_copies", None)
+    monkeypatch.setattr("fewbits.gemm._devices.ByWayOfCopies", None)
     return anywhere
 
 
@@ -43,7 +44,7 @@ def test_rocm_and_other_devices_have_no_kernels(monkeypatch):
     assert [_portable.has_kernels(torch.device(name)) for name in names] == [True, False, False]
 
 
-def test_calls_on_other_devices_are_told_apart():
+def test_a_plan_is_kept_only_for_tensors_that_dlpack_describes():
     class OnRocm:
         def __init__(self, *shape):
             self.tensor = torch.ones(shape)
@@ -55,9 +56,11 @@ def test_calls_on_other_devices_are_told_apart():
             ctypes.c_int32.from_address(address + 8).value = 10
             return capsule
 
-    tensors = (OnRocm(2, 3), OnRocm(2, 3), OnRocm(3, 2), torch.ones(2, 3), "no DLPack", "no DLPack")
-    first, *others = (_native.gemm_call.signature((x,)) for x in tensors)
-    assert first == others[0] and len(set(others)) == 5
+    calls = [Call(x, x) for x in (torch.ones(2, 3), torch.ones(2, 3), torch.ones(3, 2))]
+    first, *others = (_native.gemm_call.signature(None, call) for call in calls)
+    assert first == others[0] != others[1]
+    for x in (OnRocm(2, 3), "no DLPack", torch.ones(2, 3, device="meta")):
+        assert _native.gemm_call.signature(None, Call(x, x)) is None
     with pytest.raises(ValueError, match="CPU and CUDA tensors"):
         _native.runtime.prefer_huge_pages(OnRocm(2, 3))
 

@@ -313,7 +313,7 @@ def test_a_repeated_call_skips_the_general_path_and_sees_every_change(monkeypatc
     fb.nn.convert(layer.requires_grad_(False), "int4:16")
     first = layer(x)
     with monkeypatch.context() as patch:
-        patch.setattr(fb.gemm._calls, "multiply", None)
+        patch.setattr("fewbits._ops.front_end._settle", None)
         assert torch.equal(layer(x), first) and torch.equal(F.linear(x, *layer.parameters()), first)
     for scheme in ("int4:16", "uint4:16:zp", "nf4:16"):
         layer.weight.copy_(fb.quantize(x, scheme))

@@ -33,11 +33,11 @@ torch.utils.dlpack.to_dlpack = as_cuda_capsule
 torch._C._cuda_getCurrentRawStream = lambda index: stream
 
 import fewbits as fb  # noqa: E402
-from fewbits.gemm import _calls  # noqa: E402
+from fewbits.gemm import _devices  # noqa: E402
 
-runner_for = _calls.runner_for
-_calls.runner_for = lambda recipe, problem, _, *rest: runner_for(
-    recipe, problem, torch.device("cuda", 0), *rest
+kernels_for = _devices.kernels_for
+_devices.kernels_for = lambda product, problem, _: kernels_for(
+    product, problem, torch.device("cuda", 0)
 )
 
 

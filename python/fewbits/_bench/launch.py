@@ -1,4 +1,4 @@
-"""Measures what a GPU kernel costs before it runs: the host's time, a compile and a load from disk."""
+"""Measures what a kernel costs before it runs: the host's time, a compile and a load from disk."""
 
 import copy
 import functools

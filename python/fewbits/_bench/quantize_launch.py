@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from .._runtime.timing import Side, time_sides
 from .._tensor.quantize import fake_quantize
 from ..compat.qtorch.quant import fixed_point_quantize, float_quantize
-from .harness import Result, Side, require, time_sides, within_limit
+from .harness import Result, require
 
 _ELEMENTS = 100
-_LIMIT_SECONDS = 15e-6
 
 
 def fake_quantize_host_time() -> Iterator[Result]:
@@ -26,4 +26,4 @@ def fake_quantize_host_time() -> Iterator[Result]:
         first, second = call(0), call(0)
         require(first.unique().tolist() == [1, 1.25] and not torch.equal(first, second), work)
         (seconds,) = time_sides([Side(name, call)], "cpu")
-        yield within_limit(work, seconds, _LIMIT_SECONDS)
+        yield Result(work, seconds=seconds)

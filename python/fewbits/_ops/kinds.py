@@ -57,7 +57,7 @@ class Kind(NamedTuple):
         return "d" if self.field == "out" else self.field
 
     def admit(self, function: str, x: Tensorlike, operand: Operand) -> Operand:
-        """Refuses an operand that is not what the plan says, and returns it as the plan reads it."""
+        """Refuses an operand that is not what the plan says, or returns it as the plan reads it."""
         found = operand.values.element
         if not isinstance(x, QuantizedTensor) and x.dtype == _KEPT_AS.get(self.type):
             found = element_of(self.type, self.keyword)
@@ -79,7 +79,8 @@ class Kind(NamedTuple):
             return Held.stand_in(self.type, packed(order, shape), shape)
         if order not in (layout.RowMajor, layout.ColumnMajor):
             raise Refusal(
-                f"Gemm: {self.keyword} is {self.type}, and only a fewbits.dtype can be {order.name}",
+                f"Gemm: {self.keyword} is {self.type}, and only a fewbits.dtype can be "
+                f"{order.name}",
                 **{f"layout_{self.keyword}": default},
             )
         axes = (0, 1) if order is layout.RowMajor else (1, 0)

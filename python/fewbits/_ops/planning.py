@@ -107,7 +107,7 @@ class Planned:
 
     @property
     def _stored(self) -> Quantization | None:
-        """Returns the result's quantization, if its scales must be stored before the kernel runs."""
+        """Returns the result's quantization, if its scales are stored before the kernel runs."""
         found = self.written and self.written.quantization
         return found if found and found.packing.scheme.block is not None else None
 

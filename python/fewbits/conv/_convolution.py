@@ -91,7 +91,8 @@ class Convolution(Product):
         )
         if self.needs_unit_stride and set(geometry.stride) != {1}:
             raise Refusal(
-                f"{function}: the stride is {geometry.stride}, but the plan is for StrideSupport.unity",
+                f"{function}: the stride is {geometry.stride}, but the plan is for "
+                "StrideSupport.unity",
                 stride_support=StrideSupport.strided,
             )
         input = {"fprop": a, "wgrad": b}.get(operator) or shape or least_input(geometry, a, b)
@@ -100,8 +101,8 @@ class Convolution(Product):
         name, given = ("the result", shape or output) if operator == "fprop" else ("a", a)
         if given != output:
             raise ValueError(
-                f"{function}: {name} has the shape {given}, but an input of {input} and a filter of "
-                f"{weight} give {output}"
+                f"{function}: {name} has the shape {given}, but an input of {input} and a filter "
+                f"of {weight} give {output}"
             )
         return Task(
             operator, geometry, {"fprop": output, "dgrad": input, "wgrad": weight}[operator]
@@ -114,7 +115,8 @@ class Convolution(Product):
             for field, shape, counts in (("a", a, f"{rank - 1} or {rank}"), ("b", b, rank)):
                 if len(shape) != rank:
                     raise ValueError(
-                        f"{function}: {self.name_of(field)} has the shape {shape}, but must have {counts} axes"
+                        f"{function}: {self.name_of(field)} has the shape {shape}, but must have "
+                        f"{counts} axes"
                     )
         if len(a) != len(b) or not 3 <= len(a) <= 5:
             raise ValueError(

@@ -242,7 +242,8 @@ class Conv(Plan):
         choices, slices = self._product.choices, problem.split_k_slices
         if slices > 1 and (choices.split_k not in (None, slices) or self.accumulator):
             raise ValueError(
-                f"Conv: the problem's split_k_slices is {slices}, but the plan takes {choices.split_k or 1}"
+                f"Conv: the problem's split_k_slices is {slices}, but the plan takes "
+                f"{choices.split_k or 1}"
             )
         return fields | {
             "choices": choices._replace(split_k=slices) if slices > 1 else None

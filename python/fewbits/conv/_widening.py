@@ -1,4 +1,4 @@
-"""Copies an operand into a wider type that keeps every value, for kernels that gather only those."""
+"""Copies an operand into a wider type that keeps every value, so that a kernel can gather it."""
 
 import torch
 
@@ -15,7 +15,7 @@ def as_floats(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def whole_bytes_for(x: torch.Tensor) -> Int | None:
-    """Returns the format of 8 or 16 bits that holds x's codes, if they are integers of another width."""
+    """Returns the format of 8 or 16 bits that holds x's codes, if they are other integers."""
     element = x.scheme.element if isinstance(x, QuantizedTensor) else None
     if not isinstance(element, Int) or element.bits % 8 == 0 or element.bits > 16:
         return None

@@ -48,13 +48,11 @@ def assemble(function: str, operands: Operands, grouped: bool) -> Problem:
             f"{LARGEST_EXTENT} each, and {BATCH_AXES} batch axes that strides cannot merge"
         )
     padding = (1,) * (BATCH_AXES - len(batch))
-    full: list[Any] = [each and each.broadcast(padding + each.shape) for each in operands]
-    a, b, c, bias, d = full
-    problem = Problem(
-        m, n, k, padding + batch, grouped, a, b, c, bias and bias.values, d, activation, unit_alpha
-    )._replace(accumulator=accumulator)
-    _require_fitting_types(function, problem)
-    return problem
+    full = {name: each.broadcast(padding + each.shape) for name, each in matrices.items()}
+    row = full["bias"].values if bias else None
+    return Problem(
+        m, n, k, padding + batch, grouped, full["a"], full["b"], full.get("c"), row, full["d"]
+    )
 
 
 def _merge_batch_axes(operands: dict[str, Operand]) -> dict[str, Operand]:

@@ -56,7 +56,7 @@ class Config(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """How TMA sees an operand's values. `TensorMapShape` in cpp/gemm/launch.h describes the fields."""
+    """Describes an operand's values to TMA. cpp/gemm/launch.h explains the fields."""
 
     role: Role
     element_bytes: int
@@ -217,7 +217,7 @@ class Family(abc.ABC):
         return []
 
     def restaged(self) -> list[Role]:
-        """Returns the operands that torch copies into the layout that `self.problem` has for them."""
+        """Returns the operands that torch copies into the layout that `self.problem` gives."""
         return []
 
     def stagings(self) -> list[Staging]:

@@ -90,7 +90,7 @@ class InputQuantizer(nn.Module):
         return self._turned[window_axes][1 if window_axes and x.dim() > window_axes + 1 else 0]
 
     def scales_for(self, x: torch.Tensor) -> tuple[Numbers, ...]:
-        """Returns the scale, the zero point and the global scale. Each is None unless it is static."""
+        """Returns the scale, the zero point and the global scale. Only static ones are set."""
         if is_compiling():
             return tuple(None if each is None else each.to(x.device) for each in self._tensors)
         return self._numbers
