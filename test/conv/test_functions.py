@@ -238,7 +238,7 @@ def test_an_accumulator_takes_taps_and_then_channels(kind, device):
         ({"residual": torch.ones(2, 6, 3, 3)}, ValueError, "residual has shape"),
         ({"activation": "swish"}, ValueError, "activation is 'swish'"),
         ({"out_scale": 1.0}, ValueError, "need an out_scheme"),
-        ({"out_scheme": "int8", "out_scale": -1.0}, ValueError, "out_scale has an entry outside"),
+        ({"out_scheme": "int8", "out_scale": -1.0}, ValueError, "out_scale is -1, but must be"),
         ({"out_dtype": torch.int8}, TypeError, "out_dtype"),
     ],
     ids=lambda value: ",".join(value) if isinstance(value, dict) else "",

@@ -63,7 +63,8 @@ def quantizing_cases():
         hidden = fb.linear(
             fb.quantize(x, ROW), w, out_scheme="uint8:zp", out_scale=2.0, out_zero_point=99
         )
-        return fb.matmul(hidden, w, out_scheme="e4m3:row").dequantize()
+        y = fb.matmul(hidden, w, out_scheme="nvfp4")
+        return y.t().dequantize() + y.global_scale + fb.quantize(x, ROW).t().scale
 
     return {
         "inputs": (converted(nn.Linear(32, 8), weights=ROW, activations=ROW), rows),
@@ -81,6 +82,8 @@ TRACERS = {
     "pre_dispatch": lambda m, x: make_fx(m, pre_dispatch=True)(x),
     "export": lambda m, x: torch.export.export(m, (x,)).module(),
     "decomposed": lambda m, x: torch.export.export(m, (x,)).run_decompositions().module(),
+    "strict": lambda m, x: torch.export.export(m, (x,), strict=True).module(),
+    "functionalize": lambda m, x: torch.func.functionalize(m),
     "jit": lambda m, x: torch.jit.trace(m, x, check_trace=False),
 }
 

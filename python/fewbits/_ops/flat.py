@@ -61,5 +61,10 @@ def unflatten(flat: Flat) -> dict[str, torch.Tensor]:
         buffers = Buffers._make(
             kind and next(tensors).contiguous() for kind in packing.buffer_types
         )
+        if buffers.codes.shape != packing.codes_shape:
+            raise ValueError(
+                f"a graph was traced for a quantized {form.name} of the shape {packing.shape}, and "
+                "now has another: trace it again"
+            )
         named[form.name] = QuantizedTensor(packing, buffers, form.dtype)
     return named

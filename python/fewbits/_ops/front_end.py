@@ -33,16 +33,19 @@ from .._runtime.dispatch import (
     needs_dispatcher,
     records_whole_calls,
 )
+from .._runtime.symbolic import jit_paused
 from .._tensor import QuantizedTensor
 from .._tensor.quantize import quantize
+from .._tensor.tensor import followed
 from . import cache
 from .arguments import checked, is_lazy, under_autocast
 from .call import IN_SCALES, OUT_SCALES, Call, Field, Held, Tensorlike, buffers_of
 from .derivatives import Derivatives, needed_for, rounded_input
 from .flat import Flat, flatten, unflatten
 from .nested import on_rows
+from .operands import describe, require_distinct_elements
 from .product import Like, Product
-from .results import default_dtype, deliver, outline_of
+from .results import default_dtype, deliver, gives_view, outline_of
 from .text import from_text, to_text
 
 
@@ -103,8 +106,12 @@ def _record(function: str, text: str, call: Call) -> torch.Tensor:
                 as_numbers(value, f"{function}: {name}", call.b.device), call.b.device
             )
         scales.append(value)
-    tensors = (call.a, call.b, call.c, call.bias, call.offsets, call.seed, *scales)
-    result = _multiply(text, *tensors, call.shape, call.alpha, call.beta)
+    operands = [call.a, call.b, call.c, call.bias]
+    if not is_compiling():
+        operands = [followed(x) if isinstance(x, QuantizedTensor) else x for x in operands]
+    result = _multiply(
+        text, *operands, call.offsets, call.seed, *scales, call.shape, call.alpha, call.beta
+    )
     return result if call.out is None else deliver(function, result, call)
 
 
@@ -131,7 +138,7 @@ def _settle(product: Product, call: Call) -> Tensorlike:
     learned = {name for name, x in call.tensors() if x.requires_grad and torch.is_grad_enabled()}
     if not (learned or is_lazy(call.out) or _needs_operator(call)):
         return cache.launch(product, call)
-    if has_views or outline_of(product, call).view_layout is not None:
+    if has_views or gives_view(product):
         if "out" in learned or is_lazy(call.out) or _needs_operator(call, ignoring_gradients=True):
             raise TypeError(
                 f"{product.function}: with a tensor view, every tensor must be a plain one that "
@@ -141,6 +148,8 @@ def _settle(product: Product, call: Call) -> Tensorlike:
         with torch.no_grad():
             return cache.launch(product, call)
     if call.out is not None:
+        if type(call.out) is torch.Tensor and not is_intercepted():
+            require_distinct_elements(describe(call.out, "out"), f"{product.function}: out")
         return deliver(product.function, _settle(product, call._replace(out=None)), call)
     if product.out_dtype is None:
         product = product.configured(out_dtype=default_dtype(call.a))
@@ -233,14 +242,19 @@ def _derivatives(ctx: Any) -> Derivatives:
 def _through_operator(product: Product, call: Call) -> torch.Tensor:
     device = call.a.device
     scales = {name: as_tensor(getattr(call, name), device) for name in (*IN_SCALES, *OUT_SCALES)}
-    outline = outline_of(product, call)
+    with jit_paused():
+        outline = outline_of(product, call)
     with torch.no_grad():
         flat = flatten(call.changed(scales).tensors())
+    shape = call.shape and [
+        int(size) if isinstance(size, torch.Tensor) else size for size in call.shape
+    ]
     buffers = _product(
         product.text,
         to_text(flat.forms),
         flat.tensors,
-        [*flat.sizes, *outline.shape, len(outline.shape)],
+        flat.sizes or None,
+        shape,
         call.alpha,
         call.beta,
     )
@@ -255,14 +269,13 @@ def _unflattened(
     text: str,
     forms: str,
     tensors: Sequence[torch.Tensor],
-    sizes: Sequence[int],
+    sizes: Sequence[int] | None,
+    shape: Sequence[int] | None,
     alpha: complex,
     beta: complex,
 ) -> tuple[Product, Call]:
-    """The result's shape and its rank end the sizes."""
-    named = unflatten(Flat(from_text(forms), tensors, sizes))
-    shape = tuple(sizes[len(sizes) - 1 - sizes[-1] : -1])
-    return from_text(text), Call(**named, shape=shape, alpha=alpha, beta=beta)
+    named = unflatten(Flat(from_text(forms), tensors, sizes or ()))
+    return from_text(text), Call(**named, shape=shape and tuple(shape), alpha=alpha, beta=beta)
 
 
 def _outputs(result: Tensorlike) -> list[torch.Tensor]:
@@ -312,8 +325,8 @@ def _batched(
 
 
 _product = define(
-    "_product(str product, str forms, Tensor[] tensors, SymInt[] sizes, Scalar alpha, Scalar beta)"
-    " -> Tensor[]",
+    "_product(str product, str forms, Tensor[] tensors, SymInt[]? sizes, SymInt[]? shape, "
+    "Scalar alpha, Scalar beta) -> Tensor[]",
     _real,
     _fake,
 )

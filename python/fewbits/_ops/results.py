@@ -99,16 +99,20 @@ def outline_of(product: Product, call: Call) -> Outline:
         raise ValueError(
             f"{function}: out_scale, out_zero_point and out_global_scale need {needed}"
         )
-    if product.out_layout in (layout.RowMajor, layout.ColumnMajor):
-        kind = TORCH_DTYPES.get(kind, kind)
-        if isinstance(kind, torch.dtype):
-            return Outline(shape, order, kind, device)
+    if not gives_view(product):
+        return Outline(shape, order, TORCH_DTYPES.get(kind, kind), device)
     if len(shape) != 2 or not isinstance(kind, dtype):
         raise ValueError(
             f"{function}: a result of {kind} in {product.out_layout.name} is a tensor view, which "
             f"holds one matrix of a fewbits.dtype, but its shape is {shape}"
         )
     return Outline(shape, order, kind, device, product.out_layout)
+
+
+def gives_view(product: Product) -> bool:
+    """Says whether torch lacks the type or the layout of the result."""
+    lacks_type = isinstance(product.out_dtype, dtype) and product.out_dtype not in TORCH_DTYPES
+    return lacks_type or product.out_layout not in (layout.RowMajor, layout.ColumnMajor)
 
 
 def is_encoded(product: Product, outline: Outline) -> bool:

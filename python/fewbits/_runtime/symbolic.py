@@ -1,10 +1,13 @@
-"""Helps torch.fx's tracers record our functions."""
+"""Helps torch's tracers record our functions."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
 from torch.fx import Proxy
+
+from .dispatch import is_compiling, records_whole_calls
 
 _Result = TypeVar("_Result")
 
@@ -16,17 +19,26 @@ def record_call(
     return torch.overrides.handle_torch_function(function, (x,), x, *arguments, **keywords)
 
 
-def is_exported_whole(wrapper: torch.Tensor, inner: torch.Tensor) -> bool:
-    """Returns whether torch.export follows a tensor subclass, but not the tensor inside it.
+def is_followed(tensor: torch.Tensor) -> bool:
+    """Says whether a tracer that records whole calls, such as torch.export's, knows this tensor.
 
-    That is so for the result of an operator. Reading `inner` would put a fake constant in the
-    graph, so `wrapper` must go to an operator too.
+    It then may not know the tensors inside it, so only an operator can take it apart.
     """
-    if not torch.compiler.is_exporting():
-        return False
+    if is_compiling() or not records_whole_calls():
+        return is_compiling()
+    # This module takes long to import, and a tracer that is running has imported it.
     from torch.fx.experimental.proxy_tensor import get_proxy_mode, has_proxy_slot
 
     mode = get_proxy_mode()
-    if mode is None:
-        return False
-    return has_proxy_slot(wrapper, mode.tracer) and not has_proxy_slot(inner, mode.tracer)
+    return mode is not None and has_proxy_slot(tensor, mode.tracer)
+
+
+@contextlib.contextmanager
+def jit_paused() -> Iterator[None]:
+    """Hides a piece of work from torch.jit.trace, under which sizes would be tensors."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)

@@ -43,7 +43,7 @@ from .._runtime.dispatch import define_composite, is_compiling, needs_dispatcher
 from .._runtime.symbolic import record_call
 from . import sharded
 from .gradients import has_gradient, straight_through
-from .tensor import QuantizedTensor, check_writable
+from .tensor import QuantizedTensor, check_writable, followed
 
 _OPTIONS = (
     "Tensor x, str scheme, Tensor? scale=None, Tensor? zero_point=None, Tensor? global_scale=None, "
@@ -311,7 +311,7 @@ def _quantize_dispatched(
 
     def packed() -> QuantizedTensor:
         packing, buffers = operators.quantize(x, recipe, given)
-        return QuantizedTensor(packing, buffers, x.dtype)
+        return followed(QuantizedTensor(packing, buffers, x.dtype))
 
     if not is_learned:
         return packed()

@@ -14,11 +14,12 @@ from .._formats.grammar import scheme as parse
 from .._formats.schemes import Scheme
 from .._quant import codes, eager, operators
 from .._quant.exactness import check_cast
+from .._quant.given import is_float
 from .._quant.packing import Buffers, Packing, inverse, packing_of, permuted
 from .._runtime.arguments import DTypeLike, check_out, float_dtype
-from .._runtime.dispatch import define_composite, is_compiling, needs_dispatcher
+from .._runtime.dispatch import define_composite, needs_dispatcher, records_whole_calls
 from .._runtime.dynamo import whole_or_eager
-from .._runtime.symbolic import is_exported_whole
+from .._runtime.symbolic import is_followed
 from .contents import Contents
 from .gradients import has_gradient, straight_through
 from .read_only import read_only
@@ -144,7 +145,7 @@ class QuantizedTensor(torch.Tensor):
         """A view of the blocks' scales, in their own dtype. Each axis counts its blocks."""
         if self._scales is None:
             return None
-        if is_compiling():
+        if is_followed(self):
             return _scale(self)
         return self._held("scale", self._guarded(scale_of(self)))
 
@@ -157,7 +158,7 @@ class QuantizedTensor(torch.Tensor):
         """
         if self._zero_points is None:
             return None
-        if is_compiling():
+        if is_followed(self):
             return _zero_point(self)
         is_view = self._packing.float_zero_points or self.scheme.element.bits == 8
         return self._held("zero_point", self._guarded(zero_point_of(self), is_view))
@@ -168,13 +169,14 @@ class QuantizedTensor(torch.Tensor):
         """A view of the float32 scale above the others, with no axes."""
         if self._scales is None or not self._packing.scheme.global_scale:
             return None
-        value = self._scales[-4:].view(torch.float32)[0]
-        return value if is_compiling() else self._held("global_scale", self._guarded(value))
+        if is_followed(self):
+            return _global_scale(self)
+        return self._held("global_scale", self._guarded(global_scale_of(self)))
 
     def codes(self) -> torch.Tensor:
         """One integer an element: signed for signed integers and fixed point, else the bit pattern
         or the index. For 8-bit formats it is a view."""
-        if is_compiling() or is_exported_whole(self, self._codes):
+        if is_followed(self):
             return _codes(self)
         return self._guarded(codes_of(self)) if self.scheme.element.bits == 8 else codes_of(self)
 
@@ -184,7 +186,7 @@ class QuantizedTensor(torch.Tensor):
         """The values, in `dtype`: by default that of `out`, or else this tensor's own."""
         if out is not None:
             dtype = check_out("dequantize", out, self, dtype)
-        if is_compiling() or is_exported_whole(self, self._codes):
+        if is_followed(self):
             dtype = None if dtype is None else float_dtype(dtype, "dequantize: dtype")
             values = _dequantize(self, dtype)
             return values if out is None else out.copy_(values)
@@ -339,6 +341,11 @@ def zero_point_of(q: QuantizedTensor) -> torch.Tensor:
     return on_grid(flat, packing)
 
 
+def global_scale_of(q: QuantizedTensor) -> torch.Tensor:
+    assert q._scales is not None
+    return q._scales[-4:].view(torch.float32)[0]
+
+
 def codes_of(q: QuantizedTensor) -> torch.Tensor:
     packing, element = q._packing, q._packing.scheme.element
     return codes.unpack(
@@ -364,8 +371,36 @@ def differentiable_values(q: QuantizedTensor, dtype: torch.dtype | None = None) 
     return straight_through(q, lambda: values_of(q, dtype))
 
 
+def followed(q: QuantizedTensor) -> QuantizedTensor:
+    """Returns q in a form that a tracer of whole calls knows, if one is recording."""
+    if not records_whole_calls() or is_followed(q):
+        return q
+    packing = q._packing
+    scheme, shape, order = str(packing.scheme), packing.shape, packing.order
+    return _assemble(*q._buffers, scheme, shape, order, q.dtype)
+
+
+def _assembled(
+    codes: torch.Tensor,
+    scales: torch.Tensor | None,
+    zero_points: torch.Tensor | None,
+    scheme: str,
+    shape: Sequence[int],
+    order: Sequence[int],
+    dtype: torch.dtype,
+) -> QuantizedTensor:
+    packing = packing_of(parse(scheme), shape, order, is_float(zero_points))
+    return QuantizedTensor(packing, Buffers(codes, scales, zero_points), dtype)
+
+
+_assemble = define_composite(
+    "_assemble(Tensor codes, Tensor? scales, Tensor? zero_points, str scheme, SymInt[] shape, "
+    "int[] order, ScalarType dtype) -> Tensor",
+    _assembled,
+)
 _scale = define_composite("_scale(Tensor(a) q) -> Tensor(a)", scale_of)
 _zero_point = define_composite("_zero_point(Tensor(a) q) -> Tensor(a)", zero_point_of)
+_global_scale = define_composite("_global_scale(Tensor(a) q) -> Tensor(a)", global_scale_of)
 _codes = define_composite("_codes(Tensor(a) q) -> Tensor(a)", codes_of)
 _dequantize = define_composite(
     "dequantize(Tensor q, ScalarType? dtype=None) -> Tensor", differentiable_values

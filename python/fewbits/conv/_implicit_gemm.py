@@ -14,7 +14,14 @@ def operand_extents(
 
 def shapes_of_problem(operator: Operator, problem: Conv2dProblemSize) -> list[tuple[int, ...]]:
     """Returns the shapes of a, b and the result, with torch's axes."""
-    return [(n, c, h, w) for n, h, w, c in operand_extents("Conv", operator, problem)]
+    require_problem("Conv", operator, problem)
+    # Dynamo can read a problem's fields, and cannot call the native module.
+    input = (problem.N, problem.C, problem.H, problem.W)
+    weight = (problem.K, problem.C // problem.groups, problem.R, problem.S)
+    output = (problem.N, problem.K, problem.P, problem.Q)
+    if operator is Operator.fprop:
+        return [input, weight, output]
+    return [output, weight, input] if operator is Operator.dgrad else [output, input, weight]
 
 
 def implicit_gemm_problem_size(

@@ -144,8 +144,7 @@ def run_case(plan: Conv, case: Case, device: torch.device, seed: int) -> str | N
     model = None
     if isinstance(plan.d, Scheme) and case.epilogue:
         model = quantize(interval.highest.float(), plan.d)
-        keywords["out"] = _laid_out(_expected.blank_like(model), device)
-        _expected.drop_refused_cast(plan, keywords)
+        keywords |= _expected.scales_as_keywords(model, device)
     if not (verdict := plan.can_implement(**keywords)):
         return f"{case}: {verdict.reason}"
     try:

@@ -130,10 +130,9 @@ def run_case(plan: Gemm, case: Case, device: torch.device, seed: int) -> str | N
     model = None
     if isinstance(plan.d, Scheme) and case.epilogue:
         model = quantize(interval.highest.float(), plan.d)
-        keywords["out"] = _expected.blank_like(model).to(device)
+        keywords |= _expected.scales_as_keywords(model, device)
     if plan.mode is Mode.Array:
-        keywords |= {name: [keywords[name]] * 2 for name in ("a", "b", "out") if name in keywords}
-    _expected.drop_refused_cast(plan, keywords)
+        keywords |= {name: [keywords[name]] * 2 for name in ("a", "b")}
     if not (verdict := plan.can_implement(**keywords)):
         return f"{case}: {verdict.reason}"
 

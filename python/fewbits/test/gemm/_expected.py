@@ -17,7 +17,7 @@ from ..._formats.schemes import Scheme
 from ..._layout.refs import TensorView, zeroed_view
 from ..._native import complex_transform, dtype, element, layout
 from ..._tensor import QuantizedTensor
-from ..._tensor.quantize import fake_quantize, quantize
+from ..._tensor.quantize import fake_quantize
 from ...conv import Conv
 from ...gemm import Gemm
 from .._tensors import fill
@@ -122,21 +122,10 @@ def rounded(values: torch.Tensor, kind: Type, like: torch.Tensor | TensorView) -
     )
 
 
-def blank_like(q: QuantizedTensor) -> QuantizedTensor:
-    """Returns zeros on the CPU, with q's shape, scheme and scales."""
-    zeros = torch.zeros(q.shape, dtype=torch.float32, device="cpu")
-    scale, zero_point, global_scale = _scales_of(q)
-    return quantize(zeros, q.scheme, scale=scale, zero_point=zero_point, global_scale=global_scale)
-
-
-def drop_refused_cast(plan: Plan, keywords: Keywords) -> None:
-    """Removes a quantized `out` with no scales if the plan refuses it.
-
-    A plan whose D is one of torch's float8 dtypes writes plain tensors, and needs no `out`.
-    """
-    is_cast = isinstance(plan.d, Scheme) and plan.d.block is None
-    if is_cast and "out" in keywords and not plan.can_implement(**keywords):
-        del keywords["out"]
+def scales_as_keywords(q: QuantizedTensor, device: torch.device) -> dict[str, torch.Tensor]:
+    """Returns the keywords that give a plan's result the scales of q."""
+    pairs = zip(("out_scale", "out_zero_point", "out_global_scale"), _scales_of(q), strict=True)
+    return {name: each.to(device) for name, each in pairs if each is not None}
 
 
 def _scales_of(q: QuantizedTensor) -> list[torch.Tensor | None]:
