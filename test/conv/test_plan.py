@@ -181,7 +181,7 @@ def test_a_plan_is_inspected_without_a_gpu():
         torch.bfloat16, torch.bfloat16, operator=Operator.wgrad, split_k_mode=SplitKMode.Parallel
     )
     assert wgrad.kernel(sliced).split_k == 4
-    assert "a second kernel adds" in fb.explain(wgrad, sliced)
+    assert "2. fewbits_gemm_reduce: adds the slices of K" in fb.explain(wgrad, sliced)
     assert (
         "split_k_slices is 4"
         in Conv(S8, S8, split_k_mode=SplitKMode.NoSplit).can_implement(sliced).reason

@@ -108,6 +108,7 @@ def test_calls_from_several_threads_share_no_scratch(set_threads):
 )
 def test_explain(a_kind, b_kind, m, keywords, name, reason):
     a, b = random(a_kind, (m, 160), "cpu"), random(b_kind, (8, 160), "cpu")
-    head, *notes = fb.explain(fb.linear, a, b, **keywords).splitlines()
+    head, *notes, _, step = fb.explain(fb.linear, a, b, **keywords).splitlines()
+    assert step.endswith(f"{name} kernel multiplies")
     assert head.endswith(f"{name} kernel on the CPU")
     assert [reason in note for note in notes] == ([True] if reason else [])

@@ -1,14 +1,16 @@
-"""Accumulator: a running sum in any format. cpp/gemm/accumulate.h has its arithmetic."""
+"""Describes a running sum in any format. cpp/gemm/accumulate.h has its arithmetic."""
 
 import dataclasses
 import functools
 import operator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 
 from .._formats.elements import Fixed, Float, Format, HiFloat8, Int
 from .._formats.grammar import element_format, traced_text
+from .._formats.schemes import SchemeLike
 from .._quant.codecs import (
     RANDOM_BITS,
     ROUNDINGS,
@@ -22,6 +24,7 @@ from .._quant.given import checked_random_bits, checked_seed
 from .._quant.operators import seed_tensor
 from .._runtime.arguments import choice, integer
 from .._runtime.dispatch import constant_when_traced, is_compiling
+from .call import Held, Tensorlike
 from .problem import LARGEST_EXTENT, RunningSum
 
 _CPU = torch.device("cpu")
@@ -38,9 +41,14 @@ class Accumulator:
     Args:
         format: an element format or its name, such as "e5m10", "bf16" or "fixed24.12".
         rounding, seed, random_bits: as in `quantize`. With no seed, each call draws one.
+        chunk: how many products are added up before each rounding.
         overflow: by default, or with "special", a sum that is too large becomes infinity, or NaN
             where the format has only that, and saturates where it has neither. With "saturate"
             it always saturates.
+
+    >>> ones = torch.ones(1, 64)
+    >>> fb.linear(ones, ones, accumulator=fb.Accumulator("e5m2")).item()
+    8.0
     """
 
     __module__ = "fewbits"
@@ -56,7 +64,7 @@ class Accumulator:
 
     def __init__(
         self,
-        format: object,
+        format: SchemeLike,
         rounding: str | None = None,
         chunk: int = 1,
         *,
@@ -67,7 +75,7 @@ class Accumulator:
         if is_compiling():
             name = traced_text(format).split(":")[0] if not isinstance(format, str) else format
             chunk, random_bits = operator.index(chunk), operator.index(random_bits)
-            fields = _constant_fields(name, rounding, chunk, overflow, random_bits)
+            fields = _fields(name, rounding, chunk, overflow, random_bits)
         else:
             fields = _fields(format, rounding, chunk, overflow, random_bits)
             if seed is not None:
@@ -82,7 +90,7 @@ class Accumulator:
         keywords += f", random_bits={self.random_bits}" * (self.random_bits != RANDOM_BITS)
         return f"Accumulator({str(self.format)!r}, {self.rounding!r}, {self.chunk}{keywords})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., "Accumulator"], tuple[Format, str, int]]:
         keywords = {name: getattr(self, name) for name in ("overflow", "seed", "random_bits")}
         return functools.partial(Accumulator, **keywords), (self.format, self.rounding, self.chunk)
 
@@ -97,8 +105,9 @@ class _Fields:
     _text: str
 
 
+@constant_when_traced
 def _fields(
-    format: object, rounding: object, chunk: object, overflow: object, random_bits: object
+    format: SchemeLike, rounding: str | None, chunk: int, overflow: str | None, random_bits: int
 ) -> _Fields:
     try:
         element = element_format(format)
@@ -116,41 +125,31 @@ def _fields(
     )
 
 
-@constant_when_traced
-def _constant_fields(*arguments: Any) -> _Fields:
-    return _fields(*arguments)
-
-
-def checked(accumulator: object, function: str) -> Accumulator | None:
+def as_text(accumulator: object, function: str) -> str | None:
+    """Returns all but the seed, in a form that an operator can take."""
     if accumulator is None or isinstance(accumulator, Accumulator):
-        return accumulator
+        return accumulator and accumulator._text
     raise TypeError(
         f"{function}: accumulator is {accumulator!r}; it must be like fewbits.Accumulator('e5m10')"
     )
 
 
-def as_text(accumulator: object, function: str) -> str | None:
-    """All but the seed, as an operator can take it."""
-    found = checked(accumulator, function)
-    return None if found is None else found._text
-
-
-def seed_of(accumulator: Any, x: Any) -> torch.Tensor | None:
-    """On x's device, if the rounding is stochastic. Call it outside any operator."""
-    if accumulator is None or accumulator.rounding != "stochastic":
+def seed_of(accumulator: object, x: Tensorlike) -> torch.Tensor | None:
+    """Returns a seed on x's device if the rounding is stochastic. Call it outside any operator."""
+    if not isinstance(accumulator, Accumulator) or accumulator.rounding != "stochastic":
         return None
-    device = x.device if isinstance(x, torch.Tensor) else _CPU
+    device = x.device if isinstance(x, (torch.Tensor, Held)) else _CPU
     return seed_tensor(checked_seed("Accumulator", accumulator.seed, device), device)
 
 
 def saturates(text: str) -> bool:
-    """Whether the accumulator that `as_text` names makes an infinite sum finite."""
+    """Says whether the accumulator that `as_text` names makes an infinite sum finite."""
     _, overflow, _, name = text.split(" ", 3)
     return codec_of(element_format(name), None, overflow).overflow == "saturate"
 
 
 def running_sum(text: str | None) -> RunningSum | None:
-    """What kernels need to know of the accumulator that `as_text` names."""
+    """Returns what kernels need to know of the accumulator that `as_text` names."""
     if text is None:
         return None
     mode, overflow, chunk, name = text.split(" ", 3)

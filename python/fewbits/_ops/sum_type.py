@@ -1,8 +1,11 @@
-"""An `accumulator` given as a dtype, as CUTLASS takes it. That simulates nothing: it asks
-for sums at least as exact as that type's, which the kernels' own usually are."""
+"""Checks an `accumulator` that is given as a dtype, as CUTLASS takes it.
+
+That simulates nothing. It asks for sums at least as exact as that type's, as most kernels' are.
+"""
 
 import torch
 
+from .._layout.scalars import float32
 from .._layout.values import TORCH_DTYPES
 from .._native import dtype, element
 from .problem import Problem, Sum
@@ -16,12 +19,15 @@ _MET_BY = {
 
 
 def names_float32(accumulator: object) -> bool:
-    """Every kernel meets this one, whatever the operands."""
-    return accumulator is torch.float32 or accumulator is dtype.f32
+    """Says whether it asks for float32, which every kernel meets whatever the operands are."""
+    return accumulator is torch.float32 or accumulator is dtype.f32 or accumulator is float32
 
 
-def sum_type_of(given: dtype | torch.dtype, function: str) -> dtype:
-    found = next((ours for ours, theirs in TORCH_DTYPES.items() if theirs is given), given)
+def sum_type_of(given: object, function: str) -> dtype:
+    found = next(
+        (ours for ours, theirs in TORCH_DTYPES.items() if theirs is given),
+        getattr(given, "dtype", given),
+    )
     if not isinstance(found, dtype) or element.part_of(found) not in _MET_BY[Sum.Integer]:
         raise ValueError(
             f"{function}: accumulator is {given}, and no kernel sums in that: pass dtype.f32, "

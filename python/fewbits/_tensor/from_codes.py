@@ -6,18 +6,19 @@ from torch.fx import Proxy
 from .._formats.elements import Format, Int, Table, has_signed_codes, storable_range
 from .._formats.grammar import scheme as parse
 from .._formats.grammar import traced_text
-from .._formats.schemes import SchemeLike
+from .._formats.schemes import Scheme, SchemeLike
 from .._quant import operators
 from .._quant.codes import pack
 from .._quant.exactness import holds_cast
 from .._quant.given import Numbers, NumbersLike, as_numbers, implied_scheme, is_float
 from .._quant.memory import materialized
-from .._quant.packing import memory_order, packing_of
+from .._quant.packing import Buffers, memory_order, packing_of
 from .._quant.recipe import Given
 from .._runtime.arguments import check_not_fake, strided_tensor
 from .._runtime.dispatch import define_composite, is_compiling, needs_dispatcher
 from .._runtime.symbolic import record_call
-from .tensor import SCALE_DTYPES, QuantizedTensor
+from .gradients import has_gradient, straight_through
+from .tensor import SCALE_DTYPES, QuantizedTensor, followed
 from .torch_dtypes import holds_codes
 
 _INTEGER_DTYPES = (
@@ -113,7 +114,34 @@ def _wrap(
         stream = pack(integers, packing.order, element.bits, has_signed_codes(element))
     buffers = operators.with_scales(packing, stream, Given(scale, zero_point, global_scale))
     is_enough = scheme.block is not None or holds_cast(torch.float32, element)
-    return QuantizedTensor(packing, buffers, torch.float32 if is_enough else torch.float64)
+    dtype = torch.float32 if is_enough else torch.float64
+    q = followed(QuantizedTensor(packing, buffers, dtype))
+    given = Given(scale, zero_point, global_scale)
+    if not any(isinstance(each, torch.Tensor) and has_gradient(each) for each in given):
+        return q
+    return straight_through(
+        _values_from(q, given), lambda: QuantizedTensor(packing, buffers, dtype)
+    )
+
+
+def _values_from(q: QuantizedTensor, given: Given) -> torch.Tensor:
+    """Works q's values out from its given scales, so that their gradient can reach those."""
+    packing = q._packing
+
+    def spread(per_block: Numbers, default: float) -> torch.Tensor | float:
+        if not isinstance(per_block, torch.Tensor):
+            return default if per_block is None else per_block
+        if per_block.numel() == 1:
+            return per_block.float().reshape(())
+        values = per_block.float().reshape(packing.grid)
+        for axis, (size, extent) in enumerate(zip(packing.shape, packing.block_shape, strict=True)):
+            values = values.repeat_interleave(extent, axis).narrow(axis, 0, size)
+        return values
+
+    unscaled = packing_of(Scheme(packing.scheme.element), packing.shape, packing.order)
+    elements = QuantizedTensor(unscaled, Buffers(q._codes, None, None), torch.float64).dequantize()
+    scales = spread(given.scale, 1) * spread(given.global_scale, 1)
+    return (elements - spread(given.zero_point, 0)) * scales
 
 
 def _checked_integers(codes: torch.Tensor, element: Format) -> torch.Tensor:

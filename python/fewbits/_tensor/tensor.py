@@ -400,7 +400,7 @@ _assemble = define_composite(
 )
 _scale = define_composite("_scale(Tensor(a) q) -> Tensor(a)", scale_of)
 _zero_point = define_composite("_zero_point(Tensor(a) q) -> Tensor(a)", zero_point_of)
-_global_scale = define_composite("_global_scale(Tensor(a) q) -> Tensor(a)", global_scale_of)
+_global_scale = define_composite("_global_scale_of(Tensor(a) q) -> Tensor(a)", global_scale_of)
 _codes = define_composite("_codes(Tensor(a) q) -> Tensor(a)", codes_of)
 _dequantize = define_composite(
     "dequantize(Tensor q, ScalarType? dtype=None) -> Tensor", differentiable_values

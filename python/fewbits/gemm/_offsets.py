@@ -1,5 +1,7 @@
-"""The host's check of a grouped product's offsets. To read a GPU's would wait for it, so
-cpp/gemm/cuda/check_offsets.cuh checks those on the device."""
+"""Checks a grouped product's offsets on the host.
+
+Reading a GPU's offsets would wait for it, so cpp/gemm/cuda/check_offsets.cuh checks those there.
+"""
 
 import itertools
 
