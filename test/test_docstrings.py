@@ -56,10 +56,9 @@ def test_the_examples_run(found, tmp_path, monkeypatch, request):
 
 def webgpu_is_there():
     try:
-        fb.webgpu.Device()
+        return bool(fb.webgpu.adapters())
     except (ImportError, RuntimeError):
         return False
-    return True
 
 
 def test_the_surface():

@@ -39,7 +39,7 @@ class Arena {
 
 class Launcher {
  public:
-  // Takes a fewbits.gemm._program.Program.
+  // Takes a fewbits.gemm._cpu.Program.
   explicit Launcher(const py::object& program)
       : program_(program),
         device_{field<int>(program, "cuda_index")},

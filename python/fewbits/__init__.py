@@ -14,8 +14,8 @@ from ._formats.schemes import Scheme
 from ._layout import exported as _descriptors
 from ._layout.exported import *  # noqa: F403
 from ._native import CompileCache
-from ._ops.accumulator import Accumulator
 from ._ops.explain import explain
+from ._quant.accumulator import Accumulator
 from ._runtime.compiler import kernel_store_counts
 from ._runtime.version import __version__
 from ._tensor import QuantizedTensor

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import fewbits as fb
 from conv.convolutions import Sizes, channels_last, random_sizes, reference, reference_gradients
-from fewbits._ops.reordering import in_order
+from fewbits._tensor.reordering import in_order
 from gemm.products import ACTIVATIONS, assert_exact, exact, random, wide
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64

@@ -19,7 +19,7 @@ import torch
 
 from emulator.ptx import Program, aligned
 from fewbits._native.gemm_call import Role, bound_problem
-from fewbits._ops import cache
+from fewbits._ops import front_end
 from fewbits._ops.call import Call, Raw, buffers_of
 from fewbits._runtime import compiler, nvrtc
 from fewbits.gemm import _devices
@@ -89,8 +89,10 @@ class _Launcher:
             name = staging.role.name.lower()
             source = buffers_of(getattr(call, name))
             staged = torch.empty(staging.problem.d.shape, dtype=staging.dtype)
-            self._launch(staging.problem, [staging.launch], Call(Raw(source), source.codes), staged)
-            call = call._replace(**{name: Raw(source._replace(codes=staged))})
+            self._launch(
+                staging.problem, [staging.launch], Call(Raw.of(source), source.codes), staged
+            )
+            call = call._replace(**{name: Raw.of(source._replace(codes=staged))})
         program = self._program
         self._launch(program.problem, program.launches, call, d, program.workspace_bytes)
 
@@ -130,5 +132,5 @@ def emulated():
     """Inside it, products of CPU tensors run the GPU's kernels."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_devices, "on_cpu", _on_emulator)
-        patch.setattr(cache, "plans", {})
+        patch.setattr(front_end, "plans", {})
         yield

@@ -63,12 +63,16 @@ def quantizing_cases():
         hidden = fb.linear(
             fb.quantize(x, ROW), w, out_scheme="uint8:zp", out_scale=2.0, out_zero_point=99
         )
-        y = fb.matmul(hidden, w, out_scheme="nvfp4")
+        return fb.matmul(hidden, w, out_scheme="e4m3:row").dequantize()
+
+    def scales(x, w):
+        y = fb.linear(x, w, out_scheme="nvfp4")
         return y.t().dequantize() + y.global_scale + fb.quantize(x, ROW).t().scale
 
     return {
         "inputs": (converted(nn.Linear(32, 8), weights=ROW, activations=ROW), rows),
         "calibrated": (calibrated, image),
+        "scales": (Calling(scales, matrix), rows),
         "results": (Calling(chain, matrix), rows),
     }
 
@@ -93,6 +97,8 @@ TRACERS = {
 @pytest.mark.parametrize("name", [*cases(), *quantizing_cases()])
 def test_a_traced_graph_computes_the_product(name, tracer):
     model, x = (cases() | quantizing_cases())[name]
+    if (name, tracer) == ("scales", "jit"):
+        pytest.skip("torch.jit cannot record a view as another dtype")
     torch.compiler.reset()
     with torch.no_grad():
         traced = TRACERS[tracer](model, x)

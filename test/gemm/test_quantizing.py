@@ -291,7 +291,9 @@ def test_a_cuda_graph_replays_every_pass(cuda):
 
 def test_the_scales_of_ready_made_codes_learn():
     codes = torch.arange(-10, 10, dtype=torch.int8).view(2, 10)
-    scale, zero_point = (torch.rand(2, 3).add(1).requires_grad_() for _ in "12")
+    scale, zero_point = (
+        torch.arange(first, first + 6.0).view(2, 3).div(4).requires_grad_() for first in (1, 3)
+    )
     q = fb.from_codes(codes, "int8:4:zp", scale=scale, zero_point=zero_point)
     s, z = (each.repeat_interleave(4, 1)[:, :10] for each in (scale, zero_point))
     x = exact(F32, (3, 10), "cpu")

@@ -97,6 +97,7 @@ def test_a_storage_that_was_freed_or_shrunk_is_not_read(role, bytes_left):
         x = torch.ones(2, *SHAPE)[1]
         # The second is torch's own refusal, where it has no exchange API.
         refusals = f"holds {bytes_left}: it was freed or resized|storage of size {bytes_left}"
+        refusals += "|has no memory behind it" * (bytes_left == 0)
         with pytest.raises((ValueError, RuntimeError), match=refusals):
             LOSING[role](x, lambda: x.untyped_storage().resize_(bytes_left))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .._ops.accumulator import Accumulator
+from .._quant.accumulator import Accumulator
 from .._runtime.timing import Side, time_sides
 from .._tensor.quantize import fake_quantize
 from ..gemm._functional import linear

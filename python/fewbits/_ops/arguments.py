@@ -3,46 +3,55 @@
 import torch
 
 from .._quant.given import as_numbers
-from .._quant.memory import with_storage
+from .._quant.memory import materialized, with_storage
 from .._runtime.arguments import FLOAT_DTYPES
 from .._tensor import QuantizedTensor
-from .call import IN_SCALES, OPERANDS, OUT_SCALES, Call, Field, Held, buffers_of, plain_values
+from .call import IN_SCALES, OPERANDS, OUT_SCALES, Call, Raw, buffers_of, plain_values
 from .product import AnyProduct, Product
 
 
 def checked(product: Product, call: Call, has_stand_ins: bool = False) -> Call:
     """Every change that this makes is one that autograd and tracers can follow."""
-    function, changes = product.function, dict[str, Field]()
+    function, changes = product.function, dict[str, object]()
     for field in (*OPERANDS, "offsets", "out"):
         x, name = getattr(call, field), f"{function}: {product.name_of(field)}"
-        if isinstance(x, Held) or (x is None and field not in ("a", "b")):
+        if x is None and field not in ("a", "b"):
             continue
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"{name} is a {type(x).__name__}; it must be a tensor")
-        if not isinstance(x, QuantizedTensor) and (x.is_nested or x.layout != torch.strided):
+        if x.is_nested or x.layout != torch.strided:
             raise TypeError(f"{name} is sparse or nested; it must be dense")
+        if not has_stand_ins and x.device != call.a.device:
+            raise ValueError(
+                f"{function}: {product.name_of('a')} is on {call.a.device} but "
+                f"{product.name_of(field)} is on {x.device}; move one with .to()"
+            )
+        for buffer in buffers_of(x):
+            if buffer is not None:
+                with_storage(buffer, name)
+        if field != "out" and is_lazy(x):
+            changes[field] = x.clone()
     if isinstance(call.bias, QuantizedTensor):
         changes["bias"] = plain_values(call.bias)
     _check_input(product, call)
     for field in (*IN_SCALES, *OUT_SCALES):
         if (value := getattr(call, field)) is not None:
             device = getattr(value, "device", call.a.device) if has_stand_ins else call.a.device
-            changes[field] = as_numbers(value, f"{function}: {field}", device, keeps_graph=True)
-    call = call.changed(changes)
-    if not has_stand_ins:
-        _check_devices(product, call)
-    for field, x in call.tensors():
-        for buffer in buffers_of(x):
-            if buffer is not None:
-                with_storage(buffer, f"{function}: {product.name_of(field)}")
-    lazy = [(field, x) for field, x in call.tensors() if field != "out" and is_lazy(x)]
-    return product.normalized(call.changed({field: x.clone() for field, x in lazy}))
+            value = as_numbers(
+                value, f"{function}: {field}", torch.device(device), keeps_graph=True
+            )
+            changes[field] = (
+                materialized(value, f"{function}: {field}")
+                if isinstance(value, torch.Tensor)
+                else value
+            )
+    return product.normalized(call.changed(changes))
 
 
-def is_lazy(x: Field) -> bool:
+def is_lazy(x: torch.Tensor | None) -> bool:
     """Says whether the memory of x does not hold its values: torch negates or zeroes them later."""
-    is_plain = isinstance(x, torch.Tensor) and not isinstance(x, QuantizedTensor)
-    return is_plain and (x.is_neg() or x.is_conj() or x._is_zerotensor())  # type: ignore[union-attr]
+    with torch._C.DisableTorchFunction():
+        return x is not None and (x.is_neg() or x.is_conj() or x._is_zerotensor())
 
 
 def _check_input(product: Product, call: Call) -> None:
@@ -52,21 +61,11 @@ def _check_input(product: Product, call: Call) -> None:
             raise ValueError(
                 f"{function}: in_scale, in_zero_point and in_global_scale need an in_scheme"
             )
-    elif isinstance(a, QuantizedTensor | Held) or a.dtype not in FLOAT_DTYPES:
+    elif isinstance(a, QuantizedTensor | Raw) or a.dtype not in FLOAT_DTYPES:
         raise TypeError(
             f"{function}: in_scheme quantizes plain floats, but {product.name_of('a')} is "
-            f"{a.scheme if isinstance(a, QuantizedTensor) else a.dtype}"
+            f"{getattr(a, 'scheme', getattr(a, 'format', a.dtype))}"
         )
-
-
-def _check_devices(product: Product, call: Call) -> None:
-    device = call.a.device
-    for field, x in call.tensors():
-        if x.device != device:
-            raise ValueError(
-                f"{product.function}: {product.name_of('a')} is on {device} but "
-                f"{product.name_of(field)} is on {x.device}; move one with .to()"
-            )
 
 
 def under_autocast(product: AnyProduct, call: Call) -> tuple[AnyProduct, Call]:
@@ -75,15 +74,14 @@ def under_autocast(product: AnyProduct, call: Call) -> tuple[AnyProduct, Call]:
     if product.out_dtype is not None or product.kinds or not isinstance(a, torch.Tensor):
         return product, call
     place = a.device.type
-    if not torch.amp.is_autocast_available(place) or not torch.is_autocast_enabled(place):
+    is_on = torch.amp.is_autocast_available(place) and torch.is_autocast_enabled(place)
+    if not is_on or a.dtype == torch.float64:
         return product, call
-    narrow, casts = torch.get_autocast_dtype(place), dict[str, Field]()
+    narrow, casts = torch.get_autocast_dtype(place), {}
     # An input that is about to be quantized is rounded only once.
     for field in ("b",) if product.in_scheme else ("a", "b"):
         x = getattr(call, field)
         is_plain = isinstance(x, torch.Tensor) and not isinstance(x, QuantizedTensor)
         if is_plain and x.dtype in (torch.float32, torch.float16, torch.bfloat16):
             casts[field] = x.to(narrow)
-    if a.dtype == torch.float64:
-        return product, call
     return product.configured(out_dtype=narrow), call.changed(casts)

@@ -1,9 +1,10 @@
-"""The choices that a plan fixes."""
+"""The choices that a plan fixes, and refusals that know which of its keywords would mend them."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from .._formats.descriptions import has_text
 from .._native import OpClass
-from .text import has_text
 
 
 @has_text
@@ -20,3 +21,23 @@ class Constraints(NamedTuple):
     arch: int | None = None
     fast_accum: bool = False
     batch_invariant: bool = False
+
+
+class Refusal(ValueError):
+    """A plan cannot do what it was asked to. `changes` are new values for its keywords."""
+
+    def __init__(self, cause: str, **changes: object) -> None:
+        super().__init__(cause)
+        self.cause, self.changes = cause, changes
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {keywords_text(self.changes)} works" if self.changes else self.cause
+
+
+class TypeRefusal(Refusal, TypeError):
+    """An operand's type is not the plan's."""
+
+
+def keywords_text(keywords: Mapping[str, object]) -> str:
+    """Returns the keywords as a user would write them."""
+    return ", ".join(f"{name}={value!r}" for name, value in keywords.items())

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import torch
 
 from .._tensor.quantize import fake_quantize
-from .activations import ACTIVATIONS
 from .call import IN_SCALES, Call
 from .problem import Shape
-from .product import Like, Product
+from .product import ACTIVATIONS, Like, Product
 
 Multiply = Callable[[Product, Call], torch.Tensor]
 

@@ -6,18 +6,19 @@ A call goes down through four levels, and skips each one that it does not need:
    gets the operator `fewbits::multiply`, whose implementation is the next level.
 2. `_settle` applies autocast and checks the arguments.
 3. `_Differentiable` records the derivatives.
-4. `_below_autograd` launches the kernels. Fake tensors and modes get the operator
+4. `_launch` runs the kernels. Fake tensors and modes get the operator
    `fewbits::_product`, which takes plain tensors and is opaque to compilers.
 """
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C import DisableTorchFunction, _is_any_autocast_enabled
 from torch.autograd import forward_ad
 
+from .._formats.descriptions import from_text, to_text
 from .._formats.grammar import traced_text
 from .._native.gemm_call import signature
 from .._quant.given import as_numbers
@@ -33,24 +34,37 @@ from .._runtime.dispatch import (
     needs_dispatcher,
     records_whole_calls,
 )
-from .._runtime.symbolic import jit_paused
+from .._runtime.symbolic import unseen_by_jit
 from .._tensor import QuantizedTensor
+from .._tensor.flat import Flat, flatten, unflatten
+from .._tensor.gradients import has_gradient
 from .._tensor.quantize import quantize
 from .._tensor.tensor import followed
-from . import cache
 from .arguments import checked, is_lazy, under_autocast
-from .call import IN_SCALES, OUT_SCALES, Call, Field, Held, Tensorlike, buffers_of
+from .call import IN_SCALES, OUT_SCALES, Call, Raw, buffers_of
 from .derivatives import Derivatives, needed_for, rounded_input
-from .flat import Flat, flatten, unflatten
 from .nested import on_rows
 from .operands import describe, require_distinct_elements
+from .planning import Planned, Prepared
 from .product import Like, Product
-from .results import default_dtype, deliver, gives_view, outline_of
-from .text import from_text, to_text
+from .results import deliver, gives_view, outline_of, result_dtype
+
+_MOST_PLANS = 4096
 
 
-def multiply(product: Product, call: Call, fields: Mapping[str, object] | None = None) -> Any:
-    """Runs the product with these of its fields changed, and returns a tensor or a held view."""
+class _Entry(NamedTuple):
+    run: Prepared
+    # The key holds the ids of the product and of the operands' packings, so they must stay alive.
+    kept: tuple[object, ...]
+
+
+plans: dict[bytes | None, _Entry] = {}
+
+
+def multiply(
+    product: Product, call: Call, fields: Mapping[str, object] | None = None
+) -> torch.Tensor:
+    """Runs the product with these of its fields changed."""
     if is_compiling():
         text = product.text
         if fields:
@@ -63,7 +77,7 @@ def multiply(product: Product, call: Call, fields: Mapping[str, object] | None =
         if _is_any_autocast_enabled():
             product, call = under_autocast(product, call)
         with DisableTorchFunction():
-            entry = cache.plans.get(signature(product, call))
+            entry = plans.get(signature(product, call))
         if entry is not None:
             return entry.run(call)
     if records_whole_calls() or any(map(_wants_whole_calls, call)):
@@ -71,13 +85,15 @@ def multiply(product: Product, call: Call, fields: Mapping[str, object] | None =
     return _settle(product, call)
 
 
-def _pinned(name: str, value: object) -> object:
+def _pinned(name: str, value: Any) -> object:
     """Makes a constant of a field. Dynamo makes an integer symbolic once it has seen two."""
     if name.endswith("_scheme") and value is not None:
         return traced_text(value)
     if isinstance(value, (tuple, list)):
         return tuple(_pinned(name, entry) for entry in value)
-    return operator.index(value) if type(value) is int else value
+    return (
+        operator.index(value) if isinstance(value, int) and not isinstance(value, bool) else value
+    )
 
 
 @constant_when_traced
@@ -85,7 +101,7 @@ def _configured_text(text: str, names: tuple[str, ...], *values: object) -> str:
     return from_text(text).configured(**dict(zip(names, values, strict=True))).text
 
 
-def _wants_whole_calls(x: Field) -> bool:
+def _wants_whole_calls(x: object) -> bool:
     """Says whether x is a proxy, or a tensor whose class changes what torch's functions do."""
     function = getattr(type(x), "__torch_function__", torch._C._disabled_torch_function_impl)
     return (
@@ -96,8 +112,6 @@ def _wants_whole_calls(x: Field) -> bool:
 
 
 def _record(function: str, text: str, call: Call) -> torch.Tensor:
-    if any(isinstance(x, Held) for x in call):
-        raise TypeError(f"{function}: a tensor view cannot be traced; pass a tensor")
     scales = []
     for name in (*IN_SCALES, *OUT_SCALES):
         value = getattr(call, name)
@@ -115,7 +129,7 @@ def _record(function: str, text: str, call: Call) -> torch.Tensor:
     return result if call.out is None else deliver(function, result, call)
 
 
-def _replay(text: str, *fields: Any) -> Tensorlike:
+def _replay(text: str, *fields: Any) -> torch.Tensor:
     call = Call(*fields)
     return _settle(from_text(text), call._replace(shape=call.shape and tuple(call.shape)))
 
@@ -129,58 +143,72 @@ _multiply = define_composite(
 )
 
 
-def _settle(product: Product, call: Call) -> Tensorlike:
+def _settle(product: Product, call: Call) -> torch.Tensor:
     if isinstance(call.a, torch.Tensor) and call.a.is_nested:
         return on_rows(multiply, product, call)
     product, call = under_autocast(product, call)
     call = checked(product, call)
-    has_views = any(isinstance(x, Held) for x in call)
-    learned = {name for name, x in call.tensors() if x.requires_grad and torch.is_grad_enabled()}
-    if not (learned or is_lazy(call.out) or _needs_operator(call)):
-        return cache.launch(product, call)
-    if has_views or gives_view(product):
-        if "out" in learned or is_lazy(call.out) or _needs_operator(call, ignoring_gradients=True):
-            raise TypeError(
-                f"{product.function}: with a tensor view, every tensor must be a plain one that "
-                "holds its own values, out must need no gradient, and nothing can be traced"
-            )
-        # A view has no place in autograd's graph, as an integer has none.
+    learned = {name for name, x in call.tensors() if has_gradient(x)}
+    if gives_view(product) or any(isinstance(x, Raw) for x in call):
+        # A view has no place in a graph. It gives no gradient, as an integer gives none.
         with torch.no_grad():
-            return cache.launch(product, call)
+            if "out" in learned or is_lazy(call.out) or _needs_operator(call):
+                raise TypeError(
+                    f"{product.function}: a product with a tensor view cannot be traced, and its "
+                    "tensors must be plain ones; out must need no gradient"
+                )
+            return _launch(product, call)
+    if not (learned or is_lazy(call.out) or _needs_operator(call)):
+        return _launch(product, call)
     if call.out is not None:
         if type(call.out) is torch.Tensor and not is_intercepted():
             require_distinct_elements(describe(call.out, "out"), f"{product.function}: out")
         return deliver(product.function, _settle(product, call._replace(out=None)), call)
     if product.out_dtype is None:
-        product = product.configured(out_dtype=default_dtype(call.a))
+        product = product.configured(out_dtype=result_dtype(product, call.a))
     if learned & {*IN_SCALES}:
         plain = call._replace(a=rounded_input(quantize, product, call)).changed(
             dict.fromkeys(IN_SCALES)
         )
         return _settle(product.configured(in_scheme=None), plain)
-    if learned & {*OUT_SCALES}:
-        return _with_learned_result_scales(product, call)
+    if learned & {*OUT_SCALES} and product.out_scheme:
+        wide = product.configured(out_scheme=None, out_dtype=torch.float32)
+        floats = _settle(wide, call.changed(dict.fromkeys(OUT_SCALES)))
+        result = quantize(
+            floats,
+            product.out_scheme,
+            scale=call.out_scale,
+            zero_point=call.out_zero_point,
+            global_scale=call.out_global_scale,
+        )
+        return result.to(result_dtype(product, call.a))
     is_traced_by_jit = torch._C._get_tracing_state() is not None
     if (learned or forward_ad._current_level >= 0) and not is_traced_by_jit:
         return _Differentiable.apply(product, *call)
     return _through_operator(product, call)
 
 
-def _needs_operator(call: Call, ignoring_gradients: bool = False) -> bool:
-    with torch.set_grad_enabled(False) if ignoring_gradients else DisableTorchFunction():
+def _needs_operator(call: Call) -> bool:
+    with DisableTorchFunction():
         return needs_dispatcher(*(buffers_of(x).codes for _, x in call.tensors()))
 
 
-def _with_learned_result_scales(product: Product, call: Call) -> torch.Tensor:
-    wide = product.configured(out_scheme=None, out_dtype=torch.float32)
-    result = quantize(
-        _settle(wide, call.changed(dict.fromkeys(OUT_SCALES))),
-        product.out_scheme,
-        scale=call.out_scale,
-        zero_point=call.out_zero_point,
-        global_scale=call.out_global_scale,
-    )
-    return result.to(product.out_dtype)
+def _launch(product: Product, call: Call, is_checked: bool = True) -> torch.Tensor:
+    """Runs a call on real tensors, and plans it if it is the first of its kind."""
+    with DisableTorchFunction():
+        key = signature(product, call)
+    if (entry := plans.get(key)) is not None:
+        return entry.run(call)
+    if not is_checked:
+        return _launch(product, checked(product, call))
+    packings = (x._contents.packing for x in call if isinstance(x, QuantizedTensor | Raw))
+    entry = _Entry(Planned(product, call, call.a.device).prepared(), (product, *packings))
+    # A full cache forgets its oldest eighth.
+    for oldest in list(plans)[: _MOST_PLANS // 8] if len(plans) >= _MOST_PLANS else ():
+        plans.pop(oldest, None)
+    if key is not None:
+        plans[key] = entry
+    return entry.run(call)
 
 
 class _Differentiable(torch.autograd.Function):
@@ -192,7 +220,7 @@ class _Differentiable(torch.autograd.Function):
     def forward(product: Product, *fields: Any) -> torch.Tensor:
         call = Call(*fields)
         if not _needs_operator(call):
-            return cache.launch(product, call)
+            return _launch(product, call)
         with torch._C._AutoDispatchBelowAutograd():
             return _through_operator(product, call)
 
@@ -223,7 +251,9 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> torch.Tensor:
-        return _derivatives(ctx).tangent(dict(Call(*tangents).tensors()))
+        return _derivatives(ctx).tangent(
+            {name: x for name, x in zip(Call._fields, tangents, strict=True) if x is not None}
+        )
 
 
 def _wanted(ctx: Any) -> list[str]:
@@ -242,8 +272,7 @@ def _derivatives(ctx: Any) -> Derivatives:
 def _through_operator(product: Product, call: Call) -> torch.Tensor:
     device = call.a.device
     scales = {name: as_tensor(getattr(call, name), device) for name in (*IN_SCALES, *OUT_SCALES)}
-    with jit_paused():
-        outline = outline_of(product, call)
+    outline = unseen_by_jit(lambda: outline_of(product, call))
     with torch.no_grad():
         flat = flatten(call.changed(scales).tensors())
     shape = call.shape and [
@@ -275,18 +304,18 @@ def _unflattened(
     beta: complex,
 ) -> tuple[Product, Call]:
     named = unflatten(Flat(from_text(forms), tensors, sizes or ()))
-    return from_text(text), Call(**named, shape=shape and tuple(shape), alpha=alpha, beta=beta)
+    return from_text(text), Call(
+        **named, shape=tuple(shape) if shape else None, alpha=alpha, beta=beta
+    )
 
 
-def _outputs(result: Tensorlike) -> list[torch.Tensor]:
+def _outputs(result: torch.Tensor) -> list[torch.Tensor]:
     return [buffer for buffer in buffers_of(result) if buffer is not None]
 
 
 def _real(*arguments: Any) -> list[torch.Tensor]:
-    product, call = _unflattened(*arguments)
     with torch.no_grad():
-        entry = cache.plans.get(cache.key_of(product, call))
-        return _outputs(entry.run(call) if entry else cache.launch(product, checked(product, call)))
+        return _outputs(_launch(*_unflattened(*arguments), is_checked=False))
 
 
 def _fake(*arguments: Any) -> list[torch.Tensor]:

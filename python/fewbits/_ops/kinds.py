@@ -1,24 +1,32 @@
-"""What a plan says of one operand: its type or scheme, its layout, and whether it is conjugated."""
+"""What a plan says of its operands and its sums: their types, layouts and conjugation."""
 
 from typing import NamedTuple
 
 import torch
 
+from .._formats.descriptions import has_text
 from .._formats.grammar import scheme as parse
 from .._formats.schemes import Scheme, SchemeLike
 from .._layout.layouts import packed
 from .._layout.values import TORCH_DTYPES, as_dtype
 from .._native import dtype, element, layout
-from .._quant.packing import packing_of
+from .._native.gemm_call import Sum
+from .._quant.packing import Buffers, packing_of
 from .._tensor import QuantizedTensor
-from .call import Held, Tensorlike
+from .call import Raw, ViewFormat
+from .constraints import Refusal, TypeRefusal
 from .operands import element_of
-from .problem import Axis, Element, Matrix, Operand, Shape
-from .refusal import Refusal, TypeRefusal
-from .text import has_text
+from .problem import Axis, Matrix, Operand, Problem, Shape
 
 _PLAIN_SCHEMES = {"f32": dtype.f32, "f16": dtype.f16, "bf16": dtype.bf16}
-_KEPT_AS = {dtype.tf32: torch.float32, dtype.ctf32: torch.complex64}
+_KEPT_AS = {torch.float32: dtype.tf32, torch.complex64: dtype.ctf32}
+_NO_MEMORY = Buffers(torch.empty(0, device="meta"), None, None)
+# The sums of each kind are at least as exact as those in these types.
+_SUM_TYPES = {
+    Sum.Float32: (dtype.f32,),
+    Sum.Float64: (dtype.f64, dtype.f32),
+    Sum.Integer: (dtype.s32, dtype.s64, dtype.f64, dtype.f32),
+}
 
 
 def type_of(given: SchemeLike, name: str) -> dtype | Scheme:
@@ -56,27 +64,29 @@ class Kind(NamedTuple):
         """Returns the plan's keyword for the type."""
         return "d" if self.field == "out" else self.field
 
-    def admit(self, function: str, x: Tensorlike, operand: Operand) -> Operand:
+    def admit(self, function: str, x: torch.Tensor, operand: Operand) -> Operand:
         """Refuses an operand that is not what the plan says, or returns it as the plan reads it."""
         found = operand.values.element
-        if not isinstance(x, QuantizedTensor) and x.dtype == _KEPT_AS.get(self.type):
-            found = element_of(self.type, self.keyword)
+        if not isinstance(x, QuantizedTensor | Raw) and _KEPT_AS.get(x.dtype) is self.type:
+            found = element_of(_KEPT_AS[x.dtype], self.keyword)
         elif not self._has_type(x, operand):
             cause = (
                 f"{function}: {self.keyword} is {operand.label}, but the plan is for {self.type}"
             )
             if isinstance(self.type, Scheme):
                 cause += f", which fewbits.quantize(..., '{self.type}') gives"
-            mended = operand.label if isinstance(x, QuantizedTensor) else x.dtype
+            plain = x.format.dtype if isinstance(x, Raw) else x.dtype
+            mended = operand.label if isinstance(x, QuantizedTensor) else plain
             raise TypeRefusal(cause, **{self.keyword: mended})
         self._check_layout(function, x, operand)
-        return _with_element(operand, found._replace(conjugate=self.conjugate and found.is_complex))
+        found = found._replace(conjugate=self.conjugate and found.is_complex)
+        return operand._replace(values=Matrix(found, operand.values.axes))
 
-    def stand_in(self, shape: Shape, default: layout) -> Tensorlike:
+    def stand_in(self, shape: Shape, default: layout) -> torch.Tensor:
         """Returns a packed matrix of that shape, which has no memory."""
         order = default if self.order is None else self.order
         if isinstance(self.type, dtype):
-            return Held.stand_in(self.type, packed(order, shape), shape)
+            return Raw.of(_NO_MEMORY, ViewFormat(self.type, packed(order, shape), shape))
         if order not in (layout.RowMajor, layout.ColumnMajor):
             raise Refusal(
                 f"Gemm: {self.keyword} is {self.type}, and only a fewbits.dtype can be "
@@ -88,7 +98,7 @@ class Kind(NamedTuple):
             return quantized_stand_in(self.type, shape[::-1], axes[::-1]).t()
         return quantized_stand_in(self.type, shape, axes)
 
-    def _has_type(self, x: Tensorlike, operand: Operand) -> bool:
+    def _has_type(self, x: torch.Tensor, operand: Operand) -> bool:
         name = operand.values.element.name
         if isinstance(self.type, dtype):
             return name == self.type.name and operand.scales is None
@@ -100,12 +110,12 @@ class Kind(NamedTuple):
         # B's scheme may be that of the weight whose transpose it is.
         return self.field == "b" and x.dim() > 1 and x.mT.scheme == self.type  # type: ignore[attr-defined]
 
-    def _check_layout(self, function: str, x: Tensorlike, operand: Operand) -> None:
+    def _check_layout(self, function: str, x: torch.Tensor, operand: Operand) -> None:
         if self.order is None or len(operand.shape) < 2 or 0 in operand.shape:
             return
         found: layout | None
-        if isinstance(x, Held):
-            found = x.layout.kind
+        if isinstance(x, Raw):
+            found = x.format.layout.kind
         else:
             values = operand.values
             dense = Axis(values.element.bits * (2 if values.element.is_complex else 1))
@@ -131,5 +141,24 @@ def quantized_stand_in(scheme: Scheme, shape: Shape, order: Shape) -> QuantizedT
     return QuantizedTensor(packing, packing.allocate(torch.device("meta")), torch.float32)
 
 
-def _with_element(operand: Operand, found: Element) -> Operand:
-    return operand._replace(values=Matrix(found, operand.values.axes))
+def sum_type_of(given: object, function: str) -> dtype:
+    """An accumulator that is given as a dtype asks for sums at least as exact as that type's."""
+    found = next(
+        (ours for ours, theirs in TORCH_DTYPES.items() if theirs is given),
+        getattr(given, "dtype", given),
+    )
+    if not isinstance(found, dtype) or element.part_of(found) not in _SUM_TYPES[Sum.Integer]:
+        raise ValueError(
+            f"{function}: accumulator is {given}, and no kernel sums in that: pass dtype.f32, "
+            "dtype.f64, dtype.s32 or dtype.s64, or simulate a narrower sum with an Accumulator"
+        )
+    return found
+
+
+def require_sum_type(wanted: dtype | None, problem: Problem, function: str) -> None:
+    met = _SUM_TYPES[problem.sum]
+    if wanted is not None and element.part_of(wanted) not in met:
+        raise Refusal(
+            f"{function}: accumulator is {wanted}, but these operands are summed in {met[0].name}",
+            accumulator=met[0],
+        )

@@ -10,7 +10,6 @@ from .product import Product
 def on_rows(multiply: Multiply, product: Product, call: Call) -> torch.Tensor:
     """Multiplies the rows of all of A's parts at once, and gives the result A's structure."""
     a = call.a
-    assert isinstance(a, torch.Tensor)
     has_extras = product.out_scheme or any(x is not None for x in (call.c, call.offsets, call.out))
     if product.kinds or has_extras or a.dim() < 3 or getattr(call.b, "ndim", 0) != 2:
         raise TypeError(
@@ -20,11 +19,8 @@ def on_rows(multiply: Multiply, product: Product, call: Call) -> torch.Tensor:
     if a.layout == torch.jagged:
         values = multiply(product, call._replace(a=a.values()))
         return torch.nested.nested_tensor_from_jagged(
-            values,
-            a.offsets(),
-            a.lengths(),
-            a._ragged_idx,  # type: ignore[attr-defined]
-        )
+            values, a.offsets(), a.lengths(), a._ragged_idx
+        )  # type: ignore[attr-defined]
     parts = a.unbind()
     rows = multiply(product, call._replace(a=torch.cat([part.flatten(0, -2) for part in parts])))
     results = rows.split([part.shape[:-1].numel() for part in parts])

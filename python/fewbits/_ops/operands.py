@@ -15,7 +15,7 @@ from .._native.gemm_call import Storage
 from .._quant.codecs import codec_of, native_codec
 from .._quant.packing import Packing
 from .._tensor import QuantizedTensor
-from .call import Held, Tensorlike, buffers_of
+from .call import Raw, buffers_of
 from .problem import CONSTANT, Axis, Element, Matrix, Operand, Shape
 
 _FLOAT_STORAGES = {
@@ -38,12 +38,12 @@ class Operands(NamedTuple):
     d: Operand
 
 
-def describe(x: Tensorlike, name: str) -> Operand:
+def describe(x: torch.Tensor, name: str) -> Operand:
     """`name` is what messages call it, with the function's name in front."""
     if isinstance(x, QuantizedTensor):
         operand = describe_packing(x._packing)
-    elif isinstance(x, Held):
-        operand = describe_layout(x.dtype, x.layout, x.shape, name)
+    elif isinstance(x, Raw):
+        operand = describe_layout(*x.format, name)
     else:
         operand = describe_strided(element_of(x.dtype, name), x.shape, x.stride())
     addresses = [each.data_ptr() for each in buffers_of(x) if each is not None]

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from .._formats.elements import Format
 from .._native.gemm_call import Activation, Storage, Sum
 from .._native.quant import Codec
+from .._quant.accumulator import RunningSum
+from .._quant.packing import Shape
 
 BATCH_AXES = 3
 # Kernels count in 32 bits, and a tile may reach past the end.
 LARGEST_EXTENT = 2**31 - 2**12
-
-Shape = tuple[int, ...]
 
 
 class Element(NamedTuple):
@@ -105,16 +105,6 @@ class Operand(NamedTuple):
         added = len(shape) - len(self.shape)
         own = [i if size == shape[added + i] else None for i, size in enumerate(self.shape)]
         return self.with_axes([None] * added + own, shape)
-
-
-class RunningSum(NamedTuple):
-    """This is what kernels know of a simulated accumulator."""
-
-    codec: Codec
-    chunk: int
-    digits: int
-    needs_double: bool
-    is_stochastic: bool
 
 
 class GatherAxis(NamedTuple):

@@ -6,26 +6,41 @@ import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 
+from .._formats.descriptions import to_text
 from .._formats.grammar import scheme as parse
+from .._layout.scalars import float32
 from .._native import dtype, layout
 from .._native.gemm_call import Activation
+from .._quant.accumulator import Accumulator, as_text, running_sum, seed_of
+from .._quant.given import NumbersLike
 from .._quant.packing import Packing
-from .._runtime.arguments import choice, flag, float_dtype
-from .accumulator import running_sum
-from .call import Call, Tensorlike
+from .._runtime.arguments import DTypeLike, choice, flag, float_dtype
+from .call import Call
 from .constraints import Constraints
 from .kernel import Kernel
 from .kinds import Kind
 from .operands import Operands
 from .problem import Operand, Problem, Shape
 from .quantizing import Quantization
-from .text import to_text
 
 # It takes the call, and the tensor that the kernel writes.
-Runner = Callable[[Call, Tensorlike], None]
+Runner = Callable[[Call, torch.Tensor], None]
+# Every kernel sums at least as exactly as these accumulators ask.
+_FLOAT32 = (torch.float32, dtype.f32, float32)
 AnyProduct = TypeVar("AnyProduct", bound="Product")
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
 
 
 class Copy(NamedTuple):
@@ -57,7 +72,7 @@ class Implementation(abc.ABC):
     @abc.abstractmethod
     def runner(self, input: Quantization | None, result: Quantization | None) -> Runner: ...
 
-    def tune(self, call: Call, d: Tensorlike) -> None:  # noqa: B027
+    def tune(self, call: Call, d: torch.Tensor) -> None:  # noqa: B027
         """Times the likeliest configurations, if there is more than one, and keeps the winner."""
 
 
@@ -98,8 +113,7 @@ class Product(abc.ABC):
     def __post_init__(self) -> None:
         fields, function = vars(self), self.function
         if self.activation is not None:
-            known = [each.name for each in Activation if each is not Activation.none]
-            fields["activation"] = choice(self.activation, f"{function}: activation", known)
+            fields["activation"] = choice(self.activation, f"{function}: activation", ACTIVATIONS)
         if self.out_dtype is not None and not self.kinds:
             fields["out_dtype"] = float_dtype(self.out_dtype, f"{function}: out_dtype")
         for name in ("in_scheme", "out_scheme"):
@@ -117,12 +131,16 @@ class Product(abc.ABC):
         try:
             return _configured(self, **fields)
         except TypeError:
-            hashable = {name: tuple(x) if type(x) is list else x for name, x in fields.items()}
-        try:
-            return _configured(self, **hashable)
-        except TypeError:
-            # Either a field has no hash even so, or this raises again.
-            return _configured.__wrapped__(self, **fields)
+            # A field has no hash, or else this raises again.
+            frozen = {
+                name: tuple(x) if isinstance(x, list | np.ndarray) else x
+                for name, x in fields.items()
+            }
+            return (
+                _configured
+                if all(isinstance(x, Hashable) for x in frozen.values())
+                else _configured.__wrapped__
+            )(self, **frozen)
 
     def bare(self: AnyProduct, out_dtype: torch.dtype, **fields: object) -> AnyProduct:
         """Returns the product of plain sums, as derivatives need it. No rounding has a slope."""
@@ -134,8 +152,9 @@ class Product(abc.ABC):
 
     @property
     def constraints(self) -> Constraints:
-        exactness = {"fast_accum": self.fast_accum, "batch_invariant": self.batch_invariant}
-        return self.choices._replace(**exactness)  # type: ignore[arg-type]
+        return self.choices._replace(
+            fast_accum=self.fast_accum, batch_invariant=self.batch_invariant
+        )
 
     def name_of(self, field: str) -> str:
         """Returns what the caller calls a field of Call."""
@@ -203,6 +222,45 @@ class Request(NamedTuple):
     product: Product
     call: Call
     fields: Mapping[str, object]
+
+
+def request_of(
+    product: Product,
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    residual: torch.Tensor | None = None,
+    in_scale: NumbersLike = None,
+    in_zero_point: NumbersLike = None,
+    in_global_scale: NumbersLike = None,
+    out_scale: NumbersLike = None,
+    out_zero_point: NumbersLike = None,
+    out_global_scale: NumbersLike = None,
+    accumulator: Accumulator | DTypeLike | None = None,
+    **fields: object,
+) -> Request:
+    """Reads the keywords that the functions share. `fields` are those of the product too."""
+    seed = None
+    if accumulator is not None and (
+        isinstance(accumulator, Accumulator) or accumulator not in _FLOAT32
+    ):
+        fields["accumulator"] = as_text(accumulator, product.function)
+        seed = seed_of(accumulator, input)
+    call = Call(
+        input,
+        weight,
+        residual,
+        bias,
+        seed=seed,
+        in_scale=in_scale,
+        in_zero_point=in_zero_point,
+        in_global_scale=in_global_scale,
+        out_scale=out_scale,
+        out_zero_point=out_zero_point,
+        out_global_scale=out_global_scale,
+    )
+    return Request(product, call, fields)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)

@@ -10,13 +10,14 @@ from .._formats.grammar import scheme as parse
 from .._native import gemm_call, quant
 from .._quant import eager
 from .._quant.codecs import RANDOM_BITS
-from .._quant.given import Numbers, for_kernels, implied_scheme
+from .._quant.given import for_kernels, implied_scheme
 from .._quant.options import checked_recipe
 from .._quant.packing import Buffers, Packing
 from .._quant.recipe import Given, Recipe
 from .._tensor import QuantizedTensor
 from .call import Call
 
+_SCALES = ("scale", "zero_point", "global_scale")
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
@@ -42,7 +43,7 @@ class Quantization:
         recipe = checked_recipe(
             function, implied, None, overflow, RANDOM_BITS, given.scale is not None
         )
-        present = Given(*(None if each is None else 0 for each in scales))
+        present = Given._make([*(None if each is None else 0 for each in scales), 0, 0])
         packing = eager.packing_for(x, recipe, given)
         return Quantization(function, prefix, recipe, packing, x.dtype, present)
 
@@ -81,8 +82,7 @@ class Quantization:
 
     def with_scales_laid_out(self, call: Call) -> Call:
         given = self.laid_out(call)
-        names = ("scale", "zero_point", "global_scale")
-        return call.changed({self.prefix + name: getattr(given, name) for name in names})
+        return call.changed({self.prefix + name: getattr(given, name) for name in _SCALES})
 
     def quantize(self, x: torch.Tensor, call: Call, dtype: torch.dtype) -> QuantizedTensor:
         """Returns the codes of x, as a tensor that stands for values of `dtype`."""
@@ -105,7 +105,4 @@ class Quantization:
 
 
 def _given(call: Call, prefix: str) -> Given:
-    scales: list[Numbers] = [
-        getattr(call, prefix + name) for name in ("scale", "zero_point", "global_scale")
-    ]
-    return Given(*scales)
+    return Given(**{name: getattr(call, prefix + name) for name in _SCALES})

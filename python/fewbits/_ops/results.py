@@ -1,7 +1,7 @@
 """Works out what a product returns, allocates it, and hands it to a caller's `out`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,10 +10,11 @@ from .._layout.layouts import packed
 from .._layout.refs import zeroed_view
 from .._layout.values import TORCH_DTYPES
 from .._native import dtype, layout
-from .._quant.packing import Buffers, Packing, strides_of
+from .._quant.packing import Buffers, strides_of
 from .._runtime.arguments import FLOAT_DTYPES
+from .._runtime.dispatch import is_compiling
 from .._tensor import QuantizedTensor
-from .call import OUT_SCALES, Call, Held, Tensorlike
+from .call import OUT_SCALES, Call, Raw, ViewFormat
 from .operands import describe_layout, describe_packing, describe_strided, element_of
 from .problem import Operand, Shape, require_broadcast
 from .product import Product
@@ -21,92 +22,93 @@ from .quantizing import Quantization
 
 
 class Outline(NamedTuple):
-    """Describes a new tensor, quantized tensor or tensor view."""
+    """Describes a new result. It is quantized or a tensor view if it has one of the last fields."""
 
     shape: Shape
     order: Shape
-    dtype: torch.dtype | dtype  # Only a view has one of fewbits' own.
+    dtype: torch.dtype
     device: torch.device
-    view_layout: layout | None = None
     quantization: Quantization | None = None
+    view: ViewFormat | None = None
 
     def in_order(self, order: Shape) -> "Outline":
-        quantization = self.quantization and self.quantization.in_order(order)
-        return self._replace(order=order, quantization=quantization)
+        return self._replace(
+            order=order, quantization=self.quantization and self.quantization.in_order(order)
+        )
 
     def describe(self) -> Operand:
         if self.quantization:
             return describe_packing(self.quantization.packing)
-        if isinstance(self.dtype, dtype):
-            return describe_layout(self.dtype, packed(self.view_layout, self.shape), self.shape, "")
-        strides = strides_of(self.shape, self.order)
-        return describe_strided(element_of(self.dtype, "the result"), self.shape, strides)
+        if self.view:
+            return describe_layout(*self.view, "the result")
+        return describe_strided(
+            element_of(self.dtype, "the result"), self.shape, strides_of(self.shape, self.order)
+        )
 
-    def allocator(self, is_cleared: bool = False) -> Callable[[], Tensorlike]:
-        if isinstance(self.dtype, dtype):
-            return lambda: Held(zeroed_view(self.dtype, self.view_layout, self.shape, self.device))
-        if self.quantization:
-            return _quantized_allocator(
-                self.quantization.packing, self.dtype, self.device, is_cleared
+    def allocator(self, is_cleared: bool = False) -> Callable[[], torch.Tensor]:
+        if view := self.view:
+            return lambda: Raw.of_view(
+                zeroed_view(view.dtype, view.layout.kind, view.shape, self.device)
             )
-        allocate = _allocator(self.shape, self.order, self.dtype, self.device)
-        return (lambda: allocate().zero_()) if is_cleared else allocate
+        if not self.quantization:
+            return self._maker(self.shape, self.order, self.dtype, is_cleared)
+        packing = self.quantization.packing
+        codes, *others = packing.buffer_types
+        # A kernel leaves the bits that pad a row as they are.
+        is_cleared = is_cleared or packing.scheme.element.bits % 8 != 0
+        makers = [
+            kind
+            and self._maker(kind[0], range(len(kind[0])), kind[1], is_cleared and kind is codes)
+            for kind in (codes, *others)
+        ]
+        return lambda: QuantizedTensor(
+            packing, Buffers._make([make and make() for make in makers]), self.dtype
+        )
+
+    def _maker(
+        self, shape: Shape, order: Sequence[int], kind: torch.dtype, is_cleared: bool
+    ) -> Callable[[], torch.Tensor]:
+        # Of the ways to allocate, this one takes the least time to parse its arguments.
+        make = functools.partial(
+            torch.empty_strided, shape, strides_of(shape, order), dtype=kind, device=self.device
+        )
+        return (lambda: make().zero_()) if is_cleared else make
 
 
-def _allocator(
-    shape: Shape, order: Shape | None, kind: torch.dtype, device: torch.device
-) -> Callable[[], torch.Tensor]:
-    # Of the ways to allocate, this one takes the least time to parse its arguments.
-    strides = strides_of(shape, range(len(shape)) if order is None else order)
-    return functools.partial(torch.empty_strided, shape, strides, dtype=kind, device=device)
-
-
-def _quantized_allocator(
-    packing: Packing, kind: torch.dtype, device: torch.device, is_cleared: bool
-) -> Callable[[], QuantizedTensor]:
-    makers = [each and _allocator(each[0], None, each[1], device) for each in packing.buffer_types]
-    # A kernel leaves the bits that pad a row as they are.
-    is_cleared = is_cleared or packing.scheme.element.bits % 8 != 0
-
-    def allocate() -> QuantizedTensor:
-        buffers = Buffers._make([make and make() for make in makers])
-        if is_cleared:
-            buffers.codes.zero_()
-        return QuantizedTensor(packing, buffers, kind)
-
-    return allocate
-
-
-def default_dtype(a: Tensorlike) -> torch.dtype:
-    return a.dtype if a.dtype in FLOAT_DTYPES else torch.float32  # type: ignore[return-value]
+def result_dtype(product: Product, a: torch.Tensor) -> torch.dtype:
+    """Returns the type that the result stands for. That of a tensor view is float32."""
+    if isinstance(product.out_dtype, dtype):
+        return TORCH_DTYPES.get(product.out_dtype, torch.float32)
+    return product.out_dtype or (a.dtype if a.dtype in FLOAT_DTYPES else torch.float32)
 
 
 def outline_of(product: Product, call: Call) -> Outline:
     """Checks the shapes of a call, and describes its result. Sizes may be symbolic."""
-    function, shape, device = product.function, product.result_shape(call), call.a.device
+    function, shape, kind = product.function, product.result_shape(call), product.out_dtype
     if call.c is not None:
         require_broadcast(function, product.name_of("c"), tuple(call.c.shape), shape)
-    order, kind = product.result_order(call, len(shape)), product.out_dtype or default_dtype(call.a)
+    order = product.result_order(call, len(shape))
+    outline = Outline(shape, order, result_dtype(product, call.a), call.a.device)
     if product.out_scheme is not None:
         floats = torch.empty_strided(
             shape, strides_of(shape, order), dtype=torch.float32, device="meta"
         )
         found = Quantization.of(floats, product.out_scheme, None, function, "out_", call)
-        outline = Outline(shape, order, kind, device, quantization=found)
+        outline = outline._replace(quantization=found)
         return outline.in_order(order) if is_encoded(product, outline.in_order(order)) else outline
     if any(getattr(call, name) is not None for name in OUT_SCALES):
-        needed = "a scheme as d" if product.kinds else "an out_scheme"
         raise ValueError(
-            f"{function}: out_scale, out_zero_point and out_global_scale need {needed}"
+            f"{function}: out_scale, out_zero_point and out_global_scale need "
+            f"{'a scheme as d' if product.kinds else 'an out_scheme'}"
         )
     if not gives_view(product):
-        return Outline(shape, order, TORCH_DTYPES.get(kind, kind), device)
+        return outline
     if len(shape) != 2 or not isinstance(kind, dtype):
         raise ValueError(
             f"{function}: a result of {kind} in {product.out_layout.name} is a tensor view, which "
             f"holds one matrix of a fewbits.dtype, but its shape is {shape}"
         )
-    return Outline(shape, order, kind, device, product.out_layout)
+    return outline._replace(view=ViewFormat(kind, packed(product.out_layout, shape), shape))
 
 
 def gives_view(product: Product) -> bool:
@@ -121,26 +123,29 @@ def is_encoded(product: Product, outline: Outline) -> bool:
     return bool(found and not found.reads_values and product.can_encode(found.packing))
 
 
-def check_out(function: str, out: Tensorlike, shape: Shape, wanted: str | torch.dtype) -> None:
-    """Refuses an `out` that cannot take the result, whose type is a scheme's text or a dtype."""
+def _scheme_of(x: torch.Tensor) -> str | None:
+    return str(x.scheme) if isinstance(x, QuantizedTensor) else None
+
+
+def check_out(function: str, out: torch.Tensor, shape: Sequence[int], scheme: str | None) -> None:
+    """Refuses an `out` that cannot take a result of that shape and scheme."""
     if tuple(out.shape) != tuple(shape):
         raise ValueError(
             f"{function}: out has shape {tuple(out.shape)}, but the result has {tuple(shape)}"
         )
-    if type_of(out) != wanted:
-        raise TypeError(f"{function}: out is {type_of(out)}, but the result is {wanted}")
-
-
-def type_of(x: Tensorlike) -> str | torch.dtype | dtype:
-    return x.scheme._text if isinstance(x, QuantizedTensor) else x.dtype
+    if isinstance(out, QuantizedTensor) and scheme is not None and scheme != _scheme_of(out):
+        raise TypeError(f"{function}: out is {out.scheme}, but the result is {scheme}")
 
 
 def deliver(function: str, result: torch.Tensor, call: Call) -> torch.Tensor:
     """Copies a result to the call's `out`, in a way that autograd and tracers can follow."""
-    out = call.out
-    assert isinstance(out, torch.Tensor)
-    check_out(function, out, result.shape, type_of(result))
-    if call.offsets is not None and not isinstance(result, QuantizedTensor):
+    out, is_quantized = call.out, isinstance(result, QuantizedTensor)
+    assert out is not None
+    # Dynamo cannot read the scheme of a tensor that its graph made. The copy then hands it on.
+    check_out(function, out, result.shape, None if is_compiling() else _scheme_of(result))
+    if not isinstance(out, (QuantizedTensor, Raw)) and (is_quantized or out.dtype != result.dtype):
+        raise TypeError(f"{function}: out is {out.dtype}, but the result is {_scheme_of(result) or result.dtype}")
+    if call.offsets is not None and not is_quantized:
         rows = torch.arange(result.shape[0], device=result.device)
         result = torch.where(rows[:, None] < call.offsets[-1], result, out)
     return out.copy_(result)

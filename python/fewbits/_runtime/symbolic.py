@@ -1,7 +1,6 @@
 """Helps torch's tracers record our functions."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -33,12 +32,12 @@ def is_followed(tensor: torch.Tensor) -> bool:
     return mode is not None and has_proxy_slot(tensor, mode.tracer)
 
 
-@contextlib.contextmanager
-def jit_paused() -> Iterator[None]:
+def unseen_by_jit(function: Callable[[], _Result]) -> _Result:
     """Hides a piece of work from torch.jit.trace, under which sizes would be tensors."""
-    state = torch._C._get_tracing_state()
+    if (state := torch._C._get_tracing_state()) is None:
+        return function()
     torch._C._set_tracing_state(None)
     try:
-        yield
+        return function()
     finally:
         torch._C._set_tracing_state(state)

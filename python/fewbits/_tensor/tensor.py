@@ -17,7 +17,12 @@ from .._quant.exactness import check_cast
 from .._quant.given import is_float
 from .._quant.packing import Buffers, Packing, inverse, packing_of, permuted
 from .._runtime.arguments import DTypeLike, check_out, float_dtype
-from .._runtime.dispatch import define_composite, needs_dispatcher, records_whole_calls
+from .._runtime.dispatch import (
+    define_composite,
+    is_compiling,
+    needs_dispatcher,
+    records_whole_calls,
+)
 from .._runtime.dynamo import whole_or_eager
 from .._runtime.symbolic import is_followed
 from .contents import Contents
@@ -143,10 +148,10 @@ class QuantizedTensor(torch.Tensor):
     @whole_or_eager
     def scale(self) -> torch.Tensor | None:
         """A view of the blocks' scales, in their own dtype. Each axis counts its blocks."""
-        if self._scales is None:
-            return None
         if is_followed(self):
             return _scale(self)
+        if self._packing.scheme.block is None:
+            return None
         return self._held("scale", self._guarded(scale_of(self)))
 
     @property
@@ -156,10 +161,10 @@ class QuantizedTensor(torch.Tensor):
 
         Integers of under 8 bits are unpacked, and the result is then read-only.
         """
-        if self._zero_points is None:
-            return None
         if is_followed(self):
             return _zero_point(self)
+        if not self._packing.scheme.zero_point:
+            return None
         is_view = self._packing.float_zero_points or self.scheme.element.bits == 8
         return self._held("zero_point", self._guarded(zero_point_of(self), is_view))
 
@@ -167,10 +172,10 @@ class QuantizedTensor(torch.Tensor):
     @whole_or_eager
     def global_scale(self) -> torch.Tensor | None:
         """A view of the float32 scale above the others, with no axes."""
-        if self._scales is None or not self._packing.scheme.global_scale:
-            return None
         if is_followed(self):
             return _global_scale(self)
+        if not self._packing.scheme.global_scale:
+            return None
         return self._held("global_scale", self._guarded(global_scale_of(self)))
 
     def codes(self) -> torch.Tensor:
@@ -249,6 +254,8 @@ class QuantizedTensor(torch.Tensor):
             if isinstance(x, QuantizedTensor) and x._lacks_its_policy:
                 # Dynamo takes this for a graph break, and makes the call on the real weight.
                 raise DataDependentOutputException(func)
+        if not is_compiling() and records_whole_calls() and _makes_a_tensor(func):
+            args = tree_map_only(QuantizedTensor, followed, args)
         if func in FUNCTIONS:
             return FUNCTIONS[func](*args, **(kwargs or {}))
         with torch._C.DisableTorchFunctionSubclass():
@@ -273,6 +280,12 @@ def check_writable(q: QuantizedTensor, function: str) -> None:
             "would not reach that one: write to the whole, or to a .clone()"
         )
     q._contents.mark_written()
+
+
+def _makes_a_tensor(func: Callable[..., object]) -> bool:
+    """Of the attributes, which torch asks for through functions too, only the transposes do."""
+    is_attribute = getattr(func, "__name__", "") in ("__get__", "__set__")
+    return not is_attribute or func in (torch.Tensor.T.__get__, torch.Tensor.mT.__get__)  # type: ignore[attr-defined]
 
 
 def tensors_among(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
@@ -367,7 +380,7 @@ def values_of(
     return eager.dequantize(packing, q._buffers, dtype, out)
 
 
-def differentiable_values(q: QuantizedTensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+def differentiable_values(q: QuantizedTensor, dtype: DTypeLike | None = None) -> torch.Tensor:
     return straight_through(q, lambda: values_of(q, dtype))
 
 
@@ -398,9 +411,9 @@ _assemble = define_composite(
     "int[] order, ScalarType dtype) -> Tensor",
     _assembled,
 )
-_scale = define_composite("_scale(Tensor(a) q) -> Tensor(a)", scale_of)
-_zero_point = define_composite("_zero_point(Tensor(a) q) -> Tensor(a)", zero_point_of)
-_global_scale = define_composite("_global_scale_of(Tensor(a) q) -> Tensor(a)", global_scale_of)
+_scale = define_composite("_scale(Tensor(a) q) -> Tensor(a)?", lambda q: None if q._scales is None else scale_of(q))
+_zero_point = define_composite("_zero_point(Tensor(a) q) -> Tensor(a)?", lambda q: None if q._zero_points is None else zero_point_of(q))
+_global_scale = define_composite("_global_scale_of(Tensor(a) q) -> Tensor(a)?", lambda q: global_scale_of(q) if q.scheme.global_scale else None)
 _codes = define_composite("_codes(Tensor(a) q) -> Tensor(a)", codes_of)
 _dequantize = define_composite(
     "dequantize(Tensor q, ScalarType? dtype=None) -> Tensor", differentiable_values

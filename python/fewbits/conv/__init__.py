@@ -1,7 +1,14 @@
 """Convolutions, configured as in CUTLASS."""
 
-from . import host
-from ._implicit_gemm import (
+from .._layout.conv_problems import (
+    Conv2dProblemSize,
+    IteratorAlgorithm,
+    Mode,
+    Operator,
+    SplitKMode,
+    StrideSupport,
+)
+from .._layout.implicit_gemm import (
     implicit_gemm_problem_size,
     implicit_gemm_tensor_a_extent,
     implicit_gemm_tensor_a_size,
@@ -10,15 +17,8 @@ from ._implicit_gemm import (
     implicit_gemm_tensor_c_extent,
     implicit_gemm_tensor_c_size,
 )
+from . import host
 from ._plan import Conv
-from ._problem import (
-    Conv2dProblemSize,
-    IteratorAlgorithm,
-    Mode,
-    Operator,
-    SplitKMode,
-    StrideSupport,
-)
 
 __all__ = [
     "Conv",

@@ -9,18 +9,18 @@ import torch
 
 from .._native.gemm_call import Storage, Sum
 from .._ops.call import Call
+from .._ops.constraints import Refusal
 from .._ops.operands import Operands, describe
 from .._ops.problem import LARGEST_EXTENT, Axis, Matrix, Operand, Problem, Shape
 from .._ops.product import Copy, Lowering, Product
-from .._ops.refusal import Refusal
-from .._ops.reordering import can_lie, in_order
 from .._tensor import QuantizedTensor
+from .._tensor import widening as _widening
+from .._tensor.reordering import can_lie, in_order
 from ..gemm import _devices
-from . import _widening
 from ._geometry import Task, channels_last
 from ._lowering import as_matrices, forms_of, gather_axes, gather_of, is_pointwise, ungathered
 
-Step = Callable[[torch.Tensor], torch.Tensor]
+Step = Callable[..., torch.Tensor]
 _PLAIN_FLOATS = (Storage.Float32, Storage.Bfloat16, Storage.Float16, Storage.Float64)
 
 
@@ -195,7 +195,7 @@ class Analyst:
                 role, widen, f"{name} is converted to {element}, since {reason}"
             ):
                 yield staged
-        if not is_whole and _widening.fits_bfloat16(x):
+        if not is_whole and isinstance(x, QuantizedTensor) and _widening.fits_bfloat16(x):
             note = f"{name} is converted to bfloat16, since {reason}"
             if staged := self._copied(role, _widening.as_bfloat16, note):
                 matrices = staged.matrices._replace(widened_from=x.scheme.element)

@@ -4,14 +4,14 @@ import dataclasses
 
 import torch
 
+from .._formats.descriptions import has_text
 from .._native.conv import StrideSupport
 from .._ops.call import Call
+from .._ops.constraints import Refusal
 from .._ops.front_end import multiply
 from .._ops.operands import Operands
 from .._ops.problem import Operand, Shape
 from .._ops.product import Like, Lowering, Product
-from .._ops.refusal import Refusal
-from .._ops.text import has_text
 from .._quant.packing import Packing
 from .._runtime.arguments import choice, integer
 from ..gemm import _devices

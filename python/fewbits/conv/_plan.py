@@ -7,26 +7,26 @@ from typing import Any
 import torch
 
 from .._formats.schemes import Scheme, SchemeLike
+from .._layout import view_tensors as _views
+from .._layout.conv_problems import Conv2dProblemSize
 from .._layout.dgrad_swizzles import _StridedDgrad
+from .._layout.implicit_gemm import shapes_of_problem
 from .._layout.refs import TensorView
 from .._layout.values import TORCH_DTYPES
 from .._native import dtype, element
 from .._native.conv import IteratorAlgorithm, Mode, Operator, SplitKMode, StrideSupport
-from .._ops.accumulator import seed_of
 from .._ops.call import Call
+from .._ops.constraints import TypeRefusal
 from .._ops.front_end import multiply
 from .._ops.kinds import Kind, quantized_stand_in
 from .._ops.problem import Shape
 from .._ops.product import Request
-from .._ops.refusal import TypeRefusal
+from .._quant.accumulator import seed_of
 from .._quant.given import NumbersLike
 from .._quant.packing import strides_of
 from ..gemm._plan_base import Plan
-from . import _views
 from ._convolution import Convolution
 from ._geometry import Sizes, channels_last, sizes_of
-from ._implicit_gemm import shapes_of_problem
-from ._problem import Conv2dProblemSize
 
 _USUAL_PROBLEM = Conv2dProblemSize((128, 14, 14, 256), (256, 3, 3, 256), (1, 1))
 _ENUMS = {
@@ -65,7 +65,7 @@ class Conv(Plan):
     split_k_mode: SplitKMode | None = None
 
     def __post_init__(self) -> None:
-        product, fields = self._settle("Conv", _ENUMS), vars(self)  # type: ignore[arg-type]
+        product, fields = self._settle("Conv", _ENUMS), vars(self)
         kinds = []
         for field, name in (("a", "a"), ("b", "b"), ("out", "d")):
             kind = fields[name]

@@ -1,17 +1,44 @@
 """Runs a problem on the CPU's kernels. cpp/gemm/cpu/choice.cpp picks one at each call."""
 
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 
 from .._native import OpClass, gemm_call
 from .._native.gemm_call import CpuPolicy
-from .._ops.call import OPERANDS, Call, Field, Raw, Tensorlike, buffers_of
+from .._ops.call import OPERANDS, Call, Raw, buffers_of
 from .._ops.kernel import Kernel
 from .._ops.problem import Problem
 from .._ops.product import Implementation, Product, Runner
 from .._ops.quantizing import Quantization
 from .._quant.packing import Buffers
-from ._offsets import checked_ends
-from ._program import Program
+from ._gpu.family import Launch, Staging
+
+
+class Program(NamedTuple):
+    """Describes everything that one native call runs. cpp/bindings/gemm_call.cpp reads it."""
+
+    problem: Problem
+    input: Quantization | None = None  # This quantizes A first.
+    result: Quantization | None = None  # This stores D's given scales first.
+    policy: CpuPolicy = CpuPolicy.Fastest
+    # The remaining fields are for a GPU.
+    cuda_index: int = -1
+    stagings: Sequence[Staging] = ()
+    launches: Sequence[Launch] = ()
+    workspace_bytes: int = 0
+
+
+def checked_ends(offsets: torch.Tensor | None, rows: int, function: str) -> list[int]:
+    """Reading a GPU's offsets would wait for it, so check_offsets.cuh checks those there."""
+    ends = [] if offsets is None else offsets.tolist()
+    if any(earlier > later for earlier, later in itertools.pairwise([0, *ends, rows])):
+        raise ValueError(
+            f"{function}: offsets is {ends!r:.200}, but must rise from 0 to at most {rows}"
+        )
+    return ends
 
 
 class OnCpu(Implementation):
@@ -33,7 +60,7 @@ class OnCpu(Implementation):
     def runner(self, input: Quantization | None, result: Quantization | None) -> Runner:
         run = gemm_call.Launcher(Program(self.problem, input, result, self.policy)).run
 
-        def check_and_run(call: Call, d: Tensorlike) -> None:
+        def check_and_run(call: Call, d: torch.Tensor) -> None:
             checked_ends(call.offsets, self.problem.m, self.function)
             run(call, d)
 
@@ -54,22 +81,26 @@ class ByWayOfCopies(Implementation):
     def runner(self, input: Quantization | None, result: Quantization | None) -> Runner:
         run = self.on_cpu.runner(None, None)
 
-        def copy_and_run(call: Call, d: Tensorlike) -> None:
-            copies: dict[str, Field] = {
-                name: _copied(x) if name in OPERANDS else x.to("cpu", copy=True)
-                for name, x in call.tensors()
-                if name in (*OPERANDS, "offsets", "seed")
-            }
+        def copy_and_run(call: Call, d: torch.Tensor) -> None:
             written = _copied(d)
-            run(call.changed(copies), written)
+            run(
+                call.changed(
+                    {
+                        name: _copied(x) if name in OPERANDS else x.cpu().clone()
+                        for name, x in call.tensors()
+                        if name != "out"
+                    }
+                ),
+                written,
+            )
             _span(buffers_of(d).codes).copy_(buffers_of(written).codes)
 
         return copy_and_run
 
 
-def _copied(x: Tensorlike) -> Raw:
+def _copied(x: torch.Tensor) -> Raw:
     spans = (None if each is None else _span(each).to("cpu", copy=True) for each in buffers_of(x))
-    return Raw(Buffers._make(spans))
+    return Raw.of(Buffers._make(spans))
 
 
 def _span(tensor: torch.Tensor) -> torch.Tensor:

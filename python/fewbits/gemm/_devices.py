@@ -3,10 +3,9 @@
 import torch
 
 from .._ops.call import Call, buffers_of
-from .._ops.constraints import Constraints
+from .._ops.constraints import Constraints, Refusal
 from .._ops.problem import Problem
 from .._ops.product import Implementation, Product
-from .._ops.refusal import Refusal
 from .._quant.memory import is_aligned
 from . import _portable
 from ._cpu import ByWayOfCopies, OnCpu

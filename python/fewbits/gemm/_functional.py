@@ -5,9 +5,9 @@ import functools
 import torch
 
 from .._formats.schemes import SchemeLike
-from .._ops.accumulator import Accumulator
 from .._ops.front_end import multiply
-from .._ops.keywords import request_of
+from .._ops.product import request_of
+from .._quant.accumulator import Accumulator
 from .._quant.given import NumbersLike
 from .._runtime.arguments import DTypeLike
 from ._matmul import LINEAR, MATMUL

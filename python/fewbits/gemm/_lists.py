@@ -1,24 +1,26 @@
 """Array mode: a list of products, each of which reads its operands as they were before the call."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
-from .._ops.call import Call, Held, Tensorlike, buffers_of
+from .._ops.call import Call, Raw, buffers_of
+from .._ops.planning import spare_copy
 from .._runtime.dispatch import is_intercepted
 
 
-def entries(arguments: Mapping[str, object]) -> list[dict[str, object]]:
+def entries(arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Returns the arguments of each product. One that is no list serves them all."""
     if not isinstance(arguments["a"], (list, tuple)):
         raise TypeError("Gemm: in Mode.Array, a must be a list of matrices")
-    found: list[dict[str, object]] = [{} for _ in arguments["a"]]
+    found: list[dict[str, Any]] = [{} for _ in arguments["a"]]
     for name, value in arguments.items():
         is_list = isinstance(value, (list, tuple))
-        if len(value) != len(found) if is_list else name == "out" and value is not None:  # type: ignore[arg-type]
+        if len(value) != len(found) if is_list else name == "out" and value is not None:
             raise ValueError(f"Gemm: a is a list of {len(found)}, so {name} must be one too")
         for index, entry in enumerate(found):
-            entry[name] = value[index] if is_list else value  # type: ignore[index]
+            entry[name] = value[index] if is_list else value
     return found
 
 
@@ -32,19 +34,19 @@ def kept_apart(calls: list[Call]) -> list[Call]:
     result = []
     for call in calls:
         spoiled = {
-            name: x.clone()
+            name: spare_copy(x) if isinstance(x, Raw) else x.clone()
             for name, x in call.tensors()
             if name != "out" and (is_traced or _storage(x) in written)
         }
         result.append(call.changed(spoiled))
-        if not is_traced and isinstance(call.out, (torch.Tensor, Held)):
+        if not is_traced and isinstance(call.out, torch.Tensor):
             written.setdefault(_storage(call.out), []).append(buffers_of(call.out).codes)
     for outs in written.values():
         _refuse_overlaps(outs)
     return result
 
 
-def _storage(x: Tensorlike) -> int:
+def _storage(x: torch.Tensor) -> int:
     return buffers_of(x).codes.untyped_storage().data_ptr()
 
 

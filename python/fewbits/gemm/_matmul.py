@@ -6,15 +6,15 @@ import math
 
 import torch
 
+from .._formats.descriptions import has_text
 from .._native import layout
 from .._native.gemm import Mode
 from .._ops.call import Call, plain_values
+from .._ops.constraints import Refusal
 from .._ops.front_end import multiply
 from .._ops.operands import Operands
 from .._ops.problem import Problem, Shape
 from .._ops.product import Like, Lowering, Product
-from .._ops.refusal import Refusal
-from .._ops.text import has_text
 from .._tensor import QuantizedTensor
 from . import _devices
 from ._batching import assemble
@@ -35,7 +35,7 @@ class Matmul(Product):
         if call.offsets is not None:
             return call._replace(offsets=call.offsets.contiguous())
         bias = call.bias
-        if self.kinds or not isinstance(bias, torch.Tensor) or bias.dim() < 2:
+        if self.kinds or bias is None or bias.dim() < 2:
             return call
         # A kernel's bias is one row, so a function's bias that has more joins the residual.
         if all(size == 1 for size in bias.shape[:-1]):

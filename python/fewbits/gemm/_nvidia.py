@@ -8,18 +8,17 @@ from .._layout import swizzles
 from .._native import gemm_call
 from .._native.gemm import GemmCoord
 from .._native.gemm_call import Role
-from .._ops.call import Call, Raw, Tensorlike, buffers_of
-from .._ops.constraints import Constraints
+from .._ops.call import Call, Raw, buffers_of
+from .._ops.constraints import Constraints, Refusal
 from .._ops.kernel import Kernel
 from .._ops.problem import CONSTANT, Operand, Problem
 from .._ops.product import Implementation, Runner
 from .._ops.quantizing import Quantization
-from .._ops.refusal import Refusal
 from .._quant.packing import ceil_div
+from ._cpu import Program
 from ._gpu import tuning
 from ._gpu.choice import Choice, choose
 from ._gpu.family import Chip, Config, Launch
-from ._program import Program
 
 # A kernel is known by these of its fields, which are keywords of a plan too.
 _IDENTITY = ("tile", "stages", "cluster", "swizzle", "split_k")
@@ -85,12 +84,12 @@ class OnNvidia(Implementation):
             for name in (role.name.lower() for role in family.restaged())
         }
 
-        def copy_and_run(call: Call, d: Tensorlike) -> None:
+        def copy_and_run(call: Call, d: torch.Tensor) -> None:
             run(call.changed({name: copy(getattr(call, name)) for name, copy in copies.items()}), d)
 
         return copy_and_run if copies else run
 
-    def tune(self, call: Call, d: Tensorlike) -> None:
+    def tune(self, call: Call, d: torch.Tensor) -> None:
         if self.index >= 0 and not self.problem.accumulator:
             tuning.tune(
                 self.choice,
@@ -110,7 +109,11 @@ def _asked_for(problem: Problem, chip: Chip, constraints: Constraints) -> Choice
     if None in asked:
         return None
     try:
-        free = choose(problem, chip, constraints._replace(**dict.fromkeys(_IDENTITY)))
+        free = choose(
+            problem,
+            chip,
+            constraints._replace(tile=None, stages=None, cluster=None, swizzle=None, split_k=None),
+        )
     except Refusal:
         return None
     best = _best(free)
@@ -118,7 +121,7 @@ def _asked_for(problem: Problem, chip: Chip, constraints: Constraints) -> Choice
     return free._replace(configs=[best]) if is_asked_for else None
 
 
-def _copy(source: Operand, target: Operand, x: Tensorlike) -> Raw:
+def _copy(source: Operand, target: Operand, x: torch.Tensor) -> Raw:
     """Copies an operand's values into the layout of `target`, by torch's operators."""
     bits = source.values.element.bits
     sizes = [
@@ -135,4 +138,4 @@ def _copy(source: Operand, target: Operand, x: Tensorlike) -> Raw:
     # The last row gets its padding too, since kernels address it in whole pieces of 16 bytes.
     room = max(size * stride for size, stride in zip(sizes, strides[1], strict=True))
     copy = codes.new_empty(room + -room % 16).as_strided(sizes, strides[1])
-    return Raw(buffers_of(x)._replace(codes=copy.copy_(codes.as_strided(sizes, strides[0]))))
+    return Raw.of(buffers_of(x)._replace(codes=copy.copy_(codes.as_strided(sizes, strides[0]))))

@@ -12,11 +12,11 @@ from .._layout.refs import TensorView
 from .._layout.values import as_gemm_coord
 from .._native import complex_transform, layout
 from .._native.gemm import Mode
-from .._ops.accumulator import seed_of
-from .._ops.call import Call, Held
+from .._ops.call import Call, Raw
 from .._ops.front_end import multiply
 from .._ops.kinds import Kind
 from .._ops.product import Request
+from .._quant.accumulator import seed_of
 from .._quant.given import NumbersLike
 from . import _lists
 from ._matmul import Matmul
@@ -157,7 +157,7 @@ class Gemm(Plan):
             out_global_scale=out_global_scale,
         )
         results = [multiply(*request) for request in requests]
-        results = [d.view if isinstance(d, Held) else d for d in results]
+        results = [d.source if isinstance(d, Raw) else d for d in results]
         return results if isinstance(a, (list, tuple)) else results[0]
 
     def _requests(
@@ -172,7 +172,7 @@ class Gemm(Plan):
         in_scheme: SchemeLike | None = None,
         alpha: complex = 1,
         beta: complex = 1,
-        **scales: NumbersLike,
+        **scales: Any,
     ) -> list[Request]:
         alpha, beta = self._scalar(alpha, "alpha"), self._scalar(beta, "beta")
         tensors = {
@@ -186,7 +186,10 @@ class Gemm(Plan):
         is_array = isinstance(a, (list, tuple)) or vars(self)["_is_array"]
         calls = []
         for entry in _lists.entries(tensors) if is_array else [tensors]:
-            held = {name: Held(x) if isinstance(x, TensorView) else x for name, x in entry.items()}
+            held = {
+                name: Raw.of_view(x) if isinstance(x, TensorView) else x
+                for name, x in entry.items()
+            }
             seed = seed_of(self.accumulator, held["a"])
             calls.append(Call(**held, **scales, seed=seed, alpha=alpha, beta=beta))
         fields = {} if in_scheme is None else {"in_scheme": in_scheme}

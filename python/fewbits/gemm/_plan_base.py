@@ -14,15 +14,13 @@ from .._formats.schemes import Scheme, SchemeLike
 from .._layout.values import as_gemm_coord
 from .._native import OpClass, dtype, element
 from .._native.gemm import GemmCoord, Swizzle
-from .._ops import cache
-from .._ops.accumulator import Accumulator, as_text
-from .._ops.constraints import Constraints
+from .._ops import front_end
+from .._ops.constraints import Constraints, Refusal, keywords_text
 from .._ops.explain import planned
 from .._ops.kernel import Kernel
-from .._ops.kinds import natural_result, type_of
+from .._ops.kinds import natural_result, sum_type_of, type_of
 from .._ops.product import Product, Request
-from .._ops.refusal import Refusal, keywords_text
-from .._ops.sum_type import sum_type_of
+from .._quant.accumulator import Accumulator, as_text
 from .._runtime.arguments import DTypeLike, integer
 from ._gpu.choice import CHIPS
 
@@ -61,6 +59,10 @@ class Plan(abc.ABC):
 
     if TYPE_CHECKING:
         _product: Product = dataclasses.field(init=False)
+        # These are a, b and d, as they were understood.
+        _types: tuple[dtype | Scheme, dtype | Scheme, dtype | Scheme] = dataclasses.field(
+            init=False
+        )
         # These keywords cannot be told from the fields that they became.
         _as_given: dict[str, object] = dataclasses.field(init=False)
 
@@ -106,7 +108,7 @@ class Plan(abc.ABC):
             plan, call = planned(request)
             with torch.no_grad():
                 plan.tune(call)
-        cache.plans.clear()
+        front_end.plans.clear()
         return self.kernel(a, b, c, **keywords)
 
     def can_implement(self, *arguments: Any, **keywords: Any) -> Verdict:
@@ -122,7 +124,7 @@ class Plan(abc.ABC):
         True
         """
         causes: list[str] = []
-        changes: dict[str, object] = {}
+        changes: dict[str, Any] = {}
         # A plan may have several faults, so each suggestion is tried until one is accepted.
         for _ in vars(self):
             try:
@@ -187,7 +189,7 @@ class Plan(abc.ABC):
         # A float8 dtype of torch's gives a plain tensor, where the scheme of that name would not.
         if isinstance(self.d, torch.dtype) and isinstance(d, Scheme):
             result, self._as_given["d"] = {"out_dtype": self.d}, self.d
-        fields.update(a=a, b=b, d=d)
+        fields.update(a=a, b=b, d=d, _types=(a, b, d))
         if isinstance(getattr(self.accumulator, "dtype", self.accumulator), dtype | torch.dtype):
             result["sum_type"] = sum_type_of(self.accumulator, function)
             fields["accumulator"], self._as_given["accumulator"] = None, result["sum_type"]
@@ -248,7 +250,7 @@ class Plan(abc.ABC):
             raise TypeError(
                 f"{function}: swizzle is {self.swizzle!r}; it must be like IdentitySwizzle8()"
             )
-        return self.swizzle and self.swizzle._name
+        return None if self.swizzle is None else self.swizzle._name
 
     def _scalar(self, value: object, name: str) -> complex:
         """Returns alpha or beta as a Python number. It may be given as one of fewbits' scalars."""

@@ -3,15 +3,14 @@
 import torch
 
 from .._native.gemm_call import Storage, Sum
-from .._ops.activations import ACTIVATIONS
-from .._ops.call import Call, Held, Tensorlike
+from .._ops.call import Call, Raw
 from .._ops.kernel import Kernel
 from .._ops.problem import Problem
-from .._ops.product import Implementation, Product, Runner
+from .._ops.product import ACTIVATIONS, Implementation, Product, Runner
 from .._ops.quantizing import Quantization
 from .._tensor import QuantizedTensor
 from .._tensor.quantize import quantize
-from ._offsets import checked_ends
+from ._cpu import checked_ends
 
 _FLOATS = (Storage.Float32, Storage.Float16, Storage.Bfloat16, Storage.Float64)
 
@@ -27,7 +26,7 @@ def can_express(product: Product, problem: Problem, call: Call) -> bool:
     is_quantized = product.out_scheme is not None and not isinstance(call.out, torch.Tensor)
     is_quantized = is_quantized or isinstance(call.out, QuantizedTensor)
     return (
-        not any(isinstance(x, Held) for x in call)
+        not any(isinstance(x, Raw) for x in call)
         and product.out_layout.name in ("RowMajor", "ColumnMajor")
         and (not problem.grouped if is_quantized else d.storage in _FLOATS and not d.is_complex)
         and all(x.values.element.storage is not Storage.Tfloat32 for x in (problem.a, problem.b))
@@ -54,9 +53,8 @@ class Portable(Implementation):
     def runner(self, input: Quantization | None, result: Quantization | None) -> Runner:
         return self._run
 
-    def _run(self, call: Call, d: Tensorlike) -> None:
+    def _run(self, call: Call, d: torch.Tensor) -> None:
         product = self.product
-        assert isinstance(d, torch.Tensor)
         with torch.no_grad(), torch.autocast(d.device.type, enabled=False):
             a, b, rows = self._decoded(call.a), self._decoded(call.b), slice(None)
             if call.offsets is not None:
@@ -75,8 +73,7 @@ class Portable(Implementation):
             else:
                 (d if call.offsets is None else d[rows]).copy_(y)
 
-    def _decoded(self, x: Tensorlike) -> torch.Tensor:
-        assert isinstance(x, torch.Tensor)
+    def _decoded(self, x: torch.Tensor) -> torch.Tensor:
         if isinstance(x, QuantizedTensor):
             return QuantizedTensor(x._packing, x._buffers, self.real).dequantize()
         return x.to(self.real)

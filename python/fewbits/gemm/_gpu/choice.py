@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ... import _native
 from ..._native import OpClass
+from ..._ops.constraints import Refusal, keywords_text
 from ..._ops.problem import Problem
-from ..._ops.refusal import Refusal, keywords_text
 from ..._quant.packing import ceil_div
 from .accumulate import Accumulate
 from .constants import INT32, INT64

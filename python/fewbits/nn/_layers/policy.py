@@ -10,11 +10,11 @@ from ..._formats.schemes import Scheme
 from ..._ops.call import Call
 from ..._ops.front_end import multiply
 from ..._ops.product import Product
-from ..._ops.reordering import in_order
 from ..._quant.codecs import PROPAGATE
 from ..._runtime.dispatch import is_compiling
 from ..._tensor import QuantizedTensor, structure
 from ..._tensor.quantize import fake_quantize
+from ..._tensor.reordering import in_order
 from ..._tensor.sharded import is_dtensor
 from ...conv._geometry import is_channels_last
 from . import kinds

@@ -8,7 +8,7 @@ from torch.nn.common_types import _size_2_t
 from torch.types import Device
 
 from ..._formats.schemes import SchemeLike
-from ..._ops.accumulator import Accumulator, seed_of
+from ..._quant.accumulator import Accumulator, seed_of
 from ..._runtime.arguments import float_tensor
 from ..._runtime.dispatch import is_compiling
 from ..._tensor import QuantizedTensor

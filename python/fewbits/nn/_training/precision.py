@@ -10,7 +10,7 @@ import torch
 from ..._formats.elements import Int
 from ..._formats.grammar import scheme as parse
 from ..._formats.schemes import Scheme, SchemeLike, changed
-from ..._ops.accumulator import Accumulator, as_text
+from ..._quant.accumulator import Accumulator, as_text
 from ..._quant.codecs import PROPAGATE, RANDOM_BITS
 from ..._quant.given import checked_random_bits
 from ..._quant.scheme_arguments import completed, overflow_text, rounding_text, scheme_text

@@ -9,6 +9,7 @@ import torch
 
 from ..._formats.elements import Int
 from ..._formats.schemes import Scheme
+from ..._layout.conv_problems import require_problem
 from ..._layout.refs import zeroed_view
 from ..._native import dtype, layout
 from ..._quant.packing import inverse, packing_of
@@ -17,7 +18,6 @@ from ..._tensor import QuantizedTensor
 from ..._tensor.quantize import quantize
 from ..._tensor.structure import repacked
 from ...conv import Conv, Conv2dProblemSize, Mode, Operator
-from ...conv._problem import require_problem
 from .._tensors import assert_between, fill
 from ..gemm import _check as gemm_check
 from ..gemm import _expected, _operands

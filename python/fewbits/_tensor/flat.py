@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import torch
 
+from .._formats.descriptions import has_text
 from .._formats.grammar import scheme as parse
-from .._quant.packing import Buffers, packing_of
-from .._tensor import QuantizedTensor
-from .problem import Shape
-from .text import has_text
+from .._quant.packing import Buffers, Shape, packing_of
+from .tensor import QuantizedTensor
 
 
 @has_text

@@ -4,9 +4,9 @@ import re
 
 import torch
 
-from .._layout.refs import TensorView
-from .._layout.values import TORCH_DTYPES
 from .._native import bytes_reached, dtype, element, layout
+from .refs import TensorView
+from .values import TORCH_DTYPES
 
 
 def carrier_of(kind: dtype) -> dtype:

@@ -1,4 +1,4 @@
-"""Copies an operand into a wider type that keeps every value, so that a kernel can gather it."""
+"""Copies an operand into a wider type that keeps every value."""
 
 import torch
 
@@ -6,8 +6,8 @@ from .._formats.elements import BF16, Int
 from .._formats.schemes import Scheme, changed
 from .._quant.exactness import holds_cast
 from .._quant.packing import Buffers, packing_of
-from .._tensor import QuantizedTensor
-from .._tensor.from_codes import from_codes
+from .from_codes import from_codes
+from .tensor import QuantizedTensor
 
 
 def as_floats(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -4,14 +4,17 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from .._formats.elements import Fixed, Float, Format, HiFloat8, Int
 from .._formats.grammar import element_format, traced_text
 from .._formats.schemes import SchemeLike
-from .._quant.codecs import (
+from .._native import quant
+from .._runtime.arguments import choice, integer
+from .._runtime.dispatch import constant_when_traced, is_compiling
+from .codecs import (
     RANDOM_BITS,
     ROUNDINGS,
     codec_of,
@@ -20,15 +23,13 @@ from .._quant.codecs import (
     own_rounding,
     split_rounding,
 )
-from .._quant.given import checked_random_bits, checked_seed
-from .._quant.operators import seed_tensor
-from .._runtime.arguments import choice, integer
-from .._runtime.dispatch import constant_when_traced, is_compiling
-from .call import Held, Tensorlike
-from .problem import LARGEST_EXTENT, RunningSum
+from .given import checked_random_bits, checked_seed
+from .operators import seed_tensor
 
 _CPU = torch.device("cpu")
 _DIGITS_OF_DOUBLE = 53
+# No sum has more products than this, and kernels count them in 32 bits.
+_LONGEST_CHUNK = 2**31 - 2**12
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -128,17 +129,17 @@ def _fields(
 def as_text(accumulator: object, function: str) -> str | None:
     """Returns all but the seed, in a form that an operator can take."""
     if accumulator is None or isinstance(accumulator, Accumulator):
-        return accumulator and accumulator._text
+        return None if accumulator is None else accumulator._text
     raise TypeError(
         f"{function}: accumulator is {accumulator!r}; it must be like fewbits.Accumulator('e5m10')"
     )
 
 
-def seed_of(accumulator: object, x: Tensorlike) -> torch.Tensor | None:
+def seed_of(accumulator: object, x: object) -> torch.Tensor | None:
     """Returns a seed on x's device if the rounding is stochastic. Call it outside any operator."""
     if not isinstance(accumulator, Accumulator) or accumulator.rounding != "stochastic":
         return None
-    device = x.device if isinstance(x, (torch.Tensor, Held)) else _CPU
+    device = x.device if isinstance(x, torch.Tensor) else _CPU
     return seed_tensor(checked_seed("Accumulator", accumulator.seed, device), device)
 
 
@@ -146,6 +147,16 @@ def saturates(text: str) -> bool:
     """Says whether the accumulator that `as_text` names makes an infinite sum finite."""
     _, overflow, _, name = text.split(" ", 3)
     return codec_of(element_format(name), None, overflow).overflow == "saturate"
+
+
+class RunningSum(NamedTuple):
+    """This is what kernels know of an accumulator."""
+
+    codec: quant.Codec
+    chunk: int
+    digits: int
+    needs_double: bool
+    is_stochastic: bool
 
 
 def running_sum(text: str | None) -> RunningSum | None:
@@ -164,7 +175,7 @@ def running_sum(text: str | None) -> RunningSum | None:
             digits = 1 + (element.man if isinstance(element, Float) else 3)
     return RunningSum(
         native_codec(element, rounding, overflow, random_bits),
-        min(int(chunk), LARGEST_EXTENT),
+        min(int(chunk), _LONGEST_CHUNK),
         digits,
         needs_double,
         rounding == "stochastic",

@@ -3,10 +3,10 @@
 import torch
 
 from .. import _native
-from .._quant.packing import inverse
+from .._quant.packing import Shape, inverse
 from .._runtime.dispatch import needs_dispatcher
-from .._tensor import QuantizedTensor, structure
-from .problem import Shape
+from . import structure
+from .tensor import QuantizedTensor
 
 _MEMORY_FORMATS = {(0, 2, 3, 1): torch.channels_last, (0, 2, 3, 4, 1): torch.channels_last_3d}
 

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._formats.grammar import scheme
-from .._formats.schemes import Scheme
 from .._native import OpClass, dtype, layout
+from .grammar import scheme
+from .schemes import Scheme
 
 Class = TypeVar("Class", bound=type)
 

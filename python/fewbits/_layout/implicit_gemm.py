@@ -2,7 +2,7 @@
 
 from .. import _native
 from .._native import Tensor4DCoord
-from ._problem import Conv2dProblemSize, Operator, require_problem
+from .conv_problems import Conv2dProblemSize, Operator, require_problem
 
 
 def operand_extents(

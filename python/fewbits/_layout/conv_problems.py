@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, overload
 
 from .. import _native
-from .._layout.layouts import Entries
-from .._layout.values import Reduction, by_value, extend, public
+from .layouts import Entries
+from .values import Reduction, by_value, extend, public
 
 Operator = _native.conv.Operator
 Mode = _native.conv.Mode
