@@ -6,13 +6,11 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from ._formats.grammar import scheme as parse
-from ._formats.schemes import SchemeLike
-from ._quant.codecs import RANDOM_BITS
-from ._quant.given import checked_random_bits
-from ._quant.packing import Buffers, Packing, ceil_div, packing_of
+from ._formats import SchemeLike
+from ._formats import scheme as parse
+from ._quant import RANDOM_BITS, Buffers, Packing, ceil_div, checked_random_bits, packing_of
 from ._quant.scheme_arguments import completed, rounding_text, scheme_text
-from ._runtime.arguments import integer
+from ._runtime import integer
 from ._tensor import QuantizedTensor
 from ._tensor.gradient_casts import gradient_overflow, packed_scheme, quantize_reporting
 

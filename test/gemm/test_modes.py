@@ -65,14 +65,9 @@ def quantizing_cases():
         )
         return fb.matmul(hidden, w, out_scheme="e4m3:row").dequantize()
 
-    def scales(x, w):
-        y = fb.linear(x, w, out_scheme="nvfp4")
-        return y.t().dequantize() + y.global_scale + fb.quantize(x, ROW).t().scale
-
     return {
         "inputs": (converted(nn.Linear(32, 8), weights=ROW, activations=ROW), rows),
         "calibrated": (calibrated, image),
-        "scales": (Calling(scales, matrix), rows),
         "results": (Calling(chain, matrix), rows),
     }
 
@@ -97,13 +92,21 @@ TRACERS = {
 @pytest.mark.parametrize("name", [*cases(), *quantizing_cases()])
 def test_a_traced_graph_computes_the_product(name, tracer):
     model, x = (cases() | quantizing_cases())[name]
-    if (name, tracer) == ("scales", "jit"):
-        pytest.skip("torch.jit cannot record a view as another dtype")
     torch.compiler.reset()
     with torch.no_grad():
         traced = TRACERS[tracer](model, x)
         for each in (x, x.flip(0) * 0.5):
             assert torch.equal(traced(each), model(each))
+
+
+@pytest.mark.parametrize("tracer", ["make_fx", "pre_dispatch", "export", "decomposed"])
+def test_a_graph_may_read_the_parts_of_a_tensor_that_it_made(tracer):
+    def scales(x, w):
+        y = fb.linear(x, w, out_scheme="nvfp4")
+        return y.t().dequantize() + y.global_scale + fb.quantize(x, ROW).t().scale
+
+    model, x = Calling(scales, random(ROW, (8, 32), "cpu")), random(F32, (5, 32), "cpu")
+    assert torch.equal(TRACERS[tracer](model, x)(-3 * x), model(-3 * x))
 
 
 @pytest.mark.parametrize("name", ["linear", "conv2d", "Gemm", "Conv", "Linear"])

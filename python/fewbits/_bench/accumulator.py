@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import torch
 
-from .._quant.accumulator import Accumulator
+from .._quant import Accumulator
 from .._runtime.timing import Side, time_sides
-from .._tensor.quantize import fake_quantize
+from .._tensor import fake_quantize
 from ..gemm._functional import linear
 from .harness import Result, compare, require
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from .._runtime.timing import Side
-from .._tensor.quantize import fake_quantize
+from .._tensor import fake_quantize
 from .harness import Result, compare, copy_sides
 from .portable_check import matches_portable
 

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.nn.functional as F
 
-from .._formats.elements import Table
-from .._formats.schemes import Scheme, SchemeLike
+from .._formats import Scheme, SchemeLike, Table
 from .._runtime.timing import Side, time_sides
 from .._tensor import QuantizedTensor
 from .._tensor.quantize import quantize

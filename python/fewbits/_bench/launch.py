@@ -14,7 +14,8 @@ from .. import _native
 from .._quant import native
 from .._runtime import compiler, store
 from .._runtime.timing import ROUNDS
-from .._tensor.quantize import fake_quantize, quantize
+from .._tensor import fake_quantize
+from .._tensor.quantize import quantize
 from ..conv._functional import conv2d
 from ..gemm import Gemm
 from ..gemm._functional import linear

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from .._runtime.timing import Side, time_sides
-from .._tensor import QuantizedTensor
-from .._tensor.quantize import fake_quantize
+from .._tensor import QuantizedTensor, fake_quantize
 from ..nn import convert
 from . import llama
 from .harness import Result, against, require

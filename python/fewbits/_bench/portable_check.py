@@ -2,9 +2,8 @@
 
 import torch
 
-from .._formats.grammar import scheme
-from .._quant import eager
-from .._quant.recipe import Given, recipe_of
+from .._formats import scheme
+from .._quant import Given, eager, recipe_of
 
 # The portable path is slow, so it sees this many elements at each end.
 SAMPLE = 1 << 21

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from .._runtime.timing import Side, time_sides
-from .._tensor.quantize import fake_quantize
+from .._tensor import fake_quantize
 from ..compat.qtorch.quant import fixed_point_quantize, float_quantize
 from .harness import Result, require
 

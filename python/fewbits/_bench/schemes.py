@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from .._runtime.timing import Side
-from .._tensor import QuantizedTensor
-from .._tensor.quantize import fake_quantize, quantize
+from .._tensor import QuantizedTensor, fake_quantize
+from .._tensor.quantize import quantize
 from .harness import Result, cold_copies, compare, copy_sides
 from .portable_check import matches_portable
 

@@ -10,14 +10,12 @@ from typing import TypedDict
 
 import torch
 
-from .._formats.grammar import scheme as parse
-from .._ops.call import Call
-from .._ops.planning import Planned
-from .._quant.native import record_kernels
-from .._runtime import store
-from .._runtime.compiler import compile_kernel, kernel_store_counts, target_of
-from .._runtime.sizes import format_size
-from .._tensor.quantize import fake_quantize, quantize
+from .._formats import scheme as parse
+from .._ops import Call, Planned
+from .._quant import record_kernels
+from .._runtime import compile_kernel, format_size, kernel_store_counts, store, target_of
+from .._tensor import fake_quantize
+from .._tensor.quantize import quantize
 from ..gemm._gpu.choice import CHIPS, chip_of
 from ..gemm._gpu.family import Chip
 from ..gemm._matmul import LINEAR

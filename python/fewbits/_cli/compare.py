@@ -8,9 +8,9 @@ import json
 import math
 from pathlib import Path
 
-from .._formats.grammar import scheme as parse
+from .._formats import scheme as parse
 from .._quant.scheme_arguments import completed
-from .._runtime.sizes import format_size
+from .._runtime import format_size
 from ..nn._comparison import report
 from ..nn._conversion.patterns import Rules
 from . import model_options, options, output

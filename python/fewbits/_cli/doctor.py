@@ -12,7 +12,7 @@ import torch
 from .. import _native, webgpu
 from .._runtime.nvrtc import nvrtc
 from .._runtime.version import __version__
-from .._tensor.quantize import fake_quantize
+from .._tensor import fake_quantize
 from ..webgpu._devices import find_adapter
 from . import cache, options
 

@@ -8,11 +8,11 @@ from typing import TypedDict
 
 import torch
 
-from .._formats.elements import Fixed, Float, Format, Int, Table, has_signed_codes, storable_range
-from .._formats.grammar import scheme as parse
-from .._formats.schemes import Scheme
+from .._formats import Fixed, Float, Format, Int, Scheme, Table, has_signed_codes, storable_range
+from .._formats import scheme as parse
+from .._tensor import fake_quantize
 from .._tensor.from_codes import from_codes
-from .._tensor.quantize import fake_quantize, quantize
+from .._tensor.quantize import quantize
 from ..nn._comparison.layers import decibels
 from . import model_options, options, output
 

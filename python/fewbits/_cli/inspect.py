@@ -7,8 +7,7 @@ from typing import TypedDict
 
 import torch
 
-from .._runtime.json_text import JsonObject
-from .._runtime.sizes import format_size
+from .._runtime import JsonObject, format_size
 from .._tensor import QuantizedTensor
 from ..nn._checkpoints import unapplied
 from ..nn._checkpoints.reading import Checkpoint, grouped

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._runtime.atomic import replacing
+from .._runtime import replacing
 from ..nn._conversion import summary
 from ..nn._extras import require
 

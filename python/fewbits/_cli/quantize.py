@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
-from .._runtime.json_text import read_object
-from .._runtime.sizes import parse_size
+from .._runtime import parse_size, read_object
 from ..nn._checkpoints.layouts import LAYOUTS
 from ..nn._checkpoints.quantizing import quantize_checkpoint
 from ..nn._checkpoints.writing import SHARD_BYTES

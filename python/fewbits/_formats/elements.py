@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from .._native.runtime import DefaultFloats
-from .._runtime.arguments import choice, flag, integer
+from .._runtime import choice, flag, integer
 
 MAX_TABLE_VALUES = 256
 # This limit keeps every fixed-point value, and the count of steps in any float32, within float64.

@@ -8,8 +8,7 @@ from typing import TypedDict
 import torch
 
 from .._native import dtype
-from .._runtime.arguments import without_scalar_class
-from .._runtime.dispatch import constant_when_traced
+from .._runtime import constant_when_traced, without_scalar_class
 from .elements import Fixed, Float, Format, HiFloat8, Int, Table
 from .names import (
     ALIASES,

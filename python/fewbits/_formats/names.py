@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .._native import dtype
-from .._runtime.arguments import ScalarClass, without_scalar_class
-from .._runtime.dispatch import constant_when_traced
+from .._runtime import ScalarClass, constant_when_traced, without_scalar_class
 from .elements import NAMED, Fixed, Float, Format, Int, Table
 from .suggestions import LONGEST_GUESSED, guessed_scheme, suggestion
 

@@ -5,8 +5,7 @@ import functools
 import re
 from typing import TYPE_CHECKING
 
-from .._runtime.arguments import choice, integer
-from .._runtime.dispatch import constant_when_traced, is_compiling
+from .._runtime import choice, constant_when_traced, integer, is_compiling
 from .elements import BF16, E4M3, E8M0, F16, F32, NF4, Float, Format, Int, scale_target
 from .names import WHOLE_SCHEMES, FormatLike, element_format, traced_format_text
 

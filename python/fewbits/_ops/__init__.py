@@ -1,1 +1,40 @@
 """The front end of every product: it describes a call, plans it once, and launches it."""
+
+from .call import OPERANDS, Call, Raw, buffers_of, plain_values
+from .constraints import Constraints, Refusal, TypeRefusal, keywords_text
+from .explain import planned
+from .front_end import multiply
+from .kernel import Kernel
+from .kinds import Kind, natural_result, quantized_stand_in, sum_type_of, type_of
+from .operands import Operands, describe, describe_strided, element_of
+from .planning import Planned, spare_copy
+from .problem import (
+    BATCH_AXES,
+    CONSTANT,
+    LARGEST_EXTENT,
+    Activation,
+    Axis,
+    Element,
+    Gather,
+    GatherAxis,
+    Matrix,
+    Operand,
+    Problem,
+    Shape,
+    Storage,
+    Sum,
+    merged_axis,
+    require_broadcast,
+)
+from .product import (
+    ACTIVATIONS,
+    Copy,
+    Implementation,
+    Like,
+    Lowering,
+    Product,
+    Request,
+    Runner,
+    request_of,
+)
+from .quantizing import Quantization

@@ -2,9 +2,8 @@
 
 import torch
 
-from .._quant.given import as_numbers
-from .._quant.memory import materialized, with_storage
-from .._runtime.arguments import FLOAT_DTYPES
+from .._quant import as_numbers, materialized, with_storage
+from .._runtime import FLOAT_DTYPES
 from .._tensor import QuantizedTensor
 from .call import IN_SCALES, OPERANDS, OUT_SCALES, Call, Raw, buffers_of, plain_values
 from .product import AnyProduct, Product

@@ -6,13 +6,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from .._layout.layouts import StridedLayout
-from .._layout.refs import TensorView
+from .._layout import StridedLayout, TensorView
 from .._native import bytes_reached, dtype
-from .._quant.given import NumbersLike
-from .._quant.packing import Buffers, Shape
-from .._tensor import QuantizedTensor
-from .._tensor.contents import Contents
+from .._quant import Buffers, NumbersLike, Shape
+from .._tensor import Contents, QuantizedTensor
 
 OPERANDS = ("a", "b", "c", "bias")
 IN_SCALES = ("in_scale", "in_zero_point", "in_global_scale")

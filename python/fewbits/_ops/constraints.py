@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .._formats.descriptions import has_text
+from .._formats import has_text
 from .._native import OpClass
 
 

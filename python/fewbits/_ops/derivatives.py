@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._tensor.quantize import fake_quantize
+from .._tensor import fake_quantize
 from .call import IN_SCALES, Call
 from .problem import Shape
 from .product import ACTIVATIONS, Like, Product

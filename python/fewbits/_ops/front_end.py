@@ -18,13 +18,10 @@ import torch
 from torch._C import DisableTorchFunction, _is_any_autocast_enabled
 from torch.autograd import forward_ad
 
-from .._formats.descriptions import from_text, to_text
-from .._formats.grammar import traced_text
+from .._formats import from_text, to_text, traced_text
 from .._native.gemm_call import signature
-from .._quant.given import as_numbers
-from .._quant.operators import as_tensor
-from .._quant.packing import Buffers
-from .._runtime.dispatch import (
+from .._quant import Buffers, as_numbers, as_tensor
+from .._runtime import (
     constant_when_traced,
     define,
     define_composite,
@@ -33,13 +30,10 @@ from .._runtime.dispatch import (
     library,
     needs_dispatcher,
     records_whole_calls,
+    unseen_by_jit,
 )
-from .._runtime.symbolic import unseen_by_jit
-from .._tensor import QuantizedTensor
-from .._tensor.flat import Flat, flatten, unflatten
-from .._tensor.gradients import has_gradient
+from .._tensor import Flat, QuantizedTensor, flatten, followed, has_gradient, unflatten
 from .._tensor.quantize import quantize
-from .._tensor.tensor import followed
 from .arguments import checked, is_lazy, under_autocast
 from .call import IN_SCALES, OUT_SCALES, Call, Raw, buffers_of
 from .derivatives import Derivatives, needed_for, rounded_input

@@ -3,7 +3,7 @@
 import dataclasses
 
 from .._native.gemm import GemmCoord, Swizzle
-from .._runtime.compiler import compile_kernel, target_of
+from .._runtime import compile_kernel, target_of
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,14 +4,12 @@ from typing import NamedTuple
 
 import torch
 
-from .._formats.descriptions import has_text
-from .._formats.grammar import scheme as parse
-from .._formats.schemes import Scheme, SchemeLike
-from .._layout.layouts import packed
-from .._layout.values import TORCH_DTYPES, as_dtype
+from .._formats import Scheme, SchemeLike, has_text
+from .._formats import scheme as parse
+from .._layout import TORCH_DTYPES, as_dtype, packed
 from .._native import dtype, element, layout
 from .._native.gemm_call import Sum
-from .._quant.packing import Buffers, packing_of
+from .._quant import Buffers, packing_of
 from .._tensor import QuantizedTensor
 from .call import Raw, ViewFormat
 from .constraints import Refusal, TypeRefusal

@@ -6,14 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from .._formats.elements import Format, Int
-from .._formats.grammar import scheme
-from .._layout.layouts import StridedLayout
-from .._layout.values import TORCH_DTYPES
+from .._formats import Format, Int, scheme
+from .._layout import TORCH_DTYPES, StridedLayout
 from .._native import dtype, element
 from .._native.gemm_call import Storage
-from .._quant.codecs import codec_of, native_codec
-from .._quant.packing import Packing
+from .._quant import Packing, codec_of, native_codec
 from .._tensor import QuantizedTensor
 from .call import Raw, buffers_of
 from .problem import CONSTANT, Axis, Element, Matrix, Operand, Shape

@@ -7,10 +7,8 @@ from collections.abc import Callable
 
 import torch
 
-from .._quant.memory import is_aligned
-from .._tensor import QuantizedTensor
-from .._tensor.reordering import in_order
-from .._tensor.tensor import check_writable
+from .._quant import is_aligned
+from .._tensor import QuantizedTensor, check_writable, in_order
 from .call import IN_SCALES, OUT_SCALES, Call, Raw, buffers_of
 from .kernel import Kernel
 from .kinds import require_sum_type

@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._formats.elements import Format
+from .._formats import Format
 from .._native.gemm_call import Activation, Storage, Sum
 from .._native.quant import Codec
-from .._quant.accumulator import RunningSum
-from .._quant.packing import Shape
+from .._quant import RunningSum, Shape
 
 BATCH_AXES = 3
 # Kernels count in 32 bits, and a tile may reach past the end.

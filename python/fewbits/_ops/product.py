@@ -10,15 +10,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from .._formats.descriptions import to_text
-from .._formats.grammar import scheme as parse
-from .._layout.scalars import float32
+from .._formats import scheme as parse
+from .._formats import to_text
+from .._layout import float32
 from .._native import dtype, layout
 from .._native.gemm_call import Activation
-from .._quant.accumulator import Accumulator, as_text, running_sum, seed_of
-from .._quant.given import NumbersLike
-from .._quant.packing import Packing
-from .._runtime.arguments import DTypeLike, choice, flag, float_dtype
+from .._quant import Accumulator, NumbersLike, Packing, as_text, running_sum, seed_of
+from .._runtime import DTypeLike, choice, flag, float_dtype
 from .call import Call
 from .constraints import Constraints
 from .kernel import Kernel

@@ -5,15 +5,20 @@ import re
 
 import torch
 
-from .._formats.elements import Int, storable_range
-from .._formats.grammar import scheme as parse
+from .._formats import Int, storable_range
+from .._formats import scheme as parse
 from .._native import gemm_call, quant
-from .._quant import eager
-from .._quant.codecs import RANDOM_BITS
-from .._quant.given import for_kernels, implied_scheme
-from .._quant.options import checked_recipe
-from .._quant.packing import Buffers, Packing
-from .._quant.recipe import Given, Recipe
+from .._quant import (
+    RANDOM_BITS,
+    Buffers,
+    Given,
+    Packing,
+    Recipe,
+    checked_recipe,
+    eager,
+    for_kernels,
+    implied_scheme,
+)
 from .._tensor import QuantizedTensor
 from .call import Call
 

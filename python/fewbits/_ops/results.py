@@ -6,13 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from .._layout.layouts import packed
-from .._layout.refs import zeroed_view
-from .._layout.values import TORCH_DTYPES
+from .._layout import TORCH_DTYPES, packed, zeroed_view
 from .._native import dtype, layout
-from .._quant.packing import Buffers, strides_of
-from .._runtime.arguments import FLOAT_DTYPES
-from .._runtime.dispatch import is_compiling
+from .._quant import Buffers, strides_of
+from .._runtime import FLOAT_DTYPES, is_compiling
 from .._tensor import QuantizedTensor
 from .call import OUT_SCALES, Call, Raw, ViewFormat
 from .operands import describe_layout, describe_packing, describe_strided, element_of
@@ -144,7 +141,10 @@ def deliver(function: str, result: torch.Tensor, call: Call) -> torch.Tensor:
     # Dynamo cannot read the scheme of a tensor that its graph made. The copy then hands it on.
     check_out(function, out, result.shape, None if is_compiling() else _scheme_of(result))
     if not isinstance(out, (QuantizedTensor, Raw)) and (is_quantized or out.dtype != result.dtype):
-        raise TypeError(f"{function}: out is {out.dtype}, but the result is {_scheme_of(result) or result.dtype}")
+        raise TypeError(
+            f"{function}: out is {out.dtype}, but the result is "
+            f"{_scheme_of(result) or result.dtype}"
+        )
     if call.offsets is not None and not is_quantized:
         rows = torch.arange(result.shape[0], device=result.device)
         result = torch.where(rows[:, None] < call.offsets[-1], result, out)

@@ -1,1 +1,52 @@
 """Quantizes plain tensors into plain buffers and back, on each back end."""
+
+from .accumulator import Accumulator, RunningSum, as_text, running_sum, saturates, seed_of
+from .codecs import (
+    KEEP_INFINITY,
+    NO_CODE,
+    PROPAGATE,
+    RANDOM_BITS,
+    REPORT,
+    Codec,
+    codec_of,
+    has_nan,
+    native_codec,
+)
+from .codes import pack
+from .eager import packing_for
+from .exactness import check_cast, holds_cast
+from .given import (
+    Numbers,
+    NumbersLike,
+    as_numbers,
+    checked_random_bits,
+    checked_seed,
+    for_kernels,
+    implied_scheme,
+    is_float,
+)
+from .memory import is_aligned, materialized, with_storage
+from .native import record_kernels
+from .operators import TextRecipe, as_tensor, round_as, with_scales
+from .options import (
+    Options,
+    checked_numbers,
+    checked_offset,
+    checked_recipe,
+    is_stochastic,
+    planned_call,
+    result_dtype,
+    traced_options,
+)
+from .packing import (
+    Buffers,
+    Packing,
+    Shape,
+    ceil_div,
+    inverse,
+    memory_order,
+    packing_of,
+    permuted,
+    strides_of,
+)
+from .recipe import Given, Recipe, recipe_of

@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from .._formats.elements import Fixed, Float, Format, HiFloat8, Int
-from .._formats.grammar import element_format, traced_text
-from .._formats.schemes import SchemeLike
+from .._formats import Fixed, Float, Format, HiFloat8, Int, SchemeLike, traced_text
+from .._formats.grammar import element_format
 from .._native import quant
-from .._runtime.arguments import choice, integer
-from .._runtime.dispatch import constant_when_traced, is_compiling
+from .._runtime import choice, constant_when_traced, integer, is_compiling
 from .codecs import (
     RANDOM_BITS,
     ROUNDINGS,

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from .. import _native
-from .._formats.elements import Fixed, Float, Format, HiFloat8, Int, Table
+from .._formats import Fixed, Float, Format, HiFloat8, Int, Table
 from .._native.quant import Kind, Overflow, Rounding
 from . import tables
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .._formats.elements import Fixed, Int
-from .._formats.schemes import Scheme, changed
+from .._formats import Fixed, Int, Scheme, changed
 from . import operators
 from .packing import Buffers, inverse, packing_of
 from .recipe import Given, recipe_of

@@ -12,8 +12,8 @@ import torch
 from torch._functorch.autograd_function import VmapInfo
 from torch.utils._pytree import tree_map
 
-from .._formats.grammar import scheme as parse
-from .._runtime.dispatch import define, library
+from .._formats import scheme as parse
+from .._runtime import define, library
 from . import eager
 from .codecs import split_rounding
 from .given import is_float

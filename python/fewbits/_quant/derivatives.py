@@ -14,7 +14,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from .._runtime.dispatch import library
+from .._runtime import library
 from . import custom_ops
 from .blocks import as_blocks, spread
 from .custom_ops import Argument, Call, FakeQuantizeCall, Results

@@ -12,8 +12,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from .._formats.schemes import changed
-from .._runtime.arguments import float_tensor
+from .._formats import changed
+from .._runtime import float_tensor
 from . import by_way_of_cpu, native, portable
 from .given import for_kernels, is_float
 from .memory import (

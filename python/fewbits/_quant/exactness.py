@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import torch
 
-from .._formats.elements import BF16, F16, F32, Fixed, Float, Format, Int, Table
+from .._formats import BF16, F16, F32, Fixed, Float, Format, Int, Table
 from .codecs import KEEP_INFINITY, NO_CODE, PROPAGATE, codec_of
 
 _FORMAT_OF = {torch.float32: F32, torch.float16: F16, torch.bfloat16: BF16}

@@ -10,11 +10,9 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from .._formats.elements import F32, Int, storable_range
-from .._formats.schemes import Scheme, changed
+from .._formats import F32, Int, Scheme, changed, storable_range
 from .._native.runtime import DefaultFloats
-from .._runtime.arguments import integer, strided_tensor
-from .._runtime.dispatch import is_compiling, is_intercepted
+from .._runtime import integer, is_compiling, is_intercepted, strided_tensor
 from . import native
 from .codecs import RANDOM_BITS
 from .memory import materialized, readable, with_storage

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 
 from .. import _native
-from .._runtime.dispatch import is_compiling
+from .._runtime import is_compiling
 
 _Plain = TypeVar("_Plain")
 

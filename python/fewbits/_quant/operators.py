@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._runtime.arguments import float_tensor
-from .._runtime.dispatch import is_intercepted, needs_dispatcher
+from .._runtime import float_tensor, is_intercepted, needs_dispatcher
 from . import custom_ops, derivatives, eager
 from .codecs import joined_rounding
 from .custom_ops import Call, recipe_named

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 
 from .. import _native
-from .._formats.schemes import Scheme
-from .._runtime.arguments import MAX_RANK
+from .._formats import Scheme
+from .._runtime import MAX_RANK
 
 Shape = tuple[int, ...]
 

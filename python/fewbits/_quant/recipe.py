@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from .. import _native
-from .._formats.elements import E4M3, E8M0, F16, Float, scale_target
-from .._formats.schemes import Scheme
+from .._formats import E4M3, E8M0, F16, Float, Scheme, scale_target
 from .._native.quant import Infinities, Rule, ZeroPoint
 from .codecs import (
     KEEP_INFINITY,

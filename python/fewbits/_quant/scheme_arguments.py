@@ -1,9 +1,8 @@
 """Checks the schemes and roundings that layers, optimizers and hooks take."""
 
-from .._formats.elements import Int
-from .._formats.grammar import scheme as parse
-from .._formats.schemes import Scheme, SchemeLike, changed
-from .._runtime.arguments import choice
+from .._formats import Int, Scheme, SchemeLike, changed
+from .._formats import scheme as parse
+from .._runtime import choice
 from .codecs import ROUNDINGS
 
 

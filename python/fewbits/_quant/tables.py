@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from .._formats.elements import Table
+from .._formats import Table
 
 
 def ranked_codes(table: Table) -> list[int]:

@@ -1,1 +1,35 @@
 """Argument checks, tracing, NVRTC and the disk store, which all the other packages use."""
+
+from .arguments import (
+    FLOAT_DTYPES,
+    MAX_RANK,
+    DTypeLike,
+    ScalarClass,
+    check_not_fake,
+    check_out,
+    check_out_matches,
+    choice,
+    flag,
+    float_dtype,
+    float_tensor,
+    integer,
+    is_list_of_sizes,
+    strided_tensor,
+    without_scalar_class,
+)
+from .atomic import is_special, replacing
+from .compiler import compile_kernel, kernel_store_counts, target_of
+from .dispatch import (
+    constant_when_traced,
+    define,
+    define_composite,
+    is_compiling,
+    is_intercepted,
+    library,
+    needs_dispatcher,
+    records_whole_calls,
+)
+from .dynamo import whole_or_eager
+from .json_text import MAX_BYTES, JsonObject, parse_object, read_object
+from .sizes import format_size, parse_size
+from .symbolic import is_followed, record_call, unseen_by_jit

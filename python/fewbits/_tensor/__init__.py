@@ -1,6 +1,23 @@
 """QuantizedTensor, and the functions that make and store one."""
 
-from . import pickling  # noqa: F401 (it registers itself)
-from .tensor import QuantizedTensor
-
-__all__ = ["QuantizedTensor"]
+from . import pickling  # It registers itself.
+from .contents import Contents
+from .files import manifest, simulated
+from .flat import Flat, flatten, unflatten
+from .gradients import has_gradient
+from .quantize import fake_quantize, min_max
+from .reordering import can_lie, in_order
+from .sharded import dequantized, is_dtensor, is_packed
+from .structure import repacked
+from .tensor import (
+    FUNCTIONS,
+    INTERCEPTORS,
+    OPERATORS,
+    NeedsValues,
+    QuantizedTensor,
+    check_writable,
+    followed,
+    tensors_among,
+    values_of,
+)
+from .torch_dtypes import holds_codes

@@ -4,7 +4,7 @@ import weakref
 
 import torch
 
-from .._quant.packing import Buffers, Packing
+from .._quant import Buffers, Packing
 
 
 class Contents:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from .._formats.descriptions import has_text
-from .._formats.grammar import scheme as parse
-from .._quant.packing import Buffers, Shape, packing_of
+from .._formats import has_text
+from .._formats import scheme as parse
+from .._quant import Buffers, Shape, packing_of
 from .tensor import QuantizedTensor
 
 

@@ -3,20 +3,40 @@
 import torch
 from torch.fx import Proxy
 
-from .._formats.elements import Format, Int, Table, has_signed_codes, storable_range
-from .._formats.grammar import scheme as parse
-from .._formats.grammar import traced_text
-from .._formats.schemes import Scheme, SchemeLike
-from .._quant import operators
-from .._quant.codes import pack
-from .._quant.exactness import holds_cast
-from .._quant.given import Numbers, NumbersLike, as_numbers, implied_scheme, is_float
-from .._quant.memory import materialized
-from .._quant.packing import Buffers, memory_order, packing_of
-from .._quant.recipe import Given
-from .._runtime.arguments import check_not_fake, strided_tensor
-from .._runtime.dispatch import define_composite, is_compiling, needs_dispatcher
-from .._runtime.symbolic import record_call
+from .._formats import (
+    Format,
+    Int,
+    Scheme,
+    SchemeLike,
+    Table,
+    has_signed_codes,
+    storable_range,
+    traced_text,
+)
+from .._formats import scheme as parse
+from .._quant import (
+    Buffers,
+    Given,
+    Numbers,
+    NumbersLike,
+    as_numbers,
+    holds_cast,
+    implied_scheme,
+    is_float,
+    materialized,
+    memory_order,
+    operators,
+    pack,
+    packing_of,
+)
+from .._runtime import (
+    check_not_fake,
+    define_composite,
+    is_compiling,
+    needs_dispatcher,
+    record_call,
+    strided_tensor,
+)
 from .gradients import has_gradient, straight_through
 from .tensor import SCALE_DTYPES, QuantizedTensor, followed
 from .torch_dtypes import holds_codes

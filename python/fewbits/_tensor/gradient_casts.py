@@ -2,10 +2,8 @@
 
 import torch
 
-from .._formats.elements import Fixed, Int
-from .._formats.schemes import Scheme, changed
-from .._quant.codecs import PROPAGATE, RANDOM_BITS, REPORT, has_nan
-from .._quant.options import Options
+from .._formats import Fixed, Int, Scheme, changed
+from .._quant import PROPAGATE, RANDOM_BITS, REPORT, Options, has_nan
 from .quantize import fake_quantize, quantize
 from .tensor import QuantizedTensor
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from .._formats.grammar import scheme as parse
-from .._quant.packing import Buffers, packing_of
-from .._runtime.arguments import float_dtype, is_list_of_sizes
+from .._formats import scheme as parse
+from .._quant import Buffers, packing_of
+from .._runtime import float_dtype, is_list_of_sizes
 from .tensor import QuantizedTensor
 
 PICKLE_VERSION = 1

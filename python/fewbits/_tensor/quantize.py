@@ -10,37 +10,38 @@ from typing import TypeVar
 import torch
 from torch.fx import Proxy
 
-from .._formats.grammar import scheme as parse
-from .._formats.grammar import traced_text
-from .._formats.schemes import SchemeLike
-from .._quant import eager, operators
-from .._quant.codecs import RANDOM_BITS
-from .._quant.given import (
+from .._formats import SchemeLike, traced_text
+from .._formats import scheme as parse
+from .._quant import (
+    RANDOM_BITS,
+    Given,
     NumbersLike,
-    checked_seed,
-    is_float,
-)
-from .._quant.memory import with_storage
-from .._quant.options import (
     Options,
+    Recipe,
     checked_numbers,
     checked_offset,
     checked_recipe,
+    checked_seed,
+    eager,
+    is_float,
+    operators,
     planned_call,
     result_dtype,
     traced_options,
+    with_storage,
 )
-from .._quant.recipe import Given, Recipe
-from .._runtime.arguments import (
+from .._runtime import (
     DTypeLike,
     check_not_fake,
     check_out,
+    define_composite,
     flag,
     float_dtype,
     float_tensor,
+    is_compiling,
+    needs_dispatcher,
+    record_call,
 )
-from .._runtime.dispatch import define_composite, is_compiling, needs_dispatcher
-from .._runtime.symbolic import record_call
 from . import sharded
 from .gradients import has_gradient, straight_through
 from .tensor import QuantizedTensor, check_writable, followed

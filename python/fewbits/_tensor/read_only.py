@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .._runtime.dynamo import whole_or_eager
+from .._runtime import whole_or_eager
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 # What leaves torch, or makes a new tensor of the same class, gets an ordinary copy.

@@ -3,8 +3,8 @@
 import torch
 
 from .. import _native
-from .._quant.packing import Shape, inverse
-from .._runtime.dispatch import needs_dispatcher
+from .._quant import Shape, inverse
+from .._runtime import needs_dispatcher
 from . import structure
 from .tensor import QuantizedTensor
 

@@ -11,13 +11,10 @@ from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 
-from .._formats.grammar import scheme as parse
-from .._formats.schemes import Scheme, SchemeLike, changed
-from .._quant import operators
-from .._quant.options import Options, is_stochastic
-from .._quant.packing import packing_of
-from .._runtime.arguments import DTypeLike, float_dtype
-from .._runtime.dispatch import is_compiling
+from .._formats import Scheme, SchemeLike, changed
+from .._formats import scheme as parse
+from .._quant import Options, is_stochastic, operators, packing_of
+from .._runtime import DTypeLike, float_dtype, is_compiling
 from .tensor import QuantizedTensor
 
 if TYPE_CHECKING:

@@ -5,18 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from .._formats.elements import has_signed_codes
-from .._formats.schemes import Scheme, changed
-from .._quant import codes
-from .._quant.packing import (
-    Buffers,
-    Packing,
-    Shape,
-    ceil_div,
-    inverse,
-    memory_order,
-    packing_of,
-)
+from .._formats import Scheme, changed, has_signed_codes
+from .._quant import Buffers, Packing, Shape, ceil_div, codes, inverse, memory_order, packing_of
 from .tensor import NeedsValues, QuantizedTensor, codes_of, scale_of, zero_point_of
 
 Change = Callable[[torch.Tensor], torch.Tensor]

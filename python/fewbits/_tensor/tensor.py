@@ -9,22 +9,31 @@ import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.utils._pytree import tree_map_only
 
-from .._formats.elements import BF16, E4M3, E8M0, F16, F32, has_signed_codes
-from .._formats.grammar import scheme as parse
-from .._formats.schemes import Scheme
-from .._quant import codes, eager, operators
-from .._quant.exactness import check_cast
-from .._quant.given import is_float
-from .._quant.packing import Buffers, Packing, inverse, packing_of, permuted
-from .._runtime.arguments import DTypeLike, check_out, float_dtype
-from .._runtime.dispatch import (
+from .._formats import BF16, E4M3, E8M0, F16, F32, Scheme, has_signed_codes
+from .._formats import scheme as parse
+from .._quant import (
+    Buffers,
+    Packing,
+    check_cast,
+    codes,
+    eager,
+    inverse,
+    is_float,
+    operators,
+    packing_of,
+    permuted,
+)
+from .._runtime import (
+    DTypeLike,
+    check_out,
     define_composite,
+    float_dtype,
     is_compiling,
+    is_followed,
     needs_dispatcher,
     records_whole_calls,
+    whole_or_eager,
 )
-from .._runtime.dynamo import whole_or_eager
-from .._runtime.symbolic import is_followed
 from .contents import Contents
 from .gradients import has_gradient, straight_through
 from .read_only import read_only
@@ -148,10 +157,10 @@ class QuantizedTensor(torch.Tensor):
     @whole_or_eager
     def scale(self) -> torch.Tensor | None:
         """A view of the blocks' scales, in their own dtype. Each axis counts its blocks."""
-        if is_followed(self):
-            return _scale(self)
         if self._packing.scheme.block is None:
             return None
+        if is_followed(self):
+            return _scale(self)
         return self._held("scale", self._guarded(scale_of(self)))
 
     @property
@@ -161,10 +170,10 @@ class QuantizedTensor(torch.Tensor):
 
         Integers of under 8 bits are unpacked, and the result is then read-only.
         """
-        if is_followed(self):
-            return _zero_point(self)
         if not self._packing.scheme.zero_point:
             return None
+        if is_followed(self):
+            return _zero_point(self)
         is_view = self._packing.float_zero_points or self.scheme.element.bits == 8
         return self._held("zero_point", self._guarded(zero_point_of(self), is_view))
 
@@ -172,10 +181,10 @@ class QuantizedTensor(torch.Tensor):
     @whole_or_eager
     def global_scale(self) -> torch.Tensor | None:
         """A view of the float32 scale above the others, with no axes."""
-        if is_followed(self):
-            return _global_scale(self)
         if not self._packing.scheme.global_scale:
             return None
+        if is_followed(self):
+            return _global_scale(self)
         return self._held("global_scale", self._guarded(global_scale_of(self)))
 
     def codes(self) -> torch.Tensor:
@@ -411,9 +420,9 @@ _assemble = define_composite(
     "int[] order, ScalarType dtype) -> Tensor",
     _assembled,
 )
-_scale = define_composite("_scale(Tensor(a) q) -> Tensor(a)?", lambda q: None if q._scales is None else scale_of(q))
-_zero_point = define_composite("_zero_point(Tensor(a) q) -> Tensor(a)?", lambda q: None if q._zero_points is None else zero_point_of(q))
-_global_scale = define_composite("_global_scale_of(Tensor(a) q) -> Tensor(a)?", lambda q: global_scale_of(q) if q.scheme.global_scale else None)
+_scale = define_composite("_scale(Tensor(a) q) -> Tensor(a)", scale_of)
+_zero_point = define_composite("_zero_point(Tensor(a) q) -> Tensor(a)", zero_point_of)
+_global_scale = define_composite("_global_scale_of(Tensor(a) q) -> Tensor(a)", global_scale_of)
 _codes = define_composite("_codes(Tensor(a) q) -> Tensor(a)", codes_of)
 _dequantize = define_composite(
     "dequantize(Tensor q, ScalarType? dtype=None) -> Tensor", differentiable_values

@@ -2,7 +2,7 @@
 
 import torch
 
-from .._formats.elements import Format, Int
+from .._formats import Format, Int
 from .._formats.grammar import element_format
 
 _NAMES = (

@@ -2,10 +2,8 @@
 
 import torch
 
-from .._formats.elements import BF16, Int
-from .._formats.schemes import Scheme, changed
-from .._quant.exactness import holds_cast
-from .._quant.packing import Buffers, packing_of
+from .._formats import BF16, Int, Scheme, changed
+from .._quant import Buffers, holds_cast, packing_of
 from .from_codes import from_codes
 from .tensor import QuantizedTensor
 

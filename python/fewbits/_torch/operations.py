@@ -6,11 +6,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._quant.packing import inverse, memory_order
-from .._runtime.arguments import FLOAT_DTYPES
-from .._tensor import structure
-from .._tensor.tensor import FUNCTIONS, OPERATORS, NeedsValues, QuantizedTensor, values_of
-from .._tensor.torch_dtypes import holds_codes
+from .._quant import inverse, memory_order
+from .._runtime import FLOAT_DTYPES
+from .._tensor import (
+    FUNCTIONS,
+    OPERATORS,
+    NeedsValues,
+    QuantizedTensor,
+    holds_codes,
+    structure,
+    values_of,
+)
 
 aten = torch.ops.aten
 Handler = TypeVar("Handler", bound=Callable[..., Any])

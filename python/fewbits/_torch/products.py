@@ -5,10 +5,8 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from .._ops.call import Call
-from .._ops.front_end import multiply
-from .._tensor import QuantizedTensor
-from .._tensor.tensor import FUNCTIONS, OPERATORS
+from .._ops import Call, multiply
+from .._tensor import FUNCTIONS, OPERATORS, QuantizedTensor
 from ..conv._functional import conv1d, conv2d, conv3d
 from ..gemm._matmul import LINEAR, MATMUL
 from .operations import handles

@@ -2,12 +2,9 @@
 
 import torch
 
-from .._quant import operators
-from .._quant.packing import Buffers, Packing, inverse, permuted
-from .._quant.recipe import Given, recipe_of
-from .._runtime.arguments import float_tensor
-from .._tensor import structure
-from .._tensor.tensor import FUNCTIONS, OPERATORS, QuantizedTensor, check_writable, values_of
+from .._quant import Buffers, Given, Packing, inverse, operators, permuted, recipe_of
+from .._runtime import float_tensor
+from .._tensor import FUNCTIONS, OPERATORS, QuantizedTensor, check_writable, structure, values_of
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _CAN_SET_DATA = torch.ops.aten._has_compatible_shallow_copy_type.default

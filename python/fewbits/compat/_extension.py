@@ -2,9 +2,9 @@
 
 import torch
 
-from .._formats.elements import MAX_FRACTION
-from .._quant.operators import TextRecipe, round_as
-from .._runtime.arguments import MAX_RANK, integer
+from .._formats import MAX_FRACTION
+from .._quant import TextRecipe, round_as
+from .._runtime import MAX_RANK, integer
 
 Tensor = torch.Tensor
 

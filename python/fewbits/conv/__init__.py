@@ -1,14 +1,12 @@
 """Convolutions, configured as in CUTLASS."""
 
-from .._layout.conv_problems import (
+from .._layout import (
     Conv2dProblemSize,
     IteratorAlgorithm,
     Mode,
     Operator,
     SplitKMode,
     StrideSupport,
-)
-from .._layout.implicit_gemm import (
     implicit_gemm_problem_size,
     implicit_gemm_tensor_a_extent,
     implicit_gemm_tensor_a_size,

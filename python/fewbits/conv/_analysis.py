@@ -8,14 +8,23 @@ from typing import NamedTuple
 import torch
 
 from .._native.gemm_call import Storage, Sum
-from .._ops.call import Call
-from .._ops.constraints import Refusal
-from .._ops.operands import Operands, describe
-from .._ops.problem import LARGEST_EXTENT, Axis, Matrix, Operand, Problem, Shape
-from .._ops.product import Copy, Lowering, Product
-from .._tensor import QuantizedTensor
+from .._ops import (
+    LARGEST_EXTENT,
+    Axis,
+    Call,
+    Copy,
+    Lowering,
+    Matrix,
+    Operand,
+    Operands,
+    Problem,
+    Product,
+    Refusal,
+    Shape,
+    describe,
+)
+from .._tensor import QuantizedTensor, can_lie, in_order
 from .._tensor import widening as _widening
-from .._tensor.reordering import can_lie, in_order
 from ..gemm import _devices
 from ._geometry import Task, channels_last
 from ._lowering import as_matrices, forms_of, gather_axes, gather_of, is_pointwise, ungathered

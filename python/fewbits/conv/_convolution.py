@@ -4,16 +4,11 @@ import dataclasses
 
 import torch
 
-from .._formats.descriptions import has_text
+from .._formats import has_text
 from .._native.conv import StrideSupport
-from .._ops.call import Call
-from .._ops.constraints import Refusal
-from .._ops.front_end import multiply
-from .._ops.operands import Operands
-from .._ops.problem import Operand, Shape
-from .._ops.product import Like, Lowering, Product
-from .._quant.packing import Packing
-from .._runtime.arguments import choice, integer
+from .._ops import Call, Like, Lowering, Operand, Operands, Product, Refusal, Shape, multiply
+from .._quant import Packing
+from .._runtime import choice, integer
 from ..gemm import _devices
 from . import _analysis, _portable
 from ._geometry import (

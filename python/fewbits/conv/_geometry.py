@@ -4,8 +4,8 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from .._ops.problem import LARGEST_EXTENT, Shape
-from .._runtime.arguments import choice, integer
+from .._ops import LARGEST_EXTENT, Shape
+from .._runtime import choice, integer
 
 Sizes = int | Sequence[int]
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._ops.problem import (
+from .._ops import (
     BATCH_AXES,
     CONSTANT,
     Axis,

@@ -6,24 +6,14 @@ from typing import Any
 
 import torch
 
-from .._formats.schemes import Scheme, SchemeLike
+from .._formats import Scheme, SchemeLike
+from .._layout import TORCH_DTYPES, Conv2dProblemSize, TensorView, shapes_of_problem
 from .._layout import view_tensors as _views
-from .._layout.conv_problems import Conv2dProblemSize
 from .._layout.dgrad_swizzles import _StridedDgrad
-from .._layout.implicit_gemm import shapes_of_problem
-from .._layout.refs import TensorView
-from .._layout.values import TORCH_DTYPES
 from .._native import dtype, element
 from .._native.conv import IteratorAlgorithm, Mode, Operator, SplitKMode, StrideSupport
-from .._ops.call import Call
-from .._ops.constraints import TypeRefusal
-from .._ops.front_end import multiply
-from .._ops.kinds import Kind, quantized_stand_in
-from .._ops.problem import Shape
-from .._ops.product import Request
-from .._quant.accumulator import seed_of
-from .._quant.given import NumbersLike
-from .._quant.packing import strides_of
+from .._ops import Call, Kind, Request, Shape, TypeRefusal, multiply, quantized_stand_in
+from .._quant import NumbersLike, seed_of, strides_of
 from ..gemm._plan_base import Plan
 from ._convolution import Convolution
 from ._geometry import Sizes, channels_last, sizes_of

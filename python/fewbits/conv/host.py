@@ -1,8 +1,7 @@
 """Functions that prepare a convolution's operands in host memory."""
 
 from .. import _native
-from .._layout.conv_problems import Conv2dProblemSize, Operator, require_problem
-from .._layout.refs import TensorRef, TensorView, on_host
+from .._layout import Conv2dProblemSize, Operator, TensorRef, TensorView, on_host, require_problem
 
 __all__ = ["convert_layout", "reorder_convK"]
 

@@ -1,7 +1,7 @@
 """Matrix products, configured as in CUTLASS."""
 
 from .._native.gemm import GemmCoord, Mode
-from .._ops.kernel import Kernel
+from .._ops import Kernel
 from . import host
 from ._plan import Gemm
 

@@ -2,13 +2,13 @@
 
 import math
 
-from .._ops.operands import Operands
-from .._ops.problem import (
+from .._ops import (
     BATCH_AXES,
     CONSTANT,
     LARGEST_EXTENT,
     Matrix,
     Operand,
+    Operands,
     Problem,
     merged_axis,
     require_broadcast,

@@ -8,12 +8,19 @@ import torch
 
 from .._native import OpClass, gemm_call
 from .._native.gemm_call import CpuPolicy
-from .._ops.call import OPERANDS, Call, Raw, buffers_of
-from .._ops.kernel import Kernel
-from .._ops.problem import Problem
-from .._ops.product import Implementation, Product, Runner
-from .._ops.quantizing import Quantization
-from .._quant.packing import Buffers
+from .._ops import (
+    OPERANDS,
+    Call,
+    Implementation,
+    Kernel,
+    Problem,
+    Product,
+    Quantization,
+    Raw,
+    Runner,
+    buffers_of,
+)
+from .._quant import Buffers
 from ._gpu.family import Launch, Staging
 
 

@@ -2,11 +2,8 @@
 
 import torch
 
-from .._ops.call import Call, buffers_of
-from .._ops.constraints import Constraints, Refusal
-from .._ops.problem import Problem
-from .._ops.product import Implementation, Product
-from .._quant.memory import is_aligned
+from .._ops import Call, Constraints, Implementation, Problem, Product, Refusal, buffers_of
+from .._quant import is_aligned
 from . import _portable
 from ._cpu import ByWayOfCopies, OnCpu
 from ._gpu.choice import chip_of

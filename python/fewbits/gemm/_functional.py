@@ -4,12 +4,10 @@ import functools
 
 import torch
 
-from .._formats.schemes import SchemeLike
-from .._ops.front_end import multiply
-from .._ops.product import request_of
-from .._quant.accumulator import Accumulator
-from .._quant.given import NumbersLike
-from .._runtime.arguments import DTypeLike
+from .._formats import SchemeLike
+from .._ops import multiply, request_of
+from .._quant import Accumulator, NumbersLike
+from .._runtime import DTypeLike
 from ._matmul import LINEAR, MATMUL
 
 

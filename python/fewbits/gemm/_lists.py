@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from .._ops.call import Call, Raw, buffers_of
-from .._ops.planning import spare_copy
-from .._runtime.dispatch import is_intercepted
+from .._ops import Call, Raw, buffers_of, spare_copy
+from .._runtime import is_intercepted
 
 
 def entries(arguments: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -6,15 +6,21 @@ import math
 
 import torch
 
-from .._formats.descriptions import has_text
+from .._formats import has_text
 from .._native import layout
 from .._native.gemm import Mode
-from .._ops.call import Call, plain_values
-from .._ops.constraints import Refusal
-from .._ops.front_end import multiply
-from .._ops.operands import Operands
-from .._ops.problem import Problem, Shape
-from .._ops.product import Like, Lowering, Product
+from .._ops import (
+    Call,
+    Like,
+    Lowering,
+    Operands,
+    Problem,
+    Product,
+    Refusal,
+    Shape,
+    multiply,
+    plain_values,
+)
 from .._tensor import QuantizedTensor
 from . import _devices
 from ._batching import assemble

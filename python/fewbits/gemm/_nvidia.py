@@ -8,13 +8,21 @@ from .._layout import swizzles
 from .._native import gemm_call
 from .._native.gemm import GemmCoord
 from .._native.gemm_call import Role
-from .._ops.call import Call, Raw, buffers_of
-from .._ops.constraints import Constraints, Refusal
-from .._ops.kernel import Kernel
-from .._ops.problem import CONSTANT, Operand, Problem
-from .._ops.product import Implementation, Runner
-from .._ops.quantizing import Quantization
-from .._quant.packing import ceil_div
+from .._ops import (
+    CONSTANT,
+    Call,
+    Constraints,
+    Implementation,
+    Kernel,
+    Operand,
+    Problem,
+    Quantization,
+    Raw,
+    Refusal,
+    Runner,
+    buffers_of,
+)
+from .._quant import ceil_div
 from ._cpu import Program
 from ._gpu import tuning
 from ._gpu.choice import Choice, choose

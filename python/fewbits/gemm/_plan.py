@@ -6,18 +6,12 @@ from typing import Any
 
 import torch
 
-from .._formats.schemes import SchemeLike
-from .._layout.layouts import StridedLayout, as_layout
-from .._layout.refs import TensorView
-from .._layout.values import as_gemm_coord
+from .._formats import SchemeLike
+from .._layout import StridedLayout, TensorView, as_gemm_coord, as_layout
 from .._native import complex_transform, layout
 from .._native.gemm import Mode
-from .._ops.call import Call, Raw
-from .._ops.front_end import multiply
-from .._ops.kinds import Kind
-from .._ops.product import Request
-from .._quant.accumulator import seed_of
-from .._quant.given import NumbersLike
+from .._ops import Call, Kind, Raw, Request, multiply
+from .._quant import NumbersLike, seed_of
 from . import _lists
 from ._matmul import Matmul
 from ._plan_base import Plan

@@ -10,18 +10,25 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._formats.schemes import Scheme, SchemeLike
-from .._layout.values import as_gemm_coord
+from .._formats import Scheme, SchemeLike
+from .._layout import as_gemm_coord
 from .._native import OpClass, dtype, element
 from .._native.gemm import GemmCoord, Swizzle
-from .._ops import front_end
-from .._ops.constraints import Constraints, Refusal, keywords_text
-from .._ops.explain import planned
-from .._ops.kernel import Kernel
-from .._ops.kinds import natural_result, sum_type_of, type_of
-from .._ops.product import Product, Request
-from .._quant.accumulator import Accumulator, as_text
-from .._runtime.arguments import DTypeLike, integer
+from .._ops import (
+    Constraints,
+    Kernel,
+    Product,
+    Refusal,
+    Request,
+    front_end,
+    keywords_text,
+    natural_result,
+    planned,
+    sum_type_of,
+    type_of,
+)
+from .._quant import Accumulator, as_text
+from .._runtime import DTypeLike, integer
 from ._gpu.choice import CHIPS
 
 _MOST = 2**16

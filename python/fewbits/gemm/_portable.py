@@ -3,11 +3,17 @@
 import torch
 
 from .._native.gemm_call import Storage, Sum
-from .._ops.call import Call, Raw
-from .._ops.kernel import Kernel
-from .._ops.problem import Problem
-from .._ops.product import ACTIVATIONS, Implementation, Product, Runner
-from .._ops.quantizing import Quantization
+from .._ops import (
+    ACTIVATIONS,
+    Call,
+    Implementation,
+    Kernel,
+    Problem,
+    Product,
+    Quantization,
+    Raw,
+    Runner,
+)
 from .._tensor import QuantizedTensor
 from .._tensor.quantize import quantize
 from ._cpu import checked_ends

@@ -1,8 +1,7 @@
 """Functions that prepare a product's operands in host memory."""
 
 from .. import _native
-from .._layout.refs import TensorRef, on_host
-from .._layout.values import as_gemm_coord
+from .._layout import TensorRef, as_gemm_coord, on_host
 
 __all__ = ["reorder_column"]
 

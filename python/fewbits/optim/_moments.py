@@ -10,9 +10,9 @@ from typing import Any, TypedDict
 
 import torch
 
-from .._formats.schemes import Scheme
-from .._tensor.quantize import fake_quantize, quantize
-from .._tensor.sharded import is_dtensor
+from .._formats import Scheme
+from .._tensor import fake_quantize, is_dtensor
+from .._tensor.quantize import quantize
 
 Tensor = torch.Tensor
 

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import StateDict
 
-from .._formats.schemes import Scheme, SchemeLike
-from .._quant.codecs import PROPAGATE, RANDOM_BITS
-from .._runtime.arguments import FLOAT_DTYPES, integer
-from .._tensor import QuantizedTensor
-from .._tensor.quantize import fake_quantize, quantize
-from .._tensor.sharded import dequantized, is_dtensor, is_packed
+from .._formats import Scheme, SchemeLike
+from .._quant import PROPAGATE, RANDOM_BITS
+from .._runtime import FLOAT_DTYPES, integer
+from .._tensor import QuantizedTensor, dequantized, fake_quantize, is_dtensor, is_packed
+from .._tensor.quantize import quantize
 from ._float32 import (
     NARROW_FORMATS,
     Closure,

@@ -6,15 +6,12 @@ from typing import Any
 
 import torch
 
-from .._formats.elements import E4M3, E8M0, F16, F32, Int
-from .._formats.grammar import scheme as parse
-from .._formats.schemes import Scheme, changed
-from .._quant.codecs import RANDOM_BITS
-from .._quant.given import checked_random_bits
+from .._formats import E4M3, E8M0, F16, F32, Int, Scheme, changed
+from .._formats import scheme as parse
+from .._quant import RANDOM_BITS, checked_random_bits
 from .._quant.scheme_arguments import completed, rounding_text, scheme_text
-from .._runtime.arguments import integer
-from .._tensor.quantize import fake_quantize
-from .._tensor.sharded import is_dtensor, is_packed
+from .._runtime import integer
+from .._tensor import fake_quantize, is_dtensor, is_packed
 from ._moments import SECOND_MOMENTS, SIGNED
 
 # A parameter group holds whatever its optimizer puts there, and torch gives it this type.

@@ -3,8 +3,7 @@
 import numbers
 from typing import NamedTuple
 
-from .._layout.scalars import ElementLike, Scalar
-from .._layout.values import as_dtype
+from .._layout import ElementLike, Scalar, as_dtype
 from .._native import complex_transform, dtype, element
 
 

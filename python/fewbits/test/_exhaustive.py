@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from .._formats.elements import F32, NAMED, Fixed, Float, Format, Int, Table
-from .._formats.names import ALIASES, element_format
-from .._formats.schemes import Scheme
-from .._tensor.quantize import fake_quantize, quantize
+from .._formats import ALIASES, F32, NAMED, Fixed, Float, Format, Int, Scheme, Table
+from .._formats.names import element_format
+from .._tensor import fake_quantize
+from .._tensor.quantize import quantize
 
 FORMATS = tuple(
     dict.fromkeys(

@@ -11,7 +11,8 @@ import torch
 
 from .. import _native
 from .._native import OpClass, complex_transform, dtype, layout
-from .._tensor.quantize import fake_quantize, quantize
+from .._tensor import fake_quantize
+from .._tensor.quantize import quantize
 from ..gemm import Gemm, Mode
 from ._tensors import assert_within, random_values
 from .gemm._check import Case, run_case

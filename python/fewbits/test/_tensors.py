@@ -11,10 +11,7 @@ import torch
 from torch._subclasses import FakeTensor
 
 from .. import _native
-from .._layout.memory import require_memory
-from .._layout.refs import TensorView, get_tensor_ref, on_host
-from .._layout.scalars import Scalar
-from .._layout.values import as_dtype
+from .._layout import Scalar, TensorView, as_dtype, get_tensor_ref, on_host, require_memory
 from .._native import dtype, element, layout
 
 Values: TypeAlias = torch.Tensor | TensorView | npt.ArrayLike

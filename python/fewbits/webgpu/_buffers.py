@@ -6,12 +6,11 @@ from typing import NoReturn, TypeAlias, TypeVar, overload
 import numpy as np
 import torch
 
-from .._formats.schemes import Scheme
-from .._layout.memory import require_memory
-from .._quant.packing import Buffers, Packing
-from .._runtime.arguments import float_tensor
-from .._tensor import QuantizedTensor
-from .._tensor.structure import repacked
+from .._formats import Scheme
+from .._layout import require_memory
+from .._quant import Buffers, Packing
+from .._runtime import float_tensor
+from .._tensor import QuantizedTensor, repacked
 from ._devices import Adapter, AdapterLike, Device, device_of, find_adapter
 from ._geometry import MAX_ELEMENTS
 from ._memory import Memory

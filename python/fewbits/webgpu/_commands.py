@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import torch
 
-from .._quant.packing import ceil_div
-from .._quant.recipe import Recipe
+from .._quant import Recipe, ceil_div
 from ._devices import Device, Pipeline
 from ._memory import Memory, whole_vectors
 from ._shaders import (

@@ -8,7 +8,7 @@ import threading
 from typing import TYPE_CHECKING, TypeAlias
 
 from .._native import CompileCache
-from .._runtime.arguments import integer
+from .._runtime import integer
 
 if TYPE_CHECKING:
     import wgpu

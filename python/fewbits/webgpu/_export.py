@@ -3,10 +3,9 @@
 import re
 import textwrap
 
-from .._formats.grammar import scheme as parse
-from .._formats.schemes import Scheme, SchemeLike
-from .._quant.codecs import KEEP_INFINITY
-from .._quant.recipe import recipe_of
+from .._formats import Scheme, SchemeLike
+from .._formats import scheme as parse
+from .._quant import KEEP_INFINITY, recipe_of
 from .._runtime.version import __version__
 from ._devices import bindings_of
 from ._pruning import prune

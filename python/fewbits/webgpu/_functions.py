@@ -6,18 +6,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._formats.schemes import SchemeLike
-from .._layout.memory import require_memory
-from .._quant.codecs import RANDOM_BITS
-from .._quant.eager import packing_for
-from .._quant.exactness import check_cast
-from .._quant.given import Numbers, for_kernels
-from .._quant.packing import Packing, inverse, memory_order, permuted
-from .._quant.recipe import Given, Recipe
-from .._runtime.arguments import flag
-from .._tensor import QuantizedTensor
+from .._formats import SchemeLike
+from .._layout import require_memory
+from .._quant import (
+    RANDOM_BITS,
+    Given,
+    Numbers,
+    Packing,
+    Recipe,
+    check_cast,
+    for_kernels,
+    inverse,
+    memory_order,
+    packing_for,
+    permuted,
+)
+from .._runtime import flag
+from .._tensor import QuantizedTensor, check_writable
 from .._tensor import quantize as _quantize
-from .._tensor.tensor import check_writable
 from . import _passes
 from ._buffers import Buffer, QuantizedBuffer, device_for, on_cpu, place_quantized
 from ._devices import AdapterLike

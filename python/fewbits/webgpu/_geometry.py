@@ -3,7 +3,7 @@
 import functools
 import math
 
-from .._quant.packing import Packing, ceil_div
+from .._quant import Packing, ceil_div
 
 # Shaders count elements in a u32, with room to step past the end.
 MAX_ELEMENTS = 2**32 - 2**20

@@ -4,8 +4,7 @@ import math
 
 import torch
 
-from .._quant.packing import ceil_div
-from .._quant.recipe import recipe_of
+from .._quant import ceil_div, recipe_of
 from .._tensor import QuantizedTensor
 from ._buffers import Buffer, QuantizedBuffer, device_for, on_cpu, place_quantized, row_major
 from ._commands import ALIGNMENT, Window

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .._layout.memory import require_memory
-from .._quant.packing import ceil_div
+from .._layout import require_memory
+from .._quant import ceil_div
 from ._devices import Device
 
 if TYPE_CHECKING:

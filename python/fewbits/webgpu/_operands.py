@@ -5,8 +5,8 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
-from .._quant.packing import Packing, inverse, permuted
-from .._runtime.arguments import check_out, check_out_matches, float_dtype
+from .._quant import Packing, inverse, permuted
+from .._runtime import check_out, check_out_matches, float_dtype
 from ._buffers import Buffer, HostArray, QuantizedBuffer, host_tensor
 from ._devices import Device
 

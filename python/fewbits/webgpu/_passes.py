@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from .._formats.schemes import Scheme
-from .._quant.packing import Packing, ceil_div, packing_of
-from .._quant.recipe import Given, Recipe, recipe_of
+from .._formats import Scheme
+from .._quant import Given, Packing, Recipe, ceil_div, packing_of, recipe_of
 from ._commands import ALIGNMENT, Commands, Window
 from ._devices import Device
 from ._geometry import geometry_of

@@ -11,11 +11,9 @@ import jinja2
 import numpy as np
 import torch
 
-from .._formats.elements import E8M0, F32, Fixed, Float, HiFloat8, Int, Table
-from .._quant.codecs import NO_CODE, Codec, codec_of
-from .._quant.packing import ceil_div
-from .._quant.recipe import Recipe
-from .._runtime.arguments import FLOAT_DTYPES
+from .._formats import E8M0, F32, Fixed, Float, HiFloat8, Int, Table
+from .._quant import NO_CODE, Codec, Recipe, ceil_div, codec_of
+from .._runtime import FLOAT_DTYPES
 from ._pruning import prune
 
 THREADS = 256

@@ -8,7 +8,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from ..._formats.elements import Format, Int
+from ..._formats import Format, Int
 from ..blocks import as_blocks, spread
 from ..codecs import NO_CODE, codec_of
 from ..packing import Buffers, Packing, inverse, permuted

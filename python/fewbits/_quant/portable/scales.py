@@ -9,7 +9,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from ..._formats.elements import E8M0, F32, Int, storable_range
+from ..._formats import E8M0, F32, Int, storable_range
 from ..codecs import Codec, codec_of
 from ..recipe import Given, Recipe
 from . import elements

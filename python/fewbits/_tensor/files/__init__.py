@@ -7,8 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ..._runtime import atomic
-from ..._runtime.arguments import flag
+from ..._runtime import atomic, flag
 from . import manifest, simulated
 from .shards import Shard, write_shard
 

@@ -5,12 +5,11 @@ from collections.abc import Hashable, Mapping
 
 import torch
 
-from ..._quant.packing import Buffers, inverse
-from ..._runtime.arguments import MAX_RANK, is_list_of_sizes
-from ..._runtime.json_text import JsonObject, parse_object
-from .. import QuantizedTensor
+from ..._quant import Buffers, inverse
+from ..._runtime import MAX_RANK, JsonObject, is_list_of_sizes, parse_object
 from ..pickling import checked_tensor
 from ..read_only import ReadOnlyTensor
+from ..tensor import QuantizedTensor
 from .shards import CODES, DTYPES
 
 VERSION = 1

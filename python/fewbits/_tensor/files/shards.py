@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..._runtime.arguments import is_list_of_sizes
-from ..._runtime.atomic import is_special
-from ..._runtime.json_text import parse_object
+from ..._runtime import is_list_of_sizes, is_special, parse_object
 
 # The functions import it when they are called, which keeps `import fewbits` light.
 if TYPE_CHECKING:

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from ... import _native
 from ..._native import OpClass
-from ..._ops.constraints import Refusal, keywords_text
-from ..._ops.problem import Problem
-from ..._quant.packing import ceil_div
+from ..._ops import Problem, Refusal, keywords_text
+from ..._quant import ceil_div
 from .accumulate import Accumulate
 from .constants import INT32, INT64
 from .direct import Direct

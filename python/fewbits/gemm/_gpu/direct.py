@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable
 
-from ..._ops.problem import Problem, Sum
-from ..._quant.packing import ceil_div
+from ..._ops import Problem, Sum
+from ..._quant import ceil_div
 from .constants import DirectConstants
 from .family import (
     SUM_TYPES,

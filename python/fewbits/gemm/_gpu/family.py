@@ -8,9 +8,8 @@ import torch
 
 from ... import _native
 from ..._native.gemm_call import Role
-from ..._ops.constraints import Constraints
-from ..._ops.problem import Problem, Sum
-from ..._quant.packing import ceil_div
+from ..._ops import Constraints, Problem, Sum
+from ..._quant import ceil_div
 from .constants import (
     DOUBLE,
     FLOAT,

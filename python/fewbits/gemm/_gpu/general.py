@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from ..._ops.problem import Problem, Sum
-from ..._quant.packing import ceil_div
+from ..._ops import Problem, Sum
+from ..._quant import ceil_div
 from . import shared_memory
 from .constants import INT32, CppType, GeneralConstants
 from .family import (

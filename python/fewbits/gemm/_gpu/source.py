@@ -6,7 +6,7 @@ The text holds formats and tiles, but no sizes of the problem. Those reach the k
 import enum
 from collections.abc import Sequence
 
-from ..._ops.problem import CONSTANT, Element, Gather, Matrix, Problem, Storage
+from ..._ops import CONSTANT, Element, Gather, Matrix, Problem, Storage
 from .constants import Bits, Constants, CppType
 from .shared_memory import Struct
 

@@ -5,9 +5,18 @@ import math
 import torch
 
 from ..._native.gemm_call import Role
-from ..._ops.operands import describe_strided, element_of
-from ..._ops.problem import CONSTANT, Activation, Axis, Matrix, Operand, Problem, Shape
-from ..._quant.packing import ceil_div
+from ..._ops import (
+    CONSTANT,
+    Activation,
+    Axis,
+    Matrix,
+    Operand,
+    Problem,
+    Shape,
+    describe_strided,
+    element_of,
+)
+from ..._quant import ceil_div
 from . import shared_memory
 from .constants import UINT32, UINT64, WidenConstants
 from .family import Staging, make_launch, plain_schedule, round_up

@@ -9,8 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ... import _native
-from ..._runtime import store
-from ..._runtime.compiler import compile_kernel, target_of
+from ..._runtime import compile_kernel, store, target_of
 from ..._runtime.version import __version__
 from .choice import Choice
 from .family import Config, Family

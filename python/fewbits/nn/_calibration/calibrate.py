@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ..._formats.schemes import Scheme
-from ..._runtime.arguments import choice
+from ..._formats import Scheme
+from ..._runtime import choice
 from ..._tensor import QuantizedTensor
 from .._conversion import installing, simulation
 from .._conversion.convert import check_model

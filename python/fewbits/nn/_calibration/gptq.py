@@ -11,10 +11,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ..._formats.schemes import Scheme
-from ..._quant import eager
-from ..._quant.packing import Packing
-from ..._quant.recipe import Given, recipe_of
+from ..._formats import Scheme
+from ..._quant import Given, Packing, eager, recipe_of
 from ..._tensor import QuantizedTensor
 from .._layers import kinds
 from .._layers.products import Window

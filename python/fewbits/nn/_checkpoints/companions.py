@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..._runtime.json_text import MAX_BYTES
+from ..._runtime import MAX_BYTES
 from .source import CONFIG_FILE, SINGLE_FILE, SUFFIX, Source
 
 _MODULES_FILE = "modules.json"  # sentence-transformers lists a model's parts in it.

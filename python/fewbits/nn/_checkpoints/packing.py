@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from ..._formats.schemes import Scheme
+from ..._formats import Scheme
 from .._conversion.patterns import layer_name
 from .._conversion.safe_schemes import check_suits_weight
 from .._conversion.siblings import global_scales

@@ -12,11 +12,9 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import torch
 from torch import nn
 
-from ..._formats.schemes import changed
-from ..._quant.operators import with_scales
-from ..._quant.packing import packing_of
-from ..._quant.recipe import Given
-from ..._runtime.arguments import flag
+from ..._formats import changed
+from ..._quant import Given, packing_of, with_scales
+from ..._runtime import flag
 from ..._tensor import QuantizedTensor
 from .._extras import first_line, require
 from .._layers import inputs

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..._formats.grammar import scheme as parse
-from ..._formats.schemes import Scheme
+from ..._formats import Scheme
+from ..._formats import scheme as parse
 from ..._runtime import atomic
 from ..._tensor import QuantizedTensor
 from .._conversion.patterns import Rules, layer_name

@@ -7,9 +7,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import torch
 
-from ..._runtime.arguments import FLOAT_DTYPES
-from ..._runtime.json_text import JsonObject
-from ..._tensor.files import manifest
+from ..._runtime import FLOAT_DTYPES, JsonObject
+from ..._tensor import manifest
 from .._conversion.weights import memory_of
 from .entries import Entries
 from .layouts import LAYOUTS

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from ..._runtime.json_text import JsonObject, read_object
+from ..._runtime import JsonObject, read_object
 from .._extras import first_line, require
 
 SUFFIX = ".safetensors"

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from ..._runtime.arguments import FLOAT_DTYPES
-from ..._runtime.json_text import JsonObject
+from ..._runtime import FLOAT_DTYPES, JsonObject
 from ..._tensor import QuantizedTensor
 from .._conversion.convert import candidate_of
 from .._conversion.patterns import Label, Pattern

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from ..._runtime.json_text import JsonObject, parse_object
+from ..._runtime import JsonObject, parse_object
 from .names import name_without_wrappers, names_in_model
 
 # This is the last part of the name of a layer's settings, and the whole name of the model's.

@@ -12,13 +12,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import nn
 
-from ..._formats.grammar import scheme as parse
-from ..._runtime import atomic
-from ..._runtime.arguments import choice, integer
-from ..._runtime.json_text import JsonObject
-from ..._tensor import QuantizedTensor
+from ..._formats import scheme as parse
+from ..._runtime import JsonObject, atomic, choice, integer
+from ..._tensor import QuantizedTensor, manifest
 from ..._tensor import files as _files
-from ..._tensor.files import manifest
 from ..._tensor.files.shards import Shard, write_shard
 from .._conversion.simulation import simulated_schemes
 from .._conversion.weights import is_of_transformers, memory_of, weights_of

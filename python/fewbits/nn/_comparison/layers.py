@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from ..._formats.schemes import Scheme
-from ..._quant.packing import Packing
+from ..._formats import Scheme
+from ..._quant import Packing
 from ..._tensor import QuantizedTensor
 from .._checkpoints.reading import Checkpoint
 from .._checkpoints.survey import known_model, survey, without_embeddings

@@ -6,7 +6,7 @@ from typing import TypedDict
 
 import torch
 
-from ..._formats.schemes import Scheme
+from ..._formats import Scheme
 from .._checkpoints.reading import Checkpoint
 from .._conversion.patterns import Rules
 from .._progress import progress

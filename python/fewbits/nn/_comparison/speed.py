@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from ..._formats.schemes import Scheme
+from ..._formats import Scheme
 from ..._runtime.timing import Side, time_sides
 from .._layers.kinds import Kind
 from .layers import Layer

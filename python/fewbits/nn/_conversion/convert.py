@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from ..._formats.schemes import Scheme
-from ..._runtime.arguments import flag
+from ..._formats import Scheme
+from ..._runtime import flag
 from .._extras import require
 from .._layers import inputs, kinds
 from . import installing, old_pickles, simulation

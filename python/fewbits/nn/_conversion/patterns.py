@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..._formats.grammar import scheme as parse
-from ..._formats.schemes import Scheme, SchemeLike
+from ..._formats import Scheme, SchemeLike
+from ..._formats import scheme as parse
 
 Pattern = str | re.Pattern[str] | type
 Patterns = Pattern | Iterable[Pattern]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..._formats.schemes import Scheme
-from ..._quant.packing import Packing
+from ..._formats import Scheme
+from ..._quant import Packing
 from ..._quant.scheme_arguments import completed
 from ..._tensor import QuantizedTensor
 from .._layers.kinds import Kind, Unsuitable, packing_for

@@ -2,8 +2,8 @@
 
 import torch
 
-from ..._formats.schemes import Scheme, changed
-from ..._tensor.quantize import fake_quantize
+from ..._formats import Scheme, changed
+from ..._tensor import fake_quantize
 
 # An unscaled format must keep numbers of this size apart from zero to suit a layer's input.
 _SMALL_INPUT = 2.0**-4

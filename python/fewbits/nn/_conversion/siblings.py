@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
-from ..._formats.schemes import Scheme
+from ..._formats import Scheme
 from .._layers import kinds
 from .patterns import layer_name
 

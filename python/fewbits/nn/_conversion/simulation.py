@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
-from ..._formats.schemes import Scheme
+from ..._formats import Scheme
 from ..._tensor import QuantizedTensor, structure
 from ..._tensor.files.simulated import schemes_in
 from .._layers import converted, kinds

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from ..._runtime.sizes import format_size
+from ..._runtime import format_size
 
 _NAMES_SHOWN = 3
 

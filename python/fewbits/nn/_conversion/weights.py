@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeGuard
 import torch
 from torch import nn
 
-from ..._runtime.arguments import FLOAT_DTYPES
+from ..._runtime import FLOAT_DTYPES
 from ..._tensor import QuantizedTensor
 from .._layers.kinds import Kind
 from .._layers.weight_tensor import WeightTensor

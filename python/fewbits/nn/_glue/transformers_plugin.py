@@ -18,9 +18,8 @@ from transformers.modeling_utils import PreTrainedModel
 from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..._quant.packing import Buffers
-from ..._tensor import QuantizedTensor
-from ..._tensor.tensor import OPERATORS
+from ..._quant import Buffers
+from ..._tensor import OPERATORS, QuantizedTensor
 from ..._torch.products import grouped_mm
 from .._checkpoints import names, pretrained, unapplied
 from .._checkpoints.layouts import native

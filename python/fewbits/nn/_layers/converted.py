@@ -13,13 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..._ops.call import Call
-from ..._ops.front_end import multiply
-from ..._runtime.dispatch import is_compiling
-from ..._runtime.dynamo import whole_or_eager
-from ..._tensor import QuantizedTensor
-from ..._tensor.files import simulated
-from ..._tensor.sharded import is_dtensor
+from ..._ops import Call, multiply
+from ..._runtime import is_compiling, whole_or_eager
+from ..._tensor import QuantizedTensor, is_dtensor, simulated
 from ...conv._convolution import CONV1D, CONV2D, CONV3D
 from ...conv._geometry import is_channels_last
 from ...gemm._matmul import LINEAR

@@ -8,15 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._formats.grammar import scheme as parse
-from ..._formats.schemes import Scheme, changed
-from ..._quant.codecs import PROPAGATE, has_nan
-from ..._quant.given import Numbers
+from ..._formats import Scheme, changed
+from ..._formats import scheme as parse
+from ..._quant import PROPAGATE, Numbers, has_nan
 from ..._quant.scheme_arguments import completed
-from ..._runtime.dispatch import is_compiling
-from ..._runtime.json_text import parse_object
-from ..._tensor import QuantizedTensor
-from ..._tensor.quantize import fake_quantize, quantize
+from ..._runtime import is_compiling, parse_object
+from ..._tensor import QuantizedTensor, fake_quantize
+from ..._tensor.quantize import quantize
 
 CHILD = "input_quantizer"
 # This follows a layer's name in a state dict.

@@ -11,11 +11,8 @@ import torch
 from torch._guards import CompileContext
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from ..._runtime.dispatch import is_compiling
-from ..._runtime.dynamo import whole_or_eager
-from ..._tensor import QuantizedTensor
-from ..._tensor.sharded import is_dtensor
-from ..._tensor.tensor import INTERCEPTORS, tensors_among
+from ..._runtime import is_compiling, whole_or_eager
+from ..._tensor import INTERCEPTORS, QuantizedTensor, is_dtensor, tensors_among
 from . import products
 from .kinds import Kind
 from .policy import Policy

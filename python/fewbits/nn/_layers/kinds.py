@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 import torch
 
-from ..._formats.grammar import scheme as parse
-from ..._formats.schemes import Scheme, changed
-from ..._quant.packing import Packing, packing_of
-from ..._runtime.dispatch import define_composite, is_compiling
-from ..._tensor import QuantizedTensor
-from ..._tensor.quantize import min_max, quantize
+from ..._formats import Scheme, changed
+from ..._formats import scheme as parse
+from ..._quant import Packing, packing_of
+from ..._runtime import define_composite, is_compiling
+from ..._tensor import QuantizedTensor, min_max
+from ..._tensor.quantize import quantize
 
 
 class Kind(enum.Enum):

@@ -6,16 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from ..._formats.schemes import Scheme
-from ..._ops.call import Call
-from ..._ops.front_end import multiply
-from ..._ops.product import Product
-from ..._quant.codecs import PROPAGATE
-from ..._runtime.dispatch import is_compiling
-from ..._tensor import QuantizedTensor, structure
-from ..._tensor.quantize import fake_quantize
-from ..._tensor.reordering import in_order
-from ..._tensor.sharded import is_dtensor
+from ..._formats import Scheme
+from ..._ops import Call, Product, multiply
+from ..._quant import PROPAGATE
+from ..._runtime import is_compiling
+from ..._tensor import QuantizedTensor, fake_quantize, in_order, is_dtensor, structure
 from ...conv._geometry import is_channels_last
 from . import kinds
 from .inputs import InputQuantizer

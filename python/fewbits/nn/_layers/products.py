@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._runtime.dispatch import constant_when_traced
+from ..._runtime import constant_when_traced
 
 Function = Callable[..., Any]
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import optimizer
 
-from ..._runtime.dispatch import is_compiling
+from ..._runtime import is_compiling
 from ..._tensor import QuantizedTensor
 from .policy import Policy, plain
 from .products import Function

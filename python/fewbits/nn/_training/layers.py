@@ -7,10 +7,9 @@ import torch
 from torch.nn.common_types import _size_2_t
 from torch.types import Device
 
-from ..._formats.schemes import SchemeLike
-from ..._quant.accumulator import Accumulator, seed_of
-from ..._runtime.arguments import float_tensor
-from ..._runtime.dispatch import is_compiling
+from ..._formats import SchemeLike
+from ..._quant import Accumulator, seed_of
+from ..._runtime import float_tensor, is_compiling
 from ..._tensor import QuantizedTensor
 from ...conv._geometry import is_channels_last
 from . import products

@@ -7,17 +7,13 @@ from typing import NamedTuple, TypedDict
 
 import torch
 
-from ..._formats.elements import Int
-from ..._formats.grammar import scheme as parse
-from ..._formats.schemes import Scheme, SchemeLike, changed
-from ..._quant.accumulator import Accumulator, as_text
-from ..._quant.codecs import PROPAGATE, RANDOM_BITS
-from ..._quant.given import checked_random_bits
+from ..._formats import Int, Scheme, SchemeLike, changed
+from ..._formats import scheme as parse
+from ..._quant import PROPAGATE, RANDOM_BITS, Accumulator, as_text, checked_random_bits
 from ..._quant.scheme_arguments import completed, overflow_text, rounding_text, scheme_text
-from ..._runtime.arguments import flag
-from ..._tensor import QuantizedTensor
+from ..._runtime import flag
+from ..._tensor import QuantizedTensor, fake_quantize
 from ..._tensor.gradient_casts import gradient_overflow, quantize_reporting
-from ..._tensor.quantize import fake_quantize
 
 ROLES = ("activations", "weights", "gradients")
 # Each role has a seed for its sums along axis 1, and one for those along axis 0.

@@ -13,12 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_input, conv2d_weight
 
-from ..._ops import front_end
-from ..._ops.call import Call, plain_values
-from ..._quant.accumulator import saturates
-from ..._runtime.dispatch import define_composite
-from ..._tensor import QuantizedTensor
-from ..._tensor.flat import flatten, unflatten
+from ..._ops import Call, front_end, plain_values
+from ..._quant import saturates
+from ..._runtime import define_composite
+from ..._tensor import QuantizedTensor, flatten, unflatten
 from ...conv._convolution import CONV2D
 from ...conv._geometry import Geometry, geometry_of, output_shape
 from ...gemm._matmul import LINEAR, MATMUL

@@ -4,14 +4,13 @@ from typing import Any
 
 import torch
 
-from ..._formats.grammar import scheme as parse
-from ..._formats.schemes import SchemeLike
-from ..._quant.codecs import RANDOM_BITS
-from ..._quant.given import checked_random_bits, checked_seed
+from ..._formats import SchemeLike
+from ..._formats import scheme as parse
+from ..._quant import RANDOM_BITS, checked_random_bits, checked_seed
 from ..._quant.scheme_arguments import overflow_text, rounding_text, scheme_text
-from ..._runtime.arguments import flag, float_tensor
+from ..._runtime import flag, float_tensor
+from ..._tensor import fake_quantize
 from ..._tensor.gradient_casts import gradient_overflow
-from ..._tensor.quantize import fake_quantize
 
 _DEFAULTS: dict[str, str | int | None] = {
     "forward": None,

@@ -11,10 +11,8 @@ import numpy as np
 import torch
 
 from ... import _native
-from ..._layout.refs import TensorView, on_host, zeroed_view
-from ..._layout.scalars import Scalar
-from ..._runtime import atomic
-from ..._runtime.arguments import integer
+from ..._layout import Scalar, TensorView, on_host, zeroed_view
+from ..._runtime import atomic, integer
 from ...conv import Conv2dProblemSize, Operator
 from .._arithmetic import as_number
 from ._operands import Operand

@@ -7,16 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from ..._formats.elements import Int
-from ..._formats.schemes import Scheme
-from ..._layout.conv_problems import require_problem
-from ..._layout.refs import zeroed_view
+from ..._formats import Int, Scheme
+from ..._layout import require_problem, zeroed_view
 from ..._native import dtype, layout
-from ..._quant.packing import inverse, packing_of
-from ..._runtime.arguments import integer
-from ..._tensor import QuantizedTensor
+from ..._quant import inverse, packing_of
+from ..._runtime import integer
+from ..._tensor import QuantizedTensor, repacked
 from ..._tensor.quantize import quantize
-from ..._tensor.structure import repacked
 from ...conv import Conv, Conv2dProblemSize, Mode, Operator
 from .._tensors import assert_between, fill
 from ..gemm import _check as gemm_check

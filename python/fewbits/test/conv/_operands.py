@@ -1,8 +1,7 @@
 """The operands of the reference convolution, which may be in a 4-D or a 5-D tensor layout."""
 
 from ... import _native
-from ..._layout.conv_problems import require_problem
-from ..._layout.refs import TensorRef, TensorView, on_host, zeroed_view
+from ..._layout import TensorRef, TensorView, on_host, require_problem, zeroed_view
 from ..._native import layout
 from ...conv import Conv2dProblemSize, Operator
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..._runtime.arguments import integer
+from ..._runtime import integer
 from ...conv import Conv2dProblemSize
 
 

@@ -1,10 +1,9 @@
 """The reference convolution, in plain loops over host memory, and a store for its results."""
 
 from ... import _native
-from ..._layout.refs import TensorRef, TensorView
-from ..._layout.scalars import ElementLike, Scalar
+from ..._layout import ElementLike, Scalar, TensorRef, TensorView
 from ..._native import element, layout
-from ..._runtime.arguments import flag
+from ..._runtime import flag
 from ...conv import Conv2dProblemSize, Operator
 from .._arithmetic import SumOptions, as_accumulator, as_number
 from .._tensors import equals

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..._formats.schemes import Scheme
-from ..._layout.refs import TensorView
-from ..._layout.values import as_gemm_coord
+from ..._formats import Scheme
+from ..._layout import TensorView, as_gemm_coord
 from ..._native import dtype, layout
-from ..._runtime.arguments import integer
+from ..._runtime import integer
 from ..._tensor.quantize import quantize
 from ...gemm import Gemm, GemmCoord, Mode
 from .._tensors import assert_between

@@ -12,12 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 import torch.nn.functional as F
 
-from ..._formats.elements import Float, Int, Table
-from ..._formats.schemes import Scheme
-from ..._layout.refs import TensorView, zeroed_view
+from ..._formats import Float, Int, Scheme, Table
+from ..._layout import TensorView, zeroed_view
 from ..._native import complex_transform, dtype, element, layout
-from ..._tensor import QuantizedTensor
-from ..._tensor.quantize import fake_quantize
+from ..._tensor import QuantizedTensor, fake_quantize
 from ...conv import Conv
 from ...gemm import Gemm
 from .._tensors import fill

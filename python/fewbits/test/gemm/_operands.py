@@ -8,14 +8,11 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from ..._formats.elements import Fixed, Int
-from ..._formats.schemes import Scheme
-from ..._layout.refs import TensorView, get_tensor_ref, zeroed_view
-from ..._layout.values import TORCH_DTYPES
+from ..._formats import Fixed, Int, Scheme
+from ..._layout import TORCH_DTYPES, TensorView, get_tensor_ref, zeroed_view
 from ..._native import dtype, element, layout
-from ..._tensor import QuantizedTensor
+from ..._tensor import QuantizedTensor, repacked
 from ..._tensor.quantize import quantize
-from ..._tensor.structure import repacked
 from .._tensors import ends_of, fill, random_values, to_tensor
 
 Type: TypeAlias = dtype | Scheme

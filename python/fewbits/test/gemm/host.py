@@ -1,9 +1,7 @@
 """The reference GEMM: plain loops over host memory that share no arithmetic with any kernel."""
 
 from ... import _native
-from ..._layout.refs import TensorRef, on_host
-from ..._layout.scalars import ElementLike, Scalar
-from ..._layout.values import as_gemm_coord
+from ..._layout import ElementLike, Scalar, TensorRef, as_gemm_coord, on_host
 from ..._native import complex_transform
 from .._arithmetic import SumOptions, as_accumulator, as_number
 from .._tensors import equals

@@ -3,8 +3,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...._quant.operators import TextRecipe, round_as
-from ...._runtime.arguments import float_tensor
+from ...._quant import TextRecipe, round_as
+from ...._runtime import float_tensor
 from .QType import QType
 
 

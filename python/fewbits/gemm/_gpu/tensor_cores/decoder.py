@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from ...._formats.elements import Fixed, Float, Format, Table
-from ...._formats.schemes import Scheme
-from ...._ops.problem import Element, Operand, Problem, Storage, Sum
+from ...._formats import Fixed, Float, Format, Scheme, Table
+from ...._ops import Element, Operand, Problem, Storage, Sum
 from ...._tensor.from_codes import from_codes
 from ..constants import UINT32, UINT64, Bits, DecoderConstants, Decoding, Scaling
 from ..family import Unsupported

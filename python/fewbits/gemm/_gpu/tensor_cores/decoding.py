@@ -3,8 +3,8 @@
 import math
 
 from ...._native.gemm_call import Role
-from ...._ops.problem import Matrix, Problem
-from ...._quant.packing import ceil_div
+from ...._ops import Matrix, Problem
+from ...._quant import ceil_div
 from .. import shared_memory
 from ..constants import DecodedTileConstants, DecoderConstants, Scaling
 from ..family import Constraints, Tile, Unsupported

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from ...._formats.elements import Float, Format, Int
-from ...._ops.problem import CONSTANT, Activation, Problem
+from ...._formats import Float, Format, Int
+from ...._ops import CONSTANT, Activation, Problem
 from .. import shared_memory
 from ..constants import (
     FLOAT,

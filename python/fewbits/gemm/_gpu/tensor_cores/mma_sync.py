@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from ...._ops.problem import Problem
-from ...._quant.packing import ceil_div
+from ...._ops import Problem
+from ...._quant import ceil_div
 from .. import shared_memory
 from ..constants import MmaSyncConstants
 from ..family import PRODUCT_PURPOSE, Chip, Config, Constraints, Launch, Tile, make_launch

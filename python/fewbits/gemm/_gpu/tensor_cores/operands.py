@@ -5,8 +5,8 @@ import math
 from typing import NamedTuple
 
 from ...._native.gemm_call import Role
-from ...._ops.problem import CONSTANT, Axis, Matrix, Operand, Problem, Sum
-from ...._quant.packing import ceil_div
+from ...._ops import CONSTANT, Axis, Matrix, Operand, Problem, Sum
+from ...._quant import ceil_div
 from .. import staging
 from ..constants import FLOAT, INT32, OperandConstants
 from ..family import Staging, Tile, Unsupported, round_up

@@ -7,7 +7,7 @@ On Hopper, TMA loads them in its im2col mode where it can. Otherwise threads gat
 import math
 
 from ...._native.gemm_call import Role
-from ...._ops.problem import CONSTANT, Gather, GatherAxis, Problem
+from ...._ops import CONSTANT, Gather, GatherAxis, Problem
 from ..family import TensorMap, Tile, Unsupported
 
 # A pixel has a bit for each tap in one word.

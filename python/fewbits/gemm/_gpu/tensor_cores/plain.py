@@ -3,8 +3,8 @@
 import math
 
 from ...._native.gemm_call import Role
-from ...._ops.problem import Axis, Matrix, Operand, Problem, Storage, Sum
-from ...._quant.packing import ceil_div
+from ...._ops import Axis, Matrix, Operand, Problem, Storage, Sum
+from ...._quant import ceil_div
 from .. import shared_memory
 from ..constants import BlockScaleConstants
 from ..family import Constraints, Tile, Unsupported

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from ...._native.gemm_call import Role
-from ...._ops.problem import CONSTANT, Operand, Problem
-from ...._quant.packing import ceil_div
+from ...._ops import CONSTANT, Operand, Problem
+from ...._quant import ceil_div
 from .. import shared_memory
 from ..constants import StorePath, WgmmaConstants
 from ..family import (

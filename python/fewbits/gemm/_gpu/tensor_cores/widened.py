@@ -5,7 +5,7 @@ time to spare for that beside the largest tiles.
 """
 
 from ...._native.gemm_call import Role
-from ...._ops.problem import Problem
+from ...._ops import Problem
 from ..family import Constraints, Unsupported
 from .decoder import choose_decoder, holds_products
 from .operands import Loads, require_tensor_cores, widened_input

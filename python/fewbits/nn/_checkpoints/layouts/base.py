@@ -7,13 +7,10 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from ...._formats.schemes import Scheme, changed
-from ...._quant.operators import with_scales
-from ...._quant.packing import Packing
-from ...._quant.recipe import Given
-from ...._runtime.json_text import JsonObject
-from ...._tensor import QuantizedTensor
-from ...._tensor.structure import repacked
+from ...._formats import Scheme, changed
+from ...._quant import Given, Packing, with_scales
+from ...._runtime import JsonObject
+from ...._tensor import QuantizedTensor, repacked
 from ..._layers import inputs
 from ..._layers.kinds import Kind
 from .. import unapplied

@@ -11,10 +11,9 @@ from collections.abc import Mapping
 
 import torch
 
-from ...._formats.elements import BF16, E4M3, E8M0, F16, F32, Format
-from ...._formats.schemes import Scheme
-from ...._quant.packing import Packing, packing_of
-from ...._runtime.json_text import JsonObject
+from ...._formats import BF16, E4M3, E8M0, F16, F32, Format, Scheme
+from ...._quant import Packing, packing_of
+from ...._runtime import JsonObject
 from ...._tensor import QuantizedTensor
 from ..._layers.kinds import Kind, empty
 from ..entries import Entries

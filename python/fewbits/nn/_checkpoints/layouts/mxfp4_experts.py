@@ -7,10 +7,10 @@ import functools
 
 import torch
 
-from ...._formats.grammar import scheme as parse
-from ...._formats.schemes import Scheme
-from ...._quant.packing import Packing, packing_of
-from ...._runtime.json_text import JsonObject
+from ...._formats import Scheme
+from ...._formats import scheme as parse
+from ...._quant import Packing, packing_of
+from ...._runtime import JsonObject
 from ...._tensor import QuantizedTensor, structure
 from ..._layers.kinds import Kind, empty
 from ..entries import Entries

@@ -5,11 +5,10 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from ...._formats.grammar import scheme as parse
-from ...._formats.schemes import Scheme
-from ...._runtime.json_text import JsonObject
-from ...._tensor import QuantizedTensor
-from ...._tensor.files import manifest
+from ...._formats import Scheme
+from ...._formats import scheme as parse
+from ...._runtime import JsonObject
+from ...._tensor import QuantizedTensor, manifest
 from ..._layers import inputs
 from ..._layers.kinds import Kind
 from .. import unapplied

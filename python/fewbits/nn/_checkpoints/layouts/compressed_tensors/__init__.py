@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import torch
 
-from ....._formats.schemes import Scheme
-from ....._runtime.json_text import JsonObject
+from ....._formats import Scheme
+from ....._runtime import JsonObject
 from ....._tensor import QuantizedTensor
 from ...._layers.kinds import Kind
 from ...entries import Entries

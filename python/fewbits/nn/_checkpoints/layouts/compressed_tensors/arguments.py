@@ -2,10 +2,9 @@
 
 import torch
 
-from ....._formats.elements import BF16, E4M3, E8M0, F16, F32, Float, Int
-from ....._formats.grammar import scheme as parse
-from ....._formats.schemes import Block, Scheme, changed
-from ....._runtime.json_text import JsonObject
+from ....._formats import BF16, E4M3, E8M0, F16, F32, Block, Float, Int, Scheme, changed
+from ....._formats import scheme as parse
+from ....._runtime import JsonObject
 from ..base import as_stored, size_in, tile_in
 
 NAME = "compressed-tensors"

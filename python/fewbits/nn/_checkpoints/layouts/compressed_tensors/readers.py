@@ -4,9 +4,8 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from ....._formats.elements import BF16, E4M3, E8M0, F16, Int
-from ....._formats.schemes import Scheme, changed
-from ....._runtime.json_text import JsonObject
+from ....._formats import BF16, E4M3, E8M0, F16, Int, Scheme, changed
+from ....._runtime import JsonObject
 from ...source import ORIGINAL_DTYPE, with_dtype
 from ..base import as_stored
 from .arguments import (

@@ -6,11 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from ....._formats.elements import E4M3, E8M0, F32, Int, storable_range
-from ....._formats.schemes import Scheme
-from ....._quant import codes
-from ....._quant.packing import Packing, ceil_div, packing_of
-from ....._runtime.json_text import JsonObject
+from ....._formats import E4M3, E8M0, F32, Int, Scheme, storable_range
+from ....._quant import Packing, ceil_div, codes, packing_of
+from ....._runtime import JsonObject
 from ...._layers.kinds import empty
 from ...entries import Entries
 from ..base import Item, assembled, expect, input_item, unapplied_item

@@ -2,7 +2,7 @@
 
 import torch
 
-from ....._formats.elements import E4M3, E8M0, Int
+from ....._formats import E4M3, E8M0, Int
 from ....._quant import codes
 from ....._tensor import QuantizedTensor
 from ..base import in_order
