@@ -63,7 +63,8 @@ def multiply(
         text = product.text
         if fields:
             pinned = [_pinned(name, value) for name, value in fields.items()]
-            text = _configured_text(text, tuple(fields), *pinned)
+            # The slice makes a plain constant. Dynamo cannot ask the result itself for its type.
+            text = _configured_text(text, tuple(fields), *pinned)[:]
         return _record(product.function, text, call)
     if fields:
         product = product.configured(**fields)
