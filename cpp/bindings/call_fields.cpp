@@ -33,7 +33,8 @@ gemm::Buffer buffer_from(py::handle object, const char* name, runtime::Device de
           tensor.elements() == 0 ? 0 : span * tensor.element_bytes()};
 }
 
-gemm::PerOperand<gemm::Buffer> buffers_from(py::handle operand, const gemm::PerOperand<const char*>& labels,
+gemm::PerOperand<gemm::Buffer> buffers_from(py::handle operand,
+                                            const gemm::PerOperand<const char*>& labels,
                                             runtime::Device device) {
   if (operand.is_none() || is_plain_tensor(operand)) {
     return {buffer_from(operand, labels.values, device)};
@@ -94,7 +95,9 @@ class Signature {
  private:
   enum Tag : int64_t { kAbsent, kTensor, kPacked, kInteger, kFloat };
 
-  void add_identity(py::handle object) { words_.push_back(reinterpret_cast<intptr_t>(object.ptr())); }
+  void add_identity(py::handle object) {
+    words_.push_back(reinterpret_cast<intptr_t>(object.ptr()));
+  }
 
   bool needs_gradient(py::handle tensor) const {
     return names_.requires_grad.of(tensor).is(true_) && is_grad_enabled();

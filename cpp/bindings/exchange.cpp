@@ -130,8 +130,9 @@ void require_storage(py::handle object, const runtime::Tensor& tensor, const cha
 runtime::Tensor outline_of(py::handle object, const char* name) {
   const bool is_torch = is_torch_tensor(object);
   runtime::Tensor tensor = exchanged(object, is_torch);
-  require(tensor.elements() == 0 || (tensor.data && !(is_torch && has_null_storage(object, tensor))),
-          name, " has no memory behind it: it is fake, or its storage was freed or resized");
+  require(
+      tensor.elements() == 0 || (tensor.data && !(is_torch && has_null_storage(object, tensor))),
+      name, " has no memory behind it: it is fake, or its storage was freed or resized");
   return tensor;
 }
 

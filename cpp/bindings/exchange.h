@@ -37,7 +37,8 @@ runtime::CompileCache<py::object>& kernel_cache();
 // Describes a GPU as the context of torch's current stream sees it.
 runtime::Gpu current_gpu(int index);
 
-// This is torch's current stream on a GPU. The stream's context is current for as long as this lives.
+// This is torch's current stream on a GPU. The stream's context is current for as long as this
+// lives.
 class TorchStream final : public runtime::Stream {
  public:
   // A caller that launches the same kernels in the same order at each call may keep them in
@@ -50,6 +51,8 @@ class TorchStream final : public runtime::Stream {
               void** arguments) override;
   void* scratch(int64_t bytes) override;
   void zero(void* data, int64_t bytes) override;
+
+  bool knows_next_kernel() const override { return known_ && launches_ < known_->size(); }
 
   void* handle() const { return handle_; }
 
@@ -65,7 +68,8 @@ class TorchStream final : public runtime::Stream {
   std::vector<py::object> addresses_to_free_, tensors_;
 };
 
-// This runs nothing, and notes the sources that would run, so that they can be compiled with no GPU.
+// This runs nothing, and notes the sources that would run, so that they can be compiled with no
+// GPU.
 class RecordingStream final : public runtime::Stream {
  public:
   const runtime::Gpu& gpu() const override { return kHopper; }

@@ -57,7 +57,8 @@ class Launcher {
       scratch_bytes_ += Arena::room_for(bytes);
     }
     if (const py::object described = program.attr("input"); !described.is_none()) {
-      const auto [codes, scales, zero_points] = input_.emplace(described, call_names().input).sizes();
+      const auto [codes, scales, zero_points] =
+          input_.emplace(described, call_names().input).sizes();
       for (gemm::Buffer each : {codes, scales, zero_points}) {
         scratch_bytes_ += Arena::room_for(each.bytes);
       }
@@ -88,8 +89,12 @@ class Launcher {
 
   Bound bind(py::handle call, py::handle d, void* scratch) const {
     const CallNames& names = call_names();
-    Bound bound{buffers_of(call, d, device_), complex_from(names.alpha.of(call)),
-                complex_from(names.beta.of(call)), Arena(scratch), {}, {}};
+    Bound bound{buffers_of(call, d, device_),
+                complex_from(names.alpha.of(call)),
+                complex_from(names.beta.of(call)),
+                Arena(scratch),
+                {},
+                {}};
     const runtime::DefaultFloats floats;
     if (input_) {
       const gemm::Buffer x = bound.buffers.a.values;
@@ -108,14 +113,16 @@ class Launcher {
     const py::gil_scoped_release released;
     if (input_ || result_) {
       const runtime::DefaultFloats floats;
-      if (input_) quant::cpu::run(quant::Operation::kQuantize, input_->recipe(), *bound.input, threads);
+      if (input_)
+        quant::cpu::run(quant::Operation::kQuantize, input_->recipe(), *bound.input, threads);
       if (result_) quant::cpu::store_scales(result_->recipe(), *bound.result);
     }
     gemm::run_cpu(problem, policy_, threads);
   }
 
   void run_on_gpu(Bound bound, runtime::Stream& stream) const {
-    if (input_) quant::cuda::run(quant::Operation::kQuantize, input_->recipe(), *bound.input, stream);
+    if (input_)
+      quant::cuda::run(quant::Operation::kQuantize, input_->recipe(), *bound.input, stream);
     if (result_) quant::cuda::store_scales(result_->recipe(), *bound.result, stream);
     for (const Staging& staging : stagings_) {
       // Its kernel reads the operand as A. A problem must have a B too, which it leaves alone.
@@ -147,8 +154,9 @@ class Launcher {
 // Returns a kernel's first argument, for the tests' emulator.
 py::bytes bound_problem(py::handle described, py::handle call, py::handle d) {
   const CallNames& names = call_names();
-  const gemm::Problem problem = call_from(described).bind(
-      buffers_of(call, d, {}), complex_from(names.alpha.of(call)), complex_from(names.beta.of(call)));
+  const gemm::Problem problem =
+      call_from(described).bind(buffers_of(call, d, {}), complex_from(names.alpha.of(call)),
+                                complex_from(names.beta.of(call)));
   return {reinterpret_cast<const char*>(&problem), sizeof problem};
 }
 

@@ -20,9 +20,8 @@ gemm::Matrix matrix_from(const py::object& described) {
   for (gemm::Axis& axis : matrix.batch) axis.run = 1;
   if (described.is_none()) return matrix;
   const py::object element = described.attr("element"), codec = element.attr("codec");
-  matrix.element = {field<gemm::Storage>(element, "storage"),
-                    field<int32_t>(element, "bits"), field<bool>(element, "is_complex"),
-                    field<bool>(element, "conjugate"),
+  matrix.element = {field<gemm::Storage>(element, "storage"), field<int32_t>(element, "bits"),
+                    field<bool>(element, "is_complex"), field<bool>(element, "conjugate"),
                     codec.is_none() ? nullptr : &codec.cast<const quant::HostCodec&>().codec};
   const py::tuple axes = described.attr("axes");
   for (int axis = 0; axis < gemm::kBatchAxes; ++axis) matrix.batch[axis] = axis_from(axes[axis]);
@@ -90,7 +89,8 @@ gemm::Call call_from(py::handle described) {
 
   gemm::Call call(problem, field<bool>(described, "grouped"));
   using gemm::Role;
-  for (const auto& [role, name] : {std::pair{Role::kA, "a"}, {Role::kB, "b"}, {Role::kC, "c"}, {Role::kD, "d"}}) {
+  for (const auto& [role, name] :
+       {std::pair{Role::kA, "a"}, {Role::kB, "b"}, {Role::kC, "c"}, {Role::kD, "d"}}) {
     const py::object operand = described.attr(name);
     if (operand.is_none()) continue;
     const auto offset = field<std::optional<int64_t>>(operand, "global_scale_at");
@@ -120,7 +120,10 @@ gemm::GpuLaunch launch_from(py::handle described) {
 void bind_gemm_enums(py::module_& module) {
   using namespace gemm;
   py::native_enum<Role>(module, "Role", "enum.Enum")
-      .value("A", Role::kA).value("B", Role::kB).value("C", Role::kC).value("D", Role::kD)
+      .value("A", Role::kA)
+      .value("B", Role::kB)
+      .value("C", Role::kC)
+      .value("D", Role::kD)
       .finalize();
   py::native_enum<Storage>(module, "Storage", "enum.Enum")
       .value("Absent", Storage::kAbsent)

@@ -19,7 +19,10 @@ bool lie_alike(const Matrix& x, const Matrix& y) {
 }
 
 Operand& operand_in(Problem& problem, Role role) {
-  return role == Role::kA ? problem.a : role == Role::kB ? problem.b : role == Role::kC ? problem.c : problem.d;
+  return role == Role::kA   ? problem.a
+         : role == Role::kB ? problem.b
+         : role == Role::kC ? problem.c
+                            : problem.d;
 }
 
 // Checks that the gather fits the problem, and returns how many bits past its start it reads.
@@ -93,7 +96,9 @@ Call::Call(const Problem& problem, bool grouped) : problem_(problem) {
     if (!matrix.is_present()) return {};
     const int bits = matrix.element.bits;
     const int alignment = bits == 16 || bits == 32 || bits == 64 ? bits / 8 : 1;
-    return {reach(name, matrix, {rows, columns, batch[0], batch[1], batch[2]}, alignment, gathered_bits), alignment};
+    return {reach(name, matrix, {rows, columns, batch[0], batch[1], batch[2]}, alignment,
+                  gathered_bits),
+            alignment};
   };
   for (Role role : kRoles) {
     const Operand& operand = operand_in(problem_, role);
@@ -104,7 +109,8 @@ Call::Call(const Problem& problem, bool grouped) : problem_(problem) {
     const int32_t rows = role == Role::kB ? problem.n : problem.m;
     const int32_t columns = is_factor ? problem.k : problem.n;
     // An epilogue reads a row's scale even when the row is empty.
-    needs_[role] = {need(names.values, operand.values, rows, columns, is_gathered ? reach_of_gather(problem) : 0),
+    needs_[role] = {need(names.values, operand.values, rows, columns,
+                         is_gathered ? reach_of_gather(problem) : 0),
                     need(names.scales, operand.scales, rows, greater(columns, 1)),
                     need(names.zero_points, operand.zero_points, rows, greater(columns, 1))};
   }
@@ -121,7 +127,8 @@ Call::Call(const Problem& problem, bool grouped) : problem_(problem) {
 }
 
 void Call::place_global_scale(Role role, int64_t offset) {
-  require(offset >= 0 && offset % 4 == 0 && offset < int64_t{1} << 60, "a global scale is not aligned");
+  require(offset >= 0 && offset % 4 == 0 && offset < int64_t{1} << 60,
+          "a global scale is not aligned");
   Need& need = needs_[role].scales;
   need = {greater(need.bytes, offset + 4), greater(need.alignment, 4), offset};
 }
@@ -146,9 +153,9 @@ Problem Call::bind(const Buffers& buffers, Complex<double> alpha, Complex<double
   };
   for (Role role : kRoles) {
     Operand& operand = operand_in(problem, role);
-    const auto &names = kBufferNames[role];
-    const auto &given = buffers[role];
-    const auto &needs = needs_[role];
+    const auto& names = kBufferNames[role];
+    const auto& given = buffers[role];
+    const auto& needs = needs_[role];
     const bool may_be_result =
         role == Role::kD || (role == Role::kC && lie_alike(problem.c.values, problem.d.values));
     operand.values.data = checked(names.values, given.values, needs.values, may_be_result);

@@ -21,6 +21,9 @@ class Stream {
   // Memory, aligned to 256 bytes and not cleared, for the work queued by this call alone.
   virtual void* scratch(int64_t bytes) = 0;
 
+  // Says whether the next launch will use a kernel that it has kept, and so not read its source.
+  virtual bool knows_next_kernel() const { return false; }
+
   virtual void zero(void* data, int64_t bytes) = 0;
 };
 

@@ -105,7 +105,8 @@ class Block {
 
   void read_a(const Source& a, const Window& window) {
     if (has_wide_terms(problem_.a)) {
-      return read_wide(problem_.a, Gathered::kA, window, [&](int i, int k) -> Real& { return room_.a[i][k]; });
+      return read_wide(problem_.a, Gathered::kA, window,
+                       [&](int i, int k) -> Real& { return room_.a[i][k]; });
     }
     decode(a, window);
     std::copy_n(&room_.decoded[0][0], window.rows * kDepth, &room_.a[0][0]);
@@ -113,7 +114,8 @@ class Block {
 
   void read_b(const Source& b, const Window& window) {
     if (has_wide_terms(problem_.b)) {
-      return read_wide(problem_.b, Gathered::kB, window, [&](int j, int k) -> Real& { return room_.b[k][j]; });
+      return read_wide(problem_.b, Gathered::kB, window,
+                       [&](int j, int k) -> Real& { return room_.b[k][j]; });
     }
     decode(b, window);
     float* floats = kIsDouble<Real> ? room_.transposed[0] : reinterpret_cast<float*>(room_.b[0]);

@@ -61,7 +61,8 @@ void run(const Problem& problem, CpuPolicy policy, int threads) {
   std::optional<Patches> patches;
   if (gathered != Gathered::kNone) {
     const Operand& source = gathered == Gathered::kA ? problem.a : problem.b;
-    require(!problem.accumulator.codec || has_wide_terms(source) || !Patches::obstacle(problem, Arithmetic::kFloat),
+    require(!problem.accumulator.codec || has_wide_terms(source) ||
+                !Patches::obstacle(problem, Arithmetic::kFloat),
             "an accumulator gathers patches from plain numbers alone");
     patches.emplace(kernels, source, problem.gather);
   }

@@ -458,9 +458,19 @@ FB_INLINE void convert_blocks(const Arguments& arguments) {
       range = merge(range, x[round][step].range(has_zero));
     }
     range = reduce_team<kTeam>(range, has_zero);
-    const float stored = derive_scale(scaling, element, range, global);
-    const float scale = full_scale(scaling, global, stored);
-    const float zero = has_zero ? derive_zero(element, range, scale) : 0;
+    float stored, scale, zero;
+    if constexpr (Config::kIsDerived) {
+      stored = derive_scale(scaling, element, range, global);
+      scale = full_scale(scaling, global, stored);
+      zero = has_zero ? derive_zero(element, range, scale) : 0;
+    } else {
+      const int64_t block = lesser<int64_t>(blocks[round], arguments.blocks - 1);
+      const Affine<float> given{operands.given_scale.at(block), operands.given_zero.at(block)};
+      const Affine<float> chosen = choose_affine(scaling, element, operands, range, given, global);
+      stored = chosen.scale;
+      scale = full_scale(scaling, global, stored);
+      zero = chosen.zero;
+    }
     if (Config::kStoresScales) {
       const bool is_real = blocks[round] < Index(arguments.blocks);
       if (is_real && lane == 0) store_scale<Config>(operands, blocks[round], stored);
@@ -476,7 +486,9 @@ FB_INLINE void convert_blocks(const Arguments& arguments) {
       if (!exists[round][step]) continue;
       const Index first = elements[round][step];
       const Place place{first, uint64_t{first / 8} * Config::kBits, kLength, true};
-      convert_span<Config, true>(operands, place, x[round][step], largest, affine,
+      // A derived scale is NaN wherever the range is. With a given one, each span must say so.
+      const float bound = Config::kIsDerived ? largest : x[round][step].range(false).highest;
+      convert_span<Config, true>(operands, place, x[round][step], bound, affine,
                                  [&](uint64_t) { return affine[0]; });
     }
   }

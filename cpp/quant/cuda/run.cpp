@@ -15,7 +15,9 @@ namespace {
 // a template.
 class Source {
  public:
-  Source(const char* header, const Arguments& arguments) {
+  Source(const char* header, const Arguments& arguments, runtime::Stream& stream)
+      : stream_(stream), is_needed_(!stream.knows_next_kernel()) {
+    if (!is_needed_) return;
     text_.reserve(2048);
     append("#include \"quant/cuda/", header, "\"\nusing namespace fewbits::quant;\n");
     // The limit leaves room for the threads past the end.
@@ -27,6 +29,7 @@ class Source {
   }
 
   Source& describe(const Recipe& recipe, const std::string& definitions, const Operands& operands) {
+    if (!is_needed_) return *this;
     text_ += definitions;
     constants_ +=
         "  static FB_INLINE Codec element() { return ::element(); }\n"
@@ -38,6 +41,7 @@ class Source {
 
   template <class Value>
   Source& set(const char* name, const char* type, Value value) {
+    if (!is_needed_) return *this;
     ((constants_ += "  static constexpr auto ") += name) += " = ";
     (((constants_ += type) += '(') += std::to_string(static_cast<int64_t>(value))) += ");\n";
     return *this;
@@ -52,7 +56,7 @@ class Source {
   }
 
   void launch(const char* kernel, int64_t thread_blocks, int threads, Arguments& arguments,
-              runtime::Stream& stream, const std::string& bounds = "") {
+              const std::string& bounds = "") {
     require(thread_blocks >> 31 == 0, "the tensor is too large for one launch: split it");
     append("struct Config {\n", constants_, "};\nextern \"C\" __global__ void __launch_bounds__(",
            bounds.empty() ? std::to_string(threads) : bounds, ") fewbits_", kernel,
@@ -63,15 +67,18 @@ class Source {
     shape.threads = threads;
     shape.programmatic_launch = is_programmatic_;
     void* pointers[] = {&arguments};
-    stream.launch(text_, shape, pointers);
+    stream_.launch(text_, shape, pointers);
   }
 
  private:
   template <class... Parts>
   void append(const Parts&... parts) {
-    (text_.append(parts), ...);
+    if (is_needed_) (text_.append(parts), ...);
   }
 
+  runtime::Stream& stream_;
+  // Writing the text takes half as long as a launch, so it is skipped where it would not be read.
+  bool is_needed_;
   std::string text_, constants_;
   bool is_programmatic_ = false;
 };
@@ -160,19 +167,20 @@ uint32_t* measure(const Operands& operands, bool has_lowest, runtime::Stream& st
   stream.zero(arguments.block_keys, 8 * arguments.blocks);
   // Left to itself, ptxas spills to fit more blocks than its unrolled loads need.
   const std::string bounds = std::to_string(kThreads) + ", 3";
-  Source("scales.cuh", arguments)
+  Source("scales.cuh", arguments, stream)
       .set("kIsVector", is_vector)
       .set("kHasLowest", has_lowest)
       .launch("measure", ceil_div(pieces.count * pieces.team, kThreads), kThreads, arguments,
-              stream, bounds);
+              bounds);
   return arguments.block_keys;
 }
 
-Source converting_source(Operation operation, const Recipe& recipe, const Arguments& arguments) {
+Source converting_source(Operation operation, const Recipe& recipe, const Arguments& arguments,
+                         runtime::Stream& stream) {
   const Operands& operands = arguments.operands;
   const Codec& element = recipe.element->codec;
   const bool is_stochastic = element.rounding == Rounding::kStochastic;
-  Source source("convert.cuh", arguments);
+  Source source("convert.cuh", arguments, stream);
   source.describe(recipe, recipe.source, operands)
       .set("kOperation", "Operation", operation)
       .set("kOutput", "FloatType", operands.output_type)
@@ -214,7 +222,7 @@ void convert_elements(Operation operation, const Recipe& recipe, Arguments& argu
   const int steps = is_vector && lookup < Lookup::kByColumn ? best : 1;
   const bool trades =
       is_vector && writes_float32(operation, operands) && arguments.elements % (32 * 8) == 0;
-  converting_source(operation, recipe, arguments)
+  converting_source(operation, recipe, arguments, stream)
       .set("kLookup", "cuda::Lookup", lookup)
       .set("kIsVector", is_vector)
       .set("kTradesHalves", trades)
@@ -224,7 +232,7 @@ void convert_elements(Operation operation, const Recipe& recipe, Arguments& argu
       .set("kSteps", steps)
       .launch("convert_elements",
               ceil_div(arguments.elements / blocking.row_length * groups_per_row, steps * kThreads),
-              kThreads, arguments, stream);
+              kThreads, arguments);
 }
 
 // This says how convert_blocks lays threads over a block.
@@ -238,10 +246,14 @@ std::optional<Team> plan_team(Operation operation, const Recipe& recipe, const O
   const int bytes = bytes_of(operands.input_type);
   const int64_t elements = blocking.block[1] * blocking.block[2];
   constexpr int kLargestBlockBytes = 64 * 1024;
-  if (operands.given_scale.is_present || operands.given_zero.is_present ||
-      recipe.scaling.searches || recipe.element->codec.needs_double || bytes == 8 ||
-      !is_aligned(operands) || pads_rows(blocking) || !spans_fit(blocking, 8) ||
-      blocking.block[0] != 1 || elements * bytes > kLargestBlockBytes) {
+  const bool derives_all = !operands.given_scale.is_present && !operands.given_zero.is_present;
+  // Given scales need no team, but one then stores them in the same launch as the codes.
+  const bool stores_given = operation == Operation::kQuantize && !operands.float_zero_points &&
+                            !measures_blocks(recipe.scaling, operands);
+  if (!(derives_all || stores_given) || recipe.scaling.searches ||
+      recipe.element->codec.needs_double || bytes == 8 || !is_aligned(operands) ||
+      pads_rows(blocking) || !spans_fit(blocking, 8) || blocking.block[0] != 1 ||
+      elements * bytes > kLargestBlockBytes) {
     return std::nullopt;
   }
   Team team;
@@ -273,7 +285,7 @@ void convert_blocks(Operation operation, const Recipe& recipe, const Team& team,
                            arguments.blocks * team.threads % 32 == 0;
   const bool trades = fills_warps && writes_float32(operation, arguments.operands);
   const bool by_run = is_equal_runs(arguments.operands.blocking);
-  converting_source(operation, recipe, arguments)
+  converting_source(operation, recipe, arguments, stream)
       .set("kLookup", "cuda::Lookup", by_run ? Lookup::kByRun : Lookup::kByGroup)
       .set("kStoresScales", operation == Operation::kQuantize)
       .set("kTradesHalves", trades)
@@ -284,17 +296,17 @@ void convert_blocks(Operation operation, const Recipe& recipe, const Team& team,
       .set("kSpansPerRow", team.spans_per_row)
       .set("kFillsTeam", team.is_full)
       .launch("convert_blocks", ceil_div(arguments.blocks, threads / team.threads * team.rounds),
-              threads, arguments, stream);
+              threads, arguments);
 }
 
 void choose_scales(const Recipe& recipe, Arguments& arguments, runtime::Stream& stream) {
   const bool searches = recipe.scaling.searches && !arguments.operands.given_scale.is_present;
-  Source("scales.cuh", arguments)
+  Source("scales.cuh", arguments, stream)
       .describe(recipe, recipe.own_source, arguments.operands)
       .set("kSearches", searches)
       .set("kStoresScales", true)
       .launch("choose_scales", ceil_div(arguments.blocks * (searches ? kCandidates : 1), kThreads),
-              kThreads, arguments, stream);
+              kThreads, arguments);
 }
 
 }  // namespace
@@ -330,12 +342,12 @@ void store_scales(const Recipe& recipe, const Operands& operands, runtime::Strea
   if (recipe.scaling.zero_point != ZeroPoint::kNone && thread_blocks > 1) {
     stream.zero(operands.zero_points, zero_point_bytes(recipe.element->codec, operands));
   }
-  Source("given_scales.cuh", arguments)
+  Source("given_scales.cuh", arguments, stream)
       .describe(recipe, recipe.own_source, operands)
       .set("kSearches", false)
       .set("kStoresScales", true)
       .launch_programmatically(stream.gpu().capability == 90)
-      .launch("store_given_scales", thread_blocks, kThreads, arguments, stream);
+      .launch("store_given_scales", thread_blocks, kThreads, arguments);
 }
 
 void min_max(FloatType type, const void* input, int64_t count, void* output,
@@ -343,7 +355,7 @@ void min_max(FloatType type, const void* input, int64_t count, void* output,
   Arguments arguments = arguments_for(as_one_block(type, input, count));
   arguments.block_keys = measure(arguments.operands, true, stream);
   arguments.operands.output = output;
-  Source("scales.cuh", arguments).launch("finish_min_max", 1, 1, arguments, stream);
+  Source("scales.cuh", arguments, stream).launch("finish_min_max", 1, 1, arguments);
 }
 
 }  // namespace fewbits::quant::cuda

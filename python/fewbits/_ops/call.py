@@ -40,6 +40,10 @@ class Call(NamedTuple):
         pairs = zip(self._fields, self, strict=True)
         return ((name, x) for name, x in pairs if isinstance(x, torch.Tensor))
 
+    def with_a(self, a: torch.Tensor) -> "Call":
+        """Takes a third of the time that `changed` does."""
+        return tuple.__new__(Call, (a, *self[1:]))
+
     def changed(self, fields: Mapping[str, Any]) -> "Call":
         return self._replace(**fields) if fields else self
 

@@ -38,7 +38,8 @@ def explain(function: Callable[..., object], *arguments: object, **keywords: obj
 
 def planned(request: Request, has_stand_ins: bool = False) -> tuple[Planned, Call]:
     """Returns a request's plan and its checked call. Stand-ins have no memory and no device."""
-    product, call = under_autocast(request.product.configured(**request.fields), request.call)
+    product, call, fields = request
+    product, call = under_autocast(product.configured(**fields), call)
     with torch.no_grad():
         call = checked(product, call, has_stand_ins)
         if call.a.device.type == "meta" and not has_stand_ins:

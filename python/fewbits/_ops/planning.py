@@ -176,19 +176,29 @@ class Planned:
                 d = finish(d, call)
             return d
 
-        return run
+        def allocate_and_launch(call: Call) -> torch.Tensor:
+            d = allocate()  # type: ignore[misc]
+            launch(call, d)  # type: ignore[misc]
+            return d
+
+        # Most calls have no other step, and a model makes hundreds of them for each token.
+        return (
+            allocate_and_launch if allocate and launch and not (before or after or stored) else run
+        )
 
     def _steps_before(self, fuses_input: bool) -> list[Callable[[Call], Call]]:
         steps: list[Callable[[Call], Call]] = []
         input, copies = self.input, self.lowering.copies
         if input and not fuses_input:
-            steps.append(lambda call: call._replace(a=input.quantize(call.a, call, input.dtype)))
+            steps.append(lambda call: call.with_a(input.quantize(call.a, call, input.dtype)))
         if input and fuses_input and not self.is_input_dense:
             order = input.packing.order
-            steps.append(lambda call: call._replace(a=_aligned(in_order(call.a, order))))
+            steps.append(lambda call: call.with_a(_aligned(in_order(call.a, order))))
         if input and fuses_input and self.given & {*IN_SCALES}:
             steps.append(input.with_scales_laid_out)
-        if copies:
+        if list(copies) == ["a"]:
+            steps.append(lambda call: call.with_a(copies["a"].make(call.a)))
+        elif copies:
             steps.append(
                 lambda call: call.changed(
                     {field: each.make(getattr(call, field)) for field, each in copies.items()}

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from .._formats import SchemeLike, to_text
 from .._formats import scheme as parse
-from .._formats import to_text
 from .._layout import float32
 from .._native import dtype, layout
 from .._native.gemm_call import Activation
@@ -214,12 +214,8 @@ class Product(abc.ABC):
         """Returns the gradient of "a" or of "b", given the other of the two and that of A B."""
 
 
-class Request(NamedTuple):
-    """These are the arguments of `front_end.multiply`."""
-
-    product: Product
-    call: Call
-    fields: Mapping[str, object]
+# These are the arguments of `front_end.multiply`.
+Request = tuple[Product, Call, Mapping[str, object]]
 
 
 def request_of(
@@ -227,38 +223,46 @@ def request_of(
     input: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None = None,
-    *,
+    activation: str | None = None,
     residual: torch.Tensor | None = None,
+    in_scheme: SchemeLike | None = None,
     in_scale: NumbersLike = None,
     in_zero_point: NumbersLike = None,
     in_global_scale: NumbersLike = None,
+    out_dtype: DTypeLike | None = None,
+    out_scheme: SchemeLike | None = None,
     out_scale: NumbersLike = None,
     out_zero_point: NumbersLike = None,
     out_global_scale: NumbersLike = None,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
     accumulator: Accumulator | DTypeLike | None = None,
     **fields: object,
 ) -> Request:
-    """Reads the keywords that the functions share. `fields` are those of the product too."""
+    """Reads the arguments that the functions share, in their order. `fields` are a product's own."""
+    # A field that keeps its default is left out, since looking each one up takes the host's time.
+    if (
+        activation is not None
+        or out_dtype is not None
+        or fast_accum is not False
+        or batch_invariant is not False
+    ):
+        fields.update(
+            activation=activation,
+            out_dtype=out_dtype,
+            fast_accum=fast_accum,
+            batch_invariant=batch_invariant,
+        )
+    if in_scheme is not None or out_scheme is not None:
+        fields.update(in_scheme=in_scheme, out_scheme=out_scheme)
     seed = None
     if accumulator is not None and (
         isinstance(accumulator, Accumulator) or accumulator not in _FLOAT32
     ):
         fields["accumulator"] = as_text(accumulator, product.function)
         seed = seed_of(accumulator, input)
-    call = Call(
-        input,
-        weight,
-        residual,
-        bias,
-        seed=seed,
-        in_scale=in_scale,
-        in_zero_point=in_zero_point,
-        in_global_scale=in_global_scale,
-        out_scale=out_scale,
-        out_zero_point=out_zero_point,
-        out_global_scale=out_global_scale,
-    )
-    return Request(product, call, fields)
+    scales = in_scale, in_zero_point, in_global_scale, out_scale, out_zero_point, out_global_scale
+    return product, Call(input, weight, residual, bias, None, seed, *scales), fields
 
 
 @functools.lru_cache(maxsize=4096, typed=True)

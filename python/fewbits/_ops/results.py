@@ -1,6 +1,5 @@
 """Works out what a product returns, allocates it, and hands it to a caller's `out`."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 from .._layout import TORCH_DTYPES, packed, zeroed_view
 from .._native import dtype, layout
 from .._quant import Buffers, strides_of
-from .._runtime import FLOAT_DTYPES, is_compiling
+from .._runtime import FLOAT_DTYPES, allocator, is_compiling
 from .._tensor import QuantizedTensor
 from .call import OUT_SCALES, Call, Raw, ViewFormat
 from .operands import describe_layout, describe_packing, describe_strided, element_of
@@ -65,10 +64,7 @@ class Outline(NamedTuple):
     def _maker(
         self, shape: Shape, order: Sequence[int], kind: torch.dtype, is_cleared: bool
     ) -> Callable[[], torch.Tensor]:
-        # Of the ways to allocate, this one takes the least time to parse its arguments.
-        make = functools.partial(
-            torch.empty_strided, shape, strides_of(shape, order), dtype=kind, device=self.device
-        )
+        make = allocator(shape, strides_of(shape, order), kind, self.device)
         return (lambda: make().zero_()) if is_cleared else make
 
 

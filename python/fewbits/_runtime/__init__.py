@@ -1,5 +1,6 @@
 """Argument checks, tracing, NVRTC and the disk store, which all the other packages use."""
 
+from .allocation import allocator
 from .arguments import (
     FLOAT_DTYPES,
     MAX_RANK,

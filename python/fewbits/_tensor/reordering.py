@@ -8,13 +8,20 @@ from .._runtime import needs_dispatcher
 from . import structure
 from .tensor import QuantizedTensor
 
-_MEMORY_FORMATS = {(0, 2, 3, 1): torch.channels_last, (0, 2, 3, 4, 1): torch.channels_last_3d}
+_MEMORY_FORMATS = {
+    **{tuple(range(rank)): torch.contiguous_format for rank in range(6)},
+    (0, 2, 3, 1): torch.channels_last,
+    (0, 2, 3, 4, 1): torch.channels_last_3d,
+}
 
 
 def in_order(x: torch.Tensor, order: Shape) -> torch.Tensor:
     """Returns x with its axes lying in that order, the outermost first. It keeps every value."""
     if not isinstance(x, QuantizedTensor):
-        return _reordered(x, order)
+        # On a GPU the host's time counts, and torch has one call for each of the usual orders.
+        if not x.is_cpu and order in _MEMORY_FORMATS:
+            return x.contiguous(memory_format=_MEMORY_FORMATS[order])
+        return _contiguous(x.permute(order)).permute(inverse(order))
     old = x._packing
     if old.order == order:
         return x
@@ -27,15 +34,6 @@ def in_order(x: torch.Tensor, order: Shape) -> torch.Tensor:
 
 def can_lie(x: torch.Tensor, order: Shape) -> bool:
     return not isinstance(x, QuantizedTensor) or x._packing.in_order(order).suits_kernels
-
-
-def _reordered(x: torch.Tensor, order: Shape) -> torch.Tensor:
-    # On a GPU the host's time counts, and torch has one call for the usual orders.
-    if order == tuple(range(len(order))):
-        return _contiguous(x)
-    if order in _MEMORY_FORMATS and not x.is_cpu:
-        return x.contiguous(memory_format=_MEMORY_FORMATS[order])
-    return _contiguous(x.permute(order)).permute(inverse(order))
 
 
 def _contiguous(x: torch.Tensor) -> torch.Tensor:

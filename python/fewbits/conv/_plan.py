@@ -207,9 +207,7 @@ class Conv(Plan):
         call = Call(
             a, b, c, seed=seed, shape=shape, alpha=real_alpha, beta=real_beta, out=out, **keywords
         )
-        return [
-            Request(self._product, call, {name: x for name, x in fields.items() if x is not None})
-        ]
+        return [(self._product, call, {name: x for name, x in fields.items() if x is not None})]
 
     def _fields_of(
         self, problem: Conv2dProblemSize, a: torch.Tensor, b: torch.Tensor

@@ -188,7 +188,7 @@ class Gemm(Plan):
             calls.append(Call(**held, **scales, seed=seed, alpha=alpha, beta=beta))
         fields = {} if in_scheme is None else {"in_scheme": in_scheme}
         calls = _lists.kept_apart(calls) if is_array else calls
-        return [Request(self._product, call, fields) for call in calls]
+        return [(self._product, call, fields) for call in calls]
 
     def _request_for_size(self, size: Any, c: Any, **keywords: Any) -> Request:
         m, n, k = as_gemm_coord(_USUAL_SIZE if size is None else size, "Gemm: the size")

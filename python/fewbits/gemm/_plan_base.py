@@ -6,7 +6,7 @@ import enum
 import functools
 import numbers
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -44,6 +44,12 @@ class Verdict:
         return self.reason is None
 
 
+class _Types(NamedTuple):
+    a: dtype | Scheme
+    b: dtype | Scheme
+    d: dtype | Scheme
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Plan(abc.ABC):
     """Checks the keywords that all plans have, and inspects and tunes their kernels."""
@@ -66,10 +72,7 @@ class Plan(abc.ABC):
 
     if TYPE_CHECKING:
         _product: Product = dataclasses.field(init=False)
-        # These are a, b and d, as they were understood.
-        _types: tuple[dtype | Scheme, dtype | Scheme, dtype | Scheme] = dataclasses.field(
-            init=False
-        )
+        _types: _Types = dataclasses.field(init=False)
         # These keywords cannot be told from the fields that they became.
         _as_given: dict[str, object] = dataclasses.field(init=False)
 
@@ -196,7 +199,7 @@ class Plan(abc.ABC):
         # A float8 dtype of torch's gives a plain tensor, where the scheme of that name would not.
         if isinstance(self.d, torch.dtype) and isinstance(d, Scheme):
             result, self._as_given["d"] = {"out_dtype": self.d}, self.d
-        fields.update(a=a, b=b, d=d, _types=(a, b, d))
+        fields.update(a=a, b=b, d=d, _types=_Types(a, b, d))
         if isinstance(getattr(self.accumulator, "dtype", self.accumulator), dtype | torch.dtype):
             result["sum_type"] = sum_type_of(self.accumulator, function)
             fields["accumulator"], self._as_given["accumulator"] = None, result["sum_type"]

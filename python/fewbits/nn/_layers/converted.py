@@ -16,7 +16,6 @@ from torch import nn
 from ..._ops import Call, multiply
 from ..._runtime import is_compiling, whole_or_eager
 from ..._tensor import QuantizedTensor, is_dtensor, simulated
-from ...conv._convolution import CONV1D, CONV2D, CONV3D
 from ...conv._geometry import is_channels_last
 from ...gemm._matmul import LINEAR
 from .._training.layers import TrainingLayer
@@ -27,7 +26,6 @@ from .products import Window
 from .weight_tensor import WeightTensor, give_policy, policy_of, stand_in, unwrapped
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_OUR_CONVOLUTIONS = (CONV1D, CONV2D, CONV3D)
 _TORCHS_CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 
 
@@ -166,7 +164,7 @@ class _Linear(ConvertedLayer):
                 )
         if policy is None:
             return multiply(LINEAR, Call(input, weight, None, bias))
-        return policy.multiply(LINEAR, input, weight, bias, None, {})
+        return policy.multiply(LINEAR, input, weight, bias, None)
 
 
 class _Convolution(ConvertedLayer):
@@ -177,9 +175,8 @@ class _Convolution(ConvertedLayer):
             x, padding = F.pad(x, self._reversed_padding_repeated_twice, self.padding_mode), 0
         window = Window(self.kernel_size, self.stride, padding, self.dilation, self.groups)
         if not isinstance(weight, QuantizedTensor):
-            y = _TORCHS_CONVOLUTIONS[axes - 1](
-                policy.input(x, window), weight, self.bias, *window[1:]
-            )
+            convolve: Callable[..., torch.Tensor] = _TORCHS_CONVOLUTIONS[axes - 1]
+            y = convolve(policy.input(x, window), weight, self.bias, *window[1:])
             return policy.formatted(y, x, axes)
         fields = {
             "stride": self.stride,
@@ -189,7 +186,7 @@ class _Convolution(ConvertedLayer):
             # The result has the memory format that the float layer gave.
             "format_follows": None if policy.channels_last else ("a",) if axes > 1 else (),
         }
-        return policy.multiply(_OUR_CONVOLUTIONS[axes - 1], x, weight, self.bias, window, fields)
+        return policy.multiply(inputs.PRODUCTS[axes], x, weight, self.bias, window, fields)
 
 
 class _Training(ConvertedLayer):

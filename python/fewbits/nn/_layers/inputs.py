@@ -10,18 +10,22 @@ from torch import nn
 
 from ..._formats import Scheme, changed
 from ..._formats import scheme as parse
+from ..._ops import Product
 from ..._quant import PROPAGATE, Numbers, has_nan
 from ..._quant.scheme_arguments import completed
 from ..._runtime import is_compiling, parse_object
 from ..._tensor import QuantizedTensor, fake_quantize
 from ..._tensor.quantize import quantize
+from ...conv._convolution import CONV1D, CONV2D, CONV3D
+from ...gemm._matmul import LINEAR
 
 CHILD = "input_quantizer"
 # This follows a layer's name in a state dict.
 STATE_SUFFIX = f"{CHILD}._extra_state"
 STATE_VERSION = 1
 _SCALES = ("scale", "zero_point", "global_scale")
-_MOST_WINDOW_AXES = 3
+# A layer with N spatial axes runs product N.
+PRODUCTS = (LINEAR, CONV1D, CONV2D, CONV3D)
 
 
 class InputQuantizer(nn.Module):
@@ -52,9 +56,15 @@ class InputQuantizer(nn.Module):
                 else torch.tensor(each, dtype=_dtype_of(each), device=self._device)
                 for each in self._numbers
             )
-        self._turned = [
-            (_turned(scheme, axes, False), _turned(scheme, axes, True))
-            for axes in range(_MOST_WINDOW_AXES + 1)
+        # Each product has one form for an input with no batch axis, and one for an input with it.
+        self._products = [
+            [
+                product.configured(
+                    in_scheme=str(_turned(scheme, axes, is_batched)), in_overflow=PROPAGATE
+                )
+                for is_batched in (False, True)
+            ]
+            for axes, product in enumerate(PRODUCTS)
         ]
 
     @property
@@ -83,9 +93,9 @@ class InputQuantizer(nn.Module):
         found = {name: getattr(q, name) for name in names}
         self.configure(self.scheme, {k: v.item() for k, v in found.items() if v is not None})
 
-    def scheme_for(self, x: torch.Tensor, window_axes: int) -> Scheme:
-        """Returns the scheme on the axes of this input, to a layer with that many spatial axes."""
-        return self._turned[window_axes][1 if window_axes and x.dim() > window_axes + 1 else 0]
+    def product_for(self, x: torch.Tensor, window_axes: int) -> Product:
+        """Returns the product of a layer with that many spatial axes, which quantizes x first."""
+        return self._products[window_axes][1 if window_axes and x.dim() > window_axes + 1 else 0]
 
     def scales_for(self, x: torch.Tensor) -> tuple[Numbers, ...]:
         """Returns the scale, the zero point and the global scale. Only static ones are set."""
@@ -101,7 +111,7 @@ class InputQuantizer(nn.Module):
         is_packed = as_codes and not (x.requires_grad and torch.is_grad_enabled())
         return (quantize if is_packed else fake_quantize)(
             x,
-            self.scheme_for(x, window_axes),
+            str(self.product_for(x, window_axes).in_scheme),
             scale=scale,
             zero_point=zero_point,
             global_scale=global_scale,
@@ -133,7 +143,7 @@ class InputQuantizer(nn.Module):
         self.configure(state["scheme"], state["static"])
 
 
-_DERIVED = ("_scheme", "_static", "_numbers", "_tensors", "_turned", "_device")
+_DERIVED = ("_scheme", "_static", "_numbers", "_tensors", "_products", "_device")
 
 
 def _dtype_of(number: float) -> torch.dtype:

@@ -8,7 +8,6 @@ import torch
 
 from ..._formats import Scheme
 from ..._ops import Call, Product, multiply
-from ..._quant import PROPAGATE
 from ..._runtime import is_compiling
 from ..._tensor import QuantizedTensor, fake_quantize, in_order, is_dtensor, structure
 from ...conv._geometry import is_channels_last
@@ -125,26 +124,16 @@ class Policy:
         weight: QuantizedTensor,
         bias: torch.Tensor | None,
         window: Window | None,
-        fields: dict[str, object],
+        fields: dict[str, object] | None = None,
     ) -> torch.Tensor:
         """Runs a product with a packed weight, and quantizes its input in the same call."""
         inputs = self.inputs
         if self.observer is not None:
             self.observer(x, window)
         elif inputs is not None and not isinstance(x, QuantizedTensor):
-            scheme = inputs.scheme_for(x, 0 if window is None else len(window.size))
-            scale, zero_point, global_scale = inputs.scales_for(x)
-            call = Call(
-                x,
-                weight,
-                None,
-                bias,
-                in_scale=scale,
-                in_zero_point=zero_point,
-                in_global_scale=global_scale,
-            )
+            product = inputs.product_for(x, 0 if window is None else len(window.size))
             return multiply(
-                product, call, {**fields, "in_scheme": scheme._text, "in_overflow": PROPAGATE}
+                product, Call(x, weight, None, bias, None, None, *inputs.scales_for(x)), fields
             )
         return multiply(product, Call(x, weight, None, bias), fields)
 

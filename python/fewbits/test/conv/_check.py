@@ -93,7 +93,7 @@ def awkward_cases(plan: Conv) -> list[Case]:
     epilogues = (None, "scaled", "whole")
     cases = [_case_of(each, epilogues[index % 3]) for index, each in enumerate(problems)]
     # A type that torch lacks comes as a view, which has two dimensions.
-    if all(_operands.is_tensor(kind, layout.RowMajor) for kind in (plan.a, plan.b)):
+    if all(_operands.is_tensor(kind, layout.RowMajor) for kind in (plan._types.a, plan._types.b)):
         cases += [
             Case((2, 16, 45), (24, 16, 4), 1, "same", 3),
             Case((3, 32, 40), (32, 1, 5), 2, 2, 1, 32, epilogue="scaled"),
@@ -139,15 +139,15 @@ def run_case(plan: Conv, case: Case, device: torch.device, seed: int) -> str | N
         keywords |= {"c": call.c.given, "beta": call.beta, "bias": call.bias and call.bias.given}
     # With an epilogue, a quantized D has its scales given. Without one, they come from the result.
     model = None
-    if isinstance(plan.d, Scheme) and case.epilogue:
-        model = quantize(interval.highest.float(), plan.d)
+    if isinstance(plan._types.d, Scheme) and case.epilogue:
+        model = quantize(interval.highest.float(), plan._types.d)
         keywords |= _expected.scales_as_keywords(model, device)
     if not (verdict := plan.can_implement(**keywords)):
         return f"{case}: {verdict.reason}"
     try:
         found = plan(**keywords)
         values, like = _operands.values_of(found).clone(), found if model is None else model
-        assert_between(values, *(_expected.rounded(end, plan.d, like) for end in interval))
+        assert_between(values, *(_expected.rounded(end, plan._types.d, like) for end in interval))
         if not torch.equal(_operands.values_of(plan(**keywords)), values):
             raise AssertionError("the same operands gave another result the second time")
     except AssertionError as error:
@@ -189,9 +189,9 @@ def _random_call(
     sizes = gemm_check.magnitudes(plan, gemm_check.Case(1, 1, depth, case.epilogue))
     a_size, b_size, result_size, alpha = sizes
     seeds = iter(range(32 * seed, 32 * seed + 32, 8))
-    a = _operand(plan.a, shapes[0], a_size, next(seeds), device)
-    b = _operand(plan.b, shapes[1], b_size, next(seeds), device)
-    triples = zip((plan.a, plan.b), (a, b), _FREE_AXES[operator], strict=True)
+    a = _operand(plan._types.a, shapes[0], a_size, next(seeds), device)
+    b = _operand(plan._types.b, shapes[1], b_size, next(seeds), device)
+    triples = zip((plan._types.a, plan._types.b), (a, b), _FREE_AXES[operator], strict=True)
     is_whole = all(_is_whole(*each) for each in triples)
     sums_of = functools.partial(convolve, operator, geometry, result)
     call = _expected.Call(a, b, sums=_expected.Sums(sums_of, depth, is_whole))
@@ -199,12 +199,16 @@ def _random_call(
         return call
     size, keeps_integers = max(result_size / 4, 1), case.epilogue == "whole"
     c = _operand(
-        plan.d if isinstance(plan.d, dtype) else dtype.f32, result, size, next(seeds), device
+        plan._types.d if isinstance(plan._types.d, dtype) else dtype.f32,
+        result,
+        size,
+        next(seeds),
+        device,
     )
     call = call._replace(c=c, alpha=alpha, beta=-3 if keeps_integers else -1.25)
     if operator == "wgrad":
         return call
-    kind = dtype.s32 if keeps_integers and _operands.is_integer(plan.d) else dtype.f32
+    kind = dtype.s32 if keeps_integers and _operands.is_integer(plan._types.d) else dtype.f32
     given, values = _operands.plain(kind, layout.RowMajor, result[1:2], size, next(seeds), device)
     return call._replace(bias=Operand(given, values.view(-1, *[1] * (len(result) - 2))))
 

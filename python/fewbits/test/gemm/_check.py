@@ -104,8 +104,8 @@ def awkward_cases(plan: Gemm) -> list[Case]:
         Case(48, 80, 112, "scaled", "transposed"),
     ]
     kinds = zip(
-        (plan.a, plan.b, plan.d),
-        (*_layouts(plan, False), plan.layout_d or layout.RowMajor),
+        (plan._types.a, plan._types.b, plan._types.d),
+        (*_layouts(plan, False), plan._product.kinds[2].order or layout.RowMajor),
         strict=True,
     )
     if all(_operands.is_tensor(*kind) for kind in kinds):
@@ -127,8 +127,8 @@ def run_case(plan: Gemm, case: Case, device: torch.device, seed: int) -> str | N
         keywords["offsets"] = torch.tensor(call.group_ends, dtype=torch.int32, device=device)
     # With an epilogue, a quantized D has its scales given. Without one, they come from the result.
     model = None
-    if isinstance(plan.d, Scheme) and case.epilogue:
-        model = quantize(interval.highest.float(), plan.d)
+    if isinstance(plan._types.d, Scheme) and case.epilogue:
+        model = quantize(interval.highest.float(), plan._types.d)
         keywords |= _expected.scales_as_keywords(model, device)
     if plan.mode is Mode.Array:
         keywords |= {name: [keywords[name]] * 2 for name in ("a", "b")}
@@ -141,7 +141,9 @@ def run_case(plan: Gemm, case: Case, device: torch.device, seed: int) -> str | N
             values = _operands.values_of(result)
             if first is None:
                 like = result if model is None else model
-                assert_between(values, *(_expected.rounded(end, plan.d, like) for end in interval))
+                assert_between(
+                    values, *(_expected.rounded(end, plan._types.d, like) for end in interval)
+                )
                 first = values.clone()
             elif not torch.equal(values, first):
                 raise AssertionError("the same operands gave another result the second time")
@@ -159,7 +161,7 @@ def _results(plan: Gemm, keywords: Keywords) -> Iterable[torch.Tensor | TensorVi
 def _layouts(plan: Gemm, transposed: bool) -> Sequence[layout]:
     """Returns A's and B's layouts. If the plan leaves them open, both or neither are K-major."""
     a, b = _operands.TORCH_LAYOUTS[:: -1 if transposed else 1]
-    return plan.layout_a or a, plan.layout_b or b
+    return plan._product.kinds[0].order or a, plan._product.kinds[1].order or b
 
 
 def _random_call(plan: Gemm, case: Case, device: torch.device, seed: int) -> Call:
@@ -177,16 +179,25 @@ def _random_call(plan: Gemm, case: Case, device: torch.device, seed: int) -> Cal
             return _operands.quantized(kind, order, shape, size, next(seeds), device, is_b=is_b)
         return _operands.plain(kind, order, shape, size, next(seeds), device)
 
-    a = operand(plan.a, a_layout, (*batch, m, k), a_size)
+    a = operand(plan._types.a, a_layout, (*batch, m, k), a_size)
     b = operand(
-        plan.b, b_layout, (len(group_ends), k, n) if group_ends else (*batch, k, n), b_size, True
+        plan._types.b,
+        b_layout,
+        (len(group_ends), k, n) if group_ends else (*batch, k, n),
+        b_size,
+        True,
     )
     if case.epilogue is None:
         return Call(a, b, group_ends=group_ends)
-    c_type = plan.d if isinstance(plan.d, dtype) else dtype.f32
+    c_type = plan._types.d if isinstance(plan._types.d, dtype) else dtype.f32
     is_whole = case.epilogue == "whole"
-    bias_type = dtype.s32 if is_whole and _operands.is_integer(plan.d) else dtype.f32
-    c = operand(c_type, plan.layout_d or layout.RowMajor, (*batch, m, n), max(result_size / 4, 1))
+    bias_type = dtype.s32 if is_whole and _operands.is_integer(plan._types.d) else dtype.f32
+    c = operand(
+        c_type,
+        plan._product.kinds[2].order or layout.RowMajor,
+        (*batch, m, n),
+        max(result_size / 4, 1),
+    )
     bias = operand(bias_type, layout.RowMajor, (n,), max(result_size / 4, 1))
     return Call(a, b, c, bias, alpha, -3 if is_whole else -1.25, group_ends)
 
@@ -198,11 +209,13 @@ def magnitudes(plan: Plan, case: Case) -> tuple[float, float, float, float]:
     the sum was.
     """
     k = max(case.k, 1)
-    a, b = _operands.natural_size(plan.a), _operands.natural_size(plan.b)
+    a, b = _operands.natural_size(plan._types.a), _operands.natural_size(plan._types.b)
     spread = (
-        math.sqrt(k) / 3 if _operands.is_signed(plan.a) or _operands.is_signed(plan.b) else k / 4
+        math.sqrt(k) / 3
+        if _operands.is_signed(plan._types.a) or _operands.is_signed(plan._types.b)
+        else k / 4
     )
-    room = _operands.largest_value(plan.d) / 2
+    room = _operands.largest_value(plan._types.d) / 2
     largest_product = _LARGEST_SUM / k
     if case.epilogue != "scaled":
         largest_product = min(largest_product, room / spread)
@@ -213,5 +226,5 @@ def magnitudes(plan: Plan, case: Case) -> tuple[float, float, float, float]:
     if case.epilogue != "scaled":
         return a, b, min(a * b * spread, room), 2 if case.epilogue else 1
     # Floats come out near 1, where activations bend.
-    wanted = min(room, _operands.natural_size(plan.d) / 2, 2**12)
+    wanted = min(room, _operands.natural_size(plan._types.d) / 2, 2**12)
     return a, b, wanted, 0.75 * 2.0 ** round(math.log2(wanted / (a * b * spread)))

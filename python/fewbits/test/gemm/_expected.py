@@ -70,21 +70,25 @@ class Interval(NamedTuple):
 def before_rounding(plan: Plan, call: Call, device: torch.device) -> Interval:
     activation = plan.activation and plan.activation.lower()
     is_exact = (
-        all(map(is_integer, (plan.a, plan.b, plan.d)))
+        all(map(is_integer, (plan._types.a, plan._types.b, plan._types.d)))
         and isinstance(call.alpha, int)
         and activation in (None, "relu")
     )
     wide = torch.int64 if is_exact else torch.float64
     a, b = _as_real_matrices(plan, call.a.values.to(wide), call.b.values.to(wide))
-    addends = [] if call.c is None else [call.beta * _side_by_side(call.c.values, plan.d).to(wide)]
+    addends = (
+        [] if call.c is None else [call.beta * _side_by_side(call.c.values, plan._types.d).to(wide)]
+    )
     if call.bias is not None:
         bias = call.bias.values.to(wide)
-        addends.append(_with_zero_imaginary(bias).flatten(-2) if is_complex(plan.d) else bias)
+        addends.append(
+            _with_zero_imaginary(bias).flatten(-2) if is_complex(plan._types.d) else bias
+        )
 
     sums = call.sums or Sums(
         functools.partial(_product, group_ends=call.group_ends),
         a.shape[-1],
-        _is_whole(plan.a, call.a, -1) and _is_whole(plan.b, call.b, -2),
+        _is_whole(plan._types.a, call.a, -1) and _is_whole(plan._types.b, call.b, -2),
     )
     y = call.alpha * sums.of(a, b) + sum(addends)
     bound: torch.Tensor | int = 0
@@ -97,7 +101,7 @@ def before_rounding(plan: Plan, call: Call, device: torch.device) -> Interval:
             bound = _STEEPEST_SLOPE * bound + _EPILOGUE_ROUNDINGS * unit * y.abs().clamp(min=1)
     if activation:
         y = _ACTIVATIONS[activation](y)
-    shape = (*y.shape[:-1], y.shape[-1] // 2, 2) if is_complex(plan.d) else y.shape
+    shape = (*y.shape[:-1], y.shape[-1] // 2, 2) if is_complex(plan._types.d) else y.shape
     return Interval((y - bound).view(shape), (y + bound).view(shape))
 
 
@@ -143,10 +147,13 @@ def _as_real_matrices(
     plan: Plan, a: torch.Tensor, b: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Torch has no complex integers: x + iy becomes [x y] in A, and [[x y] [-y x]] in B."""
-    if not isinstance(plan, Gemm) or not is_complex(plan.d):
+    if not isinstance(plan, Gemm) or not is_complex(plan._types.d):
         return a, b
     pairs = []
-    for values, kind, transform in ((a, plan.a, plan.transform_a), (b, plan.b, plan.transform_b)):
+    for values, kind, transform in (
+        (a, plan._types.a, plan.transform_a),
+        (b, plan._types.b, plan.transform_b),
+    ):
         real, imaginary = (values if is_complex(kind) else _with_zero_imaginary(values)).unbind(-1)
         pairs.append((real, -imaginary if transform is complex_transform.conj else imaginary))
     x, y = pairs[1]
@@ -164,8 +171,10 @@ def _side_by_side(values: torch.Tensor, kind: Type) -> torch.Tensor:
 
 def _unit(plan: Plan) -> float:
     """Returns the relative error of one operation: a whole ULP, since tensor cores truncate."""
-    parts = [element.part_of(each) for each in (plan.a, plan.b) if isinstance(each, dtype)]
-    is_double = len(parts) == 2 and dtype.f64 in parts and isinstance(plan.d, dtype)
+    parts = [
+        element.part_of(each) for each in (plan._types.a, plan._types.b) if isinstance(each, dtype)
+    ]
+    is_double = len(parts) == 2 and dtype.f64 in parts and isinstance(plan._types.d, dtype)
     return 2.0**-52 if is_double else 2.0**-23
 
 
@@ -175,19 +184,21 @@ def _sum_error(plan: Plan, sums: Sums, device: torch.device) -> float:
         return 0
     k = sums.depth
     error = k * _unit(plan)
-    if device.type == "cuda" and _is_fp8(plan.a) and _is_fp8(plan.b):
+    if device.type == "cuda" and _is_fp8(plan._types.a) and _is_fp8(plan._types.b):
         depth = k if plan.fast_accum else min(k, _FP8_PROMOTED_EVERY)
         # Each instruction in a row adds one unit. The truncations inside one vary in sign, and add
         # 8.
         error += (depth / _FP8_DEPTH + 8) * _FP8_UNIT
     if device.type == "cuda" and _may_round_weights(plan):
-        error += 2.0**-8 if plan.a is dtype.bf16 else 2.0**-11
+        error += 2.0**-8 if plan._types.a is dtype.bf16 else 2.0**-11
     return error
 
 
 def _may_round_weights(plan: Plan) -> bool:
-    has_table = isinstance(plan.b, Scheme) and isinstance(plan.b.element, Table)
-    return has_table and all(each in (dtype.bf16, dtype.f16) for each in (plan.a, plan.d))
+    has_table = isinstance(plan._types.b, Scheme) and isinstance(plan._types.b.element, Table)
+    return has_table and all(
+        each in (dtype.bf16, dtype.f16) for each in (plan._types.a, plan._types.d)
+    )
 
 
 def _is_whole(kind: Type, operand: Operand, k_axis: int) -> bool:
