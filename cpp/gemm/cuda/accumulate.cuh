@@ -38,7 +38,7 @@ class Accumulate {
 
  private:
   using Shared = typename Config::SharedMemory;
-  using Real = typename Config::Real;
+  using Real = typename Config::Sum;
   static constexpr int kSide = 16, kThreads = kSide * kSide, kTileK = Config::kTileK;
   static constexpr int kRows = Config::kTileM / kSide, kColumns = Config::kTileN / kSide;
   static constexpr int kSums = kRows * kColumns;

@@ -2,32 +2,31 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ... import _native
 from ..._native import OpClass
-from ..._ops import Problem, Refusal, keywords_text
+from ..._ops import Constraints, Problem, Refusal, keywords_text
 from ..._quant import ceil_div
-from .accumulate import Accumulate
 from .constants import INT32, INT64
-from .direct import Direct
-from .family import Chip, Config, Constraints, Family, Tile, Unsupported
-from .general import General
-from .tensor_cores import mma_sync, mma_sync_math, wgmma, wgmma_math
-from .tensor_cores.decoding import read_decoded
+from .family import Chip, Config, Family, Tile, Unsupported
+from .scalar import Accumulate, Direct, General
+from .tensor_cores import mma_sync, wgmma, wgmma_math
+from .tensor_cores.decoding import DecodedOperands
 from .tensor_cores.plain import read_plain
 from .tensor_cores.widened import read_widened
 
 
 class Candidate(NamedTuple):
-    """A family that a problem may be given to."""
+    """Names a family that a problem may be given to."""
 
     name: str
     op_classes: tuple[OpClass, ...]
     build: Callable[[str, Problem, Chip, Constraints], Family]
-    # Whether a plan's choices that it cannot take go on to the next family, and are not refused.
+    # If this is True, the choices of a plan that it cannot take go on to the next family.
     gives_way: bool = False
-    # Whether it is for so few problems that explain() need not say why it was passed over.
+    # A special family takes so few problems that explain() need not say why it was passed over.
     is_special: bool = False
 
 
@@ -39,25 +38,25 @@ _MMA_SYNC = (OpClass.TensorOp, OpClass.WmmaTensorOp)
 # the math that multiplies what was read.
 FAMILIES = (
     Candidate("direct", _SIMT, Direct, is_special=True),
-    Candidate("wgmma", _WGMMA, wgmma.compose(read_plain, wgmma_math.PlainMath)),
-    Candidate("mma.sync", _MMA_SYNC, mma_sync.compose(read_plain, mma_sync_math.PlainMath)),
+    Candidate("wgmma", _WGMMA, partial(wgmma.Wgmma, read_plain, wgmma_math.PlainMath)),
+    Candidate("mma.sync", _MMA_SYNC, partial(mma_sync.MmaSync, read_plain, mma_sync.PlainMath)),
     Candidate(
         "widening wgmma",
         _WGMMA,
-        wgmma.compose(read_widened, wgmma_math.PlainMath),
+        partial(wgmma.Wgmma, read_widened, wgmma_math.PlainMath),
         gives_way=True,
         is_special=True,
     ),
     Candidate(
         "decoding wgmma",
         _WGMMA,
-        wgmma.compose(read_decoded, wgmma_math.DecodingMath),
+        partial(wgmma.Wgmma, DecodedOperands, wgmma_math.DecodingMath),
         gives_way=True,
     ),
     Candidate(
         "decoding mma.sync",
         _MMA_SYNC,
-        mma_sync.compose(read_decoded, mma_sync_math.DecodingMath),
+        partial(mma_sync.MmaSync, DecodedOperands, mma_sync.DecodingMath),
         gives_way=True,
     ),
     Candidate("general", _SIMT, General),
@@ -85,11 +84,11 @@ _Keyword = int | tuple[int, int] | _native.gemm.GemmCoord | OpClass | None
 
 
 class Choice(NamedTuple):
-    """The family for a problem, and its configurations that work."""
+    """Holds the family for a problem, and its configurations that work."""
 
     family: Family
-    configs: list[Config]  # the cheapest first
-    passed_over: list[str]  # why each faster family was not taken
+    configs: list[Config]  # The cheapest comes first.
+    passed_over: list[str]  # These say why each faster family was not taken.
 
 
 def chip_of(cuda_index: int | None, arch: int | None) -> Chip:

@@ -10,7 +10,15 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .constants import FLOAT, INT32, UINT8, UINT32, CppType, EpilogueOperandConstants
+from .constants import (
+    FLOAT,
+    INT32,
+    UINT8,
+    UINT32,
+    CppType,
+    DecoderConstants,
+    EpilogueOperandConstants,
+)
 
 _BARRIER = CppType("ptx::Barrier", 8)
 
@@ -19,11 +27,11 @@ class Field(NamedTuple):
     name: str
     type: "CppType | Struct"
     shape: tuple[int, ...] = ()
-    alignment: int = 1  # in bytes, where it needs more than its type does
+    alignment: int = 1  # This counts bytes, where it needs more than its type does.
 
 
 class Struct:
-    """A C++ struct or union, whose size follows C++'s rules of alignment."""
+    """Describes a C++ struct or union, whose size follows C++'s rules of alignment."""
 
     def __init__(self, name: str, *fields: Field, is_union: bool = False) -> None:
         self.name, self.fields, self.is_union = name, fields, is_union
@@ -52,53 +60,60 @@ class Struct:
 _cached = functools.lru_cache(maxsize=1024)
 
 
-class TileMemory(NamedTuple):
-    """The parts of a tensor-core kernel's layout that do not depend on its main loop."""
-
-    stage: Struct
-    stage_scales: Struct
-    epilogue_operands: Struct
-    tables: tuple[Field, ...]
-
-
 @_cached
-def of_wgmma(tile: TileMemory, stages: int, warps: int, slot_bytes: int) -> Struct:
+def of_wgmma(
+    *,
+    stages: int,
+    stage_bytes: tuple[int, int],
+    scales: Struct,
+    tables: tuple[Field, ...],
+    operands: Struct,
+    warps: int,
+    slot_bytes: int,
+) -> Struct:
     """Returns the layout of pipeline.cuh. Each consumer warp has `slot_bytes` for its results."""
     return Struct(
         "SharedMemory",
-        Field("stages", tile.stage, (stages,)),
+        Field("stages", _stage(*stage_bytes), (stages,)),
         Field("slots", UINT8, (warps, slot_bytes)),
         Field("full", _BARRIER, (stages,)),
         Field("empty", _BARRIER, (stages,)),
         Field("operands_full", _BARRIER, (2,)),
         Field("operands_empty", _BARRIER, (2,)),
-        Field("operands", tile.epilogue_operands, (2,)),
-        Field("scales", tile.stage_scales, (stages,)),
-        *tile.tables,
+        Field("operands", operands, (2,)),
+        Field("scales", scales, (stages,)),
+        *tables,
     )
 
 
 @_cached
-def of_mma_sync(tile: TileMemory, stages: int, warps: int, slot_bytes: int) -> Struct:
+def of_mma_sync(
+    *,
+    stages: int,
+    stage_bytes: tuple[int, int],
+    scales: Struct,
+    tables: tuple[Field, ...],
+    operands: Struct,
+    warps: int,
+    slot_bytes: int,
+) -> Struct:
     """Returns the layout of mma_sync.cuh, whose epilogue reuses the memory of the stages."""
     reused = Struct(
         "StagesOrSlots",
-        Field("stages", tile.stage, (stages,)),
+        Field("stages", _stage(*stage_bytes), (stages,)),
         Field("slots", UINT8, (warps * slot_bytes,)),
         is_union=True,
     )
     return Struct(
         "SharedMemory",
         Field("reused", reused),
-        Field("operands", tile.epilogue_operands),
-        Field("scales", tile.stage_scales, (stages,)),
-        *tile.tables,
+        Field("operands", operands),
+        Field("scales", scales, (stages,)),
+        *tables,
     )
 
 
-@_cached
-def stage(a_bytes: int, b_bytes: int) -> Struct:
-    """Returns one step's tiles of A and B."""
+def _stage(a_bytes: int, b_bytes: int) -> Struct:
     return Struct("Stage", Field("a", UINT8, (a_bytes,)), Field("b", UINT8, (b_bytes,)))
 
 
@@ -120,11 +135,11 @@ def weight_scales(rows: int, blocks: int) -> Struct:
     return Struct("StageScales", Field("rows", entries, (blocks // together, max(rows, 1)), 16))
 
 
-def decoding_tables(has_scale_table: bool, code_entries: int) -> tuple[Field, ...]:
+def decoding_tables(decoder: DecoderConstants) -> tuple[Field, ...]:
     """Returns the tables of decode.cuh. Each of 32 lanes has its own copy of a code's entry."""
     scales = Field("scale_table", UINT32, (256,))
-    codes = Field("code_table", UINT32, (code_entries, 32), 16)
-    return (scales,) * has_scale_table + (codes,) * bool(code_entries)
+    codes = Field("code_table", UINT32, (decoder.table_entries, 32), 16)
+    return (scales,) * decoder.has_scale_table + (codes,) * bool(decoder.table_entries)
 
 
 _REQUANTIZER = Struct(

@@ -1,13 +1,15 @@
-"""Writes the text that specialises a kernel of cpp/gemm/cuda/.
+"""Writes the text that specialises a kernel of cpp/gemm/cuda/, and the launch that goes with it.
 
 The text holds formats and tiles, but no sizes of the problem. Those reach the kernel at run time.
 """
 
 import enum
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..._ops import CONSTANT, Element, Gather, Matrix, Problem, Storage
-from .constants import Bits, Constants, CppType
+from ..._native.gemm_call import Role
+from ..._ops import CONSTANT, Gather, Matrix, Problem, Storage
+from .constants import Constants, CppType
 from .shared_memory import Struct
 
 _AXES = ("batch[0]", "batch[1]", "batch[2]", "row", "column")
@@ -36,20 +38,67 @@ extern "C" __global__ void __launch_bounds__({threads}, {blocks_per_sm}) {name}(
 _MAP_PARAMETERS = "".join(f",\n    const __grid_constant__ ptx::TensorMap {name}" for name in "abd")
 
 
-def kernel_source(
+class TensorMap(NamedTuple):
+    """Describes an operand's values to TMA. cpp/gemm/launch.h explains the fields."""
+
+    role: Role
+    element_bytes: int
+    sizes: list[int]
+    byte_strides: list[int]
+    box: list[int]
+    swizzle_bytes: int
+    walk: Sequence[tuple[int, int, int]] = ()  # Only an im2col map has one.
+
+
+class Launch(NamedTuple):
+    """Holds one kernel, and the shape of its launch."""
+
+    name: str  # This is its entry point.
+    purpose: str  # explain() shows this clause, such as "adds the slices of K".
+    source: str
+    blocks: int
+    threads: int
+    shared_bytes: int
+    cluster: int
+    programmatic_launch: bool  # If it is True, it may start before the previous kernel ends.
+    maps: Sequence[TensorMap]
+
+
+def make_launch(
     problem: Problem,
     *,
     name: str,
+    purpose: str,
     header: str,
     template: str,
     constants: Sequence[Constants],
-    shared_memory: Struct | None,
-    instruction: str,
+    blocks: int,
     threads: int,
-    blocks_per_sm: int,
-    takes_tensor_maps: bool,
-) -> str:
-    """Returns a translation unit with one kernel. `family.make_launch` describes the arguments."""
+    shared_memory: Struct | None = None,
+    instruction: str = "",
+    blocks_per_sm: int = 1,
+    cluster: int = 1,
+    programmatic_launch: bool = False,
+    maps: Sequence[TensorMap] = (),
+) -> Launch:
+    """Writes a kernel's source, and returns it with a launch that agrees with it.
+
+    Args:
+        problem: gives the formats that the kernel is compiled for.
+        name: the entry point.
+        purpose: what the kernel does, as a clause for a user.
+        header: the file of cpp/gemm/cuda/ that has the kernel.
+        template: the C++ class whose `run` is the kernel's body.
+        constants: the groups that make up its `Config`.
+        blocks: the size of the grid.
+        threads: the size of a block.
+        shared_memory: its layout, which also gives the launch its size.
+        instruction: the tensor-core function to put in `Config`.
+        blocks_per_sm: the occupancy that the compiler must leave registers for.
+        cluster: the blocks in a cluster.
+        programmatic_launch: whether it uses programmatic dependent launch.
+        maps: the TMA tensor maps of A, B and, if TMA stores it, D.
+    """
     codecs: list[str] = []
     pins = _pins(problem, codecs)
     sections = [
@@ -60,7 +109,7 @@ def kernel_source(
         sections.append([*shared_memory.declarations(), f"static_assert({check});"])
     if instruction:
         sections.append(instruction.splitlines())
-    return _KERNEL.format(
+    source = _KERNEL.format(
         header=header,
         codecs="".join(f"\n{text}" for text in codecs),
         members="\n\n".join("\n".join(f"  {line}" for line in lines) for lines in sections),
@@ -69,9 +118,11 @@ def kernel_source(
         blocks_per_sm=blocks_per_sm,
         name=name,
         template=template,
-        parameters=_MAP_PARAMETERS * takes_tensor_maps,
-        arguments=", {a, b}, d" * takes_tensor_maps,
+        parameters=_MAP_PARAMETERS * bool(maps),
+        arguments=", {a, b}, d" * bool(maps),
     )
+    size = shared_memory.size if shared_memory else 0
+    return Launch(name, purpose, source, blocks, threads, size, cluster, programmatic_launch, maps)
 
 
 def formats_text(problem: Problem) -> str:
@@ -80,12 +131,13 @@ def formats_text(problem: Problem) -> str:
     return "\n".join(_pins(problem, codecs) + codecs)
 
 
-def _constant(field: str, value: int | CppType | Bits | enum.Enum) -> str:
+def _constant(field: str, value: int | bytes | CppType | enum.Enum) -> str:
     name = _camel_case(field)
     if isinstance(value, CppType):
         return f"using {name} = {value.name};"
-    if isinstance(value, Bits):
-        return f"static constexpr {value.type.name} k{name} = {value.value:#x};"
+    if isinstance(value, bytes):
+        bits = int.from_bytes(value, "little")
+        return f"static constexpr uint{8 * len(value)}_t k{name} = {bits:#x};"
     kind = type(value).__name__
     text = (
         f"{kind}::k{_camel_case(value.name)}" if isinstance(value, enum.Enum) else _literal(value)
@@ -156,19 +208,14 @@ def _matrix_pins(
     if element.codec and (element.storage == Storage.Codes or path == "d.values"):
         codec = f"&kCodec{len(codecs)}"
         codecs.append(element.codec.constant(codec[1:]))
-    pins = [f"{path}.element = {_element(element, codec)}"]
+    flags = f"{_literal(element.is_complex)}, {_literal(element.conjugate)}"
+    storage = f"Storage::k{element.storage.name}"
+    pins = [f"{path}.element = {{{storage}, {element.bits}, {flags}, {codec}}}"]
     sizes = (*problem.batch_shape, 0, 0)
     for name, axis, size in zip(_AXES, matrix.axes, sizes, strict=True):
-        if size == 1 or axis == CONSTANT:
-            if size != 1:
-                pins.append(f"{path}.{name} = {{0, 1, 0}}")
+        if size == 1:
             continue
-        is_dense = axis.stride == element.bits and name == "column"
-        stride = axis.stride if is_dense else f"p.{path}.{name}.stride"
+        is_fixed = axis == CONSTANT or (axis.stride == element.bits and name == "column")
+        stride = axis.stride if is_fixed else f"p.{path}.{name}.stride"
         pins.append(f"{path}.{name} = {{{stride}, {axis.run}, {axis.step}}}")
     return pins
-
-
-def _element(element: Element, codec: str) -> str:
-    flags = f"{_literal(element.is_complex)}, {_literal(element.conjugate)}"
-    return f"{{Storage::k{element.storage.name}, {element.bits}, {flags}, {codec}}}"

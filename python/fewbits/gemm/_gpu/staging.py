@@ -17,18 +17,13 @@ from ..._ops import (
     element_of,
 )
 from ..._quant import ceil_div
-from . import shared_memory
 from .constants import UINT32, UINT64, WidenConstants
-from .family import Staging, make_launch, plain_schedule, round_up
+from .family import Config, Staging, round_up
+from .shared_memory import OF_WIDENING
+from .source import make_launch
 
 _WIDENING_THREADS = 256
 _PANEL_ELEMENTS = 64
-_TRANSPOSED_TILE = (256, 128, 1)
-
-
-def name_of(role: Role) -> str:
-    """Returns what messages call the operand in a role."""
-    return "a" if role == Role.A else "b"
 
 
 def _own_batch(operand: Operand) -> Shape:
@@ -72,7 +67,7 @@ def widening(role: Role, source: Operand, target: Operand, planes: int) -> Stagi
     launch = make_launch(
         problem,
         name="fewbits_gemm_widen",
-        purpose=f"writes {name_of(role)}, exactly, as {parts}",
+        purpose=f"writes {role.name.lower()}, exactly, as {parts}",
         header="widen.cuh",
         template="Widen<Config>",
         constants=[
@@ -85,7 +80,7 @@ def widening(role: Role, source: Operand, target: Operand, planes: int) -> Stagi
         ],
         blocks=blocks,
         threads=_WIDENING_THREADS,
-        shared_memory=shared_memory.OF_WIDENING,
+        shared_memory=OF_WIDENING,
     )
     return Staging(role, torch.bfloat16, problem, launch)
 
@@ -94,16 +89,16 @@ def transposition(role: Role, source: Operand, target: Operand) -> Staging:
     """Returns the kernel that copies 8-bit codes so that they lie along K (transpose.cuh)."""
     codes = Operand(source.label, source.shape, source.values)
     problem = _problem(codes, target, round_up(source.shape[-1], 16))
-    m, n, _ = _TRANSPOSED_TILE
+    tile_m, tile_n = 256, 128
     launch = make_launch(
         problem,
         name="fewbits_gemm_transpose",
-        purpose=f"transposes the codes of {name_of(role)}",
+        purpose=f"transposes the codes of {role.name.lower()}",
         header="transpose.cuh",
         template="Transpose<Config>",
-        constants=[plain_schedule(_TRANSPOSED_TILE, "IdentitySwizzle8", grouped=False)],
-        blocks=problem.parts * ceil_div(problem.m, m) * ceil_div(problem.n, n),
-        threads=m * n // (16 * 16),
+        constants=[Config((tile_m, tile_n, 1)).schedule(grouped=False)],
+        blocks=problem.parts * ceil_div(problem.m, tile_m) * ceil_div(problem.n, tile_n),
+        threads=tile_m * tile_n // (16 * 16),
     )
     return Staging(role, torch.uint8, problem, launch)
 

@@ -9,7 +9,7 @@ import torch
 from ...._formats import Fixed, Float, Format, Scheme, Table
 from ...._ops import Element, Operand, Problem, Storage, Sum
 from ...._tensor.from_codes import from_codes
-from ..constants import UINT32, UINT64, Bits, DecoderConstants, Decoding, Scaling
+from ..constants import DecoderConstants, Decoding, Scaling
 from ..family import Unsupported
 
 LONGEST_SPAN = 128
@@ -25,13 +25,13 @@ _BYTE_TYPES = {"s8": "s8", "u8": "s8", "e4m3": "e4m3", "e5m2": "e4m3"}
 
 
 class Decoder(NamedTuple):
-    """How a product's operands reach the tensor cores."""
+    """Says how a product's operands reach the tensor cores, which have the two types."""
 
-    weight_type: str  # as the tensor cores have it
+    weight_type: str
     activation_type: str
-    planes: int  # bfloat16 parts that A is first written as, or 0 where it is read as it is
+    planes: int  # A is first written as this many bfloat16 parts. With 0, it is read as it is.
     scaling: Scaling
-    span: int  # the elements of K that share a scale and a zero point
+    span: int  # This many elements of K share a scale and a zero point.
     rounds_weights: bool
 
 
@@ -90,7 +90,7 @@ def choose_decoder(problem: Problem) -> Decoder:
 def decoder_constants(decoder: Decoder, b: Operand) -> DecoderConstants:
     """Picks the fastest method that turns B's codes into the decoder's weight type."""
     element, kind = b.values.element, decoder.weight_type
-    method, constant, shift, offset, table = Decoding.TABLE, 0, 0, 0, b""
+    method, constant, shift, offset, table = Decoding.TABLE, 0, 0, 0, bytes(16)
     if kind not in _MANTISSAS:
         method, offset = Decoding.BYTE_TABLE, 64
         table = _byte_table(kind, element, offset if b.zero_points else 0)
@@ -107,11 +107,11 @@ def decoder_constants(decoder: Decoder, b: Operand) -> DecoderConstants:
         scaling=decoder.scaling,
         half=kind == "f16",
         code_bits=element.bits,
-        code_constant=Bits(UINT32, constant * 0x10001),
+        code_constant=constant.to_bytes(2, "little") * 2,
         code_shift=shift,
         offset=offset,
-        low_bytes=Bits(UINT64, int.from_bytes(table[:8], "little")),
-        high_bytes=Bits(UINT64, int.from_bytes(table[8:], "little")),
+        low_bytes=table[:8],
+        high_bytes=table[8:],
         table_entries=1 << index_bits if method == Decoding.TABLE else 0,
         has_scale_table=has_byte_scales and decoder.scaling != Scaling.NONE,
         block_zero_points=b.zero_points is not None,
@@ -153,10 +153,10 @@ def _as_plain_float(element: Format | None, kind: str) -> Float | None:
 
 
 class _Kind(NamedTuple):
-    """The set of values that an operand's codes stand for, before scaling."""
+    """Names the set of values that an operand's codes stand for, before scaling."""
 
     element: Element
-    is_centred: bool = False  # whether a zero point is subtracted
+    is_centred: bool = False  # If it is True, a zero point is subtracted.
 
 
 def _kind(operand: Operand) -> _Kind:
@@ -170,15 +170,13 @@ def _values(kind: _Kind) -> torch.Tensor:
     codes = torch.arange(count, device="cpu")
     if kind.is_centred:
         return torch.cat([codes, -codes]).double()
-    if element.is_integer:
-        return (
-            codes - count * (codes >= count // 2) * (element.storage == Storage.Signed)
-        ).double()
+    if element.storage == Storage.Signed or isinstance(element.format, Fixed):
+        codes = codes - count * (codes >= count // 2)
+    if element.is_integer or element.format is None:
+        return codes.double()
     if isinstance(element.format, Table):
         values = element.format.values
         return torch.tensor(values, dtype=torch.float64, device="cpu")[codes % len(values)]
-    if isinstance(element.format, Fixed):
-        codes = codes - count * (codes >= count // 2)
     return from_codes(codes, Scheme(element.format)).dequantize(torch.float64)
 
 

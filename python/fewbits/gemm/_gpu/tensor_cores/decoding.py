@@ -2,24 +2,13 @@
 
 import math
 
-from ...._native.gemm_call import Role
-from ...._ops import Matrix, Problem
+from ...._ops import Constraints, Matrix, Problem
 from ...._quant import ceil_div
-from .. import shared_memory
-from ..constants import DecodedTileConstants, DecoderConstants, Scaling
-from ..family import Constraints, Tile, Unsupported
-from ..shared_memory import Struct
-from .decoder import LONGEST_SPAN, Decoder, choose_decoder, decoder_constants
-from .operands import (
-    Input,
-    Loads,
-    Operands,
-    patches_of,
-    require_tensor_cores,
-    stored_input,
-    widened_input,
-)
-from .patches import Patches
+from ..constants import Constants, DecodedTileConstants, Scaling
+from ..family import Tile, Unsupported
+from ..shared_memory import Struct, decoding_tables, weight_scales
+from .decoder import LONGEST_SPAN, choose_decoder, decoder_constants
+from .operands import Operands, require_tensor_cores
 
 
 class DecodedOperands(Operands):
@@ -29,22 +18,34 @@ class DecodedOperands(Operands):
     that many warpgroups.
     """
 
-    def __init__(
-        self,
-        given: Problem,
-        inputs: tuple[Input, Input],
-        decoder: Decoder,
-        is_promoted: bool,
-        patches: Patches | None,
-    ) -> None:
-        types = (decoder.activation_type, decoder.weight_type)
-        super().__init__(given, inputs, types, is_promoted, patches)
-        self.decoder, self.code_bits = decoder, given.b.values.element.bits
-        self.decoder_constants: DecoderConstants = decoder_constants(decoder, given.b)
-        self.planes = self.decoder_constants.planes
-        self.tables = shared_memory.decoding_tables(
-            self.decoder_constants.has_scale_table, self.decoder_constants.table_entries
+    is_decoded = True
+
+    def __init__(self, problem: Problem, constraints: Constraints, has_tma: bool) -> None:
+        """Raises `Unsupported` unless B has a decoder, and is packed as that needs."""
+        require_tensor_cores(problem)
+        self.decoder = decoder = choose_decoder(problem)
+        b, gather = problem.b, problem.gather
+        if gather and (decoder.planes or not gather.is_a):
+            raise Unsupported(
+                f"patches are neither widened nor decoded, as {problem.a.label} would need"
+            )
+        if b.values.element.bits % 8 and b.values.column.stride != b.values.element.bits:
+            raise Unsupported(f"the codes of {b.label} are not packed along K")
+        if any(axis.stride % 8 for axis in b.values.axes[:-1]):
+            raise Unsupported(f"the rows of {b.label} do not start at whole bytes")
+        loses_bits = decoder.weight_type == "e4m3" and not constraints.fast_accum
+        super().__init__(
+            problem,
+            types=(decoder.activation_type, decoder.weight_type),
+            planes=(decoder.planes, 0),
+            is_promoted=loses_bits or decoder.scaling == Scaling.SUMS,
+            has_tma=has_tma,
         )
+        self.code_bits = b.values.element.bits
+        self._constants = decoder_constants(decoder, b)
+        self.tables = decoding_tables(self._constants)
+        rounded = "rounded" if decoder.rounds_weights else "exactly"
+        self.notes.insert(0, f"b is decoded in registers, {rounded}, to {decoder.weight_type}")
 
     def default_depth(self) -> int:
         return LONGEST_SPAN
@@ -55,23 +56,10 @@ class DecodedOperands(Operands):
         depths = [64] * may_be_short + [128] + [256] * (self.code_bits <= 4)
         return None if depth in depths else f"k must be {' or '.join(map(str, depths))}"
 
-    def stage_bytes(self, tile: Tile) -> tuple[int, int]:
-        m, n, k = tile
-        return m * k * self.element_bytes * self.planes, n * k * self.code_bits // 8
-
     def stage_scales(self, tile: Tile) -> Struct:
         _, n, k = tile
-        kinds = (self.decoder.scaling != Scaling.NONE) + self.decoder_constants.block_zero_points
-        return shared_memory.weight_scales(kinds * n, k // self._span(tile))
-
-    def epilogue_zero_points(self) -> tuple[bool, bool]:
-        """The decoder subtracts B's zero points, so they are not left to the epilogue."""
-        return super().epilogue_zero_points()[0], False
-
-    def notes(self, tile: Tile) -> list[str]:
-        rounded = "rounded" if self.decoder.rounds_weights else "exactly"
-        decoded = f"b is decoded in registers, {rounded}, to {self.decoder.weight_type}"
-        return [decoded, *super().notes(tile)]
+        kinds = (self.decoder.scaling != Scaling.NONE) + self._constants.block_zero_points
+        return weight_scales(kinds * n, ceil_div(k, self.decoder.span))
 
     def piece_mma_steps(self, tile: Tile, consumers_along_k: int = 1) -> int:
         """Returns how many instructions' worth of K is decoded together.
@@ -89,13 +77,13 @@ class DecodedOperands(Operands):
         blocks = self._blocks_in(self.piece_mma_steps(tile, consumers_along_k))
         return (1 + self.is_promoted * blocks) * tile[0] // 2
 
-    def tile_constants(self, tile: Tile, consumers_along_k: int = 1) -> DecodedTileConstants:
-        b, span = self.given.b, self._span(tile)
+    def constants(self, tile: Tile, consumers_along_k: int) -> list[Constants]:
+        b, span = self.given.b, min(self.decoder.span, tile[2])
         blocks = tile[2] // span
         scale_bits = b.scales.element.bits if b.scales else 8
         # A step of a large tile outlasts a load, and its producer warps have few registers.
         at_once = max(min(4, 256 // (blocks * scale_bits)), 1) if tile[0] <= 64 else 1
-        return DecodedTileConstants(
+        of_tile = DecodedTileConstants(
             piece_mma_steps=self.piece_mma_steps(tile, consumers_along_k),
             summed_k=min(span, tile[2] // consumers_along_k),
             scale_span=span,
@@ -104,9 +92,7 @@ class DecodedOperands(Operands):
             scale_unit=self._entries_in_load(b.scales, span, at_once * blocks),
             zero_point_unit=self._entries_in_load(b.zero_points, span, at_once * blocks),
         )
-
-    def _span(self, tile: Tile) -> int:
-        return min(self.decoder.span, tile[2])
+        return [self._constants, of_tile]
 
     def _blocks_in(self, mma_steps: int) -> int:
         """Returns how many blocks of that many instructions need sums of their own."""
@@ -128,27 +114,3 @@ class DecodedOperands(Operands):
         ):
             unit //= 2
         return unit
-
-
-def read_decoded(problem: Problem, loads: Loads, constraints: Constraints) -> DecodedOperands:
-    """Raises `Unsupported` unless B has a decoder, and is packed as that needs."""
-    require_tensor_cores(problem)
-    decoder, b, gather = choose_decoder(problem), problem.b, problem.gather
-    if gather and (decoder.planes or not gather.is_a):
-        raise Unsupported(
-            f"patches are neither widened nor decoded, as {problem.a.label} would need"
-        )
-    if b.values.element.bits % 8 and b.values.column.stride != b.values.element.bits:
-        raise Unsupported(f"the codes of {b.label} are not packed along K")
-    if any(axis.stride % 8 for axis in b.values.axes[:-1]):
-        raise Unsupported(f"the rows of {b.label} do not start at whole bytes")
-    loads = loads._replace(reads_across_k=False)
-    patches = patches_of(problem, loads)
-    if decoder.planes:
-        a = widened_input(problem, Role.A, decoder.planes)
-    else:
-        a = stored_input(problem, Role.A, loads)
-    loses_bits = decoder.weight_type == "e4m3" and not constraints.fast_accum
-    is_promoted = loses_bits or decoder.scaling == Scaling.SUMS
-    inputs = (a, stored_input(problem, Role.B, loads))
-    return DecodedOperands(problem, inputs, decoder, is_promoted, patches)

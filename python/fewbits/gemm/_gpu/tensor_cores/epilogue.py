@@ -1,11 +1,9 @@
 """The epilogue of both main loops: its operands, and the path by which results are stored."""
 
 import math
-from typing import NamedTuple
 
 from ...._formats import Float, Format, Int
 from ...._ops import CONSTANT, Activation, Problem
-from .. import shared_memory
 from ..constants import (
     FLOAT,
     INT32,
@@ -15,9 +13,9 @@ from ..constants import (
     StoreConstants,
     StorePath,
 )
-from ..family import Chip, Config, Tile
-from ..shared_memory import Struct
-from .operands import FIRST_WITH_FP8, VECTOR_BITS, Operands, has_dense_rows
+from ..family import FIRST_WITH_FP8, VECTOR_BITS, Chip, Config, Tile
+from ..shared_memory import Struct, epilogue_operands
+from .operands import Operands, has_dense_rows
 
 _FAST_FORMATS: dict[Format | None, Requantization] = {
     Int(8): Requantization.INT8,
@@ -27,27 +25,15 @@ _FAST_FORMATS: dict[Format | None, Requantization] = {
 _SHORT_ACTIVATIONS = (Activation.none, Activation.relu, Activation.relu6)
 
 
-class Chunk(NamedTuple):
-    """The part of a warp's fragment that goes through a slot of shared memory at once."""
-
-    path: StorePath
-    element_bytes: int
-    columns: int
-    is_rolled: bool  # whether one copy of the code serves all chunks
-
-    @property
-    def slot_bytes(self) -> int:
-        return 1024 if self.columns <= 16 else 2048
-
-
 class Epilogue:
-    """Plans cpp/gemm/cuda/epilogue_operands.cuh and store.cuh, for a loop with or without TMA."""
+    """Plans cpp/gemm/cuda/epilogue_operands.cuh and store.cuh."""
 
-    def __init__(self, operands: Operands, chip: Chip, has_tma: bool) -> None:
-        self._problem = problem = operands.problem
+    def __init__(self, operands: Operands, chip: Chip) -> None:
+        problem = operands.problem
+        self._d = problem.d.values
         self._wide_sum = INT64 if operands.total_type == INT32 else FLOAT
         self.operand_constants = _operand_constants(operands, chip)
-        self._path = _store_path(operands, has_tma)
+        self._path = _store_path(operands)
         is_fast = self.operand_constants.requantization != Requantization.GENERAL
         coded = (problem.c,) if is_fast else (problem.c, problem.d)
         self._is_long = (
@@ -57,28 +43,25 @@ class Epilogue:
         )
 
     def operands_layout(self, tile: Tile) -> Struct:
-        return shared_memory.epilogue_operands(self.operand_constants, tile[0], tile[1])
+        return epilogue_operands(self.operand_constants, tile[0], tile[1])
 
-    def chunk(self, config: Config, columns: int, swapped: bool) -> Chunk:
-        """Returns the chunk for a warp whose fragments are `columns` wide."""
+    def store(self, config: Config, columns: int, swapped: bool) -> StoreConstants:
+        """Returns how a warp stores fragments that are `columns` wide, through one slot."""
         path = StorePath.WORKSPACE if config.parallel else self._path
         holds_sums = path in (StorePath.WORKSPACE, StorePath.GENERAL)
-        size = 4 if holds_sums else self._problem.d.values.element.bits // 8
+        has_any_strides = path in (StorePath.ELEMENTS, StorePath.GENERAL)
+        size = 4 if holds_sums else self._d.element.bits // 8
         is_rolled = self._is_long and not config.parallel
         widest = min(128 // size, 32 if is_rolled else 64 if swapped else 128)
-        return Chunk(path, size, math.gcd(columns, widest), is_rolled)
-
-    def store_constants(self, chunk: Chunk, slots: int) -> StoreConstants:
-        d = self._problem.d.values
-        has_any_strides = chunk.path in (StorePath.ELEMENTS, StorePath.GENERAL)
+        chunk_columns = math.gcd(columns, widest)
         return StoreConstants(
-            store_path=chunk.path,
-            chunk_columns=chunk.columns,
-            rolled_chunks=chunk.is_rolled,
-            slots=slots,
-            slot_bytes=chunk.slot_bytes,
-            slot_element_bytes=chunk.element_bytes,
-            column_major_d=has_any_strides and d.row < d.column,
+            store_path=path,
+            chunk_columns=chunk_columns,
+            rolled_chunks=is_rolled,
+            slots=1,
+            slot_bytes=1024 if chunk_columns <= 16 else 2048,
+            slot_element_bytes=size,
+            column_major_d=has_any_strides and self._d.row < self._d.column,
             wide_sum=self._wide_sum,
         )
 
@@ -90,14 +73,14 @@ def _operand_constants(operands: Operands, chip: Chip) -> EpilogueOperandConstan
         for x in (problem.a, problem.b)
     )
     is_folded = of_a and of_b and (not problem.a.scales or problem.a.scales.row == CONSTANT)
-    zero_points_a, zero_points_b = operands.epilogue_zero_points()
     return EpilogueOperandConstants(
         factors_a=of_a and not is_folded,
         factors_b=of_b,
         folded_factors=is_folded,
         bias=problem.bias is not None,
-        zero_points_a=zero_points_a,
-        zero_points_b=zero_points_b,
+        zero_points_a=problem.a.zero_points is not None,
+        # A decoder subtracts B's zero points itself.
+        zero_points_b=problem.b.zero_points is not None and not operands.is_decoded,
         requantization=_requantization(problem, chip),
     )
 
@@ -113,7 +96,7 @@ def _requantization(problem: Problem, chip: Chip) -> Requantization:
     return Requantization.GENERAL if lacks_instruction else found
 
 
-def _store_path(operands: Operands, has_tma: bool) -> StorePath:
+def _store_path(operands: Operands) -> StorePath:
     problem = operands.problem
     element = problem.d.values.element
     if element.is_integer and not element.codec:
@@ -127,4 +110,4 @@ def _store_path(operands: Operands, has_tma: bool) -> StorePath:
     if problem.n * element.bits % VECTOR_BITS or not has_dense_rows(problem.d, -1):
         return StorePath.ELEMENTS
     # A TMA box would run past the end of a group, into the rows of the next.
-    return StorePath.TMA if has_tma and not problem.grouped else StorePath.VECTORS
+    return StorePath.TMA if operands.has_tma and not problem.grouped else StorePath.VECTORS

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 
-def _sum_operands(kind: str, count: int) -> tuple[str, str]:
-    """Returns the instruction's list of sum registers, and their constraints."""
-    letter = "r" if kind == "s32" else "f"
+def _sum_operands(types: Sequence[str], count: int) -> tuple[str, str, str]:
+    """Returns the type of the instruction's sums, their list of registers and their constraints."""
+    kind, letter = ("s32", "r") if types[0] in ("s8", "u8") else ("f32", "f")
     registers = ",".join(f"%{i}" for i in range(count))
-    return f"{{{registers}}}", ",".join(f'"+{letter}"(d[{i}])' for i in range(count))
+    return kind, f"{{{registers}}}", ",".join(f'"+{letter}"(d[{i}])' for i in range(count))
 
 
-def wgmma_function(columns: int, kind: str, types: Sequence[str], along_k: Sequence[bool]) -> str:
+def wgmma_function(columns: int, types: Sequence[str], along_k: Sequence[bool]) -> str:
     """Returns `Config::wgmma`.
 
     `types` and `along_k` describe the 64-row operand and then the other. If `along_k` has only the
@@ -22,7 +22,7 @@ def wgmma_function(columns: int, kind: str, types: Sequence[str], along_k: Seque
         rows = "const uint32_t (&rows)[4]"
         row_operands = "{" + ",".join(f"%{count + 2 + i}" for i in range(4)) + "}"
         row_constraints = ", ".join(f'"r"(rows[{i}])' for i in range(4))
-    registers, constraints = _sum_operands(kind, count)
+    kind, registers, constraints = _sum_operands(types, count)
     depth, flags = 32, "" if kind == "s32" else ", 1, 1"
     if types[0] in ("bf16", "f16"):
         depth, flags = 16, flags + "".join(f", {int(not each)}" for each in along_k)
@@ -37,9 +37,9 @@ static FB_INLINE void wgmma(Sum (&d)[{count}], {rows}, uint64_t columns, bool ad
 }}"""
 
 
-def mma_function(kind: str, types: Sequence[str]) -> str:
+def mma_function(types: Sequence[str]) -> str:
     """Returns `Config::mma`. `types` are those of the 16-row operand and of the other."""
-    registers, constraints = _sum_operands(kind, 4)
+    kind, registers, constraints = _sum_operands(types, 4)
     depth = 16 if types[0] in ("bf16", "f16") else 32
     return f"""\
 static FB_INLINE void mma(Sum* d, const uint32_t* a, const uint32_t* b) {{

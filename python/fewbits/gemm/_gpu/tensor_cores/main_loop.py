@@ -1,55 +1,84 @@
-"""What the two main loops have in common: their operands and their epilogue."""
+"""What the two main loops have in common: their operands, their sums and their epilogue."""
 
-from ...._native.gemm_call import Role
-from ..constants import Constants
-from ..family import (
-    Chip,
-    Config,
-    Constraints,
-    Family,
-    Staging,
-    Tile,
-    schedule_constants,
-)
-from ..shared_memory import TileMemory, stage
+import functools
+import math
+from typing import TypeVar
+
+from ...._ops import Constraints
+from ...._quant import ceil_div
+from ..constants import INT32, Constants, MainLoopConstants
+from ..family import Chip, Config, Family, Tile
 from .epilogue import Epilogue
 from .operands import Operands
 
+# A math takes the kind of operands that its main loop was told to read.
+Read = TypeVar("Read", bound=Operands)
+
 
 class MainLoop(Family):
-    is_unscaled = True
-
-    def __init__(
-        self, name: str, operands: Operands, chip: Chip, constraints: Constraints, has_tma: bool
-    ) -> None:
+    def __init__(self, name: str, operands: Operands, chip: Chip, constraints: Constraints) -> None:
         super().__init__(name, operands.problem, chip, constraints)
-        self.operands, self.epilogue = operands, Epilogue(operands, chip, has_tma)
+        self.operands, self.epilogue = operands, Epilogue(operands, chip)
         self.partial_type = operands.total_type
-        self._tile_memories: dict[Tile, TileMemory] = {}
+        self.is_unscaled = True
+        self.rewritten = operands.rewritten
+        self.stage_scales = functools.cache(operands.stage_scales)
 
-    def restaged(self) -> list[Role]:
-        return [each.role for each in self.operands.inputs if each.is_copied and not each.staging]
-
-    def stagings(self) -> list[Staging]:
-        return [each.staging for each in self.operands.inputs if each.staging]
+    @functools.cached_property
+    def memory_microseconds(self) -> float:
+        """Returns the time to move A, B and D once, at the 3.8 TB/s that an H200 gives them."""
+        problem = self.problem
+        rows = problem.m * (1 if problem.grouped else problem.parts)
+        read = list(self.operands.stage_bytes((rows, problem.n * problem.parts, problem.k)))
+        if patches := self.operands.patches:
+            read[patches.side] //= patches.taps
+        return (sum(read) + rows * problem.n * problem.d.values.element.bits / 8) / 3.8e6
 
     def fewest_slices(self, tile: Tile) -> int:
-        return self.operands.fewest_slices(tile)
+        """Returns the count of slices of K that keeps each one's sum within int32."""
+        if self.partial_type != INT32:
+            return 1
+        largest_product = math.prod(
+            128 if name == "s8" and not x.zero_points else 255
+            for name, x in zip(self.operands.types, (self.problem.a, self.problem.b), strict=True)
+        )
+        longest = (2**31 - 1) // largest_product
+        if self.problem.k <= longest:
+            return 1
+        return ceil_div(ceil_div(self.problem.k, tile[2]), max(longest // tile[2], 1))
 
-    def tile_memory(self, tile: Tile) -> TileMemory:
-        """Returns the parts of shared memory that the operands and the epilogue ask for."""
-        if tile not in self._tile_memories:
-            self._tile_memories[tile] = TileMemory(
-                stage=stage(*self.operands.stage_bytes(tile)),
-                stage_scales=self.operands.stage_scales(tile),
-                epilogue_operands=self.epilogue.operands_layout(tile),
-                tables=self.operands.tables,
+    def notes(self, config: Config) -> list[str]:
+        notes = list(self.operands.notes)
+        if self.operands.patches and not self.operands.patches.has_vectors:
+            notes.append(
+                "patches are read element by element: channels are not in runs of 16 bytes"
             )
-        return self._tile_memories[tile]
+        if self.operands.kind == "fp8" and self.operands.is_promoted:
+            has_scales = any(x.scales_change_along_k for x in (self.problem.a, self.problem.b))
+            hint = "" if has_scales else "; fast_accum=True is faster and less exact"
+            notes.append(f"sums move to float32 after every {config.tile[2]} of K{hint}")
+        if self.fewest_slices(config.tile) > 1:
+            notes.append("the sum could pass int32, so slices of K are added in int64")
+        return notes
 
-    def common_constants(self, config: Config) -> list[Constants]:
+    def constants(
+        self, config: Config, swapped: bool, consumers_along_k: int = 1
+    ) -> list[Constants]:
+        """Returns the groups of constants that either main loop fills in the same way."""
+        operands = self.operands
         return [
-            schedule_constants(config, self.problem.grouped),
-            self.operands.constants(),
+            config.schedule(self.problem.grouped),
+            MainLoopConstants(
+                stages=config.stages,
+                swapped=swapped,
+                element_bytes=operands.element_bytes,
+                signed_a=operands.types[0] == "s8",
+                signed_b=operands.types[1] == "s8",
+                gathers_vectors=operands.patches is not None and operands.patches.has_vectors,
+                promoted=operands.is_promoted,
+                sum=operands.sum_type,
+                total=operands.total_type,
+            ),
+            *operands.constants(config.tile, consumers_along_k),
             self.epilogue.operand_constants,
         ]

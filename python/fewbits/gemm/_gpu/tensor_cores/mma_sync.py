@@ -1,48 +1,94 @@
-"""The main loop for chips without wgmma: cp.async and mma.sync (cpp/gemm/cuda/mma_sync.cuh)."""
+"""The main loop for chips without wgmma, and its maths (cpp/gemm/cuda/mma_sync.cuh).
 
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+A math says how the warps multiply one stage. `warps` gives their count along M and along N,
+`sum_registers` what a thread's sums and their scales take, and `step_cycles` the time of one step.
+"""
 
-from ...._ops import Problem
-from ...._quant import ceil_div
-from .. import shared_memory
-from ..constants import MmaSyncConstants
-from ..family import PRODUCT_PURPOSE, Chip, Config, Constraints, Launch, Tile, make_launch
-from ..shared_memory import Struct
-from .epilogue import Chunk
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...._ops import Constraints, Problem
+from ..constants import MmaSyncConstants, StoreConstants
+from ..family import FIRST_WITH_FP8, Chip, Config, Tile
+from ..shared_memory import Struct, of_mma_sync
+from ..source import Launch, make_launch
+from .decoding import DecodedOperands
 from .instructions import mma_function
-from .main_loop import MainLoop
-from .mma_sync_math import Math
-from .operands import FIRST_WITH_FP8, Loads, Operands
+from .main_loop import MainLoop, Read
+from .plain import PlainOperands
 
-_LOADS = Loads(reads_across_k=False, reads_whole_vectors=True)
 _SUM_REGISTERS = 128
 
-_Read = TypeVar("_Read", bound=Operands)
+
+@dataclass
+class PlainMath:
+    """Both operands come from shared memory by ldmatrix."""
+
+    operands: PlainOperands
+    header = "mma_sync.cuh"
+    # These C++ classes load B and multiply.
+    classes = "LoaderOfB<Config>, PlainWarpMath<Config>"
+    sizes = ((16, 64), (32, 64), (64, 64), (64, 128), (128, 128), (128, 256))
+
+    def warps(self, tile: Tile) -> tuple[int, int]:
+        m, n, _ = tile
+        if m * n >= 64 * 128:
+            return (2, 4) if n >= m else (4, 2)
+        return (1, 4) if m <= 32 else (2, 2)
+
+    def sum_registers(self, tile: Tile) -> int:
+        (m, n, _), (warps_m, warps_n) = tile, self.warps(tile)
+        registers = m * n // (32 * warps_m * warps_n) * (2 if self.operands.is_promoted else 1)
+        has_column_scales = self.operands.scale_rows(tile)[1] == 1
+        return registers + (n // warps_n // 4 if has_column_scales else 0)
+
+    def step_cycles(self, tile: Tile) -> float:
+        m, n, k = tile
+        return k * self.operands.element_bytes * (m * n / 2048 + (m + n) / 64)
 
 
-def compose(
-    read: Callable[[Problem, Loads, Constraints], _Read], math: Callable[[_Read], Math]
-) -> Callable[[str, Problem, Chip, Constraints], "MmaSync"]:
-    """Returns the builder of a family that runs `math` on what `read` gives, in this main loop."""
+@dataclass
+class DecodingMath:
+    """Each warp decodes its own columns of B, which take the instruction's 16-row side."""
 
-    def build(name: str, problem: Problem, chip: Chip, constraints: Constraints) -> MmaSync:
-        operands = read(problem, _LOADS, constraints)
-        return MmaSync(name, operands, math(operands), chip, constraints)
+    operands: DecodedOperands
+    header = "decoding_mma_sync.cuh"
+    classes = "LoaderOfCodes<Config>, DecodingWarpMath<Config>"
+    sizes = ((16, 64), (32, 64), (32, 128), (64, 128), (128, 128), (64, 256))
 
-    return build
+    def warps(self, tile: Tile) -> tuple[int, int]:
+        m, n, _ = tile
+        is_small = n < 128 or m * n <= 64 * 128 // (1 + self.operands.is_promoted)
+        return 1, 4 if is_small else 8
+
+    def sum_registers(self, tile: Tile) -> int:
+        return self.operands.sum_registers(tile) * tile[1] // (16 * self.warps(tile)[1])
+
+    def step_cycles(self, tile: Tile) -> float:
+        m, n, k = tile
+        math = m * n * self.operands.planes * self.operands.element_bytes / 2048
+        return k * (max(math, n / 24) + (m + n) / 64)
 
 
 class MmaSync(MainLoop):
-    def __init__(
-        self, name: str, operands: Operands, math: Math, chip: Chip, constraints: Constraints
-    ) -> None:
-        super().__init__(name, operands, chip, constraints, has_tma=False)
-        self.math = math
-        self._widens_fp8 = operands.kind == "fp8" and chip.capability < FIRST_WITH_FP8
+    """It loads what `read` describes with cp.async, and runs `math` on each stage."""
 
-    def tiles(self) -> Iterable[Tile]:
-        return self.math.tiles()
+    def __init__(
+        self,
+        read: Callable[[Problem, Constraints, bool], Read],
+        math: Callable[[Read], PlainMath | DecodingMath],
+        name: str,
+        problem: Problem,
+        chip: Chip,
+        constraints: Constraints,
+    ) -> None:
+        self.math = math(read(problem, constraints, False))
+        super().__init__(name, self.math.operands, chip, constraints)
+        self._swapped = self.operands.is_decoded
+        self._widens_fp8 = self.operands.kind == "fp8" and chip.capability < FIRST_WITH_FP8
+
+    def tiles(self) -> list[Tile]:
+        return [(m, n, self.operands.default_depth()) for m, n in self.math.sizes]
 
     def objection(self, config: Config) -> str | None:
         m, n, k = config.tile
@@ -65,43 +111,49 @@ class MmaSync(MainLoop):
 
     def shared_memory(self, config: Config) -> Struct:
         warps_m, warps_n = self.math.warps(config.tile)
-        tile, slot_bytes = self.tile_memory(config.tile), self._chunk(config).slot_bytes
-        return shared_memory.of_mma_sync(tile, config.stages, warps_m * warps_n, slot_bytes)
+        return of_mma_sync(
+            stages=config.stages,
+            stage_bytes=self.operands.stage_bytes(config.tile),
+            scales=self.stage_scales(config.tile),
+            tables=self.operands.tables,
+            operands=self.epilogue.operands_layout(config.tile),
+            warps=warps_m * warps_n,
+            slot_bytes=self._store(config).slot_bytes,
+        )
 
     def microseconds(self, config: Config) -> float:
-        m, n, _ = config.tile
         cycles = self.math.step_cycles(config.tile) * (1.2 if config.stages == 2 else 1)
-        blocks = self.likely_tile_count(m, n) * config.split_k
         # A block that is alone on its SM waits for memory.
-        step = max(ceil_div(blocks, self.chip.multiprocessors) * cycles, 1200 / (config.stages - 1))
+        step = max(self.waves(config) * cycles, 1200 / (config.stages - 1))
         busy = self.steps(config) * step / 1500
-        return max(busy, self.operands.memory_microseconds()) + self.reduction_microseconds(config)
+        return max(busy, self.memory_microseconds) + self.reduction_microseconds(config)
 
     def notes(self, config: Config) -> list[str]:
         widened = ["fp8 is widened to float16, since this chip's tensor cores lack it"]
-        return widened * self._widens_fp8 + self.operands.notes(config.tile)
+        return widened * self._widens_fp8 + super().notes(config)
 
     def launch(self, config: Config) -> Launch:
-        operands, math = self.operands, self.math
-        warps_m, warps_n = math.warps(config.tile)
+        operands = self.operands
+        warps_m, warps_n = self.math.warps(config.tile)
         warps = warps_m * warps_n
-        types = operands.types[::-1] if math.swapped else operands.types
-        a_loader = f"Patches<Config, {warps}>" if operands.patches else math.a_loader
+        types = operands.types[::-1] if self._swapped else operands.types
+        a_loader = (
+            f"Patches<Config, {warps}>"
+            if operands.patches
+            else f"LoaderOfA<Config, {operands.planes}>"
+        )
         return make_launch(
             self.problem,
             name="fewbits_gemm_mma_sync",
-            purpose=PRODUCT_PURPOSE,
-            header=math.header,
-            template=f"MmaSync<Config, {a_loader}, {math.b_loader}, {math.template}>",
+            purpose="computes the product",
+            header=self.math.header,
+            template=f"MmaSync<Config, {a_loader}, {self.math.classes}>",
             constants=[
-                *self.common_constants(config),
-                self.epilogue.store_constants(self._chunk(config), slots=1),
-                *math.constants(config.tile),
+                *self.constants(config, self._swapped),
+                self._store(config),
                 MmaSyncConstants(
-                    stages=config.stages,
-                    swapped=math.swapped,
                     threads=32 * warps,
-                    column_warps=warps_m if math.swapped else warps_n,
+                    column_warps=warps_m if self._swapped else warps_n,
                     widened_fp8=self._widens_fp8,
                     e4m3_a=types[0] == "e4m3",
                     e4m3_b=types[1] == "e4m3",
@@ -110,12 +162,10 @@ class MmaSync(MainLoop):
             blocks=self.tile_count(*config.tile[:2]) * config.split_k,
             threads=32 * warps,
             shared_memory=self.shared_memory(config),
-            instruction=mma_function(
-                operands.instruction_type, ("f16", "f16") if self._widens_fp8 else types
-            ),
+            instruction=mma_function(("f16", "f16") if self._widens_fp8 else types),
         )
 
-    def _chunk(self, config: Config) -> Chunk:
-        side = 0 if self.math.swapped else 1
+    def _store(self, config: Config) -> StoreConstants:
+        side = 0 if self._swapped else 1
         columns = config.tile[side] // self.math.warps(config.tile)[side]
-        return self.epilogue.chunk(config, columns, self.math.swapped)
+        return self.epilogue.store(config, columns, self._swapped)

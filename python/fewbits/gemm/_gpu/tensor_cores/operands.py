@@ -1,74 +1,60 @@
 """What every way of reading A and B gives to a main loop, and the layouts that loops can read."""
 
 import abc
-import math
-from typing import NamedTuple
 
 from ...._native.gemm_call import Role
 from ...._ops import CONSTANT, Axis, Matrix, Operand, Problem, Sum
-from ...._quant import ceil_div
 from .. import staging
-from ..constants import FLOAT, INT32, OperandConstants
-from ..family import Staging, Tile, Unsupported, round_up
+from ..constants import FLOAT, INT32, Constants
+from ..family import VECTOR_BITS, Staging, Tile, Unsupported, round_up
 from ..shared_memory import Field, Struct
 from .patches import Patches
 
 # Tensor cores multiply two types only if they are of the same kind.
 KINDS = {"s8": "int8", "u8": "int8", "e4m3": "fp8", "e5m2": "fp8", "bf16": "bf16", "f16": "f16"}
-VECTOR_BITS = 128
-FIRST_WITH_FP8 = 89
-
-
-class Loads(NamedTuple):
-    """What a main loop's loads from global memory can do."""
-
-    reads_across_k: bool  # whether 16-bit operands may be dense along M or N
-    reads_whole_vectors: bool  # whether it touches a row's last 16 bytes even where K ends sooner
-
-
-class Input(NamedTuple):
-    """One operand as the main loop finds it in memory, and how it got there."""
-
-    role: Role
-    operand: Operand
-    is_copied: bool = False  # whether its codes are first copied into another layout
-    staging: Staging | None = None  # the kernel that writes it first, if it is one of ours
 
 
 class Operands(abc.ABC):
-    """A and B on their way to the tensor cores.
+    """Describes A and B on their way to the tensor cores.
 
     Args:
         given: the problem as the caller has it.
-        inputs: A and B in memory.
         types: the types that the tensor cores multiply, of A and of B.
+        planes: the bfloat16 parts that A and B are first written as, or 0 to keep their formats.
         is_promoted: whether the tensor cores' sums are added to float32 totals as they go.
-        patches: the operand that is gathered, in a convolution.
+        has_tma: whether the main loop loads with TMA, and not with cp.async.
     """
 
-    # These are the tables that the kernel keeps in shared memory.
-    tables: tuple[Field, ...] = ()
+    is_decoded = False  # If B is, it reaches the tensor cores from registers.
+    tables: tuple[Field, ...] = ()  # The kernel keeps these in shared memory.
 
     def __init__(
         self,
         given: Problem,
-        inputs: tuple[Input, Input],
         types: tuple[str, str],
+        planes: tuple[int, int],
         is_promoted: bool,
-        patches: Patches | None,
+        has_tma: bool,
     ) -> None:
-        self.given, self.inputs, self.types = given, inputs, types
-        self.is_promoted, self.patches = is_promoted, patches
-        a, b = (each.operand for each in inputs)
-        self.problem = given._replace(a=a, b=b)
+        self.given, self.types = given, types
+        self.is_promoted, self.has_tma = is_promoted, has_tma
         self.kind = KINDS[types[0]]
         self.element_bytes = 1 if self.kind in ("int8", "fp8") else 2
+        self.planes = max(planes[0], 1)  # A stage holds this many parts of A.
         self.sum_type = INT32 if self.kind == "int8" else FLOAT
         self.total_type = FLOAT if is_promoted else self.sum_type
-        self.instruction_type = "s32" if self.kind == "int8" else "f32"
+        # This says whether 16-bit operands may be dense along M or N.
+        self._reads_across_k = has_tma and not self.is_decoded
+        self.patches = Patches(given, given.gather, self._reads_across_k) if given.gather else None
+        # An operand that is rewritten first has the kernel that does so, or None if torch does.
+        self.rewritten: dict[Role, Staging | None] = {}
+        self.notes: list[str] = []
+        a = self._readable(Role.A, given.a, planes[0])
+        b = self._readable(Role.B, given.b, planes[1])
+        self.problem = given._replace(a=a, b=b)
         self.along_k = [has_dense_rows(a, -1), has_dense_rows(b, -1)]
-        if patches:
-            self.along_k[patches.side] = patches.is_a
+        if self.patches:
+            self.along_k[self.patches.side] = self.patches.is_a
 
     @abc.abstractmethod
     def default_depth(self) -> int:
@@ -79,69 +65,46 @@ class Operands(abc.ABC):
         """Says why a tile cannot have this k."""
 
     @abc.abstractmethod
-    def stage_bytes(self, tile: Tile) -> tuple[int, int]:
-        """Returns the bytes of A and of B in one stage."""
-
-    @abc.abstractmethod
     def stage_scales(self, tile: Tile) -> Struct:
         """Returns the layout of the scales that go with one stage."""
 
-    def epilogue_zero_points(self) -> tuple[bool, bool]:
-        """Returns whether the epilogue must correct the sums for A's and for B's zero points."""
-        return self.problem.a.zero_points is not None, self.problem.b.zero_points is not None
+    @abc.abstractmethod
+    def constants(self, tile: Tile, consumers_along_k: int) -> list[Constants]:
+        """Returns its own constants, for a kernel that splits a stage's K among some consumers."""
 
-    def constants(self) -> OperandConstants:
-        return OperandConstants(
-            element_bytes=self.element_bytes,
-            signed_a=self.types[0] == "s8",
-            signed_b=self.types[1] == "s8",
-            gathers_vectors=self.patches is not None and self.patches.has_vectors,
-            promoted=self.is_promoted,
-            sum=self.sum_type,
-            total=self.total_type,
+    def stage_bytes(self, tile: Tile) -> tuple[int, int]:
+        """Returns the bytes of A and of B in one stage."""
+        m, n, k = tile
+        b_bits = self.problem.b.values.element.bits
+        return m * k * self.element_bytes * self.planes, n * k * b_bits // 8
+
+    def _readable(self, role: Role, operand: Operand, planes: int) -> Operand:
+        """Returns the operand as the main loop finds it, and records what must write it first."""
+        if planes:
+            wide = staging.as_bfloat16(operand, planes)
+            self.rewritten[role] = staging.widening(role, operand, wide, planes)
+            return wide
+        if self._can_read_in_place(operand, is_a=role == Role.A):
+            return operand
+        copy = _in_padded_rows(operand)
+        has_bytes = operand.values.element.bits == 8
+        can_transpose = has_bytes and operand.shape[-2] % 16 == 0 and has_dense_rows(operand, -2)
+        self.rewritten[role] = staging.transposition(role, operand, copy) if can_transpose else None
+        self.notes.append(
+            f"the codes of {role.name.lower()} are copied at each call, since they do not lie "
+            "along K in rows that are aligned to 16 bytes"
         )
+        return copy
 
-    def fewest_slices(self, tile: Tile) -> int:
-        """Returns the count of slices of K that keeps each one's sum within int32."""
-        if self.total_type != INT32:
-            return 1
-        problem = self.problem
-        largest_product = math.prod(
-            128 if name == "s8" and not operand.zero_points else 255
-            for name, operand in zip(self.types, (problem.a, problem.b), strict=True)
-        )
-        longest = (2**31 - 1) // largest_product
-        if problem.k <= longest:
-            return 1
-        return ceil_div(ceil_div(problem.k, tile[2]), max(longest // tile[2], 1))
-
-    def memory_microseconds(self) -> float:
-        """Returns the time to move A, B and D once, at the 3.8 TB/s that an H200 gives them."""
-        problem = self.problem
-        rows = problem.m * (1 if problem.grouped else problem.parts)
-        read = list(self.stage_bytes((rows, problem.n * problem.parts, problem.k)))
-        if self.patches:
-            read[self.patches.side] //= self.patches.taps
-        return (sum(read) + rows * problem.n * problem.d.values.element.bits / 8) / 3.8e6
-
-    def notes(self, tile: Tile) -> list[str]:
-        notes = [
-            f"the codes of {staging.name_of(each.role)} are copied at each call, since they do "
-            "not lie along K in rows that are aligned to 16 bytes"
-            for each in self.inputs
-            if each.is_copied
-        ]
-        if self.patches and not self.patches.has_vectors:
-            notes.append(
-                "patches are read element by element: channels are not in runs of 16 bytes"
-            )
-        if self.kind == "fp8" and self.is_promoted:
-            has_block_scales = any(each.operand.scales_change_along_k for each in self.inputs)
-            hint = "" if has_block_scales else "; fast_accum=True is faster and less exact"
-            notes.append(f"sums move to float32 after every {tile[2]} of K{hint}")
-        if self.fewest_slices(tile) > 1:
-            notes.append("the sum could pass int32, so slices of K are added in int64")
-        return notes
+    def _can_read_in_place(self, operand: Operand, is_a: bool) -> bool:
+        bits = operand.values.element.bits
+        is_gathered = self.patches is not None and self.patches.is_a == is_a
+        across = self._reads_across_k and bits == 16 and has_dense_rows(operand, -2)
+        # A group may start at any row, and a TMA box only at a multiple of 16 bytes.
+        across &= not (self.given.grouped and is_a)
+        # cp.async touches all of a row's last 16 bytes, even where K ends sooner.
+        stays_within_rows = self.has_tma or self.given.k * bits % VECTOR_BITS == 0
+        return is_gathered or across or (has_dense_rows(operand, -1) and stays_within_rows)
 
 
 def require_tensor_cores(problem: Problem) -> None:
@@ -156,37 +119,6 @@ def require_tensor_cores(problem: Problem) -> None:
         )
     if any(axis.run > 1 for each in (problem.a, problem.b) for axis in each.values.axes):
         raise Unsupported("fewbits has no kernel that feeds an interleaved layout to tensor cores")
-
-
-def patches_of(problem: Problem, loads: Loads) -> Patches | None:
-    return Patches(problem, problem.gather, loads.reads_across_k) if problem.gather else None
-
-
-def stored_input(problem: Problem, role: Role, loads: Loads) -> Input:
-    """Returns an operand in its own format: in place if the loads can read it, or else a copy."""
-    is_a = role == Role.A
-    operand = problem.a if is_a else problem.b
-    bits = operand.values.element.bits
-    is_gathered = problem.gather is not None and problem.gather.is_a == is_a
-    across = loads.reads_across_k and bits == 16 and has_dense_rows(operand, -2)
-    # A group may start at any row, and a TMA box only at a multiple of 16 bytes.
-    across &= not (problem.grouped and is_a)
-    along = has_dense_rows(operand, -1)
-    if loads.reads_whole_vectors:
-        along &= problem.k * bits % VECTOR_BITS == 0
-    if is_gathered or across or along:
-        return Input(role, operand)
-    copy = _in_padded_rows(operand)
-    can_transpose = bits == 8 and operand.shape[-2] % 16 == 0 and has_dense_rows(operand, -2)
-    kernel = staging.transposition(role, operand, copy) if can_transpose else None
-    return Input(role, copy, is_copied=True, staging=kernel)
-
-
-def widened_input(problem: Problem, role: Role, planes: int) -> Input:
-    """Returns an operand that a kernel first writes as `planes` bfloat16 parts."""
-    operand = problem.a if role == Role.A else problem.b
-    wide = staging.as_bfloat16(operand, planes)
-    return Input(role, wide, staging=staging.widening(role, operand, wide, planes))
 
 
 def has_dense_rows(operand: Operand, inner: int) -> bool:

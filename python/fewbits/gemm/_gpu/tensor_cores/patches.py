@@ -8,13 +8,13 @@ import math
 
 from ...._native.gemm_call import Role
 from ...._ops import CONSTANT, Gather, GatherAxis, Problem
-from ..family import TensorMap, Tile, Unsupported
+from ..family import VECTOR_BITS, Tile, Unsupported
+from ..source import TensorMap
 
 # A pixel has a bit for each tap in one word.
 _MOST_TAPS = 31
 # Offsets are signed 32-bit counts of bytes.
 _MOST_BITS = 8 * 2**31
-_VECTOR_BITS = 128
 # A patch up to this long has code for each element, in a tile with a row for each gather thread.
 _LONGEST_UNROLLED, _GATHER_THREADS = 192, 128
 
@@ -30,13 +30,13 @@ class Patches:
         self._require_support(reads_across_k)
 
         self.is_a = gather.is_a
-        self.side = 0 if gather.is_a else 1  # of a tile or a cluster
+        self.side = 0 if gather.is_a else 1  # This indexes a tile or a cluster.
         self.taps = math.prod(axis.taps for axis in gather.axes)
         strides = [gather.channels * self._bits, gather.image_stride]
         strides += [axis.stride for axis in operand.values.axes]
         strides += [axis.stride for axis in gather.axes if axis.extent > 1]
         # This says whether every pixel's channels are whole, aligned runs of 16 bytes.
-        self.has_vectors = operand.is_aligned and not any(each % _VECTOR_BITS for each in strides)
+        self.has_vectors = operand.is_aligned and not any(each % VECTOR_BITS for each in strides)
 
     def suits_tma(self, box_channels: int) -> bool:
         """Returns whether TMA can load the patches. It pads with zero bytes, and skips no tap."""
@@ -78,7 +78,7 @@ class Patches:
 
     def gather_cycles(self, tile: Tile) -> float:
         """Returns the time that Hopper's gather warps take for a step, as fitted to an H100."""
-        rows = tile[self.side] * tile[2] * self._bits / 1024  # of 128 bytes
+        rows = tile[self.side] * tile[2] * self._bits / 1024  # A row has 128 bytes.
         if self.has_vectors:
             return 270 + 2.6 * rows if self.is_a else 680 + 3.1 * rows
         is_short = self._problem.k <= _LONGEST_UNROLLED

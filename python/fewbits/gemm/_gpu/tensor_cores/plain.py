@@ -2,22 +2,12 @@
 
 import math
 
-from ...._native.gemm_call import Role
-from ...._ops import Axis, Matrix, Operand, Problem, Storage, Sum
+from ...._ops import Axis, Constraints, Matrix, Operand, Problem, Storage, Sum
 from ...._quant import ceil_div
-from .. import shared_memory
-from ..constants import BlockScaleConstants
-from ..family import Constraints, Tile, Unsupported
-from ..shared_memory import Struct
-from .operands import (
-    KINDS,
-    VECTOR_BITS,
-    Loads,
-    Operands,
-    patches_of,
-    require_tensor_cores,
-    stored_input,
-)
+from ..constants import BlockScaleConstants, Constants
+from ..family import VECTOR_BITS, Tile, Unsupported
+from ..shared_memory import Struct, block_scales
+from .operands import KINDS, Operands, require_tensor_cores
 
 
 class PlainOperands(Operands):
@@ -35,12 +25,8 @@ class PlainOperands(Operands):
             return "k must divide the length of the scales' blocks"
         return None
 
-    def stage_bytes(self, tile: Tile) -> tuple[int, int]:
-        m, n, k = tile
-        return m * k * self.element_bytes, n * k * self.element_bytes
-
     def stage_scales(self, tile: Tile) -> Struct:
-        return shared_memory.block_scales(*self._scale_counts(tile))
+        return block_scales(*self._scale_counts(tile))
 
     def scale_rows(self, tile: Tile) -> tuple[int, int]:
         """Returns how many rows of A, and columns of B, share a block scale, or 0 without one."""
@@ -55,16 +41,15 @@ class PlainOperands(Operands):
         problem = self.problem
         return sharing(problem.a, tile[0], problem.grouped), sharing(problem.b, tile[1], False)
 
-    def scale_constants(self, tile: Tile) -> BlockScaleConstants:
+    def constants(self, tile: Tile, consumers_along_k: int) -> list[Constants]:
         at_once = 4 if self._has_scales_in_fours(tile) else 1
-        return BlockScaleConstants(*self.scale_rows(tile), scales_at_once=at_once)
+        return [BlockScaleConstants(*self.scale_rows(tile), scales_at_once=at_once)]
 
     def _block_lengths(self) -> list[int]:
         operands = (self.problem.a, self.problem.b)
         return [scales.column.run for each in operands if (scales := _block_scales(each))]
 
     def _scale_counts(self, tile: Tile) -> list[int]:
-        """Returns the count of A's and of B's scales in a stage."""
         pairs = zip(tile, self.scale_rows(tile), strict=False)
         return [extent // rows if rows else 0 for extent, rows in pairs]
 
@@ -86,7 +71,7 @@ class PlainOperands(Operands):
         )
 
 
-def read_plain(problem: Problem, loads: Loads, constraints: Constraints) -> PlainOperands:
+def read_plain(problem: Problem, constraints: Constraints, has_tma: bool) -> PlainOperands:
     """Raises `Unsupported` unless the tensor cores take both operands' formats."""
     require_tensor_cores(problem)
     a, b = problem.a, problem.b
@@ -99,13 +84,11 @@ def read_plain(problem: Problem, loads: Loads, constraints: Constraints) -> Plai
         )
     for operand in (a, b):
         _require_plain_scales(operand, problem)
-    patches = patches_of(problem, loads)
     # Tensor cores keep only about 14 bits of an fp8 sum, which is enough for one step.
     is_long = problem.k > min(constraints.tile[2] if constraints.tile else 128, 128)
     loses_bits = kind == "fp8" and is_long and not constraints.fast_accum
     is_promoted = loses_bits or a.scales_change_along_k or b.scales_change_along_k
-    inputs = (stored_input(problem, Role.A, loads), stored_input(problem, Role.B, loads))
-    return PlainOperands(problem, inputs, types, is_promoted, patches)
+    return PlainOperands(problem, types, planes=(0, 0), is_promoted=is_promoted, has_tma=has_tma)
 
 
 def _require_plain_scales(operand: Operand, problem: Problem) -> None:

@@ -1,33 +1,19 @@
 """Hopper's main loop: a persistent pipeline of TMA and wgmma (cpp/gemm/cuda/pipeline.cuh)."""
 
 import functools
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable
 
 from ...._native.gemm_call import Role
-from ...._ops import CONSTANT, Operand, Problem
+from ...._ops import CONSTANT, Constraints, Operand, Problem
 from ...._quant import ceil_div
-from .. import shared_memory
-from ..constants import StorePath, WgmmaConstants
-from ..family import (
-    PRODUCT_PURPOSE,
-    Chip,
-    Config,
-    Constraints,
-    Launch,
-    TensorMap,
-    Tile,
-    Unsupported,
-    make_launch,
-    round_up,
-)
-from ..shared_memory import Struct
-from .epilogue import Chunk
-from .main_loop import MainLoop
-from .operands import Loads, Operands
-from .wgmma_math import ROW_COUNTS, Math, Shape, Workload, sum_room
+from ..constants import StoreConstants, StorePath, WgmmaConstants
+from ..family import Chip, Config, Tile, Unsupported, round_up
+from ..shared_memory import Struct, of_wgmma
+from ..source import Launch, TensorMap, make_launch
+from .instructions import wgmma_function
+from .main_loop import MainLoop, Read
+from .wgmma_math import ROW_COUNTS, DecodingMath, PlainMath, Shape, Workload, sum_room
 
-_LOADS = Loads(reads_across_k=True, reads_whole_vectors=False)
 # With two blocks per SM, these are the most registers for sums and the most columns of an
 # instruction. The key is the count of consumers, and whether there are gather warps.
 _ROOM_OF_TWO_BLOCKS = {
@@ -41,43 +27,37 @@ _WIDEST_BESIDE_GATHER_WARPS = 192
 # With no more than this, the next kernel's block fits beside this one's and can start early.
 _HALF_SHARED_BYTES = 115712
 
-_Read = TypeVar("_Read", bound=Operands)
 
+class Wgmma(MainLoop):
+    """It loads what `read` describes with TMA, and runs `math` on each stage."""
 
-def compose(
-    read: Callable[[Problem, Loads, Constraints], _Read], math: Callable[[_Read, Constraints], Math]
-) -> Callable[[str, Problem, Chip, Constraints], "Wgmma"]:
-    """Returns the builder of a family that runs `math` on what `read` gives, in this main loop."""
+    occupancies = (1, 2)
+    most_slices_in_cluster = 8
 
-    def build(name: str, problem: Problem, chip: Chip, constraints: Constraints) -> Wgmma:
+    def __init__(
+        self,
+        read: Callable[[Problem, Constraints, bool], Read],
+        math: Callable[[Read, Constraints], PlainMath | DecodingMath],
+        name: str,
+        problem: Problem,
+        chip: Chip,
+        constraints: Constraints,
+    ) -> None:
         if chip.capability < 90:
             raise Unsupported(f"wgmma needs Hopper, and this is for sm_{chip.capability}")
         if chip.capability > 90:
             raise Unsupported(
                 f"fewbits has no kernel yet for the newer instructions of sm_{chip.capability}"
             )
-        operands = read(problem, _LOADS, constraints)
-        return Wgmma(name, operands, math(operands, constraints), chip, constraints)
+        self.math = math(read(problem, constraints, True), constraints)
+        super().__init__(name, self.math.operands, chip, constraints)
+        self.clusters = self.math.clusters
+        self._divide_tile = functools.cache(self.math.shape)
+        self._map_rank = 2 if problem.parts == 1 else 5
 
-    return build
+    # These say which configurations work.
 
-
-class Wgmma(MainLoop):
-    occupancies = (1, 2)
-    most_slices_in_cluster = 8
-
-    def __init__(
-        self, name: str, operands: Operands, math: Math, chip: Chip, constraints: Constraints
-    ) -> None:
-        super().__init__(name, operands, chip, constraints, has_tma=True)
-        self.math, self.clusters = math, math.clusters
-        self._divide_tile = functools.cache(math.shape)
-        self._memory_microseconds = operands.memory_microseconds()
-        self._map_rank = 2 if self.problem.parts == 1 else 5
-
-    # Which configurations work.
-
-    def tiles(self) -> Iterable[Tile]:
+    def tiles(self) -> list[Tile]:
         problem = self.problem
         # A large group is taken to have twice the mean count of rows.
         rows = ceil_div(2 * problem.m, problem.parts) if problem.grouped else problem.m
@@ -136,19 +116,19 @@ class Wgmma(MainLoop):
     def _stages_objection(self, config: Config) -> str | None:
         if config.stages == 1:
             return "the pipeline needs 2 stages at least"
-        if config.adds_in_cluster:
+        if config.cluster_slices > 1:
             m, n, _ = config.tile
             if config.cluster != (1, 1):
                 return "a cluster shares either operands or slices of K, not both"
-            if 0 < config.stages * self.tile_memory(config.tile).stage.size < 4 * m * n:
+            if 0 < config.stages * sum(self.operands.stage_bytes(config.tile)) < 4 * m * n:
                 return "the stages are too few to hold a block's sums while slices are added"
         return None
 
-    # How shared memory is spent.
+    # These say how shared memory is spent.
 
     def default_stages(self, config: Config) -> int:
         def most_in(room: int) -> int:
-            stage_bytes = self.tile_memory(config.tile).stage.size
+            stage_bytes = sum(self.operands.stage_bytes(config.tile))
             stages = max(min(room // stage_bytes, self.math.most_stages), 2)
             while stages > 2 and self._least_bytes(config, stages) > room:
                 stages -= 1
@@ -164,26 +144,32 @@ class Wgmma(MainLoop):
         return self._layout(config, config.stages, self._slots(config))
 
     def _layout(self, config: Config, stages: int, slots: int) -> Struct:
-        warps, slot_bytes = 4 * self._shape(config).consumers, self._chunk(config).slot_bytes
-        tile = self.tile_memory(config.tile)
-        return shared_memory.of_wgmma(tile, stages, warps, slots * slot_bytes)
+        return of_wgmma(
+            stages=stages,
+            stage_bytes=self.operands.stage_bytes(config.tile),
+            scales=self.stage_scales(config.tile),
+            tables=self.operands.tables,
+            operands=self.epilogue.operands_layout(config.tile),
+            warps=4 * self._shape(config).consumers,
+            slot_bytes=slots * self._store(config).slot_bytes,
+        )
 
     def _least_bytes(self, config: Config, stages: int) -> int:
         return self._layout(config, stages, slots=1).size
 
     def _slots(self, config: Config) -> int:
         """Returns as many slots for each warp as it can fill, and as the stages leave room for."""
-        shape, chunk = self._shape(config), self._chunk(config)
-        if chunk.path != StorePath.TMA:
+        shape, store = self._shape(config), self._store(config)
+        if store.store_path != StorePath.TMA:
             return 1
         least = self._least_bytes(config, config.stages)
         fits_twice = self._registers_fit_twice(config) and least <= _HALF_SHARED_BYTES
         is_small = config.blocks_per_sm > 1 or fits_twice
         spare = (_HALF_SHARED_BYTES if is_small else self.chip.shared_bytes) - least
-        chunks = ceil_div(shape.rows, 64 * shape.consumers) * shape.columns // chunk.columns
-        return max(min(1 + spare // (4 * shape.consumers * chunk.slot_bytes), chunks), 1)
+        chunks = ceil_div(shape.rows, 64 * shape.consumers) * shape.columns // store.chunk_columns
+        return max(min(1 + spare // (4 * shape.consumers * store.slot_bytes), chunks), 1)
 
-    # The cost model.
+    # These make up the cost model.
 
     def microseconds(self, config: Config) -> float:
         (m, n, _), (cluster_m, cluster_n) = config.tile, config.cluster
@@ -196,22 +182,26 @@ class Wgmma(MainLoop):
             busy_share=blocks / waves / sms,
             is_crowded=self.tile_count(m, n) * config.split_k > sms,
         )
-        cycles = self.math.step_cycles(config, self._shape(config), workload)
-        step = max(cycles.busy, cycles.latency / min(waves, per_sm))
+        step, latency = self.math.step_cycles(config, self._shape(config), workload)
+        if self.operands.patches and self.math.has_gather_warps:
+            latency = max(latency, self.operands.patches.gather_cycles(config.tile))
+        step = max(step, latency / min(waves, per_sm))
         busy = waves * (workload.steps * step + self._epilogue_cycles(config)) / 1780
         extra = self.reduction_microseconds(config)
         extra += 0 if self._registers_fit_twice(config) else 0.2
         extra += 0.3 * (per_sm > waves)
-        if config.adds_in_cluster:
+        if config.cluster_slices > 1:
             extra += waves * (0.8 + m * n / 16000) + 2 * (ceil_div(waves, per_sm) - 1)
-        memory = self._memory_microseconds
+        memory = self.memory_microseconds
         return max(busy, memory) + 0.15 * min(busy, memory) + extra
 
     def _epilogue_cycles(self, config: Config) -> float:
         """Returns the time that a tile takes besides its steps."""
-        (m, n, _), chunk, problem = config.tile, self._chunk(config), self.problem
+        (m, n, _), store, problem = config.tile, self._store(config), self.problem
         # Rows of 16 bytes are slow to store, and a tiny B is slow when every SM reads it at once.
-        is_narrow = not self._shape(config).swapped and chunk.columns * chunk.element_bytes < 32
+        is_narrow = (
+            not self._shape(config).swapped and store.chunk_columns * store.slot_element_bytes < 32
+        )
         is_contended = problem.n * problem.k * self.operands.element_bytes <= 16384 < problem.m
         return 300 + m * n / (5.4 if is_narrow else 14) + 100 * is_contended / config.cluster[0]
 
@@ -222,13 +212,13 @@ class Wgmma(MainLoop):
         usable = count * 4 // 5 if 4 < cluster_blocks < 8 else usable
         return max(usable // cluster_blocks, 1) * cluster_blocks
 
-    # The launch.
+    # These describe the launch.
 
     def notes(self, config: Config) -> list[str]:
         notes = ["b takes the tensor cores' 64-row side"] * self._shape(config).swapped
         if self.operands.patches and not self.math.has_gather_warps:
             notes.append("TMA gathers the patches")
-        return self.operands.notes(config.tile) + notes
+        return super().notes(config) + notes
 
     def launch(self, config: Config) -> Launch:
         math, shape, layout = self.math, self._shape(config), self.shared_memory(config)
@@ -237,16 +227,13 @@ class Wgmma(MainLoop):
         return make_launch(
             self.problem,
             name="fewbits_gemm_wgmma",
-            purpose=PRODUCT_PURPOSE,
+            purpose="computes the product",
             header=math.header,
-            template=f"Pipeline<Config, {math.loader}, {math.template}>",
+            template=math.template,
             constants=[
-                *self.common_constants(config),
-                self.epilogue.store_constants(self._chunk(config), self._slots(config)),
-                *math.constants(config.tile),
+                *self.constants(config, shape.swapped, shape.consumers_along_k),
+                self._store(config)._replace(slots=self._slots(config)),
                 WgmmaConstants(
-                    stages=config.stages,
-                    swapped=shape.swapped,
                     consumers=shape.consumers,
                     consumers_along_k=shape.consumers_along_k,
                     has_gather_warps=math.has_gather_warps,
@@ -262,12 +249,17 @@ class Wgmma(MainLoop):
             blocks=self._blocks(config),
             threads=128 * (shape.consumers + 1 + math.has_gather_warps),
             shared_memory=layout,
-            instruction=math.instruction(shape),
+            instruction=self._instruction(shape),
             blocks_per_sm=2 if fits_twice else config.blocks_per_sm,
             cluster=_cluster_blocks(config),
             programmatic_launch=True,
             maps=self._tensor_maps(config),
         )
+
+    def _instruction(self, shape: Shape) -> str:
+        order = -1 if shape.swapped else 1
+        along_k = [True] if self.operands.is_decoded else self.operands.along_k[::order]
+        return wgmma_function(shape.instruction_columns, self.operands.types[::order], along_k)
 
     def _registers(self, config: Config) -> tuple[int, int]:
         """Returns the registers of a consumer and of a producer, or zeros for equal shares."""
@@ -291,7 +283,7 @@ class Wgmma(MainLoop):
         size = _cluster_blocks(config)
         m, n = (config.tile[i] * config.cluster[i] for i in range(2))
         clusters = self.tile_count(m, n) * (config.split_k if config.parallel else 1)
-        if config.adds_in_cluster:
+        if config.cluster_slices > 1:
             return clusters * size
         at_once = config.blocks_per_sm * self._usable_sms(size) // size
         if self.problem.grouped:
@@ -300,28 +292,32 @@ class Wgmma(MainLoop):
         return ceil_div(clusters, ceil_div(clusters, at_once)) * size
 
     def _tensor_maps(self, config: Config) -> list[TensorMap]:
-        operands, patches, boxes = self.operands, self.operands.patches, self.math.boxes(config)
-
-        def map_of(side: int) -> TensorMap:
-            if patches and patches.side == side:
-                # Gather warps need no map, so the other operand's fills the parameter.
-                gathers = self.math.has_gather_warps
-                return map_of(1 - side) if gathers else patches.tensor_map(boxes[side])
-            read, inner = operands.inputs[side], -1 if operands.along_k[side] else -2
-            return _tensor_map(read.role, read.operand, self._map_rank, inner, boxes[side])
-
-        maps, chunk = [map_of(0), map_of(1)], self._chunk(config)
-        if chunk.path == StorePath.TMA:
-            box = [16, chunk.columns] if self._shape(config).swapped else [chunk.columns, 16]
+        maps, store = [self._operand_map(config, side) for side in (0, 1)], self._store(config)
+        if store.store_path == StorePath.TMA:
+            box = (
+                [16, store.chunk_columns]
+                if self._shape(config).swapped
+                else [store.chunk_columns, 16]
+            )
             maps.append(_tensor_map(Role.D, self.problem.d, self._map_rank, -1, box))
         return maps
+
+    def _operand_map(self, config: Config, side: int) -> TensorMap:
+        patches, box = self.operands.patches, self.math.box(config, side)
+        if patches and patches.side == side:
+            # Gather warps need no map, so the other operand's fills the parameter.
+            gathers = self.math.has_gather_warps
+            return self._operand_map(config, 1 - side) if gathers else patches.tensor_map(box)
+        role, operand = (Role.A, self.problem.a) if side == 0 else (Role.B, self.problem.b)
+        inner = -1 if self.operands.along_k[side] else -2
+        return _tensor_map(role, operand, self._map_rank, inner, box)
 
     def _shape(self, config: Config) -> Shape:
         return self._divide_tile(config.tile, config.blocks_per_sm)
 
-    def _chunk(self, config: Config) -> Chunk:
+    def _store(self, config: Config) -> StoreConstants:
         shape = self._shape(config)
-        return self.epilogue.chunk(config, shape.columns, shape.swapped)
+        return self.epilogue.store(config, shape.columns, shape.swapped)
 
     def _registers_fit_twice(self, config: Config) -> bool:
         """Returns whether an SM has the registers for a second block, such as the next kernel's."""
@@ -331,7 +327,7 @@ class Wgmma(MainLoop):
 
 
 def _cluster_blocks(config: Config) -> int:
-    return config.cluster[0] * config.cluster[1] * (1 if config.parallel else config.split_k)
+    return config.cluster[0] * config.cluster[1] * config.cluster_slices
 
 
 def _tensor_map(role: Role, operand: Operand, rank: int, inner: int, box: list[int]) -> TensorMap:

@@ -1,12 +1,14 @@
-"""How Hopper's consumers multiply a stage, for each way of reading the operands."""
+"""How Hopper's consumers multiply a stage, for each way of reading the operands.
 
-from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+A math has the same members whichever way that is, and `PlainMath` documents them.
+"""
 
-from ..constants import Constants, Scaling
-from ..family import Config, Constraints, Tile
+from typing import NamedTuple
+
+from ...._ops import Constraints
+from ..constants import Scaling
+from ..family import Config, Tile
 from .decoding import DecodedOperands
-from .instructions import wgmma_function
 from .plain import PlainOperands
 
 # A tile's side can take the instruction's 64 rows if it has one of these lengths.
@@ -16,63 +18,23 @@ _PANEL_BYTES = 128
 
 
 class Shape(NamedTuple):
-    """A tile as the tensor cores see it."""
+    """Describes a tile as the tensor cores see it."""
 
-    swapped: bool  # whether B takes the 64-row side
+    swapped: bool  # If it is True, B takes the 64-row side.
     rows: int
     columns: int
-    consumers: int  # warpgroups
-    consumers_along_k: int  # consumers that take the same rows, and a part of each stage's K
+    consumers: int  # Each is a warpgroup.
+    consumers_along_k: int  # This many take the same rows, and a part of each stage's K.
     instruction_columns: int
-    sum_registers: int  # of a thread
+    sum_registers: int  # Each thread has this many.
 
 
 class Workload(NamedTuple):
-    """What the cost of a step depends on besides the configuration."""
+    """Holds what the cost of a step depends on besides the configuration."""
 
-    steps: int  # of one tile
-    busy_share: float  # of the SMs, in an average wave
-    is_crowded: bool  # whether there are more blocks than SMs
-
-
-class StepCycles(NamedTuple):
-    busy: float  # for which the step needs the SM
-    latency: float  # that it takes at least, though another block can work meanwhile
-
-
-class Math(Protocol):
-    header: str
-    # These name the C++ classes that load a stage and multiply it.
-    loader: str
-    template: str
-    clusters: tuple[tuple[int, int], ...]  # that are worth trying
-    fewest_rows: int  # of A, in a tile
-    most_stages: int
-    has_gather_warps: bool  # whether there are patches that TMA cannot load
-
-    def tiles(self, rows: int) -> Iterable[Tile]:
-        """Returns the tiles that are worth trying for a matrix or group of that many rows."""
-
-    def objection(self, tile: Tile) -> str | None:
-        """Says why this math cannot take a tile that the main loop might."""
-
-    def shape(self, tile: Tile, blocks_per_sm: int) -> Shape:
-        """Divides a tile among the consumers and their instructions."""
-
-    def enough_stages(self, tile: Tile, steps: int) -> int:
-        """Returns the stages that a block needs before it leaves room for the next kernel's."""
-
-    def step_cycles(self, config: Config, shape: Shape, workload: Workload) -> StepCycles:
-        """Estimates the time of one step along K."""
-
-    def boxes(self, config: Config) -> tuple[list[int], list[int]]:
-        """Returns the TMA boxes of A and of B, with the inner axis first."""
-
-    def instruction(self, shape: Shape) -> str:
-        """Returns the source of `Config::wgmma`."""
-
-    def constants(self, tile: Tile) -> list[Constants]:
-        """Returns the constants that only this math reads."""
+    steps: int  # One tile has this many.
+    busy_share: float  # An average wave keeps this share of the SMs busy.
+    is_crowded: bool  # It is True if there are more blocks than SMs.
 
 
 def sum_room(consumers: int, has_gather_warps: bool) -> int:
@@ -87,33 +49,33 @@ class PlainMath:
     """wgmma reads both operands from shared memory (wgmma.cuh)."""
 
     header = "wgmma.cuh"
-    loader = "TmaLoader<Config>"
-    template = "PlainMath<Config>"
-    clusters: tuple[tuple[int, int], ...] = ((1, 1), (2, 1), (1, 2))
-    fewest_rows = 16
+    template = "Pipeline<Config, TmaLoader<Config>, PlainMath<Config>>"
+    clusters = ((1, 1), (2, 1), (1, 2))  # These are worth trying.
+    fewest_rows = 16  # A tile has at least this many rows of A.
     most_stages = 12
 
     def __init__(self, operands: PlainOperands, constraints: Constraints) -> None:
-        self._operands, self.has_gather_warps = operands, False
+        self.operands, self.has_gather_warps = operands, False
         if patches := operands.patches:
             depth = constraints.tile[2] if constraints.tile else operands.default_depth()
             self.has_gather_warps = not patches.suits_tma(depth if patches.is_a else 64)
 
-    def tiles(self, rows: int) -> Iterable[Tile]:
+    def tiles(self, rows: int) -> list[Tile]:
+        """Returns the tiles that are worth trying for a matrix or group of that many rows."""
         sizes = [(m, 64) for m in (16, 32) if rows <= 2 * m]
         sizes += [(64, n) for n in ((32, 48, 64, 112, 128, 256) if rows > 32 else (64,))]
         if rows > 64:
             sizes += [(128, n) for n in (32, 48, 64, 96, 112, 128, 160, 192, 224, 256)]
-        if rows > 128 and self._operands.patches:
+        if rows > 128 and self.operands.patches:
             sizes.append((256, 64))
-        depth = self._operands.default_depth()
-        return [(m, n, depth) for m, n in sizes]
+        return [(m, n, self.operands.default_depth()) for m, n in sizes]
 
     def objection(self, tile: Tile) -> str | None:
         return None
 
     def shape(self, tile: Tile, blocks_per_sm: int) -> Shape:
-        operands, swapped = self._operands, tile[0] not in ROW_COUNTS
+        """Divides a tile among the consumers and their instructions."""
+        operands, swapped = self.operands, tile[0] not in ROW_COUNTS
         rows, columns = (tile[1], tile[0]) if swapped else tile[:2]
         is_large = self.has_gather_warps or columns > _WIDEST_OF_FOUR_CONSUMERS
         consumers = 1 if blocks_per_sm > 1 and is_large else min(rows // 64, 2)
@@ -130,13 +92,18 @@ class PlainMath:
         return Shape(swapped, rows, columns, consumers, 1, width, registers)
 
     def enough_stages(self, tile: Tile, steps: int) -> int:
+        """Returns the stages that a block needs before it leaves room for the next kernel's."""
         return 8
 
-    def step_cycles(self, config: Config, shape: Shape, workload: Workload) -> StepCycles:
-        """The figures are for 1.78 GHz, fitted to an H200 and an H100 on the benchmarks' shapes."""
+    def step_cycles(self, config: Config, shape: Shape, workload: Workload) -> tuple[float, float]:
+        """Estimates the cycles for which one step along K needs the SM, and its latency.
+
+        Another block can work during the latency. The figures are for 1.78 GHz, fitted to an H200
+        and an H100 on the benchmarks' shapes.
+        """
         (m, n, k), (cluster_m, cluster_n) = config.tile, config.cluster
-        operands, patches = self._operands, self._operands.patches
-        depth = k * operands.element_bytes / 128  # in units of 128 bytes
+        operands, patches = self.operands, self.operands.patches
+        depth = k * operands.element_bytes / 128  # Its unit is 128 bytes.
         width = shape.instruction_columns
         math = m * n // (16 * width) * depth * max(width / 2, 16 + width / 4)
         # Moving data draws power, and a busy chip then lowers its clock.
@@ -148,53 +115,39 @@ class PlainMath:
         if patches and self.has_gather_warps:
             math += 0.56 * config.tile[patches.side] * depth
             math += 0 if config.cluster == (1, 1) else 29
-            latency = max(latency, patches.gather_cycles(config.tile))
         elif patches:
             # TMA is slower in im2col mode, and so is a cluster that waits for two sets of patches.
             latency = max(latency, 450)
             math *= 1.1 if config.cluster[patches.side] > 1 else 1
         loading = 2.5 * n * depth
         # A cluster's blocks share one path to L2, which long slices of transposed operands fill.
-        if config.adds_in_cluster and workload.steps > 40 and not all(operands.along_k):
+        if config.cluster_slices > 1 and workload.steps > 40 and not all(operands.along_k):
             loading = max(loading, 0.024 * sum(operands.stage_bytes(config.tile)))
-        return StepCycles(
-            busy=max(math * (1.25 if config.blocks_per_sm > 1 else 1), loading),
-            latency=max(latency, 1800 / (config.stages - 0.5)),
-        )
+        busy = max(math * (1.25 if config.blocks_per_sm > 1 else 1), loading)
+        return busy, max(latency, 1800 / (config.stages - 0.5))
 
-    def boxes(self, config: Config) -> tuple[list[int], list[int]]:
-        def box(side: int) -> list[int]:
-            rows, k, sharers = config.tile[side], config.tile[2], config.cluster[1 - side]
-            return [k, rows // sharers] if self._operands.along_k[side] else [64, k // sharers]
-
-        return box(0), box(1)
-
-    def instruction(self, shape: Shape) -> str:
-        operands, order = self._operands, slice(None, None, -1 if shape.swapped else 1)
-        types, along_k = operands.types[order], operands.along_k[order]
-        return wgmma_function(shape.instruction_columns, operands.instruction_type, types, along_k)
-
-    def constants(self, tile: Tile) -> list[Constants]:
-        return [self._operands.scale_constants(tile)]
+    def box(self, config: Config, side: int) -> list[int]:
+        """Returns the TMA box of A (side 0) or of B, with the inner axis first."""
+        rows, k, sharers = config.tile[side], config.tile[2], config.cluster[1 - side]
+        return [k, rows // sharers] if self.operands.along_k[side] else [64, k // sharers]
 
 
 class DecodingMath:
     """B is decoded into the registers of wgmma's 64-row operand (decoding_wgmma.cuh)."""
 
     header = "decoding_wgmma.cuh"
-    loader = "DecodingLoader<Config>"
-    template = "DecodingMath<Config>"
-    clusters: tuple[tuple[int, int], ...] = ((1, 1), (1, 2))
+    template = "Pipeline<Config, DecodingLoader<Config>, DecodingMath<Config>>"
+    clusters = ((1, 1), (1, 2))
     fewest_rows = 8
     most_stages = 8
 
     def __init__(self, operands: DecodedOperands, constraints: Constraints) -> None:
-        self._operands, self._is_batch_invariant = operands, constraints.batch_invariant
+        self.operands, self._is_batch_invariant = operands, constraints.batch_invariant
         self._panel_k = _PANEL_BYTES // operands.element_bytes
         patches = operands.patches
         self.has_gather_warps = patches is not None and not patches.suits_tma(self._panel_k)
 
-    def tiles(self, rows: int) -> Iterable[Tile]:
+    def tiles(self, rows: int) -> list[Tile]:
         # Gather warps leave no registers for the tallest tiles.
         rows = min(rows, 80) if self.has_gather_warps else rows
         sizes = [
@@ -215,18 +168,21 @@ class DecodingMath:
         return None if tile[1] in (64, 128) else "n must be 64 or 128"
 
     def shape(self, tile: Tile, blocks_per_sm: int) -> Shape:
-        (m, n, _), along_k = tile, self._consumers_along_k(tile)
+        m, n, k = tile
+        # A lone consumer leaves two fifths of the instruction slots idle.
+        is_lone = n == 64 and m <= 32 and k >= 128
+        along_k = 2 if is_lone and not self._is_batch_invariant else 1
         # Two pieces of decoded weights, of four registers an instruction, lie beside the sums.
-        weights = 8 * self._operands.piece_mma_steps(tile, along_k)
-        registers = self._operands.sum_registers(tile, along_k) + weights
+        weights = 8 * self.operands.piece_mma_steps(tile, along_k)
+        registers = self.operands.sum_registers(tile, along_k) + weights
         return Shape(True, n, m, n // 64 * along_k, along_k, m, registers)
 
     def enough_stages(self, tile: Tile, steps: int) -> int:
         return 4 if steps <= 16 or tile[0] == self.fewest_rows else 7
 
-    def step_cycles(self, config: Config, shape: Shape, workload: Workload) -> StepCycles:
+    def step_cycles(self, config: Config, shape: Shape, workload: Workload) -> tuple[float, float]:
         """The figures are fitted to an H100."""
-        operands, decoder = self._operands, self._operands.decoder
+        operands, decoder = self.operands, self.operands.decoder
         m, k = config.tile[0], config.tile[2] // shape.consumers_along_k
         for_each_code = 2.0 if operands.code_bits > 4 else 1.2
         scales_weights = decoder.scaling == Scaling.WEIGHTS
@@ -240,26 +196,9 @@ class DecodingMath:
         # A second block fills idle instruction slots, and a third stage hides a late copy.
         busy *= 0.89 if config.blocks_per_sm > 1 and workload.is_crowded else 1
         busy *= 1.2 if config.stages == 2 else 1
-        latency = max(190 + decoding + 0.79 * math, 1400 / (config.stages - 1))
-        if operands.patches and self.has_gather_warps:
-            latency = max(latency, operands.patches.gather_cycles(config.tile))
-        return StepCycles(busy, latency)
+        return busy, max(190 + decoding + 0.79 * math, 1400 / (config.stages - 1))
 
-    def boxes(self, config: Config) -> tuple[list[int], list[int]]:
-        (m, n, k), (cluster_m, cluster_n) = config.tile, config.cluster
-        code_bytes = k * self._operands.code_bits // 8
-        return [self._panel_k, m // cluster_n], [code_bytes, n // cluster_m]
-
-    def instruction(self, shape: Shape) -> str:
-        kind, types = self._operands.instruction_type, self._operands.types[::-1]
-        return wgmma_function(shape.columns, kind, types, along_k=[True])
-
-    def constants(self, tile: Tile) -> list[Constants]:
-        of_tile = self._operands.tile_constants(tile, self._consumers_along_k(tile))
-        return [self._operands.decoder_constants, of_tile]
-
-    def _consumers_along_k(self, tile: Tile) -> int:
-        m, n, k = tile
-        # A lone consumer leaves two fifths of the instruction slots idle.
-        is_lone = n == 64 and m <= 32 and k >= 128
-        return 2 if is_lone and not self._is_batch_invariant else 1
+    def box(self, config: Config, side: int) -> list[int]:
+        code_bytes = config.tile[2] * self.operands.code_bits // 8
+        rows = config.tile[side] // config.cluster[1 - side]
+        return [self._panel_k if side == 0 else code_bytes, rows]

@@ -4,18 +4,17 @@ Decoding in registers would do B's work again for every tile along M, and shared
 time to spare for that beside the largest tiles.
 """
 
-from ...._native.gemm_call import Role
-from ...._ops import Problem
-from ..family import Constraints, Unsupported
+from ...._ops import Constraints, Problem
+from ..family import Unsupported
 from .decoder import choose_decoder, holds_products
-from .operands import Loads, require_tensor_cores, widened_input
+from .operands import require_tensor_cores
 from .plain import PlainOperands
 
 # With fewer rows, writing B costs more than decoding it does.
 _FEWEST_ROWS = 2048
 
 
-def read_widened(problem: Problem, loads: Loads, constraints: Constraints) -> PlainOperands:
+def read_widened(problem: Problem, constraints: Constraints, has_tma: bool) -> PlainOperands:
     """Raises `Unsupported` unless widening both operands is exact and worth its time."""
     require_tensor_cores(problem)
     is_free = not (constraints.tile or constraints.stages or constraints.batch_invariant)
@@ -23,5 +22,6 @@ def read_widened(problem: Problem, loads: Loads, constraints: Constraints) -> Pl
         raise Unsupported("b is better decoded in registers")
     if choose_decoder(problem).planes != 1 or not holds_products("bf16", problem.b):
         raise Unsupported("only formats that bfloat16 holds are widened")
-    inputs = (widened_input(problem, Role.A, 1), widened_input(problem, Role.B, 1))
-    return PlainOperands(problem, inputs, ("bf16", "bf16"), is_promoted=False, patches=None)
+    return PlainOperands(
+        problem, ("bf16", "bf16"), planes=(1, 1), is_promoted=False, has_tma=has_tma
+    )

@@ -1,0 +1,176 @@
+"""The families that use no tensor cores, and decode every element with scalar arithmetic."""
+
+import math
+
+from ..._ops import Constraints, Problem, Sum
+from ..._quant import ceil_div
+from .constants import DOUBLE, FLOAT, INT32, CppType, DirectConstants, ScalarTileConstants
+from .family import SUM_TYPES, Chip, Config, Family, Tile, Unsupported
+from .shared_memory import Struct, of_scalar_tiles
+from .source import Launch, make_launch
+
+_THREADS = 256
+# Rounding to odd needs two of float32's 24 digits.
+_MOST_DIGITS_IN_FLOATS = 22
+_MOST_FILTERS = 4
+_MOST_UNROLLED_TAPS = 9
+
+
+class General(Family):
+    """This family takes every problem that has no simulated accumulator (general.cuh)."""
+
+    kernel = "general"
+    purpose = "computes the product"
+    blocks_per_sm = 2
+    is_stochastic = False
+
+    def __init__(self, name: str, problem: Problem, chip: Chip, constraints: Constraints) -> None:
+        super().__init__(name, problem, chip, constraints)
+        self.value_type = _value_type(problem)
+
+    def tiles(self) -> list[Tile]:
+        return [(16, 64, 32), (64, 64, 16), (128, 128, 16)]
+
+    def objection(self, config: Config) -> str | None:
+        m, n, k = config.tile
+        if m % 16 or n % 16 or k not in (8, 16, 32, 64) or m * k % _THREADS or n * k % _THREADS:
+            return (
+                "m and n must be multiples of 16 (of 32 where k is 8), and k one of 8, 16, 32, 64"
+            )
+        words = self.planes * self.partial_type.size // 4
+        if m * n * words > 64 * _THREADS:
+            return f"its sums need {m * n * words // _THREADS} registers a thread, and 64 fit"
+        return "the general kernel has one stage" if config.stages > 1 else None
+
+    def shared_memory(self, config: Config) -> Struct:
+        return of_scalar_tiles(self.value_type, self.planes, config.tile)
+
+    def microseconds(self, config: Config) -> float:
+        m, n, k = config.tile
+        cycles = k * (m * n / 80 + (m + n) / 4)
+        # A block that is alone on its SM cannot hide its loads.
+        step = max(self.waves(config) * cycles, cycles + 1500)
+        return self.steps(config) * step / 1700 + self.reduction_microseconds(config)
+
+    def launch(self, config: Config) -> Launch:
+        return make_launch(
+            self.problem,
+            name=f"fewbits_gemm_{self.kernel}",
+            purpose=self.purpose,
+            header=f"{self.kernel}.cuh",
+            template=f"{self.kernel.capitalize()}<Config>",
+            constants=[
+                config.schedule(self.problem.grouped),
+                ScalarTileConstants(
+                    along_k_a=_lies_along_k(self.problem, is_a=True),
+                    along_k_b=_lies_along_k(self.problem, is_a=False),
+                    complex=self.problem.is_complex,
+                    stochastic=self.is_stochastic,
+                    value=self.value_type,
+                    sum=self.partial_type,
+                ),
+            ],
+            blocks=self.tile_count(*config.tile[:2]) * config.split_k,
+            threads=_THREADS,
+            shared_memory=self.shared_memory(config),
+            blocks_per_sm=self.blocks_per_sm,
+        )
+
+
+class Accumulate(General):
+    """It has the general kernel's tiles, but rounds as a simulated accumulator does."""
+
+    kernel = "accumulate"
+    purpose = "computes the product with the simulated accumulator"
+
+    def __init__(self, name: str, problem: Problem, chip: Chip, constraints: Constraints) -> None:
+        super().__init__(name, problem, chip, constraints)
+        accumulator = problem.accumulator
+        if accumulator is None:
+            raise Unsupported("the product has no simulated accumulator")
+        in_floats = (
+            accumulator.chunk == 1
+            and accumulator.digits <= _MOST_DIGITS_IN_FLOATS
+            and problem.sum == Sum.Float32
+        )
+        self.value_type = self.partial_type = FLOAT if in_floats else DOUBLE
+        self.blocks_per_sm = 2 if in_floats else 1
+        self.is_stochastic = accumulator.is_stochastic
+        self._most_sums = 64 if in_floats else 4 if self.is_stochastic else 16
+
+    def objection(self, config: Config) -> str | None:
+        m, n, k = config.tile
+        if m % 16 or n % 16 or k not in (16, 32, 64):
+            return "m and n must be multiples of 16, and k one of 16, 32, 64"
+        if m * n > self._most_sums * _THREADS:
+            return f"a thread would have {m * n // _THREADS} sums, and {self._most_sums} fit"
+        if config.split_k > 1:
+            return "an accumulator takes K in order"
+        return "it has one stage" if config.stages > 1 else None
+
+    def microseconds(self, config: Config) -> float:
+        m, n, _ = config.tile
+        return self.waves(config) * self.problem.k * (m * n / 11 + (m + n) / 4) / 1700
+
+    def notes(self, config: Config) -> list[str]:
+        return ["the sums are worked out in float64"] if self.partial_type == DOUBLE else []
+
+
+class Direct(Family):
+    """This family takes depthwise convolutions, with a thread for each result (direct.cuh)."""
+
+    def __init__(self, name: str, problem: Problem, chip: Chip, constraints: Constraints) -> None:
+        super().__init__(name, problem, chip, constraints)
+        gather = problem.gather
+        if not (gather and gather.is_a and problem.parts > 1 and problem.n <= _MOST_FILTERS):
+            raise Unsupported("this is not a depthwise convolution")
+        if problem.is_complex or problem.m * problem.n * problem.parts >= 2**31:
+            raise Unsupported("the result is complex, or has 2^31 elements or more")
+        if constraints.tile or constraints.split_k or constraints.op_class is not None:
+            raise Unsupported("the plan asks for a tiled kernel")
+        self._taps = math.prod(axis.taps for axis in gather.axes)
+
+    def tiles(self) -> list[Tile]:
+        return [(1, 1, self.problem.k)]
+
+    def objection(self, config: Config) -> str | None:
+        return "the direct kernel has one stage" if config.stages > 1 else None
+
+    def microseconds(self, config: Config) -> float:
+        """Returns 0, since the family has only one configuration to rank."""
+        return 0
+
+    def tile_count(self, tile_m: int, tile_n: int) -> int:
+        """Returns the count of blocks, each of which takes a tile for each of its threads."""
+        return ceil_div(super().tile_count(tile_m, tile_n), _THREADS)
+
+    def launch(self, config: Config) -> Launch:
+        return make_launch(
+            self.problem,
+            name="fewbits_gemm_direct",
+            purpose="computes the convolution",
+            header="direct.cuh",
+            template="Direct<Config>",
+            constants=[
+                DirectConstants(
+                    unrolled_taps=self._taps if self._taps <= _MOST_UNROLLED_TAPS else 1,
+                    value=_value_type(self.problem),
+                    sum=self.partial_type,
+                )
+            ],
+            blocks=self.tile_count(1, 1),
+            threads=_THREADS,
+        )
+
+
+def _value_type(problem: Problem) -> CppType:
+    is_narrow = max(each.values.element.bits for each in (problem.a, problem.b)) <= 24
+    return INT32 if problem.sum == Sum.Integer and is_narrow else SUM_TYPES[problem.sum]
+
+
+def _lies_along_k(problem: Problem, *, is_a: bool) -> bool:
+    if problem.gather and problem.gather.is_a == is_a:
+        return is_a
+    values = (problem.a if is_a else problem.b).values
+    row, column = values.row, values.column
+    return (column.step or column.stride) <= (row.step or row.stride) or not row.stride
