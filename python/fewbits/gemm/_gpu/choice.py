@@ -1,12 +1,11 @@
 """Picks the fastest family that can do a problem, and the cheapest of its configurations."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ... import _native
-from ..._native import OpClass
+from ..._native import OpClass, gemm, runtime
 from ..._ops import Constraints, Problem, Refusal, keywords_text
 from ..._quant import ceil_div
 from .constants import INT32, INT64
@@ -80,7 +79,7 @@ _SPLITS = (1, 2, 3, 4, 8, 16, 32, 64)
 # These keywords of a plan fix a Config. A refusal offers to change them in this order.
 _CONFIG_FIELDS = ("stages", "cluster", "split_k", "tile")
 
-_Keyword = int | tuple[int, int] | _native.gemm.GemmCoord | OpClass | None
+_Keyword = int | tuple[int, int] | gemm.GemmCoord | OpClass | None
 
 
 class Choice(NamedTuple):
@@ -95,10 +94,11 @@ def chip_of(cuda_index: int | None, arch: int | None) -> Chip:
     """Returns the chip to plan for. `arch` holds a card to the instructions of an older one."""
     if cuda_index is None:
         return CHIPS[arch or 90]
-    gpu = _native.runtime.current_gpu(cuda_index)
+    gpu = runtime.current_gpu(cuda_index)
     if arch and arch > gpu.capability:
-        cause = f"the plan is for sm_{arch}, but cuda:{cuda_index} is sm_{gpu.capability}"
-        raise Refusal(cause, arch=None)
+        raise Refusal(
+            f"the plan is for sm_{arch}, but cuda:{cuda_index} is sm_{gpu.capability}", arch=None
+        )
     # Later chips have all of sm_89, but not Hopper's own instructions.
     capability = 89 if arch == 90 and gpu.capability != 90 else arch or gpu.capability
     return Chip(capability, gpu.multiprocessors, gpu.shared_bytes, gpu.largest_cluster)
@@ -157,9 +157,8 @@ def _explain_refusal(family: Family, judged: list[tuple[Config, str | None]]) ->
     free = Constraints(batch_invariant=family.constraints.batch_invariant)
     sound = {config.tile for config, fault in _judge(family, free) if not fault}
     _, fault = next((each for each in judged if each[0].tile in sound), judged[0])
-    given = _given(family.constraints, _CONFIG_FIELDS)
-    asked = keywords_text(_as_keywords(family.constraints, given)) or "this product"
-    return f"the {family.name} kernel cannot take {asked}: {fault}"
+    asked = _as_keywords(_given(family.constraints, _CONFIG_FIELDS))
+    return f"the {family.name} kernel cannot take {keywords_text(asked) or 'this product'}: {fault}"
 
 
 def _fewest_changes(problem: Problem, chip: Chip, constraints: Constraints) -> dict[str, _Keyword]:
@@ -167,48 +166,39 @@ def _fewest_changes(problem: Problem, chip: Chip, constraints: Constraints) -> d
     given = _given(constraints, (*_CONFIG_FIELDS, "op_class"))
     subsets = (itertools.combinations(given, count + 1) for count in range(len(given)))
     for names in itertools.chain.from_iterable(subsets):
-        left_out = _with_fields(constraints, names, Constraints())
-        choice = _search(problem, chip, left_out)
+        left_out = dict.fromkeys(names)
+        choice = _search(problem, chip, constraints._replace(**left_out))
         if isinstance(choice, Choice):
-            config = choice.configs[0]
             taken = next(each for each in _candidates(problem) if each.name == choice.family.name)
-            chosen = Constraints(
-                op_class=taken.op_classes[0],
-                tile=config.tile,
-                stages=config.stages,
-                cluster=config.cluster,
-                split_k=config.split_k,
-            )
-            named = _with_fields(constraints, names, chosen)
+            chosen = {"op_class": taken.op_classes[0], **choice.configs[0]._asdict()}
+            named = {name: chosen[name] for name in names}
             # Some families run only where these choices are left to them.
-            is_accepted = isinstance(_search(problem, chip, named), Choice)
-            return _as_keywords(named if is_accepted else left_out, names)
+            is_accepted = isinstance(_search(problem, chip, constraints._replace(**named)), Choice)
+            return _as_keywords(named if is_accepted else left_out)
     return {}
 
 
-def _given(constraints: Constraints, names: Sequence[str]) -> list[str]:
-    return [name for name in names if getattr(constraints, name) is not None]
+def _given(constraints: Constraints, names: Sequence[str]) -> dict[str, _Keyword]:
+    return {
+        name: getattr(constraints, name) for name in names if getattr(constraints, name) is not None
+    }
 
 
-def _with_fields(constraints: Constraints, names: Sequence[str], other: Constraints) -> Constraints:
-    return constraints._replace(**{name: getattr(other, name) for name in names})
-
-
-def _as_keywords(constraints: Constraints, names: Sequence[str]) -> dict[str, _Keyword]:
-    """Returns some of the constraints as a plan's keywords."""
-    keywords = {name: getattr(constraints, name) for name in names}
-    if "tile" in names and constraints.tile:
-        keywords["tile"] = _native.gemm.GemmCoord(constraints.tile)
-    return keywords
+def _as_keywords(fields: Mapping[str, _Keyword]) -> dict[str, _Keyword]:
+    """A plan's keywords are the fields of its constraints, except that a tile is a GemmCoord."""
+    return {
+        name: gemm.GemmCoord(value) if name == "tile" and isinstance(value, tuple) else value
+        for name, value in fields.items()
+    }
 
 
 def _judge(family: Family, constraints: Constraints) -> Iterator[tuple[Config, str | None]]:
     """Yields every configuration that the constraints leave open, with its fault if it has one."""
     tiles = [constraints.tile] if constraints.tile else family.tiles()
     clusters = [constraints.cluster] if constraints.cluster else family.clusters
+    swizzle = constraints.swizzle or "IdentitySwizzle8"
     for tile, cluster, blocks_per_sm in itertools.product(tiles, clusters, family.occupancies):
         for split_k, parallel in _splits(family, constraints, tile, cluster):
-            swizzle = constraints.swizzle or "IdentitySwizzle8"
             config = Config(
                 tile, constraints.stages or 0, cluster, swizzle, split_k, parallel, blocks_per_sm
             )

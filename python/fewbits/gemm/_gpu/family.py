@@ -29,8 +29,6 @@ FIRST_WITH_FP8 = 89
 
 
 class Chip(NamedTuple):
-    """Holds what the planner knows of a GPU."""
-
     capability: int
     multiprocessors: int
     shared_bytes: int  # One block may use this many.
@@ -169,20 +167,16 @@ class Family(abc.ABC):
 
     def tile_count(self, tile_m: int, tile_n: int) -> int:
         """Returns the count of D's tiles. With groups, it is the most that there can be."""
-        problem = self.problem
-        if problem.grouped:
-            rows = min(problem.m, problem.m // tile_m + problem.parts)
-        else:
-            rows = ceil_div(problem.m, tile_m) * problem.parts
-        return rows * ceil_div(problem.n, tile_n)
+        m, parts = self.problem.m, self.problem.parts
+        rows = min(m, m // tile_m + parts) if self.problem.grouped else ceil_div(m, tile_m) * parts
+        return rows * ceil_div(self.problem.n, tile_n)
 
     def likely_tile_count(self, tile_m: int, tile_n: int) -> int:
         """Returns the count of D's tiles. With groups, it is a guess for the cost model."""
-        problem = self.problem
-        if not problem.grouped:
+        if not self.problem.grouped:
             return self.tile_count(tile_m, tile_n)
-        rows = max(min(problem.m, problem.parts), problem.m // tile_m + problem.parts // 2)
-        return rows * ceil_div(problem.n, tile_n)
+        m, parts = self.problem.m, self.problem.parts
+        return max(min(m, parts), m // tile_m + parts // 2) * ceil_div(self.problem.n, tile_n)
 
     def _offsets_check(self) -> Launch:
         is_hopper = self.chip.capability == 90

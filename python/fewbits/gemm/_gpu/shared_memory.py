@@ -64,7 +64,7 @@ _cached = functools.lru_cache(maxsize=1024)
 def of_wgmma(
     *,
     stages: int,
-    stage_bytes: tuple[int, int],
+    stage: Struct,
     scales: Struct,
     tables: tuple[Field, ...],
     operands: Struct,
@@ -74,7 +74,7 @@ def of_wgmma(
     """Returns the layout of pipeline.cuh. Each consumer warp has `slot_bytes` for its results."""
     return Struct(
         "SharedMemory",
-        Field("stages", _stage(*stage_bytes), (stages,)),
+        Field("stages", stage, (stages,)),
         Field("slots", UINT8, (warps, slot_bytes)),
         Field("full", _BARRIER, (stages,)),
         Field("empty", _BARRIER, (stages,)),
@@ -90,7 +90,7 @@ def of_wgmma(
 def of_mma_sync(
     *,
     stages: int,
-    stage_bytes: tuple[int, int],
+    stage: Struct,
     scales: Struct,
     tables: tuple[Field, ...],
     operands: Struct,
@@ -100,7 +100,7 @@ def of_mma_sync(
     """Returns the layout of mma_sync.cuh, whose epilogue reuses the memory of the stages."""
     reused = Struct(
         "StagesOrSlots",
-        Field("stages", _stage(*stage_bytes), (stages,)),
+        Field("stages", stage, (stages,)),
         Field("slots", UINT8, (warps * slot_bytes,)),
         is_union=True,
     )
@@ -113,7 +113,8 @@ def of_mma_sync(
     )
 
 
-def _stage(a_bytes: int, b_bytes: int) -> Struct:
+@_cached
+def stage(a_bytes: int, b_bytes: int) -> Struct:
     return Struct("Stage", Field("a", UINT8, (a_bytes,)), Field("b", UINT8, (b_bytes,)))
 
 

@@ -51,8 +51,6 @@ class TensorMap(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """Holds one kernel, and the shape of its launch."""
-
     name: str  # This is its entry point.
     purpose: str  # explain() shows this clause, such as "adds the slices of K".
     source: str
@@ -118,8 +116,8 @@ def make_launch(
         blocks_per_sm=blocks_per_sm,
         name=name,
         template=template,
-        parameters=_MAP_PARAMETERS * bool(maps),
-        arguments=", {a, b}, d" * bool(maps),
+        parameters=_MAP_PARAMETERS if maps else "",
+        arguments=", {a, b}, d" if maps else "",
     )
     size = shared_memory.size if shared_memory else 0
     return Launch(name, purpose, source, blocks, threads, size, cluster, programmatic_launch, maps)
@@ -139,10 +137,9 @@ def _constant(field: str, value: int | bytes | CppType | enum.Enum) -> str:
         bits = int.from_bytes(value, "little")
         return f"static constexpr uint{8 * len(value)}_t k{name} = {bits:#x};"
     kind = type(value).__name__
-    text = (
-        f"{kind}::k{_camel_case(value.name)}" if isinstance(value, enum.Enum) else _literal(value)
-    )
-    return f"static constexpr {kind} k{name} = {text};"
+    if isinstance(value, enum.Enum):
+        return f"static constexpr {kind} k{name} = {kind}::k{_camel_case(value.name)};"
+    return f"static constexpr {kind} k{name} = {_literal(value)};"
 
 
 def _camel_case(name: str) -> str:
@@ -211,8 +208,7 @@ def _matrix_pins(
     flags = f"{_literal(element.is_complex)}, {_literal(element.conjugate)}"
     storage = f"Storage::k{element.storage.name}"
     pins = [f"{path}.element = {{{storage}, {element.bits}, {flags}, {codec}}}"]
-    sizes = (*problem.batch_shape, 0, 0)
-    for name, axis, size in zip(_AXES, matrix.axes, sizes, strict=True):
+    for name, axis, size in zip(_AXES, matrix.axes, (*problem.batch_shape, 0, 0), strict=True):
         if size == 1:
             continue
         is_fixed = axis == CONSTANT or (axis.stride == element.bits and name == "column")

@@ -180,8 +180,7 @@ def _values(kind: _Kind) -> torch.Tensor:
     return from_codes(codes, Scheme(element.format)).dequantize(torch.float64)
 
 
-def _survive(name: str, values: torch.Tensor) -> bool:
-    """Returns whether the type of that name holds all the values exactly."""
+def _holds_exactly(name: str, values: torch.Tensor) -> bool:
     return bool(
         torch.isclose(values.to(_DTYPES[name]).double(), values, 0, 0, equal_nan=True).all()
     )
@@ -189,7 +188,7 @@ def _survive(name: str, values: torch.Tensor) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _holds(name: str, kind: _Kind) -> bool:
-    return _survive(name, _values(kind)) and not (kind.is_centred and name == "e4m3")
+    return _holds_exactly(name, _values(kind)) and not (kind.is_centred and name == "e4m3")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -218,4 +217,4 @@ def _holds_scaled(name: str, kind: _Kind, scale: Element) -> bool:
     if name == "bf16":
         # bfloat16 has float32's range. Past its ends, float32 would be at most 2^-134 closer.
         products = products.where((products.abs() >= 2.0**-126) & (products.abs() < 2.0**128), 0)
-    return all(_survive(name, each) for each in (values, scales, products))
+    return all(_holds_exactly(name, each) for each in (values, scales, products))

@@ -13,8 +13,7 @@ from ..constants import (
     StoreConstants,
     StorePath,
 )
-from ..family import FIRST_WITH_FP8, VECTOR_BITS, Chip, Config, Tile
-from ..shared_memory import Struct, epilogue_operands
+from ..family import FIRST_WITH_FP8, VECTOR_BITS, Chip
 from .operands import Operands, has_dense_rows
 
 _FAST_FORMATS: dict[Format | None, Requantization] = {
@@ -25,48 +24,36 @@ _FAST_FORMATS: dict[Format | None, Requantization] = {
 _SHORT_ACTIVATIONS = (Activation.none, Activation.relu, Activation.relu6)
 
 
-class Epilogue:
-    """Plans cpp/gemm/cuda/epilogue_operands.cuh and store.cuh."""
-
-    def __init__(self, operands: Operands, chip: Chip) -> None:
-        problem = operands.problem
-        self._d = problem.d.values
-        self._wide_sum = INT64 if operands.total_type == INT32 else FLOAT
-        self.operand_constants = _operand_constants(operands, chip)
-        self._path = _store_path(operands)
-        is_fast = self.operand_constants.requantization != Requantization.GENERAL
-        coded = (problem.c,) if is_fast else (problem.c, problem.d)
-        self._is_long = (
-            self._path == StorePath.GENERAL
-            or any(each and each.values.element.codec for each in coded)
-            or problem.activation not in _SHORT_ACTIVATIONS
-        )
-
-    def operands_layout(self, tile: Tile) -> Struct:
-        return epilogue_operands(self.operand_constants, tile[0], tile[1])
-
-    def store(self, config: Config, columns: int, swapped: bool) -> StoreConstants:
-        """Returns how a warp stores fragments that are `columns` wide, through one slot."""
-        path = StorePath.WORKSPACE if config.parallel else self._path
-        holds_sums = path in (StorePath.WORKSPACE, StorePath.GENERAL)
-        has_any_strides = path in (StorePath.ELEMENTS, StorePath.GENERAL)
-        size = 4 if holds_sums else self._d.element.bits // 8
-        is_rolled = self._is_long and not config.parallel
-        widest = min(128 // size, 32 if is_rolled else 64 if swapped else 128)
-        chunk_columns = math.gcd(columns, widest)
-        return StoreConstants(
-            store_path=path,
-            chunk_columns=chunk_columns,
-            rolled_chunks=is_rolled,
-            slots=1,
-            slot_bytes=1024 if chunk_columns <= 16 else 2048,
-            slot_element_bytes=size,
-            column_major_d=has_any_strides and self._d.row < self._d.column,
-            wide_sum=self._wide_sum,
-        )
+def store_constants(
+    operands: Operands, chip: Chip, parallel: bool, columns: int, swapped: bool
+) -> StoreConstants:
+    """Returns how a warp stores fragments that are `columns` wide, through one slot."""
+    problem, d = operands.problem, operands.problem.d.values
+    path = StorePath.WORKSPACE if parallel else _store_path(operands)
+    size = 4 if path in (StorePath.WORKSPACE, StorePath.GENERAL) else d.element.bits // 8
+    is_rolled = not parallel and (path == StorePath.GENERAL or _has_long_code(problem, chip))
+    widest = min(128 // size, 32 if is_rolled else 64 if swapped else 128)
+    chunk_columns = math.gcd(columns, widest)
+    return StoreConstants(
+        store_path=path,
+        chunk_columns=chunk_columns,
+        rolled_chunks=is_rolled,
+        slots=1,
+        slot_bytes=1024 if chunk_columns <= 16 else 2048,
+        slot_element_bytes=size,
+        column_major_d=path in (StorePath.ELEMENTS, StorePath.GENERAL) and d.row < d.column,
+        wide_sum=INT64 if operands.total_type == INT32 else FLOAT,
+    )
 
 
-def _operand_constants(operands: Operands, chip: Chip) -> EpilogueOperandConstants:
+def _has_long_code(problem: Problem, chip: Chip) -> bool:
+    is_fast = _requantization(problem, chip) != Requantization.GENERAL
+    coded = (problem.c,) if is_fast else (problem.c, problem.d)
+    has_codec = any(each and each.values.element.codec for each in coded)
+    return has_codec or problem.activation not in _SHORT_ACTIVATIONS
+
+
+def operand_constants(operands: Operands, chip: Chip) -> EpilogueOperandConstants:
     problem = operands.problem
     of_a, of_b = (
         not x.scales_change_along_k and (x.scales is not None or x.global_scale_at is not None)

@@ -8,7 +8,8 @@ from ...._ops import Constraints
 from ...._quant import ceil_div
 from ..constants import INT32, Constants, MainLoopConstants
 from ..family import Chip, Config, Family, Tile
-from .epilogue import Epilogue
+from ..shared_memory import Struct, epilogue_operands, of_mma_sync, of_wgmma, stage
+from .epilogue import operand_constants, store_constants
 from .operands import Operands
 
 # A math takes the kind of operands that its main loop was told to read.
@@ -18,11 +19,25 @@ Read = TypeVar("Read", bound=Operands)
 class MainLoop(Family):
     def __init__(self, name: str, operands: Operands, chip: Chip, constraints: Constraints) -> None:
         super().__init__(name, operands.problem, chip, constraints)
-        self.operands, self.epilogue = operands, Epilogue(operands, chip)
+        self.operands = operands
         self.partial_type = operands.total_type
         self.is_unscaled = True
         self.rewritten = operands.rewritten
-        self.stage_scales = functools.cache(operands.stage_scales)
+        self._epilogue = operand_constants(operands, chip)
+        # The planner asks for these many times while it ranks configurations.
+        self.store = functools.cache(functools.partial(store_constants, operands, chip))
+        self.layout = functools.cache(self._layout)
+
+    def _layout(self, tile: Tile, stages: int, warps: int, slot_bytes: int) -> Struct:
+        return (of_wgmma if self.operands.has_tma else of_mma_sync)(
+            stages=stages,
+            stage=stage(*self.operands.stage_bytes(tile)),
+            scales=self.operands.stage_scales(tile),
+            tables=self.operands.tables,
+            operands=epilogue_operands(self._epilogue, tile[0], tile[1]),
+            warps=warps,
+            slot_bytes=slot_bytes,
+        )
 
     @functools.cached_property
     def memory_microseconds(self) -> float:
@@ -80,5 +95,5 @@ class MainLoop(Family):
                 total=operands.total_type,
             ),
             *operands.constants(config.tile, consumers_along_k),
-            self.epilogue.operand_constants,
+            self._epilogue,
         ]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ...._ops import Constraints, Problem
 from ..constants import MmaSyncConstants, StoreConstants
 from ..family import FIRST_WITH_FP8, Chip, Config, Tile
-from ..shared_memory import Struct, of_mma_sync
+from ..shared_memory import Struct
 from ..source import Launch, make_launch
 from .decoding import DecodedOperands
 from .instructions import mma_function
@@ -84,7 +84,6 @@ class MmaSync(MainLoop):
     ) -> None:
         self.math = math(read(problem, constraints, False))
         super().__init__(name, self.math.operands, chip, constraints)
-        self._swapped = self.operands.is_decoded
         self._widens_fp8 = self.operands.kind == "fp8" and chip.capability < FIRST_WITH_FP8
 
     def tiles(self) -> list[Tile]:
@@ -111,14 +110,8 @@ class MmaSync(MainLoop):
 
     def shared_memory(self, config: Config) -> Struct:
         warps_m, warps_n = self.math.warps(config.tile)
-        return of_mma_sync(
-            stages=config.stages,
-            stage_bytes=self.operands.stage_bytes(config.tile),
-            scales=self.stage_scales(config.tile),
-            tables=self.operands.tables,
-            operands=self.epilogue.operands_layout(config.tile),
-            warps=warps_m * warps_n,
-            slot_bytes=self._store(config).slot_bytes,
+        return self.layout(
+            config.tile, config.stages, warps_m * warps_n, self._store(config).slot_bytes
         )
 
     def microseconds(self, config: Config) -> float:
@@ -136,7 +129,7 @@ class MmaSync(MainLoop):
         operands = self.operands
         warps_m, warps_n = self.math.warps(config.tile)
         warps = warps_m * warps_n
-        types = operands.types[::-1] if self._swapped else operands.types
+        types = operands.types[::-1] if operands.is_decoded else operands.types
         a_loader = (
             f"Patches<Config, {warps}>"
             if operands.patches
@@ -149,11 +142,11 @@ class MmaSync(MainLoop):
             header=self.math.header,
             template=f"MmaSync<Config, {a_loader}, {self.math.classes}>",
             constants=[
-                *self.constants(config, self._swapped),
+                *self.constants(config, swapped=operands.is_decoded),
                 self._store(config),
                 MmaSyncConstants(
                     threads=32 * warps,
-                    column_warps=warps_m if self._swapped else warps_n,
+                    column_warps=warps_m if operands.is_decoded else warps_n,
                     widened_fp8=self._widens_fp8,
                     e4m3_a=types[0] == "e4m3",
                     e4m3_b=types[1] == "e4m3",
@@ -166,6 +159,6 @@ class MmaSync(MainLoop):
         )
 
     def _store(self, config: Config) -> StoreConstants:
-        side = 0 if self._swapped else 1
+        side = 0 if self.operands.is_decoded else 1
         columns = config.tile[side] // self.math.warps(config.tile)[side]
-        return self.epilogue.store(config, columns, self._swapped)
+        return self.store(config.parallel, columns, self.operands.is_decoded)

@@ -87,8 +87,11 @@ class Operands(abc.ABC):
         if self._can_read_in_place(operand, is_a=role == Role.A):
             return operand
         copy = _in_padded_rows(operand)
-        has_bytes = operand.values.element.bits == 8
-        can_transpose = has_bytes and operand.shape[-2] % 16 == 0 and has_dense_rows(operand, -2)
+        can_transpose = (
+            operand.values.element.bits == 8
+            and operand.shape[-2] % 16 == 0
+            and has_dense_rows(operand, -2)
+        )
         self.rewritten[role] = staging.transposition(role, operand, copy) if can_transpose else None
         self.notes.append(
             f"the codes of {role.name.lower()} are copied at each call, since they do not lie "

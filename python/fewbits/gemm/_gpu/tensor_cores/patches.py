@@ -27,33 +27,42 @@ class Patches:
         self._bits = operand.values.element.bits
         pixels = problem.m if gather.is_a else problem.k
         self._images = pixels // math.prod(axis.positions for axis in gather.axes)
-        self._require_support(reads_across_k)
+        if not gather.is_a and not (reads_across_k and self._bits == 16):
+            raise Unsupported(
+                "fewbits puts the weight gradient on tensor cores only for 16-bit types, on Hopper"
+            )
+        if (zeros := operand.zero_points) and not zeros.row == zeros.column == CONSTANT:
+            raise Unsupported("padding needs one zero point for all pixels and channels")
+        if sum(axis.taps for axis in gather.axes) > _MOST_TAPS:
+            raise Unsupported(f"the filter's three sides add up to more than {_MOST_TAPS}")
+        span = self._images * gather.image_stride + 16 * gather.channels
+        for axis in gather.axes:
+            reach = abs(axis.origin) + axis.positions * axis.step + axis.taps * abs(axis.tap_step)
+            span += reach * axis.stride
+        if span >= _MOST_BITS:
+            raise Unsupported("the images and their padding span 2 GiB or more")
 
         self.is_a = gather.is_a
         self.side = 0 if gather.is_a else 1  # This indexes a tile or a cluster.
         self.taps = math.prod(axis.taps for axis in gather.axes)
-        strides = [gather.channels * self._bits, gather.image_stride]
-        strides += [axis.stride for axis in operand.values.axes]
-        strides += [axis.stride for axis in gather.axes if axis.extent > 1]
+        strides = [
+            gather.channels * self._bits,
+            gather.image_stride,
+            *(axis.stride for axis in operand.values.axes),
+            *(axis.stride for axis in gather.axes if axis.extent > 1),
+        ]
         # This says whether every pixel's channels are whole, aligned runs of 16 bytes.
         self.has_vectors = operand.is_aligned and not any(each % VECTOR_BITS for each in strides)
 
     def suits_tma(self, box_channels: int) -> bool:
         """Returns whether TMA can load the patches. It pads with zero bytes, and skips no tap."""
-        gather = self._gather
-        if gather.channels % box_channels or not self.has_vectors:
-            return False
-        if self._operand.zero_points or self._problem.parts > 1:
-            return False
-        if self._images > 1 and gather.image_stride == 0:
-            return False
-        return all(
-            axis.divisor == 1
-            and (axis.stride > 0 or axis.extent == 1)
-            and axis.step <= 8
-            and (axis.taps - 1) * abs(axis.tap_step) < 32
-            and all(-16 <= corner < 16 for corner in _walk(axis)[:2])
-            for axis in gather.axes
+        return (
+            self.has_vectors
+            and self._gather.channels % box_channels == 0
+            and not self._operand.zero_points
+            and self._problem.parts <= 1
+            and (self._images <= 1 or self._gather.image_stride != 0)
+            and all(map(_suits_im2col, self._gather.axes))
         )
 
     def tensor_map(self, box: list[int]) -> TensorMap:
@@ -84,22 +93,15 @@ class Patches:
         is_short = self._problem.k <= _LONGEST_UNROLLED
         return (24 if self.is_a and tile[0] == _GATHER_THREADS and is_short else 57) * rows
 
-    def _require_support(self, reads_across_k: bool) -> None:
-        gather = self._gather
-        if not gather.is_a and not (reads_across_k and self._bits == 16):
-            raise Unsupported(
-                "fewbits puts the weight gradient on tensor cores only for 16-bit types, on Hopper"
-            )
-        if (zeros := self._operand.zero_points) and not zeros.row == zeros.column == CONSTANT:
-            raise Unsupported("padding needs one zero point for all pixels and channels")
-        if sum(axis.taps for axis in gather.axes) > _MOST_TAPS:
-            raise Unsupported(f"the filter's three sides add up to more than {_MOST_TAPS}")
-        span = self._images * gather.image_stride + 16 * gather.channels
-        for axis in gather.axes:
-            reach = abs(axis.origin) + axis.positions * axis.step + axis.taps * abs(axis.tap_step)
-            span += reach * axis.stride
-        if span >= _MOST_BITS:
-            raise Unsupported("the images and their padding span 2 GiB or more")
+
+def _suits_im2col(axis: GatherAxis) -> bool:
+    return (
+        axis.divisor == 1
+        and (axis.stride > 0 or axis.extent == 1)
+        and axis.step <= 8
+        and (axis.taps - 1) * abs(axis.tap_step) < 32
+        and all(-16 <= corner < 16 for corner in _walk(axis)[:2])
+    )
 
 
 def _walk(axis: GatherAxis) -> tuple[int, int, int]:

@@ -8,11 +8,11 @@ from ...._ops import CONSTANT, Constraints, Operand, Problem
 from ...._quant import ceil_div
 from ..constants import StoreConstants, StorePath, WgmmaConstants
 from ..family import Chip, Config, Tile, Unsupported, round_up
-from ..shared_memory import Struct, of_wgmma
+from ..shared_memory import Struct
 from ..source import Launch, TensorMap, make_launch
 from .instructions import wgmma_function
 from .main_loop import MainLoop, Read
-from .wgmma_math import ROW_COUNTS, DecodingMath, PlainMath, Shape, Workload, sum_room
+from .wgmma_math import ROW_COUNTS, DecodingMath, PlainMath, Shape, sum_room
 
 # With two blocks per SM, these are the most registers for sums and the most columns of an
 # instruction. The key is the count of consumers, and whether there are gather warps.
@@ -58,10 +58,9 @@ class Wgmma(MainLoop):
     # These say which configurations work.
 
     def tiles(self) -> list[Tile]:
-        problem = self.problem
         # A large group is taken to have twice the mean count of rows.
-        rows = ceil_div(2 * problem.m, problem.parts) if problem.grouped else problem.m
-        return self.math.tiles(rows)
+        in_group = ceil_div(2 * self.problem.m, self.problem.parts)
+        return self.math.tiles(in_group if self.problem.grouped else self.problem.m)
 
     def objection(self, config: Config) -> str | None:
         return (
@@ -116,12 +115,11 @@ class Wgmma(MainLoop):
     def _stages_objection(self, config: Config) -> str | None:
         if config.stages == 1:
             return "the pipeline needs 2 stages at least"
-        if config.cluster_slices > 1:
-            m, n, _ = config.tile
-            if config.cluster != (1, 1):
-                return "a cluster shares either operands or slices of K, not both"
-            if 0 < config.stages * sum(self.operands.stage_bytes(config.tile)) < 4 * m * n:
-                return "the stages are too few to hold a block's sums while slices are added"
+        if config.cluster_slices > 1 and config.cluster != (1, 1):
+            return "a cluster shares either operands or slices of K, not both"
+        room = config.stages * sum(self.operands.stage_bytes(config.tile))
+        if config.cluster_slices > 1 and 0 < room < 4 * config.tile[0] * config.tile[1]:
+            return "the stages are too few to hold a block's sums while slices are added"
         return None
 
     # These say how shared memory is spent.
@@ -141,21 +139,14 @@ class Wgmma(MainLoop):
         return in_half if is_enough else most_in(self.chip.shared_bytes)
 
     def shared_memory(self, config: Config) -> Struct:
-        return self._layout(config, config.stages, self._slots(config))
+        return self._with_slots(config, config.stages, self._slots(config))
 
-    def _layout(self, config: Config, stages: int, slots: int) -> Struct:
-        return of_wgmma(
-            stages=stages,
-            stage_bytes=self.operands.stage_bytes(config.tile),
-            scales=self.stage_scales(config.tile),
-            tables=self.operands.tables,
-            operands=self.epilogue.operands_layout(config.tile),
-            warps=4 * self._shape(config).consumers,
-            slot_bytes=slots * self._store(config).slot_bytes,
-        )
+    def _with_slots(self, config: Config, stages: int, slots: int) -> Struct:
+        slot_bytes = slots * self._store(config).slot_bytes
+        return self.layout(config.tile, stages, 4 * self._shape(config).consumers, slot_bytes)
 
     def _least_bytes(self, config: Config, stages: int) -> int:
-        return self._layout(config, stages, slots=1).size
+        return self._with_slots(config, stages, slots=1).size
 
     def _slots(self, config: Config) -> int:
         """Returns as many slots for each warp as it can fill, and as the stages leave room for."""
@@ -177,16 +168,17 @@ class Wgmma(MainLoop):
         clusters = self.likely_tile_count(m * cluster_m, n * cluster_n)
         blocks = clusters * cluster_m * cluster_n * config.split_k
         waves = ceil_div(blocks, self._usable_sms(_cluster_blocks(config)))
-        workload = Workload(
-            steps=self.steps(config),
+        step, latency = self.math.step_cycles(
+            config,
+            self._shape(config),
+            self.steps(config),
             busy_share=blocks / waves / sms,
             is_crowded=self.tile_count(m, n) * config.split_k > sms,
         )
-        step, latency = self.math.step_cycles(config, self._shape(config), workload)
         if self.operands.patches and self.math.has_gather_warps:
             latency = max(latency, self.operands.patches.gather_cycles(config.tile))
         step = max(step, latency / min(waves, per_sm))
-        busy = waves * (workload.steps * step + self._epilogue_cycles(config)) / 1780
+        busy = waves * (self.steps(config) * step + self._epilogue_cycles(config)) / 1780
         extra = self.reduction_microseconds(config)
         extra += 0 if self._registers_fit_twice(config) else 0.2
         extra += 0.3 * (per_sm > waves)
@@ -265,11 +257,9 @@ class Wgmma(MainLoop):
         """Returns the registers of a consumer and of a producer, or zeros for equal shares."""
         shape, gathers = self._shape(config), self.math.has_gather_warps
         if config.blocks_per_sm > 1:
-            if shape.consumers == 2:
-                return (96, 48) if shape.sum_registers > 48 else (0, 0)
-            if gathers:
+            if gathers and shape.consumers == 1:
                 return 128, 56
-            return (208, 48) if shape.sum_registers > 48 else (0, 0)
+            return (96 if shape.consumers == 2 else 208, 48) if shape.sum_registers > 48 else (0, 0)
         if gathers:
             consumer = 200 if shape.sum_registers > 96 else 168
             return (consumer, 256 - consumer) if shape.consumers == 2 else (0, 0)
@@ -292,13 +282,10 @@ class Wgmma(MainLoop):
         return ceil_div(clusters, ceil_div(clusters, at_once)) * size
 
     def _tensor_maps(self, config: Config) -> list[TensorMap]:
-        maps, store = [self._operand_map(config, side) for side in (0, 1)], self._store(config)
-        if store.store_path == StorePath.TMA:
-            box = (
-                [16, store.chunk_columns]
-                if self._shape(config).swapped
-                else [store.chunk_columns, 16]
-            )
+        maps = [self._operand_map(config, side) for side in (0, 1)]
+        if self._store(config).store_path == StorePath.TMA:
+            columns = self._store(config).chunk_columns
+            box = [16, columns] if self._shape(config).swapped else [columns, 16]
             maps.append(_tensor_map(Role.D, self.problem.d, self._map_rank, -1, box))
         return maps
 
@@ -317,7 +304,7 @@ class Wgmma(MainLoop):
 
     def _store(self, config: Config) -> StoreConstants:
         shape = self._shape(config)
-        return self.epilogue.store(config, shape.columns, shape.swapped)
+        return self.store(config.parallel, shape.columns, shape.swapped)
 
     def _registers_fit_twice(self, config: Config) -> bool:
         """Returns whether an SM has the registers for a second block, such as the next kernel's."""

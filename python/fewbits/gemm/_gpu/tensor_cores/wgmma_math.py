@@ -29,14 +29,6 @@ class Shape(NamedTuple):
     sum_registers: int  # Each thread has this many.
 
 
-class Workload(NamedTuple):
-    """Holds what the cost of a step depends on besides the configuration."""
-
-    steps: int  # One tile has this many.
-    busy_share: float  # An average wave keeps this share of the SMs busy.
-    is_crowded: bool  # It is True if there are more blocks than SMs.
-
-
 def sum_room(consumers: int, has_gather_warps: bool) -> int:
     """Returns how many of a consumer's registers its sums may take.
 
@@ -95,11 +87,20 @@ class PlainMath:
         """Returns the stages that a block needs before it leaves room for the next kernel's."""
         return 8
 
-    def step_cycles(self, config: Config, shape: Shape, workload: Workload) -> tuple[float, float]:
+    def step_cycles(
+        self, config: Config, shape: Shape, steps: int, busy_share: float, is_crowded: bool
+    ) -> tuple[float, float]:
         """Estimates the cycles for which one step along K needs the SM, and its latency.
 
         Another block can work during the latency. The figures are for 1.78 GHz, fitted to an H200
         and an H100 on the benchmarks' shapes.
+
+        Args:
+            config: the configuration to cost.
+            shape: how its tile is divided.
+            steps: the steps of one tile.
+            busy_share: the share of the SMs that an average wave keeps busy.
+            is_crowded: whether there are more blocks than SMs.
         """
         (m, n, k), (cluster_m, cluster_n) = config.tile, config.cluster
         operands, patches = self.operands, self.operands.patches
@@ -108,7 +109,7 @@ class PlainMath:
         math = m * n // (16 * width) * depth * max(width / 2, 16 + width / 4)
         # Moving data draws power, and a busy chip then lowers its clock.
         traffic = (0.5 * (m + n) + 0.05 * (m / cluster_n + n / cluster_m)) * depth
-        math += traffic * workload.busy_share
+        math += traffic * busy_share
         # However small the tile, a step waits for its own instructions, and for memory.
         latency = 220 + (2.6 if operands.is_promoted else 1.6) * shape.columns
         latency *= 1 if config.cluster == (1, 1) else 1.1
@@ -121,7 +122,7 @@ class PlainMath:
             math *= 1.1 if config.cluster[patches.side] > 1 else 1
         loading = 2.5 * n * depth
         # A cluster's blocks share one path to L2, which long slices of transposed operands fill.
-        if config.cluster_slices > 1 and workload.steps > 40 and not all(operands.along_k):
+        if config.cluster_slices > 1 and steps > 40 and not all(operands.along_k):
             loading = max(loading, 0.024 * sum(operands.stage_bytes(config.tile)))
         busy = max(math * (1.25 if config.blocks_per_sm > 1 else 1), loading)
         return busy, max(latency, 1800 / (config.stages - 0.5))
@@ -180,21 +181,23 @@ class DecodingMath:
     def enough_stages(self, tile: Tile, steps: int) -> int:
         return 4 if steps <= 16 or tile[0] == self.fewest_rows else 7
 
-    def step_cycles(self, config: Config, shape: Shape, workload: Workload) -> tuple[float, float]:
+    def step_cycles(
+        self, config: Config, shape: Shape, steps: int, busy_share: float, is_crowded: bool
+    ) -> tuple[float, float]:
         """The figures are fitted to an H100."""
-        operands, decoder = self.operands, self.operands.decoder
+        operands = self.operands
         m, k = config.tile[0], config.tile[2] // shape.consumers_along_k
         for_each_code = 2.0 if operands.code_bits > 4 else 1.2
-        scales_weights = decoder.scaling == Scaling.WEIGHTS
+        scales_weights = operands.decoder.scaling == Scaling.WEIGHTS
         for_each_block = 7 if scales_weights else 0.23 * m * operands.is_promoted
-        decoding = k * (for_each_code + for_each_block / decoder.span)
+        decoding = k * (for_each_code + for_each_block / operands.decoder.span)
         math = k * operands.element_bytes / 32 * max(m / 2, 16) * operands.planes
         bytes_a_cycle = 108 if config.cluster == (1, 1) else 112 if m >= 128 else 90
         traffic = sum(operands.stage_bytes(config.tile)) / bytes_a_cycle
-        busy = 38 + shape.consumers * (1.2 * decoding + 0.56 * math) + traffic * workload.busy_share
+        busy = 38 + shape.consumers * (1.2 * decoding + 0.56 * math) + traffic * busy_share
         busy = max(busy, shape.consumers * math)
         # A second block fills idle instruction slots, and a third stage hides a late copy.
-        busy *= 0.89 if config.blocks_per_sm > 1 and workload.is_crowded else 1
+        busy *= 0.89 if config.blocks_per_sm > 1 and is_crowded else 1
         busy *= 1.2 if config.stages == 2 else 1
         return busy, max(190 + decoding + 0.79 * math, 1400 / (config.stages - 1))
 
