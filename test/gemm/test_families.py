@@ -76,6 +76,17 @@ def test_every_launch_has_its_name_and_purpose(plan, size, expected):
     assert all(f" {each.name}(" in each.source for each in launches)
 
 
+def test_the_direct_kernel_refuses_more_than_one_stage():
+    depthwise = fb.conv.Conv2dProblemSize((2, 9, 9, 8), (8, 3, 3, 1), groups=8)
+
+    def kernel(**keywords):
+        return fb.conv.Conv(BF16, BF16, BF16, **keywords).kernel(depthwise)
+
+    assert kernel().name == kernel(stages=1).name == "direct"
+    with pytest.raises(ValueError, match=r"direct kernel cannot take stages=3.*stages=1 works"):
+        kernel(stages=3)
+
+
 def test_the_declared_constants_are_those_that_the_headers_read():
     declared = {
         ("" if kind is constants.CppType else "k") + "".join(map(str.capitalize, name.split("_")))

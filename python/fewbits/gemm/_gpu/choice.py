@@ -18,8 +18,6 @@ from .tensor_cores.widened import read_widened
 
 
 class Candidate(NamedTuple):
-    """Names a family that a problem may be given to."""
-
     name: str
     op_classes: tuple[OpClass, ...]
     build: Callable[[str, Problem, Chip, Constraints], Family]
@@ -83,10 +81,8 @@ _Keyword = int | tuple[int, int] | gemm.GemmCoord | OpClass | None
 
 
 class Choice(NamedTuple):
-    """Holds the family for a problem, and its configurations that work."""
-
     family: Family
-    configs: list[Config]  # The cheapest comes first.
+    configs: list[Config]  # These all work, and the cheapest comes first.
     passed_over: list[str]  # These say why each faster family was not taken.
 
 
@@ -166,7 +162,7 @@ def _fewest_changes(problem: Problem, chip: Chip, constraints: Constraints) -> d
     given = _given(constraints, (*_CONFIG_FIELDS, "op_class"))
     subsets = (itertools.combinations(given, count + 1) for count in range(len(given)))
     for names in itertools.chain.from_iterable(subsets):
-        left_out = dict.fromkeys(names)
+        left_out = {name: getattr(Constraints(), name) for name in names}
         choice = _search(problem, chip, constraints._replace(**left_out))
         if isinstance(choice, Choice):
             taken = next(each for each in _candidates(problem) if each.name == choice.family.name)

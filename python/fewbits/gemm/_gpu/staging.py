@@ -7,7 +7,6 @@ import torch
 from ..._native.gemm_call import Role
 from ..._ops import (
     CONSTANT,
-    Activation,
     Axis,
     Matrix,
     Operand,
@@ -110,4 +109,4 @@ def _problem(source: Operand, target: Operand, n: int) -> Problem:
     # The kernels have no use for B, so it is A's first element over and over.
     b = Operand(a.label, (*batch, n, k), Matrix(a.values.element, (CONSTANT,) * 5))
     d = Operand(target.label, (*batch, m, n), target.values)
-    return Problem(m, n, k, batch, False, a, b, None, None, d, Activation.none, True)
+    return Problem(m, n, k, batch, grouped=False, a=a, b=b, c=None, bias=None, d=d)

@@ -36,15 +36,14 @@ def tune(
 ) -> None:
     """Times the `most` likeliest configurations, and records the fastest for `winner`."""
     configs = choice.configs[:most]
-    family = choice.family
     target = target_of(_native.runtime.gpu(device.index).capability)
-    sources = {launch.source for config in configs for launch in family.launches(config)}
+    sources = {launch.source for config in configs for launch in choice.family.launches(config)}
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         # This only fills the disk store, from which the launches then load.
         list(pool.map(lambda source: compile_kernel(source, target), sources))
     with torch.cuda.device(device):
         times = _milliseconds([runner_of(config) for config in configs], device)
-    key = _key(family)
+    key = _key(choice.family)
     _winners[key] = _record(configs[times.index(min(times))])
     store.write(key, _winners[key])
 

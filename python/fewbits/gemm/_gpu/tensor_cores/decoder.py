@@ -30,9 +30,8 @@ class Decoder(NamedTuple):
     weight_type: str
     activation_type: str
     planes: int  # A is first written as this many bfloat16 parts. With 0, it is read as it is.
-    scaling: Scaling
     span: int  # This many elements of K share a scale and a zero point.
-    rounds_weights: bool
+    rounds_weights: bool = False
 
 
 def choose_decoder(problem: Problem) -> Decoder:
@@ -56,35 +55,25 @@ def choose_decoder(problem: Problem) -> Decoder:
         raise Unsupported(f"the blocks of {b.label} along K are no multiple of 16")
     if not math.isfinite(_values(_kind(b))[0]):
         raise Unsupported(f"code 0 of {b.label}, which pads K, is not finite")
-
-    def decoder(
-        weight_type: str, activation_type: str, planes: int, rounds: bool = False
-    ) -> Decoder:
-        scaling = Scaling.NONE
-        if b.scales_change_along_k:
-            is_exact = weight_type in _MANTISSAS and holds_products(weight_type, b)
-            scaling = Scaling.WEIGHTS if is_exact else Scaling.SUMS
-        return Decoder(weight_type, activation_type, planes, scaling, span, rounds)
-
     is_bare = not a.scales_change_along_k and not a.zero_points
     byte_type = _BYTE_TYPES.get(given)
     if byte_type and is_bare and element.bits == 4 and span >= 32 and _holds(byte_type, _kind(b)):
-        return decoder(byte_type, given, 0)
+        return Decoder(byte_type, given, 0, span)
     if problem.sum == Sum.Integer:
         raise Unsupported(
             f"{a.label} by {b.label} is summed exactly, which 16-bit tensor cores do not do"
         )
     if given in _MANTISSAS and is_bare:
         if _holds(given, _kind(b)):
-            return decoder(given, given, 0)
+            return Decoder(given, given, 0, span)
         # The error is then no larger than that of the result's own rounding.
         if d.name in (given, "bf16") and not d.codec and _holds_range(given, _kind(b)):
-            return decoder(given, given, 0, rounds=True)
+            return Decoder(given, given, 0, span, rounds_weights=True)
     if not _holds("bf16", _kind(b)):
         raise Unsupported(
             f"bfloat16 lacks values of {b.label}, and the result is too wide to round them"
         )
-    return decoder("bf16", "bf16", 1 if holds_products("bf16", a) else 3)
+    return Decoder("bf16", "bf16", 1 if holds_products("bf16", a) else 3, span)
 
 
 def decoder_constants(decoder: Decoder, b: Operand) -> DecoderConstants:
@@ -99,12 +88,16 @@ def decoder_constants(decoder: Decoder, b: Operand) -> DecoderConstants:
     elif element.bits > 4 and (small := _as_plain_float(element.format, kind)):
         method, shift = Decoding.FLOAT, _MANTISSAS[kind] - small.man
         constant = 2 * _BIASES[kind] - small.bias << _MANTISSAS[kind]
+    scaling = Scaling.NONE
+    if b.scales_change_along_k:
+        is_exact = kind in _MANTISSAS and holds_products(kind, b)
+        scaling = Scaling.WEIGHTS if is_exact else Scaling.SUMS
     # An entry of the table holds two codes where they fit in a byte.
     index_bits = element.bits * (2 if element.bits <= 4 else 1)
     has_byte_scales = b.scales is not None and b.scales.element.bits == 8
     return DecoderConstants(
         decoding=method,
-        scaling=decoder.scaling,
+        scaling=scaling,
         half=kind == "f16",
         code_bits=element.bits,
         code_constant=constant.to_bytes(2, "little") * 2,
@@ -113,7 +106,7 @@ def decoder_constants(decoder: Decoder, b: Operand) -> DecoderConstants:
         low_bytes=table[:8],
         high_bytes=table[8:],
         table_entries=1 << index_bits if method == Decoding.TABLE else 0,
-        has_scale_table=has_byte_scales and decoder.scaling != Scaling.NONE,
+        has_scale_table=has_byte_scales and scaling != Scaling.NONE,
         block_zero_points=b.zero_points is not None,
         planes=max(decoder.planes, 1),
     )

@@ -33,17 +33,16 @@ class DecodedOperands(Operands):
             raise Unsupported(f"the codes of {b.label} are not packed along K")
         if any(axis.stride % 8 for axis in b.values.axes[:-1]):
             raise Unsupported(f"the rows of {b.label} do not start at whole bytes")
+        self.decoding = decoder_constants(decoder, b)
         loses_bits = decoder.weight_type == "e4m3" and not constraints.fast_accum
         super().__init__(
             problem,
             types=(decoder.activation_type, decoder.weight_type),
             planes=(decoder.planes, 0),
-            is_promoted=loses_bits or decoder.scaling == Scaling.SUMS,
+            is_promoted=loses_bits or self.decoding.scaling == Scaling.SUMS,
             has_tma=has_tma,
         )
-        self.code_bits = b.values.element.bits
-        self._constants = decoder_constants(decoder, b)
-        self.tables = decoding_tables(self._constants)
+        self.tables = decoding_tables(self.decoding)
         rounded = "rounded" if decoder.rounds_weights else "exactly"
         self.notes.insert(0, f"b is decoded in registers, {rounded}, to {decoder.weight_type}")
 
@@ -52,14 +51,15 @@ class DecodedOperands(Operands):
 
     def depth_objection(self, depth: int) -> str | None:
         # Where sums are promoted, every tile must do it at the same places.
-        may_be_short = self.element_bytes == 2 and self.code_bits % 2 == 0 and not self.is_promoted
-        depths = [64] * may_be_short + [128] + [256] * (self.code_bits <= 4)
+        may_be_short = (
+            self.element_bytes == 2 and self.decoding.code_bits % 2 == 0 and not self.is_promoted
+        )
+        depths = [64] * may_be_short + [128] + [256] * (self.decoding.code_bits <= 4)
         return None if depth in depths else f"k must be {' or '.join(map(str, depths))}"
 
     def stage_scales(self, tile: Tile) -> Struct:
-        _, n, k = tile
-        kinds = (self.decoder.scaling != Scaling.NONE) + self._constants.block_zero_points
-        return weight_scales(kinds * n, ceil_div(k, self.decoder.span))
+        kinds = (self.decoding.scaling != Scaling.NONE) + self.decoding.block_zero_points
+        return weight_scales(kinds * tile[1], ceil_div(tile[2], self.decoder.span))
 
     def piece_mma_steps(self, tile: Tile, consumers_along_k: int = 1) -> int:
         """Returns how many instructions' worth of K is decoded together.
@@ -92,7 +92,7 @@ class DecodedOperands(Operands):
             scale_unit=self._entries_in_load(b.scales, span, at_once * blocks),
             zero_point_unit=self._entries_in_load(b.zero_points, span, at_once * blocks),
         )
-        return [self._constants, of_tile]
+        return [self.decoding, of_tile]
 
     def _blocks_in(self, mma_steps: int) -> int:
         """Returns how many blocks of that many instructions need sums of their own."""

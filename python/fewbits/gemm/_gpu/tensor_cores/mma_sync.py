@@ -71,7 +71,7 @@ class DecodingMath:
 
 
 class MmaSync(MainLoop):
-    """It loads what `read` describes with cp.async, and runs `math` on each stage."""
+    """Loads what `read` describes with cp.async, not TMA, and runs `math` on each stage."""
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ _HALF_SHARED_BYTES = 115712
 
 
 class Wgmma(MainLoop):
-    """It loads what `read` describes with TMA, and runs `math` on each stage."""
+    """Loads what `read` describes with TMA, and runs `math` on each stage."""
 
     occupancies = (1, 2)
     most_slices_in_cluster = 8
@@ -58,9 +58,10 @@ class Wgmma(MainLoop):
     # These say which configurations work.
 
     def tiles(self) -> list[Tile]:
+        problem = self.problem
         # A large group is taken to have twice the mean count of rows.
-        in_group = ceil_div(2 * self.problem.m, self.problem.parts)
-        return self.math.tiles(in_group if self.problem.grouped else self.problem.m)
+        rows = ceil_div(2 * problem.m, problem.parts) if problem.grouped else problem.m
+        return self.math.tiles(rows)
 
     def objection(self, config: Config) -> str | None:
         return (
@@ -115,11 +116,12 @@ class Wgmma(MainLoop):
     def _stages_objection(self, config: Config) -> str | None:
         if config.stages == 1:
             return "the pipeline needs 2 stages at least"
-        if config.cluster_slices > 1 and config.cluster != (1, 1):
-            return "a cluster shares either operands or slices of K, not both"
-        room = config.stages * sum(self.operands.stage_bytes(config.tile))
-        if config.cluster_slices > 1 and 0 < room < 4 * config.tile[0] * config.tile[1]:
-            return "the stages are too few to hold a block's sums while slices are added"
+        if config.cluster_slices > 1:
+            m, n, _ = config.tile
+            if config.cluster != (1, 1):
+                return "a cluster shares either operands or slices of K, not both"
+            if 0 < config.stages * sum(self.operands.stage_bytes(config.tile)) < 4 * m * n:
+                return "the stages are too few to hold a block's sums while slices are added"
         return None
 
     # These say how shared memory is spent.
@@ -257,9 +259,11 @@ class Wgmma(MainLoop):
         """Returns the registers of a consumer and of a producer, or zeros for equal shares."""
         shape, gathers = self._shape(config), self.math.has_gather_warps
         if config.blocks_per_sm > 1:
-            if gathers and shape.consumers == 1:
+            if shape.consumers == 2:
+                return (96, 48) if shape.sum_registers > 48 else (0, 0)
+            if gathers:
                 return 128, 56
-            return (96 if shape.consumers == 2 else 208, 48) if shape.sum_registers > 48 else (0, 0)
+            return (208, 48) if shape.sum_registers > 48 else (0, 0)
         if gathers:
             consumer = 200 if shape.sum_registers > 96 else 168
             return (consumer, 256 - consumer) if shape.consumers == 2 else (0, 0)

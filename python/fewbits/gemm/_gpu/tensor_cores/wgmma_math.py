@@ -187,8 +187,8 @@ class DecodingMath:
         """The figures are fitted to an H100."""
         operands = self.operands
         m, k = config.tile[0], config.tile[2] // shape.consumers_along_k
-        for_each_code = 2.0 if operands.code_bits > 4 else 1.2
-        scales_weights = operands.decoder.scaling == Scaling.WEIGHTS
+        for_each_code = 2.0 if operands.decoding.code_bits > 4 else 1.2
+        scales_weights = operands.decoding.scaling == Scaling.WEIGHTS
         for_each_block = 7 if scales_weights else 0.23 * m * operands.is_promoted
         decoding = k * (for_each_code + for_each_block / operands.decoder.span)
         math = k * operands.element_bytes / 32 * max(m / 2, 16) * operands.planes
@@ -202,6 +202,6 @@ class DecodingMath:
         return busy, max(190 + decoding + 0.79 * math, 1400 / (config.stages - 1))
 
     def box(self, config: Config, side: int) -> list[int]:
-        code_bytes = config.tile[2] * self.operands.code_bits // 8
+        code_bytes = config.tile[2] * self.operands.decoding.code_bits // 8
         rows = config.tile[side] // config.cluster[1 - side]
         return [self._panel_k if side == 0 else code_bytes, rows]
