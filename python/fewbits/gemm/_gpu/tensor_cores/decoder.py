@@ -9,7 +9,7 @@ import torch
 from ...._formats import Fixed, Float, Format, Scheme, Table
 from ...._ops import Element, Operand, Problem, Storage, Sum
 from ...._tensor.from_codes import from_codes
-from ..constants import UINT32, UINT64, Bits, DecoderConstants, Decoding, Scaling
+from ..constants import DecoderConstants, Decoding, Scaling
 from ..family import Unsupported
 
 LONGEST_SPAN = 128
@@ -25,14 +25,13 @@ _BYTE_TYPES = {"s8": "s8", "u8": "s8", "e4m3": "e4m3", "e5m2": "e4m3"}
 
 
 class Decoder(NamedTuple):
-    """How a product's operands reach the tensor cores."""
+    """Says how a product's operands reach the tensor cores, which have the two types."""
 
-    weight_type: str  # as the tensor cores have it
+    weight_type: str
     activation_type: str
-    planes: int  # bfloat16 parts that A is first written as, or 0 where it is read as it is
-    scaling: Scaling
-    span: int  # the elements of K that share a scale and a zero point
-    rounds_weights: bool
+    planes: int  # A is first written as this many bfloat16 parts. With 0, it is read as it is.
+    span: int  # This many elements of K share a scale and a zero point.
+    rounds_weights: bool = False
 
 
 def choose_decoder(problem: Problem) -> Decoder:
@@ -56,41 +55,31 @@ def choose_decoder(problem: Problem) -> Decoder:
         raise Unsupported(f"the blocks of {b.label} along K are no multiple of 16")
     if not math.isfinite(_values(_kind(b))[0]):
         raise Unsupported(f"code 0 of {b.label}, which pads K, is not finite")
-
-    def decoder(
-        weight_type: str, activation_type: str, planes: int, rounds: bool = False
-    ) -> Decoder:
-        scaling = Scaling.NONE
-        if b.scales_change_along_k:
-            is_exact = weight_type in _MANTISSAS and holds_products(weight_type, b)
-            scaling = Scaling.WEIGHTS if is_exact else Scaling.SUMS
-        return Decoder(weight_type, activation_type, planes, scaling, span, rounds)
-
     is_bare = not a.scales_change_along_k and not a.zero_points
     byte_type = _BYTE_TYPES.get(given)
     if byte_type and is_bare and element.bits == 4 and span >= 32 and _holds(byte_type, _kind(b)):
-        return decoder(byte_type, given, 0)
+        return Decoder(byte_type, given, 0, span)
     if problem.sum == Sum.Integer:
         raise Unsupported(
             f"{a.label} by {b.label} is summed exactly, which 16-bit tensor cores do not do"
         )
     if given in _MANTISSAS and is_bare:
         if _holds(given, _kind(b)):
-            return decoder(given, given, 0)
+            return Decoder(given, given, 0, span)
         # The error is then no larger than that of the result's own rounding.
         if d.name in (given, "bf16") and not d.codec and _holds_range(given, _kind(b)):
-            return decoder(given, given, 0, rounds=True)
+            return Decoder(given, given, 0, span, rounds_weights=True)
     if not _holds("bf16", _kind(b)):
         raise Unsupported(
             f"bfloat16 lacks values of {b.label}, and the result is too wide to round them"
         )
-    return decoder("bf16", "bf16", 1 if holds_products("bf16", a) else 3)
+    return Decoder("bf16", "bf16", 1 if holds_products("bf16", a) else 3, span)
 
 
 def decoder_constants(decoder: Decoder, b: Operand) -> DecoderConstants:
     """Picks the fastest method that turns B's codes into the decoder's weight type."""
     element, kind = b.values.element, decoder.weight_type
-    method, constant, shift, offset, table = Decoding.TABLE, 0, 0, 0, b""
+    method, constant, shift, offset, table = Decoding.TABLE, 0, 0, 0, bytes(16)
     if kind not in _MANTISSAS:
         method, offset = Decoding.BYTE_TABLE, 64
         table = _byte_table(kind, element, offset if b.zero_points else 0)
@@ -99,21 +88,25 @@ def decoder_constants(decoder: Decoder, b: Operand) -> DecoderConstants:
     elif element.bits > 4 and (small := _as_plain_float(element.format, kind)):
         method, shift = Decoding.FLOAT, _MANTISSAS[kind] - small.man
         constant = 2 * _BIASES[kind] - small.bias << _MANTISSAS[kind]
+    scaling = Scaling.NONE
+    if b.scales_change_along_k:
+        is_exact = kind in _MANTISSAS and holds_products(kind, b)
+        scaling = Scaling.WEIGHTS if is_exact else Scaling.SUMS
     # An entry of the table holds two codes where they fit in a byte.
     index_bits = element.bits * (2 if element.bits <= 4 else 1)
     has_byte_scales = b.scales is not None and b.scales.element.bits == 8
     return DecoderConstants(
         decoding=method,
-        scaling=decoder.scaling,
+        scaling=scaling,
         half=kind == "f16",
         code_bits=element.bits,
-        code_constant=Bits(UINT32, constant * 0x10001),
+        code_constant=constant.to_bytes(2, "little") * 2,
         code_shift=shift,
         offset=offset,
-        low_bytes=Bits(UINT64, int.from_bytes(table[:8], "little")),
-        high_bytes=Bits(UINT64, int.from_bytes(table[8:], "little")),
+        low_bytes=table[:8],
+        high_bytes=table[8:],
         table_entries=1 << index_bits if method == Decoding.TABLE else 0,
-        has_scale_table=has_byte_scales and decoder.scaling != Scaling.NONE,
+        has_scale_table=has_byte_scales and scaling != Scaling.NONE,
         block_zero_points=b.zero_points is not None,
         planes=max(decoder.planes, 1),
     )
@@ -153,10 +146,10 @@ def _as_plain_float(element: Format | None, kind: str) -> Float | None:
 
 
 class _Kind(NamedTuple):
-    """The set of values that an operand's codes stand for, before scaling."""
+    """Names the set of values that an operand's codes stand for, before scaling."""
 
     element: Element
-    is_centred: bool = False  # whether a zero point is subtracted
+    is_centred: bool = False  # If it is True, a zero point is subtracted.
 
 
 def _kind(operand: Operand) -> _Kind:
@@ -170,20 +163,17 @@ def _values(kind: _Kind) -> torch.Tensor:
     codes = torch.arange(count, device="cpu")
     if kind.is_centred:
         return torch.cat([codes, -codes]).double()
-    if element.is_integer:
-        return (
-            codes - count * (codes >= count // 2) * (element.storage == Storage.Signed)
-        ).double()
+    if element.storage == Storage.Signed or isinstance(element.format, Fixed):
+        codes = codes - count * (codes >= count // 2)
+    if element.is_integer or element.format is None:
+        return codes.double()
     if isinstance(element.format, Table):
         values = element.format.values
         return torch.tensor(values, dtype=torch.float64, device="cpu")[codes % len(values)]
-    if isinstance(element.format, Fixed):
-        codes = codes - count * (codes >= count // 2)
     return from_codes(codes, Scheme(element.format)).dequantize(torch.float64)
 
 
-def _survive(name: str, values: torch.Tensor) -> bool:
-    """Returns whether the type of that name holds all the values exactly."""
+def _holds_exactly(name: str, values: torch.Tensor) -> bool:
     return bool(
         torch.isclose(values.to(_DTYPES[name]).double(), values, 0, 0, equal_nan=True).all()
     )
@@ -191,7 +181,7 @@ def _survive(name: str, values: torch.Tensor) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _holds(name: str, kind: _Kind) -> bool:
-    return _survive(name, _values(kind)) and not (kind.is_centred and name == "e4m3")
+    return _holds_exactly(name, _values(kind)) and not (kind.is_centred and name == "e4m3")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -220,4 +210,4 @@ def _holds_scaled(name: str, kind: _Kind, scale: Element) -> bool:
     if name == "bf16":
         # bfloat16 has float32's range. Past its ends, float32 would be at most 2^-134 closer.
         products = products.where((products.abs() >= 2.0**-126) & (products.abs() < 2.0**128), 0)
-    return all(_survive(name, each) for each in (values, scales, products))
+    return all(_holds_exactly(name, each) for each in (values, scales, products))
