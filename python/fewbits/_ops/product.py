@@ -239,7 +239,7 @@ def request_of(
     accumulator: Accumulator | DTypeLike | None = None,
     **fields: object,
 ) -> Request:
-    """Reads the arguments that the functions share, in their order. `fields` are a product's own."""
+    """Reads the arguments that the functions share, in order. `fields` are a product's own."""
     # A field that keeps its default is left out, since looking each one up takes the host's time.
     if (
         activation is not None
