@@ -1,8 +1,7 @@
 """Hypothesis strategies for formats and schemes."""
 
 import torch
-from hypothesis import Phase, assume, settings
-from hypothesis import strategies as st
+from hypothesis import Phase, assume, settings, strategies as st
 
 import fewbits as fb
 

@@ -68,8 +68,8 @@ class Signature {
   bool add_tensor(py::handle tensor) {
     if (!add_buffer(tensor)) return false;
     if (tensor.is_none()) return true;
-    return !needs_gradient(tensor) && !names_.is_neg.of(tensor)().is(true_) &&
-           !(is_complex_ && names_.is_conj.of(tensor)().is(true_));
+    return !needs_gradient(tensor) && !names_.is_neg.holds_for(tensor) &&
+           !(is_complex_ && names_.is_conj.holds_for(tensor));
   }
 
   bool add_numbers(py::handle given) {
@@ -100,7 +100,7 @@ class Signature {
   }
 
   bool needs_gradient(py::handle tensor) const {
-    return names_.requires_grad.of(tensor).is(true_) && is_grad_enabled();
+    return is_grad_enabled_ && names_.requires_grad.of(tensor).is(py::handle(Py_True));
   }
 
   bool add_buffer(py::handle object) {
@@ -120,7 +120,7 @@ class Signature {
   }
 
   const OperandNames& names_ = operand_names();
-  const py::handle true_ = Py_True;
+  const bool is_grad_enabled_ = is_grad_enabled();
   std::vector<int64_t> words_;
   // These two describe the last buffer that was added.
   runtime::Device device_;

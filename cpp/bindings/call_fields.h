@@ -19,6 +19,13 @@ class Name {
     return py::reinterpret_steal<py::object>(found);
   }
 
+  // Calls the object's method of this name, and says whether it returns True.
+  bool holds_for(py::handle object) const {
+    PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), interned_);
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result).is(py::handle(Py_True));
+  }
+
  private:
   const char* text_;
   PyObject* interned_;  // It is never freed, since Python may end before static destructors run.

@@ -1,7 +1,6 @@
 #include "bindings/exchange.h"
 
 #include "runtime/errors.h"
-#include "runtime/pages.h"
 
 namespace fewbits::bindings {
 namespace {
@@ -161,12 +160,6 @@ bool is_plain_tensor(py::handle object) {
 }
 
 bool is_grad_enabled() { return torch().is_grad_enabled().cast<bool>(); }
-
-py::object host_memory(int64_t bytes) {
-  py::object memory = torch().empty(bytes, "dtype"_a = torch().uint8, "device"_a = "cpu");
-  if (bytes >= runtime::kAlwaysMappedBytes) runtime::prefer_huge_pages(borrow(memory).data, bytes);
-  return memory;
-}
 
 int torch_threads() { return torch().get_num_threads().cast<int>(); }
 

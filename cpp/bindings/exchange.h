@@ -28,9 +28,6 @@ bool is_plain_tensor(py::handle object);
 bool is_grad_enabled();
 int torch_threads();
 
-// Returns a tensor of that many bytes on the CPU, which are not cleared.
-py::object host_memory(int64_t bytes);
-
 // The library's own cache maps "<device index> <source>" to a runtime::Kernel.
 runtime::CompileCache<py::object>& kernel_cache();
 

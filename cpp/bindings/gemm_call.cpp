@@ -6,9 +6,11 @@
 #include "bindings/fields.h"
 #include "bindings/gemm_problem.h"
 #include "bindings/quantizer.h"
+#include "gemm/cpu/scratch.h"
 #include "gemm/run_cpu.h"
 #include "runtime/errors.h"
 #include "runtime/floats.h"
+#include "runtime/pages.h"
 
 namespace fewbits::bindings {
 namespace {
@@ -73,8 +75,12 @@ class Launcher {
       TorchStream stream(device_, &kernels_);
       run_on_gpu(bind(call, d, scratch_bytes_ ? stream.scratch(scratch_bytes_) : nullptr), stream);
     } else {
-      const py::object scratch = scratch_bytes_ ? host_memory(scratch_bytes_) : py::none();
-      run_on_cpu(bind(call, d, scratch_bytes_ ? borrow(scratch).data : nullptr));
+      gemm::cpu::Scratch scratch;
+      void* memory = scratch_bytes_ ? scratch.reserve<uint8_t>(scratch_bytes_) : nullptr;
+      if (scratch_bytes_ >= runtime::kAlwaysMappedBytes) {
+        runtime::prefer_huge_pages(memory, scratch_bytes_);
+      }
+      run_on_cpu(bind(call, d, memory));
     }
   }
 

@@ -78,7 +78,7 @@ gemm::Call call_from(py::handle described) {
   problem.d = operand_from(described.attr("d"));
   problem.gather = gather_from(described.attr("gather"));
   problem.bias = matrix_from(described.attr("bias"));
-  problem.zero_point_after = field<bool>(described, "zero_point_after");
+  problem.zero_point_after = field<bool>(described.attr("d"), "zero_point_after");
   problem.sum = field<gemm::Sum>(described, "sum");
   if (const py::object sum = described.attr("accumulator"); !sum.is_none()) {
     problem.accumulator = {&field<const quant::HostCodec&>(sum, "codec").codec,

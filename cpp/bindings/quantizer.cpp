@@ -8,12 +8,12 @@
 namespace fewbits::bindings {
 
 Quantizer::Quantizer(py::handle described, const ScaleNames& names)
-    : recipe_(&field<const quant::Recipe&>(described, "native_recipe")),
+    : recipe_(&field<const quant::Recipe&>(described.attr("recipe"), "native")),
       names_(&names),
       function_(field<std::string>(described, "function")),
-      code_bytes_(field<int64_t>(described, "code_bytes")),
       zero_point_range_(field<std::pair<double, double>>(described, "zero_point_range")) {
   const py::object packing = described.attr("packing"), given = described.attr("given");
+  for (py::handle size : packing.attr("codes_shape")) code_bytes_ *= size.cast<int64_t>();
   operands_.blocking = field<quant::Blocking>(packing, "blocking");
   operands_.float_zero_points = field<bool>(packing, "float_zero_points");
   operands_.input_type = float_type(outline_of(py::object(described.attr("sample"))), "the input");

@@ -37,7 +37,7 @@ class Quantizer {
   const quant::Recipe* recipe_;
   const ScaleNames* names_;
   std::string function_;
-  int64_t code_bytes_;
+  int64_t code_bytes_ = 1;
   std::pair<double, double> zero_point_range_;
   quant::Operands operands_{};
 };

@@ -1,4 +1,4 @@
-// One GEMM call, for any device:
+// Describes one GEMM call, for any device:
 //
 //   D[m, n] = activation(alpha * sum over k of A[m, k] B[n, k] + beta * C[m, n] + bias[m, n])
 //
@@ -16,16 +16,17 @@ namespace fewbits::gemm {
 // the axes of the scales and zero points know their blocks. A plain tensor has only `values`.
 struct Operand {
   Matrix values;
-  Matrix scales;              // a float storage, or kCodes
-  Matrix zero_points;         // float32, or an integer as wide as the values
-  const float* global_scale;  // null without one
+  Matrix scales;              // Its storage is a float type, or kCodes.
+  Matrix zero_points;         // They are float32, or integers as wide as the values.
+  const float* global_scale;  // It is null if there is none.
 
   FB_INLINE float scale(const BatchIndex& batch, int32_t i, int32_t j) const {
     const float inner = load_or(1.0f, scales, batch, i, j);
     return global_scale ? *global_scale * inner : inner;
   }
 
-  // Before scaling. Real is an integer type only where the values and zero points are integers.
+  // Returns the element before it is scaled. Real may be an integer type only if the values and
+  // the zero points are integers.
   template <class Real>
   FB_INLINE Real centred(const BatchIndex& batch, int32_t i, int32_t j) const {
     const Real value = load<Real>(values, values.offset(batch, i, j));
@@ -38,23 +39,23 @@ struct Operand {
   }
 };
 
-// How a general kernel adds up products. A tuned one may do anything that is as exact.
+// Says how a general kernel adds up products. A tuned one may do anything that is as exact.
 enum class Sum : int32_t {
-  // Exactly, in 64 bits, over centred(). Values and zero points are integers, and no scale changes
-  // along K, so the two scales are left to the epilogue.
+  // The products of centred() are added exactly, in 64 bits. Values and zero points are integers,
+  // and no scale changes along K, so the two scales are left to the epilogue.
   kInteger,
-  // Over dequantized().
+  // These two add the products of dequantized().
   kFloat32,
   kFloat64,
 };
 
-// A simulated running sum, which replaces the one above: see accumulate.h. `Problem::sum` is then
-// kFloat64 where float32 cannot hold a term, the rounded sum or the result, and else kFloat32.
+// Describes a simulated running sum (accumulate.h), which replaces the one above. `Problem::sum` is
+// then kFloat64 where float32 cannot hold a term, the rounded sum or the result, and else kFloat32.
 struct Accumulator {
-  const numeric::Codec* codec;  // null without one
+  const numeric::Codec* codec;  // It is null if there is none.
   int32_t chunk;
-  int32_t digits;        // the rounding changes only at numbers of up to digits + 1 binary digits
-  const uint64_t* seed;  // for stochastic rounding
+  int32_t digits;        // The rounding changes only at numbers of up to digits + 1 bits.
+  const uint64_t* seed;  // Only stochastic rounding reads it.
 };
 
 enum class Activation : int32_t { kNone, kRelu, kRelu6, kGelu, kGeluTanh, kSilu, kSigmoid, kTanh };
@@ -64,42 +65,42 @@ struct Complex {
   Real real, imaginary;
 };
 
-// Rows [first_row, end_row) of A, C and D, with one matrix of each batch.
+// Names rows [first_row, end_row) of A, C and D, with one matrix of each batch.
 struct Part {
   BatchIndex batch;
   int32_t first_row, end_row;
 };
 
 struct Problem {
-  int32_t m, n, k;                  // k may be 0; no kernel is called with an empty result
-  int32_t batch_shape[kBatchAxes];  // unused axes come first, and are 1
+  int32_t m, n, k;                  // k may be 0. No kernel is called with an empty result.
+  int32_t batch_shape[kBatchAxes];  // Unused axes come first, and are 1.
 
-  // Grouped mode, else null. Entry g of the last batch axis takes only the rows from the end of
-  // group g - 1 to group_ends[g]; A, C and D have a batch stride of 0. The ends are device memory
-  // that nobody has checked: use part(). Rows after the last group are left as they are.
+  // It is null except in grouped mode. Entry g of the last batch axis takes only the rows from the
+  // end of group g - 1 to group_ends[g]; A, C and D have a batch stride of 0. The ends are device
+  // memory that nobody has checked: use part(). Rows after the last group are left as they are.
   const int32_t* group_ends;
 
   Operand a, b;
   // In a convolution, one of A and B is gathered. Its values then have constant rows and columns,
   // and are read with gathered_term(). Its scales and zero points are matrices as usual.
   Gather gather;
-  Operand c;    // absent where beta is 0. It may be D's own memory, in D's layout
-  Matrix bias;  // constant along its rows
-  // Quantized where its values have a codec; its scales and zero points are then inputs. Otherwise
-  // floats, or integers rounded to nearest even and saturated.
+  Operand c;    // It is absent where beta is 0. It may be D's own memory, in D's layout.
+  Matrix bias;  // It is constant along its rows.
+  // D is quantized if its values have a codec, and its scales and zero points are then inputs.
+  // Otherwise it holds floats, or integers that are rounded to nearest even and saturated.
   Operand d;
-  bool zero_point_after;  // D's codes are round(y / s) + z, not round(y / s + z)
+  bool zero_point_after;  // D's codes are round(y / s) + z, not round(y / s + z).
 
   Sum sum;
   Accumulator accumulator;
-  bool is_complex;  // A, B or C is. Then so is D, and there is no activation
+  bool is_complex;  // If A, B or C is complex, so is D, and there is no activation.
   Complex<double> alpha, beta;
   Activation activation;
 
   FB_INLINE int32_t parts() const { return batch_shape[0] * batch_shape[1] * batch_shape[2]; }
 
-  // Element (row, k) of the gathered operand: centred for an integer Real, else dequantized.
-  // Padding is a real zero, whatever the zero point.
+  // Returns element (row, k) of the gathered operand, centred for an integer Real and else
+  // dequantized. Padding is a real zero, whatever the zero point.
   template <class Real>
   FB_INLINE Real gathered_term(const BatchIndex& batch, int32_t row, int32_t k) const {
     return gathered_term<Real>(gather.operand == Gathered::kA ? a : b, batch, row, k);
@@ -113,7 +114,7 @@ struct Problem {
                                   gather.offset(row, k, operand.values.element.bits));
   }
 
-  // The same, given what Gather::offset says.
+  // This does the same, given what Gather::offset returned.
   template <class Real>
   FB_INLINE Real gathered_term_at(const Operand& operand, const BatchIndex& batch, int32_t row,
                                   int32_t k, int64_t bit) const {

@@ -1,4 +1,4 @@
-// A compiled GPU kernel, loaded for one device. It belongs to no context, so it runs in any.
+// Loads a compiled GPU kernel for one device. It belongs to no context, so it runs in any.
 #pragma once
 
 #include <string>
@@ -17,7 +17,7 @@ struct LaunchShape {
   bool programmatic_launch = false;
 };
 
-// Never unloaded: a CUDA graph may launch it long after the cache has let it go.
+// A kernel is never unloaded, since a CUDA graph may launch it long after the cache has let it go.
 class Kernel {
  public:
   // `image` is a cubin, or PTX for the driver to compile.

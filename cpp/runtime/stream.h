@@ -1,5 +1,5 @@
-// Where a launcher sends its GPU work. Nothing here synchronises, so all of it can be captured in
-// a CUDA graph.
+// A launcher sends its GPU work to a stream. Nothing here synchronises, so all of it can be
+// captured in a CUDA graph.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,7 @@ class Stream {
   // Launches the one extern "C" kernel of `source`, compiled at its first use.
   virtual void launch(const std::string& source, const LaunchShape& shape, void** arguments) = 0;
 
-  // Memory, aligned to 256 bytes and not cleared, for the work queued by this call alone.
+  // Returns memory for the work that this call queues. It is aligned to 256 bytes, and not cleared.
   virtual void* scratch(int64_t bytes) = 0;
 
   // Says whether the next launch will use a kernel that it has kept, and so not read its source.

@@ -1,4 +1,4 @@
-// Someone else's tensor, borrowed for the length of one call.
+// Describes someone else's tensor, which is borrowed for the length of one call.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 namespace fewbits::runtime {
 
 struct Device {
-  int cuda_index = -1;  // negative for the CPU
+  int cuda_index = -1;  // It is negative for the CPU.
 
   bool is_cuda() const { return cuda_index >= 0; }
   bool operator==(Device other) const { return cuda_index == other.cuda_index; }
@@ -25,12 +25,12 @@ inline constexpr dlpack::DataType kUint8{dlpack::kUint, 8, 1}, kInt8{dlpack::kIn
 struct Tensor {
   void* data = nullptr;
   Device device;
-  // As DLPack has them. They may name a device that has no kernels, and `device` then means
+  // These are DLPack's. They may name a device that has no kernels, and `device` then means
   // nothing.
   int32_t device_type = dlpack::kCpu, device_index = 0;
   dlpack::DataType type{};
   std::vector<int64_t> shape;
-  std::vector<int64_t> strides;  // in elements
+  std::vector<int64_t> strides;  // They count elements.
 
   Tensor() = default;
   explicit Tensor(const dlpack::Tensor& borrowed);
@@ -39,10 +39,10 @@ struct Tensor {
   int64_t element_bytes() const { return type.bits * type.lanes / 8; }
   int64_t elements() const;
 
-  // Whether the elements fill the memory from `data` on, in some order of the axes.
+  // Says whether the elements fill the memory from `data` on, in some order of the axes.
   bool is_dense() const;
 
-  // `data`, once it is known that `bytes` of it, aligned, may be used on that device.
+  // Returns `data`, after checking that it is aligned, lies on that device and holds `bytes`.
   void* buffer(const char* name, Device expected, int64_t bytes, int alignment = 1) const;
 };
 

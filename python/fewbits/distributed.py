@@ -6,8 +6,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from ._formats import SchemeLike
-from ._formats import scheme as parse
+from ._formats import SchemeLike, scheme as parse
 from ._quant import RANDOM_BITS, Buffers, Packing, ceil_div, checked_random_bits, packing_of
 from ._quant.scheme_arguments import completed, rounding_text, scheme_text
 from ._runtime import integer

@@ -7,8 +7,7 @@ import torch
 
 import fewbits as fb
 from conv.convolutions import Sizes, channels_last, reference
-from fewbits._bench import conv as bench
-from fewbits._bench import harness
+from fewbits._bench import conv as bench, harness
 
 
 @pytest.fixture

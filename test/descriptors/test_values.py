@@ -10,8 +10,7 @@ import gfloat
 import numpy as np
 import pytest
 from gfloat.formats import format_info_bfloat16, format_info_binary16, format_info_binary32
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import fewbits as fb
 from fewbits.gemm import GemmCoord

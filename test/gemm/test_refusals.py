@@ -5,8 +5,7 @@ import re
 
 import pytest
 import torch
-from hypothesis import assume, given
-from hypothesis import strategies as st
+from hypothesis import assume, given, strategies as st
 
 import fewbits as fb
 import strategies

@@ -7,8 +7,7 @@ from torch import nn
 
 import architectures
 import fewbits as fb
-from fewbits.nn._calibration import calibrate as calibration
-from fewbits.nn._calibration import gptq
+from fewbits.nn._calibration import calibrate as calibration, gptq
 from fewbits.nn._layers.products import Window
 from tiny_models import TOKENS, assert_close, logits, schemes_of, tiny
 

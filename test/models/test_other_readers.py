@@ -7,8 +7,7 @@ import pytest
 import torch
 import transformers
 from compressed_tensors.utils.match import match_name, match_targets
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from packaging.version import Version
 from safetensors.torch import load_file, save_file
 from torch import nn

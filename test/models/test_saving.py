@@ -8,8 +8,7 @@ import pytest
 import torch
 import torch.nn.utils.prune as prune
 import transformers
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from safetensors.torch import load_file
 from torch import nn
 

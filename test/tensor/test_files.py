@@ -11,8 +11,7 @@ from unittest import mock
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import fewbits as fb
 import strategies

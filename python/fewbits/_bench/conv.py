@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -189,7 +189,7 @@ def gradient_row(layer: Layer, batch: int, operator: Operator, device: str = "cu
 
     def ours(index: int) -> torch.Tensor:
         operands, shape = (triples[index][0], triples[index][2 - which]), (x, weight)[which].shape
-        return plan(*operands, stride=stride, padding=padding, shape=shape)
+        return cast(torch.Tensor, plan(*operands, stride=stride, padding=padding, shape=shape))
 
     def torchs(*triple: torch.Tensor) -> torch.Tensor:
         rest = (None, stride, padding, dilation, False, [0, 0], groups)

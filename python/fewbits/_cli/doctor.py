@@ -107,7 +107,9 @@ def _nvrtc() -> Finding:
 
 def _webgpu() -> Iterator[Finding]:
     def probe(adapter: webgpu.Adapter) -> str:
-        _check_cast(lambda x, scheme: webgpu.fake_quantize(x, scheme, adapter=adapter))
+        _check_cast(
+            lambda x, scheme: torch.as_tensor(webgpu.fake_quantize(x, scheme, adapter=adapter))
+        )
         return f"{adapter}, {adapter.kind}"
 
     try:

@@ -8,8 +8,17 @@ from typing import TypedDict
 
 import torch
 
-from .._formats import Fixed, Float, Format, Int, Scheme, Table, has_signed_codes, storable_range
-from .._formats import scheme as parse
+from .._formats import (
+    Fixed,
+    Float,
+    Format,
+    Int,
+    Scheme,
+    Table,
+    has_signed_codes,
+    scheme as parse,
+    storable_range,
+)
 from .._tensor import fake_quantize
 from .._tensor.from_codes import from_codes
 from .._tensor.quantize import quantize

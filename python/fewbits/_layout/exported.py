@@ -25,8 +25,7 @@ from .layouts import (
     TensorNC32HW32,
     TensorNHWC,
 )
-from .refs import get_tensor_ref
-from .refs import named_classes as _named
+from .refs import get_tensor_ref, named_classes as _named
 from .scalars import bfloat16, float16, float32, float64, int8, int32, tfloat32
 from .swizzles import (
     BatchedIdentitySwizzle,

@@ -1,5 +1,6 @@
 """The front end of every product: it describes a call, plans it once, and launches it."""
 
+from .._native.gemm_call import Role
 from .call import OPERANDS, Call, Raw, buffers_of, plain_values
 from .constraints import Constraints, Refusal, TypeRefusal, keywords_text
 from .explain import planned

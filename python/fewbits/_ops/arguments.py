@@ -10,7 +10,7 @@ from .product import AnyProduct, Product
 
 
 def checked(product: Product, call: Call, has_stand_ins: bool = False) -> Call:
-    """Every change that this makes is one that autograd and tracers can follow."""
+    # Every change that this makes is one that autograd and tracers can follow.
     function, changes = product.function, dict[str, object]()
     for field in (*OPERANDS, "offsets", "out"):
         x, name = getattr(call, field), f"{function}: {product.name_of(field)}"

@@ -41,7 +41,7 @@ class Call(NamedTuple):
         return ((name, x) for name, x in pairs if isinstance(x, torch.Tensor))
 
     def with_a(self, a: torch.Tensor) -> "Call":
-        """Takes a third of the time that `changed` does."""
+        # This takes a third of the time that `changed` does.
         return tuple.__new__(Call, (a, *self[1:]))
 
     def changed(self, fields: Mapping[str, Any]) -> "Call":
@@ -90,7 +90,7 @@ class Raw(torch.Tensor):
         return raw
 
     @classmethod
-    def __torch_dispatch__(cls, operator: object, *_: object, **__: object) -> NoReturn:
+    def __torch_dispatch__(cls, operator: object, *_: object, **__: object) -> NoReturn:  # type: ignore[override]
         raise TypeError(
             "a tensor view cannot be traced or differentiated, so the other tensors of its product "
             f"must be plain ones, but {operator} was asked of it"
@@ -98,7 +98,7 @@ class Raw(torch.Tensor):
 
 
 def buffers_of(x: torch.Tensor) -> Buffers:
-    """A plain tensor is its own buffer of values."""
+    # A plain tensor is its own buffer of values.
     if isinstance(x, QuantizedTensor | Raw):
         return Buffers(x._contents.codes, x._contents.scales, x._contents.zero_points)
     return Buffers(x, None, None)

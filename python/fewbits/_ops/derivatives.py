@@ -68,7 +68,7 @@ class Derivatives(NamedTuple):
         return self._through_activation(total).to(result.dtype)
 
     def _through_activation(self, derivative: torch.Tensor) -> torch.Tensor:
-        """An activation scales each element's derivative, whichever way that travels."""
+        # An activation scales each element's derivative, whichever way that travels.
         product, likes = self.product, self.likes
         if any(like.dtype.is_complex for like in likes.values()):
             raise NotImplementedError(f"{product.function}: a complex product has no derivative")

@@ -24,9 +24,8 @@ def explain(function: Callable[..., object], *arguments: object, **keywords: obj
     >>> "quantizes input to int8:row" in fb.explain(fb.linear, x, w, in_scheme="int8:row")
     True
     """
-    kernel = getattr(function, "kernel", None) if hasattr(function, "can_implement") else None
-    if kernel is not None:
-        return str(kernel(*arguments, **keywords))
+    if hasattr(function, "can_implement") and hasattr(function, "kernel"):
+        return str(function.kernel(*arguments, **keywords))
     describe = getattr(function, "_describe", None)
     if describe is None:
         raise TypeError(

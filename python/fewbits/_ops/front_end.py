@@ -177,8 +177,7 @@ def _settle(product: Product, call: Call) -> torch.Tensor:
             global_scale=call.out_global_scale,
         )
         return result.to(result_dtype(product, call.a))
-    is_traced_by_jit = torch._C._get_tracing_state() is not None
-    if (learned or forward_ad._current_level >= 0) and not is_traced_by_jit:
+    if (learned or forward_ad._current_level >= 0) and not torch.jit.is_tracing():
         return _Differentiable.apply(product, *call)
     return _through_operator(product, call)
 

@@ -4,17 +4,15 @@ from typing import NamedTuple
 
 import torch
 
-from .._formats import Scheme, SchemeLike, has_text
-from .._formats import scheme as parse
+from .._formats import Scheme, SchemeLike, has_text, scheme as parse
 from .._layout import TORCH_DTYPES, as_dtype, packed
 from .._native import dtype, element, layout
-from .._native.gemm_call import Sum
 from .._quant import Buffers, packing_of
 from .._tensor import QuantizedTensor
 from .call import Raw, ViewFormat
 from .constraints import Refusal, TypeRefusal
 from .operands import element_of
-from .problem import Axis, Matrix, Operand, Problem, Shape
+from .problem import Axis, Matrix, Operand, Problem, Shape, Sum
 
 _PLAIN_SCHEMES = {"f32": dtype.f32, "f16": dtype.f16, "bf16": dtype.bf16}
 _KEPT_AS = {torch.float32: dtype.tf32, torch.complex64: dtype.ctf32}
@@ -111,9 +109,8 @@ class Kind(NamedTuple):
     def _check_layout(self, function: str, x: torch.Tensor, operand: Operand) -> None:
         if self.order is None or len(operand.shape) < 2 or 0 in operand.shape:
             return
-        found: layout | None
         if isinstance(x, Raw):
-            found = x.format.layout.kind
+            found: layout | None = x.format.layout.kind
         else:
             values = operand.values
             dense = Axis(values.element.bits * (2 if values.element.is_complex else 1))
@@ -140,7 +137,7 @@ def quantized_stand_in(scheme: Scheme, shape: Shape, order: Shape) -> QuantizedT
 
 
 def sum_type_of(given: object, function: str) -> dtype:
-    """An accumulator that is given as a dtype asks for sums at least as exact as that type's."""
+    # An accumulator that is given as a dtype asks for sums at least as exact as that type's.
     found = next(
         (ours for ours, theirs in TORCH_DTYPES.items() if theirs is given),
         getattr(given, "dtype", given),

@@ -1,5 +1,7 @@
 """Products of nested tensors, such as those that torch's TransformerEncoder makes from a mask."""
 
+from typing import Any
+
 import torch
 
 from .call import Call
@@ -9,7 +11,7 @@ from .product import Product
 
 def on_rows(multiply: Multiply, product: Product, call: Call) -> torch.Tensor:
     """Multiplies the rows of all of A's parts at once, and gives the result A's structure."""
-    a = call.a
+    a: Any = call.a  # Torch's stubs lack the methods of a nested tensor.
     has_extras = product.out_scheme or any(x is not None for x in (call.c, call.offsets, call.out))
     if product.kinds or has_extras or a.dim() < 3 or getattr(call.b, "ndim", 0) != 2:
         raise TypeError(
@@ -20,7 +22,7 @@ def on_rows(multiply: Multiply, product: Product, call: Call) -> torch.Tensor:
         values = multiply(product, call._replace(a=a.values()))
         return torch.nested.nested_tensor_from_jagged(
             values, a.offsets(), a.lengths(), a._ragged_idx
-        )  # type: ignore[attr-defined]
+        )
     parts = a.unbind()
     rows = multiply(product, call._replace(a=torch.cat([part.flatten(0, -2) for part in parts])))
     results = rows.split([part.shape[:-1].numel() for part in parts])

@@ -9,11 +9,10 @@ import torch
 from .._formats import Format, Int, scheme
 from .._layout import TORCH_DTYPES, StridedLayout
 from .._native import dtype, element
-from .._native.gemm_call import Storage
 from .._quant import Packing, codec_of, native_codec
 from .._tensor import QuantizedTensor
 from .call import Raw, buffers_of
-from .problem import CONSTANT, Axis, Element, Matrix, Operand, Shape
+from .problem import CONSTANT, Axis, Element, Matrix, Operand, Shape, Storage
 
 _FLOAT_STORAGES = {
     "f32": Storage.Float32,

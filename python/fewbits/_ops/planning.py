@@ -58,6 +58,7 @@ class Planned:
         self.stored = encoded if encoded and encoded.packing.scheme.block is not None else None
         self.second_pass = self.result.quantization if self.written and not encoded else None
         self.is_cleared = bool(self.written) and "offsets" in self.given
+        # A kernel leaves the bits that pad a row as they are.
         self.is_cleared |= bool(encoded and encoded.packing.scheme.element.bits % 8)
 
     def _plan_input(self, call: Call) -> Quantization | None:
@@ -154,20 +155,24 @@ class Planned:
         found, function = self.implementation, self.function
         is_native = found is not None and found.is_native
         fuses_input = is_native and "a" not in self.lowering.copies
-        launch = found and found.runner(
-            self.input if fuses_input else None, self.stored if is_native else None
+        launch = (
+            found.runner(self.input if fuses_input else None, self.stored if is_native else None)
+            if found
+            else None
         )
         before, after = self._steps_before(fuses_input), self._steps_after()
         if is_native and self.stored and self.given & {*OUT_SCALES}:
             before.append(self.stored.with_scales_laid_out)
-        stored = None if is_native else self.stored
-        allocate = self.written and self.written.allocator(self.is_cleared)
+        stored, is_cleared = None if is_native else self.stored, self.is_cleared
+        allocate = self.written and self.written.allocator()
 
         def run(call: Call) -> torch.Tensor:
             ready = call
             for step in before:
                 ready = step(ready)
             d = allocate() if allocate else _for_writing(call.out, function)  # type: ignore[arg-type]
+            if is_cleared:
+                buffers_of(d).codes.zero_()
             if stored:
                 stored.store_scales(call, buffers_of(d))
             if launch:
@@ -176,15 +181,7 @@ class Planned:
                 d = finish(d, call)
             return d
 
-        def allocate_and_launch(call: Call) -> torch.Tensor:
-            d = allocate()  # type: ignore[misc]
-            launch(call, d)  # type: ignore[misc]
-            return d
-
-        # Most calls have no other step, and a model makes hundreds of them for each token.
-        return (
-            allocate_and_launch if allocate and launch and not (before or after or stored) else run
-        )
+        return run
 
     def _steps_before(self, fuses_input: bool) -> list[Callable[[Call], Call]]:
         steps: list[Callable[[Call], Call]] = []
@@ -196,9 +193,7 @@ class Planned:
             steps.append(lambda call: call.with_a(_aligned(in_order(call.a, order))))
         if input and fuses_input and self.given & {*IN_SCALES}:
             steps.append(input.with_scales_laid_out)
-        if list(copies) == ["a"]:
-            steps.append(lambda call: call.with_a(copies["a"].make(call.a)))
-        elif copies:
+        if copies:
             steps.append(
                 lambda call: call.changed(
                     {field: each.make(getattr(call, field)) for field, each in copies.items()}

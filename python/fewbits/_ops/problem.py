@@ -150,10 +150,6 @@ class Problem(NamedTuple):
         return math.prod(self.batch_shape)
 
     @property
-    def zero_point_after(self) -> bool:
-        return self.d.zero_point_after
-
-    @property
     def is_complex(self) -> bool:
         return any(each.values.element.is_complex for each in (self.a, self.b, self.c) if each)
 

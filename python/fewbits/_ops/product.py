@@ -10,11 +10,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from .._formats import SchemeLike, to_text
-from .._formats import scheme as parse
+from .._formats import SchemeLike, scheme as parse, to_text
 from .._layout import float32
 from .._native import dtype, layout
-from .._native.gemm_call import Activation
 from .._quant import Accumulator, NumbersLike, Packing, as_text, running_sum, seed_of
 from .._runtime import DTypeLike, choice, flag, float_dtype
 from .call import Call
@@ -22,7 +20,7 @@ from .constraints import Constraints
 from .kernel import Kernel
 from .kinds import Kind
 from .operands import Operands
-from .problem import Operand, Problem, Shape
+from .problem import Activation, Operand, Problem, Shape
 from .quantizing import Quantization
 
 # It takes the call, and the tensor that the kernel writes.
@@ -223,6 +221,7 @@ def request_of(
     input: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None = None,
+    *,
     activation: str | None = None,
     residual: torch.Tensor | None = None,
     in_scheme: SchemeLike | None = None,
@@ -239,7 +238,7 @@ def request_of(
     accumulator: Accumulator | DTypeLike | None = None,
     **fields: object,
 ) -> Request:
-    """Reads the arguments that the functions share, in order. `fields` are a product's own."""
+    """Reads the arguments that the functions share. `fields` are a product's own."""
     # A field that keeps its default is left out, since looking each one up takes the host's time.
     if (
         activation is not None

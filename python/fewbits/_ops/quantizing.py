@@ -5,9 +5,8 @@ import re
 
 import torch
 
-from .._formats import Int, storable_range
-from .._formats import scheme as parse
-from .._native import gemm_call, quant
+from .._formats import Int, scheme as parse, storable_range
+from .._native import gemm_call
 from .._quant import (
     RANDOM_BITS,
     Buffers,
@@ -41,7 +40,7 @@ class Quantization:
     def of(
         x: torch.Tensor, scheme: str, overflow: str | None, function: str, prefix: str, call: Call
     ) -> "Quantization":
-        """Only the shape, strides and dtype of x are read."""
+        # Only the shape, strides and dtype of x are read.
         given = _given(call, prefix)
         scales = given.scale, given.zero_point, given.global_scale
         implied = implied_scheme(function, parse(scheme), *scales)
@@ -63,16 +62,8 @@ class Quantization:
         return scheme.block is not None and (self.given.scale is None or lacks_zero_point)
 
     @property
-    def native_recipe(self) -> quant.Recipe:
-        return self.recipe.native
-
-    @property
     def sample(self) -> torch.Tensor:
         return torch.empty(0, dtype=self.dtype, device="cpu")
-
-    @property
-    def code_bytes(self) -> int:
-        return torch.Size(self.packing.codes_shape).numel()
 
     @property
     def zero_point_range(self) -> tuple[float, float]:

@@ -7,7 +7,7 @@ import torch
 
 from .._layout import TORCH_DTYPES, packed, zeroed_view
 from .._native import dtype, layout
-from .._quant import Buffers, strides_of
+from .._quant import strides_of
 from .._runtime import FLOAT_DTYPES, allocator, is_compiling
 from .._tensor import QuantizedTensor
 from .call import OUT_SCALES, Call, Raw, ViewFormat
@@ -41,31 +41,21 @@ class Outline(NamedTuple):
             element_of(self.dtype, "the result"), self.shape, strides_of(self.shape, self.order)
         )
 
-    def allocator(self, is_cleared: bool = False) -> Callable[[], torch.Tensor]:
+    def allocator(self) -> Callable[[], torch.Tensor]:
+        """Returns a function that makes the result, and leaves its memory as it finds it."""
         if view := self.view:
             return lambda: Raw.of_view(
                 zeroed_view(view.dtype, view.layout.kind, view.shape, self.device)
             )
         if not self.quantization:
-            return self._maker(self.shape, self.order, self.dtype, is_cleared)
-        packing = self.quantization.packing
-        codes, *others = packing.buffer_types
-        # A kernel leaves the bits that pad a row as they are.
-        is_cleared = is_cleared or packing.scheme.element.bits % 8 != 0
-        makers = [
-            kind
-            and self._maker(kind[0], range(len(kind[0])), kind[1], is_cleared and kind is codes)
-            for kind in (codes, *others)
-        ]
-        return lambda: QuantizedTensor(
-            packing, Buffers._make([make and make() for make in makers]), self.dtype
+            return allocator(
+                self.shape, strides_of(self.shape, self.order), self.dtype, self.device
+            )
+        packing, buffers = (
+            self.quantization.packing,
+            self.quantization.packing.allocator(self.device),
         )
-
-    def _maker(
-        self, shape: Shape, order: Sequence[int], kind: torch.dtype, is_cleared: bool
-    ) -> Callable[[], torch.Tensor]:
-        make = allocator(shape, strides_of(shape, order), kind, self.device)
-        return (lambda: make().zero_()) if is_cleared else make
+        return lambda: QuantizedTensor(packing, buffers(), self.dtype)
 
 
 def result_dtype(product: Product, a: torch.Tensor) -> torch.dtype:

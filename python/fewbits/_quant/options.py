@@ -4,8 +4,7 @@ from typing import TypedDict
 
 import torch
 
-from .._formats import Scheme, SchemeLike, changed
-from .._formats import scheme as parse
+from .._formats import Scheme, SchemeLike, changed, scheme as parse
 from .._runtime import DTypeLike, choice, float_dtype, integer
 from .codecs import KEEP_INFINITY, PROPAGATE, RANDOM_BITS, REPORT, ROUNDINGS, has_nan
 from .eager import Description, Plan, plan_for

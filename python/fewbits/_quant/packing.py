@@ -10,14 +10,14 @@ zero points  in the scales' order: float32, or a stream at the element's width p
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from .. import _native
 from .._formats import Scheme
-from .._runtime import MAX_RANK
+from .._runtime import MAX_RANK, allocator
 
 Shape = tuple[int, ...]
 
@@ -34,6 +34,10 @@ class BufferType(NamedTuple):
 
     def allocate(self, device: torch.device) -> torch.Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device=device)
+
+    def allocator(self, device: torch.device) -> Callable[[], torch.Tensor]:
+        strides = strides_of(self.shape, range(len(self.shape)))
+        return allocator(self.shape, strides, self.dtype, device)
 
 
 class BufferTypes(NamedTuple):
@@ -66,7 +70,7 @@ def inverse(order: Sequence[int]) -> Shape:
 class Packing:
     scheme: Scheme
     shape: Shape
-    order: Shape  # the axes, from outermost to innermost in memory
+    order: Shape  # The axes lie in memory in this order, the outermost first.
     float_zero_points: bool = False
 
     def __post_init__(self) -> None:
@@ -134,7 +138,7 @@ class Packing:
 
     @property
     def suits_kernels(self) -> bool:
-        """Is False only if other axes lie in memory between the two axes of a tile."""
+        """It is False only if other axes lie in memory between the two axes of a tile."""
         return not isinstance(self.scheme.block, tuple) or len(self.merged_axes) <= 3
 
     @functools.cached_property
@@ -191,6 +195,16 @@ class Packing:
             types.codes.allocate(device) if codes is None else codes,
             None if types.scales is None else types.scales.allocate(device),
             None if types.zero_points is None else types.zero_points.allocate(device),
+        )
+
+    def allocator(self, device: torch.device) -> Callable[[], Buffers]:
+        """Returns a function that does what `allocate` does, in less of the host's time."""
+        types = self.buffer_types
+        codes = types.codes.allocator(device)
+        scales = types.scales.allocator(device) if types.scales else None
+        zero_points = types.zero_points.allocator(device) if types.zero_points else None
+        return lambda: Buffers(
+            codes(), scales() if scales else None, zero_points() if zero_points else None
         )
 
 

@@ -67,8 +67,8 @@ class Recipe:
 
     scheme: Scheme
     rounding: str
-    overflow: str  # as in `codec_of`
-    is_portable: bool = False  # whether to use plain torch operations even on the CPU and CUDA
+    overflow: str  # `codec_of` takes the same values.
+    is_portable: bool = False  # If so, torch's own operators run even on the CPU and CUDA.
     random_bits: int = RANDOM_BITS
 
     @functools.cached_property

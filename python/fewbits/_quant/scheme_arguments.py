@@ -1,15 +1,16 @@
 """Checks the schemes and roundings that layers, optimizers and hooks take."""
 
-from .._formats import Int, Scheme, SchemeLike, changed
-from .._formats import scheme as parse
+from typing import cast
+
+from .._formats import Int, Scheme, SchemeLike, changed, scheme as parse
 from .._runtime import choice
 from .codecs import ROUNDINGS
 
 
-def scheme_text(scheme: SchemeLike | None, name: str) -> str | None:
-    """Returns the scheme as text. `name` names the function and the argument in an error."""
+def scheme_text(scheme: object, name: str) -> str | None:
+    """Checks a setting, and returns its scheme as text. An error calls the setting `name`."""
     try:
-        return None if scheme is None else str(parse(scheme))
+        return None if scheme is None else str(parse(cast(SchemeLike, scheme)))
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name} must be a scheme or None: {error}") from None
 

@@ -34,3 +34,4 @@ from .dynamo import whole_or_eager
 from .json_text import MAX_BYTES, JsonObject, parse_object, read_object
 from .sizes import format_size, parse_size
 from .symbolic import is_followed, record_call, unseen_by_jit
+from .version import __version__

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 import torch
-from torch._C._dynamo.guards import _empty_strided_cuda
+from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda  # type: ignore[attr-defined]
 
 from .dispatch import is_intercepted
 
@@ -14,8 +14,11 @@ def allocator(
 ) -> Callable[[], torch.Tensor]:
     """Returns a function that makes a tensor and leaves its memory as it finds it."""
     anywhere = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-    if device.type != "cuda" or is_intercepted():
+    if device.type not in ("cpu", "cuda") or is_intercepted():
         return anywhere
     # Inductor's own way skips the dispatcher, and serves only the current device.
-    shape, index, current = tuple(shape), device.index, torch._C._cuda_getDevice
+    shape = tuple(shape)
+    if device.type == "cpu":
+        return functools.partial(_empty_strided_cpu, shape, strides, dtype)
+    index, current = device.index, torch._C._cuda_getDevice
     return lambda: _empty_strided_cuda(shape, strides, dtype) if current() == index else anywhere()

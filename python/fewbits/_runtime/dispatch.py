@@ -2,46 +2,52 @@
 which costs more than a small kernel takes to run."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _dispatch_tls_is_dispatch_key_included,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 library = torch.library.Library("fewbits", "DEF")
 
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-# True only in code that Dynamo is reading, and not in the operators that it then calls.
+# It is True only in code that Dynamo is reading, and not in the operators that it then calls.
 is_compiling = torch.compiler.is_dynamo_compiling
 
 
 def constant_when_traced(function: Function) -> Function:
-    """torch.compiler.assume_constant_result, without the second that its imports take."""
+    """Does what torch.compiler.assume_constant_result does, without its second of imports."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 def is_intercepted() -> bool:
-    """Whether a tracer, a mode or a transform wants to see each operator."""
+    """Says whether a tracer, a mode or a transform wants to see each operator."""
     return (
         is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state() is not None
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
+        or _is_tracing()
         or forward_ad._current_level >= 0
-        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        or _dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
     )
 
 
 def records_whole_calls() -> bool:
     """Says whether a tracer is recording operators before any subclass is taken apart."""
-    return is_compiling() or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    return is_compiling() or _dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether kernels may use its memory as it is, with no gradient to record."""
+    """Says whether kernels may use its memory as it is, with no gradient to record."""
     return (
         type(tensor) in _PLAIN_TYPES
         and not (tensor.requires_grad and torch.is_grad_enabled())
@@ -58,16 +64,18 @@ def needs_dispatcher(*arguments: object) -> bool:
     return False
 
 
-def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """An operator on plain tensors that compilers treat as one opaque step."""
+def define(
+    schema: str, real: Callable[..., object], fake: Callable[..., object]
+) -> torch._ops.OpOverload:
+    """Registers an operator on plain tensors, which compilers treat as one opaque step."""
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fewbits::{name}", fake, lib=library)
     return getattr(torch.ops.fewbits, name).default
 
 
-def define_composite(schema: str, function: Callable[..., Any]) -> Any:
-    """An operator that may take and return a QuantizedTensor, and is made of the kind above.
+def define_composite(schema: str, function: Callable[..., object]) -> torch._ops.OpOverload:
+    """Registers an operator that may take and return a QuantizedTensor, and calls opaque ones.
 
     Dynamo records it without reading its Python, which parses schemes and takes tensors apart.
     """

@@ -36,8 +36,9 @@ def unseen_by_jit(function: Callable[[], _Result]) -> _Result:
     """Hides a piece of work from torch.jit.trace, under which sizes would be tensors."""
     if (state := torch._C._get_tracing_state()) is None:
         return function()
-    torch._C._set_tracing_state(None)
+    set_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
+    set_state(None)
     try:
         return function()
     finally:
-        torch._C._set_tracing_state(state)
+        set_state(state)

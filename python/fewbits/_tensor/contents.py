@@ -19,7 +19,8 @@ class Contents:
 
     def __init__(self, packing: Packing, buffers: Buffers) -> None:
         self.family: weakref.WeakSet[Contents] | None = None
-        self.replace(packing, buffers)
+        self.packing = packing
+        self.codes, self.scales, self.zero_points = buffers
 
     def replace(self, packing: Packing, buffers: Buffers) -> None:
         self.packing = packing

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._formats import has_text
-from .._formats import scheme as parse
+from .._formats import has_text, scheme as parse
 from .._quant import Buffers, Shape, packing_of
 from .tensor import QuantizedTensor
 

@@ -10,10 +10,10 @@ from .._formats import (
     SchemeLike,
     Table,
     has_signed_codes,
+    scheme as parse,
     storable_range,
     traced_text,
 )
-from .._formats import scheme as parse
 from .._quant import (
     Buffers,
     Given,

@@ -1,6 +1,7 @@
-"""A QuantizedTensor from stored parts, and pickles of one."""
+"""Makes a QuantizedTensor from stored parts, and pickles one."""
 
 import copyreg
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ PICKLE_VERSION = 1
 def checked_tensor(
     scheme: Any, shape: Any, order: Any, dtype: Any, buffers: Any
 ) -> QuantizedTensor:
-    """From parts that came out of a file, and so may be anything."""
+    """Checks parts that came out of a file, which may be anything, and returns their tensor."""
     if not isinstance(scheme, str):
         raise ValueError(f"its scheme is {scheme!r:.80}, not a string")
     for name, sizes in (("shape", shape), ("order", order)):
@@ -44,7 +45,7 @@ def checked_tensor(
     return QuantizedTensor(packing, buffers, float_dtype(dtype, "its dtype"))
 
 
-def _described(found: Any) -> str:
+def _described(found: object) -> str:
     return f"{found[1]} {list(found[0])}" if isinstance(found, tuple) else "absent"
 
 
@@ -68,7 +69,7 @@ _rebuild_quantized_tensor.__module__ = "fewbits"
 torch.serialization.add_safe_globals([_rebuild_quantized_tensor])
 
 
-def _reduce(q: QuantizedTensor) -> tuple[Any, ...]:
+def _reduce(q: QuantizedTensor) -> tuple[Callable[..., QuantizedTensor], tuple[object, ...]]:
     packing = q._packing
     fields = (str(packing.scheme), packing.shape, packing.order, q.dtype, tuple(q._buffers))
     is_parameter = isinstance(q, torch.nn.Parameter)

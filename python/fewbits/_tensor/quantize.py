@@ -10,8 +10,7 @@ from typing import TypeVar
 import torch
 from torch.fx import Proxy
 
-from .._formats import SchemeLike, traced_text
-from .._formats import scheme as parse
+from .._formats import SchemeLike, scheme as parse, traced_text
 from .._quant import (
     RANDOM_BITS,
     Given,

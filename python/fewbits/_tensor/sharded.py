@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 
-from .._formats import Scheme, SchemeLike, changed
-from .._formats import scheme as parse
+from .._formats import Scheme, SchemeLike, changed, scheme as parse
 from .._quant import Options, is_stochastic, operators, packing_of
 from .._runtime import DTypeLike, float_dtype, is_compiling
 from .tensor import QuantizedTensor

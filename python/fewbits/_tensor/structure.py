@@ -73,7 +73,7 @@ def reshape(q: QuantizedTensor, change: Change) -> QuantizedTensor:
 
 
 def repacked(q: QuantizedTensor, order: Sequence[int]) -> QuantizedTensor:
-    """A copy that lies in another order."""
+    """Returns a copy that lies in another order."""
     new = q._packing.in_order(order)
     if not new.suits_kernels:
         raise _cuts_blocks(q, f"laying the axes out as {order}")
@@ -166,7 +166,7 @@ def join(tensors: Sequence[QuantizedTensor], axis: int) -> QuantizedTensor:
 
 
 def _outline(q: QuantizedTensor) -> torch.Tensor:
-    """A tensor with no data, on which torch works out shapes and raises its usual errors."""
+    """Returns a tensor with no data, on which torch works out shapes and raises its errors."""
     return torch.empty_strided(q._packing.shape, q._packing.strides, device="meta")
 
 
@@ -186,7 +186,7 @@ def _unblocked(scheme: Scheme) -> Scheme:
 
 
 def _schemes_with_like_blocks(old: Packing, rank: int) -> Iterator[Scheme]:
-    """Those that might name the same blocks in another shape, the old one's kind first."""
+    """Lists the schemes that might name the same blocks in another shape, the likeliest first."""
     scheme = old.scheme
     if scheme.block in (None, "tensor"):
         yield scheme
@@ -211,7 +211,7 @@ def _has_same_blocks(new: Packing, old: Packing) -> bool:
 
 
 def _with_own_scales(q: QuantizedTensor, new: Packing, axis: int) -> Packing:
-    """The packing whose blocks are one element long on `axis`."""
+    """Returns the packing whose blocks are one element long on `axis`."""
     block = new.scheme.block
     if isinstance(block, tuple):
         block = (1, block[1]) if axis == q.dim() - 2 else (block[0], 1)
@@ -231,7 +231,7 @@ def _pack(packing: Packing, integers: torch.Tensor, order: Shape | None = None) 
 
 
 def _grids(q: QuantizedTensor) -> list[torch.Tensor]:
-    """Those of the scales' bits and the zero points that there are."""
+    """Returns the scales' bits and the zero points, where it has them, with an entry a block."""
     grids = []
     if q._scales is not None:
         grids.append(_scale_bits(q))
@@ -245,7 +245,7 @@ def _scale_bits(q: QuantizedTensor) -> torch.Tensor:
 
 
 def _zero_point_lines(q: QuantizedTensor, axis: int) -> torch.Tensor | None:
-    """Packed, with a line for each block of the axis, if those take whole bytes of their own."""
+    """Returns the packed zero points with a row for each block of the axis, if rows fill bytes."""
     packing = q._packing
     if q._zero_points is None or packing.float_zero_points or axis != packing.order[0]:
         return None

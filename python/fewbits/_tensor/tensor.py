@@ -9,8 +9,7 @@ import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.utils._pytree import tree_map_only
 
-from .._formats import BF16, E4M3, E8M0, F16, F32, Scheme, has_signed_codes
-from .._formats import scheme as parse
+from .._formats import BF16, E4M3, E8M0, F16, F32, Scheme, has_signed_codes, scheme as parse
 from .._quant import (
     Buffers,
     Packing,
@@ -52,6 +51,7 @@ OPERATORS: dict[Any, Callable[..., Any]] = {}
 # fewbits.nn fills this with what runs a function in place of a weight that has a policy.
 INTERCEPTORS: dict[Any, Callable[..., Any]] = {}
 
+_make_wrapper = torch.Tensor._make_wrapper_subclass
 _BUFFER_NAMES = ("_codes", "_scales", "_zero_points")
 
 
@@ -66,11 +66,15 @@ def _in_contents(field: str) -> Any:
 
 
 class QuantizedTensor(torch.Tensor):
-    """Codes at their true width, with their scales. `quantize` and `from_codes` make one.
+    """Holds codes at their true width, with their scales. `quantize` and `from_codes` make one.
 
     Its shape, dtype and device are those of the values that it stands for. It can be moved, copied,
     saved, transposed, and reshaped, sliced or joined where that cuts no block; `F.linear`,
     `torch.matmul`, `F.conv2d` and `F.embedding` take it. For anything else, call `dequantize`.
+
+    >>> q = fb.quantize(torch.randn(8, 64), "mxfp4")
+    >>> q.shape, q.dtype, q.nbytes
+    (torch.Size([8, 64]), torch.float32, 272)
     """
 
     __module__ = "fewbits"
@@ -80,10 +84,10 @@ class QuantizedTensor(torch.Tensor):
     _codes: torch.Tensor = _in_contents("codes")
     _scales: torch.Tensor | None = _in_contents("scales")
     _zero_points: torch.Tensor | None = _in_contents("zero_points")
-    # Whether it looks like a view of another, but has copies of its buffers.
+    # An excerpt looks like a view of another tensor, but has copies of its buffers.
     _is_excerpt = False
     _is_detached = False
-    # The reciprocal of the global scale as a checkpoint had it, which float32 cannot recover.
+    # This is the global scale's reciprocal as a checkpoint had it, which float32 cannot recover.
     _global_divisor: float | None = None
     # nn.Parameter sets the first. The second marks a view, a part or a copy of one.
     _is_param = _is_from_weight = False
@@ -107,8 +111,16 @@ class QuantizedTensor(torch.Tensor):
             return torch.nn.Parameter(packing, requires_grad)  # type: ignore[return-value]
         if not isinstance(packing, Packing) or buffers is None:
             raise TypeError("make a QuantizedTensor with fewbits.quantize or fewbits.from_codes")
-        tensor = torch.Tensor._make_wrapper_subclass(
-            cls, packing.shape, strides=packing.strides, dtype=dtype, device=buffers.codes.device
+        # Torch reads these sooner by position. The Nones are an offset and a memory format.
+        tensor = _make_wrapper(
+            cls,
+            packing.shape,
+            packing.strides,
+            None,
+            None,
+            dtype,
+            torch.strided,
+            buffers.codes.device,
         )
         tensor._contents = Contents(packing, buffers)
         return tensor
@@ -128,7 +140,7 @@ class QuantizedTensor(torch.Tensor):
 
     @property
     def _advice(self) -> str:
-        """The end of an error's message, which says how to leave this weight's layer unpacked."""
+        """Ends an error's message, by saying how to leave this weight's layer unpacked."""
         if (name := self._layer_name) is None:
             return ""
         return (
@@ -146,17 +158,24 @@ class QuantizedTensor(torch.Tensor):
 
     @property
     def scheme(self) -> Scheme:
+        """Gives the scheme that the values are quantized with."""
         return self._packing.scheme
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """Of the codes, scales and zero points together."""
+        """Counts the bytes of the codes, the scales and the zero points together."""
         return sum(buffer.nbytes for buffer in self._buffers if buffer is not None)
 
     @property
     @whole_or_eager
     def scale(self) -> torch.Tensor | None:
-        """A view of the blocks' scales, in their own dtype. Each axis counts its blocks."""
+        """Views the blocks' scales in their own dtype, or is None for a plain cast.
+
+        Each of its axes counts the blocks along that axis of the tensor.
+
+        >>> fb.quantize(torch.randn(8, 64), "int4:32").scale.shape
+        torch.Size([8, 2])
+        """
         if self._packing.scheme.block is None:
             return None
         if is_followed(self):
@@ -166,9 +185,10 @@ class QuantizedTensor(torch.Tensor):
     @property
     @whole_or_eager
     def zero_point(self) -> torch.Tensor | None:
-        """In the shape of `scale`: integers, or float32 if they were given as floats.
+        """Gives the zero points in the shape of `scale`, or None if the scheme has none.
 
-        Integers of under 8 bits are unpacked, and the result is then read-only.
+        They are integers, or float32 if they were given as floats. Integers of under 8 bits are
+        unpacked, and the result is then read-only.
         """
         if not self._packing.scheme.zero_point:
             return None
@@ -180,7 +200,7 @@ class QuantizedTensor(torch.Tensor):
     @property
     @whole_or_eager
     def global_scale(self) -> torch.Tensor | None:
-        """A view of the float32 scale above the others, with no axes."""
+        """Views the one float32 scale above the others, or is None if the scheme has none."""
         if not self._packing.scheme.global_scale:
             return None
         if is_followed(self):
@@ -188,8 +208,14 @@ class QuantizedTensor(torch.Tensor):
         return self._held("global_scale", self._guarded(global_scale_of(self)))
 
     def codes(self) -> torch.Tensor:
-        """One integer an element: signed for signed integers and fixed point, else the bit pattern
-        or the index. For 8-bit formats it is a view."""
+        """Returns one integer for each element. For 8-bit formats the result is a view.
+
+        The integers are signed for signed integer formats and fixed point. Otherwise each is a bit
+        pattern, or an index into a table.
+
+        >>> fb.quantize(torch.tensor([1.0, -3.0]), "int4", scale=0.5).codes().tolist()
+        [2, -6]
+        """
         if is_followed(self):
             return _codes(self)
         return self._guarded(codes_of(self)) if self.scheme.element.bits == 8 else codes_of(self)
@@ -197,7 +223,15 @@ class QuantizedTensor(torch.Tensor):
     def dequantize(
         self, dtype: DTypeLike | None = None, out: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """The values, in `dtype`: by default that of `out`, or else this tensor's own."""
+        """Returns the values that the codes stand for, as a plain tensor.
+
+        Args:
+            dtype: a float dtype. By default it is that of `out`, or else this tensor's own.
+            out: where to write the values.
+
+        >>> fb.quantize(torch.tensor([1.2, -3.0]), "int4", scale=0.5).dequantize().tolist()
+        [1.0, -3.0]
+        """
         if out is not None:
             dtype = check_out("dequantize", out, self, dtype)
         if is_followed(self):
@@ -233,7 +267,7 @@ class QuantizedTensor(torch.Tensor):
         return names, (str(self._packing.scheme), self._packing.order, self.dtype, *flags)
 
     def _stable_hash_for_caching(self) -> str:
-        """What torch.compile's cache knows it by, in any process."""
+        """Returns what torch.compile's cache knows it by, in any process."""
         names, context = self.__tensor_flatten__()
         tensors = (self, *(getattr(self, name) for name in names))
         forms = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
@@ -292,7 +326,7 @@ def check_writable(q: QuantizedTensor, function: str) -> None:
 
 
 def _makes_a_tensor(func: Callable[..., object]) -> bool:
-    """Of the attributes, which torch asks for through functions too, only the transposes do."""
+    """Torch asks for attributes through functions too, and only the transposes make a tensor."""
     is_attribute = getattr(func, "__name__", "") in ("__get__", "__set__")
     return not is_attribute or func in (torch.Tensor.T.__get__, torch.Tensor.mT.__get__)  # type: ignore[attr-defined]
 
@@ -307,7 +341,7 @@ def tensors_among(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Ten
     return found
 
 
-def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _dispatch(operator: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     try:
         # Under inference_mode, operators made of others arrive here whole.
         result = OPERATORS.get(operator, operator.decompose)(*args, **kwargs)
@@ -332,7 +366,7 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     return result
 
 
-def _on_values(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _on_values(operator: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     args, kwargs = tree_map_only(QuantizedTensor, values_of, (args, kwargs))
     if operator in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
         args = (args[0].contiguous(), *args[1:])
@@ -341,7 +375,7 @@ def _on_values(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
 
 
 def on_grid(flat: torch.Tensor, packing: Packing) -> torch.Tensor:
-    """One entry a block, from the order in memory to the tensor's own axes."""
+    """Views a buffer that has one entry for each block on the tensor's own axes."""
     return flat.view(permuted(packing.grid, packing.order)).permute(inverse(packing.order))
 
 

@@ -96,7 +96,11 @@ def _copy(
 
 @handles(OPERATORS, aten.empty_like.default)
 def _empty_like(
-    q: QuantizedTensor, *, dtype: Any = None, device: Any = None, **_: object
+    q: QuantizedTensor,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
 ) -> QuantizedTensor:
     if dtype not in (None, *FLOAT_DTYPES):
         raise TypeError(f"empty_like: {q!r} cannot become {dtype}: call torch.empty")
@@ -108,7 +112,7 @@ OPERATORS[aten.dequantize.self] = values_of
 
 @handles(FUNCTIONS, torch.Tensor.data_ptr)
 def _data_ptr(q: QuantizedTensor) -> int:
-    """That of the codes, by which libraries tell which weights are tied."""
+    """Answers for the codes, since libraries tell from this which weights are tied."""
     return q._codes.data_ptr()
 
 
@@ -135,8 +139,8 @@ def _share_memory(q: QuantizedTensor) -> QuantizedTensor:
     return q
 
 
-def _comparing(compare: Any) -> Callable[..., Any]:
-    def compare_values(*arguments: Any, **options: Any) -> Any:
+def _comparing(compare: Callable[..., object]) -> Callable[..., object]:
+    def compare_values(*arguments: object, **options: object) -> object:
         values = (values_of(x) if isinstance(x, QuantizedTensor) else x for x in arguments)
         return compare(*values, **options)
 
@@ -156,7 +160,7 @@ def _refuse_export(q: QuantizedTensor, *_: object, **__: object) -> None:
 
 @handles(OPERATORS, aten.view.dtype)
 def _view_codes(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
-    """The codes as one of torch's dtypes, with no copy. uint8 gives the bytes of any format."""
+    """Views the codes as one of torch's dtypes. uint8 gives the bytes of any format."""
     if dtype != torch.uint8 and not holds_codes(dtype, q.scheme.element):
         raise TypeError(
             f"view: {dtype} does not hold the codes of {q.scheme}: call .view(torch.uint8) for "
@@ -198,7 +202,7 @@ def _t(q: QuantizedTensor) -> QuantizedTensor:
     return _transpose(q, 0, -1)
 
 
-def _reshaping(operator: Any) -> Callable[..., QuantizedTensor]:
+def _reshaping(operator: torch._ops.OpOverload) -> Callable[..., QuantizedTensor]:
     def reshape(q: QuantizedTensor, *arguments: Any) -> QuantizedTensor:
         try:
             return structure.reshape(q, lambda outline: operator(outline, *arguments))
@@ -228,7 +232,11 @@ def _reshape_alias(q: QuantizedTensor, shape: Sequence[int], _: object) -> Quant
 
 @handles(OPERATORS, aten.slice.Tensor)
 def _slice(
-    q: QuantizedTensor, dim: int = 0, start: Any = None, stop: Any = None, step: int = 1
+    q: QuantizedTensor,
+    dim: int = 0,
+    start: int | None = None,
+    stop: int | None = None,
+    step: int = 1,
 ) -> QuantizedTensor:
     axis = _axis(q, dim)
     return structure.take_range(q, axis, *slice(start, stop, step).indices(q.shape[axis]))
@@ -244,7 +252,9 @@ def _select(q: QuantizedTensor, dim: int, index: int) -> QuantizedTensor:
 
 
 @handles(OPERATORS, aten.split_with_sizes.default)
-def _split_with_sizes(q: QuantizedTensor, sizes: Sequence[int], dim: int = 0) -> list[Any]:
+def _split_with_sizes(
+    q: QuantizedTensor, sizes: Sequence[int], dim: int = 0
+) -> list[QuantizedTensor]:
     if sum(sizes) != q.shape[dim] or min(sizes, default=0) < 0:
         raise ValueError(f"split: the sizes {list(sizes)} do not add up to {q.shape[dim]}")
     ends = accumulate(sizes)

@@ -88,7 +88,7 @@ def _attention(
             dense_query,
             dense_key,
             dense_value,
-            *arguments,
+            *arguments,  # type: ignore[arg-type]
             **options,  # type: ignore[arg-type]
         )
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-from .._native.gemm_call import Storage, Sum
 from .._ops import (
     LARGEST_EXTENT,
     Axis,
@@ -21,10 +20,11 @@ from .._ops import (
     Product,
     Refusal,
     Shape,
+    Storage,
+    Sum,
     describe,
 )
-from .._tensor import QuantizedTensor, can_lie, in_order
-from .._tensor import widening as _widening
+from .._tensor import QuantizedTensor, can_lie, in_order, widening as _widening
 from ..gemm import _devices
 from ._geometry import Task, channels_last
 from ._lowering import as_matrices, forms_of, gather_axes, gather_of, is_pointwise, ungathered

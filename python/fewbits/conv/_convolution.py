@@ -149,7 +149,7 @@ class Convolution(Product):
         return _analysis.can_write(self.task(call), self._with_batch(d))
 
     def can_encode(self, packing: Packing) -> bool:
-        """Kernels take scales for the whole tensor, or for its channels."""
+        # Kernels take scales for the whole tensor, or for its channels.
         channels = int(self.operator != "wgrad" and not self._lacks_batch(len(packing.shape)))
         return all(
             size in (None, int(axis == channels)) for axis, size in enumerate(packing.extents)
@@ -180,7 +180,7 @@ class Convolution(Product):
     def gradient_of(
         self, role: str, own: Like, other: torch.Tensor, gradient: torch.Tensor, call: Call
     ) -> torch.Tensor:
-        """The gradients of each operator are the other two operators."""
+        # The gradients of each operator are the other two operators.
         shape = tuple(own.shape)
         gradient, other = (x[None] if self._lacks_batch(x.dim()) else x for x in (gradient, other))
         operator, is_first = _GRADIENTS[self.operator][role]

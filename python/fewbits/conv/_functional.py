@@ -49,31 +49,32 @@ def conv1d(
     >>> fb.conv1d(torch.randn(2, 4, 10), weight, padding="same").shape
     torch.Size([2, 8, 10])
     """
-    request = request_of(
-        CONV1D,
-        input,
-        weight,
-        bias,
-        activation,
-        residual,
-        in_scheme,
-        in_scale,
-        in_zero_point,
-        in_global_scale,
-        out_dtype,
-        out_scheme,
-        out_scale,
-        out_zero_point,
-        out_global_scale,
-        fast_accum,
-        batch_invariant,
-        accumulator,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
+    return multiply(
+        *request_of(
+            CONV1D,
+            input,
+            weight,
+            bias,
+            activation=activation,
+            residual=residual,
+            in_scheme=in_scheme,
+            in_scale=in_scale,
+            in_zero_point=in_zero_point,
+            in_global_scale=in_global_scale,
+            out_dtype=out_dtype,
+            out_scheme=out_scheme,
+            out_scale=out_scale,
+            out_zero_point=out_zero_point,
+            out_global_scale=out_global_scale,
+            fast_accum=fast_accum,
+            batch_invariant=batch_invariant,
+            accumulator=accumulator,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            groups=groups,
+        )
     )
-    return multiply(*request)
 
 
 def conv2d(
@@ -119,31 +120,32 @@ def conv2d(
     >>> fb.conv2d(torch.randn(2, 4, 9, 9), weight, stride=2, in_scheme="uint8:zp").shape
     torch.Size([2, 8, 4, 4])
     """
-    request = request_of(
-        CONV2D,
-        input,
-        weight,
-        bias,
-        activation,
-        residual,
-        in_scheme,
-        in_scale,
-        in_zero_point,
-        in_global_scale,
-        out_dtype,
-        out_scheme,
-        out_scale,
-        out_zero_point,
-        out_global_scale,
-        fast_accum,
-        batch_invariant,
-        accumulator,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
+    return multiply(
+        *request_of(
+            CONV2D,
+            input,
+            weight,
+            bias,
+            activation=activation,
+            residual=residual,
+            in_scheme=in_scheme,
+            in_scale=in_scale,
+            in_zero_point=in_zero_point,
+            in_global_scale=in_global_scale,
+            out_dtype=out_dtype,
+            out_scheme=out_scheme,
+            out_scale=out_scale,
+            out_zero_point=out_zero_point,
+            out_global_scale=out_global_scale,
+            fast_accum=fast_accum,
+            batch_invariant=batch_invariant,
+            accumulator=accumulator,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            groups=groups,
+        )
     )
-    return multiply(*request)
 
 
 def conv3d(
@@ -183,31 +185,32 @@ def conv3d(
     >>> fb.conv3d(torch.randn(4, 5, 5, 5), weight).shape
     torch.Size([8, 4, 4, 4])
     """
-    request = request_of(
-        CONV3D,
-        input,
-        weight,
-        bias,
-        activation,
-        residual,
-        in_scheme,
-        in_scale,
-        in_zero_point,
-        in_global_scale,
-        out_dtype,
-        out_scheme,
-        out_scale,
-        out_zero_point,
-        out_global_scale,
-        fast_accum,
-        batch_invariant,
-        accumulator,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
+    return multiply(
+        *request_of(
+            CONV3D,
+            input,
+            weight,
+            bias,
+            activation=activation,
+            residual=residual,
+            in_scheme=in_scheme,
+            in_scale=in_scale,
+            in_zero_point=in_zero_point,
+            in_global_scale=in_global_scale,
+            out_dtype=out_dtype,
+            out_scheme=out_scheme,
+            out_scale=out_scale,
+            out_zero_point=out_zero_point,
+            out_global_scale=out_global_scale,
+            fast_accum=fast_accum,
+            batch_invariant=batch_invariant,
+            accumulator=accumulator,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            groups=groups,
+        )
     )
-    return multiply(*request)
 
 
 for _function, _product in ((conv1d, CONV1D), (conv2d, CONV2D), (conv3d, CONV3D)):

@@ -1,11 +1,10 @@
 """How a filter moves over its input, and the shapes that follow. Axes are in torch's order."""
 
-import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .._ops import LARGEST_EXTENT, Shape
-from .._runtime import choice, integer
+from .._runtime import integer
 
 Sizes = int | Sequence[int]
 
@@ -36,13 +35,13 @@ def geometry_of(
     groups: int,
     mirrored: bool = False,
 ) -> Geometry:
-    """Checks torch's arguments. `weight` is the filter's shape."""
+    """Spreads torch's arguments over the axes of a filter of the shape `weight`."""
     rank = len(weight) - 2
     strides = per_axis(stride, f"{function}: stride", rank, 1)
     dilations = per_axis(dilation, f"{function}: dilation", rank, 1)
     if not isinstance(padding, str):
         before = after = per_axis(padding, f"{function}: padding", rank, 0)
-    elif choice(padding, f"{function}: padding", ("same", "valid")) == "valid":
+    elif padding == "valid":
         before = after = (0,) * rank
     elif set(strides) != {1}:
         raise ValueError(f"{function}: padding is 'same', which needs a stride of 1, not {stride}")
@@ -50,16 +49,15 @@ def geometry_of(
         totals = [gap * (int(taps) - 1) for gap, taps in zip(dilations, weight[2:], strict=True)]
         before = tuple(total // 2 for total in totals)
         after = tuple(total - total // 2 for total in totals)
-    count = integer(groups, f"{function}: groups", 1, LARGEST_EXTENT)
-    return Geometry(strides, before, after, dilations, count, mirrored)
+    return Geometry(strides, before, after, dilations, groups, mirrored)
 
 
 def sizes_of(value: Sizes, name: str, least: int) -> Shape:
     """Returns one integer or several as a tuple."""
-    try:
-        entries = (operator.index(value),) if not isinstance(value, bool) else (value,)  # type: ignore[arg-type]
-    except TypeError:
-        entries = tuple(value) if isinstance(value, Iterable) else (value,)  # type: ignore[assignment]
+    # An array with no axes is a number, though it looks iterable.
+    entries = (
+        value if isinstance(value, Iterable) and getattr(value, "ndim", None) != 0 else [value]
+    )
     return tuple(integer(entry, name, least, LARGEST_EXTENT) for entry in entries)
 
 

@@ -7,8 +7,13 @@ from typing import Any
 import torch
 
 from .._formats import Scheme, SchemeLike
-from .._layout import TORCH_DTYPES, Conv2dProblemSize, TensorView, shapes_of_problem
-from .._layout import view_tensors as _views
+from .._layout import (
+    TORCH_DTYPES,
+    Conv2dProblemSize,
+    TensorView,
+    shapes_of_problem,
+    view_tensors as _views,
+)
 from .._layout.dgrad_swizzles import _StridedDgrad
 from .._native import dtype, element
 from .._native.conv import IteratorAlgorithm, Mode, Operator, SplitKMode, StrideSupport
@@ -110,7 +115,7 @@ class Conv(Plan):
         out_scale: NumbersLike = None,
         out_zero_point: NumbersLike = None,
         out_global_scale: NumbersLike = None,
-    ) -> Any:
+    ) -> torch.Tensor | TensorView:
         """Runs the operator in one to three dimensions. Gradients and tracers follow it.
 
         Args:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from .._native import OpClass, gemm_call
-from .._native.gemm_call import CpuPolicy
+from .._native import OpClass
+from .._native.gemm_call import CpuPolicy, Launcher, describe_cpu
 from .._ops import (
     OPERANDS,
     Call,
@@ -39,7 +39,7 @@ class Program(NamedTuple):
 
 
 def checked_ends(offsets: torch.Tensor | None, rows: int, function: str) -> list[int]:
-    """Reading a GPU's offsets would wait for it, so check_offsets.cuh checks those there."""
+    # Reading a GPU's offsets would wait for it, so check_offsets.cuh checks those there.
     ends = [] if offsets is None else offsets.tolist()
     if any(earlier > later for earlier, later in itertools.pairwise([0, *ends, rows])):
         raise ValueError(
@@ -53,19 +53,18 @@ class OnCpu(Implementation):
 
     def __init__(self, product: Product, problem: Problem) -> None:
         self.function, self.problem = product.function, problem
-        self.policy = CpuPolicy.BatchInvariant if product.batch_invariant else CpuPolicy.Fastest
-        if product.choices.op_class is OpClass.Simt:
-            self.policy = CpuPolicy.General
+        fastest = CpuPolicy.BatchInvariant if product.batch_invariant else CpuPolicy.Fastest
+        self.policy = CpuPolicy.General if product.choices.op_class is OpClass.Simt else fastest
 
     def kernel(self) -> Kernel:
-        found = gemm_call.describe_cpu(self.problem, self.policy)
+        found = describe_cpu(self.problem, self.policy)
         notes = [f"no faster kernel: {found.reason}"] if found.reason else []
         if self.problem.grouped and found.gemv_rows and not found.kernel.endswith("GEMV"):
             notes.append(f"a group of up to {found.gemv_rows} rows takes the GEMV kernel")
         return Kernel(found.kernel, tuple(notes), (f"the {found.kernel} kernel multiplies",))
 
     def runner(self, input: Quantization | None, result: Quantization | None) -> Runner:
-        run = gemm_call.Launcher(Program(self.problem, input, result, self.policy)).run
+        run = Launcher(Program(self.problem, input, result, self.policy)).run
 
         def check_and_run(call: Call, d: torch.Tensor) -> None:
             checked_ends(call.offsets, self.problem.m, self.function)

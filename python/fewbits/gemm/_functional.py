@@ -59,27 +59,28 @@ def linear(
     >>> torch.equal(y, fb.linear(fb.quantize(x, "int8:row"), w))
     True
     """
-    request = request_of(
-        LINEAR,
-        input,
-        weight,
-        bias,
-        activation,
-        residual,
-        in_scheme,
-        in_scale,
-        in_zero_point,
-        in_global_scale,
-        out_dtype,
-        out_scheme,
-        out_scale,
-        out_zero_point,
-        out_global_scale,
-        fast_accum,
-        batch_invariant,
-        accumulator,
+    return multiply(
+        *request_of(
+            LINEAR,
+            input,
+            weight,
+            bias,
+            activation=activation,
+            residual=residual,
+            in_scheme=in_scheme,
+            in_scale=in_scale,
+            in_zero_point=in_zero_point,
+            in_global_scale=in_global_scale,
+            out_dtype=out_dtype,
+            out_scheme=out_scheme,
+            out_scale=out_scale,
+            out_zero_point=out_zero_point,
+            out_global_scale=out_global_scale,
+            fast_accum=fast_accum,
+            batch_invariant=batch_invariant,
+            accumulator=accumulator,
+        )
     )
-    return multiply(*request)
 
 
 def matmul(
@@ -113,27 +114,27 @@ def matmul(
     >>> fb.matmul(torch.ones(2, 4, 64), weight.t()).shape
     torch.Size([2, 4, 32])
     """
-    request = request_of(
-        MATMUL,
-        input,
-        other,
-        None,
-        activation,
-        residual,
-        in_scheme,
-        in_scale,
-        in_zero_point,
-        in_global_scale,
-        out_dtype,
-        out_scheme,
-        out_scale,
-        out_zero_point,
-        out_global_scale,
-        fast_accum,
-        batch_invariant,
-        accumulator,
+    return multiply(
+        *request_of(
+            MATMUL,
+            input,
+            other,
+            activation=activation,
+            residual=residual,
+            in_scheme=in_scheme,
+            in_scale=in_scale,
+            in_zero_point=in_zero_point,
+            in_global_scale=in_global_scale,
+            out_dtype=out_dtype,
+            out_scheme=out_scheme,
+            out_scale=out_scale,
+            out_zero_point=out_zero_point,
+            out_global_scale=out_global_scale,
+            fast_accum=fast_accum,
+            batch_invariant=batch_invariant,
+            accumulator=accumulator,
+        )
     )
-    return multiply(*request)
 
 
 vars(linear)["_describe"] = functools.partial(request_of, LINEAR)

@@ -13,14 +13,14 @@ def entries(arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Returns the arguments of each product. One that is no list serves them all."""
     if not isinstance(arguments["a"], (list, tuple)):
         raise TypeError("Gemm: in Mode.Array, a must be a list of matrices")
-    found: list[dict[str, Any]] = [{} for _ in arguments["a"]]
+    count, lists = (
+        len(arguments["a"]),
+        {n: x for n, x in arguments.items() if isinstance(x, (list, tuple))},
+    )
     for name, value in arguments.items():
-        is_list = isinstance(value, (list, tuple))
-        if len(value) != len(found) if is_list else name == "out" and value is not None:
-            raise ValueError(f"Gemm: a is a list of {len(found)}, so {name} must be one too")
-        for index, entry in enumerate(found):
-            entry[name] = value[index] if is_list else value
-    return found
+        if len(value) != count if name in lists else name == "out" and value is not None:
+            raise ValueError(f"Gemm: a is a list of {count}, so {name} must be one too")
+    return [{**arguments, **{name: x[i] for name, x in lists.items()}} for i in range(count)]
 
 
 def kept_apart(calls: list[Call]) -> list[Call]:
@@ -50,7 +50,7 @@ def _storage(x: torch.Tensor) -> int:
 
 
 def _refuse_overlaps(outs: list[torch.Tensor]) -> None:
-    """Results in one storage may interleave, so this marks the elements of each and counts them."""
+    # Results in one storage may interleave, so this marks the elements of each and counts them.
     if len(outs) < 2:
         return
     marks = torch.zeros(

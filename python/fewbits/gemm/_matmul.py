@@ -128,7 +128,7 @@ class Matmul(Product):
     def gradient_of(
         self, role: str, own: Like, other: torch.Tensor, gradient: torch.Tensor, call: Call
     ) -> torch.Tensor:
-        """A quantized operand is used as it is: only the gradient is ever transposed."""
+        # A quantized operand is used as it is: only the gradient is ever transposed.
         if role == "b" and call.offsets is not None:
             raise NotImplementedError(f"{self.function}: a grouped product gives b no gradient")
         a_rank, b_rank = (len(own.shape), other.dim())[:: 1 if role == "a" else -1]

@@ -5,9 +5,8 @@ import functools
 import torch
 
 from .._layout import swizzles
-from .._native import gemm_call
 from .._native.gemm import GemmCoord
-from .._native.gemm_call import Role
+from .._native.gemm_call import Launcher
 from .._ops import (
     CONSTANT,
     Call,
@@ -19,6 +18,7 @@ from .._ops import (
     Quantization,
     Raw,
     Refusal,
+    Role,
     Runner,
     buffers_of,
 )
@@ -34,7 +34,7 @@ _TUNED_CANDIDATES = 16
 
 
 class OnNvidia(Implementation):
-    launcher = gemm_call.Launcher
+    launcher = Launcher
 
     def __init__(self, problem: Problem, chip: Chip, constraints: Constraints, index: int) -> None:
         self.problem, self.index = problem, index
@@ -52,14 +52,12 @@ class OnNvidia(Implementation):
 
     def kernel(self) -> Kernel:
         family, config = self.family, self.config
-        notes = [f"no faster kernel: {reason}" for reason in self.choice.passed_over]
-        notes += family.notes(config)
-        if tuning.winner(self.choice):
-            notes.append("tune() chose this configuration")
+        reasons = [f"no faster kernel: {reason}" for reason in self.choice.passed_over]
+        tuned = ["tune() chose this configuration"] if tuning.winner(self.choice) else []
         copies = [f"torch copies the codes of {role.name.lower()}" for role in family.restaged()]
         return Kernel(
             name=family.name,
-            notes=tuple(notes),
+            notes=(*reasons, *family.notes(config), *tuned),
             launches=(*copies, *(f"{each.name}: {each.purpose}" for each in self.launches())),
             arch=family.chip.capability,
             tile=GemmCoord(config.tile),

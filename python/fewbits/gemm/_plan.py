@@ -1,7 +1,6 @@
 """Gemm: a matrix product whose kernel is configured from Python."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,9 +13,8 @@ from .._ops import Call, Kind, Raw, Request, multiply
 from .._quant import NumbersLike, seed_of
 from . import _lists
 from ._matmul import Matmul
-from ._plan_base import Plan
+from ._plan_base import Matrices, Plan
 
-Matrices = torch.Tensor | TensorView | Sequence[torch.Tensor | TensorView]
 LayoutLike = layout | StridedLayout | type[StridedLayout]
 
 _USUAL_SIZE = (4096, 4096, 4096)
@@ -115,7 +113,7 @@ class Gemm(Plan):
         out_scale: NumbersLike = None,
         out_zero_point: NumbersLike = None,
         out_global_scale: NumbersLike = None,
-    ) -> Any:
+    ) -> torch.Tensor | TensorView | list[torch.Tensor | TensorView]:
         """Runs the product. Gradients and tracers follow it as they do fewbits.linear.
 
         Args:
@@ -150,8 +148,7 @@ class Gemm(Plan):
             out_zero_point=out_zero_point,
             out_global_scale=out_global_scale,
         )
-        results = [multiply(*request) for request in requests]
-        results = [d.source if isinstance(d, Raw) else d for d in results]
+        results = [d.source if isinstance(d, Raw) else d for d in [multiply(*x) for x in requests]]
         return results if isinstance(a, (list, tuple)) else results[0]
 
     def _requests(
@@ -180,7 +177,7 @@ class Gemm(Plan):
         is_array = isinstance(a, (list, tuple)) or vars(self)["_is_array"]
         calls = []
         for entry in _lists.entries(tensors) if is_array else [tensors]:
-            held = {
+            held: dict[str, Any] = {
                 name: Raw.of_view(x) if isinstance(x, TensorView) else x
                 for name, x in entry.items()
             }

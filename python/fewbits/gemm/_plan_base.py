@@ -6,12 +6,12 @@ import enum
 import functools
 import numbers
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .._formats import Scheme, SchemeLike
-from .._layout import as_gemm_coord
+from .._layout import Conv2dProblemSize, TensorView, as_gemm_coord
 from .._native import OpClass, dtype, element
 from .._native.gemm import GemmCoord, Swizzle
 from .._ops import (
@@ -31,6 +31,9 @@ from .._quant import Accumulator, as_text
 from .._runtime import DTypeLike, integer
 from ._gpu.choice import CHIPS
 
+Matrices = torch.Tensor | TensorView | Sequence[torch.Tensor | TensorView]
+Size = GemmCoord | tuple[int, int, int] | Conv2dProblemSize
+
 _MOST = 2**16
 
 
@@ -42,12 +45,6 @@ class Verdict:
 
     def __bool__(self) -> bool:
         return self.reason is None
-
-
-class _Types(NamedTuple):
-    a: dtype | Scheme
-    b: dtype | Scheme
-    d: dtype | Scheme
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -72,7 +69,6 @@ class Plan(abc.ABC):
 
     if TYPE_CHECKING:
         _product: Product = dataclasses.field(init=False)
-        _types: _Types = dataclasses.field(init=False)
         # These keywords cannot be told from the fields that they became.
         _as_given: dict[str, object] = dataclasses.field(init=False)
 
@@ -84,7 +80,13 @@ class Plan(abc.ABC):
     def _request_for_size(self, size: Any, c: Any, **keywords: Any) -> Request:
         """Returns a product whose A and B are stand-ins of that size, or of the usual one."""
 
-    def kernel(self, a: Any = None, b: Any = None, c: Any = None, **keywords: Any) -> Kernel:
+    def kernel(
+        self,
+        a: Matrices | Size | None = None,
+        b: Matrices | None = None,
+        c: Matrices | None = None,
+        **keywords: object,
+    ) -> Kernel:
         """Returns the kernel that a call would run. For lists it is that of the first entry.
 
         Args:
@@ -102,7 +104,9 @@ class Plan(abc.ABC):
             raise ValueError(f"{self._product.function}: a is an empty list, so no kernel runs")
         return plans[0].kernel()
 
-    def tune(self, a: Any, b: Any, c: Any = None, **keywords: Any) -> Kernel:
+    def tune(
+        self, a: Matrices, b: Matrices, c: Matrices | None = None, **keywords: object
+    ) -> Kernel:
         """Times the likeliest configurations on these arguments, and returns the fastest.
 
         From then on, calls of that size and those formats use it in any process, since the winner
@@ -121,13 +125,19 @@ class Plan(abc.ABC):
         front_end.plans.clear()
         return self.kernel(a, b, c, **keywords)
 
-    def can_implement(self, *arguments: Any, **keywords: Any) -> Verdict:
+    def can_implement(
+        self,
+        a: Matrices | Size | None = None,
+        b: Matrices | None = None,
+        c: Matrices | None = None,
+        **keywords: object,
+    ) -> Verdict:
         """Says whether `kernel` would find one. Nothing is compiled.
 
         If other keywords would let the plan take these arguments, the reason ends with them.
 
         Args:
-            arguments, keywords: those of `kernel`.
+            a, b, c, keywords: those of `kernel`.
 
         >>> plan = fb.gemm.Gemm(torch.float32, torch.float32, stages=4)
         >>> plan.can_implement((512, 512, 512)).reason.endswith("stages=1 works")
@@ -139,7 +149,7 @@ class Plan(abc.ABC):
         for _ in vars(self):
             try:
                 plan = type(self)(**self._keywords() | changes) if changes else self
-                plan.kernel(*arguments, **keywords)
+                plan.kernel(a, b, c, **keywords)
             except (TypeError, ValueError) as error:
                 if not isinstance(error, Refusal) or not error.changes:
                     return Verdict(causes[0] if causes else str(error))
@@ -199,7 +209,7 @@ class Plan(abc.ABC):
         # A float8 dtype of torch's gives a plain tensor, where the scheme of that name would not.
         if isinstance(self.d, torch.dtype) and isinstance(d, Scheme):
             result, self._as_given["d"] = {"out_dtype": self.d}, self.d
-        fields.update(a=a, b=b, d=d, _types=_Types(a, b, d))
+        fields.update(a=a, b=b, d=d)
         if isinstance(getattr(self.accumulator, "dtype", self.accumulator), dtype | torch.dtype):
             result["sum_type"] = sum_type_of(self.accumulator, function)
             fields["accumulator"], self._as_given["accumulator"] = None, result["sum_type"]

@@ -2,7 +2,6 @@
 
 import torch
 
-from .._native.gemm_call import Storage, Sum
 from .._ops import (
     ACTIVATIONS,
     Call,
@@ -13,6 +12,8 @@ from .._ops import (
     Quantization,
     Raw,
     Runner,
+    Storage,
+    Sum,
 )
 from .._tensor import QuantizedTensor
 from .._tensor.quantize import quantize
@@ -29,8 +30,7 @@ def has_kernels(device: torch.device) -> bool:
 def can_express(product: Product, problem: Problem, call: Call) -> bool:
     """Says whether torch's operators can compute the call."""
     d = problem.d.values.element
-    is_quantized = product.out_scheme is not None and not isinstance(call.out, torch.Tensor)
-    is_quantized = is_quantized or isinstance(call.out, QuantizedTensor)
+    is_quantized = product.out_scheme if call.out is None else isinstance(call.out, QuantizedTensor)
     return (
         not any(isinstance(x, Raw) for x in call)
         and product.out_layout.name in ("RowMajor", "ColumnMajor")

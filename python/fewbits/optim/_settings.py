@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from .._formats import E4M3, E8M0, F16, F32, Int, Scheme, changed
-from .._formats import scheme as parse
+from .._formats import E4M3, E8M0, F16, F32, Int, Scheme, changed, scheme as parse
 from .._quant import RANDOM_BITS, checked_random_bits
 from .._quant.scheme_arguments import completed, rounding_text, scheme_text
 from .._runtime import integer

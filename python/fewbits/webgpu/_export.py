@@ -3,8 +3,7 @@
 import re
 import textwrap
 
-from .._formats import Scheme, SchemeLike
-from .._formats import scheme as parse
+from .._formats import Scheme, SchemeLike, scheme as parse
 from .._quant import KEEP_INFINITY, recipe_of
 from .._runtime.version import __version__
 from ._devices import bindings_of

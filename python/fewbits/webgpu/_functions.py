@@ -22,8 +22,7 @@ from .._quant import (
     permuted,
 )
 from .._runtime import flag
-from .._tensor import QuantizedTensor, check_writable
-from .._tensor import quantize as _quantize
+from .._tensor import QuantizedTensor, check_writable, quantize as _quantize
 from . import _passes
 from ._buffers import Buffer, QuantizedBuffer, device_for, on_cpu, place_quantized
 from ._devices import AdapterLike

@@ -82,7 +82,7 @@ class Variant(NamedTuple):
 
     @property
     def has_shortcut(self) -> bool:
-        """Whether wgsl/shortcut.wgsl applies. A single element does not repay its reciprocal."""
+        """Says whether wgsl/shortcut.wgsl applies. One element does not repay its reciprocal."""
         scheme, element = self.recipe.scheme, self.recipe.scheme.element
         is_small_integer = isinstance(element, Int) and element.bits <= 8
         is_ordinary = scheme.zero_point != "after" and self.recipe.rounding == "nearest_even"

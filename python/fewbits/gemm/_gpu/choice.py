@@ -181,7 +181,7 @@ def _given(constraints: Constraints, names: Sequence[str]) -> dict[str, _Keyword
 
 
 def _as_keywords(fields: Mapping[str, _Keyword]) -> dict[str, _Keyword]:
-    """A plan's keywords are the fields of its constraints, except that a tile is a GemmCoord."""
+    # A plan's keywords are the fields of its constraints, except that a tile is a GemmCoord.
     return {
         name: gemm.GemmCoord(value) if name == "tile" and isinstance(value, tuple) else value
         for name, value in fields.items()

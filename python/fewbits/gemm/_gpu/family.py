@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..._native.gemm import Swizzle
-from ..._native.gemm_call import Role
-from ..._ops import Constraints, Problem, Sum
+from ..._ops import Constraints, Problem, Role, Sum
 from ..._quant import ceil_div
 from .constants import (
     DOUBLE,

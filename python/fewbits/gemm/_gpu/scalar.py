@@ -137,8 +137,7 @@ class Direct(Family):
         return "the direct kernel has one stage" if config.stages > 1 else None
 
     def microseconds(self, config: Config) -> float:
-        """Returns 0, since the family has only one configuration to rank."""
-        return 0
+        return 0  # There is only one configuration to rank.
 
     def tile_count(self, tile_m: int, tile_n: int) -> int:
         """Returns the count of blocks, each of which takes a tile for each of its threads."""

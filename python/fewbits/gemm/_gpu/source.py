@@ -7,8 +7,7 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..._native.gemm_call import Role
-from ..._ops import CONSTANT, Gather, Matrix, Problem, Storage
+from ..._ops import CONSTANT, Gather, Matrix, Problem, Role, Storage
 from .constants import Constants, CppType
 from .shared_memory import Struct
 
@@ -171,7 +170,7 @@ def _pins(problem: Problem, codecs: list[str]) -> list[str]:
         pins.append("alpha = {1, 0}")
     return [
         *pins,
-        f"zero_point_after = {_literal(problem.zero_point_after)}",
+        f"zero_point_after = {_literal(problem.d.zero_point_after)}",
         f"sum = gemm::Sum::k{problem.sum.name}",
         f"activation = Activation::k{_camel_case(problem.activation.name)}",
     ]

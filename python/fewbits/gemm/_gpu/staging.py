@@ -4,13 +4,13 @@ import math
 
 import torch
 
-from ..._native.gemm_call import Role
 from ..._ops import (
     CONSTANT,
     Axis,
     Matrix,
     Operand,
     Problem,
+    Role,
     Shape,
     describe_strided,
     element_of,

@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ... import _native
-from ..._runtime import compile_kernel, store, target_of
-from ..._runtime.version import __version__
+from ..._native import runtime
+from ..._runtime import __version__, compile_kernel, store, target_of
 from .choice import Choice
 from .family import Config, Family
 from .source import formats_text
@@ -36,7 +35,7 @@ def tune(
 ) -> None:
     """Times the `most` likeliest configurations, and records the fastest for `winner`."""
     configs = choice.configs[:most]
-    target = target_of(_native.runtime.gpu(device.index).capability)
+    target = target_of(runtime.gpu(device.index).capability)
     sources = {launch.source for config in configs for launch in choice.family.launches(config)}
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         # This only fills the disk store, from which the launches then load.

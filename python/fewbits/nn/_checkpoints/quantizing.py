@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..._formats import Scheme
-from ..._formats import scheme as parse
+from ..._formats import Scheme, scheme as parse
 from ..._runtime import atomic
 from ..._tensor import QuantizedTensor
 from .._conversion.patterns import Rules, layer_name

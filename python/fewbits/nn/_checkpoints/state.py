@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ..._formats import Scheme
-from ..._formats import scheme as parse
+from ..._formats import Scheme, scheme as parse
 from .._conversion import installing, old_pickles, simulation
 from .._conversion.weights import Weight, offloading_hook, weights_of
 from .._layers import inputs

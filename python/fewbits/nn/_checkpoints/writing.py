@@ -14,8 +14,7 @@ from torch import nn
 
 from ..._formats import scheme as parse
 from ..._runtime import JsonObject, atomic, choice, integer
-from ..._tensor import QuantizedTensor, manifest
-from ..._tensor import files as _files
+from ..._tensor import QuantizedTensor, files as _files, manifest
 from ..._tensor.files.shards import Shard, write_shard
 from .._conversion.simulation import simulated_schemes
 from .._conversion.weights import is_of_transformers, memory_of, weights_of

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from ..._formats import Scheme
-from ..._formats import scheme as parse
+from ..._formats import Scheme, scheme as parse
 from ..._tensor import QuantizedTensor
 from .._layers import converted, inputs
 from .._layers.policy import Policy

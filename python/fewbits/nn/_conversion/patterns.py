@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..._formats import Scheme, SchemeLike
-from ..._formats import scheme as parse
+from ..._formats import Scheme, SchemeLike, scheme as parse
 
 Pattern = str | re.Pattern[str] | type
 Patterns = Pattern | Iterable[Pattern]

@@ -30,9 +30,9 @@ _TORCHS_CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 
 
 class ConvertedLayer(nn.Module):
-    """What every converted layer adds to its old class."""
+    """Holds what every converted layer adds to its old class."""
 
-    # The old class, and the names of the weights that have policies.
+    # These are the old class, and the names of the weights that have policies.
     _blueprint: ClassVar[tuple[type[nn.Module], tuple[str, ...]]]
     _policies: dict[str, Policy] = {}  # noqa: RUF012 (it is replaced, and never changed)
 
@@ -186,7 +186,8 @@ class _Convolution(ConvertedLayer):
             # The result has the memory format that the float layer gave.
             "format_follows": None if policy.channels_last else ("a",) if axes > 1 else (),
         }
-        return policy.multiply(inputs.PRODUCTS[axes], x, weight, self.bias, window, fields)
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
+        return policy.multiply(inputs.PRODUCTS[axes], x, weight, bias, window, fields)
 
 
 class _Training(ConvertedLayer):
@@ -204,7 +205,13 @@ class _Training(ConvertedLayer):
 
 
 class PackedLinear(_Linear, nn.Linear):
-    """What a torch.nn.Linear becomes when its weight is packed."""
+    """A torch.nn.Linear becomes one of these when `convert` packs its weight.
+
+    >>> layer = torch.nn.Linear(64, 8)
+    >>> _ = fb.nn.convert(layer, "int4:32")
+    >>> isinstance(layer, fb.nn.PackedLinear), str(layer.weight.scheme)
+    (True, 'int4:32')
+    """
 
     __module__ = "fewbits.nn"
 

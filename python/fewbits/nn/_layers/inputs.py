@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._formats import Scheme, changed
-from ..._formats import scheme as parse
+from ..._formats import Scheme, changed, scheme as parse
 from ..._ops import Product
 from ..._quant import PROPAGATE, Numbers, has_nan
 from ..._quant.scheme_arguments import completed

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..._formats import Scheme, changed
-from ..._formats import scheme as parse
+from ..._formats import Scheme, changed, scheme as parse
 from ..._quant import Packing, packing_of
 from ..._runtime import define_composite, is_compiling
 from ..._tensor import QuantizedTensor, min_max

@@ -130,11 +130,12 @@ class Policy:
         inputs = self.inputs
         if self.observer is not None:
             self.observer(x, window)
-        elif inputs is not None and not isinstance(x, QuantizedTensor):
+        elif inputs is not None and type(x) is not QuantizedTensor:
             product = inputs.product_for(x, 0 if window is None else len(window.size))
-            return multiply(
-                product, Call(x, weight, None, bias, None, None, *inputs.scales_for(x)), fields
-            )
+            scale, zero_point, global_scale = inputs.scales_for(x)
+            # Keywords would cost the host a fiftieth of a small layer's time.
+            call = Call(x, weight, None, bias, None, None, scale, zero_point, global_scale)
+            return multiply(product, call, fields)
         return multiply(product, Call(x, weight, None, bias), fields)
 
     def formatted(self, y: torch.Tensor, x: torch.Tensor, window_axes: int) -> torch.Tensor:

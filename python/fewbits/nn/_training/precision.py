@@ -7,8 +7,7 @@ from typing import NamedTuple, TypedDict
 
 import torch
 
-from ..._formats import Int, Scheme, SchemeLike, changed
-from ..._formats import scheme as parse
+from ..._formats import Int, Scheme, SchemeLike, changed, scheme as parse
 from ..._quant import PROPAGATE, RANDOM_BITS, Accumulator, as_text, checked_random_bits
 from ..._quant.scheme_arguments import completed, overflow_text, rounding_text, scheme_text
 from ..._runtime import flag

@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from ..._formats import SchemeLike
-from ..._formats import scheme as parse
+from ..._formats import SchemeLike, scheme as parse
 from ..._quant import RANDOM_BITS, checked_random_bits, checked_seed
 from ..._quant.scheme_arguments import overflow_text, rounding_text, scheme_text
 from ..._runtime import flag, float_tensor

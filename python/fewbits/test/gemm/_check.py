@@ -14,7 +14,7 @@ from ..._tensor.quantize import quantize
 from ...gemm import Gemm, GemmCoord, Mode
 from .._tensors import assert_between
 from . import _expected, _operands
-from ._expected import Call, Keywords, Plan
+from ._expected import Call, Keywords, Plan, types_of
 from ._operands import Operand, Shape, Type
 
 _BATCH = 3
@@ -104,7 +104,7 @@ def awkward_cases(plan: Gemm) -> list[Case]:
         Case(48, 80, 112, "scaled", "transposed"),
     ]
     kinds = zip(
-        (plan._types.a, plan._types.b, plan._types.d),
+        (types_of(plan).a, types_of(plan).b, types_of(plan).d),
         (*_layouts(plan, False), plan._product.kinds[2].order or layout.RowMajor),
         strict=True,
     )
@@ -127,8 +127,8 @@ def run_case(plan: Gemm, case: Case, device: torch.device, seed: int) -> str | N
         keywords["offsets"] = torch.tensor(call.group_ends, dtype=torch.int32, device=device)
     # With an epilogue, a quantized D has its scales given. Without one, they come from the result.
     model = None
-    if isinstance(plan._types.d, Scheme) and case.epilogue:
-        model = quantize(interval.highest.float(), plan._types.d)
+    if isinstance(types_of(plan).d, Scheme) and case.epilogue:
+        model = quantize(interval.highest.float(), types_of(plan).d)
         keywords |= _expected.scales_as_keywords(model, device)
     if plan.mode is Mode.Array:
         keywords |= {name: [keywords[name]] * 2 for name in ("a", "b")}
@@ -142,7 +142,7 @@ def run_case(plan: Gemm, case: Case, device: torch.device, seed: int) -> str | N
             if first is None:
                 like = result if model is None else model
                 assert_between(
-                    values, *(_expected.rounded(end, plan._types.d, like) for end in interval)
+                    values, *(_expected.rounded(end, types_of(plan).d, like) for end in interval)
                 )
                 first = values.clone()
             elif not torch.equal(values, first):
@@ -155,7 +155,7 @@ def run_case(plan: Gemm, case: Case, device: torch.device, seed: int) -> str | N
 def _results(plan: Gemm, keywords: Keywords) -> Iterable[torch.Tensor | TensorView]:
     for _ in range(2):
         result = plan(**keywords)
-        yield from result if plan.mode is Mode.Array else [result]
+        yield from result if isinstance(result, list) else [result]
 
 
 def _layouts(plan: Gemm, transposed: bool) -> Sequence[layout]:
@@ -179,9 +179,9 @@ def _random_call(plan: Gemm, case: Case, device: torch.device, seed: int) -> Cal
             return _operands.quantized(kind, order, shape, size, next(seeds), device, is_b=is_b)
         return _operands.plain(kind, order, shape, size, next(seeds), device)
 
-    a = operand(plan._types.a, a_layout, (*batch, m, k), a_size)
+    a = operand(types_of(plan).a, a_layout, (*batch, m, k), a_size)
     b = operand(
-        plan._types.b,
+        types_of(plan).b,
         b_layout,
         (len(group_ends), k, n) if group_ends else (*batch, k, n),
         b_size,
@@ -189,9 +189,9 @@ def _random_call(plan: Gemm, case: Case, device: torch.device, seed: int) -> Cal
     )
     if case.epilogue is None:
         return Call(a, b, group_ends=group_ends)
-    c_type = plan._types.d if isinstance(plan._types.d, dtype) else dtype.f32
+    c_type = types_of(plan).d if isinstance(types_of(plan).d, dtype) else dtype.f32
     is_whole = case.epilogue == "whole"
-    bias_type = dtype.s32 if is_whole and _operands.is_integer(plan._types.d) else dtype.f32
+    bias_type = dtype.s32 if is_whole and _operands.is_integer(types_of(plan).d) else dtype.f32
     c = operand(
         c_type,
         plan._product.kinds[2].order or layout.RowMajor,
@@ -209,13 +209,13 @@ def magnitudes(plan: Plan, case: Case) -> tuple[float, float, float, float]:
     the sum was.
     """
     k = max(case.k, 1)
-    a, b = _operands.natural_size(plan._types.a), _operands.natural_size(plan._types.b)
+    a, b = _operands.natural_size(types_of(plan).a), _operands.natural_size(types_of(plan).b)
     spread = (
         math.sqrt(k) / 3
-        if _operands.is_signed(plan._types.a) or _operands.is_signed(plan._types.b)
+        if _operands.is_signed(types_of(plan).a) or _operands.is_signed(types_of(plan).b)
         else k / 4
     )
-    room = _operands.largest_value(plan._types.d) / 2
+    room = _operands.largest_value(types_of(plan).d) / 2
     largest_product = _LARGEST_SUM / k
     if case.epilogue != "scaled":
         largest_product = min(largest_product, room / spread)
@@ -226,5 +226,5 @@ def magnitudes(plan: Plan, case: Case) -> tuple[float, float, float, float]:
     if case.epilogue != "scaled":
         return a, b, min(a * b * spread, room), 2 if case.epilogue else 1
     # Floats come out near 1, where activations bend.
-    wanted = min(room, _operands.natural_size(plan._types.d) / 2, 2**12)
+    wanted = min(room, _operands.natural_size(types_of(plan).d) / 2, 2**12)
     return a, b, wanted, 0.75 * 2.0 ** round(math.log2(wanted / (a * b * spread)))

@@ -25,6 +25,18 @@ Plan: TypeAlias = Gemm | Conv
 # These are the keyword arguments of a plan's call, which have many types.
 Keywords: TypeAlias = dict[str, Any]
 
+
+class Types(NamedTuple):
+    a: Type
+    b: Type
+    d: Type
+
+
+def types_of(plan: Plan) -> Types:
+    """A plan takes any spelling of its types, and then holds each as a dtype or a scheme."""
+    return Types._make((plan.a, plan.b, plan.d))
+
+
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "relu": torch.relu,
     "relu6": F.relu6,
@@ -70,25 +82,27 @@ class Interval(NamedTuple):
 def before_rounding(plan: Plan, call: Call, device: torch.device) -> Interval:
     activation = plan.activation and plan.activation.lower()
     is_exact = (
-        all(map(is_integer, (plan._types.a, plan._types.b, plan._types.d)))
+        all(map(is_integer, (types_of(plan).a, types_of(plan).b, types_of(plan).d)))
         and isinstance(call.alpha, int)
         and activation in (None, "relu")
     )
     wide = torch.int64 if is_exact else torch.float64
     a, b = _as_real_matrices(plan, call.a.values.to(wide), call.b.values.to(wide))
     addends = (
-        [] if call.c is None else [call.beta * _side_by_side(call.c.values, plan._types.d).to(wide)]
+        []
+        if call.c is None
+        else [call.beta * _side_by_side(call.c.values, types_of(plan).d).to(wide)]
     )
     if call.bias is not None:
         bias = call.bias.values.to(wide)
         addends.append(
-            _with_zero_imaginary(bias).flatten(-2) if is_complex(plan._types.d) else bias
+            _with_zero_imaginary(bias).flatten(-2) if is_complex(types_of(plan).d) else bias
         )
 
     sums = call.sums or Sums(
         functools.partial(_product, group_ends=call.group_ends),
         a.shape[-1],
-        _is_whole(plan._types.a, call.a, -1) and _is_whole(plan._types.b, call.b, -2),
+        _is_whole(types_of(plan).a, call.a, -1) and _is_whole(types_of(plan).b, call.b, -2),
     )
     y = call.alpha * sums.of(a, b) + sum(addends)
     bound: torch.Tensor | int = 0
@@ -101,7 +115,7 @@ def before_rounding(plan: Plan, call: Call, device: torch.device) -> Interval:
             bound = _STEEPEST_SLOPE * bound + _EPILOGUE_ROUNDINGS * unit * y.abs().clamp(min=1)
     if activation:
         y = _ACTIVATIONS[activation](y)
-    shape = (*y.shape[:-1], y.shape[-1] // 2, 2) if is_complex(plan._types.d) else y.shape
+    shape = (*y.shape[:-1], y.shape[-1] // 2, 2) if is_complex(types_of(plan).d) else y.shape
     return Interval((y - bound).view(shape), (y + bound).view(shape))
 
 
@@ -147,12 +161,12 @@ def _as_real_matrices(
     plan: Plan, a: torch.Tensor, b: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Torch has no complex integers: x + iy becomes [x y] in A, and [[x y] [-y x]] in B."""
-    if not isinstance(plan, Gemm) or not is_complex(plan._types.d):
+    if not isinstance(plan, Gemm) or not is_complex(types_of(plan).d):
         return a, b
     pairs = []
     for values, kind, transform in (
-        (a, plan._types.a, plan.transform_a),
-        (b, plan._types.b, plan.transform_b),
+        (a, types_of(plan).a, plan.transform_a),
+        (b, types_of(plan).b, plan.transform_b),
     ):
         real, imaginary = (values if is_complex(kind) else _with_zero_imaginary(values)).unbind(-1)
         pairs.append((real, -imaginary if transform is complex_transform.conj else imaginary))
@@ -172,9 +186,11 @@ def _side_by_side(values: torch.Tensor, kind: Type) -> torch.Tensor:
 def _unit(plan: Plan) -> float:
     """Returns the relative error of one operation: a whole ULP, since tensor cores truncate."""
     parts = [
-        element.part_of(each) for each in (plan._types.a, plan._types.b) if isinstance(each, dtype)
+        element.part_of(each)
+        for each in (types_of(plan).a, types_of(plan).b)
+        if isinstance(each, dtype)
     ]
-    is_double = len(parts) == 2 and dtype.f64 in parts and isinstance(plan._types.d, dtype)
+    is_double = len(parts) == 2 and dtype.f64 in parts and isinstance(types_of(plan).d, dtype)
     return 2.0**-52 if is_double else 2.0**-23
 
 
@@ -184,20 +200,20 @@ def _sum_error(plan: Plan, sums: Sums, device: torch.device) -> float:
         return 0
     k = sums.depth
     error = k * _unit(plan)
-    if device.type == "cuda" and _is_fp8(plan._types.a) and _is_fp8(plan._types.b):
+    if device.type == "cuda" and _is_fp8(types_of(plan).a) and _is_fp8(types_of(plan).b):
         depth = k if plan.fast_accum else min(k, _FP8_PROMOTED_EVERY)
         # Each instruction in a row adds one unit. The truncations inside one vary in sign, and add
         # 8.
         error += (depth / _FP8_DEPTH + 8) * _FP8_UNIT
     if device.type == "cuda" and _may_round_weights(plan):
-        error += 2.0**-8 if plan._types.a is dtype.bf16 else 2.0**-11
+        error += 2.0**-8 if types_of(plan).a is dtype.bf16 else 2.0**-11
     return error
 
 
 def _may_round_weights(plan: Plan) -> bool:
-    has_table = isinstance(plan._types.b, Scheme) and isinstance(plan._types.b.element, Table)
+    has_table = isinstance(plan.b, Scheme) and isinstance(plan.b.element, Table)
     return has_table and all(
-        each in (dtype.bf16, dtype.f16) for each in (plan._types.a, plan._types.d)
+        each in (dtype.bf16, dtype.f16) for each in (types_of(plan).a, types_of(plan).d)
     )
 
 

@@ -2,8 +2,7 @@
 
 import abc
 
-from ...._native.gemm_call import Role
-from ...._ops import CONSTANT, Axis, Matrix, Operand, Problem, Sum
+from ...._ops import CONSTANT, Axis, Matrix, Operand, Problem, Role, Sum
 from .. import staging
 from ..constants import FLOAT, INT32, Constants
 from ..family import VECTOR_BITS, Staging, Tile, Unsupported, round_up

@@ -6,8 +6,7 @@ On Hopper, TMA loads them in its im2col mode where it can. Otherwise threads gat
 
 import math
 
-from ...._native.gemm_call import Role
-from ...._ops import CONSTANT, Gather, GatherAxis, Problem
+from ...._ops import CONSTANT, Gather, GatherAxis, Problem, Role
 from ..family import VECTOR_BITS, Tile, Unsupported
 from ..source import TensorMap
 

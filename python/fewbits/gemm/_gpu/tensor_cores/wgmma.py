@@ -3,8 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from ...._native.gemm_call import Role
-from ...._ops import CONSTANT, Constraints, Operand, Problem
+from ...._ops import CONSTANT, Constraints, Operand, Problem, Role
 from ...._quant import ceil_div
 from ..constants import StoreConstants, StorePath, WgmmaConstants
 from ..family import Chip, Config, Tile, Unsupported, round_up
@@ -200,7 +199,7 @@ class Wgmma(MainLoop):
         return 300 + m * n / (5.4 if is_narrow else 14) + 100 * is_contended / config.cluster[0]
 
     def _usable_sms(self, cluster_blocks: int) -> int:
-        """A cluster lies within one GPC of 16 or 18 SMs, so larger clusters leave some idle."""
+        # A cluster lies within one GPC of 16 or 18 SMs, so larger clusters leave some idle.
         count = self.chip.multiprocessors
         usable = count if cluster_blocks <= 2 else count * 10 // 11
         usable = count * 4 // 5 if 4 < cluster_blocks < 8 else usable

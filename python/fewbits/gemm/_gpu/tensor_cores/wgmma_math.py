@@ -184,7 +184,7 @@ class DecodingMath:
     def step_cycles(
         self, config: Config, shape: Shape, steps: int, busy_share: float, is_crowded: bool
     ) -> tuple[float, float]:
-        """The figures are fitted to an H100."""
+        # The figures are fitted to an H100.
         operands = self.operands
         m, k = config.tile[0], config.tile[2] // shape.consumers_along_k
         for_each_code = 2.0 if operands.decoding.code_bits > 4 else 1.2

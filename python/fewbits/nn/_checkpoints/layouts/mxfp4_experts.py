@@ -7,8 +7,7 @@ import functools
 
 import torch
 
-from ...._formats import Scheme
-from ...._formats import scheme as parse
+from ...._formats import Scheme, scheme as parse
 from ...._quant import Packing, packing_of
 from ...._runtime import JsonObject
 from ...._tensor import QuantizedTensor, structure

@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from ...._formats import Scheme
-from ...._formats import scheme as parse
+from ...._formats import Scheme, scheme as parse
 from ...._runtime import JsonObject
 from ...._tensor import QuantizedTensor, manifest
 from ..._layers import inputs

@@ -2,8 +2,19 @@
 
 import torch
 
-from ....._formats import BF16, E4M3, E8M0, F16, F32, Block, Float, Int, Scheme, changed
-from ....._formats import scheme as parse
+from ....._formats import (
+    BF16,
+    E4M3,
+    E8M0,
+    F16,
+    F32,
+    Block,
+    Float,
+    Int,
+    Scheme,
+    changed,
+    scheme as parse,
+)
 from ....._runtime import JsonObject
 from ..base import as_stored, size_in, tile_in
 
