@@ -1,6 +1,7 @@
 """Functions, plans and layers under each mode of torch, and the derivatives of all three."""
 
 import copy
+import io
 import pickle
 
 import pytest
@@ -83,8 +84,14 @@ TRACERS = {
     "decomposed": lambda m, x: torch.export.export(m, (x,)).run_decompositions().module(),
     "strict": lambda m, x: torch.export.export(m, (x,), strict=True).module(),
     "functionalize": lambda m, x: torch.func.functionalize(m),
-    "jit": lambda m, x: torch.jit.trace(m, x, check_trace=False),
+    "jit": lambda m, x: saved_and_loaded(torch.jit.trace(lambda x: m(x), x, check_trace=False)),
 }
+
+
+def saved_and_loaded(traced):
+    file = io.BytesIO()
+    torch.jit.save(traced, file)
+    return torch.jit.load(io.BytesIO(file.getvalue()))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -94,9 +101,43 @@ def test_a_traced_graph_computes_the_product(name, tracer):
     model, x = (cases() | quantizing_cases())[name]
     torch.compiler.reset()
     with torch.no_grad():
-        traced = TRACERS[tracer](model, x)
+        traced = TRACERS[tracer](model.requires_grad_(False), x)
         for each in (x, x.flip(0) * 0.5):
             assert torch.equal(traced(each), model(each))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_refuses_a_quantized_input_or_weight():
+    """It would give old values for a new input, and saving such a module would crash."""
+    q = random(ROW, (8, 32), "cpu")
+    lookup = converted(nn.Embedding(8, 32), weights=ROW), torch.tensor([1])
+    functions = (lambda q: fb.linear(q, torch.ones(2, 32)), lambda q: q.t().dequantize())
+    functions += (lambda q: q.scale + 1, lambda q: q.codes() + 1)
+    for traced, x in (*cases().values(), lookup, *((each, q) for each in functions)):
+        with pytest.raises(NotImplementedError, match=r"jit.trace cannot take .* torch.export"):
+            torch.jit.trace(traced, x)
+
+
+@pytest.mark.parametrize("tracer", ["make_fx", "pre_dispatch", "export", "functionalize"])
+@pytest.mark.parametrize("simulate", [False, True])
+def test_layers_that_learn_are_traced(tracer, simulate):
+    for layer, x in (
+        (nn.Linear(32, 8), torch.randn(5, 32)),
+        (nn.Conv1d(32, 8, 1), torch.randn(2, 32, 3)),
+    ):
+        model = converted(layer, weights="int4:16", simulate=simulate)
+        traced = TRACERS[tracer](model, x)
+        assert torch.equal(traced(-x), model(-x))
+        found, expected = (
+            torch.autograd.grad(f(x.requires_grad_()).square().sum(), x) for f in (traced, model)
+        )
+        torch.testing.assert_close(found, expected)
+
+
+def test_a_simulated_layer_takes_fake_inputs():
+    model = converted(nn.Linear(32, 8), weights="int4:16", simulate=True)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert model(torch.empty(5, 32)).shape == (5, 8)
 
 
 @pytest.mark.parametrize("tracer", ["make_fx", "pre_dispatch", "export", "decomposed"])
@@ -165,6 +206,65 @@ def test_a_forward_derivative_is_the_product_of_the_tangent(name, device):
     for value, tangent in (dual, torch.func.jvp(model, (x,), (direction,))):
         assert torch.equal(value, model(x))
         torch.testing.assert_close(tangent, model(direction))
+
+
+def test_a_weight_that_is_no_parameter_allows_forward_derivatives():
+    x, w = random(F32, (5, 32), "cpu"), random(ROW, (8, 32), "cpu")
+    jacobian = torch.func.jacfwd(lambda row: fb.linear(row, w))(x[0])
+    torch.testing.assert_close(jacobian, w.dequantize())
+    with forward_ad.dual_level():
+        dual = forward_ad.unpack_dual(F.linear(forward_ad.make_dual(x, -x), w))
+    torch.testing.assert_close(dual.tangent, -dual.primal)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "given"),
+    [
+        ("int8", {"scale": 0.01}),
+        ("uint4:row:zp", {"scale": [0.3, 0.2, 0.4], "zero_point": [7.0, 8.0, 6.0]}),
+        ("nvfp4", {"global_scale": 0.001}),
+    ],
+)
+def test_every_mode_gives_the_derivatives_of_an_inputs_scales(scheme, given, device):
+    x, w = random(F32, (3, 32), device), random(F32, (8, 32), device, 1)
+    given = {name: torch.tensor(value, device=device) for name, value in given.items()}
+    directions = {name: torch.full_like(value, 0.5) for name, value in given.items()}
+
+    def ours(given):
+        scales = {f"in_{name}": value for name, value in given.items()}
+        return fb.linear(x, w, in_scheme=scheme, **scales).sin().sum()
+
+    def torchs(given):
+        return F.linear(fb.fake_quantize(x, scheme, **given), w).sin().sum()
+
+    def by_backward(function):
+        leaves = {name: value.clone().requires_grad_() for name, value in given.items()}
+        return torch.autograd.grad(function(leaves), list(leaves.values()))
+
+    def by_duals(function):
+        with forward_ad.dual_level():
+            duals = {name: forward_ad.make_dual(given[name], directions[name]) for name in given}
+            return forward_ad.unpack_dual(function(duals)).tangent
+
+    for mode in (
+        by_backward,
+        by_duals,
+        lambda function: torch.func.grad(function)(given),
+        lambda function: torch.func.jvp(function, (given,), (directions,))[1],
+    ):
+        torch.testing.assert_close(mode(ours), mode(torchs), rtol=1e-3, atol=1e-3)
+    assert by_duals(ours).abs() > 0.1
+
+
+def test_torch_func_refuses_a_derivative_through_a_quantized_tensor():
+    x, scale = random(F32, (4, 32), "cpu"), torch.tensor(0.5)
+    for function, argument in (
+        (lambda x: fb.linear(x, x, out_scheme="int8"), x),
+        (lambda scale: fb.linear(x, x, out_scheme="int8", out_scale=scale), scale),
+        (lambda scale: fb.quantize(x, "int8", scale=scale), scale),
+    ):
+        with pytest.raises(NotImplementedError, match=r"torch.func cannot .*fake_quantize"):
+            torch.func.grad(lambda each: function(each).dequantize().sum())(argument)  # noqa: B023
 
 
 @every_case
@@ -255,6 +355,31 @@ def test_nested_rows(layout):
             torch.testing.assert_close(found, model(part))
     with pytest.raises(TypeError, match="Gemm: a is nested"):
         Gemm(F32, F32)(nested, torch.ones(32, 2))
+
+
+def test_the_holes_of_a_nested_tensor_are_not_read():
+    padded, w = random(F32, (2, 6, 32), "cpu"), random(ROW, (8, 32), "cpu")
+    padded[0, 3:] = torch.nan
+    nested = torch.nested.narrow(
+        padded, 1, torch.tensor([0, 0]), torch.tensor([3, 6]), layout=torch.jagged
+    )
+    found = torch.cat(fb.linear(nested, w, in_scheme="int8").unbind())
+    assert torch.equal(found, fb.linear(torch.cat(nested.unbind()), w, in_scheme="int8"))
+
+
+def test_an_input_with_no_columns_is_quantized(device):
+    x, w, bias = (torch.ones(shape, device=device) for shape in ((3, 0), (4, 0), (4,)))
+    for scheme in (ROW, "int8", "nvfp4"):
+        assert torch.equal(fb.linear(x, w, bias, in_scheme=scheme), bias.expand(3, 4))
+        assert "quantizes input" in fb.explain(fb.linear, x, w, in_scheme=scheme)
+
+
+def test_explain_lists_casts_and_every_entry_of_a_list():
+    x = torch.ones(4, 8)
+    with torch.autocast("cpu", BF16):
+        assert "1. autocast casts input\n2. autocast casts weight" in fb.explain(fb.linear, x, x)
+        assert "autocast" not in fb.explain(fb.linear, x.bfloat16(), x.bfloat16())
+    assert len(Gemm(F32, F32).kernel([x] * 3, [x.t()] * 3).launches) == 3
 
 
 @every_case

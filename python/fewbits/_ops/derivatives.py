@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from .._tensor import fake_quantize
-from .call import IN_SCALES, Call
+from .call import IN_SCALES, OPERANDS, Call
 from .problem import Shape
 from .product import ACTIVATIONS, Like, Product
 
@@ -19,12 +19,9 @@ Multiply = Callable[[Product, Call], torch.Tensor]
 
 def needed_for(product: Product, wanted: Collection[str]) -> set[str]:
     """Returns the fields of a call that the gradients of these fields are computed from."""
-    needed = {"offsets"}
-    if product.activation or "a" in wanted:
-        needed.add("b")
-    if product.activation or "b" in wanted:
-        needed |= {"a", *IN_SCALES}
-    return needed | {"c", "bias", "seed"} if product.activation else needed
+    if product.activation or {*IN_SCALES} & {*wanted}:
+        return {*OPERANDS, *IN_SCALES, "offsets", "seed"}
+    return {"offsets", *["b"] * ("a" in wanted), *["a", *IN_SCALES] * ("b" in wanted)}
 
 
 class Derivatives(NamedTuple):
@@ -43,10 +40,14 @@ class Derivatives(NamedTuple):
         if "bias" in wanted:
             spread = likes["bias"]._replace(shape=self._bias_shape())
             found["bias"] = _summed(gradient, spread).reshape(likes["bias"].shape)
-        if "a" in wanted:
+        if (scales := [name for name in IN_SCALES if name in wanted]) or "a" in wanted:
             found["a"] = product.gradient_of("a", likes["a"], call.b, gradient, call)
+        if scales:
+            found |= self._scales_pull_back(scales)(found["a"])[0]
         if "b" in wanted:
-            found["b"] = product.gradient_of("b", likes["b"], self._a_as_read(), gradient, call)
+            found["b"] = product.gradient_of(
+                "b", likes["b"], _a_as_read(product, call), gradient, call
+            )
         return found
 
     def tangent(self, tangents: Mapping[str, torch.Tensor]) -> torch.Tensor:
@@ -57,9 +58,13 @@ class Derivatives(NamedTuple):
         total = torch.zeros(result.shape, dtype=wide, device=call.a.device)
         if "a" in tangents:
             total = total + self.multiply(bare, linear._replace(a=tangents["a"]))
+        if of_scales := {name: tangents[name] for name in IN_SCALES if name in tangents}:
+            # The transpose of a pull-back pushes forward, and forward mode cannot be nested.
+            push = torch.func.vjp(self._scales_pull_back(of_scales), torch.zeros_like(call.a))[1]
+            total = total + self.multiply(bare, linear._replace(a=push((of_scales,))[0]))
         if "b" in tangents:
             total = total + self.multiply(
-                bare, linear._replace(a=self._a_as_read(), b=tangents["b"])
+                bare, linear._replace(a=_a_as_read(self.product, call), b=tangents["b"])
             )
         if "c" in tangents:
             total = total + call.beta * tangents["c"]
@@ -92,18 +97,19 @@ class Derivatives(NamedTuple):
     def _bias_shape(self) -> Shape:
         return self.product.bias_shape(*(self.likes[name].shape for name in ("bias", "a", "b")))
 
-    def _a_as_read(self) -> torch.Tensor:
-        """Returns A with the values that the kernel multiplied."""
-        if self.product.in_scheme is None:
-            return self.call.a
-        return rounded_input(fake_quantize, self.product, self.call)
+    def _scales_pull_back(
+        self, names: Collection[str]
+    ) -> Callable[[torch.Tensor], tuple[dict[str, torch.Tensor]]]:
+        """Returns the function that takes the rounded A's gradient to those of these scales."""
+        given = {name: getattr(self.call, name) for name in names}
+        return torch.func.vjp(lambda x: _a_as_read(self.product, self.call.changed(x)), given)[1]
 
 
-def rounded_input(
-    function: Callable[..., torch.Tensor], product: Product, call: Call
-) -> torch.Tensor:
-    """Applies `quantize` or `fake_quantize` to A, as the product's in_scheme says."""
-    return function(
+def _a_as_read(product: Product, call: Call) -> torch.Tensor:
+    """Returns A with the values that the kernel multiplied."""
+    if product.in_scheme is None:
+        return call.a
+    return fake_quantize(
         call.a,
         product.in_scheme,
         scale=call.in_scale,

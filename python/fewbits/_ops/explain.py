@@ -37,12 +37,13 @@ def explain(function: Callable[..., object], *arguments: object, **keywords: obj
 
 def planned(request: Request, has_stand_ins: bool = False) -> tuple[Planned, Call]:
     """Returns a request's plan and its checked call. Stand-ins have no memory and no device."""
-    product, call, fields = request
-    product, call = under_autocast(product.configured(**fields), call)
+    product, given, fields = request
+    product, call = under_autocast(product.configured(**fields), given)
+    casts = [name for name in "ab" if getattr(call, name) is not getattr(given, name)]
     with torch.no_grad():
         call = checked(product, call, has_stand_ins)
         if call.a.device.type == "meta" and not has_stand_ins:
             raise ValueError(
                 f"{product.function}: {product.name_of('a')} is on meta, so no kernel would run"
             )
-        return Planned(product, call, None if has_stand_ins else call.a.device), call
+        return Planned(product, call, None if has_stand_ins else call.a.device, casts), call

@@ -30,13 +30,22 @@ from .._runtime import (
     library,
     needs_dispatcher,
     records_whole_calls,
+    takes_autograd_functions,
     unseen_by_jit,
 )
-from .._tensor import Flat, QuantizedTensor, flatten, followed, has_gradient, unflatten
+from .._tensor import (
+    Flat,
+    QuantizedTensor,
+    flatten,
+    followed,
+    has_gradient,
+    refuse_under_transforms,
+    unflatten,
+)
 from .._tensor.quantize import quantize
 from .arguments import checked, is_lazy, under_autocast
 from .call import IN_SCALES, OUT_SCALES, Call, Raw, buffers_of
-from .derivatives import Derivatives, needed_for, rounded_input
+from .derivatives import Derivatives, needed_for
 from .nested import on_rows
 from .operands import describe, require_distinct_elements
 from .planning import Planned, Prepared
@@ -161,11 +170,8 @@ def _settle(product: Product, call: Call) -> torch.Tensor:
         return deliver(product.function, _settle(product, call._replace(out=None)), call)
     if product.out_dtype is None:
         product = product.configured(out_dtype=result_dtype(product, call.a))
-    if learned & {*IN_SCALES}:
-        plain = call._replace(a=rounded_input(quantize, product, call)).changed(
-            dict.fromkeys(IN_SCALES)
-        )
-        return _settle(product.configured(in_scheme=None), plain)
+    if learned and product.out_scheme:
+        refuse_under_transforms(product.function)
     if learned & {*OUT_SCALES} and product.out_scheme:
         wide = product.configured(out_scheme=None, out_dtype=torch.float32)
         floats = _settle(wide, call.changed(dict.fromkeys(OUT_SCALES)))
@@ -177,7 +183,7 @@ def _settle(product: Product, call: Call) -> torch.Tensor:
             global_scale=call.out_global_scale,
         )
         return result.to(result_dtype(product, call.a))
-    if (learned or forward_ad._current_level >= 0) and not torch.jit.is_tracing():
+    if (learned or forward_ad._current_level >= 0) and takes_autograd_functions():
         return _Differentiable.apply(product, *call)
     return _through_operator(product, call)
 
@@ -235,12 +241,14 @@ class _Differentiable(torch.autograd.Function):
         with torch.enable_grad():
             flat = flatten((name, x) for name, x in tensors.items() if name in needed)
         ctx.flat = flat._replace(tensors=())
+        # An absent tangent must stay absent, since a quantized tensor has no zeros.
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*flat.tensors)
         ctx.save_for_forward(*flat.tensors)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        found = _derivatives(ctx).gradients(gradient, _wanted(ctx))
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        found = {} if gradient is None else _derivatives(ctx).gradients(gradient, _wanted(ctx))
         return None, *map(found.get, Call._fields)
 
     @staticmethod
@@ -264,8 +272,9 @@ def _derivatives(ctx: Any) -> Derivatives:
 
 
 def _through_operator(product: Product, call: Call) -> torch.Tensor:
-    device = call.a.device
-    scales = {name: as_tensor(getattr(call, name), device) for name in (*IN_SCALES, *OUT_SCALES)}
+    scales = {
+        name: as_tensor(getattr(call, name), call.a.device) for name in (*IN_SCALES, *OUT_SCALES)
+    }
     outline = unseen_by_jit(lambda: outline_of(product, call))
     with torch.no_grad():
         flat = flatten(call.changed(scales).tensors())

@@ -70,7 +70,11 @@ class Kind(NamedTuple):
                 f"{function}: {self.keyword} is {operand.label}, but the plan is for {self.type}"
             )
             if isinstance(self.type, Scheme):
-                cause += f", which fewbits.quantize(..., '{self.type}') gives"
+                cause += (
+                    f", which fewbits.quantize(..., '{self.type}')"
+                    + (f" or in_scheme='{self.type}'" if self.field == "a" else "")
+                    + " gives"
+                )
             plain = x.format.dtype if isinstance(x, Raw) else x.dtype
             mended = operand.label if isinstance(x, QuantizedTensor) else plain
             raise TypeRefusal(cause, **{self.keyword: mended})

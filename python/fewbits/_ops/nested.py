@@ -19,10 +19,10 @@ def on_rows(multiply: Multiply, product: Product, call: Call) -> torch.Tensor:
             "take, with one matrix and no residual or out_scheme; pad it with .to_padded_tensor()"
         )
     if a.layout == torch.jagged:
+        # The rows in its holes are no part of it, and must not reach a scale or a gradient.
+        a = a if a.lengths() is None else a.contiguous()
         values = multiply(product, call._replace(a=a.values()))
-        return torch.nested.nested_tensor_from_jagged(
-            values, a.offsets(), a.lengths(), a._ragged_idx
-        )
+        return torch.nested.nested_tensor_from_jagged(values, a.offsets(), jagged_dim=a._ragged_idx)
     parts = a.unbind()
     rows = multiply(product, call._replace(a=torch.cat([part.flatten(0, -2) for part in parts])))
     results = rows.split([part.shape[:-1].numel() for part in parts])

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -25,16 +25,23 @@ class Planned:
     """Holds the decisions for one kind of call. It keeps none of the call's tensors.
 
     With no device, the tensors are stand-ins, and it plans for the chip that the product names.
+    `casts` names the operands that autocast has cast already.
     """
 
-    def __init__(self, product: Product, call: Call, device: torch.device | None) -> None:
+    def __init__(
+        self, product: Product, call: Call, device: torch.device | None, casts: Sequence[str] = ()
+    ) -> None:
         self.product, self.function, self.result = (
             product,
             product.function,
             outline_of(product, call),
         )
-        self.given = {field for field, _ in call.tensors()}
-        self.input, self.is_input_dense = self._plan_input(call), True
+        self.given, self.casts = {field for field, _ in call.tensors()}, casts
+        self.input, self.is_input_dense, self.input_has_elements = (
+            self._plan_input(call),
+            True,
+            0 not in call.a.shape,
+        )
         if self.input:
             self.is_input_dense = call.a.permute(
                 self.input.packing.order
@@ -57,9 +64,12 @@ class Planned:
         encoded = self.written and self.written.quantization
         self.stored = encoded if encoded and encoded.packing.scheme.block is not None else None
         self.second_pass = self.result.quantization if self.written and not encoded else None
-        self.is_cleared = bool(self.written) and "offsets" in self.given
-        # A kernel leaves the bits that pad a row as they are.
-        self.is_cleared |= bool(encoded and encoded.packing.scheme.element.bits % 8)
+        self.is_reordered = self.written is not None and self.written.order != self.result.order
+        # A kernel writes neither the rows after the last group, nor the bits that pad a row.
+        self.is_cleared = bool(
+            (self.written and "offsets" in self.given)
+            or (encoded and encoded.packing.scheme.element.bits % 8)
+        )
 
     def _plan_input(self, call: Call) -> Quantization | None:
         product, x = self.product, call.a
@@ -121,23 +131,20 @@ class Planned:
             )
 
         launches = (
+            *(f"autocast casts {self.product.name_of(each)}" for each in self.casts),
             *[f"{name} is copied, so that it lies densely"] * (not self.is_input_dense),
             *passes(self.input, f"a first pass quantizes {name} to {{}}"),
             *(each.note for each in self.lowering.copies.values()),
             *["the result is cleared, since the kernel writes only part of it"] * self.is_cleared,
             *passes(self.stored, "the given scales of {} are stored", only_scales=True),
             *kernel.launches,
-            *["the result is copied, since its channels are not last"] * self._is_reordered,
+            *["the result is copied, since its channels are not last"] * self.is_reordered,
             *passes(self.second_pass, "a second pass quantizes the result to {}"),
             *["the result is copied to out"] * bool("out" in self.given and self.written),
         )
         return dataclasses.replace(
             kernel, notes=(*self.lowering.notes, *kernel.notes), launches=launches
         )
-
-    @property
-    def _is_reordered(self) -> bool:
-        return self.written is not None and self.written.order != self.result.order
 
     def tune(self, call: Call) -> None:
         if self.implementation is None:
@@ -154,7 +161,7 @@ class Planned:
         """Returns the function that runs any call of this kind."""
         found, function = self.implementation, self.function
         is_native = found is not None and found.is_native
-        fuses_input = is_native and "a" not in self.lowering.copies
+        fuses_input = is_native and "a" not in self.lowering.copies and self.input_has_elements
         launch = (
             found.runner(self.input if fuses_input else None, self.stored if is_native else None)
             if found
@@ -204,7 +211,7 @@ class Planned:
     def _steps_after(self) -> list[Callable[[torch.Tensor, Call], torch.Tensor]]:
         steps: list[Callable[[torch.Tensor, Call], torch.Tensor]] = []
         result, second = self.result, self.second_pass
-        if self._is_reordered:
+        if self.is_reordered:
             steps.append(lambda d, _: in_order(d, result.order))
         if second:
             steps.append(lambda d, call: second.quantize(d, call, result.dtype))

@@ -43,7 +43,7 @@ class Quantization:
         # Only the shape, strides and dtype of x are read.
         given = _given(call, prefix)
         scales = given.scale, given.zero_point, given.global_scale
-        implied = implied_scheme(function, parse(scheme), *scales)
+        implied = implied_scheme(function, parse(scheme), *scales, prefix)
         recipe = checked_recipe(
             function, implied, None, overflow, RANDOM_BITS, given.scale is not None
         )
@@ -94,7 +94,7 @@ class Quantization:
 
     def launches(self, purpose: str, on_gpu: bool, only_scales: bool = False) -> list[str]:
         """Returns what `explain` lists for it."""
-        if not on_gpu:
+        if not on_gpu or 0 in self.packing.shape:
             return [purpose]
         sources = gemm_call.quantizing_sources(self, only_scales)
         return [f"{re.findall(r'fewbits_[a-z_]+', source)[-1]}: {purpose}" for source in sources]

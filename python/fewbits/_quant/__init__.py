@@ -47,6 +47,7 @@ from .packing import (
     memory_order,
     packing_of,
     permuted,
+    round_up,
     strides_of,
 )
 from .recipe import Given, Recipe, recipe_of

@@ -95,7 +95,12 @@ def is_float(zero_point: Numbers) -> bool:
 
 
 def implied_scheme(
-    function: str, scheme: Scheme, scale: Numbers, zero_point: Numbers, global_scale: Numbers
+    function: str,
+    scheme: Scheme,
+    scale: Numbers,
+    zero_point: Numbers,
+    global_scale: Numbers,
+    prefix: str = "",
 ) -> Scheme:
     """Returns the scheme with the scale, zero point and global scale that were given for it."""
     if scale is not None and scheme.block is None:
@@ -105,9 +110,13 @@ def implied_scheme(
     if global_scale is not None and not scheme.global_scale:
         scheme = changed(scheme, global_scale=True)
     if scheme.global_scale and scale is not None and global_scale is None:
-        raise ValueError(f"{function}: {scheme} has two levels, so scale needs global_scale too")
+        raise ValueError(
+            f"{function}: {scheme} has two levels, so {prefix}scale needs {prefix}global_scale too"
+        )
     if isinstance(global_scale, torch.Tensor) and global_scale.dtype.itemsize < 4:
-        raise TypeError(f"{function}: global_scale is {global_scale.dtype}, but must be float32")
+        raise TypeError(
+            f"{function}: {prefix}global_scale is {global_scale.dtype}, but must be float32"
+        )
     return scheme
 
 
@@ -194,9 +203,10 @@ def _laid_out(value: Numbers, name: str, packing: Packing, least: float, most: f
             raise ValueError(f"{name} is {value}, but must be finite and from {least} to {most}")
         return float(value)
     if value.numel() not in (1, packing.blocks):
+        each_block = f" or {packing.blocks}, for the blocks {packing.grid}"
         raise ValueError(
             f"{name} has {value.numel()} entries, but {packing.scheme} on the shape "
-            f"{packing.shape} needs 1 or {packing.blocks}, for the blocks {packing.grid}"
+            f"{packing.shape} needs 1{each_block * (packing.blocks != 1)}"
         )
     value = _as_float32(readable(value, name))
     # This check would synchronise a GPU, so there the kernels make such a block NaN instead.

@@ -50,6 +50,10 @@ def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
 
 
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
 def permuted(sizes: Sequence[int], order: Sequence[int]) -> Shape:
     return tuple(sizes[axis] for axis in order)
 

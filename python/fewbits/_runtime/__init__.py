@@ -21,6 +21,7 @@ from .arguments import (
 from .atomic import is_special, replacing
 from .compiler import compile_kernel, kernel_store_counts, target_of
 from .dispatch import (
+    active_transforms,
     constant_when_traced,
     define,
     define_composite,
@@ -29,9 +30,10 @@ from .dispatch import (
     library,
     needs_dispatcher,
     records_whole_calls,
+    takes_autograd_functions,
 )
 from .dynamo import whole_or_eager
 from .json_text import MAX_BYTES, JsonObject, parse_object, read_object
 from .sizes import format_size, parse_size
-from .symbolic import is_followed, record_call, unseen_by_jit
+from .symbolic import is_followed, record_call, refuse_input_of_jit, unseen_by_jit, unseen_by_modes
 from .version import __version__

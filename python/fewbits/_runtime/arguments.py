@@ -79,7 +79,8 @@ def float_dtype(dtype: object, name: str) -> torch.dtype:
     if isinstance(dtype, _native.dtype):
         dtype = _TORCH_DTYPES.get(dtype, dtype)
     if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_DTYPES:
-        raise TypeError(f"{name} is {dtype}, but must be float32, float16, bfloat16 or float64")
+        given = f"the string {dtype!r}" if isinstance(dtype, str) else dtype
+        raise TypeError(f"{name} is {given}, but must be float32, float16, bfloat16 or float64")
     return dtype
 
 

@@ -11,6 +11,7 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
+from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -44,6 +45,16 @@ def is_intercepted() -> bool:
 def records_whole_calls() -> bool:
     """Says whether a tracer is recording operators before any subclass is taken apart."""
     return is_compiling() or _dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+
+
+def active_transforms() -> list[TransformType]:
+    """Lists the transforms of torch.func that are running, the innermost last."""
+    return [each.key() for each in get_interpreter_stack() or ()]
+
+
+def takes_autograd_functions() -> bool:
+    """Says whether an autograd.Function can run. If not, an operator must supply derivatives."""
+    return not _is_tracing() and TransformType.Functionalize not in active_transforms()
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

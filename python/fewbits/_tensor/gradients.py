@@ -6,6 +6,8 @@ from typing import TypeVar
 import torch
 from torch.autograd.function import FunctionCtx
 
+from .._runtime import active_transforms
+
 Made = TypeVar("Made", bound=torch.Tensor)
 
 
@@ -26,6 +28,15 @@ class _StraightThrough(torch.autograd.Function):
 def straight_through(source: torch.Tensor, make: Callable[[], Made]) -> Made:
     """Returns the new tensor that `make` gives, and hands its gradient to `source` unchanged."""
     return _StraightThrough.apply(source, make) if has_gradient(source) else make()
+
+
+def refuse_under_transforms(function: str) -> None:
+    """Refuses to give a quantized tensor a gradient where torch.func would hide its class."""
+    if any(kind.name in ("Grad", "Jvp") for kind in active_transforms()):
+        raise NotImplementedError(
+            f"{function}: torch.func cannot take a derivative through a quantized tensor; round a "
+            "plain one with fewbits.fake_quantize, or call backward()"
+        )
 
 
 def has_gradient(x: torch.Tensor) -> bool:

@@ -42,7 +42,7 @@ from .._runtime import (
     record_call,
 )
 from . import sharded
-from .gradients import has_gradient, straight_through
+from .gradients import has_gradient, refuse_under_transforms, straight_through
 from .tensor import QuantizedTensor, check_writable, followed
 
 _OPTIONS = (
@@ -315,6 +315,7 @@ def _quantize_dispatched(
 
     if not is_learned:
         return packed()
+    refuse_under_transforms("quantize")
     # The codes stand for these values, through which the gradient reaches the scales and x.
     return straight_through(operators.fake_quantize(x, recipe, given, x.dtype)[0], packed)
 

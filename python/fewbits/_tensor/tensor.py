@@ -31,6 +31,7 @@ from .._runtime import (
     is_followed,
     needs_dispatcher,
     records_whole_calls,
+    refuse_input_of_jit,
     whole_or_eager,
 )
 from .contents import Contents
@@ -297,6 +298,8 @@ class QuantizedTensor(torch.Tensor):
             if isinstance(x, QuantizedTensor) and x._lacks_its_policy:
                 # Dynamo takes this for a graph break, and makes the call on the real weight.
                 raise DataDependentOutputException(func)
+        if not is_compiling() and torch._C._is_tracing():
+            tree_map_only(QuantizedTensor, refuse_input_of_jit, (args, kwargs))
         if not is_compiling() and records_whole_calls() and _makes_a_tensor(func):
             args = tree_map_only(QuantizedTensor, followed, args)
         if func in FUNCTIONS:

@@ -40,7 +40,7 @@ def kept_apart(calls: list[Call]) -> list[Call]:
         result.append(call.changed(spoiled))
         if not is_traced and isinstance(call.out, torch.Tensor):
             written.setdefault(_storage(call.out), []).append(buffers_of(call.out).codes)
-    for outs in written.values():
+    for outs in (each for each in written.values() if len(each) > 1):
         _refuse_overlaps(outs)
     return result
 
@@ -51,8 +51,6 @@ def _storage(x: torch.Tensor) -> int:
 
 def _refuse_overlaps(outs: list[torch.Tensor]) -> None:
     # Results in one storage may interleave, so this marks the elements of each and counts them.
-    if len(outs) < 2:
-        return
     marks = torch.zeros(
         outs[0].untyped_storage().nbytes() // outs[0].element_size(), dtype=torch.bool, device="cpu"
     )

@@ -123,8 +123,7 @@ def _asked_for(problem: Problem, chip: Chip, constraints: Constraints) -> Choice
     except Refusal:
         return None
     best = _best(free)
-    is_asked_for = asked == [getattr(best, name) for name in _IDENTITY]
-    return free._replace(configs=[best]) if is_asked_for else None
+    return free._replace(configs=[best]) if asked == [getattr(best, x) for x in _IDENTITY] else None
 
 
 def _copy(source: Operand, target: Operand, x: torch.Tensor) -> Raw:

@@ -87,7 +87,9 @@ class Plan(abc.ABC):
         c: Matrices | None = None,
         **keywords: object,
     ) -> Kernel:
-        """Returns the kernel that a call would run. For lists it is that of the first entry.
+        """Returns the kernel that a call would run.
+
+        For lists it is the first entry's kernel, with the launches of all the entries.
 
         Args:
             a, b, c, keywords: the arguments of a call. In place of `a` and `b`, a Gemm takes a size
@@ -102,7 +104,8 @@ class Plan(abc.ABC):
         plans = [planned(request)[0] for request in self._requests(a, b, c, **keywords)]
         if not plans:
             raise ValueError(f"{self._product.function}: a is an empty list, so no kernel runs")
-        return plans[0].kernel()
+        steps = tuple(step for plan in plans for step in plan.kernel().launches)
+        return dataclasses.replace(plans[0].kernel(), launches=steps)
 
     def tune(
         self, a: Matrices, b: Matrices, c: Matrices | None = None, **keywords: object

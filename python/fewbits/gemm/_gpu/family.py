@@ -73,10 +73,6 @@ class Unsupported(Exception):
     """Says why no kernel of a family can do a problem, whatever its configuration."""
 
 
-def round_up(count: int, multiple: int) -> int:
-    return ceil_div(count, multiple) * multiple
-
-
 class Family(abc.ABC):
     """Plans one family of kernels, for one problem on one chip.
 

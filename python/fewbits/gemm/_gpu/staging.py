@@ -15,9 +15,9 @@ from ..._ops import (
     describe_strided,
     element_of,
 )
-from ..._quant import ceil_div
+from ..._quant import ceil_div, round_up
 from .constants import UINT32, UINT64, WidenConstants
-from .family import Config, Staging, round_up
+from .family import Config, Staging
 from .shared_memory import OF_WIDENING
 from .source import make_launch
 

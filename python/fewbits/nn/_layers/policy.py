@@ -8,7 +8,7 @@ import torch
 
 from ..._formats import Scheme
 from ..._ops import Call, Product, multiply
-from ..._runtime import is_compiling
+from ..._runtime import is_compiling, is_intercepted, unseen_by_modes
 from ..._tensor import QuantizedTensor, fake_quantize, in_order, is_dtensor, structure
 from ...conv._geometry import is_channels_last
 from . import kinds
@@ -152,4 +152,6 @@ def plain(weight: torch.Tensor) -> torch.Tensor:
     if isinstance(weight, QuantizedTensor):
         return weight.detach() if is_compiling() else structure.weight_alias(weight)
     with torch._C.DisableTorchFunction():
-        return weight.view_as(weight)
+        if is_compiling() or not is_intercepted():
+            return weight.view_as(weight)
+        return unseen_by_modes(lambda x: x.view_as(x), weight)

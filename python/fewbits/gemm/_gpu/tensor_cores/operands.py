@@ -3,9 +3,10 @@
 import abc
 
 from ...._ops import CONSTANT, Axis, Matrix, Operand, Problem, Role, Sum
+from ...._quant import round_up
 from .. import staging
 from ..constants import FLOAT, INT32, Constants
-from ..family import VECTOR_BITS, Staging, Tile, Unsupported, round_up
+from ..family import VECTOR_BITS, Staging, Tile, Unsupported
 from ..shared_memory import Field, Struct
 from .patches import Patches
 

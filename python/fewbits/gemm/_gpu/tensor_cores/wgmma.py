@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 
 from ...._ops import CONSTANT, Constraints, Operand, Problem, Role
-from ...._quant import ceil_div
+from ...._quant import ceil_div, round_up
 from ..constants import StoreConstants, StorePath, WgmmaConstants
-from ..family import Chip, Config, Tile, Unsupported, round_up
+from ..family import Chip, Config, Tile, Unsupported
 from ..shared_memory import Struct
 from ..source import Launch, TensorMap, make_launch
 from .instructions import wgmma_function
