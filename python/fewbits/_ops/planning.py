@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .._quant import is_aligned
-from .._tensor import QuantizedTensor, check_writable, in_order
+from .._tensor import QuantizedTensor, check_writable, reorderer
 from .call import IN_SCALES, OUT_SCALES, Call, Raw, buffers_of
 from .kernel import Kernel
 from .kinds import require_sum_type
@@ -46,6 +46,7 @@ class Planned:
             self.is_input_dense = call.a.permute(
                 self.input.packing.order
             ).is_contiguous() and is_aligned(call.a)
+            self._densify = reorderer(call.a, self.input.packing.order)
             call = call._replace(a=self.input.quantize(call.a, call, call.a.dtype))
         # The kernel writes a new tensor with this outline, or else the caller's `out`.
         self.written, d = self._plan_result(call)
@@ -196,8 +197,8 @@ class Planned:
         if input and not fuses_input:
             steps.append(lambda call: call.with_a(input.quantize(call.a, call, input.dtype)))
         if input and fuses_input and not self.is_input_dense:
-            order = input.packing.order
-            steps.append(lambda call: call.with_a(_aligned(in_order(call.a, order))))
+            densify = self._densify
+            steps.append(lambda call: call.with_a(densify(call.a)))
         if input and fuses_input and self.given & {*IN_SCALES}:
             steps.append(input.with_scales_laid_out)
         if copies:
@@ -211,8 +212,9 @@ class Planned:
     def _steps_after(self) -> list[Callable[[torch.Tensor, Call], torch.Tensor]]:
         steps: list[Callable[[torch.Tensor, Call], torch.Tensor]] = []
         result, second = self.result, self.second_pass
-        if self.is_reordered:
-            steps.append(lambda d, _: in_order(d, result.order))
+        if self.written and self.is_reordered:
+            reorder = reorderer(self.written.allocator()(), result.order)
+            steps.append(lambda d, _: reorder(d))
         if second:
             steps.append(lambda d, call: second.quantize(d, call, result.dtype))
         if "out" in self.given and self.written:
@@ -223,10 +225,6 @@ class Planned:
 def spare_copy(x: torch.Tensor) -> torch.Tensor:
     """Returns a copy of an operand that has the same layout, gaps included."""
     return Raw.of_view(copy.deepcopy(x.source)) if isinstance(x, Raw) else copy.deepcopy(x.detach())
-
-
-def _aligned(x: torch.Tensor) -> torch.Tensor:
-    return x if is_aligned(x) else x.clone()
 
 
 def _for_writing(out: torch.Tensor, function: str) -> torch.Tensor:

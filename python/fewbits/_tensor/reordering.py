@@ -1,26 +1,39 @@
 """Copies a tensor into another order of its axes in memory."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 
 from .. import _native
-from .._quant import Shape, inverse
-from .._runtime import needs_dispatcher
+from .._quant import Shape, inverse, is_aligned, strides_of
+from .._runtime import allocator, needs_dispatcher
 from . import structure
 from .tensor import QuantizedTensor
 
-_MEMORY_FORMATS = {
-    **{tuple(range(rank)): torch.contiguous_format for rank in range(6)},
-    (0, 2, 3, 1): torch.channels_last,
-    (0, 2, 3, 4, 1): torch.channels_last_3d,
-}
+
+def reorderer(like: torch.Tensor, order: Shape) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Returns `in_order` for real tensors that lie as this one does, and that need no gradient.
+
+    It takes less of the host's time, and its plain results are aligned for the kernels.
+    """
+    if isinstance(like, QuantizedTensor):
+        return functools.partial(in_order, order=order)
+    if like.permute(order).is_contiguous() and is_aligned(like):
+        return lambda x: x
+    make = allocator(like.shape, strides_of(like.shape, order), like.dtype, like.device)
+
+    def transposed(x: torch.Tensor) -> torch.Tensor:
+        copy = make()
+        is_done = _native.conv.transpose_into(copy.permute(order), x.permute(order))
+        return copy if is_done else copy.copy_(x)
+
+    return transposed if like.is_cpu else lambda x: make().copy_(x)
 
 
 def in_order(x: torch.Tensor, order: Shape) -> torch.Tensor:
     """Returns x with its axes lying in that order, the outermost first. It keeps every value."""
     if not isinstance(x, QuantizedTensor):
-        # On a GPU the host's time counts, and torch has one call for each of the usual orders.
-        if not x.is_cpu and order in _MEMORY_FORMATS:
-            return x.contiguous(memory_format=_MEMORY_FORMATS[order])
         return _contiguous(x.permute(order)).permute(inverse(order))
     old = x._packing
     if old.order == order:

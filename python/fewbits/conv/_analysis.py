@@ -24,7 +24,7 @@ from .._ops import (
     Sum,
     describe,
 )
-from .._tensor import QuantizedTensor, can_lie, in_order, widening as _widening
+from .._tensor import QuantizedTensor, can_lie, reorderer, widening as _widening
 from ..gemm import _devices
 from ._geometry import Task, channels_last
 from ._lowering import as_matrices, forms_of, gather_axes, gather_of, is_pointwise, ungathered
@@ -144,23 +144,24 @@ class Analyst:
         return (*range(1, self.rank), 0) if is_turned else channels_last(self.rank)
 
     def _copied(self, role: str, widen: Step | None, note: str) -> Staged | None:
-        order, x = self._order(role), getattr(self.call, role)
+        x = getattr(self.call, role)
         # This holds no reference to the analyst, since the plan would then keep the call's tensors.
         spread = self.task.shape if role == "c" and x.shape != self.task.shape else None
         lacks_batch = role == "a" and x.dim() < self.rank
 
-        def make(x: torch.Tensor) -> torch.Tensor:
+        def shaped(x: torch.Tensor) -> torch.Tensor:
             x = x.unsqueeze(0) if lacks_batch else x
             x = widen(x) if widen else x
-            return in_order(x if spread is None else x.expand(spread), order)
+            return x if spread is None else x.expand(spread)
 
-        tensor = describe(make(x), self.product.function)
+        reorder = reorderer(x := shaped(x), self._order(role))
+        tensor = describe(reorder(x), self.product.function)
         if not widen:
             # A plan may read float32 as tf32.
             element = getattr(self.operands, role).values.element
             tensor = tensor._replace(values=Matrix(element, tensor.values.axes))
         found = as_matrices(tensor, self.forms[role], self.groups, self.axes)
-        return found and Staged(tensor, found, Copy(make, note))
+        return found and Staged(tensor, found, Copy(lambda x: reorder(shaped(x)), note))
 
     def _is_quick(self, role: str, tensor: Operand, matrices: Operand) -> bool:
         if role == self.gathered:

@@ -144,7 +144,9 @@ class Policy:
             return self.formatted(y[None], x[None], window_axes)[0]
         if y.dim() in _CHANNELS_LAST and (self.channels_last or is_channels_last(x.stride())):
             return y.contiguous(memory_format=_CHANNELS_LAST[y.dim()])
-        return y.contiguous() if is_compiling() else in_order(y, tuple(range(y.dim())))
+        return (
+            y.contiguous() if is_compiling() or not y.is_cpu else in_order(y, tuple(range(y.dim())))
+        )
 
 
 def plain(weight: torch.Tensor) -> torch.Tensor:
