@@ -17,7 +17,7 @@ from fewbits.gemm._gpu.shared_memory import Field, Struct
 from gemm.products import planned
 
 BF16 = torch.bfloat16
-HEADERS = Path(fb.__file__).parent / "include" / "gemm" / "cuda"
+HEADERS = Path(fb._native.__file__).parent / "include" / "gemm" / "cuda"
 
 
 def chosen(plan, size):

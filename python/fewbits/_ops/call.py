@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 
@@ -40,12 +40,9 @@ class Call(NamedTuple):
         pairs = zip(self._fields, self, strict=True)
         return ((name, x) for name, x in pairs if isinstance(x, torch.Tensor))
 
-    def with_a(self, a: torch.Tensor) -> "Call":
-        # This takes a third of the time that `changed` does.
-        return tuple.__new__(Call, (a, *self[1:]))
-
-    def changed(self, fields: Mapping[str, Any]) -> "Call":
-        return self._replace(**fields) if fields else self
+    def changed(self, fields: Mapping[str, object]) -> "Call":
+        """Does what `_replace` does, in half the time."""
+        return tuple.__new__(Call, map(fields.get, self._fields, self))
 
 
 class ViewFormat(NamedTuple):

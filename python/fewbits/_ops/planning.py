@@ -195,19 +195,17 @@ class Planned:
         steps: list[Callable[[Call], Call]] = []
         input, copies = self.input, self.lowering.copies
         if input and not fuses_input:
-            steps.append(lambda call: call.with_a(input.quantize(call.a, call, input.dtype)))
+            steps.append(
+                lambda call: call.changed({"a": input.quantize(call.a, call, input.dtype)})
+            )
         if input and fuses_input and not self.is_input_dense:
             densify = self._densify
-            steps.append(lambda call: call.with_a(densify(call.a)))
+            steps.append(lambda call: call.changed({"a": densify(call.a)}))
         if input and fuses_input and self.given & {*IN_SCALES}:
             steps.append(input.with_scales_laid_out)
-        if copies:
-            steps.append(
-                lambda call: call.changed(
-                    {field: each.make(getattr(call, field)) for field, each in copies.items()}
-                )
-            )
-        return steps
+        return steps + [
+            functools.partial(_with_copy, field, each.make) for field, each in copies.items()
+        ]
 
     def _steps_after(self) -> list[Callable[[torch.Tensor, Call], torch.Tensor]]:
         steps: list[Callable[[torch.Tensor, Call], torch.Tensor]] = []
@@ -225,6 +223,10 @@ class Planned:
 def spare_copy(x: torch.Tensor) -> torch.Tensor:
     """Returns a copy of an operand that has the same layout, gaps included."""
     return Raw.of_view(copy.deepcopy(x.source)) if isinstance(x, Raw) else copy.deepcopy(x.detach())
+
+
+def _with_copy(field: str, make: Callable[[torch.Tensor], torch.Tensor], call: Call) -> Call:
+    return call.changed({field: make(getattr(call, field))})
 
 
 def _for_writing(out: torch.Tensor, function: str) -> torch.Tensor:

@@ -155,13 +155,14 @@ class Analyst:
             return x if spread is None else x.expand(spread)
 
         reorder = reorderer(x := shaped(x), self._order(role))
+        make = (lambda x: reorder(shaped(x))) if lacks_batch or widen or spread else reorder
         tensor = describe(reorder(x), self.product.function)
         if not widen:
             # A plan may read float32 as tf32.
             element = getattr(self.operands, role).values.element
             tensor = tensor._replace(values=Matrix(element, tensor.values.axes))
         found = as_matrices(tensor, self.forms[role], self.groups, self.axes)
-        return found and Staged(tensor, found, Copy(lambda x: reorder(shaped(x)), note))
+        return found and Staged(tensor, found, Copy(make, note))
 
     def _is_quick(self, role: str, tensor: Operand, matrices: Operand) -> bool:
         if role == self.gathered:

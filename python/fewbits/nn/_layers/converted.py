@@ -170,7 +170,8 @@ class _Linear(ConvertedLayer):
 class _Convolution(ConvertedLayer):
     def forward(self: Any, input: torch.Tensor) -> torch.Tensor:
         policy, x, padding = self._policies["weight"], input, self.padding
-        weight, axes = self._operand(policy), len(self.kernel_size)
+        weight, axes = self._parameters.get("weight"), len(self.kernel_size)
+        weight = weight if type(weight) is QuantizedTensor else self._operand(policy)
         if self.padding_mode != "zeros":
             x, padding = F.pad(x, self._reversed_padding_repeated_twice, self.padding_mode), 0
         window = Window(self.kernel_size, self.stride, padding, self.dilation, self.groups)
