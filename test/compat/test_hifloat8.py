@@ -81,18 +81,10 @@ def test_arguments():
 
 
 @pytest.mark.parametrize(
-    ("call", "nearest"),
-    [
-        (lambda: QType("hifx4"), "nvfp4"),
-        (lambda: QType("e4m3k8b32C"), "e4m3:32:e8m0"),
-        (lambda: QType("e2m1K8k1B32b8off2"), "e2m1:32:e8m0"),
-        (lambda: utils.replace_linear_mixfp(None), "hif8"),
-        (lambda: utils.register_record_hooks(None), "hif8"),
-        (lambda: QLinear(1, 1).compute_err(), "hif8"),
-    ],
+    "call", [lambda: utils.register_record_hooks(None), lambda: QLinear(1, 1).compute_err()]
 )
-def test_what_is_left_out_names_the_nearest_scheme(call, nearest):
-    with pytest.raises(NotImplementedError, match=nearest):
+def test_what_is_left_out_names_the_nearest_scheme(call):
+    with pytest.raises(NotImplementedError, match="hif8"):
         call()
 
 

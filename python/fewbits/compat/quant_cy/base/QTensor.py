@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ...._quant import TextRecipe, round_as
 from ...._runtime import float_tensor
+from .._blocks import block_format, round_blocks
 from .QType import QType
 
 
@@ -15,17 +16,26 @@ def quant_func(x: Tensor, Q: QType, force_py: bool = False, force_fp32: bool = F
         x: The float tensor to round.
         Q: The format.
         force_py: Whether to take the portable path, which gives the same bits.
-        force_fp32: Whether float64 values pass through float32 first.
+        force_fp32: Whether float64 values pass through float32 first. In block types, they
+            always do.
 
     >>> from fewbits.compat import quant_cy
     >>> quant_cy.quant_func(torch.tensor([1.1]), quant_cy.QType("hif8"))
     tensor([1.1250])
     """
-    float_tensor(x, "x")
     if not isinstance(Q, QType):
         raise TypeError(f"Q must be a QType, such as QType('hif8'), not {Q!r}")
-    if Q.desc != "hif8":
-        return x
+    return round_along(x, Q.desc, Q.q_dim, force_py, force_fp32)
+
+
+def round_along(
+    x: Tensor, desc: str, dim: int, force_py: bool = False, force_fp32: bool = True
+) -> Tensor:
+    """Does the work of `quant_func`. The layers call it, because they choose their own axis."""
+    float_tensor(x, "x")
+    if desc != "hif8":
+        format = block_format(desc)
+        return x if format is None else round_blocks(x, format, dim)
     if force_fp32 and x.dtype == torch.float64:
         # The values pass through float32, but not the gradient.
         x = x.clone()
@@ -47,7 +57,8 @@ def quant_dequant_float(
         x: The float tensor to round.
         Q: The format.
         force_py: Whether to take the portable path, which gives the same bits.
-        force_fp32: Whether float64 values pass through float32 first.
+        force_fp32: Whether float64 values pass through float32 first. In block types, they
+            always do.
         kwargs: These are accepted and not used, as in the original.
 
     >>> from fewbits.compat import quant_cy
@@ -71,7 +82,8 @@ def quant_slide_window(
         x: The float tensor to round.
         Q: The format.
         force_py: Whether to take the portable path, which gives the same bits.
-        force_fp32: Whether float64 values pass through float32 first.
+        force_fp32: Whether float64 values pass through float32 first. In block types, they
+            always do.
         qdim: The axis that the window lies along, which is one of the last two.
         win_size: How many of the last indices stay as they are. A pair gives a window on each of
             the last two axes.

@@ -15,8 +15,11 @@ class QConv2d(Rounded, torch.nn.Conv2d):
     torch.Size([2, 1, 1])
     """
 
+    _channel_axis = -3
+    _q_dim = 1
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._apply_rounded(self._convolve, x, channels=-3)
+        return self._apply_rounded(self._convolve, x)
 
     def _convolve(
         self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None

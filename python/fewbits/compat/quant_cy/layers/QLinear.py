@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from ..base.QTensor import quant_func
+from ..base.QTensor import round_along
 from ._shared import Rounded
 
 
@@ -27,5 +27,5 @@ class QLinear(Rounded, torch.nn.Linear):
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        y = self._apply_rounded(F.linear, x, channels=-1)
-        return quant_func(y, self._types()[0], force_fp32=True) if self._quant_output else y
+        y = self._apply_rounded(F.linear, x)
+        return round_along(y, self._types()[0].desc, -1) if self._quant_output else y

@@ -16,4 +16,4 @@ class QSLinear(Rounded, SLinear):
     """
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._apply_rounded(self._multiply, x, channels=-1)
+        return self._apply_rounded(self._multiply, x)

@@ -1,5 +1,6 @@
 """The base classes and functions that the layers share."""
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from ..._checks import require
-from ..base.QTensor import quant_dequant_float, quant_func
-from ..base.QType import QType
+from .._blocks import block_format
+from ..base.QTensor import round_along
+from ..base.QType import QType, as_qtype
 
 
 class Transferable(torch.nn.Module):
@@ -35,17 +37,32 @@ class Rounded(Transferable):
     qparams: QType | None = None
     in_qparams: QType | None = None
     _quant_grad = True
-    # In the original, this decides whether the backward pass rounds again. It changes no value.
+    # The original's flag for keeping rounded operands has no effect here, where they are kept.
     _fast_forward = False
+    # Blocks lie along this axis of the input, the weight and the output. It counts from the end,
+    # so that it also fits an input without a batch axis.
+    _channel_axis = -1
+    # This is the original's number for that axis, which `qparams.q_dim` shows.
+    _q_dim = -1
 
     def assign_qparams(self, Q: QType | str) -> None:
-        self.qparams = QType(Q) if isinstance(Q, str) else Q.copy()
+        self.qparams = self._along_channels(Q)
 
     def assign_input_qparams(self, Q: QType | str) -> None:
-        self.in_qparams = QType(Q) if isinstance(Q, str) else Q.copy()
+        self.in_qparams = self._along_channels(Q)
 
     def set_quant_grad(self, value: bool) -> None:
         self._quant_grad = value
+
+    def _along_channels(self, Q: QType | str) -> QType:
+        Q = as_qtype(Q)
+        if Q.q_dim not in (-1, self._q_dim, self._channel_axis) and block_format(Q.desc):
+            warnings.warn(
+                f"{type(self).__name__}: the dim {Q.q_dim} of {Q.desc!r} has no effect, because "
+                f"this layer's blocks always lie along dim {self._q_dim}",
+                stacklevel=3,
+            )
+        return Q.dim_(self._q_dim)
 
     def _types(self) -> tuple[QType, QType]:
         """Returns the formats of the input and of the weight."""
@@ -53,20 +70,20 @@ class Rounded(Transferable):
         assert self.qparams is not None
         return self.in_qparams or self.qparams, self.qparams
 
-    def _apply_rounded(self, operation: Callable[..., Tensor], x: Tensor, channels: int) -> Tensor:
-        """Calls operation(x, weight, bias). `channels` is the channel axis, from the end."""
+    def _apply_rounded(self, operation: Callable[..., Tensor], x: Tensor) -> Tensor:
+        """Calls operation(x, weight, bias) with the input and the weight rounded."""
         input_type, weight_type = self._types()
-        x = quant_func(x, input_type, force_fp32=True)
-        weight = quant_func(self.weight, weight_type, force_fp32=True)
+        x = round_along(x, input_type.desc, self._channel_axis)
+        weight = round_along(self.weight, weight_type.desc, self._channel_axis)
         if not self._quant_grad or not torch.is_grad_enabled():
             return operation(x, weight, self._bias)
         y = operation(x, weight, None if self._bias is None else self._bias.detach())
-        return _RoundGradient.apply(y, self.bias, input_type, channels)
+        return _RoundGradient.apply(y, self.bias, input_type.desc, self._channel_axis)
 
 
 class _Context(FunctionCtx):
     needs_input_grad: tuple[bool, ...]
-    Q: QType
+    desc: str
     channels: int
 
 
@@ -74,8 +91,8 @@ class _RoundGradient(torch.autograd.Function):
     """Rounds the gradient of y, which already includes the bias. The bias's is not rounded."""
 
     @staticmethod
-    def forward(ctx: _Context, y: Tensor, bias: Tensor | None, Q: QType, channels: int) -> Tensor:
-        ctx.Q, ctx.channels = Q, channels
+    def forward(ctx: _Context, y: Tensor, bias: Tensor | None, desc: str, channels: int) -> Tensor:
+        ctx.desc, ctx.channels = desc, channels
         return y.clone()
 
     @staticmethod
@@ -85,7 +102,7 @@ class _RoundGradient(torch.autograd.Function):
             of_bias = (
                 gradient.movedim(ctx.channels, -1).reshape(-1, gradient.shape[ctx.channels]).sum(0)
             )
-        return quant_dequant_float(gradient, ctx.Q, force_fp32=True), of_bias, None, None
+        return round_along(gradient.detach(), ctx.desc, ctx.channels), of_bias, None, None
 
 
 def sparsified(x: Tensor, ratio: float) -> Tensor:

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Collection, Mapping
 from logging import Logger
+from numbers import Real
 from typing import NoReturn, TypeVar
 
 from torch import nn
 
-from ..base.QType import QType
+from ..base.QType import QType, as_qtype
 from ..layers._shared import Rounded
 from ..layers.QConv import QConv2d
 from ..layers.QLinear import QLinear
 from ..layers.QSLinear import QSLinear
 from ..layers.SLinear import SLinear
+from ._ranking import most_sensitive_layers
 
 __all__ = [
     "assign_qparams",
@@ -63,6 +65,40 @@ def replace_linear(
         return _typed(
             QLinear(old.in_features, old.out_features, device="meta"), w_Q, in_Q, quant_grad
         )
+
+    _replace(module, nn.Linear, make)
+
+
+def replace_linear_mixfp(
+    module: nn.Module, w_Q: Name, high_Q: Name, ratio: float = 0.0, quant_grad: bool = True
+) -> None:
+    """Replaces each nn.Linear with a QLinear, and gives the most sensitive ones another format.
+
+    Args:
+        module: The model to change.
+        w_Q: The format of the weights and inputs of most layers.
+        high_Q: The format of the most sensitive layers.
+        ratio: The share of the ranked layers that take `high_Q`, from 0 to 1. If it is positive,
+            the ranking is read from `mix_fp/mixfp_err_{w_Q's name}.pt` in the working directory.
+            It is a list of entries that start with a layer's name, with the most sensitive last.
+        quant_grad: Whether the gradient of each output is rounded too.
+
+    >>> from fewbits.compat.quant_cy import utils
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 2))
+    >>> utils.replace_linear_mixfp(model, "hifx4", "hif8")
+    >>> model[0].qparams.desc
+    'hifx4'
+    """
+    usual, high = as_qtype(w_Q), as_qtype(high_Q)
+    if not isinstance(ratio, Real):
+        raise TypeError(f"replace_linear_mixfp: ratio must be a number, not {ratio!r}")
+    if not 0 <= ratio <= 1:
+        raise ValueError(f"replace_linear_mixfp: ratio is {ratio}, but must be from 0 to 1")
+    sensitive = most_sensitive_layers(module, usual.desc, ratio) if ratio > 0 else set()
+
+    def make(_: str, old: nn.Linear) -> nn.Module:
+        layer = QLinear(old.in_features, old.out_features, device="meta")
+        return _typed(layer, high if old in sensitive else usual, None, quant_grad)
 
     _replace(module, nn.Linear, make)
 
@@ -164,7 +200,7 @@ def assign_qparams(module: nn.Module, w_Q: Name, in_Q: Name | None = None) -> No
 
 
 def set_fastforward(module: nn.Module, value: bool = True) -> None:
-    """Sets the original's flag for saving rounded operands, which changes no value here.
+    """Sets the original's flag for keeping rounded operands, which has no effect here.
 
     Args:
         module: The model to change.
@@ -188,7 +224,6 @@ def _left_out(name: str, instead: str) -> Callable[..., NoReturn]:
 
 
 _COMPARE = "compare fewbits.fake_quantize(x, 'hif8') with x in a forward hook"
-replace_linear_mixfp = _left_out("replace_linear_mixfp", "call replace_linear with 'hif8'")
 register_record_hooks = _left_out("register_record_hooks", _COMPARE)
 layer_record_hook = _left_out("layer_record_hook", _COMPARE)
 dump_layer_intermediate = _left_out("dump_layer_intermediate", _COMPARE)
