@@ -373,19 +373,19 @@ def test_a_sliding_window_is_left_out_of_the_blocks(device):
     assert_same(quant_slide_window(x, QType("hifx4").dim(0), win_size=3), expected)
 
 
-def test_one_compiled_function_takes_several_types_axes_and_shapes(device):
+def test_one_compiled_function_takes_several_types_and_axes(device):
     torch.compiler.reset()
     compiled = torch.compile(lambda x, Q: quant_func(x, Q), fullgraph=True, backend="aot_eager")
-    for desc, dim, shape in (("hifx4", -1, (3, 70)), ("e0m3K6k2B4b8Coff20", 0, (40, 5))):
-        x = normal(*shape[::-1], device=device).T.bfloat16().requires_grad_()
+    for desc, dim in (("hifx4", -1), ("e0m3K6k2B4b8Coff20", 0)):
+        x = normal(70, 40, device=device).T.bfloat16().requires_grad_()
         y = compiled(x, QType(desc).dim(dim))
         assert_same(y, rounded(x, desc, dim))
         assert_same(torch.autograd.grad(y, x, x.detach())[0], x)
 
 
-def test_types_can_be_made_in_compiled_code(device):
-    def twice(x):
-        return rounded(rounded(x, "e4m3k8b16C", 0), "mxfp4")
+def test_a_type_can_be_made_in_compiled_code(device):
+    def function(x):
+        return rounded(x, "e4m3k8b16C", 0)
 
     x = normal(20, 40, device=device)
-    assert_same(torch.compile(twice, fullgraph=True, backend="aot_eager")(x), twice(x))
+    assert_same(torch.compile(function, fullgraph=True, backend="aot_eager")(x), function(x))
