@@ -17,6 +17,7 @@ ROUNDINGS = (
     "toward_zero",
     "up",
     "down",
+    "odd",
     "stochastic",
 )
 f32 = np.float32
@@ -90,15 +91,16 @@ def random_halves(shape, seed, offset, draw):
 
 def format_info(element):
     """gfloat's description of a Float that has subnormals."""
-    high_nans = {"ieee": 2**element.man - 1, "fn": 1}.get(element.specials, 0)
+    high_nans = {"ieee": 2**element.man - 1, "fn": 1, "p3109": int(not element.signed)}
+    high_nans = high_nans.get(element.specials, 0)
     return gfloat.FormatInfo(
         str(element),
         k=element.bits,
         precision=element.man + 1,
         bias=element.bias,
         is_signed=element.signed,
-        domain=Domain.Extended if element.specials == "ieee" else Domain.Finite,
-        has_nz=element.signed and element.specials != "fnuz",
+        domain=Domain.Extended if element.specials in ("ieee", "p3109") else Domain.Finite,
+        has_nz=element.signed and element.specials not in ("fnuz", "p3109"),
         num_high_nans=high_nans,
         has_subnormals=True,
         is_twos_complement=False,
@@ -117,6 +119,16 @@ def round_with_gfloat(element, x, rounding, overflow="saturate", bits=None):
         # It is the nearest value to a number a hair higher; gfloat has no such mode.
         nudged = np.where((x < 0) & np.isfinite(x), np.nextafter(x, 0), x)
         return round_with_gfloat(element, nudged, "nearest_away", overflow)
+    if rounding == "odd":
+        # gfloat has no such mode either, but it has both neighbours and their codes.
+        inner = rounded(RoundMode.TowardZero)
+        with np.errstate(all="ignore"):
+            up, down = (
+                gfloat.round_ndarray(info, x, mode, True)
+                for mode in (RoundMode.TowardPositive, RoundMode.TowardNegative)
+            )
+            is_even = gfloat.encode_ndarray(info, np.where(np.isfinite(inner), inner, 0)) % 2 == 0
+        return np.where(is_even & np.isfinite(x), np.where(np.signbit(x), down, up), inner)
     modes = {
         "nearest_even": RoundMode.TiesToEven,
         "nearest_away": RoundMode.TiesToAway,
@@ -131,9 +143,9 @@ def round_with_gfloat(element, x, rounding, overflow="saturate", bits=None):
 def with_infinities(element, y, x):
     """The default overflow, from the results y of saturating x."""
     if isinstance(element, fb.Float):
-        ends = [np.inf, -np.inf][: 1 + element.signed] * (element.specials == "ieee")
+        ends = [np.inf, -np.inf][: 1 + element.signed] * (element.specials in ("ieee", "p3109"))
     else:
-        has_both = {np.inf, -np.inf} <= set(getattr(element, "values", ()))
+        has_both = isinstance(element, fb.Table) and {np.inf, -np.inf} <= set(element.values)
         ends = [np.inf, -np.inf] * (has_both or isinstance(element, fb.HiFloat8))
     return np.where(np.isin(x, ends), x, y)
 
@@ -150,6 +162,8 @@ def goes_up(x, below, above, below_is_even, rounding, bits):
     if rounding == "stochastic":
         outward = np.where(x < 0, high, low) / (above - below) + (bits + 0.5) / 2**32 >= 1
         return outward != (x < 0)
+    if rounding == "odd":
+        return (high == 0) | (below_is_even & (low > 0))
     if rounding in ("up", "down", "toward_zero"):
         is_up = {"up": True, "down": False, "toward_zero": np.abs(above) <= np.abs(below)}[rounding]
         return (high == 0) | (is_up & (low > 0))
@@ -178,9 +192,10 @@ def round_among(values_by_code, x, rounding, bits=None):
     codes, clamped = finite[first], np.clip(x, values[0], values[-1])
     rank = np.clip(np.searchsorted(values, clamped, "right") - 1, 0, len(values) - 2)
     lower, upper = codes[rank], codes[rank + 1]
-    prefers_lower = np.where(lower % 2 == upper % 2, lower < upper, lower % 2 == 0)
+    if_alike = values[rank + 1] >= -values[rank] if rounding == "odd" else lower < upper
+    lower_is_even = np.where(lower % 2 == upper % 2, if_alike, lower % 2 == 0)
     with np.errstate(invalid="ignore"):
-        up = goes_up(clamped, values[rank], values[rank + 1], prefers_lower, rounding, bits)
+        up = goes_up(clamped, values[rank], values[rank + 1], lower_is_even, rounding, bits)
     return np.where(np.isnan(x), np.nan, values[rank + up])
 
 
@@ -256,6 +271,7 @@ def quantize(x, scheme, rounding=None, seed=0, offset=0):
     by_magnitude = isinstance(element, fb.Table) or element.max <= 0
     target = f32(max(-element.min, element.max) if by_magnitude else element.max)
     target = f32(15) if isinstance(element, fb.HiFloat8) else target
+    target = target if scheme.target is None else f32(scheme.target)
     size = per_block(np.maximum, np.abs(x), extents)
     g = f32(1)
     if scheme.global_scale:

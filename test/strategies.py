@@ -9,7 +9,7 @@ import fewbits as fb
 @st.composite
 def floats(draw, ordinary=False):
     exp, man = draw(st.integers(1, 8)), draw(st.integers(0, 4) | st.integers(0, 23))
-    specials = draw(st.sampled_from(["ieee", "fn", "fnuz", "none"]))
+    specials = draw(st.sampled_from(["ieee", "fn", "fnuz", "none", "p3109"]))
     bias = draw(st.none() | st.integers(-120, 145))
     subnormals, signed = (ordinary or draw(st.booleans()) for _ in range(2))
     try:
@@ -29,6 +29,13 @@ def ints(draw):
 def fixed():
     fractions = st.integers(-8, 40) | st.integers(-200, 200)
     return st.builds(fb.Fixed, st.integers(2, 32), fractions, narrow=st.booleans())
+
+
+def wrappable():
+    """These use every code, as wrap-around needs."""
+    fractions = st.integers(-8, 40) | st.integers(-130, 160)
+    integers = st.builds(fb.Int, st.integers(1, 24), signed=st.booleans())
+    return integers | st.builds(fb.Fixed, st.integers(1, 32), fractions)
 
 
 def tables():
@@ -58,6 +65,9 @@ def schemes(draw, rank, elements=None, searches=False):
     if isinstance(fb.Scheme(element).element, fb.Int):
         fields["zero_point"] = draw(st.sampled_from([False, True, "after"]))
     rule = draw(st.sampled_from([None, "rceil", "ceil", "even", *["mse"] * searches]))
+    if not fields.get("zero_point") and draw(st.integers(0, 3)) == 0:
+        ends = fb.Scheme(element).element
+        fields["target"] = max(ends.max, -ends.min) * draw(st.sampled_from([1, 0.75, 2 / 3, 0.1]))
     try:
         return fb.Scheme(element, block, **fields, rule=rule)
     except ValueError:

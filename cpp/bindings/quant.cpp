@@ -241,12 +241,14 @@ void bind_enums(py::module_& module) {
       .value("up", Rounding::kUp)
       .value("down", Rounding::kDown)
       .value("stochastic", Rounding::kStochastic)
+      .value("odd", Rounding::kOdd)
       .finalize();
   py::native_enum<Overflow>(module, "Overflow", "enum.Enum")
       .value("saturate", Overflow::kSaturate)
       .value("infinity", Overflow::kInfinity)
       .value("nan", Overflow::kNan)
       .value("unbounded", Overflow::kUnbounded)
+      .value("wrap", Overflow::kWrap)
       .finalize();
   py::native_enum<Infinities>(module, "Infinities", "enum.Enum")
       .value("overflow", Infinities::kOverflow)

@@ -17,10 +17,11 @@ enum class Rounding : int32_t {
   kUp,
   kDown,
   kStochastic,
+  kOdd,
 };
 
-// This says what becomes of a value beyond the format's ends.
-enum class Overflow : int32_t { kSaturate, kInfinity, kNan, kUnbounded };
+// This says what becomes of a value beyond the format's ends. Only integers wrap.
+enum class Overflow : int32_t { kSaturate, kInfinity, kNan, kUnbounded, kWrap };
 
 // This says what becomes of an infinite input. It is judged before scaling, since a finite input
 // may have an infinite quotient.

@@ -34,7 +34,9 @@ FB_INLINE auto is_out_of_range(const Codec& codec, F rounded) {
 // Applies overflow="special" to `rounded`, which is what x was rounded to.
 template <class F>
 FB_INLINE F overflow_to_special(const Codec& codec, F rounded, F saturated, F x) {
-  if (codec.rounding == Rounding::kTowardZero && codec.is_signed) {
+  const bool is_inward =
+      codec.rounding == Rounding::kTowardZero || codec.rounding == Rounding::kOdd;
+  if (is_inward && codec.is_signed) {
     // Only infinity overflows, so the rest of this comes to two instructions.
     const F special = codec.overflow == Overflow::kInfinity ? x : not_a_number<F>();
     return magnitude(x) == infinity<F>() ? special : saturated;
@@ -46,7 +48,7 @@ FB_INLINE F overflow_to_special(const Codec& codec, F rounded, F saturated, F x)
   }
   // As in IEEE 754, a finite number rounded toward the inside stops at the end.
   const F inward = magnitude(x) == infinity<F>() ? special : saturated;
-  if (codec.rounding == Rounding::kTowardZero) special = inward;
+  if (is_inward) special = inward;
   if (codec.rounding == Rounding::kUp) special = x < zero ? inward : special;
   if (codec.rounding == Rounding::kDown) special = x > zero ? inward : special;
   if (codec.kind == Kind::kMinifloat && !codec.has_zero) {
@@ -66,6 +68,9 @@ FB_INLINE F limit(const Codec& codec, F rounded, F x) {
   const bool is_float = codec.kind == Kind::kMinifloat || codec.kind == Kind::kHiFloat8;
   if (is_float && !codec.has_negative_zero) value = value + splat<F>(0);
   if (codec.overflow == Overflow::kSaturate) return value;
+  if (codec.overflow == Overflow::kWrap) {
+    return magnitude(x) < infinity<F>() ? integer::wrap(codec, rounded) : value;
+  }
   return overflow_to_special(codec, rounded, value, x);
 }
 

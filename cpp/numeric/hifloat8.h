@@ -41,11 +41,12 @@ FB_INLINE F round(const Codec& codec, F x, Threshold threshold) {
   const F power = clamp(binade(x), power_of_two<F>(kMinExponent), power_of_two<F>(kMaxExponent));
   const F fraction = step_share(power), step = power * fraction;
   const F steps = x * bit_cast<F>(2 * bits_of(splat<F>(1)) - bits_of(step));
-  if (codec.rounding != Rounding::kNearestEven) {
+  if (!reads_parity(codec.rounding)) {
     return round_steps(codec.rounding, steps, x, threshold) * step;
   }
   const F odd_exponent = L::to_float(((bits_of(power) >> L::kMantissa) - L::kBias) & 1);
-  return round_to_even_exponent(steps, fraction == splat<F>(1) ? odd_exponent : splat<F>(0)) * step;
+  const F lower_is_even = fraction == splat<F>(1) ? odd_exponent : splat<F>(0);
+  return round_by_parity(codec.rounding, steps, x, lower_is_even) * step;
 }
 
 // `value` must be one of the format's finite values.

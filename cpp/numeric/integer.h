@@ -22,7 +22,7 @@ template <class F, class Threshold>
 FB_INLINE F round(const Codec& codec, F x, Threshold threshold) {
   const F steps = x * power_of_two<F>(codec.fraction);
   const F step = power_of_two<F>(-codec.fraction);
-  if (codec.overflow == Overflow::kUnbounded) {
+  if (codec.overflow == Overflow::kUnbounded || codec.overflow == Overflow::kWrap) {
     const F value = round_steps(codec.rounding, steps, x, threshold) * step + splat<F>(0);
     return magnitude(steps) == infinity<F>() ? x : value;
   }
@@ -37,6 +37,19 @@ FB_INLINE F round(const Codec& codec, F x, Threshold threshold) {
   }
   return Lanes<F>::exact_multiply_add(round_steps(codec.rounding, steps, x, threshold), step,
                                       splat<F>(0));
+}
+
+// Returns the value whose code is the low bits of `rounded`. Every step here is exact.
+template <class F>
+FB_INLINE F wrap(const Codec& codec, F rounded) {
+  const F steps = rounded * power_of_two<F>(codec.fraction), codes = power_of_two<F>(codec.bits);
+  const F turns = Lanes<F>::truncate(steps * power_of_two<F>(-codec.bits));
+  // A count that overflowed is a multiple of any power of two that fits.
+  F rest = magnitude(steps) == infinity<F>() ? splat<F>(0) : steps - turns * codes;
+  const F least = codes * splat<F>(codec.is_signed ? -0.5 : 0);
+  rest = rest < least ? rest + codes : rest;
+  rest = rest >= least + codes ? rest - codes : rest;
+  return rest * power_of_two<F>(-codec.fraction) + splat<F>(0);
 }
 
 template <class F>

@@ -111,9 +111,10 @@ FB_INLINE F round(const Codec& codec, F x, Threshold threshold) {
   }
   const F steps = x * two_over(power) * half_steps_per_binade;
   F whole;
-  if (codec.rounding == Rounding::kNearestEven && codec.mantissa == 0) {
+  if (reads_parity(codec.rounding) && codec.mantissa == 0) {
     const IntOf<F> binades_up = (bits_of(power) - bits_of(smallest_normal)) >> L::kMantissa;
-    whole = round_to_even_exponent(steps, L::to_float((binades_up + (codec.has_zero ? 0 : 1)) & 1));
+    const F lower_is_even = L::to_float((binades_up + (codec.has_zero ? 0 : 1)) & 1);
+    whole = round_by_parity(codec.rounding, steps, x, lower_is_even);
   } else {
     whole = round_steps(codec.rounding, steps, x, threshold);
   }
@@ -157,7 +158,9 @@ FB_INLINE F value_of(const Codec& codec, IntOf<F> code) {
     size = size_code > codec.infinity_code ? not_a_number<F>() : size;
   } else if (codec.nan_code == all_ones) {
     size = size_code == all_ones ? not_a_number<F>() : size;
-  } else if (codec.nan_code != kNoCode) {
+  }
+  // This is the code of -0, which is NaN in a format that has only one zero.
+  if (codec.is_signed && !codec.has_negative_zero) {
     size = code == codec.nan_code ? not_a_number<F>() : size;
   }
   if (!codec.is_signed) return size;

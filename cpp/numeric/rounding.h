@@ -1,4 +1,4 @@
-// All seven rounding modes are one operation, which rounds a count of grid steps to a whole number.
+// All the rounding modes are one operation, which rounds a count of grid steps to a whole number.
 #pragma once
 
 #include "numeric/codec.h"
@@ -6,11 +6,24 @@
 
 namespace fewbits::numeric {
 
+// Moves an inexact count of steps to its neighbour with the odd code. `flip` is 1 where an odd
+// count has an even code, and otherwise 0.
+template <class F>
+FB_INLINE F round_steps_to_odd(F steps, F x, F flip) {
+  const F whole = Lanes<F>::truncate(steps), zero = splat<F>(0);
+  const F pairs = (magnitude(whole) + flip) * splat<F>(0.5);
+  const auto is_inexact = (steps != whole) | ((whole == zero) & (x != zero));
+  return is_inexact & (Lanes<F>::truncate(pairs) == pairs)
+             ? whole + with_sign_of(splat<F>(1), steps)
+             : whole;
+}
+
 // `steps` is x over the grid's step there. It may have underflowed to zero where x has not, so the
 // directed modes look at x too. The sign of zero is kept.
 template <class F, class Threshold>
 FB_INLINE F round_steps(Rounding rounding, F steps, F x, Threshold threshold) {
   if (rounding == Rounding::kNearestEven) return Lanes<F>::nearest_whole(steps);
+  if (rounding == Rounding::kOdd) return round_steps_to_odd(steps, x, splat<F>(0));
   const F whole = Lanes<F>::truncate(steps);
   const F rest = steps - whole;
   const F away = whole + with_sign_of(splat<F>(1), steps);
@@ -87,10 +100,15 @@ FB_INLINE F limit_size(const Codec& codec, F rounded) {
   return rounded > splat<F>(codec.highest) ? special_size<F>(codec) : rounded;
 }
 
-// With no mantissa bits both neighbours of a tie are powers of two, and the even code has to be
-// told from the exponent. `lower_is_even` is 1 where the binade's own code is even, else 0.
+FB_INLINE bool reads_parity(Rounding rounding) {
+  return rounding == Rounding::kNearestEven || rounding == Rounding::kOdd;
+}
+
+// With no mantissa bits both neighbours are powers of two, and those two modes must tell the even
+// code from the exponent. `lower_is_even` is 1 where the binade's own code is even, else 0.
 template <class F>
-FB_INLINE F round_to_even_exponent(F steps, F lower_is_even) {
+FB_INLINE F round_by_parity(Rounding rounding, F steps, F x, F lower_is_even) {
+  if (rounding == Rounding::kOdd) return round_steps_to_odd(steps, x, lower_is_even);
   const F size = Lanes<F>::nearest_whole(magnitude(steps) - lower_is_even) + lower_is_even;
   return with_sign_of(size, steps);
 }

@@ -23,6 +23,7 @@ from ._tensor.files import load, save
 from ._tensor.from_codes import from_codes
 from ._tensor.pickling import _rebuild_quantized_tensor  # noqa: F401 (pickles name it here)
 from ._tensor.quantize import fake_quantize, min_max, quantize
+from ._tensor.snr import snr
 from .conv._functional import conv1d, conv2d, conv3d
 from .gemm._functional import linear, matmul
 
@@ -80,6 +81,7 @@ __all__ = [
     "quantize",
     "save",
     "scheme",
+    "snr",
     "test",
     "webgpu",
 ]

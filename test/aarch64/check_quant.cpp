@@ -176,7 +176,7 @@ int main() {
   int failures = 0, cases = 0;
   for (Named format : formats()) {
     Codec& codec = format.codec;
-    for (int rounding = 0; rounding <= int(Rounding::kStochastic); ++rounding) {
+    for (int rounding = 0; rounding <= int(Rounding::kOdd); ++rounding) {
       codec.rounding = Rounding(rounding);
       const auto run = [&](FloatType type, bool is_scaled) {
         failures += check(format, type, is_scaled), ++cases;

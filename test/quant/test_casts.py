@@ -16,6 +16,7 @@ import strategies
 from reference import ROUNDINGS, assert_same, every_value
 
 FLOATS = ["e4m3", "e5m2", "e3m2", "e2m3", "e2m1", "e4m3fnuz", "e3m0", "f16", "bf16", "tf32", "f32"]
+FLOATS += ["binary8p2se"]
 OTHERS = ["hif8", "nf4:none", "int8:none", "uint4:none", "int24:none", "fixed8.4", "fixed32.16"]
 ML_DTYPES = [
     *("float8_e3m4", "float8_e4m3", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e4m3b11fnuz"),
@@ -80,7 +81,7 @@ def expected_values(element, x, rounding, overflow):
         # The infinities stand where +-49152 would.
         values = np.nan_to_num(reference.hif8_values(), nan=np.nan, posinf=49152, neginf=-49152)
         y = reference.round_among(values, x, rounding, bits)
-        inward = {"toward_zero": True, "up": x < 0, "down": x > 0}.get(rounding, False)
+        inward = {"toward_zero": True, "odd": True, "up": x < 0, "down": x > 0}.get(rounding, False)
         beyond = np.copysign(np.where(inward & np.isfinite(x), 32768, np.inf), x)
         return np.where(np.abs(y) == 49152, beyond, y)
     return reference.round_element(element, x, rounding, bits)
@@ -149,7 +150,9 @@ def test_any_float_agrees_with_gfloat(device, element, data):
     # gfloat overstates the largest value of a format that has only subnormals.
     assume(element.max >= 2.0 ** (1 - element.bias))
     rounding = data.draw(st.sampled_from(ROUNDINGS))
-    has_nan = element.specials in ("fn", "fnuz") or (element.specials == "ieee" and element.man)
+    has_nan = element.specials in ("fn", "fnuz", "p3109") or (
+        element.specials == "ieee" and element.man
+    )
     overflow = data.draw(st.sampled_from([None, "saturate", "special"]))
     codes = all_codes(element)[:: 1 + 2**element.bits % 2**17 // 512]
     info = reference.format_info(element)

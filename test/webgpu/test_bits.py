@@ -59,12 +59,24 @@ def test_any_cast(webgpu, data):
         ("e2m1", "stochastic", "saturate", torch.float32),
         ("fixed32.20", "down", "saturate", torch.float64),
         ("nf4", "stochastic", "saturate", torch.float32),
+        ("hif8", "odd", "special", torch.float32),
+        ("e8m0", "odd", "special", torch.float32),
+        ("binary8p3ue", "odd", "special", torch.float32),
+        ("binary8p4se", "nearest_even", "special", torch.float32),
+        ("int8", "nearest_even", "wrap", torch.float32),
+        ("uint5", "odd", "wrap", torch.float32),
+        ("fixed32.20", "stochastic", "wrap", torch.float64),
+        ("fixed8.-119", "up", "wrap", torch.float32),
     ],
 )
 def test_each_kind_of_format_and_rounding(webgpu, element, rounding, overflow, dtype):
     scheme = fb.Scheme(element)
     options = {"rounding": rounding, "overflow": overflow, "seed": -3, "offset": 2**32 - 5}
     check_against_cpu(telling_inputs(scheme.element, dtype), scheme, **options)
+
+
+def test_wrapping_under_a_given_scale(webgpu):
+    check_against_cpu(500 * sample((8, 64)), "uint8:zp", scale=0.5, zero_point=3, overflow="wrap")
 
 
 @given(st.data())

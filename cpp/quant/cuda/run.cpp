@@ -130,7 +130,8 @@ bool is_equal_runs(const Blocking& b) {
 
 // Returns whether the last bit of a quotient under 2^-60 can never change its code.
 bool ignores_tiny_quotients(const Codec& codec) {
-  if (codec.rounding == Rounding::kUp || codec.rounding == Rounding::kDown) return false;
+  const Rounding mode = codec.rounding;
+  if (mode == Rounding::kUp || mode == Rounding::kDown || mode == Rounding::kOdd) return false;
   if (codec.kind != Kind::kTable) {
     // Stochastic rounding sees down to 2^-33 of a step.
     const int finest = codec.rounding == Rounding::kStochastic ? 26 : 40;

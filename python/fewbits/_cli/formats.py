@@ -17,12 +17,11 @@ from .._formats import (
     Table,
     has_signed_codes,
     scheme as parse,
-    storable_range,
 )
+from .._quant.codecs import NO_CODE, codec_of
 from .._tensor import fake_quantize
-from .._tensor.from_codes import from_codes
 from .._tensor.quantize import quantize
-from ..nn._comparison.layers import decibels
+from .._tensor.snr import normal_sample, snr
 from . import model_options, options, output
 
 HELP = "Show the range, the precision and the values of formats."
@@ -83,9 +82,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _described(scheme: Scheme) -> Row:
-    element = scheme.element
-    normal = torch.randn(256, 512, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    q = quantize(normal, scheme)
+    element, codec = scheme.element, codec_of(scheme.element)
+    q = quantize(normal_sample(), scheme)
     row: Row = {
         "name": str(scheme),
         "element": str(element),
@@ -94,34 +92,20 @@ def _described(scheme: Scheme) -> Row:
         "max": float(element.max),
         "smallest": _smallest(element),
         "precision": _precision(element),
-        "snr_db": decibels(
-            float(normal.square().sum()), float((q.dequantize() - normal).square().sum())
-        ),
+        "snr_db": snr(scheme),
+        "nan": codec.nan_code != NO_CODE,
+        "infinity": codec.infinity_code != NO_CODE
+        or (isinstance(element, Table) and any(map(math.isinf, element.values))),
     }
     if element.bits > _MOST_BITS_COUNTED:
-        specials = element.specials if isinstance(element, Float) else "none"
-        return row | {"nan": specials != "none", "infinity": specials == "ieee"}
-    values, finite = _decoded(element), _finite_values(element)
-    row |= {"nan": bool(values.isnan().any()), "infinity": bool(values.isinf().any())}
+        return row
+    finite = _finite_values(element)
     listed: Row = {"values": finite.tolist()} if element.bits <= _MOST_BITS_LISTED else {}
     return row | {"count": len(finite)} | listed
 
 
-def _decoded(element: Format) -> torch.Tensor:
-    """Returns the value of every code of the format."""
-    first, last = storable_range(element.bits, has_signed_codes(element))
-    if isinstance(element, Int):
-        first, last = element.range
-    elif isinstance(element, Table):
-        last = len(element.values) - 1
-    elif isinstance(element, Fixed):
-        first += element.narrow
-    values = from_codes(torch.arange(first, last + 1), Scheme(element)).dequantize(torch.float64)
-    return values
-
-
 def _finite_values(element: Format) -> torch.Tensor:
-    values = _decoded(element)
+    values = torch.tensor(element.values, dtype=torch.float64)
     return (values[values.isfinite()] + 0.0).unique()
 
 

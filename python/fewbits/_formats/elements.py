@@ -1,17 +1,23 @@
 """An element format says which values a code of a few bits can stand for."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable
 from itertools import islice
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._native.runtime import DefaultFloats
 from .._runtime import choice, flag, integer
 
+Codes = NDArray[np.int64]
+Values = NDArray[np.float64]
+
 MAX_TABLE_VALUES = 256
+MAX_LISTED_BITS = 20
 # This limit keeps every fixed-point value, and the count of steps in any float32, within float64.
 MAX_FRACTION = 800
 
@@ -26,6 +32,7 @@ class Format:
         bits: The width of a code.
         min: The lowest finite value.
         max: The highest finite value.
+        values: The value of each code.
 
     >>> element = fb.scheme("mxfp4").element
     >>> str(element), element.bits, element.max
@@ -37,6 +44,24 @@ class Format:
     bits: int
     min: float
     max: float
+
+    @functools.cached_property
+    def values(self) -> tuple[float, ...]:
+        """Lists the value of each bit pattern in turn, with NaN for one that stands for no number.
+
+        >>> fb.scheme("e2m1").element.values[:8]
+        (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+        """
+        if self.bits > MAX_LISTED_BITS:
+            raise ValueError(
+                f"{self} has {self.bits} bits, and values lists formats of up to "
+                f"{MAX_LISTED_BITS}: decode the codes that you want with fewbits.from_codes"
+            )
+        with DefaultFloats():
+            return tuple(self._decode(np.arange(1 << self.bits)).tolist())
+
+    def _decode(self, codes: Codes) -> Values:
+        raise NotImplementedError
 
     def __str__(self) -> str:
         return _NAME_OF.get(self) or self._spelt_out()
@@ -62,7 +87,8 @@ class Float(Format):
         man: The number of mantissa bits, from 0 to 23.
         specials: With "ieee", the top exponent holds infinity and NaN. With "fn", only the all-ones
             code is NaN. With "fnuz", the code of -0 is NaN. With "none", every code is finite.
-        bias: The exponent's bias. The default is 2^(exp-1) - 1, or one more for "fnuz".
+            "p3109" is the extended domain of IEEE P3109, which has one zero, one NaN and infinity.
+        bias: The exponent's bias. The default is 2^(exp-1) - 1, or one more for "fnuz" and "p3109".
         subnormals: Whether there are values between zero and the smallest normal number. Without
             them, an unsigned format with no mantissa has no zero either, like OCP's E8M0.
         signed: Whether there is a sign bit.
@@ -89,7 +115,7 @@ class Float(Format):
         signed: bool = True,
     ) -> None:
         exp, man = integer(exp, "Float: exp", 1, 8), integer(man, "Float: man", 0, 23)
-        specials = choice(specials, "Float: specials", ("ieee", "fn", "fnuz", "none"))
+        specials = choice(specials, "Float: specials", ("ieee", "fn", "fnuz", "none", "p3109"))
         signed = flag(signed, "Float: signed")
         if specials == "fnuz" and not signed:
             raise ValueError("Float: specials='fnuz' uses the code of -0, so it needs signed=True")
@@ -107,8 +133,8 @@ class Float(Format):
         self._set_ends()
 
     def _set_ends(self) -> None:
-        reserved = {"ieee": 1 << self.man, "fn": 1}.get(self.specials, 0)
-        field, mantissa = divmod((1 << (self.exp + self.man)) - 1 - reserved, 1 << self.man)
+        last_code = max((1 << (self.exp + self.man)) - 1 - self._reserved_codes, 0)
+        field, mantissa = divmod(last_code, 1 << self.man)
         if field or not self._has_zero:
             largest = math.ldexp((1 << self.man) + mantissa, field - self.bias - self.man)
         else:
@@ -125,6 +151,8 @@ class Float(Format):
         self._set(max=largest, min=-largest if self.signed else least_positive)
 
     def _spelt_out(self) -> str:
+        if self.specials == "p3109" and self.subnormals and self.bias == 1 << (self.exp - 1):
+            return f"binary{self.bits}p{self.man + 1}{'s' if self.signed else 'u'}e"
         name = f"e{self.exp}m{self.man}"
         is_implied = self.specials == "ieee" and name not in NAMED
         return "".join(
@@ -137,6 +165,30 @@ class Float(Format):
             ]
         )
 
+    def _decode(self, codes: Codes) -> Values:
+        is_negative, size_codes = np.divmod(codes, 1 << (self.exp + self.man))
+        field, mantissa = np.divmod(size_codes, 1 << self.man)
+        is_normal = (field > 0) | (not self._has_zero)
+        steps = np.where(is_normal, mantissa + 2.0**self.man, mantissa * self.subnormals)
+        sizes = np.ldexp(steps, np.where(is_normal, field, 1) - self.bias - self.man)
+        first_special = (1 << (self.exp + self.man)) - self._reserved_codes
+        sizes[size_codes >= first_special] = np.nan
+        if self.specials in ("ieee", "p3109"):
+            sizes[size_codes == first_special] = np.inf
+        if self._has_one_zero:
+            sizes[codes == 1 << (self.bits - 1)] = np.nan
+        return np.where(is_negative, -sizes, sizes)
+
+    @property
+    def _reserved_codes(self) -> int:
+        """Counts the highest codes of a magnitude, which stand for infinity or NaN."""
+        return {"ieee": 1 << self.man, "fn": 1, "p3109": 2 - self.signed}.get(self.specials, 0)
+
+    @property
+    def _has_one_zero(self) -> bool:
+        """Says whether the code of -0 is NaN."""
+        return self.signed and self.specials in ("fnuz", "p3109")
+
     @property
     def _has_zero(self) -> bool:
         return self.subnormals or self.man > 0
@@ -147,7 +199,7 @@ class Float(Format):
 
 
 def _default_bias(exp: int, specials: str) -> int:
-    return (1 << (exp - 1)) - (specials != "fnuz")
+    return (1 << (exp - 1)) - (specials not in ("fnuz", "p3109"))
 
 
 def storable_range(bits: int, signed: bool) -> tuple[int, int]:
@@ -203,6 +255,14 @@ class Int(Format):
         ends = "" if is_full else f"[{self.min},{self.max}]"
         return f"{'' if self.signed else 'u'}int{self.bits}{ends}"
 
+    def _decode(self, codes: Codes) -> Values:
+        return _decode_steps(self, codes, self.signed, 1)
+
+
+def _decode_steps(element: Format, codes: Codes, signed: bool, step: float) -> Values:
+    values = (codes - signed * (codes >> (element.bits - 1) << element.bits)) * float(step)
+    return np.where((values >= element.min) & (values <= element.max), values, np.nan)
+
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Fixed(Format):
@@ -233,6 +293,9 @@ class Fixed(Format):
     def _spelt_out(self) -> str:
         return f"fixed{self.bits}.{self.frac}{'narrow' if self.narrow else ''}"
 
+    def _decode(self, codes: Codes) -> Values:
+        return _decode_steps(self, codes, True, 2.0**-self.frac)
+
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
 class Table(Format):
@@ -249,6 +312,8 @@ class Table(Format):
     values: tuple[float, ...]
     if TYPE_CHECKING:
         _identity: str = dataclasses.field(init=False)
+    # A table whose values thin out toward its ends has a better target for scales than its end.
+    _target: ClassVar[float | None] = None
 
     def __init__(self, values: Iterable[float]) -> None:
         if isinstance(values, str | bytes):
@@ -276,7 +341,7 @@ class Table(Format):
         self._set(_identity=repr(self.values))
 
     def _spelt_out(self) -> str:
-        return f"table[{','.join(_shortest(value) for value in self.values)}]"
+        return f"table[{','.join(shortest(value) for value in self.values)}]"
 
     # Tables are compared as text, so that NaN equals NaN and -0 differs from 0.
     def __eq__(self, other: object) -> bool:
@@ -286,7 +351,7 @@ class Table(Format):
         return hash(self._identity)
 
 
-def _shortest(value: float) -> str:
+def shortest(value: float) -> str:
     """Returns the fewest digits that read back as this float32."""
     with np.errstate(over="ignore"), DefaultFloats():
         texts = (repr(float(f"{value:.{digits}g}")) for digits in range(1, 10))
@@ -304,6 +369,22 @@ class HiFloat8(Format):
 
     def __post_init__(self) -> None:
         self._set(bits=8, min=-32768.0, max=32768.0)
+
+    def _decode(self, codes: Codes) -> Values:
+        return np.array([_hifloat8_value(code) for code in codes.tolist()])
+
+
+def _hifloat8_value(code: int) -> float:
+    """A code is a sign, a prefix that gives the exponent's width, an exponent and a mantissa."""
+    sign, text = -1 if code & 0x80 else 1, f"{code & 0x7F:07b}"
+    if text.startswith("0000"):
+        return sign * 2.0 ** (int(text, 2) - 23) if code & 0x7F else math.nan if code else 0.0
+    prefixes = ("0001", "001", "01", "10", "11")
+    width, prefix = next(pair for pair in enumerate(prefixes) if text.startswith(pair[1]))
+    field, mantissa = text[len(prefix) :][:width], text[len(prefix) + width :]
+    exponent = (-1 if field[0] == "1" else 1) * int("1" + field[1:], 2) if width else 0
+    size = 2.0**exponent * (1 + int(mantissa, 2) / 2 ** len(mantissa))
+    return sign * (math.inf if size > 32768 else size)
 
 
 F32 = Float(8, 23)
@@ -341,6 +422,8 @@ def scale_target(element: Format) -> float:
     if isinstance(element, HiFloat8):
         # Its most precise range ends here. Normal data gets 31.6 dB, against 19.7 dB at 32768.
         return 15.0
+    if isinstance(element, Table) and element._target is not None:
+        return element._target
     if isinstance(element, Table) or element.max <= 0:
         return float(max(-element.min, element.max))
     return float(element.max)

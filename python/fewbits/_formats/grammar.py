@@ -10,6 +10,7 @@ import torch
 from .._native import dtype
 from .._runtime import constant_when_traced, without_scalar_class
 from .elements import Fixed, Float, Format, HiFloat8, Int, Table
+from .named_tables import NamedTable
 from .names import (
     ALIASES,
     WHOLE_SCHEMES,
@@ -23,6 +24,7 @@ from .schemes import RULES, SCALE_FORMATS, Block, Scheme, SchemeLike, bare_block
 from .suggestions import guessed_option, suggestion
 
 _ALONG = re.compile(r"along(-?[0-9]{1,12})")
+_TARGET = re.compile(r"target([0-9]{1,40}(?:\.[0-9]{1,40})?(?:e[+-]?[0-9]{1,3})?)")
 _BLOCK = re.compile(r"tensor|row|none|axis.*|[0-9].*")
 
 
@@ -36,6 +38,7 @@ class _Fields(TypedDict, total=False):
     zero_point: bool | str
     global_scale: bool
     rule: str
+    target: float
 
 
 def scheme(text: SchemeLike) -> Scheme:
@@ -63,7 +66,7 @@ scheme.__module__ = "fewbits"
 
 # Schemes and formats are pickled as text, so that their fields are free to change.
 copyreg.pickle(Scheme, lambda whole: (scheme, (str(whole),)))
-for _format in (Float, Int, Fixed, Table, HiFloat8):
+for _format in (Float, Int, Fixed, Table, NamedTable, HiFloat8):
     copyreg.pickle(_format, lambda element: (getattr, (scheme(element), "element")))
 
 
@@ -121,6 +124,8 @@ def _parse_option(option: str, text: str) -> _Fields:
         return _Fields(rule=option)
     if along := _ALONG.fullmatch(option):
         return _Fields(along=int(along[1]))
+    if target := _TARGET.fullmatch(option):
+        return _Fields(target=float(target[1]))
     if _BLOCK.fullmatch(option):
         return _Fields(block=option)
     guess = guessed_option(option)
@@ -130,5 +135,5 @@ def _parse_option(option: str, text: str) -> _Fields:
         f"scheme {text[:80]!r} has the unknown option {option[:40]!r}"
         f"{suggestion(guesses, _scheme_of)}. "
         f"Blocks: tensor, row, axisN, 32, 128x128, none. Options: {', '.join(SCALE_FORMATS)}, zp, "
-        f"zpafter, global, {', '.join(RULES)}, alongN"
+        f"zpafter, global, {', '.join(RULES)}, targetX, alongN"
     )

@@ -10,6 +10,7 @@ import torch
 from .._native import dtype
 from .._runtime import ScalarClass, constant_when_traced, without_scalar_class
 from .elements import NAMED, Fixed, Float, Format, Int, Table
+from .named_tables import named_table
 from .suggestions import LONGEST_GUESSED, guessed_scheme, suggestion
 
 FormatLike = str | Format | torch.dtype | dtype | type[ScalarClass]
@@ -44,9 +45,10 @@ WHOLE_SCHEMES = {
 }
 
 _NUMBER = r"(-?[0-9]{1,12})"
-_FLOAT = re.compile(rf"(u?)e{_NUMBER}m{_NUMBER}(?:b{_NUMBER})?(ieee|fnuz|fn|none)?(ftz)?")
+_FLOAT = re.compile(rf"(u?)e{_NUMBER}m{_NUMBER}(?:b{_NUMBER})?(ieee|fnuz|fn|none|p3109)?(ftz)?")
 _INT = re.compile(rf"(u?)int{_NUMBER}(?:\[\s*{_NUMBER}\s*,\s*{_NUMBER}\s*\])?")
 _FIXED = re.compile(rf"fixed{_NUMBER}\.{_NUMBER}(narrow)?")
+_P3109 = re.compile(r"(?:binary|p3109_k)([0-9]{1,12})p([0-9]{1,12})([su]?)([ef]?)")
 _TABLE = re.compile(r"table\[(.*)\]", re.DOTALL)
 _BEYOND_FORMATS = re.compile(r"\.c|64$|invalid")
 
@@ -120,8 +122,8 @@ def parse_format(
     guesses = [[*guess, *options] for guess in _guesses(name) if guess]
     raise ValueError(
         f"unknown format {text[:64]!r}{suggestion(guesses, parse_scheme or _find_format)}. "
-        f"Formats: eXmY, intN, uintN, fixedW.F, table[...], {', '.join(NAMED)}. "
-        f"Whole schemes: {', '.join(WHOLE_SCHEMES)}"
+        f"Formats: eXmY, intN, uintN, fixedW.F, binaryKpP, positN, lnsN, table[...], "
+        f"{', '.join(NAMED)}. Whole schemes: {', '.join(WHOLE_SCHEMES)}"
     )
 
 
@@ -151,7 +153,21 @@ def _find_format(name: str) -> Format | None:
         except ValueError as error:
             raise ValueError(f"a table is written table[-1,0,0.5,1]: {error!s:.80}") from error
         return Table(values)
-    return None
+    if found := _P3109.fullmatch(name):
+        return _p3109(name, int(found[1]), int(found[2]), found[3] != "u", found[4] != "f")
+    return named_table(name)
+
+
+def _p3109(name: str, bits: int, precision: int, signed: bool, is_extended: bool) -> Float:
+    """The precision counts the hidden bit. Without a sign, the exponent has one more bit."""
+    exp = bits - precision + (not signed)
+    specials = "p3109" if is_extended else "fnuz" if signed else "fn"
+    try:
+        return Float(exp, precision - 1, specials, bias=1 << min(max(exp - 1, 0), 9), signed=signed)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} has {exp} exponent bits and {precision - 1} mantissa bits: {error}"
+        ) from None
 
 
 def _guesses(name: str) -> list[list[str]]:

@@ -2,11 +2,14 @@
 
 import dataclasses
 import functools
+import numbers
 import re
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from .._runtime import choice, constant_when_traced, integer, is_compiling
-from .elements import BF16, E4M3, E8M0, F16, F32, NF4, Float, Format, Int, scale_target
+from .elements import BF16, E4M3, E8M0, F16, F32, NF4, Float, Format, Int, scale_target, shortest
 from .names import WHOLE_SCHEMES, FormatLike, element_format, traced_format_text
 
 Block = None | str | int | tuple[int, int]
@@ -32,6 +35,8 @@ class Scheme:
         global_scale: Whether there is a float32 scale above those of the blocks.
         rule: How a scale is chosen: "nearest", "rceil", "floor", "ceil", "even" or "mse". The
             default is "floor" for e8m0 scales, and "nearest" for the others.
+        target: The value that a derived scale maps a block's largest magnitude to. By default it
+            is the format's largest value, except in HiF8 and posits, which are coarse there.
 
     >>> fb.Scheme("int4", 128, scale_format="f16", zero_point=True)
     fewbits.scheme('int4:128:f16:zp')
@@ -46,6 +51,7 @@ class Scheme:
     zero_point: bool | str
     global_scale: bool
     rule: str | None
+    target: float | None
     if TYPE_CHECKING:
         _text: str = dataclasses.field(init=False)
 
@@ -59,10 +65,11 @@ class Scheme:
         zero_point: bool | str = False,
         global_scale: bool | FormatLike = False,
         rule: str | None = None,
+        target: float | None = None,
     ) -> None:
         if is_compiling():
             names = traced_format_text(element), traced_format_text(scale_format)
-            twin = _constant_scheme(*names, block, along, zero_point, global_scale, rule)
+            twin = _constant_scheme(*names, block, along, zero_point, global_scale, rule, target)
             for name in (*self.__match_args__, "_text"):
                 object.__setattr__(self, name, getattr(twin, name))
             return
@@ -80,12 +87,15 @@ class Scheme:
             raise ValueError(f"Scheme: global_scale is {global_scale}, but only float32 is allowed")
         fields["global_scale"] = bool(global_scale)
         fields["rule"] = None if rule is None else choice(rule, "Scheme: rule", RULES)
-        scaling = (self.scale_format != F32, self.zero_point, self.global_scale, self.rule)
+        fields["target"] = None if target is None else _checked_target(target, self.element)
+        scaling = (self.scale_format != F32, self.zero_point, self.global_scale, self.rule, target)
         if self.block is None and any(scaling):
             fields["block"] = "tensor"
         self._check()
         if self.rule == self._default_rule:
             fields["rule"] = None
+        if self.target == scale_target(self.element):
+            fields["target"] = None
         fields["_text"] = _text_of(self)
 
     def _check(self) -> None:
@@ -98,6 +108,11 @@ class Scheme:
             raise ValueError(f"Scheme: along is for rows and runs, but block is {self.block!r}")
         if self.zero_point and not isinstance(self.element, Int):
             raise ValueError(f"Scheme: zero_point needs an integer element, not {self.element}")
+        if self.zero_point and self.target is not None:
+            raise ValueError(
+                "Scheme: target is for scales with no zero point, since a zero point maps a "
+                "block's range to the whole of the format's"
+            )
         if self.block is not None and not 2.0**-126 <= scale_target(self.element) <= F32.max:
             raise ValueError(
                 f"Scheme: {self.element} cannot be scaled: scales are worked out in float32, so "
@@ -112,6 +127,10 @@ class Scheme:
             case = f"e8m0 scales over {self.element}"
         if self.rule is not None:
             choice(self.rule, f"Scheme: rule, for {case},", [*rules, "rceil", "mse"])
+
+    @property
+    def _scale_target(self) -> float:
+        return self.target or scale_target(self.element)
 
     @property
     def _default_rule(self) -> str:
@@ -153,6 +172,7 @@ def _constant_scheme(
     zero_point: bool | str,
     global_scale: bool | FormatLike,
     rule: str | None,
+    target: float | None,
 ) -> Scheme:
     return Scheme(
         element,
@@ -162,11 +182,12 @@ def _constant_scheme(
         zero_point=zero_point,
         global_scale=global_scale,
         rule=rule,
+        target=target,
     )
 
 
 @functools.lru_cache(maxsize=1024)
-def changed(scheme: Scheme, **fields: Block | FormatLike) -> Scheme:
+def changed(scheme: Scheme, **fields: Block | FormatLike | float) -> Scheme:
     """Returns the scheme with some of its fields replaced."""
     keywords = {field.name: getattr(scheme, field.name) for field in dataclasses.fields(scheme)}
     keywords.update(fields)
@@ -191,6 +212,8 @@ def _text_of(scheme: Scheme) -> str:
         parts.append("global")
     if scheme.rule:
         parts.append(scheme.rule)
+    if scheme.target:
+        parts.append(f"target{shortest(scheme.target)}")
     if scheme.along != -1:
         parts.append(f"along{scheme.along}")
     text = ":".join(parts)
@@ -198,6 +221,19 @@ def _text_of(scheme: Scheme) -> str:
         if f"{text}:".startswith(f"{spelt_out}:"):
             return name + text.removeprefix(spelt_out)
     return text
+
+
+def _checked_target(target: object, element: Format) -> float:
+    """Returns the target as a float32, in which scales are worked out."""
+    if not isinstance(target, numbers.Real) or isinstance(target, bool):
+        raise TypeError(f"Scheme: target must be a number, not {target!r:.40}")
+    least, most = 2.0**-126, min(max(element.max, -element.min), F32.max)
+    if not least <= target <= most:  # type: ignore[operator]
+        raise ValueError(
+            f"Scheme: target is {target}, but must be from 2^-126 to {most:g}, the largest "
+            f"magnitude of {element}"
+        )
+    return float(np.float32(float(target)))
 
 
 def _checked_block(block: object) -> Block:

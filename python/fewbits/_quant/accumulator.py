@@ -15,6 +15,7 @@ from .._runtime import choice, constant_when_traced, integer, is_compiling
 from .codecs import (
     RANDOM_BITS,
     ROUNDINGS,
+    checked_overflow,
     codec_of,
     joined_rounding,
     native_codec,
@@ -43,7 +44,7 @@ class Accumulator:
         chunk: how many products are added up before each rounding.
         overflow: by default, or with "special", a sum that is too large becomes infinity, or NaN
             where the format has only that, and saturates where it has neither. With "saturate"
-            it always saturates.
+            it always saturates. With "wrap", integers and fixed point keep their low bits.
 
     >>> ones = torch.ones(1, 64)
     >>> fb.linear(ones, ones, accumulator=fb.Accumulator("e5m2")).item()
@@ -116,7 +117,7 @@ def _fields(
     rounding = choice(rounding, "Accumulator: rounding", ROUNDINGS)
     chunk = integer(chunk, "Accumulator: chunk", 1, 2**63 - 1)
     overflow = "special" if overflow is None else overflow
-    overflow = choice(overflow, "Accumulator: overflow", ("saturate", "special"))
+    overflow = checked_overflow(overflow, element, "Accumulator: overflow")
     count = checked_random_bits("Accumulator", random_bits, rounding == "stochastic")
     mode = joined_rounding(rounding, count)
     return _Fields(
@@ -144,7 +145,7 @@ def seed_of(accumulator: object, x: object) -> torch.Tensor | None:
 def saturates(text: str) -> bool:
     """Says whether the accumulator that `as_text` names makes an infinite sum finite."""
     _, overflow, _, name = text.split(" ", 3)
-    return codec_of(element_format(name), None, overflow).overflow == "saturate"
+    return codec_of(element_format(name), None, overflow).overflow in ("saturate", "wrap")
 
 
 class RunningSum(NamedTuple):
@@ -166,7 +167,8 @@ def running_sum(text: str | None) -> RunningSum | None:
     element = element_format(name)
     needs_double = codec_of(element).needs_double
     digits = _DIGITS_OF_DOUBLE
-    if rounding != "stochastic" and not needs_double:
+    # A sum that wraps keeps its low bits, however many digits it had above them.
+    if rounding != "stochastic" and overflow != "wrap" and not needs_double:
         if isinstance(element, Int | Fixed):
             digits = element.bits
         elif isinstance(element, Float | HiFloat8):

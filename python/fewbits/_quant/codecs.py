@@ -7,8 +7,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from .. import _native
-from .._formats import Fixed, Float, Format, HiFloat8, Int, Table
+from .._formats import Fixed, Float, Format, HiFloat8, Int, Table, storable_range
 from .._native.quant import Kind, Overflow, Rounding
+from .._runtime import choice
 from . import tables
 
 _Entry = TypeVar("_Entry", int, float)
@@ -18,8 +19,9 @@ ROUNDINGS = tuple(Rounding.__members__)
 NO_CODE = -1
 # Stochastic rounding has this many bits by default, and cannot have more.
 RANDOM_BITS = 32
+OVERFLOWS = ("saturate", "special", "wrap")
 
-# `overflow` has three private values besides "saturate" and "special".
+# `overflow` has three private values besides those.
 # By default finite values saturate, and infinity stays where the format has one.
 KEEP_INFINITY = "_keep_infinity"
 # In the operands of a layer, finite values saturate, but NaN and infinity never become finite.
@@ -103,6 +105,20 @@ def codec_of(
     return codec._replace(overflow=overflow, random_bits=random_bits)
 
 
+def checked_overflow(overflow: object, element: Format, name: str) -> str:
+    """Checks a public value of `overflow`. An error calls it `name`."""
+    overflow = choice(overflow, name, OVERFLOWS)
+    uses_every_code = (isinstance(element, Fixed) and not element.narrow) or (
+        isinstance(element, Int) and element.range == storable_range(element.bits, element.signed)
+    )
+    if overflow == "wrap" and not uses_every_code:
+        raise ValueError(
+            f"{name} is 'wrap', which needs an integer or fixed-point format that uses every "
+            f"code, but the format is {element}"
+        )
+    return overflow
+
+
 def has_nan(element: Format) -> bool:
     return codec_of(element).nan_code != NO_CODE
 
@@ -123,8 +139,10 @@ def native_codec(
 
 def _minifloat(element: Float, rounding: str) -> Codec:
     sign_bit = 1 << (element.exp + element.man)
-    infinity = sign_bit - (1 << element.man) if element.specials == "ieee" else NO_CODE
+    has_infinity = element.specials in ("ieee", "p3109")
+    infinity = sign_bit - element._reserved_codes if has_infinity else NO_CODE
     quiet_nan = infinity | (1 << element.man >> 1) if element.man else NO_CODE
+    only_nan = sign_bit if element._has_one_zero else sign_bit - 1
     min_exponent = element._min_exponent
     max_exponent = max(math.frexp(element.max)[1] - 1, min_exponent)
     has_negative_infinity = infinity != NO_CODE and element.signed
@@ -139,9 +157,7 @@ def _minifloat(element: Float, rounding: str) -> Codec:
         needs_double=min_exponent < -126
         or (max_exponent >= 127 and min_exponent > -126)
         or (min_exponent == -126 and not element._has_zero),
-        nan_code={"ieee": quiet_nan, "fn": sign_bit - 1, "fnuz": sign_bit}.get(
-            element.specials, NO_CODE
-        ),
+        nan_code={"ieee": quiet_nan, "none": NO_CODE}.get(element.specials, only_nan),
         infinity_code=infinity,
         negative_infinity_code=_as_int32(infinity | sign_bit) if has_negative_infinity else NO_CODE,
         mantissa=element.man,
@@ -149,7 +165,7 @@ def _minifloat(element: Float, rounding: str) -> Codec:
         max_exponent=max_exponent,
         has_subnormals=element.subnormals,
         has_zero=element._has_zero,
-        has_negative_zero=element.signed and element.specials != "fnuz",
+        has_negative_zero=element.signed and not element._has_one_zero,
     )
 
 

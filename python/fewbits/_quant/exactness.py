@@ -26,7 +26,11 @@ def holds_cast(
     holder = _FORMAT_OF[result]
     if all(_holds(holder, value) for value in _extreme_values(element)):
         return True
-    if isinstance(element, Table) or source not in (result, *_narrower(result)):
+    if (
+        isinstance(element, Table)
+        or overflow == "wrap"
+        or source not in (result, *_narrower(result))
+    ):
         return False
 
     # Rounding a number only ever clears its low bits, so the ends are all that can go wrong.
@@ -38,8 +42,7 @@ def holds_cast(
     reaches_top = codec.overflow == "saturate" and not keeps_infinity
     if not reaches_top and isinstance(element, Float) and element.max > top:
         return element.man >= _FORMAT_OF[source].man and (element._has_zero or element.min < 2**-24)
-    stops_at_ends = codec.overflow == "saturate" or codec.rounding in ("toward_zero", "up", "down")
-    if stops_at_ends:
+    if codec.overflow == "saturate" or codec.rounding in ("toward_zero", "up", "down", "odd"):
         return _holds(holder, element.min) and _holds(holder, element.max)
     return element.max <= holder.max
 

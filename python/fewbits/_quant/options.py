@@ -6,7 +6,15 @@ import torch
 
 from .._formats import Scheme, SchemeLike, changed, scheme as parse
 from .._runtime import DTypeLike, choice, float_dtype, integer
-from .codecs import KEEP_INFINITY, PROPAGATE, RANDOM_BITS, REPORT, ROUNDINGS, has_nan
+from .codecs import (
+    KEEP_INFINITY,
+    PROPAGATE,
+    RANDOM_BITS,
+    REPORT,
+    ROUNDINGS,
+    checked_overflow,
+    has_nan,
+)
 from .eager import Description, Plan, plan_for
 from .exactness import check_cast
 from .given import (
@@ -97,8 +105,13 @@ def checked_recipe(
     if overflow is None:
         overflow = KEEP_INFINITY
     elif overflow not in (PROPAGATE, REPORT):
-        overflow = choice(overflow, f"{function}: overflow, if not None,", ("saturate", "special"))
+        overflow = checked_overflow(overflow, scheme.element, f"{function}: overflow, if not None,")
     if scheme.block is not None and not has_scale and overflow != REPORT:
+        if overflow == "wrap":
+            raise ValueError(
+                f"{function}: overflow is 'wrap', but {scheme} would derive scales that keep the "
+                f"values in range; give a scale, or cast with '{scheme.element}:none'"
+            )
         overflow = "saturate"
     if random_bits is not RANDOM_BITS:
         random_bits = checked_random_bits(function, random_bits, rounding == "stochastic")

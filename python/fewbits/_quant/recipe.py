@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from .. import _native
-from .._formats import E4M3, E8M0, F16, Float, Scheme, scale_target
+from .._formats import E4M3, E8M0, F16, Float, Scheme
 from .._native.quant import Infinities, Rule, ZeroPoint
 from .codecs import (
     KEEP_INFINITY,
@@ -114,11 +114,11 @@ class Recipe:
     @property
     def target(self) -> float:
         is_scaled = self.scheme.block is not None
-        return float(np.float32(scale_target(self.scheme.element))) if is_scaled else 1.0
+        return float(np.float32(self.scheme._scale_target)) if is_scaled else 1.0
 
     @property
     def target_exponent(self) -> int:
-        return math.frexp(scale_target(self.scheme.element))[1] - 1
+        return math.frexp(self.scheme._scale_target)[1] - 1
 
     @property
     def global_target(self) -> float:

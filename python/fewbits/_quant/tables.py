@@ -28,6 +28,9 @@ def thresholds(table: Table, rounding: str, dtype: type[np.floating]) -> list[fl
             border, belongs_above = middle, (upper % 2, upper) < (lower % 2, lower)
         elif rounding in ("nearest_away", "nearest_up"):
             border, belongs_above = middle, rounding == "nearest_up" or middle >= 0
+        elif rounding == "odd":
+            goes_up = (upper % 2, abs(above)) >= (lower % 2, abs(below))
+            border, belongs_above = (below, False) if goes_up else (above, True)
         elif rounding == "up" or (rounding == "toward_zero" and above <= 0):
             border, belongs_above = below, False
         elif rounding == "toward_zero" and below < 0:
@@ -42,8 +45,8 @@ def thresholds(table: Table, rounding: str, dtype: type[np.floating]) -> list[fl
 def reach(table: Table, rounding: str) -> tuple[float, float]:
     """Returns the range of inputs that would not round to a further value past either end."""
     values = [table.values[code] for code in ranked_codes(table)]
-    inward_low = rounding in ("up", "toward_zero")
-    inward_high = rounding in ("down", "toward_zero")
+    inward_low = rounding in ("up", "toward_zero", "odd")
+    inward_high = rounding in ("down", "toward_zero", "odd")
     share_low = 1.0 if inward_low else 0.0 if rounding == "down" else 0.5
     share_high = 1.0 if inward_high else 0.0 if rounding == "up" else 0.5
     ends = [

@@ -76,12 +76,13 @@ def quantize(
             derived from the data.
         zero_point: One zero point, or one for each block. By default they are derived too.
         global_scale: The float32 scale above those of the blocks. By default it is derived too.
-        rounding: One of nearest_even, nearest_away, nearest_up, toward_zero, up, down and
+        rounding: One of nearest_even, nearest_away, nearest_up, toward_zero, up, down, odd and
             stochastic. By default ties go away from zero in HiF8, and to even in other formats.
         overflow: By default a finite value that is too large becomes the largest finite one, and
             infinity stays where the format has it. "saturate" makes infinity finite too. "special"
             sends all that is too large to infinity, or to NaN where the format has only that.
-            Under derived scales, values always saturate.
+            "wrap" keeps the low bits of an integer or of fixed point. Under derived scales, values
+            always saturate.
         seed: The seed of stochastic rounding. It is an integer, a tensor that is read on the
             device, or None to draw one from torch's generator.
         offset: The row-major index of x's first element in a larger tensor, whose random bits x

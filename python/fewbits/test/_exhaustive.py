@@ -5,13 +5,12 @@ can change only next to a value or a midpoint, so it is worked out at those prob
 that matches at each probe, and changes no more often than the reference does, matches everywhere.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
-from .._formats import ALIASES, F32, NAMED, Fixed, Float, Format, Int, Scheme, Table
+from .._formats import ALIASES, F32, NAMED, Format, Scheme
 from .._formats.names import element_format
 from .._tensor import fake_quantize
 from .._tensor.quantize import quantize
@@ -23,7 +22,7 @@ FORMATS = tuple(
     )
 )
 # These are all the rounding modes that the reference knows, which leaves out only stochastic.
-MODES = ("nearest_even", "nearest_away", "nearest_up", "toward_zero", "up", "down")
+MODES = ("nearest_even", "nearest_away", "nearest_up", "toward_zero", "up", "down", "odd")
 SLICES = 4096
 _LENGTH = 2**32 // SLICES
 _JOINED_ON_A_GPU = 64
@@ -85,7 +84,7 @@ class Reference:
     """Rounds by searching a format's sorted list of values."""
 
     def __init__(self, element: Format, mode: str) -> None:
-        by_code = _values_by_code(element)
+        by_code = np.array(element.values)
         finite = np.flatnonzero(np.isfinite(by_code))
         self._values, first = np.unique(by_code[finite] + 0.0, return_index=True)
         self._codes, self._mode = finite[first], mode
@@ -107,7 +106,8 @@ class Reference:
             on_tie = {"nearest_even": is_upper_even, "nearest_away": middle > 0}.get(mode, True)
             goes_up = (inside > middle) | ((inside == middle) & on_tie)
         else:
-            is_up = inside < 0 if mode == "toward_zero" else mode == "up"
+            is_upper_odd = np.where(lower % 2 == upper % 2, above >= -below, upper % 2 == 1)
+            is_up = {"toward_zero": inside < 0, "odd": is_upper_odd}.get(mode, mode == "up")
             goes_up = (inside == above) | (is_up & (inside > below))
         result = np.where(goes_up, above, below)
         return (np.copysign(result, x) if self._keeps_sign else result).astype(np.float32)
@@ -133,35 +133,3 @@ class Reference:
 def _differences(a: torch.Tensor, b: torch.Tensor) -> int:
     # NumPy counts several times as fast as torch does on the CPU.
     return int(np.count_nonzero(a.numpy() != b.numpy()) if a.is_cpu else (a != b).sum())
-
-
-def _values_by_code(element: Format) -> np.ndarray:
-    """Returns each code's value, with NaN for a code that is not a finite number."""
-    if isinstance(element, Table):
-        return np.array(element.values)
-    if isinstance(element, Int | Fixed):
-        codes, step = np.arange(2**element.bits), 2.0 ** -getattr(element, "frac", 0)
-        return np.where(codes * step > element.max, codes - len(codes), codes) * step
-    if isinstance(element, Float):
-        field, mantissa = np.divmod(np.arange(2 ** (element.exp + element.man)), 2**element.man)
-        is_normal = (field > 0) | (not element.subnormals)
-        exponent = np.where(is_normal, field, 1) - element.bias - element.man
-        sizes = np.ldexp(mantissa + is_normal * 2.0**element.man, exponent)
-        sizes[sizes > element.max] = np.nan
-        if not element.signed:
-            return sizes
-        has_negative_zero = element.specials != "fnuz"
-    else:
-        sizes, has_negative_zero = np.array([_hifloat8(code) for code in range(128)]), False
-    return np.concatenate([sizes, [-0.0 if has_negative_zero else np.nan], -sizes[1:]])
-
-
-def _hifloat8(code: int) -> float:
-    text = f"{code:07b}"
-    for prefix, width in (("11", 4), ("10", 3), ("01", 2), ("001", 1), ("0001", 0)):
-        if text.startswith(prefix):
-            exponent, mantissa = text[len(prefix) :][:width], text[len(prefix) + width :]
-            power = int("1" + exponent[1:], 2) * (-1 if exponent[0] == "1" else 1) if width else 0
-            value = math.ldexp(int("1" + mantissa, 2), power - len(mantissa))
-            return value if value <= 2**15 else math.nan
-    return math.ldexp(1, code - 23) if code else 0.0

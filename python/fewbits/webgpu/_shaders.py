@@ -85,6 +85,7 @@ class Variant(NamedTuple):
         """Says whether wgsl/shortcut.wgsl applies. One element does not repay its reciprocal."""
         scheme, element = self.recipe.scheme, self.recipe.scheme.element
         is_small_integer = isinstance(element, Int) and element.bits <= 8
+        is_small_integer &= self.recipe.overflow != "wrap"
         is_ordinary = scheme.zero_point != "after" and self.recipe.rounding == "nearest_even"
         needs_more = (
             self.float_zero_points or self.marks_clamped or self.input_dtype == torch.float64
@@ -190,6 +191,7 @@ def _element_constants(recipe: Recipe, is_double: bool) -> dict[str, Constant]:
         "IS_STOCHASTIC": recipe.rounding == "stochastic",
         "RANDOM_BITS": codec.random_bits,
         "SATURATES": codec.overflow == "saturate",
+        "WRAPS": codec.overflow == "wrap",
         "LOWEST": real(codec.lowest),
         "HIGHEST": real(codec.highest),
         "LOWEST_WHOLE": Signed(codec.lowest),

@@ -9,6 +9,7 @@ import math
 import numpy as np
 import torch
 
+from ..._formats import HiFloat8
 from ..codecs import NO_CODE, Codec
 from .bits import reaches
 
@@ -88,10 +89,13 @@ def limit(codec: Codec, rounded: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     value = torch.where(rounded < lowest, lowest, torch.where(rounded > highest, highest, rounded))
     if codec.overflow == "saturate":
         return value
+    if codec.overflow == "wrap":
+        code = _low_bits(codec, times_power_of_two(rounded, codec.fraction))
+        return torch.where(x.isfinite(), decode(codec, code, rounded.dtype), value)
     special = torch.full_like(x, math.nan)
     if codec.overflow == "infinity":
         special = torch.where((x > 0) | codec.is_signed, x.sign() * math.inf, special)
-    inward = {"toward_zero": x == x, "up": x < 0, "down": x > 0}.get(codec.rounding)
+    inward = {"toward_zero": x == x, "odd": x == x, "up": x < 0, "down": x > 0}.get(codec.rounding)
     if inward is not None:
         special = torch.where(inward & x.isfinite(), value, special)
     if not codec.has_zero:
@@ -107,9 +111,12 @@ def encode(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None) -> tor
         x = torch.where(x.isnan(), 0, x)
     if codec.kind == "integer":
         # They are clamped as integers, because float32 cannot hold the widest formats' ends.
-        steps = (_whole_steps(codec, x, threshold)[0].clamp(max=2.0**32) * x.sign()).long()
+        steps = _whole_steps(codec, x, threshold)[0] * x.sign()
         ends = (round(math.ldexp(end, codec.fraction)) for end in (codec.lowest, codec.highest))
-        return steps.clamp(*ends) & ((1 << codec.bits) - 1)
+        code = steps.clamp(-(2.0**32), 2.0**32).long().clamp(*ends) & ((1 << codec.bits) - 1)
+        if codec.overflow != "wrap":
+            return code
+        return torch.where(x.isfinite(), _low_bits(codec, steps), code)
     value = limit(codec, round_to_grid(codec, x, threshold), x)
     if codec.kind == "table":
         code = torch.tensor(codec.code_of_rank, device=x.device)[_rank_of(codec, x, threshold)]
@@ -118,6 +125,13 @@ def encode(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None) -> tor
     code = torch.where(value == math.inf, codec.infinity_code, code)
     code = torch.where(value == -math.inf, codec.negative_infinity_code % 2**32, code)
     return torch.where(value.isnan(), codec.nan_code, code)
+
+
+def _low_bits(codec: Codec, steps: torch.Tensor) -> torch.Tensor:
+    """Returns the code of a whole count of steps. From 2^100 on, no float has any low bits."""
+    steps = torch.where(steps.abs() < 2.0**100, steps, 0)
+    rest = steps - (steps * 2.0**-32).trunc() * 2.0**32
+    return rest.long() & ((1 << codec.bits) - 1)
 
 
 def restore_infinity(codec: Codec, mode: str, value: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
@@ -194,8 +208,11 @@ def _moves_away(
     if rounding == "toward_zero":
         return torch.zeros_like(x, dtype=torch.bool)
     on_tie = x > 0 if rounding == "nearest_up" else x == x
-    if rounding == "nearest_even":
-        on_tie = whole % 2 == 1 if lower_is_even is None else (whole % 2 == 1) ^ lower_is_even
+    if rounding in ("nearest_even", "odd"):
+        is_odd = whole % 2 == 1 if lower_is_even is None else (whole % 2 == 1) ^ lower_is_even
+        if rounding == "odd":
+            return ((rest > 0) | ((whole == 0) & (x != 0))) & ~is_odd
+        on_tie = is_odd
     return (rest > 0.5) | ((rest == 0.5) & on_tie)
 
 
@@ -229,20 +246,7 @@ def _rank_of(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None) -> t
     return torch.where(outward != (x < 0), following, rank)
 
 
-def _hif8_value(code: int) -> float:
-    """A code is a sign, a prefix that gives the exponent's width, an exponent and a mantissa."""
-    sign, text = -1 if code & 0x80 else 1, f"{code & 0x7F:07b}"
-    if text.startswith("0000"):
-        return sign * 2.0 ** (int(text, 2) - 23) if code & 0x7F else math.nan if code else 0.0
-    prefixes = ("0001", "001", "01", "10", "11")
-    width, prefix = next(pair for pair in enumerate(prefixes) if text.startswith(pair[1]))
-    field, mantissa = text[len(prefix) :][:width], text[len(prefix) + width :]
-    exponent = (-1 if field[0] == "1" else 1) * int("1" + field[1:], 2) if width else 0
-    size = 2.0**exponent * (1 + int(mantissa, 2) / 2 ** len(mantissa))
-    return sign * (math.inf if size > 2.0**_HIF8_MAX_EXPONENT else size)
-
-
-_HIF8_VALUES = tuple(_hif8_value(code) for code in range(256))
+_HIF8_VALUES = HiFloat8().values
 _HIF8_FIRST_CODES = tuple(
     _HIF8_VALUES.index(2.0**exponent)
     for exponent in range(_HIF8_MIN_EXPONENT, _HIF8_MAX_EXPONENT + 1)

@@ -1,7 +1,6 @@
 """Finds the layers to compare, and gives the size and the error of each under a scheme."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -137,11 +136,3 @@ def _chosen(
             f"{'; '.join(reasons) or 'it has no matrices'}"
         )
     return chosen
-
-
-def decibels(signal: float, noise: float) -> float:
-    """Returns the ratio of two energies in decibels."""
-    if noise == 0:
-        return math.inf
-    ratio = signal / noise
-    return 10 * math.log10(ratio) if ratio > 0 else math.nan

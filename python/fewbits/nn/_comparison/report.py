@@ -7,11 +7,12 @@ from typing import TypedDict
 import torch
 
 from ..._formats import Scheme
+from ..._tensor.snr import decibels
 from .._checkpoints.reading import Checkpoint
 from .._conversion.patterns import Rules
 from .._progress import progress
 from . import budget, language, layers
-from .layers import Choice, Layer, decibels
+from .layers import Choice, Layer
 from .speed import Timing
 
 VERSION = 1

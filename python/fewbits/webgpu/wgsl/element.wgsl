@@ -143,14 +143,17 @@ fn limit(rounded: Real, x: Real) -> Real {
   let value = saturated(rounded);
 {% if SATURATES %}
   return value;
+{% elif WRAPS %}
+  let has_low_bits = real_is_finite(rounded) & (real_last_place(rounded) + FRACTION < 32);
+  return select(value, decode(select(0u, code_of(rounded), has_low_bits)), real_is_finite(x));
 {% else %}
   let is_positive = real_less(Real(), x);
   let is_negative = real_less(x, Real());
   var special = ~REAL_SIGN;
   if HAS_INFINITY && (SIGN_BIT != 0u || is_positive) { special = REAL_INFINITY | (x & REAL_SIGN); }
   // As in IEEE 754, a finite number that is rounded toward zero stops at the format's end.
-  let goes_inward =
-    ROUNDING == TOWARD_ZERO || (ROUNDING == UP && is_negative) || (ROUNDING == DOWN && is_positive);
+  let goes_inward = ROUNDING == TOWARD_ZERO || ROUNDING == ODD ||
+    (ROUNDING == UP && is_negative) || (ROUNDING == DOWN && is_positive);
   if goes_inward && real_is_finite(x) { special = value; }
   // A tiny positive number becomes the least value. Only zero and below have no value near them.
   if !HAS_ZERO && real_less(x, value) { special = select(~REAL_SIGN, value, is_positive); }

@@ -117,16 +117,18 @@ fn real_round(x: Real, grid: i32, mode: u32, even_is_odd: bool, random: u32) -> 
   let significand = real_significand(x);
   let rest = significand & real_minus(unit, real_word(1u));
   let twice = real_left(rest, 1u);
+  let is_odd = !real_same(significand & unit, Real()) != even_is_odd;
 
   var goes_out = false;
   if mode == NEAREST_EVEN {
-    let is_odd = !real_same(significand & unit, Real()) != even_is_odd;
     goes_out = real_under(unit, twice | real_word(u32(is_odd)));
   } else if mode == NEAREST_AWAY || mode == NEAREST_UP {
     let takes_tie = mode == NEAREST_AWAY || !real_has_sign(x);
     goes_out = real_under(unit, twice | real_word(u32(takes_tie)));
   } else if mode == UP || mode == DOWN {
     goes_out = !real_same(rest, Real()) & (real_has_sign(x) == (mode == DOWN));
+  } else if mode == ODD {
+    goes_out = !real_same(rest, Real()) & !is_odd;
   } else if mode == STOCHASTIC {
     goes_out = real_carries(rest, dropped, random);
   }

@@ -55,6 +55,7 @@ const TOWARD_ZERO = 3u;
 const UP = 4u;
 const DOWN = 5u;
 const STOCHASTIC = 6u;
+const ODD = 7u;
 const ROUNDING = {{ rounding | upper }};
 const SCALE_ROUNDING = {{ scale_rounding | upper }};
 {% for name, value in constants.items() %}

@@ -200,7 +200,7 @@ def assembled(
 
 def as_stored(scheme: Scheme) -> Scheme:
     """Returns the scheme without the options that matter only while rounding."""
-    return changed(scheme, rule=None, zero_point=bool(scheme.zero_point))
+    return changed(scheme, rule=None, target=None, zero_point=bool(scheme.zero_point))
 
 
 def is_embedding(layer: str) -> bool:
