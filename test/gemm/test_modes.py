@@ -262,9 +262,24 @@ def test_torch_func_refuses_a_derivative_through_a_quantized_tensor():
         (lambda x: fb.linear(x, x, out_scheme="int8"), x),
         (lambda scale: fb.linear(x, x, out_scheme="int8", out_scale=scale), scale),
         (lambda scale: fb.quantize(x, "int8", scale=scale), scale),
+        (lambda scale: fb.from_codes(x.to(torch.int8), "int8", scale=scale), scale),
     ):
         with pytest.raises(NotImplementedError, match=r"torch.func cannot .*fake_quantize"):
             torch.func.grad(lambda each: function(each).dequantize().sum())(argument)  # noqa: B023
+
+
+@pytest.mark.parametrize("name", ["vmap", "functionalize", "make_fx"])
+def test_a_gradient_is_never_lost_in_a_quantized_result(name):
+    def requantized(x):
+        return fb.linear(x, w, out_scheme=ROW).dequantize() + x[..., :8]
+
+    x, w = random(F32, (2, 4, 32), "cpu"), random(ROW, (8, 32), "cpu")
+    run = torch.vmap(requantized) if name == "vmap" else TRACERS[name](requantized, x)
+    assert torch.equal(run(x), requantized(x))
+    with pytest.raises(NotImplementedError, match=r"linear: .* cannot pass a gradient"):
+        run(x.requires_grad_())
+    with torch.no_grad():
+        assert torch.equal(run(x), requantized(x))
 
 
 @every_case

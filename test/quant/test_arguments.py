@@ -87,7 +87,7 @@ def test_inference_mode_and_meta_tensors():
         (X, "int8:axis2", {}, ValueError, r"axis 2.*\(4, 32\)"),
         (X[0], "int8:2x2", {}, ValueError, "two axes"),
         (X, "e4m3", {"rounding": "nearest"}, ValueError, "rounding.*nearest_even"),
-        (X, "e4m3", {"overflow": "wrap"}, ValueError, "overflow.*saturate"),
+        (X, "e4m3", {"overflow": "clip"}, ValueError, "overflow.*saturate"),
         (X, "e4m3", {"offset": -1}, ValueError, "offset"),
         (X, "e4m3", {"rounding": "stochastic", "seed": 0.5}, TypeError, "seed"),
         (X, "e4m3", {"rounding": "stochastic", "seed": 2**64}, ValueError, "seed"),

@@ -68,9 +68,8 @@ class Raw(torch.Tensor):
 
     @staticmethod
     def of(buffers: Buffers, format: ViewFormat | None = None) -> "Raw":
-        shape = format.shape if format else ()
         raw = Raw._make_wrapper_subclass(
-            Raw, shape, dtype=torch.float32, device=buffers.codes.device
+            Raw, format.shape if format else (), dtype=torch.float32, device=buffers.codes.device
         )
         raw._contents, raw.format = Contents(format, buffers), format  # type: ignore[arg-type, assignment]
         return raw

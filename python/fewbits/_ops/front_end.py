@@ -39,6 +39,7 @@ from .._tensor import (
     flatten,
     followed,
     has_gradient,
+    lost_gradient,
     refuse_under_transforms,
     unflatten,
 )
@@ -170,8 +171,8 @@ def _settle(product: Product, call: Call) -> torch.Tensor:
         return deliver(product.function, _settle(product, call._replace(out=None)), call)
     if product.out_dtype is None:
         product = product.configured(out_dtype=result_dtype(product, call.a))
-    if learned and product.out_scheme:
-        refuse_under_transforms(product.function)
+    if product.out_scheme:
+        refuse_under_transforms(product.function, *call)
     if learned & {*OUT_SCALES} and product.out_scheme:
         wide = product.configured(out_scheme=None, out_dtype=torch.float32)
         floats = _settle(wide, call.changed(dict.fromkeys(OUT_SCALES)))
@@ -331,6 +332,8 @@ def _with_autograd(*arguments: Any) -> list[torch.Tensor]:
     is_learning = torch.is_grad_enabled() and any(x.requires_grad for x in arguments[2])
     if is_learning or forward_ad._current_level >= 0:
         product, call = _unflattened(*arguments)
+        if is_learning and product.out_scheme:
+            raise lost_gradient(product.function, "a graph that was traced to plain tensors")
         return _outputs(_Differentiable.apply(product, *call))
     with torch._C._AutoDispatchBelowAutograd():
         return _product(*arguments)

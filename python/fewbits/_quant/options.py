@@ -105,7 +105,7 @@ def checked_recipe(
     if overflow is None:
         overflow = KEEP_INFINITY
     elif overflow not in (PROPAGATE, REPORT):
-        overflow = checked_overflow(overflow, scheme.element, f"{function}: overflow, if not None,")
+        overflow = checked_overflow(overflow, scheme.element, f"{function}: overflow")
     if scheme.block is not None and not has_scale and overflow != REPORT:
         if overflow == "wrap":
             raise ValueError(

@@ -4,7 +4,7 @@ from . import pickling  # It registers itself.
 from .contents import Contents
 from .files import manifest, simulated
 from .flat import Flat, flatten, unflatten
-from .gradients import has_gradient, refuse_under_transforms
+from .gradients import has_gradient, lost_gradient, refuse_under_transforms
 from .quantize import fake_quantize, min_max
 from .reordering import can_lie, in_order, reorderer
 from .sharded import dequantized, is_dtensor, is_packed

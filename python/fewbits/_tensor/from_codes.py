@@ -37,7 +37,7 @@ from .._runtime import (
     record_call,
     strided_tensor,
 )
-from .gradients import has_gradient, straight_through
+from .gradients import has_gradient, refuse_under_transforms, straight_through
 from .tensor import SCALE_DTYPES, QuantizedTensor, followed
 from .torch_dtypes import holds_codes
 
@@ -137,6 +137,7 @@ def _wrap(
     dtype = torch.float32 if is_enough else torch.float64
     q = followed(QuantizedTensor(packing, buffers, dtype))
     given = Given(scale, zero_point, global_scale)
+    refuse_under_transforms("from_codes", *given)
     if not any(isinstance(each, torch.Tensor) and has_gradient(each) for each in given):
         return q
     return straight_through(

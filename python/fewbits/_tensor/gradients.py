@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 from torch.autograd.function import FunctionCtx
 
 from .._runtime import active_transforms
@@ -30,13 +31,25 @@ def straight_through(source: torch.Tensor, make: Callable[[], Made]) -> Made:
     return _StraightThrough.apply(source, make) if has_gradient(source) else make()
 
 
-def refuse_under_transforms(function: str) -> None:
-    """Refuses to give a quantized tensor a gradient where torch.func would hide its class."""
-    if any(kind.name in ("Grad", "Jvp") for kind in active_transforms()):
-        raise NotImplementedError(
-            f"{function}: torch.func cannot take a derivative through a quantized tensor; round a "
-            "plain one with fewbits.fake_quantize, or call backward()"
-        )
+def refuse_under_transforms(function: str, *sources: object) -> None:
+    """Refuses to make a quantized tensor whose gradient torch.func could not hand to `sources`."""
+    if active_transforms() and any(_has_gradient_at_any_level(x) for x in sources):
+        raise lost_gradient(function, "torch.func")
+
+
+def lost_gradient(function: str, where: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{function}: {where} cannot pass a gradient through a quantized tensor; round a plain one "
+        "with fewbits.fake_quantize, or use torch.no_grad()"
+    )
+
+
+def _has_gradient_at_any_level(x: object) -> bool:
+    """A transform's wrapper hides whether the tensor inside it needs a gradient."""
+    if not isinstance(x, torch.Tensor):
+        return False
+    is_wrapper = is_functorch_wrapped_tensor(x)
+    return has_gradient(x) or (is_wrapper and _has_gradient_at_any_level(get_unwrapped(x)))
 
 
 def has_gradient(x: torch.Tensor) -> bool:

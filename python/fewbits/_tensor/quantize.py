@@ -304,6 +304,7 @@ def _quantize_dispatched(
         return q if out is None else out
     recipe, given = checked_call("quantize", x, scheme, **options, keeps_graph=True)
     scales = given.scale, given.zero_point, given.global_scale
+    refuse_under_transforms("quantize", *scales)
     is_learned = any(isinstance(each, torch.Tensor) and has_gradient(each) for each in scales)
     if out is not None:
         if is_learned:
@@ -316,7 +317,6 @@ def _quantize_dispatched(
 
     if not is_learned:
         return packed()
-    refuse_under_transforms("quantize")
     # The codes stand for these values, through which the gradient reaches the scales and x.
     return straight_through(operators.fake_quantize(x, recipe, given, x.dtype)[0], packed)
 

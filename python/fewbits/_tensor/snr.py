@@ -20,7 +20,7 @@ def snr(scheme: SchemeLike, x: torch.Tensor | None = None) -> float:
         x: The data. By default it is a fixed sample of 256 x 512 standard normal numbers.
 
     >>> round(fb.snr("nvfp4"), 1), round(fb.snr("int4:32", torch.tensor([1.0, 0.4])))
-    (20.4, 32)
+    (20.5, 32)
     """
     x = normal_sample() if x is None else float_tensor(x, "snr: x").detach()
     if x.numel() == 0:

@@ -78,6 +78,10 @@ def _key(family: Family) -> bytes:
     constraints = family.constraints._replace(
         op_class=None, parallel=bool(family.constraints.parallel)
     )
-    sizes = (problem.m, problem.n, problem.k, problem.batch_shape)
-    described = (family.name, family.chip, constraints, sizes)
+    described = (
+        family.name,
+        family.chip,
+        constraints,
+        (problem.m, problem.n, problem.k, problem.batch_shape),
+    )
     return store.key_of(_RECORD_VERSION, __version__, repr(described), formats_text(problem))
