@@ -47,7 +47,9 @@ def test_p3109_names():
     assert str(fb.scheme("binary8p3")) == "binary8p3se"
     assert fb.scheme("binary8p3sf") == fb.scheme("e5m2fnuz")
     assert element_of("binary8p4ue") == fb.Float(5, 3, "p3109", signed=False)
-    with pytest.raises(ValueError, match="binary8p8se has 0 exponent bits"):
+    with pytest.raises(
+        ValueError, match="binary8p8se: the precision is 8, but must be from 1 to 7"
+    ):
         fb.scheme("binary8p8se")
 
 
@@ -154,9 +156,10 @@ def test_snr():
 def test_a_target_rescues_a_tapered_table(device):
     table = fb.Table(element_of("posit8").values)
     assert fb.snr(fb.Scheme(table, "row")) < 5 < 30 < fb.snr("posit8:row")
+    assert fb.snr("posit8:32:e8m0") > 30
     x = torch.randn(8, 64).to(device)
-    q = fb.quantize(x, fb.Scheme(table, "row", target=16))
-    assert torch.equal(q.scale[:, 0].cpu(), x.cpu().abs().amax(1) / 16)
+    q = fb.quantize(x, fb.Scheme(table, "row", target=15))
+    assert torch.equal(q.scale[:, 0].cpu(), x.cpu().abs().amax(1) / 15)
     assert torch.equal(q.codes(), fb.quantize(x, "posit8:row").codes())
 
 
@@ -167,6 +170,32 @@ def test_the_text_of_a_target():
     assert str(fb.Scheme("e4m3", target=1e-7)) == "e4m3:tensor:target1e-07"
     with pytest.raises(TypeError, match="target must be a number"):
         fb.Scheme("e4m3", "row", target="4")
+
+
+def test_gptq_keeps_a_targets_headroom():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 32))
+    expected = fb.quantize(model[0].weight, "int8:row:target63").scale
+    fb.nn.convert(model, weights="int8:row:target63", simulate=True)
+    fb.nn.calibrate(model, [torch.randn(256, 64)], method="gptq")
+    assert torch.equal(model[0].weight.scale, expected)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("lns8", torch.bfloat16), ("posit8", torch.float16)])
+def test_a_model_narrows_values_that_its_dtype_lacks(name, dtype, device):
+    def rounded(x):
+        return fb.fake_quantize(x.detach(), name, out_dtype=torch.float32).to(dtype)
+
+    x, rows = torch.randn(4, 64).to(device, dtype), torch.tensor([3, 1], device=device)
+    floats = torch.nn.Sequential(torch.nn.Linear(64, 8, bias=False)).to(device, dtype)
+    model = copy.deepcopy(floats)
+    fb.nn.convert(model, weights=name, activations=name, simulate=True)
+    expected = torch.nn.functional.linear(rounded(x), rounded(floats[0].weight))
+    torch.compiler.reset()
+    for run in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        assert torch.equal(run(x), expected)
+    lookup = torch.nn.functional.embedding(rows, fb.quantize(x, name))
+    assert torch.equal(lookup, rounded(x)[rows])
 
 
 def test_another_librarys_checkpoint_takes_a_target_only_for_weights(tmp_path):

@@ -37,8 +37,9 @@ class NamedTable(Table):
         es = integer(asked, f"{name}: the count of exponent bits", 0, _MOST_EXPONENT_BITS)
         super().__init__(_posit_value(code, bits, es) for code in range(1 << bits))
         suffix = "" if es == _STANDARD_EXPONENT_BITS else f"es{es}"
-        # A posit is most precise up to 2^(2^es), where its regime grows by a bit.
-        self._set(name=f"posit{bits}{suffix}", _target=min(2.0**2**es, self.max))
+        # A posit is most precise below 2^(2^es), where its regime grows by a bit.
+        precise = max(value for value in self.values if value < 2**2**es)
+        self._set(name=f"posit{bits}{suffix}", _target=precise)
 
     def _set_logarithmic(self, name: str, width: str, fraction: str | None) -> None:
         bits = integer(int(width), f"{name}: the width", 2, _MOST_BITS)

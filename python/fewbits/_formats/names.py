@@ -161,9 +161,14 @@ def _find_format(name: str) -> Format | None:
 def _p3109(name: str, bits: int, precision: int, signed: bool, is_extended: bool) -> Float:
     """The precision counts the hidden bit. Without a sign, the exponent has one more bit."""
     exp = bits - precision + (not signed)
+    if not 1 <= exp <= 8:
+        least, most = max(bits + (not signed) - 8, 1), bits - signed
+        raise ValueError(
+            f"{name}: the precision is {precision}, but must be from {least} to {most}"
+        )
     specials = "p3109" if is_extended else "fnuz" if signed else "fn"
     try:
-        return Float(exp, precision - 1, specials, bias=1 << min(max(exp - 1, 0), 9), signed=signed)
+        return Float(exp, precision - 1, specials, bias=1 << (exp - 1), signed=signed)
     except ValueError as error:
         raise ValueError(
             f"{name} has {exp} exponent bits and {precision - 1} mantissa bits: {error}"

@@ -14,7 +14,7 @@ from .codecs import (
 )
 from .codes import pack
 from .eager import packing_for
-from .exactness import check_cast, holds_cast
+from .exactness import check_cast, holds_cast, narrowing_scale
 from .given import (
     Numbers,
     NumbersLike,

@@ -6,7 +6,8 @@ from fractions import Fraction
 
 import torch
 
-from .._formats import BF16, F16, F32, Fixed, Float, Format, Int, Table
+from .._formats import BF16, F16, F32, Fixed, Float, Format, Int, Table, scheme as parse
+from .._runtime import constant_when_traced
 from .codecs import KEEP_INFINITY, NO_CODE, PROPAGATE, codec_of
 
 _FORMAT_OF = {torch.float32: F32, torch.float16: F16, torch.bfloat16: BF16}
@@ -45,6 +46,17 @@ def holds_cast(
     if codec.overflow == "saturate" or codec.rounding in ("toward_zero", "up", "down", "odd"):
         return _holds(holder, element.min) and _holds(holder, element.max)
     return element.max <= holder.max
+
+
+@constant_when_traced
+def narrowing_scale(text: str, dtype: torch.dtype, overflow: str = KEEP_INFINITY) -> float | None:
+    """Returns 1 for a plain cast whose values the dtype lacks, and otherwise None.
+
+    A layer's result must have the model's dtype, and a scheme with a scale is narrowed to it.
+    """
+    scheme = parse(text)
+    is_exact = scheme.block is not None or dtype not in _FORMAT_OF
+    return None if is_exact or holds_cast(dtype, scheme.element, dtype, None, overflow) else 1.0
 
 
 def check_cast(

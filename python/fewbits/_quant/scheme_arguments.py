@@ -29,6 +29,11 @@ def completed(scheme: Scheme, argument: str) -> Scheme:
     if isinstance(element, Int):
         scheme = changed(scheme, block="row") if scheme.block is None else scheme
         needs_zero_point = element.min >= 0 and not scheme.zero_point
+        if needs_zero_point and scheme.target is not None:
+            raise ValueError(
+                f"{argument} has {scheme}, but unsigned integers need a zero point here, and a "
+                "scheme with one takes no target"
+            )
         return changed(scheme, zero_point=True) if needs_zero_point else scheme
     if element.min >= 0:
         raise ValueError(

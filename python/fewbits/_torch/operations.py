@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._quant import inverse, memory_order
+from .._quant import inverse, memory_order, narrowing_scale
 from .._runtime import FLOAT_DTYPES
 from .._tensor import (
     FUNCTIONS,
@@ -40,7 +40,10 @@ def _axis(q: torch.Tensor, dim: int) -> int:
 def _embedding(weight: QuantizedTensor, indices: torch.Tensor, *_: object) -> torch.Tensor:
     if weight.dim() != 2:
         raise ValueError(f"embedding: weight has {weight.dim()} axes, not 2")
-    rows = values_of(structure.take_indices(weight, 0, indices))
+    # The result must have the weight's dtype, even if that lacks some of the format's values.
+    is_narrowed = narrowing_scale(str(weight.scheme), weight.dtype) is not None
+    taken = structure.take_indices(weight, 0, indices)
+    rows = values_of(taken, torch.float64).to(weight.dtype) if is_narrowed else values_of(taken)
     return rows.contiguous().view(*indices.shape, weight.shape[1])
 
 

@@ -140,7 +140,9 @@ def _best_scales(
     """Tries the scales of stretched copies, and gives each block those with the least error."""
     nearest = kinds.packed(values, packing, global_scale=global_scale)
     scale, zero_point, global_scale = _Scales.of(nearest)
-    if scale is None or packing.scheme.rule not in (None, "mse"):
+    scheme = packing.scheme
+    # A rule or a target says which scale the user wants, unless the rule asks for a search.
+    if scale is None or (scheme.rule != "mse" and (scheme.rule or scheme.target)):
         return _Scales(scale, zero_point, global_scale)
 
     def errors(q: QuantizedTensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..._formats import Scheme, changed, scheme as parse
 from ..._ops import Product
-from ..._quant import PROPAGATE, Numbers, has_nan
+from ..._quant import PROPAGATE, Numbers, has_nan, narrowing_scale
 from ..._quant.scheme_arguments import completed
 from ..._runtime import is_compiling, parse_object
 from ..._tensor import QuantizedTensor, fake_quantize
@@ -108,9 +108,12 @@ class InputQuantizer(nn.Module):
         scale, zero_point, global_scale = self.scales_for(x)
         # Codes would cut the gradient.
         is_packed = as_codes and not (x.requires_grad and torch.is_grad_enabled())
+        text = str(self.product_for(x, window_axes).in_scheme)
+        if scale is None and not is_packed:
+            scale = narrowing_scale(text, x.dtype, PROPAGATE)
         return (quantize if is_packed else fake_quantize)(
             x,
-            str(self.product_for(x, window_axes).in_scheme),
+            text,
             scale=scale,
             zero_point=zero_point,
             global_scale=global_scale,

@@ -8,6 +8,7 @@ import torch
 
 from ..._formats import Scheme
 from ..._ops import Call, Product, multiply
+from ..._quant import narrowing_scale
 from ..._runtime import is_compiling, is_intercepted, unseen_by_modes
 from ..._tensor import QuantizedTensor, fake_quantize, in_order, is_dtensor, structure
 from ...conv._geometry import is_channels_last
@@ -57,7 +58,10 @@ class Simulation:
         return kinds.shared_global_scale(ends, self.asked)
 
     def rounded(self, weight: torch.Tensor) -> torch.Tensor:
-        return fake_quantize(weight, self.turned, global_scale=self.global_scale(weight))
+        scale = narrowing_scale(self.turned._text, weight.dtype)
+        return fake_quantize(
+            weight, self.turned, scale=scale, global_scale=self.global_scale(weight)
+        )
 
 
 class Policy:

@@ -94,9 +94,6 @@ def _block_of(arguments: JsonObject) -> Block:
 
 def arguments_of(scheme: Scheme, of_input: bool) -> JsonObject | None:
     """Returns the arguments for a scheme, or None if compressed-tensors has no such scheme."""
-    # A reader derives an input's scales itself, and would map them to the format's largest value.
-    if of_input and scheme.target is not None:
-        return None
     scheme, element = as_stored(scheme), scheme.element
     found: JsonObject = {
         "num_bits": element.bits,
