@@ -56,6 +56,15 @@ def assert_same(actual, expected, inputs=None):
         )
 
 
+def vmap_can_view_bits():
+    """Older versions of torch have no batching rule for a view as another dtype."""
+    try:
+        torch.vmap(lambda x: x.view(torch.int32))(torch.ones(1, 1))
+    except RuntimeError:
+        return False
+    return True
+
+
 def every_value(dtype):
     return torch.arange(-(2**15), 2**15, dtype=torch.int32).to(torch.int16).view(dtype)
 

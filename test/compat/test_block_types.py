@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings, strategies as st
 
 from fewbits.compat.quant_cy import QType, quant_dequant_float, quant_func, quant_slide_window
-from reference import assert_same, load_cases
+from reference import assert_same, load_cases, vmap_can_view_bits
 
 INF, NAN, TWO, HALF = math.inf, math.nan, Fraction(2), Fraction(1, 2)
 CASES = load_cases("hif4.npz")
@@ -352,7 +352,8 @@ def test_derivatives_pass_straight_through(desc, device):
     y, tangent = torch.func.jvp(lambda x: quant_func(x, Q), (x,), (incoming,))
     assert_same(y, expected)
     assert_same(tangent, incoming)
-    assert_same(torch.vmap(lambda row: quant_func(row, Q))(x), expected)
+    if vmap_can_view_bits():
+        assert_same(torch.vmap(lambda row: quant_func(row, Q))(x), expected)
     y = quant_func(x.requires_grad_(), Q)
     assert_same(y, expected)
     assert_same(torch.autograd.grad(y.mul_(2), x, incoming)[0], incoming * 2)

@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fewbits as fb
-from reference import assert_same
+from reference import assert_same, vmap_can_view_bits
 
 
 @pytest.fixture(autouse=True)
@@ -168,7 +168,9 @@ def test_the_tangent_passes_straight_through(how, device):
     ],
 )
 def test_a_tangent_is_never_dropped(function, how):
-    with pytest.raises(RuntimeError, match="has a tangent"):
+    with pytest.raises(
+        RuntimeError, match="has a tangent" + "|view.dtype" * (not vmap_can_view_bits())
+    ):
         how(function, *torch.rand(2, 3, 32))
 
 

@@ -53,7 +53,8 @@ def is_stochastic(rounding: str | None) -> bool:
 def traced_options(function: str, options: Options, device: torch.device) -> Options:
     """Returns the options as an operator takes them, by steps that Dynamo can follow."""
 
-    def tensor(value: NumbersLike, name: str) -> torch.Tensor | None:
+    # Torch 2.9 cannot trace the making of a union, so these annotations are text.
+    def tensor(value: "NumbersLike", name: str) -> "torch.Tensor | None":
         return as_tensor(as_numbers(value, f"{function}: {name}", device, True), device)
 
     draws = is_stochastic(options["rounding"])

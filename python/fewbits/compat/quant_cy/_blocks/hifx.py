@@ -4,8 +4,8 @@ A block of 64 values has an E6M2 scale. Each 8 values have a bit that doubles it
 another. An element is a sign and a magnitude below 2, with `bits - 2` bits after the point.
 """
 
+import dataclasses
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,8 @@ _MIN_SCALE, _MAX_SCALE = 2.0**-48, 49152.0
 _BFLOAT16_MANTISSA_BITS, _SCALE_MANTISSA_BITS = 7, 2
 
 
-class HiFx(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class HiFx:
     bits: int
 
     @property

@@ -1,5 +1,6 @@
 """Parses the names of the block types."""
 
+import dataclasses
 import functools
 import re
 
@@ -53,7 +54,7 @@ def _fields(desc: str) -> int | _Fields | None:
             raise _refusal(desc, "hifx must be followed by 2, 3, 4 or 5")
         return int(name[4:])
     if name in _ALIASES or re.match(r"e\d", name):
-        return (*_shared_exponent(_ALIASES.get(name, desc)),)
+        return dataclasses.astuple(_shared_exponent(_ALIASES.get(name, desc)))
     return None
 
 

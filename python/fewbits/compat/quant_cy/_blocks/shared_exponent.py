@@ -3,8 +3,8 @@
 Several groups make a block, and no group's exponent lies far below the largest in its block.
 """
 
+import dataclasses
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from . import float32
 _LOG_GUARD = 9.6e-7
 
 
-class SharedExponent(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class SharedExponent:
     """The fields of `e{E}m{M}K{K}k{k}B{B}b{b}[C][off{n}]`, in that order."""
 
     exponent_bits: int

@@ -1,4 +1,3 @@
-import copy
 from numbers import Integral
 
 import torch
@@ -44,7 +43,7 @@ class QType:
         return self.copy().dim_(dim)
 
     def copy(self) -> "QType":
-        return copy.copy(self)
+        return QType(self.desc).dim_(self.q_dim)
 
     def __repr__(self) -> str:
         return f"QType: {self.desc}   Dim: {self.q_dim}  ExpOffset: {self.exp_offset}"
