@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from torch._functorch import config as functorch_config
 from torch.utils.checkpoint import checkpoint
 
 import fewbits as fb
@@ -235,9 +236,9 @@ def test_a_recomputation_has_the_same_random_bits(use_reentrant, device):
     assert not torch.equal(model(x), results[0][0])
 
 
-def test_compiled_whole_with_autocast_checkpoints_and_any_batch(device, monkeypatch):
-    # On a GPU, torch would give a compiled checkpoint generators of its own, and so other bits.
-    monkeypatch.setattr("torch._functorch.config.graphsafe_rng_functionalization", False)
+# On a GPU, torch would give a compiled checkpoint generators of its own, and so other bits.
+@functorch_config.patch(graphsafe_rng_functionalization=False)
+def test_compiled_whole_with_autocast_checkpoints_and_any_batch(device):
     model = network(device)
     # A compiler may put off the draw that only the backward pass needs, which reorders the others.
     model[1] = fb.nn.Quantizer("e3m2", "int4:8", forward_rounding="stochastic")

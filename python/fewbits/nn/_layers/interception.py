@@ -155,7 +155,8 @@ def _multiply(
         return func(*args, **kwargs)
     as_codes = product.takes_codes and isinstance(weight, QuantizedTensor)
     if product.window_axes and side == 1:
-        steps = dict(zip(("bias", *Window._fields[1:]), args[2:], strict=False)) | kwargs
+        names = ("bias", *Window._fields[1:])
+        steps = {names[place]: value for place, value in enumerate(args[2:])} | kwargs
         window = Window(weight.shape[2:], **{k: v for k, v in steps.items() if k != "bias"})
         y = func(policy.input(x, window, as_codes), *args[1:], **kwargs)
         return policy.formatted(y, x, product.window_axes)
