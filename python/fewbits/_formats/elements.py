@@ -8,13 +8,9 @@ from itertools import islice
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._native.runtime import DefaultFloats
 from .._runtime import choice, flag, integer
-
-Codes = NDArray[np.int64]
-Values = NDArray[np.float64]
 
 MAX_TABLE_VALUES = 256
 MAX_LISTED_BITS = 20
@@ -60,7 +56,7 @@ class Format:
         with DefaultFloats():
             return tuple(self._decode(np.arange(1 << self.bits)).tolist())
 
-    def _decode(self, codes: Codes) -> Values:
+    def _decode(self, codes: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
     def __str__(self) -> str:
@@ -165,7 +161,7 @@ class Float(Format):
             ]
         )
 
-    def _decode(self, codes: Codes) -> Values:
+    def _decode(self, codes: np.ndarray) -> np.ndarray:
         is_negative, size_codes = np.divmod(codes, 1 << (self.exp + self.man))
         field, mantissa = np.divmod(size_codes, 1 << self.man)
         is_normal = (field > 0) | (not self._has_zero)
@@ -255,11 +251,11 @@ class Int(Format):
         ends = "" if is_full else f"[{self.min},{self.max}]"
         return f"{'' if self.signed else 'u'}int{self.bits}{ends}"
 
-    def _decode(self, codes: Codes) -> Values:
+    def _decode(self, codes: np.ndarray) -> np.ndarray:
         return _decode_steps(self, codes, self.signed, 1)
 
 
-def _decode_steps(element: Format, codes: Codes, signed: bool, step: float) -> Values:
+def _decode_steps(element: Format, codes: np.ndarray, signed: bool, step: float) -> np.ndarray:
     values = (codes - signed * (codes >> (element.bits - 1) << element.bits)) * float(step)
     return np.where((values >= element.min) & (values <= element.max), values, np.nan)
 
@@ -293,7 +289,7 @@ class Fixed(Format):
     def _spelt_out(self) -> str:
         return f"fixed{self.bits}.{self.frac}{'narrow' if self.narrow else ''}"
 
-    def _decode(self, codes: Codes) -> Values:
+    def _decode(self, codes: np.ndarray) -> np.ndarray:
         return _decode_steps(self, codes, True, 2.0**-self.frac)
 
 
@@ -370,7 +366,7 @@ class HiFloat8(Format):
     def __post_init__(self) -> None:
         self._set(bits=8, min=-32768.0, max=32768.0)
 
-    def _decode(self, codes: Codes) -> Values:
+    def _decode(self, codes: np.ndarray) -> np.ndarray:
         return np.array([_hifloat8_value(code) for code in codes.tolist()])
 
 
