@@ -83,7 +83,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _described(scheme: Scheme) -> Row:
     element, codec = scheme.element, codec_of(scheme.element)
-    q = quantize(normal_sample(), scheme)
+    sample = normal_sample()
+    q = quantize(sample, scheme)
     row: Row = {
         "name": str(scheme),
         "element": str(element),
@@ -92,7 +93,7 @@ def _described(scheme: Scheme) -> Row:
         "max": float(element.max),
         "smallest": _smallest(element),
         "precision": _precision(element),
-        "snr_db": snr(scheme),
+        "snr_db": snr(scheme, sample),
         "nan": codec.nan_code != NO_CODE,
         "infinity": codec.infinity_code != NO_CODE
         or (isinstance(element, Table) and any(map(math.isinf, element.values))),

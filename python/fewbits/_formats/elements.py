@@ -147,7 +147,8 @@ class Float(Format):
         self._set(max=largest, min=-largest if self.signed else least_positive)
 
     def _spelt_out(self) -> str:
-        if self.specials == "p3109" and self.subnormals and self.bias == 1 << (self.exp - 1):
+        has_default_bias = self.bias == _default_bias(self.exp, self.specials)
+        if self.specials == "p3109" and self.subnormals and has_default_bias:
             return f"binary{self.bits}p{self.man + 1}{'s' if self.signed else 'u'}e"
         name = f"e{self.exp}m{self.man}"
         is_implied = self.specials == "ieee" and name not in NAMED
@@ -155,7 +156,7 @@ class Float(Format):
             [
                 "" if self.signed else "u",
                 name,
-                "" if self.bias == _default_bias(self.exp, self.specials) else f"b{self.bias}",
+                "" if has_default_bias else f"b{self.bias}",
                 "" if is_implied else self.specials,
                 "" if self.subnormals else "ftz",
             ]

@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from .._quant import is_aligned
-from .._tensor import QuantizedTensor, check_writable, reorderer
+from .._tensor import QuantizedTensor, check_writable, lies_densely, reorderer
 from .call import IN_SCALES, OUT_SCALES, Call, Raw, buffers_of
 from .kernel import Kernel
 from .kinds import require_sum_type
@@ -31,22 +30,14 @@ class Planned:
     def __init__(
         self, product: Product, call: Call, device: torch.device | None, casts: Sequence[str] = ()
     ) -> None:
-        self.product, self.function, self.result = (
-            product,
-            product.function,
-            outline_of(product, call),
-        )
+        self.product, self.function = product, product.function
+        self.result = outline_of(product, call)
         self.given, self.casts = {field for field, _ in call.tensors()}, casts
-        self.input, self.is_input_dense, self.input_has_elements = (
-            self._plan_input(call),
-            True,
-            0 not in call.a.shape,
-        )
+        self.input = self._plan_input(call)
+        self.densify: Callable[[torch.Tensor], torch.Tensor] | None = None
         if self.input:
-            self.is_input_dense = call.a.permute(
-                self.input.packing.order
-            ).is_contiguous() and is_aligned(call.a)
-            self._densify = reorderer(call.a, self.input.packing.order)
+            if not lies_densely(call.a, self.input.packing.order):
+                self.densify = reorderer(call.a, self.input.packing.order)
             call = call._replace(a=self.input.quantize(call.a, call, call.a.dtype))
         # The kernel writes a new tensor with this outline, or else the caller's `out`.
         self.written, d = self._plan_result(call)
@@ -133,7 +124,7 @@ class Planned:
 
         launches = (
             *(f"autocast casts {self.product.name_of(each)}" for each in self.casts),
-            *[f"{name} is copied, so that it lies densely"] * (not self.is_input_dense),
+            *[f"{name} is copied, so that it lies densely"] * bool(self.densify),
             *passes(self.input, f"a first pass quantizes {name} to {{}}"),
             *(each.note for each in self.lowering.copies.values()),
             *["the result is cleared, since the kernel writes only part of it"] * self.is_cleared,
@@ -162,7 +153,12 @@ class Planned:
         """Returns the function that runs any call of this kind."""
         found, function = self.implementation, self.function
         is_native = found is not None and found.is_native
-        fuses_input = is_native and "a" not in self.lowering.copies and self.input_has_elements
+        fuses_input = (
+            is_native
+            and self.input is not None
+            and 0 not in self.input.packing.shape
+            and "a" not in self.lowering.copies
+        )
         launch = (
             found.runner(self.input if fuses_input else None, self.stored if is_native else None)
             if found
@@ -198,9 +194,8 @@ class Planned:
             steps.append(
                 lambda call: call.changed({"a": input.quantize(call.a, call, input.dtype)})
             )
-        if input and fuses_input and not self.is_input_dense:
-            densify = self._densify
-            steps.append(lambda call: call.changed({"a": densify(call.a)}))
+        if fuses_input and self.densify:
+            steps.append(functools.partial(_with_copy, "a", self.densify))
         if input and fuses_input and self.given & {*IN_SCALES}:
             steps.append(input.with_scales_laid_out)
         return steps + [

@@ -6,7 +6,7 @@ from .files import manifest, simulated
 from .flat import Flat, flatten, unflatten
 from .gradients import has_gradient, lost_gradient, refuse_under_transforms
 from .quantize import fake_quantize, min_max
-from .reordering import can_lie, in_order, reorderer
+from .reordering import can_lie, in_order, lies_densely, reorderer
 from .sharded import dequantized, is_dtensor, is_packed
 from .structure import repacked
 from .tensor import (

@@ -12,6 +12,11 @@ from . import structure
 from .tensor import QuantizedTensor
 
 
+def lies_densely(x: torch.Tensor, order: Shape) -> bool:
+    """Says whether a kernel can read a plain tensor in that order without a copy."""
+    return x.permute(order).is_contiguous() and is_aligned(x)
+
+
 def reorderer(like: torch.Tensor, order: Shape) -> Callable[[torch.Tensor], torch.Tensor]:
     """Returns `in_order` for real tensors that lie as this one does, and that need no gradient.
 
@@ -19,7 +24,7 @@ def reorderer(like: torch.Tensor, order: Shape) -> Callable[[torch.Tensor], torc
     """
     if isinstance(like, QuantizedTensor):
         return functools.partial(in_order, order=order)
-    if like.permute(order).is_contiguous() and is_aligned(like):
+    if lies_densely(like, order):
         return lambda x: x
     make = allocator(like.shape, strides_of(like.shape, order), like.dtype, like.device)
 

@@ -101,11 +101,11 @@ class Plan(abc.ABC):
         """
         if b is None:
             return planned(self._request_for_size(a, c, **keywords), True)[0].kernel()
-        plans = [planned(request)[0] for request in self._requests(a, b, c, **keywords)]
-        if not plans:
+        kernels = [planned(request)[0].kernel() for request in self._requests(a, b, c, **keywords)]
+        if not kernels:
             raise ValueError(f"{self._product.function}: a is an empty list, so no kernel runs")
-        steps = tuple(step for plan in plans for step in plan.kernel().launches)
-        return dataclasses.replace(plans[0].kernel(), launches=steps)
+        steps = tuple(step for kernel in kernels for step in kernel.launches)
+        return dataclasses.replace(kernels[0], launches=steps)
 
     def tune(
         self, a: Matrices, b: Matrices, c: Matrices | None = None, **keywords: object

@@ -87,15 +87,14 @@ def check(
 
 
 def awkward_cases(plan: Conv) -> list[Case]:
+    types = types_of(plan)
     problems = TestbedConv2dProblemSizes(1).conv2d_default_sizes
     for problem in problems[2::5]:
         problem.mode = Mode.convolution
     epilogues = (None, "scaled", "whole")
     cases = [_case_of(each, epilogues[index % 3]) for index, each in enumerate(problems)]
     # A type that torch lacks comes as a view, which has two dimensions.
-    if all(
-        _operands.is_tensor(kind, layout.RowMajor) for kind in (types_of(plan).a, types_of(plan).b)
-    ):
+    if all(_operands.is_tensor(kind, layout.RowMajor) for kind in (types.a, types.b)):
         cases += [
             Case((2, 16, 45), (24, 16, 4), 1, "same", 3),
             Case((3, 32, 40), (32, 1, 5), 2, 2, 1, 32, epilogue="scaled"),
@@ -124,6 +123,7 @@ def _case_of(problem: Conv2dProblemSize, epilogue: str | None) -> Case:
 
 def run_case(plan: Conv, case: Case, device: torch.device, seed: int) -> str | None:
     """Raises AssertionError if the result is wrong. Returns the reason if the plan refuses it."""
+    types = types_of(plan)
     geometry = _geometry_of(case)
     x, f = case[:2]
     y = geometry.output_shape(x, f)
@@ -141,17 +141,15 @@ def run_case(plan: Conv, case: Case, device: torch.device, seed: int) -> str | N
         keywords |= {"c": call.c.given, "beta": call.beta, "bias": call.bias and call.bias.given}
     # With an epilogue, a quantized D has its scales given. Without one, they come from the result.
     model = None
-    if isinstance(types_of(plan).d, Scheme) and case.epilogue:
-        model = quantize(interval.highest.float(), types_of(plan).d)
+    if isinstance(types.d, Scheme) and case.epilogue:
+        model = quantize(interval.highest.float(), types.d)
         keywords |= _expected.scales_as_keywords(model, device)
     if not (verdict := plan.can_implement(**keywords)):
         return f"{case}: {verdict.reason}"
     try:
         found = plan(**keywords)
         values, like = _operands.values_of(found).clone(), found if model is None else model
-        assert_between(
-            values, *(_expected.rounded(end, types_of(plan).d, like) for end in interval)
-        )
+        assert_between(values, *(_expected.rounded(end, types.d, like) for end in interval))
         if not torch.equal(_operands.values_of(plan(**keywords)), values):
             raise AssertionError("the same operands gave another result the second time")
     except AssertionError as error:
@@ -185,6 +183,7 @@ def _random_call(
     device: torch.device,
     seed: int,
 ) -> _expected.Call:
+    types = types_of(plan)
     operator = plan.operator.name
     taps, groups = math.prod(case.weight[2:]), case.groups
     depth = taps * shapes[0][1] // groups
@@ -193,9 +192,9 @@ def _random_call(
     sizes = gemm_check.magnitudes(plan, gemm_check.Case(1, 1, depth, case.epilogue))
     a_size, b_size, result_size, alpha = sizes
     seeds = iter(range(32 * seed, 32 * seed + 32, 8))
-    a = _operand(types_of(plan).a, shapes[0], a_size, next(seeds), device)
-    b = _operand(types_of(plan).b, shapes[1], b_size, next(seeds), device)
-    triples = zip((types_of(plan).a, types_of(plan).b), (a, b), _FREE_AXES[operator], strict=True)
+    a = _operand(types.a, shapes[0], a_size, next(seeds), device)
+    b = _operand(types.b, shapes[1], b_size, next(seeds), device)
+    triples = zip((types.a, types.b), (a, b), _FREE_AXES[operator], strict=True)
     is_whole = all(_is_whole(*each) for each in triples)
     sums_of = functools.partial(convolve, operator, geometry, result)
     call = _expected.Call(a, b, sums=_expected.Sums(sums_of, depth, is_whole))
@@ -203,7 +202,7 @@ def _random_call(
         return call
     size, keeps_integers = max(result_size / 4, 1), case.epilogue == "whole"
     c = _operand(
-        types_of(plan).d if isinstance(types_of(plan).d, dtype) else dtype.f32,
+        types.d if isinstance(types.d, dtype) else dtype.f32,
         result,
         size,
         next(seeds),
@@ -212,7 +211,7 @@ def _random_call(
     call = call._replace(c=c, alpha=alpha, beta=-3 if keeps_integers else -1.25)
     if operator == "wgrad":
         return call
-    kind = dtype.s32 if keeps_integers and _operands.is_integer(types_of(plan).d) else dtype.f32
+    kind = dtype.s32 if keeps_integers and _operands.is_integer(types.d) else dtype.f32
     given, values = _operands.plain(kind, layout.RowMajor, result[1:2], size, next(seeds), device)
     return call._replace(bias=Operand(given, values.view(-1, *[1] * (len(result) - 2))))
 

@@ -88,6 +88,7 @@ def awkward_cases(plan: Gemm) -> list[Case]:
 
     The fast paths need rows of whole 16-byte vectors, so some are ragged only by multiples of 16.
     """
+    types = types_of(plan)
     m, n, k = (min(side, 256) for side in plan.tile or (128, 128, 128))
     stages, slices = min(plan.stages or 4, 16), min(plan.split_k or 1, 64)
     cases = [
@@ -104,7 +105,7 @@ def awkward_cases(plan: Gemm) -> list[Case]:
         Case(48, 80, 112, "scaled", "transposed"),
     ]
     kinds = zip(
-        (types_of(plan).a, types_of(plan).b, types_of(plan).d),
+        types,
         (*_layouts(plan, False), plan._product.kinds[2].order or layout.RowMajor),
         strict=True,
     )
@@ -118,6 +119,7 @@ def awkward_cases(plan: Gemm) -> list[Case]:
 
 def run_case(plan: Gemm, case: Case, device: torch.device, seed: int) -> str | None:
     """Raises AssertionError if the result is wrong. Returns the reason if the plan refuses it."""
+    types = types_of(plan)
     call = _random_call(plan, case, device, seed)
     interval = _expected.before_rounding(plan, call, device)
     keywords: Keywords = {"a": call.a.given, "b": call.b.given, "alpha": call.alpha}
@@ -127,8 +129,8 @@ def run_case(plan: Gemm, case: Case, device: torch.device, seed: int) -> str | N
         keywords["offsets"] = torch.tensor(call.group_ends, dtype=torch.int32, device=device)
     # With an epilogue, a quantized D has its scales given. Without one, they come from the result.
     model = None
-    if isinstance(types_of(plan).d, Scheme) and case.epilogue:
-        model = quantize(interval.highest.float(), types_of(plan).d)
+    if isinstance(types.d, Scheme) and case.epilogue:
+        model = quantize(interval.highest.float(), types.d)
         keywords |= _expected.scales_as_keywords(model, device)
     if plan.mode is Mode.Array:
         keywords |= {name: [keywords[name]] * 2 for name in ("a", "b")}
@@ -141,9 +143,7 @@ def run_case(plan: Gemm, case: Case, device: torch.device, seed: int) -> str | N
             values = _operands.values_of(result)
             if first is None:
                 like = result if model is None else model
-                assert_between(
-                    values, *(_expected.rounded(end, types_of(plan).d, like) for end in interval)
-                )
+                assert_between(values, *(_expected.rounded(end, types.d, like) for end in interval))
                 first = values.clone()
             elif not torch.equal(values, first):
                 raise AssertionError("the same operands gave another result the second time")
@@ -165,6 +165,7 @@ def _layouts(plan: Gemm, transposed: bool) -> Sequence[layout]:
 
 
 def _random_call(plan: Gemm, case: Case, device: torch.device, seed: int) -> Call:
+    types = types_of(plan)
     m, n, k = case[:3]
     batch = (_BATCH,) if case.form == "batched" else ()
     group_ends = [7, 7, m] if case.form == "grouped" else None
@@ -179,9 +180,9 @@ def _random_call(plan: Gemm, case: Case, device: torch.device, seed: int) -> Cal
             return _operands.quantized(kind, order, shape, size, next(seeds), device, is_b=is_b)
         return _operands.plain(kind, order, shape, size, next(seeds), device)
 
-    a = operand(types_of(plan).a, a_layout, (*batch, m, k), a_size)
+    a = operand(types.a, a_layout, (*batch, m, k), a_size)
     b = operand(
-        types_of(plan).b,
+        types.b,
         b_layout,
         (len(group_ends), k, n) if group_ends else (*batch, k, n),
         b_size,
@@ -189,9 +190,9 @@ def _random_call(plan: Gemm, case: Case, device: torch.device, seed: int) -> Cal
     )
     if case.epilogue is None:
         return Call(a, b, group_ends=group_ends)
-    c_type = types_of(plan).d if isinstance(types_of(plan).d, dtype) else dtype.f32
+    c_type = types.d if isinstance(types.d, dtype) else dtype.f32
     is_whole = case.epilogue == "whole"
-    bias_type = dtype.s32 if is_whole and _operands.is_integer(types_of(plan).d) else dtype.f32
+    bias_type = dtype.s32 if is_whole and _operands.is_integer(types.d) else dtype.f32
     c = operand(
         c_type,
         plan._product.kinds[2].order or layout.RowMajor,
@@ -208,14 +209,13 @@ def magnitudes(plan: Plan, case: Case) -> tuple[float, float, float, float]:
     They are chosen so that few results overflow or saturate, since those would be right whatever
     the sum was.
     """
+    types = types_of(plan)
     k = max(case.k, 1)
-    a, b = _operands.natural_size(types_of(plan).a), _operands.natural_size(types_of(plan).b)
+    a, b = _operands.natural_size(types.a), _operands.natural_size(types.b)
     spread = (
-        math.sqrt(k) / 3
-        if _operands.is_signed(types_of(plan).a) or _operands.is_signed(types_of(plan).b)
-        else k / 4
+        math.sqrt(k) / 3 if _operands.is_signed(types.a) or _operands.is_signed(types.b) else k / 4
     )
-    room = _operands.largest_value(types_of(plan).d) / 2
+    room = _operands.largest_value(types.d) / 2
     largest_product = _LARGEST_SUM / k
     if case.epilogue != "scaled":
         largest_product = min(largest_product, room / spread)
@@ -226,5 +226,5 @@ def magnitudes(plan: Plan, case: Case) -> tuple[float, float, float, float]:
     if case.epilogue != "scaled":
         return a, b, min(a * b * spread, room), 2 if case.epilogue else 1
     # Floats come out near 1, where activations bend.
-    wanted = min(room, _operands.natural_size(types_of(plan).d) / 2, 2**12)
+    wanted = min(room, _operands.natural_size(types.d) / 2, 2**12)
     return a, b, wanted, 0.75 * 2.0 ** round(math.log2(wanted / (a * b * spread)))

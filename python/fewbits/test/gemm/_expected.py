@@ -80,29 +80,22 @@ class Interval(NamedTuple):
 
 
 def before_rounding(plan: Plan, call: Call, device: torch.device) -> Interval:
+    types = types_of(plan)
     activation = plan.activation and plan.activation.lower()
     is_exact = (
-        all(map(is_integer, (types_of(plan).a, types_of(plan).b, types_of(plan).d)))
-        and isinstance(call.alpha, int)
-        and activation in (None, "relu")
+        all(map(is_integer, types)) and isinstance(call.alpha, int) and activation in (None, "relu")
     )
     wide = torch.int64 if is_exact else torch.float64
     a, b = _as_real_matrices(plan, call.a.values.to(wide), call.b.values.to(wide))
-    addends = (
-        []
-        if call.c is None
-        else [call.beta * _side_by_side(call.c.values, types_of(plan).d).to(wide)]
-    )
+    addends = [] if call.c is None else [call.beta * _side_by_side(call.c.values, types.d).to(wide)]
     if call.bias is not None:
         bias = call.bias.values.to(wide)
-        addends.append(
-            _with_zero_imaginary(bias).flatten(-2) if is_complex(types_of(plan).d) else bias
-        )
+        addends.append(_with_zero_imaginary(bias).flatten(-2) if is_complex(types.d) else bias)
 
     sums = call.sums or Sums(
         functools.partial(_product, group_ends=call.group_ends),
         a.shape[-1],
-        _is_whole(types_of(plan).a, call.a, -1) and _is_whole(types_of(plan).b, call.b, -2),
+        _is_whole(types.a, call.a, -1) and _is_whole(types.b, call.b, -2),
     )
     y = call.alpha * sums.of(a, b) + sum(addends)
     bound: torch.Tensor | int = 0
@@ -115,7 +108,7 @@ def before_rounding(plan: Plan, call: Call, device: torch.device) -> Interval:
             bound = _STEEPEST_SLOPE * bound + _EPILOGUE_ROUNDINGS * unit * y.abs().clamp(min=1)
     if activation:
         y = _ACTIVATIONS[activation](y)
-    shape = (*y.shape[:-1], y.shape[-1] // 2, 2) if is_complex(types_of(plan).d) else y.shape
+    shape = (*y.shape[:-1], y.shape[-1] // 2, 2) if is_complex(types.d) else y.shape
     return Interval((y - bound).view(shape), (y + bound).view(shape))
 
 
@@ -161,12 +154,13 @@ def _as_real_matrices(
     plan: Plan, a: torch.Tensor, b: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Torch has no complex integers: x + iy becomes [x y] in A, and [[x y] [-y x]] in B."""
-    if not isinstance(plan, Gemm) or not is_complex(types_of(plan).d):
+    types = types_of(plan)
+    if not isinstance(plan, Gemm) or not is_complex(types.d):
         return a, b
     pairs = []
     for values, kind, transform in (
-        (a, types_of(plan).a, plan.transform_a),
-        (b, types_of(plan).b, plan.transform_b),
+        (a, types.a, plan.transform_a),
+        (b, types.b, plan.transform_b),
     ):
         real, imaginary = (values if is_complex(kind) else _with_zero_imaginary(values)).unbind(-1)
         pairs.append((real, -imaginary if transform is complex_transform.conj else imaginary))
@@ -185,36 +179,33 @@ def _side_by_side(values: torch.Tensor, kind: Type) -> torch.Tensor:
 
 def _unit(plan: Plan) -> float:
     """Returns the relative error of one operation: a whole ULP, since tensor cores truncate."""
-    parts = [
-        element.part_of(each)
-        for each in (types_of(plan).a, types_of(plan).b)
-        if isinstance(each, dtype)
-    ]
-    is_double = len(parts) == 2 and dtype.f64 in parts and isinstance(types_of(plan).d, dtype)
+    types = types_of(plan)
+    parts = [element.part_of(each) for each in (types.a, types.b) if isinstance(each, dtype)]
+    is_double = len(parts) == 2 and dtype.f64 in parts and isinstance(types.d, dtype)
     return 2.0**-52 if is_double else 2.0**-23
 
 
 def _sum_error(plan: Plan, sums: Sums, device: torch.device) -> float:
     """Returns the largest error of a sum, as a share of the sum of its products' magnitudes."""
+    types = types_of(plan)
     if sums.are_whole:
         return 0
     k = sums.depth
     error = k * _unit(plan)
-    if device.type == "cuda" and _is_fp8(types_of(plan).a) and _is_fp8(types_of(plan).b):
+    if device.type == "cuda" and _is_fp8(types.a) and _is_fp8(types.b):
         depth = k if plan.fast_accum else min(k, _FP8_PROMOTED_EVERY)
         # Each instruction in a row adds one unit. The truncations inside one vary in sign, and add
         # 8.
         error += (depth / _FP8_DEPTH + 8) * _FP8_UNIT
     if device.type == "cuda" and _may_round_weights(plan):
-        error += 2.0**-8 if types_of(plan).a is dtype.bf16 else 2.0**-11
+        error += 2.0**-8 if types.a is dtype.bf16 else 2.0**-11
     return error
 
 
 def _may_round_weights(plan: Plan) -> bool:
+    types = types_of(plan)
     has_table = isinstance(plan.b, Scheme) and isinstance(plan.b.element, Table)
-    return has_table and all(
-        each in (dtype.bf16, dtype.f16) for each in (types_of(plan).a, types_of(plan).d)
-    )
+    return has_table and all(each in (dtype.bf16, dtype.f16) for each in (types.a, types.d))
 
 
 def _is_whole(kind: Type, operand: Operand, k_axis: int) -> bool:
