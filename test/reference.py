@@ -56,6 +56,20 @@ def assert_same(actual, expected, inputs=None):
         )
 
 
+def assert_same_bytes(actual, expected):
+    assert (actual._packing, actual.dtype) == (expected._packing, expected.dtype)
+    for name, wanted in expected._own_buffers._asdict().items():
+        part = getattr(actual._own_buffers, name)
+        assert (part is None) == (wanted is None), name
+        assert part is None or torch.equal(part.cpu(), wanted.cpu()), name
+
+
+def sample(shape, seed=0):
+    """Normal data whose size varies from place to place."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator) * torch.randn(shape, generator=generator).exp()
+
+
 def vmap_can_view_bits():
     """Older versions of torch have no batching rule for a view as another dtype."""
     try:

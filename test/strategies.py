@@ -74,6 +74,49 @@ def schemes(draw, rank, elements=None, searches=False):
         return fb.Scheme(element, block, **fields)
 
 
+NAMED_WITH_LEVELS = [
+    *("hif4", "mx9", "mx6", "mx4", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0"),
+    *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"),
+]
+# Between them, these take every rule, kind of block and kind of level.
+UNNAMED_WITH_LEVELS = [
+    "nvfp4:fouroversix",
+    "nvfp4:lstsq",
+    "table[-1,1]:row:f16:mean",
+    "int3:16:bf16:signed",
+    "e2m1:8:ue2m1:64:e4m3:global",
+    "int4:3:int5:12:e8m0:ceil:row:f16",
+    "uint3:16:uint5:128:bf16:zp",
+    "int4:4x8:uint4:8x16:hif8:tensor:f16",
+    "nf4:24:f16:bias:24:int4:48:uint3:row:f16",
+    "uint4:axis0:fixed12.8:bias:axis0:bf16",
+    "e3m2:16:uint4:64:f32:along0",
+]
+
+
+@st.composite
+def nested_schemes(draw):
+    """One to three levels of runs, with or without biases and a rotation."""
+
+    def chain(finest, formats):
+        levels = [fb.Level(finest, draw(st.sampled_from(formats)))]
+        for _ in range(draw(st.integers(0, 2))):
+            block = levels[-1].block * draw(st.integers(1, 4))
+            levels.append(fb.Level(block, draw(st.sampled_from(_LEVEL_FORMATS))))
+        return levels
+
+    finest = draw(st.sampled_from([1, 2, 3, 4, 8, 16, 20]))
+    return fb.Scheme(
+        draw(st.sampled_from(["int4", "uint3", "e2m1", "nf4", "int8", "hif8"])),
+        levels=chain(finest, _LEVEL_FORMATS),
+        bias_levels=chain(finest, ["f16", "int5", "e4m3"]) if draw(st.booleans()) else (),
+        rotation=draw(st.sampled_from([None, None, 2, 16])),
+    )
+
+
+_LEVEL_FORMATS = ["uint6", "int7", "ue5m3fn", "e8m0", "f16", "f32", "table[1,2,3]", "e5m2ftz"]
+
+
 def examples(count):
     """Fewer, and not shrunk, where there is a GPU: each example compiles kernels of its own."""
     if torch.cuda.is_available():

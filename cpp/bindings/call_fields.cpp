@@ -7,8 +7,10 @@ namespace {
 
 // These are read from an operand. One that is no plain tensor has `_contents`.
 struct OperandNames {
-  Name contents{"_contents"}, packing{"packing"};
+  Name contents{"_contents"}, packing{"packing"}, buffers{"buffers"};
   Name codes{"codes"}, scales{"scales"}, zero_points{"zero_points"};
+  Name upper_scales[gemm::kUpperLevels]{Name("scales_2"), Name("scales_3")};
+  Name biases[gemm::kBiasLevels]{Name("biases"), Name("biases_2"), Name("biases_3")};
   Name dtype{"dtype"}, requires_grad{"requires_grad"}, is_neg{"is_neg"}, is_conj{"is_conj"};
 };
 
@@ -40,10 +42,22 @@ gemm::PerOperand<gemm::Buffer> buffers_from(py::handle operand,
     return {buffer_from(operand, labels.values, device)};
   }
   const OperandNames& names = operand_names();
-  const py::object contents = names.contents.of(operand);
-  return {buffer_from(names.codes.of(contents), labels.values, device),
-          buffer_from(names.scales.of(contents), labels.scales, device),
-          buffer_from(names.zero_points.of(contents), labels.zero_points, device)};
+  const py::object buffers = names.buffers.of(names.contents.of(operand));
+  gemm::PerOperand<gemm::Buffer> found{
+      buffer_from(names.codes.of(buffers), labels.values, device),
+      buffer_from(names.scales.of(buffers), labels.scales, device),
+      buffer_from(names.zero_points.of(buffers), labels.zero_points, device)};
+  // The first level that is absent ends its chain.
+  const auto read_levels = [&](const auto& levels, gemm::Buffer* out) {
+    for (const Name& name : levels) {
+      const py::object level = name.of(buffers);
+      if (level.is_none()) return;
+      *out++ = buffer_from(level, labels.scales, device);
+    }
+  };
+  read_levels(names.upper_scales, found.upper_scales);
+  read_levels(names.biases, found.biases);
+  return found;
 }
 
 // Each method adds one argument to the bytes, and returns whether kernels can take it.
@@ -61,8 +75,10 @@ class Signature {
     // The plan keeps the packing alive, and dtypes live for good.
     add_identity(names_.packing.of(contents));
     add_identity(names_.dtype.of(operand));
-    return !needs_gradient(operand) && add_buffer(names_.codes.of(contents)) &&
-           add_buffer(names_.scales.of(contents)) && add_buffer(names_.zero_points.of(contents));
+    for (py::handle buffer : py::tuple(names_.buffers.of(contents))) {
+      if (!add_buffer(buffer)) return false;
+    }
+    return !needs_gradient(operand);
   }
 
   bool add_tensor(py::handle tensor) {

@@ -59,9 +59,8 @@ class Launcher {
       scratch_bytes_ += Arena::room_for(bytes);
     }
     if (const py::object described = program.attr("input"); !described.is_none()) {
-      const auto [codes, scales, zero_points] =
-          input_.emplace(described, call_names().input).sizes();
-      for (gemm::Buffer each : {codes, scales, zero_points}) {
+      const Quantizer::Buffers sizes = input_.emplace(described, call_names().input).sizes();
+      for (gemm::Buffer each : {sizes.values, sizes.scales, sizes.zero_points}) {
         scratch_bytes_ += Arena::room_for(each.bytes);
       }
     }
@@ -104,9 +103,9 @@ class Launcher {
     const runtime::DefaultFloats floats;
     if (input_) {
       const gemm::Buffer x = bound.buffers.a.values;
-      const auto [codes, scales, zero_points] = input_->sizes();
-      bound.buffers.a = {bound.arena.take(codes.bytes), bound.arena.take(scales.bytes),
-                         bound.arena.take(zero_points.bytes)};
+      const Quantizer::Buffers sizes = input_->sizes();
+      bound.buffers.a = {bound.arena.take(sizes.values.bytes), bound.arena.take(sizes.scales.bytes),
+                         bound.arena.take(sizes.zero_points.bytes)};
       bound.input = input_->operands(call, &x, bound.buffers.a, device_);
     }
     if (result_) bound.result = result_->operands(call, nullptr, bound.buffers.d, device_);

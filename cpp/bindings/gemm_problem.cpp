@@ -5,6 +5,7 @@
 #include "bindings/fields.h"
 #include "gemm/run_cpu.h"
 #include "quant/host_codec.h"
+#include "runtime/errors.h"
 
 namespace fewbits::bindings {
 namespace {
@@ -61,6 +62,19 @@ gemm::Operand operand_from(const py::object& described) {
   return {part("values"), part("scales"), part("zero_points"), nullptr};
 }
 
+gemm::Factor factor_from(const py::object& described) {
+  gemm::Factor factor{operand_from(described), {}, {}};
+  const auto read_levels = [&](const char* name, gemm::Matrix* levels, size_t most) {
+    const py::tuple given = described.attr(name);
+    require(given.size() <= most, "an operand has too many ", name);
+    for (size_t i = 0; i < most; ++i)
+      levels[i] = matrix_from(i < given.size() ? py::object(given[i]) : py::none());
+  };
+  read_levels("upper_scales", factor.upper_scales, gemm::kUpperLevels);
+  read_levels("biases", factor.biases, gemm::kBiasLevels);
+  return factor;
+}
+
 }  // namespace
 
 gemm::Call call_from(py::handle described) {
@@ -72,8 +86,8 @@ gemm::Call call_from(py::handle described) {
   for (int axis = 0; axis < gemm::kBatchAxes; ++axis) {
     problem.batch_shape[axis] = batch_shape[axis].cast<int32_t>();
   }
-  problem.a = operand_from(described.attr("a"));
-  problem.b = operand_from(described.attr("b"));
+  problem.a = factor_from(described.attr("a"));
+  problem.b = factor_from(described.attr("b"));
   problem.c = operand_from(described.attr("c"));
   problem.d = operand_from(described.attr("d"));
   problem.gather = gather_from(described.attr("gather"));
@@ -93,8 +107,9 @@ gemm::Call call_from(py::handle described) {
        {std::pair{Role::kA, "a"}, {Role::kB, "b"}, {Role::kC, "c"}, {Role::kD, "d"}}) {
     const py::object operand = described.attr(name);
     if (operand.is_none()) continue;
-    const auto offset = field<std::optional<int64_t>>(operand, "global_scale_at");
-    if (offset) call.place_global_scale(role, *offset);
+    require(role == Role::kA || role == Role::kB || !field<bool>(operand, "is_nested"),
+            "only A and B may have nested levels");
+    if (field<bool>(operand, "has_global_scale")) call.add_global_scale(role);
   }
   return call;
 }

@@ -1,12 +1,8 @@
 #include <pybind11/native_enum.h>
 
 #include <array>
-#include <optional>
 
-#include "bindings/exchange.h"
-#include "bindings/fields.h"
-#include "quant/recipe.h"
-#include "runtime/errors.h"
+#include "bindings/quant_call.h"
 #include "runtime/floats.h"
 
 namespace fewbits::bindings {
@@ -68,113 +64,24 @@ Recipe make_recipe(std::shared_ptr<HostCodec> element, std::shared_ptr<HostCodec
   return Recipe(std::move(element), std::move(own_element), scale_format, scaling);
 }
 
-// As a plain pointer, None would take pybind11 a microsecond to convert.
-using Recording = std::optional<RecordingStream*>;
-
-// Up to this many elements, a call on the CPU is too short to share out or to release the GIL for.
-constexpr int64_t kFewElements = 1024;
-
-// The storage of a tensor that was allocated for this call needs no check.
-Tensor borrow_result(py::handle tensor, bool is_fresh) {
-  return is_fresh ? outline_of(tensor) : borrow(tensor);
-}
-
-// Gathers a call's operands, and checks that the kernels stay inside each of them.
-class Call {
+class Call : public QuantCall {
  public:
   Call(const Recipe& recipe, const Blocking& blocking, Device device)
-      : recipe_(recipe), device_(device) {
-    operands_.blocking = blocking;
-  }
-
-  void read_from(const Tensor& x) { operands_.input = floats(x, "x", operands_.input_type); }
-  void write_to(const Tensor& out) { operands_.output = floats(out, "out", operands_.output_type); }
-
-  void use_mask(py::handle mask) {
-    if (!mask.is_none())
-      operands_.mask = bytes(borrow(mask), "mask", operands_.blocking.elements(), 1);
-  }
-
-  // `buffers` is a Buffers of python/fewbits/_quant/packing.py.
-  void use_packed(py::handle buffers, bool is_fresh) {
-    const auto buffer = [&](const char* name) {
-      return borrow_result(field<py::object>(buffers, name), is_fresh);
-    };
-    const Blocking& blocking = operands_.blocking;
-    const Scaling& scaling = recipe_.scaling;
-    const Codec& element = recipe_.element->codec;
-    const int64_t rows = blocking.elements() / blocking.row_length;
-    operands_.codes =
-        bytes(buffer("codes"), "codes", rows * packed_bytes(blocking.row_length, element.bits), 1);
-    if (!scaling.is_scaled) return;
-    const int alignment = scaling.has_global ? 4 : scaling.format.bits / 8;
-    place_scales(scaling,
-                 bytes(buffer("scales"), "scales", scale_bytes(scaling, blocking), alignment),
-                 operands_);
-    if (scaling.zero_point == ZeroPoint::kNone) return;
-    const Tensor zero_points = buffer("zero_points");
-    operands_.float_zero_points = zero_points.type == runtime::kFloat32;
-    operands_.zero_points =
-        bytes(zero_points, "zero points", zero_point_bytes(element, operands_), 4);
-  }
-
-  // `given` is a Given of python/fewbits/_quant/recipe.py.
-  void use_given(py::handle given) {
-    if (recipe_.scaling.is_scaled) {
-      const int64_t blocks = operands_.blocking.blocks();
-      operands_.given_scale = numbers(given, "scale", blocks);
-      operands_.given_zero = numbers(given, "zero_point", blocks);
-      operands_.given_global = numbers(given, "global_scale", 1);
-    }
-    const auto seed = field<py::object>(given, "seed");
-    if (py::isinstance<py::int_>(seed)) {
-      operands_.seed = seed.cast<uint64_t>();
-    } else {
-      operands_.stored_seed = reinterpret_cast<uint64_t*>(bytes(borrow(seed), "seed", 8, 8));
-    }
-    operands_.offset = field<uint64_t>(given, "offset");
-  }
-
-  void keep_zero_points_as_floats(bool as_floats) { operands_.float_zero_points = as_floats; }
+      : QuantCall(recipe.element->codec,
+                  {recipe.scaling.is_scaled ? recipe.scaling.format.bits : 0,
+                   recipe.scaling.has_global, recipe.scaling.zero_point != ZeroPoint::kNone},
+                  blocking, device),
+        recipe_(recipe) {}
 
   void run(Operation operation, Recording recording) {
-    if (recording) return cuda::run(operation, recipe_, operands_, **recording);
-    if (device_.is_cuda()) {
-      TorchStream stream(device_);
-      return cuda::run(operation, recipe_, operands_, stream);
-    }
-    if (operands_.blocking.elements() <= kFewElements)
-      return cpu::run(operation, recipe_, operands_, 1);
-    const int threads = torch_threads();
-    const py::gil_scoped_release release;
-    cpu::run(operation, recipe_, operands_, threads);
+    run_on(
+        device(), recording, operands.blocking.elements(),
+        [&](runtime::Stream& stream) { cuda::run(operation, recipe_, operands, stream); },
+        [&](int threads) { cpu::run(operation, recipe_, operands, threads); });
   }
 
  private:
-  void* floats(const Tensor& tensor, const char* name, FloatType& type) const {
-    type = float_type(tensor, name);
-    return tensor.buffer(name, device_, operands_.blocking.elements() * bytes_of(type),
-                         bytes_of(type));
-  }
-
-  uint8_t* bytes(const Tensor& tensor, const char* name, int64_t count, int alignment) const {
-    return static_cast<uint8_t*>(tensor.buffer(name, device_, count, alignment));
-  }
-
-  Given numbers(py::handle description, const char* name, int64_t blocks) const {
-    const auto given = field<py::object>(description, name);
-    if (given.is_none()) return {};
-    if (py::isinstance<py::float_>(given)) return {true, given.cast<float>(), nullptr, 0};
-    const Tensor tensor = borrow(given);
-    require<TypeError>(tensor.type == runtime::kFloat32, name, " must be float32");
-    const int64_t stride = tensor.elements() != 1;
-    const void* values = tensor.buffer(name, device_, 4 * (stride ? blocks : 1), 4);
-    return {true, 0, static_cast<const float*>(values), stride};
-  }
-
   const Recipe& recipe_;
-  Device device_;
-  Operands operands_{};
 };
 
 void fake_quantize(const Recipe& recipe, const Blocking& blocking, py::handle x, py::handle out,
@@ -186,7 +93,7 @@ void fake_quantize(const Recipe& recipe, const Blocking& blocking, py::handle x,
   call.write_to(borrow_result(out, is_fresh));
   call.use_mask(mask);
   call.use_given(given);
-  call.keep_zero_points_as_floats(float_zero_points);
+  call.operands.float_zero_points = float_zero_points;
   call.run(Operation::kFakeQuantize, recording);
 }
 
@@ -195,7 +102,7 @@ void quantize(const Recipe& recipe, const Blocking& blocking, py::handle x, py::
   const Tensor input = borrow(x);
   Call call(recipe, blocking, input.device);
   call.read_from(input);
-  call.use_packed(buffers, is_fresh);
+  call.use_packed(buffers, is_fresh, /*is_written=*/true);
   call.use_given(given);
   call.run(Operation::kQuantize, recording);
 }
@@ -204,7 +111,7 @@ void dequantize(const Recipe& recipe, const Blocking& blocking, py::handle buffe
                 bool is_fresh, Recording recording) {
   const Tensor output = borrow_result(out, is_fresh);
   Call call(recipe, blocking, output.device);
-  call.use_packed(buffers, /*is_fresh=*/false);
+  call.use_packed(buffers, /*is_fresh=*/false, /*is_written=*/false);
   call.write_to(output);
   call.run(Operation::kDequantize, recording);
 }
@@ -216,14 +123,10 @@ void min_max(py::handle x, py::handle out, Recording recording) {
   const int size = bytes_of(type);
   const void* from = input.buffer("x", input.device, size, size);
   void* to = borrow(out).buffer("out", input.device, 2 * size, size);
-  if (recording) return cuda::min_max(type, from, input.elements(), to, **recording);
-  if (input.device.is_cuda()) {
-    TorchStream stream(input.device);
-    return cuda::min_max(type, from, input.elements(), to, stream);
-  }
-  const int threads = torch_threads();
-  const py::gil_scoped_release release;
-  cpu::min_max(type, from, input.elements(), to, threads);
+  run_on(
+      input.device, recording, input.elements(),
+      [&](runtime::Stream& stream) { cuda::min_max(type, from, input.elements(), to, stream); },
+      [&](int threads) { cpu::min_max(type, from, input.elements(), to, threads); });
 }
 
 void bind_enums(py::module_& module) {
@@ -297,6 +200,7 @@ void bind_quant(py::module_& parent) {
   module.def("dequantize", &dequantize, "recipe"_a, "blocking"_a, "buffers"_a, "out"_a,
              "is_fresh"_a, "recording"_a, floats);
   module.def("min_max", &min_max, "x"_a, "out"_a, "recording"_a, floats);
+  bind_levels(module);
 }
 
 }  // namespace fewbits::bindings

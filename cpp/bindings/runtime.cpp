@@ -87,7 +87,8 @@ void bind_runtime(py::module_& module) {
       .def_readonly("largest_cluster", &runtime::Gpu::largest_cluster);
   runtime.def("gpu", &runtime::gpu, "index"_a, py::return_value_policy::reference);
   runtime.def("current_gpu", &current_gpu, "index"_a);
-  py::class_<RecordingStream>(runtime, "RecordingStream")
+  py::class_<runtime::Stream>(runtime, "Stream");
+  py::class_<RecordingStream, runtime::Stream>(runtime, "RecordingStream")
       .def(py::init<>())
       .def_readonly("sources", &RecordingStream::sources);
 

@@ -1,5 +1,8 @@
 #include <pybind11/complex.h>
 
+#include <cstring>
+
+#include "bindings/exchange.h"
 #include "bindings/fields.h"
 #include "runtime/threads.h"
 #include "test/conv.h"
@@ -30,10 +33,33 @@ test::SumOptions as_sum_options(py::handle options) {
           field<bool>(options, "saturate") ? layout::Excess::kSaturate : layout::Excess::kWrap};
 }
 
+// Hands a quantization's GPU work to an object of the tests' emulator. Addresses cross as integers.
+class EmulatedStream final : public runtime::Stream {
+ public:
+  explicit EmulatedStream(py::object emulator) : emulator_(std::move(emulator)) {}
+
+  const runtime::Gpu& gpu() const override { return hopper_.gpu(); }
+  void launch(const std::string& source, const runtime::LaunchShape& shape,
+              void** arguments) override {
+    emulator_.attr("launch")(source, shape.grid[0], shape.threads,
+                             reinterpret_cast<uintptr_t>(*arguments));
+  }
+  void* scratch(int64_t bytes) override {
+    return reinterpret_cast<void*>(emulator_.attr("scratch")(bytes).cast<uintptr_t>());
+  }
+  void zero(void* data, int64_t bytes) override { std::memset(data, 0, bytes); }
+
+ private:
+  py::object emulator_;
+  RecordingStream hopper_;
+};
+
 }  // namespace
 
 void bind_test(py::module_& module) {
   py::module_ bound = module.def_submodule("test");
+  py::class_<EmulatedStream, runtime::Stream>(bound, "EmulatedStream")
+      .def(py::init<py::object>(), "emulator"_a);
   bound.def(
       "copy",
       [](const TensorView& dest, const TensorView& src) {

@@ -64,7 +64,7 @@ FB_INLINE bool has_wide_terms(const Operand& operand) {
 }
 
 template <class Real>
-FB_INLINE Real accumulated_term(const Operand& operand, const BatchIndex& batch, int32_t i,
+FB_INLINE Real accumulated_term(const Factor& operand, const BatchIndex& batch, int32_t i,
                                 int32_t k) {
   if (has_wide_terms(operand)) return load_term<Real>(operand, batch, i, k).real;
   return load_term<float>(operand, batch, i, k).real;

@@ -18,11 +18,10 @@ bool lie_alike(const Matrix& x, const Matrix& y) {
          std::equal(x.batch, x.batch + kBatchAxes, y.batch, same);
 }
 
+Factor& factor_in(Problem& problem, Role role) { return role == Role::kA ? problem.a : problem.b; }
+
 Operand& operand_in(Problem& problem, Role role) {
-  return role == Role::kA   ? problem.a
-         : role == Role::kB ? problem.b
-         : role == Role::kC ? problem.c
-                            : problem.d;
+  return role == Role::kC ? problem.c : role == Role::kD ? problem.d : factor_in(problem, role);
 }
 
 // Checks that the gather fits the problem, and returns how many bits past its start it reads.
@@ -113,6 +112,17 @@ Call::Call(const Problem& problem, bool grouped) : problem_(problem) {
                          is_gathered ? reach_of_gather(problem) : 0),
                     need(names.scales, operand.scales, rows, greater(columns, 1)),
                     need(names.zero_points, operand.zero_points, rows, greater(columns, 1))};
+    if (!is_factor) continue;
+    const Factor& factor = factor_in(problem_, role);
+    require(!factor.is_nested() ||
+                (factor.scales.is_present() && !is_gathered && problem.sum != Sum::kInteger),
+            names.values, " has nested levels, so it cannot be gathered or summed as integers");
+    for (int i = 0; i < kUpperLevels; ++i) {
+      needs_[role].upper_scales[i] = need(names.scales, factor.upper_scales[i], rows, columns);
+    }
+    for (int i = 0; i < kBiasLevels; ++i) {
+      needs_[role].biases[i] = need(names.scales, factor.biases[i], rows, columns);
+    }
   }
   needs_.bias = need(kBufferNames.bias, problem.bias, problem.m, problem.n);
   if (grouped) needs_.group_ends = {int64_t{4} * batch[2], 4};
@@ -126,11 +136,9 @@ Call::Call(const Problem& problem, bool grouped) : problem_(problem) {
   }
 }
 
-void Call::place_global_scale(Role role, int64_t offset) {
-  require(offset >= 0 && offset % 4 == 0 && offset < int64_t{1} << 60,
-          "a global scale is not aligned");
+void Call::add_global_scale(Role role) {
   Need& need = needs_[role].scales;
-  need = {greater(need.bytes, offset + 4), greater(need.alignment, 4), offset};
+  need = {need.bytes + 4, need.alignment, true};
 }
 
 Problem Call::bind(const Buffers& buffers, Complex<double> alpha, Complex<double> beta) const {
@@ -161,8 +169,18 @@ Problem Call::bind(const Buffers& buffers, Complex<double> alpha, Complex<double
     operand.values.data = checked(names.values, given.values, needs.values, may_be_result);
     operand.scales.data = checked(names.scales, given.scales, needs.scales);
     operand.zero_points.data = checked(names.zero_points, given.zero_points, needs.zero_points);
-    if (const int64_t at = needs.scales.global_scale_at; at >= 0) {
-      operand.global_scale = reinterpret_cast<const float*>(given.scales.data + at);
+    if (needs.scales.ends_with_global_scale) {
+      const Buffer last{given.scales.data + given.scales.bytes - 4, 4};
+      operand.global_scale = reinterpret_cast<const float*>(checked(names.scales, last, {4, 4}));
+    }
+    if (role == Role::kC || role == Role::kD || !factor_in(problem, role).is_nested()) continue;
+    Factor& factor = factor_in(problem, role);
+    for (int i = 0; i < kUpperLevels; ++i) {
+      factor.upper_scales[i].data =
+          checked(names.scales, given.upper_scales[i], needs.upper_scales[i]);
+    }
+    for (int i = 0; i < kBiasLevels; ++i) {
+      factor.biases[i].data = checked(names.scales, given.biases[i], needs.biases[i]);
     }
   }
   problem.bias.data = checked(kBufferNames.bias, buffers.bias, needs_.bias);

@@ -12,10 +12,11 @@ namespace fewbits::gemm {
 // The operands of D = A B + C.
 enum class Role { kA, kB, kC, kD };
 
-// A global scale lies in its operand's buffer of scales.
+// A global scale is the last four bytes of its operand's buffer of scales.
 template <class T>
 struct PerOperand {
   T values{}, scales{}, zero_points{};
+  T upper_scales[kUpperLevels]{}, biases[kBiasLevels]{};
 };
 
 // This has one T for each buffer of a call.
@@ -51,8 +52,8 @@ class Call {
   // `problem` holds no addresses.
   Call(const Problem& problem, bool grouped);
 
-  // Says that the operand has a global scale, this many bytes into its scales.
-  void place_global_scale(Role role, int64_t offset);
+  // Says that the operand has a global scale.
+  void add_global_scale(Role role);
 
   // This has no addresses, alpha or beta.
   const Problem& unbound() const { return problem_; }
@@ -64,7 +65,7 @@ class Call {
   struct Need {
     int64_t bytes = 0;
     int alignment = 1;
-    int64_t global_scale_at = -1;
+    bool ends_with_global_scale = false;
   };
 
   Problem problem_;

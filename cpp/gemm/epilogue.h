@@ -128,14 +128,14 @@ FB_INLINE Complex<To> cast(Complex<From> x) {
 
 // Loads an operand's element as a general kernel multiplies it. An integer Real gets it less its
 // zero point, and a float Real gets it dequantized.
-template <class Real>
-FB_INLINE Complex<Real> load_term(const Operand& operand, const BatchIndex& batch, int32_t i,
+template <class Real, class AnyOperand>
+FB_INLINE Complex<Real> load_term(const AnyOperand& operand, const BatchIndex& batch, int32_t i,
                                   int32_t j) {
   const Real imaginary = load_imaginary<Real>(operand.values, operand.values.offset(batch, i, j));
   if constexpr (static_cast<Real>(0.5) == 0) {
-    return {operand.centred<Real>(batch, i, j), imaginary};
+    return {operand.template centred<Real>(batch, i, j), imaginary};
   } else {
-    return {operand.dequantized<Real>(batch, i, j), imaginary};
+    return {operand.template dequantized<Real>(batch, i, j), imaginary};
   }
 }
 

@@ -39,6 +39,38 @@ struct Operand {
   }
 };
 
+inline constexpr int kUpperLevels = 2, kBiasLevels = 3;
+
+// A and B may have nested levels too. Each array goes from fine blocks to coarse ones, and its
+// absent matrices come last. The levels of scales multiply, as do those of the bias, which is
+// added.
+struct Factor : Operand {
+  Matrix upper_scales[kUpperLevels];
+  Matrix biases[kBiasLevels];
+
+  FB_INLINE bool is_nested() const {
+    return upper_scales[0].is_present() || biases[0].is_present();
+  }
+
+  template <class Real>
+  FB_INLINE Real dequantized(const BatchIndex& batch, int32_t i, int32_t j) const {
+    if (!is_nested()) return Operand::dequantized<Real>(batch, i, j);
+    const float above = product_of(upper_scales, global_scale ? *global_scale : 1.0f, batch, i, j);
+    const Real scaled = centred<Real>(batch, i, j) * (above * load_or(1.0f, scales, batch, i, j));
+    return biases[0].is_present() ? scaled + product_of(biases, 1.0f, batch, i, j) : scaled;
+  }
+
+ private:
+  template <int kCount>
+  static FB_INLINE float product_of(const Matrix (&levels)[kCount], float top,
+                                    const BatchIndex& batch, int32_t i, int32_t j) {
+    FB_UNROLL
+    for (int level = kCount - 1; level >= 0; --level)
+      top *= load_or(1.0f, levels[level], batch, i, j);
+    return top;
+  }
+};
+
 // Says how a general kernel adds up products. A tuned one may do anything that is as exact.
 enum class Sum : int32_t {
   // The products of centred() are added exactly, in 64 bits. Values and zero points are integers,
@@ -80,9 +112,10 @@ struct Problem {
   // memory that nobody has checked: use part(). Rows after the last group are left as they are.
   const int32_t* group_ends;
 
-  Operand a, b;
+  Factor a, b;
   // In a convolution, one of A and B is gathered. Its values then have constant rows and columns,
-  // and are read with gathered_term(). Its scales and zero points are matrices as usual.
+  // and are read with gathered_term(). Its scales and zero points are matrices as usual, and it has
+  // no nested levels.
   Gather gather;
   Operand c;    // It is absent where beta is 0. It may be D's own memory, in D's layout.
   Matrix bias;  // It is constant along its rows.

@@ -12,10 +12,12 @@ using uint32_t = unsigned;
 using int64_t = long long;
 using uint64_t = unsigned long long;
 #define FB_INLINE __device__ __forceinline__
+#define FB_LAMBDA
 #define FB_UNROLL _Pragma("unroll")
 #else
 #include <cstdint>
 #define FB_INLINE inline __attribute__((always_inline))
+#define FB_LAMBDA __attribute__((always_inline))
 #define FB_UNROLL _Pragma("GCC unroll 32")
 #endif
 

@@ -25,13 +25,12 @@ class HostCodec {
   std::string source(const std::string& name) const;
   // Defines it as a constant called `name`, which other constants can point to.
   std::string constant(const std::string& name) const;
+  // Returns the fields in braces, and appends the arrays that they name to `text`.
+  std::string initializer(const std::string& name, std::string& text) const;
 
   numeric::Codec codec;
 
  private:
-  // Returns the fields in braces, and appends the arrays that they name to `text`.
-  std::string initializer(const std::string& name, std::string& text) const;
-
   TableData tables_;
 };
 

@@ -99,9 +99,9 @@ FB_INLINE int64_t zero_point_bytes(const Codec& element, const Operands& operand
   return round_up(packed_bytes(operands.blocking.blocks(), bits), 4);
 }
 
-FB_INLINE void store_global(const Scaling& scaling, const Operands& operands, float global) {
+FB_INLINE void store_global(int scale_bits, const Operands& operands, float global) {
   // The padding before it is written too, so that equal tensors have equal bytes.
-  uint8_t* padding = operands.scales + operands.blocking.blocks() * (scaling.format.bits / 8);
+  uint8_t* padding = operands.scales + packed_bytes(operands.blocking.blocks(), scale_bits);
   while (padding < reinterpret_cast<uint8_t*>(operands.global)) *padding++ = 0;
   *operands.global = global;
 }

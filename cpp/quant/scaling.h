@@ -62,9 +62,8 @@ FB_INLINE auto is_finite(F x) {
 
 FB_INLINE bool is_power_of_two(const Scaling& scaling) { return !scaling.format.has_zero; }
 
-FB_INLINE float derive_global(const Scaling& scaling, float largest) {
-  const float global =
-      clamp(largest / scaling.global_target, 0x1p-126f, largest_float(FloatType::kFloat32));
+FB_INLINE float derive_global(float target, float largest) {
+  const float global = clamp(largest / target, 0x1p-126f, largest_float(FloatType::kFloat32));
   return is_finite(largest) ? global : not_a_number<float>();
 }
 

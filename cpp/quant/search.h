@@ -22,12 +22,12 @@ class TieredSum {
  public:
   FB_INLINE void add(F term) {
     tiers_[0] = tiers_[0] + term;
-    if (++count_ % 64 != 0) return;
+    if (__builtin_expect(++count_ % 64 != 0, true)) return;
     FB_UNROLL
     for (int tier = 1; tier < kTiers; ++tier) {
       if (count_ % (int64_t{1} << 6 * tier) != 0) break;
       tiers_[tier] = tiers_[tier] + tiers_[tier - 1];
-      tiers_[tier - 1] = splat<F>(0);
+      tiers_[tier - 1] = F{};
     }
   }
 
@@ -43,6 +43,20 @@ class TieredSum {
   F tiers_[kTiers] = {};
   int64_t count_ = 0;
 };
+
+// Calls visit(x) for each of a block's elements, in row-major order.
+template <class Visit>
+FB_INLINE void for_each_element(const Operands& operands, const Box& box, Visit visit) {
+  const int64_t* sizes = operands.blocking.sizes;
+  for (int64_t plane = 0; plane < box.sizes[0]; ++plane) {
+    for (int64_t row = 0; row < box.sizes[1]; ++row) {
+      const int64_t first = box.first + (plane * sizes[1] + row) * sizes[2];
+      for (int64_t index = first; index < first + box.sizes[2]; ++index) {
+        visit(load_float<float>(operands.input_type, operands.input, index));
+      }
+    }
+  }
+}
 
 template <class F>
 struct Candidate {
@@ -66,20 +80,14 @@ FB_INLINE Candidate<F> try_candidate(const Scaling& scaling, const Codec& elemen
   const F unit = two_over(clamp(size, power_of_two<F>(-126), power_of_two<F>(127)));
 
   TieredSum<F> sum;
-  const int64_t* sizes = operands.blocking.sizes;
-  for (int64_t plane = 0; plane < box.sizes[0]; ++plane) {
-    for (int64_t row = 0; row < box.sizes[1]; ++row) {
-      const int64_t first = box.first + (plane * sizes[1] + row) * sizes[2];
-      for (int64_t index = first; index < first + box.sizes[2]; ++index) {
-        const F x = splat<F>(load_float<float>(operands.input_type, operands.input, index));
-        const F t =
-            add_zero_point(element, scaling.zero_point, divide(x, affine.scale), affine.zero, x);
-        const F value = F(round_to_format(element, Work(t), Work(t)));
-        const F difference = (apply_scale(scaling.zero_point, value, affine) - x) * unit;
-        sum.add(difference * difference);
-      }
-    }
-  }
+  for_each_element(operands, box, [&](float input) FB_LAMBDA {
+    const F x = splat<F>(input);
+    const F t =
+        add_zero_point(element, scaling.zero_point, divide(x, affine.scale), affine.zero, x);
+    const F value = F(round_to_format(element, Work(t), Work(t)));
+    const F difference = (apply_scale(scaling.zero_point, value, affine) - x) * unit;
+    sum.add(difference * difference);
+  });
   return {stored, sum.total()};
 }
 

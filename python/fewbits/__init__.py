@@ -10,6 +10,7 @@ import wrapt as _wrapt
 from . import _torch, conv, gemm  # noqa: F401 (_torch registers itself)
 from ._formats.elements import Fixed, Float, Format, HiFloat8, Int, Table
 from ._formats.grammar import scheme
+from ._formats.levels import Level
 from ._formats.schemes import Scheme
 from ._layout import exported as _descriptors
 from ._layout.exported import *  # noqa: F403
@@ -57,6 +58,7 @@ __all__ = [
     "Format",
     "HiFloat8",
     "Int",
+    "Level",
     "QuantizedTensor",
     "Scheme",
     "Table",

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ._formats import SchemeLike, scheme as parse
-from ._quant import RANDOM_BITS, Buffers, Packing, ceil_div, checked_random_bits, packing_of
+from ._quant import RANDOM_BITS, Packing, ceil_div, checked_random_bits, packing_of, round_up
 from ._quant.scheme_arguments import completed, rounding_text, scheme_text
 from ._runtime import integer
 from ._tensor import QuantizedTensor
@@ -48,7 +48,7 @@ def packed_hook(
     rounding = rounding_text(rounding, "packed_hook: rounding")
     random_bits = checked_random_bits("packed_hook", random_bits, rounding == "stochastic")
     first_seed = integer(seed, "packed_hook: seed", -(2**63), 2**64 - 1)
-    packing_of(parsed, (1,), (0,)).extents  # noqa: B018 (it refuses what needs more axes)
+    packing_of(parsed, (1,), (0,)).grids  # noqa: B018 (it refuses what needs more axes)
     calls, overflow = itertools.count(), gradient_overflow(parsed, None)
 
     def hook(
@@ -97,13 +97,12 @@ def packed_hook(
 
 
 def _sizes(packing: Packing) -> list[int]:
-    """Returns the bytes that the codes, the scales and the zero points take in a message."""
-    counts = [0 if found is None else found[0][0] for found in packing.buffer_types]
-    return [_ALIGNMENT * ceil_div(count, _ALIGNMENT) for count in counts]
+    """Returns the bytes that each buffer takes in a message."""
+    return [round_up(kind.shape[0], _ALIGNMENT) for kind in packing.buffer_types.values()]
 
 
 def _in_message(message: torch.Tensor, packing: Packing) -> QuantizedTensor:
     """Returns a packed tensor whose buffers are parts of `message`."""
-    pairs = zip(message.split(_sizes(packing)), packing.buffer_types, strict=True)
-    parts = [None if found is None else room[: found[0][0]] for room, found in pairs]
-    return QuantizedTensor(packing, Buffers(*parts), torch.float32)  # type: ignore[arg-type]
+    pairs = zip(message.split(_sizes(packing)), packing.buffer_types.values(), strict=True)
+    buffers = packing.buffers_from(room[: kind.shape[0]] for room, kind in pairs)
+    return QuantizedTensor(packing, buffers, torch.float32)

@@ -135,7 +135,9 @@ struct TestOperand {
     return all;
   }
 
-  Operand operand() const { return {values.matrix, scales.matrix, zero_points.matrix, nullptr}; }
+  Factor operand() const {
+    return {{values.matrix, scales.matrix, zero_points.matrix, nullptr}, {}, {}};
+  }
 };
 
 struct Case {
@@ -239,7 +241,7 @@ int check_convolution(std::map<std::string, int>& runs) {
   Problem problem{};
   problem.m = m, problem.n = n, problem.k = k;
   problem.batch_shape[0] = problem.batch_shape[1] = 1, problem.batch_shape[2] = groups;
-  Operand source = image.operand(), dense = other.operand();
+  Factor source = image.operand(), dense = other.operand();
   const GatherAxis unused{1, 1, 1, 0, 0, 1, 1, 0, inverse_of(1)};
   const GatherAxis width{
       positions, taps, step, 1, -pad, 1, extent, source.values.row.stride, inverse_of(positions)};

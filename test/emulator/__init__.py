@@ -1,4 +1,4 @@
-"""Runs the GEMM's GPU kernels on the CPU, by interpreting the PTX that NVRTC makes of them.
+"""Runs GPU kernels on the CPU, by interpreting the PTX that NVRTC makes of them.
 
 It finds wrong indices, accesses outside a tensor, missing waits and proxy fences, and hangs. It
 says nothing of speed, the rest of memory order, the driver or ptxas, so a GPU is still needed.
@@ -18,6 +18,7 @@ import pytest
 import torch
 
 from emulator.ptx import Program, aligned
+from fewbits import _native
 from fewbits._native.gemm_call import Role, bound_problem
 from fewbits._ops import front_end
 from fewbits._ops.call import Call, Raw, buffers_of
@@ -78,6 +79,14 @@ def _region(tensor, is_writable):
     return storage.data_ptr(), storage.nbytes() + -storage.nbytes() % 4 * is_writable, is_writable
 
 
+def _run(program, arguments, shape, regions):
+    constants = (*arguments, *program.variables.values())
+    regions = [*regions, *((array.ctypes.data, array.size, False) for array in constants)]
+    lists = (np.array(each, np.uint64).tobytes() for each in (shape, regions))
+    if fault := _library().run(program.text(arguments), *lists, len(regions)):
+        raise RuntimeError(fault.decode())
+
+
 class _Launcher:
     """Stands in for the native Launcher, but for its quantizing."""
 
@@ -109,13 +118,10 @@ class _Launcher:
             arguments = [aligned(x) for x in (bound, address, *maps, *[bytes(128)] * 3)]
             regions = [_region(x, False) for x in (*buffers, *buffers_of(d)[1:]) if x is not None]
             regions.append(_region(written, True))
-            for array in (workspace, *arguments, *program.variables.values()):
-                regions.append((array.ctypes.data, array.size, array is workspace))
+            regions.append((workspace.ctypes.data, workspace.size, True))
             assert launch.shared_bytes <= choice.CHIPS[self._capability].shared_bytes
             shape = launch.blocks, launch.threads, launch.cluster, launch.shared_bytes
-            lists = (np.array(each, np.uint64).tobytes() for each in (shape, regions))
-            if fault := _library().run(program.text(arguments), *lists, len(regions)):
-                raise RuntimeError(fault.decode())
+            _run(program, arguments, shape, regions)
 
 
 def _on_emulator(product, problem):
@@ -133,4 +139,36 @@ def emulated():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_devices, "on_cpu", _on_emulator)
         patch.setattr(front_end, "plans", {})
+        yield
+
+
+class _Stream:
+    """Stands in for the GPU's stream during one quantization."""
+
+    def __init__(self, arguments):
+        flat = [x for each in arguments for x in (each if isinstance(each, tuple) else [each])]
+        self._regions = [_region(x, True) for x in flat if isinstance(x, torch.Tensor)]
+        self._scratch = []
+
+    def scratch(self, size):
+        self._scratch.append(room := aligned(b"\xff" * max(size, 1)))
+        self._regions.append((room.ctypes.data, size, True))
+        return room.ctypes.data
+
+    def launch(self, source, blocks, threads, address):
+        program = _program(source, 90)
+        arguments = [aligned(ctypes.string_at(address, program.parameter_bytes[0]))]
+        _run(program, arguments, (blocks, threads, 1, program.static_shared_bytes), self._regions)
+
+
+@contextlib.contextmanager
+def emulated_levels():
+    """Inside it, CPU tensors take the GPU's kernels for levels and rotations."""
+
+    def emulating(function):
+        return lambda *given: function(*given[:-1], _native.test.EmulatedStream(_Stream(given)))
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("convert_levels", "rotate"):
+            patch.setattr(_native.quant, name, emulating(getattr(_native.quant, name)))
         yield

@@ -39,6 +39,12 @@ inline Word look_up_logic(Word a, Word b, Word c, Word table) {
 
 inline Word ones(Word count) { return count >= 64 ? ~Word{0} : (Word{1} << count) - 1; }
 
+inline Word reversed_bits(Word a) {
+  Word result = 0;
+  for (int i = 0; i < 32; ++i) result |= (a >> i & 1) << (31 - i);
+  return result;
+}
+
 inline Word dot_bytes(Word a, Word b, Type of_a, Type of_b) {
   Word sum = 0;
   for (int i = 0; i < 32; i += 8)
@@ -77,6 +83,8 @@ inline bool decode_integer(Instruction& op) {
   WORDS("shf.l.wrap", (b << 32 | a) << c % 32 >> 32);
   WORDS("shf.r.wrap", (b << 32 | a) >> c % 32);
   WORDS("lop3.", look_up_logic(a, b, c, d));
+  WORDS("brev.b32", reversed_bits(a));
+  WORDS("bfind.shiftamt.u32", a ? __builtin_clz(a) : -1);
   WORDS("popc.", __builtin_popcountll(a));
   WORDS("clz.", a ? __builtin_clzll(a) - (64 - type.bits) : type.bits);
   WORDS("bfe.", c ? (Type{type.kind, int(c)}.whole(wide(a) >> amount(b))) : 0);
@@ -133,6 +141,9 @@ inline bool decode_float(Instruction& op) {
   REALS("abs.", std::fabs(a));
   REALS("copysign.", std::copysign(b, a));
   if (op.has("xorsign")) {
+    REALS("max.NaN", std::isunordered(a, b)
+                         ? NAN
+                         : std::copysign(std::fmax(std::fabs(a), std::fabs(b)), a * b));
     REALS("min.NaN", std::isunordered(a, b)
                          ? NAN
                          : std::copysign(std::fmin(std::fabs(a), std::fabs(b)), a * b));

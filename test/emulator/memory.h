@@ -40,12 +40,12 @@ inline bool decode_access(Instruction& op, bool writes) {
 }
 
 inline bool decode_atomic(Instruction& op) {
-  if (!op.has("and") && !op.has("or")) return false;
+  if (!op.has("and") && !op.has("or") && !(op.has("max") && op.has("u32"))) return false;
   return op.for_each_lane([&op](Warp& warp, int lane) {
     auto& word = *reinterpret_cast<uint32_t*>(
         reach(warp, lane, space_of(op), op.address(warp, lane, 1), 4, true));
     const uint32_t before = word, given = op.at(warp, lane, 2);
-    word = op.has("and") ? before & given : before | given;
+    word = op.has("and") ? before & given : op.has("or") ? before | given : std::max(before, given);
     op.at(warp, lane, 0) = before;
   });
 }

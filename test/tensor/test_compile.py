@@ -34,15 +34,15 @@ def test_opcheck(device):
             (leaf, "e4m3", "up", "special", False, *given, torch.float64, False, False),
         ),
         (ops._quantize, (x, *recipe, *given, [0, 1])),
-        (ops._dequantize, (*q._buffers, "int4:16:zp", [6, 40], [0, 1], torch.float16)),
+        (ops._dequantize, (q._buffers.present(), "int4:16:zp", [6, 40], [0, 1], torch.float16)),
         (ops._store_scales, (q._codes, one, one.long(), None, "int4:16:zp", [6, 40], [0, 1])),
         (ops._min_max, (x,)),
         (ops.fake_quantize, (leaf, "nvfp4")),
         (ops.quantize, (x, "nvfp4")),
         (ops.dequantize, (q,)),
-        (ops.from_codes, (q.codes(), "int4:16", one, None, None)),
+        (ops.from_codes, (q.codes(), "int4:16", [one], [], None, None)),
         (ops._codes, (q,)),
-        (ops._scale, (q,)),
+        (ops._level, (q, 0)),
         (ops._zero_point, (q,)),
     ]
     for operator, arguments in calls:

@@ -77,6 +77,30 @@ def test_files_of_version_1_still_open(device):
     )
 
 
+def version2_examples():
+    """What the stored files of version 2 hold. Never change it."""
+    x = ((torch.arange(3 * 300) * 37 % 101 - 47) / 16).view(3, 300)
+    schemes = ("hif4", "q4_k", "iq4_xs", "q5_1", "nvfp4:had16:seed3", "uint3:4:uint5:8:f16:zp")
+    return {scheme: fb.quantize(x, scheme) for scheme in schemes}
+
+
+def test_files_of_version_2_still_open(device):
+    expected = version2_examples()
+    assert_equal(fb.load(DATA / "version2.safetensors", device), expected)
+    assert_equal(torch.load(DATA / "version2.pt", weights_only=True, map_location=device), expected)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "version"),
+    [("nvfp4:mse", 1), ("int3:16:zp", 1), ("hif4", 2), ("int4:had4", 2), ("posit8es1:row", 2)],
+)
+def test_a_file_has_version_2_only_if_it_needs_it(scheme, version, tmp_path):
+    fb.save({"plain": torch.ones(2), "q": fb.quantize(torch.ones(2, 8), scheme)}, tmp_path / "f")
+    versions = []
+    rewritten(tmp_path / "f", lambda _, manifest: versions.append(manifest["version"]))
+    assert versions == [version]
+
+
 def every_dtype():
     """What version1_dtypes.safetensors holds. Never change it."""
     names = (
@@ -272,7 +296,7 @@ def test_a_cut_file(path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda _, m: m.update(version=2), "version 2.*upgrade"),
+        (lambda _, m: m.update(version=3), "version 3.*upgrade"),
         (lambda _, m: m["tensors"]["mx"].update(shape=[6, 4000]), r"'mx'.*codes.*\[6, 3000\]"),
         (lambda _, m: m["tensors"]["mx"].update(scheme="e3m2:8:e8m0"), "'mx'.*scales"),
         (lambda _, m: m["tensors"]["mx"].update(scheme="e9m9"), "'mx'.*exp is 9"),

@@ -168,10 +168,10 @@ def test_what_it_cannot_do_says_what_to_call(change):
 def test_a_write_is_never_lost():
     q, other = quantized("int4:row", "cpu"), fb.quantize(torch.ones(8, 64), "int4:row")
     with pytest.raises(ValueError, match="would not reach"):
-        q[:2].copy_(other[:2])
+        q[::2].copy_(other[::2])
     with pytest.raises(TypeError, match=r"fewbits.quantize"):
         q.copy_(torch.ones(8, 64))
-    part, before = q[:2], q.dequantize()[:2]
+    part, before = q[::2], q.dequantize()[::2]
     q.t().copy_(other.t())
     assert_same(part.dequantize(), before)
     assert_equal(q, other)

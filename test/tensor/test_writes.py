@@ -100,11 +100,11 @@ def test_autograd_notices_a_write(write):
 
 COPIES = {
     "packed zero points": lambda: weight("uint4:32:zp").zero_point,
-    "a slice's scale": lambda: weight()[:2].scale,
-    "a slice's global scale": lambda: weight("nvfp4")[:2].global_scale[None],
-    "a slice's zero points": lambda: weight("uint8:32:zp")[:2].zero_point,
-    "a slice's codes": lambda: weight("int8:32")[:2].codes(),
-    "a slice's bytes": lambda: weight()[:2].view(torch.uint8),
+    "a stepped slice's scale": lambda: weight()[::2].scale,
+    "a stepped slice's global scale": lambda: weight("nvfp4")[::2].global_scale[None],
+    "a stepped slice's zero points": lambda: weight("uint8:32:zp")[::2].zero_point,
+    "a stepped slice's codes": lambda: weight("int8:32")[::2].codes(),
+    "a stepped slice's bytes": lambda: weight()[::2].view(torch.uint8),
     "a weight's diagonal": lambda: parameter().diagonal(),
     "a weight cut inside a block": lambda: parameter()[:, 8:],
     "a weight reshaped across blocks": lambda: parameter("int4:4x32").data.view(-1, 8),

@@ -90,7 +90,7 @@ class Block {
   }
 
   template <class Place>
-  void read_wide(const Operand& operand, Gathered side, const Window& window, Place place) const {
+  void read_wide(const Factor& operand, Gathered side, const Window& window, Place place) const {
     const auto term = [&](int32_t row, int32_t k) {
       return problem_.gather.operand == side
                  ? problem_.gathered_term<Real>(operand, window.batch, row, k)

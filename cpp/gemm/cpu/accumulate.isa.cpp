@@ -5,8 +5,6 @@
 #include "gemm/cpu/accumulate_loops.h"
 #include "numeric/cpu/doubles.h"
 
-#define FB_LAMBDA __attribute__((always_inline))
-
 namespace fewbits::gemm::cpu::FEWBITS_ISA {
 namespace {
 

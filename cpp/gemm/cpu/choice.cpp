@@ -20,12 +20,12 @@ constexpr int kLongestFraction = 16;
 
 bool is_small_integer(const Element& element) { return element.is_integer() && element.bits <= 8; }
 
-bool has_small_integers(const Operand& operand) {
+bool has_small_integers(const Factor& operand) {
   const Element& element = operand.values.element;
   const bool is_fixed = element.codec && element.codec->kind == numeric::Kind::kInteger &&
                         element.bits <= 8 && element.codec->fraction >= 0 &&
                         element.codec->fraction <= kLongestFraction;
-  return (is_small_integer(element) || is_fixed) &&
+  return (is_small_integer(element) || is_fixed) && !operand.biases[0].is_present() &&
          (!operand.zero_points.is_present() || is_small_integer(operand.zero_points.element));
 }
 
@@ -48,7 +48,7 @@ int32_t run_along_k(const Matrix& matrix) {
 // Returns the longest run of columns, within a chunk, over which no scale or zero point changes.
 int32_t common_segment(const Problem& problem, int32_t chunk) {
   int32_t segment = 0;
-  for (const Operand* operand : {&problem.a, &problem.b}) {
+  for (const Factor* operand : {&problem.a, &problem.b}) {
     for (const int32_t run : {run_along_k(operand->scales), run_along_k(operand->zero_points)}) {
       if (run < problem.k) segment = std::gcd(segment, run);
     }
@@ -58,7 +58,7 @@ int32_t common_segment(const Problem& problem, int32_t chunk) {
 
 // Returns the reason why B cannot be decoded in registers, or null if it can.
 const char* obstacle_to_float_gemv(const Kernels& kernels, const Problem& problem) {
-  const Operand& b = problem.b;
+  const Factor& b = problem.b;
   Format format;
   kernels.prepare_format(b.values.element, format);
   const bool is_scaled = b.scales.is_present() || b.zero_points.is_present() || b.global_scale;
@@ -70,15 +70,37 @@ const char* obstacle_to_float_gemv(const Kernels& kernels, const Problem& proble
   if (format.decoder == Format::Decoder::kTable && !std::isfinite(format.values[0])) {
     return "B's code 0 is not a finite number";
   }
+  const int per_lane = kernels.codes_per_lane(format);
+  if (micro_levels(b, per_lane, problem.k) > 0) return nullptr;
   const int32_t run = run_along_k(b.scales);
   if ((b.zero_points.is_present() && run_along_k(b.zero_points) != run) ||
-      (run < problem.k && run % kernels.codes_per_lane(format) != 0)) {
+      (run < problem.k && run % per_lane != 0)) {
     return "B's blocks along K are not a multiple of 8 long";
   }
   return nullptr;
 }
 
 }  // namespace
+
+int micro_levels(const Factor& b, int codes_per_lane, int32_t k) {
+  const auto is_micro = [](const Matrix& level) {
+    const int32_t run = run_along_k(level);
+    int64_t strides = level.row.stride;
+    for (const Axis& axis : level.batch) strides |= axis.stride | axis.step;
+    return level.is_present() && level.element.bits == 1 && level.column.stride == 1 && run >= 2 &&
+           run <= 32 && (run & (run - 1)) == 0 && level.row.run == 1 && strides % 8 == 0;
+  };
+  if (!is_micro(b.scales) || run_along_k(b.scales) >= codes_per_lane ||
+      b.zero_points.is_present() || b.biases[0].is_present()) {
+    return 0;
+  }
+  const int32_t second = run_along_k(b.upper_scales[0]);
+  if (second < k && second % codes_per_lane != 0) return 0;
+  // With no level above it, the second must take the global scale along.
+  return is_micro(b.upper_scales[0]) && b.upper_scales[1].is_present()
+             ? 2
+             : b.upper_scales[0].is_present();
+}
 
 const Kernels& active_kernels() { return FB_ACTIVE_ISA(kKernels); }
 

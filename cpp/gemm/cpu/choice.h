@@ -16,6 +16,9 @@ struct Choice {
   bool is_depthwise = false;
 };
 
+// Returns how many of B's finest levels the GEMV kernel reads as MicroLevels, which may be none.
+int micro_levels(const Factor& b, int codes_per_lane, int32_t k);
+
 const Kernels& active_kernels();
 
 Choice choose(const Kernels& kernels, const Problem& problem, CpuPolicy policy);

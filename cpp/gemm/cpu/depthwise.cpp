@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #include "gemm/cpu/patches.h"
@@ -27,9 +28,14 @@ void unbatch(Matrix& matrix, Axis Matrix::* into, Axis Matrix::* from = nullptr)
   matrix.batch[kBatchAxes - 1] = kConstant;
 }
 
-Operand unbatched(Operand operand, Axis Matrix::* into, Axis Matrix::* from = nullptr) {
+template <class AnyOperand>
+AnyOperand unbatched(AnyOperand operand, Axis Matrix::* into, Axis Matrix::* from = nullptr) {
   for (Matrix* matrix : {&operand.values, &operand.scales, &operand.zero_points}) {
     unbatch(*matrix, into, from);
+  }
+  if constexpr (std::is_same_v<AnyOperand, Factor>) {
+    for (Matrix& level : operand.upper_scales) unbatch(level, into, from);
+    for (Matrix& level : operand.biases) unbatch(level, into, from);
   }
   return operand;
 }
@@ -46,7 +52,7 @@ Problem side_by_side(Problem problem) {
 
 // Returns the weights as [tap][group]: dequantized floats, or integers less their zero points.
 Rows<int32_t> read_weights(const Kernels& kernels, const Problem& problem, Scratch& scratch) {
-  const Operand by_tap = unbatched(problem.b, &Matrix::column, &Matrix::row);
+  const Factor by_tap = unbatched(problem.b, &Matrix::column, &Matrix::row);
   const Source source(kernels, by_tap);
   const Window all{{}, 0, problem.k, 0, problem.parts()};
   const auto floats = scratch.reserve_rows<float>(round_up(all.rows, kSpareWords),

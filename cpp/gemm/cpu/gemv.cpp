@@ -1,6 +1,7 @@
 #include "gemm/cpu/gemv.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "runtime/threads.h"
@@ -14,7 +15,7 @@ constexpr int64_t kTaskBytes = 256 << 10;
 // Waking the other threads takes as long as reading this much.
 constexpr int64_t kWorthThreads = 64 << 10;
 
-thread_local Scratch token_scratch, block_scratch;
+thread_local Scratch token_scratch, block_scratch, sum_scratch;
 
 // The epilogue will read these scales, which are no more likely to be cached than the weights.
 void prefetch_row_scales(const Reader& scales, const Window& weights) {
@@ -30,7 +31,8 @@ Gemv::Gemv(const Product& product, const Part& part)
       kernels_(product.kernels),
       is_integer_(product.choice.arithmetic == Arithmetic::kInteger),
       a_{part.batch, part.first_row, part.end_row - part.first_row, 0, product.k},
-      token_count_(a_.rows) {
+      token_count_(a_.rows),
+      scales_(&product.b.scales) {
   const int64_t words = ceil_div(int64_t{product_.k}, is_integer_ ? kernels_.integers_per_word : 1);
   // Reading a transposed A fills a whole square of rows.
   const int rows =
@@ -104,14 +106,17 @@ void Gemv::prepare_floats(Scratch& scratch) {
     ++token_count_;
     clear_after(product_.k);
   }
+  if (product_.b.biases()) sum_tokens_by_block();
   const int per_lane = kernels_.codes_per_lane(format);
+  for (int left = micro_levels(product_.b_factor, per_lane, product_.k); left > 0; --left) {
+    scales_ = scales_->above();
+  }
   for (int t = 0; t < a_.rows; ++t)
     kernels_.permute_tokens(per_lane, view_as<float>(tokens_)[t], product_.k);
   if (format.bits > 8) return;
 
   const int lanes = kernels_.lanes;
-  const int64_t steps = ceil_div(int64_t{product_.k}, per_lane * lanes),
-                run = product_.b.scales.run();
+  const int64_t steps = ceil_div(int64_t{product_.k}, per_lane * lanes), run = scales_->run();
   int32_t* lane_blocks = scratch.reserve<int32_t>(steps * (lanes + 1));
   int32_t* first_blocks = lane_blocks + steps * lanes;
   int32_t block = 0;
@@ -126,6 +131,51 @@ void Gemv::prepare_floats(Scratch& scratch) {
                              : run % (per_lane * lanes) == 0 ? BlockLength::kSteps
                                                              : BlockLength::kLanes;
   blocks_ = {{}, {}, first_blocks, lane_blocks, {}, length, {}};
+}
+
+void Gemv::sum_tokens_by_block() {
+  const int64_t run = product_.b.biases()->run(), blocks = ceil_div(int64_t{product_.k}, run);
+  token_sums_ = sum_scratch.reserve_rows<float>(a_.rows, blocks + kSpareWords);
+  for (int t = 0; t < a_.rows; ++t) {
+    const float* token = view_as<float>(tokens_)[t];
+    for (int64_t block = 0; block < blocks; ++block) {
+      const int64_t end = std::min<int64_t>((block + 1) * run, product_.k);
+      double halves[2] = {};
+      for (int64_t k = block * run; k < end; ++k) halves[k % 2] += token[k];
+      token_sums_[t][block] = static_cast<float>(halves[0] + halves[1]);
+      has_finite_sums_ &= std::isfinite(token_sums_[t][block]);
+    }
+    std::fill_n(token_sums_[t] + blocks, kSpareWords, 0.0f);
+  }
+}
+
+void Gemv::add_biases(const Window& weights, Rows<float> sums) const {
+  const Reader& biases = *product_.b.biases();
+  const int count = biases.entry_count(weights);
+  thread_local Scratch scratch;
+  const Rows<float> entries = scratch.reserve_rows<float>(weights.rows, count);
+  biases.read_entries(weights, entries);
+  for (int t = 0; t < a_.rows; ++t) {
+    kernels_.add_dot_products(entries, weights.rows, count, token_sums_[t], sums[t]);
+  }
+}
+
+MicroScales Gemv::read_micro_levels(const Window& weights, const BlockScales& blocks) const {
+  MicroScales found{{}, blocks};
+  thread_local Scratch scratch[2];
+  int index = 0;
+  for (const Reader* level = &product_.b.scales; level != scales_;
+       level = level->above(), ++index) {
+    // The kernel reads whole words, so it gets a copy with room after it.
+    const Rows<const uint8_t> stored = level->bytes(weights);
+    const int64_t bytes =
+        (weights.rows - 1) * stored.pitch + ceil_div(level->entry_count(weights), 8);
+    uint8_t* copy = scratch[index].reserve<uint8_t>(bytes);
+    std::memcpy(copy, stored.data, bytes);
+    const float* values = level->format().values;
+    found.levels[index] = {{copy, stored.pitch}, level->run(), {values[0], values[1]}};
+  }
+  return found;
 }
 
 bool Gemv::keeps_zeros_packed() const {
@@ -154,7 +204,7 @@ BlockScales Gemv::read_blocks(const Window& weights) const {
     reader.read_entries(weights, entries);
     return entries;
   };
-  blocks.scales = read(b.scales, scale_scratch);
+  blocks.scales = read(*scales_, scale_scratch);
   if (keeps_zeros_packed()) {
     // The kernel reads whole words, so it gets a copy with room after it.
     const Rows<const uint8_t> stored = b.zero_points.bytes(weights);
@@ -164,10 +214,10 @@ BlockScales Gemv::read_blocks(const Window& weights) const {
   } else if (b.zero_points.has_effect()) {
     blocks.zeros = read(b.zero_points, zero_scratch);
   }
-  const Matrix& scales = b.scales.matrix();
+  const Matrix& scales = scales_->matrix();
   if (scales.is_present() && scales.row.run == 1 &&
       weights.first_row + rows_to_next_task_ < product_.n) {
-    blocks.upcoming = b.scales.bytes(weights).from(rows_to_next_task_);
+    blocks.upcoming = scales_->bytes(weights).from(rows_to_next_task_);
   }
   return blocks;
 }
@@ -211,13 +261,20 @@ void Gemv::multiply_columns(int32_t first, int count) const {
               0,
               tokens_fit_bfloat16(),
               {}};
+  const MicroScales micro = read_micro_levels(weights, blocks);
   for (int t = 0; t < token_count_; t += kGemvTokens) {
     job.tokens = tokens_.from(t);
     job.token_count = std::min(kGemvTokens, token_count_ - t);
     job.sums = sums.from(t);
-    is_integer_ ? kernels_.gemv_integers(job, form)
-                : kernels_.gemv_floats(job, b.values.format(), blocks);
+    if (is_integer_) {
+      kernels_.gemv_integers(job, form);
+    } else if (scales_ != &b.scales) {
+      kernels_.gemv_microscaled(job, b.values.format(), micro);
+    } else {
+      kernels_.gemv_floats(job, b.values.format(), blocks);
+    }
   }
+  if (b.biases()) add_biases(weights, view_as<float>(sums));
   if (is_integer_ && (b.has_zeros(form) || token_count_ > a_.rows)) {
     subtract_zero_points(weights, form, sums);
   }

@@ -14,6 +14,9 @@ class Gemv {
   Gemv(const Gemv&) = delete;
   ~Gemv();
 
+  // B's biases multiply the tokens' sums, which would turn an infinite result into NaN.
+  bool can_multiply() const { return has_finite_sums_; }
+
   void multiply_all(int threads);
   // Computes up to kMostBlockColumns columns of D. Any thread may call it.
   void multiply_columns(int32_t first, int count) const;
@@ -26,7 +29,10 @@ class Gemv {
   bool tokens_fit_bfloat16() const;
   bool can_scale_last(const Format& format) const;
   void prepare_floats(Scratch& scratch);
+  void sum_tokens_by_block();
   bool keeps_zeros_packed() const;
+  MicroScales read_micro_levels(const Window& weights, const BlockScales& blocks) const;
+  void add_biases(const Window& weights, Rows<float> sums) const;
   BlockScales read_blocks(const Window& weights) const;
   void subtract_zero_points(const Window& weights, IntegerForm form, Rows<int32_t> sums) const;
 
@@ -38,6 +44,10 @@ class Gemv {
   Rows<int32_t> tokens_{};
   int32_t token_zeros_[kMostTokens], token_totals_[kMostTokens];
   BlockScales blocks_{};
+  // This is the finest level of B's scales that is read as floats. Any below it are MicroLevels.
+  const Reader* scales_;
+  Rows<float> token_sums_{};  // There is one for each block of B's biases.
+  bool has_finite_sums_ = true;
   // The same thread's next task most likely starts this many rows on.
   int64_t rows_to_next_task_ = 0;
 };

@@ -136,7 +136,22 @@ struct BlockScales {
   Rows<const uint8_t> packed_zeros;
 };
 
-enum class Combine { kAssign, kSubtract, kMultiply };
+// A level of one bit for each few codes, such as HiF4's and MX9's, is read in place: as floats it
+// would take more memory than the codes do. Its rows must have 8 bytes to spare.
+struct MicroLevel {
+  Rows<const uint8_t> bits;  // The data is null if there is no such level.
+  int run;                   // It is a power of two.
+  float values[2];
+};
+
+// The first level's runs are shorter than a lane's codes, and the second's are not. `blocks` has
+// the product of the levels above them.
+struct MicroScales {
+  MicroLevel levels[2];
+  BlockScales blocks;
+};
+
+enum class Combine { kAssign, kAdd, kSubtract, kMultiply };
 
 // The quarters of a matrix are in the order upper left, upper right, lower left, lower right.
 template <class T>
@@ -203,6 +218,9 @@ struct Kernels {
   // token and the format.
   bool (*are_moderate)(const float* values, int64_t count);
   void (*gemv_floats)(const GemvJob&, const Format&, const BlockScales&);
+  void (*gemv_microscaled)(const GemvJob&, const Format&, const MicroScales&);
+  // Adds each row's dot product with `other`, which is padded with zeros, to its entry of `sums`.
+  void (*add_dot_products)(Rows<const float>, int rows, int count, const float* other, float* sums);
 
   void (*finish)(const Problem&, const Results&);
 };

@@ -1,5 +1,5 @@
 #include "gemm/cpu/isa/finish.h"
-#include "gemm/cpu/isa/gemv.h"
+#include "gemm/cpu/isa/gemv_levels.h"
 #include "gemm/cpu/isa/quarters.h"
 #include "gemm/cpu/isa/tile.h"
 
@@ -16,6 +16,10 @@ void gemv_any_floats(const GemvJob& job, const Format& format, const BlockScales
   with_decoder<GemvFloats>(format, job, blocks);
 }
 
+void gemv_any_microscaled(const GemvJob& job, const Format& format, const MicroScales& scales) {
+  with_decoder<GemvMicroscaled>(format, job, scales);
+}
+
 }  // namespace
 
 // clang-format off
@@ -27,6 +31,7 @@ const Kernels kKernels = {
     add_row_quarters, add_panel_quarters, add_quarter_products,
     multiply_panel<>, multiply_and_finish,
     gemv_integers<>, codes_per_lane, permute_tokens<>, are_moderate, gemv_any_floats,
+    gemv_any_microscaled, add_dot_products,
     finish,
 };
 // clang-format on

@@ -17,14 +17,17 @@ bool is_contiguous_along(const Matrix& matrix, const Axis& along, const Axis& ac
          strides % 8 == 0;
 }
 
-Reader::Reader(const Kernels& kernels, const Matrix& matrix, float if_absent, const float* factor)
+Reader::Reader(const Kernels& kernels, const Matrix& matrix, float if_absent, const float* factor,
+               const Reader* above)
     : kernels_(kernels),
       matrix_(matrix),
+      above_(above && above->matrix_.is_present() ? above : nullptr),
+      height_(above_ ? above_->height_ + 1 : 0),
       if_absent_(if_absent),
-      has_factor_(factor != nullptr),
+      has_factor_(factor && !above_),
       run_(matrix.is_present() ? run_of(matrix.column) : kEndlessRun) {
   kernels.prepare_format(matrix.element, format_);
-  if (factor) format_.factor = *factor;
+  if (has_factor_) format_.factor = *factor;
 }
 
 Rows<const uint8_t> Reader::bytes(const Window& window) const {
@@ -76,6 +79,18 @@ void Reader::read_present(const Window& window, int count, Rows<float> out) cons
 
 void Reader::read_entries(const Window& window, Rows<float> out) const {
   const int count = entry_count(window);
+  read_own(window, count, out);
+  if (!above_) return;
+  thread_local Scratch scratch[kBiasLevels];
+  const Rows<float> factors = scratch[height_].reserve_rows<float>(window.rows, count);
+  Window whole_runs = window;
+  whole_runs.first_column -= window.first_column % run_;
+  whole_runs.columns += window.first_column % run_;
+  above_->combine(Combine::kAssign, whole_runs, factors, run_);
+  kernels_.combine(Combine::kMultiply, factors, 1, 0, 1, window.rows * count, out);
+}
+
+void Reader::read_own(const Window& window, int count, Rows<float> out) const {
   if (count > 1 || !rows_are_equal()) return read_present(window, count, out);
   const float value =
       format_.factor * load_or(if_absent_, matrix_, window.batch, 0, window.first_column);
@@ -89,16 +104,17 @@ Rows<const float> Reader::entries_in_place(const Window& window) const {
   const bool are_dense =
       matrix_.row.run == 1 && matrix_.row.stride == 32 * int64_t{count} &&
       (count == 1 || (matrix_.column.stride == 32 && matrix_.column.run == run_));
-  if (format_.decoder != Format::Decoder::kFloat32 || has_factor_ || !are_dense) return {};
+  if (format_.decoder != Format::Decoder::kFloat32 || has_factor_ || above_ || !are_dense)
+    return {};
   return {reinterpret_cast<const float*>(bytes(window).data), count};
 }
 
 void Reader::combine(Combine how, const Window& window, Rows<float> values, int unit) const {
   if (how != Combine::kAssign && !has_effect()) return;
-  thread_local Scratch scratch;
+  thread_local Scratch scratch[kBiasLevels];
   Window distinct = window;
   if (rows_are_equal()) distinct.rows = 1;
-  Rows<float> entries = scratch.reserve_rows<float>(distinct.rows, entry_count(window));
+  Rows<float> entries = scratch[height_].reserve_rows<float>(distinct.rows, entry_count(window));
   read_entries(distinct, entries);
   if (rows_are_equal()) entries.pitch = 0;
   const bool is_endless = entry_count(window) == 1;

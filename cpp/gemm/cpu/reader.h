@@ -26,12 +26,16 @@ inline bool is_k_major(const Matrix& matrix) {
 class Reader {
  public:
   // An absent matrix reads as `if_absent`. Every value is multiplied by `*factor`, if it is given.
+  // A level is multiplied by the one above it instead, if that is present. The rows that its
+  // entries are written to must then have no gaps.
   Reader(const Kernels& kernels, const Matrix& matrix, float if_absent = 0,
-         const float* factor = nullptr);
+         const float* factor = nullptr, const Reader* above = nullptr);
+  Reader(const Reader&) = delete;
 
   const Matrix& matrix() const { return matrix_; }
   const Format& format() const { return format_; }
   bool has_effect() const { return matrix_.is_present() || has_factor_; }
+  const Reader* above() const { return above_; }
   int32_t run() const { return run_; }
   bool rows_are_equal() const { return !matrix_.is_present() || matrix_.row.is_constant(); }
 
@@ -55,10 +59,13 @@ class Reader {
   void read(const Window& window, Rows<float> out) const;
 
  private:
+  void read_own(const Window& window, int count, Rows<float> out) const;
   void read_present(const Window& window, int count, Rows<float> out) const;
 
   const Kernels& kernels_;
   const Matrix& matrix_;
+  const Reader* const above_;
+  const int height_;  // It counts the levels above, each of which needs scratch memory of its own.
   const float if_absent_;
   const bool has_factor_;
   const int32_t run_;

@@ -69,14 +69,16 @@ void run(const Problem& problem, CpuPolicy policy, int threads) {
   const Source& a = gathered == Gathered::kA ? *patches : a_matrix;
   const Source& b = gathered == Gathered::kB ? *patches : b_matrix;
   const Writer writer(kernels, problem, a, b);
-  const Product product{kernels, choice, a, b, writer, problem.n, problem.k};
+  const Product product{kernels, choice, a, b, writer, problem.b, problem.n, problem.k};
   for_each_part(problem, threads, [&](const Part& part, int share) {
     if (problem.accumulator.codec) {
       return multiply_accumulating(kernels, problem, a, b, writer, part, share);
     }
-    if (part.end_row - part.first_row > choice.gemv_rows)
-      return multiply_panels(product, part, share);
-    Gemv(product, part).multiply_all(share);
+    if (part.end_row - part.first_row <= choice.gemv_rows) {
+      Gemv gemv(product, part);
+      if (gemv.can_multiply()) return gemv.multiply_all(share);
+    }
+    multiply_panels(product, part, share);
   });
 }
 

@@ -16,9 +16,24 @@ Rows<int32_t> room_for_bytes(int64_t rows, int columns) {
 
 }  // namespace
 
+Source::Nested::Nested(const Kernels& kernels, const Factor& factor)
+    : scales_3(kernels, factor.upper_scales[1], 1, factor.global_scale),
+      scales_2(kernels, factor.upper_scales[0], 1, factor.global_scale, &scales_3),
+      biases_3(kernels, factor.biases[2]),
+      biases_2(kernels, factor.biases[1], 0, nullptr, &biases_3),
+      biases(kernels, factor.biases[0], 0, nullptr, &biases_2) {}
+
 Source::Source(const Kernels& kernels, const Operand& operand)
-    : values(kernels, operand.values),
-      scales(kernels, operand.scales, 1, operand.global_scale),
+    : Source(kernels, operand, nullptr) {}
+
+Source::Source(const Kernels& kernels, const Factor& factor)
+    : Source(kernels, factor, factor.is_nested() ? &factor : nullptr) {}
+
+Source::Source(const Kernels& kernels, const Operand& operand, const Factor* nested)
+    : nested_(nested ? std::make_unique<Nested>(kernels, *nested) : nullptr),
+      values(kernels, operand.values),
+      scales(kernels, operand.scales, 1, operand.global_scale,
+             nested_ ? &nested_->scales_2 : nullptr),
       zero_points(kernels, operand.zero_points),
       kernels_(kernels) {}
 
@@ -33,6 +48,7 @@ void Source::floats(const Window& window, Rows<float> out) const {
     values.read(some, out.from(row));
     zero_points.combine(Combine::kSubtract, some, out.from(row));
     scales.combine(Combine::kMultiply, some, out.from(row));
+    if (biases()) biases()->combine(Combine::kAdd, some, out.from(row));
   }
 }
 

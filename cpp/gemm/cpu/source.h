@@ -2,6 +2,8 @@
 // matrix in memory, such as a convolution's patches, overrides the virtual functions.
 #pragma once
 
+#include <memory>
+
 #include "gemm/cpu/reader.h"
 
 namespace fewbits::gemm::cpu {
@@ -10,6 +12,7 @@ namespace fewbits::gemm::cpu {
 class Source {
  public:
   Source(const Kernels& kernels, const Operand& operand);
+  Source(const Kernels& kernels, const Factor& factor);
   virtual ~Source() = default;
 
   // Writes the dequantized values.
@@ -45,6 +48,22 @@ class Source {
   // Writes the value of one integer step, in the same order.
   void steps(const Window& window, int segment, float* out) const;
 
+  // Returns the finest level of the biases, or null.
+  const Reader* biases() const {
+    return nested_ && nested_->biases.has_effect() ? &nested_->biases : nullptr;
+  }
+
+ private:
+  struct Nested {
+    Nested(const Kernels& kernels, const Factor& factor);
+    const Reader scales_3, scales_2, biases_3, biases_2, biases;
+  };
+
+  Source(const Kernels& kernels, const Operand& operand, const Factor* nested);
+
+  const std::unique_ptr<Nested> nested_;
+
+ public:
   const Reader values, scales, zero_points;
 
  protected:

@@ -11,6 +11,7 @@ struct Product {
   const Choice& choice;
   const Source &a, &b;
   const Writer& writer;
+  const Factor& b_factor;
   int32_t n, k;
 };
 

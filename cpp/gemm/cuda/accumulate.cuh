@@ -55,7 +55,7 @@ class Accumulate {
 
   // What lies past an end repeats the last element, and is never used.
   template <int kTileRows, bool kAlongK, bool kIsGathered, class Tile>
-  static FB_INLINE void decode(const Problem& problem, const Operand& operand,
+  static FB_INLINE void decode(const Problem& problem, const Factor& operand,
                                const BatchIndex& batch, int32_t first_row, int32_t end_row,
                                int32_t first_k, int depth, Tile& tile) {
 #pragma unroll 4

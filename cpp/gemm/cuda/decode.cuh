@@ -82,7 +82,11 @@ class Decoder {
                   block = half * kMmaStepCodes / 2 / Config::kScaleSpan;
         uint32_t values = unscaled(word, half, WeightScales<Config>::offset(scales, row, block));
         if constexpr (Config::kScaling == Scaling::kWeights) {
-          values = Pairs::multiply(values, WeightScales<Config>::scale(scales, row, block));
+          const uint32_t factors = WeightScales<Config>::scales_of_codes(scales, row, 8 * half);
+          values = Config::kBiasLevels == 0
+                       ? Pairs::multiply(values, factors)
+                       : ptx::fma_pairs<Config::kHalf>(
+                             values, factors, WeightScales<Config>::biases(scales, row, block));
         }
         fragments[index / 2][index % 2 * 2 + below] = values;
       }
@@ -230,9 +234,9 @@ struct Pieces {
     }
   };
 
-  // The global scale is float32, so it cannot go into the weights with the other scales.
+  // The global scale is float32, so it goes into the weights only with scales that are rounded.
   static FB_INLINE void apply_global_scale(const Problem& problem, Total (&totals)[kCount]) {
-    if constexpr (Config::kScaling == Scaling::kWeights) {
+    if constexpr (Config::kScaling == Scaling::kWeights && !Config::kRoundsScales) {
       if (!problem.b.global_scale) return;
       const float scale = *problem.b.global_scale;
       FB_UNROLL

@@ -43,7 +43,7 @@ class General {
 
   // Neighbouring threads take neighbours in memory, and kAlongK says whether those lie along K.
   template <int kTileRows, bool kAlongK, bool kIsGathered, class Tile>
-  static FB_INLINE void decode(const Problem& problem, const Operand& operand, const Work& work,
+  static FB_INLINE void decode(const Problem& problem, const Factor& operand, const Work& work,
                                int32_t first_row, int32_t end_row, int32_t step, Tile& tile) {
 #pragma unroll 4
     for (int first = 0; first < kTileRows * kTileK; first += kThreads) {

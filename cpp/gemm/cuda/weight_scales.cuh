@@ -1,16 +1,17 @@
-// The scales and zero points of weights that are decoded in registers, on their way from global
-// memory to a stage. For each column of B, a stage has one of each for every Config::kScaleSpan of
-// K, in the form that the decoder needs.
+// The scales, zero points and biases of weights that are decoded in registers, on their way from
+// global memory to a stage. For each column of B, a stage has one of each for every
+// Config::kScaleSpan of K, in the form that the decoder needs. Nested levels are multiplied on the
+// way, but for micro levels: those have one bit for fewer codes than that, and stay bits.
 #pragma once
 
 #include "gemm/cuda/fragment.cuh"
 
 namespace fewbits::gemm {
 
-// Says where a scale that changes along K is applied. No scale is ever rounded.
+// Says where a scale that changes along K is applied.
 enum class Scaling {
   kNone,
-  kWeights,  // before the tensor cores, where their type holds the product
+  kWeights,  // before the tensor cores, where their type holds the product or may round it
   kSums,     // in float32, on each block's sum
 };
 
@@ -40,14 +41,14 @@ struct PairsOf {
 };
 
 // Holds one column's scales or zero points for the next Config::kScalesAtOnce steps, as a stream of
-// bits in registers. One load takes kUnit entries.
-template <class Config, int kBits, int kUnit>
+// bits in registers. An entry serves kSpan of K, and one load takes kUnit entries.
+template <class Config, int kBits, int kUnit, int kSpan = Config::kScaleSpan>
 class EntryQueue {
  public:
   // What lies past the end of K repeats the last unit.
   FB_INLINE void load(const Matrix& matrix, const BatchIndex& batch, int32_t n, int32_t first_k,
                       uint32_t end_k) {
-    constexpr int kUnitBits = kUnit * kBits, kUnitK = kUnit * Config::kScaleSpan;
+    constexpr int kUnitBits = kUnit * kBits, kUnitK = kUnit * kSpan;
     const int32_t last_k = (end_k - 1) / kUnitK * kUnitK;
     FB_UNROLL
     for (int unit = 0; unit < Config::kScalesAtOnce * kInStep / kUnit; ++unit) {
@@ -74,7 +75,7 @@ class EntryQueue {
   }
 
  private:
-  static constexpr int kInStep = Config::kTileK / Config::kScaleSpan;
+  static constexpr int kInStep = Config::kTileK / kSpan;
   static constexpr int kWords = ceil_div(Config::kScalesAtOnce * kInStep * kBits, 32);
 
   FB_INLINE uint32_t from(int bit) const {
@@ -85,6 +86,78 @@ class EntryQueue {
   uint32_t words_[kWords];
 };
 
+template <bool kIsBias, int kLevel>
+FB_INLINE constexpr const Matrix& level_of(const Factor& b) {
+  if constexpr (kIsBias) {
+    return b.biases[kLevel];
+  } else if constexpr (kLevel == 0) {
+    return b.scales;
+  } else {
+    return b.upper_scales[kLevel - 1];
+  }
+}
+
+// Has a queue for each of kCount levels of B's scales or biases, from kLevel up.
+template <class Config, bool kIsBias, int kLevel, int kCount, bool kIsFirst = true>
+class LevelQueues {
+ public:
+  FB_INLINE void load(const Problem& problem, const Work& work, int32_t n, int32_t k) {
+    own_.load(level_of<kIsBias, kLevel>(problem.b), work.batch, n, k, problem.k);
+    above_.load(problem, work, n, k);
+  }
+  FB_INLINE void pop() { own_.pop(), above_.pop(); }
+
+  FB_INLINE uint32_t code(int block) const { return own_.at(block * Config::kScaleSpan / kSpan); }
+  FB_INLINE float product_above(int block, float top) const { return above_.product(block, top); }
+  FB_INLINE float product(int block, float top) const {
+    const Element& element = level_of<kIsBias, kLevel>(kFormats<Config>.b).element;
+    return product_above(block, top) * value_of<float>(element, code(block));
+  }
+
+ private:
+  static constexpr Matrix kFormat = level_of<kIsBias, kLevel>(formats_of<Config>().b);
+  // An upper level that is constant along K has a run of 1, and is read once in each step.
+  static constexpr int kRun = kFormat.column.run == 1 ? Config::kTileK : kFormat.column.run;
+  static constexpr int kSpan = kIsFirst ? Config::kScaleSpan : lesser(kRun & -kRun, Config::kTileK);
+  static constexpr int kUnit = !kIsFirst ? 1 : kIsBias ? Config::kBiasUnit : Config::kScaleUnit;
+
+  EntryQueue<Config, kFormat.element.bits, kUnit, kSpan> own_ = {};
+  LevelQueues<Config, kIsBias, kLevel + 1, kCount - 1, false> above_;
+};
+
+template <class Config, bool kIsBias, int kLevel, bool kIsFirst>
+class LevelQueues<Config, kIsBias, kLevel, 0, kIsFirst> {
+ public:
+  FB_INLINE void load(const Problem&, const Work&, int32_t, int32_t) {}
+  FB_INLINE void pop() {}
+  FB_INLINE float product(int, float top) const { return top; }
+};
+
+// Describes micro level kLevel. A stage's word has the first one's bits in its low half.
+template <class Config, int kLevel>
+struct MicroLevel {
+  static constexpr bool kIsPresent = kLevel < Config::kMicroLevels;
+  static constexpr int kRun =
+      kIsPresent ? level_of<false, kLevel>(formats_of<Config>().b).column.run : Config::kScaleSpan;
+  using Queue = EntryQueue<Config, Config::kScaleSpan / kRun, Config::kMicroUnit>;
+
+  // Returns the bit of this lane's pair among the 8 codes from `first` on, which counts in the
+  // span.
+  static FB_INLINE bool is_set(uint32_t word, int first) {
+    const uint32_t own = word >> (kRun < 8 ? ptx::lane_index() % 4 * 2 / kRun : 0);
+    return kIsPresent && (own & 1u << (16 * kLevel + first / kRun)) != 0;
+  }
+
+  static FB_INLINE uint32_t times(uint32_t scales, int bit) {
+    if (!kIsPresent) return scales;
+    constexpr uint32_t kValues = Config::kMicroValues >> 32 * kLevel;
+    const uint32_t value = kValues >> 16 * bit & 0xffff;
+    return value == (Config::kHalf ? 0x3c00 : 0x3f80)
+               ? scales
+               : PairsOf<Config>::multiply(scales, twice(value));
+  }
+};
+
 // Fills and reads one stage's scales and zero points.
 template <class Config>
 struct WeightScales {
@@ -93,10 +166,37 @@ struct WeightScales {
   static constexpr int kTogether = sizeof(typename Config::ScaleEntries) / sizeof(uint32_t);
   static constexpr bool kScales = Config::kScaling != Scaling::kNone;
   static constexpr bool kZeroPoints = Config::kBlockZeroPoints, kAny = kScales || kZeroPoints;
+  static constexpr bool kBiases = Config::kBiasLevels > 0;
+  static constexpr int kMicroRow = (1 + (kZeroPoints || kBiases)) * Config::kTileN;
+
+  // If so, nothing multiplies a scale on its way to the stage.
+  static constexpr bool kIsPairAlready =
+      Config::kScaling == Scaling::kWeights && Config::kScaleLevels == 1 && !Config::kRoundsScales;
 
   // Returns the bits of a float, or for Scaling::kWeights those of a pair.
   static FB_INLINE uint32_t scale(const StageScales& stage, int n, int block) {
     return entry(stage, n, block);
+  }
+
+  // Returns the pair of scales of this lane's codes among the 8 from `first` on, in the stage.
+  static FB_INLINE uint32_t scales_of_codes(const StageScales& stage, int n, int first) {
+    const int block = first / Config::kScaleSpan, place = first % Config::kScaleSpan;
+    const uint32_t coarse = scale(stage, n, block);
+    if constexpr (Config::kMicroLevels == 0) return coarse;
+    using First = MicroLevel<Config, 0>;
+    using Second = MicroLevel<Config, 1>;
+    // A block's four products are worked out once, so each pair only selects among them.
+    const uint32_t bits = entry(stage, kMicroRow + n, block);
+    const auto with_first = [&](int bit) {
+      return Second::is_set(bits, place) ? First::times(Second::times(coarse, 1), bit)
+                                         : First::times(Second::times(coarse, 0), bit);
+    };
+    const uint32_t clear = with_first(0), set = with_first(1);
+    return First::is_set(bits, place) ? set : clear;
+  }
+
+  static FB_INLINE uint32_t biases(const StageScales& stage, int n, int block) {
+    return entry(stage, Config::kTileN + n, block);
   }
 
   // Returns what a decoder adds to a register of integers, which subtracts their zero point.
@@ -142,9 +242,12 @@ struct WeightScales {
   }
 
   static FB_INLINE uint32_t scale_of(uint32_t code) {
-    const float scale = value_of<float>(kFormats<Config>.b.scales.element, code);
-    return Config::kScaling == Scaling::kWeights ? PairsOf<Config>::of(scale, scale)
-                                                 : bit_cast<uint32_t>(scale);
+    const float scale = value_of<float>(coarse_scales(kFormats<Config>.b).element, code);
+    return kIsPairAlready ? PairsOf<Config>::of(scale, scale) : bit_cast<uint32_t>(scale);
+  }
+
+  static FB_INLINE const Matrix& coarse_scales(const Factor& b) {
+    return level_of<false, Config::kMicroLevels>(b);
   }
 
   // Brings a tile's first scales into L2, while the previous kernel may still be running.
@@ -152,7 +255,16 @@ struct WeightScales {
   static FB_INLINE void prefetch(const Problem& problem, const Work& work, int thread) {
     share_out<kScales * Config::kTileN, kThreads>(thread, [&](int, int i) {
       const int32_t n = column_of_b(problem, work, i), k = work.first_step * Config::kTileK;
-      ptx::prefetch(problem.b.scales.data + (problem.b.scales.offset(work.batch, n, k) >> 3));
+      const auto prefetch_level = [&](const Matrix& format, const Matrix& level) {
+        if (format.is_present()) ptx::prefetch(level.data + (level.offset(work.batch, n, k) >> 3));
+      };
+      const Factor &format = kFormats<Config>.b, &b = problem.b;
+      prefetch_level(format.scales, b.scales);
+      FB_UNROLL
+      for (int up = 0; up < kUpperLevels; ++up)
+        prefetch_level(format.upper_scales[up], b.upper_scales[up]);
+      FB_UNROLL
+      for (int up = 0; up < kBiasLevels; ++up) prefetch_level(format.biases[up], b.biases[up]);
     });
   }
 
@@ -167,7 +279,12 @@ struct WeightScales {
       const int32_t k = (step - skipped) * Config::kTileK;
       share_out<Config::kTileN, kThreads>(thread, [&](int pass, int i) {
         const int32_t n = column_of_b(problem, work, i);
-        if constexpr (kScales) scales_[pass].load(problem.b.scales, work.batch, n, k, problem.k);
+        scales_[pass].load(problem, work, n, k);
+        biases_[pass].load(problem, work, n, k);
+        if constexpr (Config::kMicroLevels > 0)
+          first_bits_[pass].load(problem.b.scales, work.batch, n, k, problem.k);
+        if constexpr (Config::kMicroLevels > 1)
+          second_bits_[pass].load(problem.b.upper_scales[0], work.batch, n, k, problem.k);
         if constexpr (kZeroPoints)
           zero_points_[pass].load(problem.b.zero_points, work.batch, n, k, problem.k);
       });
@@ -181,9 +298,24 @@ struct WeightScales {
       share_out<Config::kTileN, kThreads>(thread, [&](int pass, int n) {
         if constexpr (kScales) {
           fill(stage, n, [&](int block) {
-            const uint32_t scale = decoded_scale(scales_[pass].at(block));
-            if constexpr (Config::kScaling == Scaling::kWeights) return scale;
-            return bit_cast<uint32_t>(global_scale_ * bit_cast<float>(scale));
+            const uint32_t own = decoded_scale(scales_[pass].code(block));
+            if constexpr (kIsPairAlready) return own;
+            constexpr bool kInPairs = Config::kScaling == Scaling::kWeights;
+            const float top = kInPairs && !Config::kRoundsScales ? 1 : global_scale_;
+            const float scale = scales_[pass].product_above(block, top) * bit_cast<float>(own);
+            return kInPairs ? PairsOf<Config>::of(scale, scale) : bit_cast<uint32_t>(scale);
+          });
+        }
+        if constexpr (kBiases) {
+          fill(stage, Config::kTileN + n, [&](int block) {
+            const float bias = biases_[pass].product(block, 1);
+            return PairsOf<Config>::of(bias, bias);
+          });
+        }
+        if constexpr (Config::kMicroLevels > 0) {
+          fill(stage, kMicroRow + n, [&](int block) {
+            const uint32_t second = Config::kMicroLevels > 1 ? second_bits_[pass].at(block) : 0;
+            return first_bits_[pass].at(block) | second << 16;
           });
         }
         if constexpr (kZeroPoints) {
@@ -201,10 +333,16 @@ struct WeightScales {
 
     FB_INLINE void pop() {
       FB_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) scales_[pass].pop(), zero_points_[pass].pop();
+      for (int pass = 0; pass < kPasses; ++pass) {
+        scales_[pass].pop(), zero_points_[pass].pop(), biases_[pass].pop();
+        first_bits_[pass].pop(), second_bits_[pass].pop();
+      }
     }
 
-    EntryQueue<Config, Config::kScaleBits, Config::kScaleUnit> scales_[kPasses] = {};
+    LevelQueues<Config, false, Config::kMicroLevels, Config::kScaleLevels> scales_[kPasses];
+    LevelQueues<Config, true, 0, Config::kBiasLevels> biases_[kPasses];
+    typename MicroLevel<Config, 0>::Queue first_bits_[kPasses] = {};
+    typename MicroLevel<Config, 1>::Queue second_bits_[kPasses] = {};
     EntryQueue<Config, Config::kCodeBits, Config::kZeroPointUnit> zero_points_[kPasses] = {};
     float global_scale_ = 1;
   };

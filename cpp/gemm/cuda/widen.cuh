@@ -1,5 +1,6 @@
 // Writes an operand as bfloat16, exactly. A float32 becomes three planes that add up to it. Scales
-// that are constant along K, and a global scale, are left to the product's epilogue.
+// that are constant along K, and a global scale, are left to the product's epilogue, unless there
+// are nested levels.
 //
 // Layouts: the source is A, with any strides. The copy is D, laid out as decode.cuh's Panels.
 // Tile:    none. A thread takes 8 neighbours along K.
@@ -49,17 +50,17 @@ struct Widen {
     return reinterpret_cast<typename Config::SharedMemory*>(memory)->values;
   }
 
-  // With kInEights the codes take one load, and share a scale and a zero point.
+  // With kInEights the codes take one load, and each kShared of them share their scales.
   static FB_INLINE void load(const Problem& problem, const BatchIndex& batch, int32_t m,
                              int32_t first_k, float (&values)[8]) {
-    const Operand &format = kFormats<Config>.a, &a = problem.a;
+    const Factor &format = kFormats<Config>.a, &a = problem.a;
     uint64_t codes = 0;
     if constexpr (Config::kInEights) {
       codes = load_bits(a.values.data, a.values.offset(batch, m, first_k), 8 * kBits);
     }
     FB_UNROLL
     for (int i = 0; i < 8; ++i) {
-      const int32_t k = first_k + (Config::kInEights ? 0 : i);
+      const int32_t k = first_k + i / Config::kShared * Config::kShared;
       if (k >= problem.k) continue;
       if constexpr (Config::kInEights) {
         values[i] = table()[codes >> i * kBits & kMask];
@@ -67,8 +68,21 @@ struct Widen {
         values[i] = load_as(format.values, 0.0f, a.values, batch, m, k);
       }
       values[i] -= load_as(format.zero_points, 0.0f, a.zero_points, batch, m, k);
-      if constexpr (Config::kScaled)
+      if constexpr (Config::kNested) {
+        const auto product = [&](const auto& formats, const auto& levels, int count, float top) {
+          FB_UNROLL
+          for (int up = count - 1; up >= 0; --up)
+            top *= load_as(formats[up], 1.0f, levels[up], batch, m, k);
+          return top;
+        };
+        const float global = a.global_scale ? *a.global_scale : 1;
+        values[i] *= product(format.upper_scales, a.upper_scales, kUpperLevels, global) *
+                     load_as(format.scales, 1.0f, a.scales, batch, m, k);
+        if (format.biases[0].is_present())
+          values[i] += product(format.biases, a.biases, kBiasLevels, 1);
+      } else if constexpr (Config::kScaled) {
         values[i] *= load_as(format.scales, 1.0f, a.scales, batch, m, k);
+      }
     }
   }
 

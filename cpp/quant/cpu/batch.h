@@ -6,7 +6,6 @@
 #include "numeric/cpu/vector.h"
 #include "quant/cpu/stages.h"
 
-#define FB_LAMBDA __attribute__((always_inline))
 #define FB_EACH(part) FB_UNROLL for (int part = 0; part < kParts; ++part)
 
 namespace fewbits::quant::cpu::FEWBITS_ISA {

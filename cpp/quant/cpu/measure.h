@@ -68,6 +68,15 @@ struct Folding {
     }
   }
 
+  // The length divides a vector, and is at least 2.
+  template <int kRunsPerLoad>
+  static FB_INLINE Packed fold_short_runs(const char* x, int length) {
+    if constexpr (2 * kRunsPerLoad < kWide) {
+      if (length < kWide / kRunsPerLoad) return fold_short_runs<2 * kRunsPerLoad>(x, length);
+    }
+    return fold_runs<kLanes, kRunsPerLoad>(x, kWide / kRunsPerLoad);
+  }
+
   // Returns the float32 key of each word.
   static FB_INLINE Ints word_keys(FloatType type, Packed keys) {
     if constexpr (kElementBytes == 4) {
@@ -86,13 +95,13 @@ struct Folding {
     const char* x = static_cast<const char*>(values.data);
     const int64_t run_bytes = int64_t{length} * kElementBytes;
     int run = 0;
-    for (; run + kLanes <= runs && (length == 1 || length == kWide / 2 || length >= kWide);
-         run += kLanes) {
+    const bool is_in_vectors = length >= kWide || (length & (length - 1)) == 0;
+    for (; is_in_vectors && run + kLanes <= runs; run += kLanes) {
       const char* first = x + run * run_bytes;
       const Ints found =
           length == 1 ? key_of<kSide>(load_vector(values, run))
                       : word_keys(values.type,
-                                  length == kWide / 2   ? fold_runs<kLanes, 2>(first, kWide / 2)
+                                  length < kWide        ? fold_short_runs<2>(first, length)
                                   : length == kWide     ? fold_runs<kLanes, 1>(first, kWide)
                                   : length == 2 * kWide ? fold_runs<kLanes, 1>(first, 2 * kWide)
                                                         : fold_runs<kLanes, 1>(first, length));

@@ -107,6 +107,20 @@ static void repeat_values(const float* values, int head, int length, int count, 
     }
     return;
   }
+  if (length == 4 && head == 4) {
+    for (int i = 0; i < count; i += 4 * kLanes) {
+      const Ints distinct = load<Ints>(values + i / 4);
+      const Ints pairs[] = {interleave<0>(distinct, distinct),
+                            interleave<kLanes / 2>(distinct, distinct)};
+      FB_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        float* to = buffer + i + 2 * half * kLanes;
+        store(to, interleave<0>(pairs[half], pairs[half]));
+        store(to + kLanes, interleave<kLanes / 2>(pairs[half], pairs[half]));
+      }
+    }
+    return;
+  }
   // Each run may spill a vector into the next, which then overwrites it.
   for (int start = 0, end = head; start < count; start = end, end += length) {
     const Floats value = splat<Floats>(*values++);

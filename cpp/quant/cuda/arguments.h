@@ -45,6 +45,8 @@ struct Pieces {
 };
 
 struct Arguments {
+  static constexpr const char* kName = "Arguments";
+
   Operands operands;
   int64_t elements;
   int64_t blocks;

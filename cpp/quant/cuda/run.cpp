@@ -3,130 +3,11 @@
 #include <cmath>
 #include <optional>
 
-#include "quant/cuda/arguments.h"
-#include "quant/recipe.h"
+#include "quant/cuda/launch.h"
 #include "quant/search.h"
-#include "runtime/errors.h"
 
 namespace fewbits::quant::cuda {
 namespace {
-
-// Writes the text of a kernel, which is a Config of constants and an entry point that passes it to
-// a template.
-class Source {
- public:
-  Source(const char* header, const Arguments& arguments, runtime::Stream& stream)
-      : stream_(stream), is_needed_(!stream.knows_next_kernel()) {
-    if (!is_needed_) return;
-    text_.reserve(2048);
-    append("#include \"quant/cuda/", header, "\"\nusing namespace fewbits::quant;\n");
-    // The limit leaves room for the threads past the end.
-    const int64_t reach = std::max(arguments.elements * (arguments.groups_per_row.value ? 8 : 1),
-                                   arguments.pieces.count);
-    constants_ = reach < (int64_t{1} << 31) - (1 << 20) ? "  using Index = uint32_t;\n"
-                                                        : "  using Index = uint64_t;\n";
-    set("kInput", "FloatType", arguments.operands.input_type);
-  }
-
-  Source& describe(const Recipe& recipe, const std::string& definitions, const Operands& operands) {
-    if (!is_needed_) return *this;
-    text_ += definitions;
-    constants_ +=
-        "  static FB_INLINE Codec element() { return ::element(); }\n"
-        "  static FB_INLINE Scaling scaling() { return ::scaling(); }\n";
-    set("kNeedsDouble", recipe.element->codec.needs_double);
-    set("kScaleBits", recipe.scaling.format.bits);
-    return set("kFloatZeros", operands.float_zero_points);
-  }
-
-  template <class Value>
-  Source& set(const char* name, const char* type, Value value) {
-    if (!is_needed_) return *this;
-    ((constants_ += "  static constexpr auto ") += name) += " = ";
-    (((constants_ += type) += '(') += std::to_string(static_cast<int64_t>(value))) += ");\n";
-    return *this;
-  }
-  Source& set(const char* name, bool value) { return set(name, "bool", value); }
-  Source& set(const char* name, int value) { return set(name, "int", value); }
-
-  // The kernel must then wait for the one ahead of it before it touches memory.
-  Source& launch_programmatically(bool is_programmatic) {
-    is_programmatic_ = is_programmatic;
-    return *this;
-  }
-
-  void launch(const char* kernel, int64_t thread_blocks, int threads, Arguments& arguments,
-              const std::string& bounds = "") {
-    require(thread_blocks >> 31 == 0, "the tensor is too large for one launch: split it");
-    append("struct Config {\n", constants_, "};\nextern \"C\" __global__ void __launch_bounds__(",
-           bounds.empty() ? std::to_string(threads) : bounds, ") fewbits_", kernel,
-           "(const __grid_constant__ cuda::Arguments arguments) {\n  cuda::", kernel,
-           "<Config>(arguments);\n}\n");
-    runtime::LaunchShape shape;
-    shape.grid[0] = static_cast<unsigned>(thread_blocks);
-    shape.threads = threads;
-    shape.programmatic_launch = is_programmatic_;
-    void* pointers[] = {&arguments};
-    stream_.launch(text_, shape, pointers);
-  }
-
- private:
-  template <class... Parts>
-  void append(const Parts&... parts) {
-    if (is_needed_) (text_.append(parts), ...);
-  }
-
-  runtime::Stream& stream_;
-  // Writing the text takes half as long as a launch, so it is skipped where it would not be read.
-  bool is_needed_;
-  std::string text_, constants_;
-  bool is_programmatic_ = false;
-};
-
-int64_t next_power_of_two(int64_t n) {
-  int64_t power = 1;
-  while (power < n) power *= 2;
-  return power;
-}
-
-Divisor divisor(uint64_t value) {
-  if (value >> 31) return {value, 0, 31};
-  const uint64_t power = next_power_of_two(value);
-  return {value, static_cast<uint32_t>(((power - value) << 32) / value + 1),
-          static_cast<uint32_t>(__builtin_ctzll(power))};
-}
-
-Arguments arguments_for(const Operands& operands) {
-  const Blocking& blocking = operands.blocking;
-  Arguments arguments{};
-  arguments.operands = operands;
-  arguments.elements = blocking.elements();
-  arguments.blocks = blocking.blocks();
-  for (int axis = 0; axis < 3; ++axis) {
-    arguments.sizes[axis] = divisor(blocking.sizes[axis]);
-    arguments.block[axis] = divisor(blocking.block[axis]);
-    arguments.grid[axis] = divisor(blocking.grid[axis]);
-  }
-  return arguments;
-}
-
-bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
-
-bool is_aligned(const Operands& o) {
-  return is_aligned(o.input) && is_aligned(o.output) && is_aligned(o.codes) && is_aligned(o.mask);
-}
-
-// Returns whether every span of that length, counted from the tensor's start, lies within one
-// block.
-bool spans_fit(const Blocking& blocking, int length) {
-  return blocking.sizes[2] % length == 0 && blocking.block[2] % length == 0;
-}
-
-bool pads_rows(const Blocking& blocking) { return blocking.row_length != blocking.elements(); }
-
-bool is_equal_runs(const Blocking& b) {
-  return b.block[0] == 1 && b.block[1] == 1 && b.sizes[2] % b.block[2] == 0;
-}
 
 // Returns whether the last bit of a quotient under 2^-60 can never change its code.
 bool ignores_tiny_quotients(const Codec& codec) {
@@ -142,38 +23,6 @@ bool ignores_tiny_quotients(const Codec& codec) {
   return codec.rounding != Rounding::kStochastic &&
          std::none_of(thresholds, thresholds + (1 << codec.bits),
                       [](float threshold) { return std::fabs(threshold) < 0x1p-40f; });
-}
-
-// Returns the blocks' keys.
-uint32_t* measure(const Operands& operands, bool has_lowest, runtime::Stream& stream) {
-  const Blocking& blocking = operands.blocking;
-  Arguments arguments = arguments_for(operands);
-  const bool is_vector = is_aligned(operands.input) && spans_fit(blocking, 8);
-  const int64_t length = is_vector ? 8 : 1;
-  Pieces& pieces = arguments.pieces;
-  pieces.team = std::min<int64_t>(next_power_of_two(blocking.block[2] / length), 32);
-  // There are enough pieces to fill the GPU, and few enough that atomics on one key do not queue
-  // up.
-  const int64_t threads = int64_t{stream.gpu().multiprocessors} * 4096;
-  int64_t budget =
-      pieces.team * length * std::clamp<int64_t>(arguments.elements / length / threads, 8, 64);
-  pieces.count = arguments.blocks;
-  for (int axis = 2; axis >= 0; --axis) {
-    pieces.extent[axis] = std::min(budget, blocking.block[axis]);
-    budget /= pieces.extent[axis];
-    pieces.per_block[axis] = divisor(ceil_div(blocking.block[axis], pieces.extent[axis]));
-    pieces.count *= pieces.per_block[axis].value;
-  }
-  arguments.block_keys = static_cast<uint32_t*>(stream.scratch(8 * arguments.blocks));
-  stream.zero(arguments.block_keys, 8 * arguments.blocks);
-  // Left to itself, ptxas spills to fit more blocks than its unrolled loads need.
-  const std::string bounds = std::to_string(kThreads) + ", 3";
-  Source("scales.cuh", arguments, stream)
-      .set("kIsVector", is_vector)
-      .set("kHasLowest", has_lowest)
-      .launch("measure", ceil_div(pieces.count * pieces.team, kThreads), kThreads, arguments,
-              bounds);
-  return arguments.block_keys;
 }
 
 Source converting_source(Operation operation, const Recipe& recipe, const Arguments& arguments,
@@ -198,14 +47,6 @@ Source converting_source(Operation operation, const Recipe& recipe, const Argume
 
 bool writes_float32(Operation operation, const Operands& operands) {
   return operation != Operation::kQuantize && operands.output_type == FloatType::kFloat32;
-}
-
-Lookup lookup_for(const Blocking& blocking) {
-  if (blocking.blocks() == 1) return Lookup::kOneBlock;
-  if (pads_rows(blocking) || blocking.sizes[2] % 8 != 0) return Lookup::kByElement;
-  if (blocking.block[2] % 8 == 0)
-    return is_equal_runs(blocking) ? Lookup::kByRun : Lookup::kByGroup;
-  return blocking.block[2] == 1 ? Lookup::kByColumn : Lookup::kByElement;
 }
 
 void convert_elements(Operation operation, const Recipe& recipe, Arguments& arguments,

@@ -37,11 +37,11 @@ FB_INLINE float choose_global(const Arguments& arguments) {
   const Scaling scaling = Config::scaling();
   if (!scaling.has_global) return 1;
   const Given& given = arguments.operands.given_global;
-  const float global = given.is_present
-                           ? accept_global(given.at(0))
-                           : derive_global(scaling, range_from(arguments.tensor_keys).highest);
+  const float global = given.is_present ? accept_global(given.at(0))
+                                        : derive_global(scaling.global_target,
+                                                        range_from(arguments.tensor_keys).highest);
   if (Config::kStoresScales && blockIdx.x == 0 && threadIdx.x == 0) {
-    store_global(scaling, arguments.operands, global);
+    store_global(scaling.format.bits, arguments.operands, global);
   }
   return global;
 }

@@ -28,6 +28,7 @@ HELP = "Show the range, the precision and the values of formats."
 _USUAL = (
     *("f32", "tf32", "f16", "bf16", "int8", "e4m3", "e5m2", "hif8", "e8m0", "e3m2", "e2m3"),
     *("int4", "e2m1", "nf4", "mxint8", "mxfp8", "mxfp6", "mxfp4", "nvfp4"),
+    *("hif4", "mx6", "q4_k"),
 )
 _MOST_BITS_COUNTED = 16
 _MOST_BITS_LISTED = 8

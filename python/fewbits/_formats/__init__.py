@@ -16,9 +16,30 @@ from .elements import (
     Int,
     Table,
     has_signed_codes,
+    needs_double,
     scale_target,
     storable_range,
 )
 from .grammar import scheme, traced_text
-from .names import ALIASES
-from .schemes import Block, Scheme, SchemeLike, changed
+from .levels import (
+    FITTING_RULES,
+    MAX_LEVELS,
+    Block,
+    Level,
+    channel_axis,
+    has_only_powers_of_two,
+    least_scale,
+    room_of,
+)
+from .names import ALIASES, WHOLE_SCHEMES
+from .rules import second_largest
+from .schemes import (
+    Scheme,
+    SchemeLike,
+    changed,
+    for_whole_tensor,
+    unrotated,
+    with_blocks,
+    with_finest_block,
+)
+from .versions import LATEST_VERSION, version_of

@@ -396,6 +396,10 @@ NF4 = Table(
         *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
     ]
 )
+# These are the values of GGUF's IQ4_NL and IQ4_XS.
+IQ4 = Table([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+# This is HiF4's scale. It has no zero and no subnormal numbers, so it is no `Float`.
+HIF_E6M2 = Table([*(math.ldexp(4 + code % 4, code // 4 - 50) for code in range(255)), math.nan])
 
 # These formats are printed by name.
 NAMED: dict[str, Format] = {
@@ -410,6 +414,8 @@ NAMED: dict[str, Format] = {
     "f32": F32,
     "hif8": HiFloat8(),
     "nf4": NF4,
+    "iq4": IQ4,
+    "hif_e6m2": HIF_E6M2,
 }
 _NAME_OF = {element: name for name, element in NAMED.items()}
 
@@ -424,6 +430,18 @@ def scale_target(element: Format) -> float:
     if isinstance(element, Table) or element.max <= 0:
         return float(max(-element.min, element.max))
     return float(element.max)
+
+
+def needs_double(element: Format) -> bool:
+    """Says whether float32 cannot do the format's arithmetic exactly."""
+    if isinstance(element, Float):
+        lowest = element._min_exponent
+        # Finding a code doubles the value, unless the exponents are float32's own.
+        reaches_top = max(math.frexp(element.max)[1] - 1, lowest) >= 127
+        return lowest < -126 or (reaches_top if lowest > -126 else not element._has_zero)
+    fraction = element.frac if isinstance(element, Fixed) else 0
+    is_integer = isinstance(element, Int | Fixed)
+    return is_integer and (element.bits > 25 or not element.bits - 127 <= fraction <= 126)
 
 
 def has_signed_codes(element: Format) -> bool:

@@ -3,28 +3,31 @@
 import copyreg
 import functools
 import re
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 import torch
 
 from .._native import dtype
 from .._runtime import constant_when_traced, without_scalar_class
 from .elements import Fixed, Float, Format, HiFloat8, Int, Table
+from .levels import ROUNDING_RULES, RULES, Block, Level
 from .named_tables import NamedTable
 from .names import (
-    ALIASES,
     WHOLE_SCHEMES,
     element_format,
+    find_format,
     normalised,
     parse_format,
     traced_format_text,
     wrong_type,
 )
-from .schemes import RULES, SCALE_FORMATS, Block, Scheme, SchemeLike, bare_block
+from .schemes import SCALE_FORMATS, Scheme, SchemeLike, bare_block
 from .suggestions import guessed_option, suggestion
 
 _ALONG = re.compile(r"along(-?[0-9]{1,12})")
 _TARGET = re.compile(r"target([0-9]{1,40}(?:\.[0-9]{1,40})?(?:e[+-]?[0-9]{1,3})?)")
+_ROTATION = re.compile(r"had([0-9]{1,12})")
+_SEED = re.compile(r"seed([0-9]{1,20})")
 _BLOCK = re.compile(r"tensor|row|none|axis.*|[0-9].*")
 
 
@@ -39,6 +42,10 @@ class _Fields(TypedDict, total=False):
     global_scale: bool
     rule: str
     target: float
+    upper_levels: tuple[Level, ...]
+    bias_levels: tuple[Level, ...]
+    rotation: int
+    rotation_seed: int
 
 
 def scheme(text: SchemeLike) -> Scheme:
@@ -101,20 +108,38 @@ def _parse_fields(text: str) -> _Fields:
         element = parse_format(head, options, _scheme_of)
         fields = _Fields(element=element, block=bare_block(element))
     given: dict[str, str] = {}
-    for option in options:
-        parsed = _parse_option(option, text)
-        (field,) = parsed
-        if field in given:
-            raise ValueError(
-                f"scheme {text[:80]!r} gives {field} twice: {given[field]:.40} and {option:.40}"
-            )
-        given[field] = option
-        fields.update(parsed)
+    chain: Literal["upper_levels", "bias_levels"] = "upper_levels"
+    while options:
+        option = options.pop(0)
+        if option == "bias" and chain == "upper_levels":
+            chain = "bias_levels"
+            if not (options and _starts_level(options[0], options[1:])):
+                raise ValueError(
+                    f"scheme {text[:80]!r} needs a block and a format after bias, as in bias:32:f16"
+                )
+        elif ("block" in given or chain == "bias_levels") and _starts_level(option, options):
+            format = options.pop(0)
+            rule = options.pop(0) if options and options[0] in ROUNDING_RULES else None
+            fields[chain] = (*fields.get(chain, ()), Level(option, format, rule))
+        else:
+            parsed = _parse_option(option, text)
+            (field,) = parsed
+            if field in given:
+                raise ValueError(
+                    f"scheme {text[:80]!r} gives {field} twice: {given[field]:.40} and {option:.40}"
+                )
+            given[field] = option
+            fields.update(parsed)
     return fields
 
 
+def _starts_level(option: str, following: list[str]) -> bool:
+    """A further level is a block that is followed by a format."""
+    return bool(_BLOCK.fullmatch(option) and following and find_format(following[0]))
+
+
 def _parse_option(option: str, text: str) -> _Fields:
-    if ALIASES.get(option, option) in SCALE_FORMATS:
+    if find_format(option):
         return _Fields(scale_format=option)
     if option in ("zp", "zpafter"):
         return _Fields(zero_point=True if option == "zp" else "after")
@@ -126,6 +151,10 @@ def _parse_option(option: str, text: str) -> _Fields:
         return _Fields(along=int(along[1]))
     if target := _TARGET.fullmatch(option):
         return _Fields(target=float(target[1]))
+    if rotation := _ROTATION.fullmatch(option):
+        return _Fields(rotation=int(rotation[1]))
+    if seed := _SEED.fullmatch(option):
+        return _Fields(rotation_seed=int(seed[1]))
     if _BLOCK.fullmatch(option):
         return _Fields(block=option)
     guess = guessed_option(option)
@@ -133,7 +162,7 @@ def _parse_option(option: str, text: str) -> _Fields:
     guesses = [[guess if part == option else part for part in parts]] if guess else []
     raise ValueError(
         f"scheme {text[:80]!r} has the unknown option {option[:40]!r}"
-        f"{suggestion(guesses, _scheme_of)}. "
-        f"Blocks: tensor, row, axisN, 32, 128x128, none. Options: {', '.join(SCALE_FORMATS)}, zp, "
-        f"zpafter, global, {', '.join(RULES)}, targetX, alongN"
+        f"{suggestion(guesses, _scheme_of)}. Blocks: tensor, row, axisN, 32, 128x128, none. "
+        f"Options: a format for the scales, such as {', '.join(SCALE_FORMATS)}; zp, zpafter, "
+        f"global, {', '.join(RULES)}, targetX, alongN, hadN, seedN, bias"
     )

@@ -42,6 +42,22 @@ WHOLE_SCHEMES = {
     "mxfp4": "e2m1:32:e8m0",
     "mxint8": "fixed8.6:32:e8m0",
     "nvfp4": "e2m1:16:e4m3:global",
+    "hif4": "e1m2b1none:4:table[1,2]:hif:8:table[1,2]:floor:64:hif_e6m2:nearest",
+    "mx9": "e1m6b1none:2:table[1,0.5]:floor:16:e8m0:floor",
+    "mx6": "e1m3b1none:2:table[1,0.5]:floor:16:e8m0:floor",
+    "mx4": "e1m1b1none:2:table[1,0.5]:floor:16:e8m0:floor",
+    "q4_0": "int4:32:f16:ggml",
+    "q4_1": "uint4:32:f16:ggml:bias:32:f16",
+    "q5_0": "int5:32:f16:ggml",
+    "q5_1": "uint5:32:f16:ggml:bias:32:f16",
+    "q8_0": "int8[-127,127]:32:f16:ggml",
+    "q2_k": "uint2:16:uint4:mse:256:f16:bias:16:uint4:256:f16",
+    "q3_k": "int3:16:int6:mse:256:f16",
+    "q4_k": "uint4:32:uint6:mse:256:f16:bias:32:uint6:256:f16",
+    "q5_k": "uint5:32:uint6:mse:256:f16:bias:32:uint6:256:f16",
+    "q6_k": "int6:16:int8:mse:256:f16",
+    "iq4_nl": "iq4:32:f16:lstsq",
+    "iq4_xs": "iq4:32:int6:mse:256:f16",
 }
 
 _NUMBER = r"(-?[0-9]{1,12})"
@@ -115,19 +131,19 @@ def parse_format(
     parser. They serve only to suggest another scheme in an error.
     """
     name = text.removeprefix("torch.")
-    if (element := _find_format(name)) is not None:
+    if (element := find_format(name)) is not None:
         return element
     if name in WHOLE_SCHEMES:
         raise ValueError(f"{name} is a whole scheme, with scales, and not an element format")
     guesses = [[*guess, *options] for guess in _guesses(name) if guess]
     raise ValueError(
-        f"unknown format {text[:64]!r}{suggestion(guesses, parse_scheme or _find_format)}. "
+        f"unknown format {text[:64]!r}{suggestion(guesses, parse_scheme or find_format)}. "
         f"Formats: eXmY, intN, uintN, fixedW.F, binaryKpP, positN, lnsN, table[...], "
         f"{', '.join(NAMED)}. Whole schemes: {', '.join(WHOLE_SCHEMES)}"
     )
 
 
-def _find_format(name: str) -> Format | None:
+def find_format(name: str) -> Format | None:
     name = ALIASES.get(name, name)
     if name in NAMED:
         return NAMED[name]

@@ -22,8 +22,8 @@ _ELEMENTS: _Spellings = [
     (r"(?:fp|float)_?8(?!\d)", "e4m3"),
     (r"(?:fp|float)_?6(?!\d)", "e3m2"),
     (r"(?:fp|float)_?4(?!\d)", "e2m1"),
-    (r"q([458])_0", r"int\1_g32"),
-    (r"q([2-8])_[1k]", r"int\1_g32_asym"),
+    (r"(iq4_(?:nl|xs)|q[458]_0|q[45]_1|q[2-6]_k)", r"\1"),
+    (r"hif(?:x|loat)4", "hif4"),
     (r"(?<![a-z\d])(?:(u)|[wqis])([2-8])(?!\d)", r"\1int\2"),
     (r"(?<!\d)([2-8])_?bit", r"int\1"),
 ]

@@ -8,17 +8,23 @@ import fewbits._native
 __all__: list[str] = [
     "Blocking",
     "Codec",
+    "Division",
+    "Fit",
     "Infinities",
     "Kind",
+    "LevelRecipe",
     "Overflow",
     "Recipe",
+    "Rotation",
     "Rounding",
     "Rule",
     "ZeroPoint",
+    "convert_levels",
     "dequantize",
     "fake_quantize",
     "min_max",
     "quantize",
+    "rotate",
 ]
 
 class Kind(enum.Enum):
@@ -88,13 +94,44 @@ class Blocking:
     ) -> None: ...
     def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
 
+class Fit(enum.Enum):
+    largest = ...
+    mean = ...
+    range = ...
+    signed_largest = ...
+
+class Division(enum.Enum):
+    exact = ...
+    ggml = ...
+    hif = ...
+
+class LevelRecipe:
+    def __init__(self, cast: Recipe, nesting: typing.Any) -> None: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
+
+class Rotation:
+    def __init__(self, negated: collections.abc.Sequence[bool]) -> None: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
+
+def convert_levels(
+    recipe: LevelRecipe,
+    blocking: Blocking,
+    levels: collections.abc.Sequence[Blocking],
+    rotation: Rotation,
+    x: typing.Any,
+    buffers: typing.Any,
+    out: typing.Any,
+    mask: typing.Any,
+    given: typing.Any,
+    recording: fewbits._native.runtime.Stream | None,
+) -> None: ...
 def dequantize(
     recipe: Recipe,
     blocking: Blocking,
     buffers: typing.Any,
     out: typing.Any,
     is_fresh: bool,
-    recording: fewbits._native.runtime.RecordingStream | None,
+    recording: fewbits._native.runtime.Stream | None,
 ) -> None: ...
 def fake_quantize(
     recipe: Recipe,
@@ -105,10 +142,10 @@ def fake_quantize(
     given: typing.Any,
     float_zero_points: bool,
     is_fresh: bool,
-    recording: fewbits._native.runtime.RecordingStream | None,
+    recording: fewbits._native.runtime.Stream | None,
 ) -> None: ...
 def min_max(
-    x: typing.Any, out: typing.Any, recording: fewbits._native.runtime.RecordingStream | None
+    x: typing.Any, out: typing.Any, recording: fewbits._native.runtime.Stream | None
 ) -> None: ...
 def quantize(
     recipe: Recipe,
@@ -117,5 +154,13 @@ def quantize(
     buffers: typing.Any,
     given: typing.Any,
     is_fresh: bool,
-    recording: fewbits._native.runtime.RecordingStream | None,
+    recording: fewbits._native.runtime.Stream | None,
+) -> None: ...
+def rotate(
+    rotation: Rotation,
+    is_inverse: bool,
+    length: typing.SupportsInt | typing.SupportsIndex,
+    x: typing.Any,
+    out: typing.Any,
+    recording: fewbits._native.runtime.Stream | None,
 ) -> None: ...

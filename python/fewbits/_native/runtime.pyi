@@ -8,6 +8,7 @@ __all__: list[str] = [
     "Gpu",
     "Kernel",
     "RecordingStream",
+    "Stream",
     "active_isa",
     "current_gpu",
     "force_isa",
@@ -43,7 +44,10 @@ class Gpu:
     @property
     def shared_bytes(self) -> int: ...
 
-class RecordingStream:
+class Stream:
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
+
+class RecordingStream(Stream):
     def __init__(self) -> None: ...
     def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
     @property

@@ -1,10 +1,15 @@
 from __future__ import annotations
 import fewbits._native
 import fewbits._native.conv
+import fewbits._native.runtime
 import typing
 import fewbits._native
 
-__all__: list[str] = ["conv2d", "copy", "equals", "gemm"]
+__all__: list[str] = ["EmulatedStream", "conv2d", "copy", "equals", "gemm"]
+
+class EmulatedStream(fewbits._native.runtime.Stream):
+    def __init__(self, emulator: typing.Any) -> None: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
 
 def conv2d(
     operator: fewbits._native.conv.Operator,

@@ -25,9 +25,8 @@ def checked(product: Product, call: Call, has_stand_ins: bool = False) -> Call:
                 f"{function}: {product.name_of('a')} is on {call.a.device} but "
                 f"{product.name_of(field)} is on {x.device}; move one with .to()"
             )
-        for buffer in buffers_of(x):
-            if buffer is not None:
-                with_storage(buffer, name)
+        for buffer in buffers_of(x).present():
+            with_storage(buffer, name)
         if field != "out" and is_lazy(x):
             changes[field] = x.clone()
     if isinstance(call.bias, QuantizedTensor):

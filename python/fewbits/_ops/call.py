@@ -81,7 +81,7 @@ class Raw(torch.Tensor):
             _view_format(view.dtype, view.ref().layout(), view.extent()),
         )
         memory.require_bytes(bytes_reached(*format), "a tensor view")
-        raw = Raw.of(Buffers(memory.tensor, None, None), format)
+        raw = Raw.of(Buffers(memory.tensor), format)
         raw.source = view
         return raw
 
@@ -96,8 +96,8 @@ class Raw(torch.Tensor):
 def buffers_of(x: torch.Tensor) -> Buffers:
     # A plain tensor is its own buffer of values.
     if isinstance(x, QuantizedTensor | Raw):
-        return Buffers(x._contents.codes, x._contents.scales, x._contents.zero_points)
-    return Buffers(x, None, None)
+        return x._contents.buffers
+    return Buffers(x)
 
 
 def plain_values(x: torch.Tensor) -> torch.Tensor:

@@ -20,7 +20,7 @@ from torch.autograd import forward_ad
 
 from .._formats import from_text, to_text, traced_text
 from .._native.gemm_call import signature
-from .._quant import Buffers, as_numbers, as_tensor
+from .._quant import as_numbers, as_tensor
 from .._runtime import (
     constant_when_traced,
     define,
@@ -293,9 +293,8 @@ def _through_operator(product: Product, call: Call) -> torch.Tensor:
     )
     if outline.quantization is None:
         return buffers[0]
-    packing, outputs = outline.quantization.packing, iter(buffers)
-    whole = Buffers._make(kind and next(outputs) for kind in packing.buffer_types)
-    return QuantizedTensor(packing, whole, outline.dtype)
+    packing = outline.quantization.packing
+    return QuantizedTensor(packing, packing.buffers_from(buffers), outline.dtype)
 
 
 def _unflattened(
@@ -314,7 +313,7 @@ def _unflattened(
 
 
 def _outputs(result: torch.Tensor) -> list[torch.Tensor]:
-    return [buffer for buffer in buffers_of(result) if buffer is not None]
+    return buffers_of(result).present()
 
 
 def _real(*arguments: Any) -> list[torch.Tensor]:

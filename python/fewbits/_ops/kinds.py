@@ -16,7 +16,7 @@ from .problem import Axis, Matrix, Operand, Problem, Shape, Sum
 
 _PLAIN_SCHEMES = {"f32": dtype.f32, "f16": dtype.f16, "bf16": dtype.bf16}
 _KEPT_AS = {torch.float32: dtype.tf32, torch.complex64: dtype.ctf32}
-_NO_MEMORY = Buffers(torch.empty(0, device="meta"), None, None)
+_NO_MEMORY = Buffers(torch.empty(0, device="meta"))
 # The sums of each kind are at least as exact as those in these types.
 _SUM_TYPES = {
     Sum.Float32: (dtype.f32,),

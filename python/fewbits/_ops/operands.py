@@ -9,7 +9,7 @@ import torch
 from .._formats import Format, Int, scheme
 from .._layout import TORCH_DTYPES, StridedLayout
 from .._native import dtype, element
-from .._quant import Packing, codec_of, native_codec
+from .._quant import Grid, Packing, codec_of, native_codec
 from .._tensor import QuantizedTensor
 from .call import Raw, buffers_of
 from .problem import CONSTANT, Axis, Element, Matrix, Operand, Shape, Storage
@@ -42,7 +42,7 @@ def describe(x: torch.Tensor, name: str) -> Operand:
         operand = describe_layout(*x.format, name)
     else:
         operand = describe_strided(element_of(x.dtype, name), x.shape, x.stride())
-    addresses = [each.data_ptr() for each in buffers_of(x) if each is not None]
+    addresses = [each.data_ptr() for each in buffers_of(x).present()]
     return operand._replace(is_aligned=not any(address % 16 for address in addresses))
 
 
@@ -69,9 +69,10 @@ def describe_packing(packing: Packing) -> Operand:
     row_bits = 8 * packing.codes_shape[-1]
     values = Matrix(found, _dense_axes(packing.shape, packing.order, found.bits, row_bits))
 
-    def per_block(entry: Element) -> Matrix:
-        dense = _dense_axes(packing.grid, packing.order, entry.bits)
-        triples = zip(dense, packing.extents, packing.grid, strict=True)
+    def per_block(grid: Grid) -> Matrix:
+        entry = _element_of_format(grid.format)
+        dense = _dense_axes(grid.shape, packing.order, entry.bits)
+        triples = zip(dense, grid.extents, grid.shape, strict=True)
         return Matrix(
             entry,
             tuple(
@@ -80,15 +81,17 @@ def describe_packing(packing: Packing) -> Operand:
             ),
         )
 
-    zero_point = element_of(dtype.f32, "") if packing.float_zero_points else found
+    scales = [per_block(grid) for grid in packing.scale_grids]
     return Operand(
         str(given),
         packing.shape,
         values,
-        None if given.block is None else per_block(_element_of_format(given.scale_format)),
-        per_block(zero_point) if given.zero_point else None,
-        packing.scale_bytes - 4 if given.global_scale else None,
+        scales[0] if scales else None,
+        packing.zero_point_grid and per_block(packing.zero_point_grid),
+        given.global_scale,
         given.zero_point == "after",
+        upper_scales=tuple(scales[1:]),
+        biases=tuple(map(per_block, packing.bias_grids)),
     )
 
 

@@ -8,14 +8,15 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .._tensor import QuantizedTensor, check_writable, lies_densely, reorderer
-from .call import IN_SCALES, OUT_SCALES, Call, Raw, buffers_of
+from .call import IN_SCALES, OPERANDS, OUT_SCALES, Call, Raw, buffers_of
 from .kernel import Kernel
 from .kinds import require_sum_type
 from .operands import Operands, describe, require_distinct_elements
 from .problem import Operand
 from .product import Product
-from .quantizing import Quantization
+from .quantizing import Quantization, is_encodable
 from .results import Outline, check_out, deliver, is_encoded, outline_of
+from .rewrites import rewrites_for
 
 Prepared = Callable[[Call], torch.Tensor]
 
@@ -41,11 +42,16 @@ class Planned:
             call = call._replace(a=self.input.quantize(call.a, call, call.a.dtype))
         # The kernel writes a new tensor with this outline, or else the caller's `out`.
         self.written, d = self._plan_result(call)
-        c, bias = (
-            None if x is None else self._admitted(field, x)
-            for field, x in (("c", call.c), ("bias", call.bias))
+        tensors = {field: x for field, x in call.tensors() if field in OPERANDS}
+        described = {field: self._admitted(field, x) for field, x in tensors.items()}
+        sums = torch.float32 if self.result.quantization else self.result.dtype
+        self.rewrites = rewrites_for(product, call, sums)
+        for field, each in self.rewrites.items():
+            call = _with_copy(field, each.make, call)
+            described[field] = describe(getattr(call, field), self.function)
+        operands = Operands(
+            described["a"], described["b"], described.get("c"), described.get("bias"), d
         )
-        operands = Operands(self._admitted("a", call.a), self._admitted("b", call.b), c, bias, d)
         self.lowering, self.implementation = product.lower(call, operands, device), None
         if problem := self.lowering.problem:
             require_sum_type(product.sum_type, problem, self.function)
@@ -84,6 +90,13 @@ class Planned:
                 self.function, call.out, result.shape, str(found.packing.scheme) if found else None
             )
             require_distinct_elements(d, f"{self.function}: out")
+            if isinstance(call.out, QuantizedTensor) and not (
+                found or is_encodable(call.out.scheme)
+            ):
+                raise TypeError(
+                    f"{self.function}: out is {call.out.scheme}, whose scales a kernel cannot keep "
+                    "while it writes the codes: ask for a result of that scheme"
+                )
             if not (found and isinstance(call.out, QuantizedTensor)) and product.can_write(d, call):
                 return None, d
         if found and not is_encoded(product, result):
@@ -126,6 +139,7 @@ class Planned:
             *(f"autocast casts {self.product.name_of(each)}" for each in self.casts),
             *[f"{name} is copied, so that it lies densely"] * bool(self.densify),
             *passes(self.input, f"a first pass quantizes {name} to {{}}"),
+            *(each.note for each in self.rewrites.values() if each.note),
             *(each.note for each in self.lowering.copies.values()),
             *["the result is cleared, since the kernel writes only part of it"] * self.is_cleared,
             *passes(self.stored, "the given scales of {} are stored", only_scales=True),
@@ -157,7 +171,8 @@ class Planned:
             is_native
             and self.input is not None
             and 0 not in self.input.packing.shape
-            and "a" not in self.lowering.copies
+            and self.input.packing.scheme._is_simple
+            and "a" not in {*self.rewrites, *self.lowering.copies}
         )
         launch = (
             found.runner(self.input if fuses_input else None, self.stored if is_native else None)
@@ -189,7 +204,7 @@ class Planned:
 
     def _steps_before(self, fuses_input: bool) -> list[Callable[[Call], Call]]:
         steps: list[Callable[[Call], Call]] = []
-        input, copies = self.input, self.lowering.copies
+        input, copies = self.input, [*self.rewrites.items(), *self.lowering.copies.items()]
         if input and not fuses_input:
             steps.append(
                 lambda call: call.changed({"a": input.quantize(call.a, call, input.dtype)})
@@ -198,9 +213,7 @@ class Planned:
             steps.append(functools.partial(_with_copy, "a", self.densify))
         if input and fuses_input and self.given & {*IN_SCALES}:
             steps.append(input.with_scales_laid_out)
-        return steps + [
-            functools.partial(_with_copy, field, each.make) for field, each in copies.items()
-        ]
+        return steps + [functools.partial(_with_copy, field, each.make) for field, each in copies]
 
     def _steps_after(self) -> list[Callable[[torch.Tensor, Call], torch.Tensor]]:
         steps: list[Callable[[torch.Tensor, Call], torch.Tensor]] = []

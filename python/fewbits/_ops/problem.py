@@ -1,7 +1,7 @@
 """A product as the kernels see it. cpp/gemm/problem.h has the same fields."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .._formats import Format
@@ -62,18 +62,39 @@ class Operand(NamedTuple):
     values: Matrix
     scales: Matrix | None = None
     zero_points: Matrix | None = None
-    global_scale_at: int | None = None  # This counts bytes from the start of the scales.
+    has_global_scale: bool = False
     zero_point_after: bool = False
     is_aligned: bool = True  # It is if each of its buffers starts at a multiple of 16 bytes.
     widened_from: Format | None = None  # All its values belong to this narrower format.
+    # Both go from fine blocks to coarse ones. Only A and B may have them.
+    upper_scales: tuple[Matrix, ...] = ()
+    biases: tuple[Matrix, ...] = ()
 
     @property
     def matrices(self) -> list[Matrix]:
-        return [each for each in (self.values, self.scales, self.zero_points) if each]
+        own = [each for each in (self.values, self.scales, self.zero_points) if each]
+        return [*own, *self.upper_scales, *self.biases]
+
+    @property
+    def is_nested(self) -> bool:
+        return bool(self.upper_scales or self.biases)
 
     @property
     def scales_change_along_k(self) -> bool:
-        return self.scales is not None and self.scales.column != CONSTANT
+        """Nested levels count as changing, since no epilogue applies them."""
+        return self.is_nested or (self.scales is not None and self.scales.column != CONSTANT)
+
+    def with_matrices(self, matrices: Iterable[Matrix], shape: Shape) -> "Operand":
+        """Replaces each of `matrices` by the next of these."""
+        new = iter(matrices)
+        return self._replace(
+            shape=shape,
+            values=next(new),
+            scales=self.scales and next(new),
+            zero_points=self.zero_points and next(new),
+            upper_scales=tuple(next(new) for _ in self.upper_scales),
+            biases=tuple(next(new) for _ in self.biases),
+        )
 
     def with_axes(self, sources: Sequence[int | None], shape: Shape) -> "Operand":
         """Makes axis i what axis sources[i] was. The operand is constant along a None."""
@@ -83,12 +104,7 @@ class Operand(NamedTuple):
                 matrix.element, tuple(CONSTANT if i is None else matrix.axes[i] for i in sources)
             )
 
-        return self._replace(
-            shape=shape,
-            values=moved(self.values),
-            scales=self.scales and moved(self.scales),
-            zero_points=self.zero_points and moved(self.zero_points),
-        )
+        return self.with_matrices(map(moved, self.matrices), shape)
 
     def with_new_axis(self, at: int) -> "Operand":
         """Adds an axis of size 1. `at` is negative, and counts among the new axes."""

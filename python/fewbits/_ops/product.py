@@ -180,6 +180,10 @@ class Product(abc.ABC):
         """Returns the one order that kernels read and write fastest, if they prefer one."""
         return None
 
+    def summed_axes(self, call: Call) -> dict[str, int] | None:
+        """Returns an axis of "a" and one of "b" that are summed over as a whole, if any."""
+        return None
+
     def can_write(self, d: Operand, call: Call) -> bool:
         """Says whether kernels can write a result that lies so."""
         return True

@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from .._formats import Int, scheme as parse, storable_range
+from .._formats import Int, Scheme, scheme as parse, storable_range
 from .._native import gemm_call
 from .._quant import (
     RANDOM_BITS,
@@ -17,6 +17,7 @@ from .._quant import (
     eager,
     for_kernels,
     implied_scheme,
+    record_kernels,
 )
 from .._tensor import QuantizedTensor
 from .call import Call
@@ -59,7 +60,8 @@ class Quantization:
         """Says whether any scale or zero point must be worked out from the values."""
         scheme = self.packing.scheme
         lacks_zero_point = bool(scheme.zero_point) and self.given.zero_point is None
-        return scheme.block is not None and (self.given.scale is None or lacks_zero_point)
+        derives = self.given.scale is None or lacks_zero_point or not is_encodable(scheme)
+        return scheme.block is not None and derives
 
     @property
     def sample(self) -> torch.Tensor:
@@ -96,8 +98,21 @@ class Quantization:
         """Returns what `explain` lists for it."""
         if not on_gpu or 0 in self.packing.shape:
             return [purpose]
-        sources = gemm_call.quantizing_sources(self, only_scales)
+        if is_encodable(self.packing.scheme):
+            sources = gemm_call.quantizing_sources(self, only_scales)
+        else:
+            # Kernels depend on the shape, but nothing is read or written while they are recorded.
+            cpu, present = torch.device("cpu"), self.given.global_scale
+            x = eager.empty_dense(self.packing, self.dtype, cpu)
+            with record_kernels() as sources:
+                given = Given(global_scale=None if present is None else 1.0)
+                eager.quantize(x, self.recipe, given, self.packing, self.packing.allocate(cpu))
         return [f"{re.findall(r'fewbits_[a-z_]+', source)[-1]}: {purpose}" for source in sources]
+
+
+def is_encodable(scheme: Scheme) -> bool:
+    """Says whether an epilogue can write the scheme's codes, given its scales."""
+    return scheme._is_simple and not scheme.rotation
 
 
 def _given(call: Call, prefix: str) -> Given:

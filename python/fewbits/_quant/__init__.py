@@ -13,6 +13,7 @@ from .codecs import (
     native_codec,
 )
 from .codes import pack
+from .derivatives import check_learnable
 from .eager import packing_for
 from .exactness import check_cast, holds_cast, narrowing_scale
 from .given import (
@@ -39,10 +40,16 @@ from .options import (
     traced_options,
 )
 from .packing import (
+    BIAS_BUFFERS,
+    SCALE_BUFFERS,
     Buffers,
+    Extents,
+    Grid,
     Packing,
     Shape,
     ceil_div,
+    compacted,
+    global_scale_in,
     inverse,
     memory_order,
     packing_of,
@@ -50,4 +57,5 @@ from .packing import (
     round_up,
     strides_of,
 )
-from .recipe import Given, Recipe, recipe_of
+from .portable import factors_of
+from .recipe import Given, Recipe, as_stored, recipe_of

@@ -7,8 +7,9 @@ from typing import TypeVar
 
 import torch
 
+from .._formats import Scheme
 from . import native
-from .packing import Buffers, Packing
+from .packing import Buffers, Packing, compacted
 from .recipe import Given, Recipe
 
 Tensor = torch.Tensor
@@ -31,9 +32,14 @@ def quantize(recipe: Recipe, packing: Packing, x: Tensor, out: Buffers, given: G
 
 
 def dequantize(recipe: Recipe, packing: Packing, buffers: Buffers, out: Tensor) -> None:
-    fetched = Buffers(buffers.codes.cpu(), _on_cpu(buffers.scales), _on_cpu(buffers.zero_points))
     y = torch.empty_like(out, device="cpu")
-    native.dequantize(recipe, packing, fetched, y)
+    native.dequantize(recipe, packing, compacted(packing, buffers).mapped(Tensor.cpu), y)
+    _send((y,), (out,))
+
+
+def rotate(scheme: Scheme, is_inverse: bool, x: Tensor, out: Tensor) -> None:
+    y = torch.empty_like(out, device="cpu")
+    native.rotate(scheme, is_inverse, x.cpu(), y)
     _send((y,), (out,))
 
 

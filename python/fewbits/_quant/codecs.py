@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from .. import _native
-from .._formats import Fixed, Float, Format, HiFloat8, Int, Table, storable_range
+from .._formats import Fixed, Float, Format, HiFloat8, Int, Table, needs_double, storable_range
 from .._native.quant import Kind, Overflow, Rounding
 from .._runtime import choice
 from . import tables
@@ -153,10 +153,7 @@ def _minifloat(element: Float, rounding: str) -> Codec:
         element.signed,
         element.min,
         element.max,
-        # Finding a code doubles the value, unless the exponents are float32's own.
-        needs_double=min_exponent < -126
-        or (max_exponent >= 127 and min_exponent > -126)
-        or (min_exponent == -126 and not element._has_zero),
+        needs_double=needs_double(element),
         nan_code={"ieee": quiet_nan, "none": NO_CODE}.get(element.specials, only_nan),
         infinity_code=infinity,
         negative_infinity_code=_as_int32(infinity | sign_bit) if has_negative_infinity else NO_CODE,
@@ -182,7 +179,7 @@ def _integer(element: Int | Fixed, rounding: str) -> Codec:
         isinstance(element, Fixed) or element.signed,
         float(element.min),
         float(element.max),
-        needs_double=element.bits > 25 or not element.bits - 127 <= fraction <= 126,
+        needs_double=needs_double(element),
         fraction=fraction,
     )
 

@@ -28,9 +28,7 @@ def unpack(
     if bits == 8:
         return stream.view(dtype).permute(inverse(order)) if shape else stream.view(dtype)[0]
     scheme, carrier = _as_integers(bits, signed)
-    values = operators.dequantize(
-        packing_of(scheme, shape, order), Buffers(stream, None, None), carrier
-    )
+    values = operators.dequantize(packing_of(scheme, shape, order), Buffers(stream), carrier)
     return values.to(dtype) if signed or bits <= 24 else values.to(dtype) & ((1 << bits) - 1)
 
 

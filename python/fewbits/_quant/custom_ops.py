@@ -18,12 +18,12 @@ from . import eager
 from .codecs import split_rounding
 from .given import is_float
 from .memory import with_storage
-from .packing import Buffers, packing_of
+from .packing import packing_of
 from .recipe import Given, Recipe, recipe_of
 
 Tensor = torch.Tensor
-Argument = Tensor | str | int | list[int] | torch.dtype | None
-Results = Tensor | tuple[Tensor, ...]
+Argument = Tensor | str | int | list[int] | list[Tensor] | torch.dtype | None
+Results = Tensor | Sequence[Tensor]
 _Arguments = TypeVar("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -82,9 +82,7 @@ class _QuantizeCall(Call):
 
 
 class _DequantizeCall(NamedTuple):
-    codes: Tensor
-    scales: Tensor | None
-    zero_points: Tensor | None
+    buffers: Sequence[Tensor]
     scheme: str
     shape: Sequence[int] | None
     order: Sequence[int] | None
@@ -120,13 +118,14 @@ def _each_sample(
     """Runs an operator under vmap. Samples share no scale, so each gets a call of its own."""
     if info.batch_size == 0:
         raise ValueError(f"{operator} cannot be mapped over an axis of size 0")
+
+    def sample(x: object, axis: object, index: int) -> object:
+        if isinstance(x, list) and isinstance(axis, list):
+            return [sample(each, its, index) for each, its in zip(x, axis, strict=True)]
+        return x.select(axis, index) if isinstance(x, Tensor) and isinstance(axis, int) else x
+
     results = [
-        operator(
-            *(
-                x.select(axis, index) if isinstance(x, Tensor) and isinstance(axis, int) else x
-                for x, axis in zip(arguments, axes, strict=True)
-            )
-        )
+        operator(*(sample(*pair, index) for pair in zip(arguments, axes, strict=True)))
         for index in range(info.batch_size)
     ]
     return tree_map(lambda *samples: torch.stack(samples), *results), 0
@@ -135,10 +134,6 @@ def _each_sample(
 def _or_empty(buffer: Tensor | None, like: Tensor) -> Tensor:
     """An operator cannot return None, so an empty tensor stands for a missing one."""
     return like.new_empty(0, dtype=torch.uint8) if buffer is None else buffer
-
-
-def _contiguous(buffer: Tensor | None) -> Tensor | None:
-    return None if buffer is None else with_storage(buffer, "dequantize: a buffer").contiguous()
 
 
 def _fake_quantize(call: FakeQuantizeCall, is_real: bool) -> tuple[Tensor, Tensor]:
@@ -151,32 +146,30 @@ def _fake_quantize(call: FakeQuantizeCall, is_real: bool) -> tuple[Tensor, Tenso
     return y, _or_empty(mask, x)
 
 
-def _quantize(call: _QuantizeCall, is_real: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _quantize(call: _QuantizeCall, is_real: bool) -> list[Tensor]:
     x, recipe = call.x, call.recipe
     packing = packing_of(recipe.scheme, x.shape, call.order or (), is_float(call.zero_point))
     buffers = packing.allocate(x.device)
     if is_real:
         eager.quantize(x, recipe, call.given, packing, buffers)
-    return buffers.codes, _or_empty(buffers.scales, x), _or_empty(buffers.zero_points, x)
+    return buffers.present()
 
 
 def _dequantize(call: _DequantizeCall, is_real: bool) -> Tensor:
-    packing = packing_of(
-        parse(call.scheme), call.shape or (), call.order or (), is_float(call.zero_points)
-    )
+    has_floats, codes = any(map(is_float, call.buffers)), call.buffers[0]
+    packing = packing_of(parse(call.scheme), call.shape or (), call.order or (), has_floats)
     if not is_real:
-        return eager.empty_dense(packing, call.dtype, call.codes.device)
-    if call.codes.shape != packing.codes_shape:
+        return eager.empty_dense(packing, call.dtype, codes.device)
+    if codes.shape != packing.codes_shape:
         raise ValueError(
             f"dequantize: the codes are not those of the shape {packing.shape}, which was fixed "
             "when this call was traced: trace it again for the new shape"
         )
-    codes = with_storage(call.codes, "dequantize: a buffer").contiguous()
-    buffers = Buffers(codes, _contiguous(call.scales), _contiguous(call.zero_points))
-    return eager.dequantize(packing, buffers, call.dtype)
+    dense = (with_storage(each, "dequantize: a buffer").contiguous() for each in call.buffers)
+    return eager.dequantize(packing, packing.buffers_from(dense), call.dtype)
 
 
-def _store_scales(call: _StoreScalesCall, is_real: bool) -> tuple[Tensor, Tensor]:
+def _store_scales(call: _StoreScalesCall, is_real: bool) -> list[Tensor]:
     packing = packing_of(
         parse(call.scheme), call.shape or (), call.order or (), is_float(call.zero_point)
     )
@@ -185,7 +178,7 @@ def _store_scales(call: _StoreScalesCall, is_real: bool) -> tuple[Tensor, Tensor
         buffers = eager.with_scales(packing, call.codes, given)
     else:
         buffers = packing.allocate(call.codes.device, call.codes)
-    return _or_empty(buffers.scales, call.codes), _or_empty(buffers.zero_points, call.codes)
+    return buffers.present()[1:]
 
 
 def _min_max(x: Tensor, is_real: bool) -> Tensor:
@@ -198,17 +191,14 @@ fake_quantize = _define(
     FakeQuantizeCall,
     _fake_quantize,
 )
-quantize = _define(
-    f"_quantize({_CALL}, {_ORDER}) -> (Tensor, Tensor, Tensor)", _QuantizeCall, _quantize
-)
+quantize = _define(f"_quantize({_CALL}, {_ORDER}) -> Tensor[]", _QuantizeCall, _quantize)
 dequantize = _define(
-    f"_dequantize(Tensor codes, Tensor? scales, Tensor? zero_points, {_PACKING}, ScalarType dtype)"
-    " -> Tensor",
+    f"_dequantize(Tensor[] buffers, {_PACKING}, ScalarType dtype) -> Tensor",
     _DequantizeCall,
     _dequantize,
 )
 store_scales = _define(
-    f"_store_scales(Tensor codes, {_SCALES}, {_PACKING}) -> (Tensor, Tensor)",
+    f"_store_scales(Tensor codes, {_SCALES}, {_PACKING}) -> Tensor[]",
     _StoreScalesCall,
     _store_scales,
 )

@@ -14,6 +14,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
+from .._formats import Scheme
 from .._runtime import library
 from . import custom_ops
 from .blocks import as_blocks, spread
@@ -34,6 +35,14 @@ class _Slopes(NamedTuple):
     global_scale: Tensor
 
 
+def check_learnable(scheme: Scheme) -> None:
+    if scheme.rotation or not scheme._is_simple:
+        raise NotImplementedError(
+            f"the given scales of {scheme} get no derivative, since only those of one level of "
+            "floats with no rotation do: detach them"
+        )
+
+
 def _slopes(call: Call) -> _Slopes:
     """Differentiates y = (clamp(round(x / S + z)) - z) S, taking the slope of rounding to be 1.
 
@@ -42,23 +51,22 @@ def _slopes(call: Call) -> _Slopes:
     was derived from the data counts as a constant.
     """
     x, scheme = call.x, call.recipe.scheme
+    check_learnable(scheme)
     packing = packing_of(scheme, x.shape, range(x.dim()), is_float(call.zero_point))
     wide = torch.promote_types(x.dtype, torch.float32)
     if x.numel() == 0:
         return _Slopes(packing, *[x.new_zeros(0, dtype=wide)] * 3)
     # The result is computed again, since its own dtype may have been too narrow to subtract in.
     y, mask = custom_ops.fake_quantize(**vars(call), dtype=wide, with_mask=True, clip_grad=False)
-    _, scales, _ = custom_ops.quantize(**vars(call), order=packing.order)
+    scales = custom_ops.quantize(**vars(call), order=packing.order)[1]
     stored = custom_ops.dequantize(
-        codes=scales[: packing.inner_scale_bytes],
-        scales=None,
-        zero_points=None,
+        buffers=[scales[: packing.grids[0].nbytes]],
         scheme=str(scheme.scale_format),
         shape=[packing.blocks],
         order=[0],
         dtype=torch.float32,
     )
-    block_scale = spread(stored, packing)
+    block_scale = spread(stored, packing.merged_axes)
     global_scale = scales[-4:].view(torch.float32) if scheme.global_scale else 1
     step, is_clamped = block_scale * global_scale, mask.flatten().bool()
     error = torch.where(is_clamped, y.flatten(), (y - x).flatten())
@@ -75,7 +83,7 @@ def _gradient_of(given: Tensor, terms: Tensor, packing: Packing) -> Tensor:
     """Sums the elements' terms into a tensor like `given`."""
     if terms.numel() == 0:
         return torch.zeros_like(given)
-    sums = terms.sum() if given.numel() == 1 else as_blocks(terms, packing).sum(1)
+    sums = terms.sum() if given.numel() == 1 else as_blocks(terms, packing.merged_axes).sum(1)
     return sums.reshape(given.shape).to(given.dtype)
 
 
@@ -133,6 +141,13 @@ class _FakeQuantize(_SingleLevelFunction):
         )
         given = (scale, zero_point, global_scale)
         ctx.learns = [each is not None and each.requires_grad for each in given]
+        if any(ctx.learns):
+            check_learnable(call.recipe.scheme)
+        if call.clip_grad and call.recipe.scheme.rotation:
+            raise ValueError(
+                f"fake_quantize: clip_grad is True, but {call.scheme} clamps rotated values, each "
+                "of which comes from many elements"
+            )
         ctx.save_for_backward(*(saved if any(ctx.learns) else _Saved(saved.clamped)))
         ctx.save_for_forward(*saved)
         ctx.set_materialize_grads(False)
@@ -189,7 +204,9 @@ class _FakeQuantize(_SingleLevelFunction):
                 for each, slope in zip(of_given, by_given, strict=True):
                     if each is not None:
                         flat = (
-                            each.reshape(1) if each.numel() == 1 else spread(each, slopes.packing)
+                            each.reshape(1)
+                            if each.numel() == 1
+                            else spread(each, slopes.packing.merged_axes)
                         )
                         tangent = tangent + (slope * flat).view(tangent.shape)
             return tangent.to(ctx.result_dtype, copy=True), None

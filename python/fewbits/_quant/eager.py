@@ -8,13 +8,14 @@ result and launches.
 import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
-from .._formats import changed
+from .._formats import Scheme, changed, unrotated
 from .._runtime import float_tensor
 from . import by_way_of_cpu, native, portable
+from .backend import Backend, Converter
 from .given import for_kernels, is_float
 from .memory import (
     ALWAYS_MAPPED_BYTES,
@@ -27,39 +28,21 @@ from .memory import (
 )
 from .packing import Buffers, Packing, Shape, memory_order, packing_of
 from .portable.arithmetic import is_exact
-from .recipe import Given, Recipe, recipe_of
+from .recipe import Given, Recipe, as_stored, recipe_of
+from .rotated import Rotated, rotate_into
 
 Tensor = torch.Tensor
-
-
-class Backend(Protocol):
-    """A module of kernels. Every tensor that it gets is dense, in the packing's order."""
-
-    def fake_quantize(
-        self,
-        recipe: Recipe,
-        packing: Packing,
-        x: Tensor,
-        out: Tensor,
-        mask: Tensor | None,
-        given: Given,
-    ) -> None: ...
-
-    def quantize(
-        self, recipe: Recipe, packing: Packing, x: Tensor, out: Buffers, given: Given
-    ) -> None: ...
-
-    def dequantize(
-        self, recipe: Recipe, packing: Packing, buffers: Buffers, out: Tensor
-    ) -> None: ...
-
-    def min_max(self, x: Tensor) -> Tensor: ...
 
 
 def backend_for(tensor: Tensor, is_portable: bool = False) -> Backend:
     if not is_portable and (tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)):
         return native
     return portable if is_exact(tensor.device) else by_way_of_cpu
+
+
+def _converter_for(tensor: Tensor, recipe: Recipe) -> Converter:
+    backend = backend_for(tensor, recipe.is_portable)
+    return Rotated(backend) if recipe.scheme.rotation else backend
 
 
 class Description(NamedTuple):
@@ -100,7 +83,7 @@ class Plan:
             y = torch.empty_like(x) if self._is_like_x else _fresh(packing, self.dtype, x.device)
         mask = _fresh(packing, torch.uint8, x.device) if with_mask else None
         if self._elements:
-            backend = backend_for(x, recipe.is_portable)
+            backend = _converter_for(x, recipe)
             if backend is native:
                 native.fake_quantize(recipe, packing, x, y, mask, given, y is not out)
             else:
@@ -120,7 +103,7 @@ class Plan:
         else:
             y = _fresh(packing, self.dtype, buffers.codes.device)
         if self._elements:
-            backend = backend_for(y)
+            backend = _converter_for(y, self.recipe)
             if backend is native:
                 native.dequantize(self.recipe, packing, buffers, y, y is not out)
             else:
@@ -174,7 +157,7 @@ def _described(_: torch.dtype, recipe: Recipe, dtype: torch.dtype, has_floats: b
 
 @functools.lru_cache(maxsize=4096)
 def _plan_of_packing(packing: Packing, dtype: torch.dtype) -> Plan:
-    return Plan(recipe_of(packing.scheme), packing, dtype, None)
+    return Plan(recipe_of(as_stored(packing.scheme)), packing, dtype, None)
 
 
 def packing_for(x: Tensor, recipe: Recipe, given: Given) -> Packing:
@@ -225,12 +208,15 @@ def quantize(
             offset=given.offset,
         )
     if x.numel():
-        backend = backend_for(x, recipe.is_portable)
+        backend = _converter_for(x, recipe)
         if backend is native:
             native.quantize(recipe, packing, x, out, given, is_fresh)
         else:
             _check_storage("quantize", x=x, **out._asdict())
             backend.quantize(recipe, packing, x, out, given)
+    elif out.scales is not None and not recipe.scheme._is_simple:
+        for buffer in out.present():
+            buffer.zero_()
     elif out.scales is not None:
         scale, global_scale = (1.0 if s is None else s for s in (given.scale, given.global_scale))
         store_scales(packing, given._replace(scale=scale, global_scale=global_scale), out)
@@ -247,7 +233,7 @@ def with_scales(packing: Packing, codes: Tensor, given: Given) -> Buffers:
 def store_scales(packing: Packing, given: Given, out: Buffers) -> None:
     """Fills only the scales and zero points. `given` is in the form that kernels take."""
     assert out.scales is not None
-    scheme = changed(packing.scheme, block=1, along=-1)
+    scheme = changed(unrotated(packing.scheme), block=1, along=-1)
     if not scheme.global_scale:
         given = given._replace(global_scale=None)
     if scheme.zero_point and given.zero_point is None:
@@ -266,6 +252,15 @@ def dequantize(
     packing: Packing, buffers: Buffers, dtype: torch.dtype, out: Tensor | None = None
 ) -> Tensor:
     return _plan_of_packing(packing, dtype).dequantize(buffers, out)
+
+
+def rotated(x: Tensor, scheme: Scheme, axis: int, dtype: torch.dtype) -> Tensor:
+    """Returns x under the scheme's rotation along that axis, which then lies innermost."""
+    moved = readable(x, "rotate: x").movedim(axis, -1)
+    out = torch.empty(moved.shape, dtype=dtype, device=x.device)
+    if out.numel() and not x.is_meta:
+        rotate_into(backend_for(x), scheme, False, -1, moved, out)
+    return out.movedim(-1, axis)
 
 
 def min_max(x: Tensor) -> Tensor:

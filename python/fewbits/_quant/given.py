@@ -173,6 +173,11 @@ def for_kernels(function: str, packing: Packing, given: Given, prefix: str = "")
     """
     if given.scale is None and given.zero_point is None and given.global_scale is None:
         return given
+    if not packing.scheme._is_simple and not (given.scale is given.zero_point is None):
+        raise ValueError(
+            f"{function}: {packing.scheme} works out its own scales, so it takes no {prefix}scale "
+            f"or {prefix}zero_point. To wrap codes whose scales you have, call fewbits.from_codes"
+        )
     zero_range = (-math.inf, math.inf)
     element = packing.scheme.element
     if isinstance(element, Int) and not packing.float_zero_points:

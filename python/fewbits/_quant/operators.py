@@ -95,19 +95,15 @@ def quantize(x: Tensor, recipe: Recipe, given: Given) -> tuple[Packing, Buffers]
         plan = eager.plan_of_recipe(x, recipe, given, x.dtype)
         return plan.packing, plan.quantize(x, given)
     packing = eager.packing_for(x, recipe, given)
-    codes, scales, zero_points = custom_ops.quantize(
-        **vars(_call(x, recipe, given)), order=packing.order
-    )
-    return packing, _as_buffers(packing, codes, scales, zero_points)
+    buffers = custom_ops.quantize(**vars(_call(x, recipe, given)), order=packing.order)
+    return packing, packing.buffers_from(buffers)
 
 
 def dequantize(packing: Packing, buffers: Buffers, dtype: torch.dtype) -> Tensor:
     if not needs_dispatcher(buffers.codes):
         return eager.dequantize(packing, buffers, dtype)
     return custom_ops.dequantize(
-        codes=buffers.codes,
-        scales=buffers.scales,
-        zero_points=buffers.zero_points,
+        buffers=buffers.present(),
         scheme=str(packing.scheme),
         shape=packing.shape,
         order=packing.order,
@@ -118,13 +114,13 @@ def dequantize(packing: Packing, buffers: Buffers, dtype: torch.dtype) -> Tensor
 def with_scales(packing: Packing, codes: Tensor, given: Given) -> Buffers:
     """Returns `codes` together with new buffers that hold the given scales and zero points."""
     if packing.scheme.block is None:
-        return Buffers(codes, None, None)
+        return Buffers(codes)
     scale = as_tensor(given.scale, codes.device)
     zero_point = as_tensor(given.zero_point, codes.device)
     global_scale = as_tensor(given.global_scale, codes.device)
     if not needs_dispatcher(codes, scale, zero_point, global_scale):
         return eager.with_scales(packing, codes, Given(scale, zero_point, global_scale))
-    scales, zero_points = custom_ops.store_scales(
+    stored = custom_ops.store_scales(
         codes=codes,
         scale=scale,
         zero_point=zero_point,
@@ -133,7 +129,7 @@ def with_scales(packing: Packing, codes: Tensor, given: Given) -> Buffers:
         shape=packing.shape,
         order=packing.order,
     )
-    return _as_buffers(packing, codes, scales, zero_points)
+    return packing.buffers_from([codes, *stored])
 
 
 def min_max(x: Tensor) -> Tensor:
@@ -169,12 +165,4 @@ def _call(x: Tensor, recipe: Recipe, given: Given) -> Call:
         global_scale=as_tensor(given.global_scale, device),
         seed=seed_tensor(given.seed, device) if recipe.rounding == "stochastic" else None,
         offset=given.offset,
-    )
-
-
-def _as_buffers(packing: Packing, codes: Tensor, scales: Tensor, zero_points: Tensor) -> Buffers:
-    """Drops the empty tensors that an operator returns for buffers that the scheme lacks."""
-    scheme = packing.scheme
-    return Buffers(
-        codes, None if scheme.block is None else scales, zero_points if scheme.zero_point else None
     )

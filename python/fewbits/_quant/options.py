@@ -103,9 +103,10 @@ def checked_recipe(
 ) -> Recipe:
     if rounding is not None:
         rounding = choice(rounding, f"{function}: rounding", ROUNDINGS)
+    must_show_nan = overflow in (PROPAGATE, REPORT)
     if overflow is None:
         overflow = KEEP_INFINITY
-    elif overflow not in (PROPAGATE, REPORT):
+    elif not must_show_nan:
         overflow = checked_overflow(overflow, scheme.element, f"{function}: overflow")
     if scheme.block is not None and not has_scale and overflow != REPORT:
         if overflow == "wrap":
@@ -114,6 +115,12 @@ def checked_recipe(
                 f"values in range; give a scale, or cast with '{scheme.element}:none'"
             )
         overflow = "saturate"
+    hides_nan = scheme.levels and not any(has_nan(level.format) for level in scheme.levels)
+    if must_show_nan and hides_nan and function != "fake_quantize":
+        raise ValueError(
+            f"{function}: no level of {scheme} has a code for NaN, so an overflow would go unseen: "
+            "add a global scale"
+        )
     if random_bits is not RANDOM_BITS:
         random_bits = checked_random_bits(function, random_bits, rounding == "stochastic")
     return recipe_of(scheme, rounding, overflow, False, random_bits)

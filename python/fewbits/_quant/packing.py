@@ -2,30 +2,77 @@
 
 codes        uint8 [outer axes in `order`..., bytes of a row]. A row is a little-endian bit stream,
              padded with zeros to a whole byte.
-scales       uint8. One scale for each block, row-major over the grid in `order`; then, at the next
-             multiple of 4 bytes, the float32 global scale.
+each level   uint8. One stream at the level's own width, with a number for each block, row-major
+             over its grid in `order`.
+scales       the finest level of scales. The float32 global scale is its last four bytes, which
+             start at a multiple of 4.
 zero points  in the scales' order: float32, or a stream at the element's width padded to 4 bytes.
+
+A slice along the outermost axis is a range of every stream, so it views the same memory. Its zero
+points then have no padding, and its scales run on to the global scale that it shares.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 
 from .. import _native
-from .._formats import Scheme
+from .._formats import F32, Block, Format, Int, Level, Scheme, channel_axis, unrotated
 from .._runtime import MAX_RANK, allocator
 
 Shape = tuple[int, ...]
+# A block's extent on each axis is None where it takes the whole axis.
+Extents = tuple[int | None, ...]
+# These are (size, block extent) pairs in memory order.
+Axes = tuple[tuple[int, int], ...]
 
 
 class Buffers(NamedTuple):
     codes: torch.Tensor
-    scales: torch.Tensor | None
-    zero_points: torch.Tensor | None
+    scales: torch.Tensor | None = None
+    zero_points: torch.Tensor | None = None
+    scales_2: torch.Tensor | None = None
+    scales_3: torch.Tensor | None = None
+    biases: torch.Tensor | None = None
+    biases_2: torch.Tensor | None = None
+    biases_3: torch.Tensor | None = None
+
+    def present(self) -> list[torch.Tensor]:
+        return [buffer for buffer in self if buffer is not None]
+
+    def mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Buffers":
+        return Buffers._make(None if buffer is None else change(buffer) for buffer in self)
+
+
+SCALE_BUFFERS = ("scales", "scales_2", "scales_3")
+BIAS_BUFFERS = ("biases", "biases_2", "biases_3")
+
+
+class Grid(NamedTuple):
+    """Describes a buffer with one number for each block: a level, or the zero points."""
+
+    buffer: str  # This is its field of `Buffers`.
+    format: Format
+    extents: Extents
+    shape: Shape  # This counts the blocks on each axis of the tensor.
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return ceil_div(self.blocks * self.format.bits, 8)
+
+    def stream_in(self, buffers: Buffers) -> torch.Tensor:
+        """Views its own bytes, without any that follow them."""
+        buffer = getattr(buffers, self.buffer)
+        return (buffer if buffer.dtype == torch.uint8 else buffer.view(torch.uint8))[: self.nbytes]
 
 
 class BufferType(NamedTuple):
@@ -40,10 +87,16 @@ class BufferType(NamedTuple):
         return allocator(self.shape, strides, self.dtype, device)
 
 
-class BufferTypes(NamedTuple):
-    codes: BufferType
-    scales: BufferType | None
-    zero_points: BufferType | None
+def global_scale_in(scales: torch.Tensor) -> torch.Tensor:
+    """Views the global scale in a buffer of scales."""
+    return scales[-4:].view(torch.float32)[0]
+
+
+def compacted(packing: "Packing", buffers: Buffers) -> Buffers:
+    """Returns a slice's buffers as a whole tensor would have them. Some may still be views."""
+    streams = {grid.buffer: grid.stream_in(buffers) for grid in packing.grids}
+    scales = buffers.scales if packing.scheme.global_scale else None
+    return packing.assemble(buffers.codes, streams, None if scales is None else scales[-4:])
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -82,16 +135,19 @@ class Packing:
             raise ValueError(f"the tensor has {len(self.shape)} axes, and the limit is {MAX_RANK}")
 
     @functools.cached_property
-    def extents(self) -> tuple[int | None, ...]:
-        """Gives a block's extent on each axis, or None where it takes the whole axis."""
-        block, rank = self.scheme.block, len(self.shape)
-        if block is None or block == "tensor" or (rank == 0 and self.scheme._follows_an_axis):
+    def extents(self) -> Extents:
+        """Gives the extents of the finest block."""
+        return self._extents_of(self.scheme.block)
+
+    def _extents_of(self, block: Block) -> Extents:
+        rank, follows_axis = len(self.shape), block == "row" or isinstance(block, int)
+        if block is None or block == "tensor" or (rank == 0 and follows_axis):
             return (None,) * rank
         if isinstance(block, tuple):
             if rank < 2:
                 raise ValueError(f"the tiles of {self.scheme} need two axes, not {self.shape}")
             return (1,) * (rank - 2) + block
-        if (channels := self.scheme._channel_axis) is not None:
+        if (channels := channel_axis(block)) is not None:
             channels = self._axis(channels)
             return tuple(1 if axis == channels else None for axis in range(rank))
         along, run = self._axis(self.scheme.along), block if isinstance(block, int) else None
@@ -109,9 +165,52 @@ class Packing:
 
     @functools.cached_property
     def grid(self) -> Shape:
-        """Counts the blocks on each axis."""
-        pairs = zip(self.shape, self.extents, strict=True)
+        """Counts the finest blocks on each axis."""
+        return self._counts(self.extents)
+
+    def _counts(self, extents: Extents) -> Shape:
+        pairs = zip(self.shape, extents, strict=True)
         return tuple(1 if extent is None else ceil_div(size, extent) for size, extent in pairs)
+
+    @functools.cached_property
+    def scale_grids(self) -> tuple[Grid, ...]:
+        """Lists the levels of scales from the finest on, but for the global scale."""
+        levels = self.scheme.levels
+        return self._grids(SCALE_BUFFERS, levels[:-1] if self.scheme.global_scale else levels)
+
+    @functools.cached_property
+    def bias_grids(self) -> tuple[Grid, ...]:
+        return self._grids(BIAS_BUFFERS, self.scheme.bias_levels)
+
+    @functools.cached_property
+    def zero_point_grid(self) -> Grid | None:
+        element = self.scheme.element
+        if not (self.scheme.zero_point and isinstance(element, Int)):
+            return None
+        # A given zero point may lie outside a narrow element's range.
+        format = F32 if self.float_zero_points else Int(element.bits, signed=element.signed)
+        return Grid("zero_points", format, self.extents, self.grid)
+
+    @functools.cached_property
+    def grids(self) -> tuple[Grid, ...]:
+        """Describes every buffer but the codes."""
+        return (*self.scale_grids, *self.bias_grids, *filter(None, [self.zero_point_grid]))
+
+    def _grids(self, buffers: Sequence[str], levels: Sequence[Level]) -> tuple[Grid, ...]:
+        extents = [self._extents_of(level.block) for level in levels]
+        for fine, coarse in pairwise(extents):
+            if any(b and (not a or b % a) for a, b in zip(fine, coarse, strict=True)):
+                raise ValueError(
+                    f"the tiles of {self.scheme} do not hold whole runs of the shape {self.shape}"
+                )
+        return tuple(
+            Grid(buffer, level.format, each, self._counts(each))
+            for buffer, level, each in zip(buffers, levels, extents, strict=False)
+        )
+
+    @functools.cached_property
+    def rotated_axis(self) -> int | None:
+        return self._axis(self.scheme.along) if self.scheme.rotation and self.shape else None
 
     @functools.cached_property
     def blocks(self) -> int:
@@ -126,24 +225,36 @@ class Packing:
         return self.row_length * self.scheme.element.bits % 8 != 0
 
     @functools.cached_property
-    def merged_axes(self) -> tuple[tuple[int, int], ...]:
-        """Gives the fewest (size, block extent) axes, in memory order, with the same blocks."""
-        axes: list[tuple[int, int]] = []
+    def merged_axes(self) -> Axes:
+        """Gives the fewest axes that have the same blocks, with the finest block's extents."""
+        return self.merged_axes_of(self.extents)
+
+    def merged_axes_of(self, extents: Extents) -> Axes:
+        """Gives the same axes with the extents of any level."""
+        return tuple((size, blocks[extents]) for size, blocks in self._merged)
+
+    @functools.cached_property
+    def _merged(self) -> list[tuple[int, dict[Extents, int]]]:
+        levels = {self.extents, *(grid.extents for grid in self.grids)}
+        axes: list[tuple[int, dict[Extents, int]]] = []
         for axis in self.order:
             size = self.shape[axis]
-            extent = min(self.block_shape[axis], size)
             if size == 1:
                 continue
-            while axes and (extent == size or (axes[-1][1] == 1 and size % extent == 0)):
-                outer_size, outer_extent = axes.pop()
-                size, extent = outer_size * size, outer_extent * extent
-            axes.append((size, extent))
-        return tuple(axes)
+            blocks = {each: min(each[axis] or size, size) for each in levels}
+            while axes and all(
+                extent == size or (axes[-1][1][each] == 1 and size % extent == 0)
+                for each, extent in blocks.items()
+            ):
+                outer_size, outer = axes.pop()
+                size, blocks = outer_size * size, {x: outer[x] * blocks[x] for x in levels}
+            axes.append((size, blocks))
+        return axes
 
     @property
     def suits_kernels(self) -> bool:
         """It is False only if other axes lie in memory between the two axes of a tile."""
-        return not isinstance(self.scheme.block, tuple) or len(self.merged_axes) <= 3
+        return not self.scheme._has_tiles or len(self._merged) <= 3
 
     @functools.cached_property
     def codes_shape(self) -> Shape:
@@ -151,24 +262,21 @@ class Packing:
         return (*permuted(self.shape, self.order[:-1]), row_bytes)
 
     @functools.cached_property
-    def inner_scale_bytes(self) -> int:
-        return self.blocks * (self.scheme.scale_format.bits // 8)
-
-    @functools.cached_property
-    def scale_bytes(self) -> int:
-        inner = self.inner_scale_bytes
-        return 4 * ceil_div(inner, 4) + 4 if self.scheme.global_scale else inner
-
-    @functools.cached_property
     def blocking(self) -> _native.quant.Blocking:
-        return self._blocking(self.pads_rows)
+        return self._blocking(self.merged_axes, self.pads_rows)
 
     @functools.cached_property
     def blocking_without_codes(self) -> _native.quant.Blocking:
-        return self._blocking(False)
+        return self._blocking(self.merged_axes, False)
 
-    def _blocking(self, pads_rows: bool) -> _native.quant.Blocking:
-        sizes, block = zip(*((1, 1), (1, 1), (1, 1), *self.merged_axes)[-3:], strict=True)
+    @functools.cached_property
+    def level_blockings(self) -> list[_native.quant.Blocking]:
+        """Gives that of each level of scales, and then of each level of biases."""
+        grids = (*self.scale_grids, *self.bias_grids)
+        return [self._blocking(self.merged_axes_of(grid.extents), False) for grid in grids]
+
+    def _blocking(self, axes: Axes, pads_rows: bool) -> _native.quant.Blocking:
+        sizes, block = zip(*((1, 1), (1, 1), (1, 1), *axes)[-3:], strict=True)
         row_length = self.row_length if pads_rows else math.prod(self.shape)
         return _native.quant.Blocking(sizes, block, row_length)
 
@@ -177,39 +285,67 @@ class Packing:
         """Gives the strides of a dense tensor whose axes lie in this order."""
         return strides_of(self.shape, self.order)
 
+    @functools.cached_property
+    def unrotated(self) -> "Packing":
+        """Describes the same buffers as numbers in the rotated basis."""
+        return packing_of(unrotated(self.scheme), self.shape, self.order, self.float_zero_points)
+
     def in_order(self, order: Sequence[int]) -> "Packing":
         return packing_of(self.scheme, self.shape, order, self.float_zero_points)
 
     @functools.cached_property
-    def buffer_types(self) -> BufferTypes:
-        """Gives the shape and dtype of each field of `Buffers`, or None where it has no buffer."""
-        scales = zero_points = None
-        if self.scheme.block is not None:
-            scales = BufferType((self.scale_bytes,), torch.uint8)
-        if self.float_zero_points:
-            zero_points = BufferType((self.blocks,), torch.float32)
-        elif self.scheme.zero_point:
-            words = ceil_div(self.blocks * self.scheme.element.bits, 32)
-            zero_points = BufferType((4 * words,), torch.uint8)
-        return BufferTypes(BufferType(self.codes_shape, torch.uint8), scales, zero_points)
+    def buffer_types(self) -> dict[str, BufferType]:
+        """Gives the shape and dtype of each field of `Buffers` that it has, in their order."""
+        types = {grid.buffer: self._buffer_type(grid) for grid in self.grids}
+        types["codes"] = BufferType(self.codes_shape, torch.uint8)
+        return {name: types[name] for name in Buffers._fields if name in types}
+
+    def _buffer_type(self, grid: Grid) -> BufferType:
+        if grid.buffer == "zero_points" and self.float_zero_points:
+            return BufferType((grid.blocks,), torch.float32)
+        if grid.buffer == "zero_points":
+            return BufferType((round_up(grid.nbytes, 4),), torch.uint8)
+        has_global = grid.buffer == "scales" and self.scheme.global_scale
+        return BufferType(
+            (round_up(grid.nbytes, 4) + 4 if has_global else grid.nbytes,), torch.uint8
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.buffer_types.values())
+
+    def buffers_from(self, tensors: Iterable[torch.Tensor]) -> Buffers:
+        """Undoes `Buffers.present`. It takes only as many tensors as it needs."""
+        return Buffers(**dict(zip(self.buffer_types, tensors, strict=False)))
 
     def allocate(self, device: torch.device, codes: torch.Tensor | None = None) -> Buffers:
-        types = self.buffer_types
-        return Buffers(
-            types.codes.allocate(device) if codes is None else codes,
-            None if types.scales is None else types.scales.allocate(device),
-            None if types.zero_points is None else types.zero_points.allocate(device),
-        )
+        buffers = {} if codes is None else {"codes": codes}
+        for name, kind in self.buffer_types.items():
+            if name not in buffers:
+                buffers[name] = kind.allocate(device)
+        return Buffers(**buffers)
+
+    def assemble(
+        self,
+        codes: torch.Tensor,
+        streams: Mapping[str, torch.Tensor],
+        global_bytes: torch.Tensor | None,
+    ) -> Buffers:
+        """Makes buffers of the bytes of each grid, by adding their padding and the global scale."""
+        buffers = {"codes": codes}
+        for grid in self.grids:
+            stream, kind = streams[grid.buffer], self.buffer_types[grid.buffer]
+            tail = [global_bytes] if grid.buffer == "scales" and global_bytes is not None else []
+            if tail or (grid.buffer == "zero_points" and not self.float_zero_points):
+                stream = torch.cat([stream, stream.new_zeros(-grid.nbytes % 4), *tail])
+            buffers[grid.buffer] = stream if kind.dtype == stream.dtype else stream.view(kind.dtype)
+        return Buffers(**buffers)
 
     def allocator(self, device: torch.device) -> Callable[[], Buffers]:
         """Returns a function that does what `allocate` does, in less of the host's time."""
         types = self.buffer_types
-        codes = types.codes.allocator(device)
-        scales = types.scales.allocator(device) if types.scales else None
-        zero_points = types.zero_points.allocator(device) if types.zero_points else None
-        return lambda: Buffers(
-            codes(), scales() if scales else None, zero_points() if zero_points else None
-        )
+        makers = [name in types and types[name].allocator(device) for name in Buffers._fields]
+        return lambda: tuple.__new__(Buffers, [make() if make else None for make in makers])
 
 
 _cached_packing = functools.lru_cache(maxsize=4096)(Packing)

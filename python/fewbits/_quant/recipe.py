@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from .. import _native
-from .._formats import E4M3, E8M0, F16, Float, Scheme
+from .._formats import Scheme, changed, least_scale, room_of, unrotated
 from .._native.quant import Infinities, Rule, ZeroPoint
 from .codecs import (
     KEEP_INFINITY,
@@ -93,13 +93,17 @@ class Recipe:
     @property
     def reports_overflow(self) -> bool:
         """Says whether a derived scale that its format cannot reach becomes NaN."""
-        is_narrow = self.scheme.scale_format in (E4M3, F16) and not self.scheme.global_scale
-        return self.overflow == REPORT and is_narrow
+        levels = self.scheme.levels
+        return self.overflow == REPORT and bool(levels) and room_of(levels[-1].format) != 1
 
     @property
     def needs_row_major(self) -> bool:
         """Random bits and sums of errors follow the order in memory, so that must be fixed."""
-        return self.rounding == "stochastic" or self.scheme.rule == "mse"
+        scheme = self.scheme
+        # A run's own elements keep their order, however the axes lie.
+        is_ordered = not (scheme._is_simple or scheme._follows_an_axis)
+        searches = scheme.rule == "mse" and scheme._is_simple
+        return self.rounding == "stochastic" or searches or is_ordered
 
     @property
     def rule(self) -> str:
@@ -122,16 +126,18 @@ class Recipe:
 
     @property
     def global_target(self) -> float:
-        scale_format = self.scheme.scale_format
-        room = scale_format.max if scale_format in (E4M3, F16) else 1
+        room = room_of(self.scheme.scale_format)
         return float(np.float32(min(self.target * room, np.finfo(np.float32).max.item())))
 
     @property
     def floor(self) -> float:
-        scale_format: Float = self.scheme.scale_format
-        if scale_format == E8M0:
-            return E8M0.min
-        return max(2.0**-126, 2.0 ** (scale_format._min_exponent - scale_format.man))
+        return least_scale(self.scheme.scale_format)
+
+    @functools.cached_property
+    def unrotated(self) -> "Recipe":
+        """Gives the recipe for values that are rotated already."""
+        fields = self.rounding, self.overflow, self.is_portable, self.random_bits
+        return recipe_of(unrotated(self.scheme), *fields)
 
     @functools.cached_property
     def native(self) -> _native.quant.Recipe:
@@ -160,6 +166,19 @@ class Recipe:
         )
 
 
+def scheme_rounding(scheme: Scheme) -> str:
+    """Returns the rounding that a scheme's elements get by default, which is its makers'."""
+    if scheme.rule == "ggml" and scheme.element.min != -scheme.element.max:
+        return "nearest_up"
+    return "nearest_away" if scheme.rule in ("ggml", "hif") else own_rounding(scheme.element)
+
+
+@functools.lru_cache(maxsize=1024)
+def as_stored(scheme: Scheme) -> Scheme:
+    """Returns the scheme without the rule and the target, which decoding has no use for."""
+    return changed(scheme, rule=None, target=None)
+
+
 _recipes: weakref.WeakValueDictionary[tuple[Scheme, str, str, bool, int], Recipe]
 _recipes = weakref.WeakValueDictionary()
 
@@ -172,5 +191,5 @@ def recipe_of(
     is_portable: bool = False,
     random_bits: int = RANDOM_BITS,
 ) -> Recipe:
-    fields = scheme, rounding or own_rounding(scheme.element), overflow, is_portable, random_bits
+    fields = scheme, rounding or scheme_rounding(scheme), overflow, is_portable, random_bits
     return _recipes.setdefault(fields, Recipe(*fields))

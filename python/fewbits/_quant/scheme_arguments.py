@@ -28,14 +28,14 @@ def completed(scheme: Scheme, argument: str) -> Scheme:
     element = scheme.element
     if isinstance(element, Int):
         scheme = changed(scheme, block="row") if scheme.block is None else scheme
-        needs_zero_point = element.min >= 0 and not scheme.zero_point
+        needs_zero_point = element.min >= 0 and not scheme._has_offsets
         if needs_zero_point and scheme.target is not None:
             raise ValueError(
                 f"{argument} has {scheme}, but unsigned integers need a zero point here, and a "
                 "scheme with one takes no target"
             )
         return changed(scheme, zero_point=True) if needs_zero_point else scheme
-    if element.min >= 0:
+    if element.min >= 0 and not scheme.bias_levels:
         raise ValueError(
             f"{argument} has {scheme}, which has no negative values, so it would erase every "
             "negative number: choose a signed format, or integers with a zero point"

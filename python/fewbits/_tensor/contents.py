@@ -15,16 +15,13 @@ class Contents:
     themselves weakly referenced.
     """
 
-    __slots__ = ("__weakref__", "codes", "family", "packing", "scales", "zero_points")
+    __slots__ = ("__weakref__", "buffers", "family", "packing", "shared")
 
     def __init__(self, packing: Packing, buffers: Buffers) -> None:
+        self.packing, self.buffers = packing, buffers
         self.family: weakref.WeakSet[Contents] | None = None
-        self.packing = packing
-        self.codes, self.scales, self.zero_points = buffers
-
-    def replace(self, packing: Packing, buffers: Buffers) -> None:
-        self.packing = packing
-        self.codes, self.scales, self.zero_points = buffers
+        # A slice names the buffers that also serve elements outside it. A whole tensor has None.
+        self.shared: tuple[str, ...] | None = None
 
     def join(self, other: "Contents") -> None:
         """Records that this is a view of the memory that `other` holds."""
@@ -39,4 +36,4 @@ class Contents:
     def mark_written(self) -> None:
         """Makes autograd refuse a backward pass that saved the old values."""
         for each in self.with_views():
-            torch.autograd.graph.increment_version(each.codes)
+            torch.autograd.graph.increment_version(each.buffers.codes)

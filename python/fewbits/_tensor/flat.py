@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from .._formats import has_text, scheme as parse
-from .._quant import Buffers, Shape, packing_of
+from .._quant import Shape, packing_of
 from .tensor import QuantizedTensor
 
 
@@ -42,7 +42,7 @@ def flatten(named: Iterable[tuple[str, torch.Tensor]]) -> Flat:
         packing = x._packing
         scheme, floats = str(packing.scheme), packing.float_zero_points
         forms.append(Form(name, scheme, packing.order, x.dtype, floats))
-        tensors += [buffer for buffer in x._buffers if buffer is not None]
+        tensors += x._buffers.present()
         sizes += packing.shape
     return Flat(tuple(forms), tensors, sizes)
 
@@ -56,9 +56,7 @@ def unflatten(flat: Flat) -> dict[str, torch.Tensor]:
             continue
         shape = [next(sizes) for _ in form.order]
         packing = packing_of(parse(form.scheme), shape, form.order, form.float_zero_points)
-        buffers = Buffers._make(
-            kind and next(tensors).contiguous() for kind in packing.buffer_types
-        )
+        buffers = packing.buffers_from(each.contiguous() for each in tensors)
         if buffers.codes.shape != packing.codes_shape:
             raise ValueError(
                 f"a graph was traced for a quantized {form.name} of the shape {packing.shape}, and "

@@ -1,5 +1,7 @@
 """Wraps codes that were made elsewhere."""
 
+from collections.abc import Sequence
+
 import torch
 from torch.fx import Proxy
 
@@ -20,6 +22,7 @@ from .._quant import (
     Numbers,
     NumbersLike,
     as_numbers,
+    check_learnable,
     holds_cast,
     implied_scheme,
     is_float,
@@ -31,14 +34,16 @@ from .._quant import (
 )
 from .._runtime import (
     check_not_fake,
+    constant_when_traced,
     define_composite,
     is_compiling,
     needs_dispatcher,
     record_call,
     strided_tensor,
 )
+from .given_levels import with_levels
 from .gradients import has_gradient, refuse_under_transforms, straight_through
-from .tensor import SCALE_DTYPES, QuantizedTensor, followed
+from .tensor import LEVEL_DTYPES, QuantizedTensor, followed
 from .torch_dtypes import holds_codes
 
 _INTEGER_DTYPES = (
@@ -54,6 +59,7 @@ def from_codes(
     scale: NumbersLike = None,
     zero_point: NumbersLike = None,
     global_scale: NumbersLike = None,
+    bias: NumbersLike = None,
 ) -> QuantizedTensor:
     """Makes a QuantizedTensor of ready-made codes.
 
@@ -65,58 +71,103 @@ def from_codes(
             Dense 8-bit tensors and 4-bit pairs are shared with the result, and not copied.
         scheme: The scheme that the codes belong to.
         scale, zero_point, global_scale: These are as for `quantize`, but each one that the scheme
-            has must be given. A uint8 tensor is taken as the bytes of 8-bit scales.
+            has must be given. A uint8 tensor is taken as the bytes of 8-bit scales. `scale`
+            may also be a tuple with an entry for each level, as `QuantizedTensor.scales` gives.
+        bias: The biases of a scheme that has them. Several levels come as such a tuple.
 
     >>> fb.from_codes(torch.tensor([-8, 3]), "int4", scale=0.5).dequantize()
     tensor([-4.0000,  1.5000])
     """
     if isinstance(codes, Proxy):
-        given = {"scale": scale, "zero_point": zero_point, "global_scale": global_scale}
+        given = {
+            "scale": scale,
+            "zero_point": zero_point,
+            "global_scale": global_scale,
+            "bias": bias,
+        }
         return record_call(from_codes, codes, str(parse(scheme)), **given)
     if not isinstance(codes, torch.Tensor):
         raise TypeError(f"from_codes: codes must be a torch.Tensor, not {type(codes).__name__}")
     device = strided_tensor(codes, "from_codes: codes").device
-    check_not_fake(
-        "from_codes", codes, scale=scale, zero_point=zero_point, global_scale=global_scale
+    text = traced_text(scheme) if is_compiling() else str(parse(scheme))
+    levels, has_global, bias_levels = _level_counts(text)
+    scales, biases = _for_each_level(scale, levels), _for_each_level(bias, bias_levels)
+    if has_global and len(scales) == levels:
+        if global_scale is not None:
+            raise ValueError(
+                "from_codes: the global scale is given twice, since scale ends with it"
+            )
+        scales, global_scale = scales[:-1], scales[-1]
+
+    def checked(value: NumbersLike, name: str) -> Numbers:
+        check_not_fake("from_codes", codes, **{name: value})
+        return as_numbers(value, f"from_codes: {name}", device, keeps_graph=True)
+
+    numbers = (
+        [checked(each, "scale") for each in scales],
+        [checked(each, "bias") for each in biases],
     )
-    scale = as_numbers(scale, "from_codes: scale", device, keeps_graph=True)
-    zero_point = as_numbers(zero_point, "from_codes: zero_point", device, keeps_graph=True)
-    global_scale = as_numbers(global_scale, "from_codes: global_scale", device, keeps_graph=True)
+    zero, top = checked(zero_point, "zero_point"), checked(global_scale, "global_scale")
     if not is_compiling():
-        return _wrap(codes, scheme, scale, zero_point, global_scale)
-    return _from_codes(
-        codes,
-        traced_text(scheme),
-        scale=operators.as_tensor(scale, device),
-        zero_point=operators.as_tensor(zero_point, device),
-        global_scale=operators.as_tensor(global_scale, device),
-    )
+        return _wrap(codes, text, *numbers, zero, top)
+    tensors = [
+        [operators.as_tensor(each, device) for each in chain] for chain in (*numbers, [zero, top])
+    ]
+    return _from_codes(codes, text, tensors[0], tensors[1], *tensors[2])
+
+
+@constant_when_traced
+def _level_counts(text: str) -> tuple[int, bool, int]:
+    scheme = parse(text)
+    return len(scheme.levels), scheme.global_scale, len(scheme.bias_levels)
+
+
+def _for_each_level(given: NumbersLike, levels: int) -> list[NumbersLike]:
+    """A tuple of plain numbers stands for one level's blocks, unless it has one for each level."""
+    if given is None or not isinstance(given, tuple):
+        return [] if given is None else [given]
+    holds_levels = any([isinstance(each, torch.Tensor) and each.dim() > 0 for each in given])  # noqa: C419
+    return list(given) if holds_levels or len(given) == levels else [given]
+
+
+def _as_level(numbers: Numbers, format: Format) -> Numbers:
+    """Reads the bytes of an 8-bit level as its numbers."""
+    if not (
+        isinstance(numbers, torch.Tensor) and numbers.dtype == torch.uint8 and format.bits == 8
+    ):
+        return numbers
+    if format in LEVEL_DTYPES:
+        return numbers.view(LEVEL_DTYPES[format])
+    cast = packing_of(Scheme(format), (numbers.numel(),), (0,))
+    return operators.dequantize(cast, Buffers(numbers.reshape(-1).contiguous()), torch.float32)
 
 
 def _wrap(
     codes: torch.Tensor,
-    name: SchemeLike,
-    scale: Numbers,
+    name: str,
+    scales: Sequence[Numbers],
+    biases: Sequence[Numbers],
     zero_point: Numbers,
     global_scale: Numbers,
 ) -> QuantizedTensor:
-    codes = materialized(codes, "from_codes: codes")
+    codes, scale = materialized(codes, "from_codes: codes"), scales[0] if scales else None
     scheme = implied_scheme("from_codes", parse(name), scale, zero_point, global_scale)
     element = scheme.element
     if scale is None and isinstance(element, Int) and scheme == parse(element):
-        scale = 1.0
-    for argument, value, is_needed in (
-        ("scale", scale, scheme.block is not None),
-        ("zero_point", zero_point, scheme.zero_point),
+        scales = [1.0]
+    levels = scheme.levels[: len(scheme.levels) - scheme.global_scale]
+    for argument, given, needed in (
+        ("scale", len(scales), len(levels)),
+        ("bias", len(biases), len(scheme.bias_levels)),
+        ("zero_point", zero_point is not None, bool(scheme.zero_point)),
     ):
-        if is_needed and value is None:
-            raise ValueError(f"from_codes: {scheme} needs {argument}")
-    if (
-        isinstance(scale, torch.Tensor)
-        and scale.dtype == torch.uint8
-        and scheme.scale_format.bits == 8
-    ):
-        scale = scale.view(SCALE_DTYPES[scheme.scale_format])
+        if given != needed:
+            several = f" as a tuple of {needed} levels, and not {given}" * (needed > 1 or given > 1)
+            raise ValueError(
+                f"from_codes: {scheme} {'needs' if needed else 'has no'} {argument}{several}"
+            )
+    pairs = zip((*scales, *biases), (*levels, *scheme.bias_levels), strict=True)
+    numbers = [_as_level(each, level.format) for each, level in pairs]
 
     shape, order, has_floats = list(codes.shape), memory_order(codes), is_float(zero_point)
     holds_pairs = element.bits == 4 and holds_codes(codes.dtype, element)
@@ -132,17 +183,17 @@ def _wrap(
     else:
         integers = _checked_integers(codes, element)
         stream = pack(integers, packing.order, element.bits, has_signed_codes(element))
-    buffers = operators.with_scales(packing, stream, Given(scale, zero_point, global_scale))
+    buffers = with_levels(packing, stream, numbers, zero_point, global_scale)
     is_enough = scheme.block is not None or holds_cast(torch.float32, element)
     dtype = torch.float32 if is_enough else torch.float64
     q = followed(QuantizedTensor(packing, buffers, dtype))
-    given = Given(scale, zero_point, global_scale)
-    refuse_under_transforms("from_codes", *given)
-    if not any(isinstance(each, torch.Tensor) and has_gradient(each) for each in given):
+    numbers += [zero_point, global_scale]
+    refuse_under_transforms("from_codes", *numbers)
+    if not any(isinstance(each, torch.Tensor) and has_gradient(each) for each in numbers):
         return q
-    return straight_through(
-        _values_from(q, given), lambda: QuantizedTensor(packing, buffers, dtype)
-    )
+    check_learnable(scheme)
+    values = _values_from(q, Given(numbers[0], zero_point, global_scale))
+    return straight_through(values, lambda: QuantizedTensor(packing, buffers, dtype))
 
 
 def _values_from(q: QuantizedTensor, given: Given) -> torch.Tensor:
@@ -160,7 +211,7 @@ def _values_from(q: QuantizedTensor, given: Given) -> torch.Tensor:
         return values
 
     unscaled = packing_of(Scheme(packing.scheme.element), packing.shape, packing.order)
-    elements = QuantizedTensor(unscaled, Buffers(q._codes, None, None), torch.float64).dequantize()
+    elements = QuantizedTensor(unscaled, Buffers(q._codes), torch.float64).dequantize()
     scales = spread(given.scale, 1) * spread(given.global_scale, 1)
     return (elements - spread(given.zero_point, 0)) * scales
 
@@ -193,7 +244,7 @@ def _checked_integers(codes: torch.Tensor, element: Format) -> torch.Tensor:
 
 
 _from_codes = define_composite(
-    "from_codes(Tensor(a) codes, str scheme, Tensor? scale, Tensor? zero_point, "
-    "Tensor? global_scale) -> Tensor(a)",
+    "from_codes(Tensor(a) codes, str scheme, Tensor[] scales, Tensor[] biases, "
+    "Tensor? zero_point, Tensor? global_scale) -> Tensor(a)",
     _wrap,
 )

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from .._formats import scheme as parse
+from .._formats import LATEST_VERSION, scheme as parse, version_of
 from .._quant import Buffers, packing_of
 from .._runtime import float_dtype, is_list_of_sizes
 from .tensor import QuantizedTensor
 
-PICKLE_VERSION = 1
+# Version 1 has only these buffers.
+_FIRST_BUFFERS = 3
 
 
 def checked_tensor(
@@ -29,7 +30,8 @@ def checked_tensor(
     has_floats = isinstance(buffers.zero_points, torch.Tensor)
     has_floats = has_floats and buffers.zero_points.is_floating_point()
     packing = packing_of(parse(scheme), shape, order, has_floats and bool(parse(scheme).zero_point))
-    for name, buffer, wanted in zip(Buffers._fields, buffers, packing.buffer_types, strict=True):
+    for name, buffer in buffers._asdict().items():
+        wanted = packing.buffer_types.get(name)
         found = (tuple(buffer.shape), buffer.dtype) if isinstance(buffer, torch.Tensor) else buffer
         if found != wanted:
             raise ValueError(
@@ -45,16 +47,21 @@ def checked_tensor(
     return QuantizedTensor(packing, buffers, float_dtype(dtype, "its dtype"))
 
 
+def stored_buffers(q: QuantizedTensor) -> Buffers:
+    """A slice is stored as a whole tensor, so it must share no memory with others when it loads."""
+    return q._own_buffers if q._contents.shared is None else q._own_buffers.mapped(torch.clone)
+
+
 def _described(found: object) -> str:
     return f"{found[1]} {list(found[0])}" if isinstance(found, tuple) else "absent"
 
 
 # Pickles name this function: its name, module and arguments can never change.
 def _rebuild_quantized_tensor(version: int, *parts: Any) -> QuantizedTensor:
-    if version != PICKLE_VERSION:
+    if version not in (1, LATEST_VERSION):
         raise ValueError(
-            f"a QuantizedTensor was stored as version {version}, and this fewbits reads version "
-            f"{PICKLE_VERSION}: upgrade fewbits"
+            f"a QuantizedTensor was stored as version {version}, and this fewbits reads up to "
+            f"version {LATEST_VERSION}: upgrade fewbits"
         )
     # The last part is requires_grad, which packed codes cannot have.
     *fields, is_parameter, _ = parts
@@ -70,10 +77,11 @@ torch.serialization.add_safe_globals([_rebuild_quantized_tensor])
 
 
 def _reduce(q: QuantizedTensor) -> tuple[Callable[..., QuantizedTensor], tuple[object, ...]]:
-    packing = q._packing
-    fields = (str(packing.scheme), packing.shape, packing.order, q.dtype, tuple(q._buffers))
+    packing, buffers, version = q._packing, stored_buffers(q), version_of(q.scheme)
+    stored = tuple(buffers[:_FIRST_BUFFERS] if version == 1 else buffers)
+    fields = (str(packing.scheme), packing.shape, packing.order, q.dtype, stored)
     is_parameter = isinstance(q, torch.nn.Parameter)
-    return _rebuild_quantized_tensor, (PICKLE_VERSION, *fields, is_parameter, False)
+    return _rebuild_quantized_tensor, (version, *fields, is_parameter, False)
 
 
 copyreg.pickle(QuantizedTensor, _reduce)

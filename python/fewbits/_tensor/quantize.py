@@ -273,8 +273,13 @@ def _quantize_into(
     check_not_fake("quantize", x, out=out._codes)
     check_writable(out, "quantize")
     is_out_of_order = recipe.needs_row_major and list(packing.order) != sorted(packing.order)
-    if is_out_of_order or needs_dispatcher(
-        x, out._codes, given.scale, given.zero_point, given.global_scale, given.seed
+    is_slice = out._contents.shared is not None
+    if (
+        is_out_of_order
+        or is_slice
+        or needs_dispatcher(
+            x, out._codes, given.scale, given.zero_point, given.global_scale, given.seed
+        )
     ):
         result_packing, buffers = operators.quantize(x, recipe, given)
         out.copy_(QuantizedTensor(result_packing, buffers, x.dtype))

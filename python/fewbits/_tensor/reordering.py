@@ -43,11 +43,12 @@ def in_order(x: torch.Tensor, order: Shape) -> torch.Tensor:
     old = x._packing
     if old.order == order:
         return x
+    # The upper levels have no axis that the finest lacks.
     scales_lie_alike = sum(extent is not None for extent in old.extents) <= 1
     if old.scheme.element.bits != 8 or not scales_lie_alike:
         return structure.repacked(x, order)
     codes = _contiguous(x._codes.permute([old.order.index(axis) for axis in order]))
-    return QuantizedTensor(old.in_order(order), x._buffers._replace(codes=codes), x.dtype)
+    return QuantizedTensor(old.in_order(order), x._own_buffers._replace(codes=codes), x.dtype)
 
 
 def can_lie(x: torch.Tensor, order: Shape) -> bool:

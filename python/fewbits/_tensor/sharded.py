@@ -114,10 +114,18 @@ def _keeps_to_rows(scheme: Scheme, shape: tuple[int, ...], rows: int) -> bool:
     """Returns whether shards of that many rows need nothing from each other but their ranges."""
     if scheme.block is None:
         return True
+    if scheme.global_scale and (scheme.rotation or not scheme._is_simple):
+        return False
     if scheme.block == "tensor":
-        return scheme.rule != "mse" and not scheme.global_scale
-    extent = packing_of(scheme, shape, range(len(shape))).extents[0]
-    return extent is not None and rows % extent == 0
+        return (
+            scheme._is_simple
+            and scheme.rule != "mse"
+            and not (scheme.global_scale or scheme.rotation)
+        )
+    packing = packing_of(scheme, shape, range(len(shape)))
+    extents = [grid.extents[0] for grid in packing.grids]
+    extents += [scheme.rotation] * (packing.rotated_axis == 0)
+    return all(extent is not None and rows % extent == 0 for extent in extents)
 
 
 def _shared_scales(

@@ -1,24 +1,37 @@
 """Rearranges a quantized tensor's elements without changing any of their values."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
-from .._formats import Scheme, changed, has_signed_codes
-from .._quant import Buffers, Packing, Shape, ceil_div, codes, inverse, memory_order, packing_of
-from .tensor import NeedsValues, QuantizedTensor, codes_of, scale_of, zero_point_of
+from .._formats import (
+    Block,
+    Scheme,
+    changed,
+    channel_axis,
+    for_whole_tensor,
+    has_signed_codes,
+    with_blocks,
+    with_finest_block,
+)
+from .._quant import Buffers, Grid, Packing, ceil_div, codes, inverse, memory_order, packing_of
+from .tensor import NeedsValues, QuantizedTensor, codes_of, on_grid
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 
 # Few of torch's operators take the 8-bit floats, and moving bits keeps every NaN as it is.
-_SCALE_BITS = {8: torch.uint8, 16: torch.int16, 32: torch.int32}
+_WHOLE_BYTES = {8: torch.uint8, 16: torch.int16, 32: torch.int32}
+# Among the buffers that a slice shares, this stands for the end of its scales.
+GLOBAL_SCALE = "global_scale"
 
 
 def alias(q: QuantizedTensor, packing: Packing, buffers: Buffers | None = None) -> QuantizedTensor:
     view = QuantizedTensor(packing, buffers or q._buffers, q.dtype)
     view._is_excerpt, view._global_divisor = q._is_excerpt, q._global_divisor
     view._contents.join(q._contents)
+    view._contents.shared = q._contents.shared
     return view
 
 
@@ -29,27 +42,26 @@ def weight_alias(q: QuantizedTensor) -> QuantizedTensor:
     return view
 
 
-def each_buffer(q: QuantizedTensor, change: Change) -> Buffers:
-    scales, zero_points = (None if found is None else change(found) for found in q._buffers[1:])
-    return Buffers(change(q._codes), scales, zero_points)
-
-
 def permute(q: QuantizedTensor, axes: Sequence[int]) -> QuantizedTensor:
     old, rank = q._packing, q.dim()
     shape = tuple(_outline(q).permute(tuple(axes)).shape)
     new_place = inverse([axis % rank for axis in axes])
+
+    def moved(block: Block) -> Block:
+        if isinstance(block, tuple):
+            if sorted(new_place[-2:]) != [rank - 2, rank - 1]:
+                raise _cuts_blocks(q, f"permuting to {tuple(axes)}")
+            return block if new_place[-1] == rank - 1 else block[::-1]
+        channels = channel_axis(block)
+        return block if channels is None else f"axis{new_place[channels]}"
+
     scheme = old.scheme
-    if isinstance(scheme.block, tuple):
-        if sorted(new_place[-2:]) != [rank - 2, rank - 1]:
-            raise _cuts_blocks(q, f"permuting to {tuple(axes)}")
-        if new_place[-1] != rank - 1:
-            scheme = changed(scheme, block=scheme.block[::-1])
-    elif (channels := scheme._channel_axis) is not None:
-        scheme = changed(scheme, block=f"axis{new_place[channels]}")
-    elif scheme._follows_an_axis and rank:
-        scheme = _along(scheme, new_place[scheme.along], rank)
+    has_axis = rank and (scheme._follows_an_axis or scheme.rotation)
+    along = _from_the_end(new_place[scheme.along], rank) if has_axis else scheme.along
     order = [new_place[axis] for axis in old.order]
-    return alias(q, packing_of(scheme, shape, order, old.float_zero_points))
+    return alias(
+        q, packing_of(with_blocks(scheme, moved, along), shape, order, old.float_zero_points)
+    )
 
 
 def reshape(q: QuantizedTensor, change: Change) -> QuantizedTensor:
@@ -68,8 +80,8 @@ def reshape(q: QuantizedTensor, change: Change) -> QuantizedTensor:
     if new.row_length == old.row_length or not (new.pads_rows or old.pads_rows):
         return alias(q, new, q._buffers._replace(codes=q._codes.view(new.codes_shape)))
     stream = _pack(new, codes_of(q).reshape(shape))
-    scales = (None if buffer is None else buffer.clone() for buffer in q._buffers[1:])
-    return _excerpt(QuantizedTensor(new, Buffers(stream, *scales), q.dtype))
+    streams = {grid.buffer: grid.stream_in(q._buffers).clone() for grid in old.grids}
+    return _excerpt(_assemble(q, new, stream, streams))
 
 
 def repacked(q: QuantizedTensor, order: Sequence[int]) -> QuantizedTensor:
@@ -78,59 +90,114 @@ def repacked(q: QuantizedTensor, order: Sequence[int]) -> QuantizedTensor:
     if not new.suits_kernels:
         raise _cuts_blocks(q, f"laying the axes out as {order}")
     stream = _pack(new, codes_of(q))
-    return _assemble(q, new, stream.clone() if q.scheme.element.bits == 8 else stream, _grids(q))
+    streams = {grid.buffer: _stream_of(_entries(q, grid), grid, new) for grid in new.grids}
+    return _assemble(q, new, stream.clone() if q.scheme.element.bits == 8 else stream, streams)
 
 
 def take_range(q: QuantizedTensor, axis: int, start: int, stop: int, step: int) -> QuantizedTensor:
-    old, extent = q._packing, q._packing.extents[axis]
-    count = max(ceil_div(stop - start, step), 0)
+    old, count = q._packing, max(ceil_div(stop - start, step), 0)
     if count == old.shape[axis]:
         return alias(q, old)
-    blocks = slice(start, stop, step)
-    if extent is not None and extent > 1:
-        first = start // extent
-        if (
-            count
-            and (start + (count - 1) * step) // extent != first
-            and (start % extent or step > 1)
-        ):
-            raise _cuts_blocks(q, f"taking {start}:{stop}:{step} of axis {axis}")
-        blocks = slice(first, first + ceil_div(count, extent))
+    doing = f"taking {start}:{stop}:{step} of axis {axis}"
+    run = count and _rotation_along(old, axis)
+    if run and (step > 1 or start % run or (count % run and stop < old.shape[axis])):
+        raise _cuts_blocks(q, doing)
+
+    def blocks_of(grid: Grid) -> slice:
+        extent = grid.extents[axis]
+        if extent is None or extent == 1:
+            return slice(0, 1) if extent is None else slice(start, stop, step)
+        first, last = start // extent, (start + (count - 1) * step) // extent
+        if count and last != first and (start % extent or step > 1):
+            raise _cuts_blocks(q, doing)
+        return slice(first, first + ceil_div(count, extent))
+
+    new, blocks = _resized(old, axis, count), {grid.buffer: blocks_of(grid) for grid in old.grids}
+    if count and step == 1 and (view := _view_of_range(q, new, axis, start, blocks)) is not None:
+        return view
 
     def cut(tensor: torch.Tensor, where: int, part: slice) -> torch.Tensor:
         return tensor[(slice(None),) * where + (part,)]
 
-    new, elements = _resized(old, axis, count), slice(start, stop, step)
-    bits = old.scheme.element.bits
+    elements, bits = slice(start, stop, step), old.scheme.element.bits
     if axis != old.order[-1]:
         stream = cut(q._codes, old.order.index(axis), elements)
     elif step == 1 and start * bits % 8 == 0 and not new.pads_rows:
         stream = q._codes[..., start * bits // 8 : (start + count) * bits // 8]
     else:
         stream = _pack(new, cut(codes_of(q), axis, elements))
-    grids = [grid if extent is None else cut(grid, axis, blocks) for grid in _grids(q)]
+    streams = {
+        grid.buffer: _stream_of(cut(_entries(q, grid), axis, blocks[grid.buffer]), grid, new)
+        for grid in old.grids
+    }
     # Its scales are copies, so shared codes would go wrong when the whole is overwritten.
     stream = stream.clone(memory_format=torch.contiguous_format)
-    return _excerpt(_assemble(q, new, stream, grids))
+    return _excerpt(_assemble(q, new, stream, streams))
+
+
+def _view_of_range(
+    q: QuantizedTensor, new: Packing, axis: int, start: int, blocks: Mapping[str, slice]
+) -> QuantizedTensor | None:
+    """Returns the slice as a view, if it is a range of whole bytes in every buffer."""
+    old, place = q._packing, q._packing.order.index(axis)
+    size, count = old.shape[axis], new.shape[axis]
+    if any(old.shape[outer] != 1 for outer in old.order[:place]):
+        return None
+
+    def bytes_of(first: int, end: int, total: int, bits: int) -> slice | None:
+        is_whole = first * bits % 8 == 0 and (end == total or end * bits % 8 == 0)
+        return slice(first * bits // 8, ceil_div(end * bits, 8)) if is_whole else None
+
+    rows: slice | None = slice(start, start + count)
+    if axis == old.order[-1]:
+        rows = bytes_of(start, start + count, size, old.scheme.element.bits)
+    if rows is None:
+        return None
+    buffers = {"codes": q._codes[(slice(None),) * place + (rows,)]}
+    shared = {*(q._contents.shared or ()), *[GLOBAL_SCALE] * old.scheme.global_scale}
+    for grid in old.grids:
+        taken, total, extent = blocks[grid.buffer], grid.shape[axis], grid.extents[axis] or size
+        part = bytes_of(
+            taken.start, taken.stop, total, grid.blocks // max(total, 1) * grid.format.bits
+        )
+        if part is None:
+            return None
+        if start % extent or (count % extent and start + count < size):
+            shared.add(grid.buffer)
+        buffer = getattr(q._buffers, grid.buffer)
+        end = (
+            None
+            if grid.buffer == "scales" and old.scheme.global_scale
+            else part.stop // buffer.itemsize
+        )
+        buffers[grid.buffer] = buffer[part.start // buffer.itemsize : end]
+    view = alias(q, new, Buffers(**buffers))
+    view._contents.shared = tuple(sorted(shared))
+    return view
 
 
 def take_indices(q: QuantizedTensor, axis: int, indices: torch.Tensor) -> QuantizedTensor:
-    old, extent = q._packing, q._packing.extents[axis]
-    indices = indices.reshape(-1)
-    new = _resized(old, axis, indices.shape[0])
-    blocks = None if extent is None else indices
-    if extent is not None and extent > 1:
-        new, blocks = _with_own_scales(q, new, axis), indices // extent
+    old, indices = q._packing, indices.reshape(-1)
+    if _rotation_along(old, axis):
+        raise _cuts_blocks(q, f"taking indices of axis {axis}")
+    new = _with_own_scales(_resized(old, axis, indices.shape[0]), axis)
     if axis != old.order[-1]:
         stream = q._codes.index_select(old.order.index(axis), indices)
     else:
         stream = _pack(new, codes_of(q).index_select(axis, indices))
-    if blocks is not None and (lines := _zero_point_lines(q, axis)) is not None:
-        # An embedding's look-up would otherwise unpack the zero points of the whole table.
-        scales = _scale_bits(q).index_select(axis, blocks)
-        return _assemble(q, new, stream, [scales], lines.index_select(0, blocks).view(-1))
-    grids = [grid if blocks is None else grid.index_select(axis, blocks) for grid in _grids(q)]
-    return _assemble(q, new, stream, grids)
+
+    def taken(grid: Grid) -> torch.Tensor:
+        extent, count = grid.extents[axis], grid.shape[axis]
+        if extent is None:
+            return grid.stream_in(q._buffers).clone()
+        blocks = indices if extent == 1 else indices // extent
+        bits = grid.blocks // max(count, 1) * grid.format.bits
+        if axis != old.order[0] or bits % 8:
+            return _stream_of(_entries(q, grid).index_select(axis, blocks), grid, new)
+        # An embedding's look-up must not unpack the levels of the whole table.
+        return grid.stream_in(q._buffers).view(count, bits // 8).index_select(0, blocks).view(-1)
+
+    return _assemble(q, new, stream, {grid.buffer: taken(grid) for grid in old.grids})
 
 
 def join(tensors: Sequence[QuantizedTensor], axis: int) -> QuantizedTensor:
@@ -140,20 +207,20 @@ def join(tensors: Sequence[QuantizedTensor], axis: int) -> QuantizedTensor:
     shape = torch.cat([_outline(q) for q in tensors], axis).shape
     old, axis = first._packing, axis % len(shape)
     for q in tensors:
-        kinds = [
-            (part._packing.extents, _unblocked(part.scheme), part._packing.float_zero_points)
-            for part in (first, q)
-        ]
-        if kinds[0] != kinds[1] or q.dtype != first.dtype:
+        if _kind_of(q._packing) != _kind_of(old) or q.dtype != first.dtype:
             raise NeedsValues(f"cat: {first!r} and {q!r} differ in scheme or dtype")
-    extent, new = old.extents[axis], _resized(old, axis, shape[axis])
-    if extent is not None and any(q.shape[axis] % extent for q in tensors[:-1]):
-        raise _cuts_blocks(first, f"joining after a short block on axis {axis}")
+    new, runs = _resized(old, axis, shape[axis]), [grid.extents[axis] for grid in old.grids]
+    for extent in filter(None, [*runs, _rotation_along(old, axis)]):
+        if any(q.shape[axis] % extent for q in tensors[:-1]):
+            raise _cuts_blocks(first, f"joining after a short block on axis {axis}")
 
-    grids = list(zip(*(_grids(q) for q in tensors), strict=True))
-    shared = grids if extent is None else []
+    entries = {
+        grid: [_entries(q, q._packing.grids[i]) for q in tensors]
+        for i, grid in enumerate(new.grids)
+    }
+    shared = [parts for grid, parts in entries.items() if grid.extents[axis] is None]
     if old.scheme.global_scale:
-        shared = [*shared, tuple(_global_bytes(q) for q in tensors)]
+        shared.append([q._scales[-4:] for q in tensors])
     if not all(torch.equal(parts[0], part) for parts in shared for part in parts[1:]):
         raise _cuts_blocks(first, f"joining tensors with different scales on axis {axis}")
     lie_alike = all(q._packing.order == old.order for q in tensors)
@@ -161,8 +228,19 @@ def join(tensors: Sequence[QuantizedTensor], axis: int) -> QuantizedTensor:
         stream = torch.cat([q._codes for q in tensors], old.order.index(axis))
     else:
         stream = _pack(new, torch.cat([codes_of(q) for q in tensors], axis))
-    joined = [parts[0] if extent is None else torch.cat(parts, axis) for parts in grids]
-    return _assemble(first, new, stream, joined)
+    streams = {
+        grid.buffer: _stream_of(
+            parts[0] if grid.extents[axis] is None else torch.cat(parts, axis), grid, new
+        )
+        for grid, parts in entries.items()
+    }
+    return _assemble(first, new, stream, streams)
+
+
+def _kind_of(packing: Packing) -> tuple[object, ...]:
+    """Returns what tensors must agree in to be joined. Schemes may name one block two ways."""
+    grids = [(grid.format, grid.extents) for grid in packing.grids]
+    return grids, for_whole_tensor(packing.scheme), packing.rotated_axis
 
 
 def _outline(q: QuantizedTensor) -> torch.Tensor:
@@ -177,46 +255,68 @@ def _cuts_blocks(q: QuantizedTensor, doing: str) -> NeedsValues:
     )
 
 
-def _along(scheme: Scheme, axis: int, rank: int) -> Scheme:
-    return changed(scheme, along=-1 if axis == rank - 1 else axis)
+def _rotation_along(packing: Packing, axis: int) -> int | None:
+    return packing.scheme.rotation if axis == packing.rotated_axis else None
 
 
-def _unblocked(scheme: Scheme) -> Scheme:
-    return scheme if scheme.block is None else changed(scheme, block="tensor", along=-1)
+def _from_the_end(axis: int, rank: int) -> int:
+    return -1 if axis == rank - 1 else axis
 
 
 def _schemes_with_like_blocks(old: Packing, rank: int) -> Iterator[Scheme]:
     """Lists the schemes that might name the same blocks in another shape, the likeliest first."""
-    scheme = old.scheme
+    scheme, axes = old.scheme, [_from_the_end(axis, rank) for axis in reversed(range(rank))]
+    if scheme._is_nested or scheme.rotation:
+        # Its levels and its rotation keep their lengths, and only find their axes again.
+        for along in axes if scheme._follows_an_axis or scheme.rotation else [-1]:
+            for channels in range(rank if scheme._channel_axis is not None else 1):
+                block = scheme.block if scheme._channel_axis is None else f"axis{channels}"
+                yield with_finest_block(scheme, block, along)
+        return
     if scheme.block in (None, "tensor"):
         yield scheme
         return
-    bare = _unblocked(scheme)
+    bare = for_whole_tensor(scheme)
     if isinstance(scheme.block, tuple) and rank >= 2:
         yield scheme
-    channels = [changed(bare, block=f"axis{axis}") for axis in range(rank)]
+    by_channel = [changed(bare, block=f"axis{axis}") for axis in range(rank)]
     if scheme._channel_axis is not None:
-        yield from channels
+        yield from by_channel
     lengths = [scheme.block] * isinstance(scheme.block, int)
     for block in (*lengths, "row", *(max(int(extent), 1) for _, extent in old.merged_axes)):
-        for axis in reversed(range(rank)):
-            yield _along(changed(bare, block=block), axis, rank)
-    yield from (*channels, bare)
+        yield from (changed(bare, block=block, along=along) for along in axes)
+    yield from (*by_channel, bare)
 
 
 def _has_same_blocks(new: Packing, old: Packing) -> bool:
-    if 0 in old.shape:
-        return new.blocks == old.blocks
-    return new.merged_axes == old.merged_axes
+    def blocks(packing: Packing) -> list[object]:
+        if 0 in old.shape:
+            return [grid.blocks for grid in packing.grids]
+        found: list[object] = [packing.merged_axes_of(grid.extents) for grid in packing.grids]
+        if (axis := packing.rotated_axis) is not None:
+            size, run = packing.shape[axis], packing.scheme.rotation or 1
+            found.append((packing.strides[axis] if size > 1 else 0, size if size % run else run))
+        return found
+
+    try:
+        return blocks(new) == blocks(old)
+    except ValueError:
+        # The new shape lacks an axis that the scheme needs.
+        return False
 
 
-def _with_own_scales(q: QuantizedTensor, new: Packing, axis: int) -> Packing:
-    """Returns the packing whose blocks are one element long on `axis`."""
-    block = new.scheme.block
-    if isinstance(block, tuple):
-        block = (1, block[1]) if axis == q.dim() - 2 else (block[0], 1)
-    scheme = changed(new.scheme, block=block if isinstance(block, tuple) else 1)
-    return dataclasses.replace(new, scheme=scheme)
+def _with_own_scales(new: Packing, axis: int) -> Packing:
+    """Returns the packing whose blocks are one element long on `axis`, or else take all of it."""
+    scheme, rank = new.scheme, len(new.shape)
+
+    def shortened(block: Block) -> Block:
+        if isinstance(block, tuple) and axis >= rank - 2:
+            return (1, block[1]) if axis == rank - 2 else (block[0], 1)
+        return 1 if isinstance(block, int) and axis == scheme.along % rank else block
+
+    if all((grid.extents[axis] or 1) == 1 for grid in new.grids):
+        return new
+    return dataclasses.replace(new, scheme=with_blocks(scheme, shortened, scheme.along))
 
 
 def _resized(old: Packing, axis: int, size: int) -> Packing:
@@ -224,64 +324,35 @@ def _resized(old: Packing, axis: int, size: int) -> Packing:
     return packing_of(old.scheme, shape, old.order, old.float_zero_points)
 
 
-def _pack(packing: Packing, integers: torch.Tensor, order: Shape | None = None) -> torch.Tensor:
+def _pack(packing: Packing, integers: torch.Tensor) -> torch.Tensor:
     element = packing.scheme.element
-    order = packing.order if order is None else order
-    return codes.pack(integers, order, element.bits, has_signed_codes(element))
+    return codes.pack(integers, packing.order, element.bits, has_signed_codes(element))
 
 
-def _grids(q: QuantizedTensor) -> list[torch.Tensor]:
-    """Returns the scales' bits and the zero points, where it has them, with an entry a block."""
-    grids = []
-    if q._scales is not None:
-        grids.append(_scale_bits(q))
-    if q._zero_points is not None:
-        grids.append(zero_point_of(q))
-    return grids
+def _entries(q: QuantizedTensor, grid: Grid) -> torch.Tensor:
+    """Returns the bits of each block's number as an integer, on the tensor's own axes."""
+    stream, bits = grid.stream_in(q._buffers), grid.format.bits
+    if bits in _WHOLE_BYTES:
+        return on_grid(stream.view(_WHOLE_BYTES[bits]), grid, q._packing.order)
+    return on_grid(codes.unpack(stream, (grid.blocks,), (0,), bits, False), grid, q._packing.order)
 
 
-def _scale_bits(q: QuantizedTensor) -> torch.Tensor:
-    return scale_of(q).view(_SCALE_BITS[q.scheme.scale_format.bits])
-
-
-def _zero_point_lines(q: QuantizedTensor, axis: int) -> torch.Tensor | None:
-    """Returns the packed zero points with a row for each block of the axis, if rows fill bytes."""
-    packing = q._packing
-    if q._zero_points is None or packing.float_zero_points or axis != packing.order[0]:
-        return None
-    count = packing.grid[axis]
-    bits = packing.blocks // max(count, 1) * packing.scheme.element.bits
-    return None if bits % 8 else q._zero_points[: count * (bits // 8)].view(count, bits // 8)
-
-
-def _global_bytes(q: QuantizedTensor) -> torch.Tensor:
-    assert q._scales is not None
-    return q._scales[-4:]
+def _stream_of(entries: torch.Tensor, grid: Grid, packing: Packing) -> torch.Tensor:
+    """Undoes `_entries`, into new memory that lies in the packing's order."""
+    flat = entries.permute(packing.order).reshape(math.prod(entries.shape))
+    if grid.format.bits in _WHOLE_BYTES:
+        return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return codes.pack(flat, (0,), grid.format.bits, False)
 
 
 def _assemble(
     like: QuantizedTensor,
     packing: Packing,
     stream: torch.Tensor,
-    grids: Sequence[torch.Tensor],
-    packed_zero_points: torch.Tensor | None = None,
+    streams: Mapping[str, torch.Tensor],
 ) -> QuantizedTensor:
-    def padded(data: torch.Tensor) -> torch.Tensor:
-        return torch.cat([data, data.new_zeros(-data.shape[0] % 4)])
-
-    flat = [
-        grid.permute(packing.order).reshape(-1).clone(memory_format=torch.contiguous_format)
-        for grid in grids
-    ]
-    scales = flat[0].view(torch.uint8) if flat else None
-    if scales is not None and packing.scheme.global_scale:
-        scales = torch.cat([padded(scales), _global_bytes(like)])
-    zero_points = flat[1] if len(flat) > 1 else None
-    if zero_points is not None and not packing.float_zero_points:
-        packed_zero_points = _pack(packing, zero_points, (0,))
-    if packed_zero_points is not None:
-        zero_points = padded(packed_zero_points)
-    return QuantizedTensor(packing, Buffers(stream, scales, zero_points), like.dtype)
+    global_bytes = like._scales[-4:] if packing.scheme.global_scale else None
+    return QuantizedTensor(packing, packing.assemble(stream, streams, global_bytes), like.dtype)
 
 
 def _excerpt(q: QuantizedTensor) -> QuantizedTensor:

@@ -9,13 +9,31 @@ import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.utils._pytree import tree_map_only
 
-from .._formats import BF16, E4M3, E8M0, F16, F32, Scheme, has_signed_codes, scheme as parse
+from .._formats import (
+    BF16,
+    E4M3,
+    E8M0,
+    F16,
+    F32,
+    Float,
+    Format,
+    Int,
+    Scheme,
+    has_signed_codes,
+    scheme as parse,
+)
 from .._quant import (
+    BIAS_BUFFERS,
+    SCALE_BUFFERS,
     Buffers,
+    Grid,
     Packing,
+    Shape,
     check_cast,
     codes,
+    compacted,
     eager,
+    global_scale_in,
     inverse,
     is_float,
     operators,
@@ -38,12 +56,15 @@ from .contents import Contents
 from .gradients import has_gradient, straight_through
 from .read_only import read_only
 
-SCALE_DTYPES = {
+LEVEL_DTYPES: dict[Format, torch.dtype] = {
     F32: torch.float32,
     F16: torch.float16,
     BF16: torch.bfloat16,
     E4M3: torch.float8_e4m3fn,
     E8M0: torch.float8_e8m0fnu,
+    Float(5, 2): torch.float8_e5m2,
+    Int(8): torch.int8,
+    Int(8, signed=False): torch.uint8,
 }
 
 # operations.py fills these: torch's Python functions, and the ATen operators beneath them.
@@ -53,17 +74,20 @@ OPERATORS: dict[Any, Callable[..., Any]] = {}
 INTERCEPTORS: dict[Any, Callable[..., Any]] = {}
 
 _make_wrapper = torch.Tensor._make_wrapper_subclass
-_BUFFER_NAMES = ("_codes", "_scales", "_zero_points")
+_BUFFER_NAMES = tuple(f"_{name}" for name in Buffers._fields)
 
 
 class NeedsValues(ValueError):
     """An operation has no packed result. A model's weight is then decoded, and any other raises."""
 
 
-def _in_contents(field: str) -> Any:
-    return property(
-        attrgetter(f"_contents.{field}"), lambda q, value: setattr(q._contents, field, value)
-    )
+def _buffer(name: str) -> Any:
+    """Torch's tracers find each buffer as an attribute."""
+
+    def replace(q: "QuantizedTensor", value: torch.Tensor) -> None:
+        q._contents.buffers = q._contents.buffers._replace(**{name: value})
+
+    return property(attrgetter(f"_contents.buffers.{name}"), replace)
 
 
 class QuantizedTensor(torch.Tensor):
@@ -81,10 +105,10 @@ class QuantizedTensor(torch.Tensor):
     __module__ = "fewbits"
 
     _contents: Contents
-    _packing: Packing = _in_contents("packing")
-    _codes: torch.Tensor = _in_contents("codes")
-    _scales: torch.Tensor | None = _in_contents("scales")
-    _zero_points: torch.Tensor | None = _in_contents("zero_points")
+    _codes: torch.Tensor = _buffer("codes")
+    _scales, _scales_2, _scales_3 = map(_buffer, SCALE_BUFFERS)
+    _biases, _biases_2, _biases_3 = map(_buffer, BIAS_BUFFERS)
+    _zero_points = _buffer("zero_points")
     # An excerpt looks like a view of another tensor, but has copies of its buffers.
     _is_excerpt = False
     _is_detached = False
@@ -130,9 +154,20 @@ class QuantizedTensor(torch.Tensor):
         pass
 
     @property
+    def _packing(self) -> Packing:
+        return self._contents.packing
+
+    @property
     def _buffers(self) -> Buffers:
-        contents = self._contents
-        return Buffers(contents.codes, contents.scales, contents.zero_points)
+        return self._contents.buffers
+
+    @property
+    def _own_buffers(self) -> Buffers:
+        """Gives buffers of the packing's own sizes, which those of a slice may not have."""
+        packing, buffers = self._packing, self._buffers
+        pairs = zip(buffers.present(), packing.buffer_types.values(), strict=True)
+        is_whole = self._contents.shared is None and all(x.shape == kind.shape for x, kind in pairs)
+        return buffers if is_whole else compacted(packing, buffers)
 
     @property
     def _is_weight(self) -> bool:
@@ -164,24 +199,50 @@ class QuantizedTensor(torch.Tensor):
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """Counts the bytes of the codes, the scales and the zero points together."""
-        return sum(buffer.nbytes for buffer in self._buffers if buffer is not None)
+        """Counts the bytes of the codes, every level and the zero points together."""
+        return self._packing.nbytes
 
     @property
     @whole_or_eager
     def scale(self) -> torch.Tensor | None:
-        """Views the blocks' scales in their own dtype, or is None for a plain cast.
+        """Views the finest level of scales in its own dtype, or is None for a plain cast.
 
-        Each of its axes counts the blocks along that axis of the tensor.
+        Each of its axes counts the blocks along that axis of the tensor. A format that torch has no
+        dtype for is decoded to float32, and the result is then read-only.
 
         >>> fb.quantize(torch.randn(8, 64), "int4:32").scale.shape
         torch.Size([8, 2])
         """
         if self._packing.scheme.block is None:
             return None
+        return self._level(0)
+
+    @property
+    @whole_or_eager
+    def scales(self) -> tuple[torch.Tensor, ...]:
+        """Gives each level of scales as `scale` does, from the finest to the global one.
+
+        >>> [level.shape for level in fb.quantize(torch.randn(8, 512), "q6_k").scales]
+        [torch.Size([8, 32]), torch.Size([8, 2])]
+        """
+        levels = [self._level(index) for index in range(len(self._packing.scale_grids))]
+        top = self.global_scale
+        return (*levels, *([] if top is None else [top]))
+
+    @property
+    @whole_or_eager
+    def biases(self) -> tuple[torch.Tensor, ...]:
+        """Gives each level of biases in the same way. Most schemes have none."""
+        first, count = len(self._packing.scale_grids), len(self._packing.bias_grids)
+        return tuple([self._level(first + index) for index in range(count)])
+
+    def _level(self, index: int) -> torch.Tensor:
         if is_followed(self):
-            return _scale(self)
-        return self._held("scale", self._guarded(scale_of(self)))
+            return _level(self, index)
+        grid = self._packing.grids[index]
+        return self._held(
+            grid.buffer, self._guarded(level_of(self, index), grid.format in LEVEL_DTYPES)
+        )
 
     @property
     @whole_or_eager
@@ -257,6 +318,7 @@ class QuantizedTensor(torch.Tensor):
         if id(self) not in memo:
             twin = QuantizedTensor(self._packing, copy.deepcopy(self._buffers, memo), self.dtype)
             twin._global_divisor, twin._layer_name = self._global_divisor, self._layer_name
+            twin._contents.shared = self._contents.shared
             if (family := self._contents.family) is not None:
                 twin._contents.join(memo.setdefault(id(family), twin._contents))
             memo[id(self)] = torch.nn.Parameter(twin, False) if self._is_param else twin
@@ -264,7 +326,11 @@ class QuantizedTensor(torch.Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names = [name for name in _BUFFER_NAMES if getattr(self, name) is not None]
-        flags = self._is_weight, self._policy is not None or self._lacks_its_policy
+        flags = (
+            self._is_weight,
+            self._policy is not None or self._lacks_its_policy,
+            self._contents.shared,
+        )
         return names, (str(self._packing.scheme), self._packing.order, self.dtype, *flags)
 
     def _stable_hash_for_caching(self) -> str:
@@ -278,12 +344,11 @@ class QuantizedTensor(torch.Tensor):
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], context: tuple[Any, ...], shape: Sequence[int], _: object
     ) -> "QuantizedTensor":
-        scheme, order, dtype, is_weight, has_policy = context
-        zero_points = inner.get("_zero_points")
-        has_floats = zero_points is not None and zero_points.is_floating_point()
-        buffers = Buffers(inner["_codes"], inner.get("_scales"), zero_points)
-        q = QuantizedTensor(packing_of(parse(scheme), shape, order, has_floats), buffers, dtype)
-        q._is_from_weight = is_weight
+        scheme, order, dtype, is_weight, has_policy, shared = context
+        buffers = Buffers._make(inner.get(name) for name in _BUFFER_NAMES)
+        packing = packing_of(parse(scheme), shape, order, is_float(buffers.zero_points))
+        q = QuantizedTensor(packing, buffers, dtype)
+        q._is_from_weight, q._contents.shared = is_weight, shared
         q._lacks_its_policy = has_policy and type(buffers.codes) is not torch.Tensor
         return q
 
@@ -377,32 +442,34 @@ def _on_values(operator: torch._ops.OpOverload, args: Sequence[Any], kwargs: dic
     return tree_map_only(torch.Tensor, read_only, result) if operator.is_view else result
 
 
-def on_grid(flat: torch.Tensor, packing: Packing) -> torch.Tensor:
+def on_grid(flat: torch.Tensor, grid: Grid, order: Shape) -> torch.Tensor:
     """Views a buffer that has one entry for each block on the tensor's own axes."""
-    return flat.view(permuted(packing.grid, packing.order)).permute(inverse(packing.order))
+    return flat.view(permuted(grid.shape, order)).permute(inverse(order))
 
 
-def scale_of(q: QuantizedTensor) -> torch.Tensor:
-    assert q._scales is not None
-    inner = q._scales[: q._packing.inner_scale_bytes]
-    return on_grid(inner.view(SCALE_DTYPES[q.scheme.scale_format]), q._packing)
+def level_of(q: QuantizedTensor, index: int) -> torch.Tensor:
+    """Returns the numbers of one level. The index counts the packing's grids."""
+    grid = q._packing.grids[index]
+    stream = grid.stream_in(q._buffers)
+    if grid.format in LEVEL_DTYPES:
+        flat = stream.view(LEVEL_DTYPES[grid.format])
+    else:
+        cast = packing_of(Scheme(grid.format), (grid.blocks,), (0,))
+        flat = operators.dequantize(cast, Buffers(stream), torch.float32)
+    return on_grid(flat, grid, q._packing.order)
 
 
 def zero_point_of(q: QuantizedTensor) -> torch.Tensor:
-    packing, flat = q._packing, q._zero_points
-    assert flat is not None
+    packing, grid, flat = q._packing, q._packing.zero_point_grid, q._zero_points
+    assert grid is not None
     if not packing.float_zero_points:
-        element = packing.scheme.element
-        stream = flat[: (packing.blocks * element.bits + 7) // 8]
-        flat = codes.unpack(
-            stream, (packing.blocks,), (0,), element.bits, has_signed_codes(element)
-        )
-    return on_grid(flat, packing)
+        stream, signed = grid.stream_in(q._buffers), has_signed_codes(grid.format)
+        flat = codes.unpack(stream, (grid.blocks,), (0,), grid.format.bits, signed)
+    return on_grid(flat, grid, packing.order)
 
 
 def global_scale_of(q: QuantizedTensor) -> torch.Tensor:
-    assert q._scales is not None
-    return q._scales[-4:].view(torch.float32)[0]
+    return global_scale_in(q._scales)
 
 
 def codes_of(q: QuantizedTensor) -> torch.Tensor:
@@ -436,28 +503,26 @@ def followed(q: QuantizedTensor) -> QuantizedTensor:
         return q
     packing = q._packing
     scheme, shape, order = str(packing.scheme), packing.shape, packing.order
-    return _assemble(*q._buffers, scheme, shape, order, q.dtype)
+    return _assemble(q._buffers.present(), scheme, shape, order, q.dtype)
 
 
 def _assembled(
-    codes: torch.Tensor,
-    scales: torch.Tensor | None,
-    zero_points: torch.Tensor | None,
+    buffers: Sequence[torch.Tensor],
     scheme: str,
     shape: Sequence[int],
     order: Sequence[int],
     dtype: torch.dtype,
 ) -> QuantizedTensor:
-    packing = packing_of(parse(scheme), shape, order, is_float(zero_points))
-    return QuantizedTensor(packing, Buffers(codes, scales, zero_points), dtype)
+    packing = packing_of(parse(scheme), shape, order, any(map(is_float, buffers)))
+    return QuantizedTensor(packing, packing.buffers_from(buffers), dtype)
 
 
 _assemble = define_composite(
-    "_assemble(Tensor codes, Tensor? scales, Tensor? zero_points, str scheme, SymInt[] shape, "
-    "int[] order, ScalarType dtype) -> Tensor",
+    "_assemble(Tensor[] buffers, str scheme, SymInt[] shape, int[] order, ScalarType dtype) "
+    "-> Tensor",
     _assembled,
 )
-_scale = define_composite("_scale(Tensor(a) q) -> Tensor(a)", scale_of)
+_level = define_composite("_level(Tensor(a) q, int index) -> Tensor(a)", level_of)
 _zero_point = define_composite("_zero_point(Tensor(a) q) -> Tensor(a)", zero_point_of)
 _global_scale = define_composite("_global_scale_of(Tensor(a) q) -> Tensor(a)", global_scale_of)
 _codes = define_composite("_codes(Tensor(a) q) -> Tensor(a)", codes_of)

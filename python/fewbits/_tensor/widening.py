@@ -3,7 +3,7 @@
 import torch
 
 from .._formats import BF16, Int, Scheme, changed
-from .._quant import Buffers, holds_cast, packing_of
+from .._quant import Buffers, as_stored, holds_cast, packing_of
 from .from_codes import from_codes
 from .tensor import QuantizedTensor
 
@@ -27,7 +27,7 @@ def as_integers(q: QuantizedTensor, element: Int) -> QuantizedTensor:
 
 def fits_bfloat16(x: torch.Tensor) -> bool:
     """Says whether it has narrower codes, with no zero point, whose values bfloat16 holds."""
-    if not isinstance(x, QuantizedTensor) or x.scheme.zero_point:
+    if not isinstance(x, QuantizedTensor) or x.scheme.zero_point or x.scheme._is_nested:
         return False
     return x.scheme.element.bits <= 8 and holds_cast(torch.bfloat16, x.scheme.element)
 
@@ -36,7 +36,7 @@ def as_bfloat16(q: QuantizedTensor) -> QuantizedTensor:
     """Widens the codes, and keeps the scales."""
     shape, order = q._packing.shape, q._packing.order
     unscaled = packing_of(Scheme(q.scheme.element), shape, order)
-    values = QuantizedTensor(unscaled, Buffers(q._codes, None, None), torch.bfloat16).dequantize()
+    values = QuantizedTensor(unscaled, Buffers(q._codes), torch.bfloat16).dequantize()
     codes = values.permute(order).flatten().view(torch.uint8)
-    wide = packing_of(changed(q.scheme, element=BF16), shape, order)
+    wide = packing_of(changed(as_stored(q.scheme), element=BF16), shape, order)
     return QuantizedTensor(wide, q._buffers._replace(codes=codes.view(wide.codes_shape)), q.dtype)

@@ -89,8 +89,8 @@ def _copy(
         order = memory_order(torch.empty(q.shape, device="meta", memory_format=memory_format))
         if order != q._packing.order:
             q, is_fresh = structure.repacked(q, order), True
-    buffers = structure.each_buffer(
-        q, lambda buffer: buffer.to(device, non_blocking=non_blocking, copy=not is_fresh)
+    buffers = q._own_buffers.mapped(
+        lambda buffer: buffer.to(device, non_blocking=non_blocking, copy=not is_fresh)
     )
     twin = QuantizedTensor(q._packing, buffers, dtype)
     twin._global_divisor = q._global_divisor
@@ -121,9 +121,8 @@ def _data_ptr(q: QuantizedTensor) -> int:
 
 @handles(OPERATORS, aten.record_stream.default)
 def _record_stream(q: QuantizedTensor, stream: torch.Stream) -> None:
-    for buffer in q._buffers:
-        if buffer is not None:
-            buffer.record_stream(stream)
+    for buffer in q._buffers.present():
+        buffer.record_stream(stream)
 
 
 @handles(OPERATORS, aten.is_pinned.default)
@@ -133,12 +132,12 @@ def _is_pinned(q: QuantizedTensor, *_: object) -> bool:
 
 @handles(OPERATORS, aten._pin_memory.default)
 def _pin_memory(q: QuantizedTensor, *_: object) -> QuantizedTensor:
-    return QuantizedTensor(q._packing, structure.each_buffer(q, torch.Tensor.pin_memory), q.dtype)
+    return QuantizedTensor(q._packing, q._own_buffers.mapped(torch.Tensor.pin_memory), q.dtype)
 
 
 @handles(FUNCTIONS, torch.Tensor.share_memory_)
 def _share_memory(q: QuantizedTensor) -> QuantizedTensor:
-    structure.each_buffer(q, torch.Tensor.share_memory_)
+    q._buffers.mapped(torch.Tensor.share_memory_)
     return q
 
 

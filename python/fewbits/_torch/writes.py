@@ -23,15 +23,50 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
         raise ValueError(f"copy_: {source!r} does not have the shape of {target!r}")
     if source._packing.order != target._packing.order:
         source = structure.repacked(source, target._packing.order)
+    if target._contents.shared is not None:
+        return _copy_into_slice(target, source, non_blocking)
     if source._packing != target._packing:
         # The scheme travels with the codes, as load_state_dict needs.
-        buffers = structure.each_buffer(source, lambda each: each.to(target.device, copy=True))
+        buffers = source._own_buffers.mapped(lambda each: each.to(target.device, copy=True))
         _change_scheme(target, QuantizedTensor(source._packing, buffers, target.dtype))
     else:
-        for buffer, new in zip(target._buffers, source._buffers, strict=True):
-            if buffer is not None and new is not None:
-                buffer.copy_(new, non_blocking)
+        for buffer, new in zip(
+            target._buffers.present(), source._own_buffers.present(), strict=True
+        ):
+            buffer.copy_(new, non_blocking)
     target._global_divisor = source._global_divisor
+    return target
+
+
+def _copy_into_slice(
+    target: QuantizedTensor, source: QuantizedTensor, non_blocking: bool
+) -> QuantizedTensor:
+    """Writes the slice's own bytes, and changes nothing that other elements depend on."""
+    packing, shared = target._packing, target._contents.shared or ()
+    if source._packing != packing:
+        raise ValueError(
+            f"copy_: {target!r} is a slice, which must keep the scheme and the kind of zero points "
+            f"of its whole, so it cannot take {source!r}"
+        )
+    parts = {
+        grid.buffer: [grid.stream_in(q._buffers) for q in (target, source)]
+        for grid in packing.grids
+    }
+    if packing.scheme.global_scale:
+        parts[structure.GLOBAL_SCALE] = [q._scales[-4:] for q in (target, source)]
+    for name in shared:
+        old, new = parts.pop(name)
+        if not torch.equal(old, new.to(old.device)):
+            keyword = {"scales": "scale", "zero_points": "zero_point", "global_scale": name}.get(
+                name
+            )
+            advice = f"quantize with {keyword}=slice.{keyword}" if keyword else "slice whole blocks"
+            raise ValueError(
+                f"copy_: {target!r} is a slice that shares its {name} with other elements, and the "
+                f"new values have their own: {advice}, or write to the whole"
+            )
+    for old, new in [[target._codes, source._codes], *parts.values()]:
+        old.copy_(new, non_blocking)
     return target
 
 
@@ -39,6 +74,8 @@ def _change_scheme(target: QuantizedTensor, new: QuantizedTensor) -> None:
     """Gives the buffers of `new` to the target and to each of its views, or to none."""
     family = target._contents.with_views()
     try:
+        if any(each.shared is not None for each in family):
+            raise ValueError("a slice cannot follow")
         views = [_laid_out_as(new, each.packing) for each in family]
     except ValueError:
         raise ValueError(
@@ -46,7 +83,7 @@ def _change_scheme(target: QuantizedTensor, new: QuantizedTensor) -> None:
             f"{new.scheme}, so it cannot change to that scheme: delete the view first"
         ) from None
     for contents, (packing, buffers) in zip(family, views, strict=True):
-        contents.replace(packing, buffers)
+        contents.packing, contents.buffers = packing, buffers
 
 
 def _laid_out_as(q: QuantizedTensor, view: Packing) -> tuple[Packing, Buffers]:

@@ -145,6 +145,10 @@ class Convolution(Product):
     def kernel_order(self, rank: int) -> Shape:
         return (*range(1, rank), 0) if self._lacks_batch(rank) else channels_last(rank)
 
+    def summed_axes(self, call: Call) -> dict[str, int] | None:
+        is_whole = self.operator == "fprop" and self.task(call).geometry.groups == 1
+        return dict.fromkeys("ab", 1 - call.b.dim()) if is_whole else None
+
     def can_write(self, d: Operand, call: Call) -> bool:
         return _analysis.can_write(self.task(call), self._with_batch(d))
 

@@ -90,29 +90,29 @@ def as_matrices(
         return Operand(
             operand.label, whole, Matrix(operand.values.element, (CONSTANT,) * len(whole))
         )
-    matrices = {}
-    for name in ("values", "scales", "zero_points"):
-        if (matrix := getattr(operand, name)) is None:
-            continue
+    if form.is_gathered and operand.is_nested:
+        return None
+    matrices: list[Matrix] = []
+    for matrix in operand.matrices:
+        is_values = not matrices
         pairs = zip(matrix.axes, operand.shape, strict=True)
         own = [CONSTANT if size == 1 else axis for axis, size in pairs]
         shared = _shared_out(own[form.grouped], groups, shape[form.grouped])
         if shared is None:
             return None
         across, own[form.grouped] = shared
-        if form.is_gathered and name == "values":
+        if form.is_gathered and is_values:
             own = [CONSTANT] * rank
         if form.is_gathered and set(own[2:]) != {CONSTANT}:
             return None
         own += [CONSTANT] * (len(shape) - rank)
         row, column = (_joined([(own[i], shape[i]) for i in each]) for each in form[:2])
         # Kernels take a scale's axis for blocks, and so one that comes round again will not do.
-        if row is None or column is None or (name != "values" and (row.step or column.step)):
+        if row is None or column is None or (not is_values and (row.step or column.step)):
             return None
-        matrices[name] = Matrix(
-            matrix.element, (*(CONSTANT,) * (BATCH_AXES - 1), across, row, column)
-        )
-    return operand._replace(shape=whole, **matrices)  # type: ignore[arg-type]
+        batch = (*(CONSTANT,) * (BATCH_AXES - 1), across)
+        matrices.append(Matrix(matrix.element, (*batch, row, column)))
+    return operand.with_matrices(matrices, whole)
 
 
 def _shared_out(axis: Axis, groups: int, each: int) -> tuple[Axis, Axis] | None:

@@ -6,6 +6,7 @@ from .._ops import (
     BATCH_AXES,
     CONSTANT,
     LARGEST_EXTENT,
+    Axis,
     Matrix,
     Operand,
     Operands,
@@ -75,18 +76,18 @@ def _merge_pair(operand: Operand, outer: int, must_be_constant: bool) -> Operand
     inner_extent = shape[outer]
     if not must_be_constant:
         shape[outer] *= outer_extent
-    fields = {}
-    for name in ("values", "scales", "zero_points"):
-        if matrix := getattr(operand, name):
-            outer_axis, inner_axis = matrix.axes[outer : outer + 2]
-            if outer_extent == 1:
-                axis = inner_axis
-            elif must_be_constant:
-                axis = inner_axis if outer_axis == CONSTANT else None
-            else:
-                axis = merged_axis(outer_axis, inner_axis, inner_extent)
-            if axis is None:
-                return None
-            axes = (*matrix.axes[:outer], axis, *matrix.axes[outer + 2 :])
-            fields[name] = Matrix(matrix.element, axes)
-    return operand._replace(shape=tuple(shape), **fields)  # type: ignore[arg-type]
+    merged = []
+    for matrix in operand.matrices:
+        outer_axis, inner_axis = matrix.axes[outer : outer + 2]
+        if outer_extent == 1:
+            axis: Axis | None = inner_axis
+        elif must_be_constant:
+            axis = inner_axis if outer_axis == CONSTANT else None
+        else:
+            axis = merged_axis(outer_axis, inner_axis, inner_extent)
+        if axis is None:
+            return None
+        merged.append(
+            Matrix(matrix.element, (*matrix.axes[:outer], axis, *matrix.axes[outer + 2 :]))
+        )
+    return operand.with_matrices(merged, tuple(shape))

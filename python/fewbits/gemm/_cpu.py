@@ -20,7 +20,7 @@ from .._ops import (
     Runner,
     buffers_of,
 )
-from .._quant import Buffers
+from .._tensor import QuantizedTensor
 from ._gpu.family import Launch, Staging
 
 
@@ -105,8 +105,8 @@ class ByWayOfCopies(Implementation):
 
 
 def _copied(x: torch.Tensor) -> Raw:
-    spans = (None if each is None else _span(each).to("cpu", copy=True) for each in buffers_of(x))
-    return Raw.of(Buffers._make(spans))
+    buffers = x._own_buffers if isinstance(x, QuantizedTensor) else buffers_of(x)
+    return Raw.of(buffers.mapped(lambda each: _span(each).to("cpu", copy=True)))
 
 
 def _span(tensor: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ def implement(
     if not _portable.has_kernels(device):
         is_portable = _portable.can_express(product, problem, call)
         return _portable.Portable(product, problem) if is_portable else ByWayOfCopies(found)
-    buffers = [each for _, x in call.tensors() for each in buffers_of(x) if each is not None]
+    buffers = [each for _, x in call.tensors() for each in buffers_of(x).present()]
     return found if all(map(is_aligned, buffers)) else ByWayOfCopies(found)
 
 

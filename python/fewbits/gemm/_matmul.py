@@ -94,6 +94,9 @@ class Matmul(Product):
         axes = tuple(range(rank))
         return _transposed(axes) if self.out_layout is layout.ColumnMajor else axes
 
+    def summed_axes(self, call: Call) -> dict[str, int]:
+        return {"a": -1, "b": -1 if self.b_is_weight or call.b.dim() == 1 else -2}
+
     def lower(self, call: Call, operands: Operands, device: torch.device | None) -> Lowering:
         if not self.b_is_weight and len(operands.b.shape) > 1:
             operands = operands._replace(b=operands.b.transposed())

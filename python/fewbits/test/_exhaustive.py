@@ -107,7 +107,9 @@ class Reference:
             goes_up = (inside > middle) | ((inside == middle) & on_tie)
         else:
             is_upper_odd = np.where(lower % 2 == upper % 2, above >= -below, upper % 2 == 1)
-            is_up = {"toward_zero": inside < 0, "odd": is_upper_odd}.get(mode, mode == "up")
+            # In a table with no zero, the neighbours may lie on both sides of it.
+            is_upper_smaller = above <= -below
+            is_up = {"toward_zero": is_upper_smaller, "odd": is_upper_odd}.get(mode, mode == "up")
             goes_up = (inside == above) | (is_up & (inside > below))
         result = np.where(goes_up, above, below)
         return (np.copysign(result, x) if self._keeps_sign else result).astype(np.float32)

@@ -10,7 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from .. import _native
+from .._formats import scheme as parse
 from .._native import OpClass, complex_transform, dtype, layout
+from .._quant import Given, eager, recipe_of
 from .._tensor import fake_quantize
 from .._tensor.quantize import quantize
 from ..gemm import Gemm, Mode
@@ -46,6 +48,8 @@ _PLANS: list[tuple[str, Callable[[], Gemm], Case]] = [
         _SMALL,
     ),
     ("bfloat16 by mxfp4", lambda: Gemm(dtype.bf16, "mxfp4"), _SMALL),
+    ("bfloat16 by q4_k", lambda: Gemm(dtype.bf16, "q4_k", dtype.bf16), Case(5, 144, 1024)),
+    ("float16 by rotated hif4", lambda: Gemm(dtype.f16, "hif4:had64"), Case(5, 144, 1024)),
     (
         "complex int4, interleaved",
         lambda: Gemm(
@@ -90,6 +94,7 @@ def _tests() -> Iterator[tuple[str, _Test]]:
     yield "casts, against torch", _casts
     yield "scales, against torch", _scales
     yield "packing, zero points, stochastic", _packing
+    yield "levels, rotation", _levels
     for title, make_plan, case in _PLANS:
         yield f"gemm: {title}", functools.partial(_gemm, make_plan, case)
 
@@ -128,6 +133,15 @@ def _packing(device: torch.device) -> None:
     for scheme, rounding in (("nvfp4", None), ("int3:128:zp", None), ("hif8", "stochastic")):
         q = quantize(x.to(device), scheme, rounding=rounding, seed=7)
         assert_within(q.dequantize(), fake_quantize(x, scheme, rounding=rounding, seed=7))
+
+
+def _levels(device: torch.device) -> None:
+    """Checks the device's kernels against the same procedure in torch's operators on the CPU."""
+    x = _sample()
+    for name in ("hif4", "q4_k", "int4:32:had32"):
+        recipe = recipe_of(parse(name), is_portable=True)
+        expected, _ = eager.fake_quantize(x, recipe, Given(), x.dtype)
+        assert_within(quantize(x.to(device), name).dequantize(), expected)
 
 
 def _gemm(make_plan: Callable[[], Gemm], case: Case, device: torch.device) -> None:

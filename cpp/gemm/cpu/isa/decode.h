@@ -286,12 +286,19 @@ void combine(Rows<const float> entries, int32_t run, int32_t skipped, int rows, 
   const auto apply = [](float* to, Floats entry) {
     const Floats value = load<Floats>(to);
     store(to, kHow == Combine::kAssign     ? entry
+              : kHow == Combine::kAdd      ? value + entry
               : kHow == Combine::kSubtract ? value - entry
                                            : value * entry);
   };
   for (int row = 0; row < rows; ++row) {
     const float* entry = entries[row];
     float* to = values[row];
+    if (skipped == 0 && run > 1 && run < kLanes && (run & (run - 1)) == 0) {
+      const Ints places = lane_numbers() >> __builtin_ctz(run);
+      for (int j = 0, step = kLanes / run; j < count; j += kLanes, entry += step)
+        apply(to + j, pick(load<Floats>(entry), places));
+      continue;
+    }
     int32_t left = run - skipped;  // This many elements remain in the entry's run.
     for (int j = 0; j < count; j += kLanes) {
       if (run == 1) {
@@ -315,6 +322,7 @@ void combine(Rows<const float> entries, int32_t run, int32_t skipped, int rows, 
 inline void combine(Combine how, Rows<const float> entries, int32_t run, int32_t skipped, int rows,
                     int count, Rows<float> values) {
   (how == Combine::kAssign ? combine<Combine::kAssign>
+   : how == Combine::kAdd  ? combine<Combine::kAdd>
    : how == Combine::kSubtract
        ? combine<Combine::kSubtract>
        : combine<Combine::kMultiply>)(entries, run, skipped, rows, count, values);

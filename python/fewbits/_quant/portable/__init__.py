@@ -8,12 +8,14 @@ import math
 import torch
 import torch.nn.functional as F
 
-from ..._formats import Format, Int
+from ..._formats import F32, Scheme
 from ..blocks import as_blocks, spread
 from ..codecs import NO_CODE, codec_of
-from ..packing import Buffers, Packing, inverse, permuted
+from ..nesting import cast_of, nesting_of
+from ..packing import Buffers, Grid, Packing, global_scale_in, inverse, permuted
 from ..recipe import Given, Recipe
-from . import bits, elements, scales
+from ..rotation import rotate_rows
+from . import bits, elements, levels, scales
 
 Tensor = torch.Tensor
 
@@ -22,6 +24,13 @@ def fake_quantize(
     recipe: Recipe, packing: Packing, x: Tensor, out: Tensor, mask: Tensor | None, given: Given
 ) -> None:
     x = _flat(x, packing)
+    if not recipe.scheme._is_simple:
+        t, chosen = _quotients(recipe, packing, x, given)
+        cast = cast_of(recipe).element
+        value, clamped = scales.simulate(cast, False, t, None, None, _thresholds(recipe, t, given))
+        factors = chosen.factors.for_each_element(packing.merged_axes)
+        _write(out, levels.from_elements(value, factors, out.dtype), packing)
+        return None if mask is None else _write(mask, clamped, packing)
     scale = zero = None
     if recipe.scheme.block is not None:
         scale, zero = _per_element(recipe, packing, *_choose(recipe, packing, x, given))
@@ -47,12 +56,16 @@ def quantize(recipe: Recipe, packing: Packing, x: Tensor, out: Buffers, given: G
 
     if out.scales is None:
         codes = encode(x)
+    elif not recipe.scheme._is_simple:
+        t, chosen = _quotients(recipe, packing, x, given)
+        _store(packing, out, chosen.codes, chosen.factors.zero, chosen.global_scale)
+        codes = elements.encode(cast_of(recipe).element, t, threshold)
     else:
         stored, zero, global_scale = _choose(recipe, packing, x, given)
         if recipe.infinities == "propagate" and codec.nan_code == NO_CODE:
-            is_finite = as_blocks(x.float(), packing).isfinite().all(1, keepdim=True)
+            is_finite = as_blocks(x.float(), packing.merged_axes).isfinite().all(1, keepdim=True)
             stored = torch.where(is_finite, stored, math.nan)
-        _store(recipe, packing, out, stored, zero, global_scale)
+        _store(packing, out, {"scales": _codes_of(packing.grids[0], stored)}, zero, global_scale)
         scale, zero = _per_element(recipe, packing, stored, zero, global_scale)
         t = scales.divide(x, scale)
         t = t if zero is None else torch.where(t.isnan(), 0, t)
@@ -66,9 +79,26 @@ def dequantize(recipe: Recipe, packing: Packing, buffers: Buffers, out: Tensor) 
     codes = bits.unpack(buffers.codes, packing.row_length, codec.bits).flatten()
     values = elements.decode(codec, codes, torch.promote_types(out.dtype, torch.float32))
     if buffers.scales is not None:
-        scale, zero = _per_element(recipe, packing, *_load(recipe, packing, buffers))
-        values = scales.decoded(values, scale, zero, out.dtype)
+        factors = _load(packing, buffers).for_each_element(packing.merged_axes)
+        values = levels.from_elements(values.float(), factors, out.dtype)
     _write(out, values, packing)
+
+
+def rotate(scheme: Scheme, is_inverse: bool, x: Tensor, out: Tensor) -> None:
+    assert scheme.rotation is not None
+    y = rotate_rows(x.detach().float(), scheme.rotation, scheme.rotation_seed, is_inverse)
+    largest = min(torch.finfo(out.dtype).max, F32.max)
+    out.copy_(torch.where(y.isfinite(), y.clamp(-largest, largest), y))
+
+
+def _quotients(
+    recipe: Recipe, packing: Packing, x: Tensor, given: Given
+) -> tuple[Tensor, levels.Chosen]:
+    """Chooses the levels, and returns the numbers that the element format is to round."""
+    nesting, x = nesting_of(recipe), x.float()
+    chosen = levels.choose(recipe, nesting, packing, x, given)
+    factors = chosen.factors.for_each_element(packing.merged_axes)
+    return levels.to_elements(nesting, x, factors), chosen
 
 
 def min_max(x: Tensor) -> Tensor:
@@ -100,66 +130,70 @@ def _thresholds(recipe: Recipe, x: Tensor, given: Given) -> Tensor | None:
 def _choose(
     recipe: Recipe, packing: Packing, x: Tensor, given: Given
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    blocks = as_blocks(x.float(), packing)
-    exists = as_blocks(torch.ones_like(x, dtype=torch.bool), packing)
+    blocks = as_blocks(x.float(), packing.merged_axes)
+    exists = as_blocks(torch.ones_like(x, dtype=torch.bool), packing.merged_axes)
     return scales.choose(recipe, blocks, exists, given, packing.float_zero_points)
 
 
 def _per_element(
     recipe: Recipe, packing: Packing, scale: Tensor, zero: Tensor | None, global_scale: Tensor
 ) -> tuple[Tensor, Tensor | None]:
-    scale = scales.full_scale(recipe, global_scale, scale)
-    return spread(scale, packing), None if zero is None else spread(zero, packing)
+    scale = scales.full_scale(recipe.scheme, global_scale, scale)
+    return spread(scale, packing.merged_axes), None if zero is None else spread(
+        zero, packing.merged_axes
+    )
 
 
-def _zero_point_format(recipe: Recipe) -> Int:
-    """Returns the element's full width, since a given zero point may lie outside its range."""
-    element = recipe.scheme.element
-    assert isinstance(element, Int)
-    return Int(element.bits, signed=element.signed)
+def _codes_of(grid: Grid, values: Tensor) -> Tensor:
+    return elements.encode(codec_of(grid.format), values.flatten(), None)
 
 
 def _store(
-    recipe: Recipe,
     packing: Packing,
     out: Buffers,
-    scale: Tensor,
+    codes: dict[str, Tensor],
     zero: Tensor | None,
     global_scale: Tensor,
 ) -> None:
-    def write(buffer: Tensor, values: Tensor, element: Format) -> None:
-        codec = codec_of(element)
-        stream = bits.pack(elements.encode(codec, values.flatten(), None), codec.bits)
+    """Fills every buffer but the elements', from the codes of each level."""
+    if (grid := packing.zero_point_grid) and zero is not None:
+        codes = codes | {grid.buffer: _codes_of(grid, zero)}
+    for grid in packing.grids:
+        buffer = getattr(out, grid.buffer).view(torch.uint8)
+        stream = bits.pack(codes[grid.buffer], grid.format.bits)
         buffer.copy_(F.pad(stream, (0, len(buffer) - len(stream))))
-
-    assert out.scales is not None
-    write(out.scales, scale, recipe.scheme.scale_format)
-    if recipe.scheme.global_scale:
+    if packing.scheme.global_scale and out.scales is not None:
         pattern = global_scale.reshape(1).view(torch.int32)
         out.scales[-4:] = torch.where(global_scale.isnan(), 0x7FFFFFFF, pattern).view(torch.uint8)
-    if out.zero_points is not None and zero is not None:
-        if packing.float_zero_points:
-            out.zero_points.copy_(zero.flatten())
-        else:
-            write(out.zero_points, zero, _zero_point_format(recipe))
 
 
-def _load(
-    recipe: Recipe, packing: Packing, buffers: Buffers
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    def read(buffer: Tensor, element: Format) -> Tensor:
-        codec = codec_of(element)
-        return elements.decode(
-            codec, bits.unpack(buffer, packing.blocks, codec.bits), torch.float32
-        )
+def factors_of(packing: Packing, buffers: Buffers) -> list[Tensor | None]:
+    """Returns each finest block's scale, bias and zero point in float32, shaped as the grid."""
+    grid, back = permuted(packing.grid, packing.order), inverse(packing.order)
+    factors = _load(packing, buffers)
+    found = factors.scale, factors.bias, factors.zero
+    return [None if each is None else each.view(grid).permute(back) for each in found]
 
+
+def _load(packing: Packing, buffers: Buffers) -> levels.Factors:
+    """Returns the scale, the bias and the zero point of each finest block."""
+    codes = {
+        grid.buffer: bits.unpack(grid.stream_in(buffers), grid.blocks, grid.format.bits)
+        for grid in packing.grids
+    }
     assert buffers.scales is not None
-    scale, zero = read(buffers.scales, recipe.scheme.scale_format), buffers.zero_points
-    if zero is not None and not packing.float_zero_points:
-        zero = read(zero, _zero_point_format(recipe))
-    has_global = recipe.scheme.global_scale
-    return (
-        scale,
-        zero,
-        buffers.scales[-4:].view(torch.float32) if has_global else scale.new_ones(()),
+    one = buffers.scales.new_ones((), dtype=torch.float32)
+    top = global_scale_in(buffers.scales) if packing.scheme.global_scale else one
+    if packing.scheme._is_simple:
+        stored = elements.decode(
+            codec_of(packing.scheme.scale_format), codes["scales"], torch.float32
+        )
+        scale = scales.full_scale(packing.scheme, top, stored)
+    else:
+        scale = levels.product_of(packing, packing.scale_grids, codes, top)
+    bias = (
+        levels.product_of(packing, packing.bias_grids, codes, one) if packing.bias_grids else None
     )
+    grid = packing.zero_point_grid
+    zero = grid and elements.decode(codec_of(grid.format), codes[grid.buffer], torch.float32)
+    return levels.Factors(scale, bias, zero)

@@ -9,7 +9,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from ..._formats import E8M0, F32, Int, storable_range
+from ..._formats import E8M0, F32, Format, Int, Scheme, storable_range
 from ..codecs import Codec, codec_of
 from ..recipe import Given, Recipe
 from . import elements
@@ -23,8 +23,21 @@ def divide(x: Tensor, scale: Tensor) -> Tensor:
     return x / torch.where(scale == 0, math.inf, scale).to(x.dtype)
 
 
-def full_scale(recipe: Recipe, global_scale: Tensor, stored: Tensor) -> Tensor:
-    return (global_scale * stored).clamp(max=F32.max) if recipe.scheme.global_scale else stored
+def full_scale(scheme: Scheme, global_scale: Tensor, stored: Tensor) -> Tensor:
+    return (global_scale * stored).clamp(max=F32.max) if scheme.global_scale else stored
+
+
+def derive_global(largest: Tensor, target: float, given: float | Tensor | None) -> Tensor:
+    if given is not None:
+        wanted = given.reshape(()) if isinstance(given, Tensor) else largest.new_full((), given)
+        return torch.where((wanted >= 0) & wanted.isfinite(), wanted.abs(), math.nan)
+    wanted = (largest / largest.new_full((), target)).clamp(2.0**-126, F32.max)
+    return torch.where(largest.isfinite(), wanted, math.nan)
+
+
+def derive_zero(element: Format, low: Tensor, scale: Tensor, is_finite: Tensor) -> Tensor:
+    zero = (element.min - divide(low, scale)).round().clamp(element.min, element.max) + 0.0
+    return torch.where(zero.isnan() | ~is_finite, 0, zero)
 
 
 def choose(
@@ -40,12 +53,8 @@ def choose(
     size = blocks.abs().amax(1, keepdim=True)
     low = blocks.amin(1, keepdim=True).clamp(max=0)
     global_scale = blocks.new_ones(())
-    if given.global_scale is not None:
-        wanted = column(given.global_scale)[0, 0]
-        global_scale = torch.where((wanted >= 0) & wanted.isfinite(), wanted.abs(), math.nan)
-    elif scheme.global_scale:
-        wanted = (size.amax() / size.new_full((), recipe.global_target)).clamp(2.0**-126, F32.max)
-        global_scale = torch.where(size.amax().isfinite(), wanted, math.nan)
+    if scheme.global_scale:
+        global_scale = derive_global(size.amax(), recipe.global_target, given.global_scale)
 
     if given.scale is None:
         scale = _derive(recipe, blocks, size, low, global_scale)
@@ -56,9 +65,8 @@ def choose(
     def zero_for(scale: Tensor) -> Tensor | None:
         if not scheme.zero_point or given.zero_point is not None:
             return given_zero
-        zero = (scheme.element.min - divide(low, full_scale(recipe, global_scale, scale))).round()
-        zero = zero.clamp(scheme.element.min, scheme.element.max) + 0.0
-        return torch.where(zero.isnan() | ~size.isfinite(), 0, zero)
+        full = full_scale(recipe.scheme, global_scale, scale)
+        return derive_zero(scheme.element, low, full, size.isfinite())
 
     given_zero = None
     if given.zero_point is not None and isinstance(scheme.element, Int):
@@ -74,14 +82,14 @@ def choose(
     if scheme.rule == "mse" and given.scale is None:
         start, least_error = scale, None
         binade = elements.exponent_of(
-            full_scale(recipe, global_scale, start) * recipe.target
+            full_scale(recipe.scheme, global_scale, start) * recipe.target
         ).clamp(-126, 127)
         unit = elements.times_power_of_two(torch.ones_like(start), 1 - binade)
         for factor in FACTORS:
             tried = _stored(recipe, "rceil", (start * factor).clamp(min=recipe.floor))
-            affine = full_scale(recipe, global_scale, tried), zero_for(tried)
+            affine = full_scale(recipe.scheme, global_scale, tried), zero_for(tried)
             value, _ = simulate(codec_of(scheme.element), scheme.zero_point, blocks, *affine, None)
-            error = _tiered_sum(((rescaled(value, *affine) - blocks) * unit).square(), exists)
+            error = tiered_sum(((rescaled(value, *affine) - blocks) * unit).square(), exists)
             is_better = error < least_error if least_error is not None else error == error
             least_error = (
                 error if least_error is None else torch.where(is_better, error, least_error)
@@ -134,7 +142,7 @@ def _derive(
     element = recipe.scheme.element
     if recipe.rule in ("floor", "ceil", "even"):
         kept, size_in_units = recipe.element.mantissa, divide(size, global_scale)
-        scale = _power_of_two(recipe.rule, size_in_units, recipe.target_exponent, kept)
+        scale = power_of_two(recipe.rule, size_in_units, recipe.target_exponent, kept)
     else:
         wanted = size / size.new_full((), recipe.target)
         if recipe.scheme.zero_point:
@@ -153,11 +161,11 @@ def _stored(recipe: Recipe, rule: str, wanted: Tensor) -> Tensor:
     scale_format = recipe.scheme.scale_format
     wanted = wanted.clamp(max=scale_format.max)
     if scale_format == E8M0:
-        return _power_of_two(rule, wanted, 0, 0)
+        return power_of_two(rule, wanted, 0, 0)
     return elements.round_to_grid(codec_of(scale_format, recipe.scale_rounding), wanted, None)
 
 
-def _power_of_two(rule: str, size: Tensor, shift: int, kept_mantissa: int) -> Tensor:
+def power_of_two(rule: str, size: Tensor, shift: int, kept_mantissa: int) -> Tensor:
     exponent = elements.exponent_of(size)
     significand = elements.times_power_of_two(size, -exponent)
     if rule == "even":
@@ -168,7 +176,7 @@ def _power_of_two(rule: str, size: Tensor, shift: int, kept_mantissa: int) -> Te
     return elements.times_power_of_two(torch.ones_like(size), exponent)
 
 
-def _tiered_sum(terms: Tensor, exists: Tensor) -> Tensor:
+def tiered_sum(terms: Tensor, exists: Tensor) -> Tensor:
     """Sums in runs of 64, then those sums in runs of 64, and so on, as cpp/quant/search.h does."""
     # A short block's own elements go first, so that they fall into the same runs.
     places = torch.where(exists, exists.cumsum(1) - 1, exists.shape[1])

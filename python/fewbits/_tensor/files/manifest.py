@@ -5,14 +5,14 @@ from collections.abc import Hashable, Mapping
 
 import torch
 
+from ..._formats import LATEST_VERSION, scheme as parse, version_of
 from ..._quant import Buffers, inverse
 from ..._runtime import MAX_RANK, JsonObject, is_list_of_sizes, parse_object
-from ..pickling import checked_tensor
+from ..pickling import checked_tensor, stored_buffers
 from ..read_only import ReadOnlyTensor
 from ..tensor import QuantizedTensor
 from .shards import CODES, DTYPES
 
-VERSION = 1
 KEY = "fewbits"
 # This optional field of a plain tensor holds the scheme to which its model rounds it.
 SIMULATE = "simulate"
@@ -57,7 +57,7 @@ class Builder:
             return self._add(self._free_name(name) if name == "__metadata__" else name, tensor)
         buffers = {
             part: self._add(self._free_name(f"{name}.{part}"), buffer)
-            for part, buffer in tensor._buffers._asdict().items()
+            for part, buffer in stored_buffers(tensor)._asdict().items()
             if buffer is not None
         }
         packing = tensor._packing
@@ -85,7 +85,14 @@ class Builder:
 
 def as_metadata(manifest: Mapping[str, object]) -> dict[str, str]:
     """Returns the safetensors metadata for the descriptions of a file's tensors."""
-    described = {"version": VERSION, "tensors": manifest}
+    schemes = {
+        fields[key]
+        for fields in manifest.values()
+        for key in ("scheme", SIMULATE)
+        if isinstance(fields, dict) and key in fields
+    }
+    version = max((version_of(parse(text)) for text in schemes), default=1)
+    described = {"version": version, "tensors": manifest}
     return {"format": "pt", KEY: json.dumps(described, separators=(",", ":"))}
 
 
@@ -95,15 +102,15 @@ def from_metadata(metadata: Mapping[str, str]) -> JsonObject:
         return {}
     described = parse_object(metadata[KEY], "its fewbits metadata")
     version, tensors = described.get("version"), described.get("tensors")
-    if version != VERSION or type(version) is not int:
+    if version not in (1, LATEST_VERSION) or type(version) is not int:
         names = (
             f", which {next(iter(tensors))!r} and the rest are in"
             if isinstance(tensors, dict) and tensors
             else ""
         )
         raise ValueError(
-            f"its layout has version {version!r:.20}{names}, and this fewbits reads version "
-            f"{VERSION}: upgrade fewbits"
+            f"its layout has version {version!r:.20}{names}, and this fewbits reads up to version "
+            f"{LATEST_VERSION}: upgrade fewbits"
         )
     if not isinstance(tensors, dict):
         raise ValueError("its fewbits metadata lists no tensors")

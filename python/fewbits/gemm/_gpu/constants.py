@@ -115,6 +115,11 @@ class DecoderConstants(NamedTuple):
     table_entries: int  # The table in shared memory has this many (TABLE).
     has_scale_table: bool  # 8-bit scales are looked up in shared memory.
     block_zero_points: bool  # The decoder subtracts zero points.
+    micro_levels: int  # This many of the finest levels have one bit for fewer than 16 codes.
+    micro_values: bytes  # These are the two values of each, in the tensor cores' type.
+    scale_levels: int  # This many levels above those change along K, or multiply one that does.
+    bias_levels: int
+    rounds_scales: bool  # Scales and biases are rounded to the tensor cores' type.
     planes: int  # Each element of A is stored as this many bfloat16 parts.
 
 
@@ -124,10 +129,11 @@ class DecodedTileConstants(NamedTuple):
     piece_mma_steps: int  # This many MMA steps, of 32 bytes of K each, are decoded together.
     summed_k: int  # This many elements of K are summed before a promotion.
     scale_span: int  # This many elements of K share a scale and a zero point.
-    scale_bits: int
     scales_at_once: int  # The scales and zero points of this many steps are fetched together.
     scale_unit: int  # One aligned load takes this many scales.
     zero_point_unit: int  # One aligned load takes this many zero points.
+    bias_unit: int
+    micro_unit: int  # One aligned load takes this many spans of a micro level.
 
 
 class EpilogueOperandConstants(NamedTuple):
@@ -220,6 +226,8 @@ class WidenConstants(NamedTuple):
 
     planes: int  # Each element becomes this many bfloat16 parts.
     scaled: bool  # The kernel applies scales that change along K.
+    nested: bool
+    shared: int  # This many neighbours share all their scales.
     in_eights: bool  # Every 8 codes are one aligned word, with one scale and one zero point.
     thread_index: CppType  # This type counts the grid's threads.
 

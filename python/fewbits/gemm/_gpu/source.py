@@ -13,6 +13,8 @@ from .shared_memory import Struct
 
 _AXES = ("batch[0]", "batch[1]", "batch[2]", "row", "column")
 
+_NESTED_LEVELS = {"upper_scales": 2, "biases": 3}
+
 _KERNEL = """\
 #include "gemm/cuda/{header}"
 {codecs}
@@ -156,7 +158,11 @@ def _pins(problem: Problem, codecs: list[str]) -> list[str]:
         operand = getattr(problem, name)
         for part in ("values", "scales", "zero_points"):
             pins += _matrix_pins(problem, f"{name}.{part}", getattr(operand, part, None), codecs)
-        if operand is None or operand.global_scale_at is None:
+        for part, most in _NESTED_LEVELS.items() if name in "ab" else ():
+            levels = [*getattr(operand, part), *[None] * most]
+            for index in range(most):
+                pins += _matrix_pins(problem, f"{name}.{part}[{index}]", levels[index], codecs)
+        if operand is None or not operand.has_global_scale:
             pins.append(f"{name}.global_scale = nullptr")
     pins += _matrix_pins(problem, "bias", problem.bias, codecs)
     pins += [f"batch_shape[{i}] = 1" for i, size in enumerate(problem.batch_shape) if size == 1]

@@ -41,12 +41,12 @@ def as_bfloat16(operand: Operand, planes: int) -> Operand:
     wide = describe_strided(element_of(torch.bfloat16, ""), shape, strides)
     return wide.broadcast((*operand.shape[:3], *shape[3:]))._replace(
         scales=None if operand.scales_change_along_k else operand.scales,
-        global_scale_at=operand.global_scale_at,
+        has_global_scale=operand.has_global_scale and not operand.is_nested,
     )
 
 
 def _lies_in_eights(operand: Operand) -> bool:
-    """Returns whether every 8 codes along K are an aligned word with one scale and zero point."""
+    """Returns whether every 8 codes along K are an aligned word."""
     values, bits = operand.values, operand.values.element.bits
     return (
         operand.is_aligned
@@ -54,8 +54,13 @@ def _lies_in_eights(operand: Operand) -> bool:
         and operand.shape[-1] % 8 == 0
         and values.column == Axis(bits)
         and all(axis.stride % (8 * bits) == 0 for axis in values.axes[:-1])
-        and all(x.column == CONSTANT or x.column.run % 8 == 0 for x in operand.matrices[1:])
     )
+
+
+def _shared(operand: Operand) -> int:
+    """Returns how many of those 8 codes share every scale and their zero point."""
+    runs = [each.column.run for each in operand.matrices[1:] if each.column != CONSTANT]
+    return math.gcd(8, *runs) if _lies_in_eights(operand) else 1
 
 
 def widening(role: Role, source: Operand, target: Operand, planes: int) -> Staging:
@@ -73,6 +78,8 @@ def widening(role: Role, source: Operand, target: Operand, planes: int) -> Stagi
             WidenConstants(
                 planes=planes,
                 scaled=source.scales_change_along_k,
+                nested=source.is_nested,
+                shared=_shared(source),
                 in_eights=_lies_in_eights(source),
                 thread_index=UINT32 if blocks * _WIDENING_THREADS < 2**32 else UINT64,
             )

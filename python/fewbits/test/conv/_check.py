@@ -15,7 +15,7 @@ from ..._runtime import integer
 from ..._tensor import QuantizedTensor, repacked
 from ..._tensor.quantize import quantize
 from ...conv import Conv, Conv2dProblemSize, Mode, Operator
-from .._tensors import assert_between, fill
+from .._tensors import fill
 from ..gemm import _check as gemm_check, _expected, _operands
 from ..gemm._expected import types_of
 from ..gemm._operands import Operand, Shape, Type
@@ -141,15 +141,15 @@ def run_case(plan: Conv, case: Case, device: torch.device, seed: int) -> str | N
         keywords |= {"c": call.c.given, "beta": call.beta, "bias": call.bias and call.bias.given}
     # With an epilogue, a quantized D has its scales given. Without one, they come from the result.
     model = None
-    if isinstance(types.d, Scheme) and case.epilogue:
+    if _expected.takes_scales(types.d) and case.epilogue:
         model = quantize(interval.highest.float(), types.d)
         keywords |= _expected.scales_as_keywords(model, device)
     if not (verdict := plan.can_implement(**keywords)):
         return f"{case}: {verdict.reason}"
     try:
         found = plan(**keywords)
-        values, like = _operands.values_of(found).clone(), found if model is None else model
-        assert_between(values, *(_expected.rounded(end, types.d, like) for end in interval))
+        values = _operands.values_of(found).clone()
+        _expected.assert_right(plan, keywords, found, model, interval)
         if not torch.equal(_operands.values_of(plan(**keywords)), values):
             raise AssertionError("the same operands gave another result the second time")
     except AssertionError as error:

@@ -12,7 +12,6 @@ from ..._native import dtype, layout
 from ..._runtime import integer
 from ..._tensor.quantize import quantize
 from ...gemm import Gemm, GemmCoord, Mode
-from .._tensors import assert_between
 from . import _expected, _operands
 from ._expected import Call, Keywords, Plan, types_of
 from ._operands import Operand, Shape, Type
@@ -129,7 +128,7 @@ def run_case(plan: Gemm, case: Case, device: torch.device, seed: int) -> str | N
         keywords["offsets"] = torch.tensor(call.group_ends, dtype=torch.int32, device=device)
     # With an epilogue, a quantized D has its scales given. Without one, they come from the result.
     model = None
-    if isinstance(types.d, Scheme) and case.epilogue:
+    if _expected.takes_scales(types.d) and case.epilogue:
         model = quantize(interval.highest.float(), types.d)
         keywords |= _expected.scales_as_keywords(model, device)
     if plan.mode is Mode.Array:
@@ -142,8 +141,7 @@ def run_case(plan: Gemm, case: Case, device: torch.device, seed: int) -> str | N
         for result in _results(plan, keywords):
             values = _operands.values_of(result)
             if first is None:
-                like = result if model is None else model
-                assert_between(values, *(_expected.rounded(end, types.d, like) for end in interval))
+                _expected.assert_right(plan, keywords, result, model, interval)
                 first = values.clone()
             elif not torch.equal(values, first):
                 raise AssertionError("the same operands gave another result the second time")

@@ -5,6 +5,7 @@ have. Rounding to D's type never reverses an order, so both ends are rounded as 
 saturation then need no tolerance of their own.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -15,10 +16,12 @@ import torch.nn.functional as F
 from ..._formats import Float, Int, Scheme, Table
 from ..._layout import TensorView, zeroed_view
 from ..._native import complex_transform, dtype, element, layout
+from ..._ops.quantizing import is_encodable
 from ..._tensor import QuantizedTensor, fake_quantize
+from ..._tensor.quantize import quantize
 from ...conv import Conv
 from ...gemm import Gemm
-from .._tensors import fill
+from .._tensors import assert_between, assert_within, fill
 from ._operands import Operand, Type, is_complex, is_integer, values_of
 
 Plan: TypeAlias = Gemm | Conv
@@ -101,7 +104,7 @@ def before_rounding(plan: Plan, call: Call, device: torch.device) -> Interval:
     bound: torch.Tensor | int = 0
     if not is_exact:
         unit = _unit(plan)
-        sizes = abs(call.alpha) * sums.of(a.abs(), b.abs())
+        sizes = abs(call.alpha) * _sizes(plan, call, sums)
         bound = _sum_error(plan, sums, device) * sizes
         bound += _EPILOGUE_ROUNDINGS * unit * (sizes + sum(map(abs, addends)))
         if activation:
@@ -110,6 +113,46 @@ def before_rounding(plan: Plan, call: Call, device: torch.device) -> Interval:
         y = _ACTIVATIONS[activation](y)
     shape = (*y.shape[:-1], y.shape[-1] // 2, 2) if is_complex(types.d) else y.shape
     return Interval((y - bound).view(shape), (y + bound).view(shape))
+
+
+def _sizes(plan: Plan, call: Call, sums: Sums) -> torch.Tensor:
+    """Returns the sums of the magnitudes of what a kernel may add up."""
+    a, b = _as_real_matrices(plan, call.a.sizes.double(), call.b.sizes.double())
+    if not _rotations(plan):
+        return sums.of(a.abs(), b.abs())
+    # In any basis, the product of two norms is at least the sum of the products' magnitudes.
+    return (
+        sums.of(a.square(), torch.ones_like(b)) * sums.of(torch.ones_like(a), b.square())
+    ).sqrt()
+
+
+def _rotations(plan: Plan) -> list[int]:
+    return [x.rotation for x in (plan.a, plan.b) if isinstance(x, Scheme) and x.rotation]
+
+
+def takes_scales(kind: Type) -> bool:
+    """Says whether a result of this type may be given its scales."""
+    return isinstance(kind, Scheme) and is_encodable(kind)
+
+
+def assert_right(
+    plan: Plan,
+    keywords: Keywords,
+    result: torch.Tensor | TensorView,
+    model: QuantizedTensor | None,
+    interval: Interval,
+) -> None:
+    """Checks what the plan gave for these keywords. `model` has its scales, if they were given."""
+    kind = types_of(plan).d
+    if isinstance(kind, Scheme) and not takes_scales(kind):
+        # Its scales move with the values, so it must be exactly what right floats quantize to.
+        floats = dataclasses.replace(plan, d=dtype.f32)(**keywords)
+        floats = floats[0] if isinstance(floats, list) else floats
+        assert isinstance(floats, torch.Tensor)
+        assert_within(values_of(result), values_of(quantize(floats, kind)))
+        kind, result = dtype.f32, floats
+    ends = (rounded(end, kind, result if model is None else model) for end in interval)
+    assert_between(values_of(result), *ends)
 
 
 def rounded(values: torch.Tensor, kind: Type, like: torch.Tensor | TensorView) -> torch.Tensor:
@@ -191,7 +234,10 @@ def _sum_error(plan: Plan, sums: Sums, device: torch.device) -> float:
     if sums.are_whole:
         return 0
     k = sums.depth
-    error = k * _unit(plan)
+    # A rotation rounds once for each of its stages, in the product and in the operands' values.
+    error = (k + 3 * sum(length.bit_length() for length in _rotations(plan))) * _unit(plan)
+    if device.type == "cuda" and _rotations(plan) and types.d is dtype.bf16:
+        error += 2.0**-9
     if device.type == "cuda" and _is_fp8(types.a) and _is_fp8(types.b):
         depth = k if plan.fast_accum else min(k, _FP8_PROMOTED_EVERY)
         # Each instruction in a row adds one unit. The truncations inside one vary in sign, and add
@@ -204,8 +250,10 @@ def _sum_error(plan: Plan, sums: Sums, device: torch.device) -> float:
 
 def _may_round_weights(plan: Plan) -> bool:
     types = types_of(plan)
-    has_table = isinstance(plan.b, Scheme) and isinstance(plan.b.element, Table)
-    return has_table and all(each in (dtype.bf16, dtype.f16) for each in (types.a, types.d))
+    is_long = isinstance(plan.b, Scheme) and (
+        isinstance(plan.b.element, Table) or plan.b._is_nested
+    )
+    return is_long and all(each in (dtype.bf16, dtype.f16) for each in (types.a, types.d))
 
 
 def _is_whole(kind: Type, operand: Operand, k_axis: int) -> bool:
@@ -213,7 +261,8 @@ def _is_whole(kind: Type, operand: Operand, k_axis: int) -> bool:
     if isinstance(kind, dtype):
         return is_integer(kind)
     scale = operand.scale
-    return isinstance(kind.element, Int) and (scale is None or scale.shape[k_axis] <= 1)
+    is_plain = isinstance(kind.element, Int) and not (kind._is_nested or kind.rotation)
+    return is_plain and (scale is None or scale.shape[k_axis] <= 1)
 
 
 def _is_fp8(kind: Type) -> bool:

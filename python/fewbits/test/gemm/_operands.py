@@ -28,6 +28,15 @@ class Operand(NamedTuple):
     values: torch.Tensor
 
     @property
+    def sizes(self) -> torch.Tensor:
+        """Gives the values, or a bound on their two terms if a kernel may sum the biases apart."""
+        q = self.given
+        if not (isinstance(q, QuantizedTensor) and q.scheme.bias_levels):
+            return self.values
+        blank = q._buffers._replace(codes=torch.zeros_like(q._codes))
+        return self.values.abs() + 2 * values_of(QuantizedTensor(q._packing, blank, q.dtype)).abs()
+
+    @property
     def scale(self) -> torch.Tensor | None:
         return self.given.scale if isinstance(self.given, QuantizedTensor) else None
 
@@ -44,7 +53,7 @@ def is_signed(kind: Type) -> bool:
     return (
         element.is_signed(kind)
         if isinstance(kind, dtype)
-        else kind.element.min < 0 or bool(kind.zero_point)
+        else kind.element.min < 0 or kind._has_offsets
     )
 
 
@@ -99,7 +108,7 @@ def quantized(
     is_weight = is_b and scheme.along == -1 and scheme.block != "axis1"
     x = random_values(dtype.f64, shape, seed, -size, size)
     if scheme.block is not None:
-        x = (x + size / 4 * bool(scheme.zero_point)) * _unevenness(shape, seed)
+        x = (x + size / 4 * scheme._has_offsets) * _unevenness(shape, seed)
     q = quantize(x.mT, scheme).mT if is_weight else quantize(x, scheme)
     assert isinstance(q, QuantizedTensor)
     axes = list(range(len(shape)))

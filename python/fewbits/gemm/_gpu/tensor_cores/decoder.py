@@ -7,12 +7,15 @@ from typing import NamedTuple
 import torch
 
 from ...._formats import Fixed, Float, Format, Scheme, Table
-from ...._ops import Element, Operand, Problem, Storage, Sum
+from ...._ops import CONSTANT, Axis, Constraints, Element, Matrix, Operand, Problem, Storage, Sum
 from ...._tensor.from_codes import from_codes
 from ..constants import DecoderConstants, Decoding, Scaling
 from ..family import Unsupported
 
 LONGEST_SPAN = 128
+_MICRO_AXES = (Axis(1, 2), Axis(1, 4), Axis(1, 8))
+# The products of levels are listed only if their codes have this many bits in all, or fewer.
+_MOST_LISTED_BITS = 20
 _DTYPES = {
     "bf16": torch.bfloat16,
     "f16": torch.float16,
@@ -32,9 +35,43 @@ class Decoder(NamedTuple):
     planes: int  # A is first written as this many bfloat16 parts. With 0, it is read as it is.
     span: int  # This many elements of K share a scale and a zero point.
     rounds_weights: bool = False
+    rounds_scales: bool = False
 
 
-def choose_decoder(problem: Problem) -> Decoder:
+def micro_levels(b: Operand) -> tuple[Matrix, ...]:
+    """Returns the finest levels, if they have one bit for fewer codes than an MMA step takes."""
+    found: list[Matrix] = []
+    for level in (b.scales, *b.upper_scales)[:-1]:
+        if not (level and level.element.bits == 1 and level.column in _MICRO_AXES):
+            break
+        found.append(level)
+    return tuple(found)
+
+
+def coarse_levels(b: Operand) -> tuple[Matrix, ...]:
+    """Returns the other levels of scales, where they are not left to the epilogue."""
+    levels = (b.scales, *b.upper_scales) if b.scales and b.scales_change_along_k else ()
+    return levels[len(micro_levels(b)) :]
+
+
+def _span(b: Operand, k: int) -> int:
+    """Returns how many elements of K share all of their coarse levels."""
+    if b.is_nested and b.scales and b.scales.column == CONSTANT:
+        raise Unsupported(f"the levels of {b.label} do not lie along K")
+    micro, columns = micro_levels(b), [each.column for each in (*coarse_levels(b), *b.biases)]
+    # Half a word holds a span's bits of a micro level.
+    runs = [axis.run for axis in columns if axis != CONSTANT] + [16 * x.column.run for x in micro]
+    # Those bits are read in whole, aligned spans.
+    span = math.gcd(LONGEST_SPAN // 2 if micro else LONGEST_SPAN, *runs, k * bool(micro))
+    if span < 16:
+        raise Unsupported(f"the blocks of {b.label} along K are no multiple of 16")
+    strides = [(axis.stride, span // x.column.run) for x in micro for axis in x.axes[:-1]]
+    if micro and not (b.is_aligned and all(stride % bits == 0 for stride, bits in strides)):
+        raise Unsupported(f"the levels of {b.label} are not aligned")
+    return span
+
+
+def choose_decoder(problem: Problem, constraints: Constraints) -> Decoder:
     """Returns the fastest decoder for B, or raises `Unsupported` if there is none."""
     a, b, d = problem.a, problem.b, problem.d.values.element
     element, given = b.values.element, a.values.element.name
@@ -49,13 +86,12 @@ def choose_decoder(problem: Problem) -> Decoder:
             )
     if b.zero_points and not b.zero_points.element.is_integer:
         raise Unsupported("the zero points of b are not integers")
-    run = b.scales.column.run if b.scales and b.scales_change_along_k else LONGEST_SPAN
-    span = math.gcd(run, LONGEST_SPAN)
-    if span < 16:
-        raise Unsupported(f"the blocks of {b.label} along K are no multiple of 16")
+    span = _span(b, problem.k)
     if not math.isfinite(_values(_kind(b))[0]):
         raise Unsupported(f"code 0 of {b.label}, which pads K, is not finite")
     is_bare = not a.scales_change_along_k and not a.zero_points
+    if b.biases or micro_levels(b):
+        return _scaling_decoder(problem, constraints, span, is_bare)
     byte_type = _BYTE_TYPES.get(given)
     if byte_type and is_bare and element.bits == 4 and span >= 32 and _holds(byte_type, _kind(b)):
         return Decoder(byte_type, given, 0, span)
@@ -76,6 +112,30 @@ def choose_decoder(problem: Problem) -> Decoder:
     return Decoder("bf16", "bf16", 1 if holds_products("bf16", a) else 3, span)
 
 
+def _scaling_decoder(
+    problem: Problem, constraints: Constraints, span: int, is_bare: bool
+) -> Decoder:
+    """Biases and micro levels cannot wait for a block's sum, so they go into the weights."""
+    a, b, d = problem.a, problem.b, problem.d.values.element
+    given = a.values.element.name
+    is_read = given in _MANTISSAS and is_bare
+    planes = 0 if is_read and given == "bf16" else 1 if holds_products("bf16", a) else 3
+    if is_read and holds_products(given, b, with_global=False):
+        return Decoder(given, given, 0, span)
+    kind = given if is_read else "bf16"
+    may_round = d.name == kind and not d.codec and not constraints.batch_invariant
+    # float16 lacks the range of the scales that bfloat16 holds exactly.
+    if holds_products("bf16", b, with_global=False):
+        return Decoder("bf16", "bf16", planes, span)
+    fits = [_holds(kind, _Kind(level.element)) for level in micro_levels(b)]
+    if not (may_round and all(fits) and _holds_range(kind, _kind(b))):
+        raise Unsupported(
+            f"{kind} lacks values of {b.label}, and only a product with a result of that type may "
+            "round them, unless it is batch_invariant"
+        )
+    return Decoder(kind, kind, 0 if is_read else planes, span, True, rounds_scales=True)
+
+
 def decoder_constants(decoder: Decoder, b: Operand) -> DecoderConstants:
     """Picks the fastest method that turns B's codes into the decoder's weight type."""
     element, kind = b.values.element, decoder.weight_type
@@ -90,11 +150,12 @@ def decoder_constants(decoder: Decoder, b: Operand) -> DecoderConstants:
         constant = 2 * _BIASES[kind] - small.bias << _MANTISSAS[kind]
     scaling = Scaling.NONE
     if b.scales_change_along_k:
-        is_exact = kind in _MANTISSAS and holds_products(kind, b)
-        scaling = Scaling.WEIGHTS if is_exact else Scaling.SUMS
+        is_exact = kind in _MANTISSAS and holds_products(kind, b, with_global=False)
+        scaling = Scaling.WEIGHTS if is_exact or decoder.rounds_scales else Scaling.SUMS
     # An entry of the table holds two codes where they fit in a byte.
     index_bits = element.bits * (2 if element.bits <= 4 else 1)
-    has_byte_scales = b.scales is not None and b.scales.element.bits == 8
+    coarse, micro = coarse_levels(b), micro_levels(b)
+    micro_values = [_values(_Kind(x.element)).to(_DTYPES[kind]).view(torch.uint8) for x in micro]
     return DecoderConstants(
         decoding=method,
         scaling=scaling,
@@ -106,8 +167,15 @@ def decoder_constants(decoder: Decoder, b: Operand) -> DecoderConstants:
         low_bytes=table[:8],
         high_bytes=table[8:],
         table_entries=1 << index_bits if method == Decoding.TABLE else 0,
-        has_scale_table=has_byte_scales and scaling != Scaling.NONE,
+        has_scale_table=bool(coarse)
+        and coarse[0].element.bits == 8
+        and not coarse[0].element.is_integer,
         block_zero_points=b.zero_points is not None,
+        micro_levels=len(micro),
+        micro_values=b"".join(bytes(each.tolist()) for each in micro_values).ljust(8, b"\0"),
+        scale_levels=len(coarse),
+        bias_levels=len(b.biases),
+        rounds_scales=decoder.rounds_scales,
         planes=max(decoder.planes, 1),
     )
 
@@ -190,24 +258,36 @@ def _holds_range(name: str, kind: _Kind) -> bool:
     return bool(((sizes == 0) | (sizes >= limits.tiny) & (sizes <= limits.max)).all())
 
 
-def holds_products(name: str, operand: Operand) -> bool:
-    """Returns whether a type holds every value times every scale that changes along K."""
+def holds_products(name: str, operand: Operand, with_global: bool = True) -> bool:
+    """Returns whether a type holds every value times every scale that changes along K.
+
+    A copy of an operand with nested levels has its global scale too, unless that is left out.
+    """
     if operand.values.element.bits > 8 or (
         operand.zero_points and not operand.zero_points.element.is_integer
     ):
         return False
     if not (operand.scales and operand.scales_change_along_k):
         return _holds(name, _kind(operand))
-    return operand.scales.element.bits <= 8 and _holds_scaled(
-        name, _kind(operand), operand.scales.element
-    )
+    levels = tuple(each.element for each in (operand.scales, *operand.upper_scales))
+    widths = [each.bits for each in levels]
+    if operand.biases or (with_global and operand.is_nested and operand.has_global_scale):
+        return False
+    is_listed = max(widths) <= 8 and sum(widths) + operand.values.element.bits <= _MOST_LISTED_BITS
+    return is_listed and _holds_scaled(name, _kind(operand), levels)
 
 
 @functools.lru_cache(maxsize=1024)
-def _holds_scaled(name: str, kind: _Kind, scale: Element) -> bool:
-    values, scales = _values(kind), _values(_Kind(scale))
-    products = torch.outer(values, scales)
-    if name == "bf16":
-        # bfloat16 has float32's range. Past its ends, float32 would be at most 2^-134 closer.
-        products = products.where((products.abs() >= 2.0**-126) & (products.abs() < 2.0**128), 0)
-    return all(_holds_exactly(name, each) for each in (values, scales, products))
+def _holds_scaled(name: str, kind: _Kind, levels: tuple[Element, ...]) -> bool:
+    """The levels multiply from the coarsest on, and the type must hold each step."""
+    products = torch.ones(1, dtype=torch.float64, device="cpu")
+    for factors in (*(_values(_Kind(level)) for level in reversed(levels)), _values(kind)):
+        products = torch.outer(products, factors).flatten()
+        if name == "bf16":
+            # bfloat16 has float32's range. Past its ends, float32 would be at most 2^-134 closer.
+            products = products.where(
+                (products.abs() >= 2.0**-126) & (products.abs() < 2.0**128), 0
+            )
+        if not (_holds_exactly(name, factors) and _holds_exactly(name, products)):
+            return False
+    return True

@@ -2,12 +2,12 @@
 
 import math
 
-from ...._ops import Constraints, Matrix, Problem
+from ...._ops import Axis, Constraints, Matrix, Problem
 from ...._quant import ceil_div
 from ..constants import Constants, DecodedTileConstants, Scaling
 from ..family import Tile, Unsupported
 from ..shared_memory import Struct, decoding_tables, weight_scales
-from .decoder import LONGEST_SPAN, choose_decoder, decoder_constants
+from .decoder import LONGEST_SPAN, choose_decoder, coarse_levels, decoder_constants, micro_levels
 from .operands import Operands, require_tensor_cores
 
 
@@ -23,7 +23,7 @@ class DecodedOperands(Operands):
     def __init__(self, problem: Problem, constraints: Constraints, has_tma: bool) -> None:
         """Raises `Unsupported` unless B has a decoder, and is packed as that needs."""
         require_tensor_cores(problem)
-        self.decoder = decoder = choose_decoder(problem)
+        self.decoder = decoder = choose_decoder(problem, constraints)
         b, gather = problem.b, problem.gather
         if gather and (decoder.planes or not gather.is_a):
             raise Unsupported(
@@ -44,6 +44,7 @@ class DecodedOperands(Operands):
         )
         self.tables = decoding_tables(self.decoding)
         rounded = "rounded" if decoder.rounds_weights else "exactly"
+        rounded += " with its scales and biases" * decoder.rounds_scales
         self.notes.insert(0, f"b is decoded in registers, {rounded}, to {decoder.weight_type}")
 
     def default_depth(self) -> int:
@@ -58,7 +59,9 @@ class DecodedOperands(Operands):
         return None if depth in depths else f"k must be {' or '.join(map(str, depths))}"
 
     def stage_scales(self, tile: Tile) -> Struct:
-        kinds = (self.decoding.scaling != Scaling.NONE) + self.decoding.block_zero_points
+        found = self.decoding
+        rows = found.scale_levels, found.block_zero_points, found.bias_levels, found.micro_levels
+        kinds = sum(map(bool, rows))
         return weight_scales(kinds * tile[1], ceil_div(tile[2], self.decoder.span))
 
     def piece_mma_steps(self, tile: Tile, consumers_along_k: int = 1) -> int:
@@ -80,17 +83,23 @@ class DecodedOperands(Operands):
     def constants(self, tile: Tile, consumers_along_k: int) -> list[Constants]:
         b, span = self.given.b, min(self.decoder.span, tile[2])
         blocks = tile[2] // span
-        scale_bits = b.scales.element.bits if b.scales else 8
+        scales, biases = ((*levels, None)[0] for levels in (coarse_levels(b), b.biases))
+        # The bits that a micro level has for one span are read as one entry.
+        micro = [_by_span(level, span) for level in micro_levels(b)]
+        scale_bits = sum(each.element.bits for each in (scales, biases, *micro) if each) or 8
         # A step of a large tile outlasts a load, and its producer warps have few registers.
         at_once = max(min(4, 256 // (blocks * scale_bits)), 1) if tile[0] <= 64 else 1
         of_tile = DecodedTileConstants(
             piece_mma_steps=self.piece_mma_steps(tile, consumers_along_k),
             summed_k=min(span, tile[2] // consumers_along_k),
             scale_span=span,
-            scale_bits=scale_bits,
             scales_at_once=at_once,
-            scale_unit=self._entries_in_load(b.scales, span, at_once * blocks),
+            scale_unit=self._entries_in_load(scales, span, at_once * blocks),
             zero_point_unit=self._entries_in_load(b.zero_points, span, at_once * blocks),
+            bias_unit=self._entries_in_load(biases, span, at_once * blocks),
+            micro_unit=min(
+                (self._entries_in_load(x, span, at_once * blocks) for x in micro), default=1
+            ),
         )
         return [self.decoding, of_tile]
 
@@ -108,9 +117,18 @@ class DecodedOperands(Operands):
         if (matrix.column.stride, matrix.column.run) != (bits, span):
             return 1
         unit = math.gcd(most, ceil_div(self.given.k, span))
-        while unit > 1 and (
-            unit * bits not in (8, 16, 32, 64, 128)
-            or any(axis.stride % (unit * bits) for axis in matrix.axes[:-1])
-        ):
+
+        def can_load(width: int) -> bool:
+            # Other widths are read a byte at a time, from any bit.
+            if width not in (8, 16, 32, 64, 128):
+                return width < 32 and bits & (bits - 1) != 0
+            return not any(axis.stride % width for axis in matrix.axes[:-1])
+
+        while unit > 1 and not can_load(unit * bits):
             unit //= 2
         return unit
+
+
+def _by_span(level: Matrix, span: int) -> Matrix:
+    bits = span // level.column.run
+    return Matrix(level.element._replace(bits=bits), (*level.axes[:-1], Axis(bits, span)))

@@ -56,7 +56,7 @@ def _has_long_code(problem: Problem, chip: Chip) -> bool:
 def operand_constants(operands: Operands, chip: Chip) -> EpilogueOperandConstants:
     problem = operands.problem
     of_a, of_b = (
-        not x.scales_change_along_k and (x.scales is not None or x.global_scale_at is not None)
+        not x.scales_change_along_k and (x.scales is not None or x.has_global_scale)
         for x in (problem.a, problem.b)
     )
     is_folded = of_a and of_b and (not problem.a.scales or problem.a.scales.row == CONSTANT)

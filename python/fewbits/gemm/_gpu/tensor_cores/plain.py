@@ -61,7 +61,7 @@ class PlainOperands(Operands):
         pairs = zip((self.given.a, self.given.b), (self.problem.a, self.problem.b), strict=True)
         return all(
             scales.element.storage == Storage.Float32
-            and given.global_scale_at is None
+            and not given.has_global_scale
             and given.is_aligned
             and scales.column == Axis(32, tile[2])
             and ceil_div(self.problem.k, tile[2]) % 4 == 0
@@ -92,6 +92,8 @@ def read_plain(problem: Problem, constraints: Constraints, has_tma: bool) -> Pla
 
 
 def _require_plain_scales(operand: Operand, problem: Problem) -> None:
+    if operand.is_nested:
+        raise Unsupported(f"{operand.label} has nested levels, which must be decoded")
     if operand.scales and operand.values.element.bits == 16:
         raise Unsupported(f"{operand.label} is a 16-bit format with scales")
     if (scales := _block_scales(operand)) and scales.column.run % 64:

@@ -20,7 +20,7 @@ def read_widened(problem: Problem, constraints: Constraints, has_tma: bool) -> P
     is_free = not (constraints.tile or constraints.stages or constraints.batch_invariant)
     if problem.m < _FEWEST_ROWS or problem.grouped or problem.gather or not is_free:
         raise Unsupported("b is better decoded in registers")
-    if choose_decoder(problem).planes != 1 or not holds_products("bf16", problem.b):
+    if choose_decoder(problem, constraints).planes != 1 or not holds_products("bf16", problem.b):
         raise Unsupported("only formats that bfloat16 holds are widened")
     return PlainOperands(
         problem, ("bf16", "bf16"), planes=(1, 1), is_promoted=False, has_tma=has_tma

@@ -1,0 +1,48 @@
+// These are the vector loops of the procedure for levels, and of rotations. Like the other stages,
+// they read and write their buffers up to kPadding entries past the count.
+#pragma once
+
+#include "quant/cpu/stages.h"
+#include "quant/levels.h"
+#include "quant/rotation.h"
+
+namespace fewbits::quant::cpu {
+
+// Each array has an entry for each finest block of a chunk.
+struct FinestBlocks {
+  const Operands* operands;
+  int64_t first;
+  int count;
+  Keys keys;
+  Ideal<float*> ideal;
+};
+
+// A null array is one that the scheme has no use for.
+using FactorArrays = BlockFactors<float*>;
+
+struct LevelStages {
+  // Fills the ideal scales and biases.
+  void (*fit)(const Nesting&, const Codec& element, const FinestBlocks&);
+  // `products` has those of the levels above on entry, and this level's afterwards.
+  void (*choose_upper)(const Nesting&, const Level&, const Codec& element, const float* reaches,
+                       int count, int32_t* codes, float* products);
+  // The scales and biases of `factors` are used as those products are.
+  void (*choose_finest)(const Nesting&, const Codec& element, const FinestBlocks&,
+                        const FactorArrays& factors, int32_t* scale_codes, int32_t* bias_codes);
+  void (*multiply_level)(const Level&, const int32_t* codes, int count, float* products);
+
+  // These two work in place, with factors for each element.
+  void (*to_elements)(const Nesting&, const FactorArrays&, int count, float* values);
+  void (*from_elements)(const Nesting&, const FactorArrays&, float largest, int count,
+                        float* values);
+
+  // Rotates each `run` values in place. `factors` repeats a run's to fill at least kPadding
+  // entries.
+  void (*rotate)(const float* factors, int run, bool is_inverse, int64_t count, float* values);
+  // Stops each finite value at that magnitude.
+  void (*limit)(float largest, int64_t count, float* values);
+};
+
+FB_FOR_EACH_ISA(extern const LevelStages kLevelStages)
+
+}  // namespace fewbits::quant::cpu

@@ -1,0 +1,109 @@
+// The host's code for every quantizing kernel shares these.
+#pragma once
+
+#include <algorithm>
+#include <string>
+
+#include "quant/cuda/arguments.h"
+#include "quant/recipe.h"
+#include "runtime/errors.h"
+
+namespace fewbits::quant::cuda {
+
+// Writes the text of a kernel, which is a Config of constants and an entry point that passes it to
+// a template.
+class Source {
+ public:
+  Source(const char* header, const Arguments& arguments, runtime::Stream& stream)
+      : stream_(stream), is_needed_(!stream.knows_next_kernel()) {
+    if (!is_needed_) return;
+    text_.reserve(2048);
+    append("#include \"quant/cuda/", header, "\"\nusing namespace fewbits::quant;\n");
+    // The limit leaves room for the threads past the end.
+    const int64_t reach = std::max(arguments.elements * (arguments.groups_per_row.value ? 8 : 1),
+                                   arguments.pieces.count);
+    constants_ = reach < (int64_t{1} << 31) - (1 << 20) ? "  using Index = uint32_t;\n"
+                                                        : "  using Index = uint64_t;\n";
+    set("kInput", "FloatType", arguments.operands.input_type);
+  }
+
+  Source& describe(const Recipe& recipe, const std::string& definitions, const Operands& operands) {
+    if (!is_needed_) return *this;
+    text_ += definitions;
+    constants_ +=
+        "  static FB_INLINE Codec element() { return ::element(); }\n"
+        "  static FB_INLINE Scaling scaling() { return ::scaling(); }\n";
+    set("kNeedsDouble", recipe.element->codec.needs_double);
+    set("kScaleBits", recipe.scaling.format.bits);
+    return set("kFloatZeros", operands.float_zero_points);
+  }
+
+  template <class Value>
+  Source& set(const char* name, const char* type, Value value) {
+    if (!is_needed_) return *this;
+    ((constants_ += "  static constexpr auto ") += name) += " = ";
+    (((constants_ += type) += '(') += std::to_string(static_cast<int64_t>(value))) += ");\n";
+    return *this;
+  }
+  Source& set(const char* name, bool value) { return set(name, "bool", value); }
+  Source& set(const char* name, int value) { return set(name, "int", value); }
+
+  // The kernel must then wait for the one ahead of it before it touches memory.
+  Source& launch_programmatically(bool is_programmatic) {
+    is_programmatic_ = is_programmatic;
+    return *this;
+  }
+
+  // These go before the Config, and inside it.
+  Source& define(const std::string& definitions, const std::string& members) {
+    append(definitions);
+    if (is_needed_) constants_ += members;
+    return *this;
+  }
+
+  template <class KernelArguments>
+  void launch(const char* kernel, int64_t thread_blocks, int threads, KernelArguments& arguments,
+              const std::string& bounds = "") {
+    require(thread_blocks >> 31 == 0, "the tensor is too large for one launch: split it");
+    append("struct Config {\n", constants_, "};\nextern \"C\" __global__ void __launch_bounds__(",
+           bounds.empty() ? std::to_string(threads) : bounds, ") fewbits_", kernel,
+           "(const __grid_constant__ cuda::", KernelArguments::kName,
+           " arguments) {\n  cuda::", kernel, "<Config>(arguments);\n}\n");
+    runtime::LaunchShape shape;
+    shape.grid[0] = static_cast<unsigned>(thread_blocks);
+    shape.threads = threads;
+    shape.programmatic_launch = is_programmatic_;
+    void* pointers[] = {&arguments};
+    stream_.launch(text_, shape, pointers);
+  }
+
+ private:
+  template <class... Parts>
+  void append(const Parts&... parts) {
+    if (is_needed_) (text_.append(parts), ...);
+  }
+
+  runtime::Stream& stream_;
+  // Writing the text takes half as long as a launch, so it is skipped where it would not be read.
+  bool is_needed_;
+  std::string text_, constants_;
+  bool is_programmatic_ = false;
+};
+
+int64_t next_power_of_two(int64_t n);
+Divisor divisor(uint64_t value);
+Arguments arguments_for(const Operands& operands);
+
+bool is_aligned(const void* pointer);
+bool is_aligned(const Operands& operands);
+// Returns whether every span of that length, counted from the tensor's start, lies within one
+// block.
+bool spans_fit(const Blocking& blocking, int length);
+bool pads_rows(const Blocking& blocking);
+bool is_equal_runs(const Blocking& blocking);
+Lookup lookup_for(const Blocking& blocking);
+
+// Launches the kernel that measures blocks, and returns their keys.
+uint32_t* measure(const Operands& operands, bool has_lowest, runtime::Stream& stream);
+
+}  // namespace fewbits::quant::cuda

@@ -1,0 +1,76 @@
+// Rotates runs of elements in registers. A thread holds a span, and a warp holds whole runs, so the
+// first steps are within a thread and the rest are shuffles. Memory bounds the speed.
+#pragma once
+
+#include "quant/cuda/level_arguments.h"
+#include "quant/cuda/span.cuh"
+
+namespace fewbits::quant::cuda {
+
+// `first` is the span's place in its row, and run_of(i) the length of its element i's run. Every
+// lane of the warp must call it.
+template <int kLongest, bool kIsInverse, int kSpan, class RunOf>
+FB_INLINE void rotate_span(const Rotation& rotation, uint32_t first, RunOf run_of,
+                           float (&x)[kSpan]) {
+  const auto scale = [&] {
+    FB_UNROLL
+    for (int i = 0; i < kSpan; ++i)
+      x[i] *= rotation.factor((first + i) & (run_of(i) - 1), run_of(i));
+  };
+  if (!kIsInverse) scale();
+  FB_UNROLL
+  for (int distance = 1; distance < kLongest; distance *= 2) {
+    FB_UNROLL
+    for (int i = 0; i < kSpan; ++i) {
+      const bool takes_part = distance < run_of(i);
+      if (distance >= kSpan) {
+        const float partner = __shfl_xor_sync(~0u, x[i], distance / kSpan);
+        const float sum = fmaf(x[i], threadIdx.x & distance / kSpan ? -1.0f : 1.0f, partner);
+        x[i] = takes_part ? sum : x[i];
+      } else if ((i & distance) == 0 && takes_part) {
+        const float a = x[i], b = x[(i + distance) % kSpan];
+        x[i] = a + b, x[(i + distance) % kSpan] = a - b;
+      }
+    }
+  }
+  if (kIsInverse) scale();
+}
+
+template <int kSpan>
+FB_INLINE void keep_finite_in(FloatType type, float (&x)[kSpan]) {
+  const float largest = largest_float(type);
+  FB_UNROLL
+  for (int i = 0; i < kSpan; ++i) {
+    if (bytes_of(type) == 2 && is_finite(x[i])) x[i] = clamp(x[i], -largest, largest);
+  }
+}
+
+template <class Config>
+FB_INLINE void rotate_rows(const RotationArguments& arguments) {
+  constexpr int kSpan = Config::kSpan;
+  const int64_t warp = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / 32;
+  const int64_t row = Config::kIsWhole ? 0 : warp / arguments.warps_per_row;
+  const int64_t first = ((warp - row * arguments.warps_per_row) * 32 + threadIdx.x % 32) * kSpan;
+  const int64_t left = row < arguments.rows ? arguments.length - first : 0;
+  const int count = lesser<int64_t>(greater<int64_t>(left, 0), kSpan);
+  const uint64_t index = row * arguments.length + first;
+
+  Span<Config::kInput, kSpan> input;
+  if (count > 0) input.read(arguments.input, index, Config::kIsVector, count);
+  float x[kSpan];
+  FB_UNROLL
+  for (int i = 0; i < kSpan; ++i) x[i] = input[i];
+  // The highest bit in which a place differs from the row's length gives its run among the last.
+  const auto run_of = [&](int i) {
+    if (Config::kIsWhole) return Config::kRun;
+    const int64_t differs = lesser<int64_t>((first + i) ^ arguments.length, Config::kRun);
+    return 1 << (31 - __clz(static_cast<int>(differs) | 1));
+  };
+  rotate_span<Config::kRun, Config::kIsInverse>(arguments.rotation, first, run_of, x);
+  keep_finite_in(Config::kOutput, x);
+  Span<Config::kOutput, kSpan> output;
+  output.assign(x);
+  if (count > 0) output.write(arguments.output, index, Config::kIsVector, count);
+}
+
+}  // namespace fewbits::quant::cuda

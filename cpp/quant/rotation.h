@@ -1,0 +1,31 @@
+// A rotation multiplies each run of elements by fixed random signs and by Sylvester's Hadamard
+// matrix, over the root of its length. docs/schemes.md gives the order of the operations.
+#pragma once
+
+#include "numeric/lanes.h"
+
+namespace fewbits::quant {
+
+inline constexpr int kLongestRotation = 1024;
+
+struct Rotation {
+  int32_t length;  // a power of two, or 0 for none
+  uint32_t negated[kLongestRotation / 32];
+
+  // Returns what element `index` of a run of that length is multiplied by.
+  FB_INLINE float factor(uint32_t index, int run) const {
+    const int doublings = (numeric::bits_of(static_cast<float>(run)) >> 23) - 127;
+    const float size = numeric::power_of_two<float>(-(doublings / 2)) *
+                       (doublings % 2 == 0 ? 1.0f : 0x1.6a09e6p-1f);
+    return (negated[index / 32] >> index % 32 & 1) != 0 ? -size : size;
+  }
+
+  // What is left of a row after its whole runs is cut into powers of two, the longest first.
+  FB_INLINE int run_within(int64_t left) const {
+    int run = length;
+    while (run > left) run /= 2;
+    return run;
+  }
+};
+
+}  // namespace fewbits::quant

@@ -1,0 +1,73 @@
+"""Rewrites the operands that no kernel reads as they are: rotated ones, and a nested addend.
+
+A rotation is orthogonal, so a product of two operands with the same rotation along the summed axis
+needs no change. Otherwise one operand is brought into the other's basis.
+"""
+
+import functools
+
+import torch
+
+from .._formats import Scheme
+from .._layout import TORCH_DTYPES
+from .._quant import eager
+from .._tensor import QuantizedTensor
+from .call import Call, Raw, plain_values
+from .product import Copy, Product
+
+_ROTATABLE = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def rewrites_for(product: Product, call: Call, result: torch.dtype) -> dict[str, Copy]:
+    """Returns what must become of each field of the call. The sums are rounded to `result`."""
+
+    def decoded(field: str, reason: str) -> Copy:
+        return Copy(plain_values, f"{product.name_of(field)} is decoded, since {reason}")
+
+    found = {}
+    if isinstance(call.c, QuantizedTensor) and (call.c.scheme._is_nested or call.c.scheme.rotation):
+        found["c"] = decoded("c", "kernels add only one level of scales, with no rotation")
+    summed, rotations = product.summed_axes(call), {}
+    for field in "ab":
+        x = getattr(call, field)
+        if not (isinstance(x, QuantizedTensor) and x.scheme.rotation):
+            continue
+        if summed and x._packing.rotated_axis == summed[field] % x.dim():
+            rotations[field] = x.scheme.rotation, x.scheme.rotation_seed
+        else:
+            found[field] = decoded(field, "it is not rotated along the summed axis")
+    if not summed or not rotations:
+        return found
+    kept = "b" if "b" in rotations else "a"
+    other = "a" if kept == "b" else "b"
+    x, name = getattr(call, other), product.name_of(other)
+    if rotations.get(other) == rotations[kept]:
+        return found | dict.fromkeys("ab", Copy(_unrotated, ""))
+    # Decoding a small input is less work than rotating a large weight.
+    if not _can_rotate(x) or (kept == "a" and call.a.numel() <= x.numel()):
+        return found | {kept: decoded(kept, f"{name} does not have its rotation")}
+    # A GPU's tensor cores need 16 bits, and float16 might overflow.
+    is_narrow = x.dtype == result == torch.bfloat16 and not x.is_cpu and not product.accumulator
+    dtype = torch.bfloat16 if is_narrow else torch.float32
+    rotate = functools.partial(_rotated, getattr(call, kept).scheme, summed[other], dtype)
+    note = (
+        f"{name} is rotated as {product.name_of(kept)} is, to {str(dtype).removeprefix('torch.')}"
+    )
+    return found | {kept: Copy(_unrotated, ""), other: Copy(rotate, note)}
+
+
+def _can_rotate(x: torch.Tensor) -> bool:
+    if isinstance(x, Raw):
+        return x.is_meta and TORCH_DTYPES.get(x.format.dtype) in _ROTATABLE
+    return isinstance(x, QuantizedTensor) or x.dtype in _ROTATABLE
+
+
+def _unrotated(q: torch.Tensor) -> torch.Tensor:
+    assert isinstance(q, QuantizedTensor)
+    return QuantizedTensor(q._packing.unrotated, q._buffers, q.dtype)
+
+
+def _rotated(scheme: Scheme, axis: int, dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:
+    # A plan's stand-in has only a shape.
+    values = torch.empty(x.shape, device="meta") if isinstance(x, Raw) else plain_values(x)
+    return eager.rotated(values, scheme, axis, dtype)
