@@ -8,8 +8,8 @@ from hypothesis import given, settings, strategies as st
 import fewbits as fb
 import reference
 import strategies
-from reference import ROUNDINGS, assert_same
-from webgpu_checks import EXAMPLES, assert_same_bytes, check_against_cpu, sample
+from reference import ROUNDINGS, assert_same, assert_same_bytes, sample
+from webgpu_checks import EXAMPLES, check_against_cpu
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 

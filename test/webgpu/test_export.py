@@ -10,8 +10,7 @@ import torch
 
 import fewbits as fb
 from fewbits import _cli
-from reference import assert_same
-from webgpu_checks import sample
+from reference import assert_same, sample
 
 INPUT, OUTPUT, CODES, SCALES, ZERO_POINTS, GLOBAL_SCALE, RANGES, SUMS, TERMS = range(1, 10)
 

@@ -10,8 +10,7 @@ import fewbits as fb
 import strategies
 from fewbits._quant.recipe import recipe_of
 from fewbits.webgpu import _pruning, _shaders
-from reference import ROUNDINGS, assert_same
-from webgpu_checks import assert_same_bytes, sample
+from reference import ROUNDINGS, assert_same, assert_same_bytes, sample
 
 FLOATS = re.compile(r"\b(f32|f16|vec\d[fh]|\d+\.\d*f?|\d+f)\b")
 SLOPPY = """

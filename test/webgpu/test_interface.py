@@ -10,8 +10,8 @@ import torch
 
 import fewbits as fb
 from fewbits.webgpu import _devices
-from reference import assert_same
-from webgpu_checks import assert_same_bytes, check_against_cpu, sample
+from reference import assert_same, assert_same_bytes, sample
+from webgpu_checks import check_against_cpu
 
 X = sample((6, 32))
 

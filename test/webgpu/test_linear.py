@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fewbits as fb
-from webgpu_checks import sample
+from reference import sample
 
 
 def assert_product(y, x, weight, bias=None):

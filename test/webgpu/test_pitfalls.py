@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import fewbits as fb
-from reference import assert_same
-from webgpu_checks import sample
+from reference import assert_same, sample
 
 TOO_LARGE = [448, 464, 465, 1000, -1000]
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import fewbits as fb
-from webgpu_checks import assert_same_bytes, check_against_cpu, sample
+from reference import assert_same_bytes, sample
+from webgpu_checks import check_against_cpu
 
 
 @pytest.mark.parametrize(

@@ -112,9 +112,8 @@ class QuantizedBuffer(_Resident):
 
     @property
     def nbytes(self) -> int:
-        """The size of the codes, scales and zero points together, in bytes."""
-        types = filter(None, self._packing.buffer_types)
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in types)
+        """The size of the codes and all their levels together, in bytes."""
+        return self._packing.nbytes
 
     def download(self) -> QuantizedTensor:
         """Returns a copy on the CPU, once the calls that write this buffer have finished."""
@@ -132,10 +131,10 @@ class QuantizedBuffer(_Resident):
 def _parts_of(packing: Packing, buffers: Buffers) -> dict[str, torch.Tensor]:
     """Returns views of the buffers by the names of their bindings. The global scale has its own."""
     parts = {"codes": buffers.codes}
-    if buffers.scales is not None:
-        parts["scales"] = buffers.scales[: packing.inner_scale_bytes]
-        if packing.scheme.global_scale:
-            parts["global_scale"] = buffers.scales[-4:]
+    for grid in (*packing.scale_grids, *packing.bias_grids):
+        parts[grid.buffer] = grid.stream_in(buffers)
+    if buffers.scales is not None and packing.scheme.global_scale:
+        parts["global_scale"] = buffers.scales[-4:]
     if buffers.zero_points is not None:
         parts["zero_points"] = buffers.zero_points
     return parts
@@ -174,7 +173,7 @@ def row_major(q: QuantizedTensor) -> QuantizedTensor:
 def place_quantized(device: Device, q: QuantizedTensor) -> QuantizedBuffer:
     """Uploads the buffers, keeping the order of q's axes in memory."""
     placed = QuantizedBuffer(device, q._packing, q.dtype)
-    for name, part in _parts_of(q._packing, q._buffers).items():
+    for name, part in _parts_of(q._packing, q._own_buffers).items():
         placed._parts[name] = Memory.holding(device, part)
     return placed
 

@@ -148,7 +148,7 @@ def _resource(window: Window) -> Resource:
 
 @functools.lru_cache(maxsize=256)
 def _table(device: Device, recipe: Recipe) -> Window:
-    words = torch.tensor(table_words(recipe.element), dtype=torch.uint32, device="cpu")
+    words = torch.tensor(table_words(recipe), dtype=torch.uint32, device="cpu")
     return Window(Memory.holding(device, words), 0, words.nbytes)
 
 

@@ -31,13 +31,18 @@ _WHOLE_TENSOR = {
 
 def standalone(scheme: SchemeLike) -> str:
     """Returns a module for float32 tensors that fit a binding, with the format's own rounding."""
-    variant = Variant(recipe_of(parse(scheme), overflow=KEEP_INFINITY))
+    if not (found := parse(scheme))._is_simple or found.rotation:
+        raise ValueError(
+            f"wgsl: a module is for a scheme with one level of float scales and no rotation, but "
+            f"{found} is not one. fewbits.webgpu decodes and multiplies it"
+        )
+    variant = Variant(recipe_of(found, overflow=KEEP_INFINITY))
     passes = _passes(variant)
     library = library_of(variant, list(passes))
     for pattern, replacement in _WHOLE_TENSOR.items():
         library = re.sub(pattern, replacement, library)
 
-    table = ", ".join(f"{word:#x}u" for word in table_words(variant.recipe.element))
+    table = ", ".join(f"{word:#x}u" for word in table_words(variant.recipe))
     table = "\n".join(textwrap.wrap(table, 100, initial_indent="  ", subsequent_indent="  "))
     library = re.sub(r"@group.* table: .*", f"var<private> table = array(\n{table}\n);", library)
 

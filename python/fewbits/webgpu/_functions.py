@@ -1,6 +1,7 @@
 """The functions quantize, dequantize, fake_quantize and min_max on an adapter."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,8 @@ from ._operands import (
     placed,
     result_dtype,
 )
+from ._passes import Floats
+from ._rotation import rotate_as_packed, scratch_like
 
 
 def quantize(
@@ -81,10 +84,9 @@ def quantize(
     q = out if isinstance(out, QuantizedBuffer) else QuantizedBuffer(device, packing, tensor.dtype)
     if tensor.numel():
         q._parts = q._parts or _passes.allocate(device, packing)
-        source = placed(device, x, tensor, packing.order)
-        _passes.quantize(
-            recipe, packing, source._floats, q._parts, for_kernels("quantize", packing, given)
-        )
+        source = _in_its_basis(packing, placed(device, x, tensor, packing.order)._floats)
+        given = for_kernels("quantize", packing, given)
+        _passes.quantize(recipe.unrotated, packing.unrotated, source, q._parts, given)
     else:
         # With no elements there is nothing to compute, but there may be scales to fill in.
         empty = _quantize.quantize(
@@ -162,6 +164,10 @@ def fake_quantize(
     ):
         raise ValueError("fake_quantize: out= records no gradient, but a tensor requires one")
     masks = flag(clip_grad, "fake_quantize: clip_grad") and records
+    if clip_grad and recipe.scheme.rotation:
+        raise ValueError(
+            f"fake_quantize: {recipe.scheme} clips rotated values, so it takes no clip_grad"
+        )
     device = device_for("fake_quantize", adapter, x, out)
 
     source = placed(device, x, tensor, packing.order)
@@ -169,7 +175,9 @@ def fake_quantize(
     y = out if isinstance(out, Buffer) and out is not x else Buffer(device, source.shape, dtype)
     mask = Memory(device, tensor.numel()) if masks else None
     if tensor.numel():
-        _passes.fake_quantize(recipe, packing, source._floats, y._floats, mask, given)
+        values = _in_its_basis(packing, source._floats)
+        with _rotated_back_into(packing, y._floats) as result:
+            _passes.fake_quantize(recipe.unrotated, packing.unrotated, values, result, mask, given)
     if isinstance(x, Buffer):
         if out is x:
             x._memory = y._memory
@@ -218,7 +226,8 @@ def dequantize(
         else Buffer(device, permuted(packing.shape, packing.order), dtype)
     )
     if y.nbytes:
-        _passes.dequantize(packing, source._parts, y._floats)
+        with _rotated_back_into(packing, y._floats) as result:
+            _passes.dequantize(packing.unrotated, source._parts, result)
     return y if source is q else delivered(fetched(y, packing), q, out)
 
 
@@ -253,7 +262,25 @@ def _checked(function: str, x: torch.Tensor, *options: Any) -> tuple[Recipe, Pac
         if isinstance(value, torch.Tensor):
             require_memory(value, f"{function}: a given scale, zero point or seed")
     recipe, given = _quantize.checked_call(function, x, *options)
+    if not recipe.scheme._is_simple:
+        raise ValueError(
+            f"{function}: fewbits.webgpu decodes and multiplies {recipe.scheme}, but does not "
+            f"choose its scales: call fewbits.{function}, and upload the result"
+        )
     return recipe, packing_for(x, recipe, given), given
+
+
+def _in_its_basis(packing: Packing, x: Floats) -> Floats:
+    return rotate_as_packed(packing, False, x, scratch_like(x)) if packing.scheme.rotation else x
+
+
+@contextlib.contextmanager
+def _rotated_back_into(packing: Packing, out: Floats) -> Iterator[Floats]:
+    """Yields where to write values in the scheme's basis, which `out` then gets in the first."""
+    values = scratch_like(out) if packing.scheme.rotation else out
+    yield values
+    if packing.scheme.rotation:
+        rotate_as_packed(packing, True, values, out)
 
 
 def _check_quantized_out(

@@ -3,7 +3,7 @@
 import functools
 import math
 
-from .._quant import Packing, ceil_div
+from .._quant import Extents, Packing, ceil_div
 
 # Shaders count elements in a u32, with room to step past the end.
 MAX_ELEMENTS = 2**32 - 2**20
@@ -14,9 +14,11 @@ SPAN = 8
 class Geometry:
     """The tensor as three axes cut into equal boxes, like cpp/quant/operands.h's Blocking."""
 
-    def __init__(self, packing: Packing) -> None:
+    def __init__(self, packing: Packing, extents: Extents) -> None:
+        """The boxes are the blocks with these extents, which are those of one of the levels."""
         self.packing, self.elements = packing, math.prod(packing.shape)
-        self.sizes, self.block = zip(*(((1, 1),) * 3 + packing.merged_axes)[-3:], strict=True)
+        axes = ((1, 1),) * 3 + packing.merged_axes_of(extents)
+        self.sizes, self.block = zip(*axes[-3:], strict=True)
         self.grid = tuple(map(ceil_div, self.sizes, self.block))
         self.is_cut_in_runs = len(packing.merged_axes) <= 1
         self.parameters: dict[str, int | tuple[int, ...]] = {

@@ -4,15 +4,17 @@ import math
 
 import torch
 
-from .._quant import ceil_div, recipe_of
+from .._formats import F32, Scheme
+from .._quant import ceil_div, packing_of, recipe_of
 from .._tensor import QuantizedTensor
 from ._buffers import Buffer, QuantizedBuffer, device_for, on_cpu, place_quantized, row_major
 from ._commands import ALIGNMENT, Window
 from ._devices import AdapterLike
-from ._functions import fake_quantize
+from ._functions import dequantize, fake_quantize
 from ._geometry import SPAN
 from ._operands import Operand, Result, as_tensor, delivered, placed, result_dtype
 from ._passes import Job
+from ._rotation import rotate
 
 # A workgroup runs through the whole of K, and lavapipe stops an invocation after 65,535 turns of
 # its loops.
@@ -97,7 +99,18 @@ def _check(input: torch.Tensor, weight: object, bias: torch.Tensor | None) -> No
 
 def _multiply(x: Buffer, weight: QuantizedBuffer, bias: Buffer | None, y: Buffer) -> None:
     (columns, depth), rows = weight.shape, math.prod(x.shape[:-1])
-    job = Job(x._device, recipe_of(weight.scheme), weight._packing, weight._parts)
+    packing = weight._packing
+    if packing.rotated_axis == 0:
+        # Only a rotation along the summed axis can move to the input.
+        decoded = dequantize(weight, torch.float32)
+        assert isinstance(decoded, Buffer)
+        packing, parts = packing_of(Scheme(F32), packing.shape, (0, 1)), {"codes": decoded._memory}
+    else:
+        packing, parts = packing.unrotated, weight._parts
+        if weight.scheme.rotation:
+            given, x = x._floats, Buffer(x._device, x.shape, torch.float32)
+            rotate(weight.scheme, False, (rows, depth), 1, given, x._floats)
+    job = Job(x._device, recipe_of(packing.scheme), packing, parts)
     job.variant = job.variant._replace(
         input_dtype=x.dtype,
         output_dtype=y.dtype,

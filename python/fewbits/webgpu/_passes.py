@@ -31,8 +31,8 @@ def allocate(device: Device, packing: Packing, has_codes: bool = True) -> dict[s
     """Allocates the parts of a quantized tensor, by the names of their bindings."""
     sizes = {"codes": math.prod(packing.codes_shape)} if has_codes else {}
     if packing.scheme.block is not None:
-        sizes["scales"] = packing.inner_scale_bytes
-    if (zero_points := packing.buffer_types[2]) is not None:
+        sizes["scales"] = packing.grids[0].nbytes
+    if (zero_points := packing.buffer_types.get("zero_points")) is not None:
         sizes["zero_points"] = math.prod(zero_points[0]) * zero_points[1].itemsize
     if packing.scheme.global_scale:
         sizes["global_scale"] = 4
@@ -45,9 +45,15 @@ class Job:
     def __init__(
         self, device: Device, recipe: Recipe, packing: Packing, parts: dict[str, Memory]
     ) -> None:
-        self.commands, self.geometry = Commands(device), geometry_of(packing)
+        self.commands, self.geometry = Commands(device), geometry_of(packing, packing.extents)
         self.device, self.packing, self.parts = device, packing, dict(parts)
-        self.parameters = dict(self.geometry.parameters)
+        self.levels = {
+            grid: geometry_of(packing, grid.extents)
+            for grid in (*packing.scale_grids, *packing.bias_grids)
+        }
+        self.parameters = self.geometry.parameters | {
+            f"{grid.buffer}_block": geometry.block for grid, geometry in self.levels.items()
+        }
         self.variant = Variant(
             recipe,
             span=self.geometry.span("codes" in parts),
@@ -69,7 +75,7 @@ class Job:
         windows = {}
         for name in widths.keys() & self.parts.keys():
             memory, bits = self.parts[name], widths[name]
-            serves_all = memory.nbytes == 4
+            serves_all = memory.nbytes == 4 and bits == 32
             windows[name] = (
                 Window(memory, 0, 4) if serves_all else Window.over(memory, first, end, bits)
             )
@@ -77,6 +83,9 @@ class Job:
 
     def element_windows(self, first: int, end: int) -> dict[str, Window]:
         windows = self.block_windows(*self.geometry.blocks_under(first, end))
+        for grid, geometry in list(self.levels.items())[1:]:
+            blocks = geometry.blocks_under(first, end)
+            windows[grid.buffer] = Window.over(self.parts[grid.buffer], *blocks, grid.format.bits)
         if "codes" in self.parts:
             windows["codes"] = Window.over(
                 self.parts["codes"], *self.geometry.code_bits(first, end), 1

@@ -1,6 +1,7 @@
 """Renders the WGSL for a recipe from the Jinja templates in wgsl/."""
 
 import functools
+import math
 import re
 import struct
 from collections.abc import Sequence
@@ -11,8 +12,8 @@ import jinja2
 import numpy as np
 import torch
 
-from .._formats import E8M0, F32, Fixed, Float, HiFloat8, Int, Table
-from .._quant import NO_CODE, Codec, Recipe, ceil_div, codec_of
+from .._formats import BF16, E8M0, F32, Fixed, Float, Format, HiFloat8, Int, Table
+from .._quant import BIAS_BUFFERS, NO_CODE, SCALE_BUFFERS, Codec, Recipe, ceil_div, codec_of
 from .._runtime import FLOAT_DTYPES
 from ._pruning import prune
 
@@ -25,16 +26,21 @@ CANDIDATES = 16
 # Its squared errors are summed in runs of this many, then those sums in runs, and so on.
 RUN = 64
 
+LEVEL_BUFFERS = (*SCALE_BUFFERS, *BIAS_BUFFERS)
 # A buffer's position here gives its binding, after the parameters at 0. A pass that writes a buffer
 # knows it as NAME_out.
 BUFFERS = (
     *("input", "output", "codes", "scales", "zero_points", "global_scale", "ranges"),
-    *("sums", "terms", "given_scales", "given_zeros", "clamped", "bias", "table"),
+    *("sums", "terms", "given_scales", "given_zeros", "clamped", "bias", "table", "signs"),
+    *LEVEL_BUFFERS[1:],
 )
 
+_LEVEL_FIELDS = ("block", 3), ("origin", 1)
 # These are the uniform buffer's fields, each with its size in words. The order leaves no padding.
 PARAMETERS = {
     **{"sizes": 3, "first": 1, "block": 3, "count": 1, "grid": 3, "row_length": 1},
+    **{f"{name}_{field}": words for name in LEVEL_BUFFERS for field, words in _LEVEL_FIELDS},
+    **{"rotation": 1, "distance": 1},
     **{"seed": 2, "offset": 2, "runs": 1, "terms": 1, "first_element": 1, "elements": 1, "word": 1},
     **dict.fromkeys(("scale_stride", "zero_stride", "first_row", "rows", "columns", "depth"), 1),
     **{f"{name}_origin": 1 for name in BUFFERS},
@@ -118,15 +124,57 @@ def library_of(variant: Variant, entry_points: Sequence[str]) -> str:
         **_scaling_constants(variant),
         **_layout_constants(variant),
     }
+    levels, _ = _levels(variant.recipe)
     return _TEMPLATES.get_template("library.wgsl").render(
         constants,
         constants=constants,
         parameters=PARAMETERS,
         buffers=BUFFERS,
+        level_buffers=LEVEL_BUFFERS,
+        scale_levels=[level for level in levels if level.buffer in SCALE_BUFFERS],
+        bias_levels=[level for level in levels if level.buffer in BIAS_BUFFERS],
         rounding=variant.recipe.rounding,
         scale_rounding=variant.recipe.scale_rounding,
         precision="double" if is_double else "single",
     )
+
+
+class _Level(NamedTuple):
+    """Names the function that decodes a level's code, and what else that function takes."""
+
+    buffer: str
+    bits: int
+    decoder: str
+    arguments: tuple[Constant, ...] = ()
+
+
+def _levels(recipe: Recipe) -> tuple[list[_Level], list[int]]:
+    """Returns the levels, and the words of the buffer `table`, to which some add their values."""
+    scheme, words, levels = recipe.scheme, _element_words(recipe.element), []
+    # A simple scheme's scales have a quicker decoder.
+    scales = () if scheme._is_simple else scheme.levels[: len(scheme.levels) - scheme.global_scale]
+    chains = (SCALE_BUFFERS, scales), (BIAS_BUFFERS, scheme.bias_levels)
+    for buffer, level in (pair for chain in chains for pair in zip(*chain, strict=False)):
+        levels.append(_level(buffer, level.format, len(words)))
+        if isinstance(level.format, Table | HiFloat8):
+            words += map(single, level.format.values)
+            words += [single(math.nan)] * ((1 << level.format.bits) - len(level.format.values))
+    return levels, words
+
+
+def _level(buffer: str, format: Format, first_word: int) -> _Level:
+    codec = codec_of(format)
+    sign_bit = codec.is_signed << (codec.bits - 1)
+    if isinstance(format, Int | Fixed):
+        grid = Signed(-codec.fraction)
+        return _Level(buffer, codec.bits, "single_from_integer", (sign_bit, grid))
+    if format == E8M0:
+        return _Level(buffer, codec.bits, "single_from_e8m0")
+    if isinstance(format, Float):
+        steps = codec.mantissa, Signed(codec.min_exponent), codec.has_zero, codec.has_subnormals
+        arguments = sign_bit, *steps, codec.infinity_code, codec.nan_code
+        return _Level(buffer, codec.bits, "single_from_minifloat", arguments)
+    return _Level(buffer, codec.bits, "single_from_table", (first_word,))
 
 
 def _renamed(text: str, old: str, new: str) -> str:
@@ -165,11 +213,16 @@ def _double(value: float) -> tuple[int, ...]:
     return struct.unpack("<2I", struct.pack("<d", value))
 
 
-def table_words(codec: Codec) -> list[int]:
-    """Returns the contents of the buffer `table`, as wgsl/element.wgsl reads it.
+def table_words(recipe: Recipe) -> list[int]:
+    """Returns the contents of the buffer `table`: the element's words, and then the levels'.
 
     It is a buffer because a constant array that is indexed at run time is copied for each lookup.
     """
+    return _levels(recipe)[1]
+
+
+def _element_words(codec: Codec) -> list[int]:
+    """Returns six words for each code of a table, as wgsl/element.wgsl reads them."""
     words: list[int] = []
     for entry, value in enumerate(codec.value_of_code):
         words += single(value), codec.code_of_rank[entry], single(codec.value_of_rank[entry])
@@ -247,7 +300,8 @@ def _scaling_constants(variant: Variant) -> dict[str, Constant]:
         "ELEMENT_CARRY": carry(element.mantissa),
         "SCALE_CARRY": carry(0),
         "HAS_E8M0_SCALES": scheme.scale_format == E8M0,
-        "SCALES_SHARE_EXPONENTS": scales.min_exponent == F32._min_exponent,
+        "SCALES_SHARE_EXPONENTS": scheme.scale_format in (F32, BF16),
+        "SCALE_SIGN_BIT": scales.is_signed << (scales.bits - 1),
         "SCALE_BITS": scales.bits,
         "SCALE_MANTISSA": scales.mantissa,
         "SCALE_MIN_EXPONENT": Signed(scales.min_exponent),

@@ -32,7 +32,8 @@ fn result_of(value: Real, affine: Affine) -> Stored {
 {% if IS_SCALED %}
   // Unless a factor is infinite or NaN, the result stops at its type's largest finite value.
   let y = apply_scale(value, affine);
-  let stops = single_is_finite(real_to_single(value)) & single_is_finite(affine.scale);
+  let stops = single_is_finite(real_to_single(value)) & single_is_finite(affine.scale)
+    {{- " & single_is_finite(affine.bias)" if bias_levels }};
   return narrow(select(y, min(single_size(y), LARGEST_OUTPUT) | (y & SINGLE_SIGN), stops));
 {% elif OUTPUT_IS_FLOAT64 %}
   return real_to_double(value);
@@ -48,7 +49,7 @@ fn fake_quantize(at: Invocation) {
   if place_of(at) >= params.count / SPAN { return; }
   let index = params.first + place_of(at) * SPAN;
   var x = load_span(index);
-  let affine = stored_affine(block_of(index));
+  let affine = stored_affine(index);
   var results: array<Stored, SPAN>;
   var sure = 0u;
 {% if HAS_SHORTCUT %}
@@ -96,7 +97,7 @@ fn quantize(at: Invocation) {
   if place_of(at) >= params.count / SPAN { return; }
   let index = params.first + place_of(at) * SPAN;
   var x = load_span(index);
-  let affine = stored_affine(block_of(index));
+  let affine = stored_affine(index);
   var results: array<u32, SPAN>;
   var sure = 0u;
 {% if HAS_SHORTCUT %}
@@ -142,7 +143,7 @@ fn quantize(at: Invocation) {
 fn dequantize(at: Invocation) {
   if place_of(at) >= params.count / SPAN { return; }
   let index = params.first + place_of(at) * SPAN;
-  let affine = stored_affine(block_of(index));
+  let affine = stored_affine(index);
   let position = code_position(index);
   var results: array<Stored, SPAN>;
 {% call lanes() %}

@@ -17,14 +17,9 @@ fn code_of(value: Real) -> u32 {
 }
 
 fn decode(code: u32) -> Real {
-  let size_code = code & ~SIGN_BIT;
-  var size = real_from_code(size_code + u32(!HAS_ZERO), MANTISSA, MIN_EXPONENT);
-  if !HAS_SUBNORMALS && real_exponent(size) < MIN_EXPONENT { size = Real(); }
-  if HAS_INFINITY && size_code >= INFINITY_CODE {
-    size = select(~REAL_SIGN, REAL_INFINITY, size_code == INFINITY_CODE);
-  }
-  if HAS_NAN && (code == NAN_CODE || size_code == NAN_CODE) { size = ~REAL_SIGN; }
-  return size | select(Real(), REAL_SIGN, size_code != code);
+  return real_from_minifloat(
+    code, SIGN_BIT, MANTISSA, MIN_EXPONENT, HAS_ZERO, HAS_SUBNORMALS, INFINITY_CODE, NAN_CODE
+  );
 }
 {% endif %}
 

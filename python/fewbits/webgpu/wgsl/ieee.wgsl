@@ -159,6 +159,27 @@ fn real_from_code(code: u32, mantissa: u32, min_exponent: i32) -> Real {
   return real_assemble(Real(), steps, min_exponent + i32(binades) - i32(mantissa));
 }
 
+// A format that has no infinity, or no NaN, gives all ones for that code.
+fn real_from_minifloat(
+  code: u32,
+  sign_bit: u32,
+  mantissa: u32,
+  min_exponent: i32,
+  has_zero: bool,
+  has_subnormals: bool,
+  infinity_code: u32,
+  nan_code: u32,
+) -> Real {
+  let size_code = code & ~sign_bit;
+  var size = real_from_code(size_code + u32(!has_zero), mantissa, min_exponent);
+  if !has_subnormals && real_exponent(size) < min_exponent { size = Real(); }
+  if ~infinity_code != 0u && size_code >= infinity_code {
+    size = select(~REAL_SIGN, REAL_INFINITY, size_code == infinity_code);
+  }
+  if ~nan_code != 0u && (code == nan_code || size_code == nan_code) { size = ~REAL_SIGN; }
+  return size | select(Real(), REAL_SIGN, size_code != code);
+}
+
 // These two convert to and from two's complement, in steps of 2^grid.
 fn real_to_integer(x: Real, grid: i32) -> u32 {
   return select(real_steps(x, grid), 0u - real_steps(x, grid), real_has_sign(x));

@@ -70,15 +70,15 @@ const {{ name }} = {{ value | literal }};
 {% endfilter %}
 
 {% endfor %}
-{% for name in ("output", "codes", "scales", "zero_points", "clamped") %}
+{% for name in ("output", "codes", "zero_points", "clamped") + level_buffers %}
 {% filter renamed("stream", name) %}
 {% include "stream.wgsl" %}
 {% endfilter %}
 
 {% endfor %}
 {% filter renamed("real", precision) %}
-{% for name in ("random", "element", "scaling", "tensors", "measure",
-                "choose", "shortcut", "convert", "linear") %}
+{% for name in ("random", "element", "scaling", "tensors", "levels", "measure",
+                "choose", "shortcut", "convert", "rotation", "linear") %}
 {% include name + ".wgsl" %}
 
 {% endfor %}

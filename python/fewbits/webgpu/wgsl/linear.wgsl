@@ -26,12 +26,15 @@ fn linear(
   var totals: array<f32, ROWS>;
   for (var k = thread * SPAN; k < params.depth; k += LINEAR_THREADS * SPAN) {
     let index = column * params.depth + k;
-    let affine = stored_affine(block_of(index));
+    let affine = stored_affine(index);
     let position = code_position(index);
     var weights: array<f32, SPAN>;
 {% call lanes() %}
     let value = real_to_single(decode(read_codes(advanced(position, lane * BITS), BITS)));
     weights[lane] = (bitcast<f32>(value) - bitcast<f32>(affine.zero)) * bitcast<f32>(affine.scale);
+{% if bias_levels %}
+    weights[lane] += bitcast<f32>(affine.bias);
+{% endif %}
 {% endcall %}
 {% call unrolled("row", ROWS) %}
     var x = load_span(min(first_row + row, last_row) * params.depth + k);

@@ -4,8 +4,13 @@ This is the scaling procedure of every scheme, as cpp/quant/scaling.h defines it
 // Without a zero point `highest` is the largest magnitude, and `lowest` is not used.
 struct Range { lowest: Single, highest: Single }
 
+{% if bias_levels %}
+// A block decodes as q * scale + bias.
+struct Affine { scale: Single, zero: Single, bias: Single }
+{% else %}
 // A block decodes as (q - zero) * scale.
 struct Affine { scale: Single, zero: Single }
+{% endif %}
 
 // Dividing by this gives x * 0 for a scale of zero.
 fn nonzero(scale: Single) -> Single {
@@ -28,10 +33,12 @@ fn over_global(size: Single) -> Single {
 {% endif %}
 }
 
-{% if HAS_E8M0_SCALES %}
-fn scale_value(code: u32) -> Single {
+fn single_from_e8m0(code: u32) -> Single {
   return select(max(code << 23u, 1u << 22u), SINGLE_NAN, code == 255u);
 }
+
+{% if HAS_E8M0_SCALES %}
+fn scale_value(code: u32) -> Single { return single_from_e8m0(code); }
 
 fn scale_code(scale: Single) -> u32 { return select(scale >> 23u, 255u, single_is_nan(scale)); }
 
@@ -50,7 +57,7 @@ fn scale_value(code: u32) -> Single {
 {% if SCALES_SHARE_EXPONENTS %}
   return code << (32u - SCALE_BITS);
 {% else %}
-  let size_code = code & ~(1u << (SCALE_BITS - 1u));
+  let size_code = code & ~SCALE_SIGN_BIT;
   var size = single_from_code(size_code, SCALE_MANTISSA, SCALE_MIN_EXPONENT);
   if size > LARGEST_SCALE {
     size = select(SINGLE_NAN, SINGLE_INFINITY, size_code == SCALE_INFINITY_CODE);
@@ -118,8 +125,9 @@ fn apply_scale(value: Real, affine: Affine) -> Single {
   centred = single_subtract(centred, affine.zero);
 {% endif %}
 {% if HAS_SHORT_VALUES %}
-  return single_multiply_short(centred, affine.scale);
+  let y = single_multiply_short(centred, affine.scale);
 {% else %}
-  return single_multiply(centred, affine.scale);
+  let y = single_multiply(centred, affine.scale);
 {% endif %}
+  return {{ "single_add(y, affine.bias)" if bias_levels else "y" }};
 }

@@ -13,16 +13,18 @@ fn group_of(at: Invocation) -> u32 { return at.group.y * at.groups.x + at.group.
 fn place_of(at: Invocation) -> u32 { return group_of(at) * THREADS + at.thread; }
 
 // The tensor is a row-major array of three axes, cut into equal boxes whose last ones may be short.
-fn block_of(index: u32) -> u32 {
+fn block_among(index: u32, block: vec3u, grid: vec3u) -> u32 {
 {% if IS_CUT_IN_RUNS %}
-  return index / params.block.z;
+  return index / block.z;
 {% else %}
   let row = index / params.sizes.z;
   let plane = row / params.sizes.y;
-  let cell = vec3u(plane, row % params.sizes.y, index % params.sizes.z) / params.block;
-  return (cell.x * params.grid.y + cell.y) * params.grid.z + cell.z;
+  let cell = vec3u(plane, row % params.sizes.y, index % params.sizes.z) / block;
+  return (cell.x * grid.y + cell.y) * grid.z + cell.z;
 {% endif %}
 }
+
+fn block_of(index: u32) -> u32 { return block_among(index, params.block, params.grid); }
 
 // A position is a word and a bit within it, since a count of bits or bytes would not fit a u32.
 struct Position { word: u32, bit: u32 }
@@ -47,9 +49,17 @@ fn code_position(index: u32) -> Position {
 {% endif %}
 }
 
-fn stored_affine(block: u32) -> Affine {
-  var affine = Affine(SINGLE_ONE, 0u);
-{% if IS_SCALED %}
+// Returns how the element at this index decodes.
+fn stored_affine(index: u32) -> Affine {
+  let block = block_of(index);
+  var affine: Affine;
+  affine.scale = SINGLE_ONE;
+{% if bias_levels %}
+  affine.bias = bias_at(index);
+{% endif %}
+{% if scale_levels %}
+  affine.scale = scale_at(index);
+{% elif IS_SCALED %}
   affine.scale = with_global(scale_value(read_scales(position_of(block, SCALE_BITS), SCALE_BITS)));
 {% endif %}
 {% if HAS_ZERO_POINT %}
