@@ -249,7 +249,21 @@ def test_mxfp4_experts_against_transformers(tmp_path):
     assert torch.equal(logits(fb.nn.from_pretrained(tmp_path)), logits(model))
 
 
-@pytest.mark.parametrize(("scheme", "to"), [("nvfp4", "compressed-tensors"), ("int8", "fewbits")])
+@pytest.mark.parametrize(
+    ("scheme", "to"),
+    [
+        ("nvfp4", "compressed-tensors"),
+        *(
+            (x, "fewbits")
+            for x in (
+                "int8",
+                "q4_k",
+                "int4:8:int5:mse:32:e4m3:global",
+                "int4:16:signed:global:had16",
+            )
+        ),
+    ],
+)
 def test_experts_that_are_stored_apart_are_stacked_with_no_change(scheme, to, tmp_path):
     tiny("mixtral").save_pretrained(tmp_path / "floats")
     folders = [str(tmp_path / name) for name in ("floats", "packed")]

@@ -1,17 +1,29 @@
 """Checks the keywords of Quantized, and works out the scheme that they give each tensor."""
 
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 
-from .._formats import E4M3, E8M0, F16, F32, Int, Scheme, changed, scheme as parse
+from .._formats import (
+    E8M0,
+    F32,
+    FITTING_RULES,
+    MAX_LEVELS,
+    Block,
+    Int,
+    Scheme,
+    changed,
+    scheme as parse,
+    unrotated,
+    with_blocks,
+)
 from .._quant import RANDOM_BITS, checked_random_bits
 from .._quant.scheme_arguments import completed, rounding_text, scheme_text
 from .._runtime import integer
 from .._tensor import fake_quantize, is_dtensor, is_packed
-from ._moments import SECOND_MOMENTS, SIGNED
+from ._moments import KNOWN, SECOND_MOMENTS, SIGNED
 
 # A parameter group holds whatever its optimizer puts there, and torch gives it this type.
 Group = dict[str, Any]
@@ -38,11 +50,27 @@ def _checked_value(key: str, value: object) -> Setting | int:
     name = f"Quantized: {key}"
     if key == "random_bits":
         return integer(value, name, 1, RANDOM_BITS)
-    check = rounding_text if key.endswith("rounding") else scheme_text
+    check = _CHECKS.get(key, rounding_text)
     if key.startswith("state") and isinstance(value, Mapping):
         return {entry: check(x, f"{name}[{entry!r}]") for entry, x in value.items()}
     text = check(value, name)
     return str(completed(parse(text), name)) if key == "weights" and text else text
+
+
+def _state_text(value: object, name: str) -> str | None:
+    text = scheme_text(value, name)
+    if text and parse(text).bias_levels:
+        raise ValueError(
+            f"{name} is {text}, but a bias has no global scale, so it cannot follow gradients of "
+            "any size: use a zero point, as in 'uint4:32:zp'"
+        )
+    return text
+
+
+_CHECKS: dict[str, Callable[[object, str], str | None]] = {
+    "weights": scheme_text,
+    "state": _state_text,
+}
 
 
 def check_groups(groups: list[Group]) -> None:
@@ -98,6 +126,8 @@ def state_scheme(text: str, state: Mapping[str, torch.Tensor], name: str, roundi
         scheme = completed(scheme, f"Quantized: state, for {name!r},")
     elif isinstance(scheme.element, Int) and scheme.block is None:
         scheme = changed(scheme, block="row")
+    if name not in KNOWN - SECOND_MOMENTS:
+        scheme = _keeping_signs(scheme)
     scheme = _fitted(scheme, state[name])
     if rounding != "stochastic":
         return scheme
@@ -106,11 +136,21 @@ def state_scheme(text: str, state: Mapping[str, torch.Tensor], name: str, roundi
 
 def _fitted(scheme: Scheme, x: torch.Tensor) -> Scheme:
     """Adapts a scheme to a tensor with under two axes, taking a vector as one row of a matrix."""
-    if x.dim() >= 2 or scheme.block in (None, "tensor"):
-        return scheme
-    block = scheme.block[1] if isinstance(scheme.block, tuple) else scheme.block
-    block = block if isinstance(block, int) and x.dim() else "tensor"
-    return changed(scheme, block=block, along=-1)
+
+    def flattened(block: Block) -> Block:
+        run = block[1] if isinstance(block, tuple) else block
+        return run if isinstance(run, int) and x.dim() else "tensor"
+
+    return scheme if x.dim() >= 2 else with_blocks(scheme, flattened, -1)
+
+
+def _keeping_signs(scheme: Scheme) -> Scheme:
+    """Adapts a scheme to a second moment, each element of which must stay above zero.
+
+    A rotation spreads errors over its run, and a fitted scale moves when small values are raised.
+    """
+    is_fitted = scheme.rule in FITTING_RULES and not scheme._is_simple
+    return unrotated(changed(scheme, rule="rceil") if is_fitted else scheme)
 
 
 def _unclipped(scheme: Scheme) -> Scheme:
@@ -124,4 +164,7 @@ def _at_any_size(scheme: Scheme) -> Scheme:
     if scheme.block is None:
         is_narrow = 2.0**-126 < scheme.element.max < _WIDE_RANGE
         return changed(scheme, block="tensor") if is_narrow else scheme
-    return changed(scheme, global_scale=True) if scheme.scale_format in (E4M3, F16) else scheme
+    if scheme.levels[-1].format.max >= _WIDE_RANGE or len(scheme.levels) == MAX_LEVELS:
+        return scheme
+    # The rule ggml is for one level.
+    return changed(scheme, global_scale=True, rule=None if scheme.rule == "ggml" else scheme.rule)

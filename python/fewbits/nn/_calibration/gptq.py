@@ -5,14 +5,14 @@ spread over the rest by the inverse of the inputs' second moments. The scales ar
 so the result has the ordinary layout, whatever the blocks are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from ..._formats import Scheme
-from ..._quant import Given, Packing, eager, recipe_of
+from ..._quant import Given, Packing, eager, factors_of, packing_of, recipe_of
 from ..._tensor import QuantizedTensor
 from .._layers import kinds
 from .._layers.products import Window
@@ -21,6 +21,8 @@ _LEAST_DAMPING, _MOST_DAMPING = 0.01, 1.0
 _COLUMNS_PER_PANEL = 128
 # A factor under 1 clips a block. One over 1 suits floats, whose largest steps are at the top.
 _STRETCHES = (0.96, 0.92, 0.88, 0.82, 0.75, 1.06, 1.2, 1.5)
+# This rounds the column with a given index.
+_Round = Callable[[int, torch.Tensor], torch.Tensor]
 
 
 class _Scales(NamedTuple):
@@ -98,12 +100,12 @@ def rounded(
     global_scale: torch.Tensor | None,
 ) -> QuantizedTensor:
     """Returns the packed weight. `moments` are damped, and `global_scale` may be given."""
-    values = weight.data.float()
+    values, own = weight.data.float(), packing.unrotated
+    if (axis := packing.rotated_axis) is not None:
+        values = eager.rotated(values, packing.scheme, axis, torch.float32)
+        if axis == int(not kind.is_transposed):
+            moments = _rotated(moments, packing.scheme, values.shape[axis])
     energies = moments.diagonal(dim1=1, dim2=2)
-    scales = _best_scales(values, packing, _importance(energies, values, kind), global_scale)
-    steps = scales.scale
-    if steps is not None and scales.global_scale is not None:
-        steps = steps.float() * scales.global_scale
     order = energies.sum(0).argsort(descending=True, stable=True)
 
     def as_columns(x: torch.Tensor) -> torch.Tensor:
@@ -111,15 +113,71 @@ def rounded(
         matrix = x.t() if kind.is_transposed else x.flatten(1)
         return matrix.t()[order].contiguous().unflatten(1, (len(moments), -1))
 
+    def as_weight(columns: torch.Tensor) -> torch.Tensor:
+        by_input = columns.flatten(1)[order.argsort()]
+        return by_input if kind.is_transposed else by_input.t().reshape(weight.shape)
+
     def spread(grid: torch.Tensor | None) -> torch.Tensor | None:
-        return None if grid is None else as_columns(_for_each_element(grid.float(), packing))
+        return None if grid is None else as_columns(_for_each_element(grid.float(), own))
 
     columns, factor = as_columns(values), _inverse_factor(moments[:, order][:, :, order])
-    _compensate(columns, factor, packing.scheme, spread(steps), spread(scales.zero_point))
-    by_input = columns.flatten(1)[order.argsort()]
-    moved = by_input if kind.is_transposed else by_input.t().reshape(weight.shape)
-    result = kinds.packed(moved, packing, *scales)
-    return QuantizedTensor(packing, result._buffers, weight.dtype)
+    if own.scheme._is_simple:
+        scales = _best_scales(values, own, _importance(energies, values, kind), global_scale)
+        steps = scales.scale
+        if steps is not None and scales.global_scale is not None:
+            steps = steps.float() * scales.global_scale
+        _compensate(columns, factor, _under(own.scheme, spread(steps), spread(scales.zero_point)))
+        buffers = kinds.packed(as_weight(columns), own, *scales)._buffers
+    else:
+        # Such a scheme takes no given scales, so it keeps its own, and only the codes are replaced.
+        buffers = kinds.packed(values, own, global_scale=global_scale)._buffers
+        levels = _Levels(own.scheme, *map(spread, factors_of(own, buffers)))
+        _compensate(columns, factor, levels.nearest)
+        cast = packing_of(Scheme(own.scheme.element), own.shape, own.order)
+        codes = kinds.packed(as_weight(levels.quotients(slice(None), columns)), cast)._codes
+        buffers = buffers._replace(codes=codes)
+    return QuantizedTensor(packing, buffers, weight.dtype)
+
+
+def _rotated(moments: torch.Tensor, scheme: Scheme, channels: int) -> torch.Tensor:
+    """Returns the moments of the inputs after a rotation of their channels."""
+    split = moments.unflatten(2, (channels, -1)).unflatten(1, (channels, -1))
+    for axis in (1, 3):
+        split = eager.rotated(split, scheme, axis, torch.float32)
+    return split.reshape(moments.shape)
+
+
+def _under(scheme: Scheme, steps: torch.Tensor | None, zero_points: torch.Tensor | None) -> _Round:
+    """Returns a function that rounds a column under these scales, which are laid out as columns."""
+    block = None if steps is None else 1
+    recipe = recipe_of(Scheme(scheme.element, block, zero_point=scheme.zero_point))
+
+    def nearest(at: int, column: torch.Tensor) -> torch.Tensor:
+        step, zero_point = (None if grid is None else grid[at] for grid in (steps, zero_points))
+        return eager.fake_quantize(column, recipe, Given(step, zero_point), torch.float32)[0]
+
+    return nearest
+
+
+class _Levels:
+    """Has the products of a scheme's levels, laid out as columns."""
+
+    def __init__(self, scheme: Scheme, *factors: torch.Tensor | None) -> None:
+        scale, bias, zero_point = factors
+        assert scale is not None
+        self.cast, self.scale = recipe_of(Scheme(scheme.element)), scale
+        self.bias = torch.zeros_like(scale) if bias is None else bias
+        if zero_point is not None:
+            self.bias = -zero_point * scale
+
+    def quotients(self, at: int | slice, x: torch.Tensor) -> torch.Tensor:
+        return ((x - self.bias[at]) / self.scale[at]).nan_to_num()
+
+    def nearest(self, at: int, column: torch.Tensor) -> torch.Tensor:
+        values, _ = eager.fake_quantize(
+            self.quotients(at, column), self.cast, Given(), torch.float32
+        )
+        return values.mul_(self.scale[at]).add_(self.bias[at])
 
 
 def _importance(energies: torch.Tensor, weight: torch.Tensor, kind: kinds.Kind) -> torch.Tensor:
@@ -190,26 +248,15 @@ def _inverse_factor(moments: torch.Tensor) -> torch.Tensor:
     return upper / upper.diagonal(dim1=1, dim2=2)[..., None]
 
 
-def _compensate(
-    columns: torch.Tensor,
-    factor: torch.Tensor,
-    scheme: Scheme,
-    steps: torch.Tensor | None,
-    zero_points: torch.Tensor | None,
-) -> None:
+def _compensate(columns: torch.Tensor, factor: torch.Tensor, nearest: _Round) -> None:
     """Leaves in each column the values that it had when its turn came."""
-    block = None if steps is None else 1
-    recipe = recipe_of(Scheme(scheme.element, block, zero_point=scheme.zero_point))
     spreads = factor.permute(1, 2, 0).unsqueeze(-1)  # (from, to, groups, 1)
     for start in range(0, len(columns), _COLUMNS_PER_PANEL):
         end = min(start + _COLUMNS_PER_PANEL, len(columns))
         errors = torch.empty_like(columns[start:end])
         for at in range(start, end):
             column, error = columns[at], errors[at - start]
-            step, zero_point = (None if grid is None else grid[at] for grid in (steps, zero_points))
-            given = Given(step, zero_point)
-            nearest, _ = eager.fake_quantize(column, recipe, given, torch.float32)
-            torch.sub(column, nearest, out=error)
+            torch.sub(column, nearest(at, column), out=error)
             columns[at + 1 : end].addcmul_(spreads[at, at + 1 : end], error, value=-1)
         later = torch.bmm(factor[:, start:end, end:].mT, errors.transpose(0, 1))
         columns[end:] -= later.transpose(0, 1)

@@ -181,7 +181,7 @@ def _are_same(a: torch.Tensor, b: torch.Tensor) -> bool:
     if memory_of(a) == memory_of(b):
         return True
     if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor):
-        pairs = zip(a._buffers, b._buffers, strict=True)
+        pairs = zip(a._own_buffers, b._own_buffers, strict=True)
         return a._packing == b._packing and all(
             x is y or (x is not None and y is not None and x.equal(y)) for x, y in pairs
         )

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import torch
 from torch import nn
 
-from ..._formats import changed
-from ..._quant import Given, packing_of, with_scales
 from ..._runtime import flag
 from ..._tensor import QuantizedTensor
+from ..._tensor.given_levels import without_shared_levels
 from .._extras import first_line, require
 from .._layers import inputs
 from . import names, unapplied
@@ -203,17 +202,5 @@ def _stackable(name: str, q: torch.Tensor) -> torch.Tensor:
     A stacked expert cannot keep one scale for its whole matrix, so that scale is folded into the
     scales of its rows or blocks.
     """
-    if not isinstance(q, QuantizedTensor) or q.scale is None or not _ONE_EXPERT.search(name):
-        return q
-    scheme, scale, zero_point = q.scheme, q.scale, q.zero_point
-    if q.global_scale is not None:
-        scale = scale.float() * q.global_scale
-        scheme = changed(scheme, scale_format="f32", global_scale=False, rule=None)
-    if scheme.block == "tensor":
-        scheme = changed(scheme, block="row")
-    if scheme == q.scheme:
-        return q
-    packing = packing_of(scheme, q.shape, q._packing.order, q._packing.float_zero_points)
-    return QuantizedTensor(
-        packing, with_scales(packing, q._codes, Given(scale, zero_point)), q.dtype
-    )
+    is_expert = _ONE_EXPERT.search(name)
+    return without_shared_levels(q) if is_expert and isinstance(q, QuantizedTensor) else q

@@ -41,11 +41,14 @@ def sibling_groups(names: Iterable[str]) -> list[list[str]]:
 
 
 def sharing_global_scales(schemes: Mapping[str, Scheme]) -> dict[str, list[str]]:
-    """Returns the group of each weight that shares its global scale."""
+    """Returns the group of each weight that shares its global scale.
+
+    A shared scale comes from the weights' ends, which a rotation changes, so those do not share.
+    """
     return {
         name: group
         for scheme in dict.fromkeys(schemes.values())
-        if scheme.global_scale
+        if scheme.global_scale and not scheme.rotation
         for group in sibling_groups(name for name in schemes if schemes[name] == scheme)
         for name in group
     }

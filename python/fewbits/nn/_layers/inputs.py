@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._formats import Scheme, changed, scheme as parse
+from ..._formats import Scheme, changed, for_whole_tensor, scheme as parse, with_finest_block
 from ..._ops import Product
 from ..._quant import PROPAGATE, Numbers, has_nan, narrowing_scale
 from ..._quant.scheme_arguments import completed
@@ -81,14 +81,19 @@ class InputQuantizer(nn.Module):
 
     @property
     def can_be_static(self) -> bool:
-        return self.scheme.block == "tensor" or self.scheme.global_scale
+        """The ends of an input say nothing of its range after a rotation."""
+        return not self.scheme.rotation and (self._has_one_scale or self.scheme.global_scale)
+
+    @property
+    def _has_one_scale(self) -> bool:
+        return self.scheme.block == "tensor" and self.scheme._is_simple
 
     def calibrate(self, ends: torch.Tensor) -> None:
         """Takes the scales that the scheme gives to a tensor with these least and greatest."""
         # Two values say nothing of the error on the rest.
         rule = None if self.scheme.rule == "mse" else self.scheme.rule
-        q = quantize(ends.float().cpu(), changed(self.scheme, block="tensor", along=-1, rule=rule))
-        names = _SCALES if self.scheme.block == "tensor" else ("global_scale",)
+        q = quantize(ends.float().cpu(), for_whole_tensor(changed(self.scheme, rule=rule)))
+        names = _SCALES if self._has_one_scale else ("global_scale",)
         found = {name: getattr(q, name) for name in names}
         self.configure(self.scheme, {k: v.item() for k, v in found.items() if v is not None})
 
@@ -155,12 +160,12 @@ def _dtype_of(number: float) -> torch.dtype:
 
 def _turned(scheme: Scheme, window_axes: int, is_batched: bool) -> Scheme:
     """Returns the scheme on the axes of a convolution's input."""
-    if window_axes and scheme.block == "row":
-        # A window spans pixels, so only a scale for the whole sample can leave the sum.
-        return changed(scheme, block="axis0" if is_batched else "tensor", along=-1)
-    if window_axes and isinstance(scheme.block, int):
-        return changed(scheme, along=-1 - window_axes)
-    return scheme
+    if not window_axes:
+        return scheme
+    # A window spans pixels, so only a scale for the whole sample can leave the sum.
+    sample = "axis0" if is_batched else "tensor"
+    block = sample if scheme.block == "row" else scheme.block
+    return with_finest_block(scheme, block, -1 - window_axes)
 
 
 def state_of(scheme: Scheme, static: dict[str, float]) -> torch.Tensor:

@@ -8,7 +8,14 @@ from collections.abc import Sequence
 
 import torch
 
-from ..._formats import Scheme, changed, scheme as parse
+from ..._formats import (
+    Block,
+    Scheme,
+    for_whole_tensor,
+    scheme as parse,
+    with_blocks,
+    with_finest_block,
+)
 from ..._quant import Packing, packing_of
 from ..._runtime import define_composite, is_compiling
 from ..._tensor import QuantizedTensor, min_max
@@ -47,40 +54,40 @@ def packing_for(kind: Kind, weight: torch.Tensor, scheme: Scheme) -> Packing:
     if kind.is_transposed:
         order[-2:] = rank - 1, rank - 2
     outputs, inputs = order[-2:]
-    if isinstance(scheme.block, tuple):
-        scheme = changed(scheme, block=scheme.block[::-1]) if kind.is_transposed else scheme
-    elif scheme.block == "tensor":
-        scheme = changed(scheme, block="axis0") if kind.is_stacked else scheme
-    elif scheme.block is not None:
-        block, follows_inputs = _block_and_direction(scheme)
-        along = inputs if follows_inputs else outputs
-        if kind.is_transposed or kind.is_stacked:
-            scheme = changed(scheme, block=block, along=-1 if along == rank - 1 else along)
+    along = inputs if _follows_inputs(scheme) else outputs
+
+    def turned(block: Block) -> Block:
+        if isinstance(block, tuple):
+            return block[::-1] if kind.is_transposed else block
+        if block == "tensor":
+            return "axis0" if kind.is_stacked else block
+        return block if isinstance(block, int) else "row"
+
+    if kind.is_transposed or kind.is_stacked:
+        if scheme.rotation and _follows_inputs(scheme) != (scheme.along % 2 == 1):
+            raise Unsuitable("its scales and its rotation follow different axes")
+        scheme = with_blocks(scheme, turned, -1 if along == rank - 1 else along)
     return packing_of(scheme, shape, order)
 
 
-def _block_and_direction(scheme: Scheme) -> tuple[str | int, bool]:
-    """Returns the block as "row" or a length, and whether it runs along the inputs."""
+def _follows_inputs(scheme: Scheme) -> bool:
+    """Says whether a block, or else the rotation, runs along the inputs."""
     channels = scheme._channel_axis
-    axis = scheme.along if channels is None else channels
-    if not -2 <= axis < 2:
-        raise ValueError(
-            f"{scheme} names axis {axis}, but a weight's are 0 (outputs) and 1 (inputs)"
-        )
-    if channels is not None:
-        return "row", axis % 2 == 0
-    return scheme.block if isinstance(scheme.block, int) else "row", axis % 2 == 1
+    for axis in (scheme.along, channels or 0):
+        if not -2 <= axis < 2:
+            raise ValueError(
+                f"{scheme} names axis {axis}, but a weight's are 0 (outputs) and 1 (inputs)"
+            )
+    return scheme.along % 2 == 1 if channels is None else channels % 2 == 0
 
 
 def _filter_packing(weight: torch.Tensor, scheme: Scheme) -> Packing:
-    if isinstance(scheme.block, tuple):
+    if scheme._has_tiles:
         raise Unsuitable("tiles are for matrices")
-    if scheme.block not in (None, "tensor"):
-        block, follows_inputs = _block_and_direction(scheme)
-        if block == "row":
-            scheme = changed(scheme, block="axis0" if follows_inputs else "axis1", along=-1)
-        else:
-            scheme = changed(scheme, along=int(follows_inputs))
+    follows_inputs, block = _follows_inputs(scheme), scheme.block
+    if block not in (None, "tensor") and not isinstance(block, int):
+        block = "axis0" if follows_inputs else "axis1"
+    scheme = with_finest_block(scheme, block, scheme.along % 2)
     own = tuple(range(weight.dim()))
     # Rows are padded to bytes, which would double a 4-bit depthwise filter with channels last.
     order = own if weight.shape[1] == 1 else (0, *own[2:], 1)
@@ -134,7 +141,7 @@ def shared_global_scale(ends: Sequence[torch.Tensor], scheme: Scheme) -> torch.T
 
 
 def _global_scale(x: torch.Tensor, scheme: str) -> torch.Tensor:
-    scale = quantize(x, changed(parse(scheme), block="tensor", along=-1)).global_scale
+    scale = quantize(x, for_whole_tensor(parse(scheme))).global_scale
     assert scale is not None
     return scale
 

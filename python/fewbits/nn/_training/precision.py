@@ -7,7 +7,7 @@ from typing import NamedTuple, TypedDict
 
 import torch
 
-from ..._formats import Int, Scheme, SchemeLike, changed, scheme as parse
+from ..._formats import Int, Scheme, SchemeLike, scheme as parse, with_finest_block
 from ..._quant import PROPAGATE, RANDOM_BITS, Accumulator, as_text, checked_random_bits
 from ..._quant.scheme_arguments import completed, overflow_text, rounding_text, scheme_text
 from ..._runtime import flag
@@ -55,8 +55,11 @@ class Role(NamedTuple):
     @property
     def serves_both_axes(self) -> bool:
         """Says whether the blocks would be the same for a sum along axis 0."""
-        block = None if self.scheme is None else self.scheme.block
-        return block in (None, "tensor") or (isinstance(block, tuple) and block[0] == block[1])
+        if self.scheme is None:
+            return True
+        blocks = [level.block for level in (*self.scheme.levels, *self.scheme.bias_levels)]
+        are_square = [x == "tensor" or (isinstance(x, tuple) and x[0] == x[1]) for x in blocks]
+        return all(are_square) and not self.scheme.rotation
 
     def rounded(
         self, x: torch.Tensor, seeds: torch.Tensor | None, summed_axis: int = 1
@@ -158,8 +161,8 @@ def precision_of(text: str, is_convolution: bool) -> Precision:
 
 def _for_images(scheme: Scheme, name: str) -> Scheme:
     """Maps a scheme to a convolution: a row is a sample or a filter, and blocks follow channels."""
-    if isinstance(scheme.block, tuple):
+    if scheme._has_tiles:
         raise ValueError(f"{name} is {scheme}, but tiles are for matrices: use rows or runs")
     if scheme.block == "row" and scheme.along in (-1, 1):
-        return changed(scheme, block="axis0", along=-1)
-    return changed(scheme, along=1) if scheme._follows_an_axis and scheme.along == -1 else scheme
+        return with_finest_block(scheme, "axis0", 1)
+    return with_finest_block(scheme, scheme.block, 1) if scheme.along == -1 else scheme

@@ -16,6 +16,9 @@ from ..._layers.kinds import Kind
 from .. import unapplied
 from ..entries import Entries
 
+# These give a scale the sign that puts a block's largest value at the longer end of the format.
+_SIGNED_RULES = ("ggml", "lstsq", "mse")
+
 
 class Item(NamedTuple):
     """A tensor that has not been read yet.
@@ -200,7 +203,18 @@ def assembled(
 
 def as_stored(scheme: Scheme) -> Scheme:
     """Returns the scheme without the options that matter only while rounding."""
+    if not has_plain_scales(scheme):
+        return scheme
     return changed(scheme, rule=None, target=None, zero_point=bool(scheme.zero_point))
+
+
+def has_plain_scales(scheme: Scheme) -> bool:
+    """Says whether a value is a code times one positive scale, which is all that others read."""
+    if scheme._is_nested or scheme.rotation:
+        return False
+    is_lopsided = scheme.element.min != -scheme.element.max and not scheme.zero_point
+    picks_signs = scheme.rule == "signed" or (is_lopsided and scheme.rule in _SIGNED_RULES)
+    return scheme._is_simple or not picks_signs
 
 
 def is_embedding(layer: str) -> bool:

@@ -23,6 +23,7 @@ from .base import (
     Layout,
     assembled,
     expect,
+    has_plain_scales,
     in_order,
     input_item,
     is_embedding,
@@ -78,7 +79,8 @@ class BlockFp8(Layout):
 
     def check(self, name: str, q: QuantizedTensor) -> None:
         scheme = q.scheme
-        if scheme.element != E4M3 or not isinstance(scheme.block, tuple) or scheme.global_scale:
+        is_plain = scheme.element == E4M3 and has_plain_scales(scheme) and not scheme.global_scale
+        if not is_plain or not isinstance(scheme.block, tuple):
             instead = "it takes e4m3 in tiles, such as e4m3:128x128. Try compressed-tensors"
             raise self.refusal(name, scheme, instead)
         if self._tile not in (None, scheme.block):

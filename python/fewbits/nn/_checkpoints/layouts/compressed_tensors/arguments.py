@@ -16,7 +16,7 @@ from ....._formats import (
     scheme as parse,
 )
 from ....._runtime import JsonObject
-from ..base import as_stored, size_in, tile_in
+from ..base import as_stored, has_plain_scales, size_in, tile_in
 
 NAME = "compressed-tensors"
 NVFP4, MXFP4, MXFP8 = parse("nvfp4"), parse("mxfp4"), parse("mxfp8")
@@ -94,6 +94,8 @@ def _block_of(arguments: JsonObject) -> Block:
 
 def arguments_of(scheme: Scheme, of_input: bool) -> JsonObject | None:
     """Returns the arguments for a scheme, or None if compressed-tensors has no such scheme."""
+    if not has_plain_scales(scheme):
+        return None
     scheme, element = as_stored(scheme), scheme.element
     found: JsonObject = {
         "num_bits": element.bits,
@@ -111,8 +113,8 @@ def arguments_of(scheme: Scheme, of_input: bool) -> JsonObject | None:
     # Unsigned integers are signed ones with another zero point.
     is_integer = isinstance(element, Int) and (element.signed or scheme.zero_point)
     is_known = (is_integer and element.bits <= 8) or element == E4M3
-    has_plain_scales = scheme.scale_format in (F32, BF16, F16) and not scheme.global_scale
-    if not is_known or not has_plain_scales or scheme.along not in (-1, *[1] * (not of_input)):
+    has_float_scales = scheme.scale_format in (F32, BF16, F16) and not scheme.global_scale
+    if not is_known or not has_float_scales or scheme.along not in (-1, *[1] * (not of_input)):
         return None
     if of_input and unsigned_offset(scheme):
         found["observer_kwargs"] = _UNSIGNED

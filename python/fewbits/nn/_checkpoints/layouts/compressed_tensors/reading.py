@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ....._formats import E4M3, E8M0, F32, Int, Scheme, storable_range
+from ....._formats import E4M3, E8M0, F32, Format, Int, Scheme, storable_range
 from ....._quant import Packing, ceil_div, codes, packing_of
 from ....._runtime import JsonObject
 from ...._layers.kinds import empty
@@ -132,7 +132,10 @@ def _weight_item(entries: Entries, layer: str, group: Group, dtype: torch.dtype)
     if is_packed and name in entries:
         raise ValueError(f"it holds {name!r}, but its format {layout} has {values!r} instead")
     packing = packing_of(scheme, _shape(entries, name, values, layout, scheme), (0, 1))
-    scale_dtypes = {E4M3: [torch.float8_e4m3fn], E8M0: [torch.uint8]}
+    scale_dtypes: dict[Format, list[torch.dtype]] = {
+        E4M3: [torch.float8_e4m3fn],
+        E8M0: [torch.uint8],
+    }
     dtypes = scale_dtypes.get(scheme.scale_format, list(SCALE_FORMATS))
     expect(entries, f"{name}_scale", dtypes, packing.grid)
     used = [values, *(f"{name}_{part}" for part in ("scale", "shape", "zero_point"))]
