@@ -31,6 +31,15 @@ gemm::Matrix matrix_from(const py::object& described) {
   return matrix;
 }
 
+gemm::TensorCoreSum tensor_core_from(py::handle core) {
+  if (core.is_none()) return {};
+  return {field<gemm::Vendor>(core, "vendor"),    field<gemm::Intake>(core, "intake"),
+          field<gemm::Scales>(core, "scales"),    field<int32_t>(core, "period"),
+          field<int8_t>(core, "group"),           field<int8_t>(core, "fraction"),
+          field<int8_t>(core, "mantissa"),        field<int16_t>(core, "least_exponent"),
+          field<int16_t>(core, "min_exponent_a"), field<int16_t>(core, "min_exponent_b")};
+}
+
 gemm::Gather gather_from(const py::object& described) {
   gemm::Gather gather{};
   if (described.is_none()) return gather;
@@ -96,7 +105,8 @@ gemm::Call call_from(py::handle described) {
   problem.sum = field<gemm::Sum>(described, "sum");
   if (const py::object sum = described.attr("accumulator"); !sum.is_none()) {
     problem.accumulator = {&field<const quant::HostCodec&>(sum, "codec").codec,
-                           field<int32_t>(sum, "chunk"), field<int32_t>(sum, "digits"), nullptr};
+                           field<int32_t>(sum, "chunk"), field<int32_t>(sum, "digits"), nullptr,
+                           tensor_core_from(sum.attr("tensor_core"))};
   }
   problem.is_complex = field<bool>(described, "is_complex");
   problem.activation = field<gemm::Activation>(described, "activation");
@@ -155,6 +165,22 @@ void bind_gemm_enums(py::module_& module) {
       .value("Integer", Sum::kInteger)
       .value("Float32", Sum::kFloat32)
       .value("Float64", Sum::kFloat64)
+      .finalize();
+  py::native_enum<gemm::Vendor>(module, "Vendor", "enum.Enum")
+      .value("Nvidia", gemm::Vendor::kNvidia)
+      .value("Amd", gemm::Vendor::kAmd)
+      .finalize();
+  py::native_enum<gemm::Intake>(module, "Intake", "enum.Enum")
+      .value("Codes", gemm::Intake::kCodes)
+      .value("Float16", gemm::Intake::kFloat16)
+      .value("Bfloat16", gemm::Intake::kBfloat16)
+      .value("Tfloat32", gemm::Intake::kTfloat32)
+      .finalize();
+  py::native_enum<gemm::Scales>(module, "Scales", "enum.Enum")
+      .value("none", gemm::Scales::kNone)
+      .value("After", gemm::Scales::kAfter)
+      .value("Inside", gemm::Scales::kInside)
+      .value("Promoted", gemm::Scales::kPromoted)
       .finalize();
   py::native_enum<Activation>(module, "Activation", "enum.Enum")
       .value("none", Activation::kNone)

@@ -216,6 +216,19 @@ FB_PER_FORMAT void write_rounded(const Problem& problem, const BatchIndex& batch
              pattern_of_result<Needs>(problem, batch, m, n, y));
 }
 
+// Runs the epilogue for one element of a float result, given the scales that the sum still lacks.
+template <class Real, class Needs = AnyNeeds>
+FB_INLINE void write_scaled(const Problem& problem, const BatchIndex& batch, int32_t m, int32_t n,
+                            Complex<Real> sum, float a_scale, float b_scale) {
+  if constexpr (Needs::kDouble) {
+    if (finishes_in_double(problem))
+      return write_rounded<double, Needs>(problem, batch, m, n, cast<double>(sum), a_scale,
+                                          b_scale);
+  }
+  if constexpr (Needs::kSingle)
+    write_rounded<float, Needs>(problem, batch, m, n, cast<float>(sum), a_scale, b_scale);
+}
+
 // Runs the whole epilogue for one element. Real is int64_t, float or double. `unscaled` says that
 // the sum is over centred() values, as an integer sum always is, so the scales have yet to be
 // applied.
@@ -229,13 +242,7 @@ FB_INLINE void write_result(const Problem& problem, const BatchIndex& batch, int
     return unscaled && operand.scales.column.is_constant() ? operand.scale(batch, row, 0) : 1.0f;
   };
   const float a_scale = scale_of(problem.a, m), b_scale = scale_of(problem.b, n);
-  if constexpr (Needs::kDouble) {
-    if (finishes_in_double(problem))
-      return write_rounded<double, Needs>(problem, batch, m, n, cast<double>(sum), a_scale,
-                                          b_scale);
-  }
-  if constexpr (Needs::kSingle)
-    write_rounded<float, Needs>(problem, batch, m, n, cast<float>(sum), a_scale, b_scale);
+  write_scaled<Real, Needs>(problem, batch, m, n, sum, a_scale, b_scale);
 }
 
 }  // namespace fewbits::gemm

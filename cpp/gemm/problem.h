@@ -81,13 +81,40 @@ enum class Sum : int32_t {
   kFloat64,
 };
 
+// These three describe the instruction of a simulated tensor core (tensor_core_sum.h).
+enum class Vendor : int8_t { kNone, kNvidia, kAmd };
+// The instruction takes each element's code, or else its dequantized value in one of these types.
+enum class Intake : int8_t { kCodes, kFloat16, kBfloat16, kTfloat32 };
+enum class Scales : int8_t {
+  kNone,
+  kAfter,     // The epilogue applies them.
+  kInside,    // The instruction does, but for the global scales.
+  kPromoted,  // After each `period` products, the sum is scaled, added to a total and cleared.
+};
+
+struct TensorCoreSum {
+  Vendor vendor;
+  Intake intake;
+  Scales scales;
+  int32_t period;
+  int8_t group;            // This many products are summed exactly, and make one term.
+  int8_t fraction;         // A term keeps this many bits below the largest exponent.
+  int8_t mantissa;         // The running sum keeps this many.
+  int16_t least_exponent;  // A running sum of zero counts as having this one.
+  int16_t min_exponent_a, min_exponent_b;  // These are of their normal numbers.
+
+  FB_INLINE constexpr bool is_half() const { return mantissa == 10; }
+  FB_INLINE constexpr int sum_min_exponent() const { return is_half() ? -14 : -126; }
+};
+
 // Describes a simulated running sum (accumulate.h), which replaces the one above. `Problem::sum` is
 // then kFloat64 where float32 cannot hold a term, the rounded sum or the result, and else kFloat32.
 struct Accumulator {
   const numeric::Codec* codec;  // It is null if there is none.
   int32_t chunk;
-  int32_t digits;        // The rounding changes only at numbers of up to digits + 1 bits.
-  const uint64_t* seed;  // Only stochastic rounding reads it.
+  int32_t digits;             // The rounding changes only at numbers of up to digits + 1 bits.
+  const uint64_t* seed;       // Only stochastic rounding reads it.
+  TensorCoreSum tensor_core;  // If it has a vendor, each chunk is one of its instructions.
 };
 
 enum class Activation : int32_t { kNone, kRelu, kRelu6, kGelu, kGeluTanh, kSilu, kSigmoid, kTanh };

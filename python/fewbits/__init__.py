@@ -17,6 +17,7 @@ from ._layout.exported import *  # noqa: F403
 from ._native import CompileCache
 from ._ops.explain import explain
 from ._quant.accumulator import Accumulator
+from ._quant.tensor_core import TensorCore
 from ._runtime.compiler import kernel_store_counts
 from ._runtime.version import __version__
 from ._tensor import QuantizedTensor
@@ -62,6 +63,7 @@ __all__ = [
     "QuantizedTensor",
     "Scheme",
     "Table",
+    "TensorCore",
     "__version__",
     "compat",
     "conv",

@@ -9,6 +9,7 @@
 #include "gemm/cpu/gemv.h"
 #include "gemm/cpu/general.h"
 #include "gemm/cpu/patches.h"
+#include "gemm/cpu/tensor_core_sum.h"
 #include "gemm/run_cpu.h"
 
 #include "runtime/errors.h"
@@ -48,6 +49,11 @@ void for_each_part(const Problem& problem, int threads, const Multiply& multiply
 }
 
 void run(const Problem& problem, CpuPolicy policy, int threads) {
+  if (problem.accumulator.tensor_core.vendor != Vendor::kNone) {
+    return for_each_part(problem, threads, [&](const Part& part, int share) {
+      multiply_as_tensor_cores(problem, part, share);
+    });
+  }
   const Kernels& kernels = active_kernels();
   const Choice choice = choose(kernels, problem, policy);
   if (choice.is_general && !problem.accumulator.codec) {

@@ -13,10 +13,21 @@ import torch.nn.functional as F
 from .._formats import SchemeLike, scheme as parse, to_text
 from .._layout import float32
 from .._native import dtype, layout
-from .._quant import Accumulator, NumbersLike, Packing, as_text, running_sum, seed_of
+from .._quant import (
+    Accumulator,
+    NumbersLike,
+    Packing,
+    SimulatedSum,
+    TensorCore,
+    as_text,
+    is_tensor_core,
+    running_sum,
+    seed_of,
+)
 from .._runtime import DTypeLike, choice, flag, float_dtype
 from .call import Call
 from .constraints import Constraints
+from .instructions import tensor_core_sum
 from .kernel import Kernel
 from .kinds import Kind
 from .operands import Operands
@@ -158,10 +169,14 @@ class Product(abc.ABC):
 
     def finished(self, problem: Problem, call: Call) -> Problem:
         """Gives a problem the parts of its epilogue that every product has."""
+        if self.accumulator and is_tensor_core(self.accumulator):
+            sums = tensor_core_sum(self.accumulator, problem, self.function)
+        else:
+            sums = running_sum(self.accumulator)
         return problem._replace(
             activation=Activation[self.activation or "none"],
             unit_alpha=call.alpha == 1,
-            accumulator=running_sum(self.accumulator),
+            accumulator=sums,
         )
 
     def normalized(self, call: Call) -> Call:
@@ -239,7 +254,7 @@ def request_of(
     out_global_scale: NumbersLike = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
-    accumulator: Accumulator | DTypeLike | None = None,
+    accumulator: SimulatedSum | DTypeLike | None = None,
     **fields: object,
 ) -> Request:
     """Reads the arguments that the functions share. `fields` are a product's own."""
@@ -260,7 +275,7 @@ def request_of(
         fields.update(in_scheme=in_scheme, out_scheme=out_scheme)
     seed = None
     if accumulator is not None and (
-        isinstance(accumulator, Accumulator) or accumulator not in _FLOAT32
+        isinstance(accumulator, (Accumulator, TensorCore)) or accumulator not in _FLOAT32
     ):
         fields["accumulator"] = as_text(accumulator, product.function)
         seed = seed_of(accumulator, input)

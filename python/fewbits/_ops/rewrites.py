@@ -10,7 +10,7 @@ import torch
 
 from .._formats import Scheme
 from .._layout import TORCH_DTYPES
-from .._quant import eager
+from .._quant import eager, is_tensor_core
 from .._tensor import QuantizedTensor
 from .call import Call, Raw, plain_values
 from .product import Copy, Product
@@ -49,6 +49,8 @@ def rewrites_for(product: Product, call: Call, result: torch.dtype) -> dict[str,
     # A GPU's tensor cores need 16 bits, and float16 might overflow.
     is_narrow = x.dtype == result == torch.bfloat16 and not x.is_cpu and not product.accumulator
     dtype = torch.bfloat16 if is_narrow else torch.float32
+    if is_tensor_core(product.accumulator) and not isinstance(x, QuantizedTensor | Raw):
+        dtype = x.dtype
     rotate = functools.partial(_rotated, getattr(call, kept).scheme, summed[other], dtype)
     note = (
         f"{name} is rotated as {product.name_of(kept)} is, to {str(dtype).removeprefix('torch.')}"

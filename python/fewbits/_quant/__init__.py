@@ -1,6 +1,15 @@
 """Quantizes plain tensors into plain buffers and back, on each back end."""
 
-from .accumulator import Accumulator, RunningSum, as_text, running_sum, saturates, seed_of
+from .accumulator import (
+    Accumulator,
+    RunningSum,
+    SimulatedSum,
+    TensorCoreSum,
+    as_text,
+    running_sum,
+    saturates,
+    seed_of,
+)
 from .codecs import (
     KEEP_INFINITY,
     NO_CODE,
@@ -59,3 +68,4 @@ from .packing import (
 )
 from .portable import factors_of
 from .recipe import Given, Recipe, as_stored, recipe_of
+from .tensor_core import TensorCore, is_tensor_core

@@ -10,7 +10,7 @@ import torch
 
 from .._formats import Fixed, Float, Format, HiFloat8, Int, SchemeLike, traced_text
 from .._formats.grammar import element_format
-from .._native import quant
+from .._native import gemm_call, quant
 from .._runtime import choice, constant_when_traced, integer, is_compiling
 from .codecs import (
     RANDOM_BITS,
@@ -24,6 +24,7 @@ from .codecs import (
 )
 from .given import checked_random_bits, checked_seed
 from .operators import seed_tensor
+from .tensor_core import TensorCore, is_tensor_core
 
 _CPU = torch.device("cpu")
 _DIGITS_OF_DOUBLE = 53
@@ -95,6 +96,9 @@ class Accumulator:
         return functools.partial(Accumulator, **keywords), (self.format, self.rounding, self.chunk)
 
 
+SimulatedSum = Accumulator | TensorCore
+
+
 @dataclasses.dataclass(frozen=True)
 class _Fields:
     format: Format
@@ -127,10 +131,11 @@ def _fields(
 
 def as_text(accumulator: object, function: str) -> str | None:
     """Returns all but the seed, in a form that an operator can take."""
-    if accumulator is None or isinstance(accumulator, Accumulator):
+    if accumulator is None or isinstance(accumulator, (Accumulator, TensorCore)):
         return None if accumulator is None else accumulator._text
     raise TypeError(
-        f"{function}: accumulator is {accumulator!r}; it must be like fewbits.Accumulator('e5m10')"
+        f"{function}: accumulator is {accumulator!r}; it must be like "
+        "fewbits.Accumulator('e5m10') or fewbits.TensorCore('h100')"
     )
 
 
@@ -144,8 +149,25 @@ def seed_of(accumulator: object, x: object) -> torch.Tensor | None:
 
 def saturates(text: str) -> bool:
     """Says whether the accumulator that `as_text` names makes an infinite sum finite."""
+    if is_tensor_core(text):
+        return False
     _, overflow, _, name = text.split(" ", 3)
     return codec_of(element_format(name), None, overflow).overflow in ("saturate", "wrap")
+
+
+class TensorCoreSum(NamedTuple):
+    """The fields of gemm::TensorCoreSum, which explains them."""
+
+    vendor: gemm_call.Vendor
+    intake: gemm_call.Intake
+    scales: gemm_call.Scales
+    period: int
+    group: int
+    fraction: int
+    mantissa: int
+    least_exponent: int
+    min_exponent_a: int
+    min_exponent_b: int
 
 
 class RunningSum(NamedTuple):
@@ -156,6 +178,7 @@ class RunningSum(NamedTuple):
     digits: int
     needs_double: bool
     is_stochastic: bool
+    tensor_core: TensorCoreSum | None = None
 
 
 def running_sum(text: str | None) -> RunningSum | None:

@@ -24,6 +24,7 @@ from .._ops import (
     Sum,
     describe,
 )
+from .._quant import is_tensor_core
 from .._tensor import QuantizedTensor, can_lie, reorderer, widening as _widening
 from ..gemm import _devices
 from ._geometry import Task, channels_last
@@ -132,6 +133,11 @@ class Analyst:
         return self._as_floats(role, f"the blocks of {given.label} do not line up with the patches")
 
     def _as_floats(self, role: str, reason: str) -> Staged:
+        if role != "c" and is_tensor_core(self.product.accumulator):
+            raise ValueError(
+                f"{self.product.function}: a TensorCore must take {self.product.name_of(role)} as "
+                f"it is, but {reason}"
+            )
         needs_double = getattr(self.operands, role).values.element.needs_double
         dtype = torch.float64 if needs_double else torch.float32
         note = f"{self.product.name_of(role)} is converted to {str(dtype)[6:]}, since {reason}"
@@ -173,6 +179,8 @@ class Analyst:
 
     def _gatherable(self, role: str, staged: dict[str, Staged]) -> Staged:
         """Returns the narrowest form of the operand that a tuned kernel gathers, if any does."""
+        if is_tensor_core(self.product.accumulator):
+            return staged[role]
         slow = None
         for each in self._ever_wider(role, staged[role], self._problem(staged).sum is Sum.Integer):
             if self.product.accumulator:

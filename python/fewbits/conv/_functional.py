@@ -6,7 +6,7 @@ import torch
 
 from .._formats import SchemeLike
 from .._ops import multiply, request_of
-from .._quant import Accumulator, NumbersLike
+from .._quant import NumbersLike, SimulatedSum
 from .._runtime import DTypeLike
 from ._convolution import CONV1D, CONV2D, CONV3D
 from ._geometry import Sizes
@@ -34,7 +34,7 @@ def conv1d(
     out_global_scale: NumbersLike = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
-    accumulator: Accumulator | DTypeLike | None = None,
+    accumulator: SimulatedSum | DTypeLike | None = None,
 ) -> torch.Tensor:
     """Does what `conv2d` does, in one dimension.
 
@@ -99,7 +99,7 @@ def conv2d(
     out_global_scale: NumbersLike = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
-    accumulator: Accumulator | DTypeLike | None = None,
+    accumulator: SimulatedSum | DTypeLike | None = None,
 ) -> torch.Tensor:
     """Returns activation(convolution + residual + bias). Any operand may be quantized.
 
@@ -170,7 +170,7 @@ def conv3d(
     out_global_scale: NumbersLike = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
-    accumulator: Accumulator | DTypeLike | None = None,
+    accumulator: SimulatedSum | DTypeLike | None = None,
 ) -> torch.Tensor:
     """Does what `conv2d` does, in three dimensions.
 

@@ -6,7 +6,7 @@ import torch
 
 from .._formats import SchemeLike
 from .._ops import multiply, request_of
-from .._quant import Accumulator, NumbersLike
+from .._quant import NumbersLike, SimulatedSum
 from .._runtime import DTypeLike
 from ._matmul import LINEAR, MATMUL
 
@@ -29,7 +29,7 @@ def linear(
     out_global_scale: NumbersLike = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
-    accumulator: Accumulator | DTypeLike | None = None,
+    accumulator: SimulatedSum | DTypeLike | None = None,
 ) -> torch.Tensor:
     """Returns activation(input @ weight.T + residual + bias). Any operand may be quantized.
 
@@ -100,7 +100,7 @@ def matmul(
     out_global_scale: NumbersLike = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
-    accumulator: Accumulator | DTypeLike | None = None,
+    accumulator: SimulatedSum | DTypeLike | None = None,
 ) -> torch.Tensor:
     """Returns activation(input @ other + residual). Any operand may be quantized.
 

@@ -27,7 +27,7 @@ from .._ops import (
     sum_type_of,
     type_of,
 )
-from .._quant import Accumulator, as_text
+from .._quant import SimulatedSum, as_text
 from .._runtime import DTypeLike, integer
 from ._gpu.choice import CHIPS
 
@@ -64,7 +64,7 @@ class Plan(abc.ABC):
     activation: str | None = None
     fast_accum: bool = False
     batch_invariant: bool = False
-    accumulator: Accumulator | DTypeLike | None = None
+    accumulator: SimulatedSum | DTypeLike | None = None
     arch: int | None = None
 
     if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from ..._ops import Constraints, Problem, Refusal, keywords_text
 from ..._quant import ceil_div
 from .constants import INT32, INT64
 from .family import Chip, Config, Family, Tile, Unsupported
-from .scalar import Accumulate, Direct, General
+from .scalar import Accumulate, Direct, General, TensorCoreSums
 from .tensor_cores import mma_sync, wgmma, wgmma_math
 from .tensor_cores.decoding import DecodedOperands
 from .tensor_cores.plain import read_plain
@@ -59,6 +59,7 @@ FAMILIES = (
     Candidate("general", _SIMT, General),
 )
 _ACCUMULATOR = Candidate("accumulator", _SIMT, Accumulate)
+_TENSOR_CORE_SUMS = Candidate("simulated tensor-core", _SIMT, TensorCoreSums)
 
 # A plan that is inspected without a GPU is made for a common card of its architecture.
 CHIPS = {
@@ -141,7 +142,9 @@ def _search(problem: Problem, chip: Chip, constraints: Constraints) -> Choice | 
 
 
 def _candidates(problem: Problem) -> Sequence[Candidate]:
-    return (_ACCUMULATOR,) if problem.accumulator else FAMILIES
+    if problem.accumulator:
+        return (_TENSOR_CORE_SUMS if problem.accumulator.tensor_core else _ACCUMULATOR,)
+    return FAMILIES
 
 
 def _explain_refusal(family: Family, judged: list[tuple[Config, str | None]]) -> str:

@@ -187,7 +187,7 @@ class MmaSyncConstants(NamedTuple):
 
 
 class ScalarTileConstants(NamedTuple):
-    """Configures the general kernel (general.cuh) or a simulated accumulator (accumulate.cuh)."""
+    """Configures the general kernel (general.cuh), or one with a simulated accumulator."""
 
     along_k_a: bool  # A's neighbours in memory lie along K.
     along_k_b: bool

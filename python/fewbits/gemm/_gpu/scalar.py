@@ -19,7 +19,7 @@ _MOST_UNROLLED_TAPS = 9
 class General(Family):
     """This family takes every problem that has no simulated accumulator (general.cuh)."""
 
-    kernel = "general"
+    kernel, template = "general", "General"
     purpose = "computes the product"
     blocks_per_sm = 2
     is_stochastic = False
@@ -58,7 +58,7 @@ class General(Family):
             name=f"fewbits_gemm_{self.kernel}",
             purpose=self.purpose,
             header=f"{self.kernel}.cuh",
-            template=f"{self.kernel.capitalize()}<Config>",
+            template=f"{self.template}<Config>",
             constants=[
                 config.schedule(self.problem.grouped),
                 ScalarTileConstants(
@@ -80,7 +80,7 @@ class General(Family):
 class Accumulate(General):
     """It has the general kernel's tiles, but rounds as a simulated accumulator does."""
 
-    kernel = "accumulate"
+    kernel, template = "accumulate", "Accumulate"
     purpose = "computes the product with the simulated accumulator"
 
     def __init__(self, name: str, problem: Problem, chip: Chip, constraints: Constraints) -> None:
@@ -114,6 +114,37 @@ class Accumulate(General):
 
     def notes(self, config: Config) -> list[str]:
         return ["the sums are worked out in float64"] if self.partial_type == DOUBLE else []
+
+
+class TensorCoreSums(General):
+    """It sums as a chosen chip's tensor cores do, in float64 (tensor_core_sum.cuh)."""
+
+    kernel, template = "tensor_core_sum", "TensorCoreSums"
+    purpose = "computes the product as the simulated tensor cores would"
+    blocks_per_sm = 1
+
+    def __init__(self, name: str, problem: Problem, chip: Chip, constraints: Constraints) -> None:
+        super().__init__(name, problem, chip, constraints)
+        assert problem.accumulator is not None
+        self._depth = max(problem.accumulator.chunk, 16)
+
+    def tiles(self) -> list[Tile]:
+        return [(m, 64, self._depth) for m in (16, 64)]
+
+    def objection(self, config: Config) -> str | None:
+        m, n, k = config.tile
+        if m % 16 or n % 16 or k % self._depth or m * n > 16 * _THREADS:
+            return f"m and n must be multiples of 16 with at most 4096 sums, and k of {self._depth}"
+        if config.split_k > 1:
+            return "an accumulator takes K in order"
+        return "it has one stage" if config.stages > 1 else None
+
+    def shared_memory(self, config: Config) -> Struct:
+        return of_scalar_tiles(DOUBLE, 2, config.tile)
+
+    def microseconds(self, config: Config) -> float:
+        m, n, _ = config.tile
+        return self.waves(config) * self.problem.k * (m * n / 8 + (m + n) / 4) / 1700
 
 
 class Direct(Family):

@@ -172,7 +172,7 @@ def epilogue_operands(has: EpilogueOperandConstants, tile_m: int, tile_n: int) -
 
 @_cached
 def of_scalar_tiles(value: CppType, planes: int, tile: tuple[int, int, int]) -> Struct:
-    """Returns the decoded tiles of general.cuh and accumulate.cuh. Complex ones have two planes."""
+    """Returns the decoded tiles of a scalar kernel. A term with two parts takes two planes."""
     m, n, k = tile
     # The padding spreads threads that walk along K over the banks.
     return Struct(

@@ -169,7 +169,12 @@ def _pins(problem: Problem, codecs: list[str]) -> list[str]:
     if not problem.grouped:
         pins.append("group_ends = nullptr")
     pins += _gather_pins(problem.gather)
-    if problem.accumulator:
+    if problem.accumulator and (core := problem.accumulator.tensor_core):
+        for name, x in core._asdict().items():
+            text = f"{type(x).__name__}::k{_camel_case(x.name)}" if isinstance(x, enum.Enum) else x
+            pins.append(f"accumulator.tensor_core.{name} = {text}")
+        pins.append(f"accumulator.chunk = {problem.accumulator.chunk}")
+    elif problem.accumulator:
         codecs.append(problem.accumulator.codec.constant("kAccumulatorCodec"))
         pins.append("accumulator.codec = &kAccumulatorCodec")
     if problem.unit_alpha:

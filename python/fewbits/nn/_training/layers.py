@@ -8,7 +8,7 @@ from torch.nn.common_types import _size_2_t
 from torch.types import Device
 
 from ..._formats import SchemeLike
-from ..._quant import Accumulator, seed_of
+from ..._quant import Accumulator, SimulatedSum, TensorCore, seed_of
 from ..._runtime import float_tensor, is_compiling
 from ..._tensor import QuantizedTensor
 from ...conv._geometry import is_channels_last
@@ -73,7 +73,9 @@ class TrainingLayer(torch.nn.Module):
         self._text = json.dumps(self._options)
         # Any other value has been refused by now.
         accumulator = given["accumulator"]
-        self._accumulator = accumulator if isinstance(accumulator, Accumulator) else None
+        self._accumulator = (
+            accumulator if isinstance(accumulator, (Accumulator, TensorCore)) else None
+        )
         self._is_stochastic = any(
             self._options[role] and self._options[f"{role[:-1]}_rounding"] == "stochastic"
             for role in ROLES
@@ -166,7 +168,7 @@ class Linear(TrainingLayer, torch.nn.Linear):  # type: ignore[misc]
         gradient_rounding: str | None = None,
         gradient_overflow: str | None = None,
         random_bits: int | None = None,
-        accumulator: Accumulator | None = None,
+        accumulator: SimulatedSum | None = None,
         fast_accum: bool = False,
         simulate: bool = False,
     ) -> None:
@@ -261,7 +263,7 @@ class Conv2d(TrainingLayer, torch.nn.Conv2d):
         gradient_rounding: str | None = None,
         gradient_overflow: str | None = None,
         random_bits: int | None = None,
-        accumulator: Accumulator | None = None,
+        accumulator: SimulatedSum | None = None,
         fast_accum: bool = False,
         simulate: bool = False,
     ) -> None:

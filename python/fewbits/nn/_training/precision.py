@@ -8,7 +8,13 @@ from typing import NamedTuple, TypedDict
 import torch
 
 from ..._formats import Int, Scheme, SchemeLike, scheme as parse, with_finest_block
-from ..._quant import PROPAGATE, RANDOM_BITS, Accumulator, as_text, checked_random_bits
+from ..._quant import (
+    PROPAGATE,
+    RANDOM_BITS,
+    SimulatedSum,
+    as_text,
+    checked_random_bits,
+)
 from ..._quant.scheme_arguments import completed, overflow_text, rounding_text, scheme_text
 from ..._runtime import flag
 from ..._tensor import QuantizedTensor, fake_quantize
@@ -30,7 +36,7 @@ class Keywords(TypedDict, total=False):
     gradient_rounding: str | None
     gradient_overflow: str | None
     random_bits: int | None
-    accumulator: Accumulator | None
+    accumulator: SimulatedSum | None
     fast_accum: bool
     simulate: bool
 
