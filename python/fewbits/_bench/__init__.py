@@ -19,6 +19,7 @@ from . import (
     cpu_weight_only,
     gemm,
     launch,
+    levels,
     models,
     schemes,
     training,
@@ -32,7 +33,7 @@ SUITES = {
     module.__name__.rpartition(".")[2]: module
     for module in (
         *(casts, schemes, compat, cpu_int8, cpu_weight_only, webgpu, gemm, weight_only, conv),
-        *(launch, models, accumulator, training),
+        *(levels, launch, models, accumulator, training),
     )
 }
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import torch
 
-from .._quant import Accumulator
+from .._quant import Accumulator, TensorCore
 from .._runtime.timing import Side, time_sides
 from .._tensor import fake_quantize
 from ..gemm._functional import linear
+from .gemm import is_product
 from .harness import Result, compare, require
 
 DEVICES = ("cpu", "cuda")
@@ -33,6 +34,17 @@ def run(device: str) -> Iterator[Result]:
         require(_is_right(x, w, _HALF), work)
         (seconds,) = time_sides([Side("", lambda _: linear(x, w, accumulator=_HALF))], device)
         yield Result(work, seconds=seconds)
+    yield _tensor_core_row(x.half(), w.half())
+
+
+def _tensor_core_row(x: torch.Tensor, w: torch.Tensor) -> Result:
+    def call(_: int) -> torch.Tensor:
+        return linear(x, w, out_dtype=torch.float32, accumulator=TensorCore("h100"))
+
+    work = f"TensorCore('h100'), float16, {len(x)}^3"
+    require(is_product(call(0), x, w, 2.0**-16), work)
+    (seconds,) = time_sides([Side("", call)], x.device.type)
+    return Result(work, seconds=seconds)
 
 
 def _row(x: torch.Tensor, w: torch.Tensor, accumulator: Accumulator, note: str = "") -> Result:

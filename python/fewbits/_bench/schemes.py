@@ -13,6 +13,7 @@ from .portable_check import matches_portable
 
 DEVICES = ("cpu", "cuda")
 SCHEMES = ("int8:row", "int4:128:zp", "e4m3:128", "e4m3:128x128", "mxfp8", "mxfp4", "nvfp4")
+WITH_LEVELS = ("hif4", "mx6", "int4:128:had128")
 GLOBAL_SCALE = 6 / 2688
 
 # A peer quantizes a tensor, and returns its scales and its codes.
@@ -25,7 +26,7 @@ def run(device: str) -> Iterator[Result]:
     inputs = [torch.randn(side, side, dtype=torch.bfloat16, device=device) for _ in range(copies)]
     outputs = [torch.empty_like(x) for x in inputs]
     peers = _torchao(device)
-    for name in SCHEMES:
+    for name in (*SCHEMES, *WITH_LEVELS):
         yield from _rows(name, inputs, outputs, peers.get(name))
 
 

@@ -18,7 +18,7 @@ from . import eager
 from .codecs import split_rounding
 from .given import is_float
 from .memory import with_storage
-from .packing import packing_of
+from .packing import Packing, packing_of
 from .recipe import Given, Recipe, recipe_of
 
 Tensor = torch.Tensor
@@ -77,16 +77,26 @@ class FakeQuantizeCall(Call):
 
 
 @dataclasses.dataclass
-class _QuantizeCall(Call):
+class QuantizeCall(Call):
     order: Sequence[int] | None
 
+    @property
+    def packing(self) -> Packing:
+        has_floats = is_float(self.zero_point)
+        return packing_of(self.recipe.scheme, self.x.shape, self.order or (), has_floats)
 
-class _DequantizeCall(NamedTuple):
+
+class DequantizeCall(NamedTuple):
     buffers: Sequence[Tensor]
     scheme: str
     shape: Sequence[int] | None
     order: Sequence[int] | None
     dtype: torch.dtype
+
+    @property
+    def packing(self) -> Packing:
+        has_floats = any(map(is_float, self.buffers))
+        return packing_of(parse(self.scheme), self.shape or (), self.order or (), has_floats)
 
 
 class _StoreScalesCall(NamedTuple):
@@ -131,7 +141,7 @@ def _each_sample(
     return tree_map(lambda *samples: torch.stack(samples), *results), 0
 
 
-def _or_empty(buffer: Tensor | None, like: Tensor) -> Tensor:
+def or_empty(buffer: Tensor | None, like: Tensor) -> Tensor:
     """An operator cannot return None, so an empty tensor stands for a missing one."""
     return like.new_empty(0, dtype=torch.uint8) if buffer is None else buffer
 
@@ -143,21 +153,19 @@ def _fake_quantize(call: FakeQuantizeCall, is_real: bool) -> tuple[Tensor, Tenso
     else:
         y = eager.empty_dense(eager.packing_for(x, recipe, given), call.dtype, x.device)
         mask = torch.empty_like(y, dtype=torch.uint8) if call.with_mask else None
-    return y, _or_empty(mask, x)
+    return y, or_empty(mask, x)
 
 
-def _quantize(call: _QuantizeCall, is_real: bool) -> list[Tensor]:
-    x, recipe = call.x, call.recipe
-    packing = packing_of(recipe.scheme, x.shape, call.order or (), is_float(call.zero_point))
+def _quantize(call: QuantizeCall, is_real: bool) -> list[Tensor]:
+    x, recipe, packing = call.x, call.recipe, call.packing
     buffers = packing.allocate(x.device)
     if is_real:
         eager.quantize(x, recipe, call.given, packing, buffers)
     return buffers.present()
 
 
-def _dequantize(call: _DequantizeCall, is_real: bool) -> Tensor:
-    has_floats, codes = any(map(is_float, call.buffers)), call.buffers[0]
-    packing = packing_of(parse(call.scheme), call.shape or (), call.order or (), has_floats)
+def _dequantize(call: DequantizeCall, is_real: bool) -> Tensor:
+    packing, codes = call.packing, call.buffers[0]
     if not is_real:
         return eager.empty_dense(packing, call.dtype, codes.device)
     if codes.shape != packing.codes_shape:
@@ -191,10 +199,10 @@ fake_quantize = _define(
     FakeQuantizeCall,
     _fake_quantize,
 )
-quantize = _define(f"_quantize({_CALL}, {_ORDER}) -> Tensor[]", _QuantizeCall, _quantize)
+quantize = _define(f"_quantize({_CALL}, {_ORDER}) -> Tensor[]", QuantizeCall, _quantize)
 dequantize = _define(
     f"_dequantize(Tensor[] buffers, {_PACKING}, ScalarType dtype) -> Tensor",
-    _DequantizeCall,
+    DequantizeCall,
     _dequantize,
 )
 store_scales = _define(

@@ -17,6 +17,7 @@ from . import native
 from .codecs import RANDOM_BITS
 from .memory import materialized, readable, with_storage
 from .packing import Packing
+from .portable.strict import is_traced
 from .recipe import Given
 
 Numbers = float | torch.Tensor | None
@@ -213,9 +214,10 @@ def _laid_out(value: Numbers, name: str, packing: Packing, least: float, most: f
             f"{name} has {value.numel()} entries, but {packing.scheme} on the shape "
             f"{packing.shape} needs 1{each_block * (packing.blocks != 1)}"
         )
-    value = _as_float32(readable(value, name))
+    is_real = not is_traced(value)
+    value = _as_float32(readable(value, name) if is_real else value)
     # This check would synchronise a GPU, so there the kernels make such a block NaN instead.
-    if value.is_cpu and bool(((value < least) | (value > most)).any()):
+    if is_real and value.is_cpu and bool(((value < least) | (value > most)).any()):
         raise ValueError(f"{name} has an entry outside {least} to {most}")
     if value.numel() == 1:
         return value

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from .._runtime import float_tensor, is_intercepted, needs_dispatcher
-from . import custom_ops, derivatives, eager
+from . import custom_ops, derivatives, eager, fused
 from .codecs import joined_rounding
 from .custom_ops import Call, recipe_named
 from .given import Numbers, checked_seed, draw_seed
@@ -16,6 +16,7 @@ from .recipe import Given, Recipe
 Tensor = torch.Tensor
 
 derivatives.register()
+fused.register()
 
 
 def fake_quantize(

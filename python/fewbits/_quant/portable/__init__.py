@@ -14,8 +14,8 @@ from ..codecs import NO_CODE, codec_of
 from ..nesting import cast_of, nesting_of
 from ..packing import Buffers, Grid, Packing, global_scale_in, inverse, permuted
 from ..recipe import Given, Recipe
-from ..rotation import rotate_rows
 from . import bits, elements, levels, scales
+from .hadamard import rotate_rows
 
 Tensor = torch.Tensor
 

@@ -3,26 +3,28 @@
 import torch
 import torch.nn.functional as F
 
+from .strict import named
+
 _WORD = 0xFFFFFFFF
 
 
 def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """Packs each row of int64 codes into a little-endian stream of bytes."""
     length = codes.shape[-1]
-    groups = F.pad(codes, (0, -length % 8)).unflatten(-1, (-1, 8))
+    groups = F.pad(named(codes), (0, -length % 8)).unflatten(-1, (-1, 8))
     # Eight codes fill `bits` bytes.
-    stream = groups.new_zeros((*groups.shape[:-1], bits))
+    stream = [groups.new_zeros(())] * bits
     for place, byte, shift in _overlaps(bits):
-        stream[..., byte] |= _shifted(groups[..., place], shift) & 0xFF
-    return stream.flatten(-2)[..., : (length * bits + 7) // 8].to(torch.uint8)
+        stream[byte] = stream[byte] | _shifted(groups[..., place], shift) & 0xFF
+    return torch.stack(stream, -1).flatten(-2)[..., : (length * bits + 7) // 8].to(torch.uint8)
 
 
 def unpack(stream: torch.Tensor, length: int, bits: int) -> torch.Tensor:
     groups = F.pad(stream.long(), (0, -stream.shape[-1] % bits)).unflatten(-1, (-1, bits))
-    codes = groups.new_zeros((*groups.shape[:-1], 8))
+    codes = [groups.new_zeros(())] * 8
     for place, byte, shift in _overlaps(bits):
-        codes[..., place] |= _shifted(groups[..., byte], -shift)
-    return codes.flatten(-2)[..., :length] & ((1 << bits) - 1)
+        codes[place] = codes[place] | _shifted(groups[..., byte], -shift)
+    return torch.stack(codes, -1).flatten(-2)[..., :length] & ((1 << bits) - 1)
 
 
 def _overlaps(bits: int) -> list[tuple[int, int, int]]:
@@ -64,7 +66,7 @@ def _halves(
     a, b, c, d = counter & _WORD, counter >> 32, 0 * counter + draw, 0 * counter
     for _ in range(10):
         (a_high, a_low), (c_high, c_low) = _multiply(a, 0xD2511F53), _multiply(c, 0xCD9E8D57)
-        a, b, c, d = c_high ^ b ^ key_low, c_low, a_high ^ d ^ key_high, a_low
+        a, b, c, d = named(c_high ^ b ^ key_low), c_low, named(a_high ^ d ^ key_high), a_low
         key_low, key_high = (key_low + 0x9E3779B9) & _WORD, (key_high + 0xBB67AE85) & _WORD
     halves = torch.stack([half for word in (a, b, c, d) for half in (word & 0xFFFF, word >> 16)], 1)
     return halves.flatten()[offset % 8 :][:count]

@@ -12,47 +12,22 @@ import torch
 from ..._formats import HiFloat8
 from ..codecs import NO_CODE, Codec
 from .bits import reaches
+from .powers import exponent_of, is_negative, times_power_of_two
+from .strict import named, quotient, unsigned_zero
 
-_BITS = {torch.float32: (torch.int32, 23, 127), torch.float64: (torch.int64, 52, 1023)}
 _HIF8_MIN_EXPONENT, _HIF8_MAX_EXPONENT = -22, 15
-
-
-def times_power_of_two(x: torch.Tensor, exponent: torch.Tensor | int) -> torch.Tensor:
-    """Multiplies by up to three normal numbers, because torch.ldexp overflows on the way."""
-    integers, mantissa, bias = _BITS[x.dtype]
-    if isinstance(exponent, int):
-        if abs(exponent) < bias:
-            return x * 2.0**exponent
-        exponent = torch.full((), exponent, device=x.device)
-    exponent = exponent.to(integers)
-    for _ in range(3):
-        step = exponent.clamp(1 - bias, bias)
-        x, exponent = x * ((step + bias) << mantissa).view(x.dtype), exponent - step
-    return x
-
-
-def exponent_of(x: torch.Tensor) -> torch.Tensor:
-    """Returns floor(log2 |x|). For zero, it is less than that of any subnormal."""
-    integers, mantissa, bias = _BITS[x.dtype]
-    is_tiny = x.abs() < 2.0 ** (1 - bias)
-    lifted = torch.where(is_tiny, x.abs() * 2.0**64, x.abs())
-    return ((lifted.view(integers) >> mantissa) & (2 * bias + 1)) - bias - 64 * is_tiny
-
-
-def is_negative(x: torch.Tensor) -> torch.Tensor:
-    """Tests the sign bit, so -0 counts as negative."""
-    return x.view(_BITS[x.dtype][0]) < 0
 
 
 def round_to_grid(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None) -> torch.Tensor:
     """Rounds x to the format's grid, which continues past its ends."""
+    x = named(x)
     if codec.kind == "table":
         value = _table(codec.value_of_rank, x)[_rank_of(codec, x, threshold)]
         return torch.where((x >= codec.least_input) & (x <= codec.most_input), value, x)
     steps, exponent = _whole_steps(codec, x, threshold)
     size = torch.where(steps < math.inf, times_power_of_two(steps, exponent), x.abs())
     rounded = torch.where(is_negative(x), -size, size)
-    return rounded if codec.has_negative_zero else rounded + 0.0
+    return named(rounded if codec.has_negative_zero else unsigned_zero(rounded))
 
 
 def _whole_steps(
@@ -71,7 +46,7 @@ def _whole_steps(
     steps = times_power_of_two(x.abs(), -exponent)
     whole = steps.floor()
     away = _moves_away(codec.rounding, x, steps - whole, whole, lower_is_even, threshold)
-    return whole + away, exponent
+    return named(whole + away), exponent
 
 
 def is_out_of_range(codec: Codec, rounded: torch.Tensor) -> torch.Tensor:
@@ -107,8 +82,7 @@ def limit(codec: Codec, rounded: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 def encode(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None) -> torch.Tensor:
     """Returns each code in the low bits of an int64."""
-    if codec.nan_code == NO_CODE:
-        x = torch.where(x.isnan(), 0, x)
+    x = named(torch.where(x.isnan(), 0, x) if codec.nan_code == NO_CODE else x)
     if codec.kind == "integer":
         # They are clamped as integers, because float32 cannot hold the widest formats' ends.
         steps = _whole_steps(codec, x, threshold)[0] * x.sign()
@@ -117,7 +91,7 @@ def encode(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None) -> tor
         if codec.overflow != "wrap":
             return code
         return torch.where(x.isfinite(), _low_bits(codec, steps), code)
-    value = limit(codec, round_to_grid(codec, x, threshold), x)
+    value = named(limit(codec, round_to_grid(codec, x, threshold), x))
     if codec.kind == "table":
         code = torch.tensor(codec.code_of_rank, device=x.device)[_rank_of(codec, x, threshold)]
     else:
@@ -155,7 +129,7 @@ def restore_infinity_code(
 
 
 def decode(codec: Codec, code: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    like = torch.empty(0, dtype=dtype, device=code.device)
+    code, like = named(code), torch.empty(0, dtype=dtype, device=code.device)
     if codec.kind == "integer":
         sign_bit = codec.is_signed << (codec.bits - 1)
         return times_power_of_two(((code ^ sign_bit) - sign_bit).to(dtype), -codec.fraction)
@@ -236,13 +210,13 @@ def _rank_of(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None) -> t
     borders = _table(codec.double_thresholds if is_double else codec.float_thresholds, x)
     rank = torch.zeros_like(x, dtype=torch.int64)
     for bit in reversed(range(codec.bits)):
-        rank = torch.where(x >= borders[rank + (1 << bit)], rank + (1 << bit), rank)
+        rank = named(torch.where(x >= borders[rank + (1 << bit)], rank + (1 << bit), rank))
     if threshold is None:
         return rank
     values, following = _table(codec.value_of_rank, x), (rank + 1).clamp(max=len(borders) - 1)
     unit = torch.where((values[following] - values[rank]).isinf(), 0.5, 1.0).to(x.dtype)
     below, above, x = values[rank] * unit, values[following] * unit, x * unit
-    outward = reaches(torch.where(x < 0, above - x, x - below) / (above - below), threshold)
+    outward = reaches(quotient(torch.where(x < 0, above - x, x - below), above - below), threshold)
     return torch.where(outward != (x < 0), following, rank)
 
 

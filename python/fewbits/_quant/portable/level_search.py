@@ -9,7 +9,8 @@ from ..._formats import F32
 from ..codecs import codec_of
 from ..nesting import CANDIDATES, LevelScaling, Nesting
 from ..recipe import Recipe
-from . import elements
+from . import elements, strict
+from .powers import exponent_of, times_power_of_two
 from .scales import derive_zero, divide, tiered_sum
 
 Tensor = torch.Tensor
@@ -27,7 +28,7 @@ class Blocks(NamedTuple):
     def of(values: Tensor, exists: Tensor) -> "Blocks":
         low = torch.where(exists, values, math.inf).amin(1)
         high = torch.where(exists, values, -math.inf).amax(1)
-        return Blocks(values, exists, low + 0.0, high + 0.0)
+        return Blocks(values, exists, strict.unsigned_zero(low), strict.unsigned_zero(high))
 
     @property
     def is_finite(self) -> Tensor:
@@ -56,8 +57,8 @@ def under(above: Tensor, value: Tensor) -> Tensor:
 
 
 def _unit_for(size: Tensor) -> Tensor:
-    exponent = elements.exponent_of(size).clamp(-126, 126)
-    return elements.times_power_of_two(torch.ones_like(size), 1 - exponent)
+    exponent = exponent_of(size).clamp(-126, 126)
+    return times_power_of_two(torch.ones_like(size), 1 - exponent)
 
 
 def _rounded(recipe: Recipe, t: Tensor) -> Tensor:

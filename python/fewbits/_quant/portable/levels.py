@@ -16,7 +16,7 @@ from ..codecs import NO_CODE, codec_of
 from ..nesting import LevelScaling, Nesting
 from ..packing import Axes, Grid, Packing
 from ..recipe import Given, Recipe
-from . import elements, level_search
+from . import elements, level_search, strict
 from .level_search import Blocks, Ideal, under
 from .scales import derive_global, derive_zero, divide, power_of_two, tiered_sum
 
@@ -99,12 +99,12 @@ def _fit(recipe: Recipe, nesting: Nesting, blocks: Blocks) -> Ideal:
         # Among equal magnitudes, the first counts.
         places = torch.arange(sizes.shape[1], device=sizes.device)
         first = torch.where(sizes == reach[:, None], places, places[-1]).amin(1, keepdim=True)
-        reach = (blocks.values.gather(1, first)[:, 0] + 0.0) * nesting.long_end_sign
+        reach = strict.unsigned_zero(blocks.values.gather(1, first)[:, 0]) * nesting.long_end_sign
     elif nesting.fit is Fit.range:
         low, high = blocks.widened(nesting)
         reach, bias = (high - low).clamp(max=F32.max), low
         if lowest := recipe.scheme.element.min:
-            bias = low - reach / reach.new_full((), nesting.scales[0].target) * lowest
+            bias = low - strict.product(strict.quotient(reach, nesting.scales[0].target), lowest)
     return Ideal._make(torch.where(blocks.is_finite, each, math.nan) for each in (reach, bias))
 
 
@@ -163,10 +163,9 @@ def _with_reciprocal(nesting: Nesting, factors: Factors, ideal: Ideal) -> Factor
     if nesting.division is Division.exact:
         return factors
     if nesting.division is Division.hif:
-        shift = torch.full_like(factors.scale, -0.0)
-        return factors._replace(shift=shift, inverse=_as_bfloat16(_reciprocal(factors.scale)))
+        return factors._replace(inverse=_as_bfloat16(_reciprocal(factors.scale)))
     level = nesting.scales[0]
-    scale = ideal.reach / ideal.reach.new_full((), level.target)
+    scale = strict.quotient(ideal.reach, level.target)
     inverse = _reciprocal(torch.where(scale.abs() <= level.format.max, scale, factors.scale))
     if factors.bias is None:
         return factors._replace(inverse=inverse)
@@ -192,14 +191,15 @@ def to_elements(nesting: Nesting, x: Tensor, factors: Factors) -> Tensor:
     if factors.inverse is None:
         t = divide(x if factors.bias is None else x - factors.bias, factors.scale)
     else:
-        t = (x if factors.shift is None else x - factors.shift) * factors.inverse
+        x = strict.unsigned_zero(x) if nesting.division is Division.hif else x
+        t = strict.product(x if factors.shift is None else x - factors.shift, factors.inverse)
         t = (t + nesting.nudge) - nesting.nudge if nesting.nudge else t
     t = t if factors.zero is None else t + factors.zero
     return torch.where(t.isnan(), nesting.blank, t)
 
 
 def from_elements(value: Tensor, factors: Factors, dtype: torch.dtype) -> Tensor:
-    y = (value if factors.zero is None else value - factors.zero) * factors.scale
+    y = strict.product(value if factors.zero is None else value - factors.zero, factors.scale)
     is_ordinary = value.isfinite() & factors.scale.isfinite()
     if factors.bias is not None:
         y, is_ordinary = y + factors.bias, is_ordinary & factors.bias.isfinite()

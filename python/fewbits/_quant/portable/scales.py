@@ -1,8 +1,4 @@
-"""Chooses scales and zero points. Tensors here are [blocks, elements of a block] or [blocks, 1].
-
-Divisors are always tensors on the device, because torch turns a division by a Python number into a
-multiplication by its reciprocal.
-"""
+"""Chooses scales and zero points. Tensors here are [blocks, elements of a block] or [blocks, 1]."""
 
 import math
 
@@ -12,7 +8,8 @@ import torch.nn.functional as F
 from ..._formats import E8M0, F32, Format, Int, Scheme, storable_range
 from ..codecs import Codec, codec_of
 from ..recipe import Given, Recipe
-from . import elements
+from . import elements, strict
+from .powers import exponent_of, times_power_of_two
 
 Tensor = torch.Tensor
 # The mse rule tries these multiples of the default scale, as in cpp/quant/search.h.
@@ -20,7 +17,7 @@ FACTORS = (*(n / 16 for n in range(16, 7, -1)), 17 / 16, *(n / 8 for n in range(
 
 
 def divide(x: Tensor, scale: Tensor) -> Tensor:
-    return x / torch.where(scale == 0, math.inf, scale).to(x.dtype)
+    return strict.quotient(x, torch.where(scale == 0, math.inf, scale).to(x.dtype))
 
 
 def full_scale(scheme: Scheme, global_scale: Tensor, stored: Tensor) -> Tensor:
@@ -31,13 +28,13 @@ def derive_global(largest: Tensor, target: float, given: float | Tensor | None) 
     if given is not None:
         wanted = given.reshape(()) if isinstance(given, Tensor) else largest.new_full((), given)
         return torch.where((wanted >= 0) & wanted.isfinite(), wanted.abs(), math.nan)
-    wanted = (largest / largest.new_full((), target)).clamp(2.0**-126, F32.max)
+    wanted = strict.quotient(largest, target).clamp(2.0**-126, F32.max)
     return torch.where(largest.isfinite(), wanted, math.nan)
 
 
 def derive_zero(element: Format, low: Tensor, scale: Tensor, is_finite: Tensor) -> Tensor:
-    zero = (element.min - divide(low, scale)).round().clamp(element.min, element.max) + 0.0
-    return torch.where(zero.isnan() | ~is_finite, 0, zero)
+    zero = (element.min - divide(low, scale)).round().clamp(element.min, element.max)
+    return torch.where(zero.isnan() | ~is_finite | (zero == 0), 0, zero)
 
 
 def choose(
@@ -81,10 +78,10 @@ def choose(
 
     if scheme.rule == "mse" and given.scale is None:
         start, least_error = scale, None
-        binade = elements.exponent_of(
-            full_scale(recipe.scheme, global_scale, start) * recipe.target
-        ).clamp(-126, 127)
-        unit = elements.times_power_of_two(torch.ones_like(start), 1 - binade)
+        binade = exponent_of(full_scale(recipe.scheme, global_scale, start) * recipe.target).clamp(
+            -126, 127
+        )
+        unit = times_power_of_two(torch.ones_like(start), 1 - binade)
         for factor in FACTORS:
             tried = _stored(recipe, "rceil", (start * factor).clamp(min=recipe.floor))
             affine = full_scale(recipe.scheme, global_scale, tried), zero_for(tried)
@@ -124,7 +121,7 @@ def simulate(
 def rescaled(value: Tensor, scale: Tensor | None, zero: Tensor | None) -> Tensor:
     if scale is None:
         return value
-    return (value.float() if zero is None else value.float() - zero) * scale
+    return strict.product(value.float() if zero is None else value.float() - zero, scale)
 
 
 def decoded(value: Tensor, scale: Tensor | None, zero: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -144,13 +141,13 @@ def _derive(
         kept, size_in_units = recipe.element.mantissa, divide(size, global_scale)
         scale = power_of_two(recipe.rule, size_in_units, recipe.target_exponent, kept)
     else:
-        wanted = size / size.new_full((), recipe.target)
+        wanted = strict.quotient(size, recipe.target)
         if recipe.scheme.zero_point:
             high = blocks.amax(1, keepdim=True).clamp(min=0)
-            steps = size.new_full((), element.max - element.min)
-            wanted = torch.where(
-                (high - low).isinf(), high / steps - low / steps, (high - low) / steps
+            up, down, across = (
+                strict.quotient(each, element.max - element.min) for each in (high, low, high - low)
             )
+            wanted = torch.where(across.isinf(), up - down, across)
         scale = _stored(recipe, recipe.rule, divide(wanted, global_scale).clamp(min=recipe.floor))
         if recipe.reports_overflow:
             scale = torch.where(wanted > recipe.scheme.scale_format.max, math.nan, scale)
@@ -166,14 +163,14 @@ def _stored(recipe: Recipe, rule: str, wanted: Tensor) -> Tensor:
 
 
 def power_of_two(rule: str, size: Tensor, shift: int, kept_mantissa: int) -> Tensor:
-    exponent = elements.exponent_of(size)
-    significand = elements.times_power_of_two(size, -exponent)
+    exponent = exponent_of(size)
+    significand = times_power_of_two(size, -exponent)
     if rule == "even":
         exponent = exponent + (2 - significand <= 2.0 ** -(kept_mantissa + 1)) * size.isfinite()
     elif rule != "floor":
         exponent = exponent + (significand > 1) * size.isfinite()
     exponent = torch.where(size == 0, -127, exponent - shift).clamp(-127, 127)
-    return elements.times_power_of_two(torch.ones_like(size), exponent)
+    return times_power_of_two(torch.ones_like(size), exponent)
 
 
 def tiered_sum(terms: Tensor, exists: Tensor) -> Tensor:

@@ -1,0 +1,34 @@
+"""Reads and changes the exponents of floats exactly."""
+
+import torch
+
+from .strict import named
+
+_BITS = {torch.float32: (torch.int32, 23, 127), torch.float64: (torch.int64, 52, 1023)}
+
+
+def times_power_of_two(x: torch.Tensor, exponent: torch.Tensor | int) -> torch.Tensor:
+    """Multiplies by up to three normal numbers, because torch.ldexp overflows on the way."""
+    integers, mantissa, bias = _BITS[x.dtype]
+    if isinstance(exponent, int):
+        if abs(exponent) < bias:
+            return x * 2.0**exponent
+        exponent = torch.full((), exponent, device=x.device)
+    exponent = named(exponent.to(integers))
+    for _ in range(3):
+        step = exponent.clamp(1 - bias, bias)
+        x, exponent = x * ((step + bias) << mantissa).view(x.dtype), exponent - step
+    return named(x)
+
+
+def exponent_of(x: torch.Tensor) -> torch.Tensor:
+    """Returns floor(log2 |x|). For zero, it is less than that of any subnormal."""
+    integers, mantissa, bias = _BITS[x.dtype]
+    is_tiny = x.abs() < 2.0 ** (1 - bias)
+    lifted = torch.where(is_tiny, x.abs() * 2.0**64, x.abs())
+    return named(((lifted.view(integers) >> mantissa) & (2 * bias + 1)) - bias - 64 * is_tiny)
+
+
+def is_negative(x: torch.Tensor) -> torch.Tensor:
+    """Tests the sign bit, so -0 counts as negative."""
+    return x.view(_BITS[x.dtype][0]) < 0
