@@ -44,6 +44,8 @@ struct RotationCall {
 namespace cpu {
 void run(const LevelRecipe& recipe, const LevelCall& call, int threads);
 void rotate(const RotationCall& call, int threads);
+// This is a quicker way on one thread. If it returns false, the general one must write everything.
+bool quantize_with_micro_exponents(const LevelRecipe& recipe, const LevelCall& call);
 }  // namespace cpu
 
 namespace cuda {

@@ -22,6 +22,11 @@ struct Blocking {
   FB_INLINE int64_t blocks() const { return grid[0] * grid[1] * grid[2]; }
 };
 
+// Says whether the blocks are runs of one length, one after another in memory.
+FB_INLINE bool is_equal_runs(const Blocking& b) {
+  return b.block[0] == 1 && b.block[1] == 1 && b.sizes[2] % b.block[2] == 0;
+}
+
 // A Box holds the elements of one block.
 struct Box {
   int64_t first;

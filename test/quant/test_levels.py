@@ -63,6 +63,23 @@ def test_every_back_end_gives_the_same_bytes(scheme, backends):
                 assert_same(found, y, x)
 
 
+@pytest.mark.parametrize(
+    "scheme", ["hif4", "mx9", "mx6", "mx4", "e2m1:16:uint4:128:f16", "int6:32:had32"]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_large_tensors_take_quicker_loops_to_the_same_bytes(scheme, dtype, backends):
+    x = sample((37, 4160)).to(dtype)
+    # One row has ties, one has zeros of both signs, and the last sends its slab the general way.
+    x[0], x[1, ::3], x[1, 100:300], x[-1, 70] = (x[0] * 8).round() / 8, -0.0, 0, math.inf
+    with without_kernels():
+        expected = fb.quantize(x, scheme)
+        values = expected.dequantize()
+    for device in backends():
+        assert_same_bytes(fb.quantize(x.to(device), scheme), expected)
+        for found in both_ways(x.to(device), scheme, dtype):
+            assert_same(found, values, x)
+
+
 @hypothesis.given(strategies.nested_schemes())
 @hypothesis.settings(max_examples=40)
 def test_any_nesting(scheme):

@@ -109,6 +109,18 @@ struct Lanes<Floats> : Ieee<float> {
   }
 #endif
 
+  // Returns a bit for each lane of the result of a comparison.
+  static FB_INLINE uint32_t lane_bits(Ints mask) {
+#if defined(__AVX512F__)
+    return _mm512_movepi32_mask(__m512i(mask));
+#elif defined(__AVX2__)
+    return _mm256_movemask_ps(Floats(mask));
+#else
+    const Ints bits = mask & Ints{1, 2, 4, 8};
+    return (bits[0] | bits[1]) | (bits[2] | bits[3]);
+#endif
+  }
+
   // The argument is the result of a comparison.
   static FB_INLINE bool any(Ints mask) {
 #if defined(__AVX512F__)

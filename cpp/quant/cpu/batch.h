@@ -1,6 +1,6 @@
 // A batch is four vectors of elements, which are loaded and stored together. Testing a dtype or a
 // width once for all four makes the test cheap, and four vectors of narrow codes fill one. Only
-// stages.isa.cpp includes this.
+// *.isa.cpp files include this.
 #pragma once
 
 #include "numeric/cpu/vector.h"
@@ -135,7 +135,7 @@ FB_INLINE void store_codes(void* to, Vector codes, [[maybe_unused]] bool past_ca
   store(to, codes);
 }
 
-static void fence_stores() {
+[[maybe_unused]] static void fence_stores() {
 #if defined(__AVX512F__)
   _mm_sfence();
 #endif
@@ -180,6 +180,21 @@ FB_INLINE void store_batch(Codes to, int index, const Ints (&codes)[kParts]) {
     const Ints fours = join_bytes(codes), twos = (fours | fours >> 4) & 0x00ff00ff;
     store(bytes + index / 2, to_halves((twos | twos >> 8) & 0xffff));
   }
+}
+
+// Squeezes eight codes of up to 8 bits, one to a byte, into the low `8 * bits` bits.
+FB_INLINE Longs squeeze(Longs x, int bits) {
+  x = (x & 0x00ff00ff00ff00ff) | (x & 0xff00ff00ff00ff00) >> (8 - bits);
+  x = (x & 0x0000ffff0000ffff) | (x & 0xffff0000ffff0000) >> (16 - 2 * bits);
+  return (x & 0x00000000ffffffff) | (x & 0xffffffff00000000) >> (32 - 4 * bits);
+}
+
+// Packs codes of fewer than 8 bits. It writes up to 8 - bits bytes past them.
+FB_INLINE void store_odd_batch(uint8_t* stream, int bits, const Ints (&codes)[kParts]) {
+  const Longs groups = squeeze(Longs(join_bytes(codes)), bits);
+  FB_UNROLL
+  for (int group = 0; group < kBatch / 8; ++group)
+    store<uint64_t>(stream + group * bits, groups[group]);
 }
 
 }  // namespace fewbits::quant::cpu::FEWBITS_ISA

@@ -20,6 +20,27 @@ struct FinestBlocks {
 // A null array is one that the scheme has no use for.
 using FactorArrays = BlockFactors<float*>;
 
+// This is a level of one bit, which chooses between two powers of two.
+struct MicroExponent {
+  float
+      threshold;  // A block whose reach, over the levels above, is at least this takes the higher.
+  float over_low, over_high;
+  int32_t high_code;
+  uint8_t* codes;
+};
+
+struct MicroScaling {
+  MicroExponent levels[2];  // from the finer to the coarser
+  const float* reaches;     // There is one for each finest block.
+  const float* inverses;    // There is one for each block of the top level,
+  int top_shift;            // which has 2^top_shift elements.
+  float over_step, most;    // An element counts steps, up to `most`.
+  int32_t sign_bit;
+};
+
+// Stores the micro-exponents and the codes of one chunk of elements.
+using EncodeMicro = void (*)(const MicroScaling&, Values x, int count, Codes);
+
 struct LevelStages {
   // Fills the ideal scales and biases.
   void (*fit)(const Nesting&, const Codec& element, const FinestBlocks&);
@@ -36,9 +57,17 @@ struct LevelStages {
   void (*from_elements)(const Nesting&, const FactorArrays&, float largest, int count,
                         float* values);
 
-  // Rotates each `run` values in place. `factors` repeats a run's to fill at least kPadding
-  // entries.
-  void (*rotate)(const float* factors, int run, bool is_inverse, int64_t count, float* values);
+  // Replaces scales by their reciprocals. It fails if one is out of bounds, unless it is that of
+  // zeros.
+  bool (*invert)(const Nesting&, const float* reaches, float least, float most, int count,
+                 float* scales);
+  // Returns the loop for micro-exponents over runs of these lengths, or null if there is none.
+  EncodeMicro (*micro_encoder)(FloatType, const int64_t* runs, int levels, bool ties_away);
+
+  // Rotates each `run` elements of x into `values`, which may be the same. `factors` repeats a
+  // run's to fill at least kPadding entries.
+  void (*rotate)(const float* factors, int run, bool is_inverse, Values x, int64_t count,
+                 float* values);
   // Stops each finite value at that magnitude.
   void (*limit)(float largest, int64_t count, float* values);
 };

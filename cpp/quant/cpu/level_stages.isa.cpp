@@ -1,6 +1,6 @@
 #include "quant/cpu/level_stages.h"
 
-#include "numeric/cpu/vector.h"
+#include "quant/cpu/micro_encoder.h"
 #include "quant/level_search.h"
 
 namespace fewbits::quant::cpu::FEWBITS_ISA {
@@ -69,6 +69,12 @@ void fit(const Nesting& nesting, const Codec& element, const FinestBlocks& block
 template <class Loop>
 FB_INLINE void with_constants(const Nesting& nesting, const Level& shared, Loop loop) {
   Level level = shared;
+  if (level.format.kind == Kind::kTable && level.format.bits == 8 && level.rule == Rule::kNearest) {
+    // This unrolls the search, so that those of several vectors overlap.
+    level.format.kind = Kind::kTable, level.format.bits = 8, level.rule = Rule::kNearest;
+    level.format.rounding = Rounding::kNearestEven, level.is_e8m0 = false;
+    return loop(nesting, level);
+  }
   if (level.format.kind != Kind::kTable || level.format.bits != 1 || level.rule != Rule::kFloor)
     return loop(nesting, level);
   const Table& table = level.format.table;
@@ -196,15 +202,17 @@ void from_elements(const Nesting& shared, const FactorArrays& arrays, float larg
   }
 }
 
-// Lane i of the result is lane i ^ kDistance of x.
-template <int kDistance, int... kIndices>
-FB_INLINE Ints partners(Ints x) {
-  constexpr int kNext = sizeof...(kIndices);
-  if constexpr (kNext == kLanes) {
-    return shuffle<kIndices...>(x, x);
-  } else {
-    return partners<kDistance, kIndices..., kNext ^ kDistance>(x);
+bool invert(const Nesting& nesting, const float* reaches, float least, float most, int count,
+            float* scales) {
+  Ints lanes, is_refused{};
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats scale =
+        load<Floats>(reaches + i) == 0 ? splat<Floats>(1) : load<Floats>(scales + i);
+    is_refused |= ~((scale >= least) & (scale <= most)) & (lanes + i < count);
+    store(scales + i, quotient(nesting, splat<Floats>(1), scale));
   }
+  return !Lanes<Floats>::any(is_refused);
 }
 
 // Does the steps of a run that lie within one vector.
@@ -245,13 +253,18 @@ FB_INLINE void combine_vectors(float* values, int64_t count, int distance, Read 
   }
 }
 
-void rotate(const float* factors, int run, bool is_inverse, int64_t count, float* values) {
+template <FloatType kType>
+void rotate_from(const float* factors, int run, bool is_inverse, void* x, int64_t count,
+                 float* values) {
   const int mask = greater(run, kLanes) - 1;
-  const auto plain = [&](int64_t i) FB_LAMBDA { return load<Floats>(values + i); };
-  const auto scaled = [&](int64_t i)
-                          FB_LAMBDA { return plain(i) * load<Floats>(factors + (i & mask)); };
-  const auto first = [&](int64_t i)
-                         FB_LAMBDA { return butterflies(is_inverse ? plain(i) : scaled(i), run); };
+  const auto plain = [=](int64_t i) FB_LAMBDA { return load<Floats>(values + i); };
+  const auto factor = [=](int64_t i) FB_LAMBDA { return load<Floats>(factors + (i & mask)); };
+  const auto scaled = [=](int64_t i) FB_LAMBDA { return plain(i) * factor(i); };
+  const auto first = [=](int64_t i) FB_LAMBDA {
+    if (i % kBatch == 0) prefetch_batch({x, kType}, i + kChunk);
+    const Floats value = load_vector({x, kType}, i);
+    return butterflies(is_inverse ? value : value * factor(i), run);
+  };
   int done = run >= 4 * kLanes ? 4 * kLanes : kLanes;
   if (done > kLanes) {
     combine_vectors<4>(values, count, kLanes, first);
@@ -261,6 +274,14 @@ void rotate(const float* factors, int run, bool is_inverse, int64_t count, float
   for (; 4 * done <= run; done *= 4) combine_vectors<4>(values, count, done, plain);
   if (done < run) combine_vectors<2>(values, count, done, plain);
   if (is_inverse) combine_vectors<1>(values, count, kLanes, scaled);
+}
+
+void rotate(const float* factors, int run, bool is_inverse, Values x, int64_t count,
+            float* values) {
+  const auto loop = x.type == FloatType::kFloat32    ? rotate_from<FloatType::kFloat32>
+                    : x.type == FloatType::kBfloat16 ? rotate_from<FloatType::kBfloat16>
+                                                     : rotate_from<FloatType::kFloat16>;
+  loop(factors, run, is_inverse, x.data, count, values);
 }
 
 void limit(float largest, int64_t count, float* values) {
@@ -273,6 +294,7 @@ void limit(float largest, int64_t count, float* values) {
 }  // namespace
 
 extern const LevelStages kLevelStages{fit,         choose_upper,  choose_finest, multiply_level,
-                                      to_elements, from_elements, rotate,        limit};
+                                      to_elements, from_elements, invert,        micro_encoder,
+                                      rotate,      limit};
 
 }  // namespace fewbits::quant::cpu::FEWBITS_ISA

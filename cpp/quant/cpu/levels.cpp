@@ -45,6 +45,7 @@ class Passes {
         threads_(threads) {}
 
   void run() {
+    if (threads_ == 1 && quantize_with_micro_exponents(recipe_, call_)) return;
     call_.operation == Operation::kDequantize ? load_factors() : choose_factors();
     const Blocking& blocking = operands_.blocking;
     const auto border = [&](int64_t task) {
@@ -210,6 +211,50 @@ class Passes {
     }
   }
 
+  // Under plain, positive scales over long runs, the stages of simple schemes convert a chunk.
+  // Returns whether they did.
+  bool convert_directly(int64_t first, int count) const {
+    const Codec& element = recipe_.cast.element->codec;
+    const Blocking& blocking = operands_.blocking;
+    const int64_t run = blocking.block[2];
+    const Values x = values_from(operands_.input_type, operands_.input, first);
+    const Values y = values_from(operands_.output_type, operands_.output, first);
+    if (factors_.bias || factors_.zero || factors_.inverse || !is_equal_runs(blocking) ||
+        run % kCoarse != 0 || count % kPadding != 0 || operands_.mask ||
+        blocking.row_length != blocking.elements() || element.rounding == Rounding::kStochastic ||
+        x.type == FloatType::kFloat64 || y.type == FloatType::kFloat64) {
+      return false;
+    }
+    const float* of_blocks = &factors_.scale[first / run];
+    const int64_t blocks = (first + count - 1) / run + 1 - first / run;
+    if (!std::all_of(of_blocks, of_blocks + blocks, [](float scale) { return scale > 0; }))
+      return false;
+    float scales[kChunk / kCoarse + kPadding];
+    const int entries = count / kCoarse, length = int(std::min<int64_t>(run, kChunk) / kCoarse);
+    const int head = int(std::min<int64_t>(run - first % run, count) / kCoarse);
+    if (length > 1) stages_.repeat(of_blocks, head, length, entries, scales);
+
+    Factors factors{};
+    factors.scales = length > 1 ? scales : of_blocks, factors.largest = largest_float(y.type);
+    factors.is_coarse = factors.is_ordinary = factors.are_positive = true;
+    factors.zero_point = ZeroPoint::kNone, factors.infinities = Infinities::kOverflow;
+    factors.lookahead = {kChunk / 4, 0};
+    Chunk<int32_t> buffer;
+    uint8_t* const stream = operands_.codes ? operands_.codes + first / 8 * element.bits : nullptr;
+    const bool is_in_place = element.bits == 4 || element.bits == 8;
+    const Codes codes = is_in_place ? Codes{stream, element.bits} : Codes{buffer, 32};
+    if (call_.operation == Operation::kFakeQuantize) {
+      stages_.round(element, factors, x, count, y, nullptr);
+    } else if (call_.operation == Operation::kQuantize) {
+      stages_.encode(element, factors, x, count, codes);
+      if (!is_in_place) stages_.pack(buffer, count, element.bits, stream);
+    } else {
+      if (!is_in_place) stages_.unpack(stream, count, element.bits, buffer);
+      stages_.decode(element, factors, codes, count, y);
+    }
+    return true;
+  }
+
   // The elements pass through one chunk of floats, which a plain cast rounds, encodes or decodes.
   void convert(int64_t first, int64_t end) const {
     const Operation operation = call_.operation;
@@ -218,12 +263,16 @@ class Passes {
     const bool needs_scale = decodes || !factors_.inverse;
     Operands cast = operands_;
     cast.input_type = cast.output_type = FloatType::kFloat32;
-    const auto worker = std::make_unique<Worker>(cast, stages_);
+    std::unique_ptr<Worker> worker;
     Chunk<float> values, scales, biases, zeros, shifts, inverses;
     while (first < end) {
       int64_t stop = first + kChunk;
       stop = stop >= end ? end : byte_boundary_before(operands_.blocking, stop);
       const int count = int(stop - first);
+      if (convert_directly(first, count)) {
+        first = stop;
+        continue;
+      }
       const auto spread_into = [&](float* to, const Array& of_blocks, bool is_needed = true) {
         if (of_blocks && is_needed) spread(operands_.blocking, of_blocks.get(), first, count, to);
         return of_blocks && is_needed ? to : nullptr;
@@ -238,6 +287,7 @@ class Passes {
         level_stages_.to_elements(nesting_, factors, count, values);
       }
       cast.input = cast.output = as_tensor(values, first);
+      if (!worker) worker = std::make_unique<Worker>(cast, stages_);
       worker->convert(operation, recipe_.cast, first, stop, /*fetches_next=*/false);
       if (decodes) {
         const Values y = values_from(operands_.output_type, operands_.output, first);

@@ -22,13 +22,6 @@ static void narrow_floats(FloatType type, const float* buffer, int count, void* 
   for (; i < count; ++i) store_float(type, tensor, i, buffer[i]);
 }
 
-// Squeezes eight codes of up to 8 bits, one to a byte, into the low `8 * bits` bits.
-FB_INLINE Longs squeeze(Longs x, int bits) {
-  x = (x & 0x00ff00ff00ff00ff) | (x & 0xff00ff00ff00ff00) >> (8 - bits);
-  x = (x & 0x0000ffff0000ffff) | (x & 0xffff0000ffff0000) >> (16 - 2 * bits);
-  return (x & 0x00000000ffffffff) | (x & 0xffffffff00000000) >> (32 - 4 * bits);
-}
-
 FB_INLINE Longs spread(Longs x, int bits) {
   const uint64_t four = (uint64_t{1} << 4 * bits) - 1;
   const uint64_t two = ((uint64_t{1} << 2 * bits) - 1) * 0x0000000100000001;
@@ -56,11 +49,7 @@ static void pack_codes(const int32_t* buffer, int count, int bits, uint8_t* stre
     } else if (bits % 4 == 0) {
       store_batch({stream, bits}, i, codes);
     } else {
-      const Longs groups = squeeze(Longs(join_bytes(codes)), bits);
-      FB_UNROLL
-      for (int group = 0; group < kBatch / 8; ++group) {
-        store<uint64_t>(stream + (i / 8 + group) * bits, groups[group]);
-      }
+      store_odd_batch(stream + i / 8 * bits, bits, codes);
     }
   }
   stream += int64_t{i} * bits / 8;

@@ -26,15 +26,22 @@ class Rotator {
     for (const int64_t end = first + count; first < end; first += count) {
       const int run = call_.rotation.run_within(end - first);
       count = std::min<int64_t>(end - first, kChunk) / run * run;
-      stages_.widen(call_.input_type, values_from(call_.input_type, call_.input, first).data,
-                    int(count), values);
-      level_stages_.rotate(factors_[__builtin_ctz(run)].data(), run, call_.is_inverse, count,
-                           values);
+      // The stage touches whole vectors, so anything else passes through the buffer.
+      const bool is_whole = count % kPadding == 0;
+      Values x = values_from(call_.input_type, call_.input, first);
+      const Values y = values_from(call_.output_type, call_.output, first);
+      if (!is_whole || x.type == FloatType::kFloat64) {
+        stages_.widen(x.type, x.data, int(count), values);
+        x = {values, FloatType::kFloat32};
+      }
+      const bool is_direct = is_whole && y.type == FloatType::kFloat32;
+      level_stages_.rotate(factors_[__builtin_ctz(run)].data(), run, call_.is_inverse, x, count,
+                           is_direct ? static_cast<float*>(y.data) : values);
+      if (is_direct) continue;
       if (bytes_of(call_.output_type) == 2) {
         level_stages_.limit(largest_float(call_.output_type), count, values);
       }
-      stages_.narrow(call_.output_type, values, int(count),
-                     values_from(call_.output_type, call_.output, first).data);
+      stages_.narrow(y.type, values, int(count), y.data);
     }
   }
 

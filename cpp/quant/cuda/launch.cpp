@@ -41,10 +41,6 @@ bool spans_fit(const Blocking& blocking, int length) {
 
 bool pads_rows(const Blocking& blocking) { return blocking.row_length != blocking.elements(); }
 
-bool is_equal_runs(const Blocking& b) {
-  return b.block[0] == 1 && b.block[1] == 1 && b.sizes[2] % b.block[2] == 0;
-}
-
 Lookup lookup_for(const Blocking& blocking) {
   if (blocking.blocks() == 1) return Lookup::kOneBlock;
   if (pads_rows(blocking) || blocking.sizes[2] % 8 != 0) return Lookup::kByElement;

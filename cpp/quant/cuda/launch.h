@@ -100,7 +100,6 @@ bool is_aligned(const Operands& operands);
 // block.
 bool spans_fit(const Blocking& blocking, int length);
 bool pads_rows(const Blocking& blocking);
-bool is_equal_runs(const Blocking& blocking);
 Lookup lookup_for(const Blocking& blocking);
 
 // Launches the kernel that measures blocks, and returns their keys.
