@@ -33,7 +33,8 @@ LevelRecipe make_recipe(const Recipe& cast, py::handle description) {
                          field<int32_t>(level, "target_exponent"),
                          field<float>(level, "floor"),
                          field<float>(level, "sign"),
-                         field<bool>(level, "reports_overflow")};
+                         field<bool>(level, "reports_overflow"),
+                         {}};
     }
     return count;
   };

@@ -1,5 +1,7 @@
 #include "quant/level_recipe.h"
 
+#include <algorithm>
+
 #include "runtime/errors.h"
 
 namespace fewbits::quant {
@@ -13,6 +15,22 @@ std::string array(const Entry (&entries)[kCount]) {
   std::string text = "{";
   for (Entry entry : entries) text += number(entry) + ", ";
   return text + "}";
+}
+
+FloatRange float_range_of(const Codec& format) {
+  if (format.kind != Kind::kTable || format.bits < 3) return {};
+  const float* values = format.table.value_of_code;
+  const int32_t first = bits_of(values[0]), size = 1 << format.bits;
+  const int64_t step = int64_t{bits_of(values[1])} - first;
+  if (!(values[0] >= 0x1p-126f) || step < 2 || step > 1 << 23 || (step & (step - 1)) != 0 ||
+      first % step != 0)
+    return {};
+  int32_t count = 0;
+  while (count < size && is_finite(values[count]) && bits_of(values[count]) == first + count * step)
+    ++count;
+  const bool ends_there =
+      std::all_of(values + count, values + size, [](float x) { return x != x; });
+  return ends_there ? FloatRange{__builtin_ctzll(step), first, count - 1} : FloatRange{};
 }
 
 }  // namespace
@@ -34,10 +52,12 @@ LevelRecipe::LevelRecipe(const Recipe& cast_recipe, std::vector<Recipe::SharedCo
     std::string text = "{";
     for (Level* level = levels; level < levels + count; ++level, ++next) {
       level->format = formats[next]->codec;
+      const FloatRange range = level->range = float_range_of(level->format);
       text += concat("{", formats[next]->initializer(concat("level", next), source), ", ",
                      level->is_e8m0, ", Rule(", int(level->rule), "), ", number(level->target),
                      ", ", level->target_exponent, ", ", number(level->floor), ", ",
-                     number(level->sign), ", ", level->reports_overflow, "},\n");
+                     number(level->sign), ", ", level->reports_overflow, ", {", range.shift, ", ",
+                     range.first, ", ", range.last, "}},\n");
     }
     return text + "}";
   };

@@ -22,6 +22,13 @@ enum class Division : int32_t {
   kHif,   // Every divisor's reciprocal, and every ideal scale, is rounded to bfloat16.
 };
 
+// Some tables, such as HiF4's scales, are a range of positive floats with a short mantissa. Code c
+// then has the bits of float32 first + (c << shift), up to `last`, and any later code is NaN.
+struct FloatRange {
+  int32_t shift;  // It is 0 for any other format.
+  int32_t first, last;
+};
+
 struct Level {
   Codec format;  // It rounds up or to nearest, as the rule says.
   bool is_e8m0;
@@ -31,6 +38,7 @@ struct Level {
   float floor;  // the least magnitude that is derived
   float sign;   // of an upper level
   bool reports_overflow;
+  FloatRange range;
 };
 
 // Both arrays go from the finest level to the coarsest, and leave the global scale out.
@@ -204,6 +212,9 @@ FB_INLINE F level_value(const Level& level, IntOf<F> code) {
   const Codec& format = level.format;
   if (level.is_e8m0) return code == 255 ? not_a_number<F>() : from_e8m0<F>(code);
   if (format.kind == Kind::kMinifloat && format.bits == 32) return bit_cast<F>(code);
+  if (const FloatRange& range = level.range; range.shift > 0) {
+    return code > range.last ? not_a_number<F>() : bit_cast<F>((code << range.shift) + range.first);
+  }
   // A micro-exponent is too common to take a look-up.
   if (format.kind == Kind::kTable && format.bits == 1) {
     const float* values = format.table.value_of_code;
@@ -222,6 +233,13 @@ FB_INLINE IntOf<F> level_code(const Level& level, F wanted) {
   }
   if (format.kind == Kind::kMinifloat && format.bits == 32) {
     return bits_of(clamp(wanted, splat<F>(format.lowest), splat<F>(format.highest)));
+  }
+  if (const FloatRange& range = level.range; range.shift > 0) {
+    const IntOf<F> above =
+        bits_of(clamp(wanted, splat<F>(format.lowest), splat<F>(format.highest))) - range.first;
+    const int32_t step = 1 << range.shift;
+    if (level.rule == Rule::kRceil) return (above + (step - 1)) >> range.shift;
+    return (above + (step / 2 - 1) + ((above >> range.shift) & 1)) >> range.shift;
   }
   if (level.rule == Rule::kRceil && format.lowest < 0) {
     const F size = magnitude(wanted);

@@ -166,14 +166,16 @@ MicroScales Gemv::read_micro_levels(const Window& weights, const BlockScales& bl
   int index = 0;
   for (const Reader* level = &product_.b.scales; level != scales_;
        level = level->above(), ++index) {
-    // The kernel reads whole words, so it gets a copy with room after it.
-    const Rows<const uint8_t> stored = level->bytes(weights);
-    const int64_t bytes =
-        (weights.rows - 1) * stored.pitch + ceil_div(level->entry_count(weights), 8);
-    uint8_t* copy = scratch[index].reserve<uint8_t>(bytes);
-    std::memcpy(copy, stored.data, bytes);
+    Rows<const uint8_t> bits = level->bytes(weights);
+    // The kernel reads whole words, so for the last rows it gets a copy with room after it.
+    if ((product_.n - weights.first_row - weights.rows) * bits.pitch < 8) {
+      const int64_t bytes =
+          (weights.rows - 1) * bits.pitch + ceil_div(level->entry_count(weights), 8);
+      uint8_t* copy = scratch[index].reserve<uint8_t>(bytes);
+      bits.data = static_cast<const uint8_t*>(std::memcpy(copy, bits.data, bytes));
+    }
     const float* values = level->format().values;
-    found.levels[index] = {{copy, stored.pitch}, level->run(), {values[0], values[1]}};
+    found.levels[index] = {bits, level->run(), {values[0], values[1]}};
   }
   return found;
 }

@@ -43,9 +43,9 @@ struct Format {
   // The rest describes a lookup table. `values` has each code's value, repeated to fill the array.
   // `pieces` has the bits of those values, split up as the instruction set's shuffles need them.
   bool fits_bfloat16;
-  bool is_mirrored;  // Codes 129 to 255 are the negatives of codes 1 to 127.
-  bool is_e8m0;
-  bool has_fields;  // FieldsLookup can decode this table.
+  bool is_mirrored;      // Codes 129 to 255 are the negatives of codes 1 to 127.
+  int32_t pattern_step;  // If not 0, the bits of the values of codes 1 to 254 rise by this much.
+  bool has_fields;       // FieldsLookup can decode this table.
   alignas(64) float values[256];
   alignas(64) uint8_t pieces[4 * 256];
 };
@@ -182,6 +182,10 @@ struct Kernels {
   // Combines element j of each row with entry (skipped + j) / run of that row.
   void (*combine)(Combine, Rows<const float> entries, int32_t run, int32_t skipped, int rows,
                   int count, Rows<float> values);
+  // Decodes a stream of integers of 2, 4, 6 or 8 bits, and multiplies each `run` of them by a
+  // factor. The run is a power of two. It may read 4 bytes past the stream's end.
+  void (*decode_under)(const Format&, const uint8_t* stream, int count, const float* factors,
+                       int run, float* out);
 
   // Widens integers of under 8 bits to bytes.
   void (*unpack)(int bits, bool is_signed, Rows<const uint8_t>, int rows, int count, Rows<uint8_t>);

@@ -26,7 +26,7 @@ void gemv_any_microscaled(const GemvJob& job, const Format& format, const MicroS
 const Kernels kKernels = {
     kLanes, kPanelVectors * kLanes, kIntegersPerWord, kSigns,
     /*has_masked_loads=*/kLanes == 16, /*takes_packed_zeros=*/kLanes == 16,
-    prepare_format, decode, combine,
+    prepare_format, decode, combine, decode_under,
     unpack, fill_words, interleave_bytes, transpose, add_up,
     add_row_quarters, add_panel_quarters, add_quarter_products,
     multiply_panel<>, multiply_and_finish,

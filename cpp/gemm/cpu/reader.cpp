@@ -77,8 +77,36 @@ void Reader::read_present(const Window& window, int count, Rows<float> out) cons
   }
 }
 
+// Takes whole rows of a level of integers, as GGUF's formats have, through one loop. Returns
+// whether it did.
+bool Reader::read_under_integers(const Window& window, int count, Rows<float> out) const {
+  const int bits = format_.bits, ratio = above_->run_ / run_;
+  if (!matrix_.element.is_integer() || bits > 8 || bits % 2 != 0 || (ratio & (ratio - 1)) != 0 ||
+      window.first_column != 0 || count % ratio != 0 || count % 8 != 0 || out.pitch != count ||
+      matrix_.column.stride != bits || matrix_.column.run != run_ || matrix_.row.run != 1 ||
+      matrix_.row.stride != int64_t{count} * bits || matrix_.offset(window.batch, 0, 0) % 8 != 0 ||
+      above_->entry_count(window) != count / ratio || int64_t{window.rows} * count > INT32_MAX) {
+    return false;
+  }
+  thread_local Scratch scratch[kBiasLevels];
+  const Rows<float> factors = scratch[height_].reserve_rows<float>(window.rows, count / ratio);
+  above_->read_entries(window, factors);
+  // The loop reads past its codes, so it takes the last few from a copy.
+  const int total = window.rows * count, most = greater(total - kSpareWords, 0);
+  const int direct = most - most % greater(ratio, kSpareWords);
+  const uint8_t* stream = bytes(window).data;
+  kernels_.decode_under(format_, stream, direct, factors.data, ratio, out.data);
+  thread_local Scratch tail;
+  uint8_t* copy = tail.reserve<uint8_t>(total - direct + kSpareWords);
+  std::copy_n(stream + direct / 8 * bits, (total - direct) / 8 * bits, copy);
+  kernels_.decode_under(format_, copy, total - direct, factors.data + direct / ratio, ratio,
+                        out.data + direct);
+  return true;
+}
+
 void Reader::read_entries(const Window& window, Rows<float> out) const {
   const int count = entry_count(window);
+  if (above_ && read_under_integers(window, count, out)) return;
   read_own(window, count, out);
   if (!above_) return;
   thread_local Scratch scratch[kBiasLevels];

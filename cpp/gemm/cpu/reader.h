@@ -59,6 +59,7 @@ class Reader {
   void read(const Window& window, Rows<float> out) const;
 
  private:
+  bool read_under_integers(const Window& window, int count, Rows<float> out) const;
   void read_own(const Window& window, int count, Rows<float> out) const;
   void read_present(const Window& window, int count, Rows<float> out) const;
 

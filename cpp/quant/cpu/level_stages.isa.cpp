@@ -69,12 +69,6 @@ void fit(const Nesting& nesting, const Codec& element, const FinestBlocks& block
 template <class Loop>
 FB_INLINE void with_constants(const Nesting& nesting, const Level& shared, Loop loop) {
   Level level = shared;
-  if (level.format.kind == Kind::kTable && level.format.bits == 8 && level.rule == Rule::kNearest) {
-    // This unrolls the search, so that those of several vectors overlap.
-    level.format.kind = Kind::kTable, level.format.bits = 8, level.rule = Rule::kNearest;
-    level.format.rounding = Rounding::kNearestEven, level.is_e8m0 = false;
-    return loop(nesting, level);
-  }
   if (level.format.kind != Kind::kTable || level.format.bits != 1 || level.rule != Rule::kFloor)
     return loop(nesting, level);
   const Table& table = level.format.table;

@@ -138,12 +138,17 @@ class SixBitDecoder {
   RowsLookup<4> look_up_;
 };
 
-// Decodes MX scales. Their table is not mirrored, so a lookup would take 32 shuffles.
-inline void decode_e8m0(const uint8_t* codes, int count, float factor, float* out) {
+// Decodes scales such as MX's and HiF4's. Their tables are not mirrored, so a lookup would take 32
+// shuffles.
+inline void decode_evenly(const Format& format, const uint8_t* codes, int count, float* out) {
+  const int32_t step = format.pattern_step, base = bit_cast<int32_t>(format.values[1]) - step;
+  const Floats first = broadcast(format.values[0]), last = broadcast(format.values[255]);
+  const float factor = format.factor;
   for (int i = 0; i < count; i += kLanes) {
     const Bytes bytes = Bytes(load_up_to(codes + i, count - i));
     const Ints code = Ints(_mm256_cvtepu8_epi32(_mm256_castsi256_si128(bytes)));
-    store(out + i, Floats(code << 23 | (((code == 0) | (code == 255)) & 1 << 22)) * factor);
+    const Floats inner = Floats(code * step + base);
+    store(out + i, (code == 0 ? first : code == 255 ? last : inner) * factor);
   }
 }
 #endif
@@ -200,8 +205,8 @@ struct DecodeRows {
       const uint8_t* from = codes[row];
       float* to = out[row];
 #ifdef FB_HAS_SHUFFLE_LOOKUPS
-      if (format.is_e8m0) {
-        decode_e8m0(from, count, factor, to);
+      if (format.pattern_step) {
+        decode_evenly(format, from, count, to);
         continue;
       }
 #endif
@@ -247,6 +252,11 @@ inline void fill_table(const Element& element, Format& format) {
   }
   format.fits_bfloat16 = is_zero(low_bits);
   format.is_mirrored = format.fits_bfloat16 && is_zero(unmirrored);
+  const auto pattern = [&](int code) { return int64_t{bit_cast<int32_t>(format.values[code])}; };
+  bool is_even = element.bits == 8 && pattern(1) > 0 && pattern(2) > pattern(1);
+  for (int code = 3; is_even && code < 255; ++code)
+    is_even = pattern(code) - pattern(code - 1) == pattern(2) - pattern(1);
+  format.pattern_step = is_even ? int32_t(pattern(2) - pattern(1)) : 0;
   cut_into_pieces(format);
 #ifdef FB_HAS_SHUFFLE_LOOKUPS
   format.has_fields = FieldsLookup::prepare(format);
@@ -258,9 +268,7 @@ inline void prepare_format(const Element& element, Format& format) {
   const bool is_fixed = element.codec && element.codec->kind == numeric::Kind::kInteger;
   format.bits = element.bits;
   format.factor = 1;
-  format.is_e8m0 = element.codec && element.bits == 8 &&
-                   element.codec->kind == numeric::Kind::kMinifloat && !element.codec->has_zero &&
-                   element.codec->min_exponent == -127 && element.codec->nan_code == 255;
+  format.pattern_step = 0;
   format.is_signed = is_fixed ? element.codec->is_signed : element.storage == Storage::kSigned;
   format.fraction = is_fixed ? element.codec->fraction : 0;
   if (element.storage == Storage::kFloat32) {

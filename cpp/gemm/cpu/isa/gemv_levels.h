@@ -60,6 +60,10 @@ void gemv_microscaled(const Format& format, const GemvJob& shared,
     const float* scales = blocks.scales[rows[0]];
     const uint8_t* first_bits = shared_scales.levels[0].bits[rows[0]];
     const uint8_t* second_bits = shared_scales.levels[kHasSecond].bits[rows[0]];
+    for (int64_t at = 0; at < shared_scales.levels[0].bits.pitch; at += 64) {
+      __builtin_prefetch(first_bits + 2 * shared_scales.levels[0].bits.pitch + at);
+      if (kHasSecond) __builtin_prefetch(second_bits + 2 * shared_scales.levels[1].bits.pitch + at);
+    }
     Floats sums[1][kTokens] = {};
     const auto body = [&](int64_t step, const uint8_t* const* from) FB_LAMBDA {
       const auto token = [&](int t, int p) FB_LAMBDA {
@@ -115,6 +119,34 @@ struct GemvMicroscaled {
     if constexpr (Decoder::kCodes > 2) run_parts<2>(format, job, scales);
   }
 };
+
+template <bool kIsSigned>
+void decode_integers_under(int bits, const uint8_t* stream, int count, const float* factors,
+                           int run, float* out) {
+  using Unsigned = uint32_t __attribute__((vector_size(sizeof(Ints))));
+  const int shift = __builtin_ctz(run), half = bits / 2;
+  // Each four codes lie in one word, which their four lanes share.
+  const Ints to_top = 32 - bits - (lane_numbers() & 3) * bits, places = lane_numbers() >> shift;
+  for (int i = 0; i < count; i += kLanes, stream += kLanes / 4 * half) {
+    __builtin_prefetch(stream + 1024, 0, 2);
+    Ints words = Ints{} + load<int32_t>(stream);
+    FB_UNROLL
+    for (int four = 1; four < kLanes / 4; ++four) {
+      words = lane_numbers() < 4 * four ? words : Ints{} + load<int32_t>(stream + four * half);
+    }
+    words <<= to_top;
+    const Ints codes = kIsSigned ? words >> (32 - bits) : Ints(Unsigned(words) >> (32 - bits));
+    const float* factor = factors + (i >> shift);
+    store(out + i, __builtin_convertvector(codes, Floats) *
+                       (run >= kLanes ? broadcast(*factor) : pick(load<Floats>(factor), places)));
+  }
+}
+
+inline void decode_under(const Format& format, const uint8_t* stream, int count,
+                         const float* factors, int run, float* out) {
+  (format.is_signed ? decode_integers_under<true>
+                    : decode_integers_under<false>)(format.bits, stream, count, factors, run, out);
+}
 
 inline void add_dot_products(Rows<const float> entries, int rows, int count, const float* other,
                              float* sums) {
