@@ -91,6 +91,7 @@ UNNAMED_WITH_LEVELS = [
     "nf4:24:f16:bias:24:int4:48:uint3:row:f16",
     "uint4:axis0:fixed12.8:bias:axis0:bf16",
     "e3m2:16:uint4:64:f32:along0",
+    "int4:8:table[1,1.5,2,3,4,6]:32:hif_e6m2",
 ]
 
 
@@ -114,7 +115,17 @@ def nested_schemes(draw):
     )
 
 
-_LEVEL_FORMATS = ["uint6", "int7", "ue5m3fn", "e8m0", "f16", "f32", "table[1,2,3]", "e5m2ftz"]
+_LEVEL_FORMATS = [
+    "uint6",
+    "int7",
+    "ue5m3fn",
+    "e8m0",
+    "f16",
+    "f32",
+    "table[1,2,3]",
+    "e5m2ftz",
+    "hif_e6m2",
+]
 
 
 def examples(count):

@@ -73,7 +73,9 @@ def test_gemm_plan(capsys):
     )
 
 
-def test_gptq(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def tiny_language_model(tmp_path, monkeypatch):
+    """Leaves a model and a text in the working directory."""
     import tokenizers
     import transformers
 
@@ -87,6 +89,18 @@ def test_gptq(tmp_path, monkeypatch, capsys):
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("model")
     tiny("llama").save_pretrained("model")
     Path("text").write_text(" ".join(str(n * n % VOCABULARY) for n in range(600)))
+
+
+def test_three_levels(tiny_language_model, device, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", ["", "text", "--model", "model", "--device", device])
+    runpy.run_path(str(ROOT / "examples" / "three_levels.py"), run_name="__main__")
+    rows = re.findall(r"^(\w[\w ]*?) +([\d.]+) +([\d.]+) dB", capsys.readouterr().out, re.MULTILINE)
+    snr = {name: float(decibels) for name, _, decibels in rows}
+    assert 20 < snr["nvfp4"] < snr["three levels"] < 25
+
+
+def test_gptq(tiny_language_model, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["", "text", "text", "--model", "model", "--save", "packed"])
     runpy.run_path(str(ROOT / "examples" / "gptq.py"), run_name="__main__")
     assert 10 < float(capsys.readouterr().out.split("perplexity")[1]) < 10 * VOCABULARY
@@ -104,7 +118,7 @@ def code_of(page):
 PAGES = [
     "README.md",
     *("compat.md", "convolution.md", "descriptors.md", "files.md", "formats.md", "gemm.md"),
-    *("schemes.md", "tensors.md", "webgpu.md", "models.md", "checkpoints.md"),
+    *("schemes.md", "levels.md", "tensors.md", "webgpu.md", "models.md", "checkpoints.md"),
 ]
 
 
