@@ -21,6 +21,7 @@ from . import (
     launch,
     levels,
     models,
+    portable,
     schemes,
     training,
     webgpu,
@@ -33,7 +34,7 @@ SUITES = {
     module.__name__.rpartition(".")[2]: module
     for module in (
         *(casts, schemes, compat, cpu_int8, cpu_weight_only, webgpu, gemm, weight_only, conv),
-        *(levels, launch, models, accumulator, training),
+        *(levels, portable, launch, models, accumulator, training),
     )
 }
 

@@ -6,7 +6,6 @@ import torch
 
 from .._runtime.timing import Side
 from .._tensor import fake_quantize
-from ..compat.quant_cy import QType, quant_dequant_float
 from .harness import Result, compare, copy_sides
 from .portable_check import matches_portable
 
@@ -22,7 +21,6 @@ def run(device: str) -> Iterator[Result]:
         for rounding in (None, "stochastic"):
             for name in FORMATS:
                 yield _row(x, out, name, rounding)
-        yield _compiled_portable_row(x, out)
 
 
 def _row(x: torch.Tensor, out: torch.Tensor, name: str, rounding: str | None) -> Result:
@@ -35,18 +33,4 @@ def _row(x: torch.Tensor, out: torch.Tensor, name: str, rounding: str | None) ->
         copy_sides([x], [out]),
         device=x.device.type,
         check=lambda: matches_portable(call(0), x, name, rounding, seed=1),
-    )
-
-
-def _compiled_portable_row(x: torch.Tensor, out: torch.Tensor) -> Result:
-    """Times what a device with no kernels would run under torch.compile."""
-    kind = QType("hif8")
-    compiled = torch.compile(lambda x: quant_dequant_float(x, kind, force_py=True), fullgraph=True)
-    return compare(
-        f"hif8, portable and compiled, {str(x.dtype).removeprefix('torch.')}",
-        Side("fewbits", lambda _: compiled(x)),
-        # The compiled function makes a new tensor, so its peer does too.
-        [Side("neg", lambda _: torch.neg(x))],
-        device=x.device.type,
-        check=lambda: torch.equal(compiled(x), fake_quantize(x, "hif8", out=out)),
     )
