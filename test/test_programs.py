@@ -101,6 +101,8 @@ def test_three_levels(tiny_language_model, device, monkeypatch, capsys):
 
 
 def test_gptq(tiny_language_model, monkeypatch, capsys):
+    from tiny_models import VOCABULARY
+
     monkeypatch.setattr(sys, "argv", ["", "text", "text", "--model", "model", "--save", "packed"])
     runpy.run_path(str(ROOT / "examples" / "gptq.py"), run_name="__main__")
     assert 10 < float(capsys.readouterr().out.split("perplexity")[1]) < 10 * VOCABULARY

@@ -149,11 +149,11 @@ def test_a_check_that_would_run_nothing_is_refused():
 
 def test_selftest_passes(device, capsys):
     assert _cli.main(["selftest", "--device", device]) == 0
-    assert capsys.readouterr().out.endswith("all 12 tests passed\n")
+    assert capsys.readouterr().out.endswith("all 15 tests passed\n")
 
 
 def test_selftest_reports_each_failure_and_goes_on(monkeypatch, capsys):
     monkeypatch.setattr(_selftest, "fake_quantize", lambda x, *_, **__: x)
     assert _cli.main(["selftest", "--device", "cpu"]) == 1
     printed = capsys.readouterr().out
-    assert printed.endswith("3 of 12 tests FAILED\n") and "elements are wrong" in printed
+    assert printed.endswith("3 of 15 tests FAILED\n") and "elements are wrong" in printed

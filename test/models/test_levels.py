@@ -85,7 +85,7 @@ def test_four_over_six_is_stored_as_ordinary_nvfp4(tmp_path):
     assert_close(logits(fb.nn.from_pretrained(tmp_path)), logits(model))
 
 
-@pytest.mark.parametrize("state", ["hif4", "q8_0", "q6_k", "int8:32:had32"])
+@pytest.mark.parametrize("state", ["hif4", "q8_0", "iq4_xs", "int8:32:had32"])
 @pytest.mark.parametrize("size", [1, 1e-5])
 def test_packed_adam_state(state, size, device):
     def loss_after(wrap):
@@ -101,6 +101,16 @@ def test_packed_adam_state(state, size, device):
 
     packed = loss_after(lambda inner: fb.optim.Quantized(inner, state=state))
     assert packed < 1.5 * loss_after(lambda inner: inner)
+
+
+@pytest.mark.parametrize("scheme", ["int4:32:uint6", "int4:32:e2m1", "int4:32:uint6:256:uint8"])
+def test_scales_that_cannot_be_small_would_wipe_a_layer(scheme):
+    layer = nn.Linear(512, 8)
+    with pytest.raises(ValueError, match="scales on top, so it would change the weight"):
+        fb.nn.convert(layer, scheme)
+    with pytest.raises(ValueError, match="too narrow a range for a layer's input"):
+        fb.nn.convert(layer, "int8", scheme)
+    assert type(layer.weight) is nn.Parameter
 
 
 def test_state_takes_no_biases():

@@ -233,5 +233,11 @@ def test_scales_cannot_be_given_where_they_are_derived_together():
     codes = torch.zeros(2, 256, dtype=torch.int8)
     with pytest.raises(ValueError, match="needs scale as a tuple of 2 levels"):
         fb.from_codes(codes, "q6_k", scale=1.0)
+    fine, coarse = torch.ones(2, 16), torch.ones(2, 1)
+    assert fb.from_codes(codes, "q6_k", scale=[fine, coarse]).scale.equal(fine)
+    with pytest.raises(ValueError, match=r"has the shape \(16, 2\)"):
+        fb.from_codes(codes, "q6_k", scale=(fine.t(), coarse))
+    with pytest.raises(ValueError, match="not a whole number"):
+        fb.from_codes(codes, "q6_k", scale=(fine / 2, coarse))
     with pytest.raises(ValueError, match="outside -128 to 127"):
         fb.from_codes(codes, "q6_k", scale=(200.0, 1.0))

@@ -45,6 +45,8 @@ def test_a_shared_scale_must_stay_as_it_is(device):
         fb.quantize(100 * x[1], "nvfp4", out=part)
     with pytest.raises(ValueError, match="must keep the scheme"):
         part.copy_(fb.quantize(x[1], "mxfp4"))
+    with pytest.raises(ValueError, match="delete or clone the slice first"):
+        whole.copy_(fb.quantize(x, "mxfp4"))
     assert torch.equal(whole.dequantize(), before)
     fb.quantize(x[0], "nvfp4", global_scale=part.global_scale, out=part)
     assert torch.equal(whole.dequantize(), before[[0, 0, 2]])

@@ -112,7 +112,8 @@ static void encode_micro_runs(const MicroScaling& shared, Values x, int count, C
 
 template <int kRun, bool kHasTwo, bool kTiesAway>
 FB_INLINE EncodeMicro micro_loop(FloatType type, int64_t top) {
-  if (top < 8 * kRun || type == FloatType::kFloat64) return nullptr;
+  // The branch for two blocks in a vector needs AVX-512, on which it has not run yet, so it is off.
+  if (top < kLanes * kRun || type == FloatType::kFloat64) return nullptr;
   return type == FloatType::kFloat32
              ? encode_micro_runs<FloatType::kFloat32, kRun, kHasTwo, kTiesAway>
          : type == FloatType::kBfloat16

@@ -24,6 +24,7 @@ from .grammar import scheme, traced_text
 from .levels import (
     FITTING_RULES,
     MAX_LEVELS,
+    WIDE_RANGE,
     Block,
     Level,
     channel_axis,

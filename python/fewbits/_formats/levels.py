@@ -22,7 +22,7 @@ ROUNDING_RULES = ("nearest", "rceil", "floor", "ceil", "even")
 FITTING_RULES = ("mse", "lstsq", "mean", "signed", "fouroversix", "ggml", "hif")
 RULES = (*ROUNDING_RULES, *FITTING_RULES)
 # A format that reaches this far needs no level above it to bring values into its range.
-_WIDE_RANGE = 2.0**64
+WIDE_RANGE = 2.0**64
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -122,7 +122,7 @@ def has_only_powers_of_two(format: Format) -> bool:
 
 def room_of(format: Format) -> float:
     """Returns where the level above puts this level's largest number."""
-    return format.max if format.max < _WIDE_RANGE else 1
+    return format.max if format.max < WIDE_RANGE else 1
 
 
 def least_scale(format: Format) -> float:

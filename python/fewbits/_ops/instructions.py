@@ -39,7 +39,10 @@ def tensor_core_sum(text: str, problem: Problem, function: str) -> RunningSum | 
     found = next((x for kinds, x in chip.instructions.items() if {*types} <= {*kinds}), None)
     if found is None or problem.sum is Sum.Float64:
         pairs = ", ".join(" or ".join(kinds) for kinds in chip.instructions)
-        raise refusal(f"its instructions take two operands of {pairs}, and give float32 at most")
+        raise refusal(
+            f"it takes two operands of {pairs}, or integers with no scale that changes along K, "
+            "and gives float32 at most"
+        )
     if is_half and types[0] in ("bf16", "tf32"):
         raise refusal(f"it sums {types[0]} only in f32")
     scales, period = (Scales.none, 0) if plain else _scales(name, problem)

@@ -124,10 +124,14 @@ def _level_counts(text: str) -> tuple[int, bool, int]:
 
 def _for_each_level(given: NumbersLike, levels: int) -> list[NumbersLike]:
     """A tuple of plain numbers stands for one level's blocks, unless it has one for each level."""
-    if given is None or not isinstance(given, tuple):
+    if not isinstance(given, tuple) and not (isinstance(given, list) and levels > 1):
         return [] if given is None else [given]
     holds_levels = any([isinstance(each, torch.Tensor) and each.dim() > 0 for each in given])  # noqa: C419
-    return list(given) if holds_levels or len(given) == levels else [given]
+    return (
+        list(given)
+        if holds_levels or (isinstance(given, tuple) and len(given) == levels)
+        else [given]
+    )
 
 
 def _as_level(numbers: Numbers, format: Format) -> Numbers:

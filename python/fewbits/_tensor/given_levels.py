@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .._formats import F32, Format, Level, Scheme, changed
+from .._formats import F32, Format, Int, Level, Scheme, changed
 from .._quant import (
     Buffers,
     Given,
@@ -86,19 +86,19 @@ def _laid_out(numbers: Numbers, grid: Grid, packing: Packing, device: torch.devi
     values = as_tensor(numbers, device)
     assert values is not None
     level = f"the level {grid.buffer!r} of {packing.scheme}"
-    if values.numel() not in (1, grid.blocks):
+    is_misshapen = values.dim() == len(grid.shape) and values.shape != grid.shape
+    if values.numel() != 1 and (values.numel() != grid.blocks or is_misshapen):
         raise ValueError(
             f"from_codes: {level} needs 1 entry or {grid.blocks}, for the blocks {grid.shape}, but "
-            f"has {values.numel()}"
+            f"has the shape {tuple(values.shape)}"
         )
     values, least, most = values.detach().float(), grid.format.min, grid.format.max
-    # This check would synchronise a GPU, so there such a number saturates.
-    if (
-        values.is_cpu
-        and not needs_dispatcher(values)
-        and ((values < least) | (values > most)).any()
-    ):
-        raise ValueError(f"from_codes: {level} has an entry outside {least:g} to {most:g}")
+    # These checks would synchronise a GPU, so there such a number is rounded to the format.
+    if values.is_cpu and not needs_dispatcher(values):
+        if ((values < least) | (values > most)).any():
+            raise ValueError(f"from_codes: {level} has an entry outside {least:g} to {most:g}")
+        if isinstance(grid.format, Int) and (values != values.round()).any():
+            raise ValueError(f"from_codes: {level} has an entry that is not a whole number")
     shaped = (
         values.reshape(()).expand(grid.shape) if values.numel() == 1 else values.reshape(grid.shape)
     )

@@ -73,9 +73,12 @@ def _copy_into_slice(
 def _change_scheme(target: QuantizedTensor, new: QuantizedTensor) -> None:
     """Gives the buffers of `new` to the target and to each of its views, or to none."""
     family = target._contents.with_views()
+    if any(each.shared is not None for each in family):
+        raise ValueError(
+            f"copy_: {target!r} shares its memory with a slice, so it cannot change to the scheme "
+            f"{new.scheme}: delete or clone the slice first"
+        )
     try:
-        if any(each.shared is not None for each in family):
-            raise ValueError("a slice cannot follow")
         views = [_laid_out_as(new, each.packing) for each in family]
     except ValueError:
         raise ValueError(

@@ -39,7 +39,7 @@ class Scales(TypedDict, total=False):
 
 
 def above_zero(x: Tensor, scheme: Scheme, name: Hashable) -> tuple[Tensor, Scales]:
-    """Raises each element that could round down to zero to the least positive value.
+    """Raises each element that could round down to zero, or below, to the least positive value.
 
     Returns the result, and the scales to quantize it with. Under a name that is not torch's, `x`
     counts as a second moment if none of it is negative.
@@ -51,7 +51,7 @@ def above_zero(x: Tensor, scheme: Scheme, name: Hashable) -> tuple[Tensor, Scale
         # The search would choose other scales for the raised values.
         q = quantize(x, scheme)
         scales = {"scale": q.scale, "zero_point": q.zero_point, "global_scale": q.global_scale}
-    may_vanish = fake_quantize(x, scheme, rounding="down", **scales) == 0
+    may_vanish = fake_quantize(x, scheme, rounding="down", **scales) <= 0
     if name not in SECOND_MOMENTS:
         may_vanish &= x.min() >= 0
     least = fake_quantize(x, scheme, rounding="up", **scales).mul_(_NUDGE)
