@@ -75,8 +75,9 @@ class Signature {
     // The plan keeps the packing alive, and dtypes live for good.
     add_identity(names_.packing.of(contents));
     add_identity(names_.dtype.of(operand));
+    // The packing says which buffers are absent.
     for (py::handle buffer : py::tuple(names_.buffers.of(contents))) {
-      if (!add_buffer(buffer)) return false;
+      if (!buffer.is_none() && !add_buffer(buffer)) return false;
     }
     return !needs_gradient(operand);
   }

@@ -71,6 +71,7 @@ def test_inductor_keeps_the_bits(scheme, compiled, device):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="Inductor's C++ back end fails on it")
 def test_16_bit_tensors_are_rounded_on_their_way_in_and_out(compiled, device):
     def function(x):
         return fb.fake_quantize((x * 1.1).bfloat16(), "int8:row").float() * 3
