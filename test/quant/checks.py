@@ -24,6 +24,17 @@ def both_ways(x, scheme, dtype=torch.float32, **options):
     yield fb.quantize(x, scheme, **options).dequantize(dtype)
 
 
+def assert_kernels_match_the_portable_path(inputs, scheme, backends):
+    with without_kernels():
+        expected = [fb.quantize(x, scheme) for x in inputs]
+        values = [q.dequantize() for q in expected]
+    for device in backends():
+        for x, q, y in zip(inputs, expected, values, strict=True):
+            reference.assert_same_bytes(fb.quantize(x.to(device), scheme), q)
+            for found in both_ways(x.to(device), scheme, x.dtype):
+                reference.assert_same(found, y, x)
+
+
 def close_calls(count, dtype, random_bits=32, offset=OFFSET):
     """Fractions at and around each element's threshold, and whether they reach it."""
     r = reference.random_bits((count,), SEED, offset) >> (32 - random_bits)

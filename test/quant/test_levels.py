@@ -10,7 +10,7 @@ import fewbits as fb
 import strategies
 from fewbits._quant import Given, native, packing_of, recipe_of
 from fewbits.compat.quant_cy import QType, quant_dequant_float
-from quant.checks import both_ways, without_kernels
+from quant.checks import assert_kernels_match_the_portable_path, both_ways, without_kernels
 from reference import assert_same, assert_same_bytes, load_cases, sample
 
 SCHEMES = [*strategies.NAMED_WITH_LEVELS, *strategies.UNNAMED_WITH_LEVELS]
@@ -53,14 +53,7 @@ def by_formula(q):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_back_end_gives_the_same_bytes(scheme, backends):
     inputs = [with_edges(sample((8, 512))), sample((7, 333)).bfloat16(), sample((2, 40, 9)).mT]
-    with without_kernels():
-        expected = [fb.quantize(x, scheme) for x in inputs]
-        values = [q.dequantize() for q in expected]
-    for device in backends():
-        for x, q, y in zip(inputs, expected, values, strict=True):
-            assert_same_bytes(fb.quantize(x.to(device), scheme), q)
-            for found in both_ways(x.to(device), scheme, x.dtype):
-                assert_same(found, y, x)
+    assert_kernels_match_the_portable_path(inputs, scheme, backends)
 
 
 @pytest.mark.parametrize(
@@ -71,13 +64,7 @@ def test_large_tensors_take_quicker_loops_to_the_same_bytes(scheme, dtype, backe
     x = sample((37, 4160)).to(dtype)
     # One row has ties, one has zeros of both signs, and the last sends its slab the general way.
     x[0], x[1, ::3], x[1, 100:300], x[-1, 70] = (x[0] * 8).round() / 8, -0.0, 0, math.inf
-    with without_kernels():
-        expected = fb.quantize(x, scheme)
-        values = expected.dequantize()
-    for device in backends():
-        assert_same_bytes(fb.quantize(x.to(device), scheme), expected)
-        for found in both_ways(x.to(device), scheme, dtype):
-            assert_same(found, values, x)
+    assert_kernels_match_the_portable_path([x], scheme, backends)
 
 
 @hypothesis.given(strategies.nested_schemes())

@@ -5,8 +5,8 @@ import scipy.linalg
 import torch
 
 import fewbits as fb
-from quant.checks import both_ways, without_kernels
-from reference import assert_same, assert_same_bytes, sample
+from quant.checks import assert_kernels_match_the_portable_path
+from reference import sample
 
 ROTATED = [
     *("int4:128:had128", "nvfp4:had16", "hif4:had64:seed7", "uint4:32:zp:had32"),
@@ -39,14 +39,7 @@ def test_what_is_left_of_a_row_is_cut_into_powers_of_two():
 @pytest.mark.parametrize("scheme", ROTATED)
 def test_every_back_end_gives_the_same_bytes(scheme, backends):
     inputs = [sample((8, 2048)), sample((7, 333)).bfloat16(), sample((2, 128, 9)).half().mT]
-    with without_kernels():
-        expected = [fb.quantize(x, scheme) for x in inputs]
-        values = [q.dequantize() for q in expected]
-    for device in backends():
-        for x, q, y in zip(inputs, expected, values, strict=True):
-            assert_same_bytes(fb.quantize(x.to(device), scheme), q)
-            for found in both_ways(x.to(device), scheme, x.dtype):
-                assert_same(found, y, x)
+    assert_kernels_match_the_portable_path(inputs, scheme, backends)
 
 
 def test_values_come_back_in_their_own_basis(device):
