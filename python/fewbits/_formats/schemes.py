@@ -275,8 +275,14 @@ class Scheme:
         """Gives the levels of scales from the finest to the coarsest, the global one included."""
         if self.block is None:
             return ()
-        finest = Level(self.block, self.scale_format, self.rule)
-        return finest, *self.upper_levels, *[_GLOBAL] * self.global_scale
+        return *self._block_levels, *[_GLOBAL] * self.global_scale
+
+    @property
+    def _block_levels(self) -> tuple[Level, ...]:
+        """Gives the levels of scales without the global one."""
+        if self.block is None:
+            return ()
+        return Level(self.block, self.scale_format, self.rule), *self.upper_levels
 
     @property
     def _is_nested(self) -> bool:
@@ -289,7 +295,8 @@ class Scheme:
 
     @property
     def _has_tiles(self) -> bool:
-        return any(isinstance(each.block, tuple) for each in (*self.levels, *self.bias_levels))
+        others = (*self.upper_levels, *self.bias_levels)
+        return isinstance(self.block, tuple) or any(isinstance(x.block, tuple) for x in others)
 
     @property
     def _scale_target(self) -> float:

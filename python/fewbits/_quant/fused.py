@@ -26,6 +26,8 @@ _SEARCHING_RULES = ("mse", "lstsq", "fouroversix", "mean")
 
 def _converter(x: Tensor, recipe: Recipe, packing: Packing) -> Converter | None:
     """Returns None where the operator stays whole."""
+    if recipe.scheme.rule in _SEARCHING_RULES:
+        return None
     # The first use of a device tries its arithmetic on real tensors.
     with _disable_current_modes():
         is_portable = not x.is_meta and eager.backend_for(x, recipe.is_portable) is portable
@@ -37,7 +39,7 @@ def _converter(x: Tensor, recipe: Recipe, packing: Packing) -> Converter | None:
 def _fake_quantize(call: FakeQuantizeCall) -> Results | None:
     x, recipe = call.x, call.recipe
     packing = eager.packing_for(x, recipe, call.given)
-    if recipe.scheme.rule in _SEARCHING_RULES or not (converter := _converter(x, recipe, packing)):
+    if not (converter := _converter(x, recipe, packing)):
         return None
     y = eager.empty_dense(packing, call.dtype, x.device)
     mask = torch.empty_like(y, dtype=torch.uint8) if call.with_mask else None
@@ -48,7 +50,7 @@ def _fake_quantize(call: FakeQuantizeCall) -> Results | None:
 
 def _quantize(call: QuantizeCall) -> Results | None:
     x, recipe, packing = call.x, call.recipe, call.packing
-    if recipe.scheme.rule in _SEARCHING_RULES or not (converter := _converter(x, recipe, packing)):
+    if not (converter := _converter(x, recipe, packing)):
         return None
     buffers, given = packing.allocate(x.device), for_kernels("quantize", packing, call.given)
     converter.quantize(recipe, packing, settled(x), buffers, given)

@@ -1,6 +1,6 @@
 """Works out the constants of the procedure for levels, which every back end reads.
 
-docs/schemes.md defines that procedure, and cpp/quant/levels.h explains the fields.
+docs/levels.md defines that procedure, and cpp/quant/levels.h explains the fields.
 """
 
 import functools
@@ -97,7 +97,7 @@ def _nesting(recipe: Recipe) -> Nesting:
     target = element.max - element.min if scheme._has_offsets else scheme._scale_target
     if fit is Fit.signed_largest:
         target = scheme.target or max(element.max, -element.min)
-    levels = scheme.levels[: len(scheme.levels) - scheme.global_scale]
+    levels = scheme._block_levels
     rooms = [room_of(level.format) for level in levels]
     second = second_largest(element) * target / element.max if rule == "fouroversix" else 0
     if second:

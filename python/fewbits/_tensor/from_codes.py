@@ -159,7 +159,7 @@ def _wrap(
     element = scheme.element
     if scale is None and isinstance(element, Int) and scheme == parse(element):
         scales = [1.0]
-    levels = scheme.levels[: len(scheme.levels) - scheme.global_scale]
+    levels = scheme._block_levels
     for argument, given, needed in (
         ("scale", len(scales), len(levels)),
         ("bias", len(biases), len(scheme.bias_levels)),

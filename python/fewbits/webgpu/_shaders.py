@@ -152,7 +152,7 @@ def _levels(recipe: Recipe) -> tuple[list[_Level], list[int]]:
     """Returns the levels, and the words of the buffer `table`, to which some add their values."""
     scheme, words, levels = recipe.scheme, _element_words(recipe.element), []
     # A simple scheme's scales have a quicker decoder.
-    scales = () if scheme._is_simple else scheme.levels[: len(scheme.levels) - scheme.global_scale]
+    scales = () if scheme._is_simple else scheme._block_levels
     chains = (SCALE_BUFFERS, scales), (BIAS_BUFFERS, scheme.bias_levels)
     for buffer, level in (pair for chain in chains for pair in zip(*chain, strict=False)):
         levels.append(_level(buffer, level.format, len(words)))
