@@ -1,5 +1,5 @@
 // Schemes with nested levels, biases or a rule that fits its scales take this procedure
-// (docs/schemes.md), which both the host compiler and NVRTC build. Each finest block gets an ideal
+// (docs/levels.md), which both the host compiler and NVRTC build. Each finest block gets an ideal
 // scale and bias. The levels are then chosen from the coarsest to the finest, each under the
 // product of those above it. Each operation here is one IEEE float32 operation, and their order
 // matters.

@@ -1,5 +1,5 @@
 // A rotation multiplies each run of elements by fixed random signs and by Sylvester's Hadamard
-// matrix, over the root of its length. docs/schemes.md gives the order of the operations.
+// matrix, over the root of its length. docs/levels.md gives the order of the operations.
 #pragma once
 
 #include "numeric/lanes.h"

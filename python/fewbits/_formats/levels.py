@@ -32,7 +32,7 @@ class Level:
     Args:
         block: Which elements share one number, as in `Scheme`.
         format: The element format that the numbers are stored in, at its true width.
-        rule: How they are chosen. The manual's page on schemes lists the rules.
+        rule: How they are chosen. The manual's page on levels lists the rules.
 
     >>> levels = [fb.Level(16, "uint6"), fb.Level(256, "f16")]
     >>> fb.Scheme(fb.Int(4), levels=levels)

@@ -1,4 +1,4 @@
-"""Draws the signs of a seeded Hadamard transform, which docs/schemes.md defines."""
+"""Draws the signs of a seeded Hadamard transform, which docs/levels.md defines."""
 
 import functools
 
