@@ -96,6 +96,11 @@ FB_INLINE IntOf<F> encode_number(const Codec& codec, F x, Threshold threshold) {
   if (minifloat::is_common(codec) && codec.rounding == Rounding::kNearestEven) {
     return minifloat::encode_common(codec, x);
   }
+  if (codec.kind == Kind::kInteger && codec.overflow == Overflow::kSaturate &&
+      codec.rounding == Rounding::kNearestEven && integer::fits_anchor<F>(codec)) {
+    // The sum that finds the code also rounds.
+    return integer::code_of(codec, clamp(x, splat<F>(codec.lowest), splat<F>(codec.highest)));
+  }
   const F value = round_to_format(codec, x, threshold);
   if (codec.kind == Kind::kMinifloat) return minifloat::code_of(codec, value);
   if (codec.kind == Kind::kInteger) return integer::code_of(codec, value);

@@ -12,12 +12,14 @@ struct Rotation {
   int32_t length;  // a power of two, or 0 for none
   uint32_t negated[kLongestRotation / 32];
 
-  // Returns what element `index` of a run of that length is multiplied by.
-  FB_INLINE float factor(uint32_t index, int run) const {
+  // Bit 0 says whether element `index` of a run is negated, and the rest of its word follows.
+  FB_INLINE uint32_t signs_from(uint32_t index) const { return negated[index / 32] >> index % 32; }
+
+  // Returns the magnitude of what each element of a run of that length is multiplied by.
+  static FB_INLINE float size_of(int run) {
     const int doublings = (numeric::bits_of(static_cast<float>(run)) >> 23) - 127;
-    const float size = numeric::power_of_two<float>(-(doublings / 2)) *
-                       (doublings % 2 == 0 ? 1.0f : 0x1.6a09e6p-1f);
-    return (negated[index / 32] >> index % 32 & 1) != 0 ? -size : size;
+    return numeric::power_of_two<float>(-(doublings / 2)) *
+           (doublings % 2 == 0 ? 1.0f : 0x1.6a09e6p-1f);
   }
 
   // What is left of a row after its whole runs is cut into powers of two, the longest first.

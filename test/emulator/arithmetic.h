@@ -127,6 +127,7 @@ inline bool decode_float(Instruction& op) {
   if (op.has("rz") || op.has("rm") || op.has("rp")) {
     const int mode = op.has("rz") ? FE_TOWARDZERO : op.has("rm") ? FE_DOWNWARD : FE_UPWARD;
     if (is_single) REALS("fma.", directed_fma(mode, a, b, c));
+    if (is_single) REALS("add.", directed_fma(mode, a, 1, b));
     return false;
   }
   REALS("add.", a + b);

@@ -60,6 +60,13 @@ inline bool decode_barrier(Instruction& op) {
   if (op.starts("shfl.sync.idx") || op.starts("shfl.sync.bfly")) {
     return op.for_whole_warp([&op](Warp& warp) { shuffle(op, warp); });
   }
+  if (op.starts("vote.sync.any")) {
+    return op.for_whole_warp([&op](Warp& warp) {
+      Word any = 0;
+      for (int lane = 0; lane < 32; ++lane) any |= op.at(warp, lane, 1) & 1;
+      for (int lane = 0; lane < 32; ++lane) op.at(warp, lane, 0) = any;
+    });
+  }
   if (op.starts("bar.warp.sync")) op.run = meet_in_warp;
   if (op.starts("barrier.cluster.wait")) op.run = wait_for_cluster;
   if (op.starts("mbarrier.try_wait.parity"))

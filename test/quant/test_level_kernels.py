@@ -1,5 +1,7 @@
 """The GPU's kernels for levels and rotations, in the emulator and through NVRTC."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -33,6 +35,20 @@ def test_emulated_kernels_give_the_bytes_of_the_cpu(scheme, shape):
         assert_same(fb.fake_quantize(x, scheme), values, x)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("scheme", ["hif4", "mx6", "mx9", "int4:128:had128"])
+def test_the_quick_ways_give_the_bytes_of_the_cpu(scheme, dtype, gpu):
+    """Each row is one warp's. An extreme scale sends a whole warp the general way."""
+    x = torch.randn(8, 1024, generator=torch.Generator().manual_seed(0))
+    x[0] = (x[0] * 8).round() / 8
+    x[1, :128], x[1, 128:256], x[1, 300:320] = 0.0, -0.0, -1e-30
+    x[2:6] *= torch.tensor([[1e-38], [1e-20], [1e20], [1e37]])
+    x[6, 5], x[6, 700] = torch.nan, torch.inf
+    expected = fb.quantize(x.to(dtype), scheme)
+    with emulator.emulated_levels() if gpu == "cpu" else contextlib.nullcontext():
+        assert_same_bytes(fb.quantize(x.to(gpu, dtype), scheme).cpu(), expected)
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_one_kernel_quantizes_short_runs_in_registers(target):
     with record_kernels() as sources:
@@ -40,5 +56,5 @@ def test_one_kernel_quantizes_short_runs_in_registers(target):
             fb.quantize(torch.empty(128, 16384, dtype=torch.bfloat16), scheme)
     found = [compile_kernel(source, target) for source in sources]
     assert [(each.name, each.spilled_bytes, each.stack_bytes) for each in found] == [
-        ("fewbits_convert_runs", 0, 0)
-    ] * 3
+        (f"fewbits_convert_{name}", 0, 0) for name in ("micro", "micro", "runs")
+    ]

@@ -94,8 +94,6 @@ int micro_levels(const Factor& b, int codes_per_lane, int32_t k) {
       b.zero_points.is_present() || b.biases[0].is_present()) {
     return 0;
   }
-  // A step with two words of bits needs AVX-512, on which it has not run yet, so it is off.
-  if (active_kernels().lanes * codes_per_lane > 32 * run_along_k(b.scales)) return 0;
   const int32_t second = run_along_k(b.upper_scales[0]);
   if (second < k && second % codes_per_lane != 0) return 0;
   // With no level above it, the second must take the global scale along.

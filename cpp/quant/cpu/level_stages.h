@@ -3,7 +3,7 @@
 #pragma once
 
 #include "quant/cpu/stages.h"
-#include "quant/levels.h"
+#include "quant/micro_exponents.h"
 #include "quant/rotation.h"
 
 namespace fewbits::quant::cpu {
@@ -20,21 +20,13 @@ struct FinestBlocks {
 // A null array is one that the scheme has no use for.
 using FactorArrays = BlockFactors<float*>;
 
-// This is a level of one bit, which chooses between two powers of two.
-struct MicroExponent {
-  float
-      threshold;  // A block whose reach, over the levels above, is at least this takes the higher.
-  float over_low, over_high;
-  int32_t high_code;
-  uint8_t* codes;
-};
-
 struct MicroScaling {
   MicroExponent levels[2];  // from the finer to the coarser
-  const float* reaches;     // There is one for each finest block.
-  const float* inverses;    // There is one for each block of the top level,
-  int top_shift;            // which has 2^top_shift elements.
-  float over_step, most;    // An element counts steps, up to `most`.
+  uint8_t* codes[2];
+  const float* reaches;   // There is one for each finest block.
+  const float* inverses;  // There is one for each block of the top level,
+  int top_shift;          // which has 2^top_shift elements.
+  float over_step, most;  // An element counts steps, up to `most`.
   int32_t sign_bit;
 };
 

@@ -1,7 +1,5 @@
 // Encodes a format whose lower levels are micro-exponents, such as HiF4 or MX6, from the largest
-// magnitude of each finest block. A micro-exponent is one bit that chooses between two powers of
-// two, so choosing it is a comparison, and dividing by it is exact. Only level_stages.isa.cpp
-// includes this.
+// magnitude of each finest block. Only level_stages.isa.cpp includes this.
 #pragma once
 
 #include "quant/cpu/batch.h"
@@ -69,8 +67,8 @@ FB_INLINE void choose_micro_levels(const MicroScaling& scaling, int count, float
       finer |= choose_micro(scaling.levels[0], largest, inverse) << at;
       store(factors + start + at, inverse * scaling.over_step);
     }
-    store<uint16_t>(scaling.levels[0].codes + start / 8, finer);
-    if constexpr (kHasTwo) scaling.levels[1].codes[start / 16] = even_bits(coarser);
+    store<uint16_t>(scaling.codes[0] + start / 8, finer);
+    if constexpr (kHasTwo) scaling.codes[1][start / 16] = even_bits(coarser);
   }
 }
 
@@ -111,9 +109,8 @@ static void encode_micro_runs(const MicroScaling& shared, Values x, int count, C
 }
 
 template <int kRun, bool kHasTwo, bool kTiesAway>
-FB_INLINE EncodeMicro micro_loop(FloatType type, int64_t top) {
-  // The branch for two blocks in a vector needs AVX-512, on which it has not run yet, so it is off.
-  if (top < kLanes * kRun || type == FloatType::kFloat64) return nullptr;
+FB_INLINE EncodeMicro micro_loop(FloatType type) {
+  if (type == FloatType::kFloat64) return nullptr;
   return type == FloatType::kFloat32
              ? encode_micro_runs<FloatType::kFloat32, kRun, kHasTwo, kTiesAway>
          : type == FloatType::kBfloat16
@@ -123,9 +120,9 @@ FB_INLINE EncodeMicro micro_loop(FloatType type, int64_t top) {
 
 // There are loops for the shapes of HiF4 and of MX9, with any width of element.
 static EncodeMicro micro_encoder(FloatType type, const int64_t* runs, int levels, bool ties_away) {
-  if (levels == 2 && runs[0] == 2 && !ties_away) return micro_loop<2, false, false>(type, runs[1]);
+  if (levels == 2 && runs[0] == 2 && !ties_away) return micro_loop<2, false, false>(type);
   const bool is_like_hif4 = levels == 3 && runs[0] == 4 && runs[1] == 8 && ties_away;
-  return is_like_hif4 ? micro_loop<4, true, true>(type, runs[2]) : nullptr;
+  return is_like_hif4 ? micro_loop<4, true, true>(type) : nullptr;
 }
 
 }  // namespace fewbits::quant::cpu::FEWBITS_ISA

@@ -1,6 +1,5 @@
 // Decides whether a tensor can take the loop of micro_encoder.h, and prepares its constants.
 #include <algorithm>
-#include <cmath>
 
 #include "quant/cpu/level_stages.h"
 #include "quant/cpu/segments.h"
@@ -9,50 +8,14 @@
 namespace fewbits::quant::cpu {
 namespace {
 
-// Within this range of scales, no reciprocal of a product of levels overflows or loses a bit.
-constexpr float kLeastScale = 0x1p-100f, kMostScale = 0x1p100f;
-
-bool is_near_one(float x) { return x == binade(x) && x >= 0x1p-8f && x <= 0x1p8f; }
-
-bool is_micro_exponent(const Level& level) {
-  const Codec& format = level.format;
-  return format.kind == Kind::kTable && format.bits == 1 && level.rule == Rule::kFloor &&
-         is_near_one(format.table.value_of_code[0]) && is_near_one(format.table.value_of_code[1]) &&
-         std::abs(level.target_exponent) <= 16;
-}
-
-// Its codes are a sign and a count of equal steps.
-bool has_even_steps(const Codec& element) {
-  return element.kind == Kind::kMinifloat && element.bits == element.mantissa + 2 &&
-         element.bits <= 8 && element.has_subnormals && element.has_negative_zero &&
-         std::abs(element.min_exponent) <= 8;
-}
-
-MicroExponent micro_exponent(const Level& level) {
-  const Table& table = level.format.table;
-  // The rule rounds down to a power of two, which must reach the table's threshold.
-  const float threshold = table.float_thresholds[1];
-  const float power = binade(threshold) * (threshold == binade(threshold) ? 1 : 2);
-  return {std::ldexp(power, level.target_exponent), 1 / table.value_of_code[table.code_of_rank[0]],
-          1 / table.value_of_code[table.code_of_rank[1]], table.code_of_rank[1], nullptr};
-}
-
 bool suits(const LevelRecipe& recipe, const LevelCall& call) {
-  const Nesting& nesting = recipe.nesting;
-  const int top = nesting.scale_count - 1;
-  if (call.operation != Operation::kQuantize || top < 1 || nesting.fit != Fit::kLargest ||
-      nesting.has_global || nesting.moves || !has_even_steps(recipe.cast.element->codec) ||
-      !std::all_of(nesting.scales, nesting.scales + top, is_micro_exponent)) {
+  if (call.operation != Operation::kQuantize ||
+      !has_micro_exponents(recipe.nesting, recipe.cast.element->codec)) {
     return false;
   }
-  const Blocking& blocking = call.levels.scales[top].blocking;
+  const Blocking& blocking = call.levels.scales[recipe.nesting.scale_count - 1].blocking;
   const int64_t run = blocking.block[2];
-  // A product with a reciprocal must be what the procedure computes, or exactly its quotient.
-  const bool is_hif = nesting.division == Division::kHif;
-  const Rounding rounding = is_hif ? Rounding::kNearestAway : Rounding::kNearestEven;
-  return (is_hif || nesting.scales[top].is_e8m0) &&
-         recipe.cast.element->codec.rounding == rounding && is_equal_runs(blocking) &&
-         run >= kCoarse && run <= kChunk / 8 && (run & (run - 1)) == 0 &&
+  return is_equal_runs(blocking) && run >= kCoarse && run <= kChunk / 8 && (run & (run - 1)) == 0 &&
          blocking.elements() % kPadding == 0 &&
          call.operands.blocking.row_length == blocking.elements();
 }
@@ -79,8 +42,9 @@ bool quantize_with_micro_exponents(const LevelRecipe& recipe, const LevelCall& c
   alignas(64) int32_t codes[kChunk / kCoarse + kPadding];
   alignas(64) float inverses[kChunk / kCoarse + kPadding];
   const float* reaches = reinterpret_cast<const float*>(keys);
-  const float over_step = std::ldexp(1.0f, element.mantissa - element.min_exponent);
+  const float over_step = steps_in_one(element);
   MicroScaling scaling{{micro_exponent(nesting.scales[0]), micro_exponent(nesting.scales[top - 1])},
+                       {},
                        reinterpret_cast<const float*>(finest),
                        inverses,
                        __builtin_ctzll(runs[top]),
@@ -99,12 +63,12 @@ bool quantize_with_micro_exponents(const LevelRecipe& recipe, const LevelCall& c
     stages.measure({finest, FloatType::kFloat32}, int(runs[top] / runs[0]), blocks,
                    {keys, nullptr});
     level_stages.choose_upper(nesting, level, element, reaches, blocks, codes, inverses);
-    if (!level_stages.invert(nesting, reaches, kLeastScale, kMostScale, blocks, inverses))
+    if (!level_stages.invert(nesting, reaches, kLeastMicroScale, kMostMicroScale, blocks, inverses))
       return false;
 
     const int bits = level.format.bits;
     stages.pack(codes, blocks, bits, levels[top].codes + first / runs[top] / 8 * bits);
-    for (int i = 0; i < top; ++i) scaling.levels[i].codes = levels[i].codes + first / runs[i] / 8;
+    for (int i = 0; i < top; ++i) scaling.codes[i] = levels[i].codes + first / runs[i] / 8;
     encode(scaling, x, count, {operands.codes + first / 8 * element.bits, element.bits});
   }
   return true;

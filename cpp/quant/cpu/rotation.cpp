@@ -13,9 +13,9 @@ class Rotator {
     for (int run = 1; run <= call.rotation.length; run *= 2) {
       const bool is_used = run == call.rotation.length || (call.length & run) != 0;
       std::vector<float>& factors = factors_.emplace_back(is_used ? std::max(run, kPadding) : 0);
-      const float size = magnitude(call.rotation.factor(0, run));
+      const float size = Rotation::size_of(run);
       for (size_t i = 0; i < factors.size(); ++i) {
-        factors[i] = call.rotation.factor(i & (run - 1), 1) * size;
+        factors[i] = call.rotation.signs_from(i & (run - 1)) & 1 ? -size : size;
       }
     }
   }

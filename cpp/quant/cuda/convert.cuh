@@ -56,6 +56,29 @@ FB_INLINE Words<2 * kLength> draw_bits(const Operands& operands, uint64_t elemen
   return random;
 }
 
+// This is the hardware's own division, with the reciprocal and the range test taken out of the
+// loop. Only the last bit of a quotient under 2^-60 can be wrong.
+class SharedDivisor {
+ public:
+  // `largest` bounds the magnitudes of the dividends.
+  static FB_INLINE bool suits(float divisor, float largest) {
+    return divisor >= 0x1p-40f && divisor <= 0x1p40f && largest <= 0x1p80f;
+  }
+
+  FB_INLINE explicit SharedDivisor(float divisor) : divisor_(divisor) {
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse_) : "f"(divisor));
+    inverse_ = fmaf(inverse_, fmaf(-divisor, inverse_, 1), inverse_);
+  }
+
+  FB_INLINE float quotient(float x) const {
+    const float estimate = x * inverse_;
+    return fmaf(-fmaf(estimate, divisor_, -x), inverse_, estimate);
+  }
+
+ private:
+  float divisor_, inverse_;
+};
+
 // Divides a span by one scale, with correct rounding. `largest` bounds the span's magnitudes.
 template <class Config, class Input, class Work, int kLength>
 FB_INLINE void divide_span(const Input& x, float largest, float scale, Work (&t)[kLength]) {
@@ -65,18 +88,11 @@ FB_INLINE void divide_span(const Input& x, float largest, float scale, Work (&t)
     const float inverse = scale < 0x1p-126f ? 0x1p127f : two_over(scale) * 0.5f;
     FB_UNROLL
     for (int i = 0; i < kLength; ++i) t[i] = x[i] * (scale == scale ? inverse : scale);
-  } else if (sizeof(Real) == 4 && Config::kIgnoresTinyQuotients && scale >= 0x1p-40f &&
-             scale <= 0x1p40f && largest <= 0x1p80f) {
-    // This is the hardware's own division, with the reciprocal and the range test taken out of the
-    // loop. Only the last bit of a quotient under 2^-60 can be wrong.
-    float inverse;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(scale));
-    inverse = fmaf(inverse, fmaf(-scale, inverse, 1), inverse);
+  } else if (sizeof(Real) == 4 && Config::kIgnoresTinyQuotients &&
+             SharedDivisor::suits(scale, largest)) {
+    const SharedDivisor divisor(scale);
     FB_UNROLL
-    for (int i = 0; i < kLength; ++i) {
-      const float estimate = x[i] * inverse;
-      t[i] = fmaf(-fmaf(estimate, scale, -x[i]), inverse, estimate);
-    }
+    for (int i = 0; i < kLength; ++i) t[i] = divisor.quotient(x[i]);
   } else {
     FB_UNROLL
     for (int i = 0; i < kLength; ++i) t[i] = divide<Real>(x[i], scale);

@@ -12,7 +12,8 @@
 
 namespace fewbits::quant::cuda {
 
-// Stores a span's codes, or else replaces its elements by the values that those would decode to.
+// Takes what to_element made of a span. It stores their codes, or else replaces them by the values
+// that those would decode to.
 template <class Config, int kSpan, class FactorsOf>
 FB_INLINE void round_span(const Operands& operands, Place place, FactorsOf factors_of,
                           float largest, float (&x)[kSpan]) {
@@ -26,7 +27,7 @@ FB_INLINE void round_span(const Operands& operands, Place place, FactorsOf facto
   Words<kSpan> clamped;
   FB_UNROLL
   for (int i = 0; i < kSpan; ++i) {
-    const float t = to_element(Config::nesting(), x[i], factors_of(i));
+    const float t = x[i];
     const float threshold = Config::kIsStochastic
                                 ? stochastic_threshold<float>(
                                       first.field(i, 16), second.field(i, 16), element.random_bits)
@@ -140,7 +141,7 @@ FB_INLINE void convert_levels(const LevelArguments& arguments) {
     Span<Config::kInput, 8> input;
     input.read(operands.input, place.element, place.is_vector, place.count);
     FB_UNROLL
-    for (int i = 0; i < 8; ++i) x[i] = input[i];
+    for (int i = 0; i < 8; ++i) x[i] = to_element(Config::nesting(), input[i], factors_of(i));
     round_span<Config>(operands, place, factors_of, largest, x);
   }
   if constexpr (Config::kOperation != Operation::kQuantize) write_span<Config>(operands, place, x);
@@ -178,6 +179,27 @@ FB_INLINE void choose_runs(const LevelArguments& arguments, bool exists,
                                         exists ? codes : 0);
     }
     choose_runs<Config, kChain, kIndex - 1>(arguments, exists, ideals, products);
+  }
+}
+
+// Does what to_element does, for the kLength elements of one block.
+template <class Config, int kLength>
+FB_INLINE void to_elements(const BlockFactors<float>& factors, Range<float> range, float* x) {
+  const Nesting& nesting = Config::nesting();
+  const bool shares_division = Config::kIgnoresTinyQuotients && kLength >= 4 &&
+                               nesting.division == Division::kExact && nesting.bias_count == 0;
+  const float largest =
+      nesting.needs_lowest() ? Lanes<float>::at_least(range.highest, -range.lowest) : range.highest;
+  if (shares_division && SharedDivisor::suits(factors.scale, largest)) {
+    const SharedDivisor divisor(factors.scale);
+    FB_UNROLL
+    for (int i = 0; i < kLength; ++i) {
+      x[i] = divisor.quotient(x[i]);
+      if (nesting.has_zero_point) x[i] += factors.zero;
+    }
+  } else {
+    FB_UNROLL
+    for (int i = 0; i < kLength; ++i) x[i] = to_element(nesting, x[i], factors);
   }
 }
 
@@ -231,6 +253,7 @@ FB_INLINE void convert_runs(const LevelArguments& arguments) {
       found.zero = derive_zero(Config::element(), ranges[block], found.scale);
       zero_codes |= integer::code_of(Config::element(), found.zero) << block * Config::kBits;
     }
+    to_elements<Config, kLength>(found, ranges[block], x + block * kLength);
   }
   if constexpr (Config::kHasZeroPoint && Config::kOperation == Operation::kQuantize) {
     store_fields<kBlocks * Config::kBits, kTeam>(operands.zero_points,

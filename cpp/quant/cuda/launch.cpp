@@ -1,5 +1,7 @@
 #include "quant/cuda/launch.h"
 
+#include <cmath>
+
 namespace fewbits::quant::cuda {
 
 int64_t next_power_of_two(int64_t n) {
@@ -47,6 +49,21 @@ Lookup lookup_for(const Blocking& blocking) {
   if (blocking.block[2] % 8 == 0)
     return is_equal_runs(blocking) ? Lookup::kByRun : Lookup::kByGroup;
   return blocking.block[2] == 1 ? Lookup::kByColumn : Lookup::kByElement;
+}
+
+bool ignores_tiny_quotients(const Codec& codec) {
+  const Rounding mode = codec.rounding;
+  if (mode == Rounding::kUp || mode == Rounding::kDown || mode == Rounding::kOdd) return false;
+  if (codec.kind != Kind::kTable) {
+    // Stochastic rounding sees down to 2^-33 of a step.
+    const int finest = codec.rounding == Rounding::kStochastic ? 26 : 40;
+    return codec.mantissa - codec.min_exponent <= finest && codec.fraction <= finest &&
+           codec.has_zero;
+  }
+  const float* thresholds = codec.table.float_thresholds;
+  return codec.rounding != Rounding::kStochastic &&
+         std::none_of(thresholds, thresholds + (1 << codec.bits),
+                      [](float threshold) { return std::fabs(threshold) < 0x1p-40f; });
 }
 
 uint32_t* measure(const Operands& operands, bool has_lowest, runtime::Stream& stream) {

@@ -4,6 +4,7 @@
 #include "quant/cuda/launch.h"
 #include "quant/cuda/level_arguments.h"
 #include "quant/level_recipe.h"
+#include "quant/micro_exponents.h"
 
 namespace fewbits::quant::cuda {
 namespace {
@@ -70,9 +71,15 @@ class Launches {
       stream_.zero(operands_.zero_points, zero_point_bytes(recipe_.cast.element->codec, operands_));
     }
     if (const int span = fused_span()) {
-      Source source = converting_source();
-      source.set("kSpan", span).set("kRotation", arguments_.rotation.length);
-      return launch(source, "convert_runs", arguments_.elements / span);
+      const Codec& element = recipe_.cast.element->codec;
+      const bool is_micro = operation_ == Operation::kQuantize && !arguments_.rotation.length &&
+                            has_micro_exponents(nesting_, element) && run_of(kScales, 0) <= span;
+      Source source = converting_source(is_micro ? "convert_micro.cuh" : "convert_levels.cuh");
+      source.set("kSpan", span)
+          .set("kRotation", arguments_.rotation.length)
+          .set("kIgnoresTinyQuotients", ignores_tiny_quotients(element));
+      return launch(source, is_micro ? "convert_micro" : "convert_runs",
+                    arguments_.elements / span);
     }
     if (operation_ != Operation::kDequantize) choose_levels();
     convert_levels();
@@ -126,9 +133,9 @@ class Launches {
     return source;
   }
 
-  Source converting_source() const {
+  Source converting_source(const char* header) const {
     const bool is_stochastic = recipe_.cast.element->codec.rounding == Rounding::kStochastic;
-    Source source = source_from("convert_levels.cuh");
+    Source source = source_from(header);
     source.set("kOutput", "FloatType", operands_.output_type)
         .set("kHasZeroPoint", nesting_.has_zero_point)
         .set("kIsStochastic", is_stochastic)
@@ -206,7 +213,7 @@ class Launches {
     int shared = 8;
     while (shared > 1 && (!spans_fit(blocking, shared) || blocking.row_length % shared != 0))
       shared /= 2;
-    Source source = converting_source();
+    Source source = converting_source("convert_levels.cuh");
     source.set("kShared", shared)
         .set("kFloatZeros", operands_.float_zero_points)
         .set("kIsVector", is_aligned(operands_) && !pads)

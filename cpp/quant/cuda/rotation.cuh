@@ -14,8 +14,12 @@ FB_INLINE void rotate_span(const Rotation& rotation, uint32_t first, RunOf run_o
                            float (&x)[kSpan]) {
   const auto scale = [&] {
     FB_UNROLL
-    for (int i = 0; i < kSpan; ++i)
-      x[i] *= rotation.factor((first + i) & (run_of(i) - 1), run_of(i));
+    for (int i = 0; i < kSpan; ++i) {
+      // One word has all of a span's signs.
+      const uint32_t mask = run_of(i) - 1, signs = rotation.signs_from(first & mask);
+      const uint32_t flip = signs << (31 - (i & mask)) & 0x80000000u;
+      x[i] *= bit_cast<float>(bit_cast<uint32_t>(Rotation::size_of(run_of(i))) ^ flip);
+    }
   };
   if (!kIsInverse) scale();
   FB_UNROLL

@@ -1,6 +1,5 @@
 // Picks the kernels of a quantization, writes their constants, and launches them.
 #include <algorithm>
-#include <cmath>
 #include <optional>
 
 #include "quant/cuda/launch.h"
@@ -8,22 +7,6 @@
 
 namespace fewbits::quant::cuda {
 namespace {
-
-// Returns whether the last bit of a quotient under 2^-60 can never change its code.
-bool ignores_tiny_quotients(const Codec& codec) {
-  const Rounding mode = codec.rounding;
-  if (mode == Rounding::kUp || mode == Rounding::kDown || mode == Rounding::kOdd) return false;
-  if (codec.kind != Kind::kTable) {
-    // Stochastic rounding sees down to 2^-33 of a step.
-    const int finest = codec.rounding == Rounding::kStochastic ? 26 : 40;
-    return codec.mantissa - codec.min_exponent <= finest && codec.fraction <= finest &&
-           codec.has_zero;
-  }
-  const float* thresholds = codec.table.float_thresholds;
-  return codec.rounding != Rounding::kStochastic &&
-         std::none_of(thresholds, thresholds + (1 << codec.bits),
-                      [](float threshold) { return std::fabs(threshold) < 0x1p-40f; });
-}
 
 Source converting_source(Operation operation, const Recipe& recipe, const Arguments& arguments,
                          runtime::Stream& stream) {

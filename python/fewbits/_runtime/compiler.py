@@ -16,7 +16,8 @@ TARGETS = ("sm_80", "sm_90a", "sm_100", "sm_120")
 OLDEST_CAPABILITY = 80
 
 # Without --fmad=false a multiply and an add could fuse, and give other bits than the CPU.
-_OPTIONS = ("--std=c++17", "--fmad=false", "--minimal", "--ptxas-options=-v")
+# Without -default-device some versions of NVRTC take a generic lambda for a host function.
+_OPTIONS = ("--std=c++17", "--fmad=false", "-default-device", "--minimal", "--ptxas-options=-v")
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
 
