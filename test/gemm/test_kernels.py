@@ -64,8 +64,15 @@ def test_every_form(kinds, choices, cuda):
     check_form(kinds, choices, SIZES, cuda)
 
 
-@pytest.mark.parametrize(("kinds", "choices"), [FORMS[i] for i in (2, 4, 13, 18, 26, 28)], ids=str)
-def test_some_forms_in_the_emulator(kinds, choices):
+@pytest.mark.parametrize(
+    ("kinds", "choices"),
+    [
+        pytest.param(*form, marks=() if index in (2, 4, 13, 18, 26, 28) else pytest.mark.slow)
+        for index, form in enumerate(FORMS)
+    ],
+    ids=str,
+)
+def test_every_form_in_the_emulator(kinds, choices):
     with emulator.emulated():
         check_form(kinds, choices, [(131, 77, 1000)], "cpu")
 
