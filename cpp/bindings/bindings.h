@@ -11,6 +11,7 @@ using namespace pybind11::literals;
 
 void bind_runtime(py::module_& module);
 void bind_quant(py::module_& module);
+void bind_expression(py::module_& module);
 void bind_layout(py::module_& module);
 void bind_gemm_descriptors(py::module_& module);
 void bind_gemm_call(py::module_& module);

@@ -1,5 +1,7 @@
 #include "bindings/call_fields.h"
 
+#include <cfloat>
+
 #include "runtime/errors.h"
 
 namespace fewbits::bindings {
@@ -60,6 +62,21 @@ gemm::PerOperand<gemm::Buffer> buffers_from(py::handle operand,
   return found;
 }
 
+bool is_number(py::handle object) {
+  return PyFloat_CheckExact(object.ptr()) || PyLong_CheckExact(object.ptr());
+}
+
+bool is_scalar(py::handle object) {
+  return PyFloat_Check(object.ptr()) || PyLong_Check(object.ptr()) || PyComplex_Check(object.ptr());
+}
+
+gemm::Complex<double> complex_from(py::handle number) {
+  if (PyLong_CheckExact(number.ptr())) return {number.cast<double>(), 0};
+  const Py_complex value = PyComplex_AsCComplex(number.ptr());
+  if (PyErr_Occurred()) throw py::error_already_set();
+  return {value.real, value.imag};
+}
+
 // Each method adds one argument to the bytes, and returns whether kernels can take it.
 class Signature {
  public:
@@ -90,9 +107,18 @@ class Signature {
   }
 
   bool add_numbers(py::handle given) {
-    const bool is_float = PyFloat_CheckExact(given.ptr());
-    if (!is_float && !PyLong_CheckExact(given.ptr())) return add_tensor(given);
-    words_.push_back(is_float ? kFloat : kInteger);
+    if (!is_number(given)) return add_tensor(given);
+    words_.push_back(PyFloat_CheckExact(given.ptr()) ? kFloat : kInteger);
+    return true;
+  }
+
+  // Only the inputs of an expression may be numbers.
+  bool add_tuple(py::handle operands, bool takes_numbers) {
+    if (!PyTuple_CheckExact(operands.ptr())) return false;
+    words_.push_back(PyTuple_GET_SIZE(operands.ptr()));
+    for (py::handle each : py::reinterpret_borrow<py::tuple>(operands)) {
+      if (!(takes_numbers && is_number(each) ? add_numbers(each) : add_operand(each))) return false;
+    }
     return true;
   }
 
@@ -154,26 +180,86 @@ const CallNames& call_names() {
 gemm::Buffers buffers_of(py::handle call, py::handle d, runtime::Device device) {
   using gemm::kBufferNames;
   const CallNames& names = call_names();
-  return {buffers_from(names.a.of(call), kBufferNames.a, device),
-          buffers_from(names.b.of(call), kBufferNames.b, device),
-          buffers_from(names.c.of(call), kBufferNames.c, device),
-          buffers_from(d, kBufferNames.d, device),
-          buffers_from(names.bias.of(call), {kBufferNames.bias, "", ""}, device).values,
-          buffer_from(names.offsets.of(call), kBufferNames.group_ends, device),
-          buffer_from(names.seed.of(call), kBufferNames.seed, device)};
+  const bool is_tuple = PyTuple_CheckExact(d.ptr());
+  const py::object alpha = names.alpha.of(call);
+  gemm::Buffers found{
+      {buffers_from(names.a.of(call), kBufferNames.a, device),
+       buffers_from(names.b.of(call), kBufferNames.b, device),
+       buffers_from(names.c.of(call), kBufferNames.c, device),
+       buffers_from(is_tuple ? PyTuple_GET_ITEM(d.ptr(), 0) : d.ptr(), kBufferNames.d, device),
+       buffers_from(names.bias.of(call), {kBufferNames.bias, "", ""}, device).values,
+       buffer_from(names.offsets.of(call), kBufferNames.group_ends, device),
+       buffer_from(names.seed.of(call), kBufferNames.seed, device),
+       is_scalar(alpha) ? gemm::Buffer{} : buffer_from(alpha, kBufferNames.alpha, device)},
+      {},
+      {}};
+  for (py::handle input : py::tuple(names.inputs.of(call))) {
+    found.inputs.push_back(
+        buffers_from(is_number(input) ? Py_None : input.ptr(), {"an input", "", ""}, device));
+  }
+  for (ssize_t i = 1; is_tuple && i < PyTuple_GET_SIZE(d.ptr()); ++i) {
+    found.more_results.push_back(
+        buffers_from(PyTuple_GET_ITEM(d.ptr(), i), kBufferNames.d, device));
+  }
+  return found;
 }
 
-gemm::Complex<double> complex_from(py::handle number) {
-  if (PyLong_CheckExact(number.ptr())) return {number.cast<double>(), 0};
-  const Py_complex value = PyComplex_AsCComplex(number.ptr());
-  if (PyErr_Occurred()) throw py::error_already_set();
-  return {value.real, value.imag};
+void take_sibling(py::handle call, int index, py::handle d, runtime::Device device,
+                  gemm::Buffers& buffers) {
+  using gemm::kBufferNames;
+  const CallNames& names = call_names();
+  const auto entry = [&](const Name& name) { return py::object(py::tuple(name.of(call))[index]); };
+  buffers.b = buffers_from(entry(names.more_b), kBufferNames.b, device);
+  buffers.bias = buffers_from(entry(names.more_biases), {kBufferNames.bias, "", ""}, device).values;
+  if (!d.is_none()) buffers.d = buffers_from(d, kBufferNames.d, device);
+}
+
+gemm::Numbers numbers_of(py::handle call, bool derives_scales, runtime::Device device) {
+  const CallNames& names = call_names();
+  gemm::Numbers found;
+  if (const py::object alpha = names.alpha.of(call); is_scalar(alpha)) {
+    found.alpha = complex_from(alpha);
+  }
+  found.beta = complex_from(names.beta.of(call));
+  for (py::handle input : py::tuple(names.inputs.of(call))) {
+    found.inputs.push_back(is_number(input) ? input.cast<double>() : 0);
+  }
+  if (derives_scales) {
+    found.given_global =
+        given_from(names.result.global_scale, call, 1, {0, FLT_MAX}, "the product", device);
+  }
+  return found;
+}
+
+quant::Given given_from(const Name& name, py::handle call, int64_t count,
+                        std::pair<double, double> range, const std::string& function,
+                        runtime::Device device) {
+  const py::object value = name.of(call);
+  if (value.is_none()) return {};
+  if (!is_plain_tensor(value)) {
+    const double number = value.cast<double>();
+    require(range.first <= number && number <= range.second, function, ": ", name.text(), " is ",
+            number, ", but must be finite and from ", range.first, " to ", range.second);
+    return {true, static_cast<float>(number), nullptr, 0};
+  }
+  const runtime::Tensor tensor = borrow(value, name.text());
+  require<TypeError>(tensor.type == runtime::kFloat32, name.text(), " must be float32");
+  const int64_t stride = tensor.elements() != 1;
+  const void* values = tensor.buffer(name.text(), device, 4 * (stride ? count : 1), 4);
+  return {true, 0, static_cast<const float*>(values), stride};
 }
 
 py::object signature(py::handle product, py::handle call) {
   const CallNames& names = call_names();
   Signature found(product);
+  const py::object alpha = names.alpha.of(call);
   try {
+    if (!found.add_tensor(is_scalar(alpha) ? Py_None : alpha.ptr()) ||
+        !found.add_tuple(names.inputs.of(call), true) ||
+        !found.add_tuple(names.more_b.of(call), false) ||
+        !found.add_tuple(names.more_biases.of(call), false)) {
+      return py::none();
+    }
     for (const Name* name : {&names.a, &names.b, &names.c, &names.bias, &names.out}) {
       if (!found.add_operand(name->of(call))) return py::none();
     }
@@ -189,8 +275,8 @@ py::object signature(py::handle product, py::handle call) {
     // It is no tensor, or DLPack cannot describe it. Python's checks then say which.
     return py::none();
   }
-  const gemm::Complex<double> alpha = complex_from(names.alpha.of(call));
-  return found.finish(names.shape.of(call), alpha.real == 1 && alpha.imaginary == 0);
+  const auto number = is_scalar(alpha) ? complex_from(alpha) : gemm::Complex<double>{};
+  return found.finish(names.shape.of(call), number.real == 1 && number.imaginary == 0);
 }
 
 }  // namespace fewbits::bindings

@@ -39,15 +39,28 @@ struct ScaleNames {
 struct CallNames {
   Name a{"a"}, b{"b"}, c{"c"}, bias{"bias"}, offsets{"offsets"}, seed{"seed"}, out{"out"};
   Name shape{"shape"}, alpha{"alpha"}, beta{"beta"};
+  Name inputs{"inputs"}, more_b{"more_b"}, more_biases{"more_biases"};
   ScaleNames input{Name("in_scale"), Name("in_zero_point"), Name("in_global_scale")};
   ScaleNames result{Name("out_scale"), Name("out_zero_point"), Name("out_global_scale")};
 };
 const CallNames& call_names();
 
-// Borrows the memory of the call's tensors. `d` is the tensor that the kernel writes.
+// Borrows the memory of the call's tensors. `d` is the tensor that the kernel writes, or a tuple of
+// the results that an expression gives.
 gemm::Buffers buffers_of(py::handle call, py::handle d, runtime::Device device);
 
-gemm::Complex<double> complex_from(py::handle number);
+// Puts another weight of the call, with its bias and any result of its own, in the first's place.
+void take_sibling(py::handle call, int index, py::handle d, runtime::Device device,
+                  gemm::Buffers& buffers);
+
+// The global scale of the results is read only if `derives_scales` says that the kernel needs it.
+gemm::Numbers numbers_of(py::handle call, bool derives_scales, runtime::Device device);
+
+// Reads a field that gives `count` blocks their scales or zero points. A number must lie in
+// `range`.
+quant::Given given_from(const Name& name, py::handle call, int64_t count,
+                        std::pair<double, double> range, const std::string& function,
+                        runtime::Device device);
 
 // Returns bytes that are equal for two calls only if one plan serves both. It returns None where
 // kernels cannot take the arguments as they are, as when one of them needs a gradient.

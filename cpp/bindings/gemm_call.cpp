@@ -18,7 +18,7 @@ namespace {
 // A kernel whose result takes the place of an operand's values.
 struct Staging {
   gemm::Role operand;
-  gemm::Call call;
+  Binder binder;
   gemm::GpuLaunch launch;
   int64_t bytes;
 };
@@ -45,7 +45,7 @@ class Launcher {
   explicit Launcher(const py::object& program)
       : program_(program),
         device_{field<int>(program, "cuda_index")},
-        call_(call_from(py::object(program.attr("problem")))),
+        binder_(py::object(program.attr("problem"))),
         policy_(field<gemm::CpuPolicy>(program, "policy")),
         workspace_bytes_(field<int64_t>(program, "workspace_bytes")),
         scratch_bytes_(Arena::room_for(workspace_bytes_)) {
@@ -54,7 +54,7 @@ class Launcher {
       const py::object problem = staging.attr("problem");
       int64_t bytes = field<int64_t>(staging.attr("dtype"), "itemsize");
       for (py::handle size : problem.attr("d").attr("shape")) bytes *= size.cast<int64_t>();
-      stagings_.push_back({field<gemm::Role>(staging, "role"), call_from(problem),
+      stagings_.push_back({field<gemm::Role>(staging, "role"), Binder(problem),
                            launch_from(py::object(staging.attr("launch"))), bytes});
       scratch_bytes_ += Arena::room_for(bytes);
     }
@@ -86,34 +86,29 @@ class Launcher {
  private:
   // This holds everything that the kernels take, so that they can run without Python.
   struct Bound {
-    gemm::Buffers buffers;
-    gemm::Complex<double> alpha, beta;
+    Binder::Borrowed borrowed;
     Arena arena;
     std::optional<quant::Operands> input, result;
   };
 
   Bound bind(py::handle call, py::handle d, void* scratch) const {
-    const CallNames& names = call_names();
-    Bound bound{buffers_of(call, d, device_),
-                complex_from(names.alpha.of(call)),
-                complex_from(names.beta.of(call)),
-                Arena(scratch),
-                {},
-                {}};
+    Bound bound{binder_.borrow(call, d, device_), Arena(scratch), {}, {}};
+    gemm::Buffers& buffers = bound.borrowed.buffers[0];
     const runtime::DefaultFloats floats;
     if (input_) {
-      const gemm::Buffer x = bound.buffers.a.values;
+      const gemm::Buffer x = buffers.a.values;
       const Quantizer::Buffers sizes = input_->sizes();
-      bound.buffers.a = {bound.arena.take(sizes.values.bytes), bound.arena.take(sizes.scales.bytes),
-                         bound.arena.take(sizes.zero_points.bytes)};
-      bound.input = input_->operands(call, &x, bound.buffers.a, device_);
+      buffers.a = {bound.arena.take(sizes.values.bytes), bound.arena.take(sizes.scales.bytes),
+                   bound.arena.take(sizes.zero_points.bytes)};
+      bound.input = input_->operands(call, &x, buffers.a, device_);
     }
-    if (result_) bound.result = result_->operands(call, nullptr, bound.buffers.d, device_);
+    if (result_) bound.result = result_->operands(call, nullptr, buffers.d, device_);
     return bound;
   }
 
-  void run_on_cpu(const Bound& bound) const {
-    const gemm::Problem problem = call_.bind(bound.buffers, bound.alpha, bound.beta);
+  void run_on_cpu(Bound bound) const {
+    const gemm::OwnedProblem problem = binder_.bind(bound.borrowed);
+    require(problem.sibling_count == 0, "the CPU takes one weight at a time");
     const int threads = torch_threads();
     const py::gil_scoped_release released;
     if (input_ || result_) {
@@ -129,25 +124,26 @@ class Launcher {
     if (input_)
       quant::cuda::run(quant::Operation::kQuantize, input_->recipe(), *bound.input, stream);
     if (result_) quant::cuda::store_scales(result_->recipe(), *bound.result, stream);
+    gemm::Buffers& buffers = bound.borrowed.buffers[0];
     for (const Staging& staging : stagings_) {
       // Its kernel reads the operand as A. A problem must have a B too, which it leaves alone.
       gemm::Buffers own;
-      own.a = bound.buffers[staging.operand];
+      own.a = buffers[staging.operand];
       own.b.values = own.a.values;
-      own.d.values = bound.buffers[staging.operand].values = bound.arena.take(staging.bytes);
-      gemm::Problem problem = staging.call.bind(own, {1, 0}, {0, 0});
-      gemm::launch(staging.launch, problem, own, nullptr, stream);
+      own.d.values = buffers[staging.operand].values = bound.arena.take(staging.bytes);
+      gemm::OwnedProblem problem = staging.binder.call().bind(own, {});
+      gemm::launch(staging.launch, problem, &own, nullptr, stream);
     }
-    gemm::Problem problem = call_.bind(bound.buffers, bound.alpha, bound.beta);
+    gemm::OwnedProblem problem = binder_.bind(bound.borrowed);
     void* workspace = bound.arena.take(workspace_bytes_).data;
     for (const gemm::GpuLaunch& launch : launches_) {
-      gemm::launch(launch, problem, bound.buffers, workspace, stream);
+      gemm::launch(launch, problem, bound.borrowed.buffers.data(), workspace, stream);
     }
   }
 
   py::object program_;  // It owns the codecs and the recipes.
   runtime::Device device_;
-  gemm::Call call_;
+  Binder binder_;
   gemm::CpuPolicy policy_;
   int64_t workspace_bytes_, scratch_bytes_;
   std::vector<gemm::GpuLaunch> launches_;
@@ -156,13 +152,15 @@ class Launcher {
   std::vector<runtime::Kernel> kernels_;
 };
 
-// Returns a kernel's first argument, for the tests' emulator.
-py::bytes bound_problem(py::handle described, py::handle call, py::handle d) {
-  const CallNames& names = call_names();
-  const gemm::Problem problem =
-      call_from(described).bind(buffers_of(call, d, {}), complex_from(names.alpha.of(call)),
-                                complex_from(names.beta.of(call)));
-  return {reinterpret_cast<const char*>(&problem), sizeof problem};
+// Returns a kernel's problem and its extras, for the tests' emulator.
+std::pair<py::bytes, py::bytes> bound_problem(py::handle described, py::handle call, py::handle d) {
+  const Binder binder(described);
+  Binder::Borrowed borrowed = binder.borrow(call, d, {});
+  const gemm::OwnedProblem problem = binder.bind(borrowed);
+  const std::vector<uint8_t> extras = gemm::extras_of(problem);
+  return {{reinterpret_cast<const char*>(static_cast<const gemm::Problem*>(&problem)),
+           sizeof(gemm::Problem)},
+          {reinterpret_cast<const char*>(extras.data()), extras.size()}};
 }
 
 }  // namespace
@@ -190,7 +188,7 @@ void bind_gemm_call(py::module_& parent) {
   module.def(
       "describe_cpu",
       [](py::handle problem, gemm::CpuPolicy policy) {
-        return gemm::describe_cpu(call_from(problem).unbound(), policy);
+        return gemm::describe_cpu(Binder(problem).call().unbound(), policy);
       },
       "problem"_a, "policy"_a);
   py::class_<Launcher>(module, "Launcher")

@@ -10,6 +10,9 @@
 namespace fewbits::bindings {
 namespace {
 
+// A problem points to this for a number that it has, until it is bound to memory.
+constexpr float kUnbound = 1;
+
 gemm::Axis axis_from(py::handle axis) {
   return {field<int64_t>(axis, "stride"), field<int32_t>(axis, "run"),
           field<int32_t>(axis, "step")};
@@ -68,7 +71,19 @@ gemm::Operand operand_from(const py::object& described) {
   const auto part = [&](const char* name) {
     return matrix_from(described.is_none() ? described : py::object(described.attr(name)));
   };
-  return {part("values"), part("scales"), part("zero_points"), nullptr};
+  const bool has_global_scale = !described.is_none() && field<bool>(described, "has_global_scale");
+  return {part("values"), part("scales"), part("zero_points"),
+          has_global_scale ? &kUnbound : nullptr};
+}
+
+gemm::Operand simple_operand_from(const py::object& described) {
+  require(described.is_none() || !field<bool>(described, "is_nested"),
+          "only A and B may have nested levels");
+  return operand_from(described);
+}
+
+gemm::Result result_from(const py::object& described) {
+  return {simple_operand_from(described), field<bool>(described, "zero_point_after"), 0};
 }
 
 gemm::Factor factor_from(const py::object& described) {
@@ -84,10 +99,8 @@ gemm::Factor factor_from(const py::object& described) {
   return factor;
 }
 
-}  // namespace
-
-gemm::Call call_from(py::handle described) {
-  gemm::Problem problem{};
+gemm::Call call_from(py::handle described, const HostProgram* program) {
+  gemm::OwnedProblem problem;
   problem.m = field<int32_t>(described, "m");
   problem.n = field<int32_t>(described, "n");
   problem.k = field<int32_t>(described, "k");
@@ -97,11 +110,10 @@ gemm::Call call_from(py::handle described) {
   }
   problem.a = factor_from(described.attr("a"));
   problem.b = factor_from(described.attr("b"));
-  problem.c = operand_from(described.attr("c"));
-  problem.d = operand_from(described.attr("d"));
+  problem.c = simple_operand_from(described.attr("c"));
+  problem.d = result_from(described.attr("d"));
   problem.gather = gather_from(described.attr("gather"));
   problem.bias = matrix_from(described.attr("bias"));
-  problem.zero_point_after = field<bool>(described.attr("d"), "zero_point_after");
   problem.sum = field<gemm::Sum>(described, "sum");
   if (const py::object sum = described.attr("accumulator"); !sum.is_none()) {
     problem.accumulator = {&field<const quant::HostCodec&>(sum, "codec").codec,
@@ -109,19 +121,68 @@ gemm::Call call_from(py::handle described) {
                            tensor_core_from(sum.attr("tensor_core"))};
   }
   problem.is_complex = field<bool>(described, "is_complex");
-  problem.activation = field<gemm::Activation>(described, "activation");
-
-  gemm::Call call(problem, field<bool>(described, "grouped"));
-  using gemm::Role;
-  for (const auto& [role, name] :
-       {std::pair{Role::kA, "a"}, {Role::kB, "b"}, {Role::kC, "c"}, {Role::kD, "d"}}) {
-    const py::object operand = described.attr(name);
-    if (operand.is_none()) continue;
-    require(role == Role::kA || role == Role::kB || !field<bool>(operand, "is_nested"),
-            "only A and B may have nested levels");
-    if (field<bool>(operand, "has_global_scale")) call.add_global_scale(role);
+  problem.stored_alpha = field<bool>(described, "has_stored_alpha") ? &kUnbound : nullptr;
+  problem.function = field<gemm::Function>(described, "function");
+  problem.program = program ? &program->program : nullptr;
+  for (py::handle input : described.attr("inputs")) {
+    problem.own_inputs.push_back(
+        {simple_operand_from(py::reinterpret_borrow<py::object>(input)), 0});
   }
-  return call;
+  for (py::handle result : described.attr("more_results")) {
+    problem.own_results.push_back(result_from(py::reinterpret_borrow<py::object>(result)));
+  }
+  problem.point_to_arrays();
+  return gemm::Call(problem, field<bool>(described, "grouped"));
+}
+
+std::unique_ptr<HostProgram> program_from(const py::object& compiled) {
+  return compiled.is_none() ? nullptr : std::make_unique<HostProgram>(compiled);
+}
+
+}  // namespace
+
+Binder::Binder(py::handle described)
+    : program_(program_from(described.attr("expression"))),
+      call_(call_from(described, program_.get())),
+      combines_(field<bool>(described, "combines")),
+      derives_scales_(field<bool>(described, "derives_scales")) {
+  for (py::handle sibling : described.attr("siblings")) {
+    siblings_.push_back(call_from(sibling, nullptr));
+  }
+  const gemm::Problem& problem = call_.unbound();
+  const int products = combines_ ? 1 + siblings_.size() : 1;
+  require((program_ ? program_->argument_count : 1) == products + problem.input_count &&
+              (program_ ? program_->program.result_count : 1) == 1 + problem.more_result_count,
+          "an expression does not fit its problem");
+}
+
+Binder::Borrowed Binder::borrow(py::handle call, py::handle d, runtime::Device device) const {
+  Borrowed found{{}, numbers_of(call, derives_scales_, device)};
+  found.buffers.reserve(1 + siblings_.size());
+  const bool has_own_results = !siblings_.empty() && !combines_;
+  const auto result = [&](size_t index) { return py::object(d[py::int_(index)]); };
+  found.buffers.push_back(buffers_of(call, has_own_results ? result(0).ptr() : d.ptr(), device));
+  for (size_t i = 0; i < siblings_.size(); ++i) {
+    found.buffers.push_back(found.buffers[0]);
+    take_sibling(call, i, has_own_results ? result(1 + i) : py::none(), device,
+                 found.buffers.back());
+  }
+  return found;
+}
+
+gemm::OwnedProblem Binder::bind(Borrowed& borrowed) const {
+  gemm::OwnedProblem problem = call_.bind(borrowed.buffers[0], borrowed.numbers);
+  if (siblings_.empty()) return problem;
+  problem.own_siblings.reserve(1 + siblings_.size());
+  problem.own_siblings.push_back(gemm::as_sibling(problem));
+  for (size_t i = 0; i < siblings_.size(); ++i) {
+    // A may have been quantized or staged since it was borrowed.
+    gemm::Buffers& own = borrowed.buffers[1 + i];
+    own.a = borrowed.buffers[0].a;
+    problem.own_siblings.push_back(gemm::as_sibling(siblings_[i].bind(own, borrowed.numbers)));
+  }
+  problem.point_to_arrays();
+  return problem;
 }
 
 gemm::GpuLaunch launch_from(py::handle described) {
@@ -132,12 +193,12 @@ gemm::GpuLaunch launch_from(py::handle described) {
   launch.shape.cluster[0] = field<unsigned>(described, "cluster");
   launch.shape.programmatic_launch = field<bool>(described, "programmatic_launch");
   for (py::handle map : described.attr("maps")) {
-    launch.maps.push_back({field<gemm::Role>(map, "role"), field<int>(map, "element_bytes"),
-                           field<std::vector<uint64_t>>(map, "sizes"),
-                           field<std::vector<uint64_t>>(map, "byte_strides"),
-                           field<std::vector<uint32_t>>(map, "box"),
-                           field<int>(map, "swizzle_bytes"),
-                           field<std::vector<std::array<int, 3>>>(map, "walk")});
+    launch.maps.push_back(
+        {field<gemm::Role>(map, "role"), field<int>(map, "sibling"),
+         field<int>(map, "element_bytes"), field<std::vector<uint64_t>>(map, "sizes"),
+         field<std::vector<uint64_t>>(map, "byte_strides"),
+         field<std::vector<uint32_t>>(map, "box"), field<int>(map, "swizzle_bytes"),
+         field<std::vector<std::array<int, 3>>>(map, "walk")});
   }
   return launch;
 }
@@ -182,16 +243,13 @@ void bind_gemm_enums(py::module_& module) {
       .value("Inside", gemm::Scales::kInside)
       .value("Promoted", gemm::Scales::kPromoted)
       .finalize();
-  py::native_enum<Activation>(module, "Activation", "enum.Enum")
-      .value("none", Activation::kNone)
-      .value("relu", Activation::kRelu)
-      .value("relu6", Activation::kRelu6)
-      .value("gelu", Activation::kGelu)
-      .value("gelu_tanh", Activation::kGeluTanh)
-      .value("silu", Activation::kSilu)
-      .value("sigmoid", Activation::kSigmoid)
-      .value("tanh", Activation::kTanh)
+  py::native_enum<Function>(module, "Function", "enum.Enum")
+      .value("Identity", Function::kIdentity)
+      .value("Relu", Function::kRelu)
+      .value("Other", Function::kOther)
       .finalize();
+  module.attr("MOST_ARGUMENTS") = kMostArguments;
+  module.attr("MOST_RESULTS") = kMostResults;
   py::native_enum<CpuPolicy>(module, "CpuPolicy", "enum.Enum")
       .value("General", CpuPolicy::kGeneral)
       .value("BatchInvariant", CpuPolicy::kBatchInvariant)

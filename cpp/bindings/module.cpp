@@ -38,6 +38,7 @@ PYBIND11_MODULE(_native, module) {
   });
   bind_runtime(module);
   bind_quant(module);
+  bind_expression(module);
   bind_layout(module);
   bind_gemm_descriptors(module);
   bind_gemm_call(module);

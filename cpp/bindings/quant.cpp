@@ -183,7 +183,11 @@ void bind_quant(py::module_& parent) {
       .def("constant", &HostCodec::constant, "name"_a);
   py::class_<Recipe>(module, "Recipe")
       .def(py::init(&make_recipe), "element"_a.none(false), "own_element"_a.none(false),
-           "scale_format"_a, "scaling"_a);
+           "scale_format"_a, "scaling"_a)
+      .def_readonly("source", &Recipe::source)
+      .def_property_readonly("ignores_tiny_quotients", [](const Recipe& recipe) {
+        return cuda::ignores_tiny_quotients(recipe.element->codec);
+      });
   using Triple = std::array<int64_t, 3>;
   py::class_<Blocking>(module, "Blocking")
       .def(py::init([](Triple sizes, Triple block, int64_t row_length) {

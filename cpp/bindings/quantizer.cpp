@@ -43,10 +43,12 @@ quant::Operands Quantizer::operands(py::handle call, const gemm::Buffer* x, cons
   operands.codes = out.values.data;
   operands.zero_points = out.zero_points.data;
   if (recipe_->scaling.is_scaled) place_scales(recipe_->scaling, out.scales.data, operands);
-  const auto [least, most] = zero_point_range_;
-  operands.given_scale = given(call, names_->scale, blocking.blocks(), 0, FLT_MAX, device);
-  operands.given_zero = given(call, names_->zero_point, blocking.blocks(), least, most, device);
-  operands.given_global = given(call, names_->global_scale, 1, 0, FLT_MAX, device);
+  const auto given = [&](const Name& name, int64_t count, std::pair<double, double> range) {
+    return given_from(name, call, count, range, function_, device);
+  };
+  operands.given_scale = given(names_->scale, blocking.blocks(), {0, FLT_MAX});
+  operands.given_zero = given(names_->zero_point, blocking.blocks(), zero_point_range_);
+  operands.given_global = given(names_->global_scale, 1, {0, FLT_MAX});
   return operands;
 }
 
@@ -61,23 +63,6 @@ std::vector<std::string> Quantizer::sources(bool only_scales) const {
     quant::cuda::run(quant::Operation::kQuantize, *recipe_, operands, stream);
   }
   return stream.sources;
-}
-
-quant::Given Quantizer::given(py::handle call, const Name& name, int64_t count, double least,
-                              double most, runtime::Device device) const {
-  const py::object value = name.of(call);
-  if (value.is_none()) return {};
-  if (!is_plain_tensor(value)) {
-    const double number = value.cast<double>();
-    require(least <= number && number <= most, function_, ": ", name.text(), " is ", number,
-            ", but must be finite and from ", least, " to ", most);
-    return {true, static_cast<float>(number), nullptr, 0};
-  }
-  const runtime::Tensor tensor = borrow(value, name.text());
-  require<TypeError>(tensor.type == runtime::kFloat32, name.text(), " must be float32");
-  const int64_t stride = tensor.elements() != 1;
-  const void* values = tensor.buffer(name.text(), device, 4 * (stride ? count : 1), 4);
-  return {true, 0, static_cast<const float*>(values), stride};
 }
 
 }  // namespace fewbits::bindings

@@ -31,9 +31,6 @@ class Quantizer {
   std::vector<std::string> sources(bool only_scales) const;
 
  private:
-  quant::Given given(py::handle call, const Name& name, int64_t count, double least, double most,
-                     runtime::Device device) const;
-
   const quant::Recipe* recipe_;
   const ScaleNames* names_;
   std::string function_;

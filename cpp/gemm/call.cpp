@@ -9,6 +9,8 @@ namespace fewbits::gemm {
 namespace {
 
 constexpr Role kRoles[] = {Role::kA, Role::kB, Role::kC, Role::kD};
+constexpr PerOperand<const char*> kInputNames{"an input", "an input's scale",
+                                              "an input's zero point"};
 
 bool lie_alike(const Matrix& x, const Matrix& y) {
   const auto same = [](const Axis& a, const Axis& b) {
@@ -21,7 +23,8 @@ bool lie_alike(const Matrix& x, const Matrix& y) {
 Factor& factor_in(Problem& problem, Role role) { return role == Role::kA ? problem.a : problem.b; }
 
 Operand& operand_in(Problem& problem, Role role) {
-  return role == Role::kC ? problem.c : role == Role::kD ? problem.d : factor_in(problem, role);
+  if (role == Role::kD) return problem.d;
+  return role == Role::kC ? problem.c : factor_in(problem, role);
 }
 
 // Checks that the gather fits the problem, and returns how many bits past its start it reads.
@@ -82,7 +85,30 @@ int64_t reach(const char* name, const Matrix& matrix, const int32_t (&extents)[2
 
 }  // namespace
 
-Call::Call(const Problem& problem, bool grouped) : problem_(problem) {
+OwnedProblem::OwnedProblem(const OwnedProblem& other)
+    : Problem(other),
+      own_inputs(other.own_inputs),
+      own_results(other.own_results),
+      own_siblings(other.own_siblings) {
+  point_to_arrays();
+}
+
+void OwnedProblem::point_to_arrays() {
+  inputs = own_inputs.data(), input_count = own_inputs.size();
+  more_results = own_results.data(), more_result_count = own_results.size();
+  siblings = own_siblings.data(), sibling_count = own_siblings.size();
+}
+
+Sibling as_sibling(const Problem& problem) {
+  const Factor& b = problem.b;
+  Sibling own{b.values.data,  b.scales.data,     b.zero_points.data, {},       {},
+              b.global_scale, problem.bias.data, problem.n,          problem.d};
+  for (int i = 0; i < kUpperLevels; ++i) own.upper_scales[i] = b.upper_scales[i].data;
+  for (int i = 0; i < kBiasLevels; ++i) own.biases[i] = b.biases[i].data;
+  return own;
+}
+
+Call::Call(const OwnedProblem& problem, bool grouped) : problem_(problem) {
   const int32_t* batch = problem.batch_shape;
   require(problem.m > 0 && problem.n > 0 && problem.k >= 0 && batch[0] > 0 && batch[1] > 0 &&
               batch[2] > 0 && __int128{batch[0]} * batch[1] * batch[2] <= INT32_MAX,
@@ -99,6 +125,24 @@ Call::Call(const Problem& problem, bool grouped) : problem_(problem) {
                   gathered_bits),
             alignment};
   };
+  // An epilogue reads a row's scale even when the row is empty.
+  const auto needs_of = [&](const PerOperand<const char*>& names, const Operand& operand,
+                            int32_t rows, int32_t columns, __int128 gathered_bits = 0) {
+    PerOperand<Need> found{need(names.values, operand.values, rows, columns, gathered_bits),
+                           need(names.scales, operand.scales, rows, greater(columns, 1)),
+                           need(names.zero_points, operand.zero_points, rows, greater(columns, 1))};
+    if (operand.global_scale) found.scales.bytes += 4;
+    return found;
+  };
+  require(problem.input_count < kMostArguments && problem.more_result_count < kMostResults,
+          "an expression has too many inputs or results");
+  for (const Input& input : problem.own_inputs) {
+    input_needs_.push_back(needs_of(kInputNames, input, problem.m, problem.n));
+  }
+  for (const Result& result : problem.own_results) {
+    result_needs_.push_back(needs_of(kBufferNames.d, result, problem.m, problem.n));
+  }
+  if (problem.stored_alpha) needs_.alpha = {4, 4};
   for (Role role : kRoles) {
     const Operand& operand = operand_in(problem_, role);
     const auto& names = kBufferNames[role];
@@ -107,11 +151,8 @@ Call::Call(const Problem& problem, bool grouped) : problem_(problem) {
                              (problem.gather.operand == Gathered::kA) == (role == Role::kA);
     const int32_t rows = role == Role::kB ? problem.n : problem.m;
     const int32_t columns = is_factor ? problem.k : problem.n;
-    // An epilogue reads a row's scale even when the row is empty.
-    needs_[role] = {need(names.values, operand.values, rows, columns,
-                         is_gathered ? reach_of_gather(problem) : 0),
-                    need(names.scales, operand.scales, rows, greater(columns, 1)),
-                    need(names.zero_points, operand.zero_points, rows, greater(columns, 1))};
+    needs_[role] =
+        needs_of(names, operand, rows, columns, is_gathered ? reach_of_gather(problem) : 0);
     if (!is_factor) continue;
     const Factor& factor = factor_in(problem_, role);
     require(!factor.is_nested() ||
@@ -136,15 +177,11 @@ Call::Call(const Problem& problem, bool grouped) : problem_(problem) {
   }
 }
 
-void Call::add_global_scale(Role role) {
-  Need& need = needs_[role].scales;
-  need = {need.bytes + 4, need.alignment, true};
-}
-
-Problem Call::bind(const Buffers& buffers, Complex<double> alpha, Complex<double> beta) const {
-  Problem problem = problem_;
-  problem.alpha = alpha;
-  problem.beta = beta;
+OwnedProblem Call::bind(const Buffers& buffers, const Numbers& numbers) const {
+  OwnedProblem problem = problem_;
+  problem.given_alpha = numbers.alpha;
+  problem.beta = numbers.beta;
+  problem.given_global = numbers.given_global;
   const uint8_t* result = buffers.d.values.data;
   const auto checked = [&](const char* name, const Buffer& buffer, const Need& need,
                            bool may_be_result = false) -> uint8_t* {
@@ -159,20 +196,42 @@ Problem Call::bind(const Buffers& buffers, Complex<double> alpha, Complex<double
             " in memory: pass another tensor as out");
     return buffer.data;
   };
+  // An addend or an input may be D's own memory, in D's layout.
+  const auto bind_operand = [&](Operand& operand, const PerOperand<const char*>& names,
+                                const PerOperand<Buffer>& given, const PerOperand<Need>& needs,
+                                bool is_elementwise) {
+    operand.values.data = checked(names.values, given.values, needs.values,
+                                  is_elementwise && lie_alike(operand.values, problem.d.values));
+    operand.scales.data = checked(names.scales, given.scales, needs.scales);
+    operand.zero_points.data = checked(names.zero_points, given.zero_points, needs.zero_points);
+    if (!operand.global_scale) return;
+    const Buffer last{given.scales.data + given.scales.bytes - 4, 4};
+    operand.global_scale = reinterpret_cast<const float*>(checked(names.scales, last, {4, 4}));
+  };
+  const auto find_padding = [](Result& d, const PerOperand<Need>& needs) {
+    d.padding_bytes = d.global_scale ? -needs.scales.bytes & 3 : 0;
+  };
+  require(buffers.inputs.size() >= input_needs_.size() &&
+              buffers.more_results.size() >= result_needs_.size(),
+          "a call lacks inputs or results that were planned");
+  for (size_t i = 0; i < input_needs_.size(); ++i) {
+    bind_operand(problem.own_inputs[i], kInputNames, buffers.inputs[i], input_needs_[i], true);
+    problem.own_inputs[i].number = numbers.inputs.at(i);
+  }
+  for (size_t i = 0; i < result_needs_.size(); ++i) {
+    bind_operand(problem.own_results[i], kBufferNames.d, buffers.more_results[i], result_needs_[i],
+                 false);
+    find_padding(problem.own_results[i], result_needs_[i]);
+  }
+  find_padding(problem.d, needs_.d);
+  problem.stored_alpha =
+      reinterpret_cast<const float*>(checked(kBufferNames.alpha, buffers.alpha, needs_.alpha));
   for (Role role : kRoles) {
-    Operand& operand = operand_in(problem, role);
     const auto& names = kBufferNames[role];
     const auto& given = buffers[role];
     const auto& needs = needs_[role];
-    const bool may_be_result =
-        role == Role::kD || (role == Role::kC && lie_alike(problem.c.values, problem.d.values));
-    operand.values.data = checked(names.values, given.values, needs.values, may_be_result);
-    operand.scales.data = checked(names.scales, given.scales, needs.scales);
-    operand.zero_points.data = checked(names.zero_points, given.zero_points, needs.zero_points);
-    if (needs.scales.ends_with_global_scale) {
-      const Buffer last{given.scales.data + given.scales.bytes - 4, 4};
-      operand.global_scale = reinterpret_cast<const float*>(checked(names.scales, last, {4, 4}));
-    }
+    bind_operand(operand_in(problem, role), names, given, needs,
+                 role == Role::kC || role == Role::kD);
     if (role == Role::kC || role == Role::kD || !factor_in(problem, role).is_nested()) continue;
     Factor& factor = factor_in(problem, role);
     for (int i = 0; i < kUpperLevels; ++i) {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "gemm/problem.h"
 
@@ -23,7 +24,7 @@ struct PerOperand {
 template <class T>
 struct PerBuffer {
   PerOperand<T> a, b, c, d;
-  T bias{}, group_ends{}, seed{};
+  T bias{}, group_ends{}, seed{}, alpha{};
 
   PerOperand<T>& operator[](Role role) {
     return role == Role::kA ? a : role == Role::kB ? b : role == Role::kC ? c : d;
@@ -36,7 +37,31 @@ struct Buffer {
   uint8_t* data = nullptr;
   int64_t bytes = 0;
 };
-using Buffers = PerBuffer<Buffer>;
+
+struct Buffers : PerBuffer<Buffer> {
+  std::vector<PerOperand<Buffer>> inputs, more_results;
+};
+
+// The numbers of a call that are not in memory.
+struct Numbers {
+  Complex<double> alpha{1, 0}, beta{};
+  std::vector<double> inputs;
+  quant::Given given_global{};
+};
+
+// A problem, with the arrays that it points to.
+struct OwnedProblem : Problem {
+  OwnedProblem() : Problem{} {}
+  OwnedProblem(const OwnedProblem& other);
+  OwnedProblem& operator=(const OwnedProblem&) = delete;
+
+  // Makes the problem point to the arrays again, after their sizes have changed.
+  void point_to_arrays();
+
+  std::vector<Input> own_inputs;
+  std::vector<Result> own_results;
+  std::vector<Sibling> own_siblings;
+};
 
 // What messages call each buffer.
 inline constexpr PerBuffer<const char*> kBufferNames{{"a", "a's scale", "a's zero point"},
@@ -45,31 +70,32 @@ inline constexpr PerBuffer<const char*> kBufferNames{{"a", "a's scale", "a's zer
                                                      {"out", "out's scale", "out's zero point"},
                                                      "bias",
                                                      "offsets",
-                                                     "the accumulator's seed"};
+                                                     "the accumulator's seed",
+                                                     "alpha"};
+
+// Returns what a problem has of its own among its siblings.
+Sibling as_sibling(const Problem& problem);
 
 class Call {
  public:
-  // `problem` holds no addresses.
-  Call(const Problem& problem, bool grouped);
-
-  // Says that the operand has a global scale.
-  void add_global_scale(Role role);
+  // `problem` holds no addresses, but a global scale or a stored alpha that it has is not null.
+  Call(const OwnedProblem& problem, bool grouped);
 
   // This has no addresses, alpha or beta.
   const Problem& unbound() const { return problem_; }
 
   // Throws unless the buffers hold every element.
-  Problem bind(const Buffers& buffers, Complex<double> alpha, Complex<double> beta) const;
+  OwnedProblem bind(const Buffers& buffers, const Numbers& numbers) const;
 
  private:
   struct Need {
     int64_t bytes = 0;
     int alignment = 1;
-    bool ends_with_global_scale = false;
   };
 
-  Problem problem_;
+  OwnedProblem problem_;
   PerBuffer<Need> needs_;
+  std::vector<PerOperand<Need>> input_needs_, result_needs_;
 };
 
 }  // namespace fewbits::gemm

@@ -3,37 +3,38 @@
 // everything. Nothing is fused or reordered, so equal sums give equal bits on every device.
 #pragma once
 
-#include "gemm/activation.h"
-#include "quant/scaling.h"
+#include "gemm/problem.h"
 
 namespace fewbits::gemm {
 
-// `row_factor` is float(alpha) times A's scale, and `column_factor` is B's scale. A scale that is
-// absent, or in the sum already, counts as 1. `c` is dequantized. Absent epilogue operands are not
-// read.
+using expression::kIsDouble;
+
+// Returns Y, which the expression takes. `row_factor` is float(alpha) times A's scale, and
+// `column_factor` is B's scale. A scale that is absent, or in the sum already, counts as 1. `c` is
+// dequantized. Absent epilogue operands are not read.
 template <class F>
 FB_INLINE F finish(const Problem& problem, F sum, F row_factor, F column_factor, F c, F bias) {
   // The scales are multiplied first, so that a huge one and a tiny one cancel.
   F y = sum * (row_factor * column_factor);
   if (problem.c.values.is_present()) y = y + numeric::splat<F>(problem.beta.real) * c;
   if (problem.bias.is_present()) y = y + bias;
-  return activate(problem.activation, y);
+  return y;
 }
 
 // Returns the code of a quantized D, as quantize() gives it for these scales. F is double where the
 // codec has needs_double set, and the quotient is rounded to float32 even then.
 template <class F>
-FB_INLINE numeric::IntOf<F> code_of_result(const Problem& problem, F y, F scale, F zero_point) {
+FB_INLINE numeric::IntOf<F> code_of_result(const Result& d, F y, F scale, F zero_point) {
   F input = y;
   if constexpr (kIsDouble<F>) input = static_cast<float>(y);
-  if (problem.d.scales.is_present()) y = quant::divide(y, scale);
+  if (d.scales.is_present()) y = quant::divide(y, scale);
   if constexpr (kIsDouble<F>) y = static_cast<float>(y);
   auto mode = quant::ZeroPoint::kNone;
-  if (problem.d.zero_points.is_present()) {
-    mode = problem.zero_point_after ? quant::ZeroPoint::kAfterRounding
-                                    : quant::ZeroPoint::kBeforeRounding;
+  if (d.zero_points.is_present()) {
+    mode =
+        d.zero_point_after ? quant::ZeroPoint::kAfterRounding : quant::ZeroPoint::kBeforeRounding;
   }
-  const numeric::Codec& codec = *problem.d.values.element.codec;
+  const numeric::Codec& codec = *d.values.element.codec;
   const auto code = quant::encode_quotient(codec, mode, /*is_derived=*/false, y, zero_point,
                                            numeric::splat<F>(0));
   if (codec.kind == numeric::Kind::kInteger) return code;
@@ -100,9 +101,9 @@ FB_INLINE bool stays_integer(const Problem& problem) {
          !problem.d.values.element.codec && is_unscaled(problem.a) && is_unscaled(problem.b) &&
          is_unscaled(problem.c) &&
          (!problem.bias.is_present() || problem.bias.element.is_integer()) &&
-         (problem.activation == Activation::kNone || problem.activation == Activation::kRelu) &&
-         is_whole(problem.alpha.real) && is_whole(problem.alpha.imaginary) &&
-         is_whole(problem.beta.real) && is_whole(problem.beta.imaginary);
+         problem.function != Function::kOther && is_whole(problem.alpha().real) &&
+         is_whole(problem.alpha().imaginary) && is_whole(problem.beta.real) &&
+         is_whole(problem.beta.imaginary);
 }
 
 // Returns whether a negative int64 result is truly below zero, and not a u64 of 2^63 or more.
@@ -110,7 +111,7 @@ FB_INLINE bool may_be_negative(const Problem& problem) {
   const auto is_signed = [](const Matrix& matrix) {
     return matrix.element.storage == Storage::kSigned;
   };
-  return problem.d.values.element.is_complex || problem.alpha.real < 0 ||
+  return problem.d.values.element.is_complex || problem.alpha().real < 0 ||
          (problem.c.values.is_present() && problem.beta.real < 0) || is_signed(problem.a.values) ||
          is_signed(problem.b.values) || is_signed(problem.c.values) || is_signed(problem.bias);
 }
@@ -143,7 +144,7 @@ FB_INLINE Complex<Real> load_term(const AnyOperand& operand, const BatchIndex& b
 template <class Real, class Needs>
 FB_PER_FORMAT void write_linear(const Problem& problem, const BatchIndex& batch, int32_t m,
                                 int32_t n, Complex<Real> sum) {
-  Complex<Real> y = multiply_add(cast<Real>(problem.alpha), sum, {0, 0});
+  Complex<Real> y = multiply_add(cast<Real>(problem.alpha()), sum, {0, 0});
   if constexpr (Needs::kAddend) {
     if (problem.c.values.is_present()) {
       y = multiply_add(cast<Real>(problem.beta), load_term<Real>(problem.c, batch, m, n), y);
@@ -151,7 +152,7 @@ FB_PER_FORMAT void write_linear(const Problem& problem, const BatchIndex& batch,
   }
   y.real += load_or<Real>(0, problem.bias, batch, m, n);
   y.imaginary += load_imaginary<Real>(problem.bias, problem.bias.offset(batch, m, n));
-  if (problem.activation == Activation::kRelu) y.real = greater<Real>(y.real, 0);
+  if (problem.function == Function::kRelu) y.real = greater<Real>(y.real, 0);
   const Matrix& d = problem.d.values;
   if (d.element.storage == Storage::kUnsigned && may_be_negative(problem)) {
     y = {greater<Real>(y.real, 0), greater<Real>(y.imaginary, 0)};
@@ -168,6 +169,17 @@ FB_PER_FORMAT void write_linear(const Problem& problem, const BatchIndex& batch,
 struct AnyNeeds {
   static constexpr bool kCodes = true, kWhole = true, kComplex = true, kAddend = true;
   static constexpr bool kDouble = true, kSingle = true;
+  static constexpr int kArguments = kMostArguments, kResults = kMostResults;
+
+#ifndef __CUDACC_RTC__
+  template <class Real>
+  static FB_INLINE void evaluate(const Problem& problem, const Real (&arguments)[kArguments][1],
+                                 Real (&results)[kResults][1]) {
+    if (!problem.program) return void(results[0][0] = arguments[0][0]);
+    expression::evaluate(*problem.program, reinterpret_cast<const Real*>(arguments),
+                         reinterpret_cast<Real*>(results));
+  }
+#endif
 };
 
 FB_INLINE constexpr bool has_whole_result(const Problem& problem) {
@@ -179,20 +191,23 @@ FB_INLINE constexpr bool finishes_in_double(const Problem& problem) {
          has_whole_result(problem);
 }
 
-// Returns the bits of D[m, n], quantized or not, for a real result y that finish() gave.
+// Stores one element of a real result, quantized or not.
 template <class Needs, class Real>
-FB_PER_FORMAT uint64_t pattern_of_result(const Problem& problem, const BatchIndex& batch, int32_t m,
-                                         int32_t n, Real y) {
-  const Element& element = problem.d.values.element;
+FB_PER_FORMAT void store_result(const Result& d, const BatchIndex& batch, int32_t m, int32_t n,
+                                Real y) {
+  const Element& element = d.values.element;
+  const int64_t bit = d.values.offset(batch, m, n);
   if constexpr (Needs::kCodes) {
     if (element.codec) {
-      const float scale = problem.d.scale(batch, m, n);
-      const float zero_point = load_or(0.0f, problem.d.zero_points, batch, m, n);
-      if (element.codec->needs_double) return code_of_result<double>(problem, y, scale, zero_point);
-      return code_of_result<float>(problem, static_cast<float>(y), scale, zero_point);
+      const float scale = d.scale(batch, m, n);
+      const float zero_point = load_or(0.0f, d.zero_points, batch, m, n);
+      return store_bits(d.values.data, bit, element.bits,
+                        element.codec->needs_double
+                            ? code_of_result<double>(d, y, scale, zero_point)
+                            : code_of_result<float>(d, static_cast<float>(y), scale, zero_point));
     }
   }
-  return pattern_of(element, y);
+  store_bits(d.values.data, bit, element.bits, pattern_of(element, y));
 }
 
 template <class Real, class Needs>
@@ -209,11 +224,22 @@ FB_PER_FORMAT void write_rounded(const Problem& problem, const BatchIndex& batch
   if constexpr (Needs::kAddend) {
     if (problem.c.values.is_present()) c = problem.c.dequantized<Real>(batch, m, n);
   }
-  const Real y = finish<Real>(problem, sum.real, static_cast<Real>(problem.alpha.real) * a_scale,
-                              b_scale, c, load_or<Real>(0, problem.bias, batch, m, n));
-  const Matrix& d = problem.d.values;
-  store_bits(d.data, d.offset(batch, m, n), d.element.bits,
-             pattern_of_result<Needs>(problem, batch, m, n, y));
+  Real arguments[Needs::kArguments][1], results[Needs::kResults][1];
+  arguments[0][0] =
+      finish<Real>(problem, sum.real, static_cast<Real>(problem.alpha().real) * a_scale, b_scale, c,
+                   load_or<Real>(0, problem.bias, batch, m, n));
+  FB_UNROLL_ON_GPU
+  for (int i = 0; i < lesser(problem.input_count, Needs::kArguments - 1); ++i) {
+    const Input& input = problem.inputs[i];
+    arguments[1 + i][0] = input.values.is_present() ? input.dequantized<Real>(batch, m, n)
+                                                    : static_cast<Real>(input.number);
+  }
+  Needs::evaluate(problem, arguments, results);
+  store_result<Needs>(problem.d, batch, m, n, results[0][0]);
+  FB_UNROLL_ON_GPU
+  for (int i = 0; i < lesser(problem.more_result_count, Needs::kResults - 1); ++i) {
+    store_result<Needs>(problem.more_results[i], batch, m, n, results[1 + i][0]);
+  }
 }
 
 // Runs the epilogue for one element of a float result, given the scales that the sum still lacks.

@@ -48,15 +48,31 @@ void encode(const TensorMapShape& shape, const Buffers& buffers, TensorMap& map)
 
 }  // namespace
 
-void launch(const GpuLaunch& kernel, Problem& problem, const Buffers& buffers, void* workspace,
+std::vector<uint8_t> extras_of(const OwnedProblem& problem) {
+  std::vector<uint8_t> bytes;
+  const auto append = [&](const auto& array) {
+    const auto* first = reinterpret_cast<const uint8_t*>(array.data());
+    bytes.insert(bytes.end(), first, first + array.size() * sizeof array[0]);
+  };
+  append(problem.own_inputs), append(problem.own_results), append(problem.own_siblings);
+  return bytes;
+}
+
+void launch(const GpuLaunch& kernel, OwnedProblem& problem, const Buffers* buffers, void* workspace,
             runtime::Stream& stream) {
-  constexpr size_t kMostMaps = 3;
-  require(kernel.maps.size() <= kMostMaps, "a GEMM kernel takes three tensor maps at most");
-  TensorMap maps[kMostMaps] = {};
+  const int products = greater(problem.sibling_count, 1);
+  require(products <= kMostResults && int(kernel.maps.size()) <= 1 + 2 * products,
+          "a GEMM kernel has too many tensor maps");
+  TensorMap maps[1 + 2 * kMostResults];
   for (size_t index = 0; index < kernel.maps.size(); ++index) {
-    encode(kernel.maps[index], buffers, maps[index]);
+    const TensorMapShape& shape = kernel.maps[index];
+    require(shape.sibling >= 0 && shape.sibling < products, "a tensor map is of no sibling");
+    encode(shape, buffers[shape.sibling], maps[index]);
   }
-  void* arguments[] = {&problem, &workspace, &maps[0], &maps[1], &maps[2]};
+  std::vector<uint8_t> extras = extras_of(problem);
+  void *arguments[6] = {static_cast<Problem*>(&problem), &workspace}, **next = arguments + 2;
+  if (!extras.empty()) *next++ = extras.data();
+  for (const int first : {0, 1, 1 + products}) *next++ = &maps[first];
   stream.launch(kernel.source, kernel.shape, arguments);
 }
 

@@ -13,6 +13,7 @@ namespace fewbits::gemm {
 // Describes an operand's values to TMA. Its axes run from the innermost outwards.
 struct TensorMapShape {
   Role operand;
+  int sibling;
   int element_bytes;
   std::vector<uint64_t> sizes;
   std::vector<uint64_t> byte_strides;  // The first axis has none.
@@ -24,14 +25,19 @@ struct TensorMapShape {
   std::vector<std::array<int, 3>> walk;
 };
 
-// Every GEMM kernel takes (Problem, workspace) and then its tensor maps.
+// Every GEMM kernel takes (Problem, workspace), then its extras if the problem has any, and then
+// the tensor maps of A, of each B and of each D.
 struct GpuLaunch {
   std::string source;
   runtime::LaunchShape shape;
   std::vector<TensorMapShape> maps;
 };
 
-void launch(const GpuLaunch& kernel, Problem& problem, const Buffers& buffers, void* workspace,
+// Returns the problem's inputs, further results and siblings, end to end.
+std::vector<uint8_t> extras_of(const OwnedProblem& problem);
+
+// There is a Buffers for each sibling, or else one.
+void launch(const GpuLaunch& kernel, OwnedProblem& problem, const Buffers* buffers, void* workspace,
             runtime::Stream& stream);
 
 }  // namespace fewbits::gemm

@@ -1,14 +1,17 @@
 // Describes one GEMM call, for any device:
 //
-//   D[m, n] = activation(alpha * sum over k of A[m, k] B[n, k] + beta * C[m, n] + bias[m, n])
+//   Y[m, n] = alpha * sum over k of A[m, k] B[n, k] + beta * C[m, n] + bias[m, n]
+//   D[m, n], and any further results = expression(Y[m, n], inputs[m, n])
 //
 // B is held as (N, K), like a layer's weight, so that both operands have K as their column axis.
 // python/fewbits/_ops/problem.py fills this in, and the binding checks that every index within the
 // extents lies in memory on the right device. A kernel may read nothing else.
 #pragma once
 
+#include "expression/operations.h"
 #include "gemm/gather.h"
 #include "gemm/matrix.h"
+#include "quant/operands.h"
 
 namespace fewbits::gemm {
 
@@ -37,6 +40,19 @@ struct Operand {
   FB_INLINE Real dequantized(const BatchIndex& batch, int32_t i, int32_t j) const {
     return centred<Real>(batch, i, j) * scale(batch, i, j);
   }
+};
+
+// An input of the expression is an operand, or else this number.
+struct Input : Operand {
+  double number;
+};
+
+// A result is quantized if its values have a codec. Otherwise it holds floats, or integers that are
+// rounded to nearest even and saturated. Its scales and zero points are read, unless the kernel
+// derives the scales (tile_epilogue.cuh).
+struct Result : Operand {
+  bool zero_point_after;  // The codes are round(y / s) + z, not round(y / s + z).
+  int32_t padding_bytes;  // This many lie between the scales and the global scale.
 };
 
 inline constexpr int kUpperLevels = 2, kBiasLevels = 3;
@@ -117,7 +133,21 @@ struct Accumulator {
   TensorCoreSum tensor_core;  // If it has a vendor, each chunk is one of its instructions.
 };
 
-enum class Activation : int32_t { kNone, kRelu, kRelu6, kGelu, kGeluTanh, kSilu, kSigmoid, kTanh };
+// Says what the expression is. Kernels can fold a lone ReLU into their roundings, and keep integers
+// exact through it.
+enum class Function : int32_t { kIdentity, kRelu, kOther };
+
+inline constexpr int kMostArguments = 16, kMostResults = 8;
+
+// On a GPU, several products of one A may share a launch. Each has these of its own, and the
+// problem's formats and strides of B and of the bias.
+struct Sibling {
+  uint8_t *values, *scales, *zero_points, *upper_scales[kUpperLevels], *biases[kBiasLevels];
+  const float* global_scale;
+  uint8_t* bias;
+  int32_t n;
+  Result d;
+};
 
 template <class Real>
 struct Complex {
@@ -146,16 +176,25 @@ struct Problem {
   Gather gather;
   Operand c;    // It is absent where beta is 0. It may be D's own memory, in D's layout.
   Matrix bias;  // It is constant along its rows.
-  // D is quantized if its values have a codec, and its scales and zero points are then inputs.
-  // Otherwise it holds floats, or integers that are rounded to nearest even and saturated.
-  Operand d;
-  bool zero_point_after;  // D's codes are round(y / s) + z, not round(y / s + z).
+  Result d;
 
   Sum sum;
   Accumulator accumulator;
-  bool is_complex;  // If A, B or C is complex, so is D, and there is no activation.
-  Complex<double> alpha, beta;
-  Activation activation;
+  bool is_complex;  // If A, B or C is complex, so is D, and there is no expression.
+  Complex<double> given_alpha, beta;
+  const float* stored_alpha;  // If it is not null, it replaces `given_alpha`.
+
+  Function function;
+  const expression::Program* program;  // A GPU kernel has it as source instead.
+  int32_t input_count, more_result_count, sibling_count;
+  const Input* inputs;
+  const Result* more_results;
+  const Sibling* siblings;    // If there are any, the first is this problem itself.
+  quant::Given given_global;  // It is the global scale of any result whose scales are derived.
+
+  FB_INLINE Complex<double> alpha() const {
+    return stored_alpha ? Complex<double>{*stored_alpha, 0} : given_alpha;
+  }
 
   FB_INLINE int32_t parts() const { return batch_shape[0] * batch_shape[1] * batch_shape[2]; }
 

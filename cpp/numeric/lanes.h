@@ -54,12 +54,18 @@ struct Lanes : Ieee<F> {
   static FB_INLINE F truncate(F x) { return trunc(x); }
   static FB_INLINE F magnitude(F x) { return fabs(x); }
   static FB_INLINE F exact_multiply_add(F a, F b, F c) { return fma(a, b, c); }
+  static FB_INLINE F fused_multiply_add(F a, F b, F c) { return fma(a, b, c); }
+  static FB_INLINE F square_root(F x) { return sqrt(x); }
 #else
   static FB_INLINE F nearest_whole(F x) { return static_cast<F>(__builtin_rint(x)); }
   static FB_INLINE F truncate(F x) { return static_cast<F>(__builtin_trunc(x)); }
   static FB_INLINE F magnitude(F x) { return static_cast<F>(__builtin_fabs(x)); }
   // The product must be exact, so that the bits are the same whether or not it is fused.
   static FB_INLINE F exact_multiply_add(F a, F b, F c) { return a * b + c; }
+  static FB_INLINE F fused_multiply_add(F a, F b, F c) {
+    return sizeof(F) == 4 ? __builtin_fmaf(a, b, c) : __builtin_fma(a, b, c);
+  }
+  static FB_INLINE F square_root(F x) { return static_cast<F>(__builtin_sqrt(x)); }
 #endif
 
   // A NaN in x stays NaN.

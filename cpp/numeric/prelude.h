@@ -14,12 +14,14 @@ using uint64_t = unsigned long long;
 #define FB_INLINE __device__ __forceinline__
 #define FB_LAMBDA
 #define FB_UNROLL _Pragma("unroll")
+#define FB_UNROLL_ON_GPU FB_UNROLL
 #define FB_NO_UNROLL _Pragma("unroll 1")
 #else
 #include <cstdint>
 #define FB_INLINE inline __attribute__((always_inline))
 #define FB_LAMBDA __attribute__((always_inline))
 #define FB_UNROLL _Pragma("GCC unroll 32")
+#define FB_UNROLL_ON_GPU
 #define FB_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 

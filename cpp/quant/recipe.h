@@ -44,6 +44,8 @@ void run(Operation operation, const Recipe& recipe, Operands operands, runtime::
 void min_max(FloatType type, const void* input, int64_t count, void* output,
              runtime::Stream& stream);
 void store_scales(const Recipe& recipe, const Operands& operands, runtime::Stream& stream);
+// Returns whether the last bit of a quotient under 2^-60 can never change its code.
+bool ignores_tiny_quotients(const Codec& codec);
 }  // namespace cuda
 
 // These give the bytes that the scales take, the global one included, and place them in memory.

@@ -8,6 +8,7 @@ import warnings as _warnings
 import wrapt as _wrapt
 
 from . import _torch, conv, gemm  # noqa: F401 (_torch registers itself)
+from ._expressions.expression import Expression
 from ._formats.elements import Fixed, Float, Format, HiFloat8, Int, Table
 from ._formats.grammar import scheme
 from ._formats.levels import Level
@@ -54,6 +55,7 @@ def __dir__() -> list[str]:
 __all__ = [
     "Accumulator",
     "CompileCache",
+    "Expression",
     "Fixed",
     "Float",
     "Format",

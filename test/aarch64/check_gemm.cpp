@@ -166,7 +166,7 @@ struct Case {
     problem.c = problem.d = TestOperand().operand();
     problem.bias = kAbsent;
     problem.sum = is_exact ? Sum::kInteger : Sum::kFloat32;
-    problem.alpha = {1, 0};
+    problem.given_alpha = {1, 0};
   }
 
   // Returns how many runs were wrong, and counts the kernels that ran.
@@ -257,7 +257,7 @@ int check_convolution(std::map<std::string, int>& runs) {
   problem.c = problem.d = TestOperand().operand();
   problem.bias = kAbsent;
   problem.sum = is_exact ? Sum::kInteger : Sum::kFloat32;
-  problem.alpha = {1, 0};
+  problem.given_alpha = {1, 0};
   int failures = 0;
   for (const runtime::Isa isa : runtime::supported_isas()) {
     runtime::force_isa(runtime::isa_name(isa));

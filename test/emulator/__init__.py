@@ -57,10 +57,10 @@ def _program(source, capability):
     return Program(nvrtc.nvrtc().compile(source, headers, options)[0].decode())
 
 
-def _tensor_map(shape, operands):
+def _tensor_map(shape, operand):
     """It makes the driver's checks too."""
     spare, size = 5 - len(shape.sizes), shape.element_bytes
-    address, line_bytes = buffers_of(operands[shape.role]).codes.data_ptr(), shape.box[0] * size
+    address, line_bytes = buffers_of(operand).codes.data_ptr(), shape.box[0] * size
     assert not any(each % 16 for each in (address, line_bytes, *shape.byte_strides))
     assert max(shape.box) <= 256 and min(shape.sizes) > 0
     assert shape.swizzle_bytes in (0, line_bytes) and shape.swizzle_bytes in (0, 32, 64, 128)
@@ -107,17 +107,29 @@ class _Launcher:
 
     def _launch(self, problem, launches, call, d, workspace_bytes=0):
         workspace = aligned(b"\xff" * workspace_bytes)
-        bound, written = bound_problem(problem, call, d), buffers_of(d).codes
-        read = (call.a, call.b, call.c, call.bias, call.offsets, call.seed)
-        buffers = [each for x in read if x is not None for each in buffers_of(x)]
+        results = d if isinstance(d, tuple) else (d,)
+        bound, extras = bound_problem(problem, call, d)
+        tensors = [x for name, x in call.tensors() if name != "out"]
+        buffers = [each for x in (*tensors, *results) for each in buffers_of(x).present()]
+        weights = (call.b, *call.more_b)
+        written = [
+            each
+            for x in results
+            for each in buffers_of(x).present()[: None if problem.derives_scales else 1]
+        ]
         for launch in launches:
             program = _program(launch.source, self._capability)
-            operands = {Role.A: call.a, Role.B: call.b, Role.D: d}
-            maps = [_tensor_map(each, operands) for each in launch.maps]
+            operands = {Role.A: [call.a], Role.B: weights, Role.D: results}
+            maps = [
+                b"".join(
+                    _tensor_map(x, operands[role][x.sibling]) for x in launch.maps if x.role == role
+                )
+                for role in operands
+            ]
+            maps = [each.ljust(128 * len(weights), b"\0") for each in maps]
             address = struct.pack("Q", workspace.ctypes.data)
-            arguments = [aligned(x) for x in (bound, address, *maps, *[bytes(128)] * 3)]
-            regions = [_region(x, False) for x in (*buffers, *buffers_of(d)[1:]) if x is not None]
-            regions.append(_region(written, True))
+            arguments = [aligned(x) for x in (bound, address, *[extras] * bool(extras), *maps)]
+            regions = [_region(x, False) for x in buffers] + [_region(x, True) for x in written]
             regions.append((workspace.ctypes.data, workspace.size, True))
             assert launch.shared_bytes <= choice.CHIPS[self._capability].shared_bytes
             shape = launch.blocks, launch.threads, launch.cluster, launch.shared_bytes
@@ -134,12 +146,16 @@ def _on_emulator(product, problem):
 
 
 @contextlib.contextmanager
-def emulated():
-    """Inside it, products of CPU tensors run the GPU's kernels."""
+def _choosing_by(on_cpu):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_devices, "on_cpu", _on_emulator)
+        patch.setattr(_devices, "on_cpu", on_cpu)
         patch.setattr(front_end, "plans", {})
         yield
+
+
+# Inside the first, products of CPU tensors run the GPU's kernels. The second undoes that.
+emulated = functools.partial(_choosing_by, _on_emulator)
+not_emulated = functools.partial(_choosing_by, _devices.on_cpu)
 
 
 class _Stream:

@@ -103,9 +103,10 @@ def assert_opcheck(monkeypatch, function):
     with Recording():
         function()
     with monkeypatch.context() as patch:
-        whole = front_end._multiply
         patch.setattr(front_end, "records_whole_calls", lambda: True)
-        patch.setattr(front_end, "_multiply", lambda *args: seen.append((whole, args)))
+        for name in ("_multiply", "_multiply_fused"):
+            whole = getattr(front_end, name)
+            patch.setattr(front_end, name, lambda *args, op=whole: seen.append((op, args)) or [0])
         function()
     assert len(seen) == 2
     for operator, arguments in seen:

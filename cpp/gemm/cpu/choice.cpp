@@ -167,7 +167,7 @@ CpuDescription describe_cpu(const Problem& problem, CpuPolicy policy) {
   const Kernels& kernels = active_kernels();
   const Choice choice = choose(kernels, problem, policy);
   Problem with_unit_alpha = problem;
-  with_unit_alpha.alpha = {1, 0};
+  with_unit_alpha.given_alpha = {1, 0};
   std::string reason = choice.reason ? choice.reason : "";
   if (choice.is_general) return {"general", reason, 0};
   if (reason.empty() && !Writer::has_vector_form(with_unit_alpha)) {

@@ -5,6 +5,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "gemm/call.h"
 #include "gemm/cpu/patches.h"
 #include "gemm/cpu/scratch.h"
 #include "gemm/cpu/writer.h"
@@ -41,7 +42,16 @@ AnyOperand unbatched(AnyOperand operand, Axis Matrix::* into, Axis Matrix::* fro
 }
 
 // Returns the problem as the epilogue sees it, where N counts the groups.
-Problem side_by_side(Problem problem) {
+OwnedProblem side_by_side(const Problem& grouped) {
+  OwnedProblem problem;
+  static_cast<Problem&>(problem) = grouped;
+  for (int i = 0; i < grouped.input_count; ++i) {
+    problem.own_inputs.push_back(unbatched(grouped.inputs[i], &Matrix::column));
+  }
+  for (int i = 0; i < grouped.more_result_count; ++i) {
+    problem.own_results.push_back(unbatched(grouped.more_results[i], &Matrix::column));
+  }
+  problem.point_to_arrays();
   problem.n = std::exchange(problem.batch_shape[kBatchAxes - 1], 1);
   problem.b = unbatched(problem.b, &Matrix::row);
   problem.c = unbatched(problem.c, &Matrix::column);
@@ -79,18 +89,22 @@ Rows<int32_t> read_weights(const Kernels& kernels, const Problem& problem, Scrat
 bool suits_depthwise(const Problem& problem, Arithmetic arithmetic) {
   const Operand& a = problem.a;
   const Axis& across = a.values.batch[kBatchAxes - 1];
-  const Matrix& d = problem.d.values;
+  const auto has_whole_rows = [](const Result& d) {
+    return (d.values.row.stride | d.values.row.step) % 8 == 0;
+  };
+  const Result* more = problem.more_results;
   return problem.gather.operand == Gathered::kA && problem.gather.channels == 1 && problem.n == 1 &&
          problem.k <= kMostTaps && arithmetic != Arithmetic::kScaled &&
          problem.parts() == problem.batch_shape[kBatchAxes - 1] && problem.parts() >= kSpareWords &&
          across.run == 1 && across.stride == a.values.element.bits &&
          a.scales.batch[kBatchAxes - 1].is_constant() &&
          a.zero_points.batch[kBatchAxes - 1].is_constant() && a.zero_points.row.is_constant() &&
-         (d.row.stride | d.row.step) % 8 == 0;
+         has_whole_rows(problem.d) &&
+         std::all_of(more, more + problem.more_result_count, has_whole_rows);
 }
 
 void multiply_depthwise(const Kernels& kernels, const Problem& problem, int threads) {
-  const Problem flat = side_by_side(problem);
+  const OwnedProblem flat = side_by_side(problem);
   const Source a(kernels, flat.a), b(kernels, flat.b);
   const Writer writer(kernels, flat, a, b);
   const Element& element = flat.a.values.element;

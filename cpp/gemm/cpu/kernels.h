@@ -227,6 +227,8 @@ struct Kernels {
   void (*add_dot_products)(Rows<const float>, int rows, int count, const float* other, float* sums);
 
   void (*finish)(const Problem&, const Results&);
+  // Replaces the sums by Y, as floats.
+  void (*finish_in_place)(const Problem&, const Results&);
 };
 
 FB_FOR_EACH_ISA(extern const Kernels kKernels)

@@ -32,7 +32,7 @@ const Kernels kKernels = {
     multiply_panel<>, multiply_and_finish,
     gemv_integers<>, codes_per_lane, permute_tokens<>, are_moderate, gemv_any_floats,
     gemv_any_microscaled, add_dot_products,
-    finish,
+    finish, finish_in_place,
 };
 // clang-format on
 

@@ -21,8 +21,7 @@ namespace {
 using namespace cpu;
 
 // Returns whether tiles that start at multiples of 8 rows and columns never share a byte.
-bool tiles_own_their_bytes(const Problem& problem) {
-  const Matrix& d = problem.d.values;
+bool tiles_own_their_bytes(const Problem& problem, const Matrix& d) {
   const auto keeps_bytes = [](const Axis& axis) { return (axis.stride | axis.step) % 8 == 0; };
   if (!std::all_of(d.batch, d.batch + kBatchAxes, keeps_bytes)) return false;
   if (keeps_bytes(d.row)) return keeps_bytes(d.column) || d.column.run == 1;
@@ -91,7 +90,10 @@ void run(const Problem& problem, CpuPolicy policy, int threads) {
 }  // namespace
 
 void run_cpu(const Problem& problem, CpuPolicy policy, int threads) {
-  threads = tiles_own_their_bytes(problem) ? std::max(threads, 1) : 1;
+  threads = tiles_own_their_bytes(problem, problem.d.values) ? std::max(threads, 1) : 1;
+  for (int i = 0; i < problem.more_result_count; ++i) {
+    if (!tiles_own_their_bytes(problem, problem.more_results[i].values)) threads = 1;
+  }
   // Tables and tokens are decoded on this thread, and parallel_for sets the float environment.
   runtime::parallel_for(1, 1, [&](int64_t, int) { run(problem, policy, threads); });
 }

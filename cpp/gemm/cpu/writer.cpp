@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "gemm/cpu/evaluator.h"
 #include "gemm/cpu/scratch.h"
 #include "gemm/epilogue.h"
 
@@ -12,8 +13,8 @@ namespace {
 bool keeps_sums(const Problem& problem) {
   const Element& d = problem.d.values.element;
   return d.storage == Storage::kSigned && d.bits == 32 && !d.is_complex && stays_integer(problem) &&
-         problem.alpha.real == 1 && !problem.c.values.is_present() && !problem.bias.is_present() &&
-         problem.activation == Activation::kNone;
+         problem.alpha().real == 1 && !problem.c.values.is_present() &&
+         !problem.bias.is_present() && problem.function == Function::kIdentity;
 }
 
 bool has_dense_rows(const Matrix& d) {
@@ -21,14 +22,21 @@ bool has_dense_rows(const Matrix& d) {
          (!d.element.codec || d.element.bits == 8);
 }
 
-}  // namespace
-
-bool Writer::has_vector_form(const Problem& problem) {
-  const Element& d = problem.d.values.element;
+bool is_stored_by_vectors(const Result& result) {
+  const Element& d = result.values.element;
   if (d.is_complex) return false;
   if (d.codec) return !d.codec->needs_double;
   return d.storage == Storage::kFloat32 || d.storage == Storage::kBfloat16 ||
-         d.storage == Storage::kFloat16 || keeps_sums(problem);
+         d.storage == Storage::kFloat16;
+}
+
+}  // namespace
+
+bool Writer::has_vector_form(const Problem& problem) {
+  const Result* more = problem.more_results;
+  return keeps_sums(problem) ||
+         (is_stored_by_vectors(problem.d) &&
+          std::all_of(more, more + problem.more_result_count, is_stored_by_vectors));
 }
 
 Writer::Writer(const Kernels& kernels, const Problem& problem, const Source& a, const Source& b)
@@ -45,7 +53,12 @@ Writer::Writer(const Kernels& kernels, const Problem& problem, const Source& a, 
       rows_share_factor_(!are_integers_ || a.scales.rows_are_equal()),
       has_planes_(c_.values.has_effect() || !d_.scales.rows_are_equal() ||
                   !d_.zero_points.rows_are_equal()),
-      is_direct_(has_dense_rows(problem.d.values)) {}
+      is_direct_(has_dense_rows(problem.d.values)),
+      evaluator_(problem.function == Function::kOther && has_vector_form_
+                     ? std::make_unique<Evaluator>(kernels, problem)
+                     : nullptr) {}
+
+Writer::~Writer() = default;
 
 void Writer::write_wide(const BatchIndex& batch, int32_t m, int32_t n, int64_t sum) const {
   write_result<int64_t>(problem_, batch, m, n, {sum, 0}, true);
@@ -55,7 +68,7 @@ void Writer::read_row_factors(const Window& block, float* out) const {
   *out = 1;
   if (are_integers_)
     a_.scales.read_entries({block.batch, block.first_row, block.rows, 0, 1}, {out, 1});
-  const float alpha = static_cast<float>(problem_.alpha.real);
+  const float alpha = static_cast<float>(problem_.alpha().real);
   for (int i = 0; alpha != 1 && i < block.rows; ++i) out[i] *= alpha;
 }
 
@@ -148,7 +161,8 @@ Results Writer::results_of(const Window& block, const ColumnOperands& operands,
 
 bool Writer::multiply_and_write(const PanelProduct& job, const Window& block,
                                 const ColumnOperands& operands) const {
-  if (keeps_sums_ || !has_vector_form_ || has_planes_ || problem_.d.values.row.run > 1)
+  if (keeps_sums_ || !has_vector_form_ || evaluator_ || has_planes_ ||
+      problem_.d.values.row.run > 1)
     return false;
   alignas(64) ColumnOperands::Entries row_factors;
   return kernels_.multiply_and_finish(job, problem_, results_of(block, operands, row_factors));
@@ -174,6 +188,11 @@ void Writer::finish(const Window& block, Rows<int32_t> sums, const ColumnOperand
     if (c_.values.has_effect()) {
       c_.floats(some, planes);
       results.c = planes;
+    }
+    if (evaluator_) {
+      kernels_.finish_in_place(problem_, results);
+      evaluator_->write(some, view_as<float>(results.sums));
+      continue;
     }
     const auto read_plane = [&](const Reader& reader, int place, Rows<const float>& plane) {
       if (reader.rows_are_equal()) return;

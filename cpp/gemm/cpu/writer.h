@@ -16,10 +16,13 @@ struct ColumnOperands {
   int32_t first_column = -1;
 };
 
+class Evaluator;
+
 class Writer {
  public:
   // The writer applies the operands' scales to integer sums. Other sums include them already.
   Writer(const Kernels& kernels, const Problem& problem, const Source& a, const Source& b);
+  ~Writer();
 
   // Writes up to kMostBlockColumns rows and columns of int32 or float32 sums, and overwrites
   // `sums`.
@@ -54,6 +57,7 @@ class Writer {
   // `has_planes_` says that there is a C, or that D's scales differ from row to row. `is_direct_`
   // says that the kernels can store D themselves.
   const bool has_planes_, is_direct_;
+  const std::unique_ptr<const Evaluator> evaluator_;  // It is null for no expression, and for ReLU.
 };
 
 }  // namespace fewbits::gemm::cpu

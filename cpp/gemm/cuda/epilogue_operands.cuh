@@ -19,7 +19,7 @@ class EpilogueOperands {
     const auto m = [&](int i) { return row_of_a(work, i); };
     const auto n = [&](int i) { return column_of_b(problem, work, i); };
     const BatchIndex& batch = work.batch;
-    const float alpha = problem.alpha.real;
+    const float alpha = problem.alpha().real;
     if (thread == 0) shared_.first_m = work.first_m, shared_.first_n = work.first_n;
     if (thread == 0 && Config::kRequantization != Requantization::kGeneral) {
       Requantizer<Config>::prepare(problem, work, shared_.requantizer);
@@ -51,7 +51,7 @@ class EpilogueOperands {
 
   FB_INLINE float a_factor(const Problem& problem, int m) const {
     if constexpr (Config::kFoldedFactors) return 1.0f;
-    return Config::kFactorsA ? shared_.a_factors[m] : static_cast<float>(problem.alpha.real);
+    return Config::kFactorsA ? shared_.a_factors[m] : static_cast<float>(problem.given_alpha.real);
   }
   FB_INLINE float b_factor(int n) const { return Config::kFactorsB ? shared_.b_factors[n] : 1.0f; }
   FB_INLINE float bias(int n) const { return Config::kBias ? shared_.biases[n] : 0.0f; }

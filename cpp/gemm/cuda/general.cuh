@@ -102,7 +102,7 @@ class General {
       const int32_t n = work.first_n + threadIdx.x % kSide * kColumns + index % kColumns;
       if (m >= work.end_m || n >= problem.n) continue;
       if constexpr (Config::kWorkspaceSlices > 1) {
-        const int64_t at = workspace_index(problem, work.slice, work.part, m, n) * kPlanes;
+        const int64_t at = workspace_index<Config>(problem, work, work.slice, m, n) * kPlanes;
         for (int plane = 0; plane < kPlanes; ++plane) {
           static_cast<Sum*>(workspace)[at + plane] = kept[index][plane];
         }

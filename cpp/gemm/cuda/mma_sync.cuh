@@ -13,6 +13,7 @@
 #include "gemm/cuda/block_scales.cuh"
 #include "gemm/cuda/patches.cuh"
 #include "gemm/cuda/store.cuh"
+#include "gemm/cuda/tile_epilogue.cuh"
 
 namespace fewbits::gemm {
 
@@ -181,6 +182,27 @@ template <class Config, class ALoader, class BLoader, class Math>
 class MmaSync {
  public:
   static FB_INLINE void run(const Problem& problem, void* workspace) {
+    if constexpr (kStashes) {
+      if (blockIdx.x == 0 && threadIdx.x == 0) {
+        TileEpilogue<Config, kThreads>::store_global_scales(problem);
+      }
+    }
+    // The grid has a block for every tile.
+    Schedule<Config> schedule;
+    Work work;
+#pragma unroll 1
+    for (int turn = 0; turn < Config::kProductsInTurn && schedule.next(problem, work); ++turn) {
+      if (turn > 0) __syncthreads();
+      run_tile(problem_of<Config>(problem, work), work, workspace);
+    }
+  }
+
+ private:
+  static constexpr int kStages = Config::kStages, kThreads = Config::kThreads;
+  static constexpr int kRowBlocks = Math::kRowBlocks, kColumns = Math::kColumns;
+  static constexpr bool kStashes = Config::kStorePath == StorePath::kStash;
+
+  static FB_INLINE void run_tile(const Problem& problem, const Work& work, void* workspace) {
     extern __shared__ __align__(1024) uint8_t memory[];
     auto& shared = *reinterpret_cast<typename Config::SharedMemory*>(memory);
     auto& stages = shared.reused.stages;
@@ -188,10 +210,6 @@ class MmaSync {
     const int warp = ptx::warp_index();
     const int first_row = warp / Config::kColumnWarps * kRowBlocks * 16;
     const int first_column = warp % Config::kColumnWarps * kColumns;
-    Work work;
-    // The grid has a block for every tile.
-    if (!Schedule<Config>().next(problem, work)) return;
-
     ALoader a(problem, work, warp);
     // Past the last step it commits an empty group, which keeps the count of pending groups even.
     const auto load = [&](int32_t step, int stage) __attribute__((always_inline)) {
@@ -223,21 +241,25 @@ class MmaSync {
     row_sums.store(shared.operands, threadIdx.x);
     __syncthreads();
 
-    // The stages are free now, and serve as the slots.
+    // The stages are free now, and serve as the slots or the stash.
     Store<Config> store(shared.reused.slots + warp * Config::kSlotBytes, workspace, nullptr);
+    const Stash<Config> stash(shared.reused.stash);
     FB_UNROLL
     for (int row_block = 0; row_block < kRowBlocks; ++row_block) {
+      const int row = first_row + row_block * 16;
       Math::finish(problem, totals[row_block]);
-      operands.subtract_zero_points(problem, work, first_row + row_block * 16, first_column,
-                                    totals[row_block]);
-      store.fragment(problem, work, operands, first_row + row_block * 16, first_column,
-                     totals[row_block]);
+      operands.subtract_zero_points(problem, work, row, first_column, totals[row_block]);
+      if constexpr (kStashes) {
+        stash.put(row, first_column, totals[row_block]);
+      } else {
+        store.fragment(problem, work, operands, row, first_column, totals[row_block]);
+      }
+    }
+    if constexpr (kStashes) {
+      __syncthreads();
+      TileEpilogue<Config, kThreads>(workspace, threadIdx.x).run(problem, work, [] {}, stash);
     }
   }
-
- private:
-  static constexpr int kStages = Config::kStages, kThreads = Config::kThreads;
-  static constexpr int kRowBlocks = Math::kRowBlocks, kColumns = Math::kColumns;
 };
 
 }  // namespace fewbits::gemm

@@ -6,6 +6,7 @@
 //   producer warp 1       loads each tile's epilogue operands: scales, bias and zero points
 //   producer warps 2, 3   load each stage's block scales, or add up its rows for the zero points
 //   gather warps          one more warpgroup copies the patches that TMA cannot
+//   epilogue warps        or else one runs a long epilogue, while the consumers start the next tile
 //
 // A kernel supplies the Loader and the Math, and its file gives its layouts, its tile and what
 // bounds its speed (wgmma.cuh, decoding_wgmma.cuh). The barriers, the order of tiles, clusters,
@@ -18,6 +19,7 @@
 
 #include "gemm/cuda/patches.cuh"
 #include "gemm/cuda/store.cuh"
+#include "gemm/cuda/tile_epilogue.cuh"
 
 namespace fewbits::gemm {
 
@@ -97,13 +99,13 @@ template <class Config, class Loader, class Math>
 class Pipeline {
  public:
   static FB_INLINE void run(const Problem& problem, void* workspace, const Loader& loader,
-                            const ptx::TensorMap& d_map) {
+                            const ptx::TensorMap* d_maps) {
     extern __shared__ __align__(1024) uint8_t memory[];
     // Without the shuffle, the main loop would work the address out again from a slow register.
     const uint32_t address = __shfl_sync(~0u, ptx::shared_address(memory), 0);
     Shared& shared = *static_cast<Shared*>(__cvta_shared_to_generic(address));
     const int warp = ptx::warp_index(), producer = warp - kConsumerWarps;
-    if (producer == 0 && ptx::lane_index() == 0) warm_up(problem, loader, d_map);
+    if (producer == 0 && ptx::lane_index() == 0) warm_up(problem, loader, d_maps);
     if (warp == 0 && ptx::lane_index() == 0) initialise(shared);
     Math::prepare();
     __syncthreads();
@@ -111,13 +113,15 @@ class Pipeline {
 
     if (producer < 0) {
       if constexpr (Config::kConsumerRegisters) ptx::grow_registers<Config::kConsumerRegisters>();
-      consume(problem, shared, Store<Config>(shared.slots[warp], workspace, &d_map), warp);
+      consume(problem, shared, workspace, d_maps, warp);
+    } else if (Config::kEpilogueRegisters > 0 && producer >= 4) {
+      finish_tiles(problem, shared, workspace);
     } else {
       if constexpr (Config::kConsumerRegisters) ptx::shrink_registers<Config::kProducerRegisters>();
       if (producer == 0) {
         if (ptx::lane_index() == 0) produce_tiles(problem, shared, loader);
       } else if (producer == 1) {
-        load_epilogue_operands(problem, shared);
+        if constexpr (kHasOperands) load_epilogue_operands(problem, shared);
       } else if (kGatherThreads > 0 && producer >= 4) {
         gather(problem, shared, producer - 4);
       } else if constexpr (kScaledStages || kZeroPoints) {
@@ -141,6 +145,10 @@ class Pipeline {
   static constexpr int kRowBlocks = Math::kRowBlocks, kCount = Math::kColumns / 2;
   static constexpr bool kScaledStages = Scales::kAny;
   static constexpr bool kZeroPoints = Config::kZeroPointsA || Config::kZeroPointsB;
+  static constexpr bool kStashes = Config::kStorePath == StorePath::kStash;
+  // The epilogue of a stash loads its own scales and bias.
+  static constexpr bool kHasOperands = !kStashes || kZeroPoints;
+  static constexpr int kFinishingWarps = Config::kEpilogueRegisters > 0 ? 4 : kConsumerWarps;
   static_assert(sizeof(Config::Stage::a) % 1024 == 0 && sizeof(Config::Stage::b) % 1024 == 0,
                 "a swizzle repeats after 1024 bytes");
 
@@ -154,16 +162,21 @@ class Pipeline {
       shared.operands_full[set].initialise(32 + kZeroPoints * kScaleThreads);
       shared.operands_empty[set].initialise(kConsumerWarps);
     }
+    shared.stash_full.initialise(kRowWarps);
+    shared.stash_empty.initialise(kFinishingWarps);
     ptx::publish_barriers();
   }
 
   // Prefetches while the previous kernel may still be running, so that memory is not left idle.
   static FB_INLINE void warm_up(const Problem& problem, const Loader& loader,
-                                const ptx::TensorMap& d_map) {
+                                const ptx::TensorMap* d_maps) {
     loader.prefetch_maps();
-    if constexpr (Config::kStorePath == StorePath::kTma) ptx::prefetch_map(d_map);
     Work work;
-    if (Config::kGrouped || !Schedule<Config>().next(problem, work)) return;
+    const bool has_work = !Config::kGrouped && Schedule<Config>().next(problem, work);
+    if constexpr (Config::kStorePath == StorePath::kTma) {
+      ptx::prefetch_map(d_maps[has_work ? work.sibling : 0]);
+    }
+    if (!has_work) return;
     const int32_t end = lesser(work.end_step, work.first_step + Config::kPrefetchedSteps);
     for (int32_t step = work.first_step; step < end; ++step) loader.prefetch(problem, work, step);
   }
@@ -171,7 +184,7 @@ class Pipeline {
   static FB_INLINE void produce_tiles(const Problem& problem, Shared& shared,
                                       const Loader& loader) {
     Ring<Config> ring(shared);
-    for_each_tile(problem, [&](const Work& work) {
+    for_each_tile(problem, [&](const Problem& problem, const Work& work) {
       for (int32_t step = work.first_step; step < work.end_step; ++step, ring.advance()) {
         ring.wait_until_empty();
         loader.load(problem, work, step, ring.stage(), ring.full());
@@ -187,15 +200,16 @@ class Pipeline {
   static FB_INLINE void gather(const Problem& problem, Shared& shared, int warp) {
     if constexpr (kGatherThreads > 0) {
       Ring<Config> ring(shared);
-      for_each_tile(problem, [&](const Work& work) __attribute__((always_inline)) {
-        Patches<Config, kGatherThreads / 32> patches(problem, work, warp);
+      for_each_tile(
+          problem, [&](const Problem& problem, const Work& work) __attribute__((always_inline)) {
+            Patches<Config, kGatherThreads / 32> patches(problem, work, warp);
 #pragma unroll 1
-        for (int32_t step = work.first_step; step < work.end_step; ++step, ring.advance()) {
-          ring.wait_until_empty();
-          patches.load(problem, work, step, ring.stage());
-          Config::kGathersVectors ? ring.full().arrive_after_copies() : ring.full().arrive();
-        }
-      });
+            for (int32_t step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+              ring.wait_until_empty();
+              patches.load(problem, work, step, ring.stage());
+              Config::kGathersVectors ? ring.full().arrive_after_copies() : ring.full().arrive();
+            }
+          });
       ptx::commit_copies();
       ptx::wait_for_copies<0>();
     }
@@ -203,7 +217,7 @@ class Pipeline {
 
   static FB_INLINE void load_epilogue_operands(const Problem& problem, Shared& shared) {
     OperandsRing<Config> ring(shared);
-    for_each_tile(problem, [&](const Work& work) {
+    for_each_tile(problem, [&](const Problem& problem, const Work& work) {
       ring.wait_until_empty();
       ring.operands().template load<32>(problem, work, ptx::lane_index());
       ring.publish();
@@ -214,9 +228,9 @@ class Pipeline {
     Ring<Config> ring(shared);
     OperandsRing<Config> operands_ring(shared);
     if (Work first; !Config::kGrouped && Schedule<Config>().next(problem, first)) {
-      Scales::template prefetch<kScaleThreads>(problem, first, thread);
+      Scales::template prefetch<kScaleThreads>(problem_of<Config>(problem, first), first, thread);
     }
-    for_each_tile(problem, [&](const Work& work) {
+    for_each_tile(problem, [&](const Problem& problem, const Work& work) {
       RowSums<Config, kScaleThreads> sums;
       typename Scales::template Fetcher<kScaleThreads> scales;
 #pragma unroll 1
@@ -241,36 +255,84 @@ class Pipeline {
     });
   }
 
-  static FB_INLINE void consume(const Problem& problem, Shared& shared, Store<Config> store,
-                                int warp) {
+  static FB_INLINE void consume(const Problem& problem, Shared& shared, void* workspace,
+                                const ptx::TensorMap* d_maps, int warp) {
     Ring<Config> ring(shared);
     OperandsRing<Config> operands_ring(shared);
+    Store<Config> store(shared.slots[warp], workspace, d_maps);
     const int group_row = warp % kRowWarps / 4 * kRowBlocks * 64;
+    uint32_t parity = 0;
     // With a long epilogue the lambda would stay a call, and ptxas would then serialise the wgmma.
-    for_each_tile(problem, [&](const Work& next) __attribute__((always_inline)) {
+    for_each_tile(problem, [&](const Problem& problem,
+                               const Work& next) __attribute__((always_inline)) {
       Total totals[kRowBlocks][kCount];
       Math::multiply(problem, ring, next.end_step - next.first_step, group_row, warp % 4 * 16,
                      totals);
       if constexpr (Config::kConsumersAlongK > 1) add_consumers(shared, warp, totals[0]);
       const auto row_of = [&](int row_block) { return group_row + row_block * 64 + warp % 4 * 16; };
-      operands_ring.wait_until_full();
+      if constexpr (kHasOperands) operands_ring.wait_until_full();
       const EpilogueOperands<Config> operands = operands_ring.operands();
-      const Work work = operands.placed(next);
+      const Work work = kHasOperands ? operands.placed(next) : next;
       FB_UNROLL
       for (int row_block = 0; row_block < kRowBlocks; ++row_block) {
         operands.subtract_zero_points(problem, work, row_of(row_block), 0, totals[row_block]);
       }
       if constexpr (kSlices > 1) add_slices(shared, warp, totals);
       if (finishes(warp)) {
+        if constexpr (kStashes) shared.stash_empty.wait(parity ^ 1);
         FB_UNROLL
         for (int row_block = 0; row_block < kRowBlocks; ++row_block) {
-          store.fragment(problem, work, operands, row_of(row_block), 0, totals[row_block]);
+          if constexpr (kStashes) {
+            Stash<Config>(shared.stash).put(row_of(row_block), 0, totals[row_block]);
+          } else {
+            store.fragment(problem, work, operands, row_of(row_block), 0, totals[row_block]);
+          }
+        }
+        if constexpr (kStashes) arrive_as_warp(shared.stash_full);
+      }
+      if constexpr (kHasOperands) operands_ring.release();
+      if constexpr (kStashes && Config::kEpilogueRegisters == 0) {
+        if (kSlices == 1 || Schedule<Config>::rank() == 0) {
+          finish_tile(problem, work, shared, workspace, threadIdx.x, parity);
         }
       }
-      operands_ring.release();
+      parity ^= 1;
       if constexpr (kSlices > 1) ptx::cluster_wait();
     });
     store.flush();
+    if constexpr (kStashes) {
+      if (blockIdx.x == 0 && threadIdx.x == 0)
+        TileEpilogue<Config, 32>::store_global_scales(problem);
+    }
+  }
+
+  static FB_INLINE void arrive_as_warp(ptx::Barrier& barrier) {
+    __syncwarp();
+    if (ptx::lane_index() == 0) barrier.arrive();
+  }
+
+  static FB_INLINE void finish_tile(const Problem& problem, const Work& work, Shared& shared,
+                                    void* workspace, int thread, uint32_t parity) {
+    TileEpilogue<Config, 32 * kFinishingWarps>(workspace, thread)
+        .run(problem, work, [&] { shared.stash_full.wait(parity); }, Stash<Config>(shared.stash));
+    arrive_as_warp(shared.stash_empty);
+  }
+
+  static FB_INLINE void finish_tiles(const Problem& problem, Shared& shared, void* workspace) {
+    if constexpr (Config::kEpilogueRegisters > 0) {
+      // Threads start with 128 registers beside two consumers, and keep their share beside one.
+      if constexpr (Config::kConsumerRegisters > 0 && Config::kEpilogueRegisters > 128) {
+        ptx::grow_registers<Config::kEpilogueRegisters>();
+      } else if constexpr (Config::kConsumerRegisters > 0) {
+        ptx::shrink_registers<Config::kEpilogueRegisters>();
+      }
+      uint32_t parity = 0;
+      for_each_tile(problem,
+                    [&](const Problem& problem, const Work& work) __attribute__((always_inline)) {
+                      finish_tile(problem, work, shared, workspace, threadIdx.x % 128, parity);
+                      parity ^= 1;
+                    });
+    }
   }
 
   // Adds the sums of two consumers along K. The second stores no results, so its slots can carry
@@ -286,9 +348,9 @@ class Pipeline {
     if constexpr (kSlices == 1) ptx::sync_threads(2 + warp % 4, 64);
   }
 
-  // Block r of the cluster finishes the rows of every warp w with w % kSlices = r, and adds the
-  // other slices to its own in a fixed order. Such a cluster has one tile only, so the stages are
-  // free to hold the sums.
+  // Block r of the cluster finishes the rows of every warp w with w % kSlices = r, or block 0 all
+  // the rows of a stash. It adds the other slices to its own in a fixed order. Such a cluster has
+  // one tile only, so the stages are free to hold the sums.
   static FB_INLINE void add_slices(Shared& shared, int warp, Total (&totals)[kRowBlocks][kCount]) {
     constexpr int kQuads = kRowBlocks * kCount / 4;
     static_assert(kRowWarps * kQuads * 512 <= sizeof shared.stages, "the stages hold a tile");
@@ -324,13 +386,14 @@ class Pipeline {
   }
 
   static FB_INLINE bool finishes(int warp) {
-    return has_totals(warp) && (kSlices == 1 || warp % kSlices == Schedule<Config>::rank());
+    const uint32_t block = kStashes ? 0 : warp % kSlices;
+    return has_totals(warp) && (kSlices == 1 || block == Schedule<Config>::rank());
   }
 
   // The two barriers of add_slices count every thread.
   static FB_INLINE void join_cluster_barriers(const Problem& problem) {
     __syncwarp();
-    for_each_tile(problem, [](const Work&) {
+    for_each_tile(problem, [](const Problem&, const Work&) {
       for (int i = 0; i < 2; ++i) ptx::cluster_arrive_relaxed(), ptx::cluster_wait();
     });
   }
@@ -343,7 +406,9 @@ class Pipeline {
     if constexpr (Config::kGrouped) ptx::wait_for_previous_kernel();
     bool more = schedule.next(problem, work);
     if constexpr (!Config::kGrouped) ptx::wait_for_previous_kernel();
-    for (; more; more = kSlices == 1 && schedule.next(problem, work)) body(work);
+    for (; more; more = kSlices == 1 && schedule.next(problem, work)) {
+      body(problem_of<Config>(problem, work), work);
+    }
   }
 };
 

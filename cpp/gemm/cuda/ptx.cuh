@@ -213,6 +213,11 @@ struct alignas(64) TensorMap {
   uint8_t opaque[128];
 };
 
+template <int kCount>
+struct TensorMaps {
+  TensorMap at[kCount];
+};
+
 // Names a box's first element, with the innermost axis first. A map has rank 2 or 5.
 template <int kRank>
 struct BoxCoord {

@@ -16,20 +16,9 @@ enum class Requantization { kGeneral, kInt8, kUint8, kE4m3 };
 
 // One instruction shifts a dividend, limits it and applies ReLU. It loses NaN, as integers do.
 template <class Config>
-inline constexpr bool kRectifiesCodes = formats_of<Config>().activation == Activation::kRelu &&
+inline constexpr bool kRectifiesCodes = formats_of<Config>().function == Function::kRelu &&
                                         (Config::kRequantization == Requantization::kInt8 ||
                                          Config::kRequantization == Requantization::kUint8);
-
-// Returns the formats for finish(), without an activation that the requantizer applies itself.
-template <class Config>
-FB_INLINE constexpr Problem finishing_of() {
-  Problem formats = formats_of<Config>();
-  if (kRectifiesCodes<Config>) formats.activation = Activation::kNone;
-  return formats;
-}
-
-template <class Config>
-__device__ constexpr Problem kFinishing = finishing_of<Config>();
 
 template <class Config>
 class Requantizer {

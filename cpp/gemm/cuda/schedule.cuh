@@ -4,7 +4,8 @@
 //
 //   constants and types   each declared and described in constants.py
 //   SharedMemory          with the structs within it, declared in shared_memory.py
-//   pin()                 which overwrites the formats of a Problem with constants (source.py)
+//   Extras                the problem's inputs, further results and siblings, if it has any
+//   pin()                 which overwrites the formats of both with constants (source.py)
 //   wgmma() or mma()      the tensor-core instruction, if any (tensor_cores/instructions.py)
 #pragma once
 
@@ -13,31 +14,63 @@
 
 namespace fewbits::gemm {
 
+// This stands in for the struct that python/fewbits/_expressions/source.py writes.
+struct NoExpression {
+  static constexpr int kArguments = 1, kResults = 1;
+
+  template <class F, int kCount>
+  static FB_INLINE void evaluate(const F (&in)[1][kCount], F (&out)[1][kCount]) {
+    FB_EACH_ELEMENT out[0][i] = in[0][i];
+  }
+};
+
 // Returns the formats alone. Code that is unrolled many times branches on these, and not on the
 // pinned problem. The compiler then drops the other branches as it inlines, ten times as fast.
 template <class Config>
 FB_INLINE constexpr Problem formats_of() {
-  Problem formats = Config::pin({});
+  Problem formats = Config::pin(Problem{});
   formats.beta = {1, 0};
   return formats;
 }
 
 template <class Config>
 __device__ constexpr Problem kFormats = formats_of<Config>();
+template <class Config>
+__device__ constexpr typename Config::Extras kExtraFormats = Config::pin(typename Config::Extras{});
+
+template <class Config, int kIndex>
+FB_INLINE constexpr const Result& format_of_result() {
+  if constexpr (kIndex == 0) {
+    return kFormats<Config>.d;
+  } else {
+    return kExtraFormats<Config>.results[kIndex - 1];
+  }
+}
 
 // Tells write_result which of its branches to compile.
 template <class Config>
 struct NeedsOf {
+  using Expression = typename Config::Expression;
   static constexpr Problem kProblem = formats_of<Config>();
-  static constexpr bool kCodes = kProblem.d.values.element.codec != nullptr;
+  static constexpr int kArguments = Expression::kArguments, kResults = Expression::kResults;
+  static constexpr bool kCodes = kProblem.d.values.element.codec != nullptr || kResults > 1;
   static constexpr bool kWhole = has_whole_result(kProblem);
   static constexpr bool kComplex = kProblem.d.values.element.is_complex;
   static constexpr bool kAddend = kProblem.c.values.element.storage != Storage::kAbsent;
   static constexpr bool kDouble = finishes_in_double(kProblem), kSingle = !kDouble;
+
+  template <class Real>
+  static FB_INLINE void evaluate(const Problem&, const Real (&arguments)[kArguments][1],
+                                 Real (&results)[kResults][1]) {
+    Expression::evaluate(arguments, results);
+  }
 };
 
 template <class Config>
 inline constexpr Gathered kGathered = formats_of<Config>().gather.operand;
+
+template <class Config>
+inline constexpr int kSiblings = formats_of<Config>().sibling_count;
 
 // Returns sum + a b, for the kernels that use no tensor cores.
 template <class Value, class Sum>
@@ -68,6 +101,7 @@ FB_INLINE float scale_as(const Operand& format, const Operand& operand, const Ba
 struct Work {
   BatchIndex batch;
   int32_t part;
+  int32_t sibling;
   int32_t first_m, first_n;
   int32_t end_m;  // of the group or the matrix
   int32_t slice;
@@ -79,6 +113,9 @@ struct Work {
 //
 // A cluster's blocks either share operands, as kClusterM x kClusterN neighbouring tiles, or share
 // one tile as its kClusterSlices slices. Slices that meet in a workspace count as tiles.
+//
+// The tiles of siblings lie side by side along N, unless an expression combines their products.
+// Each tile is then listed once for each sibling, in turn.
 template <class Config>
 class Schedule {
  public:
@@ -87,6 +124,8 @@ class Schedule {
   FB_INLINE static uint32_t rank() { return blockIdx.x % kBlocks; }
 
   FB_INLINE bool next(const Problem& problem, Work& work) {
+    if (Config::kProductsInTurn > 1 && turns_left_ > 0) return --turns_left_, ++work.sibling, true;
+    turns_left_ = Config::kProductsInTurn - 1;
     const int32_t parts_at_once = Config::kGrouped ? 1 : problem.parts();
     if (!Config::kGrouped) part_ = problem.part(0, 0);
     while (index_ >= count(problem, parts_at_once)) {
@@ -94,9 +133,15 @@ class Schedule {
       index_ -= count(problem, 1);
       part_ = problem.part(groups_seen_++, part_.end_row);
     }
-    const TileIndex tile = tile_at(Config::Order::kValue, tiled(problem, parts_at_once), index_);
+    TileIndex tile = tile_at(Config::Order::kValue, tiled(problem, parts_at_once), index_);
     index_ += gridDim.x / kBlocks;
 
+    work.sibling = 0;
+    FB_UNROLL
+    for (int sibling = 0; sibling + 1 < kSideBySide; ++sibling) {
+      const int32_t across = tiles_across(problem.siblings[sibling].n);
+      if (work.sibling == sibling && tile.n >= across) tile.n -= across, ++work.sibling;
+    }
     work.part = Config::kGrouped ? 0 : tile.slice / Config::kWorkspaceSlices;
     work.batch = Config::kGrouped ? part_.batch : problem.part(work.part, 0).batch;
     const int32_t m = tile.m * Config::kClusterM + rank() % Config::kClusterM;
@@ -113,10 +158,18 @@ class Schedule {
   }
 
  private:
+  static constexpr int kSideBySide = Config::kProductsInTurn > 1 ? 0 : kSiblings<Config>;
+
+  static FB_INLINE uint32_t tiles_across(uint32_t columns) {
+    return ceil_div(columns, Config::kTileN * Config::kClusterN);
+  }
+
   FB_INLINE GemmCoord tiled(const Problem& problem, int32_t parts) const {
-    const uint32_t rows = part_.end_row - part_.first_row, columns = problem.n;
-    return {ceil_div(rows, Config::kTileM * Config::kClusterM),
-            ceil_div(columns, Config::kTileN * Config::kClusterN),
+    const uint32_t rows = part_.end_row - part_.first_row;
+    uint32_t across = tiles_across(problem.n);
+    FB_UNROLL
+    for (int i = 1; i < kSideBySide; ++i) across += tiles_across(problem.siblings[i].n);
+    return {ceil_div(rows, Config::kTileM * Config::kClusterM), across,
             parts * Config::kWorkspaceSlices};
   }
 
@@ -125,15 +178,42 @@ class Schedule {
   }
 
   uint32_t index_ = blockIdx.x / kBlocks;
-  int32_t groups_seen_ = 0;
+  int32_t groups_seen_ = 0, turns_left_ = 0;
   Part part_{};
 };
 
-// Returns where a slice's sum for D[m, n] waits for the kernel of reduce.cuh.
-FB_INLINE int64_t workspace_index(const Problem& problem, int32_t slice, int32_t part, int32_t m,
-                                  int32_t n) {
+// Returns the problem that a tile belongs to.
+template <class Config>
+FB_INLINE decltype(auto) problem_of(const Problem& first, const Work& work) {
+  if constexpr (kSiblings<Config> == 0) {
+    return first;
+  } else {
+    const Sibling& own = first.siblings[work.sibling];
+    Problem problem = first;
+    Factor& b = problem.b;
+    b.values.data = own.values, b.scales.data = own.scales, b.zero_points.data = own.zero_points;
+    for (int i = 0; i < kUpperLevels; ++i) b.upper_scales[i].data = own.upper_scales[i];
+    for (int i = 0; i < kBiasLevels; ++i) b.biases[i].data = own.biases[i];
+    b.global_scale = own.global_scale;
+    problem.bias.data = own.bias;
+    if constexpr (Config::kProductsInTurn == 1) problem.n = own.n, problem.d = own.d;
+    return Config::pin(problem);
+  }
+}
+
+// Returns where a slice's sum for D[m, n] waits for the kernel of reduce.cuh. The columns of
+// siblings lie side by side.
+template <class Config>
+FB_INLINE int64_t workspace_index(const Problem& problem, const Work& work, int32_t slice,
+                                  int32_t m, int32_t n) {
+  int64_t columns = kSiblings<Config> ? 0 : problem.n, column = n;
+  FB_UNROLL
+  for (int i = 0; i < kSiblings<Config>; ++i) {
+    columns += problem.siblings[i].n;
+    if (i < work.sibling) column += problem.siblings[i].n;
+  }
   const int64_t planes = problem.group_ends ? 1 : problem.parts();
-  return ((slice * planes + part) * problem.m + m) * problem.n + n;
+  return ((slice * planes + work.part) * problem.m + m) * columns + column;
 }
 
 }  // namespace fewbits::gemm

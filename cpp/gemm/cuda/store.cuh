@@ -1,6 +1,7 @@
 // The epilogue of the tensor-core kernels. Each warp works alone. It finishes a chunk of a fragment
 // in registers, lays it out in a slot of shared memory as a row-major piece of D, and stores that
-// by one of the paths below. The tensor cores are idle meanwhile.
+// by one of the paths below. The tensor cores are idle meanwhile, so a long epilogue is better left
+// to tile_epilogue.cuh.
 #pragma once
 
 #include "gemm/cuda/epilogue_operands.cuh"
@@ -14,8 +15,10 @@ enum class StorePath {
   kVectors,   // stores 16 bytes a lane
   kElements,  // takes any strides
   // On these it holds sums.
-  kGeneral,    // goes through write_result, which takes any other type of D
+  kGeneral,    // goes through write_result, which takes inputs, and any results
   kWorkspace,  // leaves them for reduce.cuh
+  // This one has no slots.
+  kStash,  // leaves the sums in shared memory, for tile_epilogue.cuh
 };
 
 // Returns a TMA box's coordinates. A batch axis that the matrix is constant along has one entry.
@@ -33,9 +36,9 @@ FB_INLINE ptx::BoxCoord<kRank> box_coord(const Matrix& matrix, const BatchIndex&
 template <class Config>
 class Store {
  public:
-  // `slots` is this warp's own Config::kSlots slots, aligned to 1024 bytes.
-  FB_INLINE Store(uint8_t* slots, void* workspace, const ptx::TensorMap* map)
-      : slots_(slots), workspace_(workspace), map_(map) {}
+  // `slots` is this warp's own Config::kSlots slots, aligned to 1024 bytes. Each sibling has a map.
+  FB_INLINE Store(uint8_t* slots, void* workspace, const ptx::TensorMap* maps)
+      : slots_(slots), workspace_(workspace), maps_(maps) {}
 
   template <class Sum, int kCount>
   FB_INLINE void fragment(const Problem& problem, const Work& work,
@@ -101,8 +104,10 @@ class Store {
           load_as(format.zero_points, 0.0f, problem.c.zero_points, work.batch, m, n);
       c = c * scale_as(format, problem.c, work.batch, m, n) * static_cast<float>(problem.beta.real);
     }
-    return finish(kFinishing<Config>, sum, operands.a_factor(problem, at.m),
-                  operands.b_factor(at.n), c, operands.bias(at.n));
+    float y[1][1] = {{finish(kFormats<Config>, sum, operands.a_factor(problem, at.m),
+                             operands.b_factor(at.n), c, operands.bias(at.n))}};
+    if constexpr (!kRectifiesCodes<Config>) Config::Expression::evaluate(y, y);
+    return y[0][0];
   }
 
   static FB_INLINE uint32_t pattern(const Problem& problem, const Work& work, TileCoord at,
@@ -111,7 +116,7 @@ class Store {
     if constexpr (NeedsOf<Config>::kCodes) {
       const int32_t m = row_of_a(work, at.m), n = column_of_b(problem, work, at.n);
       return code_of_result(
-          kFormats<Config>, y, scale_as(format, problem.d, work.batch, m, n),
+          kFormats<Config>.d, y, scale_as(format, problem.d, work.batch, m, n),
           load_as(format.zero_points, 0.0f, problem.d.zero_points, work.batch, m, n));
     } else {
       return pattern_of(format.values.element, y);
@@ -203,7 +208,8 @@ class Store {
       ptx::fence_async_proxy();
       __syncwarp();
       if (ptx::lane_index() == 0) {
-        ptx::store_box(*map_, box_coord<Config::kMapRank>(d, work.batch, first_n, first_m),
+        ptx::store_box(maps_[work.sibling],
+                       box_coord<Config::kMapRank>(d, work.batch, first_n, first_m),
                        ptx::shared_address(slot));
       }
     } else {
@@ -227,7 +233,7 @@ class Store {
           write_result<typename Config::WideSum, NeedsOf<Config>>(problem, work.batch, m, n,
                                                                   {sum, 0}, true);
         } else {
-          static_cast<Sum*>(workspace_)[workspace_index(problem, work.slice, work.part, m, n)] =
+          static_cast<Sum*>(workspace_)[workspace_index<Config>(problem, work, work.slice, m, n)] =
               sum;
         }
       }
@@ -236,7 +242,7 @@ class Store {
 
   uint8_t* slots_;
   void* workspace_;
-  const ptx::TensorMap* map_;
+  const ptx::TensorMap* maps_;
   int next_slot_ = 0;
 };
 

@@ -79,9 +79,13 @@ struct TmaLoader {
   static constexpr bool kLoadsA = !Config::kHasGatherWarps || kGathered<Config> != Gathered::kA;
   static constexpr bool kLoadsB = !Config::kHasGatherWarps || kGathered<Config> != Gathered::kB;
 
-  const ptx::TensorMap &a_map, &b_map;
+  const ptx::TensorMap& a_map;
+  const ptx::TensorMap* b_maps;  // Each sibling has one.
 
-  FB_INLINE void prefetch_maps() const { ptx::prefetch_map(a_map), ptx::prefetch_map(b_map); }
+  FB_INLINE void prefetch_maps() const {
+    ptx::prefetch_map(a_map);
+    for (int i = 0; i < greater(kSiblings<Config>, 1); ++i) ptx::prefetch_map(b_maps[i]);
+  }
 
   // Prefetches only B, since the previous kernel has often just written A.
   FB_INLINE void prefetch(const Problem& problem, const Work& work, int32_t step) const {
@@ -89,7 +93,8 @@ struct TmaLoader {
     OfB::template for_each_box<kClusterM>(
         rank_m(), work.first_n, step, [&](int, int32_t inner, int32_t outer) {
           if constexpr (kGathered<Config> != Gathered::kB)
-            ptx::prefetch_box(b_map, coord<Gathered::kB>(problem, work, inner, outer));
+            ptx::prefetch_box(b_maps[work.sibling],
+                              coord<Gathered::kB>(problem, work, inner, outer));
         });
   }
 
@@ -101,7 +106,8 @@ struct TmaLoader {
     OfB::template for_each_box<kClusterM>(
         rank_m(), work.first_n, step, [&](int offset, int32_t inner, int32_t outer) {
           if constexpr (!kLoadsB) return;
-          ptx::load_box<(kClusterM > 1)>(ptx::shared_address(stage.b) + offset, b_map,
+          ptx::load_box<(kClusterM > 1)>(ptx::shared_address(stage.b) + offset,
+                                         b_maps[work.sibling],
                                          coord<Gathered::kB>(problem, work, inner, outer), full,
                                          kFirstColumn << rank_n() * kClusterM);
         });

@@ -109,6 +109,26 @@ struct Lanes<Floats> : Ieee<float> {
   }
 #endif
 
+  static FB_INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX2__) || defined(__aarch64__)
+    return exact_multiply_add(a, b, c);
+#else
+    for (int lane = 0; lane < kLanes; ++lane) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+    return c;
+#endif
+  }
+
+  static FB_INLINE Floats square_root(Floats x) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_sqrt_ps(kAll, x);
+#elif defined(__AVX2__)
+    return _mm256_sqrt_ps(x);
+#else
+    for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+    return x;
+#endif
+  }
+
   // Returns a bit for each lane of the result of a comparison.
   static FB_INLINE uint32_t lane_bits(Ints mask) {
 #if defined(__AVX512F__)

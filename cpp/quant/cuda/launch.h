@@ -101,8 +101,6 @@ bool is_aligned(const Operands& operands);
 bool spans_fit(const Blocking& blocking, int length);
 bool pads_rows(const Blocking& blocking);
 Lookup lookup_for(const Blocking& blocking);
-// Returns whether the last bit of a quotient under 2^-60 can never change its code.
-bool ignores_tiny_quotients(const Codec& codec);
 
 // Launches the kernel that measures blocks, and returns their keys.
 uint32_t* measure(const Operands& operands, bool has_lowest, runtime::Stream& stream);

@@ -9,6 +9,7 @@ import typing
 import fewbits._native
 from . import runtime
 from . import quant
+from . import expression
 from . import element
 from . import gemm
 from . import gemm_call
@@ -30,6 +31,7 @@ __all__: list[str] = [
     "dim3",
     "dtype",
     "element",
+    "expression",
     "gemm",
     "gemm_call",
     "layout",

@@ -1,8 +1,9 @@
 """The front end of every product: it describes a call, plans it once, and launches it."""
 
 from .._native.gemm_call import Role
-from .call import OPERANDS, Call, Raw, buffers_of, plain_values
+from .call import OPERANDS, Call, Raw, Results, buffers_of, plain_values, role_of
 from .constraints import Constraints, Refusal, TypeRefusal, keywords_text
+from .epilogues import as_argument, evaluated
 from .explain import planned
 from .front_end import multiply
 from .kernel import Kernel
@@ -13,9 +14,9 @@ from .problem import (
     BATCH_AXES,
     CONSTANT,
     LARGEST_EXTENT,
-    Activation,
     Axis,
     Element,
+    Function,
     Gather,
     GatherAxis,
     Matrix,
@@ -28,14 +29,18 @@ from .problem import (
     require_broadcast,
 )
 from .product import (
-    ACTIVATIONS,
+    Biases,
     Copy,
     Implementation,
+    Inputs,
     Like,
     Lowering,
+    OutSchemes,
     Product,
     Request,
     Runner,
+    Weights,
+    fused_request,
     request_of,
 )
 from .quantizing import Quantization

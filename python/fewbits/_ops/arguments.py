@@ -1,25 +1,42 @@
 """Checks a call's arguments, and brings them to the forms that kernels and operators take."""
 
+import numbers
+
 import torch
 
 from .._quant import as_numbers, materialized, with_storage
 from .._runtime import FLOAT_DTYPES
 from .._tensor import QuantizedTensor
-from .call import IN_SCALES, OPERANDS, OUT_SCALES, Call, Raw, buffers_of, plain_values
+from .call import IN_SCALES, OPERANDS, OUT_SCALES, Call, Raw, buffers_of, plain_values, role_of
 from .product import AnyProduct, Product
 
 
 def checked(product: Product, call: Call, has_stand_ins: bool = False) -> Call:
     # Every change that this makes is one that autograd and tracers can follow.
     function, changes = product.function, dict[str, object]()
-    for field in (*OPERANDS, "offsets", "out"):
-        x, name = getattr(call, field), f"{function}: {product.name_of(field)}"
-        if x is None and field not in ("a", "b"):
+    for field, x in call.leaves().items():
+        name, role, is_input = (
+            f"{function}: {product.name_of(field)}",
+            role_of(field),
+            "inputs." in field,
+        )
+        if role not in (*OPERANDS, "offsets", "out") and not isinstance(x, torch.Tensor):
+            continue
+        if role in (*IN_SCALES, *OUT_SCALES, "seed") or (
+            x is None and role not in ("a", "b") and not is_input
+        ):
+            continue
+        if is_input and isinstance(x, numbers.Real):
+            changes[field] = float(x)
             continue
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"{name} is a {type(x).__name__}; it must be a tensor")
         if x.is_nested or x.layout != torch.strided:
             raise TypeError(f"{name} is sparse or nested; it must be dense")
+        if is_input or field == "alpha":
+            x = changes[field] = _as_input(
+                x, name, None if has_stand_ins else call.a.device, not is_input
+            )
         if not has_stand_ins and x.device != call.a.device:
             raise ValueError(
                 f"{function}: {product.name_of('a')} is on {call.a.device} but "
@@ -29,8 +46,8 @@ def checked(product: Product, call: Call, has_stand_ins: bool = False) -> Call:
             with_storage(buffer, name)
         if field != "out" and is_lazy(x):
             changes[field] = x.clone()
-    if isinstance(call.bias, QuantizedTensor):
-        changes["bias"] = plain_values(call.bias)
+        if role == "bias" and isinstance(x, QuantizedTensor):
+            changes[field] = plain_values(x)
     _check_input(product, call)
     for field in (*IN_SCALES, *OUT_SCALES):
         if (value := getattr(call, field)) is not None:
@@ -44,6 +61,22 @@ def checked(product: Product, call: Call, has_stand_ins: bool = False) -> Call:
                 else value
             )
     return product.normalized(call.changed(changes))
+
+
+def _as_input(
+    x: torch.Tensor, name: str, device: torch.device | None, is_alpha: bool
+) -> torch.Tensor:
+    if x.is_complex():
+        raise TypeError(f"{name} is a complex tensor; it must be real")
+    if is_alpha:
+        if x.numel() != 1:
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}, but must be one number; an epilogue takes more"
+            )
+        x = plain_values(x).float()
+        x = x.reshape(()) if x.dim() else x
+    # As in torch, a CPU's scalar goes with tensors on any device.
+    return x.to(device) if device and x.is_cpu and x.dim() == 0 else x
 
 
 def is_lazy(x: torch.Tensor | None) -> bool:
@@ -77,8 +110,8 @@ def under_autocast(product: AnyProduct, call: Call) -> tuple[AnyProduct, Call]:
         return product, call
     narrow, casts = torch.get_autocast_dtype(place), {}
     # An input that is about to be quantized is rounded only once.
-    for field in ("b",) if product.in_scheme else ("a", "b"):
-        x = getattr(call, field)
+    weights = {"b": call.b, **{f"more_b.{i}": x for i, x in enumerate(call.more_b)}}
+    for field, x in (weights if product.in_scheme else {"a": a, **weights}).items():
         is_plain = isinstance(x, torch.Tensor) and not isinstance(x, QuantizedTensor)
         if is_plain and x.dtype in (torch.float32, torch.float16, torch.bfloat16):
             casts[field] = x.to(narrow)

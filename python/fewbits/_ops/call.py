@@ -1,8 +1,9 @@
 """The tensors and numbers of one call of a product."""
 
+import collections
 import functools
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -14,10 +15,16 @@ from .._tensor import Contents, QuantizedTensor
 OPERANDS = ("a", "b", "c", "bias")
 IN_SCALES = ("in_scale", "in_zero_point", "in_global_scale")
 OUT_SCALES = ("out_scale", "out_zero_point", "out_global_scale")
+_TUPLES = {"inputs": "c", "more_b": "b", "more_biases": "bias"}
+
+Results = torch.Tensor | tuple[torch.Tensor, ...]
 
 
 class Call(NamedTuple):
-    """These are the arguments of D = activation(alpha A B + beta C + bias) that vary."""
+    """These are the arguments of D = expression(alpha A B + beta C + bias, inputs) that vary.
+
+    An entry of one of the last three fields has a name such as "inputs.0".
+    """
 
     a: torch.Tensor
     b: torch.Tensor
@@ -32,17 +39,56 @@ class Call(NamedTuple):
     out_zero_point: NumbersLike = None
     out_global_scale: NumbersLike = None
     shape: Shape | None = None  # This is the result's, where the operands do not decide it.
-    alpha: complex = 1
+    alpha: complex | torch.Tensor = 1
     beta: complex = 1
     out: torch.Tensor | None = None
+    inputs: tuple[torch.Tensor | float, ...] = ()
+    # A tuple of weights has its first in `b`, and its siblings here.
+    more_b: tuple[torch.Tensor, ...] = ()
+    more_biases: tuple[torch.Tensor | None, ...] = ()
+
+    def leaves(self) -> dict[str, Any]:
+        """Returns the fields by name, with the tuples taken apart."""
+        found = dict(zip(self._fields[: -len(_TUPLES)], self, strict=False))
+        for field in _TUPLES:
+            for index, x in enumerate(getattr(self, field)):
+                found[f"{field}.{index}"] = x
+        return found
+
+    @staticmethod
+    def of_leaves(leaves: Mapping[str, Any]) -> "Call":
+        """A bias that is left out is None."""
+        plain = {name: x for name, x in leaves.items() if "." not in name}
+        counts = collections.Counter(name.partition(".")[0] for name in leaves)
+        counts["more_biases"] = counts["more_b"]
+        for field in _TUPLES:
+            plain[field] = tuple(leaves.get(f"{field}.{i}") for i in range(counts[field]))
+        return Call(**plain)
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        pairs = zip(self._fields, self, strict=True)
-        return ((name, x) for name, x in pairs if isinstance(x, torch.Tensor))
+        return ((name, x) for name, x in self.leaves().items() if isinstance(x, torch.Tensor))
 
     def changed(self, fields: Mapping[str, object]) -> "Call":
-        """Does what `_replace` does, in half the time."""
+        """Does what `_replace` does, in half the time. It also takes the names of leaves."""
+        if self.inputs or self.more_b:
+            return Call.of_leaves(self.leaves() | dict(fields))
         return tuple.__new__(Call, map(fields.get, self._fields, self))
+
+    def members(self) -> list["Call"]:
+        """Returns a call for each weight."""
+        pairs = zip((self.b, *self.more_b), (self.bias, *self.more_biases), strict=True)
+        return [self._replace(b=b, bias=bias, more_b=(), more_biases=()) for b, bias in pairs]
+
+
+def role_of(name: str) -> str:
+    """Returns the field whose rules a leaf follows. An expression's input is read as C is."""
+    return _TUPLES.get(name.partition(".")[0], name)
+
+
+def leaf_of(member: int, name: str) -> str:
+    """Returns the name that a field of one of a call's members has in the whole call."""
+    own = {"b": "more_b", "bias": "more_biases"}.get(name)
+    return f"{own}.{member - 1}" if member and own else name
 
 
 class ViewFormat(NamedTuple):

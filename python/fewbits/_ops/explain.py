@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from .apart import PlannedApart, plan
 from .arguments import checked, under_autocast
 from .call import Call
 from .planning import Planned
@@ -35,7 +36,7 @@ def explain(function: Callable[..., object], *arguments: object, **keywords: obj
     return str(planned(describe(**named))[0].kernel())
 
 
-def planned(request: Request, has_stand_ins: bool = False) -> tuple[Planned, Call]:
+def planned(request: Request, has_stand_ins: bool = False) -> tuple[Planned | PlannedApart, Call]:
     """Returns a request's plan and its checked call. Stand-ins have no memory and no device."""
     product, given, fields = request
     product, call = under_autocast(product.configured(**fields), given)
@@ -46,4 +47,4 @@ def planned(request: Request, has_stand_ins: bool = False) -> tuple[Planned, Cal
             raise ValueError(
                 f"{product.function}: {product.name_of('a')} is on meta, so no kernel would run"
             )
-        return Planned(product, call, None if has_stand_ins else call.a.device, casts), call
+        return plan(product, call, None if has_stand_ins else call.a.device, casts), call

@@ -12,11 +12,13 @@ from .product import Product
 def on_rows(multiply: Multiply, product: Product, call: Call) -> torch.Tensor:
     """Multiplies the rows of all of A's parts at once, and gives the result A's structure."""
     a: Any = call.a  # Torch's stubs lack the methods of a nested tensor.
-    has_extras = product.out_scheme or any(x is not None for x in (call.c, call.offsets, call.out))
+    has_extras = any(x is not None for x in (call.c, call.offsets, call.out, product.out_scheme))
+    has_extras |= bool(call.more_b or call.inputs or product.returns_tuple)
     if product.kinds or has_extras or a.dim() < 3 or getattr(call.b, "ndim", 0) != 2:
         raise TypeError(
             f"{product.function}: {product.name_of('a')} is nested, which only linear and matmul "
-            "take, with one matrix and no residual or out_scheme; pad it with .to_padded_tensor()"
+            "take, with one matrix, one result and no residual, inputs or out_scheme; "
+            "pad it with .to_padded_tensor()"
         )
     if a.layout == torch.jagged:
         # The rows in its holes are no part of it, and must not reach a scale or a gradient.

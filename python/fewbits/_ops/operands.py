@@ -32,16 +32,19 @@ class Operands(NamedTuple):
     c: Operand | None
     bias: Operand | None
     d: Operand
+    inputs: tuple[Operand | None, ...] = ()  # A number has None.
+    more_results: tuple[Operand, ...] = ()
 
 
-def describe(x: torch.Tensor, name: str) -> Operand:
+def describe(x: torch.Tensor, name: str, takes_masks: bool = False) -> Operand:
     """`name` is what messages call it, with the function's name in front."""
     if isinstance(x, QuantizedTensor):
         operand = describe_packing(x._packing)
     elif isinstance(x, Raw):
         operand = describe_layout(*x.format, name)
     else:
-        operand = describe_strided(element_of(x.dtype, name), x.shape, x.stride())
+        kind = torch.uint8 if x.dtype is torch.bool and takes_masks else x.dtype
+        operand = describe_strided(element_of(kind, name), x.shape, x.stride())
     addresses = [each.data_ptr() for each in buffers_of(x).present()]
     return operand._replace(is_aligned=not any(address % 16 for address in addresses))
 

@@ -4,14 +4,17 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from .._expressions import is_relu
 from .._formats import Format
-from .._native.gemm_call import Activation, Storage, Sum
+from .._native.gemm_call import Function, Storage, Sum
 from .._native.quant import Codec
-from .._quant import RunningSum, Shape
+from .._quant import Compiled, Recipe, RunningSum, Shape
 
 BATCH_AXES = 3
 # Kernels count in 32 bits, and a tile may reach past the end.
 LARGEST_EXTENT = 2**31 - 2**12
+# A kernel can derive the scales of a result whose blocks are this long.
+DERIVED_BLOCKS = (8, 16, 32, 64, 128)
 
 
 class Element(NamedTuple):
@@ -69,11 +72,19 @@ class Operand(NamedTuple):
     # Both go from fine blocks to coarse ones. Only A and B may have them.
     upper_scales: tuple[Matrix, ...] = ()
     biases: tuple[Matrix, ...] = ()
+    derived: Recipe | None = None  # A result's scales are written by this recipe, and not read.
 
     @property
     def matrices(self) -> list[Matrix]:
         own = [each for each in (self.values, self.scales, self.zero_points) if each]
         return [*own, *self.upper_scales, *self.biases]
+
+    @property
+    def derived_block(self) -> int:
+        """Returns the length of the blocks whose scales the kernel derives, or else 1."""
+        if not (self.derived and self.scales):
+            return 1
+        return self.shape[-1] if self.scales.column == CONSTANT else self.scales.column.run
 
     @property
     def is_nested(self) -> bool:
@@ -156,14 +167,52 @@ class Problem(NamedTuple):
     c: Operand | None
     bias: Matrix | None
     d: Operand
-    activation: Activation = Activation.none
+    expression: Compiled | None = None
+    inputs: tuple[Operand | None, ...] = ()  # A number has None.
+    more_results: tuple[Operand, ...] = ()
+    # These are the problems of the other weights that share the launch. They have no expression.
+    siblings: tuple["Problem", ...] = ()
     unit_alpha: bool = True
+    has_stored_alpha: bool = False
     accumulator: RunningSum | None = None
     gather: Gather | None = None
 
     @property
     def parts(self) -> int:
         return math.prod(self.batch_shape)
+
+    @property
+    def results(self) -> tuple[Operand, ...]:
+        return self.d, *self.more_results
+
+    @property
+    def function(self) -> Function:
+        if self.expression is None:
+            return Function.Identity
+        return Function.Relu if is_relu(self.expression.program) else Function.Other
+
+    @property
+    def combines(self) -> bool:
+        """Says whether the expression takes the siblings' products too."""
+        arguments = self.expression.program.argument_count if self.expression else 1
+        return bool(self.siblings) and arguments > 1 + len(self.inputs)
+
+    @property
+    def derives_scales(self) -> bool:
+        return any(each.derived for each in self.results)
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """Returns what siblings must have in common: all but N and their results' strides."""
+        d, read = self.d, (self.a, self.b, self.c)
+        return (
+            (self.m, self.k, self.batch_shape, self.bias, d.has_global_scale, d.derived),
+            [each and each._replace(shape=()) for each in read],
+            [
+                (x.element, x.column, [(axis.run, axis.step, axis == CONSTANT) for axis in x.axes])
+                for x in d.matrices
+            ],
+        )
 
     @property
     def is_complex(self) -> bool:

@@ -3,51 +3,48 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
+from .._expressions import Expression, Function, graph_of, text_of
 from .._formats import SchemeLike, scheme as parse, to_text
 from .._layout import float32
 from .._native import dtype, layout
+from .._native.gemm_call import MOST_RESULTS
 from .._quant import (
     Accumulator,
+    Compiled,
     NumbersLike,
     Packing,
     SimulatedSum,
     TensorCore,
     as_text,
+    compiled,
     is_tensor_core,
     running_sum,
     seed_of,
 )
 from .._runtime import DTypeLike, choice, flag, float_dtype
-from .call import Call
+from .call import Call, Results
 from .constraints import Constraints
+from .epilogues import ACTIVATIONS, check_epilogue, composed
 from .instructions import tensor_core_sum
 from .kernel import Kernel
 from .kinds import Kind
 from .operands import Operands
-from .problem import Activation, Operand, Problem, Shape
+from .problem import Operand, Problem, Shape
 from .quantizing import Quantization
 
-# It takes the call, and the tensor that the kernel writes.
-Runner = Callable[[Call, torch.Tensor], None]
+# It takes the call, and the tensors that the kernel writes.
+Runner = Callable[[Call, Results], None]
 # Every kernel sums at least as exactly as these accumulators ask.
 _FLOAT32 = (torch.float32, dtype.f32, float32)
+_LISTS = (tuple, list)
+_AS_TUPLE = Expression(lambda y: (y,))
 AnyProduct = TypeVar("AnyProduct", bound="Product")
-ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "relu": F.relu,
-    "relu6": F.relu6,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-}
 
 
 class Copy(NamedTuple):
@@ -79,7 +76,7 @@ class Implementation(abc.ABC):
     @abc.abstractmethod
     def runner(self, input: Quantization | None, result: Quantization | None) -> Runner: ...
 
-    def tune(self, call: Call, d: torch.Tensor) -> None:  # noqa: B027
+    def tune(self, call: Call, d: Results) -> None:  # noqa: B027
         """Times the likeliest configurations, if there is more than one, and keeps the winner."""
 
 
@@ -96,12 +93,13 @@ class Product(abc.ABC):
 
     function: str  # Messages begin with this name.
     activation: str | None = None
+    epilogue: str | None = None  # This is the text of a graph.
     out_dtype: torch.dtype | dtype | None = (
         None  # If it is None, the result follows A and autocast.
     )
     in_scheme: str | None = None
     in_overflow: str | None = None
-    out_scheme: str | None = None
+    out_scheme: str | tuple[str | None, ...] | None = None  # A tuple has one for each result.
     fast_accum: bool = False
     batch_invariant: bool = False
     accumulator: str | None = None
@@ -113,6 +111,7 @@ class Product(abc.ABC):
 
     if TYPE_CHECKING:
         text: str = dataclasses.field(init=False)
+        returns_tuple: bool = dataclasses.field(init=False)  # This is what its epilogue does.
 
     # These are the names that the functions give to the fields of a call.
     _TORCH_NAMES: ClassVar = {"a": "input", "b": "weight", "c": "residual"}
@@ -123,15 +122,21 @@ class Product(abc.ABC):
             fields["activation"] = choice(self.activation, f"{function}: activation", ACTIVATIONS)
         if self.out_dtype is not None and not self.kinds:
             fields["out_dtype"] = float_dtype(self.out_dtype, f"{function}: out_dtype")
+        if self.epilogue is not None:
+            check_epilogue(function, self.epilogue)
         for name in ("in_scheme", "out_scheme"):
             try:
-                fields[name] = None if fields[name] is None else str(parse(fields[name]))
+                if name == "out_scheme" and isinstance(fields[name], tuple):
+                    fields[name] = tuple(map(_scheme_text, fields[name]))
+                else:
+                    fields[name] = _scheme_text(fields[name])
             except (TypeError, ValueError) as error:
                 raise type(error)(f"{function}: {name}: {error}") from None
         for name in ("fast_accum", "batch_invariant"):
             fields[name] = flag(fields[name], f"{function}: {name}")
         # Dynamo can read an attribute, but not the code that would make it.
         fields["text"] = to_text(self)
+        fields["returns_tuple"] = bool(self.epilogue and graph_of(self.epilogue).returns_tuple)
 
     def configured(self: AnyProduct, **fields: object) -> AnyProduct:
         """Returns the product with these fields changed. The same changes give the same object."""
@@ -152,7 +157,7 @@ class Product(abc.ABC):
     def bare(self: AnyProduct, out_dtype: torch.dtype, **fields: object) -> AnyProduct:
         """Returns the product of plain sums, as derivatives need it. No rounding has a slope."""
         cleared = dict.fromkeys(
-            ("activation", "in_scheme", "out_scheme", "accumulator", "sum_type")
+            ("activation", "epilogue", "in_scheme", "out_scheme", "accumulator", "sum_type")
         )
         free = {"kinds": (), "out_layout": layout.RowMajor, "choices": Constraints()}
         return self.configured(**cleared | free | fields, out_dtype=out_dtype)
@@ -163,8 +168,34 @@ class Product(abc.ABC):
             fast_accum=self.fast_accum, batch_invariant=self.batch_invariant
         )
 
-    def name_of(self, field: str) -> str:
-        """Returns what the caller calls a field of Call."""
+    @property
+    def quantizes(self) -> bool:
+        """Says whether any result is quantized."""
+        schemes = self.out_scheme
+        return any(schemes) if isinstance(schemes, tuple) else schemes is not None
+
+    def of_result(self: AnyProduct, index: int) -> AnyProduct:
+        """Returns the product whose `out_scheme` is that of one result."""
+        schemes = self.out_scheme
+        return self.configured(out_scheme=schemes[index]) if isinstance(schemes, tuple) else self
+
+    def expression(self, call: Call) -> Compiled | None:
+        """Without an epilogue, it takes one product at a time."""
+        text = composed(self.activation, self.epilogue, 1 + len(call.more_b))
+        try:
+            return None if text is None else compiled(text)
+        except ValueError as error:
+            raise ValueError(f"{self.function}: epilogue: {error}") from None
+
+    def result_count(self, call: Call) -> int:
+        return len(graph_of(self.epilogue).results) if self.epilogue else 1 + len(call.more_b)
+
+    def name_of(self, leaf: str) -> str:
+        """Returns what the caller calls a leaf of a Call."""
+        field, _, index = leaf.partition(".")
+        if index:
+            own = {"more_b": self.name_of("b"), "more_biases": "bias"}
+            return f"{own.get(field, field)}[{int(index) + (field in own)}]"
         return field if self.function in ("Gemm", "Conv") else self._TORCH_NAMES.get(field, field)
 
     def finished(self, problem: Problem, call: Call) -> Problem:
@@ -173,9 +204,11 @@ class Product(abc.ABC):
             sums = tensor_core_sum(self.accumulator, problem, self.function)
         else:
             sums = running_sum(self.accumulator)
+        is_stored = isinstance(call.alpha, torch.Tensor)
         return problem._replace(
-            activation=Activation[self.activation or "none"],
-            unit_alpha=call.alpha == 1,
+            expression=self.expression(call),
+            unit_alpha=not is_stored and bool(call.alpha == 1),
+            has_stored_alpha=is_stored,
             accumulator=sums,
         )
 
@@ -231,24 +264,34 @@ class Product(abc.ABC):
         """Returns the gradient of "a" or of "b", given the other of the two and that of A B."""
 
 
+def _scheme_text(scheme: SchemeLike | None) -> str | None:
+    return None if scheme is None else str(parse(scheme))
+
+
 # These are the arguments of `front_end.multiply`.
 Request = tuple[Product, Call, Mapping[str, object]]
+Weights = torch.Tensor | Sequence[torch.Tensor]
+Biases = torch.Tensor | Sequence[torch.Tensor | None] | None
+Inputs = Sequence[torch.Tensor | float]
+OutSchemes = SchemeLike | Sequence[SchemeLike | None] | None
 
 
 def request_of(
     product: Product,
     input: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None = None,
+    weight: Weights,
+    bias: Biases = None,
     *,
     activation: str | None = None,
+    epilogue: Function | None = None,
+    inputs: Inputs = (),
     residual: torch.Tensor | None = None,
     in_scheme: SchemeLike | None = None,
     in_scale: NumbersLike = None,
     in_zero_point: NumbersLike = None,
     in_global_scale: NumbersLike = None,
     out_dtype: DTypeLike | None = None,
-    out_scheme: SchemeLike | None = None,
+    out_scheme: OutSchemes = None,
     out_scale: NumbersLike = None,
     out_zero_point: NumbersLike = None,
     out_global_scale: NumbersLike = None,
@@ -280,7 +323,42 @@ def request_of(
         fields["accumulator"] = as_text(accumulator, product.function)
         seed = seed_of(accumulator, input)
     scales = in_scale, in_zero_point, in_global_scale, out_scale, out_zero_point, out_global_scale
-    return product, Call(input, weight, residual, bias, None, seed, *scales), fields
+    call = Call(input, weight, residual, bias, None, seed, *scales)  # type: ignore[arg-type]
+    if epilogue is None and type(inputs) is tuple and not inputs and type(weight) not in _LISTS:
+        return product, call, fields
+    return fused_request(product, call, fields, epilogue, inputs)
+
+
+def fused_request(
+    product: Product,
+    call: Call,
+    fields: dict[str, object],
+    epilogue: Function | None,
+    inputs: Inputs,
+) -> Request:
+    """Gives a call its epilogue and inputs, and takes apart tuples of weights and biases."""
+    function, b, bias = product.function, cast(Any, call.b), cast(Any, call.bias)
+    if type(inputs) not in _LISTS:
+        raise TypeError(f"{function}: inputs is a {type(inputs).__name__}; it must be a tuple")
+    if epilogue is None and inputs:
+        raise ValueError(f"{function}: inputs needs an epilogue")
+    weights: tuple[Any, ...] = (b,)
+    biases: tuple[Any, ...] = (bias,)
+    if type(b) in _LISTS:
+        weights, name = tuple(b), product.name_of("b")
+        biases = (None,) * len(b) if bias is None else tuple(bias) if type(bias) in _LISTS else ()
+        if not 1 <= len(b) <= MOST_RESULTS:
+            raise ValueError(
+                f"{function}: {name} has {len(b)} entries; it may have 1 to {MOST_RESULTS}"
+            )
+        if len(biases) != len(b):
+            raise ValueError(f"{function}: {name} is a tuple of {len(b)}, so bias must be one too")
+        if epilogue is None and len(b) == 1:
+            epilogue = _AS_TUPLE
+    if epilogue is not None:
+        fields["epilogue"] = text_of(epilogue, len(weights) + len(inputs), f"{function}: epilogue")
+    own = call.a, weights[0], call.c, biases[0], *call[4:-3]
+    return product, Call(*own, tuple(inputs), weights[1:], biases[1:]), fields
 
 
 @functools.lru_cache(maxsize=4096, typed=True)

@@ -1,6 +1,6 @@
 """Works out what a product returns, allocates it, and hands it to a caller's `out`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from .._native import dtype, layout
 from .._quant import strides_of
 from .._runtime import FLOAT_DTYPES, allocator, is_compiling
 from .._tensor import QuantizedTensor
-from .call import OUT_SCALES, Call, Raw, ViewFormat
+from .call import OUT_SCALES, Call, Raw, ViewFormat, role_of
 from .operands import describe_layout, describe_packing, describe_strided, element_of
 from .problem import Operand, Shape, require_broadcast
 from .product import Product
@@ -41,6 +41,13 @@ class Outline(NamedTuple):
             element_of(self.dtype, "the result"), self.shape, strides_of(self.shape, self.order)
         )
 
+    def from_buffers(self, buffers: Iterator[torch.Tensor]) -> torch.Tensor:
+        """Takes as many of an operator's outputs as the result has."""
+        if self.quantization is None:
+            return next(buffers)
+        packing = self.quantization.packing
+        return QuantizedTensor(packing, packing.buffers_from(buffers), self.dtype)
+
     def allocator(self) -> Callable[[], torch.Tensor]:
         """Returns a function that makes the result, and leaves its memory as it finds it."""
         if view := self.view:
@@ -65,25 +72,42 @@ def result_dtype(product: Product, a: torch.Tensor) -> torch.dtype:
     return product.out_dtype or (a.dtype if a.dtype in FLOAT_DTYPES else torch.float32)
 
 
-def outline_of(product: Product, call: Call) -> Outline:
-    """Checks the shapes of a call, and describes its result. Sizes may be symbolic."""
-    function, shape, kind = product.function, product.result_shape(call), product.out_dtype
-    if call.c is not None:
-        require_broadcast(function, product.name_of("c"), tuple(call.c.shape), shape)
+def outlines_of(product: Product, call: Call) -> list[Outline]:
+    """Checks the shapes of a call, and describes its results. Sizes may be symbolic."""
+    function, members, count = product.function, call.members(), product.result_count(call)
+    shapes = [product.result_shape(each) for each in members]
+    if product.epilogue and any(shape != shapes[0] for shape in shapes):
+        raise ValueError(
+            f"{function}: an epilogue needs products of one shape, but they have {shapes}"
+        )
+    for name, x in call.tensors():
+        for shape in shapes if role_of(name) == "c" else ():
+            require_broadcast(function, product.name_of(name), tuple(x.shape), shape)
+    schemes = product.out_scheme
+    if isinstance(schemes, tuple) and len(schemes) != count:
+        raise ValueError(f"{function}: out_scheme has {len(schemes)} entries, for {count} results")
+    if not product.quantizes and any(getattr(call, name) is not None for name in OUT_SCALES):
+        raise ValueError(
+            f"{function}: out_scale, out_zero_point and out_global_scale need "
+            f"{'a scheme as d' if product.kinds else 'an out_scheme'}"
+        )
+    if count > 1 and call.out is not None:
+        raise ValueError(f"{function}: out takes one result, but there are {count}")
+    own = [0] * count if product.epilogue else range(count)
+    return [_outline(product.of_result(i), members[j], shapes[j]) for i, j in enumerate(own)]
+
+
+def _outline(product: Product, call: Call, shape: Shape) -> Outline:
+    function, kind = product.function, product.out_dtype
     order = product.result_order(call, len(shape))
     outline = Outline(shape, order, result_dtype(product, call.a), call.a.device)
-    if product.out_scheme is not None:
+    if isinstance(product.out_scheme, str):
         floats = torch.empty_strided(
             shape, strides_of(shape, order), dtype=torch.float32, device="meta"
         )
         found = Quantization.of(floats, product.out_scheme, None, function, "out_", call)
         outline = outline._replace(quantization=found)
         return outline.in_order(order) if is_encoded(product, outline.in_order(order)) else outline
-    if any(getattr(call, name) is not None for name in OUT_SCALES):
-        raise ValueError(
-            f"{function}: out_scale, out_zero_point and out_global_scale need "
-            f"{'a scheme as d' if product.kinds else 'an out_scheme'}"
-        )
     if not gives_view(product):
         return outline
     if len(shape) != 2 or not isinstance(kind, dtype):

@@ -1,4 +1,4 @@
-"""Rewrites the operands that no kernel reads as they are: rotated ones, and a nested addend.
+"""Rewrites the operands that no kernel reads as they are: rotated ones, and nested inputs.
 
 A rotation is orthogonal, so a product of two operands with the same rotation along the summed axis
 needs no change. Otherwise one operand is brought into the other's basis.
@@ -12,7 +12,7 @@ from .._formats import Scheme
 from .._layout import TORCH_DTYPES
 from .._quant import eager, is_tensor_core
 from .._tensor import QuantizedTensor
-from .call import Call, Raw, plain_values
+from .call import Call, Raw, plain_values, role_of
 from .product import Copy, Product
 
 _ROTATABLE = (torch.float32, torch.float16, torch.bfloat16)
@@ -25,8 +25,11 @@ def rewrites_for(product: Product, call: Call, result: torch.dtype) -> dict[str,
         return Copy(plain_values, f"{product.name_of(field)} is decoded, since {reason}")
 
     found = {}
-    if isinstance(call.c, QuantizedTensor) and (call.c.scheme._is_nested or call.c.scheme.rotation):
-        found["c"] = decoded("c", "kernels add only one level of scales, with no rotation")
+    for name, x in call.tensors():
+        if role_of(name) != "c" or not isinstance(x, QuantizedTensor):
+            continue
+        if x.scheme._is_nested or x.scheme.rotation:
+            found[name] = decoded(name, "an epilogue reads one level of scales, with no rotation")
     summed, rotations = product.summed_axes(call), {}
     for field in "ab":
         x = getattr(call, field)

@@ -25,6 +25,7 @@ from .codes import pack
 from .derivatives import check_learnable
 from .eager import packing_for
 from .exactness import check_cast, holds_cast, narrowing_scale
+from .expressions import Compiled, compiled
 from .given import (
     Numbers,
     NumbersLike,

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +23,7 @@ from .._ops import (
     Storage,
     Sum,
     describe,
+    role_of,
 )
 from .._quant import is_tensor_core
 from .._tensor import QuantizedTensor, can_lie, reorderer, widening as _widening
@@ -72,12 +73,15 @@ class Analyst:
             self.gathered = None
             if 0 not in operands.a.shape + operands.b.shape:
                 a, b = ungathered(a, self.rank), ungathered(b, self.rank)
-        self.forms = {"a": a, "b": b, "c": d}
+        # The inputs of an expression are read as C is.
+        inputs = {f"inputs.{index}": each for index, each in enumerate(operands.inputs)}
+        self.given: dict[str, Any] = {"a": operands.a, "b": operands.b, "c": operands.c, **inputs}
+        self.forms = dict.fromkeys(self.given, d) | {"a": a, "b": b}
 
     def lowering(self) -> Lowering:
         if 0 in self.task.shape:
             return Lowering(None)
-        staged = {role: self._staged(role) for role in "abc" if getattr(self.operands, role)}
+        staged = {role: self._staged(role) for role, given in self.given.items() if given}
         if self.gathered:
             staged[self.gathered] = self._gatherable(self.gathered, staged)
         problem = self._problem(staged)
@@ -93,32 +97,34 @@ class Analyst:
                 f"{self.product.function}: as a matrix product this has M = {m}, N = {n} and "
                 f"K = {k}, and the limit is {LARGEST_EXTENT} each; cut the batch into smaller ones"
             )
-        d, bias = as_matrices(self.operands.d, self.forms["c"], self.groups), self.operands.bias
+        results, bias = (self.operands.d, *self.operands.more_results), self.operands.bias
+        d, *more = (as_matrices(each, self.forms["c"], self.groups) for each in results)
         assert d is not None
         if bias:
             spread = bias.with_axes([None, 0, *[None] * (self.rank - 2)], self.task.shape)
             bias = as_matrices(spread, self.forms["c"], self.groups)
-        c = staged["c"].matrices if "c" in staged else None
+        c, *inputs = (staged[x].matrices if x in staged else None for x in [*self.given][2:])
         gather = (
             gather_of(staged[role].tensor, self.axes, role == "a", self.groups) if role else None
         )
         problem = Problem(
             m, n, k, d.shape[:-2], False, a, b, c, bias and bias.values, d, gather=gather
         )
+        problem = problem._replace(inputs=tuple(inputs), more_results=tuple(filter(None, more)))
         return self.product.finished(problem, self.call)
 
     def _tensor(self, role: str) -> torch.Tensor:
-        x = getattr(self.call, role)
+        x = self.call.leaves()[role]
         return x.unsqueeze(0) if role == "a" and x.dim() < self.rank else x
 
     def _staged(self, role: str) -> Staged:
         """Takes the operand as it is, or else in the kernels' order, or else as floats."""
         x, given, name = (
             self._tensor(role),
-            getattr(self.operands, role),
+            self.given[role],
             self.product.name_of(role),
         )
-        if role == "c":
+        if role_of(role) == "c":
             given = given.broadcast(self.task.shape)
         found = as_matrices(given, self.forms[role], self.groups, self.axes)
         if found is not None and (0 in given.shape or self._is_quick(role, given, found)):
@@ -133,12 +139,12 @@ class Analyst:
         return self._as_floats(role, f"the blocks of {given.label} do not line up with the patches")
 
     def _as_floats(self, role: str, reason: str) -> Staged:
-        if role != "c" and is_tensor_core(self.product.accumulator):
+        if role_of(role) != "c" and is_tensor_core(self.product.accumulator):
             raise ValueError(
                 f"{self.product.function}: a TensorCore must take {self.product.name_of(role)} as "
                 f"it is, but {reason}"
             )
-        needs_double = getattr(self.operands, role).values.element.needs_double
+        needs_double = self.given[role].values.element.needs_double
         dtype = torch.float64 if needs_double else torch.float32
         note = f"{self.product.name_of(role)} is converted to {str(dtype)[6:]}, since {reason}"
         staged = self._copied(role, functools.partial(_widening.as_floats, dtype=dtype), note)
@@ -150,9 +156,9 @@ class Analyst:
         return (*range(1, self.rank), 0) if is_turned else channels_last(self.rank)
 
     def _copied(self, role: str, widen: Step | None, note: str) -> Staged | None:
-        x = getattr(self.call, role)
+        x = self.call.leaves()[role]
         # This holds no reference to the analyst, since the plan would then keep the call's tensors.
-        spread = self.task.shape if role == "c" and x.shape != self.task.shape else None
+        spread = self.task.shape if role_of(role) == "c" and x.shape != self.task.shape else None
         lacks_batch = role == "a" and x.dim() < self.rank
 
         def shaped(x: torch.Tensor) -> torch.Tensor:
@@ -162,10 +168,10 @@ class Analyst:
 
         reorder = reorderer(x := shaped(x), self._order(role))
         make = (lambda x: reorder(shaped(x))) if lacks_batch or widen or spread else reorder
-        tensor = describe(reorder(x), self.product.function)
+        tensor = describe(reorder(x), self.product.function, takes_masks=True)
         if not widen:
             # A plan may read float32 as tf32.
-            element = getattr(self.operands, role).values.element
+            element = self.given[role].values.element
             tensor = tensor._replace(values=Matrix(element, tensor.values.axes))
         found = as_matrices(tensor, self.forms[role], self.groups, self.axes)
         return found and Staged(tensor, found, Copy(make, note))
@@ -175,7 +181,7 @@ class Analyst:
             return _has_dense_channels(tensor)
         values = matrices.values
         is_dense = Axis(values.element.bits) in values.axes or matrices.shape[-2:] == (1, 1)
-        return _has_no_runs(values) and (is_dense or role == "c")
+        return _has_no_runs(values) and (is_dense or role_of(role) == "c")
 
     def _gatherable(self, role: str, staged: dict[str, Staged]) -> Staged:
         """Returns the narrowest form of the operand that a tuned kernel gathers, if any does."""
@@ -205,9 +211,7 @@ class Analyst:
     def _ever_wider(self, role: str, first: Staged, is_whole: bool) -> Iterator[Staged]:
         yield first
         x, name = self._tensor(role), self.product.name_of(role)
-        reason = (
-            f"no kernel gathers patches of {getattr(self.operands, role).label} for this product"
-        )
+        reason = f"no kernel gathers patches of {self.given[role].label} for this product"
         if is_whole and (element := _widening.whole_bytes_for(x)):
             widen = functools.partial(_widening.as_integers, element=element)
             if staged := self._copied(

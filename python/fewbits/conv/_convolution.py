@@ -163,12 +163,16 @@ class Convolution(Product):
         return x.with_new_axis(-1 - len(x.shape)) if self._lacks_batch(len(x.shape)) else x
 
     def lower(self, call: Call, operands: Operands, device: torch.device | None) -> Lowering:
-        for field, operand in operands._asdict().items():
+        for field, operand in zip(operands._fields, operands[:5], strict=False):
             if operand and operand.values.element.is_complex:
                 raise TypeError(
                     f"{self.function}: {field} is {operand.label}, but a convolution must be real"
                 )
-        operands = operands._replace(a=self._with_batch(operands.a), d=self._with_batch(operands.d))
+        operands = operands._replace(
+            a=self._with_batch(operands.a),
+            d=self._with_batch(operands.d),
+            more_results=tuple(map(self._with_batch, operands.more_results)),
+        )
         return _analysis.Analyst(self, self.task(call), call, operands, device).lowering()
 
     implement = _devices.implement

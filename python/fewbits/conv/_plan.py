@@ -17,7 +17,7 @@ from .._layout import (
 from .._layout.dgrad_swizzles import _StridedDgrad
 from .._native import dtype, element
 from .._native.conv import IteratorAlgorithm, Mode, Operator, SplitKMode, StrideSupport
-from .._ops import Call, Kind, Request, Shape, TypeRefusal, multiply, quantized_stand_in
+from .._ops import Call, Inputs, Kind, Request, Shape, TypeRefusal, multiply, quantized_stand_in
 from .._quant import NumbersLike, seed_of, strides_of
 from ..gemm._plan_base import Plan
 from ._convolution import Convolution
@@ -44,8 +44,8 @@ class Conv(Plan):
         stride_support: unity refuses a stride other than 1.
         split_k_mode: Parallel adds the slices of K in a second kernel, Serial leaves that choice
             open, and NoSplit makes no slices.
-        op_class, tile, stages, cluster, swizzle, split_k, activation, fast_accum, batch_invariant,
-            accumulator, arch: as for `gemm.Gemm`, on the implicit GEMM.
+        op_class, tile, stages, cluster, swizzle, split_k, activation, epilogue, fast_accum,
+            batch_invariant, accumulator, arch: as for `gemm.Gemm`, on the implicit GEMM.
 
     >>> plan = fb.conv.Conv(torch.float32, torch.float32, operator=fb.conv.Operator.dgrad)
     >>> plan(torch.ones(1, 8, 4, 4), torch.ones(8, 3, 2, 2), stride=2).shape
@@ -105,8 +105,9 @@ class Conv(Plan):
         mode: Mode | None = None,
         shape: Sequence[int] | None = None,
         bias: torch.Tensor | None = None,
-        alpha: float = 1,
+        alpha: float | torch.Tensor = 1,
         beta: float = 1,
+        inputs: Inputs = (),
         out: torch.Tensor | TensorView | None = None,
         in_scheme: SchemeLike | None = None,
         in_scale: NumbersLike = None,
@@ -115,7 +116,7 @@ class Conv(Plan):
         out_scale: NumbersLike = None,
         out_zero_point: NumbersLike = None,
         out_global_scale: NumbersLike = None,
-    ) -> torch.Tensor | TensorView:
+    ) -> Any:
         """Runs the operator in one to three dimensions. Gradients and tracers follow it.
 
         Args:
@@ -126,9 +127,9 @@ class Conv(Plan):
             mode: Mode.convolution mirrors the filter.
             shape: the result's. wgrad needs it or `out`; dgrad otherwise gives the least input.
             bias: a tensor with one entry for each channel of the result. wgrad takes none.
-            alpha, beta: the factors of the operator's result and of C.
+            alpha, beta: the factors of the operator's result and of C. alpha may be a tensor.
             out: where to write D, which may be `c`. A quantized one gets new scales too.
-            in_scheme, in_scale, in_zero_point, in_global_scale, out_scale, out_zero_point,
+            inputs, in_scheme, in_scale, in_zero_point, in_global_scale, out_scale, out_zero_point,
                 out_global_scale: as in fewbits.linear.
 
         Returns:
@@ -148,6 +149,7 @@ class Conv(Plan):
             bias=bias,
             alpha=alpha,
             beta=beta,
+            inputs=inputs,
             out=out,
             in_scheme=in_scheme,
             in_scale=in_scale,
@@ -160,6 +162,8 @@ class Conv(Plan):
         d = multiply(*request)
         if not isinstance(out, TensorView):
             return d
+        if isinstance(d, tuple):
+            raise ValueError("Conv: a view as out takes one result, but the epilogue gives a tuple")
         out.ref()._memory.before_writing("Conv: out")
         _views.write(out, d.detach(), "Conv: out")
         return out
@@ -173,12 +177,13 @@ class Conv(Plan):
         problem: Conv2dProblemSize | None = None,
         mode: Mode | None = None,
         shape: Sequence[int] | None = None,
-        alpha: float = 1,
+        alpha: float | torch.Tensor = 1,
         beta: float = 1,
+        inputs: Inputs = (),
         out: Any = None,
         **keywords: Any,
     ) -> list[Request]:
-        real_alpha, real_beta = self._scalar(alpha, "alpha"), self._scalar(beta, "beta")
+        real_alpha, real_beta = self._alpha(alpha), self._scalar(beta, "beta")
         a, b = self._tensor(a, "a"), self._tensor(b, "b")
         c = self._tensor(c, "c") if real_beta and c is not None else None
         if keywords.get("bias") is not None and self.operator is Operator.wgrad:
@@ -212,7 +217,9 @@ class Conv(Plan):
         call = Call(
             a, b, c, seed=seed, shape=shape, alpha=real_alpha, beta=real_beta, out=out, **keywords
         )
-        return [(self._product, call, {name: x for name, x in fields.items() if x is not None})]
+        return [
+            self._request(call, {name: x for name, x in fields.items() if x is not None}, inputs)
+        ]
 
     def _fields_of(
         self, problem: Conv2dProblemSize, a: torch.Tensor, b: torch.Tensor

@@ -18,12 +18,15 @@ from .._ops import (
 
 def assemble(function: str, operands: Operands, grouped: bool) -> Problem:
     """B is [..., N, K] and the bias [..., N], and D has the product's shape."""
-    a, b, c, bias, d = operands
-    c = c and c.broadcast(d.shape)
+    a, b, c, bias, d, inputs, more_results = operands
+    # All of these are read or written element by element.
+    named = {"d": d, "c": c} | {str(i): x for i, x in enumerate((*inputs, *more_results))}
+    like_d = {name: each.broadcast(d.shape) for name, each in named.items() if each}
     if len(b.shape) == 1:
-        b, c, d = b.with_new_axis(-2), c and c.with_new_axis(-1), d.with_new_axis(-1)
+        b, like_d = b.with_new_axis(-2), {name: x.with_new_axis(-1) for name, x in like_d.items()}
     if len(a.shape) == 1:
-        a, c, d = a.with_new_axis(-2), c and c.with_new_axis(-2), d.with_new_axis(-2)
+        a, like_d = a.with_new_axis(-2), {name: x.with_new_axis(-2) for name, x in like_d.items()}
+    d = like_d["d"]
     batch, (m, n), k = b.shape[:1] if grouped else d.shape[:-2], d.shape[-2:], a.shape[-1]
     if bias:
         require_broadcast(function, "bias", bias.shape, (*batch, n))
@@ -33,7 +36,7 @@ def assemble(function: str, operands: Operands, grouped: bool) -> Problem:
     if k <= 1:
         a, b = (each.with_axes([*range(len(each.shape) - 1), None], each.shape) for each in (a, b))
 
-    given = {"a": a, "b": b, "c": c, "bias": bias, "d": d}
+    given = {"a": a, "b": b, "bias": bias, **like_d}
     extents = {"a": (m, k), "b": (n, k)}
     matrices = {
         name: each.broadcast((*batch, *extents.get(name, (m, n))))
@@ -52,7 +55,9 @@ def assemble(function: str, operands: Operands, grouped: bool) -> Problem:
     full = {name: each.broadcast(padding + each.shape) for name, each in matrices.items()}
     row = full["bias"].values if bias else None
     return Problem(
-        m, n, k, padding + batch, grouped, full["a"], full["b"], full.get("c"), row, full["d"]
+        *(m, n, k, padding + batch, grouped, full["a"], full["b"], full.get("c"), row, full["d"]),
+        inputs=tuple(full.get(str(i)) for i in range(len(inputs))),
+        more_results=tuple(full[str(len(inputs) + i)] for i in range(len(more_results))),
     )
 
 

@@ -17,8 +17,10 @@ from .._ops import (
     Product,
     Quantization,
     Raw,
+    Results,
     Runner,
     buffers_of,
+    role_of,
 )
 from .._tensor import QuantizedTensor
 from ._gpu.family import Launch, Staging
@@ -66,7 +68,7 @@ class OnCpu(Implementation):
     def runner(self, input: Quantization | None, result: Quantization | None) -> Runner:
         run = Launcher(Program(self.problem, input, result, self.policy)).run
 
-        def check_and_run(call: Call, d: torch.Tensor) -> None:
+        def check_and_run(call: Call, d: Results) -> None:
             checked_ends(call.offsets, self.problem.m, self.function)
             run(call, d)
 
@@ -87,19 +89,21 @@ class ByWayOfCopies(Implementation):
     def runner(self, input: Quantization | None, result: Quantization | None) -> Runner:
         run = self.on_cpu.runner(None, None)
 
-        def copy_and_run(call: Call, d: torch.Tensor) -> None:
-            written = _copied(d)
+        def copy_and_run(call: Call, d: Results) -> None:
+            results = d if isinstance(d, tuple) else (d,)
+            written = tuple(map(_copied, results))
             run(
                 call.changed(
                     {
-                        name: _copied(x) if name in OPERANDS else x.cpu().clone()
+                        name: _copied(x) if role_of(name) in OPERANDS else x.cpu().clone()
                         for name, x in call.tensors()
                         if name != "out"
                     }
                 ),
                 written,
             )
-            _span(buffers_of(d).codes).copy_(buffers_of(written).codes)
+            for result, own in zip(results, written, strict=True):
+                _span(buffers_of(result).codes).copy_(buffers_of(own).codes)
 
         return copy_and_run
 

@@ -37,6 +37,8 @@ def kernels_for(product: Product, problem: Problem, device: torch.device | None)
 
 
 def on_cpu(product: Product, problem: Problem) -> Implementation:
+    if problem.siblings or problem.derives_scales:
+        raise Refusal("only a GPU's tensor-core kernels take several weights")
     if product.choices != Constraints():
         # The CPU has its own tiles, but a plan that no GPU could run is refused here too.
         OnNvidia(problem, chip_of(None, product.choices.arch), product.constraints, -1)

@@ -34,14 +34,14 @@ class Matmul(Product):
     b_is_weight: bool = False  # If so, B comes as (N, K).
     single_mode: str | None = None  # A plan in this mode takes no batch.
 
-    def name_of(self, field: str) -> str:
-        return "other" if (self.function, field) == ("matmul", "b") else super().name_of(field)
+    def name_of(self, leaf: str) -> str:
+        return "other" if (self.function, leaf) == ("matmul", "b") else super().name_of(leaf)
 
     def normalized(self, call: Call) -> Call:
         if call.offsets is not None:
             return call._replace(offsets=call.offsets.contiguous())
         bias = call.bias
-        if self.kinds or bias is None or bias.dim() < 2:
+        if self.kinds or call.more_b or bias is None or bias.dim() < 2:
             return call
         # A kernel's bias is one row, so a function's bias that has more joins the residual.
         if all(size == 1 for size in bias.shape[:-1]):
@@ -98,6 +98,8 @@ class Matmul(Product):
         return {"a": -1, "b": -1 if self.b_is_weight or call.b.dim() == 1 else -2}
 
     def lower(self, call: Call, operands: Operands, device: torch.device | None) -> Lowering:
+        if call.bias is not None and call.bias.dim() > 1 and not self.kinds:
+            raise Refusal(f"{self.function}: a bias has more than one axis")
         if not self.b_is_weight and len(operands.b.shape) > 1:
             operands = operands._replace(b=operands.b.transposed())
         problem = self.finished(assemble(self.function, operands, call.offsets is not None), call)
@@ -110,8 +112,14 @@ class Matmul(Product):
                 raise TypeError(
                     f"{self.function}: an operand is complex, but the result is {problem.d.label}"
                 )
-        elif self.accumulator or self.activation:
-            extra = "accumulator" if self.accumulator else "activation"
+        elif self.accumulator or self.activation or self.epilogue:
+            extra = (
+                "accumulator"
+                if self.accumulator
+                else "activation"
+                if self.activation
+                else "epilogue"
+            )
             raise ValueError(f"{self.function}: a complex result takes no {extra}")
 
     implement = _devices.implement

@@ -18,6 +18,7 @@ from .._ops import (
     Quantization,
     Raw,
     Refusal,
+    Results,
     Role,
     Runner,
     buffers_of,
@@ -90,12 +91,12 @@ class OnNvidia(Implementation):
             for name in (role.name.lower() for role in family.restaged())
         }
 
-        def copy_and_run(call: Call, d: torch.Tensor) -> None:
+        def copy_and_run(call: Call, d: Results) -> None:
             run(call.changed({name: copy(getattr(call, name)) for name, copy in copies.items()}), d)
 
         return copy_and_run if copies else run
 
-    def tune(self, call: Call, d: torch.Tensor) -> None:
+    def tune(self, call: Call, d: Results) -> None:
         if self.index >= 0 and not self.problem.accumulator:
             tuning.tune(
                 self.choice,

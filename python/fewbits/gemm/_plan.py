@@ -9,7 +9,7 @@ from .._formats import SchemeLike
 from .._layout import StridedLayout, TensorView, as_gemm_coord, as_layout
 from .._native import complex_transform, layout
 from .._native.gemm import Mode
-from .._ops import Call, Kind, Raw, Request, multiply
+from .._ops import Call, Inputs, Kind, Raw, Request, multiply
 from .._quant import NumbersLike, seed_of
 from . import _lists
 from ._matmul import Matmul
@@ -44,7 +44,7 @@ class Gemm(Plan):
         mode: Gemm takes single matrices, and GemmSplitKParallel also adds the slices in a second
             kernel. Batched takes batch axes, and Array lists of matrices. By default the operands
             decide.
-        activation, fast_accum, batch_invariant: as in fewbits.linear.
+        activation, epilogue, fast_accum, batch_invariant: as in fewbits.linear.
         accumulator: an Accumulator simulates a running sum. A dtype such as dtype.f32 or dtype.s32
             changes no kernel, and refuses only operands whose sums would be less exact than that.
         arch: the compute capability, such as 80, whose instructions the kernel keeps to. It is
@@ -102,8 +102,9 @@ class Gemm(Plan):
         c: Matrices | None = None,
         *,
         bias: Matrices | None = None,
-        alpha: complex = 1,
+        alpha: complex | torch.Tensor = 1,
         beta: complex = 1,
+        inputs: Inputs = (),
         offsets: torch.Tensor | None = None,
         out: Matrices | None = None,
         in_scheme: SchemeLike | None = None,
@@ -113,19 +114,20 @@ class Gemm(Plan):
         out_scale: NumbersLike = None,
         out_zero_point: NumbersLike = None,
         out_global_scale: NumbersLike = None,
-    ) -> torch.Tensor | TensorView | list[torch.Tensor | TensorView]:
+    ) -> Any:
         """Runs the product. Gradients and tracers follow it as they do fewbits.linear.
 
         Args:
             a, b, c: tensors, quantized tensors or tensor views. Leading axes are a batch, and
-                broadcast. Lists of them give a list. C is not read where beta is 0.
+                broadcast. Lists of them give a list. C is not read where beta is 0. Beside one
+                `a`, `b` and `bias` may be tuples, as in fewbits.linear.
             bias: a tensor of the shape (N,), or (..., N) with a row for each matrix or group.
-            alpha, beta: the factors of A B and of C.
+            alpha, beta: the factors of A B and of C. alpha may be a tensor of one element.
             offsets: for grouped mode, where a is (M, K) and b is (groups, K, N), an int32 tensor
                 with the end row of each group. A group may be empty. Rows after the last one are
                 zero, or in a plain `out` stay as they are.
             out: where to write D, which may be `c`. A quantized one gets new scales too.
-            in_scheme, in_scale, in_zero_point, in_global_scale, out_scale, out_zero_point,
+            inputs, in_scheme, in_scale, in_zero_point, in_global_scale, out_scale, out_zero_point,
                 out_global_scale: as in fewbits.linear.
 
         Returns:
@@ -138,6 +140,7 @@ class Gemm(Plan):
             bias=bias,
             alpha=alpha,
             beta=beta,
+            inputs=inputs,
             offsets=offsets,
             out=out,
             in_scheme=in_scheme,
@@ -148,7 +151,7 @@ class Gemm(Plan):
             out_zero_point=out_zero_point,
             out_global_scale=out_global_scale,
         )
-        results = [d.source if isinstance(d, Raw) else d for d in [multiply(*x) for x in requests]]
+        results = [_unwrapped(multiply(*each)) for each in requests]
         return results if isinstance(a, (list, tuple)) else results[0]
 
     def _requests(
@@ -161,11 +164,12 @@ class Gemm(Plan):
         offsets: Any = None,
         out: Any = None,
         in_scheme: SchemeLike | None = None,
-        alpha: complex = 1,
+        alpha: Any = 1,
         beta: complex = 1,
+        inputs: Inputs = (),
         **scales: Any,
     ) -> list[Request]:
-        alpha, beta = self._scalar(alpha, "alpha"), self._scalar(beta, "beta")
+        alpha, beta = self._alpha(alpha), self._scalar(beta, "beta")
         tensors = {
             "a": a,
             "b": b,
@@ -183,9 +187,9 @@ class Gemm(Plan):
             }
             seed = seed_of(self.accumulator, held["a"])
             calls.append(Call(**held, **scales, seed=seed, alpha=alpha, beta=beta))
-        fields = {} if in_scheme is None else {"in_scheme": in_scheme}
+        fields: dict[str, object] = {} if in_scheme is None else {"in_scheme": in_scheme}
         calls = _lists.kept_apart(calls) if is_array else calls
-        return [(self._product, call, fields) for call in calls]
+        return [self._request(call, fields, inputs) for call in calls]
 
     def _request_for_size(self, size: Any, c: Any, **keywords: Any) -> Request:
         m, n, k = as_gemm_coord(_USUAL_SIZE if size is None else size, "Gemm: the size")
@@ -194,3 +198,9 @@ class Gemm(Plan):
         if keywords.get("in_scheme") is not None:
             a = torch.empty(m, k, dtype=torch.bfloat16, device="meta")
         return self._requests([a] if self.mode is Mode.Array else a, b, c, **keywords)[0]
+
+
+def _unwrapped(d: Any) -> Any:
+    if isinstance(d, tuple):
+        return tuple([_unwrapped(each) for each in d])
+    return d.source if isinstance(d, Raw) else d

@@ -10,17 +10,21 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .._expressions import Expression, Function
 from .._formats import Scheme, SchemeLike
 from .._layout import Conv2dProblemSize, TensorView, as_gemm_coord
 from .._native import OpClass, dtype, element
 from .._native.gemm import GemmCoord, Swizzle
 from .._ops import (
+    Call,
     Constraints,
+    Inputs,
     Kernel,
     Product,
     Refusal,
     Request,
     front_end,
+    fused_request,
     keywords_text,
     natural_result,
     planned,
@@ -62,6 +66,7 @@ class Plan(abc.ABC):
     swizzle: Swizzle | type[Swizzle] | None = None
     split_k: int | None = None
     activation: str | None = None
+    epilogue: Function | None = None
     fast_accum: bool = False
     batch_invariant: bool = False
     accumulator: SimulatedSum | DTypeLike | None = None
@@ -193,19 +198,24 @@ class Plan(abc.ABC):
         """Returns those that differ from their defaults."""
         pairs = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         changed = {field.name: value for field, value in pairs if value is not field.default}
+        if self.epilogue is not None:
+            changed["epilogue"] = Expression(self.epilogue)
         return changed | self._as_given
 
     def _settle(self, function: str, enums: dict[str, type[enum.Enum]]) -> dict[str, Any]:
         """Checks the shared keywords and these enums, and returns the fields of the product."""
         fields = vars(self)
         fields["_as_given"] = {}
-        for name, kind in (enums | {"op_class": OpClass}).items():
+        for name, members_of in (enums | {"op_class": OpClass}).items():
             default = self.__dataclass_fields__[name].default
-            if fields[name] is not default and not isinstance(fields[name], kind):
-                members = ", ".join(map(str, kind))
+            if fields[name] is not default and not isinstance(fields[name], members_of):
+                members = ", ".join(map(str, members_of))
                 raise TypeError(
                     f"{function}: {name} is {fields[name]!r}; it must be one of {members}"
                 )
+        if self.epilogue is not None and not callable(self.epilogue):
+            kind = type(self.epilogue).__name__
+            raise TypeError(f"{function}: epilogue is a {kind}; it must be a function")
         a, b = type_of(self.a, f"{function}: a"), type_of(self.b, f"{function}: b")
         d = natural_result(a, b) if self.d is None else type_of(self.d, f"{function}: d")
         result: dict[str, object] = {"out_scheme" if isinstance(d, Scheme) else "out_dtype": d}
@@ -274,6 +284,20 @@ class Plan(abc.ABC):
                 f"{function}: swizzle is {self.swizzle!r}; it must be like IdentitySwizzle8()"
             )
         return None if self.swizzle is None else self.swizzle._name
+
+    def _request(self, call: Call, fields: dict[str, object], inputs: Inputs) -> Request:
+        if (
+            self.epilogue is None
+            and type(inputs) is tuple
+            and not inputs
+            and type(call.b) is not tuple
+        ):
+            return self._product, call, fields
+        return fused_request(self._product, call, dict(fields), self.epilogue, inputs)
+
+    def _alpha(self, value: object) -> complex | torch.Tensor:
+        is_tensor = isinstance(value, (torch.Tensor, torch.fx.Proxy))
+        return value if is_tensor else self._scalar(value, "alpha")  # type: ignore[return-value]
 
     def _scalar(self, value: object, name: str) -> complex:
         """Returns alpha or beta as a Python number. It may be given as one of fewbits' scalars."""

@@ -3,7 +3,6 @@
 import torch
 
 from .._ops import (
-    ACTIVATIONS,
     Call,
     Implementation,
     Kernel,
@@ -11,9 +10,12 @@ from .._ops import (
     Product,
     Quantization,
     Raw,
+    Results,
     Runner,
     Storage,
     Sum,
+    as_argument,
+    evaluated,
 )
 from .._tensor import QuantizedTensor
 from .._tensor.quantize import quantize
@@ -29,12 +31,13 @@ def has_kernels(device: torch.device) -> bool:
 
 def can_express(product: Product, problem: Problem, call: Call) -> bool:
     """Says whether torch's operators can compute the call."""
-    d = problem.d.values.element
-    is_quantized = product.out_scheme if call.out is None else isinstance(call.out, QuantizedTensor)
+    elements = [each.values.element for each in problem.results]
+    is_quantized = product.quantizes if call.out is None else isinstance(call.out, QuantizedTensor)
+    are_floats = all(d.storage in _FLOATS and not d.is_complex for d in elements)
     return (
         not any(isinstance(x, Raw) for x in call)
         and product.out_layout.name in ("RowMajor", "ColumnMajor")
-        and (not problem.grouped if is_quantized else d.storage in _FLOATS and not d.is_complex)
+        and (not problem.grouped if is_quantized else are_floats)
         and all(x.values.element.storage is not Storage.Tfloat32 for x in (problem.a, problem.b))
         and not (problem.accumulator or product.batch_invariant or problem.k == 0)
     )
@@ -59,9 +62,10 @@ class Portable(Implementation):
     def runner(self, input: Quantization | None, result: Quantization | None) -> Runner:
         return self._run
 
-    def _run(self, call: Call, d: torch.Tensor) -> None:
-        product = self.product
-        with torch.no_grad(), torch.autocast(d.device.type, enabled=False):
+    def _run(self, call: Call, d: Results) -> None:
+        product, results = self.product, d if isinstance(d, tuple) else (d,)
+        shape = results[0].shape
+        with torch.no_grad(), torch.autocast(call.a.device.type, enabled=False):
             a, b, rows = self._decoded(call.a), self._decoded(call.b), slice(None)
             if call.offsets is not None:
                 rows = slice(checked_ends(call.offsets, len(a), product.function)[-1])
@@ -70,14 +74,18 @@ class Portable(Implementation):
                 y = y + self._spread(self._decoded(call.bias), call)
             if call.c is not None:
                 c = self._decoded(call.c)
-                y = y + call.beta.real * (c if call.offsets is None else c.expand(d.shape)[rows])
-            if product.activation:
-                y = ACTIVATIONS[product.activation](y)
-            if isinstance(d, QuantizedTensor):
-                kept = {name: getattr(d, name) for name in ("scale", "zero_point", "global_scale")}
-                quantize(y.float(), d.scheme, **kept, out=d)
-            else:
-                (d if call.offsets is None else d[rows]).copy_(y)
+                y = y + call.beta.real * (c if call.offsets is None else c.expand(shape)[rows])
+            found: tuple[torch.Tensor, ...] = (y,)
+            if expression := product.expression(call):
+                inputs = [as_argument(x, y) for x in call.inputs]
+                inputs = inputs if call.offsets is None else [x.expand(shape)[rows] for x in inputs]
+                found = evaluated(expression.text, [y, *inputs])
+            for result, y in zip(results, found, strict=True):
+                if isinstance(result, QuantizedTensor):
+                    kept = {x: getattr(result, x) for x in ("scale", "zero_point", "global_scale")}
+                    quantize(y.float(), result.scheme, **kept, out=result)
+                else:
+                    (result if call.offsets is None else result[rows]).copy_(y)
 
     def _decoded(self, x: torch.Tensor) -> torch.Tensor:
         if isinstance(x, QuantizedTensor):

@@ -24,13 +24,12 @@ FB_INLINE void fill_row(void* row, int64_t count, Make make) {
   __builtin_memcpy(to + j, &last, (count - j) * sizeof(Pattern));
 }
 
-// Returns a problem with a bias and no activation, with only the fields that gemm::finish reads.
+// Returns a problem with a bias, with only the fields that gemm::finish reads.
 FB_INLINE Problem linear_part(bool has_c, double beta) {
   Problem problem;
   problem.c.values.element.storage = has_c ? Storage::kFloat32 : Storage::kAbsent;
   problem.bias.element.storage = Storage::kFloat32;
   problem.beta.real = beta;
-  problem.activation = Activation::kNone;
   return problem;
 }
 
@@ -40,8 +39,7 @@ void finish_at_once(const Problem& shared, const Results& shared_results, const 
   // The stores cannot alias these copies, so they stay in registers or become constants.
   const Results results = shared_results;
   const Problem problem = linear_part(kHasC, shared.beta.real);
-  const Floats floor =
-      shared.activation == Activation::kRelu ? Floats{} : -numeric::infinity<Floats>();
+  const Floats floor = shared.function == Function::kRelu ? Floats{} : -numeric::infinity<Floats>();
   for (int row = 0; row < results.rows; ++row) {
     int32_t* sums = results.sums[row];
     const Floats row_factor = broadcast(*results.row_factors[row]);
@@ -86,30 +84,34 @@ struct EncodeByte {
     codec.lowest = lowest;
     codec.highest = highest;
     codec.nan_code = numeric::kNoCode;
-    Problem problem;
-    problem.d.values.element.codec = &codec;
-    problem.d.scales.element.storage = Storage::kFloat32;
-    problem.d.zero_points.element.storage = zeros.data ? Storage::kFloat32 : Storage::kAbsent;
-    problem.zero_point_after = zero_point_after;
-    return code_of_result(problem, y, load<Floats>(scales[row] + j),
+    Result d;
+    d.values.element.codec = &codec;
+    d.scales.element.storage = Storage::kFloat32;
+    d.zero_points.element.storage = zeros.data ? Storage::kFloat32 : Storage::kAbsent;
+    d.zero_point_after = zero_point_after;
+    return code_of_result(d, y, load<Floats>(scales[row] + j),
                           zeros.data ? load<Floats>(zeros[row] + j) : Floats{});
   }
 };
 
-// Handles any activation and any format, with one pass over the sums for each step.
-inline void finish_in_steps(const Problem& problem, const Results& results) {
-  const Element& d = problem.d.values.element;
+inline void finish_in_place(const Problem& problem, const Results& results) {
   Results in_place = results;
   in_place.destination = {};
   finish_at_once<int32_t>(problem, in_place, EncodeFloat<Storage::kFloat32>{});
+}
+
+// Handles any format, with one pass over the sums for each step.
+inline void finish_in_steps(const Problem& problem, const Results& results) {
+  const Element& d = problem.d.values.element;
+  finish_in_place(problem, results);
   for (int row = 0; row < results.rows; ++row) {
     int32_t* values = results.sums[row];
     const auto load_operand = [row](Rows<const float> operand, int j) {
       return operand.data ? load<Floats>(operand[row] + j) : Floats{};
     };
     for (int j = 0; j < results.columns; j += kLanes) {
-      const Floats y = activate(problem.activation, load<Floats>(values + j));
-      store(values + j, d.codec ? code_of_result(problem, y, load_operand(results.d_scales, j),
+      const Floats y = load<Floats>(values + j);
+      store(values + j, d.codec ? code_of_result(problem.d, y, load_operand(results.d_scales, j),
                                                  load_operand(results.d_zero_points, j))
                         : d.storage == Storage::kFloat32 ? Ints(y)
                         : d.storage == Storage::kFloat16 ? numeric::to_float16(y)
@@ -128,7 +130,7 @@ enum class FastPath { kNone, kFloat32, kBfloat16, kBytes };
 
 inline FastPath fast_path(const Problem& problem, const Results& results) {
   const Element& d = problem.d.values.element;
-  if (!results.destination.data || problem.activation > Activation::kRelu) return FastPath::kNone;
+  if (!results.destination.data) return FastPath::kNone;
   if (!d.codec && d.storage == Storage::kFloat32) return FastPath::kFloat32;
   if (!d.codec && d.storage == Storage::kBfloat16) return FastPath::kBfloat16;
   const bool is_bytes = d.codec && d.is_integer() && d.bits == 8 && results.d_scales.data &&
@@ -136,7 +138,8 @@ inline FastPath fast_path(const Problem& problem, const Results& results) {
   return is_bytes ? FastPath::kBytes : FastPath::kNone;
 }
 
-// D must be float32, bfloat16, float16, or quantized with a codec that needs no doubles.
+// It applies no expression but ReLU. D must be float32, bfloat16, float16, or quantized with a
+// codec that needs no doubles.
 inline void finish(const Problem& problem, const Results& results) {
   const numeric::Codec* codec = problem.d.values.element.codec;
   switch (fast_path(problem, results)) {
@@ -150,7 +153,7 @@ inline void finish(const Problem& problem, const Results& results) {
 #endif
       return finish_at_once<uint8_t>(
           problem, results,
-          EncodeByte{codec->lowest, codec->highest, problem.zero_point_after, results.d_scales,
+          EncodeByte{codec->lowest, codec->highest, problem.d.zero_point_after, results.d_scales,
                      results.d_zero_points});
     case FastPath::kNone:
       return finish_in_steps(problem, results);

@@ -15,7 +15,7 @@ class TileFinisher {
   bool prepare(const Problem& problem, const Results& results) {
     results_ = results;
     form_ = fast_path(problem, results);
-    floor_ = problem.activation == Activation::kRelu ? Floats{} : -numeric::infinity<Floats>();
+    floor_ = problem.function == Function::kRelu ? Floats{} : -numeric::infinity<Floats>();
     if (results.columns != kVectors * kLanes || results.c.data) return false;
     if (form_ != FastPath::kBytes) return form_ != FastPath::kNone;
     if (!has_alike_rows(problem, results)) return false;

@@ -63,8 +63,7 @@ class Requantizer {
       zeros_[v] =
           results.d_zero_points.data ? load<Floats>(results.d_zero_points[0] + j) : Floats{};
       floors[v] = broadcast(codec.lowest);
-      if (problem.activation == Activation::kRelu)
-        floors[v] = Lanes::at_least(floors[v], zeros_[v]);
+      if (problem.function == Function::kRelu) floors[v] = Lanes::at_least(floors[v], zeros_[v]);
       const Floats reach = numeric::magnitude(factors_[v]) * 0x1p31f + numeric::magnitude(bias_[v]);
       is_extreme |= ~((scale > 0x1p-60f) & (scale < 0x1p60f) & (reach < scale * 0x1.fp30f)) &
                     (lane_numbers() < count - v * kLanes);
@@ -149,7 +148,7 @@ inline void requantize(const Problem& problem, const Results& results) {
 inline bool has_alike_rows(const Problem& problem, const Results& results) {
   const Matrix& zeros = problem.d.zero_points;
   return results.are_integers && results.row_factors.pitch == 0 && results.d_scales.pitch == 0 &&
-         (!zeros.is_present() || (zeros.element.is_integer() && !problem.zero_point_after));
+         (!zeros.is_present() || (zeros.element.is_integer() && !problem.d.zero_point_after));
 }
 
 }  // namespace fewbits::gemm::cpu::FEWBITS_ISA

@@ -9,7 +9,7 @@ from ..._native import OpClass, gemm, runtime
 from ..._ops import Constraints, Problem, Refusal, keywords_text
 from ..._quant import ceil_div
 from .constants import INT32, INT64
-from .family import Chip, Config, Family, Tile, Unsupported
+from .family import Chip, Config, Family, Finish, Tile, Unsupported
 from .scalar import Accumulate, Direct, General, TensorCoreSums
 from .tensor_cores import mma_sync, wgmma, wgmma_math
 from .tensor_cores.decoding import DecodedOperands
@@ -108,10 +108,22 @@ def choose(problem: Problem, chip: Chip, constraints: Constraints) -> Choice:
         Refusal: if none does. It names the fewest keywords to change, with values that work.
     """
     found = _search(problem, chip, constraints)
+    if problem.siblings or problem.derives_scales:
+        # Fusing must not cost the product its family.
+        alone = _search(_unfused(problem), chip, constraints)
+        if not isinstance(found, Choice):
+            raise Refusal(found.rpartition("; ")[2])
+        if isinstance(alone, Choice) and alone.family.name != found.family.name:
+            raise Refusal(f"the {alone.family.name} kernel cannot take them together")
     if isinstance(found, Choice):
         return found
     changes = _fewest_changes(problem, chip, constraints)
     raise Refusal(found if changes else f"{found}; cut the product into smaller ones", **changes)
+
+
+def _unfused(problem: Problem) -> Problem:
+    d = problem.d._replace(derived=None)
+    return problem._replace(d=d, expression=None, inputs=(), more_results=(), siblings=())
 
 
 def _search(problem: Problem, chip: Chip, constraints: Constraints) -> Choice | str:
@@ -196,10 +208,20 @@ def _judge(family: Family, constraints: Constraints) -> Iterator[tuple[Config, s
     tiles = [constraints.tile] if constraints.tile else family.tiles()
     clusters = [constraints.cluster] if constraints.cluster else family.clusters
     swizzle = constraints.swizzle or "IdentitySwizzle8"
-    for tile, cluster, blocks_per_sm in itertools.product(tiles, clusters, family.occupancies):
+    choices = itertools.product(tiles, clusters, family.occupancies, family.finishes())
+    for tile, cluster, blocks_per_sm, finish in choices:
         for split_k, parallel in _splits(family, constraints, tile, cluster):
+            if parallel and finish != Finish.IN_FRAGMENTS:
+                continue
             config = Config(
-                tile, constraints.stages or 0, cluster, swizzle, split_k, parallel, blocks_per_sm
+                tile,
+                constraints.stages or 0,
+                cluster,
+                swizzle,
+                split_k,
+                parallel,
+                blocks_per_sm,
+                finish,
             )
             fault = family.objection(config)
             if not fault:
@@ -228,6 +250,8 @@ def _splits(
         # Only slices with work run.
         slices = ceil_div(steps, ceil_div(steps, max(count, fewest))) if steps else 1
         most_in_cluster = min(family.most_slices_in_cluster, family.chip.largest_cluster)
+        # A cluster that shares a tile has room for one product only.
+        most_in_cluster = 1 if family.in_turn > 1 else most_in_cluster
         needs_workspace = fewest > 1 or slices > most_in_cluster or cluster != (1, 1)
         yield slices, slices > 1 and (needs_workspace or bool(constraints.parallel))
         # Large clusters leave SMs idle.

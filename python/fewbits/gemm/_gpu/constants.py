@@ -36,6 +36,7 @@ class StorePath(enum.Enum):
     ELEMENTS = enum.auto()
     GENERAL = enum.auto()
     WORKSPACE = enum.auto()
+    STASH = enum.auto()
 
 
 class Requantization(enum.Enum):
@@ -74,6 +75,7 @@ class ScheduleConstants(NamedTuple):
     cluster_n: int  # It has this many along N, which share their loads of A.
     cluster_slices: int  # This many slices of K are added within a cluster.
     workspace_slices: int  # This many are added by a second kernel.
+    products_in_turn: int  # A block computes a tile for this many siblings, which are combined.
     grouped: bool
     order: CppType  # This swizzle orders the tiles.
 
@@ -161,6 +163,18 @@ class StoreConstants(NamedTuple):
     wide_sum: CppType  # The general path finishes in this type.
 
 
+class TileEpilogueConstants(NamedTuple):
+    """Says what the epilogue of tile_epilogue.cuh reads, and how."""
+
+    scales_a: bool  # The sums still lack a scale for each row of A.
+    scales_b: bool
+    derives_global: bool  # A result whose scales are derived has a given global scale.
+    vector_c: bool  # Each 8 neighbours in a row of C are one aligned access.
+    vector_inputs: int  # These three have a bit for each input or result.
+    vector_results: int
+    shared_inputs: int  # All rows of such an input are the same.
+
+
 class WgmmaConstants(NamedTuple):
     """Configures Hopper's main loop (pipeline.cuh and wgmma.cuh)."""
 
@@ -170,6 +184,7 @@ class WgmmaConstants(NamedTuple):
     instruction_columns: int
     consumer_registers: int  # A thread has this many. With 0, all warps have an equal share.
     producer_registers: int
+    epilogue_registers: int  # It is 0 unless a warpgroup of its own runs the epilogue.
     along_k_a: bool  # A is K-major.
     along_k_b: bool
     map_rank: int  # The TMA tensor maps have this many axes.
@@ -240,6 +255,7 @@ Constants = (
     | DecodedTileConstants
     | EpilogueOperandConstants
     | StoreConstants
+    | TileEpilogueConstants
     | WgmmaConstants
     | MmaSyncConstants
     | ScalarTileConstants

@@ -70,12 +70,16 @@ def of_wgmma(
     operands: Struct,
     warps: int,
     slot_bytes: int,
+    stashed_sums: int,
 ) -> Struct:
     """Returns the layout of pipeline.cuh. Each consumer warp has `slot_bytes` for its results."""
     return Struct(
         "SharedMemory",
         Field("stages", stage, (stages,)),
         Field("slots", UINT8, (warps, slot_bytes)),
+        Field("stash", UINT32, (max(stashed_sums, 1),), 16),
+        Field("stash_full", _BARRIER),
+        Field("stash_empty", _BARRIER),
         Field("full", _BARRIER, (stages,)),
         Field("empty", _BARRIER, (stages,)),
         Field("operands_full", _BARRIER, (2,)),
@@ -96,12 +100,14 @@ def of_mma_sync(
     operands: Struct,
     warps: int,
     slot_bytes: int,
+    stashed_sums: int,
 ) -> Struct:
     """Returns the layout of mma_sync.cuh, whose epilogue reuses the memory of the stages."""
     reused = Struct(
         "StagesOrSlots",
         Field("stages", stage, (stages,)),
         Field("slots", UINT8, (warps * slot_bytes,)),
+        Field("stash", UINT32, (max(stashed_sums, 1),), 16),
         is_union=True,
     )
     return Struct(

@@ -7,17 +7,18 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..._ops import CONSTANT, Gather, Matrix, Problem, Role, Storage
-from .constants import Constants, CppType
+from ..._ops import CONSTANT, Gather, Matrix, Operand, Problem, Role, Storage
+from .constants import Constants, CppType, TileEpilogueConstants
 from .shared_memory import Struct
 
 _AXES = ("batch[0]", "batch[1]", "batch[2]", "row", "column")
 
 _NESTED_LEVELS = {"upper_scales": 2, "biases": 3}
+_RESULTS = ("d", "results")
 
 _KERNEL = """\
 #include "gemm/cuda/{header}"
-{codecs}
+{codecs}{derived}
 namespace fewbits::gemm {{
 
 struct Config {{
@@ -27,16 +28,34 @@ struct Config {{
 {pins}
     return p;
   }}
+
+  static FB_INLINE constexpr Extras pin(Extras p) {{
+{extra_pins}
+    return p;
+  }}
 }};
 
 extern "C" __global__ void __launch_bounds__({threads}, {blocks_per_sm}) {name}(
     const __grid_constant__ Problem problem, void* workspace{parameters}) {{
-  {template}::run(Config::pin(problem), workspace{arguments});
+  Problem pinned = Config::pin(problem);
+{pointers}  {template}::run(pinned, workspace{arguments});
 }}
 
 }}  // namespace fewbits::gemm
 """
-_MAP_PARAMETERS = "".join(f",\n    const __grid_constant__ ptx::TensorMap {name}" for name in "abd")
+_DERIVED = """
+namespace result{index} {{
+using namespace fewbits::quant;
+{recipe}}}
+
+template <>
+struct fewbits::gemm::DerivedScales<{index}> {{
+  static constexpr int kBlock = {block};
+  static constexpr bool kIgnoresTinyQuotients = {ignores};
+  static FB_INLINE quant::Codec element() {{ return result{index}::element(); }}
+  static FB_INLINE quant::Scaling scaling() {{ return result{index}::scaling(); }}
+}};
+"""
 
 
 class TensorMap(NamedTuple):
@@ -49,6 +68,7 @@ class TensorMap(NamedTuple):
     box: list[int]
     swizzle_bytes: int
     walk: Sequence[tuple[int, int, int]] = ()  # Only an im2col map has one.
+    sibling: int = 0
 
 
 class Launch(NamedTuple):
@@ -96,13 +116,33 @@ def make_launch(
         blocks_per_sm: the occupancy that the compiler must leave registers for.
         cluster: the blocks in a cluster.
         programmatic_launch: whether it uses programmatic dependent launch.
-        maps: the TMA tensor maps of A, B and, if TMA stores it, D.
+        maps: the TMA tensor maps of A, of each B and, if TMA stores them, of each D.
     """
     codecs: list[str] = []
-    pins = _pins(problem, codecs)
+    pins, extra_pins = _pins(problem, codecs), _extra_pins(problem, codecs)
     sections = [
         [_constant(field, getattr(group, field)) for field in group._fields] for group in constants
     ]
+    products = 1 + len(problem.siblings)
+    extras = {
+        "inputs": ("Input", len(problem.inputs)),
+        "results": ("Result", len(problem.more_results)),
+        "siblings": ("Sibling", products if problem.siblings else 0),
+    }
+    arrays = [f"  {kind} {array}[{count}];" for array, (kind, count) in extras.items() if count]
+    expression = "::Expression" if problem.expression else "NoExpression"
+    sections.append([f"using Expression = {expression};", "struct Extras {", *arrays, "};"])
+    parameters = ["Config::Extras extras"] * bool(arrays)
+    if maps:
+        parameters += ["ptx::TensorMap a", *(f"ptx::TensorMaps<{products}> {x}" for x in "bd")]
+    # The siblings are indexed at run time, so they stay among the parameters.
+    pointers = [
+        *["const Config::Extras own = Config::pin(extras)"] * bool(arrays),
+        *["pinned.inputs = own.inputs"] * bool(problem.inputs),
+        *["pinned.more_results = own.results"] * bool(problem.more_results),
+        *["pinned.siblings = extras.siblings"] * bool(problem.siblings),
+    ]
+    codecs += [problem.expression.source] if problem.expression else []
     if shared_memory:
         check = f'sizeof(SharedMemory) == {shared_memory.size}, "the launch provides this much"'
         sections.append([*shared_memory.declarations(), f"static_assert({check});"])
@@ -112,13 +152,16 @@ def make_launch(
         header=header,
         codecs="".join(f"\n{text}" for text in codecs),
         members="\n\n".join("\n".join(f"  {line}" for line in lines) for lines in sections),
+        derived=_derived_scales(problem) if _has_spans(constants) else "",
         pins="\n".join(f"    p.{line};" for line in pins),
+        extra_pins="\n".join(f"    p.{line};" for line in extra_pins),
+        pointers="".join(f"  {line};\n" for line in pointers),
         threads=threads,
         blocks_per_sm=blocks_per_sm,
         name=name,
         template=template,
-        parameters=_MAP_PARAMETERS if maps else "",
-        arguments=", {a, b}, d" if maps else "",
+        parameters="".join(f",\n    const __grid_constant__ {each}" for each in parameters),
+        arguments=", {a, b.at}, d.at" if maps else "",
     )
     size = shared_memory.size if shared_memory else 0
     return Launch(name, purpose, source, blocks, threads, size, cluster, programmatic_launch, maps)
@@ -127,7 +170,26 @@ def make_launch(
 def formats_text(problem: Problem) -> str:
     """Returns all that a kernel's source takes from the problem."""
     codecs: list[str] = []
-    return "\n".join(_pins(problem, codecs) + codecs)
+    pins = _pins(problem, codecs) + _extra_pins(problem, codecs)
+    expression = problem.expression.text if problem.expression else ""
+    return "\n".join([*pins, *codecs, expression, _derived_scales(problem)])
+
+
+def _has_spans(constants: Sequence[Constants]) -> bool:
+    return any(isinstance(group, TileEpilogueConstants) for group in constants)
+
+
+def _derived_scales(problem: Problem) -> str:
+    return "".join(
+        _DERIVED.format(
+            index=index,
+            recipe=d.derived.native.source,
+            block=d.derived_block,
+            ignores=_literal(d.derived.native.ignores_tiny_quotients),
+        )
+        for index, d in enumerate(problem.results)
+        if d.derived
+    )
 
 
 def _constant(field: str, value: int | bytes | CppType | enum.Enum) -> str:
@@ -156,14 +218,11 @@ def _pins(problem: Problem, codecs: list[str]) -> list[str]:
     pins = []
     for name in "abcd":
         operand = getattr(problem, name)
-        for part in ("values", "scales", "zero_points"):
-            pins += _matrix_pins(problem, f"{name}.{part}", getattr(operand, part, None), codecs)
+        pins += _operand_pins(problem, name, operand, codecs)
         for part, most in _NESTED_LEVELS.items() if name in "ab" else ():
             levels = [*getattr(operand, part), *[None] * most]
             for index in range(most):
                 pins += _matrix_pins(problem, f"{name}.{part}[{index}]", levels[index], codecs)
-        if operand is None or not operand.has_global_scale:
-            pins.append(f"{name}.global_scale = nullptr")
     pins += _matrix_pins(problem, "bias", problem.bias, codecs)
     pins += [f"batch_shape[{i}] = 1" for i, size in enumerate(problem.batch_shape) if size == 1]
     if not problem.grouped:
@@ -178,13 +237,40 @@ def _pins(problem: Problem, codecs: list[str]) -> list[str]:
         codecs.append(problem.accumulator.codec.constant("kAccumulatorCodec"))
         pins.append("accumulator.codec = &kAccumulatorCodec")
     if problem.unit_alpha:
-        pins.append("alpha = {1, 0}")
+        pins.append("given_alpha = {1, 0}")
+    if not problem.has_stored_alpha:
+        pins.append("stored_alpha = nullptr")
     return [
         *pins,
-        f"zero_point_after = {_literal(problem.d.zero_point_after)}",
         f"sum = gemm::Sum::k{problem.sum.name}",
-        f"activation = Activation::k{_camel_case(problem.activation.name)}",
+        f"function = Function::k{problem.function.name}",
+        f"input_count = {len(problem.inputs)}",
+        f"more_result_count = {len(problem.more_results)}",
+        f"sibling_count = {1 + len(problem.siblings) if problem.siblings else 0}",
     ]
+
+
+def _extra_pins(problem: Problem, codecs: list[str]) -> list[str]:
+    arrays = {"inputs": problem.inputs, "results": problem.more_results}
+    return [
+        pin
+        for name, operands in arrays.items()
+        for index, operand in enumerate(operands)
+        for pin in _operand_pins(problem, f"{name}[{index}]", operand, codecs)
+    ]
+
+
+def _operand_pins(
+    problem: Problem, path: str, operand: Operand | None, codecs: list[str]
+) -> list[str]:
+    pins = []
+    for part in ("values", "scales", "zero_points"):
+        pins += _matrix_pins(problem, f"{path}.{part}", getattr(operand, part, None), codecs)
+    if operand is None or not operand.has_global_scale:
+        pins.append(f"{path}.global_scale = nullptr")
+    if operand and path.startswith(_RESULTS):
+        pins.append(f"{path}.zero_point_after = {_literal(operand.zero_point_after)}")
+    return pins
 
 
 def _gather_pins(gather: Gather | None) -> list[str]:
@@ -209,10 +295,12 @@ def _matrix_pins(
 ) -> list[str]:
     if matrix is None:
         return [f"{path} = {{}}"]
-    # Only D is encoded, and only Codes need a codec to be read.
+    # Only results are encoded, and only Codes need a codec to be read.
     codec = "nullptr"
     element = matrix.element
-    if element.codec and (element.storage == Storage.Codes or path == "d.values"):
+    if element.codec and (
+        element.storage == Storage.Codes or (path.startswith(_RESULTS) and path.endswith("values"))
+    ):
         codec = f"&kCodec{len(codecs)}"
         codecs.append(element.codec.constant(codec[1:]))
     flags = f"{_literal(element.is_complex)}, {_literal(element.conjugate)}"
@@ -223,5 +311,7 @@ def _matrix_pins(
             continue
         is_fixed = axis == CONSTANT or (axis.stride == element.bits and name == "column")
         stride = axis.stride if is_fixed else f"p.{path}.{name}.stride"
-        pins.append(f"{path}.{name} = {{{stride}, {axis.run}, {axis.step}}}")
+        # An unknown stride is 0 among the formats, so a run marks the spans that are constant.
+        is_marked = axis == CONSTANT and name == "column" and not path.startswith(("a.", "b."))
+        pins.append(f"{path}.{name} = {{{stride}, {8 if is_marked else axis.run}, {axis.step}}}")
     return pins

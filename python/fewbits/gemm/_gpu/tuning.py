@@ -14,7 +14,7 @@ from .choice import Choice
 from .family import Config, Family
 from .source import formats_text
 
-_RECORD_VERSION = "tuned gemm 2"
+_RECORD_VERSION = "tuned gemm 3"
 _ROUNDS = 9
 
 _winners: dict[bytes, bytes] = {}
@@ -82,6 +82,6 @@ def _key(family: Family) -> bytes:
         family.name,
         family.chip,
         constraints,
-        (problem.m, problem.n, problem.k, problem.batch_shape),
+        (problem.m, family.widths, problem.k, problem.batch_shape),
     )
     return store.key_of(_RECORD_VERSION, __version__, repr(described), formats_text(problem))

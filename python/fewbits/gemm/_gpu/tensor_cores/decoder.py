@@ -7,7 +7,17 @@ from typing import NamedTuple
 import torch
 
 from ...._formats import Fixed, Float, Format, Scheme, Table
-from ...._ops import CONSTANT, Axis, Constraints, Element, Matrix, Operand, Problem, Storage, Sum
+from ...._ops import (
+    CONSTANT,
+    Axis,
+    Constraints,
+    Element,
+    Matrix,
+    Operand,
+    Problem,
+    Storage,
+    Sum,
+)
 from ...._tensor.from_codes import from_codes
 from ..constants import DecoderConstants, Decoding, Scaling
 from ..family import Unsupported
@@ -73,7 +83,7 @@ def _span(b: Operand, k: int) -> int:
 
 def choose_decoder(problem: Problem, constraints: Constraints) -> Decoder:
     """Returns the fastest decoder for B, or raises `Unsupported` if there is none."""
-    a, b, d = problem.a, problem.b, problem.d.values.element
+    a, b, d = problem.a, problem.b, _strictest_result(problem)
     element, given = b.values.element, a.values.element.name
     if element.bits > 8:
         raise Unsupported(f"weights are decoded from 8 bits at most, and b is {b.label}")
@@ -112,11 +122,16 @@ def choose_decoder(problem: Problem, constraints: Constraints) -> Decoder:
     return Decoder("bf16", "bf16", 1 if holds_products("bf16", a) else 3, span)
 
 
+def _strictest_result(problem: Problem) -> Element:
+    """Returns the element that decides how far operands may be rounded. Codes allow nothing."""
+    return max((each.values.element for each in problem.results), key=lambda x: bool(x.codec))
+
+
 def _scaling_decoder(
     problem: Problem, constraints: Constraints, span: int, is_bare: bool
 ) -> Decoder:
     """Biases and micro levels cannot wait for a block's sum, so they go into the weights."""
-    a, b, d = problem.a, problem.b, problem.d.values.element
+    a, b, d = problem.a, problem.b, _strictest_result(problem)
     given = a.values.element.name
     is_read = given in _MANTISSAS and is_bare
     planes = 0 if is_read and given == "bf16" else 1 if holds_products("bf16", a) else 3

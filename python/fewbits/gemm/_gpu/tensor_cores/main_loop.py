@@ -7,9 +7,16 @@ from typing import TypeVar
 from ...._ops import Constraints
 from ...._quant import ceil_div
 from ..constants import INT32, Constants, MainLoopConstants
-from ..family import Chip, Config, Family, Tile
+from ..family import Chip, Config, Family, Finish, Tile, Unsupported
 from ..shared_memory import Struct, epilogue_operands, of_mma_sync, of_wgmma, stage
-from .epilogue import operand_constants, store_constants
+from .epilogue import (
+    element_instructions,
+    may_stash,
+    needs_stash,
+    operand_constants,
+    store_constants,
+    tile_epilogue_constants,
+)
 from .operands import Operands
 
 # A math takes the kind of operands that its main loop was told to read.
@@ -17,26 +24,51 @@ Read = TypeVar("Read", bound=Operands)
 
 
 class MainLoop(Family):
+    has_tile_epilogue = True
+
     def __init__(self, name: str, operands: Operands, chip: Chip, constraints: Constraints) -> None:
         super().__init__(name, operands.problem, chip, constraints)
         self.operands = operands
         self.partial_type = operands.total_type
         self.is_unscaled = True
         self.rewritten = operands.rewritten
-        self._epilogue = operand_constants(operands, chip)
+        if needs_stash(self.problem) and not may_stash(self.problem):
+            raise Unsupported("the results or the inputs are too wide for a fused epilogue")
         # The planner asks for these many times while it ranks configurations.
         self.store = functools.cache(functools.partial(store_constants, operands, chip))
+        self.instructions = functools.cache(functools.partial(element_instructions, operands, chip))
+        self._epilogue = functools.cache(functools.partial(operand_constants, operands, chip))
         self.layout = functools.cache(self._layout)
 
-    def _layout(self, tile: Tile, stages: int, warps: int, slot_bytes: int) -> Struct:
+    def _layout(
+        self, tile: Tile, stages: int, warps: int, slot_bytes: int, stashes: bool
+    ) -> Struct:
         return (of_wgmma if self.operands.has_tma else of_mma_sync)(
             stages=stages,
             stage=stage(*self.operands.stage_bytes(tile)),
             scales=self.operands.stage_scales(tile),
             tables=self.operands.tables,
-            operands=epilogue_operands(self._epilogue, tile[0], tile[1]),
+            operands=epilogue_operands(self._epilogue(stashes), tile[0], tile[1]),
             warps=warps,
             slot_bytes=slot_bytes,
+            stashed_sums=tile[0] * tile[1] * stashes,
+        )
+
+    def finishes(self) -> tuple[Finish, ...]:
+        if not may_stash(self.problem):
+            return (Finish.IN_FRAGMENTS,)
+        return tuple(Finish) if self.operands.has_tma else (Finish.IN_FRAGMENTS, Finish.IN_ROWS)
+
+    def tile_epilogue(self) -> list[Constants]:
+        return [tile_epilogue_constants(self.problem)]
+
+    def finish_objection(self, config: Config) -> str | None:
+        if config.finish == Finish.IN_FRAGMENTS:
+            is_possible = config.parallel or not needs_stash(self.problem)
+            return None if is_possible else "this epilogue needs room for its sums in shared memory"
+        unit = max(32, *(each.derived_block for each in self.problem.results))
+        return (
+            f"n must be a multiple of {unit} for this epilogue" if config.tile[1] % unit else None
         )
 
     @functools.cached_property
@@ -44,10 +76,12 @@ class MainLoop(Family):
         """Returns the time to move A, B and D once, at the 3.8 TB/s that an H200 gives them."""
         problem = self.problem
         rows = problem.m * (1 if problem.grouped else problem.parts)
-        read = list(self.operands.stage_bytes((rows, problem.n * problem.parts, problem.k)))
+        read = list(self.operands.stage_bytes((rows, sum(self.widths) * problem.parts, problem.k)))
         if patches := self.operands.patches:
             read[patches.side] //= patches.taps
-        return (sum(read) + rows * problem.n * problem.d.values.element.bits / 8) / 3.8e6
+        return (
+            sum(read) + rows * sum(self.widths) / self.in_turn * problem.d.values.element.bits / 8
+        ) / 3.8e6
 
     def fewest_slices(self, tile: Tile) -> int:
         """Returns the count of slices of K that keeps each one's sum within int32."""
@@ -72,6 +106,12 @@ class MainLoop(Family):
             has_scales = any(x.scales_change_along_k for x in (self.problem.a, self.problem.b))
             hint = "" if has_scales else "; fast_accum=True is faster and less exact"
             notes.append(f"sums move to float32 after every {config.tile[2]} of K{hint}")
+        if count := len(self.problem.siblings):
+            notes.append(f"{1 + count} weights share the launch")
+        if config.finish == Finish.OVERLAPPED:
+            notes.append("warps of their own run the epilogue, while the next tile is multiplied")
+        if self.problem.derives_scales:
+            notes.append("the epilogue derives the scales of the result's blocks")
         if self.fewest_slices(config.tile) > 1:
             notes.append("the sum could pass int32, so slices of K are added in int64")
         return notes
@@ -82,7 +122,7 @@ class MainLoop(Family):
         """Returns the groups of constants that either main loop fills in the same way."""
         operands = self.operands
         return [
-            config.schedule(self.problem.grouped),
+            config.schedule(self.problem.grouped, self.in_turn),
             MainLoopConstants(
                 stages=config.stages,
                 swapped=swapped,
@@ -95,5 +135,6 @@ class MainLoop(Family):
                 total=operands.total_type,
             ),
             *operands.constants(config.tile, consumers_along_k),
-            self._epilogue,
+            self._epilogue(bool(config.finish)),
+            *(self.tile_epilogue() if config.finish else ()),
         ]

@@ -92,7 +92,7 @@ class MmaSync(MainLoop):
     def objection(self, config: Config) -> str | None:
         m, n, k = config.tile
         warps_m, warps_n = self.math.warps(config.tile)
-        if objection := self.operands.depth_objection(k):
+        if objection := self.operands.depth_objection(k) or self.finish_objection(config):
             return objection
         if m % (16 * warps_m) or n % (16 * warps_n):
             return f"m must be a multiple of {16 * warps_m}, and n of {16 * warps_n}"
@@ -111,14 +111,19 @@ class MmaSync(MainLoop):
     def shared_memory(self, config: Config) -> Struct:
         warps_m, warps_n = self.math.warps(config.tile)
         return self.layout(
-            config.tile, config.stages, warps_m * warps_n, self._store(config).slot_bytes
+            config.tile,
+            config.stages,
+            warps_m * warps_n,
+            self._store(config).slot_bytes,
+            bool(config.finish),
         )
 
     def microseconds(self, config: Config) -> float:
         cycles = self.math.step_cycles(config.tile) * (1.2 if config.stages == 2 else 1)
         # A block that is alone on its SM waits for memory.
         step = max(self.waves(config) * cycles, 1200 / (config.stages - 1))
-        busy = self.steps(config) * step / 1500
+        epilogue = config.tile[0] * config.tile[1] * self.instructions(config.finish) / 100
+        busy = (self.steps(config) * step + self.waves(config) * epilogue) / 1500
         return max(busy, self.memory_microseconds) + self.reduction_microseconds(config)
 
     def notes(self, config: Config) -> list[str]:
@@ -161,4 +166,4 @@ class MmaSync(MainLoop):
     def _store(self, config: Config) -> StoreConstants:
         side = 0 if self.operands.is_decoded else 1
         columns = config.tile[side] // self.math.warps(config.tile)[side]
-        return self.store(config.parallel, columns, self.operands.is_decoded)
+        return self.store(config.parallel, bool(config.finish), columns, self.operands.is_decoded)

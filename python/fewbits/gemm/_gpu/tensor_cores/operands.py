@@ -51,6 +51,8 @@ class Operands(abc.ABC):
         self.notes: list[str] = []
         a = self._readable(Role.A, given.a, planes[0])
         b = self._readable(Role.B, given.b, planes[1])
+        if given.siblings and Role.B in self.rewritten:
+            raise Unsupported("the weights must be copied first")
         self.problem = given._replace(a=a, b=b)
         self.along_k = [has_dense_rows(a, -1), has_dense_rows(b, -1)]
         if self.patches:

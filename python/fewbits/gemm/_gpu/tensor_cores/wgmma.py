@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ...._ops import CONSTANT, Constraints, Operand, Problem, Role
 from ...._quant import ceil_div, round_up
 from ..constants import StoreConstants, StorePath, WgmmaConstants
-from ..family import Chip, Config, Tile, Unsupported
+from ..family import Chip, Config, Finish, Tile, Unsupported
 from ..shared_memory import Struct
 from ..source import Launch, TensorMap, make_launch
 from .instructions import wgmma_function
@@ -22,7 +22,7 @@ _ROOM_OF_TWO_BLOCKS = {
     (2, True): (0, 0),
 }
 # ptxas wants an instruction to fit the 128 registers that each of 512 threads starts with.
-_WIDEST_BESIDE_GATHER_WARPS = 192
+_WIDEST_OF_FOUR_WARPGROUPS = 192
 # With no more than this, the next kernel's block fits beside this one's and can start early.
 _HALF_SHARED_BYTES = 115712
 
@@ -67,6 +67,8 @@ class Wgmma(MainLoop):
             self.math.objection(config.tile)
             or self.operands.depth_objection(config.tile[2])
             or self._tile_objection(config)
+            or self.finish_objection(config)
+            or self._overlap_objection(config)
             or self._occupancy_objection(config)
             or self._cluster_objection(config)
             or self._stages_objection(config)
@@ -78,12 +80,23 @@ class Wgmma(MainLoop):
         if (m not in ROW_COUNTS and n not in ROW_COUNTS) or not is_whole or max(m, n) > 256:
             return "one of m and n must be 64, 128 or 256, and the other a multiple of 16 up to 256"
         shape, gathers = self._shape(config), self.math.has_gather_warps
-        if shape.sum_registers > (room := sum_room(shape.consumers, gathers)):
+        if shape.sum_registers > (room := sum_room(shape.consumers, gathers, _overlaps(config))):
             return f"its sums need {shape.sum_registers} registers a thread; {room} fit"
-        if gathers and shape.instruction_columns > _WIDEST_BESIDE_GATHER_WARPS:
+        if gathers and shape.instruction_columns > _WIDEST_OF_FOUR_WARPGROUPS:
             return (
                 "beside the warps that gather patches, an instruction has "
-                f"{_WIDEST_BESIDE_GATHER_WARPS} columns at most"
+                f"{_WIDEST_OF_FOUR_WARPGROUPS} columns at most"
+            )
+        return None
+
+    def _overlap_objection(self, config: Config) -> str | None:
+        if not _overlaps(config):
+            return None
+        if self.math.has_gather_warps or config.blocks_per_sm > 1 or config.split_k > 1:
+            return "epilogue warps need a block that has its SM, and all of K, to itself"
+        if self._shape(config).instruction_columns > _WIDEST_OF_FOUR_WARPGROUPS:
+            return (
+                f"epilogue warps leave an instruction {_WIDEST_OF_FOUR_WARPGROUPS} columns at most"
             )
         return None
 
@@ -92,7 +105,8 @@ class Wgmma(MainLoop):
             return None
         shape = self._shape(config)
         room, widest = _ROOM_OF_TWO_BLOCKS[shape.consumers, self.math.has_gather_warps]
-        if shape.sum_registers > room or shape.instruction_columns > widest:
+        is_cramped = config.finish and shape.consumers == 2 and shape.rows > 64
+        if shape.sum_registers > room or shape.instruction_columns > widest or is_cramped:
             return "two blocks have too few registers on one SM"
         if config.stages and self._least_bytes(config, config.stages) > _HALF_SHARED_BYTES:
             return "two blocks have too little shared memory on one SM"
@@ -143,8 +157,11 @@ class Wgmma(MainLoop):
         return self._with_slots(config, config.stages, self._slots(config))
 
     def _with_slots(self, config: Config, stages: int, slots: int) -> Struct:
-        slot_bytes = slots * self._store(config).slot_bytes
-        return self.layout(config.tile, stages, 4 * self._shape(config).consumers, slot_bytes)
+        shape, stashes = self._shape(config), bool(config.finish)
+        # Beside a stash, slots serve only to add up two consumers' sums.
+        has_slots = not stashes or shape.consumers_along_k > 1
+        slot_bytes = slots * self._store(config).slot_bytes if has_slots else 1
+        return self.layout(config.tile, stages, 4 * shape.consumers, slot_bytes, stashes)
 
     def _least_bytes(self, config: Config, stages: int) -> int:
         return self._with_slots(config, stages, slots=1).size
@@ -179,7 +196,7 @@ class Wgmma(MainLoop):
         if self.operands.patches and self.math.has_gather_warps:
             latency = max(latency, self.operands.patches.gather_cycles(config.tile))
         step = max(step, latency / min(waves, per_sm))
-        busy = waves * (self.steps(config) * step + self._epilogue_cycles(config)) / 1780
+        busy = self._block_cycles(config, waves, self.steps(config) * step) / 1780
         extra = self.reduction_microseconds(config)
         extra += 0 if self._registers_fit_twice(config) else 0.2
         extra += 0.3 * (per_sm > waves)
@@ -187,6 +204,17 @@ class Wgmma(MainLoop):
             extra += waves * (0.8 + m * n / 16000) + 2 * (ceil_div(waves, per_sm) - 1)
         memory = self.memory_microseconds
         return max(busy, memory) + 0.15 * min(busy, memory) + extra
+
+    def _block_cycles(self, config: Config, tiles: int, main_loop: float) -> float:
+        """Returns the time that a block takes for so many tiles, given that of one's main loop."""
+        elements = config.tile[0] * config.tile[1]
+        epilogue = elements * self.instructions(config.finish) / 90
+        if not _overlaps(config):
+            each = self.in_turn * (main_loop + self._epilogue_cycles(config))
+            return tiles * (each + epilogue + 500 * bool(config.finish))
+        # The consumers only stash their sums, but lose some instruction slots to the epilogue.
+        consumers = self.in_turn * (main_loop + 150 + elements / 40) + 0.15 * epilogue
+        return tiles * max(consumers, 1.3 * epilogue) + min(consumers, epilogue) + 500
 
     def _epilogue_cycles(self, config: Config) -> float:
         """Returns the time that a tile takes besides its steps."""
@@ -216,6 +244,7 @@ class Wgmma(MainLoop):
     def launch(self, config: Config) -> Launch:
         math, shape, layout = self.math, self._shape(config), self.shared_memory(config)
         consumer_registers, producer_registers = self._registers(config)
+        others = 2 * consumer_registers + producer_registers
         fits_twice = self._registers_fit_twice(config) and layout.size <= _HALF_SHARED_BYTES
         return make_launch(
             self.problem,
@@ -233,6 +262,7 @@ class Wgmma(MainLoop):
                     instruction_columns=shape.instruction_columns,
                     consumer_registers=consumer_registers,
                     producer_registers=producer_registers,
+                    epilogue_registers=(512 - others if others else 168) * _overlaps(config),
                     along_k_a=self.operands.along_k[0],
                     along_k_b=self.operands.along_k[1],
                     map_rank=self._map_rank,
@@ -240,7 +270,7 @@ class Wgmma(MainLoop):
                 ),
             ],
             blocks=self._blocks(config),
-            threads=128 * (shape.consumers + 1 + math.has_gather_warps),
+            threads=128 * (shape.consumers + 1 + (math.has_gather_warps or _overlaps(config))),
             shared_memory=layout,
             instruction=self._instruction(shape),
             blocks_per_sm=2 if fits_twice else config.blocks_per_sm,
@@ -257,6 +287,12 @@ class Wgmma(MainLoop):
     def _registers(self, config: Config) -> tuple[int, int]:
         """Returns the registers of a consumer and of a producer, or zeros for equal shares."""
         shape, gathers = self._shape(config), self.math.has_gather_warps
+        if _overlaps(config) and shape.consumers == 2:
+            has_scales = self.operands.stage_scales(config.tile).size > 16
+            consumer = (
+                184 if shape.sum_registers > 128 else 168 if shape.sum_registers > 64 else 136
+            )
+            return consumer, 56 if has_scales and consumer < 184 else 40
         if config.blocks_per_sm > 1:
             if shape.consumers == 2:
                 return (96, 48) if shape.sum_registers > 48 else (0, 0)
@@ -285,35 +321,47 @@ class Wgmma(MainLoop):
         return ceil_div(clusters, ceil_div(clusters, at_once)) * size
 
     def _tensor_maps(self, config: Config) -> list[TensorMap]:
-        maps = [self._operand_map(config, side) for side in (0, 1)]
+        problems = [self.problem, *self.problem.siblings]
+        maps = [self._operand_map(config, 0, self.problem)]
+        maps += [
+            self._operand_map(config, 1, x)._replace(sibling=i) for i, x in enumerate(problems)
+        ]
         if self._store(config).store_path == StorePath.TMA:
             columns = self._store(config).chunk_columns
             box = [16, columns] if self._shape(config).swapped else [columns, 16]
-            maps.append(_tensor_map(Role.D, self.problem.d, self._map_rank, -1, box))
+            for index, each in enumerate(problems):
+                found = _tensor_map(Role.D, each.d, self._map_rank, -1, box)
+                maps.append(found._replace(sibling=index))
         return maps
 
-    def _operand_map(self, config: Config, side: int) -> TensorMap:
+    def _operand_map(self, config: Config, side: int, problem: Problem) -> TensorMap:
         patches, box = self.operands.patches, self.math.box(config, side)
         if patches and patches.side == side:
             # Gather warps need no map, so the other operand's fills the parameter.
             gathers = self.math.has_gather_warps
-            return self._operand_map(config, 1 - side) if gathers else patches.tensor_map(box)
-        role, operand = (Role.A, self.problem.a) if side == 0 else (Role.B, self.problem.b)
+            return (
+                self._operand_map(config, 1 - side, problem) if gathers else patches.tensor_map(box)
+            )
+        role, operand = (Role.A, problem.a) if side == 0 else (Role.B, problem.b)
         inner = -1 if self.operands.along_k[side] else -2
         return _tensor_map(role, operand, self._map_rank, inner, box)
 
     def _shape(self, config: Config) -> Shape:
-        return self._divide_tile(config.tile, config.blocks_per_sm)
+        return self._divide_tile(config.tile, config.blocks_per_sm, _overlaps(config))
 
     def _store(self, config: Config) -> StoreConstants:
         shape = self._shape(config)
-        return self.store(config.parallel, shape.columns, shape.swapped)
+        return self.store(config.parallel, bool(config.finish), shape.columns, shape.swapped)
 
     def _registers_fit_twice(self, config: Config) -> bool:
         """Returns whether an SM has the registers for a second block, such as the next kernel's."""
         shape = self._shape(config)
         is_small = shape.sum_registers <= 64 and (shape.consumers == 1 or shape.rows == 64)
-        return is_small and not self.math.has_gather_warps
+        return is_small and not (self.math.has_gather_warps or _overlaps(config))
+
+
+def _overlaps(config: Config) -> bool:
+    return config.finish == Finish.OVERLAPPED
 
 
 def _cluster_blocks(config: Config) -> int:

@@ -9,6 +9,7 @@ from ...._ops import Constraints
 from ..constants import Scaling
 from ..family import Config, Tile
 from .decoding import DecodedOperands
+from .operands import Operands
 from .plain import PlainOperands
 
 # A tile's side can take the instruction's 64 rows if it has one of these lengths.
@@ -29,12 +30,20 @@ class Shape(NamedTuple):
     sum_registers: int  # Each thread has this many.
 
 
-def sum_room(consumers: int, has_gather_warps: bool) -> int:
+def sum_room(consumers: int, has_gather_warps: bool, has_epilogue_warps: bool) -> int:
     """Returns how many of a consumer's registers its sums may take.
 
     A consumer has 232 in all. Beside gather warps, one consumer has 168, and two have 200 each.
+    Beside epilogue warps, two have 184 each.
     """
+    if has_epilogue_warps:
+        return {1: 112, 2: 144}[consumers]
     return {1: 112, 2: 160}[consumers] if has_gather_warps else 192
+
+
+def _narrowest(operands: Operands) -> tuple[int, ...]:
+    """Returns the n of the shortest tiles. A block whose scale is derived must lie within one."""
+    return (64, 128) if operands.problem.derives_scales else (64,)
 
 
 class PlainMath:
@@ -54,7 +63,7 @@ class PlainMath:
 
     def tiles(self, rows: int) -> list[Tile]:
         """Returns the tiles that are worth trying for a matrix or group of that many rows."""
-        sizes = [(m, 64) for m in (16, 32) if rows <= 2 * m]
+        sizes = [(m, n) for m in (16, 32) if rows <= 2 * m for n in _narrowest(self.operands)]
         sizes += [(64, n) for n in ((32, 48, 64, 112, 128, 256) if rows > 32 else (64,))]
         if rows > 64:
             sizes += [(128, n) for n in (32, 48, 64, 96, 112, 128, 160, 192, 224, 256)]
@@ -65,7 +74,7 @@ class PlainMath:
     def objection(self, tile: Tile) -> str | None:
         return None
 
-    def shape(self, tile: Tile, blocks_per_sm: int) -> Shape:
+    def shape(self, tile: Tile, blocks_per_sm: int, has_epilogue_warps: bool) -> Shape:
         """Divides a tile among the consumers and their instructions."""
         operands, swapped = self.operands, tile[0] not in ROW_COUNTS
         rows, columns = (tile[1], tile[0]) if swapped else tile[:2]
@@ -76,7 +85,7 @@ class PlainMath:
             return Shape(swapped, rows, columns, consumers, 1, columns, totals)
         # An instruction's sums, and any scales of its columns, need registers beside the totals.
         has_column_scales = operands.scale_rows(tile)[0 if swapped else 1] == 1
-        room = sum_room(consumers, self.has_gather_warps)
+        room = sum_room(consumers, self.has_gather_warps, has_epilogue_warps)
         for width in range(columns, 0, -16 if operands.kind == "int8" else -8):
             registers = totals + width // 2 + has_column_scales * width // 2
             if columns % width == 0 and (registers <= room or width <= 64):
@@ -161,14 +170,14 @@ class DecodingMath:
         return [
             (m, n, k)
             for m in sizes
-            for n in ((64, 128) if m > 16 else (64,))
+            for n in ((64, 128) if m > 16 else _narrowest(self.operands))
             for k in ((128, 64) if m >= 128 else (128, 256))
         ]
 
     def objection(self, tile: Tile) -> str | None:
         return None if tile[1] in (64, 128) else "n must be 64 or 128"
 
-    def shape(self, tile: Tile, blocks_per_sm: int) -> Shape:
+    def shape(self, tile: Tile, blocks_per_sm: int, has_epilogue_warps: bool) -> Shape:
         m, n, k = tile
         # A lone consumer leaves two fifths of the instruction slots idle.
         is_lone = n == 64 and m <= 32 and k >= 128

@@ -1,0 +1,48 @@
+"""Runs a graph by torch's own operators, for derivatives and for devices that have no kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._formats import changed, scheme as parse
+from .._runtime import record_call
+from .graph import graph_of, resolved
+from .lowering import lowered
+from .tracing import OWNERS
+
+
+def replay(text: str, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns the results. The arguments must be floats of one type, or truth values."""
+    # This refuses any function that an expression may not call.
+    lowered(text)
+    graph, values = graph_of(text), list[Any](arguments)
+    for step in graph.steps:
+        given = [resolved(each, values) for each in step.arguments]
+        if step.owner == "method":
+            function = getattr(given.pop(0), step.name)
+        elif step.owner == "builtin":
+            function = getattr if step.name == "getattr" else fake_quantize
+        else:
+            function = getattr(OWNERS[step.owner], step.name)
+        values.append(function(*given, **{key: resolved(x, values) for key, x in step.keywords}))
+    return [values[each.value] for each in graph.results]
+
+
+def fake_quantize(x: Any, scheme: str, **options: Any) -> torch.Tensor:
+    """Calls our operator. Unlike in fewbits.fake_quantize, a scale and a zero point broadcast."""
+    if isinstance(x, torch.fx.Proxy):
+        return record_call(fake_quantize, x, scheme, **options)
+    given = {
+        name: value if isinstance(value, torch.Tensor) else x.new_full((), value)
+        for name in ("scale", "zero_point")
+        if (value := options.pop(name, None)) is not None
+    }
+    if not given:
+        return torch.ops.fewbits.fake_quantize(x, scheme, **options)
+    x, *spread = torch.broadcast_tensors(x, *given.values())
+    each_its_own = str(changed(parse(scheme), block=1, along=-1))
+    given = {name: each.flatten().float() for name, each in zip(given, spread, strict=True)}
+    return torch.ops.fewbits.fake_quantize(x.flatten(), each_its_own, **given, **options).view(
+        x.shape
+    )

@@ -1,0 +1,63 @@
+"""Writes a program as C++ for NVRTC. No text of the user's reaches it, but only numbers."""
+
+import struct
+from collections.abc import Sequence
+
+from .program import Instruction, Op, Program
+
+_TEMPLATE = """\
+#include "expression/operations.h"
+{roundings}
+struct Expression {{
+  static constexpr int kArguments = {arguments}, kResults = {results};
+
+  // Only a program that reduces reads `row`.
+  template <class F, int kCount, class Row = int>
+  static FB_INLINE void evaluate(const F (&in)[kArguments][kCount], F (&out)[kResults][kCount],
+                                 Row row = {{}}) {{
+    using namespace fewbits::expression;
+{lines}
+  }}
+}};
+"""
+_ROUNDING = "\nnamespace rounding{} {{\nusing namespace fewbits::quant;\n{}}}\n"
+
+
+def source_of(program: Program, roundings: Sequence[str]) -> str:
+    """Defines the struct `Expression`. Each rounding's text defines element() and scaling()."""
+
+    def name(index: int) -> str:
+        return f"v{index}" if program.instructions[index].is_uniform else f"v{index}[i]"
+
+    lines = []
+    for index, step in enumerate(program.instructions):
+        value = _value(step, [name(each) for each in step.operands])
+        if step.is_uniform:
+            lines.append(f"const F v{index} = {value};")
+        else:
+            lines += [f"F v{index}[kCount];", f"FB_EACH_ELEMENT v{index}[i] = {value};"]
+    lines += [f"FB_EACH_ELEMENT out[{i}][i] = {name(x)};" for i, x in enumerate(program.results)]
+    return _TEMPLATE.format(
+        roundings="".join(_ROUNDING.format(*each) for each in enumerate(roundings)),
+        arguments=program.argument_count,
+        results=len(program.results),
+        lines="\n".join(f"    {line}" for line in lines),
+    )
+
+
+def _value(step: Instruction, operands: list[str]) -> str:
+    match step.op:
+        case Op.Argument:
+            return f"in[{step.which}][i]"
+        case Op.Constant:
+            # Infinity and NaN have no literals.
+            (bits,) = struct.unpack("Q", struct.pack("d", step.constant))
+            return f"F(fewbits::bit_cast<double>({bits:#x}ull)) /* {step.constant} */"
+        case Op.RowLength:
+            return "row.length()"
+        case Op.RowSum | Op.RowMaximum:
+            return f"row.{'sum' if step.op is Op.RowSum else 'maximum'}(v{step.operands[0]})"
+        case Op.FakeQuantize:
+            own = f"rounding{step.which}"
+            return f"fake_quantize({own}::element(), {own}::scaling(), {', '.join(operands)})"
+    return f"apply<Op::k{step.op.name}>({', '.join(operands)})"

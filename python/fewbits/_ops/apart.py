@@ -1,0 +1,98 @@
+"""Runs the products of a tuple of weights one by one, where no kernel takes them together.
+
+The input is still quantized once. An epilogue gets the other products as float32 inputs of the
+first one, so its results have the bits that one launch would give for the same sums.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import torch
+
+from .call import IN_SCALES, OUT_SCALES, Call, Results
+from .kernel import Kernel
+from .planning import Apart, Planned, Prepared, input_launches, plan_input
+from .product import Product
+from .results import outlines_of, result_dtype
+
+# It takes a product and its checked call, and returns the results.
+Step = Callable[[Product, Call], Results]
+
+
+def plan(
+    product: Product, call: Call, device: torch.device | None, casts: Sequence[str] = ()
+) -> "Planned | PlannedApart":
+    try:
+        return Planned(product, call, device, casts)
+    except Apart as reason:
+        return PlannedApart(product, call, device, str(reason))
+
+
+class PlannedApart:
+    """Has the methods of `Planned`."""
+
+    def __init__(
+        self, product: Product, call: Call, device: torch.device | None, reason: str
+    ) -> None:
+        self.product, self.reason, self.input = product, reason, plan_input(product, call)
+        outlines, dtype = outlines_of(product, call), result_dtype(product, call.a)
+        fixed = product.configured(in_scheme=None, out_dtype=product.out_dtype or dtype)
+        if product.epilogue:
+            wide = torch.promote_types(dtype, torch.float32)
+            kinds = tuple(each for each in product.kinds if each.field != "out")
+            other = fixed.configured(epilogue=None, out_scheme=None, out_dtype=wide, kinds=kinds)
+            self.products = [fixed, *[other] * len(call.more_b)]
+        else:
+            self.products = [fixed.of_result(index) for index in range(len(outlines))]
+        self.plans: list[Planned] = []
+
+        def plan_one(product: Product, call: Call) -> Results:
+            self.plans.append(Planned(product, call, device))
+            return outlines_of(product, call)[0].allocator()()
+
+        self._run(call, [plan_one] * len(self.products))
+        self.implementation = self.plans[-1].implementation
+
+    def _run(self, call: Call, steps: Sequence[Step]) -> Results:
+        """Takes the weights from the last to the first, with one of `steps` for each."""
+        if self.input:
+            a = self.input.quantize(call.a, call, self.input.dtype)
+            call = call.changed({"a": a, **dict.fromkeys(IN_SCALES)})
+        results: tuple = ()
+        pairs = reversed(list(zip(self.products, call.members(), strict=True)))
+        for step, (product, member) in zip(steps, pairs, strict=True):
+            inputs = (*results, *call.inputs) if product.epilogue else ()
+            member = member._replace(inputs=inputs, out=member.out if product.epilogue else None)
+            if product.out_scheme is None:
+                member = member.changed(dict.fromkeys(OUT_SCALES))
+            found = step(product, product.normalized(member))
+            if product.epilogue:
+                return found
+            results = (found, *results)
+        return results
+
+    def kernel(self) -> Kernel:
+        kernels = [each.kernel() for each in self.plans]
+        launches = input_launches(self.product, self.input, bool(kernels[-1].source))
+        return dataclasses.replace(
+            kernels[-1],
+            notes=(f"each weight has a launch of its own: {self.reason}", *kernels[-1].notes),
+            launches=(*launches, *(step for each in kernels for step in each.launches)),
+        )
+
+    def tune(self, call: Call) -> None:
+        def tuning(plan: Planned) -> Step:
+            def step(product: Product, own: Call) -> Results:
+                plan.tune(own)
+                return () if product.epilogue else plan.prepared()(own)
+
+            return step
+
+        self._run(call, [tuning(each) for each in self.plans])
+
+    def prepared(self) -> Prepared:
+        def step(run: Prepared) -> Step:
+            return lambda _, own: run(own)
+
+        steps = [step(each.prepared()) for each in self.plans]
+        return lambda call: self._run(call, steps)
