@@ -17,6 +17,7 @@ from . import (
     conv,
     cpu_int8,
     cpu_weight_only,
+    epilogues,
     gemm,
     launch,
     levels,
@@ -34,7 +35,7 @@ SUITES = {
     module.__name__.rpartition(".")[2]: module
     for module in (
         *(casts, schemes, compat, cpu_int8, cpu_weight_only, webgpu, gemm, weight_only, conv),
-        *(levels, portable, launch, models, accumulator, training),
+        *(epilogues, levels, portable, launch, models, accumulator, training),
     )
 }
 

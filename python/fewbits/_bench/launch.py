@@ -41,9 +41,9 @@ def run(device: str) -> Iterator[Result]:
 
     with native.record_kernels() as sources:
         fake_quantize(torch.ones(16, 256, dtype=torch.bfloat16), "e3m2")
-    yield from _start_up("fake_quantize", sources[0])
+    yield from start_up("fake_quantize", sources[0])
     kernel = Gemm("e4m3:row", "e4m3:row", torch.bfloat16).kernel((4096, 4096, 4096))
-    yield from _start_up("an fp8 GEMM", str(kernel.source))
+    yield from start_up("an fp8 GEMM", str(kernel.source))
 
 
 def host_times(device: str) -> Iterator[Result]:
@@ -53,7 +53,7 @@ def host_times(device: str) -> Iterator[Result]:
     last = images.contiguous(memory_format=torch.channels_last)
     layer = nn.Linear(256, 256).to(rows)
     plain = functools.partial(F.linear, rows, layer.weight, layer.bias)
-    yield _host_time(
+    yield host_time(
         "linear, bfloat16", lambda: linear(rows, layer.weight, layer.bias), plain, "F.linear"
     )
     convolution = nn.Conv2d(128, 128, 3, padding=1).to(images)
@@ -66,10 +66,10 @@ def host_times(device: str) -> Iterator[Result]:
     result = {"out_scheme": "int8", "out_scale": 1 / 40}
     codes, weight = quantize(rows, "int8"), quantize(layer.weight, "int8:row")
     ours = functools.partial(linear, codes, weight, layer.bias, **result)  # type: ignore[arg-type]
-    yield _host_time("linear, requantized", ours, lambda: layer(rows), "nn.Linear")
+    yield host_time("linear, requantized", ours, lambda: layer(rows), "nn.Linear")
     codes, weight = quantize(last, "int8"), quantize(convolution.weight, "int8:axis0")
     ours = functools.partial(conv2d, codes, weight, convolution.bias, padding=1, **result)  # type: ignore[arg-type]
-    yield _host_time("conv2d, requantized", ours, lambda: convolution(last), "nn.Conv2d")
+    yield host_time("conv2d, requantized", ours, lambda: convolution(last), "nn.Conv2d")
 
 
 def _layers(name: str, plain: nn.Module, x: torch.Tensor) -> Iterator[Result]:
@@ -83,10 +83,10 @@ def _layers(name: str, plain: nn.Module, x: torch.Tensor) -> Iterator[Result]:
         if inputs == "int8":
             calibrate(layer, [x])
         ours, theirs = functools.partial(layer, x), functools.partial(plain, x)
-        yield _host_time(f"{name}, {kind}", ours, theirs, f"nn.{type(plain).__name__}")
+        yield host_time(f"{name}, {kind}", ours, theirs, f"nn.{type(plain).__name__}")
 
 
-def _host_time(name: str, ours: Run, theirs: Run, peer: str) -> Result:
+def host_time(name: str, ours: Run, theirs: Run, peer: str) -> Result:
     work, found, expected = f"host time of {name}", ours(), theirs().float()
     values = found.dequantize() if hasattr(found, "scheme") else found
     require(bool((values - expected).norm() < 0.15 * expected.norm()), work)
@@ -104,7 +104,7 @@ def _host_time(name: str, ours: Run, theirs: Run, peer: str) -> Result:
     return against(work, own, peer, other)
 
 
-def _start_up(name: str, source: str) -> Iterator[Result]:
+def start_up(name: str, source: str) -> Iterator[Result]:
     index = torch.cuda.current_device()
     target = compiler.target_of(_native.runtime.gpu(index).capability)
     compiling = _seconds(lambda: compiler.compile_kernel(source, target, reuse=False))

@@ -351,6 +351,12 @@ def fused_request(
             raise ValueError(
                 f"{function}: {name} has {len(b)} entries; it may have 1 to {MOST_RESULTS}"
             )
+        for index, each in enumerate(b):
+            if not isinstance(each, (torch.Tensor, torch.fx.Proxy)):
+                raise TypeError(
+                    f"{function}: {name} is a {type(b).__name__}, but {name}[{index}] is a "
+                    f"{type(each).__name__}; it must be a tensor"
+                )
         if len(biases) != len(b):
             raise ValueError(f"{function}: {name} is a tuple of {len(b)}, so bias must be one too")
         if epilogue is None and len(b) == 1:
