@@ -83,6 +83,31 @@ FB_INLINE F apply(F a, [[maybe_unused]] F b = {}, [[maybe_unused]] F c = {}) {
   if constexpr (kOp == Op::kAtan) return arctangent(a);
 }
 
+#ifdef __CUDACC_RTC__
+// Divides a thread's elements by one number. These are the steps of the GPU's own division, with
+// one reciprocal and one test of the ranges for all the elements.
+template <class F, int kCount>
+FB_INLINE void divide_each(const F (&x)[kCount], F divisor, F (&quotients)[kCount]) {
+  if constexpr (!kIsDouble<F> && kCount > 1) {
+    // Doubling drops the sign, and taking 1 away sends a zero to the top.
+    uint32_t least = ~0u;
+    float most = 0, inverse;
+    FB_EACH_ELEMENT least = lesser(least, bit_cast<uint32_t>(x[i]) * 2 - 1);
+    FB_EACH_ELEMENT most = Lanes<float>::at_least(most, magnitude(x[i]));
+    if (divisor >= 0x1p-40f && divisor <= 0x1p40f && most <= 0x1p60f && least >= (127 - 60) << 24) {
+      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(divisor));
+      inverse = fmaf(inverse, fmaf(-divisor, inverse, 1), inverse);
+      FB_EACH_ELEMENT {
+        const float estimate = x[i] * inverse;
+        quotients[i] = fmaf(-fmaf(estimate, divisor, -x[i]), inverse, estimate);
+      }
+      return;
+    }
+  }
+  FB_EACH_ELEMENT quotients[i] = x[i] / divisor;
+}
+#endif
+
 // Gives the bits of fewbits.fake_quantize under a given scale, which a plain cast ignores.
 template <class F>
 FB_INLINE F fake_quantize(const numeric::Codec& element, const quant::Scaling& scaling, F x,

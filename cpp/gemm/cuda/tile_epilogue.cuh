@@ -89,20 +89,28 @@ class TileEpilogue {
       const float alpha = problem.alpha().real;
       Row next;
       load<true>(problem, work, top, next);
-      load<false>(problem, work, place_of(first_row), next);
+      if (panel == 0 && is_last(work)) prefetch(problem, work, rows);
+      const auto held_at = [&](int row) {
+        return held_ + (lesser(row, Config::kTileM - 1) * Config::kTileN + column) / 4;
+      };
+      const auto load_row = [&](int row) __attribute__((always_inline)) {
+        load<false>(problem, work, place_of(row), next);
+        FB_UNROLL
+        for (int i = 0; i < 2 * kHeld; ++i) {
+          if (is_last(work)) next.held[i] = held_at(row)[i / 2 * kTileQuads + i % 2];
+        }
+      };
+      load_row(first_row);
       if (panel == 0) wait();
       // A warp's lanes stay together, for the shuffles.
 #pragma unroll 1
       for (int row = first_row; row - thread_ % 32 / kAcross < rows; row += kDown) {
         const Row now = next;
-        load<false>(problem, work, place_of(row + kDown), next);
+        load_row(row + kDown);
         const SpanPlace at = place_of(row);
-        const int in_tile = lesser(row, Config::kTileM - 1);
-        float4* held = held_ + (in_tile * Config::kTileN + column) / 4;
         float arguments[Expression::kArguments][kSpan];
-        if (is_last(work)) take_held(held, arguments);
         float (&y)[kSpan] = arguments[kHeld];
-        read(at, in_tile, column, y);
+        read(at, lesser(row, Config::kTileM - 1), column, y);
         const float row_factor = alpha * now.a_scale, beta = problem.beta.real;
         FB_UNROLL
         for (int i = 0; i < kSpan; ++i) {
@@ -112,7 +120,7 @@ class TileEpilogue {
         if (is_last(work)) {
           evaluate(problem, now, at, arguments);
         } else if (row < rows) {
-          held += work.sibling * kTileQuads;
+          float4* held = held_at(row) + work.sibling * kTileQuads;
           held[0] = {y[0], y[1], y[2], y[3]}, held[1] = {y[4], y[5], y[6], y[7]};
         }
       }
@@ -150,6 +158,7 @@ class TileEpilogue {
   struct Row {
     float a_scale = 1, global = 1;
     OperandSpan c, inputs[greater(kInputs, 1)];
+    float4 held[greater(2 * kHeld, 1)];
   };
 
   template <int kIndex>
@@ -179,18 +188,35 @@ class TileEpilogue {
     }
   }
 
-  static FB_INLINE void take_held(const float4* held,
-                                  float (&arguments)[Expression::kArguments][kSpan]) {
-    FB_UNROLL
-    for (int index = 0; index < 2 * kHeld; ++index) {
-      const float4 four = held[index / 2 * kTileQuads + index % 2];
-      float* to = &arguments[index / 2][index % 2 * 4];
-      to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+  // One row ahead is time enough to load from L2, but not from memory.
+  FB_INLINE void prefetch(const Problem& problem, const Work& work, int32_t rows) const {
+    const auto fetch = [&](const Matrix& format, const Matrix& matrix) {
+      const int line = 1024 / format.element.bits, lines = ceil_div(Config::kTileN, line);
+#pragma unroll 1
+      for (int index = thread_; index < rows * lines; index += kThreads) {
+        const int32_t n = column_of_b(problem, work, index % lines * line);
+        const int64_t bit = matrix.offset(work.batch, work.first_m + index / lines, n);
+        ptx::prefetch(matrix.data + (bit >> 3));
+      }
+    };
+    if constexpr (Config::kVectorC) fetch(kFormats<Config>.c.values, problem.c.values);
+    if constexpr (kInputs > 0) {
+      FB_UNROLL
+      for (int i = 0; i < kInputs; ++i) {
+        if (((Config::kVectorInputs & ~Config::kSharedInputs) >> i & 1) == 0) continue;
+        fetch(kExtraFormats<Config>.inputs[i].values, problem.inputs[i].values);
+      }
     }
   }
 
   static FB_INLINE void evaluate(const Problem& problem, const Row& row, SpanPlace at,
                                  float (&arguments)[Expression::kArguments][kSpan]) {
+    FB_UNROLL
+    for (int index = 0; index < 2 * kHeld; ++index) {
+      const float4 four = row.held[index];
+      float* to = &arguments[index / 2][index % 2 * 4];
+      to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+    }
     if constexpr (kInputs > 0) {
       FB_UNROLL
       for (int index = 0; index < kInputs * kSpan; ++index) {

@@ -216,12 +216,15 @@ FB_INLINE void convert_runs(const LevelArguments& arguments) {
 
   Span<Config::kInput, kSpan> input;
   if (exists) input.read(operands.input, first, true);
+  constexpr bool kNegatesPairs = Config::kRotation >= kSpan && input.kElementBytes == 2;
+  if constexpr (kNegatesPairs)
+    negate_pairs<Config::kRotation>(arguments.rotation, first, input.words);
   float x[kSpan];
   FB_UNROLL
   for (int i = 0; i < kSpan; ++i) x[i] = input[i];
   const auto run_of = [](int) { return Config::kRotation; };
   if constexpr (Config::kRotation > 0) {
-    rotate_span<Config::kRotation, false>(arguments.rotation, first, run_of, x);
+    rotate_span<Config::kRotation, false, kNegatesPairs>(arguments.rotation, first, run_of, x);
   }
 
   Range<float> ranges[kBlocks];

@@ -7,9 +7,26 @@
 
 namespace fewbits::quant::cuda {
 
+// Gives a span of 16-bit floats the signs of a rotation by whole runs, two elements at a time.
+template <int kRun, int kWords>
+FB_INLINE void negate_pairs(const Rotation& rotation, uint32_t first, uint32_t (&pairs)[kWords]) {
+  static_assert(kRun >= 2 * kWords, "a span lies within one run");
+  // The even elements' signs move to the lower half, and the odd ones' to the upper.
+  uint32_t signs = rotation.signs_from(first & (kRun - 1));
+  const uint32_t masks[] = {0x22222222, 0x0c0c0c0c, 0x00f000f0, 0x0000ff00};
+  FB_UNROLL
+  for (int step = 0; step < 4; ++step) {
+    const uint32_t swapped = (signs ^ signs >> (1 << step)) & masks[step];
+    signs ^= swapped | swapped << (1 << step);
+  }
+  FB_UNROLL
+  for (int i = 0; i < kWords; ++i) pairs[i] ^= signs << (15 - i) & 0x80008000;
+}
+
+// With kIsNegated, negate_pairs has seen to the signs.
 // `first` is the span's place in its row, and run_of(i) the length of its element i's run. Every
 // lane of the warp must call it.
-template <int kLongest, bool kIsInverse, int kSpan, class RunOf>
+template <int kLongest, bool kIsInverse, bool kIsNegated = false, int kSpan, class RunOf>
 FB_INLINE void rotate_span(const Rotation& rotation, uint32_t first, RunOf run_of,
                            float (&x)[kSpan]) {
   const auto scale = [&] {
@@ -17,7 +34,7 @@ FB_INLINE void rotate_span(const Rotation& rotation, uint32_t first, RunOf run_o
     for (int i = 0; i < kSpan; ++i) {
       // One word has all of a span's signs.
       const uint32_t mask = run_of(i) - 1, signs = rotation.signs_from(first & mask);
-      const uint32_t flip = signs << (31 - (i & mask)) & 0x80000000u;
+      const uint32_t flip = kIsNegated ? 0 : signs << (31 - (i & mask)) & 0x80000000u;
       x[i] *= bit_cast<float>(bit_cast<uint32_t>(Rotation::size_of(run_of(i))) ^ flip);
     }
   };

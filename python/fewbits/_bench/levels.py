@@ -36,7 +36,9 @@ def _rows(weight: torch.Tensor) -> Iterator[tuple[str, Result]]:
         copies = cold_copies(n * k // 2) if m == 1 or weight.is_cuda else 1
         sides = []
         for name, each in packed.items():
-            require(is_product(linear(x, each), x, each, 2.0**-6), name)
+            # Biases are rounded to bfloat16 beside scales of their own size, which then cancel.
+            sum_error = 2.0**-4 if each.biases else 2.0**-6
+            require(is_product(linear(x, each), x, each, sum_error), name)
             sides.append(_side(name, x, [copy.deepcopy(each) for _ in range(copies)]))
         *ours, peer = time_sides(sides, weight.device.type, copies)
         for name, seconds in zip(SCHEMES, ours, strict=True):

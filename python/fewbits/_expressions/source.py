@@ -34,6 +34,9 @@ def source_of(program: Program, roundings: Sequence[str]) -> str:
         value = _value(step, [name(each) for each in step.operands])
         if step.is_uniform:
             lines.append(f"const F v{index} = {value};")
+        elif step.op is Op.Divide and program.instructions[step.operands[1]].is_uniform:
+            dividends, divisor = step.operands
+            lines += [f"F v{index}[kCount];", f"divide_each(v{dividends}, v{divisor}, v{index});"]
         else:
             lines += [f"F v{index}[kCount];", f"FB_EACH_ELEMENT v{index}[i] = {value};"]
     lines += [f"FB_EACH_ELEMENT out[{i}][i] = {name(x)};" for i, x in enumerate(program.results)]

@@ -323,10 +323,15 @@ def request_of(
         fields["accumulator"] = as_text(accumulator, product.function)
         seed = seed_of(accumulator, input)
     scales = in_scale, in_zero_point, in_global_scale, out_scale, out_zero_point, out_global_scale
-    call = Call(input, weight, residual, bias, None, seed, *scales)  # type: ignore[arg-type]
-    if epilogue is None and type(inputs) is tuple and not inputs and type(weight) not in _LISTS:
-        return product, call, fields
-    return fused_request(product, call, fields, epilogue, inputs)
+    fixed = input, weight, residual, bias, None, seed, *scales, None, 1, 1, None
+    if type(inputs) is tuple and type(weight) not in _LISTS:
+        # These two are the calls for which the host's time matters.
+        if epilogue is None and not inputs:
+            return product, Call(*fixed), fields  # type: ignore[arg-type]
+        if isinstance(epilogue, Expression) and (text := epilogue._texts.get(1 + len(inputs))):
+            fields["epilogue"] = text
+            return product, Call(*fixed, inputs), fields  # type: ignore[arg-type]
+    return fused_request(product, Call(*fixed), fields, epilogue, inputs)  # type: ignore[arg-type]
 
 
 def fused_request(

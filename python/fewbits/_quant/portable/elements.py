@@ -12,7 +12,7 @@ import torch
 from ..._formats import HiFloat8
 from ..codecs import NO_CODE, Codec
 from .bits import reaches
-from .powers import exponent_of, is_negative, times_power_of_two
+from .powers import exponent_within, is_negative, times_power_of_two
 from .strict import named, quotient, unsigned_zero
 
 _HIF8_MIN_EXPONENT, _HIF8_MAX_EXPONENT = -22, 15
@@ -25,7 +25,8 @@ def round_to_grid(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None)
         value = _table(codec.value_of_rank, x)[_rank_of(codec, x, threshold)]
         return torch.where((x >= codec.least_input) & (x <= codec.most_input), value, x)
     steps, exponent = _whole_steps(codec, x, threshold)
-    size = torch.where(steps < math.inf, times_power_of_two(steps, exponent), x.abs())
+    size = times_power_of_two(steps, exponent, _step_reach(codec))
+    size = torch.where(steps < math.inf, size, x.abs())
     rounded = torch.where(is_negative(x), -size, size)
     return named(rounded if codec.has_negative_zero else unsigned_zero(rounded))
 
@@ -43,7 +44,7 @@ def _whole_steps(
             # The code of a power of two counts binades.
             lowest = _HIF8_MIN_EXPONENT if codec.kind == "hifloat8" else codec.min_exponent
             lower_is_even = (mantissa == 0) & ((binade - lowest + codec.has_zero) % 2 == 0)
-    steps = times_power_of_two(x.abs(), -exponent)
+    steps = times_power_of_two(x.abs(), -exponent, _step_reach(codec))
     whole = steps.floor()
     away = _moves_away(codec.rounding, x, steps - whole, whole, lower_is_even, threshold)
     return named(whole + away), exponent
@@ -156,13 +157,22 @@ def _ends(codec: Codec, like: torch.Tensor) -> tuple[float, float]:
 
 
 def _binade_and_mantissa(codec: Codec, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    exponent = exponent_of(x)
     if codec.kind == "hifloat8":
-        binade = exponent.clamp(_HIF8_MIN_EXPONENT, _HIF8_MAX_EXPONENT)
+        binade = exponent_within(x, _HIF8_MIN_EXPONENT, _HIF8_MAX_EXPONENT)
         size = binade.abs()
-        return binade, (size <= 3).long() + (size <= 7) + (size <= 15)
-    has_steps = (exponent >= codec.min_exponent) | codec.has_subnormals
-    return exponent.clamp(codec.min_exponent, codec.max_exponent), has_steps * codec.mantissa
+        return binade, (size <= 3).int() + (size <= 7) + (size <= 15)
+    binade = exponent_within(x, codec.min_exponent, codec.max_exponent)
+    if codec.has_subnormals:
+        return binade, torch.full_like(binade, codec.mantissa)
+    is_normal = exponent_within(x, codec.min_exponent - 1, codec.min_exponent) == codec.min_exponent
+    return binade, is_normal.int() * codec.mantissa
+
+
+def _step_reach(codec: Codec) -> int:
+    """Bounds the magnitude of the exponent of a float format's step."""
+    if codec.kind == "hifloat8":
+        return -_HIF8_MIN_EXPONENT
+    return max(abs(codec.min_exponent), abs(codec.max_exponent)) + codec.mantissa
 
 
 def _moves_away(
@@ -191,7 +201,7 @@ def _moves_away(
 
 
 def _float_code(codec: Codec, value: torch.Tensor) -> torch.Tensor:
-    binade, mantissa = _binade_and_mantissa(codec, value)
+    binade, mantissa = (each.long() for each in _binade_and_mantissa(codec, value))
     steps = times_power_of_two(value.abs(), mantissa - binade).long()
     if codec.kind == "hifloat8":
         first_codes = torch.tensor(_HIF8_FIRST_CODES, device=value.device)
