@@ -64,6 +64,13 @@ class Expression:
         return f"Expression({graphs[0] if graphs else self._function})"
 
 
+def argument_count(function: Function) -> int:
+    """Returns the fewest tensors that the function is known to take."""
+    if isinstance(function, Expression):
+        return min(function._texts, default=1)
+    return _required_arguments(function) or 1
+
+
 def _required_arguments(function: Function) -> int:
     """Returns 0 where the signature does not say."""
     try:

@@ -7,7 +7,7 @@ import torch
 
 from .._formats import changed, scheme as parse
 from .._runtime import record_call
-from .graph import graph_of, resolved
+from .graph import Step, graph_of, resolved
 from .lowering import lowered
 from .tracing import OWNERS
 
@@ -18,15 +18,19 @@ def replay(text: str, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     lowered(text)
     graph, values = graph_of(text), list[Any](arguments)
     for step in graph.steps:
-        given = [resolved(each, values) for each in step.arguments]
-        if step.owner == "method":
-            function = getattr(given.pop(0), step.name)
-        elif step.owner == "builtin":
-            function = getattr if step.name == "getattr" else fake_quantize
-        else:
-            function = getattr(OWNERS[step.owner], step.name)
-        values.append(function(*given, **{key: resolved(x, values) for key, x in step.keywords}))
+        values.append(run_step(step, values))
     return [values[each.value] for each in graph.results]
+
+
+def run_step(step: Step, values: list[Any]) -> Any:
+    given = [resolved(each, values) for each in step.arguments]
+    if step.owner == "method":
+        function = getattr(given.pop(0), step.name)
+    elif step.owner == "builtin":
+        function = getattr if step.name == "getattr" else fake_quantize
+    else:
+        function = getattr(OWNERS[step.owner], step.name)
+    return function(*given, **{key: resolved(x, values) for key, x in step.keywords})
 
 
 def fake_quantize(x: Any, scheme: str, **options: Any) -> torch.Tensor:

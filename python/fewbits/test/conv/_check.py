@@ -13,7 +13,6 @@ from ..._native import dtype, layout
 from ..._quant import inverse, packing_of
 from ..._runtime import integer
 from ..._tensor import QuantizedTensor, repacked
-from ..._tensor.quantize import quantize
 from ...conv import Conv, Conv2dProblemSize, Mode, Operator
 from .._tensors import fill
 from ..gemm import _check as gemm_check, _expected, _operands
@@ -57,7 +56,7 @@ def check(
     Args:
         plan: the plan to test. It must not have a simulated accumulator.
         device: where to run it. The default is the current GPU, or the CPU if there is none.
-        problems: problems to run, each with and without an epilogue. The default is a list with one
+        problems: problems to run, each with and without C and a bias. The default is a list with one
             to three dimensions, less the problems that the plan refuses.
         seed: the seed of the random operands.
 
@@ -123,7 +122,6 @@ def _case_of(problem: Conv2dProblemSize, epilogue: str | None) -> Case:
 
 def run_case(plan: Conv, case: Case, device: torch.device, seed: int) -> str | None:
     """Raises AssertionError if the result is wrong. Returns the reason if the plan refuses it."""
-    types = types_of(plan)
     geometry = _geometry_of(case)
     x, f = case[:2]
     y = geometry.output_shape(x, f)
@@ -131,30 +129,12 @@ def run_case(plan: Conv, case: Case, device: torch.device, seed: int) -> str | N
         plan.operator.name
     ]
     call = _random_call(plan, case, geometry, shapes, result, device, seed)
-    interval = _expected.before_rounding(plan, call, device)
     keywords: _expected.Keywords = {"a": call.a.given, "b": call.b.given, "alpha": call.alpha}
     if case.problem:
         keywords["problem"] = case.problem
     else:
         keywords |= dict(zip(case._fields[2:7], case[2:7], strict=True), shape=result)
-    if call.c:
-        keywords |= {"c": call.c.given, "beta": call.beta, "bias": call.bias and call.bias.given}
-    # With an epilogue, a quantized D has its scales given. Without one, they come from the result.
-    model = None
-    if _expected.takes_scales(types.d) and case.epilogue:
-        model = quantize(interval.highest.float(), types.d)
-        keywords |= _expected.scales_as_keywords(model, device)
-    if not (verdict := plan.can_implement(**keywords)):
-        return f"{case}: {verdict.reason}"
-    try:
-        found = plan(**keywords)
-        values = _operands.values_of(found).clone()
-        _expected.assert_right(plan, keywords, found, model, interval)
-        if not torch.equal(_operands.values_of(plan(**keywords)), values):
-            raise AssertionError("the same operands gave another result the second time")
-    except AssertionError as error:
-        raise AssertionError(f"{plan} on {device} is wrong for {case}: {error}") from None
-    return None
+    return gemm_check.run_call(plan, case, call, keywords, device, seed)
 
 
 def _geometry_of(case: Case) -> Geometry:

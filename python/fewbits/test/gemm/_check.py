@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import torch
 
+from ..._expressions import argument_count, graph_of, text_of
 from ..._formats import Scheme
-from ..._layout import TensorView, as_gemm_coord
+from ..._layout import as_gemm_coord
 from ..._native import dtype, layout
 from ..._runtime import integer
 from ..._tensor.quantize import quantize
 from ...gemm import Gemm, GemmCoord, Mode
-from . import _expected, _operands
+from . import _epilogues, _expected, _operands
 from ._expected import Call, Keywords, Plan, types_of
 from ._operands import Operand, Shape, Type
 
@@ -48,10 +49,13 @@ def check(
     sums within K units in the last place of the sum of the products' magnitudes. A second run must
     give the same values. The first wrong result raises AssertionError.
 
+    A plan's `epilogue` gets random `inputs`, and torch carries the sums' bounds through it in
+    float64. An element is left out where the function has no finite value within those bounds.
+
     Args:
         plan: the plan to test. It must not have a simulated accumulator.
         device: where to run it. The default is the current GPU, or the CPU if there is none.
-        sizes: each (m, n, k) to run, with and without an epilogue. The default is a list of sizes
+        sizes: each (m, n, k) to run, with and without C and a bias. The default is a list of sizes
             around the plan's tile, less those that the plan refuses.
         seed: the seed of the random operands.
 
@@ -118,42 +122,45 @@ def awkward_cases(plan: Gemm) -> list[Case]:
 
 def run_case(plan: Gemm, case: Case, device: torch.device, seed: int) -> str | None:
     """Raises AssertionError if the result is wrong. Returns the reason if the plan refuses it."""
-    types = types_of(plan)
     call = _random_call(plan, case, device, seed)
-    interval = _expected.before_rounding(plan, call, device)
     keywords: Keywords = {"a": call.a.given, "b": call.b.given, "alpha": call.alpha}
-    if call.c and call.bias:
-        keywords |= {"c": call.c.given, "beta": call.beta, "bias": call.bias.given}
     if call.group_ends:
         keywords["offsets"] = torch.tensor(call.group_ends, dtype=torch.int32, device=device)
-    # With an epilogue, a quantized D has its scales given. Without one, they come from the result.
-    model = None
-    if _expected.takes_scales(types.d) and case.epilogue:
-        model = quantize(interval.highest.float(), types.d)
-        keywords |= _expected.scales_as_keywords(model, device)
     if plan.mode is Mode.Array:
         keywords |= {name: [keywords[name]] * 2 for name in ("a", "b")}
+    return run_call(plan, case, call, keywords, device, seed)
+
+
+def run_call(
+    plan: Plan, case: object, call: Call, keywords: Keywords, device: torch.device, seed: int
+) -> str | None:
+    """Adds what every kind of plan takes to the keywords, and then does as run_case says."""
+    intervals = [_expected.before_epilogue(plan, call, device)]
+    if call.c:
+        keywords |= {"c": call.c.given, "beta": call.beta, "bias": call.bias and call.bias.given}
+    if plan.epilogue is not None:
+        graph = graph_of(text_of(plan.epilogue, argument_count(plan.epilogue), "check: epilogue"))
+        inputs = _epilogues.random_inputs(graph, intervals[0].lowest.shape, seed)
+        intervals = _epilogues.through(graph, intervals[0], inputs)
+        keywords["inputs"] = tuple(x.to(device) for x in inputs)
+    # With a C, a quantized D has its scales given. Without one, they come from the result.
+    model, kind = None, types_of(plan).d
+    if _expected.takes_scales(kind) and call.c:
+        model = quantize(intervals[0].highest.nan_to_num().float(), kind)
+        keywords |= _expected.scales_as_keywords(model, device)
     if not (verdict := plan.can_implement(**keywords)):
         return f"{case}: {verdict.reason}"
-
-    first = None
     try:
-        for result in _results(plan, keywords):
-            values = _operands.values_of(result)
-            if first is None:
-                _expected.assert_right(plan, keywords, result, model, interval)
-                first = values.clone()
-            elif not torch.equal(values, first):
-                raise AssertionError("the same operands gave another result the second time")
+        first, *others = _expected.results_of(plan, keywords)
+        values = [_operands.values_of(each).clone() for each in first]
+        _expected.assert_right(plan, keywords, first, model, intervals)
+        for again in (*others, *_expected.results_of(plan, keywords)):
+            for found, wanted in zip(map(_operands.values_of, again), values, strict=True):
+                if not ((found == wanted) | (found.isnan() & wanted.isnan())).all():
+                    raise AssertionError("the same operands gave another result the second time")
     except AssertionError as error:
         raise AssertionError(f"{plan} on {device} is wrong for {case}: {error}") from None
     return None
-
-
-def _results(plan: Gemm, keywords: Keywords) -> Iterable[torch.Tensor | TensorView]:
-    for _ in range(2):
-        result = plan(**keywords)
-        yield from result if isinstance(result, list) else [result]
 
 
 def _layouts(plan: Gemm, transposed: bool) -> Sequence[layout]:

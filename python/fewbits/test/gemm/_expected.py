@@ -22,6 +22,7 @@ from ..._tensor.quantize import quantize
 from ...conv import Conv
 from ...gemm import Gemm
 from .._tensors import assert_between, assert_within, fill
+from ._epilogues import Interval
 from ._operands import Operand, Type, is_complex, is_integer, values_of
 
 Plan: TypeAlias = Gemm | Conv
@@ -77,17 +78,11 @@ class Call(NamedTuple):
     sums: Sums | None = None
 
 
-class Interval(NamedTuple):
-    lowest: torch.Tensor
-    highest: torch.Tensor
-
-
-def before_rounding(plan: Plan, call: Call, device: torch.device) -> Interval:
+def before_epilogue(plan: Plan, call: Call, device: torch.device) -> Interval:
     types = types_of(plan)
     activation = plan.activation and plan.activation.lower()
-    is_exact = (
-        all(map(is_integer, types)) and isinstance(call.alpha, int) and activation in (None, "relu")
-    )
+    keeps_integers = activation in (None, "relu") and plan.epilogue is None
+    is_exact = all(map(is_integer, types)) and isinstance(call.alpha, int) and keeps_integers
     wide = torch.int64 if is_exact else torch.float64
     a, b = _as_real_matrices(plan, call.a.values.to(wide), call.b.values.to(wide))
     addends = [] if call.c is None else [call.beta * _side_by_side(call.c.values, types.d).to(wide)]
@@ -138,21 +133,33 @@ def takes_scales(kind: Type) -> bool:
 def assert_right(
     plan: Plan,
     keywords: Keywords,
-    result: torch.Tensor | TensorView,
+    results: list[torch.Tensor | TensorView],
     model: QuantizedTensor | None,
-    interval: Interval,
+    intervals: list[Interval],
 ) -> None:
     """Checks what the plan gave for these keywords. `model` has its scales, if they were given."""
     kind = types_of(plan).d
     if isinstance(kind, Scheme) and not takes_scales(kind):
         # Its scales move with the values, so it must be exactly what right floats quantize to.
-        floats = dataclasses.replace(plan, d=dtype.f32)(**keywords)
-        floats = floats[0] if isinstance(floats, list) else floats
-        assert isinstance(floats, torch.Tensor)
-        assert_within(values_of(result), values_of(quantize(floats, kind)))
-        kind, result = dtype.f32, floats
-    ends = (rounded(end, kind, result if model is None else model) for end in interval)
-    assert_between(values_of(result), *ends)
+        floats = results_of(dataclasses.replace(plan, d=dtype.f32), keywords)[0]
+        for result, each in zip(results, floats, strict=True):
+            assert isinstance(each, torch.Tensor)
+            assert_within(values_of(result), values_of(quantize(each, kind)))
+        kind, results = dtype.f32, floats
+    for result, interval in zip(results, intervals, strict=True):
+        like, is_open = result if model is None else model, interval.lowest.isnan()
+        ends = [rounded(end.masked_fill(is_open, 0), kind, like) for end in interval]
+        if isinstance(like, QuantizedTensor) and like.scale is not None:
+            # One infinite value spoils the scale of its whole block.
+            is_open |= ends[0].isnan() & is_open.any()
+        assert_between(*(x.masked_fill(is_open, 0) for x in (values_of(result), *ends)))
+
+
+def results_of(plan: Plan, keywords: Keywords) -> list[list[torch.Tensor | TensorView]]:
+    """Calls the plan. Returns the results of each entry of an array, or of its one product."""
+    found = plan(**keywords)
+    entries = found if isinstance(found, list) else [found]
+    return [list(each) if isinstance(each, tuple) else [each] for each in entries]
 
 
 def rounded(values: torch.Tensor, kind: Type, like: torch.Tensor | TensorView) -> torch.Tensor:
