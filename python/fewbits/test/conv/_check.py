@@ -56,8 +56,8 @@ def check(
     Args:
         plan: the plan to test. It must not have a simulated accumulator.
         device: where to run it. The default is the current GPU, or the CPU if there is none.
-        problems: problems to run, each with and without C and a bias. The default is a list with one
-            to three dimensions, less the problems that the plan refuses.
+        problems: problems to run, each with and without C and a bias. The default is a list with
+            one to three dimensions, less the problems that the plan refuses.
         seed: the seed of the random operands.
 
     Example:
