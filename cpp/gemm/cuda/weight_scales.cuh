@@ -41,8 +41,9 @@ struct PairsOf {
 };
 
 // Holds one column's scales or zero points for the next Config::kScalesAtOnce steps, as a stream of
-// bits in registers. An entry serves kSpan of K, and one load takes kUnit entries.
-template <class Config, int kBits, int kUnit, int kSpan = Config::kScaleSpan>
+// bits in registers. An entry serves kSpan of K, and one load takes kUnit entries. Each
+// kRepeats units in a row are the same.
+template <class Config, int kBits, int kUnit, int kSpan = Config::kScaleSpan, int kRepeats = 1>
 class EntryQueue {
  public:
   // What lies past the end of K repeats the last unit.
@@ -50,6 +51,7 @@ class EntryQueue {
                       uint32_t end_k) {
     constexpr int kUnitBits = kUnit * kBits, kUnitK = kUnit * kSpan;
     const int32_t last_k = (end_k - 1) / kUnitK * kUnitK;
+    uint64_t bits = 0;
     FB_UNROLL
     for (int unit = 0; unit < Config::kScalesAtOnce * kInStep / kUnit; ++unit) {
       const int64_t bit = matrix.offset(batch, n, lesser(first_k + unit * kUnitK, last_k));
@@ -58,10 +60,13 @@ class EntryQueue {
         const uint4 four = *reinterpret_cast<const uint4*>(matrix.data + (bit >> 3));
         words_[word] = four.x, words_[word + 1] = four.y, words_[word + 2] = four.z,
         words_[word + 3] = four.w;
+      } else if constexpr (kUnitBits > 64) {
+        const uint32_t* from = reinterpret_cast<const uint32_t*>(matrix.data + (bit >> 3));
+        for (int i = 0; i < kUnitBits / 32; ++i) words_[word + i] = from[i];
       } else {
-        const uint64_t bits = load_bits(matrix.data, bit, kUnitBits) << up;
-        words_[word] = (up ? words_[word] : 0) | static_cast<uint32_t>(bits);
-        if (up + kUnitBits > 32) words_[word + 1] = bits >> 32;
+        if (unit % kRepeats == 0) bits = load_bits(matrix.data, bit, kUnitBits);
+        words_[word] = (up ? words_[word] : 0) | static_cast<uint32_t>(bits << up);
+        if (up + kUnitBits > 32) words_[word + 1] = bits << up >> 32;
       }
     }
   }
@@ -120,8 +125,10 @@ class LevelQueues {
   static constexpr int kRun = kFormat.column.run == 1 ? Config::kTileK : kFormat.column.run;
   static constexpr int kSpan = kIsFirst ? Config::kScaleSpan : lesser(kRun & -kRun, Config::kTileK);
   static constexpr int kUnit = !kIsFirst ? 1 : kIsBias ? Config::kBiasUnit : Config::kScaleUnit;
+  static constexpr int kFetched = Config::kScalesAtOnce * Config::kTileK;
+  static constexpr int kRepeats = !kIsFirst && kFetched % kRun == 0 ? kRun / kSpan : 1;
 
-  EntryQueue<Config, kFormat.element.bits, kUnit, kSpan> own_ = {};
+  EntryQueue<Config, kFormat.element.bits, kUnit, kSpan, kRepeats> own_ = {};
   LevelQueues<Config, kIsBias, kLevel + 1, kCount - 1, false> above_;
 };
 

@@ -119,6 +119,9 @@ class DecodedOperands(Operands):
         unit = math.gcd(most, ceil_div(self.given.k, span))
 
         def can_load(width: int) -> bool:
+            if width > 64 and width % 32 == 0 and bits & (bits - 1):
+                # These are read a word at a time.
+                return not any(axis.stride % 32 for axis in matrix.axes[:-1])
             # Other widths are read a byte at a time, from any bit.
             if width not in (8, 16, 32, 64, 128):
                 return width < 32 and bits & (bits - 1) != 0
