@@ -36,6 +36,8 @@ HostProgram::HostProgram(py::handle compiled) : recipes_(compiled.attr("recipes"
       made.element = &recipe.element->codec;
       made.scaling = &recipe.scaling;
     }
+    require(!is_reduction(made.op) || !instructions_[made.operands[0]].is_uniform,
+            "an expression reduces a value that has no row");
     instructions_.push_back(made);
   }
   require(instructions_.size() <= expression::kMostInstructions, "an expression is too long");

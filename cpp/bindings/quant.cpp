@@ -67,11 +67,7 @@ Recipe make_recipe(std::shared_ptr<HostCodec> element, std::shared_ptr<HostCodec
 class Call : public QuantCall {
  public:
   Call(const Recipe& recipe, const Blocking& blocking, Device device)
-      : QuantCall(recipe.element->codec,
-                  {recipe.scaling.is_scaled ? recipe.scaling.format.bits : 0,
-                   recipe.scaling.has_global, recipe.scaling.zero_point != ZeroPoint::kNone},
-                  blocking, device),
-        recipe_(recipe) {}
+      : QuantCall(recipe, blocking, device), recipe_(recipe) {}
 
   void run(Operation operation, Recording recording) {
     run_on(
@@ -205,6 +201,7 @@ void bind_quant(py::module_& parent) {
              "is_fresh"_a, "recording"_a, floats);
   module.def("min_max", &min_max, "x"_a, "out"_a, "recording"_a, floats);
   bind_levels(module);
+  bind_prologue(module);
 }
 
 }  // namespace fewbits::bindings

@@ -52,6 +52,12 @@ class QuantCall {
     operands.blocking = blocking;
   }
 
+  QuantCall(const quant::Recipe& recipe, const quant::Blocking& blocking, runtime::Device device)
+      : QuantCall(recipe.element->codec,
+                  {recipe.scaling.is_scaled ? recipe.scaling.format.bits : 0,
+                   recipe.scaling.has_global, recipe.scaling.zero_point != quant::ZeroPoint::kNone},
+                  blocking, device) {}
+
   void read_from(const Tensor& x) { operands.input = floats(x, "x", operands.input_type); }
   void write_to(const Tensor& out) { operands.output = floats(out, "out", operands.output_type); }
 
@@ -141,5 +147,6 @@ class QuantCall {
 };
 
 void bind_levels(py::module_& module);
+void bind_prologue(py::module_& module);
 
 }  // namespace fewbits::bindings

@@ -162,7 +162,9 @@ class _Stream:
     """Stands in for the GPU's stream during one quantization."""
 
     def __init__(self, arguments):
-        flat = [x for each in arguments for x in (each if isinstance(each, tuple) else [each])]
+        flat = [
+            x for each in arguments for x in (each if isinstance(each, tuple | list) else [each])
+        ]
         self._regions = [_region(x, True) for x in flat if isinstance(x, torch.Tensor)]
         self._scratch = []
 
@@ -177,14 +179,24 @@ class _Stream:
         _run(program, arguments, (blocks, threads, 1, program.static_shared_bytes), self._regions)
 
 
+def _emulating(function):
+    return lambda *given: function(*given[:-1], _native.test.EmulatedStream(_Stream(given)))
+
+
+@contextlib.contextmanager
+def emulated_prologues():
+    """Inside it, CPU tensors take the GPU's kernel for prologues."""
+    native = _native.quant.Prologue
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("evaluate", "quantize", "fake_quantize"):
+            patch.setattr(native, name, _emulating(getattr(native, name)))
+        yield
+
+
 @contextlib.contextmanager
 def emulated_levels():
     """Inside it, CPU tensors take the GPU's kernels for levels and rotations."""
-
-    def emulating(function):
-        return lambda *given: function(*given[:-1], _native.test.EmulatedStream(_Stream(given)))
-
     with pytest.MonkeyPatch.context() as patch:
         for name in ("convert_levels", "rotate"):
-            patch.setattr(_native.quant, name, emulating(getattr(_native.quant, name)))
+            patch.setattr(_native.quant, name, _emulating(getattr(_native.quant, name)))
         yield

@@ -29,6 +29,17 @@ struct Program {
   int32_t result_count;
 };
 
+FB_INLINE bool is_reduction(Op op) { return op == Op::kRowSum || op == Op::kRowMaximum; }
+
+// Says whether a strip must be a whole row.
+FB_INLINE bool reads_rows(const Program& program) {
+  for (int i = 0; i < program.size; ++i) {
+    const Op op = program.instructions[i].op;
+    if (is_reduction(op) || op == Op::kRowLength) return true;
+  }
+  return false;
+}
+
 // Returns how many floats of scratch memory a strip needs.
 FB_INLINE int64_t scratch_floats(const Program& program, int64_t count) {
   return program.size * round_up(count, kStripPadding);

@@ -5,7 +5,7 @@
 namespace fewbits::expression::FEWBITS_ISA {
 namespace {
 
-using numeric::Floats, numeric::kLanes, numeric::load, numeric::store;
+using numeric::Floats, numeric::Ints, numeric::kLanes, numeric::load, numeric::store;
 
 // A uniform value is one vector, which its mask makes every index read.
 struct Value {
@@ -20,28 +20,49 @@ __attribute__((noinline)) void apply_to(Value a, Value b, Value c, int64_t count
   for (int64_t i = 0; i < count; i += kLanes) store(out + i, apply<kOp>(a.at(i), b.at(i), c.at(i)));
 }
 
-// Span sums are added as a tree that folds the upper half onto the lower, as if -0 padded their
-// count to a power of two. A GPU's threads add in this order too, however many share a row.
-float row_sum(Value x, int64_t count, float* sums) {
-  int64_t spans = ceil_div(count, 8), half = 1;
-  for (int64_t span = 0; span < spans; ++span) {
-    float v[8];
-    FB_UNROLL
-    for (int i = 0; i < 8; ++i)
-      v[i] = 8 * span + i < count ? x.data[(8 * span + i) & x.mask] : -0.f;
-    sums[span] = ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7]));
+// Returns the sums of kLanes runs of kRun elements each.
+template <int kRun>
+FB_INLINE Floats sums_of_runs(const float* x) {
+  if constexpr (kRun == 1) {
+    return load<Floats>(x);
+  } else {
+    const Ints low = Ints(sums_of_runs<kRun / 2>(x));
+    const Ints high = Ints(sums_of_runs<kRun / 2>(x + kRun / 2 * kLanes));
+    return Floats(numeric::every_other<0>(low, high)) + Floats(numeric::every_other<1>(low, high));
   }
-  while (2 * half < spans) half *= 2;
-  for (; half > 0; spans = half, half /= 2) {
-    for (int64_t i = half; i < spans; ++i) sums[i - half] += sums[i];
+}
+
+// Sums each run of kRun elements, the last of which may be short, and returns how many there are.
+template <int kRun>
+int64_t sum_runs(const float* x, int64_t count, float* sums) {
+  constexpr int kBatch = kRun * kLanes;
+  int64_t i = 0;
+  for (; i + kBatch <= count; i += kBatch) store(sums + i / kRun, sums_of_runs<kRun>(x + i));
+  if (i < count) {
+    float padded[kBatch];
+    for (int j = 0; j < kBatch; j += kLanes) store(padded + j, splat<Floats>(-0.f));
+    __builtin_memcpy(padded, x + i, (count - i) * sizeof(float));
+    store(sums + i / kRun, sums_of_runs<kRun>(padded));
   }
-  return sums[0];
+  return ceil_div<int64_t>(count, kRun);
+}
+
+// A sum is pairwise: it adds neighbours, then neighbouring pairs, and so on, as if -0 padded the row
+// to a power of two. A GPU's threads add in this order too, however many share a row.
+float row_sum(const float* x, int64_t count, float* scratch) {
+  for (; count > 1; x = scratch) count = sum_runs<8>(x, count, scratch);
+  return x[0];
 }
 
 float row_maximum(Value x, int64_t count) {
-  Floats lanes = -infinity<Floats>();
+  // Two chains halve the wait for each maximum's result.
+  Floats lanes = -infinity<Floats>(), others = lanes;
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) lanes = maximum(lanes, x.at(i));
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    lanes = maximum(lanes, x.at(i));
+    others = maximum(others, x.at(i + kLanes));
+  }
+  lanes = maximum(lanes, others);
   float most = lanes[0];
   for (int lane = 1; lane < kLanes; ++lane) most = maximum(most, lanes[lane]);
   for (; i < count; ++i) most = maximum(most, x.data[i & x.mask]);
@@ -53,7 +74,7 @@ void run(const Instruction& step, const Value* values, int64_t count, float* out
   if (step.op == Op::kRowLength) return store(out, splat<Floats>(count));
   const Value a = values[step.operands[0]], b = values[step.operands[1]],
               c = values[step.operands[2]];
-  if (step.op == Op::kRowSum) return store(out, splat<Floats>(row_sum(a, count, out)));
+  if (step.op == Op::kRowSum) return store(out, splat<Floats>(row_sum(a.data, count, out)));
   if (step.op == Op::kRowMaximum) return store(out, splat<Floats>(row_maximum(a, count)));
   if (step.is_uniform) count = 1;
   switch (step.op) {
@@ -69,26 +90,76 @@ void run(const Instruction& step, const Value* values, int64_t count, float* out
   }
 }
 
+// Hands out the strips of scratch memory. Reusing those of dead values keeps the work in cache.
+class Strips {
+ public:
+  Strips(const Program& program, float* scratch, int64_t count)
+      : program_(program), unused_(scratch), pitch_(round_up(count, kStripPadding)) {
+    for (int i = 0; i < program.size; ++i) {
+      last_use_[i] = i;
+      for_each_operand(i, [&](int operand) FB_LAMBDA { last_use_[operand] = i; });
+    }
+    for (int r = 0; r < program.result_count; ++r) last_use_[program.results[r]] = program.size;
+  }
+
+  bool is_result(int index) const { return last_use_[index] == program_.size; }
+
+  float* take() { return free_count_ > 0 ? free_[--free_count_] : (unused_ += pitch_) - pitch_; }
+
+  // Returns room for an instruction's value. That of an elementwise one may be an operand's.
+  float* take_for(int index, const Value* values) {
+    const bool is_uniform = program_.instructions[index].is_uniform;
+    float* const apart = is_uniform ? take() : nullptr;
+    for_each_operand(index, [&](int operand) FB_LAMBDA {
+      const Instruction& source = program_.instructions[operand];
+      if (last_use_[operand] != index || source.is_uniform || source.op == Op::kArgument) return;
+      last_use_[operand] = -1;
+      free_[free_count_++] = const_cast<float*>(values[operand].data);
+    });
+    return is_uniform ? apart : take();
+  }
+
+ private:
+  template <class Visit>
+  FB_INLINE void for_each_operand(int index, Visit visit) const {
+    const Instruction& step = program_.instructions[index];
+    if (step.op == Op::kArgument || step.op == Op::kConstant || step.op == Op::kRowLength) return;
+    for (int32_t operand : step.operands) visit(operand);
+  }
+
+  const Program& program_;
+  float* unused_;
+  const int64_t pitch_;
+  int16_t last_use_[kMostInstructions];
+  float* free_[kMostInstructions];
+  int free_count_ = 0;
+};
+
 void evaluate_strip(const Program& program, const float* const* arguments, float* const* results,
                     int64_t count, float* scratch) {
-  const int64_t pitch = round_up(count, kStripPadding);
+  Strips strips(program, scratch, count);
   Value values[kMostInstructions];
   for (int i = 0; i < program.size; ++i) {
     const Instruction& step = program.instructions[i];
-    float* own = scratch + i * pitch;
-    values[i] = {step.op == Op::kArgument ? arguments[step.operands[0]] : own,
-                 step.is_uniform ? 0 : -1};
-    if (step.op != Op::kArgument) run(step, values, count, own);
+    if (step.op == Op::kArgument) {
+      values[i] = {arguments[step.operands[0]], -1};
+      continue;
+    }
+    const bool is_only_result = program.result_count == 1 && program.results[0] == i;
+    if (is_only_result && !step.is_uniform) return run(step, values, count, results[0]);
+    float* own = strips.take_for(i, values);
+    run(step, values, count, own);
+    values[i] = {own, step.is_uniform ? 0 : -1};
   }
   const auto copy = [count](Value from, float* to) FB_LAMBDA {
     for (int64_t i = 0; i < count; i += kLanes) store(to + i, from.at(i));
   };
   // An argument that is returned is put aside first, since another result may overwrite it.
-  for (int r = 0; r < program.result_count; ++r) {
-    const int i = program.results[r];
-    if (program.instructions[i].op != Op::kArgument) continue;
-    copy(values[i], scratch + i * pitch);
-    values[i].data = scratch + i * pitch;
+  for (int i = 0; i < program.size; ++i) {
+    if (program.instructions[i].op != Op::kArgument || !strips.is_result(i)) continue;
+    float* aside = strips.take();
+    copy(values[i], aside);
+    values[i].data = aside;
   }
   for (int r = 0; r < program.result_count; ++r) copy(values[program.results[r]], results[r]);
 }

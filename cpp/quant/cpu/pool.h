@@ -120,6 +120,15 @@ class WorkerPool {
   std::vector<Member> members_;
 };
 
+struct ScaleRoom {
+  float global = 1;
+  std::unique_ptr<uint8_t[]> scratch;  // A fake quantization keeps its scales here.
+};
+
+// Does what comes before any block's scale is chosen. It clears the zero points, and stores the
+// global scale.
+ScaleRoom prepare_scales(Operation operation, const Recipe& recipe, Operands& operands, int threads);
+
 inline Range<float> measure_tensor(FloatType type, const void* input, int64_t count,
                                    bool has_lowest, int threads) {
   const Operands whole = as_one_block(type, input, count);

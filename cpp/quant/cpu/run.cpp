@@ -77,21 +77,28 @@ float choose_global(const Scaling& scaling, const Operands& operands, int thread
 
 }  // namespace
 
+ScaleRoom prepare_scales(Operation operation, const Recipe& recipe, Operands& operands, int threads) {
+  ScaleRoom room;
+  if (operation == Operation::kFakeQuantize) {
+    room.scratch.reset(new uint8_t[scratch_bytes(recipe, operands)]);
+    place_scratch(recipe, room.scratch.get(), operands);
+  }
+  if (recipe.scaling.zero_point != ZeroPoint::kNone) {
+    std::memset(operands.zero_points, 0, zero_point_bytes(recipe.element->codec, operands));
+  }
+  room.global = choose_global(recipe.scaling, operands, threads);
+  return room;
+}
+
 void run(Operation operation, const Recipe& recipe, Operands operands, int threads) {
   const Scaling& scaling = recipe.scaling;
   const Blocking& blocking = operands.blocking;
   WorkerPool pool(operands, threads);
-  std::unique_ptr<uint8_t[]> scratch;
+  ScaleRoom room;
   if (scaling.is_scaled && operation != Operation::kDequantize) {
-    if (operation == Operation::kFakeQuantize) {
-      scratch.reset(new uint8_t[scratch_bytes(recipe, operands)]);
-      place_scratch(recipe, scratch.get(), operands);
-    }
+    room = prepare_scales(operation, recipe, operands, threads);
+    const float global = room.global;
     const bool has_zeros = scaling.zero_point != ZeroPoint::kNone;
-    if (has_zeros) {
-      std::memset(operands.zero_points, 0, zero_point_bytes(recipe.element->codec, operands));
-    }
-    const float global = choose_global(scaling, operands, threads);
     const bool measures = measures_blocks(scaling, operands) ||
                           marks_blocks(scaling, recipe.element->codec, operands);
 

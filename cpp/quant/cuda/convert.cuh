@@ -130,11 +130,25 @@ FB_INLINE void write_values(const Operands& operands, Place place, Work (&values
   y.write(operands.output, place.element, place.is_vector, place.count);
 }
 
+// Returns the element at an index that is not a constant. Indexing registers would spill them.
+template <class Config, int kLength, class Input>
+FB_INLINE typename Input::Real element_at(const Operands& operands, Place place, const Input& x, int i) {
+  using Real = typename Input::Real;
+  if constexpr (Input::kIsInMemory) {
+    return load_float<Real>(Config::kInput, operands.input, place.element + i);
+  } else {
+    Real found = x[0];
+    FB_UNROLL
+    for (int other = 1; other < kLength; ++other) found = other == i ? x[other] : found;
+    return found;
+  }
+}
+
 // Does what convert_span does, with exact thresholds, for the one span in thousands that needs
-// them. It reads one element at a time from memory, so that it adds nothing to a kernel's
-// registers.
-template <class Config, class Real, class Work, class AffineOf>
-FB_INLINE void convert_exactly(const Operands& operands, Place place, AffineOf affine_of) {
+// them. It takes one element at a time, so that it adds nothing to a kernel's registers.
+template <class Config, class Work, int kLength, class Input, class AffineOf>
+FB_INLINE void convert_exactly(const Operands& operands, Place place, const Input& span, AffineOf affine_of) {
+  using Real = typename Input::Real;
   const Scaling scaling = Config::scaling();
   const Codec element = Config::element();
   Words<16> first, second;
@@ -150,7 +164,7 @@ FB_INLINE void convert_exactly(const Operands& operands, Place place, AffineOf a
     }
     const Work threshold = stochastic_threshold<Work>(take_half(first.words),
                                                       take_half(second.words), element.random_bits);
-    const Real x = load_float<Real>(Config::kInput, operands.input, index);
+    const Real x = element_at<Config, kLength>(operands, place, span, i);
     const Affine<float> affine = affine_of(index);
     const Work t = scaling.is_scaled ? divide<Real>(x, affine.scale) : x;
     if constexpr (Config::kOperation == Operation::kQuantize) {
@@ -178,6 +192,28 @@ FB_INLINE void convert_exactly(const Operands& operands, Place place, AffineOf a
     }
   }
   if (held > 0) *codes = window;
+}
+
+// Returns the codes of e4m3 or e5m2 by the GPU's own conversion, which rounds to nearest even and
+// saturates. It takes half an instruction for each, where encode takes eight.
+template <int kMantissa, int kLength>
+FB_INLINE Words<kLength> encode_float8(const float (&t)[kLength]) {
+  Words<kLength> codes;
+  FB_UNROLL
+  for (int i = 0; i < kLength; i += 4) {
+    uint16_t pairs[2];
+    FB_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float first = t[i + 2 * half], second = t[i + 2 * half + 1];
+      if constexpr (kMantissa == 3) {
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[half]) : "f"(second), "f"(first));
+      } else {
+        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pairs[half]) : "f"(second), "f"(first));
+      }
+    }
+    asm("mov.b32 %0, {%1, %2};" : "=r"(codes.words[i / 4]) : "h"(pairs[0]), "h"(pairs[1]));
+  }
+  return codes;
 }
 
 // Quantizes or fake-quantizes one span. affine_of(index) gives the entries of `affine` again.
@@ -219,7 +255,7 @@ FB_INLINE void convert_span(const Operands& operands, Place place, const Input& 
       const bool is_raised =
           Config::kTradesHalves ? __any_sync(~0u, doubt.is_raised()) : doubt.is_raised();
       if (__builtin_expect(is_raised, false)) {
-        convert_exactly<Config, Real, Work>(operands, place, affine_of);
+        convert_exactly<Config, Work, kLength>(operands, place, x, affine_of);
         return true;
       }
     }
@@ -228,6 +264,16 @@ FB_INLINE void convert_span(const Operands& operands, Place place, const Input& 
   const bool may_keep_infinity = scaling.infinities != Infinities::kOverflow && !is_finite(largest);
 
   if constexpr (Config::kOperation == Operation::kQuantize) {
+#if __CUDA_ARCH__ >= 890
+    // Only after a prologue is a kernel bound by its arithmetic. Its spans are whole and aligned.
+    if constexpr (Config::kFloat8Mantissa > 0 && !Input::kIsInMemory) {
+      if (!may_keep_infinity) {
+        Words<kLength> codes = encode_float8<Config::kFloat8Mantissa>(t);
+        if (affine[0].scale != affine[0].scale) codes = {};
+        return codes.store(operands.codes + place.code_byte);
+      }
+    }
+#endif
     IntOf<Work> found[kLength];
     FB_UNROLL
     for (int i = 0; i < kLength; ++i) {
@@ -422,6 +468,43 @@ FB_INLINE void store_zeros_of_teams(const Operands& operands, uint64_t block, bo
   }
 }
 
+struct BlockScale {
+  float stored;  // This lacks the global scale, which `affine` includes.
+  Affine<float> affine;
+};
+
+// The block may lie past the end.
+template <class Config>
+FB_INLINE BlockScale choose_block(const Arguments& arguments, int64_t block, Range<float> range, float global) {
+  const Operands& operands = arguments.operands;
+  const Scaling scaling = Config::scaling();
+  const Codec element = Config::element();
+  if constexpr (Config::kIsDerived && !Config::kIsZeroGiven) {
+    const float stored = derive_scale(scaling, element, range, global);
+    const float scale = full_scale(scaling, global, stored);
+    const bool has_zero = scaling.zero_point != ZeroPoint::kNone;
+    return {stored, {scale, has_zero ? derive_zero(element, range, scale) : 0}};
+  } else {
+    block = lesser<int64_t>(block, arguments.blocks - 1);
+    const Affine<float> given{operands.given_scale.at(block), operands.given_zero.at(block)};
+    const Affine<float> chosen = choose_affine(scaling, element, operands, range, given, global);
+    return {chosen.scale, {full_scale(scaling, global, chosen.scale), chosen.zero}};
+  }
+}
+
+// Converts a span that lies in one block. The block's range is read only if its scale is derived.
+template <class Config, class Input>
+FB_INLINE void convert_in_block(const Operands& operands, Place place, const Input& x, Range<float> range, Affine<float> shared) {
+  Affine<float> affine[Input::kElements];
+  FB_UNROLL
+  for (int i = 0; i < Input::kElements; ++i) affine[i] = shared;
+  const bool has_zero = Config::scaling().zero_point != ZeroPoint::kNone;
+  const float largest = has_zero ? greater(range.highest, -range.lowest) : range.highest;
+  // A derived scale is NaN wherever the range is. With a given one, each span must say so.
+  const float bound = Config::kIsDerived ? largest : x.range(false).highest;
+  convert_span<Config, true>(operands, place, x, bound, affine, [&](uint64_t) { return shared; });
+}
+
 // A team of kTeam threads owns a block, each with kSteps spans of it, and does kRounds blocks.
 // Spans that lie outside a block stay zero, which changes no scale.
 template <class Config>
@@ -431,9 +514,7 @@ FB_INLINE void convert_blocks(const Arguments& arguments) {
   constexpr int kTeams = kTeam > 32 ? 1 : kThreads / kTeam;
   static_assert(kTeam <= 32 || Config::kRounds == 1, "a second round would need another barrier");
   const Operands& operands = arguments.operands;
-  const Scaling scaling = Config::scaling();
-  const Codec element = Config::element();
-  const bool has_zero = scaling.zero_point != ZeroPoint::kNone;
+  const bool has_zero = Config::scaling().zero_point != ZeroPoint::kNone;
   const int lane = threadIdx.x % kTeam;
 
   Index blocks[Config::kRounds], elements[Config::kRounds][Config::kSteps];
@@ -474,38 +555,19 @@ FB_INLINE void convert_blocks(const Arguments& arguments) {
       range = merge(range, x[round][step].range(has_zero));
     }
     range = reduce_team<kTeam>(range, has_zero);
-    float stored, scale, zero;
-    if constexpr (Config::kIsDerived) {
-      stored = derive_scale(scaling, element, range, global);
-      scale = full_scale(scaling, global, stored);
-      zero = has_zero ? derive_zero(element, range, scale) : 0;
-    } else {
-      const int64_t block = lesser<int64_t>(blocks[round], arguments.blocks - 1);
-      const Affine<float> given{operands.given_scale.at(block), operands.given_zero.at(block)};
-      const Affine<float> chosen = choose_affine(scaling, element, operands, range, given, global);
-      stored = chosen.scale;
-      scale = full_scale(scaling, global, stored);
-      zero = chosen.zero;
-    }
+    const BlockScale chosen = choose_block<Config>(arguments, blocks[round], range, global);
     if (Config::kStoresScales) {
       const bool is_real = blocks[round] < Index(arguments.blocks);
-      if (is_real && lane == 0) store_scale<Config>(operands, blocks[round], stored);
-      if (has_zero) store_zeros_of_teams<Config>(operands, blocks[round], is_real, zero);
+      if (is_real && lane == 0) store_scale<Config>(operands, blocks[round], chosen.stored);
+      if (has_zero) store_zeros_of_teams<Config>(operands, blocks[round], is_real, chosen.affine.zero);
     }
 
-    Affine<float> affine[kLength];
-    FB_UNROLL
-    for (int i = 0; i < kLength; ++i) affine[i] = {scale, zero};
-    const float largest = has_zero ? greater(range.highest, -range.lowest) : range.highest;
     FB_UNROLL
     for (int step = 0; step < Config::kSteps; ++step) {
       if (!exists[round][step]) continue;
       const Index first = elements[round][step];
       const Place place{first, uint64_t{first / 8} * Config::kBits, kLength, true};
-      // A derived scale is NaN wherever the range is. With a given one, each span must say so.
-      const float bound = Config::kIsDerived ? largest : x[round][step].range(false).highest;
-      convert_span<Config, true>(operands, place, x[round][step], bound, affine,
-                                 [&](uint64_t) { return affine[0]; });
+      convert_in_block<Config>(operands, place, x[round][step], range, chosen.affine);
     }
   }
 }

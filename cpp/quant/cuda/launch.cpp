@@ -3,6 +3,38 @@
 #include <cmath>
 
 namespace fewbits::quant::cuda {
+namespace {
+
+// Returns the mantissa's width if a GPU's own conversion to 8-bit floats gives the codec's codes,
+// and otherwise 0.
+int float8_mantissa(const Codec& c) {
+  const bool is_e4m3 = c.mantissa == 3 && c.min_exponent == -6 && c.highest == 448;
+  const bool is_e5m2 = c.mantissa == 2 && c.min_exponent == -14 && c.highest == 57344;
+  const bool is_alike = minifloat::is_common(c) && c.rounding == Rounding::kNearestEven &&
+                        c.bits == 8 && c.nan_code == 0x7f;
+  return is_alike && (is_e4m3 || is_e5m2) ? c.mantissa : 0;
+}
+
+}  // namespace
+
+Source& Source::describe_conversion(Operation operation, const Recipe& recipe,
+                                    const Operands& operands) {
+  const Codec& element = recipe.element->codec;
+  const bool is_stochastic = element.rounding == Rounding::kStochastic;
+  return describe(recipe, recipe.source, operands)
+      .set("kOperation", "Operation", operation)
+      .set("kOutput", "FloatType", operands.output_type)
+      .set("kBits", element.bits)
+      .set("kFloat8Mantissa", float8_mantissa(element))
+      .set("kIsStochastic", is_stochastic)
+      .set("kLoadsSeed", operands.stored_seed != nullptr)
+      .set("kHasMask", operands.mask != nullptr)
+      .set("kIsDerived", recipe.scaling.is_scaled && !operands.given_scale.is_present)
+      .set("kIsZeroGiven", operands.given_zero.is_present)
+      .set("kIgnoresTinyQuotients", ignores_tiny_quotients(element))
+      .set("kStartsOnCounter",
+           !is_stochastic || (operands.offset % 8 == 0 && !pads_rows(operands.blocking)));
+}
 
 int64_t next_power_of_two(int64_t n) {
   int64_t power = 1;

@@ -38,6 +38,9 @@ class Source {
     return set("kFloatZeros", operands.float_zero_points);
   }
 
+  // Does that, and sets the constants that convert_span reads too.
+  Source& describe_conversion(Operation operation, const Recipe& recipe, const Operands& operands);
+
   template <class Value>
   Source& set(const char* name, const char* type, Value value) {
     if (!is_needed_) return *this;

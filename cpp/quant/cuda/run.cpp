@@ -10,21 +10,8 @@ namespace {
 
 Source converting_source(Operation operation, const Recipe& recipe, const Arguments& arguments,
                          runtime::Stream& stream) {
-  const Operands& operands = arguments.operands;
-  const Codec& element = recipe.element->codec;
-  const bool is_stochastic = element.rounding == Rounding::kStochastic;
   Source source("convert.cuh", arguments, stream);
-  source.describe(recipe, recipe.source, operands)
-      .set("kOperation", "Operation", operation)
-      .set("kOutput", "FloatType", operands.output_type)
-      .set("kBits", element.bits)
-      .set("kIsStochastic", is_stochastic)
-      .set("kLoadsSeed", operands.stored_seed != nullptr)
-      .set("kHasMask", operands.mask != nullptr)
-      .set("kIsDerived", recipe.scaling.is_scaled && !operands.given_scale.is_present)
-      .set("kIgnoresTinyQuotients", ignores_tiny_quotients(element))
-      .set("kStartsOnCounter",
-           !is_stochastic || (operands.offset % 8 == 0 && !pads_rows(operands.blocking)));
+  source.describe_conversion(operation, recipe, arguments.operands);
   return source;
 }
 

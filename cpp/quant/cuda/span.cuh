@@ -100,7 +100,8 @@ FB_INLINE Range<float> merge(Range<float> a, Range<float> b) {
 
 template <FloatType kType, int kLength>
 struct Span : Words<kLength * bytes_of(kType)> {
-  static constexpr int kElementBytes = bytes_of(kType);
+  static constexpr int kElements = kLength, kElementBytes = bytes_of(kType);
+  static constexpr bool kIsInMemory = true;
   using Real = typename Choose<kType == FloatType::kFloat64, double, float>::Type;
   using Unit = typename Choose<kElementBytes == 2, uint16_t, uint32_t>::Type;
   using Words<kLength * kElementBytes>::words;
@@ -117,20 +118,25 @@ struct Span : Words<kLength * bytes_of(kType)> {
     this->template store_some<Unit>(to, count * (kElementBytes / sizeof(Unit)));
   }
 
-  // A 32-byte span would go as two stores of half a sector each. Neighbouring lanes, whose spans
+  // Each 32 bytes of a span would go as two stores of half a sector. Neighbouring lanes, whose spans
   // are adjacent, trade halves so that each store fills its sector. The whole warp must call it.
   FB_INLINE void write_with_neighbour(void* tensor, uint64_t index) const {
+    constexpr int kBytes = kLength * kElementBytes;
     const bool is_odd = threadIdx.x & 1;
-    Words<16> first, second;
+    char* to = static_cast<char*>(tensor) + index * kElementBytes - (kBytes - 16) * is_odd;
     FB_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t traded = __shfl_xor_sync(~0u, is_odd ? words[i] : words[4 + i], 1);
-      first.words[i] = is_odd ? traded : words[i];
-      second.words[i] = is_odd ? words[4 + i] : traded;
+    for (int sector = 0; sector < kBytes / 32; ++sector) {
+      Words<16> first, second;
+      FB_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t low = words[8 * sector + i], high = words[8 * sector + 4 + i];
+        const uint32_t traded = __shfl_xor_sync(~0u, is_odd ? low : high, 1);
+        first.words[i] = is_odd ? traded : low;
+        second.words[i] = is_odd ? high : traded;
+      }
+      first.store(to + 32 * sector);
+      second.store(to + 32 * sector + kBytes);
     }
-    char* to = static_cast<char*>(tensor) + index * kElementBytes - 16 * is_odd;
-    first.store(to);
-    second.store(to + 32);
   }
 
   FB_INLINE Real operator[](int i) const {

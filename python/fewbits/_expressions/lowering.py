@@ -39,7 +39,9 @@ def _lowered_step(step: Step, values: list[object], builder: Builder) -> object:
     try:
         if arguments and isinstance(arguments[0], reductions.Shape) and step.name != "getitem":
             raise ValueError("only shape[-1] and shape[-1:] are known")
-        return DEFINITIONS[step.name](*arguments, **keywords)
+        result = DEFINITIONS[step.name](*arguments, **keywords)
+        is_elementwise = arguments and step.name not in reductions.ALONG_ROWS
+        return reductions.widened(result, arguments[0]) if is_elementwise else result
     except (TypeError, ValueError) as error:
         cause = str(error).rpartition("() ")[2]
         raise ValueError(f"{step.name} cannot be fused as it is called: {cause}") from None

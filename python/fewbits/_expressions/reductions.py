@@ -8,6 +8,7 @@ import torch
 from .definitions import DEFINITIONS, defines, exp, log, maximum, minimum, sqrt
 from .program import Builder, Instruction, Op, Operand, Value
 
+Tensor = torch.Tensor
 Axes = int | Sequence[int] | None
 
 
@@ -49,6 +50,18 @@ def _length_of(x: Value) -> Operand:
 
 def _reduced(op: Op, x: Value) -> Value:
     return x.apply(op) if isinstance(_length_of(x), Value) else x
+
+
+def widened(result: object, source: object) -> object:
+    """Gives a step's result the whole row of its source, if it has lost that as ones_like does.
+
+    A reduction could not otherwise tell it from a value that was reduced already.
+    """
+    if not (isinstance(source, Value) and isinstance(result, Value)):
+        return result
+    if isinstance(_length_of(result), Value) or not isinstance(_length_of(source), Value):
+        return result
+    return Value(result.builder, source.where(result, result).index, result.is_truth)
 
 
 @defines("sum")
@@ -107,7 +120,8 @@ def variance(
 ) -> Value:
     centred = input - mean(input, dim, keepdim)
     lost = int(unbiased) if correction is None else correction
-    return row_sum(centred * centred, -1, True) / (_length_of(input) - lost)
+    freedom = input.builder.value(_length_of(input)) - lost
+    return row_sum(centred * centred, -1, True) / maximum(freedom, 0)
 
 
 @defines("std")
@@ -145,6 +159,35 @@ def layer_norm(
 ) -> Value:
     y = rms_norm(input - mean(input, -1, True), normalized_shape, weight, eps)
     return y if bias is None else y + bias
+
+
+def _torch_rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | Tensor | None = None,
+) -> Tensor:
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    y = input * torch.rsqrt(input.square().mean(-1, keepdim=True) + eps)
+    return y if weight is None else y * weight
+
+
+def _torch_layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float | Tensor = 1e-5,
+) -> Tensor:
+    y = _torch_rms_norm(input - input.mean(-1, keepdim=True), normalized_shape, weight, eps)
+    return y if bias is None else y + bias
+
+
+# Unlike torch's own norms, these let a weight and a bias broadcast, as the kernels do.
+REPLAYED_NORMS: dict[str, Callable[..., Tensor]] = {
+    "rms_norm": _torch_rms_norm,
+    "layer_norm": _torch_layer_norm,
+}
 
 
 @defines("softmax")

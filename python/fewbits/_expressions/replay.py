@@ -9,6 +9,7 @@ from .._formats import changed, scheme as parse
 from .._runtime import record_call
 from .graph import graph_of, resolved
 from .lowering import lowered
+from .reductions import REPLAYED_NORMS
 from .tracing import OWNERS
 
 
@@ -24,7 +25,7 @@ def replay(text: str, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         elif step.owner == "builtin":
             function = getattr if step.name == "getattr" else fake_quantize
         else:
-            function = getattr(OWNERS[step.owner], step.name)
+            function = REPLAYED_NORMS.get(step.name) or getattr(OWNERS[step.owner], step.name)
         values.append(function(*given, **{key: resolved(x, values) for key, x in step.keywords}))
     return [values[each.value] for each in graph.results]
 

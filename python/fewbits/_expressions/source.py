@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Sequence
 
-from .program import Instruction, Op, Program
+from .program import REDUCTIONS, Instruction, Op, Program
 
 _TEMPLATE = """\
 #include "expression/operations.h"
@@ -11,7 +11,7 @@ _TEMPLATE = """\
 struct Expression {{
   static constexpr int kArguments = {arguments}, kResults = {results};
 
-  // Only a program that reduces reads `row`.
+  // Only a program that works along rows reads `row`. See RowInPass in quant/cuda/prologue.cuh.
   template <class F, int kCount, class Row = int>
   static FB_INLINE void evaluate(const F (&in)[kArguments][kCount], F (&out)[kResults][kCount],
                                  Row row = {{}}) {{
@@ -29,8 +29,14 @@ def source_of(program: Program, roundings: Sequence[str]) -> str:
     def name(index: int) -> str:
         return f"v{index}" if program.instructions[index].is_uniform else f"v{index}[i]"
 
-    lines = []
+    lines, passes = [], 0
     for index, step in enumerate(program.instructions):
+        if step.op in REDUCTIONS:
+            share = f"row.template reduce<{int(step.op is Op.RowSum)}>(v{step.operands[0]})"
+            lines.append(f"if constexpr (Row::kPass == {passes}) return {share};")
+            lines.append(f"const F v{index} = row.reduced[{passes}];")
+            passes += 1
+            continue
         value = _value(step, [name(each) for each in step.operands])
         if step.is_uniform:
             lines.append(f"const F v{index} = {value};")
@@ -54,9 +60,7 @@ def _value(step: Instruction, operands: list[str]) -> str:
             (bits,) = struct.unpack("Q", struct.pack("d", step.constant))
             return f"F(fewbits::bit_cast<double>({bits:#x}ull)) /* {step.constant} */"
         case Op.RowLength:
-            return "row.length()"
-        case Op.RowSum | Op.RowMaximum:
-            return f"row.{'sum' if step.op is Op.RowSum else 'maximum'}(v{step.operands[0]})"
+            return "row.length"
         case Op.FakeQuantize:
             own = f"rounding{step.which}"
             return f"fake_quantize({own}::element(), {own}::scaling(), {', '.join(operands)})"

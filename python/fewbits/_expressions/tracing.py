@@ -165,7 +165,7 @@ def traced_by_dynamo(function: Callable[..., object], count: int, row_length: in
     Dynamo then guards on all that the function reads. The stand-ins have no memory, and a compiler
     drops what was computed from them.
     """
-    arguments = [torch.empty(1, row_length, device="meta") for _ in range(count)]
+    arguments = [torch.empty(row_length, device="meta") for _ in range(count)]
     results = function(*arguments)
     torch._dynamo.comptime.comptime(_read_from_dynamo)
     text, fault = _take_outcome()

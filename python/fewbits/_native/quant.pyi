@@ -12,8 +12,13 @@ __all__: list[str] = [
     "Fit",
     "Infinities",
     "Kind",
+    "LONGEST_REDUCED_ROW",
     "LevelRecipe",
+    "MOST_PROLOGUE_ARGUMENTS",
+    "MOST_PROLOGUE_AXES",
+    "MOST_PROLOGUE_RESULTS",
     "Overflow",
+    "Prologue",
     "Recipe",
     "Rotation",
     "Rounding",
@@ -117,6 +122,37 @@ class Rotation:
     def __init__(self, negated: collections.abc.Sequence[bool]) -> None: ...
     def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
 
+class Prologue:
+    def __init__(self, compiled: typing.Any) -> None: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
+    def evaluate(
+        self, arguments: tuple, results: list, recording: fewbits._native.runtime.Stream | None
+    ) -> None: ...
+    def fake_quantize(
+        self,
+        recipe: Recipe,
+        blocking: Blocking,
+        arguments: tuple,
+        others: list,
+        out: typing.Any,
+        mask: typing.Any,
+        given: typing.Any,
+        float_zero_points: bool,
+        is_fresh: bool,
+        recording: fewbits._native.runtime.Stream | None,
+    ) -> bool: ...
+    def quantize(
+        self,
+        recipe: Recipe,
+        blocking: Blocking,
+        arguments: tuple,
+        others: list,
+        buffers: tuple,
+        given: typing.Any,
+        is_fresh: bool,
+        recording: fewbits._native.runtime.Stream | None,
+    ) -> bool: ...
+
 def convert_levels(
     recipe: LevelRecipe,
     blocking: Blocking,
@@ -168,3 +204,8 @@ def rotate(
     out: typing.Any,
     recording: fewbits._native.runtime.Stream | None,
 ) -> None: ...
+
+LONGEST_REDUCED_ROW: int = 1048576
+MOST_PROLOGUE_ARGUMENTS: int = 16
+MOST_PROLOGUE_AXES: int = 5
+MOST_PROLOGUE_RESULTS: int = 8

@@ -22,7 +22,7 @@ from .codecs import (
     native_codec,
 )
 from .codes import pack
-from .derivatives import check_learnable
+from .derivatives import check_learnable, may_have_tangents
 from .eager import packing_for
 from .exactness import check_cast, holds_cast, narrowing_scale
 from .expressions import Compiled, compiled

@@ -28,7 +28,7 @@ _Arguments = TypeVar("_Arguments")
 _Result = TypeVar("_Result")
 
 _SCALES = "Tensor? scale, Tensor? zero_point, Tensor? global_scale"
-_CALL = (
+CALL = (
     f"Tensor x, str scheme, str rounding, str overflow, bool portable, {_SCALES}, Tensor? seed, "
     "SymInt offset"
 )
@@ -109,7 +109,7 @@ class _StoreScalesCall(NamedTuple):
     order: Sequence[int] | None
 
 
-def _define(
+def define_named(
     schema: str, named: Callable[..., _Arguments], function: Callable[[_Arguments, bool], _Result]
 ) -> Callable[..., _Result]:
     """Defines an operator by a function of its named arguments and of whether they are real."""
@@ -193,21 +193,20 @@ def _min_max(x: Tensor, is_real: bool) -> Tensor:
     return eager.min_max(x) if is_real else x.new_empty(2)
 
 
-fake_quantize = _define(
-    f"_fake_quantize({_CALL}, ScalarType dtype, bool with_mask, bool clip_grad)"
-    " -> (Tensor, Tensor)",
+fake_quantize = define_named(
+    f"_fake_quantize({CALL}, ScalarType dtype, bool with_mask, bool clip_grad) -> (Tensor, Tensor)",
     FakeQuantizeCall,
     _fake_quantize,
 )
-quantize = _define(f"_quantize({_CALL}, {_ORDER}) -> Tensor[]", QuantizeCall, _quantize)
-dequantize = _define(
+quantize = define_named(f"_quantize({CALL}, {_ORDER}) -> Tensor[]", QuantizeCall, _quantize)
+dequantize = define_named(
     f"_dequantize(Tensor[] buffers, {_PACKING}, ScalarType dtype) -> Tensor",
     DequantizeCall,
     _dequantize,
 )
-store_scales = _define(
+store_scales = define_named(
     f"_store_scales(Tensor codes, {_SCALES}, {_PACKING}) -> Tensor[]",
     _StoreScalesCall,
     _store_scales,
 )
-min_max = _define("_min_max(Tensor x) -> Tensor", lambda x: x, _min_max)
+min_max = define_named("_min_max(Tensor x) -> Tensor", lambda x: x, _min_max)

@@ -6,7 +6,7 @@ that a tracer has recorded, as they do in a plain call.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
 import torch
@@ -167,7 +167,7 @@ class _FakeQuantize(_SingleLevelFunction):
         saved = _Saved(*ctx.saved_tensors)
         of_x = of_scale = of_zero_point = of_global_scale = None
         if gradient is not None:
-            of_x = _passed(gradient, saved.clamped).to(ctx.input_dtype)
+            of_x = passed(gradient, saved.clamped).to(ctx.input_dtype)
         if gradient is not None and saved.x is not None:
             slopes, flat = _saved_slopes(ctx, saved), gradient.reshape(-1)
             of_scale, of_zero_point, of_global_scale = (
@@ -196,7 +196,7 @@ class _FakeQuantize(_SingleLevelFunction):
         assert saved.x is not None
         # Autograd has switched forward mode off, but an outer torch.func.jvp still needs it.
         with forward_ad._set_fwd_grad_enabled(True):
-            tangent = torch.zeros_like(saved.x) if of_x is None else _passed(of_x, saved.clamped)
+            tangent = torch.zeros_like(saved.x) if of_x is None else passed(of_x, saved.clamped)
             of_given = (of_scale, of_zero_point, of_global_scale)
             if any(each is not None for each in of_given) and tangent.numel():
                 slopes = _saved_slopes(ctx, saved)
@@ -212,11 +212,11 @@ class _FakeQuantize(_SingleLevelFunction):
             return tangent.to(ctx.result_dtype, copy=True), None
 
 
-def _passed(derivative: Tensor, clamped: Tensor | None) -> Tensor:
+def passed(derivative: Tensor, clamped: Tensor | None) -> Tensor:
     return derivative if clamped is None else derivative.masked_fill(clamped.bool(), 0)
 
 
-def _may_have_tangents() -> bool:
+def may_have_tangents() -> bool:
     # In a compiled torch.func.jvp only the transform shows, and not the level.
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
@@ -227,35 +227,48 @@ def _below_autograd(name: str, keys: torch.DispatchKeySet, *arguments: Argument)
         return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
-def _fake_quantize(keys: torch.DispatchKeySet, *arguments: Argument) -> Results:
+def differentiable(
+    name: str,
+    apply: Callable[[Callable[[], Results]], Results],
+    keys: torch.DispatchKeySet,
+    arguments: Sequence[Argument],
+) -> Results:
+    """Runs an operator's autograd kernel. `apply` records what its argument computes."""
     records = torch.is_grad_enabled()
-    if not (records and torch._C._any_requires_grad(*arguments)) and not _may_have_tangents():
-        return _below_autograd("_fake_quantize", keys, *arguments)
+    if not (records and torch._C._any_requires_grad(*arguments)) and not may_have_tangents():
+        return _below_autograd(name, keys, *arguments)
     has_forward_mode = torch._C._is_fwd_grad_enabled()
 
     def compute() -> Results:
         # A Function switches both modes off, but the outer levels of torch.func still need them.
         with torch.set_grad_enabled(records), forward_ad._set_fwd_grad_enabled(has_forward_mode):
-            return _below_autograd("_fake_quantize", keys, *arguments)
+            return _below_autograd(name, keys, *arguments)
 
-    call = _named(*arguments)
     with enable_single_level_autograd_function():
+        return apply(compute)
+
+
+def _fake_quantize(keys: torch.DispatchKeySet, *arguments: Argument) -> Results:
+    def apply(compute: Callable[[], Results]) -> Results:
+        call = _named(*arguments)
         return _FakeQuantize.apply(
             call.x, call.scale, call.zero_point, call.global_scale, call, compute
         )
+
+    return differentiable("_fake_quantize", apply, keys, arguments)
 
 
 def _without_derivative(
     name: str, refusal: str, keys: torch.DispatchKeySet, *arguments: Argument
 ) -> Results:
     """Runs an operator whose results record no gradient, and refuses to drop a tangent."""
-    for x in arguments if _may_have_tangents() else ():
+    for x in arguments if may_have_tangents() else ():
         if isinstance(x, Tensor) and forward_ad.unpack_dual(x, level=0).tangent is not None:
             raise NotImplementedError(refusal)
     return _below_autograd(name, keys, *arguments)
 
 
-_REFUSALS = {
+REFUSALS = {
     "_quantize": "quantize: an argument has a tangent, which packed codes cannot carry: call "
     "fake_quantize for a forward derivative, or detach the argument",
     "_store_scales": "from_codes: a scale or zero point has a tangent, which a QuantizedTensor "
@@ -267,6 +280,6 @@ _REFUSALS = {
 
 def register() -> None:
     library.impl("_fake_quantize", _fake_quantize, "Autograd", with_keyset=True)
-    for name, refusal in _REFUSALS.items():
+    for name, refusal in REFUSALS.items():
         kernel = functools.partial(_without_derivative, name, refusal)
         library.impl(name, kernel, "Autograd", with_keyset=True)

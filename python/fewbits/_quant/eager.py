@@ -34,8 +34,12 @@ from .rotated import Rotated, rotate_into
 Tensor = torch.Tensor
 
 
+def has_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)
+
+
 def backend_for(tensor: Tensor, is_portable: bool = False) -> Backend:
-    if not is_portable and (tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)):
+    if not is_portable and has_kernels(tensor):
         return native
     return portable if is_exact(tensor.device) else by_way_of_cpu
 
@@ -77,7 +81,7 @@ class Plan:
             given = for_kernels("fake_quantize", packing, given)
         if not (self._has_strides and is_readable(x)):
             x = _dense("fake_quantize", x, packing)
-        if out is not None and _is_dense(out, packing) and not _disturbs(out, x, given):
+        if out is not None and is_dense(out, packing) and not _disturbs(out, x, given):
             y = out
         else:
             y = torch.empty_like(x) if self._is_like_x else _fresh(packing, self.dtype, x.device)
@@ -89,7 +93,7 @@ class Plan:
             else:
                 _check_storage("fake_quantize", x=x, out=y)
                 backend.fake_quantize(recipe, packing, x, y, mask, given)
-        return y if out is None else _delivered("fake_quantize", y, out), mask
+        return y if out is None else delivered("fake_quantize", y, out), mask
 
     def quantize(self, x: Tensor, given: Given) -> Buffers:
         buffers = self.packing.allocate(x.device)
@@ -98,7 +102,7 @@ class Plan:
 
     def dequantize(self, buffers: Buffers, out: Tensor | None = None) -> Tensor:
         packing = self.packing
-        if out is not None and _is_dense(out, packing) and not overlaps_any(out, buffers):
+        if out is not None and is_dense(out, packing) and not overlaps_any(out, buffers):
             y = out
         else:
             y = _fresh(packing, self.dtype, buffers.codes.device)
@@ -109,7 +113,7 @@ class Plan:
             else:
                 _check_storage("dequantize", **buffers._asdict(), out=y)
                 backend.dequantize(self.recipe, packing, buffers, y)
-        return y if out is None else _delivered("dequantize", y, out)
+        return y if out is None else delivered("dequantize", y, out)
 
 
 def plan_for(
@@ -284,7 +288,7 @@ def _fresh(packing: Packing, dtype: torch.dtype, device: torch.device) -> Tensor
     return about_to_fill(empty_dense(packing, dtype, device))
 
 
-def _is_dense(x: Tensor, packing: Packing) -> bool:
+def is_dense(x: Tensor, packing: Packing) -> bool:
     strides = x.stride()
     is_in_order = strides == packing.strides or all(
         size == 1 or found == wanted
@@ -294,7 +298,7 @@ def _is_dense(x: Tensor, packing: Packing) -> bool:
 
 
 def _dense(function: str, x: Tensor, packing: Packing) -> Tensor:
-    if _is_dense(x, packing):
+    if is_dense(x, packing):
         return x
     return _fresh(packing, x.dtype, x.device).copy_(with_storage(x, f"{function}: x"))
 
@@ -305,7 +309,7 @@ def _disturbs(out: Tensor, x: Tensor, given: Given) -> bool:
     return overlaps_any(out, given) or (not is_in_place and overlaps_any(out, [x]))
 
 
-def _delivered(function: str, y: Tensor, out: Tensor) -> Tensor:
+def delivered(function: str, y: Tensor, out: Tensor) -> Tensor:
     if y is not out:
         return with_storage(out, f"{function}: out").copy_(y)
     # Autograd must notice the write, in case it saved the old values.

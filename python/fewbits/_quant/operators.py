@@ -31,7 +31,7 @@ def fake_quantize(
     if not _needs_dispatcher(x, given):
         return eager.fake_quantize(x, recipe, given, dtype, with_mask)
     y, mask = custom_ops.fake_quantize(
-        **vars(_call(x, recipe, given)),
+        **vars(call_of(x, recipe, given)),
         dtype=dtype,
         with_mask=with_mask or clip_grad,
         clip_grad=clip_grad,
@@ -96,7 +96,7 @@ def quantize(x: Tensor, recipe: Recipe, given: Given) -> tuple[Packing, Buffers]
         plan = eager.plan_of_recipe(x, recipe, given, x.dtype)
         return plan.packing, plan.quantize(x, given)
     packing = eager.packing_for(x, recipe, given)
-    buffers = custom_ops.quantize(**vars(_call(x, recipe, given)), order=packing.order)
+    buffers = custom_ops.quantize(**vars(call_of(x, recipe, given)), order=packing.order)
     return packing, packing.buffers_from(buffers)
 
 
@@ -153,7 +153,7 @@ def _needs_dispatcher(x: Tensor, given: Given) -> bool:
     return needs_dispatcher(x, given.scale, given.zero_point, given.global_scale, given.seed)
 
 
-def _call(x: Tensor, recipe: Recipe, given: Given) -> Call:
+def call_of(x: Tensor, recipe: Recipe, given: Given) -> Call:
     device = x.device
     return Call(
         x,

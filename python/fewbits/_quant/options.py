@@ -154,8 +154,12 @@ def planned_call(
     offset: int,
     random_bits: int,
     out_dtype: DTypeLike | None = None,
+    values: torch.Tensor | None = None,
 ) -> tuple[Plan, Given]:
-    """Checks a call that needs no dispatcher. What its cached plan covers is checked only once."""
+    """Checks a call that needs no dispatcher. What its cached plan covers is checked only once.
+
+    After a prologue, `values` has the dtype and the strides of what is quantized in x's place.
+    """
     given, has_floats = _NOTHING_GIVEN, False
     if not (scale is zero_point is global_scale is None) or overflow == PROPAGATE:
         scheme, given = checked_numbers(
@@ -163,7 +167,7 @@ def planned_call(
         )
         has_floats = is_float(given.zero_point)
     plan = plan_for(
-        x,
+        x if values is None else values,
         _NAMES_OF_X[function],
         _described,
         function,

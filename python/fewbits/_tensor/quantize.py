@@ -5,11 +5,12 @@ the same call as eager code does.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 from torch.fx import Proxy
 
+from .._expressions import Function
 from .._formats import SchemeLike, scheme as parse, traced_text
 from .._quant import (
     RANDOM_BITS,
@@ -17,12 +18,7 @@ from .._quant import (
     NumbersLike,
     Options,
     Recipe,
-    checked_numbers,
-    checked_offset,
-    checked_recipe,
-    checked_seed,
     eager,
-    is_float,
     operators,
     planned_call,
     result_dtype,
@@ -31,28 +27,44 @@ from .._quant import (
 )
 from .._runtime import (
     DTypeLike,
-    check_not_fake,
     check_out,
     define_composite,
     flag,
     float_dtype,
-    float_tensor,
     is_compiling,
     needs_dispatcher,
     record_call,
 )
-from . import sharded
+from . import prologues, sharded
+from .arguments import OPTIONS_SCHEMA, check_packed_out, checked_call, plain, refuse_gradients
 from .gradients import has_gradient, refuse_under_transforms, straight_through
-from .tensor import QuantizedTensor, check_writable, followed
+from .tensor import QuantizedTensor, followed
 
-_OPTIONS = (
-    "Tensor x, str scheme, Tensor? scale=None, Tensor? zero_point=None, Tensor? global_scale=None, "
-    "str? rounding=None, str? overflow=None, Tensor? seed=None, SymInt offset=0, "
-    "int random_bits=32"
-)
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 _Result = TypeVar("_Result", bound=torch.Tensor)
 
 
+@overload
+def quantize(
+    x: torch.Tensor,
+    scheme: SchemeLike,
+    *,
+    out: QuantizedTensor | None = None,
+    prologue: None = None,
+    **options: "Unpack[Options]",
+) -> QuantizedTensor: ...
+@overload
+def quantize(
+    x: torch.Tensor,
+    scheme: SchemeLike,
+    *,
+    out: QuantizedTensor | None = None,
+    prologue: Function,
+    inputs: prologues.Inputs = (),
+    **options: "Unpack[Options]",
+) -> Any: ...
 def quantize(
     x: torch.Tensor,
     scheme: SchemeLike,
@@ -66,7 +78,9 @@ def quantize(
     offset: int = 0,
     random_bits: int = RANDOM_BITS,
     out: QuantizedTensor | None = None,
-) -> QuantizedTensor:
+    prologue: Function | None = None,
+    inputs: prologues.Inputs = (),
+) -> Any:
     """Quantizes a tensor to packed codes and their scales.
 
     Args:
@@ -89,13 +103,23 @@ def quantize(
             then gets.
         random_bits: How many random bits stochastic rounding has for each element, from 1 to 32.
         out: A QuantizedTensor of the same scheme and shape to overwrite.
+        prologue: A torch function or an `Expression` of x and then `inputs`, such as a norm. Its
+            float32 values are quantized in x's place, and it may reduce along the last axis. If it
+            returns a tuple, so does this call: the first is quantized, and the others are plain.
+        inputs: Numbers and tensors for the prologue, which broadcast to x.
 
     >>> q = fb.quantize(torch.tensor([[1.0, -3.5, 7.0, 0.2]]), "int4:row")
     >>> q.codes(), q.scale
     (tensor([[ 1, -4,  7,  0]], dtype=torch.int8), tensor([[1.]]))
+    >>> gate, up = torch.randn(2, 4, 64)
+    >>> fb.quantize(gate, "mxfp8", prologue=lambda g, u: g * g.sigmoid() * u, inputs=(up,)).shape
+    torch.Size([4, 64])
     """
-    if not isinstance(x, torch.Tensor) or needs_dispatcher(
-        x, scale, zero_point, global_scale, seed
+    has_prologue = prologue is not None or not isinstance(inputs, (tuple, list)) or inputs
+    if (
+        has_prologue
+        or not isinstance(x, torch.Tensor)
+        or needs_dispatcher(x, scale, zero_point, global_scale, seed)
     ):
         options: Options = {
             "scale": scale,
@@ -107,6 +131,10 @@ def quantize(
             "offset": offset,
             "random_bits": random_bits,
         }
+        if has_prologue:
+            return prologues.run(
+                prologues.Request("quantize", scheme, options, out), x, prologue, inputs
+            )
         return _quantize_dispatched(x, scheme, options, out)
     plan, given = planned_call(
         "quantize",
@@ -126,6 +154,29 @@ def quantize(
     return _quantize_into(x, plan.recipe, given, out)
 
 
+@overload
+def fake_quantize(
+    x: torch.Tensor,
+    scheme: SchemeLike,
+    *,
+    out: torch.Tensor | None = None,
+    out_dtype: DTypeLike | None = None,
+    clip_grad: bool = False,
+    prologue: None = None,
+    **options: "Unpack[Options]",
+) -> torch.Tensor: ...
+@overload
+def fake_quantize(
+    x: torch.Tensor,
+    scheme: SchemeLike,
+    *,
+    out: torch.Tensor | None = None,
+    out_dtype: DTypeLike | None = None,
+    clip_grad: bool = False,
+    prologue: Function,
+    inputs: prologues.Inputs = (),
+    **options: "Unpack[Options]",
+) -> Any: ...
 def fake_quantize(
     x: torch.Tensor,
     scheme: SchemeLike,
@@ -141,7 +192,9 @@ def fake_quantize(
     out: torch.Tensor | None = None,
     out_dtype: DTypeLike | None = None,
     clip_grad: bool = False,
-) -> torch.Tensor:
+    prologue: Function | None = None,
+    inputs: prologues.Inputs = (),
+) -> Any:
     """Rounds a tensor to the values that a scheme can hold, and returns them as floats.
 
     The result has the bits of `quantize(x, ...).dequantize()`, except that NaN always stays NaN.
@@ -154,6 +207,8 @@ def fake_quantize(
         out: A tensor of x's shape to write to, which may be x. It records no gradient.
         out_dtype: The result's dtype. The default is that of `out`, or else that of x.
         clip_grad: Whether the gradient of x is zero where a value was clamped.
+        prologue, inputs: These too are the arguments of `quantize`. The gradient passes through
+            the prologue, to x and to `inputs`.
 
     >>> fb.fake_quantize(torch.tensor([0.3, 1.1, 500.0]), "e4m3")
     tensor([3.1250e-01, 1.1250e+00, 4.4800e+02])
@@ -162,8 +217,11 @@ def fake_quantize(
     >>> scale.grad
     tensor(7.)
     """
-    if not isinstance(x, torch.Tensor) or needs_dispatcher(
-        x, scale, zero_point, global_scale, seed, out
+    has_prologue = prologue is not None or not isinstance(inputs, (tuple, list)) or inputs
+    if (
+        has_prologue
+        or not isinstance(x, torch.Tensor)
+        or needs_dispatcher(x, scale, zero_point, global_scale, seed, out)
     ):
         options: Options = {
             "scale": scale,
@@ -175,9 +233,12 @@ def fake_quantize(
             "offset": offset,
             "random_bits": random_bits,
         }
+        if has_prologue:
+            request = prologues.Request("fake_quantize", scheme, options, out, out_dtype, clip_grad)
+            return prologues.run(request, x, prologue, inputs)
         return _fake_quantize_dispatched(x, scheme, options, out, out_dtype, clip_grad)
     if out is not None:
-        out_dtype = check_out("fake_quantize", out, _plain(x, "fake_quantize"), out_dtype)
+        out_dtype = check_out("fake_quantize", out, plain(x, "fake_quantize"), out_dtype)
     if clip_grad is not False:
         flag(clip_grad, "fake_quantize: clip_grad")
     plan, given = planned_call(
@@ -212,66 +273,16 @@ def min_max(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     if isinstance(x, Proxy):
         ends = record_call(min_max, x)
         return ends[0], ends[1]
-    if _plain(x, "min_max").numel() == 0:
+    if plain(x, "min_max").numel() == 0:
         raise ValueError(f"min_max: x has the shape {tuple(x.shape)}, and so no elements")
     ends = operators.min_max(x)
     return ends[0], ends[1]
 
 
-def checked_call(
-    function: str,
-    x: torch.Tensor,
-    scheme: SchemeLike,
-    scale: NumbersLike,
-    zero_point: NumbersLike,
-    global_scale: NumbersLike,
-    rounding: str | None,
-    overflow: str | None,
-    seed: int | torch.Tensor | None,
-    offset: int,
-    random_bits: int,
-    *,
-    keeps_graph: bool = False,
-) -> tuple[Recipe, Given]:
-    """Checks the arguments of `function`, which is "quantize" or "fake_quantize".
-
-    The call may be traced. The given tensors are detached, unless `keeps_graph` is set.
-    """
-    device = _plain(x, function).device
-    check_not_fake(
-        function, x, scale=scale, zero_point=zero_point, global_scale=global_scale, seed=seed
-    )
-    scheme, given = checked_numbers(
-        function, scheme, scale, zero_point, global_scale, overflow, device, keeps_graph
-    )
-    recipe = checked_recipe(
-        function, scheme, rounding, overflow, random_bits, given.scale is not None
-    )
-    offset = checked_offset(function, offset)
-    seed = checked_seed(function, seed, device) if recipe.rounding == "stochastic" else 0
-    return recipe, Given(given.scale, given.zero_point, given.global_scale, seed, offset)
-
-
-def _plain(x: torch.Tensor, function: str) -> torch.Tensor:
-    if isinstance(x, QuantizedTensor):
-        raise TypeError(f"{function}: x is quantized already: call .dequantize() first")
-    return float_tensor(x, f"{function}: x")
-
-
 def _quantize_into(
     x: torch.Tensor, recipe: Recipe, given: Given, out: QuantizedTensor
 ) -> QuantizedTensor:
-    if not isinstance(out, QuantizedTensor):
-        raise TypeError(f"quantize: out must be a QuantizedTensor, not {type(out).__name__}")
-    packing, shape, has_floats = out._packing, tuple(x.shape), is_float(given.zero_point)
-    wanted = (recipe.scheme, shape, x.device, has_floats)
-    if (packing.scheme, packing.shape, out._codes.device, packing.float_zero_points) != wanted:
-        raise ValueError(
-            f"quantize: out is {out!r}, but the result is {recipe.scheme} with the shape "
-            f"{shape} on {x.device}{', with float zero points' * has_floats}"
-        )
-    check_not_fake("quantize", x, out=out._codes)
-    check_writable(out, "quantize")
+    packing = check_packed_out(x, recipe, given, out)._packing
     is_out_of_order = recipe.needs_row_major and list(packing.order) != sorted(packing.order)
     is_slice = out._contents.shared is not None
     if (
@@ -302,7 +313,7 @@ def _quantize_dispatched(
             part, options = sharded.localised(quantize, x, scheme, options)
             return sharded.packed_like(part, quantize(part.to_local(), scheme, **options))
     if is_compiling():
-        options = traced_options("quantize", options, _plain(x, "quantize").device)
+        options = traced_options("quantize", options, plain(x, "quantize").device)
         q = _quantize(x, traced_text(scheme), **options)
         if out is not None:
             out.copy_(q)
@@ -341,18 +352,14 @@ def _fake_quantize_dispatched(
             fake_quantize, x, text, **options, out=out, out_dtype=dtype, clip_grad=clip_grad
         )
     if out is not None:
-        dtype = check_out("fake_quantize", out, _plain(x, "fake_quantize"), dtype)
-        for name, each in {"x": x, **options}.items():
-            if isinstance(each, torch.Tensor) and each.requires_grad and torch.is_grad_enabled():
-                raise ValueError(
-                    f"fake_quantize: out= records no gradient, but {name} requires one"
-                )
+        dtype = check_out("fake_quantize", out, plain(x, "fake_quantize"), dtype)
+        refuse_gradients("fake_quantize", {"x": x, **options})
     if sharded.is_dtensor(x):
         part, options = sharded.localised(quantize, x, scheme, options)
         y = fake_quantize(part.to_local(), scheme, **options, out_dtype=dtype, clip_grad=clip_grad)
         y = sharded.placed_like(x, sharded.like(part, y))
     elif is_compiling():
-        options = traced_options("fake_quantize", options, _plain(x, "fake_quantize").device)
+        options = traced_options("fake_quantize", options, plain(x, "fake_quantize").device)
         y = _fake_quantize(x, traced_text(scheme), **options, out_dtype=dtype, clip_grad=clip_grad)
     else:
         recipe, given = checked_call("fake_quantize", x, scheme, **options, keeps_graph=True)
@@ -373,8 +380,8 @@ def _define(schema: str, function: Callable[..., _Result]) -> Callable[..., _Res
     )
 
 
-_quantize = _define(f"quantize({_OPTIONS}) -> Tensor", quantize)
+_quantize = _define(f"quantize({OPTIONS_SCHEMA}) -> Tensor", quantize)
 _fake_quantize = _define(
-    f"fake_quantize({_OPTIONS}, ScalarType? out_dtype=None, bool clip_grad=False) -> Tensor",
+    f"fake_quantize({OPTIONS_SCHEMA}, ScalarType? out_dtype=None, bool clip_grad=False) -> Tensor",
     fake_quantize,
 )

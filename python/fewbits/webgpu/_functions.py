@@ -24,6 +24,7 @@ from .._quant import (
 )
 from .._runtime import flag
 from .._tensor import QuantizedTensor, check_writable, quantize as _quantize
+from .._tensor.arguments import checked_call
 from . import _passes
 from ._buffers import Buffer, QuantizedBuffer, device_for, on_cpu, place_quantized
 from ._devices import AdapterLike
@@ -261,7 +262,7 @@ def _checked(function: str, x: torch.Tensor, *options: Any) -> tuple[Recipe, Pac
     for value in options:
         if isinstance(value, torch.Tensor):
             require_memory(value, f"{function}: a given scale, zero point or seed")
-    recipe, given = _quantize.checked_call(function, x, *options)
+    recipe, given = checked_call(function, x, *options)
     if not recipe.scheme._is_simple:
         raise ValueError(
             f"{function}: fewbits.webgpu decodes and multiplies {recipe.scheme}, but does not "

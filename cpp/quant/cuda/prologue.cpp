@@ -1,0 +1,158 @@
+// Lays teams of threads over a prologue's rows, writes its kernel's constants, and launches it.
+#include <cstdlib>
+
+#include "quant/cuda/launch.h"
+#include "quant/cuda/prologue_arguments.h"
+#include "quant/prologue_backends.h"
+
+namespace fewbits::quant::cuda {
+namespace {
+
+using expression::Op, expression::Program;
+
+int knob(const char* name, int usual) { const char* v = std::getenv(name); return v ? std::atoi(v) : usual; }
+
+constexpr int kWarp = 32, kMostThreads = 1024;
+
+// This says how blocks lie in rows.
+struct Runs {
+  bool are_measured = false;
+  bool share_rows = true;  // All of a row lies in one block.
+  int64_t spans = 1;
+};
+
+Runs runs_of(const Prologue& prologue, const Conversion& conversion) {
+  const int64_t run = conversion.operands.blocking.block[2];
+  return {conversion.measures(), run % prologue.length == 0, run / kPrologueSpan};
+}
+
+struct Team {
+  int threads, steps;
+  int64_t per_row;
+  bool is_resident;
+};
+
+Team plan_team(int64_t length, bool reduces, Runs runs) {
+  const int64_t spans = ceil_div<int64_t>(length, kPrologueSpan);
+  const bool owns_row = reduces || (runs.are_measured && runs.share_rows);
+  const int64_t fewest = runs.are_measured && !runs.share_rows ? runs.spans : 1;
+  const int64_t best_steps = knob("K_STEPS", 2);
+  const int64_t wanted = std::max(ceil_div(spans, best_steps), fewest);
+  Team team;
+  team.threads = wanted <= kWarp ? next_power_of_two(wanted)
+                 : owns_row      ? std::min<int64_t>(round_up(wanted, kWarp), kMostThreads)
+                                 : kWarp;
+  const int64_t all_steps = ceil_div<int64_t>(spans, team.threads);
+  team.steps = owns_row ? all_steps : std::min(all_steps, best_steps);
+  team.per_row = ceil_div<int64_t>(all_steps, team.steps);
+  team.is_resident = team.steps <= best_steps;
+  return team;
+}
+
+Access access_to(const Prologue::Argument& x, int64_t length) {
+  if (!x.data) return Access::kNumber;
+  if (x.column_stride == 0) return Access::kBroadcast;
+  bool is_vector =
+      x.column_stride == 1 && !x.is_bool && is_aligned(x.data) && length % kPrologueSpan == 0;
+  for (int64_t stride : x.strides) is_vector &= stride * bytes_of(x.type) % 16 == 0;
+  return is_vector ? Access::kVector : Access::kStrided;
+}
+
+// Writes the members of the Config that have an entry for each argument, result or reduction.
+std::string lists_of(const Program& program, const Prologue& prologue) {
+  const auto digit = [](auto value) { return static_cast<char>('0' + static_cast<int>(value)); };
+  std::string text =
+      "  using Program = ::Expression;\n  static constexpr cuda::ArgumentForm kForms[] = {";
+  for (int i = 0; i < prologue.argument_count; ++i) {
+    const Prologue::Argument& x = prologue.arguments[i];
+    ((text += "{cuda::Access(") += digit(access_to(x, prologue.length))) += "), FloatType(";
+    (((text += digit(x.type)) += "), ") += digit(x.is_bool)) += ", ";
+    (text += digit(x.is_same_in_all_rows())) += "}, ";
+  }
+  text += "};\n  static constexpr FloatType kResultTypes[] = {";
+  for (int i = 0; i < prologue.result_count; ++i) {
+    ((text += "FloatType(") += digit(prologue.results[i].type)) += "), ";
+  }
+  text += "};\n  static constexpr bool kIsSum[] = {";
+  for (int i = 0; i < program.size; ++i) {
+    const Op op = program.instructions[i].op;
+    if (is_reduction(op)) text += op == Op::kRowSum ? "true, " : "false, ";
+  }
+  // An array may not be empty.
+  return text += "false};\n";
+}
+
+}  // namespace
+
+bool fuses(const Prologue& prologue, const Conversion& conversion) {
+  const Operands& operands = conversion.operands;
+  const Blocking& blocking = operands.blocking;
+  const int64_t length = prologue.length, run = blocking.block[2];
+  if (length % kPrologueSpan != 0 || run % kPrologueSpan != 0 || !is_equal_runs(blocking) ||
+      !is_aligned(operands) || conversion.derives_global() || conversion.recipe.scaling.searches) {
+    return false;
+  }
+  const Runs runs = runs_of(prologue, conversion);
+  if (runs.share_rows) {
+    return !runs.are_measured || (run == length && length <= Prologue::kLongestReducedRow);
+  }
+  return length % run == 0 && (!runs.are_measured || kWarp % runs.spans == 0);
+}
+
+void run(const Program& program, const std::string& expression, const Prologue& prologue,
+         const Conversion* conversion, runtime::Stream& stream) {
+  const int64_t length = prologue.length;
+  const int reductions = std::count_if(program.instructions, program.instructions + program.size,
+                                       [](const auto& step) { return is_reduction(step.op); });
+  const Runs runs = conversion ? runs_of(prologue, *conversion) : Runs{};
+  const Team team = plan_team(length, reductions > 0, runs);
+  const int teams = team.threads > kWarp ? 1 : knob("K_BLOCK", 128) / team.threads;
+
+  PrologueArguments arguments{};
+  arguments.conversion = arguments_for(
+      conversion ? conversion->operands
+                 : as_one_block(FloatType::kFloat32, nullptr, prologue.rows * length));
+  arguments.prologue = prologue;
+  for (int axis = 0; axis < prologue.axes; ++axis) {
+    arguments.sizes[axis] = divisor(prologue.sizes[axis]);
+  }
+  arguments.teams_per_row = divisor(team.per_row);
+  const int64_t ahead = int64_t{knob("K_AHEAD", 0)} * 1024 * stream.gpu().multiprocessors;
+  arguments.rows_ahead = ceil_div(ahead, length);
+
+  Source source("prologue.cuh", arguments.conversion, stream);
+  if (conversion) {
+    const Recipe& recipe = conversion->recipe;
+    const Operands& operands = conversion->operands;
+    if (operands.zero_points) {
+      stream.zero(operands.zero_points, zero_point_bytes(recipe.element->codec, operands));
+    }
+    source.describe_conversion(conversion->operation, recipe, operands)
+        .set("kIsScaled", recipe.scaling.is_scaled)
+        .set("kStoresScales", conversion->operation == Operation::kQuantize)
+        .set("kMeasures", runs.are_measured)
+        .set("kSharesRow", runs.share_rows)
+        .set("kLanesPerBlock", runs.are_measured && !runs.share_rows ? int(runs.spans) : 0);
+  }
+  const int threads = teams * team.threads;
+  source.define(expression, lists_of(program, prologue))
+      .set("kConverts", conversion != nullptr)
+      .set("kReductions", reductions)
+      .set("kAxes", prologue.axes)
+      .set("kTeam", team.threads)
+      .set("kTeams", teams)
+      .set("kSteps", team.steps)
+      .set("kIsResident", team.is_resident)
+      .set("kPrefetches", team.is_resident && ahead > 0)
+      .set("kCutsRows", team.per_row > 1)
+      .set("kFillsTeams", length == team.per_row * team.threads * team.steps * kPrologueSpan)
+      .set("kHasTail", length % kPrologueSpan != 0)
+      .set("kTradesHalves", team.threads >= kWarp && length % (kWarp * kPrologueSpan) == 0 &&
+                                (!conversion || prologue.result_count > 1 ||
+                                 conversion->operation == Operation::kFakeQuantize))
+      .launch(conversion ? "convert_prologue" : "evaluate_prologue",
+              ceil_div<int64_t>(prologue.rows * team.per_row, teams), threads, arguments,
+              std::to_string(threads) + ", " + std::to_string(std::max(1, 65536 / knob("K_REGS", 64) / threads)));
+}
+
+}  // namespace fewbits::quant::cuda
