@@ -72,6 +72,7 @@ inline bool decode_integer(Instruction& op) {
   WORDS("rem.", b ? wide(a) % wide(b) : -1);
   WORDS("neg.", -a);
   WORDS("abs.", wide(a) < 0 ? -a : a);
+  WORDS("min.s32.relu", std::max(std::min(int32_t(a), int32_t(b)), 0));
   WORDS("min.", std::min(wide(a), wide(b)));
   WORDS("max.", std::max(wide(a), wide(b)));
   WORDS("and.", a & b);

@@ -41,12 +41,13 @@ inline bool decode_access(Instruction& op, bool writes) {
 
 inline bool decode_atomic(Instruction& op) {
   if (!op.has("and") && !op.has("or") && !(op.has("max") && op.has("u32"))) return false;
-  return op.for_each_lane([&op](Warp& warp, int lane) {
+  // `red` is an atomic that has no result.
+  return op.for_each_lane([&op, results = int(op.starts("atom."))](Warp& warp, int lane) {
     auto& word = *reinterpret_cast<uint32_t*>(
-        reach(warp, lane, space_of(op), op.address(warp, lane, 1), 4, true));
-    const uint32_t before = word, given = op.at(warp, lane, 2);
+        reach(warp, lane, space_of(op), op.address(warp, lane, results), 4, true));
+    const uint32_t before = word, given = op.at(warp, lane, results + 1);
     word = op.has("and") ? before & given : op.has("or") ? before | given : std::max(before, given);
-    op.at(warp, lane, 0) = before;
+    if (results) op.at(warp, lane, 0) = before;
   });
 }
 
@@ -196,7 +197,7 @@ inline void arrive_after_copies(const Instruction& op, Warp& warp, int lane) {
 inline bool decode_memory(Instruction& op) {
   if (op.starts("ld.") || op.starts("st.")) return decode_access(op, op.starts("st."));
   if (op.starts("ldmatrix.") || op.starts("stmatrix.")) return decode_matrices(op, op.starts("st"));
-  if (op.starts("atom.")) return decode_atomic(op);
+  if (op.starts("atom.") || op.starts("red.")) return decode_atomic(op);
   EACH_LANE("cp.async.cg.", copy_asynchronously(op, warp, lane));
   EACH_LANE("cp.async.ca.", copy_asynchronously(op, warp, lane));
   EACH_LANE("cp.async.mbarrier.arrive.noinc", arrive_after_copies(op, warp, lane));

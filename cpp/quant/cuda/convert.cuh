@@ -194,28 +194,6 @@ FB_INLINE void convert_exactly(const Operands& operands, Place place, const Inpu
   if (held > 0) *codes = window;
 }
 
-// Returns the codes of e4m3 or e5m2 by the GPU's own conversion, which rounds to nearest even and
-// saturates. It takes half an instruction for each, where encode takes eight.
-template <int kMantissa, int kLength>
-FB_INLINE Words<kLength> encode_float8(const float (&t)[kLength]) {
-  Words<kLength> codes;
-  FB_UNROLL
-  for (int i = 0; i < kLength; i += 4) {
-    uint16_t pairs[2];
-    FB_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const float first = t[i + 2 * half], second = t[i + 2 * half + 1];
-      if constexpr (kMantissa == 3) {
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[half]) : "f"(second), "f"(first));
-      } else {
-        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pairs[half]) : "f"(second), "f"(first));
-      }
-    }
-    asm("mov.b32 %0, {%1, %2};" : "=r"(codes.words[i / 4]) : "h"(pairs[0]), "h"(pairs[1]));
-  }
-  return codes;
-}
-
 // Quantizes or fake-quantizes one span. affine_of(index) gives the entries of `affine` again.
 template <class Config, bool kSharesScale, class Input, int kLength, class AffineOf>
 FB_INLINE void convert_span(const Operands& operands, Place place, const Input& x, float largest,
@@ -264,16 +242,6 @@ FB_INLINE void convert_span(const Operands& operands, Place place, const Input& 
   const bool may_keep_infinity = scaling.infinities != Infinities::kOverflow && !is_finite(largest);
 
   if constexpr (Config::kOperation == Operation::kQuantize) {
-#if __CUDA_ARCH__ >= 890
-    // Only after a prologue is a kernel bound by its arithmetic. Its spans are whole and aligned.
-    if constexpr (Config::kFloat8Mantissa > 0 && !Input::kIsInMemory) {
-      if (!may_keep_infinity) {
-        Words<kLength> codes = encode_float8<Config::kFloat8Mantissa>(t);
-        if (affine[0].scale != affine[0].scale) codes = {};
-        return codes.store(operands.codes + place.code_byte);
-      }
-    }
-#endif
     IntOf<Work> found[kLength];
     FB_UNROLL
     for (int i = 0; i < kLength; ++i) {
@@ -492,16 +460,22 @@ FB_INLINE BlockScale choose_block(const Arguments& arguments, int64_t block, Ran
   }
 }
 
-// Converts a span that lies in one block. The block's range is read only if its scale is derived.
+// Bounds the magnitudes of a span, whose block has that range if its scale is derived.
+template <class Config, class Input>
+FB_INLINE float bound_of(const Input& x, Range<float> range) {
+  const bool has_zero = Config::scaling().zero_point != ZeroPoint::kNone;
+  const float largest = has_zero ? greater(range.highest, -range.lowest) : range.highest;
+  // A derived scale is NaN wherever the range is. With a given one, each span must say so.
+  return Config::kIsDerived ? largest : x.range(false).highest;
+}
+
+// Converts a span that lies in one block.
 template <class Config, class Input>
 FB_INLINE void convert_in_block(const Operands& operands, Place place, const Input& x, Range<float> range, Affine<float> shared) {
   Affine<float> affine[Input::kElements];
   FB_UNROLL
   for (int i = 0; i < Input::kElements; ++i) affine[i] = shared;
-  const bool has_zero = Config::scaling().zero_point != ZeroPoint::kNone;
-  const float largest = has_zero ? greater(range.highest, -range.lowest) : range.highest;
-  // A derived scale is NaN wherever the range is. With a given one, each span must say so.
-  const float bound = Config::kIsDerived ? largest : x.range(false).highest;
+  const float bound = bound_of<Config>(x, range);
   convert_span<Config, true>(operands, place, x, bound, affine, [&](uint64_t) { return shared; });
 }
 

@@ -3,19 +3,6 @@
 #include <cmath>
 
 namespace fewbits::quant::cuda {
-namespace {
-
-// Returns the mantissa's width if a GPU's own conversion to 8-bit floats gives the codec's codes,
-// and otherwise 0.
-int float8_mantissa(const Codec& c) {
-  const bool is_e4m3 = c.mantissa == 3 && c.min_exponent == -6 && c.highest == 448;
-  const bool is_e5m2 = c.mantissa == 2 && c.min_exponent == -14 && c.highest == 57344;
-  const bool is_alike = minifloat::is_common(c) && c.rounding == Rounding::kNearestEven &&
-                        c.bits == 8 && c.nan_code == 0x7f;
-  return is_alike && (is_e4m3 || is_e5m2) ? c.mantissa : 0;
-}
-
-}  // namespace
 
 Source& Source::describe_conversion(Operation operation, const Recipe& recipe,
                                     const Operands& operands) {
@@ -25,7 +12,6 @@ Source& Source::describe_conversion(Operation operation, const Recipe& recipe,
       .set("kOperation", "Operation", operation)
       .set("kOutput", "FloatType", operands.output_type)
       .set("kBits", element.bits)
-      .set("kFloat8Mantissa", float8_mantissa(element))
       .set("kIsStochastic", is_stochastic)
       .set("kLoadsSeed", operands.stored_seed != nullptr)
       .set("kHasMask", operands.mask != nullptr)

@@ -12,33 +12,34 @@ using expression::Op, expression::Program;
 
 int knob(const char* name, int usual) { const char* v = std::getenv(name); return v ? std::atoi(v) : usual; }
 
-constexpr int kWarp = 32, kMostThreads = 1024;
+constexpr int kWarp = 32, kMostThreads = 1024, kShortestSpan = 16;
 
 // This says how blocks lie in rows.
 struct Runs {
   bool are_measured = false;
   bool share_rows = true;  // All of a row lies in one block.
-  int64_t spans = 1;
+  int64_t length = 0;
 };
 
 Runs runs_of(const Prologue& prologue, const Conversion& conversion) {
   const int64_t run = conversion.operands.blocking.block[2];
-  return {conversion.measures(), run % prologue.length == 0, run / kPrologueSpan};
+  return {conversion.measures(), run % prologue.length == 0, run};
 }
 
 struct Team {
-  int threads, steps;
+  int span, threads, steps;
   int64_t per_row;
   bool is_resident;
 };
 
 Team plan_team(int64_t length, bool reduces, Runs runs) {
-  const int64_t spans = ceil_div<int64_t>(length, kPrologueSpan);
-  const bool owns_row = reduces || (runs.are_measured && runs.share_rows);
-  const int64_t fewest = runs.are_measured && !runs.share_rows ? runs.spans : 1;
-  const int64_t best_steps = knob("K_STEPS", 2);
-  const int64_t wanted = std::max(ceil_div(spans, best_steps), fewest);
   Team team;
+  team.span = (length | runs.length) % 32 == 0 ? knob("K_SPAN", 16) : kShortestSpan;
+  const int64_t spans = ceil_div<int64_t>(length, team.span);
+  const bool owns_row = reduces || (runs.are_measured && runs.share_rows);
+  const int64_t fewest = runs.are_measured && !runs.share_rows ? runs.length / team.span : 1;
+  const int64_t best_steps = std::max(1, knob("K_EACH", 32) / team.span);
+  const int64_t wanted = std::max(ceil_div(spans, best_steps), fewest);
   team.threads = wanted <= kWarp ? next_power_of_two(wanted)
                  : owns_row      ? std::min<int64_t>(round_up(wanted, kWarp), kMostThreads)
                                  : kWarp;
@@ -53,9 +54,28 @@ Access access_to(const Prologue::Argument& x, int64_t length) {
   if (!x.data) return Access::kNumber;
   if (x.column_stride == 0) return Access::kBroadcast;
   bool is_vector =
-      x.column_stride == 1 && !x.is_bool && is_aligned(x.data) && length % kPrologueSpan == 0;
+      x.column_stride == 1 && !x.is_bool && is_aligned(x.data) && length % kShortestSpan == 0;
   for (int64_t stride : x.strides) is_vector &= stride * bytes_of(x.type) % 16 == 0;
   return is_vector ? Access::kVector : Access::kStrided;
+}
+
+Encoder encoder_for(const Conversion& conversion) {
+  const Codec& c = conversion.recipe.element->codec;
+  if (conversion.operation != Operation::kQuantize || c.rounding != Rounding::kNearestEven ||
+      c.overflow != Overflow::kSaturate || conversion.recipe.scaling.zero_point != ZeroPoint::kNone) {
+    return Encoder::kGeneral;
+  }
+  if (c.kind == Kind::kInteger && c.fraction == 0 && (c.bits == 4 || c.bits == 8)) {
+    return Encoder::kInteger;
+  }
+  const auto is = [&](int bits, int mantissa, int min_exponent, double highest) {
+    return minifloat::is_common(c) && c.bits == bits && c.mantissa == mantissa &&
+           c.min_exponent == min_exponent && c.highest == highest;
+  };
+  return is(8, 3, -6, 448)      ? Encoder::kE4m3
+         : is(8, 2, -14, 57344) ? Encoder::kE5m2
+         : is(4, 1, 0, 6)       ? Encoder::kE2m1
+                                : Encoder::kGeneral;
 }
 
 // Writes the members of the Config that have an entry for each argument, result or reduction.
@@ -88,7 +108,7 @@ bool fuses(const Prologue& prologue, const Conversion& conversion) {
   const Operands& operands = conversion.operands;
   const Blocking& blocking = operands.blocking;
   const int64_t length = prologue.length, run = blocking.block[2];
-  if (length % kPrologueSpan != 0 || run % kPrologueSpan != 0 || !is_equal_runs(blocking) ||
+  if (length % kShortestSpan != 0 || run % kShortestSpan != 0 || !is_equal_runs(blocking) ||
       !is_aligned(operands) || conversion.derives_global() || conversion.recipe.scaling.searches) {
     return false;
   }
@@ -96,7 +116,7 @@ bool fuses(const Prologue& prologue, const Conversion& conversion) {
   if (runs.share_rows) {
     return !runs.are_measured || (run == length && length <= Prologue::kLongestReducedRow);
   }
-  return length % run == 0 && (!runs.are_measured || kWarp % runs.spans == 0);
+  return length % run == 0 && (!runs.are_measured || kWarp * kShortestSpan % run == 0);
 }
 
 void run(const Program& program, const std::string& expression, const Prologue& prologue,
@@ -127,17 +147,22 @@ void run(const Program& program, const std::string& expression, const Prologue& 
     if (operands.zero_points) {
       stream.zero(operands.zero_points, zero_point_bytes(recipe.element->codec, operands));
     }
+    const int64_t run_spans = runs.length / team.span;
     source.describe_conversion(conversion->operation, recipe, operands)
+        .set("kEncoder", "cuda::Encoder", encoder_for(*conversion))
         .set("kIsScaled", recipe.scaling.is_scaled)
         .set("kStoresScales", conversion->operation == Operation::kQuantize)
         .set("kMeasures", runs.are_measured)
         .set("kSharesRow", runs.share_rows)
-        .set("kLanesPerBlock", runs.are_measured && !runs.share_rows ? int(runs.spans) : 0);
+        .set("kLanesPerBlock", runs.are_measured && !runs.share_rows ? int(run_spans) : 0);
   }
   const int threads = teams * team.threads;
   source.define(expression, lists_of(program, prologue))
       .set("kConverts", conversion != nullptr)
+      .set("kInstructions", program.size)
+      .set("kReadsRows", reads_rows(program))
       .set("kReductions", reductions)
+      .set("kSpan", team.span).set("kTriggers", knob("K_PDL", 2) == 2).launch_programmatically(stream.gpu().capability == 90 && knob("K_PDL", 2))
       .set("kAxes", prologue.axes)
       .set("kTeam", team.threads)
       .set("kTeams", teams)
@@ -145,9 +170,9 @@ void run(const Program& program, const std::string& expression, const Prologue& 
       .set("kIsResident", team.is_resident)
       .set("kPrefetches", team.is_resident && ahead > 0)
       .set("kCutsRows", team.per_row > 1)
-      .set("kFillsTeams", length == team.per_row * team.threads * team.steps * kPrologueSpan)
-      .set("kHasTail", length % kPrologueSpan != 0)
-      .set("kTradesHalves", team.threads >= kWarp && length % (kWarp * kPrologueSpan) == 0 &&
+      .set("kFillsTeams", length == team.per_row * team.threads * team.steps * team.span)
+      .set("kHasTail", length % kShortestSpan != 0)
+      .set("kTradesHalves", team.threads >= kWarp && length % (kWarp * team.span) == 0 &&
                                 (!conversion || prologue.result_count > 1 ||
                                  conversion->operation == Operation::kFakeQuantize))
       .launch(conversion ? "convert_prologue" : "evaluate_prologue",

@@ -1,7 +1,7 @@
 // This kernel evaluates a prologue and quantizes its first result, reading each argument once.
 //
 // A team of kTeam threads owns a row, or a piece of one if nothing is reduced along it. Each thread
-// has kSteps spans of 16 elements:
+// has kSteps spans of kSpan elements:
 //
 //   | lane 0 | lane 1 | ... | lane kTeam - 1 | lane 0 | lane 1 | ... |
 //   |<-------------- step 0 --------------->|<------ step 1 ------>|
@@ -12,13 +12,14 @@
 #pragma once
 
 #include "expression/operations.h"
-#include "quant/cuda/convert.cuh"
+#include "quant/cuda/fast_path.cuh"
 #include "quant/cuda/prologue_arguments.h"
 
 namespace fewbits::quant::cuda {
 
 // This is a span of values that lie nowhere in memory.
-struct Evaluated : Span<FloatType::kFloat32, kPrologueSpan> {
+template <class Config>
+struct Evaluated : Span<FloatType::kFloat32, Config::kSpan> {
   static constexpr bool kIsInMemory = false;
 };
 
@@ -100,15 +101,14 @@ FB_INLINE float reduce_row(Term term) {
 template <int kOwnPass>
 struct RowInPass {
   static constexpr int kPass = kOwnPass;
-  const float* reduced;  // the results of the earlier passes
-  float length;
+  const float* values;  // what follows from the earlier passes
   int count;  // of the span's elements that exist
   float* share;
 
-  template <bool kIsSum>
-  FB_INLINE void reduce(const float (&x)[kPrologueSpan]) const {
+  template <bool kIsSum, int kSpan>
+  FB_INLINE void reduce(const float (&x)[kSpan]) const {
     using Reduce = Reduction<kIsSum>;
-    *share = Reduce::template of_terms<kPrologueSpan>(
+    *share = Reduce::template of_terms<kSpan>(
         [&](int i) { return i < count ? x[i] : Reduce::identity(); });
   }
 };
@@ -128,7 +128,7 @@ struct ArgumentSpans {
   static constexpr bool kIsVector = kForm.access == Access::kVector;
   static constexpr FloatType kType = kForm.type;
 
-  Span<kIsVector ? kType : FloatType::kFloat32, kPrologueSpan> own;
+  Span<kIsVector ? kType : FloatType::kFloat32, Config::kSpan> own;
   ArgumentSpans<Config, kIndex + 1> rest;
 
   // Reads either the arguments that are the same in all rows, or the others.
@@ -140,9 +140,9 @@ struct ArgumentSpans {
       if constexpr (kIsVector) {
         own.read(x.data, row + at.column, true);
       } else {
-        float values[kPrologueSpan];
+        float values[Config::kSpan];
         FB_UNROLL
-        for (int i = 0; i < kPrologueSpan; ++i) {
+        for (int i = 0; i < Config::kSpan; ++i) {
           if constexpr (kForm.access == Access::kStrided) {
             values[i] = element(x, row + (at.column + (i < at.count ? i : 0)) * x.column_stride);
           } else {
@@ -164,9 +164,9 @@ struct ArgumentSpans {
     decltype(rest)::prefetch(prologue, at);
   }
 
-  FB_INLINE void widen(float (*values)[kPrologueSpan]) const {
+  FB_INLINE void widen(float (*values)[Config::kSpan]) const {
     FB_UNROLL
-    for (int i = 0; i < kPrologueSpan; ++i) values[kIndex][i] = own[i];
+    for (int i = 0; i < Config::kSpan; ++i) values[kIndex][i] = own[i];
     rest.widen(values);
   }
 
@@ -187,7 +187,7 @@ struct ArgumentSpans<Config, kIndex, true> {
   template <bool>
   FB_INLINE void read(const Prologue&, const Position&) {}
   static FB_INLINE void prefetch(const Prologue&, const Position&) {}
-  FB_INLINE void widen(float (*)[kPrologueSpan]) const {}
+  FB_INLINE void widen(float (*)[Config::kSpan]) const {}
 };
 
 // Does one thread's share of evaluating a prologue.
@@ -202,9 +202,14 @@ class RowEvaluator {
       : arguments_(arguments), prologue_(arguments.prologue) {
     row_ = kTeam > 32 ? blockIdx.x : Index(blockIdx.x) * Config::kTeams + threadIdx.x / kTeam;
     const Index piece = Config::kCutsRows ? arguments.teams_per_row.take_remainder(row_) : 0;
-    column_ = (piece * kSteps * kTeam + threadIdx.x % kTeam) * kPrologueSpan;
+    column_ = (piece * kSteps * kTeam + threadIdx.x % kTeam) * Config::kSpan;
     is_real_ = kTeam > 32 || row_ < Index(prologue_.rows);
     if (!is_real_) row_ = 0;
+#if __CUDA_ARCH__ >= 900
+    // Programmatic dependent launch hides the gaps before and after this kernel.
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    if (Config::kTriggers) asm volatile("griddepcontrol.launch_dependents;");
+#endif
     if constexpr (Config::kIsResident) {
       FB_UNROLL
       for (int step = 0; step < kSteps; ++step) {
@@ -218,7 +223,7 @@ class RowEvaluator {
         if (later < Index(prologue_.rows)) Spans::prefetch(prologue_, position(later, step));
       }
     }
-    reduce<0>();
+    if constexpr (Config::kReadsRows) reduce_from<0>(0);
   }
 
   // Says where a step's span lies among the results. Its count is 0 if it does not exist.
@@ -229,18 +234,18 @@ class RowEvaluator {
   }
 
   // Returns the first result, and stores those that have memory if `stores` says so.
-  FB_INLINE Evaluated evaluate(int step, bool stores) const {
-    float results[Program::kResults][kPrologueSpan];
+  FB_INLINE Evaluated<Config> evaluate(int step, bool stores) const {
+    float results[Program::kResults][Config::kSpan];
     run_pass<Config::kReductions>(step, results, nullptr);
     if (stores && place(step).count > 0) store<Config::kConverts ? 1 : 0>(results, place(step));
-    Evaluated first;
+    Evaluated<Config> first;
     first.assign(results[0]);
     return first;
   }
 
  private:
   using Spans = ArgumentSpans<Config>;
-  using Results = float[Program::kResults][kPrologueSpan];
+  using Results = float[Program::kResults][Config::kSpan];
 
   FB_INLINE Position position(Index row, int step) const {
     Position at{};
@@ -252,12 +257,12 @@ class RowEvaluator {
         at.offsets[i] += place * prologue_.arguments[i].strides[axis];
       }
     }
-    const Index column = column_ + step * kTeam * kPrologueSpan, length = prologue_.length;
+    const Index column = column_ + step * kTeam * Config::kSpan, length = prologue_.length;
     const bool exists = Config::kFillsTeams || column < length;
     at.column = exists ? column : 0;
     at.count = !exists            ? 0
-               : Config::kHasTail ? lesser<Index>(length - column, kPrologueSpan)
-                                  : kPrologueSpan;
+               : Config::kHasTail ? lesser<Index>(length - column, Config::kSpan)
+                                  : Config::kSpan;
     return at;
   }
 
@@ -272,23 +277,24 @@ class RowEvaluator {
     }
     // These come from L1, so they need take no registers until they are used.
     spans.template read<true>(prologue_, at);
-    float values[Program::kArguments][kPrologueSpan];
+    float values[Program::kArguments][Config::kSpan];
     spans.widen(values);
-    const int count = Config::kHasTail ? at.count : kPrologueSpan;
-    Program::evaluate(values, results, RowInPass<kPass>{reduced_, float(prologue_.length), count, share});
+    const int count = Config::kHasTail ? at.count : Config::kSpan;
+    Program::evaluate(values, results, RowInPass<kPass>{of_row_, count, share});
   }
 
+  // `reduced` is the result of the pass before.
   template <int kPass>
-  FB_INLINE void reduce() {
+  FB_INLINE void reduce_from(float reduced) {
+    Program::template settle<kPass>(of_row_, float(Index(prologue_.length)), reduced);
     if constexpr (kPass < Config::kReductions) {
       constexpr bool kIsSum = Config::kIsSum[kPass];
-      reduced_[kPass] = reduce_row<Config, kIsSum, kPass>([&](int step) {
+      reduce_from<kPass + 1>(reduce_row<Config, kIsSum, kPass>([&](int step) {
         Results unused;
         float share;
         run_pass<kPass>(step, unused, &share);
         return position(row_, step).count > 0 ? share : Reduction<kIsSum>::identity();
-      });
-      reduce<kPass + 1>();
+      }));
     }
   }
 
@@ -296,7 +302,7 @@ class RowEvaluator {
   FB_INLINE void store(const Results& results, Place place) const {
     if constexpr (kIndex < Program::kResults) {
       constexpr FloatType kType = Config::kResultTypes[kIndex];
-      Span<kType, kPrologueSpan> y;
+      Span<kType, Config::kSpan> y;
       y.assign(results[kIndex]);
       if constexpr (Config::kTradesHalves) {
         y.write_with_neighbour(prologue_.results[kIndex].data, place.element);
@@ -312,7 +318,7 @@ class RowEvaluator {
   Index row_, column_;
   bool is_real_;
   Spans held_[Config::kIsResident ? kSteps : 1];
-  float reduced_[Config::kReductions + 1];
+  float of_row_[Config::kInstructions];  // Only the first few are used, and take registers.
 };
 
 template <class Config>
@@ -322,7 +328,8 @@ FB_INLINE void evaluate_prologue(const PrologueArguments& arguments) {
   for (int step = 0; step < Config::kSteps; ++step) row.evaluate(step, true);
 }
 
-// A block is a run of kLanesPerBlock spans, or under kSharesRow it holds the team's whole row.
+// A block holds the team's whole row under kSharesRow, and otherwise a run of spans. If such runs are
+// measured, they have kLanesPerBlock spans.
 template <class Config>
 FB_INLINE void convert_prologue(const PrologueArguments& all) {
   using Index = typename Config::Index;
@@ -335,9 +342,15 @@ FB_INLINE void convert_prologue(const PrologueArguments& all) {
   const float global = choose_global<Config>(arguments);
 
   const auto choose = [&](Place place, Range<float> range) {
-    const Index block = arguments.block[2].quotient(Index(place.element));
+    constexpr int kRun = Config::kLanesPerBlock * Config::kSpan;
+    const Index element = place.element;
+    Index block = element / greater(kRun, 1);
+    bool is_first = threadIdx.x % greater(Config::kLanesPerBlock, 1) == 0;
+    if constexpr (kRun == 0) {
+      block = element;
+      is_first = arguments.block[2].take_remainder(block) == 0;
+    }
     const BlockScale chosen = choose_block<Config>(arguments, block, range, global);
-    const bool is_first = Index(place.element) == block * Index(arguments.block[2].value);
     if (Config::kStoresScales && is_first && place.count > 0) {
       store_scale<Config>(arguments.operands, block, chosen.stored);
       if (has_zero) {
@@ -348,13 +361,13 @@ FB_INLINE void convert_prologue(const PrologueArguments& all) {
     return chosen.affine;
   };
 
-  Evaluated held[kUnrolled];
+  Evaluated<Config> held[kUnrolled];
   Range<float> range{};
   Affine<float> chosen{1, 0};
   if constexpr (kMeasuresRow) {
     float lowest = 0;
     range.highest = reduce_row<Config, false, Config::kReductions>([&](int step) {
-      const Evaluated y = held[step % kUnrolled] = row.evaluate(step, Config::kIsResident);
+      const Evaluated<Config> y = held[step % kUnrolled] = row.evaluate(step, Config::kIsResident);
       // A range always includes zero.
       const Range<float> own = row.place(step).count > 0 ? y.range(has_zero) : Range<float>{};
       lowest = Lanes<float>::at_most(lowest, own.lowest);
@@ -368,7 +381,7 @@ FB_INLINE void convert_prologue(const PrologueArguments& all) {
 
 #pragma unroll(kUnrolled)
   for (int step = 0; step < kSteps; ++step) {
-    Evaluated y;
+    Evaluated<Config> y;
     if constexpr (kMeasuresRow && Config::kIsResident) {
       y = held[step];
     } else {
@@ -380,8 +393,10 @@ FB_INLINE void convert_prologue(const PrologueArguments& all) {
       chosen = choose(place, range);
     }
     if (place.count == 0) continue;
-    place.count = kPrologueSpan, place.code_byte = uint64_t{Index(place.element) / 8} * Config::kBits;
-    convert_in_block<Config>(arguments.operands, place, y, range, chosen);
+    place.count = Config::kSpan, place.code_byte = uint64_t{Index(place.element) / 8} * Config::kBits;
+    if (!quantize_quickly<Config>(arguments.operands, place, y, bound_of<Config>(y, range), chosen.scale)) {
+      convert_in_block<Config>(arguments.operands, place, y, range, chosen);
+    }
   }
 }
 

@@ -6,8 +6,8 @@
 
 namespace fewbits::quant::cuda {
 
-// A thread evaluates spans of this many elements. Choosing a block's scale then costs it little.
-inline constexpr int kPrologueSpan = 16;
+// This names a codec that fast_path.cuh has quicker code for.
+enum class Encoder : int32_t { kGeneral, kE4m3, kE5m2, kE2m1, kInteger };
 
 // This says how a thread reads a span of an argument.
 enum class Access : int32_t {

@@ -22,6 +22,7 @@ from . import (
     levels,
     models,
     portable,
+    prologues,
     schemes,
     training,
     webgpu,
@@ -34,7 +35,7 @@ SUITES = {
     module.__name__.rpartition(".")[2]: module
     for module in (
         *(casts, schemes, compat, cpu_int8, cpu_weight_only, webgpu, gemm, weight_only, conv),
-        *(levels, portable, launch, models, accumulator, training),
+        *(levels, portable, launch, models, accumulator, training, prologues),
     )
 }
 

@@ -151,13 +151,15 @@ class _Prologue(_SingleLevelFunction):
         if ctx.is_packed:
             raise NotImplementedError(derivatives.REFUSALS["_quantize"])
         clamped, *arguments = ctx.saved_tensors
-        given = {index: x for index, x in enumerate(tangents) if x is not None}
+        # Autograd has switched forward mode off. Here it takes the tangents through the replay.
         with forward_ad._set_fwd_grad_enabled(True):
-            arguments = [forward_ad.unpack_dual(x, level=0).primal for x in arguments]
-            zeros = tuple(torch.zeros_like(arguments[0], dtype=torch.float32) for _ in ctx.dtypes)
-            # The transpose of a pull-back pushes forward, and forward mode cannot be nested.
-            push = torch.func.vjp(_pull_back(ctx.text, arguments, [*given]), zeros)[1]
-            ((first, *others),) = push(tuple(given.values()))
+            primals = (forward_ad.unpack_dual(x, level=0).primal for x in arguments)
+            duals = tuple(
+                x if tangent is None else forward_ad.make_dual(x, tangent, level=0)
+                for x, tangent in zip(primals, tangents, strict=True)
+            )
+            found = (forward_ad.unpack_dual(y, level=0) for y in replayed(ctx.text, duals))
+            first, *others = (torch.zeros_like(y) if dy is None else dy for y, dy in found)
             pairs = zip((derivatives.passed(first, clamped), *others), ctx.dtypes, strict=True)
             return *(x.to(dtype, copy=True) for x, dtype in pairs), *[None] * ctx.extras
 

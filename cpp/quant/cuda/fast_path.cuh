@@ -1,0 +1,112 @@
+// This is a fast path for quantizing finite values under an ordinary scale to the commonest formats,
+// which round to nearest even and saturate. It takes a third to two thirds of the instructions of
+// convert_span. That matters after a prologue, where arithmetic and not memory bounds a kernel.
+#pragma once
+
+#include "quant/cuda/convert.cuh"
+#include "quant/cuda/prologue_arguments.h"
+
+namespace fewbits::quant::cuda {
+
+// Each of these encodes x times `factor`, which is a power of two.
+
+// This is the GPU's own conversion, which chips have from sm_89 on.
+template <Encoder kEncoder, int kLength>
+FB_INLINE Words<kLength> encode_float8(const float (&x)[kLength], float factor) {
+  Words<kLength> codes;
+  FB_UNROLL
+  for (int i = 0; i < kLength; i += 4) {
+    uint16_t pairs[2];
+    FB_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float low = x[i + 2 * half] * factor, high = x[i + 2 * half + 1] * factor;
+      if constexpr (kEncoder == Encoder::kE4m3) {
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[half]) : "f"(high), "f"(low));
+      } else {
+        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pairs[half]) : "f"(high), "f"(low));
+      }
+    }
+    asm("mov.b32 %0, {%1, %2};" : "=r"(codes.words[i / 4]) : "h"(pairs[0]), "h"(pairs[1]));
+  }
+  return codes;
+}
+
+// Before rounding, the code of a magnitude s is min(2 s, s + 2, s / 2 + 4, 7). Adding 2^23 rounds
+// each of those lines, so most of the work goes to the multipliers.
+template <int kLength>
+FB_INLINE Words<kLength / 2> encode_e2m1(const float (&x)[kLength], float factor) {
+  constexpr float kAnchor = 0x1p23f;
+  Words<kLength / 2> codes;
+  FB_UNROLL
+  for (int word = 0; word < kLength / 8; ++word) {
+    uint32_t sizes = 0, signs = 0;
+    FB_UNROLL
+    for (int i = 7; i >= 0; --i) {
+      const float size = magnitude(x[8 * word + i]);
+      const float from_two_to_six = __saturatef(fmaf(size, factor * 0.25f, -0.5f));
+      const int32_t steep = bits_of(fmaf(size, factor * 2, kAnchor));
+      const int32_t middle = bits_of(fmaf(size, factor, kAnchor + 2));
+      const int32_t flat = bits_of(fmaf(from_two_to_six, 2, kAnchor + 5));
+      sizes = sizes * 16 + lesser(lesser(steep, middle), flat);
+      signs = __funnelshift_l(bits_of(x[8 * word + i]), signs, 4);
+    }
+    sizes -= uint32_t(bits_of(kAnchor)) * 0x11111111u;
+    codes.words[word] = sizes | (signs & 0x88888888u);
+  }
+  return codes;
+}
+
+// The products must be under 2^22. It clamps after rounding, which takes Hopper one instruction.
+template <int kBits, int kLength>
+FB_INLINE Words<kLength * kBits / 8> encode_integers(const Codec& element, const float (&x)[kLength], float factor) {
+  const int32_t lowest = element.lowest, steps = element.highest - element.lowest;
+  const float anchor = integer::anchor<float>();
+  Words<kLength * kBits / 8> codes;
+  FB_UNROLL
+  for (int i = 0; i < kLength; ++i) {
+    int32_t rank = bits_of(fmaf(x[i], factor, anchor)) - (bits_of(anchor) + lowest);
+#if __CUDA_ARCH__ >= 900
+    asm("min.s32.relu %0, %0, %1;" : "+r"(rank) : "r"(steps));
+#else
+    rank = greater(lesser(rank, steps), 0);
+#endif
+    codes.insert(i, kBits, rank);
+  }
+  // Counted from the format's most negative code, a code differs from its rank in the sign bit.
+  const uint32_t ones = 0xffffffffu / ((1 << kBits) - 1), half = element.is_signed << (kBits - 1);
+  FB_UNROLL
+  for (uint32_t& word : codes.words) word = (word + (half + lowest) * ones) ^ (half * ones);
+  return codes;
+}
+
+// Quantizes a whole, aligned span whose magnitudes are at most `largest`. Returns false, and does
+// nothing, unless the fast path serves it.
+template <class Config, class Input>
+FB_INLINE bool quantize_quickly(const Operands& operands, Place place, const Input& x, float largest, float scale) {
+  constexpr Encoder kEncoder = Config::kEncoder;
+  constexpr bool kIsFloat8 = kEncoder == Encoder::kE4m3 || kEncoder == Encoder::kE5m2;
+  if constexpr (kEncoder == Encoder::kGeneral || (kIsFloat8 && __CUDA_ARCH__ < 890)) {
+    return false;
+  } else {
+    const bool is_small = kEncoder != Encoder::kInteger || largest < scale * 0x1p21f;
+    if (__builtin_expect(!(SharedDivisor::suits(scale, largest) && is_small), false)) return false;
+    const Scaling scaling = Config::scaling();
+    const bool divides = scaling.is_scaled && (!is_power_of_two(scaling) || scaling.has_global);
+    const float factor = divides ? 1 : two_over(scale) * 0.5f;
+    const SharedDivisor divisor(scale);
+    float t[Input::kElements];
+    FB_UNROLL
+    for (int i = 0; i < Input::kElements; ++i) t[i] = divides ? divisor.quotient(x[i]) : x[i];
+    uint8_t* to = operands.codes + place.code_byte;
+    if constexpr (kIsFloat8) {
+      encode_float8<kEncoder>(t, factor).store(to);
+    } else if constexpr (kEncoder == Encoder::kE2m1) {
+      encode_e2m1(t, factor).store(to);
+    } else {
+      encode_integers<Config::kBits>(Config::element(), t, factor).store(to);
+    }
+    return true;
+  }
+}
+
+}  // namespace fewbits::quant::cuda
