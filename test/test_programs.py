@@ -120,6 +120,7 @@ def code_of(page):
 PAGES = [
     "README.md",
     *("compat.md", "convolution.md", "descriptors.md", "files.md", "formats.md", "gemm.md"),
+    "prologues.md",
     *("schemes.md", "levels.md", "tensors.md", "webgpu.md", "models.md", "checkpoints.md"),
 ]
 

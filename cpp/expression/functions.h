@@ -165,10 +165,29 @@ FB_INLINE F power(F x, F y) {
   }
 }
 
+// Returns 1 / y for y of at least 1, or 0 where that is under 2^-126. The GPU's own reciprocal takes
+// these same steps, but behind a branch.
+template <class F>
+FB_INLINE F flushed_reciprocal(F y) {
+#ifdef __CUDACC_RTC__
+  float estimate;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(y));
+  // The minimum drops the NaN that an infinite y makes.
+  return fma(estimate, fminf(fma(-y, estimate, 1.0f), 1.0f), estimate);
+#else
+  return y > splat<F>(0x1p126) ? splat<F>(0) : splat<F>(1) / y;
+#endif
+}
+
 template <class F>
 FB_INLINE F sigmoid(F x) {
-  const F one = splat<F>(1), small = decay(-magnitude(x));
-  return tame_quotient(x < splat<F>(0) ? small : one, one + small);
+  if constexpr (kIsDouble<F>) {
+    return 1 / (1 + FB_LIBM(exp)(-x));
+  } else {
+    // The power is infinite at the upper limit.
+    const Exponential<F> parts(numeric::clamp(-x, splat<F>(-20), splat<F>(89)));
+    return flushed_reciprocal(multiply_add(parts.mantissa(), parts.power(), splat<F>(1)));
+  }
 }
 
 template <class F>

@@ -136,6 +136,7 @@ inline bool decode_float(Instruction& op) {
   REALS("mul.", a * b);
   REALS("fma.", is_single ? std::fmaf(a, b, c) : std::fma(a, b, c));
   REALS("div.", a / b);
+  REALS("rcp.approx.ftz", std::fabs(a) > 0x1p126 ? 0 * (1 / a) : 1 / a);
   REALS("rcp.", 1 / a);
   REALS("sqrt.", std::sqrt(a));
   REALS("ex2.", std::exp2(a));

@@ -48,6 +48,8 @@ def check(gpu, function, prologue, arguments, scheme, **options):
         (QUANTIZE, SOFTMAX, (3, 33008), "uint4:row:zp", {}),
         slow(QUANTIZE, SWIGLU, (4, 14336), "e4m3:row", {}),
         slow(QUANTIZE, RMS_NORM, (4, 14336), "mxfp4", {}),
+        slow(QUANTIZE, RMS_NORM, (5, 4096), "int4:128", {}),
+        slow(QUANTIZE, SWIGLU, (5, 2080), "int8:row", {}),
         slow(QUANTIZE, RMS_NORM, (37, 96), "mxfp8", {}),
         slow(QUANTIZE, LAYER_NORM, (70, 16), "int3:row:zp", {}),
         slow(QUANTIZE, LAYER_NORM, (5, 5120), "e5m2:512", {}),
@@ -81,6 +83,14 @@ def test_encoders_at_and_beside_every_tie(name, gpu):
     x = torch.cat([steps, *beside])
     check(gpu, QUANTIZE, torch.neg, [x * 3], name, scale=3.0)
     check(gpu, QUANTIZE, torch.neg, [x / 8], f"{name}:32:e8m0", scale=0.125)
+
+
+def test_sigmoid_where_it_reaches_zero_and_one(gpu):
+    # These are all the floats around the one whose sigmoid is 2^-126.
+    edge = (torch.tensor(-87.33655).view(torch.int32) + torch.arange(-64, 64, dtype=torch.int32))
+    x = torch.cat([edge.view(F32), torch.linspace(-100, 100, 2**20 if gpu == "cuda" else 1024)])
+    x[-3:] = torch.tensor([math.inf, -math.inf, math.nan])
+    check(gpu, FAKE, torch.sigmoid, [x], "f32")
 
 
 @pytest.mark.slow

@@ -12,45 +12,68 @@ struct Value {
   const float* data;
   int64_t mask;
 
+  FB_INLINE Value from(int64_t index) const { return {data + (index & mask), mask}; }
   FB_INLINE Floats at(int64_t index) const { return load<Floats>(data + (index & mask)); }
 };
 
 template <Op kOp>
 __attribute__((noinline)) void apply_to(Value a, Value b, Value c, int64_t count, float* out) {
-  for (int64_t i = 0; i < count; i += kLanes) store(out + i, apply<kOp>(a.at(i), b.at(i), c.at(i)));
-}
-
-// Returns the sums of kLanes runs of kRun elements each.
-template <int kRun>
-FB_INLINE Floats sums_of_runs(const float* x) {
-  if constexpr (kRun == 1) {
-    return load<Floats>(x);
-  } else {
-    const Ints low = Ints(sums_of_runs<kRun / 2>(x));
-    const Ints high = Ints(sums_of_runs<kRun / 2>(x + kRun / 2 * kLanes));
-    return Floats(numeric::every_other<0>(low, high)) + Floats(numeric::every_other<1>(low, high));
+  // The loop's own instructions would outnumber those of a short operation.
+  constexpr int kBatch = kOp <= Op::kSelect ? kStripPadding : kLanes;
+  for (int64_t i = 0; i < count; i += kBatch) {
+    const Value x = a.from(i), y = b.from(i), z = c.from(i);
+    FB_UNROLL
+    for (int j = 0; j < kBatch; j += kLanes) store(out + i + j, apply<kOp>(x.at(j), y.at(j), z.at(j)));
   }
 }
 
-// Sums each run of kRun elements, the last of which may be short, and returns how many there are.
-template <int kRun>
-int64_t sum_runs(const float* x, int64_t count, float* sums) {
-  constexpr int kBatch = kRun * kLanes;
+// Picks the lanes of `a` followed by `b` that Pick names.
+template <int (*Pick)(int), int... kIndices>
+FB_INLINE Floats picked(Floats a, Floats b) {
+  if constexpr (sizeof...(kIndices) == kLanes) {
+    return Floats(numeric::shuffle<kIndices...>(Ints(a), Ints(b)));
+  } else {
+    return picked<Pick, kIndices..., Pick(sizeof...(kIndices))>(a, b);
+  }
+}
+
+// Each four lanes get two neighbours' sums from `a` and two from `b`. Shuffles within four lanes are
+// the quickest, so the sums are put in order only once.
+constexpr int first_neighbour(int lane) {
+  return lane / 4 * 4 + lane % 2 * 2 + lane % 4 / 2 * kLanes;
+}
+constexpr int second_neighbour(int lane) { return first_neighbour(lane) + 1; }
+constexpr int in_order(int lane) { return lane % (kLanes / 4) * 4 + lane / (kLanes / 4); }
+
+FB_INLINE Floats add_neighbours(Floats a, Floats b) {
+  return picked<first_neighbour>(a, b) + picked<second_neighbour>(a, b);
+}
+
+FB_INLINE Floats sums_of_fours(const float* x) {
+  const Floats sums =
+      add_neighbours(add_neighbours(load<Floats>(x), load<Floats>(x + kLanes)),
+                     add_neighbours(load<Floats>(x + 2 * kLanes), load<Floats>(x + 3 * kLanes)));
+  return picked<in_order>(sums, sums);
+}
+
+// Sums each run of four elements, the last of which may be short, and returns how many there are.
+int64_t sum_fours(const float* x, int64_t count, float* sums) {
+  constexpr int kBatch = 4 * kLanes;
   int64_t i = 0;
-  for (; i + kBatch <= count; i += kBatch) store(sums + i / kRun, sums_of_runs<kRun>(x + i));
+  for (; i + kBatch <= count; i += kBatch) store(sums + i / 4, sums_of_fours(x + i));
   if (i < count) {
     float padded[kBatch];
     for (int j = 0; j < kBatch; j += kLanes) store(padded + j, splat<Floats>(-0.f));
     __builtin_memcpy(padded, x + i, (count - i) * sizeof(float));
-    store(sums + i / kRun, sums_of_runs<kRun>(padded));
+    store(sums + i / 4, sums_of_fours(padded));
   }
-  return ceil_div<int64_t>(count, kRun);
+  return ceil_div(count, 4);
 }
 
 // A sum is pairwise: it adds neighbours, then neighbouring pairs, and so on, as if -0 padded the row
 // to a power of two. A GPU's threads add in this order too, however many share a row.
 float row_sum(const float* x, int64_t count, float* scratch) {
-  for (; count > 1; x = scratch) count = sum_runs<8>(x, count, scratch);
+  for (; count > 1; x = scratch) count = sum_fours(x, count, scratch);
   return x[0];
 }
 

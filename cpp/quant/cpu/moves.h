@@ -7,6 +7,15 @@ namespace fewbits::quant::cpu::FEWBITS_ISA {
 
 static void widen_floats(FloatType type, const void* tensor, int count, float* buffer) {
   int i = 0;
+  // The commonest type has a loop with no branch in it, which also fetches what follows.
+  constexpr int kLine = 32, kAhead = 2048;
+  for (; type == FloatType::kBfloat16 && i + kLine <= count; i += kLine) {
+    __builtin_prefetch(static_cast<const uint16_t*>(tensor) + i + kAhead);
+    FB_UNROLL
+    for (int j = i; j < i + kLine; j += kLanes) {
+      store(buffer + j, load_vector({const_cast<void*>(tensor), FloatType::kBfloat16}, j));
+    }
+  }
   for (; type != FloatType::kFloat64 && i + kLanes <= count; i += kLanes) {
     store(buffer + i, load_vector({const_cast<void*>(tensor), type}, i));
   }

@@ -56,26 +56,32 @@ FB_INLINE Words<kLength / 2> encode_e2m1(const float (&x)[kLength], float factor
   return codes;
 }
 
-// The products must be under 2^22. It clamps after rounding, which takes Hopper one instruction.
-template <int kBits, int kLength>
+// The products must be under 2^22, or without kClamps in the format's range. It clamps after
+// rounding, which takes Hopper one instruction.
+template <int kBits, bool kClamps, int kLength>
 FB_INLINE Words<kLength * kBits / 8> encode_integers(const Codec& element, const float (&x)[kLength], float factor) {
   const int32_t lowest = element.lowest, steps = element.highest - element.lowest;
   const float anchor = integer::anchor<float>();
+  // Each digit exceeds its value by this much, which a word loses for all its digits at once.
+  const int32_t offset = kClamps ? -lowest : bits_of(anchor);
   Words<kLength * kBits / 8> codes;
   FB_UNROLL
   for (int i = 0; i < kLength; ++i) {
-    int32_t rank = bits_of(fmaf(x[i], factor, anchor)) - (bits_of(anchor) + lowest);
+    int32_t digit = bits_of(fmaf(x[i], factor, anchor));
+    if constexpr (kClamps) {
+      digit -= bits_of(anchor) + lowest;
 #if __CUDA_ARCH__ >= 900
-    asm("min.s32.relu %0, %0, %1;" : "+r"(rank) : "r"(steps));
+      asm("min.s32.relu %0, %0, %1;" : "+r"(digit) : "r"(steps));
 #else
-    rank = greater(lesser(rank, steps), 0);
+      digit = greater(lesser(digit, steps), 0);
 #endif
-    codes.insert(i, kBits, rank);
+    }
+    codes.insert(i, kBits, digit);
   }
-  // Counted from the format's most negative code, a code differs from its rank in the sign bit.
+  // Adding half the range makes every digit positive, and flips only a code's sign bit.
   const uint32_t ones = 0xffffffffu / ((1 << kBits) - 1), half = element.is_signed << (kBits - 1);
   FB_UNROLL
-  for (uint32_t& word : codes.words) word = (word + (half + lowest) * ones) ^ (half * ones);
+  for (uint32_t& word : codes.words) word = (word + (half - offset) * ones) ^ (half * ones);
   return codes;
 }
 
@@ -88,7 +94,9 @@ FB_INLINE bool quantize_quickly(const Operands& operands, Place place, const Inp
   if constexpr (kEncoder == Encoder::kGeneral || (kIsFloat8 && __CUDA_ARCH__ < 890)) {
     return false;
   } else {
-    const bool is_small = kEncoder != Encoder::kInteger || largest < scale * 0x1p21f;
+    constexpr bool kClamps = kEncoder == Encoder::kInteger;
+    const float reach = kClamps ? 0x1p21f : float(Config::element().highest) + 0.25f;
+    const bool is_small = kEncoder < Encoder::kInteger || largest < scale * reach;
     if (__builtin_expect(!(SharedDivisor::suits(scale, largest) && is_small), false)) return false;
     const Scaling scaling = Config::scaling();
     const bool divides = scaling.is_scaled && (!is_power_of_two(scaling) || scaling.has_global);
@@ -103,7 +111,7 @@ FB_INLINE bool quantize_quickly(const Operands& operands, Place place, const Inp
     } else if constexpr (kEncoder == Encoder::kE2m1) {
       encode_e2m1(t, factor).store(to);
     } else {
-      encode_integers<Config::kBits>(Config::element(), t, factor).store(to);
+      encode_integers<Config::kBits, kClamps>(Config::element(), t, factor).store(to);
     }
     return true;
   }

@@ -12,7 +12,7 @@ using expression::Op, expression::Program;
 
 int knob(const char* name, int usual) { const char* v = std::getenv(name); return v ? std::atoi(v) : usual; }
 
-constexpr int kWarp = 32, kMostThreads = 1024, kShortestSpan = 16;
+constexpr int kWarp = 32, kFewestThreads = 128, kMostThreads = 1024, kShortestSpan = 16;
 
 // This says how blocks lie in rows.
 struct Runs {
@@ -29,25 +29,48 @@ Runs runs_of(const Prologue& prologue, const Conversion& conversion) {
 struct Team {
   int span, threads, steps;
   int64_t per_row;
-  bool is_resident;
+  bool is_resident, prefetches;
 };
 
-Team plan_team(int64_t length, bool reduces, Runs runs) {
+// The choices here were timed on an H200, with 8192 rows of 4096 and of 14336 bfloat16.
+Team plan_team(const Prologue& prologue, bool reduces, const Conversion* conversion, Runs runs) {
+  constexpr int kElementsPerThread = 32;
+  const int64_t length = prologue.length;
+  // A longer span chooses fewer scales, but makes more work for L1. That pays where the arithmetic
+  // is the limit.
+  const bool only_packs =
+      conversion && conversion->operation == Operation::kQuantize && prologue.result_count == 1;
+  const bool is_long = only_packs && (!reduces || conversion->recipe.element->codec.bits < 8) &&
+                       bytes_of(prologue.arguments[0].type) == 2 &&
+                       (length | runs.length) % kElementsPerThread == 0 && knob("K_LONG", 1);
   Team team;
-  team.span = (length | runs.length) % 32 == 0 ? knob("K_SPAN", 16) : kShortestSpan;
-  const int64_t spans = ceil_div<int64_t>(length, team.span);
+  team.span = is_long ? kElementsPerThread : kShortestSpan;
+  const int64_t spans = ceil_div(length, team.span), best_steps = kElementsPerThread / team.span;
   const bool owns_row = reduces || (runs.are_measured && runs.share_rows);
   const int64_t fewest = runs.are_measured && !runs.share_rows ? runs.length / team.span : 1;
-  const int64_t best_steps = std::max(1, knob("K_EACH", 32) / team.span);
   const int64_t wanted = std::max(ceil_div(spans, best_steps), fewest);
   team.threads = wanted <= kWarp ? next_power_of_two(wanted)
                  : owns_row      ? std::min<int64_t>(round_up(wanted, kWarp), kMostThreads)
                                  : kWarp;
-  const int64_t all_steps = ceil_div<int64_t>(spans, team.threads);
+  const int64_t all_steps = ceil_div(spans, team.threads);
   team.steps = owns_row ? all_steps : std::min(all_steps, best_steps);
-  team.per_row = ceil_div<int64_t>(all_steps, team.steps);
+  team.per_row = ceil_div(all_steps, team.steps);
   team.is_resident = team.steps <= best_steps;
+  // Memory would idle while a large team, of which an SM has few, does its arithmetic.
+  team.prefetches = team.is_resident && (is_long || (only_packs && team.threads > 256));
   return team;
+}
+
+// Returns the arguments of __launch_bounds__. Left to itself, ptxas takes more registers than a
+// prologue of a few arguments needs.
+std::string bounds_for(const Prologue& prologue, int threads) {
+  int bytes = 0;
+  for (int i = 0; i < prologue.argument_count; ++i) {
+    const Prologue::Argument& x = prologue.arguments[i];
+    if (x.column_stride != 0 && !x.is_same_in_all_rows()) bytes += bytes_of(x.type);
+  }
+  const int registers = bytes <= 4 ? knob("K_REGS", 64) : 128;
+  return std::to_string(threads) + ", " + std::to_string(std::max(1, 65536 / registers / threads));
 }
 
 Access access_to(const Prologue::Argument& x, int64_t length) {
@@ -61,12 +84,16 @@ Access access_to(const Prologue::Argument& x, int64_t length) {
 
 Encoder encoder_for(const Conversion& conversion) {
   const Codec& c = conversion.recipe.element->codec;
+  const Scaling& scaling = conversion.recipe.scaling;
   if (conversion.operation != Operation::kQuantize || c.rounding != Rounding::kNearestEven ||
-      c.overflow != Overflow::kSaturate || conversion.recipe.scaling.zero_point != ZeroPoint::kNone) {
+      c.overflow != Overflow::kSaturate || scaling.zero_point != ZeroPoint::kNone) {
     return Encoder::kGeneral;
   }
   if (c.kind == Kind::kInteger && c.fraction == 0 && (c.bits == 4 || c.bits == 8)) {
-    return Encoder::kInteger;
+    const bool is_fine = !conversion.operands.given_scale.is_present && !scaling.has_global &&
+                         scaling.format.mantissa > c.bits + 1;
+    const bool fits = scaling.target <= c.highest && c.highest <= -c.lowest;
+    return is_fine && fits ? Encoder::kIntegerInRange : Encoder::kInteger;
   }
   const auto is = [&](int bits, int mantissa, int min_exponent, double highest) {
     return minifloat::is_common(c) && c.bits == bits && c.mantissa == mantissa &&
@@ -125,8 +152,8 @@ void run(const Program& program, const std::string& expression, const Prologue& 
   const int reductions = std::count_if(program.instructions, program.instructions + program.size,
                                        [](const auto& step) { return is_reduction(step.op); });
   const Runs runs = conversion ? runs_of(prologue, *conversion) : Runs{};
-  const Team team = plan_team(length, reductions > 0, runs);
-  const int teams = team.threads > kWarp ? 1 : knob("K_BLOCK", 128) / team.threads;
+  const Team team = plan_team(prologue, reductions > 0, conversion, runs);
+  const int teams = team.threads > kWarp ? 1 : kFewestThreads / team.threads;
 
   PrologueArguments arguments{};
   arguments.conversion = arguments_for(
@@ -137,8 +164,8 @@ void run(const Program& program, const std::string& expression, const Prologue& 
     arguments.sizes[axis] = divisor(prologue.sizes[axis]);
   }
   arguments.teams_per_row = divisor(team.per_row);
-  const int64_t ahead = int64_t{knob("K_AHEAD", 0)} * 1024 * stream.gpu().multiprocessors;
-  arguments.rows_ahead = ceil_div(ahead, length);
+  // This is about as far as the threads that are running reach.
+  arguments.rows_ahead = ceil_div(int64_t{knob("K_AHEAD", 32)} * 1024 * stream.gpu().multiprocessors, length);
 
   Source source("prologue.cuh", arguments.conversion, stream);
   if (conversion) {
@@ -162,13 +189,13 @@ void run(const Program& program, const std::string& expression, const Prologue& 
       .set("kInstructions", program.size)
       .set("kReadsRows", reads_rows(program))
       .set("kReductions", reductions)
-      .set("kSpan", team.span).set("kTriggers", knob("K_PDL", 2) == 2).launch_programmatically(stream.gpu().capability == 90 && knob("K_PDL", 2))
+      .set("kSpan", team.span).launch_programmatically(stream.gpu().capability == 90)
       .set("kAxes", prologue.axes)
       .set("kTeam", team.threads)
       .set("kTeams", teams)
       .set("kSteps", team.steps)
       .set("kIsResident", team.is_resident)
-      .set("kPrefetches", team.is_resident && ahead > 0)
+      .set("kPrefetches", team.prefetches && knob("K_AHEAD", 32))
       .set("kCutsRows", team.per_row > 1)
       .set("kFillsTeams", length == team.per_row * team.threads * team.steps * team.span)
       .set("kHasTail", length % kShortestSpan != 0)
@@ -177,7 +204,7 @@ void run(const Program& program, const std::string& expression, const Prologue& 
                                  conversion->operation == Operation::kFakeQuantize))
       .launch(conversion ? "convert_prologue" : "evaluate_prologue",
               ceil_div<int64_t>(prologue.rows * team.per_row, teams), threads, arguments,
-              std::to_string(threads) + ", " + std::to_string(std::max(1, 65536 / knob("K_REGS", 64) / threads)));
+              bounds_for(prologue, threads));
 }
 
 }  // namespace fewbits::quant::cuda

@@ -208,7 +208,7 @@ class RowEvaluator {
 #if __CUDA_ARCH__ >= 900
     // Programmatic dependent launch hides the gaps before and after this kernel.
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    if (Config::kTriggers) asm volatile("griddepcontrol.launch_dependents;");
+    asm volatile("griddepcontrol.launch_dependents;");
 #endif
     if constexpr (Config::kIsResident) {
       FB_UNROLL

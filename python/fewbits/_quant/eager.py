@@ -71,6 +71,12 @@ class Plan:
         is_small = self._elements * dtype.itemsize < ALWAYS_MAPPED_BYTES
         # empty_like is torch's quickest way to allocate.
         self._is_like_x = x is not None and self._has_strides and x.dtype == dtype and is_small
+        self._allocators: dict[torch.device, Callable[[], Buffers]] = {}
+
+    def allocator(self, device: torch.device) -> Callable[[], Buffers]:
+        if device not in self._allocators:
+            self._allocators[device] = self.packing.allocator(device)
+        return self._allocators[device]
 
     def fake_quantize(
         self, x: Tensor, given: Given, with_mask: bool = False, out: Tensor | None = None

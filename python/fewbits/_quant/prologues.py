@@ -100,7 +100,7 @@ class Prologue:
         return *plan.fake_quantize(self._values(arguments, others), given, with_mask, out), others
 
     def _new_others(self, x: Tensor) -> list[Tensor]:
-        return [new_result(x, x.dtype) for _ in self._others]
+        return [new_result(x, x.dtype) for _ in self._others] if self._others else []
 
     def _values(self, arguments: Arguments, others: list[Tensor]) -> Tensor:
         """Returns the first result in float32, and fills the others."""
@@ -139,13 +139,16 @@ def outline_of_values(shape: Shape) -> Tensor:
 
 
 def new_result(x: Tensor, dtype: torch.dtype) -> Tensor:
+    # This is torch's quickest way to allocate.
+    if dtype is x.dtype and x.is_contiguous():
+        return about_to_fill(torch.empty_like(x))
     return about_to_fill(torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format))
 
 
 def _may_fuse(plan: eager.Plan, x: Tensor) -> bool:
     scheme = plan.recipe.scheme
     is_simple = scheme._is_simple and not scheme.rotation
-    return is_simple and eager.has_kernels(x) and x.numel() > 0
+    return is_simple and eager.has_kernels(x) and 0 not in plan.packing.shape
 
 
 def _holds_any(written: Sequence[Tensor | None], given: Given) -> bool:

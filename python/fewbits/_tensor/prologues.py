@@ -4,7 +4,7 @@ A plain call goes straight to the kernels. A tracer that records whole calls get
 the function as text. Its implementation, like any call that needs a derivative, is `_settle`.
 """
 
-import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ from .._quant import (
     with_storage,
 )
 from .._quant.prologue_operator import after_prologue
-from .._quant.prologues import UNROUNDED, outline_of_values, prologue_of, replayed
+from .._quant.prologues import UNROUNDED, Prologue, outline_of_values, prologue_of, replayed
 from .._runtime import (
     FLOAT_DTYPES,
     DTypeLike,
@@ -74,29 +74,35 @@ def run(request: Request, x: Tensor, prologue: Function | None, inputs: Inputs) 
         raise TypeError(f"{function}: inputs is a {type(inputs).__name__}; it must be a tuple")
     if prologue is None:
         raise ValueError(f"{function}: inputs were given, but no prologue to take them")
-    length = None if isinstance(x, Proxy) else _row_length(plain(x, function))
+    is_plain = type(x) is Tensor and not x.is_nested
+    length = None if isinstance(x, Proxy) else _row_length(x if is_plain else plain(x, function))
     text = text_of(prologue, 1 + len(inputs), f"{function}: prologue", length)
-    count, returns_tuple = _results_of(text)
     if isinstance(x, Proxy):
         fields = request._replace(scheme=str(parse(request.scheme)))
         results = record_call(results_of_text, x, text, tuple(inputs), *fields)
     else:
-        results = results_of_text(x, text, inputs, *request)
+        results = _results(request, x, text, inputs)
+    count, returns_tuple = _results_of(text)
     return tuple([results[i] for i in range(count)]) if returns_tuple else results[0]
 
 
 def results_of_text(x: Tensor, text: str, inputs: Inputs, *fields: Any) -> list[Tensor]:
-    """Takes a prologue that is traced already, and the fields of a `Request`."""
-    request = Request(*fields)
-    function, _, options, out, out_dtype, clip_grad = request
+    """Stands in an fx graph for a call, whose `Request` has these fields."""
+    return _results(Request(*fields), x, text, inputs)
+
+
+def _results(request: Request, x: Tensor, text: str, inputs: Inputs) -> list[Tensor]:
+    function, scheme, options, out, dtype, clip_grad = request
+    written = None
     if function == "fake_quantize":
-        if out is not None:
-            out_dtype = check_out(function, out, x, out_dtype)
-        dtype = x.dtype if out_dtype is None else float_dtype(out_dtype, f"{function}: out_dtype")
-        clip_grad = flag(clip_grad, "fake_quantize: clip_grad")
-        request = Request(function, request.scheme, options, out, dtype, clip_grad)
-    if needs_dispatcher(x, *inputs, *options.values(), out if function != "quantize" else None):
-        return _dispatched(request, x, text, inputs)
+        if (written := out) is not None:
+            dtype = check_out(function, out, x, dtype)
+        dtype = x.dtype if dtype is None else float_dtype(dtype, "fake_quantize: out_dtype")
+        clip_grad = clip_grad is not False and flag(clip_grad, "fake_quantize: clip_grad")
+        request = Request(function, scheme, options, out, dtype, clip_grad)
+    given = options["scale"], options["zero_point"], options["global_scale"], options["seed"]
+    if needs_dispatcher(x, *inputs, *given, written):
+        return _dispatched(request, plain(x, function), text, inputs)
     return _launch(request, x, text, inputs)
 
 
@@ -110,15 +116,42 @@ def _row_length(x: Tensor) -> int:
     return x.shape[-1] if x.dim() else 1
 
 
+class _Planned(NamedTuple):
+    """Holds what follows from a prologue and from the outlines of its tensors."""
+
+    prologue: Prologue
+    values: Tensor  # This has the outline of the values that are quantized.
+    reads_inputs: bool  # If not, some must be converted first.
+
+
+_planned: dict[tuple[object, ...], _Planned] = {}
+_MOST_PLANS = 4096
+
+
+def _plan(function: str, x: Tensor, text: str, inputs: Inputs) -> _Planned:
+    """Only the first call with such tensors checks them."""
+    outlines = [
+        (each.dtype, each.shape, each.device, each.layout)
+        if isinstance(each, Tensor) and not each.is_nested
+        else type(each)
+        for each in (x, *inputs)
+    ]
+    key = text, *outlines
+    if (found := _planned.get(key)) is None:
+        _check_rows(function, text, plain(x, function).shape)
+        checked = _checked_inputs(function, x, inputs)
+        are_same = all(map(operator.is_, checked, inputs))
+        if len(_planned) >= _MOST_PLANS:
+            _planned.clear()
+        found = _planned[key] = _Planned(prologue_of(text), outline_of_values(x.shape), are_same)
+    return found
+
+
 def _launch(request: Request, x: Tensor, text: str, inputs: Inputs) -> list[Tensor]:
     function, scheme, options, out, dtype, _ = request
-    shape = x.shape
-    _check_rows_once(function, text, shape)
-    arguments = (x, *[_checked_input(function, each, x, i) for i, each in enumerate(inputs)])
-    plan, given = planned_call(
-        function, x, scheme, **options, out_dtype=dtype, values=outline_of_values(shape)
-    )
-    prologue = prologue_of(text)
+    prologue, values, reads_inputs = _plan(function, x, text, inputs)
+    arguments = (x, *(inputs if reads_inputs else _checked_inputs(function, x, inputs)))
+    plan, given = planned_call(function, x, scheme, **options, out_dtype=dtype, values=values)
     if function == "fake_quantize":
         y, _, others = prologue.fake_quantize(plan, arguments, given, False, out)
         return [y, *others]
@@ -130,7 +163,7 @@ def _launch(request: Request, x: Tensor, text: str, inputs: Inputs) -> list[Tens
             # Autograd must notice the write, in case it saved the old values.
             torch.autograd.graph.increment_version(out)
             return [out, *others]
-    buffers = plan.packing.allocate(x.device)
+    buffers = plan.allocator(x.device)()
     others = prologue.quantize(plan, arguments, given, buffers)
     q = QuantizedTensor(plan.packing, buffers, x.dtype)
     return [q if out is None else out.copy_(q), *others]
@@ -162,24 +195,12 @@ def _broadcasts(own: Sequence[int], shape: Sequence[int]) -> bool:
     return len(own) <= len(shape) and all(size == 1 or size == full for size, full in pairs)
 
 
-# These serve sizes that are not symbolic.
-_check_rows_once = functools.lru_cache(maxsize=4096)(_check_rows)
-_broadcasts_once = functools.lru_cache(maxsize=4096)(_broadcasts)
+def _checked_inputs(function: str, x: Tensor, inputs: Inputs) -> list[Tensor | float]:
+    return [_checked_input(function, each, x, index) for index, each in enumerate(inputs)]
 
 
 def _checked_input(function: str, value: object, x: Tensor, index: int) -> Tensor | float:
     """Returns a float, or a tensor of floats or truth values that broadcasts to x."""
-    if (
-        type(value) in (Tensor, torch.nn.Parameter)
-        and isinstance(value, Tensor)
-        and type(x) is Tensor
-        and value.dtype in _READ_DTYPES
-        and value.device == x.device
-        and value.layout is torch.strided
-        and not value.is_nested
-        and _broadcasts_once(value.shape, x.shape)
-    ):
-        return value
     name = f"{function}: inputs[{index}]"
     found = _as_input(name, value, x)
     if not isinstance(found, Tensor):
@@ -233,7 +254,7 @@ def _settle(request: Request, x: Tensor, text: str, inputs: Inputs) -> list[Tens
     """Checks a call, and runs it by operators that know their derivatives. It only checks out."""
     function, scheme, options, out, dtype, clip_grad = request
     _check_rows(function, text, x.shape)
-    checked = [_checked_input(function, each, x, index) for index, each in enumerate(inputs)]
+    checked = _checked_inputs(function, x, inputs)
     recipe, given = checked_call(function, x, scheme, **options, keeps_graph=True)
     scales = given.scale, given.zero_point, given.global_scale
     if function == "quantize":
