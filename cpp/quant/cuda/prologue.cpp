@@ -190,6 +190,7 @@ void run(const Program& program, const std::string& expression, const Prologue& 
       .set("kReadsRows", reads_rows(program))
       .set("kReductions", reductions)
       .set("kSpan", team.span).launch_programmatically(stream.gpu().capability == 90)
+      .set("kEarly", knob("K_EARLY", 0) != 0)
       .set("kAxes", prologue.axes)
       .set("kTeam", team.threads)
       .set("kTeams", teams)

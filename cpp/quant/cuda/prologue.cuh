@@ -214,6 +214,7 @@ class RowEvaluator {
       FB_UNROLL
       for (int step = 0; step < kSteps; ++step) {
         held_[step].template read<false>(prologue_, position(row_, step));
+        if (Config::kEarly) held_[step].template read<true>(prologue_, position(row_, step));
       }
     }
     if constexpr (Config::kPrefetches) {
@@ -276,7 +277,7 @@ class RowEvaluator {
       spans.template read<false>(prologue_, at);
     }
     // These come from L1, so they need take no registers until they are used.
-    spans.template read<true>(prologue_, at);
+    if (!Config::kEarly) spans.template read<true>(prologue_, at);
     float values[Program::kArguments][Config::kSpan];
     spans.widen(values);
     const int count = Config::kHasTail ? at.count : Config::kSpan;
