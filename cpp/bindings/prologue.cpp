@@ -59,7 +59,8 @@ class PrologueCall {
       const char* first = static_cast<const char*>(x.data);
       const bool is_in_place = holds_floats && first == start && x.type == written.type &&
                                x.shape == written.shape && x.strides == written.strides;
-      if (!is_in_place && first < end && start < first + (last + 1) * x.element_bytes()) return true;
+      if (!is_in_place && first < end && start < first + (last + 1) * x.element_bytes())
+        return true;
     }
     return false;
   }
@@ -98,8 +99,8 @@ class PrologueCall {
       bool continues = axes > 0;
       for (int i = 0; i < prologue.argument_count; ++i) {
         strides[i] = stride_of(i, from_end);
-        continues = continues &&
-                    strides[i] == prologue.arguments[i].strides[axes - 1] * prologue.sizes[axes - 1];
+        continues = continues && strides[i] == prologue.arguments[i].strides[axes - 1] *
+                                                   prologue.sizes[axes - 1];
       }
       if (size == 1) continue;
       if (continues) {

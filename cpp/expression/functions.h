@@ -165,8 +165,8 @@ FB_INLINE F power(F x, F y) {
   }
 }
 
-// Returns 1 / y for y of at least 1, or 0 where that is under 2^-126. The GPU's own reciprocal takes
-// these same steps, but behind a branch.
+// Returns 1 / y for y of at least 1, or 0 where that is under 2^-126. The GPU's own reciprocal
+// takes these same steps, but behind a branch.
 template <class F>
 FB_INLINE F flushed_reciprocal(F y) {
 #ifdef __CUDACC_RTC__

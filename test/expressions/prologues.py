@@ -37,13 +37,14 @@ def values_of(prologue, x, *inputs):
 
 
 def moved(x, device):
-    """Keeps the strides and the offset too."""
+    """Keeps the strides, the offset and torch's flag for negation too."""
     if not isinstance(x, torch.Tensor) or device == "cpu":
         return x
     if isinstance(x, fb.QuantizedTensor):
         return x.to(device)
     storage = x.untyped_storage().to(device=device)
-    return x.new_empty(0, device=device).set_(storage, x.storage_offset(), x.shape, x.stride())
+    y = x.new_empty(0, device=device).set_(storage, x.storage_offset(), x.shape, x.stride())
+    return y._neg_view() if x.is_neg() else y
 
 
 def assert_fused(function, prologue, arguments, scheme, device, values, **options):

@@ -137,7 +137,11 @@ SCHEMES = [
 
 
 @BOTH
-@pytest.mark.parametrize(("scheme", "options"), SCHEMES, ids=lambda x: " ".join(map(str, x)) if isinstance(x, dict) else str(x))
+@pytest.mark.parametrize(
+    ("scheme", "options"),
+    SCHEMES,
+    ids=lambda x: " ".join(map(str, x)) if isinstance(x, dict) else str(x),
+)
 def test_every_scheme_has_the_bits_of_the_ordinary_call(function, scheme, options, device):
     for prologue, width in [(ADD_AND_NORM, 512), (SWIGLU, 1280), (LAYER_NORM, 333)]:
         if width == 333 and "had" in str(scheme):
@@ -183,7 +187,12 @@ def test_any_strides_and_any_kind_of_input(make, device):
     assert_fused(fb.quantize, torch.mul, (x, y), "int4:row", device, [product])
     shifted = product - product.amax(**ALONG) if x.numel() else product
     assert_fused(
-        fb.fake_quantize, lambda x, y: x * y - (x * y).amax(**ALONG), (x, y), "mxfp4", device, [shifted]
+        fb.fake_quantize,
+        lambda x, y: x * y - (x * y).amax(**ALONG),
+        (x, y),
+        "mxfp4",
+        device,
+        [shifted],
     )
 
 
@@ -206,7 +215,9 @@ def test_out_may_be_any_tensor_that_the_call_reads(device):
         assert torch.equal(out.dequantize(), q.dequantize())
 
     expected = fb.quantize(x, "e4m3:row", prologue=torch.mul, inputs=(q.scale[:1],))
-    assert_same_bytes(fb.quantize(x, "e4m3:row", prologue=torch.mul, inputs=(q.scale[:1],), out=q), expected)
+    assert_same_bytes(
+        fb.quantize(x, "e4m3:row", prologue=torch.mul, inputs=(q.scale[:1],), out=q), expected
+    )
     for pick in (lambda y: y, lambda y: y[0], lambda y: y[:, :1]):
         y = x.clone()
         expected = fb.fake_quantize(y, "mxfp8", prologue=RMS_NORM, inputs=(pick(y),))

@@ -75,7 +75,9 @@ def test_kernels_have_the_cpu_s_bits(function, prologue, shape, scheme, options,
     check(gpu, function, prologue, arguments, scheme, **options)
 
 
-@pytest.mark.parametrize("name", ["e2m1", "int4", *map(slow, ("e4m3", "e5m2", "int8", "uint8", "uint4"))])
+@pytest.mark.parametrize(
+    "name", ["e2m1", "int4", *map(slow, ("e4m3", "e5m2", "int8", "uint8", "uint4"))]
+)
 def test_encoders_at_and_beside_every_tie(name, gpu):
     steps = torch.arange(-32, 32) / 2 * 2.0 ** torch.arange(-18, 26)[:, None]
     steps = torch.cat([steps, torch.arange(-544, 544).view(-1, 64) / 2])
@@ -87,7 +89,7 @@ def test_encoders_at_and_beside_every_tie(name, gpu):
 
 def test_sigmoid_where_it_reaches_zero_and_one(gpu):
     # These are all the floats around the one whose sigmoid is 2^-126.
-    edge = (torch.tensor(-87.33655).view(torch.int32) + torch.arange(-64, 64, dtype=torch.int32))
+    edge = torch.tensor(-87.33655).view(torch.int32) + torch.arange(-64, 64, dtype=torch.int32)
     x = torch.cat([edge.view(F32), torch.linspace(-100, 100, 2**20 if gpu == "cuda" else 1024)])
     x[-3:] = torch.tensor([math.inf, -math.inf, math.nan])
     check(gpu, FAKE, torch.sigmoid, [x], "f32")

@@ -57,7 +57,9 @@ def test_inputs_are_broadcast_before_they_are_reduced():
     x, column = sample((3, 8)).to(BF16).requires_grad_(), sample((3, 1), 1).requires_grad_()
 
     def function(x, column, mask, number):
-        return F.rms_norm(x, (8,), column, 0.1).masked_fill(mask, 0) + (column * number).sum(-1, True)
+        return F.rms_norm(x, (8,), column, 0.1).masked_fill(mask, 0) + (column * number).sum(
+            -1, True
+        )
 
     mask = torch.arange(8) > 0
     y = fb.fake_quantize(x, "e4m3:row", prologue=function, inputs=(column, mask | True, 2))
@@ -85,7 +87,9 @@ def test_transforms_and_second_derivatives():
         torch.testing.assert_close(transform(ours)(x), transform(theirs)(x), rtol=1e-4, atol=1e-4)
     with torch.autograd.forward_ad.dual_level():
         dual = torch.autograd.forward_ad.make_dual(x, x.flip(0))
-        found, expected = (torch.autograd.forward_ad.unpack_dual(f(dual))[1] for f in (ours, theirs))
+        found, expected = (
+            torch.autograd.forward_ad.unpack_dual(f(dual))[1] for f in (ours, theirs)
+        )
         torch.testing.assert_close(found, expected)
         with pytest.raises(NotImplementedError, match="tangent"):
             fb.quantize(dual, "int8:row", prologue=RMS_NORM, inputs=(gain,))
@@ -95,7 +99,9 @@ def test_transforms_and_second_derivatives():
 def test_out_drops_no_gradient(function):
     x, gain = arguments_for(RMS_NORM, (2, 16))
     with pytest.raises(ValueError, match=r"out= records no gradient, but inputs\[0\] requires"):
-        function(x, "mxfp8", prologue=RMS_NORM, inputs=(gain.requires_grad_(),), out=function(x, "mxfp8"))
+        function(
+            x, "mxfp8", prologue=RMS_NORM, inputs=(gain.requires_grad_(),), out=function(x, "mxfp8")
+        )
 
 
 class Block(torch.nn.Module):
@@ -115,9 +121,7 @@ class Block(torch.nn.Module):
         return fb.fake_quantize(y, "e4m3:row", prologue=lambda y: y - y.mean(-1, keepdim=True))
 
 
-@pytest.mark.parametrize(
-    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_a_compiled_model_has_the_same_bits(backend, device):
     torch.compiler.reset()
     model = Block(device)
@@ -160,7 +164,9 @@ def test_a_traced_graph_keeps_the_derivatives_and_the_operator_is_sound():
     assert_same_gradients(graph(*given), function(*given), given)
     (node,) = graph.graph.find_nodes(op="call_function", target=torch.ops.fewbits._prologue.default)
     values = dict(zip(graph.graph.nodes, given, strict=False))
-    results = torch.library.opcheck(node.target, tuple(torch.fx.node.map_arg(node.args, values.get)))
+    results = torch.library.opcheck(
+        node.target, tuple(torch.fx.node.map_arg(node.args, values.get))
+    )
     assert set(results.values()) == {"SUCCESS"}
 
 

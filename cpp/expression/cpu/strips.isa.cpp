@@ -23,7 +23,8 @@ __attribute__((noinline)) void apply_to(Value a, Value b, Value c, int64_t count
   for (int64_t i = 0; i < count; i += kBatch) {
     const Value x = a.from(i), y = b.from(i), z = c.from(i);
     FB_UNROLL
-    for (int j = 0; j < kBatch; j += kLanes) store(out + i + j, apply<kOp>(x.at(j), y.at(j), z.at(j)));
+    for (int j = 0; j < kBatch; j += kLanes)
+      store(out + i + j, apply<kOp>(x.at(j), y.at(j), z.at(j)));
   }
 }
 
@@ -37,8 +38,8 @@ FB_INLINE Floats picked(Floats a, Floats b) {
   }
 }
 
-// Each four lanes get two neighbours' sums from `a` and two from `b`. Shuffles within four lanes are
-// the quickest, so the sums are put in order only once.
+// Each four lanes get two neighbours' sums from `a` and two from `b`. Shuffles within four lanes
+// are the quickest, so the sums are put in order only once.
 constexpr int first_neighbour(int lane) {
   return lane / 4 * 4 + lane % 2 * 2 + lane % 4 / 2 * kLanes;
 }
@@ -70,8 +71,8 @@ int64_t sum_fours(const float* x, int64_t count, float* sums) {
   return ceil_div(count, 4);
 }
 
-// A sum is pairwise: it adds neighbours, then neighbouring pairs, and so on, as if -0 padded the row
-// to a power of two. A GPU's threads add in this order too, however many share a row.
+// A sum is pairwise: it adds neighbours, then neighbouring pairs, and so on, as if -0 padded the
+// row to a power of two. A GPU's threads add in this order too, however many share a row.
 float row_sum(const float* x, int64_t count, float* scratch) {
   for (; count > 1; x = scratch) count = sum_fours(x, count, scratch);
   return x[0];

@@ -127,7 +127,8 @@ struct ScaleRoom {
 
 // Does what comes before any block's scale is chosen. It clears the zero points, and stores the
 // global scale.
-ScaleRoom prepare_scales(Operation operation, const Recipe& recipe, Operands& operands, int threads);
+ScaleRoom prepare_scales(Operation operation, const Recipe& recipe, Operands& operands,
+                         int threads);
 
 inline Range<float> measure_tensor(FloatType type, const void* input, int64_t count,
                                    bool has_lowest, int threads) {

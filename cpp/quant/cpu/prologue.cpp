@@ -189,8 +189,8 @@ void run(const Program& program, const Prologue& prologue, const Conversion* con
   const Recipe& recipe = conversion->recipe;
   const Blocking& blocking = operands.blocking;
   const bool is_scaled = recipe.scaling.is_scaled, measures = conversion->measures();
-  const ScaleRoom room = is_scaled ? prepare_scales(conversion->operation, recipe, operands, threads)
-                                   : ScaleRoom{};
+  const ScaleRoom room =
+      is_scaled ? prepare_scales(conversion->operation, recipe, operands, threads) : ScaleRoom{};
   const bool has_zeros = recipe.scaling.zero_point != ZeroPoint::kNone;
   if (is_scaled && !measures) {
     WorkerPool(operands, threads)

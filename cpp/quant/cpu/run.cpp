@@ -77,7 +77,8 @@ float choose_global(const Scaling& scaling, const Operands& operands, int thread
 
 }  // namespace
 
-ScaleRoom prepare_scales(Operation operation, const Recipe& recipe, Operands& operands, int threads) {
+ScaleRoom prepare_scales(Operation operation, const Recipe& recipe, Operands& operands,
+                         int threads) {
   ScaleRoom room;
   if (operation == Operation::kFakeQuantize) {
     room.scratch.reset(new uint8_t[scratch_bytes(recipe, operands)]);

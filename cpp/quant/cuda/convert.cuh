@@ -132,7 +132,8 @@ FB_INLINE void write_values(const Operands& operands, Place place, Work (&values
 
 // Returns the element at an index that is not a constant. Indexing registers would spill them.
 template <class Config, int kLength, class Input>
-FB_INLINE typename Input::Real element_at(const Operands& operands, Place place, const Input& x, int i) {
+FB_INLINE typename Input::Real element_at(const Operands& operands, Place place, const Input& x,
+                                          int i) {
   using Real = typename Input::Real;
   if constexpr (Input::kIsInMemory) {
     return load_float<Real>(Config::kInput, operands.input, place.element + i);
@@ -147,7 +148,8 @@ FB_INLINE typename Input::Real element_at(const Operands& operands, Place place,
 // Does what convert_span does, with exact thresholds, for the one span in thousands that needs
 // them. It takes one element at a time, so that it adds nothing to a kernel's registers.
 template <class Config, class Work, int kLength, class Input, class AffineOf>
-FB_INLINE void convert_exactly(const Operands& operands, Place place, const Input& span, AffineOf affine_of) {
+FB_INLINE void convert_exactly(const Operands& operands, Place place, const Input& span,
+                               AffineOf affine_of) {
   using Real = typename Input::Real;
   const Scaling scaling = Config::scaling();
   const Codec element = Config::element();
@@ -443,7 +445,8 @@ struct BlockScale {
 
 // The block may lie past the end.
 template <class Config>
-FB_INLINE BlockScale choose_block(const Arguments& arguments, int64_t block, Range<float> range, float global) {
+FB_INLINE BlockScale choose_block(const Arguments& arguments, int64_t block, Range<float> range,
+                                  float global) {
   const Operands& operands = arguments.operands;
   const Scaling scaling = Config::scaling();
   const Codec element = Config::element();
@@ -471,7 +474,8 @@ FB_INLINE float bound_of(const Input& x, Range<float> range) {
 
 // Converts a span that lies in one block.
 template <class Config, class Input>
-FB_INLINE void convert_in_block(const Operands& operands, Place place, const Input& x, Range<float> range, Affine<float> shared) {
+FB_INLINE void convert_in_block(const Operands& operands, Place place, const Input& x,
+                                Range<float> range, Affine<float> shared) {
   Affine<float> affine[Input::kElements];
   FB_UNROLL
   for (int i = 0; i < Input::kElements; ++i) affine[i] = shared;
@@ -533,7 +537,8 @@ FB_INLINE void convert_blocks(const Arguments& arguments) {
     if (Config::kStoresScales) {
       const bool is_real = blocks[round] < Index(arguments.blocks);
       if (is_real && lane == 0) store_scale<Config>(operands, blocks[round], chosen.stored);
-      if (has_zero) store_zeros_of_teams<Config>(operands, blocks[round], is_real, chosen.affine.zero);
+      if (has_zero)
+        store_zeros_of_teams<Config>(operands, blocks[round], is_real, chosen.affine.zero);
     }
 
     FB_UNROLL

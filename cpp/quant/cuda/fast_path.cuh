@@ -1,6 +1,7 @@
-// This is a fast path for quantizing finite values under an ordinary scale to the commonest formats,
-// which round to nearest even and saturate. It takes a third to two thirds of the instructions of
-// convert_span. That matters after a prologue, where arithmetic and not memory bounds a kernel.
+// This is a fast path for quantizing finite values under an ordinary scale to the commonest
+// formats, which round to nearest even and saturate. It takes a third to two thirds of the
+// instructions of convert_span. That matters after a prologue, where arithmetic and not memory
+// bounds a kernel.
 #pragma once
 
 #include "quant/cuda/convert.cuh"
@@ -59,7 +60,8 @@ FB_INLINE Words<kLength / 2> encode_e2m1(const float (&x)[kLength], float factor
 // The products must be under 2^22, or without kClamps in the format's range. It clamps after
 // rounding, which takes Hopper one instruction.
 template <int kBits, bool kClamps, int kLength>
-FB_INLINE Words<kLength * kBits / 8> encode_integers(const Codec& element, const float (&x)[kLength], float factor) {
+FB_INLINE Words<kLength * kBits / 8> encode_integers(const Codec& element,
+                                                     const float (&x)[kLength], float factor) {
   const int32_t lowest = element.lowest, steps = element.highest - element.lowest;
   const float anchor = integer::anchor<float>();
   // Each digit exceeds its value by this much, which a word loses for all its digits at once.
@@ -88,7 +90,8 @@ FB_INLINE Words<kLength * kBits / 8> encode_integers(const Codec& element, const
 // Quantizes a whole, aligned span whose magnitudes are at most `largest`. Returns false, and does
 // nothing, unless the fast path serves it.
 template <class Config, class Input>
-FB_INLINE bool quantize_quickly(const Operands& operands, Place place, const Input& x, float largest, float scale) {
+FB_INLINE bool quantize_quickly(const Operands& operands, Place place, const Input& x,
+                                float largest, float scale) {
   constexpr Encoder kEncoder = Config::kEncoder;
   constexpr bool kIsFloat8 = kEncoder == Encoder::kE4m3 || kEncoder == Encoder::kE5m2;
   if constexpr (kEncoder == Encoder::kGeneral || (kIsFloat8 && __CUDA_ARCH__ < 890)) {

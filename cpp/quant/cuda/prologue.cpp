@@ -1,6 +1,4 @@
 // Lays teams of threads over a prologue's rows, writes its kernel's constants, and launches it.
-#include <cstdlib>
-
 #include "quant/cuda/launch.h"
 #include "quant/cuda/prologue_arguments.h"
 #include "quant/prologue_backends.h"
@@ -9,8 +7,6 @@ namespace fewbits::quant::cuda {
 namespace {
 
 using expression::Op, expression::Program;
-
-int knob(const char* name, int usual) { const char* v = std::getenv(name); return v ? std::atoi(v) : usual; }
 
 constexpr int kWarp = 32, kFewestThreads = 128, kMostThreads = 1024, kShortestSpan = 16;
 
@@ -26,10 +22,22 @@ Runs runs_of(const Prologue& prologue, const Conversion& conversion) {
   return {conversion.measures(), run % prologue.length == 0, run};
 }
 
+// Adds up the sizes of the elements of some arguments, leaving out those that are one for a row.
+int bytes_per_column(const Prologue& prologue, bool are_same_in_all_rows) {
+  int bytes = 0;
+  for (int i = 0; i < prologue.argument_count; ++i) {
+    const Prologue::Argument& x = prologue.arguments[i];
+    if (x.column_stride != 0 && x.is_same_in_all_rows() == are_same_in_all_rows) {
+      bytes += bytes_of(x.type);
+    }
+  }
+  return bytes;
+}
+
 struct Team {
   int span, threads, steps;
   int64_t per_row;
-  bool is_resident, prefetches;
+  bool is_resident, holds_all, prefetches;
 };
 
 // The choices here were timed on an H200, with 8192 rows of 4096 and of 14336 bfloat16.
@@ -42,7 +50,7 @@ Team plan_team(const Prologue& prologue, bool reduces, const Conversion* convers
       conversion && conversion->operation == Operation::kQuantize && prologue.result_count == 1;
   const bool is_long = only_packs && (!reduces || conversion->recipe.element->codec.bits < 8) &&
                        bytes_of(prologue.arguments[0].type) == 2 &&
-                       (length | runs.length) % kElementsPerThread == 0 && knob("K_LONG", 1);
+                       (length | runs.length) % kElementsPerThread == 0;
   Team team;
   team.span = is_long ? kElementsPerThread : kShortestSpan;
   const int64_t spans = ceil_div(length, team.span), best_steps = kElementsPerThread / team.span;
@@ -56,6 +64,9 @@ Team plan_team(const Prologue& prologue, bool reduces, const Conversion* convers
   team.steps = owns_row ? all_steps : std::min(all_steps, best_steps);
   team.per_row = ceil_div(all_steps, team.steps);
   team.is_resident = team.steps <= best_steps;
+  // There are registers enough to load a norm's gain before its sum, but no more.
+  team.holds_all = team.is_resident && reduces && bytes_per_column(prologue, false) <= 2 &&
+                   bytes_per_column(prologue, true) <= 2;
   // Memory would idle while a large team, of which an SM has few, does its arithmetic.
   team.prefetches = team.is_resident && (is_long || (only_packs && team.threads > 256));
   return team;
@@ -64,12 +75,7 @@ Team plan_team(const Prologue& prologue, bool reduces, const Conversion* convers
 // Returns the arguments of __launch_bounds__. Left to itself, ptxas takes more registers than a
 // prologue of a few arguments needs.
 std::string bounds_for(const Prologue& prologue, int threads) {
-  int bytes = 0;
-  for (int i = 0; i < prologue.argument_count; ++i) {
-    const Prologue::Argument& x = prologue.arguments[i];
-    if (x.column_stride != 0 && !x.is_same_in_all_rows()) bytes += bytes_of(x.type);
-  }
-  const int registers = bytes <= 4 ? knob("K_REGS", 64) : 128;
+  const int registers = bytes_per_column(prologue, false) <= 4 ? 64 : 128;
   return std::to_string(threads) + ", " + std::to_string(std::max(1, 65536 / registers / threads));
 }
 
@@ -165,7 +171,7 @@ void run(const Program& program, const std::string& expression, const Prologue& 
   }
   arguments.teams_per_row = divisor(team.per_row);
   // This is about as far as the threads that are running reach.
-  arguments.rows_ahead = ceil_div(int64_t{knob("K_AHEAD", 32)} * 1024 * stream.gpu().multiprocessors, length);
+  arguments.rows_ahead = ceil_div(int64_t{32 * 1024} * stream.gpu().multiprocessors, length);
 
   Source source("prologue.cuh", arguments.conversion, stream);
   if (conversion) {
@@ -183,26 +189,31 @@ void run(const Program& program, const std::string& expression, const Prologue& 
         .set("kSharesRow", runs.share_rows)
         .set("kLanesPerBlock", runs.are_measured && !runs.share_rows ? int(run_spans) : 0);
   }
+  // The compiler is free to move the load of a seed, even ahead of the wait for the last kernel.
+  const bool is_programmatic =
+      stream.gpu().capability == 90 && !arguments.conversion.operands.stored_seed;
+  const bool fills_warps = team.threads >= kWarp && length % (kWarp * team.span) == 0;
+  const bool writes_floats = !conversion || prologue.result_count > 1 ||
+                             conversion->operation == Operation::kFakeQuantize;
   const int threads = teams * team.threads;
   source.define(expression, lists_of(program, prologue))
       .set("kConverts", conversion != nullptr)
       .set("kInstructions", program.size)
       .set("kReadsRows", reads_rows(program))
       .set("kReductions", reductions)
-      .set("kSpan", team.span).launch_programmatically(stream.gpu().capability == 90)
-      .set("kEarly", knob("K_EARLY", 0) != 0)
+      .set("kSpan", team.span)
+      .set("kHoldsAll", team.holds_all)
       .set("kAxes", prologue.axes)
       .set("kTeam", team.threads)
       .set("kTeams", teams)
       .set("kSteps", team.steps)
       .set("kIsResident", team.is_resident)
-      .set("kPrefetches", team.prefetches && knob("K_AHEAD", 32))
+      .set("kPrefetches", team.prefetches)
       .set("kCutsRows", team.per_row > 1)
       .set("kFillsTeams", length == team.per_row * team.threads * team.steps * team.span)
       .set("kHasTail", length % kShortestSpan != 0)
-      .set("kTradesHalves", team.threads >= kWarp && length % (kWarp * team.span) == 0 &&
-                                (!conversion || prologue.result_count > 1 ||
-                                 conversion->operation == Operation::kFakeQuantize))
+      .set("kTradesHalves", fills_warps && writes_floats)
+      .launch_programmatically(is_programmatic)
       .launch(conversion ? "convert_prologue" : "evaluate_prologue",
               ceil_div<int64_t>(prologue.rows * team.per_row, teams), threads, arguments,
               bounds_for(prologue, threads));

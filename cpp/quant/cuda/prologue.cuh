@@ -102,7 +102,7 @@ template <int kOwnPass>
 struct RowInPass {
   static constexpr int kPass = kOwnPass;
   const float* values;  // what follows from the earlier passes
-  int count;  // of the span's elements that exist
+  int count;            // of the span's elements that exist
   float* share;
 
   template <bool kIsSum, int kSpan>
@@ -214,7 +214,8 @@ class RowEvaluator {
       FB_UNROLL
       for (int step = 0; step < kSteps; ++step) {
         held_[step].template read<false>(prologue_, position(row_, step));
-        if (Config::kEarly) held_[step].template read<true>(prologue_, position(row_, step));
+        if constexpr (Config::kHoldsAll)
+          held_[step].template read<true>(prologue_, position(row_, step));
       }
     }
     if constexpr (Config::kPrefetches) {
@@ -252,7 +253,8 @@ class RowEvaluator {
     Position at{};
     FB_UNROLL
     for (int axis = 0; axis < Config::kAxes; ++axis) {
-      const Index place = axis + 1 < Config::kAxes ? arguments_.sizes[axis].take_remainder(row) : row;
+      const Index place =
+          axis + 1 < Config::kAxes ? arguments_.sizes[axis].take_remainder(row) : row;
       FB_UNROLL
       for (int i = 0; i < Program::kArguments; ++i) {
         at.offsets[i] += place * prologue_.arguments[i].strides[axis];
@@ -277,7 +279,7 @@ class RowEvaluator {
       spans.template read<false>(prologue_, at);
     }
     // These come from L1, so they need take no registers until they are used.
-    if (!Config::kEarly) spans.template read<true>(prologue_, at);
+    if constexpr (!Config::kHoldsAll) spans.template read<true>(prologue_, at);
     float values[Program::kArguments][Config::kSpan];
     spans.widen(values);
     const int count = Config::kHasTail ? at.count : Config::kSpan;
@@ -329,8 +331,8 @@ FB_INLINE void evaluate_prologue(const PrologueArguments& arguments) {
   for (int step = 0; step < Config::kSteps; ++step) row.evaluate(step, true);
 }
 
-// A block holds the team's whole row under kSharesRow, and otherwise a run of spans. If such runs are
-// measured, they have kLanesPerBlock spans.
+// A block holds the team's whole row under kSharesRow, and otherwise a run of spans. If such runs
+// are measured, they have kLanesPerBlock spans.
 template <class Config>
 FB_INLINE void convert_prologue(const PrologueArguments& all) {
   using Index = typename Config::Index;
@@ -375,7 +377,8 @@ FB_INLINE void convert_prologue(const PrologueArguments& all) {
       return own.highest;
     });
     if (has_zero) {
-      range.lowest = -reduce_row<Config, false, Config::kReductions + 1>([&](int) { return -lowest; });
+      range.lowest =
+          -reduce_row<Config, false, Config::kReductions + 1>([&](int) { return -lowest; });
     }
   }
   if constexpr (Config::kIsScaled && Config::kSharesRow) chosen = choose(row.place(0), range);
@@ -390,12 +393,15 @@ FB_INLINE void convert_prologue(const PrologueArguments& all) {
     }
     Place place = row.place(step);
     if constexpr (Config::kIsScaled && !Config::kSharesRow) {
-      if (Config::kMeasures) range = reduce_lanes(y.range(has_zero), Config::kLanesPerBlock, has_zero);
+      if (Config::kMeasures)
+        range = reduce_lanes(y.range(has_zero), Config::kLanesPerBlock, has_zero);
       chosen = choose(place, range);
     }
     if (place.count == 0) continue;
-    place.count = Config::kSpan, place.code_byte = uint64_t{Index(place.element) / 8} * Config::kBits;
-    if (!quantize_quickly<Config>(arguments.operands, place, y, bound_of<Config>(y, range), chosen.scale)) {
+    place.count = Config::kSpan,
+    place.code_byte = uint64_t{Index(place.element) / 8} * Config::kBits;
+    if (!quantize_quickly<Config>(arguments.operands, place, y, bound_of<Config>(y, range),
+                                  chosen.scale)) {
       convert_in_block<Config>(arguments.operands, place, y, range, chosen);
     }
   }

@@ -118,8 +118,9 @@ struct Span : Words<kLength * bytes_of(kType)> {
     this->template store_some<Unit>(to, count * (kElementBytes / sizeof(Unit)));
   }
 
-  // Each 32 bytes of a span would go as two stores of half a sector. Neighbouring lanes, whose spans
-  // are adjacent, trade halves so that each store fills its sector. The whole warp must call it.
+  // Each 32 bytes of a span would go as two stores of half a sector. Neighbouring lanes, whose
+  // spans are adjacent, trade halves so that each store fills its sector. The whole warp must call
+  // it.
   FB_INLINE void write_with_neighbour(void* tensor, uint64_t index) const {
     constexpr int kBytes = kLength * kElementBytes;
     const bool is_odd = threadIdx.x & 1;

@@ -1,7 +1,7 @@
 """Times norms and SwiGLU into scaled schemes, beside a copy of the bytes that must move."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,10 @@ DEVICES = ("cpu", "cuda")
 HIDDEN, INTERMEDIATE = 4096, 14336
 ROWS = {"cpu": 512, "cuda": 8192}
 SCHEMES: list[tuple[str, Options]] = [
-    *((name, {}) for name in ("e4m3:row", "int8:row", "e4m3:128", "mxfp8", "mxfp4", "int4:128")),
+    *(
+        (name, Options())
+        for name in ("e4m3:row", "int8:row", "e4m3:128", "mxfp8", "mxfp4", "int4:128")
+    ),
     ("nvfp4", {"global_scale": 16 / 2688}),
     ("e4m3", {"scale": 16 / 448}),
 ]
@@ -70,7 +73,7 @@ def _arguments(work: Work, rows: int, device: str) -> list[Tensor]:
     return [torch.randn(shape, dtype=torch.bfloat16, device=device) for shape in shapes]
 
 
-def _fused(work: Work, scheme: str, options: Options, arguments: list[Tensor]) -> tuple[Tensor, ...]:
+def _fused(work: Work, scheme: str, options: Options, arguments: list[Tensor]) -> Any:
     found = quantize(arguments[0], scheme, prologue=work.prologue, inputs=arguments[1:], **options)
     return found if isinstance(found, tuple) else (found,)
 
@@ -79,7 +82,7 @@ def _is_right(work: Work, scheme: str, options: Options, arguments: list[Tensor]
     """Torch's float32 differs from ours in the last bits, which may change a rare code."""
     values = work.prologue(*(x.float() for x in arguments))
     expected = quantize(values[0] if isinstance(values, tuple) else values, scheme, **options)
-    found = _fused(work, scheme, options, arguments)[0].dequantize(torch.float32)  # type: ignore[attr-defined]
+    found = _fused(work, scheme, options, arguments)[0].dequantize(torch.float32)
     return bool(found.isclose(expected.dequantize()).float().mean() > 0.999)
 
 
@@ -108,8 +111,13 @@ def _host_time(work: Work, device: str) -> Iterator[Result]:
     require(_is_right(work, "e4m3:row", {}, arguments), f"{work.name} of one row")
     sides = [
         Side("no prologue", lambda _: quantize(x, "e4m3:row")),
-        Side("an Expression", lambda _: quantize(x, "e4m3:row", prologue=work.prologue, inputs=inputs)),
-        Side("a bare function", lambda _: quantize(x, "e4m3:row", prologue=_rms_norm, inputs=inputs)),
+        Side(
+            "an Expression",
+            lambda _: quantize(x, "e4m3:row", prologue=work.prologue, inputs=inputs),
+        ),
+        Side(
+            "a bare function", lambda _: quantize(x, "e4m3:row", prologue=_rms_norm, inputs=inputs)
+        ),
     ]
     bare, *times = time_sides(sides, "cpu")
     for side, seconds in zip(sides[1:], times, strict=True):

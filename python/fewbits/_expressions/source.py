@@ -51,7 +51,10 @@ def source_of(program: Program, roundings: Sequence[str]) -> str:
         shares_divisor = step.op is Op.Divide and program.instructions[step.operands[1]].is_uniform
         if shares_divisor and not step.is_uniform:
             dividends, divisor = step.operands
-            lines += [f"F v{index}[kCount];", f"divide_each(v{dividends}, {name(divisor)}, v{index});"]
+            lines += [
+                f"F v{index}[kCount];",
+                f"divide_each(v{dividends}, {name(divisor)}, v{index});",
+            ]
         elif not step.is_uniform:
             lines += [f"F v{index}[kCount];", f"FB_EACH_ELEMENT v{index}[i] = {value};"]
         elif step.op in (*REDUCTIONS, Op.RowLength) or any(x in places for x in step.operands):

@@ -224,6 +224,12 @@ def _as_input(name: str, value: Any, x: Tensor) -> Tensor | float:
     return found if isinstance(found, Tensor) else float(found)
 
 
+def _for_tracer(name: str, value: object, x: Tensor) -> Tensor | None:
+    if isinstance(value, QuantizedTensor) and not is_compiling():
+        return followed(value)
+    return as_tensor(_as_input(name, value, x), x.device)
+
+
 def _dispatched(request: Request, x: Tensor, text: str, inputs: Inputs) -> list[Tensor]:
     function, scheme, options, out, dtype, clip_grad = request
     if any(is_dtensor(each) for each in (x, *inputs)):
@@ -232,11 +238,7 @@ def _dispatched(request: Request, x: Tensor, text: str, inputs: Inputs) -> list[
         refuse_gradients(function, {"x": x, **options})
         refuse_gradients(function, {f"inputs[{i}]": each for i, each in enumerate(inputs)})
     if records_whole_calls():
-        tensors = []
-        for index, each in enumerate(inputs):
-            each = as_tensor(_as_input(f"{function}: inputs[{index}]", each, x), x.device)
-            is_packed = isinstance(each, QuantizedTensor) and not is_compiling()
-            tensors.append(followed(each) if is_packed else each)  # type: ignore[arg-type]
+        tensors = [_for_tracer(f"{function}: inputs[{i}]", v, x) for i, v in enumerate(inputs)]
         options = traced_options(function, options, x.device)
         results = _recorded(
             text, tensors, x, traced_text(scheme), **options, out_dtype=dtype, clip_grad=clip_grad
