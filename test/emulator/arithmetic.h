@@ -72,6 +72,7 @@ inline bool decode_integer(Instruction& op) {
   WORDS("rem.", b ? wide(a) % wide(b) : -1);
   WORDS("neg.", -a);
   WORDS("abs.", wide(a) < 0 ? -a : a);
+  WORDS("min.s32.relu", std::max(std::min(int32_t(a), int32_t(b)), 0));
   WORDS("min.", std::min(wide(a), wide(b)));
   WORDS("max.", std::max(wide(a), wide(b)));
   WORDS("and.", a & b);
@@ -135,6 +136,7 @@ inline bool decode_float(Instruction& op) {
   REALS("mul.", a * b);
   REALS("fma.", is_single ? std::fmaf(a, b, c) : std::fma(a, b, c));
   REALS("div.", a / b);
+  REALS("rcp.approx.ftz", std::fabs(a) > 0x1p126 ? 0 * (1 / a) : 1 / a);
   REALS("rcp.", 1 / a);
   REALS("sqrt.", std::sqrt(a));
   REALS("ex2.", std::exp2(a));

@@ -4,6 +4,24 @@
 
 namespace fewbits::quant::cuda {
 
+Source& Source::describe_conversion(Operation operation, const Recipe& recipe,
+                                    const Operands& operands) {
+  const Codec& element = recipe.element->codec;
+  const bool is_stochastic = element.rounding == Rounding::kStochastic;
+  return describe(recipe, recipe.source, operands)
+      .set("kOperation", "Operation", operation)
+      .set("kOutput", "FloatType", operands.output_type)
+      .set("kBits", element.bits)
+      .set("kIsStochastic", is_stochastic)
+      .set("kLoadsSeed", operands.stored_seed != nullptr)
+      .set("kHasMask", operands.mask != nullptr)
+      .set("kIsDerived", recipe.scaling.is_scaled && !operands.given_scale.is_present)
+      .set("kIsZeroGiven", operands.given_zero.is_present)
+      .set("kIgnoresTinyQuotients", ignores_tiny_quotients(element))
+      .set("kStartsOnCounter",
+           !is_stochastic || (operands.offset % 8 == 0 && !pads_rows(operands.blocking)));
+}
+
 int64_t next_power_of_two(int64_t n) {
   int64_t power = 1;
   while (power < n) power *= 2;

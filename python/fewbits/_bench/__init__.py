@@ -23,6 +23,7 @@ from . import (
     levels,
     models,
     portable,
+    prologues,
     schemes,
     training,
     webgpu,
@@ -35,7 +36,7 @@ SUITES = {
     module.__name__.rpartition(".")[2]: module
     for module in (
         *(casts, schemes, compat, cpu_int8, cpu_weight_only, webgpu, gemm, weight_only, conv),
-        *(epilogues, levels, portable, launch, models, accumulator, training),
+        *(epilogues, prologues, levels, portable, launch, models, accumulator, training),
     )
 }
 
