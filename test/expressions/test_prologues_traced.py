@@ -147,6 +147,17 @@ def test_a_compiled_call_writes_out_and_returns_a_packed_result():
     assert torch.equal(out, function(x, torch.empty_like(x)).dequantize())
 
 
+def test_a_compiled_norm_with_a_parameter_returns_a_packed_result():
+    torch.compiler.reset()
+    x, gain = leaves(RMS_NORM)
+
+    def function(x):
+        return fb.quantize(x, "int4:32", prologue=RMS_NORM, inputs=(gain,))
+
+    q = torch.compile(function, backend="aot_eager", fullgraph=True)(x)
+    assert torch.equal(q.codes(), function(x).codes())
+
+
 def test_export_fx_and_meta_tensors():
     model, x = Block("cpu"), sample((4, 32))
     torch.export.save(torch.export.export(model, (x,)), file := io.BytesIO())

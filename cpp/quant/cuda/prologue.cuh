@@ -55,6 +55,18 @@ struct Reduction {
   }
 };
 
+// Given a count to unroll by, NVRTC 12 unrolls too late to keep the loop's arrays in registers.
+template <class Config, class Body>
+FB_INLINE void for_each_step(Body body) {
+  if constexpr (Config::kIsResident) {
+    FB_UNROLL
+    for (int step = 0; step < Config::kSteps; ++step) body(step);
+  } else {
+    FB_NO_UNROLL
+    for (int step = 0; step < Config::kSteps; ++step) body(step);
+  }
+}
+
 // Reductions take turns with two of these, so that each needs only one barrier.
 template <int kCount, int kParity>
 FB_INLINE float* shared_terms() {
@@ -78,14 +90,13 @@ FB_INLINE float reduce_row(Term term) {
     };
     // A maximum has no order, so a thread may first take that of all its steps.
     float most = Reduce::identity();
-#pragma unroll(Config::kIsResident ? kSteps : 1)
-    for (int step = 0; step < kSteps; ++step) {
+    for_each_step<Config>([&](int step) {
       if constexpr (kIsSum) {
         share(step, term(step));
       } else {
         most = Reduce::combine(most, term(step));
       }
-    }
+    });
     if constexpr (!kIsSum) share(0, most);
     __syncthreads();
     constexpr int kCount = kIsSum ? kSteps * kWarps : kWarps;
@@ -327,8 +338,7 @@ class RowEvaluator {
 template <class Config>
 FB_INLINE void evaluate_prologue(const PrologueArguments& arguments) {
   const RowEvaluator<Config> row(arguments);
-#pragma unroll(Config::kIsResident ? Config::kSteps : 1)
-  for (int step = 0; step < Config::kSteps; ++step) row.evaluate(step, true);
+  for_each_step<Config>([&](int step) { row.evaluate(step, true); });
 }
 
 // A block holds the team's whole row under kSharesRow, and otherwise a run of spans. If such runs
@@ -336,7 +346,7 @@ FB_INLINE void evaluate_prologue(const PrologueArguments& arguments) {
 template <class Config>
 FB_INLINE void convert_prologue(const PrologueArguments& all) {
   using Index = typename Config::Index;
-  constexpr int kSteps = Config::kSteps, kUnrolled = Config::kIsResident ? kSteps : 1;
+  constexpr int kHeld = Config::kIsResident ? Config::kSteps : 1;
   constexpr bool kMeasuresRow = Config::kMeasures && Config::kSharesRow;
   const Arguments& arguments = all.conversion;
   const Scaling scaling = Config::scaling();
@@ -364,13 +374,13 @@ FB_INLINE void convert_prologue(const PrologueArguments& all) {
     return chosen.affine;
   };
 
-  Evaluated<Config> held[kUnrolled];
+  Evaluated<Config> held[kHeld];
   Range<float> range{};
   Affine<float> chosen{1, 0};
   if constexpr (kMeasuresRow) {
     float lowest = 0;
     range.highest = reduce_row<Config, false, Config::kReductions>([&](int step) {
-      const Evaluated<Config> y = held[step % kUnrolled] = row.evaluate(step, Config::kIsResident);
+      const Evaluated<Config> y = held[step % kHeld] = row.evaluate(step, Config::kIsResident);
       // A range always includes zero.
       const Range<float> own = row.place(step).count > 0 ? y.range(has_zero) : Range<float>{};
       lowest = Lanes<float>::at_most(lowest, own.lowest);
@@ -383,8 +393,7 @@ FB_INLINE void convert_prologue(const PrologueArguments& all) {
   }
   if constexpr (Config::kIsScaled && Config::kSharesRow) chosen = choose(row.place(0), range);
 
-#pragma unroll(kUnrolled)
-  for (int step = 0; step < kSteps; ++step) {
+  for_each_step<Config>([&](int step) {
     Evaluated<Config> y;
     if constexpr (kMeasuresRow && Config::kIsResident) {
       y = held[step];
@@ -397,14 +406,14 @@ FB_INLINE void convert_prologue(const PrologueArguments& all) {
         range = reduce_lanes(y.range(has_zero), Config::kLanesPerBlock, has_zero);
       chosen = choose(place, range);
     }
-    if (place.count == 0) continue;
+    if (place.count == 0) return;
     place.count = Config::kSpan,
     place.code_byte = uint64_t{Index(place.element) / 8} * Config::kBits;
     if (!quantize_quickly<Config>(arguments.operands, place, y, bound_of<Config>(y, range),
                                   chosen.scale)) {
       convert_in_block<Config>(arguments.operands, place, y, range, chosen);
     }
-  }
+  });
 }
 
 }  // namespace fewbits::quant::cuda

@@ -23,7 +23,8 @@ class _StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: FunctionCtx, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient, None
+        # A compiler that traces a packed result takes its gradient to be packed too.
+        return (gradient.dequantize() if hasattr(gradient, "_contents") else gradient), None
 
 
 def straight_through(source: torch.Tensor, make: Callable[[], Made]) -> Made:
