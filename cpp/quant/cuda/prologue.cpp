@@ -193,8 +193,8 @@ void run(const Program& program, const std::string& expression, const Prologue& 
   const bool is_programmatic =
       stream.gpu().capability == 90 && !arguments.conversion.operands.stored_seed;
   const bool fills_warps = team.threads >= kWarp && length % (kWarp * team.span) == 0;
-  const bool writes_floats = !conversion || prologue.result_count > 1 ||
-                             conversion->operation == Operation::kFakeQuantize;
+  const bool writes_floats =
+      !conversion || prologue.result_count > 1 || conversion->operation == Operation::kFakeQuantize;
   const int threads = teams * team.threads;
   source.define(expression, lists_of(program, prologue))
       .set("kConverts", conversion != nullptr)
