@@ -73,6 +73,13 @@ def test_gemm_plan(capsys):
     )
 
 
+@pytest.mark.slow
+def test_fused_mlp(device):
+    output = run("fused_mlp.py")
+    assert 0 < float(re.findall(r"Relative difference: ([\d.]+)", output)[0]) < 0.01
+    assert output.count(" us  fewbits_") == 3 * torch.cuda.is_available()
+
+
 @pytest.fixture
 def tiny_language_model(tmp_path, monkeypatch):
     """Leaves a model and a text in the working directory."""
@@ -120,7 +127,7 @@ def code_of(page):
 PAGES = [
     "README.md",
     *("compat.md", "convolution.md", "descriptors.md", "files.md", "formats.md", "gemm.md"),
-    "prologues.md",
+    *("epilogues.md", "prologues.md"),
     *("schemes.md", "levels.md", "tensors.md", "webgpu.md", "models.md", "checkpoints.md"),
 ]
 

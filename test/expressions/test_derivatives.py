@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fewbits as fb
+from fewbits._ops.epilogues import composed
 from fewbits.gemm import Gemm
 from gemm.products import assert_opcheck, random
 
@@ -131,6 +132,14 @@ def test_a_compiled_call_refuses_what_an_eager_one_does(function, message):
         torch.compile(lambda x: fb.linear(x, x, epilogue=function), backend="eager")(
             torch.ones(4, 4)
         )
+
+
+def test_an_activation_is_traced_where_torch_functions_are_off():
+    """A compiled backward pass through a quantized result may be the first to need it."""
+    composed.cache_clear()
+    with torch._C.DisableTorchFunction():
+        text = composed("gelu", None, 1)
+    assert "gelu" in text
 
 
 def test_export_and_fx_keep_the_expression():

@@ -43,7 +43,9 @@ def traced(function: Callable[..., object], count: int) -> str:
     tracer = _Tracer(fx.Graph())
     arguments = [tracer.create_proxy("placeholder", f"v{index}", (), {}) for index in range(count)]
     try:
-        results = tracer.create_arg(function(*arguments))
+        # Proxies need __torch_function__, which is off within our tensors' own handlers.
+        with torch._C._EnableTorchFunction():
+            results = tracer.create_arg(function(*arguments))
     except (fx.proxy.TraceError, TypeError, RuntimeError) as error:
         raise ValueError(f"tracing it with {count} tensors failed: {error}") from error
     return _checked(_graph_between([each.node for each in arguments], results))
