@@ -49,8 +49,10 @@ def element_instructions(operands: Operands, chip: Chip, finish: Finish) -> floa
     coded = sum(bool(each.values.element.codec) for each in (*read, *problem.results))
     if finish != Finish.IN_FRAGMENTS:
         return count + 2 * len(read) + 2 * len(problem.results) + 14 * coded + 6
+    # Long code over fragments runs from a rolled loop, with few elements in flight.
+    count *= 2 if count > _SHORT else 1
     if _store_path(operands) == StorePath.GENERAL:
-        return count + 25 * (len(read) + len(problem.results) + coded)
+        return count + 50 * len(read) + 25 * (len(problem.results) + coded)
     is_fast = _requantization(problem, chip) != Requantization.GENERAL
     return count + 12 * len(read) + 20 * (coded - is_fast)
 

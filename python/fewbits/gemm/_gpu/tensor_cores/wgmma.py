@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from math import gcd
 
 from ...._ops import CONSTANT, Constraints, Operand, Problem, Role
 from ...._quant import ceil_div, round_up
@@ -209,12 +210,19 @@ class Wgmma(MainLoop):
         """Returns the time that a block takes for so many tiles, given that of one's main loop."""
         elements = config.tile[0] * config.tile[1]
         epilogue = elements * self.instructions(config.finish) / 90
+        if config.finish:
+            # A stash takes room from the stages, and each panel of it has a cost of its own.
+            main_loop *= {2: 1.3, 3: 1.1}.get(config.stages, 1)
+            epilogue *= (128 / gcd(config.tile[1], 128)) ** 0.5
         if not _overlaps(config):
             each = self.in_turn * (main_loop + self._epilogue_cycles(config))
             return tiles * (each + epilogue + 500 * bool(config.finish))
-        # The consumers only stash their sums, but lose some instruction slots to the epilogue.
-        consumers = self.in_turn * (main_loop + 150 + elements / 40) + 0.15 * epilogue
-        return tiles * max(consumers, 1.3 * epilogue) + min(consumers, epilogue) + 500
+        # The consumers only stash their sums. The more instruction slots their own loop needs, the
+        # more the epilogue delays it.
+        share = 1.0 if self.operands.is_decoded else 0.8 if self.operands.is_promoted else 0.3
+        consumers = self.in_turn * (main_loop + 150 + elements / 40)
+        beside = max(consumers + share * epilogue, 1.3 * epilogue)
+        return consumers + (tiles - 1) * beside + 1.2 * epilogue + 500
 
     def _epilogue_cycles(self, config: Config) -> float:
         """Returns the time that a tile takes besides its steps."""
