@@ -49,6 +49,9 @@ def test_the_graph_has_only_torchs_operators_and_the_same_bits(scheme, device):
 
     def backend(graph, _):
         assert not any("fewbits" in str(node.target) for node in graph.graph.nodes)
+        # Triton negates by subtracting from 0, which loses the sign of a zero.
+        negated = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.neg.default)
+        assert not any(node.meta["val"].is_floating_point() for node in negated)
         return make_boxed_func(graph)
 
     x = inputs(device).nan_to_num() if scheme == "nvfp4" else inputs(device)

@@ -13,7 +13,7 @@ from ..._formats import HiFloat8
 from ..codecs import NO_CODE, Codec
 from .bits import reaches
 from .powers import exponent_within, is_negative, times_power_of_two
-from .strict import named, quotient, unsigned_zero
+from .strict import minus, named, quotient, unsigned_zero
 
 _HIF8_MIN_EXPONENT, _HIF8_MAX_EXPONENT = -22, 15
 
@@ -27,7 +27,7 @@ def round_to_grid(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None)
     steps, exponent = _whole_steps(codec, x, threshold)
     size = times_power_of_two(steps, exponent, _step_reach(codec))
     size = torch.where(steps < math.inf, size, x.abs())
-    rounded = torch.where(is_negative(x), -size, size)
+    rounded = torch.where(is_negative(x), minus(size), size)
     return named(rounded if codec.has_negative_zero else unsigned_zero(rounded))
 
 
@@ -146,7 +146,9 @@ def decode(codec: Codec, code: torch.Tensor, dtype: torch.dtype) -> torch.Tensor
     size = times_power_of_two(steps.to(dtype), binade - codec.mantissa)
     size = torch.where(size > codec.highest, math.nan, size)
     size = torch.where(body == codec.infinity_code, math.inf, size)
-    return torch.where(code == codec.nan_code, math.nan, torch.where(code != body, -size, size))
+    return torch.where(
+        code == codec.nan_code, math.nan, torch.where(code != body, minus(size), size)
+    )
 
 
 def _ends(codec: Codec, like: torch.Tensor) -> tuple[float, float]:

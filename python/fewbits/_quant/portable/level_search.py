@@ -78,7 +78,7 @@ def best_ideal(recipe: Recipe, nesting: Nesting, blocks: Blocks, start: Ideal) -
         if recipe.scheme._has_offsets:
             fitting = (high - low) / target
         elif is_second:
-            fitting = -torch.maximum(-high * to_low, -low * to_high)
+            fitting = torch.maximum(high * -to_low, low * -to_high) * -1.0
         else:
             fitting = torch.maximum(low * to_low, high * to_high)
         scale, bias, zero = fitting * nesting.factors[candidate % CANDIDATES], zeros, zeros

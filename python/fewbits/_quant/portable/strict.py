@@ -1,7 +1,8 @@
 """Keeps float32 arithmetic to IEEE 754's results when a compiler gets to see it.
 
-A compiler may divide approximately, fuse a product into a sum, drop an added zero, and skip the
-rounding of a 16-bit tensor. Torch's eager operators do none of that, so there these cost nothing.
+A compiler may divide approximately, fuse a product into a sum, drop an added zero, negate by
+subtracting from zero, and skip the rounding of a 16-bit tensor. Torch's eager operators do none of
+that, so there these cost nothing.
 """
 
 import math
@@ -30,6 +31,11 @@ def product(a: Tensor, b: Tensor | float) -> Tensor:
 
 def unsigned_zero(x: Tensor) -> Tensor:
     return torch.where(x == 0, 0, x) if is_traced(x) else x + 0.0
+
+
+def minus(x: Tensor) -> Tensor:
+    """Returns -x, which is -0 for 0."""
+    return x * -1.0
 
 
 def settled(x: Tensor) -> Tensor:
