@@ -214,14 +214,17 @@ class Wgmma(MainLoop):
             # A stash takes room from the stages, and each panel of it has a cost of its own.
             main_loop *= {2: 1.3, 3: 1.1}.get(config.stages, 1)
             epilogue *= (128 / gcd(config.tile[1], 128)) ** 0.5
+        # One warpgroup alone cannot fill the instruction slots.
+        alone = 1.3 * epilogue
         if not _overlaps(config):
+            epilogue = alone if config.finish and self._shape(config).consumers == 1 else epilogue
             each = self.in_turn * (main_loop + self._epilogue_cycles(config))
             return tiles * (each + epilogue + 500 * bool(config.finish))
         # The consumers only stash their sums. The more instruction slots their own loop needs, the
         # more the epilogue delays it.
         share = 1.0 if self.operands.is_decoded else 0.8 if self.operands.is_promoted else 0.3
         consumers = self.in_turn * (main_loop + 150 + elements / 40)
-        beside = max(consumers + share * epilogue, 1.3 * epilogue)
+        beside = max(consumers + share * epilogue, alone)
         return consumers + (tiles - 1) * beside + 1.2 * epilogue + 500
 
     def _epilogue_cycles(self, config: Config) -> float:
