@@ -8,7 +8,7 @@ import torch
 
 from .._runtime import is_compiling
 from .graph import graph_of
-from .replay import replay
+from .replay import fusable_graph, replay
 from .tracing import traced, traced_by_dynamo
 
 Function = Callable[..., torch.Tensor | tuple[torch.Tensor, ...] | list[torch.Tensor]]
@@ -17,9 +17,9 @@ Function = Callable[..., torch.Tensor | tuple[torch.Tensor, ...] | list[torch.Te
 class Expression:
     """A torch function that is traced once, for use as an `epilogue` or a `prologue`.
 
-    A bare function is traced at every eager call, which takes the host about 0.1 ms. An Expression
-    keeps the numbers that its function read when it was made, so what varies belongs in `inputs`.
-    It can be called as its function can, and it can be pickled even if that cannot.
+    A bare function is traced at every eager call, which takes the host 0.1 ms or more. An
+    Expression keeps the numbers that its function read when it was made, so what varies belongs in
+    `inputs`. It can be called as its function can, and it can be pickled even if that cannot.
 
     Args:
         function: takes the float32 tensors that the call hands it, and returns a tensor or a tuple.
@@ -49,11 +49,11 @@ class Expression:
             text_of(self, count, "Expression: function")
 
     def __call__(self, *arguments: torch.Tensor) -> Any:
-        if self._function is not None:
+        if self._function is not None and len(arguments) not in self._texts:
             return self._function(*arguments)
         text = text_of(self, len(arguments), "the Expression")
         results = replay(text, arguments)
-        return tuple(results) if graph_of(text).returns_tuple else results[0]
+        return tuple(results) if fusable_graph(text).returns_tuple else results[0]
 
     def __getstate__(self) -> dict[str, object]:
         # A function that has not been traced yet, such as F.gelu, must go along.
@@ -98,6 +98,8 @@ def text_of(function: Function, count: int, name: str, row_length: int | None = 
         kept, function = function._texts, function._function
     if not callable(function):
         raise TypeError(f"{name} is a {type(function).__name__}; it must be a function")
+    if isinstance(function, type):
+        raise TypeError(f"{name} is the class {function.__name__}; it must be an instance")
     try:
         if not is_compiling():
             text = traced(function, count)

@@ -1,28 +1,71 @@
 """Turns a traced graph into a program."""
 
 import functools
+from collections.abc import Collection, Sequence
+
+import torch
 
 from . import reductions
 from .definitions import DEFINITIONS
-from .graph import Step, graph_of, resolved
+from .graph import Graph, Ref, Step, graph_of, resolved
 from .program import Builder, Instruction, Op, Program, Value
+
+_BITWISE = ("and_", "or_", "xor", "invert", "bitwise_")
 
 
 @functools.lru_cache(maxsize=1024)
 def lowered(text: str) -> Program:
     """Takes a graph's text. A ValueError names any operation that cannot be fused."""
     graph, builder = graph_of(text), Builder()
-    values: list[object] = [
-        builder.append(Instruction(Op.Argument, which=index))
-        for index in range(graph.argument_count)
-    ]
-    for step in graph.steps:
-        values.append(_lowered_step(step, values, builder))
+    values = _values(graph, builder)
     results = [values[each.value] for each in graph.results]
     tensors = [each for each in results if isinstance(each, Value)]
     if len(tensors) < len(results):
         raise ValueError("it returns something that is no tensor")
     return builder.program(graph.argument_count, tensors)
+
+
+def _values(graph: Graph, builder: Builder, truths: Collection[int] = ()) -> list[object]:
+    values: list[object] = []
+    for index in range(graph.argument_count):
+        argument = builder.append(Instruction(Op.Argument, which=index))
+        values.append(argument.as_truth() if index in truths else argument)
+    for step in graph.steps:
+        values.append(_lowered_step(step, values, builder))
+    return values
+
+
+def check_types(text: str, inputs: Sequence[object], name: str) -> None:
+    """Refuses a function that would mean something else in torch, with these last arguments.
+
+    A program takes every argument as a float32, whatever its dtype.
+    """
+    dtypes = [x.dtype if isinstance(x, torch.Tensor) else torch.float32 for x in inputs]
+    if fault := _fault_with(text, tuple(dtypes)):
+        raise ValueError(f"{name}: {fault}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _fault_with(text: str, dtypes: tuple[torch.dtype, ...]) -> str | None:
+    graph = graph_of(text)
+    of_argument = dict(enumerate(dtypes, graph.argument_count - len(dtypes)))
+    truths = [index for index, dtype in of_argument.items() if dtype is torch.bool]
+    typed, plain = _values(graph, Builder(), truths), _values(graph, Builder())
+    for index, step in enumerate(graph.steps, graph.argument_count):
+        read = [x.value for x in step.arguments if isinstance(x, Ref)]
+        if step.name.startswith(_BITWISE) and not all(_is_truth(typed[i]) for i in read):
+            return f"{step.name.strip('_')} works only on truth values, and not on numbers' bits"
+        if step.name == "add" and _is_truth(typed[index]) != _is_truth(plain[index]):
+            return "add cannot take inputs that are truth values; write `|`, or cast them to float"
+        typing = read[-1:] if step.name in ("type_as", "to") and len(read) > 1 else []
+        typing = read if step.arguments[1:] == ("dtype",) else typing
+        if any(not of_argument.get(i, torch.float32).is_floating_point for i in typing):
+            return "it takes the dtype of an input that holds no floats; name a dtype"
+    return None
+
+
+def _is_truth(x: object) -> bool:
+    return isinstance(x, Value) and x.is_truth
 
 
 def _lowered_step(step: Step, values: list[object], builder: Builder) -> object:

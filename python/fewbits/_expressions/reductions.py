@@ -36,6 +36,8 @@ def _check_axis(dim: Axes, keepdim: bool = True) -> None:
 
 
 def _check_row(x: Value, normalized_shape: Sequence[Operand]) -> None:
+    if isinstance(normalized_shape, Shape):
+        raise ValueError("normalized_shape is a whole shape; write x.shape[-1:]")
     size, *others = normalized_shape
     if others or (isinstance(size, Value) and size.index != row_length(x.builder).index):
         raise ValueError("normalized_shape must be the last axis alone")

@@ -6,18 +6,24 @@ from typing import Any
 import torch
 
 from .._formats import changed, scheme as parse
-from .._runtime import record_call
-from .graph import Step, graph_of, resolved
+from .._runtime import constant_when_traced, record_call
+from .graph import Graph, Step, graph_of, resolved
 from .lowering import lowered
 from .reductions import REPLAYED_NORMS
 from .tracing import OWNERS
 
 
+@constant_when_traced
+def fusable_graph(text: str) -> Graph:
+    """Refuses any function that an expression may not call."""
+    lowered(text)
+    return graph_of(text)
+
+
 def replay(text: str, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Returns the results. The arguments must be floats of one type, or truth values."""
-    # This refuses any function that an expression may not call.
-    lowered(text)
-    graph, values = graph_of(text), list[Any](arguments)
+    graph = fusable_graph(text)
+    values: list[Any] = list(arguments)
     for step in graph.steps:
         values.append(run_step(step, values))
     return [values[each.value] for each in graph.results]

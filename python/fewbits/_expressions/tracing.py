@@ -1,6 +1,7 @@
 """Traces a function with torch.fx, or under torch.compile with Dynamo, into a Graph."""
 
 import functools
+import inspect
 import itertools
 import numbers
 import operator
@@ -24,9 +25,36 @@ _IDLE_KEYWORDS = ("inplace", "_stacklevel", "cudnn_enable")
 _QUANTIZING = ("x", "scheme", "scale", "zero_point", "global_scale", "rounding", "overflow")
 _QUANTIZING_DEFAULTS = {"offset": 0, "random_bits": 32, "clip_grad": False, "out_dtype": None}
 _CAPTURED = "it uses a tensor that is not one of its arguments; pass that tensor in `inputs`"
+# Each of these may return its argument's own memory.
+_ALIASING = {"float", "half", "bfloat16", "bool", "to", "type", "type_as"}
+_ALIASING |= {"contiguous", "detach", "pos", "positive"}
+
+
+class _Proxy(fx.Proxy):
+    """Unlike fx's own, it records `x += y` as the write that it is."""
+
+    def __setitem__(self, index: object, value: object) -> None:
+        raise ValueError("it assigns to elements of a tensor; use torch.where or masked_fill")
+
+    def __float__(self) -> float:
+        raise ValueError(
+            "it takes a tensor or a size as a Python number, as math's functions do; use torch's "
+            "functions or `**`"
+        )
+
+
+def _writing(function: Callable[..., object]) -> Callable[[_Proxy, object], fx.Proxy]:
+    return lambda x, y: x.tracer.create_proxy("call_function", function, (x, y), {})
+
+
+for _name in _IN_PLACE:
+    setattr(_Proxy, f"__{_name}__", _writing(getattr(operator, _name)))
 
 
 class _Tracer(fx.proxy.GraphAppendingTracer):
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
     def create_arg(self, a: Any) -> Any:
         if isinstance(a, torch.Tensor):
             raise ValueError(_CAPTURED)
@@ -61,8 +89,16 @@ def _graph_between(arguments: Sequence[fx.Node], results: Any) -> Graph:
     """Reads the nodes that follow the arguments in their graph."""
     refs: dict[fx.Node, Argument] = {node: Ref(i) for i, node in enumerate(arguments)}
     steps: list[Step] = []
+    # A value may share memory with an earlier one. After a write to either, the other is unknown.
+    memories: dict[Argument, Argument] = {}
+    unknown: set[fx.Node] = set()
 
     def read(x: Any) -> Argument:
+        if isinstance(x, fx.Node) and x in unknown:
+            raise ValueError(
+                "it reads a tensor after writing in place to a cast or a view of it; write a new "
+                "tensor instead"
+            )
         if isinstance(x, fx.Node):
             return refs[x] if x in refs else _number_of(x)
         if isinstance(x, slice) and x.step is None:
@@ -78,8 +114,14 @@ def _graph_between(arguments: Sequence[fx.Node], results: Any) -> Graph:
         step, is_in_place = _step_of(node, read)
         steps.append(step)
         made = Ref(len(arguments) + len(steps) - 1)
-        if is_in_place:
-            refs |= {each: made for each, ref in refs.items() if ref == step.arguments[0]}
+        source = step.arguments[0] if step.arguments else None
+        if is_in_place or step.name in _ALIASING:
+            memories[made] = memories.get(source, source)
+        for each, ref in refs.items() if is_in_place else ():
+            if ref == source:
+                refs[each] = made
+            elif memories.get(ref, ref) == memories[made]:
+                unknown.add(each)
         refs[node] = made
     is_tuple = isinstance(results, tuple | list)
     found = [read(each) for each in (results if is_tuple else [results])]
@@ -92,9 +134,10 @@ def _graph_between(arguments: Sequence[fx.Node], results: Any) -> Graph:
 def _step_of(node: fx.Node, read: Callable[[Any], Argument]) -> tuple[Step, bool]:
     """Returns the step, and whether the call changes its first argument."""
     owner, name = ("method", str(node.target)) if node.op == "call_method" else _named(node.target)
-    arguments = tuple(map(read, node.args))
+    count = _count_before_inplace(node.target)
+    arguments = tuple(map(read, node.args[:count]))
     keywords = {key: read(x) for key, x in node.kwargs.items() if key not in _IDLE_KEYWORDS}
-    is_in_place = bool(node.kwargs.get("inplace"))
+    is_in_place = bool(node.kwargs.get("inplace") or (count and any(node.args[count:])))
     if owner == "operator":
         name, is_in_place = _IN_PLACE.get(name, name), name in _IN_PLACE
     elif name.endswith("_") and not name.endswith("__"):
@@ -104,6 +147,13 @@ def _step_of(node: fx.Node, read: Callable[[Any], Argument]) -> tuple[Step, bool
         arguments = named.pop("x"), named.pop("scheme")
         keywords = {key: x for key, x in named.items() if x != _QUANTIZING_DEFAULTS.get(key)}
     return Step(owner, name, arguments, tuple(sorted(keywords.items()))), is_in_place
+
+
+@functools.lru_cache(maxsize=1024)
+def _count_before_inplace(function: Any) -> int | None:
+    """Torch's modules pass `inplace` by position, and it is always the last argument."""
+    names = list(inspect.signature(function).parameters) if inspect.isfunction(function) else []
+    return names.index("inplace") if "inplace" in names else None
 
 
 @functools.lru_cache(maxsize=1024)

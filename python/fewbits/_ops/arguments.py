@@ -4,6 +4,7 @@ import numbers
 
 import torch
 
+from .._expressions import check_types
 from .._quant import as_numbers, materialized, with_storage
 from .._runtime import FLOAT_DTYPES
 from .._tensor import QuantizedTensor
@@ -30,7 +31,8 @@ def checked(product: Product, call: Call, has_stand_ins: bool = False) -> Call:
             changes[field] = float(x)
             continue
         if not isinstance(x, torch.Tensor):
-            raise TypeError(f"{name} is a {type(x).__name__}; it must be a tensor")
+            wanted = "a number or a tensor" if is_input else "a tensor"
+            raise TypeError(f"{name} is a {type(x).__name__}; it must be {wanted}")
         if x.is_nested or x.layout != torch.strided:
             raise TypeError(f"{name} is sparse or nested; it must be dense")
         if is_input or field == "alpha":
@@ -49,6 +51,8 @@ def checked(product: Product, call: Call, has_stand_ins: bool = False) -> Call:
         if role == "bias" and isinstance(x, QuantizedTensor):
             changes[field] = plain_values(x)
     _check_input(product, call)
+    if product.epilogue:
+        check_types(product.epilogue, call.inputs, f"{function}: epilogue")
     for field in (*IN_SCALES, *OUT_SCALES):
         if (value := getattr(call, field)) is not None:
             device = getattr(value, "device", call.a.device) if has_stand_ins else call.a.device

@@ -45,6 +45,7 @@ from .._tensor import (
     refuse_under_transforms,
     unflatten,
 )
+from .._tensor.inputs import NUMBERS, traced_input
 from .._tensor.quantize import quantize
 from .apart import plan
 from .arguments import checked, is_lazy, under_autocast
@@ -129,11 +130,12 @@ def _wants_whole_calls(x: object) -> bool:
 
 def _record(function: str, text: str, lengths: tuple[int], call: Call) -> Results:
     def tensor(value: Any, name: str) -> Any:
+        if name == "inputs" and isinstance(value, (torch.fx.Proxy, *NUMBERS)):
+            return traced_input(value, call.a)
         if isinstance(value, QuantizedTensor) and not is_compiling():
             return followed(value)
         if value is None or isinstance(value, (torch.Tensor, torch.fx.Proxy)):
             return value
-        value = float(value) if name == "inputs" and isinstance(value, int) else value
         return as_tensor(as_numbers(value, f"{function}: {name}", call.b.device), call.b.device)
 
     scales = [tensor(getattr(call, name), name) for name in (*IN_SCALES, *OUT_SCALES)]
@@ -212,7 +214,9 @@ def _settle(product: Product, call: Call) -> Any:
         refuse_under_transforms(product.function, *call.leaves().values())
     if learned & {*OUT_SCALES} and product.quantizes:
         return _with_learned_scales(product, call)
-    if (learned or forward_ad._current_level >= 0) and takes_autograd_functions():
+    # An autograd function also unwraps a quantized tensor that torch.func has wrapped.
+    is_wrapped = any(torch._C._functorch.is_gradtrackingtensor(x) for _, x in call.tensors())
+    if (learned or is_wrapped or forward_ad._current_level >= 0) and takes_autograd_functions():
         return _differentiable(product, call)
     return _through_operator(product, call)
 
@@ -330,7 +334,9 @@ def _derivatives(ctx: Any) -> Derivatives:
 
 def _through_operator(product: Product, call: Call) -> Results:
     numbers = {
-        name: as_tensor(x, call.a.device)
+        name: traced_input(x, call.a)
+        if isinstance(x, float) and "inputs." in name
+        else as_tensor(x, call.a.device)
         for name, x in call.leaves().items()
         if name in (*IN_SCALES, *OUT_SCALES) or name.startswith("inputs.")
     }

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Proxy
 
-from .._expressions import Function, graph_of, lowered, text_of
+from .._expressions import Function, check_types, graph_of, lowered, text_of
 from .._formats import SchemeLike, scheme as parse, traced_text
 from .._native.quant import LONGEST_REDUCED_ROW, MOST_PROLOGUE_ARGUMENTS, MOST_PROLOGUE_RESULTS
 from .._quant import (
@@ -21,7 +21,6 @@ from .._quant import (
     Packing,
     Recipe,
     as_numbers,
-    as_tensor,
     eager,
     may_have_tangents,
     operators,
@@ -41,13 +40,13 @@ from .._runtime import (
     define_composite,
     flag,
     float_dtype,
-    is_compiling,
     needs_dispatcher,
     record_call,
     records_whole_calls,
 )
 from .arguments import OPTIONS_SCHEMA, check_packed_out, checked_call, plain, refuse_gradients
 from .gradients import has_gradient, refuse_under_transforms, straight_through
+from .inputs import NUMBERS, traced_input
 from .sharded import is_dtensor
 from .tensor import QuantizedTensor, followed
 
@@ -140,6 +139,7 @@ def _plan(function: str, x: Tensor, text: str, inputs: Inputs) -> _Planned:
     if (found := _planned.get(key)) is None:
         _check_rows(function, text, plain(x, function).shape)
         checked = _checked_inputs(function, x, inputs)
+        check_types(text, inputs, f"{function}: prologue")
         are_same = all(map(operator.is_, checked, inputs))
         if len(_planned) >= _MOST_PLANS:
             _planned.clear()
@@ -224,10 +224,8 @@ def _as_input(name: str, value: Any, x: Tensor) -> Tensor | float:
     return found if isinstance(found, Tensor) else float(found)
 
 
-def _for_tracer(name: str, value: object, x: Tensor) -> Tensor | None:
-    if isinstance(value, QuantizedTensor) and not is_compiling():
-        return followed(value)
-    return as_tensor(_as_input(name, value, x), x.device)
+def _for_tracer(name: str, value: object, x: Tensor) -> Tensor:
+    return traced_input(value if isinstance(value, NUMBERS) else _as_input(name, value, x), x)
 
 
 def _dispatched(request: Request, x: Tensor, text: str, inputs: Inputs) -> list[Tensor]:
@@ -257,6 +255,7 @@ def _settle(request: Request, x: Tensor, text: str, inputs: Inputs) -> list[Tens
     function, scheme, options, out, dtype, clip_grad = request
     _check_rows(function, text, x.shape)
     checked = _checked_inputs(function, x, inputs)
+    check_types(text, inputs, f"{function}: prologue")
     recipe, given = checked_call(function, x, scheme, **options, keeps_graph=True)
     scales = given.scale, given.zero_point, given.global_scale
     if function == "quantize":

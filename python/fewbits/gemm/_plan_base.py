@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._expressions import Expression, Function
+from .._expressions import Expression, Function, argument_count
 from .._formats import Scheme, SchemeLike
 from .._layout import Conv2dProblemSize, TensorView, as_gemm_coord
 from .._native import OpClass, dtype, element
@@ -99,12 +99,14 @@ class Plan(abc.ABC):
         Args:
             a, b, c, keywords: the arguments of a call. In place of `a` and `b`, a Gemm takes a size
                 (m, n, k) and a Conv a Conv2dProblemSize. That stands for packed operands, and
-                needs no GPU.
+                needs no GPU. Unless you give an epilogue's `inputs`, each is then a number.
 
         >>> fb.gemm.Gemm("e4m3:row", "e4m3:row", stages=3).kernel((256, 4096, 4096)).stages
         3
         """
         if b is None:
+            if self.epilogue is not None:
+                keywords.setdefault("inputs", (1.0,) * (argument_count(self.epilogue) - 1))
             return planned(self._request_for_size(a, c, **keywords), True)[0].kernel()
         kernels = [planned(request)[0].kernel() for request in self._requests(a, b, c, **keywords)]
         if not kernels:
