@@ -147,12 +147,17 @@ def assert_right(
             assert_within(values_of(result), values_of(quantize(each, kind)))
         kind, results = dtype.f32, floats
     for result, interval in zip(results, intervals, strict=True):
+        values = values_of(result)
+        if values.shape != interval.lowest.shape:
+            raise AssertionError(
+                f"the shape is {tuple(values.shape)}, not {tuple(interval.lowest.shape)}"
+            )
         like, is_open = result if model is None else model, interval.lowest.isnan()
         ends = [rounded(end.masked_fill(is_open, 0), kind, like) for end in interval]
         if isinstance(like, QuantizedTensor) and like.scale is not None:
             # One infinite value spoils the scale of its whole block.
             is_open |= ends[0].isnan() & is_open.any()
-        assert_between(*(x.masked_fill(is_open, 0) for x in (values_of(result), *ends)))
+        assert_between(*(x.masked_fill(is_open, 0) for x in (values, *ends)))
 
 
 def results_of(plan: Plan, keywords: Keywords) -> list[list[torch.Tensor | TensorView]]:
