@@ -163,7 +163,7 @@ struct Case {
     problem.m = m, problem.n = n, problem.k = k;
     for (int32_t& extent : problem.batch_shape) extent = 1;
     problem.a = a.operand(), problem.b = b.operand();
-    problem.c = problem.d = TestOperand().operand();
+    problem.c = TestOperand().operand(), problem.d = {problem.c, false, 0};
     problem.bias = kAbsent;
     problem.sum = is_exact ? Sum::kInteger : Sum::kFloat32;
     problem.given_alpha = {1, 0};
@@ -254,7 +254,7 @@ int check_convolution(std::map<std::string, int>& runs) {
   source.values.row = source.values.column = kConstant;
   dense.values.batch[2].stride = filters * dense.values.row.stride;
   problem.a = is_forward ? source : dense, problem.b = is_forward ? dense : source;
-  problem.c = problem.d = TestOperand().operand();
+  problem.c = TestOperand().operand(), problem.d = {problem.c, false, 0};
   problem.bias = kAbsent;
   problem.sum = is_exact ? Sum::kInteger : Sum::kFloat32;
   problem.given_alpha = {1, 0};
