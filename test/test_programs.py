@@ -178,6 +178,7 @@ def test_the_format_tutorial(tmp_path, monkeypatch, capsys):
     assert errors["fitted"] < min(errors[f"{name}:32:f16"] for name in ("int4", "e2m1", "nf4"))
 
 
+@pytest.mark.slow
 def test_the_model_tutorial(tmp_path, monkeypatch, capsys):
     names, outputs = follow("quantize-a-model.md", tmp_path, monkeypatch, capsys)
     for printed, shown in outputs:
@@ -248,6 +249,7 @@ def test_bench_compares_with_the_fastest_peer_after_a_check(monkeypatch):
         harness.compare("work", sides[0], sides[1:], device="cpu", check=lambda: False)
 
 
+@pytest.mark.slow
 def test_bench_prints_json_and_tables(monkeypatch, capsys):
     assert _cli.main(["bench", "CASTS", "--json", "--device", "cpu"]) == 0
     rows = json.loads(capsys.readouterr().out)["results"]

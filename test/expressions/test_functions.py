@@ -138,6 +138,7 @@ def test_fake_quantize_has_its_own_bits(scheme, options, backends):
         assert_near(found, expected, 0, 0)
 
 
+@pytest.mark.slow
 def test_every_device_gives_the_same_bits(gpu):
     x = sample(300)
     names = [name for name, units in UNARY.items() if units > 1] + ["sin", "cos", "erfc"]

@@ -49,6 +49,7 @@ def sizes(gpu, finish, monkeypatch):
     return [(131, 384, 384)] + [(1, 128, 384), (2100, 4224, 512)] * (gpu == "cuda")
 
 
+@pytest.mark.slow
 @every_form
 def test_inputs_and_several_results(kinds, choices, sizes, gpu):
     def function(y, row, column, whole, packed, number):

@@ -41,6 +41,7 @@ def decoded(plan, a, b, **arguments):
     return plan(a, b, **arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("a_kind", "b_kind", "choices"), FORMS, ids=str)
 def test_every_form(a_kind, b_kind, choices, gpu):
     skip_unless_it_can_run(gpu, choices)
@@ -130,6 +131,7 @@ def test_extreme_scales_neither_overflow_nor_vanish(dtype, scheme, gpu):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wide",
     [
@@ -180,6 +182,7 @@ def weight_schemes(draw):
         hypothesis.assume(False)
 
 
+@pytest.mark.slow
 def test_random_formats_schemes_and_sizes(gpu):
     """Every case has the right values, whatever its kernel, and half at least are decoded."""
     kernels = []
