@@ -2,7 +2,7 @@
 
 from .expression import Expression, Function, argument_count, text_of
 from .graph import Graph, Ref, Step, graph_of
-from .lowering import check_types, lowered
+from .lowering import BITWISE, check_types, lowered
 from .program import Op, Program, is_relu
 from .reductions import ALONG_ROWS
 from .replay import replay, run_step

@@ -210,7 +210,7 @@ def fake_quantize(
     clip_grad: bool = False,
 ) -> Value:
     found = parse(scheme)
-    if not found._is_simple or found.rotation or found.global_scale:
+    if not found._is_elementwise or found.global_scale:
         raise ValueError(f"{found} has nested levels, a rotation or a global scale")
     if (found.block is not None or zero_point is not None) and scale is None:
         raise ValueError(f"{found} would derive its scales; give it a scale")

@@ -10,7 +10,8 @@ from .definitions import DEFINITIONS
 from .graph import Graph, Ref, Step, graph_of, resolved
 from .program import Builder, Instruction, Op, Program, Value
 
-_BITWISE = ("and_", "or_", "xor", "invert", "bitwise_")
+# The names of the steps that need truth values start with one of these.
+BITWISE = ("and_", "or_", "xor", "invert", "bitwise_")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -53,7 +54,7 @@ def _fault_with(text: str, dtypes: tuple[torch.dtype, ...]) -> str | None:
     typed, plain = _values(graph, Builder(), truths), _values(graph, Builder())
     for index, step in enumerate(graph.steps, graph.argument_count):
         read = [x.value for x in step.arguments if isinstance(x, Ref)]
-        if step.name.startswith(_BITWISE) and not all(_is_truth(typed[i]) for i in read):
+        if step.name.startswith(BITWISE) and not all(_is_truth(typed[i]) for i in read):
             return f"{step.name.strip('_')} works only on truth values, and not on numbers' bits"
         if step.name == "add" and _is_truth(typed[index]) != _is_truth(plain[index]):
             return "add cannot take inputs that are truth values; write `|`, or cast them to float"

@@ -1,7 +1,7 @@
 """Defines torch's functions that work along the last axis, as definitions.py does the others."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -127,15 +127,8 @@ def variance(
 
 
 @defines("std")
-def deviation(
-    input: Value,
-    dim: Axes = None,
-    unbiased: bool = True,
-    keepdim: bool = False,
-    *,
-    correction: float | None = None,
-) -> Value:
-    return sqrt(variance(input, dim, unbiased, keepdim, correction=correction))
+def deviation(*arguments: Any, **keywords: Any) -> Value:
+    return sqrt(variance(*arguments, **keywords))
 
 
 @defines("rms_norm")

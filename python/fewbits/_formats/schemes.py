@@ -290,6 +290,11 @@ class Scheme:
         return bool(self.upper_levels or self.bias_levels)
 
     @property
+    def _is_elementwise(self) -> bool:
+        """Says whether a code follows from its own element, given the scale and the zero point."""
+        return self._is_simple and not self.rotation
+
+    @property
     def _has_offsets(self) -> bool:
         return bool(self.zero_point or self.bias_levels)
 

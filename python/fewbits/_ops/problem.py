@@ -9,6 +9,7 @@ from .._formats import Format
 from .._native.gemm_call import Function, Storage, Sum
 from .._native.quant import Codec
 from .._quant import Compiled, Recipe, RunningSum, Shape
+from .._runtime import broadcasts
 
 BATCH_AXES = 3
 # Kernels count in 32 bits, and a tile may reach past the end.
@@ -238,8 +239,7 @@ def _is_whole(operand: Operand) -> bool:
 
 
 def require_broadcast(function: str, name: str, shape: Shape, target: Shape) -> None:
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    if len(shape) > len(target) or any(size != 1 and size != full for size, full in pairs):
+    if not broadcasts(shape, target):
         raise ValueError(
             f"{function}: {name} has shape {tuple(shape)}, which does not broadcast to "
             f"{tuple(target)}"

@@ -112,7 +112,7 @@ class Quantization:
 
 def is_encodable(scheme: Scheme) -> bool:
     """Says whether an epilogue can write the scheme's codes, given its scales."""
-    return scheme._is_simple and not scheme.rotation
+    return scheme._is_elementwise
 
 
 def _given(call: Call, prefix: str) -> Given:

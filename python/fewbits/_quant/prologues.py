@@ -146,9 +146,9 @@ def new_result(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _may_fuse(plan: eager.Plan, x: Tensor) -> bool:
-    scheme = plan.recipe.scheme
-    is_simple = scheme._is_simple and not scheme.rotation
-    return is_simple and eager.has_kernels(x) and 0 not in plan.packing.shape
+    return (
+        plan.recipe.scheme._is_elementwise and eager.has_kernels(x) and 0 not in plan.packing.shape
+    )
 
 
 def _holds_any(written: Sequence[Tensor | None], given: Given) -> bool:

@@ -6,6 +6,7 @@ from .arguments import (
     MAX_RANK,
     DTypeLike,
     ScalarClass,
+    broadcasts,
     check_not_fake,
     check_out,
     check_out_matches,

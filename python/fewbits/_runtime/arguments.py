@@ -5,7 +5,7 @@ Each check takes the `name` by which its error calls the argument, and returns t
 
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import ClassVar, Protocol
 
 import torch
@@ -57,6 +57,11 @@ def is_list_of_sizes(value: object) -> bool:
         return False
     are_sizes = all(type(size) is int and size >= 0 for size in value)
     return are_sizes and math.prod(max(size, 1) for size in value) < 2**56
+
+
+def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size == 1 or size == full for size, full in pairs)
 
 
 def flag(value: object, name: str) -> bool:

@@ -34,6 +34,7 @@ from .._quant.prologues import UNROUNDED, Prologue, outline_of_values, prologue_
 from .._runtime import (
     FLOAT_DTYPES,
     DTypeLike,
+    broadcasts,
     check_not_fake,
     check_out,
     constant_when_traced,
@@ -190,11 +191,6 @@ def _check_rows(function: str, text: str, shape: Sequence[int]) -> None:
         )
 
 
-def _broadcasts(own: Sequence[int], shape: Sequence[int]) -> bool:
-    pairs = zip(reversed(own), reversed(shape), strict=False)
-    return len(own) <= len(shape) and all(size == 1 or size == full for size, full in pairs)
-
-
 def _checked_inputs(function: str, x: Tensor, inputs: Inputs) -> list[Tensor | float]:
     return [_checked_input(function, each, x, index) for index, each in enumerate(inputs)]
 
@@ -206,7 +202,7 @@ def _checked_input(function: str, value: object, x: Tensor, index: int) -> Tenso
     if not isinstance(found, Tensor):
         return found
     check_not_fake(function, x, **{f"inputs[{index}]": found})
-    if not _broadcasts(found.shape, x.shape):
+    if not broadcasts(found.shape, x.shape):
         raise ValueError(
             f"{name} has the shape {tuple(found.shape)}, which does not broadcast to x's "
             f"{tuple(x.shape)}"

@@ -31,7 +31,7 @@ _WHOLE_TENSOR = {
 
 def standalone(scheme: SchemeLike) -> str:
     """Returns a module for float32 tensors that fit a binding, with the format's own rounding."""
-    if not (found := parse(scheme))._is_simple or found.rotation:
+    if not (found := parse(scheme))._is_elementwise:
         raise ValueError(
             f"wgsl: a module is for a scheme with one level of float scales and no rotation, but "
             f"{found} is not one. fewbits.webgpu decodes and multiplies it"

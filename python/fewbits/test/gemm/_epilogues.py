@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._expressions import Graph, Ref, Step, run_step
+from ..._expressions import BITWISE, Graph, Ref, Step, run_step
 
 # A function of ours is off by at most this share of its result, and as much of a small argument.
 _STEP_ERROR, _POWER_ERROR = 2.0**-20, 2.0**-16
 _FLOAT32_MAX = torch.finfo(torch.float32).max
-_ON_TRUTHS = ("and_", "or_", "xor", "invert", "bitwise_")
 
 
 class Interval(NamedTuple):
@@ -32,7 +31,7 @@ def random_inputs(graph: Graph, shape: torch.Size, seed: int) -> list[torch.Tens
 
 def _masks(graph: Graph) -> Iterator[object]:
     for step in graph.steps:
-        if step.name.startswith(_ON_TRUTHS):
+        if step.name.startswith(BITWISE):
             yield from step.arguments
         elif step.name in ("where", "masked_fill"):
             yield from step.arguments[step.owner == "method" or step.name != "where" :][:1]
