@@ -118,7 +118,7 @@ def test_state_takes_no_biases():
         fb.optim.Quantized(torch.optim.Adam(nn.Linear(2, 2).parameters()), state="q4_k")
 
 
-@pytest.mark.parametrize("scheme", ["hif4", "nvfp4:had16", "e4m3:tensor:had16"])
+@pytest.mark.parametrize("scheme", ["hif4", "nvfp4:had16", "int8:tensor:had16"])
 def test_training_layers_match_their_simulation(scheme, device):
     found = []
     for simulate in (False, True):

@@ -35,6 +35,30 @@ def test_emulated_kernels_give_the_bytes_of_the_cpu(scheme, shape):
         assert_same(fb.fake_quantize(x, scheme), values, x)
 
 
+@pytest.mark.parametrize(
+    ("scheme", "dtype"),
+    [
+        ("q4_1", torch.float64),
+        *(
+            pytest.param(scheme, dtype, marks=pytest.mark.slow)
+            for scheme in ("hif4", "q4_0", "nvfp4:had16", "table[-1,1]:row:f16:mean")
+            for dtype in (torch.float16, torch.float64)
+        ),
+    ],
+    ids=str,
+)
+def test_every_dtype_gives_the_bytes_of_the_cpu(scheme, dtype, gpu):
+    x = (sample((3, 128)).double() * (1 + 2.0**-30)).to(dtype)
+    expected = fb.quantize(x, scheme)
+    values = expected.dequantize()
+    with emulator.emulated_levels() if gpu == "cpu" else contextlib.nullcontext():
+        found = fb.quantize(x.to(gpu), scheme)
+        decoded, rounded = found.dequantize(), fb.fake_quantize(x.to(gpu), scheme)
+    assert_same_bytes(found.cpu(), expected)
+    assert_same(decoded.cpu(), values, x)
+    assert_same(rounded.cpu(), values, x)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("scheme", ["hif4", "mx6", "mx9", "int4:128:had128"])
 def test_the_quick_ways_give_the_bytes_of_the_cpu(scheme, dtype, gpu):

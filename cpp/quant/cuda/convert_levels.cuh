@@ -141,7 +141,8 @@ FB_INLINE void convert_levels(const LevelArguments& arguments) {
     Span<Config::kInput, 8> input;
     input.read(operands.input, place.element, place.is_vector, place.count);
     FB_UNROLL
-    for (int i = 0; i < 8; ++i) x[i] = to_element(Config::nesting(), input[i], factors_of(i));
+    for (int i = 0; i < 8; ++i)
+      x[i] = to_element<float>(Config::nesting(), input[i], factors_of(i));
     round_span<Config>(operands, place, factors_of, largest, x);
   }
   if constexpr (Config::kOperation != Operation::kQuantize) write_span<Config>(operands, place, x);
