@@ -23,6 +23,12 @@ struct Staging {
   int64_t bytes;
 };
 
+// One launch. Stagings and the other kernels are counted together, and the stagings come first.
+struct Step {
+  size_t kernel;
+  gemm::Piece piece;
+};
+
 // Shares one allocation out among the buffers that live only during a call.
 class Arena {
  public:
@@ -51,12 +57,18 @@ class Launcher {
         scratch_bytes_(Arena::room_for(workspace_bytes_)) {
     for (py::handle launch : program.attr("launches")) launches_.push_back(launch_from(launch));
     for (py::handle staging : program.attr("stagings")) {
-      const py::object problem = staging.attr("problem");
-      int64_t bytes = field<int64_t>(staging.attr("dtype"), "itemsize");
-      for (py::handle size : problem.attr("d").attr("shape")) bytes *= size.cast<int64_t>();
-      stagings_.push_back({field<gemm::Role>(staging, "role"), Binder(problem),
+      const int64_t bytes = field<int64_t>(staging, "bytes");
+      stagings_.push_back({field<gemm::Role>(staging, "role"),
+                           Binder(py::object(staging.attr("problem"))),
                            launch_from(py::object(staging.attr("launch"))), bytes});
       scratch_bytes_ += Arena::room_for(bytes);
+    }
+    for (py::handle step : program.attr("steps")) {
+      steps_.push_back({field<size_t>(step, "kernel"), piece_from(py::object(step.attr("piece")))});
+    }
+    if (!steps_.empty() && field<bool>(program.attr("problem"), "grouped")) {
+      group_list_bytes_ = (binder_.call().unbound().parts() + int64_t{1}) * sizeof(gemm::Group);
+      scratch_bytes_ += Arena::room_for(group_list_bytes_);
     }
     if (const py::object described = program.attr("input"); !described.is_none()) {
       const Quantizer::Buffers sizes = input_.emplace(described, call_names().input).sizes();
@@ -72,7 +84,7 @@ class Launcher {
   void run(py::handle call, py::handle d) {
     if (device_.is_cuda()) {
       TorchStream stream(device_, &kernels_);
-      run_on_gpu(bind(call, d, scratch_bytes_ ? stream.scratch(scratch_bytes_) : nullptr), stream);
+      run_on(call, d, stream);
     } else {
       gemm::cpu::Scratch scratch;
       void* memory = scratch_bytes_ ? scratch.reserve<uint8_t>(scratch_bytes_) : nullptr;
@@ -81,6 +93,11 @@ class Launcher {
       }
       run_on_cpu(bind(call, d, memory));
     }
+  }
+
+  // The tests' emulator gives a stream of its own.
+  void run_on(py::handle call, py::handle d, runtime::Stream& stream) const {
+    run_on_gpu(bind(call, d, scratch_bytes_ ? stream.scratch(scratch_bytes_) : nullptr), stream);
   }
 
  private:
@@ -125,19 +142,26 @@ class Launcher {
       quant::cuda::run(quant::Operation::kQuantize, input_->recipe(), *bound.input, stream);
     if (result_) quant::cuda::store_scales(result_->recipe(), *bound.result, stream);
     gemm::Buffers& buffers = bound.borrowed.buffers[0];
+    std::vector<gemm::OwnedProblem> staged;
+    staged.reserve(stagings_.size());
     for (const Staging& staging : stagings_) {
       // Its kernel reads the operand as A. A problem must have a B too, which it leaves alone.
       gemm::Buffers own;
       own.a = buffers[staging.operand];
       own.b.values = own.a.values;
+      own.group_ends = buffers.group_ends;
       own.d.values = buffers[staging.operand].values = bound.arena.take(staging.bytes);
-      gemm::OwnedProblem problem = staging.binder.call().bind(own, {});
-      gemm::launch(staging.launch, problem, &own, nullptr, stream);
+      staged.push_back(staging.binder.call().bind(own, {}));
     }
     gemm::OwnedProblem problem = binder_.bind(bound.borrowed);
+    problem.groups = reinterpret_cast<gemm::Group*>(bound.arena.take(group_list_bytes_).data);
     void* workspace = bound.arena.take(workspace_bytes_).data;
-    for (const gemm::GpuLaunch& launch : launches_) {
-      gemm::launch(launch, problem, bound.borrowed.buffers.data(), workspace, stream);
+    for (const auto& [kernel, piece] : steps_) {
+      const bool is_staging = kernel < staged.size();
+      gemm::OwnedProblem& own = is_staging ? staged[kernel] : problem;
+      own.piece = piece;
+      gemm::launch(is_staging ? stagings_[kernel].launch : launches_.at(kernel - staged.size()),
+                   own, bound.borrowed.buffers.data(), workspace, stream);
     }
   }
 
@@ -145,23 +169,13 @@ class Launcher {
   runtime::Device device_;
   Binder binder_;
   gemm::CpuPolicy policy_;
-  int64_t workspace_bytes_, scratch_bytes_;
+  int64_t workspace_bytes_, scratch_bytes_, group_list_bytes_ = 0;
   std::vector<gemm::GpuLaunch> launches_;
   std::vector<Staging> stagings_;
+  std::vector<Step> steps_;
   std::optional<Quantizer> input_, result_;
   std::vector<runtime::Kernel> kernels_;
 };
-
-// Returns a kernel's problem and its extras, for the tests' emulator.
-std::pair<py::bytes, py::bytes> bound_problem(py::handle described, py::handle call, py::handle d) {
-  const Binder binder(described);
-  Binder::Borrowed borrowed = binder.borrow(call, d, {});
-  const gemm::OwnedProblem problem = binder.bind(borrowed);
-  const std::vector<uint8_t> extras = gemm::extras_of(problem);
-  return {{reinterpret_cast<const char*>(static_cast<const gemm::Problem*>(&problem)),
-           sizeof(gemm::Problem)},
-          {reinterpret_cast<const char*>(extras.data()), extras.size()}};
-}
 
 }  // namespace
 
@@ -174,7 +188,6 @@ void bind_gemm_call(py::module_& parent) {
         return signature(product, call);
       },
       "product"_a, "call"_a);
-  module.def("bound_problem", &bound_problem, "problem"_a, "call"_a, "d"_a);
   module.def(
       "quantizing_sources",
       [](py::handle quantization, bool only_scales) {
@@ -193,7 +206,8 @@ void bind_gemm_call(py::module_& parent) {
       "problem"_a, "policy"_a);
   py::class_<Launcher>(module, "Launcher")
       .def(py::init<const py::object&>(), "program"_a)
-      .def("run", &Launcher::run, "call"_a, "d"_a);
+      .def("run", &Launcher::run, "call"_a, "d"_a)
+      .def("run_on", &Launcher::run_on, "call"_a, "d"_a, "stream"_a);
 }
 
 }  // namespace fewbits::bindings

@@ -132,7 +132,15 @@ gemm::Call call_from(py::handle described, const HostProgram* program) {
     problem.own_results.push_back(result_from(py::reinterpret_borrow<py::object>(result)));
   }
   problem.point_to_arrays();
-  return gemm::Call(problem, field<bool>(described, "grouped"));
+  gemm::StagedExtents staged;
+  using gemm::Role;
+  for (const auto& [role, name] : {std::pair{Role::kA, "a"}, {Role::kB, "b"}, {Role::kD, "d"}}) {
+    const py::object operand = described.attr(name);
+    if (!field<bool>(operand, "is_staged")) continue;
+    const auto shape = field<gemm::Extents>(operand, "shape");
+    staged[role] = {shape[3], shape[4], shape[0], shape[1], shape[2]};
+  }
+  return gemm::Call(problem, field<bool>(described, "grouped"), staged);
 }
 
 std::unique_ptr<HostProgram> program_from(const py::object& compiled) {
@@ -194,13 +202,29 @@ gemm::GpuLaunch launch_from(py::handle described) {
   launch.shape.programmatic_launch = field<bool>(described, "programmatic_launch");
   for (py::handle map : described.attr("maps")) {
     launch.maps.push_back(
-        {field<gemm::Role>(map, "role"), field<int>(map, "sibling"),
-         field<int>(map, "element_bytes"), field<std::vector<uint64_t>>(map, "sizes"),
-         field<std::vector<uint64_t>>(map, "byte_strides"),
-         field<std::vector<uint32_t>>(map, "box"), field<int>(map, "swizzle_bytes"),
-         field<std::vector<std::array<int, 3>>>(map, "walk")});
+        {field<gemm::Role>(map, "role"),
+         field<int>(map, "sibling"),
+         {field<int>(map, "element_bytes"), field<std::vector<uint64_t>>(map, "sizes"),
+          field<std::vector<uint64_t>>(map, "byte_strides"),
+          field<std::vector<uint32_t>>(map, "box"), field<int>(map, "swizzle_bytes"),
+          field<std::vector<std::array<int, 3>>>(map, "walk")}});
   }
   return launch;
+}
+
+gemm::Piece piece_from(py::handle described) {
+  const auto count = [&](const char* name) { return field<int32_t>(described, name); };
+  return {count("first_part"),
+          count("end_part"),
+          count("first_m"),
+          count("end_m"),
+          count("first_n"),
+          count("end_n"),
+          count("first_k"),
+          count("end_k"),
+          count("slices"),
+          count("term"),
+          field<bool>(described, "adds")};
 }
 
 void bind_gemm_enums(py::module_& module) {

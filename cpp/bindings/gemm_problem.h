@@ -35,6 +35,7 @@ class Binder {
 };
 
 gemm::GpuLaunch launch_from(py::handle described);
+gemm::Piece piece_from(py::handle described);
 void bind_gemm_enums(py::module_& module);
 
 }  // namespace fewbits::bindings

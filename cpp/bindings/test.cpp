@@ -33,7 +33,7 @@ test::SumOptions as_sum_options(py::handle options) {
           field<bool>(options, "saturate") ? layout::Excess::kSaturate : layout::Excess::kWrap};
 }
 
-// Hands a quantization's GPU work to an object of the tests' emulator. Addresses cross as integers.
+// Hands GPU work to an object of the tests' emulator. Addresses cross as integers.
 class EmulatedStream final : public runtime::Stream {
  public:
   explicit EmulatedStream(py::object emulator) : emulator_(std::move(emulator)) {}
@@ -41,8 +41,14 @@ class EmulatedStream final : public runtime::Stream {
   const runtime::Gpu& gpu() const override { return hopper_.gpu(); }
   void launch(const std::string& source, const runtime::LaunchShape& shape,
               void** arguments) override {
-    emulator_.attr("launch")(source, shape.grid[0], shape.threads,
-                             reinterpret_cast<uintptr_t>(*arguments));
+    emulator_.attr("launch")(source, shape.grid[0], shape.threads, shape.cluster[0],
+                             shape.shared_bytes, reinterpret_cast<uintptr_t>(arguments));
+  }
+  void encode(const runtime::TensorMapShape& shape, void* data, runtime::TensorMap& map) override {
+    const py::bytes bytes = emulator_.attr("encode")(
+        reinterpret_cast<uintptr_t>(data), shape.element_bytes, shape.sizes, shape.byte_strides,
+        shape.box, shape.swizzle_bytes, shape.walk);
+    std::string_view(bytes).copy(reinterpret_cast<char*>(map.opaque), sizeof map.opaque);
   }
   void* scratch(int64_t bytes) override {
     return reinterpret_cast<void*>(emulator_.attr("scratch")(bytes).cast<uintptr_t>());

@@ -55,8 +55,8 @@ __int128 reach_of_gather(const Problem& problem) {
 }
 
 // Checks that matrix.h can load each element, and returns how many bytes hold them all.
-int64_t reach(const char* name, const Matrix& matrix, const int32_t (&extents)[2 + kBatchAxes],
-              int alignment, __int128 gathered_bits) {
+int64_t reach(const char* name, const Matrix& matrix, const Extents& extents, int alignment,
+              __int128 gathered_bits) {
   const Element& element = matrix.element;
   require(element.bits >= 1 && (element.bits <= 32 || element.bits == 64), name,
           " has elements of ", element.bits, " bits");
@@ -108,7 +108,8 @@ Sibling as_sibling(const Problem& problem) {
   return own;
 }
 
-Call::Call(const OwnedProblem& problem, bool grouped) : problem_(problem) {
+Call::Call(const OwnedProblem& problem, bool grouped, const StagedExtents& staged)
+    : problem_(problem) {
   const int32_t* batch = problem.batch_shape;
   require(problem.m > 0 && problem.n > 0 && problem.k >= 0 && batch[0] > 0 && batch[1] > 0 &&
               batch[2] > 0 && __int128{batch[0]} * batch[1] * batch[2] <= INT32_MAX,
@@ -116,14 +117,16 @@ Call::Call(const OwnedProblem& problem, bool grouped) : problem_(problem) {
   require(problem.a.values.is_present() && problem.b.values.is_present() &&
               problem.d.values.is_present() && (!grouped || problem.parts() == batch[2]),
           "a GEMM needs A, B and D, and groups take the last batch axis alone");
-  const auto need = [&](const char* name, const Matrix& matrix, int32_t rows, int32_t columns,
-                        __int128 gathered_bits = 0) -> Need {
+  const auto need_within = [](const char* name, const Matrix& matrix, const Extents& extents,
+                              __int128 gathered_bits = 0) -> Need {
     if (!matrix.is_present()) return {};
     const int bits = matrix.element.bits;
     const int alignment = bits == 16 || bits == 32 || bits == 64 ? bits / 8 : 1;
-    return {reach(name, matrix, {rows, columns, batch[0], batch[1], batch[2]}, alignment,
-                  gathered_bits),
-            alignment};
+    return {reach(name, matrix, extents, alignment, gathered_bits), alignment};
+  };
+  const auto need = [&](const char* name, const Matrix& matrix, int32_t rows, int32_t columns,
+                        __int128 gathered_bits = 0) {
+    return need_within(name, matrix, {rows, columns, batch[0], batch[1], batch[2]}, gathered_bits);
   };
   // An epilogue reads a row's scale even when the row is empty.
   const auto needs_of = [&](const PerOperand<const char*>& names, const Operand& operand,
@@ -153,6 +156,9 @@ Call::Call(const OwnedProblem& problem, bool grouped) : problem_(problem) {
     const int32_t columns = is_factor ? problem.k : problem.n;
     needs_[role] =
         needs_of(names, operand, rows, columns, is_gathered ? reach_of_gather(problem) : 0);
+    if (const auto found = staged.find(role); found != staged.end()) {
+      needs_[role].values = need_within(names.values, operand.values, found->second);
+    }
     if (!is_factor) continue;
     const Factor& factor = factor_in(problem_, role);
     require(!factor.is_nested() ||

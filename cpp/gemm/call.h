@@ -3,7 +3,9 @@
 // addresses.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "gemm/problem.h"
@@ -76,10 +78,16 @@ inline constexpr PerBuffer<const char*> kBufferNames{{"a", "a's scale", "a's zer
 // Returns what a problem has of its own among its siblings.
 Sibling as_sibling(const Problem& problem);
 
+// Has a matrix's rows and columns, and then its batch shape.
+using Extents = std::array<int32_t, 2 + kBatchAxes>;
+
+// The values of a staged operand hold one piece at a time, so they have extents of their own.
+using StagedExtents = std::map<Role, Extents>;
+
 class Call {
  public:
   // `problem` holds no addresses, but a global scale or a stored alpha that it has is not null.
-  Call(const OwnedProblem& problem, bool grouped);
+  Call(const OwnedProblem& problem, bool grouped, const StagedExtents& staged);
 
   // This has no addresses, alpha or beta.
   const Problem& unbound() const { return problem_; }

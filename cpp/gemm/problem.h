@@ -160,6 +160,20 @@ struct Part {
   int32_t first_row, end_row;
 };
 
+// Names a group that has rows. An index of -1 ends a list of them.
+struct alignas(16) Group {
+  int32_t index, first_row, end_row;
+};
+
+// The part of a product that one launch on a GPU computes. A product is cut into pieces where its
+// staged operands would not fit in the scratch memory.
+struct Piece {
+  int32_t first_part, end_part, first_m, end_m, first_n, end_n, first_k, end_k;
+  int32_t slices;  // Its K is split among this many blocks.
+  int32_t term;    // It multiplies this pair of the operands' digits.
+  bool adds;       // Its sums are added to those that are in the workspace.
+};
+
 struct Problem {
   int32_t m, n, k;                  // k may be 0. No kernel is called with an empty result.
   int32_t batch_shape[kBatchAxes];  // Unused axes come first, and are 1.
@@ -168,6 +182,8 @@ struct Problem {
   // end of group g - 1 to group_ends[g]; A, C and D have a batch stride of 0. The ends are device
   // memory that nobody has checked: use part(). Rows after the last group are left as they are.
   const int32_t* group_ends;
+  Group* groups;  // On a GPU, list_groups.cuh writes this list first.
+  Piece piece;
 
   Factor a, b;
   // In a convolution, one of A and B is gathered. Its values then have constant rows and columns,
@@ -196,7 +212,13 @@ struct Problem {
     return stored_alpha ? Complex<double>{*stored_alpha, 0} : given_alpha;
   }
 
-  FB_INLINE int32_t parts() const { return batch_shape[0] * batch_shape[1] * batch_shape[2]; }
+  FB_INLINE constexpr int32_t parts() const {
+    return batch_shape[0] * batch_shape[1] * batch_shape[2];
+  }
+
+  FB_INLINE constexpr Piece whole(int32_t slices) const {
+    return {0, parts(), 0, m, 0, n, 0, k, slices, 0, false};
+  }
 
   // Returns element (row, k) of the gathered operand, centred for an integer Real and else
   // dequantized. Padding is a real zero, whatever the zero point.

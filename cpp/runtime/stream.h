@@ -6,6 +6,7 @@
 #include <string>
 
 #include "runtime/kernel.h"
+#include "runtime/tensor_map.h"
 
 namespace fewbits::runtime {
 
@@ -25,6 +26,10 @@ class Stream {
   virtual bool knows_next_kernel() const { return false; }
 
   virtual void zero(void* data, int64_t bytes) = 0;
+
+  virtual void encode(const TensorMapShape& shape, void* data, TensorMap& map) {
+    runtime::encode(shape, data, map);
+  }
 };
 
 }  // namespace fewbits::runtime

@@ -19,9 +19,9 @@ import torch
 
 from emulator.ptx import Program, aligned
 from fewbits import _native
-from fewbits._native.gemm_call import Role, bound_problem
+from fewbits._native.gemm_call import Launcher
 from fewbits._ops import front_end
-from fewbits._ops.call import Call, Raw, buffers_of
+from fewbits._ops.call import buffers_of
 from fewbits._runtime import compiler, nvrtc
 from fewbits.gemm import _devices
 from fewbits.gemm._gpu import choice
@@ -57,22 +57,6 @@ def _program(source, capability):
     return Program(nvrtc.nvrtc().compile(source, headers, options)[0].decode())
 
 
-def _tensor_map(shape, operand):
-    """It makes the driver's checks too."""
-    spare, size = 5 - len(shape.sizes), shape.element_bytes
-    address, line_bytes = buffers_of(operand).codes.data_ptr(), shape.box[0] * size
-    assert not any(each % 16 for each in (address, line_bytes, *shape.byte_strides))
-    assert max(shape.box) <= 256 and min(shape.sizes) > 0
-    assert shape.swizzle_bytes in (0, line_bytes) and shape.swizzle_bytes in (0, 32, 64, 128)
-    strides = [size, *shape.byte_strides, *[0] * spare]
-    extents = [*shape.sizes, *[1] * spare, *shape.box, *[1] * spare]
-    assert all(
-        -16 <= min(corners) <= max(corners) < 16 and 0 < step <= 8 for *corners, step in shape.walk
-    )
-    walk = [number for axis in shape.walk for number in axis] or [0] * 9
-    return struct.pack("6Q12I9b23x", address, *strides, *extents, size, shape.swizzle_bytes, *walk)
-
-
 def _region(tensor, is_writable):
     """All of its storage, as a GPU's allocator would see it. Packed codes are written by words."""
     storage = tensor.untyped_storage()
@@ -87,53 +71,54 @@ def _run(program, arguments, shape, regions):
         raise RuntimeError(fault.decode())
 
 
+class _Stream:
+    """Stands in for the GPU's stream during one call."""
+
+    def __init__(self, read, written, capability=90):
+        self._regions = [_region(x, False) for x in read] + [_region(x, True) for x in written]
+        self._capability, self._scratch = capability, []
+
+    def scratch(self, size):
+        self._scratch.append(room := aligned(b"\xff" * max(size, 1)))
+        self._regions.append((room.ctypes.data, size, True))
+        return room.ctypes.data
+
+    def encode(self, address, size, sizes, byte_strides, box, swizzle_bytes, walk):
+        """Returns a tensor map. It makes the driver's checks too."""
+        spare, line_bytes = 5 - len(sizes), box[0] * size
+        assert not any(each % 16 for each in (address, line_bytes, *byte_strides))
+        assert max(box) <= 256 and min(sizes) > 0
+        assert swizzle_bytes in (0, line_bytes) and swizzle_bytes in (0, 32, 64, 128)
+        assert all(-16 <= min(ends) <= max(ends) < 16 and 0 < step <= 8 for *ends, step in walk)
+        strides = [size, *byte_strides, *[0] * spare]
+        extents = [*sizes, *[1] * spare, *box, *[1] * spare]
+        steps = [number for axis in walk for number in axis] or [0] * 9
+        return struct.pack("6Q12I9b23x", address, *strides, *extents, size, swizzle_bytes, *steps)
+
+    def launch(self, source, blocks, threads, cluster, shared_bytes, addresses):
+        program = _program(source, self._capability)
+        shared_bytes += program.static_shared_bytes
+        assert shared_bytes <= choice.CHIPS[self._capability].shared_bytes
+        sizes = program.parameter_bytes
+        pointers = (ctypes.c_void_p * len(sizes)).from_address(addresses)
+        arguments = [aligned(ctypes.string_at(*each)) for each in zip(pointers, sizes, strict=True)]
+        _run(program, arguments, (blocks, threads, cluster, shared_bytes), self._regions)
+
+
 class _Launcher:
-    """Stands in for the native Launcher, but for its quantizing."""
+    """Has the native Launcher send its kernels to the emulator."""
 
     def __init__(self, program, capability):
-        self._program, self._capability = program, capability
+        self._native, self._capability = Launcher(program), capability
+        self._written = None if program.problem.derives_scales else 1
 
     def run(self, call, d):
-        for staging in self._program.stagings:
-            name = staging.role.name.lower()
-            source = buffers_of(getattr(call, name))
-            staged = torch.empty(staging.problem.d.shape, dtype=staging.dtype)
-            self._launch(
-                staging.problem, [staging.launch], Call(Raw.of(source), source.codes), staged
-            )
-            call = call._replace(**{name: Raw.of(source._replace(codes=staged))})
-        program = self._program
-        self._launch(program.problem, program.launches, call, d, program.workspace_bytes)
-
-    def _launch(self, problem, launches, call, d, workspace_bytes=0):
-        workspace = aligned(b"\xff" * workspace_bytes)
         results = d if isinstance(d, tuple) else (d,)
-        bound, extras = bound_problem(problem, call, d)
         tensors = [x for name, x in call.tensors() if name != "out"]
-        buffers = [each for x in (*tensors, *results) for each in buffers_of(x).present()]
-        weights = (call.b, *call.more_b)
-        written = [
-            each
-            for x in results
-            for each in buffers_of(x).present()[: None if problem.derives_scales else 1]
-        ]
-        for launch in launches:
-            program = _program(launch.source, self._capability)
-            operands = {Role.A: [call.a], Role.B: weights, Role.D: results}
-            maps = [
-                b"".join(
-                    _tensor_map(x, operands[role][x.sibling]) for x in launch.maps if x.role == role
-                )
-                for role in operands
-            ]
-            maps = [each.ljust(128 * len(weights), b"\0") for each in maps]
-            address = struct.pack("Q", workspace.ctypes.data)
-            arguments = [aligned(x) for x in (bound, address, *[extras] * bool(extras), *maps)]
-            regions = [_region(x, False) for x in buffers] + [_region(x, True) for x in written]
-            regions.append((workspace.ctypes.data, workspace.size, True))
-            assert launch.shared_bytes <= choice.CHIPS[self._capability].shared_bytes
-            shape = launch.blocks, launch.threads, launch.cluster, launch.shared_bytes
-            _run(program, arguments, shape, regions)
+        read = [each for x in (*tensors, *results) for each in buffers_of(x).present()]
+        written = [each for x in results for each in buffers_of(x).present()[: self._written]]
+        stream = _Stream(read, written, self._capability)
+        self._native.run_on(call, d, _native.test.EmulatedStream(stream))
 
 
 def _on_emulator(product, problem):
@@ -158,29 +143,13 @@ emulated = functools.partial(_choosing_by, _on_emulator)
 not_emulated = functools.partial(_choosing_by, _devices.on_cpu)
 
 
-class _Stream:
-    """Stands in for the GPU's stream during one quantization."""
-
-    def __init__(self, arguments):
-        flat = [
-            x for each in arguments for x in (each if isinstance(each, tuple | list) else [each])
-        ]
-        self._regions = [_region(x, True) for x in flat if isinstance(x, torch.Tensor)]
-        self._scratch = []
-
-    def scratch(self, size):
-        self._scratch.append(room := aligned(b"\xff" * max(size, 1)))
-        self._regions.append((room.ctypes.data, size, True))
-        return room.ctypes.data
-
-    def launch(self, source, blocks, threads, address):
-        program = _program(source, 90)
-        arguments = [aligned(ctypes.string_at(address, program.parameter_bytes[0]))]
-        _run(program, arguments, (blocks, threads, 1, program.static_shared_bytes), self._regions)
-
-
 def _emulating(function):
-    return lambda *given: function(*given[:-1], _native.test.EmulatedStream(_Stream(given)))
+    def run(*given):
+        flat = [x for each in given for x in (each if isinstance(each, tuple | list) else [each])]
+        stream = _Stream([], [x for x in flat if isinstance(x, torch.Tensor)])
+        return function(*given[:-1], _native.test.EmulatedStream(stream))
+
+    return run
 
 
 @contextlib.contextmanager

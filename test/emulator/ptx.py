@@ -35,7 +35,9 @@ class Program:
         self.parameters = re.findall(r"(\w+_param_\d+)", entry[1])
         self.variables = self._allocate(_VARIABLE.findall(ptx))
         self._aliases = dict.fromkeys(re.findall(r"\.extern \.shared .* (\S+)\[\]", ptx), "%shared")
-        self.parameter_bytes = [int(size) for size in re.findall(r"_param_\d+\[(\d+)\]", entry[1])]
+        self.parameter_bytes = [
+            int(size or 8) for size in re.findall(r"_param_\d+(?:\[(\d+)\])?", entry[1])
+        ]
         self.static_shared_bytes = 0
         for name, size in re.findall(r"^\s*\.shared \.align \d+ \.b8 (\S+)\[(\d+)\]", ptx, re.M):
             self._aliases[name] = str(self.static_shared_bytes)

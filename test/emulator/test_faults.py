@@ -21,7 +21,12 @@ def plant(sound, faulty, monkeypatch):
 @pytest.mark.parametrize(
     ("choices", "sound", "faulty", "message"),
     [
-        (WARP, "lesser(first_row + row, end_row - 1)", "(first_row + row)", "a read outside"),
+        (
+            WARP,
+            "lesser(from.first_row + row, from.end_row - 1)",
+            "(from.first_row + row)",
+            "a read outside",
+        ),
         (WARP, "wait_for_copies<kStages - 2>", "wait_for_copies<kStages - 1>", "wrong"),
         (
             HOPPER,

@@ -15,7 +15,7 @@ SMALL, LARGE = (16, 4096, 4096), (8192, 4096, 4096)
 
 def launches(plan, size=None, **arguments):
     found = planned(plan, size, **arguments)
-    return found.family.launches(found.config)
+    return found.family.kernels(found.config).launches
 
 
 def assert_clean(launch, arch, name):
@@ -54,7 +54,7 @@ def test_groups_with_a_long_epilogue(arch):
     plan = Gemm("int8:row", "int8:row", "e4m3:tensor", activation="gelu", arch=arch)
     offsets, c = torch.zeros(2, dtype=torch.int32), torch.ones(2048, 2048, dtype=BF16)
     check, launch = launches(plan, a=a, b=b.mT, c=c, bias=c[0], offsets=offsets, out_scale=0.5)
-    assert_clean(check, arch, "fewbits_gemm_check_offsets")
+    assert_clean(check, arch, "fewbits_gemm_list_groups")
     assert_clean(launch, arch, "fewbits_gemm_wgmma" if arch == 90 else "fewbits_gemm_mma_sync")
 
 

@@ -54,7 +54,7 @@ def test_sizes_change_the_source_only_through_the_configuration(kinds, arch):
             Gemm("int8", "int8", BF16, layout_b=fb.RowMajor, arch=80, split_k=2),
             (256, 256, 256),
             {
-                "transpose": "transposes the codes of b",
+                "staging": "transposes the codes of b",
                 "mma_sync": "computes the product",
                 "reduce": "adds the slices of K",
             },
@@ -62,14 +62,13 @@ def test_sizes_change_the_source_only_through_the_configuration(kinds, arch):
         (
             Gemm("nvfp4", "nvfp4", BF16),
             (16, 256, 256),
-            {"widen": "writes a, exactly, as bfloat16", "wgmma": "computes the product"},
+            {"staging": "writes a, exactly, as bfloat16", "wgmma": "computes the product"},
         ),
     ],
     ids=["one", "three", "widened"],
 )
 def test_every_launch_has_its_name_and_purpose(plan, size, expected):
-    family, config = chosen(plan, size)
-    launches = [each.launch for each in family.stagings()] + family.launches(config)
+    launches = planned(plan, size).launches()
     assert [(each.name, each.purpose) for each in launches] == [
         (f"fewbits_gemm_{name}", purpose) for name, purpose in expected.items()
     ]

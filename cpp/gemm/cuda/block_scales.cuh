@@ -26,14 +26,16 @@ struct BlockScales {
     float rows[2], columns[kWidth / 4];
 
     // Adds one stage's sums, scaled, to the float32 totals. Tensor cores keep only about 14 bits of
-    // an fp8 sum, so this is worth doing even with no scales.
+    // an fp8 sum, so this is worth doing even with no scales. A step with none has a weight.
     template <class Sum>
-    FB_INLINE void promote(const Sum (&sums)[kWidth / 2], float* totals) const {
+    FB_INLINE void promote(const Sum (&sums)[kWidth / 2], float weight, float* totals) const {
       FB_UNROLL
       for (int index = 0; index < kWidth / 2; ++index) {
         const float scale = rows[index / 2 % 2] * columns[index / 4 * 2 + index % 2];
         const float sum = static_cast<float>(sums[index]);
-        totals[index] = kAny ? fma(sum, scale, totals[index]) : totals[index] + sum;
+        totals[index] = kAny || Config::kStepsPerTile > 1
+                            ? fma(sum, kAny ? scale : weight, totals[index])
+                            : totals[index] + sum;
       }
     }
   };

@@ -16,9 +16,9 @@ template <class Config>
 struct LoaderOfCodes {
   static FB_INLINE void load(const Problem& problem, const Work& work, int32_t step,
                              typename Config::Stage& stage) {
-    copy_rows<Config, Config::kTileN, CodeRows<Config>::kBytes>(
-        problem.b.values, work.batch, work.first_n, problem.n, step,
-        ceil_div(int64_t{Config::kCodeBits} * problem.k, 8), stage.b, CodeRows<Config>::place);
+    copy_rows<Config, false, CodeRows<Config>::kBytes>(
+        problem, work, TilePlace<Config, false>::tile_of(problem, step), stage.b,
+        CodeRows<Config>::place);
   }
 };
 
@@ -35,8 +35,8 @@ struct DecodingWarpMath : WarpShare<Config> {
   static FB_INLINE void prepare() { Decoder<Config>::fill_tables(); }
 
   static FB_INLINE void multiply(const typename Config::Stage& stage,
-                                 const typename Config::StageScales& scales, int first_row, int,
-                                 Total (&totals)[kRowBlocks][kColumns / 2]) {
+                                 const typename Config::StageScales& scales, float, int first_row,
+                                 int, Total (&totals)[kRowBlocks][kColumns / 2]) {
     const Decoder<Config> decoder;
     Sum sums[kRowBlocks][Piece::kBlocks][kColumns / 2] = {};
     FB_UNROLL

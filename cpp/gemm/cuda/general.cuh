@@ -18,7 +18,7 @@ class General {
     extern __shared__ __align__(16) uint8_t memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     Work work;
-    for (Schedule<Config> schedule; schedule.next(problem, work);) {
+    for (Schedule<Config> schedule(problem); schedule.next(problem, work);) {
       Complex<Sum> sums[kRows * kColumns] = {};
       for (int32_t step = work.first_step; step < work.end_step; ++step) {
         __syncthreads();
@@ -101,7 +101,7 @@ class General {
       const int32_t m = work.first_m + threadIdx.x / kSide * kRows + index / kColumns;
       const int32_t n = work.first_n + threadIdx.x % kSide * kColumns + index % kColumns;
       if (m >= work.end_m || n >= problem.n) continue;
-      if constexpr (Config::kWorkspaceSlices > 1) {
+      if constexpr (Config::kSlicing == Slicing::kInWorkspace) {
         const int64_t at = workspace_index<Config>(problem, work, work.slice, m, n) * kPlanes;
         for (int plane = 0; plane < kPlanes; ++plane) {
           static_cast<Sum*>(workspace)[at + plane] = kept[index][plane];

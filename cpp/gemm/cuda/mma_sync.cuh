@@ -49,23 +49,26 @@ FB_INLINE void issue_mma(typename Config::Sum* sums, const uint32_t* a, const ui
   }
 }
 
-// Copies one step's kRowBytes from each of kRows rows to tile + place(row, byte). Zeros follow
-// `end_byte`, and the memory must go on to the next multiple of 16 bytes.
-template <class Config, int kRows, int kRowBytes, class Place>
-FB_INLINE void copy_rows(const Matrix& values, const BatchIndex& batch, int32_t first_row,
-                         int32_t end_row, int32_t step, int64_t end_byte, uint8_t* tile,
+// Copies the `step`-th kRowBytes of each of kRows rows to tile + place(row, byte). Zeros follow a
+// row's end, and the memory must go on to the next multiple of 16 bytes.
+template <class Config, bool kIsA, int kRowBytes, class Place>
+FB_INLINE void copy_rows(const Problem& problem, const Work& work, int32_t step, uint8_t* tile,
                          Place place) {
+  constexpr int kRows = kIsA ? Config::kTileM : Config::kTileN;
+  const Matrix& values = kIsA ? problem.a.values : problem.b.values;
+  const TilePlace<Config, kIsA> from(problem, work);
+  const int64_t end_byte = from.row_bytes(problem);
   constexpr int kVectors = kRowBytes / 16, kRowsAtOnce = Config::kThreads / kVectors;
   if (Config::kThreads % kVectors != 0 && threadIdx.x >= kRowsAtOnce * kVectors) return;
   const int byte = threadIdx.x % kVectors * 16;
   const uint32_t vector = step * kVectors + byte / 16, whole = end_byte >> 4;
   const int valid = vector < whole ? 16 : vector == whole ? static_cast<int>(end_byte) & 15 : 0;
   const uint8_t* first =
-      values.data + (values.offset(batch, 0, 0) >> 3) + (valid ? vector : 0) * uint64_t{16};
+      values.data + (values.offset(from.batch, 0, 0) >> 3) + (valid ? vector : 0) * uint64_t{16};
   share_out<kRows, kRowsAtOnce>(threadIdx.x / kVectors, [&](int, int row) {
-    ptx::copy_16_bytes(ptx::shared_address(tile) + place(row, byte),
-                       first + lesser(first_row + row, end_row - 1) * (values.row.stride >> 3),
-                       valid);
+    ptx::copy_16_bytes(
+        ptx::shared_address(tile) + place(row, byte),
+        first + lesser(from.first_row + row, from.end_row - 1) * (values.row.stride >> 3), valid);
   });
 }
 
@@ -78,8 +81,8 @@ FB_INLINE void load_columns(uint32_t (&words)[4], const uint8_t* tile, int first
   ptx::load_matrices(words, ptx::shared_address(tile) + at);
 }
 
-// Copies a tile's rows of A, as panels of up to 128 bytes. A takes kPlanes times the room of K.
-template <class Config, int kPlanes = 1>
+// Copies a tile's rows of A, as panels of up to 128 bytes.
+template <class Config>
 struct LoaderOfA {
   static constexpr int kRowBytes = lesser(Config::kTileK * Config::kElementBytes, 128);
   static constexpr int kPanelBytes = Config::kTileM * kRowBytes,
@@ -89,13 +92,11 @@ struct LoaderOfA {
 
   FB_INLINE void load(const Problem& problem, const Work& work, int32_t step,
                       typename Config::Stage& stage) const {
-    const int64_t bytes = int64_t{Config::kElementBytes} * problem.k;
+    const int32_t first = TilePlace<Config, true>::tile_of(problem, step) * kPanels;
     FB_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
-      copy_rows<Config, Config::kTileM, kRowBytes>(
-          problem.a.values, work.batch, work.first_m, work.end_m, step * kPanels + panel,
-          kPlanes == 1 ? bytes : round_up(bytes, kRowBytes) * kPlanes,
-          stage.a + panel * kPanelBytes, swizzled<kRowBytes>);
+      copy_rows<Config, true, kRowBytes>(problem, work, first + panel,
+                                         stage.a + panel * kPanelBytes, swizzled<kRowBytes>);
     }
   }
 };
@@ -106,9 +107,9 @@ struct LoaderOfB {
 
   static FB_INLINE void load(const Problem& problem, const Work& work, int32_t step,
                              typename Config::Stage& stage) {
-    copy_rows<Config, Config::kTileN, kRowBytes>(
-        problem.b.values, work.batch, work.first_n, problem.n, step,
-        int64_t{Config::kElementBytes} * problem.k, stage.b, swizzled<kRowBytes>);
+    copy_rows<Config, false, kRowBytes>(problem, work,
+                                        TilePlace<Config, false>::tile_of(problem, step), stage.b,
+                                        swizzled<kRowBytes>);
   }
 };
 
@@ -134,15 +135,16 @@ struct PlainWarpMath : WarpShare<Config> {
   static FB_INLINE void finish(const Problem&, Total (&)[kColumns / 2]) {}
 
   static FB_INLINE void multiply(const typename Config::Stage& stage,
-                                 const typename Config::StageScales& scales, int first_row,
-                                 int first_column, Total (&totals)[kRowBlocks][kColumns / 2]) {
+                                 const typename Config::StageScales& scales, float weight,
+                                 int first_row, int first_column,
+                                 Total (&totals)[kRowBlocks][kColumns / 2]) {
     if constexpr (Config::kPromoted) {
       Sum sums[kRowBlocks][kColumns / 2] = {};
       add(stage, first_row, first_column, sums);
       FB_UNROLL
       for (int row_block = 0; row_block < kRowBlocks; ++row_block) {
         Scales::template read<kColumns>(scales, first_row + row_block * 16, first_column)
-            .promote(sums[row_block], totals[row_block]);
+            .promote(sums[row_block], weight, totals[row_block]);
       }
     } else {
       add(stage, first_row, first_column, totals);
@@ -188,7 +190,7 @@ class MmaSync {
       }
     }
     // The grid has a block for every tile.
-    Schedule<Config> schedule;
+    Schedule<Config> schedule(problem);
     Work work;
 #pragma unroll 1
     for (int turn = 0; turn < Config::kProductsInTurn && schedule.next(problem, work); ++turn) {
@@ -235,7 +237,8 @@ class MmaSync {
       if (step + 1 < work.end_step) scales.fetch(problem, work, step + 1, threadIdx.x);
       load(step + kStages - 1, stage == 0 ? kStages - 1 : stage - 1);
       row_sums.add(stages[stage].a, stages[stage].b, threadIdx.x);
-      Math::multiply(stages[stage], shared.scales[stage], first_row, first_column, totals);
+      Math::multiply(stages[stage], shared.scales[stage], weight_of_step<Config>(problem, step),
+                     first_row, first_column, totals);
       stage = stage + 1 == kStages ? 0 : stage + 1;
     }
     row_sums.store(shared.operands, threadIdx.x);

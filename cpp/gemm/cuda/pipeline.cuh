@@ -127,7 +127,7 @@ class Pipeline {
       } else if constexpr (kScaledStages || kZeroPoints) {
         produce_scales_or_sums(problem, shared, threadIdx.x % kScaleThreads);
       }
-      if constexpr (kSlices > 1) join_cluster_barriers(problem);
+      if (is_sliced(problem)) join_cluster_barriers(problem);
     }
   }
 
@@ -141,7 +141,6 @@ class Pipeline {
   static constexpr int kRowWarps = kConsumerWarps / Config::kConsumersAlongK;
   static constexpr int kGatherThreads = Config::kHasGatherWarps ? 128 : 0;
   static constexpr int kSharingBlocks = Ring<Config>::kSharingBlocks;
-  static constexpr int kSlices = Config::kClusterSlices;
   static constexpr int kRowBlocks = Math::kRowBlocks, kCount = Math::kColumns / 2;
   static constexpr bool kScaledStages = Scales::kAny;
   static constexpr bool kZeroPoints = Config::kZeroPointsA || Config::kZeroPointsB;
@@ -172,11 +171,11 @@ class Pipeline {
                                 const ptx::TensorMap* d_maps) {
     loader.prefetch_maps();
     Work work;
-    const bool has_work = !Config::kGrouped && Schedule<Config>().next(problem, work);
+    const bool has_work = !Config::kGrouped && Schedule<Config>(problem).next(problem, work);
     if constexpr (Config::kStorePath == StorePath::kTma) {
       ptx::prefetch_map(d_maps[has_work ? work.sibling : 0]);
     }
-    if (!has_work) return;
+    if (!has_work || problem.piece.slices > 1) return;
     const int32_t end = lesser(work.end_step, work.first_step + Config::kPrefetchedSteps);
     for (int32_t step = work.first_step; step < end; ++step) loader.prefetch(problem, work, step);
   }
@@ -227,7 +226,7 @@ class Pipeline {
   static FB_INLINE void produce_scales_or_sums(const Problem& problem, Shared& shared, int thread) {
     Ring<Config> ring(shared);
     OperandsRing<Config> operands_ring(shared);
-    if (Work first; !Config::kGrouped && Schedule<Config>().next(problem, first)) {
+    if (Work first; !Config::kGrouped && Schedule<Config>(problem).next(problem, first)) {
       Scales::template prefetch<kScaleThreads>(problem_of<Config>(problem, first), first, thread);
     }
     for_each_tile(problem, [&](const Problem& problem, const Work& work) {
@@ -268,7 +267,7 @@ class Pipeline {
       Total totals[kRowBlocks][kCount];
       Math::multiply(problem, ring, next.end_step - next.first_step, group_row, warp % 4 * 16,
                      totals);
-      if constexpr (Config::kConsumersAlongK > 1) add_consumers(shared, warp, totals[0]);
+      if constexpr (Config::kConsumersAlongK > 1) add_consumers(problem, shared, warp, totals[0]);
       const auto row_of = [&](int row_block) { return group_row + row_block * 64 + warp % 4 * 16; };
       if constexpr (kHasOperands) operands_ring.wait_until_full();
       const EpilogueOperands<Config> operands = operands_ring.operands();
@@ -277,8 +276,10 @@ class Pipeline {
       for (int row_block = 0; row_block < kRowBlocks; ++row_block) {
         operands.subtract_zero_points(problem, work, row_of(row_block), 0, totals[row_block]);
       }
-      if constexpr (kSlices > 1) add_slices(shared, warp, totals);
-      if (finishes(warp)) {
+      if constexpr (Config::kSlicing == Slicing::kInCluster) {
+        if (is_sliced(problem)) add_slices(problem, shared, warp, totals);
+      }
+      if (finishes(problem, warp)) {
         if constexpr (kStashes) shared.stash_empty.wait(parity ^ 1);
         FB_UNROLL
         for (int row_block = 0; row_block < kRowBlocks; ++row_block) {
@@ -292,12 +293,12 @@ class Pipeline {
       }
       if constexpr (kHasOperands) operands_ring.release();
       if constexpr (kStashes && Config::kEpilogueRegisters == 0) {
-        if (kSlices == 1 || Schedule<Config>::rank() == 0) {
+        if (Schedule<Config>::slice_in_cluster(problem) == 0) {
           finish_tile(problem, work, shared, workspace, threadIdx.x, parity);
         }
       }
       parity ^= 1;
-      if constexpr (kSlices > 1) ptx::cluster_wait();
+      if (is_sliced(problem)) ptx::cluster_wait();
     });
     store.flush();
     if constexpr (kStashes) {
@@ -337,7 +338,8 @@ class Pipeline {
 
   // Adds the sums of two consumers along K. The second stores no results, so its slots can carry
   // its sums to the first.
-  static FB_INLINE void add_consumers(Shared& shared, int warp, Total (&totals)[kCount]) {
+  static FB_INLINE void add_consumers(const Problem& problem, Shared& shared, int warp,
+                                      Total (&totals)[kCount]) {
     static_assert(sizeof totals * 32 <= Config::kSlotBytes, "a slot holds a warp's sums");
     Total* sums = reinterpret_cast<Total*>(shared.slots[warp % 4 + 4]) + ptx::lane_index();
     FB_UNROLL
@@ -345,13 +347,14 @@ class Pipeline {
     ptx::sync_threads(2 + warp % 4, 64);
     FB_UNROLL
     for (int i = 0; i < kCount && warp < 4; ++i) totals[i] += sums[32 * i];
-    if constexpr (kSlices == 1) ptx::sync_threads(2 + warp % 4, 64);
+    if (!is_sliced(problem)) ptx::sync_threads(2 + warp % 4, 64);
   }
 
-  // Block r of the cluster finishes the rows of every warp w with w % kSlices = r, or block 0 all
+  // Block r of the cluster finishes the rows of every warp w with w % slices = r, or block 0 all
   // the rows of a stash. It adds the other slices to its own in a fixed order. Such a cluster has
   // one tile only, so the stages are free to hold the sums.
-  static FB_INLINE void add_slices(Shared& shared, int warp, Total (&totals)[kRowBlocks][kCount]) {
+  static FB_INLINE void add_slices(const Problem& problem, Shared& shared, int warp,
+                                   Total (&totals)[kRowBlocks][kCount]) {
     constexpr int kQuads = kRowBlocks * kCount / 4;
     static_assert(kRowWarps * kQuads * 512 <= sizeof shared.stages, "the stages hold a tile");
     uint4* quads = reinterpret_cast<uint4*>(shared.stages) + warp * kQuads * 32 + ptx::lane_index();
@@ -359,7 +362,8 @@ class Pipeline {
       return totals[quad * 4 / kCount][quad * 4 % kCount + i];
     };
     ptx::sync_threads(1, 32 * kConsumerWarps);
-    if (has_totals(warp) && !finishes(warp)) {
+    const bool is_finisher = finishes(problem, warp);
+    if (has_totals(warp) && !is_finisher) {
       FB_UNROLL
       for (int quad = 0; quad < kQuads; ++quad) {
         const auto word = [&](int i) { return bit_cast<uint32_t>(total(quad, i)); };
@@ -368,14 +372,21 @@ class Pipeline {
     }
     ptx::cluster_arrive();
     ptx::cluster_wait();
-#pragma unroll(kQuads <= 4 ? kSlices : 1)
-    for (int other = 1; other < kSlices && finishes(warp); ++other) {
-      const uint32_t rank = (Schedule<Config>::rank() + other) % kSlices;
+    const uint32_t slices = problem.piece.slices, own = Schedule<Config>::slice_in_cluster(problem);
+    // Short tiles have the registers for several slices' loads at once.
+    constexpr int kAtOnce = kQuads <= 2 ? 3 : 1;
+#pragma unroll 1
+    for (uint32_t first = 1; first < slices && is_finisher; first += kAtOnce) {
       FB_UNROLL
-      for (int quad = 0; quad < kQuads; ++quad) {
-        const uint4 more = ptx::load_from_block(rank, ptx::shared_address(&quads[quad * 32]));
+      for (int index = 0; index < kAtOnce * kQuads; ++index) {
+        const uint32_t other = first + index / kQuads, quad = index % kQuads;
+        const uint32_t rank = own + lesser(other, slices - 1);
+        const uint4 more = ptx::load_from_block(rank < slices ? rank : rank - slices,
+                                                ptx::shared_address(&quads[quad * 32]));
         const uint32_t words[] = {more.x, more.y, more.z, more.w};
-        for (int i = 0; i < 4; ++i) total(quad, i) += bit_cast<Total>(words[i]);
+        for (int i = 0; i < 4; ++i) {
+          if (index < kQuads || other < slices) total(quad, i) += bit_cast<Total>(words[i]);
+        }
       }
     }
     ptx::cluster_arrive();
@@ -385,9 +396,14 @@ class Pipeline {
     return Config::kConsumersAlongK == 1 || warp < kRowWarps;
   }
 
-  static FB_INLINE bool finishes(int warp) {
-    const uint32_t block = kStashes ? 0 : warp % kSlices;
-    return has_totals(warp) && (kSlices == 1 || block == Schedule<Config>::rank());
+  static FB_INLINE bool is_sliced(const Problem& problem) {
+    return Schedule<Config>::cluster_slices(problem) > 1;
+  }
+
+  static FB_INLINE bool finishes(const Problem& problem, uint32_t warp) {
+    if (!is_sliced(problem)) return has_totals(warp);
+    const uint32_t block = kStashes ? 0 : warp % problem.piece.slices;
+    return has_totals(warp) && block == Schedule<Config>::slice_in_cluster(problem);
   }
 
   // The two barriers of add_slices count every thread.
@@ -400,13 +416,13 @@ class Pipeline {
 
   template <class Body>
   static FB_INLINE void for_each_tile(const Problem& problem, Body body) {
-    Schedule<Config> schedule;
+    Schedule<Config> schedule(problem);
     Work work;
     // Without groups the first tile is known before any memory may be read.
     if constexpr (Config::kGrouped) ptx::wait_for_previous_kernel();
     bool more = schedule.next(problem, work);
     if constexpr (!Config::kGrouped) ptx::wait_for_previous_kernel();
-    for (; more; more = kSlices == 1 && schedule.next(problem, work)) {
+    for (; more; more = !is_sliced(problem) && schedule.next(problem, work)) {
       body(problem_of<Config>(problem, work), work);
     }
   }

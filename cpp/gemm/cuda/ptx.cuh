@@ -92,6 +92,27 @@ FB_INLINE uint32_t saturated_bytes(int32_t first, int32_t second) {
   return pair;
 }
 
+// Rounds two floats to float16 or bfloat16, with the first in the low half. An infinity becomes the
+// largest finite value, and a NaN stays.
+template <bool kHalf>
+FB_INLINE uint32_t finite_pair(float first, float second) {
+  uint32_t pair;
+  if constexpr (kHalf) {
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  }
+  return pair;
+}
+
+// These two add to global memory, and do not wait for it. The first flushes subnormal numbers.
+FB_INLINE void add_to(float* total, float x) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(total), "f"(x) : "memory");
+}
+FB_INLINE void add_to(int64_t* total, int64_t x) {
+  asm volatile("red.global.add.u64 [%0], %1;" ::"l"(total), "l"(x) : "memory");
+}
+
 // Clamps x to [-1, 1], and keeps a NaN.
 FB_INLINE float within_one(float x) {
 #if __CUDA_ARCH__ >= 860

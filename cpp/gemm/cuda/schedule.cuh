@@ -9,6 +9,7 @@
 //   wgmma() or mma()      the tensor-core instruction, if any (tensor_cores/instructions.py)
 #pragma once
 
+#include "gemm/cuda/ptx.cuh"
 #include "gemm/epilogue.h"
 #include "gemm/swizzle.h"
 
@@ -100,41 +101,67 @@ FB_INLINE float scale_as(const Operand& format, const Operand& operand, const Ba
 // One tile of D, over one slice of K. In a cluster it may lie wholly outside D.
 struct Work {
   BatchIndex batch;
-  int32_t part;
+  int32_t part;  // counted from the piece's first
   int32_t sibling;
   int32_t first_m, first_n;
   int32_t end_m;  // of the group or the matrix
   int32_t slice;
-  int32_t first_step, end_step;  // in tiles along K
+  int32_t first_step, end_step;  // A tile along K takes Config::kStepsPerTile of these.
 };
 
-// Lists a block's tiles in the order of the plan's swizzle. Every role in a block, and every block
-// of a cluster, walks the same list.
+// A short kernel calls this before it touches global memory. The next one may then set itself up.
+template <class Config>
+FB_INLINE void start_after_previous_kernel() {
+  if constexpr (Config::kProgrammaticLaunch) {
+    ptx::wait_for_previous_kernel();
+    ptx::let_next_kernel_start();
+  }
+}
+
+// Says where the slices of K meet. Their count is the piece's, so one kernel serves every count.
+enum class Slicing { kNone, kInCluster, kInWorkspace };
+
+// Lists a block's tiles of the piece, in the order of the plan's swizzle. Every role in a block,
+// and every block of a cluster, walks the same list.
 //
 // A cluster's blocks either share operands, as kClusterM x kClusterN neighbouring tiles, or share
-// one tile as its kClusterSlices slices. Slices that meet in a workspace count as tiles.
+// one tile as its slices. Slices that meet in a workspace count as tiles.
 //
 // The tiles of siblings lie side by side along N, unless an expression combines their products.
 // Each tile is then listed once for each sibling, in turn.
 template <class Config>
 class Schedule {
  public:
-  static constexpr int kBlocks = Config::kClusterM * Config::kClusterN * Config::kClusterSlices;
+  FB_INLINE explicit Schedule(const Problem& problem)
+      : index_(per_slice(problem, blockIdx.x / kSharingBlocks)) {}
 
-  FB_INLINE static uint32_t rank() { return blockIdx.x % kBlocks; }
+  FB_INLINE static uint32_t cluster_slices(const Problem& problem) {
+    return Config::kSlicing == Slicing::kInCluster ? problem.piece.slices : 1;
+  }
+  FB_INLINE static uint32_t slice_in_cluster(const Problem& problem) {
+    return blockIdx.x - per_slice(problem, blockIdx.x) * cluster_slices(problem);
+  }
+  FB_INLINE static uint32_t rank_m() { return blockIdx.x % Config::kClusterM; }
+  FB_INLINE static uint32_t rank_n() { return blockIdx.x / Config::kClusterM % Config::kClusterN; }
 
   FB_INLINE bool next(const Problem& problem, Work& work) {
     if (Config::kProductsInTurn > 1 && turns_left_ > 0) return --turns_left_, ++work.sibling, true;
     turns_left_ = Config::kProductsInTurn - 1;
-    const int32_t parts_at_once = Config::kGrouped ? 1 : problem.parts();
-    if (!Config::kGrouped) part_ = problem.part(0, 0);
+    const Piece& piece = problem.piece;
+    const int32_t parts_at_once = Config::kGrouped ? 1 : piece.end_part - piece.first_part;
+    if (!Config::kGrouped) group_ = {0, piece.first_m, piece.end_m};
     while (index_ >= count(problem, parts_at_once)) {
-      if (!Config::kGrouped || groups_seen_ == problem.parts()) return false;
+      if (!Config::kGrouped) return false;
       index_ -= count(problem, 1);
-      part_ = problem.part(groups_seen_++, part_.end_row);
+      group_ = problem.groups[groups_seen_++];
+      if (static_cast<uint32_t>(group_.index) >= piece.end_part) return false;
+      group_.first_row = greater(group_.first_row, piece.first_m);
+      group_.end_row = greater(lesser(group_.end_row, piece.end_m), group_.first_row);
+      if (group_.index < piece.first_part) group_.end_row = group_.first_row;
     }
     TileIndex tile = tile_at(Config::Order::kValue, tiled(problem, parts_at_once), index_);
-    index_ += gridDim.x / kBlocks;
+    // A cluster of slices has one tile only, so it never uses the next index.
+    index_ += gridDim.x / kSharingBlocks;
 
     work.sibling = 0;
     FB_UNROLL
@@ -142,44 +169,56 @@ class Schedule {
       const int32_t across = tiles_across(problem.siblings[sibling].n);
       if (work.sibling == sibling && tile.n >= across) tile.n -= across, ++work.sibling;
     }
-    work.part = Config::kGrouped ? 0 : tile.slice / Config::kWorkspaceSlices;
-    work.batch = Config::kGrouped ? part_.batch : problem.part(work.part, 0).batch;
-    const int32_t m = tile.m * Config::kClusterM + rank() % Config::kClusterM;
-    const int32_t n = tile.n * Config::kClusterN + rank() / Config::kClusterM % Config::kClusterN;
-    work.first_m = part_.first_row + m * Config::kTileM;
-    work.first_n = n * Config::kTileN;
-    work.end_m = part_.end_row;
-    work.slice = Config::kClusterSlices > 1 ? rank() : tile.slice % Config::kWorkspaceSlices;
-    const int32_t steps = ceil_div(problem.k, Config::kTileK);
-    const int32_t share = ceil_div(steps, Config::kClusterSlices * Config::kWorkspaceSlices);
-    work.first_step = work.slice * share;
-    work.end_step = lesser(work.first_step + share, steps);
+    work.part = Config::kGrouped ? 0 : tile.slice / workspace_slices(problem);
+    work.batch = Config::kGrouped ? BatchIndex{{0, 0, group_.index}}
+                                  : problem.part(piece.first_part + work.part, 0).batch;
+    work.first_m = group_.first_row + (tile.m * Config::kClusterM + rank_m()) * Config::kTileM;
+    work.first_n = piece.first_n + (tile.n * Config::kClusterN + rank_n()) * Config::kTileN;
+    work.end_m = group_.end_row;
+    work.slice = slice_in_cluster(problem) + tile.slice % workspace_slices(problem);
+    const uint32_t first = static_cast<uint32_t>(piece.first_k) / Config::kTileK;
+    const uint32_t tiles = ceil_div(piece.end_k, Config::kTileK) - first;
+    const uint32_t share = per_slice(
+        problem, ceil_div(tiles, workspace_slices(problem)) + cluster_slices(problem) - 1);
+    work.first_step = (first + work.slice * share) * Config::kStepsPerTile;
+    work.end_step = (first + lesser((work.slice + 1) * share, tiles)) * Config::kStepsPerTile;
     return true;
   }
 
  private:
   static constexpr int kSideBySide = Config::kProductsInTurn > 1 ? 0 : kSiblings<Config>;
 
+  static constexpr int kSharingBlocks = Config::kClusterM * Config::kClusterN;
+
+  // The branch spares a kernel that is not sliced a slow division for each tile.
+  static FB_INLINE uint32_t per_slice(const Problem& problem, uint32_t count) {
+    return cluster_slices(problem) == 1 ? count : count / cluster_slices(problem);
+  }
+
+  static FB_INLINE uint32_t workspace_slices(const Problem& problem) {
+    return Config::kSlicing == Slicing::kInWorkspace ? problem.piece.slices : 1;
+  }
+
   static FB_INLINE uint32_t tiles_across(uint32_t columns) {
     return ceil_div(columns, Config::kTileN * Config::kClusterN);
   }
 
   FB_INLINE GemmCoord tiled(const Problem& problem, int32_t parts) const {
-    const uint32_t rows = part_.end_row - part_.first_row;
-    uint32_t across = tiles_across(problem.n);
+    const uint32_t rows = group_.end_row - group_.first_row;
+    uint32_t across = tiles_across(problem.piece.end_n - problem.piece.first_n);
     FB_UNROLL
     for (int i = 1; i < kSideBySide; ++i) across += tiles_across(problem.siblings[i].n);
     return {ceil_div(rows, Config::kTileM * Config::kClusterM), across,
-            parts * Config::kWorkspaceSlices};
+            parts * workspace_slices(problem)};
   }
 
   FB_INLINE uint32_t count(const Problem& problem, int32_t parts) const {
     return static_cast<uint32_t>(tile_count(tiled(problem, parts)));
   }
 
-  uint32_t index_ = blockIdx.x / kBlocks;
+  uint32_t index_;
   int32_t groups_seen_ = 0, turns_left_ = 0;
-  Part part_{};
+  Group group_{};
 };
 
 // Returns the problem that a tile belongs to.
@@ -201,19 +240,21 @@ FB_INLINE decltype(auto) problem_of(const Problem& first, const Work& work) {
   }
 }
 
-// Returns where a slice's sum for D[m, n] waits for the kernel of reduce.cuh. The columns of
-// siblings lie side by side.
+// Returns where a slice's sum for D[m, n] waits for the kernel of reduce.cuh. The workspace
+// holds one piece, and the columns of siblings lie side by side.
 template <class Config>
 FB_INLINE int64_t workspace_index(const Problem& problem, const Work& work, int32_t slice,
                                   int32_t m, int32_t n) {
-  int64_t columns = kSiblings<Config> ? 0 : problem.n, column = n;
+  const Piece& piece = problem.piece;
+  int64_t columns = kSiblings<Config> ? 0 : piece.end_n - piece.first_n, column = n - piece.first_n;
   FB_UNROLL
   for (int i = 0; i < kSiblings<Config>; ++i) {
     columns += problem.siblings[i].n;
     if (i < work.sibling) column += problem.siblings[i].n;
   }
-  const int64_t planes = problem.group_ends ? 1 : problem.parts();
-  return ((slice * planes + work.part) * problem.m + m) * columns + column;
+  const int64_t planes = problem.group_ends ? 1 : piece.end_part - piece.first_part;
+  const int64_t rows = piece.end_m - piece.first_m;
+  return ((slice * planes + work.part) * rows + m - piece.first_m) * columns + column;
 }
 
 }  // namespace fewbits::gemm

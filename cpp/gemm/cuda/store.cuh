@@ -5,6 +5,7 @@
 #pragma once
 
 #include "gemm/cuda/epilogue_operands.cuh"
+#include "gemm/cuda/staged.cuh"
 #include "gemm/epilogue.h"
 
 namespace fewbits::gemm {
@@ -233,10 +234,22 @@ class Store {
           write_result<typename Config::WideSum, NeedsOf<Config>>(problem, work.batch, m, n,
                                                                   {sum, 0}, true);
         } else {
-          static_cast<Sum*>(workspace_)[workspace_index<Config>(problem, work, work.slice, m, n)] =
-              sum;
+          leave(problem, workspace_index<Config>(problem, work, work.slice, m, n), sum);
         }
       }
+    }
+  }
+
+  // Only one thread of a launch adds to each sum, so the order of the additions is fixed.
+  template <class Sum>
+  FB_INLINE void leave(const Problem& problem, int64_t index, Sum sum) const {
+    if constexpr (Config::kCarries) {
+      typename Config::WideSum wide = sum, *to = static_cast<decltype(wide)*>(workspace_) + index;
+      if constexpr (sizeof wide == 8) wide <<= 7 * of_term<Config>(Config::kTermRanks, problem, 0);
+      if (problem.piece.adds) return ptx::add_to(to, wide);
+      *to = wide;
+    } else {
+      static_cast<Sum*>(workspace_)[index] = sum;
     }
   }
 

@@ -20,7 +20,7 @@ class TensorCoreSums {
     extern __shared__ __align__(16) uint8_t memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     Work work;
-    for (Schedule<Config> schedule; schedule.next(problem, work);) {
+    for (Schedule<Config> schedule(problem); schedule.next(problem, work);) {
       Sums sums{};
       float totals[kRows * kColumns] = {};
       for (int32_t k = 0; k < problem.k; k += kTileK) {

@@ -89,13 +89,14 @@ struct TmaLoader {
 
   // Prefetches only B, since the previous kernel has often just written A.
   FB_INLINE void prefetch(const Problem& problem, const Work& work, int32_t step) const {
-    if (work.first_m >= kClusterM * Config::kTileM) return;
-    OfB::template for_each_box<kClusterM>(
-        rank_m(), work.first_n, step, [&](int, int32_t inner, int32_t outer) {
-          if constexpr (kGathered<Config> != Gathered::kB)
-            ptx::prefetch_box(b_maps[work.sibling],
-                              coord<Gathered::kB>(problem, work, inner, outer));
-        });
+    if (Config::kStagedB || work.first_m >= kClusterM * Config::kTileM) return;
+    OfB::template for_each_box<kClusterM>(rank_m(), work.first_n, PlaceOfB::tile_of(problem, step),
+                                          [&](int, int32_t inner, int32_t outer) {
+                                            if constexpr (kGathered<Config> != Gathered::kB)
+                                              ptx::prefetch_box(
+                                                  b_maps[work.sibling],
+                                                  coord<Gathered::kB>(problem, work, inner, outer));
+                                          });
   }
 
   FB_INLINE void load(const Problem& problem, const Work& work, int32_t step,
@@ -104,7 +105,8 @@ struct TmaLoader {
     constexpr uint32_t kFirstColumn = (1 << kClusterM) - 1;
     constexpr uint32_t kFirstRow = ((1 << kClusterM * kClusterN) - 1) / kFirstColumn;
     OfB::template for_each_box<kClusterM>(
-        rank_m(), work.first_n, step, [&](int offset, int32_t inner, int32_t outer) {
+        rank_m(), PlaceOfB(problem, work).first_row, PlaceOfB::tile_of(problem, step),
+        [&](int offset, int32_t inner, int32_t outer) {
           if constexpr (!kLoadsB) return;
           ptx::load_box<(kClusterM > 1)>(ptx::shared_address(stage.b) + offset,
                                          b_maps[work.sibling],
@@ -112,7 +114,8 @@ struct TmaLoader {
                                          kFirstColumn << rank_n() * kClusterM);
         });
     OfA::template for_each_box<kClusterN>(
-        rank_n(), work.first_m, step, [&](int offset, int32_t inner, int32_t outer) {
+        rank_n(), PlaceOfA(problem, work).first_row, PlaceOfA::tile_of(problem, step),
+        [&](int offset, int32_t inner, int32_t outer) {
           if constexpr (!kLoadsA) return;
           ptx::load_box<(kClusterN > 1)>(ptx::shared_address(stage.a) + offset, a_map,
                                          coord<Gathered::kA>(problem, work, inner, outer), full,
@@ -121,8 +124,11 @@ struct TmaLoader {
   }
 
  private:
-  static FB_INLINE int rank_m() { return Schedule<Config>::rank() % kClusterM; }
-  static FB_INLINE int rank_n() { return Schedule<Config>::rank() / kClusterM % kClusterN; }
+  using PlaceOfA = TilePlace<Config, true>;
+  using PlaceOfB = TilePlace<Config, false>;
+
+  static FB_INLINE int rank_m() { return Schedule<Config>::rank_m(); }
+  static FB_INLINE int rank_n() { return Schedule<Config>::rank_n(); }
 
   template <Gathered kOperand>
   static FB_INLINE auto coord(const Problem& problem, const Work& work, int32_t inner,
@@ -131,7 +137,8 @@ struct TmaLoader {
       return im2col_coord(problem.gather, outer, inner);
     } else {
       const Operand& operand = kOperand == Gathered::kA ? problem.a : problem.b;
-      return box_coord<Config::kMapRank>(operand.values, work.batch, inner, outer);
+      const TilePlace<Config, kOperand == Gathered::kA> place(problem, work);
+      return box_coord<Config::kMapRank>(operand.values, place.batch, inner, outer);
     }
   }
 };
@@ -148,10 +155,11 @@ struct PlainMath {
 
   static FB_INLINE void prepare() {}
 
-  static FB_INLINE void multiply(const Problem&, Ring<Config>& ring, int32_t steps, int group_row,
-                                 int warp_row, Total (&totals)[kRowBlocks][kColumns / 2]) {
+  static FB_INLINE void multiply(const Problem& problem, Ring<Config>& ring, int32_t steps,
+                                 int group_row, int warp_row,
+                                 Total (&totals)[kRowBlocks][kColumns / 2]) {
     if constexpr (Config::kPromoted) {
-      multiply_promoting(ring, steps, group_row, warp_row, totals);
+      multiply_promoting(problem, ring, steps, group_row, warp_row, totals);
     } else {
       multiply_in_place(ring, steps, group_row, totals);
     }
@@ -204,8 +212,8 @@ struct PlainMath {
   }
 
   // While one consumer promotes an instruction's sums, the other keeps the tensor cores busy.
-  static FB_INLINE void multiply_promoting(Ring<Config>& ring, int32_t steps, int group_row,
-                                           int warp_row,
+  static FB_INLINE void multiply_promoting(const Problem& problem, Ring<Config>& ring,
+                                           int32_t steps, int group_row, int warp_row,
                                            float (&totals)[kRowBlocks][kColumns / 2]) {
     constexpr int kPieces = kRowBlocks * kColumns / kWidth;
     FB_UNROLL
@@ -234,7 +242,7 @@ struct PlainMath {
           ring.release();
         }
         ptx::hold(sums);
-        scales.promote(sums, &totals[row_block][column / 2]);
+        scales.promote(sums, weight_of_step<Config>(problem, step), &totals[row_block][column / 2]);
       }
     }
   }

@@ -1,5 +1,6 @@
 from __future__ import annotations
 import enum
+import fewbits._native.runtime
 import typing
 import fewbits._native
 
@@ -16,7 +17,6 @@ __all__: list[str] = [
     "Storage",
     "Sum",
     "Vendor",
-    "bound_problem",
     "describe_cpu",
     "quantizing_sources",
     "signature",
@@ -83,8 +83,10 @@ class Launcher:
     def __init__(self, program: typing.Any) -> None: ...
     def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
     def run(self, call: typing.Any, d: typing.Any) -> None: ...
+    def run_on(
+        self, call: typing.Any, d: typing.Any, stream: fewbits._native.runtime.Stream
+    ) -> None: ...
 
-def bound_problem(problem: typing.Any, call: typing.Any, d: typing.Any) -> tuple[bytes, bytes]: ...
 def describe_cpu(problem: typing.Any, policy: CpuPolicy) -> CpuDescription: ...
 def quantizing_sources(quantization: typing.Any, only_scales: bool) -> list[str]: ...
 def signature(product: typing.Any, call: typing.Any) -> bytes | None: ...

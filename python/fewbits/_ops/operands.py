@@ -39,7 +39,7 @@ class Operands(NamedTuple):
 def describe(x: torch.Tensor, name: str, takes_masks: bool = False) -> Operand:
     """`name` is what messages call it, with the function's name in front."""
     if isinstance(x, QuantizedTensor):
-        operand = describe_packing(x._packing)
+        operand = describe_packing(x._packing)._replace(is_float16=x.dtype is torch.float16)
     elif isinstance(x, Raw):
         operand = describe_layout(*x.format, name)
     else:
@@ -50,8 +50,7 @@ def describe(x: torch.Tensor, name: str, takes_masks: bool = False) -> Operand:
 
 
 def describe_strided(element: Element, shape: Sequence[int], strides: Sequence[int]) -> Operand:
-    width = element.bits * (2 if element.is_complex else 1)
-    axes = tuple(Axis(stride * width) for stride in strides)
+    axes = tuple(Axis(stride * element.width) for stride in strides)
     return Operand(element.name, tuple(shape), Matrix(element, axes))
 
 
@@ -59,7 +58,7 @@ def describe_layout(kind: dtype, layout: StridedLayout, extent: Shape, name: str
     if len(extent) != 2:
         raise ValueError(f"{name} has the layout {layout.kind.name}; it must have a matrix layout")
     found = element_of(kind, name)
-    width = found.bits * (2 if found.is_complex else 1)
+    width = found.width
     order, _, interleave = layout.kind.name.partition("Interleaved")
     run = int(interleave or 1)
     axes = Axis(layout.stride() * width, run, width if run > 1 else 0), Axis(run * width)

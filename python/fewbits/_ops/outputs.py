@@ -42,6 +42,10 @@ class Output:
             (self.written and call.offsets is not None)
             or (encoded and encoded.packing.scheme.element.bits % 8 and not self.derived)
         )
+        # A GPU clears only those rows, where they are the end of a plain tensor.
+        is_plain = self.written and not (encoded or self.written.view)
+        if self.is_cleared and is_plain and result.order == (0, 1):
+            self.operand = self.operand._replace(rest_is_cleared=True)
 
     @staticmethod
     def could_derive(product: Product, result: Outline) -> bool:

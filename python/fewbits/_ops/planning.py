@@ -80,6 +80,8 @@ class Planned:
                     raise
         if not (self.implementation and self.implementation.follows_problem):
             self.lowering = self.lowering._replace(copies={}, notes=())
+        if self.implementation and self.implementation.clears_rest:
+            self.outputs[0].is_cleared &= not self.outputs[0].operand.rest_is_cleared
 
     def _implement(
         self, call: Call, described: dict[str, Operand], device: torch.device | None

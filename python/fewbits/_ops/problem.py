@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .._expressions import is_relu
-from .._formats import Format
+from .._formats import Fixed, Format
 from .._native.gemm_call import Function, Storage, Sum
 from .._native.quant import Codec
 from .._quant import Compiled, Recipe, RunningSum, Shape
@@ -32,6 +32,15 @@ class Element(NamedTuple):
     @property
     def is_integer(self) -> bool:
         return self.storage in (Storage.Signed, Storage.Unsigned)
+
+    @property
+    def is_whole(self) -> bool:
+        """Says whether its values are whole multiples of one power of two."""
+        return self.is_integer or isinstance(self.format, Fixed)
+
+    @property
+    def width(self) -> int:
+        return self.bits * (2 if self.is_complex else 1)
 
 
 class Axis(NamedTuple):
@@ -74,6 +83,10 @@ class Operand(NamedTuple):
     upper_scales: tuple[Matrix, ...] = ()
     biases: tuple[Matrix, ...] = ()
     derived: Recipe | None = None  # A result's scales are written by this recipe, and not read.
+    is_float16: bool = False  # It is a float16 tensor, so its values suit that type's range.
+    # The values are a GPU's copy of one piece, and have this shape. The other matrices are whole.
+    is_staged: bool = False
+    rest_is_cleared: bool = False  # The kernels must zero a result's rows after the last group.
 
     @property
     def matrices(self) -> list[Matrix]:
@@ -181,6 +194,11 @@ class Problem(NamedTuple):
     @property
     def parts(self) -> int:
         return math.prod(self.batch_shape)
+
+    @property
+    def likely_rows(self) -> int:
+        """Returns M. A large group is taken to have twice the mean count of rows."""
+        return min(-(-2 * self.m // self.parts), self.m) if self.grouped else self.m
 
     @property
     def results(self) -> tuple[Operand, ...]:

@@ -69,6 +69,8 @@ class Implementation(abc.ABC):
     is_native = False
     # If this is False, it takes the caller's tensors in any layout, and needs no copies.
     follows_problem = True
+    # If this is True, it heeds a result's `rest_is_cleared`.
+    clears_rest = False
 
     @abc.abstractmethod
     def kernel(self) -> Kernel: ...

@@ -23,7 +23,9 @@ from .._ops import (
     role_of,
 )
 from .._tensor import QuantizedTensor
-from ._gpu.family import Launch, Staging
+from ._gpu.pieces import Step
+from ._gpu.source import Launch
+from ._gpu.staging import Staging
 
 
 class Program(NamedTuple):
@@ -37,11 +39,12 @@ class Program(NamedTuple):
     cuda_index: int = -1
     stagings: Sequence[Staging] = ()
     launches: Sequence[Launch] = ()
+    steps: Sequence[Step] = ()
     workspace_bytes: int = 0
 
 
 def checked_ends(offsets: torch.Tensor | None, rows: int, function: str) -> list[int]:
-    # Reading a GPU's offsets would wait for it, so check_offsets.cuh checks those there.
+    # Reading a GPU's offsets would wait for it, so list_groups.cuh checks those there.
     ends = [] if offsets is None else offsets.tolist()
     if any(earlier > later for earlier, later in itertools.pairwise([0, *ends, rows])):
         raise ValueError(

@@ -8,26 +8,21 @@ from .._layout import swizzles
 from .._native.gemm import GemmCoord
 from .._native.gemm_call import Launcher
 from .._ops import (
-    CONSTANT,
     Call,
     Constraints,
     Implementation,
     Kernel,
-    Operand,
     Problem,
     Quantization,
-    Raw,
     Refusal,
     Results,
-    Role,
     Runner,
-    buffers_of,
 )
-from .._quant import ceil_div
 from ._cpu import Program
 from ._gpu import tuning
 from ._gpu.choice import Choice, choose
-from ._gpu.family import Chip, Config, Launch
+from ._gpu.family import Chip, Config
+from ._gpu.source import Launch
 
 # A kernel is known by these of its fields, which are keywords of a plan too.
 _IDENTITY = ("tile", "stages", "cluster", "swizzle", "split_k")
@@ -35,31 +30,30 @@ _TUNED_CANDIDATES = 16
 
 
 class OnNvidia(Implementation):
-    launcher = Launcher
+    launcher, is_native, clears_rest = Launcher, True, True
 
     def __init__(self, problem: Problem, chip: Chip, constraints: Constraints, index: int) -> None:
         self.problem, self.index = problem, index
         self.choice = _asked_for(problem, chip, constraints) or choose(problem, chip, constraints)
         self.family = self.choice.family
-        self.is_native = Role.A not in self.family.restaged()
 
     @property
     def config(self) -> Config:
         return _best(self.choice)
 
     def launches(self) -> list[Launch]:
-        stagings = [each.launch for each in self.family.stagings()]
-        return [*stagings, *self.family.launches(self.config)]
+        kernels = self.family.kernels(self.config)
+        every = [*(each.launch for each in kernels.stagings), *kernels.launches]
+        return [every[index] for index in dict.fromkeys(step.kernel for step in kernels.steps)]
 
     def kernel(self) -> Kernel:
         family, config = self.family, self.config
         reasons = [f"no faster kernel: {reason}" for reason in self.choice.passed_over]
         tuned = ["tune() chose this configuration"] if tuning.winner(self.choice) else []
-        copies = [f"torch copies the codes of {role.name.lower()}" for role in family.restaged()]
         return Kernel(
             name=family.name,
             notes=(*reasons, *family.notes(config), *tuned),
-            launches=(*copies, *(f"{each.name}: {each.purpose}" for each in self.launches())),
+            launches=tuple(f"{each.name}: {each.purpose}" for each in self.launches()),
             arch=family.chip.capability,
             tile=GemmCoord(config.tile),
             stages=config.stages,
@@ -73,28 +67,10 @@ class OnNvidia(Implementation):
     def runner(
         self, input: Quantization | None, result: Quantization | None, config: Config | None = None
     ) -> Runner:
-        family, config = self.family, config or self.config
-        program = Program(
-            family.problem,
-            input,
-            result,
-            cuda_index=self.index,
-            stagings=family.stagings(),
-            launches=family.launches(config),
-            workspace_bytes=family.workspace_bytes(config),
-        )
-        run = self.launcher(program).run
-        copies = {
-            name: functools.partial(
-                _copy, getattr(self.problem, name), getattr(family.problem, name)
-            )
-            for name in (role.name.lower() for role in family.restaged())
-        }
-
-        def copy_and_run(call: Call, d: Results) -> None:
-            run(call.changed({name: copy(getattr(call, name)) for name, copy in copies.items()}), d)
-
-        return copy_and_run if copies else run
+        kernels = self.family.kernels(config or self.config)._asdict()
+        return self.launcher(
+            Program(input=input, result=result, cuda_index=self.index, **kernels)
+        ).run
 
     def tune(self, call: Call, d: Results) -> None:
         if self.index >= 0 and not self.problem.accumulator:
@@ -125,23 +101,3 @@ def _asked_for(problem: Problem, chip: Chip, constraints: Constraints) -> Choice
         return None
     best = _best(free)
     return free._replace(configs=[best]) if asked == [getattr(best, x) for x in _IDENTITY] else None
-
-
-def _copy(source: Operand, target: Operand, x: torch.Tensor) -> Raw:
-    """Copies an operand's values into the layout of `target`, by torch's operators."""
-    bits = source.values.element.bits
-    sizes = [
-        1 if axis == CONSTANT else size
-        for axis, size in zip(target.values.axes, source.shape, strict=True)
-    ]
-    unit = max(bits, 8)
-    strides = [
-        [ceil_div(axis.stride, unit) for axis in each.values.axes] for each in (source, target)
-    ]
-    # Narrower codes lie along K already, and move as bytes.
-    sizes[-1] = ceil_div(sizes[-1] * bits, unit)
-    codes = buffers_of(x).codes.detach().view(torch.uint8 if unit == 8 else torch.int16)
-    # The last row gets its padding too, since kernels address it in whole pieces of 16 bytes.
-    room = max(size * stride for size, stride in zip(sizes, strides[1], strict=True))
-    copy = codes.new_empty(room + -room % 16).as_strided(sizes, strides[1])
-    return Raw.of(buffers_of(x)._replace(codes=copy.copy_(codes.as_strided(sizes, strides[0]))))

@@ -5,9 +5,11 @@ The kernels are templates in cpp/gemm/cuda/. Each module here imports only those
     constants        declares every constant of a kernel's `Config`
     shared_memory    declares every kernel's layout in shared memory
     source           writes both, with the problem's formats, as a launch for NVRTC to compile
+    reader           says how a thread reads an operand of any format and layout
+    staging          has the kernel that rewrites an operand before a product
+    pieces           cuts a product, so that its staged operands fit in the scratch memory
     family           says what a family of kernels must answer
-    staging          has the kernels that rewrite an operand before a product
-    scalar           has the families that use no tensor cores
+    scalar, gemv     have the families that use no tensor cores
     tensor_cores/    has the main loops, and the ways to read operands that they combine with
     choice           lists the families, and picks one and its configuration for a problem
     tuning           times the rivals of that choice

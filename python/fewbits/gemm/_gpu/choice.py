@@ -9,12 +9,13 @@ from ..._native import OpClass, gemm, runtime
 from ..._ops import Constraints, Problem, Refusal, keywords_text
 from ..._quant import ceil_div
 from .constants import INT32, INT64
-from .family import Chip, Config, Family, Finish, Tile, Unsupported
+from .family import Chip, Config, Family, Finish, Tile, Unsupported, working_slices
+from .gemv import Gemv
 from .scalar import Accumulate, Direct, General, TensorCoreSums
 from .tensor_cores import mma_sync, wgmma, wgmma_math
 from .tensor_cores.decoding import DecodedOperands
 from .tensor_cores.plain import read_plain
-from .tensor_cores.widened import read_widened
+from .tensor_cores.widened import read_widened, read_widened_if_large
 
 
 class Candidate(NamedTuple):
@@ -40,7 +41,7 @@ FAMILIES = (
     Candidate(
         "widening wgmma",
         _WGMMA,
-        partial(wgmma.Wgmma, read_widened, wgmma_math.PlainMath),
+        partial(wgmma.Wgmma, read_widened_if_large, wgmma_math.PlainMath),
         gives_way=True,
         is_special=True,
     ),
@@ -54,6 +55,19 @@ FAMILIES = (
         "decoding mma.sync",
         _MMA_SYNC,
         partial(mma_sync.MmaSync, DecodedOperands, mma_sync.DecodingMath),
+        gives_way=True,
+    ),
+    Candidate("gemv", (), Gemv, gives_way=True, is_special=True),
+    Candidate(
+        "widening wgmma",
+        _WGMMA,
+        partial(wgmma.Wgmma, read_widened, wgmma_math.PlainMath),
+        gives_way=True,
+    ),
+    Candidate(
+        "widening mma.sync",
+        _MMA_SYNC,
+        partial(mma_sync.MmaSync, read_widened, mma_sync.PlainMath),
         gives_way=True,
     ),
     Candidate("general", _SIMT, General),
@@ -181,7 +195,7 @@ def _fewest_changes(problem: Problem, chip: Chip, constraints: Constraints) -> d
         choice = _search(problem, chip, constraints._replace(**left_out))
         if isinstance(choice, Choice):
             taken = next(each for each in _candidates(problem) if each.name == choice.family.name)
-            chosen = {"op_class": taken.op_classes[0], **choice.configs[0]._asdict()}
+            chosen = {"op_class": next(iter(taken.op_classes), None), **choice.configs[0]._asdict()}
             named = {name: chosen[name] for name in names}
             # Some families run only where these choices are left to them.
             is_accepted = isinstance(_search(problem, chip, constraints._replace(**named)), Choice)
@@ -235,25 +249,32 @@ def _splits(
 ) -> Iterator[tuple[int, bool]]:
     """Yields the counts of slices to try, each with whether they meet in a workspace."""
     is_integer = family.partial_type in (INT32, INT64)
-    steps, fewest = ceil_div(family.problem.k, tile[2]), family.fewest_slices(tile)
+    steps, fewest = ceil_div(family.depth, tile[2]), family.fewest_slices(tile)
     if constraints.split_k:
         counts = [constraints.split_k]
     elif cluster != (1, 1) or (constraints.batch_invariant and not is_integer):
         # The order of a float sum is all that can make a row's bits depend on M.
         counts = [1]
     else:
-        room = 2 * family.chip.multiprocessors // family.likely_tile_count(*tile[:2])
+        room = (
+            family.blocks_to_fill
+            * family.chip.multiprocessors
+            // family.likely_tile_count(*tile[:2])
+        )
         # The counts that give each SM one block, or two, are worth trying too.
         counts = sorted({*_SPLITS, *(each for each in (room // 2, room) if each > 4)})
         counts = [count for count in counts if count == 1 or count <= min(room, steps // 4)]
     for count in counts:
-        # Only slices with work run.
-        slices = ceil_div(steps, ceil_div(steps, max(count, fewest))) if steps else 1
+        slices = working_slices(steps, max(count, fewest))
         most_in_cluster = min(family.most_slices_in_cluster, family.chip.largest_cluster)
         # A cluster that shares a tile has room for one product only.
         most_in_cluster = 1 if family.in_turn > 1 else most_in_cluster
         needs_workspace = fewest > 1 or slices > most_in_cluster or cluster != (1, 1)
-        yield slices, slices > 1 and (needs_workspace or bool(constraints.parallel))
+        needs_workspace |= family.carries
+        yield (
+            slices,
+            family.carries or (slices > 1 and (needs_workspace or bool(constraints.parallel))),
+        )
         # Large clusters leave SMs idle.
         if (
             slices > 2

@@ -65,6 +65,23 @@ class Scaling(enum.Enum):
     SUMS = enum.auto()
 
 
+class Slicing(enum.Enum):
+    """Says where the slices of K meet, if a kernel can have several (schedule.cuh)."""
+
+    NONE = enum.auto()
+    IN_CLUSTER = enum.auto()
+    IN_WORKSPACE = enum.auto()
+
+
+class StagedAs(enum.Enum):
+    """Says what the staging kernel writes. staging.cuh describes each form."""
+
+    CODES = enum.auto()
+    DIGITS = enum.auto()
+    FLOAT16 = enum.auto()
+    BFLOAT16 = enum.auto()
+
+
 class ScheduleConstants(NamedTuple):
     """Says which tiles a block computes (schedule.cuh)."""
 
@@ -73,8 +90,8 @@ class ScheduleConstants(NamedTuple):
     tile_k: int
     cluster_m: int  # A cluster has this many blocks along M, which share their loads of B.
     cluster_n: int  # It has this many along N, which share their loads of A.
-    cluster_slices: int  # This many slices of K are added within a cluster.
-    workspace_slices: int  # This many are added by a second kernel.
+    slicing: Slicing
+    steps_per_tile: int  # A tile along K takes a step for each of this many terms.
     products_in_turn: int  # A block computes a tile for this many siblings, which are combined.
     grouped: bool
     order: CppType  # This swizzle orders the tiles.
@@ -92,6 +109,19 @@ class MainLoopConstants(NamedTuple):
     promoted: bool  # The tensor cores' sums are added to float32 totals as they go.
     sum: CppType  # The tensor cores add in this type.
     total: CppType  # A slice of K is added up in this one.
+
+
+class TermConstants(NamedTuple):
+    """Describes staged operands to a main loop (staged.cuh). A list has four bits for each term."""
+
+    staged_a: bool
+    staged_b: bool
+    term_planes_a: int  # The terms choose among this many planes.
+    term_planes_b: int
+    plane_of_term_a: bytes
+    plane_of_term_b: bytes
+    term_ranks: bytes  # A float term counts for 2^(-8 rank), and one of digits for 2^(7 rank).
+    carries: bool  # Several launches add up their sums in the workspace.
 
 
 class BlockScaleConstants(NamedTuple):
@@ -223,33 +253,62 @@ class DirectConstants(NamedTuple):
 class ReduceConstants(NamedTuple):
     """Configures the kernel that adds slices of K (reduce.cuh)."""
 
-    slices_to_add: int
     complex: bool
     unscaled: bool  # The scales that are constant along K are still to be applied.
     partial: CppType  # A slice's sum has this type.
     sum: CppType
 
 
-class CheckOffsetsConstants(NamedTuple):
-    """Configures the kernel that checks a grouped product's offsets (check_offsets.cuh)."""
+class DependentLaunchConstants(NamedTuple):
+    """Says whether a short kernel may start before the previous one ends (schedule.cuh)."""
 
     programmatic_launch: bool
 
 
-class WidenConstants(NamedTuple):
-    """Configures the kernel that writes an operand as bfloat16 (widen.cuh)."""
+class ListGroupsConstants(NamedTuple):
+    """Configures the kernel that runs before a grouped product (list_groups.cuh)."""
 
-    planes: int  # Each element becomes this many bfloat16 parts.
-    scaled: bool  # The kernel applies scales that change along K.
-    nested: bool
-    shared: int  # This many neighbours share all their scales.
-    in_eights: bool  # Every 8 codes are one aligned word, with one scale and one zero point.
-    thread_index: CppType  # This type counts the grid's threads.
+    cleared_bytes: int  # One store clears this many of the result. With 0, nothing is cleared.
+
+
+class ReaderConstants(NamedTuple):
+    """Says how a thread reads a run of each operand (reader.cuh)."""
+
+    along_k_a: bool  # The run lies along K, and not along the rows.
+    load_bytes_a: int  # One aligned load takes this many. With 0, each code has its own load.
+    # This many neighbours share an entry of the scales, the zero points, each upper level and each
+    # level of biases. A level that is absent has 0.
+    sharing_a: bytes
+    along_k_b: bool
+    load_bytes_b: int
+    sharing_b: bytes
+
+
+class StagingConstants(NamedTuple):
+    """Configures the kernel that stages an operand (staging.cuh)."""
+
+    staged_as: StagedAs
+    parts: int  # An element becomes this many parts or digits.
+    has_finite_plane: bool  # A last plane repeats the leading part, without its infinities.
+    part_gain: int  # Each lesser part is stored this many times larger than the one before.
+    may_be_infinite: bool
+    shared_by_groups: bool  # It is the A of a grouped product.
+
+
+class GemvConstants(NamedTuple):
+    """Configures the GEMV (gemv.cuh)."""
+
+    long_is_a: bool
+    own_rows: int  # A thread takes this many rows of the long operand.
+    own_depth: int  # It takes this much of a tile's K.
+    value: CppType  # Elements are decoded to this type.
+    sum: CppType
 
 
 Constants = (
     ScheduleConstants
     | MainLoopConstants
+    | TermConstants
     | BlockScaleConstants
     | DecoderConstants
     | DecodedTileConstants
@@ -261,6 +320,9 @@ Constants = (
     | ScalarTileConstants
     | DirectConstants
     | ReduceConstants
-    | CheckOffsetsConstants
-    | WidenConstants
+    | DependentLaunchConstants
+    | ListGroupsConstants
+    | ReaderConstants
+    | StagingConstants
+    | GemvConstants
 )

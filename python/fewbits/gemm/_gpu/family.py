@@ -2,9 +2,10 @@
 
 import abc
 import enum
+import functools
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
-
-import torch
 
 from ..._native.gemm import Swizzle
 from ..._ops import Constraints, Problem, Role, Sum
@@ -13,14 +14,18 @@ from .constants import (
     DOUBLE,
     FLOAT,
     INT64,
-    CheckOffsetsConstants,
     Constants,
     CppType,
+    DependentLaunchConstants,
+    ListGroupsConstants,
     ReduceConstants,
     ScheduleConstants,
+    Slicing,
 )
+from .pieces import Cutter, Extents, Piece, Step
 from .shared_memory import Struct
 from .source import Launch, make_launch
+from .staging import Staged, Staging
 
 Tile = tuple[int, int, int]
 
@@ -34,6 +39,10 @@ class Chip(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # One block may use this many.
     largest_cluster: int = 8  # A green context may allow fewer blocks.
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == 90
 
 
 class Finish(enum.IntEnum):
@@ -60,29 +69,36 @@ class Config(NamedTuple):
     def cluster_slices(self) -> int:
         return 1 if self.parallel else self.split_k
 
-    def schedule(self, grouped: bool, products_in_turn: int = 1) -> ScheduleConstants:
-        return ScheduleConstants(
-            *self.tile,
-            *self.cluster,
-            cluster_slices=self.cluster_slices,
-            workspace_slices=self.split_k if self.parallel else 1,
-            products_in_turn=products_in_turn,
-            grouped=grouped,
-            order=CppType(Swizzle(self.swizzle).tag()),
-        )
 
+class Kernels(NamedTuple):
+    """Holds all that runs one problem on a GPU. gemm/_cpu.py's `Program` has the same fields."""
 
-class Staging(NamedTuple):
-    """Holds a kernel whose D, a dense tensor, takes the place of an operand's values."""
-
-    role: Role
-    dtype: torch.dtype
     problem: Problem
-    launch: Launch
+    stagings: Sequence[Staging]
+    launches: Sequence[Launch]
+    steps: Sequence[Step]
+    workspace_bytes: int
 
 
 class Unsupported(Exception):
     """Says why no kernel of a family can do a problem, whatever its configuration."""
+
+
+def require_float32(problem: Problem) -> None:
+    """Raises `Unsupported` for a problem that only the general kernel takes."""
+    if problem.is_complex:
+        raise Unsupported("fewbits has no kernel that multiplies complex numbers on tensor cores")
+    if problem.k == 0:
+        raise Unsupported("K is 0")
+    if problem.sum == Sum.Float64:
+        raise Unsupported(
+            "this needs float64 sums, and fewbits has no kernel for those on tensor cores"
+        )
+    if (
+        problem.sum == Sum.Integer
+        and max(x.values.element.bits for x in (problem.a, problem.b)) > 24
+    ):
+        raise Unsupported("only the general kernel takes integers of over 24 bits")
 
 
 class Family(abc.ABC):
@@ -95,11 +111,12 @@ class Family(abc.ABC):
     clusters: tuple[tuple[int, int], ...] = ((1, 1),)
     occupancies: tuple[int, ...] = (1,)
     most_slices_in_cluster = 1
+    blocks_to_fill = 2  # K is not split into more blocks for each SM.
     # If this is True, it can take siblings and derive its results' scales.
     has_tile_epilogue = False
 
     def __init__(self, name: str, problem: Problem, chip: Chip, constraints: Constraints) -> None:
-        """`problem` is as the kernel reads it, after any operand has been restaged."""
+        """`problem` is as the kernel reads it, after any operand has been staged."""
         if (problem.siblings or problem.derives_scales) and not self.has_tile_epilogue:
             raise Unsupported("only tensor-core kernels take several weights")
         self.name, self.problem, self.chip, self.constraints = name, problem, chip, constraints
@@ -111,8 +128,16 @@ class Family(abc.ABC):
         self.partial_type = SUM_TYPES[problem.sum]
         self.is_unscaled = problem.sum == Sum.Integer
         self.planes = 2 if problem.is_complex else 1
-        # An operand that is rewritten first has the kernel that does so, or None if torch does.
-        self.rewritten: dict[Role, Staging | None] = {}
+        self.staged: dict[Role, Staged] = {}
+        # The terms of staged operands are either steps of one launch, or launches of their own.
+        self.steps_per_tile = self.launched_terms = 1
+        self.depth = problem.k  # A piece has this much of K.
+        self.extents = functools.cache(self._extents)
+
+    @property
+    def carries(self) -> bool:
+        """Says whether several launches add up their sums in the workspace."""
+        return self.depth < self.problem.k or self.launched_terms > 1
 
     @abc.abstractmethod
     def tiles(self) -> list[Tile]:
@@ -148,33 +173,96 @@ class Family(abc.ABC):
         """Returns what explain() should say besides the configuration and the launches."""
         return []
 
-    def restaged(self) -> list[Role]:
-        """Returns the operands that torch copies into the layout that `self.problem` gives."""
-        return [role for role, staging in self.rewritten.items() if not staging]
+    def slicing(self, config: Config) -> Slicing:
+        return Slicing.IN_WORKSPACE if config.parallel else Slicing.NONE
 
-    def stagings(self) -> list[Staging]:
-        """Returns the kernels that rewrite operands first. Their buffers need no other copy."""
-        return [staging for staging in self.rewritten.values() if staging]
+    def schedule(self, config: Config) -> ScheduleConstants:
+        return ScheduleConstants(
+            *config.tile,
+            *config.cluster,
+            slicing=self.slicing(config),
+            steps_per_tile=self.steps_per_tile,
+            products_in_turn=self.in_turn,
+            grouped=self.problem.grouped,
+            order=CppType(Swizzle(config.swizzle).tag()),
+        )
 
-    def launches(self, config: Config) -> list[Launch]:
-        """Returns the kernels that run after the stagings, in order."""
-        check = [self._offsets_check()] if self.problem.grouped else []
+    def kernels(self, config: Config) -> Kernels:
+        stagings = [
+            each.staging(*self._room(role, config), self.chip.is_hopper)
+            for role, each in self.staged.items()
+        ]
+        listing = [self._group_list()] if self.problem.grouped else []
         reduction = [self._reduction(config)] if config.parallel else []
-        return [*check, self.launch(config), *reduction]
+        return Kernels(
+            self.problem_for(config),
+            stagings,
+            [*listing, self.launch(config), *reduction],
+            list(self._steps(config)),
+            self._workspace_bytes(config),
+        )
+
+    def problem_for(self, config: Config) -> Problem:
+        """Returns the problem, with staged operands that have room for one piece."""
+        staged = {
+            x.name.lower(): each.operand(*self._room(x, config)) for x, each in self.staged.items()
+        }
+        a, b = staged.get("a", self.problem.a), staged.get("b", self.problem.b)
+        siblings = tuple(each._replace(a=a) for each in self.problem.siblings)
+        return self.problem._replace(a=a, b=b, siblings=siblings)
+
+    def cutter(self, problem: Problem) -> Cutter:
+        terms = self.steps_per_tile * self.launched_terms
+        return Cutter(
+            problem, self.staged, self.chip.multiprocessors, terms, SUM_TYPES[problem.sum].size
+        )
+
+    def _extents(self, config: Config) -> Extents:
+        m, n = (config.tile[i] * config.cluster[i] for i in range(2))
+        # The kernel that adds up the workspace has tiles of its own.
+        unit = m, math.lcm(n, self._reduced_tile[1]) if config.parallel else n
+        return self.cutter(self.problem).extents(self.depth, unit, config.split_k * config.parallel)
+
+    def _room(self, role: Role, config: Config) -> tuple[int, int, int]:
+        parts, m, n, k = self.extents(config)
+        return parts, m if role == Role.A else n, k
+
+    def _steps(self, config: Config) -> Iterator[Step]:
+        problem, cutter, tile_k = self.problem, self.cutter(self.problem), config.tile[2]
+        product = len(self.staged) + problem.grouped
+        if problem.grouped:
+            yield Step(product - 1, next(cutter.pieces(cutter.whole)))
+        held: dict[Role, Piece] = {}
+        for piece in cutter.pieces(self.extents(config)):
+            for kernel, role in enumerate(self.staged):
+                if held.get(role) != (wanted := cutter.piece_of(role, piece)):
+                    held[role] = wanted
+                    yield Step(kernel, wanted)
+            slices = working_slices(ceil_div(piece.end_k - piece.first_k, tile_k), config.split_k)
+            for term in range(self.launched_terms):
+                adds = piece.first_k > 0 or term > 0
+                yield Step(product, piece._replace(slices=slices, term=term, adds=adds))
+            if config.parallel and piece.end_k == problem.k:
+                yield Step(product + 1, piece._replace(slices=config.split_k))
 
     def shared_bytes(self, config: Config) -> int:
         layout = self.shared_memory(config)
         return layout.size if layout else 0
 
-    def workspace_bytes(self, config: Config) -> int:
-        parts = 1 if self.problem.grouped else self.problem.parts
-        sums = config.split_k * parts * self.planes * self.problem.m * sum(self.widths)
-        if not config.parallel:
-            return (
-                self._held_bytes(config.tile, self.launch(config).blocks) if self.in_turn > 1 else 0
-            )
-        held = self._held_bytes(self._reduced_tile, self._reducing_blocks)
-        return round_up(sums * self.partial_type.size, 16) + held
+    @property
+    def _workspace_type(self) -> CppType:
+        return SUM_TYPES[self.problem.sum] if self.carries else self.partial_type
+
+    def _sum_bytes(self, config: Config, extents: Extents) -> int:
+        parts = 1 if self.problem.grouped else extents.parts
+        sums = config.split_k * parts * self.planes * extents.m * (extents.n + sum(self.widths[1:]))
+        return round_up(sums, 4) * self._workspace_type.size
+
+    def _workspace_bytes(self, config: Config) -> int:
+        if config.parallel:
+            held = self._held_bytes(self._reduced_tile, self._reducing_blocks(config))
+            return self._sum_bytes(config, self.extents(config)) + held
+        return self._held_bytes(config.tile, self.launch(config).blocks) if self.in_turn > 1 else 0
 
     def _held_bytes(self, tile: Tile, blocks: int) -> int:
         """Returns the room for the products that wait for their siblings."""
@@ -188,53 +276,62 @@ class Family(abc.ABC):
     def _reduced_tile(self) -> Tile:
         return (8, 128, 1) if self._reduces_spans else (4, 64, 1)
 
-    @property
-    def _reducing_blocks(self) -> int:
-        return min(self.tile_count(*self._reduced_tile[:2]), 16 * self.chip.multiprocessors)
+    def _reducing_blocks(self, config: Config) -> int:
+        tiles = self.tile_count(*self._reduced_tile[:2], self.extents(config))
+        return min(tiles, 16 * self.chip.multiprocessors)
 
     def tile_epilogue(self) -> list[Constants]:
         """Returns the constants of tile_epilogue.cuh, for a family that has it."""
         return []
 
-    def _tiles_across(self, tile_n: int) -> int:
-        return sum(ceil_div(n, tile_n) for n in self.widths) // self.in_turn
+    def _tiles_across(self, tile_n: int, n: int) -> int:
+        return sum(ceil_div(each, tile_n) for each in (n, *self.widths[1:])) // self.in_turn
 
     def reduction_microseconds(self, config: Config) -> float:
-        return 3 + self.workspace_bytes(config) / 0.8e6 if config.parallel else 0
+        if not config.parallel:
+            return 0
+        return 3 + self._sum_bytes(config, self.cutter(self.problem).whole) / 0.8e6
 
     def steps(self, config: Config) -> int:
-        """Returns the count of tiles along K in one slice."""
-        return ceil_div(ceil_div(self.problem.k, config.tile[2]), config.split_k)
+        """Returns the count of steps along K in one slice of a piece."""
+        return ceil_div(ceil_div(self.depth, config.tile[2]), config.split_k) * self.steps_per_tile
 
     def waves(self, config: Config) -> int:
         """Returns the blocks that the busiest SM runs, where each takes one slice of one tile."""
         blocks = self.likely_tile_count(*config.tile[:2]) * config.split_k
         return ceil_div(blocks, self.chip.multiprocessors) * self.in_turn
 
-    def tile_count(self, tile_m: int, tile_n: int) -> int:
-        """Returns the count of D's tiles. With groups, it is the most that there can be."""
-        m, parts = self.problem.m, self.problem.parts
-        rows = min(m, m // tile_m + parts) if self.problem.grouped else ceil_div(m, tile_m) * parts
-        return rows * self._tiles_across(tile_n)
+    def tile_count(self, tile_m: int, tile_n: int, piece: Extents | None = None) -> int:
+        """Counts the tiles of D, or of a piece. With groups, it is the most that there can be."""
+        problem = self.problem
+        parts, m, n = piece[:3] if piece else (problem.parts, problem.m, problem.n)
+        rows = min(m, m // tile_m + parts) if problem.grouped else ceil_div(m, tile_m) * parts
+        return rows * self._tiles_across(tile_n, n)
 
     def likely_tile_count(self, tile_m: int, tile_n: int) -> int:
         """Returns the count of D's tiles. With groups, it is a guess for the cost model."""
         if not self.problem.grouped:
             return self.tile_count(tile_m, tile_n)
         m, parts = self.problem.m, self.problem.parts
-        return max(min(m, parts), m // tile_m + parts // 2) * self._tiles_across(tile_n)
+        return max(min(m, parts), m // tile_m + parts // 2) * self._tiles_across(
+            tile_n, self.problem.n
+        )
 
-    def _offsets_check(self) -> Launch:
-        is_hopper = self.chip.capability == 90
+    def _group_list(self) -> Launch:
+        problem, is_hopper = self.problem, self.chip.is_hopper
+        row_bytes = problem.n * problem.d.values.element.width // 8 * problem.d.rest_is_cleared
         return make_launch(
-            self.problem,
-            name="fewbits_gemm_check_offsets",
-            purpose="checks the offsets of the groups",
-            header="check_offsets.cuh",
-            template="CheckOffsets<Config>",
-            constants=[CheckOffsetsConstants(programmatic_launch=is_hopper)],
-            blocks=1,
-            threads=128,
+            problem,
+            name="fewbits_gemm_list_groups",
+            purpose="checks the offsets, and lists the groups that have rows",
+            header="list_groups.cuh",
+            template="ListGroups<Config>",
+            constants=[
+                ListGroupsConstants(cleared_bytes=row_bytes and math.gcd(row_bytes, 16)),
+                DependentLaunchConstants(is_hopper),
+            ],
+            blocks=min(1 + problem.m * row_bytes // 2**16, self.chip.multiprocessors),
+            threads=256,
             programmatic_launch=is_hopper,
         )
 
@@ -247,16 +344,24 @@ class Family(abc.ABC):
             header="reduce.cuh",
             template="ReduceSpans<Config>" if has_spans else "Reduce<Config>",
             constants=[
-                Config(tile, swizzle="HorizontalSwizzle").schedule(problem.grouped, self.in_turn),
+                self.schedule(Config(tile, swizzle="HorizontalSwizzle"))._replace(
+                    slicing=Slicing.NONE
+                ),
+                DependentLaunchConstants(self.chip.is_hopper),
                 *(self.tile_epilogue() if has_spans else ()),
                 ReduceConstants(
-                    slices_to_add=config.split_k,
                     complex=problem.is_complex,
                     unscaled=self.is_unscaled,
-                    partial=self.partial_type,
+                    partial=self._workspace_type,
                     sum=SUM_TYPES[problem.sum],
                 ),
             ],
-            blocks=self._reducing_blocks,
+            blocks=self._reducing_blocks(config),
             threads=tile[0] * tile[1] // (8 if has_spans else 1),
+            programmatic_launch=self.chip.is_hopper,
         )
+
+
+def working_slices(tiles: int, slices: int) -> int:
+    """Returns how many slices have work, where all but the last take an equal share of the tiles."""
+    return ceil_div(tiles, ceil_div(tiles, slices)) if tiles else 1

@@ -6,6 +6,7 @@ from ..._ops import Constraints, Problem, Sum
 from ..._quant import ceil_div
 from .constants import DOUBLE, FLOAT, INT32, CppType, DirectConstants, ScalarTileConstants
 from .family import SUM_TYPES, Chip, Config, Family, Tile, Unsupported
+from .pieces import Extents
 from .shared_memory import Struct, of_scalar_tiles
 from .source import Launch, make_launch
 
@@ -60,7 +61,7 @@ class General(Family):
             header=f"{self.kernel}.cuh",
             template=f"{self.template}<Config>",
             constants=[
-                config.schedule(self.problem.grouped),
+                self.schedule(config),
                 ScalarTileConstants(
                     along_k_a=_lies_along_k(self.problem, is_a=True),
                     along_k_b=_lies_along_k(self.problem, is_a=False),
@@ -170,7 +171,7 @@ class Direct(Family):
     def microseconds(self, config: Config) -> float:
         return 0  # There is only one configuration to rank.
 
-    def tile_count(self, tile_m: int, tile_n: int) -> int:
+    def tile_count(self, tile_m: int, tile_n: int, piece: Extents | None = None) -> int:
         """Returns the count of blocks, each of which takes a tile for each of its threads."""
         return ceil_div(super().tile_count(tile_m, tile_n), _THREADS)
 

@@ -188,8 +188,10 @@ def of_scalar_tiles(value: CppType, planes: int, tile: tuple[int, int, int]) -> 
     )
 
 
-# widen.cuh looks up the value of each code.
-OF_WIDENING = Struct("SharedMemory", Field("values", FLOAT, (256,)))
+@_cached
+def of_readers(sum: CppType = FLOAT, sums: tuple[int, ...] = (1,)) -> Struct:
+    """Returns the value of each code of A and of B (reader.cuh), and any sums that warps share."""
+    return Struct("SharedMemory", Field("values", FLOAT, (2, 256)), Field("sums", sum, sums))
 
 
 def _optional(name: str, kind: CppType, count: int) -> Field:

@@ -225,6 +225,8 @@ def _pins(problem: Problem, codecs: list[str]) -> list[str]:
                 pins += _matrix_pins(problem, f"{name}.{part}[{index}]", levels[index], codecs)
     pins += _matrix_pins(problem, "bias", problem.bias, codecs)
     pins += [f"batch_shape[{i}] = 1" for i, size in enumerate(problem.batch_shape) if size == 1]
+    if not any(each.is_staged for each in (problem.a, problem.b, problem.d)):
+        pins.append("piece = p.whole(p.piece.slices)")
     if not problem.grouped:
         pins.append("group_ends = nullptr")
     pins += _gather_pins(problem.gather)

@@ -1,119 +1,138 @@
-"""Kernels that run before a product, and write an operand in the form that the product reads."""
+"""The kernel that writes an operand in a form that tensor cores read (cpp/gemm/cuda/staging.cuh)."""
 
 import math
+from typing import NamedTuple
 
 import torch
 
-from ..._ops import (
-    CONSTANT,
-    Axis,
-    Matrix,
-    Operand,
-    Problem,
-    Role,
-    Shape,
-    describe_strided,
-    element_of,
-)
+from ..._ops import CONSTANT, Axis, Element, Matrix, Operand, Problem, Role, Storage, element_of
 from ..._quant import ceil_div, round_up
-from .constants import UINT32, UINT64, WidenConstants
-from .family import Config, Staging
-from .shared_memory import OF_WIDENING
-from .source import make_launch
+from .constants import DependentLaunchConstants, StagedAs, StagingConstants
+from .reader import Runs, lies_along_k, reader_constants, runs_of
+from .shared_memory import of_readers
+from .source import Launch, make_launch
 
-_WIDENING_THREADS = 256
-_PANEL_ELEMENTS = 64
-
-
-def _own_batch(operand: Operand) -> Shape:
-    """Returns the operand's batch shape, with 1 for each axis that it is broadcast along."""
-    return tuple(
-        size if any(each.axes[axis] != CONSTANT for each in operand.matrices) else 1
-        for axis, size in enumerate(operand.shape[:3])
-    )
+_THREADS = 256
+_DTYPES = {
+    StagedAs.DIGITS: torch.int8,
+    StagedAs.FLOAT16: torch.float16,
+    StagedAs.BFLOAT16: torch.bfloat16,
+}
 
 
-def as_bfloat16(operand: Operand, planes: int) -> Operand:
-    """Describes the operand that `widening` writes."""
-    depth = round_up(operand.shape[-1], _PANEL_ELEMENTS) * planes
-    shape = (*_own_batch(operand), operand.shape[-2], depth)
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    wide = describe_strided(element_of(torch.bfloat16, ""), shape, strides)
-    return wide.broadcast((*operand.shape[:3], *shape[3:]))._replace(
-        scales=None if operand.scales_change_along_k else operand.scales,
-        has_global_scale=operand.has_global_scale and not operand.is_nested,
-    )
+class Form(NamedTuple):
+    """Says what an operand is staged as. `StagingConstants` describes the first five fields."""
+
+    staged_as: StagedAs = StagedAs.CODES
+    parts: int = 1
+    has_finite_plane: bool = False
+    part_gain: int = 1
+    may_be_infinite: bool = False
+    # The copy leaves any other scale to the product.
+    has_scales: bool = False
+    has_global_scale: bool = False
+    is_rounded: bool = False
+
+    @property
+    def planes(self) -> int:
+        return self.parts + self.has_finite_plane
 
 
-def _lies_in_eights(operand: Operand) -> bool:
-    """Returns whether every 8 codes along K are an aligned word."""
-    values, bits = operand.values, operand.values.element.bits
-    return (
-        operand.is_aligned
-        and bits in (1, 2, 4, 8)
-        and operand.shape[-1] % 8 == 0
-        and values.column == Axis(bits)
-        and all(axis.stride % (8 * bits) == 0 for axis in values.axes[:-1])
-    )
+class Staging(NamedTuple):
+    """Holds a kernel whose D takes the place of an operand's values, and has so many bytes."""
+
+    role: Role
+    problem: Problem
+    launch: Launch
+    bytes: int
 
 
-def _shared(operand: Operand) -> int:
-    """Returns how many of those 8 codes share every scale and their zero point."""
-    runs = [each.column.run for each in operand.matrices[1:] if each.column != CONSTANT]
-    return math.gcd(8, *runs) if _lies_in_eights(operand) else 1
+class Staged:
+    """Describes the copy of one operand of a problem, which holds one piece at a time."""
+
+    def __init__(self, problem: Problem, role: Role, form: Form) -> None:
+        self.role, self.form, self._grouped = role, form, problem.grouped
+        self.source = source = problem.a if role == Role.A else problem.b
+        self.element = source.values.element
+        if form.staged_as != StagedAs.CODES:
+            self.element = element_of(_DTYPES[form.staged_as], "")
+        # If this is True, all the matrices of a batch share one copy.
+        self.is_shared = problem.parts == 1 or all(
+            axis == CONSTANT for each in source.matrices for axis in each.axes[:3]
+        )
+
+    def row_bytes(self, depth: int) -> int:
+        return self._padded(depth) * self.form.planes * self.element.bits // 8
+
+    def operand(self, parts: int, rows: int, depth: int) -> Operand:
+        """Describes a copy with room for so much, as the product reads it."""
+        source, form, row_bits = self.source, self.form, 8 * self.row_bytes(depth)
+        part = CONSTANT if self.is_shared else Axis(rows * row_bits)
+        axes = (CONSTANT, CONSTANT, part, Axis(row_bits), Axis(self.element.bits))
+        shape = (1, 1, 1 if self.is_shared else parts, rows, self._padded(depth) * form.planes)
+        if form.staged_as == StagedAs.CODES:
+            return source._replace(shape=shape, values=Matrix(self.element, axes), is_staged=True)
+        return Operand(
+            source.label,
+            shape,
+            Matrix(self.element, axes),
+            scales=None if form.has_scales else source.scales,
+            has_global_scale=source.has_global_scale and not form.has_global_scale,
+            is_staged=True,
+        )
+
+    def staging(self, parts: int, rows: int, depth: int, is_hopper: bool) -> Staging:
+        a, d, depth = self._applied(), self.operand(parts, rows, depth), self._padded(depth)
+        batch, (m, k) = a.shape[:3], a.shape[-2:]
+        d = Operand(d.label, d.shape, d.values._replace(element=_raw(self.element)), is_staged=True)
+        # The kernel has no use for B, so it is A's first element over and over.
+        b = Operand(a.label, (*batch, depth, k), Matrix(a.values.element, (CONSTANT,) * 5))
+        problem = Problem(m, depth, k, batch, self._grouped, a, b, c=None, bias=None, d=d)
+        along_k = lies_along_k(a)
+        warp_rows, warp_depth = (16, 64) if along_k else (64, 32)
+        warps = d.shape[2] * ceil_div(rows, warp_rows) * ceil_div(depth, warp_depth)
+        launch = make_launch(
+            problem,
+            name="fewbits_gemm_staging",
+            purpose=self._purpose(),
+            header="staging.cuh",
+            template="Staging<Config>",
+            constants=[
+                reader_constants(runs_of(a, 8, along_k), Runs()),
+                StagingConstants(*self.form[:5], shared_by_groups=self.is_shared and self._grouped),
+                DependentLaunchConstants(is_hopper),
+            ],
+            blocks=ceil_div(32 * warps, _THREADS),
+            threads=_THREADS,
+            shared_memory=of_readers(),
+            blocks_per_sm=2,
+            programmatic_launch=is_hopper,
+        )
+        return Staging(self.role, problem, launch, math.prod(d.shape) * self.element.bits // 8)
+
+    def _padded(self, depth: int) -> int:
+        is_float = self.form.staged_as in (StagedAs.FLOAT16, StagedAs.BFLOAT16)
+        return round_up(depth, 64 if is_float else 128)
+
+    def _applied(self) -> Operand:
+        """Returns the source, with only those of its scales that go into the copy."""
+        source, form = self.source, self.form
+        if form.staged_as == StagedAs.CODES:
+            values = source.values._replace(element=_raw(self.element))
+            return Operand(source.label, source.shape, values, is_aligned=source.is_aligned)
+        return source._replace(
+            scales=source.scales if form.has_scales else None,
+            has_global_scale=source.has_global_scale and form.has_global_scale,
+        )
+
+    def _purpose(self) -> str:
+        form, name = self.form, self.role.name.lower()
+        if form.staged_as == StagedAs.CODES:
+            return f"{'copies' if lies_along_k(self.source) else 'transposes'} the codes of {name}"
+        kind = str(_DTYPES[form.staged_as]).removeprefix("torch.")
+        kind = f"{form.parts} {kind} parts" if form.parts > 1 else kind
+        return f"writes {name}, {'rounded' if form.is_rounded else 'exactly'}, as {kind}"
 
 
-def widening(role: Role, source: Operand, target: Operand, planes: int) -> Staging:
-    """Returns the kernel that writes `source` as `planes` bfloat16 parts (widen.cuh)."""
-    problem = _problem(source, target, target.shape[-1])
-    blocks = ceil_div(math.prod(problem.d.shape) // (8 * planes), _WIDENING_THREADS)
-    parts = "bfloat16" if planes == 1 else "three bfloat16 parts, each multiplied"
-    launch = make_launch(
-        problem,
-        name="fewbits_gemm_widen",
-        purpose=f"writes {role.name.lower()}, exactly, as {parts}",
-        header="widen.cuh",
-        template="Widen<Config>",
-        constants=[
-            WidenConstants(
-                planes=planes,
-                scaled=source.scales_change_along_k,
-                nested=source.is_nested,
-                shared=_shared(source),
-                in_eights=_lies_in_eights(source),
-                thread_index=UINT32 if blocks * _WIDENING_THREADS < 2**32 else UINT64,
-            )
-        ],
-        blocks=blocks,
-        threads=_WIDENING_THREADS,
-        shared_memory=OF_WIDENING,
-    )
-    return Staging(role, torch.bfloat16, problem, launch)
-
-
-def transposition(role: Role, source: Operand, target: Operand) -> Staging:
-    """Returns the kernel that copies 8-bit codes so that they lie along K (transpose.cuh)."""
-    codes = Operand(source.label, source.shape, source.values)
-    problem = _problem(codes, target, round_up(source.shape[-1], 16))
-    tile_m, tile_n = 256, 128
-    launch = make_launch(
-        problem,
-        name="fewbits_gemm_transpose",
-        purpose=f"transposes the codes of {role.name.lower()}",
-        header="transpose.cuh",
-        template="Transpose<Config>",
-        constants=[Config((tile_m, tile_n, 1)).schedule(grouped=False)],
-        blocks=problem.parts * ceil_div(problem.m, tile_m) * ceil_div(problem.n, tile_n),
-        threads=tile_m * tile_n // (16 * 16),
-    )
-    return Staging(role, torch.uint8, problem, launch)
-
-
-def _problem(source: Operand, target: Operand, n: int) -> Problem:
-    """Returns a problem whose A is the source, and whose D is the target, `n` wide."""
-    batch, (m, k) = _own_batch(source), source.shape[-2:]
-    a = source._replace(shape=(*batch, m, k))
-    # The kernels have no use for B, so it is A's first element over and over.
-    b = Operand(a.label, (*batch, n, k), Matrix(a.values.element, (CONSTANT,) * 5))
-    d = Operand(target.label, (*batch, m, n), target.values)
-    return Problem(m, n, k, batch, grouped=False, a=a, b=b, c=None, bias=None, d=d)
+def _raw(element: Element) -> Element:
+    return Element(f"u{element.bits}", Storage.Unsigned, element.bits)

@@ -36,7 +36,9 @@ def tune(
     """Times the `most` likeliest configurations, and records the fastest for `winner`."""
     configs = choice.configs[:most]
     target = target_of(runtime.gpu(device.index).capability)
-    sources = {launch.source for config in configs for launch in choice.family.launches(config)}
+    sources = {
+        launch.source for config in configs for launch in choice.family.kernels(config).launches
+    }
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         # This only fills the disk store, from which the launches then load.
         list(pool.map(lambda source: compile_kernel(source, target), sources))

@@ -3,7 +3,7 @@
 1. An `Operands` (operands.py) says how A and B are read. There are three ways:
 
        plain       as they are: int8, fp8, bfloat16 or float16
-       widened     as plain bfloat16, which other kernels write first
+       widened     as 16-bit parts or 8-bit digits, which another kernel writes first (forms.py)
        decoding    with B in any format of up to 8 bits, decoded in registers (decoder.py)
 
    In a convolution one of them is also gathered (patches.py).

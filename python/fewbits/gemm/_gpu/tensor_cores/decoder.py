@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...._formats import Fixed, Float, Format, Scheme, Table
+from ...._formats import Float, Format
 from ...._ops import (
     CONSTANT,
     Axis,
@@ -18,20 +18,26 @@ from ...._ops import (
     Storage,
     Sum,
 )
-from ...._tensor.from_codes import from_codes
 from ..constants import DecoderConstants, Decoding, Scaling
 from ..family import Unsupported
+from ..staging import Form
+from .forms import float_form, may_round
+from .values import (
+    DTYPES,
+    ValueSet,
+    holds,
+    holds_products,
+    holds_range,
+    is_moderate,
+    may_be_infinite,
+    value_set,
+    values_of,
+)
 
 LONGEST_SPAN = 128
+# Up to this many rows, scaling a block's sums takes fewer instructions than scaling its weights.
+_MOST_ROWS_FOR_SUMS = 32
 _MICRO_AXES = (Axis(1, 2), Axis(1, 4), Axis(1, 8))
-# The products of levels are listed only if their codes have this many bits in all, or fewer.
-_MOST_LISTED_BITS = 20
-_DTYPES = {
-    "bf16": torch.bfloat16,
-    "f16": torch.float16,
-    "s8": torch.int8,
-    "e4m3": torch.float8_e4m3fn,
-}
 _MANTISSAS, _BIASES = {"bf16": 7, "f16": 10}, {"bf16": 127, "f16": 15}
 # Beside each type of 8-bit activation, 4-bit weights are decoded to this type.
 _BYTE_TYPES = {"s8": "s8", "u8": "s8", "e4m3": "e4m3", "e5m2": "e4m3"}
@@ -42,7 +48,7 @@ class Decoder(NamedTuple):
 
     weight_type: str
     activation_type: str
-    planes: int  # A is first written as this many bfloat16 parts. With 0, it is read as it is.
+    form_of_a: Form | None  # A is staged as this, or else read as it is.
     span: int  # This many elements of K share a scale and a zero point.
     rounds_weights: bool = False
     rounds_scales: bool = False
@@ -83,72 +89,68 @@ def _span(b: Operand, k: int) -> int:
 
 def choose_decoder(problem: Problem, constraints: Constraints) -> Decoder:
     """Returns the fastest decoder for B, or raises `Unsupported` if there is none."""
-    a, b, d = problem.a, problem.b, _strictest_result(problem)
+    a, b = problem.a, problem.b
     element, given = b.values.element, a.values.element.name
     if element.bits > 8:
         raise Unsupported(f"weights are decoded from 8 bits at most, and b is {b.label}")
     for operand in (a, b):
-        if operand.scales and not _is_moderate(
-            operand.widened_from or operand.values.element.format
-        ):
+        if operand.scales and not is_moderate(operand):
             raise Unsupported(
                 f"sums of the unscaled codes of {operand.label} could leave float32's range"
             )
     if b.zero_points and not b.zero_points.element.is_integer:
         raise Unsupported("the zero points of b are not integers")
     span = _span(b, problem.k)
-    if not math.isfinite(_values(_kind(b))[0]):
+    if not math.isfinite(values_of(value_set(b))[0]):
         raise Unsupported(f"code 0 of {b.label}, which pads K, is not finite")
     is_bare = not a.scales_change_along_k and not a.zero_points
-    if b.biases or micro_levels(b):
-        return _scaling_decoder(problem, constraints, span, is_bare)
-    byte_type = _BYTE_TYPES.get(given)
-    if byte_type and is_bare and element.bits == 4 and span >= 32 and _holds(byte_type, _kind(b)):
-        return Decoder(byte_type, given, 0, span)
+    byte_type = _BYTE_TYPES.get(given) if is_bare and not _scales_weights(b) else None
+    if byte_type and element.bits == 4 and span >= 32 and holds(byte_type, value_set(b)):
+        return Decoder(byte_type, given, None, span)
     if problem.sum == Sum.Integer:
         raise Unsupported(
             f"{a.label} by {b.label} is summed exactly, which 16-bit tensor cores do not do"
         )
-    if given in _MANTISSAS and is_bare:
-        if _holds(given, _kind(b)):
-            return Decoder(given, given, 0, span)
-        # The error is then no larger than that of the result's own rounding.
-        if d.name in (given, "bf16") and not d.codec and _holds_range(given, _kind(b)):
-            return Decoder(given, given, 0, span, rounds_weights=True)
-    if not _holds("bf16", _kind(b)):
-        raise Unsupported(
-            f"bfloat16 lacks values of {b.label}, and the result is too wide to round them"
-        )
-    return Decoder("bf16", "bf16", 1 if holds_products("bf16", a) else 3, span)
-
-
-def _strictest_result(problem: Problem) -> Element:
-    """Returns the element that decides how far operands may be rounded. Codes allow nothing."""
-    return max((each.values.element for each in problem.results), key=lambda x: bool(x.codec))
-
-
-def _scaling_decoder(
-    problem: Problem, constraints: Constraints, span: int, is_bare: bool
-) -> Decoder:
-    """Biases and micro levels cannot wait for a block's sum, so they go into the weights."""
-    a, b, d = problem.a, problem.b, _strictest_result(problem)
-    given = a.values.element.name
     is_read = given in _MANTISSAS and is_bare
-    planes = 0 if is_read and given == "bf16" else 1 if holds_products("bf16", a) else 3
-    if is_read and holds_products(given, b, with_global=False):
-        return Decoder(given, given, 0, span)
-    kind = given if is_read else "bf16"
-    may_round = d.name == kind and not d.codec and not constraints.batch_invariant
-    # float16 lacks the range of the scales that bfloat16 holds exactly.
-    if holds_products("bf16", b, with_global=False):
-        return Decoder("bf16", "bf16", planes, span)
-    fits = [_holds(kind, _Kind(level.element)) for level in micro_levels(b)]
-    if not (may_round and all(fits) and _holds_range(kind, _kind(b))):
-        raise Unsupported(
-            f"{kind} lacks values of {b.label}, and only a product with a result of that type may "
-            "round them, unless it is batch_invariant"
-        )
-    return Decoder(kind, kind, 0 if is_read else planes, span, True, rounds_scales=True)
+    if is_read and (found := _to_floats(problem, constraints, Decoder(given, given, None, span))):
+        return found
+    form = float_form(problem, constraints, "bf16", a)
+    assert form is not None
+    if form.parts > 1 and may_be_infinite(element):
+        raise Unsupported(f"{b.label} has infinities, which the parts of {a.label} must not meet")
+    if found := _to_floats(problem, constraints, Decoder("bf16", "bf16", form, span)):
+        return found
+    raise Unsupported(
+        f"bfloat16 lacks values of {b.label}, and only a product with a result of that type may "
+        "round them, unless it is batch_invariant"
+    )
+
+
+def _scales_weights(b: Operand) -> bool:
+    """Biases and micro levels cannot wait for a block's sum, so they go into the weights."""
+    return bool(b.biases or micro_levels(b))
+
+
+def _to_floats(problem: Problem, constraints: Constraints, exact: Decoder) -> Decoder | None:
+    """Returns that decoder, with whatever rounding B needs or gains by, if it is allowed."""
+    b, kind = problem.b, exact.weight_type
+    if holds_products(kind, b, with_global=False):
+        return exact
+    values = value_set(b)
+    # A table's values are rounded unscaled, so the range of the tensor does not matter.
+    rounds = may_round(problem, constraints, kind, b._replace(is_float16=True))
+    rounds = rounds and holds_range(kind, values)
+    fits = all(holds(kind, ValueSet(level.element)) for level in micro_levels(b))
+    gains = b.scales_change_along_k and problem.likely_rows > _MOST_ROWS_FOR_SUMS
+    if (
+        rounds
+        and fits
+        and (_scales_weights(b) or (gains and may_round(problem, constraints, kind, b)))
+    ):
+        return exact._replace(rounds_weights=True, rounds_scales=True)
+    if _scales_weights(b):
+        return None
+    return exact if holds(kind, values) else exact._replace(rounds_weights=True) if rounds else None
 
 
 def decoder_constants(decoder: Decoder, b: Operand) -> DecoderConstants:
@@ -170,7 +172,9 @@ def decoder_constants(decoder: Decoder, b: Operand) -> DecoderConstants:
     # An entry of the table holds two codes where they fit in a byte.
     index_bits = element.bits * (2 if element.bits <= 4 else 1)
     coarse, micro = coarse_levels(b), micro_levels(b)
-    micro_values = [_values(_Kind(x.element)).to(_DTYPES[kind]).view(torch.uint8) for x in micro]
+    micro_values = [
+        values_of(ValueSet(x.element)).to(DTYPES[kind]).view(torch.uint8) for x in micro
+    ]
     return DecoderConstants(
         decoding=method,
         scaling=scaling,
@@ -191,19 +195,15 @@ def decoder_constants(decoder: Decoder, b: Operand) -> DecoderConstants:
         scale_levels=len(coarse),
         bias_levels=len(b.biases),
         rounds_scales=decoder.rounds_scales,
-        planes=max(decoder.planes, 1),
+        planes=decoder.form_of_a.parts if decoder.form_of_a else 1,
     )
 
 
 @functools.lru_cache(maxsize=1024)
 def _byte_table(kind: str, element: Element, offset: int) -> bytes:
     """Returns each code's value plus `offset`, in an 8-bit type of the tensor cores."""
-    values = _values(_Kind(element)) + offset
-    return bytes(values.to(_DTYPES[kind]).view(torch.uint8).tolist())
-
-
-def _is_moderate(element: Format | None) -> bool:
-    return element is None or 2.0**-32 <= max(element.max, -element.min) <= 2.0**32
+    values = values_of(ValueSet(element)) + offset
+    return bytes(values.to(DTYPES[kind]).view(torch.uint8).tolist())
 
 
 def _integer_constants(element: Element, kind: str) -> tuple[int, int]:
@@ -226,83 +226,3 @@ def _as_plain_float(element: Format | None, kind: str) -> Float | None:
         and 0 <= element.bias < 2 * _BIASES[kind]
     )
     return element if is_plain else None
-
-
-class _Kind(NamedTuple):
-    """Names the set of values that an operand's codes stand for, before scaling."""
-
-    element: Element
-    is_centred: bool = False  # If it is True, a zero point is subtracted.
-
-
-def _kind(operand: Operand) -> _Kind:
-    return _Kind(operand.values.element, operand.zero_points is not None)
-
-
-@functools.lru_cache(maxsize=1024)
-def _values(kind: _Kind) -> torch.Tensor:
-    """Returns the values of up to 8 bits in float64, in the order of their codes unless centred."""
-    element, count = kind.element, 1 << kind.element.bits
-    codes = torch.arange(count, device="cpu")
-    if kind.is_centred:
-        return torch.cat([codes, -codes]).double()
-    if element.storage == Storage.Signed or isinstance(element.format, Fixed):
-        codes = codes - count * (codes >= count // 2)
-    if element.is_integer or element.format is None:
-        return codes.double()
-    if isinstance(element.format, Table):
-        values = element.format.values
-        return torch.tensor(values, dtype=torch.float64, device="cpu")[codes % len(values)]
-    return from_codes(codes, Scheme(element.format)).dequantize(torch.float64)
-
-
-def _holds_exactly(name: str, values: torch.Tensor) -> bool:
-    return bool(
-        torch.isclose(values.to(_DTYPES[name]).double(), values, 0, 0, equal_nan=True).all()
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _holds(name: str, kind: _Kind) -> bool:
-    return _holds_exactly(name, _values(kind)) and not (kind.is_centred and name == "e4m3")
-
-
-@functools.lru_cache(maxsize=1024)
-def _holds_range(name: str, kind: _Kind) -> bool:
-    sizes, limits = _values(kind).abs().nan_to_num(0, 0), torch.finfo(_DTYPES[name])
-    return bool(((sizes == 0) | (sizes >= limits.tiny) & (sizes <= limits.max)).all())
-
-
-def holds_products(name: str, operand: Operand, with_global: bool = True) -> bool:
-    """Returns whether a type holds every value times every scale that changes along K.
-
-    A copy of an operand with nested levels has its global scale too, unless that is left out.
-    """
-    if operand.values.element.bits > 8 or (
-        operand.zero_points and not operand.zero_points.element.is_integer
-    ):
-        return False
-    if not (operand.scales and operand.scales_change_along_k):
-        return _holds(name, _kind(operand))
-    levels = tuple(each.element for each in (operand.scales, *operand.upper_scales))
-    widths = [each.bits for each in levels]
-    if operand.biases or (with_global and operand.is_nested and operand.has_global_scale):
-        return False
-    is_listed = max(widths) <= 8 and sum(widths) + operand.values.element.bits <= _MOST_LISTED_BITS
-    return is_listed and _holds_scaled(name, _kind(operand), levels)
-
-
-@functools.lru_cache(maxsize=1024)
-def _holds_scaled(name: str, kind: _Kind, levels: tuple[Element, ...]) -> bool:
-    """The levels multiply from the coarsest on, and the type must hold each step."""
-    products = torch.ones(1, dtype=torch.float64, device="cpu")
-    for factors in (*(_values(_Kind(level)) for level in reversed(levels)), _values(kind)):
-        products = torch.outer(products, factors).flatten()
-        if name == "bf16":
-            # bfloat16 has float32's range. Past its ends, float32 would be at most 2^-134 closer.
-            products = products.where(
-                (products.abs() >= 2.0**-126) & (products.abs() < 2.0**128), 0
-            )
-        if not (_holds_exactly(name, factors) and _holds_exactly(name, products)):
-            return False
-    return True

@@ -5,10 +5,10 @@ import math
 from ...._ops import Axis, Constraints, Matrix, Problem
 from ...._quant import ceil_div
 from ..constants import Constants, DecodedTileConstants, Scaling
-from ..family import Tile, Unsupported
+from ..family import Tile, Unsupported, require_float32
 from ..shared_memory import Struct, decoding_tables, weight_scales
 from .decoder import LONGEST_SPAN, choose_decoder, coarse_levels, decoder_constants, micro_levels
-from .operands import Operands, require_tensor_cores
+from .operands import Operands
 
 
 class DecodedOperands(Operands):
@@ -21,30 +21,27 @@ class DecodedOperands(Operands):
     is_decoded = True
 
     def __init__(self, problem: Problem, constraints: Constraints, has_tma: bool) -> None:
-        """Raises `Unsupported` unless B has a decoder, and is packed as that needs."""
-        require_tensor_cores(problem)
+        """Raises `Unsupported` unless B has a decoder."""
+        require_float32(problem)
         self.decoder = decoder = choose_decoder(problem, constraints)
         b, gather = problem.b, problem.gather
-        if gather and (decoder.planes or not gather.is_a):
+        if gather and (decoder.form_of_a or not gather.is_a):
             raise Unsupported(
                 f"patches are neither widened nor decoded, as {problem.a.label} would need"
             )
-        if b.values.element.bits % 8 and b.values.column.stride != b.values.element.bits:
-            raise Unsupported(f"the codes of {b.label} are not packed along K")
-        if any(axis.stride % 8 for axis in b.values.axes[:-1]):
-            raise Unsupported(f"the rows of {b.label} do not start at whole bytes")
         self.decoding = decoder_constants(decoder, b)
         loses_bits = decoder.weight_type == "e4m3" and not constraints.fast_accum
         super().__init__(
             problem,
+            constraints,
             types=(decoder.activation_type, decoder.weight_type),
-            planes=(decoder.planes, 0),
+            forms=(decoder.form_of_a, None),
             is_promoted=loses_bits or self.decoding.scaling == Scaling.SUMS,
             has_tma=has_tma,
         )
         self.tables = decoding_tables(self.decoding)
         rounded = "rounded" if decoder.rounds_weights else "exactly"
-        rounded += " with its scales and biases" * decoder.rounds_scales
+        rounded += f" with its scales{' and biases' * bool(b.biases)}" * decoder.rounds_scales
         self.notes.insert(0, f"b is decoded in registers, {rounded}, to {decoder.weight_type}")
 
     def default_depth(self) -> int:

@@ -4,9 +4,9 @@ import functools
 import math
 from typing import TypeVar
 
-from ...._ops import Constraints
+from ...._ops import Constraints, Role
 from ...._quant import ceil_div
-from ..constants import INT32, Constants, MainLoopConstants
+from ..constants import INT32, Constants, MainLoopConstants, TermConstants
 from ..family import Chip, Config, Family, Finish, Tile, Unsupported
 from ..shared_memory import Struct, epilogue_operands, of_mma_sync, of_wgmma, stage
 from .epilogue import (
@@ -21,6 +21,7 @@ from .operands import Operands
 
 # A math takes the kind of operands that its main loop was told to read.
 Read = TypeVar("Read", bound=Operands)
+_NOMINAL_ROWS = 4096
 
 
 class MainLoop(Family):
@@ -31,7 +32,15 @@ class MainLoop(Family):
         self.operands = operands
         self.partial_type = operands.total_type
         self.is_unscaled = True
-        self.rewritten = operands.rewritten
+        self.staged, terms = operands.staged, len(operands.terms)
+        is_whole = operands.total_type == INT32
+        self.steps_per_tile, self.launched_terms = (1, terms) if is_whole else (terms, 1)
+        if self.staged:
+            # A cut along K changes the order of a sum, so there it must not depend on M.
+            problem = self.problem
+            if constraints.batch_invariant and not is_whole:
+                problem = problem._replace(m=_NOMINAL_ROWS, batch_shape=(1, 1, 1))
+            self.depth = self.cutter(problem).depth(always_carries=self.launched_terms > 1)
         if needs_stash(self.problem) and not may_stash(self.problem):
             raise Unsupported("the results or the inputs are too wide for a fused epilogue")
         # The planner asks for these many times while it ranks configurations.
@@ -92,9 +101,9 @@ class MainLoop(Family):
             for name, x in zip(self.operands.types, (self.problem.a, self.problem.b), strict=True)
         )
         longest = (2**31 - 1) // largest_product
-        if self.problem.k <= longest:
+        if self.depth <= longest:
             return 1
-        return ceil_div(ceil_div(self.problem.k, tile[2]), max(longest // tile[2], 1))
+        return ceil_div(ceil_div(self.depth, tile[2]), max(longest // tile[2], 1))
 
     def notes(self, config: Config) -> list[str]:
         notes = list(self.operands.notes)
@@ -112,6 +121,10 @@ class MainLoop(Family):
             notes.append("warps of their own run the epilogue, while the next tile is multiplied")
         if self.problem.derives_scales:
             notes.append("the epilogue derives the scales of the result's blocks")
+        if len(self.operands.terms) > 1:
+            notes.append(f"the operands' parts make {len(self.operands.terms)} products")
+        if (extents := self.extents(config)) != self.cutter(self.problem).whole:
+            notes.append(f"scratch memory holds pieces of {' x '.join(map(str, extents[1:]))}")
         if self.fewest_slices(config.tile) > 1:
             notes.append("the sum could pass int32, so slices of K are added in int64")
         return notes
@@ -122,7 +135,8 @@ class MainLoop(Family):
         """Returns the groups of constants that either main loop fills in the same way."""
         operands = self.operands
         return [
-            config.schedule(self.problem.grouped, self.in_turn),
+            self.schedule(config),
+            self._term_constants(),
             MainLoopConstants(
                 stages=config.stages,
                 swapped=swapped,
@@ -138,3 +152,22 @@ class MainLoop(Family):
             self._epilogue(bool(config.finish)),
             *(self.tile_epilogue() if config.finish else ()),
         ]
+
+    def _term_constants(self) -> TermConstants:
+        roles, operands = (Role.A, Role.B), self.operands
+        planes = [self.staged[x].form.planes if x in self.staged else 1 for x in roles]
+        of_a, of_b, ranks = (
+            sum(each << 4 * index for index, each in enumerate(entries)).to_bytes(8, "little")
+            for entries in zip(*operands.terms, strict=True)
+        )
+        return TermConstants(
+            staged_a=Role.A in self.staged,
+            staged_b=Role.B in self.staged,
+            # A stage of a decoding kernel holds all the planes of A.
+            term_planes_a=planes[0] // operands.planes,
+            term_planes_b=planes[1],
+            plane_of_term_a=of_a,
+            plane_of_term_b=of_b,
+            term_ranks=ranks,
+            carries=self.carries,
+        )

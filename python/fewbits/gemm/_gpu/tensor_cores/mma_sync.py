@@ -135,11 +135,7 @@ class MmaSync(MainLoop):
         warps_m, warps_n = self.math.warps(config.tile)
         warps = warps_m * warps_n
         types = operands.types[::-1] if operands.is_decoded else operands.types
-        a_loader = (
-            f"Patches<Config, {warps}>"
-            if operands.patches
-            else f"LoaderOfA<Config, {operands.planes}>"
-        )
+        a_loader = f"Patches<Config, {warps}>" if operands.patches else "LoaderOfA<Config>"
         return make_launch(
             self.problem,
             name="fewbits_gemm_mma_sync",
@@ -157,7 +153,7 @@ class MmaSync(MainLoop):
                     e4m3_b=types[1] == "e4m3",
                 ),
             ],
-            blocks=self.tile_count(*config.tile[:2]) * config.split_k,
+            blocks=self.tile_count(*config.tile[:2], self.extents(config)) * config.split_k,
             threads=32 * warps,
             shared_memory=self.shared_memory(config),
             instruction=mma_function(("f16", "f16") if self._widens_fp8 else types),

@@ -1,17 +1,27 @@
 """What every way of reading A and B gives to a main loop, and the layouts that loops can read."""
 
 import abc
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from ...._ops import CONSTANT, Axis, Matrix, Operand, Problem, Role, Sum
-from ...._quant import round_up
-from .. import staging
+from ...._ops import CONSTANT, Axis, Constraints, Operand, Problem, Role
 from ..constants import FLOAT, INT32, Constants
-from ..family import VECTOR_BITS, Staging, Tile, Unsupported
+from ..family import VECTOR_BITS, Tile, Unsupported
+from ..gemv import long_operand
 from ..shared_memory import Field, Struct
+from ..staging import Form, Staged
 from .patches import Patches
 
 # Tensor cores multiply two types only if they are of the same kind.
 KINDS = {"s8": "int8", "u8": "int8", "e4m3": "fp8", "e5m2": "fp8", "bf16": "bf16", "f16": "f16"}
+
+
+class Term(NamedTuple):
+    """Multiplies one plane of A by one of B. The rank says how their product is weighted."""
+
+    plane_of_a: int = 0
+    plane_of_b: int = 0
+    rank: int = 0
 
 
 class Operands(abc.ABC):
@@ -19,10 +29,12 @@ class Operands(abc.ABC):
 
     Args:
         given: the problem as the caller has it.
+        constraints: those of the plan.
         types: the types that the tensor cores multiply, of A and of B.
-        planes: the bfloat16 parts that A and B are first written as, or 0 to keep their formats.
+        forms: what A and B are staged as. One with None keeps its format.
         is_promoted: whether the tensor cores' sums are added to float32 totals as they go.
         has_tma: whether the main loop loads with TMA, and not with cp.async.
+        terms: what adds up to the product.
     """
 
     is_decoded = False  # If B is, it reaches the tensor cores from registers.
@@ -31,27 +43,30 @@ class Operands(abc.ABC):
     def __init__(
         self,
         given: Problem,
+        constraints: Constraints,
         types: tuple[str, str],
-        planes: tuple[int, int],
+        forms: tuple[Form | None, Form | None],
         is_promoted: bool,
         has_tma: bool,
+        terms: Sequence[Term] = (Term(),),
     ) -> None:
-        self.given, self.types = given, types
+        self.given, self.types, self.terms = given, types, terms
         self.is_promoted, self.has_tma = is_promoted, has_tma
         self.kind = KINDS[types[0]]
         self.element_bytes = 1 if self.kind in ("int8", "fp8") else 2
-        self.planes = max(planes[0], 1)  # A stage holds this many parts of A.
+        self.planes = (
+            forms[0].parts if forms[0] and self.is_decoded else 1
+        )  # A stage holds this many parts of A.
         self.sum_type = INT32 if self.kind == "int8" else FLOAT
         self.total_type = FLOAT if is_promoted else self.sum_type
         # This says whether 16-bit operands may be dense along M or N.
         self._reads_across_k = has_tma and not self.is_decoded
         self.patches = Patches(given, given.gather, self._reads_across_k) if given.gather else None
-        # An operand that is rewritten first has the kernel that does so, or None if torch does.
-        self.rewritten: dict[Role, Staging | None] = {}
+        self.staged: dict[Role, Staged] = {}
         self.notes: list[str] = []
-        a = self._readable(Role.A, given.a, planes[0])
-        b = self._readable(Role.B, given.b, planes[1])
-        if given.siblings and Role.B in self.rewritten:
+        a = self._readable(Role.A, given.a, forms[0], constraints)
+        b = self._readable(Role.B, given.b, forms[1], constraints)
+        if given.siblings and b.is_staged:
             raise Unsupported("the weights must be copied first")
         self.problem = given._replace(a=a, b=b)
         self.along_k = [has_dense_rows(a, -1), has_dense_rows(b, -1)]
@@ -80,26 +95,22 @@ class Operands(abc.ABC):
         b_bits = self.problem.b.values.element.bits
         return m * k * self.element_bytes * self.planes, n * k * b_bits // 8
 
-    def _readable(self, role: Role, operand: Operand, planes: int) -> Operand:
-        """Returns the operand as the main loop finds it, and records what must write it first."""
-        if planes:
-            wide = staging.as_bfloat16(operand, planes)
-            self.rewritten[role] = staging.widening(role, operand, wide, planes)
-            return wide
-        if self._can_read_in_place(operand, is_a=role == Role.A):
+    def _readable(
+        self, role: Role, operand: Operand, form: Form | None, constraints: Constraints
+    ) -> Operand:
+        """Returns the operand as the main loop finds it, and records whether it is staged."""
+        if form is None and self._can_read_in_place(operand, is_a=role == Role.A):
             return operand
-        copy = _in_padded_rows(operand)
-        can_transpose = (
-            operand.values.element.bits == 8
-            and operand.shape[-2] % 16 == 0
-            and has_dense_rows(operand, -2)
-        )
-        self.rewritten[role] = staging.transposition(role, operand, copy) if can_transpose else None
-        self.notes.append(
-            f"the codes of {role.name.lower()} are copied at each call, since they do not lie "
-            "along K in rows that are aligned to 16 bytes"
-        )
-        return copy
+        name = role.name.lower()
+        if long_operand(self.given, constraints) == role:
+            raise Unsupported(f"{name} would be written out first, to be read only once")
+        if form is None:
+            self.notes.append(
+                f"the codes of {name} are copied at each call, since they do not lie along K in "
+                "rows that are aligned to 16 bytes"
+            )
+        self.staged[role] = staged = Staged(self.given, role, form or Form())
+        return staged.operand(self.given.parts, *operand.shape[-2:])
 
     def _can_read_in_place(self, operand: Operand, is_a: bool) -> bool:
         bits = operand.values.element.bits
@@ -112,40 +123,14 @@ class Operands(abc.ABC):
         return is_gathered or across or (has_dense_rows(operand, -1) and stays_within_rows)
 
 
-def require_tensor_cores(problem: Problem) -> None:
-    """Raises `Unsupported` for a problem that no way of reading brings to the tensor cores."""
-    if problem.is_complex:
-        raise Unsupported("fewbits has no kernel that multiplies complex numbers on tensor cores")
-    if problem.k == 0:
-        raise Unsupported("K is 0")
-    if problem.sum == Sum.Float64:
-        raise Unsupported(
-            "this needs float64 sums, and fewbits has no kernel for those on tensor cores"
-        )
-    if any(axis.run > 1 for each in (problem.a, problem.b) for axis in each.values.axes):
-        raise Unsupported("fewbits has no kernel that feeds an interleaved layout to tensor cores")
-
-
 def has_dense_rows(operand: Operand, inner: int) -> bool:
     """Returns whether it is dense along axis `inner` (-1 or -2), in rows aligned to 16 bytes."""
     axes, shape = operand.values.axes, operand.shape
     outer = -3 - inner
     others = [axes[i] for i in (0, 1, 2, outer) if shape[i] > 1]
     return (
-        operand.is_aligned
+        (operand.is_aligned or operand.is_staged)
         and (axes[inner] == Axis(operand.values.element.bits) or shape[inner] == 1)
         and (axes[outer] != CONSTANT or shape[outer] == 1)
         and all(a.run == 1 and a.stride % VECTOR_BITS == 0 and a.stride < 2**42 for a in others)
     )
-
-
-def _in_padded_rows(operand: Operand) -> Operand:
-    """Describes a K-major copy of the operand. A batch axis that is broadcast stays so."""
-    values, shape = operand.values, operand.shape
-    axes = [Axis(values.element.bits)]
-    stride = round_up(shape[-1] * values.element.bits, VECTOR_BITS)
-    for index in (3, 2, 1, 0):
-        is_broadcast = index < 3 and values.axes[index] == CONSTANT
-        axes.insert(0, CONSTANT if is_broadcast else Axis(stride))
-        stride *= 1 if is_broadcast else shape[index]
-    return operand._replace(values=Matrix(values.element, tuple(axes)), is_aligned=True)

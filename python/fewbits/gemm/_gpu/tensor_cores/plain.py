@@ -5,9 +5,9 @@ import math
 from ...._ops import Axis, Constraints, Matrix, Operand, Problem, Storage, Sum
 from ...._quant import ceil_div
 from ..constants import BlockScaleConstants, Constants
-from ..family import VECTOR_BITS, Tile, Unsupported
+from ..family import VECTOR_BITS, Tile, Unsupported, require_float32
 from ..shared_memory import Struct, block_scales
-from .operands import KINDS, Operands, require_tensor_cores
+from .operands import KINDS, Operands
 
 
 class PlainOperands(Operands):
@@ -15,12 +15,14 @@ class PlainOperands(Operands):
 
     def default_depth(self) -> int:
         has_long_blocks = all(run % 128 == 0 for run in self._block_lengths())
-        is_short = self.problem.k * self.element_bytes <= 64
+        is_short = self.problem.k * self.element_bytes <= 64 and len(self.terms) == 1
         return (128 if has_long_blocks and not is_short else 64) // self.element_bytes
 
     def depth_objection(self, depth: int) -> str | None:
         if depth * self.element_bytes not in (64, 128):
             return f"k must be {64 // self.element_bytes} or {128 // self.element_bytes}"
+        if len(self.terms) > 1 and depth * self.element_bytes != 128:
+            return f"k must be {128 // self.element_bytes}, as the operands have several parts"
         if any(run % depth for run in self._block_lengths()):
             return "k must divide the length of the scales' blocks"
         return None
@@ -57,23 +59,21 @@ class PlainOperands(Operands):
         """Returns whether four steps' scales are an aligned vector, and all fit in registers."""
         if sum(ceil_div(count, 64) for count in self._scale_counts(tile)) > 4:
             return False
-        # A copy of the codes leaves the scales where they were, so the given alignment counts.
-        pairs = zip((self.given.a, self.given.b), (self.problem.a, self.problem.b), strict=True)
         return all(
             scales.element.storage == Storage.Float32
-            and not given.has_global_scale
-            and given.is_aligned
+            and not operand.has_global_scale
+            and operand.is_aligned
             and scales.column == Axis(32, tile[2])
             and ceil_div(self.problem.k, tile[2]) % 4 == 0
             and all(axis.stride % VECTOR_BITS == 0 for axis in scales.axes[:-1])
-            for given, read in pairs
-            if (scales := _block_scales(read))
+            for operand in (self.problem.a, self.problem.b)
+            if (scales := _block_scales(operand))
         )
 
 
 def read_plain(problem: Problem, constraints: Constraints, has_tma: bool) -> PlainOperands:
     """Raises `Unsupported` unless the tensor cores take both operands' formats."""
-    require_tensor_cores(problem)
+    require_float32(problem)
     a, b = problem.a, problem.b
     types = (a.values.element.name, b.values.element.name)
     kind = KINDS.get(types[0])
@@ -88,7 +88,7 @@ def read_plain(problem: Problem, constraints: Constraints, has_tma: bool) -> Pla
     is_long = problem.k > min(constraints.tile[2] if constraints.tile else 128, 128)
     loses_bits = kind == "fp8" and is_long and not constraints.fast_accum
     is_promoted = loses_bits or a.scales_change_along_k or b.scales_change_along_k
-    return PlainOperands(problem, types, planes=(0, 0), is_promoted=is_promoted, has_tma=has_tma)
+    return PlainOperands(problem, constraints, types, (None, None), is_promoted, has_tma)
 
 
 def _require_plain_scales(operand: Operand, problem: Problem) -> None:

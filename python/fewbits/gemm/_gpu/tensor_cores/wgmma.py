@@ -6,7 +6,7 @@ from math import gcd
 
 from ...._ops import CONSTANT, Constraints, Operand, Problem, Role
 from ...._quant import ceil_div, round_up
-from ..constants import StoreConstants, StorePath, WgmmaConstants
+from ..constants import Slicing, StoreConstants, StorePath, WgmmaConstants
 from ..family import Chip, Config, Finish, Tile, Unsupported
 from ..shared_memory import Struct
 from ..source import Launch, TensorMap, make_launch
@@ -58,10 +58,7 @@ class Wgmma(MainLoop):
     # These say which configurations work.
 
     def tiles(self) -> list[Tile]:
-        problem = self.problem
-        # A large group is taken to have twice the mean count of rows.
-        rows = ceil_div(2 * problem.m, problem.parts) if problem.grouped else problem.m
-        return self.math.tiles(rows)
+        return self.math.tiles(self.problem.likely_rows)
 
     def objection(self, config: Config) -> str | None:
         return (
@@ -252,6 +249,14 @@ class Wgmma(MainLoop):
             notes.append("TMA gathers the patches")
         return super().notes(config) + notes
 
+    def slicing(self, config: Config) -> Slicing:
+        """A kernel that could be sliced is always written so, and serves every count of slices."""
+        sliced = config._replace(split_k=2)
+        is_possible = not (self.problem.gather or self.in_turn > 1 or self.objection(sliced))
+        if config.cluster_slices > 1 or (is_possible and not config.parallel):
+            return Slicing.IN_CLUSTER
+        return super().slicing(config)
+
     def launch(self, config: Config) -> Launch:
         math, shape, layout = self.math, self._shape(config), self.shared_memory(config)
         consumer_registers, producer_registers = self._registers(config)
@@ -277,7 +282,7 @@ class Wgmma(MainLoop):
                     along_k_a=self.operands.along_k[0],
                     along_k_b=self.operands.along_k[1],
                     map_rank=self._map_rank,
-                    prefetched_steps=min(config.stages, 8) if config.split_k == 1 else 0,
+                    prefetched_steps=min(config.stages, 8),
                 ),
             ],
             blocks=self._blocks(config),
@@ -322,7 +327,9 @@ class Wgmma(MainLoop):
     def _blocks(self, config: Config) -> int:
         size = _cluster_blocks(config)
         m, n = (config.tile[i] * config.cluster[i] for i in range(2))
-        clusters = self.tile_count(m, n) * (config.split_k if config.parallel else 1)
+        clusters = self.tile_count(m, n, self.extents(config)) * (
+            config.split_k if config.parallel else 1
+        )
         if config.cluster_slices > 1:
             return clusters * size
         at_once = config.blocks_per_sm * self._usable_sms(size) // size
@@ -332,8 +339,8 @@ class Wgmma(MainLoop):
         return ceil_div(clusters, ceil_div(clusters, at_once)) * size
 
     def _tensor_maps(self, config: Config) -> list[TensorMap]:
-        problems = [self.problem, *self.problem.siblings]
-        maps = [self._operand_map(config, 0, self.problem)]
+        problems = [self.problem_for(config), *self.problem.siblings]
+        maps = [self._operand_map(config, 0, problems[0])]
         maps += [
             self._operand_map(config, 1, x)._replace(sibling=i) for i, x in enumerate(problems)
         ]

@@ -1,0 +1,98 @@
+"""The GEMV, which reads any formats and layouts as they are (cpp/gemm/cuda/gemv.cuh)."""
+
+from ..._ops import Constraints, Problem, Role, Sum
+from ..._quant import ceil_div
+from .constants import FLOAT, INT32, DependentLaunchConstants, GemvConstants
+from .family import Chip, Config, Family, Tile, Unsupported, require_float32
+from .reader import lies_along_k, reader_constants, runs_of
+from .shared_memory import Struct, of_readers
+from .source import Launch, make_launch
+
+_MOST_SHORT_ROWS = 8
+
+
+def long_operand(problem: Problem, constraints: Constraints) -> Role | None:
+    """Returns the operand that the GEMV would read once, or None if it does not suit the problem."""
+    is_free = (
+        constraints._replace(arch=None, fast_accum=False, batch_invariant=False) == Constraints()
+    )
+    # Its float sums have another order than those of the kernels for more rows.
+    if not is_free or (constraints.batch_invariant and problem.sum != Sum.Integer):
+        return None
+    if problem.gather or problem.siblings or problem.derives_scales:
+        return None
+    if problem.likely_rows <= min(problem.n, _MOST_SHORT_ROWS):
+        return Role.B
+    return Role.A if problem.n <= _MOST_SHORT_ROWS and not problem.grouped else None
+
+
+class Gemv(Family):
+    blocks_to_fill = 4
+
+    def __init__(self, name: str, problem: Problem, chip: Chip, constraints: Constraints) -> None:
+        super().__init__(name, problem, chip, constraints)
+        require_float32(problem)
+        if (role := long_operand(problem, constraints)) is None:
+            raise Unsupported("both operands have many rows")
+        self._long_is_a = role == Role.A
+        self._long, self._short = (problem.a, problem.b)[:: 1 if self._long_is_a else -1]
+        rows = problem.n if self._long_is_a else problem.likely_rows
+        self._short_rows = 1 if rows == 1 else 4 if rows <= 4 else _MOST_SHORT_ROWS
+        self._along_k = lies_along_k(self._long)
+        # Narrow codes need longer runs to fill a load, if their sums leave the registers for that.
+        self._run = 16 if self._long.values.element.bits <= 8 and self._short_rows == 1 else 8
+        if self._along_k:
+            self._own_rows, self._own_depth = 4, self._run
+            self._k_threads = next((x for x in (8, 32) if 4 * x * self._run >= problem.k), 128)
+            self._row_threads = 128 // self._k_threads
+        else:
+            self._own_rows, self._own_depth = self._run, 8
+            self._row_threads, self._k_threads = 8, 16
+
+    def tiles(self) -> list[Tile]:
+        sides = (self._row_threads * self._own_rows, self._short_rows)
+        m, n = sides if self._long_is_a else sides[::-1]
+        return [(m, n, self._k_threads * self._own_depth)]
+
+    def objection(self, config: Config) -> str | None:
+        return None
+
+    def microseconds(self, config: Config) -> float:
+        # A step waits for memory, and an SM hides that only with several blocks.
+        rounds = ceil_div(self.waves(config), self.blocks_to_fill)
+        return 1.2 * rounds * self.steps(config) + self.reduction_microseconds(config)
+
+    def shared_memory(self, config: Config) -> Struct:
+        warps = ceil_div(self._k_threads, 32) if self._along_k else 4
+        rows = self._row_threads * self._own_rows
+        return of_readers(self.partial_type, (warps, self._short_rows, rows))
+
+    def launch(self, config: Config) -> Launch:
+        runs = (
+            runs_of(self._long, self._run, self._along_k),
+            runs_of(self._short, self._own_depth, along_k=True),
+        )
+        return make_launch(
+            self.problem,
+            name="fewbits_gemm_gemv",
+            purpose="computes the product",
+            header="gemv.cuh",
+            template="Gemv<Config>",
+            constants=[
+                self.schedule(config),
+                reader_constants(*runs[:: 1 if self._long_is_a else -1]),
+                GemvConstants(
+                    long_is_a=self._long_is_a,
+                    own_rows=self._own_rows,
+                    own_depth=self._own_depth,
+                    value=INT32 if self.problem.sum == Sum.Integer else FLOAT,
+                    sum=self.partial_type,
+                ),
+                DependentLaunchConstants(self.chip.is_hopper),
+            ],
+            blocks=self.tile_count(*config.tile[:2]) * config.split_k,
+            threads=self._row_threads * self._k_threads,
+            shared_memory=self.shared_memory(config),
+            blocks_per_sm=self.blocks_to_fill if self._short_rows == 1 else 2,
+            programmatic_launch=self.chip.is_hopper,
+        )
