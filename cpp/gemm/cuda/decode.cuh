@@ -36,11 +36,16 @@ struct CodeRows {
 template <class Config>
 class Decoder {
  public:
-  static constexpr int kMmaStepCodes = 32 / Config::kElementBytes;
+  static constexpr int kMmaStepCodes = Config::kDecoding == Decoding::kByteTable ? 32 : 16;
 
-  // All threads call this, before a barrier. Each lane gets a copy of an entry in its own bank.
+  // All threads call one of these two, before a barrier.
   static FB_INLINE void fill_tables() {
     WeightScales<Config>::fill_table();
+    fill_code_table();
+  }
+
+  // Each lane gets a copy of an entry in its own bank.
+  static FB_INLINE void fill_code_table() {
     if constexpr (Config::kDecoding == Decoding::kTable) {
       const auto value = [](int code) {
         return value_of<float>(kFormats<Config>.b.values.element, code & kMask);
@@ -64,10 +69,9 @@ class Decoder {
   }
 
   // Decodes kMmaSteps fragments of 16 rows. `first_mma_step` must be known when compiling.
-  template <int kMmaSteps>
-  FB_INLINE void decode(const uint8_t* codes, const typename Config::StageScales& scales,
-                        int first_row, int first_mma_step,
-                        uint32_t (&fragments)[kMmaSteps][4]) const {
+  template <class StageScales, int kMmaSteps>
+  FB_INLINE void decode(const uint8_t* codes, const StageScales& scales, int first_row,
+                        int first_mma_step, uint32_t (&fragments)[kMmaSteps][4]) const {
     FB_UNROLL
     for (int below = 0; below < 2; ++below) {
       const int row = first_row + ptx::lane_index() / 4 + 8 * below;
@@ -93,6 +97,24 @@ class Decoder {
     }
   }
 
+  // Decodes one pair of a word whose codes, of 4 or 8 bits, are all this lane's.
+  FB_INLINE uint32_t pair_of(uint32_t word, int pair, uint32_t offset) const {
+    if constexpr (Config::kDecoding == Decoding::kInteger) {
+      return integers(word >> kBits * pair, offset);
+    } else if constexpr (Config::kDecoding == Decoding::kFloat) {
+      return floats(word >> kBits * pair << Config::kCodeShift);
+    } else if constexpr (kBits == 4) {
+      return of_byte(word, pair);
+    } else {
+      return ptx::permute(of_byte(word, 2 * pair), of_byte(word, 2 * pair + 1), 0x5410);
+    }
+  }
+
+  // Says which of the word's codes is in one half of that pair.
+  static FB_INLINE constexpr int code_in_pair(int pair, int half) {
+    return Config::kDecoding == Decoding::kTable ? 2 * pair + half : pair + half * 16 / kBits;
+  }
+
  private:
   using Pairs = PairsOf<Config>;
   static constexpr int kBits = Config::kCodeBits;
@@ -112,11 +134,14 @@ class Decoder {
     } else if constexpr (Config::kDecoding == Decoding::kInteger) {
       return integers(apart(word, half, 0), offset);
     } else {
-      const uint32_t sizes = apart(word, half, Config::kCodeShift);
-      const uint32_t signs = sizes << (16 - kBits - Config::kCodeShift) & 0x80008000;
-      constexpr uint32_t kSizeMask = twice(kMask / 2 << Config::kCodeShift);
-      return Pairs::multiply(ptx::and_xor(sizes, kSizeMask, signs), Config::kCodeConstant);
+      return floats(apart(word, half, Config::kCodeShift));
     }
+  }
+
+  static FB_INLINE uint32_t floats(uint32_t sizes) {
+    const uint32_t signs = sizes << (16 - kBits - Config::kCodeShift) & 0x80008000;
+    constexpr uint32_t kSizeMask = twice(kMask / 2 << Config::kCodeShift);
+    return Pairs::multiply(ptx::and_xor(sizes, kSizeMask, signs), Config::kCodeConstant);
   }
 
   // Returns this lane's two codes in the low bits. Above them may be anything, except at 4 bits.
@@ -155,15 +180,17 @@ class Decoder {
     return Pairs::add(ptx::and_xor(codes, twice(kMask), kConstant), offset);
   }
 
+  static FB_INLINE uint32_t at(uint32_t address) {
+    return *static_cast<const uint32_t*>(__cvta_shared_to_generic(address));
+  }
+
+  // A dot product picks a byte and scales it in one instruction.
+  FB_INLINE uint32_t of_byte(uint32_t bytes, int i) const {
+    return at(__dp4a(bytes, 128u << 8 * i, table_));
+  }
+
   template <class Words>
   FB_INLINE uint32_t looked_up(Words word, int half) const {
-    const auto at = [](uint32_t address) {
-      return *static_cast<const uint32_t*>(__cvta_shared_to_generic(address));
-    };
-    // A dot product picks a byte and scales it in one instruction.
-    const auto of_byte = [&](uint32_t bytes, int i) {
-      return at(__dp4a(bytes, 128u << 8 * i, table_));
-    };
     if constexpr (kBits == 4) return of_byte(word(half), quarter());
     if constexpr (kBits == 8) {
       const uint32_t both = apart(word, half, 0);

@@ -1,11 +1,10 @@
-// The GEMV for any formats and layouts: a product in which one operand has at most 8 rows. That one
-// is "short", and the other, which is read once and as it is, "long".
+// The GEMV: a product in which one operand has few rows. That one is "short", and the other, which
+// is read once and as it is, "long". The warps of a block share out the K of a few long rows, and
+// add up their sums at the end. This file has that frame, and the math for any formats.
 //
 // Layouts: any strides.
 // Tile:    a thread takes a rectangle of the long operand, whose runs are 8 or 16 codes.
-// Neighbouring
-//          threads take neighbours in memory, and those that share rows add up their sums at the
-//          end.
+//          Neighbouring threads take neighbours in memory.
 // Speed:   with one short row, memory and decoding are the limit. With eight, the products are.
 #pragma once
 
@@ -14,104 +13,130 @@
 namespace fewbits::gemm {
 
 template <class Config>
-class Gemv {
- public:
-  static FB_INLINE void run(const Problem& problem, void* workspace) {
-    Reader<Config, true>::fill_table();
-    Reader<Config, false>::fill_table();
-    __syncthreads();
-    start_after_previous_kernel<Config>();
-    Work work;
-    if (!Schedule<Config>(problem).next(problem, work)) return;
-    const Rows of_a{work.first_m, work.end_m}, of_b{work.first_n, problem.n};
-    const Rows shorts = kLongIsA ? of_b : of_a, longs = kLongIsA ? of_a : of_b;
-    const int32_t first_row = longs.first + row_thread() * kOwnRows;
-    const int32_t end_k = lesser<int64_t>(int64_t{work.end_step} * Config::kTileK, problem.k);
-    Sum sums[kOwnRows][kShortRows] = {};
-    if (first_row < longs.end) {
-#pragma unroll 1
-      for (uint32_t k = work.first_step * Config::kTileK + k_thread() * kOwnDepth; k < end_k;
-           k += Config::kTileK) {
-        Value own[kOwnRows][kOwnDepth];
-        Reader<Config, kLongIsA>::read(problem, work.batch, first_row, longs.end, k, end_k, own);
-        FB_UNROLL
-        for (int row = 0; row < kShortRows; ++row) {
-          Value other[1][kOwnDepth];
-          Reader<Config, !kLongIsA>::read(problem, work.batch,
-                                          lesser(shorts.first + row, shorts.end - 1), shorts.end, k,
-                                          end_k, other);
-          FB_UNROLL
-          for (int index = 0; index < kOwnRows * kOwnDepth; ++index) {
-            const int i = index % kOwnRows, depth = index / kOwnRows;
-            sums[i][row] = plus_product(own[i][depth], other[0][depth], sums[i][row]);
-          }
-        }
-      }
-    }
-    share(sums);
-    __syncthreads();
-    write(problem, workspace, work);
-  }
+struct GemvTile {
+  static constexpr int kShortRows = Config::kLongIsA ? Config::kTileN : Config::kTileM;
+  static constexpr int kLongRows = Config::kLongIsA ? Config::kTileM : Config::kTileN;
+};
 
- private:
+template <class Config>
+class ScalarDots : GemvTile<Config> {
   using Value = typename Config::Value;
-  using Sum = typename Config::Sum;
+  using Sum = typename Config::Total;
+  using GemvTile<Config>::kShortRows;
   static constexpr bool kLongIsA = Config::kLongIsA;
   static constexpr bool kAlongK = kLongIsA ? Config::kAlongKA : Config::kAlongKB;
-  static constexpr int kShortRows = kLongIsA ? Config::kTileN : Config::kTileM;
-  static constexpr int kLongRows = kLongIsA ? Config::kTileM : Config::kTileN;
   static constexpr int kOwnRows = Config::kOwnRows, kOwnDepth = Config::kOwnDepth;
-  static constexpr int kRowThreads = kLongRows / kOwnRows, kKThreads = Config::kTileK / kOwnDepth;
-  static constexpr int kThreads = kRowThreads * kKThreads;
+  static constexpr int kRowThreads = GemvTile<Config>::kLongRows / kOwnRows;
+  static constexpr int kKThreads = Config::kTileK / kOwnDepth;
   // The threads along K of one warp are this many, and lie this far apart.
   static constexpr int kKStride = kAlongK ? 1 : kRowThreads;
   static constexpr int kKLanes = lesser(kKThreads, 32 / kKStride);
 
-  struct Rows {
-    int32_t first, end;
-  };
+ public:
+  static constexpr int kSharers = kKThreads / kKLanes;  // This many warps have a part of each sum.
+  static constexpr bool kIsUnscaled = static_cast<Sum>(0.5) == 0;
 
-  static FB_INLINE int k_thread() { return threadIdx.x / kKStride % kKThreads; }
-  static FB_INLINE int row_thread() {
-    return threadIdx.x / (kAlongK ? kKThreads : 1) % kRowThreads;
+  static FB_INLINE void prepare() {
+    Reader<Config, true>::fill_tables();
+    Reader<Config, false>::fill_tables();
   }
 
-  static FB_INLINE auto& shared_sums() {
-    extern __shared__ __align__(1024) uint8_t memory[];
-    return reinterpret_cast<typename Config::SharedMemory*>(memory)->sums;
-  }
+  static FB_INLINE void prefetch(const Problem&, const Work&, int32_t) {}
 
-  static FB_INLINE void share(Sum (&sums)[kOwnRows][kShortRows]) {
+  // Leaves each warp's sums in shared[sharer][short row][long row].
+  template <class Shared>
+  static FB_INLINE void add(const Problem& problem, const Work& work, Shared& shared) {
+    const Rows of_a{work.first_m, work.end_m}, of_b{work.first_n, problem.n};
+    const Rows shorts = kLongIsA ? of_b : of_a, longs = kLongIsA ? of_a : of_b;
+    const int k_thread = threadIdx.x / kKStride % kKThreads;
+    const int own_row = threadIdx.x / (kAlongK ? kKThreads : 1) % kRowThreads * kOwnRows;
+    const int32_t first_row = longs.first + own_row;
+    const int32_t end_k = lesser<int64_t>(int64_t{work.end_step} * Config::kTileK, problem.k);
+    Sum sums[kOwnRows][kShortRows] = {};
+#pragma unroll 1
+    for (uint32_t k = work.first_step * Config::kTileK + k_thread * kOwnDepth;
+         k < end_k && first_row < longs.end; k += Config::kTileK) {
+      Value own[kOwnRows][kOwnDepth];
+      Reader<Config, kLongIsA>::read(problem, work.batch, first_row, longs.end, k, end_k, own);
+      FB_UNROLL
+      for (int row = 0; row < kShortRows; ++row) {
+        Value other[1][kOwnDepth];
+        Reader<Config, !kLongIsA>::read(problem, work.batch,
+                                        lesser(shorts.first + row, shorts.end - 1), shorts.end, k,
+                                        end_k, other);
+        FB_UNROLL
+        for (int index = 0; index < kOwnRows * kOwnDepth; ++index) {
+          const int i = index % kOwnRows, depth = index / kOwnRows;
+          sums[i][row] = plus_product(own[i][depth], other[0][depth], sums[i][row]);
+        }
+      }
+    }
     FB_UNROLL
     for (int index = 0; index < kOwnRows * kShortRows; ++index) {
       Sum sum = sums[index / kShortRows][index % kShortRows];
       FB_UNROLL
       for (int distance = 1; distance < kKLanes; distance *= 2)
         sum += __shfl_xor_sync(~0u, sum, distance * kKStride);
-      if (k_thread() % kKLanes == 0) {
-        const int row = row_thread() * kOwnRows + index / kShortRows;
-        shared_sums()[k_thread() / kKLanes][index % kShortRows][row] = sum;
-      }
+      if (k_thread % kKLanes == 0)
+        shared[k_thread / kKLanes][index % kShortRows][own_row + index / kShortRows] = sum;
     }
   }
 
-  static FB_INLINE void write(const Problem& problem, void* workspace, const Work& work) {
+ private:
+  struct Rows {
+    int32_t first, end;
+  };
+};
+
+template <class Config, class Dots>
+class Gemv : GemvTile<Config> {
+ public:
+  static FB_INLINE void run(const Problem& first, void* workspace) {
+    extern __shared__ __align__(1024) uint8_t memory[];
+    auto& sums = reinterpret_cast<typename Config::SharedMemory*>(memory)->sums;
+    Schedule<Config> schedule(first);
+    Work work;
+    // Without groups the first tile is known while the previous kernel may still be running.
+    bool more = !Config::kGrouped && schedule.next(first, work);
+    if (more) Dots::prefetch(problem_of<Config>(first, work), work, work.first_step);
+    Dots::prepare();
+    start_after_previous_kernel<Config>();
+    if constexpr (Config::kGrouped) more = schedule.next(first, work);
 #pragma unroll 1
-    for (int index = threadIdx.x; index < kLongRows * kShortRows; index += kThreads) {
+    while (more) {
+      __syncthreads();
+      const Work own = work;
+      const Problem& problem = problem_of<Config>(first, own);
+      Dots::add(problem, own, sums);
+      more = schedule.next(first, work);
+      if (more) Dots::prefetch(problem_of<Config>(first, work), work, work.first_step);
+      __syncthreads();
+      write(problem, workspace, own, sums);
+    }
+  }
+
+ private:
+  using Sum = typename Config::Total;
+  using GemvTile<Config>::kShortRows;
+  using GemvTile<Config>::kLongRows;
+
+  template <class Shared>
+  static FB_INLINE void write(const Problem& problem, void* workspace, const Work& work,
+                              const Shared& sums) {
+#pragma unroll 1
+    for (int index = threadIdx.x; index < kLongRows * kShortRows; index += blockDim.x) {
       const int long_row = index % kLongRows, short_row = index / kLongRows;
-      const int32_t m = work.first_m + (kLongIsA ? long_row : short_row);
-      const int32_t n = work.first_n + (kLongIsA ? short_row : long_row);
+      const int32_t m = work.first_m + (Config::kLongIsA ? long_row : short_row);
+      const int32_t n = work.first_n + (Config::kLongIsA ? short_row : long_row);
       if (m >= work.end_m || n >= problem.n) continue;
       Sum sum = 0;
       FB_UNROLL
-      for (int warp = 0; warp < kKThreads / kKLanes; ++warp)
-        sum += shared_sums()[warp][short_row][long_row];
+      for (int warp = 0; warp < Dots::kSharers; ++warp) sum += sums[warp][short_row][long_row];
       if constexpr (Config::kSlicing == Slicing::kInWorkspace) {
         static_cast<Sum*>(workspace)[workspace_index<Config>(problem, work, work.slice, m, n)] =
             sum;
       } else {
-        write_result<Sum, NeedsOf<Config>>(problem, work.batch, m, n, {sum, 0},
-                                           problem.sum == gemm::Sum::kInteger);
+        write_result<Sum, NeedsOf<Config>>(problem, work.batch, m, n, {sum, 0}, Dots::kIsUnscaled);
       }
     }
   }

@@ -22,7 +22,7 @@ template <class Config>
 class Staging {
  public:
   static FB_INLINE void run(const Problem& problem, void*) {
-    Reader<Config, true>::fill_table();
+    Reader<Config, true>::fill_tables();
     __syncthreads();
     start_after_previous_kernel<Config>();
     const Piece& piece = problem.piece;

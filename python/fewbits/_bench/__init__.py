@@ -18,8 +18,11 @@ from . import (
     cpu_int8,
     cpu_weight_only,
     epilogues,
+    experts,
+    floor,
     gemm,
     launch,
+    layers,
     levels,
     models,
     portable,
@@ -36,6 +39,7 @@ SUITES = {
     module.__name__.rpartition(".")[2]: module
     for module in (
         *(casts, schemes, compat, cpu_int8, cpu_weight_only, webgpu, gemm, weight_only, conv),
+        *(layers, floor, experts),
         *(epilogues, prologues, levels, portable, launch, models, accumulator, training),
     )
 }

@@ -14,6 +14,7 @@ from .gemv import Gemv
 from .scalar import Accumulate, Direct, General, TensorCoreSums
 from .tensor_cores import mma_sync, wgmma, wgmma_math
 from .tensor_cores.decoding import DecodedOperands
+from .tensor_cores.decoding_gemv import DecodingGemv
 from .tensor_cores.plain import read_plain
 from .tensor_cores.widened import read_widened, read_widened_if_large
 
@@ -36,6 +37,7 @@ _MMA_SYNC = (OpClass.TensorOp, OpClass.WmmaTensorOp)
 # the math that multiplies what was read.
 FAMILIES = (
     Candidate("direct", _SIMT, Direct, is_special=True),
+    Candidate("decoding gemv", (), DecodingGemv, gives_way=True, is_special=True),
     Candidate("wgmma", _WGMMA, partial(wgmma.Wgmma, read_plain, wgmma_math.PlainMath)),
     Candidate("mma.sync", _MMA_SYNC, partial(mma_sync.MmaSync, read_plain, mma_sync.PlainMath)),
     Candidate(
@@ -123,11 +125,14 @@ def choose(problem: Problem, chip: Chip, constraints: Constraints) -> Choice:
     """
     found = _search(problem, chip, constraints)
     if problem.siblings or problem.derives_scales:
-        # Fusing must not cost the product its family.
+        # Fusing must not cost the product its family, unless that saves only a launch's time.
         alone = _search(_unfused(problem), chip, constraints)
         if not isinstance(found, Choice):
             raise Refusal(found.rpartition("; ")[2])
-        if isinstance(alone, Choice) and alone.family.name != found.family.name:
+        if isinstance(alone, Choice) and alone.family.name not in (
+            found.family.name,
+            "decoding gemv",
+        ):
             raise Refusal(f"the {alone.family.name} kernel cannot take them together")
     if isinstance(found, Choice):
         return found

@@ -299,10 +299,16 @@ class GemvConstants(NamedTuple):
     """Configures the GEMV (gemv.cuh)."""
 
     long_is_a: bool
+    sum: CppType  # Tensor cores, if it uses them, add in this type.
+    total: CppType
+
+
+class ScalarDotsConstants(NamedTuple):
+    """Configures the GEMV's math for any formats (gemv.cuh)."""
+
     own_rows: int  # A thread takes this many rows of the long operand.
     own_depth: int  # It takes this much of a tile's K.
     value: CppType  # Elements are decoded to this type.
-    sum: CppType
 
 
 Constants = (
@@ -325,4 +331,5 @@ Constants = (
     | ReaderConstants
     | StagingConstants
     | GemvConstants
+    | ScalarDotsConstants
 )

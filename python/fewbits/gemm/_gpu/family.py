@@ -114,10 +114,12 @@ class Family(abc.ABC):
     blocks_to_fill = 2  # K is not split into more blocks for each SM.
     # If this is True, it can take siblings and derive its results' scales.
     has_tile_epilogue = False
+    has_siblings = False  # If this is True, it can take them side by side even so.
 
     def __init__(self, name: str, problem: Problem, chip: Chip, constraints: Constraints) -> None:
         """`problem` is as the kernel reads it, after any operand has been staged."""
-        if (problem.siblings or problem.derives_scales) and not self.has_tile_epilogue:
+        is_fused = problem.derives_scales or (problem.siblings and not self.has_siblings)
+        if is_fused and not self.has_tile_epilogue:
             raise Unsupported("only tensor-core kernels take several weights")
         self.name, self.problem, self.chip, self.constraints = name, problem, chip, constraints
         # A block computes each tile for this many products, or else their tiles lie side by side.

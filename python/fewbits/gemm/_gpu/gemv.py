@@ -1,8 +1,18 @@
-"""The GEMV, which reads any formats and layouts as they are (cpp/gemm/cuda/gemv.cuh)."""
+"""The GEMV, and its math for any formats and layouts (cpp/gemm/cuda/gemv.cuh)."""
+
+import abc
+from collections.abc import Sequence
 
 from ..._ops import Constraints, Problem, Role, Sum
 from ..._quant import ceil_div
-from .constants import FLOAT, INT32, DependentLaunchConstants, GemvConstants
+from .constants import (
+    FLOAT,
+    INT32,
+    Constants,
+    DependentLaunchConstants,
+    GemvConstants,
+    ScalarDotsConstants,
+)
 from .family import Chip, Config, Family, Tile, Unsupported, require_float32
 from .reader import lies_along_k, reader_constants, runs_of
 from .shared_memory import Struct, of_readers
@@ -11,24 +21,69 @@ from .source import Launch, make_launch
 _MOST_SHORT_ROWS = 8
 
 
-def long_operand(problem: Problem, constraints: Constraints) -> Role | None:
-    """Returns the operand that the GEMV would read once, or None if it does not suit the problem."""
-    is_free = (
-        constraints._replace(arch=None, fast_accum=False, batch_invariant=False) == Constraints()
-    )
+def is_free(problem: Problem, constraints: Constraints) -> bool:
+    """Says whether nothing but the sizes stands in the way of a GEMV."""
+    choices = constraints._replace(arch=None, fast_accum=False, batch_invariant=False)
     # Its float sums have another order than those of the kernels for more rows.
-    if not is_free or (constraints.batch_invariant and problem.sum != Sum.Integer):
-        return None
-    if problem.gather or problem.siblings or problem.derives_scales:
+    is_ordered = constraints.batch_invariant and problem.sum != Sum.Integer
+    return choices == Constraints() and not (is_ordered or problem.gather or problem.combines)
+
+
+def long_operand(problem: Problem, constraints: Constraints) -> Role | None:
+    """Returns the operand that `Gemv` would read once, or None if it does not suit the problem."""
+    if not is_free(problem, constraints) or problem.siblings or problem.derives_scales:
         return None
     if problem.likely_rows <= min(problem.n, _MOST_SHORT_ROWS):
         return Role.B
     return Role.A if problem.n <= _MOST_SHORT_ROWS and not problem.grouped else None
 
 
-class Gemv(Family):
-    blocks_to_fill = 4
+class GemvFamily(Family):
+    """Plans the GEMV's frame, whatever its math."""
 
+    blocks_to_fill = 4
+    _long_is_a = False
+
+    @abc.abstractmethod
+    def blocks_per_sm(self, config: Config) -> int: ...
+
+    def objection(self, config: Config) -> str | None:
+        return None
+
+    def launch_of(
+        self,
+        config: Config,
+        *,
+        dots: str,
+        header: str,
+        constants: Sequence[Constants],
+        threads: int,
+        instruction: str = "",
+    ) -> Launch:
+        tiles = self.tile_count(*config.tile[:2]) * config.split_k
+        at_once = self.blocks_per_sm(config) * self.chip.multiprocessors
+        return make_launch(
+            self.problem,
+            name="fewbits_gemm_gemv",
+            purpose="computes the product",
+            header=header,
+            template=f"Gemv<Config, {dots}<Config>>",
+            constants=[
+                self.schedule(config),
+                GemvConstants(self._long_is_a, sum=FLOAT, total=self.partial_type),
+                DependentLaunchConstants(self.chip.is_hopper),
+                *constants,
+            ],
+            blocks=ceil_div(tiles, ceil_div(tiles, at_once)),
+            threads=threads,
+            shared_memory=self.shared_memory(config),
+            instruction=instruction,
+            blocks_per_sm=self.blocks_per_sm(config),
+            programmatic_launch=self.chip.is_hopper,
+        )
+
+
+class Gemv(GemvFamily):
     def __init__(self, name: str, problem: Problem, chip: Chip, constraints: Constraints) -> None:
         super().__init__(name, problem, chip, constraints)
         require_float32(problem)
@@ -46,7 +101,7 @@ class Gemv(Family):
             self._k_threads = next((x for x in (8, 32) if 4 * x * self._run >= problem.k), 128)
             self._row_threads = 128 // self._k_threads
         else:
-            self._own_rows, self._own_depth = self._run, 8
+            self._own_rows, self._own_depth = self._run, 64 // self._run
             self._row_threads, self._k_threads = 8, 16
 
     def tiles(self) -> list[Tile]:
@@ -54,12 +109,12 @@ class Gemv(Family):
         m, n = sides if self._long_is_a else sides[::-1]
         return [(m, n, self._k_threads * self._own_depth)]
 
-    def objection(self, config: Config) -> str | None:
-        return None
+    def blocks_per_sm(self, config: Config) -> int:
+        return 4 if self._short_rows == 1 else 3
 
     def microseconds(self, config: Config) -> float:
         # A step waits for memory, and an SM hides that only with several blocks.
-        rounds = ceil_div(self.waves(config), self.blocks_to_fill)
+        rounds = ceil_div(self.waves(config), self.blocks_per_sm(config))
         return 1.2 * rounds * self.steps(config) + self.reduction_microseconds(config)
 
     def shared_memory(self, config: Config) -> Struct:
@@ -72,27 +127,14 @@ class Gemv(Family):
             runs_of(self._long, self._run, self._along_k),
             runs_of(self._short, self._own_depth, along_k=True),
         )
-        return make_launch(
-            self.problem,
-            name="fewbits_gemm_gemv",
-            purpose="computes the product",
+        value = INT32 if self.problem.sum == Sum.Integer else FLOAT
+        return self.launch_of(
+            config,
+            dots="ScalarDots",
             header="gemv.cuh",
-            template="Gemv<Config>",
             constants=[
-                self.schedule(config),
                 reader_constants(*runs[:: 1 if self._long_is_a else -1]),
-                GemvConstants(
-                    long_is_a=self._long_is_a,
-                    own_rows=self._own_rows,
-                    own_depth=self._own_depth,
-                    value=INT32 if self.problem.sum == Sum.Integer else FLOAT,
-                    sum=self.partial_type,
-                ),
-                DependentLaunchConstants(self.chip.is_hopper),
+                ScalarDotsConstants(self._own_rows, self._own_depth, value),
             ],
-            blocks=self.tile_count(*config.tile[:2]) * config.split_k,
             threads=self._row_threads * self._k_threads,
-            shared_memory=self.shared_memory(config),
-            blocks_per_sm=self.blocks_to_fill if self._short_rows == 1 else 2,
-            programmatic_launch=self.chip.is_hopper,
         )

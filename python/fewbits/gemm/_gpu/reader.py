@@ -25,7 +25,7 @@ def lies_along_k(operand: Operand) -> bool:
 
 
 def runs_of(operand: Operand, length: int, along_k: bool) -> Runs:
-    """Describes runs of `length` elements, which is a multiple of 8."""
+    """Describes runs of `length` elements, which is a power of two."""
     inner = -1 if along_k else -2
 
     def sharing(level: Matrix | None) -> int:
@@ -48,7 +48,7 @@ def _load_bytes(operand: Operand, length: int, inner: int) -> int:
     axes, bits = operand.values.axes, operand.values.element.bits
     others = [axes[i] for i in (0, 1, 2, -3 - inner) if operand.shape[i] > 1]
     starts = [each for axis in others for each in (axis.stride, axis.step)]
-    if axes[inner] != Axis(bits) or any(each % 8 for each in starts):
+    if axes[inner] != Axis(bits) or any(each % 8 for each in (length * bits, *starts)):
         return 0
     alignment = 16 if operand.is_aligned else bits // 8 if bits in (16, 32) else 1
     # No load reaches past the end of a row.

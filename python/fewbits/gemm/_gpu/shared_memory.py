@@ -189,9 +189,15 @@ def of_scalar_tiles(value: CppType, planes: int, tile: tuple[int, int, int]) -> 
 
 
 @_cached
-def of_readers(sum: CppType = FLOAT, sums: tuple[int, ...] = (1,)) -> Struct:
-    """Returns the value of each code of A and of B (reader.cuh), and any sums that warps share."""
-    return Struct("SharedMemory", Field("values", FLOAT, (2, 256)), Field("sums", sum, sums))
+def of_readers(
+    sum: CppType = FLOAT, sums: tuple[int, ...] = (1,), tables: tuple[Field, ...] = ()
+) -> Struct:
+    """Returns the layout of a kernel that uses reader.cuh, with any sums that its warps share.
+
+    A and B each have a table of their codes' values, and one of their scales'.
+    """
+    values = Field("values", FLOAT, (2, 2, 256))
+    return Struct("SharedMemory", values, Field("sums", sum, sums), *tables)
 
 
 def _optional(name: str, kind: CppType, count: int) -> Field:

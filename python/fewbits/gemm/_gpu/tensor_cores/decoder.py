@@ -53,6 +53,11 @@ class Decoder(NamedTuple):
     rounds_weights: bool = False
     rounds_scales: bool = False
 
+    def note(self, b: Operand) -> str:
+        how = "rounded" if self.rounds_weights else "exactly"
+        how += f" with its scales{' and biases' * bool(b.biases)}" * self.rounds_scales
+        return f"b is decoded in registers, {how}, to {self.weight_type}"
+
 
 def micro_levels(b: Operand) -> tuple[Matrix, ...]:
     """Returns the finest levels, if they have one bit for fewer codes than an MMA step takes."""
@@ -91,7 +96,50 @@ def choose_decoder(problem: Problem, constraints: Constraints) -> Decoder:
     """Returns the fastest decoder for B, or raises `Unsupported` if there is none."""
     a, b = problem.a, problem.b
     element, given = b.values.element, a.values.element.name
-    if element.bits > 8:
+    span = _checked_span(problem)
+    is_bare = not a.scales_change_along_k and not a.zero_points
+    byte_type = _BYTE_TYPES.get(given) if is_bare and not _scales_weights(b) else None
+    if byte_type and element.bits == 4 and span >= 32 and holds(byte_type, value_set(b)):
+        return Decoder(byte_type, given, None, span)
+    if problem.sum == Sum.Integer:
+        raise Unsupported(
+            f"{a.label} by {b.label} is summed exactly, which 16-bit tensor cores do not do"
+        )
+    is_read = given in _MANTISSAS and is_bare
+    gains = b.scales_change_along_k and problem.likely_rows > _MOST_ROWS_FOR_SUMS
+    if is_read and (
+        found := _to_floats(problem, constraints, Decoder(given, given, None, span), gains)
+    ):
+        return found
+    form = float_form(problem, constraints, "bf16", a)
+    assert form is not None
+    if form.parts > 1 and may_be_infinite(element):
+        raise Unsupported(f"{b.label} has infinities, which the parts of {a.label} must not meet")
+    if found := _to_floats(problem, constraints, Decoder("bf16", "bf16", form, span), gains):
+        return found
+    raise Unsupported(
+        f"bfloat16 lacks values of {b.label}, and only a product with a result of that type may "
+        "round them, unless it is batch_invariant"
+    )
+
+
+def choose_gemv_decoder(problem: Problem, constraints: Constraints, summed_k: int) -> Decoder:
+    """Returns a decoder for a kernel that converts A itself, and can scale sums of `summed_k`."""
+    a, b, span = problem.a, problem.b, _checked_span(problem)
+    given = a.values.element.name
+    kind = given if given in _MANTISSAS else "bf16"
+    is_read = (given == kind and not a.scales_change_along_k) or holds_products(kind, a)
+    if is_read and not a.is_nested and not micro_levels(b):
+        is_short = b.scales_change_along_k and span < summed_k
+        found = _to_floats(problem, constraints, Decoder(kind, kind, None, span), is_short)
+        if found and not (is_short and decoder_constants(found, b).scaling == Scaling.SUMS):
+            return found
+    raise Unsupported(f"{kind} lacks values of {a.label} or of {b.label}")
+
+
+def _checked_span(problem: Problem) -> int:
+    a, b = problem.a, problem.b
+    if b.values.element.bits > 8:
         raise Unsupported(f"weights are decoded from 8 bits at most, and b is {b.label}")
     for operand in (a, b):
         if operand.scales and not is_moderate(operand):
@@ -103,27 +151,7 @@ def choose_decoder(problem: Problem, constraints: Constraints) -> Decoder:
     span = _span(b, problem.k)
     if not math.isfinite(values_of(value_set(b))[0]):
         raise Unsupported(f"code 0 of {b.label}, which pads K, is not finite")
-    is_bare = not a.scales_change_along_k and not a.zero_points
-    byte_type = _BYTE_TYPES.get(given) if is_bare and not _scales_weights(b) else None
-    if byte_type and element.bits == 4 and span >= 32 and holds(byte_type, value_set(b)):
-        return Decoder(byte_type, given, None, span)
-    if problem.sum == Sum.Integer:
-        raise Unsupported(
-            f"{a.label} by {b.label} is summed exactly, which 16-bit tensor cores do not do"
-        )
-    is_read = given in _MANTISSAS and is_bare
-    if is_read and (found := _to_floats(problem, constraints, Decoder(given, given, None, span))):
-        return found
-    form = float_form(problem, constraints, "bf16", a)
-    assert form is not None
-    if form.parts > 1 and may_be_infinite(element):
-        raise Unsupported(f"{b.label} has infinities, which the parts of {a.label} must not meet")
-    if found := _to_floats(problem, constraints, Decoder("bf16", "bf16", form, span)):
-        return found
-    raise Unsupported(
-        f"bfloat16 lacks values of {b.label}, and only a product with a result of that type may "
-        "round them, unless it is batch_invariant"
-    )
+    return span
 
 
 def _scales_weights(b: Operand) -> bool:
@@ -131,8 +159,13 @@ def _scales_weights(b: Operand) -> bool:
     return bool(b.biases or micro_levels(b))
 
 
-def _to_floats(problem: Problem, constraints: Constraints, exact: Decoder) -> Decoder | None:
-    """Returns that decoder, with whatever rounding B needs or gains by, if it is allowed."""
+def _to_floats(
+    problem: Problem, constraints: Constraints, exact: Decoder, gains: bool
+) -> Decoder | None:
+    """Returns that decoder with the rounding that B needs, or that `gains` says is quicker.
+
+    It returns None where B needs a rounding that is not allowed.
+    """
     b, kind = problem.b, exact.weight_type
     if holds_products(kind, b, with_global=False):
         return exact
@@ -141,7 +174,6 @@ def _to_floats(problem: Problem, constraints: Constraints, exact: Decoder) -> De
     rounds = may_round(problem, constraints, kind, b._replace(is_float16=True))
     rounds = rounds and holds_range(kind, values)
     fits = all(holds(kind, ValueSet(level.element)) for level in micro_levels(b))
-    gains = b.scales_change_along_k and problem.likely_rows > _MOST_ROWS_FOR_SUMS
     if (
         rounds
         and fits

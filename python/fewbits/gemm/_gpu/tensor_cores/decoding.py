@@ -40,9 +40,7 @@ class DecodedOperands(Operands):
             has_tma=has_tma,
         )
         self.tables = decoding_tables(self.decoding)
-        rounded = "rounded" if decoder.rounds_weights else "exactly"
-        rounded += f" with its scales{' and biases' * bool(b.biases)}" * decoder.rounds_scales
-        self.notes.insert(0, f"b is decoded in registers, {rounded}, to {decoder.weight_type}")
+        self.notes.insert(0, decoder.note(b))
 
     def default_depth(self) -> int:
         return LONGEST_SPAN

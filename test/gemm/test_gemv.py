@@ -1,0 +1,76 @@
+"""The GPU's GEMV kernels, on a GPU and in the emulator."""
+
+import pytest
+import torch
+
+import fewbits as fb
+from fewbits.gemm import Gemm
+from gemm.products import assert_exact, assert_product, exact, random, wide
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+PAIRS = [
+    (BF16, "int4:128:zp"),
+    (BF16, "nvfp4"),
+    (F16, "uint8:row:zp"),
+    (BF16, "int8:64"),
+    (F16, "e4m3:128x128"),
+    (BF16, fb.Scheme(fb.Float(4, 3, "none"), "row")),
+    ("nvfp4", "mxfp4"),
+    ("e4m3:row", "e5m2:row"),
+    ("uint8:row:zp", "int8:row:zp"),
+    ("int8:row", "int4:128"),
+]
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [pytest.param(x, marks=pytest.mark.slow if i else ()) for i, x in enumerate(PAIRS)],
+    ids=str,
+)
+def test_weights_of_4_and_8_bits_reach_tensor_cores(kinds, gpu):
+    # The first K ends inside a chunk. The second takes several steps, and N several tiles a block.
+    for m, n, k in [(1, 21, 352), (7, 300, 2336), *[(1, 14336, 4096)] * (gpu == "cuda")]:
+        a, b = exact(kinds[0], (m, k), gpu), exact(kinds[1], (n, k), gpu, 1)
+        plan, bias = Gemm(*kinds, F32), exact(F32, (n,), gpu)
+        assert plan.kernel(a, b.t(), bias=bias).name == "decoding gemv"
+        assert_exact(plan(a, b.t(), bias=bias), wide(a) @ wide(b).t() + bias)
+
+
+@pytest.mark.slow
+def test_the_largest_integers_are_summed_exactly(gpu):
+    a, b = (fb.from_codes(torch.full((x, 4096), 255, device=gpu), "uint8:none") for x in (2, 16))
+    plan = Gemm(a.scheme, b.scheme, torch.int64)
+    assert plan.kernel(a, b.t()).name == "decoding gemv"
+    assert (plan(a, b.t()) == 255 * 255 * 4096).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["int4:32:zp", "q4_k", "nf4"])
+def test_short_blocks_are_rounded_only_for_a_16_bit_result(scheme, gpu):
+    x, w = random(BF16, (3, 512), gpu), random(scheme, (24, 512), gpu, 1)
+    assert fb.explain(fb.linear, x, w).startswith("decoding gemv")
+    assert "rounded with its scales" in fb.explain(fb.linear, x, w)
+    # A scale, a table's value and their product are each rounded once.
+    assert_product(fb.linear(x, w), x, w.t(), sum_error=3 * 2.0**-9)
+    assert "rounded" not in fb.explain(fb.linear, x, w, out_dtype=F32)
+    assert_product(fb.linear(x, w, out_dtype=F32), x, w.t(), sum_error=512 * 2.0**-24)
+
+
+@pytest.mark.slow
+def test_an_infinity_at_the_end_of_k_stays_infinite(gpu):
+    x, w = torch.ones(1, 48, dtype=BF16, device=gpu), torch.ones(16, 48, device=gpu)
+    w[2, -1] = torch.inf
+    assert_exact(fb.linear(x, w.to(torch.float8_e5m2)), w.double().sum(1)[None])
+    x[0, -1] = torch.inf
+    assert (fb.linear(x, fb.quantize(torch.ones_like(w), "int8:row")) == torch.inf).all()
+
+
+@pytest.mark.parametrize("rows", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("is_turned", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_any_other_operand_is_read_as_it_is(rows, is_turned, gpu):
+    x = exact(F32, (rows, 2100), gpu)
+    for w in (exact("int3:8:zp", (77, 2100), gpu, 1).t(), exact("int4:32", (2100, 77), gpu, 1)):
+        a, b = (w.t(), x.t()) if is_turned else (x, w)
+        assert fb.explain(fb.matmul, a, b).startswith("gemv")
+        assert "staging" not in fb.explain(fb.matmul, a, b)
+        assert_exact(fb.matmul(a, b), wide(a) @ wide(b))
