@@ -1,5 +1,5 @@
-// The mse rule compares a block's squared error under each of a fixed list of scales. Each lane
-// tries one candidate, so the block's elements are summed in the same order on every back end.
+// The mse rule compares a block's squared error under each of a fixed list of scales. Every back
+// end sums the errors in the order of TieredSum, so that all choose the same scale.
 #pragma once
 
 #include "quant/operands.h"
@@ -7,9 +7,10 @@
 namespace fewbits::quant {
 
 inline constexpr int kCandidates = 16;
+inline constexpr int kTermsPerSum = 64;
 
 // Returns the factor by which a candidate multiplies the default rule's scale.
-FB_INLINE float candidate_factor(int candidate) {
+FB_INLINE constexpr float candidate_factor(int candidate) {
   // The factors are 1, then 15/16 down to 8/16, then 17/16, and then 9/8 up to 14/8.
   if (candidate <= 8) return static_cast<float>(16 - candidate) / 16;
   return candidate == 9 ? 17.0f / 16 : static_cast<float>(candidate - 1) / 8;
@@ -22,7 +23,7 @@ class TieredSum {
  public:
   FB_INLINE void add(F term) {
     tiers_[0] = tiers_[0] + term;
-    if (__builtin_expect(++count_ % 64 != 0, true)) return;
+    if (__builtin_expect(++count_ % kTermsPerSum != 0, true)) return;
     FB_UNROLL
     for (int tier = 1; tier < kTiers; ++tier) {
       if (count_ % (int64_t{1} << 6 * tier) != 0) break;
@@ -39,6 +40,7 @@ class TieredSum {
   }
 
  private:
+  static_assert(kTermsPerSum == 1 << 6, "each tier takes six bits of the count");
   static constexpr int kTiers = 6;
   F tiers_[kTiers] = {};
   int64_t count_ = 0;
@@ -64,29 +66,45 @@ struct Candidate {
   F error;
 };
 
+// Returns the stored scale and the zero point of the candidate with that factor.
+template <class F>
+FB_INLINE Affine<F> candidate_affine(const Scaling& scaling, const Codec& element,
+                                     bool is_zero_given, Range<F> range, Affine<F> start, F global,
+                                     F factor) {
+  const F wanted = Lanes<F>::at_least(start.scale * factor, splat<F>(scaling.floor));
+  const F scale = round_scale(scaling, Rule::kRceil, wanted);
+  if (scaling.zero_point == ZeroPoint::kNone || is_zero_given) return {scale, start.zero};
+  return {scale, derive_zero(element, range, full_scale(scaling, global, scale))};
+}
+
+// Errors are multiplied by this power of two, which keeps their squares within float32.
+template <class F>
+FB_INLINE F error_unit(const Scaling& scaling, F full_start_scale) {
+  const F size = binade(full_start_scale * scaling.target);
+  return two_over(clamp(size, power_of_two<F>(-126), power_of_two<F>(127)));
+}
+
 // `element` rounds in the format's own way. Work is F, or double if the element needs that.
+template <class Work, class F>
+FB_INLINE F squared_error(const Scaling& scaling, const Codec& element, Affine<F> affine, F unit,
+                          F x) {
+  const F t = add_zero_point(element, scaling.zero_point, divide(x, affine.scale), affine.zero, x);
+  const F value = F(round_to_format(element, Work(t), Work(t)));
+  const F difference = (apply_scale(scaling.zero_point, value, affine) - x) * unit;
+  return difference * difference;
+}
+
 template <class Work, class F>
 FB_INLINE Candidate<F> try_candidate(const Scaling& scaling, const Codec& element,
                                      const Operands& operands, const Box& box, Range<F> range,
                                      Affine<F> start, F global, F factor) {
-  const F wanted = Lanes<F>::at_least(start.scale * factor, splat<F>(scaling.floor));
-  Affine<F> stored{round_scale(scaling, Rule::kRceil, wanted), start.zero};
-  if (scaling.zero_point != ZeroPoint::kNone && !operands.given_zero.is_present) {
-    stored.zero = derive_zero(element, range, full_scale(scaling, global, stored.scale));
-  }
+  const Affine<F> stored = candidate_affine(scaling, element, operands.given_zero.is_present, range,
+                                            start, global, factor);
   const Affine<F> affine{full_scale(scaling, global, stored.scale), stored.zero};
-  // A power of two near the size of the block keeps the squares within float32.
-  const F size = binade(full_scale(scaling, global, start.scale) * scaling.target);
-  const F unit = two_over(clamp(size, power_of_two<F>(-126), power_of_two<F>(127)));
-
+  const F unit = error_unit(scaling, full_scale(scaling, global, start.scale));
   TieredSum<F> sum;
-  for_each_element(operands, box, [&](float input) FB_LAMBDA {
-    const F x = splat<F>(input);
-    const F t =
-        add_zero_point(element, scaling.zero_point, divide(x, affine.scale), affine.zero, x);
-    const F value = F(round_to_format(element, Work(t), Work(t)));
-    const F difference = (apply_scale(scaling.zero_point, value, affine) - x) * unit;
-    sum.add(difference * difference);
+  for_each_element(operands, box, [&](float x) FB_LAMBDA {
+    sum.add(squared_error<Work>(scaling, element, affine, unit, splat<F>(x)));
   });
   return {stored, sum.total()};
 }

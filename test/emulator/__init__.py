@@ -163,6 +163,15 @@ def emulated_prologues():
 
 
 @contextlib.contextmanager
+def emulated_schemes():
+    """Inside it, CPU tensors are quantized by the GPU's kernels for simple schemes."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("quantize", "fake_quantize"):
+            patch.setattr(_native.quant, name, _emulating(getattr(_native.quant, name)))
+        yield
+
+
+@contextlib.contextmanager
 def emulated_levels():
     """Inside it, CPU tensors take the GPU's kernels for levels and rotations."""
     with pytest.MonkeyPatch.context() as patch:

@@ -502,16 +502,7 @@ FB_INLINE void convert_blocks(const Arguments& arguments) {
   for (int round = 0; round < Config::kRounds; ++round) {
     const Index block =
         (Index(blockIdx.x) * Config::kRounds + round) * kTeams + threadIdx.x / kTeam;
-    const Index width = arguments.block[2].value, pitch = arguments.sizes[2].value;
-    Index first = block * width, rows = 1, columns = width;
-    if (Config::kLookup != Lookup::kByRun) {
-      const Index height = arguments.block[1].value, all_rows = arguments.sizes[1].value;
-      Index plane = block;
-      const Index column = arguments.grid[2].take_remainder(plane) * width;
-      const Index row = arguments.grid[1].take_remainder(plane) * height;
-      first = (plane * all_rows + row) * pitch + column;
-      rows = lesser(height, all_rows - row), columns = lesser(width, pitch - column);
-    }
+    const auto [first, rows, columns, pitch] = tile_of<Config>(arguments, block);
     blocks[round] = block;
     FB_UNROLL
     for (int step = 0; step < Config::kSteps; ++step) {

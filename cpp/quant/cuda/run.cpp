@@ -121,6 +121,49 @@ void choose_scales(const Recipe& recipe, Arguments& arguments, runtime::Stream& 
               kThreads, arguments);
 }
 
+// Returns whether search.cuh can bound the error of its estimates for this format.
+bool has_error_estimate(const Codec& c, bool has_zeros) {
+  if (c.bits > 8 || c.rounding != Rounding::kNearestEven || c.overflow != Overflow::kSaturate) {
+    return false;
+  }
+  if (c.kind == Kind::kInteger) return c.fraction >= 0 && c.fraction <= (has_zeros ? 0 : 8);
+  return minifloat::is_common(c) && c.min_exponent >= -30 && c.min_exponent <= 0 &&
+         c.max_exponent >= c.min_exponent && c.highest >= 1 && c.highest <= 0x1p32;
+}
+
+// Beyond this, an SM lacks the registers to hold a block.
+constexpr int kMostSearchThreads = 512;
+
+bool searches_in_registers(const Recipe& recipe, const Operands& operands) {
+  const Blocking& blocking = operands.blocking;
+  const bool has_zeros = recipe.scaling.zero_point != ZeroPoint::kNone;
+  return recipe.scaling.searches && !operands.given_scale.is_present &&
+         !operands.given_zero.is_present &&
+         has_error_estimate(recipe.own_element->codec, has_zeros) &&
+         operands.input_type != FloatType::kFloat64 && is_aligned(operands.input) &&
+         spans_fit(blocking, 8) && blocking.block[0] == 1 &&
+         blocking.block[1] * blocking.block[2] <= kMostSearchThreads * kTermsPerSum;
+}
+
+void search_scales(const Recipe& recipe, Arguments& arguments, runtime::Stream& stream) {
+  const Blocking& blocking = arguments.operands.blocking;
+  const int elements = blocking.block[1] * blocking.block[2];
+  const int held = std::min(elements, kTermsPerSum), needed = ceil_div(elements, held);
+  const int team = needed > 32 ? round_up(needed, 32) : next_power_of_two(needed);
+  const int threads = team > 32 ? team : kThreads;
+  const bool is_full = team * held == elements && blocking.sizes[1] % blocking.block[1] == 0 &&
+                       blocking.sizes[2] % blocking.block[2] == 0;
+  Source("search.cuh", arguments, stream)
+      .describe(recipe, recipe.own_source, arguments.operands)
+      .set("kLookup", "cuda::Lookup", is_equal_runs(blocking) ? Lookup::kByRun : Lookup::kByGroup)
+      .set("kStoresScales", true)
+      .set("kTeam", team)
+      .set("kHeld", held)
+      .set("kFillsTeam", is_full)
+      .set("kIsOneRow", blocking.block[1] == 1)
+      .launch("search_scales", ceil_div(arguments.blocks, threads / team), threads, arguments);
+}
+
 }  // namespace
 
 void run(Operation operation, const Recipe& recipe, Operands operands, runtime::Stream& stream) {
@@ -142,9 +185,13 @@ void run(Operation operation, const Recipe& recipe, Operands operands, runtime::
         as_one_block(operands.input_type, operands.input, arguments.elements), false, stream);
   }
   if (team) return convert_blocks(operation, recipe, *team, arguments, stream);
-  if (measures_blocks(scaling, operands))
-    arguments.block_keys = measure(operands, has_zeros, stream);
-  choose_scales(recipe, arguments, stream);
+  if (searches_in_registers(recipe, operands)) {
+    search_scales(recipe, arguments, stream);
+  } else {
+    if (measures_blocks(scaling, operands))
+      arguments.block_keys = measure(operands, has_zeros, stream);
+    choose_scales(recipe, arguments, stream);
+  }
   convert_elements(operation, recipe, arguments, stream);
 }
 

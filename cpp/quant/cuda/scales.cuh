@@ -58,6 +58,14 @@ FB_INLINE void store_scale(const Operands& operands, uint64_t block, float scale
 }
 
 template <class Config>
+FB_INLINE void store_affine(const Operands& operands, uint64_t block, Affine<float> stored) {
+  store_scale<Config>(operands, block, stored.scale);
+  if (Config::scaling().zero_point != ZeroPoint::kNone) {
+    store_zero(Config::element(), operands, Config::kFloatZeros, block, stored.zero);
+  }
+}
+
+template <class Config>
 FB_INLINE Affine<float> load_affine(const Operands& operands, uint64_t block) {
   const Scaling scaling = Config::scaling();
   const auto code = reinterpret_cast<const ScaleCode<Config>*>(operands.scales)[block];
@@ -67,6 +75,24 @@ FB_INLINE Affine<float> load_affine(const Operands& operands, uint64_t block) {
     affine.zero = load_zero(Config::element(), operands, Config::kFloatZeros, block);
   }
   return affine;
+}
+
+// These are the elements of a block that lies in one plane.
+template <class Index>
+struct Tile {
+  Index first, rows, columns, pitch;
+};
+
+template <class Config, class Index>
+FB_INLINE Tile<Index> tile_of(const Arguments& arguments, Index block) {
+  const Index width = arguments.block[2].value, pitch = arguments.sizes[2].value;
+  if (Config::kLookup == Lookup::kByRun) return {block * width, 1, width, pitch};
+  const Index height = arguments.block[1].value, all_rows = arguments.sizes[1].value;
+  Index plane = block;
+  const Index column = arguments.grid[2].take_remainder(plane) * width;
+  const Index row = arguments.grid[1].take_remainder(plane) * height;
+  return {(plane * all_rows + row) * pitch + column, lesser(height, all_rows - row),
+          lesser(width, pitch - column), pitch};
 }
 
 // A team of threads reduces one piece of a block, and folds the result into the block's keys.
@@ -138,6 +164,7 @@ FB_INLINE void finish_min_max(const Arguments& arguments) {
 }
 
 // There is one thread for each block, or under the mse rule one for each of its candidates.
+// search.cuh is quicker for the formats and blocks that it takes.
 template <class Config>
 FB_INLINE void choose_scales(const Arguments& arguments) {
   constexpr int kTeam = Config::kSearches ? kCandidates : 1;
@@ -167,11 +194,7 @@ FB_INLINE void choose_scales(const Arguments& arguments) {
                                __shfl_sync(~0u, tried.stored.zero, best, kTeam)};
     if (chosen.scale == chosen.scale) chosen = winner;
   }
-  if (thread != block * kTeam) return;
-  store_scale<Config>(operands, block, chosen.scale);
-  if (scaling.zero_point != ZeroPoint::kNone) {
-    store_zero(element, operands, Config::kFloatZeros, block, chosen.zero);
-  }
+  if (thread == block * kTeam) store_affine<Config>(operands, block, chosen);
 }
 
 }  // namespace fewbits::quant::cuda
