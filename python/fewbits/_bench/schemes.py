@@ -14,6 +14,7 @@ from .portable_check import matches_portable
 DEVICES = ("cpu", "cuda")
 SCHEMES = ("int8:row", "int4:128:zp", "e4m3:128", "e4m3:128x128", "mxfp8", "mxfp4", "nvfp4")
 WITH_LEVELS = ("hif4", "mx6", "int4:128:had128")
+SEARCHED = ("nvfp4:mse", "mxfp4:mse", "int4:128:mse", "int4:128:zp:mse", "int8:row:mse")
 GLOBAL_SCALE = 6 / 2688
 
 # A peer quantizes a tensor, and returns its scales and its codes.
@@ -26,7 +27,7 @@ def run(device: str) -> Iterator[Result]:
     inputs = [torch.randn(side, side, dtype=torch.bfloat16, device=device) for _ in range(copies)]
     outputs = [torch.empty_like(x) for x in inputs]
     peers = _torchao(device)
-    for name in (*SCHEMES, *WITH_LEVELS):
+    for name in (*SCHEMES, *WITH_LEVELS, *SEARCHED):
         yield from _rows(name, inputs, outputs, peers.get(name))
 
 
@@ -34,7 +35,7 @@ def _rows(
     name: str, xs: list[torch.Tensor], ys: list[torch.Tensor], peer: Peer | None
 ) -> Iterator[Result]:
     device, float_bytes = xs[0].device.type, xs[0].nbytes
-    given = GLOBAL_SCALE if name == "nvfp4" else None
+    given = GLOBAL_SCALE if name.startswith("nvfp4") else None
     qs = [quantize(x, name, global_scale=given) for x in xs]
 
     def pack(i: int) -> QuantizedTensor:
@@ -58,6 +59,9 @@ def _rows(
 
     copy = copy_sides(xs, ys, 2 * float_bytes)
     yield row(Side("quantize", pack, float_bytes + qs[0].nbytes), copy)
+    if name in SEARCHED:
+        # The rule changes nothing in decoding, and the search is most of fake quantization too.
+        return
     yield row(Side("dequantize", unpack, float_bytes + qs[0].nbytes), copy)
     yield row(Side("fake_quantize", simulate, 2 * float_bytes), copy)
     if peer is not None:
