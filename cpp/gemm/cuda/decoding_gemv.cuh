@@ -30,36 +30,24 @@ class DecodingDots {
     Reader<Config, true>::fill_tables();
   }
 
-  // Brings a warp's share of a step into L2.
-  static FB_INLINE void prefetch(const Problem& problem, const Work& work, int32_t step) {
-    const uint32_t k = first_k(step);
-    if (k >= problem.k) return;
-    const int32_t n = column_of_b(problem, work, ptx::lane_index() % Config::kTileN);
-    const Factor& b = problem.b;
-    ptx::prefetch(b.values.data + (b.values.offset(work.batch, n, k) >> 3));
-    if constexpr (Config::kScaling != Scaling::kNone)
-      ptx::prefetch(b.scales.data + (b.scales.offset(work.batch, n, k) >> 3));
+  // Brings a warp's share of a tile's first steps into L2.
+  static FB_INLINE void prefetch(const Problem& problem, const Work& work) {
+    for (int step = 0; step < kStepsAhead; ++step)
+      prefetch_step(problem, work, first_k(work.first_step + step));
   }
 
   template <class Shared>
   static FB_INLINE void add(const Problem& problem, const Work& work, Shared& shared) {
     const Decoder<Config> decoder;
     Sum totals[kRowBlocks][kColumnBlocks][4] = {};
+    const uint32_t end_k = lesser<int64_t>(int64_t{work.end_step} * Config::kTileK, problem.k);
+    uint32_t k = first_k(work.first_step);
 #pragma unroll 1
-    for (int32_t step = work.first_step; step < work.end_step; ++step) {
-      if (first_k(step) >= problem.k) break;
-      Weights weights[kChunks][2 * kRowBlocks];
-      FB_UNROLL
-      for (int index = 0; index < kChunks * 2 * kRowBlocks; ++index) {
-        const int chunk = index % kChunks, row = index / kChunks;
-        weights[chunk][row].load(problem, work, 8 * row + ptx::lane_index() / 4,
-                                 own_k(step, chunk));
-      }
-      if (step + 1 < work.end_step) prefetch(problem, work, step + 1);
-      FB_UNROLL
-      for (int chunk = 0; chunk < kChunks; ++chunk)
-        add_chunk(problem, work, decoder, own_k(step, chunk), weights[chunk], totals);
+    for (; k + kChunks * kChunkCodes <= end_k; k += Config::kTileK) {
+      add_step<kChunks, false>(problem, work, decoder, k, totals);
     }
+#pragma unroll 1
+    for (; k < end_k; k += kChunkCodes) add_step<1, true>(problem, work, decoder, k, totals);
     FB_UNROLL
     for (int index = 0; index < 4 * kRowBlocks * kColumnBlocks; ++index) {
       const int i = index % 4, row_block = index / 4 % kRowBlocks, block = index / 4 / kRowBlocks;
@@ -74,13 +62,22 @@ class DecodingDots {
   using Sum = typename Config::Total;
   using Pairs = PairsOf<Config>;
   static constexpr int kRowBlocks = Config::kTileN / 16, kColumnBlocks = Config::kTileM / 8;
+  static constexpr int kStepsAhead = 2;
   static constexpr bool kIsFloat = static_cast<Sum>(0.5) != 0;
 
   static FB_INLINE uint32_t first_k(uint32_t step) {
     return step * Config::kTileK + threadIdx.x / 32 * kChunks * kChunkCodes;
   }
-  static FB_INLINE uint32_t own_k(int32_t step, int chunk) {
-    return first_k(step) + chunk * kChunkCodes + ptx::lane_index() % 4 * kLaneCodes;
+
+  // Each lane takes half of a line.
+  static FB_INLINE void prefetch_step(const Problem& problem, const Work& work, uint32_t first) {
+    const int32_t k = first + ptx::lane_index() % 2 * kChunkCodes;
+    if (k >= problem.k || first >= problem.k) return;
+    FB_UNROLL
+    for (int row = 0; row < Config::kTileN; row += 16) {
+      const Run run{work.batch, column_of_b(problem, work, row + ptx::lane_index() / 2), k, k};
+      ptx::prefetch(Reader<Config, false>::start_of_run(problem.b.values, run));
+    }
   }
 
   // The 16-bit type holds a value times its block's scale, but not times the global scale too.
@@ -93,71 +90,151 @@ class DecodingDots {
            (kDefersGlobalOfB && of_b ? *of_b : 1.0f);
   }
 
-  // Holds a lane's codes of one column of B in a chunk. Past the end of K they are zeros.
-  struct Weights {
-    uint32_t words[4];
-    Levels<float, kLaneCodes> levels;
+  // These are the numbers of a word of codes, as the decoder takes them.
+  struct Factors {
+    uint32_t offset, scale, bias;  // Each is a pair, but for a scale that multiplies sums.
 
-    FB_INLINE void load(const Problem& problem, const Work& work, int column, uint32_t k) {
-      const Factor& b = problem.b;
-      const int32_t n = column_of_b(problem, work, column);
-      const int32_t within = lesser<uint32_t>(k, problem.k - kLaneCodes);
-      ptx::load_once(words, b.values.data + (b.values.offset(work.batch, n, within) >> 3),
-                     k < problem.k);
-      const float global = !kDefersGlobalOfB && b.global_scale ? *b.global_scale : 1.0f;
-      Reader<Config, false>::read_levels(b, {work.batch, n, within, within + kLaneCodes}, global,
-                                         levels);
-    }
-
-    FB_INLINE uint32_t pair(const Decoder<Config>& decoder, int index) const {
-      const int word = 2 * index / kWordCodes, first = word * kWordCodes;
-      const float offset = Config::kOffset - levels.zero_points[first];
-      const uint32_t values =
-          decoder.pair_of(words[word], index % (kWordCodes / 2), Pairs::of(offset, offset));
-      if constexpr (Config::kScaling != Scaling::kWeights) return values;
-      const uint32_t scales = Pairs::of(levels.scales[first], levels.scales[first]);
-      if constexpr (Config::kBiasLevels == 0) return Pairs::multiply(values, scales);
-      return ptx::fma_pairs<Config::kHalf>(values, scales,
-                                           Pairs::of(levels.biases[first], levels.biases[first]));
+    // Returns those of one lane in this one's quad.
+    FB_INLINE Factors of_lane(int lane) const {
+      const auto take = [&](bool is_used, uint32_t x) {
+        return is_used ? __shfl_sync(~0u, x, lane, 4) : x;
+      };
+      return {take(Config::kBlockZeroPoints, offset),
+              take(Config::kScaling != Scaling::kNone, scale), take(Config::kBiasLevels > 0, bias)};
     }
   };
 
+  // Holds a lane's codes of one column of B in a chunk.
+  struct Weights {
+    uint32_t words[4];
+    Factors factors[4];
+
+    FB_INLINE uint32_t pair(const Decoder<Config>& decoder, int index) const {
+      const int word = 2 * index / kWordCodes;
+      const Factors& own = factors[word];
+      const uint32_t values = decoder.pair_of(words[word], index % (kWordCodes / 2), own.offset);
+      if constexpr (Config::kScaling != Scaling::kWeights) return values;
+      if constexpr (Config::kBiasLevels == 0) return Pairs::multiply(values, own.scale);
+      return ptx::fma_pairs<Config::kHalf>(values, own.scale, own.bias);
+    }
+  };
+
+  static FB_INLINE Run run_of_b(const Problem& problem, const Work& work, int row, int32_t k) {
+    return {work.batch, column_of_b(problem, work, 8 * row + ptx::lane_index() / 4), k,
+            k + kLaneCodes};
+  }
+
+  static FB_INLINE void load_factors(const Factor& b, Run run, Factors (&factors)[4]) {
+    Levels<float, kLaneCodes> levels;
+    const float global = !kDefersGlobalOfB && b.global_scale ? *b.global_scale : 1.0f;
+    Reader<Config, false>::read_levels(b, run, global, levels);
+    const auto pair = [](float x) { return Pairs::of(x, x); };
+    FB_UNROLL
+    for (int word = 0; word < 4; ++word) {
+      const int i = word * kWordCodes;
+      const float scale = levels.scales[i];
+      factors[word] = {
+          pair(Config::kOffset - levels.zero_points[i]),
+          Config::kScaling == Scaling::kWeights ? pair(scale) : bit_cast<uint32_t>(scale),
+          pair(levels.biases[i])};
+    }
+  }
+
+  // Where a whole chunk has the same factors, the lanes of a quad each load those of another one.
+  template <int kCount>
+  static FB_INLINE void load_all_factors(const Problem& problem, const Work& work, int32_t first,
+                                         int32_t k, Weights (&weights)[kCount][2 * kRowBlocks]) {
+    FB_UNROLL
+    for (int row = 0; row < 2 * kRowBlocks; row += 2) {
+      if constexpr (kCount == 2 && Config::kSharesFactors) {
+        const int lane = ptx::lane_index();
+        Factors own[4];
+        load_factors(problem.b,
+                     run_of_b(problem, work, row + lane % 2, first + lane / 2 % 2 * kChunkCodes),
+                     own);
+        FB_UNROLL
+        for (int index = 0; index < 4; ++index) {
+          const Factors shared = own[0].of_lane(index);
+          for (Factors& each : weights[index / 2][row + index % 2].factors) each = shared;
+        }
+      } else {
+        FB_UNROLL
+        for (int index = 0; index < 2 * kCount; ++index) {
+          load_factors(problem.b,
+                       run_of_b(problem, work, row + index % 2, k + index / 2 * kChunkCodes),
+                       weights[index / 2][row + index % 2].factors);
+        }
+      }
+    }
+  }
+
   // Loads the elements of A that meet a lane's codes, in the decoder's pairs.
-  static FB_INLINE void load_a(const Problem& problem, const Work& work, int row, uint32_t k,
+  static FB_INLINE void load_a(const Problem& problem, const Work& work, int row, int32_t k,
                                uint32_t (&pairs)[kLaneCodes / 2]) {
-    const int32_t m = row_of_a(work, row), within = lesser<uint32_t>(k, problem.k - kLaneCodes);
-    const Run run{work.batch, m, within, within + kLaneCodes};
+    const Run run{work.batch, row_of_a(work, row), k, k + kLaneCodes};
     constexpr Storage kStorage = formats_of<Config>().a.values.element.storage;
     constexpr bool kIsReady = kStorage == (Config::kHalf ? Storage::kFloat16 : Storage::kBfloat16);
-    uint32_t codes[kLaneCodes];
-    float values[kLaneCodes];
+    const auto element = [](int index, int half) {
+      return 2 * index / kWordCodes * kWordCodes +
+             Decoder<Config>::code_in_pair(index % (kWordCodes / 2), half);
+    };
     if constexpr (kIsReady) {
-      Reader<Config, true>::load_codes(problem.a.values, run, codes);
+      const auto codes =
+          Reader<Config, true>::template load_codes<kLaneCodes>(problem.a.values, run);
+      FB_UNROLL
+      for (int index = 0; index < kLaneCodes / 2; ++index) {
+        const int first = element(index, 0), second = element(index, 1);
+        pairs[index] = first / 2 == second / 2
+                           ? codes.words[first / 2]
+                           : ptx::permute(codes.words[first / 2], codes.words[second / 2],
+                                          first % 2 ? 0x7632 : 0x5410);
+      }
     } else {
+      float values[kLaneCodes];
       Reader<Config, true>::read_run(problem.a, run, 1, values);
+      FB_UNROLL
+      for (int index = 0; index < kLaneCodes / 2; ++index)
+        pairs[index] = Pairs::of(values[element(index, 0)], values[element(index, 1)]);
     }
+  }
+
+  // Only a ragged step may reach past the end of K, where a lane multiplies zeros.
+  template <int kCount, bool kIsRagged>
+  static FB_INLINE void add_step(const Problem& problem, const Work& work,
+                                 const Decoder<Config>& decoder, uint32_t first,
+                                 Sum (&totals)[kRowBlocks][kColumnBlocks][4]) {
+    const int lane = ptx::lane_index();
+    const uint32_t own = first + lane % 4 * kLaneCodes;
+    const int32_t k = kIsRagged ? lesser<uint32_t>(own, problem.k - kLaneCodes) : own;
+    const uint32_t mask = !kIsRagged || own < problem.k ? ~0u : 0;
+    Weights weights[kCount][2 * kRowBlocks];
     FB_UNROLL
-    for (int index = 0; index < kLaneCodes / 2; ++index) {
-      const int word = 2 * index / kWordCodes * kWordCodes, pair = index % (kWordCodes / 2);
-      const int first = word + Decoder<Config>::code_in_pair(pair, 0);
-      const int second = word + Decoder<Config>::code_in_pair(pair, 1);
-      pairs[index] =
-          kIsReady ? codes[first] | codes[second] << 16 : Pairs::of(values[first], values[second]);
+    for (int index = 0; index < kCount * 2 * kRowBlocks; ++index) {
+      const int chunk = index % kCount, row = index / kCount;
+      const Run run = run_of_b(problem, work, row, k);
+      const uint8_t* from = Reader<Config, false>::start_of_run(problem.b.values, run);
+      ptx::load_once(weights[chunk][row].words, from + 64 * chunk);
+      for (uint32_t& word : weights[chunk][row].words) word &= mask;
     }
-    if (k < problem.k) return;
+    load_all_factors(problem, work, first, k, weights);
+    if (!kIsRagged) prefetch_step(problem, work, first + kStepsAhead * Config::kTileK);
     FB_UNROLL
-    for (int index = 0; index < kLaneCodes / 2; ++index) pairs[index] = 0;
+    for (int chunk = 0; chunk < kCount; ++chunk) {
+      uint32_t a[kColumnBlocks][kLaneCodes / 2];
+      FB_UNROLL
+      for (int block = 0; block < kColumnBlocks; ++block) {
+        load_a(problem, work, 8 * block + lane / 4, k + chunk * kChunkCodes, a[block]);
+        for (uint32_t& pair : a[block]) pair &= mask;
+      }
+      add_chunk(decoder, weights[chunk], a, totals);
+    }
   }
 
   // The float32 sum of a chunk of integers is exact, since it is below 2^24.
-  static FB_INLINE void add_chunk(const Problem& problem, const Work& work,
-                                  const Decoder<Config>& decoder, uint32_t k,
+  static FB_INLINE void add_chunk(const Decoder<Config>& decoder,
                                   const Weights (&weights)[2 * kRowBlocks],
+                                  const uint32_t (&a)[kColumnBlocks][kLaneCodes / 2],
                                   Sum (&totals)[kRowBlocks][kColumnBlocks][4]) {
-    uint32_t a[kColumnBlocks][kLaneCodes / 2];
-    FB_UNROLL
-    for (int block = 0; block < kColumnBlocks; ++block)
-      load_a(problem, work, 8 * block + ptx::lane_index() / 4, k, a[block]);
     float sums[kRowBlocks][kColumnBlocks][4] = {};
     FB_UNROLL
     for (int index = 0; index < kLaneCodes / 4 * kRowBlocks; ++index) {
@@ -176,7 +253,7 @@ class DecodingDots {
       const float sum = sums[row_block][block][i];
       Sum& total = totals[row_block][block][i];
       if constexpr (Config::kScaling == Scaling::kSums) {
-        total = fma(sum, weights[2 * row_block + i / 2].levels.scales[0], total);
+        total = fma(sum, bit_cast<float>(weights[2 * row_block + i / 2].factors[0].scale), total);
       } else {
         total += kIsFloat ? static_cast<Sum>(sum) : static_cast<Sum>(static_cast<int32_t>(sum));
       }

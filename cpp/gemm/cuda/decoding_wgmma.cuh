@@ -10,9 +10,6 @@
 #include "gemm/cuda/decode.cuh"
 #include "gemm/cuda/wgmma.cuh"
 
-#ifndef FB_VARIANT
-#define FB_VARIANT 0
-#endif
 namespace fewbits::gemm {
 
 template <class Config>
@@ -83,8 +80,6 @@ struct DecodingMath {
     for (int index = 0; index < kColumns / 2; ++index) totals[0][index] = 0;
     ring.wait_until_full();
     decode(ring, kFirst);
-    constexpr bool kDefers = FB_VARIANT == 1 && !Config::kPromoted;
-    Ring<Config> previous = ring;
 #pragma unroll 1
     for (int32_t left = steps; left > 0; --left) {
       const Ring<Config> current = ring;
@@ -99,11 +94,10 @@ struct DecodingMath {
         }
         // The piece before is done with its registers after this.
         ptx::wgmma_wait<1>();
-        if (kDefers && piece == kFirst && left < steps) previous.release_after_loads();
         if (is_last && left > 1) ring.wait_until_full();
         // After the last step it decodes the same stage again, which is cheaper than a branch.
         decode(is_last && left > 1 ? ring : current, is_last ? kFirst : piece + 1);
-        if (Config::kPromoted ? Piece::ends_block(piece) : is_last && !kDefers) {
+        if (Config::kPromoted ? Piece::ends_block(piece) : is_last) {
           const typename Piece::Scales scales(current.scales(), row, piece);
           ptx::wgmma_wait<0>();
           if (is_last) current.release_after_loads();
@@ -114,9 +108,7 @@ struct DecodingMath {
           }
         }
       }
-      previous = current;
     }
-    if constexpr (kDefers) ptx::wgmma_wait<0>(), previous.release_after_loads();
     ptx::hold(totals[0]);
   }
 

@@ -41,7 +41,7 @@ class ScalarDots : GemvTile<Config> {
     Reader<Config, false>::fill_tables();
   }
 
-  static FB_INLINE void prefetch(const Problem&, const Work&, int32_t) {}
+  static FB_INLINE void prefetch(const Problem&, const Work&) {}
 
   // Leaves each warp's sums in shared[sharer][short row][long row].
   template <class Shared>
@@ -56,20 +56,11 @@ class ScalarDots : GemvTile<Config> {
 #pragma unroll 1
     for (uint32_t k = work.first_step * Config::kTileK + k_thread * kOwnDepth;
          k < end_k && first_row < longs.end; k += Config::kTileK) {
-      Value own[kOwnRows][kOwnDepth];
-      Reader<Config, kLongIsA>::read(problem, work.batch, first_row, longs.end, k, end_k, own);
-      FB_UNROLL
-      for (int row = 0; row < kShortRows; ++row) {
-        Value other[1][kOwnDepth];
-        Reader<Config, !kLongIsA>::read(problem, work.batch,
-                                        lesser(shorts.first + row, shorts.end - 1), shorts.end, k,
-                                        end_k, other);
-        FB_UNROLL
-        for (int index = 0; index < kOwnRows * kOwnDepth; ++index) {
-          const int i = index % kOwnRows, depth = index / kOwnRows;
-          sums[i][row] = plus_product(own[i][depth], other[0][depth], sums[i][row]);
-        }
-      }
+      with_ends<kOwnRows, kOwnDepth>(
+          first_row, longs.end, k, end_k,
+          [&](int32_t end_row, int32_t end) __attribute__((always_inline)) {
+            add_step(problem, work.batch, {first_row, end_row}, shorts, k, end, sums);
+          });
     }
     FB_UNROLL
     for (int index = 0; index < kOwnRows * kShortRows; ++index) {
@@ -86,6 +77,24 @@ class ScalarDots : GemvTile<Config> {
   struct Rows {
     int32_t first, end;
   };
+
+  static FB_INLINE void add_step(const Problem& problem, const BatchIndex& batch, Rows longs,
+                                 Rows shorts, int32_t k, int32_t end_k,
+                                 Sum (&sums)[kOwnRows][kShortRows]) {
+    Value own[kOwnRows][kOwnDepth];
+    Reader<Config, kLongIsA>::read(problem, batch, longs.first, longs.end, k, end_k, own);
+    FB_UNROLL
+    for (int row = 0; row < kShortRows; ++row) {
+      Value other[1][kOwnDepth];
+      const int32_t at = lesser(shorts.first + row, shorts.end - 1);
+      Reader<Config, !kLongIsA>::read(problem, batch, at, at + 1, k, end_k, other);
+      FB_UNROLL
+      for (int index = 0; index < kOwnRows * kOwnDepth; ++index) {
+        const int i = index % kOwnRows, depth = index / kOwnRows;
+        sums[i][row] = plus_product(own[i][depth], other[0][depth], sums[i][row]);
+      }
+    }
+  }
 };
 
 template <class Config, class Dots>
@@ -98,7 +107,7 @@ class Gemv : GemvTile<Config> {
     Work work;
     // Without groups the first tile is known while the previous kernel may still be running.
     bool more = !Config::kGrouped && schedule.next(first, work);
-    if (more) Dots::prefetch(problem_of<Config>(first, work), work, work.first_step);
+    if (more) Dots::prefetch(problem_of<Config>(first, work), work);
     Dots::prepare();
     start_after_previous_kernel<Config>();
     if constexpr (Config::kGrouped) more = schedule.next(first, work);
@@ -107,9 +116,9 @@ class Gemv : GemvTile<Config> {
       __syncthreads();
       const Work own = work;
       const Problem& problem = problem_of<Config>(first, own);
-      Dots::add(problem, own, sums);
       more = schedule.next(first, work);
-      if (more) Dots::prefetch(problem_of<Config>(first, work), work, work.first_step);
+      if (more) Dots::prefetch(problem_of<Config>(first, work), work);
+      Dots::add(problem, own, sums);
       __syncthreads();
       write(problem, workspace, own, sums);
     }

@@ -24,15 +24,11 @@ FB_INLINE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Loads 16 bytes that will not be read again, so they leave L1 to the other operand. They are zeros
-// unless `is_wanted`.
-FB_INLINE void load_once(uint32_t (&words)[4], const void* from, bool is_wanted) {
-  for (uint32_t& word : words) word = 0;
-  asm volatile(
-      "{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0;\n"
-      "@wanted ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4]; }"
-      : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
-      : "l"(from), "r"(int(is_wanted)));
+// Loads 16 bytes that will not be read again, so they leave L1 to the other operand.
+FB_INLINE void load_once(uint32_t (&words)[4], const void* from) {
+  asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(from));
 }
 
 // Starts one thread's asynchronous copy (sm_80). Bytes past `valid_bytes` are filled with zeros.

@@ -24,6 +24,18 @@ struct Levels {
   float scales[kLength], biases[kLength];
 };
 
+// Calls body(end_row, end_k) for a rectangle of that size. Most lie wholly inside the operand, and
+// get a copy of the code in which the compiler has dropped every test of the ends.
+template <int kRows, int kDepth, class Body>
+FB_INLINE void with_ends(int32_t first_row, int32_t end_row, int32_t first_k, int32_t end_k,
+                         Body body) {
+  if (end_row - first_row >= kRows && end_k - first_k >= kDepth) {
+    body(first_row + kRows, first_k + kDepth);
+  } else {
+    body(end_row, end_k);
+  }
+}
+
 template <class Config, bool kIsA>
 class Reader {
  public:
@@ -53,25 +65,23 @@ class Reader {
       FB_UNROLL
       for (int i = 0; i < kLength; ++i) values[kAlongK ? index : i][kAlongK ? i : index] = found[i];
     }
-    if (end_k - first_k >= kDepth) return;
     FB_UNROLL
     for (int index = 0; index < kRows * kDepth; ++index) {
-      if (index % kDepth >= end_k - first_k) values[index / kDepth][index % kDepth] = 0;
+      if (first_k + index % kDepth >= end_k) values[index / kDepth][index % kDepth] = 0;
     }
   }
 
   template <class Real, int kLength>
   static FB_INLINE void read_run(const Factor& x, Run run, float global, Real (&values)[kLength]) {
-    uint32_t codes[kLength];
+    const auto codes = load_codes<kLength>(x.values, run);
     Levels<Real, kLength> levels;
-    load_codes(x.values, run, codes);
     read_levels(x, run, global, levels);
     FB_UNROLL
     for (int i = 0; i < kLength; ++i) {
       if constexpr (is_listed(kFormat.values)) {
-        values[i] = tables()[0][codes[i]];
+        values[i] = tables()[0][codes.field(i, kBits)];
       } else {
-        values[i] = value_of<Real>(format().values.element, codes[i]);
+        values[i] = value_of<Real>(format().values.element, codes.field(i, kBits));
       }
       if constexpr (sharing(kZeroPoints) > 0) values[i] -= levels.zero_points[i];
       if constexpr (kIsFloat<Real> && sharing(kScales) > 0) values[i] *= levels.scales[i];
@@ -79,28 +89,31 @@ class Reader {
     }
   }
 
+  // The run must start at a whole byte.
+  static FB_INLINE const uint8_t* start_of_run(const Matrix& matrix, Run run) {
+    return matrix.data + (across(matrix, run) >> 3) + (along(matrix, run, 0) >> 3);
+  }
+
   template <int kLength>
-  static FB_INLINE void load_codes(const Matrix& matrix, Run run, uint32_t (&codes)[kLength]) {
+  static FB_INLINE auto load_codes(const Matrix& matrix, Run run) {
+    constexpr int kBytes = ceil_div(kLength * kBits, 8);
+    quant::cuda::Words<kBytes> codes;
     if constexpr (kLoadBytes == 0) {
       FB_UNROLL
-      for (int i = 0; i < kLength; ++i)
-        codes[i] = load_bits(matrix.data, offset(matrix, run, i), kBits);
+      for (int i = 0; i < kLength; ++i) codes.insert(i, kBits, load_entry<kBits>(matrix, run, i));
     } else {
-      constexpr int kBytes = kLength * kBits / 8;
-      const uint8_t* from = matrix.data + (offset(matrix, run, 0) >> 3);
+      const uint8_t* from = start_of_run(matrix, run);
       const int last = (lesser(run.end - run.first, kLength) * kBits - 1) / (8 * kLoadBytes);
-      quant::cuda::Words<kBytes> all;
       FB_UNROLL
       for (int index = 0; index < kBytes / kLoadBytes; ++index) {
         quant::cuda::Words<kLoadBytes> loaded;
         loaded.load(from + (index == 0 ? 0 : lesser(index, last)) * kLoadBytes);
         FB_UNROLL
         for (int word = 0; word < loaded.kCount; ++word)
-          all.insert(index * loaded.kCount + word, 8 * lesser(kLoadBytes, 4), loaded.words[word]);
+          codes.insert(index * loaded.kCount + word, 8 * lesser(kLoadBytes, 4), loaded.words[word]);
       }
-      FB_UNROLL
-      for (int i = 0; i < kLength; ++i) codes[i] = all.field(i, kBits);
     }
+    return codes;
   }
 
   // The order of the products is that of Factor::dequantized.
@@ -112,14 +125,14 @@ class Reader {
       levels.zero_points[i] = sharing(kZeroPoints) > 0;
       levels.scales[i] = global, levels.biases[i] = 1;
     }
-    multiply<kZeroPoints>(format().zero_points, x.zero_points, run, levels.zero_points);
+    multiply<kZeroPoints>(x, run, levels.zero_points);
     if constexpr (kIsFloat<Real>) {
-      multiply<kUpperScales + 1>(format().upper_scales[1], x.upper_scales[1], run, levels.scales);
-      multiply<kUpperScales>(format().upper_scales[0], x.upper_scales[0], run, levels.scales);
-      multiply<kScales>(format().scales, x.scales, run, levels.scales);
-      multiply<kBiases + 2>(format().biases[2], x.biases[2], run, levels.biases);
-      multiply<kBiases + 1>(format().biases[1], x.biases[1], run, levels.biases);
-      multiply<kBiases>(format().biases[0], x.biases[0], run, levels.biases);
+      multiply<kUpperScales + 1>(x, run, levels.scales);
+      multiply<kUpperScales>(x, run, levels.scales);
+      multiply<kScales>(x, run, levels.scales);
+      multiply<kBiases + 2>(x, run, levels.biases);
+      multiply<kBiases + 1>(x, run, levels.biases);
+      multiply<kBiases>(x, run, levels.biases);
     }
   }
 
@@ -135,6 +148,12 @@ class Reader {
 
   static FB_INLINE constexpr int sharing(int level) {
     return (kIsA ? Config::kSharingA : Config::kSharingB) >> 8 * level & 0xff;
+  }
+
+  static FB_INLINE constexpr const Matrix& level_of(const Factor& x, int level) {
+    if (level >= kBiases) return x.biases[level - kBiases];
+    if (level >= kUpperScales) return x.upper_scales[level - kUpperScales];
+    return level == kScales ? x.scales : x.zero_points;
   }
 
   static FB_INLINE const Factor& format() { return kIsA ? kFormats<Config>.a : kFormats<Config>.b; }
@@ -154,26 +173,42 @@ class Reader {
       table[code] = value_of<float>(element, code);
   }
 
-  static FB_INLINE int64_t offset(const Matrix& matrix, Run run, int i) {
-    const int32_t along = i == 0 ? run.first : lesser(run.first + i, run.end - 1);
-    return kAlongK ? matrix.offset(run.batch, run.across, along)
-                   : matrix.offset(run.batch, along, run.across);
+  // An offset in bits has these two parts. A loop keeps the first, and runs share the second.
+  static FB_INLINE int64_t across(const Matrix& matrix, Run run) {
+    return matrix.offset(run.batch, kAlongK ? run.across : 0, kAlongK ? 0 : run.across);
+  }
+  static FB_INLINE uint64_t along(const Matrix& matrix, Run run, int i) {
+    const uint32_t index = i == 0 ? run.first : lesser(run.first + i, run.end - 1);
+    const Axis& axis = kAlongK ? matrix.column : matrix.row;
+    return uint64_t{index / axis.run} * axis.stride + uint64_t{index % axis.run} * axis.step;
+  }
+
+  template <int kWidth>
+  static FB_INLINE uint32_t load_entry(const Matrix& matrix, Run run, int i) {
+    const int64_t outer = across(matrix, run);
+    const uint64_t inner = along(matrix, run, i);
+    const uint8_t* from = matrix.data + (outer >> 3) + (inner >> 3);
+    if constexpr (kWidth % 8 == 0) return load_bits(from, 0, kWidth);
+    const uint32_t bit = (outer & 7) + (inner & 7);
+    // These widths never straddle two bytes.
+    if constexpr (8 % kWidth == 0) return from[bit / 8] >> bit % 8 & (1 << kWidth) - 1;
+    return load_bits(from, bit, kWidth);
   }
 
   // Multiplies each element's number by its entry of a level, if the operand has that level.
   template <int kLevel, class Real, int kLength>
-  static FB_INLINE void multiply(const Matrix& format, const Matrix& level, Run run,
-                                 Real (&products)[kLength]) {
+  static FB_INLINE void multiply(const Factor& x, Run run, Real (&products)[kLength]) {
     constexpr int kShared = sharing(kLevel);
     if constexpr (kShared > 0) {
       FB_UNROLL
       for (int first = 0; first < kLength; first += kShared) {
-        const uint32_t code = load_bits(level.data, offset(level, run, first), format.element.bits);
+        const uint32_t code =
+            load_entry<level_of(kFormat, kLevel).element.bits>(level_of(x, kLevel), run, first);
         Real entry;
         if constexpr (kLevel == kScales && is_listed(kFormat.scales)) {
           entry = tables()[1][code];
         } else {
-          entry = value_of<Real>(format.element, code);
+          entry = value_of<Real>(level_of(format(), kLevel).element, code);
         }
         FB_UNROLL
         for (int i = first; i < first + kShared; ++i) products[i] *= entry;

@@ -159,7 +159,10 @@ class Schedule {
       group_.end_row = greater(lesser(group_.end_row, piece.end_m), group_.first_row);
       if (group_.index < piece.first_part) group_.end_row = group_.first_row;
     }
-    TileIndex tile = tile_at(Config::Order::kValue, tiled(problem, parts_at_once), index_);
+    // A single row of tiles, as at small M, needs none of the swizzle's slow divisions.
+    const GemmCoord all = tiled(problem, parts_at_once);
+    TileIndex tile = all.m * all.k == 1 ? TileIndex{0, static_cast<int32_t>(index_), 0}
+                                        : tile_at(Config::Order::kValue, all, index_);
     // A cluster of slices has one tile only, so it never uses the next index.
     index_ += gridDim.x / kSharingBlocks;
 

@@ -43,8 +43,12 @@ class Staging {
     Real values[kRows][8] = {};
     if (k < piece.end_k - piece.first_k) {
       const BatchIndex batch = problem.part(piece.first_part + part, 0).batch;
-      Reader<Config, true>::read(problem, batch, m, piece.end_m, piece.first_k + k, piece.end_k,
-                                 values);
+      const int32_t first_k = piece.first_k + k;
+      with_ends<kRows, 8>(m, piece.end_m, first_k, piece.end_k,
+                          [&](int32_t end_m, int32_t end_k) __attribute__((always_inline)) {
+                            Reader<Config, true>::read(problem, batch, m, end_m, first_k, end_k,
+                                                       values);
+                          });
     }
     const Matrix& d = problem.d.values;
     const int32_t column = k / kPanel * kPanel * kPlanes + k % kPanel;

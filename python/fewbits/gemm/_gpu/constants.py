@@ -311,6 +311,12 @@ class ScalarDotsConstants(NamedTuple):
     value: CppType  # Elements are decoded to this type.
 
 
+class DecodingDotsConstants(NamedTuple):
+    """Configures the GEMV's math for weights of 4 or 8 bits (decoding_gemv.cuh)."""
+
+    shares_factors: bool  # The codes of a chunk have the same scales, zero point and biases.
+
+
 Constants = (
     ScheduleConstants
     | MainLoopConstants
@@ -332,4 +338,5 @@ Constants = (
     | StagingConstants
     | GemvConstants
     | ScalarDotsConstants
+    | DecodingDotsConstants
 )

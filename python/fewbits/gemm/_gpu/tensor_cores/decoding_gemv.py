@@ -2,6 +2,7 @@
 
 from ...._ops import Constraints, Problem
 from ...._quant import ceil_div
+from ..constants import DecodingDotsConstants
 from ..family import Chip, Config, Tile, Unsupported, require_float32
 from ..gemv import GemvFamily, is_free
 from ..reader import Runs, reader_constants, runs_of
@@ -11,11 +12,12 @@ from .decoder import choose_gemv_decoder, decoder_constants
 from .instructions import mma_function
 from .operands import has_dense_rows
 
-_MOST_ROWS = 16
+_MOST_ROWS = 8
 
 
 class DecodingGemv(GemvFamily):
     has_siblings = True
+    occupancies = (1, 2)
 
     def __init__(self, name: str, problem: Problem, chip: Chip, constraints: Constraints) -> None:
         super().__init__(name, problem, chip, constraints)
@@ -31,14 +33,15 @@ class DecodingGemv(GemvFamily):
         self.is_unscaled = True
 
     def tiles(self) -> list[Tile]:
-        rows = 8 if self.problem.likely_rows <= 8 else 16
-        return [(rows, n, warps * 8 * self._lane_codes) for n in (16, 32) for warps in (4, 8, 16)]
+        return [
+            (_MOST_ROWS, n, warps * 8 * self._lane_codes) for n in (16, 32) for warps in (4, 8, 16)
+        ]
 
     def _warps(self, config: Config) -> int:
         return config.tile[2] // (8 * self._lane_codes)
 
     def blocks_per_sm(self, config: Config) -> int:
-        return max((24 if config.tile[:2] == (8, 16) else 16) // self._warps(config), 1)
+        return max((24 if config.blocks_per_sm == 2 and config.tile[1] == 16 else 16) // self._warps(config), 1)
 
     def microseconds(self, config: Config) -> float:
         rounds = ceil_div(self.waves(config), self.blocks_per_sm(config))
@@ -70,6 +73,7 @@ class DecodingGemv(GemvFamily):
             constants=[
                 reader_constants(runs("a"), runs("b")),
                 self._decoding,
+                DecodingDotsConstants(self._decoder.span >= 4 * self._lane_codes),
             ],
             threads=32 * self._warps(config),
             instruction=mma_function((kind, kind)),

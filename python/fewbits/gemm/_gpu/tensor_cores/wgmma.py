@@ -148,7 +148,7 @@ class Wgmma(MainLoop):
         if config.blocks_per_sm > 1:
             return most_in(_HALF_SHARED_BYTES)
         in_half = most_in(_HALF_SHARED_BYTES) if self._registers_fit_twice(config) else 0
-        is_enough = in_half >= self.math.enough_stages(config.tile, self.steps(config))
+        is_enough = in_half >= self.math.enough_stages(config.tile)
         return in_half if is_enough else most_in(self.chip.shared_bytes)
 
     def shared_memory(self, config: Config) -> Struct:

@@ -92,7 +92,7 @@ class PlainMath:
                 break
         return Shape(swapped, rows, columns, consumers, 1, width, registers)
 
-    def enough_stages(self, tile: Tile, steps: int) -> int:
+    def enough_stages(self, tile: Tile) -> int:
         """Returns the stages that a block needs before it leaves room for the next kernel's."""
         return 8
 
@@ -187,8 +187,8 @@ class DecodingMath:
         registers = self.operands.sum_registers(tile, along_k) + weights
         return Shape(True, n, m, n // 64 * along_k, along_k, m, registers)
 
-    def enough_stages(self, tile: Tile, steps: int) -> int:
-        return 4 if steps <= 16 or tile[0] == self.fewest_rows else 7
+    def enough_stages(self, tile: Tile) -> int:
+        return 4 if tile[0] == self.fewest_rows else 7
 
     def step_cycles(
         self, config: Config, shape: Shape, steps: int, busy_share: float, is_crowded: bool
