@@ -42,12 +42,15 @@ inline bool decode_access(Instruction& op, bool writes) {
 inline bool decode_atomic(Instruction& op) {
   if (op.starts("red.global.add")) {
     return op.for_each_lane([&op, type = op.types[0]](Warp& warp, int lane) {
-      const int bytes = type.bits / 8;
-      uint8_t* data = reach(warp, lane, space_of(op), op.address(warp, lane, 0), bytes, true);
-      Word word = 0, given = op.at(warp, lane, 1);
-      std::memcpy(&word, data, bytes);
-      word = type.kind == 'f' ? type.rounded(type.real(word) + type.real(given)) : word + given;
-      std::memcpy(data, &word, bytes);
+      const int bytes = type.bits / 8, count = op.operands[1].size();
+      uint8_t* data =
+          reach(warp, lane, space_of(op), op.address(warp, lane, 0), count * bytes, true);
+      for (int i = 0; i < count; ++i, data += bytes) {
+        Word word = 0, given = op.at(warp, lane, 1, i);
+        std::memcpy(&word, data, bytes);
+        word = type.kind == 'f' ? type.rounded(type.real(word) + type.real(given)) : word + given;
+        std::memcpy(data, &word, bytes);
+      }
     });
   }
   if (!op.has("and") && !op.has("or") && !(op.has("max") && op.has("u32"))) return false;

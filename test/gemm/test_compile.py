@@ -71,10 +71,10 @@ def test_mma_sync(kind, arch):
         (90, BF16, "int4:128:zp", SMALL),
         (90, BF16, "nf4", LARGE),
         (90, "nvfp4", "nvfp4", (1024, 4096, 4096)),
-        (90, "e4m3:row", "mxfp4", LARGE),
-        (80, BF16, "nvfp4", LARGE),
+        (90, "e4m3:row", "mxfp4", (1024, 4096, 4096)),
+        (80, BF16, "nvfp4", (1024, 4096, 4096)),
         (100, torch.float32, "mxfp6", SMALL),
-        (120, "int8:row", "int4:128", LARGE),
+        (120, "int8:row", "int4:128", (1024, 4096, 4096)),
     ],
     ids=str,
 )
@@ -82,6 +82,21 @@ def test_decoding(arch, a, b, size):
     launch = launches(Gemm(a, b, BF16, arch=arch), size)[0]
     assert "decoding" in launch.source
     assert_clean(launch, arch, "fewbits_gemm_wgmma" if arch == 90 else "fewbits_gemm_mma_sync")
+
+
+@pytest.mark.parametrize(
+    ("arch", "a", "b", "m"),
+    [
+        (90, BF16, "int4:128:zp", 1),
+        (80, BF16, "nvfp4", 8),
+        (120, torch.float32, "int4:8", 1),
+        (100, "fixed12.8", "hif4", 4096),
+    ],
+    ids=str,
+)
+def test_the_gemv_and_the_floor(arch, a, b, m):
+    for launch in planned(Gemm(a, b, BF16, arch=arch), (m, 4096, 4096)).launches():
+        assert_clean(launch, arch, launch.name)
 
 
 @pytest.mark.parametrize(

@@ -158,7 +158,8 @@ def test_weights_are_rounded_only_for_a_16_bit_result(gpu):
     x, w = random(BF16, (3, 256), gpu), random("nf4", (24, 256), gpu, 1)
     assert "decoded in registers, rounded" in fb.explain(fb.linear, x, w)
     assert_product(fb.linear(x, w), x, w.t(), sum_error=2.0**-8)
-    assert "too wide to round them" in fb.explain(fb.linear, x, w, out_dtype=F32)
+    for keywords in ({"out_dtype": F32}, {"batch_invariant": True}):
+        assert "only a product with a result of that" in fb.explain(fb.linear, x, w, **keywords)
 
 
 @st.composite

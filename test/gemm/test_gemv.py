@@ -16,8 +16,8 @@ PAIRS = [
     (F16, "e4m3:128x128"),
     (BF16, fb.Scheme(fb.Float(4, 3, "none"), "row")),
     ("nvfp4", "mxfp4"),
-    ("e4m3:row", "e5m2:row"),
-    ("uint8:row:zp", "int8:row:zp"),
+    ("hif8:row", "e5m2:row"),
+    ("uint7:row:zp", "int8:row:zp"),
     ("int8:row", "int4:128"),
 ]
 
@@ -38,10 +38,11 @@ def test_weights_of_4_and_8_bits_reach_tensor_cores(kinds, gpu):
 
 @pytest.mark.slow
 def test_the_largest_integers_are_summed_exactly(gpu):
-    a, b = (fb.from_codes(torch.full((x, 4096), 255, device=gpu), "uint8:none") for x in (2, 16))
+    a = fb.from_codes(torch.full((2, 4096), 127, device=gpu), "uint7:none")
+    b = fb.from_codes(torch.full((16, 4096), 255, device=gpu), "uint8:none")
     plan = Gemm(a.scheme, b.scheme, torch.int64)
     assert plan.kernel(a, b.t()).name == "decoding gemv"
-    assert (plan(a, b.t()) == 255 * 255 * 4096).all()
+    assert (plan(a, b.t()) == 127 * 255 * 4096).all()
 
 
 @pytest.mark.slow

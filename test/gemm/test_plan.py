@@ -8,7 +8,7 @@ from fewbits.gemm import Gemm, GemmCoord, Mode
 from fewbits.gemm._gpu import tuning
 from gemm.products import assert_exact, exact, generator, wide
 
-BF16, F32 = torch.bfloat16, torch.float32
+BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
 ROW = "int8:row"
 LARGE = (8192, 4096, 4096)
 
@@ -130,13 +130,10 @@ def test_the_cost_model():
         ((ROW, ROW), {"cluster": (4, 4)}, "4 blocks at most"),
         ((ROW, ROW), {"cluster": (2, 1), "arch": 80}, "no clusters"),
         ((ROW, "int8:64"), {"tile": (128, 128, 128)}, "must divide the length"),
-        ((F32, F32), {"tile": (256, 256, 16)}, "registers"),
-        ((BF16, "fixed12.7"), {"op_class": fb.OpClass.TensorOp}, "from 8 bits at most"),
-        (
-            (torch.int8, torch.int8),
-            {"op_class": fb.OpClass.TensorOp, "layout_a": fb.ColumnMajorInterleaved32},
-            "interleaved",
-        ),
+        ((F64, F64), {"tile": (256, 256, 16)}, "registers"),
+        ((F32, F32), {"tile": (256, 128, 8), "op_class": fb.OpClass.TensorOp}, "k must be"),
+        ((F64, F64), {"op_class": fb.OpClass.TensorOp}, "float64 sums"),
+        ((torch.int32, torch.int8), {"op_class": fb.OpClass.TensorOp}, "over 24 bits"),
     ],
     ids=str,
 )
@@ -164,7 +161,11 @@ X = torch.ones(4, 4)
         (lambda: Gemm(F32, F32, cluster=2), ValueError, "cluster"),
         (lambda: Gemm(F32, F32, swizzle=8), TypeError, "swizzle"),
         (lambda: Gemm(F32, F32, arch=75), ValueError, "arch"),
-        (lambda: Gemm(F32, F32, tile=(7, 7, 7))(X, X), ValueError, "multiples of 16"),
+        (
+            lambda: Gemm(F64, F64, tile=(7, 7, 7))(X.double(), X.double()),
+            ValueError,
+            "multiples of 16",
+        ),
         (lambda: Gemm(ROW, F32)(X, X), TypeError, "a is f32, but the plan is for int8:row"),
         (lambda: Gemm(F32, F32, layout_b=fb.ColumnMajor)(X, X), ValueError, "b is RowMajor"),
         (lambda: Gemm(F32, F32)(X, X, out=X), ValueError, "out overlaps a"),

@@ -244,7 +244,7 @@ def test_explain_lists_every_pass_by_size():
     plan = Gemm("nvfp4", "nvfp4", ROW, split_k=2, mode=fb.gemm.Mode.GemmSplitKParallel)
     steps = plan.kernel((16, 4096, 4096), in_scheme="nvfp4").launches
     assert [step.split(":")[0].removeprefix("fewbits_") for step in steps] == [
-        *("measure", "convert_blocks", "gemm_widen", "gemm_wgmma", "gemm_reduce"),
+        *("measure", "convert_blocks", "gemm_staging", "gemm_wgmma", "gemm_reduce"),
         "convert_blocks",
     ]
     assert "a second pass quantizes the result to int8:row" in steps[-1]

@@ -95,11 +95,11 @@ def test_every_suggestion_for_a_convolution_is_accepted(pair, choices):
 
 
 def test_a_refusal_names_only_what_was_given():
-    reason = Gemm(F32, F32, stages=4).can_implement(LARGE).reason
+    reason = Gemm(torch.float64, F32, stages=4).can_implement(LARGE).reason
     assert re.fullmatch(
         r"Gemm: the general kernel cannot take stages=4: .*; stages=1 works", reason
     )
-    plan = Gemm(F32, F32, op_class=fb.OpClass.TensorOp, tile=(128, 128, 32), stages=3)
+    plan = Gemm(torch.float64, F32, op_class=fb.OpClass.TensorOp, tile=(64, 64, 32), stages=3)
     assert plan.can_implement(LARGE).reason.endswith("; stages=1, op_class=OpClass.Simt works")
 
 

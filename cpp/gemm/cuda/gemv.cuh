@@ -41,35 +41,41 @@ class ScalarDots : GemvTile<Config> {
     Reader<Config, false>::fill_tables();
   }
 
+  // Its rectangles take too many registers to be loaded a step ahead, so it adds whole tiles.
+  static constexpr bool kIsPipelined = false;
+  struct Loads {};
   static FB_INLINE void prefetch(const Problem&, const Work&) {}
+  static FB_INLINE Loads load(const Problem&, const Work&, int32_t) { return {}; }
+  static FB_INLINE void load_short(const Problem&, const Work&, int32_t, Loads&) {}
 
-  // Leaves each warp's sums in shared[sharer][short row][long row].
-  template <class Shared>
-  static FB_INLINE void add(const Problem& problem, const Work& work, Shared& shared) {
+  FB_INLINE void add(const Problem& problem, const Work& work, int32_t, const Loads&) {
     const Rows of_a{work.first_m, work.end_m}, of_b{work.first_n, problem.n};
     const Rows shorts = kLongIsA ? of_b : of_a, longs = kLongIsA ? of_a : of_b;
-    const int k_thread = threadIdx.x / kKStride % kKThreads;
-    const int own_row = threadIdx.x / (kAlongK ? kKThreads : 1) % kRowThreads * kOwnRows;
-    const int32_t first_row = longs.first + own_row;
+    const int32_t first_row = longs.first + own_row();
     const int32_t end_k = lesser<int64_t>(int64_t{work.end_step} * Config::kTileK, problem.k);
-    Sum sums[kOwnRows][kShortRows] = {};
 #pragma unroll 1
-    for (uint32_t k = work.first_step * Config::kTileK + k_thread * kOwnDepth;
+    for (uint32_t k = work.first_step * Config::kTileK + k_thread() * kOwnDepth;
          k < end_k && first_row < longs.end; k += Config::kTileK) {
       with_ends<kOwnRows, kOwnDepth>(
           first_row, longs.end, k, end_k,
           [&](int32_t end_row, int32_t end) __attribute__((always_inline)) {
-            add_step(problem, work.batch, {first_row, end_row}, shorts, k, end, sums);
+            add_step(problem, work.batch, {first_row, end_row}, shorts, k, end);
           });
     }
+  }
+
+  // Moves this warp's sums to shared[sharer][short row][long row].
+  template <class Shared>
+  FB_INLINE void share(const Problem&, Shared& shared) {
     FB_UNROLL
     for (int index = 0; index < kOwnRows * kShortRows; ++index) {
-      Sum sum = sums[index / kShortRows][index % kShortRows];
+      Sum sum = sums_[index / kShortRows][index % kShortRows];
+      sums_[index / kShortRows][index % kShortRows] = 0;
       FB_UNROLL
       for (int distance = 1; distance < kKLanes; distance *= 2)
         sum += __shfl_xor_sync(~0u, sum, distance * kKStride);
-      if (k_thread % kKLanes == 0)
-        shared[k_thread / kKLanes][index % kShortRows][own_row + index / kShortRows] = sum;
+      if (k_thread() % kKLanes == 0)
+        shared[k_thread() / kKLanes][index % kShortRows][own_row() + index / kShortRows] = sum;
     }
   }
 
@@ -78,9 +84,13 @@ class ScalarDots : GemvTile<Config> {
     int32_t first, end;
   };
 
-  static FB_INLINE void add_step(const Problem& problem, const BatchIndex& batch, Rows longs,
-                                 Rows shorts, int32_t k, int32_t end_k,
-                                 Sum (&sums)[kOwnRows][kShortRows]) {
+  static FB_INLINE int k_thread() { return threadIdx.x / kKStride % kKThreads; }
+  static FB_INLINE int own_row() {
+    return threadIdx.x / (kAlongK ? kKThreads : 1) % kRowThreads * kOwnRows;
+  }
+
+  FB_INLINE void add_step(const Problem& problem, const BatchIndex& batch, Rows longs, Rows shorts,
+                          int32_t k, int32_t end_k) {
     Value own[kOwnRows][kOwnDepth];
     Reader<Config, kLongIsA>::read(problem, batch, longs.first, longs.end, k, end_k, own);
     FB_UNROLL
@@ -91,10 +101,12 @@ class ScalarDots : GemvTile<Config> {
       FB_UNROLL
       for (int index = 0; index < kOwnRows * kOwnDepth; ++index) {
         const int i = index % kOwnRows, depth = index / kOwnRows;
-        sums[i][row] = plus_product(own[i][depth], other[0][depth], sums[i][row]);
+        sums_[i][row] = plus_product(own[i][depth], other[0][depth], sums_[i][row]);
       }
     }
   }
+
+  Sum sums_[kOwnRows][kShortRows] = {};
 };
 
 template <class Config, class Dots>
@@ -104,23 +116,35 @@ class Gemv : GemvTile<Config> {
     extern __shared__ __align__(1024) uint8_t memory[];
     auto& sums = reinterpret_cast<typename Config::SharedMemory*>(memory)->sums;
     Schedule<Config> schedule(first);
+    Dots dots;
     Work work;
     // Without groups the first tile is known while the previous kernel may still be running.
     bool more = !Config::kGrouped && schedule.next(first, work);
-    if (more) Dots::prefetch(problem_of<Config>(first, work), work);
+    if (more) dots.prefetch(problem_of<Config>(first, work), work);
     Dots::prepare();
     start_after_previous_kernel<Config>();
     if constexpr (Config::kGrouped) more = schedule.next(first, work);
+    if (!more) return;
+    // The loads of a step start before the one ahead of it is multiplied, also from tile to tile.
+    int32_t step = work.first_step;
+    typename Dots::Loads next = dots.load(problem_of<Config>(first, work), work, step);
+    __syncthreads();
 #pragma unroll 1
-    while (more) {
-      __syncthreads();
+    for (int turn = 0; more;) {
       const Work own = work;
+      const int32_t own_step = step;
+      typename Dots::Loads loads = next;
       const Problem& problem = problem_of<Config>(first, own);
-      more = schedule.next(first, work);
-      if (more) Dots::prefetch(problem_of<Config>(first, work), work);
-      Dots::add(problem, own, sums);
+      dots.load_short(problem, own, own_step, loads);
+      const bool ends_tile = !Dots::kIsPipelined || ++step == work.end_step;
+      if (ends_tile) more = schedule.next(first, work), step = work.first_step;
+      if (more) next = dots.load(problem_of<Config>(first, work), work, step);
+      dots.add(problem, own, own_step, loads);
+      if (!ends_tile) continue;
+      // Tiles take turns with two sets of sums, so one barrier for each is enough.
+      dots.share(problem, sums[turn ^= 1]);
       __syncthreads();
-      write(problem, workspace, own, sums);
+      write(problem, workspace, own, sums[turn]);
     }
   }
 

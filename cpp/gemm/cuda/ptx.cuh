@@ -112,9 +112,19 @@ FB_INLINE uint32_t finite_pair(float first, float second) {
   return pair;
 }
 
-// These two add to global memory, and do not wait for it. The first flushes subnormal numbers.
-FB_INLINE void add_to(float* total, float x) {
-  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(total), "f"(x) : "memory");
+// These two add to global memory, and do not wait for it. The first takes the bits of four floats,
+// and flushes subnormal numbers.
+FB_INLINE void add_to(float* totals, uint4 four) {
+  const float x[] = {bit_cast<float>(four.x), bit_cast<float>(four.y), bit_cast<float>(four.z),
+                     bit_cast<float>(four.w)};
+#if __CUDA_ARCH__ == 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(totals), "f"(x[0]), "f"(x[1]),
+               "f"(x[2]), "f"(x[3])
+               : "memory");
+#else
+  for (int i = 0; i < 4; ++i)
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(totals + i), "f"(x[i]) : "memory");
+#endif
 }
 FB_INLINE void add_to(int64_t* total, int64_t x) {
   asm volatile("red.global.add.u64 [%0], %1;" ::"l"(total), "l"(x) : "memory");

@@ -36,9 +36,30 @@ FB_INLINE void with_ends(int32_t first_row, int32_t end_row, int32_t first_k, in
   }
 }
 
+// These are in the order of the bytes of Config::kSharingA and kSharingB.
+enum Level { kScales, kZeroPoints, kUpperScales, kBiases = kUpperScales + kUpperLevels };
+inline constexpr int kLevels = kBiases + kBiasLevels;
+
+// Counts the entries that a run has in the levels before `level`.
+FB_INLINE constexpr int entries_before(uint64_t sharing, int length, int level) {
+  int count = 0;
+  for (int each = 0; each < level; ++each) {
+    if (const int shared = sharing >> 8 * each & 0xff) count += length / shared;
+  }
+  return count;
+}
+
 template <class Config, bool kIsA>
 class Reader {
+  static constexpr uint64_t kSharing = kIsA ? Config::kSharingA : Config::kSharingB;
+
  public:
+  // Has the loads of a run's levels, which may still be under way.
+  template <int kLength>
+  struct LevelLoads {
+    uint32_t at[greater(entries_before(kSharing, kLength, kLevels), 1)];
+  };
+
   // All threads call one of these two, before a barrier.
   static FB_INLINE void fill_tables() {
     if constexpr (is_listed(kFormat.values)) fill(tables()[0], format().values.element);
@@ -61,7 +82,7 @@ class Reader {
       const Run run = kAlongK ? Run{batch, lesser(first_row + index, end_row - 1), first_k, end_k}
                               : Run{batch, lesser(first_k + index, end_k - 1), first_row, end_row};
       Real found[kLength];
-      read_run(x, run, global, found);
+      decode_run(x, run, global, load_run<kLength>(x, run), found);
       FB_UNROLL
       for (int i = 0; i < kLength; ++i) values[kAlongK ? index : i][kAlongK ? i : index] = found[i];
     }
@@ -71,11 +92,25 @@ class Reader {
     }
   }
 
+  template <int kLength>
+  struct RunLoads {
+    quant::cuda::Words<ceil_div(
+        kLength*(kIsA ? formats_of<Config>().a : formats_of<Config>().b).values.element.bits, 8)>
+        codes;
+    LevelLoads<kLength> levels;
+  };
+
+  template <int kLength>
+  static FB_INLINE RunLoads<kLength> load_run(const Factor& x, Run run) {
+    return {load_codes<kLength>(x.values, run), load_levels<kLength>(x, run)};
+  }
+
   template <class Real, int kLength>
-  static FB_INLINE void read_run(const Factor& x, Run run, float global, Real (&values)[kLength]) {
-    const auto codes = load_codes<kLength>(x.values, run);
+  static FB_INLINE void decode_run(const Factor& x, Run run, float global,
+                                   const RunLoads<kLength>& loads, Real (&values)[kLength]) {
+    const auto& codes = loads.codes;
     Levels<Real, kLength> levels;
-    read_levels(x, run, global, levels);
+    decode_levels(x, run, global, loads.levels, levels);
     FB_UNROLL
     for (int i = 0; i < kLength; ++i) {
       if constexpr (is_listed(kFormat.values)) {
@@ -100,7 +135,8 @@ class Reader {
     quant::cuda::Words<kBytes> codes;
     if constexpr (kLoadBytes == 0) {
       FB_UNROLL
-      for (int i = 0; i < kLength; ++i) codes.insert(i, kBits, load_entry<kBits>(matrix, run, i));
+      for (int i = 0; i < kLength; ++i)
+        codes.insert(i, kBits, entry_in<kBits>(load_entry<kBits>(matrix, run, i), matrix, run, i));
     } else {
       const uint8_t* from = start_of_run(matrix, run);
       const int last = (lesser(run.end - run.first, kLength) * kBits - 1) / (8 * kLoadBytes);
@@ -116,23 +152,38 @@ class Reader {
     return codes;
   }
 
+  template <int kLength, int kLevel = 0>
+  static FB_INLINE LevelLoads<kLength> load_levels(const Factor& x, Run run,
+                                                   LevelLoads<kLength> loads = {}) {
+    if constexpr (sharing(kLevel) > 0) {
+      constexpr int kFirst = entries_before(kSharing, kLength, kLevel);
+      FB_UNROLL
+      for (int i = 0; i < kLength; i += sharing(kLevel))
+        loads.at[kFirst + i / sharing(kLevel)] =
+            load_entry<level_of(kFormat, kLevel).element.bits>(level_of(x, kLevel), run, i);
+    }
+    if constexpr (kLevel + 1 < kLevels) return load_levels<kLength, kLevel + 1>(x, run, loads);
+    return loads;
+  }
+
   // The order of the products is that of Factor::dequantized.
   template <class Real, int kLength>
-  static FB_INLINE void read_levels(const Factor& x, Run run, float global,
-                                    Levels<Real, kLength>& levels) {
+  static FB_INLINE void decode_levels(const Factor& x, Run run, float global,
+                                      const LevelLoads<kLength>& loads,
+                                      Levels<Real, kLength>& levels) {
     FB_UNROLL
     for (int i = 0; i < kLength; ++i) {
       levels.zero_points[i] = sharing(kZeroPoints) > 0;
       levels.scales[i] = global, levels.biases[i] = 1;
     }
-    multiply<kZeroPoints>(x, run, levels.zero_points);
+    multiply<kZeroPoints>(x, run, loads, levels.zero_points);
     if constexpr (kIsFloat<Real>) {
-      multiply<kUpperScales + 1>(x, run, levels.scales);
-      multiply<kUpperScales>(x, run, levels.scales);
-      multiply<kScales>(x, run, levels.scales);
-      multiply<kBiases + 2>(x, run, levels.biases);
-      multiply<kBiases + 1>(x, run, levels.biases);
-      multiply<kBiases>(x, run, levels.biases);
+      multiply<kUpperScales + 1>(x, run, loads, levels.scales);
+      multiply<kUpperScales>(x, run, loads, levels.scales);
+      multiply<kScales>(x, run, loads, levels.scales);
+      multiply<kBiases + 2>(x, run, loads, levels.biases);
+      multiply<kBiases + 1>(x, run, loads, levels.biases);
+      multiply<kBiases>(x, run, loads, levels.biases);
     }
   }
 
@@ -144,11 +195,7 @@ class Reader {
   template <class Real>
   static constexpr bool kIsFloat = static_cast<Real>(0.5) != 0;
 
-  enum Level { kScales, kZeroPoints, kUpperScales, kBiases = kUpperScales + kUpperLevels };
-
-  static FB_INLINE constexpr int sharing(int level) {
-    return (kIsA ? Config::kSharingA : Config::kSharingB) >> 8 * level & 0xff;
-  }
+  static FB_INLINE constexpr int sharing(int level) { return kSharing >> 8 * level & 0xff; }
 
   static FB_INLINE constexpr const Matrix& level_of(const Factor& x, int level) {
     if (level >= kBiases) return x.biases[level - kBiases];
@@ -190,20 +237,29 @@ class Reader {
     const uint8_t* from = matrix.data + (outer >> 3) + (inner >> 3);
     if constexpr (kWidth % 8 == 0) return load_bits(from, 0, kWidth);
     const uint32_t bit = (outer & 7) + (inner & 7);
-    // These widths never straddle two bytes.
-    if constexpr (8 % kWidth == 0) return from[bit / 8] >> bit % 8 & (1 << kWidth) - 1;
+    // These widths never straddle two bytes, so the load is of one whole byte.
+    if constexpr (8 % kWidth == 0) return from[bit / 8];
     return load_bits(from, bit, kWidth);
+  }
+
+  template <int kWidth>
+  static FB_INLINE uint32_t entry_in(uint32_t loaded, const Matrix& matrix, Run run, int i) {
+    if constexpr (kWidth >= 8 || 8 % kWidth != 0) return loaded;
+    return loaded >> (across(matrix, run) + along(matrix, run, i) & 7) & (1 << kWidth % 8) - 1;
   }
 
   // Multiplies each element's number by its entry of a level, if the operand has that level.
   template <int kLevel, class Real, int kLength>
-  static FB_INLINE void multiply(const Factor& x, Run run, Real (&products)[kLength]) {
+  static FB_INLINE void multiply(const Factor& x, Run run, const LevelLoads<kLength>& loads,
+                                 Real (&products)[kLength]) {
     constexpr int kShared = sharing(kLevel);
     if constexpr (kShared > 0) {
+      constexpr int kFirst = entries_before(kSharing, kLength, kLevel);
       FB_UNROLL
       for (int first = 0; first < kLength; first += kShared) {
+        constexpr int kWidth = level_of(kFormat, kLevel).element.bits;
         const uint32_t code =
-            load_entry<level_of(kFormat, kLevel).element.bits>(level_of(x, kLevel), run, first);
+            entry_in<kWidth>(loads.at[kFirst + first / kShared], level_of(x, kLevel), run, first);
         Real entry;
         if constexpr (kLevel == kScales && is_listed(kFormat.scales)) {
           entry = tables()[1][code];

@@ -46,8 +46,7 @@ struct ReduceSpans {
     const int64_t end =
         workspace_index<Config>(first, {}, piece.slices, piece.first_m, piece.first_n);
     start_after_previous_kernel<Config>();
-    const Epilogue epilogue(static_cast<typename Config::Partial*>(workspace) + round_up(end, 4),
-                            threadIdx.x);
+    const Epilogue epilogue(static_cast<typename Config::Partial*>(workspace) + end, threadIdx.x);
     if (blockIdx.x == 0 && threadIdx.x == 0) Epilogue::store_global_scales(first);
     Work work;
     for (Schedule<Config> schedule(first); schedule.next(first, work);) {

@@ -244,16 +244,17 @@ FB_INLINE decltype(auto) problem_of(const Problem& first, const Work& work) {
 }
 
 // Returns where a slice's sum for D[m, n] waits for the kernel of reduce.cuh. The workspace
-// holds one piece, and the columns of siblings lie side by side.
+// holds one piece, in rows of whole vectors of 4, and the columns of siblings lie side by side.
 template <class Config>
 FB_INLINE int64_t workspace_index(const Problem& problem, const Work& work, int32_t slice,
                                   int32_t m, int32_t n) {
   const Piece& piece = problem.piece;
-  int64_t columns = kSiblings<Config> ? 0 : piece.end_n - piece.first_n, column = n - piece.first_n;
+  int64_t columns = kSiblings<Config> ? 0 : round_up(piece.end_n - piece.first_n, 4),
+          column = n - piece.first_n;
   FB_UNROLL
   for (int i = 0; i < kSiblings<Config>; ++i) {
-    columns += problem.siblings[i].n;
-    if (i < work.sibling) column += problem.siblings[i].n;
+    columns += round_up(problem.siblings[i].n, 4);
+    if (i < work.sibling) column += round_up(problem.siblings[i].n, 4);
   }
   const int64_t planes = problem.group_ends ? 1 : piece.end_part - piece.first_part;
   const int64_t rows = piece.end_m - piece.first_m;

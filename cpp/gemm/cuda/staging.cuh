@@ -2,7 +2,7 @@
 //
 // Layouts: the source is A, in any format and layout. The copy is D, whose rows lie along K and end
 //          in zeros. If an element has several planes, 128 bytes of each plane follow one another.
-// Tile:    a thread takes 8 of K in 4 rows, or in 8 rows where the source lies along them. Eight
+// Tile:    a thread takes 8 of K in 4 rows, or in 8 or 16 where the source lies along them. Eight
 //          lanes lie side by side in the source.
 // Speed:   memory is the limit.
 #pragma once
@@ -63,7 +63,7 @@ class Staging {
   static constexpr StagedAs kForm = Config::kStagedAs;
   static constexpr bool kAlongK = Config::kAlongKA;
   static constexpr bool kIsFloat = kForm == StagedAs::kFloat16 || kForm == StagedAs::kBfloat16;
-  static constexpr int kRows = kAlongK ? 4 : 8;
+  static constexpr int kRows = Config::kOwnRows;
   static constexpr int kLanesAlongK = kAlongK ? 8 : 4, kLanesDown = 32 / kLanesAlongK;
   static constexpr int kBits = formats_of<Config>().d.values.element.bits;
   static constexpr int kParts = Config::kParts, kPlanes = kParts + Config::kHasFinitePlane;

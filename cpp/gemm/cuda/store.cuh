@@ -77,6 +77,9 @@ class Store {
   static constexpr int kRowBytes = kChunkN * kBytes, kBits = 8 * kBytes;
   static constexpr bool kHoldsSums =
       kStorePath == StorePath::kGeneral || kStorePath == StorePath::kWorkspace;
+  static constexpr bool kWidensSums = Config::kCarries && sizeof(typename Config::WideSum) == 8;
+  static constexpr bool kStoresVectors =
+      kStorePath == StorePath::kVectors || (kStorePath == StorePath::kWorkspace && !kWidensSums);
   static constexpr bool kPaired = kBytes < 4;
   static constexpr uint32_t kMask = ~0u >> (32 - kBits);
   static_assert(kChunkM * kRowBytes <= Config::kSlotBytes && kRowBytes <= 128,
@@ -215,8 +218,7 @@ class Store {
       }
     } else {
       __syncwarp();
-      constexpr int kEach = kStorePath == StorePath::kVectors ? 16 / kBytes : 1,
-                    kPerRow = kChunkN / kEach;
+      constexpr int kEach = kStoresVectors ? 16 / kBytes : 1, kPerRow = kChunkN / kEach;
 #pragma unroll(kStorePath == StorePath::kGeneral ? 1 : 4)
       for (int index = ptx::lane_index(); index < kChunkM * kPerRow; index += 32) {
         const int row = Config::kColumnMajorD ? index % kChunkM : index / kPerRow;
@@ -234,22 +236,25 @@ class Store {
           write_result<typename Config::WideSum, NeedsOf<Config>>(problem, work.batch, m, n,
                                                                   {sum, 0}, true);
         } else {
-          leave(problem, workspace_index<Config>(problem, work, work.slice, m, n), sum);
+          leave(problem, workspace_index<Config>(problem, work, work.slice, m, n), from);
         }
       }
     }
   }
 
   // Only one thread of a launch adds to each sum, so the order of the additions is fixed.
-  template <class Sum>
-  FB_INLINE void leave(const Problem& problem, int64_t index, Sum sum) const {
-    if constexpr (Config::kCarries) {
-      typename Config::WideSum wide = sum, *to = static_cast<decltype(wide)*>(workspace_) + index;
-      if constexpr (sizeof wide == 8) wide <<= 7 * of_term<Config>(Config::kTermRanks, problem, 0);
-      if (problem.piece.adds) return ptx::add_to(to, wide);
-      *to = wide;
+  FB_INLINE void leave(const Problem& problem, int64_t index, const uint8_t* from) const {
+    if constexpr (kWidensSums) {
+      const int shift = 7 * of_term<Config>(Config::kTermRanks, problem, 0);
+      const int64_t sum = *reinterpret_cast<const int32_t*>(from) * (int64_t{1} << shift);
+      int64_t* to = static_cast<int64_t*>(workspace_) + index;
+      if (problem.piece.adds) return ptx::add_to(to, sum);
+      *to = sum;
     } else {
-      static_cast<Sum*>(workspace_)[index] = sum;
+      const uint4 four = *reinterpret_cast<const uint4*>(from);
+      float* to = static_cast<float*>(workspace_) + index;
+      if (Config::kCarries && problem.piece.adds) return ptx::add_to(to, four);
+      *reinterpret_cast<uint4*>(to) = four;
     }
   }
 

@@ -1,7 +1,7 @@
 """Times `linear` on the layers of public models, at every size of input, beside bfloat16."""
 
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -98,6 +98,6 @@ def _timed(weight: torch.Tensor) -> Iterator[tuple[Work, int, float, float]]:
 def _side(
     function: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
     x: torch.Tensor,
-    weights: list[torch.Tensor],
+    weights: Sequence[torch.Tensor],
 ) -> Side:
     return Side("", lambda index: function(x, weights[index]))

@@ -20,6 +20,7 @@ from .arguments import (
     without_scalar_class,
 )
 from .atomic import is_special, replacing
+from .background import compile_in_background
 from .compiler import compile_kernel, kernel_store_counts, target_of
 from .dispatch import (
     active_transforms,

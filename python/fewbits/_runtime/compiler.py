@@ -3,7 +3,9 @@
 import collections
 import dataclasses
 import functools
+import os
 import re
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +30,8 @@ class StoreCounts(NamedTuple):
 
 
 counts = collections.Counter(dict.fromkeys(StoreCounts._fields, 0))
+_locks: dict[bytes, threading.Lock] = {}
+os.register_at_fork(after_in_child=_locks.clear)
 
 
 def kernel_store_counts() -> StoreCounts:
@@ -125,15 +129,17 @@ def compile_kernel(source: str, target: str, *, reuse: bool = True) -> Binary:
     key = store.key_of(
         "cubin", __version__, nvrtc().identity, *options, source, *headers, *headers.values()
     )
-    if reuse and (stored := store.read(key)) is not None:
-        counts["hits"] += 1
-        log, _, image = stored.partition(b"\0")
-        return Binary(image, log.decode())
-    counts["misses"] += 1
-    binary = Binary(*nvrtc().compile(source, headers, options))
-    counts["compiles"] += 1
-    store.write(key, binary.log.encode() + b"\0" + binary.image)
-    return binary
+    # A thread that needs a kernel which another is compiling waits for it, and finds it stored.
+    with _locks.setdefault(key, threading.Lock()):
+        if reuse and (stored := store.read(key)) is not None:
+            counts["hits"] += 1
+            log, _, image = stored.partition(b"\0")
+            return Binary(image, log.decode())
+        counts["misses"] += 1
+        binary = Binary(*nvrtc().compile(source, headers, options))
+        counts["compiles"] += 1
+        store.write(key, binary.log.encode() + b"\0" + binary.image)
+        return binary
 
 
 def load_kernel(source: str, device_index: int) -> _native.runtime.Kernel:

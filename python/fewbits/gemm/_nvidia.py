@@ -19,7 +19,7 @@ from .._ops import (
     Runner,
 )
 from ._cpu import Program
-from ._gpu import tuning
+from ._gpu import ahead, tuning
 from ._gpu.choice import Choice, choose
 from ._gpu.family import Chip, Config
 from ._gpu.source import Launch
@@ -49,7 +49,7 @@ class OnNvidia(Implementation):
     def kernel(self) -> Kernel:
         family, config = self.family, self.config
         reasons = [f"no faster kernel: {reason}" for reason in self.choice.passed_over]
-        tuned = ["tune() chose this configuration"] if tuning.winner(self.choice) else []
+        tuned = ["tune() chose this configuration"] if tuning.winner(family) else []
         return Kernel(
             name=family.name,
             notes=(*reasons, *family.notes(config), *tuned),
@@ -68,6 +68,8 @@ class OnNvidia(Implementation):
         self, input: Quantization | None, result: Quantization | None, config: Config | None = None
     ) -> Runner:
         kernels = self.family.kernels(config or self.config)._asdict()
+        if self.index >= 0 and config is None:
+            ahead.compile_for_other_rows(self.problem, self.family)
         return self.launcher(
             Program(input=input, result=result, cuda_index=self.index, **kernels)
         ).run
@@ -83,7 +85,7 @@ class OnNvidia(Implementation):
 
 
 def _best(choice: Choice) -> Config:
-    return tuning.winner(choice) or choice.configs[0]
+    return tuning.winner(choice.family) or choice.configs[0]
 
 
 def _asked_for(problem: Problem, chip: Chip, constraints: Constraints) -> Choice | None:

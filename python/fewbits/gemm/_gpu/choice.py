@@ -1,7 +1,7 @@
 """Picks the fastest family that can do a problem, and the cheapest of its configurations."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from ..._native import OpClass, gemm, runtime
 from ..._ops import Constraints, Problem, Refusal, keywords_text
 from ..._quant import ceil_div
 from .constants import INT32, INT64
-from .family import Chip, Config, Family, Finish, Tile, Unsupported, working_slices
+from .family import Chip, Config, Family, Finish, Rung, Tile, Unsupported, working_slices
 from .gemv import Gemv
 from .scalar import Accumulate, Direct, General, TensorCoreSums
 from .tensor_cores import mma_sync, wgmma, wgmma_math
@@ -37,9 +37,9 @@ _MMA_SYNC = (OpClass.TensorOp, OpClass.WmmaTensorOp)
 # the math that multiplies what was read.
 FAMILIES = (
     Candidate("direct", _SIMT, Direct, is_special=True),
-    Candidate("decoding gemv", (), DecodingGemv, gives_way=True, is_special=True),
     Candidate("wgmma", _WGMMA, partial(wgmma.Wgmma, read_plain, wgmma_math.PlainMath)),
     Candidate("mma.sync", _MMA_SYNC, partial(mma_sync.MmaSync, read_plain, mma_sync.PlainMath)),
+    Candidate("decoding gemv", (), DecodingGemv, gives_way=True, is_special=True),
     Candidate(
         "widening wgmma",
         _WGMMA,
@@ -52,6 +52,13 @@ FAMILIES = (
         _WGMMA,
         partial(wgmma.Wgmma, DecodedOperands, wgmma_math.DecodingMath),
         gives_way=True,
+    ),
+    Candidate(
+        "widening mma.sync",
+        _MMA_SYNC,
+        partial(mma_sync.MmaSync, read_widened_if_large, mma_sync.PlainMath),
+        gives_way=True,
+        is_special=True,
     ),
     Candidate(
         "decoding mma.sync",
@@ -158,10 +165,10 @@ def _search(problem: Problem, chip: Chip, constraints: Constraints) -> Choice | 
             if not candidate.is_special:
                 passed_over.append(str(reason))
             continue
-        judged = list(_judge(family, constraints))
-        configs = sorted(
-            {c for c, fault in judged if not fault}, key=lambda c: (family.microseconds(c), c)
-        )
+        rungs = () if _given(constraints, _CONFIG_FIELDS) else family.ladder()
+        configs = _ranked(family, _judge(family, constraints, rungs)) if rungs else []
+        if not configs:
+            configs = _ranked(family, judged := list(_judge(family, constraints)))
         if configs:
             return Choice(family, configs, list(dict.fromkeys(passed_over)))
         passed_over.append(_explain_refusal(family, judged))
@@ -170,6 +177,20 @@ def _search(problem: Problem, chip: Chip, constraints: Constraints) -> Choice | 
         if not candidate.gives_way and _given(constraints, _CONFIG_FIELDS):
             break
     return first_fault or "; ".join(list(dict.fromkeys(passed_over))[-2:])
+
+
+def rivals(family: Family) -> list[Config]:
+    """Returns all of a family's configurations that are worth timing, on the ladder or off it."""
+    return _ranked(family, _judge(family, family.constraints))
+
+
+def fault_of(family: Family, config: Config) -> str | None:
+    return family.objection(config) or _common_objection(family, config)
+
+
+def _ranked(family: Family, judged: Iterable[tuple[Config, str | None]]) -> list[Config]:
+    configs = {config for config, fault in judged if not fault}
+    return sorted(configs, key=lambda config: (family.microseconds(config), config))
 
 
 def _candidates(problem: Problem) -> Sequence[Candidate]:
@@ -222,14 +243,20 @@ def _as_keywords(fields: Mapping[str, _Keyword]) -> dict[str, _Keyword]:
     }
 
 
-def _judge(family: Family, constraints: Constraints) -> Iterator[tuple[Config, str | None]]:
-    """Yields every configuration that the constraints leave open, with its fault if it has one."""
+def _judge(
+    family: Family, constraints: Constraints, rungs: Sequence[Rung] = ()
+) -> Iterator[tuple[Config, str | None]]:
+    """Yields the configurations of these rungs, or else all, each with its fault if it has one."""
     tiles = [constraints.tile] if constraints.tile else family.tiles()
     clusters = [constraints.cluster] if constraints.cluster else family.clusters
     swizzle = constraints.swizzle or "IdentitySwizzle8"
-    choices = itertools.product(tiles, clusters, family.occupancies, family.finishes())
-    for tile, cluster, blocks_per_sm, finish in choices:
-        for split_k, parallel in _splits(family, constraints, tile, cluster):
+    kernels = rungs or itertools.product(tiles, clusters, family.occupancies)
+    for (tile, cluster, blocks_per_sm), finish in itertools.product(kernels, family.finishes()):
+        splits = list(_splits(family, constraints, tile, cluster))
+        for split_k, parallel in splits:
+            # A workspace takes other kernels than the rung's own.
+            if rungs and parallel and not splits[0][1]:
+                continue
             if parallel and finish != Finish.IN_FRAGMENTS:
                 continue
             config = Config(
@@ -245,7 +272,7 @@ def _judge(family: Family, constraints: Constraints) -> Iterator[tuple[Config, s
             fault = family.objection(config)
             if not fault:
                 config = config._replace(stages=constraints.stages or family.default_stages(config))
-                fault = family.objection(config) or _common_objection(family, config)
+                fault = fault_of(family, config)
             yield config, fault
 
 

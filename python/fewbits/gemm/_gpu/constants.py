@@ -292,6 +292,7 @@ class StagingConstants(NamedTuple):
     has_finite_plane: bool  # A last plane repeats the leading part, without its infinities.
     part_gain: int  # Each lesser part is stored this many times larger than the one before.
     may_be_infinite: bool
+    own_rows: int  # A thread takes this many.
     shared_by_groups: bool  # It is the A of a grouped product.
 
 

@@ -53,6 +53,14 @@ class Finish(enum.IntEnum):
     OVERLAPPED = 2  # A warpgroup of its own does that, while they start the next tile.
 
 
+class Rung(NamedTuple):
+    """Names one of the few kernels that cover a pair of formats at every size."""
+
+    tile: Tile
+    cluster: tuple[int, int] = (1, 1)
+    blocks_per_sm: int = 1
+
+
 class Config(NamedTuple):
     """These choices pick one kernel of a family. Its constants follow from them."""
 
@@ -160,6 +168,10 @@ class Family(abc.ABC):
     def shared_memory(self, config: Config) -> Struct | None:
         return None
 
+    def ladder(self) -> Sequence[Rung]:
+        """Returns the only kernels that a free choice takes, or nothing if it may take any."""
+        return ()
+
     def finishes(self) -> tuple[Finish, ...]:
         """Returns the places for the epilogue that are worth trying."""
         return (Finish.IN_FRAGMENTS,)
@@ -257,8 +269,8 @@ class Family(abc.ABC):
 
     def _sum_bytes(self, config: Config, extents: Extents) -> int:
         parts = 1 if self.problem.grouped else extents.parts
-        sums = config.split_k * parts * self.planes * extents.m * (extents.n + sum(self.widths[1:]))
-        return round_up(sums, 4) * self._workspace_type.size
+        width = sum(round_up(n, 4) for n in (extents.n, *self.widths[1:]))
+        return config.split_k * parts * self.planes * extents.m * width * self._workspace_type.size
 
     def _workspace_bytes(self, config: Config) -> int:
         if config.parallel:
@@ -365,5 +377,5 @@ class Family(abc.ABC):
 
 
 def working_slices(tiles: int, slices: int) -> int:
-    """Returns how many slices have work, where all but the last take an equal share of the tiles."""
+    """Returns how many slices have work, where all but the last take equal shares."""
     return ceil_div(tiles, ceil_div(tiles, slices)) if tiles else 1

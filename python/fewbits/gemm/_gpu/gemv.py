@@ -120,7 +120,7 @@ class Gemv(GemvFamily):
     def shared_memory(self, config: Config) -> Struct:
         warps = ceil_div(self._k_threads, 32) if self._along_k else 4
         rows = self._row_threads * self._own_rows
-        return of_readers(self.partial_type, (warps, self._short_rows, rows))
+        return of_readers(self.partial_type, (2, warps, self._short_rows, rows))
 
     def launch(self, config: Config) -> Launch:
         runs = (

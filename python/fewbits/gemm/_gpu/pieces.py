@@ -106,7 +106,10 @@ class Cutter(NamedTuple):
         return total
 
     def _best(self, depth: int, unit: tuple[int, int], slices: int) -> tuple[float, Extents]:
-        whole, least = self.whole, Extents(1, *map(min, unit, self.whole[1:3]), depth)
+        whole, least = (
+            self.whole,
+            Extents(1, min(unit[0], self.whole.m), min(unit[1], self.whole.n), depth),
+        )
         if self.problem.siblings:
             least = least._replace(n=whole.n)
 

@@ -1,4 +1,4 @@
-"""The kernel that writes an operand in a form that tensor cores read (cpp/gemm/cuda/staging.cuh)."""
+"""The kernel that writes an operand in a form that tensor cores read (staging.cuh)."""
 
 import math
 from typing import NamedTuple
@@ -89,7 +89,9 @@ class Staged:
         b = Operand(a.label, (*batch, depth, k), Matrix(a.values.element, (CONSTANT,) * 5))
         problem = Problem(m, depth, k, batch, self._grouped, a, b, c=None, bias=None, d=d)
         along_k = lies_along_k(a)
-        warp_rows, warp_depth = (16, 64) if along_k else (64, 32)
+        # A longer run shares the work on its levels among more codes, but takes more registers.
+        own_rows = 4 if along_k else 16 if a.is_nested and self.form.planes == 1 else 8
+        warp_rows, warp_depth = (4 * own_rows, 64) if along_k else (8 * own_rows, 32)
         warps = d.shape[2] * ceil_div(rows, warp_rows) * ceil_div(depth, warp_depth)
         launch = make_launch(
             problem,
@@ -98,8 +100,8 @@ class Staged:
             header="staging.cuh",
             template="Staging<Config>",
             constants=[
-                reader_constants(runs_of(a, 8, along_k), Runs()),
-                StagingConstants(*self.form[:5], shared_by_groups=self.is_shared and self._grouped),
+                reader_constants(runs_of(a, 8 if along_k else own_rows, along_k), Runs()),
+                StagingConstants(*self.form[:5], own_rows, self.is_shared and self._grouped),
                 DependentLaunchConstants(is_hopper),
             ],
             blocks=ceil_div(32 * warps, _THREADS),

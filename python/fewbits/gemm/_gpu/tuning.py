@@ -5,26 +5,31 @@ import json
 import os
 import statistics
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from ..._native import runtime
 from ..._runtime import __version__, compile_kernel, store, target_of
-from .choice import Choice
-from .family import Config, Family
+from .choice import Choice, fault_of, rivals
+from .family import Config, Family, Finish
 from .source import formats_text
 
-_RECORD_VERSION = "tuned gemm 3"
+_RECORD_VERSION = "tuned gemm 4"
 _ROUNDS = 9
 
 _winners: dict[bytes, bytes] = {}
 
 
-def winner(choice: Choice) -> Config | None:
-    """Returns the configuration that tuning chose, if it is still among the candidates."""
-    key = _key(choice.family)
-    record = _winners.get(key) or store.read(key)
-    return next((each for each in choice.configs if record and _record(each) == record), None)
+def winner(family: Family) -> Config | None:
+    """Returns the configuration that tuning chose, if the family still takes it."""
+    key = _key(family)
+    if (record := _winners.get(key) or store.read(key)) is None:
+        return None
+    found = Config(**json.loads(record))
+    lists: dict[str, Any] = {name: tuple(getattr(found, name)) for name in ("tile", "cluster")}
+    found = found._replace(**lists, finish=Finish(found.finish))
+    return None if fault_of(family, found) else found
 
 
 def tune(
@@ -34,7 +39,7 @@ def tune(
     most: int,
 ) -> None:
     """Times the `most` likeliest configurations, and records the fastest for `winner`."""
-    configs = choice.configs[:most]
+    configs = list(dict.fromkeys([choice.configs[0], *rivals(choice.family)]))[:most]
     target = target_of(runtime.gpu(device.index).capability)
     sources = {
         launch.source for config in configs for launch in choice.family.kernels(config).launches

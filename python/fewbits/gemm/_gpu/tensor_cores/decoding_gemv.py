@@ -3,7 +3,7 @@
 from ...._ops import Constraints, Problem
 from ...._quant import ceil_div
 from ..constants import DecodingDotsConstants
-from ..family import Chip, Config, Tile, Unsupported, require_float32
+from ..family import Chip, Config, Rung, Tile, Unsupported, require_float32
 from ..gemv import GemvFamily, is_free
 from ..reader import Runs, reader_constants, runs_of
 from ..shared_memory import Struct, decoding_tables, of_readers
@@ -13,11 +13,13 @@ from .instructions import mma_function
 from .operands import has_dense_rows
 
 _MOST_ROWS = 8
+# With more rows in all, an H200 is quicker on experts with wgmma.
+_MOST_GROUPED_ROWS = 32
+_COLUMNS_AND_WARPS = ((32, 4), (16, 8), (16, 16))
 
 
 class DecodingGemv(GemvFamily):
     has_siblings = True
-    occupancies = (1, 2)
 
     def __init__(self, name: str, problem: Problem, chip: Chip, constraints: Constraints) -> None:
         super().__init__(name, problem, chip, constraints)
@@ -25,6 +27,8 @@ class DecodingGemv(GemvFamily):
         bits = problem.b.values.element.bits
         if not is_free(problem, constraints) or problem.likely_rows > _MOST_ROWS:
             raise Unsupported("a has many rows")
+        if chip.is_hopper and problem.m > _MOST_GROUPED_ROWS:
+            raise Unsupported("the groups have many rows")
         if bits not in (4, 8) or problem.k * bits % 128 or not has_dense_rows(problem.b, -1):
             raise Unsupported("the codes of b do not lie along K, in runs of 16 bytes")
         self._lane_codes = 128 // bits
@@ -33,22 +37,24 @@ class DecodingGemv(GemvFamily):
         self.is_unscaled = True
 
     def tiles(self) -> list[Tile]:
-        return [
-            (_MOST_ROWS, n, warps * 8 * self._lane_codes) for n in (16, 32) for warps in (4, 8, 16)
-        ]
+        return [(_MOST_ROWS, n, warps * 8 * self._lane_codes) for n, warps in _COLUMNS_AND_WARPS]
+
+    def ladder(self) -> list[Rung]:
+        return [Rung(tile) for tile in self.tiles()]
 
     def _warps(self, config: Config) -> int:
         return config.tile[2] // (8 * self._lane_codes)
 
     def blocks_per_sm(self, config: Config) -> int:
-        return max((24 if config.blocks_per_sm == 2 and config.tile[1] == 16 else 16) // self._warps(config), 1)
+        return max((16 if config.tile[1] == 16 else 12) // self._warps(config), 1)
 
     def microseconds(self, config: Config) -> float:
         rounds = ceil_div(self.waves(config), self.blocks_per_sm(config))
-        return rounds * (0.5 + self.steps(config)) + self.reduction_microseconds(config)
+        step = 1.3 if config.tile[1] == 32 else 1.0
+        return 2 * rounds * (0.2 + step * self.steps(config)) + self.reduction_microseconds(config)
 
     def shared_memory(self, config: Config) -> Struct:
-        sums = (self._warps(config), *config.tile[:2])
+        sums = (2, self._warps(config), *config.tile[:2])
         return of_readers(self.partial_type, sums, decoding_tables(self._decoding))
 
     def notes(self, config: Config) -> list[str]:

@@ -56,7 +56,7 @@ def digit_form(operand: Operand) -> Form:
 
 
 def _significand(operand: Operand) -> int:
-    """Returns the most significant bits of a value, times those of its scales that change along K."""
+    """Counts the bits of a value times its scales that change along K, up to float32's."""
     zeros, is_nested = operand.zero_points, operand.is_nested
     if operand.biases or (zeros and not zeros.element.is_integer):
         return _FLOAT32_BITS

@@ -7,7 +7,7 @@ from math import gcd
 from ...._ops import CONSTANT, Constraints, Operand, Problem, Role
 from ...._quant import ceil_div, round_up
 from ..constants import Slicing, StoreConstants, StorePath, WgmmaConstants
-from ..family import Chip, Config, Finish, Tile, Unsupported
+from ..family import Chip, Config, Finish, Rung, Tile, Unsupported
 from ..shared_memory import Struct
 from ..source import Launch, TensorMap, make_launch
 from .instructions import wgmma_function
@@ -26,6 +26,7 @@ _ROOM_OF_TWO_BLOCKS = {
 _WIDEST_OF_FOUR_WARPGROUPS = 192
 # With no more than this, the next kernel's block fits beside this one's and can start early.
 _HALF_SHARED_BYTES = 115712
+_SMALLEST_LAYER = 512
 
 
 class Wgmma(MainLoop):
@@ -59,6 +60,14 @@ class Wgmma(MainLoop):
 
     def tiles(self) -> list[Tile]:
         return self.math.tiles(self.problem.likely_rows)
+
+    def ladder(self) -> list[Rung]:
+        # Its tiles were measured on layers, with short epilogues.
+        problem = self.problem
+        is_layer = min(sum(self.widths), problem.k) >= _SMALLEST_LAYER and not problem.gather
+        return (
+            self.math.ladder(problem.likely_rows) if is_layer and len(self.finishes()) == 1 else []
+        )
 
     def objection(self, config: Config) -> str | None:
         return (

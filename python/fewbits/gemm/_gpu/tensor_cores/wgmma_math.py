@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...._ops import Constraints
 from ..constants import Scaling
-from ..family import Config, Tile
+from ..family import Config, Rung, Tile
 from .decoding import DecodedOperands
 from .operands import Operands
 from .plain import PlainOperands
@@ -70,6 +70,22 @@ class PlainMath:
         if rows > 128 and self.operands.patches:
             sizes.append((256, 64))
         return [(m, n, self.operands.default_depth()) for m, n in sizes]
+
+    def ladder(self, rows: int) -> list[Rung]:
+        """Returns the rungs for that many rows.
+
+        On an H200 they reach 0.96 of the best of 20 tiles, on the layers of `fewbits bench layers`.
+        """
+        k = self.operands.default_depth()
+        # A group has few tiles along M to share B among.
+        pair = (1, 2) if self.operands.problem.grouped else (2, 1)
+        rungs = [Rung((16, 64, k)), Rung((32, 64, k), blocks_per_sm=2)][rows > 32 : 1 + (rows > 16)]
+        if rows > 32:
+            rungs.append(Rung((64, 64, k), blocks_per_sm=2))
+        if rows > 64:
+            rungs += [Rung((128, 64, k)), Rung((128, 128, k))]
+            rungs += [Rung((128, n, k), pair) for n in (160, 192, 256)]
+        return rungs
 
     def objection(self, tile: Tile) -> str | None:
         return None
@@ -173,6 +189,23 @@ class DecodingMath:
             for n in ((64, 128) if m > 16 else _narrowest(self.operands))
             for k in ((128, 64) if m >= 128 else (128, 256))
         ]
+
+    def ladder(self, rows: int) -> list[Rung]:
+        operands = self.operands
+        if operands.planes > 1:
+            return []
+        deep = 128 if operands.depth_objection(256) else 256
+        if rows <= self.fewest_rows and operands.problem.grouped:
+            return [Rung((self.fewest_rows, 64, deep), blocks_per_sm=2)]
+        if rows <= 32:
+            return [Rung((16, 64, deep), blocks_per_sm=2), Rung((32, 64, deep))][: 1 + (rows > 16)]
+        rungs = [Rung((64, 64, 128), blocks_per_sm=2)]
+        if operands.is_promoted:
+            rungs += [Rung((m, 64, 128), blocks_per_sm=2) for m in (96, 128)]
+            return [*rungs, Rung((128, 128, 128), (1, 2))]
+        shallow = 128 if operands.depth_objection(64) else 64
+        tall = [Rung((192, 128, shallow), (1, 2)), Rung((256, 128, shallow))]
+        return [*rungs, Rung((128, 128, 128)), *tall]
 
     def objection(self, tile: Tile) -> str | None:
         return None if tile[1] in (64, 128) else "n must be 64 or 128"

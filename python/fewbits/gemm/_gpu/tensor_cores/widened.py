@@ -9,7 +9,7 @@ import itertools
 from ...._ops import Constraints, Operand, Problem, Sum
 from ..family import Unsupported, require_float32
 from ..staging import Form
-from .decoder import choose_decoder
+from .decoder import LONGEST_SPAN, choose_decoder
 from .forms import digit_form, float_form
 from .operands import Term
 from .plain import PlainOperands
@@ -56,7 +56,8 @@ def read_widened_if_large(
     if problem.m >= _FEWEST_ROWS and is_free and not problem.grouped and problem.sum != Sum.Integer:
         require_float32(problem)
         decoder = choose_decoder(problem, constraints)
-        is_slow = decoder.form_of_a or decoder.weight_type not in ("bf16", "f16")
+        promotes_often = decoder.weight_type not in ("bf16", "f16") and decoder.span < LONGEST_SPAN
+        is_slow = decoder.form_of_a or promotes_often or not has_tma
         if is_slow and len((found := read_widened(problem, constraints, has_tma)).terms) == 1:
             return found
     raise Unsupported("b is better decoded in registers")
