@@ -49,7 +49,8 @@ def test_a_fault_is_found(choices, sound, faulty, message, monkeypatch):
 
 def product_of(*kinds):
     def run():
-        a, b = exact(kinds[0], (5, 1024), "cpu"), exact(kinds[1], (8, 1024), "cpu", 1).t()
+        # A late fence shows only in some orders of the warps, so there must be many steps.
+        a, b = exact(kinds[0], (5, 8192), "cpu"), exact(kinds[1], (8, 8192), "cpu", 1).t()
         fb.gemm.Gemm(*kinds, torch.float32, split_k=1, tile=(16, 64, 128), stages=2)(a, b)
 
     return run

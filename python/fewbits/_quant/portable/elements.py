@@ -26,9 +26,17 @@ def round_to_grid(codec: Codec, x: torch.Tensor, threshold: torch.Tensor | None)
         return torch.where((x >= codec.least_input) & (x <= codec.most_input), value, x)
     steps, exponent = _whole_steps(codec, x, threshold)
     size = times_power_of_two(steps, exponent, _step_reach(codec))
-    size = torch.where(steps < math.inf, size, x.abs())
-    rounded = torch.where(is_negative(x), minus(size), size)
+    if _has_small_steps(codec):
+        size = torch.where(steps < math.inf, size, x.abs())
+    rounded = size.copysign(x)
     return named(rounded if codec.has_negative_zero else unsigned_zero(rounded))
+
+
+def _has_small_steps(codec: Codec) -> bool:
+    """Says whether the count of steps in a large number could overflow."""
+    if codec.kind == "integer":
+        return codec.fraction > 0
+    return codec.kind != "hifloat8" and codec.max_exponent < codec.mantissa
 
 
 def _whole_steps(
@@ -62,6 +70,10 @@ def limit(codec: Codec, rounded: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     if codec.overflow == "unbounded":
         return rounded
     lowest, highest = _ends(codec, rounded)
+    goes_inward = codec.rounding in ("toward_zero", "odd", "up", "down")
+    is_symmetric = codec.has_zero and lowest == -highest and highest <= codec.highest
+    if codec.overflow == "infinity" and is_symmetric and not goes_inward:
+        return torch.where(rounded.abs() > highest, rounded * math.inf, rounded)
     value = torch.where(rounded < lowest, lowest, torch.where(rounded > highest, highest, rounded))
     if codec.overflow == "saturate":
         return value
@@ -71,8 +83,8 @@ def limit(codec: Codec, rounded: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     special = torch.full_like(x, math.nan)
     if codec.overflow == "infinity":
         special = torch.where((x > 0) | codec.is_signed, x.sign() * math.inf, special)
-    inward = {"toward_zero": x == x, "odd": x == x, "up": x < 0, "down": x > 0}.get(codec.rounding)
-    if inward is not None:
+    if goes_inward:
+        inward = {"up": x < 0, "down": x > 0}.get(codec.rounding, x == x)
         special = torch.where(inward & x.isfinite(), value, special)
     if not codec.has_zero:
         special = torch.where(x <= 0, math.nan, torch.where(x < value, value, special))
@@ -161,8 +173,8 @@ def _ends(codec: Codec, like: torch.Tensor) -> tuple[float, float]:
 def _binade_and_mantissa(codec: Codec, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     if codec.kind == "hifloat8":
         binade = exponent_within(x, _HIF8_MIN_EXPONENT, _HIF8_MAX_EXPONENT)
-        size = binade.abs()
-        return binade, (size <= 3).int() + (size <= 7) + (size <= 15)
+        # Each digit is the width of the mantissa in four binades, counted outward from 2^0.
+        return binade, torch.full_like(binade, 0x001123) >> (binade.abs() & ~3) & 15
     binade = exponent_within(x, codec.min_exponent, codec.max_exponent)
     if codec.has_subnormals:
         return binade, torch.full_like(binade, codec.mantissa)
@@ -193,7 +205,9 @@ def _moves_away(
         return ((rest > 0) | (whole == 0)) & (x > 0 if rounding == "up" else x < 0)
     if rounding == "toward_zero":
         return torch.zeros_like(x, dtype=torch.bool)
-    on_tie = x > 0 if rounding == "nearest_up" else x == x
+    if rounding == "nearest_away":
+        return rest >= 0.5
+    on_tie = x > 0
     if rounding in ("nearest_even", "odd"):
         is_odd = whole % 2 == 1 if lower_is_even is None else (whole % 2 == 1) ^ lower_is_even
         if rounding == "odd":
