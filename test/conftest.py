@@ -48,7 +48,7 @@ def cuda(request):
 @pytest.fixture(params=["emulator", CUDA])
 def gpu(request, monkeypatch):
     """The device on which the GPU's GEMM kernels run."""
-    monkeypatch.setattr("fewbits._ops.front_end.plans", {})
+    monkeypatch.setattr("fewbits._ops.cache.plans", {})
     if request.param == "cuda":
         yield "cuda"
         return

@@ -1,6 +1,10 @@
 #include "bindings/call_fields.h"
 
+#include <pybind11/stl.h>
+
+#include <algorithm>
 #include <cfloat>
+#include <optional>
 
 #include "runtime/errors.h"
 
@@ -10,6 +14,7 @@ namespace {
 // These are read from an operand. One that is no plain tensor has `_contents`.
 struct OperandNames {
   Name contents{"_contents"}, packing{"packing"}, buffers{"buffers"};
+  Name shape{"shape"}, of_any_rows{"of_any_rows"};
   Name codes{"codes"}, scales{"scales"}, zero_points{"zero_points"};
   Name upper_scales[gemm::kUpperLevels]{Name("scales_2"), Name("scales_3")};
   Name biases[gemm::kBiasLevels]{Name("biases"), Name("biases_2"), Name("biases_3")};
@@ -80,27 +85,35 @@ gemm::Complex<double> complex_from(py::handle number) {
 // Each method adds one argument to the bytes, and returns whether kernels can take it.
 class Signature {
  public:
-  explicit Signature(py::handle product) {
+  Signature(py::handle product, bool any_rows) : any_rows_(any_rows) {
     words_.reserve(96);
     add_identity(product);
   }
 
-  bool add_operand(py::handle operand) {
-    if (operand.is_none() || is_plain_tensor(operand)) return add_tensor(operand);
+  // A must be the first operand that may have rows.
+  bool add_operand(py::handle operand, bool may_have_rows) {
+    may_have_rows &= any_rows_;
+    if (operand.is_none() || is_plain_tensor(operand)) return add_tensor(operand, may_have_rows);
     const py::object contents = names_.contents.of(operand);
+    py::object packing = names_.packing.of(contents);
+    const bool has_rows =
+        may_have_rows && shares_rows(names_.shape.of(packing).cast<std::vector<int64_t>>());
+    if (has_rows) packing = names_.of_any_rows.of(packing);
     words_.push_back(kPacked);
     // The plan keeps the packing alive, and dtypes live for good.
-    add_identity(names_.packing.of(contents));
+    add_identity(packing);
     add_identity(names_.dtype.of(operand));
     // The packing says which buffers are absent.
     for (py::handle buffer : py::tuple(names_.buffers.of(contents))) {
-      if (!buffer.is_none() && !add_buffer(buffer)) return false;
+      if (!buffer.is_none() && !add_buffer(buffer, has_rows ? Sizes::kNone : Sizes::kAll)) {
+        return false;
+      }
     }
     return !needs_gradient(operand);
   }
 
-  bool add_tensor(py::handle tensor) {
-    if (!add_buffer(tensor)) return false;
+  bool add_tensor(py::handle tensor, bool may_have_rows = false) {
+    if (!add_buffer(tensor, may_have_rows ? Sizes::kAllButRows : Sizes::kAll)) return false;
     if (tensor.is_none()) return true;
     return !needs_gradient(tensor) && !names_.is_neg.holds_for(tensor) &&
            !(is_complex_ && names_.is_conj.holds_for(tensor));
@@ -112,17 +125,20 @@ class Signature {
     return true;
   }
 
-  // Only the inputs of an expression may be numbers.
-  bool add_tuple(py::handle operands, bool takes_numbers) {
+  // Only the inputs of an expression may be numbers, or have rows.
+  bool add_tuple(py::handle operands, bool are_inputs) {
     if (!PyTuple_CheckExact(operands.ptr())) return false;
     words_.push_back(PyTuple_GET_SIZE(operands.ptr()));
     for (py::handle each : py::reinterpret_borrow<py::tuple>(operands)) {
-      if (!(takes_numbers && is_number(each) ? add_numbers(each) : add_operand(each))) return false;
+      if (!(are_inputs && is_number(each) ? add_numbers(each) : add_operand(each, are_inputs))) {
+        return false;
+      }
     }
     return true;
   }
 
-  py::bytes finish(py::handle shape, bool is_alpha_one) {
+  py::object finish(py::handle shape, bool is_alpha_one) {
+    if (!rows_merge_) return py::none();
     words_.push_back(is_alpha_one);
     if (device_.is_cuda()) {
       // A green context has only a share of the GPU.
@@ -132,11 +148,32 @@ class Signature {
     if (!shape.is_none()) {
       for (py::handle size : shape) words_.push_back(size.cast<int64_t>());
     }
-    return {reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof words_[0]};
+    return py::bytes(reinterpret_cast<const char*>(words_.data()),
+                     words_.size() * sizeof words_[0]);
   }
 
  private:
-  enum Tag : int64_t { kAbsent, kTensor, kPacked, kInteger, kFloat };
+  enum Tag : int64_t { kAbsent, kTensor, kPacked, kInteger, kFloat, kRows };
+  enum class Sizes { kAll, kAllButRows, kNone };
+
+  // Says whether a shape has A's leading axes. Any other must be one row that broadcasts.
+  bool shares_rows(std::vector<int64_t> shape) {
+    if (!shape.empty()) shape.pop_back();
+    const bool is_one_row = std::all_of(shape.begin(), shape.end(), [](auto x) { return x == 1; });
+    if (!leading_) leading_ = shape, rows_merge_ = !is_one_row;
+    rows_merge_ &= is_one_row || shape == *leading_;
+    return !is_one_row;
+  }
+
+  // Returns the stride of the one axis that walks all the leading ones.
+  int64_t row_stride(const runtime::Tensor& tensor) {
+    int64_t stride = 0, rows = 1;
+    for (int axis = tensor.rank() - 2; axis >= 0; rows *= tensor.shape[axis--]) {
+      if (rows == 1) stride = tensor.strides[axis];
+      rows_merge_ &= tensor.shape[axis] == 1 || tensor.strides[axis] == rows * stride;
+    }
+    return stride;
+  }
 
   void add_identity(py::handle object) {
     words_.push_back(reinterpret_cast<intptr_t>(object.ptr()));
@@ -146,7 +183,7 @@ class Signature {
     return is_grad_enabled_ && names_.requires_grad.of(tensor).is(py::handle(Py_True));
   }
 
-  bool add_buffer(py::handle object) {
+  bool add_buffer(py::handle object, Sizes sizes) {
     if (object.is_none()) return words_.push_back(kAbsent), true;
     if (!is_plain_tensor(object)) return false;
     const runtime::Tensor tensor = outline_of(object);
@@ -155,8 +192,13 @@ class Signature {
         (address % 16 == 0) + (address % greater<int>(tensor.element_bytes(), 1) == 0);
     words_.insert(words_.end(), {kTensor, bit_cast<uint32_t>(tensor.type), tensor.device_type,
                                  tensor.device_index, alignment, tensor.rank()});
-    words_.insert(words_.end(), tensor.shape.begin(), tensor.shape.end());
-    words_.insert(words_.end(), tensor.strides.begin(), tensor.strides.end());
+    if (sizes == Sizes::kAllButRows && shares_rows(tensor.shape)) {
+      words_.insert(words_.end(),
+                    {-kRows, row_stride(tensor), tensor.shape.back(), tensor.strides.back()});
+    } else if (sizes != Sizes::kNone) {
+      words_.insert(words_.end(), tensor.shape.begin(), tensor.shape.end());
+      words_.insert(words_.end(), tensor.strides.begin(), tensor.strides.end());
+    }
     device_ = tensor.device;
     is_complex_ = tensor.type.code == dlpack::kComplex;
     return true;
@@ -164,6 +206,9 @@ class Signature {
 
   const OperandNames& names_ = operand_names();
   const bool is_grad_enabled_ = is_grad_enabled();
+  const bool any_rows_;
+  std::optional<std::vector<int64_t>> leading_;
+  bool rows_merge_ = true;
   std::vector<int64_t> words_;
   // These two describe the last buffer that was added.
   runtime::Device device_;
@@ -249,19 +294,20 @@ quant::Given given_from(const Name& name, py::handle call, int64_t count,
   return {true, 0, static_cast<const float*>(values), stride};
 }
 
-py::object signature(py::handle product, py::handle call) {
+py::object signature(py::handle product, py::handle call, bool any_rows) {
   const CallNames& names = call_names();
-  Signature found(product);
+  Signature found(product, any_rows);
   const py::object alpha = names.alpha.of(call);
   try {
+    for (const Name* name : {&names.a, &names.b, &names.c, &names.bias, &names.out}) {
+      const bool may_have_rows = name != &names.b && name != &names.bias;
+      if (!found.add_operand(name->of(call), may_have_rows)) return py::none();
+    }
     if (!found.add_tensor(is_scalar(alpha) ? Py_None : alpha.ptr()) ||
         !found.add_tuple(names.inputs.of(call), true) ||
         !found.add_tuple(names.more_b.of(call), false) ||
         !found.add_tuple(names.more_biases.of(call), false)) {
       return py::none();
-    }
-    for (const Name* name : {&names.a, &names.b, &names.c, &names.bias, &names.out}) {
-      if (!found.add_operand(name->of(call))) return py::none();
     }
     for (const Name* name : {&names.offsets, &names.seed}) {
       if (!found.add_tensor(name->of(call))) return py::none();

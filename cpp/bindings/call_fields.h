@@ -64,6 +64,9 @@ quant::Given given_from(const Name& name, py::handle call, int64_t count,
 
 // Returns bytes that are equal for two calls only if one plan serves both. It returns None where
 // kernels cannot take the arguments as they are, as when one of them needs a gradient.
-py::object signature(py::handle product, py::handle call);
+//
+// With `any_rows`, they leave out the sizes of all but the last axis of A, and of the tensors that
+// share those axes. It returns None unless these axes merge into one of several rows.
+py::object signature(py::handle product, py::handle call, bool any_rows);
 
 }  // namespace fewbits::bindings

@@ -49,7 +49,7 @@ class Launcher {
  public:
   // Takes a fewbits.gemm._cpu.Program.
   explicit Launcher(const py::object& program)
-      : program_(program),
+      : owners_(program),
         device_{field<int>(program, "cuda_index")},
         binder_(py::object(program.attr("problem"))),
         policy_(field<gemm::CpuPolicy>(program, "policy")),
@@ -70,15 +70,27 @@ class Launcher {
       group_list_bytes_ = (binder_.call().unbound().parts() + int64_t{1}) * sizeof(gemm::Group);
       scratch_bytes_ += Arena::room_for(group_list_bytes_);
     }
-    if (const py::object described = program.attr("input"); !described.is_none()) {
-      const Quantizer::Buffers sizes = input_.emplace(described, call_names().input).sizes();
+  }
+
+  // Returns a launcher for the first `rows` of M. On the CPU they may be more than were planned.
+  // The other arguments are None, or else each a fewbits._ops.quantizing.Quantization: `input`
+  // quantizes A first, and `result` stores D's given scales first. With `resizes`, they describe
+  // tensors with another count of rows.
+  std::unique_ptr<Launcher> for_rows(int32_t rows, const py::object& input,
+                                     const py::object& result, bool resizes) const {
+    std::unique_ptr<Launcher> found(new Launcher(*this, rows));
+    found->owners_ = py::make_tuple(owners_, input, result);
+    if (!input.is_none()) {
+      found->input_.emplace(input, call_names().input);
+      if (resizes) found->input_->set_rows(rows);
+      const Quantizer::Buffers sizes = found->input_->sizes();
       for (gemm::Buffer each : {sizes.values, sizes.scales, sizes.zero_points}) {
-        scratch_bytes_ += Arena::room_for(each.bytes);
+        found->scratch_bytes_ += Arena::room_for(each.bytes);
       }
     }
-    if (const py::object described = program.attr("result"); !described.is_none()) {
-      result_.emplace(described, call_names().result);
-    }
+    if (!result.is_none()) found->result_.emplace(result, call_names().result);
+    if (found->result_ && resizes) found->result_->set_rows(rows);
+    return found;
   }
 
   void run(py::handle call, py::handle d) {
@@ -101,6 +113,40 @@ class Launcher {
   }
 
  private:
+  // Grids and scratch memory stay as they were planned. A block that finds no tile ends at once.
+  Launcher(const Launcher& whole, int32_t rows)
+      : device_(whole.device_),
+        binder_(whole.binder_.with_rows(rows)),
+        policy_(whole.policy_),
+        workspace_bytes_(whole.workspace_bytes_),
+        scratch_bytes_(whole.scratch_bytes_),
+        group_list_bytes_(whole.group_list_bytes_),
+        launches_(whole.launches_) {
+    const int32_t planned = whole.binder_.call().unbound().m;
+    require(whole.steps_.empty() || rows <= planned, "a GPU's kernels were planned for fewer rows");
+    bool stages_a = false;
+    for (const Staging& each : whole.stagings_) {
+      const bool is_a = each.operand == gemm::Role::kA;
+      stages_a |= is_a;
+      stagings_.push_back({each.operand, is_a ? each.binder.with_rows(rows) : each.binder,
+                           each.launch, each.bytes});
+    }
+    for (Step step : whole.steps_) {
+      // The M of a kernel that stages B is the product's N.
+      if (step.kernel >= stagings_.size() || stagings_[step.kernel].operand == gemm::Role::kA) {
+        step.piece.end_m = lesser(step.piece.end_m, rows);
+      }
+      if (step.piece.first_m < step.piece.end_m) steps_.push_back(step);
+    }
+    if (rows == planned) return;
+    for (gemm::GpuLaunch& launch : launches_) {
+      for (gemm::OperandMap& map : launch.maps) {
+        const bool is_callers_a = map.operand == gemm::Role::kA && !stages_a;
+        if (is_callers_a || map.operand == gemm::Role::kD) map.shape.sizes.at(1) = rows;
+      }
+    }
+  }
+
   // This holds everything that the kernels take, so that they can run without Python.
   struct Bound {
     Binder::Borrowed borrowed;
@@ -165,7 +211,7 @@ class Launcher {
     }
   }
 
-  py::object program_;  // It owns the codecs and the recipes.
+  py::object owners_;  // They own the codecs and the recipes.
   runtime::Device device_;
   Binder binder_;
   gemm::CpuPolicy policy_;
@@ -184,10 +230,10 @@ void bind_gemm_call(py::module_& parent) {
   bind_gemm_enums(module);
   module.def(
       "signature",
-      [](py::handle product, py::handle call) -> py::typing::Optional<py::bytes> {
-        return signature(product, call);
+      [](py::handle product, py::handle call, bool any_rows) -> py::typing::Optional<py::bytes> {
+        return signature(product, call, any_rows);
       },
-      "product"_a, "call"_a);
+      "product"_a, "call"_a, "any_rows"_a = false);
   module.def(
       "quantizing_sources",
       [](py::handle quantization, bool only_scales) {
@@ -206,6 +252,7 @@ void bind_gemm_call(py::module_& parent) {
       "problem"_a, "policy"_a);
   py::class_<Launcher>(module, "Launcher")
       .def(py::init<const py::object&>(), "program"_a)
+      .def("for_rows", &Launcher::for_rows, "rows"_a, "input"_a, "result"_a, "resizes"_a)
       .def("run", &Launcher::run, "call"_a, "d"_a)
       .def("run_on", &Launcher::run_on, "call"_a, "d"_a, "stream"_a);
 }

@@ -164,6 +164,14 @@ Binder::Binder(py::handle described)
           "an expression does not fit its problem");
 }
 
+Binder::Binder(const Binder& other, int32_t m)
+    : program_(other.program_),
+      call_(other.call_.with_rows(m)),
+      combines_(other.combines_),
+      derives_scales_(other.derives_scales_) {
+  for (const gemm::Call& sibling : other.siblings_) siblings_.push_back(sibling.with_rows(m));
+}
+
 Binder::Borrowed Binder::borrow(py::handle call, py::handle d, runtime::Device device) const {
   Borrowed found{{}, numbers_of(call, derives_scales_, device)};
   found.buffers.reserve(1 + siblings_.size());

@@ -15,6 +15,8 @@ class Binder {
   // Takes a fewbits._ops.problem.Problem, which must outlive this, since it owns the codecs.
   explicit Binder(py::handle described);
 
+  Binder with_rows(int32_t m) const { return Binder(*this, m); }
+
   struct Borrowed {
     std::vector<gemm::Buffers> buffers;  // The problem has the first, and each sibling one more.
     gemm::Numbers numbers;
@@ -28,7 +30,9 @@ class Binder {
   const gemm::Call& call() const { return call_; }
 
  private:
-  std::unique_ptr<HostProgram> program_;
+  Binder(const Binder& other, int32_t m);
+
+  std::shared_ptr<const HostProgram> program_;
   gemm::Call call_;
   std::vector<gemm::Call> siblings_;
   bool combines_, derives_scales_;

@@ -13,13 +13,31 @@ Quantizer::Quantizer(py::handle described, const ScaleNames& names)
       function_(field<std::string>(described, "function")),
       zero_point_range_(field<std::pair<double, double>>(described, "zero_point_range")) {
   const py::object packing = described.attr("packing"), given = described.attr("given");
-  for (py::handle size : packing.attr("codes_shape")) code_bytes_ *= size.cast<int64_t>();
+  for (py::handle size : packing.attr("codes_shape")) {
+    rows_ = code_bytes_;
+    code_bytes_ *= size.cast<int64_t>();
+  }
   operands_.blocking = field<quant::Blocking>(packing, "blocking");
   operands_.float_zero_points = field<bool>(packing, "float_zero_points");
   operands_.input_type = float_type(outline_of(py::object(described.attr("sample"))), "the input");
   operands_.given_scale.is_present = !given.attr("scale").is_none();
   operands_.given_zero.is_present = !given.attr("zero_point").is_none();
   operands_.given_global.is_present = !given.attr("global_scale").is_none();
+}
+
+void Quantizer::set_rows(int64_t rows) {
+  const quant::Blocking old = operands_.blocking;
+  const auto scaled = [&](int64_t count) { return count / rows_ * rows; };
+  // The rows are the middle axis, unless they have been merged into the last.
+  const int axis = old.sizes[1] > 1 ? 1 : 2;
+  int64_t sizes[3] = {1, old.sizes[1], old.sizes[2]}, block[3] = {1, old.block[1], old.block[2]};
+  if (block[axis] == sizes[axis]) block[axis] = scaled(block[axis]);
+  sizes[axis] = scaled(sizes[axis]);
+  const bool pads_rows = old.row_length < old.elements();
+  operands_.blocking =
+      quant::make_blocking(sizes, block, pads_rows ? old.row_length : scaled(old.row_length));
+  code_bytes_ = scaled(code_bytes_);
+  rows_ = rows;
 }
 
 Quantizer::Buffers Quantizer::sizes() const {

@@ -17,6 +17,9 @@ class Quantizer {
   // of a call that give it its scales.
   Quantizer(py::handle described, const ScaleNames& names);
 
+  // Makes it serve a tensor of `rows` rows. The packing must have free rows, and more than one.
+  void set_rows(int64_t rows);
+
   // Returns the sizes of the three buffers that it fills, with no addresses.
   Buffers sizes() const;
 
@@ -34,7 +37,7 @@ class Quantizer {
   const quant::Recipe* recipe_;
   const ScaleNames* names_;
   std::string function_;
-  int64_t code_bytes_ = 1;
+  int64_t code_bytes_ = 1, rows_ = 1;
   std::pair<double, double> zero_point_range_;
   quant::Operands operands_{};
 };

@@ -109,7 +109,7 @@ Sibling as_sibling(const Problem& problem) {
 }
 
 Call::Call(const OwnedProblem& problem, bool grouped, const StagedExtents& staged)
-    : problem_(problem) {
+    : problem_(problem), grouped_(grouped), staged_(staged) {
   const int32_t* batch = problem.batch_shape;
   require(problem.m > 0 && problem.n > 0 && problem.k >= 0 && batch[0] > 0 && batch[1] > 0 &&
               batch[2] > 0 && __int128{batch[0]} * batch[1] * batch[2] <= INT32_MAX,
@@ -181,6 +181,12 @@ Call::Call(const OwnedProblem& problem, bool grouped, const StagedExtents& stage
       needs_.seed = {sizeof *sum.seed, sizeof *sum.seed};
     }
   }
+}
+
+Call Call::with_rows(int32_t m) const {
+  OwnedProblem problem = problem_;
+  problem.m = m;
+  return Call(problem, grouped_, staged_);
 }
 
 OwnedProblem Call::bind(const Buffers& buffers, const Numbers& numbers) const {

@@ -89,6 +89,9 @@ class Call {
   // `problem` holds no addresses, but a global scale or a stored alpha that it has is not null.
   Call(const OwnedProblem& problem, bool grouped, const StagedExtents& staged);
 
+  // Returns the same call with another M. No stride changes.
+  Call with_rows(int32_t m) const;
+
   // This has no addresses, alpha or beta.
   const Problem& unbound() const { return problem_; }
 
@@ -102,6 +105,8 @@ class Call {
   };
 
   OwnedProblem problem_;
+  bool grouped_;
+  StagedExtents staged_;
   PerBuffer<Need> needs_;
   std::vector<PerOperand<Need>> input_needs_, result_needs_;
 };

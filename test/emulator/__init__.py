@@ -5,6 +5,7 @@ says nothing of speed, the rest of memory order, the driver or ptxas, so a GPU i
 """
 
 import contextlib
+import copy
 import ctypes
 import functools
 import hashlib
@@ -20,7 +21,7 @@ import torch
 from emulator.ptx import Program, aligned
 from fewbits import _native
 from fewbits._native.gemm_call import Launcher
-from fewbits._ops import front_end
+from fewbits._ops import cache
 from fewbits._ops.call import buffers_of
 from fewbits._runtime import compiler, nvrtc
 from fewbits.gemm import _devices
@@ -112,6 +113,11 @@ class _Launcher:
         self._native, self._capability = Launcher(program), capability
         self._written = None if program.problem.derives_scales else 1
 
+    def for_rows(self, *arguments):
+        found = copy.copy(self)
+        found._native = self._native.for_rows(*arguments)
+        return found
+
     def run(self, call, d):
         results = d if isinstance(d, tuple) else (d,)
         tensors = [x for name, x in call.tensors() if name != "out"]
@@ -134,7 +140,7 @@ def _on_emulator(product, problem):
 def _choosing_by(on_cpu):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_devices, "on_cpu", on_cpu)
-        patch.setattr(front_end, "plans", {})
+        patch.setattr(cache, "plans", {})
         yield
 
 

@@ -10,7 +10,7 @@ import torch
 import fewbits as fb
 from fewbits._runtime import background, compiler
 from fewbits.gemm import Gemm
-from fewbits.gemm._gpu import ahead
+from fewbits.gemm._ahead import Layer
 from gemm.products import planned, random
 
 BF16 = torch.bfloat16
@@ -26,11 +26,11 @@ ROWS = [1, 5, 11, 30, 47, 90, 130, 333, 777, 1461, 5000]
 def test_the_kernels_that_compile_ahead_cover_every_size(kinds):
     plan = Gemm(*kinds, BF16)
     first = planned(plan, (20, *LLAMA[0]))
-    listed = {
-        *ahead.sources_for_any_rows(first.problem, first.family.chip, first.family.constraints)
-    }
+    layer = Layer(first.problem, first.family.chip, first.family.constraints, lambda _: None)
+    listed = {*layer.plan_usual_ranges()}
+    assert {x.source for m in ROWS for x in planned(plan, (m, *LLAMA[0])).launches()} <= listed
     used = {x.source for m in ROWS for n, k in LLAMA for x in planned(plan, (m, n, k)).launches()}
-    assert used <= listed and len(listed) <= 9
+    assert len(used | listed) <= 9
 
 
 def test_a_kernel_is_compiled_once_however_many_threads_want_it(monkeypatch, tmp_path):

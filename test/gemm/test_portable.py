@@ -21,7 +21,7 @@ CONVOLUTIONS = {1: fb.conv1d, 2: fb.conv2d, 3: fb.conv3d}
 @pytest.fixture
 def anywhere(device, monkeypatch):
     """A device without kernels. On CUDA, torch passes for a ROCm build."""
-    monkeypatch.setattr("fewbits._ops.front_end.plans", {})
+    monkeypatch.setattr("fewbits._ops.cache.plans", {})
     monkeypatch.setattr(OnNvidia, "launcher", None)
     if device == "cuda":
         monkeypatch.setattr(torch.version, "hip", "7.0")

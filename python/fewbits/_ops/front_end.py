@@ -13,7 +13,7 @@ A call goes down through four levels, and skips each one that it does not need:
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._C import DisableTorchFunction, _is_any_autocast_enabled
@@ -47,26 +47,14 @@ from .._tensor import (
 )
 from .._tensor.inputs import NUMBERS, traced_input
 from .._tensor.quantize import quantize
-from .apart import plan
+from . import cache
 from .arguments import checked, is_lazy, under_autocast
 from .call import IN_SCALES, OUT_SCALES, Call, Raw, Results, buffers_of
 from .derivatives import Derivatives, is_needed
 from .nested import on_rows
 from .operands import describe, require_distinct_elements
-from .planning import Prepared
 from .product import Like, Product
 from .results import deliver, gives_view, outlines_of, result_dtype
-
-_MOST_PLANS = 4096
-
-
-class _Entry(NamedTuple):
-    run: Prepared
-    # The key holds the ids of the product and of the operands' packings, so they must stay alive.
-    kept: tuple[object, ...]
-
-
-plans: dict[bytes | None, _Entry] = {}
 
 
 def multiply(product: Product, call: Call, fields: Mapping[str, object] | None = None) -> Any:
@@ -84,8 +72,8 @@ def multiply(product: Product, call: Call, fields: Mapping[str, object] | None =
         if _is_any_autocast_enabled():
             product, call = under_autocast(product, call)
         with DisableTorchFunction():
-            entry = plans.get(signature(product, call))
-        if entry is not None:
+            key = signature(product, call)
+        if entry := cache.plans.get(key) or (key and cache.for_new_rows(product, call, key)):
             return entry.run(call)
     if records_whole_calls() or any(map(_wants_whole_calls, call.leaves().values())):
         text = product.text
@@ -247,20 +235,11 @@ def _launch(product: Product, call: Call, is_checked: bool = True) -> Results:
     """Runs a call on real tensors, and plans it if it is the first of its kind."""
     with DisableTorchFunction():
         key = signature(product, call)
-    if (entry := plans.get(key)) is not None:
+    if entry := cache.plans.get(key) or (key and cache.for_new_rows(product, call, key)):
         return entry.run(call)
     if not is_checked:
         return _launch(product, checked(product, call))
-    packings = (
-        x._contents.packing for _, x in call.tensors() if isinstance(x, QuantizedTensor | Raw)
-    )
-    entry = _Entry(plan(product, call, call.a.device).prepared(), (product, *packings))
-    # A full cache forgets its oldest eighth.
-    for oldest in list(plans)[: _MOST_PLANS // 8] if len(plans) >= _MOST_PLANS else ():
-        plans.pop(oldest, None)
-    if key is not None:
-        plans[key] = entry
-    return entry.run(call)
+    return cache.add(product, call, key).run(call)
 
 
 def _differentiable(product: Product, call: Call) -> Results:

@@ -8,7 +8,7 @@ from .._quant import codec_of
 from .._tensor import QuantizedTensor, check_writable, reorderer
 from .call import Call, Raw, buffers_of
 from .operands import require_distinct_elements
-from .problem import DERIVED_BLOCKS, Operand
+from .problem import DERIVED_BLOCKS, Operand, Shape
 from .product import Product
 from .quantizing import is_encodable
 from .results import Outline, check_out, deliver, is_encoded
@@ -90,6 +90,15 @@ class Output:
         if order is not None and not product.can_write(result.describe(), call):
             result = result.in_order(order)
         return result
+
+    def with_rows(self, leading: Shape) -> "Output":
+        """Returns the same plan for a result that has these sizes on all but its last axis."""
+        twin = object.__new__(Output)
+        vars(twin).update(vars(self))
+        for name in ("result", "written", "derived", "stored", "second_pass"):
+            if (sized := getattr(self, name)) is not None:
+                setattr(twin, name, sized.with_rows(leading))
+        return twin
 
     def launches_before(self, on_gpu: bool) -> list[str]:
         steps = ["the result is cleared, since the kernel writes only part of it"] * self.is_cleared

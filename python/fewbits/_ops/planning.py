@@ -3,23 +3,24 @@
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
-from .._tensor import lies_densely, reorderer
+from .._tensor import QuantizedTensor, lies_densely, reorderer
 from .call import IN_SCALES, OPERANDS, OUT_SCALES, Call, Raw, Results, buffers_of, leaf_of, role_of
 from .constraints import Refusal
 from .kernel import Kernel
 from .kinds import require_sum_type
 from .operands import Operands, describe
 from .outputs import Output
-from .problem import Operand, Problem
-from .product import Implementation, Lowering, Product
+from .problem import Operand, Problem, Shape
+from .product import Implementation, Lowering, Product, Runner
 from .quantizing import Quantization
 from .results import outlines_of
-from .rewrites import rewrites_for
+from .rewrites import rewrites_for, weighs_sizes
 
 Prepared = Callable[[Call], Results]
 
@@ -62,6 +63,7 @@ class Planned:
             {"a", "b"} & {*rewrites_for(product, each, sums)} for each in call.members()
         ):
             raise Apart("an operand is rotated")
+        unchanged = call
         for name, each in self.rewrites.items():
             call = _with_copy(name, each.make, call)
             described[name] = describe(call.leaves()[name], self.function)
@@ -82,6 +84,24 @@ class Planned:
             self.lowering = self.lowering._replace(copies={}, notes=())
         if self.implementation and self.implementation.clears_rest:
             self.outputs[0].is_cleared &= not self.outputs[0].operand.rest_is_cleared
+        # A refusal, or the choice to decode a rotated A, might not hold for another M.
+        is_first_choice = derives == may_derive and not weighs_sizes(unchanged)
+        self.takes_any_rows = is_first_choice and self._has_free_rows(unchanged)
+
+    def _has_free_rows(self, call: Call) -> bool:
+        found, problem = self.implementation, self.lowering.problem
+        if not (found and found.takes_any_rows and problem and problem.has_free_rows):
+            return False
+        outlines = [each.result for each in self.outputs]
+        packings = [
+            *(x._packing for name, x in call.tensors() if _has_packed_rows(name, x)),
+            *(each.quantization.packing for each in outlines if each.quantization),
+        ]
+        return (
+            self.product.has_rows(call)
+            and not (self.densify or self.lowering.copies or any(each.view for each in outlines))
+            and all(each.has_free_rows for each in packings)
+        )
 
     def _implement(
         self, call: Call, described: dict[str, Operand], device: torch.device | None
@@ -153,18 +173,43 @@ class Planned:
 
     def prepared(self) -> Prepared:
         """Returns the function that runs any call of this kind."""
-        found, first = self.implementation, self.outputs[0]
-        is_native = found is not None and found.is_native
+        found = self.implementation
+        return self._around(found and found.runner(*self._native_quantizations))
+
+    def prepared_for_rows(self, leading: Shape) -> Prepared:
+        """Does what `prepared` does for an A with other leading sizes, if `takes_any_rows`."""
+        assert self.implementation is not None
+        launch = self.implementation.runner_for_rows(
+            math.prod(leading), *self._native_quantizations
+        )
+        twin = object.__new__(Planned)
+        vars(twin).update(vars(self))
+        twin.input = self.input and self.input.with_rows(leading)
+        twin.outputs = [each.with_rows(leading) for each in self.outputs]
+        return twin._around(launch)
+
+    @property
+    def _is_native(self) -> bool:
+        return self.implementation is not None and self.implementation.is_native
+
+    @functools.cached_property
+    def _native_quantizations(self) -> tuple[Quantization | None, Quantization | None]:
+        """The native call may quantize the input, and store the first result's given scales."""
         fuses_input = (
-            is_native
+            self._is_native
             and self.input is not None
             and 0 not in self.input.packing.shape
             and self.input.packing.scheme._is_simple
             and "a" not in {*self.rewrites, *self.lowering.copies}
         )
-        # The native call stores the given scales of the first result.
-        stored = first.stored if is_native else None
-        launch = found.runner(self.input if fuses_input else None, stored) if found else None
+        return self.input if fuses_input else None, self.outputs[
+            0
+        ].stored if self._is_native else None
+
+    def _around(self, launch: Runner | None) -> Prepared:
+        """Adds the steps that come before and after the kernels."""
+        first, is_native = self.outputs[0], self._is_native
+        fuses_input, stored = self._native_quantizations[0] is not None, is_native and first.stored
         before = self._steps_before(fuses_input)
         if stored and self.given & {*OUT_SCALES}:
             before.append(stored.with_scales_laid_out)
@@ -229,6 +274,10 @@ def input_launches(product: Product, input: Quantization | None, on_gpu: bool) -
         return []
     purpose = f"a first pass quantizes {product.name_of('a')} to {input.packing.scheme}"
     return input.launches(purpose, on_gpu)
+
+
+def _has_packed_rows(name: str, x: torch.Tensor) -> TypeGuard[QuantizedTensor]:
+    return isinstance(x, QuantizedTensor) and role_of(name) in ("a", "c", "out")
 
 
 def _joined(product: Product, call: Call, lowerings: Sequence[Lowering]) -> Problem:

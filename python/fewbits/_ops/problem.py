@@ -201,6 +201,40 @@ class Problem(NamedTuple):
         return min(-(-2 * self.m // self.parts), self.m) if self.grouped else self.m
 
     @property
+    def has_free_rows(self) -> bool:
+        """Says whether M could be smaller with no other change, since rows lie outermost."""
+        along_m = [self.a, self.c, *self.inputs, *self.results]
+        return (
+            min(self.m, self.n, self.k) > 1
+            and (self.parts == 1 or self.grouped)
+            and not self.gather
+            and all(x.values.row.stride > x.values.column.stride for x in (self.a, *self.results))
+            and all(
+                each.row == CONSTANT
+                or (each.row.run == 1 and each.row.stride >= each.column.stride)
+                for x in filter(None, along_m)
+                for each in x.matrices
+            )
+            and all(each.has_free_rows for each in self.siblings)
+        )
+
+    def with_rows(self, m: int) -> "Problem":
+        """Changes M, and no stride."""
+
+        def sized(x: Operand) -> Operand:
+            return x._replace(shape=(*x.shape[:BATCH_AXES], m, x.shape[-1]))
+
+        return self._replace(
+            m=m,
+            a=sized(self.a),
+            c=self.c and sized(self.c),
+            d=sized(self.d),
+            inputs=tuple(each and sized(each) for each in self.inputs),
+            more_results=tuple(map(sized, self.more_results)),
+            siblings=tuple(each.with_rows(m) for each in self.siblings),
+        )
+
+    @property
     def results(self) -> tuple[Operand, ...]:
         return self.d, *self.more_results
 

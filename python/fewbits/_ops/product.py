@@ -71,12 +71,22 @@ class Implementation(abc.ABC):
     follows_problem = True
     # If this is True, it heeds a result's `rest_is_cleared`.
     clears_rest = False
+    takes_any_rows = False
 
     @abc.abstractmethod
     def kernel(self) -> Kernel: ...
 
     @abc.abstractmethod
     def runner(self, input: Quantization | None, result: Quantization | None) -> Runner: ...
+
+    def runner_for_rows(
+        self, rows: int, input: Quantization | None, result: Quantization | None
+    ) -> Runner:
+        """Does what `runner` does for another M, if `takes_any_rows`. It may raise `Refusal`.
+
+        `input` and `result` are the ones that `runner` takes.
+        """
+        raise NotImplementedError
 
     def tune(self, call: Call, d: Results) -> None:  # noqa: B027
         """Times the likeliest configurations, if there is more than one, and keeps the winner."""
@@ -233,6 +243,10 @@ class Product(abc.ABC):
     def summed_axes(self, call: Call) -> dict[str, int] | None:
         """Returns an axis of "a" and one of "b" that are summed over as a whole, if any."""
         return None
+
+    def has_rows(self, call: Call) -> bool:
+        """Says whether the leading axes of A become M, and nothing else depends on them."""
+        return False
 
     def can_write(self, d: Operand, call: Call) -> bool:
         """Says whether kernels can write a result that lies so."""

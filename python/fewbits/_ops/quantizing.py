@@ -13,6 +13,7 @@ from .._quant import (
     Given,
     Packing,
     Recipe,
+    Shape,
     checked_recipe,
     eager,
     for_kernels,
@@ -54,6 +55,12 @@ class Quantization:
 
     def in_order(self, order: tuple[int, ...]) -> "Quantization":
         return dataclasses.replace(self, packing=self.packing.in_order(order))
+
+    def with_rows(self, leading: Shape) -> "Quantization":
+        packing = self.packing.with_rows(leading)
+        return Quantization(
+            self.function, self.prefix, self.recipe, packing, self.dtype, self.given
+        )
 
     @property
     def reads_values(self) -> bool:

@@ -32,6 +32,10 @@ class Outline(NamedTuple):
             order=order, quantization=self.quantization and self.quantization.in_order(order)
         )
 
+    def with_rows(self, leading: Shape) -> "Outline":
+        found = self.quantization and self.quantization.with_rows(leading)
+        return Outline((*leading, self.shape[-1]), self.order, self.dtype, self.device, found)
+
     def describe(self) -> Operand:
         if self.quantization:
             return describe_packing(self.quantization.packing)

@@ -61,6 +61,12 @@ def rewrites_for(product: Product, call: Call, result: torch.dtype) -> dict[str,
     return found | {kept: Copy(_unrotated, ""), other: Copy(rotate, note)}
 
 
+def weighs_sizes(call: Call) -> bool:
+    """Says whether the rewrites depend on which operand is the larger."""
+    a, b = (isinstance(x, QuantizedTensor) and x.scheme.rotation for x in (call.a, call.b))
+    return bool(a and not b)
+
+
 def _can_rotate(x: torch.Tensor) -> bool:
     if isinstance(x, Raw):
         return x.is_meta and TORCH_DTYPES.get(x.format.dtype) in _ROTATABLE

@@ -290,6 +290,23 @@ class Packing:
         """Describes the same buffers as numbers in the rotated basis."""
         return packing_of(unrotated(self.scheme), self.shape, self.order, self.float_zero_points)
 
+    @functools.cached_property
+    def of_any_rows(self) -> "Packing":
+        """Stands for all the packings that differ from it only in their leading sizes."""
+        return self.with_rows((0,) * (len(self.shape) - 1))
+
+    @property
+    def has_free_rows(self) -> bool:
+        """Says whether the leading axes lie as one, whose strides do not depend on their sizes."""
+        return self.order == tuple(range(len(self.shape))) and all(
+            {*grid.extents[:-1]} in ({1}, {None}) for grid in self.grids
+        )
+
+    def with_rows(self, leading: Shape) -> "Packing":
+        return packing_of(
+            self.scheme, (*leading, *self.shape[-1:]), self.order, self.float_zero_points
+        )
+
     def in_order(self, order: Sequence[int]) -> "Packing":
         return packing_of(self.scheme, self.shape, order, self.float_zero_points)
 

@@ -1,5 +1,6 @@
 """Runs a problem on the CPU's kernels. cpp/gemm/cpu/choice.cpp picks one at each call."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -32,8 +33,6 @@ class Program(NamedTuple):
     """Describes everything that one native call runs. cpp/bindings/gemm_call.cpp reads it."""
 
     problem: Problem
-    input: Quantization | None = None  # This quantizes A first.
-    result: Quantization | None = None  # This stores D's given scales first.
     policy: CpuPolicy = CpuPolicy.Fastest
     # The remaining fields are for a GPU.
     cuda_index: int = -1
@@ -54,7 +53,7 @@ def checked_ends(offsets: torch.Tensor | None, rows: int, function: str) -> list
 
 
 class OnCpu(Implementation):
-    is_native = True
+    is_native = takes_any_rows = True
 
     def __init__(self, product: Product, problem: Problem) -> None:
         self.function, self.problem = product.function, problem
@@ -69,10 +68,19 @@ class OnCpu(Implementation):
         return Kernel(found.kernel, tuple(notes), (f"the {found.kernel} kernel multiplies",))
 
     def runner(self, input: Quantization | None, result: Quantization | None) -> Runner:
-        run = Launcher(Program(self.problem, input, result, self.policy)).run
+        return self.runner_for_rows(self.problem.m, input, result)
+
+    @functools.cached_property
+    def _launcher(self) -> Launcher:
+        return Launcher(Program(self.problem, self.policy))
+
+    def runner_for_rows(
+        self, rows: int, input: Quantization | None, result: Quantization | None
+    ) -> Runner:
+        run = self._launcher.for_rows(rows, input, result, rows != self.problem.m).run
 
         def check_and_run(call: Call, d: Results) -> None:
-            checked_ends(call.offsets, self.problem.m, self.function)
+            checked_ends(call.offsets, rows, self.function)
             run(call, d)
 
         return check_and_run if self.problem.grouped else run

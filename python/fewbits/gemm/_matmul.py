@@ -97,6 +97,13 @@ class Matmul(Product):
     def summed_axes(self, call: Call) -> dict[str, int]:
         return {"a": -1, "b": -1 if self.b_is_weight or call.b.dim() == 1 else -2}
 
+    def has_rows(self, call: Call) -> bool:
+        return self.out_layout is layout.RowMajor and all(
+            each.b.dim() == 2 + (call.offsets is not None)
+            and (each.bias is None or each.bias.dim() < 2 or call.offsets is not None)
+            for each in call.members()
+        )
+
     def lower(self, call: Call, operands: Operands, device: torch.device | None) -> Lowering:
         if call.bias is not None and call.bias.dim() > 1 and not self.kinds:
             raise Refusal(f"{self.function}: a bias has more than one axis")

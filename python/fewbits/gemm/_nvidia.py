@@ -18,10 +18,12 @@ from .._ops import (
     Results,
     Runner,
 )
+from . import _ahead
 from ._cpu import Program
-from ._gpu import ahead, tuning
+from ._gpu import tuning
 from ._gpu.choice import Choice, choose
-from ._gpu.family import Chip, Config
+from ._gpu.family import Chip, Config, Kernels
+from ._gpu.ranges import to_end_of_range
 from ._gpu.source import Launch
 
 # A kernel is known by these of its fields, which are keywords of a plan too.
@@ -34,12 +36,16 @@ class OnNvidia(Implementation):
 
     def __init__(self, problem: Problem, chip: Chip, constraints: Constraints, index: int) -> None:
         self.problem, self.index = problem, index
-        self.choice = _asked_for(problem, chip, constraints) or choose(problem, chip, constraints)
-        self.family = self.choice.family
+        planned = to_end_of_range(problem)
+        asked_for = _asked_for(planned, chip, constraints)
+        self.choice = asked_for or choose(planned, chip, constraints)
+        self.family, self._constraints = self.choice.family, constraints
+        # Keywords that spell out a kernel may name one that only some M can have.
+        self.takes_any_rows = None in (getattr(constraints, name) for name in _IDENTITY)
 
     @property
     def config(self) -> Config:
-        return _best(self.choice)
+        return tuning.best(self.choice)
 
     def launches(self) -> list[Launch]:
         kernels = self.family.kernels(self.config)
@@ -67,12 +73,17 @@ class OnNvidia(Implementation):
     def runner(
         self, input: Quantization | None, result: Quantization | None, config: Config | None = None
     ) -> Runner:
-        kernels = self.family.kernels(config or self.config)._asdict()
-        if self.index >= 0 and config is None:
-            ahead.compile_for_other_rows(self.problem, self.family)
-        return self.launcher(
-            Program(input=input, result=result, cuda_index=self.index, **kernels)
-        ).run
+        if config is None and not self.problem.gather:
+            chip = self.family.chip
+            load = functools.partial(_loaded, self.launcher, self.index)
+            self._layer = _ahead.layer_of(self.problem, chip, self._constraints, self.index, load)
+        whole = _loaded(self.launcher, self.index, self.family.kernels(config or self.config))
+        return whole.for_rows(self.problem.m, input, result, False).run
+
+    def runner_for_rows(
+        self, rows: int, input: Quantization | None, result: Quantization | None
+    ) -> Runner:
+        return self._layer.launcher(rows).for_rows(rows, input, result, True).run
 
     def tune(self, call: Call, d: Results) -> None:
         if self.index >= 0 and not self.problem.accumulator:
@@ -82,10 +93,11 @@ class OnNvidia(Implementation):
                 lambda config: functools.partial(self.runner(None, None, config), call, d),
                 _TUNED_CANDIDATES,
             )
+            _ahead.planned_ahead.clear()
 
 
-def _best(choice: Choice) -> Config:
-    return tuning.winner(choice.family) or choice.configs[0]
+def _loaded(launcher: type[Launcher], index: int, kernels: Kernels) -> Launcher:
+    return launcher(Program(cuda_index=index, **kernels._asdict()))
 
 
 def _asked_for(problem: Problem, chip: Chip, constraints: Constraints) -> Choice | None:
@@ -101,5 +113,5 @@ def _asked_for(problem: Problem, chip: Chip, constraints: Constraints) -> Choice
         )
     except Refusal:
         return None
-    best = _best(free)
+    best = tuning.best(free)
     return free._replace(configs=[best]) if asked == [getattr(best, x) for x in _IDENTITY] else None

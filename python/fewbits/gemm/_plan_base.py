@@ -23,7 +23,7 @@ from .._ops import (
     Product,
     Refusal,
     Request,
-    front_end,
+    cache,
     fused_request,
     keywords_text,
     natural_result,
@@ -119,7 +119,7 @@ class Plan(abc.ABC):
     ) -> Kernel:
         """Times the likeliest configurations on these arguments, and returns the fastest.
 
-        From then on, calls of that size and those formats use it in any process, since the winner
+        From then on, calls of those formats and about that size use it in any process, since the winner
         is kept in the disk store. On the CPU there is nothing to choose.
 
         Args:
@@ -132,7 +132,7 @@ class Plan(abc.ABC):
             plan, call = planned(request)
             with torch.no_grad():
                 plan.tune(call)
-        front_end.plans.clear()
+        cache.plans.clear()
         return self.kernel(a, b, c, **keywords)
 
     def can_implement(

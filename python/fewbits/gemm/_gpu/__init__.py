@@ -12,6 +12,6 @@ The kernels are templates in cpp/gemm/cuda/. Each module here imports only those
     scalar, gemv     have the families that use no tensor cores
     tensor_cores/    has the main loops, and the ways to read operands that they combine with
     choice           lists the families, and picks one and its configuration for a problem
-    ahead            has a layer's kernels for other sizes of input compiled in the background
+    ranges           divides M into ranges, each of which is planned once
     tuning           times the rivals of that choice
 """

@@ -4,6 +4,7 @@ The text holds formats and tiles, but no sizes of the problem. Those reach the k
 """
 
 import enum
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -205,6 +206,7 @@ def _constant(field: str, value: int | bytes | CppType | enum.Enum) -> str:
     return f"static constexpr {kind} k{name} = {_literal(value)};"
 
 
+@functools.cache
 def _camel_case(name: str) -> str:
     return "".join(word.capitalize() for word in name.split("_"))
 

@@ -32,6 +32,10 @@ def winner(family: Family) -> Config | None:
     return None if fault_of(family, found) else found
 
 
+def best(choice: Choice) -> Config:
+    return winner(choice.family) or choice.configs[0]
+
+
 def tune(
     choice: Choice,
     device: torch.device,

@@ -1,0 +1,69 @@
+"""Keeps a layer's launches for each range of M, so that a new size of input stalls nothing."""
+
+import collections
+import contextlib
+from collections.abc import Callable
+
+from .._native.gemm_call import Launcher
+from .._ops import Constraints, Problem, Refusal
+from .._runtime import compile_in_background, target_of
+from ._gpu import tuning
+from ._gpu.choice import choose
+from ._gpu.family import Chip, Kernels
+from ._gpu.ranges import USUAL_ENDS, end_of_range
+from ._gpu.source import formats_text
+
+# A smaller product is likelier to be a test or a one-off than a layer.
+_FEWEST_WEIGHTS = 2**19
+# A model has few shapes for one pair of formats. More come from an N or a K that keeps changing.
+_MOST_SHAPES = 12
+
+Load = Callable[[Kernels], Launcher]
+
+
+class Layer:
+    """Stands for the problems that differ only in M. It plans each range of M once."""
+
+    def __init__(self, problem: Problem, chip: Chip, constraints: Constraints, load: Load) -> None:
+        self._problem, self._chip, self._constraints, self._load = problem, chip, constraints, load
+        self._launchers: dict[int, Launcher] = {}
+
+    def launcher(self, rows: int) -> Launcher:
+        if (end := end_of_range(rows)) not in self._launchers:
+            self._plan(end)
+        return self._launchers[end]
+
+    def plan_usual_ranges(self) -> list[str]:
+        """Returns the sources of their kernels, with those for the fewest rows first."""
+        launches = []
+        for end in USUAL_ENDS:
+            with contextlib.suppress(Refusal):
+                kernels = self._plan(end)
+                launches += [*(each.launch for each in kernels.stagings), *kernels.launches]
+        return list(dict.fromkeys(each.source for each in launches))
+
+    def _plan(self, end: int) -> Kernels:
+        choice = choose(self._problem.with_rows(end), self._chip, self._constraints)
+        kernels = choice.family.kernels(tuning.best(choice))
+        self._launchers[end] = self._load(kernels)
+        return kernels
+
+
+# The outer key names the formats and the GPU, and the inner one has the sizes and strides too.
+planned_ahead: dict[tuple[object, ...], dict[Problem, Layer]] = collections.defaultdict(dict)
+
+
+def layer_of(
+    problem: Problem, chip: Chip, constraints: Constraints, index: int, load: Load
+) -> Layer:
+    """On a real GPU, a large quantized weight has its usual kernels compiled side by side."""
+    problem = problem.with_rows(2)
+    layer = Layer(problem, chip, constraints, load)
+    is_large = problem.n * problem.k >= _FEWEST_WEIGHTS and problem.b.values.element.codec
+    if index < 0 or not (is_large and problem.has_free_rows) or problem.accumulator:
+        return layer
+    shapes = planned_ahead[index, chip, constraints, formats_text(problem)]
+    if problem not in shapes and len(shapes) < _MOST_SHAPES and not constraints.tile:
+        shapes[problem] = layer
+        compile_in_background(layer.plan_usual_ranges(), target_of(chip.capability))
+    return shapes.get(problem, layer)

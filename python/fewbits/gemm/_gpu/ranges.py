@@ -1,0 +1,19 @@
+"""Divides M into ranges. The kernels that are planned for a range's largest M serve all of it."""
+
+from ..._ops import LARGEST_EXTENT, Problem
+from ..._quant import round_up
+
+
+def end_of_range(m: int) -> int:
+    """Returns the largest M of the range. Above 1024, it is at most an eighth more than `m`."""
+    power = 1 << (m - 1).bit_length()
+    unit = power if m <= 32 else 32 if m <= 128 else 64 if m <= 512 else max(power // 16, 128)
+    return min(round_up(m, unit), LARGEST_EXTENT)
+
+
+def to_end_of_range(problem: Problem) -> Problem:
+    return problem.with_rows(end_of_range(problem.m)) if problem.has_free_rows else problem
+
+
+# A layer plans these at its first call.
+USUAL_ENDS = tuple(sorted({*map(end_of_range, range(1, 8193))}))
