@@ -12,6 +12,7 @@ namespace {
 
 // A problem points to this for a number that it has, until it is bound to memory.
 constexpr float kUnbound = 1;
+constexpr int32_t kUnboundEnd = 0;
 
 gemm::Axis axis_from(py::handle axis) {
   return {field<int64_t>(axis, "stride"), field<int32_t>(axis, "run"),
@@ -122,6 +123,7 @@ gemm::Call call_from(py::handle described, const HostProgram* program) {
   }
   problem.is_complex = field<bool>(described, "is_complex");
   problem.stored_alpha = field<bool>(described, "has_stored_alpha") ? &kUnbound : nullptr;
+  problem.depth_ends = field<bool>(described, "grouped_along_k") ? &kUnboundEnd : nullptr;
   problem.function = field<gemm::Function>(described, "function");
   problem.program = program ? &program->program : nullptr;
   for (py::handle input : described.attr("inputs")) {

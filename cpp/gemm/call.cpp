@@ -115,7 +115,8 @@ Call::Call(const OwnedProblem& problem, bool grouped, const StagedExtents& stage
               batch[2] > 0 && __int128{batch[0]} * batch[1] * batch[2] <= INT32_MAX,
           "a GEMM needs a result that is not empty, and fewer than 2^31 matrices");
   require(problem.a.values.is_present() && problem.b.values.is_present() &&
-              problem.d.values.is_present() && (!grouped || problem.parts() == batch[2]),
+              problem.d.values.is_present() &&
+              (!(grouped || problem.depth_ends) || problem.parts() == batch[2]),
           "a GEMM needs A, B and D, and groups take the last batch axis alone");
   const auto need_within = [](const char* name, const Matrix& matrix, const Extents& extents,
                               __int128 gathered_bits = 0) -> Need {
@@ -172,11 +173,11 @@ Call::Call(const OwnedProblem& problem, bool grouped, const StagedExtents& stage
     }
   }
   needs_.bias = need(kBufferNames.bias, problem.bias, problem.m, problem.n);
-  if (grouped) needs_.group_ends = {int64_t{4} * batch[2], 4};
+  if (grouped || problem.depth_ends) needs_.group_ends = {int64_t{4} * batch[2], 4};
   if (const Accumulator& sum = problem.accumulator; sum.codec) {
-    require(
-        sum.chunk >= 1 && sum.digits >= 1 && !problem.is_complex && problem.sum != Sum::kInteger,
-        "an accumulator takes chunks of real products, as floats");
+    require(sum.chunk >= 1 && sum.digits >= 1 && !problem.is_complex &&
+                problem.sum != Sum::kInteger && !problem.depth_ends,
+            "an accumulator takes chunks of all of K's real products, as floats");
     if (sum.codec->rounding == numeric::Rounding::kStochastic) {
       needs_.seed = {sizeof *sum.seed, sizeof *sum.seed};
     }
@@ -255,7 +256,7 @@ OwnedProblem Call::bind(const Buffers& buffers, const Numbers& numbers) const {
     }
   }
   problem.bias.data = checked(kBufferNames.bias, buffers.bias, needs_.bias);
-  problem.group_ends = reinterpret_cast<const int32_t*>(
+  (grouped_ ? problem.group_ends : problem.depth_ends) = reinterpret_cast<const int32_t*>(
       checked(kBufferNames.group_ends, buffers.group_ends, needs_.group_ends));
   problem.accumulator.seed =
       reinterpret_cast<const uint64_t*>(checked(kBufferNames.seed, buffers.seed, needs_.seed));

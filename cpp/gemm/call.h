@@ -86,7 +86,8 @@ using StagedExtents = std::map<Role, Extents>;
 
 class Call {
  public:
-  // `problem` holds no addresses, but a global scale or a stored alpha that it has is not null.
+  // `problem` holds no addresses, but the global scales, the stored alpha and the ends along K
+  // that it has are not null.
   Call(const OwnedProblem& problem, bool grouped, const StagedExtents& staged);
 
   // Returns the same call with another M. No stride changes.

@@ -165,6 +165,11 @@ struct alignas(16) Group {
   int32_t index, first_row, end_row;
 };
 
+// Names the terms from `first` to before `end`, along K.
+struct Depth {
+  int32_t first, end;
+};
+
 // The part of a product that one launch on a GPU computes. A product is cut into pieces where its
 // staged operands would not fit in the scratch memory.
 struct Piece {
@@ -183,6 +188,10 @@ struct Problem {
   // memory that nobody has checked: use part(). Rows after the last group are left as they are.
   const int32_t* group_ends;
   Group* groups;  // On a GPU, list_groups.cuh writes this list first.
+  // It is null unless the groups lie along K. Entry g of the last batch axis then adds up only the
+  // terms from the end of group g - 1 to depth_ends[g], and A and B have a batch stride of 0. These
+  // ends are unchecked too: use depth_of().
+  const int32_t* depth_ends;
   Piece piece;
 
   Factor a, b;
@@ -247,6 +256,13 @@ struct Problem {
     } else {
       return centred * operand.scale(batch, row, k);
     }
+  }
+
+  FB_INLINE Depth depth_of(const BatchIndex& batch) const {
+    if (!depth_ends) return {0, k};
+    const int32_t group = batch.at[2];
+    const int32_t first = group ? lesser(greater(depth_ends[group - 1], 0), k) : 0;
+    return {first, lesser(greater(depth_ends[group], first), k)};
   }
 
   // Parts are taken in order: `previous_end` is the end_row of the one before, 0 for the first.

@@ -18,6 +18,7 @@ inline Lanes meet_in_block(const Instruction& op, Warp& warp, Lanes lanes) {
   const int lane = __builtin_ctz(lanes);
   Meeting& meeting = warp.block->meetings[op.at(warp, lane, 0) % 16];
   const int wanted = op.operands.size() > 1 ? op.at(warp, lane, 1) : warp.block->live_threads;
+  warp.block->proxies.meet_in_warp(warp.index);
   if (!warp.at_meeting) warp.awaited_round = meeting.round, meeting.arrived += 32;
   if (meeting.arrived >= wanted) meeting = {0, meeting.round + 1};
   warp.at_meeting = warp.awaited_round == meeting.round;

@@ -134,7 +134,7 @@ def test_new_rows_are_checked_against_the_other_tensors(device):
     scales = {"in_scheme": "int8:row", "in_scale": new(F32, 1).abs()}
     for keywords in ({"residual": new(F32, N)}, scales):
         fb.linear(new(F32, K), w, **keywords)
-        with pytest.raises(ValueError, match="residual|in_scale"):
+        with pytest.raises(ValueError, match=r"residual|in_scale"):
             fb.linear(random(F32, (5, K), device), w, **keywords)
     assert fb.linear(torch.empty(0, K, device=device), w).shape == (0, N)
 

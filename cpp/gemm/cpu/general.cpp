@@ -49,8 +49,9 @@ void multiply_tile(const Problem& problem, const Part& part, int32_t m, int32_t 
   auto& [a, b, sums] = tile;
   __builtin_memset(sums.real, 0, rows * sizeof sums.real[0]);
   __builtin_memset(sums.imaginary, 0, rows * sizeof sums.real[0]);
-  for (int32_t first_k = 0, depth; first_k < problem.k; first_k += depth) {
-    depth = lesser(kSide, problem.k - first_k);
+  const Depth terms = problem.depth_of(part.batch);
+  for (int32_t first_k = terms.first, depth; first_k < terms.end; first_k += depth) {
+    depth = lesser(kSide, terms.end - first_k);
     for (int index = 0; index < rows + columns; ++index) {
       const bool is_a = index < rows;
       const int j = index - rows;

@@ -28,16 +28,20 @@ bool tiles_own_their_bytes(const Problem& problem, const Matrix& d) {
   return keeps_bytes(d.column) && d.row.run == 1 && !problem.group_ends;
 }
 
-template <class Multiply>
-void for_each_part(const Problem& problem, int threads, const Multiply& multiply) {
+std::vector<Part> parts_with_rows(const Problem& problem) {
   std::vector<Part> parts;
-  int64_t all_rows = 0;
   for (int32_t index = 0, end = 0; index < problem.parts(); ++index) {
     const Part part = problem.part(index, end);
     end = part.end_row;
-    all_rows += part.end_row - part.first_row;
     if (part.end_row > part.first_row) parts.push_back(part);
   }
+  return parts;
+}
+
+template <class Multiply>
+void for_each_part(std::vector<Part>& parts, int threads, const Multiply& multiply) {
+  int64_t all_rows = 0;
+  for (const Part& part : parts) all_rows += part.end_row - part.first_row;
   // A part that is a small share of the whole gets one thread; the others get all of them in turn.
   const auto large = std::partition(parts.begin(), parts.end(), [&](const Part& part) {
     return int64_t{part.end_row - part.first_row} * 4 * threads <= all_rows;
@@ -47,16 +51,16 @@ void for_each_part(const Problem& problem, int threads, const Multiply& multiply
   for (auto part = large; part != parts.end(); ++part) multiply(*part, threads);
 }
 
-void run(const Problem& problem, CpuPolicy policy, int threads) {
+void run(const Problem& problem, std::vector<Part> parts, CpuPolicy policy, int threads) {
   if (problem.accumulator.tensor_core.vendor != Vendor::kNone) {
-    return for_each_part(problem, threads, [&](const Part& part, int share) {
+    return for_each_part(parts, threads, [&](const Part& part, int share) {
       multiply_as_tensor_cores(problem, part, share);
     });
   }
   const Kernels& kernels = active_kernels();
   const Choice choice = choose(kernels, problem, policy);
   if (choice.is_general && !problem.accumulator.codec) {
-    return for_each_part(problem, threads, [&](const Part& part, int share) {
+    return for_each_part(parts, threads, [&](const Part& part, int share) {
       multiply_general(problem, part, share);
     });
   }
@@ -75,7 +79,7 @@ void run(const Problem& problem, CpuPolicy policy, int threads) {
   const Source& b = gathered == Gathered::kB ? *patches : b_matrix;
   const Writer writer(kernels, problem, a, b);
   const Product product{kernels, choice, a, b, writer, problem.b, problem.n, problem.k};
-  for_each_part(problem, threads, [&](const Part& part, int share) {
+  for_each_part(parts, threads, [&](const Part& part, int share) {
     if (problem.accumulator.codec) {
       return multiply_accumulating(kernels, problem, a, b, writer, part, share);
     }
@@ -87,6 +91,35 @@ void run(const Problem& problem, CpuPolicy policy, int threads) {
   });
 }
 
+// Returns the problem of these terms alone, unless they begin inside a block or share a byte.
+std::optional<Problem> narrowed(Problem problem, Depth terms) {
+  bool is_apart = true;
+  const auto advance = [&](Matrix& matrix) {
+    if (!matrix.is_present() || matrix.column.is_constant()) return;
+    const int64_t bit = matrix.column.offset(terms.first);
+    is_apart &= terms.first % matrix.column.run == 0 && bit % 8 == 0;
+    matrix.data += bit / 8;
+  };
+  for (Factor* x : {&problem.a, &problem.b}) {
+    if (terms.first == terms.end) break;
+    for (Matrix* each : {&x->values, &x->scales, &x->zero_points}) advance(*each);
+    for (Matrix& each : x->upper_scales) advance(each);
+    for (Matrix& each : x->biases) advance(each);
+    is_apart &= terms.end == problem.k || x->values.column.offset(terms.end) % 8 == 0;
+  }
+  problem.k = terms.end - terms.first;
+  problem.depth_ends = nullptr;
+  return is_apart ? std::optional(problem) : std::nullopt;
+}
+
+void run_groups_along_k(const Problem& problem, CpuPolicy policy, int threads) {
+  std::vector<Part> parts = parts_with_rows(problem);
+  for_each_part(parts, threads, [&](const Part& part, int share) {
+    const std::optional<Problem> own = narrowed(problem, problem.depth_of(part.batch));
+    own ? run(*own, {part}, policy, share) : multiply_general(problem, part, share);
+  });
+}
+
 }  // namespace
 
 void run_cpu(const Problem& problem, CpuPolicy policy, int threads) {
@@ -95,7 +128,10 @@ void run_cpu(const Problem& problem, CpuPolicy policy, int threads) {
     if (!tiles_own_their_bytes(problem, problem.more_results[i].values)) threads = 1;
   }
   // Tables and tokens are decoded on this thread, and parallel_for sets the float environment.
-  runtime::parallel_for(1, 1, [&](int64_t, int) { run(problem, policy, threads); });
+  runtime::parallel_for(1, 1, [&](int64_t, int) {
+    if (problem.depth_ends) return run_groups_along_k(problem, policy, threads);
+    run(problem, parts_with_rows(problem), policy, threads);
+  });
 }
 
 }  // namespace fewbits::gemm

@@ -48,8 +48,9 @@ struct DecodingMath {
 
   static FB_INLINE void prepare() { Decoder<Config>::fill_tables(); }
 
-  static FB_INLINE void multiply(const Problem& problem, Ring<Config>& ring, int32_t steps,
+  static FB_INLINE void multiply(const Problem& problem, Ring<Config>& ring, const Work& work,
                                  int group_row, int warp_row, Total (&totals)[1][kColumns / 2]) {
+    const int32_t steps = work.end_step - work.first_step;
     if constexpr (Config::kConsumersAlongK == 1) {
       multiply_pieces<0>(ring, steps, group_row + warp_row, totals);
     } else if (ptx::warp_index() < 4) {

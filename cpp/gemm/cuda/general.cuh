@@ -59,9 +59,10 @@ class General {
       } else {
         value = load_term<Value>(operand, work.batch, row, column);
       }
-      tile[0][depth][tile_row] = k < problem.k ? value.real : 0;
-      if constexpr (Config::kComplex)
-        tile[1][depth][tile_row] = k < problem.k ? value.imaginary : 0;
+      const bool is_term =
+          Config::kGroupedAlongK ? work.depth.first <= k && k < work.depth.end : k < problem.k;
+      tile[0][depth][tile_row] = is_term ? value.real : 0;
+      if constexpr (Config::kComplex) tile[1][depth][tile_row] = is_term ? value.imaginary : 0;
     }
   }
 

@@ -2,8 +2,9 @@
 // product walks past the empty ones, and it clears the rows of a new result that come after the
 // last group.
 //
-// It also asserts that the offsets rise from 0 to at most M. An assertion is a call, and ptxas
-// serialises the wgmma of any kernel that makes a call.
+// It also asserts that the offsets rise from 0 to at most M, or K if the groups lie along K. Those
+// need no list. An assertion is a call, and ptxas serialises the wgmma of any kernel that makes
+// one.
 #pragma once
 
 #include "gemm/cuda/schedule.cuh"
@@ -24,12 +25,14 @@ struct ListGroups {
   static FB_INLINE void list(const Problem& problem) {
     const int lane = threadIdx.x;
     const int32_t share = ceil_div(problem.parts(), 32), first = lane * share;
+    const int32_t* ends = Config::kAlongK ? problem.depth_ends : problem.group_ends;
+    const int32_t extent = Config::kAlongK ? problem.k : problem.m;
     const auto for_each_group = [&](auto body) {
       const int32_t end = lesser(first + share, problem.parts());
-      int32_t row = first > 0 && first < end ? problem.group_ends[first - 1] : 0;
+      int32_t row = first > 0 && first < end ? ends[first - 1] : 0;
 #pragma unroll 4
       for (int32_t index = first; index < end; ++index) {
-        const Group group{index, row, problem.group_ends[index]};
+        const Group group{index, row, ends[index]};
         body(group);
         row = group.end_row;
       }
@@ -37,17 +40,19 @@ struct ListGroups {
     int32_t count = 0;
     bool is_sound = true;
     for_each_group([&](Group group) {
-      is_sound &= group.first_row <= group.end_row && group.end_row <= problem.m;
+      is_sound &= group.first_row <= group.end_row && group.end_row <= extent;
       count += group.first_row < group.end_row;
     });
     if (__any_sync(~0u, !is_sound)) {
       if (lane == 0) {
         __assertfail(
-            "the offsets of a grouped product must rise from 0 to at most its count of rows",
+            "the offsets of a grouped product must rise from 0 to at most the size that they "
+            "divide",
             __FILE__, __LINE__, "fewbits", 1);
       }
       return;
     }
+    if constexpr (Config::kAlongK) return;
     int32_t end = count;
     FB_UNROLL
     for (int distance = 1; distance < 32; distance *= 2) {

@@ -11,6 +11,7 @@
 #pragma once
 
 #include "gemm/cuda/block_scales.cuh"
+#include "gemm/cuda/group_edges.cuh"
 #include "gemm/cuda/patches.cuh"
 #include "gemm/cuda/store.cuh"
 #include "gemm/cuda/tile_epilogue.cuh"
@@ -236,11 +237,19 @@ class MmaSync {
       __syncthreads();
       if (step + 1 < work.end_step) scales.fetch(problem, work, step + 1, threadIdx.x);
       load(step + kStages - 1, stage == 0 ? kStages - 1 : stage - 1);
+      if constexpr (Config::kGroupedAlongK) {
+        if (const GroupEdges<Config, kThreads> edges(work, step); edges.cut_the_step()) {
+          edges.template clear<Config::kTileM, true>(stages[stage].a, threadIdx.x);
+          edges.template clear<Config::kTileN, true>(stages[stage].b, threadIdx.x);
+          __syncthreads();
+        }
+      }
       row_sums.add(stages[stage].a, stages[stage].b, threadIdx.x);
       Math::multiply(stages[stage], shared.scales[stage], weight_of_step<Config>(problem, step),
                      first_row, first_column, totals);
       stage = stage + 1 == kStages ? 0 : stage + 1;
     }
+    clear_if_empty<Config>(work, totals);
     row_sums.store(shared.operands, threadIdx.x);
     __syncthreads();
 

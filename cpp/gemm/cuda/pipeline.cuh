@@ -17,6 +17,7 @@
 // still running, and waits for that kernel before it reads any operand.
 #pragma once
 
+#include "gemm/cuda/group_edges.cuh"
 #include "gemm/cuda/patches.cuh"
 #include "gemm/cuda/store.cuh"
 #include "gemm/cuda/tile_epilogue.cuh"
@@ -171,7 +172,8 @@ class Pipeline {
                                 const ptx::TensorMap* d_maps) {
     loader.prefetch_maps();
     Work work;
-    const bool has_work = !Config::kGrouped && Schedule<Config>(problem).next(problem, work);
+    const bool has_work =
+        !Schedule<Config>::kReadsMemory && Schedule<Config>(problem).next(problem, work);
     if constexpr (Config::kStorePath == StorePath::kTma) {
       ptx::prefetch_map(d_maps[has_work ? work.sibling : 0]);
     }
@@ -226,7 +228,8 @@ class Pipeline {
   static FB_INLINE void produce_scales_or_sums(const Problem& problem, Shared& shared, int thread) {
     Ring<Config> ring(shared);
     OperandsRing<Config> operands_ring(shared);
-    if (Work first; !Config::kGrouped && Schedule<Config>(problem).next(problem, first)) {
+    if (Work first;
+        !Schedule<Config>::kReadsMemory && Schedule<Config>(problem).next(problem, first)) {
       Scales::template prefetch<kScaleThreads>(problem_of<Config>(problem, first), first, thread);
     }
     for_each_tile(problem, [&](const Problem& problem, const Work& work) {
@@ -265,8 +268,8 @@ class Pipeline {
     for_each_tile(problem, [&](const Problem& problem,
                                const Work& next) __attribute__((always_inline)) {
       Total totals[kRowBlocks][kCount];
-      Math::multiply(problem, ring, next.end_step - next.first_step, group_row, warp % 4 * 16,
-                     totals);
+      Math::multiply(problem, ring, next, group_row, warp % 4 * 16, totals);
+      clear_if_empty<Config>(next, totals);
       if constexpr (Config::kConsumersAlongK > 1) add_consumers(problem, shared, warp, totals[0]);
       const auto row_of = [&](int row_block) { return group_row + row_block * 64 + warp % 4 * 16; };
       if constexpr (kHasOperands) operands_ring.wait_until_full();
@@ -419,9 +422,9 @@ class Pipeline {
     Schedule<Config> schedule(problem);
     Work work;
     // Without groups the first tile is known before any memory may be read.
-    if constexpr (Config::kGrouped) ptx::wait_for_previous_kernel();
+    if constexpr (Schedule<Config>::kReadsMemory) ptx::wait_for_previous_kernel();
     bool more = schedule.next(problem, work);
-    if constexpr (!Config::kGrouped) ptx::wait_for_previous_kernel();
+    if constexpr (!Schedule<Config>::kReadsMemory) ptx::wait_for_previous_kernel();
     for (; more; more = !is_sliced(problem) && schedule.next(problem, work)) {
       body(problem_of<Config>(problem, work), work);
     }

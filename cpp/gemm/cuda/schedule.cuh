@@ -107,6 +107,7 @@ struct Work {
   int32_t end_m;  // of the group or the matrix
   int32_t slice;
   int32_t first_step, end_step;  // A tile along K takes Config::kStepsPerTile of these.
+  Depth depth;                   // Only groups along K set it. Their steps hold other terms too.
 };
 
 // A short kernel calls this before it touches global memory. The next one may then set itself up.
@@ -132,6 +133,9 @@ enum class Slicing { kNone, kInCluster, kInWorkspace };
 template <class Config>
 class Schedule {
  public:
+  // If it does, it may not be used before the previous kernel has ended.
+  static constexpr bool kReadsMemory = Config::kGrouped || Config::kGroupedAlongK;
+
   FB_INLINE explicit Schedule(const Problem& problem)
       : index_(per_slice(problem, blockIdx.x / kSharingBlocks)) {}
 
@@ -179,16 +183,36 @@ class Schedule {
     work.first_n = piece.first_n + (tile.n * Config::kClusterN + rank_n()) * Config::kTileN;
     work.end_m = group_.end_row;
     work.slice = slice_in_cluster(problem) + tile.slice % workspace_slices(problem);
-    const uint32_t first = static_cast<uint32_t>(piece.first_k) / Config::kTileK;
-    const uint32_t tiles = ceil_div(piece.end_k, Config::kTileK) - first;
-    const uint32_t share = per_slice(
-        problem, ceil_div(tiles, workspace_slices(problem)) + cluster_slices(problem) - 1);
-    work.first_step = (first + work.slice * share) * Config::kStepsPerTile;
-    work.end_step = (first + lesser((work.slice + 1) * share, tiles)) * Config::kStepsPerTile;
+    find_steps(problem, work);
     return true;
   }
 
  private:
+  static FB_INLINE void find_steps(const Problem& problem, Work& work) {
+    const Piece& piece = problem.piece;
+    Depth depth{piece.first_k, piece.end_k};
+    if constexpr (Config::kGroupedAlongK) {
+      const Depth own = problem.depth_of(work.batch);
+      depth.first = greater(own.first, piece.first_k);
+      depth.end = greater(lesser(own.end, piece.end_k), depth.first);
+    }
+    const uint32_t first = static_cast<uint32_t>(depth.first) / Config::kTileK;
+    const uint32_t tiles = ceil_div(depth.end, Config::kTileK) - first;
+    const uint32_t share = per_slice(
+        problem, ceil_div(tiles, workspace_slices(problem)) + cluster_slices(problem) - 1);
+    work.first_step = (first + work.slice * share) * Config::kStepsPerTile;
+    work.end_step = (first + lesser((work.slice + 1) * share, tiles)) * Config::kStepsPerTile;
+    if constexpr (Config::kGroupedAlongK) {
+      // A main loop needs a step, so a slice with no terms takes the piece's first.
+      if (depth.first == depth.end || work.first_step >= work.end_step) {
+        work.first_step = piece.first_k / Config::kTileK * Config::kStepsPerTile;
+        work.end_step = work.first_step + (problem.k > 0);
+        depth = {0, 0};
+      }
+      work.depth = depth;
+    }
+  }
+
   static constexpr int kSideBySide = Config::kProductsInTurn > 1 ? 0 : kSiblings<Config>;
 
   static constexpr int kSharingBlocks = Config::kClusterM * Config::kClusterN;

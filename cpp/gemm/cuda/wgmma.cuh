@@ -155,13 +155,13 @@ struct PlainMath {
 
   static FB_INLINE void prepare() {}
 
-  static FB_INLINE void multiply(const Problem& problem, Ring<Config>& ring, int32_t steps,
+  static FB_INLINE void multiply(const Problem& problem, Ring<Config>& ring, const Work& work,
                                  int group_row, int warp_row,
                                  Total (&totals)[kRowBlocks][kColumns / 2]) {
     if constexpr (Config::kPromoted) {
-      multiply_promoting(problem, ring, steps, group_row, warp_row, totals);
+      multiply_promoting(problem, ring, work, group_row, warp_row, totals);
     } else {
-      multiply_in_place(ring, steps, group_row, totals);
+      multiply_in_place(ring, work, group_row, totals);
     }
   }
 
@@ -176,8 +176,21 @@ struct PlainMath {
     Config::wgmma(sums, Config::kSwapped ? b : a, Config::kSwapped ? a : b, add);
   }
 
+  static FB_INLINE void wait_for_stage(const Ring<Config>& ring, const Work& work, int32_t step) {
+    ring.wait_until_full();
+    if constexpr (Config::kGroupedAlongK) {
+      constexpr int kThreads = 128 * Config::kConsumers;
+      const GroupEdges<Config, kThreads> edges(work, work.first_step + step);
+      if (!edges.cut_the_step()) return;
+      edges.template clear<Config::kTileM, Config::kAlongKA>(ring.stage().a, threadIdx.x);
+      edges.template clear<Config::kTileN, Config::kAlongKB>(ring.stage().b, threadIdx.x);
+      ptx::fence_async_proxy();
+      ptx::sync_threads(1, kThreads);
+    }
+  }
+
   // One stage's instructions are always queued behind those of the stage before.
-  static FB_INLINE void multiply_in_place(Ring<Config>& ring, int32_t steps, int group_row,
+  static FB_INLINE void multiply_in_place(Ring<Config>& ring, const Work& work, int group_row,
                                           Sum (&sums)[kRowBlocks][kWidth / 2]) {
 #if __CUDACC_VER_MAJOR__ < 13
     // The first instruction ignores the sums, but if they are undefined then this ptxas serialises
@@ -188,10 +201,11 @@ struct PlainMath {
     }
 #endif
     Ring<Config> previous = ring;
+    const int32_t steps = work.end_step - work.first_step;
     int32_t step = 0;
 #pragma unroll 1
     do {
-      ring.wait_until_full();
+      wait_for_stage(ring, work, step);
       ptx::wgmma_fence();
       FB_UNROLL
       for (int index = 0; index < kMmaSteps * kRowBlocks; ++index) {
@@ -213,16 +227,17 @@ struct PlainMath {
 
   // While one consumer promotes an instruction's sums, the other keeps the tensor cores busy.
   static FB_INLINE void multiply_promoting(const Problem& problem, Ring<Config>& ring,
-                                           int32_t steps, int group_row, int warp_row,
+                                           const Work& work, int group_row, int warp_row,
                                            float (&totals)[kRowBlocks][kColumns / 2]) {
     constexpr int kPieces = kRowBlocks * kColumns / kWidth;
     FB_UNROLL
     for (int index = 0; index < kRowBlocks * kColumns / 2; ++index) {
       totals[index % kRowBlocks][index / kRowBlocks] = 0;
     }
+    const int32_t steps = work.end_step - work.first_step;
 #pragma unroll 1
     for (int32_t step = 0; step < steps; ++step, ring.advance()) {
-      ring.wait_until_full();
+      wait_for_stage(ring, work, step);
       FB_UNROLL
       for (int piece = 0; piece < kPieces; ++piece) {
         const int row_block = piece % kRowBlocks, row = group_row + row_block * 64;

@@ -30,7 +30,7 @@ class Call(NamedTuple):
     b: torch.Tensor
     c: torch.Tensor | None = None
     bias: torch.Tensor | None = None
-    offsets: torch.Tensor | None = None  # A grouped product has the end row of each group here.
+    offsets: torch.Tensor | None = None  # A grouped product has the end of each group here.
     seed: torch.Tensor | None = None  # A stochastic accumulator draws its bits from this.
     in_scale: NumbersLike = None
     in_zero_point: NumbersLike = None
@@ -73,6 +73,10 @@ class Call(NamedTuple):
         if self.inputs or self.more_b:
             return Call.of_leaves(self.leaves() | dict(fields))
         return tuple.__new__(Call, map(fields.get, self._fields, self))
+
+    def groups_rows(self, result_rank: int) -> bool:
+        """Says whether offsets divide the rows, and so may leave some out. Others divide K."""
+        return self.offsets is not None and result_rank == 2
 
     def members(self) -> list["Call"]:
         """Returns a call for each weight."""

@@ -80,7 +80,7 @@ class Derivatives(NamedTuple):
         if any(like.dtype.is_complex for like in (*self.likes.values(), *self.results)):
             raise NotImplementedError(f"{function}: a complex product has no derivative")
         names = {role_of(name) for name in self.likes if not name.startswith("inputs.")}
-        if self.call.offsets is not None and {"c", "bias"} & names:
+        if self.call.groups_rows(len(self.results[0].shape)) and {"c", "bias"} & names:
             raise NotImplementedError(
                 f"{function}: a grouped product with c or a bias has no derivative"
             )
@@ -119,7 +119,7 @@ class Derivatives(NamedTuple):
 
     def _within_groups(self, x: torch.Tensor) -> torch.Tensor:
         """Clears the rows after the last group, which no expression has touched."""
-        if self.call.offsets is None:
+        if self.call.offsets is None or not self.call.groups_rows(x.dim()):
             return x
         return x.where(torch.arange(len(x), device=x.device)[:, None] < self.call.offsets[-1], 0)
 

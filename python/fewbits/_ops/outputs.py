@@ -39,7 +39,7 @@ class Output:
         self.is_reordered = bool(self.written and self.written.order != result.order)
         # Kernels write neither the rows after the last group, nor the bits that pad a row.
         self.is_cleared = bool(
-            (self.written and call.offsets is not None)
+            (self.written and call.groups_rows(len(result.shape)))
             or (encoded and encoded.packing.scheme.element.bits % 8 and not self.derived)
         )
         # A GPU clears only those rows, where they are the end of a plain tensor.

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 
@@ -93,8 +93,9 @@ class Planned:
         if not (found and found.takes_any_rows and problem and problem.has_free_rows):
             return False
         outlines = [each.result for each in self.outputs]
+        along_m = (call.a, call.c, call.out, *call.inputs)
         packings = [
-            *(x._packing for name, x in call.tensors() if _has_packed_rows(name, x)),
+            *(x._packing for x in along_m if isinstance(x, QuantizedTensor)),
             *(each.quantization.packing for each in outlines if each.quantization),
         ]
         return (
@@ -174,7 +175,7 @@ class Planned:
     def prepared(self) -> Prepared:
         """Returns the function that runs any call of this kind."""
         found = self.implementation
-        return self._around(found and found.runner(*self._native_quantizations))
+        return self._around(found.runner(*self._native_quantizations) if found else None)
 
     def prepared_for_rows(self, leading: Shape) -> Prepared:
         """Does what `prepared` does for an A with other leading sizes, if `takes_any_rows`."""
@@ -274,10 +275,6 @@ def input_launches(product: Product, input: Quantization | None, on_gpu: bool) -
         return []
     purpose = f"a first pass quantizes {product.name_of('a')} to {input.packing.scheme}"
     return input.launches(purpose, on_gpu)
-
-
-def _has_packed_rows(name: str, x: torch.Tensor) -> TypeGuard[QuantizedTensor]:
-    return isinstance(x, QuantizedTensor) and role_of(name) in ("a", "c", "out")
 
 
 def _joined(product: Product, call: Call, lowerings: Sequence[Lowering]) -> Problem:

@@ -190,6 +190,7 @@ class Problem(NamedTuple):
     has_stored_alpha: bool = False
     accumulator: RunningSum | None = None
     gather: Gather | None = None
+    grouped_along_k: bool = False  # If it is True, each matrix of the batch has a share of K.
 
     @property
     def parts(self) -> int:
@@ -199,6 +200,11 @@ class Problem(NamedTuple):
     def likely_rows(self) -> int:
         """Returns M. A large group is taken to have twice the mean count of rows."""
         return min(-(-2 * self.m // self.parts), self.m) if self.grouped else self.m
+
+    @property
+    def k_shares(self) -> int:
+        """Counts the matrices of D that K is divided among."""
+        return self.parts if self.grouped_along_k else 1
 
     @property
     def has_free_rows(self) -> bool:

@@ -159,7 +159,7 @@ def deliver(function: str, result: torch.Tensor, call: Call) -> torch.Tensor:
             f"{function}: out is {out.dtype}, but the result is "
             f"{_scheme_of(result) or result.dtype}"
         )
-    if call.offsets is not None and not is_quantized:
+    if call.offsets is not None and call.groups_rows(result.dim()) and not is_quantized:
         rows = torch.arange(result.shape[0], device=result.device)
         result = torch.where(rows[:, None] < call.offsets[-1], result, out)
     return out.copy_(result)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from .._ops import Call, multiply
-from .._tensor import FUNCTIONS, OPERATORS, QuantizedTensor
+from .._tensor import FUNCTIONS, OPERATORS
 from ..conv._functional import conv1d, conv2d, conv3d
 from ..gemm._matmul import LINEAR, MATMUL
 from .operations import handles
@@ -104,14 +104,14 @@ def grouped_mm(
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
-    """Multiplies each group of rows by its own matrix of stacked weights, as experts do."""
-    if isinstance(rows, QuantizedTensor) or (rows.dim(), weights.dim()) != (2, 3):
+    """Multiplies groups of rows by stacked weights, as experts do, or else groups along K."""
+    if rows.dim() != 2:
         raise NotImplementedError(
-            "grouped_mm takes plain rows (M, K) and quantized weights (groups, K, N): call "
-            ".dequantize() for anything else"
+            "grouped_mm: with a quantized operand, the first must be (M, K): call .dequantize() "
+            "for anything else"
         )
     if offs is None or bias is not None:
-        raise ValueError("grouped_mm: quantized weights need offs, and take no bias")
+        raise ValueError("grouped_mm: a quantized operand needs offs, and takes no bias")
     return multiply(
         _GROUPED, Call(rows, weights, offsets=offs), {"out_dtype": out_dtype or rows.dtype}
     )

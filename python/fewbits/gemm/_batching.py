@@ -16,9 +16,10 @@ from .._ops import (
 )
 
 
-def assemble(function: str, operands: Operands, grouped: bool) -> Problem:
+def assemble(function: str, operands: Operands, has_offsets: bool) -> Problem:
     """B is [..., N, K] and the bias [..., N], and D has the product's shape."""
     a, b, c, bias, d, inputs, more_results = operands
+    grouped, along_k = (has_offsets and len(d.shape) == rank for rank in (2, 3))
     # All of these are read or written element by element.
     named = {"d": d, "c": c} | {str(i): x for i, x in enumerate((*inputs, *more_results))}
     like_d = {name: each.broadcast(d.shape) for name, each in named.items() if each}
@@ -43,7 +44,7 @@ def assemble(function: str, operands: Operands, grouped: bool) -> Problem:
         for name, each in given.items()
         if each
     }
-    matrices = matrices if grouped else _merge_batch_axes(matrices)
+    matrices = matrices if has_offsets else _merge_batch_axes(matrices)
     shape = matrices["d"].shape
     batch, m = shape[:-2], shape[-2]
     if len(batch) > BATCH_AXES or max(m, n, k, math.prod(batch)) > LARGEST_EXTENT:
@@ -58,6 +59,7 @@ def assemble(function: str, operands: Operands, grouped: bool) -> Problem:
         *(m, n, k, padding + batch, grouped, full["a"], full["b"], full.get("c"), row, full["d"]),
         inputs=tuple(full.get(str(i)) for i in range(len(inputs))),
         more_results=tuple(full[str(len(inputs) + i)] for i in range(len(more_results))),
+        grouped_along_k=along_k,
     )
 
 

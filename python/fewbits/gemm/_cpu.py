@@ -42,12 +42,12 @@ class Program(NamedTuple):
     workspace_bytes: int = 0
 
 
-def checked_ends(offsets: torch.Tensor | None, rows: int, function: str) -> list[int]:
+def checked_ends(offsets: torch.Tensor | None, size: int, function: str) -> list[int]:
     # Reading a GPU's offsets would wait for it, so list_groups.cuh checks those there.
     ends = [] if offsets is None else offsets.tolist()
-    if any(earlier > later for earlier, later in itertools.pairwise([0, *ends, rows])):
+    if any(earlier > later for earlier, later in itertools.pairwise([0, *ends, size])):
         raise ValueError(
-            f"{function}: offsets is {ends!r:.200}, but must rise from 0 to at most {rows}"
+            f"{function}: offsets is {ends!r:.200}, but must rise from 0 to at most {size}"
         )
     return ends
 
@@ -65,6 +65,8 @@ class OnCpu(Implementation):
         notes = [f"no faster kernel: {found.reason}"] if found.reason else []
         if self.problem.grouped and found.gemv_rows and not found.kernel.endswith("GEMV"):
             notes.append(f"a group of up to {found.gemv_rows} rows takes the GEMV kernel")
+        if self.problem.grouped_along_k and found.kernel != "general":
+            notes.append("a group that starts inside a block or a byte takes the general kernel")
         return Kernel(found.kernel, tuple(notes), (f"the {found.kernel} kernel multiplies",))
 
     def runner(self, input: Quantization | None, result: Quantization | None) -> Runner:
@@ -77,13 +79,14 @@ class OnCpu(Implementation):
     def runner_for_rows(
         self, rows: int, input: Quantization | None, result: Quantization | None
     ) -> Runner:
-        run = self._launcher.for_rows(rows, input, result, rows != self.problem.m).run
+        problem = self.problem
+        run = self._launcher.for_rows(rows, input, result, rows != problem.m).run
 
         def check_and_run(call: Call, d: Results) -> None:
-            checked_ends(call.offsets, rows, self.function)
+            checked_ends(call.offsets, rows if problem.grouped else problem.k, self.function)
             run(call, d)
 
-        return check_and_run if self.problem.grouped else run
+        return check_and_run if problem.grouped or problem.grouped_along_k else run
 
 
 class ByWayOfCopies(Implementation):

@@ -29,7 +29,11 @@ from ._batching import assemble
 @has_text
 @dataclasses.dataclass(frozen=True, eq=False)
 class Matmul(Product):
-    """Follows torch.matmul's rules for shapes. With offsets, each group of rows has its own B."""
+    """Follows torch.matmul's rules for shapes.
+
+    Offsets divide the rows, so that each group has its own B. If there is one B they divide K, and
+    each group has its own D.
+    """
 
     b_is_weight: bool = False  # If so, B comes as (N, K).
     single_mode: str | None = None  # A plan in this mode takes no batch.
@@ -69,7 +73,7 @@ class Matmul(Product):
             )
         if call.offsets is not None:
             self._check_groups(a, b, call.offsets)
-            return a[0], b[1]
+            return (a[0], b[1]) if len(b) == 3 else (call.offsets.shape[0], a[0], b[0])
         pairs = list(itertools.zip_longest(a[-3::-1], b[-3::-1], fillvalue=1))[::-1]
         if any(x != y and x != 1 and y != 1 for x, y in pairs):
             raise ValueError(
@@ -79,16 +83,19 @@ class Matmul(Product):
         return (*(y if x == 1 else x for x, y in pairs), *a[-2:-1], *b[-2:-1])
 
     def _check_groups(self, a: Shape, b: Shape, offsets: torch.Tensor) -> None:
-        if (len(a), len(b)) != (2, 3):
+        if len(a) != 2 or len(b) not in (2, 3):
             raise ValueError(
-                f"{self.function}: with offsets, a must be (M, K) and b (groups, K, N), but they "
-                f"have {len(a)} and {len(b)} axes"
+                f"{self.function}: with offsets, a must be (M, K) and b (groups, K, N) or (K, N), "
+                f"but they have {len(a)} and {len(b)} axes"
             )
-        if offsets.dtype != torch.int32 or offsets.shape != (b[0],):
+        is_sound = offsets.dtype == torch.int32 and offsets.dim() == 1
+        if not is_sound or (len(b) == 3 and offsets.shape[0] != b[0]):
+            ends = f"row of each of b's {b[0]} groups" if len(b) == 3 else "of each group along K"
             raise ValueError(
-                f"{self.function}: offsets must be an int32 tensor with the end row of each of "
-                f"b's {b[0]} groups"
+                f"{self.function}: offsets must be an int32 tensor with the end {ends}"
             )
+        if len(b) == 2 and self.accumulator:
+            raise ValueError(f"{self.function}: groups along K take no simulated accumulator")
 
     def result_order(self, call: Call, rank: int) -> Shape:
         axes = tuple(range(rank))
@@ -136,6 +143,8 @@ class Matmul(Product):
         if call.offsets is None:
             return a @ b
         spans = itertools.pairwise([0, *call.offsets.tolist()])
+        if b.dim() == 2:
+            return torch.stack([a[:, first:end] @ b[first:end] for first, end in spans])
         return torch.cat([a[first:end] @ b[group] for group, (first, end) in enumerate(spans)])
 
     def bias_shape(self, bias: Shape, a: Shape, b: Shape) -> Shape:
@@ -147,8 +156,8 @@ class Matmul(Product):
         self, role: str, own: Like, other: torch.Tensor, gradient: torch.Tensor, call: Call
     ) -> torch.Tensor:
         # A quantized operand is used as it is: only the gradient is ever transposed.
-        if role == "b" and call.offsets is not None:
-            raise NotImplementedError(f"{self.function}: a grouped product gives b no gradient")
+        if call.offsets is not None:
+            return self._grouped_gradient(role, own, other, gradient, call)
         a_rank, b_rank = (len(own.shape), other.dim())[:: 1 if role == "a" else -1]
         is_weight = self.b_is_weight or b_rank == 1
         gradient = gradient.unsqueeze(-1) if b_rank == 1 else gradient
@@ -164,9 +173,26 @@ class Matmul(Product):
         is_final = gradient.shape[:-2] == shape[:-2] and own.dtype.itemsize > 1
         dtype = own.dtype if is_final or own.dtype is torch.float64 else torch.float32
         bare = self.bare(dtype, b_is_weight=role == "a" and not is_weight, single_mode=None)
-        found = multiply(bare, Call(gradient, other, offsets=call.offsets, alpha=call.alpha))
+        found = multiply(bare, Call(gradient, other, alpha=call.alpha))
         found = found.sum_to_size(shape).to(own.dtype)
         return (found.mT if is_turned else found).reshape(own.shape)
+
+    def _grouped_gradient(
+        self, role: str, own: Like, other: torch.Tensor, gradient: torch.Tensor, call: Call
+    ) -> torch.Tensor:
+        def product(a: torch.Tensor, b: torch.Tensor, b_is_weight: bool) -> torch.Tensor:
+            dtype = own.dtype if own.dtype.itemsize > 1 else torch.float32
+            bare = self.bare(dtype, b_is_weight=b_is_weight, single_mode=None)
+            return multiply(bare, Call(a, b, offsets=call.offsets, alpha=call.alpha)).to(own.dtype)
+
+        # The groups of one kind of product lie along the other axis in its gradients.
+        if gradient.dim() == 3 and role == "a":
+            return product(other, gradient, b_is_weight=True).mT
+        if gradient.dim() == 3:
+            return product(other.mT, gradient, b_is_weight=False)
+        if role == "a":
+            return product(gradient, other, b_is_weight=True)
+        return product(gradient.mT, other, b_is_weight=False).mT
 
 
 def _transposed(shape: Shape) -> Shape:

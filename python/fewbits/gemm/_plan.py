@@ -123,9 +123,10 @@ class Gemm(Plan):
                 `a`, `b` and `bias` may be tuples, as in fewbits.linear.
             bias: a tensor of the shape (N,), or (..., N) with a row for each matrix or group.
             alpha, beta: the factors of A B and of C. alpha may be a tensor of one element.
-            offsets: for grouped mode, where a is (M, K) and b is (groups, K, N), an int32 tensor
-                with the end row of each group. A group may be empty. Rows after the last one are
-                zero, or in a plain `out` stay as they are.
+            offsets: for grouped mode, an int32 tensor with the end of each group, which may be
+                empty. If b is (groups, K, N), they divide the rows of a. Rows after the last group
+                are zero, or in a plain `out` stay as they are. If b is (K, N), they divide K, and
+                D is (groups, M, N).
             out: where to write D, which may be `c`. A quantized one gets new scales too.
             inputs, in_scheme, in_scale, in_zero_point, in_global_scale, out_scale, out_zero_point,
                 out_global_scale: as in fewbits.linear.

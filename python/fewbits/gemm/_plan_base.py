@@ -119,8 +119,8 @@ class Plan(abc.ABC):
     ) -> Kernel:
         """Times the likeliest configurations on these arguments, and returns the fastest.
 
-        From then on, calls of those formats and about that size use it in any process, since the winner
-        is kept in the disk store. On the CPU there is nothing to choose.
+        From then on, calls of those formats and about that size use it in any process, since the
+        winner is kept in the disk store. On the CPU there is nothing to choose.
 
         Args:
             a, b, c, keywords: the arguments of a call. `out` is left as it is.

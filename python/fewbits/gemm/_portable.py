@@ -47,7 +47,7 @@ class Portable(Implementation):
     follows_problem = False
 
     def __init__(self, product: Product, problem: Problem) -> None:
-        self.product = product
+        self.product, self.grouped = product, problem.grouped
         # float64 stands in for the kernels' exact sums of integers.
         self.real = torch.float32 if problem.sum is Sum.Float32 else torch.float64
 
@@ -67,25 +67,26 @@ class Portable(Implementation):
         shape = results[0].shape
         with torch.no_grad(), torch.autocast(call.a.device.type, enabled=False):
             a, b, rows = self._decoded(call.a), self._decoded(call.b), slice(None)
-            if call.offsets is not None:
-                rows = slice(checked_ends(call.offsets, len(a), product.function)[-1])
+            ends = checked_ends(call.offsets, len(a) if self.grouped else len(b), product.function)
+            if self.grouped:
+                rows = slice(ends[-1])
             y = call.alpha.real * product.in_torch(a, b, call)
             if call.bias is not None:
                 y = y + self._spread(self._decoded(call.bias), call)
             if call.c is not None:
                 c = self._decoded(call.c)
-                y = y + call.beta.real * (c if call.offsets is None else c.expand(shape)[rows])
+                y = y + call.beta.real * (c.expand(shape)[rows] if self.grouped else c)
             found: tuple[torch.Tensor, ...] = (y,)
             if expression := product.expression(call):
                 inputs = [as_argument(x, y) for x in call.inputs]
-                inputs = inputs if call.offsets is None else [x.expand(shape)[rows] for x in inputs]
+                inputs = [x.expand(shape)[rows] for x in inputs] if self.grouped else inputs
                 found = evaluated(expression.text, [y, *inputs])
             for result, y in zip(results, found, strict=True):
                 if isinstance(result, QuantizedTensor):
                     kept = {x: getattr(result, x) for x in ("scale", "zero_point", "global_scale")}
                     quantize(y.float(), result.scheme, **kept, out=result)
                 else:
-                    (result if call.offsets is None else result[rows]).copy_(y)
+                    (result[rows] if self.grouped else result).copy_(y)
 
     def _decoded(self, x: torch.Tensor) -> torch.Tensor:
         if isinstance(x, QuantizedTensor):
@@ -93,7 +94,7 @@ class Portable(Implementation):
         return x.to(self.real)
 
     def _spread(self, bias: torch.Tensor, call: Call) -> torch.Tensor:
-        if call.offsets is None:
+        if call.offsets is None or not self.grouped:
             return bias.reshape(self.product.bias_shape(bias.shape, call.a.shape, call.b.shape))
         counts = call.offsets.diff(prepend=call.offsets.new_zeros(1))
         return torch.atleast_2d(bias).expand(len(counts), -1).repeat_interleave(counts, 0)

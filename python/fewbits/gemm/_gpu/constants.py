@@ -94,6 +94,7 @@ class ScheduleConstants(NamedTuple):
     steps_per_tile: int  # A tile along K takes a step for each of this many terms.
     products_in_turn: int  # A block computes a tile for this many siblings, which are combined.
     grouped: bool
+    grouped_along_k: bool
     order: CppType  # This swizzle orders the tiles.
 
 
@@ -269,6 +270,7 @@ class ListGroupsConstants(NamedTuple):
     """Configures the kernel that runs before a grouped product (list_groups.cuh)."""
 
     cleared_bytes: int  # One store clears this many of the result. With 0, nothing is cleared.
+    along_k: bool
 
 
 class ReaderConstants(NamedTuple):

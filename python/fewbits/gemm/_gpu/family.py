@@ -198,6 +198,7 @@ class Family(abc.ABC):
             steps_per_tile=self.steps_per_tile,
             products_in_turn=self.in_turn,
             grouped=self.problem.grouped,
+            grouped_along_k=self.problem.grouped_along_k,
             order=CppType(Swizzle(config.swizzle).tag()),
         )
 
@@ -206,7 +207,7 @@ class Family(abc.ABC):
             each.staging(*self._room(role, config), self.chip.is_hopper)
             for role, each in self.staged.items()
         ]
-        listing = [self._group_list()] if self.problem.grouped else []
+        listing = [self._group_list()] if self._has_offsets else []
         reduction = [self._reduction(config)] if config.parallel else []
         return Kernels(
             self.problem_for(config),
@@ -215,6 +216,10 @@ class Family(abc.ABC):
             list(self._steps(config)),
             self._workspace_bytes(config),
         )
+
+    @property
+    def _has_offsets(self) -> bool:
+        return self.problem.grouped or self.problem.grouped_along_k
 
     def problem_for(self, config: Config) -> Problem:
         """Returns the problem, with staged operands that have room for one piece."""
@@ -243,8 +248,8 @@ class Family(abc.ABC):
 
     def _steps(self, config: Config) -> Iterator[Step]:
         problem, cutter, tile_k = self.problem, self.cutter(self.problem), config.tile[2]
-        product = len(self.staged) + problem.grouped
-        if problem.grouped:
+        product = len(self.staged) + self._has_offsets
+        if self._has_offsets:
             yield Step(product - 1, next(cutter.pieces(cutter.whole)))
         held: dict[Role, Piece] = {}
         for piece in cutter.pieces(self.extents(config)):
@@ -308,7 +313,9 @@ class Family(abc.ABC):
 
     def steps(self, config: Config) -> int:
         """Returns the count of steps along K in one slice of a piece."""
-        return ceil_div(ceil_div(self.depth, config.tile[2]), config.split_k) * self.steps_per_tile
+        tiles = ceil_div(self.depth, self.problem.k_shares * config.tile[2])
+        # A group along K shares a tile with the next.
+        return ceil_div(tiles + self.problem.grouped_along_k, config.split_k) * self.steps_per_tile
 
     def waves(self, config: Config) -> int:
         """Returns the blocks that the busiest SM runs, where each takes one slice of one tile."""
@@ -337,11 +344,15 @@ class Family(abc.ABC):
         return make_launch(
             problem,
             name="fewbits_gemm_list_groups",
-            purpose="checks the offsets, and lists the groups that have rows",
+            purpose="checks the offsets"
+            + ", and lists the groups that have rows" * problem.grouped,
             header="list_groups.cuh",
             template="ListGroups<Config>",
             constants=[
-                ListGroupsConstants(cleared_bytes=row_bytes and math.gcd(row_bytes, 16)),
+                ListGroupsConstants(
+                    cleared_bytes=row_bytes and math.gcd(row_bytes, 16),
+                    along_k=problem.grouped_along_k,
+                ),
                 DependentLaunchConstants(is_hopper),
             ],
             blocks=min(1 + problem.m * row_bytes // 2**16, self.chip.multiprocessors),
@@ -359,7 +370,7 @@ class Family(abc.ABC):
             template="ReduceSpans<Config>" if has_spans else "Reduce<Config>",
             constants=[
                 self.schedule(Config(tile, swizzle="HorizontalSwizzle"))._replace(
-                    slicing=Slicing.NONE
+                    slicing=Slicing.NONE, grouped_along_k=False
                 ),
                 DependentLaunchConstants(self.chip.is_hopper),
                 *(self.tile_epilogue() if has_spans else ()),

@@ -26,7 +26,8 @@ def is_free(problem: Problem, constraints: Constraints) -> bool:
     choices = constraints._replace(arch=None, fast_accum=False, batch_invariant=False)
     # Its float sums have another order than those of the kernels for more rows.
     is_ordered = constraints.batch_invariant and problem.sum != Sum.Integer
-    return choices == Constraints() and not (is_ordered or problem.gather or problem.combines)
+    is_special = problem.gather or problem.combines or problem.grouped_along_k
+    return choices == Constraints() and not (is_ordered or is_special)
 
 
 def long_operand(problem: Problem, constraints: Constraints) -> Role | None:

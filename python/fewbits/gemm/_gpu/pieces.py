@@ -158,9 +158,8 @@ class Cutter(NamedTuple):
         whole, (tile_m, tile_n) = self.whole, unit
         element_bytes = max(each.element.bits // 8 for each in self.staged.values()) or 1
         cuts = ceil_div(whole.k, extents.k)
-        wave = (
-            tile_m * tile_n * (whole.k * self.terms * element_bytes / 5.4e6 + slices * cuts / 5e3)
-        )
+        depth = whole.k / self.problem.k_shares
+        wave = tile_m * tile_n * (depth * self.terms * element_bytes / 5.4e6 + slices * cuts / 5e3)
         total = min(self._staged_bytes(extents, role) for role in (Role.A, Role.B)) / 2.5e6
         for (ms, m), (ns, n) in itertools.product(*map(_sizes, whole[1:3], extents[1:3])):
             parts = 1 if self.problem.grouped else extents.parts

@@ -231,6 +231,8 @@ def _pins(problem: Problem, codecs: list[str]) -> list[str]:
         pins.append("piece = p.whole(p.piece.slices)")
     if not problem.grouped:
         pins.append("group_ends = nullptr")
+    if not problem.grouped_along_k:
+        pins.append("depth_ends = nullptr")
     pins += _gather_pins(problem.gather)
     if problem.accumulator and (core := problem.accumulator.tensor_core):
         for name, x in core._asdict().items():

@@ -23,6 +23,8 @@ class DecodedOperands(Operands):
     def __init__(self, problem: Problem, constraints: Constraints, has_tma: bool) -> None:
         """Raises `Unsupported` unless B has a decoder."""
         require_float32(problem)
+        if problem.grouped_along_k:
+            raise Unsupported("groups along K are not decoded in registers")
         self.decoder = decoder = choose_decoder(problem, constraints)
         b, gather = problem.b, problem.gather
         if gather and (decoder.form_of_a or not gather.is_a):

@@ -85,7 +85,8 @@ class MainLoop(Family):
         """Returns the time to move A, B and D once, at the 3.8 TB/s that an H200 gives them."""
         problem = self.problem
         rows = problem.m * (1 if problem.grouped else problem.parts)
-        read = list(self.operands.stage_bytes((rows, sum(self.widths) * problem.parts, problem.k)))
+        extents = rows, sum(self.widths) * problem.parts, problem.k // problem.k_shares
+        read = list(self.operands.stage_bytes(extents))
         if patches := self.operands.patches:
             read[patches.side] //= patches.taps
         return (

@@ -101,6 +101,8 @@ def _require_plain_scales(operand: Operand, problem: Problem) -> None:
             f"the scales of {operand.label} change within 64 elements of K, and fewbits feeds "
             "only longer blocks to tensor cores as they are"
         )
+    if operand.zero_points and problem.grouped_along_k:
+        raise Unsupported("groups along K need their zero points subtracted first")
     if operand.zero_points and problem.sum != Sum.Integer:
         raise Unsupported("zero points must be integers, with no scale that changes along K")
 

@@ -66,8 +66,10 @@ def read_widened_if_large(
 def _as_digits(problem: Problem, constraints: Constraints, has_tma: bool) -> PlainOperands:
     names = [each.values.element.name for each in (problem.a, problem.b)]
     a, b = (
-        None if name in ("s8", "u8") else digit_form(operand)
-        for name, operand in zip(names, (problem.a, problem.b), strict=True)
+        None
+        if name in ("s8", "u8") and not (x.zero_points and problem.grouped_along_k)
+        else digit_form(x)
+        for name, x in zip(names, (problem.a, problem.b), strict=True)
     )
     digits = itertools.product(range(a.parts if a else 1), range(b.parts if b else 1))
     types = ("s8" if a else names[0], "s8" if b else names[1])
