@@ -53,6 +53,7 @@ class Launcher {
         device_{field<int>(program, "cuda_index")},
         binder_(py::object(program.attr("problem"))),
         policy_(field<gemm::CpuPolicy>(program, "policy")),
+        quantizes_input_(field<bool>(program, "quantizes_input")),
         workspace_bytes_(field<int64_t>(program, "workspace_bytes")),
         scratch_bytes_(Arena::room_for(workspace_bytes_)) {
     for (py::handle launch : program.attr("launches")) launches_.push_back(launch_from(launch));
@@ -118,6 +119,7 @@ class Launcher {
       : device_(whole.device_),
         binder_(whole.binder_.with_rows(rows)),
         policy_(whole.policy_),
+        quantizes_input_(whole.quantizes_input_),
         workspace_bytes_(whole.workspace_bytes_),
         scratch_bytes_(whole.scratch_bytes_),
         group_list_bytes_(whole.group_list_bytes_),
@@ -184,7 +186,7 @@ class Launcher {
   }
 
   void run_on_gpu(Bound bound, runtime::Stream& stream) const {
-    if (input_)
+    if (input_ && !quantizes_input_)
       quant::cuda::run(quant::Operation::kQuantize, input_->recipe(), *bound.input, stream);
     if (result_) quant::cuda::store_scales(result_->recipe(), *bound.result, stream);
     gemm::Buffers& buffers = bound.borrowed.buffers[0];
@@ -202,12 +204,13 @@ class Launcher {
     gemm::OwnedProblem problem = binder_.bind(bound.borrowed);
     problem.groups = reinterpret_cast<gemm::Group*>(bound.arena.take(group_list_bytes_).data);
     void* workspace = bound.arena.take(workspace_bytes_).data;
+    if (quantizes_input_) workspace = const_cast<void*>(bound.input.value().input);
     for (const auto& [kernel, piece] : steps_) {
       const bool is_staging = kernel < staged.size();
       gemm::OwnedProblem& own = is_staging ? staged[kernel] : problem;
       own.piece = piece;
       gemm::launch(is_staging ? stagings_[kernel].launch : launches_.at(kernel - staged.size()),
-                   own, bound.borrowed.buffers.data(), workspace, stream);
+                   own, bound.borrowed.buffers.data(), workspace, input_.has_value(), stream);
     }
   }
 
@@ -215,6 +218,7 @@ class Launcher {
   runtime::Device device_;
   Binder binder_;
   gemm::CpuPolicy policy_;
+  bool quantizes_input_;
   int64_t workspace_bytes_, scratch_bytes_, group_list_bytes_ = 0;
   std::vector<gemm::GpuLaunch> launches_;
   std::vector<Staging> stagings_;

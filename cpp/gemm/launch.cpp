@@ -36,10 +36,18 @@ std::vector<uint8_t> extras_of(const OwnedProblem& problem) {
   return bytes;
 }
 
+// Blocks that start early go wherever there is room, and two on one SM then take twice as long. So
+// each asks for enough shared memory to keep an SM from having more than its share of them.
+runtime::LaunchShape spread(runtime::LaunchShape shape, const runtime::Gpu& gpu) {
+  const int share = ceil_div(shape.grid[0], gpu.multiprocessors);
+  shape.shared_bytes = greater<unsigned>(shape.shared_bytes, gpu.shared_bytes / (share + 1));
+  return shape;
+}
+
 }  // namespace
 
 void launch(const GpuLaunch& kernel, OwnedProblem& problem, const Buffers* buffers, void* workspace,
-            runtime::Stream& stream) {
+            bool follows_quantizing, runtime::Stream& stream) {
   const int products = greater(problem.sibling_count, 1);
   require(products <= kMostResults && int(kernel.maps.size()) <= 1 + 2 * products,
           "a GEMM kernel has too many tensor maps");
@@ -53,7 +61,9 @@ void launch(const GpuLaunch& kernel, OwnedProblem& problem, const Buffers* buffe
   void *arguments[6] = {static_cast<Problem*>(&problem), &workspace}, **next = arguments + 2;
   if (!extras.empty()) *next++ = extras.data();
   for (const int first : {0, 1, 1 + products}) *next++ = &maps[first];
-  stream.launch(kernel.source, kernel.shape, arguments);
+  const bool could_crowd = follows_quantizing && !kernel.maps.empty();
+  stream.launch(kernel.source, could_crowd ? spread(kernel.shape, stream.gpu()) : kernel.shape,
+                arguments);
 }
 
 }  // namespace fewbits::gemm

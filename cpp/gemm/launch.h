@@ -24,8 +24,9 @@ struct GpuLaunch {
   std::vector<OperandMap> maps;
 };
 
-// There is a Buffers for each sibling, or else one.
+// There is a Buffers for each sibling, or else one. `follows_quantizing` says that the kernel may
+// start while A is still being quantized.
 void launch(const GpuLaunch& kernel, OwnedProblem& problem, const Buffers* buffers, void* workspace,
-            runtime::Stream& stream);
+            bool follows_quantizing, runtime::Stream& stream);
 
 }  // namespace fewbits::gemm

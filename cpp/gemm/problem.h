@@ -174,9 +174,10 @@ struct Depth {
 // staged operands would not fit in the scratch memory.
 struct Piece {
   int32_t first_part, end_part, first_m, end_m, first_n, end_n, first_k, end_k;
-  int32_t slices;  // Its K is split among this many blocks.
-  int32_t term;    // It multiplies this pair of the operands' digits.
-  bool adds;       // Its sums are added to those that are in the workspace.
+  int32_t slices;   // Its K is split among this many blocks.
+  int32_t stretch;  // A block of the decoding GEMV takes this many tiles along N as one.
+  int32_t term;     // It multiplies this pair of the operands' digits.
+  bool adds;        // Its sums are added to those that are in the workspace.
 };
 
 struct Problem {
@@ -225,8 +226,8 @@ struct Problem {
     return batch_shape[0] * batch_shape[1] * batch_shape[2];
   }
 
-  FB_INLINE constexpr Piece whole(int32_t slices) const {
-    return {0, parts(), 0, m, 0, n, 0, k, slices, 0, false};
+  FB_INLINE constexpr Piece whole() const {
+    return {0, parts(), 0, m, 0, n, 0, k, piece.slices, piece.stretch, 0, false};
   }
 
   // Returns element (row, k) of the gathered operand, centred for an integer Real and else

@@ -133,6 +133,7 @@ def _on_emulator(product, problem):
     found = OnNvidia(problem, chip, product.constraints, -1)
     found.launcher = functools.partial(_Launcher, capability=chip.capability)
     found.is_native = False
+    found.takes_any_rows &= problem.input_floats is None
     return found
 
 

@@ -23,8 +23,8 @@ def plant(sound, faulty, monkeypatch):
     [
         (
             WARP,
-            "lesser(from.first_row + row, from.end_row - 1)",
-            "(from.first_row + row)",
+            "rows_left_ = from.end_row - row;",
+            "rows_left_ = from.end_row - row + 1;",
             "a read outside",
         ),
         (WARP, "wait_for_copies<kStages - 2>", "wait_for_copies<kStages - 1>", "wrong"),

@@ -29,7 +29,11 @@ PAIRS = [
 )
 def test_weights_of_4_and_8_bits_reach_tensor_cores(kinds, gpu):
     # The first K ends inside a chunk. The second takes several steps, and N several tiles a block.
-    for m, n, k in [(1, 21, 352), (7, 300, 2336), *[(1, 14336, 4096)] * (gpu == "cuda")]:
+    for m, n, k in [
+        (1, 21, 352),
+        (4 if "8" in str(kinds[0]) else 7, 300, 2336),
+        *[(1, 14336, 4096)] * (gpu == "cuda"),
+    ]:
         a, b = exact(kinds[0], (m, k), gpu), exact(kinds[1], (n, k), gpu, 1)
         plan, bias = Gemm(*kinds, F32), exact(F32, (n,), gpu)
         assert plan.kernel(a, b.t(), bias=bias).name == "decoding gemv"
@@ -75,3 +79,31 @@ def test_any_other_operand_is_read_as_it_is(rows, is_turned, gpu):
         assert fb.explain(fb.matmul, a, b).startswith("gemv")
         assert "staging" not in fb.explain(fb.matmul, a, b)
         assert_exact(fb.matmul(a, b), wide(a) @ wide(b))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "weights", "dtype"),
+    [
+        ("int8:row", "int4:128", BF16),
+        pytest.param("int8:row", "int4:row", F32, marks=pytest.mark.slow),
+        pytest.param("e5m2:row:e8m0", "nvfp4", F16, marks=pytest.mark.slow),
+        pytest.param("hif8:row", "int8:row", BF16, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_the_gemv_quantizes_its_input_as_quantize_does(scheme, weights, dtype, gpu):
+    w, x = random(weights, (40, 1312), gpu), random(dtype, (8, 1312), gpu, 1)
+    x[1], x[2, -1], x[3, 5], x[4, 700] = 0, torch.nan, torch.inf, torch.finfo(dtype).max
+    x[5] *= 2.0**-22
+    for rows in (x[:4], x[7:], x[4:7, None], x[1::2]):
+        steps = fb.explain(fb.linear, rows, w, in_scheme=scheme, out_dtype=F32)
+        assert f"fewbits_gemm_gemv: quantizes a to {fb.scheme(scheme)}" in steps
+        assert "first pass" not in steps
+        found = fb.linear(rows, w, in_scheme=scheme, out_dtype=F32)
+        assert_exact(found, fb.linear(fb.quantize(rows, scheme), w, out_dtype=F32).double())
+
+
+def test_rows_that_shared_memory_cannot_hold_take_another_kernel():
+    plan = Gemm(BF16, "int4:128", BF16, arch=86)
+    assert plan.kernel((1, 4096, 28672)).name == "decoding gemv"
+    assert plan.kernel((8, 4096, 28672)).name == "decoding mma.sync"

@@ -1,5 +1,6 @@
 """A few kernels cover a pair of schemes at every size, and compile ahead of their calls."""
 
+import collections
 import subprocess
 import sys
 import threading
@@ -9,8 +10,7 @@ import torch
 
 import fewbits as fb
 from fewbits._runtime import background, compiler
-from fewbits.gemm import Gemm
-from fewbits.gemm._ahead import Layer
+from fewbits.gemm import Gemm, _ahead
 from gemm.products import planned, random
 
 BF16 = torch.bfloat16
@@ -26,7 +26,7 @@ ROWS = [1, 5, 11, 30, 47, 90, 130, 333, 777, 1461, 5000]
 def test_the_kernels_that_compile_ahead_cover_every_size(kinds):
     plan = Gemm(*kinds, BF16)
     first = planned(plan, (20, *LLAMA[0]))
-    layer = Layer(first.problem, first.family.chip, first.family.constraints, lambda _: None)
+    layer = _ahead.Layer(first.problem, first.family.chip, first.family.constraints, lambda _: None)
     listed = {*layer.plan_usual_ranges()}
     assert {x.source for m in ROWS for x in planned(plan, (m, *LLAMA[0])).launches()} <= listed
     used = {x.source for m in ROWS for n, k in LLAMA for x in planned(plan, (m, n, k)).launches()}
@@ -71,3 +71,19 @@ def test_new_lengths_compile_nothing_after_a_layers_first_call(cuda, monkeypatch
     for m in ROWS:
         fb.linear(x[:m], w)
     assert fb.kernel_store_counts().compiles == before
+
+
+def test_a_layer_is_planned_ahead_once_and_only_for_a_few_shapes(monkeypatch):
+    batches = []
+    monkeypatch.setattr(_ahead, "planned_ahead", collections.defaultdict(dict))
+    monkeypatch.setattr(_ahead, "compile_in_background", lambda sources, _: batches.append(sources))
+    monkeypatch.setattr(_ahead, "_MOST_SHAPES", 2)
+    plan = Gemm("int8:row", "int4:128", BF16, activation="silu")
+
+    def layer(*size):
+        found = planned(plan, size, in_scheme="int8:row")
+        return _ahead.layer_of(found.problem, found.family.chip, plan._product.constraints, 0, id)
+
+    assert layer(1, 1024, 1024) is layer(77, 1024, 1024)
+    layer(5, 64, 64), layer(5, 1024, 2048), layer(5, 1024, 3072)
+    assert len(batches) == 2

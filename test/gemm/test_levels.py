@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import fewbits as fb
 import strategies
 from fewbits.gemm import Gemm
-from gemm.products import assert_exact, generator, random, wide
+from gemm.products import assert_exact, assert_product, generator, random, wide
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 WEIGHTS = [*strategies.NAMED_WITH_LEVELS, *strategies.UNNAMED_WITH_LEVELS]
@@ -87,6 +87,13 @@ def test_equal_rotations_cancel(device):
     plain = [fb.from_codes(q.codes(), "int8:row", scale=q.scale) for q in (x, w)]
     assert torch.equal(fb.linear(x, w), fb.linear(*plain))
     assert "input is rotated as weight is" in fb.explain(fb.linear, x.dequantize(), w)
+
+
+def test_a_gpu_may_round_a_weight_that_is_rotated_across_the_sum(cuda):
+    g, w = random(BF16, (40, 64), cuda), random("int4:32:had32", (64, 256), cuda)
+    assert "rounded to bfloat16" in fb.explain(fb.matmul, g, w)
+    assert_product(g @ w, g, w.dequantize(BF16), sum_error=64 * 2.0**-24)
+    assert "rounded" not in fb.explain(fb.matmul, g, w, batch_invariant=True)
 
 
 @pytest.mark.parametrize("scheme", ["hif4", "q4_k", "int4:32:had32", "int8:row:had16:along0"])

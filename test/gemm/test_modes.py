@@ -326,8 +326,8 @@ def test_a_grouped_plan_gives_its_rows_a_gradient_and_refuses_the_rest():
     plan, offsets = Gemm(F32, F32), torch.tensor([2, 5], dtype=torch.int32)
     plan(a, b, offsets=offsets).sum().backward()
     assert torch.equal(a.grad, torch.cat([b.sum(2)[[0, 0, 1, 1, 1]], torch.zeros(1, 4)]))
-    with pytest.raises(NotImplementedError, match="grouped product gives b no gradient"):
-        plan(a, b.requires_grad_(), offsets=offsets).sum().backward()
+    with pytest.raises(NotImplementedError, match="with c or a bias has no derivative"):
+        plan(a, b, bias=torch.ones(3), offsets=offsets).sum().backward()
 
 
 @pytest.mark.parametrize("name", ["linear", "F.linear", "conv2d", "Linear", "Conv2d"])

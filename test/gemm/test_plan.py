@@ -179,7 +179,7 @@ X = torch.ones(4, 4)
         (lambda: Gemm(F32, F32, mode=Mode.Gemm)(X[None], X), ValueError, "Mode.Batched"),
         (lambda: Gemm(F32, F32)([X, X], [X]), ValueError, "b must be one too"),
         (lambda: Gemm(F32, F32)(X, X[None], offsets=torch.tensor([4])), ValueError, "int32"),
-        (lambda: Gemm(F32, F32)(X, X, offsets=torch.tensor([4]).int()), ValueError, "groups"),
+        (lambda: Gemm(F32, F32)(X, X[0], offsets=torch.tensor([4]).int()), ValueError, "groups"),
         (lambda: Gemm(F32, F32)(X, X[None], offsets=torch.tensor([5]).int()), ValueError, "rise"),
     ],
 )

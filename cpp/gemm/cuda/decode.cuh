@@ -19,6 +19,7 @@ enum class Decoding {
   kFloat,      // the code's fields move to their places, and a power of two corrects the bias
   kTable,      // codes are looked up in shared memory, two at once where they fit in a byte
   kByteTable,  // 4-bit codes become bytes by a look-up in registers
+  kNibbles,    // 4-bit integers are spread over bytes, where they may stay in the high halves
 };
 
 // A stage holds its rows of codes as TMA leaves them.
@@ -36,7 +37,9 @@ struct CodeRows {
 template <class Config>
 class Decoder {
  public:
-  static constexpr int kMmaStepCodes = Config::kDecoding == Decoding::kByteTable ? 32 : 16;
+  static constexpr int kMmaStepCodes =
+      Config::kDecoding == Decoding::kByteTable || Config::kDecoding == Decoding::kNibbles ? 32
+                                                                                           : 16;
 
   // All threads call one of these two, before a barrier.
   static FB_INLINE void fill_tables() {
@@ -84,7 +87,10 @@ class Decoder {
       for (int index = 0; index < 2 * kMmaSteps; ++index) {
         const int half = 2 * first_mma_step + index,
                   block = half * kMmaStepCodes / 2 / Config::kScaleSpan;
-        uint32_t values = unscaled(word, half, WeightScales<Config>::offset(scales, row, block));
+        const uint32_t offset = WeightScales<Config>::offset(scales, row, block);
+        uint32_t values = Config::kDecoding == Decoding::kNibbles
+                              ? nibbles(codes, row, half, offset)
+                              : unscaled(word, half, offset);
         if constexpr (Config::kScaling == Scaling::kWeights) {
           const uint32_t factors = WeightScales<Config>::scales_of_codes(scales, row, 8 * half);
           values = Config::kBiasLevels == 0
@@ -203,6 +209,17 @@ class Decoder {
     return kBits < 4 ? entry(both) : ptx::permute(entry(both), entry(both >> kBits), 0x5410);
   }
 
+  // The logic units run at half rate and also convert the sums, so this spares them: a load picks
+  // the lane's word, and a multiplication shifts it.
+  static FB_INLINE uint32_t nibbles(const uint8_t* codes, int row, int half, uint32_t offset) {
+    const uint32_t at = CodeRows<Config>::place(row, half / 2 * 16) + half % 2 * 8;
+    const uint32_t word = *reinterpret_cast<const uint32_t*>(codes + at + quarter() / 2 * 4);
+    const uint32_t high = ptx::permute(word * 16, word, 0x5140 + 0x2222 * (quarter() % 2));
+    if constexpr (Config::kCodeShift > 0) return high & 0xf0f0f0f0;
+    // The offset adds 128 too, so that no byte borrows from the next.
+    return (ptx::and_xor(high >> 4, 0x0f0f0f0f, Config::kCodeConstant) + offset) ^ 0x80808080;
+  }
+
   // With zero points the table and the offset each add 64, so that no byte borrows from the next.
   static FB_INLINE uint32_t bytes(uint32_t codes, uint32_t offset) {
     const auto among = [&](uint64_t eight) {
@@ -261,8 +278,14 @@ struct Pieces {
     }
   };
 
-  // The global scale is float32, so it goes into the weights only with scales that are rounded.
-  static FB_INLINE void apply_global_scale(const Problem& problem, Total (&totals)[kCount]) {
+  // Applies the factors that the weights lack. The global scale is float32, so it goes into them
+  // only with scales that are rounded.
+  static FB_INLINE void finish(const Problem& problem, Total (&totals)[kCount]) {
+    if constexpr (Config::kDecoding == Decoding::kNibbles && Config::kCodeShift > 0) {
+      FB_UNROLL
+      for (int index = 0; index < kCount; ++index)
+        totals[index] *= 1.0f / (1 << Config::kCodeShift);
+    }
     if constexpr (Config::kScaling == Scaling::kWeights && !Config::kRoundsScales) {
       if (!problem.b.global_scale) return;
       const float scale = *problem.b.global_scale;

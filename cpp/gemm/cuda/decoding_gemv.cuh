@@ -1,137 +1,94 @@
-// The GEMV's math for weights of 4 or 8 bits, on the tensor cores of any chip.
+// The GEMV for weights of 4 or 8 bits, on the tensor cores of any chip.
 //
 // Layouts: B's codes are packed along K, in rows that are aligned to 16 bytes. A has any layout.
-// Tile:    8 rows of A by 16 or 32 columns of B. Each warp takes 128 bytes of each column in
-//          a step, as two chunks. A lane loads 16 bytes of a chunk straight into its registers.
-// Speed:   the latency of memory is the limit. With no pipeline to fill and no cluster to meet, a
-// small layer takes
-//          little more than one trip to memory.
-//
-// A sum takes its terms in any order. So a lane decodes its codes in the order that is quickest,
-// and puts the elements of A in the same one.
+// Tile:    8 rows of A by 16 columns of B. A step takes 128 bytes of each column, as two chunks,
+//          and a lane loads 16 bytes of a chunk straight into its registers. A block stretches over
+//          several tiles, so that one block for each SM covers N. Its warps take equal shares of
+//          all their steps, and add up their sums at the end.
+// Speed:   memory and the decoder's instructions are the limit, and for a small layer latency is.
 #pragma once
 
-#include "gemm/cuda/decode.cuh"
-#include "gemm/cuda/gemv.cuh"
+#include "gemm/cuda/shared_rows.cuh"
 
 namespace fewbits::gemm {
 
+// Multiplies 16 columns of B by the rows of A, one step at a time.
 template <class Config>
 class DecodingDots {
   using Sum = typename Config::Total;
   using Pairs = PairsOf<Config>;
-  using OfA = Reader<Config, true>;
   using OfB = Reader<Config, false>;
-  static constexpr int kBits = Config::kCodeBits, kWordCodes = 32 / kBits;
-  static constexpr int kLaneCodes = 4 * kWordCodes, kChunkCodes = 4 * kLaneCodes, kChunks = 2;
-  static constexpr int kRowBlocks = Config::kTileN / 16, kRows = 2 * kRowBlocks;
+  using Rows = SharedRows<Config>;
+  static constexpr int kWordCodes = Rows::kWordCodes, kLaneCodes = Rows::kLaneCodes;
+  static constexpr int kChunkCodes = Rows::kChunkCodes, kChunks = 2;
   static constexpr bool kIsFloat = static_cast<Sum>(0.5) != 0;
-  // Where a whole chunk has the same factors, the lanes of a quad each load those of another one.
-  static constexpr int kOwnRuns = Config::kSharesFactors ? 1 : 2 * kChunks;
+  // A lane has two columns in each chunk. Where a whole chunk has the same factors, the lanes of a
+  // quad each load those of another of these four runs.
+  static constexpr int kRuns = 2 * kChunks, kOwnRuns = Config::kSharesFactors ? 1 : kRuns;
   // The 16-bit type holds a value times its block's scale, but not times the global scale too.
   static constexpr bool kDefersGlobalOfB =
       Config::kScaling == Scaling::kWeights && !Config::kRoundsScales;
-  static constexpr int kPrefetchedSteps = 2;
-  // Loading A a step ahead too gains an H200 a tenth, but 4-bit tables lack the registers for it.
-  static constexpr bool kLoadsAAhead = Config::kDecoding != Decoding::kTable || kBits == 8;
 
  public:
-  static constexpr int kSharers = Config::kTileK / (kChunks * kChunkCodes);
-  static constexpr bool kIsUnscaled = true, kIsPipelined = true;
-
   struct Loads {
-    uint32_t words[kChunks][kRows][4];
-    typename OfB::template LevelLoads<kLaneCodes> levels[kRowBlocks][kOwnRuns];
-    float global_scale;
-    typename OfA::template RunLoads<kLaneCodes> a[kChunks];
+    uint32_t words[kRuns][4];
+    typename OfB::template LevelLoads<kLaneCodes> levels[kOwnRuns];
   };
 
-  static FB_INLINE void prepare() {
-    Decoder<Config>::fill_code_table();
-    OfB::fill_scale_table();
-    OfA::fill_tables();
-  }
+  FB_INLINE DecodingDots(const Problem& problem, const Work& work, int tile)
+      : problem_(problem), work_(work), first_column_(Config::kTileN * tile) {}
 
-  // Brings a warp's share of a tile's first steps into L2.
-  FB_INLINE void prefetch(const Problem& problem, const Work& work) const {
+  // Brings a step's codes and levels into L2.
+  FB_INLINE void prefetch(int32_t step) const {
     const int lane = ptx::lane_index();
-    FB_UNROLL
-    for (int index = 0; index < kPrefetchedSteps * kRowBlocks; ++index) {
-      const int32_t k = within_k(problem, first_k(work.first_step + index / kRowBlocks, lane % 2));
-      const Run run{work.batch, column_of_b(problem, work, index % kRowBlocks * 16 + lane / 2), k,
-                    k};
-      ptx::prefetch(OfB::start_of_run(problem.b.values, run));
-      if (index < kRowBlocks && Config::kScaling != Scaling::kNone)
-        ptx::prefetch(OfB::start_of_run(problem.b.scales, run));
-      if (index < kRowBlocks && Config::kBlockZeroPoints)
-        ptx::prefetch(OfB::start_of_run(problem.b.zero_points, run));
-    }
+    const int32_t k = within_k(step * Config::kTileK + lane % 2 * kChunkCodes);
+    const Run run{work_.batch, column_of_b(problem_, work_, first_column_ + lane / 2), k, k};
+    ptx::prefetch(OfB::start_of_run(problem_.b.values, run));
+    OfB::prefetch_levels(problem_.b, run);
   }
 
-  FB_INLINE Loads load(const Problem& problem, const Work& work, int32_t step) const {
-    const Factor& b = problem.b;
+  FB_INLINE Loads load(int32_t step) const {
     Loads loads;
     FB_UNROLL
-    for (int index = 0; index < kChunks * kRows; ++index) {
-      const int chunk = index % kChunks, row = index / kChunks;
-      const Run run = run_of_b(problem, work, row, own_k(step, chunk));
-      ptx::load_once(loads.words[chunk][row], OfB::start_of_run(b.values, run));
-    }
+    for (int run = 0; run < kRuns; ++run)
+      ptx::load_once(loads.words[run], OfB::start_of_run(problem_.b.values, run_of(step, run)));
     FB_UNROLL
-    for (int index = 0; index < kRowBlocks * kOwnRuns; ++index) {
-      const int row_block = index / kOwnRuns, own = index % kOwnRuns;
-      const Run run = run_of_levels(problem, work, step, row_block, own);
-      loads.levels[row_block][own] = OfB::template load_levels<kLaneCodes>(b, run);
-    }
-    loads.global_scale = !kDefersGlobalOfB && b.global_scale ? *b.global_scale : 1.0f;
-    if constexpr (kLoadsAAhead) load_a(problem, work, step, loads);
+    for (int own = 0; own < kOwnRuns; ++own)
+      loads.levels[own] = OfB::template load_levels<kLaneCodes>(problem_.b, own_run(step, own));
     return loads;
   }
 
-  FB_INLINE void load_short(const Problem& problem, const Work& work, int32_t step,
-                            Loads& loads) const {
-    if constexpr (!kLoadsAAhead) load_a(problem, work, step, loads);
-  }
-
-  FB_INLINE void add(const Problem& problem, const Work& work, int32_t step, Loads loads) {
-    if (first_k(step, 0) >= problem.k) return;
-    uint32_t a[kChunks][kLaneCodes / 2];
-    FB_UNROLL
-    for (int chunk = 0; chunk < kChunks; ++chunk)
-      pair_up(problem.a, run_of_a(problem, work, step, chunk), loads.a[chunk], a[chunk]);
-    // Past the end of K a lane multiplies zeros.
-    if (first_k(step, kChunks) > problem.k) {
-      FB_UNROLL
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const uint32_t mask = own_k(step, chunk) < problem.k ? ~0u : 0;
-        FB_UNROLL
-        for (int i = 0; i < kLaneCodes / 2; ++i) a[chunk][i] &= mask, ptx::hold(a[chunk][i]);
-        FB_UNROLL
-        for (int i = 0; i < 4 * kRows; ++i) loads.words[chunk][i / 4][i % 4] &= mask;
-      }
-    }
-    FB_UNROLL
-    for (int row_block = 0; row_block < kRowBlocks; ++row_block) {
-      Factors factors[2 * kChunks][4];
-      decode_factors(problem, work, step, row_block, loads, factors);
-      add_row_block(row_block, loads, factors, a);
-    }
-  }
-
-  // Moves this warp's sums to shared[warp][row of A][column of B].
+  // Adds up the steps from `step` to before `end`, given the loads of the first. It moves the sums
+  // to shared[row of A][column of B].
   template <class Shared>
-  FB_INLINE void share(const Problem& problem, Shared& shared) {
-    const float *of_a = problem.a.global_scale, *of_b = problem.b.global_scale;
-    const float scale = ((Config::kSharingA & 0xff) && of_a ? *of_a : 1.0f) *
-                        (kDefersGlobalOfB && of_b ? *of_b : 1.0f);
+  FB_INLINE void multiply(const Rows& rows, int32_t step, int32_t end, Loads loads,
+                          Shared& shared) const {
+    const float *of_a = problem_.a.global_scale, *of_b = problem_.b.global_scale;
+    const float global_a = (Config::kSharingA & 0xff) && of_a ? *of_a : 1.0f;
+    const float global_b = of_b && Config::kScaling != Scaling::kNone ? *of_b : 1.0f;
+    const Decoder<Config> decoder;
+    Sum totals[4] = {};
+#pragma unroll 1
+    for (; step < end; ++step) {
+      Loads next;
+      if (step + 1 < end) next = load(step + 1);
+      // Past the end of K, A has zeros. They must not meet an infinity.
+      if (Config::kHasInfinities && (step + 1) * Config::kTileK > problem_.k) {
+        quant::cuda::keep_branch();
+        FB_UNROLL
+        for (int i = 0; i < 4 * kRuns; ++i)
+          loads.words[i / 4][i % 4] &= own_k(step, i / 8) < problem_.k ? ~0u : 0;
+      }
+      Factors factors[kRuns][4];
+      decode_factors(step, loads, kDefersGlobalOfB ? 1.0f : global_b, factors);
+      add(decoder, rows, step, loads, factors, totals);
+      loads = next;
+    }
     FB_UNROLL
-    for (int index = 0; index < 4 * kRowBlocks; ++index) {
-      Sum& total = totals_[index / 4][index % 4];
-      if constexpr (kIsFloat) total *= scale;
-      const int m = ptx::lane_index() % 4 * 2 + index % 2,
-                n = index / 2 * 8 + ptx::lane_index() / 4;
-      shared[warp_][m][n] = total;
-      total = 0;
+    for (int index = 0; index < 4; ++index) {
+      if constexpr (kIsFloat) totals[index] *= global_a * (kDefersGlobalOfB ? global_b : 1.0f);
+      const TileCoord at = coord_of<Config>(0, 0, index);
+      shared[at.m][at.n] = totals[index];
     }
   }
 
@@ -150,37 +107,29 @@ class DecodingDots {
     }
   };
 
-  FB_INLINE uint32_t first_k(uint32_t step, int chunk) const {
-    return step * Config::kTileK + (warp_ * kChunks + chunk) * kChunkCodes;
+  static FB_INLINE uint32_t own_k(uint32_t step, int chunk) {
+    return step * Config::kTileK + chunk * kChunkCodes + ptx::lane_index() % 4 * kLaneCodes;
   }
-  FB_INLINE uint32_t own_k(int32_t step, int chunk) const {
-    return first_k(step, chunk) + ptx::lane_index() % 4 * kLaneCodes;
-  }
-  static FB_INLINE int32_t within_k(const Problem& problem, uint32_t k) {
-    return lesser<uint32_t>(k, problem.k - kLaneCodes);
+  FB_INLINE int32_t within_k(uint32_t k) const {
+    return lesser<uint32_t>(k, problem_.k - kLaneCodes);
   }
 
-  static FB_INLINE Run run_of_b(const Problem& problem, const Work& work, int row, uint32_t k) {
-    const int32_t n = column_of_b(problem, work, 8 * row + ptx::lane_index() / 4);
-    return {work.batch, n, within_k(problem, k), within_k(problem, k) + kLaneCodes};
+  FB_INLINE Run run_of(int32_t step, int run) const {
+    const int column = first_column_ + run % 2 * 8 + ptx::lane_index() / 4;
+    const int32_t k = within_k(own_k(step, run / 2));
+    return {work_.batch, column_of_b(problem_, work_, column), k, k + kLaneCodes};
+  }
+  FB_INLINE Run own_run(int32_t step, int own) const {
+    return run_of(step, Config::kSharesFactors ? ptx::lane_index() % 4 : own);
   }
 
-  // A block of rows has four runs in a step: a lane's two rows in each chunk.
-  FB_INLINE Run run_of_levels(const Problem& problem, const Work& work, int32_t step, int row_block,
-                              int own) const {
-    const int index = Config::kSharesFactors ? ptx::lane_index() % 4 : own;
-    return run_of_b(problem, work, 2 * row_block + index % 2, own_k(step, index / 2));
-  }
-
-  FB_INLINE void decode_factors(const Problem& problem, const Work& work, int32_t step,
-                                int row_block, const Loads& loads,
-                                Factors (&factors)[2 * kChunks][4]) const {
+  FB_INLINE void decode_factors(int32_t step, const Loads& loads, float global,
+                                Factors (&factors)[kRuns][4]) const {
     const auto pair = [](float x) { return Pairs::of(x, x); };
     FB_UNROLL
     for (int own = 0; own < kOwnRuns; ++own) {
       Levels<float, kLaneCodes> levels;
-      OfB::decode_levels(problem.b, run_of_levels(problem, work, step, row_block, own),
-                         loads.global_scale, loads.levels[row_block][own], levels);
+      OfB::decode_levels(problem_.b, own_run(step, own), global, loads.levels[own], levels);
       FB_UNROLL
       for (int word = 0; word < 4; ++word) {
         const int i = word * kWordCodes;
@@ -194,66 +143,29 @@ class DecodingDots {
     if constexpr (Config::kSharesFactors) {
       const Factors own = factors[0][0];
       FB_UNROLL
-      for (int index = 0; index < 2 * kChunks; ++index) {
+      for (int index = 0; index < kRuns; ++index) {
         const Factors shared = own.of_lane(index);
         for (Factors& each : factors[index]) each = shared;
       }
     }
   }
 
-  FB_INLINE void load_a(const Problem& problem, const Work& work, int32_t step,
-                        Loads& loads) const {
-    FB_UNROLL
-    for (int chunk = 0; chunk < kChunks; ++chunk)
-      loads.a[chunk] =
-          OfA::template load_run<kLaneCodes>(problem.a, run_of_a(problem, work, step, chunk));
-  }
-
-  FB_INLINE Run run_of_a(const Problem& problem, const Work& work, int32_t step, int chunk) const {
-    const int32_t k = within_k(problem, own_k(step, chunk));
-    return {work.batch, row_of_a(work, ptx::lane_index() / 4), k, k + kLaneCodes};
-  }
-
-  // Puts the elements of A that meet a lane's codes in the decoder's pairs.
-  static FB_INLINE void pair_up(const Factor& a, Run run,
-                                const typename OfA::template RunLoads<kLaneCodes>& loads,
-                                uint32_t (&pairs)[kLaneCodes / 2]) {
-    constexpr Storage kStorage = formats_of<Config>().a.values.element.storage;
-    constexpr bool kIsReady = kStorage == (Config::kHalf ? Storage::kFloat16 : Storage::kBfloat16);
-    const auto element = [](int index, int half) {
-      return 2 * index / kWordCodes * kWordCodes +
-             Decoder<Config>::code_in_pair(index % (kWordCodes / 2), half);
-    };
-    if constexpr (kIsReady) {
-      const auto& codes = loads.codes;
-      FB_UNROLL
-      for (int index = 0; index < kLaneCodes / 2; ++index) {
-        const int first = element(index, 0), second = element(index, 1);
-        pairs[index] = first / 2 == second / 2
-                           ? codes.words[first / 2]
-                           : ptx::permute(codes.words[first / 2], codes.words[second / 2],
-                                          first % 2 ? 0x7632 : 0x5410);
-      }
-    } else {
-      float values[kLaneCodes];
-      OfA::decode_run(a, run, 1, loads, values);
-      FB_UNROLL
-      for (int index = 0; index < kLaneCodes / 2; ++index)
-        pairs[index] = Pairs::of(values[element(index, 0)], values[element(index, 1)]);
-    }
-  }
-
-  FB_INLINE uint32_t decoded(uint32_t word, int pair, const Factors& factors) const {
-    const uint32_t values = decoder_.pair_of(word, pair, factors.offset);
+  static FB_INLINE uint32_t decoded(const Decoder<Config>& decoder, uint32_t word, int pair,
+                                    const Factors& factors) {
+    const uint32_t values = decoder.pair_of(word, pair, factors.offset);
     if constexpr (Config::kScaling != Scaling::kWeights) return values;
     if constexpr (Config::kBiasLevels == 0) return Pairs::multiply(values, factors.scale);
     return ptx::fma_pairs<Config::kHalf>(values, factors.scale, factors.bias);
   }
 
   // The float32 sum of a chunk of integers is exact, since it is below 2^24.
-  FB_INLINE void add_row_block(int row_block, const Loads& loads,
-                               const Factors (&factors)[2 * kChunks][4],
-                               const uint32_t (&a)[kChunks][kLaneCodes / 2]) {
+  static FB_INLINE void add(const Decoder<Config>& decoder, const Rows& rows, uint32_t step,
+                            const Loads& loads, const Factors (&factors)[kRuns][4],
+                            Sum (&totals)[4]) {
+    uint32_t a[kChunks][kLaneCodes / 2];
+    FB_UNROLL
+    for (int chunk = 0; chunk < kChunks; ++chunk)
+      rows.load(step * Config::kTileK + chunk * kChunkCodes, a[chunk]);
     float sums[kChunks][4] = {};
     FB_UNROLL
     for (int index = 0; index < kLaneCodes / 4 * kChunks; ++index) {
@@ -261,16 +173,16 @@ class DecodingDots {
       uint32_t fragment[4];
       FB_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const int pair = first + i / 2, word = 2 * pair / kWordCodes;
-        fragment[i] = decoded(loads.words[chunk][2 * row_block + i % 2][word],
-                              pair % (kWordCodes / 2), factors[2 * chunk + i % 2][word]);
+        const int pair = first + i / 2, word = 2 * pair / kWordCodes, run = 2 * chunk + i % 2;
+        fragment[i] =
+            decoded(decoder, loads.words[run][word], pair % (kWordCodes / 2), factors[run][word]);
       }
       Config::mma(sums[chunk], fragment, &a[chunk][first]);
     }
     FB_UNROLL
     for (int index = 0; index < 4 * kChunks; ++index) {
       const float sum = sums[index / 4][index % 4];
-      Sum& total = totals_[row_block][index % 4];
+      Sum& total = totals[index % 4];
       if constexpr (Config::kScaling == Scaling::kSums) {
         total = fma(sum, bit_cast<float>(factors[index / 2][0].scale), total);
       } else {
@@ -279,9 +191,119 @@ class DecodingDots {
     }
   }
 
-  const int warp_ = ptx::warp_index();
-  Decoder<Config> decoder_;
-  Sum totals_[kRowBlocks][4] = {};
+  const Problem& problem_;
+  const Work& work_;
+  int first_column_;
+};
+
+template <class Config>
+class DecodingGemv {
+ public:
+  // If the kernel quantizes A, it gets the floats in place of a workspace.
+  static FB_INLINE void run(const Problem& first, const void* floats) {
+    Schedule<Config> schedule(first);
+    Work work;
+    // Without groups the block's work is known while the previous kernel may still be running.
+    if constexpr (Config::kGrouped) prepare();
+    if (!schedule.next(first, work)) return start_after_previous_kernel<Config>();
+    const Problem& problem = problem_of<Config>(first, work);
+    const Shares shares(problem, work);
+    prefetch(problem, work, shares);
+    if constexpr (!Config::kGrouped) prepare();
+
+    auto& sums = shared_tables<Config>().sums;
+    const int warp = ptx::warp_index();
+    Segment own = shares.first_of(warp);
+    const SharedRows<Config> rows(problem, work);
+    typename Dots::Loads loads = Dots(problem, work, own.tile).load(own.first);
+    rows.fill(problem, work, floats);
+#pragma unroll 1
+    while (own.first < own.end) {
+      // No two segments have the same sum of their tile and their warp.
+      Dots(problem, work, own.tile)
+          .multiply(rows, own.first, own.end, loads, sums[own.tile + warp]);
+      own = shares.after(own);
+      if (own.first < own.end) loads = Dots(problem, work, own.tile).load(own.first);
+    }
+    __syncthreads();
+    write(problem, work, shares, sums);
+  }
+
+ private:
+  using Dots = DecodingDots<Config>;
+
+  // Names the steps that a warp takes of one tile, and counts those that it has left after them.
+  struct Segment {
+    int32_t tile, first, end, left;
+  };
+
+  // Lays the steps of the block's tiles end to end, and gives each warp an equal share.
+  struct Shares {
+    uint32_t columns, steps, all, each;
+
+    FB_INLINE Shares(const Problem& problem, const Work& work)
+        : columns(lesser(problem.n - work.first_n, Config::kTileN * problem.piece.stretch)),
+          steps(work.end_step),
+          all(ceil_div(columns, Config::kTileN) * steps),
+          each(ceil_div(all, Config::kWarps)) {}
+
+    FB_INLINE Segment first_of(int warp) const {
+      const uint32_t first = lesser(warp * each, all), tile = first / steps;
+      return from(tile, first - tile * steps, lesser(each, all - first));
+    }
+    FB_INLINE Segment after(Segment last) const { return from(last.tile + 1, 0, last.left); }
+    FB_INLINE Segment from(int32_t tile, int32_t first, int32_t count) const {
+      const int32_t end = lesser<int32_t>(first + count, steps);
+      return {tile, first, end, first + count - end};
+    }
+  };
+
+  static FB_INLINE void prepare() {
+    Decoder<Config>::fill_code_table();
+    Reader<Config, false>::fill_scale_table();
+    if constexpr (!Config::kQuantizesInput) Reader<Config, true>::fill_tables();
+    __syncthreads();
+    start_after_previous_kernel<Config>();
+  }
+
+  // Brings the first step of each segment into L2, and what the epilogue will read. On an H200,
+  // prefetching any more only delays the loads.
+  static FB_INLINE void prefetch(const Problem& problem, const Work& work, const Shares& shares) {
+#pragma unroll 1
+    for (Segment own = shares.first_of(ptx::warp_index()); own.first < own.end;
+         own = shares.after(own)) {
+      Dots(problem, work, own.tile).prefetch(own.first);
+    }
+    const auto prefetch_row = [&](const Matrix& format, const Matrix& matrix, bool is_bias) {
+      if (!format.is_present() || threadIdx.x >= shares.columns) return;
+      const int32_t n = work.first_n + threadIdx.x;
+      ptx::prefetch(matrix.data +
+                    (matrix.offset(work.batch, is_bias ? 0 : n, is_bias ? n : 0) >> 3));
+    };
+    prefetch_row(kFormats<Config>.bias, problem.bias, true);
+    if constexpr (Config::kScaling == Scaling::kNone)
+      prefetch_row(kFormats<Config>.b.scales, problem.b.scales, false);
+  }
+
+  template <class Shared>
+  static FB_INLINE void write(const Problem& problem, const Work& work, const Shares& shares,
+                              const Shared& sums) {
+    const int rows = lesser(work.end_m - work.first_m, Config::kTileM);
+#pragma unroll 1
+    for (uint32_t index = threadIdx.x; index < rows * shares.columns; index += blockDim.x) {
+      const uint32_t row = rows == 1 ? 0 : index / shares.columns;
+      const uint32_t column = index - row * shares.columns, tile = column / Config::kTileN;
+      typename Config::Total sum = 0;
+      FB_UNROLL
+      for (int warp = 0; warp < Config::kWarps; ++warp) {
+        const uint32_t first = warp * shares.each;
+        if (first < (tile + 1) * shares.steps && first + shares.each > tile * shares.steps)
+          sum += sums[tile + warp][row][column % Config::kTileN];
+      }
+      write_result<typename Config::Total, NeedsOf<Config>>(problem, work.batch, work.first_m + row,
+                                                            work.first_n + column, {sum, 0}, true);
+    }
+  }
 };
 
 }  // namespace fewbits::gemm

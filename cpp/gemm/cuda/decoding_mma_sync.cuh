@@ -13,30 +13,23 @@
 namespace fewbits::gemm {
 
 template <class Config>
-struct LoaderOfCodes {
-  static FB_INLINE void load(const Problem& problem, const Work& work, int32_t step,
-                             typename Config::Stage& stage) {
-    copy_rows<Config, false, CodeRows<Config>::kBytes>(
-        problem, work, TilePlace<Config, false>::tile_of(problem, step), stage.b,
-        CodeRows<Config>::place);
-  }
-};
-
-template <class Config>
 struct DecodingWarpMath : WarpShare<Config> {
   using WarpShare<Config>::kRowBlocks;
   using WarpShare<Config>::kColumns;
   using Sum = typename Config::Sum;
   using Total = typename Config::Total;
   using Scales = WeightScales<Config>;
+  using RowsOfB = CodeRows<Config>;
   using Piece = Pieces<Config, kColumns>;
   static constexpr bool kHasTables = Config::kHasScaleTable || Config::kTableEntries > 0;
 
   static FB_INLINE void prepare() { Decoder<Config>::fill_tables(); }
 
+  template <class Meanwhile>
   static FB_INLINE void multiply(const typename Config::Stage& stage,
                                  const typename Config::StageScales& scales, float, int first_row,
-                                 int, Total (&totals)[kRowBlocks][kColumns / 2]) {
+                                 int, Total (&totals)[kRowBlocks][kColumns / 2],
+                                 Meanwhile meanwhile) {
     const Decoder<Config> decoder;
     Sum sums[kRowBlocks][Piece::kBlocks][kColumns / 2] = {};
     FB_UNROLL
@@ -65,6 +58,7 @@ struct DecodingWarpMath : WarpShare<Config> {
                             &activations[2 * half]);
         }
       }
+      if (piece == 0) meanwhile();
       if constexpr (Config::kPromoted) {
         if (!Piece::ends_block(piece)) continue;
         FB_UNROLL
@@ -80,7 +74,7 @@ struct DecodingWarpMath : WarpShare<Config> {
   }
 
   static FB_INLINE void finish(const Problem& problem, Total (&totals)[kColumns / 2]) {
-    Piece::apply_global_scale(problem, totals);
+    Piece::finish(problem, totals);
   }
 };
 

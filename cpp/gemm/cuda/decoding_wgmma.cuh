@@ -58,7 +58,7 @@ struct DecodingMath {
     } else {
       multiply_pieces<kConsumerPieces>(ring, steps, warp_row, totals);
     }
-    Piece::apply_global_scale(problem, totals[0]);
+    Piece::finish(problem, totals[0]);
   }
 
  private:

@@ -1,6 +1,6 @@
 // The GEMV: a product in which one operand has few rows. That one is "short", and the other, which
 // is read once and as it is, "long". The warps of a block share out the K of a few long rows, and
-// add up their sums at the end. This file has that frame, and the math for any formats.
+// add up their sums at the end. It takes any formats.
 //
 // Layouts: any strides.
 // Tile:    a thread takes a rectangle of the long operand, whose runs are 8 or 16 codes.
@@ -41,14 +41,7 @@ class ScalarDots : GemvTile<Config> {
     Reader<Config, false>::fill_tables();
   }
 
-  // Its rectangles take too many registers to be loaded a step ahead, so it adds whole tiles.
-  static constexpr bool kIsPipelined = false;
-  struct Loads {};
-  static FB_INLINE void prefetch(const Problem&, const Work&) {}
-  static FB_INLINE Loads load(const Problem&, const Work&, int32_t) { return {}; }
-  static FB_INLINE void load_short(const Problem&, const Work&, int32_t, Loads&) {}
-
-  FB_INLINE void add(const Problem& problem, const Work& work, int32_t, const Loads&) {
+  FB_INLINE void add(const Problem& problem, const Work& work) {
     const Rows of_a{work.first_m, work.end_m}, of_b{work.first_n, problem.n};
     const Rows shorts = kLongIsA ? of_b : of_a, longs = kLongIsA ? of_a : of_b;
     const int32_t first_row = longs.first + own_row();
@@ -66,7 +59,7 @@ class ScalarDots : GemvTile<Config> {
 
   // Moves this warp's sums to shared[sharer][short row][long row].
   template <class Shared>
-  FB_INLINE void share(const Problem&, Shared& shared) {
+  FB_INLINE void share(Shared& shared) {
     FB_UNROLL
     for (int index = 0; index < kOwnRows * kShortRows; ++index) {
       Sum sum = sums_[index / kShortRows][index % kShortRows];
@@ -109,42 +102,25 @@ class ScalarDots : GemvTile<Config> {
   Sum sums_[kOwnRows][kShortRows] = {};
 };
 
-template <class Config, class Dots>
+template <class Config>
 class Gemv : GemvTile<Config> {
  public:
-  static FB_INLINE void run(const Problem& first, void* workspace) {
+  static FB_INLINE void run(const Problem& problem, void* workspace) {
     extern __shared__ __align__(1024) uint8_t memory[];
     auto& sums = reinterpret_cast<typename Config::SharedMemory*>(memory)->sums;
-    Schedule<Config> schedule(first);
+    Dots::prepare();
+    __syncthreads();
+    start_after_previous_kernel<Config>();
     Dots dots;
     Work work;
-    // Without groups the first tile is known while the previous kernel may still be running.
-    bool more = !Config::kGrouped && schedule.next(first, work);
-    if (more) dots.prefetch(problem_of<Config>(first, work), work);
-    Dots::prepare();
-    start_after_previous_kernel<Config>();
-    if constexpr (Config::kGrouped) more = schedule.next(first, work);
-    if (!more) return;
-    // The loads of a step start before the one ahead of it is multiplied, also from tile to tile.
-    int32_t step = work.first_step;
-    typename Dots::Loads next = dots.load(problem_of<Config>(first, work), work, step);
-    __syncthreads();
+    int turn = 0;
 #pragma unroll 1
-    for (int turn = 0; more;) {
-      const Work own = work;
-      const int32_t own_step = step;
-      typename Dots::Loads loads = next;
-      const Problem& problem = problem_of<Config>(first, own);
-      dots.load_short(problem, own, own_step, loads);
-      const bool ends_tile = !Dots::kIsPipelined || ++step == work.end_step;
-      if (ends_tile) more = schedule.next(first, work), step = work.first_step;
-      if (more) next = dots.load(problem_of<Config>(first, work), work, step);
-      dots.add(problem, own, own_step, loads);
-      if (!ends_tile) continue;
+    for (Schedule<Config> schedule(problem); schedule.next(problem, work);) {
+      dots.add(problem, work);
       // Tiles take turns with two sets of sums, so one barrier for each is enough.
-      dots.share(problem, sums[turn ^= 1]);
+      dots.share(sums[turn ^= 1]);
       __syncthreads();
-      write(problem, workspace, own, sums[turn]);
+      write(problem, workspace, work, sums[turn]);
     }
   }
 
@@ -152,6 +128,7 @@ class Gemv : GemvTile<Config> {
   using Sum = typename Config::Total;
   using GemvTile<Config>::kShortRows;
   using GemvTile<Config>::kLongRows;
+  using Dots = ScalarDots<Config>;
 
   template <class Shared>
   static FB_INLINE void write(const Problem& problem, void* workspace, const Work& work,

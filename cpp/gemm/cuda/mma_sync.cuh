@@ -50,28 +50,46 @@ FB_INLINE void issue_mma(typename Config::Sum* sums, const uint32_t* a, const ui
   }
 }
 
-// Copies the `step`-th kRowBytes of each of kRows rows to tile + place(row, byte). Zeros follow a
-// row's end, and the memory must go on to the next multiple of 16 bytes.
-template <class Config, bool kIsA, int kRowBytes, class Place>
-FB_INLINE void copy_rows(const Problem& problem, const Work& work, int32_t step, uint8_t* tile,
-                         Place place) {
-  constexpr int kRows = kIsA ? Config::kTileM : Config::kTileN;
-  const Matrix& values = kIsA ? problem.a.values : problem.b.values;
-  const TilePlace<Config, kIsA> from(problem, work);
-  const int64_t end_byte = from.row_bytes(problem);
-  constexpr int kVectors = kRowBytes / 16, kRowsAtOnce = Config::kThreads / kVectors;
-  if (Config::kThreads % kVectors != 0 && threadIdx.x >= kRowsAtOnce * kVectors) return;
-  const int byte = threadIdx.x % kVectors * 16;
-  const uint32_t vector = step * kVectors + byte / 16, whole = end_byte >> 4;
-  const int valid = vector < whole ? 16 : vector == whole ? static_cast<int>(end_byte) & 15 : 0;
-  const uint8_t* first =
-      values.data + (values.offset(from.batch, 0, 0) >> 3) + (valid ? vector : 0) * uint64_t{16};
-  share_out<kRows, kRowsAtOnce>(threadIdx.x / kVectors, [&](int, int row) {
-    ptx::copy_16_bytes(
-        ptx::shared_address(tile) + place(row, byte),
-        first + lesser(from.first_row + row, from.end_row - 1) * (values.row.stride >> 3), valid);
-  });
-}
+// Copies a tile's rows of one operand, kRowBytes of each at a time. Rows are whole vectors of 16
+// bytes, and zeros take the place of what lies outside the operand.
+template <class Config, bool kIsA, int kRowBytes>
+class RowCopier {
+ public:
+  FB_INLINE RowCopier(const Problem& problem, const Work& work) {
+    const Matrix& values = kIsA ? problem.a.values : problem.b.values;
+    const TilePlace<Config, kIsA> from(problem, work);
+    const int32_t row = from.first_row + own_row();
+    first_ = values.data + (values.offset(from.batch, row, 0) >> 3) + own_byte();
+    rows_left_ = from.end_row - row;
+    parts_ = ceil_div<int64_t>(from.row_bytes(problem) - own_byte(), kRowBytes);
+  }
+
+  // Copies the rows' `part`-th kRowBytes to tile + place(row, byte), or zeros unless `is_wanted`.
+  template <class Place>
+  FB_INLINE void copy(const Problem& problem, int32_t part, bool is_wanted, uint8_t* tile,
+                      Place place) const {
+    if (Config::kThreads % kVectors != 0 && own_row() >= kRowsAtOnce) return;
+    const int64_t pass_bytes =
+        ((kIsA ? problem.a : problem.b).values.row.stride >> 3) * kRowsAtOnce;
+    const int32_t rows_left = is_wanted && part < parts_ ? rows_left_ : 0;
+    const uint8_t* from = first_ + int64_t{part} * kRowBytes;
+    share_out<kIsA ? Config::kTileM : Config::kTileN, kRowsAtOnce>(
+        own_row(), [&](int pass, int row) {
+          ptx::copy_16_bytes(ptx::shared_address(tile) + place(row, own_byte()), from,
+                             pass * kRowsAtOnce < rows_left ? 16 : 0);
+          from += pass_bytes;
+        });
+  }
+
+ private:
+  static constexpr int kVectors = kRowBytes / 16, kRowsAtOnce = Config::kThreads / kVectors;
+
+  static FB_INLINE int own_row() { return threadIdx.x / kVectors; }
+  static FB_INLINE int own_byte() { return threadIdx.x % kVectors * 16; }
+
+  const uint8_t* first_;
+  int32_t rows_left_, parts_;
+};
 
 // Loads the column operands of two instructions, which are 16 rows of a tile by 32 bytes.
 template <int kRowBytes>
@@ -84,33 +102,50 @@ FB_INLINE void load_columns(uint32_t (&words)[4], const uint8_t* tile, int first
 
 // Copies a tile's rows of A, as panels of up to 128 bytes.
 template <class Config>
-struct LoaderOfA {
-  static constexpr int kRowBytes = lesser(Config::kTileK * Config::kElementBytes, 128);
-  static constexpr int kPanelBytes = Config::kTileM * kRowBytes,
-                       kPanels = sizeof(Config::Stage::a) / kPanelBytes;
-
-  FB_INLINE LoaderOfA(const Problem&, const Work&, int) {}
+class LoaderOfA {
+ public:
+  FB_INLINE LoaderOfA(const Problem& problem, const Work& work, int) : copier_(problem, work) {}
 
   FB_INLINE void load(const Problem& problem, const Work& work, int32_t step,
                       typename Config::Stage& stage) const {
     const int32_t first = TilePlace<Config, true>::tile_of(problem, step) * kPanels;
     FB_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
-      copy_rows<Config, true, kRowBytes>(problem, work, first + panel,
-                                         stage.a + panel * kPanelBytes, swizzled<kRowBytes>);
+      copier_.copy(problem, first + panel, step < work.end_step, stage.a + panel * kPanelBytes,
+                   swizzled<kRowBytes>);
     }
   }
+
+ private:
+  static constexpr int kRowBytes = lesser(Config::kTileK * Config::kElementBytes, 128);
+  static constexpr int kPanelBytes = Config::kTileM * kRowBytes,
+                       kPanels = sizeof(Config::Stage::a) / kPanelBytes;
+
+  RowCopier<Config, true, kRowBytes> copier_;
+};
+
+// `Rows` says how long a row of B is in a stage, and where its bytes lie.
+template <class Config, class Rows>
+class LoaderOfB {
+ public:
+  FB_INLINE LoaderOfB(const Problem& problem, const Work& work) : copier_(problem, work) {}
+
+  FB_INLINE void load(const Problem& problem, const Work& work, int32_t step,
+                      typename Config::Stage& stage) const {
+    copier_.copy(problem, TilePlace<Config, false>::tile_of(problem, step), step < work.end_step,
+                 stage.b, Rows::place);
+  }
+
+ private:
+  RowCopier<Config, false, Rows::kBytes> copier_;
 };
 
 template <class Config>
-struct LoaderOfB {
-  static constexpr int kRowBytes = Config::kTileK * Config::kElementBytes;
+struct PlainRows {
+  static constexpr int kBytes = Config::kTileK * Config::kElementBytes;
 
-  static FB_INLINE void load(const Problem& problem, const Work& work, int32_t step,
-                             typename Config::Stage& stage) {
-    copy_rows<Config, false, kRowBytes>(problem, work,
-                                        TilePlace<Config, false>::tile_of(problem, step), stage.b,
-                                        swizzled<kRowBytes>);
+  static FB_INLINE uint32_t place(uint32_t row, uint32_t byte) {
+    return swizzled<kBytes>(row, byte);
   }
 };
 
@@ -130,33 +165,37 @@ struct PlainWarpMath : WarpShare<Config> {
   using Sum = typename Config::Sum;
   using Total = typename Config::Total;
   using Scales = BlockScales<Config>;
+  using RowsOfB = PlainRows<Config>;
   static constexpr bool kHasTables = false;
 
   static FB_INLINE void prepare() {}
   static FB_INLINE void finish(const Problem&, Total (&)[kColumns / 2]) {}
 
+  // It calls `meanwhile` once the tensor cores have work.
+  template <class Meanwhile>
   static FB_INLINE void multiply(const typename Config::Stage& stage,
                                  const typename Config::StageScales& scales, float weight,
                                  int first_row, int first_column,
-                                 Total (&totals)[kRowBlocks][kColumns / 2]) {
+                                 Total (&totals)[kRowBlocks][kColumns / 2], Meanwhile meanwhile) {
     if constexpr (Config::kPromoted) {
       Sum sums[kRowBlocks][kColumns / 2] = {};
-      add(stage, first_row, first_column, sums);
+      add(stage, first_row, first_column, sums, meanwhile);
       FB_UNROLL
       for (int row_block = 0; row_block < kRowBlocks; ++row_block) {
         Scales::template read<kColumns>(scales, first_row + row_block * 16, first_column)
             .promote(sums[row_block], weight, totals[row_block]);
       }
     } else {
-      add(stage, first_row, first_column, totals);
+      add(stage, first_row, first_column, totals, meanwhile);
     }
   }
 
  private:
   static constexpr int kRowBytes = Config::kTileK * Config::kElementBytes;
 
+  template <class Meanwhile>
   static FB_INLINE void add(const typename Config::Stage& stage, int first_row, int first_column,
-                            Sum (&sums)[kRowBlocks][kColumns / 2]) {
+                            Sum (&sums)[kRowBlocks][kColumns / 2], Meanwhile meanwhile) {
     const int lane = ptx::lane_index();
     FB_UNROLL
     for (int byte = 0; byte < kRowBytes; byte += 32) {
@@ -177,11 +216,12 @@ struct PlainWarpMath : WarpShare<Config> {
           issue_mma<Config>(&sums[row_block][column / 2 + 4 * half], a[row_block], &b[2 * half]);
         }
       }
+      if (byte == 0) meanwhile();
     }
   }
 };
 
-template <class Config, class ALoader, class BLoader, class Math>
+template <class Config, class ALoader, class Math>
 class MmaSync {
  public:
   static FB_INLINE void run(const Problem& problem, void* workspace) {
@@ -214,11 +254,12 @@ class MmaSync {
     const int first_row = warp / Config::kColumnWarps * kRowBlocks * 16;
     const int first_column = warp % Config::kColumnWarps * kColumns;
     ALoader a(problem, work, warp);
-    // Past the last step it commits an empty group, which keeps the count of pending groups even.
+    const LoaderOfB<Config, typename Math::RowsOfB> b(problem, work);
+    // Past the last step it copies zeros, since a branch would keep the copies and the math apart.
     const auto load = [&](int32_t step, int stage) __attribute__((always_inline)) {
-      if (step < work.end_step) {
+      if (kGathered<Config> == Gathered::kNone || step < work.end_step) {
         a.load(problem, work, step, stages[stage]);
-        BLoader::load(problem, work, step, stages[stage]);
+        b.load(problem, work, step, stages[stage]);
       }
       ptx::commit_copies();
     };
@@ -236,7 +277,6 @@ class MmaSync {
       ptx::wait_for_copies<kStages - 2>();
       __syncthreads();
       if (step + 1 < work.end_step) scales.fetch(problem, work, step + 1, threadIdx.x);
-      load(step + kStages - 1, stage == 0 ? kStages - 1 : stage - 1);
       if constexpr (Config::kGroupedAlongK) {
         if (const GroupEdges<Config, kThreads> edges(work, step); edges.cut_the_step()) {
           edges.template clear<Config::kTileM, true>(stages[stage].a, threadIdx.x);
@@ -246,11 +286,14 @@ class MmaSync {
       }
       row_sums.add(stages[stage].a, stages[stage].b, threadIdx.x);
       Math::multiply(stages[stage], shared.scales[stage], weight_of_step<Config>(problem, step),
-                     first_row, first_column, totals);
+                     first_row, first_column, totals, [&]() __attribute__((always_inline)) {
+                       load(step + kStages - 1, stage == 0 ? kStages - 1 : stage - 1);
+                     });
       stage = stage + 1 == kStages ? 0 : stage + 1;
     }
     clear_if_empty<Config>(work, totals);
     row_sums.store(shared.operands, threadIdx.x);
+    ptx::wait_for_copies<0>();
     __syncthreads();
 
     // The stages are free now, and serve as the slots or the stash.

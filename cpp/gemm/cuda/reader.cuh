@@ -166,6 +166,12 @@ class Reader {
     return loads;
   }
 
+  template <int kLevel = 0>
+  static FB_INLINE void prefetch_levels(const Factor& x, Run run) {
+    if constexpr (sharing(kLevel) > 0) ptx::prefetch(start_of_run(level_of(x, kLevel), run));
+    if constexpr (kLevel + 1 < kLevels) prefetch_levels<kLevel + 1>(x, run);
+  }
+
   // The order of the products is that of Factor::dequantized.
   template <class Real, int kLength>
   static FB_INLINE void decode_levels(const Factor& x, Run run, float global,

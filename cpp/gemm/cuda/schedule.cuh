@@ -173,14 +173,14 @@ class Schedule {
     work.sibling = 0;
     FB_UNROLL
     for (int sibling = 0; sibling + 1 < kSideBySide; ++sibling) {
-      const int32_t across = tiles_across(problem.siblings[sibling].n);
+      const int32_t across = tiles_across(problem, problem.siblings[sibling].n);
       if (work.sibling == sibling && tile.n >= across) tile.n -= across, ++work.sibling;
     }
     work.part = Config::kGrouped ? 0 : tile.slice / workspace_slices(problem);
     work.batch = Config::kGrouped ? BatchIndex{{0, 0, group_.index}}
                                   : problem.part(piece.first_part + work.part, 0).batch;
     work.first_m = group_.first_row + (tile.m * Config::kClusterM + rank_m()) * Config::kTileM;
-    work.first_n = piece.first_n + (tile.n * Config::kClusterN + rank_n()) * Config::kTileN;
+    work.first_n = piece.first_n + (tile.n * Config::kClusterN + rank_n()) * tile_n(problem);
     work.end_m = group_.end_row;
     work.slice = slice_in_cluster(problem) + tile.slice % workspace_slices(problem);
     find_steps(problem, work);
@@ -226,15 +226,19 @@ class Schedule {
     return Config::kSlicing == Slicing::kInWorkspace ? problem.piece.slices : 1;
   }
 
-  static FB_INLINE uint32_t tiles_across(uint32_t columns) {
-    return ceil_div(columns, Config::kTileN * Config::kClusterN);
+  static FB_INLINE uint32_t tile_n(const Problem& problem) {
+    return Config::kTileN * (Config::kStretches ? problem.piece.stretch : 1);
+  }
+
+  static FB_INLINE uint32_t tiles_across(const Problem& problem, uint32_t columns) {
+    return ceil_div(columns, tile_n(problem) * Config::kClusterN);
   }
 
   FB_INLINE GemmCoord tiled(const Problem& problem, int32_t parts) const {
     const uint32_t rows = group_.end_row - group_.first_row;
-    uint32_t across = tiles_across(problem.piece.end_n - problem.piece.first_n);
+    uint32_t across = tiles_across(problem, problem.piece.end_n - problem.piece.first_n);
     FB_UNROLL
-    for (int i = 1; i < kSideBySide; ++i) across += tiles_across(problem.siblings[i].n);
+    for (int i = 1; i < kSideBySide; ++i) across += tiles_across(problem, problem.siblings[i].n);
     return {ceil_div(rows, Config::kTileM * Config::kClusterM), across,
             parts * workspace_slices(problem)};
   }

@@ -1,5 +1,5 @@
 // Stores given scales and zero points in their packed form, ahead of a product that writes the
-// codes. It is so short that only its latency counts, which programmatic dependent launch hides.
+// codes. It is so short that only its latency counts.
 #pragma once
 
 #include "quant/cuda/scales.cuh"
@@ -8,10 +8,6 @@ namespace fewbits::quant::cuda {
 
 template <class Config>
 FB_INLINE void store_given_scales(const Arguments& arguments) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
   // Packed zero points share words, which must start as zeros. The host clears a longer buffer.
   if (Config::scaling().zero_point != ZeroPoint::kNone && gridDim.x == 1) {
     if (4 * threadIdx.x < zero_point_bytes(Config::element(), arguments.operands)) {

@@ -15,7 +15,10 @@ namespace fewbits::quant::cuda {
 class Source {
  public:
   Source(const char* header, const Arguments& arguments, runtime::Stream& stream)
-      : stream_(stream), is_needed_(!stream.knows_next_kernel()) {
+      : stream_(stream),
+        is_needed_(!stream.knows_next_kernel()),
+        // The compiler is free to move the load of a seed, even ahead of the wait.
+        is_programmatic_(stream.gpu().capability == 90 && !arguments.operands.stored_seed) {
     if (!is_needed_) return;
     text_.reserve(2048);
     append("#include \"quant/cuda/", header, "\"\nusing namespace fewbits::quant;\n");
@@ -51,12 +54,6 @@ class Source {
   Source& set(const char* name, bool value) { return set(name, "bool", value); }
   Source& set(const char* name, int value) { return set(name, "int", value); }
 
-  // The kernel must then wait for the one ahead of it before it touches memory.
-  Source& launch_programmatically(bool is_programmatic) {
-    is_programmatic_ = is_programmatic;
-    return *this;
-  }
-
   // These go before the Config, and inside it.
   Source& define(const std::string& definitions, const std::string& members) {
     append(definitions);
@@ -71,7 +68,8 @@ class Source {
     append("struct Config {\n", constants_, "};\nextern \"C\" __global__ void __launch_bounds__(",
            bounds.empty() ? std::to_string(threads) : bounds, ") fewbits_", kernel,
            "(const __grid_constant__ cuda::", KernelArguments::kName,
-           " arguments) {\n  cuda::", kernel, "<Config>(arguments);\n}\n");
+           " arguments) {\n  cuda::start_after_previous_kernel();\n  cuda::", kernel,
+           "<Config>(arguments);\n}\n");
     runtime::LaunchShape shape;
     shape.grid[0] = static_cast<unsigned>(thread_blocks);
     shape.threads = threads;
@@ -89,8 +87,8 @@ class Source {
   runtime::Stream& stream_;
   // Writing the text takes half as long as a launch, so it is skipped where it would not be read.
   bool is_needed_;
+  bool is_programmatic_;
   std::string text_, constants_;
-  bool is_programmatic_ = false;
 };
 
 int64_t next_power_of_two(int64_t n);

@@ -189,9 +189,6 @@ void run(const Program& program, const std::string& expression, const Prologue& 
         .set("kSharesRow", runs.share_rows)
         .set("kLanesPerBlock", runs.are_measured && !runs.share_rows ? int(run_spans) : 0);
   }
-  // The compiler is free to move the load of a seed, even ahead of the wait for the last kernel.
-  const bool is_programmatic =
-      stream.gpu().capability == 90 && !arguments.conversion.operands.stored_seed;
   const bool fills_warps = team.threads >= kWarp && length % (kWarp * team.span) == 0;
   const bool writes_floats =
       !conversion || prologue.result_count > 1 || conversion->operation == Operation::kFakeQuantize;
@@ -213,7 +210,6 @@ void run(const Program& program, const std::string& expression, const Prologue& 
       .set("kFillsTeams", length == team.per_row * team.threads * team.steps * team.span)
       .set("kHasTail", length % kShortestSpan != 0)
       .set("kTradesHalves", fills_warps && writes_floats)
-      .launch_programmatically(is_programmatic)
       .launch(conversion ? "convert_prologue" : "evaluate_prologue",
               ceil_div<int64_t>(prologue.rows * team.per_row, teams), threads, arguments,
               bounds_for(prologue, threads));

@@ -216,11 +216,6 @@ class RowEvaluator {
     column_ = (piece * kSteps * kTeam + threadIdx.x % kTeam) * Config::kSpan;
     is_real_ = kTeam > 32 || row_ < Index(prologue_.rows);
     if (!is_real_) row_ = 0;
-#if __CUDA_ARCH__ >= 900
-    // Programmatic dependent launch hides the gaps before and after this kernel.
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
     if constexpr (Config::kIsResident) {
       FB_UNROLL
       for (int step = 0; step < kSteps; ++step) {

@@ -74,7 +74,12 @@ std::optional<Team> plan_team(Operation operation, const Recipe& recipe, const O
   team.span = is_long && spans_fit(blocking, 16) ? 16 : 8;
   // These were chosen on an H200 at 16384 x 16384. Small teams keep more blocks in flight around a
   // barrier.
-  const int bytes_per_thread = elements * bytes > 4096 ? 128 : 64;
+  int bytes_per_thread = elements * bytes > 4096 ? 128 : 64;
+  // With few long blocks, such as a layer's input rows, only the time of one block counts.
+  constexpr int kFewBlocks = 1024, kMostThreads = 512;
+  if (elements * bytes > 1024 && blocking.block[1] == 1 && blocking.blocks() <= kFewBlocks) {
+    bytes_per_thread = std::max<int>(32, next_power_of_two(elements * bytes) / kMostThreads);
+  }
   const int spans = elements / team.span, most_steps = bytes_per_thread / (team.span * bytes);
   // Two threads fill the sectors that they store to. Narrow codes are bound by arithmetic instead,
   // and one thread to a block does less of that.
@@ -205,7 +210,6 @@ void store_scales(const Recipe& recipe, const Operands& operands, runtime::Strea
       .describe(recipe, recipe.own_source, operands)
       .set("kSearches", false)
       .set("kStoresScales", true)
-      .launch_programmatically(stream.gpu().capability == 90)
       .launch("store_given_scales", thread_blocks, kThreads, arguments);
 }
 

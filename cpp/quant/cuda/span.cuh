@@ -5,6 +5,15 @@
 
 namespace fewbits::quant::cuda {
 
+// Every kernel begins with this. Programmatic dependent launch hides the gaps before and after it,
+// and lets a product fetch its weights while its input is being quantized.
+FB_INLINE void start_after_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 template <int kBytes>
 struct Words {
   static constexpr int kCount = (kBytes + 3) / 4;

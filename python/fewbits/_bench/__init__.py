@@ -28,6 +28,7 @@ from . import (
     portable,
     prologues,
     schemes,
+    stalls,
     training,
     webgpu,
     weight_only,
@@ -39,7 +40,7 @@ SUITES = {
     module.__name__.rpartition(".")[2]: module
     for module in (
         *(casts, schemes, compat, cpu_int8, cpu_weight_only, webgpu, gemm, weight_only, conv),
-        *(layers, floor, experts),
+        *(layers, floor, experts, stalls),
         *(epilogues, prologues, levels, portable, launch, models, accumulator, training),
     )
 }

@@ -35,7 +35,7 @@ def run(device: str) -> Iterator[Result]:
 
 def generating_rows(shape: llama.Shape) -> Iterator[Result]:
     """Times transformers' own `generate` on the CPU, with all its overhead on both sides."""
-    floats = _transformers_llama(shape, "cpu", torch.float32, is_tied=True)
+    floats = transformers_llama(shape, "cpu", torch.float32, is_tied=True)
     prompt = torch.ones(1, 1, dtype=torch.long)
     models = {"float32": floats, "bfloat16": copy.deepcopy(floats).bfloat16()}
     for scheme in CPU_SCHEMES:
@@ -58,7 +58,7 @@ def eager_generation(device: str, shape: llama.Shape = llama.LLAMA_3_8B) -> Iter
     if not importlib.util.find_spec("transformers"):
         print("`generate` is left out: `pip install transformers` adds it", file=sys.stderr)
         return
-    floats = _transformers_llama(shape, device, torch.bfloat16, is_tied=False)
+    floats = transformers_llama(shape, device, torch.bfloat16, is_tied=False)
     models = {"bfloat16": floats}
     for name, (weights, activations) in EAGER_SCHEMES.items():
         model = models[name] = copy.deepcopy(floats)
@@ -73,7 +73,7 @@ def eager_generation(device: str, shape: llama.Shape = llama.LLAMA_3_8B) -> Iter
         )
 
 
-def _transformers_llama(
+def transformers_llama(
     shape: llama.Shape, device: str, dtype: torch.dtype, is_tied: bool
 ) -> "LlamaForCausalLM":
     import transformers

@@ -19,6 +19,7 @@ from .problem import (
     Function,
     Gather,
     GatherAxis,
+    InputFloats,
     Matrix,
     Operand,
     Problem,

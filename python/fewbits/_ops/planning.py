@@ -16,7 +16,7 @@ from .kernel import Kernel
 from .kinds import require_sum_type
 from .operands import Operands, describe
 from .outputs import Output
-from .problem import Operand, Problem, Shape
+from .problem import InputFloats, Operand, Problem, Shape
 from .product import Implementation, Lowering, Product, Runner
 from .quantizing import Quantization
 from .results import outlines_of
@@ -49,6 +49,7 @@ class Planned:
         self.given, self.casts = {field for field, _ in call.tensors()}, casts
         self.input = plan_input(product, call)
         self.densify: Callable[[torch.Tensor], torch.Tensor] | None = None
+        floats = call.a
         if self.input:
             if not lies_densely(call.a, self.input.packing.order):
                 self.densify = reorderer(call.a, self.input.packing.order)
@@ -68,6 +69,7 @@ class Planned:
             call = _with_copy(name, each.make, call)
             described[name] = describe(call.leaves()[name], self.function)
 
+        self._floats = None if "a" in self.rewrites else self._input_floats(floats)
         # A kernel that derives scales is tried first, and one that leaves them to a pass next.
         may_derive = any(Output.could_derive(product, each) for each in outlines) and out is None
         for derives in (True, False)[not may_derive :]:
@@ -87,6 +89,13 @@ class Planned:
         # A refusal, or the choice to decode a rotated A, might not hold for another M.
         is_first_choice = derives == may_derive and not weighs_sizes(unchanged)
         self.takes_any_rows = is_first_choice and self._has_free_rows(unchanged)
+
+    def _input_floats(self, x: torch.Tensor) -> InputFloats | None:
+        if not (self.input and self.input.has_plain_row_scales and x.dtype != torch.float64):
+            return None
+        described = describe(x, self.function)
+        found = InputFloats(described.values.element.storage, self.input.recipe)
+        return found if described.is_aligned or self.densify else None
 
     def _has_free_rows(self, call: Call) -> bool:
         found, problem = self.implementation, self.lowering.problem
@@ -121,8 +130,11 @@ class Planned:
             lowering = lowering._replace(problem=_joined(product, call, lowerings))
         if lowering.problem is None:
             return lowering, None
-        require_sum_type(product.sum_type, lowering.problem, self.function)
-        return lowering, product.implement(lowering.problem, call, device)
+        problem = lowering.problem
+        if self._floats and product.has_rows(call) and (problem.parts == 1 or problem.grouped):
+            problem = problem._replace(input_floats=self._floats)
+        require_sum_type(product.sum_type, problem, self.function)
+        return lowering._replace(problem=problem), product.implement(problem, call, device)
 
     def _admitted(self, leaf: str, x: torch.Tensor) -> Operand:
         """Describes one of the call's tensors, and refuses it unless the product takes its type."""
@@ -144,10 +156,11 @@ class Planned:
             return Kernel("no", ("the result is empty",))
         kernel, name = self.implementation.kernel(), self.product.name_of("a")
         on_gpu = bool(kernel.source)
+        input = None if self.implementation.quantizes_input else self.input
         launches = (
             *(f"autocast casts {self.product.name_of(each)}" for each in self.casts),
             *[f"{name} is copied, so that it lies densely"] * bool(self.densify),
-            *input_launches(self.product, self.input, on_gpu),
+            *input_launches(self.product, input, on_gpu),
             *(each.note for each in self.rewrites.values() if each.note),
             *(each.note for each in self.lowering.copies.values()),
             *(step for each in self.outputs for step in each.launches_before(on_gpu)),
@@ -196,8 +209,9 @@ class Planned:
     @functools.cached_property
     def _native_quantizations(self) -> tuple[Quantization | None, Quantization | None]:
         """The native call may quantize the input, and store the first result's given scales."""
+        found = self.implementation
         fuses_input = (
-            self._is_native
+            (self._is_native or (found is not None and found.quantizes_input))
             and self.input is not None
             and 0 not in self.input.packing.shape
             and self.input.packing.scheme._is_simple

@@ -170,6 +170,13 @@ class Gather(NamedTuple):
     axes: tuple[GatherAxis, ...]  # There are three, and the outermost comes first.
 
 
+class InputFloats(NamedTuple):
+    """Says that A is made from dense, aligned floats, with nothing but a scale for each row."""
+
+    storage: Storage
+    recipe: Recipe
+
+
 class Problem(NamedTuple):
     m: int
     n: int
@@ -191,6 +198,7 @@ class Problem(NamedTuple):
     accumulator: RunningSum | None = None
     gather: Gather | None = None
     grouped_along_k: bool = False  # If it is True, each matrix of the batch has a share of K.
+    input_floats: InputFloats | None = None  # A kernel may quantize these itself.
 
     @property
     def parts(self) -> int:

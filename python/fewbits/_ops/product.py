@@ -72,6 +72,8 @@ class Implementation(abc.ABC):
     # If this is True, it heeds a result's `rest_is_cleared`.
     clears_rest = False
     takes_any_rows = False
+    # If this is True, its kernel reads the problem's `input_floats`.
+    quantizes_input = False
 
     @abc.abstractmethod
     def kernel(self) -> Kernel: ...

@@ -71,6 +71,19 @@ class Quantization:
         return scheme.block is not None and derives
 
     @property
+    def has_plain_row_scales(self) -> bool:
+        """Says whether rows lie end to end, and each takes one scale from its largest magnitude."""
+        packing, scheme = self.packing, self.packing.scheme
+        return (
+            is_encodable(scheme)
+            and not (scheme.zero_point or scheme.global_scale or scheme.rule == "mse")
+            and self.given.scale is None
+            and scheme.block is not None
+            and packing.order == tuple(range(len(packing.shape)))
+            and packing.extents == (*[1] * (len(packing.shape) - 1), None)
+        )
+
+    @property
     def sample(self) -> torch.Tensor:
         return torch.empty(0, dtype=self.dtype, device="cpu")
 

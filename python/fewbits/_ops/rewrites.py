@@ -21,8 +21,14 @@ _ROTATABLE = (torch.float32, torch.float16, torch.bfloat16)
 def rewrites_for(product: Product, call: Call, result: torch.dtype) -> dict[str, Copy]:
     """Returns what must become of each field of the call. The sums are rounded to `result`."""
 
+    # A GPU's tensor cores need 16 bits, and float16 might overflow.
+    is_narrow = result == torch.bfloat16 and not (call.a.is_cpu or product.accumulator)
+
     def decoded(field: str, reason: str) -> Copy:
-        return Copy(plain_values, f"{product.name_of(field)} is decoded, since {reason}")
+        # A GPU's tensor cores would take a float32 copy in three parts.
+        is_exact = field not in ("a", "b") or product.batch_invariant or not is_narrow
+        make, how = (plain_values, "") if is_exact else (_rounded, " and rounded to bfloat16")
+        return Copy(make, f"{product.name_of(field)} is decoded{how}, since {reason}")
 
     found = {}
     for name, x in call.tensors():
@@ -49,9 +55,7 @@ def rewrites_for(product: Product, call: Call, result: torch.dtype) -> dict[str,
     # Decoding a small input is less work than rotating a large weight.
     if not _can_rotate(x) or (kept == "a" and call.a.numel() <= x.numel()):
         return found | {kept: decoded(kept, f"{name} does not have its rotation")}
-    # A GPU's tensor cores need 16 bits, and float16 might overflow.
-    is_narrow = x.dtype == result == torch.bfloat16 and not x.is_cpu and not product.accumulator
-    dtype = torch.bfloat16 if is_narrow else torch.float32
+    dtype = torch.bfloat16 if is_narrow and x.dtype == result else torch.float32
     if is_tensor_core(product.accumulator) and not isinstance(x, QuantizedTensor | Raw):
         dtype = x.dtype
     rotate = functools.partial(_rotated, getattr(call, kept).scheme, summed[other], dtype)
@@ -71,6 +75,11 @@ def _can_rotate(x: torch.Tensor) -> bool:
     if isinstance(x, Raw):
         return x.is_meta and TORCH_DTYPES.get(x.format.dtype) in _ROTATABLE
     return isinstance(x, QuantizedTensor) or x.dtype in _ROTATABLE
+
+
+def _rounded(q: torch.Tensor) -> torch.Tensor:
+    assert isinstance(q, QuantizedTensor)
+    return q.dequantize(torch.bfloat16)
 
 
 def _unrotated(q: torch.Tensor) -> torch.Tensor:

@@ -4,8 +4,8 @@ import collections
 import contextlib
 from collections.abc import Callable
 
-from .._native.gemm_call import Launcher
-from .._ops import Constraints, Problem, Refusal
+from .._native.gemm_call import Launcher, quantizing_sources
+from .._ops import Constraints, Problem, Quantization, Refusal
 from .._runtime import compile_in_background, target_of
 from ._gpu import tuning
 from ._gpu.choice import choose
@@ -27,6 +27,7 @@ class Layer:
     def __init__(self, problem: Problem, chip: Chip, constraints: Constraints, load: Load) -> None:
         self._problem, self._chip, self._constraints, self._load = problem, chip, constraints, load
         self._launchers: dict[int, Launcher] = {}
+        self._is_planned_ahead = False
 
     def launcher(self, rows: int) -> Launcher:
         if (end := end_of_range(rows)) not in self._launchers:
@@ -35,12 +36,20 @@ class Layer:
 
     def plan_usual_ranges(self) -> list[str]:
         """Returns the sources of their kernels, with those for the fewest rows first."""
-        launches = []
+        launches, self._is_planned_ahead = [], True
         for end in USUAL_ENDS:
             with contextlib.suppress(Refusal):
                 kernels = self._plan(end)
                 launches += [*(each.launch for each in kernels.stagings), *kernels.launches]
         return list(dict.fromkeys(each.source for each in launches))
+
+    def compile_quantizers(self, input: Quantization) -> None:
+        """Has the kernels that quantize its input compiled too. One, few and many rows differ."""
+        if self._is_planned_ahead and input.packing.has_free_rows:
+            ones = (1,) * (len(input.packing.shape) - 2)
+            sized = (input.with_rows((*ones, rows)) for rows in (1, 2, USUAL_ENDS[-1]))
+            sources = [source for each in sized for source in quantizing_sources(each, False)]
+            compile_in_background(sources, target_of(self._chip.capability))
 
     def _plan(self, end: int) -> Kernels:
         choice = choose(self._problem.with_rows(end), self._chip, self._constraints)

@@ -40,6 +40,7 @@ class Program(NamedTuple):
     launches: Sequence[Launch] = ()
     steps: Sequence[Step] = ()
     workspace_bytes: int = 0
+    quantizes_input: bool = False  # If it is True, the product gets A's floats as its workspace.
 
 
 def checked_ends(offsets: torch.Tensor | None, size: int, function: str) -> list[int]:

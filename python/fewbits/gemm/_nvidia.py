@@ -40,6 +40,7 @@ class OnNvidia(Implementation):
         asked_for = _asked_for(planned, chip, constraints)
         self.choice = asked_for or choose(planned, chip, constraints)
         self.family, self._constraints = self.choice.family, constraints
+        self.quantizes_input = self.family.quantizes_input
         # Keywords that spell out a kernel may name one that only some M can have.
         self.takes_any_rows = None in (getattr(constraints, name) for name in _IDENTITY)
 
@@ -77,6 +78,8 @@ class OnNvidia(Implementation):
             chip = self.family.chip
             load = functools.partial(_loaded, self.launcher, self.index)
             self._layer = _ahead.layer_of(self.problem, chip, self._constraints, self.index, load)
+            if input:
+                self._layer.compile_quantizers(input)
         whole = _loaded(self.launcher, self.index, self.family.kernels(config or self.config))
         return whole.for_rows(self.problem.m, input, result, False).run
 
@@ -86,7 +89,11 @@ class OnNvidia(Implementation):
         return self._layer.launcher(rows).for_rows(rows, input, result, True).run
 
     def tune(self, call: Call, d: Results) -> None:
-        if self.index >= 0 and not self.problem.accumulator:
+        if self.quantizes_input:
+            # The call has codes by now, and the same record serves both kinds.
+            problem = self.problem._replace(input_floats=None)
+            OnNvidia(problem, self.family.chip, self._constraints, self.index).tune(call, d)
+        elif self.index >= 0 and not self.problem.accumulator:
             tuning.tune(
                 self.choice,
                 torch.device("cuda", self.index),

@@ -149,7 +149,7 @@ class Plan(abc.ABC):
         Args:
             a, b, c, keywords: those of `kernel`.
 
-        >>> plan = fb.gemm.Gemm(torch.float32, torch.float32, stages=4)
+        >>> plan = fb.gemm.Gemm(torch.float64, torch.float64, stages=4)
         >>> plan.can_implement((512, 512, 512)).reason.endswith("stages=1 works")
         True
         """

@@ -55,6 +55,7 @@ class Decoding(enum.Enum):
     FLOAT = enum.auto()
     TABLE = enum.auto()
     BYTE_TABLE = enum.auto()
+    NIBBLES = enum.auto()
 
 
 class Scaling(enum.Enum):
@@ -93,6 +94,7 @@ class ScheduleConstants(NamedTuple):
     slicing: Slicing
     steps_per_tile: int  # A tile along K takes a step for each of this many terms.
     products_in_turn: int  # A block computes a tile for this many siblings, which are combined.
+    stretches: bool  # A block takes as many tiles along N as its piece says.
     grouped: bool
     grouped_along_k: bool
     order: CppType  # This swizzle orders the tiles.
@@ -140,8 +142,8 @@ class DecoderConstants(NamedTuple):
     scaling: Scaling
     half: bool  # The codes become float16.
     code_bits: int
-    code_constant: bytes  # Codes are XORed with this pair (INTEGER) or multiplied by it (FLOAT).
-    code_shift: int  # A float's code moves up by this many bits.
+    code_constant: bytes  # Integers are XORed with this word, and floats multiplied by it.
+    code_shift: int  # A code moves up by this many bits (FLOAT, NIBBLES).
     offset: int  # Adding this to a decoded integer gives its value.
     low_bytes: bytes  # These are the values of codes 0 to 7 (BYTE_TABLE).
     high_bytes: bytes  # These are the values of codes 8 to 15.
@@ -299,25 +301,26 @@ class StagingConstants(NamedTuple):
 
 
 class GemvConstants(NamedTuple):
-    """Configures the GEMV (gemv.cuh)."""
+    """Configures the GEMV for any formats (gemv.cuh)."""
 
     long_is_a: bool
-    sum: CppType  # Tensor cores, if it uses them, add in this type.
-    total: CppType
-
-
-class ScalarDotsConstants(NamedTuple):
-    """Configures the GEMV's math for any formats (gemv.cuh)."""
-
     own_rows: int  # A thread takes this many rows of the long operand.
     own_depth: int  # It takes this much of a tile's K.
     value: CppType  # Elements are decoded to this type.
+    total: CppType
 
 
-class DecodingDotsConstants(NamedTuple):
-    """Configures the GEMV's math for weights of 4 or 8 bits (decoding_gemv.cuh)."""
+class DecodingGemvConstants(NamedTuple):
+    """Configures the GEMV for weights of 4 or 8 bits (decoding_gemv.cuh)."""
 
+    warps: int
     shares_factors: bool  # The codes of a chunk have the same scales, zero point and biases.
+    has_infinities: bool  # The format of B has.
+    quantizes_input: bool
+    input_recipe: CppType  # This says how A is quantized, and from which floats.
+    swapped: bool  # B takes the instruction's rows, as in `MainLoopConstants`.
+    sum: CppType
+    total: CppType
 
 
 Constants = (
@@ -340,6 +343,5 @@ Constants = (
     | ReaderConstants
     | StagingConstants
     | GemvConstants
-    | ScalarDotsConstants
-    | DecodingDotsConstants
+    | DecodingGemvConstants
 )

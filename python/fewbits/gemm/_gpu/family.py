@@ -86,6 +86,7 @@ class Kernels(NamedTuple):
     launches: Sequence[Launch]
     steps: Sequence[Step]
     workspace_bytes: int
+    quantizes_input: bool
 
 
 class Unsupported(Exception):
@@ -123,6 +124,7 @@ class Family(abc.ABC):
     # If this is True, it can take siblings and derive its results' scales.
     has_tile_epilogue = False
     has_siblings = False  # If this is True, it can take them side by side even so.
+    quantizes_input = False  # If this is True, its kernel reads the problem's `input_floats`.
 
     def __init__(self, name: str, problem: Problem, chip: Chip, constraints: Constraints) -> None:
         """`problem` is as the kernel reads it, after any operand has been staged."""
@@ -187,6 +189,10 @@ class Family(abc.ABC):
         """Returns what explain() should say besides the configuration and the launches."""
         return []
 
+    def stretch(self, config: Config) -> int:
+        """Returns how many of the kernel's own tiles make up the configuration's."""
+        return 1
+
     def slicing(self, config: Config) -> Slicing:
         return Slicing.IN_WORKSPACE if config.parallel else Slicing.NONE
 
@@ -197,6 +203,7 @@ class Family(abc.ABC):
             slicing=self.slicing(config),
             steps_per_tile=self.steps_per_tile,
             products_in_turn=self.in_turn,
+            stretches=False,
             grouped=self.problem.grouped,
             grouped_along_k=self.problem.grouped_along_k,
             order=CppType(Swizzle(config.swizzle).tag()),
@@ -215,6 +222,7 @@ class Family(abc.ABC):
             [*listing, self.launch(config), *reduction],
             list(self._steps(config)),
             self._workspace_bytes(config),
+            self.quantizes_input,
         )
 
     @property
@@ -260,7 +268,8 @@ class Family(abc.ABC):
             slices = working_slices(ceil_div(piece.end_k - piece.first_k, tile_k), config.split_k)
             for term in range(self.launched_terms):
                 adds = piece.first_k > 0 or term > 0
-                yield Step(product, piece._replace(slices=slices, term=term, adds=adds))
+                own = piece._replace(slices=slices, stretch=self.stretch(config))
+                yield Step(product, own._replace(term=term, adds=adds))
             if config.parallel and piece.end_k == problem.k:
                 yield Step(product + 1, piece._replace(slices=config.split_k))
 

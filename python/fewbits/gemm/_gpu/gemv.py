@@ -1,17 +1,12 @@
-"""The GEMV, and its math for any formats and layouts (cpp/gemm/cuda/gemv.cuh)."""
-
-import abc
-from collections.abc import Sequence
+"""The GEMV for any formats and layouts (cpp/gemm/cuda/gemv.cuh)."""
 
 from ..._ops import Constraints, Problem, Role, Sum
 from ..._quant import ceil_div
 from .constants import (
     FLOAT,
     INT32,
-    Constants,
     DependentLaunchConstants,
     GemvConstants,
-    ScalarDotsConstants,
 )
 from .family import Chip, Config, Family, Tile, Unsupported, require_float32
 from .reader import lies_along_k, reader_constants, runs_of
@@ -39,52 +34,9 @@ def long_operand(problem: Problem, constraints: Constraints) -> Role | None:
     return Role.A if problem.n <= _MOST_SHORT_ROWS and not problem.grouped else None
 
 
-class GemvFamily(Family):
-    """Plans the GEMV's frame, whatever its math."""
-
+class Gemv(Family):
     blocks_to_fill = 4
-    _long_is_a = False
 
-    @abc.abstractmethod
-    def blocks_per_sm(self, config: Config) -> int: ...
-
-    def objection(self, config: Config) -> str | None:
-        return None
-
-    def launch_of(
-        self,
-        config: Config,
-        *,
-        dots: str,
-        header: str,
-        constants: Sequence[Constants],
-        threads: int,
-        instruction: str = "",
-    ) -> Launch:
-        tiles = self.tile_count(*config.tile[:2]) * config.split_k
-        at_once = self.blocks_per_sm(config) * self.chip.multiprocessors
-        return make_launch(
-            self.problem,
-            name="fewbits_gemm_gemv",
-            purpose="computes the product",
-            header=header,
-            template=f"Gemv<Config, {dots}<Config>>",
-            constants=[
-                self.schedule(config),
-                GemvConstants(self._long_is_a, sum=FLOAT, total=self.partial_type),
-                DependentLaunchConstants(self.chip.is_hopper),
-                *constants,
-            ],
-            blocks=ceil_div(tiles, ceil_div(tiles, at_once)),
-            threads=threads,
-            shared_memory=self.shared_memory(config),
-            instruction=instruction,
-            blocks_per_sm=self.blocks_per_sm(config),
-            programmatic_launch=self.chip.is_hopper,
-        )
-
-
-class Gemv(GemvFamily):
     def __init__(self, name: str, problem: Problem, chip: Chip, constraints: Constraints) -> None:
         super().__init__(name, problem, chip, constraints)
         require_float32(problem)
@@ -94,6 +46,7 @@ class Gemv(GemvFamily):
         self._long, self._short = (problem.a, problem.b)[:: 1 if self._long_is_a else -1]
         rows = problem.n if self._long_is_a else problem.likely_rows
         self._short_rows = 1 if rows == 1 else 4 if rows <= 4 else _MOST_SHORT_ROWS
+        self._blocks_per_sm = 4 if rows == 1 else 3
         self._along_k = lies_along_k(self._long)
         # Narrow codes need longer runs to fill a load, if their sums leave the registers for that.
         self._run = 16 if self._long.values.element.bits <= 8 and self._short_rows == 1 else 8
@@ -110,12 +63,12 @@ class Gemv(GemvFamily):
         m, n = sides if self._long_is_a else sides[::-1]
         return [(m, n, self._k_threads * self._own_depth)]
 
-    def blocks_per_sm(self, config: Config) -> int:
-        return 4 if self._short_rows == 1 else 3
+    def objection(self, config: Config) -> str | None:
+        return None
 
     def microseconds(self, config: Config) -> float:
         # A step waits for memory, and an SM hides that only with several blocks.
-        rounds = ceil_div(self.waves(config), self.blocks_per_sm(config))
+        rounds = ceil_div(self.waves(config), self._blocks_per_sm)
         return 1.2 * rounds * self.steps(config) + self.reduction_microseconds(config)
 
     def shared_memory(self, config: Config) -> Struct:
@@ -129,13 +82,26 @@ class Gemv(GemvFamily):
             runs_of(self._short, self._own_depth, along_k=True),
         )
         value = INT32 if self.problem.sum == Sum.Integer else FLOAT
-        return self.launch_of(
-            config,
-            dots="ScalarDots",
+        tiles = self.tile_count(*config.tile[:2]) * config.split_k
+        return make_launch(
+            self.problem,
+            name="fewbits_gemm_gemv",
+            purpose="computes the product",
             header="gemv.cuh",
+            template="Gemv<Config>",
             constants=[
+                self.schedule(config),
                 reader_constants(*runs[:: 1 if self._long_is_a else -1]),
-                ScalarDotsConstants(self._own_rows, self._own_depth, value),
+                GemvConstants(
+                    self._long_is_a, self._own_rows, self._own_depth, value, self.partial_type
+                ),
+                DependentLaunchConstants(self.chip.is_hopper),
             ],
+            blocks=ceil_div(
+                tiles, ceil_div(tiles, self._blocks_per_sm * self.chip.multiprocessors)
+            ),
             threads=self._row_threads * self._k_threads,
+            shared_memory=self.shared_memory(config),
+            blocks_per_sm=self._blocks_per_sm,
+            programmatic_launch=self.chip.is_hopper,
         )

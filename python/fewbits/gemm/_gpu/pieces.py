@@ -38,6 +38,7 @@ class Piece(NamedTuple):
     first_k: int
     end_k: int
     slices: int = 1
+    stretch: int = 1
     term: int = 0
     adds: bool = False
 

@@ -96,6 +96,7 @@ def make_launch(
     threads: int,
     shared_memory: Struct | None = None,
     instruction: str = "",
+    definitions: str = "",
     blocks_per_sm: int = 1,
     cluster: int = 1,
     programmatic_launch: bool = False,
@@ -114,6 +115,7 @@ def make_launch(
         threads: the size of a block.
         shared_memory: its layout, which also gives the launch its size.
         instruction: the tensor-core function to put in `Config`.
+        definitions: what must come before `Config`.
         blocks_per_sm: the occupancy that the compiler must leave registers for.
         cluster: the blocks in a cluster.
         programmatic_launch: whether it uses programmatic dependent launch.
@@ -144,6 +146,7 @@ def make_launch(
         *["pinned.siblings = extras.siblings"] * bool(problem.siblings),
     ]
     codecs += [problem.expression.source] if problem.expression else []
+    codecs += [definitions] * bool(definitions)
     if shared_memory:
         check = f'sizeof(SharedMemory) == {shared_memory.size}, "the launch provides this much"'
         sections.append([*shared_memory.declarations(), f"static_assert({check});"])
@@ -228,7 +231,7 @@ def _pins(problem: Problem, codecs: list[str]) -> list[str]:
     pins += _matrix_pins(problem, "bias", problem.bias, codecs)
     pins += [f"batch_shape[{i}] = 1" for i, size in enumerate(problem.batch_shape) if size == 1]
     if not any(each.is_staged for each in (problem.a, problem.b, problem.d)):
-        pins.append("piece = p.whole(p.piece.slices)")
+        pins.append("piece = p.whole()")
     if not problem.grouped:
         pins.append("group_ends = nullptr")
     if not problem.grouped_along_k:

@@ -189,7 +189,12 @@ def decoder_constants(decoder: Decoder, b: Operand) -> DecoderConstants:
     """Picks the fastest method that turns B's codes into the decoder's weight type."""
     element, kind = b.values.element, decoder.weight_type
     method, constant, shift, offset, table = Decoding.TABLE, 0, 0, 0, bytes(16)
-    if kind not in _MANTISSAS:
+    if kind == "s8" and element.is_integer:
+        half = 8 * (element.storage == Storage.Signed)
+        method, constant, offset = Decoding.NIBBLES, half * 0x0101, 128 - half
+        # Sixteen times a value is as good, if the sums then become floats.
+        shift = 4 if half and b.scales_change_along_k and not b.zero_points else 0
+    elif kind not in _MANTISSAS:
         method, offset = Decoding.BYTE_TABLE, 64
         table = _byte_table(kind, element, offset if b.zero_points else 0)
     elif element.is_integer:

@@ -1,25 +1,47 @@
 """The GEMV for weights of 4 or 8 bits, on tensor cores (cpp/gemm/cuda/decoding_gemv.cuh)."""
 
-from ...._ops import Constraints, Problem
-from ...._quant import ceil_div
-from ..constants import DecodingDotsConstants
-from ..family import Chip, Config, Rung, Tile, Unsupported, require_float32
-from ..gemv import GemvFamily, is_free
+from ...._ops import Constraints, InputFloats, Problem
+from ...._quant import ceil_div, round_up
+from ..constants import (
+    FLOAT,
+    CppType,
+    DecodingGemvConstants,
+    DependentLaunchConstants,
+    ScheduleConstants,
+)
+from ..family import Chip, Config, Family, Tile, Unsupported, require_float32
+from ..gemv import is_free
 from ..reader import Runs, reader_constants, runs_of
-from ..shared_memory import Struct, decoding_tables, of_readers
-from ..source import Launch
+from ..shared_memory import Field, Struct, decoding_tables, of_readers
+from ..source import Launch, make_launch
 from .decoder import choose_gemv_decoder, decoder_constants
 from .instructions import mma_function
 from .operands import has_dense_rows
+from .values import may_be_infinite
 
 _MOST_ROWS = 8
 # With more rows in all, an H200 is quicker on experts with wgmma.
 _MOST_GROUPED_ROWS = 32
-_COLUMNS_AND_WARPS = ((32, 4), (16, 8), (16, 16))
+# It is quicker with wgmma too where A has more elements, or has 8 bits and more rows than this.
+_MOST_ELEMENTS, _MOST_BYTE_ROWS = 2**16, 4
+_COLUMNS, _MOST_TILES, _WARPS = 16, 16, 16
+_INPUT = """\
+namespace input {{
+using namespace fewbits::quant;
+{recipe}
+struct Recipe {{
+  static constexpr FloatType kType = FloatType::k{floats};
+  static constexpr bool kIgnoresTinyQuotients = {ignores};
+  static FB_INLINE Codec element() {{ return input::element(); }}
+  static FB_INLINE Scaling scaling() {{ return input::scaling(); }}
+}};
+}}
+"""
 
 
-class DecodingGemv(GemvFamily):
+class DecodingGemv(Family):
     has_siblings = True
+    blocks_to_fill = 0  # K is never split among blocks.
 
     def __init__(self, name: str, problem: Problem, chip: Chip, constraints: Constraints) -> None:
         super().__init__(name, problem, chip, constraints)
@@ -27,35 +49,45 @@ class DecodingGemv(GemvFamily):
         bits = problem.b.values.element.bits
         if not is_free(problem, constraints) or problem.likely_rows > _MOST_ROWS:
             raise Unsupported("a has many rows")
-        if chip.is_hopper and problem.m > _MOST_GROUPED_ROWS:
-            raise Unsupported("the groups have many rows")
+        if chip.is_hopper and _suits_wgmma(problem):
+            raise Unsupported("wgmma is quicker for so many rows")
         if bits not in (4, 8) or problem.k * bits % 128 or not has_dense_rows(problem.b, -1):
             raise Unsupported("the codes of b do not lie along K, in runs of 16 bytes")
         self._lane_codes = 128 // bits
         self._decoder = choose_gemv_decoder(problem, constraints, 4 * self._lane_codes)
         self._decoding = decoder_constants(self._decoder, problem.b)._replace(has_scale_table=False)
         self.is_unscaled = True
+        self.quantizes_input = problem.input_floats is not None
 
     def tiles(self) -> list[Tile]:
-        return [(_MOST_ROWS, n, warps * 8 * self._lane_codes) for n, warps in _COLUMNS_AND_WARPS]
+        """They are the narrowest that give each SM one block, or each the same count of them."""
+        sms = self.chip.multiprocessors
+        waves = ceil_div(self.likely_tile_count(_MOST_ROWS, _COLUMNS * _MOST_TILES), sms)
+        count = ceil_div(self.likely_tile_count(_MOST_ROWS, _COLUMNS), sms * waves)
+        counts = range(count, min(count + 2, _MOST_TILES) + 1)
+        return [(_MOST_ROWS, _COLUMNS * each, 8 * self._lane_codes) for each in counts]
 
-    def ladder(self) -> list[Rung]:
-        return [Rung(tile) for tile in self.tiles()]
+    def objection(self, config: Config) -> str | None:
+        return None
 
-    def _warps(self, config: Config) -> int:
-        return config.tile[2] // (8 * self._lane_codes)
+    def stretch(self, config: Config) -> int:
+        return config.tile[1] // _COLUMNS
 
-    def blocks_per_sm(self, config: Config) -> int:
-        return max((16 if config.tile[1] == 16 else 12) // self._warps(config), 1)
+    def schedule(self, config: Config) -> ScheduleConstants:
+        return super().schedule(config)._replace(tile_n=_COLUMNS, stretches=True)
 
     def microseconds(self, config: Config) -> float:
-        rounds = ceil_div(self.waves(config), self.blocks_per_sm(config))
-        step = 1.3 if config.tile[1] == 32 else 1.0
-        return 2 * rounds * (0.2 + step * self.steps(config)) + self.reduction_microseconds(config)
+        return self.waves(config) * (2 + 0.05 * self.stretch(config) * self.steps(config))
 
     def shared_memory(self, config: Config) -> Struct:
-        sums = (2, self._warps(config), *config.tile[:2])
-        return of_readers(self.partial_type, sums, decoding_tables(self._decoding))
+        sums = (_MOST_TILES + _WARPS, _MOST_ROWS, _COLUMNS)
+        more = (Field("magnitudes", FLOAT, (_WARPS,), 16), *decoding_tables(self._decoding))
+        return of_readers(self.partial_type, sums, more)
+
+    def shared_bytes(self, config: Config) -> int:
+        """The rows of A follow the struct, as shared_rows.cuh lays them out."""
+        row_bytes = 2 * round_up(self.problem.k, config.tile[2]) + 64
+        return super().shared_bytes(config) + min(self.problem.m, _MOST_ROWS) * row_bytes
 
     def notes(self, config: Config) -> list[str]:
         siblings = len(self.problem.siblings)
@@ -65,22 +97,59 @@ class DecodingGemv(GemvFamily):
         ]
 
     def launch(self, config: Config) -> Launch:
-        def runs(name: str) -> Runs:
+        def runs(name: str, length: int) -> Runs:
             # The epilogue applies a scale that is constant along K.
             x = getattr(self.problem, name)
             x = x if x.scales_change_along_k else x._replace(scales=None)
-            return runs_of(x, self._lane_codes, along_k=True)
+            return runs_of(x, length, along_k=True)
 
-        kind = self._decoder.weight_type
-        return self.launch_of(
-            config,
-            dots="DecodingDots",
+        kind, floats = self._decoder.weight_type, self.problem.input_floats
+        found = make_launch(
+            self.problem,
+            name="fewbits_gemm_gemv",
+            purpose=f"quantizes a to {self.problem.a.label}, and " * bool(floats)
+            + "computes the product",
             header="decoding_gemv.cuh",
+            template="DecodingGemv<Config>",
             constants=[
-                reader_constants(runs("a"), runs("b")),
+                self.schedule(config),
+                reader_constants(runs("a", 8), runs("b", self._lane_codes)),
                 self._decoding,
-                DecodingDotsConstants(self._decoder.span >= 4 * self._lane_codes),
+                DecodingGemvConstants(
+                    warps=_WARPS,
+                    shares_factors=self._decoder.span >= 4 * self._lane_codes,
+                    has_infinities=may_be_infinite(self.problem.b.values.element),
+                    quantizes_input=bool(floats),
+                    input_recipe=CppType("::input::Recipe" if floats else "void"),
+                    swapped=True,
+                    sum=FLOAT,
+                    total=self.partial_type,
+                ),
+                DependentLaunchConstants(self.chip.is_hopper),
             ],
-            threads=32 * self._warps(config),
+            blocks=self.tile_count(*config.tile[:2]),
+            threads=32 * _WARPS,
+            shared_memory=self.shared_memory(config),
             instruction=mma_function((kind, kind)),
+            definitions=_definitions(floats) if floats else "",
+            programmatic_launch=self.chip.is_hopper,
         )
+        return found._replace(shared_bytes=self.shared_bytes(config))
+
+
+def _suits_wgmma(problem: Problem) -> bool:
+    is_bytes = problem.a.values.element.bits == 8 and problem.b.values.element.bits == 4
+    return (
+        problem.m > _MOST_GROUPED_ROWS
+        or (is_bytes and problem.likely_rows > _MOST_BYTE_ROWS)
+        or problem.likely_rows * problem.k > _MOST_ELEMENTS
+    )
+
+
+def _definitions(floats: InputFloats) -> str:
+    recipe = floats.recipe.native
+    return _INPUT.format(
+        recipe=recipe.source,
+        floats=floats.storage.name,
+        ignores=str(recipe.ignores_tiny_quotients).lower(),
+    )

@@ -26,8 +26,7 @@ class PlainMath:
 
     operands: PlainOperands
     header = "mma_sync.cuh"
-    # These C++ classes load B and multiply.
-    classes = "LoaderOfB<Config>, PlainWarpMath<Config>"
+    template = "PlainWarpMath<Config>"
     sizes = ((16, 64), (32, 64), (64, 64), (64, 128), (128, 128), (128, 256))
 
     def warps(self, tile: Tile) -> tuple[int, int]:
@@ -53,8 +52,8 @@ class DecodingMath:
 
     operands: DecodedOperands
     header = "decoding_mma_sync.cuh"
-    classes = "LoaderOfCodes<Config>, DecodingWarpMath<Config>"
-    sizes = ((16, 64), (32, 64), (32, 128), (64, 128), (128, 128), (64, 256))
+    template = "DecodingWarpMath<Config>"
+    sizes = ((16, 64), (32, 64), (64, 64), (64, 128), (128, 128), (64, 256))
 
     def warps(self, tile: Tile) -> tuple[int, int]:
         m, n, _ = tile
@@ -66,8 +65,8 @@ class DecodingMath:
 
     def step_cycles(self, tile: Tile) -> float:
         m, n, k = tile
-        math = m * n * self.operands.planes * self.operands.element_bytes / 2048
-        return k * (max(math, n / 24) + (m + n) / 64)
+        # The figures are fitted to an H200. Its warps decode and multiply in turn.
+        return k * n * (1 / 40 + m * self.operands.planes * self.operands.element_bytes / 2400)
 
 
 class MmaSync(MainLoop):
@@ -103,7 +102,7 @@ class MmaSync(MainLoop):
     def default_stages(self, config: Config) -> int:
         fitting = [
             stages
-            for stages in range(3, 5 if config.tile[0] < 64 else 4)
+            for stages in range(3, 5 if config.tile[0] < 64 and not self.operands.is_decoded else 4)
             if self.shared_bytes(config._replace(stages=stages)) <= self.chip.shared_bytes
         ]
         return max(fitting, default=2)
@@ -121,10 +120,10 @@ class MmaSync(MainLoop):
     def microseconds(self, config: Config) -> float:
         cycles = self.math.step_cycles(config.tile) * (1.2 if config.stages == 2 else 1)
         # A block that is alone on its SM waits for memory.
-        step = max(self.waves(config) * cycles, 1200 / (config.stages - 1))
+        step = max(self.waves(config) * cycles + 250, 1200 / (config.stages - 1))
         epilogue = config.tile[0] * config.tile[1] * self.instructions(config.finish) / 100
         busy = (self.steps(config) * step + self.waves(config) * epilogue) / 1500
-        return max(busy, self.memory_microseconds) + self.reduction_microseconds(config)
+        return max(busy, self.memory_microseconds) + 0.6 * self.reduction_microseconds(config)
 
     def notes(self, config: Config) -> list[str]:
         widened = ["fp8 is widened to float16, since this chip's tensor cores lack it"]
@@ -141,7 +140,7 @@ class MmaSync(MainLoop):
             name="fewbits_gemm_mma_sync",
             purpose="computes the product",
             header=self.math.header,
-            template=f"MmaSync<Config, {a_loader}, {self.math.classes}>",
+            template=f"MmaSync<Config, {a_loader}, {self.math.template}>",
             constants=[
                 *self.constants(config, swapped=operands.is_decoded),
                 self._store(config),

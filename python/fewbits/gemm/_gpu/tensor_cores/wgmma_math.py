@@ -202,7 +202,7 @@ class DecodingMath:
         rungs = [Rung((64, 64, 128), blocks_per_sm=2)]
         if operands.is_promoted:
             rungs += [Rung((m, 64, 128), blocks_per_sm=2) for m in (96, 128)]
-            return [*rungs, Rung((128, 128, 128), (1, 2))]
+            return [*rungs, *(Rung((m, 128, 128), (1, 2)) for m in (128, 176))]
         shallow = 128 if operands.depth_objection(64) else 64
         tall = [Rung((192, 128, shallow), (1, 2)), Rung((256, 128, shallow))]
         return [*rungs, Rung((128, 128, 128)), *tall]
