@@ -69,7 +69,7 @@ def first_minute(device: str, shape: llama.Shape = llama.LLAMA_3_8B) -> Result:
         if weights:
             convert(model.get_submodule("model.layers"), weights)
         tokens = torch.ones(1, _LONGEST, dtype=torch.long, device=device)
-        model.generate(tokens[:, :20], max_new_tokens=_NEW_TOKENS)  # type: ignore[misc]
+        model.generate(tokens[:, :20], max_new_tokens=_NEW_TOKENS)
         for length in own_lengths:
             model(tokens[:, :length], logits_to_keep=1).logits.sum().item()
         return time.perf_counter() - start
