@@ -142,3 +142,19 @@ def test_offsets_past_k_are_refused():
         plan(a, a.t(), offsets=offsets)
     with emulator.emulated(), pytest.raises(RuntimeError, match="a device-side assertion fails"):
         plan(a, a.t(), offsets=offsets)
+
+
+@pytest.mark.parametrize(
+    "shapes", [((48, 32), (3, 32, 16)), ((16, 48), (48, 32)), ((3, 16, 32), (32, 48))], ids=str
+)
+@pytest.mark.parametrize("quantized", [0, 1])
+def test_torchs_grouped_product_takes_either_operand_quantized(shapes, quantized, device):
+    ours = [exact(BF16, each, device).requires_grad_() for each in shapes]
+    ours[quantized] = exact("int8:tensor", shapes[quantized], device).to(BF16)
+    theirs = [wide(x).detach().bfloat16().cpu().requires_grad_() for x in ours]
+    y = torch._grouped_mm(*ours, offsets_on(device, [16, 32, 48]))
+    wanted = torch._grouped_mm(*theirs, offsets_on("cpu", [16, 32, 48]))
+    for each in (y, wanted):
+        each.backward(torch.ones_like(each, memory_format=torch.contiguous_format))
+    assert torch.equal(y.cpu(), wanted)
+    assert torch.equal(ours[1 - quantized].grad.cpu(), theirs[1 - quantized].grad)

@@ -52,3 +52,16 @@ print(fb.gemm.Gemm(x.dtype, x.dtype)(x[0], x, offsets=offsets).cpu())"""
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode and "device-side assert" in result.stderr
     assert "offsets of a grouped product must rise" in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("scheme", ["e4m3", "int8:row:zp", "mxfp8", "int8:tensor", "hif4"])
+@pytest.mark.parametrize("learns", [False, True])
+def test_a_quantized_out_keeps_the_rows_after_the_last_group(scheme, learns, device):
+    a, b = exact(BF16, (16, 32), device).requires_grad_(learns), exact(BF16, (2, 32, 64), device)
+    plan, offsets = fb.gemm.Gemm(BF16, BF16, scheme), torch.tensor([3, 8], device=device).int()
+    given = {"scale": 0.5} if scheme == "int8:tensor" else {}
+    out = fb.quantize(7 * exact(BF16, (16, 64), device, 2), scheme, **given)
+    before, given = wide(out), {f"out_{name}": x for name, x in given.items()}
+    plan(a, b, offsets=offsets, out=out, **given)
+    assert torch.equal(wide(out)[8:], before[8:])
+    assert torch.equal(wide(out)[:8], wide(plan(a, b, offsets=offsets, **given))[:8])

@@ -10,7 +10,8 @@ from .._native import dtype, layout
 from .._quant import strides_of
 from .._runtime import FLOAT_DTYPES, allocator, is_compiling
 from .._tensor import QuantizedTensor
-from .call import OUT_SCALES, Call, Raw, ViewFormat, role_of
+from .._tensor.quantize import quantize
+from .call import OUT_SCALES, Call, Raw, ViewFormat, plain_values, role_of
 from .operands import describe_layout, describe_packing, describe_strided, element_of
 from .problem import Operand, Shape, require_broadcast
 from .product import Product
@@ -159,7 +160,23 @@ def deliver(function: str, result: torch.Tensor, call: Call) -> torch.Tensor:
             f"{function}: out is {out.dtype}, but the result is "
             f"{_scheme_of(result) or result.dtype}"
         )
-    if call.offsets is not None and call.groups_rows(result.dim()) and not is_quantized:
-        rows = torch.arange(result.shape[0], device=result.device)
-        result = torch.where(rows[:, None] < call.offsets[-1], result, out)
+    if call.offsets is not None and call.groups_rows(result.dim()):
+        result = _with_rest(result, out, call.offsets[-1], call)
     return out.copy_(result)
+
+
+def _with_rest(
+    result: torch.Tensor, out: torch.Tensor, end: torch.Tensor, call: Call
+) -> torch.Tensor:
+    """Takes the rows after the last group from `out`."""
+    rows = torch.arange(result.shape[0], device=result.device)
+    is_new = rows[:, None] < end
+    if not (isinstance(result, QuantizedTensor) and isinstance(out, QuantizedTensor)):
+        return torch.where(is_new, result, out)
+    if not out.scheme.global_scale and all(x.extents[0] == 1 for x in out._packing.grids):
+        both = torch.cat([result, out.to(result.dtype)])
+        return both.index_select(0, torch.where(rows < end, rows, rows + result.shape[0]))
+    # All the rows must be rounded again, under scales that suit the old ones too.
+    values = torch.where(is_new, plain_values(result), plain_values(out))
+    given = {name.removeprefix("out_"): getattr(call, name) for name in OUT_SCALES}
+    return quantize(values, out.scheme, **given)

@@ -104,14 +104,13 @@ def grouped_mm(
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
-    """Multiplies groups of rows by stacked weights, as experts do, or else groups along K."""
-    if rows.dim() != 2:
-        raise NotImplementedError(
-            "grouped_mm: with a quantized operand, the first must be (M, K): call .dequantize() "
-            "for anything else"
-        )
-    if offs is None or bias is not None:
-        raise ValueError("grouped_mm: a quantized operand needs offs, and takes no bias")
+    """Offsets divide the operand that is one matrix, or else the K of two."""
+    if bias is not None:
+        raise ValueError("grouped_mm: a product with a quantized operand takes no bias")
+    if (offs is None) != (rows.dim() == weights.dim() == 3):
+        raise ValueError("grouped_mm: offs must be given unless both operands have 3 axes")
+    if (rows.dim(), weights.dim()) == (3, 2):
+        return grouped_mm(weights.mT, rows.mT, offs, None, out_dtype or rows.dtype).mT
     return multiply(
         _GROUPED, Call(rows, weights, offsets=offs), {"out_dtype": out_dtype or rows.dtype}
     )

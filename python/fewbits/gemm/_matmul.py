@@ -92,7 +92,8 @@ class Matmul(Product):
         if not is_sound or (len(b) == 3 and offsets.shape[0] != b[0]):
             ends = f"row of each of b's {b[0]} groups" if len(b) == 3 else "of each group along K"
             raise ValueError(
-                f"{self.function}: offsets must be an int32 tensor with the end {ends}"
+                f"{self.function}: offsets must be an int32 tensor with the end {ends}, but "
+                f"has {offsets.dtype} and the shape {tuple(offsets.shape)}"
             )
         if len(b) == 2 and self.accumulator:
             raise ValueError(f"{self.function}: groups along K take no simulated accumulator")

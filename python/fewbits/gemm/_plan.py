@@ -125,8 +125,8 @@ class Gemm(Plan):
             alpha, beta: the factors of A B and of C. alpha may be a tensor of one element.
             offsets: for grouped mode, an int32 tensor with the end of each group, which may be
                 empty. If b is (groups, K, N), they divide the rows of a. Rows after the last group
-                are zero, or in a plain `out` stay as they are. If b is (K, N), they divide K, and
-                D is (groups, M, N).
+                are zero, or keep their values in `out`. If b is (K, N), they divide K, and D is
+                (groups, M, N).
             out: where to write D, which may be `c`. A quantized one gets new scales too.
             inputs, in_scheme, in_scale, in_zero_point, in_global_scale, out_scale, out_zero_point,
                 out_global_scale: as in fewbits.linear.
