@@ -194,7 +194,7 @@ def test_random_formats_schemes_and_sizes(gpu):
         # Hypothesis varies few things at a time, and 20 of its cases can all have the same arch.
         draw = Random(str(scheme))
         a_kind = draw.choice([BF16, F16, F32, "int8:row", "e4m3:row", "nvfp4", "int4:32:zp"])
-        arch, m, n = draw.choice([None, 80]), draw.choice([1, 20, 70]), draw.randint(1, 140)
+        arch, m, n = draw.choice([None, 80]), draw.choice([9, 20, 70]), draw.randint(1, 140)
         k = draw.choice([draw.randint(2, 700), draw.choice([512, 1024])])
         plan = Gemm(a_kind, scheme, F32, arch=arch)
         a, b = random(a_kind, (m, k), gpu), random(scheme, (n, k), gpu, 1).t()
@@ -206,6 +206,7 @@ def test_random_formats_schemes_and_sizes(gpu):
             is_fp8 = "to e4m3" in str(kernel) or not kernel.name.startswith("decoding")
             error = k * 2.0**-24 + fp8_error(a_kind) * is_fp8
         assert_product(plan(a, b), a, b, sum_error=error)
+        assert_product(plan(a[:1], b), a[:1], b, sum_error=error)
 
     check()
     assert sum(name.startswith("decoding") for name in kernels) >= len(kernels) / 2, kernels
