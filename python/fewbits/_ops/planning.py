@@ -217,9 +217,8 @@ class Planned:
             and self.input.packing.scheme._is_simple
             and "a" not in {*self.rewrites, *self.lowering.copies}
         )
-        return self.input if fuses_input else None, self.outputs[
-            0
-        ].stored if self._is_native else None
+        stored = self.outputs[0].stored if self._is_native else None
+        return self.input if fuses_input else None, stored
 
     def _around(self, launch: Runner | None) -> Prepared:
         """Adds the steps that come before and after the kernels."""
