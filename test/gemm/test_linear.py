@@ -288,9 +288,9 @@ def test_bad_input(call, error, message):
         call()
 
 
-def test_explain_says_why_no_faster_kernel(cuda):
-    x, w = random("int8:row", (8, 256), cuda), random("int8:row", (64, 256), cuda)
-    assert "general" not in fb.explain(fb.linear, x, w)
+def test_explain_says_why_no_faster_kernel(gpu):
+    x, w = random("int8:row", (16, 256), gpu), random("int8:row", (64, 256), gpu)
+    assert "widening" not in fb.explain(fb.linear, x, w)
     assert "copied at each call" in fb.explain(fb.linear, x[:, :250], w[:, :250])
-    text = fb.explain(fb.matmul, x, random("int8:row", (256, 64), cuda, 1), activation="relu")
-    assert text.startswith("general") and "change within 64 elements of K" in text
+    text = fb.explain(fb.matmul, x, random("int8:row", (256, 64), gpu, 1), activation="relu")
+    assert text.startswith("widening") and "change within 64 elements of K" in text
