@@ -5,7 +5,7 @@ import torch
 
 import fewbits as fb
 from fewbits.gemm import Gemm
-from gemm.products import assert_exact, assert_product, exact, random, wide
+from gemm.products import assert_exact, assert_product, exact, planned, random, wide
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 PAIRS = [
@@ -107,3 +107,14 @@ def test_rows_that_shared_memory_cannot_hold_take_another_kernel():
     plan = Gemm(BF16, "int4:128", BF16, arch=86)
     assert plan.kernel((1, 4096, 28672)).name == "decoding gemv"
     assert plan.kernel((8, 4096, 28672)).name == "decoding mma.sync"
+
+
+def test_a_few_chosen_experts_still_fill_the_gpu():
+    rows, stack = exact(BF16, (8, 2048), "cpu"), torch.empty(128, 1536, 2048, device="meta")
+    found = planned(
+        Gemm(BF16, "mxfp4", BF16),
+        a=rows,
+        b=fb.quantize(stack, "mxfp4").mT,
+        offsets=torch.zeros(128, dtype=torch.int32),
+    )
+    assert 120 <= found.launches()[-1].blocks <= 132

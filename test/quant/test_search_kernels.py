@@ -164,3 +164,11 @@ def test_searches_stay_in_registers(target):
         (source,) = (each for each in kernels_of(x, f"{scheme}:mse") if "search_scales" in each)
         binary = compile_kernel(source, target)
         assert (binary.spilled_bytes, binary.stack_bytes) == (0, 0), scheme
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(3, 4864), (2, 32768), (5, 1032), (1025, 528)], ids=str)
+def test_few_long_rows_have_more_threads_and_the_same_bytes(shape, gpu):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
+    for scheme in ("e4m3:row", "int4:row:zp"):
+        assert_bytes_of_the_cpu(x, scheme, gpu)

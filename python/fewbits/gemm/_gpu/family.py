@@ -343,9 +343,8 @@ class Family(abc.ABC):
         if not self.problem.grouped:
             return self.tile_count(tile_m, tile_n)
         m, parts = self.problem.m, self.problem.parts
-        return max(min(m, parts), m // tile_m + parts // 2) * self._tiles_across(
-            tile_n, self.problem.n
-        )
+        rows = min(max(parts, m // tile_m + parts // 2), m)
+        return rows * self._tiles_across(tile_n, self.problem.n)
 
     def _group_list(self) -> Launch:
         problem, is_hopper = self.problem, self.chip.is_hopper
