@@ -50,7 +50,9 @@ TRACERS = {
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize(
+    "tracer", [pytest.param(x, marks=pytest.mark.slow if "inductor" in x else ()) for x in TRACERS]
+)
 def test_a_trace_computes_on_new_inputs(tracer):
     module, (x, other) = EveryOperator(), torch.randn(2, 16, 32)
     traced = TRACERS[tracer](module, x.clone())

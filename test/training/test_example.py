@@ -5,9 +5,12 @@ import runpy
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_stochastic_rounding_learns_the_digits_where_nearest_stalls(tmp_path, monkeypatch, capsys):
     plot = tmp_path / "curves.svg"
     monkeypatch.setattr(sys, "argv", ["train_digits.py", "--epochs", "6", "--plot", str(plot)])
