@@ -31,8 +31,6 @@ def plan(
 class PlannedApart:
     """Has the methods of `Planned`."""
 
-    takes_any_rows = False
-
     def __init__(
         self, product: Product, call: Call, device: torch.device | None, reason: str
     ) -> None:

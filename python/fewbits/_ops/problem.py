@@ -205,6 +205,10 @@ class Problem(NamedTuple):
         return math.prod(self.batch_shape)
 
     @property
+    def has_offsets(self) -> bool:
+        return self.grouped or self.grouped_along_k
+
+    @property
     def likely_rows(self) -> int:
         """Returns M. A large group is taken to have twice the mean count of rows."""
         return min(-(-2 * self.m // self.parts), self.m) if self.grouped else self.m

@@ -87,7 +87,7 @@ class OnCpu(Implementation):
             checked_ends(call.offsets, rows if problem.grouped else problem.k, self.function)
             run(call, d)
 
-        return check_and_run if problem.grouped or problem.grouped_along_k else run
+        return check_and_run if problem.has_offsets else run
 
 
 class ByWayOfCopies(Implementation):

@@ -214,7 +214,7 @@ class Family(abc.ABC):
             each.staging(*self._room(role, config), self.chip.is_hopper)
             for role, each in self.staged.items()
         ]
-        listing = [self._group_list()] if self._has_offsets else []
+        listing = [self._group_list()] if self.problem.has_offsets else []
         reduction = [self._reduction(config)] if config.parallel else []
         return Kernels(
             self.problem_for(config),
@@ -224,10 +224,6 @@ class Family(abc.ABC):
             self._workspace_bytes(config),
             self.quantizes_input,
         )
-
-    @property
-    def _has_offsets(self) -> bool:
-        return self.problem.grouped or self.problem.grouped_along_k
 
     def problem_for(self, config: Config) -> Problem:
         """Returns the problem, with staged operands that have room for one piece."""
@@ -256,8 +252,8 @@ class Family(abc.ABC):
 
     def _steps(self, config: Config) -> Iterator[Step]:
         problem, cutter, tile_k = self.problem, self.cutter(self.problem), config.tile[2]
-        product = len(self.staged) + self._has_offsets
-        if self._has_offsets:
+        product = len(self.staged) + self.problem.has_offsets
+        if self.problem.has_offsets:
             yield Step(product - 1, next(cutter.pieces(cutter.whole)))
         held: dict[Role, Piece] = {}
         for piece in cutter.pieces(self.extents(config)):

@@ -15,5 +15,12 @@ def to_end_of_range(problem: Problem) -> Problem:
     return problem.with_rows(end_of_range(problem.m)) if problem.has_free_rows else problem
 
 
+def _ends_up_to(m: int) -> tuple[int, ...]:
+    ends = [end_of_range(1)]
+    while ends[-1] < m:
+        ends.append(end_of_range(ends[-1] + 1))
+    return tuple(ends)
+
+
 # A layer plans these at its first call.
-USUAL_ENDS = tuple(sorted({*map(end_of_range, range(1, 8193))}))
+USUAL_ENDS = _ends_up_to(8192)
