@@ -224,9 +224,19 @@ gemm::GpuLaunch launch_from(py::handle described) {
 
 gemm::Piece piece_from(py::handle described) {
   const auto count = [&](const char* name) { return field<int32_t>(described, name); };
-  return {count("first_part"), count("end_part"), count("first_m"), count("end_m"),
-          count("first_n"),    count("end_n"),    count("first_k"), count("end_k"),
-          count("slices"),     count("stretch"),  count("term"),    field<bool>(described, "adds")};
+  return {count("first_part"),
+          count("end_part"),
+          count("first_m"),
+          count("end_m"),
+          count("first_n"),
+          count("end_n"),
+          count("first_k"),
+          count("end_k"),
+          count("slices"),
+          count("stretch"),
+          count("term"),
+          field<bool>(described, "adds"),
+          field<bool>(described, "is_streamed")};
 }
 
 void bind_gemm_enums(py::module_& module) {

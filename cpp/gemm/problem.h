@@ -174,10 +174,11 @@ struct Depth {
 // staged operands would not fit in the scratch memory.
 struct Piece {
   int32_t first_part, end_part, first_m, end_m, first_n, end_n, first_k, end_k;
-  int32_t slices;   // Its K is split among this many blocks.
-  int32_t stretch;  // A block of the decoding GEMV takes this many tiles along N as one.
-  int32_t term;     // It multiplies this pair of the operands' digits.
-  bool adds;        // Its sums are added to those that are in the workspace.
+  int32_t slices;    // Its K is split among this many blocks.
+  int32_t stretch;   // A block of the decoding GEMV takes this many tiles along N as one.
+  int32_t term;      // It multiplies this pair of the operands' digits.
+  bool adds;         // Its sums are added to those that are in the workspace.
+  bool is_streamed;  // Its blocks take equal shares of steps, and not of tiles (stream-K).
 };
 
 struct Problem {
@@ -227,7 +228,7 @@ struct Problem {
   }
 
   FB_INLINE constexpr Piece whole() const {
-    return {0, parts(), 0, m, 0, n, 0, k, piece.slices, piece.stretch, 0, false};
+    return {0, parts(), 0, m, 0, n, 0, k, piece.slices, piece.stretch, 0, false, piece.is_streamed};
   }
 
   // Returns element (row, k) of the gathered operand, centred for an integer Real and else
@@ -273,7 +274,9 @@ struct Problem {
       return {{{0, 0, index}}, previous_end, lesser(greater(group_ends[index], previous_end), m)};
     }
     const int32_t outer = index / batch_shape[2];
-    return {{{outer / batch_shape[1], outer % batch_shape[1], index % batch_shape[2]}}, 0, m};
+    // A GPU's compiler must see that an unused axis has the index 0, or every offset would divide.
+    const int32_t outermost = batch_shape[0] == 1 ? 0 : outer / batch_shape[1];
+    return {{{outermost, outer % batch_shape[1], index % batch_shape[2]}}, 0, m};
   }
 };
 

@@ -1,6 +1,8 @@
 // Emulates loads, stores and asynchronous copies.
 #pragma once
 
+#include <array>
+
 #include "machine.h"
 
 // emulator/__init__.py puts this in the 128 bytes of a tensor map.
@@ -207,7 +209,27 @@ inline void arrive_after_copies(const Instruction& op, Warp& warp, int lane) {
   });
 }
 
+inline void store_asynchronously(const Instruction& op, Warp& warp, int lane) {
+  Cluster& cluster = *warp.block->cluster;
+  const Word to = uint32_t(op.address(warp, lane, 0)), barrier = op.address(warp, lane, 2);
+  expect(to % 16 == 0 && &cluster.owner(to) == &cluster.owner(barrier), "a stray remote store");
+  std::array<uint32_t, 4> words;
+  for (int i = 0; i < 4; ++i) words[i] = op.at(warp, lane, 1, i);
+  std::memset(cluster.shared(to, 16), kPoison, 16);
+  // The stores of a warp land together, which keeps the list short.
+  auto& loads = cluster.loads_in_flight;
+  std::function<void()> earlier = [] {};
+  if (lane) earlier = std::move(loads.back()), loads.pop_back();
+  loads.push_back([=, &cluster, earlier = std::move(earlier)] {
+    earlier();
+    std::memcpy(cluster.shared(to, 16), words.data(), 16);
+    cluster.barrier(barrier).update(0, -16);
+  });
+}
+
 inline bool decode_memory(Instruction& op) {
+  op.needs_whole_warp = op.starts("st.async");
+  EACH_LANE("st.async", store_asynchronously(op, warp, lane));
   if (op.starts("ld.") || op.starts("st.")) return decode_access(op, op.starts("st."));
   if (op.starts("ldmatrix.") || op.starts("stmatrix.")) return decode_matrices(op, op.starts("st"));
   if (op.starts("atom.") || op.starts("red.")) return decode_atomic(op);

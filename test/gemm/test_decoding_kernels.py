@@ -210,3 +210,35 @@ def test_random_formats_schemes_and_sizes(gpu):
 
     check()
     assert sum(name.startswith("decoding") for name in kernels) >= len(kernels) / 2, kernels
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scheme", "rows"),
+    [
+        (BF16, "int4:32:e8m0", 8),
+        (BF16, "int4:128:zp", 16),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [
+                (BF16, "int4:32:e8m0", 16),
+                (BF16, "uint4:128:zp", 8),
+                (F16, "int4:128:zp", 8),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_every_nibble_is_exact_under_the_smallest_and_largest_scales(dtype, scheme, rows, gpu):
+    """bfloat16 takes them as quarters, by way of its subnormal numbers."""
+    scheme, lowest = fb.scheme(scheme), 0 if scheme.startswith("u") else -8
+    values = (torch.arange(48)[:, None] + torch.arange(128)) % 16 + lowest
+    grid = (48, 128 // scheme.block)
+    given = {
+        "scale": (2.0 ** torch.tensor([-127.0, 0, 123]).repeat_interleave(16))[:, None].expand(grid)
+    }
+    if scheme.zero_point:
+        given["zero_point"] = (torch.arange(48)[:, None] * 7 % 16 + lowest).expand(grid)
+    w = fb.from_codes(fb.quantize(values.float(), scheme.element, scale=1).codes(), scheme, **given)
+    a = torch.eye(rows, 128, dtype=dtype, device=gpu)
+    assert fb.explain(fb.linear, a, w.to(gpu), out_dtype=F32).startswith("decoding")
+    assert_exact(fb.linear(a, w.to(gpu), out_dtype=F32).cpu(), wide(w).t()[:rows])

@@ -47,6 +47,10 @@ FORMS = [
     ((F16, F16), {**WARP, "tile": (32, 64, 32)}),
     (ZEROS, {**SIMT, "tile": (64, 64, 16), "split_k": 3}),
     (BLOCKS, {**SIMT, "tile": (128, 128, 8), "swizzle": fb.IdentitySwizzle4()}),
+    (INT8, {"tile": (128, 64, 64), "split_k": 6}),
+    # These stages cannot receive the other slices, so a workspace does.
+    (INT8, {"tile": (128, 128, 64), "split_k": 3, "stages": 2}),
+    (INT8, {**WARP, "tile": (128, 128, 64)}),
 ]
 # These have one step of K, ragged edges, an odd count of tiles, and several tiles for each block.
 SIZES = [(1, 8, 16), (131, 77, 1000), (300, 520, 1424), (2100, 4200, 272)]

@@ -125,3 +125,21 @@ def test_convolutions(scheme, groups, device):
     expected = F.conv2d(x.double(), wide(w), padding=1, groups=groups)
     found = fb.conv2d(x, w, padding=1, groups=groups)
     torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "k"),
+    [
+        ("hif4", 320),
+        ("q4_k", 768),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [("q4_k", 1024), ("iq4_xs", 256), ("mx9", 336), ("q4_1", 96)]
+        ),
+    ],
+)
+def test_the_gemv_takes_levels_whose_rows_have_any_alignment(scheme, k, gpu):
+    a = torch.randint(-2, 3, (2, k), generator=generator(0)).to(gpu, BF16)
+    w = exact_weight(scheme, (21, k), gpu)
+    assert fb.explain(fb.linear, a, w).startswith("decoding gemv")
+    assert_exact(fb.linear(a, w), a.double() @ wide(w).t())

@@ -206,7 +206,7 @@ def test_the_winner_of_tuning_is_kept_on_disk(cuda, monkeypatch):
     plan = Gemm(ROW, ROW, BF16)
     tuned = plan.tune(a, b.t())
     assert_exact(plan(a, b.t()), wide(a) @ wide(b).t())
-    monkeypatch.setattr(tuning, "_winners", {})
+    monkeypatch.setattr(tuning, "records", tuning.Records(is_stored=True))
     assert Gemm(ROW, ROW, BF16).kernel(a, b.t()) == tuned
     assert "tune() chose" in fb.explain(fb.linear, a, b, out_dtype=BF16)
 

@@ -14,14 +14,6 @@
 
 namespace fewbits::gemm {
 
-enum class Decoding {
-  kInteger,    // the code goes into the mantissa of a constant, which is then subtracted
-  kFloat,      // the code's fields move to their places, and a power of two corrects the bias
-  kTable,      // codes are looked up in shared memory, two at once where they fit in a byte
-  kByteTable,  // 4-bit codes become bytes by a look-up in registers
-  kNibbles,    // 4-bit integers are spread over bytes, where they may stay in the high halves
-};
-
 // A stage holds its rows of codes as TMA leaves them.
 template <class Config>
 struct CodeRows {
@@ -41,14 +33,9 @@ class Decoder {
       Config::kDecoding == Decoding::kByteTable || Config::kDecoding == Decoding::kNibbles ? 32
                                                                                            : 16;
 
-  // All threads call one of these two, before a barrier.
+  // All threads call this, before a barrier. Each lane gets a copy of an entry in its own bank.
   static FB_INLINE void fill_tables() {
     WeightScales<Config>::fill_table();
-    fill_code_table();
-  }
-
-  // Each lane gets a copy of an entry in its own bank.
-  static FB_INLINE void fill_code_table() {
     if constexpr (Config::kDecoding == Decoding::kTable) {
       const auto value = [](int code) {
         return value_of<float>(kFormats<Config>.b.values.element, code & kMask);
@@ -92,7 +79,8 @@ class Decoder {
                               ? nibbles(codes, row, half, offset)
                               : unscaled(word, half, offset);
         if constexpr (Config::kScaling == Scaling::kWeights) {
-          const uint32_t factors = WeightScales<Config>::scales_of_codes(scales, row, 8 * half);
+          const uint32_t factors = WeightScales<Config>::scale_of_code(
+              scales, row, block, 2 * quarter(), 8 * half % Config::kScaleSpan);
           values = Config::kBiasLevels == 0
                        ? Pairs::multiply(values, factors)
                        : ptx::fma_pairs<Config::kHalf>(
@@ -105,7 +93,10 @@ class Decoder {
 
   // Decodes one pair of a word whose codes, of 4 or 8 bits, are all this lane's.
   FB_INLINE uint32_t pair_of(uint32_t word, int pair, uint32_t offset) const {
-    if constexpr (Config::kDecoding == Decoding::kInteger) {
+    if constexpr (Config::kDecoding == Decoding::kInteger && kBits == 4) {
+      return nibbles_in_place(word >> pair / 2 * 8, offset,
+                              [&](uint32_t x) { return ptx::half_twice(x, pair % 2); });
+    } else if constexpr (Config::kDecoding == Decoding::kInteger) {
       return integers(word >> kBits * pair, offset);
     } else if constexpr (Config::kDecoding == Decoding::kFloat) {
       return floats(word >> kBits * pair << Config::kCodeShift);
@@ -137,6 +128,9 @@ class Decoder {
                    offset);
     } else if constexpr (Config::kDecoding == Decoding::kTable) {
       return looked_up(word, half);
+    } else if constexpr (Config::kDecoding == Decoding::kInteger && kBits == 4) {
+      return nibbles_in_place(ptx::permute(word(half), 0, 0x1111 * quarter()), offset,
+                              [](uint32_t x) { return x; });
     } else if constexpr (Config::kDecoding == Decoding::kInteger) {
       return integers(apart(word, half, 0), offset);
     } else {
@@ -150,11 +144,10 @@ class Decoder {
     return Pairs::multiply(ptx::and_xor(sizes, kSizeMask, signs), Config::kCodeConstant);
   }
 
-  // Returns this lane's two codes in the low bits. Above them may be anything, except at 4 bits.
+  // Returns this lane's two codes in the low bits. Above them may be anything.
   template <class Words>
   static FB_INLINE uint32_t packed(Words word, int half) {
     const int first = half * kBits / 4, skipped = half * kBits % 4 * 8;
-    if constexpr (kBits == 4) return ptx::permute(word(first), 0, 0x4440 + quarter());
     const uint32_t shift = skipped + 2 * kBits * quarter();
     const int words = ceil_div(skipped + 8 * kBits, 32);
     if (words == 1) return word(first) >> shift;
@@ -169,8 +162,6 @@ class Decoder {
       return ptx::permute(word(2 * half), word(2 * half + 1), 0x1100 + 0x2222 * quarter()) << up;
     }
     const uint32_t both = packed(word, half);
-    // A multiplication leaves the logic units free, and here its two copies cannot overlap.
-    if constexpr (kBits == 4) return both * (0x1001 << up);
     return ptx::permute(both << up, both << (16 - kBits + up), 0x7610);
   }
 
@@ -184,6 +175,19 @@ class Decoder {
                                                                : Pairs::add(values, offset);
     }
     return Pairs::add(ptx::and_xor(codes, twice(kMask), kConstant), offset);
+  }
+
+  // Decodes a 4-bit integer in the low byte of each half, with no shift. The constants have a half
+  // for a low nibble and one for a high nibble, and picked(constant) arranges them.
+  //
+  // A high nibble reaches into bfloat16's exponent, so there it is read as a subnormal number,
+  // whose spacing goes on through the first binade. The largest factor makes that a quarter of the
+  // value.
+  template <class Picked>
+  static FB_INLINE uint32_t nibbles_in_place(uint32_t bytes, uint32_t offset, Picked picked) {
+    constexpr uint32_t kFactors = Config::kHalf ? 0x2c003c00 : 0x7f003e80;
+    const uint32_t codes = ptx::and_xor(bytes, picked(0x00f0000f), picked(Config::kCodeConstant));
+    return ptx::fma_pairs<Config::kHalf>(codes, picked(kFactors), picked(offset));
   }
 
   static FB_INLINE uint32_t at(uint32_t address) {
@@ -215,7 +219,7 @@ class Decoder {
     const uint32_t at = CodeRows<Config>::place(row, half / 2 * 16) + half % 2 * 8;
     const uint32_t word = *reinterpret_cast<const uint32_t*>(codes + at + quarter() / 2 * 4);
     const uint32_t high = ptx::permute(word * 16, word, 0x5140 + 0x2222 * (quarter() % 2));
-    if constexpr (Config::kCodeShift > 0) return high & 0xf0f0f0f0;
+    if constexpr (Config::kGainExponent > 0) return high & 0xf0f0f0f0;
     // The offset adds 128 too, so that no byte borrows from the next.
     return (ptx::and_xor(high >> 4, 0x0f0f0f0f, Config::kCodeConstant) + offset) ^ 0x80808080;
   }
@@ -277,22 +281,6 @@ struct Pieces {
       }
     }
   };
-
-  // Applies the factors that the weights lack. The global scale is float32, so it goes into them
-  // only with scales that are rounded.
-  static FB_INLINE void finish(const Problem& problem, Total (&totals)[kCount]) {
-    if constexpr (Config::kDecoding == Decoding::kNibbles && Config::kCodeShift > 0) {
-      FB_UNROLL
-      for (int index = 0; index < kCount; ++index)
-        totals[index] *= 1.0f / (1 << Config::kCodeShift);
-    }
-    if constexpr (Config::kScaling == Scaling::kWeights && !Config::kRoundsScales) {
-      if (!problem.b.global_scale) return;
-      const float scale = *problem.b.global_scale;
-      FB_UNROLL
-      for (int index = 0; index < kCount; ++index) totals[index] *= scale;
-    }
-  }
 };
 
 // Activations lie in a stage as panels of 128 bytes of K. Where they take several planes, a

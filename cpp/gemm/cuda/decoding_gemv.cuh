@@ -12,171 +12,150 @@
 
 namespace fewbits::gemm {
 
+// To weight_scales.cuh, the two chunks of a warp's 16 columns are 32 columns of one chunk each. So
+// a lane fetches all the scales of one of those, with few loads, and passes them on in a stage.
+template <class Config>
+struct ChunksAsColumns : Config {
+  static constexpr int kTileN = 32, kTileK = Config::kTileK / 2;
+};
+
 // Multiplies 16 columns of B by the rows of A, one step at a time.
 template <class Config>
 class DecodingDots {
   using Sum = typename Config::Total;
-  using Pairs = PairsOf<Config>;
-  using OfB = Reader<Config, false>;
   using Rows = SharedRows<Config>;
+  using Scales = WeightScales<ChunksAsColumns<Config>>;
+  using StageScales = typename Config::StageScales;
   static constexpr int kWordCodes = Rows::kWordCodes, kLaneCodes = Rows::kLaneCodes;
   static constexpr int kChunkCodes = Rows::kChunkCodes, kChunks = 2;
+  static constexpr int kRuns = 2 * kChunks;  // A lane has two columns in each chunk.
   static constexpr bool kIsFloat = static_cast<Sum>(0.5) != 0;
-  // A lane has two columns in each chunk. Where a whole chunk has the same factors, the lanes of a
-  // quad each load those of another of these four runs.
-  static constexpr int kRuns = 2 * kChunks, kOwnRuns = Config::kSharesFactors ? 1 : kRuns;
-  // The 16-bit type holds a value times its block's scale, but not times the global scale too.
-  static constexpr bool kDefersGlobalOfB =
-      Config::kScaling == Scaling::kWeights && !Config::kRoundsScales;
 
  public:
-  struct Loads {
-    uint32_t words[kRuns][4];
-    typename OfB::template LevelLoads<kLaneCodes> levels[kOwnRuns];
-  };
-
-  FB_INLINE DecodingDots(const Problem& problem, const Work& work, int tile)
-      : problem_(problem), work_(work), first_column_(Config::kTileN * tile) {}
-
-  // Brings a step's codes and levels into L2.
-  FB_INLINE void prefetch(int32_t step) const {
-    const int lane = ptx::lane_index();
-    const int32_t k = within_k(step * Config::kTileK + lane % 2 * kChunkCodes);
-    const Run run{work_.batch, column_of_b(problem_, work_, first_column_ + lane / 2), k, k};
-    ptx::prefetch(OfB::start_of_run(problem_.b.values, run));
-    OfB::prefetch_levels(problem_.b, run);
+  FB_INLINE DecodingDots(const Problem& problem, const Work& work, int tile) : problem_(&problem) {
+    const auto column = [&](int i) {
+      return column_of_b(problem, work, Config::kTileN * tile + i);
+    };
+    scales_.aim(problem, work, column(threadIdx.x % 16));
+    FB_UNROLL
+    for (int below = 0; below < 2; ++below) {
+      const int32_t n = column(8 * below + ptx::lane_index() / 4);
+      rows_[below] = problem.b.values.offset(work.batch, n, 0) >> 3;
+      ptx::hold(rows_[below]);
+    }
   }
 
-  FB_INLINE Loads load(int32_t step) const {
-    Loads loads;
-    FB_UNROLL
-    for (int run = 0; run < kRuns; ++run)
-      ptx::load_once(loads.words[run], OfB::start_of_run(problem_.b.values, run_of(step, run)));
-    FB_UNROLL
-    for (int own = 0; own < kOwnRuns; ++own)
-      loads.levels[own] = OfB::template load_levels<kLaneCodes>(problem_.b, own_run(step, own));
-    return loads;
+  // Brings a step's codes and scales into L2.
+  static FB_INLINE void prefetch(const Problem& problem, const Work& work, int tile, int32_t step) {
+    const int32_t n = column_of_b(problem, work, Config::kTileN * tile + threadIdx.x % 16);
+    const int32_t k = within_k(problem, first_k(step, ptx::lane_index() / 16));
+    ptx::prefetch(problem.b.values.data + (problem.b.values.offset(work.batch, n, k) >> 3));
+    Scales::Column::prefetch(problem, work, n, k);
   }
 
-  // Adds up the steps from `step` to before `end`, given the loads of the first. It moves the sums
-  // to shared[row of A][column of B].
+  FB_INLINE void start(int32_t step) { load_codes(step, codes_), load_scales(step); }
+
+  // Adds up the steps from `step`, which was started, to before `end`. It moves the sums to
+  // shared[row of A][column of B].
   template <class Shared>
-  FB_INLINE void multiply(const Rows& rows, int32_t step, int32_t end, Loads loads,
-                          Shared& shared) const {
-    const float *of_a = problem_.a.global_scale, *of_b = problem_.b.global_scale;
+  FB_INLINE void multiply(const Rows& rows, int32_t step, int32_t end, Shared& shared) {
+    const float* of_a = problem_->a.global_scale;
     const float global_a = (Config::kSharingA & 0xff) && of_a ? *of_a : 1.0f;
-    const float global_b = of_b && Config::kScaling != Scaling::kNone ? *of_b : 1.0f;
+    const float global_b = Scales::global_scale(*problem_);
+    StageScales& scales = shared_tables<Config>().scales[ptx::warp_index()];
     const Decoder<Config> decoder;
     Sum totals[4] = {};
 #pragma unroll 1
     for (; step < end; ++step) {
-      Loads next;
-      if (step + 1 < end) next = load(step + 1);
+      Codes next;
+      if (step + 1 < end) load_codes(step + 1, next);
       // Past the end of K, A has zeros. They must not meet an infinity.
-      if (Config::kHasInfinities && (step + 1) * Config::kTileK > problem_.k) {
+      if (Config::kHasInfinities && (step + 1) * Config::kTileK > problem_->k) {
         quant::cuda::keep_branch();
         FB_UNROLL
         for (int i = 0; i < 4 * kRuns; ++i)
-          loads.words[i / 4][i % 4] &= own_k(step, i / 8) < problem_.k ? ~0u : 0;
+          codes_.words[i / 4][i % 4] &= first_k(step, i / 8) + own_code() < problem_->k ? ~0u : 0;
       }
-      Factors factors[kRuns][4];
-      decode_factors(step, loads, kDefersGlobalOfB ? 1.0f : global_b, factors);
-      add(decoder, rows, step, loads, factors, totals);
-      loads = next;
+      if constexpr (Scales::kAny) {
+        __syncwarp();
+        scales_.unpack();
+        scales_.store(scales, ptx::lane_index(), global_b);
+        __syncwarp();
+        if (step + 1 < end) load_scales(step + 1);
+      }
+      add(decoder, rows, step, codes_, scales, totals);
+      codes_ = next;
     }
+    Scales::finish(*problem_, totals);
     FB_UNROLL
     for (int index = 0; index < 4; ++index) {
-      if constexpr (kIsFloat) totals[index] *= global_a * (kDefersGlobalOfB ? global_b : 1.0f);
+      if constexpr (kIsFloat) totals[index] *= global_a;
       const TileCoord at = coord_of<Config>(0, 0, index);
       shared[at.m][at.n] = totals[index];
     }
   }
 
  private:
-  // These are the numbers of a word of codes, as the decoder takes them.
-  struct Factors {
-    uint32_t offset, scale, bias;  // Each is a pair, but for a scale that multiplies sums.
-
-    // Returns those of one lane in this one's quad.
-    FB_INLINE Factors of_lane(int lane) const {
-      const auto take = [&](bool is_used, uint32_t x) {
-        return is_used ? __shfl_sync(~0u, x, lane, 4) : x;
-      };
-      return {take(Config::kBlockZeroPoints, offset),
-              take(Config::kScaling != Scaling::kNone, scale), take(Config::kBiasLevels > 0, bias)};
-    }
+  struct Codes {
+    uint32_t words[kRuns][4];
   };
 
-  static FB_INLINE uint32_t own_k(uint32_t step, int chunk) {
-    return step * Config::kTileK + chunk * kChunkCodes + ptx::lane_index() % 4 * kLaneCodes;
+  static FB_INLINE uint32_t first_k(uint32_t step, int chunk) {
+    return step * Config::kTileK + chunk * kChunkCodes;
   }
-  FB_INLINE int32_t within_k(uint32_t k) const {
-    return lesser<uint32_t>(k, problem_.k - kLaneCodes);
+  static FB_INLINE uint32_t own_code() { return threadIdx.x % 4 * kLaneCodes; }
+  static FB_INLINE int row_in_stage(int run) { return 8 * run + ptx::lane_index() / 4; }
+
+  static FB_INLINE uint32_t within_k(const Problem& problem, uint32_t k) {
+    return lesser<uint32_t>(k, problem.k - kLaneCodes);
   }
 
-  FB_INLINE Run run_of(int32_t step, int run) const {
-    const int column = first_column_ + run % 2 * 8 + ptx::lane_index() / 4;
-    const int32_t k = within_k(own_k(step, run / 2));
-    return {work_.batch, column_of_b(problem_, work_, column), k, k + kLaneCodes};
-  }
-  FB_INLINE Run own_run(int32_t step, int own) const {
-    return run_of(step, Config::kSharesFactors ? ptx::lane_index() % 4 : own);
-  }
-
-  FB_INLINE void decode_factors(int32_t step, const Loads& loads, float global,
-                                Factors (&factors)[kRuns][4]) const {
-    const auto pair = [](float x) { return Pairs::of(x, x); };
+  FB_INLINE void load_codes(int32_t step, Codes& codes) const {
     FB_UNROLL
-    for (int own = 0; own < kOwnRuns; ++own) {
-      Levels<float, kLaneCodes> levels;
-      OfB::decode_levels(problem_.b, own_run(step, own), global, loads.levels[own], levels);
-      FB_UNROLL
-      for (int word = 0; word < 4; ++word) {
-        const int i = word * kWordCodes;
-        const float scale = levels.scales[i];
-        factors[own][word] = {
-            pair(Config::kOffset - levels.zero_points[i]),
-            Config::kScaling == Scaling::kWeights ? pair(scale) : bit_cast<uint32_t>(scale),
-            pair(levels.biases[i])};
-      }
-    }
-    if constexpr (Config::kSharesFactors) {
-      const Factors own = factors[0][0];
-      FB_UNROLL
-      for (int index = 0; index < kRuns; ++index) {
-        const Factors shared = own.of_lane(index);
-        for (Factors& each : factors[index]) each = shared;
-      }
+    for (int run = 0; run < kRuns; ++run) {
+      const uint32_t k = within_k(*problem_, first_k(step, run / 2) + own_code());
+      ptx::load_once(codes.words[run],
+                     problem_->b.values.data + rows_[run % 2] + k / (8 / Config::kCodeBits));
     }
   }
+  FB_INLINE void load_scales(int32_t step) {
+    scales_.load(*problem_, first_k(step, ptx::lane_index() / 16));
+  }
 
-  static FB_INLINE uint32_t decoded(const Decoder<Config>& decoder, uint32_t word, int pair,
-                                    const Factors& factors) {
-    const uint32_t values = decoder.pair_of(word, pair, factors.offset);
+  // Decodes one of the pairs in this lane's run of a column.
+  static FB_INLINE uint32_t decoded(const Decoder<Config>& decoder, const Codes& codes,
+                                    const StageScales& scales, int run, int pair) {
+    constexpr int kSpan = Config::kScaleSpan, kPairs = kWordCodes / 2;
+    const int row = row_in_stage(run), first = pair / kPairs * kWordCodes;
+    const uint32_t block = own_code() / kSpan | first / kSpan;
+    const uint32_t values = decoder.pair_of(codes.words[run][pair / kPairs], pair % kPairs,
+                                            Scales::offset(scales, row, block));
     if constexpr (Config::kScaling != Scaling::kWeights) return values;
-    if constexpr (Config::kBiasLevels == 0) return Pairs::multiply(values, factors.scale);
-    return ptx::fma_pairs<Config::kHalf>(values, factors.scale, factors.bias);
+    const auto scale = [&](int half) {
+      const int code = first + Decoder<Config>::code_in_pair(pair % kPairs, half);
+      return Scales::scale_of_code(scales, row, block, own_code() % kSpan, code % kSpan);
+    };
+    const uint32_t factors = Config::kMicroLevels == 0 || Config::kDecoding == Decoding::kTable
+                                 ? scale(0)
+                                 : __byte_perm(scale(0), scale(1), 0x7610);
+    if constexpr (Config::kBiasLevels == 0) return PairsOf<Config>::multiply(values, factors);
+    return ptx::fma_pairs<Config::kHalf>(values, factors, Scales::biases(scales, row, block));
   }
 
   // The float32 sum of a chunk of integers is exact, since it is below 2^24.
   static FB_INLINE void add(const Decoder<Config>& decoder, const Rows& rows, uint32_t step,
-                            const Loads& loads, const Factors (&factors)[kRuns][4],
-                            Sum (&totals)[4]) {
+                            const Codes& codes, const StageScales& scales, Sum (&totals)[4]) {
     uint32_t a[kChunks][kLaneCodes / 2];
     FB_UNROLL
-    for (int chunk = 0; chunk < kChunks; ++chunk)
-      rows.load(step * Config::kTileK + chunk * kChunkCodes, a[chunk]);
+    for (int chunk = 0; chunk < kChunks; ++chunk) rows.load(first_k(step, chunk), a[chunk]);
     float sums[kChunks][4] = {};
     FB_UNROLL
     for (int index = 0; index < kLaneCodes / 4 * kChunks; ++index) {
       const int chunk = index % kChunks, first = index / kChunks * 2;
       uint32_t fragment[4];
       FB_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const int pair = first + i / 2, word = 2 * pair / kWordCodes, run = 2 * chunk + i % 2;
-        fragment[i] =
-            decoded(decoder, loads.words[run][word], pair % (kWordCodes / 2), factors[run][word]);
-      }
+      for (int i = 0; i < 4; ++i)
+        fragment[i] = decoded(decoder, codes, scales, 2 * chunk + i % 2, first + i / 2);
       Config::mma(sums[chunk], fragment, &a[chunk][first]);
     }
     FB_UNROLL
@@ -184,16 +163,19 @@ class DecodingDots {
       const float sum = sums[index / 4][index % 4];
       Sum& total = totals[index % 4];
       if constexpr (Config::kScaling == Scaling::kSums) {
-        total = fma(sum, bit_cast<float>(factors[index / 2][0].scale), total);
+        total = fma(sum, bit_cast<float>(Scales::scale(scales, row_in_stage(index / 2), 0)), total);
+      } else if constexpr (kIsFloat) {
+        total += sum;
       } else {
-        total += kIsFloat ? static_cast<Sum>(sum) : static_cast<Sum>(static_cast<int32_t>(sum));
+        total += static_cast<int32_t>(sum * (1 / kGain<Config>));
       }
     }
   }
 
-  const Problem& problem_;
-  const Work& work_;
-  int first_column_;
+  const Problem* problem_;
+  uint64_t rows_[2];  // These count the bytes before this lane's two columns.
+  typename Scales::Column scales_;
+  Codes codes_;
 };
 
 template <class Config>
@@ -215,15 +197,17 @@ class DecodingGemv {
     const int warp = ptx::warp_index();
     Segment own = shares.first_of(warp);
     const SharedRows<Config> rows(problem, work);
-    typename Dots::Loads loads = Dots(problem, work, own.tile).load(own.first);
+    Dots dots(problem, work, own.tile);
+    dots.start(own.first);
     rows.fill(problem, work, floats);
 #pragma unroll 1
     while (own.first < own.end) {
       // No two segments have the same sum of their tile and their warp.
-      Dots(problem, work, own.tile)
-          .multiply(rows, own.first, own.end, loads, sums[own.tile + warp]);
+      dots.multiply(rows, own.first, own.end, sums[own.tile + warp]);
       own = shares.after(own);
-      if (own.first < own.end) loads = Dots(problem, work, own.tile).load(own.first);
+      if (own.first == own.end) break;
+      dots = Dots(problem, work, own.tile);
+      dots.start(own.first);
     }
     __syncthreads();
     write(problem, work, shares, sums);
@@ -259,8 +243,7 @@ class DecodingGemv {
   };
 
   static FB_INLINE void prepare() {
-    Decoder<Config>::fill_code_table();
-    Reader<Config, false>::fill_scale_table();
+    Decoder<Config>::fill_tables();
     if constexpr (!Config::kQuantizesInput) Reader<Config, true>::fill_tables();
     __syncthreads();
     start_after_previous_kernel<Config>();
@@ -272,17 +255,12 @@ class DecodingGemv {
 #pragma unroll 1
     for (Segment own = shares.first_of(ptx::warp_index()); own.first < own.end;
          own = shares.after(own)) {
-      Dots(problem, work, own.tile).prefetch(own.first);
+      Dots::prefetch(problem, work, own.tile, own.first);
     }
-    const auto prefetch_row = [&](const Matrix& format, const Matrix& matrix, bool is_bias) {
-      if (!format.is_present() || threadIdx.x >= shares.columns) return;
-      const int32_t n = work.first_n + threadIdx.x;
-      ptx::prefetch(matrix.data +
-                    (matrix.offset(work.batch, is_bias ? 0 : n, is_bias ? n : 0) >> 3));
-    };
-    prefetch_row(kFormats<Config>.bias, problem.bias, true);
-    if constexpr (Config::kScaling == Scaling::kNone)
-      prefetch_row(kFormats<Config>.b.scales, problem.b.scales, false);
+    if (const Matrix& bias = problem.bias;
+        kFormats<Config>.bias.is_present() && threadIdx.x < shares.columns) {
+      ptx::prefetch(bias.data + (bias.offset(work.batch, 0, work.first_n + threadIdx.x) >> 3));
+    }
   }
 
   template <class Shared>

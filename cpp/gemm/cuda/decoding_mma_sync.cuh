@@ -74,7 +74,7 @@ struct DecodingWarpMath : WarpShare<Config> {
   }
 
   static FB_INLINE void finish(const Problem& problem, Total (&totals)[kColumns / 2]) {
-    Piece::finish(problem, totals);
+    Scales::finish(problem, totals);
   }
 };
 

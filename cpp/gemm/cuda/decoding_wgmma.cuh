@@ -58,7 +58,7 @@ struct DecodingMath {
     } else {
       multiply_pieces<kConsumerPieces>(ring, steps, warp_row, totals);
     }
-    Piece::finish(problem, totals[0]);
+    Scales::finish(problem, totals[0]);
   }
 
  private:
@@ -81,35 +81,55 @@ struct DecodingMath {
     for (int index = 0; index < kColumns / 2; ++index) totals[0][index] = 0;
     ring.wait_until_full();
     decode(ring, kFirst);
-#pragma unroll 1
-    for (int32_t left = steps; left > 0; --left) {
-      const Ring<Config> current = ring;
-      ring.advance();
-      FB_UNROLL
-      for (int piece = kFirst; piece < kFirst + kConsumerPieces; ++piece) {
-        const bool is_last = piece == kFirst + kConsumerPieces - 1;
-        if constexpr (Config::kPromoted) {
-          issue(current.stage(), piece, fragments[piece % 2], sums);
-        } else {
-          issue(current.stage(), piece, fragments[piece % 2], totals);
-        }
-        // The piece before is done with its registers after this.
-        ptx::wgmma_wait<1>();
-        if (is_last && left > 1) ring.wait_until_full();
-        // After the last step it decodes the same stage again, which is cheaper than a branch.
-        decode(is_last && left > 1 ? ring : current, is_last ? kFirst : piece + 1);
-        if (Config::kPromoted ? Piece::ends_block(piece) : is_last) {
-          const typename Piece::Scales scales(current.scales(), row, piece);
-          ptx::wgmma_wait<0>();
-          if (is_last) current.release_after_loads();
-          if constexpr (Config::kPromoted) {
-            FB_UNROLL
-            for (int block = 0; block < Piece::kBlocks; ++block) ptx::hold(sums[block]);
-            scales.promote(sums, totals[0]);
-          }
-        }
+    constexpr int kLast = kFirst + kConsumerPieces - 1;
+    const auto start = [&](int piece) {
+      if constexpr (Config::kPromoted) {
+        issue(ring.stage(), piece, fragments[piece % 2], sums);
+      } else {
+        issue(ring.stage(), piece, fragments[piece % 2], totals);
       }
+    };
+    const auto promote = [&](const Ring<Config>& from, int piece) {
+      if constexpr (Config::kPromoted) {
+        if (!Piece::ends_block(piece)) return;
+        const typename Piece::Scales scales(from.scales(), row, piece);
+        ptx::wgmma_wait<0>();
+        FB_UNROLL
+        for (int block = 0; block < Piece::kBlocks; ++block) ptx::hold(sums[block]);
+        scales.promote(sums, totals[0]);
+      }
+    };
+    // The loop turns while a piece is under way, so that its own instructions delay none. A wait
+    // for all but one piece frees the registers of the one before.
+    start(kFirst);
+#pragma unroll 1
+    for (int32_t left = steps;;) {
+      FB_UNROLL
+      for (int piece = kFirst; piece < kLast; ++piece) {
+        ptx::wgmma_wait<1>();
+        decode(ring, piece + 1);
+        promote(ring, piece);
+        start(piece + 1);
+      }
+      // The stage's codes have all been read, as Ring::release_after_loads explains.
+      ptx::fence_async_proxy();
+      if (--left == 0) break;
+      const Ring<Config> previous = ring;
+      ring.advance();
+      ring.wait_until_full();
+      ptx::wgmma_wait<1>();
+      decode(ring, kFirst);
+      promote(previous, kLast);
+      start(kFirst);
+      ptx::wgmma_wait<1>();
+      __syncwarp();
+      previous.release();
     }
+    promote(ring, kLast);
+    ptx::wgmma_wait<0>();
+    __syncwarp();
+    ring.release();
+    ring.advance();
     ptx::hold(totals[0]);
   }
 

@@ -12,6 +12,7 @@
 
 #include "gemm/cuda/block_scales.cuh"
 #include "gemm/cuda/group_edges.cuh"
+#include "gemm/cuda/partial_sums.cuh"
 #include "gemm/cuda/patches.cuh"
 #include "gemm/cuda/store.cuh"
 #include "gemm/cuda/tile_epilogue.cuh"
@@ -230,11 +231,13 @@ class MmaSync {
         TileEpilogue<Config, kThreads>::store_global_scales(problem);
       }
     }
-    // The grid has a block for every tile.
+    // Except under stream-K, the grid has a block for every tile.
     Schedule<Config> schedule(problem);
     Work work;
 #pragma unroll 1
-    for (int turn = 0; turn < Config::kProductsInTurn && schedule.next(problem, work); ++turn) {
+    for (int turn = 0; (turn < Config::kProductsInTurn || schedule.is_streamed(problem)) &&
+                       schedule.next(problem, work);
+         ++turn) {
       if (turn > 0) __syncthreads();
       run_tile(problem_of<Config>(problem, work), work, workspace);
     }
@@ -296,14 +299,26 @@ class MmaSync {
     ptx::wait_for_copies<0>();
     __syncthreads();
 
+    FB_UNROLL
+    for (int row_block = 0; row_block < kRowBlocks; ++row_block) {
+      Math::finish(problem, totals[row_block]);
+      operands.subtract_zero_points(problem, work, first_row + row_block * 16, first_column,
+                                    totals[row_block]);
+    }
+    if (Schedule<Config>::is_streamed(problem)) {
+      const auto sums = quads_of(totals);
+      const Received received =
+          StreamedSums<Config, kThreads / 32>::exchange(work, workspace, warp, sums);
+      if (!received.finishes) return;
+      sums.add(received);
+    }
+
     // The stages are free now, and serve as the slots or the stash.
     Store<Config> store(shared.reused.slots + warp * Config::kSlotBytes, workspace, nullptr);
     const Stash<Config> stash(shared.reused.stash);
     FB_UNROLL
     for (int row_block = 0; row_block < kRowBlocks; ++row_block) {
       const int row = first_row + row_block * 16;
-      Math::finish(problem, totals[row_block]);
-      operands.subtract_zero_points(problem, work, row, first_column, totals[row_block]);
       if constexpr (kStashes) {
         stash.put(row, first_column, totals[row_block]);
       } else {

@@ -9,8 +9,8 @@
 //   epilogue warps        or else one runs a long epilogue, while the consumers start the next tile
 //
 // A kernel supplies the Loader and the Math, and its file gives its layouts, its tile and what
-// bounds its speed (wgmma.cuh, decoding_wgmma.cuh). The barriers, the order of tiles, clusters,
-// split-K and the epilogue are here. A stage's "full" barrier says that its data has landed, and
+// bounds its speed (wgmma.cuh, decoding_wgmma.cuh). The barriers, the order of tiles, clusters
+// and the epilogue are here. A stage's "full" barrier says that its data has landed, and
 // its "empty" barrier that every reader in the cluster is done with it.
 //
 // The kernel uses programmatic dependent launch. It sets itself up while the previous kernel is
@@ -18,6 +18,7 @@
 #pragma once
 
 #include "gemm/cuda/group_edges.cuh"
+#include "gemm/cuda/partial_sums.cuh"
 #include "gemm/cuda/patches.cuh"
 #include "gemm/cuda/store.cuh"
 #include "gemm/cuda/tile_epilogue.cuh"
@@ -106,29 +107,38 @@ class Pipeline {
     const uint32_t address = __shfl_sync(~0u, ptx::shared_address(memory), 0);
     Shared& shared = *static_cast<Shared*>(__cvta_shared_to_generic(address));
     const int warp = ptx::warp_index(), producer = warp - kConsumerWarps;
-    if (producer == 0 && ptx::lane_index() == 0) warm_up(problem, loader, d_maps);
-    if (warp == 0 && ptx::lane_index() == 0) initialise(shared);
+    if (producer == 0 && ptx::lane_index() == 0) loader.prefetch_maps();
+    if (warp == 0 && ptx::lane_index() == 0) initialise(problem, shared);
+    Tiles& tiles = *reinterpret_cast<Tiles*>(shared.tiles);
+    static_assert(sizeof tiles <= sizeof shared.tiles);
+    if (warp == 1) {
+      // Without groups the first tile is known before any memory may be read.
+      if constexpr (Schedule<Config>::kReadsMemory) ptx::wait_for_previous_kernel();
+      tiles = Tiles(problem);
+    }
     Math::prepare();
     __syncthreads();
     if constexpr (kSharingBlocks > 1) ptx::cluster_arrive_relaxed(), ptx::cluster_wait();
 
     if (producer < 0) {
       if constexpr (Config::kConsumerRegisters) ptx::grow_registers<Config::kConsumerRegisters>();
-      consume(problem, shared, workspace, d_maps, warp);
+      consume(problem, tiles, shared, workspace, d_maps, warp);
     } else if (Config::kEpilogueRegisters > 0 && producer >= 4) {
-      finish_tiles(problem, shared, workspace);
+      finish_tiles(problem, tiles, shared, workspace);
     } else {
       if constexpr (Config::kConsumerRegisters) ptx::shrink_registers<Config::kProducerRegisters>();
       if (producer == 0) {
-        if (ptx::lane_index() == 0) produce_tiles(problem, shared, loader);
+        if (ptx::lane_index() == 0) produce_tiles(problem, tiles, shared, loader);
       } else if (producer == 1) {
-        if constexpr (kHasOperands) load_epilogue_operands(problem, shared);
+        if constexpr (kHasOperands) load_epilogue_operands(problem, tiles, shared);
       } else if (kGatherThreads > 0 && producer >= 4) {
-        gather(problem, shared, producer - 4);
+        gather(problem, tiles, shared, producer - 4);
       } else if constexpr (kScaledStages || kZeroPoints) {
-        produce_scales_or_sums(problem, shared, threadIdx.x % kScaleThreads);
+        produce_scales_or_sums(problem, tiles, shared, threadIdx.x % kScaleThreads);
       }
-      if (is_sliced(problem)) join_cluster_barriers(problem);
+      // The barrier before the slices are exchanged counts every thread.
+      if (is_sliced(problem) && tiles.has_any)
+        __syncwarp(), ptx::cluster_arrive_relaxed(), ptx::cluster_wait();
     }
   }
 
@@ -149,10 +159,44 @@ class Pipeline {
   // The epilogue of a stash loads its own scales and bias.
   static constexpr bool kHasOperands = !kStashes || kZeroPoints;
   static constexpr int kFinishingWarps = Config::kEpilogueRegisters > 0 ? 4 : kConsumerWarps;
+  using Slices = ClusterSums<Config, kRowWarps, kStashes>;
   static_assert(sizeof(Config::Stage::a) % 1024 == 0 && sizeof(Config::Stage::b) % 1024 == 0,
                 "a swizzle repeats after 1024 bytes");
 
-  static FB_INLINE void initialise(Shared& shared) {
+  // Every role walks the same tiles. The first is found once, before the roles part, because the
+  // code for that is long and delays a short product.
+  struct Tiles {
+    Schedule<Config> schedule;
+    Work found{};
+    bool has_any;
+
+    FB_INLINE explicit Tiles(const Problem& problem) : schedule(problem) {
+      has_any = schedule.next(problem, found);
+    }
+
+    // The compiler cannot tell what is constant, once that has been through memory.
+    FB_INLINE Work first() const {
+      Work work = found;
+      for (int axis = 0; axis < kBatchAxes; ++axis) {
+        if (kFormats<Config>.batch_shape[axis] == 1) work.batch.at[axis] = 0;
+      }
+      if constexpr (kSiblings<Config> == 0) work.sibling = 0;
+      return work;
+    }
+
+    template <class Body>
+    FB_INLINE void for_each(const Problem& problem, Body body) const {
+      Schedule<Config> rest = schedule;
+      Work work = first();
+      bool more = has_any;
+      ptx::wait_for_previous_kernel();
+      for (; more; more = !is_sliced(problem) && rest.next(problem, work)) {
+        body(problem_of<Config>(problem, work), work);
+      }
+    }
+  };
+
+  static FB_INLINE void initialise(const Problem& problem, Shared& shared) {
     for (int stage = 0; stage < Config::kStages; ++stage) {
       shared.full[stage].initialise(1 + kScaledStages * kScaleThreads / 32 + kGatherThreads);
       shared.empty[stage].initialise((kConsumerWarps + kZeroPoints * kScaleThreads / 32) *
@@ -164,28 +208,25 @@ class Pipeline {
     }
     shared.stash_full.initialise(kRowWarps);
     shared.stash_empty.initialise(kFinishingWarps);
+    shared.slices_full.initialise(1);
+    if (is_sliced(problem)) Slices::expect(problem, shared.slices_full);
     ptx::publish_barriers();
   }
 
-  // Prefetches while the previous kernel may still be running, so that memory is not left idle.
-  static FB_INLINE void warm_up(const Problem& problem, const Loader& loader,
-                                const ptx::TensorMap* d_maps) {
-    loader.prefetch_maps();
-    Work work;
-    const bool has_work =
-        !Schedule<Config>::kReadsMemory && Schedule<Config>(problem).next(problem, work);
-    if constexpr (Config::kStorePath == StorePath::kTma) {
-      ptx::prefetch_map(d_maps[has_work ? work.sibling : 0]);
-    }
-    if (!has_work || problem.piece.slices > 1) return;
-    const int32_t end = lesser(work.end_step, work.first_step + Config::kPrefetchedSteps);
-    for (int32_t step = work.first_step; step < end; ++step) loader.prefetch(problem, work, step);
-  }
-
-  static FB_INLINE void produce_tiles(const Problem& problem, Shared& shared,
+  static FB_INLINE void produce_tiles(const Problem& problem, const Tiles& tiles, Shared& shared,
                                       const Loader& loader) {
+    // It prefetches while the previous kernel may still be running, so that memory is not left
+    // idle.
+    if (!Schedule<Config>::kReadsMemory && tiles.has_any &&
+        (Config::kTileM <= 64 || !is_sliced(problem))) {
+      const Work work = tiles.first();
+      const int32_t end = lesser(work.end_step, work.first_step + Config::kPrefetchedSteps);
+#pragma unroll 1
+      for (int32_t step = work.first_step; step < end; ++step) loader.prefetch(problem, work, step);
+    }
     Ring<Config> ring(shared);
-    for_each_tile(problem, [&](const Problem& problem, const Work& work) {
+    tiles.for_each(problem, [&](const Problem& problem, const Work& work) {
+#pragma unroll 1
       for (int32_t step = work.first_step; step < work.end_step; ++step, ring.advance()) {
         ring.wait_until_empty();
         loader.load(problem, work, step, ring.stage(), ring.full());
@@ -198,10 +239,11 @@ class Pipeline {
     }
   }
 
-  static FB_INLINE void gather(const Problem& problem, Shared& shared, int warp) {
+  static FB_INLINE void gather(const Problem& problem, const Tiles& tiles, Shared& shared,
+                               int warp) {
     if constexpr (kGatherThreads > 0) {
       Ring<Config> ring(shared);
-      for_each_tile(
+      tiles.for_each(
           problem, [&](const Problem& problem, const Work& work) __attribute__((always_inline)) {
             Patches<Config, kGatherThreads / 32> patches(problem, work, warp);
 #pragma unroll 1
@@ -216,23 +258,28 @@ class Pipeline {
     }
   }
 
-  static FB_INLINE void load_epilogue_operands(const Problem& problem, Shared& shared) {
+  static FB_INLINE void load_epilogue_operands(const Problem& problem, const Tiles& tiles,
+                                               Shared& shared) {
     OperandsRing<Config> ring(shared);
-    for_each_tile(problem, [&](const Problem& problem, const Work& work) {
+    tiles.for_each(problem, [&](const Problem& problem, const Work& work) {
+      // Groups have many short tiles, and this warp is one ahead of those that fetch block scales.
+      if constexpr (Config::kGrouped)
+        Scales::template prefetch<32>(problem, work, ptx::lane_index());
       ring.wait_until_empty();
       ring.operands().template load<32>(problem, work, ptx::lane_index());
       ring.publish();
     });
   }
 
-  static FB_INLINE void produce_scales_or_sums(const Problem& problem, Shared& shared, int thread) {
+  static FB_INLINE void produce_scales_or_sums(const Problem& problem, const Tiles& tiles,
+                                               Shared& shared, int thread) {
     Ring<Config> ring(shared);
     OperandsRing<Config> operands_ring(shared);
-    if (Work first;
-        !Schedule<Config>::kReadsMemory && Schedule<Config>(problem).next(problem, first)) {
+    if (!Schedule<Config>::kReadsMemory && tiles.has_any) {
+      const Work first = tiles.first();
       Scales::template prefetch<kScaleThreads>(problem_of<Config>(problem, first), first, thread);
     }
-    for_each_tile(problem, [&](const Problem& problem, const Work& work) {
+    tiles.for_each(problem, [&](const Problem& problem, const Work& work) {
       RowSums<Config, kScaleThreads> sums;
       typename Scales::template Fetcher<kScaleThreads> scales;
 #pragma unroll 1
@@ -257,18 +304,21 @@ class Pipeline {
     });
   }
 
-  static FB_INLINE void consume(const Problem& problem, Shared& shared, void* workspace,
-                                const ptx::TensorMap* d_maps, int warp) {
+  static FB_INLINE void consume(const Problem& problem, const Tiles& tiles, Shared& shared,
+                                void* workspace, const ptx::TensorMap* d_maps, int warp) {
     Ring<Config> ring(shared);
     OperandsRing<Config> operands_ring(shared);
     Store<Config> store(shared.slots[warp], workspace, d_maps);
     const int group_row = warp % kRowWarps / 4 * kRowBlocks * 64;
+    if (Config::kStorePath == StorePath::kTma && threadIdx.x == 0 && tiles.has_any)
+      ptx::prefetch_map(d_maps[tiles.first().sibling]);
     uint32_t parity = 0;
     // With a long epilogue the lambda would stay a call, and ptxas would then serialise the wgmma.
-    for_each_tile(problem, [&](const Problem& problem,
-                               const Work& next) __attribute__((always_inline)) {
+    tiles.for_each(problem, [&](const Problem& problem,
+                                const Work& next) __attribute__((always_inline)) {
       Total totals[kRowBlocks][kCount];
       Math::multiply(problem, ring, next, group_row, warp % 4 * 16, totals);
+      if (is_sliced(problem)) ptx::cluster_arrive_relaxed();
       clear_if_empty<Config>(next, totals);
       if constexpr (Config::kConsumersAlongK > 1) add_consumers(problem, shared, warp, totals[0]);
       const auto row_of = [&](int row_block) { return group_row + row_block * 64 + warp % 4 * 16; };
@@ -279,10 +329,17 @@ class Pipeline {
       for (int row_block = 0; row_block < kRowBlocks; ++row_block) {
         operands.subtract_zero_points(problem, work, row_of(row_block), 0, totals[row_block]);
       }
-      if constexpr (Config::kSlicing == Slicing::kInCluster) {
-        if (is_sliced(problem)) add_slices(problem, shared, warp, totals);
+      const auto sums = quads_of(totals);
+      Received received{Config::kConsumersAlongK == 1 || warp < kRowWarps};
+      if (is_sliced(problem)) {
+        ptx::cluster_wait();
+        if (received.finishes)
+          received = Slices::exchange(problem, work, shared.stages, shared.slices_full, warp, sums);
+      } else if (Schedule<Config>::is_streamed(problem) && received.finishes) {
+        received = StreamedSums<Config, kRowWarps>::exchange(work, workspace, warp, sums);
       }
-      if (finishes(problem, warp)) {
+      if (received.finishes) {
+        sums.add(received);
         if constexpr (kStashes) shared.stash_empty.wait(parity ^ 1);
         FB_UNROLL
         for (int row_block = 0; row_block < kRowBlocks; ++row_block) {
@@ -296,12 +353,11 @@ class Pipeline {
       }
       if constexpr (kHasOperands) operands_ring.release();
       if constexpr (kStashes && Config::kEpilogueRegisters == 0) {
-        if (Schedule<Config>::slice_in_cluster(problem) == 0) {
+        if (!is_sliced(problem) || work.slice == 0) {
           finish_tile(problem, work, shared, workspace, threadIdx.x, parity);
         }
       }
       parity ^= 1;
-      if (is_sliced(problem)) ptx::cluster_wait();
     });
     store.flush();
     if constexpr (kStashes) {
@@ -322,7 +378,8 @@ class Pipeline {
     arrive_as_warp(shared.stash_empty);
   }
 
-  static FB_INLINE void finish_tiles(const Problem& problem, Shared& shared, void* workspace) {
+  static FB_INLINE void finish_tiles(const Problem& problem, const Tiles& tiles, Shared& shared,
+                                     void* workspace) {
     if constexpr (Config::kEpilogueRegisters > 0) {
       // Threads start with 128 registers beside two consumers, and keep their share beside one.
       if constexpr (Config::kConsumerRegisters > 0 && Config::kEpilogueRegisters > 128) {
@@ -331,11 +388,11 @@ class Pipeline {
         ptx::shrink_registers<Config::kEpilogueRegisters>();
       }
       uint32_t parity = 0;
-      for_each_tile(problem,
-                    [&](const Problem& problem, const Work& work) __attribute__((always_inline)) {
-                      finish_tile(problem, work, shared, workspace, threadIdx.x % 128, parity);
-                      parity ^= 1;
-                    });
+      tiles.for_each(problem,
+                     [&](const Problem& problem, const Work& work) __attribute__((always_inline)) {
+                       finish_tile(problem, work, shared, workspace, threadIdx.x % 128, parity);
+                       parity ^= 1;
+                     });
     }
   }
 
@@ -343,91 +400,22 @@ class Pipeline {
   // its sums to the first.
   static FB_INLINE void add_consumers(const Problem& problem, Shared& shared, int warp,
                                       Total (&totals)[kCount]) {
-    static_assert(sizeof totals * 32 <= Config::kSlotBytes, "a slot holds a warp's sums");
+    constexpr int kAtOnce = lesser(kCount, Config::kSlotBytes / 128);
     Total* sums = reinterpret_cast<Total*>(shared.slots[warp % 4 + 4]) + ptx::lane_index();
     FB_UNROLL
-    for (int i = 0; i < kCount && warp >= 4; ++i) sums[32 * i] = totals[i];
-    ptx::sync_threads(2 + warp % 4, 64);
-    FB_UNROLL
-    for (int i = 0; i < kCount && warp < 4; ++i) totals[i] += sums[32 * i];
-    if (!is_sliced(problem)) ptx::sync_threads(2 + warp % 4, 64);
-  }
-
-  // Block r of the cluster finishes the rows of every warp w with w % slices = r, or block 0 all
-  // the rows of a stash. It adds the other slices to its own in a fixed order. Such a cluster has
-  // one tile only, so the stages are free to hold the sums.
-  static FB_INLINE void add_slices(const Problem& problem, Shared& shared, int warp,
-                                   Total (&totals)[kRowBlocks][kCount]) {
-    constexpr int kQuads = kRowBlocks * kCount / 4;
-    static_assert(kRowWarps * kQuads * 512 <= sizeof shared.stages, "the stages hold a tile");
-    uint4* quads = reinterpret_cast<uint4*>(shared.stages) + warp * kQuads * 32 + ptx::lane_index();
-    const auto total = [&](int quad, int i) -> Total& {
-      return totals[quad * 4 / kCount][quad * 4 % kCount + i];
-    };
-    ptx::sync_threads(1, 32 * kConsumerWarps);
-    const bool is_finisher = finishes(problem, warp);
-    if (has_totals(warp) && !is_finisher) {
+    for (int first = 0; first < kCount; first += kAtOnce) {
+      const int count = lesser(kAtOnce, kCount - first);
       FB_UNROLL
-      for (int quad = 0; quad < kQuads; ++quad) {
-        const auto word = [&](int i) { return bit_cast<uint32_t>(total(quad, i)); };
-        quads[quad * 32] = {word(0), word(1), word(2), word(3)};
-      }
-    }
-    ptx::cluster_arrive();
-    ptx::cluster_wait();
-    const uint32_t slices = problem.piece.slices, own = Schedule<Config>::slice_in_cluster(problem);
-    // Short tiles have the registers for several slices' loads at once.
-    constexpr int kAtOnce = kQuads <= 2 ? 3 : 1;
-#pragma unroll 1
-    for (uint32_t first = 1; first < slices && is_finisher; first += kAtOnce) {
+      for (int i = 0; i < count && warp >= 4; ++i) sums[32 * i] = totals[first + i];
+      ptx::sync_threads(2 + warp % 4, 64);
       FB_UNROLL
-      for (int index = 0; index < kAtOnce * kQuads; ++index) {
-        const uint32_t other = first + index / kQuads, quad = index % kQuads;
-        const uint32_t rank = own + lesser(other, slices - 1);
-        const uint4 more = ptx::load_from_block(rank < slices ? rank : rank - slices,
-                                                ptx::shared_address(&quads[quad * 32]));
-        const uint32_t words[] = {more.x, more.y, more.z, more.w};
-        for (int i = 0; i < 4; ++i) {
-          if (index < kQuads || other < slices) total(quad, i) += bit_cast<Total>(words[i]);
-        }
-      }
+      for (int i = 0; i < count && warp < 4; ++i) totals[first + i] += sums[32 * i];
+      if (first + count < kCount || !is_sliced(problem)) ptx::sync_threads(2 + warp % 4, 64);
     }
-    ptx::cluster_arrive();
-  }
-
-  static FB_INLINE bool has_totals(int warp) {
-    return Config::kConsumersAlongK == 1 || warp < kRowWarps;
   }
 
   static FB_INLINE bool is_sliced(const Problem& problem) {
     return Schedule<Config>::cluster_slices(problem) > 1;
-  }
-
-  static FB_INLINE bool finishes(const Problem& problem, uint32_t warp) {
-    if (!is_sliced(problem)) return has_totals(warp);
-    const uint32_t block = kStashes ? 0 : warp % problem.piece.slices;
-    return has_totals(warp) && block == Schedule<Config>::slice_in_cluster(problem);
-  }
-
-  // The two barriers of add_slices count every thread.
-  static FB_INLINE void join_cluster_barriers(const Problem& problem) {
-    __syncwarp();
-    for_each_tile(problem, [](const Problem&, const Work&) {
-      for (int i = 0; i < 2; ++i) ptx::cluster_arrive_relaxed(), ptx::cluster_wait();
-    });
-  }
-
-  template <class Body>
-  static FB_INLINE void for_each_tile(const Problem& problem, Body body) {
-    Schedule<Config> schedule(problem);
-    Work work;
-    // Without groups the first tile is known before any memory may be read.
-    if constexpr (Schedule<Config>::kReadsMemory) ptx::wait_for_previous_kernel();
-    bool more = schedule.next(problem, work);
-    if constexpr (!Schedule<Config>::kReadsMemory) ptx::wait_for_previous_kernel();
-    for (; more; more = !is_sliced(problem) && schedule.next(problem, work)) {
-      body(problem_of<Config>(problem, work), work);
-    }
   }
 };
 

@@ -31,6 +31,17 @@ FB_INLINE void load_once(uint32_t (&words)[4], const void* from) {
                : "l"(from));
 }
 
+// Loads 16 bytes of shared memory if they are wanted, and otherwise gives any words. Each quarter
+// of a warp that has such a lane takes a cycle.
+FB_INLINE void load_if(bool is_wanted, uint32_t* words, uint32_t address) {
+  asm volatile(
+      "{ .reg .pred wanted;\n"
+      "setp.ne.u32 wanted, %5, 0;\n"
+      "@wanted ld.shared.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+      : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+      : "r"(address), "r"(uint32_t{is_wanted}));
+}
+
 // Starts one thread's asynchronous copy (sm_80). Bytes past `valid_bytes` are filled with zeros.
 // If none is valid, `from` may be anything.
 FB_INLINE void copy_16_bytes(uint32_t to, const void* from, int valid_bytes) {
@@ -65,6 +76,15 @@ FB_INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
   uint32_t result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selectors));
   return result;
+}
+
+// Returns one half of a word, in both halves. Written so, it becomes part of the instruction that
+// uses it.
+FB_INLINE uint32_t half_twice(uint32_t word, bool is_high) {
+  uint16_t low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(word) : "h"(is_high ? high : low));
+  return word;
 }
 
 // Returns (x & mask) ^ y. From C++ with two constants, the compiler would take two instructions.
@@ -128,6 +148,18 @@ FB_INLINE void add_to(float* totals, uint4 four) {
 }
 FB_INLINE void add_to(int64_t* total, int64_t x) {
   asm volatile("red.global.add.u64 [%0], %1;" ::"l"(total), "l"(x) : "memory");
+}
+
+// What a thread wrote before it stored a value is visible to one that has waited for that value.
+// A whole warp waits together, or else the compiler would stop using its uniform registers.
+FB_INLINE void store_releasing(uint64_t* flag, uint64_t value) {
+  asm volatile("st.release.gpu.global.b64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+}
+FB_INLINE void wait_for_value(const uint64_t* flag, uint64_t value) {
+  uint64_t found;
+  do {
+    asm volatile("ld.acquire.gpu.global.b64 %0, [%1];" : "=l"(found) : "l"(flag) : "memory");
+  } while (__any_sync(~0u, found != value));
 }
 
 // Clamps x to [-1, 1], and keeps a NaN.
@@ -210,7 +242,6 @@ FB_INLINE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-FB_INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 FB_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // This orders no memory, so it need not wait for this thread's stores to land.
@@ -218,16 +249,20 @@ FB_INLINE void cluster_arrive_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 
-FB_INLINE uint4 load_from_block(uint32_t rank, uint32_t address) {
-  uint4 words;
+// Returns the address of the same place in another block of the cluster.
+FB_INLINE uint32_t address_in_block(uint32_t rank, const void* own) {
+  uint32_t twin;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(shared_address(own)), "r"(rank));
+  return twin;
+}
+
+// Stores to such an address without waiting. The bytes count towards a barrier of that block.
+FB_INLINE void store_in_block(uint32_t address, uint4 words, uint32_t barrier) {
   asm volatile(
-      "{ .reg .b32 twin;\n"
-      "mapa.shared::cluster.u32 twin, %4, %5;\n"
-      "ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [twin]; }"
-      : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-      : "r"(address), "r"(rank)
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, "
+      "[%1];" ::"r"(address),
+      "r"(barrier), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
       : "memory");
-  return words;
 }
 
 // These two are programmatic dependent launch. Until the wait returns, the previous kernel in the
@@ -371,6 +406,9 @@ FB_INLINE void wgmma_wait() {
 FB_INLINE void hold(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 FB_INLINE void hold(uint32_t& word) { asm volatile("" : "+r"(word)::"memory"); }
 FB_INLINE void hold(int32_t& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+
+// Keeps the compiler from working an offset out again wherever it is used.
+FB_INLINE void hold(uint64_t& offset) { asm("" : "+l"(offset)); }
 
 template <class Sum, int kCount>
 FB_INLINE void hold(Sum (&sums)[kCount]) {

@@ -60,12 +60,9 @@ class Reader {
     uint32_t at[greater(entries_before(kSharing, kLength, kLevels), 1)];
   };
 
-  // All threads call one of these two, before a barrier.
+  // All threads call this, before a barrier.
   static FB_INLINE void fill_tables() {
     if constexpr (is_listed(kFormat.values)) fill(tables()[0], format().values.element);
-    fill_scale_table();
-  }
-  static FB_INLINE void fill_scale_table() {
     if constexpr (is_listed(kFormat.scales)) fill(tables()[1], format().scales.element);
   }
 
@@ -124,6 +121,7 @@ class Reader {
     }
   }
 
+ private:
   // The run must start at a whole byte.
   static FB_INLINE const uint8_t* start_of_run(const Matrix& matrix, Run run) {
     return matrix.data + (across(matrix, run) >> 3) + (along(matrix, run, 0) >> 3);
@@ -166,12 +164,6 @@ class Reader {
     return loads;
   }
 
-  template <int kLevel = 0>
-  static FB_INLINE void prefetch_levels(const Factor& x, Run run) {
-    if constexpr (sharing(kLevel) > 0) ptx::prefetch(start_of_run(level_of(x, kLevel), run));
-    if constexpr (kLevel + 1 < kLevels) prefetch_levels<kLevel + 1>(x, run);
-  }
-
   // The order of the products is that of Factor::dequantized.
   template <class Real, int kLength>
   static FB_INLINE void decode_levels(const Factor& x, Run run, float global,
@@ -193,7 +185,6 @@ class Reader {
     }
   }
 
- private:
   static constexpr Factor kFormat = kIsA ? formats_of<Config>().a : formats_of<Config>().b;
   static constexpr int kBits = kFormat.values.element.bits;
   static constexpr bool kAlongK = kIsA ? Config::kAlongKA : Config::kAlongKB;

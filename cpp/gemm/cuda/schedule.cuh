@@ -108,6 +108,8 @@ struct Work {
   int32_t slice;
   int32_t first_step, end_step;  // A tile along K takes Config::kStepsPerTile of these.
   Depth depth;                   // Only groups along K set it. Their steps hold other terms too.
+  // Under stream-K, this many blocks have the tile's other steps. It is -1 if a later one has any.
+  int32_t earlier_blocks;
 };
 
 // A short kernel calls this before it touches global memory. The next one may then set itself up.
@@ -122,11 +124,44 @@ FB_INLINE void start_after_previous_kernel() {
 // Says where the slices of K meet. Their count is the piece's, so one kernel serves every count.
 enum class Slicing { kNone, kInCluster, kInWorkspace };
 
+// Walks one block's share of the steps of the tiles from `first_tile` on. It goes from its last
+// tile to its first, so the sums that the next block needs are the first to be ready.
+class StreamShare {
+ public:
+  uint32_t first_tile = 0;
+
+  FB_INLINE void start(uint32_t tiles, uint32_t steps, uint32_t block, uint32_t blocks) {
+    first_tile = (greater(tiles / blocks, 1u) - 1) * blocks;
+    const uint32_t all = (tiles - first_tile) * steps;
+    each_ = ceil_div(all, blocks);
+    end_ = lesser((block + 1) * each_, all);
+  }
+
+  FB_INLINE bool is_done(uint32_t block) const { return end_ <= block * each_; }
+  FB_INLINE uint32_t tile(uint32_t steps) const { return first_tile + (end_ - 1) / steps; }
+
+  // Cuts `work`, which is all of that tile, down to this block's steps, and moves on.
+  FB_INLINE void take(uint32_t tile, uint32_t block, Work& work) {
+    const uint32_t steps = work.end_step, first = (tile - first_tile) * steps;
+    work.first_step = greater(block * each_, first) - first, work.end_step = end_ - first;
+    end_ = first + work.first_step;
+#pragma unroll 1
+    for (int32_t before = work.first_step; before > 0; before -= each_) ++work.earlier_blocks;
+    if (work.end_step < steps) work.earlier_blocks = -1;
+  }
+
+ private:
+  uint32_t each_ = 0, end_ = 0;
+};
+
 // Lists a block's tiles of the piece, in the order of the plan's swizzle. Every role in a block,
 // and every block of a cluster, walks the same list.
 //
 // A cluster's blocks either share operands, as kClusterM x kClusterN neighbouring tiles, or share
 // one tile as its slices. Slices that meet in a workspace count as tiles.
+//
+// Under stream-K, the last full wave and what is left after it are not dealt out as tiles. Their
+// steps lie end to end, and each block takes an equal share of those (StreamShare).
 //
 // The tiles of siblings lie side by side along N, unless an expression combines their products.
 // Each tile is then listed once for each sibling, in turn.
@@ -137,7 +172,17 @@ class Schedule {
   static constexpr bool kReadsMemory = Config::kGrouped || Config::kGroupedAlongK;
 
   FB_INLINE explicit Schedule(const Problem& problem)
-      : index_(per_slice(problem, blockIdx.x / kSharingBlocks)) {}
+      : index_(per_slice(problem, blockIdx.x / kSharingBlocks)) {
+    if (!is_streamed(problem)) return;
+    const Piece& piece = problem.piece;
+    group_ = {0, piece.first_m, piece.end_m};
+    stream_.start(count(problem, piece.end_part - piece.first_part), steps(problem), block(),
+                  gridDim.x / kSharingBlocks);
+  }
+
+  FB_INLINE static bool is_streamed(const Problem& problem) {
+    return __builtin_expect(Config::kMayStream && problem.piece.is_streamed, false);
+  }
 
   FB_INLINE static uint32_t cluster_slices(const Problem& problem) {
     return Config::kSlicing == Slicing::kInCluster ? problem.piece.slices : 1;
@@ -154,7 +199,9 @@ class Schedule {
     const Piece& piece = problem.piece;
     const int32_t parts_at_once = Config::kGrouped ? 1 : piece.end_part - piece.first_part;
     if (!Config::kGrouped) group_ = {0, piece.first_m, piece.end_m};
-    while (index_ >= count(problem, parts_at_once)) {
+    const bool is_shared = is_streamed(problem) && index_ >= stream_.first_tile;
+    if (is_shared && stream_.is_done(block())) return false;
+    while (!is_shared && index_ >= count(problem, parts_at_once)) {
       if (!Config::kGrouped) return false;
       index_ -= count(problem, 1);
       group_ = problem.groups[groups_seen_++];
@@ -165,8 +212,9 @@ class Schedule {
     }
     // A single row of tiles, as at small M, needs none of the swizzle's slow divisions.
     const GemmCoord all = tiled(problem, parts_at_once);
-    TileIndex tile = all.m * all.k == 1 ? TileIndex{0, static_cast<int32_t>(index_), 0}
-                                        : tile_at(Config::Order::kValue, all, index_);
+    const uint32_t index = is_shared ? stream_.tile(steps(problem)) : index_;
+    TileIndex tile = all.m * all.k == 1 ? TileIndex{0, static_cast<int32_t>(index), 0}
+                                        : tile_at(Config::Order::kValue, all, index);
     // A cluster of slices has one tile only, so it never uses the next index.
     index_ += gridDim.x / kSharingBlocks;
 
@@ -184,10 +232,17 @@ class Schedule {
     work.end_m = group_.end_row;
     work.slice = slice_in_cluster(problem) + tile.slice % workspace_slices(problem);
     find_steps(problem, work);
+    work.earlier_blocks = 0;
+    if (is_shared) stream_.take(index, block(), work);
     return true;
   }
 
  private:
+  static FB_INLINE uint32_t block() { return blockIdx.x / kSharingBlocks; }
+  static FB_INLINE uint32_t steps(const Problem& problem) {
+    return ceil_div<uint32_t>(problem.k, Config::kTileK);
+  }
+
   static FB_INLINE void find_steps(const Problem& problem, Work& work) {
     const Piece& piece = problem.piece;
     Depth depth{piece.first_k, piece.end_k};
@@ -250,6 +305,7 @@ class Schedule {
   uint32_t index_;
   int32_t groups_seen_ = 0, turns_left_ = 0;
   Group group_{};
+  StreamShare stream_;
 };
 
 // Returns the problem that a tile belongs to.

@@ -23,7 +23,7 @@ class SharedRows {
       : rows_(lesser(work.end_m - work.first_m, Config::kTileM)),
         depth_(round_up(static_cast<uint32_t>(problem.k), Config::kTileK)),
         first_(reinterpret_cast<uint8_t*>(&shared_tables<Config>() + 1)),
-        own_(start_of(lesser(ptx::lane_index() / 4, rows_ - 1)) + ptx::lane_index() % 4 * 16) {}
+        own_(ptx::shared_address(start_of(ptx::lane_index() / 4)) + ptx::lane_index() % 4 * 16) {}
 
   // All threads call this. If the kernel quantizes A, `floats` has all of its rows, end to end.
   FB_INLINE void fill(const Problem& problem, const Work& work, const void* floats) const {
@@ -40,12 +40,11 @@ class SharedRows {
   }
 
   // Loads the elements that meet this lane's codes of a chunk, from the row that its quad takes.
+  // A quad without a row gets any numbers, and its sums are never used.
   FB_INLINE void load(uint32_t first_k, uint32_t (&pairs)[kLaneCodes / 2]) const {
     FB_UNROLL
     for (int i = 0; i < kLaneCodes / kSpan; ++i) {
-      const uint4 four = *reinterpret_cast<const uint4*>(own_ + 2 * first_k + 64 * i);
-      pairs[4 * i] = four.x, pairs[4 * i + 1] = four.y;
-      pairs[4 * i + 2] = four.z, pairs[4 * i + 3] = four.w;
+      ptx::load_if(ptx::lane_index() / 4 < rows_, &pairs[4 * i], own_ + 2 * first_k + 64 * i);
     }
   }
 
@@ -171,7 +170,7 @@ class SharedRows {
   int32_t rows_;
   uint32_t depth_;
   uint8_t* first_;
-  const uint8_t* own_;
+  uint32_t own_;
 };
 
 }  // namespace fewbits::gemm

@@ -5,8 +5,18 @@
 #pragma once
 
 #include "gemm/cuda/fragment.cuh"
+#include "quant/cuda/span.cuh"
 
 namespace fewbits::gemm {
+
+// Says how decode.cuh turns a code into a number.
+enum class Decoding {
+  kInteger,    // the code goes into the mantissa of a constant, which is then subtracted
+  kFloat,      // the code's fields move to their places, and a power of two corrects the bias
+  kTable,      // codes are looked up in shared memory, two at once where they fit in a byte
+  kByteTable,  // 4-bit codes become bytes by a look-up in registers
+  kNibbles,    // 4-bit integers are spread over bytes, where they may stay in the high halves
+};
 
 // Says where a scale that changes along K is applied.
 enum class Scaling {
@@ -40,31 +50,62 @@ struct PairsOf {
   }
 };
 
+// The decoder gives each value times this power of two.
+template <class Config>
+inline constexpr float kGain =
+    Config::kGainExponent < 0 ? 1.0f / (1 << -Config::kGainExponent) : 1 << Config::kGainExponent;
+
 // Holds one column's scales or zero points for the next Config::kScalesAtOnce steps, as a stream of
-// bits in registers. An entry serves kSpan of K, and one load takes kUnit entries. Each
-// kRepeats units in a row are the same.
-template <class Config, int kBits, int kUnit, int kSpan = Config::kScaleSpan, int kRepeats = 1>
+// bits in registers. An entry serves kSpan of K, and one load takes kUnit entries. The matrix has
+// one for each kRun of K, so neighbours may be the same.
+//
+// Its three phases are apart, so that a loop can aim once, and need not wait for what it loads.
+template <class Config, int kBits, int kUnit, int kSpan = Config::kScaleSpan, int kRun = kSpan>
 class EntryQueue {
  public:
+  FB_INLINE void aim(const Matrix& matrix, const BatchIndex& batch, int32_t n) {
+    const uint64_t bit = matrix.offset(batch, n, 0);
+    row_ = bit / kAlignment * (kAlignment / 8);
+    row_bit_ = kIsAligned ? 0 : bit % kAlignment;
+    ptx::hold(row_);
+  }
+
   // What lies past the end of K repeats the last unit.
-  FB_INLINE void load(const Matrix& matrix, const BatchIndex& batch, int32_t n, int32_t first_k,
-                      uint32_t end_k) {
-    constexpr int kUnitBits = kUnit * kBits, kUnitK = kUnit * kSpan;
-    const int32_t last_k = (end_k - 1) / kUnitK * kUnitK;
-    uint64_t bits = 0;
+  FB_INLINE void load(const Matrix& matrix, uint32_t first_k, uint32_t end_k) {
+    constexpr int kUnitK = kUnit * kSpan;
     FB_UNROLL
-    for (int unit = 0; unit < Config::kScalesAtOnce * kInStep / kUnit; ++unit) {
-      const int64_t bit = matrix.offset(batch, n, lesser(first_k + unit * kUnitK, last_k));
+    for (int unit = 0; unit < kUnits; unit += kRepeats) {
+      const uint32_t k = lesser(first_k + unit * kUnitK, (end_k - 1) / kUnitK * kUnitK);
+      const Axis& axis = matrix.column;
+      const uint64_t bit =
+          row_bit_ + uint64_t{k / axis.run} * axis.stride + uint64_t{k % axis.run} * axis.step;
+      const uint8_t* from = matrix.data + row_ + bit / kAlignment * (kAlignment / 8);
+      const uint32_t skipped = skipped_[unit] = kIsAligned ? 0 : bit % kAlignment;
+      FB_UNROLL
+      for (int i = 0; i < kLoads; ++i) {
+        const bool is_needed = i * kLoadBits < kUnitBits || i * kLoadBits < skipped + kUnitBits;
+        loaded_[unit][i] = {};
+        if (is_needed) loaded_[unit][i].load(from + i * kLoadBits / 8);
+      }
+    }
+  }
+
+  FB_INLINE void unpack() {
+    FB_UNROLL
+    for (int unit = 0; unit < kUnits; ++unit) {
+      const int source = unit / kRepeats * kRepeats;
       const int word = unit * kUnitBits / 32, up = unit * kUnitBits % 32;
-      if constexpr (kUnitBits == 128) {
-        const uint4 four = *reinterpret_cast<const uint4*>(matrix.data + (bit >> 3));
-        words_[word] = four.x, words_[word + 1] = four.y, words_[word + 2] = four.z,
-        words_[word + 3] = four.w;
-      } else if constexpr (kUnitBits > 64) {
-        const uint32_t* from = reinterpret_cast<const uint32_t*>(matrix.data + (bit >> 3));
-        for (int i = 0; i < kUnitBits / 32; ++i) words_[word + i] = from[i];
+      if constexpr (kUnitBits >= 32) {
+        FB_UNROLL
+        for (int i = 0; i < kUnitBits / 32; ++i)
+          words_[word + i] = loaded_[source][i * 32 / kLoadBits].words[i % (kLoadBits / 32)];
       } else {
-        if (unit % kRepeats == 0) bits = load_bits(matrix.data, bit, kUnitBits);
+        uint64_t window = 0;
+        FB_UNROLL
+        for (int i = 0; i < kLoads; ++i)
+          window |= uint64_t{loaded_[source][i].words[0]} << i * kLoadBits;
+        const uint64_t bits =
+            kIsAligned ? window : window >> skipped_[source] & (1u << kUnitBits) - 1;
         words_[word] = (up ? words_[word] : 0) | static_cast<uint32_t>(bits << up);
         if (up + kUnitBits > 32) words_[word + 1] = bits << up >> 32;
       }
@@ -82,12 +123,29 @@ class EntryQueue {
  private:
   static constexpr int kInStep = Config::kTileK / kSpan;
   static constexpr int kWords = ceil_div(Config::kScalesAtOnce * kInStep * kBits, 32);
+  static constexpr int kUnitBits = kUnit * kBits;
+  static constexpr int kRepeats =
+      kRun > kSpan&& Config::kScalesAtOnce* Config::kTileK % kRun == 0 ? kRun / kSpan : 1;
+
+  static constexpr int kUnits = Config::kScalesAtOnce * kInStep / kUnit;
+  // A unit of an odd width starts at any bit, and may take one load more than it fills.
+  static constexpr bool kIsOdd = kUnitBits & (kUnitBits - 1);
+  static constexpr bool kIsAligned = kUnitBits >= 32 || (!kIsOdd && kUnitBits >= 8);
+  static constexpr int kLoadBits = !kIsOdd      ? greater(kUnitBits, 8)
+                                   : kIsAligned ? 32
+                                                : Config::kLevelAlignment;
+  static constexpr int kAlignment = kIsAligned ? 8 : kLoadBits;
+  static constexpr int kLoads =
+      ceil_div(kUnitBits + (kIsOdd && !kIsAligned ? kLoadBits - 1 : 0), kLoadBits);
 
   FB_INLINE uint32_t from(int bit) const {
     const auto word = [&](int index) { return words_[lesser(index, kWords - 1)]; };
     return (uint64_t{word(bit / 32 + 1)} << 32 | word(bit / 32)) >> bit % 32;
   }
 
+  uint64_t row_;  // This counts bytes.
+  uint32_t row_bit_, skipped_[kUnits];
+  quant::cuda::Words<kLoadBits / 8> loaded_[kUnits][kLoads];
   uint32_t words_[kWords];
 };
 
@@ -106,11 +164,12 @@ FB_INLINE constexpr const Matrix& level_of(const Factor& b) {
 template <class Config, bool kIsBias, int kLevel, int kCount, bool kIsFirst = true>
 class LevelQueues {
  public:
-  FB_INLINE void load(const Problem& problem, const Work& work, int32_t n, int32_t k) {
-    own_.load(level_of<kIsBias, kLevel>(problem.b), work.batch, n, k, problem.k);
-    above_.load(problem, work, n, k);
+  // Calls visit(queue, matrix) for each.
+  template <class Visit>
+  FB_INLINE void for_each(const Factor& b, Visit visit) {
+    visit(own_, level_of<kIsBias, kLevel>(b));
+    above_.for_each(b, visit);
   }
-  FB_INLINE void pop() { own_.pop(), above_.pop(); }
 
   FB_INLINE uint32_t code(int block) const { return own_.at(block * Config::kScaleSpan / kSpan); }
   FB_INLINE float product_above(int block, float top) const { return above_.product(block, top); }
@@ -125,18 +184,16 @@ class LevelQueues {
   static constexpr int kRun = kFormat.column.run == 1 ? Config::kTileK : kFormat.column.run;
   static constexpr int kSpan = kIsFirst ? Config::kScaleSpan : lesser(kRun & -kRun, Config::kTileK);
   static constexpr int kUnit = !kIsFirst ? 1 : kIsBias ? Config::kBiasUnit : Config::kScaleUnit;
-  static constexpr int kFetched = Config::kScalesAtOnce * Config::kTileK;
-  static constexpr int kRepeats = !kIsFirst && kFetched % kRun == 0 ? kRun / kSpan : 1;
 
-  EntryQueue<Config, kFormat.element.bits, kUnit, kSpan, kRepeats> own_ = {};
+  EntryQueue<Config, kFormat.element.bits, kUnit, kSpan, kRun> own_ = {};
   LevelQueues<Config, kIsBias, kLevel + 1, kCount - 1, false> above_;
 };
 
 template <class Config, bool kIsBias, int kLevel, bool kIsFirst>
 class LevelQueues<Config, kIsBias, kLevel, 0, kIsFirst> {
  public:
-  FB_INLINE void load(const Problem&, const Work&, int32_t, int32_t) {}
-  FB_INLINE void pop() {}
+  template <class Visit>
+  FB_INLINE void for_each(const Factor&, Visit) {}
   FB_INLINE float product(int, float top) const { return top; }
 };
 
@@ -148,11 +205,10 @@ struct MicroLevel {
       kIsPresent ? level_of<false, kLevel>(formats_of<Config>().b).column.run : Config::kScaleSpan;
   using Queue = EntryQueue<Config, Config::kScaleSpan / kRun, Config::kMicroUnit>;
 
-  // Returns the bit of this lane's pair among the 8 codes from `first` on, which counts in the
-  // span.
-  static FB_INLINE bool is_set(uint32_t word, int first) {
-    const uint32_t own = word >> (kRun < 8 ? ptx::lane_index() % 4 * 2 / kRun : 0);
-    return kIsPresent && (own & 1u << (16 * kLevel + first / kRun)) != 0;
+  // Returns the bit of code `own` + `first` of the span. Only `first` is known when compiling, and
+  // the sum of the two never carries into a run.
+  static FB_INLINE bool is_set(uint32_t word, uint32_t own, int first) {
+    return kIsPresent && (word >> own / kRun & 1u << (16 * kLevel + first / kRun)) != 0;
   }
 
   static FB_INLINE uint32_t times(uint32_t scales, int bit) {
@@ -180,14 +236,19 @@ struct WeightScales {
   static constexpr bool kIsPairAlready =
       Config::kScaling == Scaling::kWeights && Config::kScaleLevels == 1 && !Config::kRoundsScales;
 
+  // The shortest blocks' scales would crowd shared memory's banks, so two of them share a word.
+  static constexpr bool kPacksScales =
+      Config::kScaling == Scaling::kWeights && Config::kScaleSpan == 16;
+
   // Returns the bits of a float, or for Scaling::kWeights those of a pair.
-  static FB_INLINE uint32_t scale(const StageScales& stage, int n, int block) {
+  static FB_INLINE uint32_t scale(const StageScales& stage, int n, uint32_t block) {
+    if constexpr (kPacksScales) return ptx::half_twice(entry(stage, n, block / 2), block % 2);
     return entry(stage, n, block);
   }
 
-  // Returns the pair of scales of this lane's codes among the 8 from `first` on, in the stage.
-  static FB_INLINE uint32_t scales_of_codes(const StageScales& stage, int n, int first) {
-    const int block = first / Config::kScaleSpan, place = first % Config::kScaleSpan;
+  // Returns the scale of code `own` + `first` of a block, twice. MicroLevel describes those two.
+  static FB_INLINE uint32_t scale_of_code(const StageScales& stage, int n, int block, uint32_t own,
+                                          int first) {
     const uint32_t coarse = scale(stage, n, block);
     if constexpr (Config::kMicroLevels == 0) return coarse;
     using First = MicroLevel<Config, 0>;
@@ -195,11 +256,12 @@ struct WeightScales {
     // A block's four products are worked out once, so each pair only selects among them.
     const uint32_t bits = entry(stage, kMicroRow + n, block);
     const auto with_first = [&](int bit) {
-      return Second::is_set(bits, place) ? First::times(Second::times(coarse, 1), bit)
-                                         : First::times(Second::times(coarse, 0), bit);
+      const uint32_t clear = First::times(Second::times(coarse, 0), bit);
+      const uint32_t set = First::times(Second::times(coarse, 1), bit);
+      return Second::is_set(bits, own, first) ? set : clear;
     };
     const uint32_t clear = with_first(0), set = with_first(1);
-    return First::is_set(bits, place) ? set : clear;
+    return First::is_set(bits, own, first) ? set : clear;
   }
 
   static FB_INLINE uint32_t biases(const StageScales& stage, int n, int block) {
@@ -211,23 +273,25 @@ struct WeightScales {
     return kZeroPoints ? entry(stage, kScales * Config::kTileN + n, block) : offset_for(0);
   }
 
-  static FB_INLINE uint32_t entry(const StageScales& stage, int row, int block) {
+  static FB_INLINE uint32_t entry(const StageScales& stage, int row, uint32_t block) {
     return stage.rows[block / kTogether][row].at[block % kTogether];
   }
 
-  template <class Source>
+  template <int kCount = kBlocks, class Source>
   static FB_INLINE void fill(StageScales& stage, int row, Source entry_of) {
-    uint32_t words[kBlocks];
+    uint32_t words[kCount];
     FB_UNROLL
-    for (int block = 0; block < kBlocks; ++block) words[block] = entry_of(block);
+    for (int block = 0; block < kCount; ++block) words[block] = entry_of(block);
     FB_UNROLL
-    for (int block = 0; block < kBlocks; ++block)
+    for (int block = 0; block < kCount; ++block)
       stage.rows[block / kTogether][row].at[block % kTogether] = words[block];
   }
 
   static FB_INLINE uint32_t offset_for(int32_t zero_point) {
     const int32_t offset = Config::kOffset - zero_point;
-    return Config::kElementBytes == 1 ? offset * 0x01010101 : PairsOf<Config>::of(offset, offset);
+    if constexpr (Config::kDecoding != Decoding::kInteger) return offset * 0x01010101;
+    return PairsOf<Config>::of(offset * kGain<Config>,
+                               (offset + Config::kHighNibbleOffset) * kGain<Config>);
   }
 
   // All threads call this, before a barrier.
@@ -257,100 +321,157 @@ struct WeightScales {
     return level_of<false, Config::kMicroLevels>(b);
   }
 
-  // Brings a tile's first scales into L2, while the previous kernel may still be running.
-  template <int kThreads>
-  static FB_INLINE void prefetch(const Problem& problem, const Work& work, int thread) {
-    share_out<kScales * Config::kTileN, kThreads>(thread, [&](int, int i) {
-      const int32_t n = column_of_b(problem, work, i), k = work.first_step * Config::kTileK;
+  // Applies the factors that the weights lack. The global scale is float32, so it goes into them
+  // only with scales that are rounded.
+  template <int kCount>
+  static FB_INLINE void finish(const Problem& problem, float (&totals)[kCount]) {
+    const auto multiply = [&](float factor) {
+      FB_UNROLL
+      for (float& each : totals) each *= factor;
+    };
+    if constexpr (Config::kGainExponent != 0) multiply(1 / kGain<Config>);
+    if constexpr (Config::kScaling == Scaling::kWeights && !Config::kRoundsScales) {
+      if (problem.b.global_scale) multiply(*problem.b.global_scale);
+    }
+  }
+  template <class Integer, int kCount>
+  static FB_INLINE void finish(const Problem&, Integer (&)[kCount]) {}
+
+  static FB_INLINE float global_scale(const Problem& problem) {
+    return problem.b.global_scale ? *problem.b.global_scale : 1.0f;
+  }
+
+  // Holds the entries of one column for the next steps. One wait for global memory serves them all.
+  class Column {
+   public:
+    static FB_INLINE void prefetch(const Problem& problem, const Work& work, int32_t n, int32_t k) {
       const auto prefetch_level = [&](const Matrix& format, const Matrix& level) {
         if (format.is_present()) ptx::prefetch(level.data + (level.offset(work.batch, n, k) >> 3));
       };
       const Factor &format = kFormats<Config>.b, &b = problem.b;
       prefetch_level(format.scales, b.scales);
+      prefetch_level(format.zero_points, b.zero_points);
       FB_UNROLL
       for (int up = 0; up < kUpperLevels; ++up)
         prefetch_level(format.upper_scales[up], b.upper_scales[up]);
       FB_UNROLL
       for (int up = 0; up < kBiasLevels; ++up) prefetch_level(format.biases[up], b.biases[up]);
+    }
+
+    FB_INLINE void aim(const Problem& problem, const Work& work, int32_t n) {
+      for_each(problem.b,
+               [&](auto& queue, const Matrix& level) { queue.aim(level, work.batch, n); });
+    }
+    FB_INLINE void load(const Problem& problem, int32_t k) {
+      for_each(problem.b,
+               [&](auto& queue, const Matrix& level) { queue.load(level, k, problem.k); });
+    }
+    FB_INLINE void unpack() {
+      for_each(kFormats<Config>.b, [](auto& queue, const Matrix&) { queue.unpack(); });
+    }
+    FB_INLINE void pop() {
+      for_each(kFormats<Config>.b, [](auto& queue, const Matrix&) { queue.pop(); });
+    }
+
+    FB_INLINE void store(StageScales& stage, int n, float global_scale) const {
+      if constexpr (kScales) {
+        constexpr bool kInPairs = Config::kScaling == Scaling::kWeights;
+        const auto own = [&](int block) { return decoded_scale(scales_.code(block)); };
+        const auto scale = [&](int block) {
+          const float top = kInPairs && !Config::kRoundsScales ? 1 : global_scale;
+          return scales_.product_above(block, top) * bit_cast<float>(own(block));
+        };
+        fill<(kBlocks >> kPacksScales)>(stage, n, [&](int index) {
+          const int first = index << kPacksScales, second = first + kPacksScales;
+          if constexpr (!kInPairs) return bit_cast<uint32_t>(scale(first));
+          if constexpr (!kIsPairAlready) return PairsOf<Config>::of(scale(first), scale(second));
+          return kPacksScales ? ptx::permute(own(first), own(second), 0x7610) : own(first);
+        });
+      }
+      if constexpr (kBiases) {
+        fill(stage, Config::kTileN + n, [&](int block) {
+          const float bias = biases_.product(block, kGain<Config>);
+          return PairsOf<Config>::of(bias, bias);
+        });
+      }
+      if constexpr (Config::kMicroLevels > 0) {
+        fill(stage, kMicroRow + n, [&](int block) {
+          const uint32_t second = Config::kMicroLevels > 1 ? second_bits_.at(block) : 0;
+          return first_bits_.at(block) | second << 16;
+        });
+      }
+      if constexpr (kZeroPoints) {
+        fill(stage, kScales * Config::kTileN + n, [&](int block) {
+          const Element& element = kFormats<Config>.b.zero_points.element;
+          return offset_for(value_of<int32_t>(element, zero_points_.at(block)));
+        });
+      }
+    }
+
+   private:
+    template <class Visit>
+    FB_INLINE void for_each(const Factor& b, Visit visit) {
+      scales_.for_each(b, visit);
+      biases_.for_each(b, visit);
+      if constexpr (Config::kMicroLevels > 0) visit(first_bits_, b.scales);
+      if constexpr (Config::kMicroLevels > 1) visit(second_bits_, b.upper_scales[0]);
+      if constexpr (kZeroPoints) visit(zero_points_, b.zero_points);
+    }
+
+    static constexpr int kZeroPointRun = formats_of<Config>().b.zero_points.column.run;
+
+    LevelQueues<Config, false, Config::kMicroLevels, Config::kScaleLevels> scales_;
+    LevelQueues<Config, true, 0, Config::kBiasLevels> biases_;
+    typename MicroLevel<Config, 0>::Queue first_bits_ = {};
+    typename MicroLevel<Config, 1>::Queue second_bits_ = {};
+    EntryQueue<Config, Config::kCodeBits, Config::kZeroPointUnit, Config::kScaleSpan, kZeroPointRun>
+        zero_points_ = {};
+  };
+
+  // Brings a tile's first entries into L2, while the previous kernel may still be running.
+  template <int kThreads>
+  static FB_INLINE void prefetch(const Problem& problem, const Work& work, int thread) {
+    share_out<kAny * Config::kTileN, kThreads>(thread, [&](int, int i) {
+      Column::prefetch(problem, work, column_of_b(problem, work, i),
+                       work.first_step * Config::kTileK);
     });
   }
 
-  // Moves a thread's share of the entries by way of its registers. One wait for global memory
-  // serves several steps.
+  // Moves a thread's share of a tile's columns to the stages.
   template <int kThreads>
   class Fetcher {
    public:
     FB_INLINE void fetch(const Problem& problem, const Work& work, int32_t step, int thread) {
       const int skipped = static_cast<uint32_t>(step) % Config::kScalesAtOnce;
       if (!kAny || (skipped != 0 && step != work.first_step)) return;
-      const int32_t k = (step - skipped) * Config::kTileK;
-      share_out<Config::kTileN, kThreads>(thread, [&](int pass, int i) {
-        const int32_t n = column_of_b(problem, work, i);
-        scales_[pass].load(problem, work, n, k);
-        biases_[pass].load(problem, work, n, k);
-        if constexpr (Config::kMicroLevels > 0)
-          first_bits_[pass].load(problem.b.scales, work.batch, n, k, problem.k);
-        if constexpr (Config::kMicroLevels > 1)
-          second_bits_[pass].load(problem.b.upper_scales[0], work.batch, n, k, problem.k);
-        if constexpr (kZeroPoints)
-          zero_points_[pass].load(problem.b.zero_points, work.batch, n, k, problem.k);
-      });
-      global_scale_ = problem.b.global_scale ? *problem.b.global_scale : 1.0f;
+      const auto load = [&](int32_t first_step) {
+        share_out<Config::kTileN, kThreads>(thread, [&](int pass, int i) {
+          columns_[pass].aim(problem, work, column_of_b(problem, work, i));
+          columns_[pass].load(problem, first_step * Config::kTileK);
+        });
+      };
+      if (!Config::kLoadsScalesAhead || step == work.first_step) load(step - skipped);
+      FB_UNROLL
+      for (Column& each : columns_) each.unpack();
+      if constexpr (Config::kLoadsScalesAhead) load(step - skipped + Config::kScalesAtOnce);
+      global_scale_ = global_scale(problem);
 #pragma unroll 1
       for (int count = 0; count < skipped; ++count) pop();
     }
 
     FB_INLINE void store(StageScales& stage, int32_t, int thread) {
-      const Operand& format = kFormats<Config>.b;
-      share_out<Config::kTileN, kThreads>(thread, [&](int pass, int n) {
-        if constexpr (kScales) {
-          fill(stage, n, [&](int block) {
-            const uint32_t own = decoded_scale(scales_[pass].code(block));
-            if constexpr (kIsPairAlready) return own;
-            constexpr bool kInPairs = Config::kScaling == Scaling::kWeights;
-            const float top = kInPairs && !Config::kRoundsScales ? 1 : global_scale_;
-            const float scale = scales_[pass].product_above(block, top) * bit_cast<float>(own);
-            return kInPairs ? PairsOf<Config>::of(scale, scale) : bit_cast<uint32_t>(scale);
-          });
-        }
-        if constexpr (kBiases) {
-          fill(stage, Config::kTileN + n, [&](int block) {
-            const float bias = biases_[pass].product(block, 1);
-            return PairsOf<Config>::of(bias, bias);
-          });
-        }
-        if constexpr (Config::kMicroLevels > 0) {
-          fill(stage, kMicroRow + n, [&](int block) {
-            const uint32_t second = Config::kMicroLevels > 1 ? second_bits_[pass].at(block) : 0;
-            return first_bits_[pass].at(block) | second << 16;
-          });
-        }
-        if constexpr (kZeroPoints) {
-          fill(stage, kScales * Config::kTileN + n, [&](int block) {
-            return offset_for(
-                value_of<int32_t>(format.zero_points.element, zero_points_[pass].at(block)));
-          });
-        }
-      });
+      share_out<Config::kTileN, kThreads>(
+          thread, [&](int pass, int n) { columns_[pass].store(stage, n, global_scale_); });
       pop();
     }
 
    private:
-    static constexpr int kPasses = ceil_div(Config::kTileN, kThreads);
-
     FB_INLINE void pop() {
       FB_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) {
-        scales_[pass].pop(), zero_points_[pass].pop(), biases_[pass].pop();
-        first_bits_[pass].pop(), second_bits_[pass].pop();
-      }
+      for (Column& each : columns_) each.pop();
     }
 
-    LevelQueues<Config, false, Config::kMicroLevels, Config::kScaleLevels> scales_[kPasses];
-    LevelQueues<Config, true, 0, Config::kBiasLevels> biases_[kPasses];
-    typename MicroLevel<Config, 0>::Queue first_bits_[kPasses] = {};
-    typename MicroLevel<Config, 1>::Queue second_bits_[kPasses] = {};
-    EntryQueue<Config, Config::kCodeBits, Config::kZeroPointUnit> zero_points_[kPasses] = {};
+    Column columns_[ceil_div(Config::kTileN, kThreads)];
     float global_scale_ = 1;
   };
 };

@@ -234,31 +234,60 @@ struct PlainMath {
     for (int index = 0; index < kRowBlocks * kColumns / 2; ++index) {
       totals[index % kRowBlocks][index / kRowBlocks] = 0;
     }
-    const int32_t steps = work.end_step - work.first_step;
-#pragma unroll 1
-    for (int32_t step = 0; step < steps; ++step, ring.advance()) {
-      wait_for_stage(ring, work, step);
+    Sum sums[kWidth / 2];
+    const auto row = [&](int piece) { return group_row + piece % kRowBlocks * 64; };
+    const auto column = [](int piece) { return piece / kRowBlocks * kWidth; };
+    const auto start = [&](int piece) {
+      ptx::wgmma_fence();
       FB_UNROLL
-      for (int piece = 0; piece < kPieces; ++piece) {
-        const int row_block = piece % kRowBlocks, row = group_row + row_block * 64;
-        const int column = piece / kRowBlocks * kWidth;
-        Sum sums[kWidth / 2];
-        ptx::wgmma_fence();
-        FB_UNROLL
-        for (int mma_step = 0; mma_step < kMmaSteps; ++mma_step) {
-          issue(ring.stage(), row, column, mma_step, mma_step > 0, sums);
-        }
-        ptx::wgmma_commit();
-        // The scales are read while the tensor cores work, which also frees the stage sooner.
-        const auto scales = Scales::template read<kWidth>(ring.scales(), row + warp_row, column);
-        ptx::wgmma_wait<0>();
-        if (piece == kPieces - 1) {
-          if constexpr (Scales::kAny) __syncwarp();
-          ring.release();
-        }
-        ptx::hold(sums);
-        scales.promote(sums, weight_of_step<Config>(problem, step), &totals[row_block][column / 2]);
+      for (int mma_step = 0; mma_step < kMmaSteps; ++mma_step)
+        issue(ring.stage(), row(piece), column(piece), mma_step, mma_step > 0, sums);
+      ptx::wgmma_commit();
+    };
+    // The scales are read while the tensor cores work.
+    const auto read_scales = [&](int piece) {
+      return Scales::template read<kWidth>(ring.scales(), row(piece) + warp_row, column(piece));
+    };
+    const int32_t steps = work.end_step - work.first_step;
+    int32_t step = 0;
+    // The last piece frees its stage.
+    const auto promote = [&](const Ring<Config>& from, int piece, const auto& scales) {
+      ptx::wgmma_wait<0>();
+      if (piece == kPieces - 1) {
+        if constexpr (Scales::kAny) __syncwarp();
+        from.release();
       }
+      ptx::hold(sums);
+      scales.promote(sums, weight_of_step<Config>(problem, step),
+                     &totals[piece % kRowBlocks][column(piece) / 2]);
+    };
+    // A consumer with short instructions prepares the next stage while they run. On an H200, two
+    // with long ones would then fall into step, and both promote at once.
+    if constexpr (kPieces == 1 && kWidth > (Scales::kAny ? 128 : 64)) {
+#pragma unroll 1
+      for (; step < steps; ++step, ring.advance()) {
+        wait_for_stage(ring, work, step);
+        start(0);
+        promote(ring, 0, read_scales(0));
+      }
+    } else {
+      wait_for_stage(ring, work, 0);
+      start(0);
+#pragma unroll 1
+      for (;; ++step) {
+        FB_UNROLL
+        for (int piece = 0; piece + 1 < kPieces; ++piece)
+          promote(ring, piece, read_scales(piece)), start(piece + 1);
+        if (step + 1 == steps) break;
+        const auto scales = read_scales(kPieces - 1);
+        const Ring<Config> previous = ring;
+        ring.advance();
+        wait_for_stage(ring, work, step + 1);
+        promote(previous, kPieces - 1, scales);
+        start(0);
+      }
+      promote(ring, kPieces - 1, read_scales(kPieces - 1));
+      ring.advance();
     }
   }
 };

@@ -17,6 +17,7 @@ class Constraints(NamedTuple):
     cluster: tuple[int, int] | None = None
     swizzle: str | None = None
     split_k: int | None = None
+    stream_k: bool | None = None
     parallel: bool | None = None  # If it is True, a second kernel adds the slices of K.
     arch: int | None = None
     fast_accum: bool = False

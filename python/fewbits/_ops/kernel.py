@@ -15,7 +15,8 @@ class Kernel:
         notes: why no faster kernel takes the problem, and what else there is to know.
         launches: every kernel and copy that the call runs, in order, each with its purpose.
         arch: the compute capability that it is written for.
-        tile, stages, cluster, swizzle, split_k: the keywords that make a plan choose it again.
+        tile, stages, cluster, swizzle, split_k, stream_k: the keywords that make a plan choose it
+            again.
         shared_bytes: the shared memory of a thread block.
         source: its CUDA source.
 
@@ -35,6 +36,7 @@ class Kernel:
     cluster: tuple[int, int] | None = None
     swizzle: Swizzle | None = None
     split_k: int | None = None
+    stream_k: bool | None = None
     shared_bytes: int | None = None
     source: str | None = dataclasses.field(default=None, repr=False)
     # This says where a kernel that has no tile runs.

@@ -67,6 +67,7 @@ class OnNvidia(Implementation):
             cluster=config.cluster,
             swizzle=getattr(swizzles, config.swizzle)(),
             split_k=config.split_k,
+            stream_k=config.streams > 0,
             shared_bytes=family.shared_bytes(config),
             source=family.launch(config).source,
         )

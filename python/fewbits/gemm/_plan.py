@@ -11,6 +11,7 @@ from .._native import complex_transform, layout
 from .._native.gemm import Mode
 from .._ops import Call, Inputs, Kind, Raw, Request, multiply
 from .._quant import NumbersLike, seed_of
+from .._runtime import flag
 from . import _lists
 from ._matmul import Matmul
 from ._plan_base import Matrices, Plan
@@ -41,6 +42,7 @@ class Gemm(Plan):
         cluster: the blocks along M and N that share their loads, on Hopper.
         swizzle: the order of the tiles.
         split_k: the slices of K. Their sums are added in a fixed order and rounded once.
+        stream_k: whether the blocks take equal shares of all the tiles' steps along K.
         mode: Gemm takes single matrices, and GemmSplitKParallel also adds the slices in a second
             kernel. Batched takes batch axes, and Array lists of matrices. By default the operands
             decide.
@@ -64,6 +66,7 @@ class Gemm(Plan):
     transform_a: complex_transform = complex_transform.none
     transform_b: complex_transform = complex_transform.none
     mode: Mode | None = None
+    stream_k: bool | None = None
 
     def __post_init__(self) -> None:
         transforms = dict.fromkeys(("transform_a", "transform_b"), complex_transform)
@@ -82,6 +85,14 @@ class Gemm(Plan):
             raise ValueError(f"Gemm: d is {self.d}, so layout_d must be RowMajor")
         if self.mode is Mode.GemmSplitKParallel:
             product["choices"] = product["choices"]._replace(parallel=True)
+        if self.stream_k is not None:
+            fields["stream_k"] = flag(self.stream_k, "Gemm: stream_k")
+            product["choices"] = product["choices"]._replace(stream_k=self.stream_k)
+        if self.stream_k and ((self.split_k or 1) > 1 or self.batch_invariant):
+            other = "batch_invariant" if self.batch_invariant else f"split_k={self.split_k}"
+            raise ValueError(
+                f"Gemm: stream_k cuts K by the size of D, so it cannot go with {other}"
+            )
         conj = complex_transform.conj
         fields["_is_array"] = self.mode is Mode.Array
         fields["_product"] = Matmul(

@@ -99,7 +99,7 @@ CHIPS = {
 }
 _SPLITS = (1, 2, 3, 4, 8, 16, 32, 64)
 # These keywords of a plan fix a Config. A refusal offers to change them in this order.
-_CONFIG_FIELDS = ("stages", "cluster", "split_k", "tile")
+_CONFIG_FIELDS = ("stream_k", "stages", "cluster", "split_k", "tile")
 
 _Keyword = int | tuple[int, int] | gemm.GemmCoord | OpClass | None
 
@@ -222,7 +222,7 @@ def _fewest_changes(problem: Problem, chip: Chip, constraints: Constraints) -> d
         if isinstance(choice, Choice):
             taken = next(each for each in _candidates(problem) if each.name == choice.family.name)
             chosen = {"op_class": next(iter(taken.op_classes), None), **choice.configs[0]._asdict()}
-            named = {name: chosen[name] for name in names}
+            named = {name: chosen.get(name, False) for name in names}
             # Some families run only where these choices are left to them.
             is_accepted = isinstance(_search(problem, chip, constraints._replace(**named)), Choice)
             return _as_keywords(named if is_accepted else left_out)
@@ -230,8 +230,9 @@ def _fewest_changes(problem: Problem, chip: Chip, constraints: Constraints) -> d
 
 
 def _given(constraints: Constraints, names: Sequence[str]) -> dict[str, _Keyword]:
+    found = {name: getattr(constraints, name) for name in names}
     return {
-        name: getattr(constraints, name) for name in names if getattr(constraints, name) is not None
+        name: value for name, value in found.items() if value is not None and value is not False
     }
 
 
@@ -269,23 +270,45 @@ def _judge(
                 blocks_per_sm,
                 finish,
             )
-            fault = family.objection(config)
-            if not fault:
-                config = config._replace(stages=constraints.stages or family.default_stages(config))
-                fault = fault_of(family, config)
-            yield config, fault
+            config, fault = _completed(family, config)
+            if fault and config.cluster_slices > 1 and constraints.split_k and not finish:
+                # Slices that were asked for can always meet in a workspace.
+                config, fault = _completed(family, config._replace(parallel=True))
+            if not constraints.stream_k or fault:
+                yield config, fault
+            if not fault and (split_k == 1 or constraints.stream_k):
+                yield from _streamed(family, constraints, config)
+
+
+def _completed(family: Family, config: Config) -> tuple[Config, str | None]:
+    """Returns the configuration with its stages, and its fault if it has one."""
+    if fault := family.objection(config):
+        return config, fault
+    config = config._replace(stages=config.stages or family.default_stages(config))
+    return config, fault_of(family, config)
+
+
+def _streamed(
+    family: Family, constraints: Constraints, config: Config
+) -> Iterator[tuple[Config, str | None]]:
+    """Yields the ways to run a sound configuration under stream-K."""
+    is_free = not (constraints.split_k or _keeps_order(family))
+    if not (is_free if constraints.stream_k is None else constraints.stream_k):
+        return
+    if family.may_stream(config):
+        yield from ((config._replace(streams=x), None) for x in family.stream_counts(config))
+    elif constraints.stream_k:
+        yield config, "stream-K takes no groups, staged operands, long epilogues or very long K"
 
 
 def _splits(
     family: Family, constraints: Constraints, tile: Tile, cluster: tuple[int, int]
 ) -> Iterator[tuple[int, bool]]:
     """Yields the counts of slices to try, each with whether they meet in a workspace."""
-    is_integer = family.partial_type in (INT32, INT64)
     steps, fewest = ceil_div(family.depth, tile[2]), family.fewest_slices(tile)
     if constraints.split_k:
         counts = [constraints.split_k]
-    elif cluster != (1, 1) or (constraints.batch_invariant and not is_integer):
-        # The order of a float sum is all that can make a row's bits depend on M.
+    elif constraints.stream_k or cluster != (1, 1) or _keeps_order(family):
         counts = [1]
     else:
         room = (
@@ -315,6 +338,11 @@ def _splits(
             and not constraints.split_k
         ):
             yield slices, True
+
+
+def _keeps_order(family: Family) -> bool:
+    """The order of a float sum is all that can make a row's bits depend on M."""
+    return family.constraints.batch_invariant and family.partial_type not in (INT32, INT64)
 
 
 def _common_objection(family: Family, config: Config) -> str | None:

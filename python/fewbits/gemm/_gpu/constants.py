@@ -49,7 +49,7 @@ class Requantization(enum.Enum):
 
 
 class Decoding(enum.Enum):
-    """Says how a code becomes a tensor core's operand. decode.cuh describes each method."""
+    """Says how a code becomes a tensor core's operand. weight_scales.cuh lists the methods."""
 
     INTEGER = enum.auto()
     FLOAT = enum.auto()
@@ -92,6 +92,7 @@ class ScheduleConstants(NamedTuple):
     cluster_m: int  # A cluster has this many blocks along M, which share their loads of B.
     cluster_n: int  # It has this many along N, which share their loads of A.
     slicing: Slicing
+    may_stream: bool  # Its piece may ask for stream-K.
     steps_per_tile: int  # A tile along K takes a step for each of this many terms.
     products_in_turn: int  # A block computes a tile for this many siblings, which are combined.
     stretches: bool  # A block takes as many tiles along N as its piece says.
@@ -143,8 +144,10 @@ class DecoderConstants(NamedTuple):
     half: bool  # The codes become float16.
     code_bits: int
     code_constant: bytes  # Integers are XORed with this word, and floats multiplied by it.
-    code_shift: int  # A code moves up by this many bits (FLOAT, NIBBLES).
+    code_shift: int  # A code moves up by this many bits (FLOAT).
+    gain_exponent: int  # A code is decoded to its value times 2 to this power.
     offset: int  # Adding this to a decoded integer gives its value.
+    high_nibble_offset: int  # A 4-bit integer in the high half of a byte needs this much more.
     low_bytes: bytes  # These are the values of codes 0 to 7 (BYTE_TABLE).
     high_bytes: bytes  # These are the values of codes 8 to 15.
     table_entries: int  # The table in shared memory has this many (TABLE).
@@ -159,16 +162,23 @@ class DecoderConstants(NamedTuple):
 
 
 class DecodedTileConstants(NamedTuple):
-    """Says how a tile of B is decoded (decode.cuh), and its scales fetched (weight_scales.cuh)."""
+    """Says how a tile of B is decoded (decode.cuh)."""
 
     piece_mma_steps: int  # This many MMA steps, of 32 bytes of K each, are decoded together.
     summed_k: int  # This many elements of K are summed before a promotion.
+
+
+class WeightScaleConstants(NamedTuple):
+    """Says how the scales of a decoded B are fetched (weight_scales.cuh)."""
+
     scale_span: int  # This many elements of K share a scale and a zero point.
     scales_at_once: int  # The scales and zero points of this many steps are fetched together.
+    loads_scales_ahead: bool  # The next such fetch is under way while these are used.
     scale_unit: int  # One aligned load takes this many scales.
     zero_point_unit: int  # One aligned load takes this many zero points.
     bias_unit: int
     micro_unit: int  # One aligned load takes this many spans of a micro level.
+    level_alignment: int  # The rows of levels of odd widths start and end at so many bits.
 
 
 class EpilogueOperandConstants(NamedTuple):
@@ -314,7 +324,6 @@ class DecodingGemvConstants(NamedTuple):
     """Configures the GEMV for weights of 4 or 8 bits (decoding_gemv.cuh)."""
 
     warps: int
-    shares_factors: bool  # The codes of a chunk have the same scales, zero point and biases.
     has_infinities: bool  # The format of B has.
     quantizes_input: bool
     input_recipe: CppType  # This says how A is quantized, and from which floats.
@@ -330,6 +339,7 @@ Constants = (
     | BlockScaleConstants
     | DecoderConstants
     | DecodedTileConstants
+    | WeightScaleConstants
     | EpilogueOperandConstants
     | StoreConstants
     | TileEpilogueConstants

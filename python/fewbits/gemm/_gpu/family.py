@@ -4,7 +4,7 @@ import abc
 import enum
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..._native.gemm import Swizzle
@@ -72,6 +72,7 @@ class Config(NamedTuple):
     parallel: bool = False  # If it is True, the slices of K meet in a workspace, not in a cluster.
     blocks_per_sm: int = 1
     finish: Finish = Finish.IN_FRAGMENTS
+    streams: int = 0  # Under stream-K, this many blocks or clusters share out the steps.
 
     @property
     def cluster_slices(self) -> int:
@@ -193,6 +194,14 @@ class Family(abc.ABC):
         """Returns how many of the kernel's own tiles make up the configuration's."""
         return 1
 
+    def may_stream(self, config: Config) -> bool:
+        """Says whether the configuration's kernel can run under stream-K too."""
+        return False
+
+    def stream_counts(self, config: Config) -> Iterable[int]:
+        """Returns the `streams` that are worth trying."""
+        return ()
+
     def slicing(self, config: Config) -> Slicing:
         return Slicing.IN_WORKSPACE if config.parallel else Slicing.NONE
 
@@ -201,6 +210,7 @@ class Family(abc.ABC):
             *config.tile,
             *config.cluster,
             slicing=self.slicing(config),
+            may_stream=self.may_stream(config),
             steps_per_tile=self.steps_per_tile,
             products_in_turn=self.in_turn,
             stretches=False,
@@ -265,7 +275,9 @@ class Family(abc.ABC):
             for term in range(self.launched_terms):
                 adds = piece.first_k > 0 or term > 0
                 own = piece._replace(slices=slices, stretch=self.stretch(config))
-                yield Step(product, own._replace(term=term, adds=adds))
+                yield Step(
+                    product, own._replace(term=term, adds=adds, is_streamed=config.streams > 0)
+                )
             if config.parallel and piece.end_k == problem.k:
                 yield Step(product + 1, piece._replace(slices=config.split_k))
 
@@ -283,6 +295,10 @@ class Family(abc.ABC):
         return config.split_k * parts * self.planes * extents.m * width * self._workspace_type.size
 
     def _workspace_bytes(self, config: Config) -> int:
+        if config.streams:
+            # Each of up to 8 warps has a flag, as partial_sums.cuh lays them out.
+            blocks = config.streams * math.prod(config.cluster)
+            return blocks * (4 * config.tile[0] * config.tile[1] + 8 * 128)
         if config.parallel:
             held = self._held_bytes(self._reduced_tile, self._reducing_blocks(config))
             return self._sum_bytes(config, self.extents(config)) + held
@@ -374,7 +390,7 @@ class Family(abc.ABC):
             template="ReduceSpans<Config>" if has_spans else "Reduce<Config>",
             constants=[
                 self.schedule(Config(tile, swizzle="HorizontalSwizzle"))._replace(
-                    slicing=Slicing.NONE, grouped_along_k=False
+                    slicing=Slicing.NONE, may_stream=False, grouped_along_k=False
                 ),
                 DependentLaunchConstants(self.chip.is_hopper),
                 *(self.tile_epilogue() if has_spans else ()),

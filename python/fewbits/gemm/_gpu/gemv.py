@@ -19,6 +19,7 @@ _MOST_SHORT_ROWS = 8
 def is_free(problem: Problem, constraints: Constraints) -> bool:
     """Says whether nothing but the sizes stands in the way of a GEMV."""
     choices = constraints._replace(arch=None, fast_accum=False, batch_invariant=False)
+    choices = choices._replace(stream_k=choices.stream_k or None)
     # Its float sums have another order than those of the kernels for more rows.
     is_ordered = constraints.batch_invariant and problem.sum != Sum.Integer
     is_special = problem.gather or problem.combines or problem.grouped_along_k

@@ -41,6 +41,7 @@ class Piece(NamedTuple):
     stretch: int = 1
     term: int = 0
     adds: bool = False
+    is_streamed: bool = False
 
 
 class Step(NamedTuple):

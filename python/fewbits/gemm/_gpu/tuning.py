@@ -15,16 +15,32 @@ from .choice import Choice, fault_of, rivals
 from .family import Config, Family, Finish
 from .source import formats_text
 
-_RECORD_VERSION = "tuned gemm 4"
+_RECORD_VERSION = "tuned gemm 5"
 _ROUNDS = 9
 
-_winners: dict[bytes, bytes] = {}
+
+class Records:
+    """Holds the winners. Those that are stored serve other processes too."""
+
+    def __init__(self, is_stored: bool) -> None:
+        self._is_stored = is_stored
+        self._own: dict[bytes, bytes] = {}
+
+    def read(self, key: bytes) -> bytes | None:
+        return self._own.get(key) or (store.read(key) if self._is_stored else None)
+
+    def write(self, key: bytes, record: bytes) -> None:
+        self._own[key] = record
+        if self._is_stored:
+            store.write(key, record)
+
+
+records = Records(is_stored=True)
 
 
 def winner(family: Family) -> Config | None:
     """Returns the configuration that tuning chose, if the family still takes it."""
-    key = _key(family)
-    if (record := _winners.get(key) or store.read(key)) is None:
+    if (record := records.read(_key(family))) is None:
         return None
     found = Config(**json.loads(record))
     lists: dict[str, Any] = {name: tuple(getattr(found, name)) for name in ("tile", "cluster")}
@@ -53,9 +69,7 @@ def tune(
         list(pool.map(lambda source: compile_kernel(source, target), sources))
     with torch.cuda.device(device):
         times = _milliseconds([runner_of(config) for config in configs], device)
-    key = _key(choice.family)
-    _winners[key] = _record(configs[times.index(min(times))])
-    store.write(key, _winners[key])
+    records.write(_key(choice.family), _record(configs[times.index(min(times))]))
 
 
 def _milliseconds(runners: Sequence[Callable[[], None]], device: torch.device) -> list[float]:

@@ -39,6 +39,7 @@ LONGEST_SPAN = 128
 _MOST_ROWS_FOR_SUMS = 32
 _MICRO_AXES = (Axis(1, 2), Axis(1, 4), Axis(1, 8))
 _MANTISSAS, _BIASES = {"bf16": 7, "f16": 10}, {"bf16": 127, "f16": 15}
+_TWICE = 0x10001
 # Beside each type of 8-bit activation, 4-bit weights are decoded to this type.
 _BYTE_TYPES = {"s8": "s8", "u8": "s8", "e4m3": "e4m3", "e5m2": "e4m3"}
 
@@ -129,7 +130,7 @@ def choose_gemv_decoder(problem: Problem, constraints: Constraints, summed_k: in
     given = a.values.element.name
     kind = given if given in _MANTISSAS else "bf16"
     is_read = (given == kind and not a.scales_change_along_k) or holds_products(kind, a)
-    if is_read and not a.is_nested and not micro_levels(b):
+    if is_read and not a.is_nested:
         is_short = b.scales_change_along_k and span < summed_k
         found = _to_floats(problem, constraints, Decoder(kind, kind, None, span), is_short)
         if found and not (is_short and decoder_constants(found, b).scaling == Scaling.SUMS):
@@ -189,19 +190,24 @@ def decoder_constants(decoder: Decoder, b: Operand) -> DecoderConstants:
     """Picks the fastest method that turns B's codes into the decoder's weight type."""
     element, kind = b.values.element, decoder.weight_type
     method, constant, shift, offset, table = Decoding.TABLE, 0, 0, 0, bytes(16)
+    gain = high_nibble_offset = 0
     if kind == "s8" and element.is_integer:
         half = 8 * (element.storage == Storage.Signed)
-        method, constant, offset = Decoding.NIBBLES, half * 0x0101, 128 - half
+        method, constant, offset = Decoding.NIBBLES, half * 0x01010101, 128 - half
         # Sixteen times a value is as good, if the sums then become floats.
-        shift = 4 if half and b.scales_change_along_k and not b.zero_points else 0
+        gain = 4 if half and b.scales_change_along_k and not b.zero_points else 0
     elif kind not in _MANTISSAS:
         method, offset = Decoding.BYTE_TABLE, 64
         table = _byte_table(kind, element, offset if b.zero_points else 0)
     elif element.is_integer:
         method, (constant, offset) = Decoding.INTEGER, _integer_constants(element, kind)
+        if element.bits == 4:
+            # decode.cuh reads a high nibble where it is, as part of 1024 or of a subnormal number.
+            power, high_nibble_offset, gain = (0x6400, 960, 0) if kind == "f16" else (0, 128, -2)
+            constant = constant & 0xFFFF | (power | (constant & 8) << 4) << 16
     elif element.bits > 4 and (small := _as_plain_float(element.format, kind)):
         method, shift = Decoding.FLOAT, _MANTISSAS[kind] - small.man
-        constant = 2 * _BIASES[kind] - small.bias << _MANTISSAS[kind]
+        constant = _TWICE * (2 * _BIASES[kind] - small.bias << _MANTISSAS[kind])
     scaling = Scaling.NONE
     if b.scales_change_along_k:
         is_exact = kind in _MANTISSAS and holds_products(kind, b, with_global=False)
@@ -217,9 +223,11 @@ def decoder_constants(decoder: Decoder, b: Operand) -> DecoderConstants:
         scaling=scaling,
         half=kind == "f16",
         code_bits=element.bits,
-        code_constant=constant.to_bytes(2, "little") * 2,
+        code_constant=constant.to_bytes(4, "little"),
         code_shift=shift,
+        gain_exponent=gain,
         offset=offset,
+        high_nibble_offset=high_nibble_offset,
         low_bytes=table[:8],
         high_bytes=table[8:],
         table_entries=1 << index_bits if method == Decoding.TABLE else 0,
@@ -247,9 +255,9 @@ def _integer_constants(element: Element, kind: str) -> tuple[int, int]:
     """Returns what a code is XORed with, and what must then be added to give its value."""
     is_signed, mantissa = element.storage == Storage.Signed, _MANTISSAS[kind]
     if element.bits > mantissa:
-        return (0xC300, 0) if is_signed else (0xC380, 128)
+        return (_TWICE * 0xC300, 0) if is_signed else (_TWICE * 0xC380, 128)
     half = is_signed << element.bits - 1
-    return _BIASES[kind] + mantissa << mantissa | half, -(1 << mantissa) - half
+    return _TWICE * (_BIASES[kind] + mantissa << mantissa | half), -(1 << mantissa) - half
 
 
 def _as_plain_float(element: Format | None, kind: str) -> Float | None:

@@ -18,6 +18,7 @@ from .decoder import choose_gemv_decoder, decoder_constants
 from .instructions import mma_function
 from .operands import has_dense_rows
 from .values import may_be_infinite
+from .weight_scales import scale_constants, stage_of
 
 _MOST_ROWS = 8
 # With more rows in all, an H200 is quicker on experts with wgmma.
@@ -55,7 +56,7 @@ class DecodingGemv(Family):
             raise Unsupported("the codes of b do not lie along K, in runs of 16 bytes")
         self._lane_codes = 128 // bits
         self._decoder = choose_gemv_decoder(problem, constraints, 4 * self._lane_codes)
-        self._decoding = decoder_constants(self._decoder, problem.b)._replace(has_scale_table=False)
+        self._decoding = decoder_constants(self._decoder, problem.b)
         self.is_unscaled = True
         self.quantizes_input = problem.input_floats is not None
 
@@ -81,7 +82,12 @@ class DecodingGemv(Family):
 
     def shared_memory(self, config: Config) -> Struct:
         sums = (_MOST_TILES + _WARPS, _MOST_ROWS, _COLUMNS)
-        more = (Field("magnitudes", FLOAT, (_WARPS,), 16), *decoding_tables(self._decoding))
+        stage = stage_of(self._decoding, self._decoder.span, 2 * _COLUMNS, 4 * self._lane_codes)
+        more = (
+            Field("magnitudes", FLOAT, (_WARPS,), 16),
+            Field("scales", stage, (_WARPS,)),
+            *decoding_tables(self._decoding),
+        )
         return of_readers(self.partial_type, sums, more)
 
     def shared_bytes(self, config: Config) -> int:
@@ -97,12 +103,9 @@ class DecodingGemv(Family):
         ]
 
     def launch(self, config: Config) -> Launch:
-        def runs(name: str, length: int) -> Runs:
-            # The epilogue applies a scale that is constant along K.
-            x = getattr(self.problem, name)
-            x = x if x.scales_change_along_k else x._replace(scales=None)
-            return runs_of(x, length, along_k=True)
-
+        a, b = self.problem.a, self.problem.b
+        # The epilogue applies a scale that is constant along K.
+        of_a = runs_of(a if a.scales_change_along_k else a._replace(scales=None), 8, along_k=True)
         kind, floats = self._decoder.weight_type, self.problem.input_floats
         found = make_launch(
             self.problem,
@@ -113,12 +116,12 @@ class DecodingGemv(Family):
             template="DecodingGemv<Config>",
             constants=[
                 self.schedule(config),
-                reader_constants(runs("a", 8), runs("b", self._lane_codes)),
+                reader_constants(of_a, Runs()),
                 self._decoding,
+                scale_constants(b, self._decoder.span, 4 * self._lane_codes, 1, loads_ahead=False),
                 DecodingGemvConstants(
                     warps=_WARPS,
-                    shares_factors=self._decoder.span >= 4 * self._lane_codes,
-                    has_infinities=may_be_infinite(self.problem.b.values.element),
+                    has_infinities=may_be_infinite(b.values.element),
                     quantizes_input=bool(floats),
                     input_recipe=CppType("::input::Recipe" if floats else "void"),
                     swapped=True,

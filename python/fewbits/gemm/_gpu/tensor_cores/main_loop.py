@@ -22,6 +22,8 @@ from .operands import Operands
 # A math takes the kind of operands that its main loop was told to read.
 Read = TypeVar("Read", bound=Operands)
 _NOMINAL_ROWS = 4096
+# The kernel counts the steps of all its streamed tiles in 32 bits.
+_LONGEST_STREAMED_K = 2**24
 
 
 class MainLoop(Family):
@@ -80,6 +82,21 @@ class MainLoop(Family):
             f"n must be a multiple of {unit} for this epilogue" if config.tile[1] % unit else None
         )
 
+    def may_stream(self, config: Config) -> bool:
+        """Staged operands leave no scratch memory for it, and groups have no known tiles."""
+        problem = self.problem
+        is_plain = not (self.staged or problem.has_offsets or problem.gather)
+        return (
+            is_plain and problem.k < _LONGEST_STREAMED_K and not (config.parallel or config.finish)
+        )
+
+    def streamed_steps(self, config: Config) -> tuple[int, int]:
+        """Returns the steps of the busiest block, and the most other blocks that share its tile."""
+        m, n = (config.tile[i] * config.cluster[i] for i in range(2))
+        tiles, steps = self.tile_count(m, n), self.steps(config)
+        each = ceil_div(tiles * steps, config.streams)
+        return each, steps // each - 1 if steps % each == 0 else ceil_div(steps, each)
+
     @functools.cached_property
     def memory_microseconds(self) -> float:
         """Returns the time to move A, B and D once, at the 3.8 TB/s that an H200 gives them."""
@@ -120,6 +137,8 @@ class MainLoop(Family):
             notes.append(f"{1 + count} weights share the launch")
         if config.finish == Finish.OVERLAPPED:
             notes.append("warps of their own run the epilogue, while the next tile is multiplied")
+        if config.streams:
+            notes.append("the blocks take equal shares of all the tiles' steps (stream-K)")
         if self.problem.derives_scales:
             notes.append("the epilogue derives the scales of the result's blocks")
         if len(self.operands.terms) > 1:
@@ -131,9 +150,12 @@ class MainLoop(Family):
         return notes
 
     def constants(
-        self, config: Config, swapped: bool, consumers_along_k: int = 1
+        self, config: Config, swapped: bool, consumers_along_k: int = 1, has_room: bool = False
     ) -> list[Constants]:
-        """Returns the groups of constants that either main loop fills in the same way."""
+        """Returns the groups of constants that either main loop fills in the same way.
+
+        `has_room` says that the threads which fetch block scales have registers to spare.
+        """
         operands = self.operands
         return [
             self.schedule(config),
@@ -149,7 +171,7 @@ class MainLoop(Family):
                 sum=operands.sum_type,
                 total=operands.total_type,
             ),
-            *operands.constants(config.tile, consumers_along_k),
+            *operands.constants(config.tile, consumers_along_k, has_room),
             self._epilogue(bool(config.finish)),
             *(self.tile_epilogue() if config.finish else ()),
         ]

@@ -4,10 +4,12 @@ A math says how the warps multiply one stage. `warps` gives their count along M 
 `sum_registers` what a thread's sums and their scales take, and `step_cycles` the time of one step.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...._ops import Constraints, Problem
+from ...._quant import ceil_div
 from ..constants import MmaSyncConstants, StoreConstants
 from ..family import FIRST_WITH_FP8, Chip, Config, Tile
 from ..shared_memory import Struct
@@ -31,6 +33,12 @@ class PlainMath:
 
     def warps(self, tile: Tile) -> tuple[int, int]:
         m, n, _ = tile
+        operands = self.operands
+        a, b = operands.problem.a, operands.problem.b
+        needs_more = operands.is_promoted or operands.patches or a.zero_points or b.zero_points
+        # Two such blocks share an SM, and one multiplies while the other waits at its barrier.
+        if m == n == 128 and not needs_more:
+            return 2, 2
         if m * n >= 64 * 128:
             return (2, 4) if n >= m else (4, 2)
         return (1, 4) if m <= 32 else (2, 2)
@@ -43,7 +51,7 @@ class PlainMath:
 
     def step_cycles(self, tile: Tile) -> float:
         m, n, k = tile
-        return k * self.operands.element_bytes * (m * n / 2048 + (m + n) / 64)
+        return k * self.operands.element_bytes * (m * n / 5000 + (m + n) / 200)
 
 
 @dataclass
@@ -53,7 +61,7 @@ class DecodingMath:
     operands: DecodedOperands
     header = "decoding_mma_sync.cuh"
     template = "DecodingWarpMath<Config>"
-    sizes = ((16, 64), (32, 64), (64, 64), (64, 128), (128, 128), (64, 256))
+    sizes = ((16, 64), (32, 64), (32, 128), (64, 64), (64, 128))
 
     def warps(self, tile: Tile) -> tuple[int, int]:
         m, n, _ = tile
@@ -65,8 +73,8 @@ class DecodingMath:
 
     def step_cycles(self, tile: Tile) -> float:
         m, n, k = tile
-        # The figures are fitted to an H200. Its warps decode and multiply in turn.
-        return k * n * (1 / 40 + m * self.operands.planes * self.operands.element_bytes / 2400)
+        row_bytes = self.operands.planes * self.operands.element_bytes
+        return k * (n / 62 + m * row_bytes * (n / 5700 + 1 / 80))
 
 
 class MmaSync(MainLoop):
@@ -75,18 +83,26 @@ class MmaSync(MainLoop):
     def __init__(
         self,
         read: Callable[[Problem, Constraints, bool], Read],
-        math: Callable[[Read], PlainMath | DecodingMath],
+        math_of: Callable[[Read], PlainMath | DecodingMath],
         name: str,
         problem: Problem,
         chip: Chip,
         constraints: Constraints,
     ) -> None:
-        self.math = math(read(problem, constraints, False))
+        self.math = math_of(read(problem, constraints, False))
         super().__init__(name, self.math.operands, chip, constraints)
         self._widens_fp8 = self.operands.kind == "fp8" and chip.capability < FIRST_WITH_FP8
 
     def tiles(self) -> list[Tile]:
-        return [(m, n, self.operands.default_depth()) for m, n in self.math.sizes]
+        depth = self.operands.default_depth()
+        return [(m, n, self._depth_of((m, n, depth))) for m, n in self.math.sizes]
+
+    def _depth_of(self, tile: Tile) -> int:
+        """A large tile of only four warps needs a second block beside it, on any chip."""
+        is_large = self.math.warps(tile) == (2, 2) and tile[0] == 128
+        is_cramped = 6 * sum(self.operands.stage_bytes(tile)) > self.chip.shared_bytes
+        may_halve = not self.operands.depth_objection(tile[2] // 2)
+        return tile[2] // 2 if is_large and is_cramped and may_halve else tile[2]
 
     def objection(self, config: Config) -> str | None:
         m, n, k = config.tile
@@ -118,12 +134,34 @@ class MmaSync(MainLoop):
         )
 
     def microseconds(self, config: Config) -> float:
+        """The figures are fitted to an H200."""
+        m, n, _ = config.tile
+        steps, blocks, sums = self.steps(config), self.waves(config), m * n / 16384
+        tiles, extra = 1.0, config.parallel * (1.25 + 0.37 * self.reduction_microseconds(config))
+        if config.streams:
+            each, others = self.streamed_steps(config)
+            tiles = max(each / steps + bool(config.streams % self.tile_count(m, n)), 1)
+            steps, blocks = each, ceil_div(config.streams, self.chip.multiprocessors)
+            extra = 2.4 + 0.8 * sums * (1 + others)
         cycles = self.math.step_cycles(config.tile) * (1.2 if config.stages == 2 else 1)
-        # A block that is alone on its SM waits for memory.
-        step = max(self.waves(config) * cycles + 250, 1200 / (config.stages - 1))
-        epilogue = config.tile[0] * config.tile[1] * self.instructions(config.finish) / 100
-        busy = (self.steps(config) * step + self.waves(config) * epilogue) / 1500
-        return max(busy, self.memory_microseconds) + 0.6 * self.reduction_microseconds(config)
+        # The blocks that share an SM wait for their barriers at the same time.
+        step = blocks * cycles + ceil_div(blocks, self._occupancy(config)) * (320 + cycles / 6)
+        epilogue = sums * (0.8 + 0.11 * self.instructions(config.finish))
+        busy, memory = steps * step / 1500 + tiles * blocks * epilogue, self.memory_microseconds
+        return max(busy, memory) + 0.15 * min(busy, memory) + extra
+
+    def stream_counts(self, config: Config) -> list[int]:
+        sms, tiles = self.chip.multiprocessors, self.tile_count(*config.tile[:2])
+        counts = {sms * (each + 1) for each in range(self._occupancy(config))}
+        # Equal slices of each tile spare a block a second one.
+        return sorted(counts | {each // tiles * tiles for each in counts if each >= 2 * tiles})
+
+    def _occupancy(self, config: Config) -> int:
+        """Estimates the blocks that an SM holds at once."""
+        (m, n, _), threads = config.tile, 32 * math.prod(self.math.warps(config.tile))
+        registers = 3 * self.math.sum_registers(config.tile) // 2 + (144 if m * n > 2048 else 112)
+        by_registers = 2**16 // (threads * min(max(registers, 160), 256))
+        return max(min(by_registers, self.chip.shared_bytes // self.shared_bytes(config)), 1)
 
     def notes(self, config: Config) -> list[str]:
         widened = ["fp8 is widened to float16, since this chip's tensor cores lack it"]
@@ -152,7 +190,8 @@ class MmaSync(MainLoop):
                     e4m3_b=types[1] == "e4m3",
                 ),
             ],
-            blocks=self.tile_count(*config.tile[:2], self.extents(config)) * config.split_k,
+            blocks=config.streams
+            or self.tile_count(*config.tile[:2], self.extents(config)) * config.split_k,
             threads=32 * warps,
             shared_memory=self.shared_memory(config),
             instruction=mma_function(("f16", "f16") if self._widens_fp8 else types),

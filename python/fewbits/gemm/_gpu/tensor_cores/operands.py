@@ -86,7 +86,7 @@ class Operands(abc.ABC):
         """Returns the layout of the scales that go with one stage."""
 
     @abc.abstractmethod
-    def constants(self, tile: Tile, consumers_along_k: int) -> list[Constants]:
+    def constants(self, tile: Tile, consumers_along_k: int, has_room: bool) -> list[Constants]:
         """Returns its own constants, for a kernel that splits a stage's K among some consumers."""
 
     def stage_bytes(self, tile: Tile) -> tuple[int, int]:

@@ -43,7 +43,7 @@ class PlainOperands(Operands):
         problem = self.problem
         return sharing(problem.a, tile[0], problem.grouped), sharing(problem.b, tile[1], False)
 
-    def constants(self, tile: Tile, consumers_along_k: int) -> list[Constants]:
+    def constants(self, tile: Tile, consumers_along_k: int, has_room: bool) -> list[Constants]:
         at_once = 4 if self._has_scales_in_fours(tile) else 1
         return [BlockScaleConstants(*self.scale_rows(tile), scales_at_once=at_once)]
 

@@ -137,11 +137,15 @@ class Wgmma(MainLoop):
         if config.stages == 1:
             return "the pipeline needs 2 stages at least"
         if config.cluster_slices > 1:
-            m, n, _ = config.tile
             if config.cluster != (1, 1):
                 return "a cluster shares either operands or slices of K, not both"
-            if 0 < config.stages * sum(self.operands.stage_bytes(config.tile)) < 4 * m * n:
-                return "the stages are too few to hold a block's sums while slices are added"
+            # A block receives the other slices of its own warps' rows, or of all a stash's.
+            shape, slices = self._shape(config), config.cluster_slices
+            warps = 4 * shape.consumers // shape.consumers_along_k
+            fragments = (warps if config.finish else ceil_div(warps, slices)) * (slices - 1)
+            room = config.stages * sum(self.operands.stage_bytes(config.tile))
+            if 0 < room < fragments * 4 * config.tile[0] * config.tile[1] // warps:
+                return "the stages are too few to hold the sums of the other slices"
         return None
 
     # These say how shared memory is spent.
@@ -193,26 +197,35 @@ class Wgmma(MainLoop):
         clusters = self.likely_tile_count(m * cluster_m, n * cluster_n)
         blocks = clusters * cluster_m * cluster_n * config.split_k
         waves = ceil_div(blocks, self._usable_sms(_cluster_blocks(config)))
+        at_once, is_crowded = min(waves, per_sm), self.tile_count(m, n) * config.split_k > sms
+        extra = self.reduction_microseconds(config)
+        extra += 0 if self._registers_fit_twice(config) else 0.2
+        extra += 0.1 * (per_sm > waves)
+        # The sums that blocks exchange cost time by their bytes, here in units of 64 KB.
+        sums, tiles = m * n / 16384, float(waves)
+        if config.cluster_slices > 1:
+            extra += waves * (0.4 + sums * (0.3 + 0.25 * config.split_k))
+            extra += 2.2 * (ceil_div(waves, per_sm) - 1)
+        if config.streams:
+            each, others = self.streamed_steps(config)
+            at_once = ceil_div(config.streams * cluster_m * cluster_n, sms)
+            tiles, is_crowded = at_once * each / self.steps(config), at_once > 1
+            extra += 1.5 + at_once * sums * (0.9 + 0.8 * others)
         step, latency = self.math.step_cycles(
             config,
             self._shape(config),
             self.steps(config),
-            busy_share=blocks / waves / sms,
-            is_crowded=self.tile_count(m, n) * config.split_k > sms,
+            busy_share=blocks / tiles / sms,
+            is_crowded=is_crowded,
         )
         if self.operands.patches and self.math.has_gather_warps:
             latency = max(latency, self.operands.patches.gather_cycles(config.tile))
-        step = max(step, latency / min(waves, per_sm))
-        busy = self._block_cycles(config, waves, self.steps(config) * step) / 1780
-        extra = self.reduction_microseconds(config)
-        extra += 0 if self._registers_fit_twice(config) else 0.2
-        extra += 0.3 * (per_sm > waves)
-        if config.cluster_slices > 1:
-            extra += waves * (0.8 + m * n / 16000) + 2 * (ceil_div(waves, per_sm) - 1)
+        step = max(step, latency / at_once)
+        busy = self._block_cycles(config, tiles, self.steps(config) * step) / 1780
         memory = self.memory_microseconds
         return max(busy, memory) + 0.15 * min(busy, memory) + extra
 
-    def _block_cycles(self, config: Config, tiles: int, main_loop: float) -> float:
+    def _block_cycles(self, config: Config, tiles: float, main_loop: float) -> float:
         """Returns the time that a block takes for so many tiles, given that of one's main loop."""
         elements = config.tile[0] * config.tile[1]
         epilogue = elements * self.instructions(config.finish) / 90
@@ -258,9 +271,15 @@ class Wgmma(MainLoop):
             notes.append("TMA gathers the patches")
         return super().notes(config) + notes
 
+    def stream_counts(self, config: Config) -> list[int]:
+        size = _cluster_blocks(config)
+        return [
+            each * self._usable_sms(size) // size for each in range(1, config.blocks_per_sm + 1)
+        ]
+
     def slicing(self, config: Config) -> Slicing:
         """A kernel that could be sliced is always written so, and serves every count of slices."""
-        sliced = config._replace(split_k=2)
+        sliced = config._replace(split_k=2, streams=0)
         is_possible = not (self.problem.gather or self.in_turn > 1 or self.objection(sliced))
         if config.cluster_slices > 1 or (is_possible and not config.parallel):
             return Slicing.IN_CLUSTER
@@ -271,6 +290,10 @@ class Wgmma(MainLoop):
         consumer_registers, producer_registers = self._registers(config)
         others = 2 * consumer_registers + producer_registers
         fits_twice = self._registers_fit_twice(config) and layout.size <= _HALF_SHARED_BYTES
+        is_shared = (
+            config.blocks_per_sm > 1 or fits_twice or math.has_gather_warps or _overlaps(config)
+        )
+        has_room = producer_registers > 64 or not (producer_registers or is_shared)
         return make_launch(
             self.problem,
             name="fewbits_gemm_wgmma",
@@ -278,7 +301,7 @@ class Wgmma(MainLoop):
             header=math.header,
             template=math.template,
             constants=[
-                *self.constants(config, shape.swapped, shape.consumers_along_k),
+                *self.constants(config, shape.swapped, shape.consumers_along_k, has_room),
                 self._store(config)._replace(slots=self._slots(config)),
                 WgmmaConstants(
                     consumers=shape.consumers,
@@ -291,7 +314,8 @@ class Wgmma(MainLoop):
                     along_k_a=self.operands.along_k[0],
                     along_k_b=self.operands.along_k[1],
                     map_rank=self._map_rank,
-                    prefetched_steps=min(config.stages, 8),
+                    # More would hold up the first loads of a short tile.
+                    prefetched_steps=min(config.stages, 3 if config.tile[0] <= 64 else 8),
                 ),
             ],
             blocks=self._blocks(config),
@@ -320,7 +344,7 @@ class Wgmma(MainLoop):
             return consumer, 56 if has_scales and consumer < 184 else 40
         if config.blocks_per_sm > 1:
             if shape.consumers == 2:
-                return (96, 48) if shape.sum_registers > 48 else (0, 0)
+                return (96, 48) if shape.sum_registers > 48 or self.operands.is_decoded else (0, 0)
             if gathers:
                 return 128, 56
             return (208, 48) if shape.sum_registers > 48 else (0, 0)
@@ -329,12 +353,17 @@ class Wgmma(MainLoop):
             return (consumer, 256 - consumer) if shape.consumers == 2 else (0, 0)
         if shape.consumers == 1 or shape.sum_registers <= 96:
             return 0, 0
+        if self.operands.is_decoded and shape.sum_registers <= 144 and not config.finish:
+            # The producers then fetch the scales of several steps at once.
+            return 208, 88
         has_zero_points = self.problem.a.zero_points or self.problem.b.zero_points
         consumer = 232 if shape.sum_registers > 128 else 216 if has_zero_points else 224
         return consumer, 504 - 2 * consumer
 
     def _blocks(self, config: Config) -> int:
         size = _cluster_blocks(config)
+        if config.streams:
+            return config.streams * size
         m, n = (config.tile[i] * config.cluster[i] for i in range(2))
         clusters = self.tile_count(m, n, self.extents(config)) * (
             config.split_k if config.parallel else 1

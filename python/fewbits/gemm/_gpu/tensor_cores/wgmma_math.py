@@ -79,9 +79,9 @@ class PlainMath:
         k = self.operands.default_depth()
         # A group has few tiles along M to share B among.
         pair = (1, 2) if self.operands.problem.grouped else (2, 1)
-        rungs = [Rung((16, 64, k)), Rung((32, 64, k), blocks_per_sm=2)][rows > 32 : 1 + (rows > 16)]
-        if rows > 32:
-            rungs.append(Rung((64, 64, k), blocks_per_sm=2))
+        if rows <= 32:
+            return [Rung((16, 64, k)), Rung((32, 64, k), blocks_per_sm=2)][: 1 + (rows > 16)]
+        rungs = [Rung((64, 64, k), blocks_per_sm=2)]
         if rows > 64:
             rungs += [Rung((128, 64, k)), Rung((128, 128, k))]
             rungs += [Rung((128, n, k), pair) for n in (160, 192, 256)]
@@ -198,14 +198,16 @@ class DecodingMath:
         if rows <= self.fewest_rows and operands.problem.grouped:
             return [Rung((self.fewest_rows, 64, deep), blocks_per_sm=2)]
         if rows <= 32:
-            return [Rung((16, 64, deep), blocks_per_sm=2), Rung((32, 64, deep))][: 1 + (rows > 16)]
-        rungs = [Rung((64, 64, 128), blocks_per_sm=2)]
+            rungs = [Rung((16, 64, deep), blocks_per_sm=2)]
+            rungs.append(Rung((32, 64, deep), blocks_per_sm=3 - operands.element_bytes))
+            return rungs[: 1 + (rows > 16)]
+        rungs = [Rung((64, 64, 128), blocks_per_sm=2), *[Rung((64, 64, 256))] * (deep == 256)]
         if operands.is_promoted:
-            rungs += [Rung((m, 64, 128), blocks_per_sm=2) for m in (96, 128)]
+            rungs.append(Rung((128, 64, 128), blocks_per_sm=2))
             return [*rungs, *(Rung((m, 128, 128), (1, 2)) for m in (128, 176))]
         shallow = 128 if operands.depth_objection(64) else 64
-        tall = [Rung((192, 128, shallow), (1, 2)), Rung((256, 128, shallow))]
-        return [*rungs, Rung((128, 128, 128)), *tall]
+        rungs += [Rung((m, 128, 128)) for m in (96, 128)]
+        return [*rungs, Rung((256, 128, shallow), (1, 2))]
 
     def objection(self, tile: Tile) -> str | None:
         return None if tile[1] in (64, 128) else "n must be 64 or 128"
@@ -213,7 +215,7 @@ class DecodingMath:
     def shape(self, tile: Tile, blocks_per_sm: int, has_epilogue_warps: bool) -> Shape:
         m, n, k = tile
         # A lone consumer leaves two fifths of the instruction slots idle.
-        is_lone = n == 64 and m <= 32 and k >= 128
+        is_lone = n == 64 and m <= 64 and k >= max(4 * m, 128)
         along_k = 2 if is_lone and not self._is_batch_invariant else 1
         # Two pieces of decoded weights, of four registers an instruction, lie beside the sums.
         weights = 8 * self.operands.piece_mma_steps(tile, along_k)
@@ -226,22 +228,21 @@ class DecodingMath:
     def step_cycles(
         self, config: Config, shape: Shape, steps: int, busy_share: float, is_crowded: bool
     ) -> tuple[float, float]:
-        # The figures are fitted to an H100.
+        # The figures are fitted to an H200.
         operands = self.operands
         m, k = config.tile[0], config.tile[2] // shape.consumers_along_k
         for_each_code = 2.0 if operands.decoding.code_bits > 4 else 1.2
         scales_weights = operands.decoding.scaling == Scaling.WEIGHTS
-        for_each_block = 7 if scales_weights else 0.23 * m * operands.is_promoted
+        for_each_block = 16 if scales_weights else 1.1 * m * operands.is_promoted
         decoding = k * (for_each_code + for_each_block / operands.decoder.span)
         math = k * operands.element_bytes / 32 * max(m / 2, 16) * operands.planes
-        bytes_a_cycle = 108 if config.cluster == (1, 1) else 112 if m >= 128 else 90
-        traffic = sum(operands.stage_bytes(config.tile)) / bytes_a_cycle
-        busy = 38 + shape.consumers * (1.2 * decoding + 0.56 * math) + traffic * busy_share
+        traffic = sum(operands.stage_bytes(config.tile)) / 128
+        busy = 32 + shape.consumers * (0.94 * decoding + 0.68 * math) + traffic * busy_share
         busy = max(busy, shape.consumers * math)
         # A second block fills idle instruction slots, and a third stage hides a late copy.
-        busy *= 0.89 if config.blocks_per_sm > 1 and is_crowded else 1
+        busy *= 0.86 if config.blocks_per_sm > 1 and is_crowded else 1
         busy *= 1.2 if config.stages == 2 else 1
-        return busy, max(190 + decoding + 0.79 * math, 1400 / (config.stages - 1))
+        return busy, max(235 + 0.76 * decoding + 0.27 * math, 1400 / (config.stages - 1))
 
     def box(self, config: Config, side: int) -> list[int]:
         code_bytes = config.tile[2] * self.operands.decoding.code_bits // 8
