@@ -12,6 +12,7 @@ from .. import _native
 from .._runtime.version import __version__
 from . import (
     accumulator,
+    block_scales,
     casts,
     compat,
     conv,
@@ -24,6 +25,7 @@ from . import (
     launch,
     layers,
     levels,
+    mma_sync,
     models,
     portable,
     prologues,
@@ -40,7 +42,7 @@ SUITES = {
     module.__name__.rpartition(".")[2]: module
     for module in (
         *(casts, schemes, compat, cpu_int8, cpu_weight_only, webgpu, gemm, weight_only, conv),
-        *(layers, floor, experts, stalls),
+        *(layers, block_scales, mma_sync, floor, experts, stalls),
         *(epilogues, prologues, levels, portable, launch, models, accumulator, training),
     )
 }

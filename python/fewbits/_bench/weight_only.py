@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +23,7 @@ _FOUR_BITS = ("int4:128", "mxfp4", "nvfp4")
 _EVERY_M = (1, 16, 128, 1024)
 _OVER_INT4 = ("nf4", "Table:64", "mxfp6")
 _EIGHT_BITS = ("hif8", "e4m3:row")
-_HUMMING: dict[str, dict[str, str | int]] = {
+HUMMING: dict[str, dict[str, str | int]] = {
     "int4:128": {"dtype": "int4", "group_size": 128},
     "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
     "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3"},
@@ -63,8 +64,8 @@ def _rows(weight: torch.Tensor) -> Iterator[tuple[str, Result]]:
     layers["bfloat16"] = [_plain(weight.clone()) for _ in range(copies)]
     layers["int4pack"] = [_int4pack(n, k) for _ in range(copies)]
     if importlib.util.find_spec("humming"):
-        for name, config in _HUMMING.items():
-            layer = _humming(weight, config)
+        for name, config in HUMMING.items():
+            layer = humming_layer(weight, config)
             layers[f"Humming {name}"] = [copy.deepcopy(layer) for _ in range(copies)]
 
     for m in _EVERY_M:
@@ -102,14 +103,16 @@ def _int4pack(n: int, k: int) -> Layer:
     return lambda x: torch._weight_int4pack_mm(x, packed, _GROUP, scales)
 
 
-def _humming(weight: torch.Tensor, config: Mapping[str, str | int]) -> Layer:
+def humming_layer(weight: torch.Tensor, config: Mapping[str, str | int]) -> torch.nn.Module:
     from humming.layer import HummingLayer
 
     n, k = weight.shape
-    layer = HummingLayer(shape_n=n, shape_k=k, weight_config=dict(config), torch_dtype=_BF16).cuda()
+    layer: Any = HummingLayer(
+        shape_n=n, shape_k=k, weight_config=dict(config), torch_dtype=_BF16
+    ).cuda()
     layer.load_from_unquantized(weight)
     layer.transform()
-    return layer
+    return cast(torch.nn.Module, layer)
 
 
 def _both_quantized(name: str, side: int) -> Result:
