@@ -9,6 +9,7 @@ from gemm.products import assert_exact, assert_product, exact, planned, random, 
 
 BF16, F32 = torch.bfloat16, torch.float32
 ZEROS, BLOCKS = ("uint8:row:zp", "int8:row:zp"), ("e4m3:128", "e4m3:128x128")
+PARALLEL = {"mode": fb.gemm.Mode.GemmSplitKParallel}
 FORMS = [
     (ZEROS, {"tile": (16, 64, 128)}),
     ((BF16, "int4:128:zp"), {"tile": (64, 64, 256)}),
@@ -70,21 +71,25 @@ def test_it_is_chosen_where_whole_tiles_leave_sms_idle_and_needs_no_other_kernel
     size, kinds = (256, 9216, 2304), (BF16, "int4:128", BF16)
     found = Gemm(*kinds).kernel(size)
     assert found.stream_k and "stream-K" in str(found) and len(found.launches) == 1
-    for keywords in ({"stream_k": False}, {"split_k": 1}, {"batch_invariant": True}):
+    for keywords in ({"stream_k": False}, {"split_k": 1}, {"batch_invariant": True}, PARALLEL):
         assert not Gemm(*kinds, **keywords).kernel(size).stream_k
+    assert Gemm(*kinds, stream_k=True).kernel(size) == found
     chosen = planned(Gemm(*kinds), size)
     assert chosen.family.launch(chosen.config._replace(streams=0)).source == found.source
     assert Gemm(*kinds, stream_k=False).kernel((1, 4096, 4096)).name == "decoding gemv"
 
 
 def test_what_cannot_be_streamed_is_refused():
-    for keywords in ({"split_k": 2}, {"batch_invariant": True}):
+    for keywords in ({"split_k": 2}, {"batch_invariant": True}, PARALLEL):
         with pytest.raises(ValueError, match=f"stream_k .* cannot go with {next(iter(keywords))}"):
             Gemm(BF16, BF16, stream_k=True, **keywords)
     with pytest.raises(TypeError, match="stream_k"):
         Gemm(BF16, BF16, stream_k="yes")
-    for plan in (
-        Gemm(F32, F32, stream_k=True),
-        Gemm(BF16, BF16, stream_k=True, op_class=fb.OpClass.Simt),
+    for plan, k, cause in (
+        (Gemm(F32, F32, stream_k=True), 512, "a is copied first"),
+        (Gemm(BF16, BF16, stream_k=True), 515, "not aligned runs of 16 bytes"),
+        (Gemm(BF16, BF16, stream_k=True), 2**24, "K is too long"),
+        (Gemm(BF16, BF16, stream_k=True, op_class=fb.OpClass.Simt), 512, "only the wgmma and"),
     ):
-        assert plan.can_implement((512, 512, 512)).reason.endswith("stream_k=False works")
+        reason = plan.can_implement((512, 512, k)).reason
+        assert cause in reason and reason.endswith("stream_k=False works")

@@ -64,7 +64,8 @@ def run(suites: Sequence[str], devices: Sequence[str], as_json: bool) -> None:
         json.dump({"machine": machine, "results": rows}, sys.stdout, indent=1)
         print()
     elif not rows:
-        print(f"Nothing to run: {', '.join(suites)} has no rows for {' or '.join(devices)}.")
+        needed = "the CPU" if "cuda" in devices else "an NVIDIA GPU"
+        print(f"Nothing to run: {', '.join(suites)} has rows only for {needed}.")
 
 
 def describe_machine(devices: Sequence[str]) -> dict[str, str]:

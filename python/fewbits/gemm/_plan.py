@@ -88,8 +88,12 @@ class Gemm(Plan):
         if self.stream_k is not None:
             fields["stream_k"] = flag(self.stream_k, "Gemm: stream_k")
             product["choices"] = product["choices"]._replace(stream_k=self.stream_k)
-        if self.stream_k and ((self.split_k or 1) > 1 or self.batch_invariant):
-            other = "batch_invariant" if self.batch_invariant else f"split_k={self.split_k}"
+        others = {
+            f"split_k={self.split_k}": (self.split_k or 1) > 1,
+            "batch_invariant": self.batch_invariant,
+            "mode=Mode.GemmSplitKParallel": self.mode is Mode.GemmSplitKParallel,
+        }
+        if self.stream_k and (other := next(filter(others.get, others), None)):
             raise ValueError(
                 f"Gemm: stream_k cuts K by the size of D, so it cannot go with {other}"
             )

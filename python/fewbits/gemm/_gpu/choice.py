@@ -165,7 +165,8 @@ def _search(problem: Problem, chip: Chip, constraints: Constraints) -> Choice | 
             if not candidate.is_special:
                 passed_over.append(str(reason))
             continue
-        rungs = () if _given(constraints, _CONFIG_FIELDS) else family.ladder()
+        is_free = _given(constraints, _CONFIG_FIELDS).keys() <= {"stream_k"}
+        rungs = family.ladder() if is_free else ()
         configs = _ranked(family, _judge(family, constraints, rungs)) if rungs else []
         if not configs:
             configs = _ranked(family, judged := list(_judge(family, constraints)))
@@ -292,13 +293,13 @@ def _streamed(
     family: Family, constraints: Constraints, config: Config
 ) -> Iterator[tuple[Config, str | None]]:
     """Yields the ways to run a sound configuration under stream-K."""
-    is_free = not (constraints.split_k or _keeps_order(family))
+    is_free = not (constraints.split_k or constraints.parallel or _keeps_order(family))
     if not (is_free if constraints.stream_k is None else constraints.stream_k):
         return
-    if family.may_stream(config):
+    if not (objection := family.stream_objection(config)):
         yield from ((config._replace(streams=x), None) for x in family.stream_counts(config))
     elif constraints.stream_k:
-        yield config, "stream-K takes no groups, staged operands, long epilogues or very long K"
+        yield config, objection
 
 
 def _splits(

@@ -194,9 +194,9 @@ class Family(abc.ABC):
         """Returns how many of the kernel's own tiles make up the configuration's."""
         return 1
 
-    def may_stream(self, config: Config) -> bool:
-        """Says whether the configuration's kernel can run under stream-K too."""
-        return False
+    def stream_objection(self, config: Config) -> str | None:
+        """Says why the configuration's kernel cannot also run under stream-K."""
+        return "only the wgmma and mma.sync kernels have stream-K"
 
     def stream_counts(self, config: Config) -> Iterable[int]:
         """Returns the `streams` that are worth trying."""
@@ -210,7 +210,7 @@ class Family(abc.ABC):
             *config.tile,
             *config.cluster,
             slicing=self.slicing(config),
-            may_stream=self.may_stream(config),
+            may_stream=not self.stream_objection(config),
             steps_per_tile=self.steps_per_tile,
             products_in_turn=self.in_turn,
             stretches=False,

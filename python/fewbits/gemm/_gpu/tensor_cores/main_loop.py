@@ -82,13 +82,19 @@ class MainLoop(Family):
             f"n must be a multiple of {unit} for this epilogue" if config.tile[1] % unit else None
         )
 
-    def may_stream(self, config: Config) -> bool:
-        """Staged operands leave no scratch memory for it, and groups have no known tiles."""
+    def stream_objection(self, config: Config) -> str | None:
         problem = self.problem
-        is_plain = not (self.staged or problem.has_offsets or problem.gather)
-        return (
-            is_plain and problem.k < _LONGEST_STREAMED_K and not (config.parallel or config.finish)
-        )
+        if problem.has_offsets or problem.gather:
+            return "stream-K takes neither groups nor convolutions"
+        if self.staged:
+            name = next(iter(self.staged)).name.lower()
+            return (
+                f"{name} is copied first, for its format or because its rows are not aligned runs "
+                "of 16 bytes along K, and that leaves stream-K no scratch memory"
+            )
+        if problem.k >= _LONGEST_STREAMED_K or config.parallel:
+            return "K is too long for stream-K"
+        return "stream-K has no room for this epilogue's sums" if config.finish else None
 
     def streamed_steps(self, config: Config) -> tuple[int, int]:
         """Returns the steps of the busiest block, and the most other blocks that share its tile."""
