@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fewbits as fb
+from gemm.products import assert_product
 from reference import assert_same_bytes, sample
 
 OWN_SCALES = ["e4m3", "int8:row", "uint4:32:zp", "mxfp4", "hif4", "q4_k", "int4:32:had32"]
@@ -70,7 +71,10 @@ def test_a_slice_is_stored_and_multiplied_on_its_own(scheme, device, tmp_path):
         assert torch.equal(twin.dequantize(), expected)
         assert twin.nbytes == part.nbytes == fb.quantize(expected, scheme).nbytes
     x = sample((2, 256)).to(device)
-    assert torch.equal(fb.linear(x, part), fb.linear(x, loaded))
+    assert_product(fb.linear(x, part), x, expected.t())
+    # A misaligned slice may get another kernel, so only sums of one term must have the same bits.
+    each = torch.eye(256, device=device)
+    assert torch.equal(fb.linear(each, part), fb.linear(each, loaded))
 
 
 @pytest.mark.parametrize("scheme", ["hif4", "q4_k", "int4:32:had64"])
