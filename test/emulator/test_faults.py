@@ -73,8 +73,8 @@ ZERO_POINTS = product_of("int8:row:zp", "int8:row")
         (ZERO_POINTS, FENCE + MEETING + RELEASE, FENCE + RELEASE, "TMA overwrites"),
         (
             product_of(torch.bfloat16, "int4:128"),
-            "release_after_loads();",
-            "release();",
+            f"{FENCE}      if (--left",
+            "if (--left",
             "TMA overwrites",
         ),
         (ZERO_POINTS, f"{FENCE}      __syncwarp();", "__syncwarp();", "reads a store.*cp.async"),
