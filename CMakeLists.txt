@@ -51,6 +51,10 @@ function(add_instruction_set name)
   add_library(fewbits_${name} OBJECT ${isa_sources})
   target_compile_definitions(fewbits_${name} PRIVATE FEWBITS_ISA=${name})
   target_compile_options(fewbits_${name} PRIVATE ${ARGN})
+  if(FEWBITS_SANITIZE AND NOT name STREQUAL baseline)
+    # This check makes the wide loops seven times as slow to compile. The baseline keeps it.
+    target_compile_options(fewbits_${name} PRIVATE -fno-sanitize=alignment)
+  endif()
   target_sources(fewbits_core PRIVATE $<TARGET_OBJECTS:fewbits_${name}>)
 endfunction()
 
