@@ -24,6 +24,7 @@ Read = TypeVar("Read", bound=Operands)
 _NOMINAL_ROWS = 4096
 # The kernel counts the steps of all its streamed tiles in 32 bits.
 _LONGEST_STREAMED_K = 2**24
+NO_REGISTERS_TO_STREAM = "the sums of so large a tile leave stream-K no registers"
 
 
 class MainLoop(Family):

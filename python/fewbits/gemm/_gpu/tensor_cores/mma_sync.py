@@ -16,7 +16,7 @@ from ..shared_memory import Struct
 from ..source import Launch, make_launch
 from .decoding import DecodedOperands
 from .instructions import mma_function
-from .main_loop import MainLoop, Read
+from .main_loop import NO_REGISTERS_TO_STREAM, MainLoop, Read
 from .plain import PlainOperands
 
 _SUM_REGISTERS = 128
@@ -149,6 +149,10 @@ class MmaSync(MainLoop):
         epilogue = sums * (0.8 + 0.11 * self.instructions(config.finish))
         busy, memory = steps * step / 1500 + tiles * blocks * epilogue, self.memory_microseconds
         return max(busy, memory) + 0.15 * min(busy, memory) + extra
+
+    def stream_objection(self, config: Config) -> str | None:
+        is_full = self.math.sum_registers(config.tile) == _SUM_REGISTERS
+        return super().stream_objection(config) or (NO_REGISTERS_TO_STREAM if is_full else None)
 
     def stream_counts(self, config: Config) -> list[int]:
         sms, tiles = self.chip.multiprocessors, self.tile_count(*config.tile[:2])

@@ -11,7 +11,7 @@ from ..family import Chip, Config, Finish, Rung, Tile, Unsupported
 from ..shared_memory import Struct
 from ..source import Launch, TensorMap, make_launch
 from .instructions import wgmma_function
-from .main_loop import MainLoop, Read
+from .main_loop import NO_REGISTERS_TO_STREAM, MainLoop, Read
 from .wgmma_math import ROW_COUNTS, DecodingMath, PlainMath, Shape, sum_room
 
 # With two blocks per SM, these are the most registers for sums and the most columns of an
@@ -270,6 +270,13 @@ class Wgmma(MainLoop):
         if self.operands.patches and not self.math.has_gather_warps:
             notes.append("TMA gathers the patches")
         return super().notes(config) + notes
+
+    def stream_objection(self, config: Config) -> str | None:
+        has_row_sums = self.problem.a.zero_points or (
+            self.problem.b.zero_points and not self.operands.is_decoded
+        )
+        is_full = has_row_sums and self._shape(config).sum_registers > 96
+        return super().stream_objection(config) or (NO_REGISTERS_TO_STREAM if is_full else None)
 
     def stream_counts(self, config: Config) -> list[int]:
         size = _cluster_blocks(config)
