@@ -77,7 +77,7 @@ class EntryQueue {
   static constexpr int kWords = ceil_div(Config::kScalesAtOnce * kInStep * kBits, 32);
   static constexpr int kUnitBits = kUnit * kBits;
   static constexpr int kRepeats =
-      kRun > kSpan&& Config::kScalesAtOnce* Config::kTileK % kRun == 0 ? kRun / kSpan : 1;
+      (kRun > kSpan && (Config::kScalesAtOnce * Config::kTileK) % kRun == 0) ? kRun / kSpan : 1;
 
   static constexpr int kUnits = Config::kScalesAtOnce * kInStep / kUnit;
   // A unit of an odd width starts at any bit, and may take one load more than it fills.

@@ -171,8 +171,7 @@ class Schedule {
   // If it does, it may not be used before the previous kernel has ended.
   static constexpr bool kReadsMemory = Config::kGrouped || Config::kGroupedAlongK;
 
-  FB_INLINE explicit Schedule(const Problem& problem)
-      : index_(per_slice(problem, blockIdx.x / kSharingBlocks)) {
+  FB_INLINE explicit Schedule(const Problem& problem) : index_(per_slice(problem, block())) {
     if (!is_streamed(problem)) return;
     const Piece& piece = problem.piece;
     group_ = {0, piece.first_m, piece.end_m};

@@ -45,7 +45,10 @@ def _rows(m: int, n: int, k: int) -> Iterator[tuple[str, Result]]:
     # The user's own tuning records are neither used nor changed.
     with mock.patch.object(tuning, "records", tuning.Records(is_stored=False)):
         for how in ("as it comes", "tuned"):
-            plan.tune(*pairs[0]) if how == "tuned" else _forget_plans()
+            if how == "tuned":
+                plan.tune(*pairs[0])
+            else:
+                _forget_plans()
             for side in sides:
                 y = side.call(0)
                 assert isinstance(y, torch.Tensor)

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 
-from .._runtime.timing import Side, time_sides
+from .._runtime.timing import time_sides
 from .._tensor.quantize import quantize
 from ..gemm._plan import Gemm
 from .gemm import SHAPES, is_product
 from .harness import Result, against, cold_copies, geometric_mean, require
-from .weight_only import HUMMING, Layer, humming_layer
+from .weight_only import HUMMING, Layer, humming_layer, layer_side
 
 DEVICES = ("cuda",)
 EVERY_M = (1, 16, 32, 256, 4096)
@@ -46,14 +46,10 @@ def _rows(weight: torch.Tensor) -> Iterator[tuple[int, Result]]:
     for m in EVERY_M:
         x = torch.randn(m, k, dtype=_BF16, device="cuda")
         require(is_product(ours(x, packed[0]), x, packed[0].t(), 2.0**-5), "arch=80")
-        sides = [_side(name, each, x) for name, each in layers.items()]
+        sides = [layer_side(name, each, x) for name, each in layers.items()]
         own, *others = time_sides(sides, "cuda", copies)
         for side, seconds in zip(sides[1:], others, strict=True):
             yield m, against(f"arch=80, {m} x {n} x {k}", own, side.name, seconds)
-
-
-def _side(name: str, layers: list[Layer], x: torch.Tensor) -> Side:
-    return Side(name, lambda index: layers[index](x))
 
 
 def for_sm80(layer: torch.nn.Module) -> Layer:

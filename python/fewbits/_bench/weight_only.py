@@ -76,14 +76,14 @@ def _rows(weight: torch.Tensor) -> Iterator[tuple[str, Result]]:
             require(
                 is_product(layers[name][0](x), x, quantize(weight, schemes[name]), 2.0**-6), name
             )
-        sides = [_side(name, layers[name], x) for name in names]
+        sides = [layer_side(name, layers[name], x) for name in names]
         seconds = dict(zip(names, time_sides(sides, "cuda", copies), strict=True))
         for name, peer in wanted:
             result = against(f"{name}, {m} x {n} x {k}", seconds[name], peer, seconds[peer])
             yield f"{name}, M = {m}, over {peer}", result
 
 
-def _side(name: str, layers: list[Layer], x: torch.Tensor) -> Side:
+def layer_side(name: str, layers: list[Layer], x: torch.Tensor) -> Side:
     return Side(name, lambda index: layers[index](x))
 
 

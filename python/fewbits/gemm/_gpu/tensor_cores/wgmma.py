@@ -272,9 +272,8 @@ class Wgmma(MainLoop):
         return super().notes(config) + notes
 
     def stream_objection(self, config: Config) -> str | None:
-        has_row_sums = self.problem.a.zero_points or (
-            self.problem.b.zero_points and not self.operands.is_decoded
-        )
+        epilogue = self._epilogue(bool(config.finish))
+        has_row_sums = epilogue.zero_points_a or epilogue.zero_points_b
         is_full = has_row_sums and self._shape(config).sum_registers > 96
         return super().stream_objection(config) or (NO_REGISTERS_TO_STREAM if is_full else None)
 

@@ -199,7 +199,8 @@ class DecodingMath:
             return [Rung((self.fewest_rows, 64, deep), blocks_per_sm=2)]
         if rows <= 32:
             rungs = [Rung((16, 64, deep), blocks_per_sm=2)]
-            rungs.append(Rung((32, 64, deep), blocks_per_sm=3 - operands.element_bytes))
+            blocks = 2 if operands.element_bytes == 1 else 1
+            rungs.append(Rung((32, 64, deep), blocks_per_sm=blocks))
             return rungs[: 1 + (rows > 16)]
         rungs = [Rung((64, 64, 128), blocks_per_sm=2), *[Rung((64, 64, 256))] * (deep == 256)]
         if operands.is_promoted:
