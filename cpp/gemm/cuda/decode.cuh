@@ -58,10 +58,26 @@ class Decoder {
     }
   }
 
-  // Decodes kMmaSteps fragments of 16 rows. `first_mma_step` must be known when compiling.
-  template <class StageScales, int kMmaSteps>
-  FB_INLINE void decode(const uint8_t* codes, const StageScales& scales, int first_row,
-                        int first_mma_step, uint32_t (&fragments)[kMmaSteps][4]) const {
+  // Holds all that kMmaSteps fragments need from shared memory.
+  template <int kMmaSteps>
+  struct Unscaled {
+    uint32_t values[kMmaSteps][4], scales[kMmaSteps][4], biases[kMmaSteps][4];
+
+    FB_INLINE void scale_into(uint32_t (&fragments)[kMmaSteps][4]) const {
+      FB_UNROLL
+      for (int index = 0; index < 4 * kMmaSteps; ++index) {
+        const int step = index / 4, at = index % 4;
+        fragments[step][at] =
+            WeightScales<Config>::applied(values[step][at], scales[step][at], biases[step][at]);
+      }
+    }
+  };
+
+  // Reads kMmaSteps fragments of 16 rows. `first_mma_step` must be known when compiling.
+  template <int kMmaSteps, class StageScales>
+  FB_INLINE Unscaled<kMmaSteps> read(const uint8_t* codes, const StageScales& scales, int first_row,
+                                     int first_mma_step) const {
+    Unscaled<kMmaSteps> found{};
     FB_UNROLL
     for (int below = 0; below < 2; ++below) {
       const int row = first_row + ptx::lane_index() / 4 + 8 * below;
@@ -75,20 +91,18 @@ class Decoder {
         const int half = 2 * first_mma_step + index,
                   block = half * kMmaStepCodes / 2 / Config::kScaleSpan;
         const uint32_t offset = WeightScales<Config>::offset(scales, row, block);
-        uint32_t values = Config::kDecoding == Decoding::kNibbles
-                              ? nibbles(codes, row, half, offset)
-                              : unscaled(word, half, offset);
+        const int step = index / 2, at = index % 2 * 2 + below;
+        found.values[step][at] = Config::kDecoding == Decoding::kNibbles
+                                     ? nibbles(codes, row, half, offset)
+                                     : unscaled(word, half, offset);
         if constexpr (Config::kScaling == Scaling::kWeights) {
-          const uint32_t factors = WeightScales<Config>::scale_of_code(
+          found.scales[step][at] = WeightScales<Config>::scale_of_code(
               scales, row, block, 2 * quarter(), 8 * half % Config::kScaleSpan);
-          values = Config::kBiasLevels == 0
-                       ? Pairs::multiply(values, factors)
-                       : ptx::fma_pairs<Config::kHalf>(
-                             values, factors, WeightScales<Config>::biases(scales, row, block));
+          found.biases[step][at] = WeightScales<Config>::biases(scales, row, block);
         }
-        fragments[index / 2][index % 2 * 2 + below] = values;
       }
     }
+    return found;
   }
 
   // Decodes one pair of a word whose codes, of 4 or 8 bits, are all this lane's.

@@ -138,8 +138,7 @@ class DecodingDots {
     const uint32_t factors = Config::kMicroLevels == 0 || Config::kDecoding == Decoding::kTable
                                  ? scale(0)
                                  : __byte_perm(scale(0), scale(1), 0x7610);
-    if constexpr (Config::kBiasLevels == 0) return PairsOf<Config>::multiply(values, factors);
-    return ptx::fma_pairs<Config::kHalf>(values, factors, Scales::biases(scales, row, block));
+    return Scales::applied(values, factors, Scales::biases(scales, row, block));
   }
 
   // The float32 sum of a chunk of integers is exact, since it is below 2^24.

@@ -37,8 +37,9 @@ struct DecodingWarpMath : WarpShare<Config> {
       uint32_t weights[kRowBlocks][Piece::kMmaSteps][4];
       FB_UNROLL
       for (int row_block = 0; row_block < kRowBlocks; ++row_block) {
-        decoder.decode(stage.b, scales, first_row + 16 * row_block, piece * Piece::kMmaSteps,
-                       weights[row_block]);
+        const int row = first_row + 16 * row_block;
+        decoder.template read<Piece::kMmaSteps>(stage.b, scales, row, piece * Piece::kMmaSteps)
+            .scale_into(weights[row_block]);
       }
       FB_UNROLL
       for (int index = 0; index < Piece::kMmaSteps * Config::kPlanes * kColumns / 16; ++index) {

@@ -72,15 +72,21 @@ struct DecodingMath {
                                         Total (&totals)[1][kColumns / 2]) {
     const Decoder<Config> decoder;
     uint32_t fragments[2][Piece::kMmaSteps][4];
-    const auto decode = [&](const Ring<Config>& from, int piece) {
-      decoder.decode(from.stage().b, from.scales(), row, piece * Piece::kMmaSteps,
-                     fragments[piece % 2]);
+    // A wait for all but one piece frees the registers of the one before. Reading ahead of that
+    // wait hides the latency of look-ups, unless sums to promote leave no registers for it.
+    constexpr bool kReadsAhead = !Config::kPromoted;
+    const auto decode = [&](int piece) {
+      if constexpr (!kReadsAhead) ptx::wgmma_wait<1>();
+      const auto unscaled = decoder.template read<Piece::kMmaSteps>(ring.stage().b, ring.scales(),
+                                                                    row, piece * Piece::kMmaSteps);
+      if constexpr (kReadsAhead) ptx::wgmma_wait<1>();
+      unscaled.scale_into(fragments[piece % 2]);
     };
     Sum sums[Piece::kBlocks][kColumns / 2];
     FB_UNROLL
     for (int index = 0; index < kColumns / 2; ++index) totals[0][index] = 0;
     ring.wait_until_full();
-    decode(ring, kFirst);
+    decode(kFirst);
     constexpr int kLast = kFirst + kConsumerPieces - 1;
     const auto start = [&](int piece) {
       if constexpr (Config::kPromoted) {
@@ -99,15 +105,13 @@ struct DecodingMath {
         scales.promote(sums, totals[0]);
       }
     };
-    // The loop turns while a piece is under way, so that its own instructions delay none. A wait
-    // for all but one piece frees the registers of the one before.
+    // The loop turns while a piece is under way, so that its own instructions delay none.
     start(kFirst);
 #pragma unroll 1
     for (int32_t left = steps;;) {
       FB_UNROLL
       for (int piece = kFirst; piece < kLast; ++piece) {
-        ptx::wgmma_wait<1>();
-        decode(ring, piece + 1);
+        decode(piece + 1);
         promote(ring, piece);
         start(piece + 1);
       }
@@ -117,8 +121,7 @@ struct DecodingMath {
       const Ring<Config> previous = ring;
       ring.advance();
       ring.wait_until_full();
-      ptx::wgmma_wait<1>();
-      decode(ring, kFirst);
+      decode(kFirst);
       promote(previous, kLast);
       start(kFirst);
       ptx::wgmma_wait<1>();

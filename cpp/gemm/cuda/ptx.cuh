@@ -190,6 +190,13 @@ FB_INLINE void store_matrices(uint32_t row, uint32_t a, uint32_t b, uint32_t c, 
 #undef FB_STORE
 }
 
+// Returns the address of the same place in another block of the cluster.
+FB_INLINE uint32_t address_in_block(uint32_t rank, const void* own) {
+  uint32_t twin;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(shared_address(own)), "r"(rank));
+  return twin;
+}
+
 // An mbarrier in shared memory. A phase ends once its arrivals and its expected bytes are all in.
 struct Barrier {
   uint64_t state;
@@ -229,12 +236,8 @@ struct Barrier {
 
   // Arrives at the barrier with the same address in another block of the cluster.
   FB_INLINE void arrive_in_block(uint32_t rank) {
-    asm volatile(
-        "{ .reg .b32 twin;\n"
-        "mapa.shared::cluster.u32 twin, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(this)),
-        "r"(rank)
-        : "memory");
+    const uint32_t twin = address_in_block(rank, this);
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(twin) : "memory");
   }
 };
 
@@ -249,14 +252,7 @@ FB_INLINE void cluster_arrive_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 
-// Returns the address of the same place in another block of the cluster.
-FB_INLINE uint32_t address_in_block(uint32_t rank, const void* own) {
-  uint32_t twin;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(shared_address(own)), "r"(rank));
-  return twin;
-}
-
-// Stores to such an address without waiting. The bytes count towards a barrier of that block.
+// Stores to an address_in_block without waiting. The bytes count towards a barrier of that block.
 FB_INLINE void store_in_block(uint32_t address, uint4 words, uint32_t barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, "

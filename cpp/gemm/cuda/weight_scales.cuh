@@ -123,7 +123,14 @@ struct WeightScales {
   }
 
   static FB_INLINE uint32_t biases(const StageScales& stage, int n, int block) {
-    return entry(stage, Config::kTileN + n, block);
+    return kBiases ? entry(stage, Config::kTileN + n, block) : 0;
+  }
+
+  // Scales a pair of decoded values and adds their biases, unless the sums are scaled instead.
+  static FB_INLINE uint32_t applied(uint32_t values, uint32_t scales, uint32_t biases) {
+    if constexpr (Config::kScaling != Scaling::kWeights) return values;
+    return kBiases ? ptx::fma_pairs<Config::kHalf>(values, scales, biases)
+                   : PairsOf<Config>::multiply(values, scales);
   }
 
   // Returns what a decoder adds to a register of integers, which subtracts their zero point.
