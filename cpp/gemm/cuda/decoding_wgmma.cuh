@@ -73,8 +73,8 @@ struct DecodingMath {
     const Decoder<Config> decoder;
     uint32_t fragments[2][Piece::kMmaSteps][4];
     // A wait for all but one piece frees the registers of the one before. Reading ahead of that
-    // wait hides the latency of look-ups, unless sums to promote leave no registers for it.
-    constexpr bool kReadsAhead = !Config::kPromoted;
+    // wait hides the latency of look-ups. Short tiles and promoted sums leave no registers for it.
+    constexpr bool kReadsAhead = Config::kTileM > 64 && !Config::kPromoted;
     const auto decode = [&](int piece) {
       if constexpr (!kReadsAhead) ptx::wgmma_wait<1>();
       const auto unscaled = decoder.template read<Piece::kMmaSteps>(ring.stage().b, ring.scales(),
