@@ -38,46 +38,62 @@ find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS cpp/*.cpp)
 set(binding_sources ${core_sources})
-set(isa_sources ${core_sources})
 list(FILTER binding_sources INCLUDE REGEX "/cpp/bindings/[^/]*$")
-list(FILTER isa_sources INCLUDE REGEX "\\.isa\\.cpp$")
-list(REMOVE_ITEM core_sources ${binding_sources} ${isa_sources})
+foreach(kind isa dot tiles)
+  set(${kind}_sources ${core_sources})
+  list(FILTER ${kind}_sources INCLUDE REGEX "\\.${kind}\\.cpp$")
+endforeach()
+list(REMOVE_ITEM core_sources ${binding_sources} ${isa_sources} ${dot_sources} ${tiles_sources})
 
 add_library(fewbits_core STATIC ${core_sources})
 target_link_libraries(fewbits_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
-# Each *.isa.cpp is built once for each instruction set of cpp/runtime/cpu.h.
+# Builds SOURCES for one instruction set of cpp/runtime/cpu.h. NEEDS is its flag in /proc/cpuinfo.
 function(add_instruction_set name)
-  add_library(fewbits_${name} OBJECT ${isa_sources})
+  cmake_parse_arguments(set "" NEEDS "SOURCES;OPTIONS" ${ARGN})
+  add_library(fewbits_${name} OBJECT ${set_SOURCES})
   target_compile_definitions(fewbits_${name} PRIVATE FEWBITS_ISA=${name})
-  target_compile_options(fewbits_${name} PRIVATE ${ARGN})
-  if(FEWBITS_SANITIZE AND NOT name STREQUAL baseline)
-    # This check makes the wide loops seven times as slow to compile. The baseline keeps it.
+  target_compile_options(fewbits_${name} PRIVATE ${set_OPTIONS})
+  if(FEWBITS_SANITIZE AND set_NEEDS)
+    # The check of alignment makes the wide loops seven times as slow to compile, so only the
+    # baseline keeps it. What cannot run here needs no checks at all.
+    file(STRINGS /proc/cpuinfo runs_here REGEX ${set_NEEDS})
     target_compile_options(fewbits_${name} PRIVATE -fno-sanitize=alignment)
+    if(NOT runs_here)
+      target_compile_options(fewbits_${name} PRIVATE -fno-sanitize=all)
+    endif()
   endif()
   target_sources(fewbits_core PRIVATE $<TARGET_OBJECTS:fewbits_${name}>)
 endfunction()
 
-if(isa_sources)
-  add_instruction_set(baseline)
-  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-    add_instruction_set(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl
-                        -mavx512vnni)
-    if(FEWBITS_SANITIZE)
-      file(STRINGS /proc/cpuinfo runs_avx512 REGEX avx512_vnni)
-      if(NOT runs_avx512)
-        target_compile_options(fewbits_avx512 PRIVATE -fno-sanitize=all)
-      endif()
-    elseif(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-      # These loops are long chains, and run a tenth faster on Zen 3 once GCC interleaves them.
-      set(is_avx2 "$<STREQUAL:$<TARGET_PROPERTY:NAME>,fewbits_avx2>")
-      set_source_files_properties(cpp/quant/cpu/stages.isa.cpp PROPERTIES COMPILE_OPTIONS
-                                  "$<${is_avx2}:-fschedule-insns;-fsched-pressure>")
-    endif()
-  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-    add_instruction_set(neon -march=armv8.2-a+dotprod)
+set(vector_sources ${isa_sources} ${dot_sources})
+add_instruction_set(baseline SOURCES ${vector_sources})
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512bw ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_instruction_set(avx2 NEEDS avx2 SOURCES ${vector_sources} OPTIONS ${avx2})
+  add_instruction_set(avx512bw NEEDS avx512bw SOURCES ${vector_sources} OPTIONS ${avx512bw})
+  add_instruction_set(avx512 NEEDS avx512_vnni SOURCES ${dot_sources}
+                      OPTIONS ${avx512bw} -mavx512vnni)
+  add_instruction_set(amx_model NEEDS avx2 SOURCES ${dot_sources} ${tiles_sources}
+                      OPTIONS ${avx2} -DFEWBITS_AMX_MODEL)
+  # GCC 10 knows neither of these sets, and we know how to ask only Linux for the tile registers.
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag("-mavxvnni -mamx-int8" knows_amx)
+  if(knows_amx AND CMAKE_SYSTEM_NAME STREQUAL Linux)
+    target_compile_definitions(fewbits_core PRIVATE FEWBITS_HAS_AMX)
+    add_instruction_set(avxvnni NEEDS avx_vnni SOURCES ${dot_sources} OPTIONS ${avx2} -mavxvnni)
+    add_instruction_set(amx NEEDS amx_int8 SOURCES ${tiles_sources}
+                        OPTIONS ${avx512bw} -mamx-tile -mamx-int8 -mamx-bf16)
   endif()
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT FEWBITS_SANITIZE)
+    # These loops are long chains, and run a tenth faster on Zen 3 once GCC interleaves them.
+    set(is_avx2 "$<STREQUAL:$<TARGET_PROPERTY:NAME>,fewbits_avx2>")
+    set_source_files_properties(cpp/quant/cpu/stages.isa.cpp PROPERTIES COMPILE_OPTIONS
+                                "$<${is_avx2}:-fschedule-insns;-fsched-pressure>")
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_instruction_set(neon NEEDS asimddp SOURCES ${vector_sources} OPTIONS -march=armv8.2-a+dotprod)
 endif()
 
 if(FEWBITS_PYTHON)

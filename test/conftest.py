@@ -66,9 +66,15 @@ def forced(isa):
         _native.runtime.force_isa(usual)
 
 
-@pytest.fixture(params=[*_native.runtime.supported_isas(), CUDA])
+SUPPORTED_ISAS = _native.runtime.supported_isas()
+# One set of each width, since the others differ only in how they multiply matrices.
+WIDTHS = [isa for isa in SUPPORTED_ISAS[:-1] if isa in ("baseline", "avx2")] + SUPPORTED_ISAS[-1:]
+EVERY_ISA = SUPPORTED_ISAS + ["amx_model"] * ("avx2" in SUPPORTED_ISAS)
+
+
+@pytest.fixture(params=[*WIDTHS, CUDA])
 def backend(request):
-    """Each instruction set of this CPU, forced, and CUDA. Its value is the device."""
+    """Each width of this CPU's vectors, forced, and CUDA. Its value is the device."""
     if request.param == "cuda":
         yield "cuda"
         return
@@ -77,11 +83,12 @@ def backend(request):
 
 
 @pytest.fixture
-def backends(device):
+def backends(device, request):
     """The same as a loop, `for device in backends()`, for a test whose reference is slow."""
+    isas = EVERY_ISA if request.node.get_closest_marker("every_isa") else WIDTHS
 
     def each():
-        for isa in _native.runtime.supported_isas()[: 1 if device == "cuda" else None]:
+        for isa in isas[: 1 if device == "cuda" else None]:
             with forced(isa):
                 yield device
 

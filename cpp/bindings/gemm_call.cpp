@@ -247,7 +247,8 @@ void bind_gemm_call(py::module_& parent) {
   py::class_<gemm::CpuDescription>(module, "CpuDescription")
       .def_readonly("kernel", &gemm::CpuDescription::kernel)
       .def_readonly("reason", &gemm::CpuDescription::reason)
-      .def_readonly("gemv_rows", &gemm::CpuDescription::gemv_rows);
+      .def_readonly("gemv_rows", &gemm::CpuDescription::gemv_rows)
+      .def_readonly("is_rounded", &gemm::CpuDescription::is_rounded);
   module.def(
       "describe_cpu",
       [](py::handle problem, gemm::CpuPolicy policy) {

@@ -21,6 +21,7 @@ struct CpuDescription {
   std::string kernel;
   std::string reason;  // It says why no faster kernel applies, or is empty.
   int gemv_rows;       // A part with at most this many rows takes the GEMV kernel.
+  bool is_rounded;     // An operand is rounded to bfloat16.
 };
 
 // Describes the kernel that run_cpu would use. It reads formats, extents and strides, but no data.

@@ -9,6 +9,8 @@ import fewbits as fb
 from conv.convolutions import Sizes, channels_last, reference
 from fewbits._bench import conv as bench, harness
 
+pytestmark = pytest.mark.every_isa
+
 
 @pytest.fixture
 def device():

@@ -9,6 +9,8 @@ import fewbits as fb
 import strategies
 from gemm.products import assert_exact, assert_product, generator, random, wide
 
+pytestmark = pytest.mark.every_isa
+
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 ELEMENTS = [
     *("e4m3", "e5m2", "e4m3fnuz", "e3m4", "e8m0", "hif8", "e3m2", "e2m3", "e2m1", "e2m2", "e3m3"),

@@ -6,6 +6,8 @@ import torch
 import fewbits as fb
 from gemm.products import assert_exact, assert_product, exact, generator, random, wide
 
+pytestmark = pytest.mark.every_isa
+
 # Either side of a GEMV kernel's tokens, a vector, a tile, a panel, a block and a chunk of K.
 SIZES = [
     *((m, 50, 131) for m in (1, 2, 3, 4, 5, 8, 9, 16, 17, 33, 65)),

@@ -8,6 +8,8 @@ import torch
 import fewbits as fb
 from gemm.products import ACTIVATIONS, exact, random
 
+pytestmark = pytest.mark.every_isa
+
 # The GEMV kernel, and panels of A and of B.
 SIZES = [(3, 530, 64), (70, 133, 200), (133, 70, 40)]
 

@@ -161,11 +161,11 @@ void multiply_accumulating(const Kernels& kernels, const Problem& problem, const
 CpuDescription describe_accumulating(const Problem& problem) {
   const std::string isa = runtime::isa_name(runtime::active_isa());
   if (problem.accumulator.tensor_core.vendor != Vendor::kNone) {
-    return {concat(isa, " simulated tensor-core"), "", 0};
+    return {concat(isa, " simulated tensor-core"), "", 0, false};
   }
   const char* obstacle = obstacle_to_floats(problem);
   return {concat(isa, obstacle ? " float64" : " float32", " accumulator"), obstacle ? obstacle : "",
-          0};
+          0, false};
 }
 
 }  // namespace fewbits::gemm::cpu

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "runtime/threads.h"
 
@@ -29,16 +30,23 @@ void prefetch_row_scales(const Reader& scales, const Window& weights) {
 Gemv::Gemv(const Product& product, const Part& part)
     : product_(product),
       kernels_(product.kernels),
-      is_integer_(product.choice.arithmetic == Arithmetic::kInteger),
+      form_(product.choice.gemv_form),
+      is_integer_(form_ == GemvForm::kIntegers || form_ == GemvForm::kWholes),
       a_{part.batch, part.first_row, part.end_row - part.first_row, 0, product.k},
       token_count_(a_.rows),
       scales_(&product.b.scales) {
-  const int64_t words = ceil_div(int64_t{product_.k}, is_integer_ ? kernels_.integers_per_word : 1);
+  const int64_t words = ceil_div(int64_t{product_.k}, form_ == GemvForm::kIntegers ? kernels_.integers_per_word : 1);
   // Reading a transposed A fills a whole square of rows.
   const int rows =
       is_k_major(product_.a.values.matrix()) ? round_up(a_.rows + 1, kGemvTokens) : kMostTokens;
   tokens_ = token_scratch.reserve_rows<int32_t>(rows, round_up(words, kLongestStep) + kSpareWords);
-  is_integer_ ? prepare_integers(words) : prepare_floats(block_scratch);
+  if (form_ == GemvForm::kIntegers) {
+    prepare_integers(words);
+  } else if (form_ == GemvForm::kFloats || form_ == GemvForm::kDecoded) {
+    prepare_floats();
+  } else {
+    prepare_wholes();
+  }
 }
 
 Gemv::~Gemv() {
@@ -98,10 +106,37 @@ bool Gemv::can_scale_last(const Format& format) const {
           kernels_.are_moderate(format.values, 1 << format.bits));
 }
 
-void Gemv::prepare_floats(Scratch& scratch) {
+void Gemv::prepare_wholes() {
+  const Source& a = product_.a;
+  codes_ = *whole_codes(product_.b.values.format());
+  if (product_.b.biases()) {
+    a.floats(a_, view_as<float>(tokens_));
+    sum_tokens_by_block();
+  }
+  const int per_lane = codes_.bits <= 4 ? 8 : 4;
+  thread_local Scratch scratch;
+  Rows<float> scales{};
+  if (!is_integer_) {
+    scales = scratch.reserve_rows<float>(a_.rows, ceil_div(product_.k, per_lane));
+    a.steps(a_, per_lane, scales.data);
+    find_blocks(per_lane);
+  }
+  const Rows<const uint8_t> bytes = a.bytes(a_);
+  for (int t = 0; t < a_.rows; ++t) {
+    kernels_.prepare_whole_token(codes_, bytes[t], product_.k, scales[t], tokens_[t]);
+    if (!is_integer_ || !product_.b.zero_points.has_effect()) continue;
+    const auto* token = reinterpret_cast<const int8_t*>(bytes[t]);
+    token_totals_[t] = std::accumulate(token, token + product_.k, 0), token_zeros_[t] = 0;
+  }
+  clear_after(tokens_.pitch);
+  scratch.release_if_large();
+}
+
+void Gemv::prepare_floats() {
   product_.a.floats(a_, view_as<float>(tokens_));
   const Format& format = product_.b.values.format();
   clear_after(product_.k);
+  if (form_ == GemvForm::kDecoded) return;
   if (a_.rows % kGemvTokens == 1 && !can_scale_last(format)) {
     ++token_count_;
     clear_after(product_.k);
@@ -113,11 +148,13 @@ void Gemv::prepare_floats(Scratch& scratch) {
   }
   for (int t = 0; t < a_.rows; ++t)
     kernels_.permute_tokens(per_lane, view_as<float>(tokens_)[t], product_.k);
-  if (format.bits > 8) return;
+  if (format.bits <= 8) find_blocks(per_lane);
+}
 
+void Gemv::find_blocks(int per_lane) {
   const int lanes = kernels_.lanes;
   const int64_t steps = ceil_div(int64_t{product_.k}, per_lane * lanes), run = scales_->run();
-  int32_t* lane_blocks = scratch.reserve<int32_t>(steps * (lanes + 1));
+  int32_t* lane_blocks = block_scratch.reserve<int32_t>(steps * (lanes + 1));
   int32_t* first_blocks = lane_blocks + steps * lanes;
   int32_t block = 0;
   for (int64_t step = 0, k = 0; step < steps; ++step) {
@@ -185,7 +222,7 @@ bool Gemv::keeps_zeros_packed() const {
   const Element& element = b.values.matrix().element;
   const Matrix& zeros = b.zero_points.matrix();
   const int32_t run = b.zero_points.run();
-  return kernels_.takes_packed_zeros && token_count_ == 1 && element.is_integer() &&
+  return kernels_.takes_packed_zeros && form_ == GemvForm::kFloats && token_count_ == 1 && element.is_integer() &&
          element.bits == 4 && zeros.element.storage == element.storage && zeros.element.bits == 4 &&
          run >= 32 && zeros.column.run == run && zeros.column.stride == 4 && zeros.row.run == 1 &&
          zeros.row.stride == 4 * ceil_div(int64_t{product_.k}, run) && zeros.row.stride % 8 == 0 &&
@@ -248,15 +285,40 @@ void Gemv::subtract_zero_points(const Window& weights, IntegerForm form, Rows<in
   }
 }
 
+void Gemv::multiply_decoded(const Window& weights, Rows<int32_t> sums) const {
+  constexpr int kAtOnce = 4;
+  thread_local Scratch scratch;
+  const auto rows = scratch.reserve_rows<float>(kAtOnce, tokens_.pitch);
+  Format floats;
+  kernels_.prepare_format({Storage::kFloat32, 32, false, false, nullptr}, floats);
+  for (int first = 0; first < weights.rows; first += kAtOnce) {
+    Window some = weights;
+    some.first_row += first, some.rows = std::min(kAtOnce, weights.rows - first);
+    product_.b.floats(some, rows);
+    for (int t = 0; t < token_count_; t += kGemvTokens) {
+      kernels_.gemv_floats({as_bytes(rows), some.rows, product_.k, tokens_.from(t),
+                            std::min(kGemvTokens, token_count_ - t), false, sums.from(t, first)},
+                           floats, {});
+    }
+  }
+  scratch.release_if_large();
+}
+
 void Gemv::multiply_columns(int32_t first, int count) const {
   const Source& b = product_.b;
-  const IntegerForm form = b.form_against(product_.a.own_form());
+  const bool takes_bytes = form_ == GemvForm::kIntegers;
+  const IntegerForm form = takes_bytes ? b.form_against(product_.a.own_form()) : IntegerForm{};
   thread_local Scratch scratch;
   const auto sums = scratch.reserve_rows<int32_t>(kMostTokens, kMostBlockColumns + kSpareWords);
   const Window weights{a_.batch, first, count, 0, product_.k};
+  const Window results{a_.batch, a_.first_row, a_.rows, first, count};
+  if (form_ == GemvForm::kDecoded) {
+    multiply_decoded(weights, sums);
+    return product_.writer.write(results, sums);
+  }
   const BlockScales blocks = read_blocks(weights);
   if (is_integer_) prefetch_row_scales(b.scales, weights);
-  GemvJob job{is_integer_ ? b.bytes(weights) : b.values.bytes(weights),
+  GemvJob job{takes_bytes ? b.bytes(weights) : b.values.bytes(weights),
               count,
               product_.k,
               {},
@@ -268,8 +330,10 @@ void Gemv::multiply_columns(int32_t first, int count) const {
     job.tokens = tokens_.from(t);
     job.token_count = std::min(kGemvTokens, token_count_ - t);
     job.sums = sums.from(t);
-    if (is_integer_) {
+    if (takes_bytes) {
       kernels_.gemv_integers(job, form);
+    } else if (form_ != GemvForm::kFloats) {
+      kernels_.gemv_wholes(job, codes_, is_integer_ ? nullptr : &blocks);
     } else if (scales_ != &b.scales) {
       kernels_.gemv_microscaled(job, b.values.format(), micro);
     } else {
@@ -280,7 +344,7 @@ void Gemv::multiply_columns(int32_t first, int count) const {
   if (is_integer_ && (b.has_zeros(form) || token_count_ > a_.rows)) {
     subtract_zero_points(weights, form, sums);
   }
-  product_.writer.write({a_.batch, a_.first_row, a_.rows, first, count}, sums);
+  product_.writer.write(results, sums);
 }
 
 }  // namespace fewbits::gemm::cpu

@@ -10,6 +10,9 @@ namespace fewbits::gemm::cpu {
 // A thread may have only one of these at a time, because they share its scratch memory.
 class Gemv {
  public:
+  // One of these may be a token of ones or zeros.
+  static constexpr int kMostTokens = 4 * kGemvTokens;
+
   Gemv(const Product& product, const Part& part);
   Gemv(const Gemv&) = delete;
   ~Gemv();
@@ -22,13 +25,14 @@ class Gemv {
   void multiply_columns(int32_t first, int count) const;
 
  private:
-  static constexpr int kMostTokens = 4 * kGemvTokens;
-
   void clear_after(int64_t words) const;
   void prepare_integers(int64_t words);
   bool tokens_fit_bfloat16() const;
   bool can_scale_last(const Format& format) const;
-  void prepare_floats(Scratch& scratch);
+  void prepare_floats();
+  void prepare_wholes();
+  void find_blocks(int per_lane);
+  void multiply_decoded(const Window& weights, Rows<int32_t> sums) const;
   void sum_tokens_by_block();
   bool keeps_zeros_packed() const;
   MicroScales read_micro_levels(const Window& weights, const BlockScales& blocks) const;
@@ -38,11 +42,13 @@ class Gemv {
 
   const Product& product_;
   const Kernels& kernels_;
-  const bool is_integer_;
+  const GemvForm form_;
+  const bool is_integer_;  // The sums are int32.
   const Window a_;
   int token_count_;  // This includes an extra token of ones or zeros, where one is needed.
   Rows<int32_t> tokens_{};
   int32_t token_zeros_[kMostTokens], token_totals_[kMostTokens];
+  WholeCodes codes_{};
   BlockScales blocks_{};
   // This is the finest level of B's scales that is read as floats. Any below it are MicroLevels.
   const Reader* scales_;

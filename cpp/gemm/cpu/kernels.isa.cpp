@@ -1,13 +1,17 @@
+#include "gemm/cpu/isa/dequantize.h"
 #include "gemm/cpu/isa/finish.h"
 #include "gemm/cpu/isa/gemv_levels.h"
-#include "gemm/cpu/isa/quarters.h"
 #include "gemm/cpu/isa/tile.h"
 
 namespace fewbits::gemm::cpu::FEWBITS_ISA {
 namespace {
 
 void decode(const Format& format, Rows<const uint8_t> codes, int rows, int count, Rows<float> out) {
-  with_decoder<DecodeRows>(format, codes, rows, count, out);
+  if (format.decoder != Format::Decoder::kWide) {
+    return with_decoder<DecodeRows>(format, codes, rows, count, out);
+  }
+  (format.codec ? DecodeRows<WideDecoder<false>>::run
+                : DecodeRows<WideDecoder<true>>::run)(format, codes, rows, count, out);
 }
 
 int codes_per_lane(const Format& format) { return with_decoder<CodesPerLane>(format); }
@@ -23,15 +27,19 @@ void gemv_any_microscaled(const GemvJob& job, const Format& format, const MicroS
 }  // namespace
 
 // clang-format off
-const Kernels kKernels = {
-    kLanes, kPanelVectors * kLanes, kIntegersPerWord, kSigns,
-    /*has_masked_loads=*/kLanes == 16, /*takes_packed_zeros=*/kLanes == 16,
+const VectorLoops kVectorLoops = {
+    kLanes, kPanelVectors * kLanes, /*takes_packed_zeros=*/kLanes == 16,
     prepare_format, decode, combine, decode_under,
-    unpack, fill_words, interleave_bytes, transpose, add_up,
-    add_row_quarters, add_panel_quarters, add_quarter_products,
-    multiply_panel<>, multiply_and_finish,
-    gemv_integers<>, codes_per_lane, permute_tokens<>, are_moderate, gemv_any_floats,
-    gemv_any_microscaled, add_dot_products,
+#if defined(__AVX512F__)
+    dequantize_to_floats, dequantize_to_bfloat16,
+#else
+    nullptr, nullptr,
+#endif
+    to_bfloat16, to_halfwords, find_tiny,
+    unpack, interleave_bytes, transpose,
+    multiply_floats<>, add_to_wide, wide_to_floats,
+    codes_per_lane, permute_tokens<>, are_moderate, gemv_any_floats, gemv_any_microscaled,
+    add_dot_products,
     finish, finish_in_place,
 };
 // clang-format on

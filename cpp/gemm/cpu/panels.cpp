@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "gemm/cpu/gemv.h"
-#include "gemm/cpu/strassen.h"
+#include "gemm/cpu/side.h"
 #include "runtime/sharing.h"
 #include "runtime/threads.h"
 
@@ -18,28 +18,61 @@ namespace {
 
 using runtime::Share, runtime::SharedTasks;
 
-// A block's sums and its rows' chunk take 200 KB each.
-constexpr int kMostBlockRows = 96;
-// Blocks start on whole bytes of D, and where they can on whole tiles too.
-constexpr int kFewestBlockRows = 8, kEvenBlockRows = 24, kFewestRowsOfThread = 48;
+// These sizes suit one kind of micro-kernel.
+struct Blocking {
+  int tile_rows, vector_lanes, panel_lanes;
+  // Blocks start on whole bytes of D, and where they can on whole tiles too.
+  int fewest_rows, even_rows, most_rows;
+};
+
+// A block's sums and its rows' chunk take 200 KB each. AMX needs taller blocks, or it would wait for
+// panels from L3, and its chips have 2 MB of L2.
+constexpr int kMostVectorRows = 96, kMostTileRows = 256;
+Blocking blocking_of(const Product& product) {
+  if (product.choice.takes_tiles) {
+    return {kTileSide, kTileSide, 2 * kTileSide, kTileSide, 2 * kTileSide, kMostTileRows};
+  }
+  return {kTileRows, product.kernels.lanes, product.kernels.panel_lanes, 8, 24, kMostVectorRows};
+}
+
+constexpr int kFewestRowsOfThread = 48;
 constexpr int kMostBlockLanes = kMostBlockColumns;
 // Sums are written this many lanes at a time, which is a cache line of the narrowest results.
 constexpr int kWrittenLanes = 64;
-// A block needs this many lanes to repay Strassen's additions on its rows.
-constexpr int kWorthStrassen = 256;
 // Up to this size each thread packs its own panels: on Ice Lake, reading them from another core's
 // cache takes longer than packing them.
-constexpr int64_t kMostPrivateBytes = 320 << 10;
+constexpr int64_t kMostPrivateBytes = 320 << 10, kMostPrivateTileBytes = 1100 << 10;
 // Waking the other threads takes as long as this many multiplies of a vector.
 constexpr int64_t kWorthThreads = 1 << 14;
 
 thread_local Scratch panel_scratch, lane_param_scratch;
 
-struct Side {
-  const Source& source;
-  int32_t first, count;
-  IntegerForm form;
-  bool has_zeros;
+// A thread holds AMX's registers for as long as this lives.
+class TileScope {
+ public:
+  explicit TileScope(const TileLoops* tiles) : tiles_(tiles) {
+    if (tiles_) tiles_->configure();
+  }
+  TileScope(const TileScope&) = delete;
+  ~TileScope() {
+    if (tiles_) tiles_->release();
+  }
+
+ private:
+  const TileLoops* tiles_;
+};
+
+// Marks the rows or the lanes of a block that have had a tiny number in any chunk so far.
+class TinyMarks {
+ public:
+  // Adds the marks of `count` from `first` on, and returns whether any of those is marked now.
+  bool add(const int32_t* found, int first, int count, bool starts) {
+    int32_t any = 0, *own = marks + first;
+    for (int i = 0; i < count; ++i) any |= own[i] = found[i] | (starts ? 0 : own[i]);
+    return any != 0;
+  }
+
+  int32_t marks[std::max(kMostBlockLanes, kMostTileRows)];
 };
 
 class PanelKernel {
@@ -50,24 +83,23 @@ class PanelKernel {
       : product_(product),
         rest_(rest),
         kernels_(product.kernels),
+        tiles_(product.choice.takes_tiles ? kernels_.tiles : nullptr),
+        sizes_(blocking_of(product)),
         batch_(part.batch),
-        arithmetic_(product.choice.arithmetic),
         packs_a_(packs_a),
-        rows_(side(part, !packs_a, false)),
-        lanes_(side(part, packs_a, true)),
-        per_word_(arithmetic_ == Arithmetic::kFloat ? 1 : kernels_.integers_per_word),
-        segment_(arithmetic_ == Arithmetic::kScaled ? product.choice.segment
-                                                    : kChunkWords * per_word_),
-        chunk_(kChunkWords * per_word_ / segment_ * segment_),
-        chunks_(ceil_div(int64_t{product.k}, chunk_)),
+        chunks_(kernels_, product.choice, product.k, packs_a),
+        rows_(product, part, chunks_, !packs_a, false),
+        lanes_(product, part, chunks_, packs_a, true),
+        chunk_count_(chunks_.count()),
         // A panel's chunk is written in whole squares.
-        chunk_pitch_(round_up(chunk_ / per_word_, kSpareWords)),
-        panel_words_((chunks_ - 1) * chunk_pitch_ + round_up(words_of(chunks_ - 1), kSpareWords)) {}
+        chunk_pitch_(round_up(chunks_.words(0), kSpareWords)),
+        panel_words_((chunk_count_ - 1) * chunk_pitch_ +
+                     round_up(chunks_.words(chunk_count_ - 1), kSpareWords)) {}
 
   // The packed operand is taken in slabs, to bound the memory.
   void run(int threads) {
     const int64_t slabs = ceil_div(4 * panel_words_ * lanes_.count, Scratch::kKeptBytes);
-    const int64_t most = round_up(ceil_div(lanes_.count, slabs), kernels_.panel_lanes);
+    const int64_t most = round_up(ceil_div(lanes_.count, slabs), sizes_.panel_lanes);
     const int64_t vectors = ceil_div(std::min<int64_t>(most, lanes_.count), kernels_.lanes);
     for (int64_t first = 0; first < lanes_.count; first += most) {
       slab_first_ = static_cast<int32_t>(lanes_.first + first);
@@ -86,10 +118,10 @@ class PanelKernel {
   };
 
   Panels reserve_panels(int first_lane, int lanes) const {
-    const int64_t padded = round_up(lanes, kernels_.lanes);
-    const int64_t count = padded * ceil_div(int64_t{product_.k}, segment_);
+    const int64_t padded = round_up(lanes, sizes_.vector_lanes);
+    const int64_t count = padded * ceil_div(int64_t{product_.k}, chunks_.segment);
     return {panel_scratch.reserve<int32_t>(padded * panel_words_),
-            params_in(lane_param_scratch, count, padded, lanes_), first_lane};
+            lanes_.params_in(lane_param_scratch, count, padded), first_lane};
   }
 
   static void release_panels() {
@@ -97,32 +129,8 @@ class PanelKernel {
     lane_param_scratch.release_if_large();
   }
 
-  Side side(const Part& part, bool is_a, bool for_panel) const {
-    const Source& source = is_a ? product_.a : product_.b;
-    const IntegerForm form = for_panel
-                                 ? source.form_against((is_a ? product_.b : product_.a).own_form())
-                                 : source.own_form();
-    Side side{source, is_a ? part.first_row : 0, is_a ? part.end_row - part.first_row : product_.n,
-              form, arithmetic_ != Arithmetic::kFloat && source.has_zeros(form)};
-    if (side.has_zeros && source.has_one_zero()) {
-      const int zero = source.only_zero(batch_, form);
-      if (kernels_.integers_per_word == 2) side.form.offset = static_cast<int16_t>(zero);
-      side.has_zeros = zero != side.form.offset;
-    }
-    return side;
-  }
-
-  int depth_of(int64_t chunk) const {
-    return static_cast<int>(std::min<int64_t>(chunk_, product_.k - chunk * chunk_));
-  }
-  int words_of(int64_t chunk) const { return ceil_div(depth_of(chunk), per_word_); }
-
-  Window window_of(int32_t first_row, int rows, int64_t chunk) const {
-    return {batch_, first_row, rows, static_cast<int32_t>(chunk * chunk_), depth_of(chunk)};
-  }
-
   int width_of_panel(int lane) const {
-    return std::min(kernels_.panel_lanes, round_up(slab_lanes_ - lane, kernels_.lanes));
+    return std::min(sizes_.panel_lanes, round_up(slab_lanes_ - lane, sizes_.vector_lanes));
   }
 
   int32_t* panel_at(const Panels& panels, int lane, int64_t chunk) const {
@@ -130,73 +138,21 @@ class PanelKernel {
            chunk * chunk_pitch_ * width_of_panel(lane);
   }
 
-  QuantParams params_in(Scratch& scratch, int64_t count, int64_t pitch, const Side& side) const {
-    if (arithmetic_ == Arithmetic::kFloat) return {};
-    count += kSpareWords;
-    int32_t* memory = scratch.reserve<int32_t>(3 * count);
-    return {side.has_zeros ? memory : nullptr, memory + count,
-            reinterpret_cast<float*>(memory + 2 * count), pitch};
-  }
-
-  struct Fetched {
-    Rows<const int32_t> words;
-    QuantParams params;
-  };
-
-  // Returns a window's words and quantization parameters, with rows of zeros up to `padded_rows`.
-  Fetched fetch(const Side& side, const Window& window, int padded_rows) const {
-    thread_local Scratch word_scratches[2], param_scratches[2];
-    const bool is_panel = &side == &lanes_;
-    Scratch &word_scratch = word_scratches[is_panel], &param_scratch = param_scratches[is_panel];
-    const int segments = ceil_div(window.columns, segment_),
-              count = ceil_div(window.columns, per_word_);
-    const QuantParams params = params_in(param_scratch, padded_rows * segments, segments, side);
-    Rows<const int32_t> words{};
-    // A transposition reads whole squares.
-    if (window.rows == padded_rows && (!is_panel || count % kernels_.lanes == 0)) {
-      words = side.source.in_place(window, arithmetic_, side.form);
-    }
-    if (!words.data) {
-      const auto copy = word_scratch.reserve_rows<int32_t>(kMostBlockRows, kRowPitch);
-      arithmetic_ == Arithmetic::kFloat ? side.source.floats(window, view_as<float>(copy))
-                                        : side.source.integers(window, side.form, copy);
-      for (int row = window.rows; row < padded_rows; ++row) std::fill_n(copy[row], count, 0);
-      words = copy;
-    }
-    if (side.has_zeros) side.source.zeros(window, side.form, segment_, params.zeros);
-    if (arithmetic_ == Arithmetic::kScaled) {
-      side.source.steps(window, segment_, params.scales);
-      std::fill(params.scales + window.rows * segments, params.scales + padded_rows * segments,
-                0.0f);
-    }
-    if ((is_panel ? rows_ : lanes_).has_zeros) {
-      kernels_.add_up(side.form.is_signed, words, window.rows, count, segment_ / per_word_,
-                      {params.totals, segments});
-      for (int segment = 0; !is_panel && side.has_zeros && segment < segments; ++segment) {
-        const int length = std::min(segment_, window.columns - segment * segment_);
-        for (int i = segment; i < window.rows * segments; i += segments) {
-          params.totals[i] -= length * params.zeros[i];
-        }
-      }
-    }
-    return {words, params};
-  }
-
   QuantParams lane_params_at(const Panels& panels, int lane, int64_t chunk) const {
-    if (arithmetic_ == Arithmetic::kFloat) return {};
     const QuantParams& all = panels.params;
-    const int64_t at = chunk * (chunk_ / segment_) * all.pitch + lane - panels.first_lane;
+    if (!all.totals) return {};
+    const int64_t at =
+        chunk * (chunks_.columns / chunks_.segment) * all.pitch + lane - panels.first_lane;
     return {all.zeros ? all.zeros + at : nullptr, all.totals + at, all.scales + at, all.pitch};
   }
 
-  Window window_of_panel(int lane, int64_t chunk) const {
-    return window_of(slab_first_ + lane, std::min(kernels_.panel_lanes, slab_lanes_ - lane), chunk);
-  }
+  int lanes_of_panel(int lane) const { return std::min(sizes_.panel_lanes, slab_lanes_ - lane); }
 
   void pack(const Panels& panels, int lane, int64_t chunk) const {
     const int width = width_of_panel(lane);
-    const auto [words, params] = fetch(lanes_, window_of_panel(lane, chunk), width);
-    kernels_.transpose(words, width, words_of(chunk), {panel_at(panels, lane, chunk), width});
+    const auto [words, params] =
+        lanes_.fetch(slab_first_ + lane, lanes_of_panel(lane), width, chunk, rows_);
+    kernels_.transpose(words, width, chunks_.words(chunk), {panel_at(panels, lane, chunk), width});
     const QuantParams to = lane_params_at(panels, lane, chunk);
     const auto transpose = [&, segments = params.pitch](const auto* from, auto* into) {
       for (int segment = 0; segment < segments; ++segment) {
@@ -204,8 +160,8 @@ class PanelKernel {
       }
     };
     if (lanes_.has_zeros) transpose(params.zeros, to.zeros);
-    if (rows_.has_zeros) transpose(params.totals, to.totals);
-    if (arithmetic_ == Arithmetic::kScaled) transpose(params.scales, to.scales);
+    if (lanes_.needs_totals(rows_)) transpose(params.totals, to.totals);
+    if (chunks_.arithmetic == Arithmetic::kScaled) transpose(params.scales, to.scales);
   }
 
   struct Block {
@@ -217,11 +173,11 @@ class PanelKernel {
   // cannot help another, but it packs only its own panels, and its blocks are not thin.
   bool has_few_rows(int threads) const {
     return rows_.count <
-           std::clamp(slab_lanes_, kFewestRowsOfThread * threads, 4 * kMostBlockRows * threads);
+           std::clamp(slab_lanes_, kFewestRowsOfThread * threads, 4 * kMostVectorRows * threads);
   }
 
   int width_of_blocks(int threads) const {
-    const int panel = kernels_.panel_lanes;
+    const int panel = sizes_.panel_lanes;
     int across = ceil_div(slab_lanes_, kMostBlockLanes);
     if (has_few_rows(threads) && threads * panel <= slab_lanes_) {
       across = round_up(across, threads);
@@ -240,23 +196,23 @@ class PanelKernel {
     const int team = is_few && columns % threads == 0   ? 1
                      : is_few && threads % columns == 0 ? threads / columns
                                                         : threads;
-    const int unit = team == 1                              ? kMostBlockRows
-                     : rows_.count >= team * kMostBlockRows ? kEvenBlockRows
-                                                            : kFewestBlockRows;
+    const int unit = team == 1                              ? sizes_.most_rows
+                     : rows_.count >= team * kMostVectorRows ? sizes_.even_rows
+                                                            : sizes_.fewest_rows;
     const int64_t height = round_up(ceil_div(int64_t{rows_.count}, team), unit);
     std::vector<Share> shares(columns * team);
     for (size_t i = 0; i < shares.size(); ++i) {
       const int64_t first = i % team * height, end = std::min<int64_t>(first + height, rows_.count);
-      shares[i].assign(first, end, std::max(unit, kEvenBlockRows), kMostBlockRows);
+      shares[i].assign(first, end, std::max(unit, sizes_.even_rows), sizes_.most_rows);
     }
 
-    const bool is_private = team == 1 || 4 * panel_words_ * width <= kMostPrivateBytes;
+    const bool is_private = team == 1 || 4 * panel_words_ * width <= (tiles_ ? kMostPrivateTileBytes : kMostPrivateBytes);
     const Panels common = is_private ? Panels{} : reserve_panels(0, slab_lanes_);
-    const int panel = kernels_.panel_lanes;
-    SharedTasks packing(is_private ? 0 : ceil_div(slab_lanes_, panel) * chunks_);
+    const int panel = sizes_.panel_lanes;
+    SharedTasks packing(is_private ? 0 : ceil_div(slab_lanes_, panel) * chunk_count_);
     runtime::parallel_for(threads, shares.size(), [&](int64_t index, int) {
       packing.help([&](int64_t task) {
-        pack(common, static_cast<int>(task / chunks_) * panel, task % chunks_);
+        pack(common, static_cast<int>(task / chunk_count_) * panel, task % chunk_count_);
       });
       const int lane = static_cast<int>(index / team) * width;
       const int lanes = std::min(width, slab_lanes_ - lane);
@@ -285,74 +241,68 @@ class PanelKernel {
   void multiply_block(const Block& block, const Block& next, const Panels& panels, bool packs,
                       ColumnOperands& epilogue) const {
     thread_local Scratch sum_scratch, wide_scratch;
+    const TileScope scope(tiles_);
     const bool is_wide = product_.choice.is_wide;
-    const int panel = kernels_.panel_lanes,
-              size = kMostBlockRows * round_up(block.lanes, kWrittenLanes);
+    const int panel = sizes_.panel_lanes;
+    PanelProduct job{};
+    job.arithmetic = chunks_.arithmetic;
+    job.row_count = round_up(block.rows, sizes_.tile_rows);
+    job.rows_are_signed = rows_.form.is_signed, job.lanes_are_signed = lanes_.form.is_signed;
+    job.segment_words = chunks_.segment / chunks_.per_word;
+    job.row_zeros_are_equal = rows_.source.zero_points.rows_are_equal();
+    job.lane_zeros_are_equal = lanes_.source.zero_points.rows_are_equal();
+    const int height = round_up(job.row_count, kSpareWords);
+    const int size = height * round_up(block.lanes, kWrittenLanes);
     int32_t* const sums = sum_scratch.reserve<int32_t>(size);
     int64_t* const wide_sums = wide_scratch.reserve<int64_t>(is_wide ? size : 0);
+    std::fill_n(wide_sums, is_wide ? size : 0, 0);
     const Window results = results_of(block, 0, block.lanes);
     if (results.first_column != epilogue.first_column)
       product_.writer.read_column_operands(results, epilogue);
-    PanelProduct job{};
-    job.arithmetic = arithmetic_;
-    job.row_count = round_up(block.rows, kTileRows);
-    job.rows_are_signed = rows_.form.is_signed;
-    job.segment_words = segment_ / per_word_;
-    job.row_zeros_are_equal = rows_.source.zero_points.rows_are_equal();
-    job.lane_zeros_are_equal = lanes_.source.zero_points.rows_are_equal();
-    for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-      const bool is_last = chunk + 1 == chunks_;
-      const Fetched rows =
-          fetch(rows_, window_of(block.first_row, block.rows, chunk), job.row_count);
-      const Window next_rows = is_last ? window_of(next.first_row, next.rows, 0)
-                                       : window_of(block.first_row, block.rows, chunk + 1);
-      job.rows = rows.words;
-      job.row_params = rows.params;
-      job.words = words_of(chunk);
+    const bool finds_tiny = job.arithmetic == Arithmetic::kBfloat16;
+    TinyMarks tiny_rows, tiny_lanes;
+    for (int64_t chunk = 0; chunk < chunk_count_; ++chunk) {
+      const bool is_last = chunk + 1 == chunk_count_;
+      if (!chunks_.has_earlier_rows(chunk)) {
+        const auto rows = rows_.fetch(block.first_row, block.rows, job.row_count, chunk, lanes_);
+        job.rows = rows.words, job.row_params = rows.params;
+      }
+      const bool has_tiny_row =
+          finds_tiny && tiny_rows.add(job.row_params.totals, 0, job.row_count, chunk == 0);
+      const Window next_rows = is_last ? rows_.window(next.first_row, next.rows, 0)
+                                       : rows_.window(block.first_row, block.rows, chunk + 1);
+      const PrefetchRange upcoming_rows =
+          next_rows.rows > 0 ? rows_.source.upcoming(next_rows) : PrefetchRange{};
+      job.words = chunks_.words(chunk);
       job.accumulate = chunk > 0 && !is_wide;
-      job.lane_params = lane_params_at(panels, block.lane, chunk);
-      std::optional<Strassen> strassen;
-      if (block.lanes >= kWorthStrassen && Strassen::suits(kernels_, job))
-        strassen.emplace(kernels_, job);
       for (int first = 0; first < block.lanes; first += kWrittenLanes) {
         const int end = std::min(first + kWrittenLanes, block.lanes);
-        const int pitch = round_up(end - first, kernels_.lanes);
-        const Rows<int32_t> group{sums + (chunks_ > 1 ? first : 0) * kMostBlockRows, pitch};
+        const int pitch = round_up(end - first, sizes_.vector_lanes);
+        const bool keeps_sums = chunk_count_ > 1 && !is_wide;
+        const Rows<int32_t> group{sums + (keeps_sums ? first : 0) * height, pitch};
         const Window written = results_of(block, first, pitch);
         const bool is_one_job = is_last && !is_wide && !packs_a_ && panel == kWrittenLanes;
         bool is_written = false;
-        for (int lane = first; lane < end;) {
-          const int count = strassen && lane + 2 * panel <= first + pitch ? 2 : 1;
-          PanelProduct jobs[2];
-          for (int i = 0; i < count; ++i, lane += panel) {
-            if (packs) pack(panels, block.lane + lane, chunk);
-            PanelProduct& one = jobs[i] = job;
-            one.lanes = width_of_panel(block.lane + lane);
-            one.panel = panel_at(panels, block.lane + lane, chunk);
-            one.lane_params = lane_params_at(panels, block.lane + lane, chunk);
-            one.sums = group.from(0, lane - first);
-            const int ahead = lane + count * panel;
-            if (ahead < block.lanes) {
-              one.upcoming[0] =
-                  packs ? upcoming_source(block.lane + ahead, chunk)
-                        : upcoming_panel(panels, block.lane + ahead, chunk, job.row_count);
-            } else if (lane + panel >= block.lanes) {
-              if (next_rows.rows > 0) one.upcoming[0] = rows_.source.upcoming(next_rows);
-              if (packs && !is_last) one.upcoming[1] = upcoming_source(block.lane, chunk + 1);
-            }
-            if (is_last && lane + panel >= end) {
-              one.upcoming[1] = product_.writer.upcoming(written);
-            }
-          }
-          is_written = is_one_job && product_.writer.multiply_and_write(jobs[0], written, epilogue);
-          if (is_written) break;
-          count == 2 ? strassen->multiply(jobs[0], jobs[1]) : kernels_.multiply_panel(jobs[0]);
+        for (int lane = first; lane < end; lane += panel) {
+          const int at = block.lane + lane;
+          if (packs) pack(panels, at, chunk);
+          job.lanes = width_of_panel(at);
+          job.panel = {panel_at(panels, at, chunk), job.lanes};
+          job.lane_params = lane_params_at(panels, at, chunk);
+          job.sums = group.from(0, lane - first);
+          const bool has_tiny_lane =
+              finds_tiny && tiny_lanes.add(job.lane_params.totals, lane, job.lanes, chunk == 0);
+          job.tiny_rows = has_tiny_row || has_tiny_lane ? tiny_rows.marks : nullptr;
+          job.tiny_lanes = tiny_lanes.marks + lane;
+          aim_prefetches(job, block, panels, packs, lane, chunk, upcoming_rows);
+          if (is_last && lane + panel >= end) job.upcoming[1] = product_.writer.upcoming(written);
+          is_written = is_one_job && product_.writer.multiply_and_write(job, written, epilogue);
+          if (!is_written) multiply(job);
         }
         if (is_wide) {
-          const Rows<int64_t> wide{wide_sums + first * kMostBlockRows, pitch};
-          for (int j = 0; j < block.rows * pitch; ++j)
-            wide.data[j] = (chunk > 0 ? wide.data[j] : 0) + group.data[j];
-          if (is_last) write_wide(written, wide);
+          const Rows<int64_t> wide{wide_sums + first * height, pitch};
+          kernels_.add_to_wide(group.data, block.rows * pitch, chunks_.shift(chunk), wide.data);
+          if (is_last) write_wide(written, wide, epilogue);
         } else if (is_last && !is_written) {
           write(written, group, epilogue);
         }
@@ -360,15 +310,41 @@ class PanelKernel {
     }
   }
 
+  void multiply(const PanelProduct& job) const {
+    (tiles_                                ? tiles_->multiply
+     : job.arithmetic == Arithmetic::kFloat ? kernels_.multiply_floats
+                                            : kernels_.multiply_integers)(job);
+  }
+
+  // A job prefetches the next panel, or what that is packed from. A block's last job prefetches the
+  // next rows instead. One job of AMX is too short for that, so there each takes a share of them.
+  void aim_prefetches(PanelProduct& job, const Block& block, const Panels& panels, bool packs,
+                      int lane, int64_t chunk, const PrefetchRange& rows) const {
+    const int panel = sizes_.panel_lanes;
+    const bool wraps = lane + panel >= block.lanes;
+    const int next_lane = block.lane + (wraps ? 0 : lane + panel);
+    const int64_t next_chunk = (chunk + wraps) % chunk_count_;
+    const PrefetchRange next = !packs ? upcoming_panel(panels, next_lane, next_chunk, job.row_count)
+                               : next_chunk == chunk + wraps ? upcoming_source(next_lane, next_chunk)
+                                                             : PrefetchRange{};
+    const bool takes_rows = wraps && !tiles_;
+    job.upcoming[0] = takes_rows ? rows : next;
+    job.upcoming[1] = takes_rows && packs ? next : PrefetchRange{};
+    if (!tiles_) return;
+    const int count = ceil_div(block.lanes, panel), index = lane / panel;
+    const int first = rows.row_count * index / count, end = rows.row_count * (index + 1) / count;
+    job.upcoming[2] = {rows.rows.from(first), end - first, rows.bytes};
+  }
+
   // Without this prefetch, the first tile would wait for the whole panel to come from L3 or beyond.
   PrefetchRange upcoming_panel(const Panels& panels, int lane, int64_t chunk, int rows) const {
     if (4 * panel_words_ * slab_lanes_ <= kMostPrivateBytes) return {};
-    const int bytes = ceil_div(4 * words_of(chunk) * width_of_panel(lane), rows);
+    const int bytes = ceil_div(4 * chunks_.words(chunk) * width_of_panel(lane), rows);
     return {{reinterpret_cast<const uint8_t*>(panel_at(panels, lane, chunk)), bytes}, rows, bytes};
   }
 
   PrefetchRange upcoming_source(int lane, int64_t chunk) const {
-    return lanes_.source.upcoming(window_of_panel(lane, chunk));
+    return lanes_.source.upcoming(lanes_.window(slab_first_ + lane, lanes_of_panel(lane), chunk));
   }
 
   // Returns the window of D that these lanes' sums go to.
@@ -388,24 +364,29 @@ class PanelKernel {
     product_.writer.write(results, transposed, epilogue);
   }
 
-  void write_wide(const Window& results, Rows<int64_t> sums) const {
-    for (int i = 0; i < results.rows; ++i) {
-      for (int j = 0; j < results.columns; ++j) {
-        product_.writer.write_wide(batch_, results.first_row + i, results.first_column + j,
-                                   packs_a_ ? sums[j][i] : sums[i][j]);
+  void write_wide(const Window& results, Rows<int64_t> sums, const ColumnOperands& epilogue) const {
+    thread_local Scratch wide_scratch, scratch;
+    const int pitch = round_up(results.columns, kSpareWords);
+    if (packs_a_) {
+      const auto transposed = wide_scratch.reserve_rows<int64_t>(results.rows, pitch);
+      for (int i = 0; i < results.rows; ++i) {
+        for (int j = 0; j < results.columns; ++j) transposed[i][j] = sums[j][i];
       }
+      sums = transposed;
     }
+    product_.writer.write_wide(results, sums, scratch.reserve_rows<int32_t>(results.rows, pitch), epilogue);
   }
 
   const Product& product_;
   const Gemv* const rest_;
   const Kernels& kernels_;
+  const TileLoops* const tiles_;  // It is null unless they are used.
+  const Blocking sizes_;
   const BatchIndex batch_;
-  const Arithmetic arithmetic_;
   const bool packs_a_;
+  const Chunks chunks_;
   const Side rows_, lanes_;
-  const int per_word_, segment_, chunk_;  // These count columns.
-  const int64_t chunks_, chunk_pitch_, panel_words_;
+  const int64_t chunk_count_, chunk_pitch_, panel_words_;
 
   int32_t slab_first_ = 0;
   int slab_lanes_ = 0;
@@ -414,13 +395,13 @@ class PanelKernel {
 // Costs count packed words. With A across the lanes the sums need transposing, which costs half as
 // much, and a row that only fills a vector or a tile costs an eighth of packing B.
 bool should_pack_a(const Product& product, int rows) {
-  const bool is_float = product.choice.arithmetic == Arithmetic::kFloat;
-  const double words = product.k / (is_float ? 1.0 : product.kernels.integers_per_word);
+  const Blocking sizes = blocking_of(product);
+  const double words = 1.0 * product.k / Chunks::integers_per_word(product.kernels, product.choice.arithmetic);
   const double m = rows, n = product.n;
   // Under a block of rows, the multiplies are too few to hide the reading of B's next panel.
-  const int64_t idle_rows = rows < kMostBlockRows ? 0
-                                                  : round_up(int64_t{rows}, product.kernels.lanes) -
-                                                        round_up(int64_t{rows}, kTileRows);
+  const int64_t idle_rows = rows < kMostVectorRows ? 0
+                                                  : round_up(int64_t{rows}, sizes.vector_lanes) -
+                                                        round_up(int64_t{rows}, sizes.tile_rows);
   return m * (words + n / 2) + idle_rows * n * words / 8 < n * words;
 }
 
@@ -431,7 +412,7 @@ void multiply_panels(const Product& product, const Part& part, int threads) {
   // are the same in the GEMV kernel.
   const int rows = part.end_row - part.first_row, lanes = greater(product.kernels.lanes, 8);
   const bool has_lone_row = rows % lanes == 1 && rows < 8 * lanes && product.choice.gemv_rows > 0 &&
-                            product.choice.arithmetic == Arithmetic::kInteger;
+                            product.choice.arithmetic == Arithmetic::kInteger && !product.choice.takes_tiles;
   const bool packs_a = should_pack_a(product, rows - has_lone_row);
   Part most = part, last = part;
   std::optional<Gemv> rest;

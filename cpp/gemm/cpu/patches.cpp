@@ -160,7 +160,7 @@ void Patches::for_each_run(const PatchWalk& walk, const Window& pixels, Found fo
   const bool zeros_are_equal = zero_points.rows_are_equal();
   const int first_zero = load_or(0, zeros, pixels.batch, 0, 0);
   walk.for_each_run(
-      pixels.first_row, pixels.rows, true,
+      pixels.first_row, pixels.rows,
       [&](int i, int count, int64_t offset, int64_t step, PatchWalk::Run run)
           __attribute__((always_inline)) {
             if (offset != kPadding) return found(i, count, {source + offset, step}, run);
@@ -224,10 +224,10 @@ void Patches::integers(const Window& window, IntegerForm form, Rows<int32_t> out
     thread_local Scratch scratch;
     const auto by_column = scratch.reserve_rows<uint8_t>(pixels.rows, round_up(pixels.columns, 64));
     copy(walk, pixels, by_column);
-    const auto by_row = transposed(by_column, window.rows, window.columns);
+    const auto by_row = transposed_bytes(by_column, window.rows, window.columns);
     return kernels_.fill_words(form, by_row, window.rows, window.columns, words);
   }
-  if (kernels_.has_masked_loads) return copy_words(walk, pixels, form, out);
+  if (kernels_.fills_short_runs) return copy_words(walk, pixels, form, out);
   // Whole vectors are quicker to convert. The bytes that fill the last one become zeros.
   const int padded = round_up(pixels.columns, kernels_.lanes * kernels_.integers_per_word);
   const auto [bytes, at_once] = room_for(pixels, padded);

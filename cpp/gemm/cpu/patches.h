@@ -25,9 +25,9 @@ class PatchWalk {
   // Goes through `count` pixels from `first`, numbering them from 0. For each run of their patches
   // it calls found(i, pixels, offset, step, run): the run of pixel i + j, for j under `pixels`, is
   // at offset + j * step in the source. An offset of kPadding stands for padding, and has one
-  // pixel. With `joins`, runs go across taps where they can; otherwise there is one for each tap.
+  // pixel. Runs go across taps where they can.
   template <class Found>
-  FB_INLINE void for_each_run(int32_t first, int count, bool joins, const Found& found) const {
+  FB_INLINE void for_each_run(int32_t first, int count, const Found& found) const {
     constexpr int kLast = kSpatialAxes - 1;
     Pixel pixel = gather_->pixel(first);
     for (int i = 0, pixels; i < count; i += pixels) {
@@ -42,10 +42,10 @@ class PatchWalk {
       if (is_inside) {
         pixels = static_cast<int>(
             lesser<int64_t>(count - i, inside_[kLast].second - pixel.position[kLast]));
-        for (const Run run : joins ? joined_ : runs_)
+        for (const Run run : joined_)
           found(i, pixels, corner + run.from, steps_[kLast], run);
       } else {
-        walk_border(pixel, joins, [&](int64_t offset, Run run) { found(i, 1, offset, 0, run); });
+        walk_border(pixel, [&](int64_t offset, Run run) { found(i, 1, offset, 0, run); });
       }
       pixel.position[kLast] += pixels - 1;
       int axis = kLast;
@@ -58,7 +58,7 @@ class PatchWalk {
 
  private:
   template <class Found>
-  FB_INLINE void walk_border(const Pixel& pixel, bool joins, const Found& found) const {
+  FB_INLINE void walk_border(const Pixel& pixel, const Found& found) const {
     // A run is held back for as long as the next ones continue it.
     int64_t held_offset = kPadding, row_start = kPadding;
     Run held{};
@@ -73,7 +73,7 @@ class PatchWalk {
               ? kPadding
               : (row_start + at * last.stride + int64_t{element.channel} * bits_) >> 3;
       const int64_t next = held_offset == kPadding ? kPadding : held_offset + held.length;
-      if (joins && offset == next) {
+      if (offset == next) {
         held.length += runs_[tap].length;
         continue;
       }

@@ -152,22 +152,7 @@ void Reader::combine(Combine how, const Window& window, Rows<float> values, int 
 }
 
 void Reader::read(const Window& window, Rows<float> out) const {
-  if (run_ != 1) return combine(Combine::kAssign, window, out);
-  if (format_.decoder == Format::Decoder::kNone || window.rows < 4 || is_k_major(matrix_) ||
-      !is_contiguous_along(matrix_, matrix_.row, matrix_.column) ||
-      matrix_.row.offset(window.first_row) % 8 != 0) {
-    return read_entries(window, out);
-  }
-  thread_local Scratch scratch;
-  constexpr int kStrip = 4 * kSpareWords;
-  const Rows<float> strip = scratch.reserve_rows<float>(kStrip, round_up(window.rows, kSpareWords));
-  const Rows<const uint8_t> by_column{bytes(window).data, matrix_.column.stride / 8};
-  for (int j = 0, count; j < window.columns; j += count) {
-    count = std::min(kStrip, window.columns - j);
-    kernels_.decode(format_, by_column.from(j), count, window.rows, strip);
-    kernels_.transpose(view_as<int32_t>(strip), count, window.rows,
-                       view_as<int32_t>(out.from(0, j)));
-  }
+  run_ == 1 ? read_entries(window, out) : combine(Combine::kAssign, window, out);
 }
 
 }  // namespace fewbits::gemm::cpu

@@ -54,8 +54,7 @@ class Reader {
   // Combines each of `values` with its element. A value stands for `unit` columns, which must not
   // straddle a run.
   void combine(Combine how, const Window& window, Rows<float> values, int unit = 1) const;
-  // Writes every element, transposing a column-major matrix. Unless the matrix is K-major, `out`
-  // must have room for whole squares of kSpareWords a side.
+  // Writes every element.
   void read(const Window& window, Rows<float> out) const;
 
  private:

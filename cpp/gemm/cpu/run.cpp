@@ -5,7 +5,7 @@
 
 #include "gemm/accumulate.h"
 #include "gemm/cpu/accumulate.h"
-#include "gemm/cpu/depthwise.h"
+#include "gemm/cpu/direct.h"
 #include "gemm/cpu/gemv.h"
 #include "gemm/cpu/general.h"
 #include "gemm/cpu/patches.h"
@@ -51,20 +51,22 @@ void for_each_part(std::vector<Part>& parts, int threads, const Multiply& multip
   for (auto part = large; part != parts.end(); ++part) multiply(*part, threads);
 }
 
-void run(const Problem& problem, std::vector<Part> parts, CpuPolicy policy, int threads) {
+// It runs `only` if that is given, and otherwise every part.
+void run(const Problem& problem, const Part* only, CpuPolicy policy, int threads) {
+  const Kernels& kernels = active_kernels();
+  const Choice choice = choose(kernels, problem, policy);
+  if (choice.is_direct) return multiply_direct(kernels, problem, threads);
+  std::vector<Part> parts = only ? std::vector<Part>{*only} : parts_with_rows(problem);
   if (problem.accumulator.tensor_core.vendor != Vendor::kNone) {
     return for_each_part(parts, threads, [&](const Part& part, int share) {
       multiply_as_tensor_cores(problem, part, share);
     });
   }
-  const Kernels& kernels = active_kernels();
-  const Choice choice = choose(kernels, problem, policy);
   if (choice.is_general && !problem.accumulator.codec) {
     return for_each_part(parts, threads, [&](const Part& part, int share) {
       multiply_general(problem, part, share);
     });
   }
-  if (choice.is_depthwise) return multiply_depthwise(kernels, problem, threads);
   const Source a_matrix(kernels, problem.a), b_matrix(kernels, problem.b);
   const Gathered gathered = problem.gather.operand;
   std::optional<Patches> patches;
@@ -86,6 +88,9 @@ void run(const Problem& problem, std::vector<Part> parts, CpuPolicy policy, int 
     if (part.end_row - part.first_row <= choice.gemv_rows) {
       Gemv gemv(product, part);
       if (gemv.can_multiply()) return gemv.multiply_all(share);
+    }
+    if (part.end_row - part.first_row <= choice.strip_rows) {
+      return multiply_strips(product, part, share);
     }
     multiply_panels(product, part, share);
   });
@@ -116,7 +121,7 @@ void run_groups_along_k(const Problem& problem, CpuPolicy policy, int threads) {
   std::vector<Part> parts = parts_with_rows(problem);
   for_each_part(parts, threads, [&](const Part& part, int share) {
     const std::optional<Problem> own = narrowed(problem, problem.depth_of(part.batch));
-    own ? run(*own, {part}, policy, share) : multiply_general(problem, part, share);
+    own ? run(*own, &part, policy, share) : multiply_general(problem, part, share);
   });
 }
 
@@ -130,7 +135,7 @@ void run_cpu(const Problem& problem, CpuPolicy policy, int threads) {
   // Tables and tokens are decoded on this thread, and parallel_for sets the float environment.
   runtime::parallel_for(1, 1, [&](int64_t, int) {
     if (problem.depth_ends) return run_groups_along_k(problem, policy, threads);
-    run(problem, parts_with_rows(problem), policy, threads);
+    run(problem, nullptr, policy, threads);
   });
 }
 

@@ -1,6 +1,7 @@
 #include "gemm/cpu/source.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "gemm/cpu/scratch.h"
 
@@ -14,7 +15,23 @@ Rows<int32_t> room_for_bytes(int64_t rows, int columns) {
                                        round_up(columns / 4 + 1, kSpareWords));
 }
 
+Factor transpose_of(Factor factor) {
+  const auto turn = [](Matrix& matrix) { std::swap(matrix.row, matrix.column); };
+  for (Matrix* each : {&factor.values, &factor.scales, &factor.zero_points}) turn(*each);
+  for (Matrix& level : factor.upper_scales) turn(level);
+  for (Matrix& level : factor.biases) turn(level);
+  return factor;
+}
+
 }  // namespace
+
+struct Source::Transposed {
+  Transposed(const Kernels& kernels, const Factor& original)
+      : factor(transpose_of(original)), source(kernels, factor) {}
+
+  const Factor factor;
+  const Source source;
+};
 
 Source::Nested::Nested(const Kernels& kernels, const Factor& factor)
     : scales_3(kernels, factor.upper_scales[1], 1, factor.global_scale),
@@ -35,9 +52,123 @@ Source::Source(const Kernels& kernels, const Operand& operand, const Factor* nes
       scales(kernels, operand.scales, 1, operand.global_scale,
              nested_ ? &nested_->scales_2 : nullptr),
       zero_points(kernels, operand.zero_points),
-      kernels_(kernels) {}
+      kernels_(kernels) {
+  const Matrix& matrix = operand.values;
+  if (matrix.is_present() && !is_k_major(matrix) &&
+      is_contiguous_along(matrix, matrix.row, matrix.column)) {
+    transposed_ = std::make_unique<Transposed>(kernels, nested ? *nested : Factor{operand, {}, {}});
+  }
+}
+
+Source::~Source() = default;
+
+const Source* Source::transposed() const { return transposed_ ? &transposed_->source : nullptr; }
+
+template <class Read>
+void Source::in_memory_order(const Window& window, Rows<float> out, const Read& read) const {
+  if (!transposed_ || window.rows < 4) return read(*this, window, out);
+  thread_local Scratch scratch;
+  constexpr int kStrip = 4 * kSpareWords;
+  const Rows<float> strip = scratch.reserve_rows<float>(kStrip, round_up(window.rows, kSpareWords));
+  for (int j = 0, count; j < window.columns; j += count) {
+    count = std::min(kStrip, window.columns - j);
+    read(transposed_->source,
+         {window.batch, window.first_column + j, count, window.first_row, window.rows}, strip);
+    kernels_.transpose(view_as<int32_t>(strip), count, window.rows,
+                       view_as<int32_t>(out.from(0, j)));
+  }
+}
 
 void Source::floats(const Window& window, Rows<float> out) const {
+  in_memory_order(window, out, [&](const Source& source, const Window& some, Rows<float> to) {
+    const auto entries = kernels_.dequantize_to_floats ? source.block_entries(some) : std::nullopt;
+    if (!entries) return source.floats_in_passes(some, to);
+    kernels_.dequantize_to_floats(source.values.format(), source.values.bytes(some), *entries,
+                                  some.rows, some.columns, view_as<int32_t>(to));
+  });
+}
+
+void Source::centred(const Window& window, Rows<float> out) const {
+  in_memory_order(window, out, [](const Source& source, const Window& some, Rows<float> to) {
+    source.values.read(some, to);
+    source.zero_points.combine(Combine::kSubtract, some, to);
+  });
+}
+
+std::optional<BlockEntries> Source::block_entries(const Window& window) const {
+  const Format& format = values.format();
+  if (format.decoder != Format::Decoder::kTable || format.bits > 4 || !is_k_major(values.matrix()) ||
+      window.first_column % 8 != 0) {
+    return std::nullopt;
+  }
+  const int32_t run = scales.run();
+  const int count = scales.entry_count(window);
+  if ((zero_points.has_effect() && zero_points.run() != run) ||
+      (biases() && biases()->run() != run) ||
+      (count > 1 && (run % 16 != 0 || window.first_column % run != 0))) {
+    return std::nullopt;
+  }
+  const auto read = [&](const Reader* reader, Scratch& scratch) -> Rows<const float> {
+    if (!reader) return {};
+    const Rows<float> entries = scratch.reserve_rows<float>(window.rows, count);
+    reader->read_entries(window, entries);
+    std::fill_n(entries[window.rows], kSpareWords, 0.0f);
+    return entries;
+  };
+  thread_local Scratch scratch[3];
+  return BlockEntries{read(&scales, scratch[0]),
+                      read(zero_points.has_effect() ? &zero_points : nullptr, scratch[1]),
+                      read(biases(), scratch[2]), count > 1 ? run : kEndlessRun};
+}
+
+template <class Read, class Narrow>
+void Source::narrowed(const Window& window, Rows<int32_t> out, const Read& read,
+                      const Narrow& narrow) const {
+  const int most_rows = transposed_ ? window.rows : 8;
+  const int most_columns = transposed_ ? 2 * kSpareWords : window.columns;
+  thread_local Scratch scratch;
+  const auto floats = scratch.reserve_rows<float>(round_up(most_rows, kSpareWords),
+                                                  round_up(most_columns, 2 * kSpareWords));
+  for (int i = 0; i < window.rows; i += most_rows) {
+    for (int j = 0; j < window.columns; j += most_columns) {
+      const Window piece{window.batch, window.first_row + i, std::min(most_rows, window.rows - i),
+                         window.first_column + j, std::min(most_columns, window.columns - j)};
+      read(piece, floats);
+      narrow(floats, piece.rows, piece.columns, out.from(i, j / 2));
+    }
+  }
+}
+
+void Source::bfloat16s(const Window& window, Rows<int32_t> out) const {
+  const Format& format = values.format();
+  if (format.decoder == Format::Decoder::kBfloat16 && !scales.has_effect() &&
+      is_k_major(values.matrix())) {
+    const Rows<const uint8_t> rows = values.bytes(window);
+    for (int i = 0; i < window.rows; ++i) std::memcpy(out[i], rows[i], 2 * window.columns);
+    return;
+  }
+  const auto entries = kernels_.dequantize_to_bfloat16 ? block_entries(window) : std::nullopt;
+  const auto are_moderate = [&](Rows<const float> each) {
+    return !each.data || kernels_.are_moderate(each.data, window.rows * each.pitch);
+  };
+  if (entries && (entries->run == 16 || entries->run % 32 == 0 || entries->run == kEndlessRun) &&
+      kernels_.are_moderate(format.values, 16) && are_moderate(entries->scales) &&
+      are_moderate(entries->zeros) && are_moderate(entries->biases)) {
+    return kernels_.dequantize_to_bfloat16(format, values.bytes(window), *entries, window.rows,
+                                           window.columns, out);
+  }
+  narrowed(
+      window, out, [&](const Window& piece, Rows<float> to) { floats(piece, to); },
+      kernels_.to_bfloat16);
+}
+
+void Source::halfwords(const Window& window, Digit digit, Rows<int32_t> out) const {
+  narrowed(
+      window, out, [&](const Window& piece, Rows<float> to) { centred(piece, to); },
+      [&](auto... arguments) { kernels_.to_halfwords(digit, arguments...); });
+}
+
+void Source::floats_in_passes(const Window& window, Rows<float> out) const {
   // A few rows at a time stay in L1 from one pass to the next.
   const bool has_passes = scales.has_effect() || zero_points.has_effect();
   const int at_once = has_passes && is_k_major(values.matrix()) ? 12 : window.rows;
@@ -61,7 +192,7 @@ Rows<const uint8_t> Source::bytes(const Window& window) const {
 
   if (bits == 8 && is_contiguous_along(matrix, matrix.row, matrix.column)) {
     const Rows<const uint8_t> by_column{values.bytes(window).data, matrix.column.stride / 8};
-    return transposed(by_column, window.rows, window.columns);
+    return transposed_bytes(by_column, window.rows, window.columns);
   }
   const Rows<uint8_t> out = as_bytes(room_for_bytes(window.rows, window.columns));
   if (is_stream) {
@@ -79,7 +210,7 @@ Rows<const uint8_t> Source::bytes(const Window& window) const {
   return out;
 }
 
-Rows<const uint8_t> Source::transposed(Rows<const uint8_t> by_column, int rows, int columns) const {
+Rows<const uint8_t> Source::transposed_bytes(Rows<const uint8_t> by_column, int rows, int columns) const {
   thread_local Scratch scratch;
   const Rows<int32_t> words = room_for_bytes(rows, columns);
   const auto strip = scratch.reserve_rows<int32_t>(kSpareWords, round_up(rows, kSpareWords));
@@ -101,11 +232,14 @@ void Source::integers(const Window& window, IntegerForm form, Rows<int32_t> out)
 
 Rows<const int32_t> Source::in_place(const Window& window, Arithmetic arithmetic,
                                      IntegerForm form) const {
+  const Format& format = values.format();
+  const bool is_plain = !scales.has_effect();
   const bool holds_words =
-      arithmetic == Arithmetic::kFloat
-          ? values.format().decoder == Format::Decoder::kFloat32 && !scales.has_effect()
-          : values.format().bits == 8 && kernels_.integers_per_word == 4 && !form.flip &&
-                window.columns % 4 == 0;
+      arithmetic == Arithmetic::kFloat ? format.decoder == Format::Decoder::kFloat32 && is_plain
+      : arithmetic == Arithmetic::kBfloat16
+          ? format.decoder == Format::Decoder::kBfloat16 && is_plain && window.columns % 2 == 0
+          : arithmetic != Arithmetic::kHalfwords && format.bits == 8 &&
+                kernels_.integers_per_word == 4 && !form.flip && window.columns % 4 == 0;
   if (!holds_words || !is_k_major(values.matrix())) return {};
   const Rows<const uint8_t> rows = values.bytes(window);
   if ((reinterpret_cast<uintptr_t>(rows.data) | rows.pitch) % 4 != 0) return {};

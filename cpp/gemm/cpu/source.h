@@ -3,20 +3,27 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "gemm/cpu/reader.h"
 
 namespace fewbits::gemm::cpu {
 
-// Every `out` needs as much room as Reader::read asks for.
+// Unless the operand is K-major, every `out` must have room for whole squares of kSpareWords a side.
 class Source {
  public:
   Source(const Kernels& kernels, const Operand& operand);
   Source(const Kernels& kernels, const Factor& factor);
-  virtual ~Source() = default;
+  virtual ~Source();
 
   // Writes the dequantized values.
   virtual void floats(const Window& window, Rows<float> out) const;
+  // Writes the values less their zero points.
+  void centred(const Window& window, Rows<float> out) const;
+  // These two write words of two numbers: the dequantized values, rounded to nearest, or one digit
+  // of the centred integers. What follows the last column may be anything.
+  void bfloat16s(const Window& window, Rows<int32_t> out) const;
+  void halfwords(const Window& window, Digit digit, Rows<int32_t> out) const;
   // Writes the codes as words. They must be integers of up to 8 bits.
   virtual void integers(const Window& window, IntegerForm form, Rows<int32_t> out) const;
   // Returns the window's own memory if it already holds exactly those words, and otherwise null.
@@ -48,6 +55,9 @@ class Source {
   // Writes the value of one integer step, in the same order.
   void steps(const Window& window, int segment, float* out) const;
 
+  // Returns the operand's transpose if that is K-major and the operand is not, and otherwise null.
+  const Source* transposed() const;
+
   // Returns the finest level of the biases, or null.
   const Reader* biases() const {
     return nested_ && nested_->biases.has_effect() ? &nested_->biases : nullptr;
@@ -59,7 +69,19 @@ class Source {
     const Reader scales_3, scales_2, biases_3, biases_2, biases;
   };
 
+  struct Transposed;
+
   Source(const Kernels& kernels, const Operand& operand, const Factor* nested);
+
+  // Has read(source, window, out) write floats, by way of the transpose if there is one.
+  template <class Read>
+  void in_memory_order(const Window& window, Rows<float> out, const Read& read) const;
+  // Has read(piece, floats) decode pieces that fit L1, and narrow(floats, rows, count, out) store them.
+  template <class Read, class Narrow>
+  void narrowed(const Window& window, Rows<int32_t> out, const Read& read, const Narrow& narrow) const;
+  void floats_in_passes(const Window& window, Rows<float> out) const;
+  // Returns the window's entries if its codes can be dequantized in one pass.
+  std::optional<BlockEntries> block_entries(const Window& window) const;
 
   const std::unique_ptr<Nested> nested_;
 
@@ -69,9 +91,12 @@ class Source {
  protected:
   // Transposes column-major bytes. The result is valid until the thread's next call of this or of
   // bytes().
-  Rows<const uint8_t> transposed(Rows<const uint8_t> by_column, int rows, int columns) const;
+  Rows<const uint8_t> transposed_bytes(Rows<const uint8_t> by_column, int rows, int columns) const;
 
   const Kernels& kernels_;
+
+ private:
+  std::unique_ptr<const Transposed> transposed_;
 };
 
 }  // namespace fewbits::gemm::cpu

@@ -1,4 +1,4 @@
-// This file declares the panel kernel, and what it shares with the GEMV kernel of gemv.h.
+// This file declares the kernels of panels and of strips, and what they share with the GEMV kernel of gemv.h.
 #pragma once
 
 #include "gemm/cpu/choice.h"
@@ -15,8 +15,11 @@ struct Product {
   int32_t n, k;
 };
 
-// Both kernels hand the writer blocks that start a multiple of 8 rows and columns from the part's
+// The kernels hand the writer blocks that start a multiple of 8 rows and columns from the part's
 // first.
 void multiply_panels(const Product& product, const Part& part, int threads);
+
+inline constexpr int kMostStripRows = 96;
+void multiply_strips(const Product& product, const Part& part, int threads);
 
 }  // namespace fewbits::gemm::cpu

@@ -60,8 +60,17 @@ Writer::Writer(const Kernels& kernels, const Problem& problem, const Source& a, 
 
 Writer::~Writer() = default;
 
-void Writer::write_wide(const BatchIndex& batch, int32_t m, int32_t n, int64_t sum) const {
-  write_result<int64_t>(problem_, batch, m, n, {sum, 0}, true);
+void Writer::write_wide(const Window& block, Rows<const int64_t> sums, Rows<int32_t> room,
+                        const ColumnOperands& operands) const {
+  const bool takes_floats = has_vector_form_ && !keeps_sums_;
+  for (int i = 0; i < block.rows; ++i) {
+    if (takes_floats) kernels_.wide_to_floats(sums[i], block.columns, view_as<float>(room)[i]);
+    for (int j = 0; !takes_floats && j < block.columns; ++j) {
+      write_result<int64_t>(problem_, block.batch, block.first_row + i, block.first_column + j,
+                            {sums[i][j], 0}, true);
+    }
+  }
+  if (takes_floats) finish(block, room, true, operands);
 }
 
 void Writer::read_row_factors(const Window& block, float* out) const {
@@ -104,12 +113,12 @@ void Writer::write(const Window& block, Rows<int32_t> sums) const {
 
 void Writer::write(const Window& block, Rows<int32_t> sums, const ColumnOperands& operands) const {
   if (keeps_sums_) return store_patterns(block, sums);
-  if (has_vector_form_) return finish(block, sums, operands);
+  if (has_vector_form_) return finish(block, sums, !are_integers_, operands);
   for (int i = 0; i < block.rows; ++i) {
     for (int j = 0; j < block.columns; ++j) {
       const int32_t m = block.first_row + i, n = block.first_column + j;
       if (are_integers_) {
-        write_wide(block.batch, m, n, sums[i][j]);
+        write_result<int64_t>(problem_, block.batch, m, n, {sums[i][j], 0}, true);
       } else {
         write_result<float>(problem_, block.batch, m, n, {bit_cast<float>(sums[i][j]), 0}, false);
       }
@@ -168,7 +177,7 @@ bool Writer::multiply_and_write(const PanelProduct& job, const Window& block,
   return kernels_.multiply_and_finish(job, problem_, results_of(block, operands, row_factors));
 }
 
-void Writer::finish(const Window& block, Rows<int32_t> sums, const ColumnOperands& operands) const {
+void Writer::finish(const Window& block, Rows<int32_t> sums, bool are_floats, const ColumnOperands& operands) const {
   constexpr int kPlaneRows = 2 * kSpareWords;
   thread_local Scratch scratch;
   Rows<float> planes{};
@@ -184,7 +193,7 @@ void Writer::finish(const Window& block, Rows<int32_t> sums, const ColumnOperand
     if (is_direct_ && run > 1) some.rows = std::min(some.rows, run - some.first_row % run);
     alignas(64) ColumnOperands::Entries row_factors;
     Results results = results_of(some, operands, row_factors);
-    results.sums = sums.from(row);
+    results.sums = sums.from(row), results.are_integers = !are_floats;
     if (c_.values.has_effect()) {
       c_.floats(some, planes);
       results.c = planes;

@@ -34,7 +34,9 @@ class Writer {
   // Returns whether it did.
   bool multiply_and_write(const PanelProduct& job, const Window& block,
                           const ColumnOperands& operands) const;
-  void write_wide(const BatchIndex& batch, int32_t m, int32_t n, int64_t sum) const;
+  // Writes integer sums that may not fit int32. `room` is scratch memory, as large as the sums.
+  void write_wide(const Window& block, Rows<const int64_t> sums, Rows<int32_t> room,
+                  const ColumnOperands& operands) const;
 
   PrefetchRange upcoming(const Window& block) const { return d_.upcoming(block); }
 
@@ -45,7 +47,7 @@ class Writer {
   void read_row_factors(const Window& block, float* out) const;
   // Fills in everything but the sums and the per-element operands. `row_factors` is scratch memory.
   Results results_of(const Window& block, const ColumnOperands& operands, float* row_factors) const;
-  void finish(const Window& block, Rows<int32_t> sums, const ColumnOperands& operands) const;
+  void finish(const Window& block, Rows<int32_t> sums, bool are_floats, const ColumnOperands& operands) const;
   void store_patterns(const Window& block, Rows<const int32_t> patterns) const;
 
   const Kernels& kernels_;

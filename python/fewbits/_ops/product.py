@@ -43,6 +43,7 @@ Runner = Callable[[Call, Results], None]
 # Every kernel sums at least as exactly as these accumulators ask.
 _FLOAT32 = (torch.float32, dtype.f32, float32)
 _LISTS = (tuple, list)
+_SEQUENCES = (list, np.ndarray)
 _AS_TUPLE = Expression(lambda y: (y,))
 AnyProduct = TypeVar("AnyProduct", bound="Product")
 
@@ -159,14 +160,12 @@ class Product(abc.ABC):
         except TypeError:
             # A field has no hash, or else this raises again.
             frozen = {
-                name: tuple(x) if isinstance(x, list | np.ndarray) else x
-                for name, x in fields.items()
+                name: tuple(x) if isinstance(x, _SEQUENCES) else x for name, x in fields.items()
             }
-            return (
-                _configured
-                if all(isinstance(x, Hashable) for x in frozen.values())
-                else _configured.__wrapped__
-            )(self, **frozen)
+        try:
+            return _configured(self, **frozen)
+        except TypeError:
+            return _configured.__wrapped__(self, **frozen)
 
     def bare(self: AnyProduct, out_dtype: torch.dtype, **fields: object) -> AnyProduct:
         """Returns the product of plain sums, as derivatives need it. No rounding has a slope."""

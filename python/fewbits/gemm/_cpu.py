@@ -64,6 +64,8 @@ class OnCpu(Implementation):
     def kernel(self) -> Kernel:
         found = describe_cpu(self.problem, self.policy)
         notes = [f"no faster kernel: {found.reason}"] if found.reason else []
+        if found.is_rounded:
+            notes.append("the quantized operands' values are rounded to bfloat16")
         if self.problem.grouped and found.gemv_rows and not found.kernel.endswith("GEMV"):
             notes.append(f"a group of up to {found.gemv_rows} rows takes the GEMV kernel")
         if self.problem.grouped_along_k and found.kernel != "general":

@@ -46,6 +46,34 @@ class IntegerDecoder {
   Ints zero_;
 };
 
+// Decodes 9 to 16 bits. Only DecodeRows takes it.
+template <bool kIsInteger>
+class WideDecoder {
+ public:
+  static constexpr int kCodes = 2;
+
+  FB_INLINE explicit WideDecoder(const Format& format)
+      : split_(kCodes * format.bits),
+        codec_(kIsInteger ? numeric::Codec{} : *format.codec),
+        bits_(format.bits),
+        sign_(format.is_signed << (format.bits - 1)) {}
+
+  FB_INLINE void operator()(Ints stream, Ints (&values)[kCodes]) const {
+    const Ints words = bits_ == 16 ? stream : split_(stream);
+    FB_UNROLL
+    for (int p = 0; p < kCodes; ++p) {
+      const Ints code = words >> p * bits_ & ((1 << bits_) - 1);
+      values[p] = Ints(kIsInteger ? to_floats((code ^ sign_) - sign_)
+                                  : numeric::decode<Floats>(codec_, code));
+    }
+  }
+
+ private:
+  LaneSplitter split_;
+  numeric::Codec codec_;
+  int32_t bits_, sign_;
+};
+
 template <bool kFillsBytes, class Lookup = ByteLookup>
 class ByteTableDecoder {
  public:
@@ -121,6 +149,29 @@ class NibbleTableDecoder {
 };
 
 #ifdef FB_HAS_SHUFFLE_LOOKUPS
+// A table of 4 or 8 floats fits a register. Four fit each half of it, where shuffles are quicker.
+template <int kBits>
+class ShortTableDecoder {
+ public:
+  static constexpr int kCodes = 8;
+
+  FB_INLINE explicit ShortTableDecoder(const Format& format) : table_(load<Floats>(format.values)) {}
+
+  FB_INLINE void operator()(Ints stream, Ints (&values)[kCodes]) const {
+    const Ints words = kBits == 2 ? numeric::widen(load<numeric::Halves>(&stream))
+                                  : split_bytes<3>(stream, 0x02020100);
+    FB_UNROLL
+    for (int p = 0; p < kCodes; ++p) {
+      const Ints codes = words >> kBits * p;
+      values[p] = Ints(kBits == 2 ? Floats(_mm256_permutevar_ps(table_, __m256i(codes)))
+                                  : pick(table_, codes));
+    }
+  }
+
+ private:
+  Floats table_;
+};
+
 class SixBitDecoder {
  public:
   static constexpr int kCodes = 4;
@@ -128,9 +179,7 @@ class SixBitDecoder {
   FB_INLINE explicit SixBitDecoder(const Format& format) : look_up_(format) {}
 
   FB_INLINE void operator()(Ints stream, Ints (&values)[kCodes]) const {
-    const Bytes halves = Bytes(pick(stream, Ints{0, 1, 2, 2, 3, 4, 5, 5}));
-    const Ints words =
-        Ints(from_row(halves, Bytes((lane_numbers() & 3) * 0x03030303 + 0x02020100)));
+    const Ints words = split_bytes<3>(stream, 0x02020100);
     look_up_.find<128>(halves_apart(codes_to_bytes(words, 6)), values);
   }
 
@@ -168,6 +217,8 @@ FB_INLINE auto with_decoder(const Format& format, const Arguments&... arguments)
       return Job<IntegerDecoder>::run(format, arguments...);
     default:
 #ifdef FB_HAS_SHUFFLE_LOOKUPS
+      if (format.bits == 2) return Job<ShortTableDecoder<2>>::run(format, arguments...);
+      if (format.bits == 3) return Job<ShortTableDecoder<3>>::run(format, arguments...);
       if (format.bits == 4 && !format.fits_bfloat16)
         return Job<NibbleTableDecoder<true, RowLookup<4>>>::run(format, arguments...);
       if (format.bits == 4)
@@ -269,6 +320,7 @@ inline void prepare_format(const Element& element, Format& format) {
   format.bits = element.bits;
   format.factor = 1;
   format.pattern_step = 0;
+  format.is_integer = is_fixed || element.is_integer();
   format.is_signed = is_fixed ? element.codec->is_signed : element.storage == Storage::kSigned;
   format.fraction = is_fixed ? element.codec->fraction : 0;
   if (element.storage == Storage::kFloat32) {
@@ -277,9 +329,12 @@ inline void prepare_format(const Element& element, Format& format) {
     format.decoder = Decoder::kBfloat16;
   } else if (element.storage == Storage::kFloat16) {
     format.decoder = Decoder::kFloat16;
-  } else if (element.storage == Storage::kAbsent || element.bits > 8) {
+  } else if (element.storage == Storage::kAbsent || element.bits > 16) {
     format.decoder = Decoder::kNone;
-  } else if ((is_fixed || element.is_integer()) && element.bits == 8 && format.fraction > -50 &&
+  } else if (element.bits > 8) {
+    format.codec = element.is_integer() ? nullptr : element.codec;
+    format.decoder = format.codec && format.codec->needs_double ? Decoder::kNone : Decoder::kWide;
+  } else if (format.is_integer && element.bits == 8 && format.fraction > -50 &&
              format.fraction < 50) {
     format.decoder = Decoder::kInteger;
   } else {

@@ -1,129 +1,11 @@
-// These are the GEMV kernel's loops. Each weight is read once, in place, and decoded in a register.
+// These are the GEMV kernel's loops for floats. Each weight is read once, in place, and decoded in a register.
 // Memory bounds the speed, except for long tables, where the shuffles do.
 #pragma once
 
 #include "gemm/cpu/isa/decode.h"
+#include "gemm/cpu/isa/gemv_rows.h"
 
 namespace fewbits::gemm::cpu::FEWBITS_ISA {
-
-// The rows that a kernel takes together lie far apart, so that each belongs to a long stream.
-// Taking adjacent rows made memory up to 2.5 times slower on Zen 4.
-template <int kRows>
-struct FarRows {
-  FB_INLINE explicit FarRows(int rows) : gap(ceil_div(rows, kRows)), last(rows - 1) {}
-  FB_INLINE int operator[](int r) const { return lesser(first + r * gap, last); }
-
-  int gap, last, first = 0;
-};
-
-// On Ice Lake, two cores read 22 GB/s as four streams prefetched 2 KB ahead into L2, and 28 GB/s as
-// sixteen streams prefetched 256 bytes ahead into L1.
-template <int kRows>
-FB_INLINE void prefetch_row(const uint8_t* at) {
-  kLanes == 16 ? __builtin_prefetch(at + 4096 / kRows, 0, 3) : __builtin_prefetch(at + 2048, 0, 2);
-}
-
-struct Steps {
-  FB_INLINE Steps(int64_t row_bytes, int step_bytes)
-      : bytes(step_bytes),
-        all(ceil_div(row_bytes, bytes)),
-        safe(row_bytes < kVectorBytes ? 0 : (row_bytes - kVectorBytes) / bytes + 1),
-        rest(row_bytes - safe * bytes) {}
-
-  int64_t bytes, all;
-  int64_t safe, rest;  // `safe` steps can load a whole vector, and `rest` bytes follow them.
-};
-
-// Walks kRows rows of weights together, and calls body(step, the step's bytes in each row). A step
-// may load a whole vector, so those near the end get a copy that is padded with zeros.
-template <int kRows, class Body>
-FB_INLINE void walk_rows(const GemvJob& job, FarRows<kRows> rows, Steps steps, Body body) {
-  const uint8_t* from[kRows];
-  Ints ends[kRows][2];
-  FB_UNROLL
-  for (int r = 0; r < kRows; ++r) from[r] = job.weights[rows[r]];
-  int64_t step = 0;
-  for (int64_t end = steps.safe;; end = steps.all) {
-    for (; step < end; ++step) {
-      body(step, from);
-      FB_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        prefetch_row<kRows>(from[r]);
-        from[r] += steps.bytes;
-      }
-    }
-    if (end == steps.all) return;
-    FB_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      ends[r][0] = load_up_to(from[r], steps.rest);
-      ends[r][1] = Ints{};
-      from[r] = reinterpret_cast<const uint8_t*>(ends[r]);
-    }
-  }
-}
-
-template <int kRows, int kTokens, class Vector>
-FB_INLINE void store_sums(const GemvJob& job, FarRows<kRows> rows,
-                          const Vector (&sums)[kRows][kTokens]) {
-  FB_UNROLL
-  for (int t = 0; t < kTokens; ++t) {
-    Vector of_token[kRows];
-    FB_UNROLL
-    for (int r = 0; r < kRows; ++r) of_token[r] = sums[r][t];
-    const Ints totals = Ints(sums_of_lanes(of_token));
-    FB_UNROLL
-    for (int r = 0; r < kRows; ++r) job.sums[t][rows[r]] = totals[r];
-  }
-}
-
-template <int kTokens, bool kIsSigned>
-void gemv_integers(const GemvJob& shared, IntegerForm form) {
-  constexpr int kRows = kLanes == 16 && kTokens < 4       ? 16 / kTokens
-                        : kRegisters == 32 || kTokens < 4 ? 4
-                                                          : 2;
-  const GemvJob job = shared;
-  const Ints flips = flips_of(form);
-  const Steps steps(job.k, kIntegersPerVector);
-  for (FarRows<kRows> rows(job.rows); rows.first < rows.gap; ++rows.first) {
-    Ints sums[kRows][kTokens] = {};
-    const auto body = [&](int64_t step, const uint8_t* const* from) __attribute__((always_inline)) {
-      FB_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const Ints weights = integer_words<kIsSigned>(from[r], flips);
-        FB_UNROLL
-        for (int t = 0; t < kTokens; ++t) {
-          sums[r][t] = multiply_add<kIsSigned>(sums[r][t], weights,
-                                               load<Ints>(job.tokens[t] + step * kLanes));
-        }
-      }
-    };
-    walk_rows<kRows>(job, rows, steps, body);
-    store_sums(job, rows, sums);
-  }
-}
-
-template <int kTokens = kGemvTokens>
-void gemv_integers(const GemvJob& job, IntegerForm form) {
-  if constexpr (kTokens > 1) {
-    if (job.token_count <= kTokens / 2) return gemv_integers<kTokens / 2>(job, form);
-  }
-  form.is_signed ? gemv_integers<kTokens, true>(job, form)
-                 : gemv_integers<kTokens, kSigns == Signs::kBothSigned>(job, form);
-}
-
-FB_INLINE Floats entries_of_lanes(const BlockScales& blocks, const float* row, int64_t step) {
-  // AVX2's shuffle across halves is slow on Zen.
-  if (kLanes == 8 && blocks.length != BlockLength::kLanes)
-    return broadcast(row[blocks.first_blocks[step]]);
-  return pick(load<Floats>(row + blocks.first_blocks[step]),
-              load<Ints>(blocks.lane_blocks + step * kLanes));
-}
-
-template <int kRows>
-FB_INLINE void prefetch_scales(const BlockScales& blocks, FarRows<kRows> rows) {
-  for (int64_t at = 0; at < kRows * blocks.upcoming.pitch; at += 64)
-    __builtin_prefetch(blocks.upcoming[rows.first * kRows] + at, 0, 2);
-}
 
 // Scales one step's sums, lane by lane, and adds them to the sums of one token.
 template <int kRows>
@@ -136,48 +18,62 @@ FB_INLINE void add_scaled(const BlockScales& blocks, const FarRows<kRows>& rows,
 }
 
 #if defined(__AVX512F__)
-// This is the commonest case, one token by 4-bit codes, and four rows share each load of the token.
+// This is the commonest case, one token by short codes, and four rows share each load of the token.
 // With kInPairs, the token and the values fit bfloat16, and vdpbf16ps halves the instruction count.
 // It adds two exact products to a float32, and flushes subnormals, which moderate numbers do not
 // reach. It is in assembly because this file is also built for CPUs that lack it.
-template <bool kInPairs>
-void gemv_nibbles(const Format& format, const GemvJob& shared, const BlockScales& shared_blocks) {
+template <int kBits, bool kInPairs>
+void gemv_short_codes(const Format& format, const GemvJob& shared, const BlockScales& shared_blocks) {
   constexpr int kRows = 4;
   const GemvJob job = shared;
   const BlockScales blocks = shared_blocks;
-  const Steps steps(job.k / 2, kVectorBytes);
+  const Steps steps(int64_t{job.k} * kBits / 8, kBits * kLanes);
   const __m256i values = __m256i(numeric::to_halves(load<Ints>(format.values) >> 16));
   const __m512i table =
       kInPairs ? _mm512_maskz_broadcast_i64x4(0xff, values) : load<__m512i>(format.values);
+  const Floats second_table = pick(load<Floats>(format.values), lane_numbers() >> 2);
   for (FarRows<kRows> rows(job.rows); rows.first < rows.gap; ++rows.first) {
     prefetch_scales(blocks, rows);
     Floats sums[kRows][1] = {};
     const auto body = [&](int64_t step, const uint8_t* const* from) __attribute__((always_inline)) {
       const int32_t* token = job.tokens[0] + step * 8 * kLanes;
+      // The halves of a lane start with codes 0 and 4. With 3 bits, the latter is 4 bits up.
+      constexpr int kUpperStart = kBits == 3 ? 20 : 16;
+      Ints lower[kRows], upper[kRows];
+      FB_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        lower[r] = kBits == 2   ? widen_bytes(from[r])
+                   : kBits == 3 ? split_bytes<3>(load<Ints>(from[r]), 0x02010100)
+                                : load<Ints>(from[r]);
+        upper[r] = lower[r] >> kUpperStart;
+        if (kInPairs && kBits == 3) {
+          lower[r] = Ints(_mm512_srlv_epi16(__m512i(lower[r]), _mm512_set1_epi32(4 << 16)));
+        }
+      }
       Floats step_sums[kRows] = {};
       FB_UNROLL
       for (int p = 0; p < 4; ++p) {
-        // The halves of a lane hold codes p and p + 4.
         const Ints low = load<Ints>(token + p * kLanes),
                    high = load<Ints>(token + (p + 4) * kLanes);
         FB_UNROLL
         for (int r = 0; r < kRows; ++r) {
           Floats& sum = step_sums[r];
           if constexpr (kInPairs) {
-            const __m512i weights =
-                _mm512_permutexvar_epi16(__m512i(load<Ints>(from[r]) >> 4 * p), table);
+            const __m512i weights = _mm512_permutexvar_epi16(__m512i(lower[r] >> kBits * p), table);
             asm volatile("vdpbf16ps %2, %1, %0"
                          : "+v"(sum)
                          : "v"(weights), "v"(shift_down(low, 16) | high));
           } else {
-            const __m512i words = load<__m512i>(from[r]),
-                          step_down = _mm512_set1_epi16(short(1 << (16 - 4 * p)));
-            const auto value = [&](__m512i half) __attribute__((always_inline)) {
-              return pick(Floats(table), Ints(p == 0 ? half : _mm512_mulhi_epu16(half, step_down)));
+            // Four bits hold two codes of 2 bits, so a second table spares every other shift.
+            const int first = kBits == 2 ? p & ~1 : p;
+            const __m512i step_down = _mm512_set1_epi16(short(1 << (16 - kBits * first)));
+            const auto value = [&](Ints half) FB_LAMBDA {
+              return pick(first == p ? Floats(table) : second_table,
+                          first == 0 ? half : Ints(_mm512_mulhi_epu16(__m512i(half), step_down)));
             };
-            sum = multiply_add(
-                p == 0 ? value(words) * Floats(low) : multiply_add(sum, value(words), Floats(low)),
-                value(__m512i(Ints(words) >> 16)), Floats(high));
+            const Floats weights = value(lower[r]);
+            sum = p == 0 ? weights * Floats(low) : multiply_add(sum, weights, Floats(low));
+            sum = multiply_add(sum, value(upper[r]), Floats(high));
             asm volatile("" : "+v"(sum));
           }
         }
@@ -364,10 +260,14 @@ struct GemvFloats {
   static void run(const Format& format, const GemvJob& job, const BlockScales& blocks) {
 #if defined(__AVX512F__)
     if (blocks.packed_zeros.data) return gemv_centred_nibbles(format, job, blocks);
-    if (job.token_count == 1 && !blocks.zeros.data && format.bits == 4) {
+    if (job.token_count == 1 && !blocks.zeros.data && format.bits >= 2 && format.bits <= 4) {
+      constexpr void (*kLoops[3][2])(const Format&, const GemvJob&, const BlockScales&) = {
+          {gemv_short_codes<2, false>, gemv_short_codes<2, true>},
+          {gemv_short_codes<3, false>, gemv_short_codes<3, true>},
+          {gemv_short_codes<4, false>, gemv_short_codes<4, true>}};
       const bool in_pairs =
           job.tokens_fit_bfloat16 && format.fits_bfloat16 && __builtin_cpu_supports("avx512bf16");
-      return (in_pairs ? gemv_nibbles<true> : gemv_nibbles<false>)(format, job, blocks);
+      return kLoops[format.bits - 2][in_pairs](format, job, blocks);
     }
 #endif
     if (job.token_count == 1) {

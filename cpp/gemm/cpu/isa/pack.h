@@ -12,11 +12,12 @@ template <bool kIsSigned>
 FB_INLINE Ints integer_words(const void* bytes, Ints flips) {
   if constexpr (kIntegersPerWord == 4) return load<Ints>(bytes) ^ flips;
   if constexpr (!kIsSigned) return widen_bytes(bytes);
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  return Ints(_mm512_cvtepi8_epi16(load<__m256i>(bytes)));
+#elif defined(__AVX2__)
   return Ints(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
 #else
-  using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
-  return Ints(Shorts(widen_bytes(bytes)) << 8 >> 8);
+  return Ints(Halfwords(widen_bytes(bytes)) << 8 >> 8);
 #endif
 }
 
@@ -27,8 +28,6 @@ FB_INLINE Ints flips_of(IntegerForm form, int count = kVectorBytes) {
   const int8_t flipped = static_cast<int8_t>(form.flip ? count : 0);
   return Ints(numbers < flipped) & int32_t(0x80808080);
 }
-
-using Halfwords = int16_t __attribute__((vector_size(kVectorBytes)));
 
 // Returns the offsets of the first `count` 16-bit integers of a vector.
 FB_INLINE Ints offsets_of(IntegerForm form, int count = kIntegersPerVector) {
@@ -90,6 +89,16 @@ class LaneSplitter {
   int bits_;
   Ints words_, shifts_;
 };
+
+#if defined(FB_HAS_BYTE_SHUFFLES)
+// Gives each lane the next kBytes of a stream, which are 2 or 3. The lane's four bytes are those
+// that `order` numbers.
+template <int kBytes>
+FB_INLINE Ints split_bytes(Ints stream, int32_t order) {
+  const Ints quads = pick(stream, (lane_numbers() >> 2) * kBytes + (lane_numbers() & 3));
+  return pick_bytes(quads, (lane_numbers() & 3) * (kBytes * 0x01010101) + order);
+}
+#endif
 
 // Moves the first four codes of each lane to a byte each.
 FB_INLINE Ints codes_to_bytes(Ints words, int bits) {

@@ -12,9 +12,7 @@ namespace fewbits::gemm::cpu::FEWBITS_ISA {
 
 using Bytes = __m256i;
 
-FB_INLINE Bytes table_row(const uint8_t* row) {
-  return _mm256_broadcastsi128_si256(load<__m128i>(row));
-}
+FB_INLINE Bytes table_row(const uint8_t* row) { return Bytes(repeat_bytes(row)); }
 FB_INLINE Bytes every_byte(int byte) { return _mm256_set1_epi8(static_cast<char>(byte)); }
 FB_INLINE Bytes from_row(Bytes row, Bytes picks) { return _mm256_shuffle_epi8(row, picks); }
 

@@ -75,8 +75,8 @@ class Prefetcher {
 };
 
 // Moves `rows` and `panel` past the words that it takes.
-template <bool kRowsAreSigned, int kWords, int kVectors, class Vector>
-FB_INLINE void add_products(const uint8_t* (&rows)[2], int64_t pitch, const int32_t*& panel,
+template <Arithmetic kArithmetic, bool kRowsAreSigned, int kWords, int kVectors, class Vector>
+FB_INLINE void add_products(const uint8_t* (&rows)[2], int64_t pitch, Rows<const int32_t>& panel,
                             Vector (&tile)[kTileRows][kVectors]) {
   FB_UNROLL
   for (int word = 0; word < kWords; ++word) {
@@ -85,17 +85,22 @@ FB_INLINE void add_products(const uint8_t* (&rows)[2], int64_t pitch, const int3
     if (!__builtin_constant_p(pitch)) asm volatile("" : "+r"(pitch));
     Vector lanes[kVectors];
     FB_UNROLL
-    for (int v = 0; v < kVectors; ++v)
-      lanes[v] = load<Vector>(panel + (word * kVectors + v) * kLanes);
+    for (int v = 0; v < kVectors; ++v) lanes[v] = load<Vector>(panel.data + v * kLanes);
+    panel.data += panel.pitch;
     FB_FOR_TILE {
       const Vector row = Vector(Ints{} + load<int32_t>(rows[r / 3] + r % 3 * pitch + 4 * word));
-      tile[r][v] = multiply_add<kRowsAreSigned>(tile[r][v], row, lanes[v]);
+      if constexpr (kArithmetic == Arithmetic::kHalfwords) {
+        tile[r][v] = add_halfword_products(tile[r][v], row, lanes[v]);
+      } else {
+        tile[r][v] = multiply_add<kRowsAreSigned>(tile[r][v], row, lanes[v]);
+      }
     }
   }
-  rows[0] += 4 * kWords, rows[1] += 4 * kWords, panel += kWords * kVectors * kLanes;
+  rows[0] += 4 * kWords, rows[1] += 4 * kWords;
 }
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
+#define FB_HAS_FULL_TILES
 // This multiplies a full tile of 16-bit integers, which convolutions with a short K enter every 300
 // cycles. It is in assembly because it fills the registers, and because issuing both multiplies of
 // a row before either add is 5% faster on Zen 3.
@@ -124,7 +129,7 @@ inline void multiply_full_tiles(const PanelProduct& shared) {
   const int row_count = shared.row_count, words = shared.words;
   const int64_t pitch = shared.sums.pitch;
   const bool accumulate = shared.accumulate;
-  const int32_t *const first_row = shared.rows.data, *const first_word = shared.panel;
+  const int32_t *const first_row = shared.rows.data, *const first_word = shared.panel.data;
   int32_t* sums = shared.sums.data;
   Prefetcher one(shared.upcoming[0], shared), other(shared.upcoming[1], shared);
   for (int row = 0; row < row_count; row += kTileRows, one.next_tile(), other.next_tile()) {
@@ -155,27 +160,28 @@ inline void multiply_full_tiles(const PanelProduct& shared) {
 template <Arithmetic kArithmetic, class Vector, int kVectors, bool kRowsAreSigned = false,
           class Finisher = TileFinisher>
 void multiply_tiles(const PanelProduct& product, const Finisher* finisher = nullptr) {
-  if constexpr (kSigns == Signs::kOpposite && kArithmetic != Arithmetic::kFloat &&
-                !kRowsAreSigned) {
+  constexpr bool kIsScaled = kArithmetic == Arithmetic::kScaled;
+  constexpr bool kHasCodes = kIsScaled || kArithmetic == Arithmetic::kInteger;
+  if constexpr (kSigns == Signs::kOpposite && kHasCodes && !kRowsAreSigned) {
     if (product.rows_are_signed)
       return multiply_tiles<kArithmetic, Vector, kVectors, true>(product, finisher);
   }
-  constexpr bool kIsScaled = kArithmetic == Arithmetic::kScaled;
   const int words = product.words, segment_words = kIsScaled ? product.segment_words : words;
   // The count of instructions, the loop's own included, bounds AVX2's integer tile, and any tile
   // whose core runs a second thread.
-  constexpr int kUnroll = kLanes < 8 ? 1
-                          : kLanes == 16 && kVectors > 2 && kArithmetic == Arithmetic::kInteger
-                              ? kWordsPerPrefetch
-                              : 4;
+  constexpr bool kIsWideVnni = kLanes == 16 && kVectors > 2 && kIntegersPerWord == 4;
+  constexpr int kUnroll = kLanes < 8                                            ? 1
+                          : kIsWideVnni && kArithmetic == Arithmetic::kInteger ? kWordsPerPrefetch
+                                                                                : 4;
   Prefetcher one(product.upcoming[0], product), other(product.upcoming[1], product);
   for (int row = 0; row < product.row_count; row += kTileRows, one.next_tile(), other.next_tile()) {
     // Widened integers are always a copy.
-    constexpr bool kIsCopy = kIntegersPerWord == 2 && kArithmetic != Arithmetic::kFloat;
+    constexpr bool kIsCopy = kHasCodes ? kIntegersPerWord == 2 : kArithmetic != Arithmetic::kFloat;
     const int64_t row_pitch = 4 * (kIsCopy ? kRowPitch : product.rows.pitch);
     const auto* first_row = reinterpret_cast<const uint8_t*>(product.rows[row]);
     const uint8_t* rows[2] = {first_row, first_row + 3 * row_pitch};
-    const int32_t* panel = product.panel;
+    Rows<const int32_t> panel = product.panel;
+    if (kArithmetic != Arithmetic::kFloat) panel.pitch = kVectors * kLanes;
     const auto for_each_sum = [&](auto visit) __attribute__((always_inline)) {
       const int64_t pitch = product.sums.pitch;
       int32_t* sums = product.sums[row];
@@ -197,18 +203,16 @@ void multiply_tiles(const PanelProduct& product, const Finisher* finisher = null
       } else {
         FB_FOR_TILE tile[r][v] = Vector{};
       }
-      if constexpr (kArithmetic != Arithmetic::kFloat) {
-        subtract_zero_points(product, row, segment, tile);
-      }
+      if constexpr (kHasCodes) subtract_zero_points(product, row, segment, tile);
       int word = first;
       for (; word + kUnroll <= end; word += kUnroll) {
         if (kUnroll == kWordsPerPrefetch || word % kWordsPerPrefetch < kUnroll)
           one(word), other(word);
-        add_products<kRowsAreSigned, kUnroll>(rows, row_pitch, panel, tile);
+        add_products<kArithmetic, kRowsAreSigned, kUnroll>(rows, row_pitch, panel, tile);
       }
       if (kUnroll > 1 && word < end) {
         one(word), other(word);
-        for (; word < end; ++word) add_products<kRowsAreSigned, 1>(rows, row_pitch, panel, tile);
+        for (; word < end; ++word) add_products<kArithmetic, kRowsAreSigned, 1>(rows, row_pitch, panel, tile);
       }
       if constexpr (kArithmetic == Arithmetic::kInteger && kVectors == Finisher::kVectors) {
         if (finisher) {
@@ -234,38 +238,96 @@ void multiply_tiles(const PanelProduct& product, const Finisher* finisher = null
   }
 }
 
+#if defined(__AVX512F__)
+// A panel of one vector needs a load for each multiply, and has too few sums to hide their latency.
+// So four words of a row are broadcast at once, and four neighbouring lanes share each sum.
+template <bool kRowsAreSigned>
+void multiply_in_fours(const PanelProduct& product) {
+  constexpr int kVectors = 4;
+  const int words = product.words;
+  Ints zipped[kChunkWords];
+  for (int word = 0; word < words; word += kVectors) {
+    Ints four[kVectors];
+    __builtin_memcpy(four, product.panel[word], sizeof four);
+    zip_all(four);
+    __builtin_memcpy(zipped + word, four, sizeof four);
+  }
+  const auto add_neighbours = [](Ints a, Ints b) FB_LAMBDA {
+    return numeric::every_other<0>(a, b) + numeric::every_other<1>(a, b);
+  };
+  Prefetcher one(product.upcoming[0], product), other(product.upcoming[1], product);
+  for (int row = 0; row < product.row_count; row += kTileRows, one.next_tile(), other.next_tile()) {
+    const Rows<const int32_t> rows = product.rows.from(row);
+    Ints tile[kTileRows][kVectors] = {};
+    for (int word = 0; word < words; word += kVectors) {
+      if (word % kWordsPerPrefetch == 0) one(word), other(word);
+      FB_FOR_TILE {
+        const Ints four = repeat_bytes(reinterpret_cast<const uint8_t*>(rows[r] + word));
+        tile[r][v] = multiply_add<kRowsAreSigned>(tile[r][v], four, zipped[word + v]);
+      }
+    }
+    Ints sums[kTileRows][1];
+    FB_UNROLL
+    for (int r = 0; r < kTileRows; ++r) {
+      sums[r][0] = add_neighbours(add_neighbours(tile[r][0], tile[r][1]),
+                                  add_neighbours(tile[r][2], tile[r][3]));
+      if (product.accumulate) sums[r][0] += load<Ints>(product.sums[row + r]);
+    }
+    subtract_zero_points(product, row, 0, sums);
+    FB_UNROLL
+    for (int r = 0; r < kTileRows; ++r) store(product.sums[row + r], sums[r][0]);
+  }
+}
+#endif
+
 #undef FB_FOR_TILE
 
 template <int kVectors = kPanelVectors>
-void multiply_panel(const PanelProduct& product) {
+void multiply_floats(const PanelProduct& product) {
   if constexpr (kVectors > 1) {
-    if (product.lanes < kVectors * kLanes) return multiply_panel<kVectors - 1>(product);
+    if (product.lanes < kVectors * kLanes) return multiply_floats<kVectors - 1>(product);
   }
-  switch (product.arithmetic) {
-    case Arithmetic::kFloat:
-      return multiply_tiles<Arithmetic::kFloat, Floats, kVectors>(product);
-    case Arithmetic::kInteger:
-#if defined(__AVX2__) && !defined(__AVX512F__)
-      if (kVectors == 2 && !product.row_params.zeros && !product.lane_params.zeros) {
-        return multiply_full_tiles(product);
-      }
-#endif
-      return multiply_tiles<Arithmetic::kInteger, Ints, kVectors>(product);
-    case Arithmetic::kScaled:
-      for (int row = 0; !product.accumulate && row < product.row_count; ++row) {
-        __builtin_memset(product.sums[row], 0, kVectors * kVectorBytes);
-      }
-      return multiply_tiles<Arithmetic::kScaled, Ints, kVectors>(product);
-  }
+  multiply_tiles<Arithmetic::kFloat, Floats, kVectors>(product);
 }
 
-inline bool multiply_and_finish([[maybe_unused]] const PanelProduct& product,
+template <int kVectors = kPanelVectors>
+void multiply_integers(const PanelProduct& product) {
+  if constexpr (kVectors > 1) {
+    if (product.lanes < kVectors * kLanes) return multiply_integers<kVectors - 1>(product);
+  }
+  if (product.arithmetic == Arithmetic::kScaled) {
+    for (int row = 0; !product.accumulate && row < product.row_count; ++row) {
+      __builtin_memset(product.sums[row], 0, kVectors * kVectorBytes);
+    }
+    return multiply_tiles<Arithmetic::kScaled, Ints, kVectors>(product);
+  }
+  if constexpr (kIntegersPerWord == 4) {
+    if (product.arithmetic == Arithmetic::kHalfwords) {
+      return multiply_tiles<Arithmetic::kHalfwords, Ints, kVectors>(product);
+    }
+  }
+#if defined(__AVX512F__)
+  if constexpr (kIntegersPerWord == 4 && kVectors == 1) {
+    if (product.words % 4 == 0 && product.words >= 32) {
+      return (product.rows_are_signed ? multiply_in_fours<true> : multiply_in_fours<false>)(product);
+    }
+  }
+#elif defined(FB_HAS_FULL_TILES)
+  if constexpr (kIntegersPerWord == 2 && kVectors == 2) {
+    if (!product.row_params.zeros && !product.lane_params.zeros) return multiply_full_tiles(product);
+  }
+#endif
+  multiply_tiles<Arithmetic::kInteger, Ints, kVectors>(product);
+}
+
+template <int kVectors = kPanelVectors>
+bool multiply_and_finish([[maybe_unused]] const PanelProduct& product,
                                 [[maybe_unused]] const Problem& problem,
                                 [[maybe_unused]] const Results& results) {
 #if defined(__AVX512F__)
   TileFinisher finisher;
   if (product.arithmetic == Arithmetic::kInteger && finisher.prepare(problem, results)) {
-    multiply_tiles<Arithmetic::kInteger, Ints, kPanelVectors>(product, &finisher);
+    multiply_tiles<Arithmetic::kInteger, Ints, kVectors>(product, &finisher);
     return true;
   }
 #endif

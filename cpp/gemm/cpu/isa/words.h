@@ -10,6 +10,7 @@ using numeric::Floats, numeric::Ints, numeric::kLanes, numeric::load, numeric::s
 
 inline constexpr int kVectorBytes = 4 * kLanes;
 using Unsigned = uint32_t __attribute__((vector_size(kVectorBytes)));
+using Halfwords = int16_t __attribute__((vector_size(kVectorBytes)));
 
 #if defined(__AVX512F__) || defined(__aarch64__)
 inline constexpr int kRegisters = 32;
@@ -72,6 +73,32 @@ FB_INLINE Vector pick(Vector from, Ints picks) {
   return Vector{from[picks[0] & 3], from[picks[1] & 3], from[picks[2] & 3], from[picks[3] & 3]};
 #endif
 }
+
+#if defined(__AVX2__) || defined(__aarch64__)
+#define FB_HAS_BYTE_SHUFFLES
+
+// Each byte of `picks` takes one from the same 16 bytes of `from`, or is 0 if its top bit is set.
+FB_INLINE Ints pick_bytes(Ints from, Ints picks) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_shuffle_epi8(__m512i(from), __m512i(picks)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_shuffle_epi8(__m256i(from), __m256i(picks)));
+#else
+  return Ints(vqtbl1q_u8(uint8x16_t(from), uint8x16_t(picks)));
+#endif
+}
+
+// Repeats 16 bytes through a vector.
+FB_INLINE Ints repeat_bytes(const uint8_t* from) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(from)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_broadcastsi128_si256(load<__m128i>(from)));
+#else
+  return load<Ints>(from);
+#endif
+}
+#endif
 
 // Interleaves the two vectors, so that (a, b) becomes a0 b0 a1 b1 and so on.
 FB_INLINE void zip(Ints& a, Ints& b) {
@@ -145,15 +172,7 @@ FB_INLINE Floats multiply_add(Floats sums, Floats a, Floats b) {
 #endif
 }
 
-#if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
-inline constexpr int kIntegersPerWord = 4;
-inline constexpr int32_t kWordOfOnes = 0x01010101;
-#else
-inline constexpr int kIntegersPerWord = 2;
-inline constexpr int32_t kWordOfOnes = 0x00010001;
-#endif
-
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(FEWBITS_AMX_MODEL)
 inline constexpr Signs kSigns = Signs::kOpposite;
 #elif defined(__ARM_FEATURE_DOTPROD)
 inline constexpr Signs kSigns = Signs::kBothSigned;
@@ -161,24 +180,49 @@ inline constexpr Signs kSigns = Signs::kBothSigned;
 inline constexpr Signs kSigns = Signs::kAny;
 #endif
 
-// Adds each lane's dot product, exactly. AVX2 has no exact one on bytes: vpmaddubsw saturates.
-// With intrinsics GCC copies and spills the sums of a tile that fills the registers.
-// Under Signs::kOpposite the first operand is the unsigned one.
+inline constexpr int kIntegersPerWord = kSigns == Signs::kAny ? 2 : 4;
+inline constexpr int32_t kWordOfOnes = kIntegersPerWord == 2 ? 0x00010001 : 0x01010101;
+
+// Adds each lane's dot product of two pairs of signed 16-bit numbers. With intrinsics GCC copies and
+// spills the sums of a tile that fills the registers.
+FB_INLINE Ints add_halfword_products(Ints sums, Ints row, Ints panel) {
+#if defined(__AVX512VNNI__)
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(row), "v"(panel));
+  return sums;
+#elif defined(__AVXVNNI__)
+  asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(row), "x"(panel));
+  return sums;
+#elif defined(__AVX2__)
+  Ints products;
+  asm volatile("vpmaddwd %2, %1, %0" : "=v"(products) : "v"(row), "v"(panel));
+  asm volatile("vpaddd %1, %0, %0" : "+v"(sums) : "v"(products));
+  return sums;
+#elif defined(__SSE2__)
+  return sums + Ints(_mm_madd_epi16(__m128i(row), __m128i(panel)));
+#elif defined(__aarch64__)
+  const int16x8_t a = int16x8_t(row), b = int16x8_t(panel);
+  return sums + Ints(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
+#else
+  return sums + (row >> 16) * (panel >> 16) + (row << 16 >> 16) * (panel << 16 >> 16);
+#endif
+}
+
+// Adds each lane's dot product, exactly. Without VNNI, x86 has no exact one on bytes: vpmaddubsw
+// saturates. Under Signs::kOpposite the first operand is the unsigned one.
 FB_INLINE Ints multiply_add(Ints sums, Ints row, Ints panel) {
 #if defined(__AVX512VNNI__)
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(row), "v"(panel));
   return sums;
-#elif defined(__AVX2__)
-  Ints products;
-  asm volatile("vpmaddwd %2, %1, %0" : "=x"(products) : "x"(row), "x"(panel));
-  asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
+#elif defined(__AVXVNNI__)
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(row), "x"(panel));
   return sums;
-#elif defined(__SSE2__)
-  return sums + Ints(_mm_madd_epi16(__m128i(row), __m128i(panel)));
+#elif defined(FEWBITS_AMX_MODEL)
+  sums = add_halfword_products(sums, row & 0x00ff00ff, Ints(Halfwords(panel) << 8 >> 8));
+  return add_halfword_products(sums, row >> 8 & 0x00ff00ff, Ints(Halfwords(panel) >> 8));
 #elif defined(__ARM_FEATURE_DOTPROD)
   return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(row), int8x16_t(panel)));
 #else
-  return sums + (row >> 16) * (panel >> 16) + (row << 16 >> 16) * (panel << 16 >> 16);
+  return add_halfword_products(sums, row, panel);
 #endif
 }
 

@@ -1,0 +1,303 @@
+// A line is the pixels along the last spatial axis. A task takes a block of lines and a slice of the
+// filters. For each line it copies the input lines that its taps meet, with their padding, so that
+// the loop over the taps has no border and finds each at a constant offset.
+//
+// A word holds neighbouring channels if a group's channels fill words. Otherwise it holds one channel
+// of several lines, so that a depthwise 3 x 3 filter takes three dot products of bytes.
+#include "gemm/cpu/direct.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "gemm/cpu/direct_columns.h"
+#include "gemm/cpu/scratch.h"
+#include "gemm/cpu/ungroup.h"
+#include "gemm/cpu/writer.h"
+#include "runtime/threads.h"
+
+namespace fewbits::gemm::cpu {
+namespace {
+
+constexpr int kLast = kSpatialAxes - 1;
+// A slice is a cache line of the narrowest results.
+constexpr int kSliceFilters = 64;
+// A block's sums and its copy of the input stay in L1.
+constexpr int kBlockSums = 64 * kSliceFilters, kMostBlockPixels = 128;
+// These bound the scratch memory, and keep integer sums within int32.
+constexpr int kMostTerms = 4096, kMostChannels = 64;
+// Panels are faster for groups with more filters and more channels than these.
+constexpr int kMostFilters = 32, kFewChannels = 8;
+// Waking the other threads takes as long as this many products.
+constexpr int64_t kWorthThreads = 1 << 17;
+
+// Returns how many pixels of a line a block takes.
+int pixels_of_block(int32_t positions, int most) {
+  const int pixels = ceil_div(positions, ceil_div(positions, most));
+  return pixels == positions || pixels % 7 == 0 ? pixels : round_up(pixels, 8);
+}
+
+// A slice's filters are taken a vector at a time. A vector takes fewer if its groups' words would not
+// fit one plane, and a lone group may have several planes.
+struct Slice {
+  struct Vector {
+    int first, count, plane;
+  };
+
+  Slice(int64_t index, int32_t n, int filters, int group_words, int lanes)
+      : first(static_cast<int32_t>(index) * kSliceFilters), count(std::min(kSliceFilters, n - first)) {
+    int32_t words[kSliceFilters];  // Each filter's group starts at this word of a pixel.
+    for (int i = 0, word = first / filters * group_words, left = filters - first % filters; i < count; ++i) {
+      words[i] = word;
+      if (--left == 0) left = filters, word += group_words;
+    }
+    const int room = std::max(lanes, group_words);
+    for (int i = 0, end, plane = 0; i < count; i = end) {
+      end = std::min(i + lanes, count);
+      while (words[end - 1] + group_words - words[i] > room) --end;
+      if (i == 0 || words[end - 1] + group_words - plane_words[plane] > room) {
+        plane = planes;
+        for (int word = 0; word < group_words; word += lanes) plane_words[planes++] = words[i] + word;
+      }
+      for (int j = i; j < end; ++j) picks[j] = words[j] - plane_words[plane];
+      vectors[vector_count++] = {i, end - i, plane};
+    }
+  }
+
+  const int32_t first, count;
+  int vector_count = 0, planes = 0;
+  Vector vectors[kSliceFilters];
+  int32_t picks[kSliceFilters + kSpareWords] = {};
+  // Each plane starts at this word of a pixel.
+  int32_t plane_words[kSliceFilters * kMostChannels / 4];
+};
+
+class DirectKernel {
+ public:
+  DirectKernel(const Kernels& kernels, const Problem& flat, int filters)
+      : kernels_(kernels),
+        flat_(flat),
+        along_(flat.gather.axes[kLast]),
+        a_(kernels, flat.a),
+        b_(kernels, flat.b),
+        writer_(kernels, flat, a_, b_),
+        filters_(filters),
+        channels_(flat.gather.channels),
+        line_taps_(flat.k / channels_ / along_.taps),
+        has_own_words_(b_.values.format().is_signed && !b_.zero_points.has_effect()),
+        per_word_(flat.sum != Sum::kInteger ? 1
+                  : has_own_words_          ? kernels.integers_per_word
+                                            : 2),
+        joins_lines_(channels_ % per_word_ != 0),
+        is_joined_(per_word_ > 1 && (joins_lines_ || !has_own_words_)),
+        copies_(joins_lines_ ? ceil_div(line_taps_, per_word_) : line_taps_),
+        group_words_(joins_lines_ ? channels_ : channels_ / per_word_),
+        words_(copies_ * along_.taps * group_words_),
+        most_pixels_(std::min(kBlockSums / std::min(flat.n, kSliceFilters), kMostBlockPixels)),
+        pixels_(pixels_of_block(along_.positions, most_pixels_)),
+        lines_(pixels_ < along_.positions ? 1 : most_pixels_ / pixels_),
+        across_(ceil_div(along_.positions, pixels_)),
+        columns_(along_, pixels_),
+        plane_pitch_((lines_ * copies_ * columns_.count() + DirectSums::kMostTilePixels) * kernels.lanes) {
+    lay_out_words();
+  }
+
+  void run(int threads) const {
+    const int64_t slices = ceil_div(flat_.n, kSliceFilters);
+    const int64_t blocks = ceil_div(int64_t{flat_.m} / along_.positions, lines_) * across_;
+    if (int64_t{flat_.m} * flat_.n < kWorthThreads / flat_.k) threads = 1;
+    const int64_t in_task = std::clamp<int64_t>(blocks * slices / (4 * threads), 1, 32);
+    runtime::parallel_for(threads, ceil_div(blocks, in_task) * slices, [&](int64_t task, int) {
+      const Slice slice(task % slices, flat_.n, filters_, group_words_, kernels_.lanes);
+      const int64_t first = task / slices * in_task;
+      multiply_blocks(slice, pack(slice), first, std::min(blocks, first + in_task));
+    });
+  }
+
+ private:
+  void lay_out_words() {
+    const int line_terms = along_.taps * channels_;
+    const int lanes = kernels_.lanes;
+    for (int copy = 0; copy < copies_; ++copy) {
+      for (int tap = 0; tap < along_.taps; ++tap) {
+        for (int j = 0; j < group_words_; ++j) {
+          column_offsets_.push_back((copy * columns_.count() + columns_.of_tap(tap)) * lanes);
+          word_offsets_.push_back(column_offsets_.back() + (j / lanes) * plane_pitch_ + (j & (lanes - 1)));
+          places_.push_back(j);
+        }
+      }
+    }
+    for (int word = 0; is_joined_ && word < words_; ++word) {
+      for (int i = 0; i < per_word_; ++i) {
+        const int term = joins_lines_ ? (word / line_terms * per_word_ + i) * line_terms + word % line_terms
+                                      : word * per_word_ + i;
+        terms_.push_back(term < flat_.k ? term : -1);
+      }
+    }
+  }
+
+  // Returns the weights as [vector][word][lane].
+  Rows<const int32_t> pack(const Slice& slice) const {
+    thread_local Scratch row_scratch, turned_scratch, scratch;
+    const int lanes = kernels_.lanes;
+    const int count = is_joined_ ? flat_.k : words_, room = round_up(count, kSpareWords);
+    auto rows = row_scratch.reserve_rows<int32_t>(kSliceFilters + lanes, room + kSpareWords);
+    // Rows without gaps are decoded as one stream.
+    if (is_joined_ && is_k_major(flat_.b.values) && !b_.zero_points.has_effect()) rows.pitch = count;
+    const Window window{{}, slice.first, slice.count, 0, flat_.k};
+    if (per_word_ == 1) {
+      b_.floats(window, view_as<float>(rows));
+    } else if (is_joined_) {
+      b_.centred(window, view_as<float>(rows));
+    } else {
+      b_.integers(window, {true, false}, rows);
+    }
+    std::fill(rows[slice.count], rows[slice.vectors[slice.vector_count - 1].first + lanes], 0);
+    const auto turned = turned_scratch.reserve_rows<int32_t>(room, lanes);
+    const auto out = scratch.reserve_rows<int32_t>(slice.vector_count, round_up(words_, lanes) * lanes);
+    for (int v = 0; v < slice.vector_count; ++v) {
+      kernels_.transpose(rows.from(slice.vectors[v].first), lanes, count,
+                         is_joined_ ? turned : Rows<int32_t>{out[v], lanes});
+      if (!is_joined_) continue;
+      kernels_.direct->join_rows(view_as<float>(turned).data, terms_.data(), per_word_, words_, out[v]);
+    }
+    return out;
+  }
+
+  // Returns the first byte of the input line that one of a line's taps meets, or null for padding.
+  const uint8_t* input_line(const Pixel& pixel, int tap) const {
+    const GatherAxis &depth = flat_.gather.axes[0], &height = flat_.gather.axes[1];
+    if (tap >= line_taps_) return nullptr;
+    const int deep = depth.taps == 1 ? 0 : tap / height.taps;
+    const int64_t z = depth.coordinate(pixel.position[0], deep);
+    const int64_t y = height.coordinate(pixel.position[1], tap - deep * height.taps);
+    if (z < 0 || y < 0) return nullptr;
+    return flat_.a.values.data +
+           (pixel.image * flat_.gather.image_stride + z * depth.stride + y * height.stride) / 8;
+  }
+
+  // Fills in what all the lines share.
+  LineCopy line_copy() const {
+    const Element& element = flat_.a.values.element;
+    const bool is_signed = per_word_ == 4 && kernels_.signs == Signs::kBothSigned;
+    LineCopy copy{};
+    copy.storage = element.storage, copy.per_word = per_word_, copy.joins_lines = joins_lines_;
+    copy.flip = per_word_ > 1 && is_signed != (element.storage == Storage::kSigned) ? 0x80 : 0;
+    copy.zeros = static_cast<uint8_t>(load_or(0, flat_.a.zero_points, {}, 0, 0) ^ copy.flip) *
+                 (per_word_ == 4 ? 0x01010101 : 0x00010001);
+    int64_t bits = flat_.gather.pixel(flat_.m - 1).image * flat_.gather.image_stride +
+                   int64_t{flat_.n} / filters_ * channels_ * element.bits;
+    for (const GatherAxis& axis : flat_.gather.axes) bits += (axis.extent - 1) * axis.stride;
+    copy.end = flat_.a.values.data + bits / 8;
+    return copy;
+  }
+
+  void copy_lines(LineCopy& copy, int32_t first_line, int lines, Rows<int32_t> planes) const {
+    const int at_once = joins_lines_ ? per_word_ : 1;
+    copy.out = planes;
+    for (int line = 0; line < lines; ++line) {
+      const Pixel pixel = flat_.gather.pixel((first_line + line) * along_.positions);
+      for (int tap = 0; tap < line_taps_; tap += at_once) {
+        for (int i = 0; i < at_once; ++i) copy.lines[i] = input_line(pixel, tap + i);
+        copy.line_count = std::min(at_once, line_taps_ - tap);
+        kernels_.direct->copy_line(copy);
+        copy.out.data += columns_.count() * kernels_.lanes;
+      }
+    }
+  }
+
+  void multiply_blocks(const Slice& slice, Rows<const int32_t> weights, int64_t first_block,
+                       int64_t end_block) const {
+    thread_local Scratch plane_scratch, offset_scratch, sum_scratch;
+    thread_local std::vector<ColumnRun> runs;
+    const auto planes = plane_scratch.reserve_rows<int32_t>(slice.planes, plane_pitch_);
+    const auto sums = sum_scratch.reserve_rows<int32_t>(
+        lines_ * pixels_ + DirectSums::kMostTilePixels,
+        round_up(slice.vectors[slice.vector_count - 1].first + kernels_.lanes, kSpareWords));
+    LineCopy copy = line_copy();
+    const int word_bytes = joins_lines_ ? 1 : per_word_ * flat_.a.values.element.bits / 8;
+    int32_t* const offsets = offset_scratch.reserve<int32_t>(slice.planes);
+    for (int i = 0; i < slice.planes; ++i) offsets[i] = slice.plane_words[i] * word_bytes;
+    copy.plane_offsets = offsets, copy.planes = slice.planes;
+    DirectSums job{};
+    job.per_word = per_word_, job.words = words_, job.zeros = copy.zeros, job.places = places_.data();
+    job.line_step = copies_ * columns_.count() * kernels_.lanes;
+    ColumnOperands epilogue;
+    writer_.read_column_operands({{}, 0, 1, slice.first, slice.count}, epilogue);
+
+    for (int64_t block = first_block; block < end_block; ++block) {
+      const int32_t first_line = block / across_ * lines_, first_pixel = block % across_ * pixels_;
+      job.lines = std::min(lines_, flat_.m / along_.positions - first_line);
+      job.pixels = std::min(pixels_, along_.positions - first_pixel);
+      if (across_ > 1 || block == first_block) columns_.find_runs(first_pixel, runs);
+      copy.runs = runs.data(), copy.run_count = runs.size();
+      copy_lines(copy, first_line, job.lines, planes);
+      for (int v = 0; v < slice.vector_count; ++v) {
+        const auto [first, count, plane] = slice.vectors[v];
+        job.picks = slice.picks + first;
+        const bool is_one_group = job.picks[0] == job.picks[count - 1];
+        job.reading = is_one_group                         ? Reading::kBroadcast
+                      : filters_ == 1 && group_words_ == 1 ? Reading::kWhole
+                                                           : Reading::kPicked;
+        job.inputs = planes[plane] + (is_one_group ? job.picks[0] : 0);
+        job.offsets = (is_one_group ? word_offsets_ : column_offsets_).data();
+        job.weights = weights[v], job.sums = sums.from(0, first);
+        kernels_.direct->add_taps(job);
+      }
+      writer_.write({{}, first_line * along_.positions + first_pixel, job.lines * job.pixels,
+                     slice.first, slice.count},
+                    sums, epilogue);
+    }
+    plane_scratch.release_if_large();
+  }
+
+  const Kernels& kernels_;
+  const Problem& flat_;
+  const GatherAxis along_;
+  const Source a_, b_;
+  const Writer writer_;
+  const int filters_, channels_;  // One group has this many of each.
+  const int line_taps_;           // The outer spatial axes have this many taps together.
+  const bool has_own_words_;      // The weights' codes need no change.
+  const int per_word_;
+  const bool joins_lines_;
+  const bool is_joined_;           // The weights' words are put together from floats.
+  const int copies_;               // Each line of the result needs this many copied lines.
+  const int group_words_, words_;  // These count the words of a group's pixel, and of a filter.
+  const int most_pixels_, pixels_, lines_;  // A block has so many lines of so many pixels.
+  const int across_;                        // A line has this many blocks.
+  const Columns columns_;
+  const int plane_pitch_;
+  // For each word of a filter, these are the offsets of its input's column and of the word itself,
+  // and its place in its group.
+  std::vector<int32_t> column_offsets_, word_offsets_, places_;
+  std::vector<int32_t> terms_;  // This is the k of each integer of each word.
+};
+
+}  // namespace
+
+bool suits_direct(const Problem& problem, Arithmetic arithmetic) {
+  const Operand& a = problem.a;
+  const Axis& across = a.values.batch[kBatchAxes - 1];
+  const int32_t channels = problem.gather.channels;
+  const auto has_whole_rows = [](const Result& d) {
+    return (d.values.row.stride | d.values.row.step) % 8 == 0;
+  };
+  const Result* more = problem.more_results;
+  return problem.gather.operand == Gathered::kA && problem.parts() > 1 &&
+         problem.parts() == problem.batch_shape[kBatchAxes - 1] && problem.k <= kMostTerms &&
+         channels <= kMostChannels && (problem.n <= kMostFilters || channels <= kFewChannels) &&
+         (arithmetic == Arithmetic::kFloat || arithmetic == Arithmetic::kInteger) &&
+         across.run == 1 && across.stride == int64_t{channels} * a.values.element.bits &&
+         a.scales.batch[kBatchAxes - 1].is_constant() &&
+         a.zero_points.batch[kBatchAxes - 1].is_constant() && a.zero_points.row.is_constant() &&
+         has_whole_rows(problem.d) &&
+         std::all_of(more, more + problem.more_result_count, has_whole_rows) &&
+         int64_t{channels} * problem.parts() < INT32_MAX / 4 && ungrouped(problem);
+}
+
+void multiply_direct(const Kernels& kernels, const Problem& problem, int threads) {
+  const std::optional<OwnedProblem> flat = ungrouped(problem);
+  DirectKernel(kernels, *flat, problem.n).run(threads);
+}
+
+}  // namespace fewbits::gemm::cpu
