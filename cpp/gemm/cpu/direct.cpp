@@ -19,10 +19,10 @@ namespace fewbits::gemm::cpu {
 namespace {
 
 constexpr int kLast = kSpatialAxes - 1;
-// A slice is a cache line of the narrowest results.
-constexpr int kSliceFilters = 64;
 // A block's sums and its copy of the input stay in L1.
 constexpr int kBlockSums = 64 * kSliceFilters, kMostBlockPixels = 128;
+// The input of this many blocks stays in L2 from one slice to the next.
+constexpr int kMostBlocks = 16;
 // These bound the scratch memory, and keep integer sums within int32.
 constexpr int kMostTerms = 4096, kMostChannels = 64;
 // Panels are faster for groups with more filters and more channels than these.
@@ -99,39 +99,63 @@ class DirectKernel {
         columns_(along_, pixels_),
         plane_pitch_((lines_ * copies_ * columns_.count() + DirectSums::kMostTilePixels) * kernels.lanes) {
     lay_out_words();
+    bundle_taps();
   }
 
   void run(int threads) const {
     const int64_t slices = ceil_div(flat_.n, kSliceFilters);
     const int64_t blocks = ceil_div(int64_t{flat_.m} / along_.positions, lines_) * across_;
     if (int64_t{flat_.m} * flat_.n < kWorthThreads / flat_.k) threads = 1;
-    const int64_t in_task = std::clamp<int64_t>(blocks * slices / (4 * threads), 1, 32);
-    runtime::parallel_for(threads, ceil_div(blocks, in_task) * slices, [&](int64_t task, int) {
-      const Slice slice(task % slices, flat_.n, filters_, group_words_, kernels_.lanes);
-      const int64_t first = task / slices * in_task;
-      multiply_blocks(slice, pack(slice), first, std::min(blocks, first + in_task));
+    // Given enough blocks, a task takes every slice of its own, so that threads share no cache line.
+    const int64_t ranges = std::min<int64_t>(blocks, 2 * threads);
+    const bool takes_all = blocks >= 4 * ranges;
+    const int64_t shares = takes_all ? std::max(ranges, blocks / kMostBlocks) : ceil_div(ranges, slices);
+    const int64_t in_task = takes_all ? slices : 1, across = slices / in_task;
+    runtime::parallel_for(threads, shares * across, [&](int64_t task, int) {
+      const int64_t share = task / across, first = task % across;
+      for (int64_t index = first; index < first + in_task; ++index) {
+        const Slice slice(index, flat_.n, filters_, group_words_, kernels_.lanes);
+        multiply_blocks(slice, pack(slice), blocks * share / shares, blocks * (share + 1) / shares);
+      }
     });
   }
 
  private:
   void lay_out_words() {
     const int line_terms = along_.taps * channels_;
-    const int lanes = kernels_.lanes;
-    for (int copy = 0; copy < copies_; ++copy) {
-      for (int tap = 0; tap < along_.taps; ++tap) {
-        for (int j = 0; j < group_words_; ++j) {
-          column_offsets_.push_back((copy * columns_.count() + columns_.of_tap(tap)) * lanes);
-          word_offsets_.push_back(column_offsets_.back() + (j / lanes) * plane_pitch_ + (j & (lanes - 1)));
-          places_.push_back(j);
-        }
-      }
-    }
     for (int word = 0; is_joined_ && word < words_; ++word) {
       for (int i = 0; i < per_word_; ++i) {
         const int term = joins_lines_ ? (word / line_terms * per_word_ + i) * line_terms + word % line_terms
                                       : word * per_word_ + i;
         terms_.push_back(term < flat_.k ? term : -1);
       }
+    }
+  }
+
+  // Floats are not bundled, since their sums take the words in order.
+  void bundle_taps() {
+    const int lanes = kernels_.lanes, taps = along_.taps;
+    const bool are_adjacent = per_word_ > 1 && along_.tap_step != 0 && along_.step % along_.tap_step == 0;
+    next_tap_ = are_adjacent ? along_.step / along_.tap_step : taps;
+    const auto is_tap = [&](int64_t tap) { return tap >= 0 && tap < taps; };
+    // This is the size of the bundle that starts at each tap, or 0.
+    std::vector<int> sizes(taps);
+    for (int first = 0; first < taps; ++first) {
+      if (is_tap(first - next_tap_)) continue;
+      for (int64_t tap = first, rank = 0; is_tap(tap); tap += next_tap_, ++rank) {
+        ++sizes[tap - rank % kMostBundleTaps * next_tap_];
+      }
+    }
+    bundles_.reserve(words_);
+    for (int size = 1; size <= kMostBundleTaps; ++size) {
+      for (int index = 0; index < copies_ * taps; ++index) {
+        const int column = (index / taps * columns_.count() + columns_.of_tap(index % taps)) * lanes;
+        for (int j = 0; sizes[index % taps] == size && j < group_words_; ++j) {
+          bundles_.push_back({(index * group_words_ + j) * lanes, column,
+                              column + j / lanes * plane_pitch_ + j % lanes, j});
+        }
+      }
+      bundle_ends_[size] = bundles_.size();
     }
   }
 
@@ -210,16 +234,16 @@ class DirectKernel {
     thread_local Scratch plane_scratch, offset_scratch, sum_scratch;
     thread_local std::vector<ColumnRun> runs;
     const auto planes = plane_scratch.reserve_rows<int32_t>(slice.planes, plane_pitch_);
-    const auto sums = sum_scratch.reserve_rows<int32_t>(
-        lines_ * pixels_ + DirectSums::kMostTilePixels,
-        round_up(slice.vectors[slice.vector_count - 1].first + kernels_.lanes, kSpareWords));
+    const auto sums = sum_scratch.reserve_rows<int32_t>(lines_ * pixels_ + DirectSums::kMostTilePixels, DirectSums::kPitch);
     LineCopy copy = line_copy();
     const int word_bytes = joins_lines_ ? 1 : per_word_ * flat_.a.values.element.bits / 8;
     int32_t* const offsets = offset_scratch.reserve<int32_t>(slice.planes);
     for (int i = 0; i < slice.planes; ++i) offsets[i] = slice.plane_words[i] * word_bytes;
     copy.plane_offsets = offsets, copy.planes = slice.planes;
     DirectSums job{};
-    job.per_word = per_word_, job.words = words_, job.zeros = copy.zeros, job.places = places_.data();
+    job.per_word = per_word_, job.words = words_, job.zeros = copy.zeros;
+    for (int size = 0; size <= kMostBundleTaps; ++size) job.starts[size] = bundles_.data() + bundle_ends_[size];
+    job.tap_step = next_tap_ * group_words_ * kernels_.lanes;
     job.line_step = copies_ * columns_.count() * kernels_.lanes;
     ColumnOperands epilogue;
     writer_.read_column_operands({{}, 0, 1, slice.first, slice.count}, epilogue);
@@ -235,12 +259,11 @@ class DirectKernel {
         const auto [first, count, plane] = slice.vectors[v];
         job.picks = slice.picks + first;
         const bool is_one_group = job.picks[0] == job.picks[count - 1];
-        job.reading = is_one_group                         ? Reading::kBroadcast
+        job.reading = is_one_group ? Reading::kBroadcast
                       : filters_ == 1 && group_words_ == 1 ? Reading::kWhole
                                                            : Reading::kPicked;
         job.inputs = planes[plane] + (is_one_group ? job.picks[0] : 0);
-        job.offsets = (is_one_group ? word_offsets_ : column_offsets_).data();
-        job.weights = weights[v], job.sums = sums.from(0, first);
+        job.weights = weights[v], job.sums = sums.data + first;
         kernels_.direct->add_taps(job);
       }
       writer_.write({{}, first_line * along_.positions + first_pixel, job.lines * job.pixels,
@@ -267,9 +290,9 @@ class DirectKernel {
   const int across_;                        // A line has this many blocks.
   const Columns columns_;
   const int plane_pitch_;
-  // For each word of a filter, these are the offsets of its input's column and of the word itself,
-  // and its place in its group.
-  std::vector<int32_t> column_offsets_, word_offsets_, places_;
+  int64_t next_tap_;  // This many taps on, a tap meets the next column.
+  std::vector<Bundle> bundles_;
+  int bundle_ends_[kMostBundleTaps + 1] = {};
   std::vector<int32_t> terms_;  // This is the k of each integer of each word.
 };
 

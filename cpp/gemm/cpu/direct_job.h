@@ -5,6 +5,9 @@
 
 namespace fewbits::gemm::cpu {
 
+// A slice of this many filters is a cache line of the narrowest results.
+inline constexpr int kSliceFilters = 64;
+
 // These columns of a copy come from pixels that are evenly spaced in a line, or else are padding.
 struct ColumnRun {
   int first, count, column_step;
@@ -32,23 +35,34 @@ struct LineCopy {
 enum class Reading {
   kWhole,      // Each filter has its own word.
   kBroadcast,  // All have the same word.
-  kPicked,     // Lane l has word picks[l] + places[word].
+  kPicked,     // Lane l has word picks[l] + place.
 };
 
-// sums[line * pixels + pixel][lane] = sum over words of x * weights[word][lane], where x is read at
-// inputs + line * line_step + offsets[word], `pixel` columns on. The loop reads and writes up to
+// A bundle is up to kMostBundleTaps words of a filter, whose taps meet neighbouring columns. One read
+// of a column serves them all.
+inline constexpr int kMostBundleTaps = 3;
+struct Bundle {
+  int32_t weights;       // This is the offset of its first word's weights.
+  int32_t column, word;  // These are the offsets of its first column, and of its word in that.
+  int32_t place;         // This is that word's place in its group.
+};
+
+// sums[line * pixels + pixel][lane] is the sum of x * weight over a filter's words, where x is read
+// from inputs + line * line_step, `pixel` columns after the word's own. The loop reads and writes up to
 // kMostTilePixels past a line's last pixel.
 struct DirectSums {
-  static constexpr int kMostTilePixels = 8;
+  static constexpr int kMostTilePixels = 8, kPitch = kSliceFilters + kSpareWords;
   int per_word;
   Reading reading;
   const int32_t* inputs;
   int64_t line_step;
-  const int32_t *offsets, *picks, *places;
-  const int32_t* weights;
+  const int32_t *picks, *weights;
+  // The bundles of n taps run from starts[n - 1] to starts[n].
+  const Bundle* starts[kMostBundleTaps + 1];
+  int64_t tap_step;  // The weights of a bundle's taps are this far apart.
   int lines, pixels, words;
   int32_t zeros;  // This word of zero points is subtracted from each x.
-  Rows<int32_t> sums;
+  int32_t* sums;
 };
 
 struct DirectLoops {

@@ -1,63 +1,88 @@
 // These are the direct kernel's loops. A tile of pixels by one vector of filters stays in registers,
-// and each multiply has one load, which bounds the speed.
+// and the loads of its inputs bound the speed.
 #pragma once
 
 #include <type_traits>
 
-#include "gemm/cpu/isa/words.h"
+#include "gemm/cpu/isa/pack.h"
 
 namespace fewbits::gemm::cpu::FEWBITS_ISA {
 
-// Stores make(read) in each column of each plane, where read(i) loads a Part from line i.
-template <int kLines, class Part, class Make>
-FB_INLINE void copy_columns(const LineCopy& job, Make make) {
-  const Ints zeros = Ints{} + job.zeros;
+// Calls write(read, to) for each column of a run, where read(i) loads a Part from line i.
+template <int kLines, class Part, class Write>
+FB_INLINE void copy_run(const LineCopy& job, const ColumnRun run, int plane, Write write) {
   const Ints padding = Ints{} + static_cast<uint8_t>(job.zeros ^ job.flip) * 0x01010101;
-  for (const ColumnRun* each = job.runs; each < job.runs + job.run_count; ++each) {
-    const ColumnRun run = *each;
-    const int64_t to_step = run.column_step * kLanes;
-    for (int plane = 0; plane < job.planes; ++plane) {
-      int32_t* to = job.out[plane] + run.first * kLanes;
-      const int32_t* const end = to + run.count * to_step;
-      if (run.offset == kPadding) {
-        for (; to != end; to += to_step) store(to, zeros);
-        continue;
-      }
-      const uint8_t* from[kLines];
-      int64_t steps[kLines];
-      bool is_safe = true;
+  const int64_t to_step = run.column_step * kLanes;
+  int32_t* to = job.out[plane] + run.first * kLanes;
+  const int32_t* const end = to + run.count * to_step;
+  const uint8_t* from[kLines];
+  int64_t steps[kLines];
+  bool is_safe = true;
+  FB_UNROLL
+  for (int i = 0; i < kLines; ++i) {
+    const uint8_t* line = job.lines[i];
+    from[i] = line ? line + run.offset + job.plane_offsets[plane]
+                   : reinterpret_cast<const uint8_t*>(&padding);
+    steps[i] = line ? run.step : 0;
+    is_safe &= !line || job.end - from[i] >= (run.count - 1) * run.step + int64_t{sizeof(Part)};
+  }
+  const auto copy = [&](auto read) FB_LAMBDA {
+    for (; to != end; to += to_step) {
+      write(read, to);
       FB_UNROLL
-      for (int i = 0; i < kLines; ++i) {
-        const uint8_t* line = job.lines[i];
-        from[i] = line ? line + run.offset + job.plane_offsets[plane]
-                       : reinterpret_cast<const uint8_t*>(&padding);
-        steps[i] = line ? run.step : 0;
-        is_safe &= !line || job.end - from[i] >= (run.count - 1) * run.step + int64_t{sizeof(Part)};
-      }
-      const auto copy = [&](auto read) FB_LAMBDA {
-        for (; to != end; to += to_step) {
-          store(to, make(read));
-          FB_UNROLL
-          for (int i = 0; i < kLines; ++i) from[i] += steps[i];
-        }
-      };
-      if (is_safe) copy([&](int i) FB_LAMBDA { return load<Part>(from[i]); });
-      copy([&](int i) FB_LAMBDA {
-        const Ints some = job.lines[i] ? load_up_to(from[i], job.end - from[i]) : padding;
-        return load<Part>(&some);
-      });
+      for (int i = 0; i < kLines; ++i) from[i] += steps[i];
+    }
+  };
+  if (is_safe) copy([&](int i) FB_LAMBDA { return load<Part>(from[i]); });
+  copy([&](int i) FB_LAMBDA {
+    const Ints some = job.lines[i] ? load_up_to(from[i], job.end - from[i]) : padding;
+    return load<Part>(&some);
+  });
+}
+
+// Fills the runs of padding. For the others it calls copy(run, plane), which returns how many planes it
+// has written.
+template <class Copy>
+FB_INLINE void for_each_run(const LineCopy& job, Copy copy) {
+  const Ints zeros = Ints{} + job.zeros;
+  for (int index = 0; index < job.run_count; ++index) {
+    const ColumnRun run = job.runs[index];
+    for (int plane = 0; run.offset != kPadding && plane < job.planes;) plane += copy(run, plane);
+    for (int column = run.first; run.offset == kPadding && column < run.first + run.count; ++column) {
+      int32_t* to = job.out.data + column * kLanes;
+      for (int left = job.planes; left > 0; --left, to += job.out.pitch) store(to, zeros);
     }
   }
 }
 
-template <int kLines, int kBits>
-void join_lines(const LineCopy& job) {
-  const int32_t flips = job.flip * (kBits == 8 ? 0x01010101 : 0x00010001);
-  copy_columns<kLines, numeric::Bytes>(job, [flips](auto read) FB_LAMBDA {
-    Ints word = Ints{} + flips;
-    FB_UNROLL
-    for (int i = 0; i < kLines; ++i) word ^= numeric::widen(read(i)) << kBits * i;
-    return word;
+template <class Part, class Make>
+FB_INLINE void copy_words(const LineCopy job, Make make) {
+  for_each_run(job, [&](const ColumnRun& run, int plane) FB_LAMBDA {
+    copy_run<1, Part>(job, run, plane,
+                      [&](auto read, int32_t* to) FB_LAMBDA { store(to, make(read(0))); });
+    return 1;
+  });
+}
+
+// One vector of bytes from each line makes up to four planes. Each line has kBytes of a word.
+template <int kLines, int kBytes>
+void join_lines(const LineCopy job) {
+  const Ints flips = Ints{} + job.flip * 0x01010101;
+  for_each_run(job, [&](const ColumnRun& run, int plane) FB_LAMBDA {
+    const int32_t* offsets = job.plane_offsets + plane;
+    int count = 1;
+    while (count < 4 && plane + count < job.planes && offsets[count] == *offsets + count * kLanes) ++count;
+    copy_run<kLines, Ints>(job, run, plane, [&](auto read, int32_t* to) FB_LAMBDA {
+      Ints words[4] = {};
+      FB_UNROLL
+      for (int i = 0; i < kLines; ++i) words[i * kBytes] = read(i) ^ flips;
+      zip_bytes<(kBytes == 1 ? 15 : 5) & ((1 << kLines * kBytes) - 1)>(words);
+      FB_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if (i < count) store(to + i * job.out.pitch, words[i]);
+      }
+    });
+    return count;
   });
 }
 
@@ -65,21 +90,20 @@ inline void copy_line(const LineCopy& job) {
   using numeric::Halves;
   const int32_t flips = job.flip * 0x01010101;
   if (job.joins_lines && job.per_word == 2) {
-    return job.line_count < 2 ? join_lines<1, 16>(job) : join_lines<2, 16>(job);
+    return job.line_count < 2 ? join_lines<1, 2>(job) : join_lines<2, 2>(job);
   }
-  if (job.joins_lines) return job.line_count < 4 ? join_lines<3, 8>(job) : join_lines<4, 8>(job);
+  if (job.joins_lines) return job.line_count < 4 ? join_lines<3, 1>(job) : join_lines<4, 1>(job);
   if (job.per_word == 4 || job.storage == Storage::kFloat32) {
-    return copy_columns<1, Ints>(job, [flips](auto read) FB_LAMBDA { return read(0) ^ flips; });
+    return copy_words<Ints>(job, [flips](Ints words) FB_LAMBDA { return words ^ flips; });
   }
   if (job.per_word == 2) {
-    return copy_columns<1, Halves>(job, [flips](auto read) FB_LAMBDA {
-      const Halves bytes = read(0);
+    return copy_words<Halves>(job, [flips](Halves bytes) FB_LAMBDA {
       return widen_bytes(&bytes) ^ (flips & 0x00ff00ff);
     });
   }
   const bool is_float16 = job.storage == Storage::kFloat16;
-  copy_columns<1, Halves>(job, [is_float16](auto read) FB_LAMBDA {
-    return is_float16 ? Ints(numeric::widen_float16(read(0))) : numeric::widen(read(0)) << 16;
+  copy_words<Halves>(job, [is_float16](Halves x) FB_LAMBDA {
+    return is_float16 ? Ints(numeric::widen_float16(x)) : numeric::widen(x) << 16;
   });
 }
 
@@ -97,46 +121,63 @@ inline void join_rows(const float* values, const int32_t* rows, int per_word, in
   }
 }
 
+template <int kPerWord, class Vector>
+FB_INLINE Vector add_word(Vector sums, Ints x, Vector weights) {
+  if constexpr (kPerWord == 2) {
+    return add_halfword_products(sums, x, weights);
+  } else {
+    return multiply_add(sums, Vector(x), weights);
+  }
+}
+
+template <int kPerWord, Reading kReading, int kTaps, class Vector, int kPixels>
+FB_INLINE void add_bundles(const DirectSums& job, const int32_t* inputs, Vector (&sums)[kPixels]) {
+  for (const Bundle* bundle = job.starts[kTaps - 1]; bundle != job.starts[kTaps]; ++bundle) {
+    Vector weights[kTaps];
+    FB_UNROLL
+    for (int tap = 0; tap < kTaps; ++tap) {
+      weights[tap] = load<Vector>(job.weights + bundle->weights + tap * job.tap_step);
+    }
+    const Ints picks = kReading == Reading::kPicked ? load<Ints>(job.picks) + bundle->place : Ints{};
+    const int32_t* from = inputs + (kReading == Reading::kBroadcast ? bundle->word : bundle->column);
+    // Without this, the compiler gives each load an index, which costs an operation on Intel.
+    asm("" : "+r"(from));
+    FB_UNROLL
+    for (int column = 0; column < kPixels + kTaps - 1; ++column, from += kLanes) {
+      Ints x = kReading == Reading::kBroadcast ? Ints{} + *from : load<Ints>(from);
+      if (kReading == Reading::kPicked) x = pick(x, picks);
+      FB_UNROLL
+      for (int tap = 0; tap < kTaps; ++tap) {
+        const int pixel = column - tap;
+        if (pixel >= 0 && pixel < kPixels) sums[pixel] = add_word<kPerWord>(sums[pixel], x, weights[tap]);
+      }
+    }
+  }
+}
+
 template <int kPerWord, Reading kReading, int kPixels>
 void add_taps(const DirectSums& shared) {
   using Vector = std::conditional_t<kPerWord == 1, Floats, Ints>;
   const DirectSums job = shared;
-  const auto add = [](Vector sums, Ints x, Vector weights) FB_LAMBDA {
-    if constexpr (kPerWord == 2) {
-      return add_halfword_products(sums, x, weights);
-    } else {
-      return multiply_add(sums, Vector(x), weights);
-    }
-  };
   Vector excess{};
   for (int word = 0; job.zeros != 0 && word < job.words; ++word) {
-    excess = add(excess, Ints{} + job.zeros, load<Vector>(job.weights + word * kLanes));
+    excess = add_word<kPerWord>(excess, Ints{} + job.zeros, load<Vector>(job.weights + word * kLanes));
   }
   const Vector start = Vector{} - excess;
-  const Ints first_picks = kReading == Reading::kPicked ? load<Ints>(job.picks) : Ints{};
   for (int line = 0; line < job.lines; ++line) {
     const int32_t* inputs = job.inputs + line * job.line_step;
-    int32_t* to = job.sums[line * job.pixels];
+    int32_t* to = job.sums + line * job.pixels * job.kPitch;
     for (int left = job.pixels; left > 0; left -= kPixels, inputs += kPixels * kLanes) {
       Vector sums[kPixels];
       FB_UNROLL
       for (Vector& sum : sums) sum = start;
-      const int32_t* weight = job.weights;
-      int64_t word = 0;
-      do {
-        const Vector weights = load<Vector>(weight);
-        const Ints picks = kReading == Reading::kPicked ? first_picks + job.places[word] : Ints{};
-        const int32_t* column = inputs + job.offsets[word];
-        // Without this, the compiler gives each load an index, which costs an operation on Intel.
-        asm("" : "+r"(column));
-        FB_UNROLL
-        for (int p = 0; p < kPixels; ++p, column += kLanes) {
-          const Ints x = kReading == Reading::kBroadcast ? Ints{} + *column : load<Ints>(column);
-          sums[p] = add(sums[p], kReading == Reading::kPicked ? pick(x, picks) : x, weights);
-        }
-      } while (weight += kLanes, ++word < job.words);
+      add_bundles<kPerWord, kReading, 1>(job, inputs, sums);
+      if constexpr (kPerWord > 1) {
+        add_bundles<kPerWord, kReading, 2>(job, inputs, sums);
+        add_bundles<kPerWord, kReading, 3>(job, inputs, sums);
+      }
       FB_UNROLL
-      for (int p = 0; p < kPixels; ++p, to += job.sums.pitch) store(to, sums[p]);
+      for (int p = 0; p < kPixels; ++p, to += job.kPitch) store(to, sums[p]);
     }
   }
 }

@@ -51,11 +51,9 @@ enum TokenVector { kStarts, kScales, kTotals, kTokenVectors };
 inline constexpr int32_t kByteFlips = kSigns == Signs::kBothSigned ? int32_t(0x80808080) : 0;
 
 // Multiplies unsigned bytes by signed ones, and adds each pair of products in 16 bits.
-FB_INLINE Ints byte_pair_products([[maybe_unused]] Ints weights, [[maybe_unused]] Ints token) {
-#if defined(__AVX512F__)
-  return Ints(_mm512_maddubs_epi16(__m512i(weights), __m512i(token)));
-#elif defined(__AVX2__)
-  return Ints(_mm256_maddubs_epi16(__m256i(weights), __m256i(token)));
+FB_INLINE Ints byte_pair_products(Ints weights, Ints token) {
+#if defined(__AVX2__)
+  return Ints(FB_X86(maddubs_epi16)(Register(weights), Register(token)));
 #else
   return Ints((Halfwords(weights) & 0xff) * (Halfwords(token) << 8 >> 8) +
               (Halfwords(weights) >> 8 & 0xff) * (Halfwords(token) >> 8));

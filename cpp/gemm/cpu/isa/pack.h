@@ -12,10 +12,8 @@ template <bool kIsSigned>
 FB_INLINE Ints integer_words(const void* bytes, Ints flips) {
   if constexpr (kIntegersPerWord == 4) return load<Ints>(bytes) ^ flips;
   if constexpr (!kIsSigned) return widen_bytes(bytes);
-#if defined(__AVX512F__)
-  return Ints(_mm512_cvtepi8_epi16(load<__m256i>(bytes)));
-#elif defined(__AVX2__)
-  return Ints(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
+#if defined(__AVX2__)
+  return Ints(FB_X86(cvtepi8_epi16)(load<HalfRegister>(bytes)));
 #else
   return Ints(Halfwords(widen_bytes(bytes)) << 8 >> 8);
 #endif
@@ -121,17 +119,44 @@ inline void unpack(int bits, bool is_signed, Rows<const uint8_t> codes, int rows
   }
 }
 
+// Gathers byte j of four vectors into word j of the result's vectors, taken end to end.
+// The vectors that kUsed has no bit for are zero.
+template <int kUsed = 15>
+FB_INLINE void zip_bytes(Ints (&bytes)[4]) {
+#if defined(__AVX2__)
+  // x86 interleaves within each 16 bytes, so the words go to their quarters first.
+  const Ints order = (lane_numbers() & 3) * (kLanes / 4) + (lane_numbers() >> 2);
+  Register rows[4];
+  FB_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    rows[i] = Register(kUsed >> i & 1 ? pick(bytes[i], order) : Ints{});
+  }
+  const Register pairs[] = {FB_X86(unpacklo_epi8)(rows[0], rows[1]), FB_X86(unpacklo_epi8)(rows[2], rows[3]),
+                            FB_X86(unpackhi_epi8)(rows[0], rows[1]), FB_X86(unpackhi_epi8)(rows[2], rows[3])};
+  FB_UNROLL
+  for (int i = 0; i < 4; i += 2) {
+    bytes[i] = Ints(FB_X86(unpacklo_epi16)(pairs[i], pairs[i + 1]));
+    bytes[i + 1] = Ints(FB_X86(unpackhi_epi16)(pairs[i], pairs[i + 1]));
+  }
+#else
+  Ints words[4] = {};
+  FB_UNROLL
+  for (int i = 0; i < 16; ++i) words[i / 4] |= (bytes[i % 4] >> 8 * (i / 4) & 0xff) << 8 * (i % 4);
+  zip_all(words);
+  FB_UNROLL
+  for (int i = 0; i < 4; ++i) bytes[i] = words[i];
+#endif
+}
+
 inline void interleave_bytes(Rows<const uint8_t> bytes, int rows, int count, int32_t* out) {
   for (int j = 0; j < count; j += kVectorBytes) {
-    Ints from[4], to[4] = {};
+    Ints words[4];
     FB_UNROLL
     for (int row = 0; row < 4; ++row) {
-      from[row] = load_up_to(bytes[row] + j, row < rows ? count - j : 0);
+      words[row] = load_up_to(bytes[row] + j, row < rows ? count - j : 0);
     }
-    FB_UNROLL
-    for (int i = 0; i < 16; ++i) to[i / 4] |= (from[i % 4] >> 8 * (i / 4) & 0xff) << 8 * (i % 4);
-    zip_all(to);
-    for (int i = 0; i < 4 && j + i * kLanes < count; ++i) store(out + j + i * kLanes, to[i]);
+    zip_bytes(words);
+    for (int i = 0; i < 4 && j + i * kLanes < count; ++i) store(out + j + i * kLanes, words[i]);
   }
 }
 

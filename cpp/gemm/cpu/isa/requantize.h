@@ -12,12 +12,8 @@ namespace fewbits::gemm::cpu::FEWBITS_ISA {
 #define FB_FOR_VECTORS FB_UNROLL for (int v = 0; v < kVectors; ++v)
 
 #if defined(__AVX512F__)
-#define FB_X86(name) _mm512_##name
-using Register = __m512i;
 FB_INLINE Register nearest_integers(Floats x) { return _mm512_maskz_cvtps_epi32(0xffff, x); }
 #else
-#define FB_X86(name) _mm256_##name
-using Register = __m256i;
 FB_INLINE Register nearest_integers(Floats x) { return _mm256_cvtps_epi32(x); }
 #endif
 
@@ -37,8 +33,6 @@ FB_INLINE Register clamp_bytes(Register bytes, Register lowest, Register highest
   return kIsSigned ? FB_X86(min_epi8)(FB_X86(max_epi8)(bytes, lowest), highest)
                    : FB_X86(min_epu8)(FB_X86(max_epu8)(bytes, lowest), highest);
 }
-
-#undef FB_X86
 
 FB_INLINE Ints in_order(Register bytes) {
   return pick(Ints(bytes), lane_numbers() % (kLanes / 4) * 4 + lane_numbers() / (kLanes / 4));

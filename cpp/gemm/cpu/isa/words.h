@@ -18,6 +18,17 @@ inline constexpr int kRegisters = 32;
 inline constexpr int kRegisters = 16;
 #endif
 
+// FB_X86(name) is an intrinsic that both widths of x86 have, which takes Registers.
+#if defined(__AVX512F__)
+#define FB_X86(name) _mm512_##name
+using Register = __m512i;
+using HalfRegister = __m256i;
+#elif defined(__AVX2__)
+#define FB_X86(name) _mm256_##name
+using Register = __m256i;
+using HalfRegister = __m128i;
+#endif
+
 // Reads no more than `bytes`, which may be 0 or less, and pads the vector with zeros.
 FB_INLINE Ints load_up_to(const uint8_t* from, int64_t bytes) {
   if (bytes >= kVectorBytes) return load<Ints>(from);
@@ -79,10 +90,8 @@ FB_INLINE Vector pick(Vector from, Ints picks) {
 
 // Each byte of `picks` takes one from the same 16 bytes of `from`, or is 0 if its top bit is set.
 FB_INLINE Ints pick_bytes(Ints from, Ints picks) {
-#if defined(__AVX512F__)
-  return Ints(_mm512_shuffle_epi8(__m512i(from), __m512i(picks)));
-#elif defined(__AVX2__)
-  return Ints(_mm256_shuffle_epi8(__m256i(from), __m256i(picks)));
+#if defined(__AVX2__)
+  return Ints(FB_X86(shuffle_epi8)(Register(from), Register(picks)));
 #else
   return Ints(vqtbl1q_u8(uint8x16_t(from), uint8x16_t(picks)));
 #endif
@@ -233,10 +242,8 @@ FB_INLINE Vector multiply_add(Vector sums, Vector first, Vector second) {
 
 // Zero-extends each of half a vector's bytes to 16 bits.
 FB_INLINE Ints widen_bytes(const void* from) {
-#if defined(__AVX512F__)
-  return Ints(_mm512_cvtepu8_epi16(load<__m256i>(from)));
-#elif defined(__AVX2__)
-  return Ints(_mm256_cvtepu8_epi16(load<__m128i>(from)));
+#if defined(__AVX2__)
+  return Ints(FB_X86(cvtepu8_epi16)(load<HalfRegister>(from)));
 #else
   using Bytes = uint8_t __attribute__((vector_size(8)));
   using Shorts = uint16_t __attribute__((vector_size(16)));
