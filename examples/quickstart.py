@@ -22,6 +22,7 @@ SCHEME_PAIRS = [
     (None, "mxfp6"),
     (None, "nvfp4"),
     (None, "int4:32:zp"),
+    ("int8:32", "q4_0"),
     (None, fb.Scheme(fb.Table([-1, -0.6, -0.33, -0.1, 0.1, 0.33, 0.6, 1]), 32, rule="mse")),
 ]
 
@@ -47,9 +48,9 @@ def layers_of(model):
     return weights, model
 
 
-def seconds(work, device):
+def seconds(work, device, runs):
     times = []
-    for _ in range(7):
+    for _ in range(runs):
         start = time.perf_counter()
         work()
         if device.type == "cuda":
@@ -82,26 +83,34 @@ def main():
     torch.manual_seed(0)
     inputs = [torch.randn(tokens, w.shape[1], device=device, dtype=dtype) for w in weights]
     exact = multiply_all(lambda x, w: F.linear(x.double(), w.double()), inputs, weights)
-    print(f"{len(weights)} layers of {origin}; {tokens} random tokens on {device}.")
+    print(f"{len(weights)} layers of {origin}, by random tokens on {device}.")
     print("Times are of the products alone. Errors are against float64.\n")
-    print(f"{'activations':13}{'weights':13}{'bits':>6}{'error':>9}{'time':>11}{'speed':>8}")
+    batches = f"{f'{tokens} tokens':>20}{'1 token':>20}"
+    print(f"{'activations':13}{'weights':13}{'bits':>6}{'error':>9}{batches}")
 
-    baseline = None
+    baselines = None
     for activations, scheme in [(None, None), *SCHEME_PAIRS]:
-        xs = [fb.quantize(x, activations) if activations else x for x in inputs]
+        linear = fb.linear if scheme else F.linear
         ws = [fb.quantize(w, scheme) if scheme else w for w in weights]
-        work = functools.partial(multiply_all, fb.linear if scheme else F.linear, xs, ws)
-        error, taken = relative_error(work(), exact), seconds(work, device)
-        baseline = baseline or taken
+        times = []
+        for rows, runs in ((tokens, 7), (1, 101)):
+            xs = [fb.quantize(x[:rows], activations) if activations else x[:rows] for x in inputs]
+            work = functools.partial(multiply_all, linear, xs, ws)
+            if not times:
+                error = relative_error(work(), exact)
+            times.append(seconds(work, device, runs))
+        baselines = baselines or times
         bits = 8 * sum(w.nbytes for w in ws) / sum(w.numel() for w in ws)
         names = [
             str(name or dtype).removeprefix("torch.").split("[")[0]
             for name in (activations, scheme)
         ]
-        print(
-            f"{names[0]:13}{names[1]:13}{bits:6.2f}{error:9.2%}{taken * 1e3:8.2f} ms"
-            f"{baseline / taken:7.2f}x{'' if scheme else '  (torch)'}"
+        speeds = "".join(
+            f"{taken * 1e3:9.2f} ms{baseline / taken:7.2f}x"
+            for taken, baseline in zip(times, baselines, strict=True)
         )
+        mark = "" if scheme else "  (torch)"
+        print(f"{names[0]:13}{names[1]:13}{bits:6.2f}{error:9.2%}{speeds}{mark}")
 
     x, w = fb.quantize(inputs[0], "int8:row"), fb.quantize(weights[0], "int8:row")
     print(f"\nThe int8 kernel: {fb.explain(fb.linear, x, w)}")

@@ -16,6 +16,9 @@ from . import (
     casts,
     compat,
     conv,
+    cpu_dynamic,
+    cpu_floor,
+    cpu_gguf,
     cpu_int8,
     cpu_weight_only,
     epilogues,
@@ -42,6 +45,7 @@ SUITES = {
     module.__name__.rpartition(".")[2]: module
     for module in (
         *(casts, schemes, compat, cpu_int8, cpu_weight_only, webgpu, gemm, weight_only, conv),
+        *(cpu_gguf, cpu_floor, cpu_dynamic),
         *(layers, block_scales, mma_sync, floor, experts, stalls),
         *(epilogues, prologues, levels, portable, launch, models, accumulator, training),
     )

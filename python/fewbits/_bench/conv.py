@@ -1,6 +1,6 @@
 """Times ResNet-50's convolutions, beside oneDNN on the CPU and cuDNN on a GPU."""
 
-import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, cast
@@ -14,7 +14,7 @@ from .._tensor.from_codes import from_codes
 from .._tensor.quantize import quantize
 from ..conv import Conv, Operator
 from ..conv._functional import conv2d
-from .harness import Result, cold_copies, compare, geometric_mean
+from .harness import Result, cold_copies, compare, geometric_mean, in_turn
 
 DEVICES = ("cpu", "cuda")
 _LAST = torch.channels_last
@@ -29,7 +29,7 @@ class Layer(NamedTuple):
     groups: int = 1
 
     def __str__(self) -> str:
-        kind = "depthwise" if self.groups > 1 else f"to {self.filters}"
+        kind = f"to {self.filters}" + f" in {self.groups} groups" * (self.groups > 1)
         step = f"/{self.stride}" if self.stride > 1 else ""
         return f"{self.side}x{self.side}x{self.channels} {kind}, {self.taps}x{self.taps}{step}"
 
@@ -57,16 +57,25 @@ def _resnet50() -> Iterator[Layer]:
 
 
 RESNET50 = tuple(_resnet50())
-# These are layers of MobileNetV2.
-DEPTHWISE = tuple(
-    Layer(side, channels, channels, 3, stride, channels)
-    for side, channels, stride in (
-        (112, 32, 1),
-        (112, 96, 2),
-        (56, 144, 1),
-        (14, 384, 1),
-        (7, 960, 1),
-    )
+# These are layers of MobileNetV2, and then of ConvNeXt-T, and one with two filters for a channel.
+DEPTHWISE = (
+    *(
+        Layer(side, channels, channels, 3, stride, channels)
+        for side, channels, stride in (
+            (112, 32, 1),
+            (112, 96, 2),
+            (56, 144, 1),
+            (14, 384, 1),
+            (7, 960, 1),
+        )
+    ),
+    Layer(56, 96, 96, 7, 1, 96),
+    Layer(56, 64, 128, 3, 1, 64),
+)
+# These are layers of ResNeXt-50.
+GROUPED = (
+    *(Layer(56 >> i, 128 << i, 128 << i, 3, 1, 32) for i in range(4)),
+    Layer(56, 256, 256, 3, 2, 32),
 )
 
 
@@ -74,9 +83,10 @@ def run(device: str) -> Iterator[Result]:
     if device == "cpu":
         if not torch.backends.mkldnn.is_available():
             return
-        for batch in (1, 16):
-            yield from _table(f"int8, batch {batch}", RESNET50, partial(cpu_row, batch=batch))
-        yield from _table("int8 depthwise, batch 1", DEPTHWISE, partial(cpu_row, batch=1))
+        tables = {"int8": RESNET50, "int8 depthwise": DEPTHWISE, "int8 grouped": GROUPED}
+        for name, layers in tables.items():
+            for batch in (1, 16):
+                yield from _table(f"{name}, batch {batch}", layers, partial(cpu_row, batch=batch))
         return
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         for element in ("int8", "e4m3"):
@@ -129,17 +139,35 @@ def cpu_row(layer: Layer, batch: int) -> Result:
     def pointwise(index: int) -> torch.Tensor:
         return onednn.qconv_pointwise(inputs[index], 1 / 64, 0, packed[index], *rest)
 
-    sides = [
-        Side("fewbits", _in_turn(ours, count)),
-        Side("oneDNN qconv", _in_turn(pointwise, count)),
-    ]
-    return compare(f"{batch} x {layer}", sides[0], sides[1:], device="cpu", check=check)
+    peers = [Side("oneDNN qconv", in_turn(pointwise, range(count)))]
+    if layer.groups > 1:
+        peers.append(_torchs_quantized(layer, inputs, filters, scale, bias, out_scale))
+    side = Side("fewbits", in_turn(ours, range(count)))
+    return compare(f"{batch} x {layer}", side, peers, device="cpu", check=check)
 
 
-def _in_turn(call: Callable[[int], object], count: int) -> Callable[[int], object]:
-    """Gives each call the next copy, since a turn through them all would outlast a round."""
-    indices = itertools.cycle(range(count))
-    return lambda _: call(next(indices))
+def _torchs_quantized(
+    layer: Layer,
+    inputs: Sequence[torch.Tensor],
+    filters: torch.Tensor,
+    scale: torch.Tensor,
+    bias: torch.Tensor,
+    out_scale: float,
+) -> Side:
+    """Returns the side of torch's quantized modules, which take FBGEMM for some layers."""
+    quantized, zeros = torch.ops.quantized, torch.zeros(layer.filters, dtype=torch.int64)
+    with warnings.catch_warnings():
+        # torch has deprecated its quantized tensors.
+        warnings.simplefilter("ignore")
+        weight = torch._make_per_channel_quantized_tensor(filters, scale.double(), zeros, 0)
+        pairs = [
+            (
+                torch._make_per_tensor_quantized_tensor(codes, 1 / 64, 0),
+                quantized.conv2d_prepack(weight, bias, *layer.steps),
+            )
+            for codes in inputs
+        ]
+    return Side("torch's", in_turn(lambda pair: quantized.conv2d_relu(*pair, out_scale, 0), pairs))
 
 
 def _random(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Tensor:

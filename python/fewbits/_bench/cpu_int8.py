@@ -1,7 +1,4 @@
-"""Times int8 `linear` on the CPU, beside torch's two int8 paths.
-
-To measure without VNNI on a CPU that has it, set FEWBITS_CPU_ISA=avx2 and ONEDNN_MAX_CPU_ISA=AVX2.
-"""
+"""Times int8 `linear` on the CPU, beside torch's two int8 paths."""
 
 from collections.abc import Iterator
 
@@ -14,7 +11,7 @@ from .harness import Result, cold_copies, compare, geometric_mean
 
 DEVICES = ("cpu",)
 SHAPES = ((4096, 4096), (1536, 576))
-ROWS = (1, 64, 1024)
+ROWS = (1, 16, 128, 1024)
 
 
 def run(device: str) -> Iterator[Result]:

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -13,16 +12,21 @@ from .._runtime.timing import Side, time_sides
 from .._tensor import QuantizedTensor
 from .._tensor.quantize import quantize
 from ..gemm._functional import linear
-from .harness import Result, against, cold_copies, geometric_mean, require
+from .gemm import SHAPES, is_product
+from .harness import Result, against, cold_copies, geometric_mean, in_turn, require
 
 DEVICES = ("cpu",)
-SHAPES = ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336))
 GROUP = 128
 # These are each format's peers at M = 1.
 PEERS = {
     **dict.fromkeys(("int4:128", "mxfp4", "nvfp4", "nf4", "Table:64"), ("bfloat16", "int4pack")),
     **dict.fromkeys(("int8:row", "e4m3:row", "hif8"), ("int8pack",)),
+    **dict.fromkeys(("int3:128", "int2:128"), ("int4:128",)),
 }
+
+
+# These take more rows of bfloat16 too, with the first shape.
+BATCHED, EVERY_M = ("int4:128", "nvfp4"), (16, 128, 1024)
 
 
 def run(device: str) -> Iterator[Result]:
@@ -36,6 +40,19 @@ def run(device: str) -> Iterator[Result]:
             yield result
     for label, results in found.items():
         yield geometric_mean(label, results)
+    yield from _batches(torch.randn(SHAPES[0], dtype=torch.bfloat16))
+
+
+def _batches(weight: torch.Tensor) -> Iterator[Result]:
+    packed = {name: quantize(weight, name) for name in BATCHED}
+    for m in EVERY_M:
+        x = torch.randn(m, weight.shape[1], dtype=weight.dtype)
+        for name, each in packed.items():
+            require(is_product(linear(x, each), x, each, 2.0**-6), name)
+        sides = [_cold(name, each, functools.partial(linear, x)) for name, each in packed.items()]
+        seconds = _time([*sides, _cold("bfloat16", weight, functools.partial(F.linear, x))], 1)
+        for name in packed:
+            yield against(f"{name}, M = {m}", seconds[name], "bfloat16", seconds["bfloat16"])
 
 
 def _rows(
@@ -66,8 +83,8 @@ def _time(sides: list[Side], calls: int) -> dict[str, float]:
 
 
 def _cold(name: str, weight: torch.Tensor, call: Callable[[torch.Tensor], torch.Tensor]) -> Side:
-    weights = itertools.cycle([copy.deepcopy(weight) for _ in range(cold_copies(weight.nbytes))])
-    return Side(name, lambda _: call(next(weights)))
+    weights = [copy.deepcopy(weight) for _ in range(cold_copies(weight.nbytes))]
+    return Side(name, in_turn(call, weights))
 
 
 def _packed_peers(token: torch.Tensor, n: int) -> tuple[Side, Side]:

@@ -1,9 +1,11 @@
 """The method of every suite: check the result first, then time the sides in turn on cold data."""
 
 import dataclasses
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 
@@ -11,6 +13,7 @@ from .._runtime.timing import Side, time_sides
 
 # This is three times the largest last-level cache that we expect, on either kind of device.
 COLD_BYTES = 192 << 20
+Copy = TypeVar("Copy")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,12 @@ class WrongResult(RuntimeError):
 def cold_copies(nbytes: int) -> int:
     """Returns how many copies of an input to rotate through, so that none is found in cache."""
     return math.ceil(COLD_BYTES / max(nbytes, 1))
+
+
+def in_turn(call: Callable[[Copy], object], copies: Sequence[Copy]) -> Callable[[int], object]:
+    """Gives each call the next copy, since on a CPU a turn through them all outlasts a round."""
+    turns = itertools.cycle(copies)
+    return lambda _: call(next(turns))
 
 
 def copy_sides(

@@ -14,6 +14,7 @@ from .kernel import Kernel
 from .planning import Apart, Planned, Prepared, input_launches, plan_input
 from .product import Product
 from .results import outlines_of, result_dtype
+from .rotated_result import PlannedRotatedResult, has_rotated_result
 
 # It takes a product and its checked call, and returns the results.
 Step = Callable[[Product, Call], Results]
@@ -21,7 +22,9 @@ Step = Callable[[Product, Call], Results]
 
 def plan(
     product: Product, call: Call, device: torch.device | None, casts: Sequence[str] = ()
-) -> "Planned | PlannedApart":
+) -> "AnyPlanned":
+    if has_rotated_result(product, call, device):
+        return PlannedRotatedResult(product, call, device)
     try:
         return Planned(product, call, device, casts)
     except Apart as reason:
@@ -96,3 +99,6 @@ class PlannedApart:
 
         steps = [step(each.prepared()) for each in self.plans]
         return lambda call: self._run(call, steps)
+
+
+AnyPlanned = Planned | PlannedApart | PlannedRotatedResult

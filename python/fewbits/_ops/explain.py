@@ -5,10 +5,9 @@ from collections.abc import Callable
 
 import torch
 
-from .apart import PlannedApart, plan
+from .apart import AnyPlanned, plan
 from .arguments import checked, under_autocast
 from .call import Call
-from .planning import Planned
 from .product import Request
 
 
@@ -36,7 +35,7 @@ def explain(function: Callable[..., object], *arguments: object, **keywords: obj
     return str(planned(describe(**named))[0].kernel())
 
 
-def planned(request: Request, has_stand_ins: bool = False) -> tuple[Planned | PlannedApart, Call]:
+def planned(request: Request, has_stand_ins: bool = False) -> tuple[AnyPlanned, Call]:
     """Returns a request's plan and its checked call. Stand-ins have no memory and no device."""
     product, given, fields = request
     product, call = under_autocast(product.configured(**fields), given)

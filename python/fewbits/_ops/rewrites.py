@@ -51,7 +51,7 @@ def rewrites_for(product: Product, call: Call, result: torch.dtype) -> dict[str,
     other = "a" if kept == "b" else "b"
     x, name = getattr(call, other), product.name_of(other)
     if rotations.get(other) == rotations[kept]:
-        return found | dict.fromkeys("ab", Copy(_unrotated, ""))
+        return found | dict.fromkeys("ab", Copy(unrotated, ""))
     # Decoding a small input is less work than rotating a large weight.
     if not _can_rotate(x) or (kept == "a" and call.a.numel() <= x.numel()):
         return found | {kept: decoded(kept, f"{name} does not have its rotation")}
@@ -62,7 +62,7 @@ def rewrites_for(product: Product, call: Call, result: torch.dtype) -> dict[str,
     note = (
         f"{name} is rotated as {product.name_of(kept)} is, to {str(dtype).removeprefix('torch.')}"
     )
-    return found | {kept: Copy(_unrotated, ""), other: Copy(rotate, note)}
+    return found | {kept: Copy(unrotated, ""), other: Copy(rotate, note)}
 
 
 def weighs_sizes(call: Call) -> bool:
@@ -82,7 +82,7 @@ def _rounded(q: torch.Tensor) -> torch.Tensor:
     return q.dequantize(torch.bfloat16)
 
 
-def _unrotated(q: torch.Tensor) -> torch.Tensor:
+def unrotated(q: torch.Tensor) -> torch.Tensor:
     assert isinstance(q, QuantizedTensor)
     return QuantizedTensor(q._packing.unrotated, q._buffers, q.dtype)
 

@@ -264,12 +264,14 @@ def dequantize(
     return _plan_of_packing(packing, dtype).dequantize(buffers, out)
 
 
-def rotated(x: Tensor, scheme: Scheme, axis: int, dtype: torch.dtype) -> Tensor:
+def rotated(
+    x: Tensor, scheme: Scheme, axis: int, dtype: torch.dtype, is_inverse: bool = False
+) -> Tensor:
     """Returns x under the scheme's rotation along that axis, which then lies innermost."""
     moved = readable(x, "rotate: x").movedim(axis, -1)
     out = torch.empty(moved.shape, dtype=dtype, device=x.device)
     if out.numel() and not x.is_meta:
-        rotate_into(backend_for(x), scheme, False, -1, moved, out)
+        rotate_into(backend_for(x), scheme, is_inverse, -1, moved, out)
     return out.movedim(-1, axis)
 
 
