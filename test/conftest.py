@@ -1,4 +1,3 @@
-import contextlib
 import os
 import tempfile
 
@@ -7,7 +6,7 @@ import pytest
 import torch
 
 import emulator
-from fewbits import _native
+from instruction_sets import EVERY_ISA, WIDTHS, forced
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -54,22 +53,6 @@ def gpu(request, monkeypatch):
         return
     with emulator.emulated():
         yield "cpu"
-
-
-@contextlib.contextmanager
-def forced(isa):
-    usual = _native.runtime.active_isa()
-    _native.runtime.force_isa(isa)
-    try:
-        yield
-    finally:
-        _native.runtime.force_isa(usual)
-
-
-SUPPORTED_ISAS = _native.runtime.supported_isas()
-# One set of each width, since the others differ only in how they multiply matrices.
-WIDTHS = [isa for isa in SUPPORTED_ISAS[:-1] if isa in ("baseline", "avx2")] + SUPPORTED_ISAS[-1:]
-EVERY_ISA = SUPPORTED_ISAS + ["amx_model"] * ("avx2" in SUPPORTED_ISAS)
 
 
 @pytest.fixture(params=[*WIDTHS, CUDA])

@@ -155,7 +155,8 @@ struct Case {
     for (auto [operand, rows] : {std::pair(&a, m), std::pair(&b, n)}) {
       operand->set_blocks(rows, is_exact || below(4) == 0 ? k + 1 : block);
       const int kind = is_exact ? 0 : one_of({0, 0, 1, operand == &a ? 2 : 1, 2});
-      if (kind == 0) operand->make_integers(rows, k, below(3) ? 8 : 1 + below(8), is_extreme);
+      if (kind == 0)
+        operand->make_integers(rows, k, below(3) ? 8 : 1 + below(below(3) ? 8 : 16), is_extreme);
       if (kind == 1) operand->make_table(rows, k);
       if (kind == 2) operand->make_floats(rows, k);
       if (!is_exact && kind != 2) operand->make_scales(rows, k);
@@ -187,7 +188,11 @@ struct Case {
       expected[i] += static_cast<double>(whole);
     }
     const Element type =
-        !is_exact ? plain(Storage::kFloat32, 32) : plain(Storage::kSigned, k > 30000 ? 64 : 32);
+        !is_exact ? plain(Storage::kFloat32, 32)
+                  : plain(Storage::kSigned, k > 30000 || a.values.matrix.element.bits > 8 ||
+                                                    b.values.matrix.element.bits > 8
+                                                ? 64
+                                                : 32);
     int failures = 0;
     for (const runtime::Isa isa : runtime::supported_isas()) {
       runtime::force_isa(runtime::isa_name(isa));
@@ -214,11 +219,10 @@ struct Case {
 
 // A forward convolution or a filter's gradient along one axis, in groups.
 int check_convolution(std::map<std::string, int>& runs) {
-  const bool is_depthwise = below(3) == 0, is_forward = is_depthwise || below(3),
-             is_exact = below(4);
-  const int groups = is_depthwise ? one_of({16, 19, 70}) : one_of({1, 1, 2});
-  const int channels = is_depthwise ? 1 : one_of({1, 3, 20, 300});
-  const int filters = is_depthwise ? 1 : one_of({2, 17, 200});
+  const bool is_direct = below(3) == 0, is_forward = is_direct || below(3), is_exact = below(4);
+  const int groups = is_direct ? one_of({3, 19, 70}) : one_of({1, 1, 2});
+  const int channels = is_direct ? one_of({1, 1, 4, 6}) : one_of({1, 3, 20, 300});
+  const int filters = is_direct ? one_of({1, 1, 2, 8}) : one_of({2, 17, 200});
   const int taps = one_of({1, 3, 8}), step = 1 + below(2), pad = below(3);
   const int positions = one_of({1, 17, 49, 110}), patch = taps * channels;
   const int extent = greater((positions - 1) * step + taps - 2 * pad, 1);
@@ -308,10 +312,11 @@ int main(int count, char** arguments) {
     for (const char* kind :
          {" int8 GEMV", " int8 panels", " int8 to int64 panels", " block-scaled int8 panels",
           " float32 GEMV", " float32 panels", " int8 panels, gathered", " float32 panels, gathered",
-          " int8 depthwise, gathered", " float32 depthwise, gathered"}) {
+          " int8 direct, gathered", " float32 direct, gathered", " float32 strips",
+          " int16 to int64 panels", " block-scaled int8 GEMV"}) {
       const std::string kernel = runtime::isa_name(isa) + kind;
       std::printf("%4d runs of %s\n", runs[kernel], kernel.c_str());
-      failures += runs[kernel] == 0;
+      failures += runs[kernel] == 0 && kernel != "baseline block-scaled int8 GEMV";
     }
   }
   std::printf("GEMM: %d failures\n", failures);

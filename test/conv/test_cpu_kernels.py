@@ -1,12 +1,13 @@
 """The paths that a convolution opens in the CPU's kernels, on each instruction set."""
 
 import math
+import random
 
 import pytest
 import torch
 
 import fewbits as fb
-from conv.convolutions import Sizes, channels_last, reference
+from conv.convolutions import Sizes, channels_last, reference, reference_gradients
 from fewbits._bench import conv as bench, harness
 
 pytestmark = pytest.mark.every_isa
@@ -40,8 +41,8 @@ def operands(sizes, signs="us"):
     [
         Sizes((1, 130, 7, 7), (200, 130, 3, 3), 1, 1),  # a 49th pixel, and two chunks of K
         Sizes((1, 70, 2, 3), (33, 70, 3, 3), 1, 1),  # few enough pixels for the GEMV kernel
-        Sizes((2, 37, 13, 12), (300, 37, 3, 3), 1, 1),  # wide enough for Strassen's method
-        Sizes((1, 260, 10, 20), (270, 260, 2, 2), (1, 1), (1, 0)),  # that, over two chunks
+        Sizes((2, 37, 13, 12), (300, 37, 3, 3), 1, 1),
+        Sizes((1, 260, 10, 20), (270, 260, 2, 2), (1, 1), (1, 0)),  # two chunks of K
         Sizes((1, 3, 61, 75), (64, 3, 7, 7), 2, 3),
         Sizes((2, 600, 9, 8), (600, 1, 5, 5), 1, 2, 1, 600),
     ],
@@ -54,6 +55,56 @@ def test_threads_and_instruction_sets_change_no_bit(sizes, backends, set_threads
         set_threads(threads)
         for _ in backends():
             assert torch.equal(fb.conv2d(x, weight, **sizes.keywords), expected)
+
+
+def grouped_sizes(seed):
+    draw = random.Random(seed)
+    rank = draw.choice((1, 2, 2, 2, 3))
+    groups = draw.choice((2, 3, 7, 16, 33, 70))
+    channels = draw.choice((1, 1, 1, 2, 3, 4, 6, 8, 24, 32) if groups < 16 else (1, 1, 2, 4))
+    filters = draw.choice((1, 1, 2, 3, 4, 8, 16, 24, 32) if groups < 33 else (1, 1, 2, 4))
+    taps, dilation, stride, padding = (
+        tuple(draw.choice(choices) for _ in range(rank))
+        for choices in (
+            (1, 2, 3, 3, 7 - rank),
+            (1, 1, 1, 2, 3, 150 if rank == 1 else 1),
+            (1, 1, 2, 3),
+            (0, 1, 1, 4),
+        )
+    )
+    pixels = [
+        max(gap * (count - 1) + 1 - 2 * pad, 1) + draw.randrange((400, 30, 6)[rank - 1])
+        for count, gap, pad in zip(taps, dilation, padding, strict=True)
+    ]
+    input = (draw.choice((1, 2)), groups * channels, *pixels)
+    return Sizes(input, (groups * filters, channels, *taps), stride, padding, dilation, groups)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_the_direct_kernel_on_random_groups(seed, backends, set_threads):
+    sizes = grouped_sizes(seed)
+    convolve = (fb.conv1d, fb.conv2d, fb.conv3d)[sizes.rank - 1]
+    x, weight = operands(sizes, ("us", "ss", "su", "us")[seed % 4])
+    if seed % 4 < 2:
+        scale = 2.0 ** (torch.arange(len(weight)) % 3)
+        weight = fb.from_codes(channels_last(weight.codes()), "int8:axis0", scale=scale)
+    # These are small whole numbers, so that every float sum is exact.
+    dtype = (torch.float32, torch.bfloat16, torch.float16)[seed % 3]
+    floats = [channels_last(each.codes() % 5).to(dtype).requires_grad_() for each in (x, weight)]
+    expected = reference(sizes, x, weight).float(), reference(sizes, *floats).float()
+    gradient = torch.randint(-1, 2, expected[0].shape).float()
+    expected_gradient = reference_gradients(sizes, *floats, gradient)[0].to(dtype)
+    set_threads(1 + seed % 3)
+    for _ in backends():
+        assert "direct" in fb.explain(convolve, x, weight, **sizes.keywords) or is_pointwise(sizes)
+        assert torch.equal(convolve(x, weight, **sizes.keywords), expected[0])
+        y = convolve(floats[0], floats[1].detach(), **sizes.keywords, out_dtype=torch.float32)
+        assert torch.equal(y, expected[1])
+        assert torch.equal(torch.autograd.grad(y, floats[0], gradient)[0], expected_gradient)
+
+
+def is_pointwise(sizes):
+    return set(sizes.weight[2:]) == {1} and set(sizes.padding) == {0}
 
 
 @pytest.mark.parametrize("activation", [None, "relu"])
@@ -119,11 +170,12 @@ def test_every_row_of_the_benchmark_checks_out(monkeypatch):
     """A row raises if our result is wrong. Those for a GPU run on the CPU here."""
     monkeypatch.setattr(harness, "COLD_BYTES", 1)
     monkeypatch.setattr(
-        harness, "time_sides", lambda sides, *_: [sides[i].call(0).dim() for i in (0, 1)]
+        harness, "time_sides", lambda sides, *_: [side.call(0).dim() for side in sides]
     )
     layer = bench.Layer(9, 16, 8, 3, 2)
     rows = [bench.forward_row(layer, 2, element, "cpu") for element in ("int8", "e4m3")]
     rows += [bench.gradient_row(layer, 2, each, "cpu") for each in list(fb.conv.Operator)[1:]]
-    rows += [bench.cpu_row(layer, 2)] if torch.backends.mkldnn.is_available() else []
+    if torch.backends.mkldnn.is_available():
+        rows += [bench.cpu_row(each, 2) for each in (layer, layer._replace(groups=4))]
     assert {row.ratio for row in rows} == {1}
     assert len(set(bench.RESNET50)) == 23

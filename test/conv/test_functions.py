@@ -262,7 +262,7 @@ def test_explain():
     assert "input is converted to float32" in text
     x, weight = (random("int8", shape, "cpu") for shape in DEPTHWISE[:2])
     text = fb.explain(fb.conv2d, x, weight, groups=40)
-    assert "depthwise" in text
+    assert "direct" in text
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, BF16, F32, F64], ids=str)

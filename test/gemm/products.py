@@ -55,6 +55,13 @@ def wide(x):
     return (x.dequantize(torch.float32) if isinstance(x, fb.QuantizedTensor) else x).double()
 
 
+def as_multiplied(function, *operands, **keywords):
+    """Returns the operands as the CPU's kernel for that call takes them, which may be rounded."""
+    if "rounded" not in fb.explain(function, *operands, **keywords):
+        return operands
+    return [wide(each).float().bfloat16() for each in operands]
+
+
 def assert_exact(result, expected):
     expected = expected.float().to(result.dtype) if result.dtype.itemsize < 4 else expected
     torch.testing.assert_close(result.double(), expected.double(), rtol=0, atol=0, equal_nan=True)

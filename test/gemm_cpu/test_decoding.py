@@ -7,7 +7,7 @@ import torch
 
 import fewbits as fb
 import strategies
-from gemm.products import assert_exact, assert_product, generator, random, wide
+from gemm.products import as_multiplied, assert_exact, assert_product, generator, random, wide
 
 pytestmark = pytest.mark.every_isa
 
@@ -43,6 +43,83 @@ def test_every_code_in_every_lane(element, backends):
             assert_exact(narrow, wide(weight).t()[-m:])
             specials = fb.linear(torch.full((m, 8), 0.125), alike)[0]
             assert_exact(specials[~values.isfinite()], values[~values.isfinite()])
+
+
+@pytest.mark.parametrize(
+    "element",
+    ["int9", "uint11", "int16", "uint16", "fixed12.8", "e5m6", "e4m5fnuz", "e8m4", "e6m9"],
+)
+def test_every_code_of_a_wide_format(element, backends):
+    scheme = fb.Scheme(element)
+    size = 2**scheme.element.bits
+    is_signed = isinstance(scheme.element, fb.Int | fb.Fixed) and scheme.element.min < 0
+    codes = torch.arange(size) - (size // 2 if is_signed else 0)
+    finite = codes[fb.from_codes(codes, scheme).dequantize(torch.float32).isfinite()]
+    weight = fb.from_codes(
+        finite[torch.arange(size // 37 * 37 + 37) % len(finite)].view(-1, 37), scheme
+    )
+    turned = fb.from_codes(weight.codes().t().contiguous(), scheme)
+    for _ in backends():
+        for m in (1, 37):
+            picks = torch.eye(37)[-m:]
+            assert "general" not in fb.explain(fb.linear, picks, weight)
+            assert_exact(fb.linear(picks, weight), wide(weight).t()[-m:])
+            assert_exact(fb.matmul(picks, turned), wide(weight).t()[-m:])
+
+
+ONE_PASS = [
+    *("int2:16", "int3:48:zp", "uint4:32:zp", "int4:8", "nf4", "nvfp4", "int5:32", "uint7:64:zp"),
+    *(
+        "int8:32",
+        "int12:16",
+        "uint16:row:zp",
+        "q4_k",
+        "q6_k",
+        "q4_1",
+        "hif4",
+        "int4:20",
+        "int4:row",
+    ),
+]
+
+
+@pytest.mark.parametrize("scheme", ONE_PASS)
+def test_a_kernel_multiplies_the_very_values_of_dequantize(scheme, backends):
+    """They are read along K and across it, over several chunks and with a ragged end."""
+    w = fb.quantize(random(torch.float32, (21, 1100), "cpu") + 0.3, scheme)
+    values = wide(w)
+    for _ in backends():
+        assert_exact(fb.linear(torch.eye(1100), w), values.t())
+        for m in (1, 2, 7, 21):
+            assert_exact(fb.matmul(torch.eye(21)[-m:], w), values[-m:])
+
+
+@pytest.mark.parametrize("scheme", [torch.bfloat16, "int3:32:zp", "nvfp4", "q4_k", "e4m3:128x128"])
+def test_strips_have_the_bits_of_panels(scheme, backends, set_threads):
+    g, w = random(torch.float32, (130, 203), "cpu"), random(scheme, (203, 1100), "cpu", 1)
+    for _ in backends():
+        assert "panels" in fb.explain(fb.matmul, g, w)
+        whole = fb.matmul(g, w, out_dtype=torch.float32)
+        assert_product(whole, g, w)
+        for m, threads in ((1, 1), (2, 3), (5, 2), (96, 5)):
+            set_threads(threads)
+            assert "strips" in fb.explain(fb.matmul, g[:m], w)
+            assert torch.equal(fb.matmul(g[:m], w, out_dtype=torch.float32), whole[:m])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_backward_pass_rotates_its_result_and_decodes_no_weight(dtype):
+    w = random("int4:128:had128", (70, 300), "cpu", 1)
+    x = random(dtype, (2, 3, 300), "cpu").requires_grad_()
+    g = random(dtype, (2, 3, 70), "cpu", 2)
+    text = fb.explain(fb.matmul, g, w)
+    assert "rotated back" in text
+    assert "decoded" not in text
+    expected = wide(g) @ wide(w)
+    bound = expected.abs() * torch.finfo(dtype).eps + expected.std() * 2.0**-18
+    for found in (fb.matmul(g, w), torch.autograd.grad(fb.linear(x, w), x, g)[0]):
+        assert found.dtype == dtype
+        assert ((found - expected).abs() <= bound).all()
 
 
 narrow_formats = strategies.formats().filter(
@@ -103,7 +180,8 @@ def test_extreme_scales_neither_overflow_nor_vanish(scheme, exponent, m, dtype, 
     x = random(dtype, (m, 256), "cpu") * 2.0**-exponent
     w = fb.quantize(random(torch.float32, (24, 256), "cpu", 1) * 2.0**exponent, scheme)
     for _ in backends():
-        assert_product(fb.linear(x, w), x, w.t())
+        a, b = as_multiplied(fb.linear, x, w)
+        assert_product(fb.linear(x, w), a, b.t())
 
 
 @pytest.mark.parametrize("m", [1, 20])

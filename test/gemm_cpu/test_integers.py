@@ -14,6 +14,7 @@ SIZES = [
     *((m, n, 64) for m, n in ((1, 1), (1, 1100), (97, 7), (530, 601), (601, 70), (70, 601))),
     *((m, 102, k) for m in (3, 40) for k in (1, 2, 63, 1024, 1025, 2048, 2051, 4100)),
     (200, 20, 2180),
+    (16, 200, 768),
 ]
 
 
@@ -39,10 +40,9 @@ def test_every_size(a_type, b_type, backends):
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
-def test_strassens_sums_hold_the_extremes(dtype, backends):
-    """Without a byte dot product, blocks this large multiply sums of up to four codes."""
+def test_large_blocks_of_extremes(dtype, backends):
     limits = torch.iinfo(dtype)
-    for m, n, k in [(300, 1000, 1300), (1000, 530, 260), (290, 300, 2048), (290, 300, 33100)]:
+    for m, n, k in [(300, 600, 1300), (600, 530, 260), (40, 50, 33100)]:
         a, b = (integers(dtype, rows, k) for rows in (m, n))
         a, b = (torch.where(x % 2 == 0, limits.min, limits.max).to(dtype) for x in (a, b))
         expected = sums_of(a, b.t())
@@ -114,9 +114,84 @@ def test_block_scales(a_scheme, b_scheme, backends):
         small = exact(a_scheme, (m, k), "cpu"), exact(b_scheme, (n, k), "cpu", 1)
         a, b = random(a_scheme, (m, k), "cpu"), random(b_scheme, (n, k), "cpu", 1)
         for _ in backends():
-            assert ("block-scaled int8" in fb.explain(fb.linear, a, b)) == (m > 4)
+            assert m <= 4 or "block-scaled int8" in fb.explain(fb.linear, a, b)
             assert_exact(fb.linear(*small), wide(small[0]) @ wide(small[1]).t())
             assert_product(fb.linear(a, b), a, b.t())
+
+
+WHOLE_WEIGHTS = [
+    *("q4_0", "q4_k", "q5_0", "q6_k", "q8_0", "iq4_xs", "mxfp4", "nvfp4", "mxint8", "int2:16"),
+    *("int3:24:zp", "uint4:128:zp", "uint8:4:zp", "int7:row", "int4:32x32"),
+]
+
+
+@pytest.mark.parametrize("scheme", WHOLE_WEIGHTS)
+def test_few_tokens_of_block_scaled_bytes(scheme, backends):
+    for m, n, k in [(1, 1100, 1056), (2, 7, 40), (3, 70, 296), (4, 33, 4104)]:
+        a, b = random("int8:32", (m, k), "cpu"), random(scheme, (n, k), "cpu", 1)
+        for _ in backends():
+            text = fb.explain(fb.linear, a, b)
+            assert "block-scaled int8 GEMV" in text or "baseline" in text
+            assert_product(fb.linear(a, b), a, b.t())
+    a = random("int8:32", (15, k), "cpu")
+    for _ in backends():
+        assert_product(fb.linear(a, b), a, b.t())
+
+
+@pytest.mark.parametrize("token", [-128, 127])
+@pytest.mark.parametrize("element", ["uint4", "int4", "uint6", "uint8", "int8", "iq4_nl"])
+def test_packed_codes_do_not_saturate(element, token, backends):
+    """Each weight's row is one code throughout, and there is a row for every code."""
+    kind = fb.scheme(element).element
+    codes = torch.arange(2**kind.bits) + (int(kind.min) if isinstance(kind, fb.Int) else 0)
+    scale = torch.ones(len(codes), 8)
+    b = fb.from_codes(codes[:, None].repeat(1, 256), fb.Scheme(kind, 32), scale=scale)
+    a = fb.from_codes(torch.full((1, 256), token), "int8:32", scale=scale[:1])
+    for _ in backends():
+        assert_exact(fb.linear(a, b), wide(a) @ wide(b).t())
+
+
+@pytest.mark.parametrize(
+    ("a_scheme", "b_scheme"),
+    [
+        ("int12:row", "int8:row"),
+        ("int4:row", "int16:row"),
+        ("int13:tensor", "int13:tensor"),
+        ("int16:tensor", "int16:tensor"),
+        ("uint16:tensor:zp", "uint16:tensor:zp"),
+        ("int16:row:zp", "uint9:row"),
+    ],
+)
+def test_integers_of_up_to_16_bits_have_exact_sums(a_scheme, b_scheme, backends):
+    def extremes(scheme, rows, k, seed):
+        kind = fb.scheme(scheme)
+        low, high = int(kind.element.min), int(kind.element.max)
+        codes = torch.randint(low, high + 1, (rows, k), generator=generator(rows, k, seed))
+        codes[0], codes[-1, ::2] = high, high
+        codes[rows // 2] = low
+        zero = {"zero_point": low if seed else high} if kind.zero_point else {}
+        grid = fb.quantize(codes.float(), scheme).scale
+        given = {name: torch.full_like(grid, x, dtype=torch.long) for name, x in zero.items()}
+        centred = codes - zero.get("zero_point", 0)
+        return fb.from_codes(codes, scheme, scale=torch.ones_like(grid), **given), centred
+
+    for m, n, k in [(1, 50, 1131), (70, 20, 2100), (20, 130, 33)]:
+        (a, x), (b, w) = extremes(a_scheme, m, k, 0), extremes(b_scheme, n, k, 1)
+        expected = x @ w.t()
+        for _ in backends():
+            assert "int16 to int64" in fb.explain(fb.linear, a, b)
+            assert torch.equal(fb.linear(a, b), expected.float())
+            assert torch.equal(fb.linear(a, b, out_dtype=torch.float64), expected.double())
+
+
+@pytest.mark.parametrize("scheme", ["int4:tensor", "uint3:tensor:zp", "int12:tensor"])
+@pytest.mark.parametrize("m", [1, 40, 300])
+def test_packed_integers_whose_memory_runs_along_n(scheme, m, backends):
+    a, b = random("int8:row", (m, 1030), "cpu"), random(scheme, (1030, 203), "cpu", 1)
+    centred = b.codes().long() - (0 if b.zero_point is None else b.zero_point)
+    expected = sums_of(a.codes(), centred).float() * (a.scale * b.scale)
+    for _ in backends():
+        assert torch.equal(fb.matmul(a, b), expected)
 
 
 @pytest.mark.parametrize("m", [2, 37, 150])

@@ -1,12 +1,13 @@
 """What holds for every CPU kernel: the epilogue, the same bits each time, and explain."""
 
 import concurrent.futures
+from random import Random
 
 import pytest
 import torch
 
 import fewbits as fb
-from gemm.products import ACTIVATIONS, exact, random
+from gemm.products import ACTIVATIONS, assert_product, exact, random
 
 pytestmark = pytest.mark.every_isa
 
@@ -99,12 +100,13 @@ def test_calls_from_several_threads_share_no_scratch(set_threads):
     [
         ("int8:row", "int8:row", 1, {"batch_invariant": True}, "int8 GEMV", None),
         ("uint8:zp", "int4:row", 64, {}, "int8 panels", None),
-        (torch.bfloat16, "nvfp4", 8, {}, "float32 GEMV", None),
+        (torch.bfloat16, "nvfp4", 4, {}, "float32 GEMV", None),
         ("e4m3:row", "e5m2", 9, {}, "float32 panels", None),
         (torch.float32, "nf4", 1, {"batch_invariant": True}, "float32 panels", "batch_invariant"),
-        (torch.float32, "int4:20", 1, {}, "float32 panels", "multiple of 8"),
+        (torch.float32, "int4:20", 1, {}, "float32 GEMV", None),
         ("int8:8", "int8:8", 64, {}, "float32 panels", "16 or more"),
-        ("int12:row", "int8:row", 64, {}, "general", "up to 8 bits"),
+        ("int12:row", "int8:row", 64, {}, "int16 to int64 panels", None),
+        ("int17:row", "int8:row", 64, {}, "general", "up to 16 bits"),
         (torch.float64, "int8:row", 64, {}, "general", "float64"),
     ],
 )
@@ -114,3 +116,27 @@ def test_explain(a_kind, b_kind, m, keywords, name, reason):
     assert step.endswith(f"{name} kernel multiplies")
     assert head.endswith(f"{name} kernel on the CPU")
     assert [reason in note for note in notes] == ([True] if reason else [])
+
+
+UP_TO_16_BITS = [
+    *(torch.bfloat16, torch.float16, "int8:row", "uint8:tensor:zp", "int4:tensor", "int2:32"),
+    *("int3:20:zp", "int12:row", "int16:tensor", "int10:32", "fixed12.8", "e5m6", "e4m3:128x128"),
+    *("hif8:row", "nf4", "nvfp4", "mxfp6", "mxint8", "q4_k", "q6_k", "hif4", "mx6", "int8:32"),
+]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_pair_of_up_to_16_bits_gets_the_general_kernel(seed, backends):
+    draw = Random(seed)
+    m, n, k = draw.choice([1, 2, 5, 17, 100]), draw.randrange(1, 300), draw.randrange(1, 700)
+
+    def operand(rows, columns):
+        kind = draw.choice(UP_TO_16_BITS)
+        is_turned = draw.random() < 0.5
+        x = random(kind, (columns, rows) if is_turned else (rows, columns), "cpu", seed)
+        return x.t() if is_turned else x
+
+    a, b = operand(m, k), operand(k, n)
+    for _ in backends():
+        assert "general" not in fb.explain(fb.matmul, a, b, out_dtype=torch.float32)
+        assert_product(fb.matmul(a, b, out_dtype=torch.float32), a, b)

@@ -2,10 +2,11 @@ import types
 
 import pytest
 import torch
+import transformers
 
 import fewbits as fb
 from fewbits import _bench
-from fewbits._bench import harness, llama, models
+from fewbits._bench import cpu_dynamic, cpu_floor, cpu_gguf, harness, llama, models
 from fewbits._runtime import timing
 
 SHAPE = llama.Shape(vocabulary=64, width=128, inner=128, blocks=2, heads=2, key_heads=1)
@@ -112,3 +113,19 @@ def test_a_row_without_a_peer_shows_only_its_time(monkeypatch, capsys):
     monkeypatch.setattr(_bench, "_results", lambda *_: [("suite", "cpu", row)])
     _bench.run(["suite"], ["cpu"], as_json=False)
     assert capsys.readouterr().out.splitlines()[-1].split() == ["compiling", "250.00", "ms"]
+
+
+def test_the_cpus_suites_check_every_row(monkeypatch):
+    monkeypatch.setattr(harness, "COLD_BYTES", 1)
+    monkeypatch.setitem(timing.ROUND_SECONDS, "cpu", 1e-9)
+    monkeypatch.setattr(cpu_floor, "SIDE", 256)
+    monkeypatch.setattr(cpu_floor, "EVERY_M", (3,))
+    monkeypatch.setattr(cpu_gguf, "SHAPES", [(64, 256)])
+    monkeypatch.setattr(cpu_dynamic, "EVERY_LENGTH", (5,))
+    config = transformers.DistilBertConfig(
+        vocab_size=9, dim=32, hidden_dim=32, n_heads=2, n_layers=1
+    )
+    tiny = transformers.DistilBertModel(config)
+    rows = [*cpu_floor.run("cpu"), *cpu_gguf.run("cpu"), *cpu_dynamic.rows("tiny", tiny)]
+    assert len(rows) == 2 * len(cpu_floor.PAIRS) + 4 + 1
+    assert all(row.ratio > 0 for row in rows)

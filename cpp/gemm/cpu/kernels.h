@@ -1,7 +1,7 @@
 // This file declares the loops that are built once for each instruction set (isa/).
 //
-// They all count K in 32-bit words. A word holds one float, two bfloat16, or as many integers as the
-// set's dot product takes at once: four bytes with VNNI or NEON, else two 16-bit numbers.
+// They all count K in 32-bit words. A word holds one float, two bfloat16, or as many integers as
+// the set's dot product takes at once: four bytes with VNNI or NEON, else two 16-bit numbers.
 #pragma once
 
 #include "gemm/cpu/direct_job.h"
@@ -48,11 +48,12 @@ struct VectorLoops {
   void (*combine)(Combine, Rows<const float> entries, int32_t run, int32_t skipped, int rows,
                   int count, Rows<float> values);
   // Decodes a stream of integers of 2, 4, 6 or 8 bits, and multiplies each `run` of them by a
-  // factor. The run is a power of two. It may read 4 bytes past the stream's end.
+  // factor. The run is a power of two. It may read 16 bytes past the stream's end.
   void (*decode_under)(const Format&, const uint8_t* stream, int count, const float* factors,
                        int run, float* out);
-  // These two dequantize codes of up to 4 bits in one pass, if the run is a multiple of 16. They may
-  // be null. The second needs a run of 16 or a multiple of 32, and moderate numbers.
+  // These two dequantize codes of up to 4 bits in one pass, and may be null. The first takes longer
+  // integers too, and a run of whole vectors. The second needs a run of 16 or a multiple of 32, and
+  // values that are not subnormal.
   void (*dequantize_to_floats)(const Format&, Rows<const uint8_t>, const BlockEntries&, int rows,
                                int count, Rows<int32_t> out);
   void (*dequantize_to_bfloat16)(const Format&, Rows<const uint8_t>, const BlockEntries&, int rows,
@@ -60,6 +61,8 @@ struct VectorLoops {
   // These two make a word of each pair of floats. The first rounds them to nearest.
   void (*to_bfloat16)(Rows<const float>, int rows, int count, Rows<int32_t> out);
   void (*to_halfwords)(Digit, Rows<const float>, int rows, int count, Rows<int32_t> out);
+  // Returns the least magnitude that is not 0. The values are padded with zeros to a whole vector.
+  float (*least_size)(const float* values, int64_t count);
   // out[row] is 1 if the row has a bfloat16 that is tiny (panel_job.h), and otherwise 0.
   void (*find_tiny)(Rows<const int32_t>, int rows, int words, int32_t* out);
 
@@ -71,6 +74,8 @@ struct VectorLoops {
   void (*transpose)(Rows<const int32_t>, int rows, int columns, Rows<int32_t> out);
 
   void (*multiply_floats)(const PanelProduct&);
+  // Does the same for one row, and for any whole number of vectors.
+  void (*multiply_row)(const PanelProduct&);
   // Adds sums * 2^shift to `totals`. The count is a whole number of vectors.
   void (*add_to_wide)(const int32_t* sums, int count, int shift, int64_t* totals);
   void (*wide_to_floats)(const int64_t* totals, int count, float* out);
@@ -106,8 +111,8 @@ struct DotLoops {
                  Rows<int32_t> out);
 
   void (*multiply_integers)(const PanelProduct&);
-  // Does multiply_integers and finish in one pass, which stores no sums. If it returns false, it has
-  // done nothing.
+  // Does multiply_integers and finish in one pass, which stores no sums. If it returns false, it
+  // has done nothing.
   bool (*multiply_and_finish)(const PanelProduct&, const Problem&, const Results&);
 
   void (*gemv_integers)(const GemvJob&, IntegerForm);

@@ -10,8 +10,8 @@ void decode(const Format& format, Rows<const uint8_t> codes, int rows, int count
   if (format.decoder != Format::Decoder::kWide) {
     return with_decoder<DecodeRows>(format, codes, rows, count, out);
   }
-  (format.codec ? DecodeRows<WideDecoder<false>>::run
-                : DecodeRows<WideDecoder<true>>::run)(format, codes, rows, count, out);
+  (format.codec ? DecodeRows<WideDecoder<false>>::run : DecodeRows<WideDecoder<true>>::run)(
+      format, codes, rows, count, out);
 }
 
 int codes_per_lane(const Format& format) { return with_decoder<CodesPerLane>(format); }
@@ -32,12 +32,14 @@ const VectorLoops kVectorLoops = {
     prepare_format, decode, combine, decode_under,
 #if defined(__AVX512F__)
     dequantize_to_floats, dequantize_to_bfloat16,
+#elif defined(__AVX2__)
+    dequantize_to_floats, nullptr,
 #else
     nullptr, nullptr,
 #endif
-    to_bfloat16, to_halfwords, find_tiny,
+    to_bfloat16, to_halfwords, least_size, find_tiny,
     unpack, interleave_bytes, transpose,
-    multiply_floats<>, add_to_wide, wide_to_floats,
+    multiply_floats<>, multiply_row<>, add_to_wide, wide_to_floats,
     codes_per_lane, permute_tokens<>, are_moderate, gemv_any_floats, gemv_any_microscaled,
     add_dot_products,
     finish, finish_in_place,

@@ -15,13 +15,13 @@ inline constexpr int kRowPitch = kChunkWords + kSpareWords;
 inline constexpr int kTileSide = 16;
 
 // AMX flushes subnormal numbers. It meets none unless a bfloat16 is tiny, which is under 2^-48 but
-// not 0. This is the pattern of that bound.
-inline constexpr uint16_t kTinyBound = (127 - 48) << 7;
+// not 0.
+inline constexpr float kTinyBound = 0x1p-48f;
 
 enum class Arithmetic {
   kFloat,
-  kInteger,  // The sums are int32, and wrap around.
-  kScaled,   // Each segment of K has an integer sum, which is scaled and added in float32.
+  kInteger,    // The sums are int32, and wrap around.
+  kScaled,     // Each segment of K has an integer sum, which is scaled and added in float32.
   kHalfwords,  // The words hold two 16-bit digits on every set, and the sums are int32.
   kBfloat16,   // The sums are float32. Only AMX has this.
 };

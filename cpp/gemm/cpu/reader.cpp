@@ -92,7 +92,7 @@ bool Reader::read_under_integers(const Window& window, int count, Rows<float> ou
   const Rows<float> factors = scratch[height_].reserve_rows<float>(window.rows, count / ratio);
   above_->read_entries(window, factors);
   // The loop reads past its codes, so it takes the last few from a copy.
-  const int total = window.rows * count, most = greater(total - kSpareWords, 0);
+  const int total = window.rows * count, most = greater(total - 4 * kSpareWords, 0);
   const int direct = most - most % greater(ratio, kSpareWords);
   const uint8_t* stream = bytes(window).data;
   kernels_.decode_under(format_, stream, direct, factors.data, ratio, out.data);

@@ -35,16 +35,19 @@ QuantParams Side::params_in(Scratch& scratch, int64_t count, int64_t pitch) cons
           reinterpret_cast<float*>(memory + 2 * count), pitch};
 }
 
-Rows<const int32_t> Side::copy(const Window& window, int padded_rows, int64_t chunk) const {
+Rows<const int32_t> Side::copy(const Window& window, int padded_rows, int64_t chunk,
+                               bool& may_be_tiny) const {
   thread_local Scratch scratch[2];
   const int words = chunks_.words(chunk);
   // AMX reads rows from L2, where a shorter pitch leaves room for more of them.
-  const int pitch = chunks_.word_multiple > 1 ? round_up(words, 2 * kSpareWords) + kSpareWords : kRowPitch;
-  const auto out = scratch[is_lanes_].reserve_rows<int32_t>(round_up(padded_rows, kSpareWords), pitch);
+  const int pitch =
+      chunks_.word_multiple > 1 ? round_up(words, 2 * kSpareWords) + kSpareWords : kRowPitch;
+  const auto out =
+      scratch[is_lanes_].reserve_rows<int32_t>(round_up(padded_rows, kSpareWords), pitch);
   if (chunks_.arithmetic == Arithmetic::kFloat) {
     source.floats(window, view_as<float>(out));
   } else if (chunks_.arithmetic == Arithmetic::kBfloat16) {
-    source.bfloat16s(window, out);
+    may_be_tiny = source.bfloat16s(window, out);
   } else if (chunks_.arithmetic == Arithmetic::kHalfwords) {
     source.halfwords(window, chunks_.digit(chunk, is_lanes_), out);
   } else {
@@ -72,14 +75,15 @@ Side::Fetched Side::fetch(int32_t first_row, int rows, int padded_rows, int64_t 
   if (rows == padded_rows && is_whole && count * chunks_.per_word == all.columns) {
     words = source.in_place(all, chunks_.arithmetic, form);
   }
-  if (!words.data) words = copy(all, padded_rows, chunk);
+  bool may_be_tiny = true;
+  if (!words.data) words = copy(all, padded_rows, chunk, may_be_tiny);
   if (has_zeros) source.zeros(all, form, segment_size, params.zeros);
   if (chunks_.arithmetic == Arithmetic::kScaled) {
     source.steps(all, segment_size, params.scales);
     std::fill(params.scales + rows * segments, params.scales + padded_rows * segments, 0.0f);
   }
   if (chunks_.arithmetic == Arithmetic::kBfloat16) {
-    kernels_.find_tiny(words, padded_rows, count, params.totals);
+    kernels_.find_tiny(words, padded_rows, may_be_tiny ? count : 0, params.totals);
   } else if (other.has_zeros) {
     kernels_.add_up(form.is_signed, words, rows, count, segment_size / chunks_.per_word,
                     {params.totals, segments});

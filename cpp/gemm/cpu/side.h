@@ -22,7 +22,8 @@ class Side {
 
   // Returns a chunk of some rows, with rows of zeros up to `padded_rows`. It is valid until the
   // thread next fetches from a side of this kind.
-  Fetched fetch(int32_t first_row, int rows, int padded_rows, int64_t chunk, const Side& other) const;
+  Fetched fetch(int32_t first_row, int rows, int padded_rows, int64_t chunk,
+                const Side& other) const;
 
   // Returns room for that many of each parameter.
   QuantParams params_in(Scratch& scratch, int64_t count, int64_t pitch) const;
@@ -37,7 +38,8 @@ class Side {
   bool has_zeros;
 
  private:
-  Rows<const int32_t> copy(const Window& window, int padded_rows, int64_t chunk) const;
+  Rows<const int32_t> copy(const Window& window, int padded_rows, int64_t chunk,
+                           bool& may_be_tiny) const;
 
   const Kernels& kernels_;
   const Chunks& chunks_;

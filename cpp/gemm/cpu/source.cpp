@@ -9,10 +9,13 @@ namespace fewbits::gemm::cpu {
 namespace {
 
 // Returns scratch memory for that many bytes, rounded up to whole squares of words.
-Rows<int32_t> room_for_bytes(int64_t rows, int columns) {
-  thread_local Scratch scratch;
+Rows<int32_t> room_for_bytes(Scratch& scratch, int64_t rows, int columns) {
   return scratch.reserve_rows<int32_t>(round_up(rows, kSpareWords),
                                        round_up(columns / 4 + 1, kSpareWords));
+}
+
+void copy_halfwords(Rows<const uint8_t> rows, const Window& window, Rows<int32_t> out) {
+  for (int i = 0; i < window.rows; ++i) std::memcpy(out[i], rows[i], 2 * window.columns);
 }
 
 Factor transpose_of(Factor factor) {
@@ -97,15 +100,18 @@ void Source::centred(const Window& window, Rows<float> out) const {
 
 std::optional<BlockEntries> Source::block_entries(const Window& window) const {
   const Format& format = values.format();
-  if (format.decoder != Format::Decoder::kTable || format.bits > 4 || !is_k_major(values.matrix()) ||
-      window.first_column % 8 != 0) {
+  const bool is_short = format.decoder == Format::Decoder::kTable && format.bits <= 4;
+  // A vector's codes must lie within 16 bytes.
+  const bool is_integer =
+      format.is_integer && format.fraction == 0 && format.bits * kernels_.lanes <= 128;
+  if (!(is_short || is_integer) || !is_k_major(values.matrix()) || window.first_column % 8 != 0) {
     return std::nullopt;
   }
   const int32_t run = scales.run();
   const int count = scales.entry_count(window);
   if ((zero_points.has_effect() && zero_points.run() != run) ||
       (biases() && biases()->run() != run) ||
-      (count > 1 && (run % 16 != 0 || window.first_column % run != 0))) {
+      (count > 1 && (run % kernels_.lanes != 0 || window.first_column % run != 0))) {
     return std::nullopt;
   }
   const auto read = [&](const Reader* reader, Scratch& scratch) -> Rows<const float> {
@@ -139,30 +145,42 @@ void Source::narrowed(const Window& window, Rows<int32_t> out, const Read& read,
   }
 }
 
-void Source::bfloat16s(const Window& window, Rows<int32_t> out) const {
+bool Source::bfloat16s(const Window& window, Rows<int32_t> out) const {
   const Format& format = values.format();
   if (format.decoder == Format::Decoder::kBfloat16 && !scales.has_effect() &&
       is_k_major(values.matrix())) {
-    const Rows<const uint8_t> rows = values.bytes(window);
-    for (int i = 0; i < window.rows; ++i) std::memcpy(out[i], rows[i], 2 * window.columns);
-    return;
+    copy_halfwords(values.bytes(window), window, out);
+    return true;
   }
-  const auto entries = kernels_.dequantize_to_bfloat16 ? block_entries(window) : std::nullopt;
-  const auto are_moderate = [&](Rows<const float> each) {
-    return !each.data || kernels_.are_moderate(each.data, window.rows * each.pitch);
+  const auto entries =
+      kernels_.dequantize_to_bfloat16 && format.bits <= 4 ? block_entries(window) : std::nullopt;
+  const auto least = [&](Rows<const float> each) {
+    return each.data ? kernels_.least_size(each.data, window.rows * each.pitch) : 1.0f;
   };
-  if (entries && (entries->run == 16 || entries->run % 32 == 0 || entries->run == kEndlessRun) &&
-      kernels_.are_moderate(format.values, 16) && are_moderate(entries->scales) &&
-      are_moderate(entries->zeros) && are_moderate(entries->biases)) {
-    return kernels_.dequantize_to_bfloat16(format, values.bytes(window), *entries, window.rows,
-                                           window.columns, out);
+  if (entries && (entries->run == 16 || entries->run % 32 == 0 || entries->run == kEndlessRun)) {
+    const float table = std::min(kernels_.least_size(format.values, 16), least(entries->zeros));
+    if (std::min(table, 1.0f) * least(entries->scales) >= kTinyBound &&
+        least(entries->biases) >= kTinyBound) {
+      kernels_.dequantize_to_bfloat16(format, values.bytes(window), *entries, window.rows,
+                                      window.columns, out);
+      // A difference of such numbers may be tiny, though not subnormal.
+      const bool is_whole =
+          values.matrix().element.is_integer() && zero_points.matrix().element.is_integer();
+      return biases() || (zero_points.has_effect() && !is_whole);
+    }
   }
   narrowed(
       window, out, [&](const Window& piece, Rows<float> to) { floats(piece, to); },
       kernels_.to_bfloat16);
+  return true;
 }
 
 void Source::halfwords(const Window& window, Digit digit, Rows<int32_t> out) const {
+  const Format& format = values.format();
+  if (digit == Digit::kWhole && format.bits == 16 && format.is_signed &&
+      !zero_points.has_effect() && is_k_major(values.matrix())) {
+    return copy_halfwords(values.bytes(window), window, out);
+  }
   narrowed(
       window, out, [&](const Window& piece, Rows<float> to) { centred(piece, to); },
       [&](auto... arguments) { kernels_.to_halfwords(digit, arguments...); });
@@ -190,11 +208,13 @@ Rows<const uint8_t> Source::bytes(const Window& window) const {
   const bool is_stream = is_k_major(matrix) && matrix.column.offset(window.first_column) % 8 == 0;
   if (is_stream && bits == 8) return values.bytes(window);
 
-  if (bits == 8 && is_contiguous_along(matrix, matrix.row, matrix.column)) {
-    const Rows<const uint8_t> by_column{values.bytes(window).data, matrix.column.stride / 8};
-    return transposed_bytes(by_column, window.rows, window.columns);
+  if (transposed_) {
+    const Window turned{window.batch, window.first_column, window.columns, window.first_row,
+                        window.rows};
+    return transposed_bytes(transposed_->source.bytes(turned), window.rows, window.columns);
   }
-  const Rows<uint8_t> out = as_bytes(room_for_bytes(window.rows, window.columns));
+  thread_local Scratch scratch;
+  const Rows<uint8_t> out = as_bytes(room_for_bytes(scratch, window.rows, window.columns));
   if (is_stream) {
     kernels_.unpack(bits, is_signed, values.bytes(window), window.rows, window.columns, out);
   } else {
@@ -210,9 +230,10 @@ Rows<const uint8_t> Source::bytes(const Window& window) const {
   return out;
 }
 
-Rows<const uint8_t> Source::transposed_bytes(Rows<const uint8_t> by_column, int rows, int columns) const {
-  thread_local Scratch scratch;
-  const Rows<int32_t> words = room_for_bytes(rows, columns);
+Rows<const uint8_t> Source::transposed_bytes(Rows<const uint8_t> by_column, int rows,
+                                             int columns) const {
+  thread_local Scratch scratch, word_scratch;
+  const Rows<int32_t> words = room_for_bytes(word_scratch, rows, columns);
   const auto strip = scratch.reserve_rows<int32_t>(kSpareWords, round_up(rows, kSpareWords));
   for (int64_t j = 0; j < columns; j += 4 * kSpareWords) {
     int count = 0;

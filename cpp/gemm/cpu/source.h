@@ -9,7 +9,8 @@
 
 namespace fewbits::gemm::cpu {
 
-// Unless the operand is K-major, every `out` must have room for whole squares of kSpareWords a side.
+// Unless the operand is K-major, every `out` must have room for whole squares of kSpareWords a
+// side.
 class Source {
  public:
   Source(const Kernels& kernels, const Operand& operand);
@@ -21,8 +22,9 @@ class Source {
   // Writes the values less their zero points.
   void centred(const Window& window, Rows<float> out) const;
   // These two write words of two numbers: the dequantized values, rounded to nearest, or one digit
-  // of the centred integers. What follows the last column may be anything.
-  void bfloat16s(const Window& window, Rows<int32_t> out) const;
+  // of the centred integers. What follows the last column may be anything. The first returns
+  // whether any of its numbers could be tiny (panel_job.h).
+  bool bfloat16s(const Window& window, Rows<int32_t> out) const;
   void halfwords(const Window& window, Digit digit, Rows<int32_t> out) const;
   // Writes the codes as words. They must be integers of up to 8 bits.
   virtual void integers(const Window& window, IntegerForm form, Rows<int32_t> out) const;
@@ -76,9 +78,11 @@ class Source {
   // Has read(source, window, out) write floats, by way of the transpose if there is one.
   template <class Read>
   void in_memory_order(const Window& window, Rows<float> out, const Read& read) const;
-  // Has read(piece, floats) decode pieces that fit L1, and narrow(floats, rows, count, out) store them.
+  // Has read(piece, floats) decode pieces that fit L1, and narrow(floats, rows, count, out) store
+  // them.
   template <class Read, class Narrow>
-  void narrowed(const Window& window, Rows<int32_t> out, const Read& read, const Narrow& narrow) const;
+  void narrowed(const Window& window, Rows<int32_t> out, const Read& read,
+                const Narrow& narrow) const;
   void floats_in_passes(const Window& window, Rows<float> out) const;
   // Returns the window's entries if its codes can be dequantized in one pass.
   std::optional<BlockEntries> block_entries(const Window& window) const;

@@ -1,6 +1,6 @@
-// This kernel takes a few rows of A by a B whose memory runs along N, as a weight's does in a backward
-// pass. A strip of B's memory already has the order of a panel, so it is decoded and multiplied with
-// no transposition. Each sum has the bits that the panel kernel would give it.
+// This kernel takes a few rows of A by a B whose memory runs along N, as a weight's does in a
+// backward pass. A strip of B's memory already has the order of a panel, so it is decoded and
+// multiplied with no transposition. Each sum has the bits that the panel kernel would give it.
 #include <algorithm>
 
 #include "gemm/cpu/scratch.h"
@@ -32,25 +32,32 @@ void multiply_columns(const Product& product, Rows<const int32_t> tokens, const 
   thread_local Scratch strip_scratch, sum_scratch;
   const int pitch = round_up(results.columns, kSpareWords) + kSpareWords;
   // One tile of rows wants its strip in L1, and more want fewer passes over their sums.
-  const int depth = results.rows <= kTileRows ? 16 : 64;
+  const int depth = results.rows <= kTileRows ? 12 : 64;
   const auto strip = strip_scratch.reserve_rows<float>(depth, pitch);
   PanelProduct job{};
   job.row_count = round_up(results.rows, kTileRows);
   const auto sums = sum_scratch.reserve_rows<int32_t>(job.row_count, pitch);
   const auto strip_at = [&](int64_t k) {
     const int rows = static_cast<int>(std::min<int64_t>(depth, product.k - k));
-    return Window{results.batch, static_cast<int32_t>(k), rows, results.first_column, results.columns};
+    return Window{results.batch, static_cast<int32_t>(k), rows, results.first_column,
+                  results.columns};
   };
   for (int64_t k = 0; k < product.k; k += depth) {
     if (k + depth < product.k) {
       for (const Reader* each : {&by_k.values, &by_k.scales}) prefetch(*each, strip_at(k + depth));
     }
     by_k.floats(strip_at(k), strip);
-    job.rows = tokens.from(0, k), job.words = strip_at(k).rows, job.accumulate = k > 0;
-    for (int lane = 0; lane < results.columns; lane += job.lanes) {
-      job.lanes = std::min(kernels.panel_lanes, round_up(results.columns - lane, kernels.lanes));
-      job.panel = view_as<int32_t>(strip).from(0, lane), job.sums = sums.from(0, lane);
-      kernels.multiply_floats(job);
+    job.words = strip_at(k).rows, job.accumulate = k > 0;
+    // A tile would be mostly padding for so few rows.
+    const bool by_row = results.rows <= kTileRows / 3;
+    for (int row = 0; row < (by_row ? results.rows : 1); ++row) {
+      for (int lane = 0; lane < results.columns; lane += job.lanes) {
+        job.lanes = round_up(results.columns - lane, kernels.lanes);
+        if (!by_row) job.lanes = std::min(job.lanes, kernels.panel_lanes);
+        job.rows = tokens.from(row, k), job.sums = sums.from(row, lane);
+        job.panel = view_as<int32_t>(strip).from(0, lane);
+        (by_row ? kernels.multiply_row : kernels.multiply_floats)(job);
+      }
     }
   }
   product.writer.write(results, sums);

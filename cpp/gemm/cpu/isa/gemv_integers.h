@@ -73,8 +73,10 @@ FB_INLINE Ints add_byte_products(Ints sums, const Ints (&weights)[kVectors], con
       small_sums += Halfwords(byte_pair_products(weights[v], x));
     } else {
       // Apart, the top bit and the other seven cannot saturate.
-      sums = multiply_add(sums, byte_pair_products(weights[v] & 0x7f7f7f7f, x), Ints{} + kWordOfOnes);
-      sums = multiply_add(sums, byte_pair_products(weights[v] & ~0x7f7f7f7f, x), Ints{} + kWordOfOnes);
+      sums =
+          multiply_add(sums, byte_pair_products(weights[v] & 0x7f7f7f7f, x), Ints{} + kWordOfOnes);
+      sums =
+          multiply_add(sums, byte_pair_products(weights[v] & ~0x7f7f7f7f, x), Ints{} + kWordOfOnes);
     }
   }
   return kIntegersPerWord == 2 && kAreSmall
@@ -124,7 +126,7 @@ inline void prepare_whole_token(const WholeCodes& codes, const uint8_t* bytes, i
 template <class Sum, int kVectors, int kTokens, bool kAreSmall>
 void gemv_wholes(const GemvJob& shared, const WholeCodes& codes, const BlockScales* shared_blocks) {
   constexpr bool kIsScaled = std::is_same_v<Sum, Floats>;
-  constexpr int kRows = kRegisters / 8;
+  constexpr int kRows = kRegisters == 32 || kTokens == 1 ? 4 : 2;
   const GemvJob job = shared;
   const BlockScales blocks = kIsScaled ? *shared_blocks : BlockScales{};
   const int bits = codes.bits, lane_bits = 4 * kVectors * bits;
@@ -135,48 +137,57 @@ void gemv_wholes(const GemvJob& shared, const WholeCodes& codes, const BlockScal
   for (FarRows<kRows> rows(job.rows); rows.first < rows.gap; ++rows.first) {
     if (kIsScaled) prefetch_scales(blocks, rows);
     Sum sums[kRows][kTokens] = {};
-    const auto add_row = [&](int64_t step, int r, Ints even, Ints odd) FB_LAMBDA {
-      Ints weights[kVectors];
-      if constexpr (kVectors == 1) {
-        weights[0] = even ^ flips;
-      } else {
-        weights[0] = pick_bytes(table, even & 0x0f0f0f0f);
-        weights[1] = pick_bytes(table, odd & 0x0f0f0f0f);
-      }
+    const float* scales[kRows];
+    FB_UNROLL
+    for (int r = 0; r < kRows; ++r) scales[r] = blocks.scales[rows[r]];
+    const auto add_step = [&](int64_t step, const uint8_t* const* from, auto is_full,
+                              auto has_zeros) FB_LAMBDA {
+      const int64_t first = kIsScaled ? blocks.first_blocks[step] : 0;
+      const Ints picks = kIsScaled ? load<Ints>(blocks.lane_blocks + step * kLanes) : Ints{};
       FB_UNROLL
-      for (int t = 0; t < kTokens; ++t) {
-        const int32_t* token = job.tokens[t] + step * (kVectors + kTokenVectors) * kLanes;
-        const auto vector = [&](TokenVector which) { return token + (kVectors + which) * kLanes; };
-        const Ints whole = add_byte_products<kAreSmall>(load<Ints>(vector(kStarts)), weights, token);
-        if constexpr (kIsScaled) {
-          Floats sum = to_floats(whole);
-          if (blocks.zeros.data) {
-            sum = multiply_add(sum, -entries_of_lanes(blocks, blocks.zeros[rows[r]], step),
-                               load<Floats>(vector(kTotals)));
-          }
-          const Floats scale = entries_of_lanes(blocks, blocks.scales[rows[r]], step);
-          sums[r][t] = multiply_add(sums[r][t], sum, scale * load<Floats>(vector(kScales)));
+      for (int r = 0; r < kRows; ++r) {
+        Ints words = load<Ints>(from[r]), weights[kVectors];
+        if constexpr (!is_full) words = codes_to_bytes(split(words), kVectors * bits);
+        if constexpr (kVectors == 1) {
+          weights[0] = words ^ flips;
         } else {
-          sums[r][t] += whole;
+          weights[0] = pick_bytes(table, words & 0x0f0f0f0f);
+          weights[1] = pick_bytes(table, words >> (is_full ? 4 : bits) & 0x0f0f0f0f);
+        }
+        FB_UNROLL
+        for (int t = 0; t < kTokens; ++t) {
+          const int32_t* token = job.tokens[t] + step * (kVectors + kTokenVectors) * kLanes;
+          const auto vector = [&](TokenVector which) {
+            return token + (kVectors + which) * kLanes;
+          };
+          const Ints whole =
+              add_byte_products<kAreSmall>(load<Ints>(vector(kStarts)), weights, token);
+          if constexpr (kIsScaled) {
+            Floats sum = to_floats(whole);
+            if constexpr (has_zeros) {
+              const Floats zeros = pick(load<Floats>(blocks.zeros[rows[r]] + first), picks);
+              sum = multiply_add(sum, -zeros, load<Floats>(vector(kTotals)));
+            }
+            const Floats scale = pick(load<Floats>(scales[r] + first), picks);
+            sums[r][t] = multiply_add(sums[r][t], sum, scale * load<Floats>(vector(kScales)));
+          } else {
+            sums[r][t] += whole;
+          }
         }
       }
     };
-    const auto full = [&](int64_t step, const uint8_t* const* from) FB_LAMBDA {
-      FB_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const Ints words = load<Ints>(from[r]);
-        add_row(step, r, words, words >> 4);
-      }
+    const auto walk = [&](auto is_full, auto has_zeros) FB_LAMBDA {
+      walk_rows<kRows>(job, rows, steps, [&](int64_t step, const uint8_t* const* from) FB_LAMBDA {
+        add_step(step, from, is_full, has_zeros);
+      });
     };
-    const auto spread = [&](int64_t step, const uint8_t* const* from) FB_LAMBDA {
-      FB_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const Ints words = codes_to_bytes(split(load<Ints>(from[r])), kVectors * bits);
-        add_row(step, r, words, words >> bits);
+    const auto walk_any = [&](auto is_full) FB_LAMBDA {
+      if constexpr (kIsScaled) {
+        if (blocks.zeros.data) return walk(is_full, std::true_type{});
       }
+      walk(is_full, std::false_type{});
     };
-    lane_bits == 32 ? walk_rows<kRows>(job, rows, steps, full)
-                    : walk_rows<kRows>(job, rows, steps, spread);
+    lane_bits == 32 ? walk_any(std::true_type{}) : walk_any(std::false_type{});
     store_sums(job, rows, sums);
   }
 }
@@ -193,7 +204,8 @@ void gemv_wholes_of(const GemvJob& job, const WholeCodes& codes, const BlockScal
                      : gemv_wholes<Sum, 2, kTokens, false>)(job, codes, blocks);
 }
 
-inline void gemv_any_wholes(const GemvJob& job, const WholeCodes& codes, const BlockScales* blocks) {
+inline void gemv_any_wholes(const GemvJob& job, const WholeCodes& codes,
+                            const BlockScales* blocks) {
   (blocks ? gemv_wholes_of<Floats> : gemv_wholes_of<Ints>)(job, codes, blocks);
 }
 #endif

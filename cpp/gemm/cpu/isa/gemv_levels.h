@@ -127,14 +127,14 @@ void decode_integers_under(int bits, const uint8_t* stream, int count, const flo
   const int shift = __builtin_ctz(run), half = bits / 2;
   // Each four codes lie in one word, which their four lanes share.
   const Ints to_top = 32 - bits - (lane_numbers() & 3) * bits, places = lane_numbers() >> shift;
+  [[maybe_unused]] const Ints picks = (lane_numbers() >> 2) * half * 0x01010101 + 0x03020100;
   for (int i = 0; i < count; i += kLanes, stream += kLanes / 4 * half) {
     __builtin_prefetch(stream + 1024, 0, 2);
-    Ints words = Ints{} + load<int32_t>(stream);
-    FB_UNROLL
-    for (int four = 1; four < kLanes / 4; ++four) {
-      words = lane_numbers() < 4 * four ? words : Ints{} + load<int32_t>(stream + four * half);
-    }
-    words <<= to_top;
+#if defined(FB_HAS_BYTE_SHUFFLES)
+    const Ints words = pick_bytes(repeat_bytes(stream), picks) << to_top;
+#else
+    const Ints words = (Ints{} + load<int32_t>(stream)) << to_top;
+#endif
     const Ints codes = kIsSigned ? words >> (32 - bits) : Ints(Unsigned(words) >> (32 - bits));
     const float* factor = factors + (i >> shift);
     store(out + i, __builtin_convertvector(codes, Floats) *

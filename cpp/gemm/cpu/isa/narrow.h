@@ -45,6 +45,15 @@ inline void to_halfwords(Digit digit, Rows<const float> values, int rows, int co
   });
 }
 
+inline float least_size(const float* values, int64_t count) {
+  Unsigned least = Unsigned(numeric::infinity<Floats>()) - 1;
+  for (int64_t i = 0; i < count; i += kLanes) {
+    least = lesser(least, Unsigned(numeric::magnitude(load<Floats>(values + i))) - 1);
+  }
+  for (int lane = 1; lane < kLanes; ++lane) least[0] = lesser(least[0], least[lane]);
+  return bit_cast<float>(least[0] + 1);
+}
+
 // Doubling a pattern drops its sign, and subtracting 1 then makes zero the largest of all.
 inline void find_tiny(Rows<const int32_t> pairs, int rows, int words, int32_t* out) {
   using Patterns = uint16_t __attribute__((vector_size(kVectorBytes)));
@@ -54,7 +63,8 @@ inline void find_tiny(Rows<const int32_t> pairs, int rows, int words, int32_t* o
       const Patterns x = load<Patterns>(pairs[row] + j);
       least = lesser<Patterns>(least, x + x - 1);
     }
-    const Ints is_tiny = Ints(least < static_cast<uint16_t>(2 * kTinyBound - 1));
+    const Ints is_tiny =
+        Ints(least < static_cast<uint16_t>((bit_cast<int32_t>(kTinyBound) >> 15) - 1));
     out[row] = numeric::Lanes<Floats>::any(is_tiny != 0);
   }
 }

@@ -170,9 +170,9 @@ void multiply_tiles(const PanelProduct& product, const Finisher* finisher = null
   // The count of instructions, the loop's own included, bounds AVX2's integer tile, and any tile
   // whose core runs a second thread.
   constexpr bool kIsWideVnni = kLanes == 16 && kVectors > 2 && kIntegersPerWord == 4;
-  constexpr int kUnroll = kLanes < 8                                            ? 1
+  constexpr int kUnroll = kLanes < 8                                           ? 1
                           : kIsWideVnni && kArithmetic == Arithmetic::kInteger ? kWordsPerPrefetch
-                                                                                : 4;
+                                                                               : 4;
   Prefetcher one(product.upcoming[0], product), other(product.upcoming[1], product);
   for (int row = 0; row < product.row_count; row += kTileRows, one.next_tile(), other.next_tile()) {
     // Widened integers are always a copy.
@@ -212,7 +212,8 @@ void multiply_tiles(const PanelProduct& product, const Finisher* finisher = null
       }
       if (kUnroll > 1 && word < end) {
         one(word), other(word);
-        for (; word < end; ++word) add_products<kArithmetic, kRowsAreSigned, 1>(rows, row_pitch, panel, tile);
+        for (; word < end; ++word)
+          add_products<kArithmetic, kRowsAreSigned, 1>(rows, row_pitch, panel, tile);
       }
       if constexpr (kArithmetic == Arithmetic::kInteger && kVectors == Finisher::kVectors) {
         if (finisher) {
@@ -290,6 +291,29 @@ void multiply_floats(const PanelProduct& product) {
   multiply_tiles<Arithmetic::kFloat, Floats, kVectors>(product);
 }
 
+template <int kVectors = 8>
+void multiply_row(const PanelProduct& shared) {
+  PanelProduct product = shared;
+  for (; product.lanes >= kVectors * kLanes; product.lanes -= kVectors * kLanes) {
+    Floats sums[kVectors] = {};
+    FB_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      if (product.accumulate) sums[v] = load<Floats>(product.sums.data + v * kLanes);
+    }
+    for (int word = 0; word < product.words; ++word) {
+      const Floats x = Floats(Ints{} + product.rows.data[word]);
+      FB_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        sums[v] = multiply_add(sums[v], x, load<Floats>(product.panel[word] + v * kLanes));
+      }
+    }
+    FB_UNROLL
+    for (int v = 0; v < kVectors; ++v) store(product.sums.data + v * kLanes, sums[v]);
+    product.panel.data += kVectors * kLanes, product.sums.data += kVectors * kLanes;
+  }
+  if constexpr (kVectors > 1) multiply_row<1>(product);
+}
+
 template <int kVectors = kPanelVectors>
 void multiply_integers(const PanelProduct& product) {
   if constexpr (kVectors > 1) {
@@ -309,12 +333,14 @@ void multiply_integers(const PanelProduct& product) {
 #if defined(__AVX512F__)
   if constexpr (kIntegersPerWord == 4 && kVectors == 1) {
     if (product.words % 4 == 0 && product.words >= 32) {
-      return (product.rows_are_signed ? multiply_in_fours<true> : multiply_in_fours<false>)(product);
+      return (product.rows_are_signed ? multiply_in_fours<true>
+                                      : multiply_in_fours<false>)(product);
     }
   }
 #elif defined(FB_HAS_FULL_TILES)
   if constexpr (kIntegersPerWord == 2 && kVectors == 2) {
-    if (!product.row_params.zeros && !product.lane_params.zeros) return multiply_full_tiles(product);
+    if (!product.row_params.zeros && !product.lane_params.zeros)
+      return multiply_full_tiles(product);
   }
 #endif
   multiply_tiles<Arithmetic::kInteger, Ints, kVectors>(product);
@@ -322,8 +348,8 @@ void multiply_integers(const PanelProduct& product) {
 
 template <int kVectors = kPanelVectors>
 bool multiply_and_finish([[maybe_unused]] const PanelProduct& product,
-                                [[maybe_unused]] const Problem& problem,
-                                [[maybe_unused]] const Results& results) {
+                         [[maybe_unused]] const Problem& problem,
+                         [[maybe_unused]] const Results& results) {
 #if defined(__AVX512F__)
   TileFinisher finisher;
   if (product.arithmetic == Arithmetic::kInteger && finisher.prepare(problem, results)) {
