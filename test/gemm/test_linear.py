@@ -8,6 +8,7 @@ import torch
 import fewbits as fb
 from gemm.products import (
     ACTIVATIONS,
+    as_multiplied,
     assert_exact,
     assert_product,
     exact,
@@ -197,7 +198,8 @@ SIZES = st.integers(1, 70)
 @hypothesis.given(SCHEMES | st.sampled_from([BF16, F32]), SCHEMES, SIZES, SIZES, SIZES)
 def test_random_schemes_and_sizes(a, b, m, n, k):
     x, w = random(a, (m, k), "cpu"), random(b, (n, k), "cpu", 1)
-    assert_product(fb.linear(x, w), x, w.t())
+    a, b = as_multiplied(fb.linear, x, w)
+    assert_product(fb.linear(x, w), a, b.t())
 
 
 @pytest.mark.parametrize("kind", ["e4m3:row", "e4m3:128", BF16, F32], ids=str)

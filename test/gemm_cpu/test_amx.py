@@ -38,8 +38,8 @@ def test_every_size_and_layout(m, n, k):
 @pytest.mark.parametrize(
     "scheme",
     [
-        *("int4:128", "int4:32:zp", "int3:48", "int2:64", "nvfp4", "mxfp4", "nf4", "int4:row"),
-        *("q4_k", "q4_1", "hif4", "mxfp6", "e4m3:row", "int8:32", "int12:row"),
+        *("int4:128", "int4:32:zp", "int3:48", "int2:64", "int4:16", "nf4", "q4_k", "q4_1", "hif4"),
+        *("e4m3:128", "int8:32", "int12:row"),
     ],
 )
 def test_a_weight_is_rounded_as_dequantize_rounds_it(scheme):
@@ -50,6 +50,28 @@ def test_a_weight_is_rounded_as_dequantize_rounds_it(scheme):
     assert_product(fb.linear(x, w), x, rounded(w).t())
     g = random(BF16, (40, 37), "cpu")
     assert_product(fb.matmul(g, w), g, rounded(w))
+
+
+@pytest.mark.parametrize(
+    ("a_kind", "b_kind"),
+    [
+        *(
+            (BF16, each)
+            for each in ("nvfp4", "mxfp4", "mxfp6", "mxint8", "hif8:row", "uint8:row:zp")
+        ),
+        *((each, each) for each in ("e4m3:row", "e5m2:tensor", "nvfp4", "mxfp8")),
+    ],
+)
+def test_what_bfloat16_can_hold_is_not_rounded(a_kind, b_kind):
+    for m, n, k in [(20, 600, 300), (600, 40, 70)]:
+        x, w = random(a_kind, (m, k), "cpu"), random(b_kind, (n, k), "cpu", 1)
+        bias = random(F32, (n,), "cpu")
+        for dtype in (F32, BF16):
+            text = fb.explain(fb.linear, x, w, out_dtype=dtype)
+            assert "bfloat16 panels" in text
+            assert "rounded" not in text
+            y = fb.linear(x, w, bias, activation="gelu", out_dtype=dtype)
+            assert_product(y, x, w.t(), bias, "gelu")
 
 
 @pytest.mark.parametrize(
@@ -111,8 +133,6 @@ def test_batch_invariance():
 def test_a_convolution():
     x, w = random(BF16, (2, 70, 9, 11), "cpu"), random("int8:axis0", (40, 70, 3, 3), "cpu", 1)
     assert "bfloat16 panels" in fb.explain(fb.conv2d, x, w, padding=1)
-    exact, sizes = (
-        F.conv2d(f(wide(x)), f(rounded(w).double()), padding=1) for f in (torch.clone, torch.abs)
-    )
+    exact, sizes = (F.conv2d(f(wide(x)), f(wide(w)), padding=1) for f in (torch.clone, torch.abs))
     bound = exact.abs() * 2.0**-8 + sizes * 630 * 2.0**-24
     assert ((fb.conv2d(x, w, padding=1) - exact).abs() <= bound).all()

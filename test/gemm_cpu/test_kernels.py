@@ -101,7 +101,7 @@ def test_calls_from_several_threads_share_no_scratch(set_threads):
         ("int8:row", "int8:row", 1, {"batch_invariant": True}, "int8 GEMV", None),
         ("uint8:zp", "int4:row", 64, {}, "int8 panels", None),
         (torch.bfloat16, "nvfp4", 4, {}, "float32 GEMV", None),
-        ("e4m3:row", "e5m2", 9, {}, "float32 panels", None),
+        (torch.float32, "e5m2", 9, {}, "float32 panels", None),
         (torch.float32, "nf4", 1, {"batch_invariant": True}, "float32 panels", "batch_invariant"),
         (torch.float32, "int4:20", 1, {}, "float32 GEMV", None),
         ("int8:8", "int8:8", 64, {}, "float32 panels", "16 or more"),

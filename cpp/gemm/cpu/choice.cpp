@@ -83,18 +83,6 @@ void choose_digits(const Problem& problem, Choice& choice) {
   }
 }
 
-// Returns whether every dequantized value is a bfloat16.
-bool fits_bfloat16(const Kernels& kernels, const Factor& operand) {
-  if (operand.scales.is_present() || operand.zero_points.is_present() || operand.global_scale) {
-    return false;
-  }
-  Format format;
-  kernels.prepare_format(operand.values.element, format);
-  return format.decoder == Format::Decoder::kBfloat16 ||
-         format.decoder == Format::Decoder::kInteger ||
-         (format.decoder == Format::Decoder::kTable && format.fits_bfloat16);
-}
-
 // A quantized operand may be rounded to the type of a bfloat16 result (docs/gemm.md).
 void choose_bfloat16(const Kernels& kernels, const Problem& problem, CpuPolicy policy,
                      Choice& choice) {
@@ -104,14 +92,19 @@ void choose_bfloat16(const Kernels& kernels, const Problem& problem, CpuPolicy p
   const Result* more = problem.more_results;
   const bool may_round = policy == CpuPolicy::kFastest && is_bfloat16(problem.d) &&
                          std::all_of(more, more + problem.more_result_count, is_bfloat16);
-  bool is_rounded = false;
-  for (const Factor* operand : {&problem.a, &problem.b}) {
-    if (fits_bfloat16(kernels, *operand)) continue;
-    if (!may_round || !operand->values.element.codec) return;
-    is_rounded = true;
+  // Whether scales are deferred depends on their values, and so on the other rows.
+  const bool may_defer = policy == CpuPolicy::kFastest && Writer::has_vector_form(problem);
+  const Factor* operands[] = {&problem.a, &problem.b};
+  Bfloat16Form forms[2];
+  for (int side = 0; side < 2; ++side) {
+    forms[side] = bfloat16_form(kernels, *operands[side], may_defer);
+    if (forms[side] == Bfloat16Form::kRounded &&
+        !(may_round && operands[side]->values.element.codec))
+      return;
   }
+  std::copy_n(forms, 2, choice.forms);
   choice.arithmetic = Arithmetic::kBfloat16;
-  choice.takes_tiles = true, choice.is_rounded = is_rounded, choice.reason = nullptr;
+  choice.takes_tiles = true, choice.reason = nullptr;
 }
 
 // Returns whether each lane's codes share their scale and their zero point.
@@ -125,7 +118,8 @@ bool suits_wholes(const Kernels& kernels, const Problem& problem, const Format& 
   const Element& a = problem.a.values.element;
   const Matrix& zeros = problem.b.zero_points;
   const int per_lane = format.bits <= 4 ? 8 : 4;
-  if (!kernels.gemv_wholes || !has_small_integers(problem.a) || problem.a.zero_points.is_present() ||
+  if (!kernels.gemv_wholes || !has_small_integers(problem.a) ||
+      problem.a.zero_points.is_present() ||
       !(a.codec ? a.codec->is_signed : a.storage == Storage::kSigned) ||
       !has_whole_lanes(problem.a, per_lane, problem.k) ||
       !has_whole_lanes(problem.b, per_lane, problem.k)) {
@@ -160,7 +154,8 @@ GemvForm gemv_form(const Kernels& kernels, const Problem& problem) {
 
 // With more rows than this, the panel kernel beats the GEMV kernel.
 int most_gemv_rows(const Choice& choice) {
-  if (choice.gemv_form == GemvForm::kScaledWholes && !choice.takes_tiles) return Gemv::kMostTokens - 1;
+  if (choice.gemv_form == GemvForm::kScaledWholes && !choice.takes_tiles)
+    return Gemv::kMostTokens - 1;
   return choice.takes_tiles || choice.arithmetic == Arithmetic::kScaled ? kGemvTokens
                                                                         : 2 * kGemvTokens;
 }
@@ -232,7 +227,8 @@ std::optional<WholeCodes> whole_codes(const Format& format) {
   const float lowest = std::min(*least, 0.0f) / codes.step, range = *most / codes.step - lowest;
   if (lowest < -255 || range > 255) return std::nullopt;
   codes.offset = static_cast<int>(-lowest), codes.are_small = range < 64;
-  for (int i = 0; i < 16; ++i) codes.table[i] = static_cast<uint8_t>(values[i] / codes.step - lowest);
+  for (int i = 0; i < 16; ++i)
+    codes.table[i] = static_cast<uint8_t>(values[i] / codes.step - lowest);
   return codes;
 }
 
@@ -320,9 +316,13 @@ CpuDescription describe_cpu(const Problem& problem, CpuPolicy policy) {
   } else if (!is_gemv && !is_strips && choice.arithmetic == Arithmetic::kBfloat16) {
     sums = "bfloat16";
   }
-  const char* form = choice.is_direct ? " direct" : is_gemv ? " GEMV" : is_strips ? " strips" : " panels";
-  return {concat(runtime::isa_name(runtime::active_isa()), " ", sums, form), reason,
-          choice.gemv_rows, choice.is_rounded && !is_gemv && !is_strips};
+  const char* form = choice.is_direct ? " direct"
+                     : is_gemv        ? " GEMV"
+                     : is_strips      ? " strips"
+                                      : " panels";
+  return {
+      concat(runtime::isa_name(runtime::active_isa()), " ", sums, form), reason, choice.gemv_rows,
+      std::count(choice.forms, choice.forms + 2, Bfloat16Form::kRounded) && !is_gemv && !is_strips};
 }
 
 }  // namespace fewbits::gemm

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "gemm/cpu/kernels.h"
+#include "gemm/cpu/bfloat16_form.h"
 #include "gemm/run_cpu.h"
 
 namespace fewbits::gemm::cpu {
@@ -25,8 +25,8 @@ struct Choice {
   // The panel kernel uses this arithmetic, and AMX if it takes tiles.
   Arithmetic arithmetic;
   bool takes_tiles;
-  bool is_rounded;  // An operand's values may lose bits in bfloat16.
-  bool is_wide;     // The integer sums could overflow int32.
+  Bfloat16Form forms[2];  // Under Arithmetic::kBfloat16, these are A's and B's.
+  bool is_wide;           // The integer sums could overflow int32.
   // Under Arithmetic::kScaled, this many columns share all their scales. Under kHalfwords, the sums
   // of this many fit int32.
   int32_t segment;

@@ -39,7 +39,8 @@ bool Writer::has_vector_form(const Problem& problem) {
           std::all_of(more, more + problem.more_result_count, is_stored_by_vectors));
 }
 
-Writer::Writer(const Kernels& kernels, const Problem& problem, const Source& a, const Source& b)
+Writer::Writer(const Kernels& kernels, const Problem& problem, const Source& a, const Source& b,
+               bool applies_scales)
     : kernels_(kernels),
       problem_(problem),
       a_(a),
@@ -50,7 +51,8 @@ Writer::Writer(const Kernels& kernels, const Problem& problem, const Source& a, 
       keeps_sums_(keeps_sums(problem)),
       has_vector_form_(has_vector_form(problem)),
       are_integers_(problem.sum == Sum::kInteger),
-      rows_share_factor_(!are_integers_ || a.scales.rows_are_equal()),
+      applies_scales_(applies_scales || are_integers_),
+      rows_share_factor_(!applies_scales_ || a.scales.rows_are_equal()),
       has_planes_(c_.values.has_effect() || !d_.scales.rows_are_equal() ||
                   !d_.zero_points.rows_are_equal()),
       is_direct_(has_dense_rows(problem.d.values)),
@@ -75,7 +77,7 @@ void Writer::write_wide(const Window& block, Rows<const int64_t> sums, Rows<int3
 
 void Writer::read_row_factors(const Window& block, float* out) const {
   *out = 1;
-  if (are_integers_)
+  if (applies_scales_)
     a_.scales.read_entries({block.batch, block.first_row, block.rows, 0, 1}, {out, 1});
   const float alpha = static_cast<float>(problem_.alpha().real);
   for (int i = 0; alpha != 1 && i < block.rows; ++i) out[i] *= alpha;
@@ -91,7 +93,7 @@ void Writer::read_column_operands(const Window& columns, ColumnOperands& operand
     read_row_factors(row, factor);
     operands.row_factor = *factor;
   }
-  if (are_integers_) {
+  if (applies_scales_) {
     b_.scales.read_entries({row.batch, row.first_column, row.columns, 0, 1}, {operands.factors, 1});
   } else {
     std::fill_n(operands.factors, row.columns, 1.0f);
@@ -177,7 +179,8 @@ bool Writer::multiply_and_write(const PanelProduct& job, const Window& block,
   return kernels_.multiply_and_finish(job, problem_, results_of(block, operands, row_factors));
 }
 
-void Writer::finish(const Window& block, Rows<int32_t> sums, bool are_floats, const ColumnOperands& operands) const {
+void Writer::finish(const Window& block, Rows<int32_t> sums, bool are_floats,
+                    const ColumnOperands& operands) const {
   constexpr int kPlaneRows = 2 * kSpareWords;
   thread_local Scratch scratch;
   Rows<float> planes{};

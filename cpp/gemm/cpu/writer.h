@@ -20,8 +20,10 @@ class Evaluator;
 
 class Writer {
  public:
-  // The writer applies the operands' scales to integer sums. Other sums include them already.
-  Writer(const Kernels& kernels, const Problem& problem, const Source& a, const Source& b);
+  // The writer applies the operands' scales to integer sums. Other sums include them already,
+  // unless `applies_scales` says otherwise, which needs the vector form.
+  Writer(const Kernels& kernels, const Problem& problem, const Source& a, const Source& b,
+         bool applies_scales = false);
   ~Writer();
 
   // Writes up to kMostBlockColumns rows and columns of int32 or float32 sums, and overwrites
@@ -47,7 +49,8 @@ class Writer {
   void read_row_factors(const Window& block, float* out) const;
   // Fills in everything but the sums and the per-element operands. `row_factors` is scratch memory.
   Results results_of(const Window& block, const ColumnOperands& operands, float* row_factors) const;
-  void finish(const Window& block, Rows<int32_t> sums, bool are_floats, const ColumnOperands& operands) const;
+  void finish(const Window& block, Rows<int32_t> sums, bool are_floats,
+              const ColumnOperands& operands) const;
   void store_patterns(const Window& block, Rows<const int32_t> patterns) const;
 
   const Kernels& kernels_;
@@ -55,7 +58,7 @@ class Writer {
   const Source &a_, &b_;
   const Source c_, d_;
   const Reader bias_;
-  const bool keeps_sums_, has_vector_form_, are_integers_, rows_share_factor_;
+  const bool keeps_sums_, has_vector_form_, are_integers_, applies_scales_, rows_share_factor_;
   // `has_planes_` says that there is a C, or that D's scales differ from row to row. `is_direct_`
   // says that the kernels can store D themselves.
   const bool has_planes_, is_direct_;

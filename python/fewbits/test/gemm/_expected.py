@@ -15,7 +15,7 @@ import torch.nn.functional as F
 
 from ..._formats import Float, Int, Scheme, Table
 from ..._layout import TensorView, zeroed_view
-from ..._native import complex_transform, dtype, element, layout
+from ..._native import complex_transform, dtype, element, layout, runtime
 from ..._ops.quantizing import is_encodable
 from ..._tensor import QuantizedTensor, fake_quantize
 from ..._tensor.quantize import quantize
@@ -255,7 +255,8 @@ def _sum_error(plan: Plan, sums: Sums, device: torch.device) -> float:
         # Each instruction in a row adds one unit. The truncations inside one vary in sign, and add
         # 8.
         error += (depth / _FP8_DEPTH + 8) * _FP8_UNIT
-    if device.type == "cuda" and _may_round_weights(plan):
+    has_amx = runtime.active_isa().startswith("amx") and types.d is dtype.bf16
+    if (device.type == "cuda" or has_amx) and _may_round_weights(plan):
         error += 2.0**-8 if types.a is dtype.bf16 else 2.0**-11
     return error
 
