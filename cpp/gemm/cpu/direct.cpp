@@ -1,15 +1,17 @@
-// A line is the pixels along the last spatial axis. A task takes a block of lines and a slice of the
-// filters. For each line it copies the input lines that its taps meet, with their padding, so that
-// the loop over the taps has no border and finds each at a constant offset.
+// A line is the pixels along the last spatial axis. A task takes a block of lines and a slice of
+// the filters. For each line it copies the input lines that its taps meet, with their padding, so
+// that the loop over the taps has no border and finds each at a constant offset.
 //
-// A word holds neighbouring channels if a group's channels fill words. Otherwise it holds one channel
-// of several lines, so that a depthwise 3 x 3 filter takes three dot products of bytes.
+// A word holds neighbouring channels if a group's channels fill words. Otherwise it holds one
+// channel of several lines, so that a depthwise 3 x 3 filter takes three dot products of bytes.
 #include "gemm/cpu/direct.h"
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "gemm/cpu/direct_columns.h"
+#include "gemm/cpu/patches.h"
 #include "gemm/cpu/scratch.h"
 #include "gemm/cpu/ungroup.h"
 #include "gemm/cpu/writer.h"
@@ -36,17 +38,19 @@ int pixels_of_block(int32_t positions, int most) {
   return pixels == positions || pixels % 7 == 0 ? pixels : round_up(pixels, 8);
 }
 
-// A slice's filters are taken a vector at a time. A vector takes fewer if its groups' words would not
-// fit one plane, and a lone group may have several planes.
+// A slice's filters are taken a vector at a time. A vector takes fewer if its groups' words would
+// not fit one plane, and a lone group may have several planes.
 struct Slice {
   struct Vector {
     int first, count, plane;
   };
 
   Slice(int64_t index, int32_t n, int filters, int group_words, int lanes)
-      : first(static_cast<int32_t>(index) * kSliceFilters), count(std::min(kSliceFilters, n - first)) {
+      : first(static_cast<int32_t>(index) * kSliceFilters),
+        count(std::min(kSliceFilters, n - first)) {
     int32_t words[kSliceFilters];  // Each filter's group starts at this word of a pixel.
-    for (int i = 0, word = first / filters * group_words, left = filters - first % filters; i < count; ++i) {
+    for (int i = 0, word = first / filters * group_words, left = filters - first % filters;
+         i < count; ++i) {
       words[i] = word;
       if (--left == 0) left = filters, word += group_words;
     }
@@ -56,7 +60,8 @@ struct Slice {
       while (words[end - 1] + group_words - words[i] > room) --end;
       if (i == 0 || words[end - 1] + group_words - plane_words[plane] > room) {
         plane = planes;
-        for (int word = 0; word < group_words; word += lanes) plane_words[planes++] = words[i] + word;
+        for (int word = 0; word < group_words; word += lanes)
+          plane_words[planes++] = words[i] + word;
       }
       for (int j = i; j < end; ++j) picks[j] = words[j] - plane_words[plane];
       vectors[vector_count++] = {i, end - i, plane};
@@ -70,6 +75,16 @@ struct Slice {
   // Each plane starts at this word of a pixel.
   int32_t plane_words[kSliceFilters * kMostChannels / 4];
 };
+
+// Joins rows that touch, and widens others so that a prefetch of every 64th byte meets all their
+// lines.
+PrefetchRange by_cache_lines(PrefetchRange range) {
+  if (range.bytes >= range.rows.pitch) {
+    return {{range.rows.data, 64}, static_cast<int>(range.row_count * range.rows.pitch / 64), 64};
+  }
+  range.bytes += (reinterpret_cast<uintptr_t>(range.rows.data) | range.rows.pitch) % 64 != 0;
+  return range;
+}
 
 class DirectKernel {
  public:
@@ -97,7 +112,8 @@ class DirectKernel {
         lines_(pixels_ < along_.positions ? 1 : most_pixels_ / pixels_),
         across_(ceil_div(along_.positions, pixels_)),
         columns_(along_, pixels_),
-        plane_pitch_((lines_ * copies_ * columns_.count() + DirectSums::kMostTilePixels) * kernels.lanes) {
+        plane_pitch_((lines_ * copies_ * columns_.count() + DirectSums::kMostTilePixels) *
+                     kernels.lanes) {
     lay_out_words();
     bundle_taps();
   }
@@ -106,10 +122,12 @@ class DirectKernel {
     const int64_t slices = ceil_div(flat_.n, kSliceFilters);
     const int64_t blocks = ceil_div(int64_t{flat_.m} / along_.positions, lines_) * across_;
     if (int64_t{flat_.m} * flat_.n < kWorthThreads / flat_.k) threads = 1;
-    // Given enough blocks, a task takes every slice of its own, so that threads share no cache line.
+    // Given enough blocks, a task takes every slice of its own, so that threads share no cache
+    // line.
     const int64_t ranges = std::min<int64_t>(blocks, 2 * threads);
     const bool takes_all = blocks >= 4 * ranges;
-    const int64_t shares = takes_all ? std::max(ranges, blocks / kMostBlocks) : ceil_div(ranges, slices);
+    const int64_t shares =
+        takes_all ? std::max(ranges, blocks / kMostBlocks) : ceil_div(ranges, slices);
     const int64_t in_task = takes_all ? slices : 1, across = slices / in_task;
     runtime::parallel_for(threads, shares * across, [&](int64_t task, int) {
       const int64_t share = task / across, first = task % across;
@@ -125,8 +143,9 @@ class DirectKernel {
     const int line_terms = along_.taps * channels_;
     for (int word = 0; is_joined_ && word < words_; ++word) {
       for (int i = 0; i < per_word_; ++i) {
-        const int term = joins_lines_ ? (word / line_terms * per_word_ + i) * line_terms + word % line_terms
-                                      : word * per_word_ + i;
+        const int term = joins_lines_
+                             ? (word / line_terms * per_word_ + i) * line_terms + word % line_terms
+                             : word * per_word_ + i;
         terms_.push_back(term < flat_.k ? term : -1);
       }
     }
@@ -135,7 +154,8 @@ class DirectKernel {
   // Floats are not bundled, since their sums take the words in order.
   void bundle_taps() {
     const int lanes = kernels_.lanes, taps = along_.taps;
-    const bool are_adjacent = per_word_ > 1 && along_.tap_step != 0 && along_.step % along_.tap_step == 0;
+    const bool are_adjacent =
+        per_word_ > 1 && along_.tap_step != 0 && along_.step % along_.tap_step == 0;
     next_tap_ = are_adjacent ? along_.step / along_.tap_step : taps;
     const auto is_tap = [&](int64_t tap) { return tap >= 0 && tap < taps; };
     // This is the size of the bundle that starts at each tap, or 0.
@@ -149,7 +169,8 @@ class DirectKernel {
     bundles_.reserve(words_);
     for (int size = 1; size <= kMostBundleTaps; ++size) {
       for (int index = 0; index < copies_ * taps; ++index) {
-        const int column = (index / taps * columns_.count() + columns_.of_tap(index % taps)) * lanes;
+        const int column =
+            (index / taps * columns_.count() + columns_.of_tap(index % taps)) * lanes;
         for (int j = 0; sizes[index % taps] == size && j < group_words_; ++j) {
           bundles_.push_back({(index * group_words_ + j) * lanes, column,
                               column + j / lanes * plane_pitch_ + j % lanes, j});
@@ -166,7 +187,8 @@ class DirectKernel {
     const int count = is_joined_ ? flat_.k : words_, room = round_up(count, kSpareWords);
     auto rows = row_scratch.reserve_rows<int32_t>(kSliceFilters + lanes, room + kSpareWords);
     // Rows without gaps are decoded as one stream.
-    if (is_joined_ && is_k_major(flat_.b.values) && !b_.zero_points.has_effect()) rows.pitch = count;
+    if (is_joined_ && is_k_major(flat_.b.values) && !b_.zero_points.has_effect())
+      rows.pitch = count;
     const Window window{{}, slice.first, slice.count, 0, flat_.k};
     if (per_word_ == 1) {
       b_.floats(window, view_as<float>(rows));
@@ -177,12 +199,14 @@ class DirectKernel {
     }
     std::fill(rows[slice.count], rows[slice.vectors[slice.vector_count - 1].first + lanes], 0);
     const auto turned = turned_scratch.reserve_rows<int32_t>(room, lanes);
-    const auto out = scratch.reserve_rows<int32_t>(slice.vector_count, round_up(words_, lanes) * lanes);
+    const auto out =
+        scratch.reserve_rows<int32_t>(slice.vector_count, round_up(words_, lanes) * lanes);
     for (int v = 0; v < slice.vector_count; ++v) {
       kernels_.transpose(rows.from(slice.vectors[v].first), lanes, count,
                          is_joined_ ? turned : Rows<int32_t>{out[v], lanes});
       if (!is_joined_) continue;
-      kernels_.direct->join_rows(view_as<float>(turned).data, terms_.data(), per_word_, words_, out[v]);
+      kernels_.direct->join_rows(view_as<float>(turned).data, terms_.data(), per_word_, words_,
+                                 out[v]);
     }
     return out;
   }
@@ -229,20 +253,40 @@ class DirectKernel {
     }
   }
 
+  // Returns the memory of the input and of the result that the block after `done` needs first.
+  std::array<PrefetchRange, 2> upcoming(const Window& done, const LineCopy& copy,
+                                        int input_bytes) const {
+    Window next = done;
+    next.first_row += done.rows, next.rows = std::min(done.rows, flat_.m - next.first_row);
+    const int64_t stride = along_.stride / 8;
+    if (next.rows == 0 || stride == 0) return {};
+    const int64_t first = last_tap_of(flat_.gather, next.first_row - 1) + stride;
+    const int64_t pixels =
+        (last_tap_of(flat_.gather, next.first_row + next.rows - 1) - first) / stride + 1;
+    const uint8_t* const start = flat_.a.values.data + first + *copy.plane_offsets;
+    const int count = static_cast<int>(std::clamp<int64_t>(pixels, 0, 8 * next.rows));
+    return {by_cache_lines({{start, stride}, count, input_bytes}),
+            by_cache_lines(writer_.upcoming(next))};
+  }
+
   void multiply_blocks(const Slice& slice, Rows<const int32_t> weights, int64_t first_block,
                        int64_t end_block) const {
     thread_local Scratch plane_scratch, offset_scratch, sum_scratch;
     thread_local std::vector<ColumnRun> runs;
     const auto planes = plane_scratch.reserve_rows<int32_t>(slice.planes, plane_pitch_);
-    const auto sums = sum_scratch.reserve_rows<int32_t>(lines_ * pixels_ + DirectSums::kMostTilePixels, DirectSums::kPitch);
+    const auto sums = sum_scratch.reserve_rows<int32_t>(
+        lines_ * pixels_ + DirectSums::kMostTilePixels, DirectSums::kPitch);
     LineCopy copy = line_copy();
     const int word_bytes = joins_lines_ ? 1 : per_word_ * flat_.a.values.element.bits / 8;
     int32_t* const offsets = offset_scratch.reserve<int32_t>(slice.planes);
     for (int i = 0; i < slice.planes; ++i) offsets[i] = slice.plane_words[i] * word_bytes;
     copy.plane_offsets = offsets, copy.planes = slice.planes;
+    const int groups = (slice.first + slice.count - 1) / filters_ - slice.first / filters_ + 1;
+    const int input_bytes = groups * group_words_ * word_bytes;
     DirectSums job{};
     job.per_word = per_word_, job.words = words_, job.zeros = copy.zeros;
-    for (int size = 0; size <= kMostBundleTaps; ++size) job.starts[size] = bundles_.data() + bundle_ends_[size];
+    for (int size = 0; size <= kMostBundleTaps; ++size)
+      job.starts[size] = bundles_.data() + bundle_ends_[size];
     job.tap_step = next_tap_ * group_words_ * kernels_.lanes;
     job.line_step = copies_ * columns_.count() * kernels_.lanes;
     ColumnOperands epilogue;
@@ -253,22 +297,37 @@ class DirectKernel {
       job.lines = std::min(lines_, flat_.m / along_.positions - first_line);
       job.pixels = std::min(pixels_, along_.positions - first_pixel);
       if (across_ > 1 || block == first_block) columns_.find_runs(first_pixel, runs);
+      // Where blocks are whole lines, the first leaves its columns of padding for the others.
+      if (across_ == 1 && block == first_block + 1) {
+        runs.erase(std::remove_if(runs.begin(), runs.end(),
+                                  [](const ColumnRun& run) { return run.offset == kPadding; }),
+                   runs.end());
+      }
       copy.runs = runs.data(), copy.run_count = runs.size();
       copy_lines(copy, first_line, job.lines, planes);
+      const Window results{{},
+                           first_line * along_.positions + first_pixel,
+                           job.lines * job.pixels,
+                           slice.first,
+                           slice.count};
+      const auto [input, output] = upcoming(results, copy, input_bytes);
+      // The last vector prefetches the result, and the others share the input.
+      const int sharers = std::max(slice.vector_count - 1, 1),
+                share = ceil_div(input.row_count, sharers);
       for (int v = 0; v < slice.vector_count; ++v) {
+        job.upcoming =
+            v < sharers ? PrefetchRange{input.rows.from(v * share), share, input.bytes} : output;
         const auto [first, count, plane] = slice.vectors[v];
         job.picks = slice.picks + first;
         const bool is_one_group = job.picks[0] == job.picks[count - 1];
-        job.reading = is_one_group ? Reading::kBroadcast
+        job.reading = is_one_group                         ? Reading::kBroadcast
                       : filters_ == 1 && group_words_ == 1 ? Reading::kWhole
                                                            : Reading::kPicked;
         job.inputs = planes[plane] + (is_one_group ? job.picks[0] : 0);
         job.weights = weights[v], job.sums = sums.data + first;
         kernels_.direct->add_taps(job);
       }
-      writer_.write({{}, first_line * along_.positions + first_pixel, job.lines * job.pixels,
-                     slice.first, slice.count},
-                    sums, epilogue);
+      writer_.write(results, sums, epilogue);
     }
     plane_scratch.release_if_large();
   }

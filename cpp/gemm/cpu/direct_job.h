@@ -1,7 +1,7 @@
 // This file declares the loops of the direct kernel (direct.h), and their arguments.
 #pragma once
 
-#include "gemm/cpu/format.h"
+#include "gemm/cpu/panel_job.h"
 
 namespace fewbits::gemm::cpu {
 
@@ -14,8 +14,8 @@ struct ColumnRun {
   int64_t offset, step;  // These count bytes. The offset may be kPadding.
 };
 
-// Copies one line of pixels into planes, each of which has one vector of words for each column. A word
-// holds neighbouring channels, or with `joins_lines` one channel of several lines.
+// Copies one line of pixels into planes, each of which has one vector of words for each column. A
+// word holds neighbouring channels, or with `joins_lines` one channel of several lines.
 struct LineCopy {
   Storage storage;
   int per_word;  // It is 1 for floats.
@@ -38,8 +38,8 @@ enum class Reading {
   kPicked,     // Lane l has word picks[l] + place.
 };
 
-// A bundle is up to kMostBundleTaps words of a filter, whose taps meet neighbouring columns. One read
-// of a column serves them all.
+// A bundle is up to kMostBundleTaps words of a filter, whose taps meet neighbouring columns. One
+// read of a column serves them all.
 inline constexpr int kMostBundleTaps = 3;
 struct Bundle {
   int32_t weights;       // This is the offset of its first word's weights.
@@ -48,8 +48,8 @@ struct Bundle {
 };
 
 // sums[line * pixels + pixel][lane] is the sum of x * weight over a filter's words, where x is read
-// from inputs + line * line_step, `pixel` columns after the word's own. The loop reads and writes up to
-// kMostTilePixels past a line's last pixel.
+// from inputs + line * line_step, `pixel` columns after the word's own. The loop reads and writes
+// up to kMostTilePixels past a line's last pixel.
 struct DirectSums {
   static constexpr int kMostTilePixels = 8, kPitch = kSliceFilters + kSpareWords;
   int per_word;
@@ -63,12 +63,14 @@ struct DirectSums {
   int lines, pixels, words;
   int32_t zeros;  // This word of zero points is subtracted from each x.
   int32_t* sums;
+  PrefetchRange upcoming;
 };
 
 struct DirectLoops {
   void (*copy_line)(const LineCopy&);
   // Makes each word from `per_word` rows of whole floats, which `rows` names. -1 stands for zeros.
-  void (*join_rows)(const float* values, const int32_t* rows, int per_word, int words, int32_t* out);
+  void (*join_rows)(const float* values, const int32_t* rows, int per_word, int words,
+                    int32_t* out);
   void (*add_taps)(const DirectSums&);
 };
 

@@ -46,6 +46,19 @@ Window some_rows(Window window, int first, int most) {
 
 }  // namespace
 
+int64_t last_tap_of(const Gather& gather, int32_t index) {
+  const Pixel pixel = gather.pixel(index);
+  int64_t bit = pixel.image * gather.image_stride;
+  for (int axis = 0; axis < kSpatialAxes; ++axis) {
+    const GatherAxis& each = gather.axes[axis];
+    int32_t at = pixel.position[axis] * each.step + each.origin +
+                 std::max((each.taps - 1) * each.tap_step, 0);
+    if (each.divisor != 1) at /= each.divisor;
+    bit += std::clamp(at, 0, each.extent - 1) * each.stride;
+  }
+  return bit / 8;
+}
+
 void PatchWalk::aim(const Gather& gather, int element_bytes, int32_t first, int count) {
   gather_ = &gather;
   bits_ = 8 * element_bytes;
@@ -121,19 +134,8 @@ PrefetchRange Patches::upcoming(const Window& window) const {
   const bool skips_nothing = along.stride == gather_.channels * 8 * int64_t{element_bytes_} &&
                              along.step <= along.taps && along.divisor == 1;
   if (gather_.operand != Gathered::kA || window.first_column > 0 || !skips_nothing) return {};
-  const auto last_tap_of = [&](int32_t index) {
-    const Pixel pixel = gather_.pixel(index);
-    int64_t bit = pixel.image * gather_.image_stride;
-    for (int axis = 0; axis < kSpatialAxes; ++axis) {
-      const GatherAxis& each = gather_.axes[axis];
-      const int32_t at = pixel.position[axis] * each.step + each.origin +
-                         std::max((each.taps - 1) * each.tap_step, 0);
-      bit += std::clamp(at, 0, each.extent - 1) * each.stride;
-    }
-    return bit / 8;
-  };
-  const int64_t first = last_tap_of(window.first_row);
-  const int64_t span = last_tap_of(window.first_row + window.rows - 1) - first;
+  const int64_t first = last_tap_of(gather_, window.first_row);
+  const int64_t span = last_tap_of(gather_, window.first_row + window.rows - 1) - first;
   const int bytes = static_cast<int>(
       std::clamp<int64_t>(ceil_div(span, window.rows), 0, window.columns * element_bytes_));
   const Matrix& matrix = values.matrix();

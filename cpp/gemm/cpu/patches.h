@@ -9,6 +9,9 @@
 
 namespace fewbits::gemm::cpu {
 
+// Returns the offset in bytes of the furthest source pixel that a pixel's patch reads.
+int64_t last_tap_of(const Gather& gather, int32_t index);
+
 // A PatchWalk finds the columns [first, first + count) of each pixel's patch. Elements must be
 // whole bytes.
 class PatchWalk {
@@ -42,8 +45,7 @@ class PatchWalk {
       if (is_inside) {
         pixels = static_cast<int>(
             lesser<int64_t>(count - i, inside_[kLast].second - pixel.position[kLast]));
-        for (const Run run : joined_)
-          found(i, pixels, corner + run.from, steps_[kLast], run);
+        for (const Run run : joined_) found(i, pixels, corner + run.from, steps_[kLast], run);
       } else {
         walk_border(pixel, [&](int64_t offset, Run run) { found(i, 1, offset, 0, run); });
       }

@@ -57,21 +57,19 @@ def _resnet50() -> Iterator[Layer]:
 
 
 RESNET50 = tuple(_resnet50())
-# These are layers of MobileNetV2, and then of ConvNeXt-T, and one with two filters for a channel.
-DEPTHWISE = (
-    *(
-        Layer(side, channels, channels, 3, stride, channels)
-        for side, channels, stride in (
-            (112, 32, 1),
-            (112, 96, 2),
-            (56, 144, 1),
-            (14, 384, 1),
-            (7, 960, 1),
-        )
-    ),
-    Layer(56, 96, 96, 7, 1, 96),
-    Layer(56, 64, 128, 3, 1, 64),
+# These are layers of MobileNetV2.
+DEPTHWISE = tuple(
+    Layer(side, channels, channels, 3, stride, channels)
+    for side, channels, stride in (
+        (112, 32, 1),
+        (112, 96, 2),
+        (56, 144, 1),
+        (14, 384, 1),
+        (7, 960, 1),
+    )
 )
+# These are a layer of ConvNeXt-T, and one with two filters for each channel.
+OTHER_DEPTHWISE = (Layer(56, 96, 96, 7, 1, 96), Layer(56, 64, 128, 3, 1, 64))
 # These are layers of ResNeXt-50.
 GROUPED = (
     *(Layer(56 >> i, 128 << i, 128 << i, 3, 1, 32) for i in range(4)),
@@ -87,6 +85,7 @@ def run(device: str) -> Iterator[Result]:
         for name, layers in tables.items():
             for batch in (1, 16):
                 yield from _table(f"{name}, batch {batch}", layers, partial(cpu_row, batch=batch))
+        yield from (cpu_row(layer, 1) for layer in OTHER_DEPTHWISE)
         return
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         for element in ("int8", "e4m3"):

@@ -1,5 +1,5 @@
-// These are the direct kernel's loops. A tile of pixels by one vector of filters stays in registers,
-// and the loads of its inputs bound the speed.
+// These are the direct kernel's loops. A tile of pixels by one vector of filters stays in
+// registers, and the loads of its inputs bound the speed.
 #pragma once
 
 #include <type_traits>
@@ -40,15 +40,16 @@ FB_INLINE void copy_run(const LineCopy& job, const ColumnRun run, int plane, Wri
   });
 }
 
-// Fills the runs of padding. For the others it calls copy(run, plane), which returns how many planes it
-// has written.
+// Fills the runs of padding. For the others it calls copy(run, plane), which returns how many
+// planes it has written.
 template <class Copy>
 FB_INLINE void for_each_run(const LineCopy& job, Copy copy) {
   const Ints zeros = Ints{} + job.zeros;
   for (int index = 0; index < job.run_count; ++index) {
     const ColumnRun run = job.runs[index];
     for (int plane = 0; run.offset != kPadding && plane < job.planes;) plane += copy(run, plane);
-    for (int column = run.first; run.offset == kPadding && column < run.first + run.count; ++column) {
+    for (int column = run.first; run.offset == kPadding && column < run.first + run.count;
+         ++column) {
       int32_t* to = job.out.data + column * kLanes;
       for (int left = job.planes; left > 0; --left, to += job.out.pitch) store(to, zeros);
     }
@@ -71,7 +72,8 @@ void join_lines(const LineCopy job) {
   for_each_run(job, [&](const ColumnRun& run, int plane) FB_LAMBDA {
     const int32_t* offsets = job.plane_offsets + plane;
     int count = 1;
-    while (count < 4 && plane + count < job.planes && offsets[count] == *offsets + count * kLanes) ++count;
+    while (count < 4 && plane + count < job.planes && offsets[count] == *offsets + count * kLanes)
+      ++count;
     copy_run<kLines, Ints>(job, run, plane, [&](auto read, int32_t* to) FB_LAMBDA {
       Ints words[4] = {};
       FB_UNROLL
@@ -138,8 +140,10 @@ FB_INLINE void add_bundles(const DirectSums& job, const int32_t* inputs, Vector 
     for (int tap = 0; tap < kTaps; ++tap) {
       weights[tap] = load<Vector>(job.weights + bundle->weights + tap * job.tap_step);
     }
-    const Ints picks = kReading == Reading::kPicked ? load<Ints>(job.picks) + bundle->place : Ints{};
-    const int32_t* from = inputs + (kReading == Reading::kBroadcast ? bundle->word : bundle->column);
+    const Ints picks =
+        kReading == Reading::kPicked ? load<Ints>(job.picks) + bundle->place : Ints{};
+    const int32_t* from =
+        inputs + (kReading == Reading::kBroadcast ? bundle->word : bundle->column);
     // Without this, the compiler gives each load an index, which costs an operation on Intel.
     asm("" : "+r"(from));
     FB_UNROLL
@@ -149,7 +153,8 @@ FB_INLINE void add_bundles(const DirectSums& job, const int32_t* inputs, Vector 
       FB_UNROLL
       for (int tap = 0; tap < kTaps; ++tap) {
         const int pixel = column - tap;
-        if (pixel >= 0 && pixel < kPixels) sums[pixel] = add_word<kPerWord>(sums[pixel], x, weights[tap]);
+        if (pixel >= 0 && pixel < kPixels)
+          sums[pixel] = add_word<kPerWord>(sums[pixel], x, weights[tap]);
       }
     }
   }
@@ -161,13 +166,21 @@ void add_taps(const DirectSums& shared) {
   const DirectSums job = shared;
   Vector excess{};
   for (int word = 0; job.zeros != 0 && word < job.words; ++word) {
-    excess = add_word<kPerWord>(excess, Ints{} + job.zeros, load<Vector>(job.weights + word * kLanes));
+    excess =
+        add_word<kPerWord>(excess, Ints{} + job.zeros, load<Vector>(job.weights + word * kLanes));
   }
   const Vector start = Vector{} - excess;
+  const int rows_in_tile =
+      ceil_div(job.upcoming.row_count, job.lines * ceil_div(job.pixels, kPixels));
+  const uint8_t* upcoming = job.upcoming.rows.data;
   for (int line = 0; line < job.lines; ++line) {
     const int32_t* inputs = job.inputs + line * job.line_step;
     int32_t* to = job.sums + line * job.pixels * job.kPitch;
     for (int left = job.pixels; left > 0; left -= kPixels, inputs += kPixels * kLanes) {
+      for (int left = rows_in_tile; left > 0; --left, upcoming += job.upcoming.rows.pitch) {
+        for (int at = job.upcoming.bytes - 1; at >= 0; at -= 64)
+          __builtin_prefetch(upcoming + at, 0, 2);
+      }
       Vector sums[kPixels];
       FB_UNROLL
       for (Vector& sum : sums) sum = start;
