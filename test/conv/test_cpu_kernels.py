@@ -45,6 +45,14 @@ def operands(sizes, signs="us"):
         Sizes((1, 260, 10, 20), (270, 260, 2, 2), (1, 1), (1, 0)),  # two chunks of K
         Sizes((1, 3, 61, 75), (64, 3, 7, 7), 2, 3),
         Sizes((2, 600, 9, 8), (600, 1, 5, 5), 1, 2, 1, 600),
+        # These take the sliding loop, with each count of vectors and with parts of lines.
+        *(
+            Sizes((2, channels, 6, width), (channels, 1, 3, 3), stride, padding, 1, channels)
+            for channels, width, stride, padding in [
+                *((5, 3, 1, 0), (32, 300, 1, 1), (107, 9, 2, 1), (144, 150, 2, 0), (64, 1, 1, 4)),
+                (88, 12, (2, 1), (0, 2)),
+            ]
+        ),
     ],
     ids=lambda sizes: str(sizes.weight),
 )

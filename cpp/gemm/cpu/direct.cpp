@@ -104,6 +104,9 @@ class DirectKernel {
                                             : 2),
         joins_lines_(channels_ % per_word_ != 0),
         is_joined_(per_word_ > 1 && (joins_lines_ || !has_own_words_)),
+        slides_(per_word_ > 1 && channels_ == 1 && filters == 1 && line_taps_ == 3 &&
+                along_.taps == 3 && along_.tap_step == 1 && along_.step <= 2 &&
+                along_.divisor == 1),
         copies_(joins_lines_ ? ceil_div(line_taps_, per_word_) : line_taps_),
         group_words_(joins_lines_ ? channels_ : channels_ / per_word_),
         words_(copies_ * along_.taps * group_words_),
@@ -199,14 +202,15 @@ class DirectKernel {
     }
     std::fill(rows[slice.count], rows[slice.vectors[slice.vector_count - 1].first + lanes], 0);
     const auto turned = turned_scratch.reserve_rows<int32_t>(room, lanes);
+    // The sliding loop may take a fourth vector beside three.
     const auto out =
-        scratch.reserve_rows<int32_t>(slice.vector_count, round_up(words_, lanes) * lanes);
+        scratch.reserve_rows<int32_t>(slice.vector_count + 1, round_up(words_, lanes) * lanes);
     for (int v = 0; v < slice.vector_count; ++v) {
       kernels_.transpose(rows.from(slice.vectors[v].first), lanes, count,
                          is_joined_ ? turned : Rows<int32_t>{out[v], lanes});
       if (!is_joined_) continue;
-      kernels_.direct->join_rows(view_as<float>(turned).data, terms_.data(), per_word_, words_,
-                                 out[v]);
+      kernels_.direct.join_rows(view_as<float>(turned).data, terms_.data(), per_word_, words_,
+                                out[v]);
     }
     return out;
   }
@@ -247,10 +251,33 @@ class DirectKernel {
       for (int tap = 0; tap < line_taps_; tap += at_once) {
         for (int i = 0; i < at_once; ++i) copy.lines[i] = input_line(pixel, tap + i);
         copy.line_count = std::min(at_once, line_taps_ - tap);
-        kernels_.direct->copy_line(copy);
+        kernels_.direct.copy_line(copy);
         copy.out.data += columns_.count() * kernels_.lanes;
       }
     }
+  }
+
+  // Computes a block's sums with the sliding loop, unless that would read past the end of the
+  // input.
+  bool slide(const Slice& slice, Rows<const int32_t> weights, const LineCopy& copy,
+             const Window& block, int pixels, int32_t* sums) const {
+    SlidingSums job{};
+    job.per_word = per_word_, job.flip = copy.flip, job.zeros = copy.zeros;
+    job.stride = along_.stride / 8, job.extent = along_.extent, job.step = along_.step;
+    job.pixels = pixels, job.vectors = slice.vector_count, job.weights = weights, job.sums = sums;
+    job.ahead = (2 + 16 / along_.positions) * along_.step * (flat_.gather.axes[1].stride / 8);
+    const int64_t reach = (along_.extent - 1) * job.stride + slice.first + kSliceFilters;
+    for (int done = 0; done < block.rows; done += pixels, job.sums += pixels * DirectSums::kPitch) {
+      const Pixel pixel = flat_.gather.pixel(block.first_row + done);
+      job.first = pixel.position[kLast] * along_.step + along_.origin;
+      for (int i = 0; i < 3; ++i) {
+        const uint8_t* const line = input_line(pixel, i);
+        if (line && copy.end - line < reach) return false;
+        job.lines[i] = line ? line + slice.first : nullptr;
+      }
+      kernels_.direct.slide(job);
+    }
+    return true;
   }
 
   // Returns the memory of the input and of the result that the block after `done` needs first.
@@ -292,24 +319,24 @@ class DirectKernel {
     ColumnOperands epilogue;
     writer_.read_column_operands({{}, 0, 1, slice.first, slice.count}, epilogue);
 
+    bool has_runs = false;
     for (int64_t block = first_block; block < end_block; ++block) {
       const int32_t first_line = block / across_ * lines_, first_pixel = block % across_ * pixels_;
       job.lines = std::min(lines_, flat_.m / along_.positions - first_line);
       job.pixels = std::min(pixels_, along_.positions - first_pixel);
-      if (across_ > 1 || block == first_block) columns_.find_runs(first_pixel, runs);
-      // Where blocks are whole lines, the first leaves its columns of padding for the others.
-      if (across_ == 1 && block == first_block + 1) {
-        runs.erase(std::remove_if(runs.begin(), runs.end(),
-                                  [](const ColumnRun& run) { return run.offset == kPadding; }),
-                   runs.end());
-      }
-      copy.runs = runs.data(), copy.run_count = runs.size();
-      copy_lines(copy, first_line, job.lines, planes);
       const Window results{{},
                            first_line * along_.positions + first_pixel,
                            job.lines * job.pixels,
                            slice.first,
                            slice.count};
+      if (slides_ && slide(slice, weights, copy, results, job.pixels, sums.data)) {
+        writer_.write(results, sums, epilogue);
+        continue;
+      }
+      if (across_ > 1 || !has_runs) columns_.find_runs(first_pixel, runs);
+      has_runs = true;
+      copy.runs = runs.data(), copy.run_count = runs.size();
+      copy_lines(copy, first_line, job.lines, planes);
       const auto [input, output] = upcoming(results, copy, input_bytes);
       // The last vector prefetches the result, and the others share the input.
       const int sharers = std::max(slice.vector_count - 1, 1),
@@ -325,7 +352,7 @@ class DirectKernel {
                                                            : Reading::kPicked;
         job.inputs = planes[plane] + (is_one_group ? job.picks[0] : 0);
         job.weights = weights[v], job.sums = sums.data + first;
-        kernels_.direct->add_taps(job);
+        kernels_.direct.add_taps(job);
       }
       writer_.write(results, sums, epilogue);
     }
@@ -343,6 +370,7 @@ class DirectKernel {
   const int per_word_;
   const bool joins_lines_;
   const bool is_joined_;           // The weights' words are put together from floats.
+  const bool slides_;              // The sliding loop takes all but the last lines of the input.
   const int copies_;               // Each line of the result needs this many copied lines.
   const int group_words_, words_;  // These count the words of a group's pixel, and of a filter.
   const int most_pixels_, pixels_, lines_;  // A block has so many lines of so many pixels.

@@ -66,12 +66,29 @@ struct DirectSums {
   PrefetchRange upcoming;
 };
 
+// These are the sums of one line of a depthwise 3 x 3 filter on bytes, with a step of 1 or 2. The
+// loop reads the input in place, a whole vector of channels at a time.
+struct SlidingSums {
+  int per_word;
+  uint8_t flip;
+  int32_t zeros;
+  const uint8_t* lines[3];  // Each points to the first channel, and a line of padding is null.
+  int64_t stride;           // This is the input's, in bytes.
+  int32_t first,
+      extent;  // The first pixel's first tap meets this pixel of a line, which has so many.
+  int step, pixels, vectors;
+  Rows<const int32_t> weights;  // Its rows are vectors of filters.
+  int64_t ahead;                // The input is prefetched this many bytes on.
+  int32_t* sums;                // They have the pitch of DirectSums.
+};
+
 struct DirectLoops {
   void (*copy_line)(const LineCopy&);
   // Makes each word from `per_word` rows of whole floats, which `rows` names. -1 stands for zeros.
   void (*join_rows)(const float* values, const int32_t* rows, int per_word, int words,
                     int32_t* out);
   void (*add_taps)(const DirectSums&);
+  void (*slide)(const SlidingSums&);
 };
 
 }  // namespace fewbits::gemm::cpu

@@ -1,5 +1,5 @@
-#include "gemm/cpu/isa/direct.h"
 #include "gemm/cpu/isa/gemv_integers.h"
+#include "gemm/cpu/isa/sliding.h"
 #include "gemm/cpu/isa/tile.h"
 
 namespace fewbits::gemm::cpu::FEWBITS_ISA {
@@ -15,7 +15,7 @@ extern const DotLoops kDotLoops = {
 #else
     nullptr, nullptr,
 #endif
-    &kDirectLoops,
+    {copy_line, join_rows, add_any_taps, slide},
 };
 // clang-format on
 

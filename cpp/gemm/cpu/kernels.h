@@ -123,7 +123,7 @@ struct DotLoops {
   // The sums are floats, or integers if there are no `blocks`.
   void (*gemv_wholes)(const GemvJob&, const WholeCodes&, const BlockScales* blocks);
 
-  const DirectLoops* direct;
+  DirectLoops direct;
 };
 
 // These loops use AMX. A thread multiplies only between its calls of the other two.

@@ -211,6 +211,4 @@ inline void add_any_taps(const DirectSums& job) {
                        : add_taps_of<kIntegersPerWord>)(job);
 }
 
-inline constexpr DirectLoops kDirectLoops = {copy_line, join_rows, add_any_taps};
-
 }  // namespace fewbits::gemm::cpu::FEWBITS_ISA

@@ -120,7 +120,7 @@ inline void unpack(int bits, bool is_signed, Rows<const uint8_t> codes, int rows
 }
 
 // Gathers byte j of four vectors into word j of the result's vectors, taken end to end.
-// The vectors that kUsed has no bit for are zero.
+// The vectors that kUsed has no bit for count as zero.
 template <int kUsed = 15>
 FB_INLINE void zip_bytes(Ints (&bytes)[4]) {
 #if defined(__AVX2__)
@@ -131,8 +131,9 @@ FB_INLINE void zip_bytes(Ints (&bytes)[4]) {
   for (int i = 0; i < 4; ++i) {
     rows[i] = Register(kUsed >> i & 1 ? pick(bytes[i], order) : Ints{});
   }
-  const Register pairs[] = {FB_X86(unpacklo_epi8)(rows[0], rows[1]), FB_X86(unpacklo_epi8)(rows[2], rows[3]),
-                            FB_X86(unpackhi_epi8)(rows[0], rows[1]), FB_X86(unpackhi_epi8)(rows[2], rows[3])};
+  const Register pairs[] = {
+      FB_X86(unpacklo_epi8)(rows[0], rows[1]), FB_X86(unpacklo_epi8)(rows[2], rows[3]),
+      FB_X86(unpackhi_epi8)(rows[0], rows[1]), FB_X86(unpackhi_epi8)(rows[2], rows[3])};
   FB_UNROLL
   for (int i = 0; i < 4; i += 2) {
     bytes[i] = Ints(FB_X86(unpacklo_epi16)(pairs[i], pairs[i + 1]));
@@ -141,7 +142,9 @@ FB_INLINE void zip_bytes(Ints (&bytes)[4]) {
 #else
   Ints words[4] = {};
   FB_UNROLL
-  for (int i = 0; i < 16; ++i) words[i / 4] |= (bytes[i % 4] >> 8 * (i / 4) & 0xff) << 8 * (i % 4);
+  for (int i = 0; i < 16; ++i) {
+    if (kUsed >> i % 4 & 1) words[i / 4] |= (bytes[i % 4] >> 8 * (i / 4) & 0xff) << 8 * (i % 4);
+  }
   zip_all(words);
   FB_UNROLL
   for (int i = 0; i < 4; ++i) bytes[i] = words[i];
