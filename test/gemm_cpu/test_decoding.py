@@ -58,6 +58,9 @@ def test_every_code_of_a_wide_format(element, backends):
     weight = fb.from_codes(
         finite[torch.arange(size // 37 * 37 + 37) % len(finite)].view(-1, 37), scheme
     )
+    alike = fb.from_codes(
+        codes[size // 2 - 600 if size > 4096 else 0 :][:4096, None].repeat(1, 2), scheme
+    )
     turned = fb.from_codes(weight.codes().t().contiguous(), scheme)
     for _ in backends():
         for m in (1, 37):
@@ -65,6 +68,7 @@ def test_every_code_of_a_wide_format(element, backends):
             assert "general" not in fb.explain(fb.linear, picks, weight)
             assert_exact(fb.linear(picks, weight), wide(weight).t()[-m:])
             assert_exact(fb.matmul(picks, turned), wide(weight).t()[-m:])
+        assert_exact(fb.linear(torch.full((1, 2), 0.5), alike)[0], wide(alike)[:, 0])
 
 
 ONE_PASS = [

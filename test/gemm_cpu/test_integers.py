@@ -182,6 +182,11 @@ def test_integers_of_up_to_16_bits_have_exact_sums(a_scheme, b_scheme, backends)
             assert "int16 to int64" in fb.explain(fb.linear, a, b)
             assert torch.equal(fb.linear(a, b), expected.float())
             assert torch.equal(fb.linear(a, b, out_dtype=torch.float64), expected.double())
+            if "tensor" in b_scheme:
+                turned = fb.from_codes(
+                    b.codes().t().contiguous(), b_scheme, scale=b.scale, zero_point=b.zero_point
+                )
+                assert torch.equal(fb.matmul(a, turned, out_dtype=torch.float64), expected.double())
 
 
 @pytest.mark.parametrize("scheme", ["int4:tensor", "uint3:tensor:zp", "int12:tensor"])

@@ -152,6 +152,10 @@ GemvForm gemv_form(const Kernels& kernels, const Problem& problem) {
              : GemvForm::kDecoded;
 }
 
+bool runs_along_n(const Matrix& b) {
+  return !is_k_major(b) && is_contiguous_along(b, b.row, b.column);
+}
+
 // With more rows than this, the panel kernel beats the GEMV kernel.
 int most_gemv_rows(const Choice& choice) {
   if (choice.gemv_form == GemvForm::kScaledWholes && !choice.takes_tiles)
@@ -166,8 +170,7 @@ void choose_for_few_rows(const Kernels& kernels, const Problem& problem, CpuPoli
   const bool is_exact = problem.sum == Sum::kInteger;
   const bool keeps_order = !is_exact && policy == CpuPolicy::kBatchInvariant;
   // Strips have the bits of float32 panels.
-  if (!is_exact && !is_k_major(b) && is_contiguous_along(b, b.row, b.column) &&
-      (choice.arithmetic == Arithmetic::kFloat || !keeps_order)) {
+  if (!is_exact && runs_along_n(b) && (choice.arithmetic == Arithmetic::kFloat || !keeps_order)) {
     const int most = choice.arithmetic == Arithmetic::kFloat ? kMostStripRows : 3 * kTileRows;
     choice.strip_rows = std::min<int64_t>(most, Scratch::kKeptBytes / 4 / problem.k);
     return;
@@ -254,6 +257,8 @@ Choice choose(const Kernels& kernels, const Problem& problem, CpuPolicy policy) 
     if (is_gathered) return general("patches of integers are gathered from 8 bits");
     choice.arithmetic = Arithmetic::kHalfwords, choice.is_wide = true;
     choose_digits(problem, choice);
+    // Strips add up these integers in float64, which holds this many of their products.
+    if (runs_along_n(problem.b.values) && problem.k <= 1 << 19) choice.strip_rows = 3;
     return choice;
   }
   if (problem.sum == Sum::kInteger) {

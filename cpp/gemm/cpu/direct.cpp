@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "gemm/cpu/direct_columns.h"
+#include "gemm/cpu/direct_slice.h"
 #include "gemm/cpu/patches.h"
 #include "gemm/cpu/scratch.h"
 #include "gemm/cpu/ungroup.h"
@@ -25,8 +26,8 @@ constexpr int kLast = kSpatialAxes - 1;
 constexpr int kBlockSums = 64 * kSliceFilters, kMostBlockPixels = 128;
 // The input of this many blocks stays in L2 from one slice to the next.
 constexpr int kMostBlocks = 16;
-// These bound the scratch memory, and keep integer sums within int32.
-constexpr int kMostTerms = 4096, kMostChannels = 64;
+// This bounds the scratch memory, and keeps integer sums within int32.
+constexpr int kMostTerms = 4096;
 // Panels are faster for groups with more filters and more channels than these.
 constexpr int kMostFilters = 32, kFewChannels = 8;
 // Waking the other threads takes as long as this many products.
@@ -37,44 +38,6 @@ int pixels_of_block(int32_t positions, int most) {
   const int pixels = ceil_div(positions, ceil_div(positions, most));
   return pixels == positions || pixels % 7 == 0 ? pixels : round_up(pixels, 8);
 }
-
-// A slice's filters are taken a vector at a time. A vector takes fewer if its groups' words would
-// not fit one plane, and a lone group may have several planes.
-struct Slice {
-  struct Vector {
-    int first, count, plane;
-  };
-
-  Slice(int64_t index, int32_t n, int filters, int group_words, int lanes)
-      : first(static_cast<int32_t>(index) * kSliceFilters),
-        count(std::min(kSliceFilters, n - first)) {
-    int32_t words[kSliceFilters];  // Each filter's group starts at this word of a pixel.
-    for (int i = 0, word = first / filters * group_words, left = filters - first % filters;
-         i < count; ++i) {
-      words[i] = word;
-      if (--left == 0) left = filters, word += group_words;
-    }
-    const int room = std::max(lanes, group_words);
-    for (int i = 0, end, plane = 0; i < count; i = end) {
-      end = std::min(i + lanes, count);
-      while (words[end - 1] + group_words - words[i] > room) --end;
-      if (i == 0 || words[end - 1] + group_words - plane_words[plane] > room) {
-        plane = planes;
-        for (int word = 0; word < group_words; word += lanes)
-          plane_words[planes++] = words[i] + word;
-      }
-      for (int j = i; j < end; ++j) picks[j] = words[j] - plane_words[plane];
-      vectors[vector_count++] = {i, end - i, plane};
-    }
-  }
-
-  const int32_t first, count;
-  int vector_count = 0, planes = 0;
-  Vector vectors[kSliceFilters];
-  int32_t picks[kSliceFilters + kSpareWords] = {};
-  // Each plane starts at this word of a pixel.
-  int32_t plane_words[kSliceFilters * kMostChannels / 4];
-};
 
 // Joins rows that touch, and widens others so that a prefetch of every 64th byte meets all their
 // lines.

@@ -76,6 +76,8 @@ struct VectorLoops {
   void (*multiply_floats)(const PanelProduct&);
   // Does the same for one row, and for any whole number of vectors.
   void (*multiply_row)(const PanelProduct&);
+  // Does that for whole floats, whose sums are float64, and take two words each.
+  void (*multiply_row_exactly)(const PanelProduct&);
   // Adds sums * 2^shift to `totals`. The count is a whole number of vectors.
   void (*add_to_wide)(const int32_t* sums, int count, int shift, int64_t* totals);
   void (*wide_to_floats)(const int64_t* totals, int count, float* out);

@@ -39,7 +39,7 @@ const VectorLoops kVectorLoops = {
 #endif
     to_bfloat16, to_halfwords, least_size, find_tiny,
     unpack, interleave_bytes, transpose,
-    multiply_floats<>, multiply_row<>, add_to_wide, wide_to_floats,
+    multiply_floats<>, multiply_row<>, multiply_row_exactly, add_to_wide, wide_to_floats,
     codes_per_lane, permute_tokens<>, are_moderate, gemv_any_floats, gemv_any_microscaled,
     add_dot_products,
     finish, finish_in_place,

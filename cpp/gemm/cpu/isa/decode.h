@@ -56,22 +56,43 @@ class WideDecoder {
       : split_(kCodes * format.bits),
         codec_(kIsInteger ? numeric::Codec{} : *format.codec),
         bits_(format.bits),
-        sign_(format.is_signed << (format.bits - 1)) {}
+        sign_(format.is_signed << (format.bits - 1)),
+        last_usual_(last_usual_code(codec_)) {}
 
   FB_INLINE void operator()(Ints stream, Ints (&values)[kCodes]) const {
     const Ints words = bits_ == 16 ? stream : split_(stream);
     FB_UNROLL
     for (int p = 0; p < kCodes; ++p) {
       const Ints code = words >> p * bits_ & ((1 << bits_) - 1);
-      values[p] = Ints(kIsInteger ? to_floats((code ^ sign_) - sign_)
-                                  : numeric::decode<Floats>(codec_, code));
+      values[p] = Ints(kIsInteger ? to_floats((code ^ sign_) - sign_) : value_of(code));
     }
   }
 
  private:
+  // The finite numbers of the usual minifloats take a codec whose branches are known when
+  // compiling.
+  FB_INLINE Floats value_of(Ints code) const {
+    numeric::Codec usual{};
+    usual.bits = bits_, usual.mantissa = codec_.mantissa, usual.min_exponent = codec_.min_exponent;
+    usual.is_signed = usual.has_zero = usual.has_subnormals = usual.has_negative_zero = true;
+    usual.infinity_code = usual.nan_code = numeric::kNoCode;
+    const Floats value = numeric::minifloat::value_of<Floats>(usual, code);
+    const Ints is_unusual = (code & ((1 << (bits_ - 1)) - 1)) > last_usual_;
+    if (__builtin_expect(!numeric::Lanes<Floats>::any(is_unusual), 1)) return value;
+    return numeric::decode<Floats>(codec_, code);
+  }
+
+  static FB_INLINE int32_t last_usual_code(const numeric::Codec& codec) {
+    const bool is_usual = codec.kind == numeric::Kind::kMinifloat && codec.is_signed &&
+                          codec.has_zero && codec.has_subnormals && codec.has_negative_zero;
+    if (!is_usual) return -1;
+    return codec.infinity_code != numeric::kNoCode ? codec.infinity_code - 1
+                                                   : (1 << (codec.bits - 1)) - 2;
+  }
+
   LaneSplitter split_;
   numeric::Codec codec_;
-  int32_t bits_, sign_;
+  int32_t bits_, sign_, last_usual_;
 };
 
 template <bool kFillsBytes, class Lookup = ByteLookup>
@@ -155,7 +176,8 @@ class ShortTableDecoder {
  public:
   static constexpr int kCodes = 8;
 
-  FB_INLINE explicit ShortTableDecoder(const Format& format) : table_(load<Floats>(format.values)) {}
+  FB_INLINE explicit ShortTableDecoder(const Format& format)
+      : table_(load<Floats>(format.values)) {}
 
   FB_INLINE void operator()(Ints stream, Ints (&values)[kCodes]) const {
     const Ints words = kBits == 2 ? numeric::widen(load<numeric::Halves>(&stream))

@@ -78,6 +78,32 @@ inline void add_to_wide(const int32_t* sums, int count, int shift, int64_t* tota
   }
 }
 
+inline void multiply_row_exactly(const PanelProduct& shared) {
+  using HalfFloats = float __attribute__((vector_size(kVectorBytes / 2)));
+  using Doubles = double __attribute__((vector_size(kVectorBytes)));
+  const PanelProduct job = shared;
+  for (int lane = 0; lane < job.lanes; lane += kLanes) {
+    int32_t* const to = job.sums.data + 2 * lane;
+    Doubles sums[2] = {};
+    if (job.accumulate) sums[0] = load<Doubles>(to), sums[1] = load<Doubles>(to + kLanes);
+    for (int word = 0; word < job.words; ++word) {
+      const double x = bit_cast<float>(job.rows.data[word]);
+      FB_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const HalfFloats y = load<HalfFloats>(job.panel[word] + lane + half * kLanes / 2);
+#if defined(__AVX512F__)
+        sums[half] += x * _mm512_maskz_cvtps_pd(0xff, y);
+#elif defined(__AVX2__)
+        sums[half] += x * _mm256_cvtps_pd(y);
+#else
+        sums[half] += x * __builtin_convertvector(y, Doubles);
+#endif
+      }
+    }
+    store(to, sums[0]), store(to + kLanes, sums[1]);
+  }
+}
+
 inline void wide_to_floats(const int64_t* totals, int count, float* out) {
   for (int j = 0; j < count; j += kLanes) {
     store(out + j, __builtin_convertvector(load<Totals>(totals + j), Floats));

@@ -331,7 +331,7 @@ void multiply_integers(const PanelProduct& product) {
     }
   }
 #if defined(__AVX512F__)
-  if constexpr (kIntegersPerWord == 4 && kVectors == 1) {
+  if constexpr (kVectors == 1) {
     if (product.words % 4 == 0 && product.words >= 32) {
       return (product.rows_are_signed ? multiply_in_fours<true>
                                       : multiply_in_fours<false>)(product);
