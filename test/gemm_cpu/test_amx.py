@@ -57,7 +57,7 @@ def test_a_weight_is_rounded_as_dequantize_rounds_it(scheme):
     [
         *(
             (BF16, each)
-            for each in ("nvfp4", "mxfp4", "mxfp6", "mxint8", "hif8:row", "uint8:row:zp")
+            for each in ("nvfp4", "mxfp4", "mxfp6", "mxint8", "e5m6", "hif8:row", "uint8:row:zp")
         ),
         *((each, each) for each in ("e4m3:row", "e5m2:tensor", "nvfp4", "mxfp8")),
     ],
@@ -72,6 +72,13 @@ def test_what_bfloat16_can_hold_is_not_rounded(a_kind, b_kind):
             assert "rounded" not in text
             y = fb.linear(x, w, bias, activation="gelu", out_dtype=dtype)
             assert_product(y, x, w.t(), bias, "gelu")
+
+
+@pytest.mark.parametrize("scheme", ["int8:row", "e5m2:tensor", "nvfp4"])
+def test_a_sum_that_lacks_its_scales_does_not_overflow(scheme):
+    x = random(BF16, (20, 256), "cpu") * 1e36
+    w = fb.quantize(random(F32, (40, 256), "cpu", 1) * 1e-3, scheme)
+    assert_product(fb.linear(x, w), x, w.t())
 
 
 @pytest.mark.parametrize(
@@ -124,7 +131,7 @@ def test_nan_and_infinity_stay_in_their_own_sums():
 
 
 def test_batch_invariance():
-    x, w = random(BF16, (300, 1100), "cpu"), random("e4m3", (90, 1100), "cpu", 1)
+    x, w = random(BF16, (300, 1100), "cpu"), random("e4m3:row", (90, 1100), "cpu", 1)
     whole = fb.linear(x, w, out_dtype=F32, batch_invariant=True)
     for m in (1, 4, 40):
         assert torch.equal(fb.linear(x[:m], w, out_dtype=F32, batch_invariant=True), whole[:m])

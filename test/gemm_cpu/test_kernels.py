@@ -104,6 +104,8 @@ def test_calls_from_several_threads_share_no_scratch(set_threads):
         (torch.float32, "e5m2", 9, {}, "float32 panels", None),
         (torch.float32, "nf4", 1, {"batch_invariant": True}, "float32 panels", "batch_invariant"),
         (torch.float32, "int4:20", 1, {}, "float32 GEMV", None),
+        ("int8:32", "int4:8", 1, {}, "block-scaled int8 GEMV", None),
+        ("uint8:32:zp", "int4:32", 1, {}, "float32 GEMV", "no zero point"),
         ("int8:8", "int8:8", 64, {}, "float32 panels", "16 or more"),
         ("int12:row", "int8:row", 64, {}, "int16 to int64 panels", None),
         ("int17:row", "int8:row", 64, {}, "general", "up to 16 bits"),

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "gemm/cpu/reader.h"
-
 namespace fewbits::gemm::cpu {
 
 namespace {
@@ -18,6 +16,8 @@ int digits_of(const Kernels& kernels, const Element& element, bool is_centred = 
   kernels.prepare_format(element, format);
   if (format.decoder == Format::Decoder::kBfloat16) return kBfloat16Digits;
   if (format.decoder == Format::Decoder::kInteger) return format.bits - format.is_signed;
+  if (format.decoder == Format::Decoder::kWide && format.codec && !format.is_integer)
+    return format.codec->mantissa + 1;
   if (format.decoder != Format::Decoder::kTable) return kFloat32Digits;
   uint32_t mantissas = 1 << (kFloat32Digits - 1);
   for (const float value : format.values) {
@@ -41,36 +41,31 @@ Bfloat16Form bfloat16_form(const Kernels& kernels, const Factor& operand, bool m
   // A power of two adds no digit to a product.
   if (digits + (of_scales > 1 ? of_scales : 0) <= kBfloat16Digits) {
     if (!operand.global_scale) return Bfloat16Form::kExact;
-    if (may_defer) return Bfloat16Form::kWithoutGlobalScale;
+    if (may_defer) return Bfloat16Form::kSplitsGlobalScale;
   }
   return may_defer && digits <= kBfloat16Digits && scales.column.is_constant()
-             ? Bfloat16Form::kWithoutScales
+             ? Bfloat16Form::kSplitsScales
              : Bfloat16Form::kRounded;
 }
 
-DeferredScales::DeferredScales(const Factor& operand, Bfloat16Form form)
-    : multiplied(operand), deferred(operand) {
-  deferred.values.element = deferred.zero_points.element = {};
-  const bool keeps_global = form == Bfloat16Form::kExact || form == Bfloat16Form::kRounded;
-  (keeps_global ? deferred.global_scale : multiplied.global_scale) = nullptr;
-  (form == Bfloat16Form::kWithoutScales ? multiplied.scales : deferred.scales).element = {};
-}
+SplitOperand::SplitOperand(const Kernels& kernels, const Factor& operand, Bfloat16Form form)
+    : multiplied_(with_part(operand, form, ScalePart::kPower)),
+      deferred_(with_part(operand, form, ScalePart::kMantissa)),
+      multiplied(kernels, multiplied_,
+                 form == Bfloat16Form::kSplitsScales ? ScalePart::kPower : ScalePart::kWhole),
+      deferred(kernels, deferred_,
+               form == Bfloat16Form::kSplitsScales ? ScalePart::kMantissa : ScalePart::kWhole) {}
 
-bool DeferredScales::are_moderate(const Kernels& kernels, const Part& part, int32_t first_row,
-                                  int32_t rows) const {
-  constexpr int kAtOnce = 512;
-  const Reader scales(kernels, deferred.scales, 1, deferred.global_scale);
-  if (scales.rows_are_equal()) rows = 1;
-  const auto is_moderate = [](float x) {
-    return x == 0 || (std::fabs(x) > 0x1p-40f && std::fabs(x) < 0x1p20f);
-  };
-  float some[kAtOnce + kSpareWords];
-  for (int32_t done = 0, count; done < rows; done += count) {
-    count = std::min(kAtOnce, rows - done);
-    scales.read_entries({part.batch, first_row + done, count, 0, 1}, {some, 1});
-    if (!std::all_of(some, some + count, is_moderate)) return false;
+Factor SplitOperand::with_part(const Factor& operand, Bfloat16Form form, ScalePart part) {
+  if (form == Bfloat16Form::kSplitsScales) return operand;
+  const bool is_power = part == ScalePart::kPower;
+  Factor found = is_power ? operand : Factor{{{}, {}, {}, nullptr}, {}, {}};
+  if (form == Bfloat16Form::kSplitsGlobalScale) {
+    float& own = is_power ? global_power_ : global_mantissa_;
+    own = part_of(*operand.global_scale, part);
+    found.global_scale = &own;
   }
-  return true;
+  return found;
 }
 
 }  // namespace fewbits::gemm::cpu

@@ -92,8 +92,7 @@ void choose_bfloat16(const Kernels& kernels, const Problem& problem, CpuPolicy p
   const Result* more = problem.more_results;
   const bool may_round = policy == CpuPolicy::kFastest && is_bfloat16(problem.d) &&
                          std::all_of(more, more + problem.more_result_count, is_bfloat16);
-  // Whether scales are deferred depends on their values, and so on the other rows.
-  const bool may_defer = policy == CpuPolicy::kFastest && Writer::has_vector_form(problem);
+  const bool may_defer = Writer::has_vector_form(problem);
   const Factor* operands[] = {&problem.a, &problem.b};
   Bfloat16Form forms[2];
   for (int side = 0; side < 2; ++side) {
@@ -185,6 +184,14 @@ void choose_for_few_rows(const Kernels& kernels, const Problem& problem, CpuPoli
   }
   choice.gemv_form = gemv_form(kernels, problem);
   choice.gemv_rows = most_gemv_rows(choice);
+  if (is_exact || problem.m > choice.gemv_rows) return;
+  const bool misses_wholes = kernels.gemv_wholes && has_small_integers(problem.a) &&
+                             choice.gemv_form != GemvForm::kScaledWholes;
+  choice.reason =
+      misses_wholes
+          ? "the integer GEMV kernel takes signed inputs with no zero point, and weights whose "
+            "values are small whole multiples of their scales, in blocks of a multiple of 8"
+          : nullptr;
 }
 
 }  // namespace
@@ -279,6 +286,11 @@ Choice choose(const Kernels& kernels, const Problem& problem, CpuPolicy policy) 
       return general(obstacle);
     choice.is_direct = !problem.accumulator.codec && suits_direct(problem, choice.arithmetic);
     if (choice.is_direct) choice.takes_tiles = false;
+    if (!choice.is_direct && has_narrow_groups(problem) && !choice.reason) {
+      choice.reason =
+          "the direct kernel takes groups of up to 64 channels and 4096 terms, whose inputs share "
+          "their scale and zero point";
+    }
   }
   if (kernels.tiles && problem.sum != Sum::kInteger && !choice.is_direct &&
       (!is_gathered || choice.arithmetic == Arithmetic::kFloat)) {

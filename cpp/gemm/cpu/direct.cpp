@@ -348,6 +348,11 @@ class DirectKernel {
 
 }  // namespace
 
+bool has_narrow_groups(const Problem& problem) {
+  return problem.gather.operand == Gathered::kA && problem.parts() > 1 &&
+         (problem.n <= kMostFilters || problem.gather.channels <= kFewChannels);
+}
+
 bool suits_direct(const Problem& problem, Arithmetic arithmetic) {
   const Operand& a = problem.a;
   const Axis& across = a.values.batch[kBatchAxes - 1];
@@ -356,9 +361,8 @@ bool suits_direct(const Problem& problem, Arithmetic arithmetic) {
     return (d.values.row.stride | d.values.row.step) % 8 == 0;
   };
   const Result* more = problem.more_results;
-  return problem.gather.operand == Gathered::kA && problem.parts() > 1 &&
-         problem.parts() == problem.batch_shape[kBatchAxes - 1] && problem.k <= kMostTerms &&
-         channels <= kMostChannels && (problem.n <= kMostFilters || channels <= kFewChannels) &&
+  return has_narrow_groups(problem) && problem.parts() == problem.batch_shape[kBatchAxes - 1] &&
+         problem.k <= kMostTerms && channels <= kMostChannels &&
          (arithmetic == Arithmetic::kFloat || arithmetic == Arithmetic::kInteger) &&
          across.run == 1 && across.stride == int64_t{channels} * a.values.element.bits &&
          a.scales.batch[kBatchAxes - 1].is_constant() &&

@@ -1,11 +1,14 @@
-// The direct kernel takes grouped and depthwise convolutions, whose groups are too narrow for panels.
-// Its lanes run along the filters of all the groups, and the result is written as one matrix.
+// The direct kernel takes grouped and depthwise convolutions, whose groups are too narrow for
+// panels. Its lanes run along the filters of all the groups, and the result is written as one
+// matrix.
 #pragma once
 
 #include "gemm/cpu/kernels.h"
 
 namespace fewbits::gemm::cpu {
 
+// Returns whether it is a convolution whose groups would fill little of a panel.
+bool has_narrow_groups(const Problem& problem);
 bool suits_direct(const Problem& problem, Arithmetic arithmetic);
 void multiply_direct(const Kernels& kernels, const Problem& problem, int threads);
 

@@ -1,6 +1,7 @@
 #include "gemm/cpu/reader.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "gemm/cpu/scratch.h"
 
@@ -17,14 +18,23 @@ bool is_contiguous_along(const Matrix& matrix, const Axis& along, const Axis& ac
          strides % 8 == 0;
 }
 
+float part_of(float scale, ScalePart part) {
+  if (part == ScalePart::kWhole) return scale;
+  const float binade = bit_cast<float>(bit_cast<int32_t>(scale) & 0x7f800000);
+  // A smaller power would take small values below the range of bfloat16.
+  const float power = scale == 0 || std::isinf(binade) ? 1 : std::max(binade, 0x1p-100f);
+  return part == ScalePart::kPower ? power : scale / power;
+}
+
 Reader::Reader(const Kernels& kernels, const Matrix& matrix, float if_absent, const float* factor,
-               const Reader* above)
+               const Reader* above, ScalePart part)
     : kernels_(kernels),
       matrix_(matrix),
       above_(above && above->matrix_.is_present() ? above : nullptr),
       height_(above_ ? above_->height_ + 1 : 0),
       if_absent_(if_absent),
       has_factor_(factor && !above_),
+      part_(part),
       run_(matrix.is_present() ? run_of(matrix.column) : kEndlessRun) {
   kernels.prepare_format(matrix.element, format_);
   if (has_factor_) format_.factor = *factor;
@@ -108,6 +118,9 @@ void Reader::read_entries(const Window& window, Rows<float> out) const {
   const int count = entry_count(window);
   if (above_ && read_under_integers(window, count, out)) return;
   read_own(window, count, out);
+  for (int i = 0; part_ != ScalePart::kWhole && i < window.rows; ++i) {
+    for (int j = 0; j < count; ++j) out[i][j] = part_of(out[i][j], part_);
+  }
   if (!above_) return;
   thread_local Scratch scratch[kBiasLevels];
   const Rows<float> factors = scratch[height_].reserve_rows<float>(window.rows, count);

@@ -23,13 +23,19 @@ inline bool is_k_major(const Matrix& matrix) {
   return is_contiguous_along(matrix, matrix.column, matrix.row);
 }
 
+// A scale is a power of two times a mantissa. A number times the power has no more digits than
+// before, and about the size that the whole scale would give it.
+enum class ScalePart { kWhole, kPower, kMantissa };
+float part_of(float scale, ScalePart part);
+
 class Reader {
  public:
   // An absent matrix reads as `if_absent`. Every value is multiplied by `*factor`, if it is given.
   // A level is multiplied by the one above it instead, if that is present. The rows that its
-  // entries are written to must then have no gaps.
+  // entries are written to must then have no gaps. A part is for a scale with no level above.
   Reader(const Kernels& kernels, const Matrix& matrix, float if_absent = 0,
-         const float* factor = nullptr, const Reader* above = nullptr);
+         const float* factor = nullptr, const Reader* above = nullptr,
+         ScalePart part = ScalePart::kWhole);
   Reader(const Reader&) = delete;
 
   const Matrix& matrix() const { return matrix_; }
@@ -68,6 +74,7 @@ class Reader {
   const int height_;  // It counts the levels above, each of which needs scratch memory of its own.
   const float if_absent_;
   const bool has_factor_;
+  const ScalePart part_;
   const int32_t run_;
   Format format_;
 };

@@ -51,33 +51,23 @@ void for_each_part(std::vector<Part>& parts, int threads, const Multiply& multip
   for (auto part = large; part != parts.end(); ++part) multiply(*part, threads);
 }
 
-// AMX multiplies the operands without the scales that would round them, and the writer applies
-// those. If they are extreme, float32 panels take the part instead.
-void multiply_without_scales(const Problem& problem, const Product& whole, const Part& part,
-                             int threads) {
+bool splits_scales(Bfloat16Form form) {
+  return form == Bfloat16Form::kSplitsScales || form == Bfloat16Form::kSplitsGlobalScale;
+}
+
+// AMX multiplies the operands without the mantissas that would round them, and the writer applies
+// those.
+void multiply_split(const Problem& problem, const Product& whole, const Part& part, int threads) {
   const Kernels& kernels = whole.kernels;
-  const DeferredScales a(problem.a, whole.choice.forms[0]), b(problem.b, whole.choice.forms[1]);
-  if (!a.are_moderate(kernels, part, part.first_row, part.end_row - part.first_row) ||
-      !b.are_moderate(kernels, part, 0, problem.n)) {
-    Choice floats = whole.choice;
-    floats.arithmetic = Arithmetic::kFloat, floats.takes_tiles = false;
-    return multiply_panels(
-        {kernels, floats, whole.a, whole.b, whole.writer, problem.b, problem.n, problem.k}, part,
-        threads);
-  }
-  const Source a_values(kernels, a.multiplied), b_values(kernels, b.multiplied);
-  const Source a_scales(kernels, a.deferred), b_scales(kernels, b.deferred);
-  const Writer writer(kernels, problem, a_scales, b_scales, true);
+  const SplitOperand a(kernels, problem.a, whole.choice.forms[0]);
+  const SplitOperand b(kernels, problem.b, whole.choice.forms[1]);
+  const Writer writer(kernels, problem, a.deferred, b.deferred, true);
   // Patches of floats have no scales.
   const Gathered gathered = problem.gather.operand;
   multiply_panels(
-      {kernels, whole.choice, gathered == Gathered::kA ? whole.a : a_values,
-       gathered == Gathered::kB ? whole.b : b_values, writer, problem.b, problem.n, problem.k},
+      {kernels, whole.choice, gathered == Gathered::kA ? whole.a : a.multiplied,
+       gathered == Gathered::kB ? whole.b : b.multiplied, writer, problem.b, problem.n, problem.k},
       part, threads);
-}
-
-bool defers_scales(Bfloat16Form form) {
-  return form == Bfloat16Form::kWithoutScales || form == Bfloat16Form::kWithoutGlobalScale;
 }
 
 // It runs `only` if that is given, and otherwise every part.
@@ -121,8 +111,8 @@ void run(const Problem& problem, const Part* only, CpuPolicy policy, int threads
     if (part.end_row - part.first_row <= choice.strip_rows) {
       return multiply_strips(product, part, share);
     }
-    if (defers_scales(choice.forms[0]) || defers_scales(choice.forms[1])) {
-      return multiply_without_scales(problem, product, part, share);
+    if (splits_scales(choice.forms[0]) || splits_scales(choice.forms[1])) {
+      return multiply_split(problem, product, part, share);
     }
     multiply_panels(product, part, share);
   });

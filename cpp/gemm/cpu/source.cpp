@@ -29,8 +29,8 @@ Factor transpose_of(Factor factor) {
 }  // namespace
 
 struct Source::Transposed {
-  Transposed(const Kernels& kernels, const Factor& original)
-      : factor(transpose_of(original)), source(kernels, factor) {}
+  Transposed(const Kernels& kernels, const Factor& original, ScalePart part)
+      : factor(transpose_of(original)), source(kernels, factor, part) {}
 
   const Factor factor;
   const Source source;
@@ -44,22 +44,23 @@ Source::Nested::Nested(const Kernels& kernels, const Factor& factor)
       biases(kernels, factor.biases[0], 0, nullptr, &biases_2) {}
 
 Source::Source(const Kernels& kernels, const Operand& operand)
-    : Source(kernels, operand, nullptr) {}
+    : Source(kernels, operand, nullptr, ScalePart::kWhole) {}
 
-Source::Source(const Kernels& kernels, const Factor& factor)
-    : Source(kernels, factor, factor.is_nested() ? &factor : nullptr) {}
+Source::Source(const Kernels& kernels, const Factor& factor, ScalePart part)
+    : Source(kernels, factor, factor.is_nested() ? &factor : nullptr, part) {}
 
-Source::Source(const Kernels& kernels, const Operand& operand, const Factor* nested)
+Source::Source(const Kernels& kernels, const Operand& operand, const Factor* nested, ScalePart part)
     : nested_(nested ? std::make_unique<Nested>(kernels, *nested) : nullptr),
       values(kernels, operand.values),
       scales(kernels, operand.scales, 1, operand.global_scale,
-             nested_ ? &nested_->scales_2 : nullptr),
+             nested_ ? &nested_->scales_2 : nullptr, part),
       zero_points(kernels, operand.zero_points),
       kernels_(kernels) {
   const Matrix& matrix = operand.values;
   if (matrix.is_present() && !is_k_major(matrix) &&
       is_contiguous_along(matrix, matrix.row, matrix.column)) {
-    transposed_ = std::make_unique<Transposed>(kernels, nested ? *nested : Factor{operand, {}, {}});
+    transposed_ =
+        std::make_unique<Transposed>(kernels, nested ? *nested : Factor{operand, {}, {}}, part);
   }
 }
 

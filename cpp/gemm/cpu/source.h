@@ -14,7 +14,7 @@ namespace fewbits::gemm::cpu {
 class Source {
  public:
   Source(const Kernels& kernels, const Operand& operand);
-  Source(const Kernels& kernels, const Factor& factor);
+  Source(const Kernels& kernels, const Factor& factor, ScalePart part = ScalePart::kWhole);
   virtual ~Source();
 
   // Writes the dequantized values.
@@ -73,7 +73,7 @@ class Source {
 
   struct Transposed;
 
-  Source(const Kernels& kernels, const Operand& operand, const Factor* nested);
+  Source(const Kernels& kernels, const Operand& operand, const Factor* nested, ScalePart part);
 
   // Has read(source, window, out) write floats, by way of the transpose if there is one.
   template <class Read>
