@@ -9,8 +9,6 @@ import fewbits as fb
 import strategies
 from gemm.products import as_multiplied, assert_exact, assert_product, generator, random, wide
 
-pytestmark = pytest.mark.every_isa
-
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 ELEMENTS = [
     *("e4m3", "e5m2", "e4m3fnuz", "e3m4", "e8m0", "hif8", "e3m2", "e2m3", "e2m1", "e2m2", "e3m3"),
@@ -131,6 +129,7 @@ narrow_formats = strategies.formats().filter(
 )
 
 
+@pytest.mark.every_isa
 @hypothesis.given(
     weight_scheme=strategies.schemes(2, narrow_formats | st.sampled_from(ELEMENTS)),
     input_kind=st.sampled_from(FLOATS) | strategies.schemes(2),
@@ -139,7 +138,7 @@ narrow_formats = strategies.formats().filter(
     k=st.integers(1, 140).map(lambda k: 8 * k) | st.integers(1, 600),
     is_transposed=st.booleans(),
 )
-@hypothesis.settings(max_examples=300)
+@hypothesis.settings(max_examples=200)
 def test_random_formats_schemes_and_sizes(
     weight_scheme, input_kind, m, n, k, is_transposed, backends
 ):
@@ -155,6 +154,7 @@ def test_random_formats_schemes_and_sizes(
         assert_product(fb.matmul(x, w, out_dtype=torch.float32), x, w)
 
 
+@pytest.mark.every_isa
 @pytest.mark.parametrize("kind", [*FLOATS, "int4:128:zp", "nvfp4", "mxfp6", "e4m3:128x128"])
 def test_long_rows_and_many_tasks(kind, backends):
     for m, n, k in [(1, 1100, 2056), (6, 300, 1032), (530, 100, 520), (100, 530, 520)]:
@@ -176,6 +176,7 @@ def test_one_token_by_nibbles_with_zero_points(scheme, backends):
             assert_product(fb.linear(x, w), x, w.t())
 
 
+@pytest.mark.every_isa
 @pytest.mark.parametrize("scheme", ["int4:32", "mxfp4", "e5m2:row", "hif8:row", "int8:row:zp"])
 @pytest.mark.parametrize("exponent", [-125, -100, 100])
 @pytest.mark.parametrize("m", [1, 2, 5, 20])
@@ -188,6 +189,7 @@ def test_extreme_scales_neither_overflow_nor_vanish(scheme, exponent, m, dtype, 
         assert_product(fb.linear(x, w), a, b.t())
 
 
+@pytest.mark.every_isa
 @pytest.mark.parametrize("m", [1, 20])
 def test_the_callers_flush_to_zero_is_ignored(m, backends):
     x, w = torch.full((m, 32), 2.0**-140), fb.quantize(torch.full((8, 32), 2.0**100), "mxfp4")

@@ -114,7 +114,9 @@ def test_block_scales(a_scheme, b_scheme, backends):
         small = exact(a_scheme, (m, k), "cpu"), exact(b_scheme, (n, k), "cpu", 1)
         a, b = random(a_scheme, (m, k), "cpu"), random(b_scheme, (n, k), "cpu", 1)
         for _ in backends():
-            assert m <= 4 or "block-scaled int8" in fb.explain(fb.linear, a, b)
+            # AMX takes the operands that bfloat16 holds.
+            text = fb.explain(fb.linear, a, b)
+            assert m <= 4 or "block-scaled int8" in text or "bfloat16 panels" in text
             assert_exact(fb.linear(*small), wide(small[0]) @ wide(small[1]).t())
             assert_product(fb.linear(a, b), a, b.t())
 
