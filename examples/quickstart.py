@@ -48,7 +48,7 @@ def layers_of(model):
     return weights, model
 
 
-def seconds(work, device, runs):
+def seconds(work, device, runs=7):
     times = []
     for _ in range(runs):
         start = time.perf_counter()
