@@ -1,8 +1,8 @@
 // This file chooses the instruction set that the CPU kernels use.
 //
-// A file named *.isa.cpp is compiled once for each width of vector, and one named *.dot.cpp once for
-// each integer dot product as well. FEWBITS_ISA names the namespace that it must put everything in.
-// It may use no inline function that is not always inlined (so no standard containers or
+// A file named *.isa.cpp is compiled once for each width of vector, and one named *.dot.cpp once
+// for each integer dot product as well. FEWBITS_ISA names the namespace that it must put everything
+// in. It may use no inline function that is not always inlined (so no standard containers or
 // algorithms): the linker could keep the AVX-512 copy for everyone.
 #pragma once
 

@@ -1,5 +1,5 @@
-// The panel kernel takes K a chunk at a time. Where integers are cut into digits, each pair of digits
-// of the same columns is a chunk of its own.
+// The panel kernel takes K a chunk at a time. Where integers are cut into digits, each pair of
+// digits of the same columns is a chunk of its own.
 #pragma once
 
 #include <algorithm>
@@ -40,7 +40,9 @@ class Chunks {
     return static_cast<int32_t>(chunk >> (row_digits_ + lane_digits_ - 2)) * columns;
   }
   int depth(int64_t chunk) const { return std::min(columns, k_ - first_column(chunk)); }
-  int words(int64_t chunk) const { return round_up(ceil_div(depth(chunk), per_word), word_multiple); }
+  int words(int64_t chunk) const {
+    return round_up(ceil_div(depth(chunk), per_word), word_multiple);
+  }
 
   Digit digit(int64_t chunk, bool of_lanes) const {
     if ((of_lanes ? lane_digits_ : row_digits_) == 1) return Digit::kWhole;

@@ -10,7 +10,8 @@ Columns::Columns(const GatherAxis& axis, int pixels) : axis_(axis), of_taps_(axi
     const int tap = axis.tap_step < 0 ? axis.taps - 1 - rank : rank;
     const int64_t place = int64_t{tap} * axis.tap_step;
     auto found = std::find_if(segments_.rbegin(), segments_.rend(), [&](const Segment& each) {
-      return (place - each.place) % axis.step == 0 && (place - each.place) / axis.step <= each.count;
+      return (place - each.place) % axis.step == 0 &&
+             (place - each.place) / axis.step <= each.count;
     });
     if (found == segments_.rend()) segments_.push_back({place, 0, 0}), found = segments_.rbegin();
     segment_of_tap[tap] = segments_.rend() - found - 1;

@@ -26,7 +26,7 @@ struct Format {
   Decoder decoder;
   int bits;
   bool is_integer;  // A fixed-point number counts as one.
-  bool is_signed;  // This and `fraction` describe an integer.
+  bool is_signed;   // This and `fraction` describe an integer.
   int fraction;
   float factor;  // `decode` multiplies every value by this.
   // A wide format has 9 to 16 bits. This is its codec, unless it is an integer.

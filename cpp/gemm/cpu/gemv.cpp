@@ -35,7 +35,8 @@ Gemv::Gemv(const Product& product, const Part& part)
       a_{part.batch, part.first_row, part.end_row - part.first_row, 0, product.k},
       token_count_(a_.rows),
       scales_(&product.b.scales) {
-  const int64_t words = ceil_div(int64_t{product_.k}, form_ == GemvForm::kIntegers ? kernels_.integers_per_word : 1);
+  const int64_t words =
+      ceil_div(int64_t{product_.k}, form_ == GemvForm::kIntegers ? kernels_.integers_per_word : 1);
   // Reading a transposed A fills a whole square of rows.
   const int rows =
       is_k_major(product_.a.values.matrix()) ? round_up(a_.rows + 1, kGemvTokens) : kMostTokens;
@@ -222,9 +223,10 @@ bool Gemv::keeps_zeros_packed() const {
   const Element& element = b.values.matrix().element;
   const Matrix& zeros = b.zero_points.matrix();
   const int32_t run = b.zero_points.run();
-  return kernels_.takes_packed_zeros && form_ == GemvForm::kFloats && token_count_ == 1 && element.is_integer() &&
-         element.bits == 4 && zeros.element.storage == element.storage && zeros.element.bits == 4 &&
-         run >= 32 && zeros.column.run == run && zeros.column.stride == 4 && zeros.row.run == 1 &&
+  return kernels_.takes_packed_zeros && form_ == GemvForm::kFloats && token_count_ == 1 &&
+         element.is_integer() && element.bits == 4 && zeros.element.storage == element.storage &&
+         zeros.element.bits == 4 && run >= 32 && zeros.column.run == run &&
+         zeros.column.stride == 4 && zeros.row.run == 1 &&
          zeros.row.stride == 4 * ceil_div(int64_t{product_.k}, run) && zeros.row.stride % 8 == 0 &&
          zeros.offset(a_.batch, 0, 0) % 8 == 0;
 }

@@ -10,8 +10,10 @@ class TilePrefetcher {
  public:
   explicit TilePrefetcher(const PanelProduct& job) : range_(job.upcoming), end_(range_ + 3) {
     int lines = 0;
-    for (const PrefetchRange& each : job.upcoming) lines += each.row_count * ceil_div(each.bytes, 64);
-    lines_in_step_ = ceil_div(lines, ceil_div(job.row_count, 2 * kTileSide) * job.words / kTileSide);
+    for (const PrefetchRange& each : job.upcoming)
+      lines += each.row_count * ceil_div(each.bytes, 64);
+    lines_in_step_ =
+        ceil_div(lines, ceil_div(job.row_count, 2 * kTileSide) * job.words / kTileSide);
   }
 
   FB_INLINE void step() {
@@ -41,10 +43,10 @@ class TilePrefetcher {
 template <TileProduct kProduct, bool kTall, bool kWide>
 FB_INLINE void multiply_square(const PanelProduct& job, int row, TilePrefetcher& prefetcher) {
   const Rows<int32_t> sums = job.sums.from(row);
-#define FB_FOR_SUMS(visit)                                    \
-  visit(0, sums);                                             \
-  if (kWide) visit(1, sums.from(0, kTileSide));               \
-  if (kTall) visit(2, sums.from(kTileSide));                  \
+#define FB_FOR_SUMS(visit)                      \
+  visit(0, sums);                               \
+  if (kWide) visit(1, sums.from(0, kTileSide)); \
+  if (kTall) visit(2, sums.from(kTileSide));    \
   if (kTall && kWide) visit(3, sums.from(kTileSide, kTileSide))
 #define FB_START(tile, at) job.accumulate ? load_tile<tile, true>(at) : clear_tile<tile>()
 #define FB_STORE(tile, at) store_tile<tile>(at)
@@ -109,8 +111,8 @@ Floats unflushed_sums(const PanelProduct& job, int row, int lane) {
   return even + odd;
 }
 
-// Only a sum whose own row or lane has had a tiny number is replaced. Its bits then do not depend on
-// which others share its job, and so not on the count of threads.
+// Only a sum whose own row or lane has had a tiny number is replaced. Its bits then do not depend
+// on which others share its job, and so not on the count of threads.
 void multiply_with_tiny_numbers(const PanelProduct& job) {
   PanelProduct some = job;
   some.row_count = kTileSide;
@@ -121,7 +123,8 @@ void multiply_with_tiny_numbers(const PanelProduct& job) {
     const auto for_each_tiny = [&](auto visit) {
       for (int row = 0; row < kTileSide; ++row) {
         for (int lane = 0; lane < job.lanes; lane += kLanes) {
-          const Ints is_tiny = (load<Ints>(job.tiny_lanes + lane) | job.tiny_rows[first + row]) != 0;
+          const Ints is_tiny =
+              (load<Ints>(job.tiny_lanes + lane) | job.tiny_rows[first + row]) != 0;
           if (numeric::Lanes<Floats>::any(is_tiny)) visit(row, lane, is_tiny);
         }
       }

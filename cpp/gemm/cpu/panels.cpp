@@ -25,8 +25,8 @@ struct Blocking {
   int fewest_rows, even_rows, most_rows;
 };
 
-// A block's sums and its rows' chunk take 200 KB each. AMX needs taller blocks, or it would wait for
-// panels from L3, and its chips have 2 MB of L2.
+// A block's sums and its rows' chunk take 200 KB each. AMX needs taller blocks, or it would wait
+// for panels from L3, and its chips have 2 MB of L2.
 constexpr int kMostVectorRows = 96, kMostTileRows = 256;
 Blocking blocking_of(const Product& product) {
   if (product.choice.takes_tiles) {
@@ -196,9 +196,9 @@ class PanelKernel {
     const int team = is_few && columns % threads == 0   ? 1
                      : is_few && threads % columns == 0 ? threads / columns
                                                         : threads;
-    const int unit = team == 1                              ? sizes_.most_rows
+    const int unit = team == 1                               ? sizes_.most_rows
                      : rows_.count >= team * kMostVectorRows ? sizes_.even_rows
-                                                            : sizes_.fewest_rows;
+                                                             : sizes_.fewest_rows;
     const int64_t height = round_up(ceil_div(int64_t{rows_.count}, team), unit);
     std::vector<Share> shares(columns * team);
     for (size_t i = 0; i < shares.size(); ++i) {
@@ -206,7 +206,8 @@ class PanelKernel {
       shares[i].assign(first, end, std::max(unit, sizes_.even_rows), sizes_.most_rows);
     }
 
-    const bool is_private = team == 1 || 4 * panel_words_ * width <= (tiles_ ? kMostPrivateTileBytes : kMostPrivateBytes);
+    const bool is_private = team == 1 || 4 * panel_words_ * width <=
+                                             (tiles_ ? kMostPrivateTileBytes : kMostPrivateBytes);
     const Panels common = is_private ? Panels{} : reserve_panels(0, slab_lanes_);
     const int panel = sizes_.panel_lanes;
     SharedTasks packing(is_private ? 0 : ceil_div(slab_lanes_, panel) * chunk_count_);
@@ -311,7 +312,7 @@ class PanelKernel {
   }
 
   void multiply(const PanelProduct& job) const {
-    (tiles_                                ? tiles_->multiply
+    (tiles_                                 ? tiles_->multiply
      : job.arithmetic == Arithmetic::kFloat ? kernels_.multiply_floats
                                             : kernels_.multiply_integers)(job);
   }
@@ -325,8 +326,9 @@ class PanelKernel {
     const int next_lane = block.lane + (wraps ? 0 : lane + panel);
     const int64_t next_chunk = (chunk + wraps) % chunk_count_;
     const PrefetchRange next = !packs ? upcoming_panel(panels, next_lane, next_chunk, job.row_count)
-                               : next_chunk == chunk + wraps ? upcoming_source(next_lane, next_chunk)
-                                                             : PrefetchRange{};
+                               : next_chunk == chunk + wraps
+                                   ? upcoming_source(next_lane, next_chunk)
+                                   : PrefetchRange{};
     const bool takes_rows = wraps && !tiles_;
     job.upcoming[0] = takes_rows ? rows : next;
     job.upcoming[1] = takes_rows && packs ? next : PrefetchRange{};
@@ -374,7 +376,8 @@ class PanelKernel {
       }
       sums = transposed;
     }
-    product_.writer.write_wide(results, sums, scratch.reserve_rows<int32_t>(results.rows, pitch), epilogue);
+    product_.writer.write_wide(results, sums, scratch.reserve_rows<int32_t>(results.rows, pitch),
+                               epilogue);
   }
 
   const Product& product_;
@@ -396,12 +399,13 @@ class PanelKernel {
 // much, and a row that only fills a vector or a tile costs an eighth of packing B.
 bool should_pack_a(const Product& product, int rows) {
   const Blocking sizes = blocking_of(product);
-  const double words = 1.0 * product.k / Chunks::integers_per_word(product.kernels, product.choice.arithmetic);
+  const double words =
+      1.0 * product.k / Chunks::integers_per_word(product.kernels, product.choice.arithmetic);
   const double m = rows, n = product.n;
   // Under a block of rows, the multiplies are too few to hide the reading of B's next panel.
   const int64_t idle_rows = rows < kMostVectorRows ? 0
-                                                  : round_up(int64_t{rows}, sizes.vector_lanes) -
-                                                        round_up(int64_t{rows}, sizes.tile_rows);
+                                                   : round_up(int64_t{rows}, sizes.vector_lanes) -
+                                                         round_up(int64_t{rows}, sizes.tile_rows);
   return m * (words + n / 2) + idle_rows * n * words / 8 < n * words;
 }
 
@@ -412,7 +416,8 @@ void multiply_panels(const Product& product, const Part& part, int threads) {
   // are the same in the GEMV kernel.
   const int rows = part.end_row - part.first_row, lanes = greater(product.kernels.lanes, 8);
   const bool has_lone_row = rows % lanes == 1 && rows < 8 * lanes && product.choice.gemv_rows > 0 &&
-                            product.choice.arithmetic == Arithmetic::kInteger && !product.choice.takes_tiles;
+                            product.choice.arithmetic == Arithmetic::kInteger &&
+                            !product.choice.takes_tiles;
   const bool packs_a = should_pack_a(product, rows - has_lone_row);
   Part most = part, last = part;
   std::optional<Gemv> rest;

@@ -1,4 +1,5 @@
-// This file declares the kernels of panels and of strips, and what they share with the GEMV kernel of gemv.h.
+// This file declares the kernels of panels and of strips, and what they share with the GEMV kernel
+// of gemv.h.
 #pragma once
 
 #include "gemm/cpu/choice.h"

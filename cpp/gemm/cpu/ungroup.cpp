@@ -19,7 +19,8 @@ std::optional<OwnedProblem> ungrouped(const Problem& grouped) {
     inner = {outer.stride, filters, static_cast<int32_t>(inner.stride)};
   };
   const auto join_operand = [&](Operand& operand, Axis Matrix::* which) {
-    for (Matrix* each : {&operand.values, &operand.scales, &operand.zero_points}) join(*each, which);
+    for (Matrix* each : {&operand.values, &operand.scales, &operand.zero_points})
+      join(*each, which);
   };
 
   OwnedProblem problem;

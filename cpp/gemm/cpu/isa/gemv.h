@@ -1,5 +1,5 @@
-// These are the GEMV kernel's loops for floats. Each weight is read once, in place, and decoded in a register.
-// Memory bounds the speed, except for long tables, where the shuffles do.
+// These are the GEMV kernel's loops for floats. Each weight is read once, in place, and decoded in
+// a register. Memory bounds the speed, except for long tables, where the shuffles do.
 #pragma once
 
 #include "gemm/cpu/isa/decode.h"
@@ -23,7 +23,8 @@ FB_INLINE void add_scaled(const BlockScales& blocks, const FarRows<kRows>& rows,
 // It adds two exact products to a float32, and flushes subnormals, which moderate numbers do not
 // reach. It is in assembly because this file is also built for CPUs that lack it.
 template <int kBits, bool kInPairs>
-void gemv_short_codes(const Format& format, const GemvJob& shared, const BlockScales& shared_blocks) {
+void gemv_short_codes(const Format& format, const GemvJob& shared,
+                      const BlockScales& shared_blocks) {
   constexpr int kRows = 4;
   const GemvJob job = shared;
   const BlockScales blocks = shared_blocks;

@@ -7,7 +7,13 @@
 namespace fewbits::gemm::cpu::FEWBITS_ISA {
 
 // Says what a word holds. The first sign is that of the rows, and the second that of the panel.
-enum class TileProduct { kBfloat16, kUnsignedUnsigned, kUnsignedSigned, kSignedUnsigned, kSignedSigned };
+enum class TileProduct {
+  kBfloat16,
+  kUnsignedUnsigned,
+  kUnsignedSigned,
+  kSignedUnsigned,
+  kSignedSigned
+};
 
 #if !defined(FEWBITS_AMX_MODEL)
 
@@ -32,8 +38,9 @@ FB_INLINE void clear_tile() {
 // A tile that streams past should not push others out of L1.
 template <int kTile, bool kStreams = false>
 FB_INLINE void load_tile(Rows<const int32_t> from) {
-#define FB_LOAD(name) \
-  asm volatile(name " (%0,%1), %%tmm%c2" ::"r"(from.data), "r"(4 * from.pitch), "i"(kTile) : "memory")
+#define FB_LOAD(name)                                                                      \
+  asm volatile(name " (%0,%1), %%tmm%c2" ::"r"(from.data), "r"(4 * from.pitch), "i"(kTile) \
+               : "memory")
   if constexpr (kStreams) FB_LOAD("tileloaddt1");
   if constexpr (!kStreams) FB_LOAD("tileloadd");
 #undef FB_LOAD
@@ -41,7 +48,8 @@ FB_INLINE void load_tile(Rows<const int32_t> from) {
 
 template <int kTile>
 FB_INLINE void store_tile(Rows<int32_t> to) {
-  asm volatile("tilestored %%tmm%c2, (%0,%1)" ::"r"(to.data), "r"(4 * to.pitch), "i"(kTile) : "memory");
+  asm volatile("tilestored %%tmm%c2, (%0,%1)" ::"r"(to.data), "r"(4 * to.pitch), "i"(kTile)
+               : "memory");
 }
 
 template <TileProduct kProduct, int kSums, int kRows, int kPanel>

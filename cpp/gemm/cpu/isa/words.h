@@ -192,8 +192,8 @@ inline constexpr Signs kSigns = Signs::kAny;
 inline constexpr int kIntegersPerWord = kSigns == Signs::kAny ? 2 : 4;
 inline constexpr int32_t kWordOfOnes = kIntegersPerWord == 2 ? 0x00010001 : 0x01010101;
 
-// Adds each lane's dot product of two pairs of signed 16-bit numbers. With intrinsics GCC copies and
-// spills the sums of a tile that fills the registers.
+// Adds each lane's dot product of two pairs of signed 16-bit numbers. With intrinsics GCC copies
+// and spills the sums of a tile that fills the registers.
 FB_INLINE Ints add_halfword_products(Ints sums, Ints row, Ints panel) {
 #if defined(__AVX512VNNI__)
   asm volatile("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(row), "v"(panel));
