@@ -79,6 +79,13 @@ def test_it_is_chosen_where_whole_tiles_leave_sms_idle_and_needs_no_other_kernel
     assert Gemm(*kinds, stream_k=False).kernel((1, 4096, 4096)).name == "decoding gemv"
 
 
+@pytest.mark.parametrize("size", [(512, 128, 100352), (256, 512, 100352), (512, 1024, 25088)])
+def test_the_tiles_of_a_deep_product_stay_in_step_unless_it_is_asked_for(size):
+    found = Gemm(BF16, BF16, BF16).kernel(size)
+    assert not found.stream_k and found.split_k > 1
+    assert Gemm(BF16, BF16, BF16, stream_k=True).kernel(size).stream_k
+
+
 def test_what_cannot_be_streamed_is_refused():
     for keywords in ({"split_k": 2}, {"batch_invariant": True}, PARALLEL):
         with pytest.raises(ValueError, match=f"stream_k .* cannot go with {next(iter(keywords))}"):

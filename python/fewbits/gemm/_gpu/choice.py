@@ -294,6 +294,8 @@ def _streamed(
 ) -> Iterator[tuple[Config, str | None]]:
     """Yields the ways to run a sound configuration under stream-K."""
     is_free = not (constraints.split_k or constraints.parallel or _keeps_order(family))
+    # Under stream-K, each tile of a deep product would read its operands from memory again.
+    is_free = is_free and not family.is_deep
     if not (is_free if constraints.stream_k is None else constraints.stream_k):
         return
     if not (objection := family.stream_objection(config)):

@@ -198,6 +198,11 @@ class Family(abc.ABC):
         """Says why the configuration's kernel cannot also run under stream-K."""
         return "only the wgmma and mma.sync kernels have stream-K"
 
+    @functools.cached_property
+    def is_deep(self) -> bool:
+        """Says whether the tiles share their reads only if they walk through K in step."""
+        return False
+
     def stream_counts(self, config: Config) -> Iterable[int]:
         """Returns the `streams` that are worth trying."""
         return ()

@@ -24,6 +24,7 @@ Read = TypeVar("Read", bound=Operands)
 _NOMINAL_ROWS = 4096
 # The kernel counts the steps of all its streamed tiles in 32 bits.
 _LONGEST_STREAMED_K = 2**24
+_L2_BYTES = 50 * 2**20
 NO_REGISTERS_TO_STREAM = "the sums of so large a tile leave stream-K no registers"
 
 
@@ -105,8 +106,18 @@ class MainLoop(Family):
         return each, steps // each - 1 if steps % each == 0 else ceil_div(steps, each)
 
     @functools.cached_property
+    def is_deep(self) -> bool:
+        # D is small and the operands overflow L2, as in a weight's gradient.
+        problem = self.problem
+        return problem.k > 8 * max(problem.m, problem.n) and self._moved_bytes > _L2_BYTES
+
+    @property
     def memory_microseconds(self) -> float:
         """Returns the time to move A, B and D once, at the 3.8 TB/s that an H200 gives them."""
+        return self._moved_bytes / 3.8e6
+
+    @functools.cached_property
+    def _moved_bytes(self) -> float:
         problem = self.problem
         rows = problem.m * (1 if problem.grouped else problem.parts)
         extents = rows, sum(self.widths) * problem.parts, problem.k // problem.k_shares
@@ -115,7 +126,7 @@ class MainLoop(Family):
             read[patches.side] //= patches.taps
         return (
             sum(read) + rows * sum(self.widths) / self.in_turn * problem.d.values.element.bits / 8
-        ) / 3.8e6
+        )
 
     def fewest_slices(self, tile: Tile) -> int:
         """Returns the count of slices of K that keeps each one's sum within int32."""

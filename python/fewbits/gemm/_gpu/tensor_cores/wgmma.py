@@ -65,9 +65,8 @@ class Wgmma(MainLoop):
         # Its tiles were measured on layers, with short epilogues.
         problem = self.problem
         is_layer = min(sum(self.widths), problem.k) >= _SMALLEST_LAYER and not problem.gather
-        return (
-            self.math.ladder(problem.likely_rows) if is_layer and len(self.finishes()) == 1 else []
-        )
+        is_layer = is_layer and not self.is_deep and len(self.finishes()) == 1
+        return self.math.ladder(problem.likely_rows) if is_layer else []
 
     def objection(self, config: Config) -> str | None:
         return (
