@@ -1,6 +1,5 @@
 """Times the CPU's least favoured formats and layouts, beside torch's float32."""
 
-import copy
 import functools
 import itertools
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from .._runtime.timing import Side, time_sides
 from .._tensor.quantize import quantize
 from ..gemm._functional import matmul
 from .gemm import is_product
-from .harness import Result, against, cold_copies, in_turn, require
+from .harness import Result, against, cold_clones, in_turn, require
 
 DEVICES = ("cpu",)
 SIDE = 2048
@@ -29,9 +28,9 @@ PAIRS = (
 
 def run(device: str) -> Iterator[Result]:
     weight = torch.randn(SIDE, SIDE)
-    floats = _copies(weight)
+    floats = cold_clones(weight)
     for input_scheme, scheme in PAIRS:
-        packed = _copies(quantize(weight, scheme))
+        packed = cold_clones(quantize(weight, scheme))
         for is_backward, m in itertools.product((False, True), EVERY_M):
             x = torch.randn(m, SIDE)
             a = quantize(x, input_scheme) if input_scheme else x
@@ -44,7 +43,3 @@ def run(device: str) -> Iterator[Result]:
             ]
             seconds, peer_seconds = time_sides(sides, device)
             yield against(work, seconds, "float32", peer_seconds)
-
-
-def _copies(weight: torch.Tensor) -> list[torch.Tensor]:
-    return [copy.deepcopy(weight) for _ in range(cold_copies(weight.nbytes))]

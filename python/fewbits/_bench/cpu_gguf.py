@@ -4,7 +4,6 @@ Both sides quantize the token within the call. Without ggml's libraries, the pee
 """
 
 import contextlib
-import copy
 import functools
 from collections.abc import Iterator
 
@@ -16,7 +15,7 @@ from .._tensor.quantize import quantize
 from ..gemm._functional import linear
 from .gemm import SHAPES, is_product
 from .ggml import TYPES, Ggml
-from .harness import Result, cold_copies, compare, geometric_mean, in_turn, require
+from .harness import Result, cold_clones, compare, geometric_mean, in_turn, require
 
 DEVICES = ("cpu",)
 _INPUT = "int8:32"
@@ -36,12 +35,12 @@ def run(device: str) -> Iterator[Result]:
 
 def _row(x: torch.Tensor, weight: torch.Tensor, scheme: str, ggml: Ggml | None) -> Result:
     packed, multiply = quantize(weight, scheme), functools.partial(linear, x, in_scheme=_INPUT)
-    count = cold_copies(packed.nbytes)
-    ours = Side("fewbits", in_turn(multiply, [copy.deepcopy(packed) for _ in range(count)]))
+    clones = cold_clones(packed)
+    ours = Side("fewbits", in_turn(multiply, clones))
     if ggml:
-        peers = list(_llama_sides(ggml, x, weight, scheme, count))
+        peers = list(_llama_sides(ggml, x, weight, scheme, len(clones)))
     else:
-        halves = [weight.bfloat16() for _ in range(cold_copies(2 * weight.numel()))]
+        halves = cold_clones(weight.bfloat16())
         peers = [Side("bfloat16", in_turn(functools.partial(F.linear, x.bfloat16()), halves))]
     return compare(
         f"{scheme}, 1 x {len(weight)} x {x.shape[1]}",

@@ -1,6 +1,5 @@
 """Times weight-only `linear` on the CPU, beside torch's float and packed kernels."""
 
-import copy
 import functools
 from collections.abc import Callable, Iterator
 
@@ -13,7 +12,7 @@ from .._tensor import QuantizedTensor
 from .._tensor.quantize import quantize
 from ..gemm._functional import linear
 from .gemm import SHAPES, is_product
-from .harness import Result, against, cold_copies, geometric_mean, in_turn, require
+from .harness import Result, against, cold_clones, cold_copies, geometric_mean, in_turn, require
 
 DEVICES = ("cpu",)
 GROUP = 128
@@ -83,8 +82,7 @@ def _time(sides: list[Side], calls: int) -> dict[str, float]:
 
 
 def _cold(name: str, weight: torch.Tensor, call: Callable[[torch.Tensor], torch.Tensor]) -> Side:
-    weights = [copy.deepcopy(weight) for _ in range(cold_copies(weight.nbytes))]
-    return Side(name, in_turn(call, weights))
+    return Side(name, in_turn(call, cold_clones(weight)))
 
 
 def _packed_peers(token: torch.Tensor, n: int) -> tuple[Side, Side]:

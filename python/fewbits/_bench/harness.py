@@ -1,5 +1,6 @@
 """The method of every suite: check the result first, then time the sides in turn on cold data."""
 
+import copy
 import dataclasses
 import itertools
 import math
@@ -41,6 +42,10 @@ class WrongResult(RuntimeError):
 def cold_copies(nbytes: int) -> int:
     """Returns how many copies of an input to rotate through, so that none is found in cache."""
     return math.ceil(COLD_BYTES / max(nbytes, 1))
+
+
+def cold_clones(weight: torch.Tensor) -> list[torch.Tensor]:
+    return [copy.deepcopy(weight) for _ in range(cold_copies(weight.nbytes))]
 
 
 def in_turn(call: Callable[[Copy], object], copies: Sequence[Copy]) -> Callable[[int], object]:
