@@ -116,7 +116,7 @@ bool has_whole_lanes(const Operand& operand, int per_lane, int32_t k) {
 bool suits_wholes(const Kernels& kernels, const Problem& problem, const Format& format) {
   const Element& a = problem.a.values.element;
   const Matrix& zeros = problem.b.zero_points;
-  const int per_lane = format.bits <= 4 ? 8 : 4;
+  const int per_lane = wholes_per_lane(format.bits);
   if (!kernels.gemv_wholes || !has_small_integers(problem.a) ||
       problem.a.zero_points.is_present() ||
       !(a.codec ? a.codec->is_signed : a.storage == Storage::kSigned) ||
@@ -151,10 +151,6 @@ GemvForm gemv_form(const Kernels& kernels, const Problem& problem) {
              : GemvForm::kDecoded;
 }
 
-bool runs_along_n(const Matrix& b) {
-  return !is_k_major(b) && is_contiguous_along(b, b.row, b.column);
-}
-
 // With more rows than this, the panel kernel beats the GEMV kernel.
 int most_gemv_rows(const Choice& choice) {
   if (choice.gemv_form == GemvForm::kScaledWholes && !choice.takes_tiles)
@@ -169,7 +165,8 @@ void choose_for_few_rows(const Kernels& kernels, const Problem& problem, CpuPoli
   const bool is_exact = problem.sum == Sum::kInteger;
   const bool keeps_order = !is_exact && policy == CpuPolicy::kBatchInvariant;
   // Strips have the bits of float32 panels.
-  if (!is_exact && runs_along_n(b) && (choice.arithmetic == Arithmetic::kFloat || !keeps_order)) {
+  if (!is_exact && has_k_major_transpose(b) &&
+      (choice.arithmetic == Arithmetic::kFloat || !keeps_order)) {
     const int most = choice.arithmetic == Arithmetic::kFloat ? kMostStripRows : 3 * kTileRows;
     choice.strip_rows = std::min<int64_t>(most, Scratch::kKeptBytes / 4 / problem.k);
     return;
@@ -265,7 +262,7 @@ Choice choose(const Kernels& kernels, const Problem& problem, CpuPolicy policy) 
     choice.arithmetic = Arithmetic::kHalfwords, choice.is_wide = true;
     choose_digits(problem, choice);
     // Strips add up these integers in float64, which holds this many of their products.
-    if (runs_along_n(problem.b.values) && problem.k <= 1 << 19) choice.strip_rows = 3;
+    if (has_k_major_transpose(problem.b.values) && problem.k <= 1 << 19) choice.strip_rows = 3;
     return choice;
   }
   if (problem.sum == Sum::kInteger) {

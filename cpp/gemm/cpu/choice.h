@@ -42,6 +42,8 @@ int micro_levels(const Factor& b, int codes_per_lane, int32_t k);
 
 // Returns how the format's codes become bytes, if its values are whole multiples of one step.
 std::optional<WholeCodes> whole_codes(const Format& format);
+// Returns how many such codes a lane takes.
+inline int wholes_per_lane(int bits) { return bits <= 4 ? 8 : 4; }
 
 Choice choose(const Kernels& kernels, const Problem& problem, CpuPolicy policy);
 

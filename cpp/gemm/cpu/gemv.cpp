@@ -114,7 +114,7 @@ void Gemv::prepare_wholes() {
     a.floats(a_, view_as<float>(tokens_));
     sum_tokens_by_block();
   }
-  const int per_lane = codes_.bits <= 4 ? 8 : 4;
+  const int per_lane = wholes_per_lane(codes_.bits);
   thread_local Scratch scratch;
   Rows<float> scales{};
   if (!is_integer_) {

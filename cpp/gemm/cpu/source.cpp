@@ -57,8 +57,7 @@ Source::Source(const Kernels& kernels, const Operand& operand, const Factor* nes
       zero_points(kernels, operand.zero_points),
       kernels_(kernels) {
   const Matrix& matrix = operand.values;
-  if (matrix.is_present() && !is_k_major(matrix) &&
-      is_contiguous_along(matrix, matrix.row, matrix.column)) {
+  if (matrix.is_present() && has_k_major_transpose(matrix)) {
     transposed_ =
         std::make_unique<Transposed>(kernels, nested ? *nested : Factor{operand, {}, {}}, part);
   }

@@ -9,6 +9,11 @@
 
 namespace fewbits::gemm::cpu {
 
+// Returns whether the matrix's transpose is K-major and the matrix itself is not.
+inline bool has_k_major_transpose(const Matrix& matrix) {
+  return !is_k_major(matrix) && is_contiguous_along(matrix, matrix.row, matrix.column);
+}
+
 // Unless the operand is K-major, every `out` must have room for whole squares of kSpareWords a
 // side.
 class Source {
