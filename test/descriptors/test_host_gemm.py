@@ -138,7 +138,8 @@ def test_empty_sizes():
         ({"problem_size": (9, 2, 2)}, ValueError, "gemm: A: the buffer holds 64 bytes"),
         ({"problem_size": 2}, TypeError, "problem_size is 2"),
         ({"B": matrix(fb.float32, extent=(2, 3))}, ValueError, r"B has extent \(2, 3\)"),
-        ({"B": torch.zeros(2, 2)}, TypeError, "must be a tensor ref"),
+        ({"B": [[0, 0]] * 2}, TypeError, "must be a tensor, a tensor ref or a view"),
+        ({"B": torch.zeros(2, 3)}, ValueError, r"B has shape \(2, 3\), but \(2, 2\) is needed"),
         ({"C": None}, TypeError, "C is None"),
         (
             {"D": fb.TensorRefF32NHWC(torch.zeros(9), fb.TensorNHWC((1, 1, 1)))},

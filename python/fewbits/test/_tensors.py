@@ -11,42 +11,41 @@ import torch
 from torch._subclasses import FakeTensor
 
 from .. import _native
-from .._layout import Scalar, TensorView, as_dtype, get_tensor_ref, on_host, require_memory
-from .._native import dtype, element, layout
+from .._formats import Int, Scheme
+from .._layout import Scalar, TensorView, as_dtype, on_host, require_memory
+from .._native import dtype, element
+from .._tensor import QuantizedTensor
+from ._staging import Staged, element_type_of, packed_view
 
 Values: TypeAlias = torch.Tensor | TensorView | npt.ArrayLike
 
-# This is the layout of a contiguous torch tensor of each rank.
-_ROW_MAJOR = {2: layout.RowMajor, 4: layout.TensorNHWC, 5: layout.TensorNDHWC}
 
-
-def to_tensor(view: TensorView) -> torch.Tensor:
-    """Returns a copy of a view's values, indexed by coordinate.
+def to_tensor(view: torch.Tensor | TensorView) -> torch.Tensor:
+    """Returns a copy on the CPU of a tensor's or a view's values, indexed by coordinate.
 
     The dtype is float64, complex128 or int64, or uint64 for u64. Complex integers get a last axis
     of 2, for the real and imaginary parts.
 
     Args:
-        view: a view of host memory.
+        view: a plain or quantized tensor on any device, or a view of host memory.
 
     Example:
         >>> ref = fb.get_tensor_ref(torch.arange(4.0), fb.float32, fb.ColumnMajor(2))
         >>> fb.test.to_tensor(ref.view((2, 2))).tolist()
         [[0.0, 2.0], [1.0, 3.0]]
     """
-    source = on_host(view, "to_tensor: view")
-    values, wide = _wide_tensor(view.dtype, view.extent())
-    _native.test.copy(_host_view(values, wide, view.extent()), source)
-    return values
+    return _widened(view, "to_tensor: view")
 
 
-def fill(view: TensorView, values: Values | Scalar) -> None:
-    """Stores values in a view, and leaves its padding alone.
+def fill(view: torch.Tensor | TensorView, values: Values | Scalar) -> None:
+    """Stores values in a tensor or a view, and leaves its padding alone.
 
-    They are rounded to nearest with ties to even, and integers saturate.
+    They are rounded to nearest with ties to even. Integers saturate, and a float that is too large
+    turns infinite, or NaN in a float8 with no infinity. A quantized tensor gets the codes and the
+    new scales that `quantize` gives under its scheme.
 
     Args:
-        view: a view of host memory.
+        view: a plain or quantized tensor on any device, or a view of host memory.
         values: a number, anything that broadcasts to the extent, or a view of that extent. Complex
             integers also take what `to_tensor` gives: integers with a last axis of 2.
 
@@ -57,24 +56,22 @@ def fill(view: TensorView, values: Values | Scalar) -> None:
         >>> memory.tolist()
         [2, -1, 127]
     """
-    dest = on_host(view, "fill: view", written=True)
-    if isinstance(values, TensorView):
-        source = on_host(values, "fill: values", view.extent())
-    else:
-        source = _view_of_values(values.value() if isinstance(values, Scalar) else values, view)
-    _native.test.copy(dest, source)
+    _store(view, values, "fill")
 
 
 def fill_random(
-    view: TensorView, seed: int = 0, low: float | None = None, high: float | None = None
+    view: torch.Tensor | TensorView,
+    seed: int = 0,
+    low: float | None = None,
+    high: float | None = None,
 ) -> None:
-    """Stores uniform random values in a view. They do not depend on its layout.
+    """Stores uniform random values as `fill` does. They do not depend on the layout or device.
 
     Args:
-        view: a view of host memory.
+        view: a plain or quantized tensor on any device, or a view of host memory.
         seed: the same seed gives the same values.
         low, high: the ends of the range, both included. The defaults are -1 and 1 for floats, and
-            the type's own ends for integers.
+            the type's own ends for integers with no scale. No default is below the type's range.
 
     Example:
         >>> memory = torch.zeros(100, dtype=torch.int8)
@@ -83,15 +80,20 @@ def fill_random(
         >>> memory.unique().tolist()
         [-1, 0, 1]
     """
-    on_host(view, "fill_random: view", written=True)
-    fill(view, random_values(view.dtype, view.extent(), seed, low, high))
+    kind = element_type_of(view, "fill_random: view")
+    if isinstance(kind, Scheme):
+        lowest, highest = _usual_range(kind)
+        low, high = lowest if low is None else low, highest if high is None else high
+        kind = dtype.f64
+    _store(view, random_values(kind, _shape_of(view), seed, low, high), "fill_random")
 
 
-def equals(first: TensorView, second: TensorView) -> bool:
-    """Returns whether two views have the same extent and equal elements. A NaN equals nothing.
+def equals(first: torch.Tensor | TensorView, second: torch.Tensor | TensorView) -> bool:
+    """Returns whether the two have the same shape and equal elements. A NaN equals nothing.
 
     Args:
-        first, second: views of host memory with the same element type, in any layouts.
+        first, second: tensors on any devices, or views of host memory, with the same element type.
+            A quantized tensor stands for its values, and may be compared with any type.
 
     Example:
         >>> rows = fb.TensorRefS8RowMajor(bytes([1, 2, 3, 4]), fb.RowMajor(2))
@@ -99,7 +101,12 @@ def equals(first: TensorView, second: TensorView) -> bool:
         >>> fb.test.equals(rows.view((2, 2)), columns.view((2, 2)))
         True
     """
-    return _native.test.equals(on_host(first, "equals: first"), on_host(second, "equals: second"))
+    named = {"equals: first": first, "equals: second": second}
+    one, other = (element_type_of(x, name) for name, x in named.items())
+    if one != other and not any(isinstance(x, QuantizedTensor) for x in named.values()):
+        held = " and ".join(str(kind).removeprefix("dtype.") for kind in (one, other))
+        raise TypeError(f"equals: first and second hold {held}; they must be of one type")
+    return np.array_equal(*(_widened(x, name).numpy() for name, x in named.items()))
 
 
 def assert_within(
@@ -113,7 +120,7 @@ def assert_within(
     message names the first element that is wrong.
 
     Args:
-        actual: the result to judge.
+        actual: the result to judge: a plain or quantized tensor on any device, or a host view.
         expected: the right values, in the same shape.
         bound: the largest absolute error allowed, as a number or a tensor that broadcasts.
 
@@ -196,6 +203,44 @@ def random_values(
     return values
 
 
+def _usual_range(scheme: Scheme) -> tuple[float, float]:
+    if scheme.block is None and isinstance(scheme.element, Int):
+        return scheme.element.min, scheme.element.max
+    if scheme.block is None:
+        return max(scheme.element.min, -1), 1
+    return -1 if scheme.element.min < 0 or scheme._has_offsets else 0, 1
+
+
+def _shape_of(x: torch.Tensor | TensorView) -> tuple[int, ...]:
+    return x.extent() if isinstance(x, TensorView) else tuple(x.shape)
+
+
+def _widened(x: torch.Tensor | TensorView, name: str) -> torch.Tensor:
+    view = x if isinstance(x, TensorView) else Staged(x, name).view
+    source = on_host(view, name)
+    values, wide = _wide_tensor(view.dtype, _shape_of(x))
+    _native.test.copy(_host_view(values, wide, view.extent()), source)
+    return values
+
+
+def _store(target: torch.Tensor | TensorView, values: Values | Scalar, function: str) -> None:
+    name, staged = f"{function}: view", None
+    if isinstance(target, TensorView):
+        view = target
+    else:
+        staged = Staged(target, name, written=True)
+        view = staged.view
+    dest, shape = on_host(view, name, written=True), _shape_of(target)
+    if isinstance(values, TensorView):
+        source = on_host(values, "fill: values", shape)
+    else:
+        given = values.value() if isinstance(values, Scalar) else values
+        source = _view_of_values(given, view, shape)
+    _native.test.copy(dest, source)
+    if staged:
+        staged.store()
+
+
 def _wide_tensor(element_type: dtype, shape: tuple[int, ...]) -> tuple[torch.Tensor, dtype]:
     """Returns an empty tensor that can hold that type's values exactly, and its element type."""
     part = element.part_of(element_type)
@@ -217,12 +262,12 @@ def _paired(wide: torch.dtype) -> dtype:
 def _host_view(
     values: torch.Tensor, element_type: dtype, extent: tuple[int, ...]
 ) -> _native.HostView:
-    ref = get_tensor_ref(values, element_type, _ROW_MAJOR[len(extent)].packed(extent))
-    return on_host(ref, "values", extent)
+    return on_host(packed_view(values, element_type, extent), "values")
 
 
-def _view_of_values(values: Values, view: TensorView) -> _native.HostView:
-    array, extent = _as_array(values, "fill: values"), view.extent()
+def _view_of_values(values: Values, view: TensorView, extent: tuple[int, ...]) -> _native.HostView:
+    """Broadcasts the values to `extent`, and returns them in the view's own extent."""
+    array = _as_array(values, "fill: values")
     if array.dtype.kind == "f" and isinstance(values, list | tuple):
         array = _with_exact_integers(values, array, view.dtype)
     if array.dtype.kind not in "iufc":
@@ -236,7 +281,7 @@ def _view_of_values(values: Values, view: TensorView) -> _native.HostView:
             f"fill: values has shape {array.shape}, which does not broadcast to {extent}"
         ) from None
     return _host_view(
-        whole, _paired(whole.dtype) if has_pairs else as_dtype(whole.dtype, "values"), extent
+        whole, _paired(whole.dtype) if has_pairs else as_dtype(whole.dtype, "values"), view.extent()
     )
 
 
@@ -256,10 +301,12 @@ def _with_exact_integers(values: npt.ArrayLike, floats: np.ndarray, kind: dtype)
 
 def _as_array(values: Values, name: str) -> np.ndarray:
     """Widens the values, without loss, to int64, uint64, float64 or complex128."""
-    if isinstance(values, TensorView):
-        values = to_tensor(values)
+    if isinstance(values, TensorView | QuantizedTensor):
+        values = _widened(values, name)
     if isinstance(values, torch.Tensor):
-        # Other subclasses, such as QuantizedTensor, produce their values themselves.
+        if values.dtype is not torch.bool:
+            element_type_of(values, name)
+        # Other subclasses produce their values themselves.
         if type(values) in (torch.Tensor, torch.nn.Parameter, FakeTensor):
             require_memory(values, name)
         if values.is_floating_point() or values.is_complex():

@@ -15,6 +15,7 @@ from ..._layout import Scalar, TensorView, on_host, zeroed_view
 from ..._runtime import atomic, integer
 from ...conv import Conv2dProblemSize, Operator
 from .._arithmetic import as_number
+from .._staging import Staged, is_float8
 from ._operands import Operand
 
 _HEADER = "fewbits cached test results, version 1"
@@ -46,12 +47,13 @@ class CRC32:
 
 
 def TensorHash(
-    view: TensorView, hash: Callable[[np.ndarray, int], int] = CRC32(), crc: int = 0
+    view: torch.Tensor | TensorView, hash: Callable[[np.ndarray, int], int] = CRC32(), crc: int = 0
 ) -> int:
     """Returns the hash of a view's bytes, as they would lie with packed strides and zero padding.
 
     Args:
-        view: a view of host memory.
+        view: a view of host memory, or a tensor on any device, which is hashed in row-major order.
+            A quantized one is hashed as its float64 values.
         hash: a function of the bytes, as a uint8 array, and of the hash so far.
         crc: the hash to continue from.
 
@@ -60,6 +62,9 @@ def TensorHash(
         >>> hex(fb.test.conv.host.TensorHash(view))
         '0xcbf43926'
     """
+    if not isinstance(view, TensorView):
+        is_bytes = isinstance(view, torch.Tensor) and is_float8(view.dtype)
+        view = Staged(view.view(torch.uint8) if is_bytes else view, "TensorHash: view").view
     source = on_host(view, "TensorHash: view")
     packed = zeroed_view(view.dtype, view.ref().layout().kind, view.extent(), "cpu")
     _native.conv.convert_layout(on_host(packed, "TensorHash: view"), source)
@@ -115,16 +120,16 @@ def CreateCachedConv2dTestKey(
     problem: Conv2dProblemSize,
     alpha: complex | Scalar,
     beta: complex | Scalar,
-    A: TensorView,
-    B: TensorView,
-    C: TensorView,
+    A: torch.Tensor | TensorView,
+    B: torch.Tensor | TensorView,
+    C: torch.Tensor | TensorView,
 ) -> CachedTestKey:
     """Returns a key that depends on every argument, and on each operand's type and layout.
 
     Args:
         operator, problem: the convolution to compute.
         alpha, beta: the factors of the convolution and of C.
-        A, B, C: the operands, as views of host memory.
+        A, B, C: the operands, as views of host memory or as the tensors that `conv2d` takes.
 
     Example:
         >>> problem = fb.conv.Conv2dProblemSize((1, 1, 1, 1), (1, 1, 1, 1))
@@ -142,7 +147,7 @@ def CreateCachedConv2dTestKey(
     return CachedTestKey(
         "conv2d",
         f"{operator.name} {problem} alpha={scalars[0]} beta={scalars[1]}",
-        " ".join(f"{each.dtype.name}:{each.kind.name}" for each in operands),
+        " ".join(f"{each.type_name}:{each.kind.name}" for each in operands),
         *(TensorHash(each.view) for each in operands),
     )
 

@@ -1,7 +1,7 @@
 """The reference convolution, in plain loops over host memory, and a store for its results."""
 
 from ... import _native
-from ..._layout import ElementLike, Scalar, TensorRef, TensorView
+from ..._layout import ElementLike, Scalar
 from ..._native import element, layout
 from ..._runtime import flag
 from ...conv import Conv2dProblemSize, Operator
@@ -15,7 +15,7 @@ from ._cached import (
     CreateCachedConv2dTestKey,
     TensorHash,
 )
-from ._operands import Operand
+from ._operands import Given, Operand
 
 __all__ = [
     "CRC32",
@@ -39,10 +39,10 @@ _INTERLEAVED = (
 def conv2d(
     operator: Operator,
     problem: Conv2dProblemSize,
-    A: TensorRef | TensorView,
-    B: TensorRef | TensorView,
-    C: TensorRef | TensorView | None,
-    D: TensorRef | TensorView,
+    A: Given,
+    B: Given,
+    C: Given | None,
+    D: Given,
     alpha: complex | Scalar = 1,
     beta: complex | Scalar = 0,
     *,
@@ -56,12 +56,13 @@ def conv2d(
     Args:
         operator: fprop, dgrad or wgrad.
         problem: the convolution's sizes.
-        A, B: the operands, in host memory.
+        A, B: the operands. Each of the four is a ref or view of host memory, or a plain or
+            quantized tensor on any device, with torch's axes (N, C, H, W) or (K, C, R, S).
         C: the addend. It is not read if `beta` is 0.
         D: where to write the result. It may share memory with the others.
         alpha, beta: numbers or fewbits scalars.
         accumulator: the type that each product and each sum is rounded to. The default is s64 for
-            integers, f64 if A or B is f64, and f32 otherwise.
+            integers, f64 if A or B is f64 or quantized, and f32 otherwise.
         saturate: whether to clamp a result outside D's range, which otherwise wraps or turns
             infinite. The default is to clamp only integers in an interleaved layout.
 
@@ -98,5 +99,4 @@ def conv2d(
         result,
         options,
     )
-    if result is not d.memory:
-        _native.conv.convert_layout(d.memory, result)
+    d.store(result, options.saturate)

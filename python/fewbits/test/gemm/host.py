@@ -1,22 +1,27 @@
 """The reference GEMM: plain loops over host memory that share no arithmetic with any kernel."""
 
+import torch
+
 from ... import _native
-from ..._layout import ElementLike, Scalar, TensorRef, as_gemm_coord, on_host
+from ..._layout import ElementLike, Scalar, TensorRef, TensorView, as_gemm_coord, on_host
 from ..._native import complex_transform
 from .._arithmetic import SumOptions, as_accumulator, as_number
+from .._staging import Staged, require_shape
 from .._tensors import equals
 
 __all__ = ["equals", "gemm", "gemm_saturate"]
+
+_Matrix = torch.Tensor | TensorRef | TensorView
 
 
 def gemm(
     problem_size: _native.gemm.GemmCoord,
     alpha: complex | Scalar,
-    A: TensorRef,
-    B: TensorRef,
+    A: _Matrix,
+    B: _Matrix,
     beta: complex | Scalar,
-    C: TensorRef | None,
-    D: TensorRef,
+    C: _Matrix | None,
+    D: _Matrix,
     initial_accum: complex | Scalar = 0,
     *,
     accumulator: ElementLike | None = None,
@@ -26,18 +31,19 @@ def gemm(
     """Computes D = alpha * (initial_accum + A B) + beta * C, for any types and matrix layouts.
 
     D is rounded once, to nearest with ties to even. Outside D's range, an integer wraps around and
-    a float turns infinite.
+    a float turns infinite, or NaN in a float8 with no infinity. A quantized D gets new scales.
 
     Args:
         problem_size: the product's (m, n, k).
         alpha, beta: numbers or fewbits scalars.
-        A, B: the (m, k) and (k, n) operands, in host memory.
+        A, B: the (m, k) and (k, n) operands. Each matrix is a plain or quantized tensor on any
+            device, or a ref or view of host memory.
         C: the (m, n) addend. It is not read if `beta` is 0.
         D: where to write the (m, n) result. It may share memory with the others.
         initial_accum: the value that each sum starts from.
         accumulator: the type that each product, and each sum in rising k, is rounded to. The
             default is the type of `initial_accum` if that is a fewbits scalar. Otherwise it is s64
-            for integers, f64 if A or B is f64, and f32 for the rest.
+            for integers, f64 if A or B is f64 or quantized, and f32 for the rest.
         transform_a, transform_b: `complex_transform.conj` conjugates that operand.
 
     Example:
@@ -67,11 +73,11 @@ def gemm(
 def gemm_saturate(
     problem_size: _native.gemm.GemmCoord,
     alpha: complex | Scalar,
-    A: TensorRef,
-    B: TensorRef,
+    A: _Matrix,
+    B: _Matrix,
     beta: complex | Scalar,
-    C: TensorRef | None,
-    D: TensorRef,
+    C: _Matrix | None,
+    D: _Matrix,
     initial_accum: complex | Scalar = 0,
     *,
     accumulator: ElementLike | None = None,
@@ -112,11 +118,11 @@ def _run(
     name: str,
     problem_size: _native.gemm.GemmCoord,
     alpha: complex | Scalar,
-    A: TensorRef,
-    B: TensorRef,
+    A: _Matrix,
+    B: _Matrix,
     beta: complex | Scalar,
-    C: TensorRef | None,
-    D: TensorRef,
+    C: _Matrix | None,
+    D: _Matrix,
     initial_accum: complex | Scalar,
     accumulator: ElementLike | None,
     transform_a: complex_transform,
@@ -126,8 +132,9 @@ def _run(
 ) -> None:
     size = as_gemm_coord(problem_size, f"{name}: problem_size")
     alpha, beta = as_number(alpha, f"{name}: alpha"), as_number(beta, f"{name}: beta")
-    a, b = on_host(A, f"{name}: A", size.mk()), on_host(B, f"{name}: B", size.kn())
-    c = on_host(C, f"{name}: C", size.mn()) if beta else None
+    a, a_type, _ = _matrix(A, f"{name}: A", size.mk())
+    b, b_type, _ = _matrix(B, f"{name}: B", size.kn())
+    c = _matrix(C, f"{name}: C", size.mn())[0] if beta else None
     if accumulator is None and isinstance(initial_accum, Scalar):
         accumulator = initial_accum
     for letter, transform in (("a", transform_a), ("b", transform_b)):
@@ -138,10 +145,27 @@ def _run(
     options = SumOptions(
         alpha,
         beta,
-        as_accumulator(accumulator, f"{name}: accumulator", A.dtype, B.dtype),
+        as_accumulator(accumulator, f"{name}: accumulator", a_type, b_type),
         saturate,
         as_number(initial_accum, f"{name}: initial_accum"),
         transform_a,
         transform_b,
     )
-    _native.test.gemm(a, b, c, on_host(D, f"{name}: D", size.mn(), written=True), options)
+    d, _, staged = _matrix(D, f"{name}: D", size.mn(), written=True)
+    _native.test.gemm(a, b, c, d, options)
+    if staged:
+        staged.store(saturate)
+
+
+def _matrix(
+    given: _Matrix | None, name: str, extent: _native.MatrixCoord, *, written: bool = False
+) -> tuple[_native.HostView, _native.dtype, Staged | None]:
+    """Returns the matrix's memory and the type of that, and its copy if it is a tensor."""
+    staged = None
+    if isinstance(given, torch.Tensor):
+        require_shape(given, tuple(extent), name)
+        staged = Staged(given, name, written=written)
+        given = staged.view
+    if not isinstance(given, TensorRef | TensorView):
+        raise TypeError(f"{name} is {given!r}; it must be a tensor, a tensor ref or a view")
+    return on_host(given, name, extent, written=written), given.dtype, staged
