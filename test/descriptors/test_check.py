@@ -1,6 +1,9 @@
 """fewbits.test.gemm.check and fewbits selftest: they pass right kernels and catch wrong ones."""
 
 import itertools
+import pickle
+import re
+import warnings
 
 import pytest
 import torch
@@ -136,6 +139,85 @@ def unsteady():
 def test_a_wrong_kernel_is_caught(plan, message):
     with pytest.raises(AssertionError, match=message):
         check(plan, "cpu")
+
+
+def failure_of(run, *arguments, **keywords):
+    with pytest.raises(fb.test.Failure) as caught:
+        run(*arguments, **keywords)
+    return caught.value
+
+
+def rerun_keywords(failure):
+    """Returns the keywords that the message tells a user to add."""
+    return eval(f"dict({re.search(r'add (.*) to the check', str(failure))[1]})")
+
+
+def test_a_plans_failure_is_shrunk_and_runs_again_alone(device):
+    plan = spoilt(drop_the_last_of_a_long_k, torch.int8, torch.int8)
+    failure = failure_of(check, plan, device, seed=5)
+    assert failure.case == fb.test.gemm.Case(1, 1, 2001)
+    a, b = failure.operands["a"], failure.operands["b"]
+    assert a.device == failure.device and a.device.type == device
+    assert failure.kernel == str(plan.kernel(a, b)).splitlines()[0]
+    found, expected = ((a[:, :k].cpu().long() @ b[:k].cpu().long()).item() for k in (2000, 2001))
+    for part in (f"on {a.device}", failure.kernel, f"is {found} where {expected}", "(1, 1, 2001)"):
+        assert part in str(failure)
+    again = failure_of(check, plan, device, **rerun_keywords(failure))
+    assert str(again).splitlines()[0] == str(failure).splitlines()[0]
+
+
+def test_shrinking_keeps_the_feature_that_a_fault_needs():
+    failure = failure_of(check, spoilt(without("bias"), "int8", "int8"), "cpu")
+    assert failure.case[:2] == (1, 1) and failure.case.epilogue and "bias" in failure.operands
+
+
+def test_a_convolutions_failure_is_shrunk_and_runs_again_alone():
+    class DropsLateChannels(fb.conv.Conv):
+        def __call__(self, a, b, **rest):
+            b = b.clone()
+            b[:, 40:, 1:] = 0
+            return super().__call__(a, b, **rest)
+
+    plan = DropsLateChannels(torch.int8, torch.int8)
+    failure = failure_of(fb.test.conv.check, plan, "cpu")
+    assert failure.case.weight == (1, 41, 2, 1) and failure.case.input[:2] == (1, 41)
+    assert failure.operands["a"].numel() <= 3 * 41 and "kernel on the CPU" in str(failure)
+    again = failure_of(fb.test.conv.check, plan, "cpu", **rerun_keywords(failure))
+    assert str(again).splitlines()[0] == str(failure).splitlines()[0]
+
+
+def test_the_report_is_a_count_that_names_the_device_and_the_kernels(device):
+    plan = Gemm("int8:row", "int8:row")
+    report = check(plan, device, sizes=[(64, 64, 64), (0, 16, 16)])
+    assert report == 4 and isinstance(report, int) and f"{report} {report!s} {report:d}" == "4 4 4"
+    q = fb.quantize(torch.ones(64, 64, device=device), "int8:row")
+    assert report.device == q.device and not report.notes
+    assert str(plan.kernel(q, q.t())).splitlines()[0] in report.kernels
+    assert all(("on the CPU" in kernel) == (device == "cpu") for kernel in report.kernels)
+    assert f"4 problems are right on {q.device}, by:\n- {report.kernels[0]}" in repr(report)
+    assert repr(pickle.loads(pickle.dumps(report))) == repr(report)
+
+
+@pytest.mark.parametrize(
+    ("run", "kind", "keywords"),
+    [
+        (check, Gemm, {"sizes": RAGGED}),
+        (fb.test.conv.check, fb.conv.Conv, {"problems": [fb.test.conv.Case((1, 8, 9), (4, 8, 3))]}),
+    ],
+    ids=["gemm", "conv"],
+)
+def test_a_run_on_the_cpu_says_that_the_tile_was_not_checked(run, kind, keywords, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    tiled = kind(torch.int8, torch.int8, tile=(128, 128, 128), stages=3)
+    with pytest.warns(UserWarning, match="no GPU.* did not check the plan's tile, stages") as seen:
+        run(tiled, **keywords)
+    assert seen[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert "did not check the plan's tile, stages" in repr(run(tiled, "cpu", **keywords))
+        assert not run(kind(torch.int8, torch.int8), **keywords).notes
+    with pytest.raises(ValueError, match="device is cuda, but there is no GPU"):
+        run(tiled, "cuda")
 
 
 def test_a_check_that_would_run_nothing_is_refused():

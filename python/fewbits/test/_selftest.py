@@ -17,7 +17,9 @@ from .._tensor import fake_quantize
 from .._tensor.quantize import quantize
 from ..gemm import Gemm, Mode
 from ._tensors import assert_within, random_values
-from .gemm._check import Case, run_case
+from .gemm._calls import GemmCases
+from .gemm._cases import Case
+from .gemm._subject import Subject
 
 _Test = Callable[[torch.device], None]
 
@@ -145,5 +147,8 @@ def _levels(device: torch.device) -> None:
 
 
 def _gemm(make_plan: Callable[[], Gemm], case: Case, device: torch.device) -> None:
-    if refusal := run_case(make_plan(), case, device, seed=0):
-        raise AssertionError(f"the plan refuses {refusal}")
+    trial = GemmCases().run(Subject(make_plan()), case, device, seed=0)
+    if trial.refusal:
+        raise AssertionError(f"the plan refuses {case}: {trial.refusal}")
+    if trial.fault:
+        raise AssertionError(f"the {trial.kernel} is wrong for {case}: {trial.fault}")

@@ -106,7 +106,8 @@ def equals(first: torch.Tensor | TensorView, second: torch.Tensor | TensorView) 
     if one != other and not any(isinstance(x, QuantizedTensor) for x in named.values()):
         held = " and ".join(str(kind).removeprefix("dtype.") for kind in (one, other))
         raise TypeError(f"equals: first and second hold {held}; they must be of one type")
-    return np.array_equal(*(_widened(x, name).numpy() for name, x in named.items()))
+    found, wanted = (_widened(x, name).numpy() for name, x in named.items())
+    return np.array_equal(found, wanted)
 
 
 def assert_within(
@@ -149,7 +150,11 @@ def assert_within(
 def assert_between(actual: torch.Tensor, lowest: torch.Tensor, highest: torch.Tensor) -> None:
     got, low, high = (_as_array(each, "assert_between") for each in (actual, lowest, highest))
     _require_same_shape(got, low)
-    _report(got, (low <= got) & (got <= high), lambda at: f"{low[at]} to {high[at]} is expected")
+
+    def wish(at: tuple[int, ...]) -> str:
+        return f"{low[at]}{f' to {high[at]}' if high[at] != low[at] else ''} is expected"
+
+    _report(got, (low <= got) & (got <= high), wish)
 
 
 def _require_same_shape(got: np.ndarray, wanted: np.ndarray) -> None:

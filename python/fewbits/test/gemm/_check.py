@@ -1,235 +1,210 @@
-"""Runs a plan over the sizes that break kernels, and judges every element of each result."""
+"""Checks a plan or a function over the sizes that break kernels."""
 
-import math
+import contextlib
+import numbers
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import torch
 
-from ..._expressions import argument_count, graph_of, text_of
-from ..._formats import Scheme
-from ..._layout import as_gemm_coord
-from ..._native import dtype, layout
-from ..._runtime import integer
-from ..._tensor.quantize import quantize
-from ...gemm import Gemm, GemmCoord, Mode
-from . import _epilogues, _expected, _operands
-from ._expected import Call, Keywords, Plan, types_of
-from ._operands import Operand, Shape, Type
+from ..._formats import SchemeLike
+from ..._layout import as_gemm_coord, as_layout
+from ..._native import layout
+from ..._runtime import flag, integer
+from ...conv import Conv
+from ...gemm import Gemm, GemmCoord
+from ...gemm._plan import LayoutLike
+from .._results import Report
+from . import _cases
+from ._calls import GemmCases, call_for
+from ._cases import Case, Sides
+from ._function import Function, Matmul, described
+from ._operands import TORCH_LAYOUTS
+from ._search import Search, device_of
+from ._subject import Fault, Subject
+from ._trial import results_of
 
-_BATCH = 3
-# Integer operands are kept so small that alpha * A B + beta * C + bias stays inside int64.
-_LARGEST_SUM = 2**59
-
-
-class Case(NamedTuple):
-    m: int
-    n: int
-    k: int
-    # Either epilogue has a C and a bias. "whole" keeps integers exact, and "scaled" has a fraction
-    # for alpha.
-    epilogue: str | None = None
-    form: str | None = None  # "transposed", "batched" or "grouped"
-
-    def __str__(self) -> str:
-        extras = filter(None, [self.form, self.epilogue and "with alpha, beta, C and a bias"])
-        return ", ".join([f"(M, N, K) = {self[:3]}", *extras])
+_LARGEST_SIDE = 2**31 - 1
 
 
 def check(
-    plan: Gemm,
+    plan: Gemm | Matmul,
     device: torch.device | str | None = None,
     *,
-    sizes: Iterable[GemmCoord | tuple[int, int, int]] | None = None,
+    sizes: Iterable[GemmCoord | tuple[int, int, int] | Case] | None = None,
     seed: int = 0,
-) -> int:
-    """Runs a plan on random operands of awkward sizes, and returns how many problems it got right.
+    a: SchemeLike | None = None,
+    b: SchemeLike | None = None,
+    d: SchemeLike | None = None,
+    multiple_of: int | Sequence[int] | None = None,
+    contiguous: bool | None = None,
+    layout_a: LayoutLike | None = None,
+    layout_b: LayoutLike | None = None,
+    batched: bool | None = None,
+    tolerance: float | None = None,
+    deterministic: bool | None = None,
+) -> Report:
+    """Runs a plan or a function on random operands of awkward sizes, and judges every element.
 
     Each element is compared with an int64 or float64 product. Integer sums must be exact, and float
-    sums within K units in the last place of the sum of the products' magnitudes. A second run must
-    give the same values. The first wrong result raises AssertionError.
+    sums within K units in the last place of float32, of the sum of the products' magnitudes. Each
+    call is made twice, and must leave its operands as they were. The first wrong result or
+    exception is shrunk to a small case, and raised as a `fewbits.test.Failure`.
 
     A plan's `epilogue` gets random `inputs`, and torch carries the sums' bounds through it in
     float64. An element is left out where the function has no finite value within those bounds.
 
+    The arguments from `a` on describe a function. A plan states all that itself, and refuses them.
+
     Args:
-        plan: the plan to test. It must not have a simulated accumulator.
+        plan: a `Gemm` with no simulated accumulator, or a function of an (M, K) and a (K, N) tensor
+            that returns their product, as torch.matmul does.
         device: where to run it. The default is the current GPU, or the CPU if there is none.
-        sizes: each (m, n, k) to run, with and without C and a bias. The default is a list of sizes
-            around the plan's tile, less those that the plan refuses.
+        sizes: each (m, n, k) to run. A plan runs it with and without C and a bias, and a function
+            in each form of its operands. A `Case` runs alone. The default is a list of sizes around
+            the tile, less those that the plan refuses.
         seed: the seed of the random operands.
+        a, b: a torch dtype for plain tensors, or a scheme for quantized ones. By default `a` is
+            float16 on a GPU and float32 on the CPU, and `b` is the same as `a`.
+        d: the result's dtype. The default is that of the operands if they have the same dtype of
+            floats of 16 bits or more, and otherwise that of the function's first result.
+        multiple_of: a number, or one each for M, N and K. Only its positive multiples are run.
+        contiguous: whether the function takes only contiguous operands.
+        layout_a, layout_b: RowMajor or ColumnMajor, if it takes that operand only packed in that
+            layout. By default it also gets transposed, sliced and strided ones.
+        batched: whether to try operands with a batch axis too.
+        tolerance: a further error to allow, as a share of the sum of the products' magnitudes. It
+            is 2**-9 for TF32, 2**-8 for sums in float16 and 2**-5 for sums in bfloat16.
+        deterministic: whether the second result must equal the first, as a plan's must. By default
+            it only has to be right too.
+
+    Returns:
+        The number of problems, as a `fewbits.test.Report` that names the device and the kernels.
 
     Example:
-        >>> fb.test.gemm.check(fb.gemm.Gemm("int8:row", "int8:row"), "cpu", sizes=[(3, 5, 7)])
+        >>> print(fb.test.gemm.check(fb.gemm.Gemm("int8:row", "int8:row"), sizes=[(3, 5, 7)]))
         2
+        >>> fb.test.gemm.check(torch.matmul, "cpu", a=torch.bfloat16)
+        18 problems are right on cpu, by:
+        - matmul (bf16 by bf16 to bf16)
     """
-    if not isinstance(plan, Gemm):
-        raise TypeError(f"check: plan is {plan!r}; it must be a fewbits.gemm.Gemm")
+    if not callable(plan) or isinstance(plan, type | Conv):
+        raise TypeError(
+            f"check: plan is {plan!r}; it must be a fewbits.gemm.Gemm, or a function that is "
+            "called like torch.matmul"
+        )
+    place, seed = device_of(device), integer(seed, "check: seed", 0, 2**63 - 1)
+    multiples = _multiples(multiple_of)
+    if isinstance(plan, Gemm):
+        _require_plain_plan(
+            plan,
+            a=a,
+            b=b,
+            d=d,
+            multiple_of=multiple_of,
+            contiguous=contiguous,
+            layout_a=layout_a,
+            layout_b=layout_b,
+            batched=batched,
+            tolerance=tolerance,
+            deterministic=deterministic,
+        )
+        subject, usual = Subject(plan), _cases.for_plan(plan)
+        variants = [Case(0, 0, 0, epilogue) for epilogue in (None, "scaled")]
+        known = [Case(0, 0, 0, x, form) for x in _cases.EPILOGUES for form in _cases.PLAN_FORMS]
+    else:
+        if a is None:
+            a = torch.float32 if place.type == "cpu" else torch.float16
+        layouts = (
+            _layout(layout_a, "layout_a", contiguous),
+            _layout(layout_b, "layout_b", contiguous),
+        )
+        is_deterministic = flag(deterministic or False, "check: deterministic")
+        subject = described(
+            plan, a, a if b is None else b, d, layouts, _tolerance(tolerance), is_deterministic
+        )
+        assert isinstance(subject.plan, Gemm)
+        forms = _cases.function_forms(subject.plan, flag(batched or False, "check: batched"))
+        usual = _cases.for_function(forms, multiples)
+        variants = known = [Case(0, 0, 0, form=form) for form in forms]
+
+    if sizes is None:
+        # A plan that takes only the empty problems has not been checked.
+        cases, fewest = usual, 1 + sum(0 in case[:3] for case in usual)
+    else:
+        cases = [x for entry in sizes for x in _cases_of(entry, variants, known, multiples)]
+        fewest = len(cases)
+    if cases and isinstance(subject, Function) and subject.result_dtype is None:
+        subject = subject.returning(_first_dtype(subject, cases[0], place, seed))
+    search = Search(GemmCases(multiples or (1, 1, 1)), subject, place, seed)
+    return search.run(cases, fewest, chose_device=device is not None)
+
+
+def _require_plain_plan(plan: Gemm, **keywords: object) -> None:
     if plan.accumulator is not None:
         raise ValueError("check: the plan has an accumulator, whose sums are not meant to be right")
-    seed = integer(seed, "check: seed", 0, 2**63 - 1)
-    place = torch.device(
-        ("cuda" if torch.cuda.is_available() else "cpu") if device is None else device
-    )
-    if sizes is None:
-        cases = awkward_cases(plan)
-    else:
-        triples = [as_gemm_coord(size, "check: an entry of sizes") for size in sizes]
-        cases = [Case(m, n, k, epilogue) for m, n, k in triples for epilogue in (None, "scaled")]
-    refusals = [refusal for case in cases if (refusal := run_case(plan, case, place, seed))]
-    if not cases:
-        raise ValueError("check: sizes is empty, so nothing would be checked")
-    if refusals and (
-        sizes is not None or len(refusals) >= sum(0 not in case[:3] for case in cases)
-    ):
-        raise ValueError(f"check: the plan refuses {refusals[-1]}")
-    return len(cases) - len(refusals)
+    for name, value in keywords.items():
+        if value is not None:
+            raise TypeError(f"check: {name} describes a function, so it cannot go with a plan")
 
 
-def awkward_cases(plan: Gemm) -> list[Case]:
-    """Returns sizes around the plan's tile.
-
-    The fast paths need rows of whole 16-byte vectors, so some are ragged only by multiples of 16.
-    """
-    types = types_of(plan)
-    m, n, k = (min(side, 256) for side in plan.tile or (128, 128, 128))
-    stages, slices = min(plan.stages or 4, 16), min(plan.split_k or 1, 64)
-    cases = [
-        Case(1, 1, 1),
-        Case(0, 16, 32),
-        Case(4, 5, 0, "whole"),
-        Case(3, 5, 7, "scaled"),
-        Case(1, 2 * n + 16, 512),
-        Case(17, n + 1, k + 3, "whole"),
-        Case(m, n, k),
-        Case(m + 1, n + 48, (stages + 1) * k + 16, "scaled"),
-        Case(2 * m + 3, 2 * n + 16, 2 * k + 32),
-        Case(5, 48, max(slices * k, 2048) + 80, "scaled"),
-        Case(48, 80, 112, "scaled", "transposed"),
-    ]
-    kinds = zip(
-        types,
-        (*_layouts(plan, False), plan._product.kinds[2].order or layout.RowMajor),
-        strict=True,
-    )
-    if all(_operands.is_tensor(*kind) for kind in kinds):
-        if plan.mode in (None, Mode.Batched):
-            cases.append(Case(33, 48, k + 16, "scaled", "batched"))
-        if plan.mode is None:
-            cases.append(Case(m + 9, 48, k + 16, None, "grouped"))
-    return cases
+def _multiples(given: int | Sequence[int] | None) -> Sides | None:
+    if given is None:
+        return None
+    sides = tuple(given) if isinstance(given, tuple | list | GemmCoord) else (given,) * 3
+    if len(sides) != 3:
+        raise ValueError(f"check: multiple_of is {given!r}; it must be a number or (m, n, k)")
+    m, n, k = (integer(side, "check: multiple_of", 1, _LARGEST_SIDE) for side in sides)
+    return m, n, k
 
 
-def run_case(plan: Gemm, case: Case, device: torch.device, seed: int) -> str | None:
-    """Raises AssertionError if the result is wrong. Returns the reason if the plan refuses it."""
-    call = _random_call(plan, case, device, seed)
-    keywords: Keywords = {"a": call.a.given, "b": call.b.given, "alpha": call.alpha}
-    if call.group_ends:
-        keywords["offsets"] = torch.tensor(call.group_ends, dtype=torch.int32, device=device)
-    if plan.mode is Mode.Array:
-        keywords |= {name: [keywords[name]] * 2 for name in ("a", "b")}
-    return run_call(plan, case, call, keywords, device, seed)
+def _layout(given: LayoutLike | None, name: str, contiguous: bool | None) -> layout | None:
+    order = None if given is None else as_layout(given, f"check: {name}")
+    if order not in (None, *TORCH_LAYOUTS):
+        raise ValueError(f"check: {name} is {order}; it must be RowMajor or ColumnMajor")
+    if not flag(contiguous or False, "check: contiguous"):
+        return order
+    if order is layout.ColumnMajor:
+        raise ValueError(f"check: {name} is {order}, but contiguous operands are RowMajor")
+    return layout.RowMajor
 
 
-def run_call(
-    plan: Plan, case: object, call: Call, keywords: Keywords, device: torch.device, seed: int
-) -> str | None:
-    """Adds what every kind of plan takes to the keywords, and then does as run_case says."""
-    intervals = [_expected.before_epilogue(plan, call, device)]
-    if call.c:
-        keywords |= {"c": call.c.given, "beta": call.beta, "bias": call.bias and call.bias.given}
-    if plan.epilogue is not None:
-        graph = graph_of(text_of(plan.epilogue, argument_count(plan.epilogue), "check: epilogue"))
-        inputs = _epilogues.random_inputs(graph, intervals[0].lowest.shape, seed)
-        intervals = _epilogues.through(graph, intervals[0], inputs)
-        keywords["inputs"] = tuple(x.to(device) for x in inputs)
-    # With a C, a quantized D has its scales given. Without one, they come from the result.
-    model, kind = None, types_of(plan).d
-    if _expected.takes_scales(kind) and call.c:
-        model = quantize(intervals[0].highest.nan_to_num().float(), kind)
-        keywords |= _expected.scales_as_keywords(model, device)
-    if not (verdict := plan.can_implement(**keywords)):
-        return f"{case}: {verdict.reason}"
-    try:
-        first, *others = _expected.results_of(plan, keywords)
-        values = [_operands.values_of(each).clone() for each in first]
-        _expected.assert_right(plan, keywords, first, model, intervals)
-        for again in (*others, *_expected.results_of(plan, keywords)):
-            for found, wanted in zip(map(_operands.values_of, again), values, strict=True):
-                if not ((found == wanted) | (found.isnan() & wanted.isnan())).all():
-                    raise AssertionError("the same operands gave another result the second time")
-    except AssertionError as error:
-        raise AssertionError(f"{plan} on {device} is wrong for {case}: {error}") from None
+def _tolerance(given: float | None) -> float:
+    if given is None:
+        return 0
+    if not isinstance(given, numbers.Real):
+        raise TypeError(f"check: tolerance is {given!r}; it must be a number, such as 2**-9")
+    if not 0 <= float(given) < 1:
+        raise ValueError(f"check: tolerance is {given}; it must be at least 0 and less than 1")
+    return float(given)
+
+
+def _cases_of(
+    entry: object, variants: list[Case], known: list[Case], multiples: Sides | None
+) -> list[Case]:
+    """Returns the cases of one entry of `sizes`. The sizes in `variants` and `known` are unused."""
+    name, size = "check: an entry of sizes", entry
+    if isinstance(entry, Case):
+        if entry[3:] not in [case[3:] for case in known]:
+            forms = list(dict.fromkeys(case.form for case in known))
+            epilogues = list(dict.fromkeys(case.epilogue for case in known))
+            raise ValueError(
+                f"{name} is {entry!r}; here its form must be one of {forms}, and "
+                f"its epilogue one of {epilogues}"
+            )
+        size, variants = entry[:3], [entry]
+    m, n, k = (integer(side, name, 0, _LARGEST_SIDE) for side in as_gemm_coord(size, name))
+    steps = zip((m, n, k), multiples or (), strict=False)
+    if any(side == 0 or side % step for side, step in steps):
+        raise ValueError(f"{name} is {(m, n, k)}, which is not a positive multiple of {multiples}")
+    return [case._replace(m=m, n=n, k=k) for case in variants]
+
+
+def _first_dtype(
+    subject: Function, case: Case, device: torch.device, seed: int
+) -> torch.dtype | None:
+    """Returns None if the call fails. The same case then runs again, and reports why."""
+    with contextlib.suppress(Fault):
+        [[result]] = results_of(subject, call_for(subject, case, device, seed)[1], device)
+        assert isinstance(result, torch.Tensor)
+        return result.dtype
     return None
-
-
-def _layouts(plan: Gemm, transposed: bool) -> Sequence[layout]:
-    """Returns A's and B's layouts. If the plan leaves them open, both or neither are K-major."""
-    a, b = _operands.TORCH_LAYOUTS[:: -1 if transposed else 1]
-    return plan._product.kinds[0].order or a, plan._product.kinds[1].order or b
-
-
-def _random_call(plan: Gemm, case: Case, device: torch.device, seed: int) -> Call:
-    types = types_of(plan)
-    m, n, k = case[:3]
-    batch = (_BATCH,) if case.form == "batched" else ()
-    group_ends = [7, 7, m] if case.form == "grouped" else None
-    a_size, b_size, result_size, alpha = magnitudes(plan, case)
-    a_layout, b_layout = _layouts(plan, case.form == "transposed")
-    seeds = iter(range(32 * seed, 32 * seed + 32, 8))
-
-    def operand(
-        kind: Type, order: layout, shape: Shape, size: float, is_b: bool = False
-    ) -> Operand:
-        if isinstance(kind, Scheme):
-            return _operands.quantized(kind, order, shape, size, next(seeds), device, is_b=is_b)
-        return _operands.plain(kind, order, shape, size, next(seeds), device)
-
-    a = operand(types.a, a_layout, (*batch, m, k), a_size)
-    b = operand(
-        types.b,
-        b_layout,
-        (len(group_ends), k, n) if group_ends else (*batch, k, n),
-        b_size,
-        True,
-    )
-    if case.epilogue is None:
-        return Call(a, b, group_ends=group_ends)
-    c_type = types.d if isinstance(types.d, dtype) else dtype.f32
-    is_whole = case.epilogue == "whole"
-    bias_type = dtype.s32 if is_whole and _operands.is_integer(types.d) else dtype.f32
-    c = operand(
-        c_type,
-        plan._product.kinds[2].order or layout.RowMajor,
-        (*batch, m, n),
-        max(result_size / 4, 1),
-    )
-    bias = operand(bias_type, layout.RowMajor, (n,), max(result_size / 4, 1))
-    return Call(a, b, c, bias, alpha, -3 if is_whole else -1.25, group_ends)
-
-
-def magnitudes(plan: Plan, case: Case) -> tuple[float, float, float, float]:
-    """Returns the magnitudes of A's, B's and the result's values, and alpha.
-
-    They are chosen so that few results overflow or saturate, since those would be right whatever
-    the sum was.
-    """
-    types = types_of(plan)
-    k = max(case.k, 1)
-    a, b = _operands.natural_size(types.a), _operands.natural_size(types.b)
-    spread = (
-        math.sqrt(k) / 3 if _operands.is_signed(types.a) or _operands.is_signed(types.b) else k / 4
-    )
-    room = _operands.largest_value(types.d) / 2
-    largest_product = _LARGEST_SUM / k
-    if case.epilogue != "scaled":
-        largest_product = min(largest_product, room / spread)
-    if a * b > largest_product:
-        # The wider type gives up its bits first.
-        cap = max(math.sqrt(largest_product), largest_product / min(a, b), 1)
-        a, b = min(a, cap), min(b, cap)
-    if case.epilogue != "scaled":
-        return a, b, min(a * b * spread, room), 2 if case.epilogue else 1
-    # Floats come out near 1, where activations bend.
-    wanted = min(room, _operands.natural_size(types.d) / 2, 2**12)
-    return a, b, wanted, 0.75 * 2.0 ** round(math.log2(wanted / (a * b * spread)))

@@ -23,7 +23,7 @@ from ...conv import Conv
 from ...gemm import Gemm
 from .._tensors import assert_between, assert_within, fill
 from ._epilogues import Interval
-from ._operands import Operand, Type, is_complex, is_integer, values_of
+from ._operands import Operand, Type, is_complex, is_integer, largest_value, values_of
 
 Plan: TypeAlias = Gemm | Conv
 # These are the keyword arguments of a plan's call, which have many types.
@@ -78,11 +78,13 @@ class Call(NamedTuple):
     sums: Sums | None = None
 
 
-def before_epilogue(plan: Plan, call: Call, device: torch.device) -> Interval:
+def before_epilogue(plan: Plan, call: Call, device: torch.device, tolerance: float) -> Interval:
+    """Returns the interval of each sum, with `tolerance` added to the plan's own sum error."""
     types = types_of(plan)
     activation = plan.activation and plan.activation.lower()
     keeps_integers = activation in (None, "relu") and plan.epilogue is None
     is_exact = all(map(is_integer, types)) and isinstance(call.alpha, int) and keeps_integers
+    is_exact = is_exact and not tolerance
     wide = torch.int64 if is_exact else torch.float64
     a, b = _as_real_matrices(plan, call.a.values.to(wide), call.b.values.to(wide))
     addends = [] if call.c is None else [call.beta * _side_by_side(call.c.values, types.d).to(wide)]
@@ -100,7 +102,7 @@ def before_epilogue(plan: Plan, call: Call, device: torch.device) -> Interval:
     if not is_exact:
         unit = _unit(plan)
         sizes = abs(call.alpha) * _sizes(plan, call, sums)
-        bound = _sum_error(plan, sums, device) * sizes
+        bound = (_sum_error(plan, sums, device) + tolerance) * sizes
         bound += _EPILOGUE_ROUNDINGS * unit * (sizes + sum(map(abs, addends)))
         if activation:
             bound = _STEEPEST_SLOPE * bound + _EPILOGUE_ROUNDINGS * unit * y.abs().clamp(min=1)
@@ -108,6 +110,16 @@ def before_epilogue(plan: Plan, call: Call, device: torch.device) -> Interval:
         y = _ACTIVATIONS[activation](y)
     shape = (*y.shape[:-1], y.shape[-1] // 2, 2) if is_complex(types.d) else y.shape
     return Interval((y - bound).view(shape), (y + bound).view(shape))
+
+
+def without_overflow(interval: Interval, kind: Type) -> Interval:
+    """Lets anything come where a result may lie beyond the type's range."""
+    largest = largest_value(kind)
+    overflows = (interval.lowest < -largest) | (interval.highest > largest)
+    if not overflows.any():
+        # The ends of an exact sum stay integers, since float64 lacks some of those.
+        return interval
+    return Interval(*(end.double().masked_fill(overflows, torch.nan) for end in interval))
 
 
 def _sizes(plan: Plan, call: Call, sums: Sums) -> torch.Tensor:

@@ -19,6 +19,8 @@ Type: TypeAlias = dtype | Scheme
 Shape = tuple[int, ...]
 
 TORCH_LAYOUTS = (layout.RowMajor, layout.ColumnMajor)
+# This many elements keep the alignment that a packed matrix has.
+_PADDING = 64
 
 
 class Operand(NamedTuple):
@@ -141,6 +143,22 @@ def _unevenness(shape: Shape, seed: int) -> torch.Tensor:
 
 def _in_order(tensor: torch.Tensor, order: layout) -> torch.Tensor:
     return tensor.mT.contiguous().mT if order is layout.ColumnMajor else tensor
+
+
+def spoilt(shape: Shape, kind: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Returns a tensor that has every bit set, which is NaN in most floats."""
+    ones = torch.full((math.prod(shape) * kind.itemsize,), 0xFF, dtype=torch.uint8, device=device)
+    return ones.view(kind).view(shape)
+
+
+def amid_padding(x: torch.Tensor, step: int) -> torch.Tensor:
+    """Returns the matrix as a slice of a larger one, of which it takes every `step`th column.
+
+    The rest is spoilt, so that a stray read shows.
+    """
+    rows, columns = x.shape
+    whole = spoilt((rows + 2 * _PADDING, step * columns + 2 * _PADDING), x.dtype, x.device)
+    return whole[_PADDING:-_PADDING, _PADDING:-_PADDING:step].copy_(x)
 
 
 def moved(view: TensorView, device: torch.device | str) -> TensorView:
