@@ -166,6 +166,18 @@ def test_a_plans_failure_is_shrunk_and_runs_again_alone(device):
     assert str(again).splitlines()[0] == str(failure).splitlines()[0]
 
 
+def test_only_a_kernel_that_says_so_may_round_its_weights(gpu):
+    types, sizes = (torch.bfloat16, "int4:128", torch.bfloat16), [fb.test.gemm.Case(33, 16, 272)]
+    assert "rounded" in str(Gemm(*types).kernel((33, 16, 272)))
+    assert check(Gemm(*types), gpu, sizes=sizes) == 1
+
+    def rounds(run, a, b, **rest):
+        return (a.float() @ b.dequantize(a.dtype).float()).to(a.dtype)
+
+    with pytest.raises(fb.test.Failure, match="elements are wrong"):
+        check(spoilt(rounds, *types, batch_invariant=True), gpu, sizes=sizes)
+
+
 def test_shrinking_keeps_the_feature_that_a_fault_needs():
     failure = failure_of(check, spoilt(without("bias"), "int8", "int8"), "cpu")
     assert failure.case[:2] == (1, 1) and failure.case.epilogue and "bias" in failure.operands

@@ -268,12 +268,12 @@ def _sum_error(plan: Plan, sums: Sums, device: torch.device) -> float:
         # 8.
         error += (depth / _FP8_DEPTH + 8) * _FP8_UNIT
     has_amx = runtime.active_isa().startswith("amx") and types.d is dtype.bf16
-    if (device.type == "cuda" or has_amx) and _may_round_weights(plan):
+    if (device.type == "cuda" or has_amx) and may_round_weights(plan):
         error += 2.0**-8 if types.a is dtype.bf16 else 2.0**-11
     return error
 
 
-def _may_round_weights(plan: Plan) -> bool:
+def may_round_weights(plan: Plan) -> bool:
     types = types_of(plan)
     is_long = isinstance(plan.b, Scheme) and (
         isinstance(plan.b.element, Table) or plan.b._is_nested

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import torch
 
-from ..._formats import Scheme, SchemeLike
+from ..._formats import SchemeLike
 from ..._layout import TORCH_DTYPES, TensorView
 from ..._native import dtype, layout
 from ..._ops import natural_result, type_of
@@ -22,8 +22,6 @@ from ._subject import Fault, Subject, headline
 
 Matmul: TypeAlias = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
-# A kernel may round a quantized operand's scales and values to a 16-bit result's type three times.
-_DECODING_ERROR = {torch.bfloat16: 3 * 2.0**-8, torch.float16: 3 * 2.0**-11}
 _LOOSEST_TOLERANCE = 2.0**-5
 _REDUCED_SUMS = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction")
 _SPOILT_BLOCKS = 4
@@ -47,11 +45,8 @@ class Function(Subject):
         name = getattr(self.function, "__name__", type(self.function).__name__)
         return f"{name} ({a} by {b} to {d})"
 
-    @property
-    def sum_error(self) -> float:
-        pairs = zip(types_of(self.plan), self.dtypes, strict=False)
-        decoded = sum(isinstance(kind, Scheme) and not is_float8(held) for kind, held in pairs)
-        return self.tolerance + decoded * _DECODING_ERROR.get(self.result_dtype or torch.float32, 0)
+    def rounded_operands(self, keywords: Keywords) -> int:
+        return sum(isinstance(keywords[name], QuantizedTensor) for name in "ab")
 
     def refusal(self, keywords: Keywords) -> None:
         """Returns None, because a function gets only the cases that its user says it takes."""

@@ -9,15 +9,18 @@ import torch
 
 from ..._expressions import argument_count, graph_of, text_of
 from ..._layout import TensorView
+from ..._native import dtype
 from ..._tensor import QuantizedTensor
 from ..._tensor.quantize import quantize
 from . import _epilogues, _expected
 from ._epilogues import Interval
 from ._expected import Call, Keywords, types_of
-from ._operands import values_of
+from ._operands import Type, values_of
 from ._subject import Fault, Subject
 
 WRONG_VALUES = "values"
+# A kernel may round a quantized operand's scales and values to a 16-bit result's type three times.
+_DECODING_ERROR: dict[Type, float] = {dtype.bf16: 3 * 2.0**-8, dtype.f16: 3 * 2.0**-11}
 
 
 class Trial(NamedTuple):
@@ -34,15 +37,10 @@ def run_call(
 ) -> Trial:
     """Adds what every kind of plan takes to the keywords, and then makes and judges the call."""
     plan = subject.plan
-    intervals = [_expected.before_epilogue(plan, call, device, subject.sum_error)]
-    if not subject.defines_overflow:
-        intervals = [_expected.without_overflow(intervals[0], types_of(plan).d)]
+    intervals, inputs = _intervals(subject, call, device, seed, subject.tolerance)
     if call.c:
         keywords |= {"c": call.c.given, "beta": call.beta, "bias": call.bias and call.bias.given}
     if plan.epilogue is not None:
-        graph = graph_of(text_of(plan.epilogue, argument_count(plan.epilogue), "check: epilogue"))
-        inputs = _epilogues.random_inputs(graph, intervals[0].lowest.shape, seed)
-        intervals = _epilogues.through(graph, intervals[0], inputs)
         keywords["inputs"] = tuple(x.to(device) for x in inputs)
     # With a C, a quantized D has its scales given. Without one, they come from the result.
     model, kind = None, types_of(plan).d
@@ -51,6 +49,9 @@ def run_call(
         keywords |= _expected.scales_as_keywords(model, device)
     if refusal := subject.refusal(keywords):
         return Trial(keywords, refusal=refusal)
+    if kind in _DECODING_ERROR and (count := subject.rounded_operands(keywords)):
+        tolerance = subject.tolerance + count * _DECODING_ERROR[kind]
+        intervals, _ = _intervals(subject, call, device, seed, tolerance)
     operands, kernel = copy.deepcopy(keywords), str(subject)
     try:
         with _exceptions_as_faults(device):
@@ -59,6 +60,21 @@ def run_call(
     except Fault as fault:
         return Trial(operands, kernel, fault)
     return Trial(operands, kernel)
+
+
+def _intervals(
+    subject: Subject, call: Call, device: torch.device, seed: int, tolerance: float
+) -> tuple[list[Interval], list[torch.Tensor]]:
+    """Returns the interval of each result, and the random inputs of the plan's epilogue."""
+    plan = subject.plan
+    interval = _expected.before_epilogue(plan, call, device, tolerance)
+    if not subject.defines_overflow:
+        interval = _expected.without_overflow(interval, types_of(plan).d)
+    if plan.epilogue is None:
+        return [interval], []
+    graph = graph_of(text_of(plan.epilogue, argument_count(plan.epilogue), "check: epilogue"))
+    inputs = _epilogues.random_inputs(graph, interval.lowest.shape, seed)
+    return _epilogues.through(graph, interval, inputs), inputs
 
 
 def results_of(
