@@ -170,12 +170,14 @@ runtime::CompileCache<py::object>& kernel_cache() {
 
 runtime::Gpu current_gpu(int index) { return runtime::gpu_of_stream(index, current_stream(index)); }
 
-TorchStream::TorchStream(runtime::Device device, std::vector<runtime::Kernel>* known)
+TorchStream::TorchStream(runtime::Device device, std::vector<runtime::Kernel>* known,
+                         py::handle cache)
     : index_(device.cuda_index),
       handle_(current_stream(index_)),
       gpu_(runtime::gpu_of_stream(index_, handle_)),
       guard_(gpu_),
-      known_(known) {}
+      known_(known),
+      cache_(cache) {}
 
 // Torch's allocator reuses memory in stream order, so it may be freed once the work is queued.
 TorchStream::~TorchStream() {
@@ -188,10 +190,11 @@ TorchStream::~TorchStream() {
 
 runtime::Kernel TorchStream::load(const std::string& source) const {
   const std::string key = std::to_string(index_) + ' ' + source;
-  if (const py::object* cached = kernel_cache().at(key)) return cached->cast<runtime::Kernel>();
+  const py::object* cached = cache_.is_none() ? kernel_cache().at(key) : nullptr;
+  if (cached) return cached->cast<runtime::Kernel>();
   const py::object kernel =
-      py::module_::import("fewbits._runtime.compiler").attr("load_kernel")(source, index_);
-  kernel_cache().insert(key, kernel);
+      py::module_::import("fewbits._runtime.compiler").attr("load_kernel")(source, index_, cache_);
+  if (cache_.is_none()) kernel_cache().insert(key, kernel);
   return kernel.cast<runtime::Kernel>();
 }
 

@@ -28,7 +28,8 @@ bool is_plain_tensor(py::handle object);
 bool is_grad_enabled();
 int torch_threads();
 
-// The library's own cache maps "<device index> <source>" to a runtime::Kernel.
+// The library's own cache maps "<target> <source>" to a compiled kernel, as a user's does. It also
+// maps "<device index> <source>" to a runtime::Kernel, so that a launch need not ask Python.
 runtime::CompileCache<py::object>& kernel_cache();
 
 // Describes a GPU as the context of torch's current stream sees it.
@@ -39,8 +40,10 @@ runtime::Gpu current_gpu(int index);
 class TorchStream final : public runtime::Stream {
  public:
   // A caller that launches the same kernels in the same order at each call may keep them in
-  // `known`, which saves looking their sources up.
-  explicit TorchStream(runtime::Device device, std::vector<runtime::Kernel>* known = nullptr);
+  // `known`, which saves looking their sources up. `cache` is None, or a CompileCache of the
+  // user's.
+  explicit TorchStream(runtime::Device device, std::vector<runtime::Kernel>* known = nullptr,
+                       py::handle cache = Py_None);
   ~TorchStream() override;
 
   const runtime::Gpu& gpu() const override { return gpu_; }
@@ -61,6 +64,7 @@ class TorchStream final : public runtime::Stream {
   runtime::Gpu gpu_;
   runtime::ContextGuard guard_;
   std::vector<runtime::Kernel>* known_;
+  py::handle cache_;
   size_t launches_ = 0;
   std::vector<py::object> addresses_to_free_, tensors_;
 };

@@ -50,6 +50,7 @@ class Launcher {
   // Takes a fewbits.gemm._cpu.Program.
   explicit Launcher(const py::object& program)
       : owners_(program),
+        cache_(program.attr("cache")),
         device_{field<int>(program, "cuda_index")},
         binder_(py::object(program.attr("problem"))),
         policy_(field<gemm::CpuPolicy>(program, "policy")),
@@ -96,7 +97,7 @@ class Launcher {
 
   void run(py::handle call, py::handle d) {
     if (device_.is_cuda()) {
-      TorchStream stream(device_, &kernels_);
+      TorchStream stream(device_, &kernels_, cache_);
       run_on(call, d, stream);
     } else {
       gemm::cpu::Scratch scratch;
@@ -116,7 +117,8 @@ class Launcher {
  private:
   // Grids and scratch memory stay as they were planned. A block that finds no tile ends at once.
   Launcher(const Launcher& whole, int32_t rows)
-      : device_(whole.device_),
+      : cache_(whole.cache_),
+        device_(whole.device_),
         binder_(whole.binder_.with_rows(rows)),
         policy_(whole.policy_),
         quantizes_input_(whole.quantizes_input_),
@@ -215,6 +217,7 @@ class Launcher {
   }
 
   py::object owners_;  // They own the codecs and the recipes.
+  py::object cache_;
   runtime::Device device_;
   Binder binder_;
   gemm::CpuPolicy policy_;

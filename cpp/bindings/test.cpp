@@ -73,14 +73,6 @@ void bind_test(py::module_& module) {
       },
       "dest"_a, "src"_a);
   bound.def(
-      "equals",
-      [](const TensorView& first, const TensorView& second) {
-        bool are_equal;
-        run_reference([&] { are_equal = test::equals(first, second); });
-        return are_equal;
-      },
-      "first"_a, "second"_a);
-  bound.def(
       "gemm",
       [](const TensorView& a, const TensorView& b, const std::optional<TensorView>& c,
          const TensorView& d, py::handle described) {

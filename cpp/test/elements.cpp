@@ -71,13 +71,4 @@ void copy(const TensorView& dest, const TensorView& src) {
   write_all(dest, read_all<double>(src), excess);
 }
 
-bool equals(const TensorView& first, const TensorView& second) {
-  require<TypeError>(first.type() == second.type(), "equals: the views hold ",
-                     name_of(first.type()), " and ", name_of(second.type()),
-                     "; they must be of one type");
-  if (!(first.extent() == second.extent())) return false;
-  if (is_integer(first.type())) return read_all<Wide>(first) == read_all<Wide>(second);
-  return read_all<double>(first) == read_all<double>(second);
-}
-
 }  // namespace fewbits::test

@@ -32,7 +32,4 @@ void write_all(const layout::TensorView& view, const std::vector<Element<Number>
 // Copies between any layouts and types. Integers saturate, and floats overflow to infinity.
 void copy(const layout::TensorView& dest, const layout::TensorView& src);
 
-// Returns whether the extents match and every element is equal as a number. A NaN equals nothing.
-bool equals(const layout::TensorView& first, const layout::TensorView& second);
-
 }  // namespace fewbits::test

@@ -29,6 +29,7 @@ from ._tensor.quantize import fake_quantize, min_max, quantize
 from ._tensor.snr import snr
 from .conv._functional import conv1d, conv2d, conv3d
 from .gemm._functional import linear, matmul
+from .gemm._tuning_files import load_tuning, save_tuning
 
 if _typing.TYPE_CHECKING:
     from . import compat, distributed, nn, optim, test, webgpu
@@ -80,12 +81,14 @@ __all__ = [
     "kernel_store_counts",
     "linear",
     "load",
+    "load_tuning",
     "matmul",
     "min_max",
     "nn",
     "optim",
     "quantize",
     "save",
+    "save_tuning",
     "scheme",
     "snr",
     "test",

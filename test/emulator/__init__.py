@@ -51,8 +51,7 @@ def _library():
 
 @functools.cache
 def _program(source, capability):
-    headers = {}
-    compiler._collect_headers(source, headers)
+    headers = compiler.headers_of(source)
     target = compiler.target_of(capability).replace("sm_", "compute_")
     options = [f"--gpu-architecture={target}", *compiler._OPTIONS]
     return Program(nvrtc.nvrtc().compile(source, headers, options)[0].decode())

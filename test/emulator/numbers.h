@@ -37,7 +37,8 @@ struct Type {
 
   double real(Word word) const {
     if (kind != 'f') return kind == 's' ? double(int64_t(whole(word))) : double(whole(word));
-    if (bits >= 32) return bits == 64 ? same_bits<double>(word) : same_bits<float>(word);
+    if (bits == 64) return same_bits<double>(word);
+    if (bits == 32) return same_bits<float>(word >> (23 - mantissa) << (23 - mantissa));
     const int ones = (1 << (bits - 1)) - 1, size = word & ones, exponent = size >> mantissa;
     const int fraction = size % (1 << mantissa);
     double value = std::ldexp(fraction + ((exponent > 0) << mantissa),
@@ -65,8 +66,9 @@ struct Type {
 // `kind` is 0 where the text names no type.
 inline Type type_named(std::string text) {
   static const std::map<std::string, Type> kOthers = {
-      {"pred", {'u', 1}},     {"e4m3", {'f', 8, 3}},  {"e5m2", {'f', 8, 2}}, {"f16", {'f', 16, 10}},
-      {"bf16", {'f', 16, 7}}, {"f32", {'f', 32, 23}}, {"f64", {'f', 64, 52}}};
+      {"pred", {'u', 1}},     {"e4m3", {'f', 8, 3}},  {"e5m2", {'f', 8, 2}},
+      {"f16", {'f', 16, 10}}, {"bf16", {'f', 16, 7}}, {"f32", {'f', 32, 23}},
+      {"f64", {'f', 64, 52}}, {"tf32", {'f', 32, 10}}};
   const bool is_pair = text.size() > 2 && text.substr(text.size() - 2) == "x2";
   if (is_pair) text.resize(text.size() - 2);
   Type type;

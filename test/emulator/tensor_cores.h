@@ -9,16 +9,20 @@
 // Holds 32 bytes of K, for one row of A or one column of B.
 using Row = std::array<double, 32>;
 
-inline int depth_of(Type type) { return 256 / type.bits; }
+// An instruction takes 32 bytes of K, except that one on doubles takes 4 for each register of B.
+inline int depth_of(const Instruction& op) {
+  return op.types[1].bits == 64 ? 4 * op.operands[2].size() : 256 / op.types[1].bits;
+}
 
-// A warp's register holds 8 rows by 16 bytes, at 4 bytes a lane. Successive registers go down the
+// A warp's register holds 8 rows by 4 words, at a word a lane. Successive registers go down the
 // rows first, and then along K.
 inline std::vector<Row> rows_in_registers(const Instruction& op, Warp& warp, int operand,
                                           Type type) {
-  const int count = op.operands[operand].size() * 4, per_word = 32 / type.bits;
+  const int per_word = std::max(32 / type.bits, 1);
+  const int count = op.operands[operand].size() * 32 * per_word / depth_of(op);
   std::vector<Row> matrix(count);
   for (int i = 0; i < count; ++i) {
-    for (int k = 0; k < depth_of(type); ++k) {
+    for (int k = 0; k < depth_of(op); ++k) {
       const int word = k / per_word;
       const Word held = op.at(warp, i % 8 * 4 + word % 4, operand, i / 8 + word / 4 * count / 8);
       matrix[i][k] = type.real(held >> k % per_word * type.bits);
@@ -36,14 +40,16 @@ inline std::vector<Row> rows_in_shared_memory(Warp& warp, Word descriptor, int f
   std::vector<Row> matrix(count);
   std::vector<std::pair<const uint8_t*, uint8_t>> seen;
   for (int i = first; i < first + count; ++i) {
-    for (int k = 0; k < depth_of(type); ++k) {
+    for (int k = 0; k < 256 / type.bits; ++k) {
       const Word row = is_transposed ? k : i, byte = (is_transposed ? i : k) * size;
       const Word address =
           field(0) + row / 8 * field(32) + row % 8 * span + byte / span * field(16) + byte % span;
       const Word place = warp.block->rank << 24 | swizzle(address, span);
       const uint8_t* data = warp.block->cluster->shared(place, size);
       if (byte % 16 == 0) warp.block->proxies.read_asynchronously(warp.thread(0), place, 16);
-      matrix[i - first][k] = type.real(data[0] | data[size - 1] << 8);
+      Word bits = 0;
+      std::memcpy(&bits, data, size);
+      matrix[i - first][k] = type.real(bits);
       if (k % 8 == 0) seen.emplace_back(data + size - 1, data[size - 1]);
     }
   }
@@ -62,7 +68,7 @@ inline void multiply(const Instruction& op, Warp& warp, const std::vector<Row>& 
       const Row& row = rows[lane / 4 + index / 2 % 2 * 8];
       const Row& column = columns[index / 4 * 8 + lane % 4 * 2 + index % 2];
       double sum = addend < 0 ? 0 : type.real(op.at(warp, lane, addend, index));
-      for (int k = 0; k < depth_of(op.types[1]); ++k) sum += row[k] * column[k];
+      for (int k = 0; k < depth_of(op); ++k) sum += row[k] * column[k];
       op.at(warp, lane, 0, index) = type.kind == 'f' ? type.rounded(sum) : Word(int64_t(sum));
     }
   }

@@ -26,7 +26,8 @@ ROWS = [1, 5, 11, 30, 47, 90, 130, 333, 777, 1461, 5000]
 def test_the_kernels_that_compile_ahead_cover_every_size(kinds):
     plan = Gemm(*kinds, BF16)
     first = planned(plan, (20, *LLAMA[0]))
-    layer = _ahead.Layer(first.problem, first.family.chip, first.family.constraints, lambda _: None)
+    load = _ahead.Load(id, -1)
+    layer = _ahead.Layer(first.problem, first.family.chip, first.family.constraints, load)
     listed = {*layer.plan_usual_ranges()}
     assert {x.source for m in ROWS for x in planned(plan, (m, *LLAMA[0])).launches()} <= listed
     used = {x.source for m in ROWS for n, k in LLAMA for x in planned(plan, (m, n, k)).launches()}
@@ -82,7 +83,8 @@ def test_a_layer_is_planned_ahead_once_and_only_for_a_few_shapes(monkeypatch):
 
     def layer(*size):
         found = planned(plan, size, in_scheme="int8:row")
-        return _ahead.layer_of(found.problem, found.family.chip, plan._product.constraints, 0, id)
+        load = _ahead.Load(id, 0)
+        return _ahead.layer_of(found.problem, found.family.chip, plan._product.constraints, load)
 
     assert layer(1, 1024, 1024) is layer(77, 1024, 1024)
     layer(5, 64, 64), layer(5, 1024, 2048), layer(5, 1024, 3072)

@@ -5,7 +5,6 @@ import torch
 
 import fewbits as fb
 from fewbits.gemm import Gemm, GemmCoord, Mode
-from fewbits.gemm._gpu import tuning
 from gemm.products import assert_exact, exact, generator, wide
 
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
@@ -199,16 +198,6 @@ def test_buffers_that_are_too_short_are_refused(device):
 def test_a_plan_pickles():
     plan = Gemm(ROW, "e4m3", torch.float8_e5m2, tile=(16, 64, 32), swizzle=fb.IdentitySwizzle2)
     assert pickle.loads(pickle.dumps(plan)).source == plan.source
-
-
-def test_the_winner_of_tuning_is_kept_on_disk(cuda, monkeypatch):
-    a, b = exact(ROW, (200, 1024), cuda), exact(ROW, (384, 1024), cuda, 1)
-    plan = Gemm(ROW, ROW, BF16)
-    tuned = plan.tune(a, b.t())
-    assert_exact(plan(a, b.t()), wide(a) @ wide(b).t())
-    monkeypatch.setattr(tuning, "records", tuning.Records(is_stored=True))
-    assert Gemm(ROW, ROW, BF16).kernel(a, b.t()) == tuned
-    assert "tune() chose" in fb.explain(fb.linear, a, b, out_dtype=BF16)
 
 
 def test_a_plan_prints_only_what_was_chosen():

@@ -88,8 +88,8 @@ def test_the_tiles_of_a_deep_product_stay_in_step_unless_it_is_asked_for(size):
 
 def test_what_cannot_be_streamed_is_refused():
     for keywords in ({"split_k": 2}, {"batch_invariant": True}, PARALLEL):
-        with pytest.raises(ValueError, match=f"stream_k .* cannot go with {next(iter(keywords))}"):
-            Gemm(BF16, BF16, stream_k=True, **keywords)
+        with pytest.raises(ValueError, match=f"stream_k .*cannot go with {next(iter(keywords))}"):
+            Gemm(BF16, BF16, stream_k=True, **keywords).kernel()
     with pytest.raises(TypeError, match="stream_k"):
         Gemm(BF16, BF16, stream_k="yes")
     for plan, k, cause in (

@@ -1,8 +1,8 @@
 // The tensor-core GEMM for sm_80 and later chips that have no wgmma. This file has its main loop,
-// and the loaders and the math for int8, fp8, bfloat16 and float16.
+// and the loaders and the math for int8, fp8, bfloat16, float16 and tf32.
 //
 // Layouts: both operands are K-major, in rows that are aligned to 16 bytes. A may be gathered.
-// Tile:    16 x 64 to 128 x 256, with 64 or 128 bytes of K, and a block for each tile. All threads
+// Tile:    16 x 64 to 128 x 256, with 32 to 128 bytes of K, and a block for each tile. All threads
 //          copy the next stages in with cp.async. Each warp then reads its share of a stage with
 //          ldmatrix, and multiplies 16 rows by 8 columns by 32 bytes of K at a time.
 // Speed:   memory is the limit at small M. At large M, the tensor cores and ldmatrix are.

@@ -50,6 +50,32 @@ FB_INLINE void copy_16_bytes(uint32_t to, const void* from, int valid_bytes) {
                : "memory");
 }
 
+// Copies one element of 4 or 8 bytes, or writes a zero without reading it.
+template <class T>
+FB_INLINE void copy_element(T& to, const void* from, bool is_read) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(&to)),
+               "l"(from), "n"(sizeof(T)), "r"(is_read ? static_cast<int>(sizeof(T)) : 0)
+               : "memory");
+}
+
+// Multiplies 16 rows by 8 columns by 8 of K, in float64. With g = lane / 4 and t = lane % 4, a lane
+// gives (g, t), (g + 8, t), (g, t + 4) and (g + 8, t + 4) of A, and (g, t) and (g, t + 4) of B.
+FB_INLINE void multiply_doubles(double* sums, const double (&a)[4], const double (&b)[2]) {
+#if __CUDA_ARCH__ >= 900
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+#else
+  FB_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+d"(sums[i % 2 * 2]), "+d"(sums[i % 2 * 2 + 1])
+        : "d"(a[i]), "d"(b[i / 2]));
+  }
+#endif
+}
+
 FB_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>

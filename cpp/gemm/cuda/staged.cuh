@@ -47,7 +47,11 @@ struct TilePlace {
     if constexpr (!kIsStaged) return tile;
     constexpr uint64_t kOfTerms = kIsA ? Config::kPlaneOfTermA : Config::kPlaneOfTermB;
     const int plane = kPlanes > 1 ? of_term<Config>(kOfTerms, problem, step) : 0;
-    return (tile - static_cast<uint32_t>(problem.piece.first_k) / Config::kTileK) * kPlanes + plane;
+    // The planes take turns after 128 bytes, which may be several tiles.
+    constexpr uint32_t kInTurn = greater(128 / (Config::kTileK * Config::kElementBytes), 1);
+    const uint32_t own = tile - static_cast<uint32_t>(problem.piece.first_k) / Config::kTileK;
+    if constexpr (kPlanes == 1) return own;
+    return (own / kInTurn * kPlanes + plane) * kInTurn + own % kInTurn;
   }
 
   // Returns how many of a row's bytes may be read.

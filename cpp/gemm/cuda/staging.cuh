@@ -88,7 +88,7 @@ class Staging {
     } else {
       FB_UNROLL
       for (int plane = 0; plane < kPlanes; ++plane) {
-        const uint32_t mask = plane + 1 < kPlanes ? 127 : (1 << kBits) - 1;
+        const uint32_t mask = plane + 1 < kPlanes ? 127 : ~0u >> (32 - kBits);
         Words words;
         FB_UNROLL
         for (int i = 0; i < 8; ++i) words.insert(i, kBits, values[i] >> 7 * plane & mask);

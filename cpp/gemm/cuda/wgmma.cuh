@@ -1,9 +1,9 @@
-// Hopper's GEMM for operands that the tensor cores read as they are (int8, fp8, bfloat16, float16),
-// on the main loop of pipeline.cuh.
+// Hopper's GEMM for operands that the tensor cores read as they are (int8, fp8, bfloat16, float16
+// and tf32), on the main loop of pipeline.cuh.
 //
 // Layouts: both operands are K-major, but 16-bit ones may also lie along M or N. One of them may be
 //          a convolution's patches.
-// Tile:    up to 128 x 256 or 256 x 128, with 64 or 128 bytes of K. One wgmma multiplies 64 rows by
+// Tile:    up to 128 x 256 or 256 x 128, with 32 to 128 bytes of K. One wgmma multiplies 64 rows by
 //          up to 256 columns over one MMA step, which is 32 bytes of K.
 // Speed:   the tensor cores are the limit at large M, and memory at small M. There the operands are
 //          swapped, so that B takes the 64 rows and few of the instruction's columns are wasted.
@@ -42,7 +42,8 @@ struct TileLayout {
   // to panel, and bits 32-45 that from 8 rows to the next 8, all in units of 16 bytes. Bits 62-63
   // name the swizzle.
   static FB_INLINE uint64_t descriptor(const uint8_t* tile, int first_row, int mma_step) {
-    constexpr uint32_t kHigh = 8 * kSwizzleBytes / 16 | (kSwizzleBytes == 128 ? 1u : 2u) << 30;
+    constexpr uint32_t kMode = kSwizzleBytes == 128 ? 1 : kSwizzleBytes == 64 ? 2 : 3;
+    constexpr uint32_t kHigh = 8 * kSwizzleBytes / 16 | kMode << 30;
     constexpr uint32_t kLeading = (kAlongK ? 1 : kPanelBytes / 16) << 16;
     // In a cluster the upper bits of an address name the block.
     const uint32_t base = (ptx::shared_address(tile) & 0x3ffff) / 16 + kLeading;

@@ -54,6 +54,9 @@ class Source {
   Source& set(const char* name, bool value) { return set(name, "bool", value); }
   Source& set(const char* name, int value) { return set(name, "int", value); }
 
+  // Lets the next kernel set itself up while this one still waits for the one before.
+  Source& brief() { return is_brief_ = true, *this; }
+
   // These go before the Config, and inside it.
   Source& define(const std::string& definitions, const std::string& members) {
     append(definitions);
@@ -68,8 +71,8 @@ class Source {
     append("struct Config {\n", constants_, "};\nextern \"C\" __global__ void __launch_bounds__(",
            bounds.empty() ? std::to_string(threads) : bounds, ") fewbits_", kernel,
            "(const __grid_constant__ cuda::", KernelArguments::kName,
-           " arguments) {\n  cuda::start_after_previous_kernel();\n  cuda::", kernel,
-           "<Config>(arguments);\n}\n");
+           " arguments) {\n  cuda::start_after_previous_kernel<", is_brief_ ? "true" : "false",
+           ">();\n  cuda::", kernel, "<Config>(arguments);\n}\n");
     runtime::LaunchShape shape;
     shape.grid[0] = static_cast<unsigned>(thread_blocks);
     shape.threads = threads;
@@ -87,7 +90,7 @@ class Source {
   runtime::Stream& stream_;
   // Writing the text takes half as long as a launch, so it is skipped where it would not be read.
   bool is_needed_;
-  bool is_programmatic_;
+  bool is_programmatic_, is_brief_ = false;
   std::string text_, constants_;
 };
 

@@ -210,6 +210,7 @@ void store_scales(const Recipe& recipe, const Operands& operands, runtime::Strea
       .describe(recipe, recipe.own_source, operands)
       .set("kSearches", false)
       .set("kStoresScales", true)
+      .brief()
       .launch("store_given_scales", thread_blocks, kThreads, arguments);
 }
 

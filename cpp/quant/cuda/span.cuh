@@ -7,10 +7,13 @@ namespace fewbits::quant::cuda {
 
 // Every kernel begins with this. Programmatic dependent launch hides the gaps before and after it,
 // and lets a product fetch its weights while its input is being quantized.
+// A brief kernel lets the next one start first. That one still waits until this one has ended.
+template <bool kIsBrief>
 FB_INLINE void start_after_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
+  if constexpr (kIsBrief) asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  if constexpr (!kIsBrief) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -4,16 +4,14 @@ import collections
 import importlib.util
 import itertools
 from collections.abc import Iterator
-from unittest import mock
 
 import torch
 
-from .._ops import cache
 from .._runtime.timing import Side, time_sides
 from .._tensor import QuantizedTensor
 from .._tensor.quantize import quantize
 from ..gemm import _ahead
-from ..gemm._gpu import tuning
+from ..gemm._gpu import records
 from ..gemm._plan import Gemm
 from .gemm import SHAPES, is_product
 from .harness import Result, against, cold_copies, geometric_mean, require
@@ -43,24 +41,19 @@ def _rows(m: int, n: int, k: int) -> Iterator[tuple[str, Result]]:
     plan = Gemm(*SCHEMES, _BF16)
     sides = [Side("fewbits", lambda index: plan(*pairs[index])), deep_gemm_side(pairs)]
     # The user's own tuning records are neither used nor changed.
-    with mock.patch.object(tuning, "records", tuning.Records(is_stored=False)):
+    with records.set_aside():
         for how in ("as it comes", "tuned"):
             if how == "tuned":
                 plan.tune(*pairs[0])
             else:
-                _forget_plans()
+                _ahead.forget_plans()
             for side in sides:
                 y = side.call(0)
                 assert isinstance(y, torch.Tensor)
                 require(is_product(y, pairs[0][0], pairs[0][1].t(), 2.0**-8), side.name)
             ours, peer = time_sides(sides, "cuda", copies)
             yield how, against(f"{how}, {m} x {n} x {k}", ours, "DeepGEMM", peer)
-    _forget_plans()
-
-
-def _forget_plans() -> None:
-    cache.plans.clear()
-    _ahead.planned_ahead.clear()
+    _ahead.forget_plans()
 
 
 def deep_gemm_side(pairs: list[tuple[QuantizedTensor, torch.Tensor]]) -> Side:

@@ -5,7 +5,7 @@ import fewbits._native.runtime
 import typing
 import fewbits._native
 
-__all__: list[str] = ["EmulatedStream", "conv2d", "copy", "equals", "gemm"]
+__all__: list[str] = ["EmulatedStream", "conv2d", "copy", "gemm"]
 
 class EmulatedStream(fewbits._native.runtime.Stream):
     def __init__(self, emulator: typing.Any) -> None: ...
@@ -21,7 +21,6 @@ def conv2d(
     options: typing.Any,
 ) -> None: ...
 def copy(dest: fewbits._native.HostView, src: fewbits._native.HostView) -> None: ...
-def equals(first: fewbits._native.HostView, second: fewbits._native.HostView) -> bool: ...
 def gemm(
     a: fewbits._native.HostView,
     b: fewbits._native.HostView,

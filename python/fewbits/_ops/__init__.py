@@ -1,6 +1,7 @@
 """The front end of every product: it describes a call, plans it once, and launches it."""
 
 from .._native.gemm_call import Role
+from .apart import AnyPlanned
 from .call import OPERANDS, Call, Raw, Results, buffers_of, plain_values, role_of
 from .constraints import Constraints, Refusal, TypeRefusal, keywords_text
 from .epilogues import as_argument, evaluated

@@ -4,6 +4,7 @@ The input is still quantized once. An epilogue gets the other products as float3
 first one, so its results have the bits that one launch would give for the same sums.
 """
 
+import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 
@@ -11,7 +12,7 @@ import torch
 
 from .call import IN_SCALES, OUT_SCALES, Call, Results
 from .kernel import Kernel
-from .planning import Apart, Planned, Prepared, input_launches, plan_input
+from .planning import Apart, Planned, Prepared, Visitor, input_launches, plan_input
 from .product import Product
 from .results import outlines_of, result_dtype
 from .rotated_result import PlannedRotatedResult, has_rotated_result
@@ -83,15 +84,23 @@ class PlannedApart:
             launches=(*launches, *(step for each in kernels for step in each.launches)),
         )
 
-    def tune(self, call: Call) -> None:
-        def tuning(plan: Planned) -> Step:
+    def rivals(self) -> list["PlannedApart"]:
+        """Returns the plan with each kernel that could run the first weight's product."""
+        twins = []
+        for first in self.plans[-1].rivals():
+            twins.append(twin := copy.copy(self))
+            twin.plans = [*self.plans[:-1], first]
+        return twins
+
+    def visit(self, call: Call, visitor: Visitor) -> None:
+        def visiting(plan: Planned) -> Step:
             def step(product: Product, own: Call) -> Results:
-                plan.tune(own)
+                visitor(plan, own)
                 return () if product.epilogue else plan.prepared()(own)
 
             return step
 
-        self._run(call, [tuning(each) for each in self.plans])
+        self._run(call, [visiting(each) for each in self.plans])
 
     def prepared(self) -> Prepared:
         def step(run: Prepared) -> Step:

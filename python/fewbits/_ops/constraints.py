@@ -12,13 +12,17 @@ class Constraints(NamedTuple):
     """A field that is None leaves its choice to the cost model."""
 
     op_class: OpClass | None = None
+    family: str | None = None
     tile: tuple[int, int, int] | None = None
     stages: int | None = None
     cluster: tuple[int, int] | None = None
     swizzle: str | None = None
     split_k: int | None = None
+    parallel_split_k: bool | None = None  # If it is True, a second kernel adds the slices of K.
     stream_k: bool | None = None
-    parallel: bool | None = None  # If it is True, a second kernel adds the slices of K.
+    stream_blocks: int | None = None
+    blocks_per_sm: int | None = None
+    finish: str | None = None
     arch: int | None = None
     fast_accum: bool = False
     batch_invariant: bool = False

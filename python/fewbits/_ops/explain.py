@@ -1,4 +1,4 @@
-"""Says what a call would run, and tunes it."""
+"""Says what a call would run."""
 
 import inspect
 from collections.abc import Callable

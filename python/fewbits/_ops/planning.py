@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from .._tensor import QuantizedTensor, lies_densely, reorderer
-from .call import IN_SCALES, OPERANDS, OUT_SCALES, Call, Raw, Results, buffers_of, leaf_of, role_of
+from .call import IN_SCALES, OPERANDS, OUT_SCALES, Call, Raw, Results, leaf_of, role_of
 from .constraints import Refusal
-from .kernel import Kernel
+from .kernel import NO_KERNEL, Kernel
 from .kinds import require_sum_type
 from .operands import Operands, describe
 from .outputs import Output
@@ -153,7 +153,7 @@ class Planned:
     def kernel(self) -> Kernel:
         """Describes the kernel, and lists everything that a call runs."""
         if self.implementation is None:
-            return Kernel("no", ("the result is empty",))
+            return Kernel(NO_KERNEL, ("the result is empty",))
         kernel, name = self.implementation.kernel(), self.product.name_of("a")
         on_gpu = bool(kernel.source)
         input = None if self.implementation.quantizes_input else self.input
@@ -171,19 +171,20 @@ class Planned:
             kernel, notes=(*self.lowering.notes, *kernel.notes), launches=launches
         )
 
-    def tune(self, call: Call) -> None:
+    def rivals(self) -> list["Planned"]:
+        """Returns the same plan around each kernel that could run, with its own first."""
         if self.implementation is None:
-            return
-        written = []
-        for output in self.outputs:
-            # The caller's `out` is left as it is.
-            d = output.written.allocator()() if output.written else spare_copy(call.out)  # type: ignore[arg-type]
-            if output.stored:
-                output.stored.store_scales(call, buffers_of(d))
-            written.append(d)
-        for step in self._steps_before(fuses_input=False):
-            call = step(call)
-        self.implementation.tune(call, tuple(written) if written[1:] else written[0])
+            return [self]
+        twins = []
+        for each in self.implementation.rivals():
+            twins.append(twin := copy.copy(self))
+            twin.implementation = each
+            vars(twin).pop("_native_quantizations", None)
+        return twins
+
+    def visit(self, call: Call, visitor: "Visitor") -> None:
+        """Gives the visitor each product that the call runs, with the call as that sees it."""
+        visitor(self, call)
 
     def prepared(self) -> Prepared:
         """Returns the function that runs any call of this kind."""
@@ -267,6 +268,9 @@ class Planned:
         if derived and self.given & {*OUT_SCALES}:
             steps.append(derived.with_scales_laid_out)
         return steps + [functools.partial(_with_copy, field, each.make) for field, each in copies]
+
+
+Visitor = Callable[[Planned, Call], None]
 
 
 def plan_input(product: Product, call: Call) -> Quantization | None:

@@ -91,8 +91,9 @@ class Implementation(abc.ABC):
         """
         raise NotImplementedError
 
-    def tune(self, call: Call, d: Results) -> None:  # noqa: B027
-        """Times the likeliest configurations, if there is more than one, and keeps the winner."""
+    def rivals(self) -> list["Implementation"]:
+        """Returns it, and then the other ways to run its problem, with the likeliest first."""
+        return [self]
 
 
 class Like(NamedTuple):
@@ -123,6 +124,7 @@ class Product(abc.ABC):
     out_layout: layout = layout.RowMajor
     sum_type: dtype | None = None  # The sums must be at least as exact as this type's.
     choices: Constraints = Constraints()  # noqa: RUF009
+    cache: int | None = None  # This is the token of a CompileCache of the user's.
 
     if TYPE_CHECKING:
         text: str = dataclasses.field(init=False)

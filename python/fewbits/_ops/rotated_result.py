@@ -12,7 +12,7 @@ from .._quant import eager
 from .._tensor import QuantizedTensor
 from .call import Call, Results
 from .kernel import Kernel
-from .planning import Planned, Prepared
+from .planning import Planned, Prepared, Visitor
 from .product import Product
 from .results import result_dtype
 from .rewrites import unrotated
@@ -49,8 +49,11 @@ class PlannedRotatedResult:
             kernel, launches=(*kernel.launches, "the result is rotated back")
         )
 
-    def tune(self, call: Call) -> None:
-        self.plan.tune(call._replace(b=unrotated(call.b)))
+    def rivals(self) -> list["PlannedRotatedResult"]:
+        return [self]
+
+    def visit(self, call: Call, visitor: Visitor) -> None:
+        self.plan.visit(call._replace(b=unrotated(call.b)), visitor)
 
     def prepared(self) -> Prepared:
         run = self.plan.prepared()

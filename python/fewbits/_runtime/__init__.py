@@ -19,9 +19,19 @@ from .arguments import (
     strided_tensor,
     without_scalar_class,
 )
-from .atomic import is_special, replacing
+from .atomic import is_special, new_folder, replacing
 from .background import compile_in_background
-from .compiler import compile_kernel, kernel_store_counts, target_of
+from .caches import cache_of, token_of
+from .compiler import (
+    Binary,
+    binary_of,
+    compile_all,
+    compile_kernel,
+    headers_of,
+    kernel_store_counts,
+    ptx_of,
+    target_of,
+)
 from .dispatch import (
     active_transforms,
     constant_when_traced,
@@ -36,6 +46,8 @@ from .dispatch import (
 )
 from .dynamo import whole_or_eager
 from .json_text import MAX_BYTES, JsonObject, parse_object, read_object
+from .progress import progress_bar
+from .sass import disassembled
 from .sizes import format_size, parse_size
 from .symbolic import is_followed, record_call, refuse_input_of_jit, unseen_by_jit, unseen_by_modes
 from .version import __version__

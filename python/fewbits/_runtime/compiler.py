@@ -6,16 +6,21 @@ import functools
 import os
 import re
 import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from .. import _native
 from . import store
 from .nvrtc import nvrtc
+from .progress import progress_bar
 from .version import __version__
 
 TARGETS = ("sm_80", "sm_90a", "sm_100", "sm_120")
 OLDEST_CAPABILITY = 80
+# Each compile takes some hundreds of megabytes.
+_MOST_THREADS = 16
 
 # Without --fmad=false a multiply and an add could fuse, and give other bits than the CPU.
 # Without -default-device some versions of NVRTC take a generic lambda for a host function.
@@ -54,8 +59,16 @@ kernel_store_counts.__module__ = "fewbits"
 class Binary:
     """A compiled kernel. The image is a cubin, or PTX if the chip is newer than NVRTC."""
 
-    image: bytes
+    image: bytes = dataclasses.field(repr=False)
     log: str
+    _loaded: dict[int, _native.runtime.Kernel] = dataclasses.field(
+        default_factory=dict, compare=False, repr=False
+    )
+
+    def loaded(self, device_index: int) -> _native.runtime.Kernel:
+        if device_index not in self._loaded:
+            self._loaded[device_index] = _native.runtime.Kernel(self.image, self.name, device_index)
+        return self._loaded[device_index]
 
     @property
     def is_ptx(self) -> bool:
@@ -80,6 +93,10 @@ class Binary:
     @property
     def spilled_bytes(self) -> int:
         return sum(int(count) for count in re.findall(r"(\d+) bytes spill stores", self.log))
+
+    @property
+    def static_shared_bytes(self) -> int:
+        return sum(int(count) for count in re.findall(r"(\d+) bytes smem", self.log))
 
     @property
     def stack_bytes(self) -> int:
@@ -109,6 +126,8 @@ def target_of(capability: int) -> str:
 def architecture_for(target: str) -> str:
     """Returns the target if NVRTC knows it. Otherwise it returns the latest generation before it
     as a virtual architecture, whose PTX the driver can compile for any later chip."""
+    if target.startswith("compute_"):
+        return target
     capability, known = int(target.removeprefix("sm_").removesuffix("a")), nvrtc().capabilities
     if capability in known:
         return target
@@ -120,8 +139,7 @@ def compile_kernel(source: str, target: str, *, reuse: bool = True) -> Binary:
 
     `source` holds one extern "C" kernel, and may include any shipped header.
     """
-    headers: dict[str, str] = {}
-    _collect_headers(source, headers)
+    headers = headers_of(source)
     options = [f"--gpu-architecture={architecture_for(target)}", *_OPTIONS]
     if nvrtc().version >= (12, 9):
         # NVRTC's own cache would answer without the ptxas log.
@@ -142,16 +160,58 @@ def compile_kernel(source: str, target: str, *, reuse: bool = True) -> Binary:
         return binary
 
 
-def load_kernel(source: str, device_index: int) -> _native.runtime.Kernel:
-    """Compiles and loads a kernel. The native module calls this when its CompileCache misses."""
-    target = target_of(_native.runtime.gpu(device_index).capability)
-    binary = compile_kernel(source, target)
+def ptx_of(source: str, target: str) -> str:
+    virtual = architecture_for(target).replace("sm_", "compute_")
+    return compile_kernel(source, virtual).image.rstrip(b"\0").decode()
+
+
+def binary_of(source: str, target: str, cache: _native.CompileCache | None) -> Binary:
+    """Returns the kernel from that cache or else from the library's, and adds it if it is new."""
+    held, key = cache or _native.runtime.kernel_cache(), f"{target} {source}"
+    if held.at(key) is None:
+        held.insert(key, compile_kernel(source, target))
+    return cast(Binary, held.at(key))
+
+
+def compile_all(
+    sources: Iterable[str],
+    target: str,
+    cache: _native.CompileCache | None = None,
+    progress: bool | None = None,
+) -> None:
+    """Compiles kernels side by side, on every core that the process may use."""
+    distinct = list(dict.fromkeys(sources))
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
     try:
-        return _native.runtime.Kernel(binary.image, binary.name, device_index)
+        jobs = [pool.submit(binary_of, each, target, cache) for each in distinct]
+        with progress_bar(len(jobs), "kernels", "compiling", progress) as bar:
+            for job in as_completed(jobs):
+                job.result()
+                bar.update()
+    finally:
+        # After an error or an interrupt, only the compiles that have begun are waited for.
+        pool.shutdown(cancel_futures=True)
+
+
+def load_kernel(
+    source: str, device_index: int, cache: _native.CompileCache | None = None
+) -> _native.runtime.Kernel:
+    """Compiles and loads a kernel. The native module calls this for one that it does not hold."""
+    target = target_of(_native.runtime.gpu(device_index).capability)
+    binary = binary_of(source, target, cache)
+    try:
+        return binary.loaded(device_index)
     except RuntimeError:
         # The driver may have refused a stored image, so it is replaced, but only once.
-        binary = compile_kernel(source, target, reuse=False)
-        return _native.runtime.Kernel(binary.image, binary.name, device_index)
+        fresh = compile_kernel(source, target, reuse=False)
+        return binary._loaded.setdefault(device_index, fresh.loaded(device_index))
+
+
+def headers_of(source: str) -> dict[str, str]:
+    """Returns the text of every shipped header that a source needs, by its path."""
+    headers: dict[str, str] = {}
+    _collect_headers(source, headers)
+    return headers
 
 
 @functools.cache

@@ -14,6 +14,7 @@ import stat
 import sys
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -112,6 +113,19 @@ def write(key: bytes, payload: bytes) -> None:
     with contextlib.suppress(OSError):
         if _is_trusted(folder.stat()):
             _trim(folder)
+
+
+def payloads_starting_with(prefix: bytes) -> Iterator[bytes]:
+    """Yields those of all keys, the least recently used first. Other entries are not used by it."""
+    folder, found = directory(), []
+    with contextlib.suppress(OSError):
+        found = [] if folder is None else [each.path for each in files(folder) if each.is_entry]
+    for path in found:
+        with contextlib.suppress(OSError):
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+                start = os.pread(file.fileno(), len(prefix), _HEADER_BYTES)
+            if start == prefix and (payload := read(bytes.fromhex(path.stem))):
+                yield payload
 
 
 def files(folder: Path) -> list[File]:

@@ -1,4 +1,4 @@
-"""Times several ways to do one piece of work, for `fewbits bench` and `fewbits compare`."""
+"""Times several ways to do one piece of work, for tuning and for the commands."""
 
 import dataclasses
 import math
@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 
 import torch
+
+from .progress import progress_bar
 
 ROUNDS = 7
 # A round is repeated up to this length, so that the clock's own cost does not show.
@@ -23,19 +25,29 @@ class Side:
     amount: float = 1.0
 
 
-def time_sides(sides: Sequence[Side], device: str, copies: int = 1) -> list[float]:
+def time_sides(
+    sides: Sequence[Side], device: str, copies: int = 1, progress: bool | None = False
+) -> list[float]:
     """Returns each side's median seconds for a call.
 
     The sides take turns, since clock rates drift under load. With the device "cuda" a graph
     replays the calls, which leaves the host's time out. With "cpu" the wall clock times them.
     """
-    timers = [_timer(side, device, copies) for side in sides]
-    rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
+    # The graphs never run at once, so their results can take the same memory.
+    pool = torch.cuda.graph_pool_handle() if device == "cuda" else None
+    timers, rounds = [], []
+    with progress_bar(len(sides) * (1 + ROUNDS), "runs", "timing", progress) as bar:
+        for side in sides:
+            timers.append(_timer(side, copies, pool))
+            bar.update()
+        for _ in range(ROUNDS):
+            rounds.append([timer() for timer in timers])
+            bar.update(len(sides))
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def _timer(side: Side, device: str, copies: int) -> Callable[[], float]:
-    """Warms a side up, and returns a function that times one round of it."""
+def _timer(side: Side, copies: int, pool: "torch.cuda._POOL_HANDLE | None") -> Callable[[], float]:
+    """Warms a side up, and returns a function that times one round of it. A GPU has a pool."""
 
     def rotate() -> None:
         for index in range(copies):
@@ -43,15 +55,15 @@ def _timer(side: Side, device: str, copies: int) -> Callable[[], float]:
 
     rotate()
     step, clock = rotate, _wall_seconds
-    if device == "cuda":
+    if pool is not None:
         # A graph leaves the host's launch time out. Each replay is long enough to hide its own.
         graph, turns = torch.cuda.CUDAGraph(), math.ceil(4 / copies)
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, pool):
             for _ in range(turns):
                 rotate()
         step, clock, copies = graph.replay, _gpu_seconds, copies * turns
         step()
-    repeats = math.ceil(ROUND_SECONDS[device] / clock(step, 1))
+    repeats = math.ceil(ROUND_SECONDS["cpu" if pool is None else "cuda"] / clock(step, 1))
     return lambda: clock(step, repeats) / (repeats * copies)
 
 

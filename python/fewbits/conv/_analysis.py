@@ -32,6 +32,7 @@ from ._geometry import Task, channels_last
 from ._lowering import as_matrices, forms_of, gather_axes, gather_of, is_pointwise, ungathered
 
 Step = Callable[..., torch.Tensor]
+_SLOW_FAMILIES = ("general", "float64 mma.sync")
 _PLAIN_FLOATS = (Storage.Float32, Storage.Bfloat16, Storage.Float16, Storage.Float64)
 
 
@@ -198,10 +199,8 @@ class Analyst:
                 continue
             with contextlib.suppress(Refusal):
                 problem = self._problem(staged | {role: each})
-                if (
-                    _devices.kernels_for(self.product, problem, self.device).kernel().name
-                    != "general"
-                ):
+                found_kernels = _devices.kernels_for(self.product, problem, self.device)
+                if found_kernels.kernel().name not in _SLOW_FAMILIES:
                     return each
                 slow = slow or each
         if self.product.accumulator:

@@ -44,8 +44,9 @@ class Conv(Plan):
         stride_support: unity refuses a stride other than 1.
         split_k_mode: Parallel adds the slices of K in a second kernel, Serial leaves that choice
             open, and NoSplit makes no slices.
-        op_class, tile, stages, cluster, swizzle, split_k, activation, epilogue, fast_accum,
-            batch_invariant, accumulator, arch: as for `gemm.Gemm`, on the implicit GEMM.
+        op_class, family, tile, stages, cluster, swizzle, split_k, parallel_split_k, stream_k,
+            stream_blocks, blocks_per_sm, finish, activation, epilogue, fast_accum, batch_invariant,
+            accumulator, arch, cache: as for `gemm.Gemm`, on the implicit GEMM.
 
     >>> plan = fb.conv.Conv(torch.float32, torch.float32, operator=fb.conv.Operator.dgrad)
     >>> plan(torch.ones(1, 8, 4, 4), torch.ones(8, 3, 2, 2), stride=2).shape
@@ -74,7 +75,7 @@ class Conv(Plan):
                 raise ValueError(f"Conv: split_k is {self.split_k}, but split_k_mode is NoSplit")
             product["choices"] = product["choices"]._replace(split_k=1)
         if self.split_k_mode is SplitKMode.Parallel:
-            product["choices"] = product["choices"]._replace(parallel=True)
+            self._in_parallel(product, "split_k_mode=SplitKMode.Parallel")
         fields["_product"] = Convolution(
             **product,
             kinds=tuple(kinds),

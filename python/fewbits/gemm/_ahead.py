@@ -3,12 +3,14 @@
 import collections
 import contextlib
 from collections.abc import Callable
+from typing import NamedTuple
 
+from .._native import CompileCache
 from .._native.gemm_call import Launcher, quantizing_sources
-from .._ops import Constraints, Problem, Quantization, Refusal
+from .._ops import Constraints, Problem, Quantization, Refusal, cache
 from .._runtime import compile_in_background, target_of
-from ._gpu import tuning
-from ._gpu.choice import choose
+from ._cpu import Program
+from ._gpu import records
 from ._gpu.family import Chip, Kernels
 from ._gpu.ranges import USUAL_ENDS, end_of_range
 from ._gpu.source import formats_text
@@ -18,7 +20,16 @@ _FEWEST_WEIGHTS = 2**19
 # A model has few shapes for one pair of formats. More come from an N or a K that keeps changing.
 _MOST_SHAPES = 12
 
-Load = Callable[[Kernels], Launcher]
+
+class Load(NamedTuple):
+    """Makes the launcher of some kernels. The index is the GPU's, or -1 where there is none."""
+
+    launcher: Callable[[Program], Launcher]
+    index: int
+    cache: CompileCache | None = None
+
+    def __call__(self, kernels: Kernels) -> Launcher:
+        return self.launcher(Program(cuda_index=self.index, cache=self.cache, **kernels._asdict()))
 
 
 class Layer:
@@ -52,8 +63,9 @@ class Layer:
             compile_in_background(sources, target_of(self._chip.capability))
 
     def _plan(self, end: int) -> Kernels:
-        choice = choose(self._problem.with_rows(end), self._chip, self._constraints)
-        kernels = choice.family.kernels(tuning.best(choice))
+        problem, index = self._problem.with_rows(end), self._load.index
+        choice = records.chosen(problem, self._chip, self._constraints, index).choice
+        kernels = choice.family.kernels(choice.configs[0])
         self._launchers[end] = self._load(kernels)
         return kernels
 
@@ -62,16 +74,20 @@ class Layer:
 planned_ahead: dict[tuple[object, ...], dict[Problem, Layer]] = collections.defaultdict(dict)
 
 
-def layer_of(
-    problem: Problem, chip: Chip, constraints: Constraints, index: int, load: Load
-) -> Layer:
+def forget_plans() -> None:
+    """Has every call planned again, as it must be once the tuning records have changed."""
+    cache.plans.clear()
+    planned_ahead.clear()
+
+
+def layer_of(problem: Problem, chip: Chip, constraints: Constraints, load: Load) -> Layer:
     """On a real GPU, a large quantized weight has its usual kernels compiled side by side."""
     problem = problem.with_rows(2)
     layer = Layer(problem, chip, constraints, load)
     is_large = problem.n * problem.k >= _FEWEST_WEIGHTS and problem.b.values.element.codec
-    if index < 0 or not (is_large and problem.has_free_rows) or problem.accumulator:
+    if load.index < 0 or not (is_large and problem.has_free_rows) or problem.accumulator:
         return layer
-    shapes = planned_ahead[index, chip, constraints, formats_text(problem)]
+    shapes = planned_ahead[load, chip, constraints, formats_text(problem)]
     if problem not in shapes and len(shapes) < _MOST_SHAPES and not constraints.tile:
         shapes[problem] = layer
         compile_in_background(layer.plan_usual_ranges(), target_of(chip.capability))

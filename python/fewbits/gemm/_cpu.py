@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._native import OpClass
+from .._native import CompileCache, OpClass
 from .._native.gemm_call import CpuPolicy, Launcher, describe_cpu
 from .._ops import (
     OPERANDS,
@@ -41,6 +41,7 @@ class Program(NamedTuple):
     steps: Sequence[Step] = ()
     workspace_bytes: int = 0
     quantizes_input: bool = False  # If it is True, the product gets A's floats as its workspace.
+    cache: CompileCache | None = None  # It holds the kernels, in place of the library's own.
 
 
 def checked_ends(offsets: torch.Tensor | None, size: int, function: str) -> list[int]:

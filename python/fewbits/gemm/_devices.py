@@ -4,6 +4,7 @@ import torch
 
 from .._ops import Call, Constraints, Implementation, Problem, Product, Refusal, buffers_of
 from .._quant import is_aligned
+from .._runtime import cache_of
 from . import _portable
 from ._cpu import ByWayOfCopies, OnCpu
 from ._gpu.choice import chip_of
@@ -30,7 +31,8 @@ def kernels_for(product: Product, problem: Problem, device: torch.device | None)
         if device is None or (device.type == "cuda" and _portable.has_kernels(device)):
             index = None if device is None else device.index
             chip = chip_of(index, constraints.arch)
-            return OnNvidia(problem, chip, constraints, -1 if index is None else index)
+            number = -1 if index is None else index
+            return OnNvidia(problem, chip, constraints, number, cache_of(product.cache))
         return on_cpu(product, problem)
     except Refusal as refusal:
         raise Refusal(f"{product.function}: {refusal.cause}", **refusal.changes) from None

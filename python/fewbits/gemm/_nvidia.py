@@ -1,52 +1,87 @@
 """Runs a problem on an NVIDIA GPU, with the configuration that was chosen or tuned for it."""
 
-import functools
+import copy
+from collections.abc import Sequence
 
-import torch
-
-from .._layout import swizzles
-from .._native.gemm import GemmCoord
+from .._native import CompileCache
 from .._native.gemm_call import Launcher
-from .._ops import (
-    Call,
-    Constraints,
-    Implementation,
-    Kernel,
-    Problem,
-    Quantization,
-    Refusal,
-    Results,
-    Runner,
-)
+from .._ops import Constraints, Implementation, Kernel, Problem, Quantization, Runner
 from . import _ahead
-from ._cpu import Program
-from ._gpu import tuning
-from ._gpu.choice import Choice, choose
-from ._gpu.family import Chip, Config, Kernels
+from ._gpu import records
+from ._gpu.choice import constraints_for, keeps_order, rivals
+from ._gpu.family import Chip, Config, Family
+from ._gpu.keywords import fixed_by, keywords_of
 from ._gpu.ranges import to_end_of_range
 from ._gpu.source import Launch
 
-# A kernel is known by these of its fields, which are keywords of a plan too.
-_IDENTITY = ("tile", "stages", "cluster", "swizzle", "split_k")
-_TUNED_CANDIDATES = 16
+# The cost model ranks only within a family. Among the likeliest, the chosen family has this many
+# kernels for each one of another, and the general kernel comes after them all.
+_OWN_FOR_EACH_OTHER = 8
+# A Kernel has these choices as attributes too.
+_ATTRIBUTES = ("tile", "stages", "cluster", "swizzle", "split_k", "stream_k")
 
 
 class OnNvidia(Implementation):
-    launcher, is_native, clears_rest = Launcher, True, True
+    """`index` is the GPU's, or -1 for a plan that is only inspected."""
 
-    def __init__(self, problem: Problem, chip: Chip, constraints: Constraints, index: int) -> None:
-        self.problem, self.index = problem, index
-        planned = to_end_of_range(problem)
-        asked_for = _asked_for(planned, chip, constraints)
-        self.choice = asked_for or choose(planned, chip, constraints)
-        self.family, self._constraints = self.choice.family, constraints
-        self.quantizes_input = self.family.quantizes_input
-        # Keywords that spell out a kernel may name one that only some M can have.
-        self.takes_any_rows = None in (getattr(constraints, name) for name in _IDENTITY)
+    launcher, is_native, clears_rest, takes_any_rows = Launcher, True, True, True
+
+    def __init__(
+        self,
+        problem: Problem,
+        chip: Chip,
+        constraints: Constraints,
+        index: int,
+        cache: CompileCache | None = None,
+    ) -> None:
+        self.problem, self.index, self.cache = problem, index, cache
+        self._constraints, self._planned = constraints, to_end_of_range(problem)
+        choice, notes, self._timings = records.chosen(self._planned, chip, constraints, index)
+        self._reasons = tuple(f"no faster kernel: {each}" for each in choice.passed_over)
+        self._notes, self._is_chosen = notes, True
+        self._take(choice.family, choice.configs[0])
+
+    def _take(self, family: Family, config: Config) -> None:
+        self.family, self.config = family, config
+        self.quantizes_input = family.quantizes_input
 
     @property
-    def config(self) -> Config:
-        return tuning.best(self.choice)
+    def choices(self) -> Constraints:
+        """Returns what fixes this kernel, with nothing that describes the product."""
+        return Constraints(**fixed_by(constraints_for(self.family, self.config)))
+
+    @property
+    def seconds(self) -> float | None:
+        # The winner's record may have been edited to leave some choices open.
+        if self._is_chosen and self._timings:
+            return self._timings[0].seconds
+        return dict(self._timings).get(self.choices)
+
+    def rivals(self) -> list[Implementation]:
+        ranked = []
+        for family, configs, _ in rivals(self._planned, self.family.chip, self._constraints):
+            is_own = family.name == self.family.name
+            for rank, config in enumerate(configs, 1):
+                if not (is_own and config == self.config):
+                    twin = self._with_kernel(family, config)
+                    place = rank * (1 if is_own else _OWN_FOR_EACH_OTHER)
+                    is_slow = not is_own and family.name == "general"
+                    ranked.append(((twin.seconds is None, twin.seconds, is_slow, place), twin))
+        return [self, *(twin for _, twin in sorted(ranked, key=lambda each: each[0]))]
+
+    def _with_kernel(self, family: Family, config: Config) -> "OnNvidia":
+        twin = copy.copy(self)
+        twin._reasons, twin._notes, twin._is_chosen = (), (), False
+        twin._take(family, config)
+        return twin
+
+    def may_become(self, other: "OnNvidia") -> bool:
+        """Says whether tuning may choose a rival. Each family adds floats in its own order."""
+        return other.family.name == self.family.name or not keeps_order(self.family)
+
+    def remember(self, timed: Sequence[tuple["OnNvidia", float]]) -> None:
+        timings = [records.Timing(each.choices, seconds) for each, seconds in timed]
+        records.remember(self._planned, self.family.chip, self._constraints, self.index, timings)
 
     def launches(self) -> list[Launch]:
         kernels = self.family.kernels(self.config)
@@ -54,72 +89,33 @@ class OnNvidia(Implementation):
         return [every[index] for index in dict.fromkeys(step.kernel for step in kernels.steps)]
 
     def kernel(self) -> Kernel:
-        family, config = self.family, self.config
-        reasons = [f"no faster kernel: {reason}" for reason in self.choice.passed_over]
-        tuned = ["tune() chose this configuration"] if tuning.winner(family) else []
+        family, config, launches = self.family, self.config, self.launches()
+        main, choices = family.launch(config), keywords_of(self.choices)
         return Kernel(
             name=family.name,
-            notes=(*reasons, *family.notes(config), *tuned),
-            launches=tuple(f"{each.name}: {each.purpose}" for each in self.launches()),
+            notes=(*self._reasons, *family.notes(config), *self._notes),
+            launches=tuple(f"{each.name}: {each.purpose}" for each in launches),
             arch=family.chip.capability,
-            tile=GemmCoord(config.tile),
-            stages=config.stages,
-            cluster=config.cluster,
-            swizzle=getattr(swizzles, config.swizzle)(),
-            split_k=config.split_k,
-            stream_k=config.streams > 0,
-            shared_bytes=family.shared_bytes(config),
-            source=family.launch(config).source,
+            **{name: choices[name] for name in _ATTRIBUTES},
+            shared_bytes=main.shared_bytes,
+            grid=(main.blocks, 1, 1),
+            threads=main.threads,
+            seconds=self.seconds,
+            choices=choices,
+            source=main.source,
+            cache=self.cache,
         )
 
-    def runner(
-        self, input: Quantization | None, result: Quantization | None, config: Config | None = None
-    ) -> Runner:
-        if config is None and not self.problem.gather:
-            chip = self.family.chip
-            load = functools.partial(_loaded, self.launcher, self.index)
-            self._layer = _ahead.layer_of(self.problem, chip, self._constraints, self.index, load)
+    def runner(self, input: Quantization | None, result: Quantization | None) -> Runner:
+        load = _ahead.Load(self.launcher, self.index, self.cache)
+        if self._is_chosen and not self.problem.gather:
+            self._layer = _ahead.layer_of(self.problem, self.family.chip, self._constraints, load)
             if input:
                 self._layer.compile_quantizers(input)
-        whole = _loaded(self.launcher, self.index, self.family.kernels(config or self.config))
+        whole = load(self.family.kernels(self.config))
         return whole.for_rows(self.problem.m, input, result, False).run
 
     def runner_for_rows(
         self, rows: int, input: Quantization | None, result: Quantization | None
     ) -> Runner:
         return self._layer.launcher(rows).for_rows(rows, input, result, True).run
-
-    def tune(self, call: Call, d: Results) -> None:
-        if self.quantizes_input:
-            # The call has codes by now, and the same record serves both kinds.
-            problem = self.problem._replace(input_floats=None)
-            OnNvidia(problem, self.family.chip, self._constraints, self.index).tune(call, d)
-        elif self.index >= 0 and not self.problem.accumulator:
-            tuning.tune(
-                self.choice,
-                torch.device("cuda", self.index),
-                lambda config: functools.partial(self.runner(None, None, config), call, d),
-                _TUNED_CANDIDATES,
-            )
-            _ahead.planned_ahead.clear()
-
-
-def _loaded(launcher: type[Launcher], index: int, kernels: Kernels) -> Launcher:
-    return launcher(Program(cuda_index=index, **kernels._asdict()))
-
-
-def _asked_for(problem: Problem, chip: Chip, constraints: Constraints) -> Choice | None:
-    """Returns the free choice if the constraints spell it out. Some are made in no other way."""
-    asked = [getattr(constraints, name) for name in _IDENTITY]
-    if None in asked:
-        return None
-    try:
-        free = choose(
-            problem,
-            chip,
-            constraints._replace(tile=None, stages=None, cluster=None, swizzle=None, split_k=None),
-        )
-    except Refusal:
-        return None
-    best = tuning.best(free)
-    return free._replace(configs=[best]) if asked == [getattr(best, x) for x in _IDENTITY] else None

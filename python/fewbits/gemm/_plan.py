@@ -11,7 +11,6 @@ from .._native import complex_transform, layout
 from .._native.gemm import Mode
 from .._ops import Call, Inputs, Kind, Raw, Request, multiply
 from .._quant import NumbersLike, seed_of
-from .._runtime import flag
 from . import _lists
 from ._matmul import Matmul
 from ._plan_base import Matrices, Plan
@@ -37,12 +36,17 @@ class Gemm(Plan):
         transform_a, transform_b: complex_transform.conj conjugates the operand.
         op_class: TensorOp asks for the chip's fastest tensor-core kernel, WmmaTensorOp for the
             mma.sync one, and Simt for the general one.
+        family: the name of a kernel, such as "wgmma", as `Kernel.name` gives it.
         tile: the (m, n, k) of a thread block, in elements.
         stages: the depth of the pipeline in shared memory.
         cluster: the blocks along M and N that share their loads, on Hopper.
         swizzle: the order of the tiles.
         split_k: the slices of K. Their sums are added in a fixed order and rounded once.
+        parallel_split_k: whether a second kernel adds the slices.
         stream_k: whether the blocks take equal shares of all the tiles' steps along K.
+        stream_blocks: how many blocks do so.
+        blocks_per_sm: how many blocks of a wgmma kernel share an SM, which is 1 or 2.
+        finish: where a long epilogue runs: "fragments", "rows" or "overlapped".
         mode: Gemm takes single matrices, and GemmSplitKParallel also adds the slices in a second
             kernel. Batched takes batch axes, and Array lists of matrices. By default the operands
             decide.
@@ -51,6 +55,7 @@ class Gemm(Plan):
             changes no kernel, and refuses only operands whose sums would be less exact than that.
         arch: the compute capability, such as 80, whose instructions the kernel keeps to. It is
             also the chip that a plan is inspected for without tensors, which is otherwise Hopper.
+        cache: a CompileCache that holds the plan's compiled kernels, in place of the library's.
 
     >>> plan = fb.gemm.Gemm(torch.int8, torch.int8, tile=(128, 128, 128), stages=4)
     >>> a = torch.full((2, 3), 100, dtype=torch.int8)
@@ -66,7 +71,6 @@ class Gemm(Plan):
     transform_a: complex_transform = complex_transform.none
     transform_b: complex_transform = complex_transform.none
     mode: Mode | None = None
-    stream_k: bool | None = None
 
     def __post_init__(self) -> None:
         transforms = dict.fromkeys(("transform_a", "transform_b"), complex_transform)
@@ -84,19 +88,7 @@ class Gemm(Plan):
         if "out_scheme" in product and self.layout_d not in (None, layout.RowMajor):
             raise ValueError(f"Gemm: d is {self.d}, so layout_d must be RowMajor")
         if self.mode is Mode.GemmSplitKParallel:
-            product["choices"] = product["choices"]._replace(parallel=True)
-        if self.stream_k is not None:
-            fields["stream_k"] = flag(self.stream_k, "Gemm: stream_k")
-            product["choices"] = product["choices"]._replace(stream_k=self.stream_k)
-        others = {
-            f"split_k={self.split_k}": (self.split_k or 1) > 1,
-            "batch_invariant": self.batch_invariant,
-            "mode=Mode.GemmSplitKParallel": self.mode is Mode.GemmSplitKParallel,
-        }
-        if self.stream_k and (other := next(filter(others.get, others), None)):
-            raise ValueError(
-                f"Gemm: stream_k cuts K by the size of D, so it cannot go with {other}"
-            )
+            self._in_parallel(product, "mode=Mode.GemmSplitKParallel")
         conj = complex_transform.conj
         fields["_is_array"] = self.mode is Mode.Array
         fields["_product"] = Matmul(

@@ -5,17 +5,18 @@ import dataclasses
 import enum
 import functools
 import numbers
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .._expressions import Expression, Function, argument_count
 from .._formats import Scheme, SchemeLike
-from .._layout import Conv2dProblemSize, TensorView, as_gemm_coord
-from .._native import OpClass, dtype, element
+from .._layout import Conv2dProblemSize, TensorView
+from .._native import CompileCache, OpClass, dtype, element
 from .._native.gemm import GemmCoord, Swizzle
 from .._ops import (
+    AnyPlanned,
     Call,
     Constraints,
     Inputs,
@@ -23,7 +24,6 @@ from .._ops import (
     Product,
     Refusal,
     Request,
-    cache,
     fused_request,
     keywords_text,
     natural_result,
@@ -32,13 +32,16 @@ from .._ops import (
     type_of,
 )
 from .._quant import SimulatedSum, as_text
-from .._runtime import DTypeLike, integer
-from ._gpu.choice import CHIPS
+from .._runtime import DTypeLike, flag, integer, token_of
+from ._gpu.keywords import KEYWORDS, constraints_of, keywords_of
+from ._tune import tune
 
 Matrices = torch.Tensor | TensorView | Sequence[torch.Tensor | TensorView]
 Size = GemmCoord | tuple[int, int, int] | Conv2dProblemSize
 
-_MOST = 2**16
+Keywords = dict[str, Any]
+
+_MOST_CANDIDATES = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,17 +63,24 @@ class Plan(abc.ABC):
     d: SchemeLike | None = None
     _: dataclasses.KW_ONLY
     op_class: OpClass | None = None
+    family: str | None = None
     tile: GemmCoord | tuple[int, int, int] | None = None
     stages: int | None = None
     cluster: Sequence[int] | None = None
     swizzle: Swizzle | type[Swizzle] | None = None
     split_k: int | None = None
+    parallel_split_k: bool | None = None
+    stream_k: bool | None = None
+    stream_blocks: int | None = None
+    blocks_per_sm: int | None = None
+    finish: str | None = None
     activation: str | None = None
     epilogue: Function | None = None
     fast_accum: bool = False
     batch_invariant: bool = False
     accumulator: SimulatedSum | DTypeLike | None = None
     arch: int | None = None
+    cache: CompileCache | None = None
 
     if TYPE_CHECKING:
         _product: Product = dataclasses.field(init=False)
@@ -104,36 +114,72 @@ class Plan(abc.ABC):
         >>> fb.gemm.Gemm("e4m3:row", "e4m3:row", stages=3).kernel((256, 4096, 4096)).stages
         3
         """
-        if b is None:
-            if self.epilogue is not None:
-                keywords.setdefault("inputs", (1.0,) * (argument_count(self.epilogue) - 1))
-            return planned(self._request_for_size(a, c, **keywords), True)[0].kernel()
-        kernels = [planned(request)[0].kernel() for request in self._requests(a, b, c, **keywords)]
-        if not kernels:
-            raise ValueError(f"{self._product.function}: a is an empty list, so no kernel runs")
-        steps = tuple(step for kernel in kernels for step in kernel.launches)
-        return dataclasses.replace(kernels[0], launches=steps)
+        return self._planned(a, b, c, keywords).kernel()
+
+    def candidates(
+        self,
+        a: Matrices | Size | None = None,
+        b: Matrices | None = None,
+        c: Matrices | None = None,
+        **keywords: object,
+    ) -> list[Kernel]:
+        """Lists the kernels of every family that could run a call, under the plan's own choices.
+
+        The first is the one that the call would run. Those that `tune` has timed come next, the
+        fastest first, and then the others, the likeliest first. Nothing is compiled.
+
+        Args:
+            a, b, c, keywords: those of `kernel`.
+
+        >>> types = dict(a="e4m3:row", b="e4m3:row", d=torch.bfloat16)
+        >>> other = fb.gemm.Gemm(**types).candidates((512, 512, 512))[5]
+        >>> fb.gemm.Gemm(**types, **other.choices).kernel((512, 512, 512)) == other
+        True
+        """
+        return [each.kernel() for each in self._planned(a, b, c, keywords).rivals()]
 
     def tune(
-        self, a: Matrices, b: Matrices, c: Matrices | None = None, **keywords: object
+        self,
+        a: Matrices,
+        b: Matrices,
+        c: Matrices | None = None,
+        *,
+        candidates: int = 32,
+        progress: bool | None = None,
+        **keywords: object,
     ) -> Kernel:
-        """Times the likeliest configurations on these arguments, and returns the fastest.
+        """Times the likeliest kernels on these arguments, and returns the fastest.
 
         From then on, calls of those formats and about that size use it in any process, since the
         winner is kept in the disk store. On the CPU there is nothing to choose.
 
         Args:
             a, b, c, keywords: the arguments of a call. `out` is left as it is.
+            candidates: how many kernels to time. Each keeps its time in `Kernel.seconds`.
+            progress: whether to show progress bars. By default they show on a terminal.
 
         >>> x = torch.randn(64, 64)
         >>> kernel = fb.gemm.Gemm(torch.float32, torch.float32).tune(x, x)
         """
+        most = integer(candidates, "tune: candidates", 1, _MOST_CANDIDATES)
+        shows = None if progress is None else flag(progress, "tune: progress")
         for request in self._requests(a, b, c, **keywords):
             plan, call = planned(request)
             with torch.no_grad():
-                plan.tune(call)
-        cache.plans.clear()
+                plan.visit(call, functools.partial(tune, most=most, progress=shows))
         return self.kernel(a, b, c, **keywords)
+
+    def _planned(
+        self, a: Matrices | Size | None, b: Matrices | None, c: Matrices | None, keywords: Keywords
+    ) -> AnyPlanned:
+        if b is None:
+            if self.epilogue is not None:
+                keywords.setdefault("inputs", (1.0,) * (argument_count(self.epilogue) - 1))
+            return planned(self._request_for_size(a, c, **keywords), True)[0]
+        requests = self._requests(a, b, c, **keywords)
+        if not requests:
+            raise ValueError(f"{self._product.function}: a is an empty list, so no kernel runs")
+        return planned(requests[0])[0]
 
     def can_implement(
         self,
@@ -191,14 +237,21 @@ class Plan(abc.ABC):
         return type(other) is type(self) and repr(other) == repr(self)
 
     def __hash__(self) -> int:
-        return hash(self._product.text)
+        return hash(self._product.configured(cache=None).text)
+
+    def __deepcopy__(self, memo: object = None) -> "Plan":
+        # A plan never changes. Only a pickle of it must do without its cache.
+        return self
+
+    __copy__ = __deepcopy__
 
     def __reduce__(self) -> tuple[Callable[[], "Plan"], tuple[()]]:
         return functools.partial(type(self), **self._keywords()), ()
 
     def _keywords(self) -> dict[str, Any]:
-        """Returns those that differ from their defaults."""
-        pairs = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        """Returns those that differ from their defaults. The cache is no part of what it is."""
+        fields = [field for field in dataclasses.fields(self) if field.name != "cache"]
+        pairs = ((field, getattr(self, field.name)) for field in fields)
         changed = {field.name: value for field, value in pairs if value is not field.default}
         if self.epilogue is not None:
             changed["epilogue"] = Expression(self.epilogue)
@@ -235,6 +288,7 @@ class Plan(abc.ABC):
             "batch_invariant": self.batch_invariant,
             "accumulator": as_text(self.accumulator, function),
             "choices": self._settle_choices(function),
+            "cache": token_of(self.cache, f"{function}: cache"),
         }
 
     def _settle_choices(self, function: str) -> Constraints:
@@ -243,39 +297,23 @@ class Plan(abc.ABC):
             raise ValueError(
                 f"{function}: OpClass.SparseTensorOp has no kernel; OpClass.TensorOp works"
             )
-        for name in ("stages", "split_k"):
-            if fields[name] is not None:
-                fields[name] = integer(fields[name], f"{function}: {name}", 1, _MOST)
+        given = {name: fields[name] for name in KEYWORDS}
+        found = constraints_of(given | {"swizzle": self._settle_swizzle(function)}, function)
+        fields.update({x: y for x, y in keywords_of(found).items() if x != "swizzle"})
         if self.accumulator is not None and self.op_class not in (None, OpClass.Simt):
             raise ValueError(
                 f"{function}: {self.op_class} cannot simulate an accumulator; OpClass.Simt works"
             )
         if self.accumulator is not None and (self.split_k or 1) > 1:
             raise ValueError(f"{function}: an accumulator takes K in order, so split_k must be 1")
-        tile = None
-        if self.tile is not None:
-            fields["tile"] = as_gemm_coord(self.tile, f"{function}: tile")
-            tile = tuple(
-                integer(side, f"{function}: a side of tile", 1, _MOST) for side in self.tile
-            )
-        if self.cluster is not None:
-            sides = tuple(self.cluster) if isinstance(self.cluster, Iterable) else ()
-            if len(sides) < 2 or sides[2:] not in ((), (1,)):
-                raise ValueError(f"{function}: cluster is {self.cluster!r}; it must be like (2, 1)")
-            fields["cluster"] = tuple(
-                integer(side, f"{function}: a side of cluster", 1, 16) for side in sides[:2]
-            )
-        if self.arch is not None and integer(self.arch, f"{function}: arch", 0, _MOST) not in CHIPS:
-            raise ValueError(f"{function}: arch is {self.arch}; it must be one of {list(CHIPS)}")
-        return Constraints(
-            op_class=self.op_class,
-            tile=tile,  # type: ignore[arg-type]
-            stages=self.stages,
-            cluster=fields["cluster"],
-            swizzle=self._settle_swizzle(function),
-            split_k=self.split_k,
-            arch=self.arch and int(self.arch),
-        )
+        return found._replace(op_class=self.op_class)
+
+    def _in_parallel(self, product: Keywords, setting: str) -> None:
+        """Heeds a setting of CUTLASS's that stands for `parallel_split_k=True`."""
+        if self.parallel_split_k is False or self.stream_k:
+            other = "stream_k" if self.stream_k else "parallel_split_k=False"
+            raise ValueError(f"{product['function']}: {other} cannot go with {setting}")
+        product["choices"] = product["choices"]._replace(parallel_split_k=True)
 
     def _settle_swizzle(self, function: str) -> str | None:
         """Returns the name of the order of the tiles."""

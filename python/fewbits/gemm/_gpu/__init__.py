@@ -1,4 +1,4 @@
-"""Chooses, configures and writes the GPU's GEMM kernels. Only tuning needs a GPU.
+"""Chooses, configures and writes the GPU's GEMM kernels. None of this needs a GPU.
 
 The kernels are templates in cpp/gemm/cuda/. Each module here imports only those above it:
 
@@ -12,6 +12,7 @@ The kernels are templates in cpp/gemm/cuda/. Each module here imports only those
     scalar, gemv     have the families that use no tensor cores
     tensor_cores/    has the main loops, and the ways to read operands that they combine with
     choice           lists the families, and picks one and its configuration for a problem
+    keywords         checks a plan's choices, and writes a kernel's own as keywords or as JSON
     ranges           divides M into ranges, each of which is planned once
-    tuning           times the rivals of that choice
+    records          keeps what tuning chose, and prefers that to the cost model's choice
 """

@@ -1,9 +1,11 @@
 """Picks the fastest family that can do a problem, and the cheapest of its configurations."""
 
+import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._native import OpClass, gemm, runtime
 from ..._ops import Constraints, Problem, Refusal, keywords_text
@@ -15,6 +17,7 @@ from .scalar import Accumulate, Direct, General, TensorCoreSums
 from .tensor_cores import mma_sync, wgmma, wgmma_math
 from .tensor_cores.decoding import DecodedOperands
 from .tensor_cores.decoding_gemv import DecodingGemv
+from .tensor_cores.float64 import Float64Mma
 from .tensor_cores.plain import read_plain
 from .tensor_cores.widened import read_widened, read_widened_if_large
 
@@ -79,6 +82,7 @@ FAMILIES = (
         partial(mma_sync.MmaSync, read_widened, mma_sync.PlainMath),
         gives_way=True,
     ),
+    Candidate("float64 mma.sync", _MMA_SYNC, Float64Mma, gives_way=True, is_special=True),
     Candidate("general", _SIMT, General),
 )
 _ACCUMULATOR = Candidate("accumulator", _SIMT, Accumulate)
@@ -99,15 +103,40 @@ CHIPS = {
 }
 _SPLITS = (1, 2, 3, 4, 8, 16, 32, 64)
 # These keywords of a plan fix a Config. A refusal offers to change them in this order.
-_CONFIG_FIELDS = ("stream_k", "stages", "cluster", "split_k", "tile")
+_CONFIG_FIELDS = (
+    *("stream_blocks", "stream_k", "finish", "blocks_per_sm"),
+    *("stages", "cluster", "split_k", "tile"),
+)
+# A refusal tries every way to change this many keywords, before it changes them all.
+_MOST_CHANGES = 3
+FAMILY_NAMES = tuple(
+    dict.fromkeys(each.name for each in (*FAMILIES, _ACCUMULATOR, _TENSOR_CORE_SUMS))
+)
 
-_Keyword = int | tuple[int, int] | gemm.GemmCoord | OpClass | None
+_Keyword = int | str | tuple[int, int] | gemm.GemmCoord | OpClass | None
 
 
 class Choice(NamedTuple):
     family: Family
     configs: list[Config]  # These all work, and the cheapest comes first.
     passed_over: list[str]  # These say why each faster family was not taken.
+
+
+def constraints_for(family: Family, config: Config) -> Constraints:
+    """Returns the family's constraints, with every choice fixed so as to give this kernel."""
+    return family.constraints._replace(
+        family=family.name,
+        tile=config.tile,
+        stages=config.stages,
+        cluster=config.cluster,
+        swizzle=config.swizzle,
+        split_k=config.split_k,
+        parallel_split_k=config.parallel or bool(family.constraints.parallel_split_k),
+        stream_k=config.streams > 0,
+        stream_blocks=config.streams * math.prod(config.cluster) or None,
+        blocks_per_sm=config.blocks_per_sm,
+        finish=config.finish.keyword,
+    )
 
 
 def chip_of(cuda_index: int | None, arch: int | None) -> Chip:
@@ -130,12 +159,15 @@ def choose(problem: Problem, chip: Chip, constraints: Constraints) -> Choice:
     Raises:
         Refusal: if none does. It names the fewest keywords to change, with values that work.
     """
-    found = _search(problem, chip, constraints)
+    found = search(problem, chip, constraints)
     if problem.siblings or problem.derives_scales:
         # Fusing must not cost the product its family, unless that saves only a launch's time.
-        alone = _search(_unfused(problem), chip, constraints)
         if not isinstance(found, Choice):
             raise Refusal(found.rpartition("; ")[2])
+        if constraints.family and not found.configs[0].finish:
+            # A kernel's own choices must fuse no more than the free plan that it came from.
+            choose(problem, chip, _freed(constraints))
+        alone = search(_unfused(problem), chip, constraints._replace(finish=None))
         if isinstance(alone, Choice) and alone.family.name not in (
             found.family.name,
             "decoding gemv",
@@ -147,22 +179,28 @@ def choose(problem: Problem, chip: Chip, constraints: Constraints) -> Choice:
     raise Refusal(found if changes else f"{found}; cut the product into smaller ones", **changes)
 
 
+def _freed(constraints: Constraints) -> Constraints:
+    kept = ("arch", "fast_accum", "batch_invariant")
+    return Constraints(**{name: getattr(constraints, name) for name in kept})
+
+
 def _unfused(problem: Problem) -> Problem:
     d = problem.d._replace(derived=None)
     return problem._replace(d=d, expression=None, inputs=(), more_results=(), siblings=())
 
 
-def _search(problem: Problem, chip: Chip, constraints: Constraints) -> Choice | str:
+def search(problem: Problem, chip: Chip, constraints: Constraints) -> Choice | str:
     """Returns the choice, or why there is none."""
     passed_over: list[str] = []
     first_fault = None
-    for candidate in _candidates(problem):
-        if constraints.op_class is not None and constraints.op_class not in candidate.op_classes:
-            continue
+    if not (candidates := _candidates(problem, constraints)):
+        asked = keywords_text(_given(constraints, ("family", "op_class")))
+        return f"there is no kernel with {asked} for this product"
+    for candidate in candidates:
         try:
             family = candidate.build(candidate.name, problem, chip, constraints)
         except Unsupported as reason:
-            if not candidate.is_special:
+            if not candidate.is_special or candidate is candidates[-1]:
                 passed_over.append(str(reason))
             continue
         is_free = _given(constraints, _CONFIG_FIELDS).keys() <= {"stream_k"}
@@ -180,9 +218,19 @@ def _search(problem: Problem, chip: Chip, constraints: Constraints) -> Choice | 
     return first_fault or "; ".join(list(dict.fromkeys(passed_over))[-2:])
 
 
-def rivals(family: Family) -> list[Config]:
-    """Returns all of a family's configurations that are worth timing, on the ladder or off it."""
-    return _ranked(family, _judge(family, family.constraints))
+def rivals(problem: Problem, chip: Chip, constraints: Constraints) -> list[Choice]:
+    """Returns every family that takes the problem, with its configurations on the ladder or off."""
+    found: dict[str, Choice] = {}
+    for candidate in _candidates(problem, constraints):
+        # Naming a family lifts the rules that only say where another one is quicker.
+        named = constraints._replace(family=candidate.name)
+        with contextlib.suppress(Unsupported):
+            family = candidate.build(candidate.name, problem, chip, named)
+            rungs = () if _given(named, ("tile", "cluster", "blocks_per_sm")) else family.ladder()
+            judged = [*_judge(family, named), *(_judge(family, named, rungs) if rungs else ())]
+            if configs := _ranked(family, judged):
+                found.setdefault(family.name, Choice(family, configs, []))
+    return list(found.values())
 
 
 def fault_of(family: Family, config: Config) -> str | None:
@@ -194,10 +242,16 @@ def _ranked(family: Family, judged: Iterable[tuple[Config, str | None]]) -> list
     return sorted(configs, key=lambda config: (family.microseconds(config), config))
 
 
-def _candidates(problem: Problem) -> Sequence[Candidate]:
+def _candidates(problem: Problem, constraints: Constraints) -> list[Candidate]:
+    families: Sequence[Candidate] = FAMILIES
     if problem.accumulator:
-        return (_TENSOR_CORE_SUMS if problem.accumulator.tensor_core else _ACCUMULATOR,)
-    return FAMILIES
+        families = (_TENSOR_CORE_SUMS if problem.accumulator.tensor_core else _ACCUMULATOR,)
+    return [
+        each
+        for each in families
+        if constraints.family in (None, each.name)
+        and constraints.op_class in (None, *each.op_classes)
+    ]
 
 
 def _explain_refusal(family: Family, judged: list[tuple[Config, str | None]]) -> str:
@@ -206,7 +260,7 @@ def _explain_refusal(family: Family, judged: list[tuple[Config, str | None]]) ->
     A tile that the family would have turned down anyway says nothing about those keywords, so the
     fault comes from another tile where there is one.
     """
-    free = Constraints(batch_invariant=family.constraints.batch_invariant)
+    free = _freed(family.constraints)
     sound = {config.tile for config, fault in _judge(family, free) if not fault}
     _, fault = next((each for each in judged if each[0].tile in sound), judged[0])
     asked = _as_keywords(_given(family.constraints, _CONFIG_FIELDS))
@@ -215,17 +269,23 @@ def _explain_refusal(family: Family, judged: list[tuple[Config, str | None]]) ->
 
 def _fewest_changes(problem: Problem, chip: Chip, constraints: Constraints) -> dict[str, _Keyword]:
     """Returns new values for as few of the given keywords as it takes to find a kernel."""
-    given = _given(constraints, (*_CONFIG_FIELDS, "op_class"))
-    subsets = (itertools.combinations(given, count + 1) for count in range(len(given)))
+    given = _given(constraints, (*_CONFIG_FIELDS, "family", "op_class"))
+    if constraints.parallel_split_k is False:
+        given["parallel_split_k"] = False
+    # Each subset costs a search, and a kernel's own choices fix a dozen keywords.
+    most = _MOST_CHANGES if len(given) < 6 else 1
+    counts = dict.fromkeys([*range(1, min(most + 1, len(given))), len(given)])
+    subsets = (itertools.combinations(given, count) for count in counts if count)
     for names in itertools.chain.from_iterable(subsets):
-        left_out = {name: getattr(Constraints(), name) for name in names}
-        choice = _search(problem, chip, constraints._replace(**left_out))
+        left_out: dict[str, Any] = dict.fromkeys(names)
+        choice = search(problem, chip, freed := constraints._replace(**left_out))
         if isinstance(choice, Choice):
-            taken = next(each for each in _candidates(problem) if each.name == choice.family.name)
-            chosen = {"op_class": next(iter(taken.op_classes), None), **choice.configs[0]._asdict()}
-            named = {name: chosen.get(name, False) for name in names}
+            taken = next(x for x in _candidates(problem, freed) if x.name == choice.family.name)
+            chosen = constraints_for(choice.family, choice.configs[0])
+            chosen = chosen._replace(op_class=next(iter(taken.op_classes), None))
+            named = {name: getattr(chosen, name) for name in names}
             # Some families run only where these choices are left to them.
-            is_accepted = isinstance(_search(problem, chip, constraints._replace(**named)), Choice)
+            is_accepted = isinstance(search(problem, chip, constraints._replace(**named)), Choice)
             return _as_keywords(named if is_accepted else left_out)
     return {}
 
@@ -252,14 +312,14 @@ def _judge(
     tiles = [constraints.tile] if constraints.tile else family.tiles()
     clusters = [constraints.cluster] if constraints.cluster else family.clusters
     swizzle = constraints.swizzle or "IdentitySwizzle8"
-    kernels = rungs or itertools.product(tiles, clusters, family.occupancies)
-    for (tile, cluster, blocks_per_sm), finish in itertools.product(kernels, family.finishes()):
+    occupancies = [constraints.blocks_per_sm] if constraints.blocks_per_sm else family.occupancies
+    finishes = [each for each in Finish if each.keyword == constraints.finish] or family.finishes()
+    kernels = rungs or itertools.product(tiles, clusters, occupancies)
+    for (tile, cluster, blocks_per_sm), finish in itertools.product(kernels, finishes):
         splits = list(_splits(family, constraints, tile, cluster))
         for split_k, parallel in splits:
             # A workspace takes other kernels than the rung's own.
             if rungs and parallel and not splits[0][1]:
-                continue
-            if parallel and finish != Finish.IN_FRAGMENTS:
                 continue
             config = Config(
                 tile,
@@ -272,7 +332,8 @@ def _judge(
                 finish,
             )
             config, fault = _completed(family, config)
-            if fault and config.cluster_slices > 1 and constraints.split_k and not finish:
+            may_move = constraints.split_k and constraints.parallel_split_k is None and not finish
+            if fault and config.cluster_slices > 1 and may_move:
                 # Slices that were asked for can always meet in a workspace.
                 config, fault = _completed(family, config._replace(parallel=True))
             if not constraints.stream_k or fault:
@@ -283,7 +344,7 @@ def _judge(
 
 def _completed(family: Family, config: Config) -> tuple[Config, str | None]:
     """Returns the configuration with its stages, and its fault if it has one."""
-    if fault := family.objection(config):
+    if fault := _choice_objection(family, config) or family.objection(config):
         return config, fault
     config = config._replace(stages=config.stages or family.default_stages(config))
     return config, fault_of(family, config)
@@ -293,15 +354,26 @@ def _streamed(
     family: Family, constraints: Constraints, config: Config
 ) -> Iterator[tuple[Config, str | None]]:
     """Yields the ways to run a sound configuration under stream-K."""
-    is_free = not (constraints.split_k or constraints.parallel or _keeps_order(family))
+    is_free = not (constraints.split_k or constraints.parallel_split_k or keeps_order(family))
     # Under stream-K, each tile of a deep product would read its operands from memory again.
     is_free = is_free and not family.is_deep
     if not (is_free if constraints.stream_k is None else constraints.stream_k):
         return
-    if not (objection := family.stream_objection(config)):
-        yield from ((config._replace(streams=x), None) for x in family.stream_counts(config))
-    elif constraints.stream_k:
-        yield config, objection
+    if objection := family.stream_objection(config) or _order_objection(family):
+        yield from [(config, objection)] * bool(constraints.stream_k)
+        return
+    counts, size = list(family.stream_counts(config)), math.prod(config.cluster)
+    if (blocks := constraints.stream_blocks) is None:
+        yield from ((config._replace(streams=each), None) for each in counts)
+    elif blocks % size or blocks > size * max(counts):
+        yield config, f"it takes up to {size * max(counts)} blocks, in whole clusters"
+    else:
+        yield config._replace(streams=blocks // size), None
+
+
+def _order_objection(family: Family) -> str | None:
+    reason = "stream_k cuts K by the size of D, so it cannot go with batch_invariant"
+    return reason if keeps_order(family) else None
 
 
 def _splits(
@@ -311,7 +383,7 @@ def _splits(
     steps, fewest = ceil_div(family.depth, tile[2]), family.fewest_slices(tile)
     if constraints.split_k:
         counts = [constraints.split_k]
-    elif constraints.stream_k or cluster != (1, 1) or _keeps_order(family):
+    elif constraints.stream_k or cluster != (1, 1) or keeps_order(family):
         counts = [1]
     else:
         room = (
@@ -322,6 +394,7 @@ def _splits(
         # The counts that give each SM one block, or two, are worth trying too.
         counts = sorted({*_SPLITS, *(each for each in (room // 2, room) if each > 4)})
         counts = [count for count in counts if count == 1 or count <= min(room, steps // 4)]
+    is_asked = bool(constraints.parallel_split_k)
     for count in counts:
         slices = working_slices(steps, max(count, fewest))
         most_in_cluster = min(family.most_slices_in_cluster, family.chip.largest_cluster)
@@ -331,21 +404,35 @@ def _splits(
         needs_workspace |= family.carries
         yield (
             slices,
-            family.carries or (slices > 1 and (needs_workspace or bool(constraints.parallel))),
+            family.carries or (slices > 1 and (needs_workspace or is_asked)),
         )
         # Large clusters leave SMs idle.
         if (
             slices > 2
             and not needs_workspace
-            and constraints.parallel is None
+            and constraints.parallel_split_k is None
             and not constraints.split_k
         ):
             yield slices, True
 
 
-def _keeps_order(family: Family) -> bool:
+def keeps_order(family: Family) -> bool:
     """The order of a float sum is all that can make a row's bits depend on M."""
     return family.constraints.batch_invariant and family.partial_type not in (INT32, INT64)
+
+
+def _choice_objection(family: Family, config: Config) -> str | None:
+    """Refuses the values of keywords that mean nothing to the family, or to each other."""
+    if config.blocks_per_sm not in family.occupancies:
+        return f"blocks_per_sm must be {' or '.join(map(str, family.occupancies))}"
+    if config.finish not in family.finishes():
+        places = " or ".join(repr(each.keyword) for each in family.finishes())
+        return f"finish must be {places} for this epilogue"
+    if config.parallel and config.finish:
+        return "the slices of K need a second kernel, so finish must be 'fragments'"
+    if config.parallel and family.constraints.parallel_split_k is False:
+        return "the slices of K need a second kernel, which parallel_split_k=False forbids"
+    return None
 
 
 def _common_objection(family: Family, config: Config) -> str | None:

@@ -255,6 +255,15 @@ class ScalarTileConstants(NamedTuple):
     sum: CppType
 
 
+class GeneralConstants(NamedTuple):
+    """Configures the stages of general.cuh."""
+
+    stages: int
+    # The operand has plain values of the stage's type, so cp.async takes them there.
+    copies_a: bool
+    copies_b: bool
+
+
 class DirectConstants(NamedTuple):
     """Configures the depthwise kernel (direct.cuh)."""
 
@@ -346,6 +355,7 @@ Constants = (
     | WgmmaConstants
     | MmaSyncConstants
     | ScalarTileConstants
+    | GeneralConstants
     | DirectConstants
     | ReduceConstants
     | DependentLaunchConstants

@@ -52,6 +52,10 @@ class Finish(enum.IntEnum):
     IN_ROWS = 1  # They run it on a stash of the sums in shared memory (tile_epilogue.cuh).
     OVERLAPPED = 2  # A warpgroup of its own does that, while they start the next tile.
 
+    @property
+    def keyword(self) -> str:
+        return self.name.removeprefix("IN_").lower()
+
 
 class Rung(NamedTuple):
     """Names one of the few kernels that cover a pair of formats at every size."""
@@ -95,15 +99,13 @@ class Unsupported(Exception):
 
 
 def require_float32(problem: Problem) -> None:
-    """Raises `Unsupported` for a problem that only the general kernel takes."""
+    """Raises `Unsupported` for a problem that the kernels with float32 or int32 sums cannot do."""
     if problem.is_complex:
         raise Unsupported("fewbits has no kernel that multiplies complex numbers on tensor cores")
     if problem.k == 0:
         raise Unsupported("K is 0")
     if problem.sum == Sum.Float64:
-        raise Unsupported(
-            "this needs float64 sums, and fewbits has no kernel for those on tensor cores"
-        )
+        raise Unsupported("this needs float64 sums")
     if (
         problem.sum == Sum.Integer
         and max(x.values.element.bits for x in (problem.a, problem.b)) > 24

@@ -17,13 +17,17 @@ _MOST_SHORT_ROWS = 8
 
 
 def is_free(problem: Problem, constraints: Constraints) -> bool:
-    """Says whether nothing but the sizes stands in the way of a GEMV."""
+    """Says whether nothing but the sizes stands in the way of a GEMV.
+
+    Any other choice of a plan is meant for a tiled kernel, unless the plan names a GEMV family.
+    """
     choices = constraints._replace(arch=None, fast_accum=False, batch_invariant=False)
     choices = choices._replace(stream_k=choices.stream_k or None)
+    is_named = (constraints.family or "").endswith("gemv")
     # Its float sums have another order than those of the kernels for more rows.
     is_ordered = constraints.batch_invariant and problem.sum != Sum.Integer
     is_special = problem.gather or problem.combines or problem.grouped_along_k
-    return choices == Constraints() and not (is_ordered or is_special)
+    return (is_named or choices == Constraints()) and not (is_ordered or is_special)
 
 
 def long_operand(problem: Problem, constraints: Constraints) -> Role | None:
@@ -65,7 +69,9 @@ class Gemv(Family):
         return [(m, n, self._k_threads * self._own_depth)]
 
     def objection(self, config: Config) -> str | None:
-        return None
+        if config.tile not in self.tiles():
+            return f"its tile for this product is {self.tiles()[0]}"
+        return "it has one stage" if config.stages > 1 else None
 
     def microseconds(self, config: Config) -> float:
         # A step waits for memory, and an SM hides that only with several blocks.

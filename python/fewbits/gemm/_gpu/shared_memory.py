@@ -180,7 +180,7 @@ def epilogue_operands(has: EpilogueOperandConstants, tile_m: int, tile_n: int) -
 
 @_cached
 def of_scalar_tiles(value: CppType, planes: int, tile: tuple[int, int, int]) -> Struct:
-    """Returns the decoded tiles of a scalar kernel. A term with two parts takes two planes."""
+    """Returns the decoded tiles of a simulated sum. A term with two parts takes two planes."""
     m, n, k = tile
     # The padding spreads threads that walk along K over the banks.
     return Struct(
@@ -188,6 +188,14 @@ def of_scalar_tiles(value: CppType, planes: int, tile: tuple[int, int, int]) -> 
         Field("a", value, (planes, k, m + 4), 16),
         Field("b", value, (planes, k, n + 4), 16),
     )
+
+
+def of_general(value: CppType, stages: int, a: tuple[int, ...], b: tuple[int, ...]) -> Struct:
+    """Returns the stages of general.cuh, given the planes, rows and columns of each tile."""
+    # The padding spreads threads that walk down a column over the banks.
+    a, b = ((*shape[:-1], shape[-1] + 4) for shape in (a, b))
+    stage = Struct("Stage", Field("a", value, a, 16), Field("b", value, b, 16))
+    return Struct("SharedMemory", Field("stages", stage, (stages,)))
 
 
 @_cached

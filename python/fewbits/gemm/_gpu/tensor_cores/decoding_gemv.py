@@ -50,7 +50,7 @@ class DecodingGemv(Family):
         bits = problem.b.values.element.bits
         if not is_free(problem, constraints) or problem.likely_rows > _MOST_ROWS:
             raise Unsupported("a has many rows")
-        if chip.is_hopper and _suits_wgmma(problem):
+        if chip.is_hopper and _suits_wgmma(problem) and not constraints.family:
             raise Unsupported("wgmma is quicker for so many rows")
         if bits not in (4, 8) or problem.k * bits % 128 or not has_dense_rows(problem.b, -1):
             raise Unsupported("the codes of b do not lie along K, in runs of 16 bytes")
@@ -69,7 +69,13 @@ class DecodingGemv(Family):
         return [(_MOST_ROWS, _COLUMNS * each, 8 * self._lane_codes) for each in counts]
 
     def objection(self, config: Config) -> str | None:
-        return None
+        (m, n, k), depth = config.tile, 8 * self._lane_codes
+        if (m, k) != (_MOST_ROWS, depth) or n % _COLUMNS or n > _COLUMNS * _MOST_TILES:
+            widths = f"a multiple of {_COLUMNS} up to {_COLUMNS * _MOST_TILES}"
+            return f"m must be {_MOST_ROWS}, k {depth}, and n {widths}"
+        if config.split_k > 1:
+            return "it does not split K"
+        return "it has one stage" if config.stages > 1 else None
 
     def stretch(self, config: Config) -> int:
         return config.tile[1] // _COLUMNS

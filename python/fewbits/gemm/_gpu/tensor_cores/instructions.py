@@ -2,6 +2,13 @@
 
 from collections.abc import Sequence
 
+from .operands import ELEMENT_BYTES, KINDS
+
+
+def _depth(types: Sequence[str]) -> int:
+    """Every instruction takes 32 bytes of K."""
+    return 32 // ELEMENT_BYTES[KINDS[types[0]]]
+
 
 def _sum_operands(types: Sequence[str], count: int) -> tuple[str, str, str]:
     """Returns the type of the instruction's sums, their list of registers and their constraints."""
@@ -23,9 +30,9 @@ def wgmma_function(columns: int, types: Sequence[str], along_k: Sequence[bool]) 
         row_operands = "{" + ",".join(f"%{count + 2 + i}" for i in range(4)) + "}"
         row_constraints = ", ".join(f'"r"(rows[{i}])' for i in range(4))
     kind, registers, constraints = _sum_operands(types, count)
-    depth, flags = 32, "" if kind == "s32" else ", 1, 1"
+    depth, flags = _depth(types), "" if kind == "s32" else ", 1, 1"
     if types[0] in ("bf16", "f16"):
-        depth, flags = 16, flags + "".join(f", {int(not each)}" for each in along_k)
+        flags += "".join(f", {int(not each)}" for each in along_k)
     return f"""\
 static FB_INLINE void wgmma(Sum (&d)[{count}], {rows}, uint64_t columns, bool add) {{
   asm volatile(
@@ -40,7 +47,7 @@ static FB_INLINE void wgmma(Sum (&d)[{count}], {rows}, uint64_t columns, bool ad
 def mma_function(types: Sequence[str]) -> str:
     """Returns `Config::mma`. `types` are those of the 16-row operand and of the other."""
     kind, registers, constraints = _sum_operands(types, 4)
-    depth = 16 if types[0] in ("bf16", "f16") else 32
+    depth = _depth(types)
     return f"""\
 static FB_INLINE void mma(Sum* d, const uint32_t* a, const uint32_t* b) {{
   asm("mma.sync.aligned.m16n8k{depth}.row.col.{kind}.{types[0]}.{types[1]}.{kind} "

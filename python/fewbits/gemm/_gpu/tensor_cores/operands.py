@@ -13,7 +13,9 @@ from ..staging import Form, Staged
 from .patches import Patches
 
 # Tensor cores multiply two types only if they are of the same kind.
-KINDS = {"s8": "int8", "u8": "int8", "e4m3": "fp8", "e5m2": "fp8", "bf16": "bf16", "f16": "f16"}
+KINDS = {"s8": "int8", "u8": "int8", "e4m3": "fp8", "e5m2": "fp8"}
+KINDS |= {name: name for name in ("bf16", "f16", "tf32")}
+ELEMENT_BYTES = {"int8": 1, "fp8": 1, "bf16": 2, "f16": 2, "tf32": 4}
 
 
 class Term(NamedTuple):
@@ -53,7 +55,7 @@ class Operands(abc.ABC):
         self.given, self.types, self.terms = given, types, terms
         self.is_promoted, self.has_tma = is_promoted, has_tma
         self.kind = KINDS[types[0]]
-        self.element_bytes = 1 if self.kind in ("int8", "fp8") else 2
+        self.element_bytes = ELEMENT_BYTES[self.kind]
         self.planes = (
             forms[0].parts if forms[0] and self.is_decoded else 1
         )  # A stage holds this many parts of A.

@@ -1,4 +1,4 @@
-"""Operands that the tensor cores read as they are: int8, fp8, bfloat16 and float16."""
+"""Operands that the tensor cores read as they are: int8, fp8, bfloat16, float16 and tf32."""
 
 import math
 
@@ -19,10 +19,8 @@ class PlainOperands(Operands):
         return (128 if has_long_blocks and not is_short else 64) // self.element_bytes
 
     def depth_objection(self, depth: int) -> str | None:
-        if depth * self.element_bytes not in (64, 128):
-            return f"k must be {64 // self.element_bytes} or {128 // self.element_bytes}"
-        if len(self.terms) > 1 and depth * self.element_bytes != 128:
-            return f"k must be {128 // self.element_bytes}, as the operands have several parts"
+        if depth not in (depths := [each // self.element_bytes for each in (32, 64, 128)]):
+            return "k must be {}, {} or {}".format(*depths)
         if any(run % depth for run in self._block_lengths()):
             return "k must divide the length of the scales' blocks"
         return None
@@ -77,10 +75,12 @@ def read_plain(problem: Problem, constraints: Constraints, has_tma: bool) -> Pla
     a, b = problem.a, problem.b
     types = (a.values.element.name, b.values.element.name)
     kind = KINDS.get(types[0])
-    if kind is None or kind != KINDS.get(types[1]):
+    # The format tf32 has the dtype's name, but is packed in 19 bits.
+    is_packed = any(each.values.element.bits % 8 for each in (a, b))
+    if kind is None or kind != KINDS.get(types[1]) or is_packed:
         raise Unsupported(
             f"fewbits has no kernel that feeds {a.label} by {b.label} to tensor cores as they "
-            "are, as it has for int8 by int8, fp8 by fp8, bf16 by bf16 and f16 by f16"
+            "are, as it has for int8 by int8, fp8 by fp8, and two of bf16, f16 or tf32"
         )
     for operand in (a, b):
         _require_plain_scales(operand, problem)

@@ -88,7 +88,9 @@ class PlainMath:
         return rungs
 
     def objection(self, tile: Tile) -> str | None:
-        return None
+        # A swizzled tile starts at a multiple of 1024 bytes.
+        is_short = tile[2] * self.operands.element_bytes == 32 and (tile[0] % 32 or tile[1] % 32)
+        return f"where k is {tile[2]}, m and n must be multiples of 32" if is_short else None
 
     def shape(self, tile: Tile, blocks_per_sm: int, has_epilogue_warps: bool) -> Shape:
         """Divides a tile among the consumers and their instructions."""
