@@ -435,12 +435,12 @@ def test_the_command_warms_shows_and_clears(folder, capsys):
     assert "0 of 4096 entries" in says("")[1]
     assert not folder.exists()
     warm = "warm BF16 --arch SM_80 --shape 64X64 --rows 1"
-    assert says(warm) == (0, "4 kernels for sm_80: 4 compiled, the rest were there\n")
+    assert says(warm) == (0, "5 kernels for sm_80: 5 compiled, the rest were there\n")
     assert "0 compiled" in says(warm)[1]
     shown = json.loads(says("--json")[1])
-    assert (shown["entries"], shown["fault"]) == (4, None)
+    assert (shown["entries"], shown["fault"]) == (5, None)
     assert shown["bytes"] == sum(path.stat().st_size for path in folder.iterdir())
-    assert ("removed 4 files" in says("clear")[1], names(folder)) == (True, [])
+    assert ("removed 5 files" in says("clear")[1], names(folder)) == (True, [])
     folder.chmod(0o777)
     assert says(warm)[0] == 1
     assert "others can write" in says("show")[1]

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 
 from .._runtime.version import __version__
-from . import bench, cache, compare, doctor, formats, inspect, quantize, selftest, wgsl
+from . import bench, cache, compare, doctor, formats, inspect, profile, quantize, selftest, wgsl
 from .output import printable
 
 # Each module has HELP, `add_arguments(parser)` and `run(arguments) -> int`.
-COMMANDS = (bench, cache, compare, doctor, formats, inspect, quantize, selftest, wgsl)
+COMMANDS = (bench, cache, compare, doctor, formats, inspect, profile, quantize, selftest, wgsl)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

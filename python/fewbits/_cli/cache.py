@@ -1,28 +1,20 @@
 """`fewbits cache` manages the disk store of GPU kernels."""
 
 import argparse
-import itertools
 import json
-import re
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypedDict
 
 import torch
 
-from .._formats import scheme as parse
-from .._ops import Call, Planned
-from .._quant import record_kernels
-from .._runtime import compile_kernel, format_size, kernel_store_counts, store, target_of
-from .._tensor import fake_quantize
-from .._tensor.quantize import quantize
+from .._runtime import compile_all, format_size, kernel_store_counts, progress_bar, store, target_of
+from .._workloads.rehearsal import Rehearsal
+from .._workloads.workload import blaming
 from ..gemm._gpu.choice import CHIPS, chip_of
-from ..gemm._gpu.family import Chip
-from ..gemm._matmul import LINEAR
-from ..gemm._nvidia import OnNvidia
-from . import options
+from ..gemm._gpu.ranges import USUAL_ENDS
+from . import options, workload_options
 
 HELP = "Show, clear or warm the disk store of GPU kernels."
+_WARM_HELP = "Compile the kernels of layers, convolutions or a model ahead. This needs no GPU."
 
 
 class Summary(TypedDict):
@@ -46,41 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     show.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="Print JSON.")
     clear = actions.add_parser("clear", help="Remove its kernels and the results of tuning.")
     clear.set_defaults(action=_clear)
-    warm = actions.add_parser("warm", help="Compile a layer's kernels ahead. This needs no GPU.")
+    warm = actions.add_parser("warm", help=_WARM_HELP, description=_WARM_HELP)
     warm.set_defaults(action=_warm)
-    warm.add_argument(
-        "scheme", nargs="+", help="Compile for weights in these schemes, such as nvfp4."
-    )
-    warm.add_argument(
-        "--input", metavar="SCHEME", help="Compile for an input in this scheme, instead of floats."
-    )
-    warm.add_argument(
-        "--dtype",
-        choices=("bfloat16", "float16", "float32"),
-        default="bfloat16",
-        type=str.lower,
-        help="Give the plain tensors this dtype. The default is bfloat16.",
-    )
-    warm.add_argument(
-        "--shape",
-        nargs="+",
-        type=_shape,
-        default=[(4096, 4096)],
-        metavar="NxK",
-        help="Compile for weights of these shapes. The default is 4096x4096.",
-    )
-    warm.add_argument(
-        "--rows",
-        nargs="+",
-        type=_extent,
-        default=[1, 16, 128, 1024, 8192],
-        metavar="M",
-        help="Compile for inputs with these counts of rows. The default is 1 16 128 1024 8192.",
-    )
-    warm.add_argument("--bias", action="store_true", help="Compile for layers with a bias.")
+    workload_options.add_arguments(warm, f"1-{USUAL_ENDS[-1]}")
     warm.add_argument(
         "--arch",
-        type=_arch,
+        type=workload_options.column("arch"),
         help=f"Compile for one of {', '.join(map(str, CHIPS))}, instead of this machine's GPU.",
     )
 
@@ -135,53 +98,16 @@ def _warm(arguments: argparse.Namespace) -> None:
             f"{list(CHIPS)}"
         )
     chip = CHIPS[arguments.arch] if arguments.arch else chip_of(torch.cuda.current_device(), None)
-    target, before = target_of(chip.capability), kernel_store_counts()
-    with record_kernels() as sources:
-        sources += _product_sources(arguments, chip)
-    kernels = list(dict.fromkeys(sources))
-    with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
-        list(pool.map(lambda source: compile_kernel(source, target), kernels))
-    compiled = kernel_store_counts().compiles - before.compiles
+    workloads = list(dict.fromkeys(workload_options.workloads(arguments, {})))
+    workload_options.load_tuning(arguments)
+    rehearsal = Rehearsal(chip)
+    with progress_bar(len(workloads), "layers") as bar:
+        for workload in workloads:
+            with blaming(workload.origin):
+                rehearsal.add(workload)
+            bar.update()
+    kernels, target = list(rehearsal.sources), target_of(chip.capability)
+    before = kernel_store_counts().compiles
+    compile_all(kernels, target)
+    compiled = kernel_store_counts().compiles - before
     print(f"{len(kernels)} kernels for {target}: {compiled} compiled, the rest were there")
-
-
-def _product_sources(arguments: argparse.Namespace, chip: Chip) -> Iterator[str]:
-    """Yields the source of each product's kernels, and makes each quantizing call on the way.
-
-    Tensors on the CPU describe a call as well as any, and their memory is never touched.
-    """
-    dtype = getattr(torch, arguments.dtype)
-    for scheme, (n, k) in itertools.product(map(parse, arguments.scheme), arguments.shape):
-        plain, bias = torch.empty(n, k, dtype=dtype), torch.empty(n, dtype=dtype)
-        weight = quantize(plain, scheme)
-        weight.dequantize()
-        fake_quantize(plain, scheme)
-        for m in arguments.rows:
-            x = torch.empty(m, k, dtype=dtype)
-            x = quantize(x, arguments.input) if arguments.input else x
-            call = Call(x, weight, bias=bias if arguments.bias else None)
-            problem = Planned(LINEAR, call, x.device).lowering.problem
-            assert problem is not None
-            yield from (
-                each.source for each in OnNvidia(problem, chip, LINEAR.constraints, -1).launches()
-            )
-
-
-def _extent(text: str) -> int:
-    if not re.fullmatch(r"0*[1-9][0-9]{0,8}", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size from 1 to 999999999")
-    return int(text)
-
-
-def _shape(text: str) -> tuple[int, int]:
-    n, cross, k = text.lower().partition("x")
-    if not cross:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 4096x4096")
-    return _extent(n), _extent(k)
-
-
-def _arch(text: str) -> int:
-    found = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])a?", text.lower())
-    if not found or int(found[1] + found[2]) not in CHIPS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {list(CHIPS)}")
-    return int(found[1] + found[2])

@@ -2,9 +2,7 @@
 
 import argparse
 import collections
-import io
 import itertools
-import json
 import math
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from .._runtime import format_size
 from ..nn._comparison import report
 from ..nn._conversion.patterns import Rules
 from . import model_options, options, output
+from .text import read_text
 
 HELP = "Measure what each scheme costs a model in quality, and saves in size and time."
 _SCHEMES = ("int8:row", "e4m3:row", "int4:32:zp", "nvfp4", "mxfp4")
@@ -44,10 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="Measure perplexity and KL divergence on this text.",
     )
-    add(
-        "--encoding",
-        help="Read the text in this encoding, if it is not UTF-8 and has no byte-order mark.",
-    )
+    options.add_encoding(parser, "the text")
     tokens, rows = model_options.count(3, 1 << 24), model_options.count(1, 1 << 16)
     add(
         "--tokens",
@@ -112,28 +108,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.plot:
         _plot(found, arguments.plot)
     return 0
-
-
-def read_text(path: Path, encoding: str | None, length: int) -> str:
-    """Returns up to `length` characters, with no byte-order mark and with plain line ends."""
-    with path.open("rb") as file:
-        encoding = encoding or json.detect_encoding(file.peek(4))
-        try:
-            text = io.TextIOWrapper(file, encoding).read(length).removeprefix("\ufeff")
-        except LookupError:
-            raise ValueError(f"--encoding is {encoding!r}, which names no text encoding") from None
-        except UnicodeError:
-            raise ValueError(
-                f"{str(path)!r} is not {encoding}: give its encoding, as in --encoding cp1252"
-            ) from None
-    if "\0" in text:
-        raise ValueError(
-            f"{str(path)!r} has zero bytes, so it is not {encoding} text: give its encoding, as in "
-            "--encoding utf-16-le"
-        )
-    if not text.strip():
-        raise ValueError(f"{str(path)!r} has no text")
-    return text
 
 
 def _print(found: report.Report) -> None:

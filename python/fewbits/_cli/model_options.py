@@ -22,7 +22,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_choice_of_layers(parser: argparse.ArgumentParser) -> None:
+def add_skip(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--skip",
         nargs="+",
@@ -31,6 +31,10 @@ def add_choice_of_layers(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN",
         help="Leave out the layers that match.",
     )
+
+
+def add_choice_of_layers(parser: argparse.ArgumentParser) -> None:
+    add_skip(parser)
     parser.add_argument(
         "--embeddings", action="store_true", help="Include the embeddings and the output head."
     )

@@ -23,13 +23,18 @@ _MARKING: dict[str, dict[str, Any]] = {
     **{kind: {"metadata": {"Creator": _MARK}} for kind in ("svg", "pdf")},
     **{kind: {"pil_kwargs": {"comment": _MARK}} for kind in ("jpg", "jpeg")},
 }
-_MOST_PLOT_BYTES = 1 << 26
+_MOST_BYTES = 1 << 26
 
 
 def printable(text: str) -> str:
     """Escapes what a terminal would obey or cannot show, since names come from files."""
     encoding = sys.stdout.encoding or "utf-8"
     return summary.printable(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def note(text: str) -> None:
+    """Says something on standard error, so that JSON on standard output stays whole."""
+    print(f"note: {printable(text)}", file=sys.stderr)
 
 
 def print_table(
@@ -44,7 +49,11 @@ def print_table(
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(_finite(value), indent=1))
+    print(json_text(value))
+
+
+def json_text(value: object) -> str:
+    return json.dumps(_finite(value), indent=1)
 
 
 def _finite(value: object) -> object:
@@ -58,22 +67,24 @@ def _finite(value: object) -> object:
 
 def check_plot(path: Path | None) -> None:
     """Refuses a bad --plot before the work starts, so that none of the work is lost."""
-    if path is None:
-        return
-    if path.suffix[1:].lower() not in _MARKING:
-        raise ValueError(f"--plot is {str(path)!r}, but must end in: {', '.join(_MARKING)}")
+    if path is not None:
+        check_file(path, "--plot", list(_MARKING), "plot", _MARK)
+        require("matplotlib", "--plot", "plot")
+
+
+def check_file(path: Path, flag: str, endings: Sequence[str], what: str, mark: str) -> None:
+    """Refuses a path that cannot be written, or that holds a file which lacks `mark`."""
+    if path.suffix[1:].lower() not in endings:
+        raise ValueError(f"{flag} is {str(path)!r}, but must end in: {', '.join(endings)}")
     if not path.parent.is_dir() or path.is_dir():
-        raise ValueError(f"--plot is {str(path)!r}, which is a folder, or is in none")
-    _check_replaceable(path)
-    require("matplotlib", "--plot", "plot")
-
-
-def _check_replaceable(path: Path) -> None:
-    is_small = path.is_file() and path.stat().st_size <= _MOST_PLOT_BYTES
-    if os.path.lexists(path) and not (is_small and _MARK.encode() in path.read_bytes()):
+        raise ValueError(f"{flag} is {str(path)!r}, which is a folder, or is in none")
+    is_small = path.is_file() and path.stat().st_size <= _MOST_BYTES
+    if os.path.lexists(path) and not (is_small and mark.encode() in path.read_bytes()):
         raise FileExistsError(
-            f"--plot is {str(path)!r}, which exists and is no plot of ours: name another file"
+            f"{flag} is {str(path)!r}, which exists and is no {what} of ours: name another file"
         )
+    if not all(os.access(x, os.W_OK) for x in (path.resolve().parent, path) if x.exists()):
+        raise PermissionError(f"{flag} is {str(path)!r}, which you may not write")
 
 
 @contextlib.contextmanager
@@ -86,7 +97,7 @@ def plotting(path: Path) -> Iterator["Axes"]:
     axes.grid(alpha=0.3)
     yield axes
     kind = path.suffix[1:].lower()
-    _check_replaceable(path)
+    check_plot(path)
     with replacing(path) as draft:
         figure.savefig(draft, format=kind, **_MARKING[kind])
 

@@ -217,7 +217,9 @@ def _laid_out(value: Numbers, name: str, packing: Packing, least: float, most: f
     is_real = not is_traced(value)
     value = _as_float32(readable(value, name) if is_real else value)
     # This check would synchronise a GPU, so there the kernels make such a block NaN instead.
-    if is_real and value.is_cpu and bool(((value < least) | (value > most)).any()):
+    # Kernels that are only recorded leave no values to check.
+    is_known = is_real and value.is_cpu and native.recording is None
+    if is_known and bool(((value < least) | (value > most)).any()):
         raise ValueError(f"{name} has an entry outside {least} to {most}")
     if value.numel() == 1:
         return value

@@ -1,0 +1,1 @@
+"""The products that `fewbits profile` times and `fewbits cache warm` compiles for."""

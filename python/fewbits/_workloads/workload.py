@@ -1,0 +1,205 @@
+"""Describes one product of a layer, without its tensors."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .._formats import Scheme
+from .._ops import LARGEST_EXTENT, Request
+from .._quant import Packing, Shape, strides_of
+from .._tensor import QuantizedTensor
+from .._tensor.quantize import quantize
+from ..conv import Conv
+from ..conv._geometry import channels_last, geometry_of, output_shape
+from ..gemm import Gemm
+from ..gemm._gpu.ranges import end_of_range
+from ..nn._layers import kinds
+from ..nn._layers.inputs import InputQuantizer, _turned
+from ..nn._layers.kinds import Kind
+from ..nn._layers.products import Window
+
+# These are keyword arguments of a plan or of its call, which have many types.
+Keywords = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class InModel:
+    """What only a model says of a layer.
+
+    Attributes:
+        stored: the weight's packing, if the checkpoint has it quantized already.
+        static: the input's scales that were calibrated. Their values choose no kernel.
+        siblings: how many weights share its global scale, itself included. It is 0 if none do.
+    """
+
+    stored: Packing | None = None
+    static: tuple[tuple[str, float], ...] = ()
+    siblings: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """A weight, and the inputs that it is multiplied by.
+
+    Attributes:
+        shape: the weight's, on the axes of its kind.
+        weights, input: the schemes as `convert` takes them. None leaves the operand as floats.
+        rows: the counts of the input's rows. A convolution has `image` and `window` instead.
+        is_prequantized: whether the input is quantized before the call, and not within it.
+        choices: the keywords that a plan fixes.
+        origin: where it was given, such as a line of a file. Errors begin with this.
+    """
+
+    kind: Kind
+    shape: Shape
+    dtype: torch.dtype
+    weights: Scheme | None
+    input: Scheme | None
+    has_bias: bool
+    rows: tuple[range, ...] = ()
+    image: Shape = ()
+    window: Window | None = None
+    is_prequantized: bool = False
+    choices: tuple[tuple[str, object], ...] = ()
+    in_model: InModel | None = None
+    name: str = dataclasses.field(default="", compare=False)
+    origin: str = dataclasses.field(default="", compare=False)
+
+    @property
+    def outputs(self) -> int:
+        return self.shape[0 if self.window else -1 if self.kind.is_transposed else -2]
+
+    @property
+    def depth(self) -> int:
+        """Returns K, which is the number of products in one sum."""
+        if self.window:
+            return math.prod(self.shape[1:])
+        return self.shape[-2 if self.kind.is_transposed else -1]
+
+    @property
+    def experts(self) -> int | None:
+        return self.shape[0] if self.kind.is_stacked else None
+
+    @property
+    def window_axes(self) -> int:
+        return len(self.shape) - 2 if self.window else 0
+
+    @property
+    def steps(self) -> Keywords:
+        """Returns a convolution's stride, padding, dilation and groups."""
+        return dict(zip(Window._fields[1:], self.window[1:], strict=True)) if self.window else {}
+
+    @functools.cached_property
+    def packing(self) -> Packing | None:
+        if self.in_model and self.in_model.stored:
+            return self.in_model.stored
+        outline = torch.empty(self.shape, dtype=self.dtype, device="meta")
+        return kinds.packing_for(self.kind, outline, self.weights) if self.weights else None
+
+    @functools.cached_property
+    def quantizer(self) -> InputQuantizer | None:
+        """Returns what a converted layer quantizes its input with."""
+        if self.input is None:
+            return None
+        quantizer = InputQuantizer(self.input)
+        quantizer.configure(self.input, dict(self.in_model.static if self.in_model else ()))
+        return quantizer
+
+    @property
+    def in_scheme(self) -> str | None:
+        """Returns the input's scheme on the input's own axes."""
+        return str(_turned(self.input, self.window_axes, is_batched=True)) if self.input else None
+
+    def input_shape(self, rows: int) -> Shape:
+        return self.image or (rows, self.depth)
+
+    def result_shape(self, rows: int) -> Shape:
+        if not self.window:
+            return rows, self.outputs
+        name = f"conv{self.window_axes}d"
+        geometry = geometry_of(name, self.shape, **self.steps)
+        return output_shape(name, geometry, self.image, self.shape, ("image", "filters"))
+
+    def spans(self) -> Iterator[range]:
+        """Cuts the counts of rows where one range of M ends, since each has its own kernel."""
+        done = 0
+        for rows in sorted(self.rows, key=lambda each: each.start):
+            while (first := max(done + 1, rows.start)) < rows.stop:
+                done = min(end_of_range(first), rows.stop - 1)
+                yield range(first, done + 1)
+
+    def empty_weight(self, device: str) -> torch.Tensor:
+        if self.packing:
+            return kinds.empty(self.packing, self.dtype, device)
+        return self.empty(self.shape, device)
+
+    def empty_bias(self, device: str) -> torch.Tensor | None:
+        shape = (self.experts, self.outputs) if self.experts else (self.outputs,)
+        return torch.empty(shape, dtype=self.dtype, device=device) if self.has_bias else None
+
+    def empty_offsets(self, device: str) -> torch.Tensor | None:
+        return torch.empty(self.experts, dtype=torch.int32, device=device) if self.experts else None
+
+    def empty(self, shape: Shape, device: str) -> torch.Tensor:
+        """Returns plain floats that lie as kernels read them fastest."""
+        order = channels_last(len(shape)) if self.window else tuple(range(len(shape)))
+        return torch.empty_strided(shape, strides_of(shape, order), dtype=self.dtype, device=device)
+
+    def as_a(self, x: torch.Tensor) -> torch.Tensor:
+        """Returns the input as a plan takes it."""
+        return quantize(x, self.in_scheme) if self.in_scheme and self.is_prequantized else x
+
+    def as_b(self, weight: torch.Tensor) -> torch.Tensor:
+        """Returns the weight as a plan takes it."""
+        return weight if self.window or self.kind.is_transposed else weight.mT
+
+    def plan(self, **choices: object) -> Gemm | Conv:
+        """Returns the plan for the product. `choices` take the place of its own."""
+        b = self.as_b(self.empty_weight("meta"))
+        b_type = b.scheme if isinstance(b, QuantizedTensor) else self.dtype
+        keywords: Keywords = dict(self.choices) | choices
+        kind = Conv if self.window else Gemm
+        return kind(self.in_scheme or self.dtype, b_type, self.dtype, **keywords)
+
+    def arguments(
+        self,
+        a: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        offsets: torch.Tensor | None,
+    ) -> Keywords:
+        """Returns the arguments of the plan's call. `a` is what `as_a` gave."""
+        in_scheme = None if self.is_prequantized else self.in_scheme
+        own = self.steps if self.window else {"offsets": offsets}
+        return {"a": a, "b": self.as_b(weight), "bias": bias, "in_scheme": in_scheme, **own}
+
+    def request(self, plan: Gemm | Conv, x: torch.Tensor) -> Request:
+        """Returns the plan's call for x, with other tensors that hold no values."""
+        place = x.device.type
+        others = self.empty_weight(place), self.empty_bias(place), self.empty_offsets(place)
+        return plan._requests(**self.arguments(self.as_a(x), *others))[0]
+
+    def check(self) -> None:
+        """Raises a ValueError if it is no product, whatever the device."""
+        result = self.result_shape(max((each[-1] for each in self.rows), default=1))
+        sizes = {"M": math.prod(result) // self.outputs, "N": self.outputs, "K": self.depth}
+        for name, size in sizes.items():
+            if size > LARGEST_EXTENT:
+                raise ValueError(f"{name} is {size}, and the limit is {LARGEST_EXTENT}")
+        if max(map(math.prod, (self.shape, self.image, result))) >= 2**56:
+            raise ValueError("a tensor of these sizes could not be addressed")
+        self.plan()
+
+
+@contextlib.contextmanager
+def blaming(origin: str) -> Iterator[None]:
+    """Begins the message of an error with the place where its workload was given."""
+    try:
+        yield
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{origin}: {error}") from error
