@@ -111,7 +111,33 @@ class Launcher {
 
   // The tests' emulator gives a stream of its own.
   void run_on(py::handle call, py::handle d, runtime::Stream& stream) const {
-    run_on_gpu(bind(call, d, scratch_bytes_ ? stream.scratch(scratch_bytes_) : nullptr), stream);
+    run_on_gpu(call, d, stream, nullptr);
+  }
+
+  // Runs the entries of a list, each with its own launcher. This is one of those.
+  void run_list(const py::list& launchers, const py::list& calls, const py::list& results) const {
+    TorchStream stream(device_, nullptr, cache_);
+    run_list_on(launchers, calls, results, stream);
+  }
+
+  static void run_list_on(const py::list& launchers, const py::list& calls, const py::list& results,
+                          runtime::Stream& stream) {
+    gemm::List list;
+    for (size_t i = 0; i < launchers.size(); ++i) {
+      launchers[i].cast<const Launcher&>().run_on_gpu(calls[i], results[i], stream, &list);
+    }
+    list.launch(stream);
+  }
+
+  // Returns how many entries of a list one launch takes, for each of its kernels.
+  std::vector<int> list_capacities() const {
+    std::vector<int> found;
+    const auto add = [&](const Binder& binder, const gemm::GpuLaunch& launch) {
+      found.push_back(gemm::ListLayout(binder.call().unbound(), !launch.maps.empty()).capacity);
+    };
+    for (const Staging& each : stagings_) add(each.binder, each.launch);
+    for (const gemm::GpuLaunch& each : launches_) add(binder_, each);
+    return found;
   }
 
  private:
@@ -187,7 +213,9 @@ class Launcher {
     gemm::run_cpu(problem, policy_, threads);
   }
 
-  void run_on_gpu(Bound bound, runtime::Stream& stream) const {
+  // With a list, only the quantizing kernels are launched at once.
+  void run_on_gpu(py::handle call, py::handle d, runtime::Stream& stream, gemm::List* list) const {
+    Bound bound = bind(call, d, scratch_bytes_ ? stream.scratch(scratch_bytes_) : nullptr);
     if (input_ && !quantizes_input_)
       quant::cuda::run(quant::Operation::kQuantize, input_->recipe(), *bound.input, stream);
     if (result_) quant::cuda::store_scales(result_->recipe(), *bound.result, stream);
@@ -211,8 +239,13 @@ class Launcher {
       const bool is_staging = kernel < staged.size();
       gemm::OwnedProblem& own = is_staging ? staged[kernel] : problem;
       own.piece = piece;
-      gemm::launch(is_staging ? stagings_[kernel].launch : launches_.at(kernel - staged.size()),
-                   own, bound.borrowed.buffers.data(), workspace, input_.has_value(), stream);
+      const auto& launch =
+          is_staging ? stagings_[kernel].launch : launches_.at(kernel - staged.size());
+      if (list) {
+        list->add(launch, !is_staging, own, buffers, stream);
+      } else {
+        gemm::launch(launch, own, &buffers, workspace, input_.has_value(), stream);
+      }
     }
   }
 
@@ -262,7 +295,11 @@ void bind_gemm_call(py::module_& parent) {
       .def(py::init<const py::object&>(), "program"_a)
       .def("for_rows", &Launcher::for_rows, "rows"_a, "input"_a, "result"_a, "resizes"_a)
       .def("run", &Launcher::run, "call"_a, "d"_a)
-      .def("run_on", &Launcher::run_on, "call"_a, "d"_a, "stream"_a);
+      .def("run_on", &Launcher::run_on, "call"_a, "d"_a, "stream"_a)
+      .def("run_list", &Launcher::run_list, "launchers"_a, "calls"_a, "results"_a)
+      .def_static("run_list_on", &Launcher::run_list_on, "launchers"_a, "calls"_a, "results"_a,
+                  "stream"_a)
+      .def("list_capacities", &Launcher::list_capacities);
 }
 
 }  // namespace fewbits::bindings

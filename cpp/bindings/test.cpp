@@ -41,7 +41,7 @@ class EmulatedStream final : public runtime::Stream {
   const runtime::Gpu& gpu() const override { return hopper_.gpu(); }
   void launch(const std::string& source, const runtime::LaunchShape& shape,
               void** arguments) override {
-    emulator_.attr("launch")(source, shape.grid[0], shape.threads, shape.cluster[0],
+    emulator_.attr("launch")(source, shape.grid[0], shape.grid[1], shape.threads, shape.cluster[0],
                              shape.shared_bytes, reinterpret_cast<uintptr_t>(arguments));
   }
   void encode(const runtime::TensorMapShape& shape, void* data, runtime::TensorMap& map) override {

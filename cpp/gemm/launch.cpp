@@ -1,5 +1,8 @@
 #include "gemm/launch.h"
 
+#include <algorithm>
+#include <cstring>
+
 #include "runtime/errors.h"
 
 namespace fewbits::gemm {
@@ -64,6 +67,45 @@ void launch(const GpuLaunch& kernel, OwnedProblem& problem, const Buffers* buffe
   const bool could_crowd = follows_quantizing && !kernel.maps.empty();
   stream.launch(kernel.source, could_crowd ? spread(kernel.shape, stream.gpu()) : kernel.shape,
                 arguments);
+}
+
+void List::add(const GpuLaunch& kernel, bool is_last, const OwnedProblem& problem,
+               const Buffers& buffers, runtime::Stream& stream) {
+  require(kernel.maps.size() == 0 || kernel.maps.size() == 2, "a list has maps of A and B only");
+  auto batch = std::find_if(batches_.begin(), batches_.end(), [&](const Batch& each) {
+    return int(each.shape.grid[1]) < each.layout.capacity && each.kernel.source == kernel.source;
+  });
+  if (batch == batches_.end()) {
+    const ListLayout layout(problem, !kernel.maps.empty());
+    batches_.push_back({kernel, is_last, problem, layout, kernel.shape,
+                        std::vector<uint8_t>(layout.capacity * layout.entry_bytes)});
+    batch = batches_.end() - 1;
+    batch->shape.grid[1] = 0;
+  }
+  batch->shape.grid[0] = greater(batch->shape.grid[0], kernel.shape.grid[0]);
+  uint8_t* next = batch->entries.data() + batch->shape.grid[1]++ * batch->layout.entry_bytes;
+  const auto append = [&](const auto& field) {
+    std::memcpy(next, &field, sizeof field);
+    next += round_up(sizeof field, 8);
+  };
+  for (const OperandMap& given : kernel.maps) {
+    runtime::TensorMap map;
+    encode(given, buffers, stream, map);
+    append(map);
+  }
+  for_each_own(batch->first, problem, append);
+}
+
+void List::launch(runtime::Stream& stream) {
+  for (const bool is_last : {false, true}) {
+    for (Batch& batch : batches_) {
+      if (batch.is_last != is_last) continue;
+      std::vector<uint8_t> extras = extras_of(batch.first);
+      void *workspace = nullptr, *arguments[4] = {static_cast<Problem*>(&batch.first), &workspace};
+      arguments[2] = extras.data(), arguments[extras.empty() ? 2 : 3] = batch.entries.data();
+      stream.launch(batch.kernel.source, batch.shape, arguments);
+    }
+  }
 }
 
 }  // namespace fewbits::gemm

@@ -63,11 +63,11 @@ def _region(tensor, is_writable):
     return storage.data_ptr(), storage.nbytes() + -storage.nbytes() % 4 * is_writable, is_writable
 
 
-def _run(program, arguments, shape, regions):
+def _run(program, arguments, shape, regions, row):
     constants = (*arguments, *program.variables.values())
     regions = [*regions, *((array.ctypes.data, array.size, False) for array in constants)]
     lists = (np.array(each, np.uint64).tobytes() for each in (shape, regions))
-    if fault := _library().run(program.text(arguments), *lists, len(regions)):
+    if fault := _library().run(program.text(arguments, row), *lists, len(regions)):
         raise RuntimeError(fault.decode())
 
 
@@ -95,14 +95,16 @@ class _Stream:
         steps = [number for axis in walk for number in axis] or [0] * 9
         return struct.pack("6Q12I9b23x", address, *strides, *extents, size, swizzle_bytes, *steps)
 
-    def launch(self, source, blocks, threads, cluster, shared_bytes, addresses):
+    def launch(self, source, blocks, rows, threads, cluster, shared_bytes, addresses):
         program = _program(source, self._capability)
         shared_bytes += program.static_shared_bytes
         assert shared_bytes <= choice.CHIPS[self._capability].shared_bytes
         sizes = program.parameter_bytes
         pointers = (ctypes.c_void_p * len(sizes)).from_address(addresses)
         arguments = [aligned(ctypes.string_at(*each)) for each in zip(pointers, sizes, strict=True)]
-        _run(program, arguments, (blocks, threads, cluster, shared_bytes), self._regions)
+        assert sum(sizes) <= 32764
+        for row in range(rows):
+            _run(program, arguments, (blocks, threads, cluster, shared_bytes), self._regions, row)
 
 
 class _Launcher:
@@ -117,13 +119,21 @@ class _Launcher:
         found._native = self._native.for_rows(*arguments)
         return found
 
+    def list_capacities(self):
+        return self._native.list_capacities()
+
     def run(self, call, d):
-        results = d if isinstance(d, tuple) else (d,)
-        tensors = [x for name, x in call.tensors() if name != "out"]
+        self._native.run_on(call, d, self._stream([call], d if isinstance(d, tuple) else (d,)))
+
+    def run_list(self, launchers, calls, results):
+        native = [each._native for each in launchers]
+        Launcher.run_list_on(native, calls, results, self._stream(calls, results))
+
+    def _stream(self, calls, results):
+        tensors = [x for call in calls for name, x in call.tensors() if name != "out"]
         read = [each for x in (*tensors, *results) for each in buffers_of(x).present()]
         written = [each for x in results for each in buffers_of(x).present()[: self._written]]
-        stream = _Stream(read, written, self._capability)
-        self._native.run_on(call, d, _native.test.EmulatedStream(stream))
+        return _native.test.EmulatedStream(_Stream(read, written, self._capability))
 
 
 def _on_emulator(product, problem):

@@ -46,13 +46,15 @@ class Program:
         self._registers = {}
         self._instructions = self._translate(entry[2])
 
-    def text(self, arguments):
-        """`arguments` are arrays of bytes, one for each parameter."""
+    def text(self, arguments, row):
+        """`arguments` are arrays of bytes, one for each parameter. `row` is that of the grid."""
         places = self.variables | dict(zip(self.parameters, arguments, strict=False))
         constants, specials = [], []
         for (scope, name), index in self._registers.items():
             if name in _SPECIALS:
                 specials.append(f"{index} {name}")
+            elif name == "%ctaid.y":
+                constants.append(f"{index} {row}")
             elif name in places:
                 constants.append(f"{index} {places[name].ctypes.data}")
             elif re.match(r"-?\d", name):

@@ -102,6 +102,7 @@ class Pipeline {
  public:
   static FB_INLINE void run(const Problem& problem, void* workspace, const Loader& loader,
                             const ptx::TensorMap* d_maps) {
+    if (Config::kListed && Schedule<Config>::is_past_the_tiles(problem)) return;
     extern __shared__ __align__(1024) uint8_t memory[];
     // Without the shuffle, the main loop would work the address out again from a slow register.
     const uint32_t address = __shfl_sync(~0u, ptx::shared_address(memory), 0);

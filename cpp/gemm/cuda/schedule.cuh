@@ -183,6 +183,11 @@ class Schedule {
     return __builtin_expect(Config::kMayStream && problem.piece.is_streamed, false);
   }
 
+  // Many blocks of a list's grid have no tile, and this spares them the kernel's set-up.
+  FB_INLINE static bool is_past_the_tiles(const Problem& problem) {
+    return blockIdx.x >= ceil_div(problem.m, Config::kTileM) * tiles_across(problem, problem.n);
+  }
+
   FB_INLINE static uint32_t cluster_slices(const Problem& problem) {
     return Config::kSlicing == Slicing::kInCluster ? problem.piece.slices : 1;
   }

@@ -9,6 +9,7 @@ from .explain import planned
 from .front_end import multiply
 from .kernel import Kernel
 from .kinds import Kind, natural_result, quantized_stand_in, sum_type_of, type_of
+from .lists import PlannedList, multiply_list
 from .operands import Operands, describe, describe_strided, element_of
 from .planning import Planned, spare_copy
 from .problem import (
@@ -36,11 +37,13 @@ from .product import (
     Implementation,
     Inputs,
     Like,
+    ListLaunch,
     Lowering,
     OutSchemes,
     Product,
     Request,
     Runner,
+    Shared,
     Weights,
     fused_request,
     request_of,

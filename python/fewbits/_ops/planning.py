@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,12 +17,14 @@ from .kinds import require_sum_type
 from .operands import Operands, describe
 from .outputs import Output
 from .problem import InputFloats, Operand, Problem, Shape
-from .product import Implementation, Lowering, Product, Runner
+from .product import Implementation, Lowering, Product, Runner, Shared
 from .quantizing import Quantization
 from .results import outlines_of
 from .rewrites import rewrites_for, weighs_sizes
 
 Prepared = Callable[[Call], Results]
+Start = Callable[[Call], torch.Tensor]
+Finish = Callable[[torch.Tensor, Call], torch.Tensor]
 
 
 class Apart(Exception):
@@ -154,22 +156,30 @@ class Planned:
         """Describes the kernel, and lists everything that a call runs."""
         if self.implementation is None:
             return Kernel(NO_KERNEL, ("the result is empty",))
-        kernel, name = self.implementation.kernel(), self.product.name_of("a")
+        kernel = self.implementation.kernel()
         on_gpu = bool(kernel.source)
-        input = None if self.implementation.quantizes_input else self.input
-        launches = (
-            *(f"autocast casts {self.product.name_of(each)}" for each in self.casts),
-            *[f"{name} is copied, so that it lies densely"] * bool(self.densify),
-            *input_launches(self.product, input, on_gpu),
-            *(each.note for each in self.rewrites.values() if each.note),
-            *(each.note for each in self.lowering.copies.values()),
-            *(step for each in self.outputs for step in each.launches_before(on_gpu)),
-            *kernel.launches,
-            *(step for each in self.outputs for step in each.launches_after(on_gpu)),
-        )
+        launches = (*self.launches_before(on_gpu), *kernel.launches, *self.launches_after(on_gpu))
         return dataclasses.replace(
             kernel, notes=(*self.lowering.notes, *kernel.notes), launches=launches
         )
+
+    def launches_before(self, on_gpu: bool) -> list[str]:
+        name = self.product.name_of("a")
+        is_fused = self.implementation is not None and self.implementation.quantizes_input
+        return [
+            *(f"autocast casts {self.product.name_of(each)}" for each in self.casts),
+            *[f"{name} is copied, so that it lies densely"] * bool(self.densify),
+            *input_launches(self.product, None if is_fused else self.input, on_gpu),
+            *(each.note for each in self.rewrites.values() if each.note),
+            *(each.note for each in self.lowering.copies.values()),
+            *(step for each in self.outputs for step in each.launches_before(on_gpu)),
+        ]
+
+    def launches_after(self, on_gpu: bool) -> list[str]:
+        return [step for each in self.outputs for step in each.launches_after(on_gpu)]
+
+    def sources(self) -> list[str]:
+        return self.implementation.sources() if self.implementation else []
 
     def rivals(self) -> list["Planned"]:
         """Returns the same plan around each kernel that could run, with its own first."""
@@ -203,6 +213,19 @@ class Planned:
         twin.outputs = [each.with_rows(leading) for each in self.outputs]
         return twin._around(launch)
 
+    def listed(self) -> "Listed":
+        """Does what `prepared` does, for a product that is an entry of a list."""
+        assert self.implementation is not None
+        before, (start,), (finish,) = self._parts()
+
+        def ready(call: Call) -> Call:
+            for step in before:
+                call = step(call)
+            return call
+
+        shared = self.implementation.shared(*self._native_quantizations)
+        return Listed(self, shared, ready, start, finish)
+
     @property
     def _is_native(self) -> bool:
         return self.implementation is not None and self.implementation.is_native
@@ -221,15 +244,19 @@ class Planned:
         stored = self.outputs[0].stored if self._is_native else None
         return self.input if fuses_input else None, stored
 
-    def _around(self, launch: Runner | None) -> Prepared:
-        """Adds the steps that come before and after the kernels."""
+    def _parts(self) -> tuple[list[Callable[[Call], Call]], list[Start], list[Finish | None]]:
+        """Returns the steps before the kernels, and the functions that start and finish results."""
         first, is_native = self.outputs[0], self._is_native
         fuses_input, stored = self._native_quantizations[0] is not None, is_native and first.stored
         before = self._steps_before(fuses_input)
         if stored and self.given & {*OUT_SCALES}:
             before.append(stored.with_scales_laid_out)
         starts = [each.starter(not (each is first and is_native)) for each in self.outputs]
-        finishes = [each.finisher() for each in self.outputs]
+        return before, starts, [each.finisher() for each in self.outputs]
+
+    def _around(self, launch: Runner | None) -> Prepared:
+        """Adds the steps that come before and after the kernels."""
+        before, starts, finishes = self._parts()
         start, finish = starts[0], finishes[0]
 
         def run_one(call: Call) -> torch.Tensor:
@@ -271,6 +298,16 @@ class Planned:
 
 
 Visitor = Callable[[Planned, Call], None]
+
+
+class Listed(NamedTuple):
+    """Holds the steps of one entry of a list, on either side of the launches that it shares."""
+
+    planned: Planned
+    shared: Shared
+    ready: Callable[[Call], Call]
+    start: Start
+    finish: Finish | None
 
 
 def plan_input(product: Product, call: Call) -> Quantization | None:

@@ -199,6 +199,8 @@ class Problem(NamedTuple):
     gather: Gather | None = None
     grouped_along_k: bool = False  # If it is True, each matrix of the batch has a share of K.
     input_floats: InputFloats | None = None  # A kernel may quantize these itself.
+    # If this is not 0, the kernel takes a list of problems, and is chosen for about this many.
+    list_length: int = 0
 
     @property
     def parts(self) -> int:
@@ -235,6 +237,12 @@ class Problem(NamedTuple):
             )
             and all(each.has_free_rows for each in self.siblings)
         )
+
+    @property
+    def suits_list(self) -> bool:
+        """Says whether an entry of cpp/gemm/list.h holds all that it could have of its own."""
+        is_fused = self.siblings or self.more_results or self.derives_scales
+        return self.parts == 1 and not (is_fused or self.has_offsets or self.accumulator)
 
     def with_rows(self, m: int) -> "Problem":
         """Changes M, and no stride."""

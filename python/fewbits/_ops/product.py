@@ -13,7 +13,7 @@ from .._expressions import Expression, Function, graph_of, text_of
 from .._formats import SchemeLike, scheme as parse, to_text
 from .._layout import float32
 from .._native import dtype, layout
-from .._native.gemm_call import MOST_RESULTS
+from .._native.gemm_call import MOST_RESULTS, Launcher
 from .._quant import (
     Accumulator,
     Compiled,
@@ -63,6 +63,23 @@ class Lowering(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
+class ListLaunch(NamedTuple):
+    """Describes a kernel that the entries of a list share."""
+
+    text: str  # This is its name and its purpose.
+    source: str
+    capacity: int  # One launch takes this many entries.
+    is_last: bool  # The others prepare its operands.
+
+
+class Shared(NamedTuple):
+    """Holds one entry's part in the launches of a list."""
+
+    launcher: Launcher
+    launches: tuple[ListLaunch, ...]
+    scratch_bytes: int
+
+
 class Implementation(abc.ABC):
     """Holds the kernels that were chosen for one problem."""
 
@@ -89,6 +106,19 @@ class Implementation(abc.ABC):
 
         `input` and `result` are the ones that `runner` takes.
         """
+        raise NotImplementedError
+
+    def sources(self) -> list[str]:
+        """Returns those of its GPU kernels."""
+        return []
+
+    @property
+    def list_choices(self) -> Constraints | None:
+        """Returns what gives a list's other entries its kernel, or None if it takes no list."""
+        return None
+
+    def shared(self, input: Quantization | None, result: Quantization | None) -> Shared:
+        """Takes the place of `runner`, where there are `list_choices`."""
         raise NotImplementedError
 
     def rivals(self) -> list["Implementation"]:
@@ -125,6 +155,7 @@ class Product(abc.ABC):
     sum_type: dtype | None = None  # The sums must be at least as exact as this type's.
     choices: Constraints = Constraints()  # noqa: RUF009
     cache: int | None = None  # This is the token of a CompileCache of the user's.
+    list_length: int = 0  # The problem has this too.
 
     if TYPE_CHECKING:
         text: str = dataclasses.field(init=False)
@@ -225,6 +256,7 @@ class Product(abc.ABC):
             unit_alpha=not is_stored and bool(call.alpha == 1),
             has_stored_alpha=is_stored,
             accumulator=sums,
+            list_length=self.list_length,
         )
 
     def normalized(self, call: Call) -> Call:

@@ -24,29 +24,32 @@ def entries(arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def kept_apart(calls: list[Call]) -> list[Call]:
-    """Copies each operand that an earlier product's `out` might overwrite."""
+    """Copies each operand that another product's `out` might overwrite."""
     if all(call.out is None for call in calls):
         return calls
     # A traced tensor has no address, and a compiler drops the copies that are not needed.
     is_traced = is_intercepted()
     written: dict[int, list[torch.Tensor]] = {}
+    places = [None if is_traced else _place(call.out) for call in calls]
+    for call, place in zip(calls, places, strict=True):
+        if place is not None and isinstance(call.out, torch.Tensor):
+            written.setdefault(place, []).append(buffers_of(call.out).codes)
     result = []
-    for call in calls:
+    for call, own in zip(calls, places, strict=True):
         spoiled = {
             name: spare_copy(x) if isinstance(x, Raw) else x.clone()
             for name, x in call.tensors()
-            if name != "out" and (is_traced or _storage(x) in written)
+            if name != "out" and (is_traced or len(written.get(_place(x), ())) > (_place(x) == own))
         }
         result.append(call.changed(spoiled))
-        if not is_traced and isinstance(call.out, torch.Tensor):
-            written.setdefault(_storage(call.out), []).append(buffers_of(call.out).codes)
     for outs in (each for each in written.values() if len(each) > 1):
         _refuse_overlaps(outs)
     return result
 
 
-def _storage(x: torch.Tensor) -> int:
-    return buffers_of(x).codes.untyped_storage().data_ptr()
+def _place(x: object) -> int:
+    """Returns the address of its storage. What is no tensor is refused later."""
+    return buffers_of(x).codes.untyped_storage().data_ptr() if isinstance(x, torch.Tensor) else -1
 
 
 def _refuse_overlaps(outs: list[torch.Tensor]) -> None:

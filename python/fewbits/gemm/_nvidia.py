@@ -5,7 +5,16 @@ from collections.abc import Sequence
 
 from .._native import CompileCache
 from .._native.gemm_call import Launcher
-from .._ops import Constraints, Implementation, Kernel, Problem, Quantization, Runner
+from .._ops import (
+    Constraints,
+    Implementation,
+    Kernel,
+    ListLaunch,
+    Problem,
+    Quantization,
+    Runner,
+    Shared,
+)
 from . import _ahead
 from ._gpu import records
 from ._gpu.choice import constraints_for, keeps_order, rivals
@@ -34,7 +43,7 @@ class OnNvidia(Implementation):
         index: int,
         cache: CompileCache | None = None,
     ) -> None:
-        self.problem, self.index, self.cache = problem, index, cache
+        self.problem, self.chip, self.index, self.cache = problem, chip, index, cache
         self._constraints, self._planned = constraints, to_end_of_range(problem)
         choice, notes, self._timings = records.chosen(self._planned, chip, constraints, index)
         self._reasons = tuple(f"no faster kernel: {each}" for each in choice.passed_over)
@@ -59,7 +68,7 @@ class OnNvidia(Implementation):
 
     def rivals(self) -> list[Implementation]:
         ranked = []
-        for family, configs, _ in rivals(self._planned, self.family.chip, self._constraints):
+        for family, configs, _ in rivals(self._planned, self.chip, self._constraints):
             is_own = family.name == self.family.name
             for rank, config in enumerate(configs, 1):
                 if not (is_own and config == self.config):
@@ -81,12 +90,34 @@ class OnNvidia(Implementation):
 
     def remember(self, timed: Sequence[tuple["OnNvidia", float]]) -> None:
         timings = [records.Timing(each.choices, seconds) for each, seconds in timed]
-        records.remember(self._planned, self.family.chip, self._constraints, self.index, timings)
+        records.remember(self._planned, self.chip, self._constraints, self.index, timings)
 
     def launches(self) -> list[Launch]:
         kernels = self.family.kernels(self.config)
         every = [*(each.launch for each in kernels.stagings), *kernels.launches]
         return [every[index] for index in dict.fromkeys(step.kernel for step in kernels.steps)]
+
+    def sources(self) -> list[str]:
+        return [each.source for each in self.launches()]
+
+    @property
+    def list_choices(self) -> Constraints | None:
+        kernels = self.family.kernels(self.config)
+        is_whole = len(kernels.steps) == 1 + len(kernels.stagings) and not kernels.workspace_bytes
+        if not (self.problem.list_length and is_whole):
+            return None
+        return self.choices._replace(op_class=self._constraints.op_class)
+
+    def shared(self, input: Quantization | None, result: Quantization | None) -> Shared:
+        kernels = self.family.kernels(self.config)
+        whole = _ahead.Load(self.launcher, self.index, self.cache)(kernels)
+        launcher = whole.for_rows(self.problem.m, input, result, False)
+        *earlier, last = self.launches()
+        launches = [
+            ListLaunch(f"{each.name}: {each.purpose}", each.source, capacity, each is last)
+            for each, capacity in zip((*earlier, last), launcher.list_capacities(), strict=True)
+        ]
+        return Shared(launcher, tuple(launches), sum(each.bytes for each in kernels.stagings))
 
     def kernel(self) -> Kernel:
         family, config, launches = self.family, self.config, self.launches()
@@ -109,7 +140,7 @@ class OnNvidia(Implementation):
     def runner(self, input: Quantization | None, result: Quantization | None) -> Runner:
         load = _ahead.Load(self.launcher, self.index, self.cache)
         if self._is_chosen and not self.problem.gather:
-            self._layer = _ahead.layer_of(self.problem, self.family.chip, self._constraints, load)
+            self._layer = _ahead.layer_of(self.problem, self.chip, self._constraints, load)
             if input:
                 self._layer.compile_quantizers(input)
         whole = load(self.family.kernels(self.config))

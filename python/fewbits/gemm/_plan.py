@@ -9,7 +9,7 @@ from .._formats import SchemeLike
 from .._layout import StridedLayout, TensorView, as_gemm_coord, as_layout
 from .._native import complex_transform, layout
 from .._native.gemm import Mode
-from .._ops import Call, Inputs, Kind, Raw, Request, multiply
+from .._ops import Call, Inputs, Kind, Raw, Request, multiply, multiply_list
 from .._quant import NumbersLike, seed_of
 from . import _lists
 from ._matmul import Matmul
@@ -159,8 +159,9 @@ class Gemm(Plan):
             out_zero_point=out_zero_point,
             out_global_scale=out_global_scale,
         )
-        results = [_unwrapped(multiply(*each)) for each in requests]
-        return results if isinstance(a, (list, tuple)) else results[0]
+        if isinstance(a, (list, tuple)):
+            return [_unwrapped(each) for each in multiply_list(requests)]
+        return _unwrapped(multiply(*requests[0]))
 
     def _requests(
         self,

@@ -21,6 +21,7 @@ from .._ops import (
     Constraints,
     Inputs,
     Kernel,
+    PlannedList,
     Product,
     Refusal,
     Request,
@@ -104,7 +105,7 @@ class Plan(abc.ABC):
     ) -> Kernel:
         """Returns the kernel that a call would run.
 
-        For lists it is the first entry's kernel, with the launches of all the entries.
+        For lists it is the kernel that the entries share, with the launches of them all.
 
         Args:
             a, b, c, keywords: the arguments of a call. In place of `a` and `b`, a Gemm takes a size
@@ -163,15 +164,19 @@ class Plan(abc.ABC):
         """
         most = integer(candidates, "tune: candidates", 1, _MOST_CANDIDATES)
         shows = None if progress is None else flag(progress, "tune: progress")
-        for request in self._requests(a, b, c, **keywords):
-            plan, call = planned(request)
-            with torch.no_grad():
-                plan.visit(call, functools.partial(tune, most=most, progress=shows))
+        requests = self._requests(a, b, c, **keywords)
+        with torch.no_grad():
+            if requests[1:]:
+                together = _as_list(requests)
+                tune(together, together.calls, most, shows)
+                requests = [(together.product, each, {}) for each in together.alone()]
+            for plan, call in map(planned, requests):
+                plan.visit(call, lambda part, own: tune(part, [own], most, shows))
         return self.kernel(a, b, c, **keywords)
 
     def _planned(
         self, a: Matrices | Size | None, b: Matrices | None, c: Matrices | None, keywords: Keywords
-    ) -> AnyPlanned:
+    ) -> AnyPlanned | PlannedList:
         if b is None:
             if self.epilogue is not None:
                 keywords.setdefault("inputs", (1.0,) * (argument_count(self.epilogue) - 1))
@@ -179,7 +184,7 @@ class Plan(abc.ABC):
         requests = self._requests(a, b, c, **keywords)
         if not requests:
             raise ValueError(f"{self._product.function}: a is an empty list, so no kernel runs")
-        return planned(requests[0])[0]
+        return _as_list(requests) if requests[1:] else planned(requests[0])[0]
 
     def can_implement(
         self,
@@ -352,3 +357,8 @@ class Plan(abc.ABC):
         if not isinstance(self.d, dtype) or element.part_of(self.d) is self.d:
             raise TypeError(f"{function}: {name} is complex, but the result is {self.d}")
         return complex(number)
+
+
+def _as_list(requests: Sequence[Request]) -> PlannedList:
+    product, _, fields = requests[0]
+    return PlannedList(product.configured(**fields), [call for _, call, _ in requests])

@@ -1,11 +1,12 @@
 """Times the kernels that could run a call, and keeps the winner."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
 from .._native import runtime
-from .._ops import Call, Planned, buffers_of, spare_copy
+from .._ops import Call, Planned, PlannedList, buffers_of, role_of, spare_copy
 from .._runtime import compile_all, target_of
 from .._runtime.timing import Side, time_sides
 from . import _ahead
@@ -15,7 +16,9 @@ from ._nvidia import OnNvidia
 _CACHES, _MOST_COPIES = 3, 64
 
 
-def tune(plan: Planned, call: Call, most: int, progress: bool | None) -> None:
+def tune(
+    plan: Planned | PlannedList, calls: Sequence[Call], most: int, progress: bool | None
+) -> None:
     """Times whole calls, since a kernel may spare one its pass over the input."""
     own = plan.implementation
     if not isinstance(own, OnNvidia) or own.index < 0:
@@ -25,27 +28,37 @@ def tune(plan: Planned, call: Call, most: int, progress: bool | None) -> None:
         for each in plan.rivals()
         if isinstance(found := each.implementation, OnNvidia) and own.may_become(found)
     ][:most]
-    sources = [launch.source for _, found in rivals for launch in found.launches()]
+    sources = [source for each, _ in rivals for source in each.sources()]
     target = target_of(runtime.gpu(own.index).capability)
     compile_all(sources, target, own.cache, progress)
     with torch.cuda.device(own.index):
-        calls = _cold_calls(call, torch.cuda.get_device_properties(own.index).L2_cache_size)
-        sides = [_side(each, calls) for each, _ in rivals]
-        seconds = time_sides(sides, "cuda", len(calls), progress)
+        copies = _cold_copies(calls, torch.cuda.get_device_properties(own.index).L2_cache_size)
+        sides = [_side(each, copies) for each, _ in rivals]
+        seconds = time_sides(sides, "cuda", len(copies), progress)
     own.remember([(found, time) for (_, found), time in zip(rivals, seconds, strict=True)])
     _ahead.forget_plans()
 
 
-def _side(plan: Planned, calls: list[Call]) -> Side:
+def _side(plan: Planned | PlannedList, copies: list[list[Call]]) -> Side:
+    if isinstance(plan, PlannedList):
+        run_list = plan.prepared()
+        return Side("", lambda index: run_list(copies[index]))
     run = plan.prepared()
-    return Side("", lambda index: run(calls[index]))
+    return Side("", lambda index: run(copies[index][0]))
 
 
-def _cold_calls(call: Call, cache_bytes: int) -> list[Call]:
-    """Returns the call with several copies of A and B. None of them writes the caller's `out`."""
-    if call.out is not None:
-        call = call._replace(out=spare_copy(call.out))
-    read = {name: x for name, x in call.tensors() if name in ("a", "b") or "more_b." in name}
-    size = sum(each.nbytes for x in read.values() for each in buffers_of(x).present())
+def _cold_copies(calls: Sequence[Call], cache_bytes: int) -> list[list[Call]]:
+    """Returns the calls with several copies of A and B. None writes the caller's `out`."""
+    calls = [x if x.out is None else x._replace(out=spare_copy(x.out)) for x in calls]
+    buffers = [buffers_of(x).present() for call in calls for x in _factors(call).values()]
+    size = sum(each.nbytes for present in buffers for each in present)
     count = min(math.ceil(_CACHES * cache_bytes / max(size, 1)), _MOST_COPIES)
-    return [call, *(call.changed({x: spare_copy(read[x]) for x in read}) for _ in range(count - 1))]
+
+    def copied(call: Call) -> Call:
+        return call.changed({name: spare_copy(x) for name, x in _factors(call).items()})
+
+    return [calls, *([copied(each) for each in calls] for _ in range(count - 1))]
+
+
+def _factors(call: Call) -> dict[str, torch.Tensor]:
+    return {name: x for name, x in call.tensors() if role_of(name) in ("a", "b")}

@@ -179,6 +179,11 @@ def choose(problem: Problem, chip: Chip, constraints: Constraints) -> Choice:
     raise Refusal(found if changes else f"{found}; cut the product into smaller ones", **changes)
 
 
+def _share(chip: Chip, problem: Problem) -> Chip:
+    """Returns the part of the chip that an entry of a list can count on."""
+    return chip._replace(multiprocessors=max(chip.multiprocessors // (problem.list_length or 1), 1))
+
+
 def _freed(constraints: Constraints) -> Constraints:
     kept = ("arch", "fast_accum", "batch_invariant")
     return Constraints(**{name: getattr(constraints, name) for name in kept})
@@ -198,7 +203,7 @@ def search(problem: Problem, chip: Chip, constraints: Constraints) -> Choice | s
         return f"there is no kernel with {asked} for this product"
     for candidate in candidates:
         try:
-            family = candidate.build(candidate.name, problem, chip, constraints)
+            family = candidate.build(candidate.name, problem, _share(chip, problem), constraints)
         except Unsupported as reason:
             if not candidate.is_special or candidate is candidates[-1]:
                 passed_over.append(str(reason))
@@ -225,7 +230,7 @@ def rivals(problem: Problem, chip: Chip, constraints: Constraints) -> list[Choic
         # Naming a family lifts the rules that only say where another one is quicker.
         named = constraints._replace(family=candidate.name)
         with contextlib.suppress(Unsupported):
-            family = candidate.build(candidate.name, problem, chip, named)
+            family = candidate.build(candidate.name, problem, _share(chip, problem), named)
             rungs = () if _given(named, ("tile", "cluster", "blocks_per_sm")) else family.ladder()
             judged = [*_judge(family, named), *(_judge(family, named, rungs) if rungs else ())]
             if configs := _ranked(family, judged):
@@ -244,7 +249,9 @@ def _ranked(family: Family, judged: Iterable[tuple[Config, str | None]]) -> list
 
 def _candidates(problem: Problem, constraints: Constraints) -> list[Candidate]:
     families: Sequence[Candidate] = FAMILIES
-    if problem.accumulator:
+    if problem.list_length and not problem.suits_list:
+        families = ()
+    elif problem.accumulator:
         families = (_TENSOR_CORE_SUMS if problem.accumulator.tensor_core else _ACCUMULATOR,)
     return [
         each
@@ -423,6 +430,8 @@ def keeps_order(family: Family) -> bool:
 
 def _choice_objection(family: Family, config: Config) -> str | None:
     """Refuses the values of keywords that mean nothing to the family, or to each other."""
+    if family.problem.list_length and (config.cluster, config.split_k) != ((1, 1), 1):
+        return "the entries of a list share a launch only without clusters and slices of K"
     if config.blocks_per_sm not in family.occupancies:
         return f"blocks_per_sm must be {' or '.join(map(str, family.occupancies))}"
     if config.finish not in family.finishes():

@@ -96,6 +96,7 @@ class ScheduleConstants(NamedTuple):
     steps_per_tile: int  # A tile along K takes a step for each of this many terms.
     products_in_turn: int  # A block computes a tile for this many siblings, which are combined.
     stretches: bool  # A block takes as many tiles along N as its piece says.
+    listed: bool  # The grid has a row for each problem of a list, and is as wide as the widest.
     grouped: bool
     grouped_along_k: bool
     order: CppType  # This swizzle orders the tiles.

@@ -221,6 +221,7 @@ class Family(abc.ABC):
             steps_per_tile=self.steps_per_tile,
             products_in_turn=self.in_turn,
             stretches=False,
+            listed=self.problem.list_length > 0,
             grouped=self.problem.grouped,
             grouped_along_k=self.problem.grouped_along_k,
             order=CppType(Swizzle(config.swizzle).tag()),

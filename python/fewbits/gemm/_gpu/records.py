@@ -22,7 +22,7 @@ from .ranges import range_of
 # A problem's description has the first six of these, and any of the others that apply.
 PROBLEM_FIELDS = (
     *("n", "k", "a", "b", "d", "layouts"),
-    *("batch", "groups", "groups_along_k", "patches", "c", "epilogue", "plan"),
+    *("batch", "groups", "groups_along_k", "list", "patches", "c", "epilogue", "plan"),
 )
 _STORED = b"tuning records 1\n"
 
@@ -166,6 +166,7 @@ def described(problem: Problem, constraints: Constraints) -> str:
         "groups_along_k" if problem.grouped_along_k else "groups" if problem.grouped else "batch": (
             problem.parts if problem.parts > 1 or problem.has_offsets else None
         ),
+        "list": problem.list_length or None,
         "patches": gather
         and {
             "of": "a" if gather.is_a else "b",

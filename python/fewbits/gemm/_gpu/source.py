@@ -18,8 +18,7 @@ _NESTED_LEVELS = {"upper_scales": 2, "biases": 3}
 _RESULTS = ("d", "results")
 
 _KERNEL = """\
-#include "gemm/cuda/{header}"
-{codecs}{derived}
+{includes}{codecs}{derived}
 namespace fewbits::gemm {{
 
 struct Config {{
@@ -38,7 +37,7 @@ struct Config {{
 
 extern "C" __global__ void __launch_bounds__({threads}, {blocks_per_sm}) {name}(
     const __grid_constant__ Problem problem, void* workspace{parameters}) {{
-  Problem pinned = Config::pin(problem);
+  Problem pinned = Config::pin({problem});
 {pointers}  {template}::run(pinned, workspace{arguments});
 }}
 
@@ -136,7 +135,11 @@ def make_launch(
     expression = "::Expression" if problem.expression else "NoExpression"
     sections.append([f"using Expression = {expression};", "struct Extras {", *arrays, "};"])
     parameters = ["Config::Extras extras"] * bool(arrays)
-    if maps:
+    arguments, headers = ", {a, b.at}, d.at", [header]
+    if problem.list_length:
+        parameters.append(f"List<Config, {_literal(bool(maps))}> list")
+        arguments, headers = ", {*list.maps(), list.maps() + 1}, nullptr", [header, "list.cuh"]
+    elif maps:
         parameters += ["ptx::TensorMap a", *(f"ptx::TensorMaps<{products}> {x}" for x in "bd")]
     # The siblings are indexed at run time, so they stay among the parameters.
     pointers = [
@@ -153,7 +156,8 @@ def make_launch(
     if instruction:
         sections.append(instruction.splitlines())
     source = _KERNEL.format(
-        header=header,
+        includes="".join(f'#include "gemm/cuda/{each}"\n' for each in headers),
+        problem="list.own(problem)" if problem.list_length else "problem",
         codecs="".join(f"\n{text}" for text in codecs),
         members="\n\n".join("\n".join(f"  {line}" for line in lines) for lines in sections),
         derived=_derived_scales(problem) if _has_spans(constants) else "",
@@ -165,7 +169,7 @@ def make_launch(
         name=name,
         template=template,
         parameters="".join(f",\n    const __grid_constant__ {each}" for each in parameters),
-        arguments=", {a, b.at}, d.at" if maps else "",
+        arguments=arguments if maps else "",
     )
     size = shared_memory.size if shared_memory else 0
     return Launch(name, purpose, source, blocks, threads, size, cluster, programmatic_launch, maps)
@@ -230,7 +234,7 @@ def _pins(problem: Problem, codecs: list[str]) -> list[str]:
                 pins += _matrix_pins(problem, f"{name}.{part}[{index}]", levels[index], codecs)
     pins += _matrix_pins(problem, "bias", problem.bias, codecs)
     pins += [f"batch_shape[{i}] = 1" for i, size in enumerate(problem.batch_shape) if size == 1]
-    if not any(each.is_staged for each in (problem.a, problem.b, problem.d)):
+    if problem.list_length or not any(x.is_staged for x in (problem.a, problem.b, problem.d)):
         pins.append("piece = p.whole()")
     if not problem.grouped:
         pins.append("group_ends = nullptr")

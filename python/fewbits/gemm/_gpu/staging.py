@@ -52,6 +52,7 @@ class Staged:
 
     def __init__(self, problem: Problem, role: Role, form: Form) -> None:
         self.role, self.form, self._grouped = role, form, problem.grouped
+        self._list_length = problem.list_length
         self.source = source = problem.a if role == Role.A else problem.b
         self.element = source.values.element
         if form.staged_as != StagedAs.CODES:
@@ -88,6 +89,7 @@ class Staged:
         # The kernel has no use for B, so it is A's first element over and over.
         b = Operand(a.label, (*batch, depth, k), Matrix(a.values.element, (CONSTANT,) * 5))
         problem = Problem(m, depth, k, batch, self._grouped, a, b, c=None, bias=None, d=d)
+        problem = problem._replace(list_length=self._list_length)
         along_k = lies_along_k(a)
         # A longer run shares the work on its levels among more codes, but takes more registers.
         own_rows = 4 if along_k else 16 if a.is_nested and self.form.planes == 1 else 8

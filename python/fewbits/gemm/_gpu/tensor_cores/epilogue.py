@@ -193,4 +193,6 @@ def _store_path(operands: Operands) -> StorePath:
     ):
         return StorePath.ELEMENTS
     # A TMA box would run past the end of a group, into the rows of the next.
-    return StorePath.TMA if operands.has_tma and not problem.grouped else StorePath.VECTORS
+    # A list has no room for the maps of its results.
+    has_map = operands.has_tma and not (problem.grouped or problem.list_length)
+    return StorePath.TMA if has_map else StorePath.VECTORS

@@ -86,8 +86,8 @@ class MainLoop(Family):
 
     def stream_objection(self, config: Config) -> str | None:
         problem = self.problem
-        if problem.has_offsets or problem.gather:
-            return "stream-K takes neither groups nor convolutions"
+        if problem.has_offsets or problem.gather or problem.list_length:
+            return "stream-K takes no groups, convolutions or lists"
         if self.staged:
             name = next(iter(self.staged)).name.lower()
             return (

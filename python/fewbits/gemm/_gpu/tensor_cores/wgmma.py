@@ -64,6 +64,10 @@ class Wgmma(MainLoop):
     def ladder(self) -> list[Rung]:
         # Its tiles were measured on layers, with short epilogues.
         problem = self.problem
+        if problem.list_length and problem.m > 64:
+            # A list's blocks are brief, so one sets itself up while the other multiplies.
+            depth = self.operands.default_depth()
+            return [Rung((m, 128, depth), blocks_per_sm=2) for m in (64, 128)]
         is_layer = min(sum(self.widths), problem.k) >= _SMALLEST_LAYER and not problem.gather
         is_layer = is_layer and not self.is_deep and len(self.finishes()) == 1
         return self.math.ladder(problem.likely_rows) if is_layer else []
@@ -285,7 +289,8 @@ class Wgmma(MainLoop):
     def slicing(self, config: Config) -> Slicing:
         """A kernel that could be sliced is always written so, and serves every count of slices."""
         sliced = config._replace(split_k=2, streams=0)
-        is_possible = not (self.problem.gather or self.in_turn > 1 or self.objection(sliced))
+        is_special = self.problem.gather or self.problem.list_length or self.in_turn > 1
+        is_possible = not (is_special or self.objection(sliced))
         if config.cluster_slices > 1 or (is_possible and not config.parallel):
             return Slicing.IN_CLUSTER
         return super().slicing(config)
