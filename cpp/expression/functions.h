@@ -7,7 +7,7 @@
 
 #include "numeric/integer.h"
 
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
 #define FB_LIBM(name) ::name
 #else
 #define FB_LIBM(name) __builtin_##name
@@ -41,7 +41,7 @@ FB_INLINE F polynomial(F x, double constant, Rest... rest) {
 // GPU's own division takes these same steps, but behind a branch for the other cases.
 template <class F>
 FB_INLINE F tame_quotient(F x, F y) {
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
   if constexpr (!kIsDouble<F>) {
     float reciprocal;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(y));
@@ -169,7 +169,7 @@ FB_INLINE F power(F x, F y) {
 // takes these same steps, but behind a branch.
 template <class F>
 FB_INLINE F flushed_reciprocal(F y) {
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
   float estimate;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(y));
   // The minimum drops the NaN that an infinite y makes.

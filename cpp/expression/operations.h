@@ -34,7 +34,7 @@ FB_INLINE F truth(Mask mask) {
 // It keeps a NaN on either side, and puts -0 under +0, as a GPU's and NEON's instructions do.
 template <class F>
 FB_INLINE F maximum(F a, F b) {
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
   if constexpr (!kIsDouble<F>) return Lanes<F>::at_least(a, b);
 #endif
   return a == b ? bit_cast<F>(bits_of(a) & bits_of(b)) : (a > b) | (a != a) ? a : b;
@@ -42,7 +42,7 @@ FB_INLINE F maximum(F a, F b) {
 
 template <class F>
 FB_INLINE F minimum(F a, F b) {
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
   if constexpr (!kIsDouble<F>) return Lanes<F>::at_most(a, b);
 #endif
   return a == b ? bit_cast<F>(bits_of(a) | bits_of(b)) : (a < b) | (a != a) ? a : b;
@@ -83,7 +83,7 @@ FB_INLINE F apply(F a, [[maybe_unused]] F b = {}, [[maybe_unused]] F c = {}) {
   if constexpr (kOp == Op::kAtan) return arctangent(a);
 }
 
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
 // Divides a thread's elements by one number. These are the steps of the GPU's own division, with
 // one reciprocal and one test of the ranges for all the elements.
 template <class F, int kCount>
@@ -130,7 +130,7 @@ FB_INLINE F fake_quantize(const numeric::Codec& element, const quant::Scaling& s
 
 // The CPU interprets one of these (cpu/program.h). These two evaluate one element.
 struct Program;
-#ifndef __CUDACC_RTC__
+#ifndef __CUDACC__
 void evaluate(const Program& program, const float* arguments, float* results);
 void evaluate(const Program& program, const double* arguments, double* results);
 #endif

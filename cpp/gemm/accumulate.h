@@ -41,7 +41,7 @@ FB_INLINE F add_partial(const numeric::Codec& codec, F sum, F partial, Threshold
 
 // Returns a * b + c, rounded to odd.
 FB_INLINE float multiply_add_to_odd(float a, float b, float c) {
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
   const float below = __fmaf_rd(a, b, c), above = __fmaf_ru(a, b, c);
   // The compiler would test the bit with two instructions, and this takes one.
   float odd;

@@ -99,15 +99,6 @@ void OwnedProblem::point_to_arrays() {
   siblings = own_siblings.data(), sibling_count = own_siblings.size();
 }
 
-Sibling as_sibling(const Problem& problem) {
-  const Factor& b = problem.b;
-  Sibling own{b.values.data,  b.scales.data,     b.zero_points.data, {},       {},
-              b.global_scale, problem.bias.data, problem.n,          problem.d};
-  for (int i = 0; i < kUpperLevels; ++i) own.upper_scales[i] = b.upper_scales[i].data;
-  for (int i = 0; i < kBiasLevels; ++i) own.biases[i] = b.biases[i].data;
-  return own;
-}
-
 Call::Call(const OwnedProblem& problem, bool grouped, const StagedExtents& staged)
     : problem_(problem), grouped_(grouped), staged_(staged) {
   const int32_t* batch = problem.batch_shape;

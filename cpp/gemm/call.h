@@ -75,9 +75,6 @@ inline constexpr PerBuffer<const char*> kBufferNames{{"a", "a's scale", "a's zer
                                                      "the accumulator's seed",
                                                      "alpha"};
 
-// Returns what a problem has of its own among its siblings.
-Sibling as_sibling(const Problem& problem);
-
 // Has a matrix's rows and columns, and then its batch shape.
 using Extents = std::array<int32_t, 2 + kBatchAxes>;
 

@@ -171,7 +171,7 @@ struct AnyNeeds {
   static constexpr bool kDouble = true, kSingle = true;
   static constexpr int kArguments = kMostArguments, kResults = kMostResults;
 
-#ifndef __CUDACC_RTC__
+#ifndef __CUDACC__
   template <class Real>
   static FB_INLINE void evaluate(const Problem& problem, const Real (&arguments)[kArguments][1],
                                  Real (&results)[kResults][1]) {

@@ -8,7 +8,7 @@
 
 // This marks code that branches on a format. If it were inlined, the host would keep every branch
 // at every call. So each source file gets one copy, which also keeps the instruction sets apart.
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
 #define FB_PER_FORMAT FB_INLINE
 #else
 #define FB_PER_FORMAT static __attribute__((noinline, unused))
@@ -111,7 +111,7 @@ FB_PER_FORMAT void store_bits(uint8_t* data, int64_t bit, int bits, uint64_t pat
   } else if (bits == 64) {
     *reinterpret_cast<uint64_t*>(bytes) = pattern;
   } else {
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
     const int misaligned = static_cast<int>(reinterpret_cast<uint64_t>(bytes) & 3);
     auto* unit = reinterpret_cast<uint32_t*>(bytes - misaligned);
 #else
@@ -122,7 +122,7 @@ FB_PER_FORMAT void store_bits(uint8_t* data, int64_t bit, int bits, uint64_t pat
     uint64_t mask = ((uint64_t{1} << bits) - 1) << skipped;
     pattern = (pattern << skipped) & mask;
     for (; mask != 0; ++unit, mask >>= 8 * sizeof *unit, pattern >>= 8 * sizeof *unit) {
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
       atomicAnd(unit, ~static_cast<uint32_t>(mask));
       atomicOr(unit, static_cast<uint32_t>(pattern));
 #else

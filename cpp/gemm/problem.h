@@ -280,4 +280,14 @@ struct Problem {
   }
 };
 
+// Returns what a problem has of its own among its siblings.
+FB_INLINE Sibling as_sibling(const Problem& problem) {
+  const Factor& b = problem.b;
+  Sibling own{b.values.data,  b.scales.data,     b.zero_points.data, {},       {},
+              b.global_scale, problem.bias.data, problem.n,          problem.d};
+  for (int i = 0; i < kUpperLevels; ++i) own.upper_scales[i] = b.upper_scales[i].data;
+  for (int i = 0; i < kBiasLevels; ++i) own.biases[i] = b.biases[i].data;
+  return own;
+}
+
 }  // namespace fewbits::gemm

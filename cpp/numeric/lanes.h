@@ -37,7 +37,7 @@ struct Lanes : Ieee<F> {
   }
   // Takes the bits of `inside` where the mask is set, and those of `outside` elsewhere.
   static FB_INLINE Int blend_bits(Int inside, Int outside, int32_t mask) {
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
     // This is one instruction, which the compiler would split in two.
     if constexpr (sizeof(Int) == 4) {
       asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(inside) : "r"(outside), "r"(mask));
@@ -49,7 +49,7 @@ struct Lanes : Ieee<F> {
   static FB_INLINE F lookup(const F* table, Int index) { return table[index]; }
   static FB_INLINE Int lookup(const int32_t* table, Int index) { return table[index]; }
 
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
   static FB_INLINE F nearest_whole(F x) { return rint(x); }
   static FB_INLINE F truncate(F x) { return trunc(x); }
   static FB_INLINE F magnitude(F x) { return fabs(x); }
@@ -70,7 +70,7 @@ struct Lanes : Ieee<F> {
 
   // A NaN in x stays NaN.
   static FB_INLINE F at_most(F x, F limit) {
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
     if constexpr (sizeof(F) == 4) {
       asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
       return x;
@@ -80,7 +80,7 @@ struct Lanes : Ieee<F> {
   }
 
   static FB_INLINE F at_least(F x, F limit) {
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
     if constexpr (sizeof(F) == 4) {
       asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
       return x;

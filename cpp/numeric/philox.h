@@ -13,7 +13,7 @@ enum class Draw : uint32_t { kFirst, kSecond };
 template <class Word>
 struct PhiloxWords {
   static FB_INLINE void multiply(Word word, uint32_t factor, Word& high, Word& low) {
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
     // From the 64-bit form, the compiler adds a zero to each high word.
     asm("{.reg .b64 p; mul.wide.u32 p, %2, %3; mov.b64 {%0, %1}, p;}"
         : "=r"(low), "=r"(high)

@@ -1,5 +1,5 @@
-// These definitions let a header compile under both the host compiler and NVRTC, which has no
-// standard library.
+// These definitions let a header compile under the host compiler, under NVRTC, which has no
+// standard library, and under nvcc, which builds an exported kernel.
 #pragma once
 
 #ifdef __CUDACC_RTC__
@@ -11,13 +11,17 @@ using int32_t = int;
 using uint32_t = unsigned;
 using int64_t = long long;
 using uint64_t = unsigned long long;
+#else
+#include <cstdint>
+#endif
+
+#ifdef __CUDACC__
 #define FB_INLINE __device__ __forceinline__
 #define FB_LAMBDA
 #define FB_UNROLL _Pragma("unroll")
 #define FB_UNROLL_ON_GPU FB_UNROLL
 #define FB_NO_UNROLL _Pragma("unroll 1")
 #else
-#include <cstdint>
 #define FB_INLINE inline __attribute__((always_inline))
 #define FB_LAMBDA __attribute__((always_inline))
 #define FB_UNROLL _Pragma("GCC unroll 32")
@@ -31,7 +35,7 @@ template <class To, class From>
 FB_INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From), "a bit cast keeps the size");
   To to;
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
   memcpy(&to, &from, sizeof to);
 #else
   __builtin_memcpy(&to, &from, sizeof to);

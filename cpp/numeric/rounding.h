@@ -56,7 +56,7 @@ FB_INLINE F round_at(F size, F step, Threshold threshold) {
   return (reaches(steps - whole, threshold) ? whole + splat<F>(1) : whole) * step;
 }
 
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
 // A GPU can truncate in the same instruction that adds, which saves the comparison.
 FB_INLINE float chop(float size, float step) {
   return fmaf(step, -0x1p23f, __fmaf_rz(step, 0x1p23f, size));
@@ -75,7 +75,7 @@ FB_INLINE float round_at(float size, float step, FirstBits<float> random) {
 template <class F, class Threshold>
 FB_INLINE F round_outward(Rounding rounding, F size, F step, Threshold threshold) {
   if (rounding == Rounding::kStochastic) return round_at(size, step, threshold);
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
   if constexpr (sizeof(F) == 4) return chop(__fmaf_rz(0.5f, step, size), step);
 #endif
   return round_at(size, step, splat<F>(0.5));

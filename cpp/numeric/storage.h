@@ -34,7 +34,7 @@ FB_INLINE IntOf<F> to_bfloat16(F x) {
 
 template <class F>
 FB_INLINE F from_float16(IntOf<F> pattern) {
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(pattern)));
   return value;
@@ -50,7 +50,7 @@ FB_INLINE F from_float16(IntOf<F> pattern) {
 
 template <class F>
 FB_INLINE IntOf<F> to_float16(F x) {
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
   uint16_t pattern;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(pattern) : "f"(x));
   return pattern;
@@ -90,7 +90,7 @@ FB_INLINE void store_float(FloatType type, void* data, int64_t index, Real value
   }
 }
 
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
 // Packs two floats into one word of a 16-bit type, with the first in the low half.
 FB_INLINE uint32_t narrow_pair(FloatType type, float first, float second) {
   uint32_t pair;

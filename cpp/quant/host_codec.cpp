@@ -13,10 +13,12 @@ template <class Entry>
 std::string define_array(std::string& text, const std::string& name, const char* type,
                          const std::vector<Entry>& entries) {
   using Bits = std::conditional_t<sizeof(Entry) == 8, uint64_t, uint32_t>;
-  text += concat("__device__ const uint", 8 * sizeof(Entry), "_t ", name, "[] = {");
+  // The entries are written as bits. nvcc would refuse a cast of their address in an initializer.
+  text += concat("static __device__ const union { uint", 8 * sizeof(Entry), "_t bits[",
+                 entries.size(), "]; ", type, " values[", entries.size(), "]; } ", name, " = {{");
   for (Entry entry : entries) text += std::to_string(bit_cast<Bits>(entry)) + "u,";
-  text += "};\n";
-  return concat("reinterpret_cast<const ", type, "*>(", name, "),");
+  text += "}};\n";
+  return concat(name, ".values,");
 }
 
 }  // namespace

@@ -130,7 +130,7 @@ FB_INLINE void store_zero(const Codec& element, const Operands& operands, bool i
     operands.zero_points[block] = static_cast<uint8_t>(code);
     return;
   }
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
   using Unit = uint32_t;
 #else
   using Unit = uint8_t;
@@ -139,7 +139,7 @@ FB_INLINE void store_zero(const Codec& element, const Operands& operands, bool i
   Unit* unit = reinterpret_cast<Unit*>(operands.zero_points) + block * element.bits / kUnitBits;
   uint64_t window = uint64_t{code} << (block * element.bits % kUnitBits);
   for (; window != 0; window >>= kUnitBits, ++unit) {
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
     asm volatile("red.global.or.b32 [%0], %1;" ::"l"(unit), "r"(static_cast<Unit>(window)));
 #else
     __atomic_fetch_or(unit, static_cast<Unit>(window), __ATOMIC_RELAXED);

@@ -13,7 +13,7 @@ struct Divisor {
   uint32_t multiplier;
   uint32_t shift;
 
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
   FB_INLINE uint32_t quotient(uint32_t n) const { return (__umulhi(n, multiplier) + n) >> shift; }
   FB_INLINE uint64_t quotient(uint64_t n) const { return n / value; }
 

@@ -37,6 +37,7 @@ from . import (
     training,
     webgpu,
     weight_only,
+    workbench,
 )
 from .harness import Result
 
@@ -46,7 +47,7 @@ SUITES = {
     for module in (
         *(casts, schemes, compat, cpu_int8, cpu_weight_only, webgpu, gemm, weight_only, conv),
         *(cpu_gguf, cpu_floor, cpu_dynamic),
-        *(layers, block_scales, mma_sync, floor, experts, stalls),
+        *(layers, block_scales, mma_sync, floor, experts, stalls, workbench),
         *(epilogues, prologues, levels, portable, launch, models, accumulator, training),
     )
 }

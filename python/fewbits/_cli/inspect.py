@@ -7,12 +7,11 @@ from typing import TypedDict
 
 import torch
 
-from .._runtime import JsonObject, format_size
+from .._runtime import JsonObject, format_size, progress_bar
 from .._tensor import QuantizedTensor
 from ..nn._checkpoints import unapplied
 from ..nn._checkpoints.reading import Checkpoint, grouped
 from ..nn._layers import inputs
-from ..nn._progress import progress
 from . import model_options, options, output
 
 HELP = "List a checkpoint's tensors, with their schemes, sizes and ranges."
@@ -57,7 +56,10 @@ def run(arguments: argparse.Namespace) -> int:
     tensors: list[Row] = []
     activations: dict[str, dict[str, str | float]] = {}
     settings: dict[str, JsonObject] = {}
-    with model_options.opened(arguments) as checkpoint, progress(len(checkpoint), "tensors") as bar:
+    with (
+        model_options.opened(arguments) as checkpoint,
+        progress_bar(len(checkpoint), "tensors") as bar,
+    ):
         for names, read in grouped(checkpoint):
             if names[0].endswith(inputs.STATE_SUFFIX):
                 scheme, static = inputs.parse_state(read())

@@ -8,7 +8,15 @@ from .epilogues import as_argument, evaluated
 from .explain import planned
 from .front_end import multiply
 from .kernel import Kernel
-from .kinds import Kind, natural_result, quantized_stand_in, sum_type_of, type_of
+from .kinds import (
+    Kind,
+    natural_result,
+    order_of,
+    quantized_stand_in,
+    stand_in_like,
+    sum_type_of,
+    type_of,
+)
 from .lists import PlannedList, multiply_list
 from .operands import Operands, describe, describe_strided, element_of
 from .planning import Planned, spare_copy

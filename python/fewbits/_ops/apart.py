@@ -89,7 +89,7 @@ class PlannedApart:
         twins = []
         for first in self.plans[-1].rivals():
             twins.append(twin := copy.copy(self))
-            twin.plans = [*self.plans[:-1], first]
+            twin.plans, twin.implementation = [*self.plans[:-1], first], first.implementation
         return twins
 
     def visit(self, call: Call, visitor: Visitor) -> None:

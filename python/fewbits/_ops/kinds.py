@@ -7,7 +7,7 @@ import torch
 from .._formats import Scheme, SchemeLike, has_text, scheme as parse
 from .._layout import TORCH_DTYPES, as_dtype, packed
 from .._native import dtype, element, layout
-from .._quant import Buffers, packing_of
+from .._quant import Buffers, packing_of, strides_of
 from .._tensor import QuantizedTensor
 from .call import Raw, ViewFormat
 from .constraints import Refusal, TypeRefusal
@@ -138,6 +138,28 @@ def quantized_stand_in(scheme: Scheme, shape: Shape, order: Shape) -> QuantizedT
     if not packing.suits_kernels:
         packing = packing_of(scheme, shape, range(len(shape)))
     return QuantizedTensor(packing, packing.allocate(torch.device("meta")), torch.float32)
+
+
+def order_of(x: torch.Tensor) -> Shape:
+    """Returns an operand's axes, with the outermost in memory first."""
+    if isinstance(x, Raw):
+        return (0, 1) if x.format.layout.kind.name.startswith("Row") else (1, 0)
+    if isinstance(x, QuantizedTensor):
+        return x._packing.order
+    strides = x.stride()
+    return tuple(sorted(range(x.dim()), key=lambda axis: (-strides[axis], x.shape[axis] == 1)))
+
+
+def stand_in_like(x: torch.Tensor, shape: Shape, order: Shape | None = None) -> torch.Tensor:
+    """Returns a packed operand of that shape with no memory. By default its axes lie as x's do."""
+    shape, order = tuple(shape), order or order_of(x)
+    if isinstance(x, Raw):
+        kind = x.format.layout.kind
+        return Raw.of(_NO_MEMORY, ViewFormat(x.format.dtype, packed(kind, shape), shape))
+    if isinstance(x, QuantizedTensor):
+        found = quantized_stand_in(x.scheme, shape, order)
+        return QuantizedTensor(found._packing, found._buffers, x.dtype)
+    return torch.empty_strided(shape, strides_of(shape, order), dtype=x.dtype, device="meta")
 
 
 def sum_type_of(given: object, function: str) -> dtype:

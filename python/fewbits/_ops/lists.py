@@ -42,7 +42,7 @@ def multiply_list(requests: Sequence[Request]) -> list[Results]:
             if (entry := cache.plans.get(key)) is None:
                 run = PlannedList(product, calls).prepared()
                 entry = cache.keep(key, run, (product, *map(cache.packings, calls)))
-            return entry.run(calls)  # type: ignore[no-any-return]
+            return entry.run(calls)
     return [multiply(*each) for each in requests]
 
 
@@ -65,7 +65,7 @@ class PlannedList:
         if is_ready and len({each.a.device for each in self.calls}) == 1 < len(sharing):
             shared = product.configured(list_length=1 << (len(sharing) - 1).bit_length())
             self.model = _planned_in_list(shared, sharing[len(sharing) // 2])
-        self.implementation = self.model and self.model.implementation
+        self.implementation = self.model.implementation if self.model else None
 
     @functools.cached_property
     def _entries(self) -> list[Listed | None]:
@@ -163,8 +163,9 @@ def _planned_in_list(product: Product, call: Call) -> Planned | None:
             found = plan(product, call, call.a.device)
     except Refusal:
         return None
-    shares = isinstance(found, Planned) and found.implementation
-    return found if shares and shares.list_choices else None  # type: ignore[return-value]
+    if isinstance(found, Planned) and found.implementation and found.implementation.list_choices:
+        return found
+    return None
 
 
 def _listed(product: Product, call: Call) -> Listed | None:
@@ -177,7 +178,7 @@ def _listed(product: Product, call: Call) -> Listed | None:
         found = _planned_in_list(product, call)
         listed = found and found.listed()
         entry = cache.keep(key, lambda: listed, (product, cache.packings(call)))
-    return entry.run()  # type: ignore[no-any-return]
+    return entry.run()
 
 
 def _launches(entries: Sequence[Listed]) -> list[str]:

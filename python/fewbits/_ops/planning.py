@@ -178,6 +178,15 @@ class Planned:
     def launches_after(self, on_gpu: bool) -> list[str]:
         return [step for each in self.outputs for step in each.launches_after(on_gpu)]
 
+    def steps_around(self) -> list[str]:
+        """Lists what changes an operand before the kernels read it, or a result after them."""
+        before = (*self.rewrites.values(), *self.lowering.copies.values())
+        return [
+            *[f"in_scheme quantizes {self.product.name_of('a')}"] * bool(self.input),
+            *(each.note for each in before if each.note),
+            *self.launches_after(on_gpu=False),
+        ]
+
     def sources(self) -> list[str]:
         return self.implementation.sources() if self.implementation else []
 

@@ -150,10 +150,7 @@ class Rehearsal:
         kernels = found.implementation
         assert isinstance(kernels, OnNvidia)
         problem, constraints = kernels.problem.with_rows(2), found.product.constraints
-        is_large = (
-            problem.n * problem.k >= _ahead._FEWEST_WEIGHTS and problem.b.values.element.codec
-        )
-        if not (is_large and problem.has_free_rows) or constraints.tile:
+        if not _ahead.is_planned_ahead(problem, constraints):
             return
         if (problem, constraints) not in self._planned_ahead:
             self._planned_ahead.add((problem, constraints))

@@ -28,7 +28,7 @@ from .._ops import (
 from .._quant import is_tensor_core
 from .._tensor import QuantizedTensor, can_lie, reorderer, widening as _widening
 from ..gemm import _devices
-from ._geometry import Task, channels_last
+from ._geometry import Task, kernel_order_of
 from ._lowering import as_matrices, forms_of, gather_axes, gather_of, is_pointwise, ungathered
 
 Step = Callable[..., torch.Tensor]
@@ -153,8 +153,7 @@ class Analyst:
         return staged
 
     def _order(self, role: str) -> Shape:
-        is_turned = role == "b" and self.task.operator == "dgrad"
-        return (*range(1, self.rank), 0) if is_turned else channels_last(self.rank)
+        return kernel_order_of(self.task.operator, role, self.rank)
 
     def _copied(self, role: str, widen: Step | None, note: str) -> Staged | None:
         x = self.call.leaves()[role]

@@ -124,6 +124,11 @@ def channels_last(rank: int) -> Shape:
     return (0, *range(2, rank), 1)
 
 
+def kernel_order_of(operator: str, role: str, rank: int) -> Shape:
+    """Returns the order in which kernels read a tensor. dgrad sums over the filters of b."""
+    return (*range(1, rank), 0) if (operator, role) == ("dgrad", "b") else channels_last(rank)
+
+
 def is_channels_last(strides: Sequence[int]) -> bool:
     """Returns False where the strides fit torch's default order too."""
     return strides[1] == 1 and any(stride != 1 for stride in strides[2:])

@@ -17,11 +17,22 @@ from .._layout import (
 from .._layout.dgrad_swizzles import _StridedDgrad
 from .._native import dtype, element
 from .._native.conv import IteratorAlgorithm, Mode, Operator, SplitKMode, StrideSupport
-from .._ops import Call, Inputs, Kind, Request, Shape, TypeRefusal, multiply, quantized_stand_in
+from .._ops import (
+    Call,
+    Inputs,
+    Kind,
+    Product,
+    Request,
+    Shape,
+    TypeRefusal,
+    multiply,
+    quantized_stand_in,
+)
 from .._quant import NumbersLike, seed_of, strides_of
 from ..gemm._plan_base import Plan
 from ._convolution import Convolution
 from ._geometry import Sizes, channels_last, sizes_of
+from ._sizing import ConvSizing
 
 _USUAL_PROBLEM = Conv2dProblemSize((128, 14, 14, 256), (256, 3, 3, 256), (1, 1))
 _ENUMS = {
@@ -257,6 +268,10 @@ class Conv(Plan):
         a_type = a_kind.type if keywords.get("in_scheme") is None else dtype.bf16
         a, b = _stand_in(a_type, a_shape), _stand_in(b_kind.type, b_shape)
         return self._requests(a, b, c, problem=problem, **keywords)[0]
+
+    def _sizing(self, product: Product, call: Call) -> ConvSizing:
+        assert isinstance(product, Convolution)
+        return ConvSizing(product, call)
 
     def _tensor(self, x: object, name: str) -> torch.Tensor:
         if isinstance(x, TensorView):

@@ -25,11 +25,13 @@ class Load(NamedTuple):
     """Makes the launcher of some kernels. The index is the GPU's, or -1 where there is none."""
 
     launcher: Callable[[Program], Launcher]
-    index: int
+    cuda_index: int
     cache: CompileCache | None = None
 
     def __call__(self, kernels: Kernels) -> Launcher:
-        return self.launcher(Program(cuda_index=self.index, cache=self.cache, **kernels._asdict()))
+        return self.launcher(
+            Program(cuda_index=self.cuda_index, cache=self.cache, **kernels._asdict())
+        )
 
 
 class Layer:
@@ -63,7 +65,7 @@ class Layer:
             compile_in_background(sources, target_of(self._chip.capability))
 
     def _plan(self, end: int) -> Kernels:
-        problem, index = self._problem.with_rows(end), self._load.index
+        problem, index = self._problem.with_rows(end), self._load.cuda_index
         choice = records.chosen(problem, self._chip, self._constraints, index).choice
         kernels = choice.family.kernels(choice.configs[0])
         self._launchers[end] = self._load(kernels)
@@ -80,15 +82,20 @@ def forget_plans() -> None:
     planned_ahead.clear()
 
 
+def is_planned_ahead(problem: Problem, constraints: Constraints) -> bool:
+    is_large = problem.n * problem.k >= _FEWEST_WEIGHTS and problem.b.values.element.codec
+    is_special = problem.accumulator or constraints.tile
+    return bool(is_large and problem.with_rows(2).has_free_rows and not is_special)
+
+
 def layer_of(problem: Problem, chip: Chip, constraints: Constraints, load: Load) -> Layer:
     """On a real GPU, a large quantized weight has its usual kernels compiled side by side."""
     problem = problem.with_rows(2)
     layer = Layer(problem, chip, constraints, load)
-    is_large = problem.n * problem.k >= _FEWEST_WEIGHTS and problem.b.values.element.codec
-    if load.index < 0 or not (is_large and problem.has_free_rows) or problem.accumulator:
+    if load.cuda_index < 0 or not is_planned_ahead(problem, constraints):
         return layer
     shapes = planned_ahead[load, chip, constraints, formats_text(problem)]
-    if problem not in shapes and len(shapes) < _MOST_SHAPES and not constraints.tile:
+    if problem not in shapes and len(shapes) < _MOST_SHAPES:
         shapes[problem] = layer
         compile_in_background(layer.plan_usual_ranges(), target_of(chip.capability))
     return shapes.get(problem, layer)

@@ -47,7 +47,8 @@ class OnNvidia(Implementation):
         self._constraints, self._planned = constraints, to_end_of_range(problem)
         choice, notes, self._timings = records.chosen(self._planned, chip, constraints, index)
         self._reasons = tuple(f"no faster kernel: {each}" for each in choice.passed_over)
-        self._notes, self._is_chosen = notes, True
+        # A rival is only inspected or timed, so it plans no other M.
+        self._notes, self._is_chosen, self._is_rival = notes, True, False
         self._take(choice.family, choice.configs[0])
 
     def _take(self, family: Family, config: Config) -> None:
@@ -76,11 +77,13 @@ class OnNvidia(Implementation):
                     place = rank * (1 if is_own else _OWN_FOR_EACH_OTHER)
                     is_slow = not is_own and family.name == "general"
                     ranked.append(((twin.seconds is None, twin.seconds, is_slow, place), twin))
-        return [self, *(twin for _, twin in sorted(ranked, key=lambda each: each[0]))]
+        own = copy.copy(self)
+        own._is_rival = True
+        return [own, *(twin for _, twin in sorted(ranked, key=lambda each: each[0]))]
 
     def _with_kernel(self, family: Family, config: Config) -> "OnNvidia":
         twin = copy.copy(self)
-        twin._reasons, twin._notes, twin._is_chosen = (), (), False
+        twin._reasons, twin._notes, twin._is_chosen, twin._is_rival = (), (), False, True
         twin._take(family, config)
         return twin
 
@@ -139,7 +142,7 @@ class OnNvidia(Implementation):
 
     def runner(self, input: Quantization | None, result: Quantization | None) -> Runner:
         load = _ahead.Load(self.launcher, self.index, self.cache)
-        if self._is_chosen and not self.problem.gather:
+        if not (self._is_rival or self.problem.gather):
             self._layer = _ahead.layer_of(self.problem, self.chip, self._constraints, load)
             if input:
                 self._layer.compile_quantizers(input)

@@ -9,9 +9,10 @@ from .._formats import SchemeLike
 from .._layout import StridedLayout, TensorView, as_gemm_coord, as_layout
 from .._native import complex_transform, layout
 from .._native.gemm import Mode
-from .._ops import Call, Inputs, Kind, Raw, Request, multiply, multiply_list
+from .._ops import Call, Inputs, Kind, Product, Raw, Request, multiply, multiply_list
 from .._quant import NumbersLike, seed_of
 from . import _lists
+from ._export.sizing import MatmulSizing
 from ._matmul import Matmul
 from ._plan_base import Matrices, Plan
 
@@ -207,6 +208,9 @@ class Gemm(Plan):
         if keywords.get("in_scheme") is not None:
             a = torch.empty(m, k, dtype=torch.bfloat16, device="meta")
         return self._requests([a] if self.mode is Mode.Array else a, b, c, **keywords)[0]
+
+    def _sizing(self, product: Product, call: Call) -> MatmulSizing:
+        return MatmulSizing(product, call)
 
 
 def _unwrapped(d: Any) -> Any:

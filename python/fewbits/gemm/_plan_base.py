@@ -34,7 +34,12 @@ from .._ops import (
 )
 from .._quant import SimulatedSum, as_text
 from .._runtime import DTypeLike, flag, integer, token_of
+from .._tensor import QuantizedTensor
+from ._export.files import export
+from ._export.sizing import Sizing
+from ._gpu.choice import constraints_for
 from ._gpu.keywords import KEYWORDS, constraints_of, keywords_of
+from ._nvidia import OnNvidia
 from ._tune import tune
 
 Matrices = torch.Tensor | TensorView | Sequence[torch.Tensor | TensorView]
@@ -96,6 +101,10 @@ class Plan(abc.ABC):
     def _request_for_size(self, size: Any, c: Any, **keywords: Any) -> Request:
         """Returns a product whose A and B are stand-ins of that size, or of the usual one."""
 
+    @abc.abstractmethod
+    def _sizing(self, product: Product, call: Call) -> Sizing:
+        """Describes the sizes that the call's kernel takes once it is exported."""
+
     def kernel(
         self,
         a: Matrices | Size | None = None,
@@ -115,7 +124,7 @@ class Plan(abc.ABC):
         >>> fb.gemm.Gemm("e4m3:row", "e4m3:row", stages=3).kernel((256, 4096, 4096)).stages
         3
         """
-        return self._planned(a, b, c, keywords).kernel()
+        return self._kernels(a, b, c, keywords, with_rivals=False)[0]
 
     def candidates(
         self,
@@ -137,7 +146,7 @@ class Plan(abc.ABC):
         >>> fb.gemm.Gemm(**types, **other.choices).kernel((512, 512, 512)) == other
         True
         """
-        return [each.kernel() for each in self._planned(a, b, c, keywords).rivals()]
+        return self._kernels(a, b, c, keywords, with_rivals=True)
 
     def tune(
         self,
@@ -174,17 +183,26 @@ class Plan(abc.ABC):
                 plan.visit(call, lambda part, own: tune(part, [own], most, shows))
         return self.kernel(a, b, c, **keywords)
 
-    def _planned(
-        self, a: Matrices | Size | None, b: Matrices | None, c: Matrices | None, keywords: Keywords
-    ) -> AnyPlanned | PlannedList:
+    def _kernels(
+        self, a: object, b: object, c: object, keywords: Keywords, with_rivals: bool
+    ) -> list[Kernel]:
         if b is None:
             if self.epilogue is not None:
                 keywords.setdefault("inputs", (1.0,) * (argument_count(self.epilogue) - 1))
-            return planned(self._request_for_size(a, c, **keywords), True)[0]
-        requests = self._requests(a, b, c, **keywords)
-        if not requests:
+            requests = [self._request_for_size(a, c, **keywords)]
+        elif not (requests := self._requests(a, b, c, **keywords)):
             raise ValueError(f"{self._product.function}: a is an empty list, so no kernel runs")
-        return _as_list(requests) if requests[1:] else planned(requests[0])[0]
+        if requests[1:]:
+            together = _as_list(requests)
+            return [each.kernel() for each in (together.rivals() if with_rivals else [together])]
+        plan, call = planned(requests[0], has_stand_ins=b is None)
+        if not isinstance(plan.implementation, OnNvidia):
+            return [plan.kernel()]
+        product, _, fields = requests[0]
+        # A quantized `out` only receives a copy of the result.
+        call = call._replace(out=None) if isinstance(call.out, QuantizedTensor) else call
+        sizing = self._sizing(product.configured(**fields), call)
+        return [_exportable(each, sizing) for each in (plan.rivals() if with_rivals else [plan])]
 
     def can_implement(
         self,
@@ -357,6 +375,14 @@ class Plan(abc.ABC):
         if not isinstance(self.d, dtype) or element.part_of(self.d) is self.d:
             raise TypeError(f"{function}: {name} is complex, but the result is {self.d}")
         return complex(number)
+
+
+def _exportable(plan: AnyPlanned, sizing: Sizing) -> Kernel:
+    kernel, own = plan.kernel(), plan.implementation
+    assert isinstance(own, OnNvidia) and kernel.source is not None
+    choices = constraints_for(own.family, own.config)
+    exporter = functools.partial(export, sizing, own.chip, choices, kernel.source)
+    return dataclasses.replace(kernel, exporter=exporter)
 
 
 def _as_list(requests: Sequence[Request]) -> PlannedList:

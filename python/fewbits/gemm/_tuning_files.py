@@ -109,7 +109,7 @@ def _record(entry: object, origin: str) -> Record:
         "d": str | list,
     }
     for name, kind in (kinds | dict.fromkeys(("chip", "a", "b", "layouts"), str)).items():
-        if name in entry and not isinstance(entry[name], kind):  # type: ignore[arg-type]
+        if name in entry and not isinstance(entry[name], kind):
             raise TypeError(f"{origin}: {name} is {entry[name]!r:.60}, which has the wrong type")
     _check_names(entry["choices"], KEYWORDS, f"{origin}: choices")
     ends = entry["m"] if isinstance(entry["m"], list) else [entry["m"]] * 2

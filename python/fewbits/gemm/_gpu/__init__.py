@@ -2,6 +2,7 @@
 
 The kernels are templates in cpp/gemm/cuda/. Each module here imports only those above it:
 
+    sizes            has the integers that remember their formulas, for an exported launcher
     constants        declares every constant of a kernel's `Config`
     shared_memory    declares every kernel's layout in shared memory
     source           writes both, with the problem's formats, as a launch for NVRTC to compile

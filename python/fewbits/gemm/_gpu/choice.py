@@ -14,6 +14,7 @@ from .constants import INT32, INT64
 from .family import Chip, Config, Family, Finish, Rung, Tile, Unsupported, working_slices
 from .gemv import Gemv
 from .scalar import Accumulate, Direct, General, TensorCoreSums
+from .sizes import is_below
 from .tensor_cores import mma_sync, wgmma, wgmma_math
 from .tensor_cores.decoding import DecodedOperands
 from .tensor_cores.decoding_gemv import DecodingGemv
@@ -449,11 +450,11 @@ def _common_objection(family: Family, config: Config) -> str | None:
         return "it has no clusters"
     if config.cluster[0] * config.cluster[1] > family.chip.largest_cluster:
         return f"a cluster in this green context has {family.chip.largest_cluster} blocks at most"
-    if (needed := family.shared_bytes(config)) > family.chip.shared_bytes:
+    if not is_below(needed := family.shared_bytes(config), family.chip.shared_bytes + 1):
         return (
             f"{config.stages} stages need {needed} bytes of shared memory, and the chip has "
             f"{family.chip.shared_bytes}"
         )
-    if family.tile_count(*config.tile[:2]) * config.split_k >= 2**30:
+    if not is_below(family.tile_count(*config.tile[:2]) * config.split_k, 2**30):
         return "there would be more than 2^30 tiles"
     return None

@@ -24,6 +24,7 @@ from .constants import (
 )
 from .pieces import Cutter, Extents, Piece, Step
 from .shared_memory import Struct
+from .sizes import lesser
 from .source import Launch, make_launch
 from .staging import Staged, Staging
 
@@ -258,6 +259,12 @@ class Family(abc.ABC):
             problem, self.staged, self.chip.multiprocessors, terms, SUM_TYPES[problem.sum].size
         )
 
+    def keep_m_and_n_whole(self) -> None:
+        """Lifts the bound on scratch memory, as far as that changes no bit of the result."""
+        self.extents = functools.cache(
+            lambda _: self.cutter(self.problem).whole._replace(k=self.depth)
+        )
+
     def _extents(self, config: Config) -> Extents:
         m, n = (config.tile[i] * config.cluster[i] for i in range(2))
         # The kernel that adds up the workspace has tiles of its own.
@@ -326,7 +333,7 @@ class Family(abc.ABC):
 
     def _reducing_blocks(self, config: Config) -> int:
         tiles = self.tile_count(*self._reduced_tile[:2], self.extents(config))
-        return min(tiles, 16 * self.chip.multiprocessors)
+        return lesser(tiles, 16 * self.chip.multiprocessors)
 
     def tile_epilogue(self) -> list[Constants]:
         """Returns the constants of tile_epilogue.cuh, for a family that has it."""
@@ -355,7 +362,7 @@ class Family(abc.ABC):
         """Counts the tiles of D, or of a piece. With groups, it is the most that there can be."""
         problem = self.problem
         parts, m, n = piece[:3] if piece else (problem.parts, problem.m, problem.n)
-        rows = min(m, m // tile_m + parts) if problem.grouped else ceil_div(m, tile_m) * parts
+        rows = lesser(m, m // tile_m + parts) if problem.grouped else ceil_div(m, tile_m) * parts
         return rows * self._tiles_across(tile_n, n)
 
     def likely_tile_count(self, tile_m: int, tile_n: int) -> int:
@@ -383,7 +390,7 @@ class Family(abc.ABC):
                 ),
                 DependentLaunchConstants(is_hopper),
             ],
-            blocks=min(1 + problem.m * row_bytes // 2**16, self.chip.multiprocessors),
+            blocks=lesser(1 + problem.m * row_bytes // 2**16, self.chip.multiprocessors),
             threads=256,
             programmatic_launch=is_hopper,
         )
@@ -417,4 +424,4 @@ class Family(abc.ABC):
 
 def working_slices(tiles: int, slices: int) -> int:
     """Returns how many slices have work, where all but the last take equal shares."""
-    return ceil_div(tiles, ceil_div(tiles, slices)) if tiles else 1
+    return ceil_div(tiles, ceil_div(tiles, slices)) if tiles and slices > 1 else 1

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..._ops import Problem, Role
 from ..._quant import ceil_div, round_up
+from .sizes import lesser
 from .staging import Staged
 
 SCRATCH_BYTES = 60 << 20
@@ -173,7 +174,7 @@ class Cutter(NamedTuple):
 
 
 def _spans(end: int, size: int) -> list[Span]:
-    return [(first, min(first + size, end)) for first in range(0, end, size or 1)] or [(0, 0)]
+    return [(first, lesser(first + size, end)) for first in range(0, end, size or 1)] or [(0, 0)]
 
 
 def _sizes(end: int, size: int) -> list[tuple[int, int]]:

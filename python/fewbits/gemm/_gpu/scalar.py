@@ -17,6 +17,7 @@ from .constants import (
 from .family import SUM_TYPES, Chip, Config, Family, Tile, Unsupported
 from .pieces import Extents
 from .shared_memory import Struct, of_general, of_scalar_tiles
+from .sizes import is_below
 from .source import Launch, make_launch
 
 THREADS = 256
@@ -212,7 +213,7 @@ class Direct(Family):
         gather = problem.gather
         if not (gather and gather.is_a and problem.parts > 1 and problem.n <= _MOST_FILTERS):
             raise Unsupported("this is not a depthwise convolution")
-        if problem.is_complex or problem.m * problem.n * problem.parts >= 2**31:
+        if problem.is_complex or not is_below(problem.m * problem.n * problem.parts, 2**31):
             raise Unsupported("the result is complex, or has 2^31 elements or more")
         is_tiled = constraints.tile or constraints.split_k or constraints.op_class is not None
         if is_tiled and not constraints.family:

@@ -9,13 +9,12 @@ from typing import NamedTuple
 import torch
 
 from ..._formats import Scheme, scheme as parse
-from ..._runtime import atomic
+from ..._runtime import atomic, progress_bar
 from ..._tensor import QuantizedTensor
 from .._conversion.patterns import Rules, layer_name
 from .._conversion.plan import Decision, decide
 from .._conversion.summary import Summary
 from .._layers import inputs, kinds
-from .._progress import progress
 from . import packing, writing
 from .companions import companions_of
 from .layouts import Layout, Native
@@ -62,7 +61,7 @@ def quantize_checkpoint(
     notes = plan.add_implied_inputs()
 
     tensors = plan.tensors(found)
-    with progress(len(tensors), "tensors") as bar:
+    with progress_bar(len(tensors), "tensors") as bar:
 
         def counted(make: Callable[[], torch.Tensor]) -> torch.Tensor:
             bar.update()

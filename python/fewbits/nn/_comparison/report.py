@@ -7,10 +7,10 @@ from typing import TypedDict
 import torch
 
 from ..._formats import Scheme
+from ..._runtime import progress_bar
 from ..._tensor.snr import decibels
 from .._checkpoints.reading import Checkpoint
 from .._conversion.patterns import Rules
-from .._progress import progress
 from . import budget, language, layers
 from .layers import Choice, Layer
 from .speed import Timing
@@ -119,7 +119,7 @@ def compare(checkpoint: Checkpoint, request: Request) -> Report:
         size = sum(row[at] for row, at in zip(sizes, plan, strict=True))
         row: Row = {"scheme": name, "bits": 8 * size / count, "bytes": whole - stored + size}
         rows.append(row | ratio)
-    with progress(len(plans) + len(windows) * (1 + len(plans)), "runs") as bar:
+    with progress_bar(len(plans) + len(windows) * (1 + len(plans)), "runs") as bar:
         peer = _add_speeds(rows, found, as_schemes, request, bar.update)
         if model is not None:
             qualities = language.measure(model, found, choices, windows, bar.update)
@@ -143,7 +143,7 @@ def compare(checkpoint: Checkpoint, request: Request) -> Report:
 
 def _errors(found: Sequence[Layer], plans: Sequence[Sequence[Choice]], device: str) -> _Errors:
     errors = _Errors(found)
-    with progress(len(found), "layers") as bar:
+    with progress_bar(len(found), "layers") as bar:
         for layer, *choices in zip(found, *plans, strict=True):
             values = layer.read().to(device, torch.float32)
             if not values.isfinite().all():

@@ -13,6 +13,7 @@ from ..family import Chip, Config, Family, Tile, Unsupported, require_float32
 from ..gemv import is_free
 from ..reader import Runs, reader_constants, runs_of
 from ..shared_memory import Field, Struct, decoding_tables, of_readers
+from ..sizes import lesser
 from ..source import Launch, make_launch
 from .decoder import choose_gemv_decoder, decoder_constants
 from .instructions import mma_function
@@ -99,7 +100,7 @@ class DecodingGemv(Family):
     def shared_bytes(self, config: Config) -> int:
         """The rows of A follow the struct, as shared_rows.cuh lays them out."""
         row_bytes = 2 * round_up(self.problem.k, config.tile[2]) + 64
-        return super().shared_bytes(config) + min(self.problem.m, _MOST_ROWS) * row_bytes
+        return super().shared_bytes(config) + lesser(self.problem.m, _MOST_ROWS) * row_bytes
 
     def notes(self, config: Config) -> list[str]:
         siblings = len(self.problem.siblings)

@@ -4,10 +4,12 @@ On Hopper, TMA loads them in its im2col mode where it can. Otherwise threads gat
 (cpp/gemm/cuda/patches.cuh).
 """
 
+import functools
 import math
 
 from ...._ops import CONSTANT, Gather, GatherAxis, Problem, Role
 from ..family import VECTOR_BITS, Tile, Unsupported
+from ..sizes import greater, is_below
 from ..source import TensorMap
 
 # A pixel has a bit for each tap in one word.
@@ -38,7 +40,7 @@ class Patches:
         for axis in gather.axes:
             reach = abs(axis.origin) + axis.positions * axis.step + axis.taps * abs(axis.tap_step)
             span += reach * axis.stride
-        if span >= _MOST_BITS:
+        if not is_below(span, _MOST_BITS):
             raise Unsupported("the images and their padding span 2 GiB or more")
 
         self.is_a = gather.is_a
@@ -71,9 +73,8 @@ class Patches:
         outer = [(axis.extent, axis.stride // 8) for axis in axes]
         outer.append((self._images, gather.image_stride // 8))
         # An axis of one entry may have any stride, but the driver wants a proper one.
-        span = max(
-            [gather.channels * size, *(extent * stride for extent, stride in outer if extent > 1)]
-        )
+        spans = (extent * stride for extent, stride in outer if extent > 1)
+        span = functools.reduce(greater, spans, gather.channels * size)
         return TensorMap(
             Role.A if self.is_a else Role.B,
             size,

@@ -9,6 +9,7 @@ from ...._quant import ceil_div, round_up
 from ..constants import Slicing, StoreConstants, StorePath, WgmmaConstants
 from ..family import Chip, Config, Finish, Rung, Tile, Unsupported
 from ..shared_memory import Struct
+from ..sizes import greater, lesser
 from ..source import Launch, TensorMap, make_launch
 from .instructions import wgmma_function
 from .main_loop import NO_REGISTERS_TO_STREAM, MainLoop, Read
@@ -382,7 +383,7 @@ class Wgmma(MainLoop):
             return clusters * size
         at_once = config.blocks_per_sm * self._usable_sms(size) // size
         if self.problem.grouped:
-            return min(clusters, at_once) * size
+            return lesser(clusters, at_once) * size
         # It launches no more blocks than it takes to finish in as many waves.
         return ceil_div(clusters, ceil_div(clusters, at_once)) * size
 
@@ -446,7 +447,8 @@ def _tensor_map(role: Role, operand: Operand, rank: int, inner: int, box: list[i
     for index in (-3 - inner, 2, 1, 0)[: rank - 1]:
         axis = operand.values.axes[index]
         # An axis of one entry gets the stride that it would have if it were outermost.
-        span = max([sizes[0] * size, *(x * y for x, y in zip(sizes[1:], strides, strict=True))])
+        spans = (x * y for x, y in zip(sizes[1:], strides, strict=True))
+        span = functools.reduce(greater, spans, sizes[0] * size)
         sizes.append(1 if axis == CONSTANT else operand.shape[index])
         strides.append(axis.stride // 8 if sizes[-1] > 1 else round_up(span, 16))
     row_bytes = box[0] * size
