@@ -15,6 +15,7 @@ import torch
 import fewbits as fb
 from fewbits import _bench, _cli
 from fewbits._bench import harness
+from fewbits.gemm._gpu import records
 
 ROOT = Path(__file__).parents[1]
 
@@ -127,7 +128,7 @@ def code_of(page):
 PAGES = [
     "README.md",
     *("compat.md", "convolution.md", "descriptors.md", "files.md", "formats.md", "gemm.md"),
-    *("epilogues.md", "prologues.md"),
+    *("epilogues.md", "prologues.md", "tuning.md", "export.md"),
     *("schemes.md", "levels.md", "tensors.md", "webgpu.md", "models.md", "checkpoints.md"),
 ]
 
@@ -189,10 +190,18 @@ def test_the_model_tutorial(tmp_path, monkeypatch, capsys):
     assert after_gptq < scores["int3:32:zp"]
 
 
-def test_the_kernel_tutorial(tmp_path, monkeypatch, capsys):
-    _, outputs = follow("tune-a-kernel.md", tmp_path, monkeypatch, capsys)
+def test_the_kernel_tutorial(device, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    with records.set_aside():
+        _, outputs = follow("tune-a-kernel.md", tmp_path, monkeypatch, capsys)
     for printed, shown in outputs:
         assert printed == shown
+    if device == "cuda":
+        page = (ROOT / "docs/tutorials/tune-a-kernel.md").read_text(encoding="utf-8")
+        (tmp_path / "examples").symlink_to(ROOT / "examples")
+        commands = re.search(r"```sh\n(.*?)```\s+It prints `(.*?)`", page, re.DOTALL)
+        output = subprocess.check_output(["bash", "-ec", commands[1]], cwd=tmp_path, text=True)
+        assert output.splitlines()[-1] == commands[2]
 
 
 def anchors_of(page):

@@ -159,7 +159,7 @@ def test_the_general_kernel(gpu):
     ids=["long filter", "narrow codes", "float64 groups"],
 )
 def test_the_general_kernel_gathers_what_no_other_does(kinds, sizes, gpu):
-    assert check_forward(kinds, sizes, gpu).startswith("general")
+    assert "fewbits_gemm_general" in check_forward(kinds, sizes, gpu)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,8 @@ CASES = [
     ((BF16, BF16), False, {}, "wgmma"),
     (("e4m3:128", "e4m3:128"), True, {"split_k": 3}, "wgmma"),
     (("int8:row:zp", "int8:row"), True, {"arch": 80}, "widening mma.sync"),
-    ((F64, "int4:32"), True, {}, "general"),
+    ((F64, "int4:32"), True, {}, "float64 mma.sync"),
+    ((F64, "int4:32"), True, {"family": "general"}, "general"),
     *(
         pytest.param(*each, marks=pytest.mark.slow)
         for each in [

@@ -122,7 +122,7 @@ def test_the_cost_model():
     ("kinds", "choices", "reason"),
     [
         ((ROW, ROW), {"tile": (256, 256, 128)}, "256 registers a thread"),
-        ((ROW, ROW), {"tile": (128, 128, 32)}, "k must be 64 or 128"),
+        ((ROW, ROW), {"tile": (128, 128, 16)}, "k must be 32, 64 or 128"),
         ((ROW, ROW), {"tile": (100, 100, 128)}, "must be 64, 128 or 256"),
         ((ROW, ROW), {"tile": (128, 256, 128), "stages": 5}, "bytes of shared memory"),
         ((ROW, ROW), {"stages": 1}, "2 stages"),
@@ -131,7 +131,7 @@ def test_the_cost_model():
         ((ROW, "int8:64"), {"tile": (128, 128, 128)}, "must divide the length"),
         ((F64, F64), {"tile": (256, 256, 16)}, "registers"),
         ((F32, F32), {"tile": (256, 128, 8), "op_class": fb.OpClass.TensorOp}, "k must be"),
-        ((F64, F64), {"op_class": fb.OpClass.TensorOp}, "float64 sums"),
+        ((torch.cdouble, F64), {"op_class": fb.OpClass.TensorOp}, "real floats"),
         ((torch.int32, torch.int8), {"op_class": fb.OpClass.TensorOp}, "over 24 bits"),
     ],
     ids=str,
@@ -163,7 +163,7 @@ X = torch.ones(4, 4)
         (
             lambda: Gemm(F64, F64, tile=(7, 7, 7))(X.double(), X.double()),
             ValueError,
-            "multiples of 16",
+            "multiples of 32",
         ),
         (lambda: Gemm(ROW, F32)(X, X), TypeError, "a is f32, but the plan is for int8:row"),
         (lambda: Gemm(F32, F32, layout_b=fb.ColumnMajor)(X, X), ValueError, "b is RowMajor"),

@@ -95,12 +95,12 @@ def test_every_suggestion_for_a_convolution_is_accepted(pair, choices):
 
 
 def test_a_refusal_names_only_what_was_given():
-    reason = Gemm(torch.float64, F32, stages=4).can_implement(LARGE).reason
-    assert re.fullmatch(
-        r"Gemm: the general kernel cannot take stages=4: .*; stages=1 works", reason
+    reason = Gemm(BF16, BF16, stages=1).can_implement(LARGE).reason
+    assert re.fullmatch(r"Gemm: the wgmma kernel cannot take stages=1: .*; stages=4 works", reason)
+    plan = Gemm(
+        torch.int32, torch.int32, op_class=fb.OpClass.TensorOp, tile=(64, 64, 32), split_k=2
     )
-    plan = Gemm(torch.float64, F32, op_class=fb.OpClass.TensorOp, tile=(64, 64, 32), stages=3)
-    assert plan.can_implement(LARGE).reason.endswith("; stages=1, op_class=OpClass.Simt works")
+    assert plan.can_implement(LARGE).reason.endswith("; op_class=OpClass.Simt works")
 
 
 def test_no_keyword_is_suggested_where_none_would_do():
@@ -108,9 +108,7 @@ def test_no_keyword_is_suggested_where_none_would_do():
     assert "works" not in Gemm(F32, F32, layout_a=fb.ColumnMajor).can_implement(a, b).reason
 
 
-@pytest.mark.parametrize(
-    ("kind", "arch"), [("nvfp4", 100), ("mxfp8", 120), (torch.float64, 90), (fb.dtype.cf32, 80)]
-)
+@pytest.mark.parametrize(("kind", "arch"), [("nvfp4", 100), ("mxfp8", 120), (fb.dtype.cf32, 80)])
 def test_our_own_gaps_are_not_blamed_on_the_hardware(kind, arch):
     notes = Gemm(kind, kind, arch=arch).kernel(LARGE).notes
     reasons = [note for note in notes if note.startswith("no faster") and "wgmma" not in note]

@@ -221,9 +221,9 @@ def test_an_image_that_the_driver_refuses_is_compiled_again_once(monkeypatch):
         runtime, "Kernel", mock.Mock(side_effect=[refusal, "loaded", *[refusal] * 9])
     )
     before = fb.kernel_store_counts().compiles
-    assert compiler.load_kernel(SOURCE, 0) == "loaded"
+    assert compiler.load_kernel(SOURCE, 0, fb.CompileCache()) == "loaded"
     with pytest.raises(RuntimeError, match="image is invalid"):
-        compiler.load_kernel(SOURCE, 0)
+        compiler.load_kernel(SOURCE, 0, fb.CompileCache())
     assert (fb.kernel_store_counts().compiles - before, runtime.Kernel.call_count) == (2, 4)
 
 

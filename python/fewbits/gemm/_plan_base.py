@@ -218,9 +218,9 @@ class Plan(abc.ABC):
         Args:
             a, b, c, keywords: those of `kernel`.
 
-        >>> plan = fb.gemm.Gemm(torch.float64, torch.float64, stages=4)
-        >>> plan.can_implement((512, 512, 512)).reason.endswith("stages=1 works")
-        True
+        >>> plan = fb.gemm.Gemm(torch.float16, torch.float16, stages=1)
+        >>> plan.can_implement((512, 512, 512)).reason.rpartition(": ")[2]
+        'the pipeline needs 2 stages at least; stages=6 works'
         """
         causes: list[str] = []
         changes: dict[str, Any] = {}
