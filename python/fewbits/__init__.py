@@ -28,6 +28,7 @@ from ._tensor.pickling import _rebuild_quantized_tensor  # noqa: F401 (pickles n
 from ._tensor.quantize import fake_quantize, min_max, quantize
 from ._tensor.snr import snr
 from .conv._functional import conv1d, conv2d, conv3d
+from .conv._transposed import conv_transpose1d, conv_transpose2d, conv_transpose3d
 from .gemm._functional import linear, matmul
 from .gemm._tuning_files import load_tuning, save_tuning
 
@@ -73,6 +74,9 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "distributed",
     "explain",
     "fake_quantize",

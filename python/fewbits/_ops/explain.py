@@ -17,7 +17,7 @@ def explain(function: Callable[..., object], *arguments: object, **keywords: obj
     It lists every kernel and copy of the call in order, and multiplies nothing.
 
     Args:
-        function: `linear`, `matmul`, `conv1d`, `conv2d`, `conv3d`, a `gemm.Gemm` or a `conv.Conv`.
+        function: `linear`, `matmul`, a convolution such as `conv2d`, or a plan.
         arguments, keywords: those of the call.
 
     >>> x, w = torch.randn(16, 64), fb.quantize(torch.randn(32, 64), "int8:row")

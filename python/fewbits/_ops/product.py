@@ -192,9 +192,7 @@ class Product(abc.ABC):
             return _configured(self, **fields)
         except TypeError:
             # A field has no hash, or else this raises again.
-            frozen = {
-                name: tuple(x) if isinstance(x, _SEQUENCES) else x for name, x in fields.items()
-            }
+            frozen = {name: _frozen(x) for name, x in fields.items()}
         try:
             return _configured(self, **frozen)
         except TypeError:
@@ -313,6 +311,11 @@ class Product(abc.ABC):
         self, role: str, own: Like, other: torch.Tensor, gradient: torch.Tensor, call: Call
     ) -> torch.Tensor:
         """Returns the gradient of "a" or of "b", given the other of the two and that of A B."""
+
+
+def _frozen(value: Any) -> object:
+    is_sequence = type(value) is tuple or isinstance(value, _SEQUENCES)
+    return tuple(map(_frozen, value)) if is_sequence else value
 
 
 def _scheme_text(scheme: SchemeLike | None) -> str | None:

@@ -8,12 +8,19 @@ import torch.nn.functional as F
 from .._ops import Call, multiply
 from .._tensor import FUNCTIONS, OPERATORS
 from ..conv._functional import conv1d, conv2d, conv3d
+from ..conv._transposed import conv_transpose1d, conv_transpose2d, conv_transpose3d
 from ..gemm._matmul import LINEAR, MATMUL
 from .operations import handles
 
 aten = torch.ops.aten
 
 FUNCTIONS.update({F.conv1d: conv1d, F.conv2d: conv2d, F.conv3d: conv3d})
+_TRANSPOSED = {
+    F.conv_transpose1d: conv_transpose1d,
+    F.conv_transpose2d: conv_transpose2d,
+    F.conv_transpose3d: conv_transpose3d,
+}
+FUNCTIONS.update(_TRANSPOSED)
 
 
 @handles(FUNCTIONS, F.linear)
@@ -45,10 +52,8 @@ def _convolution(
     groups: int,
 ) -> torch.Tensor:
     if transposed:
-        raise NotImplementedError(
-            "a transposed convolution takes no QuantizedTensor: call .dequantize(), or use "
-            "fewbits.conv.Conv with Operator.dgrad"
-        )
+        function = [*_TRANSPOSED.values()][weight.dim() - 3]
+        return function(input, weight, bias, stride, padding, output_padding, groups, dilation)
     convolve = (conv1d, conv2d, conv3d)[weight.dim() - 3]
     return convolve(input, weight, bias, stride, padding, dilation, groups)
 

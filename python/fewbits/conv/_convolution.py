@@ -11,8 +11,10 @@ from .._quant import Packing
 from .._runtime import choice, integer
 from ..gemm import _devices
 from . import _analysis, _portable
+from ._bias import scaled_bias
 from ._geometry import (
     LARGEST_EXTENT,
+    Padding,
     Sizes,
     Task,
     channels_last,
@@ -20,7 +22,9 @@ from ._geometry import (
     is_channels_last,
     least_input,
     output_shape,
+    padding_of,
     sizes_of,
+    transposed_shape,
 )
 
 # For a and for b, this has the operator that gives its gradient, and whether that takes the
@@ -45,7 +49,8 @@ class Convolution(Product):
 
     operator: str = "fprop"
     stride: Sizes = (1,)
-    padding: Sizes | str = (0,)
+    padding: Padding | str = (0,)
+    output_padding: Sizes | None = None  # Only a transposed function and its gradients have it.
     dilation: Sizes = (1,)
     groups: int = 1
     mirrored: bool = False
@@ -60,10 +65,13 @@ class Convolution(Product):
         fields["stride"] = sizes_of(self.stride, f"{function}: stride", 1)
         fields["dilation"] = sizes_of(self.dilation, f"{function}: dilation", 1)
         fields["groups"] = integer(self.groups, f"{function}: groups", 1, LARGEST_EXTENT)
-        if isinstance(self.padding, str):
+        if self.output_padding is not None:
+            name = f"{function}: output_padding"
+            fields["output_padding"] = sizes_of(self.output_padding, name, 0)
+        if isinstance(self.padding, str) and self.output_padding is None:
             fields["padding"] = choice(self.padding, f"{function}: padding", ("same", "valid"))
         else:
-            fields["padding"] = sizes_of(self.padding, f"{function}: padding", 0)
+            fields["padding"] = padding_of(self.padding, f"{function}: padding")  # type: ignore[arg-type]
         super().__post_init__()
 
     def _lacks_batch(self, rank: int) -> bool:
@@ -81,9 +89,10 @@ class Convolution(Product):
             raise ValueError(
                 f"{function}: Operator.wgrad needs the filter's shape: pass shape, out or problem"
             )
-        geometry = geometry_of(
-            function, weight, self.stride, self.padding, self.dilation, self.groups, self.mirrored
-        )
+        steps = self.stride, self.padding, self.dilation, self.groups, self.mirrored
+        geometry = geometry_of(function, weight, *steps, self.output_padding or 0)
+        if operator == "dgrad" and shape is None and self.output_padding is not None:
+            shape = transposed_shape(function, geometry, a, b)
         if self.needs_unit_stride and set(geometry.stride) != {1}:
             raise Refusal(
                 f"{function}: the stride is {geometry.stride}, but the plan is for "
@@ -122,6 +131,12 @@ class Convolution(Product):
                 f"{function}: the result's shape is {result}, but must have {len(a)} axes"
             )
 
+    def normalized(self, call: Call) -> Call:
+        if self.kinds or call.bias is None or call.bias.dtype is not torch.int32:
+            return call
+        self.result_shape(call)
+        return call._replace(bias=scaled_bias(self.function, call, self.operator == "dgrad"))
+
     def result_shape(self, call: Call) -> Shape:
         shape = self.task(call).shape
         if call.bias is not None and tuple(call.bias.shape) != shape[1:2]:
@@ -133,6 +148,9 @@ class Convolution(Product):
 
     def result_order(self, call: Call, rank: int) -> Shape:
         strides = [getattr(call, field).stride() for field in self.format_follows or ()]
+        if self.operator == "dgrad" and strides[1:] and strides[1][0] == 1:
+            # This weight lies as the kernels read it, which says nothing of the caller's format.
+            del strides[1]
         is_last = any(
             is_channels_last((0,) * self._lacks_batch(len(each)) + each) for each in strides
         )
@@ -206,4 +224,14 @@ class Convolution(Product):
 
 CONV1D, CONV2D, CONV3D = (
     Convolution(f"conv{axes}d", spatial_axes=axes, format_follows=("a", "b")) for axes in (1, 2, 3)
+)
+TRANSPOSED1D, TRANSPOSED2D, TRANSPOSED3D = (
+    Convolution(
+        f"conv_transpose{axes}d",
+        operator="dgrad",
+        output_padding=(0,),
+        spatial_axes=axes,
+        format_follows=("a", "b"),
+    )
+    for axes in (1, 2, 3)
 )

@@ -11,7 +11,7 @@ from .._ops import Biases, Inputs, OutSchemes, Weights, multiply, request_of
 from .._quant import NumbersLike, SimulatedSum
 from .._runtime import DTypeLike
 from ._convolution import CONV1D, CONV2D, CONV3D
-from ._geometry import Sizes
+from ._geometry import Padding, Sizes
 
 
 def conv1d(
@@ -19,7 +19,7 @@ def conv1d(
     weight: Weights,
     bias: Biases = None,
     stride: Sizes = 1,
-    padding: Sizes | str = 0,
+    padding: Padding | str = 0,
     dilation: Sizes = 1,
     groups: int = 1,
     *,
@@ -89,7 +89,7 @@ def conv2d(
     weight: Weights,
     bias: Biases = None,
     stride: Sizes = 1,
-    padding: Sizes | str = 0,
+    padding: Padding | str = 0,
     dilation: Sizes = 1,
     groups: int = 1,
     *,
@@ -119,8 +119,10 @@ def conv2d(
     Args:
         input: a tensor of the shape (N, C, H, W) or (C, H, W).
         weight: a tensor of the shape (K, C / groups, R, S).
-        bias: a tensor of the shape (K,).
-        stride, padding, dilation, groups: as in torch. Padding may be "same" or "valid".
+        bias: a tensor of the shape (K,). One of int32 counts in units of the input's scale times
+            the weight's.
+        stride, padding, dilation, groups: as in torch. Padding may be "same" or "valid", and an
+            axis may have a pair (before, after), as in ((0, 1), (0, 1)).
         activation, epilogue, inputs, residual, in_scheme, in_scale, in_zero_point, in_global_scale,
             out_dtype, out_scheme, out_scale, out_zero_point, out_global_scale, fast_accum,
             batch_invariant, accumulator: as in `linear`.
@@ -164,7 +166,7 @@ def conv3d(
     weight: Weights,
     bias: Biases = None,
     stride: Sizes = 1,
-    padding: Sizes | str = 0,
+    padding: Padding | str = 0,
     dilation: Sizes = 1,
     groups: int = 1,
     *,

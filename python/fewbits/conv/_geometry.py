@@ -1,12 +1,14 @@
 """How a filter moves over its input, and the shapes that follow. Axes are in torch's order."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from .._ops import LARGEST_EXTENT, Shape
 from .._runtime import integer
 
 Sizes = int | Sequence[int]
+# An axis may have a pair: the padding at its start, and that at its end.
+Padding = int | Sequence[int | Sequence[int]]
 
 
 class Geometry(NamedTuple):
@@ -30,17 +32,28 @@ def geometry_of(
     function: str,
     weight: Sequence[int],
     stride: Sizes,
-    padding: Sizes | str,
+    padding: Padding | str,
     dilation: Sizes,
     groups: int,
     mirrored: bool = False,
+    output_padding: Sizes = 0,
 ) -> Geometry:
-    """Spreads torch's arguments over the axes of a filter of the shape `weight`."""
+    """Spreads torch's arguments over the axes of a filter of the shape `weight`.
+
+    A transposed convolution's output padding counts as that much less padding at the end.
+    """
     rank = len(weight) - 2
     strides = per_axis(stride, f"{function}: stride", rank, 1)
     dilations = per_axis(dilation, f"{function}: dilation", rank, 1)
     if not isinstance(padding, str):
-        before = after = per_axis(padding, f"{function}: padding", rank, 0)
+        entries = padding_of(padding, f"{function}: padding")
+        ends = [each if isinstance(each, tuple) else (each, each) for each in entries]
+        if len(ends) not in (1, rank):
+            raise ValueError(
+                f"{function}: padding is {padding!r}, but must be one integer or {rank}, or have a "
+                "pair (before, after) in the place of any"
+            )
+        before, after = zip(*ends * (rank // len(ends)), strict=True)
     elif padding == "valid":
         before = after = (0,) * rank
     elif set(strides) != {1}:
@@ -49,6 +62,13 @@ def geometry_of(
         totals = [gap * (int(taps) - 1) for gap, taps in zip(dilations, weight[2:], strict=True)]
         before = tuple(total // 2 for total in totals)
         after = tuple(total - total // 2 for total in totals)
+    extras = per_axis(output_padding, f"{function}: output_padding", rank, 0)
+    if any(extra >= max(pair) for extra, *pair in zip(extras, strides, dilations, strict=True)):
+        raise ValueError(
+            f"{function}: output_padding is {extras}, but on each axis it must be less than the "
+            f"stride, {strides}, or than the dilation, {dilations}"
+        )
+    after = tuple(end - extra for end, extra in zip(after, extras, strict=True))
     return Geometry(strides, before, after, dilations, groups, mirrored)
 
 
@@ -61,6 +81,16 @@ def sizes_of(value: Sizes, name: str, least: int) -> Shape:
     return tuple(integer(entry, name, least, LARGEST_EXTENT) for entry in entries)
 
 
+def padding_of(value: Padding, name: str) -> tuple[int | tuple[int, int], ...]:
+    """Returns an integer or a pair for each entry."""
+    if not (isinstance(value, tuple | list) and any(isinstance(x, tuple | list) for x in value)):
+        return sizes_of(cast(Sizes, value), name, 0)
+    entries = [sizes_of(each, name, 0) for each in value]
+    if any(len(each) not in (1, 2) for each in entries):
+        raise ValueError(f"{name} is {value!r}, but an axis takes an integer or (before, after)")
+    return tuple((each[0], each[-1]) for each in entries)
+
+
 def per_axis(value: Sizes, name: str, rank: int, least: int) -> Shape:
     numbers = sizes_of(value, name, least)
     if len(numbers) not in (1, rank):
@@ -68,16 +98,35 @@ def per_axis(value: Sizes, name: str, rank: int, least: int) -> Shape:
     return numbers * (rank // len(numbers))
 
 
-def least_input(geometry: Geometry, output: Shape, weight: Shape) -> Shape:
+def least_input(geometry: Geometry, output: Shape, weight: Shape, shortest: int = 1) -> Shape:
     """Returns the shape of the smallest input that gives this output."""
     steps = zip(geometry.stride, geometry.before, geometry.after, geometry.dilation, strict=True)
     sizes = [
-        max((positions - 1) * stride + gap * (taps - 1) + 1 - before - after, 1)
+        max((positions - 1) * stride + gap * (taps - 1) + 1 - before - after, shortest)
         for positions, taps, (stride, before, after, gap) in zip(
             output[2:], weight[2:], steps, strict=True
         )
     ]
     return (output[0], weight[1] * geometry.groups, *sizes)
+
+
+def transposed_shape(function: str, geometry: Geometry, input: Shape, weight: Shape) -> Shape:
+    """Returns the result's shape, and refuses a transposed convolution that cannot be."""
+    if input[1] != weight[0] or input[1] % geometry.groups:
+        raise ValueError(
+            f"{function}: input has {input[1]} channels, but they must be a multiple of groups, "
+            f"{geometry.groups}, and the first size of the weight's shape, {weight}"
+        )
+    for name, shape in (("input", input), ("weight", weight)):
+        if any(size < 1 for size in shape[2:]):
+            raise ValueError(f"{function}: {name} has the shape {shape}, with no pixels")
+    result = least_input(geometry, input, weight, shortest=0)
+    if any(size < 1 for size in result[2:]):
+        raise ValueError(
+            f"{function}: the output is empty: a padding of {geometry.before} leaves nothing of an "
+            f"input of {input} and a weight of {weight}"
+        )
+    return result
 
 
 def output_shape(

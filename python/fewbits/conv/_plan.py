@@ -31,7 +31,7 @@ from .._ops import (
 from .._quant import NumbersLike, seed_of, strides_of
 from ..gemm._plan_base import Plan
 from ._convolution import Convolution
-from ._geometry import Sizes, channels_last, sizes_of
+from ._geometry import Padding, Sizes, channels_last, sizes_of
 from ._sizing import ConvSizing
 
 _USUAL_PROBLEM = Conv2dProblemSize((128, 14, 14, 256), (256, 3, 3, 256), (1, 1))
@@ -111,7 +111,7 @@ class Conv(Plan):
         *,
         problem: Conv2dProblemSize | None = None,
         stride: Sizes | None = None,
-        padding: Sizes | str | None = None,
+        padding: Padding | str | None = None,
         dilation: Sizes | None = None,
         groups: int | None = None,
         mode: Mode | None = None,
