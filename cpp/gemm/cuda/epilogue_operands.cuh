@@ -2,6 +2,7 @@
 // points of a tile's rows and columns. They wait in shared memory, as a Config::EpilogueOperands.
 #pragma once
 
+#include "gemm/cuda/across_k.cuh"
 #include "gemm/cuda/fragment.cuh"
 #include "gemm/cuda/requantize.cuh"
 
@@ -23,6 +24,12 @@ class EpilogueOperands {
     if (thread == 0) shared_.first_m = work.first_m, shared_.first_n = work.first_n;
     if (thread == 0 && Config::kRequantization != Requantization::kGeneral) {
       Requantizer<Config>::prepare(problem, work, shared_.requantizer);
+    }
+    if constexpr (Config::kPhased) {
+      const Phases<Config> phase(work.phase);
+      fill<true, kThreads>(shared_.rows, thread, [&](int i) {
+        return phase.row_of_d(problem.gather, work.first_m + i, work.end_m);
+      });
     }
     const auto a_factor = [&](int i) {
       return alpha * scale_as(kFormats<Config>.a, problem.a, batch, m(i), 0);
@@ -47,6 +54,17 @@ class EpilogueOperands {
   FB_INLINE Work placed(Work work) const {
     work.first_m = shared_.first_m, work.first_n = shared_.first_n;
     return work;
+  }
+
+  // Returns which row of D one of the tile's rows is, or -1 if it is none.
+  FB_INLINE int32_t stored_row(const Work& work, int m) const {
+    if constexpr (Config::kPhased) return shared_.rows[m];
+    return work.first_m + m < work.end_m ? work.first_m + m : -1;
+  }
+
+  // Does the same, but gives a row that can be read in any case.
+  FB_INLINE int32_t read_row(const Work& work, int m) const {
+    return Config::kPhased ? greater(stored_row(work, m), 0) : row_of_a(work, m);
   }
 
   FB_INLINE float a_factor(const Problem& problem, int m) const {
@@ -99,8 +117,10 @@ template <class Config, int kThreads>
 class RowSums {
  public:
   FB_INLINE void add(const uint8_t* a_tile, const uint8_t* b_tile, int thread) {
-    if constexpr (Config::kZeroPointsB) add<Config::kTileM, Config::kSignedA>(a_tile, thread, a_);
-    if constexpr (Config::kZeroPointsA) add<Config::kTileN, Config::kSignedB>(b_tile, thread, b_);
+    if constexpr (Config::kZeroPointsB)
+      add<true, Config::kTileM, Config::kSignedA>(a_tile, thread, a_);
+    if constexpr (Config::kZeroPointsA)
+      add<false, Config::kTileN, Config::kSignedB>(b_tile, thread, b_);
   }
 
   FB_INLINE void store(typename Config::EpilogueOperands& operands, int thread) const {
@@ -111,10 +131,14 @@ class RowSums {
   }
 
  private:
-  template <int kRows, bool kSigned>
+  template <bool kIsA, int kRows, bool kSigned>
   static FB_INLINE void add(const uint8_t* tile, int thread, int32_t* sums) {
     constexpr int kVectors = Config::kTileK / 16;
     share_out<kRows, kThreads>(thread, [&](int pass, int row) {
+      if constexpr (Config::kAcrossK) {
+        sums[pass] += AcrossK<Config, kIsA>::template sum_of_row<kSigned>(tile, row);
+        return;
+      }
       // There are two chains, since each addition waits for the one before.
       int32_t halves[2] = {sums[pass], 0};
       FB_UNROLL

@@ -1,7 +1,8 @@
 // The tensor-core GEMM for sm_80 and later chips that have no wgmma. This file has its main loop,
 // and the loaders and the math for int8, fp8, bfloat16, float16 and tf32.
 //
-// Layouts: both operands are K-major, in rows that are aligned to 16 bytes. A may be gathered.
+// Layouts: both operands are K-major, in rows that are aligned to 16 bytes, and A may be gathered.
+//          Or else both lie across K (across_k.cuh), and B may be gathered.
 // Tile:    16 x 64 to 128 x 256, with 32 to 128 bytes of K, and a block for each tile. All threads
 //          copy the next stages in with cp.async. Each warp then reads its share of a stage with
 //          ldmatrix, and multiplies 16 rows by 8 columns by 32 bytes of K at a time.
@@ -129,7 +130,7 @@ class LoaderOfA {
 template <class Config, class Rows>
 class LoaderOfB {
  public:
-  FB_INLINE LoaderOfB(const Problem& problem, const Work& work) : copier_(problem, work) {}
+  FB_INLINE LoaderOfB(const Problem& problem, const Work& work, int) : copier_(problem, work) {}
 
   FB_INLINE void load(const Problem& problem, const Work& work, int32_t step,
                       typename Config::Stage& stage) const {
@@ -170,7 +171,9 @@ struct PlainWarpMath : WarpShare<Config> {
   static constexpr bool kHasTables = false;
 
   static FB_INLINE void prepare() {}
-  static FB_INLINE void finish(const Problem&, Total (&)[kColumns / 2]) {}
+  static FB_INLINE void finish(const Problem&, Total (&totals)[kColumns / 2]) {
+    if constexpr (Config::kAcrossK && Config::kElementBytes == 1) unshuffle(totals);
+  }
 
   // It calls `meanwhile` once the tensor cores have work.
   template <class Meanwhile>
@@ -203,14 +206,22 @@ struct PlainWarpMath : WarpShare<Config> {
       uint32_t a[kRowBlocks][4];
       FB_UNROLL
       for (int row_block = 0; row_block < kRowBlocks; ++row_block) {
-        const uint32_t at =
-            swizzled<kRowBytes>(first_row + row_block * 16 + lane % 16, byte + lane / 16 * 16);
-        ptx::load_matrices(a[row_block], ptx::shared_address(stage.a) + at);
+        const int row = first_row + row_block * 16;
+        if constexpr (Config::kAcrossK) {
+          AcrossK<Config, true>::load_fragments(a[row_block], stage.a, row, byte);
+        } else {
+          const uint32_t at = swizzled<kRowBytes>(row + lane % 16, byte + lane / 16 * 16);
+          ptx::load_matrices(a[row_block], ptx::shared_address(stage.a) + at);
+        }
       }
       FB_UNROLL
       for (int column = 0; column < kColumns; column += 16) {
         uint32_t b[4];
-        load_columns<kRowBytes>(b, stage.b, first_column + column, byte);
+        if constexpr (Config::kAcrossK) {
+          AcrossK<Config, false>::load_fragments(b, stage.b, first_column + column, byte);
+        } else {
+          load_columns<kRowBytes>(b, stage.b, first_column + column, byte);
+        }
         FB_UNROLL
         for (int index = 0; index < 2 * kRowBlocks; ++index) {
           const int row_block = index / 2, half = index % 2;
@@ -222,7 +233,7 @@ struct PlainWarpMath : WarpShare<Config> {
   }
 };
 
-template <class Config, class ALoader, class Math>
+template <class Config, class ALoader, class BLoader, class Math>
 class MmaSync {
  public:
   static FB_INLINE void run(const Problem& problem, void* workspace) {
@@ -257,12 +268,17 @@ class MmaSync {
     const int first_row = warp / Config::kColumnWarps * kRowBlocks * 16;
     const int first_column = warp % Config::kColumnWarps * kColumns;
     ALoader a(problem, work, warp);
-    const LoaderOfB<Config, typename Math::RowsOfB> b(problem, work);
+    BLoader b(problem, work, warp);
+    // The steps of a phase lie anywhere along K.
+    LoadedSteps<Config> steps(work.phase);
+    Work loaded = work;
+    if constexpr (Config::kPhased) loaded.end_step = problem.k;
     // Past the last step it copies zeros, since a branch would keep the copies and the math apart.
     const auto load = [&](int32_t step, int stage) __attribute__((always_inline)) {
       if (kGathered<Config> == Gathered::kNone || step < work.end_step) {
-        a.load(problem, work, step, stages[stage]);
-        b.load(problem, work, step, stages[stage]);
+        const int32_t taken = steps.take(problem.gather, step);
+        a.load(problem, loaded, taken, stages[stage]);
+        b.load(problem, loaded, taken, stages[stage]);
       }
       ptx::commit_copies();
     };

@@ -43,12 +43,12 @@ class Gatherer {
   }
 
   // Each lane works out one pixel, and passes it to the lanes that copy it.
-  FB_INLINE void locate(const Problem& problem, int32_t first_pixel) {
-    const int32_t end = kIsA ? problem.m : problem.k;
+  FB_INLINE void locate(const Problem& problem, const Work& work, int32_t first_pixel) {
+    const int32_t end = Config::kPhased ? work.end_m : kIsA ? problem.m : problem.k;
     FB_UNROLL
     for (int first = 0; first < kPasses; first += kRowLanes) {
       const int32_t index = first_pixel + first_row_ + first * kAtOnce + ptx::lane_index();
-      Place own = of_pixel(problem.gather, index);
+      Place own = of_pixel(problem.gather, pixel_at(problem.gather, work, index));
       if (index >= end) own.taps = 0;
       FB_UNROLL
       for (int pass = first; pass < lesser(first + kRowLanes, kPasses); ++pass) {
@@ -89,7 +89,8 @@ class Gatherer {
 
  private:
   static constexpr bool kIsA = kGathered<Config> == Gathered::kA;
-  static constexpr bool kVectors = Config::kGathersVectors, kHasZeroPoint = Config::kZeroPointsA;
+  static constexpr bool kVectors = Config::kGathersVectors;
+  static constexpr bool kHasZeroPoint = kIsA ? Config::kZeroPointsA : Config::kZeroPointsB;
   static constexpr int kBytes = Config::kElementBytes, kWarpRows = kRows / kWarps;
   // Single elements go best with a lane for each pixel: the patch's part is then the whole warp's.
   static constexpr int kRowLanes = kVectors || kWarpRows % 32 ? kRowBytes / 16 : 1;
@@ -105,8 +106,12 @@ class Gatherer {
     return (x < 0 ? x - divisor + 1 : x) / divisor;
   }
 
-  static FB_INLINE Place of_pixel(const Gather& gather, int32_t index) {
-    const Pixel pixel = gather.pixel(index);
+  static FB_INLINE Pixel pixel_at(const Gather& gather, const Work& work, int32_t index) {
+    if constexpr (Config::kPhased) return Phases<Config>(work.phase).pixel(gather, index);
+    return gather.pixel(index);
+  }
+
+  static FB_INLINE Place of_pixel(const Gather& gather, const Pixel& pixel) {
     Place place{static_cast<int32_t>(pixel.image * (gather.image_stride >> 3)), 0};
     int bit = 0;
     FB_UNROLL
@@ -171,7 +176,7 @@ class Patches {
  public:
   FB_INLINE Patches(const Problem& problem, const Work& work, int warp)
       : gatherer_(problem, work, warp) {
-    if constexpr (kIsA) gatherer_.locate(problem, work.first_m);
+    if constexpr (kIsA) gatherer_.locate(problem, work, work.first_m);
   }
 
   template <class Stage>
@@ -184,7 +189,7 @@ class Patches {
     } else if constexpr (kIsA) {
       copy<false>(problem, step * Config::kTileK, stage.a);
     } else {
-      gatherer_.locate(problem, step * Config::kTileK);
+      gatherer_.locate(problem, work, step * Config::kTileK);
       copy<false>(problem, work.first_n, stage.b);
     }
   }

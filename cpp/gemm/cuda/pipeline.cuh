@@ -182,6 +182,7 @@ class Pipeline {
         if (kFormats<Config>.batch_shape[axis] == 1) work.batch.at[axis] = 0;
       }
       if constexpr (kSiblings<Config> == 0) work.sibling = 0;
+      if constexpr (!Config::kPhased) work.phase = 0;
       return work;
     }
 
@@ -218,7 +219,7 @@ class Pipeline {
                                       const Loader& loader) {
     // It prefetches while the previous kernel may still be running, so that memory is not left
     // idle.
-    if (!Schedule<Config>::kReadsMemory && tiles.has_any &&
+    if (!Schedule<Config>::kReadsMemory && !Config::kPhased && tiles.has_any &&
         (Config::kTileM <= 64 || !is_sliced(problem))) {
       const Work work = tiles.first();
       const int32_t end = lesser(work.end_step, work.first_step + Config::kPrefetchedSteps);
@@ -227,10 +228,11 @@ class Pipeline {
     }
     Ring<Config> ring(shared);
     tiles.for_each(problem, [&](const Problem& problem, const Work& work) {
+      LoadedSteps<Config> steps(work.phase);
 #pragma unroll 1
       for (int32_t step = work.first_step; step < work.end_step; ++step, ring.advance()) {
         ring.wait_until_empty();
-        loader.load(problem, work, step, ring.stage(), ring.full());
+        loader.load(problem, work, steps.take(problem.gather, step), ring.stage(), ring.full());
       }
     });
     ptx::let_next_kernel_start();
@@ -247,10 +249,11 @@ class Pipeline {
       tiles.for_each(
           problem, [&](const Problem& problem, const Work& work) __attribute__((always_inline)) {
             Patches<Config, kGatherThreads / 32> patches(problem, work, warp);
+            LoadedSteps<Config> steps(work.phase);
 #pragma unroll 1
             for (int32_t step = work.first_step; step < work.end_step; ++step, ring.advance()) {
               ring.wait_until_empty();
-              patches.load(problem, work, step, ring.stage());
+              patches.load(problem, work, steps.take(problem.gather, step), ring.stage());
               Config::kGathersVectors ? ring.full().arrive_after_copies() : ring.full().arrive();
             }
           });

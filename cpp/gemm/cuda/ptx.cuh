@@ -91,6 +91,14 @@ FB_INLINE void load_matrices(uint32_t (&words)[4], uint32_t row) {
                : "memory");
 }
 
+// Does the same, but transposes each block as 8 x 8 pairs of bytes.
+FB_INLINE void load_transposed_matrices(uint32_t (&words)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row)
+               : "memory");
+}
+
 // Adds x y to `sum`, modulo 2^32. From C++, the compiler would work out many products first, and
 // spill them.
 FB_INLINE void add_product(int32_t& sum, uint32_t x, uint32_t y) {

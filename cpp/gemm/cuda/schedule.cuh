@@ -9,6 +9,7 @@
 //   wgmma() or mma()      the tensor-core instruction, if any (tensor_cores/instructions.py)
 #pragma once
 
+#include "gemm/cuda/phases.cuh"
 #include "gemm/cuda/ptx.cuh"
 #include "gemm/epilogue.h"
 #include "gemm/swizzle.h"
@@ -106,6 +107,7 @@ struct Work {
   int32_t first_m, first_n;
   int32_t end_m;  // of the group or the matrix
   int32_t slice;
+  int32_t phase;  // With phases, the rows and the steps are those of this one (phases.cuh).
   int32_t first_step, end_step;  // A tile along K takes Config::kStepsPerTile of these.
   Depth depth;                   // Only groups along K set it. Their steps hold other terms too.
   // Under stream-K, this many blocks have the tile's other steps. It is -1 if a later one has any.
@@ -203,6 +205,7 @@ class Schedule {
     const Piece& piece = problem.piece;
     const int32_t parts_at_once = Config::kGrouped ? 1 : piece.end_part - piece.first_part;
     if (!Config::kGrouped) group_ = {0, piece.first_m, piece.end_m};
+    if constexpr (Config::kPhased) group_.end_row = Phases<Config>::rows(problem);
     const bool is_shared = is_streamed(problem) && index_ >= stream_.first_tile;
     if (is_shared && stream_.is_done(block())) return false;
     while (!is_shared && index_ >= count(problem, parts_at_once)) {
@@ -216,7 +219,8 @@ class Schedule {
     }
     // A single row of tiles, as at small M, needs none of the swizzle's slow divisions.
     const GemmCoord all = tiled(problem, parts_at_once);
-    const uint32_t index = is_shared ? stream_.tile(steps(problem)) : index_;
+    const uint32_t index = is_shared ? stream_.tile(steps(problem)) : index_ / phases();
+    work.phase = index_ % phases();
     TileIndex tile = all.m * all.k == 1 ? TileIndex{0, static_cast<int32_t>(index), 0}
                                         : tile_at(Config::Order::kValue, all, index);
     // A cluster of slices has one tile only, so it never uses the next index.
@@ -236,6 +240,7 @@ class Schedule {
     work.end_m = group_.end_row;
     work.slice = slice_in_cluster(problem) + tile.slice % workspace_slices(problem);
     find_steps(problem, work);
+    if constexpr (Config::kPhased) work.end_step = Phases<Config>(work.phase).steps(problem.gather);
     work.earlier_blocks = 0;
     if (is_shared) stream_.take(index, block(), work);
     return true;
@@ -243,6 +248,10 @@ class Schedule {
 
  private:
   static FB_INLINE uint32_t block() { return blockIdx.x / kSharingBlocks; }
+  static FB_INLINE constexpr uint32_t phases() {
+    if constexpr (Config::kPhased) return Phases<Config>::kCount;
+    return 1;
+  }
   static FB_INLINE uint32_t steps(const Problem& problem) {
     return ceil_div<uint32_t>(problem.k, Config::kTileK);
   }
@@ -303,7 +312,7 @@ class Schedule {
   }
 
   FB_INLINE uint32_t count(const Problem& problem, int32_t parts) const {
-    return static_cast<uint32_t>(tile_count(tiled(problem, parts)));
+    return static_cast<uint32_t>(tile_count(tiled(problem, parts))) * phases();
   }
 
   uint32_t index_;

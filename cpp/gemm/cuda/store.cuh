@@ -60,7 +60,7 @@ class Store {
       finish_chunk(problem, work, operands, requantizer, first_row, column, chunk, patterns);
       uint8_t* slot = take_slot();
       fill(slot, patterns);
-      store_slot<Sum>(problem, work, slot, work.first_m + origin.m, work.first_n + origin.n);
+      store_slot<Sum>(problem, work, operands, slot, origin.m, work.first_n + origin.n);
     }
   }
 
@@ -103,7 +103,7 @@ class Store {
     float c = 0;
     if constexpr (kFormats<Config>.c.values.element.storage != Storage::kAbsent) {
       const Operand& format = kFormats<Config>.c;
-      const int32_t m = row_of_a(work, at.m), n = column_of_b(problem, work, at.n);
+      const int32_t m = operands.read_row(work, at.m), n = column_of_b(problem, work, at.n);
       c = load_as(format.values, 0.0f, problem.c.values, work.batch, m, n) -
           load_as(format.zero_points, 0.0f, problem.c.zero_points, work.batch, m, n);
       c = c * scale_as(format, problem.c, work.batch, m, n) * static_cast<float>(problem.beta.real);
@@ -114,11 +114,11 @@ class Store {
     return y[0][0];
   }
 
-  static FB_INLINE uint32_t pattern(const Problem& problem, const Work& work, TileCoord at,
-                                    float y) {
+  static FB_INLINE uint32_t pattern(const Problem& problem, const Work& work,
+                                    EpilogueOperands<Config> operands, TileCoord at, float y) {
     const Operand& format = kFormats<Config>.d;
     if constexpr (NeedsOf<Config>::kCodes) {
-      const int32_t m = row_of_a(work, at.m), n = column_of_b(problem, work, at.n);
+      const int32_t m = operands.read_row(work, at.m), n = column_of_b(problem, work, at.n);
       return code_of_result(
           kFormats<Config>.d, y, scale_as(format, problem.d, work.batch, m, n),
           load_as(format.zero_points, 0.0f, problem.d.zero_points, work.batch, m, n));
@@ -151,11 +151,11 @@ class Store {
           patterns[i / 2] = numeric::narrow_pair(
               is_half ? numeric::FloatType::kFloat16 : numeric::FloatType::kBfloat16, x, y);
         } else if constexpr (kPaired) {
-          patterns[i / 2] = (pattern(problem, work, at(i), x) & kMask) |
-                            pattern(problem, work, at(i + 1), y) << kBits;
+          patterns[i / 2] = (pattern(problem, work, operands, at(i), x) & kMask) |
+                            pattern(problem, work, operands, at(i + 1), y) << kBits;
         } else {
-          patterns[i] = pattern(problem, work, at(i), x);
-          patterns[i + 1] = pattern(problem, work, at(i + 1), y);
+          patterns[i] = pattern(problem, work, operands, at(i), x);
+          patterns[i + 1] = pattern(problem, work, operands, at(i + 1), y);
         }
       }
     }
@@ -205,16 +205,18 @@ class Store {
   }
 
   template <class Sum>
-  FB_INLINE void store_slot(const Problem& problem, const Work& work, const uint8_t* slot,
-                            int32_t first_m, int32_t first_n) const {
+  FB_INLINE void store_slot(const Problem& problem, const Work& work,
+                            EpilogueOperands<Config> operands, const uint8_t* slot, int first_row,
+                            int32_t first_n) const {
     const Matrix& d = problem.d.values;
     if constexpr (kStorePath == StorePath::kTma) {
       ptx::fence_async_proxy();
       __syncwarp();
       if (ptx::lane_index() == 0) {
-        ptx::store_box(maps_[work.sibling],
-                       box_coord<Config::kMapRank>(d, work.batch, first_n, first_m),
-                       ptx::shared_address(slot));
+        ptx::store_box(
+            maps_[work.sibling],
+            box_coord<Config::kMapRank>(d, work.batch, first_n, work.first_m + first_row),
+            ptx::shared_address(slot));
       }
     } else {
       __syncwarp();
@@ -224,8 +226,8 @@ class Store {
         const int row = Config::kColumnMajorD ? index % kChunkM : index / kPerRow;
         const int column = Config::kColumnMajorD ? index / kChunkM : index % kPerRow * kEach;
         const uint8_t* from = slot + swizzled<kRowBytes>(row, column * kBytes);
-        const int32_t m = first_m + row, n = first_n + column;
-        if (m >= work.end_m || n >= problem.n) continue;
+        const int32_t m = operands.stored_row(work, first_row + row), n = first_n + column;
+        if (m < 0 || n >= problem.n) continue;
         const int64_t bit = d.offset(work.batch, m, n);
         const Sum& sum = *reinterpret_cast<const Sum*>(from);
         if constexpr (kStorePath == StorePath::kVectors) {

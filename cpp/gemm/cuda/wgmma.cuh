@@ -134,8 +134,15 @@ struct TmaLoader {
   template <Gathered kOperand>
   static FB_INLINE auto coord(const Problem& problem, const Work& work, int32_t inner,
                               int32_t outer) {
-    if constexpr (kOperand == kGathered<Config>) {
+    if constexpr (kOperand == kGathered<Config> && Config::kPhased) {
+      return Phases<Config>(work.phase)
+          .template im2col_coord<ptx::Im2colCoord>(problem.gather, outer, work.end_m, inner);
+    } else if constexpr (kOperand == kGathered<Config>) {
       return im2col_coord(problem.gather, outer, inner);
+    } else if constexpr (Config::kBHasTaps) {
+      const Gather& gather = problem.gather;
+      const int32_t filter = Gather::take_digit(outer, gather.channels, gather.inverse_of_channels);
+      return ptx::BoxCoord<2>{{outer * problem.n + inner, filter}};
     } else {
       const Operand& operand = kOperand == Gathered::kA ? problem.a : problem.b;
       const TilePlace<Config, kOperand == Gathered::kA> place(problem, work);

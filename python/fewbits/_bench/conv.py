@@ -76,6 +76,17 @@ GROUPED = (
     Layer(56, 256, 256, 3, 2, 32),
 )
 
+# These are all the distinct layers with groups of three networks.
+WITH_GROUPS = {
+    "ResNeXt-50": (*GROUPED, Layer(28, 512, 512, 3, 2, 32), Layer(14, 1024, 1024, 3, 2, 32)),
+    "MobileNetV2": (
+        *DEPTHWISE,
+        *(Layer(side, c, c, 3, 1, c) for side, c in ((28, 192), (14, 576))),
+        *(Layer(side, c, c, 3, 2, c) for side, c in ((56, 144), (28, 192), (14, 576))),
+    ),
+    "ConvNeXt-T": tuple(Layer(56 >> i, 96 << i, 96 << i, 7, 1, 96 << i) for i in range(4)),
+}
+
 
 def run(device: str) -> Iterator[Result]:
     if device == "cpu":
@@ -94,6 +105,10 @@ def run(device: str) -> Iterator[Result]:
         for operator in (Operator.dgrad, Operator.wgrad):
             row = partial(gradient_row, batch=128, operator=operator)
             yield from _table(f"bfloat16 {operator.name}, batch 128", RESNET50, row)
+        yield from _table("int8 wgrad, batch 128", RESNET50, partial(int8_wgrad_row, batch=128))
+        for name, layers in WITH_GROUPS.items():
+            row = partial(forward_row, batch=128, element="int8")
+            yield from _table(f"int8 groups of {name}, batch 128", layers, row)
 
 
 def _table(name: str, layers: Sequence[Layer], row: Callable[[Layer], Result]) -> Iterator[Result]:
@@ -231,3 +246,33 @@ def gradient_row(layer: Layer, batch: int, operator: Operator, device: str = "cu
     peer = Side("cuDNN", lambda index: torchs(*triples[index]))
     work, own = f"{operator.name}, {layer}", Side("fewbits", ours)
     return compare(work, own, [peer], device=device, check=check, copies=count)
+
+
+def int8_wgrad_row(layer: Layer, batch: int, device: str = "cuda") -> Result:
+    """Times a float16 gradient of int8 operands, against cuDNN's of float16 ones."""
+    x, weight = (_random(shape, torch.float16, device) for shape in layer.shapes(batch))
+    side = -(-layer.side // layer.stride)
+    gradient = _random((batch, layer.filters, side, side), torch.float16, device)
+    halves = [
+        (gradient.clone(), x.clone()) for _ in range(cold_copies(gradient.numel() + x.numel()))
+    ]
+    pairs = [[quantize(each, "int8:tensor") for each in pair] for pair in halves]
+    plan = Conv("int8:tensor", "int8:tensor", torch.float16, operator=Operator.wgrad)
+    stride, padding, dilation, groups = layer.steps
+
+    def ours(index: int) -> torch.Tensor:
+        found = plan(*pairs[index], stride=stride, padding=padding, shape=weight.shape)
+        return cast(torch.Tensor, found)
+
+    def torchs(*triple: torch.Tensor) -> torch.Tensor:
+        rest = (None, stride, padding, dilation, False, [0, 0], groups)
+        return torch.ops.aten.convolution_backward(*triple, *rest, [False, True, False])[1]
+
+    def check() -> bool:
+        expected = torchs(*(each.dequantize(torch.float32) for each in pairs[0]), weight.float())
+        # This allows for rounding to float16, and for the peer's tf32.
+        return bool(((ours(0) - expected).abs() <= (expected.abs() + expected.std()) / 256).all())
+
+    peer = Side("cuDNN float16", lambda index: torchs(*halves[index], weight))
+    work, own = f"int8 wgrad, {layer}", Side("fewbits", ours)
+    return compare(work, own, [peer], device=device, check=check, copies=len(pairs))

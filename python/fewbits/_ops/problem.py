@@ -168,6 +168,15 @@ class Gather(NamedTuple):
     channels: int
     image_stride: int
     axes: tuple[GatherAxis, ...]  # There are three, and the outermost comes first.
+    # If this is True, a GPU's tiles each take one phase of the divisors (cpp/gemm/cuda/phases.cuh).
+    is_phased: bool = False
+
+    @property
+    def phases(self) -> int:
+        return math.prod(axis.divisor for axis in self.axes) if self.is_phased else 1
+
+    def images(self, pixels: int) -> int:
+        return pixels // math.prod(axis.positions for axis in self.axes)
 
 
 class InputFloats(NamedTuple):

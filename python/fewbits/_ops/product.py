@@ -90,6 +90,8 @@ class Implementation(abc.ABC):
     # If this is True, it heeds a result's `rest_is_cleared`.
     clears_rest = False
     takes_any_rows = False
+    # If this is True, it reads the channels-last filter of a data gradient as it lies.
+    reads_taps = False
     # If this is True, its kernel reads the problem's `input_floats`.
     quantizes_input = False
 

@@ -85,6 +85,8 @@ class Analyst:
         staged = {role: self._staged(role) for role, given in self.given.items() if given}
         if self.gathered:
             staged[self.gathered] = self._gatherable(self.gathered, staged)
+        if self.task.operator == "dgrad" and staged["b"].copy:
+            staged["b"] = self._filter_in_place(staged) or staged["b"]
         problem = self._problem(staged)
         each = f"each of {problem.parts} groups" if problem.parts > 1 else self.task.operator
         note = f"{each} is a product with M = {problem.m}, N = {problem.n} and K = {problem.k}"
@@ -113,6 +115,16 @@ class Analyst:
         )
         problem = problem._replace(inputs=tuple(inputs), more_results=tuple(filter(None, more)))
         return self.product.finished(problem, self.call)
+
+    def _filter_in_place(self, staged: dict[str, Staged]) -> Staged | None:
+        """Returns the filter of a data gradient as it lies, if a kernel reads it so."""
+        if found := as_matrices(self.given["b"], self.forms["b"], self.groups):
+            filter = Staged(self.given["b"], found)
+            with contextlib.suppress(Refusal):
+                problem = self._problem(staged | {"b": filter})
+                if _devices.kernels_for(self.product, problem, self.device).reads_taps:
+                    return filter
+        return None
 
     def _tensor(self, role: str) -> torch.Tensor:
         x = self.call.leaves()[role]

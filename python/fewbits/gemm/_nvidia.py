@@ -53,7 +53,7 @@ class OnNvidia(Implementation):
 
     def _take(self, family: Family, config: Config) -> None:
         self.family, self.config = family, config
-        self.quantizes_input = family.quantizes_input
+        self.quantizes_input, self.reads_taps = family.quantizes_input, family.reads_taps
 
     @property
     def choices(self) -> Constraints:

@@ -1,6 +1,5 @@
 """Names the buffers and the numbers that an exported launcher takes."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -61,8 +60,7 @@ def buffers_of(problem: Problem) -> list[Buffer]:
             f"b{suffix_of(index)}", f"more_b.{index - 1}" if index else "b", each.b
         )
     if gather := problem.gather:
-        pixels = problem.m if gather.is_a else problem.k
-        images = pixels // math.prod(axis.positions for axis in gather.axes)
+        images = gather.images(problem.m if gather.is_a else problem.k)
         at = [each.name for each in found].index("a" if gather.is_a else "b")
         found[at] = found[at]._replace(bytes=ceil_div(images * gather.image_stride, 8))
     found += _of_operand("c", "c", problem.c) if problem.c else []

@@ -19,6 +19,7 @@ from .tensor_cores import mma_sync, wgmma, wgmma_math
 from .tensor_cores.decoding import DecodedOperands
 from .tensor_cores.decoding_gemv import DecodingGemv
 from .tensor_cores.float64 import Float64Mma
+from .tensor_cores.grouped_conv import GroupedConv
 from .tensor_cores.plain import read_plain
 from .tensor_cores.widened import read_widened, read_widened_if_large
 
@@ -40,6 +41,7 @@ _MMA_SYNC = (OpClass.TensorOp, OpClass.WmmaTensorOp)
 # The fastest come first. A tensor-core family is a main loop, with a way to read the operands and
 # the math that multiplies what was read.
 FAMILIES = (
+    Candidate("grouped mma.sync", _MMA_SYNC, GroupedConv, gives_way=True, is_special=True),
     Candidate("direct", _SIMT, Direct, is_special=True),
     Candidate("wgmma", _WGMMA, partial(wgmma.Wgmma, read_plain, wgmma_math.PlainMath)),
     Candidate("mma.sync", _MMA_SYNC, partial(mma_sync.MmaSync, read_plain, mma_sync.PlainMath)),

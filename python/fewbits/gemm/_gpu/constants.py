@@ -97,6 +97,7 @@ class ScheduleConstants(NamedTuple):
     products_in_turn: int  # A block computes a tile for this many siblings, which are combined.
     stretches: bool  # A block takes as many tiles along N as its piece says.
     listed: bool  # The grid has a row for each problem of a list, and is as wide as the widest.
+    phased: bool  # Each tile takes one phase of a strided data gradient.
     grouped: bool
     grouped_along_k: bool
     order: CppType  # This swizzle orders the tiles.
@@ -110,6 +111,7 @@ class MainLoopConstants(NamedTuple):
     element_bytes: int
     signed_a: bool
     signed_b: bool
+    across_k: bool  # mma.sync reads both operands as across_k.cuh says.
     gathers_vectors: bool  # A pixel's channels are aligned runs of 16 bytes.
     promoted: bool  # The tensor cores' sums are added to float32 totals as they go.
     sum: CppType  # The tensor cores add in this type.
@@ -231,6 +233,7 @@ class WgmmaConstants(NamedTuple):
     epilogue_registers: int  # It is 0 unless a warpgroup of its own runs the epilogue.
     along_k_a: bool  # A is K-major.
     along_k_b: bool
+    b_has_taps: bool  # The map of B has a row for each filter, with its taps side by side.
     map_rank: int  # The TMA tensor maps have this many axes.
     prefetched_steps: int  # This much of B is fetched while the previous kernel is still running.
 
@@ -263,6 +266,25 @@ class GeneralConstants(NamedTuple):
     # The operand has plain values of the stage's type, so cp.async takes them there.
     copies_a: bool
     copies_b: bool
+
+
+class GroupedConvConstants(NamedTuple):
+    """Configures grouped_conv.cuh."""
+
+    group_channels: int
+    group_filters: int
+    slab: int  # A block takes this many of the input's channels.
+    pitch: int  # The halo's pixels are this many bytes apart.
+    tile_height: int
+    tile_width: int
+    halo_height: int
+    halo_width: int
+    warps: int
+    stages: int
+    filter_has_runs: bool  # If it is True, one aligned load takes up to four of its channels.
+    stores_quads: bool  # If it is False, each result goes through write_result.
+    requantization: Requantization
+    sum: CppType
 
 
 class DirectConstants(NamedTuple):
@@ -357,6 +379,7 @@ Constants = (
     | MmaSyncConstants
     | ScalarTileConstants
     | GeneralConstants
+    | GroupedConvConstants
     | DirectConstants
     | ReduceConstants
     | DependentLaunchConstants

@@ -129,6 +129,7 @@ class Family(abc.ABC):
     has_tile_epilogue = False
     has_siblings = False  # If this is True, it can take them side by side even so.
     quantizes_input = False  # If this is True, its kernel reads the problem's `input_floats`.
+    reads_taps = False  # If this is True, it reads a data gradient's channels-last filter.
 
     def __init__(self, name: str, problem: Problem, chip: Chip, constraints: Constraints) -> None:
         """`problem` is as the kernel reads it, after any operand has been staged."""
@@ -154,6 +155,10 @@ class Family(abc.ABC):
     def carries(self) -> bool:
         """Says whether several launches add up their sums in the workspace."""
         return self.depth < self.problem.k or self.launched_terms > 1
+
+    @property
+    def phases(self) -> int:
+        return self.problem.gather.phases if self.problem.gather else 1
 
     @abc.abstractmethod
     def tiles(self) -> list[Tile]:
@@ -223,6 +228,7 @@ class Family(abc.ABC):
             products_in_turn=self.in_turn,
             stretches=False,
             listed=self.problem.list_length > 0,
+            phased=self.phases > 1,
             grouped=self.problem.grouped,
             grouped_along_k=self.problem.grouped_along_k,
             order=CppType(Swizzle(config.swizzle).tag()),
@@ -349,7 +355,7 @@ class Family(abc.ABC):
 
     def steps(self, config: Config) -> int:
         """Returns the count of steps along K in one slice of a piece."""
-        tiles = ceil_div(self.depth, self.problem.k_shares * config.tile[2])
+        tiles = ceil_div(self.depth, self.problem.k_shares * self.phases * config.tile[2])
         # A group along K shares a tile with the next.
         return ceil_div(tiles + self.problem.grouped_along_k, config.split_k) * self.steps_per_tile
 
@@ -362,6 +368,9 @@ class Family(abc.ABC):
         """Counts the tiles of D, or of a piece. With groups, it is the most that there can be."""
         problem = self.problem
         parts, m, n = piece[:3] if piece else (problem.parts, problem.m, problem.n)
+        if (gather := problem.gather) and gather.is_phased:
+            in_phase = math.prod(ceil_div(axis.positions, axis.divisor) for axis in gather.axes)
+            parts, m = parts * gather.phases, gather.images(problem.m) * in_phase
         rows = lesser(m, m // tile_m + parts) if problem.grouped else ceil_div(m, tile_m) * parts
         return rows * self._tiles_across(tile_n, n)
 

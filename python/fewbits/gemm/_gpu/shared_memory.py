@@ -159,7 +159,9 @@ _REQUANTIZER = Struct(
 
 
 @_cached
-def epilogue_operands(has: EpilogueOperandConstants, tile_m: int, tile_n: int) -> Struct:
+def epilogue_operands(
+    has: EpilogueOperandConstants, tile_m: int, tile_n: int, is_phased: bool
+) -> Struct:
     """Returns what the epilogue of one tile needs besides its sums (epilogue_operands.cuh)."""
     return Struct(
         "EpilogueOperands",
@@ -167,6 +169,7 @@ def epilogue_operands(has: EpilogueOperandConstants, tile_m: int, tile_n: int) -
         Field("requantizer", _REQUANTIZER),
         Field("first_m", INT32),
         Field("first_n", INT32),
+        _optional("rows", INT32, tile_m * is_phased),
         _optional("a_factors", FLOAT, tile_m * has.factors_a),
         _optional("b_factors", FLOAT, tile_n * has.factors_b),
         _optional("biases", FLOAT, tile_n * has.bias),
@@ -188,6 +191,12 @@ def of_scalar_tiles(value: CppType, planes: int, tile: tuple[int, int, int]) -> 
         Field("a", value, (planes, k, m + 4), 16),
         Field("b", value, (planes, k, n + 4), 16),
     )
+
+
+def of_halos(stages: int, halo_bytes: int) -> Struct:
+    """Returns the layout of grouped_conv.cuh, which keeps its requantizer's state in registers."""
+    halos = Field("halos", UINT8, (stages, halo_bytes), 16)
+    return Struct("SharedMemory", halos, Field("requantizer", _REQUANTIZER))
 
 
 def of_general(value: CppType, stages: int, a: tuple[int, ...], b: tuple[int, ...]) -> Struct:

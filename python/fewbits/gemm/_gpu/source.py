@@ -300,6 +300,9 @@ def _gather_pins(gather: Gather | None) -> list[str]:
         names = ["taps", "step", "tap_step", "origin", "divisor"]
         names += [name for name in ("positions", "extent") if getattr(axis, name) == 1]
         pins += [f"gather.axes[{index}].{name} = {getattr(axis, name)}" for name in names]
+        if gather.is_phased and axis.divisor > 1:
+            in_phase = f"ceil_div(p.gather.axes[{index}].positions, {axis.divisor})"
+            pins.append(f"gather.axes[{index}].inverse_of_positions = inverse_of({in_phase})")
     return pins
 
 

@@ -7,6 +7,7 @@ from ..family import Tile, Unsupported, require_float32
 from ..shared_memory import Struct, decoding_tables
 from .decoder import LONGEST_SPAN, choose_decoder, decoder_constants
 from .operands import Operands
+from .patches import with_phases
 from .weight_scales import scale_constants, stage_of
 
 
@@ -24,6 +25,10 @@ class DecodedOperands(Operands):
         require_float32(problem)
         if problem.grouped_along_k:
             raise Unsupported("groups along K are not decoded in registers")
+        if not constraints.tile or (
+            problem.gather and problem.gather.channels % constraints.tile[2] == 0
+        ):
+            problem = with_phases(problem, constraints, LONGEST_SPAN)
         self.decoder = decoder = choose_decoder(problem, constraints)
         b, gather = problem.b, problem.gather
         if gather and (decoder.form_of_a or not gather.is_a):

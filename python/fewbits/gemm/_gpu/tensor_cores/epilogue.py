@@ -53,7 +53,7 @@ def element_instructions(operands: Operands, chip: Chip, finish: Finish) -> floa
     count *= 2 if count > _SHORT else 1
     if _store_path(operands) == StorePath.GENERAL:
         return count + 50 * len(read) + 25 * (len(problem.results) + coded)
-    is_fast = _requantization(problem, chip) != Requantization.GENERAL
+    is_fast = requantization_of(problem, chip) != Requantization.GENERAL
     return count + 12 * len(read) + 20 * (coded - is_fast)
 
 
@@ -140,7 +140,7 @@ def store_constants(
 
 
 def _has_long_code(problem: Problem, chip: Chip) -> bool:
-    is_fast = _requantization(problem, chip) != Requantization.GENERAL
+    is_fast = requantization_of(problem, chip) != Requantization.GENERAL
     coded = (problem.c,) if is_fast else (problem.c, problem.d)
     has_codec = any(each and each.values.element.codec for each in coded)
     return has_codec or expression_instructions(problem) > _SHORT
@@ -160,11 +160,11 @@ def operand_constants(operands: Operands, chip: Chip, stashes: bool) -> Epilogue
         zero_points_a=problem.a.zero_points is not None,
         # A decoder subtracts B's zero points itself.
         zero_points_b=problem.b.zero_points is not None and not operands.is_decoded,
-        requantization=Requantization.GENERAL if stashes else _requantization(problem, chip),
+        requantization=Requantization.GENERAL if stashes else requantization_of(problem, chip),
     )
 
 
-def _requantization(problem: Problem, chip: Chip) -> Requantization:
+def requantization_of(problem: Problem, chip: Chip) -> Requantization:
     d = problem.d
     has_one_scale = all(each.row == each.column == CONSTANT for each in d.matrices[1:])
     has_float_zero_point = d.zero_points and not d.zero_points.element.is_integer
@@ -193,6 +193,7 @@ def _store_path(operands: Operands) -> StorePath:
     ):
         return StorePath.ELEMENTS
     # A TMA box would run past the end of a group, into the rows of the next.
-    # A list has no room for the maps of its results.
-    has_map = operands.has_tma and not (problem.grouped or problem.list_length)
+    # A list has no room for the maps of its results, and the rows of a phase lie apart.
+    is_phased = problem.gather and problem.gather.is_phased
+    has_map = operands.has_tma and not (problem.grouped or problem.list_length or is_phased)
     return StorePath.TMA if has_map else StorePath.VECTORS

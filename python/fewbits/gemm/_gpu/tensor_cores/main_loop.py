@@ -33,7 +33,7 @@ class MainLoop(Family):
 
     def __init__(self, name: str, operands: Operands, chip: Chip, constraints: Constraints) -> None:
         super().__init__(name, operands.problem, chip, constraints)
-        self.operands = operands
+        self.operands, self.reads_taps = operands, operands.b_has_taps
         self.partial_type = operands.total_type
         self.is_unscaled = True
         self.staged, terms = operands.staged, len(operands.terms)
@@ -61,19 +61,25 @@ class MainLoop(Family):
             stage=stage(*self.operands.stage_bytes(tile)),
             scales=self.operands.stage_scales(tile),
             tables=self.operands.tables,
-            operands=epilogue_operands(self._epilogue(stashes), tile[0], tile[1]),
+            operands=epilogue_operands(self._epilogue(stashes), *tile[:2], self.phases > 1),
             warps=warps,
             slot_bytes=slot_bytes,
             stashed_sums=tile[0] * tile[1] * stashes,
         )
 
     def finishes(self) -> tuple[Finish, ...]:
-        if not may_stash(self.problem):
+        if not may_stash(self.problem) or self.phases > 1:
             return (Finish.IN_FRAGMENTS,)
         return tuple(Finish) if self.operands.has_tma else (Finish.IN_FRAGMENTS, Finish.IN_ROWS)
 
     def tile_epilogue(self) -> list[Constants]:
         return [tile_epilogue_constants(self.problem)]
+
+    def phase_objection(self, config: Config) -> str | None:
+        gather = self.problem.gather
+        if gather and gather.is_phased and (config.split_k > 1 or gather.channels % config.tile[2]):
+            return "the phases of a strided data gradient take whole taps, and no slices of K"
+        return None
 
     def finish_objection(self, config: Config) -> str | None:
         if config.finish == Finish.IN_FRAGMENTS:
@@ -151,6 +157,8 @@ class MainLoop(Family):
             has_scales = any(x.scales_change_along_k for x in (self.problem.a, self.problem.b))
             hint = "" if has_scales else "; fast_accum=True is faster and less exact"
             notes.append(f"sums move to float32 after every {config.tile[2]} of K{hint}")
+        if self.phases > 1:
+            notes.append(f"the pixels make {self.phases} phases, each with only its own taps")
         if count := len(self.problem.siblings):
             notes.append(f"{1 + count} weights share the launch")
         if config.finish == Finish.OVERLAPPED:
@@ -184,6 +192,7 @@ class MainLoop(Family):
                 element_bytes=operands.element_bytes,
                 signed_a=operands.types[0] == "s8",
                 signed_b=operands.types[1] == "s8",
+                across_k=operands.is_across_k,
                 gathers_vectors=operands.patches is not None and operands.patches.has_vectors,
                 promoted=operands.is_promoted,
                 sum=operands.sum_type,

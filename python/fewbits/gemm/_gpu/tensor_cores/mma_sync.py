@@ -35,7 +35,8 @@ class PlainMath:
         m, n, _ = tile
         operands = self.operands
         a, b = operands.problem.a, operands.problem.b
-        needs_more = operands.is_promoted or operands.patches or a.zero_points or b.zero_points
+        gathers_a = operands.patches and not operands.is_across_k
+        needs_more = operands.is_promoted or gathers_a or a.zero_points or b.zero_points
         # Two such blocks share an SM, and one multiplies while the other waits at its barrier.
         if m == n == 128 and not needs_more:
             return 2, 2
@@ -101,7 +102,7 @@ class MmaSync(MainLoop):
         """A large tile of only four warps needs a second block beside it, on any chip."""
         is_large = self.math.warps(tile) == (2, 2) and tile[0] == 128
         is_cramped = 6 * sum(self.operands.stage_bytes(tile)) > self.chip.shared_bytes
-        may_halve = not self.operands.depth_objection(tile[2] // 2)
+        may_halve = self.phases == 1 and not self.operands.depth_objection(tile[2] // 2)
         return tile[2] // 2 if is_large and is_cramped and may_halve else tile[2]
 
     def objection(self, config: Config) -> str | None:
@@ -109,6 +110,10 @@ class MmaSync(MainLoop):
         warps_m, warps_n = self.math.warps(config.tile)
         if objection := self.operands.depth_objection(k) or self.finish_objection(config):
             return objection
+        if objection := self.phase_objection(config):
+            return objection
+        if self.operands.is_across_k and (m.bit_count() > 1 or n.bit_count() > 1):
+            return "m and n must be powers of two, as the operands are not K-major"
         if m % (16 * warps_m) or n % (16 * warps_n):
             return f"m must be a multiple of {16 * warps_m}, and n of {16 * warps_n}"
         if (registers := self.math.sum_registers(config.tile)) > _SUM_REGISTERS:
@@ -176,13 +181,17 @@ class MmaSync(MainLoop):
         warps_m, warps_n = self.math.warps(config.tile)
         warps = warps_m * warps_n
         types = operands.types[::-1] if operands.is_decoded else operands.types
-        a_loader = f"Patches<Config, {warps}>" if operands.patches else "LoaderOfA<Config>"
+        loaders = ["LoaderOfA<Config>", f"LoaderOfB<Config, {self.math.template}::RowsOfB>"]
+        if operands.is_across_k:
+            loaders = ["AcrossK<Config, true>", "AcrossK<Config, false>"]
+        if operands.patches:
+            loaders[operands.patches.side] = f"Patches<Config, {warps}>"
         return make_launch(
             self.problem,
             name="fewbits_gemm_mma_sync",
             purpose="computes the product",
             header=self.math.header,
-            template=f"MmaSync<Config, {a_loader}, {self.math.template}>",
+            template=f"MmaSync<Config, {', '.join(loaders)}, {self.math.template}>",
             constants=[
                 *self.constants(config, swapped=operands.is_decoded),
                 self._store(config),

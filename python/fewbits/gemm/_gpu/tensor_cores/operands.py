@@ -61,9 +61,16 @@ class Operands(abc.ABC):
         )  # A stage holds this many parts of A.
         self.sum_type = INT32 if self.kind == "int8" else FLOAT
         self.total_type = FLOAT if is_promoted else self.sum_type
-        # This says whether 16-bit operands may be dense along M or N.
-        self._reads_across_k = has_tma and not self.is_decoded
-        self.patches = Patches(given, given.gather, self._reads_across_k) if given.gather else None
+        # wgmma reads either 16-bit operand across K, and mma.sync reads both so or neither.
+        is_plain = not self.is_decoded and forms == (None, None)
+        self.is_across_k = is_plain and not has_tma and lie_across_k(given)
+        self._reads_across_k = has_tma and not self.is_decoded and self.element_bytes == 2
+        self.patches = Patches(given, given.gather) if given.gather else None
+        if self.patches and not (self.patches.is_a or self._reads_across_k or self.is_across_k):
+            raise Unsupported(
+                "fewbits has no such kernel for a weight's gradient with these types and channels"
+            )
+        self.b_has_taps = self._reads_across_k and _lies_in_taps(given, constraints)
         self.staged: dict[Role, Staged] = {}
         self.notes: list[str] = []
         a = self._readable(Role.A, given.a, forms[0], constraints)
@@ -72,6 +79,8 @@ class Operands(abc.ABC):
             raise Unsupported("the weights must be copied first")
         self.problem = given._replace(a=a, b=b)
         self.along_k = [has_dense_rows(a, -1), has_dense_rows(b, -1)]
+        if self.is_across_k:
+            self.along_k = [False, False]
         if self.patches:
             self.along_k[self.patches.side] = self.patches.is_a
 
@@ -122,7 +131,36 @@ class Operands(abc.ABC):
         across &= not (self.given.grouped and is_a)
         # cp.async touches all of a row's last 16 bytes, even where K ends sooner.
         stays_within_rows = self.has_tma or self.given.k * bits % VECTOR_BITS == 0
-        return is_gathered or across or (has_dense_rows(operand, -1) and stays_within_rows)
+        is_special = is_gathered or self.is_across_k or (self.b_has_taps and not is_a)
+        return is_special or across or (has_dense_rows(operand, -1) and stays_within_rows)
+
+
+def lie_across_k(problem: Problem) -> bool:
+    """Says whether both operands' rows lie side by side, in whole vectors of 8 or 16-bit codes."""
+    gather = problem.gather
+    if problem.has_offsets or problem.siblings or (gather and gather.is_a):
+        return False
+    plain = (problem.a,) if gather else (problem.a, problem.b)
+    return not (problem.a.scales_change_along_k or problem.b.scales_change_along_k) and all(
+        x.values.element.bits in (8, 16)
+        and has_dense_rows(x, -2)
+        and x.shape[-2] * x.values.element.bits % VECTOR_BITS == 0
+        for x in plain
+    )
+
+
+def _lies_in_taps(problem: Problem, constraints: Constraints) -> bool:
+    """Says whether B is a channels-last filter that a data gradient can read across K."""
+    gather, b = problem.gather, problem.b.values
+    if not (gather and gather.is_a and problem.parts == 1 and problem.b.is_aligned):
+        return False
+    tap = problem.n * b.element.bits
+    column = Axis(tap, gather.channels, problem.k // gather.channels * tap)
+    return (
+        (b.element.bits, b.row, b.column) == (16, Axis(16), column)
+        and gather.channels % 64 == tap % VECTOR_BITS == 0
+        and not (constraints.tile and constraints.tile[1] % 64)
+    )
 
 
 def has_dense_rows(operand: Operand, inner: int) -> bool:

@@ -7,7 +7,8 @@ On Hopper, TMA loads them in its im2col mode where it can. Otherwise threads gat
 import functools
 import math
 
-from ...._ops import CONSTANT, Gather, GatherAxis, Problem, Role
+from ...._ops import CONSTANT, Constraints, Gather, GatherAxis, Problem, Role
+from ...._quant import ceil_div
 from ..family import VECTOR_BITS, Tile, Unsupported
 from ..sizes import greater, is_below
 from ..source import TensorMap
@@ -18,20 +19,18 @@ _MOST_TAPS = 31
 _MOST_BITS = 8 * 2**31
 # A patch up to this long has code for each element, in a tile with a row for each gather thread.
 _LONGEST_UNROLLED, _GATHER_THREADS = 192, 128
+_LONGEST_PHASED = 2**15
 
 
 class Patches:
-    def __init__(self, problem: Problem, gather: Gather, reads_across_k: bool) -> None:
+    def __init__(self, problem: Problem, gather: Gather) -> None:
         """Raises `Unsupported` if a tensor-core kernel cannot gather the operand."""
         self._problem, self._gather = problem, gather
         self._operand = operand = problem.a if gather.is_a else problem.b
         self._bits = operand.values.element.bits
-        pixels = problem.m if gather.is_a else problem.k
-        self._images = pixels // math.prod(axis.positions for axis in gather.axes)
-        if not gather.is_a and not (reads_across_k and self._bits == 16):
-            raise Unsupported(
-                "fewbits puts the weight gradient on tensor cores only for 16-bit types, on Hopper"
-            )
+        self._images = gather.images(problem.m if gather.is_a else problem.k)
+        if not gather.is_a and operand.zero_points and problem.a.zero_points:
+            raise Unsupported("only one operand of a weight's gradient may have a zero point")
         if (zeros := operand.zero_points) and not zeros.row == zeros.column == CONSTANT:
             raise Unsupported("padding needs one zero point for all pixels and channels")
         if sum(axis.taps for axis in gather.axes) > _MOST_TAPS:
@@ -64,6 +63,7 @@ class Patches:
             and self._problem.parts <= 1
             and (self._images <= 1 or self._gather.image_stride != 0)
             and all(map(_suits_im2col, self._gather.axes))
+            and (self._gather.is_phased or all(x.divisor == 1 for x in self._gather.axes))
         )
 
     def tensor_map(self, box: list[int]) -> TensorMap:
@@ -96,8 +96,7 @@ class Patches:
 
 def _suits_im2col(axis: GatherAxis) -> bool:
     return (
-        axis.divisor == 1
-        and (axis.stride > 0 or axis.extent == 1)
+        (axis.stride > 0 or axis.extent == 1)
         and axis.step <= 8
         and (axis.taps - 1) * abs(axis.tap_step) < 32
         and all(-16 <= corner < 16 for corner in _walk(axis)[:2])
@@ -106,5 +105,21 @@ def _suits_im2col(axis: GatherAxis) -> bool:
 
 def _walk(axis: GatherAxis) -> tuple[int, int, int]:
     """Returns the lower corner, the upper corner and the stride of an im2col map on one axis."""
-    first = axis.origin + min((axis.taps - 1) * axis.tap_step, 0)
-    return first, first + (axis.positions - 1) * axis.step - (axis.extent - 1), axis.step
+    # It walks over the positions of one phase.
+    first = ceil_div(axis.origin + min((axis.taps - 1) * axis.tap_step, 0), axis.divisor)
+    last = first + (ceil_div(axis.positions, axis.divisor) - 1) * axis.step
+    return first, last - (axis.extent - 1), axis.step
+
+
+def with_phases(problem: Problem, constraints: Constraints, depth: int) -> Problem:
+    """Has tiles that are so deep skip the foreign taps of a strided data gradient, if they can."""
+    gather, a, b = problem.gather, problem.a, problem.b
+    if gather is None or all(axis.divisor == 1 for axis in gather.axes) or gather.channels % depth:
+        return problem
+    is_split = (constraints.split_k or 1) > 1 or constraints.finish not in (None, "fragments")
+    has_row_scales = any(each.row != CONSTANT for each in a.matrices[1:])
+    # A longer sum, or a larger filter, might have to be cut along K.
+    is_large = problem.k >= _LONGEST_PHASED or problem.parts * problem.n * problem.k >= 2**24
+    if is_split or has_row_scales or is_large or a.scales_change_along_k or b.scales_change_along_k:
+        return problem
+    return problem._replace(gather=gather._replace(is_phased=True))

@@ -7,7 +7,8 @@ from ...._quant import ceil_div
 from ..constants import BlockScaleConstants, Constants
 from ..family import VECTOR_BITS, Tile, Unsupported, require_float32
 from ..shared_memory import Struct, block_scales
-from .operands import KINDS, Operands
+from .operands import ELEMENT_BYTES, KINDS, Operands, lie_across_k
+from .patches import with_phases
 
 
 class PlainOperands(Operands):
@@ -16,6 +17,8 @@ class PlainOperands(Operands):
     def default_depth(self) -> int:
         has_long_blocks = all(run % 128 == 0 for run in self._block_lengths())
         is_short = self.problem.k * self.element_bytes <= 64 and len(self.terms) == 1
+        if (gather := self.problem.gather) and gather.is_phased:
+            return _depth_within(gather.channels, self.element_bytes)
         return (128 if has_long_blocks and not is_short else 64) // self.element_bytes
 
     def depth_objection(self, depth: int) -> str | None:
@@ -88,7 +91,27 @@ def read_plain(problem: Problem, constraints: Constraints, has_tma: bool) -> Pla
     is_long = problem.k > min(constraints.tile[2] if constraints.tile else 128, 128)
     loses_bits = kind == "fp8" and is_long and not constraints.fast_accum
     is_promoted = loses_bits or a.scales_change_along_k or b.scales_change_along_k
+    if problem.gather:
+        depth = _depth_within(problem.gather.channels, ELEMENT_BYTES[kind])
+        problem = with_phases(
+            problem, constraints, constraints.tile[2] if constraints.tile else depth
+        )
+    if has_tma and _suits_mma_sync(problem, constraints, kind):
+        raise Unsupported("wgmma would need both 8-bit operands transposed first")
     return PlainOperands(problem, constraints, types, (None, None), is_promoted, has_tma)
+
+
+def _depth_within(channels: int, element_bytes: int) -> int:
+    """Returns the deepest tile that divides a tap's channels, or else the shallowest."""
+    return max(math.gcd(channels * element_bytes, 128), 32) // element_bytes
+
+
+def _suits_mma_sync(problem: Problem, constraints: Constraints, kind: str) -> bool:
+    """Says whether it is quicker to transpose in registers, as where D is small and K is long."""
+    is_free = not (constraints.family or constraints.tile or constraints.cluster)
+    reuse = problem.m * problem.n / (problem.m + problem.n)
+    is_small = reuse < {"int8": 512, "fp8": 300}.get(kind, 0) and problem.k >= 2048
+    return is_free and is_small and not constraints.batch_invariant and lie_across_k(problem)
 
 
 def _require_plain_scales(operand: Operand, problem: Problem) -> None:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from math import gcd
 
-from ...._ops import CONSTANT, Constraints, Operand, Problem, Role
+from ...._ops import CONSTANT, Axis, Constraints, Operand, Problem, Role
 from ...._quant import ceil_div, round_up
 from ..constants import Slicing, StoreConstants, StorePath, WgmmaConstants
 from ..family import Chip, Config, Finish, Rung, Tile, Unsupported
@@ -79,6 +79,7 @@ class Wgmma(MainLoop):
             or self.operands.depth_objection(config.tile[2])
             or self._tile_objection(config)
             or self.finish_objection(config)
+            or self.phase_objection(config)
             or self._overlap_objection(config)
             or self._occupancy_objection(config)
             or self._cluster_objection(config)
@@ -324,6 +325,7 @@ class Wgmma(MainLoop):
                     epilogue_registers=(512 - others if others else 168) * _overlaps(config),
                     along_k_a=self.operands.along_k[0],
                     along_k_b=self.operands.along_k[1],
+                    b_has_taps=self.operands.b_has_taps,
                     map_rank=self._map_rank,
                     # More would hold up the first loads of a short tile.
                     prefetched_steps=min(config.stages, 3 if config.tile[0] <= 64 else 8),
@@ -382,7 +384,10 @@ class Wgmma(MainLoop):
         if config.cluster_slices > 1:
             return clusters * size
         at_once = config.blocks_per_sm * self._usable_sms(size) // size
-        if self.problem.grouped:
+        if self.phases > 1:
+            # The phases take turns and differ in length, so each block must meet them all.
+            at_once = next(x for x in range(at_once, 0, -1) if gcd(x, self.phases) == 1)
+        if self.problem.grouped or self.phases > 1:
             return lesser(clusters, at_once) * size
         # It launches no more blocks than it takes to finish in as many waves.
         return ceil_div(clusters, ceil_div(clusters, at_once)) * size
@@ -410,6 +415,8 @@ class Wgmma(MainLoop):
                 self._operand_map(config, 1 - side, problem) if gathers else patches.tensor_map(box)
             )
         role, operand = (Role.A, problem.a) if side == 0 else (Role.B, problem.b)
+        if side and self.operands.b_has_taps:
+            operand = _with_taps_in_rows(operand)
         inner = -1 if self.operands.along_k[side] else -2
         return _tensor_map(role, operand, self._map_rank, inner, box)
 
@@ -433,6 +440,16 @@ def _overlaps(config: Config) -> bool:
 
 def _cluster_blocks(config: Config) -> int:
     return config.cluster[0] * config.cluster[1] * config.cluster_slices
+
+
+def _with_taps_in_rows(filter: Operand) -> Operand:
+    """Describes a data gradient's B as the matrix that it is in memory."""
+    *batch, row, column = filter.values.axes
+    n, k = filter.shape[-2:]
+    values = filter.values._replace(axes=(*batch, row, Axis(column.step)))
+    return filter._replace(
+        shape=(*filter.shape[:-2], n * (k // column.run), column.run), values=values
+    )
 
 
 def _tensor_map(role: Role, operand: Operand, rank: int, inner: int, box: list[int]) -> TensorMap:
