@@ -48,6 +48,7 @@ gemm::Gather gather_from(const py::object& described) {
   gemm::Gather gather{};
   if (described.is_none()) return gather;
   gather.operand = field<bool>(described, "is_a") ? gemm::Gathered::kA : gemm::Gathered::kB;
+  if (field<bool>(described, "is_staged")) gather.operand = gemm::Gathered::kStagedB;
   gather.channels = field<int32_t>(described, "channels");
   gather.inverse_of_channels = gemm::inverse_of(gather.channels);
   gather.image_stride = field<int64_t>(described, "image_stride");

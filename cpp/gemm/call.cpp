@@ -31,12 +31,12 @@ Operand& operand_in(Problem& problem, Role role) {
 __int128 reach_of_gather(const Problem& problem) {
   const Gather& gather = problem.gather;
   const bool is_a = gather.operand == Gathered::kA;
-  const Matrix& values = (is_a ? problem.a : problem.b).values;
+  const bool is_b = gather.operand == Gathered::kB;
+  const Matrix& values = (is_b ? problem.b : problem.a).values;
   const int bits = values.element.bits, unit = bits > 0 && bits % 8 == 0 ? bits : 1;
   const auto is_stride = [&](int64_t stride) { return stride >= 0 && stride % unit == 0; };
-  bool is_sound = (is_a || gather.operand == Gathered::kB) && gather.channels > 0 &&
-                  is_stride(gather.image_stride) && values.row.is_constant() &&
-                  values.column.is_constant() && !problem.is_complex;
+  bool is_sound = gather.channels > 0 && is_stride(gather.image_stride) &&
+                  values.row.is_constant() && values.column.is_constant() && !problem.is_complex;
   __int128 pixels = 1, patch = gather.channels, end_bit = __int128{gather.channels - 1} * bits;
   for (const GatherAxis& axis : gather.axes) {
     const int64_t farthest = int64_t{axis.positions - 1} * axis.step +
@@ -49,7 +49,8 @@ __int128 reach_of_gather(const Problem& problem) {
     end_bit += __int128{axis.extent - 1} * axis.stride;
   }
   const int32_t all_pixels = is_a ? problem.m : problem.k;
-  require(is_sound && patch == (is_a ? problem.k : problem.n) && all_pixels % pixels == 0,
+  const int32_t length = is_a ? problem.k : is_b ? problem.n : problem.m;
+  require(is_sound && patch == length && all_pixels % pixels == 0,
           "a GEMM's gather does not fit its operand");
   return end_bit + greater<__int128>(all_pixels / pixels - 1, 0) * gather.image_stride;
 }
@@ -143,7 +144,7 @@ Call::Call(const OwnedProblem& problem, bool grouped, const StagedExtents& stage
     const auto& names = kBufferNames[role];
     const bool is_factor = role == Role::kA || role == Role::kB;
     const bool is_gathered = is_factor && problem.gather.operand != Gathered::kNone &&
-                             (problem.gather.operand == Gathered::kA) == (role == Role::kA);
+                             (problem.gather.operand == Gathered::kB) == (role == Role::kB);
     const int32_t rows = role == Role::kB ? problem.n : problem.m;
     const int32_t columns = is_factor ? problem.k : problem.n;
     needs_[role] =

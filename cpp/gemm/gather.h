@@ -48,8 +48,9 @@ struct PatchElement {
   int32_t tap[kSpatialAxes], channel;
 };
 
-// This says which operand is gathered. A's rows are pixels, and B's rows are patch elements.
-enum class Gathered : int32_t { kNone, kA, kB };
+// This says which operand is gathered. A's rows are pixels, and B's rows are patch elements. The
+// kernel that stages such a B has it as its A.
+enum class Gathered : int32_t { kNone, kA, kB, kStagedB };
 
 struct Gather {
   Gathered operand;

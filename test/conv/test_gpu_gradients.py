@@ -8,6 +8,7 @@ import torch
 import fewbits as fb
 from conv.convolutions import Sizes, channels_last, reference, reference_gradients
 from conv.test_gpu_kernels import family, hopper  # noqa: F401
+from fewbits.gemm._gpu import pieces
 from gemm.products import assert_exact, exact
 
 BF16, F32 = torch.bfloat16, torch.float32
@@ -80,6 +81,20 @@ def test_mma_sync_reads_a_weight_gradients_operands_where_they_lie(kinds, sizes,
 def test_an_8_bit_weight_gradient_takes_tensor_cores_by_default(gpu):
     sizes = Sizes((4, 16, 24, 24), (16, 16, 3, 3), 1, 1)
     assert check_gradient("wgrad", ("int8", "int8"), sizes, gpu).choices["family"] == "mma.sync"
+
+
+@pytest.mark.parametrize("kind", ["int8", "e4m3:tensor"])
+def test_wgmma_has_the_patches_of_8_bits_written_out(kind, hopper):  # noqa: F811
+    sizes = Sizes((3, 32, 9, 8), (40, 16, 3, 2), (2, 1), 1, (1, 2), 2)
+    assert "writes out the patches of b" in str(
+        check_gradient("wgrad", (kind, kind), sizes, hopper)
+    )
+
+
+def test_patches_are_written_out_in_pieces(hopper, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(pieces, "SCRATCH_BYTES", 150_000)
+    sizes = Sizes((5, 48, 13, 12), (32, 48, 3, 3), 1, 1)
+    assert "holds pieces" in str(check_gradient("wgrad", ("int8", "int8"), sizes, hopper))
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -65,7 +65,7 @@ def test_a_data_gradient_runs_the_filter_backwards(gpu):
 def test_a_block_goes_from_tile_to_tile(stages, cuda):
     sizes = Sizes((40, 64, 57, 55), (64, 1, 3, 3), 1, 1, groups=64)
     x, weight = exact(ZEROS[0], sizes.input, cuda), exact(ZEROS[1], sizes.weight, cuda, 1)
-    plan = fb.conv.Conv(*ZEROS, F32, family="grouped mma.sync", tile=(49, 32, 9), stages=stages)
+    plan = fb.conv.Conv(*ZEROS, F32, family="grouped mma.sync", tile=(64, 32, 9), stages=stages)
     assert_exact(plan(x, weight, **sizes.keywords).cpu(), reference(sizes, x, weight))
 
 

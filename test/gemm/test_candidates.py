@@ -157,3 +157,24 @@ def test_a_users_cache_holds_what_runs(cuda, is_compiled):
     assert torch.equal(run(x, w.t()), expected)
     assert cache.size() == len(plan.kernel(x, w.t(), in_scheme=ROW).launches) == 2
     assert runtime.kernel_cache().size() == held
+
+
+def test_no_kernel_is_listed_twice():
+    kernels = fb.gemm.Gemm(torch.bfloat16, torch.bfloat16).candidates((1, 4096, 4096))
+    assert len(set(kernels)) == len(kernels) > 32
+
+
+def test_tensors_on_meta_stand_for_any_call():
+    x, w = torch.empty(2, 64, 9, 9, 9, device="meta"), torch.empty(32, 64, 3, 3, 3, device="meta")
+    plan = fb.conv.Conv("int8", "int8:axis0", arch=89)
+    kernel = plan.kernel(fb.quantize(x, "int8"), fb.quantize(w, "int8:axis0"), padding=1)
+    assert (kernel.name, kernel.arch) == ("mma.sync", 89)
+
+
+@pytest.mark.parametrize("kind", [fb.gemm.Gemm, fb.conv.Conv])
+def test_mistaken_arguments_are_named(kind):
+    plan = kind(torch.bfloat16, torch.bfloat16)
+    with pytest.raises(TypeError, match="takes no keyword 'stages'; it is a keyword of the plan"):
+        plan.kernel(stages=3)
+    with pytest.raises(TypeError, match="a size will not do"):
+        plan.tune((64, 64, 64))

@@ -219,3 +219,26 @@ def test_a_traced_size_is_right_for_other_arguments(steps, data):
     assert traced == computed(48, 7)
     assert value_of(traced, arguments) == computed(**arguments)
     assert eval(text_of(traced), _FUNCTIONS | arguments) == computed(**arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
+def test_tensors_on_meta_describe_groups_of_rows_without_a_gpu(tmp_path):
+    x, w = (torch.empty(shape, dtype=BF16, device="meta") for shape in [(99, 128), (3, 64, 128)])
+    offsets = torch.empty(3, dtype=torch.int32, device="meta")
+    kernel = Gemm(BF16, "int4:128", arch=80).kernel(
+        x, fb.quantize(w, "int4:128").mT, offsets=offsets
+    )
+    header = (kernel.export(tmp_path / "moe") / "moe.h").read_text()
+    assert "d = a b, where" in header
+    assert "The end along m of each of the 3 groups" in header
+    assert "for each block of 128 of k by 1 of n" in header
+    assert build_with_cmake(tmp_path / "moe").exists()
+
+
+@pytest.mark.parametrize("name", ["cuda", "select", "stdint", "test"])
+def test_a_name_that_is_taken_is_avoided(tmp_path, name):
+    kernel = Gemm(BF16, BF16).kernel((64, 64, 64))
+    assert (kernel.export(tmp_path / name) / f"kernel_{name}.h").exists()
+    with pytest.raises(ValueError, match="leave free"):
+        kernel.export(tmp_path / "other", name)

@@ -96,6 +96,7 @@ def test_launches_find_their_kernels_in_the_cache(cuda, tmp_path, monkeypatch):
     before = compiler.counts.copy()
     for _ in range(2):
         assert [fb.fake_quantize(x, "e5m2")[0].item() for _ in range(3)] == [1, 1, 1]
-        assert cache.size() == 1
+        # These are the kernel's binary, and the launch that was made from it.
+        assert cache.size() == 2
         cache.clear()
     assert compiler.counts - before == {"misses": 1, "compiles": 1, "hits": 1}

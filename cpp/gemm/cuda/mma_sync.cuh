@@ -237,6 +237,7 @@ template <class Config, class ALoader, class BLoader, class Math>
 class MmaSync {
  public:
   static FB_INLINE void run(const Problem& problem, void* workspace) {
+    start_after_previous_kernel<Config>();
     if constexpr (kStashes) {
       if (blockIdx.x == 0 && threadIdx.x == 0) {
         TileEpilogue<Config, kThreads>::store_global_scales(problem);

@@ -181,16 +181,16 @@ class Patches {
 
   template <class Stage>
   FB_INLINE void load(const Problem& problem, const Work& work, int32_t step, Stage& stage) {
+    if constexpr (!kIsA) gatherer_.locate(problem, work, step * Config::kTileK);
+    const int32_t first = kIsA ? step * Config::kTileK : work.first_n;
+    uint8_t* tile = kIsA ? stage.a : stage.b;
     if constexpr (kIsUnrolled) {
       FB_UNROLL
-      for (int k = 0; k < kPatchLength<Config>; k += Config::kTileK) {
-        if (step == k / Config::kTileK) copy<true>(problem, k, stage.a);
+      for (int each = 0; each < kPatchLength<Config>; each += kBytes / Config::kElementBytes) {
+        if (first == each) copy<true>(problem, each, tile);
       }
-    } else if constexpr (kIsA) {
-      copy<false>(problem, step * Config::kTileK, stage.a);
     } else {
-      gatherer_.locate(problem, work, step * Config::kTileK);
-      copy<false>(problem, work.first_n, stage.b);
+      copy<false>(problem, first, tile);
     }
   }
 
@@ -209,7 +209,7 @@ class Patches {
   static constexpr int kBytes = (kIsA ? Config::kTileK : Config::kTileN) * Config::kElementBytes;
   static constexpr int kRowBytes = lesser(kBytes, 128);
   // A network's first layer has code for each element of its patch: a test and a load.
-  static constexpr bool kIsUnrolled = kIsA && !Config::kGathersVectors && kPixels == 32 * kWarps &&
+  static constexpr bool kIsUnrolled = !Config::kGathersVectors && kPixels == 32 * kWarps &&
                                       kPatchLength<Config> > 0 && kPatchLength<Config> <= 192;
 
   Gatherer<Config, kPixels, kRowBytes, kWarps> gatherer_;

@@ -120,7 +120,7 @@ class Phases {
       is_inside &= found.position[axis] < gather.axes[axis].positions;
       index = index * gather.axes[axis].positions + found.position[axis];
     }
-    return is_inside ? index : -1;
+    return is_inside ? static_cast<int32_t>(index) : -1;
   }
 
   // TMA walks over the positions of one phase. With no taps it starts past the last image.

@@ -1,6 +1,7 @@
 // Writes one piece of an operand in a form that the tensor cores read.
 //
-// Layouts: the source is A, in any format and layout. The copy is D, whose rows lie along K and end
+// Layouts: the source is A, in any format and layout, or the patches of a weight's gradient.
+//          The copy is D, whose rows lie along K and end
 //          in zeros. If an element has several planes, 128 bytes of each plane follow one another.
 // Tile:    a thread takes 8 of K in 4 rows, or in 8 or 16 where the source lies along them. Eight
 //          lanes lie side by side in the source.
@@ -44,11 +45,15 @@ class Staging {
     if (k < piece.end_k - piece.first_k) {
       const BatchIndex batch = problem.part(piece.first_part + part, 0).batch;
       const int32_t first_k = piece.first_k + k;
-      with_ends<kRows, 8>(m, piece.end_m, first_k, piece.end_k,
-                          [&](int32_t end_m, int32_t end_k) __attribute__((always_inline)) {
-                            Reader<Config, true>::read(problem, batch, m, end_m, first_k, end_k,
-                                                       values);
-                          });
+      if constexpr (kGathered<Config> == Gathered::kStagedB) {
+        read_patches(problem, batch, m, first_k, values);
+      } else {
+        with_ends<kRows, 8>(m, piece.end_m, first_k, piece.end_k,
+                            [&](int32_t end_m, int32_t end_k) __attribute__((always_inline)) {
+                              Reader<Config, true>::read(problem, batch, m, end_m, first_k, end_k,
+                                                         values);
+                            });
+      }
     }
     const Matrix& d = problem.d.values;
     const int32_t column = k / kPanel * kPanel * kPlanes + k % kPanel;
@@ -70,6 +75,23 @@ class Staging {
   static constexpr int kPanel = kIsFloat ? 64 : 128;
   using Real = typename quant::cuda::Choose<kIsFloat, float, int32_t>::Type;
   using Words = quant::cuda::Words<kBits>;
+
+  // Reads eight channels of one tap, as bytes, at eight pixels. Padding has the code 0.
+  static FB_INLINE void read_patches(const Problem& problem, const BatchIndex& batch,
+                                     int32_t first_element, int32_t first_pixel,
+                                     Real (&values)[kRows][8]) {
+    const Gather& gather = problem.gather;
+    const PatchElement element = gather.patch_element(first_element);
+    const uint8_t* source = problem.a.values.data + (problem.a.values.offset(batch, 0, 0) >> 3);
+    FB_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const int64_t bit = gather.offset(gather.pixel(first_pixel + i), element, 8);
+      Words codes;
+      if (bit != kPadding && first_pixel + i < problem.piece.end_k) codes.load(source + (bit >> 3));
+      FB_UNROLL
+      for (int row = 0; row < kRows; ++row) values[row][i] = codes.field(row, 8);
+    }
+  }
 
   // A grouped product reads neither an empty group's B, nor the rows of A of other pieces' groups.
   static FB_INLINE bool is_needed(const Problem& problem, int32_t group, int32_t m) {

@@ -71,7 +71,7 @@ struct MicroLevel {
 
   static FB_INLINE uint32_t times(uint32_t scales, int bit) {
     if (!kIsPresent) return scales;
-    constexpr uint32_t kValues = Config::kMicroValues >> 32 * kLevel;
+    constexpr uint32_t kValues = static_cast<uint32_t>(Config::kMicroValues >> 32 * kLevel);
     const uint32_t value = kValues >> 16 * bit & 0xffff;
     return value == (Config::kHalf ? 0x3c00 : 0x3f80)
                ? scales

@@ -145,8 +145,8 @@ class Kernel:
             raise TypeError(f"export: folder is a {type(folder).__name__}; it must be a path")
         if self.source is None:
             raise ValueError(
-                f"export: this kernel runs {self.place}, and only a GPU's can be exported: ask the "
-                "plan for its kernel at a size, as in plan.kernel((m, n, k))"
+                f"export: this kernel runs {self.place}, and only a GPU's can be exported: give "
+                "plan.kernel a size that is not empty, or tensors on the meta device"
             )
         if self.exporter is None:
             raise ValueError("export: a copy of a kernel cannot be exported: ask the plan again")

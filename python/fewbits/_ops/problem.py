@@ -170,6 +170,8 @@ class Gather(NamedTuple):
     axes: tuple[GatherAxis, ...]  # There are three, and the outermost comes first.
     # If this is True, a GPU's tiles each take one phase of the divisors (cpp/gemm/cuda/phases.cuh).
     is_phased: bool = False
+    # If this is True, the problem is that of the kernel which writes out B's patches.
+    is_staged: bool = False
 
     @property
     def phases(self) -> int:

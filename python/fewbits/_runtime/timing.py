@@ -1,10 +1,12 @@
 """Times several ways to do one piece of work, for tuning and for the commands."""
 
+import contextlib
 import dataclasses
+import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -58,13 +60,29 @@ def _timer(side: Side, copies: int, pool: "torch.cuda._POOL_HANDLE | None") -> C
     if pool is not None:
         # A graph leaves the host's launch time out. Each replay is long enough to hide its own.
         graph, turns = torch.cuda.CUDAGraph(), math.ceil(4 / copies)
-        with torch.cuda.graph(graph, pool):
+        with _capturing(graph, pool):
             for _ in range(turns):
                 rotate()
         step, clock, copies = graph.replay, _gpu_seconds, copies * turns
         step()
     repeats = math.ceil(ROUND_SECONDS["cpu" if pool is None else "cuda"] / clock(step, 1))
     return lambda: clock(step, repeats) / (repeats * copies)
+
+
+@contextlib.contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, pool: "torch.cuda._POOL_HANDLE") -> Iterator[None]:
+    """Unlike torch.cuda.graph it collects no garbage, which takes longer than the timing does."""
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+        graph.capture_begin(pool)
+        try:
+            yield
+        finally:
+            graph.capture_end()
+
+
+# Graphs share the memory of a pool only if one stream has captured them.
+_capture_stream = functools.cache(torch.cuda.Stream)
 
 
 def _wall_seconds(step: Callable[[], object], repeats: int) -> float:

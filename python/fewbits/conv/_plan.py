@@ -215,6 +215,8 @@ class Conv(Plan):
         elif mode is Mode.convolution:
             fields["mirrored"] = True
         fields["in_scheme"] = keywords.pop("in_scheme", None)
+        if keywords:
+            self._refuse_unknown(keywords)
         if shape is not None:
             shape = (
                 tuple(shape)

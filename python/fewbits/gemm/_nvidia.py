@@ -48,7 +48,7 @@ class OnNvidia(Implementation):
         choice, notes, self._timings = records.chosen(self._planned, chip, constraints, index)
         self._reasons = tuple(f"no faster kernel: {each}" for each in choice.passed_over)
         # A rival is only inspected or timed, so it plans no other M.
-        self._notes, self._is_chosen, self._is_rival = notes, True, False
+        self._notes, self._is_rival = notes, False
         self._take(choice.family, choice.configs[0])
 
     def _take(self, family: Family, config: Config) -> None:
@@ -62,9 +62,6 @@ class OnNvidia(Implementation):
 
     @property
     def seconds(self) -> float | None:
-        # The winner's record may have been edited to leave some choices open.
-        if self._is_chosen and self._timings:
-            return self._timings[0].seconds
         return dict(self._timings).get(self.choices)
 
     def rivals(self) -> list[Implementation]:
@@ -83,7 +80,7 @@ class OnNvidia(Implementation):
 
     def _with_kernel(self, family: Family, config: Config) -> "OnNvidia":
         twin = copy.copy(self)
-        twin._reasons, twin._notes, twin._is_chosen, twin._is_rival = (), (), False, True
+        twin._reasons, twin._notes, twin._is_rival = (), (), True
         twin._take(family, config)
         return twin
 

@@ -179,6 +179,8 @@ class Gemm(Plan):
         inputs: Inputs = (),
         **scales: Any,
     ) -> list[Request]:
+        if scales:
+            self._refuse_unknown(scales)
         alpha, beta = self._alpha(alpha), self._scalar(beta, "beta")
         tensors = {
             "a": a,

@@ -48,6 +48,7 @@ Size = GemmCoord | tuple[int, int, int] | Conv2dProblemSize
 Keywords = dict[str, Any]
 
 _MOST_CANDIDATES = 4096
+_CALL_KEYWORDS = {"bias", *(each for each in Call._fields if each.startswith(("in_", "out_")))}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,7 +120,8 @@ class Plan(abc.ABC):
         Args:
             a, b, c, keywords: the arguments of a call. In place of `a` and `b`, a Gemm takes a size
                 (m, n, k) and a Conv a Conv2dProblemSize. That stands for packed operands, and
-                needs no GPU. Unless you give an epilogue's `inputs`, each is then a number.
+                needs no GPU. Unless you give an epilogue's `inputs`, each is then a number. Tensors
+                on the meta device need no GPU either, and can describe any call.
 
         >>> fb.gemm.Gemm("e4m3:row", "e4m3:row", stages=3).kernel((256, 4096, 4096)).stages
         3
@@ -146,12 +148,13 @@ class Plan(abc.ABC):
         >>> fb.gemm.Gemm(**types, **other.choices).kernel((512, 512, 512)) == other
         True
         """
-        return self._kernels(a, b, c, keywords, with_rivals=True)
+        # Some choices make no difference at some sizes.
+        return list(dict.fromkeys(self._kernels(a, b, c, keywords, with_rivals=True)))
 
     def tune(
         self,
         a: Matrices,
-        b: Matrices,
+        b: Matrices | None = None,
         c: Matrices | None = None,
         *,
         candidates: int = 32,
@@ -171,6 +174,8 @@ class Plan(abc.ABC):
         >>> x = torch.randn(64, 64)
         >>> kernel = fb.gemm.Gemm(torch.float32, torch.float32).tune(x, x)
         """
+        if b is None:
+            raise TypeError("tune: b is missing; it times real tensors, so a size will not do")
         most = integer(candidates, "tune: candidates", 1, _MOST_CANDIDATES)
         shows = None if progress is None else flag(progress, "tune: progress")
         requests = self._requests(a, b, c, **keywords)
@@ -192,10 +197,15 @@ class Plan(abc.ABC):
             requests = [self._request_for_size(a, c, **keywords)]
         elif not (requests := self._requests(a, b, c, **keywords)):
             raise ValueError(f"{self._product.function}: a is an empty list, so no kernel runs")
+        has_stand_ins = b is None or _is_on_meta(requests[0][1].a)
         if requests[1:]:
+            if has_stand_ins:
+                raise ValueError(
+                    f"{self._product.function}: a is on meta, but a list is planned for its device"
+                )
             together = _as_list(requests)
             return [each.kernel() for each in (together.rivals() if with_rivals else [together])]
-        plan, call = planned(requests[0], has_stand_ins=b is None)
+        plan, call = planned(requests[0], has_stand_ins)
         if not isinstance(plan.implementation, OnNvidia):
             return [plan.kernel()]
         product, _, fields = requests[0]
@@ -270,6 +280,12 @@ class Plan(abc.ABC):
 
     def __reduce__(self) -> tuple[Callable[[], "Plan"], tuple[()]]:
         return functools.partial(type(self), **self._keywords()), ()
+
+    def _refuse_unknown(self, keywords: Keywords) -> None:
+        """Takes the keywords that are left for a `Call`."""
+        for name in keywords.keys() - _CALL_KEYWORDS:
+            hint = "; it is a keyword of the plan" * (name in self.__dataclass_fields__)
+            raise TypeError(f"{self._product.function}: a call takes no keyword {name!r}{hint}")
 
     def _keywords(self) -> dict[str, Any]:
         """Returns those that differ from their defaults. The cache is no part of what it is."""
@@ -383,6 +399,10 @@ def _exportable(plan: AnyPlanned, sizing: Sizing) -> Kernel:
     choices = constraints_for(own.family, own.config)
     exporter = functools.partial(export, sizing, own.chip, choices, kernel.source)
     return dataclasses.replace(kernel, exporter=exporter)
+
+
+def _is_on_meta(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and x.device.type == "meta"
 
 
 def _as_list(requests: Sequence[Request]) -> PlannedList:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from .._native import runtime
-from .._ops import Call, Planned, PlannedList, buffers_of, role_of, spare_copy
+from .._ops import Call, Kernel, Planned, PlannedList, buffers_of, role_of, spare_copy
 from .._runtime import compile_all, target_of
 from .._runtime.timing import Side, time_sides
 from . import _ahead
@@ -23,11 +23,15 @@ def tune(
     own = plan.implementation
     if not isinstance(own, OnNvidia) or own.index < 0:
         return
-    rivals = [
-        (each, found)
-        for each in plan.rivals()
-        if isinstance(found := each.implementation, OnNvidia) and own.may_become(found)
-    ][:most]
+    rivals: list[tuple[Planned | PlannedList, OnNvidia]] = []
+    seen = set[Kernel]()
+    for each in plan.rivals():
+        found = each.implementation
+        if len(rivals) < most and isinstance(found, OnNvidia) and own.may_become(found):
+            # Some choices make no difference at some sizes.
+            if (kernel := found.kernel()) not in seen:
+                rivals.append((each, found))
+            seen.add(kernel)
     sources = [source for each, _ in rivals for source in each.sources()]
     target = target_of(runtime.gpu(own.index).capability)
     compile_all(sources, target, own.cache, progress)

@@ -4,13 +4,17 @@ import json
 import json.decoder
 import json.scanner
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import Any
 
+from .._native import dtype
+from .._ops import type_of
 from .._runtime import integer, read_object, replacing
 from . import _ahead
 from ._gpu import records
+from ._gpu.choice import CHIPS
 from ._gpu.keywords import KEYWORDS, constraints_of, fixed_by
 from ._gpu.records import PROBLEM_FIELDS, Json, Record, Timing
 
@@ -118,9 +122,30 @@ def _record(entry: object, origin: str) -> Record:
     least = integer(ends[0], f"{origin}: the least m", 1, _MOST_SIZE)
     m = least, integer(ends[1], f"{origin}: the largest m", least, _MOST_SIZE)
     seconds = entry["microseconds"] / 1e6 if "microseconds" in entry else None
+    if seconds is not None and not seconds > 0:
+        raise ValueError(f"{origin}: microseconds is {entry['microseconds']}; it must be positive")
+    if not re.fullmatch("(row|column)( (row|column)){2}", entry["layouts"]):
+        raise ValueError(f"{origin}: layouts must be three of the words row and column")
+    for name in "abd":
+        for label in entry[name] if isinstance(entry[name], list) else [entry[name]]:
+            _check_label(label, f"{origin}: {name}")
     timing = Timing(constraints_of(entry["choices"], origin), seconds)
     arch = integer(entry["arch"], f"{origin}: arch", 80, 999)
+    if arch not in CHIPS:
+        raise ValueError(f"{origin}: arch is {arch}; it must be one of {list(CHIPS)}")
     return Record(entry["chip"], arch, m, records.problem_text(entry), (timing,), origin)
+
+
+def _check_label(label: str, what: str) -> None:
+    """A record is found by its text, so another name for the same type would never match."""
+    if label in dtype.__members__:
+        return
+    try:
+        found = type_of(label, what)
+    except (TypeError, ValueError):
+        raise ValueError(f"{what} is {label!r:.60}, which is no type or scheme") from None
+    if label != (own := found.name if isinstance(found, dtype) else str(found)):
+        raise ValueError(f"{what} is {label!r:.60}, where a record must have {own!r}")
 
 
 def _check_names(fields: Json, known: tuple[str, ...], what: str) -> None:

@@ -97,7 +97,10 @@ def numbers_of(problem: Problem) -> list[Number]:
     """Returns the parameters that follow the buffers."""
     found = []
     if problem.has_offsets:
-        meaning = f"The end of each of the {problem.parts} groups, in the GPU's memory."
+        axis = "k" if problem.grouped_along_k else "m"
+        meaning = (
+            f"The end along {axis} of each of the {problem.parts} groups, in the GPU's memory."
+        )
         found.append(Number("offsets", "const int32_t*", meaning))
     if problem.has_stored_alpha:
         found.append(Number("alpha", "const float*", "The product's factor, in the GPU's memory."))

@@ -1,11 +1,12 @@
 """Writes the header, the sources and the CMake file of an exported kernel."""
 
+import ctypes
 import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..._ops import CONSTANT, Constraints, Shape, keywords_text, order_of
+from ..._ops import CONSTANT, Constraints, Problem, Shape, keywords_text, order_of
 from ..._quant import round_up
 from ..._runtime import __version__, headers_of, new_folder, target_of
 from .._gpu.family import Chip
@@ -16,13 +17,15 @@ from .launches import launches_text, scratch_offsets
 from .sizing import Sizing
 from .tracing import Range, Traced
 
-# C++ or CMake has a meaning of its own for each of these.
+# C++ or CMake has a meaning of its own for each of these, or else a header has that name.
 _RESERVED = re.compile(
     "all|and|asm|auto|bool|break|case|catch|char|class|clean|const|continue|default|delete|do|"
     "double|else|enum|explicit|export|extern|false|fewbits|float|for|friend|goto|help|if|inline|"
     "install|int|long|main|mutable|namespace|new|not|operator|or|package|private|protected|public|"
     "register|return|short|signed|sizeof|static|std|struct|switch|template|test|this|throw|true|"
-    "try|typedef|typename|union|unsigned|using|virtual|void|volatile|while|xor"
+    "try|typedef|typename|union|unsigned|using|virtual|void|volatile|while|xor|"
+    "assert|ctype|cuda|cuda_runtime|cuda_runtime_api|endian|errno|features|limits|locale|math|"
+    "stdarg|stddef|stdint|stdio|stdlib|string|strings|wchar"
 )
 _IDENTIFIER = re.compile(r"[A-Za-z]\w{0,99}", re.ASCII)
 
@@ -42,14 +45,18 @@ def export(
 def _function_name(name: object, folder: Path) -> str:
     if name is None:
         word = re.sub(r"[^A-Za-z0-9]+", "_", folder.resolve().name)[:80].strip("_")
-        is_usable = _IDENTIFIER.fullmatch(word) and not _RESERVED.fullmatch(word)
-        return word if is_usable else f"kernel_{word}".rstrip("_")
-    if not (isinstance(name, str) and _IDENTIFIER.fullmatch(name)) or _RESERVED.fullmatch(name):
+        return word if _is_free(word) else f"kernel_{word}".rstrip("_")
+    if not (isinstance(name, str) and _is_free(name)):
         raise ValueError(
             f"export: name is {name!r:.60}; it must be a C identifier that starts with a letter, "
-            "and is no word of C++ or CMake"
+            "and that C++, CMake, CUDA and the C library leave free"
         )
     return name
+
+
+def _is_free(name: str) -> bool:
+    is_taken = _RESERVED.fullmatch(name) or hasattr(ctypes.CDLL(None), name)
+    return bool(_IDENTIFIER.fullmatch(name)) and not is_taken
 
 
 def _files(
@@ -74,11 +81,12 @@ def _files(
     fields = {
         "name": name,
         "version": __version__,
-        "title": sizing.title,
+        "title": sizing.title.format(terms=_terms(problem)),
         "epilogue": problem.expression is not None,
+        "activation": sizing.product.activation,
         "choices": keywords_text(keywords_of(choices)),
         "chip": chip,
-        "architecture": target_of(chip.capability).removeprefix("sm_"),
+        "architecture": _architecture(chip),
         "sizes": ", ".join(sizes),
         "arguments": ", ".join(traced.sizes),
         "parameters": [*sizes, *pointers, *others],
@@ -104,6 +112,16 @@ def _files(
         yield from ((f"include/{path}", text) for path, text in headers_of(source).items())
 
 
+def _terms(problem: Problem) -> str:
+    factor = "alpha " * (problem.has_stored_alpha or not problem.unit_alpha)
+    return f"{factor}a b{' + beta c' * bool(problem.c)}{' + bias' * bool(problem.bias)}"
+
+
+def _architecture(chip: Chip) -> str:
+    """Returns CMake's name for it. Later GPUs can compile the PTX of all but Hopper's own code."""
+    return target_of(chip.capability).removeprefix("sm_").replace("a", "a-real")
+
+
 def _comment(text: str, indent: int = 0) -> str:
     """A scheme's text may be a user's, and nothing in it may end or prolong a comment."""
     plain = re.sub(r"[^ -~]|\\", "?", text).replace("??", "? ?")
@@ -126,12 +144,14 @@ def _described(buffer: Buffer, sizing: Sizing, shapes: dict[str, Shape]) -> str:
         # A problem holds B as (N, K).
         axes = buffer.matrix.axes[-2:][:: -1 if "b" in buffer.leaf else 1]
         rows, columns = ("all" if axis == CONSTANT else axis.run for axis in axes)
-        layout = f"one {kind} for each block of the matrix (rows: {rows}, columns: {columns})"
+        names = {"a": "mk", "b": "kn"}.get(buffer.name[0], "mn")
+        layout = f"one {kind} for each block of {rows} of {names[0]} by {columns} of {names[1]}"
     if buffer.has_global_scale:
         layout += ", then zeros up to a multiple of 4 bytes, then the global scale as a float"
         size = round_up(size, 4) + 4
-    is_given = buffer.leaf == "d" and not buffer.is_written
-    return f"{layout}{', which the kernel reads' * is_given}. It has {text_of(size)} bytes."
+    if buffer.leaf == "d" and not buffer.is_values:
+        layout += f", which the kernel {'writes' if buffer.is_written else 'reads'}"
+    return f"{layout}. It has {text_of(size)} bytes."
 
 
 def _shape_text(buffer: Buffer, sizing: Sizing, shape: Shape) -> str:

@@ -12,7 +12,7 @@ Sizes = Mapping[str, int]
 class Sizing(abc.ABC):
     """Keeps a call whose tensors are stand-ins. Any of the sizes may be traced ones."""
 
-    title: str  # It says what is computed, in the launcher's own names.
+    title: str  # It says what is computed, in the launcher's own names, which fill in {terms}.
 
     def __init__(self, product: Product, call: Call) -> None:
         self.product = product
@@ -68,7 +68,7 @@ class Sizing(abc.ABC):
 
 
 class MatmulSizing(Sizing):
-    title = "d = alpha a b + beta c + bias, where a is m x k and b is k x n"
+    title = "d = {terms}, where a is m x k and b is k x n"
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -116,7 +116,9 @@ def chosen(problem: Problem, chip: Chip, constraints: Constraints, index: int) -
         else:
             found = search(problem, chip, with_choices(constraints, record.timings[0].choices))
         if isinstance(found, Choice):
-            return Chosen(found, (f"{record.origin} chose this configuration",), record.timings)
+            # A record whose rows were edited has times that nobody measured for these.
+            timings = record.timings if record.m == _rows(problem) else ()
+            return Chosen(found, (f"{record.origin} chose this configuration",), timings)
         notes.append(f"the choice of {record.origin} is skipped: {found}")
     return Chosen(choose(problem, chip, constraints), tuple(dict.fromkeys(notes)))
 

@@ -289,7 +289,8 @@ def _operand_pins(
 def _gather_pins(gather: Gather | None) -> list[str]:
     if gather is None:
         return ["gather = {}"]
-    pins = [f"gather.operand = Gathered::k{'A' if gather.is_a else 'B'}"]
+    operand = "StagedB" if gather.is_staged else "A" if gather.is_a else "B"
+    pins = [f"gather.operand = Gathered::k{operand}"]
     # A few channels are read one by one, and dividing by their count would be most of the work.
     if gather.channels < 16:
         pins.append(f"gather.channels = {gather.channels}")

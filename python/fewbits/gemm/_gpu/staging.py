@@ -55,6 +55,8 @@ class Staged:
         self._list_length = problem.list_length
         self.source = source = problem.a if role == Role.A else problem.b
         self.element = source.values.element
+        gather = problem.gather
+        self._gather = gather if gather and role == Role.B and not gather.is_a else None
         if form.staged_as != StagedAs.CODES:
             self.element = element_of(_DTYPES[form.staged_as], "")
         # If this is True, all the matrices of a batch share one copy.
@@ -90,7 +92,9 @@ class Staged:
         b = Operand(a.label, (*batch, depth, k), Matrix(a.values.element, (CONSTANT,) * 5))
         problem = Problem(m, depth, k, batch, self._grouped, a, b, c=None, bias=None, d=d)
         problem = problem._replace(list_length=self._list_length)
-        along_k = lies_along_k(a)
+        if self._gather:
+            problem = problem._replace(gather=self._gather._replace(is_staged=True))
+        along_k = lies_along_k(a) and not self._gather
         # A longer run shares the work on its levels among more codes, but takes more registers.
         own_rows = 4 if along_k else 16 if a.is_nested and self.form.planes == 1 else 8
         warp_rows, warp_depth = (4 * own_rows, 64) if along_k else (8 * own_rows, 32)
@@ -131,6 +135,8 @@ class Staged:
 
     def _purpose(self) -> str:
         form, name = self.form, self.role.name.lower()
+        if self._gather:
+            return f"writes out the patches of {name}, transposed"
         if form.staged_as == StagedAs.CODES:
             return f"{'copies' if lies_along_k(self.source) else 'transposes'} the codes of {name}"
         kind = str(_DTYPES[form.staged_as]).removeprefix("torch.")

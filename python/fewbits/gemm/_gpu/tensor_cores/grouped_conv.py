@@ -16,7 +16,7 @@ from .epilogue import requantization_of
 from .instructions import mma_function
 
 # These are the heights and widths of the tiles. Most networks' images are multiples of 7 or of 8.
-_RECTANGLES = {h * w: (h, w) for h, w in ((7, 7), (8, 8), (7, 14), (8, 16), (14, 14), (16, 16))}
+_RECTANGLES = {h * w: (h, w) for h, w in ((8, 8), (7, 14), (8, 16), (14, 14), (16, 16))}
 _WIDEST_SLAB, _MOST_FILTER_REGISTERS = 192, 104
 _PLAIN_RESULTS = (Storage.Float32, Storage.Float16, Storage.Bfloat16)
 

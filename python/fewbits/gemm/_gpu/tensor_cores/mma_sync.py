@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ...._ops import Constraints, Problem
 from ...._quant import ceil_div
-from ..constants import MmaSyncConstants, StoreConstants
+from ..constants import DependentLaunchConstants, MmaSyncConstants, StoreConstants
 from ..family import FIRST_WITH_FP8, Chip, Config, Tile
 from ..shared_memory import Struct
 from ..source import Launch, make_launch
@@ -202,12 +202,14 @@ class MmaSync(MainLoop):
                     e4m3_a=types[0] == "e4m3",
                     e4m3_b=types[1] == "e4m3",
                 ),
+                DependentLaunchConstants(self.chip.is_hopper),
             ],
             blocks=config.streams
             or self.tile_count(*config.tile[:2], self.extents(config)) * config.split_k,
             threads=32 * warps,
             shared_memory=self.shared_memory(config),
             instruction=mma_function(("f16", "f16") if self._widens_fp8 else types),
+            programmatic_launch=self.chip.is_hopper,
         )
 
     def _store(self, config: Config) -> StoreConstants:

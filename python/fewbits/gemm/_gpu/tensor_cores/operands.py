@@ -67,9 +67,11 @@ class Operands(abc.ABC):
         self._reads_across_k = has_tma and not self.is_decoded and self.element_bytes == 2
         self.patches = Patches(given, given.gather) if given.gather else None
         if self.patches and not (self.patches.is_a or self._reads_across_k or self.is_across_k):
-            raise Unsupported(
-                "fewbits has no such kernel for a weight's gradient with these types and channels"
-            )
+            if not (is_plain and can_stage_patches(given)):
+                raise Unsupported(
+                    "fewbits has no such kernel for a weight's gradient of these types and channels"
+                )
+            self.patches, forms = None, (None, Form())
         self.b_has_taps = self._reads_across_k and _lies_in_taps(given, constraints)
         self.staged: dict[Role, Staged] = {}
         self.notes: list[str] = []
@@ -77,7 +79,7 @@ class Operands(abc.ABC):
         b = self._readable(Role.B, given.b, forms[1], constraints)
         if given.siblings and b.is_staged:
             raise Unsupported("the weights must be copied first")
-        self.problem = given._replace(a=a, b=b)
+        self.problem = given._replace(a=a, b=b, gather=given.gather if self.patches else None)
         self.along_k = [has_dense_rows(a, -1), has_dense_rows(b, -1)]
         if self.is_across_k:
             self.along_k = [False, False]
@@ -147,6 +149,13 @@ def lie_across_k(problem: Problem) -> bool:
         and x.shape[-2] * x.values.element.bits % VECTOR_BITS == 0
         for x in plain
     )
+
+
+def can_stage_patches(problem: Problem) -> bool:
+    """Says whether the staging kernel can write out the patches of a weight's gradient."""
+    b = problem.b
+    is_simple = b.values.element.bits == 8 and not (b.zero_points or b.scales_change_along_k)
+    return is_simple and bool(problem.gather and Patches(problem, problem.gather).has_vectors)
 
 
 def _lies_in_taps(problem: Problem, constraints: Constraints) -> bool:

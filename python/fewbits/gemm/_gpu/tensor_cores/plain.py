@@ -110,7 +110,7 @@ def _suits_mma_sync(problem: Problem, constraints: Constraints, kind: str) -> bo
     """Says whether it is quicker to transpose in registers, as where D is small and K is long."""
     is_free = not (constraints.family or constraints.tile or constraints.cluster)
     reuse = problem.m * problem.n / (problem.m + problem.n)
-    is_small = reuse < {"int8": 512, "fp8": 300}.get(kind, 0) and problem.k >= 2048
+    is_small = reuse < {"int8": 384, "fp8": 192}.get(kind, 0) and problem.k >= 2048
     return is_free and is_small and not constraints.batch_invariant and lie_across_k(problem)
 
 

@@ -228,7 +228,11 @@ class Wgmma(MainLoop):
         step = max(step, latency / at_once)
         busy = self._block_cycles(config, tiles, self.steps(config) * step) / 1780
         memory = self.memory_microseconds
-        return max(busy, memory) + 0.15 * min(busy, memory) + extra
+        time = max(busy, memory) + 0.15 * min(busy, memory) + extra
+        if self.phases > 1 and config.cluster != (1, 1):
+            # The phases' short tiles lose by waiting for each other, unless they share a tiny B.
+            time *= 0.8 if cluster_m > 1 and self.problem.n < 16 else 1.1
+        return time
 
     def _block_cycles(self, config: Config, tiles: float, main_loop: float) -> float:
         """Returns the time that a block takes for so many tiles, given that of one's main loop."""
