@@ -19,10 +19,12 @@ from .bounds import error_bound
 
 # More would take seconds to make and to capture in a graph.
 _MOST_COPIES = 2048
-_CONVOLUTIONS: tuple[Callable[..., torch.Tensor], ...] = (F.conv1d, F.conv2d, F.conv3d)
 
 
 def operations(workload: Workload, rows: int) -> int:
+    if workload.is_transposed_convolution:
+        # The zeros that a stride puts between the input's pixels are no work.
+        return 2 * math.prod(workload.image) * math.prod(workload.shape[1:])
     return 2 * math.prod(workload.result_shape(rows)) * workload.depth
 
 
@@ -85,7 +87,11 @@ class Operands:
         self._x = random(workload.empty(workload.input_shape(rows), device))
         self._a = workload.as_a(self._x)
         floats, bias = random(workload.empty(workload.shape, device)), workload.empty_bias(device)
-        self._weight = kinds.packed(floats, workload.packing) if workload.packing else floats
+        self._weight: torch.Tensor = (
+            kinds.packed(floats, workload.packing)
+            if workload.packing
+            else workload.empty_weight(device).copy_(floats)
+        )
         self._bias = None if bias is None else random(bias)
         self._floats = self._upright(floats)
         self.arguments = workload.arguments(self._a, self._weight, self._bias, self._offsets(0))
@@ -107,7 +113,7 @@ class Operands:
     ) -> torch.Tensor:
         workload = self._workload
         if workload.window:
-            return _CONVOLUTIONS[workload.window_axes - 1](x, w, bias, **workload.steps)
+            return workload.window.convolve(x, w, bias)
         if not workload.experts:
             return F.linear(x, w, bias)
         return x @ w.mT if bias is None else torch.baddbmm(bias[: len(w), None], x, w.mT)

@@ -100,6 +100,8 @@ CONVOLUTION: Parsers = {
     "padding": _padding,
     "dilation": _steps,
     "groups": count,
+    "transposed": _switch,
+    "output_padding": sizes("1 or 1x0", 1, 2, 3, least=0),
 }
 TYPES: Parsers = {
     "weights": scheme,
@@ -150,7 +152,7 @@ def convolution(text: str) -> Cells:
         if name in cells:
             raise ValueError(f"it has {name} twice")
         if name not in CONVOLUTION:
-            raise ValueError(f"{name!r:.40} is none of {', '.join(Window._fields[1:])}")
+            raise ValueError(f"{name!r:.40} is none of {', '.join([*CONVOLUTION][2:])}")
         cells[name] = parsed(name, value)
     return cells
 
@@ -211,8 +213,18 @@ def _convolution_fields(cells: Cells) -> Cells:
         per_axis(cells.get("dilation", 1), "dilation", len(taps), 1),
         groups,
     )
-    shape = (outputs, image[1] // groups, *taps)
-    return {"kind": Kind.CONVOLUTION, "shape": shape, "image": image, "window": window}
+    kind, shape = Kind.CONVOLUTION, (outputs, image[1] // groups, *taps)
+    if cells.get("transposed"):
+        if outputs % groups:
+            raise ValueError(f"groups is {groups}, which does not divide the {outputs} filters")
+        if isinstance(padding, str):
+            raise ValueError(f"padding is {padding!r}, but a transposed convolution takes numbers")
+        extra = per_axis(cells.get("output_padding", 0), "output_padding", len(taps), 0)
+        kind, shape = Kind.TRANSPOSED_CONVOLUTION, (image[1], outputs // groups, *taps)
+        window = window._replace(output_padding=extra)
+    elif "output_padding" in cells:
+        raise ValueError("output_padding is for a transposed convolution: set transposed to yes")
+    return {"kind": kind, "shape": shape, "image": image, "window": window}
 
 
 def cells_of(workload: Workload, rows: int) -> dict[str, str | int | bool]:
@@ -221,6 +233,7 @@ def cells_of(workload: Workload, rows: int) -> dict[str, str | int | bool]:
     if workload.window:
         filters = (workload.outputs, *workload.shape[2:])
         cells |= {"image": workload.image, "filters": filters, **workload.steps}
+        cells["transposed"] = workload.is_transposed_convolution or None
     else:
         cells |= {"m": rows, "n": workload.outputs, "k": workload.depth}
     cells |= {
@@ -253,11 +266,12 @@ def size_text(workload: Workload, rows: int) -> str:
     if not workload.window:
         experts = f", {workload.experts} experts" if workload.experts else ""
         return f"{rows}x{workload.outputs}x{workload.depth}{experts}"
-    usual = {"stride": "1", "padding": "0", "dilation": "1", "groups": "1"}
-    steps = {name: str(cells[name]).split("x") for name in usual}
+    usual = {"stride": "1", "padding": "0", "dilation": "1", "groups": "1", "output_padding": "0"}
+    steps = {name: str(cells[name]).split("x") for name in usual if name in cells}
     unusual = [
         f"{name}={sides[0] if len({*sides}) == 1 else cells[name]}"
         for name, sides in steps.items()
         if {*sides} != {usual[name]}
     ]
+    unusual += ["transposed=yes"] * workload.is_transposed_convolution
     return ":".join(map(str, (cells["image"], cells["filters"], *unusual)))

@@ -9,7 +9,7 @@ from .._ops import Call, Request
 from .._tensor.quantize import quantize
 from .._torch.products import _GROUPED
 from ..gemm._matmul import MATMUL
-from ..nn._layers.inputs import PRODUCTS
+from ..nn._layers.inputs import product_of
 from ..nn._layers.kinds import Kind
 from .workload import Workload
 
@@ -37,13 +37,13 @@ def _as_layer(workload: Workload, x: torch.Tensor) -> Request:
     call, quantizer = _call(workload, x), workload.quantizer
     if workload.kind is Kind.TRANSPOSED:
         # transformers' Conv1D calls addmm.
-        a = quantizer.quantized(x, 0, as_codes=True) if quantizer else x
+        a = quantizer.quantized(x, None, as_codes=True) if quantizer else x
         return MATMUL, Call(a, call.b, call.bias), {}
     if quantizer is None:
-        return PRODUCTS[workload.window_axes], call, workload.steps
+        return product_of(workload.window), call, workload.steps
     scale, zero_point, global_scale = quantizer.scales_for(x)
     call = call._replace(in_scale=scale, in_zero_point=zero_point, in_global_scale=global_scale)
-    return quantizer.product_for(x, workload.window_axes), call, workload.steps
+    return quantizer.product_for(x, workload.window), call, workload.steps
 
 
 def _as_experts(workload: Workload, x: torch.Tensor) -> Request:
@@ -54,10 +54,10 @@ def _as_experts(workload: Workload, x: torch.Tensor) -> Request:
 
 def _with_in_scheme(workload: Workload, x: torch.Tensor) -> Request:
     fields = workload.steps | {"in_scheme": workload.in_scheme}
-    return PRODUCTS[workload.window_axes], _call(workload, x), fields
+    return product_of(workload.window), _call(workload, x), fields
 
 
 def _after_quantize(workload: Workload, x: torch.Tensor) -> Request:
     assert workload.in_scheme is not None
     call = _call(workload, quantize(x, workload.in_scheme))
-    return PRODUCTS[workload.window_axes], call, workload.steps
+    return product_of(workload.window), call, workload.steps

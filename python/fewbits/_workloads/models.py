@@ -22,7 +22,7 @@ from ..nn._conversion.convert import candidate_of
 from ..nn._conversion.patterns import Rules, layer_name
 from ..nn._conversion.plan import Candidate, decide
 from ..nn._conversion.siblings import sharing_global_scales
-from ..nn._conversion.weights import CONVOLUTIONS, weights_of
+from ..nn._conversion.weights import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, weights_of
 from ..nn._extras import first_line
 from ..nn._layers import kinds
 from ..nn._layers.kinds import Kind
@@ -104,7 +104,7 @@ class Model:
                 yield from self._sized(found, rows)
 
     def _sized(self, workload: Workload, rows: tuple[range, ...]) -> Iterator[Workload]:
-        if workload.kind is not Kind.CONVOLUTION:
+        if not workload.kind.is_convolution:
             yield dataclasses.replace(workload, rows=rows)
         elif workload.name not in self._windows:
             self.without_sizes[workload.name] = None
@@ -168,21 +168,26 @@ def _windows(
 ) -> dict[str, list[tuple[Shape, Window]]]:
     """Runs the empty model, and returns what each convolution was called with."""
     found: dict[str, list[tuple[Shape, Window]]] = collections.defaultdict(list)
-    names = {
-        layer: name for name, layer in model.named_modules() if isinstance(layer, CONVOLUTIONS)
-    }
+    classes = (*CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS)
+    names = {layer: name for name, layer in model.named_modules() if isinstance(layer, classes)}
 
-    def note(layer: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
-        assert isinstance(layer, CONVOLUTIONS)
+    def note(layer: nn.Module, arguments: tuple[torch.Tensor, ...], y: torch.Tensor) -> None:
+        assert isinstance(layer, classes)
         x, padding = arguments[0], layer.padding
         if layer.padding_mode != "zeros":
             x, padding = nn.functional.pad(x, layer._reversed_padding_repeated_twice), "valid"
         window = Window(layer.kernel_size, layer.stride, padding, layer.dilation, layer.groups)
+        if isinstance(layer, TRANSPOSED_CONVOLUTIONS):
+            # The call may have had an `output_size`, which only its result shows.
+            window = window._replace(output_padding=0)
+            least = window.convolve(x, layer.weight, None)
+            extra = tuple(y.shape[axis] - least.shape[axis] for axis in range(-len(window.size), 0))
+            window = window._replace(output_padding=extra)
         found[names[layer]].append((tuple(x.shape), window))
 
     with contextlib.ExitStack() as hooks, torch.no_grad(), torch.device("meta"):
         for layer in names:
-            hooks.enter_context(layer.register_forward_pre_hook(note))
+            hooks.enter_context(layer.register_forward_hook(note))
         for image in images:
             before, cause = sum(map(len, found.values())), "it has none"
             try:

@@ -14,12 +14,12 @@ from .._ops import LARGEST_EXTENT, Request
 from .._quant import Packing, Shape, strides_of
 from .._tensor import QuantizedTensor
 from .._tensor.quantize import quantize
-from ..conv import Conv
-from ..conv._geometry import channels_last, geometry_of, output_shape
+from ..conv import Conv, Operator
+from ..conv._geometry import channels_last, geometry_of, output_shape, transposed_shape
 from ..gemm import Gemm
 from ..gemm._gpu.ranges import end_of_range
 from ..nn._layers import kinds
-from ..nn._layers.inputs import InputQuantizer, _turned
+from ..nn._layers.inputs import InputQuantizer, _turned, product_of
 from ..nn._layers.kinds import Kind
 from ..nn._layers.products import Window
 
@@ -72,14 +72,20 @@ class Workload:
 
     @property
     def outputs(self) -> int:
+        if self.window and self.window.is_transposed:
+            return self.shape[1] * self.window.groups
         return self.shape[0 if self.window else -1 if self.kind.is_transposed else -2]
 
     @property
     def depth(self) -> int:
         """Returns K, which is the number of products in one sum."""
         if self.window:
-            return math.prod(self.shape[1:])
+            return math.prod(self.shape) // self.outputs
         return self.shape[-2 if self.kind.is_transposed else -1]
+
+    @property
+    def is_transposed_convolution(self) -> bool:
+        return self.kind is Kind.TRANSPOSED_CONVOLUTION
 
     @property
     def experts(self) -> int | None:
@@ -91,8 +97,8 @@ class Workload:
 
     @property
     def steps(self) -> Keywords:
-        """Returns a convolution's stride, padding, dilation and groups."""
-        return dict(zip(Window._fields[1:], self.window[1:], strict=True)) if self.window else {}
+        """Returns the keywords of a convolution's function."""
+        return self.window.steps if self.window else {}
 
     @functools.cached_property
     def packing(self) -> Packing | None:
@@ -121,8 +127,10 @@ class Workload:
     def result_shape(self, rows: int) -> Shape:
         if not self.window:
             return rows, self.outputs
-        name = f"conv{self.window_axes}d"
+        name = product_of(self.window).function
         geometry = geometry_of(name, self.shape, **self.steps)
+        if self.is_transposed_convolution:
+            return transposed_shape(name, geometry, self.image, self.shape)
         return output_shape(name, geometry, self.image, self.shape, ("image", "filters"))
 
     def spans(self) -> Iterator[range]:
@@ -136,7 +144,8 @@ class Workload:
     def empty_weight(self, device: str) -> torch.Tensor:
         if self.packing:
             return kinds.empty(self.packing, self.dtype, device)
-        return self.empty(self.shape, device)
+        order = kinds.filter_order(self.kind, len(self.shape)) if self.window else None
+        return self.empty(self.shape, device, order)
 
     def empty_bias(self, device: str) -> torch.Tensor | None:
         shape = (self.experts, self.outputs) if self.experts else (self.outputs,)
@@ -145,9 +154,10 @@ class Workload:
     def empty_offsets(self, device: str) -> torch.Tensor | None:
         return torch.empty(self.experts, dtype=torch.int32, device=device) if self.experts else None
 
-    def empty(self, shape: Shape, device: str) -> torch.Tensor:
-        """Returns plain floats that lie as kernels read them fastest."""
-        order = channels_last(len(shape)) if self.window else tuple(range(len(shape)))
+    def empty(self, shape: Shape, device: str, order: Shape | None = None) -> torch.Tensor:
+        """Returns plain floats that by default lie as kernels read an input fastest."""
+        if order is None:
+            order = channels_last(len(shape)) if self.window else tuple(range(len(shape)))
         return torch.empty_strided(shape, strides_of(shape, order), dtype=self.dtype, device=device)
 
     def as_a(self, x: torch.Tensor) -> torch.Tensor:
@@ -163,6 +173,8 @@ class Workload:
         b = self.as_b(self.empty_weight("meta"))
         b_type = b.scheme if isinstance(b, QuantizedTensor) else self.dtype
         keywords: Keywords = dict(self.choices) | choices
+        if self.is_transposed_convolution:
+            keywords["operator"] = Operator.dgrad
         kind = Conv if self.window else Gemm
         return kind(self.in_scheme or self.dtype, b_type, self.dtype, **keywords)
 
@@ -176,6 +188,8 @@ class Workload:
         """Returns the arguments of the plan's call. `a` is what `as_a` gave."""
         in_scheme = None if self.is_prequantized else self.in_scheme
         own = self.steps if self.window else {"offsets": offsets}
+        if own.pop("output_padding", None) is not None:
+            own["shape"] = self.result_shape(1)
         return {"a": a, "b": self.as_b(weight), "bias": bias, "in_scheme": in_scheme, **own}
 
     def request(self, plan: Gemm | Conv, x: torch.Tensor) -> Request:

@@ -15,7 +15,7 @@ from ..._tensor import QuantizedTensor
 from .._conversion import installing, simulation
 from .._conversion.convert import check_model
 from .._conversion.summary import Summary
-from .._conversion.weights import Weight, bytes_of, weights_of
+from .._conversion.weights import Site, Weight, bytes_of, weights_of
 from .._layers import converted, kinds
 from .._layers.policy import Policy
 from .._layers.products import Window
@@ -151,9 +151,21 @@ def _round_weights(model: nn.Module, batches: list[Batch], summary: Summary) -> 
             installing.commit(weight, policies)
 
 
-def _is_compensated(weight: Weight) -> bool:
+def _is_compensated(weight: Weight, scheme: Scheme) -> bool:
     """Says whether GPTQ applies. It would harm the rows of a weight that is also looked up."""
-    return all(site.shows_its_input and weight.lies_like_the_first(site) for site in weight.sites)
+    # A rotation of such a filter mixes its groups, whose moments are kept apart.
+    if scheme.rotation and _groups_among_inputs(weight.sites[0]) > 1:
+        return False
+    return all(
+        site.shows_its_input and site.kind is weight.kind and weight.lies_like_the_first(site)
+        for site in weight.sites
+    )
+
+
+def _groups_among_inputs(site: Site) -> int:
+    """Counts the groups on the weight's axis of inputs. Only a transposed filter has several."""
+    is_transposed = site.kind is kinds.Kind.TRANSPOSED_CONVOLUTION
+    return getattr(site.holder, "groups", 1) if is_transposed else 1
 
 
 def _passes(pending: Sequence[_Pending], most_bytes: int) -> Iterator[list[_Pending]]:
@@ -161,7 +173,7 @@ def _passes(pending: Sequence[_Pending], most_bytes: int) -> Iterator[list[_Pend
     group: list[_Pending] = []
     used = 0
     for each in pending:
-        width = each.policies[0].width if _is_compensated(each.weight) else 0
+        width = each.policies[0].width if _is_compensated(each.weight, each.scheme) else 0
         if group and used + 4 * width**2 > most_bytes:
             yield group
             group, used = [], 0
@@ -177,7 +189,7 @@ def _round_group(
     owners = {
         policy: each.weight.sites[0]
         for each in group
-        if _is_compensated(each.weight) and each.weight.tensor.numel()
+        if _is_compensated(each.weight, each.scheme) and each.weight.tensor.numel()
         for policy in each.policies
     }
     moments: dict[str, gptq.Moments] = {}
@@ -185,7 +197,8 @@ def _round_group(
     def observe(policy: Policy, x: torch.Tensor, window: Window | None) -> None:
         rows, site = gptq.input_rows(x, window), owners[policy]
         # A product with only a part of the filter says nothing of the whole.
-        if (len(rows), rows.shape[2]) != (getattr(site.holder, "groups", 1), policy.width):
+        width = policy.width // _groups_among_inputs(site)
+        if (len(rows), rows.shape[2]) != (getattr(site.holder, "groups", 1), width):
             return
         if site.name in moments:
             moments[site.name].add(rows)
@@ -201,7 +214,7 @@ def _round_group(
             packed = gptq.rounded(weight.tensor, weight.kind, packing, found.damped(), shared)
         else:
             packed = kinds.packed(weight.tensor, packing, global_scale=shared)
-            why = "no batch reached it" if _is_compensated(weight) else "GPTQ does not apply"
+            why = "no batch reached it" if _is_compensated(weight, scheme) else "GPTQ does not apply"
             summary.left |= {site.name: f"rounded to nearest: {why}" for site in weight.sites}
         installing.install(weight, packed)
         summary.converted |= {site.name: str(scheme) for site in weight.sites}

@@ -82,14 +82,37 @@ def input_rows(x: torch.Tensor, window: Window | None) -> torch.Tensor:
         totals = reaches if window.padding == "same" else [0] * axes
     else:
         totals = [2 * side for side in for_each_axis(window.padding)]
-    sides = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
-    x = F.pad(x.reshape(-1, *x.shape[-1 - axes :]), sides)
-    steps = zip(reaches, for_each_axis(window.stride), dilations, strict=True)
+    ends = [(total // 2, total - total // 2) for total in totals]
+    x, strides = x.reshape(-1, *x.shape[-1 - axes :]), for_each_axis(window.stride)
+    if window.output_padding is not None:
+        # It equals a convolution with the mirrored filter, over pixels with zeros between them.
+        x, strides = _spaced(x, strides), [1] * axes
+        extras = zip(reaches, ends, for_each_axis(window.output_padding), strict=True)
+        ends = [(reach - start, reach - end + extra) for reach, (start, end), extra in extras]
+    x = F.pad(x, [side for pair in reversed(ends) for side in pair])
+    steps = zip(reaches, strides, dilations, strict=True)
     for axis, (reach, stride, dilation) in enumerate(steps, 2):
         x = x.unfold(axis, reach + 1, stride)[..., ::dilation]
+    if window.is_transposed:
+        x = x.flip(list(range(-axes, 0)))
     # This turns (samples, channels, *positions, *window) into (rows, channels, *window).
     patches = x.movedim(1, 1 + axes).flatten(0, axes)
     return patches.reshape(len(patches), window.groups, -1).transpose(0, 1)
+
+
+def _spaced(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """Returns a batch of images with their pixels that far apart, and zeros between them."""
+    sizes = [(size - 1) * stride + 1 for size, stride in zip(x.shape[2:], strides, strict=True)]
+    spaced = x.new_zeros(*x.shape[:2], *sizes)
+    spaced[(..., *(slice(None, None, stride) for stride in strides))] = x
+    return spaced
+
+
+def _swapped(x: torch.Tensor, kind: kinds.Kind, groups: int) -> torch.Tensor:
+    """Swaps each group's inputs and outputs, if the kind has its inputs first. It undoes itself."""
+    if not kind.has_inputs_first:
+        return x
+    return x.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
 
 
 def rounded(
@@ -101,28 +124,30 @@ def rounded(
 ) -> QuantizedTensor:
     """Returns the packed weight. `moments` are damped, and `global_scale` may be given."""
     values, own = weight.data.float(), packing.unrotated
+    groups = len(moments)
     if (axis := packing.rotated_axis) is not None:
         values = eager.rotated(values, packing.scheme, axis, torch.float32)
-        if axis == int(not kind.is_transposed):
+        if axis == int(not kind.has_inputs_first):
             moments = _rotated(moments, packing.scheme, values.shape[axis])
     energies = moments.diagonal(dim1=1, dim2=2)
     order = energies.sum(0).argsort(descending=True, stable=True)
+    upright = _swapped(values, kind, groups).shape
 
     def as_columns(x: torch.Tensor) -> torch.Tensor:
         """Returns `x` as (inputs, groups, outputs), with the inputs in the order of rounding."""
-        matrix = x.t() if kind.is_transposed else x.flatten(1)
-        return matrix.t()[order].contiguous().unflatten(1, (len(moments), -1))
+        matrix = _swapped(x, kind, groups).flatten(1)
+        return matrix.t()[order].contiguous().unflatten(1, (groups, -1))
 
     def as_weight(columns: torch.Tensor) -> torch.Tensor:
         by_input = columns.flatten(1)[order.argsort()]
-        return by_input if kind.is_transposed else by_input.t().reshape(weight.shape)
+        return _swapped(by_input.t().reshape(upright), kind, groups)
 
     def spread(grid: torch.Tensor | None) -> torch.Tensor | None:
         return None if grid is None else as_columns(_for_each_element(grid.float(), own))
 
     columns, factor = as_columns(values), _inverse_factor(moments[:, order][:, :, order])
     if own.scheme._is_simple:
-        scales = _best_scales(values, own, _importance(energies, values, kind), global_scale)
+        scales = _best_scales(values, own, _importance(energies, upright, kind), global_scale)
         steps = scales.scale
         if steps is not None and scales.global_scale is not None:
             steps = steps.float() * scales.global_scale
@@ -180,13 +205,14 @@ class _Levels:
         return values.mul_(self.scale[at]).add_(self.bias[at])
 
 
-def _importance(energies: torch.Tensor, weight: torch.Tensor, kind: kinds.Kind) -> torch.Tensor:
-    """Returns the importance of each element's error: the mean square of its input."""
-    if kind.is_transposed:
-        return energies.t()
-    if len(energies) > 1:
-        energies = energies.repeat_interleave(len(weight) // len(energies), 0)
-    return energies.reshape(-1, *weight.shape[1:])
+def _importance(energies: torch.Tensor, upright: torch.Size, kind: kinds.Kind) -> torch.Tensor:
+    """Returns the importance of each element's error: the mean square of its input.
+
+    `upright` is the weight's shape with its outputs first.
+    """
+    if (groups := len(energies)) > 1:
+        energies = energies.repeat_interleave(upright[0] // groups, 0)
+    return _swapped(energies.reshape(-1, *upright[1:]), kind, groups)
 
 
 def _best_scales(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from ..._runtime import FLOAT_DTYPES, JsonObject
+from ..._runtime import FLOAT_DTYPES
 from ..._tensor import QuantizedTensor
 from .._conversion.convert import candidate_of
 from .._conversion.patterns import Label, Pattern
@@ -66,7 +66,7 @@ def survey(
         weight = weight_of.get(own.get(names[0], ""))
         if weight is None or weight.tensor.shape != outline.shape:
             is_named = any(name in named or name in checkpoint.simulated for name in names)
-            each = _guessed(names, outline, checkpoint.source.config, is_named)
+            each = _guessed(names, outline, checkpoint, is_named)
         else:
             each = _known(names, outline, weight, own)
         if not with_embeddings:
@@ -109,8 +109,9 @@ def _known(names: list[str], outline: torch.Tensor, weight: Weight, own: dict[st
     return Found(names, candidate, with_inputs)
 
 
-def _guessed(names: list[str], outline: torch.Tensor, config: JsonObject, is_named: bool) -> Found:
+def _guessed(names: list[str], outline: torch.Tensor, checkpoint: Checkpoint, is_named: bool) -> Found:
     """Describes a tensor by its name and its shape alone."""
+    config = checkpoint.source.config
     name, rank, model_type = names[0], outline.dim(), config.get("model_type")
     is_weight = name.rpartition(".")[2] == "weight"
     # Any other matrix may be a mask or a table of positions, which rounding would ruin.
@@ -120,7 +121,11 @@ def _guessed(names: list[str], outline: torch.Tensor, config: JsonObject, is_nam
         is_transposed = model_type in _WITH_TRANSPOSED_EXPERTS
         kind = Kind.TRANSPOSED_EXPERTS if is_transposed else Kind.EXPERTS
     elif 3 <= rank <= 5:
-        kind = Kind.CONVOLUTION
+        # Only a bias can show that the first axis does not count the outputs.
+        bias = checkpoint.unread.get(f"{name.removesuffix('weight')}bias")
+        outputs = len(outline) if bias is None else bias.outline.numel()
+        is_transposed = outputs != len(outline) and outputs % max(outline.shape[1], 1) == 0
+        kind = Kind.TRANSPOSED_CONVOLUTION if is_transposed else Kind.CONVOLUTION
     elif rank == 2 and any(_EMBEDDING.search(each) for each in names):
         kind = Kind.EMBEDDING
     elif rank == 2 and not _ROUTER.search(name):
@@ -134,5 +139,5 @@ def _guessed(names: list[str], outline: torch.Tensor, config: JsonObject, is_nam
     labels = [Label(each) for each in names]
     if kind is Kind.EMBEDDING and config.get("tie_word_embeddings") and "position" not in name:
         labels.append(Label("lm_head.weight"))
-    shows_input = is_weight and kind in (Kind.LINEAR, Kind.TRANSPOSED, Kind.CONVOLUTION)
+    shows_input = is_weight and kind is not None and kind.takes_an_input
     return Found(names, Candidate(labels, outline, kind, obstacle), names * shows_input)

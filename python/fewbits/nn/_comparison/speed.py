@@ -20,7 +20,7 @@ class Timing:
     """Times a sample of the layers under each plan, beside the faster of two float dtypes."""
 
     def __init__(self, layers: Sequence[Layer], rows: int, device: str) -> None:
-        matrices = [i for i, layer in enumerate(layers) if layer.kind is not Kind.CONVOLUTION]
+        matrices = [i for i, layer in enumerate(layers) if not layer.kind.is_convolution]
         count = sum(math.prod(layers[i].outline.shape[-2:]) for i in matrices)
         step = math.ceil(count / _MOST_WEIGHTS) | 1
         # Blocks tend to repeat every 4, 6 or 7 layers, and each of their shapes should be seen.

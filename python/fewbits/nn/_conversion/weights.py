@@ -22,6 +22,7 @@ _OWN_TYPES = (torch.Tensor, nn.Parameter, QuantizedTensor, WeightTensor)
 _ADAPTER = re.compile(r"(^|[._])lora([._]|$)", re.IGNORECASE)
 _IS_ADAPTER = "an adapter, which stays trainable"
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 # These classes stack their experts as (experts, inputs, outputs), and do not say so.
 _TRANSPOSED_EXPERTS = ("Llama4TextExperts", "GptOssExperts", "Qwen3VLMoeTextExperts")
@@ -52,8 +53,7 @@ class Site:
     @property
     def shows_its_input(self) -> bool:
         """Says whether what the weight multiplies can be quantized and calibrated."""
-        kinds = (Kind.LINEAR, Kind.TRANSPOSED, Kind.CONVOLUTION)
-        return not self.is_in_attention and self.kind in kinds
+        return not self.is_in_attention and self.kind is not None and self.kind.takes_an_input
 
 
 @dataclasses.dataclass
@@ -175,6 +175,8 @@ def _kind(module: nn.Module, attribute: str, parameter: torch.Tensor) -> Kind | 
         return None
     if isinstance(module, CONVOLUTIONS):
         return Kind.CONVOLUTION
+    if isinstance(module, TRANSPOSED_CONVOLUTIONS):
+        return Kind.TRANSPOSED_CONVOLUTION
     if parameter.dim() != 2:
         return None
     if "Conv1D" in names and hasattr(module, "nf"):

@@ -26,7 +26,7 @@ from .products import Window
 from .weight_tensor import WeightTensor, give_policy, policy_of, stand_in, unwrapped
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_TORCHS_CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
+_TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 class ConvertedLayer(nn.Module):
@@ -169,26 +169,38 @@ class _Linear(ConvertedLayer):
 
 class _Convolution(ConvertedLayer):
     def forward(self: Any, input: torch.Tensor) -> torch.Tensor:
-        policy, x, padding = self._policies["weight"], input, self.padding
-        weight, axes = self._parameters.get("weight"), len(self.kernel_size)
-        weight = weight if type(weight) is QuantizedTensor else self._operand(policy)
+        x, padding = input, self.padding
         if self.padding_mode != "zeros":
             x, padding = F.pad(x, self._reversed_padding_repeated_twice, self.padding_mode), 0
         window = Window(self.kernel_size, self.stride, padding, self.dilation, self.groups)
-        if not isinstance(weight, QuantizedTensor):
-            convolve: Callable[..., torch.Tensor] = _TORCHS_CONVOLUTIONS[axes - 1]
-            y = convolve(policy.input(x, window), weight, self.bias, *window[1:])
-            return policy.formatted(y, x, axes)
-        fields = {
-            "stride": self.stride,
-            "padding": padding,
-            "dilation": self.dilation,
-            "groups": self.groups,
-            # The result has the memory format that the float layer gave.
-            "format_follows": None if policy.channels_last else ("a",) if axes > 1 else (),
-        }
-        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
-        return policy.multiply(inputs.PRODUCTS[axes], x, weight, bias, window, fields)
+        return _convolve(self, x, window)
+
+
+class _TransposedConvolution(ConvertedLayer):
+    def forward(
+        self: Any, input: torch.Tensor, output_size: list[int] | None = None
+    ) -> torch.Tensor:
+        if self.padding_mode != "zeros":
+            raise ValueError(
+                f"padding_mode is {self.padding_mode!r}, but a transposed convolution takes 'zeros'"
+            )
+        size, stride, padding, dilation = self.kernel_size, self.stride, self.padding, self.dilation
+        extra = self._output_padding(input, output_size, stride, padding, size, len(size), dilation)
+        window = Window(size, stride, padding, dilation, self.groups, tuple(extra))
+        return _convolve(self, input, window)
+
+
+def _convolve(layer: Any, x: torch.Tensor, window: Window) -> torch.Tensor:
+    policy, parameters, axes = layer._policies["weight"], layer._parameters, len(window.size)
+    weight = parameters.get("weight")
+    weight = weight if type(weight) is QuantizedTensor else layer._operand(policy)
+    bias = parameters["bias"] if "bias" in parameters else layer.bias  # noqa: SIM401
+    if not isinstance(weight, QuantizedTensor):
+        return policy.formatted(window.convolve(policy.input(x, window), weight, bias), x, axes)
+    fields = window.steps
+    # The result has the memory format that the float layer gave.
+    fields["format_follows"] = None if policy.channels_last else ("a",) if axes > 1 else ()
+    return policy.multiply(inputs.product_of(window), x, weight, bias, window, fields)
 
 
 class _Training(ConvertedLayer):
@@ -291,6 +303,8 @@ def _converted_class(base: Any, attributes: tuple[str, ...]) -> type[ConvertedLa
         for kind in _CONVOLUTIONS
     ):
         mixin = _Convolution
+    elif any(base.forward is kind.forward for kind in _TRANSPOSED_CONVOLUTIONS):
+        mixin = _TransposedConvolution
     elif issubclass(base, TrainingLayer):
         mixin = _Training
     else:

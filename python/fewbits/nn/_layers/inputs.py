@@ -15,16 +15,30 @@ from ..._quant.scheme_arguments import completed
 from ..._runtime import is_compiling, parse_object
 from ..._tensor import QuantizedTensor, fake_quantize
 from ..._tensor.quantize import quantize
-from ...conv._convolution import CONV1D, CONV2D, CONV3D
+from ...conv._convolution import CONV1D, CONV2D, CONV3D, TRANSPOSED1D, TRANSPOSED2D, TRANSPOSED3D
 from ...gemm._matmul import LINEAR
+from .products import Window
 
 CHILD = "input_quantizer"
 # This follows a layer's name in a state dict.
 STATE_SUFFIX = f"{CHILD}._extra_state"
 STATE_VERSION = 1
 _SCALES = ("scale", "zero_point", "global_scale")
-# A layer with N spatial axes runs product N.
-PRODUCTS = (LINEAR, CONV1D, CONV2D, CONV3D)
+# These are the products that layers run, each with its count of spatial axes.
+_PRODUCTS = (
+    (0, LINEAR),
+    *enumerate((CONV1D, CONV2D, CONV3D), 1),
+    *enumerate((TRANSPOSED1D, TRANSPOSED2D, TRANSPOSED3D), 1),
+)
+
+
+def product_of(window: Window | None) -> Product:
+    """Returns the product that a layer with this window runs."""
+    return _PRODUCTS[_place_of(window)][1]
+
+
+def _place_of(window: Window | None) -> int:
+    return 0 if window is None else len(window.size) + (3 if window.is_transposed else 0)
 
 
 class InputQuantizer(nn.Module):
@@ -63,7 +77,7 @@ class InputQuantizer(nn.Module):
                 )
                 for is_batched in (False, True)
             ]
-            for axes, product in enumerate(PRODUCTS)
+            for axes, product in _PRODUCTS
         ]
 
     @property
@@ -97,9 +111,11 @@ class InputQuantizer(nn.Module):
         found = {name: getattr(q, name) for name in names}
         self.configure(self.scheme, {k: v.item() for k, v in found.items() if v is not None})
 
-    def product_for(self, x: torch.Tensor, window_axes: int) -> Product:
-        """Returns the product of a layer with that many spatial axes, which quantizes x first."""
-        return self._products[window_axes][1 if window_axes and x.dim() > window_axes + 1 else 0]
+    def product_for(self, x: torch.Tensor, window: Window | None) -> Product:
+        """Returns the product of a layer with this window, which quantizes x first."""
+        if window is None:
+            return self._products[0][0]
+        return self._products[_place_of(window)][1 if x.dim() > len(window.size) + 1 else 0]
 
     def scales_for(self, x: torch.Tensor) -> tuple[Numbers, ...]:
         """Returns the scale, the zero point and the global scale. Only static ones are set."""
@@ -107,13 +123,13 @@ class InputQuantizer(nn.Module):
             return tuple(None if each is None else each.to(x.device) for each in self._tensors)
         return self._numbers
 
-    def quantized(self, x: torch.Tensor, window_axes: int, as_codes: bool) -> torch.Tensor:
+    def quantized(self, x: torch.Tensor, window: Window | None, as_codes: bool) -> torch.Tensor:
         if isinstance(x, QuantizedTensor):
             return x
         scale, zero_point, global_scale = self.scales_for(x)
         # Codes would cut the gradient.
         is_packed = as_codes and not (x.requires_grad and torch.is_grad_enabled())
-        text = str(self.product_for(x, window_axes).in_scheme)
+        text = str(self.product_for(x, window).in_scheme)
         if scale is None and not is_packed:
             scale = narrowing_scale(text, x.dtype, PROPAGATE)
         return (quantize if is_packed else fake_quantize)(

@@ -16,7 +16,7 @@ from ..._tensor import INTERCEPTORS, QuantizedTensor, is_dtensor, tensors_among
 from . import products
 from .kinds import Kind
 from .policy import Policy
-from .products import Function, Product, Window
+from .products import Function, Product
 from .weight_tensor import (
     Arguments,
     Keywords,
@@ -92,7 +92,7 @@ class LayerCall(TorchFunctionMode):
             return _on_floats(func, args, kwargs)
         result = _on_operands(func, args, kwargs, self)
         own = self.policy
-        if own is not None and (own.sees_inputs or own.kind is Kind.CONVOLUTION):
+        if own is not None and (own.sees_inputs or own.kind.is_convolution):
             self.computed += tensors_among([result], {})
         return result
 
@@ -155,11 +155,10 @@ def _multiply(
         return func(*args, **kwargs)
     as_codes = product.takes_codes and isinstance(weight, QuantizedTensor)
     if product.window_axes and side == 1:
-        names = ("bias", *Window._fields[1:])
-        steps = {names[place]: value for place, value in enumerate(args[2:])} | kwargs
-        window = Window(weight.shape[2:], **{k: v for k, v in steps.items() if k != "bias"})
-        y = func(policy.input(x, window, as_codes), *args[1:], **kwargs)
-        return policy.formatted(y, x, product.window_axes)
+        # A tied decoder runs the filter the other way, on what is not the layer's input.
+        if product.is_transposed == (policy.kind is Kind.TRANSPOSED_CONVOLUTION):
+            args[0] = policy.input(x, products.window_of(product, args, kwargs), as_codes)
+        return policy.formatted(func(*args, **kwargs), x, product.window_axes)
     is_turned = getattr(pair[side], "_is_turned", False)
     if not product.window_axes and policy.sums_over_inputs(
         weight, product.summed_axes[side], is_turned

@@ -20,6 +20,7 @@ from ..._quant import Packing, packing_of
 from ..._runtime import define_composite, is_compiling
 from ..._tensor import QuantizedTensor, min_max
 from ..._tensor.quantize import quantize
+from ...conv._geometry import kernel_order_of
 
 
 class Kind(enum.Enum):
@@ -29,12 +30,27 @@ class Kind(enum.Enum):
     EMBEDDING = "(tokens, features)"
     TRANSPOSED = "(inputs, outputs)"
     CONVOLUTION = "(outputs, inputs, *window)"
+    TRANSPOSED_CONVOLUTION = "(inputs, outputs, *window)"
     EXPERTS = "(experts, outputs, inputs)"
     TRANSPOSED_EXPERTS = "(experts, inputs, outputs)"
 
     @property
     def is_transposed(self) -> bool:
+        """Says whether it holds matrices of inputs by outputs. A filter does not."""
         return self in (Kind.TRANSPOSED, Kind.TRANSPOSED_EXPERTS)
+
+    @property
+    def is_convolution(self) -> bool:
+        return self in (Kind.CONVOLUTION, Kind.TRANSPOSED_CONVOLUTION)
+
+    @property
+    def has_inputs_first(self) -> bool:
+        return self in (Kind.TRANSPOSED, Kind.TRANSPOSED_CONVOLUTION)
+
+    @property
+    def takes_an_input(self) -> bool:
+        """Says whether the whole weight multiplies one input, which can then be quantized."""
+        return self in (Kind.LINEAR, Kind.TRANSPOSED) or self.is_convolution
 
     @property
     def is_stacked(self) -> bool:
@@ -49,8 +65,8 @@ def packing_for(kind: Kind, weight: torch.Tensor, scheme: Scheme) -> Packing:
     """Returns a weight's packing. The reduction axis is innermost, where kernels read fastest."""
     shape, rank = tuple(weight.shape), weight.dim()
     order = list(range(rank))
-    if kind is Kind.CONVOLUTION:
-        return _filter_packing(weight, scheme)
+    if kind.is_convolution:
+        return _filter_packing(kind, weight, scheme)
     if kind.is_transposed:
         order[-2:] = rank - 1, rank - 2
     outputs, inputs = order[-2:]
@@ -81,18 +97,27 @@ def _follows_inputs(scheme: Scheme) -> bool:
     return scheme.along % 2 == 1 if channels is None else channels % 2 == 0
 
 
-def _filter_packing(weight: torch.Tensor, scheme: Scheme) -> Packing:
+def filter_order(kind: Kind, rank: int) -> tuple[int, ...]:
+    """Returns the order in memory in which kernels read a filter with no copy."""
+    return kernel_order_of("dgrad" if kind.has_inputs_first else "fprop", "b", rank)
+
+
+def _filter_packing(kind: Kind, weight: torch.Tensor, scheme: Scheme) -> Packing:
     if scheme._has_tiles:
         raise Unsuitable("tiles are for matrices")
     follows_inputs, block = _follows_inputs(scheme), scheme.block
+    outputs, inputs = (1, 0) if kind.has_inputs_first else (0, 1)
     if block not in (None, "tensor") and not isinstance(block, int):
-        block = "axis0" if follows_inputs else "axis1"
-    scheme = with_finest_block(scheme, block, scheme.along % 2)
+        # A depthwise transposed filter has all its channels on axis 0.
+        is_depthwise = kind.has_inputs_first and weight.shape[1] == 1
+        on_first = is_depthwise or (outputs if follows_inputs else inputs) == 0
+        block = "axis0" if on_first else "axis1"
+    scheme = with_finest_block(scheme, block, inputs if scheme.along % 2 else outputs)
     own = tuple(range(weight.dim()))
     # Rows are padded to bytes, which would double a 4-bit depthwise filter with channels last.
-    order = own if weight.shape[1] == 1 else (0, *own[2:], 1)
+    order = own if weight.shape[inputs] == 1 else filter_order(kind, weight.dim())
     packing = packing_of(scheme, weight.shape, order)
-    has_short_blocks = isinstance(scheme.block, int) and weight.shape[1] < scheme.block
+    has_short_blocks = isinstance(scheme.block, int) and weight.shape[inputs] < scheme.block
     # With so few channels, the scales can make the filter larger than it is in 16-bit floats.
     if has_short_blocks and empty(packing, weight.dtype, "meta").nbytes >= 2 * weight.numel():
         raise Unsuitable("too few input channels for its blocks")

@@ -89,12 +89,11 @@ class Policy:
 
     @property
     def is_active(self) -> bool:
-        is_convolution = self.kind is kinds.Kind.CONVOLUTION
-        return self.simulation is not None or self.sees_inputs or is_convolution
+        return self.simulation is not None or self.sees_inputs or self.kind.is_convolution
 
     def measure(self, weight: torch.Tensor) -> None:
         """Notes where this weight's inputs lie."""
-        matrix = plain(weight).t() if self.kind is kinds.Kind.TRANSPOSED else plain(weight)
+        matrix = plain(weight).transpose(0, 1) if self.kind.has_inputs_first else plain(weight)
         self.width = matrix.shape[1:].numel()
         self.inputs_are_innermost = matrix.dim() < 2 or matrix.stride(1) <= matrix.stride(0)
 
@@ -118,7 +117,7 @@ class Policy:
         if self.observer is not None:
             self.observer(x, window)
         elif self.inputs is not None:
-            return self.inputs.quantized(x, 0 if window is None else len(window.size), as_codes)
+            return self.inputs.quantized(x, window, as_codes)
         return x
 
     def multiply(
@@ -135,7 +134,7 @@ class Policy:
         if self.observer is not None:
             self.observer(x, window)
         elif inputs is not None and type(x) is not QuantizedTensor:
-            product = inputs.product_for(x, 0 if window is None else len(window.size))
+            product = inputs.product_for(x, window)
             scale, zero_point, global_scale = inputs.scales_for(x)
             # Keywords would cost the host a fiftieth of a small layer's time.
             call = Call(x, weight, None, bias, None, None, scale, zero_point, global_scale)

@@ -12,6 +12,9 @@ from ..._runtime import constant_when_traced
 
 Function = Callable[..., Any]
 
+_CONVOLUTIONS: tuple[Callable[..., Tensor], ...] = (F.conv1d, F.conv2d, F.conv3d)
+_TRANSPOSED_CONVOLUTIONS = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+
 
 class Product(NamedTuple):
     """A function that multiplies two operands."""
@@ -24,6 +27,8 @@ class Product(NamedTuple):
     window_axes: int = 0
     # This is True if it has a kernel for two quantized operands.
     takes_codes: bool = True
+    # This is True for a transposed convolution.
+    is_transposed: bool = False
 
 
 class Window(NamedTuple):
@@ -34,6 +39,38 @@ class Window(NamedTuple):
     padding: int | Sequence[int] | str = 0
     dilation: int | Sequence[int] = 1
     groups: int = 1
+    # Only a transposed convolution has this.
+    output_padding: int | Sequence[int] | None = None
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.output_padding is not None
+
+    @property
+    def steps(self) -> dict[str, Any]:
+        """Returns the keywords of the convolution's function."""
+        steps = {
+            "stride": self.stride,
+            "padding": self.padding,
+            "dilation": self.dilation,
+            "groups": self.groups,
+        }
+        return steps | {"output_padding": self.output_padding} if self.is_transposed else steps
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Calls torch's function for this convolution."""
+        functions = _TRANSPOSED_CONVOLUTIONS if self.is_transposed else _CONVOLUTIONS
+        return functions[len(self.size) - 1](x, weight, bias, **self.steps)
+
+
+def window_of(product: Product, args: Sequence[Any], kwargs: dict[str, Any]) -> Window:
+    """Returns the window of a call to one of torch's convolutions."""
+    names, steps = ["stride", "padding", "dilation", "groups"], dict(kwargs)
+    if product.is_transposed:
+        names = ["stride", "padding", "output_padding", "groups", "dilation"]
+        steps.setdefault("output_padding", 0)
+    steps |= {names[place]: value for place, value in enumerate(args[3:])}
+    return Window(args[1].shape[2:], **{k: v for k, v in steps.items() if k != "bias"})
 
 
 def _forms(*names: str) -> list[Function]:
@@ -46,9 +83,11 @@ def _forms(*names: str) -> list[Function]:
 
 PRODUCTS: dict[Function, Product] = {
     F.linear: Product(("input", "weight"), (-1, -1)),
-    F.conv1d: Product(("input", "weight"), window_axes=1),
-    F.conv2d: Product(("input", "weight"), window_axes=2),
-    F.conv3d: Product(("input", "weight"), window_axes=3),
+    **{
+        function: Product(("input", "weight"), window_axes=axes, is_transposed=is_transposed)
+        for is_transposed, functions in ((False, _CONVOLUTIONS), (True, _TRANSPOSED_CONVOLUTIONS))
+        for axes, function in enumerate(functions, 1)
+    },
     torch.linalg.matmul: Product(("input", "other"), takes_codes=False),
     **dict.fromkeys(
         _forms("linear_cross_entropy"),
@@ -67,9 +106,8 @@ PRODUCTS: dict[Function, Product] = {
 # These compute with a weight too, but have no operand that is plainly the layer's input.
 OTHER_USES: set[Function] = {
     *_forms("embedding", "embedding_bag", "multi_head_attention_forward", "bilinear"),
-    *_forms("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolution"),
     *_forms("einsum", "tensordot", "inner", "dot", "__rmatmul__", "grouped_mm", "_grouped_mm"),
-    *_forms("scaled_dot_product_attention", "cdist"),
+    *_forms("scaled_dot_product_attention", "cdist", "convolution"),
     torch.linalg.multi_dot,
     torch.linalg.vecdot,
     torch.ops.fewbits.multiply.default,
