@@ -228,8 +228,9 @@ def test_what_is_left_says_why():
     model = nn.ModuleDict(
         {
             "stem": nn.Conv2d(3, 8, 3),
-            "up": nn.ConvTranspose2d(8, 8, 2),
-            "normed": nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)),
+            "up": nn.ConvTranspose2d(3, 8, 2),
+            "bag": nn.EmbeddingBag(8, 32),
+            "normed": nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)),
             "bounded": nn.Embedding(8, 32, max_norm=1),
             "lazy": nn.LazyLinear(4, bias=False),
             "empty": nn.Embedding(0, 32),
@@ -239,8 +240,9 @@ def test_what_is_left_says_why():
     assert list(summary.converted) == ["empty"]
     for name, reason in {
         "stem": "too few input channels",
-        "up": "ConvTranspose2d",
-        "normed.parametrizations.weight.original1": "parametrization",
+        "up": "too few input channels",
+        "bag": "EmbeddingBag",
+        "normed.parametrizations.weight.original": "parametrization",
         "bounded": "max_norm",
         "lazy": "not initialized",
     }.items():

@@ -145,7 +145,7 @@ def _known(
         layer_name(own): pretrained._stackable(apart[name], packed[apart[name]])
         for name, own in names_in_model(model, apart).items()
     }
-    for weight in weights_of(model):
+    for weight in weights_of(model, through_norms=True):
         candidate, names = candidate_of(weight), [site.label.name for site in weight.sites]
         outline = next((stored[name] for name in names if name in stored), None)
         expert = one_expert.get(names[0].rpartition(".")[0])

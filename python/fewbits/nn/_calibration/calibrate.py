@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -20,13 +19,11 @@ from .._layers import converted, kinds
 from .._layers.policy import Policy
 from .._layers.products import Window
 from . import gptq
+from .batches import Batch, arguments_of, device_of, evaluating
 from .padding import Padding, is_sequence_to_sequence
 
 # The moments of one pass over the batches may take this many bytes, or half the model's if more.
 _LEAST_BYTES_A_PASS = 1 << 30
-
-# A batch is a model's only argument, its arguments or its keywords. The model decides their types.
-Batch = torch.Tensor | Sequence[object] | Mapping[str, object]
 
 
 def calibrate(
@@ -62,7 +59,7 @@ def calibrate(
     if not isinstance(batches, Iterable) or isinstance(batches, str):
         raise TypeError(f"calibrate: batches must be an iterable, not {type(batches).__name__}")
     summary = Summary(bytes_before=bytes_of(model))
-    with _evaluating(model):
+    with evaluating(model):
         if method == "gptq":
             batches = list(batches)
             _round_weights(model, batches, summary)
@@ -214,7 +211,9 @@ def _round_group(
             packed = gptq.rounded(weight.tensor, weight.kind, packing, found.damped(), shared)
         else:
             packed = kinds.packed(weight.tensor, packing, global_scale=shared)
-            why = "no batch reached it" if _is_compensated(weight, scheme) else "GPTQ does not apply"
+            why = (
+                "no batch reached it" if _is_compensated(weight, scheme) else "GPTQ does not apply"
+            )
             summary.left |= {site.name: f"rounded to nearest: {why}" for site in weight.sites}
         installing.install(weight, packed)
         summary.converted |= {site.name: str(scheme) for site in weight.sites}
@@ -233,7 +232,7 @@ def _run(
     observe: Callable[[Policy, torch.Tensor, Window | None], None],
 ) -> None:
     """Calls the model on each batch, and shows `observe` what the watched weights multiply."""
-    watched, device, count = set(watched), _device_of(model), 0
+    watched, device, count = set(watched), device_of(model), 0
     is_batch_first = all(getattr(module, "batch_first", True) for module in model.modules())
     is_encoder_decoder = is_sequence_to_sequence(model)
     padding = Padding({}, is_batch_first, is_encoder_decoder)
@@ -252,48 +251,9 @@ def _run(
                     undo.callback(setattr, policy, "observer", None)
                     policy.observer = functools.partial(show, name, policy)
         for batch in batches:
-            args, kwargs, by_name = _arguments(model, batch, device)
+            args, kwargs, by_name = arguments_of(model, batch, device)
             padding = Padding(by_name, is_batch_first, is_encoder_decoder)
             model(*args, **kwargs)
             count += 1
     if not count:
         raise ValueError("calibrate: batches is empty")
-
-
-def _device_of(model: nn.Module) -> torch.device | None:
-    """Returns the model's device. An offloaded model has none, and moves its inputs itself."""
-    return next((p.device for p in model.parameters() if not p.is_meta), None)
-
-
-def _arguments(
-    model: nn.Module, batch: Batch, device: torch.device | None
-) -> tuple[list[object], dict[str, object], Mapping[str, object]]:
-    """Returns the arguments and the keywords of the call, and then both by name."""
-
-    def moved(value: object) -> object:
-        return value.to(device) if isinstance(value, torch.Tensor) else value
-
-    if isinstance(batch, Mapping):
-        return [], {name: moved(value) for name, value in batch.items()}, batch
-    arguments: list[object] = list(batch) if isinstance(batch, tuple | list) else [batch]
-    # torch.compile's wrapper takes any arguments.
-    signature = inspect.signature(getattr(model, "_orig_mod", model).forward)
-    try:
-        by_name = signature.bind(*arguments).arguments
-    except TypeError:
-        # These are a DataLoader's inputs and labels.
-        arguments, by_name = arguments[:1], {}
-    return list(map(moved, arguments)), {}, by_name
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Keeps dropout from skewing the inputs, and batch norms from learning from them."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        for module, is_training in modes.items():
-            module.training = is_training

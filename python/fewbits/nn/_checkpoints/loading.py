@@ -1,7 +1,8 @@
 """Loads a checkpoint into a model that exists already."""
 
+import functools
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -10,8 +11,9 @@ from ..._tensor import QuantizedTensor
 from .._conversion import installing
 from .._conversion.convert import check_model
 from .._conversion.weights import Site, Weight, memory_of, offloading_hook, weights_of
+from .._folding.snapshot import Snapshot
 from .._layers import inputs
-from . import names, unapplied
+from . import folded, names, unapplied
 from .reading import Checkpoint, read_checkpoint
 from .state import Settings
 
@@ -25,7 +27,8 @@ def load_checkpoint(
 
     The model need not be converted. Build it under `torch.device("meta")`, and its float weights
     never exist. It keeps its dtypes and ties. A float parameter that gets floats stays the same
-    object, so an optimizer goes on training it, and the model shares no memory with a dict.
+    object, so an optimizer goes on training it, and the model shares no memory with a dict. Norms
+    that the checkpoint has folded are folded in the model too.
 
     Args:
         model: the model to change in place.
@@ -45,6 +48,18 @@ def load_checkpoint(
     if any(offloading_hook(module) for module in model.modules()):
         raise ValueError("load_checkpoint: model is offloaded: load before accelerate places it")
     tensors = checkpoint if isinstance(checkpoint, Mapping) else read_checkpoint(checkpoint)
+    plain = {k: names.name_without_wrappers(model, k).replace("_orig_mod.", "") for k in tensors}
+    # If the checkpoint does not fit, the model must have its norms again.
+    with Snapshot(model.modules(), keeps_success=True):
+        folded.fold_like(model, tensors, plain)
+        fill = _prepared(model, tensors, device)
+    fill()
+
+
+def _prepared(
+    model: nn.Module, tensors: Mapping[str, torch.Tensor], device: str | int | torch.device | None
+) -> Callable[[], None]:
+    """Checks and reads everything, and returns the function that then changes the model."""
     own = {k: v for k, v in model.state_dict().items() if not k.endswith(inputs.STATE_SUFFIX)}
     weights, settings = weights_of(model), Settings.of(tensors)
     kept = unapplied.among(tensors, model)
@@ -61,9 +76,19 @@ def load_checkpoint(
         is_shared = not isinstance(tensors, Checkpoint) or stored_as[name] in aliased
         return tensor.to(place, dtype, copy=is_shared)
 
-    # Everything is read before anything is changed.
     aliased = _aliased(tensors) if isinstance(tensors, Checkpoint) else set()
     loaded = {name: read(name) for name in stored_as}
+    return functools.partial(_fill_model, model, own, weights, loaded, settings, kept)
+
+
+def _fill_model(
+    model: nn.Module,
+    own: Mapping[str, torch.Tensor],
+    weights: Sequence[Weight],
+    loaded: dict[str, torch.Tensor],
+    settings: Settings,
+    kept: Mapping[str, torch.Tensor],
+) -> None:
     for weight in weights:
         for index, (part, tensor) in enumerate(list(_tied_parts(weight, loaded))):
             _fill(part, tensor, is_untied=index > 0)

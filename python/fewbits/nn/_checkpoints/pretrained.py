@@ -17,7 +17,7 @@ from ..._tensor import QuantizedTensor
 from ..._tensor.given_levels import without_shared_levels
 from .._extras import first_line, require
 from .._layers import inputs
-from . import names, unapplied
+from . import folded, names, unapplied
 from .layouts import Native
 from .reading import Checkpoint
 from .source import CONFIG_FILE, Source, locate
@@ -61,9 +61,11 @@ def from_pretrained(
     """
     activations = flag(activations, "from_pretrained: activations")
     checkpoint = Checkpoint(locate(name))
-    like = empty_model(checkpoint.source)
-    if _may_use_the_disk(options.get("device_map")) and checkpoint.layout == Native.name:
-        # Here transformers knows the packed sizes, and offloaded weights stay in their files.
+    like = empty_like(checkpoint)
+    needs_plugin = _may_use_the_disk(options.get("device_map")) or folded.is_folded(like)
+    if needs_plugin and checkpoint.layout == Native.name:
+        # Here transformers knows the packed sizes, offloaded weights stay in their files, and the
+        # model is folded before it is filled.
         model, report = _load_with_report(like, checkpoint.source.folder, options)
         _check_whole(checkpoint, report)
         for layer in () if activations else list(filter(inputs.quantizer_of, model.modules())):
@@ -87,6 +89,13 @@ def _may_use_the_disk(device_map: object) -> bool:
     if isinstance(device_map, Mapping):
         return "disk" in device_map.values()
     return device_map in ("auto", "balanced", "balanced_low_0", "sequential", "disk")
+
+
+def empty_like(checkpoint: Checkpoint) -> "PreTrainedModel":
+    """Returns the model of `empty_model`, without the norms that the checkpoint has folded."""
+    model = empty_model(checkpoint.source)
+    folded.fold_like(model, checkpoint, names.names_in_model(model, checkpoint))
+    return model
 
 
 def empty_model(source: Source) -> "PreTrainedModel":

@@ -17,7 +17,7 @@ from .._conversion.plan import Candidate
 from .._conversion.weights import Weight, weights_of
 from .._layers.kinds import Kind
 from .names import names_in_model
-from .pretrained import empty_model
+from .pretrained import empty_like
 from .reading import Checkpoint, grouped
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ def without_embeddings(
 def known_model(checkpoint: Checkpoint) -> "PreTrainedModel | None":
     """Returns an empty model of transformers, or None if that cannot build one."""
     try:
-        return empty_model(checkpoint.source)
+        return empty_like(checkpoint)
     except (ImportError, ValueError):
         return None
 
@@ -109,7 +109,9 @@ def _known(names: list[str], outline: torch.Tensor, weight: Weight, own: dict[st
     return Found(names, candidate, with_inputs)
 
 
-def _guessed(names: list[str], outline: torch.Tensor, checkpoint: Checkpoint, is_named: bool) -> Found:
+def _guessed(
+    names: list[str], outline: torch.Tensor, checkpoint: Checkpoint, is_named: bool
+) -> Found:
     """Describes a tensor by its name and its shape alone."""
     config = checkpoint.source.config
     name, rank, model_type = names[0], outline.dim(), config.get("model_type")

@@ -22,6 +22,7 @@ from .._layers import inputs
 from .._layers.kinds import Kind
 from . import names, packing, unapplied
 from .companions import companions_of
+from .folded import is_folded
 from .layouts import LAYOUTS, Layout, Native
 from .reading import Checkpoint, Tensors, grouped
 from .source import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, SUFFIX
@@ -144,6 +145,11 @@ def _of_model(
         return tensors, Origin(), simulated
     if layout is Native:
         return tensors, _origin_of_model(model), simulated
+    if is_folded(model):
+        raise ValueError(
+            f"the layout {layout.name} cannot hold a model with folded norms, which its readers "
+            f"would miss: use the layout {Native.name}"
+        )
     origin = _origin_of_model(model)._replace(aliases=names.aliases(model, tensors))
     return _without_ties(model, tensors), origin, simulated
 

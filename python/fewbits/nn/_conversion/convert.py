@@ -12,6 +12,7 @@ from .._layers import inputs, kinds
 from . import installing, old_pickles, simulation
 from .patterns import Patterns, Rules, Schemes
 from .plan import Candidate, Decision, decide
+from .safe_schemes import check_suits_weight
 from .siblings import global_scales
 from .summary import Summary
 from .weights import Weight, bytes_of, is_of_transformers, weights_of
@@ -27,8 +28,10 @@ def convert(
     """Quantizes a model's linear, convolution and embedding layers and its experts, in place.
 
     Layers stay the same objects, and tied weights stay tied. Rows and blocks follow each layer's
-    reduction axis. A pattern is a layer's name or any run of its dotted parts, with `*` for
-    anything; a compiled regular expression; or a class.
+    reduction axis. A weight norm is folded into a weight that is packed.
+
+    A pattern is a layer's name or any run of its dotted parts, with `*` for anything; a compiled
+    regular expression; or a class.
 
     Integers get the scale and the zero point that they lack. A pattern that matches nothing, or a
     scheme that would wipe a layer out, raises before anything is changed.
@@ -56,7 +59,10 @@ def convert(
     if weights is None and activations is None:
         raise TypeError("convert: give weights, activations or both, such as weights='nvfp4'")
     simulate = flag(simulate, "convert: simulate")
-    found = weights_of(model)
+    found = weights_of(model, through_norms=True)
+    for site in (site for weight in found for site in weight.sites if site.norm is not None):
+        if simulate or weights is None:
+            site.obstacle = site.obstacle or "it has a weight norm: call fewbits.nn.fold first"
     decisions = decide(
         [candidate_of(weight) for weight in found],
         Rules.of_schemes(weights, "convert: weights"),
@@ -65,6 +71,7 @@ def convert(
     )
     summary = Summary(bytes_before=bytes_of(model))
     chosen = [(w, d.scheme) for w, d in zip(found, decisions, strict=True) if d.scheme]
+    _fold_weight_norms(chosen, summary)
     if simulate:
         simulation.simulate(chosen)
     else:
@@ -90,7 +97,18 @@ def candidate_of(weight: Weight) -> Candidate:
     """Returns what `decide` needs to know of a weight."""
     labels = [site.label for site in weight.sites]
     parts = 3 if weight.sites[0].attribute == "in_proj_weight" else 1
-    return Candidate(labels, weight.tensor, weight.kind, weight.obstacle, parts)
+    # The direction of a weight norm does not have the weight's values.
+    outline = weight.tensor if weight.sites[0].norm is None else weight.tensor.to("meta")
+    return Candidate(labels, outline, weight.kind, weight.obstacle, parts)
+
+
+def _fold_weight_norms(chosen: Sequence[tuple[Weight, Scheme]], summary: Summary) -> None:
+    normed = [(w, scheme, norm) for w, scheme in chosen if (norm := w.sites[0].norm) is not None]
+    for weight, scheme, norm in normed:
+        check_suits_weight(scheme, norm.weight(), weight.name)
+    for weight, _, norm in normed:
+        norm.fold()
+        summary.folded |= {site.name: "weight norm" for site in weight.sites}
 
 
 def _pack(chosen: Sequence[tuple[Weight, Scheme]]) -> None:

@@ -1,4 +1,4 @@
-"""Reports what a conversion or a calibration did."""
+"""Reports what converting, calibrating or folding did."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -10,13 +10,14 @@ _NAMES_SHOWN = 3
 
 @dataclasses.dataclass(repr=False)
 class Summary:
-    """What `convert` or `calibrate` did. Each dict is keyed by the layer's name.
+    """What `convert`, `calibrate` or `fold` did. Each dict is keyed by the layer's name.
 
     Attributes:
         converted: the scheme of each weight that was rounded.
         activations: the scheme of each input that is now quantized, or was calibrated.
         left: the reason why each other layer, or a part of one, was left as it is.
         bytes_before, bytes_after: the size of the parameters and buffers. Tied ones count once.
+        folded: the kind of each norm that was folded, "batch norm" or "weight norm".
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 10))
@@ -34,10 +35,12 @@ class Summary:
     left: dict[str, str] = dataclasses.field(default_factory=dict)
     bytes_before: int = 0
     bytes_after: int = 0
+    folded: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         return "\n".join(
             [
+                *_lines("folded ({})", self.folded),
                 *_lines("weights to {}", self.converted),
                 *_lines("inputs to {}", self.activations),
                 *_lines("left ({})", self.left),

@@ -1,5 +1,6 @@
 """Finds a model's weights: where each is held, of what kind it is, and which are tied."""
 
+import collections
 import dataclasses
 import re
 from collections.abc import Hashable, Iterator
@@ -13,6 +14,7 @@ from ..._tensor import QuantizedTensor
 from .._layers.kinds import Kind
 from .._layers.weight_tensor import WeightTensor
 from .patterns import Label, layer_name
+from .weight_norms import WeightNorm, weight_norms_of
 
 if TYPE_CHECKING:
     from accelerate.hooks import AlignDevicesHook
@@ -39,6 +41,9 @@ class Site:
     is_in_attention: bool
     kind: Kind | None
     obstacle: str | None
+    # This computes the weight, until it is folded. The other says why it cannot be.
+    norm: WeightNorm | None = None
+    norm_obstacle: str | None = None
 
     @property
     def name(self) -> str:
@@ -46,6 +51,9 @@ class Site:
 
     @property
     def tensor(self) -> torch.Tensor:
+        """Returns the parameter. Under a weight norm that is the direction, of the same shape."""
+        if self.norm is not None and self.attribute not in self.holder._parameters:
+            return self.norm.direction
         parameter = self.holder._parameters[self.attribute]
         assert parameter is not None
         return parameter
@@ -96,10 +104,15 @@ class Weight:
             site.holder._parameters[site.attribute] = own
 
 
-def weights_of(model: nn.Module) -> list[Weight]:
-    """Returns every parameter once, in the model's order."""
+def weights_of(model: nn.Module, through_norms: bool = False) -> list[Weight]:
+    """Returns every parameter once, in the model's order.
+
+    Args:
+        through_norms: gives the weight that each weight norm computes, in place of its two parts.
+    """
     found: dict[Hashable, Weight] = {}
-    for site in _sites(model, "", (), False, None):
+    sites = list(_sites(model, "", (), False, None, through_norms))
+    for site in _without_parts(sites) if through_norms else sites:
         found.setdefault(memory_of(site.tensor), Weight([])).sites.append(site)
     return list(found.values())
 
@@ -125,6 +138,23 @@ def bytes_of(model: nn.Module) -> int:
     return sum({memory_of(tensor): tensor.nbytes for tensor in dense}.values())
 
 
+def _without_parts(sites: list[Site]) -> list[Site]:
+    """Leaves out the parts of weight norms, and notes the norms that share a part with others."""
+    parts = {
+        site.label.name.removesuffix(site.attribute) + part: site
+        for site in sites
+        if site.norm is not None
+        for part in site.norm.parts
+    }
+    holders = collections.defaultdict(set)
+    for site in (site for site in sites if site.norm is None):
+        holders[memory_of(site.tensor)].add((site.holder, site.attribute))
+    for site in sites:
+        if (normed := parts.get(site.label.name)) and len(holders[memory_of(site.tensor)]) > 1:
+            normed.obstacle = normed.norm_obstacle = "its weight norm is tied to another weight"
+    return [site for site in sites if site.label.name not in parts]
+
+
 def _sizes_and_strides(tensor: torch.Tensor) -> list[tuple[int, int]]:
     return list(zip(tensor.shape, tensor.stride(), strict=True))
 
@@ -135,27 +165,33 @@ def _sites(
     outer: tuple[type, ...],
     is_in_attention: bool,
     inherited_obstacle: str | None,
+    with_norms: bool,
 ) -> Iterator[Site]:
     classes = (*outer, type(module))
     is_attention = isinstance(module, nn.MultiheadAttention)
-    for attribute, parameter in module._parameters.items():
+    norms = {norm.attribute: norm for norm in weight_norms_of(module)} if with_norms else {}
+    held = {attribute: norm.direction for attribute, norm in norms.items()} | module._parameters
+    for attribute, parameter in held.items():
         if parameter is None:
             continue
         kind = None if nn.parameter.is_lazy(parameter) else _kind(module, attribute, parameter)
         label, obstacle = Label(prefix + attribute, classes), _obstacle(module, parameter, kind)
         if parameter.requires_grad and _ADAPTER.search(label.name):
             obstacle = _IS_ADAPTER
-        if parameter.is_meta and offloading_hook(module) is not None:
-            obstacle = "offloaded: convert the model before accelerate places it"
-        is_fused = is_attention or is_in_attention
-        yield Site(label, module, attribute, is_fused, kind, inherited_obstacle or obstacle)
+        norm, norm_obstacle = norms.get(attribute), None
+        if parameter.is_meta and any(map(offloading_hook, module.modules() if norm else [module])):
+            obstacle = norm_obstacle = "offloaded: convert the model before accelerate places it"
+        elif type(parameter) is not nn.Parameter and norm is not None:
+            obstacle = norm_obstacle = f"its weight norm holds a {type(parameter).__name__}"
+        is_fused, obstacle = is_attention or is_in_attention, inherited_obstacle or obstacle
+        yield Site(label, module, attribute, is_fused, kind, obstacle, norm, norm_obstacle)
     for name, child in module._modules.items():
         if child is not None:
             # peft lists the children that hold its adapters, and its trainable copies of layers.
             is_adapter = name in getattr(type(module), "adapter_layer_names", ())
             obstacle = _IS_ADAPTER if is_adapter else inherited_obstacle
             is_read = is_attention and name == "out_proj"
-            yield from _sites(child, f"{prefix}{name}.", classes, is_read, obstacle)
+            yield from _sites(child, f"{prefix}{name}.", classes, is_read, obstacle, with_norms)
 
 
 def offloading_hook(module: nn.Module) -> "AlignDevicesHook | None":

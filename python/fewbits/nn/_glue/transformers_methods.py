@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_utils import PreTrainedModel
 
 from ..._tensor import QuantizedTensor
+from .._checkpoints.folded import is_folded
 from .._conversion import installing, old_pickles, simulation
 from .._conversion.convert import convert
 from .._layers import inputs
@@ -27,10 +28,11 @@ _resize = PreTrainedModel.resize_token_embeddings
 
 @functools.wraps(_save_pretrained)
 def _save_converted(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
-    """Saves in our layout if any layer is converted, however and whenever that was done."""
+    """Saves in our layout if any layer is converted or folded, however that was done."""
     old_pickles.migrate(model)
     quantizer = getattr(model, "hf_quantizer", None)
     is_ours = isinstance(quantizer, Quantizer) or any(map(installing.is_converted, model.modules()))
+    is_ours = is_ours or is_folded(model)
     # With peft's adapters loaded, transformers saves only those.
     if not is_ours or getattr(model, "_hf_peft_config_loaded", False):
         return _save_pretrained(model, *args, **kwargs)

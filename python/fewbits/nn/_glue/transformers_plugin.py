@@ -21,7 +21,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ..._quant import Buffers
 from ..._tensor import OPERATORS, QuantizedTensor
 from ..._torch.products import grouped_mm
-from .._checkpoints import names, pretrained, unapplied
+from .._checkpoints import folded, names, pretrained, unapplied
 from .._checkpoints.layouts import native
 from .._checkpoints.reading import Checkpoint, grouped
 from .._checkpoints.source import Source
@@ -85,6 +85,7 @@ class Quantizer(HfQuantizer):
         config = {"quantization_config": self.quantization_config.to_dict()}
         self._checkpoint = checkpoint = Checkpoint(Source(files, files[0].parent, config, {}))
         self._settings = Settings.of(checkpoint)
+        folded.fold_like(model, checkpoint, names.names_in_model(model, checkpoint))
         self._floats = dict(model.named_parameters(remove_duplicate=False))
         own_names = names.names_in_model(model, [*checkpoint, *self._settings.names])
         self._own_names = {k: own for k, own in own_names.items() if own in self._floats}

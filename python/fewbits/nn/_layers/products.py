@@ -73,7 +73,7 @@ def window_of(product: Product, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     return Window(args[1].shape[2:], **{k: v for k, v in steps.items() if k != "bias"})
 
 
-def _forms(*names: str) -> list[Function]:
+def forms_of(*names: str) -> list[Function]:
     """Returns the functions and the methods of these names that this torch has."""
     places = [(owner, name) for name in names for owner in (torch, Tensor, F)]
     # A strict export passes Python's own operators.
@@ -90,24 +90,24 @@ PRODUCTS: dict[Function, Product] = {
     },
     torch.linalg.matmul: Product(("input", "other"), takes_codes=False),
     **dict.fromkeys(
-        _forms("linear_cross_entropy"),
+        forms_of("linear_cross_entropy"),
         Product(("input", "linear_weight"), (-1, -1), takes_codes=False),
     ),
-    **dict.fromkeys(_forms("matmul", "__matmul__"), Product(("input", "other"))),
-    **dict.fromkeys(_forms("mm", "bmm"), Product(("input", "mat2"))),
-    **dict.fromkeys(_forms("mv"), Product(("input", "vec"))),
-    **dict.fromkeys(_forms("addmm"), Product(("input", "mat1", "mat2"))),
-    **dict.fromkeys(_forms("addmv"), Product(("input", "mat", "vec"), takes_codes=False)),
+    **dict.fromkeys(forms_of("matmul", "__matmul__"), Product(("input", "other"))),
+    **dict.fromkeys(forms_of("mm", "bmm"), Product(("input", "mat2"))),
+    **dict.fromkeys(forms_of("mv"), Product(("input", "vec"))),
+    **dict.fromkeys(forms_of("addmm"), Product(("input", "mat1", "mat2"))),
+    **dict.fromkeys(forms_of("addmv"), Product(("input", "mat", "vec"), takes_codes=False)),
     **dict.fromkeys(
-        _forms("baddbmm", "addbmm"), Product(("input", "batch1", "batch2"), takes_codes=False)
+        forms_of("baddbmm", "addbmm"), Product(("input", "batch1", "batch2"), takes_codes=False)
     ),
 }
 
 # These compute with a weight too, but have no operand that is plainly the layer's input.
 OTHER_USES: set[Function] = {
-    *_forms("embedding", "embedding_bag", "multi_head_attention_forward", "bilinear"),
-    *_forms("einsum", "tensordot", "inner", "dot", "__rmatmul__", "grouped_mm", "_grouped_mm"),
-    *_forms("scaled_dot_product_attention", "cdist", "convolution"),
+    *forms_of("embedding", "embedding_bag", "multi_head_attention_forward", "bilinear"),
+    *forms_of("einsum", "tensordot", "inner", "dot", "__rmatmul__", "grouped_mm", "_grouped_mm"),
+    *forms_of("scaled_dot_product_attention", "cdist", "convolution"),
     torch.linalg.multi_dot,
     torch.linalg.vecdot,
     torch.ops.fewbits.multiply.default,
@@ -115,32 +115,33 @@ OTHER_USES: set[Function] = {
 
 # The results of these are still the weight, in another shape. The first kind share its memory.
 VIEWS: set[Function] = {
-    *_forms("t", "transpose", "swapaxes", "permute", "movedim", "squeeze", "unsqueeze"),
-    *_forms("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "adjoint"),
-    *_forms("__getitem__", "narrow", "select", "chunk", "split", "tensor_split", "unbind"),
+    *forms_of("t", "transpose", "swapaxes", "permute", "movedim", "squeeze", "unsqueeze"),
+    *forms_of("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "adjoint"),
+    *forms_of("__getitem__", "narrow", "select", "chunk", "split", "tensor_split", "unbind"),
     *(getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH")),
 }
 CASTS: set[Function] = {
     *(getattr(Tensor, name) for name in ("to", "type", "type_as", "cpu", "cuda", "contiguous")),
     *(getattr(Tensor, name) for name in ("float", "half", "bfloat16", "double")),
 }
-JOINS: set[Function] = {*_forms("cat", "concat", "concatenate", "stack", "vstack", "hstack")}
-REPEATS: set[Function] = {*_forms("expand", "expand_as", "repeat", "tile")}
-INDEXINGS: set[Function] = {*_forms("__getitem__", "index_select")}
-SCALINGS: set[Function] = {*_forms("mul", "__mul__", "__rmul__", "div", "__truediv__")}
+JOINS: set[Function] = {*forms_of("cat", "concat", "concatenate", "stack", "vstack", "hstack")}
+REPEATS: set[Function] = {*forms_of("expand", "expand_as", "repeat", "tile")}
+INDEXINGS: set[Function] = {*forms_of("__getitem__", "index_select")}
+SCALINGS: set[Function] = {*forms_of("mul", "__mul__", "__rmul__", "div", "__truediv__")}
 # These change a weight's values on its way to a product.
 TRANSFORMS: set[Function] = {
     *SCALINGS,
-    *_forms("masked_fill", "where", "tril", "triu", "normalize", "neg", "__neg__"),
-    *_forms("flip", "roll", "pad", "index_copy"),
+    *forms_of("masked_fill", "where", "tril", "triu", "normalize", "neg", "__neg__"),
+    *forms_of("flip", "roll", "pad", "index_copy"),
 }
-SUMS: set[Function] = {*_forms("add", "__add__", "__radd__")}
+SUMS: set[Function] = {*forms_of("add", "__add__", "__radd__")}
 # A model uses a weight in one of these when it spreads the weight over a larger tensor.
-ELEMENTWISE: set[Function] = {*SCALINGS, *SUMS, *_forms("add_", "__iadd__")}
+ELEMENTWISE: set[Function] = {*SCALINGS, *SUMS, *forms_of("add_", "__iadd__")}
 
 
 _WRITING_METHODS = ("setitem", "iadd", "isub", "imul", "itruediv", "set")
 _QUESTIONS = ("__get__", "data_ptr", "untyped_storage", "register_hook", "size", "dim", "numel")
+_LAYOUT = ("shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device", "requires_grad")
 
 
 @constant_when_traced
@@ -160,6 +161,12 @@ def detaches(func: Function) -> bool:
 def asks_about_parameter(func: Function) -> bool:
     """Says whether the function asks about a tensor itself, and not about its values."""
     return getattr(func, "__name__", "") in _QUESTIONS
+
+
+def asks_about_layout(func: Function) -> bool:
+    """Says whether the function reads only a tensor's sizes, its type or its place."""
+    name = getattr(func, "__name__", "")
+    return (getattr(func.__self__, "__name__", "") if name == "__get__" else name) in _LAYOUT  # type: ignore[attr-defined]
 
 
 def as_product(

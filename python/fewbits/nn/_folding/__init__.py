@@ -1,0 +1,1 @@
+"""Folds batch norms and weight norms into the layers that they belong to."""
