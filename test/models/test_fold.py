@@ -175,6 +175,21 @@ def tied():
     return model
 
 
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def in_a_closure():
+    model = net(lambda self, x: self.norm(self.conv(x)) + self.side(x))
+    model.side = Calling(lambda x: model.conv(x))
+    return model
+
+
 def hooked(name):
     model = Net()
     model.get_submodule(name).register_forward_hook(lambda _, args, y: y.abs())
@@ -215,6 +230,7 @@ LEFT = {
     "no statistics": (lambda: Net(norm=nn.BatchNorm2d(4, track_running_stats=False)), "no running"),
     "pruned": (lambda: Net(prune.l1_unstructured(nn.Conv2d(4, 4, 1), "weight", 3)), "pruning"),
     "last axis": (lambda: Net(nn.Linear(5, 4)), "axes|another axis"),
+    "a closure": (in_a_closure, ELSEWHERE),
     "tied": (tied, "tied"),
     "hooked layer": (lambda: hooked("conv"), "its layer has hooks"),
     "hooked norm": (lambda: hooked("norm"), "it has hooks"),
@@ -330,6 +346,16 @@ def test_weight_norms_are_folded(normed, device):
     torch.testing.assert_close(pickle.loads(pickle.dumps(model))(x), twin(x))
 
 
+@both_weight_norms
+def test_a_shared_layer_is_folded_once_and_a_tied_part_is_left(normed):
+    shared, first, second = (normed(nn.Linear(5, 5)) for _ in range(3))
+    holder, _, name = next(k for k, v in second.named_parameters() if k[-1] in "v1").rpartition(".")
+    setattr(second.get_submodule(holder), name, getattr(first.get_submodule(holder), name))
+    summary = fb.nn.convert(nn.Sequential(shared, shared, first, second), "int8:row")
+    assert list(summary.converted) == ["0", "1"]
+    assert summary.left == dict.fromkeys("23", "its weight norm is tied to another weight")
+
+
 def test_copies_and_other_parametrizations_go_on_working():
     layer, x = parametrizations.weight_norm(nn.Linear(5, 3)), images()
     parametrize.register_parametrization(layer, "bias", nn.Tanh())
@@ -390,8 +416,9 @@ def test_a_resnet_folds_whole_and_is_saved(weights, tmp_path, device):
         fb.nn.convert(model, weights)
     model.save_pretrained(tmp_path / "theirs")
     fb.nn.write_checkpoint(model, tmp_path / "ours")
+    fb.nn.write_checkpoint(fb.nn.read_checkpoint(tmp_path / "ours"), tmp_path / "copied")
     for load in (fb.nn.from_pretrained, transformers.ResNetForImageClassification.from_pretrained):
-        for folder in ("ours", "theirs"):
+        for folder in ("copied", "theirs"):
             twin = load(tmp_path / folder, device_map=device)
             assert torch.equal(output(twin, "resnet", device), output(model, "resnet", device))
     if not weights:

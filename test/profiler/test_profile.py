@@ -119,6 +119,17 @@ def test_kernels_that_round_their_operands_are_within_the_bound(flags, profile, 
     assert 0 < found["results"][0]["error"] < 1
 
 
+@pytest.mark.parametrize("flags", ["int8:row --input uint8:zp", "none"])
+def test_a_transposed_convolution_is_checked_and_counted(flags, profile, device):
+    text = "2x16x5x5:8x3x3:stride=2:padding=1:groups=2:output_padding=1x0:transposed=yes"
+    workload = columns.workload_of(columns.convolution(text), (), "")
+    assert columns.size_text(workload, 1) == text and workload.result_shape(1) == (2, 8, 10, 9)
+    assert operands.operations(workload, 1) == 2 * (2 * 16 * 5 * 5) * (4 * 3 * 3)
+    profile(f"{flags} --bias --conv {text}", device)
+    with pytest.raises(ValueError, match="output_padding is for a transposed convolution"):
+        columns.workload_of(columns.convolution("2x16x5x5:8x3x3:output_padding=1"), (), "")
+
+
 def test_the_table_has_a_row_for_each_scheme_and_range(profile):
     table = profile("int8:row nvfp4 --shape 32x64 --rows 3-20 1 --conv 1x16x5x5:8x3x3:stride=2")
     heading, *rows = table.split("\n\n")[0].splitlines()

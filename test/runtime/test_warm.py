@@ -283,6 +283,20 @@ def test_an_image_gives_the_sizes_of_a_models_convolutions(warm, as_on_a_gpu, tm
         warm("int8:row --image 2x5x32x32 --model", tmp_path)
 
 
+def test_transposed_convolutions_are_covered(warm, as_on_a_gpu, tmp_path):
+    config = transformers.SpeechT5HifiGanConfig(
+        **{"model_in_dim": 16, "upsample_initial_channel": 32, "normalize_before": False},
+        **{"upsample_rates": [2], "upsample_kernel_sizes": [4]},
+        **{"resblock_kernel_sizes": [3], "resblock_dilation_sizes": [[1]]},
+    )
+    model = transformers.SpeechT5HifiGan(config).eval().to(BF16)
+    model.save_pretrained(tmp_path)
+    with as_on_a_gpu() as used:
+        converted(model, "int8:row", "int8")(torch.empty(2, 20, 16, dtype=BF16))
+    assert isinstance(model.upsampler[0].weight, fb.QuantizedTensor)
+    assert_covers(warm("int8:row --input int8 --image 2x20x16 --model", tmp_path), used)
+
+
 def test_a_csv_file_gives_ranges_and_the_choices_of_a_plan(warm, tmp_path):
     (file := tmp_path / "a.csv").write_text(
         "m,n,k,tile,stages\n1-9,64,128\n256,256,256,64x64x128,3"

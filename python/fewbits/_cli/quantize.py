@@ -84,7 +84,10 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if arguments.json:
         others = {"left_files": outcome.left_files, "notes": outcome.notes}
-        output.print_json({"version": 1} | dataclasses.asdict(outcome.summary) | others)
+        summary = dataclasses.asdict(outcome.summary)
+        # This command folds nothing.
+        del summary["folded"]
+        output.print_json({"version": 1} | summary | others)
         return 0
     lines = str(outcome.summary).split("\n")
     if outcome.left_files:

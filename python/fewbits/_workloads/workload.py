@@ -187,7 +187,7 @@ class Workload:
     ) -> Keywords:
         """Returns the arguments of the plan's call. `a` is what `as_a` gave."""
         in_scheme = None if self.is_prequantized else self.in_scheme
-        own = self.steps if self.window else {"offsets": offsets}
+        own: Keywords = self.steps if self.window else {"offsets": offsets}
         if own.pop("output_padding", None) is not None:
             own["shape"] = self.result_shape(1)
         return {"a": a, "b": self.as_b(weight), "bias": bias, "in_scheme": in_scheme, **own}

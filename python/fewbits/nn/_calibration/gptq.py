@@ -104,7 +104,7 @@ def _spaced(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     """Returns a batch of images with their pixels that far apart, and zeros between them."""
     sizes = [(size - 1) * stride + 1 for size, stride in zip(x.shape[2:], strides, strict=True)]
     spaced = x.new_zeros(*x.shape[:2], *sizes)
-    spaced[(..., *(slice(None, None, stride) for stride in strides))] = x
+    spaced[tuple(slice(None, None, stride) for stride in (1, 1, *strides))] = x
     return spaced
 
 

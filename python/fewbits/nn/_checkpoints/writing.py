@@ -44,6 +44,8 @@ class Origin(NamedTuple):
     # What is made from private files is private too. The umask still applies.
     file_mode: int = 0o666
     folder_mode: int = 0o777
+    # The config of a folded model names our layout even if nothing is quantized.
+    is_folded: bool = False
 
 
 def write_checkpoint(
@@ -80,7 +82,9 @@ def write_checkpoint(
     shard_bytes = integer(shard_bytes, "write_checkpoint: shard_bytes", 1, 2**62)
     path = _files.path_of(path, "write_checkpoint")
     if isinstance(tensors, Checkpoint):
-        model = None if chosen is Native else known_model(tensors)
+        # Only a checkpoint whose config names our layout can be folded.
+        is_plain = chosen is Native and "quantization_config" not in tensors.source.config
+        model = None if is_plain else known_model(tensors)
         check_kinds(tensors, model, chosen)
         origin, simulated = origin_of(tensors, model, chosen), tensors.simulated
     elif isinstance(tensors, nn.Module):
@@ -107,6 +111,7 @@ def origin_of(
         functools.reduce(lambda mode, file: mode & file.stat().st_mode, source.files, 0o666)
         | 0o600,
         source.folder.stat().st_mode & 0o777 | 0o700 if source.folder else 0o777,
+        model is not None and is_folded(model),
     )
 
 
@@ -145,11 +150,6 @@ def _of_model(
         return tensors, Origin(), simulated
     if layout is Native:
         return tensors, _origin_of_model(model), simulated
-    if is_folded(model):
-        raise ValueError(
-            f"the layout {layout.name} cannot hold a model with folded norms, which its readers "
-            f"would miss: use the layout {Native.name}"
-        )
     origin = _origin_of_model(model)._replace(aliases=names.aliases(model, tensors))
     return _without_ties(model, tensors), origin, simulated
 
@@ -157,9 +157,11 @@ def _of_model(
 def _origin_of_model(model: "PreTrainedModel") -> Origin:
     config = json.loads(model.config.to_json_string())
     config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).split(".")[1]}
+    origin = Origin(config, is_folded=is_folded(model))
     if not model.can_generate():
-        return Origin(config)
-    return Origin(config, {"generation_config.json": model.generation_config.to_json_string()})
+        return origin
+    generation = model.generation_config.to_json_string()
+    return origin._replace(files={"generation_config.json": generation})
 
 
 def _without_ties(
@@ -195,6 +197,13 @@ def write(
             f"not {str(path)!r}"
         )
     layout = layout_class(bool(origin.config) and not is_file, origin.aliases)
+    if origin.is_folded:
+        if not isinstance(layout, Native):
+            raise ValueError(
+                f"the layout {layout.name} cannot hold a model with folded norms, which its "
+                f"readers would miss: use the layout {Native.name}"
+            )
+        layout.needs_fewbits = True
     if layout_class is not Native:
         (kind,) = layout.kinds
         wanted = {k[0]: (kind, parse(simulated[k[0]])) for k, _ in tensors if k[0] in simulated}

@@ -65,7 +65,8 @@ class Flow:
         return self._ends(port, self._next)
 
     def _ends(self, start: Port, edges: Mapping[Port, Collection[Port]]) -> list[Port]:
-        ends, seen, waiting = [], {start}, [start]
+        ends: list[Port] = []
+        seen, waiting = {start}, [start]
         while waiting:
             for port in edges.get(waiting.pop(), ()):
                 if port not in seen:

@@ -123,7 +123,7 @@ def _obstacles(model: nn.Module) -> dict[nn.Module, str]:
         for tensor in (*module._parameters.values(), *module._buffers.values())
         if tensor is not None
     )
-    found = {}
+    found: dict[nn.Module, str] = {}
     for layer in (each for each in model.modules() if isinstance(each, LAYERS)):
         held = layer._parameters
         tensors = [x for name in ("weight", "bias") if (x := held.get(name)) is not None]
@@ -149,7 +149,7 @@ def _producers(norm: nn.Module, flow: Flow, obstacles: Mapping[nn.Module, str]) 
     layers = [port.module for port in sources if port.module is not None and port.role == PRODUCT]
     readers = [port for layer in layers for port in flow.readers(Port(layer, PRODUCT))]
     for port in sources:
-        if port.module in obstacles:
+        if port.module is not None and port.module in obstacles:
             raise Unsuitable(obstacles[port.module])
     for port in (*sources, *readers):
         if port.module is None and port.role:
@@ -184,8 +184,8 @@ def _split(norm: nn.Module, layers: list[nn.Module], flow: Flow) -> batch_norms.
 
 def _absorbed(layer: nn.Module, found: batch_norms.Split) -> dict[str, torch.Tensor]:
     """Returns the layer's new weight and bias. Each is computed in float64 and rounded once."""
-    weight, bias = layer.get_parameter("weight").detach(), layer._parameters["bias"]
-    bias = (zero_bias(layer) if bias is None else bias).detach()
+    weight, own = layer.get_parameter("weight").detach(), layer._parameters["bias"]
+    bias = (zero_bias(layer) if own is None else own).detach()
     scale, shift = found.scale.to(weight.device), found.shift.to(weight.device)
     factors = scale[:, None]
     if isinstance(layer, TRANSPOSED_CONVOLUTIONS):

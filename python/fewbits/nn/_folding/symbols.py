@@ -140,12 +140,15 @@ class Tracer(Recorder):
         first, *others = inspect.signature(forward).parameters.values()
         if any(each.kind is each.VAR_POSITIONAL for each in (first, *others)):
             self.give_up()
-        names = inspect.unwrap(forward).__code__.co_names
+        code = inspect.unwrap(forward).__code__
+        # Unlike `isinstance`, `type` gets its wrong answer without asking the symbol.
+        if any((x.opname, x.argval) == ("LOAD_GLOBAL", "type") for x in dis.get_instructions(code)):
+            self.give_up()
         kwargs: dict[str, object] = {}
         for each in others:
             is_required = each.default is each.empty
             if each.kind is each.VAR_KEYWORD:
-                if {"get", "pop"} & {*names}:
+                if {"get", "pop"} & {*code.co_names}:
                     self.give_up()
             elif isinstance(each.default, bool):
                 kwargs[each.name] = self._choose()

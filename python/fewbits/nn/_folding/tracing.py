@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable, Collection
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from .._calibration.batches import Batch, arguments_of, device_of, evaluating
 from .flow import ELSEWHERE, INPUT, OUTPUT, PRODUCT, Flow, Port, Recorder
@@ -64,11 +66,20 @@ def _follow_code(model: nn.Module, flow: Flow) -> list[nn.Module]:
         if module in flow.sealed:
             # What is inside it is called by code that is not followed.
             _tap([each for each in module.modules() if each is not module], flow)
-        elif type(module) is not nn.Identity and known.isdisjoint(module.modules()):
+        elif not _matters(module, known):
             _tap([module], flow)
         elif type(module) not in LISTS and not tracer.follow(module, forward):
             unfollowed.append(module)
     return unfollowed
+
+
+def _matters(module: nn.Module, known: set[nn.Module]) -> bool:
+    """Says whether a module may pass its input on, or call a layer or a norm."""
+    if type(module) is nn.Identity or not known.isdisjoint(module.modules()):
+        return True
+    # It may hold one that is not its child, in a list or in a function.
+    own = [v for k, v in vars(module).items() if k != "forward" and k != "_modules"]
+    return any(isinstance(x, nn.Module | FunctionType | MethodType) for x in tree_leaves(own))
 
 
 def _entries(model: nn.Module) -> list[nn.Module]:

@@ -25,7 +25,7 @@ class Native(Layout):
         super().__init__(has_config, aliases)
         self._fields: dict[str, JsonObject] = {}
         self._unlisted: list[str] = []
-        self._is_quantized = False
+        self.needs_fewbits = False
 
     @staticmethod
     def read(entries: Entries, config: JsonObject, dtype: torch.dtype) -> dict[str, Item]:
@@ -55,7 +55,7 @@ class Native(Layout):
         self._fields[name] = {"entry": name}
         self._unlisted.append(name)
         if unapplied.is_settings(name):
-            self._is_quantized = True
+            self.needs_fewbits = True
             return {name: tensor}
         return super().store(name, tensor)
 
@@ -66,11 +66,11 @@ class Native(Layout):
         """
         self._fields[name] = self._fields.get(name, {"entry": name}) | {manifest.SIMULATE: scheme}
         self._unlisted.append(name)
-        self._is_quantized = True
+        self.needs_fewbits = True
 
     def store_weight(self, name: str, q: QuantizedTensor) -> dict[str, torch.Tensor]:
         made = manifest.Builder(reserved={name})
-        self._fields[name], self._is_quantized = made.add_tensor(name, q), True
+        self._fields[name], self.needs_fewbits = made.add_tensor(name, q), True
         if not self.has_config:
             return made.stored
         # A small stand-in takes the weight's name, for transformers to rename. Without fewbits its
@@ -81,7 +81,7 @@ class Native(Layout):
     def store_input(
         self, layer: str, scheme: Scheme, static: dict[str, float]
     ) -> dict[str, torch.Tensor]:
-        self._is_quantized = True
+        self.needs_fewbits = True
         return {f"{layer}.{inputs.STATE_SUFFIX}".removeprefix("."): inputs.state_of(scheme, static)}
 
     def tie(self, name: str, first: str) -> bool:
@@ -96,7 +96,7 @@ class Native(Layout):
 
     def config(self) -> JsonObject | None:
         return (
-            {"quant_method": self.name, "version": CONFIG_VERSION} if self._is_quantized else None
+            {"quant_method": self.name, "version": CONFIG_VERSION} if self.needs_fewbits else None
         )
 
 
