@@ -305,6 +305,19 @@ def test_modes_conversions_and_overflows_leave_a_norm():
     assert "fold before converting" in fb.nn.fold(model, images()).left["norm"]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_a_folded_model_still_trains_and_traces():
+    model, x = trained(Net(parametrizations.weight_norm(nn.Conv2d(4, 4, 1)))), images()
+    model.second = torch.jit.script(model.second)
+    with torch.inference_mode():
+        summary = fb.nn.fold(model)
+    assert len(summary.folded) == 2 and "TorchScript" in summary.left["second"]
+    (y := model(x.requires_grad_())).sum().backward()
+    assert model.conv.weight.grad.any()
+    for traced in (torch.jit.script(model), torch.fx.symbolic_trace(model)):
+        assert torch.equal(traced(x), y)
+
+
 def test_a_bad_example_changes_nothing():
     model = trained(Net(parametrizations.weight_norm(nn.Conv2d(4, 4, 1, bias=False))))
     keys, y = list(model.state_dict()), model(x := images())

@@ -49,7 +49,8 @@ class WeightNorm(NamedTuple):
         """Gives the layer a plain parameter in place of the two parts."""
         layer = self.layer
         is_trained = any(layer.get_parameter(name).requires_grad for name in self.parts)
-        weight = nn.Parameter(self.weight(), is_trained)
+        with torch.inference_mode(self.direction.is_inference()):
+            weight = nn.Parameter(self.weight(), is_trained)
         if self.hook is None:
             _remove_parametrization(layer, self.attribute)
         else:

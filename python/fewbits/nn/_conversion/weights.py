@@ -170,8 +170,8 @@ def _sites(
     classes = (*outer, type(module))
     is_attention = isinstance(module, nn.MultiheadAttention)
     norms = {norm.attribute: norm for norm in weight_norms_of(module)} if with_norms else {}
-    held = {attribute: norm.direction for attribute, norm in norms.items()} | module._parameters
-    for attribute, parameter in held.items():
+    computed = {attribute: norm.direction for attribute, norm in norms.items()}
+    for attribute, parameter in (*computed.items(), *module._parameters.items()):
         if parameter is None:
             continue
         kind = None if nn.parameter.is_lazy(parameter) else _kind(module, attribute, parameter)

@@ -40,7 +40,8 @@ class FoldedNorm(nn.Module):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         # With another rank, axis 1 is not the layer's channels. A tracer gives no integer.
-        if isinstance(rank := input.dim(), int) and rank != self.rank:
+        rank = input.dim()
+        if isinstance(rank, int) and rank != self.rank:
             raise ValueError(
                 f"a batch norm was folded for inputs with {self.rank} axes, but this one has "
                 f"{rank}: give fewbits.nn.fold an example of the model's input"
@@ -75,7 +76,7 @@ class Split(NamedTuple):
 
 def is_batch_norm(module: nn.Module) -> bool:
     """Frozen ones share no class with torch's, but have the same statistics."""
-    held = {**module._buffers, **module._parameters}
+    held = dict([*module._buffers.items(), *module._parameters.items()])
     has_statistics = all(held.get(name) is not None for name in ("running_mean", "running_var"))
     return has_statistics or isinstance(module, _BatchNorm)
 

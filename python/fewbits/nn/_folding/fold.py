@@ -59,13 +59,12 @@ def fold(model: nn.Module, example: Batch | None = None) -> Summary:
         _fold_weight_norms(model, summary)
         chosen = list(_choose(model, example, summary))
     for norm, found, layers in chosen:
-        for layer in layers:
-            if layer._parameters["bias"] is None:
-                layer.bias = zero_bias(layer)
-            # New memory leaves alone a state dict that the caller has kept.
-            for name, values in _absorbed(layer, found).items():
-                layer.get_parameter(name).data = values
-        batch_norms.hollow(norm, found, layers[0].get_parameter("weight").device)
+        weight = layers[0].get_parameter("weight")
+        # A model that could record gradients still can, whatever mode the caller is in.
+        with torch.inference_mode(weight.is_inference()):
+            for layer in layers:
+                _absorb(layer, found)
+            batch_norms.hollow(norm, found, weight.device)
     summary.bytes_after = bytes_of(model)
     return summary
 
@@ -99,6 +98,10 @@ def _choose(
         try:
             if norm in in_training:
                 raise Unsuitable("in training mode: call model.eval() first")
+            if isinstance(norm, torch.jit.ScriptModule):
+                raise Unsuitable("it is compiled to TorchScript")
+            if any(map(nn.parameter.is_lazy, (*norm.parameters(), *norm.buffers()))):
+                raise Unsuitable("not initialized yet")
             if _is_hooked(norm):
                 raise Unsuitable("it has hooks")
             producers = _producers(norm, flow, obstacles)
@@ -180,6 +183,14 @@ def _split(norm: nn.Module, layers: list[nn.Module], flow: Flow) -> batch_norms.
         if not all(x.isfinite().all() for x in _absorbed(layer, found).values()):
             raise Unsuitable("its layer's weight would overflow its dtype")
     return found
+
+
+def _absorb(layer: nn.Module, found: batch_norms.Split) -> None:
+    if layer._parameters["bias"] is None:
+        layer.bias = zero_bias(layer)
+    # New memory leaves alone a state dict that the caller has kept.
+    for name, values in _absorbed(layer, found).items():
+        layer.get_parameter(name).data = values
 
 
 def _absorbed(layer: nn.Module, found: batch_norms.Split) -> dict[str, torch.Tensor]:

@@ -51,7 +51,11 @@ def zero_bias(layer: nn.Module) -> nn.Parameter:
 
 def _follow_code(model: nn.Module, flow: Flow) -> list[nn.Module]:
     """Follows each forward that matters, and returns the modules whose forward it could not."""
-    tracer, forwards = Tracer(flow), {module: module.forward for module in model.modules()}
+    # TorchScript calls nothing in Python, and takes no symbols.
+    scripted = [each for each in model.modules() if isinstance(each, torch.jit.ScriptModule)]
+    tracer = Tracer(flow)
+    forwards = {each: each.forward for each in model.modules() if hasattr(each, "forward")}
+    _tap([each for each in scripted if each not in flow.sealed], flow)
     _tap(_entries(model), flow)
     for module in forwards:
         for role, hooks in ((INPUT, module._forward_pre_hooks), (OUTPUT, module._forward_hooks)):
@@ -63,6 +67,8 @@ def _follow_code(model: nn.Module, flow: Flow) -> list[nn.Module]:
         vars(module)["forward"] = functools.partial(tracer.call, module, tracer.symbol)
     unfollowed, known = [], flow.layers | flow.sealed
     for module, forward in forwards.items():
+        if module in scripted:
+            continue
         if module in flow.sealed:
             # What is inside it is called by code that is not followed.
             _tap([each for each in module.modules() if each is not module], flow)
