@@ -51,10 +51,17 @@ def test_a_fitted_table_beats_the_named_formats():
     assert float(errors["fitted"]) < float(errors["nf4"]) < float(errors["int4:64"]) < 12
 
 
-def test_a_resnet_stays_in_8_bits(device):
+def test_a_resnet_stays_in_8_bits(device, tmp_path):
+    pytest.importorskip("sklearn")
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = transformers.ResNetConfig(hidden_sizes=[64, 128], depths=[2, 1], num_labels=100)
+    model = transformers.ResNetForImageClassification(config)
+    # A step in training mode gives the batch norms statistics that are worth folding.
+    model(torch.randn(4, 3, 40, 40) * 3 + 1)
+    model.save_pretrained(tmp_path)
     sizes = ("--batch", "2", "--side", "40", "--device", device)
-    output = run("resnet_int8.py", "--model", "no/such-model", *sizes)
-    assert "stand-in" in output
+    output = run("resnet_int8.py", "--model", tmp_path, *sizes)
     assert 0.999 < float(re.findall(r"Correlation of the logits: ([\d.]+)", output)[0]) < 1.0001
 
 

@@ -202,6 +202,7 @@ void bind_quant(py::module_& parent) {
   module.def("min_max", &min_max, "x"_a, "out"_a, "recording"_a, floats);
   bind_levels(module);
   bind_prologue(module);
+  bind_activations(module);
 }
 
 }  // namespace fewbits::bindings

@@ -146,6 +146,7 @@ class QuantCall {
   const runtime::Device device_;
 };
 
+void bind_activations(py::module_& module);
 void bind_levels(py::module_& module);
 void bind_prologue(py::module_& module);
 

@@ -159,10 +159,15 @@ emulated = functools.partial(_choosing_by, _on_emulator)
 not_emulated = functools.partial(_choosing_by, _devices.on_cpu)
 
 
+def _tensors_in(given):
+    if isinstance(given, tuple | list):
+        return [x for each in given for x in _tensors_in(each)]
+    return [given] if isinstance(given, torch.Tensor) else []
+
+
 def _emulating(function):
     def run(*given):
-        flat = [x for each in given for x in (each if isinstance(each, tuple | list) else [each])]
-        stream = _Stream([], [x for x in flat if isinstance(x, torch.Tensor)])
+        stream = _Stream([], _tensors_in(given))
         return function(*given[:-1], _native.test.EmulatedStream(stream))
 
     return run
@@ -175,6 +180,20 @@ def emulated_prologues():
     with pytest.MonkeyPatch.context() as patch:
         for name in ("evaluate", "quantize", "fake_quantize"):
             patch.setattr(native, name, _emulating(getattr(native, name)))
+        yield
+
+
+@contextlib.contextmanager
+def emulated_activations():
+    """Inside it, CPU tensors take the GPU's kernels for pooling and recoding."""
+    quant = _native.quant
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name in (
+            (quant, "pool"),
+            (quant.Recoding, "to_codes"),
+            (quant.Recoding, "to_floats"),
+        ):
+            patch.setattr(owner, name, _emulating(getattr(owner, name)))
         yield
 
 

@@ -36,6 +36,16 @@ enum class Lookup : int32_t {
   kByElement,
 };
 
+// This names a codec that fast_path.cuh has quicker code for.
+enum class Encoder : int32_t {
+  kGeneral,
+  kE4m3,
+  kE5m2,
+  kE2m1,
+  kInteger,
+  kIntegerInRange,  // under scales that are so fine that they clip nothing
+};
+
 // The measuring kernel cuts each block into pieces of some planes, rows and columns.
 struct Pieces {
   int64_t extent[3];

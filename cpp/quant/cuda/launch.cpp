@@ -69,6 +69,17 @@ Lookup lookup_for(const Blocking& blocking) {
   return blocking.block[2] == 1 ? Lookup::kByColumn : Lookup::kByElement;
 }
 
+Encoder minifloat_encoder(const Codec& c) {
+  const auto is = [&](int bits, int mantissa, int min_exponent, double highest) {
+    return minifloat::is_common(c) && c.bits == bits && c.mantissa == mantissa &&
+           c.min_exponent == min_exponent && c.highest == highest;
+  };
+  return is(8, 3, -6, 448)      ? Encoder::kE4m3
+         : is(8, 2, -14, 57344) ? Encoder::kE5m2
+         : is(4, 1, 0, 6)       ? Encoder::kE2m1
+                                : Encoder::kGeneral;
+}
+
 bool ignores_tiny_quotients(const Codec& codec) {
   const Rounding mode = codec.rounding;
   if (mode == Rounding::kUp || mode == Rounding::kDown || mode == Rounding::kOdd) return false;

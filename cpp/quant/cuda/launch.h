@@ -105,6 +105,8 @@ bool is_aligned(const Operands& operands);
 bool spans_fit(const Blocking& blocking, int length);
 bool pads_rows(const Blocking& blocking);
 Lookup lookup_for(const Blocking& blocking);
+// Names the quick code for a float format, if there is any.
+Encoder minifloat_encoder(const Codec& codec);
 
 // Launches the kernel that measures blocks, and returns their keys.
 uint32_t* measure(const Operands& operands, bool has_lowest, runtime::Stream& stream);

@@ -101,14 +101,7 @@ Encoder encoder_for(const Conversion& conversion) {
     const bool fits = scaling.target <= c.highest && c.highest <= -c.lowest;
     return is_fine && fits ? Encoder::kIntegerInRange : Encoder::kInteger;
   }
-  const auto is = [&](int bits, int mantissa, int min_exponent, double highest) {
-    return minifloat::is_common(c) && c.bits == bits && c.mantissa == mantissa &&
-           c.min_exponent == min_exponent && c.highest == highest;
-  };
-  return is(8, 3, -6, 448)      ? Encoder::kE4m3
-         : is(8, 2, -14, 57344) ? Encoder::kE5m2
-         : is(4, 1, 0, 6)       ? Encoder::kE2m1
-                                : Encoder::kGeneral;
+  return minifloat_encoder(c);
 }
 
 // Writes the members of the Config that have an entry for each argument, result or reduction.

@@ -6,16 +6,6 @@
 
 namespace fewbits::quant::cuda {
 
-// This names a codec that fast_path.cuh has quicker code for.
-enum class Encoder : int32_t {
-  kGeneral,
-  kE4m3,
-  kE5m2,
-  kE2m1,
-  kInteger,
-  kIntegerInRange,  // under scales that are so fine that they clip nothing
-};
-
 // This says how a thread reads a span of an argument.
 enum class Access : int32_t {
   kNumber,

@@ -12,6 +12,7 @@ from .. import _native
 from .._runtime.version import __version__
 from . import (
     accumulator,
+    activations,
     block_scales,
     casts,
     compat,
@@ -48,7 +49,17 @@ SUITES = {
         *(casts, schemes, compat, cpu_int8, cpu_weight_only, webgpu, gemm, weight_only, conv),
         *(cpu_gguf, cpu_floor, cpu_dynamic),
         *(layers, block_scales, mma_sync, floor, experts, stalls, workbench),
-        *(epilogues, prologues, levels, portable, launch, models, accumulator, training),
+        *(
+            epilogues,
+            prologues,
+            activations,
+            levels,
+            portable,
+            launch,
+            models,
+            accumulator,
+            training,
+        ),
     )
 }
 

@@ -17,9 +17,12 @@ __all__: list[str] = [
     "MOST_PROLOGUE_ARGUMENTS",
     "MOST_PROLOGUE_AXES",
     "MOST_PROLOGUE_RESULTS",
+    "MOST_RECODED_ARGUMENTS",
     "Overflow",
+    "Pooling",
     "Prologue",
     "Recipe",
+    "Recoding",
     "Rotation",
     "Rounding",
     "Rule",
@@ -28,6 +31,7 @@ __all__: list[str] = [
     "dequantize",
     "fake_quantize",
     "min_max",
+    "pool",
     "quantize",
     "rotate",
 ]
@@ -153,6 +157,49 @@ class Prologue:
         recording: fewbits._native.runtime.Stream | None,
     ) -> bool: ...
 
+class Recoding:
+    def __init__(self, compiled: typing.Any) -> None: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
+    def to_codes(
+        self,
+        arguments: list,
+        result: typing.Any,
+        given: typing.Any,
+        recording: fewbits._native.runtime.Stream | None,
+    ) -> None: ...
+    def to_floats(
+        self, arguments: list, out: typing.Any, recording: fewbits._native.runtime.Stream | None
+    ) -> None: ...
+
+class Pooling:
+    def __init__(
+        self,
+        outer: typing.SupportsInt | typing.SupportsIndex,
+        inner: typing.SupportsInt | typing.SupportsIndex,
+        sizes: typing.Annotated[
+            collections.abc.Sequence[typing.SupportsInt | typing.SupportsIndex], "FixedSize(3)"
+        ],
+        pooled_sizes: typing.Annotated[
+            collections.abc.Sequence[typing.SupportsInt | typing.SupportsIndex], "FixedSize(3)"
+        ],
+        taps: typing.Annotated[
+            collections.abc.Sequence[typing.SupportsInt | typing.SupportsIndex], "FixedSize(3)"
+        ],
+        strides: typing.Annotated[
+            collections.abc.Sequence[typing.SupportsInt | typing.SupportsIndex], "FixedSize(3)"
+        ],
+        paddings: typing.Annotated[
+            collections.abc.Sequence[typing.SupportsInt | typing.SupportsIndex], "FixedSize(3)"
+        ],
+        dilations: typing.Annotated[
+            collections.abc.Sequence[typing.SupportsInt | typing.SupportsIndex], "FixedSize(3)"
+        ],
+        averages: bool,
+        counts_padding: bool,
+        divisor: typing.SupportsFloat | typing.SupportsIndex,
+    ) -> None: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
+
 def convert_levels(
     recipe: LevelRecipe,
     blocking: Blocking,
@@ -187,6 +234,13 @@ def fake_quantize(
 def min_max(
     x: typing.Any, out: typing.Any, recording: fewbits._native.runtime.Stream | None
 ) -> None: ...
+def pool(
+    pooling: Pooling,
+    x: typing.Any,
+    blocking: Blocking,
+    out: typing.Any,
+    recording: fewbits._native.runtime.Stream | None,
+) -> None: ...
 def quantize(
     recipe: Recipe,
     blocking: Blocking,
@@ -209,3 +263,4 @@ LONGEST_REDUCED_ROW: int = 1048576
 MOST_PROLOGUE_ARGUMENTS: int = 16
 MOST_PROLOGUE_AXES: int = 5
 MOST_PROLOGUE_RESULTS: int = 8
+MOST_RECODED_ARGUMENTS: int = 4

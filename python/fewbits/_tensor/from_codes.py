@@ -45,6 +45,7 @@ from .given_levels import with_levels
 from .gradients import has_gradient, refuse_under_transforms, straight_through
 from .tensor import LEVEL_DTYPES, QuantizedTensor, followed
 from .torch_dtypes import holds_codes
+from .torch_quantized import parts_of
 
 _INTEGER_DTYPES = (
     *(torch.uint8, torch.uint16, torch.uint32),
@@ -54,7 +55,7 @@ _INTEGER_DTYPES = (
 
 def from_codes(
     codes: torch.Tensor,
-    scheme: SchemeLike,
+    scheme: SchemeLike | None = None,
     *,
     scale: NumbersLike = None,
     zero_point: NumbersLike = None,
@@ -68,7 +69,8 @@ def from_codes(
     Args:
         codes: One integer for each element, as `QuantizedTensor.codes` gives. It may also be a
             tensor of torch's own dtype for the format, such as float8_e4m3fn or float4_e2m1fn_x2.
-            Dense 8-bit tensors and 4-bit pairs are shared with the result, and not copied.
+            Dense 8-bit tensors and 4-bit pairs are shared with the result, and not copied. One of
+            torch's own quantized tensors brings its scheme, scales and zero points along.
         scheme: The scheme that the codes belong to.
         scale, zero_point, global_scale: These are as for `quantize`, but each one that the scheme
             has must be given. A uint8 tensor is taken as the bytes of 8-bit scales. `scale`
@@ -78,6 +80,15 @@ def from_codes(
     >>> fb.from_codes(torch.tensor([-8, 3]), "int4", scale=0.5).dequantize()
     tensor([-4.0000,  1.5000])
     """
+    if isinstance(codes, torch.Tensor) and codes.is_quantized:
+        if not scale is zero_point is global_scale is bias is None:
+            raise ValueError(
+                f"from_codes: codes is {codes.dtype}, which has its own scales and zero points: "
+                "pass .int_repr() to give it others"
+            )
+        codes, scheme, scale, zero_point = parts_of(codes, scheme)
+    if scheme is None:
+        raise TypeError("from_codes: scheme is missing. Only torch's quantized tensors need none")
     if isinstance(codes, Proxy):
         given = {
             "scale": scale,

@@ -1,4 +1,4 @@
-"""Runs `quantize` and `fake_quantize` on the result of a prologue.
+"""Runs `quantize` and `fake_quantize` on the result of a prologue, or on a quantized x.
 
 A plain call goes straight to the kernels. A tracer that records whole calls gets one operator, with
 the function as text. Its implementation, like any call that needs a derivative, is `_settle`.
@@ -41,13 +41,16 @@ from .._runtime import (
     define_composite,
     flag,
     float_dtype,
+    is_compiling,
     needs_dispatcher,
     record_call,
     records_whole_calls,
 )
+from . import recoding
 from .arguments import OPTIONS_SCHEMA, check_packed_out, checked_call, plain, refuse_gradients
 from .gradients import has_gradient, refuse_under_transforms, straight_through
 from .inputs import NUMBERS, traced_input
+from .reordering import in_order
 from .sharded import is_dtensor
 from .tensor import QuantizedTensor, followed
 
@@ -72,11 +75,13 @@ def run(request: Request, x: Tensor, prologue: Function | None, inputs: Inputs) 
     function = request.function
     if not isinstance(inputs, (tuple, list)):
         raise TypeError(f"{function}: inputs is a {type(inputs).__name__}; it must be a tuple")
-    if prologue is None:
+    if prologue is None and inputs:
         raise ValueError(f"{function}: inputs were given, but no prologue to take them")
     is_plain = type(x) is Tensor and not x.is_nested
-    length = None if isinstance(x, Proxy) else _row_length(x if is_plain else plain(x, function))
-    text = text_of(prologue, 1 + len(inputs), f"{function}: prologue", length)
+    length = None if isinstance(x, Proxy) else _row_length(x if is_plain else _as_x(x, function))
+    text = recoding.UNCHANGED
+    if prologue is not None:
+        text = text_of(prologue, 1 + len(inputs), f"{function}: prologue", length)
     if isinstance(x, Proxy):
         fields = request._replace(scheme=str(parse(request.scheme)))
         results = record_call(results_of_text, x, text, tuple(inputs), *fields)
@@ -102,7 +107,7 @@ def _results(request: Request, x: Tensor, text: str, inputs: Inputs) -> list[Ten
         request = Request(function, scheme, options, out, dtype, clip_grad)
     given = options["scale"], options["zero_point"], options["global_scale"], options["seed"]
     if needs_dispatcher(x, *inputs, *given, written):
-        return _dispatched(request, plain(x, function), text, inputs)
+        return _dispatched(request, _as_x(x, function), text, inputs)
     return _launch(request, x, text, inputs)
 
 
@@ -110,6 +115,12 @@ def _results(request: Request, x: Tensor, text: str, inputs: Inputs) -> list[Ten
 def _results_of(text: str) -> tuple[int, bool]:
     graph = graph_of(text)
     return len(graph.results), graph.returns_tuple
+
+
+def _as_x(x: Tensor, function: str) -> Tensor:
+    if not isinstance(x, QuantizedTensor):
+        return plain(x, function)
+    return x if is_compiling() else followed(x)
 
 
 def _row_length(x: Tensor) -> int:
@@ -248,6 +259,8 @@ def _dispatched(request: Request, x: Tensor, text: str, inputs: Inputs) -> list[
 
 def _settle(request: Request, x: Tensor, text: str, inputs: Inputs) -> list[Tensor]:
     """Checks a call, and runs it by operators that know their derivatives. It only checks out."""
+    if isinstance(x, QuantizedTensor):
+        return _settle_packed(request, x, text, inputs)
     function, scheme, options, out, dtype, clip_grad = request
     _check_rows(function, text, x.shape)
     checked = _checked_inputs(function, x, inputs)
@@ -268,14 +281,47 @@ def _settle(request: Request, x: Tensor, text: str, inputs: Inputs) -> list[Tens
             return results
         return [_packed(results[0], *packed, x.dtype), *results[1:]]
     # The ordinary operators know the derivatives of given scales, and run on any device.
-    if is_portable:
-        values, *others = [y.contiguous() for y in replayed(text, (x, *checked))]
-        others = [y.to(x.dtype, copy=True) for y in others]
-    else:
-        (values, *others), _ = after_prologue(
-            text, x, checked, UNROUNDED, Given(), torch.float32, False
-        )
+    values, *others = _unrounded(x, text, checked)
     return [_converted(values, recipe, given, result, clip_grad, x.dtype), *others]
+
+
+def _settle_packed(request: Request, q: QuantizedTensor, text: str, inputs: Inputs) -> list[Tensor]:
+    """Does the same for a quantized x, whose order in memory the first result keeps."""
+    function, scheme, options, out, dtype, clip_grad = request
+    nominal, order = q.dtype, q._packing.order
+    stand_in = q._codes.new_empty(0, dtype=torch.float32)
+    recipe, given = checked_call(function, stand_in, scheme, **options, keeps_graph=True)
+    sources = [each for each in (q, *inputs, *given) if isinstance(each, Tensor)]
+    if function == "quantize":
+        refuse_under_transforms(function, *sources)
+        if out is not None:
+            check_packed_out(q, recipe, given, out)
+        if not any(map(has_gradient, sources)):
+            check_types(text, inputs, f"{function}: prologue")
+            if packed := recoding.requantized(text, (q, *inputs), recipe, given):
+                return [followed(QuantizedTensor(*packed, nominal))]
+    values, others = q.dequantize(torch.float32), []
+    if text != recoding.UNCHANGED:
+        values, *others = _evaluated(function, values, text, inputs)
+    result = result_dtype(recipe, torch.float32, dtype) if function == "fake_quantize" else None
+    first = _converted(in_order(values, order), recipe, given, result, clip_grad, nominal)
+    return [first, *(y.to(nominal) for y in others)]
+
+
+def _evaluated(function: str, x: Tensor, text: str, inputs: Inputs) -> list[Tensor]:
+    """Checks the inputs, and returns a prologue's results unrounded."""
+    _check_rows(function, text, x.shape)
+    checked = _checked_inputs(function, x, inputs)
+    check_types(text, inputs, f"{function}: prologue")
+    return _unrounded(x, text, checked)
+
+
+def _unrounded(x: Tensor, text: str, inputs: Inputs) -> list[Tensor]:
+    """The first result is float32, and the others have x's dtype."""
+    if x.is_meta or eager.has_kernels(x):
+        return after_prologue(text, x, inputs, UNROUNDED, Given(), torch.float32, False)[0]
+    values, *others = [y.contiguous() for y in replayed(text, (x, *inputs))]
+    return [values, *(y.to(x.dtype, copy=True) for y in others)]
 
 
 def _converted(

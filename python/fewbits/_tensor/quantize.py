@@ -84,7 +84,8 @@ def quantize(
     """Quantizes a tensor to packed codes and their scales.
 
     Args:
-        x: A float32, float16, bfloat16 or float64 tensor of any shape and strides.
+        x: A float32, float16, bfloat16 or float64 tensor of any shape and strides. It may also be
+            a QuantizedTensor, whose float32 values are then quantized again.
         scheme: A string such as "nvfp4" or "int4:128:zp", a format, a Scheme or a dtype.
         scale: One scale, or one for each block in row-major order. By default the scales are
             derived from the data.
@@ -131,7 +132,7 @@ def quantize(
             "offset": offset,
             "random_bits": random_bits,
         }
-        if has_prologue:
+        if has_prologue or isinstance(x, QuantizedTensor):
             return prologues.run(
                 prologues.Request("quantize", scheme, options, out), x, prologue, inputs
             )
@@ -233,7 +234,7 @@ def fake_quantize(
             "offset": offset,
             "random_bits": random_bits,
         }
-        if has_prologue:
+        if has_prologue or isinstance(x, QuantizedTensor):
             request = prologues.Request("fake_quantize", scheme, options, out, out_dtype, clip_grad)
             return prologues.run(request, x, prologue, inputs)
         return _fake_quantize_dispatched(x, scheme, options, out, out_dtype, clip_grad)

@@ -16,7 +16,20 @@ from .._formats import (
     with_blocks,
     with_finest_block,
 )
-from .._quant import Buffers, Grid, Packing, ceil_div, codes, inverse, memory_order, packing_of
+from .._quant import (
+    Buffers,
+    Grid,
+    Packing,
+    Shape,
+    ceil_div,
+    codes,
+    inverse,
+    memory_order,
+    packing_of,
+    strides_of,
+)
+from .._quant.activations import is_activation
+from .._runtime import needs_dispatcher
 from .tensor import NeedsValues, QuantizedTensor, codes_of, on_grid
 
 Change = Callable[[torch.Tensor], torch.Tensor]
@@ -76,12 +89,37 @@ def reshape(q: QuantizedTensor, change: Change) -> QuantizedTensor:
     )
     new = next((found for found in candidates if _has_same_blocks(found, old)), None)
     if new is None:
-        raise _cuts_blocks(q, f"reshaping to {shape}")
+        return _with_repeated_scales(q, shape, order)
     if new.row_length == old.row_length or not (new.pads_rows or old.pads_rows):
         return alias(q, new, q._buffers._replace(codes=q._codes.view(new.codes_shape)))
     stream = _pack(new, codes_of(q).reshape(shape))
     streams = {grid.buffer: grid.stream_in(q._buffers).clone() for grid in old.grids}
     return _excerpt(_assemble(q, new, stream, streams))
+
+
+def _with_repeated_scales(q: QuantizedTensor, shape: Shape, order: Shape) -> QuantizedTensor:
+    """Reshapes an activation whose channels merge into a longer axis, which then has the scales."""
+    old = q._packing
+    if is_activation(old.scheme) and not q._is_weight and 1 in old.extents and 0 not in shape:
+        period, count = old.strides[old.extents.index(1)], old.blocks
+        for axis, (size, stride) in enumerate(zip(shape, strides_of(shape, order), strict=True)):
+            if period % stride == 0 and size * stride % (period * count) == 0:
+                scheme = changed(old.scheme, block=f"axis{axis}")
+                new = packing_of(scheme, shape, order, old.float_zero_points)
+                channels = torch.arange(size, device=q.device) // (period // stride) % count
+                return _excerpt(_by_channel(q, new, channels, q._codes.clone()))
+    raise _cuts_blocks(q, f"reshaping to {shape}")
+
+
+def _by_channel(
+    q: QuantizedTensor, new: Packing, blocks: torch.Tensor, stream: torch.Tensor
+) -> QuantizedTensor:
+    """Gives each channel of an activation the scale and the zero point of that block of q."""
+    streams = {
+        grid.buffer: _entries(q, grid).reshape(-1).index_select(0, blocks).view(torch.uint8)
+        for grid in q._packing.grids
+    }
+    return _assemble(q, new, stream.view(new.codes_shape), streams)
 
 
 def repacked(q: QuantizedTensor, order: Sequence[int]) -> QuantizedTensor:
@@ -205,7 +243,10 @@ def join(tensors: Sequence[QuantizedTensor], axis: int) -> QuantizedTensor:
     if not all(isinstance(q, QuantizedTensor) for q in tensors):
         raise NeedsValues("cat: quantized and plain tensors cannot be joined: call .dequantize()")
     shape = torch.cat([_outline(q) for q in tensors], axis).shape
-    old, axis = first._packing, axis % len(shape)
+    axis %= len(shape)
+    if _joins_by_channel(tensors, axis):
+        first, *_ = tensors = [_with_scales_along(q, axis) for q in tensors]
+    old = first._packing
     for q in tensors:
         if _kind_of(q._packing) != _kind_of(old) or q.dtype != first.dtype:
             raise NeedsValues(f"cat: {first!r} and {q!r} differ in scheme or dtype")
@@ -221,7 +262,8 @@ def join(tensors: Sequence[QuantizedTensor], axis: int) -> QuantizedTensor:
     shared = [parts for grid, parts in entries.items() if grid.extents[axis] is None]
     if old.scheme.global_scale:
         shared.append([q._scales[-4:] for q in tensors])
-    if not all(torch.equal(parts[0], part) for parts in shared for part in parts[1:]):
+    is_settled = all(map(_has_one_scale, tensors))
+    if not (is_settled or all(torch.equal(parts[0], x) for parts in shared for x in parts[1:])):
         raise _cuts_blocks(first, f"joining tensors with different scales on axis {axis}")
     lie_alike = all(q._packing.order == old.order for q in tensors)
     if lie_alike and (axis != old.order[-1] or not any(q._packing.pads_rows for q in tensors[:-1])):
@@ -235,6 +277,43 @@ def join(tensors: Sequence[QuantizedTensor], axis: int) -> QuantizedTensor:
         for grid, parts in entries.items()
     }
     return _assemble(first, new, stream, streams)
+
+
+def _has_one_scale(q: QuantizedTensor) -> bool:
+    return q.scheme.block == "tensor" and is_activation(q.scheme) and not q._is_weight
+
+
+def _joins_by_channel(tensors: Sequence[QuantizedTensor], axis: int) -> bool:
+    """Says whether activations need scales along the joined axis, to keep all their values."""
+    first, wholes = tensors[0], [q for q in tensors if _has_one_scale(q)]
+    if len(wholes) < len(tensors):
+        others = [q for q in tensors if not _has_one_scale(q)]
+        return bool(wholes) and all(q.scheme._channel_axis == axis for q in others)
+    if any(_kind_of(q._packing) != _kind_of(first._packing) for q in tensors):
+        return False
+    pairs = [
+        (grid, q._buffers)
+        for q in tensors
+        for grid in q._packing.grids
+        if q._scales is not first._scales
+    ]
+    # Neither a tracer nor a CUDA graph can look at the scales.
+    if needs_dispatcher(first._codes) or (
+        first.is_cuda and torch.cuda.is_current_stream_capturing()
+    ):
+        return bool(pairs)
+    return not all(
+        torch.equal(grid.stream_in(own), grid.stream_in(first._buffers)) for grid, own in pairs
+    )
+
+
+def _with_scales_along(q: QuantizedTensor, axis: int) -> QuantizedTensor:
+    if not _has_one_scale(q):
+        return q
+    old = q._packing
+    scheme = changed(old.scheme, block=f"axis{axis}")
+    new = packing_of(scheme, old.shape, old.order, old.float_zero_points)
+    return _by_channel(q, new, q._codes.new_zeros(old.shape[axis], dtype=torch.int64), q._codes)
 
 
 def _kind_of(packing: Packing) -> tuple[object, ...]:

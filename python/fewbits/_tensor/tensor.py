@@ -95,7 +95,8 @@ class QuantizedTensor(torch.Tensor):
 
     Its shape, dtype and device are those of the values that it stands for. It can be moved, copied,
     saved, transposed, and reshaped, sliced or joined where that cuts no block; `F.linear`,
-    `torch.matmul`, `F.conv2d` and `F.embedding` take it. For anything else, call `dequantize`.
+    `torch.matmul`, `F.conv2d` and `F.embedding` take it. In 8 bits it can also be pooled, padded,
+    upsampled, added and rectified. For anything else, call `dequantize`.
 
     >>> q = fb.quantize(torch.randn(8, 64), "mxfp4")
     >>> q.shape, q.dtype, q.nbytes

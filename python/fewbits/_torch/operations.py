@@ -141,17 +141,17 @@ def _share_memory(q: QuantizedTensor) -> QuantizedTensor:
     return q
 
 
-def _comparing(compare: Callable[..., object]) -> Callable[..., object]:
-    def compare_values(*arguments: object, **options: object) -> object:
+def on_values(function: Callable[..., object]) -> Callable[..., object]:
+    def call_on_values(*arguments: object, **options: object) -> object:
         values = (values_of(x) if isinstance(x, QuantizedTensor) else x for x in arguments)
-        return compare(*values, **options)
+        return function(*values, **options)
 
-    return compare_values
+    return call_on_values
 
 
 # Comparisons are of values, which is what torch.testing needs.
-FUNCTIONS.update({compare: _comparing(compare) for compare in (torch.isclose, torch.allclose)})
-OPERATORS.update({compare: _comparing(compare) for compare in (aten.equal.default, aten.eq.Tensor)})
+FUNCTIONS.update({compare: on_values(compare) for compare in (torch.isclose, torch.allclose)})
+OPERATORS.update({compare: on_values(compare) for compare in (aten.equal.default, aten.eq.Tensor)})
 
 
 @handles(FUNCTIONS, torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
