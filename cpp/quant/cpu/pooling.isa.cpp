@@ -156,13 +156,38 @@ struct Average {
   }
 };
 
+// Prefetches the codes in their own order, at the pace at which the results use them up.
+class Prefetcher {
+ public:
+  FB_INLINE Prefetcher(const PoolingJob& job, int64_t first_line) {
+    const Pooling& p = job.pooling;
+    const int64_t line = p.pooled_sizes[2] * p.inner, row = p.sizes[2] * p.inner;
+    pace_ = ceil_div(p.elements() * kUnit, p.results());
+    const int64_t lead = 2048 + row * p.window(1, 0).count;
+    next_ = reinterpret_cast<uintptr_t>(job.codes) + first_line * line * pace_ / kUnit + lead;
+  }
+
+  FB_INLINE void after(int results) {
+    for (owed_ += results * pace_; owed_ > 0; owed_ -= kLine * kUnit, next_ += kLine) {
+      __builtin_prefetch(reinterpret_cast<void*>(next_), 0, 2);
+    }
+  }
+
+ private:
+  static constexpr int64_t kLine = 64, kUnit = 1 << 16;  // The pace is in fixed point.
+  int64_t pace_, owed_ = 0;
+  uintptr_t next_;
+};
+
 // Works out `count` neighbouring results. The last vector overlaps the one before it.
 template <class Reduce, int kStep, int kCount>
-FB_INLINE void cover_by(const PoolingJob& job, const Taps& taps, const Results& at, int64_t count) {
+FB_INLINE void cover_by(const PoolingJob& job, const Taps& taps, const Results& at, int64_t count,
+                        Prefetcher& prefetcher) {
   for (int64_t done = 0; done < count; done += kCount) {
     const int64_t i = lesser(done, count - kCount);
     Taps moved = taps;
     moved.first += i * kStep;
+    prefetcher.after(kCount - (done - i));
     Reduce::template run<kCount, kStep>(job, moved,
                                         {at.first + i, at.channel + i * at.has_channel_for_each,
                                          at.has_channel_for_each, at.divisor});
@@ -170,14 +195,15 @@ FB_INLINE void cover_by(const PoolingJob& job, const Taps& taps, const Results& 
 }
 
 template <class Reduce, int kStep>
-FB_INLINE void cover(const PoolingJob& job, const Taps& taps, const Results& at, int64_t count) {
+FB_INLINE void cover(const PoolingJob& job, const Taps& taps, const Results& at, int64_t count,
+                     Prefetcher& prefetcher) {
   // A step of 2 loads twice the bytes, which must still fit a register.
   constexpr int kWidest = Reduce::kWidest / kStep, kWide = lesser(Reduce::kWide, kWidest);
-  if (count >= kWidest) return cover_by<Reduce, kStep, kWidest>(job, taps, at, count);
-  if (count >= kWide) return cover_by<Reduce, kStep, kWide>(job, taps, at, count);
-  if (count >= Reduce::kNarrow)
-    return cover_by<Reduce, kStep, Reduce::kNarrow>(job, taps, at, count);
-  cover_by<Reduce, kStep, 1>(job, taps, at, count);
+  constexpr int kNarrow = Reduce::kNarrow;
+  if (count >= kWidest) return cover_by<Reduce, kStep, kWidest>(job, taps, at, count, prefetcher);
+  if (count >= kWide) return cover_by<Reduce, kStep, kWide>(job, taps, at, count, prefetcher);
+  if (count >= kNarrow) return cover_by<Reduce, kStep, kNarrow>(job, taps, at, count, prefetcher);
+  cover_by<Reduce, kStep, 1>(job, taps, at, count, prefetcher);
 }
 
 template <class Reduce>
@@ -197,6 +223,7 @@ __attribute__((noinline)) void pool_lines_by(const PoolingJob& shared, int64_t f
   const bool has_channel_for_each = job.channels > 1 && job.period < p.inner;
   int32_t h = first % p.pooled_sizes[1], d = first / p.pooled_sizes[1] % p.pooled_sizes[0];
   int64_t outer = first / p.pooled_sizes[1] / p.pooled_sizes[0], channel = 0;
+  Prefetcher prefetcher(job, first);
   for (int64_t line = first; line < end; ++line) {
     const int64_t start = line * width * p.inner;
     if (job.channels > 1 && (line == first || (d | h) == 0)) {
@@ -218,9 +245,9 @@ __attribute__((noinline)) void pool_lines_by(const PoolingJob& shared, int64_t f
                        p.divisor_of(depth, height, column)};
       const int32_t run = w == from && last > from ? last - from : 1;
       if (run > 1 && slide.stride == 2) {
-        cover<Reduce, 2>(job, taps, at, run);
+        cover<Reduce, 2>(job, taps, at, run, prefetcher);
       } else {
-        cover<Reduce, 1>(job, taps, at, run * p.inner);
+        cover<Reduce, 1>(job, taps, at, run * p.inner, prefetcher);
       }
       w += run;
     }

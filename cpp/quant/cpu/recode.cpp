@@ -1,116 +1,137 @@
 // Takes activations through an expression a strip at a time, so that their values stay in L1.
-#include <numeric>
+#include "quant/cpu/recode.h"
 
-#include "quant/activations.h"
-#include "quant/cpu/pool.h"
+#include <algorithm>
+#include <memory>
+
+#include "quant/cpu/channel_scales.h"
+#include "runtime/threads.h"
 
 namespace fewbits::quant::cpu {
 namespace {
 
 using expression::Program;
 
-constexpr int64_t kStrip = 2048, kStripsInTask = 32, kLine = 64;
+constexpr int64_t kTask = 128 * kStrip;
 
-// Where the channels lie innermost, strips of whole pixels all have the same scales.
-int64_t strip_for(const Recoding& recoding) {
-  int64_t unit = kPadding;
-  const auto include = [&](const Activation& x) {
-    if (x.recipe && x.period() == 1) unit = std::lcm(unit, x.channels());
-  };
-  for (const Activation& x : recoding.arguments) include(x);
-  include(recoding.result);
-  return unit > kChunk ? kStrip : std::max(kStrip / unit, int64_t{1}) * unit;
-}
+struct alignas(64) Buffer {
+  float floats[kStrip + 4 * kPadding];
+};
 
 // Moves strips of one activation to or from a buffer of floats.
 class Converter {
  public:
-  Converter(const Activation& x, const Stages& stages)
-      : recipe_(*x.recipe), operands_(x.operands), worker_(operands_, stages) {
-    // No scale was measured on these values, so the worker must expect any of them.
-    operands_.given_scale.is_present = true;
-    worker_.keep_scales(x.channels() == 1 ? 1 : x.period() * x.channels());
+  Converter(const Activation& x, const ChannelScales& table, const Stages& stages)
+      : x_(x), table_(table), stages_(stages), period_(x.period()), channels_(x.channels()) {}
+
+  void decode(int64_t first, int count, float* values) {
+    const Strip strip = strip_at(first, count);
+    if (strip.codes == tail_) std::copy_n(x_.operands.codes + first, count, tail_);
+    loops_.decode(strip, values);
   }
 
-  void decode(int64_t first, int64_t end, float* values) {
-    operands_.output = as_tensor(values, first);
-    worker_.convert(Operation::kDequantize, recipe_, first, end, /*fetches_next=*/false);
-  }
-
-  void encode(int64_t first, int64_t end, const float* values) {
-    operands_.input = as_tensor(values, first);
-    worker_.convert(Operation::kQuantize, recipe_, first, end, /*fetches_next=*/false);
+  void encode(int64_t first, int count, const float* values) {
+    const Strip strip = strip_at(first, count);
+    loops_.encode(strip, values);
+    if (strip.codes == tail_) std::copy_n(tail_, count, x_.operands.codes + first);
   }
 
  private:
-  // The worker sees the buffer as a part of a whole tensor.
-  static void* as_tensor(const float* values, int64_t first) {
-    return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(values) - first * sizeof(float));
+  Strip strip_at(int64_t first, int count) {
+    const int padded = round_up(count, kPadding);
+    const float* entries[] = {table_.scales.data(), table_.zeros.data(), table_.inverses.data()};
+    bool varies = channels_ > 1;
+    if (varies) {
+      const int64_t channel = first / period_ % channels_, head = period_ - first % period_;
+      varies = head < count;
+      for (int i = 0; i < 3; ++i) {
+        entries[i] += channel;
+        if (period_ == 1 && varies) continue;
+        stages_.repeat(entries[i], std::min<int64_t>(head, kStrip),
+                       std::min<int64_t>(period_, kStrip),
+                       varies ? padded : std::min<int64_t>(head, kPadding), repeated_[i].floats);
+        entries[i] = repeated_[i].floats;
+      }
+    }
+    return {&x_.element(),
+            &x_.recipe->scaling,
+            padded == count ? x_.operands.codes + first : tail_,
+            padded,
+            entries[0],
+            entries[1],
+            entries[2],
+            varies ? -1 : 0,
+            table_.are_moderate,
+            table_.are_ordinary};
   }
 
-  const Recipe& recipe_;
-  Operands operands_;
-  Worker worker_;
+  const Activation& x_;
+  const ChannelScales& table_;
+  const Stages& stages_;
+  const StripLoops& loops_ = FB_ACTIVE_ISA(kStripLoops);
+  const int64_t period_, channels_;
+  Buffer repeated_[3] = {};
+  uint8_t tail_[kStrip] = {};
 };
 
-// Does one thread's share of the work.
+// Does one thread's share of the work. There is a table for each argument, and then the result's.
 class Recoder {
  public:
-  Recoder(const Program& program, const Recoding& recoding, const Stages& stages, int64_t strip)
-      : program_(program), recoding_(recoding), stages_(stages) {
-    const int64_t count = recoding.arguments.size(), pitch = strip + kPadding;
-    memory_.reset(new Line[ceil_div(count * pitch + scratch_floats(program, strip), kPadding) + 1]);
+  Recoder(const Program& program, const Recoding& recoding,
+          const std::vector<ChannelScales>& tables)
+      : program_(program),
+        result_(recoding.result),
+        buffers_(new Buffer[recoding.arguments.size() + program.size]) {
+    converters_.reserve(tables.size());
     for (const Activation& x : recoding.arguments) {
-      values_.push_back(memory_[0].floats + values_.size() * pitch);
-      decoders_.push_back(std::make_unique<Converter>(x, stages));
+      converters_.emplace_back(x, tables[values_.size()], stages_);
+      values_.push_back(buffers_[values_.size()].floats);
     }
-    scratch_ = memory_[0].floats + count * pitch;
-    if (recoding.result.recipe) encoder_ = std::make_unique<Converter>(recoding.result, stages);
+    if (result_.recipe) converters_.emplace_back(result_, tables.back(), stages_);
   }
 
-  void run(int64_t first, int64_t end) {
-    for (size_t i = 0; i < decoders_.size(); ++i) decoders_[i]->decode(first, end, values_[i]);
+  void run(int64_t first, int count) {
+    for (size_t i = 0; i < values_.size(); ++i) converters_[i].decode(first, count, values_[i]);
     const expression::Instruction& last = program_.instructions[program_.results[0]];
     const bool is_argument = last.op == expression::Op::kArgument;
-    float* const result = values_[is_argument ? last.operands[0] : 0];
-    if (!is_argument) interpret_(program_, values_.data(), &result, end - first, scratch_);
-    if (encoder_) return encoder_->encode(first, end, result);
-    const Operands& out = recoding_.result.operands;
-    stages_.narrow(out.output_type, result, end - first,
-                   static_cast<char*>(out.output) + first * bytes_of(out.output_type));
+    const FloatType type = result_.operands.output_type;
+    char* const out = result_.recipe
+                          ? nullptr
+                          : static_cast<char*>(result_.operands.output) + first * bytes_of(type);
+    const bool is_direct = out && type == FloatType::kFloat32 && count == kStrip && !is_argument;
+    float* const values =
+        is_direct ? reinterpret_cast<float*>(out) : values_[is_argument ? last.operands[0] : 0];
+    if (!is_argument)
+      interpret_(program_, values_.data(), &values, count, buffers_[values_.size()].floats);
+    if (!out) return converters_.back().encode(first, count, values);
+    if (!is_direct) stages_.narrow(type, values, count, out);
   }
 
  private:
-  struct alignas(kLine) Line {
-    float floats[kPadding];
-  };
-
   const Program& program_;
-  const Recoding& recoding_;
-  const Stages& stages_;
+  const Activation& result_;
+  const Stages& stages_ = FB_ACTIVE_ISA(kStages);
   const expression::Evaluate interpret_ = expression::active_interpreter();
-  std::unique_ptr<Line[]> memory_;
+  const std::unique_ptr<Buffer[]> buffers_;  // Those after the arguments' are the scratch memory.
   std::vector<float*> values_;
-  float* scratch_;
-  std::vector<std::unique_ptr<Converter>> decoders_;
-  std::unique_ptr<Converter> encoder_;
+  std::vector<Converter> converters_;
 };
 
 }  // namespace
 
 void recode(const Program& program, const Recoding& recoding, int threads) {
-  const Stages& stages = FB_ACTIVE_ISA(kStages);
   const int64_t elements = recoding.arguments[0].operands.blocking.elements();
-  const int64_t strip = strip_for(recoding), task = strip * kStripsInTask;
+  std::vector<ChannelScales> tables;
+  for (const Activation& x : recoding.arguments) tables.emplace_back(x, kStrip + kPadding);
+  if (recoding.result.recipe) tables.emplace_back(recoding.result, kStrip + kPadding);
   std::vector<std::unique_ptr<Recoder>> recoders(std::max(threads, 1));
-  runtime::parallel_for(recoders.size(), ceil_div(elements, task), [&](int64_t index, int thread) {
+  runtime::parallel_for(recoders.size(), ceil_div(elements, kTask), [&](int64_t task, int thread) {
     std::unique_ptr<Recoder>& own = recoders[thread];
-    if (!own) own = std::make_unique<Recoder>(program, recoding, stages, strip);
-    const int64_t end = std::min((index + 1) * task, elements);
-    for (int64_t first = index * task; first < end; first += strip) {
-      own->run(first, std::min(first + strip, end));
+    if (!own) own = std::make_unique<Recoder>(program, recoding, tables);
+    const int64_t end = std::min((task + 1) * kTask, elements);
+    for (int64_t first = task * kTask; first < end; first += kStrip) {
+      own->run(first, std::min<int64_t>(kStrip, end - first));
     }
-    stages.fence();
   });
 }
 

@@ -147,15 +147,6 @@ Factors Worker::load_factors(Operation operation, const Recipe& recipe, int64_t 
   return factors;
 }
 
-Factors Worker::factors_for(Operation operation, const Recipe& recipe, int64_t first, int count) {
-  if (!period_) return load_factors(operation, recipe, first, count);
-  if (first % period_ != kept_phase_ || count > kept_count_) {
-    kept_ = load_factors(operation, recipe, first, count);
-    kept_phase_ = first % period_, kept_count_ = count;
-  }
-  return kept_;
-}
-
 void Worker::move_codes(Operation operation, int bits, int64_t first, int count) {
   const int64_t length = operands_.blocking.row_length;
   int64_t row = first / length, column = first % length;
@@ -253,7 +244,7 @@ void Worker::convert(Operation operation, const Recipe& recipe, int64_t first, i
     int64_t stop = first + kChunk;
     stop = stop >= end ? end : byte_boundary_before(operands_.blocking, stop);
     const int count = int(stop - first);
-    Factors factors = factors_for(operation, recipe, first, count);
+    Factors factors = load_factors(operation, recipe, first, count);
     factors.lookahead = {kChunk / 4, 0};
     if (fetches_next) factors.lookahead = {end - first + (first - start) / stages_.streams, apart};
     if (reads_doubles || element.needs_double) {

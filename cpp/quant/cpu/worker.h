@@ -16,10 +16,6 @@ class Worker {
  public:
   Worker(const Operands& operands, const Stages& stages) : operands_(operands), stages_(stages) {}
 
-  // Promises that the stored scales will not change, and that they repeat after `period` elements.
-  // A chunk that has the scales of the one before it then does not load them again.
-  void keep_scales(int64_t period) { period_ = period; }
-
   // Folds the elements [first, end) into `keys`, whose first entries are those of `first_block`.
   void measure(int64_t first, int64_t end, int64_t first_block, Keys keys);
 
@@ -46,7 +42,6 @@ class Worker {
   bool outgrows_caches() const;
   Values input_values(int64_t first, int count);
   Factors load_factors(Operation operation, const Recipe& recipe, int64_t first, int count);
-  Factors factors_for(Operation operation, const Recipe& recipe, int64_t first, int count);
   void store_zeros(const Codec& element, int64_t first_block, int count);
   void move_codes(Operation operation, int bits, int64_t first, int count);
   void convert_floats(Operation, const Codec&, const Factors&, int64_t first, int count);
@@ -54,9 +49,6 @@ class Worker {
 
   const Operands& operands_;
   const Stages& stages_;
-  int64_t period_ = 0, kept_phase_ = -1;
-  int kept_count_ = 0;
-  Factors kept_;
   Buffer<float> values_, scales_, zeros_, first_bits_, per_block_;
   Buffer<int32_t> codes_;
 };

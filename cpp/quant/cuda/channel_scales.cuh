@@ -3,6 +3,7 @@
 
 #include "quant/cuda/activation_arguments.h"
 #include "quant/cuda/fast_path.cuh"
+#include "quant/encode_value.h"
 
 namespace fewbits::quant::cuda {
 
@@ -107,14 +108,8 @@ class Scales {
     keep_branch();
     Words<kSpan> codes;
     FB_UNROLL
-    for (int i = 0; i < kSpan; ++i) {
-      const Affine<float> own = (*this)[i];
-      const float t = scaling.is_scaled ? divide(x[i], own.scale) : x[i];
-      const int32_t code = restore_infinity_code<float>(
-          element, scaling.infinities,
-          encode_quotient(element, scaling.zero_point, false, t, own.zero, t), x[i]);
-      codes.insert(i, 8, own.scale == own.scale ? code : 0);
-    }
+    for (int i = 0; i < kSpan; ++i)
+      codes.insert(i, 8, encode_value(element, scaling, x[i], (*this)[i]));
     return codes;
   }
 

@@ -1,0 +1,34 @@
+// Holds an activation's scales and zero points as floats, for the CPU's loops.
+#pragma once
+
+#include <vector>
+
+#include "quant/activations.h"
+
+namespace fewbits::quant::cpu {
+
+struct ChannelScales {
+  // Each array starts over after the last channel, for `extra` more entries.
+  ChannelScales(const Activation& x, int64_t extra) {
+    const Operands& stored = x.operands;
+    const int64_t channels = x.channels();
+    for (auto* each : {&scales, &zeros, &inverses}) each->resize(channels + extra);
+    for (int64_t i = 0; i < channels; ++i) {
+      scales[i] = stored.scales ? reinterpret_cast<const float*>(stored.scales)[i] : 1;
+      inverses[i] = 1 / scales[i];
+      if (stored.zero_points)
+        zeros[i] = load_zero(x.element(), stored, stored.float_zero_points, i);
+      are_moderate &= magnitude(scales[i]) <= 0x1p40f && magnitude(zeros[i]) <= 0x1p20f;
+      are_ordinary &= are_moderate && scales[i] >= 0x1p-40f;
+    }
+    for (auto* each : {&scales, &zeros, &inverses}) {
+      for (int64_t i = 0; i < extra; ++i) (*each)[channels + i] = (*each)[i];
+    }
+  }
+
+  std::vector<float> scales, zeros, inverses;
+  bool are_moderate = true;  // No value can overflow.
+  bool are_ordinary = true;  // They are also positive, and not tiny.
+};
+
+}  // namespace fewbits::quant::cpu
