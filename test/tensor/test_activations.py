@@ -91,7 +91,7 @@ POOLINGS = {
     "max 1d": ((2, 16, 75), lambda x: F.max_pool1d(x, 9, 2, 4, ceil_mode=True)),
     "max 3d": ((2, 8, 5, 4, 8), lambda x: F.max_pool3d(x, 3, 2, 1)),
     "max adaptive": ((2, 16, 7, 10), lambda x: F.adaptive_max_pool2d(x, (3, None))),
-    "avg 2": ((2, 80, 4, 72), torch.nn.AvgPool2d(2)),
+    "avg 2": ((2, 80, 4, 80), torch.nn.AvgPool2d(2)),
     "avg 3/1": ((2, 5, 4, 72), lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)),
     "avg ceil": ((2, 36, 6, 10), lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True)),
     "avg 1d": ((2, 4, 40), lambda x: F.avg_pool1d(x, 5, 2, 2)),

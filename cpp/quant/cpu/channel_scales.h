@@ -1,7 +1,7 @@
 // Holds an activation's scales and zero points as floats, for the CPU's loops.
 #pragma once
 
-#include <vector>
+#include <memory>
 
 #include "quant/activations.h"
 
@@ -12,7 +12,9 @@ struct ChannelScales {
   ChannelScales(const Activation& x, int64_t extra) {
     const Operands& stored = x.operands;
     const int64_t channels = x.channels();
-    for (auto* each : {&scales, &zeros, &inverses}) each->resize(channels + extra);
+    const int64_t lines = ceil_div(channels + extra, 16);
+    memory_.reset(new Line[3 * lines]());
+    scales = memory_[0].floats, zeros = memory_[lines].floats, inverses = memory_[2 * lines].floats;
     for (int64_t i = 0; i < channels; ++i) {
       scales[i] = stored.scales ? reinterpret_cast<const float*>(stored.scales)[i] : 1;
       inverses[i] = 1 / scales[i];
@@ -21,14 +23,22 @@ struct ChannelScales {
       are_moderate &= magnitude(scales[i]) <= 0x1p40f && magnitude(zeros[i]) <= 0x1p20f;
       are_ordinary &= are_moderate && scales[i] >= 0x1p-40f;
     }
-    for (auto* each : {&scales, &zeros, &inverses}) {
-      for (int64_t i = 0; i < extra; ++i) (*each)[channels + i] = (*each)[i];
+    for (float* each : {scales, zeros, inverses}) {
+      for (int64_t i = 0; i < extra; ++i) each[channels + i] = each[i];
     }
   }
 
-  std::vector<float> scales, zeros, inverses;
+  float *scales, *zeros, *inverses;
   bool are_moderate = true;  // No value can overflow.
   bool are_ordinary = true;  // They are also positive, and not tiny.
+
+ private:
+  // A load that crosses two lines takes twice as long.
+  struct alignas(64) Line {
+    float floats[16];
+  };
+
+  std::unique_ptr<Line[]> memory_;
 };
 
 }  // namespace fewbits::quant::cpu

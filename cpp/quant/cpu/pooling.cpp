@@ -19,18 +19,10 @@ void pool(const Pooling& pooling, const Activation& x, int threads) {
   std::vector<Window> columns(pooling.pooled_sizes[2]);
   for (size_t i = 0; i < columns.size(); ++i) columns[i] = pooling.window(2, i);
 
-  const PoolingJob job{pooling,
-                       x.element(),
-                       nan_codes_of(x.element()),
-                       operands.codes,
-                       operands.output,
-                       operands.output_type,
-                       columns.data(),
-                       x.period(),
-                       channels,
-                       table.scales.data(),
-                       table.zeros.data(),
-                       flips.data(),
+  const PoolingJob job{pooling,           x.element(),     nan_codes_of(x.element()),
+                       operands.codes,    operands.output, operands.output_type,
+                       columns.data(),    x.period(),      channels,
+                       table.scales,      table.zeros,     flips.data(),
                        table.are_moderate};
   const int64_t lines = pooling.outer * pooling.pooled_sizes[0] * pooling.pooled_sizes[1];
   const int64_t work = std::max(pooling.elements(), pooling.results());

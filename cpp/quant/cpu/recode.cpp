@@ -39,7 +39,7 @@ class Converter {
  private:
   Strip strip_at(int64_t first, int count) {
     const int padded = round_up(count, kPadding);
-    const float* entries[] = {table_.scales.data(), table_.zeros.data(), table_.inverses.data()};
+    const float* entries[] = {table_.scales, table_.zeros, table_.inverses};
     bool varies = channels_ > 1;
     if (varies) {
       const int64_t channel = first / period_ % channels_, head = period_ - first % period_;

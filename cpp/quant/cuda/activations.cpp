@@ -99,7 +99,11 @@ void recode(const std::string& expression, const Recoding& recoding, runtime::St
 
 void pool(const Pooling& pooling, const Activation& x, runtime::Stream& stream) {
   const Operands& operands = x.operands;
-  int span = is_aligned(operands.codes) ? longest_span(!pooling.averages, operands.output_type) : 1;
+  // A span of 8 floats halves the work of finding windows, but its stores need whole warps.
+  const bool may_trade =
+      pooling.averages && bytes_of(operands.output_type) == 4 && pooling.results() % (32 * 8) == 0;
+  int span = may_trade ? 8 : longest_span(!pooling.averages, operands.output_type);
+  if (!is_aligned(operands.codes)) span = 1;
   while (pooling.inner % span != 0 && !slides_along_rows(pooling, span)) span /= 2;
 
   PoolingArguments arguments{coded(x), operands.output,  pooling, divisor(pooling.inner),
@@ -118,6 +122,7 @@ void pool(const Pooling& pooling, const Activation& x, runtime::Stream& stream) 
       .set("kOutput", "FloatType", operands.output_type)
       .set("kNanCodes", nan_codes_of(x.element()))
       .set("kSpan", span)
+      .set("kTradesHalves", may_trade && span == 8)
       .set("kHasDepth", pooling.sizes[0] > 1 || pooling.pooled_sizes[0] > 1 || depth.taps != 1)
       .set("kSlidesAlongRows", pooling.inner % span != 0)
       .launch("pool", ceil_div(arguments.results / span, kThreads), kThreads, arguments);

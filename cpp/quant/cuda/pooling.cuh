@@ -65,7 +65,7 @@ template <class Config, bool kIsModerate>
 struct Sum {
   static constexpr int kSpan = Config::kSpan;
   const Scales<typename Config::Form, kSpan>& scales;
-  float sums[kSpan] = {};
+  float (&sums)[kSpan];
 
   template <class Exists>
   FB_INLINE void take(const Words<kSpan>& codes, Exists exists) {
@@ -184,25 +184,37 @@ class Windows {
   const uint8_t* codes_;
 };
 
-template <class Config, bool kIsModerate, class Index>
+template <class Config, class Index>
 FB_INLINE void average(const PoolingArguments& all, Index result, const Windows<Config>& windows,
                        const Scales<typename Config::Form, Config::kSpan>& scales) {
   constexpr int kSpan = Config::kSpan;
-  Sum<Config, kIsModerate> sum{scales};
-  windows.visit(sum);
-  float means[kSpan];
-  if constexpr (Config::kSlidesAlongRows) {
-    FB_UNROLL
-    for (int i = 0; i < kSpan; ++i) means[i] = sum.sums[i] / windows.divisor(i);
+  float sums[kSpan] = {}, means[kSpan];
+  if (__builtin_expect(scales.is_moderate(), true)) {
+    Sum<Config, true> sum{scales, sums};
+    windows.visit(sum);
   } else {
-    expression::divide_each(sum.sums, windows.divisor(0), means);
+    keep_branch();
+    Sum<Config, false> sum{scales, sums};
+    windows.visit(sum);
+  }
+  if constexpr (Config::kSlidesAlongRows &&
+                Config::kSlides[2].padding + Config::kSlides[2].taps > Config::kSlides[2].stride) {
+    // The windows at a row's ends may be short.
+    FB_UNROLL
+    for (int i = 0; i < kSpan; ++i) means[i] = sums[i] / windows.divisor(i);
+  } else {
+    expression::divide_each(sums, windows.divisor(0), means);
   }
   if constexpr (kSpan == 1) {
     store_float(Config::kOutput, all.output, result, means[0]);
   } else {
     Span<Config::kOutput, kSpan> y;
     y.assign(means);
-    y.write(all.output, result, true, kSpan);
+    if constexpr (Config::kTradesHalves) {
+      y.write_with_neighbour(all.output, result);
+    } else {
+      y.write(all.output, result, true, kSpan);
+    }
   }
 }
 
@@ -218,11 +230,8 @@ FB_INLINE void pool(const PoolingArguments& all) {
     Maximum<Config> most(scales);
     windows.visit(most);
     most.result().store(static_cast<uint8_t*>(all.output) + result);
-  } else if (__builtin_expect(scales.is_moderate(), true)) {
-    average<Config, true>(all, result, windows, scales);
   } else {
-    keep_branch();
-    average<Config, false>(all, result, windows, scales);
+    average<Config>(all, result, windows, scales);
   }
 }
 
