@@ -134,7 +134,7 @@ def check_recoding(scheme, shape, is_last, device, target, signs=False):
     assert_same(found, encoded((values(a) + values(b)).relu(), target, scale, zero), True, a)
 
 
-SHAPES = [(3, 48, 20, 24), (2, 5, 7, 7), (2, 4100, 1, 3)]
+SHAPES = [(2, 48, 9, 8), (2, 5, 7, 7), (1, 600, 1, 3), (1, 2, 30, 37)]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -150,8 +150,20 @@ def test_elementwise_functions(backend, scheme):
             assert_same(found, encoded(x, "uint8", 0.07, 100), True, a)
             assert F.relu(a, inplace=True) is a
             assert_same(a, x.relu(), True)
-            for target in ("int8:axis1", "e4m3", "e5m2:axis1"):
+            for target in ("uint8", "int8:axis1", "e4m3", "e5m2:axis1"):
                 check_recoding(scheme, shape, is_last, backend, target, signs=True)
+
+
+def test_quotients_near_a_tie_round_as_a_division_does(backend):
+    """There are enough elements for several tasks, and halving a scale makes many ties."""
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.arange(-128, 128, dtype=torch.int8).expand(1, 1024, 256).contiguous()
+    scale = (torch.rand(1024, generator=generator) * 60 - 30).exp2()
+    scale[::8] = (scale[::8].view(torch.int32) | 0x7FFFFF).view(torch.float32)
+    q = fb.from_codes(codes, "int8:axis1", scale=scale)
+    for target, factor in (("int8:axis1", 2), ("int8:axis1", 6), ("e4m3:axis1", 1)):
+        found = fb.quantize(q.to(backend), target, scale=(scale * factor).to(backend))
+        assert_same(found, encoded(values(q), target, scale * factor), True)
 
 
 def on_gpu_kernels(gpu):

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <numeric>
 
 #include "quant/cpu/channel_scales.h"
 #include "runtime/threads.h"
@@ -117,13 +118,53 @@ class Recoder {
   std::vector<Converter> converters_;
 };
 
+// Codes that start at zero clip what is negative, so a ReLU before them need not be evaluated.
+Program without_needless_relu(Program program, const Activation& result) {
+  const expression::Instruction& last = program.instructions[program.results[0]];
+  const expression::Instruction& floor = program.instructions[last.operands[1]];
+  const bool is_relu = last.op == expression::Op::kMaximum &&
+                       floor.op == expression::Op::kConstant && floor.constant == 0;
+  if (is_relu && result.element().lowest == 0 && !result.operands.zero_points) {
+    program.results = &last.operands[0];
+    program.size = last.operands[0] + 1;
+  }
+  return program;
+}
+
+// Under one scale on each side, a function of one activation is a function of its 256 codes.
+bool recode_by_table(const Program& program, const Recoding& recoding, int threads) {
+  const auto look_up = FB_ACTIVE_ISA(kStripLoops).look_up;
+  const Activation &x = recoding.arguments[0], &y = recoding.result;
+  const int64_t elements = x.operands.blocking.elements();
+  if (!look_up || recoding.arguments.size() > 1 || !y.recipe || x.channels() * y.channels() > 1 ||
+      elements <= kStrip) {
+    return false;
+  }
+  uint8_t table[256];
+  std::iota(table, table + 256, 0);
+  Recoding of_table = recoding;
+  for (Activation* each : {&of_table.arguments[0], &of_table.result}) {
+    each->operands.codes = table;
+    each->operands.blocking = make_blocking({1, 1, 256}, {1, 1, 256}, 256);
+  }
+  recode(program, of_table, 1);
+  runtime::parallel_for(std::max(threads, 1), ceil_div(elements, kTask), [&](int64_t task, int) {
+    const int64_t first = task * kTask, count = std::min(kTask, elements - first);
+    look_up(table, x.operands.codes + first, count, y.operands.codes + first);
+  });
+  return true;
+}
+
 }  // namespace
 
-void recode(const Program& program, const Recoding& recoding, int threads) {
+void recode(const Program& whole, const Recoding& recoding, int threads) {
+  if (recode_by_table(whole, recoding, threads)) return;
   const int64_t elements = recoding.arguments[0].operands.blocking.elements();
   std::vector<ChannelScales> tables;
   for (const Activation& x : recoding.arguments) tables.emplace_back(x, kStrip + kPadding);
   if (recoding.result.recipe) tables.emplace_back(recoding.result, kStrip + kPadding);
+  const bool is_ordinary = recoding.result.recipe && tables.back().are_ordinary;
+  const Program program = is_ordinary ? without_needless_relu(whole, recoding.result) : whole;
   std::vector<std::unique_ptr<Recoder>> recoders(std::max(threads, 1));
   runtime::parallel_for(recoders.size(), ceil_div(elements, kTask), [&](int64_t task, int thread) {
     std::unique_ptr<Recoder>& own = recoders[thread];

@@ -22,6 +22,8 @@ struct Strip {
 struct StripLoops {
   void (*decode)(const Strip&, float* values);
   void (*encode)(const Strip&, const float* values);
+  // Replaces each code by that entry of 256. It is null where that is no quicker than arithmetic.
+  void (*look_up)(const uint8_t* table, const uint8_t* codes, int64_t count, uint8_t* results);
 };
 
 FB_FOR_EACH_ISA(extern const StripLoops kStripLoops)

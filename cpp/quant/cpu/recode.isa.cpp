@@ -140,8 +140,32 @@ void encode_strip(const Strip& x, const float* values) {
   }
 }
 
+#if defined(__AVX512F__)
+// Four registers hold the table as pairs of entries, since only words can be permuted so widely.
+void look_up(const uint8_t* table, const uint8_t* codes, int64_t count, uint8_t* results) {
+  typedef uint16_t Pairs __attribute__((vector_size(64)));
+  __m512i parts[4];
+  for (int i = 0; i < 4; ++i) parts[i] = load<__m512i>(table + 64 * i);
+  const auto entries_of = [&](Pairs x) FB_LAMBDA {
+    const Pairs low = Pairs(_mm512_permutex2var_epi16(parts[0], __m512i(x >> 1), parts[1]));
+    const Pairs high = Pairs(_mm512_permutex2var_epi16(parts[2], __m512i(x >> 1), parts[3]));
+    return ((x & 0x80) != 0 ? high : low) >> (x << 3 & 8);
+  };
+  int64_t i = 0;
+  for (; i + 64 <= count; i += 64) {
+    prefetch_batch<1>(codes, i + kAhead);
+    prefetch_batch<1>(results, i + kAhead);
+    const Pairs x = load<Pairs>(codes + i);
+    store(results + i, (entries_of(x) & 0xff) | entries_of(x >> 8) << 8);
+  }
+  for (; i < count; ++i) results[i] = table[codes[i]];
+}
+#else
+constexpr decltype(StripLoops::look_up) look_up = nullptr;
+#endif
+
 }  // namespace
 
-const StripLoops kStripLoops{decode_strip, encode_strip};
+const StripLoops kStripLoops{decode_strip, encode_strip, look_up};
 
 }  // namespace fewbits::quant::cpu::FEWBITS_ISA

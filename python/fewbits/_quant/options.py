@@ -115,8 +115,8 @@ def checked_recipe(
                 f"values in range; give a scale, or cast with '{scheme.element}:none'"
             )
         overflow = "saturate"
-    hides_nan = scheme.levels and not any(has_nan(level.format) for level in scheme.levels)
-    if must_show_nan and hides_nan and function != "fake_quantize":
+    levels = scheme.levels if must_show_nan and function != "fake_quantize" else ()
+    if levels and not any(has_nan(level.format) for level in levels):
         raise ValueError(
             f"{function}: no level of {scheme} has a code for NaN, so an overflow would go unseen: "
             "add a global scale"
