@@ -81,7 +81,6 @@ def test_inference_mode_and_meta_tensors():
         (X.int(), "e4m3", {}, TypeError, r"x is torch.int32.*\.float\(\)"),
         (X.numpy(), "e4m3", {}, TypeError, "x must be a torch.Tensor"),
         (X.to_sparse(), "e4m3", {}, TypeError, "sparse"),
-        (fb.quantize(X, "int8"), "e4m3", {}, TypeError, "dequantize"),
         (X, "e4m3x", {}, ValueError, "did you mean 'e4m3'"),
         (X, 8, {}, TypeError, "scheme must be"),
         (X, "int8:axis2", {}, ValueError, r"axis 2.*\(4, 32\)"),

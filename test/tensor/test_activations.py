@@ -262,6 +262,12 @@ def test_padding_and_upsampling_stay_packed(device, name):
             assert_same(MOVES[name](q.to(device)), MOVES[name](values(q)), True, q)
 
 
+@pytest.mark.parametrize("name", ["zeros", "double"])
+def test_an_axis_of_one_grows_in_its_own_place(name):
+    y = MOVES[name](activation("int8", (2, 6, 1, 7)))
+    assert y.is_contiguous(memory_format=torch.channels_last)
+
+
 def test_what_has_no_codes_comes_as_floats(device):
     q = activation("uint8:axis1:zp", (2, 6, 5, 7))
     off_grid = activation("uint8:zp", (2, 6, 5, 7), float_zeros=True)

@@ -25,6 +25,12 @@ def _format_of(packing: Packing, spatial: int) -> Shape:
     return (*axes[:channels], *axes[channels + 1 :], channels) if is_last else axes
 
 
+def _order_for_growing(packing: Packing) -> Shape:
+    """An axis of size 1 may lie anywhere, until it grows."""
+    rank = len(packing.shape)
+    return _format_of(packing, rank - 2) if rank > 2 and 1 in packing.shape else packing.order
+
+
 def pool(q: QuantizedTensor, windows: Windows) -> Tensor:
     """Returns packed maxima, or plain averages."""
     order = _format_of(q._packing, len(windows.taps))
@@ -48,12 +54,12 @@ def _with_bytes(q: QuantizedTensor, codes: Tensor, order: Shape) -> QuantizedTen
 
 def moved(q: QuantizedTensor, move: Callable[[Tensor], Tensor]) -> QuantizedTensor:
     """Applies one of torch's functions that only copies elements, none to another channel."""
-    return _with_bytes(q, move(_bytes_of(q)), q._packing.order)
+    return _with_bytes(q, move(_bytes_of(q)), _order_for_growing(q._packing))
 
 
 def padded_with_zero(q: QuantizedTensor, pad: Sequence[int], shape: Shape) -> QuantizedTensor:
     """Writes each byte of the result, which has that shape, about once."""
-    order, codes = q._packing.order, _bytes_of(q)
+    order, codes = _order_for_growing(q._packing), _bytes_of(q)
     zero = zero_point_of(q).view(torch.uint8) if q._packing.scheme.zero_point else None
     result = codes.new_empty([shape[axis] for axis in order]).permute(inverse(order))
     inside = result

@@ -69,7 +69,7 @@ def _hardtanh_(q: QuantizedTensor, *_: object) -> Tensor:
 def _add(a: Tensor, b: Tensor | float, *, alpha: float = 1) -> Tensor:
     _check("add", a, b)
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
-        return NotImplemented  # type: ignore[no-any-return]
+        return NotImplemented
     dtype = torch.result_type(a, b)
     if alpha != 1:
         b = (b.dequantize(torch.float32) if isinstance(b, QuantizedTensor) else b.float()) * alpha
