@@ -7,7 +7,7 @@ import warnings as _warnings
 
 import wrapt as _wrapt
 
-from . import _torch, conv, gemm  # noqa: F401 (_torch registers itself)
+from . import _onnx, _torch, conv, gemm  # noqa: F401 (_torch registers itself)
 from ._expressions.expression import Expression
 from ._formats.elements import Fixed, Float, Format, HiFloat8, Int, Table
 from ._formats.grammar import scheme
@@ -99,6 +99,8 @@ __all__ = [
     "webgpu",
 ]
 __all__ += [name for name in dir(_descriptors) if not name.startswith("_")]
+
+_onnx.register()
 
 
 # transformers has no entry points for quantizers, and importing it here would take seconds.

@@ -57,3 +57,4 @@ from .product import (
     request_of,
 )
 from .quantizing import Quantization
+from .results import gives_view

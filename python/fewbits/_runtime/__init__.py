@@ -33,6 +33,7 @@ from .compiler import (
     target_of,
 )
 from .dispatch import (
+    OPAQUE_OPERATORS,
     active_transforms,
     constant_when_traced,
     define,

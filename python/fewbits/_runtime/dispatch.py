@@ -17,6 +17,8 @@ from torch.autograd import forward_ad
 Function = TypeVar("Function", bound=Callable[..., object])
 
 library = torch.library.Library("fewbits", "DEF")
+# `define` lists the full name of each of its operators here.
+OPAQUE_OPERATORS: list[str] = []
 
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -82,6 +84,7 @@ def define(
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fewbits::{name}", fake, lib=library)
+    OPAQUE_OPERATORS.append(f"fewbits::{name}")
     return getattr(torch.ops.fewbits, name).default
 
 

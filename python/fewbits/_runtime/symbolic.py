@@ -51,7 +51,7 @@ def refuse_input_of_jit(q: torch.Tensor) -> None:
     if node.kind() != "prim::Constant":
         raise NotImplementedError(
             "torch.jit.trace cannot take a QuantizedTensor as an input or as a module's weight: "
-            "use torch.export"
+            "use torch.export, or dynamo=True in torch.onnx.export"
         )
 
 

@@ -1,0 +1,271 @@
+"""Rewrites an exported program, so that it has none of our tensors or operators.
+
+Each quantized tensor becomes its float32 values, which a DequantizeLinear node gives. The targets
+of the new nodes are Python functions. The exporter traces them when it decomposes the program.
+"""
+
+import contextlib
+import copy
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from .._formats import from_text
+from .._quant import operators
+from .._quant.custom_ops import recipe_named
+from .._tensor import QuantizedTensor, structure
+from . import weights
+from .constants import Constants
+from .elements import Inexpressible
+from .nodes import Nodes
+from .operators import TRANSLATIONS, Arguments, given_in
+
+# A constant that comes from one of these is stored in the file, and not computed by it.
+_PACKING = ("_assemble", "quantize", "from_codes")
+_READING = ("_level", "_zero_point", "_global_scale_of", "_global_scale", "_codes")
+
+
+def rewritten(program: ExportedProgram, nodes: Nodes) -> ExportedProgram:
+    """Returns a copy, or the program itself if it has nothing of ours."""
+    if not any(_name_of(x) or _is_quantized(x) for x in _nodes_of(program.graph_module)):
+        return program
+    program = copy.copy(program)
+    program._graph_module = copy.deepcopy(program.graph_module)
+    program._graph_signature = copy.deepcopy(program.graph_signature)
+    program._state_dict = {name: _ordinary(x) for name, x in program.state_dict.items()}
+    _Rewriter(program, nodes).run()
+    return program
+
+
+def refuse_leftovers(program: ExportedProgram) -> None:
+    for node in _nodes_of(program.graph_module):
+        if name := _name_of(node):
+            with _in_layer(_layer_of(node)):
+                raise Inexpressible(
+                    f"fewbits::{name} is called where it has no ONNX form, as in an expression"
+                )
+
+
+class _Rewriter:
+    def __init__(self, program: ExportedProgram, nodes: Nodes) -> None:
+        self.program, self.nodes = program, nodes
+        tensors = program.state_dict | program.constants
+        placeholders = program.graph.find_nodes(op="placeholder")
+        self.specs = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
+        self.state = {
+            node: x
+            for node, spec in self.specs.items()
+            if isinstance(x := tensors.get(spec.target or ""), torch.Tensor)
+        }
+        self.constants = Constants(program.graph_module, self.state)
+
+    def run(self) -> None:
+        module = self.program.graph_module
+        ends = *self.specs, *module.graph.output_node().all_input_nodes
+        if any(_is_quantized(node) and node not in self.state for node in ends):
+            raise Inexpressible(
+                "an input or an output of the model is a QuantizedTensor: call .dequantize() on it"
+            )
+        # A node's constants come before it, so they are still as they were when it reads them.
+        for node in reversed(list(_nodes_of(module))):
+            if node.op == "call_function" and not node.users and node in self.constants:
+                node.graph.erase_node(node)
+            elif node.op == "call_function":
+                with _in_layer(_layer_of(node)):
+                    self._rewrite(node)
+        for node, q in self.state.items():
+            if isinstance(q, QuantizedTensor):
+                self._replace_placeholder(node, q)
+        self._drop_packed_state()
+        for each in module.modules():
+            if isinstance(each, GraphModule):
+                each.recompile()
+
+    def _rewrite(self, node: Node) -> None:
+        name = _name_of(node)
+        if name is None:
+            self._narrow_arguments(node)
+        elif node in self.constants and name in (*_PACKING, *_READING, "_fake_quantize"):
+            self._store(node, name)
+        elif name in TRANSLATIONS:
+            self._translate(node, name)
+        else:
+            advice = ": call fewbits.nn.convert on it first" if name == "_layer" else ""
+            raise Inexpressible(f"fewbits::{name} has no ONNX form at run time{advice}")
+
+    def _narrow_arguments(self, node: Node) -> None:
+        """One of torch's operators sees a quantized tensor's values in that tensor's dtype."""
+        packed = [x for x in node.all_input_nodes if _is_quantized(x)]
+        if packed and getattr(getattr(node.target, "_schema", None), "is_mutable", False):
+            raise Inexpressible(f"{node.target} writes in place with a QuantizedTensor")
+        if _is_quantized(node) or not isinstance(node.target, torch._ops.OpOverload):
+            return
+        for x in packed:
+            with node.graph.inserting_before(node):
+                narrow = node.graph.call_function(torch.ops.aten.to.dtype, (x, x.meta["val"].dtype))
+            narrow.meta = node.meta | {"val": None}
+            node.replace_input_with(x, narrow)
+
+    def _store(self, node: Node, name: str) -> None:
+        source = self.constants.source(node)
+        key = str(self.specs[source].target) if source else node.name
+        if name in _READING:
+            _retarget(node, weights.plain(self.nodes, f"{key}.{node.name}", self._value(node)))
+        elif name in _PACKING:
+            _retarget(node, self._packed(key, self._value(node), [node], torch.float32))
+        else:
+            named = {each: self._value(x) for each, x in _arguments_of(node).items()}
+            recipe = recipe_named(named["scheme"], named["rounding"], named["overflow"], False)
+            packing, buffers = operators.quantize(named["x"], recipe, given_in(named))
+            q = QuantizedTensor(packing, buffers, named["dtype"])
+            values = self._packed(key, q, list(node.users), named["dtype"])
+            _refuse_mask(node)
+            _retarget(node, lambda: [values()])
+
+    def _value(self, x: object) -> Any:
+        return self.constants.value(x) if isinstance(x, Node) else x
+
+    def _packed(
+        self, key: str, q: QuantizedTensor, holders: list[Node], dtype: torch.dtype
+    ) -> weights.Tracer:
+        # Runtimes have kernels for a packed matrix only where MatMul takes it as it is stored.
+        if q.dim() == 2 and all(_is_weight_of(x, user) for x in holders for user in x.users):
+            turned = weights.stored(self.nodes, key, structure.permute(q, (1, 0)))
+            return lambda: turned().to(dtype).t()
+        values = weights.stored(self.nodes, key, q)
+        return lambda: values().to(dtype)
+
+    def _translate(self, node: Node, name: str) -> None:
+        named, layer, like = _arguments_of(node), _layer_of(node), node.meta.get("val")
+        for key, x in named.items():
+            if key.endswith("zero_point") and x in self.constants:
+                zero = self._value(x)
+                named[key] = x if zero.is_floating_point() or zero.any() else 0
+        if name == "_fake_quantize":
+            _refuse_mask(node)
+        elif name == "_quantize":
+            _bypass_buffers(node)
+        elif name == "_assemble" and len(set(named["buffers"])) > 1 and not _are_fresh(node):
+            raise Inexpressible("the codes of a QuantizedTensor are made at run time")
+        dtypes = None if name == "_quantize" else _dtypes_of(like)
+
+        def translated(**arguments: Any) -> Any:
+            with _in_layer(layer):
+                return _narrowed(TRANSLATIONS[name](self.nodes, arguments), dtypes)
+
+        _retarget(node, translated, named)
+
+    def _replace_placeholder(self, node: Node, q: QuantizedTensor) -> None:
+        graph, key = node.graph, str(self.specs[node].target)
+        if node.users:
+            with _in_layer(key.rpartition(".")[0]):
+                values = self._packed(key, q, [node], torch.float32)
+            first = min(node.users)
+            with graph.inserting_before(first):
+                decoded = graph.call_function(values)
+            decoded.meta = first.meta | {"val": None}
+            node.replace_all_uses_with(decoded)
+        graph.erase_node(node)
+        self.program.graph_signature.input_specs.remove(self.specs[node])
+
+    def _drop_packed_state(self) -> None:
+        program = self.program
+        program._state_dict, program._constants = (
+            {name: x for name, x in tensors.items() if not isinstance(x, QuantizedTensor)}
+            for tensors in (program.state_dict, program.constants)
+        )
+
+
+def _ordinary(x: torch.Tensor) -> torch.Tensor:
+    """Returns a converted layer's float weight without its policy, which the graph has applied."""
+    if isinstance(x, QuantizedTensor) or not hasattr(x, "_policy"):
+        return x
+    return torch.nn.Parameter(x.data, x.requires_grad)
+
+
+def _nodes_of(module: GraphModule) -> Iterator[Node]:
+    """Yields the nodes in the order in which they run, with those of subgraphs."""
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            inner = operator.attrgetter(node.target)(module)
+            yield from _nodes_of(inner) if isinstance(inner, GraphModule) else ()
+        yield node
+
+
+def _name_of(node: Node) -> str | None:
+    """Returns the name of the node's operator, if that is ours."""
+    is_ours = isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "fewbits"
+    return node.target._opname if is_ours else None
+
+
+def _is_quantized(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), QuantizedTensor)
+
+
+def _arguments_of(node: Any) -> Arguments:
+    defaults = {each.name: each.default_value for each in node.target._schema.arguments}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
+
+
+def _is_weight_of(x: Node, user: Node) -> bool:
+    """Says whether the user multiplies by the transpose of x."""
+    if user.target is torch.ops.aten.linear.default:
+        return user.args[1] is x
+    named: Any = user.kwargs
+    weights = [named.get("b"), *named.get("more_b", ())]
+    return x in weights and getattr(from_text(named["product"]), "b_is_weight", False)
+
+
+def _refuse_mask(node: Node) -> None:
+    for user in [each for each in node.users if each.args[1] != 0]:
+        if user.users:
+            raise Inexpressible("ONNX has no mask of the values that were clamped")
+        node.graph.erase_node(user)
+
+
+def _are_fresh(assemble: Node) -> bool:
+    buffers: Any = assemble.args[0]
+    return all(x.args and _name_of(x.args[0]) == "_quantize" for x in buffers)
+
+
+def _bypass_buffers(quantize: Node) -> None:
+    for buffer in list(quantize.users):
+        if not all("buffers" in user.kwargs for user in buffer.users):
+            raise Inexpressible("the model reads the buffers of a QuantizedTensor")
+        buffer.replace_all_uses_with(quantize)
+        quantize.graph.erase_node(buffer)
+
+
+def _dtypes_of(like: Any) -> Any:
+    """Returns the dtype of each result. That of a quantized one is None."""
+    if isinstance(like, (tuple, list)):
+        return [_dtypes_of(each) for each in like]
+    return None if isinstance(like, QuantizedTensor) else like.dtype
+
+
+def _narrowed(results: Any, dtypes: Any) -> Any:
+    if isinstance(results, list):
+        return [_narrowed(*pair) for pair in zip(results, dtypes, strict=False)]
+    return results.to(dtypes or torch.float32)
+
+
+def _retarget(node: Node, function: Callable[..., object], named: Arguments | None = None) -> None:
+    node.target, node.args, node.kwargs = function, (), named or {}
+
+
+def _layer_of(node: Node) -> str:
+    stack = list((node.meta.get("nn_module_stack") or {}).values())
+    return stack[-1][0] if stack else ""
+
+
+@contextlib.contextmanager
+def _in_layer(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Inexpressible as error:
+        place = f"layer {name!r}" if name else "the model's own forward"
+        raise Inexpressible(f"in {place}, {error.reason}") from None
