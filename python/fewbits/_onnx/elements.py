@@ -20,7 +20,7 @@ class Element(NamedTuple):
     opset: int  # QuantizeLinear and DequantizeLinear take the type from this opset on.
 
 
-BLOCKS_OPSET = 21
+BLOCKS_OPSET = OUTPUT_DTYPE_OPSET = 21
 # A plain cast to one of these is a Cast node.
 FLOATS: dict[Format, DataType] = {
     F32: DataType.FLOAT,

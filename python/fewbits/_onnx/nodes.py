@@ -11,10 +11,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import NameFixPass
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from .._formats import Scheme
-from .elements import Inexpressible
+from .elements import OUTPUT_DTYPE_OPSET, Inexpressible
 
 _DOMAIN = "fewbits"
 
@@ -48,6 +48,21 @@ class Nodes:
 
     def cast(self, x: torch.Tensor, to: ir.DataType) -> torch.Tensor:
         return self.add("Cast", [x], to, {"to": int(to)})
+
+    def pair(
+        self,
+        x: torch.Tensor,
+        scale: torch.Tensor,
+        zero: torch.Tensor | None,
+        kind: ir.DataType,
+        attributes: Mapping[str, int],
+    ) -> torch.Tensor:
+        """Quantizes and dequantizes."""
+        if zero is None:
+            attributes, zero = {**attributes, "lacks_zero_point": 1}, torch.zeros_like(scale)
+        factors = scale, self.cast(zero, kind)
+        codes = self.add("QuantizeLinear", [x, *factors], kind, attributes)
+        return self.add("DequantizeLinear", [codes, *factors], ir.DataType.FLOAT, attributes)
 
     def constant(
         self, name: str, array: np.ndarray, kind: ir.DataType, device: torch.device
@@ -85,6 +100,11 @@ class Nodes:
         for node in [each for each in graph.all_nodes() if each.domain == _DOMAIN]:
             (result,) = node.outputs
             result.dtype = ir.DataType(node.attributes.pop("result").as_int())
+            # An older opset needs a zero point of 0, which tells it the type.
+            if node.attributes.pop("lacks_zero_point", None) and opset >= OUTPUT_DTYPE_OPSET:
+                node.resize_inputs(2)
+                if node.op_type == "QuantizeLinear":
+                    node.attributes.add(ir.AttrInt64("output_dtype", int(result.dtype)))
             if node.op_type != "Constant":
                 node.domain, node.version = "", opset
                 continue
@@ -97,6 +117,7 @@ class Nodes:
         model.opset_imports.pop(_DOMAIN, None)
         needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
         model.ir_version = max(model.ir_version, needed)
+        RemoveUnusedNodesPass()(model)
         NameFixPass()(model)
 
 

@@ -14,11 +14,10 @@ from .._ops import Call
 from .._quant import Given
 from .._quant.custom_ops import recipe_named
 from .._quant.prologues import replayed
+from .graphs import Arguments
 from .nodes import Nodes
 from .products import multiplied, rounded_as
 from .rounding import rounded
-
-Arguments = dict[str, Any]
 
 
 def given_in(named: Arguments) -> Given:

@@ -14,24 +14,32 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from .._formats import from_text
 from .._quant import operators
 from .._quant.custom_ops import recipe_named
-from .._tensor import QuantizedTensor, structure
+from .._tensor import QuantizedTensor
 from . import weights
 from .constants import Constants
 from .elements import Inexpressible
+from .graphs import (
+    Arguments,
+    arguments_of,
+    is_linear_weight,
+    is_quantized,
+    layer_of,
+    name_of,
+    nodes_of,
+)
 from .nodes import Nodes
-from .operators import TRANSLATIONS, Arguments, given_in
+from .operators import TRANSLATIONS, given_in
 
 # A constant that comes from one of these is stored in the file, and not computed by it.
-_PACKING = ("_assemble", "quantize", "from_codes")
+_PACKING = ("_assemble", "quantize", "from_codes", "_fake_quantize")
 _READING = ("_level", "_zero_point", "_global_scale_of", "_global_scale", "_codes")
 
 
 def rewritten(program: ExportedProgram, nodes: Nodes) -> ExportedProgram:
     """Returns a copy, or the program itself if it has nothing of ours."""
-    if not any(_name_of(x) or _is_quantized(x) for x in _nodes_of(program.graph_module)):
+    if not any(name_of(x) or is_quantized(x) for x in nodes_of(program.graph_module)):
         return program
     program = copy.copy(program)
     program._graph_module = copy.deepcopy(program.graph_module)
@@ -42,9 +50,9 @@ def rewritten(program: ExportedProgram, nodes: Nodes) -> ExportedProgram:
 
 
 def refuse_leftovers(program: ExportedProgram) -> None:
-    for node in _nodes_of(program.graph_module):
-        if name := _name_of(node):
-            with _in_layer(_layer_of(node)):
+    for node in nodes_of(program.graph_module):
+        if name := name_of(node):
+            with _in_layer(layer_of(node)):
                 raise Inexpressible(
                     f"fewbits::{name} is called where it has no ONNX form, as in an expression"
                 )
@@ -62,20 +70,28 @@ class _Rewriter:
             if isinstance(x := tensors.get(spec.target or ""), torch.Tensor)
         }
         self.constants = Constants(program.graph_module, self.state)
+        # These weights serve more than linear layers, as tied embeddings do.
+        self.used_otherwise = {
+            self._key_of(node)
+            for node in nodes_of(program.graph_module)
+            if node in self.constants
+            and (name_of(node) in _PACKING or (node in self.state and is_quantized(node)))
+            and not is_linear_weight(node)
+        }
 
     def run(self) -> None:
         module = self.program.graph_module
         ends = *self.specs, *module.graph.output_node().all_input_nodes
-        if any(_is_quantized(node) and node not in self.state for node in ends):
+        if any(is_quantized(node) and node not in self.state for node in ends):
             raise Inexpressible(
                 "an input or an output of the model is a QuantizedTensor: call .dequantize() on it"
             )
         # A node's constants come before it, so they are still as they were when it reads them.
-        for node in reversed(list(_nodes_of(module))):
+        for node in reversed(list(nodes_of(module))):
             if node.op == "call_function" and not node.users and node in self.constants:
                 node.graph.erase_node(node)
             elif node.op == "call_function":
-                with _in_layer(_layer_of(node)):
+                with _in_layer(layer_of(node)):
                     self._rewrite(node)
         for node, q in self.state.items():
             if isinstance(q, QuantizedTensor):
@@ -86,10 +102,10 @@ class _Rewriter:
                 each.recompile()
 
     def _rewrite(self, node: Node) -> None:
-        name = _name_of(node)
+        name = name_of(node)
         if name is None:
             self._narrow_arguments(node)
-        elif node in self.constants and name in (*_PACKING, *_READING, "_fake_quantize"):
+        elif node in self.constants and name in (*_PACKING, *_READING):
             self._store(node, name)
         elif name in TRANSLATIONS:
             self._translate(node, name)
@@ -99,10 +115,10 @@ class _Rewriter:
 
     def _narrow_arguments(self, node: Node) -> None:
         """One of torch's operators sees a quantized tensor's values in that tensor's dtype."""
-        packed = [x for x in node.all_input_nodes if _is_quantized(x)]
+        packed = [x for x in node.all_input_nodes if is_quantized(x)]
         if packed and getattr(getattr(node.target, "_schema", None), "is_mutable", False):
             raise Inexpressible(f"{node.target} writes in place with a QuantizedTensor")
-        if _is_quantized(node) or not isinstance(node.target, torch._ops.OpOverload):
+        if is_quantized(node) or not isinstance(node.target, torch._ops.OpOverload):
             return
         for x in packed:
             with node.graph.inserting_before(node):
@@ -111,36 +127,36 @@ class _Rewriter:
             node.replace_input_with(x, narrow)
 
     def _store(self, node: Node, name: str) -> None:
-        source = self.constants.source(node)
-        key = str(self.specs[source].target) if source else node.name
         if name in _READING:
-            _retarget(node, weights.plain(self.nodes, f"{key}.{node.name}", self._value(node)))
-        elif name in _PACKING:
-            _retarget(node, self._packed(key, self._value(node), [node], torch.float32))
+            key = f"{self._key_of(node)}.{node.name}"
+            _retarget(node, weights.plain(self.nodes, key, self._value(node)))
+        elif name != "_fake_quantize":
+            _retarget(node, self._packed(node, self._value(node), torch.float32))
         else:
-            named = {each: self._value(x) for each, x in _arguments_of(node).items()}
+            named = {each: self._value(x) for each, x in arguments_of(node).items()}
             recipe = recipe_named(named["scheme"], named["rounding"], named["overflow"], False)
             packing, buffers = operators.quantize(named["x"], recipe, given_in(named))
             q = QuantizedTensor(packing, buffers, named["dtype"])
-            values = self._packed(key, q, list(node.users), named["dtype"])
+            values = self._packed(node, q, named["dtype"])
             _refuse_mask(node)
             _retarget(node, lambda: [values()])
 
     def _value(self, x: object) -> Any:
         return self.constants.value(x) if isinstance(x, Node) else x
 
-    def _packed(
-        self, key: str, q: QuantizedTensor, holders: list[Node], dtype: torch.dtype
-    ) -> weights.Tracer:
+    def _packed(self, node: Node, q: QuantizedTensor, dtype: torch.dtype) -> weights.Tracer:
         # Runtimes have kernels for a packed matrix only where MatMul takes it as it is stored.
-        if q.dim() == 2 and all(_is_weight_of(x, user) for x in holders for user in x.users):
-            turned = weights.stored(self.nodes, key, structure.permute(q, (1, 0)))
-            return lambda: turned().to(dtype).t()
-        values = weights.stored(self.nodes, key, q)
-        return lambda: values().to(dtype)
+        transposes = q.dim() == 2 and self._key_of(node) not in self.used_otherwise
+        values = weights.stored(self.nodes, self._key_of(node), q, transposes)
+        return lambda: values().to(dtype).t() if transposes else values().to(dtype)
+
+    def _key_of(self, constant: Node) -> str:
+        """Returns the name of the model's tensor that a constant comes from."""
+        source = self.constants.source(constant)
+        return str(self.specs[source].target) if source else constant.name
 
     def _translate(self, node: Node, name: str) -> None:
-        named, layer, like = _arguments_of(node), _layer_of(node), node.meta.get("val")
+        named, layer, like = arguments_of(node), layer_of(node), node.meta.get("val")
         for key, x in named.items():
             if key.endswith("zero_point") and x in self.constants:
                 zero = self._value(x)
@@ -149,7 +165,7 @@ class _Rewriter:
             _refuse_mask(node)
         elif name == "_quantize":
             _bypass_buffers(node)
-        elif name == "_assemble" and len(set(named["buffers"])) > 1 and not _are_fresh(node):
+        elif name == "_assemble" and not _are_fresh(node):
             raise Inexpressible("the codes of a QuantizedTensor are made at run time")
         dtypes = None if name == "_quantize" else _dtypes_of(like)
 
@@ -163,7 +179,7 @@ class _Rewriter:
         graph, key = node.graph, str(self.specs[node].target)
         if node.users:
             with _in_layer(key.rpartition(".")[0]):
-                values = self._packed(key, q, [node], torch.float32)
+                values = self._packed(node, q, torch.float32)
             first = min(node.users)
             with graph.inserting_before(first):
                 decoded = graph.call_function(values)
@@ -187,39 +203,6 @@ def _ordinary(x: torch.Tensor) -> torch.Tensor:
     return torch.nn.Parameter(x.data, x.requires_grad)
 
 
-def _nodes_of(module: GraphModule) -> Iterator[Node]:
-    """Yields the nodes in the order in which they run, with those of subgraphs."""
-    for node in module.graph.nodes:
-        if node.op == "get_attr":
-            inner = operator.attrgetter(node.target)(module)
-            yield from _nodes_of(inner) if isinstance(inner, GraphModule) else ()
-        yield node
-
-
-def _name_of(node: Node) -> str | None:
-    """Returns the name of the node's operator, if that is ours."""
-    is_ours = isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "fewbits"
-    return node.target._opname if is_ours else None
-
-
-def _is_quantized(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), QuantizedTensor)
-
-
-def _arguments_of(node: Any) -> Arguments:
-    defaults = {each.name: each.default_value for each in node.target._schema.arguments}
-    return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
-
-
-def _is_weight_of(x: Node, user: Node) -> bool:
-    """Says whether the user multiplies by the transpose of x."""
-    if user.target is torch.ops.aten.linear.default:
-        return user.args[1] is x
-    named: Any = user.kwargs
-    weights = [named.get("b"), *named.get("more_b", ())]
-    return x in weights and getattr(from_text(named["product"]), "b_is_weight", False)
-
-
 def _refuse_mask(node: Node) -> None:
     for user in [each for each in node.users if each.args[1] != 0]:
         if user.users:
@@ -229,7 +212,7 @@ def _refuse_mask(node: Node) -> None:
 
 def _are_fresh(assemble: Node) -> bool:
     buffers: Any = assemble.args[0]
-    return all(x.args and _name_of(x.args[0]) == "_quantize" for x in buffers)
+    return all(x.target is operator.getitem and name_of(x.args[0]) == "_quantize" for x in buffers)
 
 
 def _bypass_buffers(quantize: Node) -> None:
@@ -255,11 +238,6 @@ def _narrowed(results: Any, dtypes: Any) -> Any:
 
 def _retarget(node: Node, function: Callable[..., object], named: Arguments | None = None) -> None:
     node.target, node.args, node.kwargs = function, (), named or {}
-
-
-def _layer_of(node: Node) -> str:
-    stack = list((node.meta.get("nn_module_stack") or {}).values())
-    return stack[-1][0] if stack else ""
 
 
 @contextlib.contextmanager

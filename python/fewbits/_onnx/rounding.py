@@ -3,11 +3,11 @@
 import torch
 from onnx_ir import DataType
 
-from .._formats import Float
+from .._formats import Float, Int
 from .._quant import KEEP_INFINITY, PROPAGATE, Given, Recipe, is_float, packing_of
 from . import scales
 from .blocks import Blocks
-from .elements import FLOATS, container_of, element_of, is_float_cast, refusal
+from .elements import FLOATS, OUTPUT_DTYPE_OPSET, container_of, element_of, is_float_cast, refusal
 from .nodes import Nodes
 
 _SATURATING = ("saturate", KEEP_INFINITY, PROPAGATE)
@@ -23,24 +23,30 @@ def rounded(nodes: Nodes, x: torch.Tensor, recipe: Recipe, given: Given) -> torc
     element = element_of(scheme, is_float(given.zero_point))
     _check_options(recipe, x)
     x, blocks = x.float(), _blocks_of(x, recipe, given)
-    nodes.require(max(element.opset, blocks.opset), scheme)
     scale, zero = x.new_ones(blocks.grid), None
     if scheme.block is not None:
         scale, zero = scales.chosen(recipe, x, blocks, given)
+    zero = None if isinstance(given.zero_point, int) else zero
+    # onnxruntime drops a ReLU before a node with a float zero point, so floats must have none.
+    opset = OUTPUT_DTYPE_OPSET if isinstance(format, Float) else element.opset
+    nodes.require(max(opset, element.opset, blocks.opset), scheme)
 
+    # It also rewrites the layer before a fixed scale, in ways that are sound only for 8 bits.
+    is_misread = isinstance(format, Int) and format.bits != 8 and given.scale is not None
     # QuantizeLinear adds the zero point after rounding, and uses every code of its type.
-    adds_first = scheme.zero_point is True and not isinstance(given.zero_point, int)
-    if adds_first or container_of(format) != format:
+    adds_first = zero is not None and scheme.zero_point is True
+    if adds_first or is_misread or container_of(format) != format:
+        # The nodes then get values that are rounded already, which they leave as they are.
         step, shift = blocks.spread(scale), 0.0 if zero is None else blocks.spread(zero)
         codes = (x / step + shift).round() if adds_first else (x / step).round() + shift
         x = (codes.clamp(format.min, format.max) - shift) * step
 
-    zero = torch.zeros_like(scale) if zero is None else zero
-    factors = blocks.for_onnx(scale), nodes.cast(blocks.for_onnx(zero), element.type)
-    codes = nodes.add("QuantizeLinear", [x, *factors], element.type, blocks.attributes)
-    # Only integers have zero points to take away.
-    factors = factors[:1] if isinstance(format, Float) else factors
-    return nodes.add("DequantizeLinear", [codes, *factors], DataType.FLOAT, blocks.attributes)
+    kind = element.type
+    if zero is not None and kind is DataType.INT8:
+        # The values are the same. onnxruntime makes this change itself, but wrongly from opset 21.
+        kind, zero = DataType.UINT8, zero + 128
+    zero = None if zero is None else blocks.for_onnx(zero)
+    return nodes.pair(x, blocks.for_onnx(scale), zero, kind, blocks.attributes)
 
 
 def _check_options(recipe: Recipe, x: torch.Tensor) -> None:

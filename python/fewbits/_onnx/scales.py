@@ -23,7 +23,9 @@ def chosen(recipe: Recipe, x: Tensor, blocks: Blocks, given: Given) -> tuple[Ten
 
     def on_grid(value: float | Tensor) -> Tensor:
         value = value.float() if isinstance(value, Tensor) else x.new_full((), value)
-        return value.reshape(()).expand(blocks.grid) if is_one(value) else value.reshape(blocks.grid)
+        return (
+            value.reshape(()).expand(blocks.grid) if is_one(value) else value.reshape(blocks.grid)
+        )
 
     # The exporter drops whichever of these go unused.
     size = blocks.reduced(x.abs(), torch.amax)

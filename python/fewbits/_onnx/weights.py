@@ -7,6 +7,7 @@ import torch
 from onnx_ir import DataType
 
 from .._formats import BF16, E8M0, F32, Int
+from .._tensor import structure
 from .._tensor.tensor import LEVEL_DTYPES, QuantizedTensor
 from .blocks import Blocks
 from .elements import ELEMENTS, FLOATS, element_of, is_float_cast
@@ -16,9 +17,10 @@ from .nodes import Nodes
 Tracer = Callable[[], torch.Tensor]
 
 
-def stored(nodes: Nodes, name: str, q: QuantizedTensor) -> Tracer:
+def stored(nodes: Nodes, name: str, q: QuantizedTensor, transposes: bool) -> Tracer:
     """Reads the buffers at once, since real tensors cannot be used while torch is tracing."""
     scheme, device = q.scheme, q.device
+    q = structure.permute(q, (1, 0)) if transposes else q
     if is_float_cast(scheme):
         return _floats(nodes, name, q.dequantize(torch.float32), FLOATS[scheme.element])
     element = element_of(scheme, q._packing.float_zero_points)
