@@ -128,7 +128,7 @@ def code_of(page):
 PAGES = [
     "README.md",
     *("compat.md", "convolution.md", "descriptors.md", "files.md", "formats.md", "gemm.md"),
-    *("epilogues.md", "prologues.md", "tuning.md", "export.md"),
+    *("epilogues.md", "prologues.md", "tuning.md", "export.md", "onnx.md"),
     *("schemes.md", "levels.md", "tensors.md", "webgpu.md", "models.md", "checkpoints.md"),
 ]
 

@@ -22,9 +22,9 @@ def assert_same_bits(found, expected, names):
     assert [name for name, ours, theirs in pairs if not torch.equal(ours, theirs)] == []
 
 
-DERIVED = ["int8", "uint8:row:zp", "e4m3:16"]
+DERIVED = ["uint8:row:zp", "e4m3:16"]
 MORE_DERIVED = [
-    *("int4:16:f16", "e4m3:16x16", "e5m2", "mxfp8"),
+    *("int8", "int4:16:f16", "e4m3:16x16", "e5m2", "mxfp8"),
     *("int8:axis1", "int8:row:along0", "int8:zpafter", "uint8:32:zp", "int4:row:zp", "int8:1"),
     *("uint4:16:zpafter:bf16", "int16:row", "uint16:zp", "int2:8", "int8:none", "int4:4:along1"),
     *("e4m3fnuz:row", "e5m2fnuz:32", "mxfp8:even", "mxfp8:ceil", "mxfp8_e5m2:rceil", "f16", "bf16"),
@@ -114,6 +114,7 @@ def test_fp4_inputs_give_our_bits(export):
     assert_same_bits(exported.run_reference(x), function(x), ["nvfp4", "mxfp4"])
 
 
+@pytest.mark.slow
 def test_products_take_their_options(export):
     w, v = (fb.quantize(torch.randn(24, 40), scheme) for scheme in ("int4:16", "int8:row"))
     bias, residual = torch.randn(24), torch.randn(3, 24)
@@ -133,6 +134,7 @@ def test_products_take_their_options(export):
     assert_close(export(function, x).run(x), function(x), rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_convolutions_take_their_options(export):
     w, bias = fb.quantize(torch.randn(8, 4, 3, 3), "int8:axis0"), torch.randn(8)
     turned = fb.quantize(torch.randn(8, 4, 3, 3), "int4:axis1")

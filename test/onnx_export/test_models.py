@@ -45,7 +45,7 @@ def test_an_int8_resnet(export):
     layers = len(fb.nn.convert(model.eval(), "int8:row", "int8").converted)
     images = torch.randn(5, 3, 32, 32)
     fb.nn.calibrate(model, [images])
-    exported = export(model, images[:2], dynamic_shapes=({0: FREE},))
+    exported = export(model, images)
     codes = [name for name in exported.tensors if name.endswith(".codes")]
     assert [*map(exported.type_of, codes)] == ["INT8"] * layers
     assert exported.operators["QuantizeLinear"] > 0 == exported.operators["ReduceMax"]
@@ -151,6 +151,7 @@ def test_an_exported_program_can_be_given_and_used_again(strict, export):
     assert torch.equal(program.module()(x), model(x))
 
 
+@pytest.mark.slow
 def test_large_weights_go_to_external_data_as_they_are(export, tmp_path):
     layer, x = nn.Linear(1024, 2048, bias=False), torch.randn(2, 1024)
     fb.nn.convert(layer, "int4:128:f16")

@@ -67,7 +67,7 @@ class Blocks(NamedTuple):
         return grid
 
     def reduced(self, x: torch.Tensor, reduce: Callable[..., torch.Tensor]) -> torch.Tensor:
-        """Returns the grid of each block's least or greatest. A short block is filled with zeros."""
+        """Returns each block's least or greatest. A short block is filled with zeros."""
         if whole := [axis for axis, extent in enumerate(self.extents) if extent is None]:
             x = reduce(x, whole, keepdim=True)
         for axis, (count, extent) in enumerate(zip(self.grid, self.extents, strict=True)):

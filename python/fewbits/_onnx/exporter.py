@@ -12,7 +12,7 @@ import onnx_ir as ir
 import wrapt
 from onnxscript import version_converter
 from torch.export import ExportedProgram
-from torch.onnx import ONNXProgram, OnnxExporterError
+from torch.onnx import OnnxExporterError, ONNXProgram
 from torch.onnx._internal.exporter import _compat, _core
 
 from .elements import Inexpressible

@@ -25,8 +25,9 @@ def nodes_of(module: GraphModule) -> Iterator[Node]:
 
 def name_of(node: Node) -> str | None:
     """Returns the name of the node's operator, if that is ours."""
-    is_ours = isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "fewbits"
-    return node.target._opname if is_ours else None
+    if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "fewbits":
+        return node.target._opname
+    return None
 
 
 def is_quantized(node: Node) -> bool:

@@ -99,12 +99,12 @@ class Nodes:
         initializers: dict[str, ir.Value] = {}
         for node in [each for each in graph.all_nodes() if each.domain == _DOMAIN]:
             (result,) = node.outputs
-            result.dtype = ir.DataType(node.attributes.pop("result").as_int())
+            result.dtype = kind = ir.DataType(node.attributes.pop("result").as_int())
             # An older opset needs a zero point of 0, which tells it the type.
             if node.attributes.pop("lacks_zero_point", None) and opset >= OUTPUT_DTYPE_OPSET:
                 node.resize_inputs(2)
                 if node.op_type == "QuantizeLinear":
-                    node.attributes.add(ir.AttrInt64("output_dtype", int(result.dtype)))
+                    node.attributes.add(ir.AttrInt64("output_dtype", int(kind)))
             if node.op_type != "Constant":
                 node.domain, node.version = "", opset
                 continue

@@ -29,8 +29,8 @@ def _multiply_fused(nodes: Nodes, named: Arguments) -> list[torch.Tensor]:
     fields = {name: named[name] for name in Call._fields if name in named}
     if named.get("stored_alpha") is not None:
         fields["alpha"] = named["stored_alpha"].float().reshape(())
-    call = Call(**{name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()})
-    return multiplied(nodes, from_text(named["product"]), call)
+    fields |= {name: tuple(x) for name, x in fields.items() if isinstance(x, list)}
+    return multiplied(nodes, from_text(named["product"]), Call(**fields))
 
 
 def _by_recipe(nodes: Nodes, named: Arguments) -> torch.Tensor:
@@ -44,7 +44,7 @@ def _by_options(nodes: Nodes, named: Arguments) -> torch.Tensor:
 
 
 def _after_prologue(nodes: Nodes, named: Arguments) -> list[torch.Tensor]:
-    first, *others = replayed(named["prologue"], [named["x"], *named["inputs"]])
+    first, *others = replayed(named["prologue"], (named["x"], *named["inputs"]))
     return [_by_options(nodes, named | {"x": first}), *others]
 
 

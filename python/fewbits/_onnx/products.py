@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from .._formats import scheme as parse
 from .._ops import Call, Product, as_argument, evaluated, gives_view
+from .._ops.call import IN_SCALES, OUT_SCALES
 from .._quant import RANDOM_BITS, Given, checked_recipe, implied_scheme
 from ..conv._convolution import Convolution
 from .elements import Inexpressible
@@ -20,8 +21,9 @@ def multiplied(nodes: Nodes, product: Product, call: Call) -> list[torch.Tensor]
     is_double = torch.float64 in (call.a.dtype, call.b.dtype, product.out_dtype)
     real, a = torch.float64 if is_double else torch.float32, call.a
     if product.in_scheme:
-        given = Given(call.in_scale, call.in_zero_point, call.in_global_scale)
-        a = rounded_as(nodes, a, product.in_scheme, given, None, product.in_overflow)
+        a = rounded_as(
+            nodes, a, product.in_scheme, _given(call, IN_SCALES), None, product.in_overflow
+        )
     results = [_sums(product, each._replace(a=a.to(real))) for each in call.members()]
     if product.epilogue:
         expression = product.expression(call)
@@ -30,7 +32,7 @@ def multiplied(nodes: Nodes, product: Product, call: Call) -> list[torch.Tensor]
         results = list(evaluated(expression.text, [*results, *inputs]))
     elif expression := product.expression(call):
         results = [evaluated(expression.text, [y])[0] for y in results]
-    given = Given(call.out_scale, call.out_zero_point, call.out_global_scale)
+    given = _given(call, OUT_SCALES)
     for index, y in enumerate(results):
         if isinstance(scheme := product.of_result(index).out_scheme, str):
             results[index] = rounded_as(nodes, y, scheme, given, None, None)
@@ -51,6 +53,10 @@ def rounded_as(
     has_scale = given.scale is not None
     recipe = checked_recipe(function, implied, rounding, overflow, RANDOM_BITS, has_scale)
     return rounded(nodes, x, recipe, given)
+
+
+def _given(call: Call, fields: Sequence[str]) -> Given:
+    return Given(*(getattr(call, name) for name in fields))
 
 
 def _check(product: Product, call: Call) -> None:
