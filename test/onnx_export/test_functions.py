@@ -168,6 +168,20 @@ def test_a_tensor_that_is_written_is_no_constant(export):
     assert torch.equal(export(function, x).run(x)[0], function(x))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_buffer", [False, True])
+def test_a_weights_scales_can_be_read(is_buffer, export):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            y = fb.fake_quantize(x, "int8:row", scale=self.q.scale)
+            return y * fb.min_max(x)[1] + self.q.zero_point
+
+    model, x = Model(), torch.randn(3, 16)
+    q = fb.quantize(torch.randn(3, 16), "uint8:row:zp:f16")
+    (model.register_buffer if is_buffer else model.__setattr__)("q", q)
+    assert_close(export(model, x).run(x)[0], model(x))
+
+
 W = fb.quantize(torch.ones(4, 32), "int8:row")
 REFUSED = {
     "int8: it rounds to nearest even, and not by 'stochastic'": lambda x: fb.fake_quantize(

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, custom_ops  # noqa: F401 (it defines an operator)
 from torch.fx import GraphModule, Node
 
 from .._quant import operators
 from .._quant.custom_ops import recipe_named
-from .._tensor import QuantizedTensor
+from .._tensor.tensor import LEVEL_DTYPES, QuantizedTensor
 from . import weights
 from .constants import Constants
 from .elements import Inexpressible
@@ -103,9 +103,12 @@ class _Rewriter:
 
     def _rewrite(self, node: Node) -> None:
         name = name_of(node)
-        if name is None:
+        if node in self.constants and _reads_buffers(node):
+            key = f"{self._key_of(node)}.{node.name}"
+            _retarget(node, weights.plain(self.nodes, key, self._value(node)))
+        elif name is None:
             self._narrow_arguments(node)
-        elif node in self.constants and name in (*_PACKING, *_READING):
+        elif node in self.constants and name in _PACKING:
             self._store(node, name)
         elif name in TRANSLATIONS:
             self._translate(node, name)
@@ -127,10 +130,7 @@ class _Rewriter:
             node.replace_input_with(x, narrow)
 
     def _store(self, node: Node, name: str) -> None:
-        if name in _READING:
-            key = f"{self._key_of(node)}.{node.name}"
-            _retarget(node, weights.plain(self.nodes, key, self._value(node)))
-        elif name != "_fake_quantize":
+        if name != "_fake_quantize":
             _retarget(node, self._packed(node, self._value(node), torch.float32))
         else:
             named = {each: self._value(x) for each, x in arguments_of(node).items()}
@@ -201,6 +201,14 @@ def _ordinary(x: torch.Tensor) -> torch.Tensor:
     if isinstance(x, QuantizedTensor) or not hasattr(x, "_policy"):
         return x
     return torch.nn.Parameter(x.data, x.requires_grad)
+
+
+def _reads_buffers(node: Any) -> bool:
+    """Torch records `q.scale` as our operator, as an attribute, or as a view of bytes."""
+    if node.target is torch.ops.aten.view.dtype:
+        return node.args[1] in LEVEL_DTYPES.values()
+    is_attribute = node.target is torch.ops.export.access_subclass_inner_tensor.default
+    return name_of(node) in _READING or (is_attribute and is_quantized(node.args[0]))
 
 
 def _refuse_mask(node: Node) -> None:
