@@ -224,7 +224,7 @@ def test_a_traced_size_is_right_for_other_arguments(steps, data):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 def test_tensors_on_meta_describe_groups_of_rows_without_a_gpu(tmp_path):
-    x, w = (torch.empty(shape, dtype=BF16, device="meta") for shape in [(99, 128), (3, 64, 128)])
+    x, w = (torch.empty(shape, dtype=BF16, device="meta") for shape in [(99, 256), (3, 64, 256)])
     offsets = torch.empty(3, dtype=torch.int32, device="meta")
     kernel = Gemm(BF16, "int4:128", arch=80).kernel(
         x, fb.quantize(w, "int4:128").mT, offsets=offsets

@@ -44,7 +44,7 @@ def family_at(m, plan=PLAN):
 def test_a_record_serves_its_problem_in_its_range(tmp_path, encoding):
     assert fb.load_tuning(write(tmp_path / "a.json", RECORD, encoding=encoding)) == 1
     kernel = PLAN.kernel((512, 1024, 2048))
-    assert (tuple(kernel.tile), kernel.stages, kernel.seconds) == ((64, 128, 64), 5, 12.5e-6)
+    assert (tuple(kernel.tile), kernel.stages, kernel.seconds) == ((64, 128, 64), 5, None)
     assert "line 2 of 'a.json' chose this configuration" in kernel.notes
     assert PLAN.candidates((512, 1024, 2048))[0] == kernel
     found = [family_at(m) for m in (192, 200, 600, 641)]
@@ -100,6 +100,11 @@ def test_a_record_of_another_chip_is_skipped_with_a_note(tmp_path, cuda):
         ({"choices": {"tile": [1, 2]}}, "tile"),
         ({"choices": {"swizzle": "__class__"}}, "swizzle is '__class__'"),
         ({"choices": None}, "choices is None"),
+        ({"d": "bfloat16"}, "must have 'bf16'"),
+        ({"a": "nonsense"}, "no type or scheme"),
+        ({"layouts": "row col row"}, "layouts must be"),
+        ({"arch": 91}, "arch is 91"),
+        ({"microseconds": -1}, "must be positive"),
     ],
     ids=str,
 )

@@ -22,6 +22,7 @@ from ._gpu.family import Chip, Config, Family
 from ._gpu.keywords import fixed_by, keywords_of
 from ._gpu.ranges import to_end_of_range
 from ._gpu.source import Launch
+from ._gpu.tensor_cores.operands import lies_in_taps
 
 # The cost model ranks only within a family. Among the likeliest, the chosen family has this many
 # kernels for each one of another, and the general kernel comes after them all.
@@ -50,10 +51,12 @@ class OnNvidia(Implementation):
         # A rival is only inspected or timed, so it plans no other M.
         self._notes, self._is_rival = notes, False
         self._take(choice.family, choice.configs[0])
+        # This holds whatever the kernel, so that all the candidates have the same problem.
+        self.reads_taps = chip.is_hopper and lies_in_taps(problem)
 
     def _take(self, family: Family, config: Config) -> None:
         self.family, self.config = family, config
-        self.quantizes_input, self.reads_taps = family.quantizes_input, family.reads_taps
+        self.quantizes_input = family.quantizes_input
 
     @property
     def choices(self) -> Constraints:

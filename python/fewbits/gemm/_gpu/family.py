@@ -129,7 +129,6 @@ class Family(abc.ABC):
     has_tile_epilogue = False
     has_siblings = False  # If this is True, it can take them side by side even so.
     quantizes_input = False  # If this is True, its kernel reads the problem's `input_floats`.
-    reads_taps = False  # If this is True, it reads a data gradient's channels-last filter.
 
     def __init__(self, name: str, problem: Problem, chip: Chip, constraints: Constraints) -> None:
         """`problem` is as the kernel reads it, after any operand has been staged."""

@@ -33,7 +33,7 @@ class MainLoop(Family):
 
     def __init__(self, name: str, operands: Operands, chip: Chip, constraints: Constraints) -> None:
         super().__init__(name, operands.problem, chip, constraints)
-        self.operands, self.reads_taps = operands, operands.b_has_taps
+        self.operands = operands
         self.partial_type = operands.total_type
         self.is_unscaled = True
         self.staged, terms = operands.staged, len(operands.terms)

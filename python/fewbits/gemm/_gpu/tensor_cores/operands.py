@@ -72,7 +72,8 @@ class Operands(abc.ABC):
                     "fewbits has no such kernel for a weight's gradient of these types and channels"
                 )
             self.patches, forms = None, (None, Form())
-        self.b_has_taps = self._reads_across_k and _lies_in_taps(given, constraints)
+        has_whole_boxes = not (constraints.tile and constraints.tile[1] % 64)
+        self.b_has_taps = self._reads_across_k and has_whole_boxes and lies_in_taps(given)
         self.staged: dict[Role, Staged] = {}
         self.notes: list[str] = []
         a = self._readable(Role.A, given.a, forms[0], constraints)
@@ -158,18 +159,18 @@ def can_stage_patches(problem: Problem) -> bool:
     return is_simple and bool(problem.gather and Patches(problem, problem.gather).has_vectors)
 
 
-def _lies_in_taps(problem: Problem, constraints: Constraints) -> bool:
+def lies_in_taps(problem: Problem) -> bool:
     """Says whether B is a channels-last filter that a data gradient can read across K."""
     gather, b = problem.gather, problem.b.values
     if not (gather and gather.is_a and problem.parts == 1 and problem.b.is_aligned):
         return False
     tap = problem.n * b.element.bits
     column = Axis(tap, gather.channels, problem.k // gather.channels * tap)
-    return (
-        (b.element.bits, b.row, b.column) == (16, Axis(16), column)
-        and gather.channels % 64 == tap % VECTOR_BITS == 0
-        and not (constraints.tile and constraints.tile[1] % 64)
-    )
+    return (b.element.bits, b.row, b.column) == (
+        16,
+        Axis(16),
+        column,
+    ) and gather.channels % 64 == tap % VECTOR_BITS == 0
 
 
 def has_dense_rows(operand: Operand, inner: int) -> bool:
