@@ -76,3 +76,10 @@ def backends(device, request):
                 yield device
 
     return each
+
+
+@pytest.fixture
+def set_threads():
+    usual = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(usual)

@@ -18,13 +18,6 @@ def device():
     return "cpu"
 
 
-@pytest.fixture
-def set_threads():
-    usual = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(usual)
-
-
 def operands(sizes, signs="us"):
     torch.manual_seed(0)
     found = []

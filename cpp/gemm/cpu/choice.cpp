@@ -8,6 +8,7 @@
 #include "gemm/cpu/direct.h"
 #include "gemm/cpu/gemv.h"
 #include "gemm/cpu/patches.h"
+#include "gemm/cpu/phase.h"
 #include "gemm/cpu/writer.h"
 #include "runtime/errors.h"
 
@@ -59,6 +60,10 @@ int32_t common_segment(const Problem& problem, int32_t chunk) {
     for (const int32_t run : {run_along_k(operand->scales), run_along_k(operand->zero_points)}) {
       if (run < problem.k) segment = std::gcd(segment, run);
     }
+  }
+  // The neighbouring taps of a phase need not be neighbours in B.
+  if (segment != 0 && has_phases(problem) && problem.k > problem.gather.channels) {
+    segment = std::gcd(segment, problem.gather.channels);
   }
   return segment == 0 || segment > chunk ? std::gcd(segment, chunk) : segment;
 }
@@ -318,7 +323,10 @@ CpuDescription describe_cpu(const Problem& problem, CpuPolicy policy) {
   if (reason.empty() && !Writer::has_vector_form(with_unit_alpha)) {
     reason = "the epilogue writes this type of result an element at a time";
   }
-  const bool is_gemv = problem.m <= choice.gemv_rows, is_strips = problem.m <= choice.strip_rows;
+  // The first phase has the most rows.
+  const int32_t rows =
+      has_phases(problem) && problem.m > 0 ? Phase(problem, 0).problem().m : problem.m;
+  const bool is_gemv = rows <= choice.gemv_rows, is_strips = rows <= choice.strip_rows;
   const char* sums = "float32";
   if (choice.arithmetic == Arithmetic::kHalfwords) {
     sums = "int16 to int64";

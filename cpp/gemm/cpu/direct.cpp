@@ -13,6 +13,7 @@
 #include "gemm/cpu/direct_columns.h"
 #include "gemm/cpu/direct_slice.h"
 #include "gemm/cpu/patches.h"
+#include "gemm/cpu/phase_filter.h"
 #include "gemm/cpu/scratch.h"
 #include "gemm/cpu/ungroup.h"
 #include "gemm/cpu/writer.h"
@@ -51,13 +52,13 @@ PrefetchRange by_cache_lines(PrefetchRange range) {
 
 class DirectKernel {
  public:
-  DirectKernel(const Kernels& kernels, const Problem& flat, int filters)
+  DirectKernel(const Kernels& kernels, const Problem& flat, const Phase* phase, int filters)
       : kernels_(kernels),
         flat_(flat),
         along_(flat.gather.axes[kLast]),
         a_(kernels, flat.a),
         b_(kernels, flat.b),
-        writer_(kernels, flat, a_, b_),
+        writer_(kernels, flat, a_, b_, phase),
         filters_(filters),
         channels_(flat.gather.channels),
         line_taps_(flat.k / channels_ / along_.taps),
@@ -68,8 +69,7 @@ class DirectKernel {
         joins_lines_(channels_ % per_word_ != 0),
         is_joined_(per_word_ > 1 && (joins_lines_ || !has_own_words_)),
         slides_(per_word_ > 1 && channels_ == 1 && filters == 1 && line_taps_ == 3 &&
-                along_.taps == 3 && along_.tap_step == 1 && along_.step <= 2 &&
-                along_.divisor == 1),
+                along_.taps == 3 && along_.tap_step == 1 && along_.step <= 2),
         copies_(joins_lines_ ? ceil_div(line_taps_, per_word_) : line_taps_),
         group_words_(joins_lines_ ? channels_ : channels_ / per_word_),
         words_(copies_ * along_.taps * group_words_),
@@ -80,6 +80,7 @@ class DirectKernel {
         columns_(along_, pixels_),
         plane_pitch_((lines_ * copies_ * columns_.count() + DirectSums::kMostTilePixels) *
                      kernels.lanes) {
+    if (phase) phase_filter_.emplace(kernels, flat.b, b_, *phase);
     lay_out_words();
     bundle_taps();
   }
@@ -153,15 +154,16 @@ class DirectKernel {
     const int count = is_joined_ ? flat_.k : words_, room = round_up(count, kSpareWords);
     auto rows = row_scratch.reserve_rows<int32_t>(kSliceFilters + lanes, room + kSpareWords);
     // Rows without gaps are decoded as one stream.
-    if (is_joined_ && is_k_major(flat_.b.values) && !b_.zero_points.has_effect())
+    if (is_joined_ && !phase_filter_ && is_k_major(flat_.b.values) && !b_.zero_points.has_effect())
       rows.pitch = count;
     const Window window{{}, slice.first, slice.count, 0, flat_.k};
+    const Source& b = phase_filter_ ? *phase_filter_ : b_;
     if (per_word_ == 1) {
-      b_.floats(window, view_as<float>(rows));
+      b.floats(window, view_as<float>(rows));
     } else if (is_joined_) {
-      b_.centred(window, view_as<float>(rows));
+      b.centred(window, view_as<float>(rows));
     } else {
-      b_.integers(window, {true, false}, rows);
+      b.integers(window, {true, false}, rows);
     }
     std::fill(rows[slice.count], rows[slice.vectors[slice.vector_count - 1].first + lanes], 0);
     const auto turned = turned_scratch.reserve_rows<int32_t>(room, lanes);
@@ -326,6 +328,7 @@ class DirectKernel {
   const Problem& flat_;
   const GatherAxis along_;
   const Source a_, b_;
+  std::optional<PhaseFilter> phase_filter_;
   const Writer writer_;
   const int filters_, channels_;  // One group has this many of each.
   const int line_taps_;           // The outer spatial axes have this many taps together.
@@ -357,24 +360,20 @@ bool suits_direct(const Problem& problem, Arithmetic arithmetic) {
   const Operand& a = problem.a;
   const Axis& across = a.values.batch[kBatchAxes - 1];
   const int32_t channels = problem.gather.channels;
-  const auto has_whole_rows = [](const Result& d) {
-    return (d.values.row.stride | d.values.row.step) % 8 == 0;
-  };
-  const Result* more = problem.more_results;
   return has_narrow_groups(problem) && problem.parts() == problem.batch_shape[kBatchAxes - 1] &&
          problem.k <= kMostTerms && channels <= kMostChannels &&
          (arithmetic == Arithmetic::kFloat || arithmetic == Arithmetic::kInteger) &&
          across.run == 1 && across.stride == int64_t{channels} * a.values.element.bits &&
          a.scales.batch[kBatchAxes - 1].is_constant() &&
          a.zero_points.batch[kBatchAxes - 1].is_constant() && a.zero_points.row.is_constant() &&
-         has_whole_rows(problem.d) &&
-         std::all_of(more, more + problem.more_result_count, has_whole_rows) &&
-         int64_t{channels} * problem.parts() < INT32_MAX / 4 && ungrouped(problem);
+         has_whole_rows(problem) && int64_t{channels} * problem.parts() < INT32_MAX / 4 &&
+         ungrouped(problem);
 }
 
-void multiply_direct(const Kernels& kernels, const Problem& problem, int threads) {
+void multiply_direct(const Kernels& kernels, const Problem& problem, const Phase* phase,
+                     int threads) {
   const std::optional<OwnedProblem> flat = ungrouped(problem);
-  DirectKernel(kernels, *flat, problem.n).run(threads);
+  DirectKernel(kernels, *flat, phase, problem.n).run(threads);
 }
 
 }  // namespace fewbits::gemm::cpu

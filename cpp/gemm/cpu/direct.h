@@ -3,13 +3,15 @@
 // matrix.
 #pragma once
 
-#include "gemm/cpu/kernels.h"
+#include "gemm/cpu/phase.h"
 
 namespace fewbits::gemm::cpu {
 
 // Returns whether it is a convolution whose groups would fill little of a panel.
 bool has_narrow_groups(const Problem& problem);
 bool suits_direct(const Problem& problem, Arithmetic arithmetic);
-void multiply_direct(const Kernels& kernels, const Problem& problem, int threads);
+// The gather has no divisor. If there is a phase, the problem is its own.
+void multiply_direct(const Kernels& kernels, const Problem& problem, const Phase* phase,
+                     int threads);
 
 }  // namespace fewbits::gemm::cpu

@@ -22,28 +22,22 @@ Columns::Columns(const GatherAxis& axis, int pixels) : axis_(axis), of_taps_(axi
   for (int tap = 0; tap < axis.taps; ++tap) of_taps_[tap] += segments_[segment_of_tap[tap]].first;
 }
 
-// Where there is a divisor, the step is 1, and only every so many columns meet a pixel.
 void Columns::find_runs(int32_t first_pixel, std::vector<ColumnRun>& runs) const {
-  const int64_t step = axis_.step, divisor = axis_.divisor, stride = axis_.stride / 8;
+  const int64_t step = axis_.step, stride = axis_.stride / 8;
   runs.clear();
   for (const Segment& each : segments_) {
     const auto pad = [&](int first, int end) {
-      if (first < end) runs.push_back({each.first + first, end - first, 1, kPadding, 0});
+      if (first < end) runs.push_back({each.first + first, end - first, kPadding, 0});
     };
     const int64_t start = each.place + first_pixel * step + axis_.origin;
     const auto column_at = [&](int64_t place) {
       return static_cast<int>(std::clamp<int64_t>(ceil_div(place - start, step), 0, each.count));
     };
-    const int64_t least = round_up(std::max<int64_t>(start, 0), divisor);
-    const int first = column_at(least), end = column_at((axis_.extent - 1) * divisor + 1);
-    if (first >= end || divisor != 1) {
-      pad(0, each.count);
-    } else {
-      pad(0, first), pad(end, each.count);
-    }
+    const int first = column_at(0), end = column_at(axis_.extent);
+    pad(0, first), pad(end, each.count);
     if (first >= end) continue;
-    runs.push_back({each.first + first, ceil_div(end - first, axis_.divisor), axis_.divisor,
-                    (start + first * step) / divisor * stride, step * stride});
+    runs.push_back(
+        {each.first + first, end - first, (start + first * step) * stride, step * stride});
   }
 }
 

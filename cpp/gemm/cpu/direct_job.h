@@ -10,7 +10,7 @@ inline constexpr int kSliceFilters = 64;
 
 // These columns of a copy come from pixels that are evenly spaced in a line, or else are padding.
 struct ColumnRun {
-  int first, count, column_step;
+  int first, count;
   int64_t offset, step;  // These count bytes. The offset may be kPadding.
 };
 

@@ -51,10 +51,8 @@ void Evaluator::write(const Window& block, Rows<const float> y) const {
   const int pitch = round_up(block.columns, kSpareWords);
   const Rows<float> planes = scratch.reserve_rows<float>(plane_count * kPlaneRows, pitch);
   const auto plane = [&](int index) { return planes.from(index * kPlaneRows); };
-  Window some = block;
   for (int row = 0; row < block.rows; row += kPlaneRows) {
-    some.first_row = block.first_row + row;
-    some.rows = std::min(kPlaneRows, block.rows - row);
+    const Window some = block.some_rows(row, kPlaneRows);
     for (int i = 0; i < some.rows; ++i) std::copy_n(y[row + i], block.columns, planes[i]);
     for (int i = 0; i < problem_.input_count; ++i) {
       if (const Input& input = problem_.inputs[i]; input.values.is_present()) {

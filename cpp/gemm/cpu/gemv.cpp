@@ -294,8 +294,7 @@ void Gemv::multiply_decoded(const Window& weights, Rows<int32_t> sums) const {
   Format floats;
   kernels_.prepare_format({Storage::kFloat32, 32, false, false, nullptr}, floats);
   for (int first = 0; first < weights.rows; first += kAtOnce) {
-    Window some = weights;
-    some.first_row += first, some.rows = std::min(kAtOnce, weights.rows - first);
+    const Window some = weights.some_rows(first, kAtOnce);
     product_.b.floats(some, rows);
     for (int t = 0; t < token_count_; t += kGemvTokens) {
       kernels_.gemv_floats({as_bytes(rows), some.rows, product_.k, tokens_.from(t),

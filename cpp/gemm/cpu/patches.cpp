@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "gemm/cpu/phase.h"
 #include "gemm/cpu/scratch.h"
 
 namespace fewbits::gemm::cpu {
@@ -36,12 +37,6 @@ std::pair<Rows<uint8_t>, int> room_for(const Window& pixels, int64_t bytes) {
   const int64_t pitch = round_up(bytes, 64);
   const int count = static_cast<int>(std::clamp<int64_t>(kBytesAtOnce / pitch, 1, pixels.rows));
   return {scratch.reserve_rows<uint8_t>(count, pitch), count};
-}
-
-Window some_rows(Window window, int first, int most) {
-  window.first_row += first;
-  window.rows = std::min(most, window.rows - first);
-  return window;
 }
 
 }  // namespace
@@ -115,6 +110,10 @@ const char* Patches::obstacle(const Problem& problem, Arithmetic arithmetic) {
   if (element.bits != 8) return "patches of integers are gathered from 8 bits";
   if (!zeros.column.is_constant() || !(is_a || zeros.row.is_constant())) {
     return "the zero point changes within a patch";
+  }
+  if (has_phases(problem) && !(Phase::keeps_images_whole(problem.gather, zeros) &&
+                               Phase::keeps_images_whole(problem.gather, operand.scales))) {
+    return "the scale changes within an image";
   }
   return nullptr;
 }
@@ -198,7 +197,7 @@ void Patches::decode(const PatchWalk& walk, const Window& pixels, Rows<float> ou
   if (element_bytes_ == 4) return copy(walk, pixels, as_bytes(out));
   const auto [codes, at_once] = room_for(pixels, 2 * int64_t{pixels.columns});
   for (int row = 0; row < pixels.rows; row += at_once) {
-    const Window some = some_rows(pixels, row, at_once);
+    const Window some = pixels.some_rows(row, at_once);
     copy(walk, some, codes);
     kernels_.decode(values.format(), codes, some.rows, some.columns, out.from(row));
   }
@@ -211,7 +210,7 @@ void Patches::floats(const Window& window, Rows<float> out) const {
   thread_local Scratch scratch;
   const auto strip = scratch.reserve_rows<float>(kStrip, round_up(pixels.columns, kSpareWords));
   for (int row = 0; row < pixels.rows; row += kStrip) {
-    const Window some = some_rows(pixels, row, kStrip);
+    const Window some = pixels.some_rows(row, kStrip);
     decode(walk, some, strip);
     kernels_.transpose(view_as<int32_t>(strip), some.rows, some.columns,
                        view_as<int32_t>(out.from(0, row)));
@@ -238,7 +237,7 @@ void Patches::integers(const Window& window, IntegerForm form, Rows<int32_t> out
                 padded - pixels.columns);
   }
   for (int row = 0; row < pixels.rows; row += at_once) {
-    const Window some = some_rows(pixels, row, at_once);
+    const Window some = pixels.some_rows(row, at_once);
     copy(walk, some, bytes);
     kernels_.fill_words(form, bytes, some.rows, padded, words.from(row));
   }

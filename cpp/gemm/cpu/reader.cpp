@@ -42,7 +42,7 @@ Reader::Reader(const Kernels& kernels, const Matrix& matrix, float if_absent, co
 
 Rows<const uint8_t> Reader::bytes(const Window& window) const {
   return {matrix_.data + matrix_.offset(window.batch, window.first_row, window.first_column) / 8,
-          matrix_.row.stride / 8};
+          matrix_.row.stride * window.row_step / 8};
 }
 
 PrefetchRange Reader::upcoming(const Window& window) const {
@@ -63,15 +63,16 @@ void Reader::read_present(const Window& window, int count, Rows<float> out) cons
   const int64_t start = origin + row.offset(window.first_row);
   if (is_stream && row.run == 1 && start % 8 == 0) {
     const Rows<const uint8_t> codes = bytes(window);
-    if (row.stride == count * bits && out.pitch == count && window.rows * out.pitch < INT32_MAX) {
+    const int64_t pitch = row.stride * window.row_step;
+    if (pitch == count * bits && out.pitch == count && window.rows * out.pitch < INT32_MAX) {
       return kernels_.decode(format_, codes, 1, window.rows * count, out);
     }
-    if (row.stride % 8 == 0) return kernels_.decode(format_, codes, window.rows, count, out);
+    if (pitch % 8 == 0) return kernels_.decode(format_, codes, window.rows, count, out);
   }
   const int32_t first_entry = window.first_column / run_;
   const int64_t column_zero = origin - column.offset(window.first_column);
   for (int64_t i = 0, previous = -1; i < window.rows; ++i) {
-    const int64_t down = row.offset(static_cast<int32_t>(window.first_row + i));
+    const int64_t down = row.offset(window.row(static_cast<int>(i)));
     if (down == previous) {
       std::copy_n(out[i - 1], count, out[i]);
     } else if (is_stream && (origin + down) % 8 == 0) {

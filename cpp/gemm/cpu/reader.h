@@ -9,6 +9,14 @@ namespace fewbits::gemm::cpu {
 struct Window {
   BatchIndex batch;
   int32_t first_row, rows, first_column, columns;
+  // Only the matrices of the epilogue, which have no nested levels, may have another step.
+  int32_t row_step = 1;
+
+  int32_t row(int i) const { return first_row + i * row_step; }
+  // Returns up to `most` of the rows, from the one numbered `first` on.
+  Window some_rows(int first, int most) const {
+    return {batch, row(first), lesser(most, rows - first), first_column, columns, row_step};
+  }
 };
 
 // run_of returns how many neighbours along an axis share one entry, or kEndlessRun if all do.

@@ -69,14 +69,19 @@ const Source* Source::transposed() const { return transposed_ ? &transposed_->so
 
 template <class Read>
 void Source::in_memory_order(const Window& window, Rows<float> out, const Read& read) const {
-  if (!transposed_ || window.rows < 4) return read(*this, window, out);
+  const int step = window.row_step;
+  if (!transposed_ || window.rows < 4 || step > kSpareWords) return read(*this, window, out);
   thread_local Scratch scratch;
   constexpr int kStrip = 4 * kSpareWords;
-  const Rows<float> strip = scratch.reserve_rows<float>(kStrip, round_up(window.rows, kSpareWords));
+  const int span = (window.rows - 1) * step + 1;
+  const Rows<float> strip = scratch.reserve_rows<float>(kStrip, round_up(span, kSpareWords));
   for (int j = 0, count; j < window.columns; j += count) {
     count = std::min(kStrip, window.columns - j);
     read(transposed_->source,
-         {window.batch, window.first_column + j, count, window.first_row, window.rows}, strip);
+         {window.batch, window.first_column + j, count, window.first_row, span}, strip);
+    for (int column = 0; step > 1 && column < count; ++column) {
+      for (int i = 1; i < window.rows; ++i) strip[column][i] = strip[column][i * step];
+    }
     kernels_.transpose(view_as<int32_t>(strip), count, window.rows,
                        view_as<int32_t>(out.from(0, j)));
   }
@@ -191,9 +196,7 @@ void Source::floats_in_passes(const Window& window, Rows<float> out) const {
   const bool has_passes = scales.has_effect() || zero_points.has_effect();
   const int at_once = has_passes && is_k_major(values.matrix()) ? 12 : window.rows;
   for (int row = 0; row < window.rows; row += at_once) {
-    Window some = window;
-    some.first_row += row;
-    some.rows = std::min(at_once, window.rows - row);
+    const Window some = window.some_rows(row, at_once);
     values.read(some, out.from(row));
     zero_points.combine(Combine::kSubtract, some, out.from(row));
     scales.combine(Combine::kMultiply, some, out.from(row));

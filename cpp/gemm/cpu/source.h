@@ -25,11 +25,11 @@ class Source {
   // Writes the dequantized values.
   virtual void floats(const Window& window, Rows<float> out) const;
   // Writes the values less their zero points.
-  void centred(const Window& window, Rows<float> out) const;
+  virtual void centred(const Window& window, Rows<float> out) const;
   // These two write words of two numbers: the dequantized values, rounded to nearest, or one digit
   // of the centred integers. What follows the last column may be anything. The first returns
   // whether any of its numbers could be tiny (panel_job.h).
-  bool bfloat16s(const Window& window, Rows<int32_t> out) const;
+  virtual bool bfloat16s(const Window& window, Rows<int32_t> out) const;
   void halfwords(const Window& window, Digit digit, Rows<int32_t> out) const;
   // Writes the codes as words. They must be integers of up to 8 bits.
   virtual void integers(const Window& window, IntegerForm form, Rows<int32_t> out) const;
@@ -41,7 +41,7 @@ class Source {
 
   // Returns the integer codes as bytes, in place if possible. A copy is valid until the thread's
   // next call.
-  Rows<const uint8_t> bytes(const Window& window) const;
+  virtual Rows<const uint8_t> bytes(const Window& window) const;
 
   // Returns the form that needs no flip, if the instruction set allows one.
   IntegerForm own_form() const;
@@ -57,10 +57,10 @@ class Source {
   }
   // Writes the zero point of the integers in that form, densely, for each row and each `segment`
   // columns.
-  void zeros(const Window& window, IntegerForm form, int segment, int32_t* out) const;
+  virtual void zeros(const Window& window, IntegerForm form, int segment, int32_t* out) const;
 
   // Writes the value of one integer step, in the same order.
-  void steps(const Window& window, int segment, float* out) const;
+  virtual void steps(const Window& window, int segment, float* out) const;
 
   // Returns the operand's transpose if that is K-major and the operand is not, and otherwise null.
   const Source* transposed() const;

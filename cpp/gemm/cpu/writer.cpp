@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "gemm/cpu/evaluator.h"
+#include "gemm/cpu/phase.h"
 #include "gemm/cpu/scratch.h"
 #include "gemm/epilogue.h"
 
@@ -32,6 +33,14 @@ bool is_stored_by_vectors(const Result& result) {
 
 }  // namespace
 
+bool has_whole_rows(const Problem& problem) {
+  const auto is_whole = [](const Result& d) {
+    return (d.values.row.stride | d.values.row.step) % 8 == 0;
+  };
+  const Result* more = problem.more_results;
+  return is_whole(problem.d) && std::all_of(more, more + problem.more_result_count, is_whole);
+}
+
 bool Writer::has_vector_form(const Problem& problem) {
   const Result* more = problem.more_results;
   return keeps_sums(problem) ||
@@ -40,9 +49,10 @@ bool Writer::has_vector_form(const Problem& problem) {
 }
 
 Writer::Writer(const Kernels& kernels, const Problem& problem, const Source& a, const Source& b,
-               bool applies_scales)
+               const Phase* phase, bool applies_scales)
     : kernels_(kernels),
       problem_(problem),
+      phase_(phase),
       a_(a),
       b_(b),
       c_(kernels, problem.c),
@@ -62,23 +72,50 @@ Writer::Writer(const Kernels& kernels, const Problem& problem, const Source& a, 
 
 Writer::~Writer() = default;
 
-void Writer::write_wide(const Window& block, Rows<const int64_t> sums, Rows<int32_t> room,
-                        const ColumnOperands& operands) const {
-  const bool takes_floats = has_vector_form_ && !keeps_sums_;
+Window Writer::first_line(const Window& block) const {
+  return phase_ ? phase_->first_line(block) : block;
+}
+
+template <class Write>
+void Writer::for_each_line(const Window& block, const Write& write) const {
+  for (int i = 0; i < block.rows;) {
+    const Window line = first_line(block.some_rows(i, block.rows));
+    write(line, i);
+    i += line.rows;
+  }
+}
+
+template <class Sum>
+void Writer::write_elements(const Window& block, Rows<const Sum> sums) const {
   for (int i = 0; i < block.rows; ++i) {
-    if (takes_floats) kernels_.wide_to_floats(sums[i], block.columns, view_as<float>(room)[i]);
-    for (int j = 0; !takes_floats && j < block.columns; ++j) {
-      write_result<int64_t>(problem_, block.batch, block.first_row + i, block.first_column + j,
-                            {sums[i][j], 0}, true);
+    for (int j = 0; j < block.columns; ++j) {
+      const int32_t m = block.row(i), n = block.first_column + j;
+      if (are_integers_) {
+        write_result<int64_t>(problem_, block.batch, m, n, {sums[i][j], 0}, true);
+      } else {
+        const float sum = bit_cast<float>(static_cast<int32_t>(sums[i][j]));
+        write_result<float>(problem_, block.batch, m, n, {sum, 0}, false);
+      }
     }
   }
-  if (takes_floats) finish(block, room, true, operands);
+}
+
+void Writer::write_wide(const Window& block, Rows<const int64_t> sums, Rows<int32_t> room,
+                        const ColumnOperands& operands) const {
+  for_each_line(block, [&](const Window& line, int first) {
+    if (keeps_sums_ || !has_vector_form_) return write_elements(line, sums.from(first));
+    for (int i = 0; i < line.rows; ++i) {
+      kernels_.wide_to_floats(sums[first + i], line.columns, view_as<float>(room)[i]);
+    }
+    finish(line, room, true, operands);
+  });
 }
 
 void Writer::read_row_factors(const Window& block, float* out) const {
   *out = 1;
   if (applies_scales_)
-    a_.scales.read_entries({block.batch, block.first_row, block.rows, 0, 1}, {out, 1});
+    a_.scales.read_entries({block.batch, block.first_row, block.rows, 0, 1, block.row_step},
+                           {out, 1});
   const float alpha = static_cast<float>(problem_.alpha().real);
   for (int i = 0; alpha != 1 && i < block.rows; ++i) out[i] *= alpha;
 }
@@ -114,25 +151,18 @@ void Writer::write(const Window& block, Rows<int32_t> sums) const {
 }
 
 void Writer::write(const Window& block, Rows<int32_t> sums, const ColumnOperands& operands) const {
-  if (keeps_sums_) return store_patterns(block, sums);
-  if (has_vector_form_) return finish(block, sums, !are_integers_, operands);
-  for (int i = 0; i < block.rows; ++i) {
-    for (int j = 0; j < block.columns; ++j) {
-      const int32_t m = block.first_row + i, n = block.first_column + j;
-      if (are_integers_) {
-        write_result<int64_t>(problem_, block.batch, m, n, {sums[i][j], 0}, true);
-      } else {
-        write_result<float>(problem_, block.batch, m, n, {bit_cast<float>(sums[i][j]), 0}, false);
-      }
-    }
-  }
+  for_each_line(block, [&](const Window& line, int first) {
+    if (keeps_sums_) return store_patterns(line, sums.from(first));
+    if (has_vector_form_) return finish(line, sums.from(first), !are_integers_, operands);
+    write_elements<int32_t>(line, sums.from(first));
+  });
 }
 
 void Writer::store_patterns(const Window& block, Rows<const int32_t> patterns) const {
   const Matrix& d = problem_.d.values;
   const bool is_plain_copy = d.element.bits == 32 && is_k_major(d);
   for (int i = 0; i < block.rows; ++i) {
-    const int64_t start = d.offset(block.batch, block.first_row + i, 0);
+    const int64_t start = d.offset(block.batch, block.row(i), 0);
     if (is_plain_copy) {
       std::copy_n(patterns[i], block.columns,
                   reinterpret_cast<int32_t*>(d.data + start / 8) + block.first_column);
@@ -165,7 +195,7 @@ Results Writer::results_of(const Window& block, const ColumnOperands& operands,
     results.d_zero_points = {operands.d_zero_points + skipped, 0};
   if (is_direct_) {
     results.destination = {d.data + d.offset(block.batch, block.first_row, block.first_column) / 8,
-                           (d.row.run > 1 ? d.row.step : d.row.stride) / 8};
+                           (d.row.run > 1 ? d.row.step : d.row.stride) * block.row_step / 8};
   }
   return results;
 }
@@ -175,8 +205,10 @@ bool Writer::multiply_and_write(const PanelProduct& job, const Window& block,
   if (keeps_sums_ || !has_vector_form_ || evaluator_ || has_planes_ ||
       problem_.d.values.row.run > 1)
     return false;
+  const Window line = first_line(block);
   alignas(64) ColumnOperands::Entries row_factors;
-  return kernels_.multiply_and_finish(job, problem_, results_of(block, operands, row_factors));
+  return line.rows == block.rows &&
+         kernels_.multiply_and_finish(job, problem_, results_of(line, operands, row_factors));
 }
 
 void Writer::finish(const Window& block, Rows<int32_t> sums, bool are_floats,
@@ -190,10 +222,11 @@ void Writer::finish(const Window& block, Rows<int32_t> sums, bool are_floats,
   const int32_t run = problem_.d.values.row.run;
   Window some = block;
   for (int row = 0; row < block.rows; row += some.rows) {
-    some.first_row = block.first_row + row;
-    some.rows = std::min(has_planes_ ? kPlaneRows : kMostBlockColumns, block.rows - row);
+    some = block.some_rows(row, has_planes_ ? kPlaneRows : kMostBlockColumns);
     // Rows are evenly spaced only within a run.
-    if (is_direct_ && run > 1) some.rows = std::min(some.rows, run - some.first_row % run);
+    if (is_direct_ && run > 1) {
+      some.rows = std::min(some.rows, (run - 1 - some.first_row % run) / some.row_step + 1);
+    }
     alignas(64) ColumnOperands::Entries row_factors;
     Results results = results_of(some, operands, row_factors);
     results.sums = sums.from(row), results.are_integers = !are_floats;

@@ -16,14 +16,19 @@ struct ColumnOperands {
   int32_t first_column = -1;
 };
 
+// Returns whether the rows of every result start on bytes.
+bool has_whole_rows(const Problem& problem);
+
 class Evaluator;
+class Phase;
 
 class Writer {
  public:
   // The writer applies the operands' scales to integer sums. Other sums include them already,
-  // unless `applies_scales` says otherwise, which needs the vector form.
+  // unless `applies_scales` says otherwise, which needs the vector form. With a phase, blocks count
+  // the rows of that phase.
   Writer(const Kernels& kernels, const Problem& problem, const Source& a, const Source& b,
-         bool applies_scales = false);
+         const Phase* phase = nullptr, bool applies_scales = false);
   ~Writer();
 
   // Writes up to kMostBlockColumns rows and columns of int32 or float32 sums, and overwrites
@@ -40,12 +45,19 @@ class Writer {
   void write_wide(const Window& block, Rows<const int64_t> sums, Rows<int32_t> room,
                   const ColumnOperands& operands) const;
 
-  PrefetchRange upcoming(const Window& block) const { return d_.upcoming(block); }
+  PrefetchRange upcoming(const Window& block) const { return d_.upcoming(first_line(block)); }
 
   // Returns whether the epilogue runs on vectors, rather than on one element at a time.
   static bool has_vector_form(const Problem& problem);
 
  private:
+  // A line is those rows of a block that are evenly spaced in D. All else here takes lines.
+  Window first_line(const Window& block) const;
+  // Calls write(line, i) for each line, which starts at row i of the block.
+  template <class Write>
+  void for_each_line(const Window& block, const Write& write) const;
+  template <class Sum>
+  void write_elements(const Window& block, Rows<const Sum> sums) const;
   void read_row_factors(const Window& block, float* out) const;
   // Fills in everything but the sums and the per-element operands. `row_factors` is scratch memory.
   Results results_of(const Window& block, const ColumnOperands& operands, float* row_factors) const;
@@ -55,6 +67,7 @@ class Writer {
 
   const Kernels& kernels_;
   const Problem& problem_;
+  const Phase* const phase_;
   const Source &a_, &b_;
   const Source c_, d_;
   const Reader bias_;

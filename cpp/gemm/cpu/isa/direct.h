@@ -12,9 +12,8 @@ namespace fewbits::gemm::cpu::FEWBITS_ISA {
 template <int kLines, class Part, class Write>
 FB_INLINE void copy_run(const LineCopy& job, const ColumnRun run, int plane, Write write) {
   const Ints padding = Ints{} + static_cast<uint8_t>(job.zeros ^ job.flip) * 0x01010101;
-  const int64_t to_step = run.column_step * kLanes;
   int32_t* to = job.out[plane] + run.first * kLanes;
-  const int32_t* const end = to + run.count * to_step;
+  const int32_t* const end = to + run.count * kLanes;
   const uint8_t* from[kLines];
   int64_t steps[kLines];
   bool is_safe = true;
@@ -27,7 +26,7 @@ FB_INLINE void copy_run(const LineCopy& job, const ColumnRun run, int plane, Wri
     is_safe &= !line || job.end - from[i] >= (run.count - 1) * run.step + int64_t{sizeof(Part)};
   }
   const auto copy = [&](auto read) FB_LAMBDA {
-    for (; to != end; to += to_step) {
+    for (; to != end; to += kLanes) {
       write(read, to);
       FB_UNROLL
       for (int i = 0; i < kLines; ++i) from[i] += steps[i];
