@@ -14,6 +14,7 @@ from .._tensor.from_codes import from_codes
 from .._tensor.quantize import quantize
 from ..conv import Conv, Operator
 from ..conv._functional import conv2d
+from . import transposed
 from .harness import Result, cold_copies, compare, geometric_mean, in_turn
 
 DEVICES = ("cpu", "cuda")
@@ -78,6 +79,8 @@ GROUPED = (
 
 
 def run(device: str) -> Iterator[Result]:
+    if device in transposed.DEVICES:
+        yield from transposed.run(device)
     if device == "cpu":
         if not torch.backends.mkldnn.is_available():
             return
