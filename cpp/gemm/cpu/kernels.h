@@ -24,6 +24,11 @@ struct Results {
   const float* bias;  // It is filled with -0 if there is no bias.
   Rows<const float> c, d_scales, d_zero_points;
   Rows<uint8_t> destination;  // If it is null, the results' bits are left in `sums`.
+  const int32_t* places;  // If it is not null, it says which row of `destination` each row goes to.
+
+  FB_INLINE uint8_t* destination_of(int row) const {
+    return destination[places ? places[row] : row];
+  }
 };
 
 // These are the scales, zero points and biases of some rows of codes, which all have one entry for

@@ -81,17 +81,17 @@ void Phase::list_columns(const Selection (&taps)[kSpatialAxes]) {
   }
 }
 
-Window Phase::first_line(Window block) const {
+Phase::Line Phase::line_from(int32_t row) const {
   constexpr int kLast = kSpatialAxes - 1;
-  const Pixel pixel = problem_.gather.pixel(block.first_row);
-  block.first_row = pixel.image;
+  const Pixel pixel = problem_.gather.pixel(row);
+  int32_t first = pixel.image;
+  FB_UNROLL
   for (int i = 0; i < kSpatialAxes; ++i) {
     const Selection& each = positions_[i];
-    block.first_row = block.first_row * each.extent + each.first + pixel.position[i] * each.step;
+    first = first * each.extent + each.first + pixel.position[i] * each.step;
   }
-  block.rows = std::min(block.rows, problem_.gather.axes[kLast].positions - pixel.position[kLast]);
-  block.row_step = positions_[kLast].step;
-  return block;
+  return {first, positions_[kLast].step,
+          problem_.gather.axes[kLast].positions - pixel.position[kLast]};
 }
 
 Window Phase::first_taps(Window window) const {

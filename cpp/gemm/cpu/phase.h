@@ -34,8 +34,12 @@ class Phase {
   // Returns the K of the whole.
   int32_t all_columns() const { return all_columns_; }
 
-  // Returns where the block's first rows lie in the result, for as long as they are evenly spaced.
-  Window first_line(Window block) const;
+  // These rows of the result are evenly spaced.
+  struct Line {
+    int32_t first, step, count;
+  };
+  // Returns where the phase's rows lie in the result, from `row` to the end of the last axis.
+  Line line_from(int32_t row) const;
   // Returns where the window's first columns lie in B, for as long as they are contiguous.
   Window first_taps(Window window) const;
 

@@ -42,7 +42,25 @@ Reader::Reader(const Kernels& kernels, const Matrix& matrix, float if_absent, co
 
 Rows<const uint8_t> Reader::bytes(const Window& window) const {
   return {matrix_.data + matrix_.offset(window.batch, window.first_row, window.first_column) / 8,
-          matrix_.row.stride * window.row_step / 8};
+          matrix_.row.stride / 8};
+}
+
+bool Reader::has_gaps() const {
+  const int bits = matrix_.element.bits;
+  return matrix_.column.run > 1 && matrix_.column.step == bits &&
+         (bits == 8 || bits == 16 || bits == 32);
+}
+
+void Reader::copy_row(const Window& window, int row, uint8_t* out) const {
+  const Axis& column = matrix_.column;
+  const int64_t size = column.step / 8, run = column.run * size;
+  int64_t skipped = window.first_column % column.run * size;
+  int64_t start = matrix_.offset(window.batch, window.row(row), window.first_column) / 8 - skipped;
+  for (int64_t left = window.columns * size; left > 0; start += column.stride / 8, skipped = 0) {
+    const int64_t length = std::min(left, run - skipped);
+    out = std::copy_n(matrix_.data + start + skipped, length, out);
+    left -= length;
+  }
 }
 
 PrefetchRange Reader::upcoming(const Window& window) const {
@@ -61,14 +79,17 @@ void Reader::read_present(const Window& window, int count, Rows<float> out) cons
                          (count == 1 || (column.stride == bits && column.run == run_));
   const int64_t origin = matrix_.offset(window.batch, 0, window.first_column);
   const int64_t start = origin + row.offset(window.first_row);
-  if (is_stream && row.run == 1 && start % 8 == 0) {
+  if (is_stream && row.run == 1 && start % 8 == 0 && !window.places) {
     const Rows<const uint8_t> codes = bytes(window);
-    const int64_t pitch = row.stride * window.row_step;
-    if (pitch == count * bits && out.pitch == count && window.rows * out.pitch < INT32_MAX) {
+    if (row.stride == count * bits && out.pitch == count && window.rows * out.pitch < INT32_MAX) {
       return kernels_.decode(format_, codes, 1, window.rows * count, out);
     }
-    if (pitch % 8 == 0) return kernels_.decode(format_, codes, window.rows, count, out);
+    if (row.stride % 8 == 0) return kernels_.decode(format_, codes, window.rows, count, out);
   }
+  thread_local Scratch scratch;
+  uint8_t* const closed = has_gaps() && format_.decoder != Format::Decoder::kNone
+                              ? scratch.reserve<uint8_t>(count * bits / 8)
+                              : nullptr;
   const int32_t first_entry = window.first_column / run_;
   const int64_t column_zero = origin - column.offset(window.first_column);
   for (int64_t i = 0, previous = -1; i < window.rows; ++i) {
@@ -77,6 +98,9 @@ void Reader::read_present(const Window& window, int count, Rows<float> out) cons
       std::copy_n(out[i - 1], count, out[i]);
     } else if (is_stream && (origin + down) % 8 == 0) {
       kernels_.decode(format_, {matrix_.data + (origin + down) / 8, 0}, 1, count, out.from(i));
+    } else if (closed) {
+      copy_row(window, static_cast<int>(i), closed);
+      kernels_.decode(format_, {closed, 0}, 1, count, out.from(i));
     } else {
       for (int j = 0; j < count; ++j) {
         out[i][j] =

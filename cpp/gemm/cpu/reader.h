@@ -9,13 +9,21 @@ namespace fewbits::gemm::cpu {
 struct Window {
   BatchIndex batch;
   int32_t first_row, rows, first_column, columns;
-  // Only the matrices of the epilogue, which have no nested levels, may have another step.
-  int32_t row_step = 1;
+  // If it is not null, it says how far each row lies from `first_row`, in rising order. Only the
+  // matrices of the epilogue, which have no nested levels, are read at such places.
+  const int32_t* places = nullptr;
 
-  int32_t row(int i) const { return first_row + i * row_step; }
+  int32_t row(int i) const { return first_row + (places ? places[i] : i); }
   // Returns up to `most` of the rows, from the one numbered `first` on.
   Window some_rows(int first, int most) const {
-    return {batch, row(first), lesser(most, rows - first), first_column, columns, row_step};
+    Window some = *this;
+    some.rows = lesser(most, rows - first);
+    if (places) {
+      some.places += first;
+    } else {
+      some.first_row += first;
+    }
+    return some;
   }
 };
 
@@ -54,8 +62,14 @@ class Reader {
   bool rows_are_equal() const { return !matrix_.is_present() || matrix_.row.is_constant(); }
 
   // Returns where the window's rows start. The row axis must have no runs, and its stride must be
-  // whole bytes.
+  // whole bytes. The window has no `places`.
   Rows<const uint8_t> bytes(const Window& window) const;
+
+  // Returns whether each row is made of contiguous runs of whole bytes, with gaps between them. A
+  // data gradient's filters are, since the other groups' lie between their taps.
+  bool has_gaps() const;
+  // Copies such a row of the window, without the gaps.
+  void copy_row(const Window& window, int row, uint8_t* out) const;
 
   // Returns the window's memory if the matrix is K-major, and otherwise an empty range.
   PrefetchRange upcoming(const Window& window) const;

@@ -69,18 +69,18 @@ const Source* Source::transposed() const { return transposed_ ? &transposed_->so
 
 template <class Read>
 void Source::in_memory_order(const Window& window, Rows<float> out, const Read& read) const {
-  const int step = window.row_step;
-  if (!transposed_ || window.rows < 4 || step > kSpareWords) return read(*this, window, out);
+  if (!transposed_ || window.rows < 4) return read(*this, window, out);
+  // Rows that lie a few apart are read with those between them.
+  const int32_t first = window.row(0), span = window.row(window.rows - 1) - first + 1;
+  if (span / window.rows > kSpareWords) return read(*this, window, out);
   thread_local Scratch scratch;
   constexpr int kStrip = 4 * kSpareWords;
-  const int span = (window.rows - 1) * step + 1;
   const Rows<float> strip = scratch.reserve_rows<float>(kStrip, round_up(span, kSpareWords));
   for (int j = 0, count; j < window.columns; j += count) {
     count = std::min(kStrip, window.columns - j);
-    read(transposed_->source,
-         {window.batch, window.first_column + j, count, window.first_row, span}, strip);
-    for (int column = 0; step > 1 && column < count; ++column) {
-      for (int i = 1; i < window.rows; ++i) strip[column][i] = strip[column][i * step];
+    read(transposed_->source, {window.batch, window.first_column + j, count, first, span}, strip);
+    for (int column = 0; span > window.rows && column < count; ++column) {
+      for (int i = 1; i < window.rows; ++i) strip[column][i] = strip[column][window.row(i) - first];
     }
     kernels_.transpose(view_as<int32_t>(strip), count, window.rows,
                        view_as<int32_t>(out.from(0, j)));
@@ -109,7 +109,8 @@ std::optional<BlockEntries> Source::block_entries(const Window& window) const {
   // A vector's codes must lie within 16 bytes.
   const bool is_integer =
       format.is_integer && format.fraction == 0 && format.bits * kernels_.lanes <= 128;
-  if (!(is_short || is_integer) || !is_k_major(values.matrix()) || window.first_column % 8 != 0) {
+  if (!(is_short || is_integer) || !is_k_major(values.matrix()) || window.first_column % 8 != 0 ||
+      window.places) {
     return std::nullopt;
   }
   const int32_t run = scales.run();
@@ -220,6 +221,8 @@ Rows<const uint8_t> Source::bytes(const Window& window) const {
   const Rows<uint8_t> out = as_bytes(room_for_bytes(scratch, window.rows, window.columns));
   if (is_stream) {
     kernels_.unpack(bits, is_signed, values.bytes(window), window.rows, window.columns, out);
+  } else if (values.has_gaps()) {
+    for (int i = 0; i < window.rows; ++i) values.copy_row(window, i, out[i]);
   } else {
     const uint64_t sign = uint64_t{is_signed} << (bits - 1);
     for (int i = 0; i < window.rows; ++i) {

@@ -65,56 +65,54 @@ Writer::Writer(const Kernels& kernels, const Problem& problem, const Source& a, 
       rows_share_factor_(!applies_scales_ || a.scales.rows_are_equal()),
       has_planes_(c_.values.has_effect() || !d_.scales.rows_are_equal() ||
                   !d_.zero_points.rows_are_equal()),
-      is_direct_(has_dense_rows(problem.d.values)),
+      // The places of a convolution's rows count strides, and so cannot follow runs.
+      is_direct_(has_dense_rows(problem.d.values) &&
+                 (problem.d.values.row.run == 1 || problem.gather.operand == Gathered::kNone)),
       evaluator_(problem.function == Function::kOther && has_vector_form_
                      ? std::make_unique<Evaluator>(kernels, problem)
                      : nullptr) {}
 
 Writer::~Writer() = default;
 
-Window Writer::first_line(const Window& block) const {
-  return phase_ ? phase_->first_line(block) : block;
-}
-
-template <class Write>
-void Writer::for_each_line(const Window& block, const Write& write) const {
+Window Writer::placed(const Window& block, Places& places) const {
+  if (!phase_) return block;
   for (int i = 0; i < block.rows;) {
-    const Window line = first_line(block.some_rows(i, block.rows));
-    write(line, i);
-    i += line.rows;
+    const Phase::Line line = phase_->line_from(block.first_row + i);
+    const int count = std::min(line.count, block.rows - i);
+    for (int j = 0; j < count; ++j) places[i++] = line.first + j * line.step;
   }
+  return {block.batch, 0, block.rows, block.first_column, block.columns, places};
 }
 
-template <class Sum>
-void Writer::write_elements(const Window& block, Rows<const Sum> sums) const {
-  for (int i = 0; i < block.rows; ++i) {
-    for (int j = 0; j < block.columns; ++j) {
-      const int32_t m = block.row(i), n = block.first_column + j;
-      if (are_integers_) {
-        write_result<int64_t>(problem_, block.batch, m, n, {sums[i][j], 0}, true);
-      } else {
-        const float sum = bit_cast<float>(static_cast<int32_t>(sums[i][j]));
-        write_result<float>(problem_, block.batch, m, n, {sum, 0}, false);
-      }
-    }
-  }
+// Of a phase's rows, only the first line is a range.
+PrefetchRange Writer::upcoming(const Window& block) const {
+  if (!phase_) return d_.upcoming(block);
+  const Phase::Line line = phase_->line_from(block.first_row);
+  PrefetchRange range = d_.upcoming({block.batch, line.first, std::min(line.count, block.rows),
+                                     block.first_column, block.columns});
+  range.rows.pitch *= line.step;
+  return range;
 }
 
-void Writer::write_wide(const Window& block, Rows<const int64_t> sums, Rows<int32_t> room,
+void Writer::write_wide(const Window& given, Rows<const int64_t> sums, Rows<int32_t> room,
                         const ColumnOperands& operands) const {
-  for_each_line(block, [&](const Window& line, int first) {
-    if (keeps_sums_ || !has_vector_form_) return write_elements(line, sums.from(first));
-    for (int i = 0; i < line.rows; ++i) {
-      kernels_.wide_to_floats(sums[first + i], line.columns, view_as<float>(room)[i]);
+  Places places;
+  const Window block = placed(given, places);
+  const bool takes_floats = has_vector_form_ && !keeps_sums_;
+  for (int i = 0; i < block.rows; ++i) {
+    if (takes_floats) kernels_.wide_to_floats(sums[i], block.columns, view_as<float>(room)[i]);
+    for (int j = 0; !takes_floats && j < block.columns; ++j) {
+      write_result<int64_t>(problem_, block.batch, block.row(i), block.first_column + j,
+                            {sums[i][j], 0}, true);
     }
-    finish(line, room, true, operands);
-  });
+  }
+  if (takes_floats) finish(block, room, true, operands);
 }
 
 void Writer::read_row_factors(const Window& block, float* out) const {
   *out = 1;
   if (applies_scales_)
-    a_.scales.read_entries({block.batch, block.first_row, block.rows, 0, 1, block.row_step},
+    a_.scales.read_entries({block.batch, block.first_row, block.rows, 0, 1, block.places},
                            {out, 1});
   const float alpha = static_cast<float>(problem_.alpha().real);
   for (int i = 0; alpha != 1 && i < block.rows; ++i) out[i] *= alpha;
@@ -150,12 +148,21 @@ void Writer::write(const Window& block, Rows<int32_t> sums) const {
   write(block, sums, operands);
 }
 
-void Writer::write(const Window& block, Rows<int32_t> sums, const ColumnOperands& operands) const {
-  for_each_line(block, [&](const Window& line, int first) {
-    if (keeps_sums_) return store_patterns(line, sums.from(first));
-    if (has_vector_form_) return finish(line, sums.from(first), !are_integers_, operands);
-    write_elements<int32_t>(line, sums.from(first));
-  });
+void Writer::write(const Window& given, Rows<int32_t> sums, const ColumnOperands& operands) const {
+  Places places;
+  const Window block = placed(given, places);
+  if (keeps_sums_) return store_patterns(block, sums);
+  if (has_vector_form_) return finish(block, sums, !are_integers_, operands);
+  for (int i = 0; i < block.rows; ++i) {
+    for (int j = 0; j < block.columns; ++j) {
+      const int32_t m = block.row(i), n = block.first_column + j;
+      if (are_integers_) {
+        write_result<int64_t>(problem_, block.batch, m, n, {sums[i][j], 0}, true);
+      } else {
+        write_result<float>(problem_, block.batch, m, n, {bit_cast<float>(sums[i][j]), 0}, false);
+      }
+    }
+  }
 }
 
 void Writer::store_patterns(const Window& block, Rows<const int32_t> patterns) const {
@@ -195,7 +202,8 @@ Results Writer::results_of(const Window& block, const ColumnOperands& operands,
     results.d_zero_points = {operands.d_zero_points + skipped, 0};
   if (is_direct_) {
     results.destination = {d.data + d.offset(block.batch, block.first_row, block.first_column) / 8,
-                           (d.row.run > 1 ? d.row.step : d.row.stride) * block.row_step / 8};
+                           (d.row.run > 1 ? d.row.step : d.row.stride) / 8};
+    results.places = block.places;
   }
   return results;
 }
@@ -205,10 +213,10 @@ bool Writer::multiply_and_write(const PanelProduct& job, const Window& block,
   if (keeps_sums_ || !has_vector_form_ || evaluator_ || has_planes_ ||
       problem_.d.values.row.run > 1)
     return false;
-  const Window line = first_line(block);
   alignas(64) ColumnOperands::Entries row_factors;
-  return line.rows == block.rows &&
-         kernels_.multiply_and_finish(job, problem_, results_of(line, operands, row_factors));
+  Places places;
+  return kernels_.multiply_and_finish(job, problem_,
+                                      results_of(placed(block, places), operands, row_factors));
 }
 
 void Writer::finish(const Window& block, Rows<int32_t> sums, bool are_floats,
@@ -224,9 +232,7 @@ void Writer::finish(const Window& block, Rows<int32_t> sums, bool are_floats,
   for (int row = 0; row < block.rows; row += some.rows) {
     some = block.some_rows(row, has_planes_ ? kPlaneRows : kMostBlockColumns);
     // Rows are evenly spaced only within a run.
-    if (is_direct_ && run > 1) {
-      some.rows = std::min(some.rows, (run - 1 - some.first_row % run) / some.row_step + 1);
-    }
+    if (is_direct_ && run > 1) some.rows = std::min(some.rows, run - some.first_row % run);
     alignas(64) ColumnOperands::Entries row_factors;
     Results results = results_of(some, operands, row_factors);
     results.sums = sums.from(row), results.are_integers = !are_floats;

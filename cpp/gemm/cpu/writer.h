@@ -45,19 +45,15 @@ class Writer {
   void write_wide(const Window& block, Rows<const int64_t> sums, Rows<int32_t> room,
                   const ColumnOperands& operands) const;
 
-  PrefetchRange upcoming(const Window& block) const { return d_.upcoming(first_line(block)); }
+  PrefetchRange upcoming(const Window& block) const;
 
   // Returns whether the epilogue runs on vectors, rather than on one element at a time.
   static bool has_vector_form(const Problem& problem);
 
  private:
-  // A line is those rows of a block that are evenly spaced in D. All else here takes lines.
-  Window first_line(const Window& block) const;
-  // Calls write(line, i) for each line, which starts at row i of the block.
-  template <class Write>
-  void for_each_line(const Window& block, const Write& write) const;
-  template <class Sum>
-  void write_elements(const Window& block, Rows<const Sum> sums) const;
+  using Places = int32_t[kMostBlockColumns];
+  // Returns where a block lies in D, which is what the other private functions take.
+  Window placed(const Window& block, Places& places) const;
   void read_row_factors(const Window& block, float* out) const;
   // Fills in everything but the sums and the per-element operands. `row_factors` is scratch memory.
   Results results_of(const Window& block, const ColumnOperands& operands, float* row_factors) const;

@@ -43,7 +43,7 @@ void finish_at_once(const Problem& shared, const Results& shared_results, const 
   for (int row = 0; row < results.rows; ++row) {
     int32_t* sums = results.sums[row];
     const Floats row_factor = broadcast(*results.row_factors[row]);
-    void* to = results.destination.data ? static_cast<void*>(results.destination[row]) : sums;
+    void* to = results.destination.data ? static_cast<void*>(results.destination_of(row)) : sums;
     fill_row<Pattern>(to, results.columns, [&](int64_t j) __attribute__((always_inline)) {
       const Ints sum = load<Ints>(sums + j);
       const Floats y = gemm::finish(problem, kAreIntegers ? to_floats(sum) : Floats(sum),
@@ -119,9 +119,9 @@ inline void finish_in_steps(const Problem& problem, const Results& results) {
     }
     if (!results.destination.data) continue;
     const auto pattern = [values](int64_t j) { return load<Ints>(values + j); };
-    if (d.bits == 8) fill_row<uint8_t>(results.destination[row], results.columns, pattern);
-    if (d.bits == 16) fill_row<uint16_t>(results.destination[row], results.columns, pattern);
-    if (d.bits == 32) fill_row<int32_t>(results.destination[row], results.columns, pattern);
+    if (d.bits == 8) fill_row<uint8_t>(results.destination_of(row), results.columns, pattern);
+    if (d.bits == 16) fill_row<uint16_t>(results.destination_of(row), results.columns, pattern);
+    if (d.bits == 32) fill_row<int32_t>(results.destination_of(row), results.columns, pattern);
   }
 }
 

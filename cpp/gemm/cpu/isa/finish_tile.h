@@ -25,7 +25,12 @@ class TileFinisher {
 
   FB_INLINE void operator()(int first_row, const Ints (&tile)[kTileRows][kVectors]) const {
     const int count = results_.rows - first_row;
-    const Rows<uint8_t> destination = results_.destination.from(first_row);
+    // The stores cannot alias these copies.
+    const Rows<uint8_t> all = results_.destination;
+    const int32_t* const places = results_.places;
+    const auto row_of = [&](int r) FB_LAMBDA {
+      return all[places ? places[first_row + r] : first_row + r];
+    };
     if (form_ == FastPath::kBytes) {
       FB_UNROLL
       for (int r = 0; r < kTileRows; ++r) {
@@ -33,7 +38,7 @@ class TileFinisher {
         Floats codes[kVectors];
         FB_UNROLL
         for (int v = 0; v < kVectors; ++v) codes[v] = requantizer_.moderate_code(tile[r][v], v);
-        store(destination[r], requantizer_.bytes(codes));
+        store(row_of(r), requantizer_.bytes(codes));
       }
       return;
     }
@@ -52,14 +57,14 @@ class TileFinisher {
                             load<Floats>(bias + v * kLanes));
         y[v] = numeric::Lanes<Floats>::at_least(y[v], floor_);
       }
+      uint8_t* const to = row_of(r);
       if (is_float32) {
         FB_UNROLL
-        for (int v = 0; v < kVectors; ++v) store(destination[r] + v * kVectorBytes, y[v]);
+        for (int v = 0; v < kVectors; ++v) store(to + v * kVectorBytes, y[v]);
       } else {
         FB_UNROLL
         for (int v = 0; v < kVectors; ++v)
-          store(destination[r] + v * kVectorBytes / 2,
-                narrow<uint16_t>(numeric::to_bfloat16(y[v])));
+          store(to + v * kVectorBytes / 2, narrow<uint16_t>(numeric::to_bfloat16(y[v])));
       }
     }
   }

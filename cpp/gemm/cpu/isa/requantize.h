@@ -107,7 +107,7 @@ void requantize_columns(const Problem& problem, const Results& shared, int first
     for (int row = 0; row < results.rows; ++row) {
       Floats codes[kVectors];
       FB_FOR_VECTORS codes[v] = code(load<Ints>(results.sums[row] + first + v * kLanes), row, v);
-      store_up_to(results.destination[row] + first, requantizer.bytes(codes), count);
+      store_up_to(results.destination_of(row) + first, requantizer.bytes(codes), count);
     }
   };
   if (requantizer.is_moderate()) {
