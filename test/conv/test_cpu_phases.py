@@ -179,6 +179,15 @@ def test_threads_change_no_bit_of_a_float_sum(dtype, backends, set_threads):
         assert torch.equal(*found)
 
 
+def test_the_chunks_of_an_accumulator_count_the_zeros():
+    torch.manual_seed(0)
+    x, w, spread = torch.randn(2, 3, 9), torch.randn(3, 7, 6), torch.zeros(2, 3, 17)
+    spread[..., ::2] = x
+    narrow = fb.Accumulator("e5m4", chunk=5)
+    expected = fb.conv_transpose1d(spread, w, accumulator=narrow)
+    assert torch.equal(fb.conv_transpose1d(x, w, stride=2, accumulator=narrow), expected)
+
+
 def test_every_row_of_the_benchmark_checks_out(monkeypatch):
     """A row raises if our result is wrong."""
     monkeypatch.setattr(harness, "COLD_BYTES", 1)
