@@ -45,6 +45,24 @@ Rows<const uint8_t> Reader::bytes(const Window& window) const {
           matrix_.row.stride / 8};
 }
 
+bool Reader::has_gaps() const {
+  const int bits = matrix_.element.bits;
+  return matrix_.column.run > 1 && matrix_.column.step == bits &&
+         (bits == 8 || bits == 16 || bits == 32);
+}
+
+void Reader::copy_row(const Window& window, int row, uint8_t* out) const {
+  const Axis& column = matrix_.column;
+  const int64_t size = column.step / 8, run = column.run * size;
+  int64_t skipped = window.first_column % column.run * size;
+  int64_t start = matrix_.offset(window.batch, window.row(row), window.first_column) / 8 - skipped;
+  for (int64_t left = window.columns * size; left > 0; start += column.stride / 8, skipped = 0) {
+    const int64_t length = std::min(left, run - skipped);
+    out = std::copy_n(matrix_.data + start + skipped, length, out);
+    left -= length;
+  }
+}
+
 PrefetchRange Reader::upcoming(const Window& window) const {
   if (!is_k_major(matrix_)) return {};
   return {bytes(window), window.rows, window.columns * format_.bits / 8};
@@ -61,21 +79,28 @@ void Reader::read_present(const Window& window, int count, Rows<float> out) cons
                          (count == 1 || (column.stride == bits && column.run == run_));
   const int64_t origin = matrix_.offset(window.batch, 0, window.first_column);
   const int64_t start = origin + row.offset(window.first_row);
-  if (is_stream && row.run == 1 && start % 8 == 0) {
+  if (is_stream && row.run == 1 && start % 8 == 0 && !window.places) {
     const Rows<const uint8_t> codes = bytes(window);
     if (row.stride == count * bits && out.pitch == count && window.rows * out.pitch < INT32_MAX) {
       return kernels_.decode(format_, codes, 1, window.rows * count, out);
     }
     if (row.stride % 8 == 0) return kernels_.decode(format_, codes, window.rows, count, out);
   }
+  thread_local Scratch scratch;
+  uint8_t* const closed = has_gaps() && format_.decoder != Format::Decoder::kNone
+                              ? scratch.reserve<uint8_t>(count * bits / 8)
+                              : nullptr;
   const int32_t first_entry = window.first_column / run_;
   const int64_t column_zero = origin - column.offset(window.first_column);
   for (int64_t i = 0, previous = -1; i < window.rows; ++i) {
-    const int64_t down = row.offset(static_cast<int32_t>(window.first_row + i));
+    const int64_t down = row.offset(window.row(static_cast<int>(i)));
     if (down == previous) {
       std::copy_n(out[i - 1], count, out[i]);
     } else if (is_stream && (origin + down) % 8 == 0) {
       kernels_.decode(format_, {matrix_.data + (origin + down) / 8, 0}, 1, count, out.from(i));
+    } else if (closed) {
+      copy_row(window, static_cast<int>(i), closed);
+      kernels_.decode(format_, {closed, 0}, 1, count, out.from(i));
     } else {
       for (int j = 0; j < count; ++j) {
         out[i][j] =

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "gemm/cpu/evaluator.h"
+#include "gemm/cpu/phase.h"
 #include "gemm/cpu/scratch.h"
 #include "gemm/epilogue.h"
 
@@ -32,6 +33,14 @@ bool is_stored_by_vectors(const Result& result) {
 
 }  // namespace
 
+bool has_whole_rows(const Problem& problem) {
+  const auto is_whole = [](const Result& d) {
+    return (d.values.row.stride | d.values.row.step) % 8 == 0;
+  };
+  const Result* more = problem.more_results;
+  return is_whole(problem.d) && std::all_of(more, more + problem.more_result_count, is_whole);
+}
+
 bool Writer::has_vector_form(const Problem& problem) {
   const Result* more = problem.more_results;
   return keeps_sums(problem) ||
@@ -40,9 +49,10 @@ bool Writer::has_vector_form(const Problem& problem) {
 }
 
 Writer::Writer(const Kernels& kernels, const Problem& problem, const Source& a, const Source& b,
-               bool applies_scales)
+               const Phase* phase, bool applies_scales)
     : kernels_(kernels),
       problem_(problem),
+      phase_(phase),
       a_(a),
       b_(b),
       c_(kernels, problem.c),
@@ -55,20 +65,44 @@ Writer::Writer(const Kernels& kernels, const Problem& problem, const Source& a, 
       rows_share_factor_(!applies_scales_ || a.scales.rows_are_equal()),
       has_planes_(c_.values.has_effect() || !d_.scales.rows_are_equal() ||
                   !d_.zero_points.rows_are_equal()),
-      is_direct_(has_dense_rows(problem.d.values)),
+      // The places of a convolution's rows count strides, and so cannot follow runs.
+      is_direct_(has_dense_rows(problem.d.values) &&
+                 (problem.d.values.row.run == 1 || problem.gather.operand == Gathered::kNone)),
       evaluator_(problem.function == Function::kOther && has_vector_form_
                      ? std::make_unique<Evaluator>(kernels, problem)
                      : nullptr) {}
 
 Writer::~Writer() = default;
 
-void Writer::write_wide(const Window& block, Rows<const int64_t> sums, Rows<int32_t> room,
+Window Writer::placed(const Window& block, Places& places) const {
+  if (!phase_) return block;
+  for (int i = 0; i < block.rows;) {
+    const Phase::Line line = phase_->line_from(block.first_row + i);
+    const int count = std::min(line.count, block.rows - i);
+    for (int j = 0; j < count; ++j) places[i++] = line.first + j * line.step;
+  }
+  return {block.batch, 0, block.rows, block.first_column, block.columns, places};
+}
+
+// Of a phase's rows, only the first line is a range.
+PrefetchRange Writer::upcoming(const Window& block) const {
+  if (!phase_) return d_.upcoming(block);
+  const Phase::Line line = phase_->line_from(block.first_row);
+  PrefetchRange range = d_.upcoming({block.batch, line.first, std::min(line.count, block.rows),
+                                     block.first_column, block.columns});
+  range.rows.pitch *= line.step;
+  return range;
+}
+
+void Writer::write_wide(const Window& given, Rows<const int64_t> sums, Rows<int32_t> room,
                         const ColumnOperands& operands) const {
+  Places places;
+  const Window block = placed(given, places);
   const bool takes_floats = has_vector_form_ && !keeps_sums_;
   for (int i = 0; i < block.rows; ++i) {
     if (takes_floats) kernels_.wide_to_floats(sums[i], block.columns, view_as<float>(room)[i]);
     for (int j = 0; !takes_floats && j < block.columns; ++j) {
-      write_result<int64_t>(problem_, block.batch, block.first_row + i, block.first_column + j,
+      write_result<int64_t>(problem_, block.batch, block.row(i), block.first_column + j,
                             {sums[i][j], 0}, true);
     }
   }
@@ -78,7 +112,8 @@ void Writer::write_wide(const Window& block, Rows<const int64_t> sums, Rows<int3
 void Writer::read_row_factors(const Window& block, float* out) const {
   *out = 1;
   if (applies_scales_)
-    a_.scales.read_entries({block.batch, block.first_row, block.rows, 0, 1}, {out, 1});
+    a_.scales.read_entries({block.batch, block.first_row, block.rows, 0, 1, block.places},
+                           {out, 1});
   const float alpha = static_cast<float>(problem_.alpha().real);
   for (int i = 0; alpha != 1 && i < block.rows; ++i) out[i] *= alpha;
 }
@@ -113,12 +148,14 @@ void Writer::write(const Window& block, Rows<int32_t> sums) const {
   write(block, sums, operands);
 }
 
-void Writer::write(const Window& block, Rows<int32_t> sums, const ColumnOperands& operands) const {
+void Writer::write(const Window& given, Rows<int32_t> sums, const ColumnOperands& operands) const {
+  Places places;
+  const Window block = placed(given, places);
   if (keeps_sums_) return store_patterns(block, sums);
   if (has_vector_form_) return finish(block, sums, !are_integers_, operands);
   for (int i = 0; i < block.rows; ++i) {
     for (int j = 0; j < block.columns; ++j) {
-      const int32_t m = block.first_row + i, n = block.first_column + j;
+      const int32_t m = block.row(i), n = block.first_column + j;
       if (are_integers_) {
         write_result<int64_t>(problem_, block.batch, m, n, {sums[i][j], 0}, true);
       } else {
@@ -132,7 +169,7 @@ void Writer::store_patterns(const Window& block, Rows<const int32_t> patterns) c
   const Matrix& d = problem_.d.values;
   const bool is_plain_copy = d.element.bits == 32 && is_k_major(d);
   for (int i = 0; i < block.rows; ++i) {
-    const int64_t start = d.offset(block.batch, block.first_row + i, 0);
+    const int64_t start = d.offset(block.batch, block.row(i), 0);
     if (is_plain_copy) {
       std::copy_n(patterns[i], block.columns,
                   reinterpret_cast<int32_t*>(d.data + start / 8) + block.first_column);
@@ -166,6 +203,7 @@ Results Writer::results_of(const Window& block, const ColumnOperands& operands,
   if (is_direct_) {
     results.destination = {d.data + d.offset(block.batch, block.first_row, block.first_column) / 8,
                            (d.row.run > 1 ? d.row.step : d.row.stride) / 8};
+    results.places = block.places;
   }
   return results;
 }
@@ -176,7 +214,9 @@ bool Writer::multiply_and_write(const PanelProduct& job, const Window& block,
       problem_.d.values.row.run > 1)
     return false;
   alignas(64) ColumnOperands::Entries row_factors;
-  return kernels_.multiply_and_finish(job, problem_, results_of(block, operands, row_factors));
+  Places places;
+  return kernels_.multiply_and_finish(job, problem_,
+                                      results_of(placed(block, places), operands, row_factors));
 }
 
 void Writer::finish(const Window& block, Rows<int32_t> sums, bool are_floats,
@@ -190,8 +230,7 @@ void Writer::finish(const Window& block, Rows<int32_t> sums, bool are_floats,
   const int32_t run = problem_.d.values.row.run;
   Window some = block;
   for (int row = 0; row < block.rows; row += some.rows) {
-    some.first_row = block.first_row + row;
-    some.rows = std::min(has_planes_ ? kPlaneRows : kMostBlockColumns, block.rows - row);
+    some = block.some_rows(row, has_planes_ ? kPlaneRows : kMostBlockColumns);
     // Rows are evenly spaced only within a run.
     if (is_direct_ && run > 1) some.rows = std::min(some.rows, run - some.first_row % run);
     alignas(64) ColumnOperands::Entries row_factors;
