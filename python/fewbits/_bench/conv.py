@@ -90,7 +90,7 @@ WITH_GROUPS = {
 
 
 def run(device: str) -> Iterator[Result]:
-    if device in transposed.DEVICES:
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         yield from transposed.run(device)
     if device == "cpu":
         if not torch.backends.mkldnn.is_available():

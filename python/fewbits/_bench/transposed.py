@@ -15,7 +15,6 @@ from ..conv._geometry import channels_last, kernel_order_of
 from ..conv._transposed import conv_transpose1d, conv_transpose2d
 from .harness import Result, cold_copies, compare, geometric_mean, in_turn
 
-DEVICES = ("cpu",)
 # These are ours and torch's, by the count of spatial axes.
 _FUNCTIONS = {1: (conv_transpose1d, F.conv_transpose1d), 2: (conv_transpose2d, F.conv_transpose2d)}
 
@@ -59,8 +58,9 @@ TABLES = {"UNet": UNET, "4x4 and 3x3": OVERLAPPING, "EnCodec": ENCODEC}
 
 
 def run(device: str) -> Iterator[Result]:
-    for name, layers in TABLES.items():
-        for batch in (1, 8):
+    tables, batches = (TABLES, (1, 8)) if device == "cpu" else ({"UNet": UNET}, (32,))
+    for name, layers in tables.items():
+        for batch in batches:
             results = []
             for layer in layers:
                 results.append(row(layer, batch, device))
@@ -68,8 +68,12 @@ def run(device: str) -> Iterator[Result]:
             yield geometric_mean(f"int8 transposed, {name}, batch {batch}", results)
 
 
-def row(layer: Layer, batch: int, device: str, dtype: torch.dtype = torch.float32) -> Result:
-    """Times int8 in and out with a bias, against torch in `dtype` and its faster memory format."""
+def row(layer: Layer, batch: int, device: str) -> Result:
+    """Times int8 in and out with a bias, against torch in its faster memory format.
+
+    On a GPU, torch has float16, and no bias because that would take it a second kernel.
+    """
+    dtype = torch.float32 if device == "cpu" else torch.float16
     function, torchs = _FUNCTIONS[len(layer.pixels)]
     rank = len(layer.pixels) + 2
     codes, filters = (
@@ -98,12 +102,14 @@ def row(layer: Layer, batch: int, device: str, dtype: torch.dtype = torch.float3
 
     def peer(name: str, order: tuple[int, ...]) -> Side:
         plain = [in_order(each.to(dtype) / 128, order) for each in (codes, filters)]
-        count, addend = cold_copies(sum(each.nbytes for each in plain)), bias.to(dtype)
+        addend = bias if device == "cpu" else None
         pairs = [[each.clone() for each in plain] for _ in range(count)]
         call = in_turn(lambda pair: torchs(pair[0], pair[1], addend, *layer.steps), pairs)
         return Side(f"torch {str(dtype)[6:]}, {name}", call)
 
-    pairs = [(x.clone(), weight.clone()) for _ in range(cold_copies(codes.nbytes + filters.nbytes))]
+    count = cold_copies(codes.nbytes + filters.nbytes)
+    pairs = [(x.clone(), weight.clone()) for _ in range(count)]
     peers = [peer("channels first", tuple(range(rank))), peer("channels last", channels_last(rank))]
     side = Side("fewbits", in_turn(ours, pairs))
-    return compare(f"{batch} x {layer}", side, peers, device=device, check=check)
+    copies = 1 if device == "cpu" else count
+    return compare(f"{batch} x {layer}", side, peers, device=device, check=check, copies=copies)
