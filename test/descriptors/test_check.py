@@ -12,7 +12,10 @@ import fewbits as fb
 from fewbits import _cli
 from fewbits.gemm import Gemm, Mode
 from fewbits.test import _selftest
+from fewbits.test.conv._calls import ConvCases
+from fewbits.test.conv._cases import awkward_cases
 from fewbits.test.gemm import check
+from fewbits.test.gemm._subject import Subject
 
 MATRIX_LAYOUTS = list(fb.layout)[:8]
 RAGGED = [(35, 67, 70)]
@@ -178,6 +181,12 @@ def test_only_a_kernel_that_says_so_may_round_its_weights(gpu):
         check(spoilt(rounds, *types, batch_invariant=True), gpu, sizes=sizes)
 
 
+@pytest.mark.parametrize("scheme", ["q4_1", "q6_k"])
+def test_a_kernel_that_rounds_scales_and_values_is_right_on_short_sums(scheme, gpu):
+    plan = Gemm(torch.bfloat16, scheme, torch.bfloat16)
+    assert check(plan, gpu, sizes=[fb.test.gemm.Case(33, 32, 512, form="sparse")]) == 1
+
+
 def test_shrinking_keeps_the_feature_that_a_fault_needs():
     failure = failure_of(check, spoilt(without("bias"), "int8", "int8"), "cpu")
     assert failure.case[:2] == (1, 1) and failure.case.epilogue and "bias" in failure.operands
@@ -230,6 +239,38 @@ def test_a_run_on_the_cpu_says_that_the_tile_was_not_checked(run, kind, keywords
         assert not run(kind(torch.int8, torch.int8), **keywords).notes
     with pytest.raises(ValueError, match="device is cuda, but there is no GPU"):
         run(tiled, "cuda")
+
+
+def test_every_type_can_be_sparse():
+    case = fb.test.gemm.Case(3, 5, 70, form="sparse")
+    for element in map(fb.dtype, range(int(fb.dtype.invalid))):
+        assert check(Gemm(element, element, element), "cpu", sizes=[case]) == 1
+
+
+@pytest.mark.parametrize("operator", list(fb.conv.Operator), ids=lambda each: each.name)
+def test_a_convolutions_long_sum_shows_one_lost_product(operator):
+    class LosesOne(fb.conv.Conv):
+        def __call__(self, a, b, **rest):
+            b = b.clone()
+            b.select(int(operator is fb.conv.Operator.fprop), -1)[:, 1, 1] = 0
+            return super().__call__(a, b, **rest)
+
+    right, wrong = (x(*[torch.bfloat16] * 3, operator=operator) for x in (fb.conv.Conv, LosesOne))
+    (case,) = (each for each in awkward_cases(right) if each.sparse)
+    # This is more than a kernel that rounds both its quantized operands is allowed.
+    trials = [
+        ConvCases().run(Subject(plan, tolerance=2**-5), case, torch.device("cpu"), 0)
+        for plan in (right, wrong)
+    ]
+    assert [each.fault and each.fault.kind for each in trials] == [None, "values"]
+
+
+def test_refused_problems_are_counted_and_replaced():
+    types = (torch.bfloat16, "int4:128", torch.bfloat16)
+    report = check(Gemm(*types, **Gemm(*types, arch=90).kernel((1, 4096, 4096)).choices), "cpu")
+    counts = re.search(r"refused (\d+) of the (\d+) usual problems, and (\d+)", repr(report))
+    refused, listed, others = map(int, counts.groups())
+    assert report == listed - refused + others >= 10 and "a has many rows" in repr(report)
 
 
 def test_a_check_that_would_run_nothing_is_refused():

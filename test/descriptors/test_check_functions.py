@@ -25,12 +25,12 @@ def failure_of(function, device="cpu", **keywords):
 @pytest.mark.parametrize("kind", [None, F16, BF16, F32, torch.float64, torch.complex64], ids=str)
 def test_torch_is_right(kind, device):
     report = check(torch.matmul, device, a=kind, batched=True, deterministic=True)
-    assert report == 19 and report.device.type == device and report.kernels[0].startswith("matmul")
+    assert report == 22 and report.device.type == device and report.kernels[0].startswith("matmul")
 
 
 @pytest.mark.parametrize("kind", [torch.int8, torch.int64, E4M3], ids=str)
 def test_torch_is_right_where_its_result_overflows(kind):
-    assert check(torch.matmul, "cpu", a=kind) == 18
+    assert check(torch.matmul, "cpu", a=kind) == 21
 
 
 def test_torchs_8_bit_products_are_right(cuda):
@@ -50,7 +50,7 @@ def test_torchs_8_bit_products_are_right(cuda):
 )
 def test_fewbits_is_right_and_its_kernels_are_named(a, b, device):
     report = check(fb.matmul, device, a=a, b=b)
-    assert report == 18
+    assert report == 21
     assert all(("kernel on the CPU" in each) == (device == "cpu") for each in report.kernels)
 
 
@@ -143,8 +143,8 @@ def test_a_fault_is_caught_and_shrunk_to_its_least_case(function, case, device):
 
 def test_what_a_kernel_does_not_take_is_not_tried():
     assert check(drops_the_tail_of_k, "cpu", multiple_of=32) > 10
-    assert check(ignores_the_strides_of_b, "cpu", contiguous=True) == 13
-    assert check(ignores_the_strides_of_b, "cpu", layout_b=fb.RowMajor) == 16
+    assert check(ignores_the_strides_of_b, "cpu", contiguous=True) == 16
+    assert check(ignores_the_strides_of_b, "cpu", layout_b=fb.RowMajor) == 19
     assert failure_of(drops_ragged_rows, multiple_of=(16, 8, 4)).case == Case(80, 8, 4)
 
 
@@ -174,15 +174,74 @@ def in_tf32(a, b):
 )
 def test_a_loose_sum_fails_until_it_is_stated(function, kind, tolerance, device):
     assert "pass a tolerance" in str(failure_of(function, device, a=kind))
-    assert check(function, device, a=kind, tolerance=tolerance) == 18
+    assert check(function, device, a=kind, tolerance=tolerance) == 21
     failure = failure_of(drops_the_tail_of_k, device, a=kind, tolerance=tolerance)
     assert failure.case.k < 64
+
+
+def miscounting(at, times):
+    """Returns a kernel that takes some steps of a long K that many times, and not once."""
+
+    def matmul(a, b):
+        counts = torch.ones(len(b))
+        counts[at] = times if len(b) > 2048 else 1
+        return ((a.float() * counts) @ b.dequantize().float()).to(a.dtype)
+
+    return matmul
+
+
+def swaps_two_steps_of_a(a, b):
+    order = list(range(len(b)))
+    if len(b) > 2048:
+        order[1000:1002] = 1001, 1000
+    return a[:, order] @ b
+
+
+@pytest.mark.parametrize(
+    ("function", "b", "tolerance"),
+    [
+        (miscounting(slice(-128, None), 0), "int4:128", None),
+        (miscounting(slice(-1, None), 0), "uint4:32:zp", 2**-5),
+        (miscounting(slice(1), 2), BF16, 2**-5),
+        (swaps_two_steps_of_a, BF16, 2**-5),
+    ],
+    ids=["a last group", "a last step", "a first step twice", "two middle steps"],
+)
+def test_no_allowance_hides_a_fault_in_a_long_k(function, b, tolerance, monkeypatch):
+    # Shrinking would take most of the time.
+    monkeypatch.setattr("fewbits.test.gemm._search._PASSES", 0)
+    failure = failure_of(function, a=BF16, b=b, tolerance=tolerance)
+    assert failure.case.k > 2048 and "tolerance" not in str(failure)
+
+
+def test_a_lost_stretch_of_a_given_size_is_not_put_down_to_rounding():
+    drops = miscounting(slice(-32, None), 0)
+    assert "tolerance" not in str(failure_of(drops, a=BF16, sizes=[Case(5, 48, 4176)]))
+    failure_of(drops, a=BF16, sizes=[(5, 48, 4176)], tolerance=2**-5)
+
+
+def test_a_kernel_may_round_a_scaled_zero_point():
+    def in_one_fma(a, b):
+        offset = (b.scale.float() * b.zero_point).repeat_interleave(128, 0)[: len(b)]
+        return a @ (b.dequantize(F32) + offset - offset.to(BF16)).to(BF16)
+
+    sizes = [Case(5, 272, 4176, form="sparse")]
+    assert check(in_one_fma, "cpu", a=BF16, b="uint4:128:zp", sizes=sizes) == 1
+
+
+@pytest.mark.parametrize(
+    ("device", "error", "message"),
+    [(F16, TypeError, "pass a=torch.float16"), ("int4:128", ValueError, "keywords a and b")],
+)
+def test_a_type_in_the_devices_place_is_explained(device, error, message):
+    with pytest.raises(error, match=f"check: device is .*{message}"):
+        check(torch.matmul, device)
 
 
 def test_torchs_tf32_passes_with_the_manuals_tolerance(cuda, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     assert "pass a tolerance" in str(failure_of(torch.matmul, cuda, a=F32))
-    assert check(torch.matmul, cuda, a=F32, tolerance=2**-9) == 18
+    assert check(torch.matmul, cuda, a=F32, tolerance=2**-9) == 21
 
 
 def test_cublas_may_not_reduce_in_16_bits_only_while_the_function_runs():
@@ -251,7 +310,7 @@ def test_a_sum_in_a_changing_order_fails_only_if_it_must_repeat():
     def atomic(a, b):
         return a.flip(1) @ b.flip(0) if next(turns) % 2 else a @ b
 
-    assert check(atomic, "cpu") == 18
+    assert check(atomic, "cpu") == 21
     assert "another result the second time" in str(failure_of(atomic, deterministic=True))
 
 

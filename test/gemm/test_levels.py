@@ -31,7 +31,7 @@ def exact_weight(scheme, shape, device):
 @pytest.mark.parametrize("scheme", WEIGHTS)
 def test_weights(scheme, backend):
     sizes = [(1, 40, 512), (3, 17, 1024), (40, 48, 768), (2, 5, 75)]
-    assert fb.test.gemm.check(Gemm(F32, scheme), backend, sizes=sizes) == 8
+    assert fb.test.gemm.check(Gemm(F32, scheme), backend, sizes=sizes) == 11
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,24 @@ class ConvCases:
         ]
         return [other for other in others if _has_output(other)]
 
+    def sparse(self, case: Case) -> Case:
+        return case._replace(epilogue=None, sparse=True)
+
+    def substitutes(self, case: Case) -> list[Case]:
+        """Some kernels take only whole vectors of channels, no groups, or only narrow groups."""
+        channels, filters = (-(-count // 32) * 32 for count in (case.input[1], case.weight[0]))
+        # Each of these has the count of filters, and the channels of one.
+        shapes = ((filters, channels), (channels, 1), (channels, 8))
+        return [
+            case._replace(
+                input=(case.input[0], channels, *case.input[2:]),
+                weight=(count, width, *case.weight[2:]),
+                groups=channels // width,
+                problem=None,
+            )
+            for count, width in shapes
+        ]
+
     def sizes(self, case: Case) -> list[tuple[int, int]]:
         """Returns the input's sizes, and then the number of filters and their taps."""
         steps = [1, case.groups, *[1] * len(case.input[2:])]
@@ -90,8 +108,9 @@ def _random_call(
     sizes = magnitudes(plan, GemmCase(1, 1, depth, case.epilogue))
     a_size, b_size, result_size, alpha = sizes
     seeds = iter(range(32 * seed, 32 * seed + 32, 8))
-    a = _operand(types.a, shapes[0], a_size, next(seeds), device)
-    b = _operand(types.b, shapes[1], b_size, next(seeds), device)
+    masks = _sparse_masks(operator, shapes, seed) if case.sparse else (None, None)
+    a = _operand(types.a, shapes[0], a_size, next(seeds), device, masks[0])
+    b = _operand(types.b, shapes[1], b_size, next(seeds), device, masks[1])
     triples = zip((types.a, types.b), (a, b), _FREE_AXES[operator], strict=True)
     is_whole = all(_is_whole(*each) for each in triples)
     sums_of = functools.partial(convolve, operator, geometry, result)
@@ -114,14 +133,34 @@ def _random_call(
     return call._replace(bias=Operand(given, values.view(-1, *[1] * (len(result) - 2))))
 
 
-def _operand(kind: Type, shape: Shape, size: float, seed: int, device: torch.device) -> Operand:
+def _sparse_masks(
+    operator: str, shapes: list[Shape], seed: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Deals out the channels or images that are summed. Each keeps all its pixels and taps."""
+    (a, b), (a_free, b_free) = shapes, _FREE_AXES[operator]
+    depth = b[1 - b_free]
+    in_a, in_b = _operands.sparse_masks(a[a_free], b[b_free], depth, seed)
+    # An input has the channels of every group, and a filter only those of one.
+    in_a = in_a.repeat(1, a[1 - a_free] // depth)
+    spatial = (..., *[None] * len(a[2:]))
+    return in_a.movedim(0, a_free)[spatial], in_b.movedim(1, b_free)[spatial]
+
+
+def _operand(
+    kind: Type,
+    shape: Shape,
+    size: float,
+    seed: int,
+    device: torch.device,
+    mask: torch.Tensor | None = None,
+) -> Operand:
     host = torch.device("cpu")
     if isinstance(kind, Scheme):
         given, values = _operands.quantized(
-            kind, layout.RowMajor, shape, size, seed, host, is_b=False
+            kind, layout.RowMajor, shape, size, seed, host, is_b=False, mask=mask
         )
     else:
-        given, values = _operands.plain(kind, layout.RowMajor, shape, size, seed, host)
+        given, values = _operands.plain(kind, layout.RowMajor, shape, size, seed, host, mask)
     if isinstance(given, torch.Tensor):
         return Operand(_laid_out(given, device), values)
     view = zeroed_view(given.dtype, layout.TensorNHWC, (shape[0], *shape[2:], shape[1]), "cpu")

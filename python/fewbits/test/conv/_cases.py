@@ -21,6 +21,7 @@ class Case(NamedTuple):
         stride, padding, dilation, groups, mode: those of a plan's call.
         epilogue: the same as in a GEMM's case.
         problem: if it is set, the plan gets it in place of those keywords.
+        sparse: whether each sum has only a few products that are not zero.
 
     Example:
         >>> case = fb.test.conv.Case((1, 4, 9), (2, 4, 3), stride=2)
@@ -37,10 +38,12 @@ class Case(NamedTuple):
     mode: Mode = Mode.cross_correlation
     epilogue: str | None = None
     problem: Conv2dProblemSize | None = None
+    sparse: bool = False
 
     def __str__(self) -> str:
         fields = (f"{name} {value}" for name, value in zip(self._fields[:7], self, strict=False))
-        return ", ".join(fields) + ", with alpha, beta and C" * bool(self.epilogue)
+        extras = ", sparse" * self.sparse + ", with alpha, beta and C" * bool(self.epilogue)
+        return ", ".join(fields) + extras
 
     def __repr__(self) -> str:
         fields = [str(self.input), str(self.weight)]
@@ -61,6 +64,14 @@ def awkward_cases(plan: Conv) -> list[Case]:
         problem.mode = Mode.convolution
     epilogues = (None, "scaled", "whole")
     cases = [case_of(each, epilogues[index % 3]) for index, each in enumerate(problems)]
+    # Each operator sums along another axis, which is the long one here.
+    images, channels, filters = {
+        Operator.fprop: (2, 256, 64),
+        Operator.dgrad: (2, 64, 256),
+        Operator.wgrad: (128, 16, 16),
+    }[plan.operator]
+    long = Conv2dProblemSize((images, 3, 3, channels), (filters, 3, 3, channels), (1, 1))
+    cases.append(case_of(long, None)._replace(sparse=True))
     # A type that torch lacks comes as a view, which has two dimensions.
     if all(_operands.is_tensor(kind, layout.RowMajor) for kind in (types.a, types.b)):
         cases += [

@@ -31,7 +31,8 @@ def check(
         plan: the plan to test. It must not have a simulated accumulator.
         device: where to run it. The default is the current GPU, or the CPU if there is none.
         problems: problems to run, each with and without C and a bias. A `Case` runs alone. The
-            default is a list with one to three dimensions, less the problems that the plan refuses.
+            default is a list with one to three dimensions, where a problem that the plan refuses
+            gives way to a nearby one.
         seed: the seed of the random operands.
 
     Returns:
@@ -53,7 +54,9 @@ def check(
         cases = [case for entry in problems for case in _cases_of(entry)]
         fewest = len(cases)
     search = Search(ConvCases(), Subject(plan), place, seed)
-    return search.run(cases, fewest, chose_device=device is not None)
+    return search.run(
+        cases, fewest, chose_device=device is not None, chose_cases=problems is not None
+    )
 
 
 def _cases_of(entry: Conv2dProblemSize | Case) -> list[Case]:

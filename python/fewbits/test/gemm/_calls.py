@@ -11,7 +11,7 @@ from ..._tensor import QuantizedTensor
 from ...gemm import Gemm, Mode
 from .._staging import is_float8
 from . import _operands
-from ._cases import Case, Sides
+from ._cases import Case, Sides, with_room
 from ._expected import Call, Keywords, Plan, types_of
 from ._function import Function
 from ._operands import Operand, Shape, Type
@@ -35,6 +35,18 @@ class GemmCases:
 
     def plainer(self, case: Case) -> list[Case]:
         return [case._replace(epilogue=None), case._replace(form=None)]
+
+    def sparse(self, case: Case) -> Case:
+        return with_room(Case(*case[:3], form="sparse"), self.multiples[1])
+
+    def substitutes(self, case: Case) -> list[Case]:
+        """Some kernels take only whole vectors or blocks, and a GEMV only a few rows."""
+        m, n, k = case[:3]
+        if 0 in (m, n, k):
+            return []
+        whole = [(-(-n // x) * x, -(-k // y) * y) for x, y in ((1, 1), (1, 32), (16, 128))]
+        rows = dict.fromkeys(min(m, most) for most in (m, 16, 4, 1))
+        return [case._replace(m=x, n=y, k=z) for x in rows for y, z in whole]
 
     def sizes(self, case: Case) -> list[tuple[int, int]]:
         return list(zip(case[:3], self.multiples, strict=True))
@@ -91,21 +103,30 @@ def _random_call(
         for kind, order in zip(plan._product.kinds, usual, strict=False)
     )
     seeds = iter(range(32 * seed, 32 * seed + 32, 8))
+    masks = _operands.sparse_masks(m, n, k, seed) if case.form == "sparse" else (None, None)
 
     def operand(
-        kind: Type, order: layout, shape: Shape, size: float, is_b: bool = False
+        kind: Type,
+        order: layout,
+        shape: Shape,
+        size: float,
+        mask: torch.Tensor | None = None,
+        is_b: bool = False,
     ) -> Operand:
         if isinstance(kind, Scheme):
-            return _operands.quantized(kind, order, shape, size, next(seeds), device, is_b=is_b)
-        return _operands.plain(kind, order, shape, size, next(seeds), device)
+            return _operands.quantized(
+                kind, order, shape, size, next(seeds), device, is_b=is_b, mask=mask
+            )
+        return _operands.plain(kind, order, shape, size, next(seeds), device, mask)
 
-    a = operand(types.a, a_layout, (*batch, m, k), a_size)
+    a = operand(types.a, a_layout, (*batch, m, k), a_size, masks[0])
     b = operand(
         types.b,
         b_layout,
         (len(group_ends), k, n) if group_ends else (*batch, k, n),
         b_size,
-        True,
+        masks[1],
+        is_b=True,
     )
     if case.epilogue is None:
         return Call(a, b, group_ends=group_ends)

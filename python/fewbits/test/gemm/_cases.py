@@ -10,7 +10,9 @@ from ._operands import is_tensor
 Sides = tuple[int, int, int]
 
 EPILOGUES = (None, "whole", "scaled")
-PLAN_FORMS = (None, "transposed", "batched", "grouped")
+PLAN_FORMS = (None, "transposed", "batched", "grouped", "sparse")
+# From this K on, a size that the user gives also runs with sparse operands.
+LONG_K = 512
 
 
 class Case(NamedTuple):
@@ -22,7 +24,8 @@ class Case(NamedTuple):
             integers exact, and the second has a fraction for alpha.
         form: what is unusual about the operands. For a plan it is "transposed", "batched" or
             "grouped". For a function it is "a transposed", "b transposed", "transposed", "sliced",
-            "strided" or "batched".
+            "strided" or "batched". Both take "sparse", where each sum has only a few products that
+            are not zero.
 
     Example:
         >>> case = fb.test.gemm.Case(3, 5, 7, form="b transposed")
@@ -57,6 +60,7 @@ def for_plan(plan: Gemm) -> list[Case]:
     types = types_of(plan)
     m, n, k = (min(side, 256) for side in plan.tile or (128, 128, 128))
     stages, slices = min(plan.stages or 4, 16), min(plan.split_k or 1, 64)
+    long_k = max(slices * k, 2048) + 80
     cases = [
         Case(1, 1, 1),
         Case(0, 16, 32),
@@ -67,7 +71,8 @@ def for_plan(plan: Gemm) -> list[Case]:
         Case(m, n, k),
         Case(m + 1, n + 48, (stages + 1) * k + 16, "scaled"),
         Case(2 * m + 3, 2 * n + 16, 2 * k + 32),
-        Case(5, 48, max(slices * k, 2048) + 80, "scaled"),
+        Case(5, 48, long_k, "scaled"),
+        *(with_room(Case(rows, 48, long_k, form="sparse")) for rows in (5, m + 1)),
         Case(48, 80, 112, "scaled", "transposed"),
     ]
     kinds = zip(
@@ -81,6 +86,12 @@ def for_plan(plan: Gemm) -> list[Case]:
         if plan.mode is None:
             cases.append(Case(m + 9, 48, k + 16, None, "grouped"))
     return cases
+
+
+def with_room(case: Case, step: int = 16) -> Case:
+    """Raises N, in steps, until a sparse case has no more than four products in a sum."""
+    least = -(-case.k // (4 * max(case.m, 1) * step)) * step
+    return case._replace(n=max(case.n, least))
 
 
 def for_function(forms: tuple[str | None, ...], multiples: Sides | None) -> list[Case]:
@@ -98,6 +109,9 @@ def for_function(forms: tuple[str | None, ...], multiples: Sides | None) -> list
         Case(129, 176, 656),
         Case(259, 273, 289),
         Case(5, 48, 4176),
+        Case(5, 272, 4176, form="sparse"),
+        Case(129, 48, 4176, form="sparse"),
+        Case(17, 80, 4179, form="sparse"),
         # A swizzle's last band of tiles is short only if there are many tiles.
         Case(1157, 272, 48),
         *(Case(48, 80, 112, form=form) for form in forms if form),

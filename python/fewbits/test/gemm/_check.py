@@ -60,8 +60,9 @@ def check(
             that returns their product, as torch.matmul does.
         device: where to run it. The default is the current GPU, or the CPU if there is none.
         sizes: each (m, n, k) to run. A plan runs it with and without C and a bias, and a function
-            in each form of its operands. A `Case` runs alone. The default is a list of sizes around
-            the tile, less those that the plan refuses.
+            in each form of its operands. From a K of 512 on, it also runs with sparse operands. A
+            `Case` runs alone. The default is a list of sizes around the tile, where one that the
+            plan refuses gives way to a nearby one.
         seed: the seed of the random operands.
         a, b: a torch dtype for plain tensors, or a scheme for quantized ones. By default `a` is
             float16 on a GPU and float32 on the CPU, and `b` is the same as `a`.
@@ -84,7 +85,7 @@ def check(
         >>> print(fb.test.gemm.check(fb.gemm.Gemm("int8:row", "int8:row"), sizes=[(3, 5, 7)]))
         2
         >>> fb.test.gemm.check(torch.matmul, "cpu", a=torch.bfloat16)
-        18 problems are right on cpu, by:
+        21 problems are right on cpu, by:
         - matmul (bf16 by bf16 to bf16)
     """
     if not callable(plan) or isinstance(plan, type | Conv):
@@ -125,7 +126,8 @@ def check(
         assert isinstance(subject.plan, Gemm)
         forms = _cases.function_forms(subject.plan, flag(batched or False, "check: batched"))
         usual = _cases.for_function(forms, multiples)
-        variants = known = [Case(0, 0, 0, form=form) for form in forms]
+        variants = [Case(0, 0, 0, form=form) for form in forms]
+        known = [*variants, Case(0, 0, 0, form="sparse")]
 
     if sizes is None:
         # A plan that takes only the empty problems has not been checked.
@@ -136,7 +138,7 @@ def check(
     if cases and isinstance(subject, Function) and subject.result_dtype is None:
         subject = subject.returning(_first_dtype(subject, cases[0], place, seed))
     search = Search(GemmCases(multiples or (1, 1, 1)), subject, place, seed)
-    return search.run(cases, fewest, chose_device=device is not None)
+    return search.run(cases, fewest, chose_device=device is not None, chose_cases=sizes is not None)
 
 
 def _require_plain_plan(plan: Gemm, **keywords: object) -> None:
@@ -196,6 +198,8 @@ def _cases_of(
     steps = zip((m, n, k), multiples or (), strict=False)
     if any(side == 0 or side % step for side, step in steps):
         raise ValueError(f"{name} is {(m, n, k)}, which is not a positive multiple of {multiples}")
+    if k >= _cases.LONG_K and not isinstance(entry, Case):
+        variants = [*variants, Case(0, 0, 0, form="sparse")]
     return [case._replace(m=m, n=n, k=k) for case in variants]
 
 

@@ -267,13 +267,19 @@ def _sum_error(plan: Plan, sums: Sums, device: torch.device) -> float:
         # Each instruction in a row adds one unit. The truncations inside one vary in sign, and add
         # 8.
         error += (depth / _FP8_DEPTH + 8) * _FP8_UNIT
+    return error + weight_rounding(plan, device)
+
+
+def weight_rounding(plan: Plan, device: torch.device) -> float:
+    """Returns the error of one rounding, for weights whose values a 16-bit type lacks."""
+    types = types_of(plan)
     has_amx = runtime.active_isa().startswith("amx") and types.d is dtype.bf16
-    if (device.type == "cuda" or has_amx) and may_round_weights(plan):
-        error += 2.0**-8 if types.a is dtype.bf16 else 2.0**-11
-    return error
+    if (device.type == "cuda" or has_amx) and _may_round_weights(plan):
+        return 2.0**-8 if types.a is dtype.bf16 else 2.0**-11
+    return 0
 
 
-def may_round_weights(plan: Plan) -> bool:
+def _may_round_weights(plan: Plan) -> bool:
     types = types_of(plan)
     is_long = isinstance(plan.b, Scheme) and (
         isinstance(plan.b.element, Table) or plan.b._is_nested

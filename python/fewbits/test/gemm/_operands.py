@@ -83,12 +83,46 @@ def natural_size(kind: Type) -> float:
     return min(largest_value(kind), 4)
 
 
+def sparse_masks(m: int, n: int, k: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns where an (M, K) and a (K, N) operand are not zero.
+
+    The error allowed grows with a sum's count of products, until it hides the loss of many. So the
+    steps of K are dealt out among the sums. Every step counts in some sum, and every sum gets at
+    least two steps, since an empty one would be allowed no error at all.
+    """
+    sums = max(k // 2, 1)
+    rows = max(min(m, sums), 1)
+    columns = max(min(n, sums // rows), 1)
+    turns = random_values(dtype.f64, (k,), seed).argsort()
+    row, column = (torch.arange(side, device="cpu") for side in (m, n))
+    return row[:, None] % rows == turns % rows, turns[:, None] // rows % columns == column % columns
+
+
+def _thinned(x: torch.Tensor, size: float, mask: torch.Tensor) -> torch.Tensor:
+    """Zeroes the values outside the mask, and moves the rest near ±size so that each one shows."""
+    # Complex integers come with a last axis that the mask lacks.
+    if x.is_complex() or x.dim() > mask.dim():
+        parts = torch.view_as_real(x) if x.is_complex() else x
+        return torch.view_as_complex(_thinned(parts, size, mask[..., None]))
+    x = x.double()
+    return ((x + torch.full_like(x, 3 * size).copysign(x)) / 4).where(mask, 0)
+
+
 def plain(
-    kind: dtype, order: layout, shape: Shape, size: float, seed: int, device: torch.device
+    kind: dtype,
+    order: layout,
+    shape: Shape,
+    size: float,
+    seed: int,
+    device: torch.device,
+    mask: torch.Tensor | None = None,
 ) -> Operand:
-    """Returns uniform random values whose magnitude is at most `size`."""
+    """Returns random values whose magnitude is at most `size`, and zeros outside any mask."""
     matrix = zeroed_view(kind, order, (math.prod(shape[:-1]), shape[-1]), "cpu")
-    fill(matrix, random_values(kind, matrix.extent(), seed, -size, size))
+    x = random_values(kind, matrix.extent(), seed, -size, size)
+    if mask is not None:
+        x = _thinned(x, size, mask.expand(shape).flatten(0, -2))
+    fill(matrix, x)
     values = values_of(matrix).view((*shape, 2) if is_complex(kind) else shape)
     if not is_tensor(kind, order):
         return Operand(moved(matrix, device), values)
@@ -105,11 +139,16 @@ def quantized(
     device: torch.device,
     *,
     is_b: bool,
+    mask: torch.Tensor | None = None,
 ) -> Operand:
     """Returns random values, quantized on the host so that only the product is tested."""
     is_weight = is_b and scheme.along == -1 and scheme.block != "axis1"
     x = random_values(dtype.f64, shape, seed, -size, size)
-    if scheme.block is not None:
+    if mask is not None:
+        # Under an offset, a zero survives a kernel's roundings only as the least of its block.
+        has_signs = is_signed(scheme) and not scheme._has_offsets
+        x = _thinned(x if has_signs else x.abs(), size, mask.expand(shape))
+    elif scheme.block is not None:
         x = (x + size / 4 * scheme._has_offsets) * _unevenness(shape, seed)
     q = quantize(x.mT, scheme).mT if is_weight else quantize(x, scheme)
     assert isinstance(q, QuantizedTensor)

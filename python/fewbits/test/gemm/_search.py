@@ -1,5 +1,6 @@
 """Runs a list of cases, and shrinks the first one that fails. GEMMs and convolutions share it."""
 
+import collections
 import contextlib
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ _Case = TypeVar("_Case", bound=tuple[object, ...])
 
 # One size may shrink further once the others have.
 _PASSES = 2
+_MOST_REASONS = 3
 
 
 class Cases(Protocol[_Case]):
@@ -28,6 +30,12 @@ class Cases(Protocol[_Case]):
 
     def plainer(self, case: _Case) -> Sequence[_Case]:
         """Returns the case without each of its features in turn."""
+
+    def sparse(self, case: _Case) -> _Case:
+        """Returns a case of the same depth, in which no tolerance hides a lost product."""
+
+    def substitutes(self, case: _Case) -> Sequence[_Case]:
+        """Returns cases to try if the plan refuses this one, the nearest first."""
 
     def sizes(self, case: _Case) -> Sequence[tuple[int, int]]:
         """Returns each size, with the number that it must be a multiple of."""
@@ -43,25 +51,39 @@ class Search(Generic[_Case]):
         self._cases, self._subject, self._device = cases, subject, device
         self._seed = seed
 
-    def run(self, cases: Sequence[_Case], fewest: int, *, chose_device: bool) -> Report:
+    def run(
+        self, cases: Sequence[_Case], fewest: int, *, chose_device: bool, chose_cases: bool
+    ) -> Report:
         """Raises Failure at the first wrong result, and ValueError unless `fewest` cases run."""
         if not cases:
             raise ValueError(f"check: {self._cases.keyword} is empty, so nothing would be checked")
-        kernels, refusal = [], ""
-        for case in cases:
+        kernels: list[str] = []
+        refusals: list[tuple[_Case, str]] = []
+        tried = set(map(repr, cases))
+
+        def refusal_of(case: _Case) -> str | None:
+            tried.add(repr(case))
             trial = self._trial(self._subject, case)
             if trial.fault:
-                failure, cause = self._failure(case, trial, trial.fault)
+                failure, cause = self._failure(case, trial, trial.fault, cases)
                 raise failure from cause
-            if trial.refusal:
-                refusal = f"{case}: {trial.refusal}"
-            else:
+            if not trial.refusal:
                 kernels.append(trial.kernel)
+            return trial.refusal
+
+        for case in cases:
+            if reason := refusal_of(case):
+                refusals.append((case, reason))
+                for other in () if chose_cases else self._cases.substitutes(case):
+                    if repr(other) not in tried and not refusal_of(other):
+                        break
         if len(kernels) < fewest:
-            raise ValueError(f"check: the plan refuses {refusal}")
+            case, reason = refusals[-1]
+            raise ValueError(f"check: the plan refuses {case}: {reason}")
         notes = self._subject.unchecked(self._device)
         for note in () if chose_device else notes:
             warnings.warn(f"check: there is no GPU, so it used the CPU. {note}", stacklevel=3)
+        notes += _notes_on(refusals, len(cases), len(kernels))
         # A problem with an empty result needs no kernel.
         ran = tuple(each for each in dict.fromkeys(kernels) if not each.startswith("no kernel"))
         return Report(len(kernels), self._device, ran, notes)
@@ -70,7 +92,7 @@ class Search(Generic[_Case]):
         return self._cases.run(subject, case, self._device, self._seed)
 
     def _failure(
-        self, first: _Case, trial: Trial, fault: Fault
+        self, first: _Case, trial: Trial, fault: Fault, every: Sequence[_Case]
     ) -> tuple[Failure, BaseException | None]:
         """Returns the error for the smallest case with that fault, and the kernel's own if any."""
         case, tried = first, {repr(first)}
@@ -95,7 +117,10 @@ class Search(Generic[_Case]):
                 for index in range(len(self._cases.sizes(case))):
                     self._shrink_size(case, index, fails)
             if fault.kind == WRONG_VALUES and (loose := self._subject.loosened()):
-                is_slight = not any(self._trial(loose, each).fault for each in (case, first))
+                # A few lost products look like a small error, except among sparse operands.
+                probes = (case, first, *map(self._cases.sparse, (case, first)), *every)
+                faults = (self._trial(loose, each).fault for each in probes)
+                is_slight = not any(each and each.kind == WRONG_VALUES for each in faults)
 
         lines = [f"{self._subject} on {self._device} is wrong for {case}: {fault}"]
         if trial.kernel != str(self._subject):
@@ -118,6 +143,20 @@ class Search(Generic[_Case]):
     def _shrink_size(self, case: _Case, index: int, fails: Callable[[_Case | None], bool]) -> None:
         size, step = self._cases.sizes(case)[index]
         _least_size(size, step, lambda other: fails(self._cases.resized(case, index, other)))
+
+
+def _notes_on(refusals: Sequence[tuple[object, str]], listed: int, ran: int) -> tuple[str, ...]:
+    """Says how many of the listed cases were refused, and gives the commonest reasons."""
+    if not refusals:
+        return ()
+    others = ran - (listed - len(refusals))
+    head = f"The plan refused {len(refusals)} of the {listed} usual problems"
+    head += f", and {others} nearby ones ran in their place." if others else "."
+    # A refusal goes on to suggest other choices, which differ from case to case.
+    reasons = [(reason.partition("; ")[0], case) for case, reason in refusals]
+    examples = dict(reversed(reasons))
+    counts = collections.Counter(reason for reason, _ in reasons).most_common(_MOST_REASONS)
+    return head, *(f"It refused {x} ({why}), such as {examples[why]}." for why, x in counts)
 
 
 def _least_size(size: int, step: int, fails: Callable[[int], bool]) -> int:
@@ -146,7 +185,16 @@ def _least_size(size: int, step: int, fails: Callable[[int], bool]) -> int:
 def device_of(given: torch.device | str | None) -> torch.device:
     """Returns the device with its index. The default is the current GPU, or else the CPU."""
     has_gpu = torch.cuda.is_available()
-    device = torch.device(("cuda" if has_gpu else "cpu") if given is None else given)
+    if not isinstance(given, torch.device | str | int | None):
+        advice = f". To give a function that dtype, pass a={given}" * isinstance(given, torch.dtype)
+        raise TypeError(f"check: device is {given!r}; it must be a device, such as 'cuda'{advice}")
+    try:
+        device = torch.device(("cuda" if has_gpu else "cpu") if given is None else given)
+    except RuntimeError as error:
+        raise ValueError(
+            f"check: device is {given!r}; it must be a device that is here, such as 'cpu'. The "
+            "types of a function's operands go in the keywords a and b"
+        ) from error
     if device.type == "meta" or (device.type == "cuda" and not has_gpu):
         reason = "no kernel runs there" if device.type == "meta" else "there is no GPU"
         raise ValueError(f"check: device is {device}, but {reason}")

@@ -8,7 +8,7 @@ import torch
 from ..._formats import Scheme
 from ..._layout import TensorView
 from ...gemm import Kernel
-from ._expected import Keywords, Plan, may_round_weights, results_of
+from ._expected import Keywords, Plan, results_of
 
 # Only a GPU's kernels follow these keywords of a plan.
 _GPU_CHOICES = ("op_class", "tile", "stages", "cluster", "swizzle", "split_k", "stream_k", "arch")
@@ -39,8 +39,7 @@ class Subject:
 
     def rounded_operands(self, keywords: Keywords) -> int:
         """Counts the quantized operands that this call may round to a 16-bit result's type."""
-        # The plan's own bound has the one rounding of those weights.
-        if may_round_weights(self.plan) or "rounded" not in str(self.plan.kernel(**keywords)):
+        if "rounded" not in str(self.plan.kernel(**keywords)):
             return 0
         return sum(isinstance(kind, Scheme) for kind in (self.plan.a, self.plan.b))
 

@@ -50,7 +50,9 @@ def run_call(
     if refusal := subject.refusal(keywords):
         return Trial(keywords, refusal=refusal)
     if kind in _DECODING_ERROR and (count := subject.rounded_operands(keywords)):
-        tolerance = subject.tolerance + count * _DECODING_ERROR[kind]
+        # The plan's own bound may have one of these roundings already.
+        further = count * _DECODING_ERROR[kind] - _expected.weight_rounding(plan, device)
+        tolerance = subject.tolerance + max(further, 0)
         intervals, _ = _intervals(subject, call, device, seed, tolerance)
     operands, kernel = copy.deepcopy(keywords), str(subject)
     try:
