@@ -59,7 +59,7 @@ def described(report):
 
 
 def test_the_figures_follow_from_the_times(profile, monkeypatch):
-    monkeypatch.setattr(profiler, "time_sides", lambda *_: [2e-6, 6e-6])
+    monkeypatch.setattr(profiler, "time_rounds", lambda *_: [[2e-6], [6e-6]])
     # Each ceiling's sides take a millisecond.
     monkeypatch.setattr(roofline, "time_sides", lambda sides, *_: [1e-3] * len(sides))
     found = profile("int8:row --input int8:row --prequantized --shape 64x128 --rows 16 --json")
@@ -71,6 +71,64 @@ def test_the_figures_follow_from_the_times(profile, monkeypatch):
     expected |= {"tflops": operations / 2e6, "roofline": operations / (2 * 32**3) * 500}
     assert {name: row[name] for name in expected} == pytest.approx(expected)
     assert (row["math"], row["limit"], row["is_cold"]) == ("int8", "compute", False)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "is_noisy"),
+    [
+        ([10, 11, 10, 90, 10], [8] * 5, False),
+        ([10] * 5, [640, 8, 610, 650, 590], True),
+        ([10, 30, 10, 20, 10], [8] * 5, True),
+    ],
+)
+def test_rounds_that_disagree_are_flagged(ours, theirs, is_noisy, profile, monkeypatch):
+    monkeypatch.setattr(profiler, "time_rounds", lambda *_: [ours, theirs])
+    table = profile("--shape 8x8 --rows 1 --output out.csv")
+    assert ("x?" in table) == ("\n? The rounds" in table) == is_noisy
+    assert csv_rows("out.csv")[0]["is_noisy"] == ("yes" if is_noisy else "no")
+
+
+def parsed(*words):
+    return _cli._parser().parse_args(["profile", *words])
+
+
+def test_commas_and_spaces_separate_the_values_of_a_flag():
+    found = parsed("--rows", "1,128,", "2-4 512", "--shape", "8x128,256x8", "--rows", "7")
+    assert [(x[0], x[-1]) for x in found.rows] == [(1, 1), (128, 128), (2, 4), (512, 512), (7, 7)]
+    assert found.shape == [(8, 128), (256, 8)]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--rows 4,096",
+        "--rows 1'128",
+        "--rows ,",
+        "--shape 14,336x512",
+        "--split-k 1,128",
+        "--tile 64x64x1,128",
+        "--conv 1x8x4x4:1,128x3x3",
+    ],
+)
+def test_a_flag_never_joins_digits(flags, capsys):
+    with pytest.raises(SystemExit):
+        parsed(*flags.split())
+    assert f"argument {flags.split()[0]}: " in capsys.readouterr().err
+
+
+def test_a_switch_alone_means_yes():
+    found = parsed("--fast-accum", "--stream-k", "no", "--parallel-split-k")
+    assert (found.fast_accum, found.stream_k, found.parallel_split_k) == (True, False, True)
+
+
+def test_written_floats_stay_floats_under_a_scheme(profile):
+    found = profile("--shape 8x32 --rows 1 --json --output out.csv")
+    assert described(profile("int8:row --input int8:row --csv out.csv --json")) == described(found)
+
+
+def test_a_scheme_that_does_not_suit_a_filter_is_named(profile, nothing_runs):
+    with pytest.raises(ValueError, match=r"scheme int4:128 .* input channels is 3: too few"):
+        profile("int4:128 --conv 1x3x9x9:5x1x1")
 
 
 def test_each_timed_call_reads_other_memory(monkeypatch):

@@ -435,7 +435,7 @@ def test_the_command_warms_shows_and_clears(folder, capsys):
     assert "0 of 4096 entries" in says("")[1]
     assert not folder.exists()
     warm = "warm BF16 --arch SM_80 --shape 64X64 --rows 1"
-    assert says(warm) == (0, "5 kernels for sm_80: 5 compiled, the rest were there\n")
+    assert says(warm) == (0, "rows: 1\n5 kernels for sm_80: 5 compiled, the rest were there\n")
     assert "0 compiled" in says(warm)[1]
     shown = json.loads(says("--json")[1])
     assert (shown["entries"], shown["fault"]) == (5, None)

@@ -308,6 +308,18 @@ def test_tuned_choices_take_the_place_of_the_cost_models(warm, as_on_a_gpu, tmp_
     assert used <= tuned and not used <= untuned
 
 
+@pytest.mark.parametrize("m", [1, 64])
+def test_it_shows_its_rows_and_a_tuned_choice_that_does_not_fit(m, warm, tmp_path, capsys):
+    record = {"chip": "a card", "arch": 90, "m": m, "n": 256, "k": 512, "choices": {"stages": 99}}
+    record |= {"a": "bf16", "b": "int4:128", "d": "bf16", "layouts": "row column row"}
+    (file := tmp_path / "a.json").write_text(json.dumps({"fewbits_tuning": 1, "records": [record]}))
+    with records.set_aside():
+        warm("int4:128 --shape 256x512 --rows 1,128,33-64 --tuning", file)
+    out, errors = capsys.readouterr()
+    assert out.startswith("rows: 1, 128, 33-64\n")
+    assert errors.count("note: the choice of line 1 of 'a.json' is skipped: ") == 1
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -89,6 +89,10 @@ def _clear(_: argparse.Namespace) -> None:
     print(f"removed {len(removed)} files, {format_size(sum(file.size for file in removed))}")
 
 
+def _rows_text(rows: tuple[range, ...]) -> str:
+    return ", ".join(f"{each[0]}-{each[-1]}" if each[1:] else str(each[0]) for each in rows)
+
+
 def _warm(arguments: argparse.Namespace) -> None:
     if fault := summary()["fault"]:
         raise RuntimeError(f"there is no store to warm: {fault}")
@@ -100,14 +104,17 @@ def _warm(arguments: argparse.Namespace) -> None:
     chip = CHIPS[arguments.arch] if arguments.arch else chip_of(torch.cuda.current_device(), None)
     workloads = list(dict.fromkeys(workload_options.workloads(arguments, {})))
     workload_options.load_tuning(arguments)
-    rehearsal = Rehearsal(chip)
+    rehearsal = Rehearsal(chip, reads_notes=arguments.tuning is not None)
     with progress_bar(len(workloads), "layers") as bar:
         for workload in workloads:
             with blaming(workload.origin):
                 rehearsal.add(workload)
             bar.update()
+    workload_options.note_skipped_choices(rehearsal.notes)
     kernels, target = list(rehearsal.sources), target_of(chip.capability)
     before = kernel_store_counts().compiles
     compile_all(kernels, target)
     compiled = kernel_store_counts().compiles - before
+    for rows in dict.fromkeys(_rows_text(each.rows) for each in workloads if each.rows):
+        print(f"rows: {rows}")
     print(f"{len(kernels)} kernels for {target}: {compiled} compiled, the rest were there")

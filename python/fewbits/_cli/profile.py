@@ -69,7 +69,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     plans = parser.add_argument_group("choices", "Each fixes the plan's keyword of that name.")
     for name, (metavar, example) in _CHOICES.items():
         flag, kind = f"--{name.replace('_', '-')}", workload_options.column(name)
-        plans.add_argument(flag, type=kind, metavar=metavar, help=f"For example, {example}.")
+        if metavar == "yes|no":
+            words = "Alone, it means yes."
+            plans.add_argument(flag, type=kind, nargs="?", const=True, metavar=metavar, help=words)
+        else:
+            plans.add_argument(flag, type=kind, metavar=metavar, help=f"For example, {example}.")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -91,6 +95,7 @@ def run(arguments: argparse.Namespace) -> int:
             with blaming(workload.origin):
                 results += profiler.results(workload, rows)
             bar.update()
+    workload_options.note_skipped_choices(note for each in results for note in each.notes)
     report = profile_report.Report(results, profiler)
     if arguments.output:
         report.write(arguments.output)

@@ -50,7 +50,9 @@ class Report:
         if path.suffix.lower() == ".json":
             content = f"{output.json_text(self.as_json())}\n".encode()
         else:
-            rows = [self._row(each) | {"written_by": _MARK} for each in self._results]
+            # A blank cell would take its scheme from the flags when the file is read again.
+            usual = {"weights": "none", "input": "none", "written_by": _MARK}
+            rows = [usual | self._row(each) for each in self._results]
             # Without a byte-order mark, Excel would not read it as UTF-8.
             content = sheets.written(rows).encode("utf-8-sig")
         check_output(path)
@@ -69,6 +71,8 @@ class Report:
             print(f"\nThe ceilings measured on {output.printable(self._title)}: {ceilings}.")
         if any(each.timing and not each.timing.is_cold for each in self._results):
             print("* The operands are so small that they may have stayed in cache.")
+        if any(each.timing and each.timing.is_noisy for each in self._results):
+            print("? The rounds of timing disagree. Run it again when the machine is idle.")
 
     def plot(self, path: Path) -> None:
         timed = [(each, each.timing) for each in self._results if each.timing]
@@ -128,7 +132,7 @@ def _table_row(result: Result) -> dict[str, str]:
     figures = (
         _duration(timing.microseconds / 1e6) + "*" * (not timing.is_cold),
         _duration(timing.torch_microseconds / 1e6),
-        f"{timing.speedup:.2f}x",
+        f"{timing.speedup:.2f}x" + "?" * timing.is_noisy,
         _number(timing.tflops),
         _number(timing.gb_per_s),
         f"{timing.roofline:.0%}",

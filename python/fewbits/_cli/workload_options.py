@@ -2,8 +2,9 @@
 
 import argparse
 import functools
+import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from .._formats import Scheme
 from .._workloads import columns, sheets
@@ -17,6 +18,10 @@ from .text import read_text
 
 _USUAL_SHAPE = (4096, 4096)
 _MOST_FAULTS = 20
+# A CSV cell may have these marks between thousands. In a flag they would join two values into one.
+_GROUPED_DIGITS = re.compile(r"[0-9][,\s'\u2019][0-9]")
+# A list cannot be meant where a number would start with a zero, as in 4,096.
+_THOUSANDS = re.compile(r"[0-9][,\s]0[0-9]{2}")
 
 # It raises if a workload cannot be run.
 Check = Callable[[Workload], None]
@@ -30,17 +35,48 @@ def column(name: str) -> Callable[[str], object]:
 def _argument_type(parser: Callable[[str], object]) -> Callable[[str], object]:
     def parsed(text: str) -> object:
         try:
-            return parser(text)
+            value = parser(text)
+            if _GROUPED_DIGITS.search(text):
+                raise ValueError("it must be one value, with no separator between its digits")
+            return value
         except ValueError as error:
             raise argparse.ArgumentTypeError(output.printable(f"{text!r:.80}: {error}")) from None
 
     return parsed
 
 
+def _list_type(parser: Callable[[str], object]) -> Callable[[str], list[object]]:
+    """Returns the argument type for values that commas or spaces separate."""
+    one = _argument_type(parser)
+
+    def parsed(text: str) -> list[object]:
+        if _THOUSANDS.search(text):
+            raise argparse.ArgumentTypeError(
+                f"{text!r:.80}: commas and spaces separate values, so write thousands without them"
+            )
+        return [one(part) for part in text.replace(",", " ").split() or [text]]
+
+    return parsed
+
+
+class _ExtendByLists(argparse.Action):
+    """Gathers the values of a flag whose every word gives a list."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: str | Sequence[Iterable[object]] | None,
+        option_string: str | None = None,
+    ) -> None:
+        more = [value for word in values or () for value in word]
+        setattr(namespace, self.dest, [*getattr(namespace, self.dest), *more])
+
+
 def add_arguments(parser: argparse.ArgumentParser, usual_rows: str) -> None:
     parser.set_defaults(usual_rows=tuple(map(columns.rows, usual_rows.split())))
     add = parser.add_argument
-    add_list = functools.partial(add, nargs="+", action="extend", default=[])
+    add_list = functools.partial(add, nargs="+", action=_ExtendByLists, default=[])
     add(
         "scheme", nargs="*", metavar="SCHEME", help="Give the weights each of these, such as nvfp4."
     )
@@ -53,25 +89,26 @@ def add_arguments(parser: argparse.ArgumentParser, usual_rows: str) -> None:
     )
     add_list(
         "--shape",
-        type=_argument_type(columns.sizes("4096x4096", 2)),
+        type=_list_type(columns.sizes("4096x4096", 2)),
         metavar="NxK",
         help="Take weights of these shapes. With no other work, the default is 4096x4096.",
     )
     add_list(
         "--rows",
-        type=column("m"),
+        type=_list_type(columns.rows),
         metavar="M[-M]",
         help=f"Take inputs with these counts, or ranges, of rows. The default is {usual_rows}.",
     )
     add_list(
         "--conv",
-        type=_argument_type(columns.convolution),
+        type=_list_type(columns.convolution),
         metavar="IMAGE:FILTERS",
         help="Take these convolutions, such as 8x64x56x56:128x3x3:stride=2:padding=1.",
     )
     add("--bias", action="store_true", help="Give those layers a bias.")
     add_list(
         "--csv",
+        action="extend",
         type=model_options.path,
         metavar="FILE",
         help="Take the rows of these files. The other flags fill their blank cells.",
@@ -84,7 +121,7 @@ def add_arguments(parser: argparse.ArgumentParser, usual_rows: str) -> None:
     model_options.add_skip(parser)
     add_list(
         "--image",
-        type=column("image"),
+        type=_list_type(columns.COLUMNS["image"]),
         metavar="NxCxHxW",
         help="Find the sizes of the model's convolutions from inputs of these shapes.",
     )
@@ -103,6 +140,13 @@ def load_tuning(arguments: argparse.Namespace) -> None:
             _tuning_files.load_tuning(arguments.tuning)
         for each in skipped:
             output.note(str(each.message))
+
+
+def note_skipped_choices(notes: Iterable[str]) -> None:
+    """Prints those of the kernels' notes that say why a tuned choice was not taken."""
+    for note in dict.fromkeys(notes):
+        if note.startswith("the choice of "):
+            output.note(note)
 
 
 def workloads(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,13 +11,19 @@ import torch
 from .._bench.harness import in_turn
 from .._ops import Kernel, planned
 from .._runtime import compile_all, target_of
-from .._runtime.timing import Side, time_sides
+from .._runtime.timing import Side, time_rounds
 from .._workloads.workload import Keywords, Workload
 from ..conv import Conv
 from ..gemm import Gemm
 from ..gemm._gpu.choice import CHIPS
 from . import operands
 from .roofline import Roofline, math_of
+
+# A side's timing is noisy if two of its rounds take this many times as long as its fastest.
+_NOISY_RATIO = 1.25
+
+# These are the seconds of a call in each round of timing.
+Rounds = Sequence[float]
 
 
 class Timing(NamedTuple):
@@ -31,6 +38,7 @@ class Timing(NamedTuple):
     limit: str
     roofline: float
     is_cold: bool
+    is_noisy: bool
 
 
 class Result(NamedTuple):
@@ -40,6 +48,7 @@ class Result(NamedTuple):
         workload: the one that was asked for, with the choices that give this very kernel.
         error: the largest error of an element, as a share of the error allowed.
         timing: None if the kernel is wrong.
+        notes: those of the kernel.
     """
 
     workload: Workload
@@ -47,6 +56,7 @@ class Result(NamedTuple):
     kernel: str
     error: float
     timing: Timing | None
+    notes: tuple[str, ...]
 
 
 def counts_of(workload: Workload) -> list[int]:
@@ -100,12 +110,19 @@ class Profiler:
         if right:
             cold = given.cold_arguments()
             calls = [[functools.partial(plans[i], **each) for each in cold] for i in right]
-            *ours, theirs = self._seconds([*calls, given.cold_torch_calls()])
+            *ours, theirs = self._rounds([*calls, given.cold_torch_calls()])
             del cold, calls
-            for index, seconds in zip(right, ours, strict=True):
-                timings[index] = self._timing(workload, rows, kernels[index], seconds, theirs)
+            for index, rounds in zip(right, ours, strict=True):
+                timings[index] = self._timing(workload, rows, kernels[index], rounds, theirs)
         return [
-            Result(_pinned(workload, kernel), rows, kernel.name, errors[i], timings.get(i))
+            Result(
+                _pinned(workload, kernel),
+                rows,
+                kernel.name,
+                errors[i],
+                timings.get(i),
+                kernel.notes,
+            )
             for i, kernel in enumerate(kernels)
         ]
 
@@ -122,16 +139,17 @@ class Profiler:
             compile_all(sources, target_of(self._capability))
         return kernels, [plan, *(workload.plan(**each.choices) for each in kernels[1:])]
 
-    def _seconds(self, sides: Sequence[Sequence[Callable[[], object]]]) -> list[float]:
+    def _rounds(self, sides: Sequence[Sequence[Callable[[], object]]]) -> Sequence[Rounds]:
         """Times sides, each of which has a call for each cold copy of the operands."""
         if self.device == "cpu":
-            return time_sides([Side("", in_turn(lambda call: call(), x)) for x in sides], "cpu")
+            return time_rounds([Side("", in_turn(lambda call: call(), x)) for x in sides], "cpu")
         timed = [Side("", functools.partial(_call_one, calls)) for calls in sides]
-        return time_sides(timed, self.device, len(sides[0]))
+        return time_rounds(timed, self.device, len(sides[0]))
 
     def _timing(
-        self, workload: Workload, rows: int, kernel: Kernel, seconds: float, torch_seconds: float
+        self, workload: Workload, rows: int, kernel: Kernel, ours: Rounds, theirs: Rounds
     ) -> Timing:
+        seconds, torch_seconds = statistics.median(ours), statistics.median(theirs)
         operations, moved = (
             operands.operations(workload, rows),
             operands.moved_bytes(workload, rows),
@@ -152,7 +170,13 @@ class Profiler:
             limit=limit,
             roofline=least[limit] / seconds,
             is_cold=operands.is_cold(workload, rows),
+            is_noisy=_is_noisy(ours) or _is_noisy(theirs),
         )
+
+
+def _is_noisy(rounds: Rounds) -> bool:
+    """One slow round is forgiven, since it hardly moves the median."""
+    return sum(each > _NOISY_RATIO * min(rounds) for each in rounds) > 1
 
 
 def _call_one(calls: Sequence[Callable[[], object]], index: int) -> object:

@@ -28,7 +28,14 @@ class Side:
 def time_sides(
     sides: Sequence[Side], device: str, copies: int = 1, progress: bool | None = False
 ) -> list[float]:
-    """Returns each side's median seconds for a call.
+    """Returns each side's median seconds for a call."""
+    return [statistics.median(times) for times in time_rounds(sides, device, copies, progress)]
+
+
+def time_rounds(
+    sides: Sequence[Side], device: str, copies: int = 1, progress: bool | None = False
+) -> list[tuple[float, ...]]:
+    """Returns each side's seconds for a call, in each round.
 
     The sides take turns, since clock rates drift under load. With the device "cuda" a graph
     replays the calls, which leaves the host's time out. With "cpu" the wall clock times them.
@@ -43,7 +50,7 @@ def time_sides(
         for _ in range(ROUNDS):
             rounds.append([timer() for timer in timers])
             bar.update(len(sides))
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    return list(zip(*rounds, strict=True))
 
 
 def _timer(side: Side, copies: int, pool: "torch.cuda._POOL_HANDLE | None") -> Callable[[], float]:

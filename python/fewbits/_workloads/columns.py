@@ -129,7 +129,7 @@ COLUMNS: Parsers = {"name": str, **MATRIX, **CONVOLUTION, **TYPES, **CHOICES}
 # `fewbits profile` writes these after the others. They are passed over when its file is read.
 RESULTS = (
     *("device", "kernel", "is_right", "error", "microseconds", "torch_microseconds", "speedup"),
-    *("tflops", "gb_per_s", "math", "limit", "roofline", "is_cold", "written_by"),
+    *("tflops", "gb_per_s", "math", "limit", "roofline", "is_cold", "is_noisy", "written_by"),
 )
 
 

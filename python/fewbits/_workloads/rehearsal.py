@@ -53,11 +53,17 @@ class _Launcher:
 
 
 class Rehearsal:
-    """Collects in `sources` each kernel that the workloads which it is given need on a chip."""
+    """Collects in `sources` each kernel that the workloads which it is given need on a chip.
 
-    def __init__(self, chip: Chip) -> None:
+    Args:
+        reads_notes: whether to collect in `notes` what came of the tuned choices for each range of
+            rows. That plans most ranges a second time.
+    """
+
+    def __init__(self, chip: Chip, reads_notes: bool = False) -> None:
         self.sources: Sources = {}
-        self._chip = chip
+        self.notes: list[str] = []
+        self._chip, self._reads_notes = chip, reads_notes
         # These are the quantizers of the step that is being recorded.
         self._latest: Sources = {}
         self._planned_ahead: set[tuple[Problem, Constraints]] = set()
@@ -121,12 +127,24 @@ class Rehearsal:
             shared = shared or next((each for each in plans if each.takes_any_rows), None)
             if shared:
                 self._sweep(span, functools.partial(reuse, shared))
+                self._add_notes(shared, span[-1])
+
+    def _add_notes(self, found: Planned, rows: int | None = None) -> None:
+        """Adds those of the plan's own problem, or of that problem with other rows."""
+        if self._reads_notes:
+            kernels = found.implementation
+            assert isinstance(kernels, OnNvidia)
+            if rows is not None:
+                problem = kernels.problem.with_rows(rows)
+                kernels = OnNvidia(problem, kernels.chip, found.product.constraints, -1)
+            self.notes += kernels._notes
 
     def _add_call(self, form: Form, x: torch.Tensor) -> Planned:
         """Plans a call in full. `x` is on the meta device."""
         found = self._planned(form(x))
         self._record(lambda: found.prepared()(form(torch.empty_like(x, device="cpu"))[1]))
         self._add_planned_ahead(found)
+        self._add_notes(found)
         return found
 
     def _planned(self, request: Request) -> Planned:

@@ -99,7 +99,16 @@ class Workload:
         if self.in_model and self.in_model.stored:
             return self.in_model.stored
         outline = torch.empty(self.shape, dtype=self.dtype, device="meta")
-        return kinds.packing_for(self.kind, outline, self.weights) if self.weights else None
+        try:
+            return kinds.packing_for(self.kind, outline, self.weights) if self.weights else None
+        except kinds.Unsuitable as reason:
+            weight = f"a weight of {'x'.join(map(str, self.shape))}"
+            if self.window:
+                weight = f"filters whose count of input channels is {self.shape[1]}"
+            raise ValueError(
+                f"the weights' scheme {self.weights} does not suit {weight}: {reason}. Give "
+                "another, such as int8:row"
+            ) from None
 
     @functools.cached_property
     def quantizer(self) -> InputQuantizer | None:
