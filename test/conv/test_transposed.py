@@ -123,3 +123,11 @@ X, W = torch.ones(1, 4, 3, 3), torch.ones(4, 2, 1, 1)
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_depthwise_one_takes_an_int32_bias_with_the_scales_of_its_input_channels(device):
+    x, w = exact("int8", (2, 4, 5), device), exact("int8:axis0", (4, 2, 3), device)
+    bias = torch.arange(8, dtype=torch.int32, device=device)
+    floats = bias.double() * x.scale.item() * w.scale.flatten().repeat_interleave(2)
+    expected = F.conv_transpose1d(wide(x), wide(w), floats, groups=4)
+    assert_exact(fb.conv_transpose1d(x, w, bias, groups=4), expected)

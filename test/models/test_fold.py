@@ -437,3 +437,23 @@ def test_a_resnet_folds_whole_and_is_saved(weights, tmp_path, device):
     if not weights:
         with pytest.raises(ValueError, match="cannot hold a model with folded norms"):
             fb.nn.write_checkpoint(model, tmp_path / "other", layout="compressed-tensors")
+
+
+@pytest.mark.parametrize(
+    "is_taken",
+    [lambda _: torch.is_grad_enabled(), lambda m: m.conv.bias is None],
+    ids=["grad", "bias"],
+)
+def test_a_branch_on_what_folding_does_not_see_is_followed(is_taken):
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm = nn.Conv2d(4, 4, 1, bias=False), nn.BatchNorm2d(4)
+
+        def forward(self, x):
+            y = self.conv(x)
+            return self.norm(y) + y if is_taken(self) else self.norm(y)
+
+    assert fb.nn.fold(Branching().eval()).left == {
+        "norm": "its layer's result is also used elsewhere"
+    }

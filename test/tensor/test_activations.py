@@ -445,3 +445,13 @@ def test_from_torchs_quantized_tensors():
         fb.from_codes(torch.quantize_per_tensor(x, 0.02, 0, torch.qint32))
     with pytest.raises(TypeError, match="scheme is missing"):
         fb.from_codes(own.int_repr())
+
+
+def test_numbers_and_plain_tensors_add(device):
+    q = fb.quantize(torch.randn(2, 8, 5, 5, device=device), "uint8:zp")
+    values = q.dequantize()
+    assert torch.equal(q + 1.5, values + 1.5)
+    assert torch.equal(sum([q, q]), values + values)
+    assert torch.equal(torch.ones_like(values).add_(q), values + 1)
+    with pytest.raises(NotImplementedError, match=r"write a = a \+ b"):
+        q += q

@@ -249,7 +249,10 @@ def join(tensors: Sequence[QuantizedTensor], axis: int) -> QuantizedTensor:
     old = first._packing
     for q in tensors:
         if _kind_of(q._packing) != _kind_of(old) or q.dtype != first.dtype:
-            raise NeedsValues(f"cat: {first!r} and {q!r} differ in scheme or dtype")
+            raise NeedsValues(
+                f"cat: {first!r} and {q!r} differ in scheme or dtype: give them one scheme with "
+                "fewbits.quantize, or call .dequantize()"
+            )
     new, runs = _resized(old, axis, shape[axis]), [grid.extents[axis] for grid in old.grids]
     for extent in filter(None, [*runs, _rotation_along(old, axis)]):
         if any(q.shape[axis] % extent for q in tensors[:-1]):

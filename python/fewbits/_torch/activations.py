@@ -68,12 +68,25 @@ def _hardtanh_(q: QuantizedTensor, *_: object) -> Tensor:
 @handles(OPERATORS, aten.add.Tensor)
 def _add(a: Tensor, b: Tensor | float, *, alpha: float = 1) -> Tensor:
     _check("add", a, b)
-    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
-        return NotImplemented
     dtype = torch.result_type(a, b)
+    if not isinstance(b, Tensor):
+        return recoding.floats_of("add", [a], b * alpha, dtype=dtype)
     if alpha != 1:
         b = (b.dequantize(torch.float32) if isinstance(b, QuantizedTensor) else b.float()) * alpha
     return recoding.floats_of("add", [a, b], dtype=dtype)
+
+
+@handles(OPERATORS, aten.add_.Tensor)
+def _add_(a: Tensor, b: Tensor | float, *, alpha: float = 1) -> Tensor:
+    quantized = [q for q in (a, b) if isinstance(q, QuantizedTensor)]
+    if any(q._is_weight or not is_activation(q.scheme) for q in quantized):
+        return NotImplemented
+    if not isinstance(a, QuantizedTensor):
+        return a.add_(quantized[0].dequantize(torch.float32), alpha=alpha)
+    raise NotImplementedError(
+        f"+= cannot work in place on {a!r}, which may have no codes for the sums: write a = a + b "
+        "for floats, or call fewbits.quantize with the sum as the prologue"
+    )
 
 
 for _operator in (aten.threshold_backward.default, aten.hardtanh_backward.default):

@@ -68,10 +68,12 @@ class Convolution(Product):
         if self.output_padding is not None:
             name = f"{function}: output_padding"
             fields["output_padding"] = sizes_of(self.output_padding, name, 0)
-        if isinstance(self.padding, str) and self.output_padding is None:
+        if isinstance(self.padding, str):
+            if self.output_padding is not None:
+                raise TypeError(f"{function}: padding is {self.padding!r}, but must be numbers")
             fields["padding"] = choice(self.padding, f"{function}: padding", ("same", "valid"))
         else:
-            fields["padding"] = padding_of(self.padding, f"{function}: padding")  # type: ignore[arg-type]
+            fields["padding"] = padding_of(self.padding, f"{function}: padding")
         super().__post_init__()
 
     def _lacks_batch(self, rank: int) -> bool:

@@ -25,7 +25,7 @@ from ._gpu.source import Launch
 from ._gpu.tensor_cores.operands import lies_in_taps
 
 # The cost model ranks only within a family. Among the likeliest, the chosen family has this many
-# kernels for each one of another, and the general kernel comes after them all.
+# kernels for each one of another, and the general and float64 ones come after them all.
 _OWN_FOR_EACH_OTHER = 8
 # A Kernel has these choices as attributes too.
 _ATTRIBUTES = ("tile", "stages", "cluster", "swizzle", "split_k", "stream_k")
@@ -75,7 +75,7 @@ class OnNvidia(Implementation):
                 if not (is_own and config == self.config):
                     twin = self._with_kernel(family, config)
                     place = rank * (1 if is_own else _OWN_FOR_EACH_OTHER)
-                    is_slow = not is_own and family.name == "general"
+                    is_slow = not is_own and family.name in ("general", "float64 mma.sync")
                     ranked.append(((twin.seconds is None, twin.seconds, is_slow, place), twin))
         own = copy.copy(self)
         own._is_rival = True

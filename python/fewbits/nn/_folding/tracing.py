@@ -1,6 +1,7 @@
 """Finds the flow of a whole model: from each module's code, and from an example if there is one."""
 
 import functools
+import itertools
 from collections.abc import Callable, Collection
 from types import FunctionType, MethodType
 from typing import Any
@@ -26,14 +27,19 @@ def flow_of(
     flow = Flow(layers, sealed)
     with evaluating(model), Snapshot(model.modules()):
         # Folding gives each layer a bias, so its product must be seen to add that.
-        for layer in layers:
-            if layer._parameters["bias"] is None:
+        lacking = [layer for layer in layers if layer._parameters["bias"] is None]
+        unfollowed = []
+        # Code may also branch on the grad mode, or on whether a layer has a bias.
+        for has_bias, has_grad in itertools.product(
+            [False] * bool(lacking) + [True], (False, True)
+        ):
+            for layer in lacking if has_bias else ():
                 layer._parameters["bias"] = zero_bias(layer)
-        with Snapshot(model.modules()):
-            unfollowed = _follow_code(model, flow)
+            with Snapshot(model.modules()), torch.set_grad_enabled(has_grad):
+                unfollowed += _follow_code(model, flow)
         if example is not None:
             _follow_example(model, flow, example)
-    for module in unfollowed if example is None else ():
+    for module in dict.fromkeys(unfollowed) if example is None else ():
         whose = type(module).__name__
         unknown = Port(None, f"the code of {whose} cannot be followed without an example")
         flow.link(Port(module, PRODUCT), unknown)

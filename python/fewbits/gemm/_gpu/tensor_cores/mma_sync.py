@@ -202,6 +202,8 @@ class MmaSync(MainLoop):
                     e4m3_a=types[0] == "e4m3",
                     e4m3_b=types[1] == "e4m3",
                 ),
+                # It lets the next kernel start early, but does not itself: its blocks would then
+                # crowd onto the SMs that come free first.
                 DependentLaunchConstants(self.chip.is_hopper),
             ],
             blocks=config.streams
@@ -209,7 +211,6 @@ class MmaSync(MainLoop):
             threads=32 * warps,
             shared_memory=self.shared_memory(config),
             instruction=mma_function(("f16", "f16") if self._widens_fp8 else types),
-            programmatic_launch=self.chip.is_hopper,
         )
 
     def _store(self, config: Config) -> StoreConstants:
