@@ -5,6 +5,7 @@ The keys of a simulated model are those of the float model, and `torch.save` kee
 
 from collections import OrderedDict
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -16,9 +17,14 @@ def schemes_in(state: Mapping[str, torch.Tensor]) -> dict[str, str]:
     found = {
         f"{layer}.{attribute}".removeprefix("."): scheme
         for layer, metadata in getattr(state, "_metadata", {}).items()
-        for attribute, scheme in metadata.get(_KEY, {}).items()
+        for attribute, scheme in of_layer(metadata).items()
     }
     return {key: scheme for key, scheme in found.items() if key in state}
+
+
+def of_layer(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the schemes in one layer's metadata, by the names of its weights."""
+    return metadata.get(_KEY, {})
 
 
 def record(state: "OrderedDict[str, torch.Tensor]", schemes: Mapping[str, str]) -> None:

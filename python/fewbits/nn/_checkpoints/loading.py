@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from ..._tensor import QuantizedTensor
-from .._conversion import installing
+from .._conversion import installing, old_states
 from .._conversion.convert import check_model
 from .._conversion.weights import Site, Weight, memory_of, offloading_hook, weights_of
 from .._folding.snapshot import Snapshot
 from .._layers import inputs
 from . import folded, names, unapplied
 from .reading import Checkpoint, read_checkpoint
-from .state import Settings
+from .state import Settings, simulated_in
 
 
 def load_checkpoint(
@@ -51,9 +51,23 @@ def load_checkpoint(
     plain = {k: names.name_without_wrappers(model, k).replace("_orig_mod.", "") for k in tensors}
     # If the checkpoint does not fit, the model must have its norms again.
     with Snapshot(model.modules(), keeps_success=True):
+        _restore_float_forms(model, tensors, plain)
         folded.fold_like(model, tensors, plain)
         fill = _prepared(model, tensors, device)
     fill()
+
+
+def _restore_float_forms(
+    model: nn.Module, tensors: Mapping[str, torch.Tensor], plain: Mapping[str, str]
+) -> None:
+    state = {
+        own: tensors.unread[name].outline if isinstance(tensors, Checkpoint) else tensors[name]
+        for name, own in plain.items()
+    }
+    schemes = {plain[name]: each for name, each in simulated_in(tensors).items()}
+    for name, layer in list(model.named_modules()):
+        prefix = names.name_without_wrappers(model, f"{name}.".lstrip("."))
+        old_states.restore(layer, prefix, state, schemes)
 
 
 def _prepared(

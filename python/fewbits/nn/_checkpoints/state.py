@@ -15,6 +15,13 @@ from . import names, unapplied
 from .reading import Checkpoint
 
 
+def simulated_in(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """Returns the scheme of each simulated weight, by its name."""
+    if isinstance(tensors, Checkpoint):
+        return tensors.simulated
+    return simulation.simulated_schemes(tensors)
+
+
 class Settings(NamedTuple):
     """A checkpoint's input quantizers and simulated schemes, each by the name of its weight."""
 
@@ -23,18 +30,13 @@ class Settings(NamedTuple):
 
     @classmethod
     def of(cls, tensors: Mapping[str, torch.Tensor]) -> "Settings":
-        simulated = (
-            tensors.simulated
-            if isinstance(tensors, Checkpoint)
-            else simulation.simulated_schemes(tensors)
-        )
         return cls(
             {
                 f"{name.removesuffix(inputs.STATE_SUFFIX)}weight": inputs.parse_state(tensors[name])
                 for name in tensors
                 if name.endswith(inputs.STATE_SUFFIX)
             },
-            {name: parse(scheme) for name, scheme in simulated.items()},
+            {name: parse(scheme) for name, scheme in simulated_in(tensors).items()},
         )
 
     @property

@@ -7,9 +7,10 @@ from torch import nn
 
 from ..._formats import Scheme
 from ..._runtime import flag
+from ..._tensor import QuantizedTensor
 from .._extras import require
 from .._layers import inputs, kinds
-from . import installing, old_pickles, simulation
+from . import installing, old_pickles, old_states, simulation
 from .patterns import Patterns, Rules, Schemes
 from .plan import Candidate, Decision, decide
 from .safe_schemes import check_suits_weight
@@ -71,6 +72,10 @@ def convert(
     )
     summary = Summary(bytes_before=bytes_of(model))
     chosen = [(w, d.scheme) for w, d in zip(found, decisions, strict=True) if d.scheme]
+    _check_weight_norms(chosen)
+    for weight, decision in zip(found, decisions, strict=True):
+        if decision.scheme or (decision.inputs and not isinstance(weight.tensor, QuantizedTensor)):
+            old_states.remember(weight)
     _fold_weight_norms(chosen, summary)
     if simulate:
         simulation.simulate(chosen)
@@ -102,13 +107,17 @@ def candidate_of(weight: Weight) -> Candidate:
     return Candidate(labels, outline, weight.kind, weight.obstacle, parts)
 
 
+def _check_weight_norms(chosen: Sequence[tuple[Weight, Scheme]]) -> None:
+    for weight, scheme in chosen:
+        if (norm := weight.sites[0].norm) is not None:
+            check_suits_weight(scheme, norm.weight(), weight.name)
+
+
 def _fold_weight_norms(chosen: Sequence[tuple[Weight, Scheme]], summary: Summary) -> None:
-    normed = [(w, scheme, norm) for w, scheme in chosen if (norm := w.sites[0].norm) is not None]
-    for weight, scheme, norm in normed:
-        check_suits_weight(scheme, norm.weight(), weight.name)
-    for weight, _, norm in normed:
-        norm.fold()
-        summary.folded |= {site.name: "weight norm" for site in weight.sites}
+    for weight, _ in chosen:
+        if (norm := weight.sites[0].norm) is not None:
+            norm.fold()
+            summary.folded |= {site.name: "weight norm" for site in weight.sites}
 
 
 def _pack(chosen: Sequence[tuple[Weight, Scheme]]) -> None:

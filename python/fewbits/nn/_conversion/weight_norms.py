@@ -1,6 +1,6 @@
 """Finds a layer's weight norms, of both of torch's kinds, and replaces one with its weight."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -35,6 +35,15 @@ class WeightNorm(NamedTuple):
     def direction(self) -> nn.Parameter:
         """Returns the parameter that has the weight's shape."""
         return self.layer.get_parameter(self.parts[1])
+
+    @property
+    def axis(self) -> int:
+        """Returns the axis whose indices each have a magnitude, or -1 if there is only one."""
+        if self.hook is None:
+            norm: Any = self.layer.get_submodule(f"parametrizations.{self.attribute}.0")
+        else:
+            norm = self.layer._forward_pre_hooks[self.hook]
+        return norm.dim
 
     def weight(self) -> torch.Tensor:
         with torch.no_grad():
@@ -77,6 +86,22 @@ def weight_norms_of(layer: nn.Module) -> list[WeightNorm]:
         ]
     held = dict(layer.named_parameters(remove_duplicate=False)) if found else {}
     return [norm for norm in found if all(name in held for name in norm.parts)]
+
+
+def unfold(layer: nn.Module, attribute: str, axis: int, parts: tuple[str, str]) -> None:
+    """Gives a plain parameter a weight norm again, of the kind whose parts have these names."""
+    vars(layer).pop(_MARK, None)
+    norm = Parametrization(axis)
+    if parts[0].startswith("parametrizations."):
+        # Torch's own function adds a hook for loading, which it cannot do during a load.
+        parametrize.register_parametrization(layer, attribute, norm, unsafe=True)
+        return
+    weight, hook = layer.get_parameter(attribute), Hook(attribute, axis)
+    del layer._parameters[attribute]
+    for name, values in zip(parts, norm.right_inverse(weight.detach()), strict=True):
+        layer.register_parameter(name, nn.Parameter(values, weight.requires_grad))
+    setattr(layer, attribute, weight.detach())
+    layer.register_forward_pre_hook(hook)
 
 
 def had_weight_norm(layer: nn.Module) -> bool:

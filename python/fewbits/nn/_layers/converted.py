@@ -232,8 +232,7 @@ class PackedLinear(_Linear, nn.Linear):
 def adopt(layer: nn.Module, policies: dict[str, Policy]) -> None:
     """Gives a layer these policies, and the class that they and its weights call for."""
     base: Any = layer._blueprint[0] if isinstance(layer, ConvertedLayer) else type(layer)
-    # Parametrizations and FSDP put a class of their own on top, which must stay.
-    if not isinstance(layer, ConvertedLayer) or "_blueprint" in vars(type(layer)):
+    if can_change_class(layer):
         if base is nn.Linear and isinstance(layer._parameters.get("weight"), QuantizedTensor):
             layer.__class__ = PackedLinear
         else:
@@ -245,6 +244,11 @@ def adopt(layer: nn.Module, policies: dict[str, Policy]) -> None:
     # accelerate's hooks call the forward that the layer had when they were added.
     if "_old_forward" in vars(layer):
         vars(layer)["_old_forward"] = type(layer).forward.__get__(layer)
+
+
+def can_change_class(layer: nn.Module) -> bool:
+    """Parametrizations and FSDP put a class of their own on top of ours, which must stay."""
+    return not isinstance(layer, ConvertedLayer) or "_blueprint" in vars(type(layer))
 
 
 def _has_lost_its_policy(weight: torch.Tensor) -> bool:
