@@ -204,3 +204,35 @@ import torch, torch.onnx._internal.exporter._compat, fewbits as fb
 fb.nn.convert(layer := torch.nn.Linear(32, 8).eval(), "int4:16")
 print(*torch.onnx.export(layer, (torch.ones(2, 32),)).model.graph.initializers)"""
     assert "weight.codes" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("simulate", [False, True])
+@pytest.mark.parametrize("schemes", [("int8:row", "int8"), ("int4:16", None)])
+def test_transposed_and_unevenly_padded_layers(schemes, simulate, export):
+    class Model(nn.ModuleList):
+        def forward(self, x):
+            sized, line, *others = self
+            return sized(x, output_size=(12, 10)), line(x[:, :, 0]), *(each(x) for each in others)
+
+    model = Model(
+        [
+            nn.ConvTranspose2d(32, 4, 3, 2, 1),
+            nn.ConvTranspose1d(32, 6, 4, 3, 1, 2, bias=False),
+            nn.ConvTranspose2d(32, 6, (3, 2), 2, 1, (1, 0), 2, dilation=(1, 2)),
+            # onnxruntime lacks an output padding as large as the stride, so we pad the result.
+            nn.ConvTranspose2d(32, 6, 2, 1, 0, 0 if simulate else 1, dilation=2),
+            nn.Conv2d(32, 4, (2, 4), padding="same"),
+            nn.Conv2d(32, 4, 2, padding="same", padding_mode="reflect"),
+        ]
+    )
+    x = torch.randn(3, 32, 6, 5)
+    assert len(fb.nn.convert(model, *schemes, simulate=simulate).converted) == 6
+    if schemes[1]:
+        fb.nn.calibrate(model, [x])
+    exported = export(model, x[:2], dynamic_shapes=({0: FREE},))
+    assert {exported.type_of(f"{i}.weight.codes") for i in range(6)} == {schemes[0][:4].upper()}
+    assert (exported.operators["ConvTranspose"], exported.operators["Conv"]) == (4, 2)
+    for options in ({}, {"optimized": True, "settings": EXACT}):
+        assert_close(exported.run(x, **options), model(x))

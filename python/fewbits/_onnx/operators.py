@@ -4,19 +4,22 @@ A quantized tensor is replaced by its float32 values. Each function takes the op
 by name, and returns what the operator does, which the caller then narrows to the right dtypes.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from .._formats import from_text
 from .._ops import Call
 from .._quant import Given
 from .._quant.custom_ops import recipe_named
 from .._quant.prologues import replayed
+from .._torch.activations import plain_pooling
 from .graphs import Arguments
 from .nodes import Nodes
-from .products import multiplied, rounded_as
+from .products import multiplied, pads, rounded_as
 from .rounding import rounded
 
 
@@ -52,6 +55,29 @@ def _min_max(_: Nodes, named: Arguments) -> torch.Tensor:
     return torch.stack([named["x"].min(), named["x"].max()])
 
 
+def _pool(_: Nodes, named: Arguments) -> torch.Tensor:
+    function, x, divisor = named["function"], named["q"], named["divisor"]
+    count = int(function[-2])
+    # Torch's exporter does not repeat a list of one size for each axis.
+    kernel, stride, padding, dilation = (
+        [*named[name]] * (count // len(named[name]))
+        for name in ("kernel", "stride", "padding", "dilation")
+    )
+    options = named["ceil_mode"], named["count_include_pad"], None
+    y = plain_pooling(function, [kernel, stride, padding, dilation, *options], x)
+    if divisor is None:
+        return y
+    # ONNX has no divisor. With zeros around x, every window has the same count of elements.
+    axes = zip(y.shape[-count:], stride, kernel, padding, x.shape[-count:], strict=True)
+    after = [(n - 1) * step + taps - before - size for n, step, taps, before, size in axes]
+    y = getattr(F, function)(F.pad(x, pads(padding, after)), kernel, stride)
+    return y * (math.prod(kernel) / divisor)
+
+
+def _interpolate(_: Nodes, named: Arguments) -> torch.Tensor:
+    return F.interpolate(named["q"], **{name: x for name, x in named.items() if name != "q"})
+
+
 TRANSLATIONS: dict[str, Callable[[Nodes, Arguments], Any]] = {
     "multiply": lambda nodes, named: _multiply_fused(nodes, named)[0],
     "multiply_fused": _multiply_fused,
@@ -62,6 +88,10 @@ TRANSLATIONS: dict[str, Callable[[Nodes, Arguments], Any]] = {
     "fake_quantize": _by_options,
     "quantize": _by_options,
     "quantize_after": _after_prologue,
-    "dequantize": lambda _, named: named["q"],
+    # A copy keeps its values when the quantized tensor is then written in place.
+    "dequantize": lambda _, named: named["q"].clone(),
     "_min_max": _min_max,
+    "pool": _pool,
+    "pad": lambda _, named: F.pad(named["q"], named["pad"], named["mode"], named["value"]),
+    "interpolate": _interpolate,
 }

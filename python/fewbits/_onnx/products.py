@@ -99,16 +99,17 @@ def _convolved(product: Convolution, call: Call) -> torch.Tensor:
     zeros = [0] * len(stride)
     if task.operator == "fprop":
         if before != after:
-            a, before = F.pad(a, _pads(before, after)), tuple(zeros)
+            a, before = F.pad(a, pads(before, after)), tuple(zeros)
         return torch.convolution(a, b, bias, stride, before, dilation, False, zeros, groups)
     extra = [first - last for first, last in zip(before, after, strict=True)]
     if call.shape is None and all(0 <= n < step for n, step in zip(extra, stride, strict=True)):
         return torch.convolution(a, b, bias, stride, before, dilation, True, extra, groups)
     y = torch.convolution(a, b, None, stride, zeros, dilation, True, zeros, groups)
     ends = zip(task.shape[2:], y.shape[2:], before, strict=True)
-    y = F.pad(y, _pads([-n for n in before], [size - whole + n for size, whole, n in ends]))
+    y = F.pad(y, pads([-n for n in before], [size - whole + n for size, whole, n in ends]))
     return y if bias is None else y + bias.reshape(product.bias_shape(bias.shape, a.shape, b.shape))
 
 
-def _pads(before: Sequence[int], after: Sequence[int]) -> list[int]:
+def pads(before: Sequence[int], after: Sequence[int]) -> list[int]:
+    """Returns the amounts in the order that F.pad takes."""
     return [side for ends in zip(before[::-1], after[::-1], strict=True) for side in ends]

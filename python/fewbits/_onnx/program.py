@@ -15,9 +15,11 @@ from torch.export import ExportedProgram, custom_ops  # noqa: F401 (it defines a
 from torch.fx import GraphModule, Node
 
 from .._quant import operators
+from .._quant.activations import is_activation
 from .._quant.custom_ops import recipe_named
 from .._tensor.tensor import LEVEL_DTYPES, QuantizedTensor
 from . import weights
+from .biases import scale_int32_bias
 from .constants import Constants
 from .elements import Inexpressible
 from .graphs import (
@@ -120,7 +122,14 @@ class _Rewriter:
         """One of torch's operators sees a quantized tensor's values in that tensor's dtype."""
         packed = [x for x in node.all_input_nodes if is_quantized(x)]
         if packed and getattr(getattr(node.target, "_schema", None), "is_mutable", False):
+            # ReLU does to the values what it does to the codes, but the file's weights are fixed.
+            if node.target is torch.ops.aten.relu_.default and not self.constants.source(packed[0]):
+                return
             raise Inexpressible(f"{node.target} writes in place with a QuantizedTensor")
+        if packed and _adds_activations(node) and not any(x in self.constants for x in packed):
+            dtype = node.meta["val"].dtype
+            node.target = lambda a, b, alpha=1: (a.float() + b.float() * alpha).to(dtype)
+            return
         if is_quantized(node) or not isinstance(node.target, torch._ops.OpOverload):
             return
         for x in packed:
@@ -161,7 +170,10 @@ class _Rewriter:
             if key.endswith("zero_point") and x in self.constants:
                 zero = self._value(x)
                 named[key] = x if zero.is_floating_point() or zero.any() else 0
-        if name == "_fake_quantize":
+        if name in ("multiply", "multiply_fused"):
+            bias = scale_int32_bias(node, self.nodes, self.constants, self._key_of(named["b"]))
+            named["bias"] = bias or named["bias"]
+        elif name == "_fake_quantize":
             _refuse_mask(node)
         elif name == "_quantize":
             _bypass_buffers(node)
@@ -201,6 +213,18 @@ def _ordinary(x: torch.Tensor) -> torch.Tensor:
     if isinstance(x, QuantizedTensor) or not hasattr(x, "_policy"):
         return x
     return torch.nn.Parameter(x.data, x.requires_grad)
+
+
+def _adds_activations(node: Node) -> bool:
+    """Such a sum is taken of float32 values, and narrowed only then."""
+    return (
+        node.target is torch.ops.aten.add.Tensor
+        and node.meta["val"].dtype in (torch.float16, torch.bfloat16)
+        and all(isinstance(x, Node) for x in node.args)
+        and all(
+            is_activation(x.meta["val"].scheme) for x in node.all_input_nodes if is_quantized(x)
+        )
+    )
 
 
 def _reads_buffers(node: Any) -> bool:

@@ -115,7 +115,7 @@ def _listed(sizes: Any) -> list[Any]:
     return list(sizes) if isinstance(sizes, (list, tuple)) else [sizes]
 
 
-def _plain_pooling(name: str, options: Sequence[Any], x: Tensor) -> Tensor:
+def plain_pooling(name: str, options: Sequence[Any], x: Tensor) -> Tensor:
     kernel, stride, padding, dilation, ceil_mode, counts_padding, divisor = options
     function = getattr(F, name)
     if name.startswith("adaptive"):
@@ -132,7 +132,7 @@ def _windows_of(name: str, options: Sequence[Any], shape: Shape, dtype: torch.dt
     count = int(name[-2])
     if len(shape) not in (count + 1, count + 2):
         raise ValueError(f"{name}: input has {len(shape)} axes, not {count + 1} or {count + 2}")
-    plain = functools.partial(_plain_pooling, name, options)
+    plain = functools.partial(plain_pooling, name, options)
     pooled = _shape_after(plain, shape[-count - 1 :])[1:]
     taps = (0,) if name.startswith("adaptive") else kernel
     taps, stride, padding, dilation = (
@@ -156,7 +156,7 @@ def _pool(q: QuantizedTensor, name: str, *given: Any) -> Tensor:
         return y if windows.dtype in (None, dtype) else y.to(dtype)
 
     suits = not spatial.has_scales_along(packing, range(-len(windows.taps), 0))
-    plain = functools.partial(_plain_pooling, name, options)
+    plain = functools.partial(plain_pooling, name, options)
     return _applied(name, q, plain, packed if suits else None)
 
 
