@@ -16,7 +16,7 @@ from .epilogue import requantization_of
 from .instructions import mma_function
 
 # These are the heights and widths of the tiles. Most networks' images are multiples of 7 or of 8.
-_RECTANGLES = {h * w: (h, w) for h, w in ((8, 8), (7, 14), (8, 16), (14, 14), (16, 16))}
+_RECTANGLES = {h * w: (h, w) for h, w in ((7, 7), (8, 8), (7, 14), (8, 16), (14, 14), (16, 16))}
 _WIDEST_SLAB, _MOST_FILTER_REGISTERS = 192, 104
 _PLAIN_RESULTS = (Storage.Float32, Storage.Float16, Storage.Bfloat16)
 
@@ -103,6 +103,8 @@ class GroupedConv(Family):
         # These are the cycles for which a tile needs its SM.
         each = self._instructions * max(self._filters / 4, 4) + 1.7 * self._filters
         busy = ceil_div(pixels, 16 * sharing) * warps * each + halo * slab / 80
+        # In so narrow a tile, the eight rows of ldmatrix meet in the same banks.
+        busy *= 1.25 if self._rectangle(config)[1] < 8 else 1
         # A sector of memory has 32 bytes, and few warps do not hide each other's waits.
         memory = (halo + pixels) * ceil_div(slab, 32) * (2.2 + 16 / slab)
         is_hidden = config.stages > 1 or blocks > 2
