@@ -24,6 +24,7 @@ from .._formats import from_text, to_text, traced_text
 from .._native.gemm_call import signature
 from .._quant import as_numbers, as_tensor
 from .._runtime import (
+    call_directly,
     constant_when_traced,
     define,
     define_composite,
@@ -51,6 +52,7 @@ from . import cache
 from .arguments import checked, is_lazy, under_autocast
 from .call import IN_SCALES, OUT_SCALES, Call, Raw, Results, buffers_of
 from .derivatives import Derivatives, is_needed
+from .flat_calls import unflattened
 from .nested import on_rows
 from .operands import describe, require_distinct_elements
 from .product import Like, Product
@@ -340,31 +342,22 @@ def _through_operator(product: Product, call: Call) -> Results:
     return results if results[1:] or product.returns_tuple else results[0]
 
 
-def _unflattened(
-    text: str,
-    forms: str,
-    tensors: Sequence[torch.Tensor],
-    sizes: Sequence[int] | None,
-    shape: Sequence[int] | None,
-    alpha: complex,
-    beta: complex,
-) -> tuple[Product, Call]:
-    named = unflatten(Flat(from_text(forms), tensors, sizes or ()))
-    numbers = {"shape": tuple(shape) if shape else None, "alpha": alpha, "beta": beta}
-    return from_text(text), Call.of_leaves(numbers | named)
-
-
 def _outputs(results: Results) -> list[torch.Tensor]:
+    if type(results) is torch.Tensor:
+        return [results]
     return [each for x in _as_tuple(results) for each in buffers_of(x).present()]
 
 
 def _real(*arguments: Any) -> list[torch.Tensor]:
+    product, call = unflattened(*arguments)
+    if not torch.is_grad_enabled():
+        return _outputs(_launch(product, call, is_checked=False))
     with torch.no_grad():
-        return _outputs(_launch(*_unflattened(*arguments), is_checked=False))
+        return _outputs(_launch(product, call, is_checked=False))
 
 
 def _fake(*arguments: Any) -> list[torch.Tensor]:
-    product, call = _unflattened(*arguments)
+    product, call = unflattened(*arguments)
     return _outputs(tuple(x.allocator()() for x in outlines_of(product, checked(product, call))))
 
 
@@ -372,7 +365,7 @@ def _with_autograd(*arguments: Any) -> list[torch.Tensor]:
     """Gives derivatives to a graph that was traced without them, and holds the operator itself."""
     is_learning = torch.is_grad_enabled() and any(x.requires_grad for x in arguments[2])
     if is_learning or forward_ad._current_level >= 0:
-        product, call = _unflattened(*arguments)
+        product, call = unflattened(*arguments)
         if is_learning and product.quantizes:
             raise lost_gradient(product.function, "a graph that was traced to plain tensors")
         return _outputs(_differentiable(product, call))
@@ -407,4 +400,5 @@ _product = define(
     _fake,
 )
 library.impl("_product", _with_autograd, "Autograd")
+call_directly(_product, _real, lambda arguments: arguments[2])
 torch.library.register_vmap(_product, _batched, lib=library)

@@ -219,6 +219,9 @@ def _laid_out(value: Numbers, name: str, packing: Packing, least: float, most: f
     # This check would synchronise a GPU, so there the kernels make such a block NaN instead.
     # Kernels that are only recorded leave no values to check.
     is_known = is_real and value.is_cpu and native.recording is None
+    if is_known and value.numel() == 1 and least <= (number := value.item()) <= most:
+        # Reading one number is many times quicker than comparing tensors.
+        return number if abs(number) <= F32.max else value
     if is_known and bool(((value < least) | (value > most)).any()):
         raise ValueError(f"{name} has an entry outside {least} to {most}")
     if value.numel() == 1:

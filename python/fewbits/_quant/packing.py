@@ -317,6 +317,11 @@ class Packing:
         types["codes"] = BufferType(self.codes_shape, torch.uint8)
         return {name: types[name] for name in Buffers._fields if name in types}
 
+    @functools.cached_property
+    def buffer_places(self) -> tuple[int, ...]:
+        """Gives the index in `Buffers` of each field that it has."""
+        return tuple(map(Buffers._fields.index, self.buffer_types))
+
     def _buffer_type(self, grid: Grid) -> BufferType:
         if grid.buffer == "zero_points" and self.float_zero_points:
             return BufferType((grid.blocks,), torch.float32)

@@ -35,6 +35,7 @@ from .compiler import (
 from .dispatch import (
     OPAQUE_OPERATORS,
     active_transforms,
+    call_directly,
     constant_when_traced,
     define,
     define_composite,

@@ -1,16 +1,18 @@
 """Operators are registered for tracing and gradients. Any other call skips torch's dispatcher,
 which costs more than a small kernel takes to run."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch._C import (
     _are_functorch_transforms_active,
     _dispatch_tls_is_dispatch_key_included,
+    _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
 )
+from torch._C._autograd import _profiler_enabled
 from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd import forward_ad
 
@@ -86,6 +88,21 @@ def define(
     torch.library.register_fake(f"fewbits::{name}", fake, lib=library)
     OPAQUE_OPERATORS.append(f"fewbits::{name}")
     return getattr(torch.ops.fewbits, name).default
+
+
+def call_directly(
+    operator: Any, real: Callable[..., object], tensors_in: Callable[[Any], Sequence[object]]
+) -> None:
+    """Lets compiled code skip the dispatcher too, unless something wants to see the operator."""
+    dispatched, count = operator._op, len(operator._schema.arguments)
+
+    def call(*arguments: object, **keywords: object) -> object:
+        is_watched = _profiler_enabled() or _is_torch_function_mode_enabled()
+        if is_watched or len(arguments) != count or needs_dispatcher(*tensors_in(arguments)):
+            return dispatched(*arguments, **keywords)
+        return real(*arguments)
+
+    operator._op = call
 
 
 def define_composite(schema: str, function: Callable[..., object]) -> torch._ops.OpOverload:

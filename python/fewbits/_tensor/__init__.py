@@ -3,7 +3,7 @@
 from . import pickling  # It registers itself.
 from .contents import Contents
 from .files import manifest, simulated
-from .flat import Flat, flatten, unflatten
+from .flat import Flat, Form, assembled, flatten, packings_of, unflatten
 from .gradients import has_gradient, lost_gradient, refuse_under_transforms
 from .quantize import fake_quantize, min_max
 from .reordering import can_lie, in_order, lies_densely, reorderer
@@ -17,6 +17,7 @@ from .tensor import (
     QuantizedTensor,
     check_writable,
     followed,
+    from_parts,
     tensors_among,
     values_of,
 )

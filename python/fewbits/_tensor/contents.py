@@ -1,10 +1,14 @@
 """What a QuantizedTensor holds, and which other tensors hold the same memory."""
 
 import weakref
+from typing import Any
 
 import torch
 
 from .._quant import Buffers, Packing
+
+# This has the text of all that describes a tensor, and then its buffers.
+Parts = tuple[Any, ...]
 
 
 class Contents:
@@ -15,13 +19,18 @@ class Contents:
     themselves weakly referenced.
     """
 
-    __slots__ = ("__weakref__", "buffers", "family", "packing", "shared")
+    __slots__ = ("__weakref__", "buffers", "family", "packing", "parts", "shared")
 
     def __init__(self, packing: Packing, buffers: Buffers) -> None:
         self.packing, self.buffers = packing, buffers
         self.family: weakref.WeakSet[Contents] | None = None
         # A slice names the buffers that also serve elements outside it. A whole tensor has None.
         self.shared: tuple[str, ...] | None = None
+        # The tensor's `_parts` are kept here once they are known.
+        self.parts: Parts | None = None
+
+    def replace(self, packing: Packing, buffers: Buffers) -> None:
+        self.packing, self.buffers, self.parts = packing, buffers, None
 
     def join(self, other: "Contents") -> None:
         """Records that this is a view of the memory that `other` holds."""

@@ -1,12 +1,12 @@
 """Takes named tensors apart into plain ones, which torch's operators and autograd can hold."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from .._formats import has_text, scheme as parse
-from .._quant import Shape, packing_of
+from .._quant import Buffers, Packing, Shape, packing_of
 from .tensor import QuantizedTensor
 
 
@@ -24,9 +24,8 @@ class Form(NamedTuple):
 class Flat(NamedTuple):
     forms: tuple[Form, ...]
     tensors: Sequence[torch.Tensor]
-    sizes: Sequence[
-        int
-    ]  # The shapes of the quantized tensors lie end to end. They may be symbolic.
+    # The shapes of the quantized tensors lie end to end. They may be symbolic.
+    sizes: Sequence[int]
 
 
 def flatten(named: Iterable[tuple[str, torch.Tensor]]) -> Flat:
@@ -47,20 +46,39 @@ def flatten(named: Iterable[tuple[str, torch.Tensor]]) -> Flat:
     return Flat(tuple(forms), tensors, sizes)
 
 
+def packings_of(forms: Sequence[Form], sizes: Sequence[int]) -> list[Packing | None]:
+    """Returns the packing of each form, or None for a plain tensor."""
+    rest = iter(sizes)
+    return [
+        None
+        if form.scheme is None
+        else packing_of(
+            parse(form.scheme),
+            [next(rest) for _ in form.order],
+            form.order,
+            form.float_zero_points,
+        )
+        for form in forms
+    ]
+
+
 def unflatten(flat: Flat) -> dict[str, torch.Tensor]:
-    tensors, sizes = iter(flat.tensors), iter(flat.sizes)
-    named = {}
-    for form in flat.forms:
-        if form.scheme is None:
-            named[form.name] = next(tensors)
-            continue
-        shape = [next(sizes) for _ in form.order]
-        packing = packing_of(parse(form.scheme), shape, form.order, form.float_zero_points)
-        buffers = packing.buffers_from(each.contiguous() for each in tensors)
-        if buffers.codes.shape != packing.codes_shape:
-            raise ValueError(
-                f"a graph was traced for a quantized {form.name} of the shape {packing.shape}, and "
-                "now has another: trace it again"
-            )
-        named[form.name] = QuantizedTensor(packing, buffers, form.dtype)
-    return named
+    tensors = iter(flat.tensors)
+    return {
+        form.name: next(tensors) if packing is None else assembled(form, packing, tensors)
+        for form, packing in zip(flat.forms, packings_of(flat.forms, flat.sizes), strict=True)
+    }
+
+
+def assembled(form: Form, packing: Packing, tensors: Iterator[torch.Tensor]) -> QuantizedTensor:
+    """Takes as many of the tensors as the packing has buffers."""
+    buffers = [None] * len(Buffers._fields)
+    for place in packing.buffer_places:
+        buffers[place] = next(tensors).contiguous()  # type: ignore[call-overload]
+    found = tuple.__new__(Buffers, buffers)
+    if found.codes.shape != packing.codes_shape:
+        raise ValueError(
+            f"a graph was traced for a quantized {form.name} of the shape {packing.shape}, and "
+            "now has another: trace it again"
+        )
+    return QuantizedTensor(packing, found, form.dtype)

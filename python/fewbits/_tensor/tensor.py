@@ -19,8 +19,10 @@ from .._formats import (
     Format,
     Int,
     Scheme,
+    from_text,
     has_signed_codes,
     scheme as parse,
+    to_text,
 )
 from .._quant import (
     BIAS_BUFFERS,
@@ -43,6 +45,7 @@ from .._quant import (
 from .._runtime import (
     DTypeLike,
     check_out,
+    constant_when_traced,
     define_composite,
     float_dtype,
     is_compiling,
@@ -52,7 +55,7 @@ from .._runtime import (
     refuse_input_of_jit,
     whole_or_eager,
 )
-from .contents import Contents
+from .contents import Contents, Parts
 from .gradients import has_gradient, straight_through
 from .read_only import read_only
 
@@ -85,7 +88,7 @@ def _buffer(name: str) -> Any:
     """Torch's tracers find each buffer as an attribute."""
 
     def replace(q: "QuantizedTensor", value: torch.Tensor) -> None:
-        q._contents.buffers = q._contents.buffers._replace(**{name: value})
+        q._contents.replace(q._packing, q._buffers._replace(**{name: value}))
 
     return property(attrgetter(f"_contents.buffers.{name}"), replace)
 
@@ -161,6 +164,14 @@ class QuantizedTensor(torch.Tensor):
     @property
     def _buffers(self) -> Buffers:
         return self._contents.buffers
+
+    @property
+    def _parts(self) -> Parts:
+        """Gives what `from_parts` takes. Compiled code reads these in place of the subclass."""
+        packing = self._packing
+        text = to_text((str(packing.scheme), packing.shape, packing.order, self.dtype))
+        self._contents.parts = text, *self._buffers.present()
+        return self._contents.parts
 
     @property
     def _own_buffers(self) -> Buffers:
@@ -505,6 +516,16 @@ def followed(q: QuantizedTensor) -> QuantizedTensor:
     packing = q._packing
     scheme, shape, order = str(packing.scheme), packing.shape, packing.order
     return _assemble(q._buffers.present(), scheme, shape, order, q.dtype)
+
+
+def from_parts(parts: Parts) -> QuantizedTensor:
+    """Puts a tensor together again, inside the graph that Dynamo is building."""
+    return _assemble(list(parts[1:]), *_described(parts[0]))
+
+
+@constant_when_traced
+def _described(text: str) -> tuple[str, Shape, Shape, torch.dtype]:
+    return from_text(text)
 
 
 def _assembled(

@@ -86,7 +86,7 @@ def _change_scheme(target: QuantizedTensor, new: QuantizedTensor) -> None:
             f"{new.scheme}, so it cannot change to that scheme: delete the view first"
         ) from None
     for contents, (packing, buffers) in zip(family, views, strict=True):
-        contents.packing, contents.buffers = packing, buffers
+        contents.replace(packing, buffers)
 
 
 def _laid_out_as(q: QuantizedTensor, view: Packing) -> tuple[Packing, Buffers]:

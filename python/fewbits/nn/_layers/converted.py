@@ -20,6 +20,7 @@ from ...conv._geometry import is_channels_last
 from ...gemm._matmul import LINEAR
 from .._training.layers import TrainingLayer
 from . import inputs
+from .compiled import PACKED_PARTS, packed_weight
 from .interception import LayerCall
 from .policy import Policy
 from .products import Window
@@ -35,6 +36,7 @@ class ConvertedLayer(nn.Module):
     # These are the old class, and the names of the weights that have policies.
     _blueprint: ClassVar[tuple[type[nn.Module], tuple[str, ...]]]
     _policies: dict[str, Policy] = {}  # noqa: RUF012 (it is replaced, and never changed)
+    _packed_parts = PACKED_PARTS
 
     def _stored(self, attribute: str) -> torch.Tensor | None:
         """Returns the parameter, or the tensor that pruning or a parametrization has put there."""
@@ -154,7 +156,8 @@ class _Linear(ConvertedLayer):
     def forward(self: Any, input: torch.Tensor) -> torch.Tensor:
         # Module.__getattr__ and F.linear's way to the kernel take as long as a small product.
         parameters, policy = self._parameters, self._policies.get("weight")
-        weight = parameters.get("weight")
+        weight = packed_weight(self) if is_compiling() else None
+        weight = parameters.get("weight") if weight is None else weight
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         if type(weight) is not QuantizedTensor:
             weight = self.weight if policy is None else self._operand(policy)
@@ -192,7 +195,8 @@ class _TransposedConvolution(ConvertedLayer):
 
 def _convolve(layer: Any, x: torch.Tensor, window: Window) -> torch.Tensor:
     policy, parameters, axes = layer._policies["weight"], layer._parameters, len(window.size)
-    weight = parameters.get("weight")
+    weight = packed_weight(layer) if is_compiling() else None
+    weight = parameters.get("weight") if weight is None else weight
     weight = weight if type(weight) is QuantizedTensor else layer._operand(policy)
     bias = parameters["bias"] if "bias" in parameters else layer.bias  # noqa: SIM401
     if not isinstance(weight, QuantizedTensor):

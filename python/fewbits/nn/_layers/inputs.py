@@ -1,7 +1,8 @@
 """The scheme of a layer's input, its static scales, and their place in a state dict."""
 
 import json
-from collections.abc import Mapping
+import weakref
+from collections.abc import Mapping, MutableMapping
 from types import MappingProxyType
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..._formats import Scheme, changed, for_whole_tensor, scheme as parse, with
 from ..._ops import Product
 from ..._quant import PROPAGATE, Numbers, has_nan, narrowing_scale
 from ..._quant.scheme_arguments import completed
-from ..._runtime import is_compiling, parse_object
+from ..._runtime import is_compiling, is_intercepted, parse_object
 from ..._tensor import QuantizedTensor, fake_quantize
 from ..._tensor.quantize import quantize
 from ...conv._convolution import CONV1D, CONV2D, CONV3D, TRANSPOSED1D, TRANSPOSED2D, TRANSPOSED3D
@@ -62,13 +63,8 @@ class InputQuantizer(nn.Module):
         if "scale" in given and scheme.block in (None, "tensor"):
             # Each row gets the one scale, so that NaN in one leaves the others as they are.
             scheme = changed(scheme, block="row")
-        with torch.inference_mode(False):
-            self._tensors = tuple(
-                None
-                if each is None
-                else torch.tensor(each, dtype=_dtype_of(each), device=self._device)
-                for each in self._numbers
-            )
+        self._shared = _shared_scales(self._numbers, self._device)
+        self._tensors = self._shared.tensors
         # Each product has one form for an input with no batch axis, and one for an input with it.
         self._products = [
             [
@@ -79,6 +75,8 @@ class InputQuantizer(nn.Module):
             ]
             for axes, product in _PRODUCTS
         ]
+        # Dynamo guards text far sooner than an object that many layers share.
+        self._texts = tuple(each.in_scheme for pair in self._products for each in pair)
 
     @property
     def scheme(self) -> Scheme:
@@ -116,6 +114,12 @@ class InputQuantizer(nn.Module):
         if window is None:
             return self._products[0][0]
         return self._products[_place_of(window)][1 if x.dim() > len(window.size) + 1 else 0]
+
+    def fields_for(self, x: torch.Tensor, window: Window | None) -> dict[str, object]:
+        """Returns the fields that `product_for` sets."""
+        is_batched = window is not None and x.dim() > len(window.size) + 1
+        text = self._texts[2 * _place_of(window) + (1 if is_batched else 0)]
+        return {"in_scheme": text, "in_overflow": PROPAGATE}
 
     def scales_for(self, x: torch.Tensor) -> tuple[Numbers, ...]:
         """Returns the scale, the zero point and the global scale. Only static ones are set."""
@@ -166,7 +170,26 @@ class InputQuantizer(nn.Module):
         self.configure(state["scheme"], state["static"])
 
 
-_DERIVED = ("_scheme", "_static", "_numbers", "_tensors", "_products", "_device")
+_DERIVED = ("_scheme", "_static", "_numbers", "_shared", "_tensors", "_products", "_texts", "_device")
+
+
+class _SharedScales:
+    def __init__(self, numbers: tuple[float | None, ...], device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.tensors = tuple(
+                None if each is None else torch.tensor(each, dtype=_dtype_of(each), device=device)
+                for each in numbers
+            )
+
+
+_scales_in_use: MutableMapping[str, _SharedScales] = weakref.WeakValueDictionary()
+
+
+def _shared_scales(numbers: tuple[float | None, ...], device: torch.device) -> _SharedScales:
+    """Gives equal scales the same tensors, by which a compiler knows that they are equal."""
+    if is_intercepted():
+        return _SharedScales(numbers, device)
+    return _scales_in_use.setdefault(repr((numbers, device)), _SharedScales(numbers, device))
 
 
 def _dtype_of(number: float) -> torch.dtype:

@@ -134,7 +134,10 @@ class Policy:
         if self.observer is not None:
             self.observer(x, window)
         elif inputs is not None and type(x) is not QuantizedTensor:
-            product = inputs.product_for(x, window)
+            if is_compiling():
+                fields = {**(fields or {}), **inputs.fields_for(x, window)}
+            else:
+                product = inputs.product_for(x, window)
             scale, zero_point, global_scale = inputs.scales_for(x)
             # Keywords would cost the host a fiftieth of a small layer's time.
             call = Call(x, weight, None, bias, None, None, scale, zero_point, global_scale)
