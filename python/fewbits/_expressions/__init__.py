@@ -1,5 +1,6 @@
 """Traces a user's torch function, and turns it into a program for the CPU and source for NVRTC."""
 
+from .definitions import DEFINITIONS
 from .expression import Expression, Function, argument_count, text_of
 from .graph import Graph, Ref, Step, graph_of
 from .lowering import BITWISE, check_types, lowered

@@ -2,10 +2,20 @@
 
 from .._native.gemm_call import Role
 from .apart import AnyPlanned
-from .call import OPERANDS, Call, Raw, Results, buffers_of, plain_values, role_of
+from .call import (
+    IN_SCALES,
+    OPERANDS,
+    OUT_SCALES,
+    Call,
+    Raw,
+    Results,
+    buffers_of,
+    plain_values,
+    role_of,
+)
 from .constraints import Constraints, Refusal, TypeRefusal, keywords_text
 from .epilogues import as_argument, evaluated
-from .explain import planned
+from .explain import graph_reports, planned
 from .front_end import multiply
 from .kernel import Kernel
 from .kinds import (
@@ -19,6 +29,7 @@ from .kinds import (
 )
 from .lists import PlannedList, multiply_list
 from .operands import Operands, describe, describe_strided, element_of
+from .outputs import Output
 from .planning import Planned, spare_copy
 from .problem import (
     BATCH_AXES,
@@ -57,4 +68,4 @@ from .product import (
     request_of,
 )
 from .quantizing import Quantization
-from .results import gives_view
+from .results import Outline, gives_view, is_encoded

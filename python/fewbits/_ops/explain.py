@@ -1,7 +1,8 @@
 """Says what a call would run."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 
 import torch
 
@@ -10,14 +11,20 @@ from .arguments import checked, under_autocast
 from .call import Call
 from .product import Request
 
+# While `explain` calls a compiled function, each of our back end's graphs leaves its reports here.
+graph_reports: ContextVar[dict[int, list[str]] | None] = ContextVar("graph_reports", default=None)
+
 
 def explain(function: Callable[..., object], *arguments: object, **keywords: object) -> str:
     """Says which kernels `function(*arguments, **keywords)` runs, and why no faster one does.
 
-    It lists every kernel and copy of the call in order, and multiplies nothing.
+    It lists every kernel and copy of the call in order, and multiplies nothing. A model that was
+    compiled with the back end "fewbits" is called once instead. The text then says what was fused,
+    why no more was, and where a whole weight is decoded.
 
     Args:
-        function: `linear`, `matmul`, a convolution such as `conv2d`, or a plan.
+        function: `linear`, `matmul`, a convolution such as `conv2d`, or a plan. It may also be a
+            compiled model, or a function that calls one.
         arguments, keywords: those of the call.
 
     >>> x, w = torch.randn(16, 64), fb.quantize(torch.randn(32, 64), "int8:row")
@@ -28,11 +35,28 @@ def explain(function: Callable[..., object], *arguments: object, **keywords: obj
         return str(function.kernel(*arguments, **keywords))
     describe = getattr(function, "_describe", None)
     if describe is None:
-        raise TypeError(
-            f"explain: function is {function!r}; it must be linear, matmul, a convolution or a plan"
-        )
+        return _explain_compiled(function, arguments, keywords)
     named = inspect.signature(function).bind(*arguments, **keywords).arguments
     return str(planned(describe(**named))[0].kernel())
+
+
+def _explain_compiled(
+    function: Callable[..., object], arguments: Sequence[object], keywords: Mapping[str, object]
+) -> str:
+    seen: dict[int, list[str]] = {}
+    if callable(function) and (arguments or keywords or not isinstance(function, torch.nn.Module)):
+        token = graph_reports.set(seen)
+        try:
+            function(*arguments, **keywords)
+        finally:
+            graph_reports.reset(token)
+    if not seen:
+        name = getattr(function, "__name__", type(function).__name__)
+        raise TypeError(
+            f"explain: function is {name}; it must be linear, matmul, a convolution or a plan, or "
+            "else be compiled with backend='fewbits' and come with the arguments of a call"
+        )
+    return "\n".join(text for reports in seen.values() for text in reports)
 
 
 def planned(request: Request, has_stand_ins: bool = False) -> tuple[AnyPlanned, Call]:

@@ -37,7 +37,6 @@ from .._runtime import (
     unseen_by_jit,
 )
 from .._tensor import (
-    Flat,
     QuantizedTensor,
     flatten,
     followed,

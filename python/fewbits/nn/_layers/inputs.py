@@ -170,7 +170,16 @@ class InputQuantizer(nn.Module):
         self.configure(state["scheme"], state["static"])
 
 
-_DERIVED = ("_scheme", "_static", "_numbers", "_shared", "_tensors", "_products", "_texts", "_device")
+_DERIVED = (
+    "_scheme",
+    "_static",
+    "_numbers",
+    "_shared",
+    "_tensors",
+    "_products",
+    "_texts",
+    "_device",
+)
 
 
 class _SharedScales:
