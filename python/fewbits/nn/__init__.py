@@ -1,6 +1,7 @@
 """Layers and whole models in low precision."""
 
 from ._calibration.calibrate import calibrate
+from ._checkpoints.load_config import FewbitsConfig
 from ._checkpoints.loading import load_checkpoint
 from ._checkpoints.pretrained import from_pretrained
 from ._checkpoints.reading import read_checkpoint
@@ -14,6 +15,7 @@ from ._training.quantizer import Quantizer
 
 __all__ = [
     "Conv2d",
+    "FewbitsConfig",
     "Linear",
     "PackedLinear",
     "Quantizer",

@@ -1,4 +1,4 @@
-"""Packs a checkpoint's float weights on their way to a file."""
+"""Packs a checkpoint's float weights on their way to a file or a model."""
 
 import functools
 from collections.abc import Mapping
@@ -24,6 +24,7 @@ def packed(tensors: Tensors, wanted: Mapping[str, tuple[kinds.Kind, Scheme]]) ->
         weight = read_of[name]()
         # Decisions are made from outlines, so this is the first sight of the values.
         check_suits_weight(scheme, weight, layer_name(name))
+        scale = None if scale is None else scale.to(weight.device)
         return kinds.packed(weight, kinds.packing_for(kind, weight, scheme), global_scale=scale)
 
     return [

@@ -15,18 +15,25 @@ from torch import nn
 from ..._runtime import flag
 from ..._tensor import QuantizedTensor
 from ..._tensor.given_levels import without_shared_levels
+from .._conversion.patterns import Patterns, Schemes
 from .._extras import first_line, require
 from .._layers import inputs
 from . import folded, names, unapplied
 from .layouts import Native
+from .load_config import FewbitsConfig
 from .reading import Checkpoint
-from .source import CONFIG_FILE, Source, locate
+from .source import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, Source, locate, on_this_disk
 from .state import Settings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
 _ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
+# These keywords of transformers say where a model's config is, as well as its weights.
+_FINDING_FILES = (
+    *("cache_dir", "force_download", "local_files_only", "proxies"),
+    *("revision", "subfolder", "token"),
+)
 
 
 class LoadingReport(TypedDict):
@@ -38,14 +45,25 @@ class LoadingReport(TypedDict):
 
 
 def from_pretrained(
-    name: str | os.PathLike[str], *, activations: bool = True, **options: Any
+    name: str | os.PathLike[str],
+    *,
+    weights: Schemes | None = None,
+    activations: Schemes | bool | None = True,
+    skip: Patterns | None = None,
+    **options: Any,
 ) -> "PreTrainedModel":
     """Returns a model of transformers, with its weights packed as the checkpoint has them.
+
+    Given schemes, it quantizes a checkpoint of floats while it loads it, as `FewbitsConfig` does.
 
     Args:
         name: a model's folder, or its name on the Hugging Face Hub, in any layout that
             `read_checkpoint` knows.
-        activations: False leaves the layers' inputs as floats, whatever the checkpoint asks.
+        weights: the schemes in which to pack a checkpoint of floats, as `convert` takes them.
+        activations: the same, for the layers' inputs. True does what the checkpoint asks, and
+            False leaves them as floats.
+        skip: the patterns of layers that those schemes leave. None means the embeddings and the
+            output head.
         options: keywords for the model class's own `from_pretrained`, such as `dtype`.
 
     Example:
@@ -59,6 +77,8 @@ def from_pretrained(
         >>> isinstance(loaded.h[0].mlp.c_fc.weight, fb.QuantizedTensor)
         True
     """
+    if (config := _config_of(weights, activations, skip, options)) is not None:
+        return _quantized_on_load(name, options | {"quantization_config": config})
     activations = flag(activations, "from_pretrained: activations")
     checkpoint = Checkpoint(locate(name))
     like = empty_like(checkpoint)
@@ -66,8 +86,8 @@ def from_pretrained(
     if needs_plugin and checkpoint.layout == Native.name:
         # Here transformers knows the packed sizes, offloaded weights stay in their files, and the
         # model is folded before it is filled.
-        model, report = _load_with_report(like, checkpoint.source.folder, options)
-        _check_whole(checkpoint, report)
+        model, report = _load_with_report(type(like), checkpoint.source.folder, options)
+        _check_whole(checkpoint.title, report)
         for layer in () if activations else list(filter(inputs.quantizer_of, model.modules())):
             delattr(layer, inputs.CHILD)
         return model
@@ -82,6 +102,52 @@ def from_pretrained(
     with contextlib.suppress(OSError):
         generation = require("transformers", "from_pretrained", "models").GenerationConfig
         model.generation_config = generation.from_pretrained(checkpoint.source.folder)
+    return model
+
+
+def _config_of(
+    weights: Schemes | None,
+    activations: Schemes | bool | None,
+    skip: Patterns | None,
+    options: Mapping[str, object],
+) -> FewbitsConfig | None:
+    """Returns the config that these arguments of `from_pretrained` stand for, if any."""
+    schemes = None if isinstance(activations, bool) else activations
+    given = options.get("quantization_config")
+    if given is None:
+        is_asked = any(each is not None for each in (weights, schemes, skip))
+        return FewbitsConfig(weights, schemes, skip) if is_asked else None
+    if weights is not None or activations is not True or skip is not None:
+        raise TypeError(
+            "from_pretrained: give quantization_config, or weights, activations and skip, not both"
+        )
+    if isinstance(given, Mapping):
+        return FewbitsConfig.from_dict(given)
+    if not isinstance(given, FewbitsConfig):
+        raise TypeError(
+            "from_pretrained: quantization_config must be a FewbitsConfig, not "
+            f"{type(given).__name__}"
+        )
+    return given
+
+
+def _quantized_on_load(name: str | os.PathLike[str], options: dict[str, Any]) -> "PreTrainedModel":
+    """Leaves the files to transformers, which also finds those of `torch.save`."""
+    path = on_this_disk(name)
+    if path is not None and not path.is_dir():
+        if path.name not in (SINGLE_FILE, INDEX_FILE):
+            raise ValueError(f"from_pretrained: name is the file {str(path)!r}: name its folder")
+        path = path.parent
+    where = os.fspath(path or name)
+    transformers = require("transformers", "from_pretrained", "models")
+    if "config" in options:
+        raise TypeError("from_pretrained: config comes from the checkpoint, and cannot be given")
+    finding = {key: options[key] for key in _FINDING_FILES if key in options}
+    config = transformers.AutoConfig.from_pretrained(where, trust_remote_code=False, **finding)
+    if (found := _class_of(config)) is None:
+        raise _no_class(config, where)
+    model, report = _load_with_report(found, where, options | {"ignore_mismatched_sizes": True})
+    _check_whole(repr(where), report)
     return model
 
 
@@ -111,19 +177,30 @@ def empty_model(source: Source) -> "PreTrainedModel":
         config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
         # A config may give other readers another dtype than the model's.
         config.dtype = getattr(torch, str(source.config.get("dtype")), config.dtype)
-        for name in config.architectures or ():
-            found = getattr(transformers, str(name), None)
-            if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
-                with torch.device("meta"):
-                    return found(_without_quantization(config))
+        if (found := _class_of(config)) is not None:
+            with torch.device("meta"):
+                return found(_without_quantization(config))
     except Exception as error:
         raise ValueError(
             f"transformers cannot build a model from the {CONFIG_FILE} in {str(source.folder)!r}: "
             f"{type(error).__name__}: {first_line(error)}"
         ) from error
-    raise ValueError(
-        f"{str(source.folder)!r} names the architectures {config.architectures}, and transformers "
-        "has none of them"
+    raise _no_class(config, str(source.folder))
+
+
+def _class_of(config: "PreTrainedConfig") -> "type[PreTrainedModel] | None":
+    transformers = require("transformers", "running a model", "models")
+    for name in config.architectures or ():
+        found = getattr(transformers, str(name), None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    return None
+
+
+def _no_class(config: "PreTrainedConfig", where: str) -> ValueError:
+    return ValueError(
+        f"{where!r} names the architectures {config.architectures}, and transformers has none of "
+        "them"
     )
 
 
@@ -151,34 +228,33 @@ def loaded(
         raise TypeError(f"from_pretrained: {name} comes from the checkpoint, and cannot be given")
     # transformers' own error for a wrong shape would only point to a log.
     options = options | given | {"ignore_mismatched_sizes": True}
-    model, report = _load_with_report(like, None, options)
+    model, report = _load_with_report(type(like), None, options)
     unapplied.keep(model, kept)
     return model, report
 
 
 def _load_with_report(
-    like: "PreTrainedModel", folder: Path | None, options: Mapping[str, object]
+    kind: "type[PreTrainedModel]", folder: Path | str | None, options: Mapping[str, object]
 ) -> tuple["PreTrainedModel", LoadingReport]:
     # transformers' annotation does not say that this keyword changes the result.
-    load: Callable[..., Any] = type(like).from_pretrained
+    load: Callable[..., Any] = kind.from_pretrained
     return load(folder, output_loading_info=True, **options)
 
 
 def built(like: "PreTrainedModel", checkpoint: Checkpoint, **options: Any) -> "PreTrainedModel":
     """Returns the model of `loaded` once it is known to be whole. It has no settings yet."""
     model, report = loaded(like, checkpoint, **options)
-    _check_whole(checkpoint, report)
+    _check_whole(checkpoint.title, report)
     return model
 
 
-def _check_whole(checkpoint: Checkpoint, report: LoadingReport) -> None:
+def _check_whole(title: str, report: LoadingReport) -> None:
     for name, found, wanted in sorted(report["mismatched_keys"]):
         raise ValueError(
-            f"{name!r} has the shape {list(found)} in {checkpoint.title}, but its config needs "
-            f"{list(wanted)}"
+            f"{name!r} has the shape {list(found)} in {title}, but its config needs {list(wanted)}"
         )
     if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"{checkpoint.title} lacks {len(missing)} weights, such as {missing[0]!r}")
+        raise ValueError(f"{title} lacks {len(missing)} weights, such as {missing[0]!r}")
 
 
 def settings_for(

@@ -37,15 +37,7 @@ class Source(NamedTuple):
 
 def locate(name: str | os.PathLike[str]) -> Source:
     """Finds a checkpoint on the disk, or else downloads it if the name could be the Hub's."""
-    if not isinstance(name, str | os.PathLike):
-        raise TypeError(f"a checkpoint is named by a string or a Path, not {type(name).__name__}")
-    if not os.fspath(name):
-        raise ValueError("the checkpoint's name is empty")
-    path = Path(os.path.expanduser(name))
-    if not path.exists():
-        if not _may_be_on_the_hub(name, path):
-            raise FileNotFoundError(errno.ENOENT, "No such file or folder", str(path))
-        path = _download(str(name))
+    path = on_this_disk(name) or _download(str(name))
     if path.is_dir():
         return _in_folder(path)
     if path.name.lower().endswith(".index.json"):
@@ -53,6 +45,20 @@ def locate(name: str | os.PathLike[str]) -> Source:
     if path.name == SINGLE_FILE and (path.parent / CONFIG_FILE).is_file():
         return _in_folder(path.parent)
     return Source([path], None, {}, {})
+
+
+def on_this_disk(name: str | os.PathLike[str]) -> Path | None:
+    """Returns the path that a name means, or None if it can only be the Hub's."""
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"a checkpoint is named by a string or a Path, not {type(name).__name__}")
+    if not os.fspath(name):
+        raise ValueError("the checkpoint's name is empty")
+    path = Path(os.path.expanduser(name))
+    if path.exists():
+        return path
+    if not _may_be_on_the_hub(name, path):
+        raise FileNotFoundError(errno.ENOENT, "No such file or folder", str(path))
+    return None
 
 
 def _may_be_on_the_hub(name: str | os.PathLike[str], path: Path) -> bool:

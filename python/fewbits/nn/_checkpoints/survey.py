@@ -79,13 +79,19 @@ def without_embeddings(
     candidate: Candidate, model: "PreTrainedModel | None", weight: Weight | None
 ) -> Candidate:
     """Returns the candidate with an obstacle, if it is an embedding or the output head."""
+    if is_embedding_or_head(candidate, model, weight):
+        return candidate._replace(obstacle="an embedding or the output head; see --embeddings")
+    return candidate
+
+
+def is_embedding_or_head(
+    candidate: Candidate, model: "PreTrainedModel | None", weight: Weight | None
+) -> bool:
     head = model.get_output_embeddings() if model and weight else None
     is_head = any(_HEAD.search(label.name) for label in candidate.labels) or (
         weight is not None and any(site.holder is head for site in weight.sites)
     )
-    if candidate.kind is not None and (is_head or candidate.kind is Kind.EMBEDDING):
-        return candidate._replace(obstacle="an embedding or the output head; see --embeddings")
-    return candidate
+    return candidate.kind is not None and (is_head or candidate.kind is Kind.EMBEDDING)
 
 
 def known_model(checkpoint: Checkpoint) -> "PreTrainedModel | None":

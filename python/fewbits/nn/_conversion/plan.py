@@ -55,12 +55,7 @@ def decide(
     """Returns a decision for each candidate, or raises if an argument would harm the model."""
     labels = [label for candidate in candidates for label in candidate.labels]
     by_weights, by_activations, skipped = (r.match(labels) for r in (weights, activations, skip))
-    weight_schemes, input_schemes = (
-        [scheme and completed(scheme, rules.argument) for scheme in rules.schemes]
-        for rules in (weights, activations)
-    )
-    for each in filter(None, input_schemes):
-        check_suits_inputs(each, activations.argument)
+    weight_schemes, input_schemes = completed_schemes(weights, activations)
     decisions = []
     for candidate in candidates:
         names = [label.name for label in candidate.labels]
@@ -79,6 +74,19 @@ def decide(
                     decision.inputs[name] = own
         decisions.append(decision)
     return decisions
+
+
+def completed_schemes(
+    weights: Rules, activations: Rules
+) -> tuple[list[Scheme | None], list[Scheme | None]]:
+    """Returns the schemes with the scales that they lack, or raises if one suits no model."""
+    weight_schemes, input_schemes = (
+        [scheme and completed(scheme, rules.argument) for scheme in rules.schemes]
+        for rules in (weights, activations)
+    )
+    for each in filter(None, input_schemes):
+        check_suits_inputs(each, activations.argument)
+    return weight_schemes, input_schemes
 
 
 def _for_weight(candidate: Candidate, scheme: Scheme | None) -> Decision:

@@ -23,6 +23,7 @@ from ..._tensor import OPERATORS, QuantizedTensor
 from ..._torch.products import grouped_mm
 from .._checkpoints import folded, names, pretrained, unapplied
 from .._checkpoints.layouts import native
+from .._checkpoints.load_config import FewbitsConfig
 from .._checkpoints.reading import Checkpoint, grouped
 from .._checkpoints.source import Source
 from .._checkpoints.state import Settings, state_of
@@ -38,6 +39,13 @@ class Config(QuantizationConfigMixin):
     def __init__(self, version: int = native.CONFIG_VERSION, **_: object) -> None:
         self.quant_method = native.Native.name  # type: ignore[assignment]
         self.version = version
+
+    @classmethod
+    def from_dict(cls, config_dict: Mapping[str, object], *args: Any, **kwargs: Any) -> Any:
+        """Returns a `FewbitsConfig` for the dict of one, which has the same `quant_method`."""
+        if config_dict.keys() & FewbitsConfig.__slots__:
+            return FewbitsConfig.from_dict(config_dict, *args, **kwargs)
+        return super().from_dict(config_dict, *args, **kwargs)
 
 
 class _Stored(NamedTuple):
@@ -168,13 +176,7 @@ class Quantizer(HfQuantizer):
         self._install(model, stored)
         settings.apply(model)
         unapplied.keep(model, unapplied.among(checkpoint, model))
-        # With this set, transformers refuses .half() and .float(), which packed weights can do.
-        vars(model)["is_quantized"] = False
-        # With this, some layers take other steps than they did before they were saved.
-        for module in model.modules():
-            if isinstance(module, PreTrainedModel):
-                vars(module.config).pop("_is_quantized", None)
-        vars(model)["hf_quantizer"] = Quantizer(self.quantization_config)
+        mark_as_ours(model, self.quantization_config)
         return model
 
     def _install(self, model: PreTrainedModel, stored: Mapping[str, _Stored]) -> None:
@@ -211,6 +213,17 @@ class Quantizer(HfQuantizer):
         for name, source in list(model.all_tied_weights_keys.items()):
             if name in ties and source in ties and now[name] is not now[source]:
                 del model.all_tied_weights_keys[name]
+
+
+def mark_as_ours(model: PreTrainedModel, config: QuantizationConfigMixin) -> None:
+    """Replaces what transformers notes on a model that a quantizer has loaded."""
+    # With this set, transformers refuses .half() and .float(), which packed weights can do.
+    vars(model)["is_quantized"] = False
+    # With this, some layers take other steps than they do in a model that `convert` has packed.
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            vars(module.config).pop("_is_quantized", None)
+    vars(model)["hf_quantizer"] = Quantizer(config)
 
 
 class _Offloaded(Mapping[str, torch.Tensor]):
