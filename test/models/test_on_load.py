@@ -235,10 +235,11 @@ def test_an_adapter_loads_over_its_packed_base(llama, tmp_path):
 def test_device_maps(untied, device):
     pytest.importorskip("accelerate")
     expected = logits(fb.nn.from_pretrained(untied, weights="nvfp4").to(device))
-    # accelerate takes these two for different places, and adds its hooks.
-    for places in (device, {"model": device, "lm_head": torch.device(device)}):
+    # accelerate computes on the second place, and offloads to the first.
+    for places in (device, {"model": "cpu", "lm_head": torch.device(device)}):
         model = fb.nn.from_pretrained(untied, weights="nvfp4", device_map=places)
-        assert torch.equal(logits(model), expected)
+        with torch.no_grad():
+            assert torch.equal(model(TOKENS.to(device)).logits, expected)
     with pytest.raises(ValueError, match=r"device_map .* 'disk'.*fewbits quantize"):
         fb.nn.from_pretrained(
             untied, weights="nvfp4", device_map={"model": "cpu", "lm_head": "disk"}
@@ -361,5 +362,5 @@ def test_the_peak_is_the_packed_model_and_a_shard(form, llama, tmp_path):
     model.save_pretrained(tmp_path, max_shard_size=shard)
     command = [sys.executable, "-c", PEAK, llama, form(tmp_path)]
     packed, peak = map(int, subprocess.check_output(command, text=True).split())
-    # The second shard is room for what the allocator keeps.
+    # The second shard is room for the floats in hand.
     assert peak < packed + 2 * shard < model.get_memory_footprint() / 2

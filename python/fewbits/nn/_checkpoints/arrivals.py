@@ -13,12 +13,15 @@ from .._conversion.plan import Decision, decide
 from .._conversion.siblings import sharing_global_scales, sibling_groups
 from .._conversion.weights import Weight, weights_of
 from .._layers import kinds
-from . import packing
+from . import heap, packing
 from .load_config import FewbitsConfig
 from .survey import is_embedding_or_head
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+# Trimming walks the whole heap, so it waits until this many bytes of floats have passed.
+_BYTES_PER_TRIM = 1 << 23
 
 
 class Arrivals:
@@ -54,11 +57,16 @@ class Arrivals:
         self._group_of = sharing_global_scales({k: each for k, (_, each) in self._wanted.items()})
         self._waiting: dict[str, torch.Tensor] = {}
         self._packed: dict[str, torch.Tensor] = {}
+        self._untrimmed_bytes = 0
 
     def take(self, name: str, floats: torch.Tensor) -> bool:
         """Packs a weight once its siblings are here. Returns False if it has no use for it."""
         if name not in self._wanted or floats.shape != self._weights[name].tensor.shape:
             return False
+        self._untrimmed_bytes += floats.nbytes
+        if self._untrimmed_bytes >= _BYTES_PER_TRIM:
+            self._untrimmed_bytes = 0
+            heap.trim()
         # If a sibling never comes, `finish` finds these floats in the model.
         self._weights[name].replace(floats, requires_grad=True)
         self._waiting[name] = floats
@@ -83,6 +91,7 @@ class Arrivals:
                 old_states.remember(weight)
                 installing.install(weight, packed)
         summary = convert(self._model, config.weights, config.activations, skip)
+        heap.trim()
         if not (has_packed or summary.converted or summary.activations):
             raise _no_effect(list(summary.left.values()))
 
