@@ -187,6 +187,15 @@ def test_files_of_torch_save(tmp_path):
     assert described(fb.nn.from_pretrained(tmp_path, weights="nvfp4")) == described(expected)
 
 
+def test_a_state_dict_in_place_of_files(llama):
+    floats, config = tiny("llama"), fb.nn.FewbitsConfig("nvfp4")
+    options = {"config": floats.config, "quantization_config": config}
+    found = type(floats).from_pretrained(None, state_dict=floats.state_dict(), **options)
+    assert described(found) == described(fb.nn.from_pretrained(llama, weights="nvfp4"))
+    with pytest.raises(ValueError, match="state_dict is quantized already"):
+        type(floats).from_pretrained(None, state_dict=found.state_dict(), **options)
+
+
 def test_our_loader_takes_the_same_arguments(llama):
     choices = {"weights": "nvfp4", "activations": {"mlp": "int8:row"}, "skip": ["o_proj"]}
     expected = fb.nn.from_pretrained(llama, dtype=torch.bfloat16)

@@ -138,9 +138,8 @@ def _get_packer(
     config: PreTrainedConfig, quantization_config: object, device_map: object, *args: Any, **kw: Any
 ) -> tuple[HfQuantizer | None, PreTrainedConfig, object]:
     """Refuses a quantized checkpoint, even of a method that transformers would pass over."""
-    parts = (config, config.get_text_config(decoder=True))
-    stored = next(
-        filter(None, (getattr(each, "quantization_config", None) for each in parts)), None
+    stored = getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(decoder=True), "quantization_config", None
     )
     if quantization_config is None and (asked := _asked_for(stored)):
         stored = None
