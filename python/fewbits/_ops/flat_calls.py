@@ -22,7 +22,7 @@ class _Site:
         self.product: Product = from_text(text)
         forms = from_text(forms_text)
         self._blank = Call.of_leaves(dict.fromkeys(form.name for form in forms))
-        self._has_tuples = any(self._blank[_TUPLES])
+        self._has_tuples = bool(self._blank.inputs or self._blank.more_b)
         self._leaves = []
         for form, packing in zip(forms, packings_of(forms, sizes), strict=True):
             field, _, entry = form.name.partition(".")

@@ -84,7 +84,7 @@ def _link_from(layer: ProductNode, tracker: PeakTracker, takes_residuals: bool) 
     if not linked:
         return None
     first = linked[0]
-    takers = {each.node: [] for each in readers} | {
+    takers: dict[Node, list[str]] = {each.node: [] for each in readers} | {
         each.node: ["a"] for each in linked if each.input_key == first.input_key
     }
     keeps_floats = len(readers) < len(tip.users)

@@ -23,9 +23,8 @@ def join_siblings(editor: Editor) -> None:
         if layer.is_bare and not layer.is_convolution:
             b = layer.operands["b"]
             kind = scheme_of(b), b.form.order if isinstance(b, Packed) else value(b).dtype
-            groups[layer.input_key, layer.product.text, kind, layer.node.args[4:]].append(
-                layer.node
-            )
+            key = layer.input_key, layer.product.text, kind, layer.node.args[4:]
+            groups[key].append(layer.node)
     for nodes in groups.values():
         while nodes:
             # The others move up to the first, so what they read must be there by then.
@@ -68,7 +67,8 @@ def fuse_consumers(editor: Editor) -> None:
         elif not all(are_equal(value(y).shape, value(seeds[0]).shape) for y in seeds):
             layer.notes.after = "an epilogue needs products of one shape"
         else:
-            regions, layer.notes.after = _regions_after(seeds)
+            regions, reason = _regions_after(seeds)
+            layer.notes.after = layer.notes.after or reason
             for region in reversed(regions):
                 if _fuse(editor, layer, seeds, region):
                     break
@@ -92,9 +92,9 @@ def _regions_after(seeds: Sequence[Node]) -> tuple[list[list[Node]], str]:
         inside.add(node)
         # Kernels are slower with a wider result, since they then round no operand.
         dtype = value(node).dtype
-        if is_all_read and dtype in FLOATS and dtype.itemsize <= like.dtype.itemsize:
-            if not all(map(keeps_values, region)):
-                regions.append([*region])
+        is_narrow = dtype in FLOATS and dtype.itemsize <= like.dtype.itemsize
+        if is_all_read and is_narrow and not all(map(keeps_values, region)):
+            regions.append([*region])
     taken = len(regions[-1]) if regions else 0
     if left := [x for x in region[taken:] if not keeps_values(x)]:
         if value(left[0]).dtype.itemsize > like.dtype.itemsize and len(left) == 1:

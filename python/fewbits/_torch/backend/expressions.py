@@ -149,7 +149,7 @@ def evaluate(result: Node, known: Mapping[Node, Any]) -> Any:
     return of(result)
 
 
-def _step(node: Node, of: Any, known: Collection[Node]) -> Any:
+def _step(node: Any, of: Any, known: Collection[Node]) -> Any:
     target = node.target
     if keeps_values(node) or target is CLONE:
         return of(node.args[0])
@@ -161,7 +161,7 @@ def _step(node: Node, of: Any, known: Collection[Node]) -> Any:
         return getattr(torch, name_of(node))(of(node.args[0]), -1, True)
     if target in _VARIANCES:
         x, correction = of(node.args[0]), node.kwargs.get("correction")
-        variance = torch.var(x, -1, correction=correction, keepdim=True)  # type: ignore[call-overload]
+        variance = torch.var(x, -1, correction=correction, keepdim=True)
         return variance if target is aten.var.correction else (variance, torch.mean(x, -1, True))
     # Inductor has taken these two apart, and a kernel has quicker ways to each as a whole.
     for function, pattern in ((F.silu, _SILU), (F.gelu, _GELU)):

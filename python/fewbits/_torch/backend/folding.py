@@ -3,6 +3,7 @@
 The new scales and bias are computed at each call, so they follow any change to the norm.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -14,12 +15,8 @@ from .expressions import keeps_values, why_not_elementwise
 from .nodes import CAST, are_equal, aten, value
 from .products import Packed, ProductNode
 
-_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE = (
-    aten.add.Tensor,
-    aten.sub.Tensor,
-    aten.mul.Tensor,
-    aten.div.Tensor,
-)
+_ADD, _SUBTRACT = aten.add.Tensor, aten.sub.Tensor
+_MULTIPLY, _DIVIDE = aten.mul.Tensor, aten.div.Tensor
 
 
 def fold_channel_steps(editor: Editor) -> None:
@@ -106,7 +103,7 @@ def _fold(editor: Editor, layer: ProductNode, chain: list[Node]) -> None:
     with editor.before(last):
         bias = layer.operands.get("bias")
         factor, shift = None, as_floats(bias) if isinstance(bias, Node) else None
-        for before, node in zip(chain, chain[1:], strict=False):
+        for before, node in itertools.pairwise(chain):
             if (other := _other_operand(node, before)) is None:
                 continue
             vector = as_floats(other)
@@ -114,24 +111,20 @@ def _fold(editor: Editor, layer: ProductNode, chain: list[Node]) -> None:
                 vector = vector if node.target is _ADD else call(aten.neg.default, vector)
                 shift = call(_ADD, shift, vector) if shift else vector
             else:
-                vector = (
-                    vector if node.target is _MULTIPLY else call(aten.reciprocal.default, vector)
-                )
+                vector = call(aten.reciprocal.default, vector) if node.target is _DIVIDE else vector
                 factor = call(_MULTIPLY, factor, vector) if factor else vector
                 shift = shift and call(_MULTIPLY, shift, vector)
         if factor is None or _has_channel_scales(layer):
             b = _scaled(editor, layer, factor) if factor else layer.operands["b"]
             (result,) = editor.add(layer.changed({"b": b, "bias": shift}))
-            layer.notes.fused.append(
-                "a scale and a shift for each channel go into the weight's scales and the bias"
-            )
+            layer.notes.fused.append("each channel's factor and shift go into its scale and bias")
         else:
             # The epilogue then takes these two steps.
             (result,) = editor.add(layer.changed({"bias": None}))
             shape = [-1, *[1] * (-1 - _channel_axis(layer))]
-            for step, vector in ((_MULTIPLY, factor), (_ADD, shift)):
-                if vector:
-                    result = call(step, result, call(aten.reshape.default, vector, shape))
+            for step, row in ((_MULTIPLY, factor), (_ADD, shift)):
+                if row:
+                    result = call(step, result, call(aten.reshape.default, row, shape))
             result = call(CAST, result, value(y).dtype)
         editor.replace(last, result)
     editor.erase([last])

@@ -60,7 +60,8 @@ def name_of(node: Node) -> str:
         return name_of(first_argument(node))
     if node.target is torch.ops.fewbits._product.default:
         return "another product"
-    name = getattr(node.target, "overloadpacket", node.target).__name__
+    target: Any = node.target
+    name = getattr(target, "overloadpacket", target).__name__
     return "a cast" if node.target is CAST else name.strip("_").removeprefix("low_memory_")
 
 

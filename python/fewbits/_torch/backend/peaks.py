@@ -1,9 +1,9 @@
 """Keeps NaN and infinity visible through a chain of products that passes codes along.
 
-Integer codes cannot hold NaN, so a layer shows it by the scale of the row or the sample. An epilogue
-never sees a whole one. A chain therefore takes the largest magnitude of each row or sample of the
-floats that enter it, which is its *peak*. Where floats leave the chain, a peak that is not finite
-makes them NaN.
+Integer codes cannot hold NaN, so a layer shows it by the scale of the row or the sample. An
+epilogue never sees a whole one. A chain therefore takes the largest magnitude of each row or sample
+of the floats that enter it, which is its *peak*. Where floats leave the chain, a peak that is not
+finite makes them NaN.
 """
 
 import functools
@@ -53,13 +53,13 @@ class PeakTracker:
         return keeps_nan or all(_key(x) in self._bounds or _marks_rows(x.packing) for x in packed)
 
     def bound(self, layer: ProductNode, keeps_nan: bool) -> Peaks:
-        """Returns the peaks of what the layer reads. It may take the quantizing out of the layer."""
+        """Returns the peaks of what the layer reads. It may take its quantizing apart."""
         product, a = layer.product, layer.operands["a"]
         # Quantizing shows infinity as NaN, so its codes or its scales save a pass over the floats.
         shows_input = product.in_overflow == PROPAGATE
-        if shows_input and not keeps_nan and isinstance(a, Node) and a not in self._bounds:
-            if _marks_rows(layer.input_quantization.packing):
-                layer = self._with_codes_apart(layer, a)
+        needs_scales = shows_input and not keeps_nan and a not in self._bounds
+        if needs_scales and isinstance(a, Node) and _marks_rows(layer.input_quantization.packing):
+            layer = self._with_codes_apart(layer, a)
         peaks: set[Node] = set()
         with self.editor.before(layer.node):
             for name, x in layer.activations.items():
@@ -87,9 +87,8 @@ class PeakTracker:
         if isinstance(x, Packed):
             scales = call(aten.view.dtype, x.buffers[1], torch.float32)
             pairs = zip(x.sizes, x.packing.extents, strict=True)
-            return frozenset(
-                [call(aten.reshape.default, scales, [n if e else 1 for n, e in pairs])]
-            )
+            grid = [size if extent else 1 for size, extent in pairs]
+            return frozenset([call(aten.reshape.default, scales, grid)])
         if not value(x).is_floating_point():
             return frozenset()
         if (source := self._reads_only_codes(x, layer)) is not None:

@@ -36,7 +36,7 @@ def fuse_producers(editor: Editor) -> None:
 
 
 def quantize_input(editor: Editor, layers: Sequence[ProductNode], must_be_apart: bool) -> None:
-    """Takes the quantizing out of products that share it, if it has a prologue or `must_be_apart`."""
+    """Takes the quantizing out of layers that share it, for a prologue or if it must be apart."""
     first = layers[0]
     x, found = first.operands["a"], first.input_quantization
     assert isinstance(x, Node)
