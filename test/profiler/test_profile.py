@@ -223,8 +223,8 @@ def test_a_models_layers_are_taken_once_each(profile, tmp_path):
     assert [tuple(map(row.get, keys)) for row in found["results"]] == [
         ("model.layers.0.self_attn.q_proj and 3 more", 64, 64, None, "int8:row", "float16"),
         ("model.layers.0.self_attn.k_proj and 3 more", 32, 64, None, "int8:row", "float16"),
-        ("model.layers.0.mlp.experts.gate_up_proj and 1 more", 192, 64, 3, None, "float16"),
-        ("model.layers.0.mlp.experts.down_proj and 1 more", 64, 96, 3, None, "float16"),
+        ("model.layers.0.mlp.experts.gate_up_proj and 1 more", 192, 64, 3, "int8:row", "float16"),
+        ("model.layers.0.mlp.experts.down_proj and 1 more", 64, 96, 3, "int8:row", "float16"),
     ]
     with pytest.raises(ValueError, match="give a SCHEME"):
         profile("--model model")

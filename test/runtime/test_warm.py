@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import json
 import os
 import subprocess
@@ -196,6 +197,17 @@ def run_language_model(model):
     for batch, length in ((1, 1), (1, 2), (3, 1), (1, 7), (2, 9), (1, 40)):
         model(torch.zeros(batch, length, dtype=torch.int64))
     model(torch.zeros(2, 5, dtype=torch.int64), logits_to_keep=1)
+    for experts in (layer for name, layer in model.named_modules() if name.endswith(".experts")):
+        # Routers differ in their weights' dtype, and a gradient takes the way of compiled code.
+        for tokens, dtype, learns in itertools.product(
+            (1, 3, 7, 40), (BF16, torch.float32), (0, 1)
+        ):
+            x = torch.zeros(
+                tokens, model.config.hidden_size, dtype=BF16, requires_grad=bool(learns)
+            )
+            index = torch.zeros(tokens, 2, dtype=torch.int64)
+            with torch.enable_grad() if learns else torch.no_grad():
+                experts(x, index, index.to(dtype))
 
 
 @pytest.mark.parametrize(
@@ -206,6 +218,7 @@ def run_language_model(model):
         ("gpt2", "int8:row", "int8:row"),
         ("mixtral", "int4:32", None),
         ("gpt_oss", "mxfp4", None),
+        pytest.param("mixtral", "e4m3:row", "e4m3:row", marks=pytest.mark.slow),
     ],
 )
 def test_a_float_model_is_covered_with_its_conversion(

@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
         for names, read in grouped(checkpoint):
             if names[0].endswith(inputs.STATE_SUFFIX):
                 scheme, static = inputs.parse_state(read())
-                layer = names[0].removesuffix(inputs.STATE_SUFFIX).removesuffix(".")
+                layer = names[0].removesuffix(inputs.STATE_SUFFIX)[:-1]
                 activations[layer] = {"scheme": str(scheme), **static}
             elif unapplied.is_settings(names[0]):
                 _, config = unapplied.parse_settings(names[0], read())

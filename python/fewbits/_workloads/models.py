@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -22,12 +22,14 @@ from ..nn._conversion.convert import candidate_of
 from ..nn._conversion.patterns import Rules, layer_name
 from ..nn._conversion.plan import Candidate, decide
 from ..nn._conversion.siblings import sharing_global_scales
-from ..nn._conversion.weights import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, weights_of
+from ..nn._conversion.weights import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, Site, weights_of
 from ..nn._extras import first_line
 from ..nn._layers import kinds
+from ..nn._layers.experts import interface
+from ..nn._layers.experts.gates import gate_of
 from ..nn._layers.kinds import Kind
 from ..nn._layers.products import Window
-from .workload import InModel, Workload
+from .workload import InExperts, InModel, Workload
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -40,6 +42,7 @@ class _Use(NamedTuple):
     kind: Kind | None
     has_bias: bool
     shows_input: bool
+    experts: InExperts | None = None
 
 
 class Model:
@@ -97,7 +100,9 @@ class Model:
                 ones = [(name, type(x)(1)) for name, x in static.items() if asked == own]
                 found = Workload(
                     *(use.kind, tuple(outline.shape), self._dtype, scheme, asked, use.has_bias),
-                    in_model=InModel(stored, tuple(ones), len(siblings.get(uses[0].name, ()))),
+                    in_model=InModel(
+                        stored, tuple(ones), len(siblings.get(uses[0].name, ())), use.experts
+                    ),
                     name=layer_name(use.name),
                     origin=f"the layer {layer_name(use.name)!r}",
                 )
@@ -153,14 +158,27 @@ def _known(
             packing = kinds.packing_for(weight.kind, weight.tensor, expert.scheme)
             outline = kinds.empty(packing, expert.dtype, "meta")
         uses = [
-            _Use(name, site.kind, _has_bias(site.holder), site.shows_its_input)
+            _Use(name, site.kind, _has_bias(site), site.shows_its_input, _in_experts(site))
             for name, site in zip(names, weight.sites, strict=True)
         ]
         yield candidate if outline is None else candidate._replace(outline=outline), uses
 
 
-def _has_bias(layer: nn.Module) -> bool:
-    return layer._parameters.get("bias") is not None
+def _has_bias(site: Site) -> bool:
+    name = f"{site.attribute}_bias" if _is_of_fused_experts(site) else "bias"
+    return site.holder._parameters.get(name) is not None
+
+
+def _is_of_fused_experts(site: Site) -> bool:
+    return site.kind is not None and site.kind.is_stacked and site.shows_its_input
+
+
+def _in_experts(site: Site) -> InExperts | None:
+    if not _is_of_fused_experts(site):
+        return None
+    layer = cast(interface.Experts, site.holder)
+    is_second = site.attribute == interface.weight_names(layer)[1]
+    return InExperts(is_second, gate_of(layer), interface.has_norm(layer))
 
 
 def _windows(

@@ -22,8 +22,9 @@ from ..gemm._gpu.ranges import USUAL_ENDS
 from ..gemm._nvidia import OnNvidia
 from ..nn._conversion.safe_schemes import check_suits_weight
 from ..nn._layers import kinds
+from ..nn._layers.experts.gates import Gate
 from ..nn._layers.kinds import Kind
-from .forms import Form, forms_of
+from .forms import Form, forms_of, gate_pass_of
 from .workload import Workload
 
 # A quantizer reads up to this many elements at once.
@@ -77,6 +78,9 @@ class Rehearsal:
             for span in workload.spans():
                 self._sweep(span, look_up)
             return
+        if gate := gate_pass_of(workload):
+            for span in workload.spans():
+                self._sweep(span, functools.partial(_apply_gate, workload, gate))
         for form in forms_of(workload):
             if workload.window:
                 self._add_convolution(workload, form)
@@ -198,6 +202,10 @@ def _convert(workload: Workload) -> None:
     if not in_model:
         weight.dequantize()
         fake_quantize(floats, packing.scheme)
+
+
+def _apply_gate(workload: Workload, gate: Gate, rows: int) -> None:
+    gate.applied(workload.empty(workload.result_shape(rows), "cpu"))
 
 
 def _look_up(weight: torch.Tensor, rows: int) -> None:

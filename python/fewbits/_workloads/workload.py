@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,12 +19,21 @@ from ..conv._geometry import channels_last, geometry_of, output_shape, transpose
 from ..gemm import Gemm
 from ..gemm._gpu.ranges import end_of_range
 from ..nn._layers import kinds
+from ..nn._layers.experts.gates import Gate
 from ..nn._layers.inputs import InputQuantizer, _turned, product_of
 from ..nn._layers.kinds import Kind
 from ..nn._layers.products import Window
 
 # These are keyword arguments of a plan or of its call, which have many types.
 Keywords = dict[str, Any]
+
+
+class InExperts(NamedTuple):
+    """What the fused path of transformers' experts does around one of its two products."""
+
+    is_second: bool
+    gate: Gate | None  # It follows the first product.
+    has_norm: bool  # This follows the second.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,11 +44,13 @@ class InModel:
         stored: the weight's packing, if the checkpoint has it quantized already.
         static: the input's scales that were calibrated. Their values choose no kernel.
         siblings: how many weights share its global scale, itself included. It is 0 if none do.
+        experts: its part in the fused path of experts, if it has one.
     """
 
     stored: Packing | None = None
     static: tuple[tuple[str, float], ...] = ()
     siblings: int = 0
+    experts: InExperts | None = None
 
 
 @dataclasses.dataclass(frozen=True)

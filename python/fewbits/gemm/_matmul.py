@@ -113,7 +113,12 @@ class Matmul(Product):
         )
 
     def lower(self, call: Call, operands: Operands, device: torch.device | None) -> Lowering:
-        if call.bias is not None and call.bias.dim() > 1 and not self.kinds:
+        if (
+            call.bias is not None
+            and call.bias.dim() > 1
+            and not self.kinds
+            and call.offsets is None
+        ):
             raise Refusal(f"{self.function}: a bias has more than one axis")
         if not self.b_is_weight and len(operands.b.shape) > 1:
             operands = operands._replace(b=operands.b.transposed())
@@ -192,8 +197,9 @@ class Matmul(Product):
         if gradient.dim() == 3:
             return product(other.mT, gradient, b_is_weight=False)
         if role == "a":
-            return product(gradient, other, b_is_weight=True)
-        return product(gradient.mT, other, b_is_weight=False).mT
+            return product(gradient, other, b_is_weight=not self.b_is_weight)
+        found = product(gradient.mT, other, b_is_weight=False)
+        return found if self.b_is_weight else found.mT
 
 
 def _transposed(shape: Shape) -> Shape:

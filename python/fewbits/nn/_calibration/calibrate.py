@@ -13,6 +13,7 @@ from ..._runtime import choice
 from ..._tensor import QuantizedTensor
 from .._conversion import installing, simulation
 from .._conversion.convert import check_model
+from .._conversion.patterns import layer_name
 from .._conversion.summary import Summary
 from .._conversion.weights import Site, Weight, bytes_of, weights_of
 from .._layers import converted, kinds
@@ -75,9 +76,9 @@ def calibrate(
 
 def _fix_input_scales(model: nn.Module, batches: Iterable[Batch], summary: Summary) -> None:
     quantizers = {
-        name or "weight": (policy, policy.inputs)
+        layer_name(f"{name}.{attribute}".removeprefix(".")): (policy, policy.inputs)
         for name, layer in model.named_modules(remove_duplicate=False)
-        for policy in converted.policies_of(layer).values()
+        for attribute, policy in converted.policies_of(layer).items()
         if policy.inputs is not None
     }
     ends: dict[Policy, torch.Tensor] = {}
@@ -150,6 +151,9 @@ def _round_weights(model: nn.Module, batches: list[Batch], summary: Summary) -> 
 
 def _is_compensated(weight: Weight, scheme: Scheme) -> bool:
     """Says whether GPTQ applies. It would harm the rows of a weight that is also looked up."""
+    # Each expert has inputs of its own.
+    if weight.kind is not None and weight.kind.is_stacked:
+        return False
     # A rotation of such a filter mixes its groups, whose moments are kept apart.
     if scheme.rotation and _groups_among_inputs(weight.sites[0]) > 1:
         return False

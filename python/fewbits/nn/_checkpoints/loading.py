@@ -13,6 +13,7 @@ from .._conversion.convert import check_model
 from .._conversion.weights import Site, Weight, memory_of, offloading_hook, weights_of
 from .._folding.snapshot import Snapshot
 from .._layers import inputs
+from .._layers.experts.layer import ExpertsLayer, forget_inputs
 from . import folded, names, unapplied
 from .reading import Checkpoint, read_checkpoint
 from .state import Settings, simulated_in
@@ -116,6 +117,11 @@ def _fill_model(
     }
     model.load_state_dict(replaced, strict=False, assign=True)
     model.load_state_dict(loaded, strict=False)
+    if settings.inputs:
+        # A checkpoint that has other input quantizers may be from before experts had any.
+        for site in (site for weight in weights for site in weight.sites):
+            if isinstance(site.holder, ExpertsLayer) and site.label.name not in settings.inputs:
+                forget_inputs(site.holder, [site.attribute])
     settings.apply(model)
     unapplied.keep(model, kept)
 

@@ -68,8 +68,10 @@ def from_pretrained(
         # model is folded before it is filled.
         model, report = _load_with_report(like, checkpoint.source.folder, options)
         _check_whole(checkpoint, report)
-        for layer in () if activations else list(filter(inputs.quantizer_of, model.modules())):
-            delattr(layer, inputs.CHILD)
+        for path, module in () if activations else list(model.named_modules()):
+            if isinstance(module, inputs.InputQuantizer):
+                layer, _, child = path.rpartition(".")
+                delattr(model.get_submodule(layer), child)
         return model
     if isinstance(places := options.get("device_map"), Mapping) and "disk" in places.values():
         raise ValueError(

@@ -100,6 +100,7 @@ class _Plan:
         self._checkpoint, self._layout = checkpoint, layout
         self._wanted: dict[str, tuple[kinds.Kind, Scheme]] = {}
         self._implied: dict[str, Scheme] = {}
+        self._state_names: dict[str, str] = {}
         self.summary = Summary()
         self.simulated: dict[str, str] = {}
 
@@ -126,6 +127,7 @@ class _Plan:
         for name in found.with_inputs:
             if name in decision.inputs:
                 summary.activations[layer_name(name)] = str(decision.inputs[name])
+                self._state_names[layer_name(name)] = inputs.state_name(name)
         summary.bytes_before += before.nbytes
         summary.bytes_after += after.nbytes
 
@@ -138,6 +140,7 @@ class _Plan:
             if layer not in activations and _state_name(layer) not in self._checkpoint
         }
         activations |= added
+        self._state_names |= {layer: _state_name(layer) for layer in added}
         return [
             f"the layout {self._layout.name} always quantizes inputs, so those without a scheme "
             f"now have {scheme}"
@@ -146,7 +149,7 @@ class _Plan:
 
     def tensors(self, found: list[Found]) -> Tensors:
         states: Tensors = [
-            ([_state_name(layer)], functools.partial(inputs.state_of, parse(scheme), {}))
+            ([self._state_names[layer]], functools.partial(inputs.state_of, parse(scheme), {}))
             for layer, scheme in self.summary.activations.items()
         ]
         replaced, read = {names[0] for names, _ in states}, self._checkpoint.__getitem__

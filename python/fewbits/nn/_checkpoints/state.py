@@ -32,7 +32,7 @@ class Settings(NamedTuple):
     def of(cls, tensors: Mapping[str, torch.Tensor]) -> "Settings":
         return cls(
             {
-                f"{name.removesuffix(inputs.STATE_SUFFIX)}weight": inputs.parse_state(tensors[name])
+                inputs.weight_name(name): inputs.parse_state(tensors[name])
                 for name in tensors
                 if name.endswith(inputs.STATE_SUFFIX)
             },
@@ -75,8 +75,10 @@ class Settings(NamedTuple):
                 chosen.append((weight, scheme))
         simulation.simulate(chosen)
         for name, (scheme, static) in self.inputs.items():
-            layer = model.get_submodule(name.rpartition(".")[0])
-            installing.attach_input(layer, scheme).configure(scheme, static)
+            layer, _, attribute = name.rpartition(".")
+            installing.attach_input(model.get_submodule(layer), scheme, attribute).configure(
+                scheme, static
+            )
         installing.settle(model)
 
 

@@ -9,7 +9,7 @@ from ..._formats import Scheme
 from ..._runtime import flag
 from ..._tensor import QuantizedTensor
 from .._extras import require
-from .._layers import inputs, kinds
+from .._layers import kinds
 from . import installing, old_pickles, old_states, simulation
 from .patterns import Patterns, Rules, Schemes
 from .plan import Candidate, Decision, decide
@@ -138,7 +138,7 @@ def _pack(chosen: Sequence[tuple[Weight, Scheme]]) -> None:
 def _attach_inputs(weight: Weight, decision: Decision) -> None:
     sites = [s for s in weight.sites if s.shows_its_input and s.label.name in decision.inputs]
     for site in sites:
-        installing.attach_input(site.holder, decision.inputs[site.label.name])
+        installing.attach_input(site.holder, decision.inputs[site.label.name], site.attribute)
     if sites:
         installing.commit(weight, installing.policies_for(weight))
 
@@ -150,8 +150,7 @@ def _report(weight: Weight, decision: Decision, summary: Summary) -> None:
         elif nn.parameter.is_lazy(site.tensor) or site.tensor.dim() > 1:
             summary.left[site.name] = decision.reason
         is_asked = site.label.name in decision.inputs
-        quantizer = inputs.quantizer_of(site.holder) if site.shows_its_input else None
-        if quantizer is not None and (is_asked or decision.scheme):
+        if (quantizer := site.quantizer) is not None and (is_asked or decision.scheme):
             summary.activations[site.name] = str(quantizer.scheme)
         elif is_asked and site.kind is not kinds.Kind.EMBEDDING:
             summary.left.setdefault(site.name, "only its input, which no module is called with")

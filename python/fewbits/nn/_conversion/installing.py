@@ -28,7 +28,7 @@ def commit(weight: Weight, policies: Sequence[Policy]) -> None:
     for site, policy in zip(weight.sites, policies, strict=True):
         if isinstance(site.tensor, QuantizedTensor):
             site.tensor._layer_name, policy.simulation = site.name, None
-        policy.inputs = inputs.quantizer_of(site.holder) if site.shows_its_input else None
+        policy.inputs = site.quantizer
         give_policy(site.tensor, None)
     # A tied layer with nothing to do still needs a policy, or it would follow the other's.
     is_needed = any(policy.is_active for policy in policies)
@@ -49,14 +49,16 @@ def install(weight: Weight, packed: QuantizedTensor) -> None:
     commit(weight, policies)
 
 
-def attach_input(layer: nn.Module, scheme: Scheme) -> inputs.InputQuantizer:
-    """Gives a layer an input quantizer. One that has this scheme already keeps its scales."""
+def attach_input(
+    layer: nn.Module, scheme: Scheme, attribute: str = "weight"
+) -> inputs.InputQuantizer:
+    """Gives a weight an input quantizer. One that has this scheme already keeps its scales."""
     if isinstance(layer, TrainingLayer):
         layer.activations = None
-    quantizer = inputs.quantizer_of(layer)
+    quantizer = inputs.quantizer_of(layer, attribute)
     if quantizer is None:
         quantizer = inputs.InputQuantizer(scheme).train(layer.training)
-        layer.add_module(inputs.CHILD, quantizer)
+        layer.add_module(inputs.child_of(attribute), quantizer)
     elif quantizer.scheme != scheme:
         quantizer.configure(scheme, {})
     return quantizer
@@ -82,8 +84,7 @@ def settle(model: nn.Module) -> None:
         is_packed = isinstance(weight.tensor, QuantizedTensor)
         for site in weight.sites if is_packed else ():
             retire(site.holder)
-        holders = [site.holder for site in weight.sites]
-        if is_packed or any(converted.policies_of(h) or inputs.quantizer_of(h) for h in holders):
+        if is_packed or any(converted.policies_of(s.holder) or s.quantizer for s in weight.sites):
             commit(weight, policies_for(weight))
     forbid_nested_tensors(model)
 

@@ -11,6 +11,9 @@ from torch import nn
 
 from ..._runtime import FLOAT_DTYPES
 from ..._tensor import QuantizedTensor
+from .._layers.converted import ConvertedLayer
+from .._layers.experts import interface
+from .._layers.inputs import InputQuantizer, quantizer_of
 from .._layers.kinds import Kind
 from .._layers.weight_tensor import WeightTensor
 from .patterns import Label, layer_name
@@ -61,7 +64,16 @@ class Site:
     @property
     def shows_its_input(self) -> bool:
         """Says whether what the weight multiplies can be quantized and calibrated."""
+        if self.kind is not None and self.kind.is_stacked:
+            holder = self.holder
+            base = holder._blueprint[0] if isinstance(holder, ConvertedLayer) else type(holder)
+            return interface.is_followed_by(base) and self.attribute in interface.WEIGHTS
         return not self.is_in_attention and self.kind is not None and self.kind.takes_an_input
+
+    @property
+    def quantizer(self) -> InputQuantizer | None:
+        """Returns what quantizes the weight's input, if anything does."""
+        return quantizer_of(self.holder, self.attribute) if self.shows_its_input else None
 
 
 @dataclasses.dataclass

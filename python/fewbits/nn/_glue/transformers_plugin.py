@@ -19,7 +19,7 @@ from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..._quant import Buffers
-from ..._tensor import OPERATORS, QuantizedTensor
+from ..._tensor import INTERCEPTORS, OPERATORS, QuantizedTensor
 from ..._torch.products import grouped_mm
 from .._checkpoints import folded, names, pretrained, unapplied
 from .._checkpoints.layouts import native
@@ -29,7 +29,7 @@ from .._checkpoints.state import Settings, state_of
 from .._conversion.weights import offloading_hook
 from .._layers import inputs, products
 
-_NOT_PARAMETERS = rf"\.({'|'.join(Buffers._fields)}|{re.escape(inputs.STATE_SUFFIX)})$"
+_NOT_PARAMETERS = rf"(\.({'|'.join(Buffers._fields)})|[._]{re.escape(inputs.STATE_SUFFIX)})$"
 
 
 class Config(QuantizationConfigMixin):
@@ -243,4 +243,6 @@ auto.AUTO_QUANTIZER_MAPPING[native.Native.name] = Quantizer
 if hasattr(torch.ops.transformers, "grouped_mm_fallback"):
     _fallback = torch.ops.transformers.grouped_mm_fallback
     OPERATORS[_fallback.default] = grouped_mm
-    products.OTHER_USES.update((_fallback, _fallback.default))
+    for _form in (_fallback, _fallback.default):
+        products.PRODUCTS[_form] = products.Product(("input", "weight"))
+        INTERCEPTORS[_form] = INTERCEPTORS[torch.mm]

@@ -20,6 +20,7 @@ from ...conv._geometry import is_channels_last
 from ...gemm._matmul import LINEAR
 from .._training.layers import TrainingLayer
 from . import inputs
+from .experts import interface, layer as experts
 from .interception import LayerCall
 from .policy import Policy
 from .products import Window
@@ -71,7 +72,7 @@ class ConvertedLayer(nn.Module):
     def _hand_out_policies(self) -> None:
         """Brings the policies and the parameters up to date with each other."""
         for attribute, policy in self._policies.items():
-            policy.inputs = inputs.quantizer_of(self)
+            policy.inputs = inputs.quantizer_of(self, attribute)
             weight = self._parameters.get(attribute)
             if weight is None:
                 continue
@@ -93,12 +94,12 @@ class ConvertedLayer(nn.Module):
                 f"{name}=...)"
             )
         super().__setattr__(name, value)
-        if name == inputs.CHILD or name in self._policies:
+        if name.endswith(inputs.CHILD) or name in self._policies:
             self._hand_out_policies()
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        if name == inputs.CHILD:
+        if name.endswith(inputs.CHILD):
             self._hand_out_policies()
 
     def _apply(
@@ -236,7 +237,8 @@ def adopt(layer: nn.Module, policies: dict[str, Policy]) -> None:
         if base is nn.Linear and isinstance(layer._parameters.get("weight"), QuantizedTensor):
             layer.__class__ = PackedLinear
         else:
-            layer.__class__ = _converted_class(base, tuple(sorted(policies))) if policies else base
+            is_ours = policies or experts.is_packed_experts(layer, base)
+            layer.__class__ = _converted_class(base, tuple(sorted(policies))) if is_ours else base
     vars(layer).pop("_policies", None)
     if isinstance(layer, ConvertedLayer):
         layer._policies = policies
@@ -311,13 +313,18 @@ def _converted_class(base: Any, attributes: tuple[str, ...]) -> type[ConvertedLa
         mixin = _TransposedConvolution
     elif issubclass(base, TrainingLayer):
         mixin = _Training
+    elif interface.is_followed_by(base):
+        members |= experts.members_of_class(_foreign_forward(base))
+        return type(base.__name__, (experts.ExpertsLayer, mixin, base), members)
     else:
         members["forward"] = _foreign_forward(base)
     return type(base.__name__, (mixin, base), members)
 
 
 def _blank_layer(base: Any, attributes: tuple[str, ...]) -> nn.Module:
-    kind = _converted_class(base, attributes) if attributes else PackedLinear
+    kind = (
+        _converted_class(base, attributes) if attributes or base is not nn.Linear else PackedLinear
+    )
     return kind.__new__(kind)
 
 

@@ -208,6 +208,23 @@ def parse_state(state: torch.Tensor) -> tuple[Scheme, dict[str, float]]:
     return parse(str(fields.get("scheme"))), static
 
 
-def quantizer_of(layer: nn.Module) -> InputQuantizer | None:
-    found = layer._modules.get(CHILD)
+def child_of(attribute: str) -> str:
+    """Returns the name of a weight's quantizer in its layer. Stacked experts have two."""
+    return CHILD if attribute == "weight" else f"{attribute}_{CHILD}"
+
+
+def state_name(weight_name: str) -> str:
+    """Returns the key of a weight's quantizer in a state dict."""
+    layer, dot, attribute = weight_name.rpartition(".")
+    return f"{layer}{dot}{child_of(attribute)}._extra_state"
+
+
+def weight_name(state_name: str) -> str:
+    """Undoes `state_name`."""
+    start = state_name.removesuffix(STATE_SUFFIX)
+    return start[:-1] if start.endswith("_") else f"{start}weight"
+
+
+def quantizer_of(layer: nn.Module, attribute: str = "weight") -> InputQuantizer | None:
+    found = layer._modules.get(child_of(attribute))
     return found if isinstance(found, InputQuantizer) else None

@@ -94,6 +94,9 @@ class Policy:
     def measure(self, weight: torch.Tensor) -> None:
         """Notes where this weight's inputs lie."""
         matrix = plain(weight).transpose(0, 1) if self.kind.has_inputs_first else plain(weight)
+        if self.kind.is_stacked:
+            matrix = torch.empty_strided(matrix.shape[1:], matrix.stride()[1:], device="meta")
+            matrix = matrix.t() if self.kind.is_transposed else matrix
         self.width = matrix.shape[1:].numel()
         self.inputs_are_innermost = matrix.dim() < 2 or matrix.stride(1) <= matrix.stride(0)
 

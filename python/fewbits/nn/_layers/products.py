@@ -95,6 +95,8 @@ PRODUCTS: dict[Function, Product] = {
     ),
     **dict.fromkeys(forms_of("matmul", "__matmul__"), Product(("input", "other"))),
     **dict.fromkeys(forms_of("mm", "bmm"), Product(("input", "mat2"))),
+    **dict.fromkeys(forms_of("grouped_mm"), Product(("mat_a", "mat_b"))),
+    **dict.fromkeys(forms_of("_grouped_mm"), Product(("input", "mat2"))),
     **dict.fromkeys(forms_of("mv"), Product(("input", "vec"))),
     **dict.fromkeys(forms_of("addmm"), Product(("input", "mat1", "mat2"))),
     **dict.fromkeys(forms_of("addmv"), Product(("input", "mat", "vec"), takes_codes=False)),
@@ -106,7 +108,7 @@ PRODUCTS: dict[Function, Product] = {
 # These compute with a weight too, but have no operand that is plainly the layer's input.
 OTHER_USES: set[Function] = {
     *forms_of("embedding", "embedding_bag", "multi_head_attention_forward", "bilinear"),
-    *forms_of("einsum", "tensordot", "inner", "dot", "__rmatmul__", "grouped_mm", "_grouped_mm"),
+    *forms_of("einsum", "tensordot", "inner", "dot", "__rmatmul__"),
     *forms_of("scaled_dot_product_attention", "cdist", "convolution"),
     torch.linalg.multi_dot,
     torch.linalg.vecdot,

@@ -111,6 +111,11 @@ class Layout(abc.ABC):
         """Returns the scheme that readers give to the input of this weight, even if not asked."""
         return None
 
+    def store_input_of_experts(self, name: str, state: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Returns the entries that hold the input quantizer of a stacked weight."""
+        what, scheme = f"{inputs.weight_name(name)}'s input", inputs.parse_state(state)[0]
+        raise self.refusal(what, scheme, "it has no quantized activations for stacked experts")
+
     def store_unapplied(self, layer: str, config: JsonObject) -> None:
         """Takes keys of this layout's config, of a layer or of the model, to write them back."""
         raise ValueError(f"the layout {self.name} has no place for {', '.join(config)}")
@@ -126,6 +131,8 @@ class Layout(abc.ABC):
             self.check(name, tensor)
             self._dtypes.add(tensor.dtype)
             return self.store_weight(name, tensor)
+        if name.endswith(f"_{inputs.STATE_SUFFIX}"):
+            return self.store_input_of_experts(name, tensor)
         if name.endswith(inputs.STATE_SUFFIX):
             layer = name.removesuffix(inputs.STATE_SUFFIX).removesuffix(".")
             return self.store_input(layer, *inputs.parse_state(tensor))

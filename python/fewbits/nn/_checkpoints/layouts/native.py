@@ -84,6 +84,10 @@ class Native(Layout):
         self.needs_fewbits = True
         return {f"{layer}.{inputs.STATE_SUFFIX}".removeprefix("."): inputs.state_of(scheme, static)}
 
+    def store_input_of_experts(self, name: str, state: torch.Tensor) -> dict[str, torch.Tensor]:
+        self.needs_fewbits = True
+        return {name: inputs.state_of(*inputs.parse_state(state))}
+
     def tie(self, name: str, first: str) -> bool:
         self._fields[name] = self._fields[first]
         self._unlisted.append(name)

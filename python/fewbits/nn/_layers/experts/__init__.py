@@ -1,0 +1,1 @@
+"""Runs the stacked experts of transformers as two grouped products."""

@@ -1,0 +1,132 @@
+"""Computes a layer of experts: it gathers rows, runs both products, and takes the weighted sum.
+
+An eager call is limited by the host, so `fused` makes the fewest launches. `composed` has torch's
+operators around bare products. Autograd follows those without repeating a product, and a compiler
+fuses them itself.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ...._ops import multiply
+from ...._tensor import QuantizedTensor, structure
+from ..inputs import InputQuantizer
+from ..policy import Policy
+from .gates import Columns, Gate
+from .projection import Projection
+from .routing import MANY_TOKENS, Routing
+
+
+class Stage(NamedTuple):
+    """One of the two products, with the policy that must see its rows first, if any."""
+
+    projection: Projection
+    policy: Policy | None
+
+    def rows(self, rows: torch.Tensor, routing: Routing) -> torch.Tensor:
+        """Returns sorted rows as the product takes them."""
+        policy = self.policy
+        if policy is None:
+            return rows
+        if policy.observer is None:
+            return policy.input(rows, None)
+        # Calibration finds the padding by each token's place.
+        for slot in routing.by_token(rows).unbind(1):
+            policy.observer(slot, None)
+        return rows
+
+
+class Parts(NamedTuple):
+    """What one call reads of its layer."""
+
+    count: int  # type: ignore[assignment]
+    up: Stage
+    down: Stage
+    activation: Callable[[torch.Tensor], torch.Tensor]  # It takes the whole first product.
+    norm: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None
+
+
+def fused(
+    parts: Parts, gate: Gate | None, x: torch.Tensor, routing: Routing, weights: torch.Tensor
+) -> torch.Tensor:
+    """Serves a call that needs no derivative, and that nothing traces."""
+    up, down = parts.up.projection, parts.down.projection
+    rows = parts.up.rows(_gathered(x, routing, up.quantizer), routing)
+    if gate and takes_pairs(x) and up.can_pair(x, gate):
+        offsets, of_halves = routing.offsets_with_halves(parts.count)
+        hidden = multiply(*up.paired(rows, of_halves, gate.text))
+    else:
+        offsets = routing.offsets(parts.count)
+        if gate and gate.columns is Columns.WHOLE:
+            hidden = multiply(*up.whole(rows, offsets, gate.text))
+        else:
+            hidden = (gate.applied if gate else parts.activation)(
+                multiply(*up.whole(rows, offsets))
+            )
+    hidden = parts.down.rows(hidden, routing)
+    if parts.norm is not None:
+        return _combined(parts, multiply(*down.whole(hidden, offsets)), routing, weights, x.dtype)
+    factors = weights.take(routing.order).unsqueeze(1)
+    return routing.summed(multiply(*down.weighted(hidden, offsets, factors)), x.dtype)
+
+
+def takes_pairs(x: torch.Tensor) -> bool:
+    """Says whether x's device has kernels for two weights at once."""
+    return x.is_cuda
+
+
+def _gathered(x: torch.Tensor, routing: Routing, quantizer: InputQuantizer | None) -> torch.Tensor:
+    """Quantizes many tokens first, so that each is rounded once and fewer bytes are moved."""
+    if quantizer is None or routing.tokens < MANY_TOKENS or not _rounds_rows_alike(quantizer):
+        return routing.gathered(x)
+    codes = quantizer.quantized(x.contiguous(), None, as_codes=True)
+    assert isinstance(codes, QuantizedTensor)
+    return structure.take_indices(codes, 0, routing.sources())
+
+
+def _rounds_rows_alike(quantizer: InputQuantizer) -> bool:
+    """Says whether a row's codes stay the same if the rows are repeated and reordered."""
+    scheme = quantizer.scheme
+    if not scheme._is_simple or scheme.along != -1:
+        return False
+    if scheme.block == "tensor":
+        return scheme.rule != "mse"
+    return scheme.block in (None, "row") or isinstance(scheme.block, int)
+
+
+def composed(
+    parts: Parts, x: torch.Tensor, routing: Routing, weights: torch.Tensor
+) -> torch.Tensor:
+    """Serves any call."""
+    offsets = routing.offsets(parts.count)
+
+    def product(stage: Stage, rows: torch.Tensor) -> torch.Tensor:
+        # A grouped product's own bias has no derivative.
+        weight, bias, is_transposed, quantizer = stage.projection
+        bare = Projection(weight, None, is_transposed, quantizer)
+        y = multiply(*bare.whole(stage.rows(rows, routing), offsets))
+        if bias is None:
+            return y
+        # Unlike that of indexing, an embedding's gradient is added in a fixed order.
+        biases = F.embedding(routing.experts.clamp(max=parts.count - 1), bias)
+        return _within_groups((y + biases).to(y.dtype), routing, parts.count)
+
+    hidden = parts.activation(product(parts.up, routing.permuted(x)))
+    return _combined(parts, product(parts.down, hidden), routing, weights, x.dtype)
+
+
+def _combined(
+    parts: Parts, y: torch.Tensor, routing: Routing, weights: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """Returns the weighted sum of each token's results, after any norm of them."""
+    if parts.norm is not None:
+        y = parts.norm(y, routing.experts.clamp(max=parts.count - 1))
+        y = _within_groups(y, routing, parts.count)
+    return (routing.by_token(y) * weights.unsqueeze(2)).sum(1).to(dtype)
+
+
+def _within_groups(y: torch.Tensor, routing: Routing, count: int) -> torch.Tensor:
+    return y.masked_fill((routing.experts >= count).unsqueeze(1), 0)
