@@ -156,7 +156,7 @@ def test_values(kind, activations, device, requests):
         ("plain", "nvfp4", True),
         ("plain", "int4:32:zp", True),
         ("biased", "int8:row", True),
-        ("plain", "e4m3:32x64", True),
+        ("plain", "e4m3:16x32", True),
         # A scale spans both halves in these two, and each half would rotate the rows in the last.
         ("plain", "e4m3:64x64", False),
         ("plain", "int8:tensor", False),
@@ -362,7 +362,7 @@ def test_arguments_that_do_not_fit_are_refused():
     fb.nn.convert(layer := experts(), "mxfp4")
     x, index, weights = routed(4)
     for given in ((x[:3], index, weights), (x, index, weights[:, :2]), (x[None], index, weights)):
-        with pytest.raises(ValueError, match="must be .tokens, features."):
+        with pytest.raises(ValueError, match=r"must be \(tokens, features\)"):
             layer(*given)
 
 
@@ -381,6 +381,18 @@ def test_another_implementation_is_run_with_quantized_inputs(name, choice, simul
     assert not requests
 
 
+@pytest.mark.parametrize("simulate", [False, True])
+def test_an_eager_forward_that_casts_an_expert_quantizes_its_input(simulate):
+    def widened(self, x, *_):
+        return x.double() @ self.gate_up_proj[1].double().T
+
+    layer, given = kind_of({"forward": widened})(transformers.PreTrainedConfig()), routed(3)
+    layer.config._experts_implementation = "eager"
+    values = fb.fake_quantize(layer.gate_up_proj[1].detach(), "int4:32").double()
+    fb.nn.convert(layer, "int4:32", "int4:row", simulate=simulate)
+    assert_near(layer(*given), to_rows("", given[0].double()) @ values.T)
+
+
 def test_an_unknown_implementation_is_refused_only_with_quantized_inputs(monkeypatch):
     monkeypatch.setitem(moe.ExpertsInterface._global_mapping, "mine", lambda _, x, *rest: -x)
     layer, given = experts(), routed(2)
@@ -388,7 +400,7 @@ def test_an_unknown_implementation_is_refused_only_with_quantized_inputs(monkeyp
     fb.nn.convert(layer, "mxfp4")
     assert torch.equal(layer(*given), -given[0])
     fb.nn.convert(layer, activations={"down_proj": "int8:row"})
-    with pytest.raises(ValueError, match="'mine' would not quantize.*set_experts_implementation"):
+    with pytest.raises(ValueError, match=r"'mine' would not quantize.*set_experts_implementation"):
         layer(*given)
     del layer.down_proj_input_quantizer
     assert torch.equal(layer(*given), -given[0])
@@ -507,7 +519,7 @@ def test_the_command_quantizes_inputs_of_stacked_experts(tmp_path):
     assert _cli.main([*words, "--weights", "experts=mxfp4", "--activations", "int4:row"]) == 0
     fb.nn.convert(model, {"experts": "mxfp4"}, "int4:row")
     assert torch.equal(logits(fb.nn.from_pretrained(words[2])), logits(model))
-    with pytest.raises(ValueError, match="mxfp4 cannot hold .*_proj's input"):
+    with pytest.raises(ValueError, match=r"mxfp4 cannot hold .*_proj's input"):
         fb.nn.write_checkpoint(model, tmp_path / "theirs", layout="mxfp4")
 
 

@@ -65,7 +65,7 @@ def gate_pass_of(workload: Workload) -> Gate | None:
 
 
 def _of_fused_experts(workload: Workload, part: InExperts) -> list[Form]:
-    """The first form is that of compiled code and of training, and the others are an eager call's."""
+    """The first form serves compiled code and training, and the others serve an eager call."""
 
     def bare(x: torch.Tensor) -> Request:
         return _projection(workload, x)._replace(bias=None).whole(x, _offsets(x, count))

@@ -123,7 +123,9 @@ def _run(
     is_view = func in products.VIEWS or (call is not None and products.detaches(func))
     if first is not None and is_view:
         return _derived(func, args, kwargs, tensors[0], is_copy=False)
-    if call is not None:
+    is_cast = first is not None and func in products.CASTS
+    # A call follows what is computed only from a layer's one weight, and experts have two.
+    if call is not None and not (is_cast and first and first.kind.is_stacked and first.sees_inputs):
         return call.read(func, args, kwargs)
     if first is not None and func in products.REPEATS:
         return _computed(_on_operands(func, args, kwargs, None), first)
@@ -131,7 +133,6 @@ def _run(
     is_sum = func in products.SUMS and "alpha" not in kwargs and _is_uncopied(weights[0])
     if func in products.ELEMENTWISE and _is_spread(weights[0], tensors, is_sum):
         return _on_operands(func, args, kwargs, None)
-    is_cast = first is not None and func in products.CASTS
     is_joined = len(weights) == len(tensors) and func in products.JOINS
     if is_cast or is_joined or func in products.TRANSFORMS or (is_sum and len(weights) == 1):
         return _derived(func, args, kwargs, weights[0], is_copy=True)

@@ -42,7 +42,7 @@ class Stage(NamedTuple):
 class Parts(NamedTuple):
     """What one call reads of its layer."""
 
-    count: int  # type: ignore[assignment]
+    experts: int
     up: Stage
     down: Stage
     activation: Callable[[torch.Tensor], torch.Tensor]  # It takes the whole first product.
@@ -56,10 +56,10 @@ def fused(
     up, down = parts.up.projection, parts.down.projection
     rows = parts.up.rows(_gathered(x, routing, up.quantizer), routing)
     if gate and takes_pairs(x) and up.can_pair(x, gate):
-        offsets, of_halves = routing.offsets_with_halves(parts.count)
+        offsets, of_halves = routing.offsets_with_halves(parts.experts)
         hidden = multiply(*up.paired(rows, of_halves, gate.text))
     else:
-        offsets = routing.offsets(parts.count)
+        offsets = routing.offsets(parts.experts)
         if gate and gate.columns is Columns.WHOLE:
             hidden = multiply(*up.whole(rows, offsets, gate.text))
         else:
@@ -101,7 +101,7 @@ def composed(
     parts: Parts, x: torch.Tensor, routing: Routing, weights: torch.Tensor
 ) -> torch.Tensor:
     """Serves any call."""
-    offsets = routing.offsets(parts.count)
+    offsets = routing.offsets(parts.experts)
 
     def product(stage: Stage, rows: torch.Tensor) -> torch.Tensor:
         # A grouped product's own bias has no derivative.
@@ -111,8 +111,8 @@ def composed(
         if bias is None:
             return y
         # Unlike that of indexing, an embedding's gradient is added in a fixed order.
-        biases = F.embedding(routing.experts.clamp(max=parts.count - 1), bias)
-        return _within_groups((y + biases).to(y.dtype), routing, parts.count)
+        biases = F.embedding(routing.experts.clamp(max=parts.experts - 1), bias)
+        return _within_groups((y + biases).to(y.dtype), routing, parts.experts)
 
     hidden = parts.activation(product(parts.up, routing.permuted(x)))
     return _combined(parts, product(parts.down, hidden), routing, weights, x.dtype)
@@ -123,8 +123,8 @@ def _combined(
 ) -> torch.Tensor:
     """Returns the weighted sum of each token's results, after any norm of them."""
     if parts.norm is not None:
-        y = parts.norm(y, routing.experts.clamp(max=parts.count - 1))
-        y = _within_groups(y, routing, parts.count)
+        y = parts.norm(y, routing.experts.clamp(max=parts.experts - 1))
+        y = _within_groups(y, routing, parts.experts)
     return (routing.by_token(y) * weights.unsqueeze(2)).sum(1).to(dtype)
 
 

@@ -126,7 +126,7 @@ def _floats(projection: Projection) -> tuple[torch.Tensor | None, ...]:
 
 
 def _gate(layer: Any) -> Gate | None:
-    """Returns None if an activation must really be called, for its hooks or its parameters."""
+    """Returns None if the layer's own function must run, as it must for a child with hooks."""
     for child in layer._modules.values():
         if child is not None and (child._forward_hooks or child._forward_pre_hooks):
             return None

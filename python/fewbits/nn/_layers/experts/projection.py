@@ -7,7 +7,7 @@ import torch
 
 from ...._expressions import traced
 from ...._ops import Call, Constraints, Planned, Product, Request, planned
-from ...._quant import Packing
+from ...._quant import Numbers, Packing
 from ...._tensor import QuantizedTensor
 from ....gemm._matmul import LINEAR
 from .. import kinds
@@ -50,8 +50,10 @@ class Projection(NamedTuple):
         assert weights is not None
         first, second = (None, None) if self.bias is None else halves.of_bias(self.bias)
         product, scales = self._input(rows)
-        others = {"more_b": weights[1:], "more_biases": (second,)}
-        call = Call(rows, weights[0], None, first, offsets, None, *scales, **others)  # type: ignore[arg-type]
+        gates, ups = weights
+        call = Call(
+            rows, gates, None, first, offsets, None, *scales, more_b=(ups,), more_biases=(second,)
+        )
         return product, call, {"epilogue": gate}
 
     def can_pair(self, x: torch.Tensor, gate: Gate) -> bool:
@@ -67,11 +69,12 @@ class Projection(NamedTuple):
             weight._packing, self.is_transposed, bias, product, x.dtype, gate.text
         )
 
-    def _input(self, rows: torch.Tensor) -> tuple[Product, tuple[torch.Tensor | float | None, ...]]:
+    def _input(self, rows: torch.Tensor) -> tuple[Product, tuple[Numbers, Numbers, Numbers]]:
         quantizer = self.quantizer
         if quantizer is None or type(rows) is QuantizedTensor:
-            return LINEAR, ()
-        return quantizer.product_for(rows, None), quantizer.scales_for(rows)
+            return LINEAR, (None, None, None)
+        scale, zero_point, global_scale = quantizer.scales_for(rows)
+        return quantizer.product_for(rows, None), (scale, zero_point, global_scale)
 
 
 @functools.cache

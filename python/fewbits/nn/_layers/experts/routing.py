@@ -32,7 +32,7 @@ class Routing(NamedTuple):
         """Returns the end row of each of `count` experts."""
         return self._ends(count, False)
 
-    def offsets_with_halves(self, count: int) -> list[torch.Tensor]:
+    def offsets_with_halves(self, count: int) -> tuple[torch.Tensor, ...]:
         """Returns `offsets`, and then the same with an empty group between any two experts."""
         return self._ends(count, True).split_with_sizes((count, 2 * count - 1))
 
