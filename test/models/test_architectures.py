@@ -69,13 +69,7 @@ def test_weights_give_the_same_outputs_at_every_step(name, simulate, tmp_path, d
     assert keys == list(floats.state_dict())
     assert_close(first, expected)
     assert torch.equal(output(model, name, device), first)
-    # torch's grouped product of floats compiles only for bfloat16.
-    if (name, simulate) == ("mixtral", True):
-        twin = copy.deepcopy(model)
-        twin.set_experts_implementation("batched_mm")
-        assert_close(output(compiled(twin), name, device), expected)
-    else:
-        assert_close(output(compiled(model), name, device), expected)
+    assert_close(output(compiled(model), name, device), expected)
     assert torch.equal(output(model, name, device), first) and list(model.state_dict()) == keys
     for way, twin in reloaded(model, name, tmp_path, device):
         assert torch.equal(output(twin, name, device), first), way

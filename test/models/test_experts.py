@@ -56,7 +56,7 @@ def kind_of(members=None, **flags):
                 setattr(self, f"{name}_bias", nn.Parameter(torch.randn(COUNT, outputs) / 4))
         vars(self)["has_post_expert_norm"] = "_apply_post_expert_norm" in (members or {})
 
-    base = type("SomeExperts", (nn.Module,), {"__init__": __init__, **(members or {})})
+    base = type("Mixture", (nn.Module,), {"__init__": __init__, **(members or {})})
     return moe.use_experts_implementation(base, **flags)
 
 

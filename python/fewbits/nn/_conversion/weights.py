@@ -65,9 +65,7 @@ class Site:
     def shows_its_input(self) -> bool:
         """Says whether what the weight multiplies can be quantized and calibrated."""
         if self.kind is not None and self.kind.is_stacked:
-            holder = self.holder
-            base = holder._blueprint[0] if isinstance(holder, ConvertedLayer) else type(holder)
-            return interface.is_followed_by(base) and self.attribute in interface.WEIGHTS
+            return _is_of_the_interface(self.holder, self.attribute)
         return not self.is_in_attention and self.kind is not None and self.kind.takes_an_input
 
     @property
@@ -212,11 +210,20 @@ def offloading_hook(module: nn.Module) -> "AlignDevicesHook | None":
     return next((h for h in getattr(hook, "hooks", [hook]) if getattr(h, "offload", False)), None)
 
 
+def _is_of_the_interface(module: nn.Module, attribute: str) -> bool:
+    """Says whether it is one of the two weights of transformers' interface for experts."""
+    base = module._blueprint[0] if isinstance(module, ConvertedLayer) else type(module)
+    return attribute in interface.WEIGHTS and interface.is_followed_by(base)
+
+
 def _kind(module: nn.Module, attribute: str, parameter: torch.Tensor) -> Kind | None:
     names = [base.__name__ for base in type(module).__mro__]
     if isinstance(module, nn.MultiheadAttention):
         return Kind.LINEAR if attribute in _ATTENTION_WEIGHTS else None
-    if parameter.dim() == 3 and any("Experts" in name for name in names):
+    has_experts = any("Experts" in name for name in names) or _is_of_the_interface(
+        module, attribute
+    )
+    if parameter.dim() == 3 and has_experts:
         is_transposed = getattr(module, "is_transposed", names[0] in _TRANSPOSED_EXPERTS)
         return Kind.TRANSPOSED_EXPERTS if is_transposed else Kind.EXPERTS
     if attribute != "weight":

@@ -4,7 +4,6 @@ Each token has a slot for each of its experts. Slots whose id is past the last e
 expert parallelism, are sorted after all the groups, where a grouped product gives zeros.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -13,6 +12,8 @@ from ...._runtime import is_intercepted
 
 # From here on, the time of moving rows counts for more than that of a few more launches.
 MANY_TOKENS = 256
+# Nothing is ever dropped from this, since a CUDA graph may read it.
+_kept: dict[tuple[int, bool, torch.dtype, torch.device], torch.Tensor] = {}
 
 
 class Routing(NamedTuple):
@@ -37,10 +38,8 @@ class Routing(NamedTuple):
         return self._ends(count, True).split_with_sizes((count, 2 * count - 1))
 
     def _ends(self, count: int, with_halves: bool) -> torch.Tensor:
-        experts = self.experts
-        # A tracer's tensor must not outlive its trace, and a captured one is not filled yet.
-        is_fresh = is_intercepted() or (experts.is_cuda and _is_capturing())
-        ids = (_ids if is_fresh else _kept_ids)(count, with_halves, experts.dtype, experts.device)
+        experts, make = self.experts, _ids if is_intercepted() else _kept_ids
+        ids = make(count, with_halves, experts.dtype, experts.device)
         return torch.searchsorted(experts, ids, right=True, out_int32=True)
 
     def sources(self) -> torch.Tensor:
@@ -76,13 +75,18 @@ class Routing(NamedTuple):
         return placed.view(self.tokens, self.slots, rows.shape[1]).sum(1, dtype=dtype)
 
 
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
 def _ids(count: int, with_halves: bool, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     ids = torch.arange(count, dtype=dtype, device=device)
     return torch.cat([ids, ids.repeat_interleave(2)[:-1]]) if with_halves else ids
 
 
-_kept_ids = functools.lru_cache(maxsize=64)(_ids)
+def _kept_ids(
+    count: int, with_halves: bool, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    key = count, with_halves, dtype, device
+    if (ids := _kept.get(key)) is not None:
+        return ids
+    ids = _ids(*key)
+    # A tensor that is made during a capture has no values until its graph runs.
+    is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return ids if is_captured else _kept.setdefault(key, ids)
