@@ -11,6 +11,9 @@ from torch import nn
 
 from ..._runtime import FLOAT_DTYPES
 from ..._tensor import QuantizedTensor
+from .._layers.converted import ConvertedLayer
+from .._layers.experts import interface
+from .._layers.inputs import InputQuantizer, quantizer_of
 from .._layers.kinds import Kind
 from .._layers.weight_tensor import WeightTensor
 from .patterns import Label, layer_name
@@ -61,7 +64,14 @@ class Site:
     @property
     def shows_its_input(self) -> bool:
         """Says whether what the weight multiplies can be quantized and calibrated."""
+        if self.kind is not None and self.kind.is_stacked:
+            return _is_of_the_interface(self.holder, self.attribute)
         return not self.is_in_attention and self.kind is not None and self.kind.takes_an_input
+
+    @property
+    def quantizer(self) -> InputQuantizer | None:
+        """Returns what quantizes the weight's input, if anything does."""
+        return quantizer_of(self.holder, self.attribute) if self.shows_its_input else None
 
 
 @dataclasses.dataclass
@@ -200,11 +210,20 @@ def offloading_hook(module: nn.Module) -> "AlignDevicesHook | None":
     return next((h for h in getattr(hook, "hooks", [hook]) if getattr(h, "offload", False)), None)
 
 
+def _is_of_the_interface(module: nn.Module, attribute: str) -> bool:
+    """Says whether it is one of the two weights of transformers' interface for experts."""
+    base = module._blueprint[0] if isinstance(module, ConvertedLayer) else type(module)
+    return attribute in interface.WEIGHTS and interface.is_followed_by(base)
+
+
 def _kind(module: nn.Module, attribute: str, parameter: torch.Tensor) -> Kind | None:
     names = [base.__name__ for base in type(module).__mro__]
     if isinstance(module, nn.MultiheadAttention):
         return Kind.LINEAR if attribute in _ATTENTION_WEIGHTS else None
-    if parameter.dim() == 3 and any("Experts" in name for name in names):
+    has_experts = any("Experts" in name for name in names) or _is_of_the_interface(
+        module, attribute
+    )
+    if parameter.dim() == 3 and has_experts:
         is_transposed = getattr(module, "is_transposed", names[0] in _TRANSPOSED_EXPERTS)
         return Kind.TRANSPOSED_EXPERTS if is_transposed else Kind.EXPERTS
     if attribute != "weight":
