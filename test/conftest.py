@@ -27,6 +27,8 @@ CUDA = pytest.param(
 
 
 def pytest_configure(config):
+    # The workers share the cores, where OpenMP's spinning threads make some tests 7 times slower.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Compiled kernels go to a folder of this run's own, which its workers share.
     if "FEWBITS_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="fewbits-test-")

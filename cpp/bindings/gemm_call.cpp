@@ -263,14 +263,21 @@ class Launcher {
   std::vector<runtime::Kernel> kernels_;
 };
 
-// Returns the `_parts` of a layer's parameter `weight`, or None unless that is a QuantizedTensor.
-py::object packed_parts(py::handle layer) {
-  static const Name parameters("_parameters"), contents("_contents"), known("parts"),
-      parts("_parts");
-  const py::object weight = parameters.of(layer).attr("get")("weight");
-  if (is_plain_tensor(weight) || !py::hasattr(weight, contents.text())) return py::none();
-  const py::object found = known.of(contents.of(weight));
-  return found.is_none() ? parts.of(weight) : found;
+// Returns a method that gives the `_parts` of a layer's parameter, or None unless that is a
+// QuantizedTensor. As a property's getter, Dynamo takes its value as it comes, and so never meets
+// the subclass.
+py::object parts_getter(const py::str& name) {
+  const auto get = [name](py::handle layer) -> py::object {
+    static const Name parameters("_parameters"), contents("_contents"), known("parts"),
+        parts("_parts");
+    const py::object all = parameters.of(layer);
+    if (!all.contains(name)) return py::none();
+    const py::object weight = all[name];
+    if (is_plain_tensor(weight) || !py::hasattr(weight, contents.text())) return py::none();
+    const py::object found = known.of(contents.of(weight));
+    return found.is_none() ? parts.of(weight) : found;
+  };
+  return py::cpp_function(get, py::is_method(py::none()));
 }
 
 }  // namespace
@@ -284,10 +291,7 @@ void bind_gemm_call(py::module_& parent) {
         return signature(product, call, any_rows);
       },
       "product"_a, "call"_a, "any_rows"_a = false);
-  // This is the getter of a layer's property. Dynamo takes the value of one that is a native
-  // method as it comes, and so never meets the QuantizedTensor.
-  module.attr("packed_parts") = py::cpp_function(&packed_parts, py::name("packed_parts"),
-                                                 py::is_method(py::none()));
+  module.def("parts_getter", &parts_getter, "name"_a);
   module.def(
       "quantizing_sources",
       [](py::handle quantization, bool only_scales) {

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from .call import IN_SCALES, OUT_SCALES, Call, Results
+from .call import Call, Results
 from .kernel import Kernel
 from .planning import Apart, Planned, Prepared, Visitor, input_launches, plan_input
 from .product import Product
@@ -19,6 +19,7 @@ from .rotated_result import PlannedRotatedResult, has_rotated_result
 
 # It takes a product and its checked call, and returns the results.
 Step = Callable[[Product, Call], Results]
+_NO_SCALES = None, None, None
 
 
 def plan(
@@ -59,17 +60,20 @@ class PlannedApart:
 
     def _run(self, call: Call, steps: Sequence[Step]) -> Results:
         """Takes the weights from the last to the first, with one of `steps` for each."""
-        if self.input:
-            a = self.input.quantize(call.a, call, self.input.dtype)
-            call = call.changed({"a": a, **dict.fromkeys(IN_SCALES)})
+        a = self.input.quantize(call.a, call, self.input.dtype) if self.input else call.a
+        weights, biases = (call.b, *call.more_b), (call.bias, *call.more_biases)
+        # A member is put together by position, since `_replace` takes as long as a small kernel.
+        shared = call.offsets, call.seed, *_NO_SCALES
+        scales = call.out_scale, call.out_zero_point, call.out_global_scale
+        numbers = call.shape, call.alpha, call.beta
         results: tuple = ()
-        pairs = reversed(list(zip(self.products, call.members(), strict=True)))
-        for step, (product, member) in zip(steps, pairs, strict=True):
-            inputs = (*results, *call.inputs) if product.epilogue else ()
-            member = member._replace(inputs=inputs, out=member.out if product.epilogue else None)
-            if product.out_scheme is None:
-                member = member.changed(dict.fromkeys(OUT_SCALES))
-            found = step(product, product.normalized(member))
+        for step, product, b, bias in zip(
+            steps, self.products[::-1], weights[::-1], biases[::-1], strict=True
+        ):
+            own = _NO_SCALES if product.out_scheme is None else scales
+            last = (call.out, (*results, *call.inputs)) if product.epilogue else ()
+            member = Call(a, b, call.c, bias, *shared, *own, *numbers, *last)
+            found = step(product, member if bias is None else product.normalized(member))
             if product.epilogue:
                 return found
             results = (found, *results)

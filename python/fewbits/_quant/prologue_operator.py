@@ -8,6 +8,7 @@ but the arguments and the mask.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -16,12 +17,12 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from .._expressions import lowered
-from .._runtime import library
+from .._runtime import call_directly, library
 from . import custom_ops, derivatives, eager
 from .custom_ops import Argument, Call, Results
 from .given import is_float
 from .operators import call_of
-from .packing import Buffers, Packing, packing_of
+from .packing import Buffers, Packing, Shape, packing_of
 from .prologues import outline_of_values, prologue_of, replayed
 from .recipe import Given, Recipe
 
@@ -49,22 +50,29 @@ _named: Callable[..., PrologueCall] = PrologueCall
 
 
 def _run(call: PrologueCall, is_real: bool) -> list[Tensor]:
-    x, given, dtype = call.x, call.given, call.dtype
+    x, dtype = call.x, call.dtype
     if dtype is None:
-        buffers = call.packing.allocate(x.device)
         first = x.new_empty_strided(x.shape, [0] * x.dim(), dtype=torch.float32)
     if not is_real:
         others = [x.new_empty(x.shape) for _ in range(call.result_count - 1)]
         if dtype is None:
-            return [first, *others, *buffers.present()]
+            return [first, *others, *call.packing.allocate(x.device).present()]
         masks = [x.new_empty(x.shape, dtype=torch.uint8)] if call.clip_grad else []
         return [x.new_empty(x.shape, dtype=dtype), *others, *masks]
-    prologue, arguments = prologue_of(call.prologue), (x, *call.inputs)
-    plan = eager.plan_of_recipe(outline_of_values(x.shape), call.recipe, given, dtype or x.dtype)
+    prologue, arguments, given = prologue_of(call.prologue), (x, *call.inputs), call.given
+    options = call.scheme, call.rounding, call.overflow, call.portable
+    plan = _plan(x.shape, dtype or x.dtype, is_float(call.zero_point), *options)
     if dtype is None:
+        buffers = plan.allocator(x.device)()
         return [first, *prologue.quantize(plan, arguments, given, buffers), *buffers.present()]
     y, mask, others = prologue.fake_quantize(plan, arguments, given, call.clip_grad)
     return [y, *others, *([] if mask is None else [mask])]
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(shape: Shape, dtype: torch.dtype, has_floats: bool, *options: Any) -> eager.Plan:
+    recipe, given = custom_ops.recipe_named(*options), Given(zero_point=0.0 if has_floats else None)
+    return eager.plan_of_recipe(outline_of_values(shape), recipe, given, dtype)
 
 
 _operator = custom_ops.define_named(
@@ -174,3 +182,8 @@ def _with_derivatives(keys: torch.DispatchKeySet, *arguments: Argument) -> Resul
 
 
 library.impl("_prologue", _with_derivatives, "Autograd", with_keyset=True)
+call_directly(
+    _operator,
+    lambda *arguments: _run(PrologueCall(*arguments), True),
+    lambda arguments: (arguments[0], *arguments[5:9], *arguments[11]),
+)

@@ -122,26 +122,29 @@ def _quantization_for(layer: ProductNode, reader: ProductNode) -> Quantization |
     derives = Output.could_derive(layer.product, outline)
     if not ((derives or is_encoded(layer.product, outline)) and has_known_size(found.packing)):
         return f"the scales of {scheme} need more values than an epilogue sees"
+    if derives and y.is_cpu:
+        return "only a GPU's kernels derive the scales of blocks"
     if reader.product.in_overflow not in (None, PROPAGATE, "saturate" if derives else None):
         return f"its overflow is {reader.product.in_overflow!r}"
     if not may_skip_rounding(layer.outputs[0]):
         return "emulate_precision_casts keeps the rounding between them"
     if not _is_as_quick_exactly(layer):
-        return "it would then have to decode its weight exactly, which is slower"
+        return "it could then not round its operands, and would be slower"
     return found
 
 
 def _is_as_quick_exactly(layer: ProductNode) -> bool:
     """With a quantized result, a kernel may not round its operands to 16 bits."""
 
-    def run_of(scheme: Scheme | None) -> tuple[int, int] | None:
-        block = scheme and scheme.block
-        run = block[-1] if isinstance(block, tuple) else block
-        return (scheme.element.bits, run) if scheme and isinstance(run, int) else None
+    def run_of(scheme: Scheme) -> int | None:
+        run = scheme.block[-1] if isinstance(scheme.block, tuple) else scheme.block
+        return run if isinstance(run, int) else None
 
-    weight, a = run_of(scheme_of(layer.operands["b"])), layer.operands["a"]
+    weight, a = scheme_of(layer.operands["b"]), layer.operands["a"]
     input = layer.input_quantization.packing.scheme if layer.product.in_scheme else scheme_of(a)
-    return weight is None or weight == run_of(input)
+    if weight is None or run_of(weight) is None:
+        return True
+    return input is not None and (input.element, run_of(input)) == (weight.element, run_of(weight))
 
 
 def _write_codes(editor: Editor, layer: ProductNode, link: _Link) -> tuple[Packed, list[Node]]:

@@ -10,10 +10,12 @@ from ..._ops import IN_SCALES
 from ..._quant import KEEP_INFINITY
 from ..._quant.custom_ops import QuantizeCall
 from .editor import Editor
-from .nodes import CAST, CLONE, VIEWS, are_equal, first_argument, unrestored, value
+from .nodes import CAST, CLONE, VIEWS, are_equal, aten, first_argument, unrestored, value
 from .products import Packed, ProductNode
 
 QUANTIZE = torch.ops.fewbits._quantize.default
+# Each of these changes nothing if it keeps the shape.
+_SELECTIONS = (*VIEWS, aten.slice.Tensor, aten.expand.default, aten.alias.default)
 
 
 def normalize(editor: Editor) -> None:
@@ -24,6 +26,8 @@ def normalize(editor: Editor) -> None:
     known: dict[object, Node] = {}
     for each in editor.layers():
         if isinstance(a := each.operands["a"], Node):
+            while a.target in _SELECTIONS and are_equal(value(a).shape, value(a.args[0]).shape):
+                a = first_argument(a)
             editor.update(each.changed({"a": known.setdefault(_recipe_of(a), a)}))
 
 

@@ -97,6 +97,8 @@ def _after_prologue(
         source = region[0].all_input_nodes[0] if region else root
         while is_alias(source):
             source = first_argument(source)
+            if not (is_alias(source) or why_not_elementwise(source)):
+                return f"a view lies between it and {name_of(source)}"
         return f"it reads {name_of(source)}, which a prologue cannot hold"
     sources, like = expressions.inputs_of(region), value(root)
     inputs = list(dict.fromkeys(sources.values()))

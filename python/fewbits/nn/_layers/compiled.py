@@ -9,21 +9,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._native.gemm_call import packed_parts
+from ..._native.gemm_call import parts_getter
 from ..._runtime import constant_when_traced
 from ..._tensor import QuantizedTensor, from_parts
-
-# It reads the layer's weight anew each time, so it is never stale.
-PACKED_PARTS = property(packed_parts)
 
 # Dynamo compiles under a lock, and takes each entry out before it lets go.
 _answers: list[bool] = []
 
 
-def packed_weight(layer: nn.Module) -> QuantizedTensor | None:
+def parts_property(name: str) -> property:
+    """A class has this as `_parts_of_NAME`. It reads the parameter anew, so it is never stale."""
+    return property(parts_getter(name))  # type: ignore[arg-type]
+
+
+def packed_weight(layer: nn.Module, name: str = "weight") -> QuantizedTensor | None:
     """Returns the weight as the graph makes it from its buffers, or None if it must be read."""
     torch._dynamo.comptime.comptime(_ask_dynamo)
-    parts: Any = layer._packed_parts if _is_untouched() else None
+    parts: Any = getattr(layer, f"_parts_of_{name}") if _is_untouched() else None
     return None if parts is None else from_parts(parts)
 
 
@@ -37,7 +39,8 @@ def _ask_dynamo(context: Any) -> None:
         return
     parameters = layer.value._parameters
     is_changed = parameters in effects and effects.is_modified(effects[parameters])
-    _answers.append(not is_changed and parameters.get("weight") not in effects)
+    weight = parameters.get(context.get_local("name").as_python_constant())
+    _answers.append(not is_changed and weight not in effects)
 
 
 @constant_when_traced

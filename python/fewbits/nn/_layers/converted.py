@@ -20,7 +20,7 @@ from ...conv._geometry import is_channels_last
 from ...gemm._matmul import LINEAR
 from .._training.layers import TrainingLayer
 from . import inputs
-from .compiled import PACKED_PARTS, packed_weight
+from .compiled import packed_weight, parts_property
 from .experts import interface, layer as experts
 from .interception import LayerCall
 from .policy import Policy
@@ -37,7 +37,7 @@ class ConvertedLayer(nn.Module):
     # These are the old class, and the names of the weights that have policies.
     _blueprint: ClassVar[tuple[type[nn.Module], tuple[str, ...]]]
     _policies: dict[str, Policy] = {}  # noqa: RUF012 (it is replaced, and never changed)
-    _packed_parts = PACKED_PARTS
+    _parts_of_weight = parts_property("weight")
 
     def _stored(self, attribute: str) -> torch.Tensor | None:
         """Returns the parameter, or the tensor that pruning or a parametrization has put there."""
@@ -169,6 +169,20 @@ class _Linear(ConvertedLayer):
         if policy is None:
             return multiply(LINEAR, Call(input, weight, None, bias))
         return policy.multiply(LINEAR, input, weight, bias, None)
+
+
+class _TransposedLinear(ConvertedLayer):
+    """Serves transformers' Conv1D, whose own forward would show Dynamo the subclass."""
+
+    _own_forward: ClassVar[Callable[..., torch.Tensor]]
+
+    def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
+        weight = packed_weight(self) if is_compiling() else None
+        if weight is None:
+            return self._own_forward(x)
+        if (policy := self._policies.get("weight")) is None:
+            return multiply(LINEAR, Call(x, weight.t(), None, self.bias))
+        return policy.multiply(LINEAR, x, weight.t(), self.bias, None)
 
 
 class _Convolution(ConvertedLayer):
@@ -315,6 +329,8 @@ def _converted_class(base: Any, attributes: tuple[str, ...]) -> type[ConvertedLa
         mixin = _Convolution
     elif any(base.forward is kind.forward for kind in _TRANSPOSED_CONVOLUTIONS):
         mixin = _TransposedConvolution
+    elif (base.__module__, base.__name__) == ("transformers.pytorch_utils", "Conv1D"):
+        mixin, members["_own_forward"] = _TransposedLinear, _foreign_forward(base)
     elif issubclass(base, TrainingLayer):
         mixin = _Training
     elif interface.is_followed_by(base):

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from ...._runtime import needs_dispatcher
+from ...._runtime import is_compiling, needs_dispatcher
 from ...._tensor import QuantizedTensor, is_dtensor
 from .. import inputs
+from ..compiled import packed_weight, parts_property
 from ..policy import Policy
 from ..weight_tensor import unwrapped
 from . import interface
@@ -30,6 +31,9 @@ class ExpertsLayer(nn.Module):
     _chosen_forward: ClassVar[Callable[..., torch.Tensor]]
     _default_names: ClassVar[tuple[str | None, ...]]
     _policies: dict[str, Policy]
+    _parts_of_gate_up_proj = parts_property("gate_up_proj")
+    _parts_of_up_proj = parts_property("up_proj")
+    _parts_of_down_proj = parts_property("down_proj")
 
     def forward(self: Any, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
         name = self.config._experts_implementation
@@ -108,7 +112,8 @@ def _forward(
 
 def _stage(layer: Any, name: str) -> Stage | None:
     """Returns None for a sharded weight, whose product only torch can split."""
-    policy, weight = layer._policies.get(name), layer._stored(name)
+    weight = packed_weight(layer, name) if is_compiling() else None
+    policy, weight = layer._policies.get(name), layer._stored(name) if weight is None else weight
     bias = getattr(layer, f"{name}_bias") if layer.has_bias else None
     is_packed = type(weight) is QuantizedTensor
     if not is_packed:
