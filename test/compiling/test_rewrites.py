@@ -222,7 +222,7 @@ def calibrated_network(activations, device):
     layers = {name: nn.Conv2d(16, 16, 3, padding=1) for name in ("a", "b", "c", "d", "e")}
     layers |= {"stem": nn.Conv2d(3, 16, 3), "shortcut": nn.Conv2d(16, 16, 1)}
     model = Model(residual_network, stem_norm=batch_norm(16), a_norm=batch_norm(16), **layers)
-    inputs = torch.randn(4, 3, 12, 12, device=device), torch.randn(4, 16, 1, 1, device=device)
+    inputs = torch.randn(4, 3, 12, 12, device=device), torch.randn(4, 16, 5, 5, device=device)
     return prepared(model.to(device), inputs, "int8:row", activations, is_static=True), inputs
 
 
@@ -240,7 +240,7 @@ def test_a_calibrated_chain_stays_in_8_bits_and_hides_no_nan(activations, graphs
         assert not expected[:3].flatten(1).isfinite().all(1).any()
         assert not found[~expected.isfinite()].isfinite().any()
         nearly(found[3], expected[3])
-        other = torch.randn(3, 3, 17, 17, device=device), extra[3:].repeat(3, 1, 1, 1)
+        other = torch.randn(3, 3, 17, 17, device=device), torch.randn(3, 16, 8, 8, device=device)
         nearly(fast(*other), model(*other))
 
 
@@ -258,6 +258,15 @@ def test_residuals_are_read_in_8_bits_only_on_request(graphs, device):
     with torch.no_grad():
         found, expected = fast(*inputs), rounded_residual(model, *inputs)
         assert (found - expected).norm() < (found - model(*inputs)).norm() / 3
+
+
+@pytest.mark.slow
+def test_a_gpus_kernels_take_what_the_rewrites_make(graphs, gpu):
+    model, inputs = calibrated_network("uint8:zp", gpu)
+    fused(model, *inputs, close=nearly)
+    model, x = transformer_block().to(gpu), torch.randn(2, 5, 32, device=gpu)
+    _, text = fused(prepared(model, x, "mxfp4", "mxfp4"), x)
+    assert ("it writes mxfp4" in text) == (gpu == "cuda")
 
 
 def test_a_step_that_can_make_nan_ends_a_chain(graphs):

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fewbits as fb
 from conv.convolutions import Sizes, random_sizes, reference, reference_gradients
@@ -134,6 +135,19 @@ def test_a_tile_that_no_kernel_can_gather_is_refused(kind, hopper):
 def test_other_formats_reach_tensor_cores_through_bfloat16(gpu):
     notes = check_forward(("hif8:tensor", "hif8:axis0"), PLAIN, gpu)
     assert notes.startswith("decoding") and "converted to bfloat16" in notes
+
+
+def test_a_calibrated_layer_with_a_zero_point_reaches_tensor_cores(gpu):
+    layer, x = torch.nn.Conv2d(16, 8, 3, padding=1).to(gpu), torch.randn(3, 16, 5, 5, device=gpu)
+    fb.nn.convert(layer.requires_grad_(False), "int8:row", "uint8:zp")
+    fb.nn.calibrate(layer, [x + 1])
+    static = layer.input_quantizer.static
+    given = {"in_scheme": "uint8:axis0:zp", **{f"in_{name}": x for name, x in static.items()}}
+    assert "general" not in fb.explain(fb.conv2d, x, layer.weight, padding=1, **given)
+    rounded = fb.fake_quantize(x, "uint8:zp", **static)
+    expected = F.conv2d(rounded, layer.weight.dequantize(), layer.bias, padding=1)
+    x[0, 0, 0, 0], expected[0] = torch.nan, torch.nan
+    torch.testing.assert_close(layer(x), expected, equal_nan=True)
 
 
 def test_both_gradients(gpu):

@@ -16,7 +16,7 @@ from .kernel import NO_KERNEL, Kernel
 from .kinds import require_sum_type
 from .operands import Operands, describe
 from .outputs import Output
-from .problem import InputFloats, Operand, Problem, Shape
+from .problem import CONSTANT, InputFloats, Matrix, Operand, Problem, Shape
 from .product import Implementation, Lowering, Product, Runner, Shared
 from .quantizing import Quantization
 from .results import outlines_of
@@ -59,6 +59,8 @@ class Planned:
         out = None if call.out is None else self._admitted("out", call.out)
         tensors = {name: x for name, x in call.tensors() if role_of(name) in OPERANDS}
         described = {name: self._admitted(name, x) for name, x in tensors.items()}
+        if self.input and product.kernel_order(call.a.dim()) and _is_one(call.in_zero_point):
+            described["a"] = _with_one_zero_point(described["a"])
         is_quantized = any(each.quantization for each in outlines)
         sums = torch.float32 if is_quantized else outlines[0].dtype
         self.rewrites = rewrites_for(product, call, sums)
@@ -331,6 +333,18 @@ def plan_input(product: Product, call: Call) -> Quantization | None:
     if order is None or x.is_cpu or found.recipe.needs_row_major:
         return found
     return found.in_order(order) if found.in_order(order).packing.suits_kernels else found
+
+
+def _is_one(given: object) -> bool:
+    return isinstance(given, int | float) or (
+        isinstance(given, torch.Tensor) and given.numel() == 1
+    )
+
+
+def _with_one_zero_point(a: Operand) -> Operand:
+    """Says that all samples have the first one's zero point, as a GPU's padding needs."""
+    assert a.zero_points is not None
+    return a._replace(zero_points=Matrix(a.zero_points.element, (CONSTANT,) * len(a.shape)))
 
 
 def input_launches(product: Product, input: Quantization | None, on_gpu: bool) -> list[str]:

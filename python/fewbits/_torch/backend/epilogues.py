@@ -4,6 +4,7 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from ..._expressions import replay
@@ -67,7 +68,7 @@ def fuse_consumers(editor: Editor) -> None:
         elif not all(are_equal(value(y).shape, value(seeds[0]).shape) for y in seeds):
             layer.notes.after = "an epilogue needs products of one shape"
         else:
-            regions, reason = _regions_after(seeds)
+            regions, reason = _regions_after(seeds, layer.is_convolution)
             layer.notes.after = layer.notes.after or reason
             for region in reversed(regions):
                 if _fuse(editor, layer, seeds, region):
@@ -75,7 +76,7 @@ def fuse_consumers(editor: Editor) -> None:
                 layer.notes.after = f"{name_of(region[-1])} does not fit an expression"
 
 
-def _regions_after(seeds: Sequence[Node]) -> tuple[list[list[Node]], str]:
+def _regions_after(seeds: Sequence[Node], is_convolution: bool) -> tuple[list[list[Node]], str]:
     """Returns the runs of steps that end in one tensor, the longest last, and why that ends."""
     like, region, regions, inside = value(seeds[0]), list[Node](), [], {*seeds}
     while True:
@@ -85,6 +86,12 @@ def _regions_after(seeds: Sequence[Node]) -> tuple[list[list[Node]], str]:
         reason = why_not_elementwise(node)
         if not reason and not are_equal(value(node).shape, like.shape):
             reason = f"{name_of(node)} has a larger shape"
+        if (
+            not reason
+            and is_convolution
+            and not all(_is_in_place(x, like) for x in node.all_input_nodes)
+        ):
+            reason = f"{name_of(node)} reads a tensor that a convolution would have to spread out"
         if reason or len(region) == _MOST_STEPS:
             break
         region.append(node)
@@ -102,6 +109,13 @@ def _regions_after(seeds: Sequence[Node]) -> tuple[list[list[Node]], str]:
         return regions, f"more than {name_of(left[0])} reads the result, so it must be stored"
     is_end = node.op == "output" or node.target is OPERATOR
     return regions, "" if is_end else reason or "an epilogue holds no more steps"
+
+
+def _is_in_place(x: Node, result: torch.Tensor) -> bool:
+    """A convolution reads a tensor as it is if it has each pixel, or is the same for all."""
+    shape = (*[1] * (result.dim() - value(x).dim()), *value(x).shape)
+    pixels = shape[:1] + shape[2:]
+    return are_equal(shape, result.shape) or are_equal(pixels, [1] * len(pixels))
 
 
 def _fuse(editor: Editor, layer: ProductNode, seeds: Sequence[Node], region: list[Node]) -> bool:

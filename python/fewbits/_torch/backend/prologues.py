@@ -40,7 +40,10 @@ def quantize_input(editor: Editor, layers: Sequence[ProductNode], must_be_apart:
     first = layers[0]
     x, found = first.operands["a"], first.input_quantization
     assert isinstance(x, Node)
-    if not has_known_size(found.packing):
+    # A convolution pads quickly only if it knows that all samples have one zero point.
+    if not has_known_size(found.packing) or (
+        first.is_convolution and "in_zero_point" in first.operands
+    ):
         return
     outcome = _why_no_prologue(first, found) or _after_prologue(editor, first, x, found)
     for each in layers:
