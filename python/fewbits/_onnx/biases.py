@@ -1,4 +1,4 @@
-"""Scales a convolution's int32 bias to floats, since ONNX's Conv takes no other."""
+"""Scales a product's int32 bias to floats, since ONNX's Conv and MatMul take no other."""
 
 import operator
 from collections.abc import Callable
@@ -9,8 +9,7 @@ from torch.fx import Node
 
 from .._formats import F32, from_text
 from .._ops import Call
-from ..conv._bias import scaled_bias
-from ..conv._convolution import Convolution
+from ..gemm._bias import scaled_bias
 from . import weights
 from .constants import Constants
 from .elements import Inexpressible
@@ -24,21 +23,21 @@ _SCALE_ARGUMENTS = {
 }
 
 
-def scale_int32_bias(node: Node, nodes: Nodes, constants: Constants, key: str) -> Node | None:
-    """Adds a node that gives the float bias of a product, or returns None if it needs none."""
+def float_bias(
+    node: Node, b: Node, bias: Node | None, nodes: Nodes, constants: Constants, key: str
+) -> Node | None:
+    """Returns the bias of one of a product's weights. An int32 one gets a node that scales it."""
     named = arguments_of(node)
-    bias, product = named["bias"], from_text(named["product"])
-    if bias is None or bias.meta["val"].dtype is not torch.int32:
-        return None
-    if not isinstance(product, Convolution) or product.kinds:
-        return None
-    if named["b"] not in constants:
+    product = from_text(named["product"])
+    if bias is None or bias.meta["val"].dtype is not torch.int32 or product.kinds:
+        return bias
+    if b not in constants:
         raise Inexpressible("an int32 bias needs a weight that is not computed from the input")
     # With these ones, the result is the weight's scale for each output channel.
-    weight = constants.value(named["b"])
+    weight = constants.value(b)
     ones = torch.ones(bias.meta["val"].shape, dtype=torch.int32, device=weight.device)
     call = Call(weight, weight, None, ones, in_scale=1.0)
-    units = scaled_bias(product.function, call, product.operator == "dgrad")
+    units = scaled_bias(product.function, call, product.channel_axes(weight.shape))
     of_weight = weights.plain(nodes, f"{key}.bias_units", units)
     of_input = named["in_scale"] or _scale_of(named["a"])
     with node.graph.inserting_before(node):

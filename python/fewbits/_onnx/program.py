@@ -19,7 +19,7 @@ from .._quant.activations import is_activation
 from .._quant.custom_ops import recipe_named
 from .._tensor.tensor import LEVEL_DTYPES, QuantizedTensor
 from . import weights
-from .biases import scale_int32_bias
+from .biases import float_bias
 from .constants import Constants
 from .elements import Inexpressible
 from .graphs import (
@@ -171,8 +171,7 @@ class _Rewriter:
                 zero = self._value(x)
                 named[key] = x if zero.is_floating_point() or zero.any() else 0
         if name in ("multiply", "multiply_fused"):
-            bias = scale_int32_bias(node, self.nodes, self.constants, self._key_of(named["b"]))
-            named["bias"] = bias or named["bias"]
+            self._scale_biases(node, named)
         elif name == "_fake_quantize":
             _refuse_mask(node)
         elif name == "_quantize":
@@ -186,6 +185,14 @@ class _Rewriter:
                 return _narrowed(TRANSLATIONS[name](self.nodes, arguments), dtypes)
 
         _retarget(node, translated, named)
+
+    def _scale_biases(self, node: Node, named: dict[str, Any]) -> None:
+        def scaled(b: Node, bias: Node | None) -> Node | None:
+            return float_bias(node, b, bias, self.nodes, self.constants, self._key_of(b))
+
+        named["bias"] = scaled(named["b"], named["bias"])
+        if "more_b" in named:
+            named["more_biases"] = list(map(scaled, named["more_b"], named["more_biases"]))
 
     def _replace_placeholder(self, node: Node, q: QuantizedTensor) -> None:
         graph, key = node.graph, str(self.specs[node].target)

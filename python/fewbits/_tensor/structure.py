@@ -100,7 +100,7 @@ def reshape(q: QuantizedTensor, change: Change) -> QuantizedTensor:
 def _with_repeated_scales(q: QuantizedTensor, shape: Shape, order: Shape) -> QuantizedTensor:
     """Reshapes an activation whose channels merge into a longer axis, which then has the scales."""
     old = q._packing
-    if is_activation(old.scheme) and not q._is_weight and 1 in old.extents and 0 not in shape:
+    if is_activation(old.scheme) and not q._is_weight and 1 in old.extents and old.blocks:
         period, count = old.strides[old.extents.index(1)], old.blocks
         for axis, (size, stride) in enumerate(zip(shape, strides_of(shape, order), strict=True)):
             if period % stride == 0 and size * stride % (period * count) == 0:
@@ -365,8 +365,12 @@ def _schemes_with_like_blocks(old: Packing, rank: int) -> Iterator[Scheme]:
     if scheme._channel_axis is not None:
         yield from by_channel
     lengths = [scheme.block] * isinstance(scheme.block, int)
-    for block in (*lengths, "row", *(max(int(extent), 1) for _, extent in old.merged_axes)):
+    for block in (*lengths, "row"):
         yield from (changed(bare, block=block, along=along) for along in axes)
+    # Only a row spans a whole axis, such as a batch. Trying runs would fix its size for a tracer.
+    if not any(extent == size for size, extent in old.merged_axes):
+        for block in (max(int(extent), 1) for _, extent in old.merged_axes):
+            yield from (changed(bare, block=block, along=along) for along in axes)
     yield from (*by_channel, bare)
 
 

@@ -26,8 +26,13 @@ def parts_of(
         scale, zero = x.q_per_channel_scales().float(), x.q_per_channel_zero_points()
     scheme = parse(f"{_ELEMENTS[x.dtype]}:{block}")
     named = scheme if wanted is None else parse(wanted)
+    own = changed(scheme, zero_point=bool(torch.as_tensor(zero).any()))
     if changed(named, zero_point=False) not in (scheme, parse(_ELEMENTS[x.dtype])):
-        raise ValueError(f"from_codes: scheme is {named}, but the {x.dtype} codes are {scheme}")
-    has_zero = named.zero_point or bool(torch.as_tensor(zero).any())
-    scheme = changed(scheme, zero_point=has_zero)
-    return x.int_repr(), scheme, scale, zero if has_zero else None
+        scales = "one scale" if block == "tensor" else f"scales along axis {block[4:]}"
+        raise ValueError(
+            f"from_codes: scheme is {named}, but codes is a {x.dtype} tensor with {scales}, which "
+            f"makes it {own}: leave scheme out, and then call fewbits.quantize on the result to "
+            "convert it"
+        )
+    has_zero = named.zero_point or own.zero_point
+    return x.int_repr(), changed(own, zero_point=has_zero), scale, zero if has_zero else None

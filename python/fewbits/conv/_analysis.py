@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._formats import Scheme, with_finest_block
 from .._ops import (
     LARGEST_EXTENT,
     Axis,
@@ -25,7 +26,7 @@ from .._ops import (
     describe,
     role_of,
 )
-from .._quant import is_tensor_core
+from .._quant import is_tensor_core, strides_of
 from .._tensor import QuantizedTensor, can_lie, reorderer, widening as _widening
 from ..gemm import _devices
 from ._geometry import Task, kernel_order_of
@@ -88,6 +89,8 @@ class Analyst:
         if self.task.operator == "dgrad" and staged["b"].copy:
             staged["b"] = self._filter_in_place(staged) or staged["b"]
         problem = self._problem(staged)
+        if self.product.kinds and staged["b"].tensor.label != self.given["b"].label:
+            self._suggest_filter_scheme(problem)
         each = f"each of {problem.parts} groups" if problem.parts > 1 else self.task.operator
         note = f"{each} is a product with M = {problem.m}, N = {problem.n} and K = {problem.k}"
         return Lowering(problem, {role: x.copy for role, x in staged.items() if x.copy}, (note,))
@@ -149,7 +152,31 @@ class Analyst:
                 note = f"{name} is copied, so that its filters lie side by side"
             if staged := self._copied(role, None, note):
                 return staged
-        return self._as_floats(role, f"the blocks of {given.label} do not line up with the patches")
+        reason = f"the blocks of {given.label} do not line up with the patches"
+        if role == "b" and (scheme := self._scheme_for_filters()):
+            reason += f" ({scheme} has a scale for each output channel, and needs no conversion)"
+        return self._as_floats(role, reason)
+
+    def _suggest_filter_scheme(self, problem: Problem) -> None:
+        """A plan whose kernel refuses the converted weight should hear of the scheme to use."""
+        if scheme := self._scheme_for_filters():
+            try:
+                _devices.kernels_for(self.product, problem, self.device)
+            except Refusal:
+                raise Refusal(
+                    f"{self.product.function}: b is {self.given['b'].label}, whose rows lie along "
+                    "the filter's last axis, so it would be converted to floats, which the plan's "
+                    "kernel does not take",
+                    b=str(scheme),
+                ) from None
+
+    def _scheme_for_filters(self) -> Scheme | None:
+        """Returns what a weight's `row` means for a matrix, which is how it is usually meant."""
+        b = self.call.b
+        is_rowwise = isinstance(b, QuantizedTensor) and b.scheme.block == "row"
+        if not is_rowwise or self.task.operator == "wgrad":
+            return None
+        return with_finest_block(b.scheme, f"axis{int(self.task.operator == 'dgrad')}", -1)
 
     def _as_floats(self, role: str, reason: str) -> Staged:
         if role_of(role) != "c" and is_tensor_core(self.product.accumulator):
@@ -189,8 +216,12 @@ class Analyst:
         return found and Staged(tensor, found, Copy(make, note))
 
     def _is_quick(self, role: str, tensor: Operand, matrices: Operand) -> bool:
+        """Says whether a copy in the kernels' order would gain nothing."""
         if role == self.gathered:
             return _has_dense_channels(tensor)
+        # The groups of a data gradient cut its filter's dense axis into runs, however it lies.
+        if role == "b" and _lies_in_order(tensor, self._order(role)):
+            return True
         values = matrices.values
         is_dense = Axis(values.element.bits) in values.axes or matrices.shape[-2:] == (1, 1)
         return _has_no_runs(values) and (is_dense or role_of(role) == "c")
@@ -240,6 +271,12 @@ class Analyst:
 
 def _has_dense_channels(tensor: Operand) -> bool:
     return tensor.shape[1] == 1 or tensor.values.axes[1] == Axis(tensor.values.element.bits)
+
+
+def _lies_in_order(tensor: Operand, order: Shape) -> bool:
+    bits, strides = tensor.values.element.bits, strides_of(tensor.shape, order)
+    pairs = zip(tensor.values.axes, strides, tensor.shape, strict=True)
+    return all(size == 1 or axis == Axis(stride * bits) for axis, stride, size in pairs)
 
 
 def _has_no_runs(values: Matrix) -> bool:

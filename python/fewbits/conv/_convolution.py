@@ -10,8 +10,8 @@ from .._ops import Call, Like, Lowering, Operand, Operands, Product, Refusal, Sh
 from .._quant import Packing
 from .._runtime import choice, integer
 from ..gemm import _devices
+from ..gemm._bias import is_integer, scaled_bias
 from . import _analysis, _portable
-from ._bias import scaled_bias
 from ._geometry import (
     LARGEST_EXTENT,
     Padding,
@@ -134,10 +134,17 @@ class Convolution(Product):
             )
 
     def normalized(self, call: Call) -> Call:
-        if self.kinds or call.bias is None or call.bias.dtype is not torch.int32:
+        if self.kinds or not is_integer(call.bias):
             return call
         self.result_shape(call)
-        return call._replace(bias=scaled_bias(self.function, call, self.operator == "dgrad"))
+        return call._replace(bias=scaled_bias(self.function, call, self.channel_axes(call.b.shape)))
+
+    def channel_axes(self, weight: Shape) -> Shape:
+        """Returns the weight's axes on which each output channel has one index."""
+        if self.operator != "dgrad":
+            return (0,)
+        # In a depthwise one, each output channel has one input channel.
+        return (1, 0) if self.groups == weight[0] else (1,)
 
     def result_shape(self, call: Call) -> Shape:
         shape = self.task(call).shape

@@ -44,8 +44,9 @@ def linear(
         input: a tensor of the shape (..., K).
         weight: a tensor of the shape (N, K), or a tuple of them that share one launch. Without an
             epilogue, the result is then a tuple too.
-        bias: a tensor of the shape (N,), or anything that broadcasts to the result. A tuple of
-            weights takes a tuple of these.
+        bias: a tensor of the shape (N,), or anything that broadcasts to the result. One of int32
+            counts in units of the input's scale times the weight's. A tuple of weights takes a
+            tuple of biases.
         activation: relu, relu6, gelu, gelu_tanh, silu, sigmoid or tanh.
         epilogue: a torch function or an `Expression`, which the kernel applies last. It takes each
             weight's float32 product, and then `inputs`. It returns the result, or a tuple of them.

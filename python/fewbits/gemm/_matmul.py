@@ -21,9 +21,11 @@ from .._ops import (
     multiply,
     plain_values,
 )
+from .._runtime import broadcasts
 from .._tensor import QuantizedTensor
 from . import _devices
 from ._batching import assemble
+from ._bias import is_integer, scaled_bias
 
 
 @has_text
@@ -44,6 +46,9 @@ class Matmul(Product):
     def normalized(self, call: Call) -> Call:
         if call.offsets is not None:
             return call._replace(offsets=call.offsets.contiguous())
+        if not self.kinds and any(map(is_integer, (call.bias, *call.more_biases))):
+            first, *others = map(self._float_bias, call.members())
+            call = call._replace(bias=first, more_biases=tuple(others))
         bias = call.bias
         if self.kinds or call.more_b or bias is None or bias.dim() < 2:
             return call
@@ -53,6 +58,21 @@ class Matmul(Product):
         if call.c is not None:
             bias = bias + plain_values(call.c).to(torch.promote_types(bias.dtype, torch.float32))
         return call._replace(c=bias, bias=None)
+
+    def _float_bias(self, call: Call) -> torch.Tensor | None:
+        if not is_integer(call.bias):
+            return call.bias
+        shape = self.result_shape(call)
+        if not broadcasts(call.bias.shape, shape):
+            raise ValueError(
+                f"{self.function}: bias has the shape {tuple(call.bias.shape)}, which does not "
+                f"broadcast to the result's {shape}"
+            )
+        return scaled_bias(self.function, call, self.channel_axes(call.b.shape))
+
+    def channel_axes(self, weight: Shape) -> Shape:
+        """Returns the weight's axes on which each column of the result has one index."""
+        return () if len(weight) < 2 else (len(weight) - 1 - self.b_is_weight,)
 
     def result_shape(self, call: Call) -> Shape:
         function, a_name, b_name = self.function, self.name_of("a"), self.name_of("b")
