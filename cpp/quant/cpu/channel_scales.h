@@ -22,6 +22,8 @@ struct ChannelScales {
         zeros[i] = load_zero(x.element(), stored, stored.float_zero_points, i);
       are_moderate &= magnitude(scales[i]) <= 0x1p40f && magnitude(zeros[i]) <= 0x1p20f;
       are_ordinary &= are_moderate && scales[i] >= 0x1p-40f;
+      least = lesser(least, magnitude(scales[i]));
+      reach = greater(reach, (256 + magnitude(zeros[i])) * magnitude(scales[i]));
     }
     for (float* each : {scales, zeros, inverses}) {
       for (int64_t i = 0; i < extra; ++i) each[channels + i] = each[i];
@@ -31,6 +33,8 @@ struct ChannelScales {
   float *scales, *zeros, *inverses;
   bool are_moderate = true;  // No value can overflow.
   bool are_ordinary = true;  // They are also positive, and not tiny.
+  // If they are moderate, these bound the magnitudes of the scales and of integer codes' values.
+  float least = infinity<float>(), reach = 0;
 
  private:
   // A load that crosses two lines takes twice as long.

@@ -7,6 +7,9 @@
 
 namespace fewbits::quant::cpu {
 
+// The tables of a row go on for this many entries, which is as far as a vector can pass its end.
+inline constexpr int kRowPadding = 128;
+
 struct PoolingJob {
   Pooling pooling;
   Codec element;
@@ -14,16 +17,22 @@ struct PoolingJob {
   const uint8_t* codes;
   void* output;
   FloatType output_type;
-  const Window* columns;  // There is one for each result along the width.
+  const Window* windows[3];  // Each axis has one for each of its results.
+  int64_t lead;              // Codes are fetched this many bytes ahead of a tap.
   // Result i has the entry i / period % channels of each of the arrays.
   int64_t period, channels;
   const float *scales, *zeros;
   const uint8_t* flips;  // These have all bits set where the scale is negative.
-  bool is_safe;          // No value needs keep_finite.
+  bool is_usual;         // No value needs keep_finite, and the zero points are integers.
+  // Only the loop along the width reads these. The first has a byte for each place of a padded row,
+  // which is 0 in the padding, and is null if no window reaches that.
+  const uint8_t* inside;
+  const float* column_divisors;  // These are the width's factors of each result's divisor.
 };
 
 // Works out the lines [first, end) of results. A line holds the width and the inner axis.
 using PoolLines = void (*)(const PoolingJob&, int64_t first, int64_t end);
-FB_FOR_EACH_ISA(extern const PoolLines kPoolLines)
+FB_FOR_EACH_ISA(extern const PoolLines kPoolAlongChannels)
+FB_FOR_EACH_ISA(extern const PoolLines kPoolAlongWidth)
 
 }  // namespace fewbits::quant::cpu

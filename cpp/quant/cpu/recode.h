@@ -1,29 +1,43 @@
-// The vector loops of recoding move a strip of an activation to or from a buffer of floats.
+// The vector loops of recoding take a strip of elements from codes or floats to codes or floats.
 #pragma once
 
 #include "quant/cpu/stages.h"
 
 namespace fewbits::quant::cpu {
 
-// A few strips of floats fit in L1, and the loads of one are all in flight together.
-inline constexpr int kStrip = 512;
-
+// This holds one activation's part of a strip.
 struct Strip {
   const Codec* element;
   const Scaling* scaling;
   uint8_t* codes;
-  int count;  // It is a multiple of kPadding.
-  // Element i has the entry i & mask of each of these.
+  // Element i has the entry (first_entry + i) % cycle of each of these. They go on for kPadding
+  // entries past the cycle, which is at least that long. If it is 0, all have the first entry.
   const float *scales, *zeros, *inverses;
-  int mask;
+  int64_t first_entry, cycle;
   bool are_moderate, are_ordinary;  // ChannelScales explains these.
 };
 
+// A pass adds its terms, clamps the sum and encodes it, all in registers.
+struct Pass {
+  static constexpr int kMostTerms = 2;
+
+  int64_t count;  // It is a multiple of kPadding.
+  int term_count;
+  Strip terms[kMostTerms];
+  Strip result;
+  // With no terms the pass reads these, and if the result has no element it writes them.
+  float* floats;
+  // The remaining fields serve only a result of integers.
+  bool has_floor, has_ceiling;
+  float floor, ceiling;
+  bool is_bounded;  // Every quotient is finite, and fits an int32.
+};
+
 struct StripLoops {
-  void (*decode)(const Strip&, float* values);
-  void (*encode)(const Strip&, const float* values);
-  // Replaces each code by that entry of 256. It is null where that is no quicker than arithmetic.
+  void (*run)(const Pass&);
+  // Replaces each code by that entry of 256.
   void (*look_up)(const uint8_t* table, const uint8_t* codes, int64_t count, uint8_t* results);
+  bool looks_up_in_vectors;
 };
 
 FB_FOR_EACH_ISA(extern const StripLoops kStripLoops)

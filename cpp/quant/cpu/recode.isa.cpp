@@ -1,5 +1,5 @@
-// Decodes and encodes strips of 8-bit codes. The general stages take three times as long, because
-// they divide, and fetch no codes ahead.
+// Decodes, adds and encodes strips of 8-bit codes. Arithmetic bounds the speed, so each batch skips
+// the steps that it does not need. Those branches always go the same way, and cost next to nothing.
 #include "quant/cpu/recode.h"
 
 #include "quant/cpu/batch.h"
@@ -38,49 +38,84 @@ FB_INLINE Floats floats_at(const uint8_t* codes) {
   return magnitude(value) > 448 ? not_a_number<Floats>() : value;
 }
 
-template <Floats (*kValuesAt)(const uint8_t*), bool kHasZeros>
-void decode_by(const Strip& shared, float* values) {
-  const Strip x = shared;
-  for (int i = 0; i < x.count; i += kBatch) {
-    prefetch_batch<1>(x.codes, i + kAhead);
-    FB_EACH(part) {
-      const int at = i + part * kLanes, entry = (i & x.mask) + part * kLanes;
-      const Affine<Floats> affine{load<Floats>(x.scales + entry), load<Floats>(x.zeros + entry)};
-      const ZeroPoint mode = kHasZeros ? ZeroPoint::kBeforeRounding : ZeroPoint::kNone;
-      store(values + at, apply_scale(mode, kValuesAt(x.codes + at), affine));
+// This is one batch of a strip.
+struct Place {
+  const Strip& strip;
+  int64_t entry = strip.first_entry;
+
+  FB_INLINE void advance() {
+    entry += kBatch;
+    if (entry >= strip.cycle) entry -= strip.cycle;
+  }
+
+  FB_INLINE Floats entries(const float* table, int part) const {
+    return strip.cycle ? load<Floats>(table + entry + part * kLanes) : splat<Floats>(*table);
+  }
+
+  // Calls visit(part, entries...) with the part's entries of each table.
+  template <class Visit, class... Float>
+  FB_INLINE void for_each(Visit visit, const Float*... tables) const {
+    if (strip.cycle) {
+      FB_EACH(part) visit(part, load<Floats>(tables + entry + part * kLanes)...);
+    } else {
+      FB_EACH(part) visit(part, splat<Floats>(*tables)...);
     }
   }
-  for (int i = 0; i < x.count && !x.are_moderate; i += kLanes) {
-    store(values + i,
-          keep_finite(load<Floats>(values + i), kValuesAt(x.codes + i),
-                      load<Floats>(x.scales + (i & x.mask)), largest_float(FloatType::kFloat32)));
+};
+
+using Batch = Floats[kParts];
+
+FB_INLINE void load_unscaled(const Codec& element, const uint8_t* codes, Batch& values) {
+  if (__builtin_expect(element.kind == Kind::kInteger, true)) {
+    if (element.is_signed) {
+      FB_EACH(part) values[part] = integers_at<true>(codes + part * kLanes);
+    } else {
+      FB_EACH(part) values[part] = integers_at<false>(codes + part * kLanes);
+    }
+  } else if (element.mantissa == 2) {
+    FB_EACH(part) values[part] = floats_at<true>(codes + part * kLanes);
+  } else {
+    FB_EACH(part) values[part] = floats_at<false>(codes + part * kLanes);
   }
 }
 
-void decode_strip(const Strip& x, float* values) {
-  const Codec& element = *x.element;
-  if (element.kind != Kind::kInteger) {
-    return (element.mantissa == 2 ? decode_by<floats_at<true>, false>
-                                  : decode_by<floats_at<false>, false>)(x, values);
+// Decodes one batch under any scales.
+__attribute__((noinline)) void decode_carefully(Place at, int64_t i, Batch& values) {
+  const Strip& x = at.strip;
+  load_unscaled(*x.element, x.codes + i, values);
+  for (int part = 0; part < kParts; ++part) {
+    const Affine<Floats> affine{at.entries(x.scales, part), at.entries(x.zeros, part)};
+    values[part] = keep_finite(apply_scale(x.scaling->zero_point, values[part], affine),
+                               values[part], affine.scale, largest_float(FloatType::kFloat32));
   }
-  if (x.scaling->zero_point == ZeroPoint::kNone) {
-    return (element.is_signed ? decode_by<integers_at<true>, false>
-                              : decode_by<integers_at<false>, false>)(x, values);
+}
+
+FB_INLINE void decode_batch(Place at, int64_t i, Batch& values) {
+  const Strip& x = at.strip;
+  prefetch_batch<1>(x.codes, i + kAhead);
+  if (__builtin_expect(!x.are_moderate, false)) {
+    // A call takes a copy, so that the batch itself can stay in registers.
+    Batch copy;
+    decode_carefully(at, i, copy);
+    FB_EACH(part) values[part] = copy[part];
+    return;
   }
-  (element.is_signed ? decode_by<integers_at<true>, true>
-                     : decode_by<integers_at<false>, true>)(x, values);
+  load_unscaled(*x.element, x.codes + i, values);
+  if (x.scaling->zero_point != ZeroPoint::kNone) {
+    at.for_each([&](int part, Floats zero) FB_LAMBDA { values[part] -= zero; }, x.zeros);
+  }
+  at.for_each([&](int part, Floats scale) FB_LAMBDA { values[part] *= scale; }, x.scales);
 }
 
 // Encodes one batch of any values under any scales.
-__attribute__((noinline)) void encode_carefully(const Strip& x, int i, const float* values) {
+__attribute__((noinline)) void encode_carefully(Place at, int64_t i, const Batch& values) {
+  const Strip& y = at.strip;
   Ints codes[kParts];
   for (int part = 0; part < kParts; ++part) {
-    const int entry = (i & x.mask) + part * kLanes;
-    const Floats value = load<Floats>(values + i + part * kLanes);
-    codes[part] = encode_value(*x.element, *x.scaling, value,
-                               {load<Floats>(x.scales + entry), load<Floats>(x.zeros + entry)});
+    codes[part] = encode_value(*y.element, *y.scaling, values[part],
+                               {at.entries(y.scales, part), at.entries(y.zeros, part)});
   }
-  store(x.codes + i, join_bytes(codes));
+  store(y.codes + i, join_bytes(codes));
 }
 
 // With the nearest reciprocal, one correction gives the nearest quotient (Brisebarre, Muller and
@@ -92,57 +127,129 @@ FB_INLINE Floats quotient(Floats x, Floats scale, [[maybe_unused]] Floats invers
   return Lanes<Floats>::fused_multiply_add(-excess, inverse, estimate);
 }
 
-template <Kind kKind, ZeroPoint kMode>
-void encode_by(const Strip& shared, const float* values) {
-  const Strip x = shared;
-  Codec element = *x.element;
-  element.kind = kKind, element.bits = 8, element.fraction = 0;
-  element.rounding = Rounding::kNearestEven, element.overflow = Overflow::kSaturate;
-  uint64_t refused = 0;
-  for (int i = 0; i < x.count; i += kBatch) {
-    prefetch_batch<1>(x.codes, i + kAhead);
-    Floats t[kParts];
-    Ints codes[kParts];
-    FB_EACH(part) {
-      const int entry = (i & x.mask) + part * kLanes;
-      t[part] = quotient(load<Floats>(values + i + part * kLanes), load<Floats>(x.scales + entry),
-                         load<Floats>(x.inverses + entry));
-      const Floats y =
-          add_zero_point(element, kMode, t[part], load<Floats>(x.zeros + entry), t[part]);
-      codes[part] = 0xff & (kKind == Kind::kInteger ? encode_number(element, y, y)
-                                                    : minifloat::encode_common(element, y));
-    }
-    store(x.codes + i, join_bytes(codes));
-    const Floats sum = (t[0] + t[1]) + (t[2] + t[3]);
-    if (__builtin_expect(Lanes<Floats>::any(sum - sum != Floats{}), false)) {
-      refused |= uint64_t{1} << i / kBatch;
-    }
-  }
-  // These batches have values that are not finite. A call in the loop would cost it its registers.
-  for (; refused; refused &= refused - 1) {
-    encode_carefully(shared, __builtin_ctzll(refused) * kBatch, values);
-  }
+FB_INLINE bool are_finite(const Batch& x) {
+  const Floats sum = (x[0] + x[1]) + (x[2] + x[3]);
+  return !Lanes<Floats>::any(sum - sum != Floats{});
 }
 
-void encode_strip(const Strip& x, const float* values) {
-  static_assert(kStrip / kBatch <= 64, "a word has a bit for each batch");
-  const ZeroPoint mode = x.scaling->zero_point;
-  if (!x.are_ordinary) {
-    for (int i = 0; i < x.count; i += kBatch) encode_carefully(x, i, values);
-  } else if (x.element->kind != Kind::kInteger) {
-    encode_by<Kind::kMinifloat, ZeroPoint::kNone>(x, values);
-  } else if (mode == ZeroPoint::kNone) {
-    encode_by<Kind::kInteger, ZeroPoint::kNone>(x, values);
-  } else if (mode == ZeroPoint::kBeforeRounding) {
-    encode_by<Kind::kInteger, ZeroPoint::kBeforeRounding>(x, values);
-  } else {
-    encode_by<Kind::kInteger, ZeroPoint::kAfterRounding>(x, values);
-  }
-}
-
+// Rounds numbers that fit an int32 to the nearest bytes. x86 clamps as it packs them.
+FB_INLINE Ints nearest_bytes(const Batch& x, bool is_signed) {
 #if defined(__AVX512F__)
-// Four registers hold the table as pairs of entries, since only words can be permuted so widely.
+  __m512i whole[kParts];
+  FB_EACH(part) whole[part] = _mm512_maskz_cvtps_epi32(0xffff, x[part]);
+  const __m512i low = _mm512_packs_epi32(whole[0], whole[1]);
+  const __m512i high = _mm512_packs_epi32(whole[2], whole[3]);
+  const Ints packed(is_signed ? Ints(_mm512_packs_epi16(low, high))
+                              : Ints(_mm512_packus_epi16(low, high)));
+  return shuffle<0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15>(packed, packed);
+#elif defined(__AVX2__)
+  const __m256i low = _mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[1]));
+  const __m256i high = _mm256_packs_epi32(_mm256_cvtps_epi32(x[2]), _mm256_cvtps_epi32(x[3]));
+  const Ints packed(is_signed ? Ints(_mm256_packs_epi16(low, high))
+                              : Ints(_mm256_packus_epi16(low, high)));
+  return shuffle<0, 4, 1, 5, 2, 6, 3, 7>(packed, packed);
+#else
+  const Floats lowest = splat<Floats>(is_signed ? -128 : 0), highest = lowest + 255;
+  Ints codes[kParts];
+  FB_EACH(part) {
+    codes[part] = 0xff & bits_of(clamp(x[part], lowest, highest) + integer::anchor<Floats>());
+  }
+  return join_bytes(codes);
+#endif
+}
+
+enum class Sink { kFloats, kIntegers, kMinifloats };
+
+// `element` is the result's, with all that is known of it as constants.
+template <Sink kSink>
+FB_INLINE void encode_batch(const Pass& pass, const Codec& element, Place at, int64_t i,
+                            Batch& values) {
+  constexpr bool kIsInteger = kSink == Sink::kIntegers;
+  using L = Lanes<Floats>;
+  const Strip& y = at.strip;
+  prefetch_batch<1>(y.codes, i + kAhead);
+  if (kIsInteger && pass.has_floor) {
+    FB_EACH(part) values[part] = L::at_least(values[part], splat<Floats>(pass.floor));
+  }
+  if (kIsInteger && pass.has_ceiling) {
+    FB_EACH(part) values[part] = L::at_most(values[part], splat<Floats>(pass.ceiling));
+  }
+  Batch t;
+  at.for_each([&](int part, Floats scale, Floats inverse)
+                  FB_LAMBDA { t[part] = quotient(values[part], scale, inverse); },
+              y.scales, y.inverses);
+  const bool is_bounded = kIsInteger && pass.is_bounded;
+  if (!is_bounded && __builtin_expect(!y.are_ordinary || !are_finite(t), false)) {
+    const Batch copy = {values[0], values[1], values[2], values[3]};
+    return encode_carefully(at, i, copy);
+  }
+  if constexpr (kIsInteger) {
+    if (y.scaling->zero_point != ZeroPoint::kNone) {
+      if (y.scaling->zero_point == ZeroPoint::kAfterRounding) {
+        FB_EACH(part) t[part] = integer::round(element, t[part], t[part]);
+      }
+      at.for_each([&](int part, Floats zero) FB_LAMBDA { t[part] += zero; }, y.zeros);
+    }
+    if (!is_bounded) {
+      const Floats lowest = splat<Floats>(element.lowest), highest = splat<Floats>(element.highest);
+      FB_EACH(part) t[part] = clamp(t[part], lowest, highest);
+    }
+    store(y.codes + i, nearest_bytes(t, element.is_signed));
+  } else {
+    Ints codes[kParts];
+    FB_EACH(part) codes[part] = 0xff & minifloat::encode_common(element, t[part]);
+    store(y.codes + i, join_bytes(codes));
+  }
+}
+
+template <int kTerms, Sink kSink>
+void run_as(const Pass& pass) {
+  Codec element{};
+  if (kSink != Sink::kFloats) element = *pass.result.element;
+  element.bits = 8, element.fraction = 0;
+  element.rounding = Rounding::kNearestEven, element.overflow = Overflow::kSaturate;
+  Place first{pass.terms[0]}, second{pass.terms[1]}, result{pass.result};
+  for (int64_t i = 0, count = pass.count; i < count; i += kBatch) {
+    Batch values, others;
+    if constexpr (kTerms == 0) {
+      FB_EACH(part) values[part] = load<Floats>(pass.floats + i + part * kLanes);
+    } else {
+      decode_batch(first, i, values);
+      first.advance();
+    }
+    if constexpr (kTerms == 2) {
+      decode_batch(second, i, others);
+      second.advance();
+      FB_EACH(part) values[part] += others[part];
+    }
+    if constexpr (kSink == Sink::kFloats) {
+      float* const floats = pass.floats;
+      if (kTerms == 2) prefetch_batch<4>(floats, i + kStoreLookahead);
+      FB_EACH(part) store(floats + i + part * kLanes, values[part]);
+    } else {
+      encode_batch<kSink>(pass, element, result, i, values);
+      result.advance();
+    }
+  }
+}
+
+template <Sink kSink>
+FB_INLINE void run_into(const Pass& pass) {
+  if (pass.term_count == 2) return run_as<2, kSink>(pass);
+  if (pass.term_count == 1) return run_as<1, kSink>(pass);
+  run_as<0, kSink>(pass);
+}
+
+void run_pass(const Pass& pass) {
+  if (!pass.result.element) return run_into<Sink::kFloats>(pass);
+  if (pass.result.element->kind == Kind::kInteger) return run_into<Sink::kIntegers>(pass);
+  run_into<Sink::kMinifloats>(pass);
+}
+
 void look_up(const uint8_t* table, const uint8_t* codes, int64_t count, uint8_t* results) {
+  int64_t i = 0;
+#if defined(__AVX512F__)
+  // Four registers hold the table as pairs of entries, since only words can be permuted so widely.
   typedef uint16_t Pairs __attribute__((vector_size(64)));
   __m512i parts[4];
   for (int i = 0; i < 4; ++i) parts[i] = load<__m512i>(table + 64 * i);
@@ -151,21 +258,18 @@ void look_up(const uint8_t* table, const uint8_t* codes, int64_t count, uint8_t*
     const Pairs high = Pairs(_mm512_permutex2var_epi16(parts[2], __m512i(x >> 1), parts[3]));
     return ((x & 0x80) != 0 ? high : low) >> (x << 3 & 8);
   };
-  int64_t i = 0;
   for (; i + 64 <= count; i += 64) {
     prefetch_batch<1>(codes, i + kAhead);
     prefetch_batch<1>(results, i + kAhead);
     const Pairs x = load<Pairs>(codes + i);
     store(results + i, (entries_of(x) & 0xff) | entries_of(x >> 8) << 8);
   }
+#endif
   for (; i < count; ++i) results[i] = table[codes[i]];
 }
-#else
-constexpr decltype(StripLoops::look_up) look_up = nullptr;
-#endif
 
 }  // namespace
 
-const StripLoops kStripLoops{decode_strip, encode_strip, look_up};
+const StripLoops kStripLoops{run_pass, look_up, kLanes == 16};
 
 }  // namespace fewbits::quant::cpu::FEWBITS_ISA
