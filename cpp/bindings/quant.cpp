@@ -1,5 +1,6 @@
 #include <pybind11/native_enum.h>
 
+#include <algorithm>
 #include <array>
 
 #include "bindings/quant_call.h"
@@ -125,6 +126,15 @@ void min_max(py::handle x, py::handle out, Recording recording) {
       [&](int threads) { cpu::min_max(type, from, input.elements(), to, threads); });
 }
 
+// Torch would take four operators for this, which is most of a small call's time.
+bool has_entry_outside(py::handle numbers, float least, float most) {
+  const runtime::Tensor x = borrow(numbers);
+  require<TypeError>(x.type == runtime::kFloat32 && !x.device.is_cuda(),
+                     "numbers must be float32, and on the CPU");
+  const auto* first = static_cast<const float*>(x.buffer("numbers", x.device, 4 * x.elements(), 4));
+  return std::any_of(first, first + x.elements(), [=](float y) { return y < least || y > most; });
+}
+
 void bind_enums(py::module_& module) {
   py::native_enum<Kind>(module, "Kind", "enum.Enum")
       .value("minifloat", Kind::kMinifloat)
@@ -200,6 +210,7 @@ void bind_quant(py::module_& parent) {
   module.def("dequantize", &dequantize, "recipe"_a, "blocking"_a, "buffers"_a, "out"_a,
              "is_fresh"_a, "recording"_a, floats);
   module.def("min_max", &min_max, "x"_a, "out"_a, "recording"_a, floats);
+  module.def("has_entry_outside", &has_entry_outside, "numbers"_a, "least"_a, "most"_a);
   bind_levels(module);
   bind_prologue(module);
   bind_activations(module);

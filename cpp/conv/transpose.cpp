@@ -1,12 +1,9 @@
-// Squares of 16 bytes a side are transposed in registers. Every instruction set has vectors that
-// wide, and the caches bound the speed.
+// Squares of 16 bytes a side are transposed in registers, and the caches bound the speed.
 #include "conv/transpose.h"
 
 #include <algorithm>
-#include <cstring>
-#include <utility>
 
-#include "numeric/prelude.h"
+#include "layout/square.h"
 #include "runtime/errors.h"
 #include "runtime/threads.h"
 
@@ -46,40 +43,7 @@ class Transposer {
   }
 
  private:
-  static constexpr int64_t kSide = 16 / sizeof(Word), kBlock = kBlockBytes / sizeof(Word);
-  typedef Word Row __attribute__((vector_size(16)));
-
-  template <int kFirst, size_t... kLanes>
-  static FB_INLINE Row zipped(Row a, Row b, std::index_sequence<kLanes...>) {
-#if defined(__clang__)
-    return __builtin_shufflevector(a, b, (kFirst + kLanes / 2 + kLanes % 2 * kSide)...);
-#else
-    return __builtin_shuffle(a, b, Row{Word(kFirst + kLanes / 2 + kLanes % 2 * kSide)...});
-#endif
-  }
-
-  // It reads a whole square, and writes the first `count` rows.
-  static FB_INLINE void transpose_square(const Word* from, int64_t from_pitch, Word* to,
-                                         int64_t to_pitch, int64_t count) {
-    Row rows[kSide], next[kSide];
-    FB_UNROLL
-    for (int i = 0; i < kSide; ++i) std::memcpy(&rows[i], from + i * from_pitch, 16);
-    FB_UNROLL
-    for (int round = 0; round < __builtin_ctz(kSide); ++round) {
-      FB_UNROLL
-      for (int i = 0; i < kSide / 2; ++i) {
-        const auto lanes = std::make_index_sequence<kSide>();
-        next[2 * i] = zipped<0>(rows[i], rows[i + kSide / 2], lanes);
-        next[2 * i + 1] = zipped<kSide / 2>(rows[i], rows[i + kSide / 2], lanes);
-      }
-      FB_UNROLL
-      for (int i = 0; i < kSide; ++i) rows[i] = next[i];
-    }
-    FB_UNROLL
-    for (int i = 0; i < kSide; ++i) {
-      if (i < count) std::memcpy(to + i * to_pitch, &rows[i], 16);
-    }
-  }
+  static constexpr int64_t kSide = layout::Square<Word>::kSide, kBlock = kBlockBytes / sizeof(Word);
 
   void transpose_strip(int64_t matrix, int64_t first, int64_t end) const {
     const auto [batch, down, across] = shape_;
@@ -101,7 +65,7 @@ class Transposer {
       for (int64_t column = first; column < end; column += kSide) {
         for (int64_t row = block; row < std::min(block + kBlock, down.size); row += kSide) {
           const int64_t i = std::min(row, down.size - kSide), j = std::min(column, end - count);
-          transpose_square(from + i * from_pitch + j, from_pitch, to + j * to_pitch + i, to_pitch,
+          layout::Square<Word>::transpose(from + i * from_pitch + j, from_pitch, to + j * to_pitch + i, to_pitch,
                            count);
         }
       }

@@ -24,8 +24,6 @@ bool slides_along_width(const Pooling& p) {
 
 std::vector<uint8_t> inside_of(const Pooling& p, const std::vector<Window>& columns) {
   const Slide& slide = p.slides[2];
-  const auto is_whole = [&](Window column) { return column.count == slide.taps; };
-  if (std::all_of(columns.begin(), columns.end(), is_whole)) return {};
   const int64_t reach = columns.size() * slide.stride + int64_t{slide.taps} * slide.dilation;
   std::vector<uint8_t> inside(std::max<int64_t>(reach, slide.padding + p.sizes[2]) + kRowPadding);
   std::fill_n(&inside[slide.padding], p.sizes[2], 0xff);
@@ -61,18 +59,22 @@ void pool(const Pooling& pooling, const Activation& x, int threads) {
                        operands.output,
                        operands.output_type,
                        {windows[0].data(), windows[1].data(), windows[2].data()},
-                       2048 + rows * pooling.sizes[2] * pooling.inner,
+                       kPoolingLead + rows * pooling.sizes[2] * pooling.inner,
                        x.period(),
                        channels,
                        table.scales,
                        table.zeros,
                        flips.data(),
                        table.are_moderate && !operands.float_zero_points,
-                       inside.empty() ? nullptr : inside.data(),
+                       std::min(windows[2].front().count, windows[2].back().count) < pooling.slides[2].taps, inside.data(),
                        divisors.data()};
+  const int64_t work = std::max(pooling.elements(), pooling.results());
+  if (pooling.inner == 1 && !slides && pooling.outer >= kLeastPlanes) {
+    return share_out(threads, pooling.outer, work / pooling.outer, kLeastPlanes,
+                     [&](int64_t first, int64_t end, int) { pool_across_planes(job, first, end); });
+  }
   const PoolLines loop = slides ? FB_ACTIVE_ISA(kPoolAlongWidth) : FB_ACTIVE_ISA(kPoolAlongChannels);
   const int64_t lines = pooling.outer * pooling.pooled_sizes[0] * pooling.pooled_sizes[1];
-  const int64_t work = std::max(pooling.elements(), pooling.results());
   share_out(threads, lines, ceil_div(work, lines), 1,
             [&](int64_t first, int64_t end, int) { loop(job, first, end); });
 }

@@ -9,6 +9,8 @@ namespace fewbits::quant::cpu {
 
 // The tables of a row go on for this many entries, which is as far as a vector can pass its end.
 inline constexpr int kRowPadding = 128;
+// Codes are fetched at least this many bytes ahead.
+inline constexpr int64_t kPoolingLead = 8192;
 
 struct PoolingJob {
   Pooling pooling;
@@ -24,9 +26,9 @@ struct PoolingJob {
   const float *scales, *zeros;
   const uint8_t* flips;  // These have all bits set where the scale is negative.
   bool is_usual;         // No value needs keep_finite, and the zero points are integers.
-  // Only the loop along the width reads these. The first has a byte for each place of a padded row,
-  // which is 0 in the padding, and is null if no window reaches that.
-  const uint8_t* inside;
+  // Only the loop along the width reads these. 
+  bool is_padded;  // Some window reaches past an end of its row.
+  const uint8_t* inside;  // It has a byte for each place of a padded row, which is 0 outside the row.
   const float* column_divisors;  // These are the width's factors of each result's divisor.
 };
 
@@ -34,5 +36,10 @@ struct PoolingJob {
 using PoolLines = void (*)(const PoolingJob&, int64_t first, int64_t end);
 FB_FOR_EACH_ISA(extern const PoolLines kPoolAlongChannels)
 FB_FOR_EACH_ISA(extern const PoolLines kPoolAlongWidth)
+
+// Works out the outer indices [first, end), where there is no inner axis. Its vectors take a
+// multiple of kLeastPlanes of them.
+inline constexpr int64_t kLeastPlanes = 16;
+void pool_across_planes(const PoolingJob&, int64_t first, int64_t end);
 
 }  // namespace fewbits::quant::cpu

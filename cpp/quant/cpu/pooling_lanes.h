@@ -70,6 +70,7 @@ template <bool kIsInteger, int kCount, int kStep = 1>
 class Maximum {
   using Codes = VectorOf<uint8_t, kCount>;
   using Signed = VectorOf<int8_t, kCount>;
+  using Pairs = VectorOf<uint16_t, ceil_div(kCount, 2)>;
 
  public:
   // With a step of 2 these also hold the keys in between, which are dropped only at the end.
@@ -88,13 +89,27 @@ class Maximum {
     for (int i = 0; i < kStep; ++i) most.keys[i] = greater<Codes>(most.keys[i], keys_at(tap, i));
   }
 
-  // Leaves out the windows whose byte of `inside` is 0.
-  FB_INLINE void add(Partial& most, const uint8_t* tap, const uint8_t* inside) const {
-    FB_UNROLL
-    for (int i = 0; i < kStep; ++i) {
-      const Codes keys = keys_at(tap, i) & load<Codes>(inside + i * kCount);
-      most.keys[i] = greater<Codes>(most.keys[i], keys);
+  // Reads each tap at source(row, offset). With padding, it leaves out those whose byte of `inside`
+  // is 0. Any order will do, so a column at a time needs its mask only once.
+  template <bool kIsPadded, class Source>
+  FB_INLINE Partial over(const Taps& taps, const uint8_t* inside, Source source) const {
+    // Under a step of 2, the keys in between are those of the next column.
+    const bool takes_two = kStep == 2 && taps.steps[2] == 1;
+    Partial most{};
+    int64_t offset = 0;
+    for (int32_t left = taps.counts[2]; left > 0; left -= 1 + takes_two) {
+      Partial column{};
+      taps.for_each_row([&](const uint8_t* row) FB_LAMBDA { add(column, source(row, offset)); });
+      FB_UNROLL
+      for (int i = 0; i < kStep; ++i) {
+        Codes keys = column.keys[i];
+        if (kIsPadded) keys &= load<Codes>(inside + offset + i * kCount);
+        if (takes_two && left > 1) keys = greater<Codes>(keys, Codes(bit_cast<Pairs>(keys) >> 8));
+        most.keys[i] = greater<Codes>(most.keys[i], keys);
+      }
+      offset += taps.steps[2] + takes_two;
     }
+    return most;
   }
 
   template <class Divisors>
@@ -107,9 +122,8 @@ class Maximum {
         store(out, codes);
       } else {
         using Half = VectorOf<uint8_t, kCount / 2>;
-        const auto pairs = bit_cast<VectorOf<uint16_t, kCount / 2>>(codes);
         store(static_cast<uint8_t*>(out) + i * kCount / 2,
-              __builtin_convertvector(pairs, Half));
+              __builtin_convertvector(bit_cast<Pairs>(codes), Half));
       }
     }
   }
@@ -157,12 +171,22 @@ class Average {
     for (int part = 0; part < kParts; ++part) total.sums[part] += values_at(tap, part);
   }
 
-  FB_INLINE void add(Partial& total, const uint8_t* tap, const uint8_t* inside) const {
-    FB_UNROLL
-    for (int part = 0; part < kParts; ++part) {
-      F& sum = total.sums[part];
-      sum = codes_at(inside, part) != 0 ? sum + values_at(tap, part) : sum;
-    }
+  // It takes what Maximum::over does, and adds in row-major order.
+  template <bool kIsPadded, class Source>
+  FB_INLINE Partial over(const Taps& taps, const uint8_t* inside, Source source) const {
+    Partial total{};
+    taps.for_each_row([&](const uint8_t* row) FB_LAMBDA {
+      taps.for_each_column([&](int64_t offset) FB_LAMBDA {
+        const uint8_t* const tap = source(row, offset);
+        if (!kIsPadded) return add(total, tap);
+        FB_UNROLL
+        for (int part = 0; part < kParts; ++part) {
+          F& sum = total.sums[part];
+          sum = codes_at(inside + offset, part) != 0 ? sum + values_at(tap, part) : sum;
+        }
+      });
+    });
+    return total;
   }
 
   // divisors(lane) gives those of the windows from that one on.

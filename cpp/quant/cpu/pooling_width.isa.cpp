@@ -28,7 +28,7 @@ class WidthPooler {
         if (is_near_an_end(i)) from = i + 1;
       }
       if (from > 0) pool_carefully(job, lines, 0, from, end_result);
-      job.inside ? pool<true>(job, lines, from, to) : pool<false>(job, lines, from, to);
+      job.is_padded ? pool<true>(job, lines, from, to) : pool<false>(job, lines, from, to);
       if (to < lines.count) pool_carefully(job, lines, to, lines.count, end_result);
     });
   }
@@ -78,18 +78,27 @@ class WidthPooler {
       Taps taps = taps_of(job, lines, line);
       if (kIsPadded) taps.first -= job.pooling.slides[2].padding;
       for (int64_t w = 0; w < width; w += kCount, taps.first += kLoaded) {
-        Partial partial{};
-        taps.for_each_row([&](const uint8_t* row) FB_LAMBDA {
-          FB_UNROLL
-          for (int i = 0; i < kLoaded; i += 64) prefetch_past(row, job.lead + i);
-          taps.for_each_column([&](int64_t offset) FB_LAMBDA {
-            if (!kIsPadded) return reduce.add(partial, row + offset);
-            reduce.add(partial, row + offset, job.inside + w * kStep + offset);
-          });
-        });
+        const auto source = [&](const uint8_t* row, int64_t offset) FB_LAMBDA {
+          if (offset == 0) {
+            FB_UNROLL
+            for (int i = 0; i < kLoaded; i += 64) prefetch_past(row, job.lead + i);
+          }
+          return row + offset;
+        };
+        const uint8_t* const inside = job.inside + w * kStep;
+        const Partial partial = reduce.template over<kIsPadded>(taps, inside, source);
         reduce.finish(partial, divisors_of(job, lines, line, w), out + w * bytes);
       }
     }
+  }
+
+  // Returns the codes from that index on, or else a copy of those that the tensor has.
+  __attribute__((noinline)) static const uint8_t* readable(const uint8_t* codes, int64_t elements,
+                                                           int64_t index, uint8_t* copy) {
+    const int64_t start = greater<int64_t>(index, 0), end = lesser(index + kLoaded, elements);
+    if (end - start == kLoaded) return codes + index;
+    if (start < end) __builtin_memcpy(copy + (start - index), codes + start, end - start);
+    return copy;
   }
 
   __attribute__((noinline)) static void pool_carefully(const PoolingJob& job, const Lines& lines,
@@ -102,21 +111,12 @@ class WidthPooler {
     for (int64_t line = from; line < to; ++line) {
       const Taps taps = taps_of(job, lines, line);
       for (int64_t w = 0; w < width; w += kCount) {
-        Partial partial{};
-        taps.for_each_row([&](const uint8_t* row) FB_LAMBDA {
-          for (int64_t column = 0; column < taps.counts[2]; ++column) {
-            const int64_t place = w * kStep + column * taps.steps[2];
-            const int64_t index = row - job.codes + place - p.slides[2].padding;
-            const int64_t start = greater<int64_t>(index, 0), end = lesser(index + kLoaded, elements);
-            uint8_t copy[kLoaded] = {};
-            const bool is_whole = end - start == kLoaded;
-            if (!is_whole && start < end) {
-              __builtin_memcpy(copy + (start - index), job.codes + start, end - start);
-            }
-            const uint8_t* const tap = is_whole ? job.codes + index : copy;
-            job.inside ? reduce.add(partial, tap, job.inside + place) : reduce.add(partial, tap);
-          }
-        });
+        uint8_t copy[kLoaded] = {};
+        const auto source = [&](const uint8_t* row, int64_t offset) FB_LAMBDA {
+          const int64_t index = row - job.codes + w * kStep + offset - p.slides[2].padding;
+          return readable(job.codes, elements, index, copy);
+        };
+        const Partial partial = reduce.template over<true>(taps, job.inside + w * kStep, source);
         float results[kCount];
         reduce.finish(partial, divisors_of(job, lines, line, w), results);
         const int64_t result = lines.first_result + line * width + w;

@@ -90,28 +90,28 @@ class Cutter {
   // Returns the length of the longest strip that can start there.
   int64_t room_at(int64_t first) const {
     if (channels_ == 1 || period_ == 1) return x_.operands.blocking.elements();
-    return std::max<int64_t>((period_ - first % period_) / kPadding * kPadding, kStrip);
+    return std::max<int64_t>((period_ - first % period_) / kStripMultiple * kStripMultiple, kStrip);
   }
 
-  // A strip of under kPadding elements has a copy of its codes.
+  // A strip of under kStripMultiple elements has a copy of its codes.
   Strip strip_at(int64_t first, int64_t count) {
-    Strip strip{&x_.element(), &x_.recipe->scaling, x_.operands.codes + first, table_.scales,
+    Strip strip{&x_.element(), &x_.recipe->scaling, x_.recipe->scaling.zero_point, x_.operands.codes + first, table_.scales,
                 table_.zeros, table_.inverses, 0, 0, table_.are_moderate, table_.are_ordinary};
-    if (count < kPadding) {
+    if (count < kStripMultiple) {
       std::copy_n(strip.codes, count, tail_);
       strip.codes = tail_;
     }
     if (channels_ == 1) return strip;
     const int64_t channel = first / period_ % channels_, head = period_ - first % period_;
     if (period_ == 1) {
-      strip.first_entry = channel, strip.cycle = round_up(kPadding, channels_);
+      strip.first_entry = channel, strip.cycle = round_up(kStripMultiple, channels_);
       return strip;
     }
     Buffer* buffer = repeated_;
     for (const float** entries : {&strip.scales, &strip.zeros, &strip.inverses}) {
       *entries += channel;
       if (head >= count) continue;
-      stages_.repeat(*entries, head, std::min<int64_t>(period_, kStrip), round_up(count, kPadding),
+      stages_.repeat(*entries, head, std::min<int64_t>(period_, kStrip), round_up(count, kStripMultiple),
                      buffer->floats);
       *entries = buffer++->floats, strip.cycle = kStrip;
     }
@@ -119,7 +119,7 @@ class Cutter {
   }
 
   void write_back(int64_t first, int64_t count) const {
-    if (count < kPadding) std::copy_n(tail_, count, x_.operands.codes + first);
+    if (count < kStripMultiple) std::copy_n(tail_, count, x_.operands.codes + first);
   }
 
  private:
@@ -128,7 +128,7 @@ class Cutter {
   const Stages& stages_ = FB_ACTIVE_ISA(kStages);
   const int64_t period_, channels_;
   Buffer repeated_[3];
-  uint8_t tail_[kPadding] = {};
+  uint8_t tail_[kStripMultiple] = {};
 };
 
 // Does one thread's share of the work. There is a table for each argument, and then the result's.
@@ -154,7 +154,7 @@ class Recoder {
     for (int64_t count; first < end; first += count) {
       count = needs_buffers ? std::min<int64_t>(end - first, kStrip) : end - first;
       for (const Cutter& each : cutters_) count = std::min(count, each.room_at(first));
-      if (count > kPadding) count -= count % kPadding;
+      if (count > kStripMultiple) count -= count % kStripMultiple;
       run_strip(first, count);
     }
   }
@@ -165,9 +165,9 @@ class Recoder {
     char* const out = result_.recipe
                           ? nullptr
                           : static_cast<char*>(result_.operands.output) + first * bytes_of(type);
-    const bool is_direct = out && type == FloatType::kFloat32 && count >= kPadding;
+    const bool is_direct = out && type == FloatType::kFloat32 && count >= kStripMultiple;
     pass_.floats = is_direct ? reinterpret_cast<float*>(out) : values_[0];
-    pass_.count = round_up(count, kPadding);
+    pass_.count = round_up(count, kStripMultiple);
     if (division_.is_interpreted()) interpret(first, count);
     for (int i = 0; i < pass_.term_count; ++i) {
       pass_.terms[i] = cutters_[division_.terms[i]].strip_at(first, count);

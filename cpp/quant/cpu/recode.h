@@ -5,13 +5,16 @@
 
 namespace fewbits::quant::cpu {
 
+inline constexpr int kStripMultiple = 128;
+
 // This holds one activation's part of a strip.
 struct Strip {
   const Codec* element;
   const Scaling* scaling;
+  ZeroPoint zero_point;
   uint8_t* codes;
-  // Element i has the entry (first_entry + i) % cycle of each of these. They go on for kPadding
-  // entries past the cycle, which is at least that long. If it is 0, all have the first entry.
+  // Element i has the entry (first_entry + i) % cycle of each of these. They go on past the
+  // cycle for kStripMultiple entries, and it is at least that long. If it is 0, there is one entry.
   const float *scales, *zeros, *inverses;
   int64_t first_entry, cycle;
   bool are_moderate, are_ordinary;  // ChannelScales explains these.
@@ -21,7 +24,7 @@ struct Strip {
 struct Pass {
   static constexpr int kMostTerms = 2;
 
-  int64_t count;  // It is a multiple of kPadding.
+  int64_t count;  // It is a multiple of kStripMultiple.
   int term_count;
   Strip terms[kMostTerms];
   Strip result;

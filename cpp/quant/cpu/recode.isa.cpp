@@ -1,5 +1,5 @@
-// Decodes, adds and encodes strips of 8-bit codes. Arithmetic bounds the speed, so each batch skips
-// the steps that it does not need. Those branches always go the same way, and cost next to nothing.
+// Decodes, adds and encodes strips of 8-bit codes. Arithmetic bounds the speed, so a loop skips the
+// steps that its strips do not need. Those branches always go the same way, and so cost little.
 #include "quant/cpu/recode.h"
 
 #include "quant/cpu/batch.h"
@@ -8,8 +8,21 @@
 namespace fewbits::quant::cpu::FEWBITS_ISA {
 namespace {
 
-// The codes are fetched this many bytes ahead.
-constexpr int kAhead = 2048;
+// Codes are fetched this many bytes ahead. On Zen 5, a quarter of it is a tenth slower.
+constexpr int kAhead = 8192;
+
+// The loops take a group of vectors at a time, as many as leave room in the registers.
+constexpr int kVectors = kLanes == 16 ? 2 * kParts : kParts, kWidth = kVectors * kLanes;
+static_assert(kStripMultiple % kWidth == 0);
+using Group = Floats[kVectors];
+
+#define FB_EACH_VECTOR(v) FB_UNROLL for (int v = 0; v < kVectors; ++v)
+#define FB_EACH_BATCH(v) FB_UNROLL for (int v = 0; v < kVectors; v += kParts)
+
+template <int kElementBytes>
+FB_INLINE void prefetch_group(const void* from, int64_t index) {
+  FB_EACH_BATCH(v) prefetch_batch<kElementBytes>(from, index + v * kLanes);
+}
 
 // Compilers widen signed bytes poorly on x86.
 FB_INLINE Ints widen_signed(Bytes x) {
@@ -38,102 +51,104 @@ FB_INLINE Floats floats_at(const uint8_t* codes) {
   return magnitude(value) > 448 ? not_a_number<Floats>() : value;
 }
 
-// This is one batch of a strip.
+// This is one group of a strip.
 struct Place {
   const Strip& strip;
   int64_t entry = strip.first_entry;
 
   FB_INLINE void advance() {
-    entry += kBatch;
+    entry += kWidth;
     if (entry >= strip.cycle) entry -= strip.cycle;
   }
 
-  FB_INLINE Floats entries(const float* table, int part) const {
-    return strip.cycle ? load<Floats>(table + entry + part * kLanes) : splat<Floats>(*table);
+  FB_INLINE Floats entries(const float* table, int v) const {
+    return strip.cycle ? load<Floats>(table + entry + v * kLanes) : splat<Floats>(*table);
   }
 
-  // Calls visit(part, entries...) with the part's entries of each table.
+  // Calls visit(v, entries...) with the v's entries of each table.
   template <class Visit, class... Float>
   FB_INLINE void for_each(Visit visit, const Float*... tables) const {
     if (strip.cycle) {
-      FB_EACH(part) visit(part, load<Floats>(tables + entry + part * kLanes)...);
+      FB_EACH_VECTOR(v) visit(v, load<Floats>(tables + entry + v * kLanes)...);
     } else {
-      FB_EACH(part) visit(part, splat<Floats>(*tables)...);
+      FB_EACH_VECTOR(v) visit(v, splat<Floats>(*tables)...);
     }
   }
 };
 
-using Batch = Floats[kParts];
-
-FB_INLINE void load_unscaled(const Codec& element, const uint8_t* codes, Batch& values) {
+FB_INLINE void load_unscaled(const Codec& element, const uint8_t* codes, Group& values) {
   if (__builtin_expect(element.kind == Kind::kInteger, true)) {
     if (element.is_signed) {
-      FB_EACH(part) values[part] = integers_at<true>(codes + part * kLanes);
+      FB_EACH_VECTOR(v) values[v] = integers_at<true>(codes + v * kLanes);
     } else {
-      FB_EACH(part) values[part] = integers_at<false>(codes + part * kLanes);
+      FB_EACH_VECTOR(v) values[v] = integers_at<false>(codes + v * kLanes);
     }
   } else if (element.mantissa == 2) {
-    FB_EACH(part) values[part] = floats_at<true>(codes + part * kLanes);
+    FB_EACH_VECTOR(v) values[v] = floats_at<true>(codes + v * kLanes);
   } else {
-    FB_EACH(part) values[part] = floats_at<false>(codes + part * kLanes);
+    FB_EACH_VECTOR(v) values[v] = floats_at<false>(codes + v * kLanes);
   }
 }
 
-// Decodes one batch under any scales.
-__attribute__((noinline)) void decode_carefully(Place at, int64_t i, Batch& values) {
+// Decodes one group under any scales.
+__attribute__((noinline)) void decode_carefully(Place at, int64_t i, Group& values) {
   const Strip& x = at.strip;
   load_unscaled(*x.element, x.codes + i, values);
-  for (int part = 0; part < kParts; ++part) {
-    const Affine<Floats> affine{at.entries(x.scales, part), at.entries(x.zeros, part)};
-    values[part] = keep_finite(apply_scale(x.scaling->zero_point, values[part], affine),
-                               values[part], affine.scale, largest_float(FloatType::kFloat32));
+  for (int v = 0; v < kVectors; ++v) {
+    const Affine<Floats> affine{at.entries(x.scales, v), at.entries(x.zeros, v)};
+    values[v] = keep_finite(apply_scale(x.zero_point, values[v], affine),
+                               values[v], affine.scale, largest_float(FloatType::kFloat32));
   }
 }
 
-FB_INLINE void decode_batch(Place at, int64_t i, Batch& values) {
+FB_INLINE void decode_group(Place at, int64_t i, Group& values) {
   const Strip& x = at.strip;
-  prefetch_batch<1>(x.codes, i + kAhead);
+  prefetch_group<1>(x.codes, i + kAhead);
   if (__builtin_expect(!x.are_moderate, false)) {
-    // A call takes a copy, so that the batch itself can stay in registers.
-    Batch copy;
+    // A call takes a copy, so that the group itself can stay in registers.
+    Group copy;
     decode_carefully(at, i, copy);
-    FB_EACH(part) values[part] = copy[part];
+    FB_EACH_VECTOR(v) values[v] = copy[v];
     return;
   }
   load_unscaled(*x.element, x.codes + i, values);
-  if (x.scaling->zero_point != ZeroPoint::kNone) {
-    at.for_each([&](int part, Floats zero) FB_LAMBDA { values[part] -= zero; }, x.zeros);
+  if (x.zero_point != ZeroPoint::kNone) {
+    at.for_each([&](int v, Floats zero) FB_LAMBDA { values[v] -= zero; }, x.zeros);
   }
-  at.for_each([&](int part, Floats scale) FB_LAMBDA { values[part] *= scale; }, x.scales);
+  at.for_each([&](int v, Floats scale) FB_LAMBDA { values[v] *= scale; }, x.scales);
 }
 
-// Encodes one batch of any values under any scales.
-__attribute__((noinline)) void encode_carefully(Place at, int64_t i, const Batch& values) {
+// Encodes one group of any values under any scales.
+__attribute__((noinline)) void encode_carefully(Place at, int64_t i, const Group& values) {
   const Strip& y = at.strip;
-  Ints codes[kParts];
-  for (int part = 0; part < kParts; ++part) {
-    codes[part] = encode_value(*y.element, *y.scaling, values[part],
-                               {at.entries(y.scales, part), at.entries(y.zeros, part)});
+  Ints codes[kVectors / kParts][kParts];
+  for (int v = 0; v < kVectors; ++v) {
+    codes[v / kParts][v % kParts] = encode_value(*y.element, *y.scaling, values[v],
+                               {at.entries(y.scales, v), at.entries(y.zeros, v)});
   }
-  store(y.codes + i, join_bytes(codes));
+  FB_EACH_BATCH(v) store(y.codes + i + v * kLanes, join_bytes(codes[v / kParts]));
 }
 
 // With the nearest reciprocal, one correction gives the nearest quotient (Brisebarre, Muller and
 // Raina, 2004). An underflow can spoil only a quotient that is too small to have a code.
+template <bool kKeepsNegativeZero>
 FB_INLINE Floats quotient(Floats x, Floats scale, [[maybe_unused]] Floats inverse) {
   if constexpr (!kIsTuned) return x / scale;
+  using L = Lanes<Floats>;
   const Floats estimate = x * inverse;
-  const Floats excess = Lanes<Floats>::fused_multiply_add(estimate, scale, -x);
-  return Lanes<Floats>::fused_multiply_add(-excess, inverse, estimate);
+  const Floats rest = kKeepsNegativeZero ? -L::fused_multiply_add(estimate, scale, -x)
+                                         : L::fused_multiply_add(-estimate, scale, x);
+  return L::fused_multiply_add(rest, inverse, estimate);
 }
 
-FB_INLINE bool are_finite(const Batch& x) {
-  const Floats sum = (x[0] + x[1]) + (x[2] + x[3]);
+FB_INLINE bool are_finite(const Group& x) {
+  Floats sum{};
+  FB_EACH_BATCH(v) sum += (x[v] + x[v + 1]) + (x[v + 2] + x[v + 3]);
   return !Lanes<Floats>::any(sum - sum != Floats{});
 }
 
-// Rounds numbers that fit an int32 to the nearest bytes. x86 clamps as it packs them.
-FB_INLINE Ints nearest_bytes(const Batch& x, bool is_signed) {
+// Rounds kParts vectors that fit an int32 to the nearest bytes. x86 clamps as it packs them.
+FB_INLINE Ints nearest_bytes(const Floats* x, bool is_signed) {
 #if defined(__AVX512F__)
   __m512i whole[kParts];
   FB_EACH(part) whole[part] = _mm512_maskz_cvtps_epi32(0xffff, x[part]);
@@ -162,43 +177,47 @@ enum class Sink { kFloats, kIntegers, kMinifloats };
 
 // `element` is the result's, with all that is known of it as constants.
 template <Sink kSink>
-FB_INLINE void encode_batch(const Pass& pass, const Codec& element, Place at, int64_t i,
-                            Batch& values) {
+FB_INLINE void encode_group(const Pass& pass, const Codec& element, Place at, int64_t i,
+                            Group& values) {
   constexpr bool kIsInteger = kSink == Sink::kIntegers;
   using L = Lanes<Floats>;
   const Strip& y = at.strip;
-  prefetch_batch<1>(y.codes, i + kAhead);
+  uint8_t* const codes = y.codes + i;
+  prefetch_group<1>(codes, kAhead);
   if (kIsInteger && pass.has_floor) {
-    FB_EACH(part) values[part] = L::at_least(values[part], splat<Floats>(pass.floor));
+    FB_EACH_VECTOR(v) values[v] = L::at_least(values[v], splat<Floats>(pass.floor));
   }
   if (kIsInteger && pass.has_ceiling) {
-    FB_EACH(part) values[part] = L::at_most(values[part], splat<Floats>(pass.ceiling));
+    FB_EACH_VECTOR(v) values[v] = L::at_most(values[v], splat<Floats>(pass.ceiling));
   }
-  Batch t;
-  at.for_each([&](int part, Floats scale, Floats inverse)
-                  FB_LAMBDA { t[part] = quotient(values[part], scale, inverse); },
+  Group t;
+  at.for_each([&](int v, Floats scale, Floats inverse)
+                  FB_LAMBDA { t[v] = quotient<!kIsInteger>(values[v], scale, inverse); },
               y.scales, y.inverses);
   const bool is_bounded = kIsInteger && pass.is_bounded;
   if (!is_bounded && __builtin_expect(!y.are_ordinary || !are_finite(t), false)) {
-    const Batch copy = {values[0], values[1], values[2], values[3]};
+    Group copy;
+    FB_EACH_VECTOR(v) copy[v] = values[v];
     return encode_carefully(at, i, copy);
   }
   if constexpr (kIsInteger) {
-    if (y.scaling->zero_point != ZeroPoint::kNone) {
-      if (y.scaling->zero_point == ZeroPoint::kAfterRounding) {
-        FB_EACH(part) t[part] = integer::round(element, t[part], t[part]);
+    if (y.zero_point != ZeroPoint::kNone) {
+      if (y.zero_point == ZeroPoint::kAfterRounding) {
+        FB_EACH_VECTOR(v) t[v] = integer::round(element, t[v], t[v]);
       }
-      at.for_each([&](int part, Floats zero) FB_LAMBDA { t[part] += zero; }, y.zeros);
+      at.for_each([&](int v, Floats zero) FB_LAMBDA { t[v] += zero; }, y.zeros);
     }
     if (!is_bounded) {
       const Floats lowest = splat<Floats>(element.lowest), highest = splat<Floats>(element.highest);
-      FB_EACH(part) t[part] = clamp(t[part], lowest, highest);
+      FB_EACH_VECTOR(v) t[v] = clamp(t[v], lowest, highest);
     }
-    store(y.codes + i, nearest_bytes(t, element.is_signed));
+    FB_EACH_BATCH(v) store(codes + v * kLanes, nearest_bytes(t + v, element.is_signed));
   } else {
-    Ints codes[kParts];
-    FB_EACH(part) codes[part] = 0xff & minifloat::encode_common(element, t[part]);
-    store(y.codes + i, join_bytes(codes));
+    FB_EACH_BATCH(v) {
+      Ints wide[kParts];
+      FB_EACH(part) wide[part] = 0xff & minifloat::encode_common(element, t[v + part]);
+      store(codes + v * kLanes, join_bytes(wide));
+    }
   }
 }
 
@@ -209,25 +228,25 @@ void run_as(const Pass& pass) {
   element.bits = 8, element.fraction = 0;
   element.rounding = Rounding::kNearestEven, element.overflow = Overflow::kSaturate;
   Place first{pass.terms[0]}, second{pass.terms[1]}, result{pass.result};
-  for (int64_t i = 0, count = pass.count; i < count; i += kBatch) {
-    Batch values, others;
+  for (int64_t i = 0, count = pass.count; i < count; i += kWidth) {
+    Group values, others;
     if constexpr (kTerms == 0) {
-      FB_EACH(part) values[part] = load<Floats>(pass.floats + i + part * kLanes);
+      FB_EACH_VECTOR(v) values[v] = load<Floats>(pass.floats + i + v * kLanes);
     } else {
-      decode_batch(first, i, values);
+      decode_group(first, i, values);
       first.advance();
     }
     if constexpr (kTerms == 2) {
-      decode_batch(second, i, others);
+      decode_group(second, i, others);
       second.advance();
-      FB_EACH(part) values[part] += others[part];
+      FB_EACH_VECTOR(v) values[v] += others[v];
     }
     if constexpr (kSink == Sink::kFloats) {
       float* const floats = pass.floats;
-      if (kTerms == 2) prefetch_batch<4>(floats, i + kStoreLookahead);
-      FB_EACH(part) store(floats + i + part * kLanes, values[part]);
+      if (kTerms == 2) prefetch_group<4>(floats, i + kAhead / 4);
+      FB_EACH_VECTOR(v) store(floats + i + v * kLanes, values[v]);
     } else {
-      encode_batch<kSink>(pass, element, result, i, values);
+      encode_group<kSink>(pass, element, result, i, values);
       result.advance();
     }
   }

@@ -21,11 +21,12 @@ from .expressions import compiled
 from .given import for_kernels, is_float
 from .memory import about_to_fill
 from .operators import as_tensor
-from .packing import Buffers, Packing, Shape, inverse, packing_of, permuted
+from .packing import Buffers, BufferType, Packing, Shape, inverse, packing_of, permuted
 from .recipe import Given, Recipe, as_stored, recipe_of
 
 Tensor = torch.Tensor
 _FLOAT8 = (E4M3, Float(5, 2))
+_NOTHING_GIVEN = Given()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -37,15 +38,15 @@ def is_activation(scheme: Scheme) -> bool:
     return has_bytes and has_channels and has_one_level and scheme.scale_format == F32
 
 
-def writes_activations(recipe: Recipe, given: Given) -> bool:
+def writes_activations(recipe: Recipe, has_scale: bool, has_zero_point: bool) -> bool:
     """Says whether `recode` can quantize so. It measures nothing, and rounds in the usual way."""
     scheme = recipe.scheme
     return (
         is_activation(scheme)
         and (recipe.rounding, recipe.is_portable) == ("nearest_even", False)
         and recipe.overflow in (KEEP_INFINITY, "saturate")
-        and (scheme.block is None or given.scale is not None)
-        and (not scheme.zero_point or given.zero_point is not None)
+        and (scheme.block is None or has_scale)
+        and (not scheme.zero_point or has_zero_point)
     )
 
 
@@ -62,9 +63,11 @@ class Described(NamedTuple):
     buffers: Buffers
 
 
-def _described(x: Activation, overflow: str = KEEP_INFINITY) -> Described:
-    recipe = recipe_of(as_stored(x.packing.scheme), None, overflow)
-    return Described(recipe.native, x.packing.blocking, x.buffers)
+def _form_of(
+    packing: Packing, overflow: str = KEEP_INFINITY
+) -> tuple[quant.Recipe, quant.Blocking]:
+    """Returns the fields of a `Described` that do not change from call to call."""
+    return recipe_of(as_stored(packing.scheme), None, overflow).native, packing.blocking
 
 
 def _gathered(buffers: Sequence[Tensor], schemes: str, order: Shape) -> Iterator[Activation]:
@@ -81,7 +84,7 @@ def _on_cpu(x: Activation) -> Activation:
     return Activation(x.packing, x.buffers.mapped(Tensor.cpu))
 
 
-def _is_direct(codes: Tensor, *others: object) -> bool:
+def is_direct(codes: Tensor, *others: object) -> bool:
     """The operators also serve the devices that have no kernels, by way of the CPU."""
     return not needs_dispatcher(codes, *others) and eager.has_kernels(codes)
 
@@ -93,30 +96,67 @@ class Target(NamedTuple):
     """Says what an expression's values become. With neither field, they keep x's own scales."""
 
     dtype: torch.dtype | None = None
-    scheme: Scheme | None = None
+    packing: Packing | None = None
     overflow: str = KEEP_INFINITY
-    given: Given = Given()
-
-    def packing(self, x: Packing) -> Packing:
-        assert self.scheme is not None
-        return packing_of(self.scheme, x.shape, x.order, is_float(self.given.zero_point))
 
 
-def recode(text: str, arguments: Sequence[Activation], target: Target) -> list[Tensor]:
+class Recoder:
+    """Holds all that follows from an expression and its packings, so a call only launches."""
+
+    def __init__(
+        self, text: str, packings: Sequence[Packing], target: Target, device: torch.device
+    ) -> None:
+        self.target, self._kernel = target, quant.Recoding(compiled(text))
+        self._arguments = [*map(_form_of, packings)]
+        self._result = _form_of(target.packing or packings[0], target.overflow)
+        kind = BufferType(packings[0].codes_shape, target.dtype or torch.uint8)
+        self._new_tensor = kind.allocator(device)
+        self._new_buffers = target.packing and target.packing.allocator(device)
+
+    def to_floats(self, arguments: Sequence[Buffers]) -> Tensor:
+        y = about_to_fill(self._new_tensor())
+        self._kernel.to_floats(self._described(arguments), y, native.recording)
+        return y
+
+    def to_own_codes(self, arguments: Sequence[Buffers], codes: Tensor | None = None) -> Tensor:
+        """Writes codes under the first argument's scales, to new memory unless it is given."""
+        codes = about_to_fill(self._new_tensor()) if codes is None else codes
+        result = Described(*self._result, Buffers(codes, *arguments[0][1:]))
+        self._kernel.to_codes(self._described(arguments), result, None, native.recording)
+        return codes
+
+    def to_buffers(self, arguments: Sequence[Buffers], given: Given) -> Buffers:
+        assert self.target.packing and self._new_buffers
+        given = for_kernels("quantize", self.target.packing, given)
+        result = Described(*self._result, self._new_buffers())
+        about_to_fill(result.buffers.codes)
+        self._kernel.to_codes(self._described(arguments), result, given, native.recording)
+        return result.buffers
+
+    def _described(self, arguments: Sequence[Buffers]) -> list[Described]:
+        return [Described(*form, x) for form, x in zip(self._arguments, arguments, strict=True)]
+
+
+recoder_of = functools.lru_cache(maxsize=1024)(Recoder)
+
+
+def recode(
+    text: str, arguments: Sequence[Activation], target: Target, given: Given = _NOTHING_GIVEN
+) -> list[Tensor]:
     """Evaluates an elementwise expression of activations that have one shape and order.
 
     Returns the result's new buffers, or its floats with their axes in memory order.
     """
-    codes, given = arguments[0].buffers.codes, target.given
-    if _is_direct(codes, given.scale, given.zero_point, *(x.buffers.codes for x in arguments)):
-        return _recode(text, arguments, target, True)
+    codes = arguments[0].buffers.codes
+    if is_direct(codes, given.scale, given.zero_point, *[x.buffers.codes for x in arguments]):
+        return _recode(text, arguments, target, given)
     return _recode_operator(
         [buffer for x in arguments for buffer in x.buffers.present()],
         " ".join(str(x.packing.scheme) for x in arguments),
         arguments[0].packing.order,
         text,
         target.dtype,
-        None if target.scheme is None else str(target.scheme),
+        None if target.packing is None else str(target.packing.scheme),
         target.overflow,
         as_tensor(given.scale, codes.device),
         as_tensor(given.zero_point, codes.device),
@@ -124,41 +164,21 @@ def recode(text: str, arguments: Sequence[Activation], target: Target) -> list[T
 
 
 def recode_in_place(text: str, x: Activation) -> None:
-    if _is_direct(x.buffers.codes):
-        _recoding(text).to_codes([_described(x)], _described(x), None, native.recording)
+    codes = x.buffers.codes
+    if is_direct(codes):
+        recoder_of(text, (x.packing,), Target(), codes.device).to_own_codes([x.buffers], codes)
     else:
-        x.buffers.codes.copy_(recode(text, [x], Target())[0])
-
-
-@functools.lru_cache(maxsize=1024)
-def _recoding(text: str) -> quant.Recoding:
-    return quant.Recoding(compiled(text))
+        codes.copy_(recode(text, [x], Target())[0])
 
 
 def _recode(
-    text: str, arguments: Sequence[Activation], target: Target, is_real: bool
+    text: str, arguments: Sequence[Activation], target: Target, given: Given
 ) -> list[Tensor]:
-    packing, buffers = arguments[0]
-    first = buffers.codes.new_empty(packing.codes_shape, dtype=target.dtype or torch.uint8)
-    results, given = [first], None
-    if target.scheme is None:
-        buffers = buffers._replace(codes=first)
-    else:
-        packing = target.packing(packing)
-        buffers = packing.allocate(first.device, first)
-        results = buffers.present()
-    if not is_real:
-        return results
-    about_to_fill(first)
-    described = [_described(x) for x in arguments]
-    if target.dtype is not None:
-        _recoding(text).to_floats(described, first, native.recording)
-        return results
-    if target.scheme is not None:
-        given = for_kernels("quantize", packing, target.given)
-    result = _described(Activation(packing, buffers), target.overflow)
-    _recoding(text).to_codes(described, result, given, native.recording)
-    return results
+    packings, buffers = zip(*arguments, strict=True)
+    recoder = recoder_of(text, packings, target, buffers[0].codes.device)
+    if target.packing is not None:
+        return recoder.to_buffers(buffers, given).present()
+    return [recoder.to_own_codes(buffers) if target.dtype is None else recoder.to_floats(buffers)]
 
 
 class _RecodeCall(NamedTuple):
@@ -175,15 +195,18 @@ class _RecodeCall(NamedTuple):
 
 def _run_recode(call: _RecodeCall, is_real: bool) -> list[Tensor]:
     arguments = [*_gathered(call.buffers, call.schemes, tuple(call.order))]
-    numbers, codes = [call.scale, call.zero_point], call.buffers[0]
-    if is_real and not eager.has_kernels(codes):
-        arguments, numbers = (
-            [*map(_on_cpu, arguments)],
-            [x if x is None else x.cpu() for x in numbers],
-        )
-    scheme = None if call.scheme is None else parse(call.scheme)
-    target = Target(call.dtype, scheme, call.overflow, Given(numbers[0], numbers[1]))
-    return [y.to(codes.device) for y in _recode(call.expression, arguments, target, is_real)]
+    numbers, codes, own = [call.scale, call.zero_point], call.buffers[0], arguments[0].packing
+    packing = None
+    if call.scheme is not None:
+        packing = packing_of(parse(call.scheme), own.shape, own.order, is_float(call.zero_point))
+    if not is_real:
+        first = codes.new_empty(own.codes_shape, dtype=call.dtype or torch.uint8)
+        return [first] if packing is None else packing.allocate(first.device, first).present()
+    if not eager.has_kernels(codes):
+        arguments = [*map(_on_cpu, arguments)]
+        numbers = [x if x is None else x.cpu() for x in numbers]
+    target, given = Target(call.dtype, packing, call.overflow), Given(numbers[0], numbers[1])
+    return [y.to(codes.device) for y in _recode(call.expression, arguments, target, given)]
 
 
 _recode_operator = define_named(
@@ -214,23 +237,35 @@ class Windows(NamedTuple):
         return packing_of(x.scheme, shape, x.order, x.float_zero_points)
 
 
-def pool(x: Activation, windows: Windows) -> Tensor:
+class Pooler:
+    """Holds all that follows from a packing and its windows, so a call only launches."""
+
+    def __init__(self, x: Packing, windows: Windows, device: torch.device) -> None:
+        self.packing = result = windows.packing(x)
+        self._new = BufferType(result.codes_shape, windows.dtype or torch.uint8).allocator(device)
+        self._plan = None if 0 in result.shape else (_pooling(x, windows), _form_of(x))
+
+    def __call__(self, buffers: Buffers) -> Tensor:
+        y = about_to_fill(self._new())
+        if self._plan:
+            pooling, form = self._plan
+            x = Described(*form, buffers)
+            quant.pool(pooling, x, self.packing.blocking, y, native.recording)
+        return y
+
+
+pooler_of = functools.lru_cache(maxsize=1024)(Pooler)
+
+
+def pool(x: Activation, windows: Windows) -> tuple[Packing, Tensor]:
     """Returns the result with its axes in memory order. x is row-major or channels-last."""
-    if _is_direct(x.buffers.codes):
-        return _pool(x, windows, True)
-    return _pool_operator(x.buffers.present(), str(x.packing.scheme), x.packing.order, *windows)
+    if is_direct(codes := x.buffers.codes):
+        pooler = pooler_of(x.packing, windows, codes.device)
+        return pooler.packing, pooler(x.buffers)
+    y = _pool_operator(x.buffers.present(), str(x.packing.scheme), x.packing.order, *windows)
+    return windows.packing(x.packing), y
 
 
-def _pool(x: Activation, windows: Windows, is_real: bool) -> Tensor:
-    result = windows.packing(x.packing)
-    y = x.buffers.codes.new_empty(result.codes_shape, dtype=windows.dtype or torch.uint8)
-    if is_real and y.numel():
-        pooling = _pooling(x.packing, windows)
-        quant.pool(pooling, _described(x), result.blocking, about_to_fill(y), native.recording)
-    return y
-
-
-@functools.lru_cache(maxsize=1024)
 def _pooling(x: Packing, windows: Windows) -> quant.Pooling:
     count, rank = len(windows.taps), len(x.shape)
     inner = x.row_length if x.order[-1] < rank - count else 1
@@ -262,9 +297,12 @@ def _pool_call(
 
 def _run_pool(call: tuple[Activation, Windows], is_real: bool) -> Tensor:
     x, windows = call
-    if is_real and not eager.has_kernels(x.buffers.codes):
-        return _pool(_on_cpu(x), windows, True).to(x.buffers.codes.device)
-    return _pool(x, windows, is_real)
+    codes = x.buffers.codes
+    if not is_real:
+        shape = windows.packing(x.packing).codes_shape
+        return codes.new_empty(shape, dtype=windows.dtype or torch.uint8)
+    x = x if eager.has_kernels(codes) else _on_cpu(x)
+    return pooler_of(x.packing, windows, x.buffers.codes.device)(x.buffers).to(codes.device)
 
 
 _pool_operator = define_named(

@@ -11,6 +11,7 @@ import torch
 from torch.autograd import forward_ad
 
 from .._formats import F32, Int, Scheme, changed, storable_range
+from .._native.quant import has_entry_outside
 from .._native.runtime import DefaultFloats
 from .._runtime import integer, is_compiling, is_intercepted, strided_tensor
 from . import native
@@ -216,11 +217,13 @@ def _laid_out(value: Numbers, name: str, packing: Packing, least: float, most: f
         )
     is_real = not is_traced(value)
     value = _as_float32(readable(value, name) if is_real else value)
+    # Along one axis, the blocks are in memory order already.
+    if value.numel() != 1 and packing.blocks not in packing.grid:
+        value = value.reshape(packing.grid).permute(packing.order)
+    value = value.contiguous()
     # This check would synchronise a GPU, so there the kernels make such a block NaN instead.
     # Kernels that are only recorded leave no values to check.
     is_known = is_real and value.is_cpu and native.recording is None
-    if is_known and bool(((value < least) | (value > most)).any()):
+    if is_known and has_entry_outside(value, least, most):
         raise ValueError(f"{name} has an entry outside {least} to {most}")
-    if value.numel() == 1:
-        return value
-    return value.reshape(packing.grid).permute(packing.order).contiguous()
+    return value

@@ -286,6 +286,11 @@ class Packing:
         return strides_of(self.shape, self.order)
 
     @functools.cached_property
+    def places(self) -> Shape:
+        """Gives each axis's place in `order`."""
+        return inverse(self.order)
+
+    @functools.cached_property
     def unrotated(self) -> "Packing":
         """Describes the same buffers as numbers in the rotated basis."""
         return packing_of(unrotated(self.scheme), self.shape, self.order, self.float_zero_points)

@@ -105,6 +105,10 @@ def _results(request: Request, x: Tensor, text: str, inputs: Inputs) -> list[Ten
         dtype = x.dtype if dtype is None else float_dtype(dtype, "fake_quantize: out_dtype")
         clip_grad = clip_grad is not False and flag(clip_grad, "fake_quantize: clip_grad")
         request = Request(function, scheme, options, out, dtype, clip_grad)
+    elif type(x) is QuantizedTensor and out is None:
+        q = recoding.requantized_directly(text, (x, *inputs), scheme, options)
+        if q is not None:
+            return [q]
     given = options["scale"], options["zero_point"], options["global_scale"], options["seed"]
     if needs_dispatcher(x, *inputs, *given, written):
         return _dispatched(request, _as_x(x, function), text, inputs)
@@ -124,7 +128,9 @@ def _as_x(x: Tensor, function: str) -> Tensor:
 
 
 def _row_length(x: Tensor) -> int:
-    return x.shape[-1] if x.dim() else 1
+    # Asking a subclass for its shape takes a Python call.
+    shape = x._packing.shape if type(x) is QuantizedTensor and not is_compiling() else x.shape
+    return shape[-1] if shape else 1
 
 
 class _Planned(NamedTuple):
@@ -298,7 +304,7 @@ def _settle_packed(request: Request, q: QuantizedTensor, text: str, inputs: Inpu
             check_packed_out(q, recipe, given, out)
         if not any(map(has_gradient, sources)):
             check_types(text, inputs, f"{function}: prologue")
-            if packed := recoding.requantized(text, (q, *inputs), recipe, given):
+            if packed := recoding.requantized(text, q, inputs, recipe, given):
                 return [followed(QuantizedTensor(*packed, nominal))]
     values, others = q.dequantize(torch.float32), []
     if text != recoding.UNCHANGED:

@@ -2,21 +2,38 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch._C import DisableTorchFunctionSubclass
 
-from .._expressions import Graph, Ref, Step, lowered
-from .._formats import Int, storable_range, to_text
+from .._expressions import Graph, Ref, Step, check_types, lowered
+from .._formats import Int, Scheme, SchemeLike, storable_range, to_text
 from .._native.quant import MOST_RECODED_ARGUMENTS
-from .._quant import Buffers, Given, Packing, Recipe, inverse
+from .._quant import (
+    Buffers,
+    Given,
+    Options,
+    Packing,
+    Recipe,
+    checked_numbers,
+    checked_offset,
+    checked_recipe,
+    is_float,
+    packing_of,
+)
 from .._quant.activations import (
     Activation,
+    Recoder,
     Target,
     is_activation,
+    is_direct,
     recode,
     recode_in_place,
+    recoder_of,
     writes_activations,
 )
+from .._runtime import needs_dispatcher
 from .reordering import in_order
 from .tensor import QuantizedTensor, check_writable, values_of
 
@@ -36,7 +53,7 @@ def activation_of(q: QuantizedTensor) -> Activation:
 
 def has_elements(packing: Packing) -> bool:
     """The kernels take neither an empty tensor nor one with no axes."""
-    return len(packing.shape) > 0 and all(size != 0 for size in packing.shape)
+    return len(packing.shape) > 0 and 0 not in packing.shape
 
 
 def holds_zero(packing: Packing) -> bool:
@@ -52,44 +69,124 @@ def holds_zero(packing: Packing) -> bool:
 
 def with_codes(q: QuantizedTensor, packing: Packing, codes: Tensor) -> QuantizedTensor:
     """Returns a tensor of these codes, with its own copy of the scales and zero points of q."""
-    others = [buffer.clone() for buffer in q._own_buffers.present()[1:]]
-    return QuantizedTensor(packing, packing.buffers_from([codes, *others]), q.dtype)
+    others = [None if buffer is None else buffer.clone() for buffer in q._own_buffers[1:]]
+    with DisableTorchFunctionSubclass():
+        return QuantizedTensor(packing, Buffers(codes, *others), q.dtype)
 
 
 def kernel_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype is torch.float64 else dtype
 
 
+def _suit_one_kernel(packings: Sequence[Packing], devices: Sequence[torch.device]) -> bool:
+    first = packings[0]
+    for packing, device in zip(packings, devices, strict=True):
+        if (
+            not is_activation(packing.scheme)
+            or packing.shape != first.shape
+            or device != devices[0]
+        ):
+            return False
+    return len(packings) <= MOST_RECODED_ARGUMENTS and has_elements(first)
+
+
 def _arguments(tensors: Sequence[object]) -> list[Activation] | None:
     """Returns the tensors in the first one's order, if one kernel can read them all."""
     packed = [q for q in tensors if isinstance(q, QuantizedTensor)]
-    if not len(tensors) == len(packed) <= MOST_RECODED_ARGUMENTS:
+    packings, devices = [q._packing for q in packed], [q._codes.device for q in packed]
+    if len(packed) < len(tensors) or not _suit_one_kernel(packings, devices):
         return None
-    first, device = packed[0]._packing, packed[0]._codes.device
-    are_alike = all(
-        is_activation(q._packing.scheme)
-        and q._packing.shape == first.shape
-        and q._codes.device == device
-        for q in packed
-    )
-    if not (are_alike and has_elements(first)):
+    return [activation_of(in_order(q, packings[0].order)) for q in packed]  # type: ignore[arg-type]
+
+
+def _target(
+    text: str, x: Packing, recipe: Recipe, has_scale: bool, float_zero_points: bool | None
+) -> Target | None:
+    """Returns None unless one pass can quantize so. The last argument is None with no zeros."""
+    program = lowered(text)
+    is_elementwise = len(program.results) == 1 and not program.reads_rows
+    if not (
+        is_elementwise and writes_activations(recipe, has_scale, float_zero_points is not None)
+    ):
         return None
-    return [activation_of(in_order(q, first.order)) for q in packed]  # type: ignore[arg-type]
+    packing = packing_of(recipe.scheme, x.shape, x.order, bool(float_zero_points))
+    return Target(None, packing, recipe.overflow)
+
+
+def _kinds_of(given: Given) -> tuple[bool, bool | None]:
+    return given.scale is not None, None if given.zero_point is None else is_float(given.zero_point)
 
 
 def requantized(
-    text: str, tensors: Sequence[object], recipe: Recipe, given: Given
+    text: str, q: QuantizedTensor, inputs: Sequence[object], recipe: Recipe, given: Given
 ) -> tuple[Packing, Buffers] | None:
     """Quantizes an expression's values in one pass, or returns None if no kernel can."""
-    program = lowered(text)
-    is_elementwise = len(program.results) == 1 and not program.reads_rows
-    if not (is_elementwise and writes_activations(recipe, given)):
+    target = _target(text, q._packing, recipe, *_kinds_of(given))
+    if target is None or (arguments := _arguments((q, *inputs))) is None:
         return None
-    if (arguments := _arguments(tensors)) is None:
+    assert target.packing is not None
+    return target.packing, target.packing.buffers_from(recode(text, arguments, target, given))
+
+
+def requantized_directly(
+    text: str, tensors: Sequence[Any], scheme: SchemeLike, options: Options
+) -> QuantizedTensor | None:
+    """Does the same for a call of `quantize` that needs no dispatcher, and no copy.
+
+    What its cached plan covers is checked only once. It returns None for any other call.
+    """
+    scale, zero_point = options["scale"], options["zero_point"]
+    if needs_dispatcher(scale, zero_point) or options["global_scale"] is not None:
         return None
-    target = Target(None, recipe.scheme, recipe.overflow, given)
-    packing = target.packing(arguments[0].packing)
-    return packing, packing.buffers_from(recode(text, arguments, target))
+    outlines, buffers = [], []
+    with DisableTorchFunctionSubclass():
+        for q in tensors:
+            if type(q) is not QuantizedTensor or (q.requires_grad and torch.is_grad_enabled()):
+                return None
+            codes = q._codes
+            if not is_direct(codes):
+                return None
+            outlines.append((q._packing, q.dtype, codes.device))
+            buffers.append(q._buffers)
+    (_, dtype, device), overflow = outlines[0], options["overflow"]
+    scheme, given = checked_numbers("quantize", scheme, scale, zero_point, None, overflow, device)
+    rest = options["rounding"], overflow, options["random_bits"], options["offset"]
+    try:
+        recoder = _planned(text, tuple(outlines), scheme, *_kinds_of(given), *rest)
+    except TypeError:
+        # A wrong option may have no hash. The full checks say more.
+        return None
+    if recoder is None:
+        return None
+    assert recoder.target.packing is not None
+    return QuantizedTensor(recoder.target.packing, recoder.to_buffers(buffers, given), dtype)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _planned(
+    text: str,
+    outlines: Sequence[tuple[Packing, torch.dtype, torch.device]],
+    scheme: Scheme,
+    has_scale: bool,
+    float_zero_points: bool | None,
+    rounding: str | None,
+    overflow: str | None,
+    random_bits: int,
+    offset: int,
+) -> Recoder | None:
+    recipe = checked_recipe("quantize", scheme, rounding, overflow, random_bits, has_scale)
+    checked_offset("quantize", offset)
+    packings, dtypes, devices = zip(*outlines, strict=True)
+    check_types(
+        text,
+        [torch.empty(0, dtype=each, device="meta") for each in dtypes[1:]],
+        "quantize: prologue",
+    )
+    target = _target(text, packings[0], recipe, has_scale, float_zero_points)
+    lie_alike = all(each.order == packings[0].order for each in packings)
+    if target is None or not (lie_alike and _suit_one_kernel(packings, devices)):
+        return None
+    return recoder_of(text, packings, target, devices[0])
 
 
 def floats_of(
@@ -103,7 +200,8 @@ def floats_of(
         return getattr(torch, method)(*values, *numbers).to(dtype)
     text = _text_of_method(method, len(tensors), *numbers)
     (y,) = recode(text, arguments, Target(kernel_dtype(dtype)))
-    return y.permute(inverse(arguments[0].packing.order)).to(dtype)
+    y = y.permute(arguments[0].packing.places)
+    return y if y.dtype is dtype else y.to(dtype)
 
 
 def relu(q: QuantizedTensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Pools, pads and upsamples 8-bit activations. Each result keeps the memory format."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -17,29 +18,28 @@ def has_scales_along(packing: Packing, axes: Sequence[int]) -> bool:
     return any(packing.extents[axis] is not None for axis in axes)
 
 
-def _format_of(packing: Packing, spatial: int) -> Shape:
+@functools.lru_cache(maxsize=256)
+def _format_of(order: Shape, spatial: int) -> Shape:
     """Returns the order of a channels-last tensor if the channels lie innermost, else row-major."""
-    axes = tuple(range(len(packing.shape)))
+    axes = tuple(range(len(order)))
     channels = len(axes) - spatial - 1
-    is_last = packing.order[-1] == channels
+    is_last = order[-1] == channels
     return (*axes[:channels], *axes[channels + 1 :], channels) if is_last else axes
 
 
 def _order_for_growing(packing: Packing) -> Shape:
     """An axis of size 1 may lie anywhere, until it grows."""
     rank = len(packing.shape)
-    return _format_of(packing, rank - 2) if rank > 2 and 1 in packing.shape else packing.order
+    return _format_of(packing.order, rank - 2) if rank > 2 and 1 in packing.shape else packing.order
 
 
 def pool(q: QuantizedTensor, windows: Windows) -> Tensor:
     """Returns packed maxima, or plain averages."""
-    order = _format_of(q._packing, len(windows.taps))
+    order = _format_of(q._packing.order, len(windows.taps))
     source = in_order(q, order)
     assert isinstance(source, QuantizedTensor)
-    y = pool_codes(activation_of(source), windows)
-    if windows.dtype is not None:
-        return y.permute(inverse(order))
-    return with_codes(q, windows.packing(source._packing), y)
+    packing, y = pool_codes(activation_of(source), windows)
+    return with_codes(q, packing, y) if windows.dtype is None else y.permute(packing.places)
 
 
 def _bytes_of(q: QuantizedTensor) -> Tensor:
