@@ -42,6 +42,7 @@ struct Taps {
     // The commonest windows are too narrow to pay for a loop.
     visit(0);
     if (counts[2] < 2) return;
+    if (steps[2] <= 0) __builtin_unreachable();
     visit(steps[2]);
     if (counts[2] < 3) return;
     visit(2 * steps[2]);
@@ -92,10 +93,9 @@ class Maximum {
   // Reads each tap at source(row, offset). With padding, it leaves out those whose byte of `inside`
   // is 0. Any order will do, so a column at a time needs its mask only once.
   template <bool kIsPadded, class Source>
-  FB_INLINE Partial over(const Taps& taps, const uint8_t* inside, Source source) const {
+  FB_INLINE void add_all(Partial& most, const Taps& taps, const uint8_t* inside, Source source) const {
     // Under a step of 2, the keys in between are those of the next column.
     const bool takes_two = kStep == 2 && taps.steps[2] == 1;
-    Partial most{};
     int64_t offset = 0;
     for (int32_t left = taps.counts[2]; left > 0; left -= 1 + takes_two) {
       Partial column{};
@@ -109,7 +109,6 @@ class Maximum {
       }
       offset += taps.steps[2] + takes_two;
     }
-    return most;
   }
 
   template <class Divisors>
@@ -171,10 +170,9 @@ class Average {
     for (int part = 0; part < kParts; ++part) total.sums[part] += values_at(tap, part);
   }
 
-  // It takes what Maximum::over does, and adds in row-major order.
+  // It takes what Maximum::add_all does, and adds in row-major order.
   template <bool kIsPadded, class Source>
-  FB_INLINE Partial over(const Taps& taps, const uint8_t* inside, Source source) const {
-    Partial total{};
+  FB_INLINE void add_all(Partial& total, const Taps& taps, const uint8_t* inside, Source source) const {
     taps.for_each_row([&](const uint8_t* row) FB_LAMBDA {
       taps.for_each_column([&](int64_t offset) FB_LAMBDA {
         const uint8_t* const tap = source(row, offset);
@@ -186,7 +184,6 @@ class Average {
         }
       });
     });
-    return total;
   }
 
   // divisors(lane) gives those of the windows from that one on.

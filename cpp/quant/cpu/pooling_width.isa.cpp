@@ -86,7 +86,8 @@ class WidthPooler {
           return row + offset;
         };
         const uint8_t* const inside = job.inside + w * kStep;
-        const Partial partial = reduce.template over<kIsPadded>(taps, inside, source);
+        Partial partial{};
+        reduce.template add_all<kIsPadded>(partial, taps, inside, source);
         reduce.finish(partial, divisors_of(job, lines, line, w), out + w * bytes);
       }
     }
@@ -116,7 +117,8 @@ class WidthPooler {
           const int64_t index = row - job.codes + w * kStep + offset - p.slides[2].padding;
           return readable(job.codes, elements, index, copy);
         };
-        const Partial partial = reduce.template over<true>(taps, job.inside + w * kStep, source);
+        Partial partial{};
+        reduce.template add_all<true>(partial, taps, job.inside + w * kStep, source);
         float results[kCount];
         reduce.finish(partial, divisors_of(job, lines, line, w), results);
         const int64_t result = lines.first_result + line * width + w;

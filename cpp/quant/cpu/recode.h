@@ -33,7 +33,7 @@ struct Pass {
   // The remaining fields serve only a result of integers.
   bool has_floor, has_ceiling;
   float floor, ceiling;
-  bool is_bounded;  // Every quotient is finite, and fits an int32.
+  bool is_bounded;  // The terms are integers under moderate scales, and every quotient fits an int32.
 };
 
 struct StripLoops {

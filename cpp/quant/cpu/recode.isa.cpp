@@ -51,6 +51,15 @@ FB_INLINE Floats floats_at(const uint8_t* codes) {
   return magnitude(value) > 448 ? not_a_number<Floats>() : value;
 }
 
+// GCC would load the vector again for each use, which costs Zen 5 a tenth of its speed.
+FB_INLINE Floats load_once(const float* from) {
+  Floats x = load<Floats>(from);
+#if defined(__AVX512F__)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 // This is one group of a strip.
 struct Place {
   const Strip& strip;
@@ -69,15 +78,16 @@ struct Place {
   template <class Visit, class... Float>
   FB_INLINE void for_each(Visit visit, const Float*... tables) const {
     if (strip.cycle) {
-      FB_EACH_VECTOR(v) visit(v, load<Floats>(tables + entry + v * kLanes)...);
+      FB_EACH_VECTOR(v) visit(v, load_once(tables + entry + v * kLanes)...);
     } else {
       FB_EACH_VECTOR(v) visit(v, splat<Floats>(*tables)...);
     }
   }
 };
 
+template <bool kIsInteger>
 FB_INLINE void load_unscaled(const Codec& element, const uint8_t* codes, Group& values) {
-  if (__builtin_expect(element.kind == Kind::kInteger, true)) {
+  if (kIsInteger || element.kind == Kind::kInteger) {
     if (element.is_signed) {
       FB_EACH_VECTOR(v) values[v] = integers_at<true>(codes + v * kLanes);
     } else {
@@ -93,7 +103,7 @@ FB_INLINE void load_unscaled(const Codec& element, const uint8_t* codes, Group& 
 // Decodes one group under any scales.
 __attribute__((noinline)) void decode_carefully(Place at, int64_t i, Group& values) {
   const Strip& x = at.strip;
-  load_unscaled(*x.element, x.codes + i, values);
+  load_unscaled<false>(*x.element, x.codes + i, values);
   for (int v = 0; v < kVectors; ++v) {
     const Affine<Floats> affine{at.entries(x.scales, v), at.entries(x.zeros, v)};
     values[v] = keep_finite(apply_scale(x.zero_point, values[v], affine),
@@ -101,17 +111,18 @@ __attribute__((noinline)) void decode_carefully(Place at, int64_t i, Group& valu
   }
 }
 
+template <bool kIsBounded>
 FB_INLINE void decode_group(Place at, int64_t i, Group& values) {
   const Strip& x = at.strip;
   prefetch_group<1>(x.codes, i + kAhead);
-  if (__builtin_expect(!x.are_moderate, false)) {
+  if (!kIsBounded && __builtin_expect(!x.are_moderate, false)) {
     // A call takes a copy, so that the group itself can stay in registers.
     Group copy;
     decode_carefully(at, i, copy);
     FB_EACH_VECTOR(v) values[v] = copy[v];
     return;
   }
-  load_unscaled(*x.element, x.codes + i, values);
+  load_unscaled<kIsBounded>(*x.element, x.codes + i, values);
   if (x.zero_point != ZeroPoint::kNone) {
     at.for_each([&](int v, Floats zero) FB_LAMBDA { values[v] -= zero; }, x.zeros);
   }
@@ -173,13 +184,13 @@ FB_INLINE Ints nearest_bytes(const Floats* x, bool is_signed) {
 #endif
 }
 
-enum class Sink { kFloats, kIntegers, kMinifloats };
+enum class Sink { kFloats, kBoundedIntegers, kIntegers, kMinifloats };
 
 // `element` is the result's, with all that is known of it as constants.
 template <Sink kSink>
 FB_INLINE void encode_group(const Pass& pass, const Codec& element, Place at, int64_t i,
                             Group& values) {
-  constexpr bool kIsInteger = kSink == Sink::kIntegers;
+  constexpr bool kIsInteger = kSink != Sink::kMinifloats, kIsBounded = kSink == Sink::kBoundedIntegers;
   using L = Lanes<Floats>;
   const Strip& y = at.strip;
   uint8_t* const codes = y.codes + i;
@@ -194,8 +205,7 @@ FB_INLINE void encode_group(const Pass& pass, const Codec& element, Place at, in
   at.for_each([&](int v, Floats scale, Floats inverse)
                   FB_LAMBDA { t[v] = quotient<!kIsInteger>(values[v], scale, inverse); },
               y.scales, y.inverses);
-  const bool is_bounded = kIsInteger && pass.is_bounded;
-  if (!is_bounded && __builtin_expect(!y.are_ordinary || !are_finite(t), false)) {
+  if (!kIsBounded && __builtin_expect(!y.are_ordinary || !are_finite(t), false)) {
     Group copy;
     FB_EACH_VECTOR(v) copy[v] = values[v];
     return encode_carefully(at, i, copy);
@@ -207,7 +217,7 @@ FB_INLINE void encode_group(const Pass& pass, const Codec& element, Place at, in
       }
       at.for_each([&](int v, Floats zero) FB_LAMBDA { t[v] += zero; }, y.zeros);
     }
-    if (!is_bounded) {
+    if (!kIsBounded) {
       const Floats lowest = splat<Floats>(element.lowest), highest = splat<Floats>(element.highest);
       FB_EACH_VECTOR(v) t[v] = clamp(t[v], lowest, highest);
     }
@@ -222,7 +232,10 @@ FB_INLINE void encode_group(const Pass& pass, const Codec& element, Place at, in
 }
 
 template <int kTerms, Sink kSink>
-void run_as(const Pass& pass) {
+void run_as(const Pass& shared) {
+  // A store of bytes could change anything that is not local.
+  const Pass pass = shared;
+  constexpr bool kIsBounded = kSink == Sink::kBoundedIntegers;
   Codec element{};
   if (kSink != Sink::kFloats) element = *pass.result.element;
   element.bits = 8, element.fraction = 0;
@@ -233,11 +246,11 @@ void run_as(const Pass& pass) {
     if constexpr (kTerms == 0) {
       FB_EACH_VECTOR(v) values[v] = load<Floats>(pass.floats + i + v * kLanes);
     } else {
-      decode_group(first, i, values);
+      decode_group<kIsBounded>(first, i, values);
       first.advance();
     }
     if constexpr (kTerms == 2) {
-      decode_group(second, i, others);
+      decode_group<kIsBounded>(second, i, others);
       second.advance();
       FB_EACH_VECTOR(v) values[v] += others[v];
     }
@@ -261,6 +274,7 @@ FB_INLINE void run_into(const Pass& pass) {
 
 void run_pass(const Pass& pass) {
   if (!pass.result.element) return run_into<Sink::kFloats>(pass);
+  if (pass.is_bounded) return run_into<Sink::kBoundedIntegers>(pass);
   if (pass.result.element->kind == Kind::kInteger) return run_into<Sink::kIntegers>(pass);
   run_into<Sink::kMinifloats>(pass);
 }
