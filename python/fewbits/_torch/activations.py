@@ -156,8 +156,9 @@ def _windows_of(name: str, options: Sequence[Any], shape: Shape, dtype: torch.dt
 
 
 def _pool(q: QuantizedTensor, name: str, *given: Any) -> Tensor:
-    options = tuple(tuple(each) if isinstance(each, list) else each for each in given)
-    packing, dtype = q._packing, q.dtype
+    options = tuple([tuple(each) if isinstance(each, list) else each for each in given])
+    with torch._C.DisableTorchFunctionSubclass():
+        packing, dtype = q._packing, q.dtype
     try:
         windows = _windows_of(name, options, packing.shape, dtype)
     except TypeError:
