@@ -65,8 +65,8 @@ class Transposer {
       for (int64_t column = first; column < end; column += kSide) {
         for (int64_t row = block; row < std::min(block + kBlock, down.size); row += kSide) {
           const int64_t i = std::min(row, down.size - kSide), j = std::min(column, end - count);
-          layout::Square<Word>::transpose(from + i * from_pitch + j, from_pitch, to + j * to_pitch + i, to_pitch,
-                           count);
+          layout::Square<Word>::transpose(from + i * from_pitch + j, from_pitch,
+                                          to + j * to_pitch + i, to_pitch, count);
         }
       }
     }

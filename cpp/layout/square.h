@@ -14,8 +14,8 @@ class Square {
   static constexpr int64_t kSide = 16 / sizeof(Word);
 
   // It reads a whole square, and writes the first `count` rows.
-  static FB_INLINE void transpose(const Word* from, int64_t from_pitch, Word* to,
-                                         int64_t to_pitch, int64_t count) {
+  static FB_INLINE void transpose(const Word* from, int64_t from_pitch, Word* to, int64_t to_pitch,
+                                  int64_t count) {
     Row rows[kSide], next[kSide];
     FB_UNROLL
     for (int i = 0; i < kSide; ++i) std::memcpy(&rows[i], from + i * from_pitch, 16);

@@ -221,3 +221,12 @@ def test_refusals(choices, change, error, words):
     arguments = {"a": torch.ones(1, 4, 5, 5), "b": torch.ones(4, 4, 3, 3)}
     with pytest.raises(error, match=f"Conv: .*{words}"):
         Conv(**{"a": F32, "b": F32} | choices)(**arguments | change)
+
+
+@pytest.mark.parametrize(("operator", "axis"), [("fprop", 0), ("dgrad", 1)])
+def test_weights_with_row_scales_are_told_of_channel_scales(operator, axis):
+    options = {"operator": fb.conv.Operator[operator], "arch": 90}
+    kernel = fb.conv.Conv("int8", "int8:row", **options).kernel()
+    assert f"int8:axis{axis} has a scale for each output channel" in str(kernel)
+    verdict = fb.conv.Conv("int8", "int8:row", family="wgmma", **options).can_implement()
+    assert verdict.reason.endswith(f"b='int8:axis{axis}' works")

@@ -115,6 +115,7 @@ X, W = torch.ones(1, 4, 3, 3), torch.ones(4, 2, 1, 1)
         (lambda: fb.conv_transpose2d(X, W, None, 2, 0, 2), ValueError, "output_padding is"),
         (lambda: fb.conv_transpose2d(X, W, torch.ones(4)), ValueError, "bias has the shape"),
         (lambda: fb.conv_transpose2d(X, W, torch.ones(2).int()), TypeError, "bias is int32"),
+        (lambda: fb.conv2d(X, X, torch.ones(1).long()), TypeError, r"torch.int64.*bias.int\(\)"),
         (lambda: fb.conv2d(X, X, padding=((1, 2, 3), 0)), ValueError, "before, after"),
         (lambda: fb.conv2d(X, X, padding=(1, 1, 0, 0)), ValueError, "pair"),
         (lambda: fb.conv2d(X, X, padding=((0, -1), 0)), ValueError, "padding"),
@@ -131,3 +132,12 @@ def test_a_depthwise_one_takes_an_int32_bias_with_the_scales_of_its_input_channe
     floats = bias.double() * x.scale.item() * w.scale.flatten().repeat_interleave(2)
     expected = F.conv_transpose1d(wide(x), wide(w), floats, groups=4)
     assert_exact(fb.conv_transpose1d(x, w, bias, groups=4), expected)
+
+
+def test_a_grouped_weight_that_lies_as_the_kernels_want_is_not_said_to_be_copied():
+    x = fb.quantize(torch.randn(2, 5, 5, 8).movedim(-1, 1), "int8")
+    w = torch.randn(8, 4, 3, 3)
+    for weight, is_copied in ((w, True), (w.movedim(0, -1).contiguous().movedim(-1, 0), False)):
+        for each in (weight, fb.quantize(weight, "int8")):
+            found = fb.explain(fb.conv_transpose2d, x, each, groups=2)
+            assert ("weight is copied" in str(found)) == is_copied

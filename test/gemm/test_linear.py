@@ -296,3 +296,30 @@ def test_explain_says_why_no_faster_kernel(gpu):
     assert "copied at each call" in fb.explain(fb.linear, x[:, :250], w[:, :250])
     text = fb.explain(fb.matmul, x, random("int8:row", (256, 64), gpu, 1), activation="relu")
     assert text.startswith("widening") and "change within 64 elements of K" in text
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int8:row", "int4:axis0:zp"])
+def test_an_int32_bias_counts_in_the_units_of_the_sums(device, scheme):
+    x = fb.quantize(torch.randn(2, 3, 32, device=device), "uint8:zp")
+    w, other = (fb.quantize(torch.randn(n, 32, device=device), scheme) for n in (8, 4))
+    steps = torch.randint(-9999, 9999, (8,), dtype=torch.int32, device=device)
+    units = x.scale.item() * w.scale.double().flatten()
+    expected = fb.linear(x, w, (steps * units).float())
+    assert torch.equal(fb.linear(x, w, steps), expected)
+    assert torch.equal(torch.nn.functional.linear(x, w, steps), expected)
+    assert torch.equal(fb.linear(x, (other, w), (None, steps))[1], expected)
+    given = {"in_scheme": "uint8:zp", "in_scale": x.scale, "in_zero_point": x.zero_point}
+    assert torch.equal(fb.linear(x.dequantize(), w, steps, **given), expected)
+    assert torch.equal(fb.linear(x, w, steps[:1]), fb.linear(x, w, (steps[0] * units).float()))
+
+
+def test_an_integer_bias_that_has_no_units_is_refused():
+    x, steps = torch.randn(8, 32), torch.ones(8, dtype=torch.int32)
+    whole, rows, runs = (fb.quantize(x, scheme) for scheme in ("int8", "int8:row", "int8:16"))
+    for a, b in ((x, rows), (rows, rows), (whole, x), (whole, runs)):
+        with pytest.raises(TypeError, match="linear: bias is int32, which counts in units"):
+            fb.linear(a, b, steps)
+    with pytest.raises(TypeError, match=r"bias is torch.int64.*bias.int\(\)"):
+        fb.linear(whole, rows, steps.long())
+    with pytest.raises(ValueError, match=r"bias has the shape \(16,\)"):
+        fb.linear(whole, rows, steps.repeat(2))

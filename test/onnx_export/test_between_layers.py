@@ -152,6 +152,8 @@ def test_int32_biases_count_in_the_units_of_the_sums(export):
     w, turned = (fb.quantize(torch.randn(8, 4, 3, 3), f"int8:axis{axis}") for axis in (0, 1))
     bias = torch.randint(-9999, 9999, (8,), dtype=torch.int32)
 
+    rows = fb.quantize(torch.randn(8, 6), "int8:row")
+
     def function(x):
         q = fb.quantize(x, "uint8:zp", scale=0.03, zero_point=120)
         y = fb.conv2d(q, w, bias, groups=2, out_scheme="int8", out_scale=0.2)
@@ -163,6 +165,8 @@ def test_int32_biases_count_in_the_units_of_the_sums(export):
             fb.conv2d(summed, w, bias, groups=2),
             fb.conv2d(fb.quantize(x, "e4m3:none"), w, bias, groups=2),
             fb.conv_transpose2d(q, turned, bias, 2, groups=2),
+            fb.linear(q, rows, bias),
+            *fb.linear(q, (rows, rows), (None, bias)),
         ]
 
     x = torch.randn(2, 8, 7, 6)

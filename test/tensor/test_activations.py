@@ -91,6 +91,9 @@ POOLINGS = {
     "max 1d": ((2, 16, 75), lambda x: F.max_pool1d(x, 9, 2, 4, ceil_mode=True)),
     "max 3d": ((2, 8, 5, 4, 8), lambda x: F.max_pool3d(x, 3, 2, 1)),
     "max adaptive": ((2, 16, 7, 10), lambda x: F.adaptive_max_pool2d(x, (3, None))),
+    "max 3/2 dilated": ((2, 3, 9, 70), lambda x: F.max_pool2d(x, 3, 2, 1, 2)),
+    "max 4/2": ((3, 7, 6, 9), lambda x: F.max_pool2d(x, 4, 2, 2)),
+    "avg small planes": ((5, 27, 3, 3), lambda x: F.avg_pool2d(x, 3, 3, 1)),
     "avg 2": ((2, 80, 4, 80), torch.nn.AvgPool2d(2)),
     "avg 3/1": ((2, 5, 4, 72), lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)),
     "avg ceil": ((2, 36, 6, 10), lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True)),
@@ -117,6 +120,16 @@ def test_pooling(backend, name):
         for scheme in SCHEMES:
             check_pooling(name, scheme, is_last, backend)
         check_pooling(name, "uint8:zp", is_last, backend, seed=1, float_zeros=True)
+
+
+@pytest.mark.parametrize("name", ["max 3/2", "avg 2", "avg global"])
+def test_threads_pool_their_own_lines(backend, set_threads, name):
+    """A vector that passes a line's end must not overwrite the next task's results."""
+    set_threads(2)
+    q, function = activation("int8:axis1:zp", (3, 37, 45, 43), False), POOLINGS[name][1]
+    x = values(q)
+    expected = adaptive_average(x, (1, 1)) if name == "avg global" else function(x)
+    assert_same(function(q.to(backend)), expected, name.startswith("max"), q)
 
 
 def check_recoding(scheme, shape, is_last, device, target, signs=False):
@@ -152,6 +165,52 @@ def test_elementwise_functions(backend, scheme):
             assert_same(a, x.relu(), True)
             for target in ("uint8", "int8:axis1", "e4m3", "e5m2:axis1"):
                 check_recoding(scheme, shape, is_last, backend, target, signs=True)
+
+
+PROLOGUES = {
+    "sum": lambda a, b: a + b,
+    "twice the second": lambda a, b: b + b,
+    "relu6 of a sum": lambda a, b: F.relu6(a + b),
+    "floor": lambda a, b: (a + b).clamp(min=-0.7),
+    "ceiling": lambda a, b: b.clamp(max=1.3),
+    "huge floor": lambda a, b: (a + b).clamp(min=1e30),
+    "clamp of a product": lambda a, b: (a * b).clamp(-2, 3),
+}
+
+
+@pytest.mark.parametrize("name", PROLOGUES)
+def test_sums_and_clamps_round_as_their_floats_do(backend, name):
+    """The smallest scale makes quotients that no int32 holds."""
+    function = fb.Expression(PROLOGUES[name])
+    for shape, is_last in (((1, 70, 5, 5), True), ((1, 3, 31, 23), False)):
+        a = activation("uint8:zp", shape, is_last, signs=False)
+        b = activation("int8:axis1", shape, is_last, 1)
+        x, a, b = PROLOGUES[name](values(a), values(b)), a.to(backend), b.to(backend)
+        for scheme, scale, zero in (
+            ("int8", 0.05, None),
+            ("uint8", 1e-10, None),
+            ("int8[-100,100]", 0.01, None),
+            ("uint8:zp", 0.03, 99),
+        ):
+            given = {"scale": scale, "zero_point": zero}
+            found = fb.quantize(a, scheme, prologue=function, inputs=(b,), **given)
+            assert torch.equal(found.codes().cpu(), fb.quantize(x, scheme, **given).codes())
+
+
+def test_a_repeated_call_checks_its_numbers_and_follows_its_tensors():
+    q, scale = activation("int8:axis1", (2, 6, 5, 7)), torch.full((6,), 0.1)
+    for _ in range(2):
+        assert_same(
+            fb.quantize(q, "int8:axis1", scale=scale), encoded(values(q), "int8", scale), True
+        )
+        scale[3] *= 2
+        q.scale.mul_(3)
+    assert fb.quantize(q.half(), "int8:axis1", scale=scale).dtype == torch.float16
+    scale[5] = -1
+    with pytest.raises(ValueError, match="scale has an entry outside"):
+        fb.quantize(q, "int8:axis1", scale=scale)
+    with pytest.raises(TypeError, match="offset"):
+        fb.quantize(q, "int8", scale=0.1, offset=[0])
 
 
 def test_quotients_near_a_tie_round_as_a_division_does(backend):
@@ -305,6 +364,25 @@ def test_joining_and_flattening_keep_every_value(device):
     )
 
 
+@pytest.mark.parametrize("is_last", [True, False])
+def test_an_empty_batch_flattens_under_channel_scales(is_last):
+    q = activation("uint8:axis1:zp", (2, 6, 5, 7), is_last)
+    flat = q[:0].flatten(1)
+    assert_same(flat, torch.empty(0, 210), True)
+    assert flat.scheme == q.scheme and flat.scale.shape == (1, 210)
+
+
+def test_flattening_under_channel_scales_leaves_the_batch_dynamic():
+    class Flat(torch.nn.Module):
+        def forward(self, x):
+            return fb.quantize(x, "int8:axis1", scale=[0.1, 0.2]).flatten(1).dequantize()
+
+    sizes = ({0: torch.export.Dim("batch")},)
+    program = torch.export.export(Flat(), (torch.randn(3, 2, 3, 3),), dynamic_shapes=sizes)
+    x = torch.randn(11, 2, 3, 3)
+    assert torch.equal(program.module()(x), Flat()(x))
+
+
 def test_odd_tensors(device):
     q = activation("int8", (2, 6, 5, 7))
     for part in (lambda x: x[:0], lambda x: x[1], lambda x: x[:, 1:4, ::2], lambda x: x.mT):
@@ -437,7 +515,9 @@ def test_from_torchs_quantized_tensors():
         for q in (fb.from_codes(own), fb.from_codes(own, scheme)):
             assert q.scheme == fb.scheme(scheme) and q.stride() == own.stride()
             assert torch.equal(q.dequantize(), own.dequantize())
-    with pytest.raises(ValueError, match="scheme is int4"):
+    with pytest.raises(
+        ValueError, match=r"scheme is int4.*axis 1.*int8:axis1:zp: leave scheme out"
+    ):
         fb.from_codes(own, "int4")
     with pytest.raises(ValueError, match="its own scales"):
         fb.from_codes(own, scale=1.0)

@@ -52,28 +52,31 @@ void pool(const Pooling& pooling, const Activation& x, int threads) {
   const auto inside = slides ? inside_of(pooling, windows[2]) : std::vector<uint8_t>();
   const auto divisors = slides ? divisors_of(pooling, windows[2]) : std::vector<float>();
   const int64_t rows = windows[1][windows[1].size() / 2].count;
-  const PoolingJob job{pooling,
-                       x.element(),
-                       nan_codes_of(x.element()),
-                       operands.codes,
-                       operands.output,
-                       operands.output_type,
-                       {windows[0].data(), windows[1].data(), windows[2].data()},
-                       kPoolingLead + rows * pooling.sizes[2] * pooling.inner,
-                       x.period(),
-                       channels,
-                       table.scales,
-                       table.zeros,
-                       flips.data(),
-                       table.are_moderate && !operands.float_zero_points,
-                       std::min(windows[2].front().count, windows[2].back().count) < pooling.slides[2].taps, inside.data(),
-                       divisors.data()};
+  const PoolingJob job{
+      pooling,
+      x.element(),
+      nan_codes_of(x.element()),
+      operands.codes,
+      operands.output,
+      operands.output_type,
+      {windows[0].data(), windows[1].data(), windows[2].data()},
+      kPoolingLead + rows * pooling.sizes[2] * pooling.inner,
+      x.period(),
+      channels,
+      table.scales,
+      table.zeros,
+      flips.data(),
+      table.are_moderate && !operands.float_zero_points,
+      std::min(windows[2].front().count, windows[2].back().count) < pooling.slides[2].taps,
+      inside.data(),
+      divisors.data()};
   const int64_t work = std::max(pooling.elements(), pooling.results());
   if (pooling.inner == 1 && !slides && pooling.outer >= kLeastPlanes) {
     return share_out(threads, pooling.outer, work / pooling.outer, kLeastPlanes,
                      [&](int64_t first, int64_t end, int) { pool_across_planes(job, first, end); });
   }
-  const PoolLines loop = slides ? FB_ACTIVE_ISA(kPoolAlongWidth) : FB_ACTIVE_ISA(kPoolAlongChannels);
+  const PoolLines loop =
+      slides ? FB_ACTIVE_ISA(kPoolAlongWidth) : FB_ACTIVE_ISA(kPoolAlongChannels);
   const int64_t lines = pooling.outer * pooling.pooled_sizes[0] * pooling.pooled_sizes[1];
   share_out(threads, lines, ceil_div(work, lines), 1,
             [&](int64_t first, int64_t end, int) { loop(job, first, end); });

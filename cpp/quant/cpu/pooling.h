@@ -26,9 +26,10 @@ struct PoolingJob {
   const float *scales, *zeros;
   const uint8_t* flips;  // These have all bits set where the scale is negative.
   bool is_usual;         // No value needs keep_finite, and the zero points are integers.
-  // Only the loop along the width reads these. 
+  // Only the loop along the width reads these.
   bool is_padded;  // Some window reaches past an end of its row.
-  const uint8_t* inside;  // It has a byte for each place of a padded row, which is 0 outside the row.
+  const uint8_t*
+      inside;  // It has a byte for each place of a padded row, which is 0 outside the row.
   const float* column_divisors;  // These are the width's factors of each result's divisor.
 };
 

@@ -15,10 +15,12 @@ __attribute__((noinline)) void pool_lines(const PoolingJob& shared, int64_t firs
   Taps taps{};
   taps.steps[0] = p.slides[0].dilation * (p.sizes[1] * row);
   taps.steps[1] = p.slides[1].dilation * row, taps.steps[2] = p.slides[2].dilation * p.inner;
-  // Memory is quickest in one stream, so the codes are fetched in their own order, some at each tap.
+  // Memory is quickest in one stream, so the codes are fetched in their own order, some at each
+  // tap.
   const double per_result = double(p.elements()) / p.results();
   int64_t most_taps = 1;
-  for (int axis = 0; axis < 3; ++axis) most_taps *= job.windows[axis][p.pooled_sizes[axis] / 2].count;
+  for (int axis = 0; axis < 3; ++axis)
+    most_taps *= job.windows[axis][p.pooled_sizes[axis] / 2].count;
   const int64_t pace = kCount * per_result / most_taps + 0.99;
   for_each_run(job, first, end, [&](const Lines& lines) FB_LAMBDA {
     char* out = static_cast<char*>(job.output) + lines.first_result * bytes;

@@ -1,5 +1,5 @@
-// These take the maxima and the averages of kCount windows at once, whose taps lie kStep codes apart.
-// Only the *.isa.cpp files of pooling include this.
+// These take the maxima and the averages of kCount windows at once, whose taps lie kStep codes
+// apart. Only the *.isa.cpp files of pooling include this.
 #pragma once
 
 #include <type_traits>
@@ -42,6 +42,7 @@ struct Taps {
     // The commonest windows are too narrow to pay for a loop.
     visit(0);
     if (counts[2] < 2) return;
+    // Knowing that no later tap is at 0 spares a visitor its tests for the first.
     if (steps[2] <= 0) __builtin_unreachable();
     visit(steps[2]);
     if (counts[2] < 3) return;
@@ -49,6 +50,9 @@ struct Taps {
     for (int32_t w = 3; w < counts[2]; ++w) visit(w * steps[2]);
   }
 };
+
+// A store that misses holds up all those behind it, so its line is fetched this many bytes ahead.
+static constexpr int kStoreLead = 2048;
 
 FB_INLINE void prefetch_past(const uint8_t* tap, int64_t lead) {
   // The address is an integer, since it may lie past the tensor's end.
@@ -93,7 +97,8 @@ class Maximum {
   // Reads each tap at source(row, offset). With padding, it leaves out those whose byte of `inside`
   // is 0. Any order will do, so a column at a time needs its mask only once.
   template <bool kIsPadded, class Source>
-  FB_INLINE void add_all(Partial& most, const Taps& taps, const uint8_t* inside, Source source) const {
+  FB_INLINE void add_all(Partial& most, const Taps& taps, const uint8_t* inside,
+                         Source source) const {
     // Under a step of 2, the keys in between are those of the next column.
     const bool takes_two = kStep == 2 && taps.steps[2] == 1;
     int64_t offset = 0;
@@ -113,6 +118,7 @@ class Maximum {
 
   template <class Divisors>
   FB_INLINE void finish(const Partial& most, Divisors, void* out) const {
+    prefetch_past(static_cast<uint8_t*>(out), kStoreLead);
     FB_UNROLL
     for (int i = 0; i < kStep; ++i) {
       const Codes keys = most.keys[i];
@@ -172,7 +178,8 @@ class Average {
 
   // It takes what Maximum::add_all does, and adds in row-major order.
   template <bool kIsPadded, class Source>
-  FB_INLINE void add_all(Partial& total, const Taps& taps, const uint8_t* inside, Source source) const {
+  FB_INLINE void add_all(Partial& total, const Taps& taps, const uint8_t* inside,
+                         Source source) const {
     taps.for_each_row([&](const uint8_t* row) FB_LAMBDA {
       taps.for_each_column([&](int64_t offset) FB_LAMBDA {
         const uint8_t* const tap = source(row, offset);
@@ -226,8 +233,7 @@ class Average {
 
   FB_INLINE void write(void* out, int index, Floats y) const {
     const FloatType type = job_.output_type;
-    // A store that misses holds up all those behind it.
-    prefetch_past(static_cast<uint8_t*>(out), 2048 + 4 * index);
+    prefetch_past(static_cast<uint8_t*>(out), kStoreLead + 4 * index);
     if (type == FloatType::kFloat32) return store(static_cast<float*>(out) + index, y);
     store(static_cast<uint16_t*>(out) + index,
           type == FloatType::kFloat16 ? narrow_float16(y) : to_halves(to_bfloat16(y)));
@@ -238,12 +244,14 @@ class Average {
   Affine<F> affine_[kParts];
 };
 
-// These name a reduction apart from the shape of its vectors.
+// These name a reduction apart from its count of windows. Along the channels that is the widest of
+// three that fits, and along a row it is kRow or half of that.
 template <bool kIsInteger>
 struct Maxima {
   template <int kCount, int kStep = 1>
   using Of = Maximum<kIsInteger, kCount, kStep>;
   static constexpr int kWidest = 4 * kLanes, kWide = 16, kNarrow = 8, kRow = kWidest;
+  static constexpr bool kIsCommon = kIsInteger;
 };
 
 template <Decoding kDecoding>
@@ -252,6 +260,7 @@ struct Averages {
   using Of = Average<kDecoding, kCount, kStep>;
   // A sum is one chain, so several vectors must be in flight.
   static constexpr int kWidest = 4 * kLanes, kWide = 2 * kLanes, kNarrow = kLanes, kRow = kWide;
+  static constexpr bool kIsCommon = kDecoding == Decoding::kUsualIntegers;
 };
 
 // Calls run(reduction) with the one that the job needs.

@@ -1,5 +1,5 @@
-// Pools 8-bit codes that have no inner axis, under windows that no vector can follow along the width.
-// A group of planes is transposed in cache, and its planes then serve as channels.
+// Pools 8-bit codes that have no inner axis, under windows that no vector can follow along the
+// width. A group of planes is transposed in cache, and its planes then serve as channels.
 #include <vector>
 
 #include "layout/square.h"
@@ -38,7 +38,8 @@ void pool_across_planes(const PoolingJob& job, int64_t first, int64_t end) {
   const Pooling& p = job.pooling;
   const PoolLines loop = FB_ACTIVE_ISA(kPoolAlongChannels);
   const int64_t plane = p.elements() / p.outer, results = p.results() / p.outer;
-  const int64_t lines = results / p.pooled_sizes[2], bytes = p.averages ? bytes_of(job.output_type) : 1;
+  const int64_t lines = results / p.pooled_sizes[2],
+                bytes = p.averages ? bytes_of(job.output_type) : 1;
   // A group of large planes is small, so that it stays in L2.
   const int64_t most = plane <= 4096 ? kPlaneGroup : kSide;
   const int64_t readable = lesser(end, p.outer - (kSide - 1) / plane);
@@ -68,8 +69,9 @@ void pool_across_planes(const PoolingJob& job, int64_t first, int64_t end) {
     group.output = results == 1 ? out : pooled.data();
     loop(group, 0, lines);
     if (results == 1) continue;
-    (bytes == 1 ? transpose_results<1> : bytes == 2 ? transpose_results<2> : transpose_results<4>)(
-        pooled.data(), results, count, out);
+    (bytes == 1   ? transpose_results<1>
+     : bytes == 2 ? transpose_results<2>
+                  : transpose_results<4>)(pooled.data(), results, count, out);
   }
   loop(job, first * lines, end * lines);
 }

@@ -1,6 +1,7 @@
 // Pools 8-bit codes that have no inner axis, with the lanes of a vector along the width. The stride
 // is 1 or 2. A vector may pass a row's ends: a mask takes out the taps that lie in the padding, and
 // the next lines overwrite the results that lie past the end.
+#include "quant/cpu/batch.h"
 #include "quant/cpu/pooling_lanes.h"
 
 namespace fewbits::quant::cpu::FEWBITS_ISA {
@@ -15,8 +16,18 @@ class WidthPooler {
 
  public:
   __attribute__((noinline)) static void run(const PoolingJob& job, int64_t first, int64_t end) {
-    const int64_t end_result = end * job.pooling.pooled_sizes[2];
+    const Pooling& p = job.pooling;
+    const int64_t width = p.pooled_sizes[2], end_result = end * width;
+    // No vector reads further than this from the start of a run's first plane.
+    const int64_t reach =
+        p.elements() / p.outer + int64_t{p.slides[2].taps} * p.slides[2].dilation + kLoaded;
+    const int64_t last_start = p.elements() - reach;
     for_each_run(job, first, end, [&](const Lines& lines) FB_LAMBDA {
+      const int64_t start = lines.plane - job.codes;
+      if (start >= p.slides[2].padding && start <= last_start &&
+          lines.first_result + lines.count * width + kCount <= end_result) {
+        return pool(job, lines, 0, lines.count);
+      }
       const auto is_near_an_end = [&](int64_t line) FB_LAMBDA {
         return passes_an_end(job, lines, line, end_result);
       };
@@ -24,11 +35,11 @@ class WidthPooler {
       while (from < to && is_near_an_end(from)) ++from;
       while (from < to && is_near_an_end(to - 1)) --to;
       // Dilation may let a line in between reach further than its neighbours.
-      for (int64_t i = from; i < to && job.pooling.slides[1].dilation > 1; ++i) {
+      for (int64_t i = from; i < to && p.slides[1].dilation > 1; ++i) {
         if (is_near_an_end(i)) from = i + 1;
       }
       if (from > 0) pool_carefully(job, lines, 0, from, end_result);
-      job.is_padded ? pool<true>(job, lines, from, to) : pool<false>(job, lines, from, to);
+      pool(job, lines, from, to);
       if (to < lines.count) pool_carefully(job, lines, to, lines.count, end_result);
     });
   }
@@ -65,9 +76,22 @@ class WidthPooler {
     return [=](int lane) FB_LAMBDA { return factor * load<Floats>(columns + lane); };
   }
 
-  template <bool kIsPadded>
-  __attribute__((noinline)) static void pool(const PoolingJob& shared, const Lines& shared_lines,
-                                             int64_t from, int64_t to) {
+  // The commonest windows have too few taps to pay for the loops over them.
+  static FB_INLINE void pool(const PoolingJob& job, const Lines& lines, int64_t from, int64_t to) {
+    if constexpr (Reduction::kIsCommon && kIsTuned) {
+      const Slide& slide = job.pooling.slides[2];
+      if (lines.depth.count == 1 && slide.dilation == 1) {
+        if (slide.taps == 2 && !job.is_padded) return pool_as<false, 2>(job, lines, from, to);
+        if (slide.taps == 3) return pool_as<true, 3>(job, lines, from, to);
+      }
+    }
+    job.is_padded ? pool_as<true>(job, lines, from, to) : pool_as<false>(job, lines, from, to);
+  }
+
+  // If kColumns is not 0, a window is flat and has that many neighbouring columns.
+  template <bool kIsPadded, int kColumns = 0>
+  __attribute__((noinline)) static void pool_as(const PoolingJob& shared, const Lines& shared_lines,
+                                                int64_t from, int64_t to) {
     // A store of bytes could change anything that is not local.
     const PoolingJob job = shared;
     const Lines lines = shared_lines;
@@ -76,6 +100,7 @@ class WidthPooler {
     char* out = static_cast<char*>(job.output) + (lines.first_result + from * width) * bytes;
     for (int64_t line = from; line < to; ++line, out += width * bytes) {
       Taps taps = taps_of(job, lines, line);
+      if (kColumns) taps.counts[0] = 1, taps.counts[2] = kColumns, taps.steps[2] = 1;
       if (kIsPadded) taps.first -= job.pooling.slides[2].padding;
       for (int64_t w = 0; w < width; w += kCount, taps.first += kLoaded) {
         const auto source = [&](const uint8_t* row, int64_t offset) FB_LAMBDA {
@@ -129,14 +154,17 @@ class WidthPooler {
   }
 };
 
+template <class Reduction, int kCount>
+FB_INLINE PoolLines loop_for(const PoolingJob& job) {
+  return job.pooling.slides[2].stride == 1 ? WidthPooler<Reduction, kCount, 1>::run
+                                           : WidthPooler<Reduction, kCount, 2>::run;
+}
+
 void pool_along_width(const PoolingJob& job, int64_t first, int64_t end) {
   with_reduction(job, [&](auto reduction) FB_LAMBDA {
     using R = decltype(reduction);
     const bool is_wide = job.pooling.pooled_sizes[2] > R::kRow / 2;
-    if (job.pooling.slides[2].stride == 1) {
-      return (is_wide ? WidthPooler<R, R::kRow, 1>::run : WidthPooler<R, R::kRow / 2, 1>::run)(job, first, end);
-    }
-    (is_wide ? WidthPooler<R, R::kRow, 2>::run : WidthPooler<R, R::kRow / 2, 2>::run)(job, first, end);
+    (is_wide ? loop_for<R, R::kRow>(job) : loop_for<R, R::kRow / 2>(job))(job, first, end);
   });
 }
 

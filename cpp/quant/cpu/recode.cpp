@@ -95,8 +95,17 @@ class Cutter {
 
   // A strip of under kStripMultiple elements has a copy of its codes.
   Strip strip_at(int64_t first, int64_t count) {
-    Strip strip{&x_.element(), &x_.recipe->scaling, x_.recipe->scaling.zero_point, x_.operands.codes + first, table_.scales,
-                table_.zeros, table_.inverses, 0, 0, table_.are_moderate, table_.are_ordinary};
+    Strip strip{&x_.element(),
+                &x_.recipe->scaling,
+                x_.recipe->scaling.zero_point,
+                x_.operands.codes + first,
+                table_.scales,
+                table_.zeros,
+                table_.inverses,
+                0,
+                0,
+                table_.are_moderate,
+                table_.are_ordinary};
     if (count < kStripMultiple) {
       std::copy_n(strip.codes, count, tail_);
       strip.codes = tail_;
@@ -111,8 +120,8 @@ class Cutter {
     for (const float** entries : {&strip.scales, &strip.zeros, &strip.inverses}) {
       *entries += channel;
       if (head >= count) continue;
-      stages_.repeat(*entries, head, std::min<int64_t>(period_, kStrip), round_up(count, kStripMultiple),
-                     buffer->floats);
+      stages_.repeat(*entries, head, std::min<int64_t>(period_, kStrip),
+                     round_up(count, kStripMultiple), buffer->floats);
       *entries = buffer++->floats, strip.cycle = kStrip;
     }
     return strip;

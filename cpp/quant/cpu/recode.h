@@ -33,7 +33,8 @@ struct Pass {
   // The remaining fields serve only a result of integers.
   bool has_floor, has_ceiling;
   float floor, ceiling;
-  bool is_bounded;  // The terms are integers under moderate scales, and every quotient fits an int32.
+  bool is_bounded;  // The terms are integers under moderate scales, and every quotient fits an
+                    // int32.
 };
 
 struct StripLoops {

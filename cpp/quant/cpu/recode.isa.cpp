@@ -106,8 +106,8 @@ __attribute__((noinline)) void decode_carefully(Place at, int64_t i, Group& valu
   load_unscaled<false>(*x.element, x.codes + i, values);
   for (int v = 0; v < kVectors; ++v) {
     const Affine<Floats> affine{at.entries(x.scales, v), at.entries(x.zeros, v)};
-    values[v] = keep_finite(apply_scale(x.zero_point, values[v], affine),
-                               values[v], affine.scale, largest_float(FloatType::kFloat32));
+    values[v] = keep_finite(apply_scale(x.zero_point, values[v], affine), values[v], affine.scale,
+                            largest_float(FloatType::kFloat32));
   }
 }
 
@@ -135,7 +135,7 @@ __attribute__((noinline)) void encode_carefully(Place at, int64_t i, const Group
   Ints codes[kVectors / kParts][kParts];
   for (int v = 0; v < kVectors; ++v) {
     codes[v / kParts][v % kParts] = encode_value(*y.element, *y.scaling, values[v],
-                               {at.entries(y.scales, v), at.entries(y.zeros, v)});
+                                                 {at.entries(y.scales, v), at.entries(y.zeros, v)});
   }
   FB_EACH_BATCH(v) store(y.codes + i + v * kLanes, join_bytes(codes[v / kParts]));
 }
@@ -190,7 +190,8 @@ enum class Sink { kFloats, kBoundedIntegers, kIntegers, kMinifloats };
 template <Sink kSink>
 FB_INLINE void encode_group(const Pass& pass, const Codec& element, Place at, int64_t i,
                             Group& values) {
-  constexpr bool kIsInteger = kSink != Sink::kMinifloats, kIsBounded = kSink == Sink::kBoundedIntegers;
+  constexpr bool kIsInteger = kSink != Sink::kMinifloats,
+                 kIsBounded = kSink == Sink::kBoundedIntegers;
   using L = Lanes<Floats>;
   const Strip& y = at.strip;
   uint8_t* const codes = y.codes + i;

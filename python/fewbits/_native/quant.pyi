@@ -30,6 +30,7 @@ __all__: list[str] = [
     "convert_levels",
     "dequantize",
     "fake_quantize",
+    "has_entry_outside",
     "min_max",
     "pool",
     "quantize",
@@ -231,6 +232,11 @@ def fake_quantize(
     is_fresh: bool,
     recording: fewbits._native.runtime.Stream | None,
 ) -> None: ...
+def has_entry_outside(
+    numbers: typing.Any,
+    least: typing.SupportsFloat | typing.SupportsIndex,
+    most: typing.SupportsFloat | typing.SupportsIndex,
+) -> bool: ...
 def min_max(
     x: typing.Any, out: typing.Any, recording: fewbits._native.runtime.Stream | None
 ) -> None: ...
