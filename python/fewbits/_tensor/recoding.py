@@ -80,14 +80,9 @@ def kernel_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def _suit_one_kernel(packings: Sequence[Packing], devices: Sequence[torch.device]) -> bool:
     first = packings[0]
-    for packing, device in zip(packings, devices, strict=True):
-        if (
-            not is_activation(packing.scheme)
-            or packing.shape != first.shape
-            or device != devices[0]
-        ):
-            return False
-    return len(packings) <= MOST_RECODED_ARGUMENTS and has_elements(first)
+    if not all(is_activation(each.scheme) and each.shape == first.shape for each in packings):
+        return False
+    return len(packings) <= MOST_RECODED_ARGUMENTS and len({*devices}) == 1 and has_elements(first)
 
 
 def _arguments(tensors: Sequence[object]) -> list[Activation] | None:
@@ -102,18 +97,18 @@ def _arguments(tensors: Sequence[object]) -> list[Activation] | None:
 def _target(
     text: str, x: Packing, recipe: Recipe, has_scale: bool, float_zero_points: bool | None
 ) -> Target | None:
-    """Returns None unless one pass can quantize so. The last argument is None with no zeros."""
+    """Returns None unless one pass can quantize so. `_kinds_of` gives the last two arguments."""
     program = lowered(text)
     is_elementwise = len(program.results) == 1 and not program.reads_rows
-    if not (
-        is_elementwise and writes_activations(recipe, has_scale, float_zero_points is not None)
-    ):
+    has_zero_point = float_zero_points is not None
+    if not (is_elementwise and writes_activations(recipe, has_scale, has_zero_point)):
         return None
     packing = packing_of(recipe.scheme, x.shape, x.order, bool(float_zero_points))
     return Target(None, packing, recipe.overflow)
 
 
 def _kinds_of(given: Given) -> tuple[bool, bool | None]:
+    """Says whether a scale is given, and whether the zero points are floats, if any are given."""
     return given.scale is not None, None if given.zero_point is None else is_float(given.zero_point)
 
 
@@ -177,11 +172,8 @@ def _planned(
     recipe = checked_recipe("quantize", scheme, rounding, overflow, random_bits, has_scale)
     checked_offset("quantize", offset)
     packings, dtypes, devices = zip(*outlines, strict=True)
-    check_types(
-        text,
-        [torch.empty(0, dtype=each, device="meta") for each in dtypes[1:]],
-        "quantize: prologue",
-    )
+    inputs = [torch.empty(0, dtype=each, device="meta") for each in dtypes[1:]]
+    check_types(text, inputs, "quantize: prologue")
     target = _target(text, packings[0], recipe, has_scale, float_zero_points)
     lie_alike = all(each.order == packings[0].order for each in packings)
     if target is None or not (lie_alike and _suit_one_kernel(packings, devices)):

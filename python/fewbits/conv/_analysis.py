@@ -171,12 +171,12 @@ class Analyst:
                 ) from None
 
     def _scheme_for_filters(self) -> Scheme | None:
-        """Returns what a weight's `row` means for a matrix, which is how it is usually meant."""
+        """For a weight with a scale per `row`, returns the scheme with one per output channel."""
         b = self.call.b
-        is_rowwise = isinstance(b, QuantizedTensor) and b.scheme.block == "row"
-        if not is_rowwise or self.task.operator == "wgrad":
+        axis = {"fprop": 0, "dgrad": 1}.get(self.task.operator)
+        if not isinstance(b, QuantizedTensor) or b.scheme.block != "row" or axis is None:
             return None
-        return with_finest_block(b.scheme, f"axis{int(self.task.operator == 'dgrad')}", -1)
+        return with_finest_block(b.scheme, f"axis{axis}", -1)
 
     def _as_floats(self, role: str, reason: str) -> Staged:
         if role_of(role) != "c" and is_tensor_core(self.product.accumulator):
