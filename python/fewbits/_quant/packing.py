@@ -322,6 +322,10 @@ class Packing:
         types["codes"] = BufferType(self.codes_shape, torch.uint8)
         return {name: types[name] for name in Buffers._fields if name in types}
 
+    @functools.cached_property
+    def buffer_shapes(self) -> list[Shape]:
+        return [kind.shape for kind in self.buffer_types.values()]
+
     def _buffer_type(self, grid: Grid) -> BufferType:
         if grid.buffer == "zero_points" and self.float_zero_points:
             return BufferType((grid.blocks,), torch.float32)

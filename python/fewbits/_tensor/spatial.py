@@ -1,12 +1,11 @@
 """Pools, pads and upsamples 8-bit activations. Each result keeps the memory format."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import torch
 
 from .._quant import Packing, Shape, inverse, packing_of
-from .._quant.activations import Windows, pool as pool_codes
+from .._quant.activations import Windows, pool as pool_codes, pooler_of
 from .recoding import activation_of, with_codes
 from .reordering import in_order
 from .tensor import QuantizedTensor, zero_point_of
@@ -18,7 +17,6 @@ def has_scales_along(packing: Packing, axes: Sequence[int]) -> bool:
     return any(packing.extents[axis] is not None for axis in axes)
 
 
-@functools.lru_cache(maxsize=256)
 def _format_of(order: Shape, spatial: int) -> Shape:
     """Returns the order of a channels-last tensor if the channels lie innermost, else row-major."""
     axes = tuple(range(len(order)))
@@ -38,7 +36,23 @@ def pool(q: QuantizedTensor, windows: Windows) -> Tensor:
     order = _format_of(q._packing.order, len(windows.taps))
     source = in_order(q, order)
     assert isinstance(source, QuantizedTensor)
-    packing, y = pool_codes(activation_of(source), windows)
+    return _pooled(q, windows, *pool_codes(activation_of(source), windows))
+
+
+def planned_pooling(
+    packing: Packing, windows: Windows, device: torch.device
+) -> Callable[[QuantizedTensor], Tensor] | None:
+    """Returns `pool` for real tensors of this packing, if the kernel reads them as they lie."""
+    count = len(windows.taps)
+    if has_scales_along(packing, range(-count, 0)) or packing.order != _format_of(
+        packing.order, count
+    ):
+        return None
+    pooler = pooler_of(packing, windows, device)
+    return lambda q: _pooled(q, windows, pooler.packing, pooler(q._buffers))
+
+
+def _pooled(q: QuantizedTensor, windows: Windows, packing: Packing, y: Tensor) -> Tensor:
     return with_codes(q, packing, y) if windows.dtype is None else y.permute(packing.places)
 
 

@@ -166,8 +166,8 @@ class QuantizedTensor(torch.Tensor):
     def _own_buffers(self) -> Buffers:
         """Gives buffers of the packing's own sizes, which those of a slice may not have."""
         packing, buffers = self._packing, self._buffers
-        pairs = zip(buffers.present(), packing.buffer_types.values(), strict=True)
-        is_whole = self._contents.shared is None and all(x.shape == kind.shape for x, kind in pairs)
+        shapes = [buffer.shape for buffer in buffers if buffer is not None]
+        is_whole = self._contents.shared is None and shapes == packing.buffer_shapes
         return buffers if is_whole else compacted(packing, buffers)
 
     @property

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from .._quant import Shape
-from .._quant.activations import Windows, is_activation
+from .._quant import Packing, Shape
+from .._quant.activations import Windows, is_activation, is_direct
 from .._runtime import define_composite, records_whole_calls
 from .._tensor import FUNCTIONS, OPERATORS, QuantizedTensor, has_gradient, recoding, spatial
 from .._tensor.gradients import straight_through
@@ -155,10 +155,24 @@ def _windows_of(name: str, options: Sequence[Any], shape: Shape, dtype: torch.dt
     return Windows(pooled, taps, stride, padding, dilation, result, counts_padding, divisor or 0)
 
 
+@functools.lru_cache(maxsize=1024)
+def _planned_pooling(
+    name: str, options: Sequence[Any], packing: Packing, dtype: torch.dtype, device: torch.device
+) -> Callable[[QuantizedTensor], Tensor] | None:
+    """Returns the function that pools such a tensor, if that takes nothing but the kernel."""
+    windows = _windows_of(name, options, packing.shape, dtype)
+    if not is_activation(packing.scheme) or windows.dtype not in (None, dtype):
+        return None
+    return spatial.planned_pooling(packing, windows, device)
+
+
 def _pool(q: QuantizedTensor, name: str, *given: Any) -> Tensor:
     options = tuple([tuple(each) if isinstance(each, list) else each for each in given])
     with torch._C.DisableTorchFunctionSubclass():
-        packing, dtype = q._packing, q.dtype
+        packing, dtype, codes, is_learning = q._packing, q.dtype, q._codes, q.requires_grad
+    is_plain_call = not (is_learning or q._is_weight) and is_direct(codes)
+    if is_plain_call and (run := _planned_pooling(name, options, packing, dtype, codes.device)):
+        return run(q)
     try:
         windows = _windows_of(name, options, packing.shape, dtype)
     except TypeError:
