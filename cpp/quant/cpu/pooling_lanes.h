@@ -6,6 +6,7 @@
 
 #include "numeric/cpu/vector.h"
 #include "quant/cpu/pooling.h"
+#include "quant/cpu/prefetch.h"
 
 namespace fewbits::quant::cpu::FEWBITS_ISA {
 
@@ -53,11 +54,6 @@ struct Taps {
 
 // A store that misses holds up all those behind it, so its line is fetched this many bytes ahead.
 static constexpr int kStoreLead = 2048;
-
-FB_INLINE void prefetch_past(const uint8_t* tap, int64_t lead) {
-  // The address is an integer, since it may lie past the tensor's end.
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(tap) + lead), 0, 2);
-}
 
 // This says where the windows' scales are.
 struct Channels {
@@ -118,7 +114,7 @@ class Maximum {
 
   template <class Divisors>
   FB_INLINE void finish(const Partial& most, Divisors, void* out) const {
-    prefetch_past(static_cast<uint8_t*>(out), kStoreLead);
+    prefetch_past(out, kStoreLead);
     FB_UNROLL
     for (int i = 0; i < kStep; ++i) {
       const Codes keys = most.keys[i];
@@ -233,7 +229,7 @@ class Average {
 
   FB_INLINE void write(void* out, int index, Floats y) const {
     const FloatType type = job_.output_type;
-    prefetch_past(static_cast<uint8_t*>(out), kStoreLead + 4 * index);
+    prefetch_past(out, kStoreLead + 4 * index);
     if (type == FloatType::kFloat32) return store(static_cast<float*>(out) + index, y);
     store(static_cast<uint16_t*>(out) + index,
           type == FloatType::kFloat16 ? narrow_float16(y) : to_halves(to_bfloat16(y)));

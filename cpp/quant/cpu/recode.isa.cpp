@@ -3,13 +3,14 @@
 #include "quant/cpu/recode.h"
 
 #include "quant/cpu/batch.h"
+#include "quant/cpu/prefetch.h"
 #include "quant/encode_value.h"
 
 namespace fewbits::quant::cpu::FEWBITS_ISA {
 namespace {
 
-// Codes are fetched this many bytes ahead. On Zen 5, a quarter of it is a tenth slower.
-constexpr int kAhead = 8192;
+// Codes are fetched this many bytes ahead.
+constexpr int kAhead = 4096;
 
 // The loops take a group of vectors at a time, as many as leave room in the registers.
 constexpr int kVectors = kLanes == 16 ? 2 * kParts : kParts, kWidth = kVectors * kLanes;
@@ -21,7 +22,9 @@ using Group = Floats[kVectors];
 
 template <int kElementBytes>
 FB_INLINE void prefetch_group(const void* from, int64_t index) {
-  FB_EACH_BATCH(v) prefetch_batch<kElementBytes>(from, index + v * kLanes);
+  FB_UNROLL
+  for (int i = 0; i < kWidth * kElementBytes; i += 64)
+    prefetch_past(from, index * kElementBytes + i);
 }
 
 // Compilers widen signed bytes poorly on x86.
@@ -293,8 +296,8 @@ void look_up(const uint8_t* table, const uint8_t* codes, int64_t count, uint8_t*
     return ((x & 0x80) != 0 ? high : low) >> (x << 3 & 8);
   };
   for (; i + 64 <= count; i += 64) {
-    prefetch_batch<1>(codes, i + kAhead);
-    prefetch_batch<1>(results, i + kAhead);
+    prefetch_past(codes, i + kAhead);
+    prefetch_past(results, i + kAhead);
     const Pairs x = load<Pairs>(codes + i);
     store(results + i, (entries_of(x) & 0xff) | entries_of(x >> 8) << 8);
   }
