@@ -1,6 +1,7 @@
 // Holds an activation's scales and zero points as floats, for the CPU's loops.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 
 #include "quant/activations.h"
@@ -26,7 +27,10 @@ struct ChannelScales {
       reach = greater(reach, (256 + magnitude(zeros[i])) * magnitude(scales[i]));
     }
     for (float* each : {scales, zeros, inverses}) {
-      for (int64_t i = 0; i < extra; ++i) each[channels + i] = each[i];
+      // Each copy doubles what is there, which is a whole number of turns.
+      for (int64_t done = channels; done < channels + extra; done *= 2) {
+        std::copy_n(each, std::min(done, channels + extra - done), each + done);
+      }
     }
   }
 

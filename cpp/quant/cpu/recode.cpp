@@ -15,7 +15,7 @@ namespace {
 using expression::Instruction, expression::Op, expression::Program;
 
 // A few strips of floats fit in L1, and the loads of one are all in flight together.
-constexpr int kStrip = 512;
+constexpr int kStrip = 1024;
 
 struct alignas(64) Buffer {
   float floats[kStrip + 4 * kPadding];
@@ -84,8 +84,8 @@ void simplify(Division& division, const Recoding& recoding,
 // Finds the codes and the scales of one activation's strips.
 class Cutter {
  public:
-  Cutter(const Activation& x, const ChannelScales& table)
-      : x_(x), table_(table), period_(x.period()), channels_(x.channels()) {}
+  Cutter(const Activation& x, const ChannelScales& table, bool is_result)
+      : x_(x), table_(table), is_result_(is_result), period_(x.period()), channels_(x.channels()) {}
 
   // Returns the length of the longest strip that can start there.
   int64_t room_at(int64_t first) const {
@@ -116,14 +116,17 @@ class Cutter {
       strip.first_entry = channel, strip.cycle = round_up(kStripMultiple, channels_);
       return strip;
     }
-    Buffer* buffer = repeated_;
-    for (const float** entries : {&strip.scales, &strip.zeros, &strip.inverses}) {
-      *entries += channel;
-      if (head >= count) continue;
-      stages_.repeat(*entries, head, std::min<int64_t>(period_, kStrip),
-                     round_up(count, kStripMultiple), buffer->floats);
-      *entries = buffer++->floats, strip.cycle = kStrip;
-    }
+    strip.scales += channel, strip.zeros += channel, strip.inverses += channel;
+    if (head >= count) return strip;
+    const auto repeat = [&](const float*& entries, Buffer& buffer) {
+      stages_.repeat(entries, head, std::min<int64_t>(period_, kStrip),
+                     round_up(count, kStripMultiple), buffer.floats);
+      entries = buffer.floats;
+    };
+    strip.cycle = kStrip;
+    repeat(strip.scales, repeated_[0]);
+    if (strip.zero_point != ZeroPoint::kNone) repeat(strip.zeros, repeated_[1]);
+    if (is_result_) repeat(strip.inverses, repeated_[2]);
     return strip;
   }
 
@@ -135,6 +138,7 @@ class Cutter {
   const Activation& x_;
   const ChannelScales& table_;
   const Stages& stages_ = FB_ACTIVE_ISA(kStages);
+  const bool is_result_;
   const int64_t period_, channels_;
   Buffer repeated_[3];
   uint8_t tail_[kStripMultiple] = {};
@@ -151,10 +155,10 @@ class Recoder {
         buffers_(new Buffer[recoding.arguments.size() + division.rest.size]) {
     cutters_.reserve(tables.size());
     for (const Activation& x : recoding.arguments) {
-      cutters_.emplace_back(x, tables[values_.size()]);
+      cutters_.emplace_back(x, tables[values_.size()], false);
       values_.push_back(buffers_[values_.size()].floats);
     }
-    if (result_.recipe) cutters_.emplace_back(result_, tables.back());
+    if (result_.recipe) cutters_.emplace_back(result_, tables.back(), true);
   }
 
   void run(int64_t first, int64_t end) {

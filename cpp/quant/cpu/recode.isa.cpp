@@ -2,6 +2,8 @@
 // steps that its strips do not need. Those branches always go the same way, and so cost little.
 #include "quant/cpu/recode.h"
 
+#include <type_traits>
+
 #include "quant/cpu/batch.h"
 #include "quant/cpu/prefetch.h"
 #include "quant/encode_value.h"
@@ -237,9 +239,11 @@ FB_INLINE void encode_group(const Pass& pass, const Codec& element, Place at, in
 
 template <int kTerms, Sink kSink>
 void run_as(const Pass& shared) {
-  // A store of bytes could change anything that is not local.
-  const Pass pass = shared;
   constexpr bool kIsBounded = kSink == Sink::kBoundedIntegers;
+  // A store could change anything that is not local. The interpreter's strips are too short to pay
+  // for a copy.
+  constexpr bool kIsShort = kTerms == 0 || (kTerms == 1 && kSink == Sink::kFloats);
+  const std::conditional_t<kIsShort, const Pass&, Pass> pass = shared;
   Codec element{};
   if (kSink != Sink::kFloats) element = *pass.result.element;
   element.bits = 8, element.fraction = 0;
