@@ -286,6 +286,11 @@ class Packing:
         return strides_of(self.shape, self.order)
 
     @functools.cached_property
+    def places(self) -> Shape:
+        """Gives each axis's place in `order`."""
+        return inverse(self.order)
+
+    @functools.cached_property
     def unrotated(self) -> "Packing":
         """Describes the same buffers as numbers in the rotated basis."""
         return packing_of(unrotated(self.scheme), self.shape, self.order, self.float_zero_points)
@@ -321,6 +326,10 @@ class Packing:
     def buffer_places(self) -> tuple[int, ...]:
         """Gives the index in `Buffers` of each field that it has."""
         return tuple(map(Buffers._fields.index, self.buffer_types))
+
+    @functools.cached_property
+    def buffer_shapes(self) -> list[Shape]:
+        return [kind.shape for kind in self.buffer_types.values()]
 
     def _buffer_type(self, grid: Grid) -> BufferType:
         if grid.buffer == "zero_points" and self.float_zero_points:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .._quant import Packing, Shape, inverse, packing_of
-from .._quant.activations import Windows, pool as pool_codes
+from .._quant.activations import Windows, pool as pool_codes, pooler_of
 from .recoding import activation_of, with_codes
 from .reordering import in_order
 from .tensor import QuantizedTensor, zero_point_of
@@ -17,29 +17,43 @@ def has_scales_along(packing: Packing, axes: Sequence[int]) -> bool:
     return any(packing.extents[axis] is not None for axis in axes)
 
 
-def _format_of(packing: Packing, spatial: int) -> Shape:
+def _format_of(order: Shape, spatial: int) -> Shape:
     """Returns the order of a channels-last tensor if the channels lie innermost, else row-major."""
-    axes = tuple(range(len(packing.shape)))
+    axes = tuple(range(len(order)))
     channels = len(axes) - spatial - 1
-    is_last = packing.order[-1] == channels
+    is_last = order[-1] == channels
     return (*axes[:channels], *axes[channels + 1 :], channels) if is_last else axes
 
 
 def _order_for_growing(packing: Packing) -> Shape:
     """An axis of size 1 may lie anywhere, until it grows."""
     rank = len(packing.shape)
-    return _format_of(packing, rank - 2) if rank > 2 and 1 in packing.shape else packing.order
+    return _format_of(packing.order, rank - 2) if rank > 2 and 1 in packing.shape else packing.order
 
 
 def pool(q: QuantizedTensor, windows: Windows) -> Tensor:
     """Returns packed maxima, or plain averages."""
-    order = _format_of(q._packing, len(windows.taps))
+    order = _format_of(q._packing.order, len(windows.taps))
     source = in_order(q, order)
     assert isinstance(source, QuantizedTensor)
-    y = pool_codes(activation_of(source), windows)
-    if windows.dtype is not None:
-        return y.permute(inverse(order))
-    return with_codes(q, windows.packing(source._packing), y)
+    return _pooled(q, windows, *pool_codes(activation_of(source), windows))
+
+
+def planned_pooling(
+    packing: Packing, windows: Windows, device: torch.device
+) -> Callable[[QuantizedTensor], Tensor] | None:
+    """Returns `pool` for real tensors of this packing, if the kernel reads them as they lie."""
+    count = len(windows.taps)
+    if has_scales_along(packing, range(-count, 0)) or packing.order != _format_of(
+        packing.order, count
+    ):
+        return None
+    pooler = pooler_of(packing, windows, device)
+    return lambda q: _pooled(q, windows, pooler.packing, pooler(q._buffers))
+
+
+def _pooled(q: QuantizedTensor, windows: Windows, packing: Packing, y: Tensor) -> Tensor:
+    return with_codes(q, packing, y) if windows.dtype is None else y.permute(packing.places)
 
 
 def _bytes_of(q: QuantizedTensor) -> Tensor:
