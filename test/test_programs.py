@@ -154,20 +154,27 @@ def test_the_code_in_the_manual_runs(name, tmp_path, monkeypatch):
         exec(compile(code, name, "exec"), {"__name__": "__main__"})
 
 
-def follow(tutorial, tmp_path, monkeypatch, capsys):
-    """Runs a tutorial's code. Returns its variables, and each output beside what the page shows."""
-    page = (ROOT / "docs" / "tutorials" / tutorial).read_text(encoding="utf-8")
+def follow(name, tmp_path, monkeypatch, capsys):
+    """Runs a page's code. Returns its variables, and each output beside what the page shows."""
+    page = next((ROOT / "docs").rglob(name)).read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     names, outputs = {"__name__": "__main__"}, []
     for code, shown in re.findall(
         r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", page, re.DOTALL
     ):
-        exec(compile(code, tutorial, "exec"), names)
+        exec(compile(code, name, "exec"), names)
         printed = capsys.readouterr().out
         if shown:
             outputs.append((printed, shown))
     assert len(outputs) == page.count("```text") > 0
     return names, outputs
+
+
+@pytest.mark.slow
+def test_the_reports_in_the_page_on_compiling(tmp_path, monkeypatch, capsys):
+    _, outputs = follow("compiling.md", tmp_path, monkeypatch, capsys)
+    for printed, shown in outputs:
+        assert printed == shown
 
 
 def assert_reads_the_same(printed, shown, *, rel):

@@ -137,8 +137,10 @@ def test_other_formats_reach_tensor_cores_through_bfloat16(gpu):
     assert notes.startswith("decoding") and "converted to bfloat16" in notes
 
 
-def test_a_calibrated_layer_with_a_zero_point_reaches_tensor_cores(gpu):
+@pytest.mark.parametrize("format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_calibrated_layer_with_a_zero_point_reaches_tensor_cores(format, gpu):
     layer, x = torch.nn.Conv2d(16, 8, 3, padding=1).to(gpu), torch.randn(3, 16, 5, 5, device=gpu)
+    x = x.contiguous(memory_format=format)
     fb.nn.convert(layer.requires_grad_(False), "int8:row", "uint8:zp")
     fb.nn.calibrate(layer, [x + 1])
     static = layer.input_quantizer.static

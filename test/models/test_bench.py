@@ -6,7 +6,8 @@ import transformers
 
 import fewbits as fb
 from fewbits import _bench
-from fewbits._bench import cpu_dynamic, cpu_floor, cpu_gguf, harness, llama, models
+from fewbits._bench import cpu_dynamic, cpu_floor, cpu_gguf, harness
+from fewbits._bench.models import compiled, eager, llama, steps
 from fewbits._runtime import timing
 
 SHAPE = llama.Shape(vocabulary=64, width=128, inner=128, blocks=2, heads=2, key_heads=1)
@@ -15,9 +16,9 @@ SHAPE = llama.Shape(vocabulary=64, width=128, inner=128, blocks=2, heads=2, key_
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
     monkeypatch.setattr(timing, "ROUNDS", 1)
-    monkeypatch.setattr(models, "NEW_TOKENS", 2)
-    monkeypatch.setattr(models, "CPU_SCHEMES", ["mxfp4"])
-    monkeypatch.setattr(models, "GPU_SCHEMES", ["nvfp4"])
+    monkeypatch.setattr(eager, "NEW_TOKENS", 2)
+    monkeypatch.setattr(eager, "CPU_SCHEMES", ["mxfp4"])
+    monkeypatch.setattr(steps, "SCHEMES", ["nvfp4"])
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def test_generation_is_timed_by_the_token_against_the_right_peer(device, step_co
         "int4:128": 1,
         "e4m3:row": 8,
     }
-    rows = [*models.generating_rows(SHAPE), *models.eager_generation(device, SHAPE)]
+    rows = [*eager.cpu_rows(SHAPE), *eager.host_rows(device, SHAPE)]
     assert rows == [
         harness.Result("a token, mxfp4", 1.5, "float32", 2, 3),
         harness.Result("a token of generate, int4:128", 4, "bfloat16", 1, 4),
@@ -71,7 +72,7 @@ def test_generation_is_timed_by_the_token_against_the_right_peer(device, step_co
 
 def test_the_compiled_rows_run_on_a_small_model(device, step_costs):
     step_costs |= {"torch.bfloat16": 4, "nvfp4": 1}
-    converting, memory, token = models.compiled_rows(SHAPE, device, "eager")
+    converting, memory, token = steps.rows(SHAPE, device, "eager")
     assert (converting.ratio, converting.seconds > 0, 2 < memory.ratio < 16 / 4.5) == (
         None,
         True,
@@ -84,9 +85,9 @@ def test_the_compiled_rows_run_on_a_small_model(device, step_costs):
 @pytest.mark.parametrize(
     "rows",
     [
-        lambda: models.generating_rows(SHAPE),
-        lambda: models.eager_generation("cpu", SHAPE),
-        lambda: models.compiled_rows(SHAPE, "cpu", "eager"),
+        lambda: eager.cpu_rows(SHAPE),
+        lambda: eager.host_rows("cpu", SHAPE),
+        lambda: steps.rows(SHAPE, "cpu", "eager"),
     ],
 )
 def test_a_wrong_result_is_not_timed(rows, monkeypatch):
@@ -94,7 +95,8 @@ def test_a_wrong_result_is_not_timed(rows, monkeypatch):
         is_packed = isinstance(getattr(layer, "weight", None), fb.QuantizedTensor)
         return 1.1 * y if is_packed else y
 
-    monkeypatch.setattr(models, "time_sides", lambda *_: pytest.fail("it was timed"))
+    for module in (eager, steps, compiled):
+        monkeypatch.setattr(module, "time_sides", lambda *_: pytest.fail("it was timed"))
     with (
         torch.nn.modules.module.register_module_forward_hook(spoil),
         pytest.raises(harness.WrongResult),
@@ -103,9 +105,9 @@ def test_a_wrong_result_is_not_timed(rows, monkeypatch):
 
 
 def test_inputs_that_stay_floats_are_a_wrong_result(monkeypatch):
-    monkeypatch.setattr(models, "convert", lambda model, weights, _: fb.nn.convert(model, weights))
+    monkeypatch.setattr(eager, "convert", lambda model, weights, _: fb.nn.convert(model, weights))
     with pytest.raises(harness.WrongResult, match="fp8 by fp8"):
-        next(models.eager_generation("cpu", SHAPE))
+        next(eager.host_rows("cpu", SHAPE))
 
 
 def test_a_row_without_a_peer_shows_only_its_time(monkeypatch, capsys):

@@ -21,7 +21,7 @@ from ..gemm import Gemm
 from ..gemm._functional import linear
 from ..nn import calibrate, convert
 from .harness import Result, against, require
-from .models import eager_generation
+from .models.eager import host_rows
 from .quantize_launch import fake_quantize_host_time
 
 DEVICES = ("cpu", "cuda")
@@ -37,7 +37,7 @@ def run(device: str) -> Iterator[Result]:
         return
     with torch.no_grad():
         yield from host_times(device)
-    yield from eager_generation(device)
+    yield from host_rows(device)
 
     with native.record_kernels() as sources:
         fake_quantize(torch.ones(16, 256, dtype=torch.bfloat16), "e3m2")

@@ -16,9 +16,8 @@ import torch
 from .._tensor.quantize import quantize
 from ..gemm._functional import linear
 from ..nn import convert
-from . import llama
 from .harness import Result, against
-from .models import transformers_llama
+from .models import llama
 
 DEVICES = ("cpu", "cuda")
 _LENGTHS, _LONGEST, _NEW_TOKENS = 30, 2048, 8
@@ -61,7 +60,7 @@ def new_rows(device: str, in_scheme: str | None) -> Result:
 
 def first_minute(device: str, shape: llama.Shape = llama.LLAMA_3_8B) -> Result:
     """Times converting a model, generating and new prompt lengths, from an empty store."""
-    model = transformers_llama(shape, device, torch.bfloat16, is_tied=False)
+    model = llama.from_transformers(shape, device, torch.bfloat16, is_tied=False)
     lengths = random.Random(0).sample(range(2, _LONGEST), 3 * _LENGTHS)
 
     def seconds(own_lengths: Sequence[int], weights: str | None = None) -> float:

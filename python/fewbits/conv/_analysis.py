@@ -9,6 +9,7 @@ import torch
 
 from .._formats import Scheme, with_finest_block
 from .._ops import (
+    CONSTANT,
     LARGEST_EXTENT,
     Axis,
     Call,
@@ -212,6 +213,9 @@ class Analyst:
             # A plan may read float32 as tf32.
             element = self.given[role].values.element
             tensor = tensor._replace(values=Matrix(element, tensor.values.axes))
+            # The samples may be known to share a zero point, though each stores its own.
+            if (zeros := self.given[role].zero_points) and {*zeros.axes} == {CONSTANT}:
+                tensor = tensor._replace(zero_points=zeros._replace(axes=(CONSTANT,) * self.rank))
         found = as_matrices(tensor, self.forms[role], self.groups, self.axes)
         return found and Staged(tensor, found, Copy(make, note))
 

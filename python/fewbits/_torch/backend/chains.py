@@ -104,7 +104,7 @@ def _link_from(layer: ProductNode, tracker: PeakTracker, takes_residuals: bool) 
             scales = dict(zip(OUT_SCALES, map(first.operands.get, IN_SCALES), strict=True))
             return _Link(tip, found, scales, takers, keeps_floats, needs_peaks)
     for each in linked:
-        each.notes.before = f"the product before it does not quantize its input, since {found}"
+        each.notes.before = f"the product before it writes floats, since {found}"
     return None
 
 
@@ -121,7 +121,7 @@ def _quantization_for(layer: ProductNode, reader: ProductNode) -> Quantization |
     outline = Outline(tuple(y.shape), order, y.dtype, y.device, found)
     derives = Output.could_derive(layer.product, outline)
     if not ((derives or is_encoded(layer.product, outline)) and has_known_size(found.packing)):
-        return f"the scales of {scheme} need more values than an epilogue sees"
+        return f"the scales of {scheme} span more than a tile"
     if derives and y.is_cpu:
         return "only a GPU's kernels derive the scales of blocks"
     if reader.product.in_overflow not in (None, PROPAGATE, "saturate" if derives else None):

@@ -12,7 +12,7 @@ from ..._native.gemm_call import MOST_ARGUMENTS, MOST_RESULTS
 from . import expressions
 from .editor import Editor
 from .expressions import keeps_values, may_skip_rounding, why_not_elementwise
-from .nodes import FLOATS, are_equal, aten, name_of, unrestored, value
+from .nodes import FLOATS, SHOWS_NAN, are_equal, aten, name_of, unrestored, value
 from .products import OPERATOR, Operand, Packed, ProductNode, scheme_of
 
 _MOST_STEPS = 64
@@ -107,6 +107,8 @@ def _regions_after(seeds: Sequence[Node], is_convolution: bool) -> tuple[list[li
         if value(left[0]).dtype.itemsize > like.dtype.itemsize and len(left) == 1:
             return regions, f"{name_of(left[0])} has a wider type than the product"
         return regions, f"more than {name_of(left[0])} reads the result, so it must be stored"
+    if node.meta.get(SHOWS_NAN):
+        return regions, "the chain ends here, with a pass that shows any NaN that entered it"
     is_end = node.op == "output" or node.target is OPERATOR
     return regions, "" if is_end else reason or "an epilogue holds no more steps"
 

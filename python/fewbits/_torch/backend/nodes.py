@@ -16,6 +16,8 @@ VIEWS = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # A copy has this in its `meta` if we added it only to give a result its old strides.
 RESTORES_STRIDES = "fewbits_restores_strides"
+# A step has this if we added it to show the NaN that a chain's codes could not hold.
+SHOWS_NAN = "fewbits_shows_nan"
 
 
 def value(node: Any) -> Any:
@@ -71,5 +73,5 @@ def layer_of(node: Node) -> str:
     if not stack:
         return ""
     path = [*stack.values()][-1][0]
-    parts = re.findall(r"\w+", re.sub(r"slice\(.*?\)|^L\['args'\]\[\d+\]", "", path))
+    parts = re.findall(r"\w+", re.sub(r"slice\(.*?\)|^L\['fn'\]|^L\['args'\]\[\d+\]", "", path))
     return ".".join(x for x in parts if x not in ("L", "G", "self", "_modules", "getattr"))

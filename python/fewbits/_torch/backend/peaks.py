@@ -16,7 +16,7 @@ from ..._expressions import Op, lowered
 from ..._formats import F32
 from ..._quant import PROPAGATE, Packing, has_nan
 from .editor import Editor
-from .nodes import CAST, aten, first_argument, value
+from .nodes import CAST, SHOWS_NAN, aten, first_argument, value
 from .products import OPERATOR, Operand, Packed, ProductNode, readers_of
 from .prologues import quantize_input
 
@@ -132,6 +132,7 @@ class PeakTracker:
             one, nan = (call(aten.full.default, [], x, **like) for x in (1.0, math.nan))
             factor = call(aten.where.self, call(aten.lt.Scalar, peak, math.inf), one, nan)
             shown = call(aten.mul.Tensor, y, factor)
+        shown.meta[SHOWS_NAN] = True
         for each in readers:
             each.replace_input_with(y, shown)
 

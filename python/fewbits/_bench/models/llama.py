@@ -1,6 +1,10 @@
-"""One decoding step of a Llama, at a fixed position, so that a graph can replay it for ever."""
+"""Makes Llamas with random weights: transformers' own, and one decoding step of ours.
 
-from typing import NamedTuple
+Our step has a fixed position, so that a graph can replay it for ever.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -77,3 +81,28 @@ def random_model(shape: Shape, device: str) -> Model:
     for name, tensor in model.state_dict().items():
         tensor.normal_(float("norm" in name), 0.02)
     return model
+
+
+def from_transformers(shape: Shape, device: str, dtype: torch.dtype, is_tied: bool) -> Any:
+    config = {
+        "vocab_size": shape.vocabulary,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.inner,
+        "num_hidden_layers": shape.blocks,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.key_heads,
+        "tie_word_embeddings": is_tied,
+    }
+    return random_language_model("llama", config, device, dtype)
+
+
+def random_language_model(
+    model_type: str, config: Mapping[str, int], device: str, dtype: torch.dtype
+) -> Any:
+    """It has no token that ends a text, so it generates as many as it is asked for."""
+    import transformers
+
+    own = transformers.AutoConfig.for_model(model_type, **config, eos_token_id=None, pad_token_id=0)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(own, dtype=dtype)
+    return model.eval().requires_grad_(False)
