@@ -16,10 +16,13 @@ def check(name, device, weights, activations, is_static):
     fb.nn.convert(model, weights, activations)
     if is_static:
         fb.nn.calibrate(model, [ARCHITECTURES[name].inputs])
+    expected = output(model, name, device)
     fast = torch.compile(model, backend="fewbits", fullgraph=True)
-    assert "fused: " in fb.explain(output, fast, name, device)
+    # BiT standardizes its filters at each call, so it convolves with floats.
+    line = "a whole weight is decoded" if name == "bit" else "  fused: "
+    assert line in fb.explain(output, fast, name, device)
     for _ in range(2):
-        assert_close(output(fast, name, device), output(model, name, device))
+        assert_close(output(fast, name, device), expected)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
+import json
 import types
 
+import gguf
 import pytest
 import torch
 import transformers
@@ -7,7 +9,7 @@ import transformers
 import fewbits as fb
 from fewbits import _bench
 from fewbits._bench import cpu_dynamic, cpu_floor, cpu_gguf, harness
-from fewbits._bench.models import compiled, eager, llama, steps
+from fewbits._bench.models import compiled, eager, llama, llama_cpp, resnet, steps
 from fewbits._runtime import timing
 
 SHAPE = llama.Shape(vocabulary=64, width=128, inner=128, blocks=2, heads=2, key_heads=1)
@@ -80,6 +82,74 @@ def test_the_compiled_rows_run_on_a_small_model(device, step_costs):
     )
     # A GPU is timed by its own events, which the clock here does not move.
     assert device == "cuda" or token == harness.Result("a token, nvfp4", 4, "bfloat16", 1, 4)
+
+
+@pytest.fixture
+def small_compiled_runs(monkeypatch):
+    """Every back end runs the graph that it gets, since Inductor would take minutes."""
+    compile, backends = torch.compile, []
+
+    def noting(function, backend="inductor", options=None, mode=None, **rest):
+        backends.append(backend)
+        return compile(function, backend="eager", **rest)
+
+    monkeypatch.setattr(torch, "compile", noting)
+    monkeypatch.setattr(transformers.CompileConfig, "_compile_all_devices", True)
+    for module in (compiled, llama_cpp):
+        monkeypatch.setattr(module, "NEW_TOKENS", 3)
+        monkeypatch.setattr(module, "PROMPT_TOKENS", 5)
+    monkeypatch.setattr(compiled, "DECODING", [compiled.Setting("nvfp4")])
+    monkeypatch.setattr(compiled, "PREFILL", [compiled.Setting("int8:row", "int8:row")])
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield backends
+
+
+@pytest.mark.slow
+def test_the_compiled_models_are_timed_against_compiled_peers(device, small_compiled_runs):
+    experts = dict.fromkeys(compiled.QWEN3_30B_BLOCKS, 64)
+    experts |= {name: 2 for name in experts if name.startswith("num_")}
+    network = {"depths": [1], "hidden_sizes": [32], "embedding_size": 8, "num_labels": 16}
+    rows = [
+        *compiled.decoding_rows(SHAPE, device),
+        *compiled.prefill_rows(SHAPE, device),
+        *compiled.expert_rows(experts, device),
+        *resnet.rows(network, device),
+    ]
+    assert len(rows) == 6 and all(row.ratio == row.peer_seconds / row.seconds for row in rows)
+    assert sorted(small_compiled_runs) == ["fewbits"] * 5 + ["inductor"] * 4
+
+
+@pytest.mark.slow
+def test_llama_cpp_gets_our_weights_and_is_timed_by_the_token(small_compiled_runs, monkeypatch):
+    def llama_bench(command, **_):
+        flags = dict(zip(command[1::2], command[2::2], strict=True))
+        kinds = {x.name: x.tensor_type.name for x in gguf.GGUFReader(flags["-m"]).tensors}
+        assert (len(kinds), kinds["token_embd.weight"], kinds["blk.1.ffn_up.weight"]) == (
+            20,
+            *["Q4_0"] * 2,
+        )
+        nanoseconds = 1e9 * (int(flags["-p"]) + 2 * int(flags["-n"]))
+        return types.SimpleNamespace(stdout=json.dumps([{"samples_ns": [nanoseconds]}]))
+
+    monkeypatch.setattr(llama_cpp, "shutil", types.SimpleNamespace(which=bool))
+    monkeypatch.setattr(llama_cpp, "subprocess", types.SimpleNamespace(run=llama_bench, PIPE=0))
+    monkeypatch.setattr(llama_cpp, "SCHEMES", [("q4_0", "int8:32")])
+    assert [row.peer_seconds for row in llama_cpp.rows(SHAPE)] == [2, 5]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [compiled.decoding_rows, compiled.prefill_rows])
+def test_a_model_that_compiling_spoils_is_not_timed(rows, small_compiled_runs):
+    def spoil(layer, _, y):
+        return -y if isinstance(layer, torch.nn.Linear) and torch.compiler.is_compiling() else y
+
+    with (
+        torch.nn.modules.module.register_module_forward_hook(spoil),
+        pytest.raises(harness.WrongResult),
+    ):
+        next(rows(SHAPE, "cpu"))
 
 
 @pytest.mark.parametrize(
