@@ -299,6 +299,7 @@ def quantize(x, scheme, rounding=None, seed=0, offset=0):
     g = f32(1)
     if scheme.global_scale:
         room = f32({"e4m3": 448, "f16": 65504}.get(str(scheme.scale_format), 1))
+        room /= f32(2 if scheme.zero_point and element.min == 0 else 1)
         g = np.clip(size.max() / (target * room), f32(2.0**-126), LARGEST)
         g = g if np.isfinite(size).all() else f32(np.nan)
     low = np.minimum(per_block(np.minimum, x, extents), 0)

@@ -203,3 +203,12 @@ def test_a_plan_pickles():
 def test_a_plan_prints_only_what_was_chosen():
     for plan in (Gemm("int8", "int8", stages=3), fb.conv.Conv(a="int8", b="int8", stages=3)):
         assert "stages=3" in repr(plan) and "None" not in repr(plan)
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_an_error_in_a_list_names_its_entry(learns, device):
+    plan = fb.gemm.Gemm(torch.float32, torch.float32)
+    x = torch.ones(4, 4, device=device, requires_grad=learns)
+    for bad, cause in [(x[:3], "b has 3 rows"), (x.half(), "is for dtype.f32"), (7, "int")]:
+        with pytest.raises((TypeError, ValueError), match=rf"{cause}.* \(in entry 2 of the list\)"):
+            plan([x, x, x], [x, x, bad])

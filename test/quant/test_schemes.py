@@ -284,6 +284,28 @@ def test_given_scales(device):
     assert torch.equal(fb.quantize(x.t().contiguous().t(), "int8:2", scale=scale).scale, scale)
 
 
+def test_transposed_scales_are_refused(device):
+    x, scale = torch.randn(4, 64, device=device), torch.rand(4, 2, device=device) + 0.5
+    for shape in [(8,), (4, 2, 1), (1, 8), (2, 2, 2)]:
+        assert torch.equal(fb.quantize(x, "int8:32", scale=scale.view(shape)).scale, scale)
+    codes, weight = torch.ones_like(x, dtype=torch.int8), fb.quantize(x, "int8:row")
+    for call in [
+        lambda: fb.fake_quantize(x, "int8:32", scale=scale.t()),
+        lambda: fb.quantize(x, "int8:32", scale=scale, zero_point=scale.t()[:, None]),
+        lambda: fb.from_codes(codes, "int8:32", scale=scale.t()),
+        lambda: fb.linear(x, weight, in_scheme="int8:32", in_scale=scale.t()),
+    ]:
+        with pytest.raises(ValueError, match=r"the shape \(2, (1, )?4\).*the blocks \(4, 2\)"):
+            call()
+
+
+@pytest.mark.parametrize("scheme", ["uint8:32:e4m3:zp:global", "uint4:16:f16:zp:global"])
+def test_a_global_scale_leaves_room_for_a_block_that_spans_both_signs(scheme, device):
+    x = torch.linspace(-3, 3, 16, device=device).repeat(2, 4)
+    step = 6 / fb.scheme(scheme).element.max
+    assert (fb.fake_quantize(x, scheme) - x).abs().max() <= 0.51 * step
+
+
 def test_a_bad_given_scale_on_a_gpu_makes_its_block_nan(cuda):
     x = torch.ones(3, 8, device=cuda)
     scale, zero_point = x.new_tensor([1, -1, 1]), x.new_tensor([0, 0, 99]).int()

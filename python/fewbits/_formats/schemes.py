@@ -308,6 +308,14 @@ class Scheme:
         return self.target or scale_target(self.element)
 
     @property
+    def _global_reach(self) -> float:
+        """Under the global scale, the tensor's largest magnitude is this many of the top steps."""
+        if self.bias_levels or (self.zero_point and self.element.min == 0):
+            # A block's range may be twice that magnitude.
+            return (self.element.max - self.element.min) / 2
+        return self._scale_target
+
+    @property
     def _default_rule(self) -> str:
         return default_rule(self.scale_format, self._has_offsets)
 

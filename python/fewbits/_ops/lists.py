@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch._C import DisableTorchFunction
@@ -24,7 +25,9 @@ from .front_end import multiply
 from .kernel import Kernel
 from .planning import Listed, Planned
 from .product import ListLaunch, Product, Request
+from .results import outlines_of
 
+Found = TypeVar("Found")
 PreparedList = Callable[[Sequence[Call]], list[Results]]
 
 # The copies of operands that one launch waits for take at most this much memory.
@@ -43,7 +46,18 @@ def multiply_list(requests: Sequence[Request]) -> list[Results]:
                 run = PlannedList(product, calls).prepared()
                 entry = cache.keep(key, run, (product, *map(cache.packings, calls)))
             return entry.run(calls)
-    return [multiply(*each) for each in requests]
+    return [_for_entry(index, multiply, *each) for index, each in enumerate(requests)]
+
+
+def _for_entry(index: int, function: Callable[..., Found], *arguments: object) -> Found:
+    """Calls the function, and has any error say which entry of the list is at fault."""
+    try:
+        return function(*arguments)
+    except (TypeError, ValueError) as error:
+        error.args = (f"{getattr(error, 'cause', error)} (in entry {index} of the list)",)
+        if isinstance(error, Refusal):
+            (error.cause,) = error.args
+        raise
 
 
 def _key(product: Product, calls: Sequence[Call]) -> bytes | None:
@@ -57,7 +71,8 @@ class PlannedList:
     """Has the methods of `Planned`, for a list of calls. It keeps them, unlike what it prepares."""
 
     def __init__(self, product: Product, calls: Sequence[Call]) -> None:
-        self.product, self.calls = product, [checked(product, each) for each in calls]
+        self.product = product
+        self.calls = [_for_entry(i, _checked, product, each) for i, each in enumerate(calls)]
         self.model: Planned | None = None
         # The kernels get each call as it was given, so its checks must have changed nothing.
         is_ready = (key := _key(product, calls)) and key == _key(product, self.calls)
@@ -134,7 +149,7 @@ class PlannedList:
         alone = [index for index, each in enumerate(self._entries) if each is None]
 
         def run(calls: Sequence[Call]) -> list[Results]:
-            results = {index: multiply(product, calls[index]) for index in alone}
+            results = {i: _for_entry(i, multiply, product, calls[i]) for i in alone}
             for pairs in runs:
                 ready = [each.ready(calls[index]) for index, each in pairs]
                 written = [each.start(calls[index]) for index, each in pairs]
@@ -145,6 +160,12 @@ class PlannedList:
             return [results[index] for index in range(len(calls))]
 
         return run
+
+
+def _checked(product: Product, call: Call) -> Call:
+    """Checks the operands' shapes too, which planning would do for no entry in particular."""
+    outlines_of(product, call := checked(product, call))
+    return call
 
 
 def _may_share(call: Call) -> bool:

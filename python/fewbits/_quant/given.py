@@ -202,6 +202,11 @@ def for_kernels(function: str, packing: Packing, given: Given, prefix: str = "")
     )
 
 
+def _is_transposed(shape: Sequence[int], grid: Sequence[int]) -> bool:
+    own, wanted = ([size for size in each if size != 1] for each in (shape, grid))
+    return own != wanted and sorted(own) == sorted(wanted)
+
+
 def _laid_out(value: Numbers, name: str, packing: Packing, least: float, most: float) -> Numbers:
     if value is None:
         return None
@@ -216,6 +221,11 @@ def _laid_out(value: Numbers, name: str, packing: Packing, least: float, most: f
             f"{packing.shape} needs 1{each_block * (packing.blocks != 1)}"
         )
     is_real = not is_traced(value)
+    if value.dim() > 1 and _is_transposed(value.shape, packing.grid):
+        raise ValueError(
+            f"{name} has the shape {tuple(value.shape)}, but {packing.scheme} on the shape "
+            f"{packing.shape} has the blocks {packing.grid}: transpose it"
+        )
     value = _as_float32(readable(value, name) if is_real else value)
     # Along one axis, the blocks are in memory order already.
     if value.numel() != 1 and packing.blocks not in packing.grid:

@@ -103,8 +103,6 @@ def _nesting(recipe: Recipe) -> Nesting:
     if second:
         # The larger of the two scales must fit too.
         rooms[0] = 2.0 ** (math.frexp(rooms[0] * second / target)[1] - 1)
-    # Under the global scale, a block's range is at most twice the tensor's largest magnitude.
-    reach = target / 2 if scheme.bias_levels else scheme._scale_target
     # The makers' shortcuts go with their own rounding. Any other gets true quotients.
     is_theirs = rule in ("ggml", "hif") and recipe.rounding == scheme_rounding(scheme)
     is_ggml = is_theirs and rule == "ggml"
@@ -116,7 +114,7 @@ def _nesting(recipe: Recipe) -> Nesting:
         fit=fit,
         division=Division[str(rule)] if is_theirs else Division.exact,
         has_global=scheme.global_scale,
-        global_target=_single(reach * math.prod(rooms)),
+        global_target=_single(scheme._global_reach * math.prod(rooms)),
         has_zero_point=bool(scheme.zero_point),
         includes_zero=bool(scheme.bias_levels) and scheme.bias_levels[0].format.min >= 0,
         long_end_sign=-1.0 if -element.min > element.max else 1.0,

@@ -127,7 +127,8 @@ class Recipe:
     @property
     def global_target(self) -> float:
         room = room_of(self.scheme.scale_format)
-        return float(np.float32(min(self.target * room, np.finfo(np.float32).max.item())))
+        reach = float(np.float32(self.scheme._global_reach)) if self.scheme.block else 1.0
+        return float(np.float32(min(reach * room, np.finfo(np.float32).max.item())))
 
     @property
     def floor(self) -> float:
