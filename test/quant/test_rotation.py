@@ -20,6 +20,13 @@ def matrix_of(scheme, size):
     return codes.to(torch.int32).view(torch.float32)
 
 
+def test_a_plain_cast_can_be_rotated(device):
+    x = torch.randn(4, 32, device=device)
+    expected = fb.fake_quantize(x, "e4m3:tensor:had16", scale=1.0)
+    assert torch.equal(fb.fake_quantize(x, "e4m3:had16"), expected)
+    assert torch.equal(fb.quantize(x, "e4m3:had16").dequantize(), expected)
+
+
 def test_it_is_signs_and_then_sylvesters_matrix(everywhere):
     for _ in everywhere():
         found = matrix_of("f32:had64", 64)

@@ -53,6 +53,9 @@ class Rotated:
         scheme, axis = recipe.scheme, packing.rotated_axis
         if self.inner is not native or axis is None or packing.shape[axis] % (scheme.rotation or 1):
             return False
+        # The procedure for levels needs one at least, and a plain cast has none.
+        if scheme.block is None:
+            return False
         later = permuted(packing.shape, packing.order[packing.order.index(axis) + 1 :])
         # The procedure for levels gives a simple scheme's bits too, except in these cases.
         is_special = scheme.rule == "mse" or scheme.zero_point or recipe.element.needs_double
