@@ -1,6 +1,5 @@
 """The training layers and Quantizer hide neither NaN nor an overflowing gradient."""
 
-import json
 import math
 from pathlib import Path
 
@@ -8,7 +7,9 @@ import pytest
 import torch
 
 import fewbits as fb
-from fewbits.nn._training.precision import checked_options, precision_of
+from fewbits.nn._training.operands import Operands
+from fewbits.nn._training.precision import GRADIENTS, MATRICES
+from fewbits.nn._training.settings import Settings
 from reference import assert_same
 
 INF, NAN = math.inf, math.nan
@@ -114,12 +115,11 @@ def test_integers_get_the_scale_and_zero_point_that_they_need():
 
 
 def test_a_layers_options_carry_random_bits_and_overflow():
-    given = dict.fromkeys(("weights", "activations", "weight_rounding", "activation_rounding"))
-    given |= {"accumulator": None, "fast_accum": False, "simulate": False}
-    given |= {"gradients": "e4m3", "gradient_rounding": "stochastic"}
-    options = checked_options("Linear", **given, random_bits=2, gradient_overflow="saturate")
-    x, seeds = torch.linspace(0, 600, 512).view(2, -1), torch.arange(6)
-    found = precision_of(json.dumps(options), False).gradients.rounded(x, seeds).dequantize()
+    given = {"gradients": "e4m3", "gradient_rounding": "stochastic"}
+    settings = Settings("", MATRICES, given | {"random_bits": 2, "gradient_overflow": "saturate"})
+    operands = Operands(settings.text, MATRICES, settings.functions, torch.arange(6))
+    x = torch.linspace(0, 600, 512).view(2, -1)
+    found = operands.forms(GRADIENTS, x, [1])[0].dequantize()
     assert_same(found, fb.fake_quantize(x, "e4m3", rounding="stochastic", seed=4, random_bits=2))
 
 

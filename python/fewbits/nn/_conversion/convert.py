@@ -1,7 +1,8 @@
 """Converts a model in place."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, cast
 
 from torch import nn
 
@@ -10,26 +11,37 @@ from ..._runtime import flag
 from ..._tensor import QuantizedTensor
 from .._extras import require
 from .._layers import kinds
+from .._training.settings import OtherKeywords
 from . import installing, old_pickles, old_states, simulation
 from .patterns import Patterns, Rules, Schemes
 from .plan import Candidate, Decision, decide
 from .safe_schemes import check_suits_weight
 from .siblings import global_scales
 from .summary import Summary
+from .training import Quantizers, convert_for_training, has_function, leave_training
 from .weights import Weight, bytes_of, is_of_transformers, weights_of
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 def convert(
     model: nn.Module,
-    weights: Schemes | None = None,
-    activations: Schemes | None = None,
+    weights: Quantizers | None = None,
+    activations: Quantizers | None = None,
     skip: Patterns | None = (),
     simulate: bool = False,
+    *,
+    gradients: Quantizers | None = None,
+    **keywords: "Unpack[OtherKeywords]",
 ) -> Summary:
     """Quantizes a model's linear, convolution and embedding layers and its experts, in place.
 
     Layers stay the same objects, and tied weights stay tied. Rows and blocks follow each layer's
     reduction axis. A weight norm is folded into a weight that is packed.
+
+    With `gradients`, or with a function in the place of a scheme, it makes training layers instead.
+    Their parameters stay the same floats, and all three of their products are quantized.
 
     A pattern is a layer's name or any run of its dotted parts, with `*` for anything; a compiled
     regular expression; or a class.
@@ -44,7 +56,9 @@ def convert(
             until `calibrate` fixes them.
         skip: the patterns of layers to leave as they are. Skipping one of a tied pair skips both.
         simulate: keeps the weights as trainable floats, which every product reads rounded. Convert
-            again without it to pack them.
+            again without it to pack them. For training layers, it is as in `Linear`.
+        gradients: as `activations`, for the gradients of those layers' results.
+        keywords: any other keywords of `Linear`, for the training layers.
 
     Returns:
         A summary of what was converted, what was left, and why.
@@ -55,24 +69,38 @@ def convert(
         {'0': 'nvfp4'}
         >>> model(torch.randn(2, 64)).shape
         torch.Size([2, 10])
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 10))
+        >>> fb.nn.convert(model, "e4m3:row", "e4m3:row", gradients="e5m2:row").gradients
+        {'0': 'e5m2:row'}
     """
     check_model(model, "convert")
-    if weights is None and activations is None:
+    is_training = gradients is not None or has_function(weights) or has_function(activations)
+    others = _checked_keywords(keywords, is_training)
+    if weights is None and activations is None and gradients is None:
         raise TypeError("convert: give weights, activations or both, such as weights='nvfp4'")
     simulate = flag(simulate, "convert: simulate")
     found = weights_of(model, through_norms=True)
     for site in (site for weight in found for site in weight.sites if site.norm is not None):
-        if simulate or weights is None:
+        if simulate or is_training or weights is None:
             site.obstacle = site.obstacle or "it has a weight norm: call fewbits.nn.fold first"
-    decisions = decide(
-        [candidate_of(weight) for weight in found],
-        Rules.of_schemes(weights, "convert: weights"),
-        Rules.of_schemes(activations, "convert: activations"),
+    summary, skipped = (
+        Summary(bytes_before=bytes_of(model)),
         Rules.of_patterns(skip, "convert: skip"),
     )
-    summary = Summary(bytes_before=bytes_of(model))
+    if is_training:
+        given = {"weights": weights, "activations": activations, "gradients": gradients}
+        convert_for_training(found, given, skipped, others | {"simulate": simulate}, summary)
+        summary.bytes_after = summary.bytes_before
+        return summary
+    decisions = decide(
+        [candidate_of(weight) for weight in found],
+        Rules.of_schemes(cast(Schemes | None, weights), "convert: weights"),
+        Rules.of_schemes(cast(Schemes | None, activations), "convert: activations"),
+        skipped,
+    )
     chosen = [(w, d.scheme) for w, d in zip(found, decisions, strict=True) if d.scheme]
     _check_weight_norms(chosen)
+    leave_training(found, decisions)
     for weight, decision in zip(found, decisions, strict=True):
         if decision.scheme or (decision.inputs and not isinstance(weight.tensor, QuantizedTensor)):
             old_states.remember(weight)
@@ -87,6 +115,23 @@ def convert(
     installing.forbid_nested_tensors(model)
     summary.bytes_after = bytes_of(model)
     return summary
+
+
+def _checked_keywords(keywords: Mapping[str, object], is_training: bool) -> dict[str, object]:
+    """Returns the keywords for training layers that do not have their defaults."""
+    known = OtherKeywords.__annotations__
+    for name in (name for name in keywords if name not in known):
+        raise TypeError(
+            f"convert: there is no keyword {name!r}; those for training are gradients, "
+            + ", ".join(known)
+        )
+    chosen = {name: x for name, x in keywords.items() if x is not None and x is not False}
+    if chosen and not is_training:
+        raise TypeError(
+            f"convert: {next(iter(chosen))} is for training layers, so give gradients too; "
+            "gradients={'*': None} leaves them as floats"
+        )
+    return chosen
 
 
 def check_model(model: nn.Module, function: str) -> None:

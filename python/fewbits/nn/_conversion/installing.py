@@ -54,7 +54,7 @@ def attach_input(
 ) -> inputs.InputQuantizer:
     """Gives a weight an input quantizer. One that has this scheme already keeps its scales."""
     if isinstance(layer, TrainingLayer):
-        layer.activations = None
+        layer._forget("activations")
     quantizer = inputs.quantizer_of(layer, attribute)
     if quantizer is None:
         quantizer = inputs.InputQuantizer(scheme).train(layer.training)
@@ -68,12 +68,24 @@ def retire(layer: nn.Module) -> None:
     """Stops a training layer from rounding its own weight, since conversion does that now."""
     if not isinstance(layer, TrainingLayer):
         return
-    layer.weights = None
+    check_can_retire(layer, f"a {type(layer).__name__}")
+    layer._forget("weights")
     if (plain_class := layer._plain_class()) is None:
         return
-    if layer.activations is not None:
-        attach_input(layer, parse(layer.activations))
+    schemes = {name: each.keywords["activations"] for name, each in layer._settings.items()}
     layer._become(plain_class)
+    for attribute, scheme in schemes.items():
+        if isinstance(scheme, str):
+            attach_input(layer, parse(scheme), attribute)
+
+
+def check_can_retire(layer: TrainingLayer, name: str, keeps_inputs: bool = True) -> None:
+    """Only our Linear and Conv2d can stay training layers once they are converted for inference."""
+    if layer._float_class is not None and (setting := layer._lasting_setting(keeps_inputs)):
+        raise ValueError(
+            f"{name} trains with a value of {setting} that it could not keep for inference: set "
+            f"the layer's {setting} to None first"
+        )
 
 
 def settle(model: nn.Module) -> None:

@@ -18,6 +18,7 @@ class Summary:
         left: the reason why each other layer, or a part of one, was left as it is.
         bytes_before, bytes_after: the size of the parameters and buffers. Tied ones count once.
         folded: the kind of each norm that was folded, "batch norm" or "weight norm".
+        gradients: the scheme of each training layer's gradient.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 10))
@@ -36,6 +37,7 @@ class Summary:
     bytes_before: int = 0
     bytes_after: int = 0
     folded: dict[str, str] = dataclasses.field(default_factory=dict)
+    gradients: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         return "\n".join(
@@ -43,6 +45,7 @@ class Summary:
                 *_lines("folded ({})", self.folded),
                 *_lines("weights to {}", self.converted),
                 *_lines("inputs to {}", self.activations),
+                *_lines("gradients to {}", self.gradients),
                 *_lines("left ({})", self.left),
                 f"{format_size(self.bytes_before)} before, {format_size(self.bytes_after)} after",
             ]

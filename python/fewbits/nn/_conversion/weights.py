@@ -213,6 +213,7 @@ def offloading_hook(module: nn.Module) -> "AlignDevicesHook | None":
 def _is_of_the_interface(module: nn.Module, attribute: str) -> bool:
     """Says whether it is one of the two weights of transformers' interface for experts."""
     base = module._blueprint[0] if isinstance(module, ConvertedLayer) else type(module)
+    base = getattr(base, "_float_class", None) or base
     return attribute in interface.WEIGHTS and interface.is_followed_by(base)
 
 

@@ -226,14 +226,14 @@ class _Training(ConvertedLayer):
     """A training layer that keeps its class, because torch's could not do what it does."""
 
     def _multiply(
-        self: Any, x: torch.Tensor, weight: torch.Tensor, steps: list[int]
+        self: Any, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, steps: list[int]
     ) -> torch.Tensor:
         policy = self._policies["weight"]
         window = (
             Window(self.kernel_size, steps[:2], steps[2:4], steps[4:6], steps[6]) if steps else None
         )
-        x, weight = policy.input(x, window), self._operand(policy)
-        return self._blueprint[0]._multiply(self, x, weight, steps)
+        x, w = policy.input(x, window), self._operand(policy)
+        return self._blueprint[0]._multiply(self, x, w, bias, steps)
 
 
 class PackedLinear(_Linear, nn.Linear):
@@ -261,7 +261,11 @@ def adopt(layer: nn.Module, policies: dict[str, Policy]) -> None:
     if isinstance(layer, ConvertedLayer):
         layer._policies = policies
         layer._hand_out_policies()
-    # accelerate's hooks call the forward that the layer had when they were added.
+    follow_class(layer)
+
+
+def follow_class(layer: nn.Module) -> None:
+    """accelerate's hooks call the forward that the layer had when they were added."""
     if "_old_forward" in vars(layer):
         vars(layer)["_old_forward"] = type(layer).forward.__get__(layer)
 

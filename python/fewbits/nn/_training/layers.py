@@ -1,19 +1,20 @@
 """Defines Linear and Conv2d, whose three products run on quantized operands."""
 
-import json
-from typing import TYPE_CHECKING, Literal, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
 from torch.nn.common_types import _size_2_t
 from torch.types import Device
 
-from ..._formats import SchemeLike
-from ..._quant import Accumulator, SimulatedSum, TensorCore, seed_of
+from ..._quant import SimulatedSum
 from ..._runtime import float_tensor, is_compiling
 from ..._tensor import QuantizedTensor
 from ...conv._geometry import is_channels_last
-from . import products
-from .precision import ROLES, SEEDS, Keywords, checked_options
+from . import passes
+from .functions import SchemeOrFunction, description, is_function
+from .precision import IMAGES, MATRICES
+from .settings import Keywords, Settings, effective
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -26,18 +27,31 @@ _CONVOLUTION_FIELDS = (
 )
 
 
+class Steps(NamedTuple):
+    """A convolution's arguments, with an entry for each axis."""
+
+    stride: Sequence[int]
+    sides: Sequence[int]  # This is the padding, in the order that F.pad takes.
+    dilation: Sequence[int]
+    groups: int
+    output_padding: Sequence[int] = ()
+
+
 def _setting(name: str) -> property:
     """Returns the property for one of a layer's keywords. Assigning to it checks the value."""
 
     def get(layer: "TrainingLayer") -> object:
-        return layer._accumulator if name == "accumulator" else layer._options[name]
+        values = {weight: each.keywords[name] for weight, each in layer._settings.items()}
+        first = next(iter(values.values()), None)
+        return first if all(each == first for each in values.values()) else values
 
     def put(layer: "TrainingLayer", value: object) -> None:
-        kind = "Linear" if isinstance(layer, torch.nn.Linear) else "Conv2d"
         is_packed = isinstance(layer._parameters.get("weight"), QuantizedTensor)
         if is_packed and name.startswith("weight") and value is not None:
-            raise ValueError(f"{kind}: {name} would have no effect, since the weight is packed")
-        layer._configure(kind, **layer._options | {"accumulator": layer._accumulator, name: value})
+            raise ValueError(
+                f"{type(layer).__name__}: {name} would have no effect, since the weight is packed"
+            )
+        layer._configure({k: v.keywords | {name: value} for k, v in layer._settings.items()})
 
     return property(get, put)
 
@@ -51,7 +65,13 @@ _keep_forward.__module__ = "fewbits.nn"
 
 
 class TrainingLayer(torch.nn.Module):
-    """What Linear and Conv2d share. Each of their keywords is also an attribute."""
+    """What all training layers share. Each of their keywords is also an attribute."""
+
+    _kind_of_product: ClassVar[str]
+    # A class that `convert` has made names the one that it was made from.
+    _float_class: ClassVar[type[torch.nn.Module] | None] = None
+    # Each weight has its settings under its name. Only experts have more than one.
+    _settings: dict[str, Settings] = {}  # noqa: RUF012 (it is replaced, and never changed)
 
     weight: torch.Tensor
     bias: torch.Tensor | None
@@ -63,67 +83,126 @@ class TrainingLayer(torch.nn.Module):
     activation_rounding = _setting("activation_rounding")
     gradient_rounding = _setting("gradient_rounding")
     gradient_overflow = _setting("gradient_overflow")
+    weight_gradient_rotation = _setting("weight_gradient_rotation")
     random_bits = _setting("random_bits")
     accumulator = _setting("accumulator")
     fast_accum = _setting("fast_accum")
     simulate = _setting("simulate")
 
-    def _configure(self, layer: str, **given: object) -> None:
-        self._options = checked_options(layer, **given)
-        self._text = json.dumps(self._options)
-        # Any other value has been refused by now.
-        accumulator = given["accumulator"]
-        self._accumulator = (
-            accumulator if isinstance(accumulator, (Accumulator, TensorCore)) else None
-        )
-        self._is_stochastic = any(
-            self._options[role] and self._options[f"{role[:-1]}_rounding"] == "stochastic"
-            for role in ROLES
-        )
-        if layer == "Linear" and _keep_forward not in self._forward_pre_hooks.values():
+    def _configure(self, keywords: Mapping[str, Mapping[str, object]]) -> None:
+        """Replaces all the settings. `keywords` has those of each weight."""
+        name, kind = type(self).__name__, self._kind_of_product
+        self._settings = {weight: Settings(name, kind, each) for weight, each in keywords.items()}
+        hooks = self._forward_pre_hooks.values()
+        if isinstance(self, torch.nn.Linear) and _keep_forward not in hooks:
             self.register_forward_pre_hook(_keep_forward)
 
-    def __setstate__(self, state: dict[str, object]) -> None:
+    def _forget(self, role: str) -> None:
+        """Takes away a role's scheme, together with the keywords that cannot do without it."""
+        keywords = {k: v.keywords | {role: None} for k, v in self._settings.items()}
+        self._configure({weight: effective(each) for weight, each in keywords.items()})
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        state["_settings"] = {weight: each.keywords for weight, each in self._settings.items()}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if "_options" in state:
+            # The first release pickled the settings in this form.
+            keywords = state.pop("_options") | {"accumulator": state.pop("_accumulator")}
+            state = {k: v for k, v in state.items() if k not in ("_text", "_is_stochastic")}
+            state["_settings"] = {"weight": keywords}
         super().__setstate__(state)
-        # This checks the settings again, which gives an older pickle what it lacks.
-        self.simulate = self.simulate
+        self._configure(state["_settings"])
+
+    def _lasting_setting(self, keeps_inputs: bool = True) -> str | None:
+        """Returns the name of a setting that a layer converted for inference could not follow."""
+        for settings in self._settings.values():
+            inputs = settings.keywords["activations"] if keeps_inputs else None
+            if settings.accumulator is not None:
+                return "accumulator"
+            if is_function(inputs):
+                return "activations"
+            if inputs and settings.keywords["activation_rounding"] not in (None, "stochastic"):
+                return "activation_rounding"
+        return None
 
     def _plain_class(self) -> type[torch.nn.Module] | None:
-        """Returns torch's class, if a converted layer of that class would give the same results."""
+        """Returns the float class, if a converted layer of it would give the same results."""
         kind = getattr(self, "_blueprint", (type(self),))[0]
-        is_directed = self.activations and self.activation_rounding not in (None, "stochastic")
-        if self.accumulator is not None or is_directed:
+        if self._lasting_setting():
             return None
-        return {Linear: torch.nn.Linear, Conv2d: torch.nn.Conv2d}.get(kind)
+        return {Linear: torch.nn.Linear, Conv2d: torch.nn.Conv2d}.get(kind, self._float_class)
 
     def _become(self, kind: type[torch.nn.Module]) -> None:
-        """Turns the layer into one of torch's own class, in place."""
+        """Turns the layer into one of its float class, in place."""
         for key in [key for key, hook in self._forward_pre_hooks.items() if hook is _keep_forward]:
             del self._forward_pre_hooks[key]
-        del self._options, self._text, self._accumulator, self._is_stochastic
+        vars(self).pop("_settings", None)
         self.__class__ = kind  # type: ignore[assignment]
 
-    def _multiply(self, x: torch.Tensor, w: torch.Tensor, steps: list[int]) -> torch.Tensor:
-        dtype = x.dtype
-        narrow = products.autocast_dtype(x.device.type)
-        if narrow is not None and dtype != torch.float64:
-            # An operand that is quantized skips the cast, so that it is rounded only once.
-            x = x if self._options["activations"] else x.to(narrow)
-            w = w if self._options["weights"] else w.to(narrow)
-            dtype = narrow
-        # All seeds are drawn even with gradients off, so that a recomputation gets the same bits.
-        seeds = torch.randint(2**62, (SEEDS,), device=x.device) if self._is_stochastic else None
-        run = products.traced if is_compiling() else products.run
-        return run(x, w, self.bias, seeds, seed_of(self._accumulator, x), self._text, dtype, steps)
+    def _multiply(
+        self, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, steps: list[int]
+    ) -> torch.Tensor:
+        return passes.multiply(self._settings["weight"], self._kind_of_product, x, w, bias, steps)
+
+    def _linear(self, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """Does what F.linear does."""
+        if isinstance(x, torch.Tensor) and not is_compiling() and x.is_nested:
+            # torch's encoder packs a padded batch like this.
+            parts = x.unbind()
+            y = self._linear(torch.cat(parts), w, bias)
+            return torch.nested.as_nested_tensor(y.split([len(part) for part in parts]))
+        shape = float_tensor(x, "Linear: input").shape
+        if not shape or shape[-1] != w.shape[1]:
+            raise ValueError(
+                f"Linear: input has the shape {tuple(shape)}, but its last axis must have "
+                f"{w.shape[1]} features"
+            )
+        y = self._multiply(x.flatten(0, -2) if len(shape) > 1 else x.unsqueeze(0), w, bias, [])
+        return y if len(shape) == 2 else y.view(*shape[:-1], y.shape[1])
+
+    def _convolve(
+        self,
+        input: torch.Tensor,
+        w: torch.Tensor,
+        bias: torch.Tensor | None,
+        given: Steps,
+        padding_mode: str = "zeros",
+    ) -> torch.Tensor:
+        """Does what torch's convolutions do. A transposed one has an output padding."""
+        rank = w.dim()
+        if float_tensor(input, f"Conv{rank - 2}d: input").dim() not in (rank - 1, rank):
+            raise ValueError(
+                f"Conv{rank - 2}d: input has the shape {tuple(input.shape)}, but must have "
+                f"{rank - 1} or {rank} axes"
+            )
+        x = input if input.dim() == rank else input.unsqueeze(0)
+        stride, sides, dilation, groups, extra = given
+        padding = list(sides[-2::-2])
+        if padding_mode != "zeros" or padding != list(sides[::-2]):
+            mode = "constant" if padding_mode == "zeros" else padding_mode
+            x, padding = torch.nn.functional.pad(x, sides, mode), [0] * (rank - 2)
+        steps = [*stride, *padding, *dilation, groups, *extra]
+        y = self._multiply(x, w.transpose(0, 1) if extra else w, bias, steps)
+        if rank == 3 or not (is_channels_last(x.stride()) or is_channels_last(w.stride())):
+            y = y.contiguous()
+        return y if input.dim() == rank else y.squeeze(0)
 
     def _adopt(self: Layer, layer: torch.nn.Linear | torch.nn.Conv2d) -> Layer:
         self.weight, self.bias = layer.weight, layer.bias
         return self.train(layer.training)
 
     def extra_repr(self) -> str:
-        options = self._options | {"accumulator": self._accumulator}
-        chosen = [f"{name}={value!r}" for name, value in options.items() if value]
-        return ", ".join([super().extra_repr(), *chosen])
+        names = next((each.keywords for each in self._settings.values()), ())
+        chosen = [
+            f"{name}={description(value) if is_function(value) else repr(value)}"
+            for name in names
+            if (value := getattr(self, name)) not in (None, False)
+        ]
+        return ", ".join(filter(None, [super().extra_repr(), *chosen]))
 
 
 class Linear(TrainingLayer, torch.nn.Linear):  # type: ignore[misc]
@@ -134,9 +213,12 @@ class Linear(TrainingLayer, torch.nn.Linear):  # type: ignore[misc]
 
     Args:
         in_features, out_features, bias, device, dtype: as in torch.nn.Linear.
-        weights, activations, gradients: the scheme of each, or None to leave it as floats.
+        weights, activations, gradients: the scheme of each, or None to leave it as floats. Each may
+            also be a function from a matrix to a plain or quantized one, whose rows are summed.
         weight_rounding, activation_rounding, gradient_rounding: as `rounding` in `quantize`.
         gradient_overflow: as `backward_overflow` in `Quantizer`.
+        weight_gradient_rotation: rotates both operands of the weight's gradient, in runs of this
+            many tokens, before they are rounded.
         random_bits: as in `quantize`, for each rounding that is stochastic. None means 32.
         accumulator: simulates the running sums of all three products.
         fast_accum: as in `linear`, for the forward product.
@@ -151,6 +233,7 @@ class Linear(TrainingLayer, torch.nn.Linear):  # type: ignore[misc]
     """
 
     __module__ = "fewbits.nn"
+    _kind_of_product = MATRICES
 
     def __init__(
         self,
@@ -160,21 +243,21 @@ class Linear(TrainingLayer, torch.nn.Linear):  # type: ignore[misc]
         device: Device = None,
         dtype: torch.dtype | None = None,
         *,
-        weights: SchemeLike | None = None,
-        activations: SchemeLike | None = None,
-        gradients: SchemeLike | None = None,
+        weights: SchemeOrFunction | None = None,
+        activations: SchemeOrFunction | None = None,
+        gradients: SchemeOrFunction | None = None,
         weight_rounding: str | None = None,
         activation_rounding: str | None = None,
         gradient_rounding: str | None = None,
         gradient_overflow: str | None = None,
+        weight_gradient_rotation: int | None = None,
         random_bits: int | None = None,
         accumulator: SimulatedSum | None = None,
         fast_accum: bool = False,
         simulate: bool = False,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._configure(
-            "Linear",
+        keywords = Keywords(
             weights=weights,
             activations=activations,
             gradients=gradients,
@@ -182,11 +265,13 @@ class Linear(TrainingLayer, torch.nn.Linear):  # type: ignore[misc]
             activation_rounding=activation_rounding,
             gradient_rounding=gradient_rounding,
             gradient_overflow=gradient_overflow,
+            weight_gradient_rotation=weight_gradient_rotation,
             random_bits=random_bits,
             accumulator=accumulator,
             fast_accum=fast_accum,
             simulate=simulate,
         )
+        self._configure({"weight": keywords})
 
     @classmethod
     def from_float(cls, layer: torch.nn.Linear, **options: "Unpack[Keywords]") -> "Linear":
@@ -205,20 +290,7 @@ class Linear(TrainingLayer, torch.nn.Linear):  # type: ignore[misc]
         return cls(layer.in_features, layer.out_features, device="meta", **options)._adopt(layer)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if isinstance(input, torch.Tensor) and not is_compiling() and input.is_nested:
-            # torch's encoder packs a padded batch like this.
-            parts = input.unbind()
-            y = Linear.forward(self, torch.cat(parts))
-            return torch.nested.as_nested_tensor(y.split([len(part) for part in parts]))
-        shape = float_tensor(input, "Linear: input").shape
-        if not shape or shape[-1] != self.weight.shape[1]:
-            raise ValueError(
-                f"Linear: input has the shape {tuple(shape)}, but its last axis must have "
-                f"{self.weight.shape[1]} features"
-            )
-        rows = input.flatten(0, -2) if len(shape) > 1 else input.unsqueeze(0)
-        y = self._multiply(rows, self.weight, [])
-        return y if len(shape) == 2 else y.view(*shape[:-1], y.shape[1])
+        return self._linear(input, self.weight, self.bias)
 
 
 class Conv2d(TrainingLayer, torch.nn.Conv2d):
@@ -229,9 +301,10 @@ class Conv2d(TrainingLayer, torch.nn.Conv2d):
     Args:
         in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias,
             padding_mode, device, dtype: as in torch.nn.Conv2d.
-        weights, activations, gradients: the scheme of each, or None to leave it as floats.
-        weight_rounding, activation_rounding, gradient_rounding, gradient_overflow, random_bits,
-            accumulator, fast_accum, simulate: as in `Linear`.
+        weights, activations, gradients: the scheme or the function of each, or None for floats.
+        weight_rounding, activation_rounding, gradient_rounding, gradient_overflow,
+            weight_gradient_rotation, random_bits, accumulator, fast_accum, simulate: as in
+            `Linear`.
 
     Example:
         >>> layer = fb.nn.Conv2d(8, 4, 3, weights="int8:row", activations="int8:row")
@@ -240,6 +313,7 @@ class Conv2d(TrainingLayer, torch.nn.Conv2d):
     """
 
     __module__ = "fewbits.nn"
+    _kind_of_product = IMAGES
 
     def __init__(
         self,
@@ -255,13 +329,14 @@ class Conv2d(TrainingLayer, torch.nn.Conv2d):
         device: Device = None,
         dtype: torch.dtype | None = None,
         *,
-        weights: SchemeLike | None = None,
-        activations: SchemeLike | None = None,
-        gradients: SchemeLike | None = None,
+        weights: SchemeOrFunction | None = None,
+        activations: SchemeOrFunction | None = None,
+        gradients: SchemeOrFunction | None = None,
         weight_rounding: str | None = None,
         activation_rounding: str | None = None,
         gradient_rounding: str | None = None,
         gradient_overflow: str | None = None,
+        weight_gradient_rotation: int | None = None,
         random_bits: int | None = None,
         accumulator: SimulatedSum | None = None,
         fast_accum: bool = False,
@@ -269,8 +344,7 @@ class Conv2d(TrainingLayer, torch.nn.Conv2d):
     ) -> None:
         shape = in_channels, out_channels, kernel_size, stride, padding, dilation, groups
         super().__init__(*shape, bias, padding_mode, device, dtype)
-        self._configure(
-            "Conv2d",
+        keywords = Keywords(
             weights=weights,
             activations=activations,
             gradients=gradients,
@@ -278,11 +352,13 @@ class Conv2d(TrainingLayer, torch.nn.Conv2d):
             activation_rounding=activation_rounding,
             gradient_rounding=gradient_rounding,
             gradient_overflow=gradient_overflow,
+            weight_gradient_rotation=weight_gradient_rotation,
             random_bits=random_bits,
             accumulator=accumulator,
             fast_accum=fast_accum,
             simulate=simulate,
         )
+        self._configure({"weight": keywords})
 
     @classmethod
     def from_float(cls, layer: torch.nn.Conv2d, **options: "Unpack[Keywords]") -> "Conv2d":
@@ -302,19 +378,10 @@ class Conv2d(TrainingLayer, torch.nn.Conv2d):
         return cls(**shape, device="meta", **options)._adopt(layer)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if float_tensor(input, "Conv2d: input").dim() not in (3, 4):
-            raise ValueError(
-                f"Conv2d: input has the shape {tuple(input.shape)}, but must have 3 or 4 axes"
-            )
-        x = input if input.dim() == 4 else input.unsqueeze(0)
-        left, right, top, bottom = sides = self._reversed_padding_repeated_twice
-        if self.padding_mode != "zeros" or left != right or top != bottom:
-            mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
-            x, top, left = torch.nn.functional.pad(x, sides, mode), 0, 0
-        y = self._multiply(x, self.weight, [*self.stride, top, left, *self.dilation, self.groups])
-        if not (is_channels_last(x.stride()) or is_channels_last(self.weight.stride())):
-            y = y.contiguous()
-        return y if input.dim() == 4 else y.squeeze(0)
+        steps = Steps(
+            self.stride, self._reversed_padding_repeated_twice, self.dilation, self.groups
+        )
+        return self._convolve(input, self.weight, self.bias, steps, self.padding_mode)
 
 
 def _require_type(layer: torch.nn.Module, kind: type[torch.nn.Module]) -> None:

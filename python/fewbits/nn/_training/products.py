@@ -1,228 +1,199 @@
-"""Runs a layer's three products: the forward one, and the gradients of its input and weight.
+"""Runs one of a layer's three products, on our kernels if it needs them and otherwise on torch's.
 
-Inputs are (samples, inputs, ...), weights (outputs, inputs, ...) and results (samples, outputs,
-...). So each operand is summed along axis 1 in one product, and along axis 0 in another.
+"fprop" takes (x, w), "dgrad" takes (gradient, w), and "wgrad" takes (gradient, x). The operands
+have the axes that operands.py describes.
 """
 
-import contextlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.grad import conv2d_input, conv2d_weight
 
 from ..._ops import Call, front_end, plain_values
 from ..._quant import saturates
-from ..._runtime import define_composite
-from ..._tensor import QuantizedTensor, flatten, unflatten
-from ...conv._convolution import CONV2D
-from ...conv._geometry import Geometry, geometry_of, output_shape
+from ..._runtime import define_composite, is_compiling
+from ..._tensor import QuantizedTensor
+from ...conv._convolution import CONV1D, CONV2D, CONV3D
+from ...conv._geometry import geometry_of, output_shape, transposed_shape
 from ...gemm._matmul import LINEAR, MATMUL
-from .precision import Precision, precision_of
+from .functions import without_autocast
+from .precision import GROUPS, IMAGES, precision_of
 
 _OPERATORS = ("fprop", "dgrad", "wgrad")
 
 
-class Matrices(NamedTuple):
-    """The products of a Linear. They take (x, w), (gradient, w) and (gradient, x)."""
+class Product(NamedTuple):
+    operator: str
+    a: Tensor
+    b: Tensor
+    bias: Tensor | None
+    shape: Sequence[int]  # This is a gradient's. The forward product works out its own.
 
-    def in_torch(
-        self, operator: str, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sequence[int]
-    ) -> Tensor:
+
+class Matrices(NamedTuple):
+    """The products of a linear layer."""
+
+    def in_torch(self, product: Product) -> Tensor:
+        operator, a, b, bias, _ = product
         if operator == "fprop":
             return F.linear(a, b, bias)
         return (a if operator == "dgrad" else a.t()) @ b
 
     def on_kernels(
-        self,
-        operator: str,
-        a: Tensor,
-        b: Tensor,
-        bias: Tensor | None,
-        shape: Sequence[int],
-        fields: dict[str, object],
-        seed: Tensor | None,
+        self, product: Product, fields: dict[str, object], seed: Tensor | None
     ) -> Tensor:
+        operator, a, b, bias, _ = product
         call = Call(a.t() if operator == "wgrad" else a, b, bias=bias, seed=seed)
         return front_end.multiply(LINEAR if operator == "fprop" else MATMUL, call, fields)
 
-    def result_shape(self, x: Tensor, w: Tensor) -> Sequence[int]:
-        return x.shape[0], w.shape[0]
+
+class Groups(NamedTuple):
+    """The products of stacked experts. `offsets` has the end row of each expert."""
+
+    offsets: Tensor
+    alignment: int
+
+    def in_torch(self, product: Product) -> Tensor:
+        # Torch's grouped product takes only some dtypes, strides and devices.
+        return self.on_kernels(product, {}, None)
+
+    def on_kernels(
+        self, product: Product, fields: dict[str, object], seed: Tensor | None
+    ) -> Tensor:
+        operator, a, b, _, _ = product
+        if operator == "wgrad":
+            a, b = self._unmixed(a).t(), self._unmixed(b)
+        call = Call(a, b, offsets=self.offsets)
+        return front_end.multiply(LINEAR if operator == "fprop" else MATMUL, call, fields)
+
+    def _unmixed(self, x: Tensor) -> Tensor:
+        """Decodes an operand in which a user's function has rotated rows of several experts."""
+        rotation = x.scheme.rotation if isinstance(x, QuantizedTensor) else None
+        return plain_values(x) if rotation and self.alignment % rotation else x
 
 
 class Images(NamedTuple):
-    """The products of a Conv2d, with the operands of `Matrices`. `shape` is the result's."""
+    """The products of a convolution. Only a transposed one has an output padding."""
 
-    geometry: Geometry
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    groups: int
+    output_padding: Sequence[int]
 
-    def in_torch(
-        self, operator: str, a: Tensor, b: Tensor, bias: Tensor | None, shape: Sequence[int]
-    ) -> Tensor:
-        stride, padding, _, dilation, groups, _ = self.geometry
+    @staticmethod
+    def of(steps: Sequence[int], axes: int) -> "Images":
+        """Reads the fields from one list, in which they lie end to end."""
+        stride, padding, dilation = (tuple(steps[i * axes : (i + 1) * axes]) for i in range(3))
+        return Images(stride, padding, dilation, steps[3 * axes], tuple(steps[3 * axes + 1 :]))
+
+    def _in_torchs_order(self, product: Product) -> Product:
+        """Gives a transposed filter its inputs first again, and the forward product its shape."""
+        operator, a, b, bias, shape = product
+        extra, axes = self.output_padding, len(self.stride)
+        if extra and operator == "wgrad":
+            shape = (shape[1], shape[0], *shape[2:])
+        elif extra:
+            b = b.transpose(0, 1)
         if operator == "fprop":
-            return F.conv2d(a, b, bias, stride, padding, dilation, groups)
-        if operator == "dgrad":
-            return conv2d_input(shape, b, a, stride, padding, dilation, groups)
-        return conv2d_weight(b, shape, a, stride, padding, dilation, groups)
+            name = f"ConvTranspose{axes}d" if extra else f"Conv{axes}d"
+            geometry = geometry_of(name, b.shape, *self[:4], output_padding=extra or 0)
+            shape = (transposed_shape if extra else output_shape)(name, geometry, a.shape, b.shape)
+        return Product(operator, a, b, bias, tuple(shape))
+
+    def _result(self, operator: str, y: Tensor) -> Tensor:
+        return y.transpose(0, 1) if self.output_padding and operator == "wgrad" else y
+
+    def in_torch(self, product: Product) -> Tensor:
+        operator, a, b, bias, shape = self._in_torchs_order(product)
+        extra = self.output_padding or (0,) * len(self.stride)
+        steps = *self[:3], bool(self.output_padding), extra, self.groups
+        if operator == "fprop":
+            return torch.ops.aten.convolution(a, b, bias, *steps)
+        outline, is_of_input = a.new_empty(1).expand(shape), operator == "dgrad"
+        x, w = (outline, b) if is_of_input else (b, outline)
+        wanted = is_of_input, not is_of_input, False
+        found = torch.ops.aten.convolution_backward(a, x, w, None, *steps, wanted)
+        return self._result(operator, found[wanted.index(True)])
 
     def on_kernels(
-        self,
-        operator: str,
-        a: Tensor,
-        b: Tensor,
-        bias: Tensor | None,
-        shape: Sequence[int],
-        fields: dict[str, object],
-        seed: Tensor | None,
+        self, product: Product, fields: dict[str, object], seed: Tensor | None
     ) -> Tensor:
-        geometry = self.geometry
-        steps = {
-            "stride": geometry.stride,
-            "padding": geometry.before,
-            "dilation": geometry.dilation,
-        }
-        fields = (
-            fields
-            | steps
-            | {"groups": geometry.groups, "operator": operator, "format_follows": None}
-        )
-        return front_end.multiply(
-            CONV2D, Call(a, b, bias=bias, seed=seed, shape=tuple(shape)), fields
-        )
-
-    def result_shape(self, x: Tensor, w: Tensor) -> Sequence[int]:
-        return output_shape("Conv2d", self.geometry, x.shape, w.shape)
+        operator, a, b, bias, shape = self._in_torchs_order(product)
+        if self.output_padding:
+            # This is an ordinary convolution whose input and result have changed places.
+            a, b = (b, a) if operator == "wgrad" else (a, b)
+            operator = {"fprop": "dgrad", "dgrad": "fprop"}.get(operator, operator)
+        fields = fields | self._asdict() | {"operator": operator, "format_follows": None}
+        fields["output_padding"] = self.output_padding or None
+        call = Call(a, b, bias=bias, seed=seed, shape=tuple(shape))
+        y = front_end.multiply((CONV1D, CONV2D, CONV3D)[len(self.stride) - 1], call, fields)
+        return self._result(operator, y)
 
 
-class _Multiplier(NamedTuple):
-    """Runs one product: on our kernels if it needs them, and otherwise on torch's."""
+class Multiplier(NamedTuple):
+    """Multiplies for one call of a layer. `text` is that of its `Settings`."""
 
-    kind: Matrices | Images
-    precision: Precision
+    text: str
+    kind: str
+    steps: Sequence[int]  # A convolution has what `Images.of` reads here.
+    offsets: Tensor | None
     seed: Tensor | None  # The accumulator rounds stochastically with this.
 
-    def __call__(
+    def product(
         self,
         operator: str,
         a: Tensor,
         b: Tensor,
         dtype: torch.dtype,
-        shape: Sequence[int],
+        shape: Sequence[int] = (),
         bias: Tensor | None = None,
     ) -> Tensor:
-        accumulator = self.precision.accumulator
-        if accumulator or isinstance(a, QuantizedTensor) or isinstance(b, QuantizedTensor):
-            fast_accum = self.precision.fast_accum and operator == "fprop"
-            fields = {"out_dtype": dtype, "fast_accum": fast_accum, "accumulator": accumulator}
-            seed = None if self.seed is None else self.seed + _OPERATORS.index(operator)
-            y = self.kind.on_kernels(operator, a, b, bias, shape, fields, seed)
-            if not accumulator or not saturates(accumulator):
-                return y
-            # The sums make an infinite operand finite, and a loss scaler must see it.
-            is_finite = plain_values(a).isfinite().all() & plain_values(b).isfinite().all()
-            return torch.where(is_finite, y, torch.nan)
-        common = torch.promote_types(a.dtype, b.dtype)
-        a, b, bias = a.to(common), b.to(common), None if bias is None else bias.to(common)
-        with _without_autocast(a.device.type):
-            return self.kind.in_torch(operator, a, b, bias, shape).to(dtype)
+        multiply = _traced_multiply if is_compiling() else _multiply
+        return multiply(operator, a, b, bias, shape, dtype, *self)
 
 
-class _ThreeProducts(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        w: Tensor,
-        bias: Tensor | None,
-        seeds: Tensor | None,
-        multiply: _Multiplier,
-        dtype: torch.dtype,
-    ) -> Tensor:
-        activations, weights, gradients = multiply.precision[:3]
-        a = activations.rounded(x, seeds)
-        shape = multiply.kind.result_shape(x, w)
-        y = multiply("fprop", a, weights.rounded(w, seeds), dtype, shape, bias)
-        # With plain gradients, the backward pass is that of the forward pass's own operands.
-        ctx.summed_axis = 1 if gradients.scheme is None else 0
-        needs_input = ctx.needs_input_grad[1]
-        if needs_input and ctx.summed_axis == 0 and not activations.serves_both_axes:
-            a = activations.rounded(x, seeds, 0)
-        # Only the input's codes are kept. The weight is there anyway, and is rounded again.
-        kept = {"a": a if needs_input else None, "w": w, "seeds": seeds, "seed": multiply.seed}
-        flat = flatten((name, each) for name, each in kept.items() if each is not None)
-        ctx.save_for_backward(*flat.tensors)
-        ctx.flat, ctx.multiply = flat._replace(tensors=()), multiply._replace(seed=None)
-        ctx.results = (x.dtype, x.shape), (w.dtype, w.shape)
-        return y
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        kept = unflatten(ctx.flat._replace(tensors=ctx.saved_tensors))
-        w, seeds, multiply = (
-            kept["w"],
-            kept.get("seeds"),
-            ctx.multiply._replace(seed=kept.get("seed")),
-        )
-        _, weights, gradients = multiply.precision[:3]
-        of_x = of_w = of_bias = g = None
-        if ctx.needs_input_grad[0]:
-            g = gradients.rounded(gradient, seeds)
-            of_x = multiply("dgrad", g, weights.rounded(w, seeds, ctx.summed_axis), *ctx.results[0])
-        if ctx.needs_input_grad[1]:
-            if g is None or not gradients.serves_both_axes:
-                g = gradients.rounded(gradient, seeds, 0)
-            of_w = multiply("wgrad", g, kept["a"], *ctx.results[1])
-        if ctx.needs_input_grad[2]:
-            wide = torch.promote_types(gradient.dtype, torch.float32)
-            of_bias = gradient.sum((0, *range(2, gradient.dim())), dtype=wide)
-        return of_x, of_w, of_bias, None, None, None
-
-
-def run(
-    x: Tensor,
-    w: Tensor,
+def _multiply(
+    operator: str,
+    a: Tensor,
+    b: Tensor,
     bias: Tensor | None,
-    seeds: Tensor | None,
-    accumulator_seed: Tensor | None,
-    options: str,
+    shape: Sequence[int],
     dtype: torch.dtype,
+    text: str,
+    kind: str,
     steps: Sequence[int],
+    offsets: Tensor | None,
+    seed: Tensor | None,
 ) -> Tensor:
-    """Runs a layer's forward product, and records the other two for the backward pass.
-
-    Args:
-        options: the JSON of the layer's checked keywords.
-        steps: empty for a Linear. For a Conv2d it has the stride, the padding and the dilation of
-            both axes, and then the groups.
-    """
-    kind: Matrices | Images = Matrices()
-    if steps:
-        kind = Images(geometry_of("Conv2d", w.shape, steps[:2], steps[2:4], steps[4:6], steps[6]))
-    multiply = _Multiplier(kind, precision_of(options, bool(steps)), accumulator_seed)
-    if torch.is_grad_enabled():
-        return _ThreeProducts.apply(x, w, bias, seeds, multiply, dtype)
-    activations, weights = multiply.precision[:2]
-    a, b = activations.rounded(x, seeds), weights.rounded(w, seeds)
-    return multiply("fprop", a, b, dtype, kind.result_shape(x, w), bias)
-
-
-def autocast_dtype(device_type: str) -> torch.dtype | None:
-    """Returns the dtype that autocast gives to products, or None if it is off."""
-    is_on = device_type != "meta" and torch.is_autocast_enabled(device_type)
-    return torch.get_autocast_dtype(device_type) if is_on else None
-
-
-def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[object]:
-    if autocast_dtype(device_type) is None:
-        return contextlib.nullcontext()
-    return torch.autocast(device_type, enabled=False)
+    precision = precision_of(text, kind)
+    products: Matrices | Groups | Images = Matrices()
+    if kind == IMAGES:
+        products = Images.of(steps, a.dim() - 2)
+    elif kind == GROUPS:
+        assert offsets is not None
+        products = Groups(offsets, precision.alignment)
+    accumulator = precision.accumulator
+    if accumulator or isinstance(a, QuantizedTensor) or isinstance(b, QuantizedTensor):
+        fast_accum = precision.fast_accum and operator == "fprop"
+        fields = {"out_dtype": dtype, "fast_accum": fast_accum, "accumulator": accumulator}
+        seed = None if seed is None else seed + _OPERATORS.index(operator)
+        y = products.on_kernels(Product(operator, a, b, bias, shape), fields, seed)
+        if not accumulator or not saturates(accumulator):
+            return y
+        # The sums make an infinite operand finite, and a loss scaler must see it.
+        is_finite = plain_values(a).isfinite().all() & plain_values(b).isfinite().all()
+        return torch.where(is_finite, y, torch.nan)
+    common = torch.promote_types(a.dtype, b.dtype)
+    a, b, bias = a.to(common), b.to(common), None if bias is None else bias.to(common)
+    with without_autocast(a.device.type):
+        return products.in_torch(Product(operator, a, b, bias, shape)).to(dtype)
 
 
-traced = define_composite(
-    "_layer(Tensor x, Tensor w, Tensor? bias, Tensor? seeds, Tensor? accumulator_seed, "
-    "str options, ScalarType dtype, int[] steps) -> Tensor",
-    run,
+_traced_multiply = define_composite(
+    "_layer_product(str operator, Tensor a, Tensor b, Tensor? bias, SymInt[] shape, "
+    "ScalarType dtype, str text, str kind, int[] steps, Tensor? offsets, Tensor? seed) -> Tensor",
+    _multiply,
 )

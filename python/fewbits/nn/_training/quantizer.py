@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
-from ..._formats import SchemeLike, scheme as parse
+from ..._formats import scheme as parse
 from ..._quant import RANDOM_BITS, checked_random_bits, checked_seed
-from ..._quant.scheme_arguments import overflow_text, rounding_text, scheme_text
+from ..._quant.scheme_arguments import overflow_text, rounding_text
 from ..._runtime import flag, float_tensor
-from ..._tensor import fake_quantize
+from ..._tensor import QuantizedTensor, fake_quantize
 from ..._tensor.gradient_casts import gradient_overflow
+from .functions import QuantizerFunction, SchemeOrFunction, called, is_function, text_or_function
 
 _DEFAULTS: dict[str, str | int | None] = {
     "forward": None,
@@ -20,12 +21,21 @@ _DEFAULTS: dict[str, str | int | None] = {
     "random_bits": RANDOM_BITS,
     "clip_grad": False,
 }
+# Each of these settings acts on the scheme of one direction.
+_SIDE_OF = {
+    "forward_rounding": "forward",
+    "clip_grad": "forward",
+    "backward_rounding": "backward",
+    "backward_overflow": "backward",
+}
 
 
 class Quantizer(torch.nn.Module):
     """Rounds its input to the scheme `forward`, and that input's gradient to `backward`.
 
-    Each argument is also an attribute, which may be assigned at any time.
+    Either may be a function from a tensor to a plain or quantized one. Each argument is also an
+    attribute, which may be assigned at any time. A function that is assigned to `forward` replaces
+    the method, as in any module.
 
     Args:
         forward: the scheme of the result, or None to leave the values as they are.
@@ -49,8 +59,8 @@ class Quantizer(torch.nn.Module):
 
     def __init__(
         self,
-        forward: SchemeLike | None = None,
-        backward: SchemeLike | None = None,
+        forward: SchemeOrFunction | None = None,
+        backward: SchemeOrFunction | None = None,
         *,
         forward_rounding: str | None = None,
         backward_rounding: str | None = None,
@@ -70,21 +80,29 @@ class Quantizer(torch.nn.Module):
         )
 
     def _configure(self, **given: object) -> None:
-        options: dict[str, str | None] = {}
+        options: dict[str, str | QuantizerFunction | None] = {}
         for name in ("forward", "backward"):
-            options[name] = scheme_text(given[name], f"Quantizer: {name}")
+            options[name] = text_or_function(given[name], f"Quantizer: {name}")
         roundings = ("forward_rounding", "backward_rounding")
         for name in roundings:
             options[name] = rounding_text(given[name], f"Quantizer: {name}")
         overflow = overflow_text(given["backward_overflow"], "Quantizer: backward_overflow")
         is_stochastic = any(options[name] == "stochastic" for name in roundings)
-        self._options: dict[str, Any] = options | {
+        checked = options | {
             "backward_overflow": overflow,
             "random_bits": checked_random_bits("Quantizer", given["random_bits"], is_stochastic),
             "clip_grad": flag(given["clip_grad"], "Quantizer: clip_grad"),
         }
+        for name, side in _SIDE_OF.items():
+            if checked[name] and is_function(options[side]):
+                raise ValueError(
+                    f"Quantizer: {name} is {checked[name]!r}, but {side} is a function"
+                )
+        self._options: dict[str, Any] = checked
         backward = options["backward"]
-        self._gradient_overflow = backward and gradient_overflow(parse(backward), overflow)
+        self._gradient_overflow = (
+            gradient_overflow(parse(backward), overflow) if isinstance(backward, str) else None
+        )
 
     def __getattr__(self, name: str) -> Any:
         return self._options[name] if name in _DEFAULTS else super().__getattr__(name)
@@ -112,6 +130,8 @@ class Quantizer(torch.nn.Module):
                 y = _RoundGradient.apply(y, seed, options["forward"] is None, *cast)
         if options["forward"] is None:
             return y
+        if not isinstance(options["forward"], str):
+            return _StraightThrough.apply(y, options["forward"])
         rounding = options["forward_rounding"]
         return fake_quantize(
             y,
@@ -129,6 +149,28 @@ class Quantizer(torch.nn.Module):
         return ", ".join(f"{name}={value!r}" for name, value in chosen)
 
 
+def _values(function: QuantizerFunction, x: torch.Tensor, name: str) -> torch.Tensor:
+    y = called(function, x, f"Quantizer: {name}")
+    return y.dequantize(x.dtype) if isinstance(y, QuantizedTensor) else y.to(x.dtype)
+
+
+class _StraightThrough(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: torch.Tensor, function: QuantizerFunction) -> torch.Tensor:
+        # The function's result may be a view, which nobody could then write in place.
+        return _values(function, x, "forward").clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[object, ...], output: torch.Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
+
+
 class _RoundGradient(torch.autograd.Function):
     generate_vmap_rule = True
 
@@ -137,9 +179,9 @@ class _RoundGradient(torch.autograd.Function):
         x: torch.Tensor,
         seed: torch.Tensor | None,
         is_result: bool,
-        scheme: str,
+        scheme: str | QuantizerFunction,
         rounding: str | None,
-        overflow: str,
+        overflow: str | None,
         random_bits: int,
     ) -> torch.Tensor:
         # Autograd lets nobody write in place to a view that was made here.
@@ -153,6 +195,8 @@ class _RoundGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (seed,) = ctx.saved_tensors
+        if not isinstance(ctx.scheme, str):
+            return _values(ctx.scheme, gradient, "backward"), None, None, None, None, None, None
         rounded = fake_quantize(
             gradient,
             ctx.scheme,

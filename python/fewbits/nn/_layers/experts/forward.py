@@ -13,6 +13,9 @@ import torch.nn.functional as F
 
 from ...._ops import multiply
 from ...._tensor import QuantizedTensor, structure
+from ..._training import passes
+from ..._training.precision import GROUPS
+from ..._training.settings import Settings
 from ..inputs import InputQuantizer
 from ..policy import Policy
 from .gates import Columns, Gate
@@ -25,6 +28,23 @@ class Stage(NamedTuple):
 
     projection: Projection
     policy: Policy | None
+    # A training layer has this, which runs all three products of the weight.
+    settings: Settings | None = None
+
+    def product(self, rows: torch.Tensor, routing: Routing, offsets: torch.Tensor) -> torch.Tensor:
+        """Returns the product of sorted rows, without the bias."""
+        weight, _, is_transposed, quantizer = self.projection
+        if (settings := self.settings) is None:
+            bare = Projection(weight, None, is_transposed, quantizer)
+            return multiply(*bare.whole(self.rows(rows, routing), offsets))
+        weight = weight.transpose(1, 2) if is_transposed else weight
+        if settings.alignment == 1:
+            return passes.multiply(settings, GROUPS, rows, weight, None, offsets=offsets)
+        # The weight's gradient has blocks along the rows, which must not mix experts.
+        places, offsets, count = routing.aligned(offsets, settings.alignment)
+        rows = rows.new_zeros(count, rows.shape[1]).index_copy(0, places, rows)
+        y = passes.multiply(settings, GROUPS, rows, weight, None, offsets=offsets)
+        return y.index_select(0, places)
 
     def rows(self, rows: torch.Tensor, routing: Routing) -> torch.Tensor:
         """Returns sorted rows as the product takes them."""
@@ -105,9 +125,7 @@ def composed(
 
     def product(stage: Stage, rows: torch.Tensor) -> torch.Tensor:
         # A grouped product's own bias has no derivative.
-        weight, bias, is_transposed, quantizer = stage.projection
-        bare = Projection(weight, None, is_transposed, quantizer)
-        y = multiply(*bare.whole(stage.rows(rows, routing), offsets))
+        y, bias = stage.product(rows, routing, offsets), stage.projection.bias
         if bias is None:
             return y
         # Unlike that of indexing, an embedding's gradient is added in a fixed order.

@@ -87,27 +87,34 @@ def _forward(
     layer: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
     x, weights = hidden_states, top_k_weights
+    check_shapes(x, top_k_index, weights)
+    first, second = interface.weight_names(layer)
+    up, down = _stage(layer, first), _stage(layer, second)
+    if up is None or down is None:
+        return layer._chosen_forward(x, top_k_index, weights)
+    parts, routing = parts_of(layer, up, down), Routing.of(top_k_index)
+    if needs_dispatcher(x, weights, *_floats(up.projection), *_floats(down.projection)):
+        return composed(parts, x, routing, weights)
+    return fused(parts, _gate(layer), x, routing, weights)
+
+
+def check_shapes(x: torch.Tensor, top_k_index: torch.Tensor, weights: torch.Tensor) -> None:
     if x.dim() != 2 or top_k_index.shape != weights.shape or weights.shape[:-1] != x.shape[:1]:
         raise ValueError(
             f"experts: hidden_states has the shape {tuple(x.shape)}, top_k_index has "
             f"{tuple(top_k_index.shape)} and top_k_weights has {tuple(weights.shape)}, but they "
             "must be (tokens, features), and twice (tokens, experts of each)"
         )
-    first, second = interface.weight_names(layer)
-    up, down = _stage(layer, first), _stage(layer, second)
-    if up is None or down is None:
-        return layer._chosen_forward(x, top_k_index, weights)
-    parts = Parts(
+
+
+def parts_of(layer: Any, up: Stage, down: Stage) -> Parts:
+    return Parts(
         layer.num_experts,
         up,
         down,
         layer._apply_gate if layer.has_gate else layer.act_fn,
         layer._apply_post_expert_norm if interface.has_norm(layer) else None,
     )
-    routing = Routing.of(top_k_index)
-    if needs_dispatcher(x, weights, *_floats(up.projection), *_floats(down.projection)):
-        return composed(parts, x, routing, weights)
-    return fused(parts, _gate(layer), x, routing, weights)
 
 
 def _stage(layer: Any, name: str) -> Stage | None:
