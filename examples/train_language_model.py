@@ -113,7 +113,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", nargs="?", type=Path, help="Train on this file.")
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
-    sizes = {"steps": 1000, "batch": 16, "context": 64, "width": 128, "layers": 2}
+    sizes = {"steps": 600, "batch": 16, "context": 64, "width": 128, "layers": 2}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--seed", type=int, default=0)

@@ -27,3 +27,15 @@ def test_the_code_in_the_manual_runs():
     names = {}
     exec("\n".join(block for block in blocks if "DistributedDataParallel" not in block), names)
     assert (names["stalled"].item(), names["chunked"].item()) == (2048, 4096)
+
+
+def test_a_language_model_learns_in_each_recipe(device, tmp_path, monkeypatch, capsys):
+    plot = tmp_path / "losses.svg"
+    sizes = ["--steps=30", "--batch=4", "--context=16", "--width=32", "--layers=1"]
+    monkeypatch.setattr(sys, "argv", ["", *sizes, "--device", device, "--plot", str(plot)])
+    runpy.run_path(str(ROOT / "examples" / "train_language_model.py"), run_name="__main__")
+    rows = re.findall(r"^(\S+) +([\d.]+) +\S+%", capsys.readouterr().out, re.MULTILINE)
+    losses = {name: float(loss) for name, loss in rows}
+    assert len(set(losses.values())) >= 6 and "nvfp4" in plot.read_text(encoding="utf-8")
+    # Guessing among 256 bytes would give 5.5.
+    assert len(losses) == 7 and max(losses.values()) < min(4.5, 1.03 * losses["bfloat16"])

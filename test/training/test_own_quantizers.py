@@ -125,6 +125,12 @@ def test_compiled_code_follows_a_function_and_what_it_reads(backend, device):
         torch.testing.assert_close(passes(compiled, model, x), passes(model, model, x))
 
 
+def test_a_module_can_be_assigned_as_a_function():
+    layer, x = fb.nn.Linear(4, 2, bias=False), torch.randn(3, 4)
+    layer.activations = nn.Hardtanh(-0.1, 0.1)
+    torch.testing.assert_close(layer(x), x.clamp(-0.1, 0.1) @ layer.weight.T)
+
+
 def test_a_function_of_the_input_outlasts_packing():
     layer, x = nn.Linear(8, 4), torch.randn(3, 8)
     fb.nn.convert(layer, "int4:row", signs)

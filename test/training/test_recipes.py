@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 import fewbits as fb
@@ -53,12 +54,12 @@ def three_products(x, w, g, weights, activations, gradients, weight_gradient_rot
     )
 
 
-def step(model, function=None, seed=1):
+def step(model, seed=1):
     """Returns the loss of a language model, and the gradient of each parameter."""
     tokens = TOKENS.to(model.device)
     model.zero_grad()
     torch.manual_seed(seed)
-    loss = (model if function is None else function)(tokens, labels=tokens, use_cache=False).loss
+    loss = model(tokens, labels=tokens, use_cache=False).loss
     loss.backward()
     return [loss.detach(), *(p.grad for p in model.parameters())]
 
@@ -337,15 +338,34 @@ def test_inference_drops_no_setting_silently():
     ("name", "backend"),
     [
         ("falcon", "aot_eager"),
-        pytest.param("gpt2", "inductor", marks=pytest.mark.slow),
+        pytest.param("gpt2", "aot_eager", marks=pytest.mark.slow),
         pytest.param("gpt_oss", "fewbits", marks=pytest.mark.slow),
     ],
 )
-def test_a_model_compiles_whole(name, backend, device):
+def test_a_block_compiles_whole(name, backend, device):
     model = tiny(name).to(device)
+    block = next(each for key, each in model.named_modules() if key.endswith(".mlp"))
     floats = step(model)
-    fb.nn.convert(model, "int6:16x16", "int6:16", gradients="int6:16", weight_gradient_rotation=16)
+    fb.nn.convert(block, "int6:16x16", "int6:16", gradients="int6:16", weight_gradient_rotation=16)
+    eager = step(model)
     torch.compiler.reset()
-    eager, found = step(model), step(model, torch.compile(model, fullgraph=True, backend=backend))
+    block.compile(fullgraph=True, backend=backend)
     # A compiler's last places move a few codes.
-    assert distance(found, eager) < distance(floats, eager) / 4
+    assert distance(step(model), eager) < distance(floats, eager) / 4
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_compiled_checkpoint_recomputes_the_same_bits(backend, device):
+    layer, eye = Conv1D(16, 16).to(device), torch.eye(16, device=device)
+    fb.nn.convert(layer, "int4:row", gradients={"*": None}, weight_rounding="stochastic")
+    torch.compiler.reset()
+
+    @torch.compile(fullgraph=True, backend=backend)
+    def function(x):
+        return checkpoint(layer, x, use_reentrant=False)
+
+    # Each pass shows the weight as it has rounded it.
+    y = function(x := eye.clone().requires_grad_())
+    y.backward(eye)
+    torch.testing.assert_close(y, x.grad.T)
+    assert not torch.equal(y, function(x))

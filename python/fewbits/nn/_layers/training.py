@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ..._runtime import whole_or_eager
+from ..._runtime import is_compiling, whole_or_eager
 from .._training.layers import Conv2d, Linear, Steps, TrainingLayer
 from .._training.precision import GROUPS, MATRICES
 from . import products
@@ -133,7 +133,11 @@ def _training_class(base: Any, kind: str) -> type[TrainingLayer]:
 
     @functools.wraps(base.forward)
     def forward(self: TrainingLayer, *args: Any, **kwargs: Any) -> Any:
-        return _call(base.forward, self, args, kwargs)
+        if not is_compiling():
+            return _call(base.forward, self, args, kwargs)
+        # In a checkpoint, Dynamo would take the mode for a side effect, though it ends here.
+        unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+        return unchecked(_call, base.forward, self, args, kwargs)
 
     def reduced(self: TrainingLayer, protocol: int) -> tuple[object, ...]:
         return _blank_layer, (base, kind), self.__getstate__()

@@ -13,7 +13,7 @@ from ..._tensor import QuantizedTensor
 from ...conv._geometry import is_channels_last
 from . import passes
 from .functions import SchemeOrFunction, description, is_function
-from .precision import IMAGES, MATRICES
+from .precision import IMAGES, MATRICES, ROLES
 from .settings import Keywords, Settings, effective
 
 if TYPE_CHECKING:
@@ -46,6 +46,10 @@ def _setting(name: str) -> property:
         return first if all(each == first for each in values.values()) else values
 
     def put(layer: "TrainingLayer", value: object) -> None:
+        if not layer._settings:
+            raise ValueError(
+                f"{type(layer).__name__}: call fewbits.nn.convert before setting {name}"
+            )
         is_packed = isinstance(layer._parameters.get("weight"), QuantizedTensor)
         if is_packed and name.startswith("weight") and value is not None:
             raise ValueError(
@@ -96,6 +100,13 @@ class TrainingLayer(torch.nn.Module):
         hooks = self._forward_pre_hooks.values()
         if isinstance(self, torch.nn.Linear) and _keep_forward not in hooks:
             self.register_forward_pre_hook(_keep_forward)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Torch would take a quantizer that is a module for a child, and pass the property by.
+        if name in ROLES:
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def _forget(self, role: str) -> None:
         """Takes away a role's scheme, together with the keywords that cannot do without it."""
