@@ -110,3 +110,11 @@ def _register_with_transformers(_: _types.ModuleType) -> None:
         _importlib.import_module(f"{__name__}.nn._glue")
     except Exception as error:
         _warnings.warn(f"this transformers cannot load fewbits checkpoints: {error}", stacklevel=2)
+
+
+@_wrapt.when_imported("peft")
+def _register_with_peft(_: _types.ModuleType) -> None:
+    try:
+        _importlib.import_module(f"{__name__}.nn._peft")
+    except Exception as error:
+        _warnings.warn(f"this peft cannot merge into fewbits layers: {error}", stacklevel=2)

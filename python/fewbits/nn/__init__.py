@@ -8,6 +8,7 @@ from ._checkpoints.reading import read_checkpoint
 from ._checkpoints.writing import write_checkpoint
 from ._conversion.convert import convert
 from ._conversion.summary import Summary
+from ._dequantize import dequantize
 from ._folding.fold import fold
 from ._layers.converted import PackedLinear
 from ._training.layers import Conv2d, Linear, _keep_forward  # noqa: F401 (pickles name it here)
@@ -22,6 +23,7 @@ __all__ = [
     "Summary",
     "calibrate",
     "convert",
+    "dequantize",
     "fold",
     "from_pretrained",
     "load_checkpoint",

@@ -17,6 +17,7 @@ from .._layers import converted, inputs
 from .._layers.kinds import Kind
 from .._layers.weight_tensor import give_policy
 from . import weight_norms
+from .repacking import floats_of
 from .weights import Weight
 
 # Under this attribute, a layer has the float form of each such weight: whether it was trainable,
@@ -62,6 +63,14 @@ def restore(
             _unconvert(layer, attribute, weight, is_trained)
 
 
+def forget(layer: nn.Module) -> None:
+    """Undoes `remember`, for a layer that has floats again."""
+    vars(layer).pop(_FORMS, None)
+    hooks = layer._load_state_dict_pre_hooks
+    for key in [k for k, hook in hooks.items() if getattr(hook, "hook", None) is _before_loading]:
+        del hooks[key]
+
+
 def _before_loading(
     layer: nn.Module, state: dict[str, torch.Tensor], prefix: str, metadata: Any, *_: object
 ) -> None:
@@ -82,10 +91,7 @@ def _unconvert(layer: nn.Module, attribute: str, weight: nn.Parameter, is_traine
     if isinstance(weight, QuantizedTensor):
         if weight not in _floats:
             with torch.inference_mode(weight.is_inference()):
-                values = weight.dequantize()
-                axis = 1 if policy is not None and policy.channels_last else -1
-                values = values.movedim(axis, -1).contiguous().movedim(-1, axis)
-                _floats[weight] = nn.Parameter(values, is_trained)
+                _floats[weight] = nn.Parameter(floats_of(weight, policy=policy), is_trained)
         layer._parameters[attribute] = _floats[weight]
     else:
         give_policy(weight, None)

@@ -9,6 +9,7 @@ from torch.nn.utils.parametrizations import _WeightNorm as Parametrization
 from torch.nn.utils.weight_norm import WeightNorm as Hook
 
 # A layer with this attribute no longer has the parameters that its model's code gives it.
+# It holds the axis and the parts of each norm that was folded, by the name of its weight.
 _MARK = "_had_weight_norm"
 
 
@@ -56,7 +57,7 @@ class WeightNorm(NamedTuple):
 
     def fold(self) -> None:
         """Gives the layer a plain parameter in place of the two parts."""
-        layer = self.layer
+        layer, form = self.layer, (self.axis, self.parts)
         is_trained = any(layer.get_parameter(name).requires_grad for name in self.parts)
         with torch.inference_mode(self.direction.is_inference()):
             weight = nn.Parameter(self.weight(), is_trained)
@@ -68,7 +69,7 @@ class WeightNorm(NamedTuple):
             for name in self.parts:
                 del layer._parameters[name]
         setattr(layer, self.attribute, weight)
-        vars(layer)[_MARK] = True
+        vars(layer)[_MARK] = folded_forms(layer) | {self.attribute: form}
 
 
 def weight_norms_of(layer: nn.Module) -> list[WeightNorm]:
@@ -102,6 +103,12 @@ def unfold(layer: nn.Module, attribute: str, axis: int, parts: tuple[str, str]) 
         layer.register_parameter(name, nn.Parameter(values, weight.requires_grad))
     setattr(layer, attribute, weight.detach())
     layer.register_forward_pre_hook(hook)
+
+
+def folded_forms(layer: nn.Module) -> dict[str, tuple[int, tuple[str, str]]]:
+    """Returns what `unfold` needs for each weight. An older pickle has only the mark."""
+    forms = vars(layer).get(_MARK)
+    return forms if isinstance(forms, dict) else {}
 
 
 def had_weight_norm(layer: nn.Module) -> bool:

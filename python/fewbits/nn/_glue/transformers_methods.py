@@ -10,6 +10,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig
 from transformers.modeling_utils import PreTrainedModel
@@ -18,12 +19,14 @@ from ..._tensor import QuantizedTensor
 from .._checkpoints.folded import is_folded
 from .._conversion import installing, old_pickles, simulation
 from .._conversion.convert import convert
+from .._dequantize import dequantize, has_our_quantizer, is_quantized
 from .._layers import inputs
 from .transformers_plugin import Config, Quantizer
 
 _save_pretrained = PreTrainedModel.save_pretrained
 _memory_footprint = PreTrainedModel.get_memory_footprint
 _resize = PreTrainedModel.resize_token_embeddings
+_dequantize = PreTrainedModel.dequantize
 
 
 @functools.wraps(_save_pretrained)
@@ -94,6 +97,20 @@ def _resize_converted(model: PreTrainedModel, *args: Any, **kwargs: Any) -> nn.E
     return embeddings
 
 
+@functools.wraps(_dequantize)
+def _dequantize_converted(
+    model: PreTrainedModel, dtype: torch.dtype | None = None
+) -> PreTrainedModel:
+    """Serves a model that `convert` has packed too, which has no quantizer of transformers."""
+    old_pickles.migrate(model)
+    if has_our_quantizer(model) or any(map(is_quantized, model.modules())):
+        dequantize(model, dtype)
+        if getattr(model, "hf_quantizer", None) is None:
+            return model
+    return _dequantize(model) if dtype is None else _dequantize(model, dtype)
+
+
+PreTrainedModel.dequantize = _dequantize_converted  # type: ignore[method-assign]
 PreTrainedModel.save_pretrained = _save_converted  # type: ignore[assignment]
 PreTrainedModel.get_memory_footprint = _packed_footprint  # type: ignore[assignment]
 PreTrainedModel.resize_token_embeddings = _resize_converted  # type: ignore[assignment]

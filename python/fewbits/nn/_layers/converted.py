@@ -314,11 +314,23 @@ def _call_foreign(
     return call.result(y)
 
 
+def _init_as(base: type[nn.Module]) -> Callable[..., None]:
+    """peft makes a convolution's adapters with `type(layer)(...)`, which must give float layers."""
+
+    @functools.wraps(base.__init__)
+    def initialize(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        object.__setattr__(self, "__class__", base)
+        base.__init__(self, *args, **kwargs)
+
+    return initialize
+
+
 @functools.cache
 def _converted_class(base: Any, attributes: tuple[str, ...]) -> type[ConvertedLayer]:
     """The class keeps the old one's name and module, by which libraries know their layers."""
     members: dict[str, Any] = {name: _weight_property(name) for name in attributes}
     members |= {"_blueprint": (base, attributes), "__module__": base.__module__}
+    members["__init__"] = _init_as(base)
     mixin: type[ConvertedLayer] = ConvertedLayer
     if base.forward is nn.Linear.forward:
         mixin = _Linear

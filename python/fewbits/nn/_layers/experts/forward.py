@@ -5,7 +5,7 @@ operators around bare products. Autograd follows those without repeating a produ
 fuses them itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,11 +20,29 @@ from .projection import Projection
 from .routing import MANY_TOKENS, Routing
 
 
+class Update(NamedTuple):
+    """An adapter's addition to a stacked weight, which is `scaling * left @ right`."""
+
+    left: torch.Tensor
+    right: torch.Tensor
+    scaling: float
+
+    def product(
+        self, rows: torch.Tensor, offsets: torch.Tensor, is_transposed: bool
+    ) -> torch.Tensor:
+        """Multiplies the rows by one factor at a time, so that no whole weight is made."""
+        for factor in (self.left, self.right) if is_transposed else (self.right, self.left):
+            weight = (factor.mT if is_transposed else factor).to(rows.dtype).contiguous()
+            rows = multiply(*Projection(weight, None, False, None).whole(rows, offsets))
+        return rows * self.scaling
+
+
 class Stage(NamedTuple):
     """One of the two products, with the policy that must see its rows first, if any."""
 
     projection: Projection
     policy: Policy | None
+    updates: Sequence[Update] = ()  # Only `composed` adds these.
 
     def rows(self, rows: torch.Tensor, routing: Routing) -> torch.Tensor:
         """Returns sorted rows as the product takes them."""
@@ -108,6 +126,8 @@ def composed(
         weight, bias, is_transposed, quantizer = stage.projection
         bare = Projection(weight, None, is_transposed, quantizer)
         y = multiply(*bare.whole(stage.rows(rows, routing), offsets))
+        for update in stage.updates:
+            y = y + update.product(rows, offsets, is_transposed)
         if bias is None:
             return y
         # Unlike that of indexing, an embedding's gradient is added in a fixed order.

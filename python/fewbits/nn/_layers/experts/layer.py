@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -15,10 +15,13 @@ from ..compiled import packed_weight, parts_property
 from ..policy import Policy
 from ..weight_tensor import unwrapped
 from . import interface
-from .forward import Parts, Stage, composed, fused
+from .forward import Parts, Stage, Update, composed, fused
 from .gates import Gate, gate_of
 from .projection import Projection
 from .routing import Routing
+
+# A call may bring the updates of adapters, by the names of their weights.
+Updates = Mapping[str, Sequence[Update]]
 
 # These are kept outside the layers, which a call must not change.
 _gates: weakref.WeakKeyDictionary[nn.Module, Gate | None] = weakref.WeakKeyDictionary()
@@ -35,13 +38,15 @@ class ExpertsLayer(nn.Module):
     _parts_of_up_proj = parts_property("up_proj")
     _parts_of_down_proj = parts_property("down_proj")
 
-    def forward(self: Any, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self: Any, *args: torch.Tensor, updates: Updates | None = None, **kwargs: torch.Tensor
+    ) -> torch.Tensor:
         name = self.config._experts_implementation
-        if name in self._default_names:
-            return _forward(self, *args, **kwargs)
+        if name in self._default_names or updates:
+            return _forward(self, updates, *args, **kwargs)
         policies = self._policies.values()
         if any(policy.observer is not None for policy in policies):
-            return _forward(self, *args, **kwargs)
+            return _forward(self, None, *args, **kwargs)
         if name not in interface.INTERCEPTED and any(policy.inputs for policy in policies):
             raise ValueError(
                 f"the experts implementation {name!r} would not quantize the inputs of these "
@@ -84,7 +89,11 @@ def forget_inputs(layer: nn.Module, attributes: Collection[str]) -> None:
 
 
 def _forward(
-    layer: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    layer: Any,
+    updates: Updates | None,
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
 ) -> torch.Tensor:
     x, weights = hidden_states, top_k_weights
     if x.dim() != 2 or top_k_index.shape != weights.shape or weights.shape[:-1] != x.shape[:1]:
@@ -97,6 +106,9 @@ def _forward(
     up, down = _stage(layer, first), _stage(layer, second)
     if up is None or down is None:
         return layer._chosen_forward(x, top_k_index, weights)
+    if updates:
+        up = Stage(up.projection, up.policy, updates.get(first, ()))
+        down = Stage(down.projection, down.policy, updates.get(second, ()))
     parts = Parts(
         layer.num_experts,
         up,
@@ -105,7 +117,7 @@ def _forward(
         layer._apply_post_expert_norm if interface.has_norm(layer) else None,
     )
     routing = Routing.of(top_k_index)
-    if needs_dispatcher(x, weights, *_floats(up.projection), *_floats(down.projection)):
+    if updates or needs_dispatcher(x, weights, *_floats(up.projection), *_floats(down.projection)):
         return composed(parts, x, routing, weights)
     return fused(parts, _gate(layer), x, routing, weights)
 
