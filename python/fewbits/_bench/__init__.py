@@ -13,6 +13,7 @@ from .._runtime.version import __version__
 from . import (
     accumulator,
     activations,
+    adapters,
     block_scales,
     casts,
     compat,
@@ -59,6 +60,7 @@ SUITES = {
             models,
             accumulator,
             training,
+            adapters,
         ),
     )
 }
