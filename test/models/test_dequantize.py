@@ -132,7 +132,8 @@ def test_attention_and_training_layers():
     def build(linear, **options):
         return nn.Sequential(nn.TransformerEncoderLayer(32, 2, 32), linear(32, 32, **options))
 
-    model = build(fb.nn.Linear, weights="e4m3:row", gradients="e5m2:row")
+    noise = {"gradient_rounding": "stochastic", "random_bits": 4}
+    model = build(fb.nn.Linear, weights="e4m3:row", gradients="e5m2:row", **noise)
     fb.nn.convert(model, {"0": "int8:row"})
     fb.nn.dequantize(model)
     assert_is_like(model, build(nn.Linear))

@@ -118,9 +118,11 @@ def _restore_class(layer: nn.Module) -> None:
 
 def _stop_rounding(layer: TrainingLayer) -> None:
     """A user's subclass of a training layer keeps its class, with no settings."""
-    kind = "Linear" if isinstance(layer, nn.Linear) else "Conv2d"
-    unset = {name: False if isinstance(x, bool) else None for name, x in layer._options.items()}
-    layer._configure(kind, **unset)
+    names = [name for name, member in vars(TrainingLayer).items() if isinstance(member, property)]
+    # A setting may need those that are declared before it.
+    for name in reversed(names):
+        if value := getattr(layer, name):
+            setattr(layer, name, False if value is True else None)
     installing.retire(layer)
 
 

@@ -127,7 +127,7 @@ def composed(
         bare = Projection(weight, None, is_transposed, quantizer)
         y = multiply(*bare.whole(stage.rows(rows, routing), offsets))
         for update in stage.updates:
-            y = y + update.product(rows, offsets, is_transposed)
+            y = y + update.product(rows, offsets, stage.projection.is_transposed)
         if bias is None:
             return y
         # Unlike that of indexing, an embedding's gradient is added in a fixed order.

@@ -107,8 +107,8 @@ def _forward(
     if up is None or down is None:
         return layer._chosen_forward(x, top_k_index, weights)
     if updates:
-        up = Stage(up.projection, up.policy, updates.get(first, ()))
-        down = Stage(down.projection, down.policy, updates.get(second, ()))
+        up = up._replace(updates=updates.get(first, ()))
+        down = down._replace(updates=updates.get(second, ()))
     parts = Parts(
         layer.num_experts,
         up,
