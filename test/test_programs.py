@@ -125,6 +125,18 @@ def test_gptq(tiny_language_model, monkeypatch, capsys):
     assert sum(isinstance(tensor, fb.QuantizedTensor) for tensor in saved) == 7
 
 
+def test_lora(tiny_language_model, monkeypatch, capsys):
+    text = " ".join(str(n * n % 96) for n in range(4000))
+    monkeypatch.setattr("pydoc_data.topics.topics", {"squares": text})
+    monkeypatch.setattr(sys, "argv", ["", "--model", "model", "--steps", "10"])
+    with pytest.warns(UserWarning, match="merging rounds the weights again"):
+        runpy.run_path(str(ROOT / "examples" / "lora.py"), run_name="__main__")
+    lines = capsys.readouterr().out.splitlines()
+    before, adapted, floats, packed, again = (float(line.split()[-1]) for line in lines)
+    assert floats == pytest.approx(adapted, rel=1e-3)
+    assert max(adapted, packed) < min(before, again)
+
+
 def code_of(page):
     return "\n".join(
         re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
@@ -137,6 +149,7 @@ PAGES = [
     *("compat.md", "convolution.md", "descriptors.md", "files.md", "formats.md", "gemm.md"),
     *("epilogues.md", "prologues.md", "activations.md", "tuning.md", "export.md", "onnx.md"),
     *("schemes.md", "levels.md", "tensors.md", "webgpu.md", "models.md", "checkpoints.md"),
+    "adapters.md",
 ]
 
 
