@@ -5,7 +5,7 @@ operators around bare products. Autograd follows those without repeating a produ
 fuses them itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,6 +23,23 @@ from .projection import Projection
 from .routing import MANY_TOKENS, Routing
 
 
+class Update(NamedTuple):
+    """An adapter's addition to a stacked weight, which is `scaling * left @ right`."""
+
+    left: torch.Tensor
+    right: torch.Tensor
+    scaling: float
+
+    def product(
+        self, rows: torch.Tensor, offsets: torch.Tensor, is_transposed: bool
+    ) -> torch.Tensor:
+        """Multiplies the rows by one factor at a time, so that no whole weight is made."""
+        for factor in (self.left, self.right) if is_transposed else (self.right, self.left):
+            weight = (factor.mT if is_transposed else factor).to(rows.dtype).contiguous()
+            rows = multiply(*Projection(weight, None, False, None).whole(rows, offsets))
+        return rows * self.scaling
+
+
 class Stage(NamedTuple):
     """One of the two products, with the policy that must see its rows first, if any."""
 
@@ -30,6 +47,7 @@ class Stage(NamedTuple):
     policy: Policy | None
     # A training layer has this, which runs all three products of the weight.
     settings: Settings | None = None
+    updates: Sequence[Update] = ()  # Only `composed` adds these.
 
     def product(self, rows: torch.Tensor, routing: Routing, offsets: torch.Tensor) -> torch.Tensor:
         """Returns the product of sorted rows, without the bias."""
@@ -126,6 +144,8 @@ def composed(
     def product(stage: Stage, rows: torch.Tensor) -> torch.Tensor:
         # A grouped product's own bias has no derivative.
         y, bias = stage.product(rows, routing, offsets), stage.projection.bias
+        for update in stage.updates:
+            y = y + update.product(rows, offsets, stage.projection.is_transposed)
         if bias is None:
             return y
         # Unlike that of indexing, an embedding's gradient is added in a fixed order.
