@@ -5,11 +5,14 @@
 #include <algorithm>
 #include <cfloat>
 #include <optional>
+#include <string_view>
 
 #include "runtime/errors.h"
 
 namespace fewbits::bindings {
 namespace {
+
+using namespace std::string_view_literals;
 
 // These are read from an operand. One that is no plain tensor has `_contents`.
 struct OperandNames {
@@ -137,6 +140,28 @@ class Signature {
     return true;
   }
 
+  // Texts and dtypes go to `objects`, for Python to compare.
+  bool add_argument(py::handle argument, py::list& objects) {
+    PyObject* object = argument.ptr();
+    if (PyList_CheckExact(object) || PyTuple_CheckExact(object)) {
+      const Py_ssize_t count = PySequence_Fast_GET_SIZE(object);
+      words_.insert(words_.end(), {kList, count});
+      for (Py_ssize_t i = 0; i < count; ++i) {
+        if (!add_argument(PySequence_Fast_GET_ITEM(object, i), objects)) return false;
+      }
+    } else if (PyLong_CheckExact(object) || PyBool_Check(object)) {
+      words_.insert(words_.end(), {kInteger, argument.cast<int64_t>()});
+    } else if (PyFloat_CheckExact(object)) {
+      words_.insert(words_.end(), {kFloat, bit_cast<int64_t>(PyFloat_AS_DOUBLE(object))});
+    } else if (PyUnicode_CheckExact(object) || Py_TYPE(object)->tp_name == "torch.dtype"sv) {
+      words_.push_back(kObject);
+      objects.append(argument);
+    } else {
+      return add_tensor(argument);
+    }
+    return true;
+  }
+
   py::object finish(py::handle shape, bool is_alpha_one) {
     if (!rows_merge_) return py::none();
     words_.push_back(is_alpha_one);
@@ -153,7 +178,7 @@ class Signature {
   }
 
  private:
-  enum Tag : int64_t { kAbsent, kTensor, kPacked, kInteger, kFloat, kRows };
+  enum Tag : int64_t { kAbsent, kTensor, kPacked, kInteger, kFloat, kRows, kList, kObject };
   enum class Sizes { kAll, kAllButRows, kNone };
 
   // Says whether a shape has A's leading axes. Any other must be one row that broadcasts.
@@ -323,6 +348,19 @@ py::object signature(py::handle product, py::handle call, bool any_rows) {
   }
   const auto number = is_scalar(alpha) ? complex_from(alpha) : gemm::Complex<double>{};
   return found.finish(names.shape.of(call), number.real == 1 && number.imaginary == 0);
+}
+
+py::object arguments_key(const py::tuple& arguments) {
+  Signature found(Py_None, false);
+  py::list parts;
+  try {
+    if (!found.add_argument(arguments, parts)) return py::none();
+  } catch (const std::exception&) {
+    // DLPack cannot describe a tensor. The dispatcher then serves it, or says why not.
+    return py::none();
+  }
+  parts.append(found.finish(Py_None, true));
+  return py::tuple(parts);
 }
 
 }  // namespace fewbits::bindings

@@ -69,4 +69,8 @@ quant::Given given_from(const Name& name, py::handle call, int64_t count,
 // share those axes. It returns None unless these axes merge into one of several rows.
 py::object signature(py::handle product, py::handle call, bool any_rows);
 
+// Does the same for an operator's arguments, which are plain tensors, texts, dtypes, numbers and
+// lists of those. It returns a tuple, which is also equal only for equal texts and numbers.
+py::object arguments_key(const py::tuple& arguments);
+
 }  // namespace fewbits::bindings

@@ -159,3 +159,11 @@ def test_torchs_grouped_product_takes_either_operand_quantized(shapes, quantized
         each.backward(torch.ones_like(each, memory_format=torch.contiguous_format))
     assert torch.equal(y.cpu(), wanted)
     assert torch.equal(ours[1 - quantized].grad.cpu(), theirs[1 - quantized].grad)
+
+
+@pytest.mark.parametrize("rotated", ["a", "b", "ab"])
+def test_a_group_may_end_inside_a_rotated_run(rotated, device):
+    a, b = torch.randn(M, K, device=device), torch.randn(N, K, device=device)
+    a, b = (fb.quantize(x, "int8:16" + ":had16" * (n in rotated)) for n, x in (("a", a), ("b", b)))
+    found = Gemm(a.scheme, b.scheme)(a, b.t(), offsets=offsets_on(device))
+    torch.testing.assert_close(wide(found), expected(a, b.t()), rtol=1e-4, atol=1e-4)

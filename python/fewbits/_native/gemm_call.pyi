@@ -1,4 +1,5 @@
 from __future__ import annotations
+import collections.abc
 import enum
 import fewbits._native.runtime
 import typing
@@ -12,11 +13,13 @@ __all__: list[str] = [
     "Launcher",
     "MOST_ARGUMENTS",
     "MOST_RESULTS",
+    "Replay",
     "Role",
     "Scales",
     "Storage",
     "Sum",
     "Vendor",
+    "arguments_key",
     "describe_cpu",
     "parts_getter",
     "quantizing_sources",
@@ -103,6 +106,21 @@ class Launcher:
         self, call: typing.Any, d: typing.Any, stream: fewbits._native.runtime.Stream
     ) -> None: ...
 
+class Replay:
+    @staticmethod
+    def launches_of(function: collections.abc.Callable) -> tuple: ...
+    @staticmethod
+    def of(
+        launches: list,
+        tensors: list,
+        allocators: list,
+        outputs: collections.abc.Sequence[typing.SupportsInt | typing.SupportsIndex],
+        blank: typing.Any,
+    ) -> Replay: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
+    def run(self, inputs: list) -> list: ...
+
+def arguments_key(arguments: tuple) -> tuple | None: ...
 def describe_cpu(problem: typing.Any, policy: CpuPolicy) -> CpuDescription: ...
 def parts_getter(name: str) -> typing.Any: ...
 def quantizing_sources(quantization: typing.Any, only_scales: bool) -> list[str]: ...

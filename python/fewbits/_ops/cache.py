@@ -1,7 +1,7 @@
 """Keeps the plan of each kind of call, and serves a new count of rows from a plan for another."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from torch._C import DisableTorchFunction
@@ -18,7 +18,7 @@ from .product import Product
 
 _MOST_PLANS = 4096
 
-# It takes a call, except in the entries of lists.py.
+# It takes a call, except in the entries of lists.py and replays.py.
 Run = Callable[..., Any]
 
 
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     planned: Planned | None = None
 
 
-plans: dict[bytes | None, Entry] = {}
+plans: dict[Hashable, Entry] = {}
 
 
 def add(product: Product, call: Call, key: bytes | None) -> Entry:
@@ -69,7 +69,9 @@ def packings(call: Call) -> list[Any]:
     return [x._contents.packing for x in operands if isinstance(x, QuantizedTensor | Raw)]
 
 
-def keep(key: bytes, run: Run, kept: tuple[object, ...], planned: Planned | None = None) -> Entry:
+def keep(
+    key: Hashable, run: Run, kept: tuple[object, ...], planned: Planned | None = None
+) -> Entry:
     # A full cache forgets its oldest eighth.
     for oldest in list(plans)[: _MOST_PLANS // 8] if len(plans) >= _MOST_PLANS else ():
         plans.pop(oldest, None)

@@ -55,6 +55,7 @@ from .flat_calls import unflattened
 from .nested import on_rows
 from .operands import describe, require_distinct_elements
 from .product import Like, Product
+from .replays import replaying
 from .results import deliver, gives_view, outlines_of, result_dtype
 
 
@@ -399,5 +400,5 @@ _product = define(
     _fake,
 )
 library.impl("_product", _with_autograd, "Autograd")
-call_directly(_product, _real, lambda arguments: arguments[2])
+call_directly(_product, replaying(_real))
 torch.library.register_vmap(_product, _batched, lib=library)

@@ -44,7 +44,7 @@ def rewrites_for(product: Product, call: Call, result: torch.dtype) -> dict[str,
         if summed and x._packing.rotated_axis == summed[field] % x.dim():
             rotations[field] = x.scheme.rotation, x.scheme.rotation_seed
         else:
-            found[field] = decoded(field, "it is not rotated along the summed axis")
+            found[field] = decoded(field, "it is not rotated along an axis that is summed whole")
     if not summed or not rotations:
         return found
     kept = "b" if "b" in rotations else "a"

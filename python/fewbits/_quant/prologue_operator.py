@@ -9,7 +9,7 @@ but the arguments and the mask.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -17,13 +17,13 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from .._expressions import lowered
-from .._runtime import call_directly, library
+from .._runtime import allocator, call_directly, library
 from . import custom_ops, derivatives, eager
 from .custom_ops import Argument, Call, Results
 from .given import is_float
 from .operators import call_of
 from .packing import Buffers, Packing, Shape, packing_of
-from .prologues import outline_of_values, prologue_of, replayed
+from .prologues import Arguments, outline_of_values, prologue_of, replayed
 from .recipe import Given, Recipe
 
 Tensor = torch.Tensor
@@ -50,23 +50,50 @@ _named: Callable[..., PrologueCall] = PrologueCall
 
 
 def _run(call: PrologueCall, is_real: bool) -> list[Tensor]:
+    if is_real:
+        return _prepared(call)((call.x, *call.inputs), call.given)
     x, dtype = call.x, call.dtype
+    others = [x.new_empty(x.shape) for _ in range(call.result_count - 1)]
     if dtype is None:
         first = x.new_empty_strided(x.shape, [0] * x.dim(), dtype=torch.float32)
-    if not is_real:
-        others = [x.new_empty(x.shape) for _ in range(call.result_count - 1)]
-        if dtype is None:
-            return [first, *others, *call.packing.allocate(x.device).present()]
-        masks = [x.new_empty(x.shape, dtype=torch.uint8)] if call.clip_grad else []
-        return [x.new_empty(x.shape, dtype=dtype), *others, *masks]
-    prologue, arguments, given = prologue_of(call.prologue), (x, *call.inputs), call.given
+        return [first, *others, *call.packing.allocate(x.device).present()]
+    masks = [x.new_empty(x.shape, dtype=torch.uint8)] if call.clip_grad else []
+    return [x.new_empty(x.shape, dtype=dtype), *others, *masks]
+
+
+def _prepared(call: PrologueCall) -> Callable[[Arguments, Given], list[Tensor]]:
+    """Returns the function that runs any call of this kind. It keeps none of the call's tensors."""
+    x, dtype, clip_grad, prologue = call.x, call.dtype, call.clip_grad, prologue_of(call.prologue)
     options = call.scheme, call.rounding, call.overflow, call.portable
     plan = _plan(x.shape, dtype or x.dtype, is_float(call.zero_point), *options)
-    if dtype is None:
-        buffers = plan.allocator(x.device)()
-        return [first, *prologue.quantize(plan, arguments, given, buffers), *buffers.present()]
-    y, mask, others = prologue.fake_quantize(plan, arguments, given, call.clip_grad)
-    return [y, *others, *([] if mask is None else [mask])]
+
+    def fake_quantize(arguments: Arguments, given: Given) -> list[Tensor]:
+        y, mask, others = prologue.fake_quantize(plan, arguments, given, clip_grad)
+        return [y, *others, *([] if mask is None else [mask])]
+
+    if dtype is not None:
+        return fake_quantize
+    stand_in = allocator(x.shape, (0,) * x.dim(), torch.float32, x.device)
+    allocate = plan.allocator(x.device)
+
+    def quantize(arguments: Arguments, given: Given) -> list[Tensor]:
+        buffers = allocate()
+        return [stand_in(), *prologue.quantize(plan, arguments, given, buffers), *buffers.present()]
+
+    return quantize
+
+
+_MOST_KINDS = 4096
+_kinds: dict[Hashable, Callable[[Arguments, Given], list[Tensor]]] = {}
+
+
+def _run_directly(key: Hashable, *arguments: Any) -> list[Tensor]:
+    call = PrologueCall(*arguments)
+    if (run := _kinds.get(key)) is None:
+        if len(_kinds) == _MOST_KINDS:
+            _kinds.clear()
+        run = _kinds[key] = _prepared(call)
+    return run((call.x, *call.inputs), call.given)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -182,8 +209,4 @@ def _with_derivatives(keys: torch.DispatchKeySet, *arguments: Argument) -> Resul
 
 
 library.impl("_prologue", _with_derivatives, "Autograd", with_keyset=True)
-call_directly(
-    _operator,
-    lambda *arguments: _run(PrologueCall(*arguments), True),
-    lambda arguments: (arguments[0], *arguments[5:9], *arguments[11]),
-)
+call_directly(_operator, _run_directly)

@@ -1,7 +1,7 @@
 """Operators are registered for tracing and gradients. Any other call skips torch's dispatcher,
 which costs more than a small kernel takes to run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +15,8 @@ from torch._C import (
 from torch._C._autograd import _profiler_enabled
 from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd import forward_ad
+
+from .._native.gemm_call import arguments_key
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -90,17 +92,18 @@ def define(
     return getattr(torch.ops.fewbits, name).default
 
 
-def call_directly(
-    operator: Any, real: Callable[..., object], tensors_in: Callable[[Any], Sequence[object]]
-) -> None:
-    """Lets compiled code skip the dispatcher too, unless something wants to see the operator."""
+def call_directly(operator: Any, run: Callable[..., object]) -> None:
+    """Lets compiled code skip the dispatcher too, unless something wants to see the operator.
+
+    `run` takes a key, which is equal for calls of the same kind, and then the arguments.
+    """
     dispatched, count = operator._op, len(operator._schema.arguments)
 
     def call(*arguments: object, **keywords: object) -> object:
-        is_watched = _profiler_enabled() or _is_torch_function_mode_enabled()
-        if is_watched or len(arguments) != count or needs_dispatcher(*tensors_in(arguments)):
+        is_watched = _profiler_enabled() or _is_torch_function_mode_enabled() or is_intercepted()
+        if is_watched or len(arguments) != count or (key := arguments_key(arguments)) is None:
             return dispatched(*arguments, **keywords)
-        return real(*arguments)
+        return run(key, *arguments)
 
     operator._op = call
 

@@ -122,7 +122,10 @@ class Matmul(Product):
         axes = tuple(range(rank))
         return _transposed(axes) if self.out_layout is layout.ColumnMajor else axes
 
-    def summed_axes(self, call: Call) -> dict[str, int]:
+    def summed_axes(self, call: Call) -> dict[str, int] | None:
+        if call.offsets is not None and call.b.dim() == 2:
+            # A group along K may end inside a rotated run.
+            return None
         return {"a": -1, "b": -1 if self.b_is_weight or call.b.dim() == 1 else -2}
 
     def has_rows(self, call: Call) -> bool:

@@ -29,7 +29,8 @@ def rows(config: Mapping[str, Any], device: str) -> Iterator[Result]:
     calibrate(model, [images])
 
     sides = [_side(str(dtype).removeprefix("torch."), torch.compile(floats), images)]
-    for work, options in (("", {}), (", 8-bit residuals", {QUANTIZED_RESIDUALS: True})):
+    for work in ("", ", 8-bit residuals"):
+        options: dict[str, Any] = {QUANTIZED_RESIDUALS: bool(work)}
         fast = torch.compile(model, backend="fewbits", fullgraph=True, options=options)
         sides.append(_side(f"ResNet in int8{work}", fast, images))
         require(are_close(fast(images).logits, floats(images).logits, 0.1), sides[-1].name)

@@ -163,8 +163,8 @@ def _step(node: Any, of: Any, known: Collection[Node]) -> Any:
         x, correction = of(node.args[0]), node.kwargs.get("correction")
         variance = torch.var(x, -1, correction=correction, keepdim=True)
         return variance if target is aten.var.correction else (variance, torch.mean(x, -1, True))
-    # Inductor has taken these two apart, and a kernel has quicker ways to each as a whole.
-    for function, pattern in ((F.silu, _SILU), (F.gelu, _GELU)):
+    # Inductor has taken these apart, and a kernel has quicker ways to each as a whole.
+    for function, pattern in _WHOLE_FUNCTIONS:
         found: list[Node] = []
         if _matches(node, pattern, found, known) and len({*found}) == 1:
             return function(of(found[0]))
@@ -173,8 +173,11 @@ def _step(node: Any, of: Any, known: Collection[Node]) -> Any:
 
 
 # A pattern is the name of a step and its arguments. None stands for the function's argument.
-_SILU = "div", None, ("add", ("exp", ("neg", None)), 1)
-_GELU = "mul", ("mul", None, 0.5), ("add", ("erf", ("mul", None, math.sqrt(0.5))), 1)
+_WHOLE_FUNCTIONS = (
+    (F.silu, ("div", None, ("add", ("exp", ("neg", None)), 1))),
+    (F.silu, ("mul", None, ("sigmoid", None))),
+    (F.gelu, ("mul", ("mul", None, 0.5), ("add", ("erf", ("mul", None, math.sqrt(0.5))), 1))),
+)
 
 
 def _matches(node: Any, pattern: Any, found: list[Node], known: Collection[Node]) -> bool:

@@ -19,7 +19,7 @@ _answers: list[bool] = []
 
 def parts_property(name: str) -> property:
     """A class has this as `_parts_of_NAME`. It reads the parameter anew, so it is never stale."""
-    return property(parts_getter(name))  # type: ignore[arg-type]
+    return property(parts_getter(name))
 
 
 def packed_weight(layer: nn.Module, name: str = "weight") -> QuantizedTensor | None:

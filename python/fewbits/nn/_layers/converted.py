@@ -216,9 +216,9 @@ def _convolve(layer: Any, x: torch.Tensor, window: Window) -> torch.Tensor:
     bias = parameters["bias"] if "bias" in parameters else layer.bias  # noqa: SIM401
     if not isinstance(weight, QuantizedTensor):
         return policy.formatted(window.convolve(policy.input(x, window), weight, bias), x, axes)
-    fields = window.steps
     # The result has the memory format that the float layer gave.
-    fields["format_follows"] = None if policy.channels_last else ("a",) if axes > 1 else ()
+    follows = None if policy.channels_last else ("a",) if axes > 1 else ()
+    fields = {**window.steps, "format_follows": follows}
     return policy.multiply(inputs.product_of(window), x, weight, bias, window, fields)
 
 
