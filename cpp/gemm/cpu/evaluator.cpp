@@ -51,9 +51,17 @@ void Evaluator::write(const Window& block, Rows<const float> y) const {
   const int pitch = round_up(block.columns, kSpareWords);
   const Rows<float> planes = scratch.reserve_rows<float>(plane_count * kPlaneRows, pitch);
   const auto plane = [&](int index) { return planes.from(index * kPlaneRows); };
+  // What all rows share is read once.
+  thread_local Scratch operand_scratch;
+  ColumnOperands* const operands = operand_scratch.reserve<ColumnOperands>(outputs_.size());
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    outputs_[i].writer.read_column_operands(block, operands[i]);
+  }
+  const bool is_in_place = y.pitch == pitch;
   for (int row = 0; row < block.rows; row += kPlaneRows) {
     const Window some = block.some_rows(row, kPlaneRows);
-    for (int i = 0; i < some.rows; ++i) std::copy_n(y[row + i], block.columns, planes[i]);
+    for (int i = 0; !is_in_place && i < some.rows; ++i)
+      std::copy_n(y[row + i], block.columns, planes[i]);
     for (int i = 0; i < problem_.input_count; ++i) {
       if (const Input& input = problem_.inputs[i]; input.values.is_present()) {
         inputs_[i].floats(some, plane(1 + i));
@@ -63,11 +71,13 @@ void Evaluator::write(const Window& block, Rows<const float> y) const {
     }
     for (int first = 0; first < some.rows * pitch; first += kStrip) {
       float* strips[kMostArguments];
-      for (int i = 0; i < plane_count; ++i) strips[i] = plane(i).data + first;
-      evaluate(program, strips, strips, std::min(kStrip, some.rows * pitch - first), values);
+      const float* arguments[kMostArguments];
+      for (int i = 0; i < plane_count; ++i) arguments[i] = strips[i] = plane(i).data + first;
+      if (is_in_place) arguments[0] = y[row] + first;
+      evaluate(program, arguments, strips, std::min(kStrip, some.rows * pitch - first), values);
     }
     for (size_t i = 0; i < outputs_.size(); ++i) {
-      outputs_[i].writer.write(some, view_as<int32_t>(plane(i)));
+      outputs_[i].writer.write(some, view_as<int32_t>(plane(i)), operands[i]);
     }
   }
 }

@@ -221,6 +221,14 @@ def _laid_out(value: Numbers, name: str, packing: Packing, least: float, most: f
             f"{packing.shape} needs 1{each_block * (packing.blocks != 1)}"
         )
     is_real = not is_traced(value)
+    # This check would synchronise a GPU, so there the kernels make such a block NaN instead.
+    # Kernels that are only recorded leave no values to check.
+    is_known = is_real and value.is_cpu and native.recording is None
+    if is_known and value.numel() == 1 and value.dtype in (torch.float32, torch.int64):
+        # Reading one number is quicker than passing its tensor.
+        number = with_storage(value, name).item()
+        if least <= number <= most and abs(number) <= F32.max:
+            return float(number)
     if value.dim() > 1 and _is_transposed(value.shape, packing.grid):
         raise ValueError(
             f"{name} has the shape {tuple(value.shape)}, but {packing.scheme} on the shape "
@@ -231,12 +239,6 @@ def _laid_out(value: Numbers, name: str, packing: Packing, least: float, most: f
     if value.numel() != 1 and packing.blocks not in packing.grid:
         value = value.reshape(packing.grid).permute(packing.order)
     value = value.contiguous()
-    # This check would synchronise a GPU, so there the kernels make such a block NaN instead.
-    # Kernels that are only recorded leave no values to check.
-    is_known = is_real and value.is_cpu and native.recording is None
-    if is_known and value.numel() == 1 and least <= (number := value.item()) <= most:
-        # Reading one number is quicker than passing its tensor.
-        return number if abs(number) <= F32.max else value
     if is_known and has_entry_outside(value, least, most):
         raise ValueError(f"{name} has an entry outside {least} to {most}")
     return value
