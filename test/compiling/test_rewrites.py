@@ -127,7 +127,7 @@ EPILOGUES = {
     "a soft cap": (lambda y, r: 30 * torch.tanh(y / 30), "the epilogue has div, tanh, mul"),
     "a mask": (lambda y, r: y.masked_fill(r[:, :1] > 0, -math.inf), "the epilogue has where"),
     "a transposed residual": (lambda y, r: r.t().contiguous().t() * y, "the epilogue has mul"),
-    "two readers": (lambda y, r: (y.exp(), y), "more than exp reads the result"),
+    "two readers": (lambda y, r: (y.exp(), y), "exp and other steps read the result"),
     "a detour": (lambda y, r: y - y.mean(0), "mean is not elementwise"),
     "a larger shape": (lambda y, r: y + r[:, None], "add has a larger shape"),
     "doubles": (lambda y, r: y * r.double(), "mul works in torch.float64"),
@@ -298,6 +298,23 @@ def test_the_report_names_weights_that_are_decoded_whole(graphs):
     model = Model(function, embedding=nn.Embedding(9, 32), **linears("a b"))
     _, text = fused(prepared(model, None, "int4:32"), torch.tensor([1, 2]))
     assert text.count("a whole weight is decoded at each call") == 1 and "embedding" not in text
+
+
+def test_the_report_stars_only_the_numbers_that_differ(graphs):
+    layers = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.ReLU()) for _ in range(3)))
+    model = prepared(Model(lambda m, x: m.blocks(x), blocks=layers), None, "int8:row")
+    assert "blocks.*.0, 3 times" in fused(model, torch.randn(2, 32))[1]
+
+
+def test_the_report_says_what_keeps_a_pooling_in_floats(graphs):
+    def function(m, x):
+        x = F.max_pool2d(m.a(x), 2)
+        return m.b(x) + x
+
+    model = Model(function, a=nn.Conv2d(16, 16, 1), b=nn.Conv2d(16, 16, 1))
+    x = torch.randn(2, 16, 4, 4)
+    _, text = fused(prepared(model, x, "int8:row", "int4", is_static=True), x)
+    assert "other steps read the pooled floats (for a residual, see fewbits.quant" in text
 
 
 def test_wrong_options_and_wrong_uses_of_explain_are_refused(graphs):

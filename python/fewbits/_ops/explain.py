@@ -44,7 +44,9 @@ def _explain_compiled(
     function: Callable[..., object], arguments: Sequence[object], keywords: Mapping[str, object]
 ) -> str:
     seen: dict[int, list[str]] = {}
-    if callable(function) and (arguments or keywords or not isinstance(function, torch.nn.Module)):
+    lacks_inputs = isinstance(function, torch.nn.Module) and not (arguments or keywords)
+    # One of torch's own operators cannot be calling a compiled model, so it is not run.
+    if callable(function) and not (lacks_inputs or inspect.isbuiltin(function)):
         token = graph_reports.set(seen)
         try:
             function(*arguments, **keywords)

@@ -227,7 +227,9 @@ def _laid_out(value: Numbers, name: str, packing: Packing, least: float, most: f
     if is_known and value.numel() == 1 and value.dtype in (torch.float32, torch.int64):
         # Reading one number is quicker than passing its tensor.
         number = with_storage(value, name).item()
-        if least <= number <= most and abs(number) <= F32.max:
+        # Under flush-to-zero, a subnormal number reads as 0.0.
+        is_exact = number != 0 or isinstance(number, int)
+        if is_exact and least <= number <= most and abs(number) <= F32.max:
             return float(number)
     if value.dim() > 1 and _is_transposed(value.shape, packing.grid):
         raise ValueError(

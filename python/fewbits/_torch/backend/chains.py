@@ -96,8 +96,11 @@ def _link_from(layer: ProductNode, tracker: PeakTracker, takes_residuals: bool) 
     if isinstance(found, Quantization):
         scheme = found.packing.scheme
         needs_peaks = first.product.in_overflow == PROPAGATE and not found.reads_values
-        if tip is not y and (keeps_floats or not is_activation(scheme)):
-            found = "the pooling between them must stay in floats"
+        if tip is not y and not is_activation(scheme):
+            found = f"the pooling between them cannot work on {scheme}"
+        elif tip is not y and keeps_floats:
+            found = "other steps read the pooled floats"
+            found += " (for a residual, see fewbits.quantized_residuals)" * (not takes_residuals)
         elif needs_peaks and not tracker.can_bound(layer, has_nan(scheme.element)):
             found = "NaN or infinity in its result could go unseen"
         else:

@@ -106,7 +106,7 @@ def _regions_after(seeds: Sequence[Node], is_convolution: bool) -> tuple[list[li
     if left := [x for x in region[taken:] if not keeps_values(x)]:
         if value(left[0]).dtype.itemsize > like.dtype.itemsize and len(left) == 1:
             return regions, f"{name_of(left[0])} has a wider type than the product"
-        return regions, f"more than {name_of(left[0])} reads the result, so it must be stored"
+        return regions, f"{name_of(left[0])} and other steps read the result, so it must be stored"
     if node.meta.get(SHOWS_NAN):
         return regions, "the chain ends here, with a pass that shows any NaN that entered it"
     is_end = node.op == "output" or node.target is OPERATOR

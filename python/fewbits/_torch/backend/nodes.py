@@ -62,6 +62,8 @@ def name_of(node: Node) -> str:
         return name_of(first_argument(node))
     if node.target is torch.ops.fewbits._product.default:
         return "another product"
+    if node.target is torch.ops.fewbits._prologue.default:
+        return "another prologue's result"
     target: Any = node.target
     name = getattr(target, "overloadpacket", target).__name__
     return "a cast" if node.target is CAST else name.strip("_").removeprefix("low_memory_")

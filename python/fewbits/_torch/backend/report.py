@@ -39,10 +39,16 @@ def text_of(graph: Graph, weight_indices: Collection[int], is_backward: bool) ->
         entries[re.sub(r"\b\d+\b", "*", name), lines].append(name)
     title = "a backward graph" if is_backward else "a graph"
     text = [f"{title} with {_counted(products, 'product')} in {_counted(calls, 'call')}"]
-    for (pattern, lines), names in entries.items():
-        text.append(f"  {pattern}, {len(names)} times" if names[1:] else f"  {names[0]}")
-        text += [f"    {line}" for line in lines]
+    for (_, lines), names in entries.items():
+        text.append(f"  {_starred(names)}, {len(names)} times" if names[1:] else f"  {names[0]}")
+        text += [f"    {line}" for line in lines or ["it has no step beside it to fuse"]]
     return "\n".join(text)
+
+
+def _starred(names: Sequence[str]) -> str:
+    """Writes a star for each number in which the names differ."""
+    columns = zip(*(re.split(r"\b(\d+)\b", name) for name in names), strict=True)
+    return "".join(each[0] if len({*each}) == 1 else "*" for each in columns)
 
 
 def _counted(count: int, noun: str) -> str:
