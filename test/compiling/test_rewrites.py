@@ -313,7 +313,7 @@ def test_the_report_says_what_keeps_a_pooling_in_floats(graphs):
 
     model = Model(function, a=nn.Conv2d(16, 16, 1), b=nn.Conv2d(16, 16, 1))
     x = torch.randn(2, 16, 4, 4)
-    _, text = fused(prepared(model, x, "int8:row", "int4", is_static=True), x)
+    _, text = fused(prepared(model, x, "int8:row", "int8", is_static=True), x, close=nearly)
     assert "other steps read the pooled floats (for a residual, see fewbits.quant" in text
 
 
