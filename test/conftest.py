@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -34,6 +35,11 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="fewbits-test-")
         config.add_cleanup(folder.cleanup)
         os.environ["FEWBITS_CACHE_DIR"] = folder.name
+
+
+def pytest_collection_finish():
+    # Each full pass of the collector would otherwise spend a second on the modules and the tests.
+    gc.freeze()
 
 
 @pytest.fixture(params=["cpu", CUDA])

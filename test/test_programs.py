@@ -51,6 +51,7 @@ def test_a_fitted_table_beats_the_named_formats():
     assert float(errors["fitted"]) < float(errors["nf4"]) < float(errors["int4:64"]) < 12
 
 
+@pytest.mark.slow
 def test_a_resnet_stays_in_8_bits(device, tmp_path):
     pytest.importorskip("sklearn")
     transformers = pytest.importorskip("transformers")

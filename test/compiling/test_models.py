@@ -8,7 +8,7 @@ import fewbits as fb
 from architectures import ARCHITECTURES, build, output
 from tiny_models import TOKENS, assert_close, tiny
 
-QUICK = ("llama", "resnet")
+QUICK = ("llama",)
 
 
 def check(name, device, weights, activations, is_static):

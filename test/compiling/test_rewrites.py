@@ -378,7 +378,9 @@ def random_model(seed):
     return prepared(model, x, weights, activations, activations in ("int3", "uint3:zp")), x
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(x, marks=[pytest.mark.slow] * (x > 5)) for x in range(16)]
+)
 def test_random_graphs(seed, graphs):
     model, x = random_model(seed)
     fast, _ = fused(model, x, dynamic=seed % 4 == 0)

@@ -31,6 +31,7 @@ def is_phased(kernel):
     return "kPhased = true" in kernel.source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kinds", "sizes"),
     [

@@ -162,6 +162,7 @@ def in_tf32(a, b):
     return torch.matmul(*((x.view(torch.int32) & -(2**13)).view(F32) for x in (a, b)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "kind", "tolerance"),
     [

@@ -68,6 +68,7 @@ def test_inputs_and_several_results(kinds, choices, sizes, gpu):
             assert_exact(ours, theirs)
 
 
+@pytest.mark.slow
 @every_form
 def test_combined_products_with_derived_scales(kinds, choices, sizes, gpu):
     tile_n = 128 if "mode" in choices else choices["tile"][1]
@@ -145,6 +146,7 @@ def test_a_plan_with_no_room_for_a_stash_still_runs(choices, gpu):
     assert_same_bytes(plan(a, (b.t(), b.t())).cpu(), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kinds", "arch", "m"),
     [(FP8, 90, 4096), (INT4, 90, 4096), (INT4, 90, 1), (INT8, 80, 4096)],

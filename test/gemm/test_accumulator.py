@@ -245,6 +245,7 @@ def test_explain(device):
     assert ("float64 accumulator kernel on the CPU" in text) == (device == "cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", [80, 90, 100, 120])
 def test_the_gpu_kernel_compiles(arch):
     accumulator = fb.Accumulator("fixed32.8", "up", 4) if arch == 80 else HALF
@@ -254,6 +255,7 @@ def test_the_gpu_kernel_compiles(arch):
     assert (binary.name, binary.spilled_bytes) == ("fewbits_gemm_accumulate", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accumulator", [HALF, fb.Accumulator("e4m3", "stochastic", 3, seed=-9)])
 def test_the_gpu_kernel_in_the_emulator(accumulator):
     x, w = operands(35, 33, 37, "e5m2", spread=20)

@@ -74,6 +74,7 @@ def test_candidates_come_from_every_family_and_keep_to_the_plan():
     assert kernel.choices == {} and kernel.ptx is kernel.sass is kernel.occupancy is None
 
 
+@pytest.mark.slow
 def test_a_candidate_of_each_family_computes_the_product(gpu):
     a, b = exact(BF16, (5, 512), gpu), exact("int4:128", (96, 512), gpu, 1)
     kernels = Gemm(BF16, "int4:128", F32).candidates(a, b.t())

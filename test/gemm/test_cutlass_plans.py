@@ -33,6 +33,7 @@ def operand(kind, shape, device, seed):
     return exact(F32 if kind is TF32 else kind, shape, device, seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_k_major", [True, False])
 @pytest.mark.parametrize(("kind", "op_class", "tile", "stages", "arch", "name"), PLANS, ids=str)
 def test_gemm(gpu, kind, op_class, tile, stages, arch, name, is_k_major):
@@ -53,6 +54,7 @@ def test_gemm_at_awkward_sizes(cuda, kind, op_class, tile, stages, arch, name):
     assert fb.test.gemm.check(plan, cuda) >= 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operator", Operator, ids=str)
 @pytest.mark.parametrize(
     ("kind", "op_class", "tile", "stages"),

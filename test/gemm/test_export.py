@@ -46,6 +46,7 @@ def assert_same_bits(exported, sizes, results, are_scales_given=False, **argumen
     assert all(torch.equal(found[name], expected[name]) for name in found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("a", "b", "choices", "sizes"),
     [

@@ -22,6 +22,7 @@ def assert_products(results, xs, ws):
         assert_exact(result, wide(x) @ wide(w))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("a", "b", "choices", "launches"),
     [

@@ -12,7 +12,10 @@ from tiny_models import assert_close, decoded
 
 # Four bits move the outputs far more than any tolerance here, so a layer that is missed shows.
 WEIGHTS = "nvfp4"
-every_architecture = pytest.mark.parametrize("name", ARCHITECTURES)
+QUICK = ("llama", "mixtral", "resnet", "transformer")
+every_architecture = pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in ARCHITECTURES]
+)
 packed_or_simulated = pytest.mark.parametrize(
     "simulate", [False, True], ids=["packed", "simulated"]
 )
@@ -92,6 +95,7 @@ def test_calibrated_inputs_are_kept_at_every_step(name, simulate, tmp_path, devi
         assert torch.equal(output(twin, name, device), first), way
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "simulate"), [("gpt2", False), ("mamba", False), ("mamba", True), ("bit", False)]
 )
@@ -101,6 +105,7 @@ def test_quantized_inputs_compile_where_a_model_has_products_of_its_own(name, si
     assert_close(output(compiled(model), name, device), output(model, name, device))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [

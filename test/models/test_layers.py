@@ -93,6 +93,7 @@ def test_a_parent_that_reads_the_weight_gets_the_layers_product(mode, outputs, d
             assert_close({name: found + model[0].bias}, {name: expected})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["simulated", "simulated with inputs"])
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_parent_gets_the_layers_product(mode, strict):
@@ -481,6 +482,7 @@ def test_a_training_layers_settings_take_effect_or_raise():
         layer.weights = "int4:row"
 
 
+@pytest.mark.slow
 @every_mode
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_a_graph_break_loses_no_policy(mode, backend):

@@ -73,6 +73,7 @@ def test_the_quick_ways_give_the_bytes_of_the_cpu(scheme, dtype, gpu):
         assert_same_bytes(fb.quantize(x.to(gpu, dtype), scheme).cpu(), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_one_kernel_quantizes_short_runs_in_registers(target):
     with record_kernels() as sources:

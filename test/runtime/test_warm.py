@@ -127,6 +127,7 @@ def converted(layer, weights, activations):
     return layer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("weights", "input", "k", "arch"),
     [
@@ -155,6 +156,7 @@ def test_every_count_of_rows_is_covered(weights, input, k, arch, warm, as_on_a_g
     assert_covers(warmed, used)
 
 
+@pytest.mark.slow
 def test_the_default_covers_up_to_8192_rows(warm, as_on_a_gpu):
     warmed = warm("int8:row --input int8:row --shape 256x1024")
     layer = nn.Linear(1024, 256, bias=False, dtype=BF16)

@@ -171,6 +171,7 @@ def test_without_an_adapter(monkeypatch):
         fb.webgpu.quantize(X, "int8")
 
 
+@pytest.mark.slow
 def test_without_wgpu():
     program = """
 import sys
