@@ -114,7 +114,7 @@ def test_gptq_on_convolutions(layer):
     filters = layer.weight.flatten(1).unflatten(0, (layer.groups, -1))
     window = Window(layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups)
     by_rows = (gptq.input_rows(x, window) @ filters.mT).transpose(0, 1).flatten(1)
-    zero_padded = [F.conv1d, F.conv2d][len(window.size) - 1](x, layer.weight, **window.steps)
+    zero_padded = [F.conv1d, F.conv2d][len(window.size) - 1](x, layer.weight, **window.steps())
     assert_close(by_rows, zero_padded.movedim(1, -1).flatten(0, -2))
     nearest, compensated = errors(layer, "int4:row", x)
     assert compensated < 0.7 * nearest

@@ -83,7 +83,7 @@ class Workload:
 
     @property
     def outputs(self) -> int:
-        if self.window and self.window.is_transposed:
+        if self.window and self.window.is_transposed():
             return self.shape[1] * self.window.groups
         return self.shape[0 if self.window else -1 if self.kind.is_transposed else -2]
 
@@ -109,7 +109,7 @@ class Workload:
     @property
     def steps(self) -> Keywords:
         """Returns the keywords of a convolution's function."""
-        return self.window.steps if self.window else {}
+        return self.window.steps() if self.window else {}
 
     @functools.cached_property
     def packing(self) -> Packing | None:

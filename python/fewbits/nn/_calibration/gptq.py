@@ -93,7 +93,7 @@ def input_rows(x: torch.Tensor, window: Window | None) -> torch.Tensor:
     steps = zip(reaches, strides, dilations, strict=True)
     for axis, (reach, stride, dilation) in enumerate(steps, 2):
         x = x.unfold(axis, reach + 1, stride)[..., ::dilation]
-    if window.is_transposed:
+    if window.is_transposed():
         x = x.flip(list(range(-axes, 0)))
     # This turns (samples, channels, *positions, *window) into (rows, channels, *window).
     patches = x.movedim(1, 1 + axes).flatten(0, axes)

@@ -218,7 +218,7 @@ def _convolve(layer: Any, x: torch.Tensor, window: Window) -> torch.Tensor:
         return policy.formatted(window.convolve(policy.input(x, window), weight, bias), x, axes)
     # The result has the memory format that the float layer gave.
     follows = None if policy.channels_last else ("a",) if axes > 1 else ()
-    fields = {**window.steps, "format_follows": follows}
+    fields = {**window.steps(), "format_follows": follows}
     return policy.multiply(inputs.product_of(window), x, weight, bias, window, fields)
 
 

@@ -39,7 +39,7 @@ def product_of(window: Window | None) -> Product:
 
 
 def _place_of(window: Window | None) -> int:
-    return 0 if window is None else len(window.size) + (3 if window.is_transposed else 0)
+    return 0 if window is None else len(window.size) + (3 if window.is_transposed() else 0)
 
 
 class InputQuantizer(nn.Module):

@@ -42,11 +42,10 @@ class Window(NamedTuple):
     # Only a transposed convolution has this.
     output_padding: int | Sequence[int] | None = None
 
-    @property
+    # These are no properties, since torch 2.9 cannot compile those of a named tuple.
     def is_transposed(self) -> bool:
         return self.output_padding is not None
 
-    @property
     def steps(self) -> dict[str, Any]:
         """Returns the keywords of the convolution's function."""
         steps = {
@@ -55,12 +54,12 @@ class Window(NamedTuple):
             "dilation": self.dilation,
             "groups": self.groups,
         }
-        return steps | {"output_padding": self.output_padding} if self.is_transposed else steps
+        return steps | {"output_padding": self.output_padding} if self.is_transposed() else steps
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Calls torch's function for this convolution."""
-        functions = _TRANSPOSED_CONVOLUTIONS if self.is_transposed else _CONVOLUTIONS
-        return functions[len(self.size) - 1](x, weight, bias, **self.steps)
+        functions = _TRANSPOSED_CONVOLUTIONS if self.is_transposed() else _CONVOLUTIONS
+        return functions[len(self.size) - 1](x, weight, bias, **self.steps())
 
 
 def window_of(product: Product, args: Sequence[Any], kwargs: dict[str, Any]) -> Window:
