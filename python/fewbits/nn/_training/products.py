@@ -53,7 +53,6 @@ class Groups(NamedTuple):
     """The products of stacked experts. `offsets` has the end row of each expert."""
 
     offsets: Tensor
-    alignment: int
 
     def in_torch(self, product: Product) -> Tensor:
         # Torch's grouped product takes only some dtypes, strides and devices.
@@ -63,15 +62,8 @@ class Groups(NamedTuple):
         self, product: Product, fields: dict[str, object], seed: Tensor | None
     ) -> Tensor:
         operator, a, b, _, _ = product
-        if operator == "wgrad":
-            a, b = self._unmixed(a).t(), self._unmixed(b)
-        call = Call(a, b, offsets=self.offsets)
+        call = Call(a.t() if operator == "wgrad" else a, b, offsets=self.offsets)
         return front_end.multiply(LINEAR if operator == "fprop" else MATMUL, call, fields)
-
-    def _unmixed(self, x: Tensor) -> Tensor:
-        """Decodes an operand in which a user's function has rotated rows of several experts."""
-        rotation = x.scheme.rotation if isinstance(x, QuantizedTensor) else None
-        return plain_values(x) if rotation and self.alignment % rotation else x
 
 
 class Images(NamedTuple):
@@ -174,7 +166,7 @@ def _multiply(
         products = Images.of(steps, a.dim() - 2)
     elif kind == GROUPS:
         assert offsets is not None
-        products = Groups(offsets, precision.alignment)
+        products = Groups(offsets)
     accumulator = precision.accumulator
     if accumulator or isinstance(a, QuantizedTensor) or isinstance(b, QuantizedTensor):
         fast_accum = precision.fast_accum and operator == "fprop"
