@@ -103,18 +103,17 @@ __all__ += [name for name in dir(_descriptors) if not name.startswith("_")]
 _onnx.register()
 
 
-# transformers has no entry points for quantizers, and importing it here would take seconds.
-@_wrapt.when_imported("transformers.modeling_utils")
-def _register_with_transformers(_: _types.ModuleType) -> None:
-    try:
-        _importlib.import_module(f"{__name__}.nn._glue")
-    except Exception as error:
-        _warnings.warn(f"this transformers cannot load fewbits checkpoints: {error}", stacklevel=2)
+def _extend(library: str, glue: str, failure: str) -> None:
+    """Imports our glue for a library once that is loaded, and warns if it does not fit."""
+
+    @_wrapt.when_imported(library)
+    def register(_: _types.ModuleType) -> None:
+        try:
+            _importlib.import_module(f"{__name__}.nn.{glue}")
+        except Exception as error:
+            _warnings.warn(f"{failure}: {error}", stacklevel=2)
 
 
-@_wrapt.when_imported("peft")
-def _register_with_peft(_: _types.ModuleType) -> None:
-    try:
-        _importlib.import_module(f"{__name__}.nn._peft")
-    except Exception as error:
-        _warnings.warn(f"this peft cannot merge into fewbits layers: {error}", stacklevel=2)
+# These have no entry points for quantizers, and importing them here would take seconds.
+_extend("transformers.modeling_utils", "_glue", "this transformers cannot load fewbits checkpoints")
+_extend("peft", "_peft", "this peft cannot merge into fewbits layers")

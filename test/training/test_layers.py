@@ -12,6 +12,7 @@ import fewbits as fb
 import reference
 from gemm.products import assert_product, fp8_error
 from reference import assert_same
+from training.passes import passes
 
 FP8 = {"weights": "e4m3:row", "activations": "e4m3:row", "gradients": "e5m2:row"}
 STOCHASTIC = {f"{role}_rounding": "stochastic" for role in ("weight", "activation", "gradient")}
@@ -32,15 +33,6 @@ def assert_near(actual, expected):
     """float32 sums of a few dozen products."""
     atol = 1e-6 * float(expected.abs().max())
     torch.testing.assert_close(actual.detach().cpu().double(), expected, rtol=1e-6, atol=atol)
-
-
-def passes(function, layer, x):
-    """The result, and the gradients of x and of the parameters."""
-    x = x.detach().requires_grad_()
-    layer.zero_grad()
-    y = function(x)
-    y.backward(torch.linspace(-1, 2, y.numel(), device=y.device).view(y.shape).sin().to(y.dtype))
-    return y, x.grad, *(p.grad for p in layer.parameters())
 
 
 def assert_equal_passes(first, second):

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fewbits as fb
 from tiny_models import TOKENS, tiny
+from training.passes import passes
 
 ROLES = ("weights", "activations", "gradients")
 
@@ -32,14 +33,6 @@ def packed(x):
 
 def dithered(x):
     return (4 * x + torch.rand_like(x)).floor() / 4
-
-
-def passes(function, layer, x):
-    x = x.clone().requires_grad_()
-    layer.zero_grad()
-    y = function(x)
-    y.backward(torch.linspace(-1, 2, y.numel(), device=y.device).view(y.shape).sin().to(y.dtype))
-    return y, x.grad, *(p.grad for p in layer.parameters())
 
 
 @pytest.mark.parametrize("gradients", [None, signs])

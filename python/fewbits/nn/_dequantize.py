@@ -118,11 +118,7 @@ def _restore_class(layer: nn.Module) -> None:
 
 def _stop_rounding(layer: TrainingLayer) -> None:
     """A user's subclass of a training layer keeps its class, with no settings."""
-    names = [name for name, member in vars(TrainingLayer).items() if isinstance(member, property)]
-    # A setting may need those that are declared before it.
-    for name in reversed(names):
-        if value := getattr(layer, name):
-            setattr(layer, name, False if value is True else None)
+    layer._configure({weight: {} for weight in layer._settings})
     installing.retire(layer)
 
 
