@@ -351,6 +351,14 @@ def test_floats_are_rounded_once(backend, dtype):
     assert F.max_pool2d(q, 2).dtype == fb.quantize(q, "int8", scale=0.1).dtype == dtype
 
 
+@pytest.mark.parametrize("float_zeros", [False, True])
+def test_a_missing_zero_point_joins_as_0(float_zeros, device):
+    a = activation("uint8", (2, 6, 5, 7)).to(device)
+    b = activation("uint8:zp", (2, 3, 5, 7), seed=2, float_zeros=float_zeros).to(device)
+    for parts in ([a, b], [b, a, a], [torch.cat([b, a], 1), a]):
+        assert_same(torch.cat(parts, 1), torch.cat([values(q) for q in parts], 1), True, a)
+
+
 def test_joining_and_flattening_keep_every_value(device):
     a, b = (activation("uint8:zp", (2, 6, 5, 7), seed=seed).to(device) for seed in (0, 2))
     assert torch.cat([a, F.relu(a)], 1).scheme == a.scheme

@@ -216,7 +216,7 @@ class Recoder {
 // Under one scale on each side, a function of one activation is a function of its 256 codes.
 bool suits_table(const Division& division, const Recoding& recoding) {
   const Activation &x = recoding.arguments[0], &y = recoding.result;
-  const bool is_quicker = FB_ACTIVE_ISA(kStripLoops).looks_up_in_vectors ||
+  const bool is_quicker = FB_ACTIVE_ISA(kTableLoops).looks_up_in_vectors ||
                           division.is_interpreted() || x.element().kind != Kind::kInteger;
   return is_quicker && recoding.arguments.size() == 1 && y.recipe &&
          x.channels() * y.channels() == 1 && x.operands.blocking.elements() > kStrip;
@@ -232,7 +232,7 @@ void recode_by_table(const Program& program, const Recoding& recoding, int threa
   }
   recode(program, of_table, 1);
   const Operands &x = recoding.arguments[0].operands, &y = recoding.result.operands;
-  const auto look_up = FB_ACTIVE_ISA(kStripLoops).look_up;
+  const auto look_up = FB_ACTIVE_ISA(kTableLoops).look_up;
   share_out(threads, x.blocking.elements(), 1, kStrip, [&](int64_t first, int64_t end, int) {
     look_up(table, x.codes + first, end - first, y.codes + first);
   });

@@ -6,6 +6,8 @@
 namespace fewbits::quant::cpu {
 
 inline constexpr int kStripMultiple = 128;
+// Codes are fetched this many bytes ahead.
+inline constexpr int kAhead = 4096;
 
 // This holds one activation's part of a strip.
 struct Strip {
@@ -39,11 +41,14 @@ struct Pass {
 
 struct StripLoops {
   void (*run)(const Pass&);
+};
+
+struct TableLoops {
   // Replaces each code by that entry of 256.
   void (*look_up)(const uint8_t* table, const uint8_t* codes, int64_t count, uint8_t* results);
   bool looks_up_in_vectors;
 };
 
-FB_FOR_EACH_ISA(extern const StripLoops kStripLoops)
+FB_FOR_EACH_ISA(extern const StripLoops kStripLoops; extern const TableLoops kTableLoops)
 
 }  // namespace fewbits::quant::cpu

@@ -11,9 +11,6 @@
 namespace fewbits::quant::cpu::FEWBITS_ISA {
 namespace {
 
-// Codes are fetched this many bytes ahead.
-constexpr int kAhead = 4096;
-
 // The loops take a group of vectors at a time, as many as leave room in the registers.
 constexpr int kVectors = kLanes == 16 ? 2 * kParts : kParts, kWidth = kVectors * kLanes;
 static_assert(kStripMultiple % kWidth == 0);
@@ -287,30 +284,8 @@ void run_pass(const Pass& pass) {
   run_into<Sink::kMinifloats>(pass);
 }
 
-void look_up(const uint8_t* table, const uint8_t* codes, int64_t count, uint8_t* results) {
-  int64_t i = 0;
-#if defined(__AVX512F__)
-  // Four registers hold the table as pairs of entries, since only words can be permuted so widely.
-  typedef uint16_t Pairs __attribute__((vector_size(64)));
-  __m512i parts[4];
-  for (int i = 0; i < 4; ++i) parts[i] = load<__m512i>(table + 64 * i);
-  const auto entries_of = [&](Pairs x) FB_LAMBDA {
-    const Pairs low = Pairs(_mm512_permutex2var_epi16(parts[0], __m512i(x >> 1), parts[1]));
-    const Pairs high = Pairs(_mm512_permutex2var_epi16(parts[2], __m512i(x >> 1), parts[3]));
-    return ((x & 0x80) != 0 ? high : low) >> (x << 3 & 8);
-  };
-  for (; i + 64 <= count; i += 64) {
-    prefetch_past(codes, i + kAhead);
-    prefetch_past(results, i + kAhead);
-    const Pairs x = load<Pairs>(codes + i);
-    store(results + i, (entries_of(x) & 0xff) | entries_of(x >> 8) << 8);
-  }
-#endif
-  for (; i < count; ++i) results[i] = table[codes[i]];
-}
-
 }  // namespace
 
-const StripLoops kStripLoops{run_pass, look_up, kLanes == 16};
+const StripLoops kStripLoops{run_pass};
 
 }  // namespace fewbits::quant::cpu::FEWBITS_ISA

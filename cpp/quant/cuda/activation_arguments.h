@@ -30,8 +30,8 @@ struct PoolingArguments {
   Coded x;  // Its period counts results.
   void* output;
   Pooling pooling;
-  Divisor inner, pooled_sizes[3];
-  int64_t results;
+  Divisor inner, columns, bands, planes;  // These are the result's sizes, from the innermost.
+  int64_t indices;                        // This counts the results of one row of each band.
 };
 
 }  // namespace fewbits::quant::cuda

@@ -56,6 +56,16 @@ bool slides_along_rows(const Pooling& p, int span) {
          p.pooled_sizes[2] * slide.stride == p.sizes[2];
 }
 
+// Returns how many rows of maxima a thread works out.
+int rows_in_band(const Pooling& p) {
+  // On an H100, 2 to 7 rows all reach 0.9 of a copy. More rows save instructions.
+  constexpr int kRows = 4;
+  const auto is_short = [](const Slide& slide) { return slide.taps > 0 && slide.taps <= 3; };
+  const Slide& down = p.slides[1];
+  const bool suits = !p.averages && is_short(down) && is_short(p.slides[2]) && down.dilation == 1;
+  return suits && down.stride <= down.taps && p.pooled_sizes[1] >= kRows ? kRows : 1;
+}
+
 }  // namespace
 
 void recode(const std::string& expression, const Recoding& recoding, runtime::Stream& stream) {
@@ -106,16 +116,17 @@ void pool(const Pooling& pooling, const Activation& x, runtime::Stream& stream) 
   if (!is_aligned(operands.codes)) span = 1;
   while (pooling.inner % span != 0 && !slides_along_rows(pooling, span)) span /= 2;
 
-  PoolingArguments arguments{coded(x), operands.output,  pooling, divisor(pooling.inner),
-                             {},       pooling.results()};
+  const auto [planes, rows, columns] = pooling.pooled_sizes;
+  const bool has_depth = pooling.sizes[0] > 1 || planes > 1 || pooling.slides[0].taps != 1;
+  const int band = has_depth ? 1 : rows_in_band(pooling), bands = ceil_div(rows, band);
+  PoolingArguments arguments{
+      coded(x),         operands.output, pooling,         divisor(pooling.inner),
+      divisor(columns), divisor(bands),  divisor(planes), pooling.results() / rows * bands};
   std::string slides = "  using Form = ::Form;\n  static constexpr Slide kSlides[] = {";
-  for (int axis = 0; axis < 3; ++axis) {
-    const Slide& each = pooling.slides[axis];
-    arguments.pooled_sizes[axis] = divisor(pooling.pooled_sizes[axis]);
+  for (const Slide& each : pooling.slides) {
     slides += "{" + to_string(each.taps) + ", " + to_string(each.stride) + ", " +
               to_string(each.padding) + ", " + to_string(each.dilation) + "}, ";
   }
-  const Slide& depth = pooling.slides[0];
   Source("pooling.cuh", reaching(std::max(pooling.elements(), pooling.results())), stream)
       .define(form_of(x, "Form", span), slides + "};\n")
       .set("kAverages", pooling.averages)
@@ -123,9 +134,10 @@ void pool(const Pooling& pooling, const Activation& x, runtime::Stream& stream) 
       .set("kNanCodes", nan_codes_of(x.element()))
       .set("kSpan", span)
       .set("kTradesHalves", may_trade && span == 8)
-      .set("kHasDepth", pooling.sizes[0] > 1 || pooling.pooled_sizes[0] > 1 || depth.taps != 1)
+      .set("kRows", band)
+      .set("kHasDepth", has_depth)
       .set("kSlidesAlongRows", pooling.inner % span != 0)
-      .launch("pool", ceil_div(arguments.results / span, kThreads), kThreads, arguments);
+      .launch("pool", ceil_div(arguments.indices / span, kThreads), kThreads, arguments);
 }
 
 }  // namespace fewbits::quant::cuda

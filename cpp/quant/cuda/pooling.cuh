@@ -2,7 +2,8 @@
 //
 // If the channels lie innermost, the span runs along them, and each tap is one vector load. Under
 // kSlidesAlongRows it runs along the width, and all the taps of a row come from one vector load and
-// a few bytes on either side. Windows that overlap find their codes in L1, so memory is the bound.
+// a few bytes on either side. For maxima a thread has a band of kRows such spans, one below the
+// other, and reads the rows that their windows share only once. Memory is then the bound.
 #pragma once
 
 #include "expression/operations.h"
@@ -18,6 +19,7 @@ class Maximum {
   static constexpr int kSpan = Config::kSpan, kWords = Words<kSpan>::kCount;
   static constexpr uint32_t kOnes = 0x01010101, kEven = 0x00ff00ff;
 
+  Maximum() = default;
   FB_INLINE explicit Maximum(const Scales<typename Config::Form, kSpan>& scales) {
     FB_UNROLL
     for (int i = 0; i < kSpan; ++i) flips_.insert(i, 8, bits_of(scales[i].scale) < 0 ? 0xff : 0);
@@ -31,9 +33,15 @@ class Maximum {
     FB_UNROLL
     for (int i = 0; i < 2 * kWords; ++i) {
       const uint32_t word = ordered(codes.words[i / 2]) ^ flips_.words[i / 2];
-      const uint32_t keys = turned(word >> i % 2 * 8 & kEven, -Config::kNanCodes);
-      asm("max.f16x2 %0, %0, %1;" : "+r"(most_[i]) : "r"(keys));
+      raise(i, turned(word >> i % 2 * 8 & kEven, -Config::kNanCodes));
     }
+    is_empty_ = false;
+  }
+
+  FB_INLINE void take(const Maximum& other) {
+    FB_UNROLL
+    for (int i = 0; i < 2 * kWords; ++i) raise(i, other.most_[i]);
+    is_empty_ = false;
   }
 
   FB_INLINE Words<kSpan> result() const {
@@ -48,6 +56,11 @@ class Maximum {
   }
 
  private:
+  FB_INLINE void raise(int i, uint32_t keys) {
+    if (!is_empty_) asm("max.f16x2 %0, %0, %1;" : "+r"(keys) : "r"(most_[i]));
+    most_[i] = keys;
+  }
+
   // Orders a float's codes as two's complement does. It is its own inverse.
   static FB_INLINE uint32_t ordered(uint32_t word) {
     return Config::kNanCodes ? word ^ (word >> 7 & kOnes) * 0x7f : word;
@@ -59,6 +72,7 @@ class Maximum {
 
   Words<kSpan> flips_;
   uint32_t most_[2 * kWords] = {};
+  bool is_empty_ = Config::kRows > 1;  // Only in a band does the compiler always know this.
 };
 
 template <class Config, bool kIsModerate>
@@ -76,42 +90,45 @@ struct Sum {
   }
 };
 
-// Knows the windows of one thread's span.
+// Knows the windows of one thread's spans.
 template <class Config>
 class Windows {
  public:
   using Index = typename Config::Index;
-  static constexpr int kSpan = Config::kSpan;
+  static constexpr int kSpan = Config::kSpan, kRows = Config::kRows;
 
-  FB_INLINE Windows(const PoolingArguments& all, Index result) : p_(all.pooling) {
-    const Index lane = Config::kSlidesAlongRows ? 0 : all.inner.take_remainder(result);
-    column_ = all.pooled_sizes[2].take_remainder(result);
-    width_ = window<2>(column_);
-    height_ = window<1>(all.pooled_sizes[1].take_remainder(result));
-    depth_ = {0, 1, 1};
-    if (Config::kHasDepth) depth_ = window<0>(all.pooled_sizes[0].take_remainder(result));
+  // `index` counts results as if each band were one row.
+  FB_INLINE Windows(const PoolingArguments& all, Index index) : p_(all.pooling), result_(index) {
+    const Index lane = Config::kSlidesAlongRows ? 0 : all.inner.take_remainder(index);
+    column_ = all.columns.take_remainder(index);
+    row_ = all.bands.take_remainder(index) * kRows;
+    width_ = window<2>(column_), height_ = window<1>(row_), depth_ = {0, 1, 1};
     inner_ = Config::kSlidesAlongRows ? 1 : p_.inner;
-    plane_ = result * (Config::kHasDepth ? p_.sizes[0] : 1);
+    if (kRows > 1)
+      result_ = (index * p_.pooled_sizes[1] + row_) * row_results() + column_ * inner_ + lane;
+    if (Config::kHasDepth) depth_ = window<0>(all.planes.take_remainder(index));
+    plane_ = index * (Config::kHasDepth ? p_.sizes[0] : 1);
     codes_ = all.x.codes + lane;
   }
 
-  // Hands the taps to `reduce` in row-major order.
+  FB_INLINE Index result(int row = 0) const { return result_ + row * row_results(); }
+  FB_INLINE bool has_result(int row) const { return row == 0 || row_ + row < p_.pooled_sizes[1]; }
+
+  // Hands the first span's taps to `reduce` in row-major order.
   template <class Reduce>
   FB_INLINE void visit(Reduce& reduce) const {
     for_each_tap<0>(depth_, [&](int d, bool has_plane) {
-      for_each_tap<1>(height_, [&](int h, bool has_row) {
-        const Index row = ((plane_ + d) * p_.sizes[1] + h) * p_.sizes[2];
-        if constexpr (Config::kSlidesAlongRows) {
-          slide_along(codes_ + row, has_plane && has_row, reduce);
-        } else {
-          for_each_tap<2>(width_, [&](int w, bool has_column) {
-            Words<kSpan> codes;
-            codes.load(codes_ + (row + w) * inner_);
-            reduce.take(codes, [&](int) { return has_plane && has_row && has_column; });
-          });
-        }
-      });
+      for_each_tap<1>(height_,
+                      [&](int h, bool has_row) { visit_row(d, h, has_plane && has_row, reduce); });
     });
+  }
+
+  // Hands it the taps in one of the band's rows. A row in the padding repeats the nearest.
+  template <class Reduce>
+  FB_INLINE void visit_band_row(int row, Reduce& reduce) const {
+    constexpr Slide kSlide = Config::kSlides[1];
+    const int h = row_ * kSlide.stride - kSlide.padding + row;
+    visit_row(0, lesser(greater(h, 0), p_.sizes[1] - 1), true, reduce);
   }
 
   FB_INLINE float divisor(int i) const {
@@ -120,6 +137,22 @@ class Windows {
   }
 
  private:
+  FB_INLINE Index row_results() const { return p_.pooled_sizes[2] * inner_; }
+
+  template <class Reduce>
+  FB_INLINE void visit_row(int d, int h, bool exists, Reduce& reduce) const {
+    const Index row = ((plane_ + d) * p_.sizes[1] + h) * p_.sizes[2];
+    if constexpr (Config::kSlidesAlongRows) {
+      slide_along(codes_ + row, exists, reduce);
+    } else {
+      for_each_tap<2>(width_, [&](int w, bool has_column) {
+        Words<kSpan> codes;
+        codes.load(codes_ + (row + w) * inner_);
+        reduce.take(codes, [&](int) { return exists && has_column; });
+      });
+    }
+  }
+
   template <int kAxis>
   FB_INLINE Window window(int index) const {
     constexpr Slide kSlide = Config::kSlides[kAxis];
@@ -179,8 +212,8 @@ class Windows {
 
   const Pooling& p_;
   Window depth_, height_, width_;
-  int column_;
-  Index inner_, plane_;
+  int row_, column_;
+  Index result_, inner_, plane_;
   const uint8_t* codes_;
 };
 
@@ -218,20 +251,47 @@ FB_INLINE void average(const PoolingArguments& all, Index result, const Windows<
   }
 }
 
+// The results are stored last, so that every load can start before the first maximum is known.
+template <class Config>
+FB_INLINE void maximize(const PoolingArguments& all, const Windows<Config>& windows,
+                        const Maximum<Config>& blank) {
+  constexpr int kRows = Config::kRows;
+  Maximum<Config> most[kRows];
+  FB_UNROLL
+  for (Maximum<Config>& each : most) each = blank;
+  if constexpr (kRows == 1) {
+    windows.visit(most[0]);
+  } else {
+    constexpr int kTaps = Config::kSlides[1].taps, kStride = Config::kSlides[1].stride;
+    FB_UNROLL
+    for (int row = 0; row < (kRows - 1) * kStride + kTaps; ++row) {
+      Maximum<Config> own = blank;
+      windows.visit_band_row(row, own);
+      FB_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        if (row >= i * kStride && row < i * kStride + kTaps) most[i].take(own);
+      }
+    }
+  }
+  FB_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    if (windows.has_result(i))
+      most[i].result().store(static_cast<uint8_t*>(all.output) + windows.result(i));
+  }
+}
+
 template <class Config>
 FB_INLINE void pool(const PoolingArguments& all) {
   using Index = typename Config::Index;
-  const Index result = (Index(blockIdx.x) * kThreads + threadIdx.x) * Config::kSpan;
-  if (result >= Index(all.results)) return;
-  const Windows<Config> windows(all, result);
+  const Index index = (Index(blockIdx.x) * kThreads + threadIdx.x) * Config::kSpan;
+  if (index >= Index(all.indices)) return;
+  const Windows<Config> windows(all, index);
   Scales<typename Config::Form, Config::kSpan> scales;
-  scales.load(all.x, result);
-  if constexpr (!Config::kAverages) {
-    Maximum<Config> most(scales);
-    windows.visit(most);
-    most.result().store(static_cast<uint8_t*>(all.output) + result);
+  scales.load(all.x, windows.result());
+  if constexpr (Config::kAverages) {
+    average<Config>(all, index, windows, scales);
   } else {
-    average<Config>(all, result, windows, scales);
+    maximize(all, windows, Maximum<Config>(scales));
   }
 }
 

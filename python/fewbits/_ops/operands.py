@@ -109,7 +109,12 @@ def element_of(kind: dtype | torch.dtype, name: str) -> Element:
     ours = _DTYPES_OF_TORCH.get(kind, kind) if isinstance(kind, torch.dtype) else kind
     if isinstance(ours, torch.dtype):
         if not (ours.is_floating_point and ours.itemsize == 1) or "x2" in str(ours):
-            raise TypeError(f"{name} holds {ours}, which a GEMM cannot read; convert it first")
+            advice = (
+                "wrap it with fewbits.from_codes"
+                if ours in (torch.qint8, torch.quint8)
+                else "convert it first"
+            )
+            raise TypeError(f"{name} holds {ours}, which a GEMM cannot read; {advice}")
         return _element_of_format(scheme(ours).element)
     part = element.part_of(ours)
     whole = Storage.Signed if element.is_signed(part) else Storage.Unsigned

@@ -93,9 +93,10 @@ def float_tensor(x: object, name: str) -> torch.Tensor:
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
     if x.dtype not in FLOAT_DTYPES:
+        method = "dequantize" if x.is_quantized else "float"
         raise TypeError(
             f"{name} is {x.dtype}, but must be float32, float16, bfloat16 or float64: convert it "
-            "with .float(), or wrap ready-made codes with fewbits.from_codes"
+            f"with .{method}(), or wrap ready-made codes with fewbits.from_codes"
         )
     return strided_tensor(x, name)
 

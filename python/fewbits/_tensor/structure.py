@@ -1,6 +1,7 @@
 """Rearranges a quantized tensor's elements without changing any of their values."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -75,6 +76,17 @@ def permute(q: QuantizedTensor, axes: Sequence[int]) -> QuantizedTensor:
     return alias(
         q, packing_of(with_blocks(scheme, moved, along), shape, order, old.float_zero_points)
     )
+
+
+def transposed(q: QuantizedTensor) -> QuantizedTensor:
+    """Does what `q.t()` does for a real matrix, in a tenth of the host's time."""
+    return alias(q, _transposed_packing(q._packing))
+
+
+@functools.lru_cache(maxsize=4096)
+def _transposed_packing(packing: Packing) -> Packing:
+    outline = QuantizedTensor(packing, packing.allocate(torch.device("meta")), torch.float32)
+    return permute(outline, (1, 0))._packing
 
 
 def reshape(q: QuantizedTensor, change: Change) -> QuantizedTensor:
@@ -244,6 +256,8 @@ def join(tensors: Sequence[QuantizedTensor], axis: int) -> QuantizedTensor:
         raise NeedsValues("cat: quantized and plain tensors cannot be joined: call .dequantize()")
     shape = torch.cat([_outline(q) for q in tensors], axis).shape
     axis %= len(shape)
+    if like := next((q._packing for q in tensors if q.scheme.zero_point), None):
+        first, *_ = tensors = [_with_zero_points(q, like) for q in tensors]
     if _joins_by_channel(tensors, axis):
         first, *_ = tensors = [_with_scales_along(q, axis) for q in tensors]
     old = first._packing
@@ -280,6 +294,18 @@ def join(tensors: Sequence[QuantizedTensor], axis: int) -> QuantizedTensor:
         for grid, parts in entries.items()
     }
     return _assemble(first, new, stream, streams)
+
+
+def _with_zero_points(q: QuantizedTensor, like: Packing) -> QuantizedTensor:
+    """Gives an activation that has no zero points some that are 0, as the other has them."""
+    old = q._packing
+    if old.scheme.zero_point or not _has_one_scale(q) or old.scheme.element != like.scheme.element:
+        return q
+    scheme = changed(old.scheme, zero_point=like.scheme.zero_point)
+    new = packing_of(scheme, old.shape, old.order, like.float_zero_points)
+    zeros = new.buffer_types["zero_points"]
+    zero_points = q._codes.new_zeros(zeros.shape, dtype=zeros.dtype)
+    return QuantizedTensor(new, q._own_buffers._replace(zero_points=zero_points), q.dtype)
 
 
 def _has_one_scale(q: QuantizedTensor) -> bool:

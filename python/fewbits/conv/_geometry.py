@@ -51,13 +51,13 @@ def geometry_of(
         if len(ends) not in (1, rank):
             raise ValueError(
                 f"{function}: padding is {padding!r}, but must be one integer or {rank}, or have a "
-                "pair (before, after) in the place of any"
+                f"pair (before, after) in the place of any, as in {((2, 0),) * rank}"
             )
         before, after = zip(*ends * (rank // len(ends)), strict=True)
     elif padding == "valid":
         before = after = (0,) * rank
     elif set(strides) != {1}:
-        raise ValueError(f"{function}: padding is 'same', which needs a stride of 1, not {stride}")
+        raise ValueError(f"{function}: padding is 'same', which needs a stride of 1, not {strides}")
     else:
         totals = [gap * (int(taps) - 1) for gap, taps in zip(dilations, weight[2:], strict=True)]
         before = tuple(total // 2 for total in totals)
@@ -112,10 +112,15 @@ def least_input(geometry: Geometry, output: Shape, weight: Shape, shortest: int 
 
 def transposed_shape(function: str, geometry: Geometry, input: Shape, weight: Shape) -> Shape:
     """Returns the result's shape, and refuses a transposed convolution that cannot be."""
-    if input[1] != weight[0] or input[1] % geometry.groups:
+    if input[1] != weight[0]:
+        raise ValueError(
+            f"{function}: input has {input[1]} channels, but the weight has the shape {weight}, "
+            "and a transposed one must be (channels, outputs / groups, ...)"
+        )
+    if input[1] % geometry.groups:
         raise ValueError(
             f"{function}: input has {input[1]} channels, but they must be a multiple of groups, "
-            f"{geometry.groups}, and the first size of the weight's shape, {weight}"
+            f"{geometry.groups}"
         )
     for name, shape in (("input", input), ("weight", weight)):
         if any(size < 1 for size in shape[2:]):

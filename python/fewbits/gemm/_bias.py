@@ -22,6 +22,11 @@ def scaled_bias(function: str, call: Call, axes: Sequence[int]) -> torch.Tensor:
     """
     bias = call.bias
     assert bias is not None
+    if bias.is_quantized:
+        raise TypeError(
+            f"{function}: bias is {bias.dtype}, but must hold floats or be torch.int32: pass "
+            "bias.dequantize()"
+        )
     if bias.dtype is not torch.int32:
         raise TypeError(
             f"{function}: bias is {bias.dtype}, but must hold floats or be torch.int32: pass "
@@ -35,7 +40,8 @@ def scaled_bias(function: str, call: Call, axes: Sequence[int]) -> torch.Tensor:
         raise TypeError(
             f"{function}: bias is int32, which counts in units of the input's scale times the "
             "weight's, so it needs a quantized input (or in_scale) with one scale, and a quantized "
-            "weight with one for each output channel at most"
+            "weight with one for each output channel at most: requantize the input with "
+            "fewbits.quantize, or pass a float bias"
         )
     units = of_input.double().reshape(()) * of_weight.double().flatten()
     if bias.dim() and 1 < len(units) < bias.shape[-1]:
