@@ -210,6 +210,38 @@ FB_PER_FORMAT void store_result(const Result& d, const BatchIndex& batch, int32_
   store_bits(d.values.data, bit, element.bits, pattern_of(element, y));
 }
 
+// Returns one element of Y, which is what an expression takes.
+template <class Real, class Needs>
+FB_INLINE Real finished_sum(const Problem& problem, const BatchIndex& batch, int32_t m, int32_t n,
+                            Real sum, Real a_scale, Real b_scale) {
+  Real c = 0;
+  if constexpr (Needs::kAddend) {
+    if (problem.c.values.is_present()) c = problem.c.dequantized<Real>(batch, m, n);
+  }
+  return finish<Real>(problem, sum, static_cast<Real>(problem.alpha().real) * a_scale, b_scale, c,
+                      load_or<Real>(0, problem.bias, batch, m, n));
+}
+
+// Evaluates the expression on one element of each product's Y, and stores its results.
+template <class Needs, class Real, int kProducts>
+FB_INLINE void write_evaluated(const Problem& problem, const BatchIndex& batch, int32_t m,
+                               int32_t n, const Real (&ys)[kProducts]) {
+  Real arguments[Needs::kArguments][1], results[Needs::kResults][1];
+  for (int i = 0; i < kProducts; ++i) arguments[i][0] = ys[i];
+  FB_UNROLL_ON_GPU
+  for (int i = 0; i < lesser(problem.input_count, Needs::kArguments - kProducts); ++i) {
+    const Input& input = problem.inputs[i];
+    arguments[kProducts + i][0] = input.values.is_present() ? input.dequantized<Real>(batch, m, n)
+                                                            : static_cast<Real>(input.number);
+  }
+  Needs::evaluate(problem, arguments, results);
+  store_result<Needs>(problem.d, batch, m, n, results[0][0]);
+  FB_UNROLL_ON_GPU
+  for (int i = 0; i < lesser(problem.more_result_count, Needs::kResults - 1); ++i) {
+    store_result<Needs>(problem.more_results[i], batch, m, n, results[1 + i][0]);
+  }
+}
+
 template <class Real, class Needs>
 FB_PER_FORMAT void write_rounded(const Problem& problem, const BatchIndex& batch, int32_t m,
                                  int32_t n, Complex<Real> sum, Real a_scale, Real b_scale) {
@@ -220,26 +252,13 @@ FB_PER_FORMAT void write_rounded(const Problem& problem, const BatchIndex& batch
                                        {sum.real * scale, sum.imaginary * scale});
     }
   }
-  Real c = 0;
-  if constexpr (Needs::kAddend) {
-    if (problem.c.values.is_present()) c = problem.c.dequantized<Real>(batch, m, n);
-  }
-  Real arguments[Needs::kArguments][1], results[Needs::kResults][1];
-  arguments[0][0] =
-      finish<Real>(problem, sum.real, static_cast<Real>(problem.alpha().real) * a_scale, b_scale, c,
-                   load_or<Real>(0, problem.bias, batch, m, n));
-  FB_UNROLL_ON_GPU
-  for (int i = 0; i < lesser(problem.input_count, Needs::kArguments - 1); ++i) {
-    const Input& input = problem.inputs[i];
-    arguments[1 + i][0] = input.values.is_present() ? input.dequantized<Real>(batch, m, n)
-                                                    : static_cast<Real>(input.number);
-  }
-  Needs::evaluate(problem, arguments, results);
-  store_result<Needs>(problem.d, batch, m, n, results[0][0]);
-  FB_UNROLL_ON_GPU
-  for (int i = 0; i < lesser(problem.more_result_count, Needs::kResults - 1); ++i) {
-    store_result<Needs>(problem.more_results[i], batch, m, n, results[1 + i][0]);
-  }
+  const Real y[] = {finished_sum<Real, Needs>(problem, batch, m, n, sum.real, a_scale, b_scale)};
+  write_evaluated<Needs>(problem, batch, m, n, y);
+}
+
+// Returns the part of a row's scale that does not change along K.
+FB_INLINE float scale_outside_sum(const Operand& operand, const BatchIndex& batch, int32_t row) {
+  return operand.scales.column.is_constant() ? operand.scale(batch, row, 0) : 1.0f;
 }
 
 // Runs the epilogue for one element of a float result, given the scales that the sum still lacks.
@@ -265,7 +284,7 @@ FB_INLINE void write_result(const Problem& problem, const BatchIndex& batch, int
     if (stays_integer(problem)) return write_linear<int64_t, Needs>(problem, batch, m, n, sum);
   }
   const auto scale_of = [&](const Operand& operand, int32_t row) {
-    return unscaled && operand.scales.column.is_constant() ? operand.scale(batch, row, 0) : 1.0f;
+    return unscaled ? scale_outside_sum(operand, batch, row) : 1.0f;
   };
   const float a_scale = scale_of(problem.a, m), b_scale = scale_of(problem.b, n);
   write_scaled<Real, Needs>(problem, batch, m, n, sum, a_scale, b_scale);

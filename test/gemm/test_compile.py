@@ -5,7 +5,9 @@ import torch
 
 import fewbits as fb
 from fewbits._runtime.compiler import compile_kernel, target_of
+from fewbits._runtime.sass import disassembled
 from fewbits.gemm import Gemm
+from gemm.hazards import overwritten_fragments
 from gemm.products import planned
 
 BF16 = torch.bfloat16
@@ -22,6 +24,19 @@ def assert_clean(launch, arch, name):
     binary = compile_kernel(launch.source, target_of(arch))
     assert binary.name == launch.name == name
     assert (binary.spilled_bytes, binary.stack_bytes, binary.slowdowns) == (0, 0, [])
+    if "decoding_wgmma.cuh" in launch.source:
+        assert overwritten_fragments(disassembled(binary.image)) == []
+
+
+def test_a_write_before_the_wait_for_a_wgmma_is_found():
+    def found(*lines):
+        steps = (x if x.endswith(":") else f"  /*0000*/  {x} ;" for x in lines)
+        return overwritten_fragments("\n".join(steps))
+
+    load, wait = "LDS.128 R10, [R2]", "WARPGROUP.DEPBAR.LE gsb0, 0x1"
+    first, second = (f"HGMMA.64x8x16.F32 R24, R{x}, gdesc[UR4], R24, gsb0" for x in (12, 16))
+    assert found(".L_x_0:", load, wait, first, second, "@P0 BRA `(.L_x_0)") == [load]
+    assert found(".L_x_0:", wait, load, first, second, "@P0 BRA `(.L_x_0)") == []
 
 
 @pytest.mark.parametrize(
@@ -70,6 +85,7 @@ def test_mma_sync(kind, arch):
     [
         (90, BF16, "int4:128:zp", SMALL),
         (90, BF16, "nf4", LARGE),
+        (90, torch.float16, "int8:row", (100352, 128, 512)),
         (90, "nvfp4", "nvfp4", (1024, 4096, 4096)),
         (90, "e4m3:row", "mxfp4", (1024, 4096, 4096)),
         (80, BF16, "nvfp4", (1024, 4096, 4096)),

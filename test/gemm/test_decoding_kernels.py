@@ -242,3 +242,14 @@ def test_every_nibble_is_exact_under_the_smallest_and_largest_scales(dtype, sche
     a = torch.eye(rows, 128, dtype=dtype, device=gpu)
     assert fb.explain(fb.linear, a, w.to(gpu), out_dtype=F32).startswith("decoding")
     assert_exact(fb.linear(a, w.to(gpu), out_dtype=F32).cpu(), wide(w).t()[:rows])
+
+
+@pytest.mark.parametrize("scheme", ["int8:row", "e4m3:row", "int4:row", "int4:128", "nvfp4"])
+@pytest.mark.parametrize("tile", [(256, 128, 64), (192, 128, 128)], ids=str)
+def test_warps_that_drift_apart_between_tiles_keep_their_fragments(scheme, tile, cuda):
+    """A block's first epilogue runs from a cold instruction cache, and its warps then drift."""
+    x, w = exact(BF16, (100352, 256), cuda), exact(scheme, (512, 256), cuda, 1)
+    plan = Gemm(BF16, scheme, BF16, family="decoding wgmma", tile=tile)
+    expected = (x.float() @ w.dequantize(torch.float32).t()).to(BF16)
+    for _ in range(10):
+        assert torch.equal(plan(x, w.t()), expected)

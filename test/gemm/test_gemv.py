@@ -103,6 +103,33 @@ def test_the_gemv_quantizes_its_input_as_quantize_does(scheme, weights, dtype, g
         assert_exact(found, fb.linear(fb.quantize(rows, scheme), w, out_dtype=F32).double())
 
 
+@pytest.mark.parametrize(
+    ("weights", "in_scheme", "count"),
+    [
+        ("int4:128", None, 2),
+        pytest.param("nvfp4", None, 3, marks=pytest.mark.slow),
+        pytest.param("int4:row", "int8:row", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_an_expression_combines_the_products_of_a_gemv(weights, in_scheme, count, gpu):
+    def combine(first, *others):
+        return first - sum(x * (index + 2) for index, x in enumerate(others))
+
+    for m, n, k in [(3, 21, 384), *[(3, 2200, 256), (1, 14336, 4096)] * (gpu == "cuda")]:
+        x, more = exact(BF16, (m, k), gpu), exact(F32, (m, n), gpu)
+        ws = [exact(weights, (n, k), gpu, 1 + index) for index in range(count)]
+        biases = [exact(F32, (n,), gpu, index) for index in range(count)]
+        options = {"in_scheme": in_scheme, "out_dtype": F32}
+        fused = {"epilogue": combine, "inputs": (more,), **options}
+        steps = fb.explain(fb.linear, x, ws, biases, **fused)
+        assert steps.startswith("decoding gemv") and f"{count} weights share the launch" in steps
+        apart = [fb.linear(x, w, bias, **options) for w, bias in zip(ws, biases, strict=True)]
+        expected = combine(*map(wide, (*apart, more)))
+        bound = 2**-21 * sum(y.abs().max().item() for y in apart)
+        found = wide(fb.linear(x, ws, biases, **fused))
+        torch.testing.assert_close(found, expected, rtol=0, atol=bound)
+
+
 def test_rows_that_shared_memory_cannot_hold_take_another_kernel():
     plan = Gemm(BF16, "int4:128", BF16, arch=86)
     assert plan.kernel((1, 4096, 28672)).name == "decoding gemv"

@@ -4,7 +4,8 @@
 // Tile:    8 rows of A by 16 columns of B. A step takes 128 bytes of each column, as two chunks,
 //          and a lane loads 16 bytes of a chunk straight into its registers. A block stretches over
 //          several tiles, so that one block for each SM covers N. Its warps take equal shares of
-//          all their steps, and add up their sums at the end.
+//          all their steps, and add up their sums at the end. Where an expression combines
+//          siblings, the block has the same tiles of each.
 // Speed:   memory and the decoder's instructions are the limit, and for a small layer latency is.
 #pragma once
 
@@ -196,7 +197,9 @@ class DecodingGemv {
     const int warp = ptx::warp_index();
     Segment own = shares.first_of(warp);
     const SharedRows<Config> rows(problem, work);
-    Dots dots(problem, work, own.tile);
+    Problem in_turn = sibling(problem, work, shares.sibling_of(own.tile));
+    const Problem& current = kProducts > 1 ? in_turn : problem;
+    Dots dots(current, work, shares.place_of(own.tile));
     dots.start(own.first);
     rows.fill(problem, work, floats);
 #pragma unroll 1
@@ -205,7 +208,8 @@ class DecodingGemv {
       dots.multiply(rows, own.first, own.end, sums[own.tile + warp]);
       own = shares.after(own);
       if (own.first == own.end) break;
-      dots = Dots(problem, work, own.tile);
+      in_turn = sibling(problem, work, shares.sibling_of(own.tile));
+      dots = Dots(current, work, shares.place_of(own.tile));
       dots.start(own.first);
     }
     __syncthreads();
@@ -214,6 +218,12 @@ class DecodingGemv {
 
  private:
   using Dots = DecodingDots<Config>;
+  static constexpr int kProducts = Config::kProductsInTurn;
+
+  static FB_INLINE Problem sibling(const Problem& problem, Work work, int index) {
+    work.sibling = index;
+    return kProducts > 1 ? problem_of<Config>(problem, work) : problem;
+  }
 
   // Names the steps that a warp takes of one tile, and counts those that it has left after them.
   struct Segment {
@@ -222,13 +232,22 @@ class DecodingGemv {
 
   // Lays the steps of the block's tiles end to end, and gives each warp an equal share.
   struct Shares {
-    uint32_t columns, steps, all, each;
+    uint32_t columns, tiles, steps, all, each;
 
     FB_INLINE Shares(const Problem& problem, const Work& work)
         : columns(lesser(problem.n - work.first_n, Config::kTileN * problem.piece.stretch)),
+          tiles(ceil_div(columns, Config::kTileN)),
           steps(work.end_step),
-          all(ceil_div(columns, Config::kTileN) * steps),
+          all(kProducts * tiles * steps),
           each(ceil_div(all, Config::kWarps)) {}
+
+    // The tiles of each combined sibling follow those of the one before.
+    FB_INLINE int sibling_of(uint32_t tile) const {
+      int count = 0;
+      for (int i = 1; i < kProducts; ++i) count += tile >= i * tiles;
+      return count;
+    }
+    FB_INLINE int place_of(uint32_t tile) const { return tile - sibling_of(tile) * tiles; }
 
     FB_INLINE Segment first_of(int warp) const {
       const uint32_t first = lesser(warp * each, all), tile = first / steps;
@@ -254,7 +273,8 @@ class DecodingGemv {
 #pragma unroll 1
     for (Segment own = shares.first_of(ptx::warp_index()); own.first < own.end;
          own = shares.after(own)) {
-      Dots::prefetch(problem, work, own.tile, own.first);
+      Dots::prefetch(sibling(problem, work, shares.sibling_of(own.tile)), work,
+                     shares.place_of(own.tile), own.first);
     }
     if (const Matrix& bias = problem.bias;
         kFormats<Config>.bias.is_present() && threadIdx.x < shares.columns) {
@@ -269,16 +289,33 @@ class DecodingGemv {
 #pragma unroll 1
     for (uint32_t index = threadIdx.x; index < rows * shares.columns; index += blockDim.x) {
       const uint32_t row = rows == 1 ? 0 : index / shares.columns;
-      const uint32_t column = index - row * shares.columns, tile = column / Config::kTileN;
-      typename Config::Total sum = 0;
-      FB_UNROLL
-      for (int warp = 0; warp < Config::kWarps; ++warp) {
-        const uint32_t first = warp * shares.each;
-        if (first < (tile + 1) * shares.steps && first + shares.each > tile * shares.steps)
-          sum += sums[tile + warp][row][column % Config::kTileN];
+      const uint32_t column = index - row * shares.columns;
+      const auto sum_of = [&](int product) {
+        const uint32_t tile = product * shares.tiles + column / Config::kTileN;
+        typename Config::Total sum = 0;
+        FB_UNROLL
+        for (int warp = 0; warp < Config::kWarps; ++warp) {
+          const uint32_t first = warp * shares.each;
+          if (first < (tile + 1) * shares.steps && first + shares.each > tile * shares.steps)
+            sum += sums[tile + warp][row][column % Config::kTileN];
+        }
+        return sum;
+      };
+      const int32_t m = work.first_m + row, n = work.first_n + column;
+      if constexpr (kProducts == 1) {
+        write_result<typename Config::Total, NeedsOf<Config>>(problem, work.batch, m, n,
+                                                              {sum_of(0), 0}, true);
+      } else {
+        float ys[kProducts];
+        FB_UNROLL
+        for (int i = 0; i < kProducts; ++i) {
+          const Problem own = sibling(problem, work, i);
+          ys[i] = finished_sum<float, NeedsOf<Config>>(own, work.batch, m, n, sum_of(i),
+                                                       scale_outside_sum(own.a, work.batch, m),
+                                                       scale_outside_sum(own.b, work.batch, n));
+        }
+        write_evaluated<NeedsOf<Config>>(problem, work.batch, m, n, ys);
       }
-      write_result<typename Config::Total, NeedsOf<Config>>(problem, work.batch, work.first_m + row,
-                                                            work.first_n + column, {sum, 0}, true);
     }
   }
 };

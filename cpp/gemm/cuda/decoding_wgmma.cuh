@@ -74,12 +74,15 @@ struct DecodingMath {
     uint32_t fragments[2][Piece::kMmaSteps][4];
     // A wait for all but one piece frees the registers of the one before. Reading ahead of that
     // wait hides the latency of look-ups. Short tiles and promoted sums leave no registers for it.
-    constexpr bool kReadsAhead = Config::kTileM > 64 && !Config::kPromoted;
+    // Values that get no scale are the fragments themselves, so ptxas would read them straight into
+    // the registers that a wgmma still needs.
+    constexpr bool kReadsAhead =
+        Config::kTileM > 64 && !Config::kPromoted && Config::kScaling == Scaling::kWeights;
     const auto decode = [&](int piece) {
       if constexpr (!kReadsAhead) ptx::wgmma_wait<1>();
-      const auto unscaled = decoder.template read<Piece::kMmaSteps>(ring.stage().b, ring.scales(),
-                                                                    row, piece * Piece::kMmaSteps);
-      if constexpr (kReadsAhead) ptx::wgmma_wait<1>();
+      auto unscaled = decoder.template read<Piece::kMmaSteps>(ring.stage().b, ring.scales(), row,
+                                                              piece * Piece::kMmaSteps);
+      if constexpr (kReadsAhead) ptx::wgmma_wait<1>(), ptx::hold(unscaled.values);
       unscaled.scale_into(fragments[piece % 2]);
     };
     Sum sums[Piece::kBlocks][kColumns / 2];

@@ -25,6 +25,7 @@ class EpilogueOperands {
     if (thread == 0 && Config::kRequantization != Requantization::kGeneral) {
       Requantizer<Config>::prepare(problem, work, shared_.requantizer);
     }
+    if constexpr (Config::kDenseC && !Config::kPhased) prefetch_c<kThreads>(problem, work, thread);
     if constexpr (Config::kPhased) {
       const Phases<Config> phase(work.phase);
       fill<true, kThreads>(shared_.rows, thread, [&](int i) {
@@ -97,6 +98,19 @@ class EpilogueOperands {
 
  private:
   static constexpr bool kZeroA = Config::kZeroPointsA, kZeroB = Config::kZeroPointsB;
+
+  // A short product would otherwise wait for memory once for each chunk of its epilogue.
+  template <int kThreads>
+  static FB_INLINE void prefetch_c(const Problem& problem, const Work& work, int thread) {
+    constexpr int kLine = 1024 / kFormats<Config>.c.values.element.bits;
+    constexpr int kLines = ceil_div(Config::kTileN, kLine);
+    const Matrix& c = problem.c.values;
+#pragma unroll 4
+    for (int index = thread; index < Config::kTileM * kLines; index += kThreads) {
+      const int32_t n = column_of_b(problem, work, index % kLines * kLine);
+      ptx::prefetch(c.data + (c.offset(work.batch, row_of_a(work, index / kLines), n) >> 3));
+    }
+  }
 
   // All the loads go out before the first store.
   template <bool kIsNeeded, int kThreads, class T, int kCount, class Source>

@@ -4,7 +4,7 @@
 // to tile_epilogue.cuh.
 #pragma once
 
-#include "gemm/cuda/epilogue_operands.cuh"
+#include "gemm/cuda/addends.cuh"
 #include "gemm/cuda/staged.cuh"
 #include "gemm/epilogue.h"
 
@@ -56,10 +56,12 @@ class Store {
       if (work.first_m + origin.m >= work.end_m || work.first_n + origin.n >= problem.n) return;
       Sum chunk[kPerChunk];
       pick(sums, first, chunk);
-      uint32_t patterns[kPerChunk];
-      finish_chunk(problem, work, operands, requantizer, first_row, column, chunk, patterns);
+      uint32_t patterns[kPerChunk], second[kPerChunk];
+      finish_chunk(problem, work, operands, requantizer, first_row, column, chunk, patterns,
+                   second);
       uint8_t* slot = take_slot();
-      fill(slot, patterns);
+      if constexpr (kHasSecond) store_second(problem, work, operands, slot, origin, second);
+      fill<kBytes, kStorePath == StorePath::kTma>(slot, patterns);
       store_slot<Sum>(problem, work, operands, slot, origin.m, work.first_n + origin.n);
     }
   }
@@ -81,8 +83,12 @@ class Store {
   static constexpr bool kStoresVectors =
       kStorePath == StorePath::kVectors || (kStorePath == StorePath::kWorkspace && !kWidensSums);
   static constexpr bool kPaired = kBytes < 4;
+  // Where slots hold finished elements, a second result is 16-bit floats in aligned rows.
+  static constexpr int kResults = kHoldsSums ? 1 : Config::Expression::kResults;
+  static constexpr bool kHasSecond = kResults > 1 && kStorePath != StorePath::kStash;
   static constexpr uint32_t kMask = ~0u >> (32 - kBits);
-  static_assert(kChunkM * kRowBytes <= Config::kSlotBytes && kRowBytes <= 128,
+  static_assert(kChunkM * greater(kRowBytes, 2 * kChunkN * kHasSecond) <= Config::kSlotBytes &&
+                    kRowBytes <= 128,
                 "a chunk fits a slot");
 
   // Copies out one chunk's sums. A long epilogue has one copy of its code for all chunks, and
@@ -98,20 +104,22 @@ class Store {
     }
   }
 
-  static FB_INLINE float result(const Problem& problem, const Work& work,
-                                EpilogueOperands<Config> operands, TileCoord at, float sum) {
-    float c = 0;
-    if constexpr (kFormats<Config>.c.values.element.storage != Storage::kAbsent) {
-      const Operand& format = kFormats<Config>.c;
-      const int32_t m = operands.read_row(work, at.m), n = column_of_b(problem, work, at.n);
-      c = load_as(format.values, 0.0f, problem.c.values, work.batch, m, n) -
-          load_as(format.zero_points, 0.0f, problem.c.zero_points, work.batch, m, n);
-      c = c * scale_as(format, problem.c, work.batch, m, n) * static_cast<float>(problem.beta.real);
+  static FB_INLINE void evaluate(const Problem& problem, EpilogueOperands<Config> operands,
+                                 TileCoord at, float sum, float c, float (&results)[kResults][1]) {
+    const float y[1][1] = {{finish(kFormats<Config>, sum, operands.a_factor(problem, at.m),
+                                   operands.b_factor(at.n), c, operands.bias(at.n))}};
+    if constexpr (kRectifiesCodes<Config>) {
+      results[0][0] = y[0][0];
+    } else {
+      Config::Expression::evaluate(y, results);
     }
-    float y[1][1] = {{finish(kFormats<Config>, sum, operands.a_factor(problem, at.m),
-                             operands.b_factor(at.n), c, operands.bias(at.n))}};
-    if constexpr (!kRectifiesCodes<Config>) Config::Expression::evaluate(y, y);
-    return y[0][0];
+  }
+
+  static FB_INLINE uint32_t narrowed(const Element& element, float first, float second) {
+    using numeric::FloatType;
+    const bool is_half = element.storage == Storage::kFloat16;
+    return numeric::narrow_pair(is_half ? FloatType::kFloat16 : FloatType::kBfloat16, first,
+                                second);
   }
 
   static FB_INLINE uint32_t pattern(const Problem& problem, const Work& work,
@@ -127,12 +135,13 @@ class Store {
     }
   }
 
-  // Where kPaired, the first half of `patterns` gets two elements in each word.
+  // Where kPaired, the first half of `patterns` gets two elements in each word, as `second` does.
   template <class Sum, int kCount>
   static FB_INLINE void finish_chunk(const Problem& problem, const Work& work,
                                      EpilogueOperands<Config> operands,
                                      const Requantizer<Config>& requantizer, int row, int column,
-                                     const Sum (&sums)[kCount], uint32_t (&patterns)[kCount]) {
+                                     const Sum (&sums)[kCount], uint32_t (&patterns)[kCount],
+                                     uint32_t (&second)[kCount]) {
     constexpr Element kElement = kFormats<Config>.d.values.element;
     constexpr bool kIsPlain = kElement.codec == nullptr;
     if constexpr (kHoldsSums || (kIsPlain && kElement.storage == Storage::kSigned)) {
@@ -140,16 +149,21 @@ class Store {
       for (int i = 0; i < kCount; ++i) patterns[i] = bit_cast<uint32_t>(sums[i]);
     } else {
       const auto at = [&](int i) { return coord_of<Config>(row, column, i); };
+      const Addends<Config, kCount> c(problem, work, operands, row, column);
       FB_UNROLL
       for (int i = 0; i < kCount; i += 2) {
-        const float x = result(problem, work, operands, at(i), sums[i]);
-        const float y = result(problem, work, operands, at(i + 1), sums[i + 1]);
+        float xs[kResults][1], ys[kResults][1];
+        evaluate(problem, operands, at(i), sums[i], c.value(problem, work, operands, at(i), i), xs);
+        evaluate(problem, operands, at(i + 1), sums[i + 1],
+                 c.value(problem, work, operands, at(i + 1), i + 1), ys);
+        const float x = xs[0][0], y = ys[0][0];
+        if constexpr (kHasSecond)
+          second[i / 2] =
+              narrowed(format_of_result<Config, 1>().values.element, xs[1][0], ys[1][0]);
         if constexpr (Config::kRequantization != Requantization::kGeneral) {
           patterns[i / 2] = requantizer.codes(x, y);
         } else if constexpr (kIsPlain && kBytes == 2) {
-          const bool is_half = kElement.storage == Storage::kFloat16;
-          patterns[i / 2] = numeric::narrow_pair(
-              is_half ? numeric::FloatType::kFloat16 : numeric::FloatType::kBfloat16, x, y);
+          patterns[i / 2] = narrowed(kElement, x, y);
         } else if constexpr (kPaired) {
           patterns[i / 2] = (pattern(problem, work, operands, at(i), x) & kMask) |
                             pattern(problem, work, operands, at(i + 1), y) << kBits;
@@ -168,22 +182,23 @@ class Store {
     return slots_ + next_slot_ * Config::kSlotBytes;
   }
 
-  template <int kCount>
+  // Lays out elements of kSize bytes.
+  template <int kSize, bool kMayUseMatrices, int kCount>
   static FB_INLINE void fill(uint8_t* slot, const uint32_t (&patterns)[kCount]) {
-    if constexpr (kStorePath == StorePath::kTma && kBytes == 2 && kCount % 8 == 0)
+    if constexpr (kMayUseMatrices && kSize == 2 && kCount % 8 == 0)
       return fill_by_matrices(slot, patterns);
     // Unless the operands are swapped, a lane's two columns are neighbours in D.
     constexpr int kTogether = Config::kSwapped ? 1 : 2;
     FB_UNROLL
     for (int index = 0; index < kCount; index += kTogether) {
       const TileCoord at = coord_of<Config>(0, 0, index);
-      uint8_t* to = slot + swizzled<kRowBytes>(at.m, at.n * kBytes);
-      if constexpr (kTogether * kBits == 64) {
+      uint8_t* to = slot + swizzled<kChunkN * kSize>(at.m, at.n * kSize);
+      if constexpr (kTogether * kSize == 8) {
         *reinterpret_cast<uint2*>(to) = {patterns[index], patterns[index + 1]};
-      } else if constexpr (kPaired) {
-        store_bits(to, 0, kTogether * kBits, patterns[index / 2] >> index % 2 * kBits);
+      } else if constexpr (kSize < 4) {
+        store_bits(to, 0, kTogether * 8 * kSize, patterns[index / 2] >> index % 2 * 8 * kSize);
       } else {
-        store_bits(to, 0, kBits, patterns[index]);
+        store_bits(to, 0, 32, patterns[index]);
       }
     }
   }
@@ -199,9 +214,28 @@ class Store {
           Config::kSwapped ? TileCoord{column + lane % 8, lane & 8} : TileCoord{lane % 16, column};
       const auto pair = [&](int i) { return patterns[first / 2 + i]; };
       ptx::store_matrices<Config::kSwapped>(
-          ptx::shared_address(slot) + swizzled<kRowBytes>(at.m, at.n * 2), pair(0), pair(1),
+          ptx::shared_address(slot) + swizzled<2 * kChunkN>(at.m, at.n * 2), pair(0), pair(1),
           pair(2), pair(3));
     }
+  }
+
+  // It passes through the slot before the first result does.
+  template <int kCount>
+  static FB_INLINE void store_second(const Problem& problem, const Work& work,
+                                     EpilogueOperands<Config> operands, uint8_t* slot,
+                                     TileCoord origin, const uint32_t (&pairs)[kCount]) {
+    fill<2, kStorePath == StorePath::kTma>(slot, pairs);
+    __syncwarp();
+    const Matrix& d = problem.more_results[0].values;
+    share_out<kChunkM * kChunkN / 8, 32>(ptx::lane_index(), [&](int, int index) {
+      const int row = index / (kChunkN / 8), column = index % (kChunkN / 8) * 8;
+      const uint4 eight = *reinterpret_cast<uint4*>(slot + swizzled<2 * kChunkN>(row, 2 * column));
+      const int32_t m = operands.stored_row(work, origin.m + row);
+      const int32_t n = work.first_n + origin.n + column;
+      if (m >= 0 && n < problem.n)
+        *reinterpret_cast<uint4*>(d.data + (d.offset(work.batch, m, n) >> 3)) = eight;
+    });
+    __syncwarp();
   }
 
   template <class Sum>

@@ -212,6 +212,7 @@ class Problem(NamedTuple):
     input_floats: InputFloats | None = None  # A kernel may quantize these itself.
     # If this is not 0, the kernel takes a list of problems, and is chosen for about this many.
     list_length: int = 0
+    scratch_bytes: int | None = None  # This replaces the usual bound on staged copies.
 
     @property
     def parts(self) -> int:

@@ -151,6 +151,7 @@ class Product(abc.ABC):
     fast_accum: bool = False
     batch_invariant: bool = False
     accumulator: str | None = None
+    scratch_bytes: int | None = None  # The problem has this too.
     # Only a plan sets the remaining fields.
     kinds: tuple[Kind, ...] = ()
     out_layout: layout = layout.RowMajor
@@ -257,6 +258,7 @@ class Product(abc.ABC):
             has_stored_alpha=is_stored,
             accumulator=sums,
             list_length=self.list_length,
+            scratch_bytes=self.scratch_bytes,
         )
 
     def normalized(self, call: Call) -> Call:

@@ -193,6 +193,7 @@ class EpilogueOperandConstants(NamedTuple):
     bias: bool
     zero_points_a: bool
     zero_points_b: bool
+    dense_c: bool  # C has 8 or 16 bits, and each 8 neighbours in a row are one aligned access.
     requantization: Requantization
 
 

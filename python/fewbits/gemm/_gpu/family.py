@@ -127,7 +127,7 @@ class Family(abc.ABC):
     blocks_to_fill = 2  # K is not split into more blocks for each SM.
     # If this is True, it can take siblings and derive its results' scales.
     has_tile_epilogue = False
-    has_siblings = False  # If this is True, it can take them side by side even so.
+    has_siblings = False  # If this is True, it can take siblings even so.
     quantizes_input = False  # If this is True, its kernel reads the problem's `input_floats`.
 
     def __init__(self, name: str, problem: Problem, chip: Chip, constraints: Constraints) -> None:
@@ -322,7 +322,8 @@ class Family(abc.ABC):
         if config.parallel:
             held = self._held_bytes(self._reduced_tile, self._reducing_blocks(config))
             return self._sum_bytes(config, self.extents(config)) + held
-        return self._held_bytes(config.tile, self.launch(config).blocks) if self.in_turn > 1 else 0
+        holds = self.in_turn > 1 and self.has_tile_epilogue
+        return self._held_bytes(config.tile, self.launch(config).blocks) if holds else 0
 
     def _held_bytes(self, tile: Tile, blocks: int) -> int:
         """Returns the room for the products that wait for their siblings."""

@@ -26,7 +26,7 @@ def is_free(problem: Problem, constraints: Constraints) -> bool:
     is_named = (constraints.family or "").endswith("gemv")
     # Its float sums have another order than those of the kernels for more rows.
     is_ordered = constraints.batch_invariant and problem.sum != Sum.Integer
-    is_special = problem.gather or problem.combines or problem.grouped_along_k
+    is_special = problem.gather or problem.grouped_along_k
     return (is_named or choices == Constraints()) and not (
         is_ordered or is_special or problem.list_length
     )

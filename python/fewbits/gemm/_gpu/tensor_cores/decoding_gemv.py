@@ -16,6 +16,7 @@ from ..shared_memory import Field, Struct, decoding_tables, of_readers
 from ..sizes import lesser
 from ..source import Launch, make_launch
 from .decoder import choose_gemv_decoder, decoder_constants
+from .epilogue import may_stash
 from .instructions import mma_function
 from .operands import has_dense_rows
 from .values import may_be_infinite
@@ -55,6 +56,9 @@ class DecodingGemv(Family):
             raise Unsupported("wgmma is quicker for so many rows")
         if bits not in (4, 8) or problem.k * bits % 128 or not has_dense_rows(problem.b, -1):
             raise Unsupported("the codes of b do not lie along K, in runs of 16 bytes")
+        if problem.combines and not may_stash(problem):
+            raise Unsupported("products are combined only in float32")
+        self._most_tiles = _MOST_TILES // self.in_turn
         self._lane_codes = 128 // bits
         self._decoder = choose_gemv_decoder(problem, constraints, 4 * self._lane_codes)
         self._decoding = decoder_constants(self._decoder, problem.b)
@@ -64,15 +68,15 @@ class DecodingGemv(Family):
     def tiles(self) -> list[Tile]:
         """They are the narrowest that give each SM one block, or each the same count of them."""
         sms = self.chip.multiprocessors
-        waves = ceil_div(self.likely_tile_count(_MOST_ROWS, _COLUMNS * _MOST_TILES), sms)
+        waves = ceil_div(self.likely_tile_count(_MOST_ROWS, _COLUMNS * self._most_tiles), sms)
         count = ceil_div(self.likely_tile_count(_MOST_ROWS, _COLUMNS), sms * waves)
-        counts = range(count, min(count + 2, _MOST_TILES) + 1)
+        counts = range(count, min(count + 2, self._most_tiles) + 1)
         return [(_MOST_ROWS, _COLUMNS * each, 8 * self._lane_codes) for each in counts]
 
     def objection(self, config: Config) -> str | None:
         (m, n, k), depth = config.tile, 8 * self._lane_codes
-        if (m, k) != (_MOST_ROWS, depth) or n % _COLUMNS or n > _COLUMNS * _MOST_TILES:
-            widths = f"a multiple of {_COLUMNS} up to {_COLUMNS * _MOST_TILES}"
+        if (m, k) != (_MOST_ROWS, depth) or n % _COLUMNS or n > _COLUMNS * self._most_tiles:
+            widths = f"a multiple of {_COLUMNS} up to {_COLUMNS * self._most_tiles}"
             return f"m must be {_MOST_ROWS}, k {depth}, and n {widths}"
         if config.split_k > 1:
             return "it does not split K"

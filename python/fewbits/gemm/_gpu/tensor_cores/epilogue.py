@@ -54,7 +54,28 @@ def element_instructions(operands: Operands, chip: Chip, finish: Finish) -> floa
     if _store_path(operands) == StorePath.GENERAL:
         return count + 50 * len(read) + 25 * (len(problem.results) + coded)
     is_fast = requantization_of(problem, chip) != Requantization.GENERAL
-    return count + 12 * len(read) + 20 * (coded - is_fast)
+    is_dense = _has_dense_c(problem)
+    count += 2 * is_dense + 2 * len(problem.more_results)
+    return count + 12 * (len(read) - is_dense) + 20 * (coded - is_fast - _has_whole_c(problem))
+
+
+def is_short(operands: Operands, chip: Chip) -> bool:
+    """Says whether the consumers can finish the products about as quickly as they store them."""
+    count = element_instructions(operands, chip, Finish.IN_FRAGMENTS)
+    return count <= _SHORT and not needs_stash(operands.problem)
+
+
+def _has_dense_c(problem: Problem) -> bool:
+    c = problem.c
+    if c is None or c.values.element.bits not in (8, 16) or c.values.element.is_complex:
+        return False
+    return _has_spans(c) and all(each.n % 8 == 0 for each in (problem, *problem.siblings))
+
+
+def _has_whole_c(problem: Problem) -> bool:
+    """Says whether C is dense and has codes of integers, which take one conversion."""
+    element = problem.c and problem.c.values.element
+    return bool(element and element.codec and element.is_integer and _has_dense_c(problem))
 
 
 def needs_stash(problem: Problem) -> bool:
@@ -125,7 +146,11 @@ def store_constants(
     )
     size = 4 if parallel or stashes or path == StorePath.GENERAL else d.element.bits // 8
     is_rolled = not parallel and (path == StorePath.GENERAL or _has_long_code(problem, chip))
-    widest = min(128 // size, 32 if is_rolled else 64 if swapped else 128)
+    # A second result goes through the same slot.
+    widest = min(
+        128 // max(size, 2 * bool(problem.more_results)),
+        32 if is_rolled else 64 if swapped else 128,
+    )
     chunk_columns = math.gcd(columns, widest)
     return StoreConstants(
         store_path=path,
@@ -141,7 +166,7 @@ def store_constants(
 
 def _has_long_code(problem: Problem, chip: Chip) -> bool:
     is_fast = requantization_of(problem, chip) != Requantization.GENERAL
-    coded = (problem.c,) if is_fast else (problem.c, problem.d)
+    coded = [problem.c] * (not _has_whole_c(problem)) + [problem.d] * (not is_fast)
     has_codec = any(each and each.values.element.codec for each in coded)
     return has_codec or expression_instructions(problem) > _SHORT
 
@@ -160,6 +185,7 @@ def operand_constants(operands: Operands, chip: Chip, stashes: bool) -> Epilogue
         zero_points_a=problem.a.zero_points is not None,
         # A decoder subtracts B's zero points itself.
         zero_points_b=problem.b.zero_points is not None and not operands.is_decoded,
+        dense_c=_has_dense_c(problem) and not stashes,
         requantization=Requantization.GENERAL if stashes else requantization_of(problem, chip),
     )
 
@@ -175,10 +201,15 @@ def requantization_of(problem: Problem, chip: Chip) -> Requantization:
     return Requantization.GENERAL if lacks_instruction else found
 
 
+def _has_halves(d: Operand) -> bool:
+    return d.values.element.storage in (Storage.Float16, Storage.Bfloat16) and _has_spans(d)
+
+
 def _store_path(operands: Operands) -> StorePath:
     problem = operands.problem
     element = problem.d.values.element
-    if problem.inputs or problem.more_results:
+    second, *others = problem.more_results or (None,)
+    if problem.inputs or others or (second and not (_has_halves(second) and element.bits <= 16)):
         return StorePath.GENERAL
     if element.is_integer and not element.codec:
         extras = (problem.a.scales, problem.b.scales, problem.c, problem.bias)

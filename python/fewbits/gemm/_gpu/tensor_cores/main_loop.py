@@ -119,7 +119,7 @@ class MainLoop(Family):
 
     @property
     def memory_microseconds(self) -> float:
-        """Returns the time to move A, B and D once, at the 3.8 TB/s that an H200 gives them."""
+        """Returns the time to move each operand and result once, at an H200's 3.8 TB/s."""
         return self._moved_bytes / 3.8e6
 
     @functools.cached_property
@@ -130,9 +130,8 @@ class MainLoop(Family):
         read = list(self.operands.stage_bytes(extents))
         if patches := self.operands.patches:
             read[patches.side] //= patches.taps
-        return (
-            sum(read) + rows * sum(self.widths) / self.in_turn * problem.d.values.element.bits / 8
-        )
+        bits = sum(each.values.element.bits for each in (*problem.results, problem.c) if each)
+        return sum(read) + rows * sum(self.widths) / self.in_turn * bits / 8
 
     def fewest_slices(self, tile: Tile) -> int:
         """Returns the count of slices of K that keeps each one's sum within int32."""

@@ -11,6 +11,7 @@ from ..family import Chip, Config, Finish, Rung, Tile, Unsupported
 from ..shared_memory import Struct
 from ..sizes import greater, lesser
 from ..source import Launch, TensorMap, make_launch
+from .epilogue import is_short
 from .instructions import wgmma_function
 from .main_loop import NO_REGISTERS_TO_STREAM, MainLoop, Read
 from .wgmma_math import ROW_COUNTS, DecodingMath, PlainMath, Shape, sum_room
@@ -70,7 +71,8 @@ class Wgmma(MainLoop):
             depth = self.operands.default_depth()
             return [Rung((m, 128, depth), blocks_per_sm=2) for m in (64, 128)]
         is_layer = min(sum(self.widths), problem.k) >= _SMALLEST_LAYER and not problem.gather
-        is_layer = is_layer and not self.is_deep and len(self.finishes()) == 1
+        has_short_epilogue = len(self.finishes()) == 1 or is_short(self.operands, self.chip)
+        is_layer = is_layer and not self.is_deep and has_short_epilogue
         return self.math.ladder(problem.likely_rows) if is_layer else []
 
     def objection(self, config: Config) -> str | None:
@@ -263,7 +265,10 @@ class Wgmma(MainLoop):
             not self._shape(config).swapped and store.chunk_columns * store.slot_element_bytes < 32
         )
         is_contended = problem.n * problem.k * self.operands.element_bytes <= 16384 < problem.m
-        return 300 + m * n / (5.4 if is_narrow else 14) + 100 * is_contended / config.cluster[0]
+        # Each chunk waits for its part of C. With many for a warp, an H100 loses a tenth.
+        waits = m * n / 12 * (problem.c is not None and self._shape(config).sum_registers > 64)
+        storing = m * n / (5.4 if is_narrow else 14)
+        return 300 + storing + waits + 100 * is_contended / config.cluster[0]
 
     def _usable_sms(self, cluster_blocks: int) -> int:
         # A cluster lies within one GPC of 16 or 18 SMs, so larger clusters leave some idle.
