@@ -76,9 +76,9 @@ void bind_gemm_call(py::module_& parent) {
       "arguments"_a);
   py::class_<Replay>(module, "Replay")
       .def_static("launches_of", &Replay::launches_of, "function"_a)
-      .def_static("of", &Replay::of, "launches"_a, "tensors"_a, "allocators"_a, "outputs"_a,
-                  "blank"_a)
-      .def("run", &Replay::run, "inputs"_a);
+      .def_static("of", &Replay::of, "launches"_a, "tensors"_a, "allocators"_a, "outputs"_a)
+      .def_static("note_other_step", &Replay::note_other_step)
+      .def("run", &Replay::run, "call"_a, "inputs"_a);
 }
 
 }  // namespace fewbits::bindings

@@ -43,9 +43,12 @@ void Replay::note(py::handle launcher, py::handle call, py::handle d) {
   if (noted_launches) noted_launches->append(py::make_tuple(launcher, call, d));
 }
 
+void Replay::note_other_step() {
+  if (noted_launches) noted_launches->append(py::none());
+}
+
 std::unique_ptr<Replay> Replay::of(const py::list& launches, const py::list& tensors,
-                                   const py::list& allocators, std::vector<size_t> outputs,
-                                   py::object blank) {
+                                   const py::list& allocators, std::vector<size_t> outputs) {
   require(allocators.size() <= tensors.size() &&
               std::all_of(outputs.begin(), outputs.end(),
                           [&](size_t place) { return place < tensors.size(); }),
@@ -71,11 +74,10 @@ std::unique_ptr<Replay> Replay::of(const py::list& launches, const py::list& ten
   found->allocators_ = allocators;
   found->outputs_ = std::move(outputs);
   found->input_count_ = tensors.size() - allocators.size();
-  found->blank_ = std::move(blank);
   return found;
 }
 
-py::list Replay::run(const py::list& inputs) const {
+py::list Replay::run(py::handle call, const py::list& inputs) const {
   require(inputs.size() == input_count_, "the tensors are not those that were recorded");
   std::vector<py::object> tensors;
   std::vector<uint8_t*> addresses;
@@ -88,7 +90,7 @@ py::list Replay::run(const py::list& inputs) const {
     Binder::Borrowed borrowed = launch.borrowed;
     const size_t* place = launch.places.data();
     for_each_buffer(borrowed, [&](gemm::Buffer& buffer) { buffer.data = addresses[*place++]; });
-    launch.launcher->run_borrowed(std::move(borrowed), blank_);
+    launch.launcher->run_borrowed(std::move(borrowed), call);
   }
   py::list results(outputs_.size());
   for (size_t i = 0; i < outputs_.size(); ++i) results[i] = tensors[outputs_[i]];

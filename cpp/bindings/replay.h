@@ -12,16 +12,18 @@ class Replay {
   // Calls the function. Returns its result, and a list of the (launcher, call, d) that it ran.
   static py::tuple launches_of(const py::function& function);
   static void note(py::handle launcher, py::handle call, py::handle d);
+  // Puts None in that list, for a step that no replay would repeat.
+  static void note_other_step();
 
   // `tensors` are the call's inputs, and then those that it wrote, each of which has an allocator.
-  // `outputs` are places among them, and `blank` is a call with no given scales. Returns null if
+  // `outputs` are places among them. Returns null if
   // two of them share an address, or if a launch used any other memory.
   static std::unique_ptr<Replay> of(const py::list& launches, const py::list& tensors,
-                                    const py::list& allocators, std::vector<size_t> outputs,
-                                    py::object blank);
+                                    const py::list& allocators, std::vector<size_t> outputs);
 
-  // The inputs must have the types, shapes, strides and alignments of the first ones.
-  py::list run(const py::list& inputs) const;
+  // The inputs must have the types, shapes, strides and alignments of the first ones. It reads only
+  // the given scales from `call`.
+  py::list run(py::handle call, const py::list& inputs) const;
 
  private:
   struct Launch {
@@ -35,7 +37,6 @@ class Replay {
   py::list allocators_;
   std::vector<size_t> outputs_;
   size_t input_count_ = 0;
-  py::object blank_;
 };
 
 }  // namespace fewbits::bindings

@@ -20,30 +20,39 @@ def gated(g, u, r):
 
 
 def grouped(x, v, w, r):
-    return F.grouped_mm(x, v.view(2, 16, 32).mT, offs=OFFSETS)
+    return F.grouped_mm(x, v.view(2, 16, 32).mT, offs=OFFSETS.to(x.device))
 
 
-# Each has a function of an input, two weights and a residual, and says whether it is replayed.
+def given_codes(x, w, r, order=1):
+    options = {"out_scheme": ("uint8", None)[::order], "out_scale": r[1, 0].abs()}
+    codes, floats = fb.linear(x, w, epilogue=lambda y: (y.relu(),) * 2, **options)[::order]
+    return codes.dequantize() + floats
+
+
+# Each has a function of an input, two weights and a residual, and says whether or where it is
+# replayed.
 CASES = {
     "a bias and a residual": (lambda x, v, w, r: fb.linear(x, w, r[1], residual=r), True),
     "a quantized input": (lambda x, v, w, r: fb.linear(x, w, in_scheme="int8:32"), True),
     "two weights": (lambda x, v, w, r: torch.cat(fb.linear(x, (v, w), (r[0], r[1]))), True),
     "a gate": (lambda x, v, w, r: fb.linear(x, (v, w), epilogue=gated, inputs=(r,)), True),
     "one tensor twice": (lambda x, v, w, r: fb.linear(x, w, residual=x), False),
-    "a shared input": (lambda x, v, w, r: sum(fb.linear(x, (v, w), in_scheme="int8:row")), False),
+    "a shared input": (lambda x, v, w, r: sum(fb.linear(x, (v, w), in_scheme="int8:row")), "cuda"),
     "a given scale": (
         lambda x, v, w, r: fb.linear(x, w, in_scheme="int8", in_scale=r[1, 0].abs()),
-        False,
+        "cuda",
     ),
+    "given codes": (lambda x, v, w, r: given_codes(x, w, r), "cuda"),
+    "codes that come second": (lambda x, v, w, r: given_codes(x, w, r, -1), False),
     "a copied input": (lambda x, v, w, r: fb.linear(x.t().contiguous().t(), w), None),
     "codes": (lambda x, v, w, r: fb.linear(x, w, out_scheme="int3:row").dequantize(), False),
     "rows after the last group": (grouped, False),
 }
 
 
-def operands(scheme="int4:16:zp"):
-    weights = [fb.quantize(torch.randn(32, 32), scheme) for _ in "vw"]
-    return torch.randn(4, 32), *weights, torch.randn(4, 32)
+def operands(scheme="int4:16:zp", device="cpu"):
+    weights = [fb.quantize(torch.randn(32, 32, device=device), scheme) for _ in "vw"]
+    return torch.randn(4, 32, device=device), *weights, torch.randn(4, 32, device=device)
 
 
 def traced(function, arguments):
@@ -64,23 +73,23 @@ def python_calls(monkeypatch):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_call_has_the_eager_bits_of_its_own_tensors(name, python_calls):
+def test_each_call_has_the_eager_bits_of_its_own_tensors(name, python_calls, device):
     function, is_replayed = CASES[name]
-    fast, results = traced(function, operands()), []
+    fast, results = traced(function, operands(device=device)), []
     for _ in range(4):
         python_calls.clear()
-        arguments = operands()
+        arguments = operands(device=device)
         results.append((fast(*arguments), function(*arguments)))
     assert all(torch.equal(found, expected) for found, expected in results)
-    assert is_replayed in (None, not python_calls)
+    assert is_replayed is None or (is_replayed in (True, device)) == (not python_calls)
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "hif4", "int4:8:uint6:32:f16", "int4:32:had16"])
-def test_every_level_of_a_weight_is_followed(scheme):
+def test_every_level_of_a_weight_is_followed(scheme, device):
     function = CASES["a gate"][0]
-    fast = traced(function, operands(scheme))
+    fast = traced(function, operands(scheme, device))
     for _ in range(4):
-        arguments = operands(scheme)
+        arguments = operands(scheme, device)
         assert torch.equal(fast(*arguments), function(*arguments))
 
 
@@ -98,6 +107,26 @@ def test_tensors_of_another_kind_are_not_replayed():
     x.untyped_storage().resize_(0)
     with pytest.raises((ValueError, RuntimeError), match=r"freed|storage"):
         fast(x, v, w, r.detach())
+
+
+@pytest.mark.parametrize("rows", [1, 40, 3000])
+def test_a_replay_follows_its_stream_and_the_alignment_of_its_tensors(rows, cuda):
+    def arguments(skipped=0):
+        x, r = (torch.randn(rows * 512 + 8, device=cuda).bfloat16()[skipped:] for _ in "xr")
+        v, w = (
+            fb.quantize(torch.randn(512, 512, device=cuda).bfloat16(), "int4:128") for _ in "vw"
+        )
+        return x[: rows * 512].view(rows, 512), v, w, r[: rows * 512].view(rows, 512)
+
+    function = CASES["a gate"][0]
+    fast = traced(function, arguments())
+    for skipped in (0, 0, 0, 1, 1, 1, 8):
+        own = arguments(skipped)
+        assert torch.equal(fast(*own), function(*own))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = fast(*own)
+    own[0].neg_(), graph.replay()
+    assert torch.equal(found, function(*own))
 
 
 def test_a_recording_keeps_no_tensor():

@@ -88,8 +88,11 @@ def transformer_block():
 def test_a_block_leaves_inductor_nothing(dynamic, graphs, device):
     model, x = transformer_block().to(device), torch.randn(2, 5, 32, device=device)
     fast, text = fused(prepared(model, x, "int4:32", "int3:row"), x, dynamic=dynamic)
-    assert steps_of(graphs[0]) == ["_prologue", "_product", "_product", "_prologue", "_product"]
-    assert "6 products in 3 calls" in text and "the epilogue has silu, mul" in text
+    # A GPU quantizes the gate's result in a pass of its own, and that pass then applies the gate.
+    gate = ["_prologue"] * (device == "cuda")
+    steps = ["_prologue", "_product", *gate, "_product", "_prologue", "_product"]
+    assert steps_of(graphs[0]) == steps and "6 products in 3 calls" in text
+    assert f"the {'prologue' if gate else 'epilogue'} has silu, mul" in text
     with torch.no_grad():
         assert_close(fast(longer := torch.randn(3, 7, 32, device=device)), model(longer))
     assert len(graphs) == (1 if dynamic else 2)
@@ -104,6 +107,13 @@ def test_fusing_saves_roundings(dtype, graphs, device):
     with torch.no_grad():
         exact = copy.deepcopy(model).float()(x.float())
         assert (fast(x) - exact).norm() < 0.7 * (model(x) - exact).norm()
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+def test_a_gpu_combines_products_only_for_few_rows(rows, graphs, cuda):
+    model = Model(lambda m, x: F.silu(m.gate(x)) * m.up(x), **linears("gate up")).to(cuda)
+    _, text = fused(prepared(model, None, "int4:32"), torch.randn(rows, 32, device=cuda))
+    assert ("the epilogue has silu, mul" in text) == (rows == 1) != ("side by side" in text)
 
 
 def test_emulate_precision_casts_keeps_each_rounding(graphs):
@@ -218,6 +228,19 @@ def residual_network(m, x, extra):
     return m.e(x)
 
 
+def test_one_launch_folds_a_deep_networks_later_norms(graphs, device):
+    layers = [x for _ in range(8) for x in (nn.Conv2d(8, 8, 1), batch_norm(8), nn.Tanh())]
+    model, x = nn.Sequential(*layers).eval().to(device), torch.randn(2, 8, 3, 3, device=device)
+    fast, _ = fused(prepared(model, x, "int8:row"), x)
+    (together,) = graphs[0].find_nodes(
+        op="call_function", target=torch.ops.aten._foreach_mul.Scalar
+    )
+    assert len(together.args[0]) == 6
+    with torch.no_grad():
+        model[-2].running_mean.data += 1
+        assert_close(fast(x), model(x))
+
+
 def calibrated_network(activations, device):
     layers = {name: nn.Conv2d(16, 16, 3, padding=1) for name in ("a", "b", "c", "d", "e")}
     layers |= {"stem": nn.Conv2d(3, 16, 3), "shortcut": nn.Conv2d(16, 16, 1)}
@@ -254,7 +277,7 @@ def test_residuals_are_read_in_8_bits_only_on_request(graphs, device):
         return m.e((m.d(F.hardswish(m.c(x) + extra)) + residual).relu())
 
     fast, text = fused(model, *inputs, close=lambda *pair: nearly(*pair, 0.03), options=RESIDUALS)
-    assert "it reads its residual in uint8:zp" in text and "and floats" not in text
+    assert "it reads its residual in uint8\n" in text and "and floats" not in text
     with torch.no_grad():
         found, expected = fast(*inputs), rounded_residual(model, *inputs)
         assert (found - expected).norm() < (found - model(*inputs)).norm() / 3
@@ -265,7 +288,7 @@ def test_a_gpus_kernels_take_what_the_rewrites_make(graphs, gpu):
     model, inputs = calibrated_network("uint8:zp", gpu)
     fused(model, *inputs, close=nearly)
     model, x = transformer_block().to(gpu), torch.randn(2, 5, 32, device=gpu)
-    _, text = fused(prepared(model, x, "mxfp4", "mxfp4"), x)
+    _, text = fused(prepared(model, x, "mxfp4", "mxfp4"), x, dynamic=False)
     assert ("it writes mxfp4" in text) == (gpu == "cuda")
 
 

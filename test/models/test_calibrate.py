@@ -241,3 +241,15 @@ def test_a_sources_mask_is_not_laid_over_a_target_of_its_length(name):
         names = fb.nn.calibrate(model, [batch]).activations
         found.append([model.get_submodule(each).input_quantizer.static["scale"] for each in names])
     assert found[0] == found[1] == pytest.approx(found[2], rel=1e-5)
+
+
+def test_a_zero_point_of_0_costs_the_kernels_nothing_and_changes_no_bit(device):
+    layer = torch.nn.Conv2d(8, 8, 3, padding=1).to(device)
+    x = torch.randn(2, 8, 5, 5, device=device)
+    fb.nn.convert(layer, "int8:row", "uint8:zp")
+    fb.nn.calibrate(layer, [x.relu()])
+    static = layer.input_quantizer.static
+    assert static["zero_point"] == 0 and layer.input_quantizer.scales_for(x)[1] is None
+    codes = fb.quantize(2 * x, "uint8:zp", **static)
+    with torch.no_grad():
+        assert torch.equal(layer(2 * x), fb.conv2d(codes, layer.weight, layer.bias, padding=1))

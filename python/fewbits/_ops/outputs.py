@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from .._native.gemm_call import Replay
 from .._quant import codec_of
 from .._tensor import QuantizedTensor, check_writable, reorderer
 from .call import Call, Raw, buffers_of
@@ -123,6 +124,7 @@ class Output:
             return lambda _: allocate()
 
         def start(call: Call) -> torch.Tensor:
+            Replay.note_other_step()
             d = allocate()
             buffers = buffers_of(d)
             if self.is_cleared:

@@ -7,8 +7,9 @@ import torch
 
 from .._quant import Buffers, Packing
 
-# This has the text of all that describes a tensor, and then its buffers.
-Parts = tuple[Any, ...]
+# This has a tensor's buffers by their numbers, and under "text" all that describes it. It is a dict
+# because Dynamo skips the guards of an unchanged dict's tensors, as it does for float parameters.
+Parts = dict[str | int, Any]
 
 
 class Contents:

@@ -76,6 +76,9 @@ def assembled(form: Form, packing: Packing, tensors: Iterator[torch.Tensor]) -> 
     for place in packing.buffer_places:
         buffers[place] = next(tensors).contiguous()  # type: ignore[call-overload]
     found = tuple.__new__(Buffers, buffers)
+    if found.scales is not None and found.scales.dtype is torch.float32:
+        # A graph that works out scales passes them as they are, since a view costs it a call.
+        found = found._replace(scales=found.scales.view(torch.uint8))
     if found.codes.shape != packing.codes_shape:
         raise ValueError(
             f"a graph was traced for a quantized {form.name} of the shape {packing.shape}, and "

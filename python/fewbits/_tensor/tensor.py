@@ -168,10 +168,12 @@ class QuantizedTensor(torch.Tensor):
     @property
     def _parts(self) -> Parts:
         """Gives what `from_parts` takes. Compiled code reads these in place of the subclass."""
-        packing = self._packing
-        text = to_text((str(packing.scheme), packing.shape, packing.order, self.dtype))
-        self._contents.parts = text, *self._buffers.present()
-        return self._contents.parts
+        packing, buffers = self._packing, self._buffers.present()
+        described = str(packing.scheme), packing.shape, packing.order, self.dtype
+        parts: Parts = dict(enumerate(buffers))
+        parts["text"] = to_text((len(buffers), *described))
+        self._contents.parts = parts
+        return parts
 
     @property
     def _own_buffers(self) -> Buffers:
@@ -520,11 +522,12 @@ def followed(q: QuantizedTensor) -> QuantizedTensor:
 
 def from_parts(parts: Parts) -> QuantizedTensor:
     """Puts a tensor together again, inside the graph that Dynamo is building."""
-    return _assemble(list(parts[1:]), *_described(parts[0]))
+    count, *described = _described(parts["text"])
+    return _assemble([parts[index] for index in range(count)], *described)
 
 
 @constant_when_traced
-def _described(text: str) -> tuple[str, Shape, Shape, torch.dtype]:
+def _described(text: str) -> tuple[int, str, Shape, Shape, torch.dtype]:
     return from_text(text)
 
 

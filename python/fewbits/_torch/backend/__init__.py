@@ -68,6 +68,7 @@ def rewrite(module: fx.GraphModule, quantized_residuals: bool) -> None:
     forms.normalize(editor)
     folding.fold_channel_steps(editor)
     epilogues.join_siblings(editor)
+    prologues.fuse_producers(editor, prologues.measures_rows_on_a_gpu)
     epilogues.fuse_consumers(editor)
     chains.link_products(editor, quantized_residuals)
     # A chain may have left one more step after its last product.

@@ -1,11 +1,13 @@
 """Joins the products that share an input, and moves what reads their results into epilogues."""
 
 import collections
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._expressions import replay
 from ..._native.gemm_call import MOST_ARGUMENTS, MOST_RESULTS
@@ -16,6 +18,8 @@ from .nodes import FLOATS, SHOWS_NAN, are_equal, aten, name_of, unrestored, valu
 from .products import OPERATOR, Operand, Packed, ProductNode, scheme_of
 
 _MOST_STEPS = 64
+# Combining products saves a launch, but costs an H100 more than that on a Llama's long prompt.
+_MOST_COMBINED_ROWS = 256
 
 
 def join_siblings(editor: Editor) -> None:
@@ -67,6 +71,8 @@ def fuse_consumers(editor: Editor) -> None:
             layer.notes.after = "its epilogue has several results"
         elif not all(are_equal(value(y).shape, value(seeds[0]).shape) for y in seeds):
             layer.notes.after = "an epilogue needs products of one shape"
+        elif seeds[1:] and _has_many_rows_on_a_gpu(value(seeds[0])):
+            layer.notes.after = "with many rows, the products are quicker side by side"
         else:
             regions, reason = _regions_after(seeds, layer.is_convolution)
             layer.notes.after = layer.notes.after or reason
@@ -74,6 +80,11 @@ def fuse_consumers(editor: Editor) -> None:
                 if _fuse(editor, layer, seeds, region):
                     break
                 layer.notes.after = f"{name_of(region[-1])} does not fit an expression"
+
+
+def _has_many_rows_on_a_gpu(y: torch.Tensor) -> bool:
+    is_few = statically_known_true(math.prod(y.shape[:-1]) <= _MOST_COMBINED_ROWS)
+    return not (y.is_cpu or is_few)
 
 
 def _regions_after(seeds: Sequence[Node], is_convolution: bool) -> tuple[list[list[Node]], str]:

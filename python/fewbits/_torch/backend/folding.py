@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from ..._formats import F32, changed
 from .editor import Editor
@@ -17,12 +18,50 @@ from .products import Packed, ProductNode
 
 _ADD, _SUBTRACT = aten.add.Tensor, aten.sub.Tensor
 _MULTIPLY, _DIVIDE = aten.mul.Tensor, aten.div.Tensor
+# So many products keep a GPU busy, while the host prepares the launch that folds the rest.
+_HEAD_START = 4
+_VIEWS = (aten.view.dtype, aten.view.default, aten.reshape.default, aten.unsqueeze.default)
 
 
 def fold_channel_steps(editor: Editor) -> None:
+    vectors: list[Node] = []
     for layer in editor.layers():
         if layer.is_bare and (chain := _chain_after(layer)):
-            _fold(editor, layer, chain)
+            vectors += _fold(editor, layer, chain)
+    _compute_together(editor, vectors)
+
+
+def _compute_together(editor: Editor, vectors: list[Node]) -> None:
+    """Has one launch work out those that need only the graph's inputs. Each would take its own."""
+    if not (products := editor.products()[_HEAD_START:]):
+        return
+    first, early = products[0], []
+    for vector in dict.fromkeys(vectors):
+        steps = _steps_from_inputs(vector, first) if vector > first else None
+        if steps is not None and all(map(is_concrete_int, value(vector).shape)):
+            early.append(vector)
+            for step in sorted(steps):
+                first.prepend(step)
+    if early[2:]:
+        readers = [list(vector.users) for vector in early]
+        with editor.before(first):
+            copies = editor.call_for_list(aten._foreach_mul.Scalar, early, 1)
+        for vector, copy, own in zip(early, copies, readers, strict=True):
+            for reader in own:
+                reader.replace_input_with(vector, copy)
+
+
+def _steps_from_inputs(vector: Node, first: Node) -> set[Node] | None:
+    """Returns the steps after `first` that make the vector, or None unless all may come sooner."""
+    steps, pending = set[Node](), [vector]
+    while pending:
+        if (node := pending.pop()) in steps or node < first:
+            continue
+        if node.op != "get_attr" and node.target not in _VIEWS and why_not_elementwise(node):
+            return None
+        steps.add(node)
+        pending += node.all_input_nodes
+    return steps
 
 
 def _channel_axis(layer: ProductNode) -> int:
@@ -94,7 +133,8 @@ def _output_axis(product: Any) -> int | None:
     return 0 if getattr(product, "b_is_weight", True) else 1
 
 
-def _fold(editor: Editor, layer: ProductNode, chain: list[Node]) -> None:
+def _fold(editor: Editor, layer: ProductNode, chain: list[Node]) -> list[Node]:
+    """Returns the new scales and bias, if the product got any."""
     y, last, call = chain[0], chain[-1], editor.call
 
     def as_floats(vector: Node) -> Node:
@@ -114,9 +154,11 @@ def _fold(editor: Editor, layer: ProductNode, chain: list[Node]) -> None:
                 vector = call(aten.reciprocal.default, vector) if node.target is _DIVIDE else vector
                 factor = call(_MULTIPLY, factor, vector) if factor else vector
                 shift = shift and call(_MULTIPLY, shift, vector)
+        made: list[Node | None] = []
         if factor is None or _has_channel_scales(layer):
             b = _scaled(editor, layer, factor) if factor else layer.operands["b"]
             (result,) = editor.add(layer.changed({"b": b, "bias": shift}))
+            made = [b.buffers[1] if factor and isinstance(b, Packed) else None, shift]
             layer.notes.fused.append("each channel's factor and shift go into its scale and bias")
         else:
             # The epilogue then takes these two steps.
@@ -128,6 +170,7 @@ def _fold(editor: Editor, layer: ProductNode, chain: list[Node]) -> None:
             result = call(CAST, result, value(y).dtype)
         editor.replace(last, result)
     editor.erase([last])
+    return [x for x in made if x]
 
 
 def _scaled(editor: Editor, layer: ProductNode, factor: Node) -> Packed:
@@ -135,7 +178,7 @@ def _scaled(editor: Editor, layer: ProductNode, factor: Node) -> Packed:
     assert isinstance(b, Packed)
     codes, scales, *others = b.buffers
     floats = editor.call(aten.view.dtype, scales, torch.float32)
-    scales = editor.call(aten.view.dtype, editor.call(_MULTIPLY, floats, factor), torch.uint8)
+    scales = editor.call(_MULTIPLY, floats, factor)
     scheme = b.packing.scheme
     if scheme.block == "tensor":
         scheme = changed(scheme, block=f"axis{_output_axis(layer.product)}")

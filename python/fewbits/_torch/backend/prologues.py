@@ -2,7 +2,7 @@
 
 import collections
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,9 +24,20 @@ _PROLOGUE = torch.ops.fewbits._prologue.default
 _MOST_STEPS = 64
 
 
-def fuse_producers(editor: Editor) -> None:
+def measures_rows_on_a_gpu(layer: ProductNode) -> bool:
+    """Such an input needs a pass of its own anyway, in which the steps before it cost nothing.
+
+    In an epilogue they would leave the tensor cores idle.
+    """
+    if not layer.product.in_scheme or layer.is_convolution or value(layer.operands["a"]).is_cpu:
+        return False
+    found = layer.input_quantization
+    return found.reads_values and found.packing.scheme.block == "row"
+
+
+def fuse_producers(editor: Editor, only: Callable[[ProductNode], bool] | None = None) -> None:
     groups = collections.defaultdict(list)
-    for layer in editor.layers():
+    for layer in filter(only, editor.layers()):
         if layer.product.in_scheme:
             groups[layer.input_key].append(layer.node)
         elif isinstance(layer.operands["a"], Node):

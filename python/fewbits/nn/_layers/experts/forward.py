@@ -163,6 +163,9 @@ def _combined(
     if parts.norm is not None:
         y = parts.norm(y, routing.experts.clamp(max=parts.experts - 1))
         y = _within_groups(y, routing, parts.experts)
+    if routing.tokens == 1:
+        # Its sum may take the sorted rows, which spares the kernels that put them back.
+        return (y * weights.t().index_select(0, routing.order)).sum(0, keepdim=True).to(dtype)
     return (routing.by_token(y) * weights.unsqueeze(2)).sum(1).to(dtype)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ...._runtime import is_intercepted
+from ...._runtime import is_compiling, is_intercepted
 
 # From here on, the time of moving rows counts for more than that of a few more launches.
 MANY_TOKENS = 256
@@ -27,7 +27,11 @@ class Routing(NamedTuple):
     def of(index: torch.Tensor) -> "Routing":
         """Sorts the ids, which have the shape (tokens, slots)."""
         tokens, slots = index.shape
-        experts, order = index.reshape(-1).sort(stable=True)
+        if index.is_cuda and not is_compiling() and tokens == 1:
+            # One token's rows are all alike, and this costs the host half of what a sort does.
+            experts, order = index.reshape(-1).topk(slots, largest=False)
+        else:
+            experts, order = index.reshape(-1).sort(stable=True)
         return Routing(tokens, slots, experts, order)
 
     def offsets(self, count: int) -> torch.Tensor:
@@ -66,6 +70,7 @@ class Routing(NamedTuple):
     def gathered(self, x: torch.Tensor) -> torch.Tensor:
         """Returns the row of x for each sorted row, in the fewest launches."""
         if self.tokens == 1:
+            # Without the copy, these rows would need a kernel of their own.
             return x.expand(self.slots, -1).contiguous()
         return x.index_select(0, self.sources())
 
