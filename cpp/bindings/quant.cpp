@@ -212,8 +212,10 @@ void bind_quant(py::module_& parent) {
   module.def("min_max", &min_max, "x"_a, "out"_a, "recording"_a, floats);
   module.def("has_entry_outside", &has_entry_outside, "numbers"_a, "least"_a, "most"_a);
   bind_levels(module);
+  bind_forms(module);
   bind_prologue(module);
   bind_activations(module);
+  bind_update(module);
 }
 
 }  // namespace fewbits::bindings

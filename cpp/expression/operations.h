@@ -84,27 +84,78 @@ FB_INLINE F apply(F a, [[maybe_unused]] F b = {}, [[maybe_unused]] F c = {}) {
 }
 
 #ifdef __CUDACC__
-// Divides a thread's elements by one number. These are the steps of the GPU's own division, with
-// one reciprocal and one test of the ranges for all the elements.
+// These three are the steps of the GPU's own division, for a divisor from 2^-40 to 2^40.
+template <int kCount>
+FB_INLINE bool are_tame_dividends(const float (&x)[kCount]) {
+  // Doubling drops the sign, and taking 1 away sends a zero to the top.
+  uint32_t least = ~0u;
+  float most = 0;
+  FB_EACH_ELEMENT least = lesser(least, bit_cast<uint32_t>(x[i]) * 2 - 1);
+  FB_EACH_ELEMENT most = Lanes<float>::at_least(most, magnitude(x[i]));
+  return most <= 0x1p60f && least >= (127 - 60) << 24;
+}
+
+FB_INLINE float reciprocal_of(float divisor) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(divisor));
+  return fmaf(inverse, fmaf(-divisor, inverse, 1), inverse);
+}
+
+FB_INLINE float quotient_by(float x, float divisor, float inverse) {
+  const float estimate = x * inverse;
+  return fmaf(-fmaf(estimate, divisor, -x), inverse, estimate);
+}
+
+// Divides a thread's elements by one number, with one reciprocal and one test of the ranges.
 template <class F, int kCount>
 FB_INLINE void divide_each(const F (&x)[kCount], F divisor, F (&quotients)[kCount]) {
   if constexpr (!kIsDouble<F> && kCount > 1) {
-    // Doubling drops the sign, and taking 1 away sends a zero to the top.
-    uint32_t least = ~0u;
-    float most = 0, inverse;
-    FB_EACH_ELEMENT least = lesser(least, bit_cast<uint32_t>(x[i]) * 2 - 1);
-    FB_EACH_ELEMENT most = Lanes<float>::at_least(most, magnitude(x[i]));
-    if (divisor >= 0x1p-40f && divisor <= 0x1p40f && most <= 0x1p60f && least >= (127 - 60) << 24) {
-      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(divisor));
-      inverse = fmaf(inverse, fmaf(-divisor, inverse, 1), inverse);
-      FB_EACH_ELEMENT {
-        const float estimate = x[i] * inverse;
-        quotients[i] = fmaf(-fmaf(estimate, divisor, -x[i]), inverse, estimate);
-      }
+    const bool are_tame = are_tame_dividends(x);
+    if (divisor >= 0x1p-40f && divisor <= 0x1p40f && are_tame) {
+      const float inverse = reciprocal_of(divisor);
+      FB_EACH_ELEMENT quotients[i] = quotient_by(x[i], divisor, inverse);
       return;
     }
   }
   FB_EACH_ELEMENT quotients[i] = x[i] / divisor;
+}
+
+// Does the same with a divisor for each element.
+template <class F, int kCount>
+FB_INLINE void divide_each(const F (&x)[kCount], const F (&divisors)[kCount],
+                           F (&quotients)[kCount]) {
+  if constexpr (!kIsDouble<F> && kCount > 1) {
+    // Hopper compares three integers at once. As integers, negative numbers are too large.
+    uint32_t least = ~0u, most = 0;
+    FB_EACH_ELEMENT least = lesser(least, bit_cast<uint32_t>(divisors[i]));
+    FB_EACH_ELEMENT most = greater(most, bit_cast<uint32_t>(divisors[i]));
+    if (are_tame_dividends(x) && least >= (127 - 40) << 23 && most <= (127 + 40) << 23) {
+      FB_EACH_ELEMENT quotients[i] = quotient_by(x[i], divisors[i], reciprocal_of(divisors[i]));
+      return;
+    }
+  }
+  FB_EACH_ELEMENT quotients[i] = x[i] / divisors[i];
+}
+
+// These are the steps of the GPU's own square root, with one test of the range for all the
+// elements. The sum changes none of them but zero, whose root then comes out right too.
+template <class F, int kCount>
+FB_INLINE void square_root_each(const F (&x)[kCount], F (&roots)[kCount]) {
+  if constexpr (!kIsDouble<F> && kCount > 1) {
+    uint32_t least = ~0u, most = 0;
+    FB_EACH_ELEMENT least = lesser(least, bit_cast<uint32_t>(x[i]) - 1);
+    FB_EACH_ELEMENT most = greater(most, bit_cast<uint32_t>(x[i]));
+    if (least >= (127 - 100) << 23 && most < 255u << 23) {
+      FB_EACH_ELEMENT {
+        float inverse;
+        asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x[i] + 0x1p-126f));
+        const float estimate = x[i] * inverse;
+        roots[i] = fmaf(fmaf(-estimate, estimate, x[i]), inverse * 0.5f, estimate);
+      }
+      return;
+    }
+  }
+  FB_EACH_ELEMENT roots[i] = Lanes<F>::square_root(x[i]);
 }
 #endif
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include "quant/forms.h"
 #include "quant/host_codec.h"
 #include "quant/operands.h"
 #include "runtime/stream.h"
@@ -44,6 +45,8 @@ void run(Operation operation, const Recipe& recipe, Operands operands, runtime::
 void min_max(FloatType type, const void* input, int64_t count, void* output,
              runtime::Stream& stream);
 void store_scales(const Recipe& recipe, const Operands& operands, runtime::Stream& stream);
+// A form that is not wanted has no recipe.
+void quantize_forms(const Recipe* const (&recipes)[2], const Forms& forms, runtime::Stream& stream);
 // Returns whether the last bit of a quotient under 2^-60 can never change its code.
 bool ignores_tiny_quotients(const Codec& codec);
 }  // namespace cuda

@@ -23,6 +23,7 @@ from fewbits import _native
 from fewbits._native.gemm_call import Launcher
 from fewbits._ops import cache
 from fewbits._ops.call import buffers_of
+from fewbits._quant import forms
 from fewbits._runtime import compiler, nvrtc
 from fewbits.gemm import _devices
 from fewbits.gemm._gpu import choice
@@ -184,6 +185,15 @@ def emulated_prologues():
 
 
 @contextlib.contextmanager
+def emulated_updates():
+    """Inside it, CPU tensors take the GPU's kernel for an optimizer's step."""
+    native = _native.quant.Update
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "run", _emulating(native.run))
+        yield
+
+
+@contextlib.contextmanager
 def emulated_activations():
     """Inside it, CPU tensors take the GPU's kernels for pooling and recoding."""
     quant = _native.quant
@@ -203,6 +213,16 @@ def emulated_schemes():
     with pytest.MonkeyPatch.context() as patch:
         for name in ("quantize", "fake_quantize"):
             patch.setattr(_native.quant, name, _emulating(getattr(_native.quant, name)))
+        yield
+
+
+@contextlib.contextmanager
+def emulated_forms():
+    """Inside it, a training layer's CPU tensors take the GPU's kernel for their two forms."""
+    native = _native.quant.FormsQuantizer
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "run", _emulating(native.run))
+        patch.setattr(forms, "has_kernel", lambda x: True)
         yield
 
 

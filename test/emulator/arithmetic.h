@@ -138,6 +138,7 @@ inline bool decode_float(Instruction& op) {
   REALS("div.", a / b);
   REALS("rcp.approx.ftz", std::fabs(a) > 0x1p126 ? 0 * (1 / a) : 1 / a);
   REALS("rcp.", 1 / a);
+  REALS("rsqrt.approx", 1 / std::sqrt(a));
   REALS("sqrt.", std::sqrt(a));
   REALS("ex2.", std::exp2(a));
   REALS("neg.", -a);

@@ -6,10 +6,13 @@ import torch.nn.functional as F
 
 import emulator
 import fewbits as fb
+from fewbits._expressions import traced
+from fewbits._ops import Call, Constraints, multiply
 from fewbits._runtime.compiler import compile_kernel, target_of
 from fewbits.gemm import Gemm, Mode
 from fewbits.gemm._gpu.family import Finish
 from fewbits.gemm._gpu.tensor_cores.main_loop import MainLoop
+from fewbits.gemm._matmul import LINEAR
 from gemm.products import assert_exact, exact, planned, wide
 from reference import assert_same_bytes
 
@@ -168,3 +171,39 @@ def test_fused_kernels_stay_in_registers(kinds, arch, m):
         for launch in found.launches():
             binary = compile_kernel(launch.source, target_of(arch))
             assert (binary.spilled_bytes, binary.stack_bytes, binary.slowdowns) == (0, 0, [])
+
+
+RESIDUAL_FORMS = [
+    (INT8, {"tile": (128, 128, 128)}, torch.float16, ("uint8", None)),
+    (INT8, {"tile": (64, 256, 64)}, "uint8:tensor:zp", ("int8", None)),
+    (INT8, {"tile": (16, 128, 128)}, BF16, ("e4m3", None)),
+    (INT8, {**WARP, "tile": (64, 128, 128)}, "int8:row", (None, None)),
+    (INT4, {"tile": (8, 64, 256)}, BF16, (None, None)),
+    (FP8, {"tile": (128, 48, 128)}, "e4m3:tensor", ("uint8", None)),
+]
+
+
+@pytest.mark.parametrize(
+    ("kinds", "choices", "residual", "schemes"),
+    [pytest.param(*x, marks=[pytest.mark.slow] * (i > 0)) for i, x in enumerate(RESIDUAL_FORMS)],
+    ids=str,
+)
+def test_fragments_take_a_residual_and_give_two_results(kinds, choices, residual, schemes, gpu):
+    """The end of a residual block writes both codes and floats."""
+    fields = {
+        "epilogue": traced(lambda y: (y.relu(), y / 2), 1),
+        "choices": Constraints(finish="fragments", split_k=1, **choices),
+        "out_scheme": schemes,
+        "out_dtype": BF16,
+    }
+    scale = {"out_scale": 0.75} if schemes[0] else {}
+    for m, n, k in [(75, 136, 256), *[(20011, 1032, 256)] * (gpu == "cuda")]:
+        a, b = exact(kinds[0], (m, k), gpu), exact(kinds[1], (n, k), gpu, 1)
+        bias, c = exact(F32, (n,), gpu), exact(residual, (m, n), gpu, 3)
+        y = (wide(a) @ wide(b).t() + bias - 2 * wide(c)).float()
+        first, second = multiply(LINEAR, Call(a, b, c, bias, beta=-2, **scale), fields)
+        expected = y.relu().to(BF16)
+        if scale:
+            first = first.dequantize(F32)
+            expected = fb.fake_quantize(y.relu(), schemes[0], scale=0.75)
+        assert torch.equal(first, expected) and torch.equal(second, (y / 2).to(BF16))

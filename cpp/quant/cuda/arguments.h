@@ -44,6 +44,7 @@ enum class Encoder : int32_t {
   kE2m1,
   kInteger,
   kIntegerInRange,  // under scales that are so fine that they clip nothing
+  kStochasticE2m1,
 };
 
 // The measuring kernel cuts each block into pieces of some planes, rows and columns.

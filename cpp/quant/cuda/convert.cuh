@@ -56,13 +56,27 @@ FB_INLINE Words<2 * kLength> draw_bits(const Operands& operands, uint64_t elemen
   return random;
 }
 
+// Returns what lift_first_bits makes of element i's bits.
+template <class Work, int kBytes>
+FB_INLINE Work lifted_bits(const Words<kBytes>& random, int i, int count) {
+  if constexpr (sizeof(Work) == 4) {
+    // The compiler would take two instructions for a low half.
+    if (i % 2 == 0 && count >= 16) {
+      return bit_cast<float>(
+          __byte_perm(random.words[i / 2], bits_of(lift_first_bits<float>(0, 16)), 0x7610));
+    }
+  }
+  return lift_first_bits<Work>(random.field(i, 16), count);
+}
+
 // This is the hardware's own division, with the reciprocal and the range test taken out of the
 // loop. Only the last bit of a quotient under 2^-60 can be wrong.
 class SharedDivisor {
  public:
-  // `largest` bounds the magnitudes of the dividends.
-  static FB_INLINE bool suits(float divisor, float largest) {
-    return divisor >= 0x1p-40f && divisor <= 0x1p40f && largest <= 0x1p80f;
+  // `largest` bounds the magnitudes of the dividends. A caller to whom all quotients under 2^-20
+  // are alike may use smaller divisors, such as the scales of gradients.
+  static FB_INLINE bool suits(float divisor, float largest, bool is_coarse = false) {
+    return divisor >= (is_coarse ? 0x1p-80f : 0x1p-40f) && divisor <= 0x1p40f && largest <= 0x1p80f;
   }
 
   FB_INLINE explicit SharedDivisor(float divisor) : divisor_(divisor) {
@@ -196,10 +210,15 @@ FB_INLINE void convert_exactly(const Operands& operands, Place place, const Inpu
   if (held > 0) *codes = window;
 }
 
+template <class Config, class Input>
+using CodesOf = Words<Input::kElements * Config::kBits / 8>;
+
 // Quantizes or fake-quantizes one span. affine_of(index) gives the entries of `affine` again.
+// If there is a `kept`, it gets the codes too. The span must then be whole and aligned.
 template <class Config, bool kSharesScale, class Input, int kLength, class AffineOf>
 FB_INLINE void convert_span(const Operands& operands, Place place, const Input& x, float largest,
-                            const Affine<float> (&affine)[kLength], AffineOf affine_of) {
+                            const Affine<float> (&affine)[kLength], AffineOf affine_of,
+                            CodesOf<Config, Input>* kept = nullptr) {
   using Real = typename Input::Real;
   using Work = typename Choose<Config::kNeedsDouble, double, Real>::Type;
   const Scaling scaling = Config::scaling();
@@ -219,15 +238,7 @@ FB_INLINE void convert_span(const Operands& operands, Place place, const Input& 
   }
   Doubt<Work> doubt;
   const auto first_bits = [&](int i) {
-    Work lifted = lift_first_bits<Work>(random.field(i, 16), element.random_bits);
-    if constexpr (sizeof(Work) == 4) {
-      // The compiler would take two instructions for a low half.
-      if (i % 2 == 0 && element.random_bits >= 16) {
-        lifted = bit_cast<float>(
-            __byte_perm(random.words[i / 2], bits_of(lift_first_bits<float>(0, 16)), 0x7610));
-      }
-    }
-    return FirstBits<Work>{lifted, &doubt};
+    return FirstBits<Work>{lifted_bits<Work>(random, i, element.random_bits), &doubt};
   };
   const auto was_redone = [&] {
     if constexpr (Config::kIsStochastic) {
@@ -264,8 +275,12 @@ FB_INLINE void convert_span(const Operands& operands, Place place, const Input& 
       codes.insert(i, Config::kBits, exists ? found[i] : 0);
     }
     if (kSharesScale && affine[0].scale != affine[0].scale) codes = {};
-    if (was_redone()) return;
     uint8_t* to = operands.codes + place.code_byte;
+    if (was_redone()) {
+      if (kept) kept->load(to);
+      return;
+    }
+    if (kept) *kept = codes;
     if (place.is_vector) return codes.store(to);
     codes.template store_some<uint8_t>(to, packed_bytes(place.count, Config::kBits));
   } else {
@@ -475,12 +490,14 @@ FB_INLINE float bound_of(const Input& x, Range<float> range) {
 // Converts a span that lies in one block.
 template <class Config, class Input>
 FB_INLINE void convert_in_block(const Operands& operands, Place place, const Input& x,
-                                Range<float> range, Affine<float> shared) {
+                                Range<float> range, Affine<float> shared,
+                                CodesOf<Config, Input>* kept = nullptr) {
   Affine<float> affine[Input::kElements];
   FB_UNROLL
   for (int i = 0; i < Input::kElements; ++i) affine[i] = shared;
   const float bound = bound_of<Config>(x, range);
-  convert_span<Config, true>(operands, place, x, bound, affine, [&](uint64_t) { return shared; });
+  convert_span<Config, true>(
+      operands, place, x, bound, affine, [&](uint64_t) { return shared; }, kept);
 }
 
 // A team of kTeam threads owns a block, each with kSteps spans of it, and does kRounds blocks.

@@ -1,7 +1,7 @@
 // This is a fast path for quantizing finite values under an ordinary scale to the commonest
-// formats, which round to nearest even and saturate. It takes a third to two thirds of the
-// instructions of convert_span. That matters after a prologue, where arithmetic and not memory
-// bounds a kernel.
+// formats, which saturate, and round to nearest even or as NVFP4's gradients do. It takes a third
+// to two thirds of the instructions of convert_span. That matters after a prologue, where
+// arithmetic and not memory bounds a kernel.
 #pragma once
 
 #include "quant/cuda/convert.cuh"
@@ -57,6 +57,28 @@ FB_INLINE Words<kLength / 2> encode_e2m1(const float (&x)[kLength], float factor
   return codes;
 }
 
+// This adds each element's first random bits to the same lines, and cuts the sum off at 2^-16.
+// Returns false if a sum lies so near the next code that the second bits might carry into it.
+template <int kLength>
+FB_INLINE bool encode_e2m1_stochastically(const float (&x)[kLength], float factor,
+                                          const Words<2 * kLength>& random, int random_bits,
+                                          Words<kLength / 2>& codes) {
+  uint32_t highest_fraction = 0;
+  FB_UNROLL
+  for (int i = kLength - 1; i >= 0; --i) {
+    const float lifted = lifted_bits<float>(random, i, random_bits);
+    const float size = fminf(magnitude(x[i] * factor), 6);
+    const auto line = [&](float slope, int start) {
+      return bits_of(__fmaf_rz(size, slope, lifted)) + (start << 16);
+    };
+    const uint32_t sum = lesser(lesser(line(2, 0), line(1, 2)), line(0.5f, 4));
+    highest_fraction = greater(highest_fraction, sum << 16);
+    const uint32_t code_on_top = sum << 12 | (bits_of(x[i]) & 0x80000000u);
+    codes.words[i / 8] = __funnelshift_l(code_on_top, codes.words[i / 8], 4);
+  }
+  return highest_fraction != 0xffff0000u;
+}
+
 // The products must be under 2^22, or without kClamps in the format's range. It clamps after
 // rounding, which takes Hopper one instruction.
 template <int kBits, bool kClamps, int kLength>
@@ -88,10 +110,11 @@ FB_INLINE Words<kLength * kBits / 8> encode_integers(const Codec& element,
 }
 
 // Quantizes a whole, aligned span whose magnitudes are at most `largest`. Returns false, and does
-// nothing, unless the fast path serves it.
+// nothing, unless the fast path serves it. If there is a `kept`, it gets the codes too.
 template <class Config, class Input>
 FB_INLINE bool quantize_quickly(const Operands& operands, Place place, const Input& x,
-                                float largest, float scale) {
+                                float largest, float scale,
+                                CodesOf<Config, Input>* kept = nullptr) {
   constexpr Encoder kEncoder = Config::kEncoder;
   constexpr bool kIsFloat8 = kEncoder == Encoder::kE4m3 || kEncoder == Encoder::kE5m2;
   if constexpr (kEncoder == Encoder::kGeneral || (kIsFloat8 && __CUDA_ARCH__ < 890)) {
@@ -99,8 +122,10 @@ FB_INLINE bool quantize_quickly(const Operands& operands, Place place, const Inp
   } else {
     constexpr bool kClamps = kEncoder == Encoder::kInteger;
     const float reach = kClamps ? 0x1p21f : float(Config::element().highest) + 0.25f;
-    const bool is_small = kEncoder < Encoder::kInteger || largest < scale * reach;
-    if (__builtin_expect(!(SharedDivisor::suits(scale, largest) && is_small), false)) return false;
+    const bool is_small =
+        !(kClamps || kEncoder == Encoder::kIntegerInRange) || largest < scale * reach;
+    const bool suits = SharedDivisor::suits(scale, largest, kEncoder != Encoder::kStochasticE2m1);
+    if (__builtin_expect(!(suits && is_small), false)) return false;
     const Scaling scaling = Config::scaling();
     const bool divides = scaling.is_scaled && (!is_power_of_two(scaling) || scaling.has_global);
     const float factor = divides ? 1 : two_over(scale) * 0.5f;
@@ -108,14 +133,21 @@ FB_INLINE bool quantize_quickly(const Operands& operands, Place place, const Inp
     float t[Input::kElements];
     FB_UNROLL
     for (int i = 0; i < Input::kElements; ++i) t[i] = divides ? divisor.quotient(x[i]) : x[i];
-    uint8_t* to = operands.codes + place.code_byte;
+    CodesOf<Config, Input> codes;
     if constexpr (kIsFloat8) {
-      encode_float8<kEncoder>(t, factor).store(to);
+      codes = encode_float8<kEncoder>(t, factor);
     } else if constexpr (kEncoder == Encoder::kE2m1) {
-      encode_e2m1(t, factor).store(to);
+      codes = encode_e2m1(t, factor);
+    } else if constexpr (kEncoder == Encoder::kStochasticE2m1) {
+      const auto random =
+          draw_bits<Config, Input::kElements>(operands, place.element, Draw::kFirst);
+      const int random_bits = Config::element().random_bits;
+      if (!encode_e2m1_stochastically(t, factor, random, random_bits, codes)) return false;
     } else {
-      encode_integers<Config::kBits, kClamps>(Config::element(), t, factor).store(to);
+      codes = encode_integers<Config::kBits, kClamps>(Config::element(), t, factor);
     }
+    codes.store(operands.codes + place.code_byte);
+    if (kept) *kept = codes;
     return true;
   }
 }

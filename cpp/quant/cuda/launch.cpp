@@ -80,6 +80,25 @@ Encoder minifloat_encoder(const Codec& c) {
                                 : Encoder::kGeneral;
 }
 
+Encoder encoder_for(const Recipe& recipe, const Operands& operands) {
+  const Codec& c = recipe.element->codec;
+  const Scaling& scaling = recipe.scaling;
+  if (c.rounding == Rounding::kStochastic && minifloat_encoder(c) == Encoder::kE2m1) {
+    return Encoder::kStochasticE2m1;
+  }
+  if (c.rounding != Rounding::kNearestEven || c.overflow != Overflow::kSaturate ||
+      scaling.zero_point != ZeroPoint::kNone) {
+    return Encoder::kGeneral;
+  }
+  if (c.kind == Kind::kInteger && c.fraction == 0 && (c.bits == 4 || c.bits == 8)) {
+    const bool is_fine = !operands.given_scale.is_present && !scaling.has_global &&
+                         scaling.format.mantissa > c.bits + 1;
+    const bool fits = scaling.target <= c.highest && c.highest <= -c.lowest;
+    return is_fine && fits ? Encoder::kIntegerInRange : Encoder::kInteger;
+  }
+  return minifloat_encoder(c);
+}
+
 bool ignores_tiny_quotients(const Codec& codec) {
   const Rounding mode = codec.rounding;
   if (mode == Rounding::kUp || mode == Rounding::kDown || mode == Rounding::kOdd) return false;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 
 #include "quant/cuda/arguments.h"
 #include "quant/recipe.h"
@@ -33,9 +34,8 @@ class Source {
   Source& describe(const Recipe& recipe, const std::string& definitions, const Operands& operands) {
     if (!is_needed_) return *this;
     text_ += definitions;
-    constants_ +=
-        "  static FB_INLINE Codec element() { return ::element(); }\n"
-        "  static FB_INLINE Scaling scaling() { return ::scaling(); }\n";
+    constants_ += "  static FB_INLINE Codec element() { return " + scope_ + "::element(); }\n";
+    constants_ += "  static FB_INLINE Scaling scaling() { return " + scope_ + "::scaling(); }\n";
     set("kNeedsDouble", recipe.element->codec.needs_double);
     set("kScaleBits", recipe.scaling.format.bits);
     return set("kFloatZeros", operands.float_zero_points);
@@ -64,6 +64,22 @@ class Source {
     return *this;
   }
 
+  // What `describe` sets goes into a Config of its own, which is the main one's member `name`.
+  template <class Describe>
+  Source& nest(const char* name, Describe describe) {
+    if (!is_needed_) return *this;
+    std::string outer = std::exchange(constants_, "");
+    scope_ = std::string("::") + name;
+    append("namespace ", name, " {\n");
+    describe();
+    append("struct Config {\n", constants_, "};\n}\n");
+    constants_ = outer + "  using " + name + " = " + std::exchange(scope_, "") + "::Config;\n";
+    return *this;
+  }
+
+  // Gives each block that much dynamic shared memory.
+  Source& share(int bytes) { return shared_bytes_ = bytes, *this; }
+
   template <class KernelArguments>
   void launch(const char* kernel, int64_t thread_blocks, int threads, KernelArguments& arguments,
               const std::string& bounds = "") {
@@ -76,6 +92,7 @@ class Source {
     runtime::LaunchShape shape;
     shape.grid[0] = static_cast<unsigned>(thread_blocks);
     shape.threads = threads;
+    shape.shared_bytes = shared_bytes_;
     shape.programmatic_launch = is_programmatic_;
     void* pointers[] = {&arguments};
     stream_.launch(text_, shape, pointers);
@@ -91,7 +108,8 @@ class Source {
   // Writing the text takes half as long as a launch, so it is skipped where it would not be read.
   bool is_needed_;
   bool is_programmatic_, is_brief_ = false;
-  std::string text_, constants_;
+  int shared_bytes_ = 0;
+  std::string text_, constants_, scope_;
 };
 
 int64_t next_power_of_two(int64_t n);
@@ -107,6 +125,8 @@ bool pads_rows(const Blocking& blocking);
 Lookup lookup_for(const Blocking& blocking);
 // Names the quick code for a float format, if there is any.
 Encoder minifloat_encoder(const Codec& codec);
+// Names the quick code for quantizing to any format, if there is any.
+Encoder encoder_for(const Recipe& recipe, const Operands& operands);
 
 // Launches the kernel that measures blocks, and returns their keys.
 uint32_t* measure(const Operands& operands, bool has_lowest, runtime::Stream& stream);

@@ -88,22 +88,6 @@ Access access_to(const Prologue::Argument& x, int64_t length) {
   return is_vector ? Access::kVector : Access::kStrided;
 }
 
-Encoder encoder_for(const Conversion& conversion) {
-  const Codec& c = conversion.recipe.element->codec;
-  const Scaling& scaling = conversion.recipe.scaling;
-  if (conversion.operation != Operation::kQuantize || c.rounding != Rounding::kNearestEven ||
-      c.overflow != Overflow::kSaturate || scaling.zero_point != ZeroPoint::kNone) {
-    return Encoder::kGeneral;
-  }
-  if (c.kind == Kind::kInteger && c.fraction == 0 && (c.bits == 4 || c.bits == 8)) {
-    const bool is_fine = !conversion.operands.given_scale.is_present && !scaling.has_global &&
-                         scaling.format.mantissa > c.bits + 1;
-    const bool fits = scaling.target <= c.highest && c.highest <= -c.lowest;
-    return is_fine && fits ? Encoder::kIntegerInRange : Encoder::kInteger;
-  }
-  return minifloat_encoder(c);
-}
-
 // Writes the members of the Config that have an entry for each argument, result or reduction.
 std::string lists_of(const Program& program, const Prologue& prologue) {
   const auto digit = [](auto value) { return static_cast<char>('0' + static_cast<int>(value)); };
@@ -175,7 +159,10 @@ void run(const Program& program, const std::string& expression, const Prologue& 
     }
     const int64_t run_spans = runs.length / team.span;
     source.describe_conversion(conversion->operation, recipe, operands)
-        .set("kEncoder", "cuda::Encoder", encoder_for(*conversion))
+        .set("kEncoder", "cuda::Encoder",
+             conversion->operation == Operation::kQuantize
+                 ? encoder_for(recipe, conversion->operands)
+                 : Encoder::kGeneral)
         .set("kIsScaled", recipe.scaling.is_scaled)
         .set("kStoresScales", conversion->operation == Operation::kQuantize)
         .set("kMeasures", runs.are_measured)

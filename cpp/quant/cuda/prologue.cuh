@@ -17,11 +17,8 @@
 
 namespace fewbits::quant::cuda {
 
-// This is a span of values that lie nowhere in memory.
 template <class Config>
-struct Evaluated : Span<FloatType::kFloat32, Config::kSpan> {
-  static constexpr bool kIsInMemory = false;
-};
+using Evaluated = EvaluatedSpan<Config::kSpan>;
 
 template <bool kIsSum>
 struct Reduction {

@@ -237,4 +237,10 @@ struct Span : Words<kLength * bytes_of(kType)> {
   }
 };
 
+// This is a span of values that lie nowhere in memory.
+template <int kLength>
+struct EvaluatedSpan : Span<FloatType::kFloat32, kLength> {
+  static constexpr bool kIsInMemory = false;
+};
+
 }  // namespace fewbits::quant::cuda

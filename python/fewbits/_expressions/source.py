@@ -29,6 +29,8 @@ _SETTLE = """
   }}
 """
 _ROUNDING = "\nnamespace rounding{} {{\nusing namespace fewbits::quant;\n{}}}\n"
+# These take all of a thread's elements at once, so that they need only one branch.
+_FOR_EACH = {Op.Divide: "divide_each", Op.Sqrt: "square_root_each"}
 
 
 def source_of(program: Program, roundings: Sequence[str]) -> str:
@@ -48,13 +50,9 @@ def source_of(program: Program, roundings: Sequence[str]) -> str:
             share = f"row.template reduce<{int(step.op is Op.RowSum)}>(v{step.operands[0]})"
             lines.append(f"if constexpr (Row::kPass == {passes}) return {share};")
             passes += 1
-        shares_divisor = step.op is Op.Divide and program.instructions[step.operands[1]].is_uniform
-        if shares_divisor and not step.is_uniform:
-            dividends, divisor = step.operands
-            lines += [
-                f"F v{index}[kCount];",
-                f"divide_each(v{dividends}, {name(divisor)}, v{index});",
-            ]
+        if step.op in _FOR_EACH and not program.instructions[step.operands[0]].is_uniform:
+            operands = ", ".join(name(each).removesuffix("[i]") for each in step.operands)
+            lines += [f"F v{index}[kCount];", f"{_FOR_EACH[step.op]}({operands}, v{index});"]
         elif not step.is_uniform:
             lines += [f"F v{index}[kCount];", f"FB_EACH_ELEMENT v{index}[i] = {value};"]
         elif step.op in (*REDUCTIONS, Op.RowLength) or any(x in places for x in step.operands):

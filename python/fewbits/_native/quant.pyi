@@ -9,10 +9,15 @@ __all__: list[str] = [
     "Blocking",
     "Codec",
     "Division",
+    "FORM_SPAN",
+    "FORM_TILE",
     "Fit",
+    "FormBlock",
+    "FormsQuantizer",
     "Infinities",
     "Kind",
     "LONGEST_REDUCED_ROW",
+    "LONGEST_UPDATED_RUN",
     "LevelRecipe",
     "MOST_PROLOGUE_ARGUMENTS",
     "MOST_PROLOGUE_AXES",
@@ -26,8 +31,12 @@ __all__: list[str] = [
     "Rotation",
     "Rounding",
     "Rule",
+    "SHORTEST_UPDATED_RUN",
+    "STREAM_LENGTH",
+    "Update",
     "ZeroPoint",
     "convert_levels",
+    "count_up",
     "dequantize",
     "fake_quantize",
     "has_entry_outside",
@@ -127,6 +136,29 @@ class Rotation:
     def __init__(self, negated: collections.abc.Sequence[bool]) -> None: ...
     def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
 
+class FormBlock(enum.Enum):
+    line = ...
+    run = ...
+    square = ...
+    tensor = ...
+
+class FormsQuantizer:
+    def __init__(
+        self,
+        rows: typing.SupportsInt | typing.SupportsIndex,
+        columns: typing.SupportsInt | typing.SupportsIndex,
+        described: typing.Annotated[collections.abc.Sequence[typing.Any], "FixedSize(2)"],
+    ) -> None: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
+    def run(
+        self,
+        x: typing.Any,
+        buffers: typing.Annotated[collections.abc.Sequence[typing.Any], "FixedSize(2)"],
+        seeds: typing.Annotated[collections.abc.Sequence[typing.Any], "FixedSize(2)"],
+        tallies: typing.Annotated[collections.abc.Sequence[typing.Any], "FixedSize(2)"],
+        recording: fewbits._native.runtime.Stream | None,
+    ) -> None: ...
+
 class Prologue:
     def __init__(self, compiled: typing.Any) -> None: ...
     def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
@@ -201,6 +233,19 @@ class Pooling:
     ) -> None: ...
     def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
 
+class Update:
+    def __init__(
+        self, program: typing.Any, coefficients: typing.Any, arguments: tuple, results: tuple
+    ) -> None: ...
+    def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...
+    def run(
+        self,
+        entries: list,
+        numbers: tuple,
+        seed: typing.Any,
+        recording: fewbits._native.runtime.Stream | None,
+    ) -> None: ...
+
 def convert_levels(
     recipe: LevelRecipe,
     blocking: Blocking,
@@ -213,6 +258,7 @@ def convert_levels(
     given: typing.Any,
     recording: fewbits._native.runtime.Stream | None,
 ) -> None: ...
+def count_up(counts: list) -> list: ...
 def dequantize(
     recipe: Recipe,
     blocking: Blocking,
@@ -265,8 +311,13 @@ def rotate(
     recording: fewbits._native.runtime.Stream | None,
 ) -> None: ...
 
+FORM_SPAN: int = 16
+FORM_TILE: int = 128
 LONGEST_REDUCED_ROW: int = 1048576
+LONGEST_UPDATED_RUN: int = 512
 MOST_PROLOGUE_ARGUMENTS: int = 16
 MOST_PROLOGUE_AXES: int = 5
 MOST_PROLOGUE_RESULTS: int = 8
 MOST_RECODED_ARGUMENTS: int = 4
+SHORTEST_UPDATED_RUN: int = 16
+STREAM_LENGTH: int = 274877906944

@@ -110,13 +110,17 @@ class _StoreScalesCall(NamedTuple):
 
 
 def define_named(
-    schema: str, named: Callable[..., _Arguments], function: Callable[[_Arguments, bool], _Result]
+    schema: str,
+    named: Callable[..., _Arguments],
+    function: Callable[[_Arguments, bool], _Result],
+    *tags: torch.Tag,
 ) -> Callable[..., _Result]:
     """Defines an operator by a function of its named arguments and of whether they are real."""
     operator = define(
         schema,
         lambda *arguments: function(named(*arguments), True),
         lambda *arguments: function(named(*arguments), False),
+        *tags,
     )
     torch.library.register_vmap(operator, functools.partial(_each_sample, operator), lib=library)
     return operator

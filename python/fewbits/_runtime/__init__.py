@@ -46,7 +46,7 @@ from .dispatch import (
     records_whole_calls,
     takes_autograd_functions,
 )
-from .dynamo import whole_or_eager
+from .dynamo import whole_or_eager, with_side_effects
 from .json_text import MAX_BYTES, JsonObject, parse_object, read_object
 from .progress import progress_bar
 from .sass import disassembled

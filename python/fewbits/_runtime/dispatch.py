@@ -82,10 +82,11 @@ def needs_dispatcher(*arguments: object) -> bool:
 
 
 def define(
-    schema: str, real: Callable[..., object], fake: Callable[..., object]
+    schema: str, real: Callable[..., object], fake: Callable[..., object], *tags: torch.Tag
 ) -> torch._ops.OpOverload:
     """Registers an operator on plain tensors, which compilers treat as one opaque step."""
-    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    tags += torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
+    name = library.define(schema, tags=tags)
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fewbits::{name}", fake, lib=library)
     OPAQUE_OPERATORS.append(f"fewbits::{name}")

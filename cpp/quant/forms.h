@@ -1,0 +1,39 @@
+// A training layer sums a matrix along its rows in one product, and along its columns in another.
+// So it needs two forms of it: the quantized matrix, and its quantized transpose.
+#pragma once
+
+#include "quant/operands.h"
+#include "quant/rotation.h"
+
+namespace fewbits::quant {
+
+// Both sides of the matrix are multiples of this, and so is the length of each block.
+inline constexpr int kFormSpan = 16;
+// A run, a square tile or a rotation is a power of two up to this.
+inline constexpr int kFormTile = 128;
+
+// A line is a row of the form, and so a row or a column of the matrix.
+enum class FormBlock : int32_t { kRun, kSquare, kLine, kTensor };
+
+// A call adds to these entries of a tally. The signal and the noise are sums of squares.
+enum Tally : int32_t { kClipped, kFlushed, kSignal, kNoise, kCounted, kTallyLength };
+
+struct Form {
+  // These are the operands of quantizing the matrix or a dense copy of its transpose.
+  Operands operands;
+  FormBlock block;
+  int32_t run;  // the side of a run or a square
+  Rotation rotation;
+  double* tally;  // optional
+  // A quotient outside this range is clipped.
+  Range<float> unclipped;
+};
+
+struct Forms {
+  const void* input;
+  FloatType input_type;
+  int32_t rows, columns;
+  Form of[2];  // The second is the transpose's. One that is not wanted has no codes.
+};
+
+}  // namespace fewbits::quant

@@ -1,0 +1,95 @@
+"""Counts what a quantizer has clipped and flushed to zero, and its error, with torch's operators.
+
+A tally is a float64 vector on the data's device, to which each call adds. The kernel for a training
+layer's forms adds to it by itself. A count that cannot be known becomes NaN.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+
+from .._formats import Format, Scheme
+from . import eager
+from .blocks import spread
+from .packing import Buffers, Packing
+from .portable import factors_of
+from .recipe import Given, recipe_of
+
+Tensor = torch.Tensor
+# These are in the order of quant::Tally.
+TALLY_FIELDS = ("clipped", "flushed", "signal", "noise", "elements")
+
+# A meter is a number in a CPU tensor, so that compiled code takes it as an input and layers can
+# share that code. Each open one has a function here, which gives its tallies on a device.
+open_meters: dict[int, Callable[[torch.device], Tensor]] = {}
+
+
+def tallies_of(meter: Tensor | None, device: torch.device) -> Tensor | None:
+    """Returns a row for each of the meter's slots, or None if it is closed or there is none."""
+    find = None if meter is None else open_meters.get(int(meter))
+    return None if find is None else find(device)
+
+
+def new_tallies(slots: int, device: torch.device) -> Tensor:
+    return torch.zeros(slots, len(TALLY_FIELDS), dtype=torch.float64, device=device)
+
+
+@functools.lru_cache(maxsize=256)
+def unclipped(element: Format, rounding: str | None) -> tuple[float, float]:
+    """Returns the least and the greatest float32 that round to within the format's range."""
+    rounding = None if rounding == "stochastic" else rounding
+    recipe, ends = recipe_of(Scheme(element), rounding, "saturate", True), []
+    for sign in (-1, 1):
+        # Magnitudes sort as their bits do, so each round finds one more byte.
+        bits = 0
+        for shift in (24, 16, 8, 0):
+            tried = (bits + (torch.arange(256, device="cpu") << shift)).clamp(max=0x7F7FFFFF)
+            x = sign * tried.int().view(torch.float32)
+            _, mask = eager.fake_quantize(x, recipe, Given(), torch.float64, with_mask=True)
+            assert mask is not None
+            last = max(mask.logical_not().nonzero().flatten().tolist(), default=0)
+            bits = int(tried[last])
+        ends.append(float(x[last]))
+    return ends[0], ends[1]
+
+
+def count_values(
+    tally: Tensor, x: Tensor, y: Tensor, clipped: Tensor | None, is_rotated: bool = False
+) -> None:
+    """Adds the rounding of x to y. `clipped` is a mask, and a rotation hides y's zeros."""
+    wide = torch.promote_types(torch.promote_types(x.dtype, y.dtype), torch.float32)
+    unknown = tally.new_full((), math.nan)
+    found = (
+        unknown if clipped is None else clipped.count_nonzero(),
+        unknown if is_rotated else ((y == 0) & (x != 0)).count_nonzero(),
+        torch.linalg.vector_norm(x, dtype=torch.float64).square(),
+        torch.linalg.vector_norm(y.to(wide) - x, dtype=torch.float64).square(),
+        tally.new_full((), x.numel()),
+    )
+    tally += torch.stack(found)
+
+
+def count_codes(
+    tally: Tensor, x: Tensor, packing: Packing, buffers: Buffers, rounding: str | None
+) -> None:
+    """Adds the quantizing of x to these buffers."""
+    if not x.numel():
+        return
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    if (axis := packing.rotated_axis) is not None:
+        x = eager.rotated(x.float(), packing.scheme, axis, torch.float32)
+    packing, quotients = packing.unrotated, x
+    if packing.scheme.block is not None:
+        axes = tuple(zip(packing.shape, packing.block_shape, strict=True))
+        scale, bias, zero = (
+            None if each is None else spread(each, axes).view(x.shape)
+            for each in factors_of(packing, buffers)
+        )
+        assert scale is not None
+        quotients = (x if bias is None else x - bias) / scale.where(scale != 0, math.inf)
+        quotients = quotients if zero is None else quotients + zero
+    lowest, highest = unclipped(packing.scheme.element, rounding)
+    clipped = (quotients < lowest) | (quotients > highest)
+    count_values(tally, x, eager.dequantize(packing, buffers, x.dtype), clipped)
