@@ -72,15 +72,21 @@ def limit_first_moment(
         first = state["exp_avg"]
         if "exp_inf" in state and beta1 < beta2:
             bound = state["exp_inf"] * ((1 - beta1) / (1 - beta1 / beta2))
-        elif "exp_avg_sq" in state and beta1**2 < beta2:
-            # The Cauchy-Schwarz inequality gives this, over all the gradients so far.
-            ratio = (1 - beta1) / math.sqrt((1 - beta2) * (1 - beta1**2 / beta2))
+        elif "exp_avg_sq" in state and (ratio := first_moment_ratio(beta1, beta2)):
             bound = state["exp_avg_sq"].sqrt().mul_(ratio)
         else:
             return
     else:
         return
     first.clamp_(-bound, bound)
+
+
+def first_moment_ratio(beta1: float, beta2: float) -> float | None:
+    """Returns the most that Adam's first moment can be over the root of its second, if any."""
+    if beta1**2 >= beta2:
+        return None
+    # The Cauchy-Schwarz inequality gives this, over all the gradients so far.
+    return (1 - beta1) / math.sqrt((1 - beta2) * (1 - beta1**2 / beta2))
 
 
 _ADAMS = (

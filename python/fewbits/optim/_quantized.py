@@ -1,6 +1,7 @@
 """Defines Quantized, which rounds any optimizer's weights and packs its state after each step."""
 
 import contextlib
+import itertools
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -21,23 +22,24 @@ from ._float32 import (
     standing_in,
     step_on_copies,
 )
+from ._fused import step_fused
 from ._moments import KNOWN, Scales, above_zero, limit_first_moment
 from ._settings import (
     DEFAULTS,
+    SEED,
+    STREAMS_OF_PARAMETER,
     Group,
     by_name,
     check_groups,
     checked,
     rounding_of,
     state_scheme,
+    stream_of,
     weight_scheme,
 )
 
-_SEED = "rounding_seed"
 # This is 2^64 over the golden ratio, so that runs with nearby seeds never share one.
 _SEED_STEP = 0x9E3779B97F4A7C15 - 2**64
-# Each tensor of a step has this much of the seed's random bits to itself.
-_STREAM_LENGTH, _STREAMS_OF_PARAMETER = 2**38, 32
 # State is unpacked for about this many weights at a time.
 _ELEMENTS_AT_ONCE = 2**24
 
@@ -46,7 +48,8 @@ class Quantized(torch.optim.Optimizer):
     """Wraps an optimizer. After each step its weights are rounded, and its state is packed.
 
     It shares the optimizer's `param_groups` and `state`. A group may have its own value for each
-    keyword but `seed`. Each keyword but `state` is also an attribute, which may be assigned.
+    keyword but `seed`. Each keyword but `state` is also an attribute, which may be assigned. Under
+    schemes such as "e4m3:128", torch's Adam, AdamW and SGD step in one fused pass.
 
     Args:
         optimizer: any torch.optim.Optimizer.
@@ -112,7 +115,7 @@ class Quantized(torch.optim.Optimizer):
             self._seed = _checked_seed(value)
             self._settle_groups()
             for group in self.param_groups:
-                group[_SEED].fill_(self._seed)
+                group[SEED].fill_(self._seed)
         elif name == "optimizer":
             super().__setattr__(name, _checked_optimizer(value))
             self._settle_groups()
@@ -194,8 +197,8 @@ class Quantized(torch.optim.Optimizer):
             group.update(checked(group))
             device = group["params"][0].device if group["params"] else None
             # The seed is a tensor, so that each replay of a CUDA graph advances it.
-            seed = torch.as_tensor(group.get(_SEED, self._seed), dtype=torch.int64)
-            group[_SEED] = seed.to(device)
+            seed = torch.as_tensor(group.get(SEED, self._seed), dtype=torch.int64)
+            group[SEED] = seed.to(device)
 
     def _groups(self, formats: Group) -> list[Group]:
         """Returns each group with a value for every keyword."""
@@ -205,21 +208,31 @@ class Quantized(torch.optim.Optimizer):
     def _step(self, closure: Closure | None) -> torch.Tensor | float | None:
         self._settle_groups()
         groups = self._groups(self._formats)
-        owners = [(group, p) for group in groups for p in group["params"]]
-        entries = [_Entry(index, group, p) for index, (group, p) in enumerate(owners)]
-        unpacks = any(group["state"] or p.dtype in NARROW_FORMATS for group, p in owners)
+        firsts = itertools.accumulate((len(group["params"]) for group in groups), initial=0)
+        placed = list(zip(groups, firsts, strict=False))
         loss = None
-        if unpacks and _is_separable(self.optimizer):
+        if any(map(_rounds, groups)) and _is_separable(self.optimizer):
             if closure is not None:
                 with torch.enable_grad():
                     loss = closure()
-            for piece in _pieces([entry for entry in entries if entry.p.grad is not None]):
+            left = [
+                _Entry(first + index, group, group["params"][index])
+                for group, first in placed
+                for index in step_fused(self.optimizer, group, first)
+            ]
+            # The optimizer steps even if nothing is left, since its scheduler watches for that.
+            for piece in list(_pieces(left)) or [[]]:
                 with self._holding_only(piece):
                     self._update(piece, None)
         else:
+            entries = [
+                _Entry(place, group, p)
+                for group, first in placed
+                for place, p in enumerate(group["params"], first)
+            ]
             loss = self._update(entries, closure)
         for group in self.param_groups:
-            group[_SEED].add_(_SEED_STEP)
+            group[SEED].add_(_SEED_STEP)
         for group in groups:
             self._check_names(group)
         return loss
@@ -330,8 +343,8 @@ class _Entry(NamedTuple):
             return {"rounding": rounding}
         return {
             "rounding": rounding,
-            "seed": self.group[_SEED].to(self.p.device),
-            "offset": (self.place * _STREAMS_OF_PARAMETER + slot) * _STREAM_LENGTH % 2**62,
+            "seed": self.group[SEED].to(self.p.device),
+            "offset": stream_of(self.place, slot),
             "random_bits": self.group["random_bits"],
         }
 
@@ -367,7 +380,7 @@ def _round_weight(entry: _Entry, widened: torch.Tensor | None) -> None:
         fake_quantize(x, scheme, overflow=PROPAGATE, out=x, **options)
         if exact is not None:
             x.sub_(exact).add_(own)
-        slot = _STREAMS_OF_PARAMETER - 1
+        slot = STREAMS_OF_PARAMETER - 1
     if widened is not None:
         options = entry.rounding_options(rounding, slot)
         fake_quantize(x, NARROW_FORMATS[own.dtype], overflow="special", out=own, **options)
@@ -392,6 +405,11 @@ def _is_packable(x: object) -> bool:
     if not isinstance(x, torch.Tensor):
         return False
     return x.dtype in FLOAT_DTYPES and x.dim() > 0 and x.layout == torch.strided
+
+
+def _rounds(group: Group) -> bool:
+    has_scheme = bool(group["state"] or group["weights"])
+    return has_scheme or any(p.dtype in NARROW_FORMATS for p in group["params"])
 
 
 def _is_separable(optimizer: torch.optim.Optimizer) -> bool:

@@ -19,6 +19,7 @@ from .._formats import (
     unrotated,
     with_blocks,
 )
+from .._native.quant import STREAM_LENGTH
 from .._quant import RANDOM_BITS, checked_random_bits
 from .._quant.scheme_arguments import completed, rounding_text, scheme_text
 from .._runtime import integer
@@ -37,6 +38,10 @@ DEFAULTS: Group = {
     "state_rounding": None,
     "random_bits": RANDOM_BITS,
 }
+# A group keeps its seed under this key.
+SEED = "rounding_seed"
+# Each tensor of a step has a stream of the seed's random bits to itself.
+STREAMS_OF_PARAMETER = 32
 # A format with less range than this cannot hold squared gradients without a scale.
 _WIDE_RANGE = 2.0**60
 
@@ -108,6 +113,11 @@ def by_name(setting: Setting, name: Hashable) -> str | None:
 
 def rounding_of(setting: Setting, name: Hashable = None) -> str:
     return by_name(setting, name) or "stochastic"
+
+
+def stream_of(place: int, slot: int = 0) -> int:
+    """Returns the offset of the random bits for one tensor of the parameter at that place."""
+    return (place * STREAMS_OF_PARAMETER + slot) * STREAM_LENGTH % 2**62
 
 
 def weight_scheme(text: str, x: torch.Tensor, rounding: str) -> Scheme:
