@@ -1,22 +1,33 @@
 """Two gloo processes, started once, against the same work in this one."""
 
+import copy
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DeviceMesh
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import fewbits as fb
 import reference
 from reference import assert_same
-from training import two_ranks
+from tiny_models import TOKENS, tiny
+from training import sharding, two_ranks
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     commands = [[sys.executable, two_ranks.__file__, str(rank), folder] for rank in (0, 1)]
-    processes = [subprocess.Popen(command) for command in commands]
+    path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, sys.path)])
+    environment = os.environ | {"PYTHONPATH": path}
+    processes = [subprocess.Popen(command, env=environment) for command in commands]
     try:
         assert [process.wait(240) for process in processes] == [0, 0]
     finally:
@@ -61,6 +72,13 @@ def check_training(ranks):
         assert (type(momentum), momentum.shape) == (fb.QuantizedTensor, (9 - rank, 32))
 
 
+def check_fused_steps(ranks):
+    whole = two_ranks.stepped(lambda x, axis: x)
+    for results in ranks:
+        for pair in zip(results["fused"], whole, strict=True):
+            assert_same(*pair)
+
+
 def check_narrow_training(ranks):
     first, *others = (weights for results in ranks for weights in results["narrow"])
     assert not torch.equal(first[0], two_ranks.network()[0].weight.bfloat16())
@@ -90,12 +108,129 @@ def check_hook(ranks):
             assert abs(errors.mean()) < 0.015 and 0.05 < errors.std() < 0.2
 
 
-def test_dtensors_ddp_fsdp_and_the_hook(ranks):
+def assert_all_near(found, expected):
+    """Only the order of the sums may differ."""
+    for x, y in zip(found, expected, strict=True):
+        torch.testing.assert_close(x, y, rtol=0, atol=1e-5 * float(y.abs().max()))
+
+
+def check_packed_gathers(ranks):
+    for rank, results in enumerate(ranks):
+        steps, left = results["gathered"]
+        for (found, weight), case in zip(steps, sharding.GATHERS, strict=True):
+            assert weight.startswith(f"GatheredWeight('{case[1]}")
+            for pair in zip(
+                found, sharding.gathered_steps_alone("cpu", rank, 2, *case), strict=True
+            ):
+                assert_same(*pair)
+        assert left == {
+            "cut": "shards of 16 rows would cut its blocks",
+            "searched": "a scale that spans its shards needs more than their ranges",
+            "random": "each call rounds its weight with new random bits",
+            "function": "it has no scheme for its weight",
+            "masked": "its own forward may need the floats",
+            "tied": "tied to another layer's weight",
+            "table": "tied to another layer's weight",
+            "skipped": "skipped",
+        }
+
+
+def check_tensor_parallelism(ranks):
+    expected = [sharding.parallel_step(None, "cpu", *case) for case in sharding.PARALLELS]
+    for results in ranks:
+        steps, compiled, (error, left) = results["parallel"]
+        for pair in zip([*steps, compiled], [*expected, expected[1]], strict=True):
+            assert_all_near(*pair)
+        assert "sharding would unpack" in error
+        assert left == {"weight": "its shards would cut its blocks"}
+
+
+def test_dtensors_ddp_fsdp_tensor_parallelism_and_the_hook(ranks):
     """One test, so that workers of xdist do not each start the processes."""
     check_shards(ranks)
     check_training(ranks)
+    check_fused_steps(ranks)
     check_narrow_training(ranks)
     check_hook(ranks)
+    check_packed_gathers(ranks)
+    check_tensor_parallelism(ranks)
+
+
+@pytest.fixture
+def one_rank(device):
+    """The mesh of a group of one, with NCCL on a GPU."""
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield DeviceMesh(device, [0])
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("backend", [None, pytest.param("fewbits", marks=pytest.mark.slow)])
+def test_one_rank_gathers_packed_and_runs_in_parallel(one_rank, device, backend):
+    torch._dynamo.reset()
+    for case in sharding.GATHERS[2:3] if backend else sharding.GATHERS:
+        found, weight = sharding.gathered_steps(one_rank, *case, backend)
+        assert weight.startswith(f"GatheredWeight('{case[1]}")
+        assert_all_near(found, sharding.gathered_steps_alone(device, 0, 1, *case))
+    for case in sharding.PARALLELS[1:3] if backend else sharding.PARALLELS:
+        found = sharding.parallel_step(one_rank, device, *case, backend and "aot_eager")
+        assert_all_near(found, sharding.parallel_step(None, device, *case))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gpt_oss"])
+def test_transposed_weights_and_experts_are_gathered_packed(name, one_rank, device):
+    model = tiny(name).to(device)
+    converted = fb.nn.convert(model, "int8:row", "int8:row", gradients="int8:row").converted
+    twin, tokens = copy.deepcopy(model), TOKENS.to(device)
+    summary = fb.distributed.gather_packed(fully_shard(model, mesh=one_rank))
+    assert set(summary.converted) | {"lm_head"} == set(converted)
+    for each in (model, twin):
+        each(tokens, labels=tokens).loss.backward()
+    assert_all_near(*([sharding.whole(p.grad) for p in m.parameters()] for m in (model, twin)))
+
+
+def test_a_gathered_weight_is_never_stale_and_never_taken_for_floats(one_rank, device):
+    model, x = sharding.uneven_network(device, "int8:row"), torch.ones(2, 48, device=device)
+    with pytest.raises(ValueError, match="call fully_shard first"):
+        fb.distributed.gather_packed(model)
+    with pytest.raises(ValueError, match=r"no weight would be gathered packed \(skipped"):
+        fb.distributed.gather_packed(fully_shard(model, mesh=one_rank), skip="*")
+    fb.distributed.gather_packed(model)
+    with torch.no_grad():
+        # The root stays gathered after a forward pass.
+        before = model(x)
+        with pytest.raises(RuntimeError, match="has no floats for aten"):
+            model[0].weight @ x.T
+        model[0].weights = "int4:row"
+        with pytest.raises(RuntimeError, match="settings changed after its weight was gathered"):
+            model[0](x)
+        model.reshard()
+        model[0].weights = None
+        with pytest.warns(UserWarning, match="'0' is now gathered as floats"):
+            assert not torch.equal(model(x), before)
+
+
+def test_what_tensor_parallelism_cannot_do_is_refused(one_rank, device):
+    layer, x = nn.Linear(32, 8, device=device), torch.ones(2, 32, device=device)
+    fb.nn.convert(layer, "int8:row", "int8")
+    parallelize_module(layer, one_rank, ColwiseParallel())
+    with pytest.raises(ValueError, match="calibrate the model before you shard it"):
+        fb.nn.calibrate(layer, x)
+    with pytest.raises(TypeError, match="must all be DTensors if one is"):
+        layer.forward(x)
+
+
+def test_the_tensor_parallelism_of_transformers_calls_a_layer_that_is_converted_later(one_rank):
+    styles = pytest.importorskip("transformers.distributed.tensor_parallel")
+    layer = nn.Linear(32, 8, bias=False, device=one_rank.device_type)
+    twin, x = copy.deepcopy(layer), torch.randn(4, 32, device=one_rank.device_type)
+    styles.ColwiseParallel().shard_param(layer, "weight", one_rank)
+    styles.ColwiseParallel().install_forward(layer, one_rank)
+    for each in (layer, twin):
+        fb.nn.convert(each, "int4:row", gradients="int8:row")
+    assert_same(layer(x).detach(), twin(x).detach())
 
 
 def test_the_hook_refuses_what_a_flat_run_cannot_take():

@@ -25,7 +25,7 @@ def test_the_code_in_the_manual_runs():
     page = (ROOT / "docs" / "training.md").read_text(encoding="utf-8")
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     names = {}
-    exec("\n".join(block for block in blocks if "DistributedDataParallel" not in block), names)
+    exec("\n".join(block for block in blocks if "fb.distributed" not in block), names)
     assert (names["stalled"].item(), names["chunked"].item()) == (2048, 4096)
 
 

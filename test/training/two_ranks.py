@@ -12,10 +12,12 @@ from torch.distributed.tensor import DeviceMesh, Replicate, Shard, distribute_te
 from torch.nn.parallel import DistributedDataParallel
 
 import fewbits as fb
+from training import sharding
 
 FP8 = {"weights": "e4m3:row", "activations": "e4m3:row", "gradients": "e5m2:row"}
 SCHEMES = ("hif8", "mxfp4", "nvfp4", "int8", "uint4:zp", "e4m3:tensor:e8m0", "int4:row:mse")
-GATHERED_SCHEMES = ("e4m3:4x16", "int8:axis1", "int4:tensor:mse")
+SCHEMES += ("int8:axis1",)
+GATHERED_SCHEMES = ("e4m3:4x16", "int4:tensor:mse")
 HOOKS = (
     ("e4m3:32", None),
     ("uint4:16:zp", None),
@@ -105,6 +107,36 @@ def fully_sharded(rank):
     return *weights, first[1].state[first[0][0].weight]["momentum_buffer"].to_local()
 
 
+def stepped(place):
+    """Fused steps on even, uneven, empty and cut shards. `place` takes a tensor and its axis."""
+    generator, results = torch.Generator().manual_seed(0), []
+    axes = {(6, 48): 0, (5, 21): 0, (1, 32): 0, (64,): 0, (40,): 0, (4, 32): 1, (3, 16): None}
+
+    def drawn(dtype):
+        return [place(torch.randn(x, generator=generator).to(dtype), axes[x]) for x in axes]
+
+    for dtype, weights in ((torch.bfloat16, None), (torch.float32, "e5m4:16")):
+        parameters = drawn(dtype)
+        adam = torch.optim.AdamW(parameters, 0.1)
+        optimizer = fb.optim.Quantized(adam, weights=weights, state={"exp_avg_sq": "e4m3:32"})
+        for step in range(4):
+            for p, gradient in zip(parameters, drawn(dtype), strict=True):
+                p.grad = gradient
+            optimizer.step()
+            if step == 1:
+                optimizer.load_state_dict(optimizer.state_dict())
+        results += [*parameters, *(adam.state[p]["exp_avg_sq"].dequantize() for p in parameters)]
+    return results
+
+
+def fused(rank):
+    def place(x, axis):
+        placements = [Replicate() if axis is None else Shard(axis)]
+        return distribute_tensor(x, DeviceMesh("cpu", [0, 1]), placements, src_data_rank=None)
+
+    return [x.full_tensor() for x in stepped(place)]
+
+
 def narrow(rank):
     """Adam on bfloat16 parameters, whose steps go through float32 copies."""
     results = []
@@ -144,6 +176,19 @@ def hooked(rank):
     return results, list(model.parameters())
 
 
+def gathered(rank):
+    mesh = DeviceMesh("cpu", [0, 1])
+    steps = [sharding.gathered_steps(mesh, *case) for case in sharding.GATHERS]
+    return steps, sharding.reasons_for_floats(mesh)
+
+
+def parallel(rank):
+    mesh = DeviceMesh("cpu", [0, 1])
+    steps = [sharding.parallel_step(mesh, "cpu", *case) for case in sharding.PARALLELS]
+    compiled = sharding.parallel_step(mesh, "cpu", *sharding.PARALLELS[1], "aot_eager")
+    return steps, compiled, sharding.cut_blocks(mesh)
+
+
 def gradient_of(rank, scheme):
     x = torch.randn(1001, generator=torch.Generator().manual_seed(rank))
     if scheme in OVERFLOWS and rank == 1:
@@ -156,9 +201,8 @@ def main(rank, folder):
     torch.set_num_threads(1)
     store, patience = dist.FileStore(f"{folder}/store", 2), datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=patience)
-    results = {
-        job.__name__: job(rank) for job in (shards, replicated, fully_sharded, narrow, hooked)
-    }
+    jobs = shards, replicated, fully_sharded, fused, narrow, hooked, gathered, parallel
+    results = {job.__name__: job(rank) for job in jobs}
     torch.save(results, f"{folder}/{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

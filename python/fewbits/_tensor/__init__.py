@@ -7,7 +7,7 @@ from .flat import Flat, Form, assembled, flatten, packings_of, unflatten
 from .gradients import has_gradient, lost_gradient, refuse_under_transforms
 from .quantize import fake_quantize, min_max
 from .reordering import can_lie, in_order, lies_densely, reorderer
-from .sharded import dequantized, is_dtensor, is_packed
+from .sharded import dequantized, is_dtensor, is_packed, unsharded
 from .structure import repacked
 from .tensor import (
     FUNCTIONS,

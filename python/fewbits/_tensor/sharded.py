@@ -68,6 +68,12 @@ def dequantized(x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tens
     return like(x, shard.dequantize(dtype)) if is_dtensor(x) else shard.dequantize(dtype)
 
 
+def unsharded(x: torch.Tensor) -> torch.Tensor:
+    """Returns all of a tensor, detached. Every rank must call this for a DTensor."""
+    detached = x.detach()
+    return detached.full_tensor() if is_dtensor(detached) else detached
+
+
 def like(x: "DTensor", shard: torch.Tensor) -> "DTensor":
     """Returns the DTensor that is laid out as x is, and of which this rank holds `shard`."""
     from torch.distributed.tensor import DTensor
@@ -98,47 +104,74 @@ def localised(
     if options["seed"] is None and is_stochastic(options["rounding"]):
         drawn = torch.randint(2**48, (), dtype=torch.int64, device=x.device)
         options["seed"] = DTensor.from_local(drawn, mesh, [Partial()] * mesh.ndim).full_tensor()
-    split = [axis for axis, each in enumerate(x.placements) if not each.is_replicate()]
-    if not is_compiling() and len(split) == 1 and x.placements[split[0]] == Shard(0):
-        rows, parsed = -(-x.shape[0] // mesh.size(split[0])), parse(scheme)
-        given = (options["scale"], options["zero_point"], options["global_scale"])
-        if all(each is None for each in given) and _keeps_to_rows(parsed, tuple(x.shape), rows):
-            options["offset"] += mesh.get_local_rank(split[0]) * rows * math.prod(x.shape[1:])
-            if parsed.block == "tensor" or parsed.global_scale:
-                options.update(_shared_scales(quantize, x, parsed, options["overflow"]))
+    given = (options["scale"], options["zero_point"], options["global_scale"])
+    if not is_compiling() and all(each is None for each in given):
+        parsed = parse(scheme)
+        if (first := first_element(x, parsed)) is not None:
+            options["offset"] += first
+            if spans_rows(parsed, tuple(x.shape)):
+                shard, group = x.to_local().detach(), mesh.get_group(x.placements.index(Shard(0)))
+                options.update(shared_scales(quantize, shard, group, parsed, options["overflow"]))
             return x, options
     return x.redistribute(mesh, [Replicate()] * mesh.ndim), options
 
 
-def _keeps_to_rows(scheme: Scheme, shape: tuple[int, ...], rows: int) -> bool:
+def first_element(x: "DTensor", scheme: Scheme) -> int | None:
+    """Returns where this rank's shard starts in x, if the shards can be quantized apart."""
+    from torch.distributed.tensor import Shard
+
+    split = [axis for axis, each in enumerate(x.placements) if not each.is_replicate()]
+    if len(split) != 1 or x.placements[split[0]] != Shard(0):
+        return None
+    rows = -(-x.shape[0] // x.device_mesh.size(split[0]))
+    if not keeps_to_rows(scheme, tuple(x.shape), rows):
+        return None
+    return x.device_mesh.get_local_rank(split[0]) * rows * math.prod(x.shape[1:])
+
+
+def keeps_to_rows(scheme: Scheme, shape: tuple[int, ...], rows: int) -> bool:
     """Returns whether shards of that many rows need nothing from each other but their ranges."""
     if scheme.block is None:
         return True
-    if scheme.global_scale and (scheme.rotation or not scheme._is_simple):
-        return False
-    if scheme.block == "tensor":
-        return (
-            scheme._is_simple
-            and scheme.rule != "mse"
-            and not (scheme.global_scale or scheme.rotation)
-        )
     packing = packing_of(scheme, shape, range(len(shape)))
     extents = [grid.extents[0] for grid in packing.grids]
+    if (None in extents or scheme.global_scale) and (scheme.rotation or not scheme._is_simple):
+        return False
+    if None in extents:
+        return scheme.rule != "mse" and not scheme.global_scale
     extents += [scheme.rotation] * (packing.rotated_axis == 0)
     return all(extent is not None and rows % extent == 0 for extent in extents)
 
 
-def _shared_scales(
-    quantize: Callable[..., QuantizedTensor], x: "DTensor", scheme: Scheme, overflow: str | None
-) -> Options:
-    """Returns the whole tensor's scales, which follow from the range of every shard."""
-    from torch.distributed.tensor import DTensor
+def spans_rows(scheme: Scheme, shape: tuple[int, ...]) -> bool:
+    """Returns whether some scale spans the first axis."""
+    grids = packing_of(scheme, shape, range(len(shape))).grids
+    return scheme.global_scale or any(grid.extents[0] is None for grid in grids)
 
-    local = x.to_local().detach()
-    # A range always includes zero.
-    ends = operators.min_max(local) if local.numel() else local.new_zeros(2)
-    ends = DTensor.from_local(ends, x.device_mesh, x.placements).full_tensor()
-    q = quantize(ends, changed(scheme, block="tensor", along=-1), overflow=overflow)
+
+def shared_scales(
+    quantize: Callable[..., QuantizedTensor],
+    shard: torch.Tensor,
+    group: "torch.distributed.ProcessGroup",
+    scheme: Scheme,
+    overflow: str | None,
+) -> Options:
+    """Returns the scales that span the group's shards, which follow from their ranges."""
+    if scheme.global_scale:
+        scheme = changed(scheme, block="tensor", along=-1)
+    extents = packing_of(scheme, shard.shape, range(shard.dim())).extents
+    spanned = [axis for axis, extent in enumerate(extents) if extent is None]
+    shape = [2, *(size if x else 1 for size, x in zip(shard.shape[1:], extents[1:], strict=True))]
+    if not shard.numel():
+        # A range always includes zero.
+        ends = shard.new_zeros(shape)
+    elif len(spanned) == shard.dim():
+        ends = operators.min_max(shard).view(shape)
+    else:
+        ends = torch.cat([shard.amin(spanned, keepdim=True), shard.amax(spanned, keepdim=True)])
+    gathered = ends.new_empty(2 * group.size(), *shape[1:])
+    torch.distributed.all_gather(list(gathered.split(2)), ends, group)
+    q = quantize(gathered, scheme, overflow=overflow)
     if scheme.global_scale:
         return {"global_scale": q.global_scale}
     assert q.scale is not None

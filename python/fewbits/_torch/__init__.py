@@ -1,3 +1,3 @@
 """What torch's own functions do with a QuantizedTensor."""
 
-from . import activations, operations, products, writes  # They register themselves.
+from . import activations, collectives, operations, products, writes  # They register themselves.

@@ -11,6 +11,7 @@ from ._conversion.summary import Summary
 from ._dequantize import dequantize
 from ._folding.fold import fold
 from ._layers.converted import PackedLinear
+from ._statistics import Statistics, statistics
 from ._training.layers import Conv2d, Linear, _keep_forward  # noqa: F401 (pickles name it here)
 from ._training.quantizer import Quantizer
 
@@ -20,6 +21,7 @@ __all__ = [
     "Linear",
     "PackedLinear",
     "Quantizer",
+    "Statistics",
     "Summary",
     "calibrate",
     "convert",
@@ -28,5 +30,6 @@ __all__ = [
     "from_pretrained",
     "load_checkpoint",
     "read_checkpoint",
+    "statistics",
     "write_checkpoint",
 ]

@@ -7,8 +7,9 @@ import torch
 from torch.fx import Node
 
 from ..._ops import IN_SCALES
-from ..._quant import KEEP_INFINITY
+from ..._quant import KEEP_INFINITY, packing_of
 from ..._quant.custom_ops import QuantizeCall
+from ..._quant.forms import OPERATORS as FORM_OPERATORS
 from .editor import Editor
 from .nodes import CAST, CLONE, VIEWS, are_equal, aten, first_argument, unrestored, value
 from .products import Packed, ProductNode
@@ -19,7 +20,13 @@ _SELECTIONS = (*VIEWS, aten.slice.Tensor, aten.expand.default, aten.alias.defaul
 
 
 def normalize(editor: Editor) -> None:
-    for step in (_take_in_quantizing, _take_row_as_bias, _skip_views, _give_channels_last):
+    for step in (
+        _take_in_quantizing,
+        _take_row_as_bias,
+        _skip_views,
+        _part_rows,
+        _give_channels_last,
+    ):
         for each in editor.layers():
             step(editor, each)
     # Each layer may have made its own cast or view of an input that they share.
@@ -89,6 +96,32 @@ def _skip_views(editor: Editor, layer: ProductNode) -> None:
         return
     with editor.before(layer.node):
         editor.replace(after, editor.add(layer.changed({"a": x}))[0])
+    editor.erase([after])
+
+
+def _part_rows(editor: Editor, layer: ProductNode) -> None:
+    """Moves the view that parts a training product's rows to its codes, away from its readers."""
+    a, y = layer.operands["a"], layer.result
+    if not (layer.is_bare and isinstance(a, Packed) and a.buffers[0].target is operator.getitem):
+        return
+    assert y is not None
+    (codes, *scales), (after, *others), old = a.buffers, y.users, a.packing
+    if first_argument(codes).target not in FORM_OPERATORS or others or after.target not in VIEWS:
+        return
+    shape, width = value(after).shape, value(codes).shape[-1]
+    if not (
+        len(shape) > 2
+        and are_equal(shape[-1:], value(y).shape[-1:])
+        and isinstance(width, int)
+        and old.has_free_rows
+    ):
+        return
+    sizes: Any = after.args[1]
+    with editor.before(after):
+        parted = editor.call(aten.view.default, codes, [*sizes[:-1], width])
+        packing = packing_of(old.scheme, (*shape[:-1], old.shape[-1]), range(len(shape)))
+        rows = editor.packed(packing, (parted, *scales), y)
+        editor.replace(after, editor.add(layer.changed({"a": rows}))[0])
     editor.erase([after])
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..._formats import Scheme
 from ..._runtime import choice
-from ..._tensor import QuantizedTensor
+from ..._tensor import QuantizedTensor, is_dtensor, is_packed
 from .._conversion import installing, simulation
 from .._conversion.convert import check_model
 from .._conversion.patterns import layer_name
@@ -54,6 +54,11 @@ def calibrate(
         {'0': 'e4m3:tensor'}
     """
     check_model(model, "calibrate")
+    if any(is_dtensor(each) and is_packed(each) for each in model.parameters()):
+        raise ValueError(
+            "calibrate: the model's packed weights are sharded, so each rank would find scales of "
+            "its own: calibrate the model before you shard it"
+        )
     method = choice(method, "calibrate: method", ("minmax", "gptq"))
     if isinstance(batches, torch.Tensor | Mapping):
         batches = [batches]

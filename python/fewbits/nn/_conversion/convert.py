@@ -12,7 +12,7 @@ from ..._tensor import QuantizedTensor
 from .._extras import require
 from .._layers import kinds
 from .._training.settings import OtherKeywords
-from . import installing, old_pickles, old_states, simulation
+from . import installing, old_pickles, old_states, shards, simulation
 from .patterns import Patterns, Rules, Schemes
 from .plan import Candidate, Decision, decide
 from .safe_schemes import check_suits_weight
@@ -80,6 +80,7 @@ def convert(
         raise TypeError("convert: give weights, activations or both, such as weights='nvfp4'")
     simulate = flag(simulate, "convert: simulate")
     found = weights_of(model, through_norms=True)
+    shards.admit(found, is_training)
     for site in (site for weight in found for site in weight.sites if site.norm is not None):
         if simulate or is_training or weights is None:
             site.obstacle = site.obstacle or "it has a weight norm: call fewbits.nn.fold first"
@@ -177,7 +178,7 @@ def _pack(chosen: Sequence[tuple[Weight, Scheme]]) -> None:
         assert weight.kind is not None
         packing, scale = kinds.packing_for(weight.kind, weight.tensor, scheme), shared[weight.name]
         scale = None if scale is None else scale.to(weight.tensor.device)
-        installing.install(weight, kinds.packed(weight.tensor, packing, global_scale=scale))
+        installing.install(weight, shards.packed(weight.tensor, packing, scale))
 
 
 def _attach_inputs(weight: Weight, decision: Decision) -> None:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import nn
 
 from ..._formats import Scheme, scheme as parse
-from ..._tensor import QuantizedTensor
+from ..._tensor import QuantizedTensor, is_packed
 from .._layers import converted, inputs
 from .._layers.policy import Policy
 from .._layers.weight_tensor import give_policy
@@ -27,7 +28,9 @@ def commit(weight: Weight, policies: Sequence[Policy]) -> None:
     """Gives the layers of a weight their policies, or takes them away if none has work to do."""
     for site, policy in zip(weight.sites, policies, strict=True):
         if isinstance(site.tensor, QuantizedTensor):
-            site.tensor._layer_name, policy.simulation = site.name, None
+            site.tensor._layer_name = site.name
+        if is_packed(site.tensor):
+            policy.simulation = None
         policy.inputs = site.quantizer
         give_policy(site.tensor, None)
     # A tied layer with nothing to do still needs a policy, or it would follow the other's.
@@ -39,7 +42,7 @@ def commit(weight: Weight, policies: Sequence[Policy]) -> None:
         converted.adopt(site.holder, others | ({site.attribute: policy} if is_needed else {}))
 
 
-def install(weight: Weight, packed: QuantizedTensor) -> None:
+def install(weight: Weight, packed: torch.Tensor) -> None:
     """Replaces a weight with a packed one, under all its names."""
     policies = policies_for(weight)
     for site in weight.sites:
@@ -93,10 +96,10 @@ def settle(model: nn.Module) -> None:
     for weight in weights_of(model):
         if any(site.kind is None for site in weight.sites):
             continue
-        is_packed = isinstance(weight.tensor, QuantizedTensor)
-        for site in weight.sites if is_packed else ():
+        has_codes = isinstance(weight.tensor, QuantizedTensor)
+        for site in weight.sites if has_codes else ():
             retire(site.holder)
-        if is_packed or any(converted.policies_of(s.holder) or s.quantizer for s in weight.sites):
+        if has_codes or any(converted.policies_of(s.holder) or s.quantizer for s in weight.sites):
             commit(weight, policies_for(weight))
     forbid_nested_tensors(model)
 

@@ -11,6 +11,7 @@ from ..._quant import Packing
 from ..._quant.scheme_arguments import completed
 from ..._tensor import QuantizedTensor
 from .._layers.kinds import Kind, Unsuitable, packing_for
+from . import shards
 from .patterns import Label, Rules, layer_name
 from .safe_schemes import check_suits_inputs, check_suits_weight
 
@@ -97,6 +98,7 @@ def _for_weight(candidate: Candidate, scheme: Scheme | None) -> Decision:
         return Decision(reason="given no scheme")
     try:
         packing = packing_for(candidate.kind, candidate.outline, scheme)
+        shards.check_blocks(candidate.outline, packing)
     except Unsuitable as reason:
         return Decision(reason=str(reason))
     if packing.shape[0] // candidate.parts % (packing.extents[0] or 1) and candidate.parts > 1:

@@ -5,7 +5,7 @@ import math
 import torch
 
 from ..._formats import F32, WIDE_RANGE, Level, Scheme, changed
-from ..._tensor import fake_quantize
+from ..._tensor import fake_quantize, unsharded
 
 # A scheme must keep numbers of this size apart from zero to suit a layer's input.
 _SMALL_INPUT, _INPUT_AXES = 2.0**-4, 5
@@ -58,7 +58,7 @@ def check_suits_weight(scheme: Scheme, weight: torch.Tensor, name: str) -> None:
         return
     # Choosing scales may take a search, so it gets a smaller sample.
     sample = _SAMPLE_ELEMENTS >> (0 if scheme.block is None else 4)
-    rows = weight.detach()[:: max(weight.numel() // sample, 1)].flatten(1).double()
+    rows = unsharded(weight)[:: max(weight.numel() // sample, 1)].flatten(1).double()
 
     def error(tried: Scheme) -> float:
         return ((fake_quantize(rows, tried) - rows).norm() / rows.norm()).item()

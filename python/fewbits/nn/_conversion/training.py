@@ -20,6 +20,7 @@ from .._training.functions import (
 from .._training.layers import TrainingLayer
 from .._training.precision import GROUPS, IMAGES, MATRICES, ROLES
 from .._training.settings import Keywords, Settings, effective
+from .._training.watch import Watch
 from .installing import check_can_retire
 from .patterns import Label, Pattern, Rules
 from .plan import Decision
@@ -95,7 +96,7 @@ def convert_for_training(
     _check(plan, keywords, summary)
     reports = summary.activations, summary.converted, summary.gradients
     for site, own in plan:
-        make_trainable(site.holder, _kind_of_product(site), {site.attribute: own})
+        make_trainable(site.holder, site.name, _kind_of_product(site), {site.attribute: own})
         for role, report in zip(ROLES, reports, strict=True):
             if own[role] is not None:
                 report[site.name] = description(own[role])
@@ -176,5 +177,9 @@ def leave_training(found: Sequence[Weight], decisions: Sequence[Decision]) -> No
             check_can_retire(layer, repr(site.name), keeps_inputs=not own <= replaced)
         if own <= replaced and (layer._float_class is not None or is_function(layer.activations)):
             giving_way.append(layer)
+    for site, _ in changed:
+        if isinstance(watch := site.holder._watch, Watch):
+            # From now on the weight itself carries its scheme.
+            watch.close()
     for layer in giving_way:
         layer._forget("activations")

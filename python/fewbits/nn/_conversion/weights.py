@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..._runtime import FLOAT_DTYPES
-from ..._tensor import QuantizedTensor
+from ..._tensor import QuantizedTensor, is_dtensor
 from .._layers.converted import ConvertedLayer
 from .._layers.experts import interface
 from .._layers.inputs import InputQuantizer, quantizer_of
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _OWN_TYPES = (torch.Tensor, nn.Parameter, QuantizedTensor, WeightTensor)
 _ADAPTER = re.compile(r"(^|[._])lora([._]|$)", re.IGNORECASE)
 _IS_ADAPTER = "an adapter, which stays trainable"
+IS_SHARDED = "sharded: convert the model before you shard it"
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
@@ -251,6 +252,8 @@ def _obstacle(module: nn.Module, parameter: torch.Tensor, kind: Kind | None) -> 
         return "pruned: call torch.nn.utils.prune.remove first"
     if kind is None:
         return f"no kernel for this weight of a {type(module).__name__}"
+    if is_dtensor(parameter):
+        return IS_SHARDED
     if type(parameter) not in _OWN_TYPES:
         return f"its weight is a {type(parameter).__name__}"
     if parameter.dtype not in FLOAT_DTYPES or parameter.layout != torch.strided:

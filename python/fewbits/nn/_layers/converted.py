@@ -7,6 +7,7 @@ gets the same products. The forwards here are shorter ways to those products.
 
 import functools
 from collections.abc import Callable, Sequence
+from types import FunctionType, MethodType
 from typing import Any, ClassVar
 
 import torch
@@ -15,11 +16,12 @@ from torch import nn
 
 from ..._ops import Call, multiply
 from ..._runtime import is_compiling, whole_or_eager
-from ..._tensor import QuantizedTensor, is_dtensor, simulated
+from ..._tensor import QuantizedTensor, is_dtensor, is_packed, simulated
 from ...conv._geometry import is_channels_last
 from ...gemm._matmul import LINEAR
 from .._training.layers import TrainingLayer
-from . import inputs
+from .._training.parallel import on_shards
+from . import inputs, rowwise  # noqa: F401 (rowwise registers itself)
 from .compiled import packed_weight, parts_property
 from .experts import interface, layer as experts
 from .interception import LayerCall
@@ -71,6 +73,11 @@ class ConvertedLayer(nn.Module):
         assert weight is not None
         return weight if isinstance(weight, QuantizedTensor) else policy.operand(unwrapped(weight))
 
+    def _packed_product(self, x: torch.Tensor, w: Any, bias: torch.Tensor | None) -> torch.Tensor:
+        if (policy := self._policies.get("weight")) is None:
+            return multiply(LINEAR, Call(x, w, None, bias))
+        return policy.multiply(LINEAR, x, w, bias, None)
+
     def _hand_out_policies(self) -> None:
         """Brings the policies and the parameters up to date with each other."""
         for attribute, policy in self._policies.items():
@@ -98,6 +105,17 @@ class ConvertedLayer(nn.Module):
         super().__setattr__(name, value)
         if name.endswith(inputs.CHILD) or name in self._policies:
             self._hand_out_policies()
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        old = self._parameters.get(name)
+        if isinstance(old, QuantizedTensor) and is_dtensor(param):
+            if not is_packed(param):
+                raise ValueError(
+                    f"sharding would unpack {old!r}, as it does if it cuts a block{old._advice}"
+                )
+            # The parallel styles of torch 2.9 make every parameter trainable.
+            param.requires_grad_(old.requires_grad)
+        super().register_parameter(name, param)
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
@@ -161,6 +179,8 @@ class _Linear(ConvertedLayer):
         weight = parameters.get("weight") if weight is None else weight
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         if type(weight) is not QuantizedTensor:
+            if is_dtensor(weight) and is_packed(weight):
+                return on_shards(self._packed_product, input, weight, bias)
             weight = self.weight if policy is None else self._operand(policy)
             if not isinstance(weight, QuantizedTensor):
                 return F.linear(
@@ -180,9 +200,7 @@ class _TransposedLinear(ConvertedLayer):
         weight = packed_weight(self) if is_compiling() else None
         if weight is None:
             return self._own_forward(x)
-        if (policy := self._policies.get("weight")) is None:
-            return multiply(LINEAR, Call(x, weight.t(), None, self.bias))
-        return policy.multiply(LINEAR, x, weight.t(), self.bias, None)
+        return self._packed_product(x, weight.t(), self.bias)
 
 
 class _Convolution(ConvertedLayer):
@@ -232,7 +250,9 @@ class _Training(ConvertedLayer):
         window = (
             Window(self.kernel_size, steps[:2], steps[2:4], steps[4:6], steps[6]) if steps else None
         )
-        x, w = policy.input(x, window), self._operand(policy)
+        # Under tensor parallelism, w is this rank's shard.
+        w = w if is_dtensor(self._parameters.get("weight")) else self._operand(policy)
+        x = policy.input(x, window)
         return self._blueprint[0]._multiply(self, x, w, bias, steps)
 
 
@@ -252,7 +272,7 @@ def adopt(layer: nn.Module, policies: dict[str, Policy]) -> None:
     """Gives a layer these policies, and the class that they and its weights call for."""
     base: Any = layer._blueprint[0] if isinstance(layer, ConvertedLayer) else type(layer)
     if can_change_class(layer):
-        if base is nn.Linear and isinstance(layer._parameters.get("weight"), QuantizedTensor):
+        if base is nn.Linear and is_packed(layer._parameters.get("weight")):
             layer.__class__ = PackedLinear
         else:
             is_ours = policies or experts.is_packed_experts(layer, base)
@@ -265,9 +285,21 @@ def adopt(layer: nn.Module, policies: dict[str, Policy]) -> None:
 
 
 def follow_class(layer: nn.Module) -> None:
-    """accelerate's hooks call the forward that the layer had when they were added."""
+    """Updates the wrappers that call the forward that the layer had when they were added."""
+    forward = type(layer).forward.__get__(layer)
+    # accelerate keeps it in an attribute, and transformers' tensor parallelism in a closure.
     if "_old_forward" in vars(layer):
-        vars(layer)["_old_forward"] = type(layer).forward.__get__(layer)
+        vars(layer)["_old_forward"] = forward
+    wrapper = vars(layer).get("forward")
+    if isinstance(wrapper, FunctionType) and wrapper.__module__.startswith("transformers."):
+        for cell in wrapper.__closure__ or ():
+            held = cell.cell_contents
+            if (
+                isinstance(held, MethodType)
+                and held.__self__ is layer
+                and held.__name__ == "forward"
+            ):
+                cell.cell_contents = forward
 
 
 def can_change_class(layer: nn.Module) -> bool:

@@ -9,12 +9,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._formats import Scheme, changed, for_whole_tensor, scheme as parse, with_finest_block
+from ..._formats import (
+    Format,
+    Int,
+    Scheme,
+    changed,
+    for_whole_tensor,
+    scheme as parse,
+    with_finest_block,
+)
 from ..._ops import Product
 from ..._quant import PROPAGATE, Numbers, has_nan, narrowing_scale
 from ..._quant.scheme_arguments import completed
 from ..._runtime import is_compiling, is_intercepted, parse_object
-from ..._tensor import QuantizedTensor, fake_quantize
+from ..._tensor import QuantizedTensor
+from ..._tensor.counting import counted, fake_quantize_counted
 from ..._tensor.quantize import quantize
 from ...conv._convolution import CONV1D, CONV2D, CONV3D, TRANSPOSED1D, TRANSPOSED2D, TRANSPOSED3D
 from ...gemm._matmul import LINEAR
@@ -49,6 +58,9 @@ class InputQuantizer(nn.Module):
     numbers. Compiled code takes them as tensors, so that layers can share it.
     """
 
+    # `statistics` sets this. Products then leave the quantizing to `codes`, which counts.
+    meter: torch.Tensor | None = None
+
     def __init__(self, scheme: Scheme) -> None:
         super().__init__()
         self._device = torch.device("cpu")
@@ -59,6 +71,9 @@ class InputQuantizer(nn.Module):
         # A NaN scale is the only way to show NaN in a format that has no code for it.
         needs_scale = scheme.block is None and not has_nan(scheme.element)
         given = {"scale": 1.0} if needs_scale else self._static
+        if given.get("zero_point") == 0 and _is_unsigned(scheme.element):
+            # That holds after a ReLU. The codes are the same without it, and kernels are quicker.
+            given, scheme = {"scale": given["scale"]}, changed(scheme, zero_point=False)
         self._numbers = tuple(given.get(name) for name in _SCALES)
         if "scale" in given and scheme.block in (None, "tensor"):
             # Each row gets the one scale, so that NaN in one leaves the others as they are.
@@ -130,20 +145,28 @@ class InputQuantizer(nn.Module):
     def quantized(self, x: torch.Tensor, window: Window | None, as_codes: bool) -> torch.Tensor:
         if isinstance(x, QuantizedTensor):
             return x
-        scale, zero_point, global_scale = self.scales_for(x)
         # Codes would cut the gradient.
-        is_packed = as_codes and not (x.requires_grad and torch.is_grad_enabled())
+        if as_codes and not (x.requires_grad and torch.is_grad_enabled()):
+            return self.codes(x, window)
+        scale, zero_point, global_scale = self.scales_for(x)
         text = str(self.product_for(x, window).in_scheme)
-        if scale is None and not is_packed:
+        if scale is None:
             scale = narrowing_scale(text, x.dtype, PROPAGATE)
-        return (quantize if is_packed else fake_quantize)(
+        scales = scale, zero_point, global_scale
+        return fake_quantize_counted(x, text, self.meter, 0, scales=scales, overflow=PROPAGATE)
+
+    def codes(self, x: torch.Tensor, window: Window | None) -> torch.Tensor:
+        """Returns x packed, as a product's own call would pack it."""
+        scale, zero_point, global_scale = self.scales_for(x)
+        q = quantize(
             x,
-            text,
+            str(self.product_for(x, window).in_scheme),
             scale=scale,
             zero_point=zero_point,
             global_scale=global_scale,
             overflow=PROPAGATE,
         )
+        return q if self.meter is None else counted(x, q, self.meter, 0)
 
     def get_extra_state(self) -> torch.Tensor:
         return state_of(self.scheme, self._static)
@@ -179,6 +202,7 @@ _DERIVED = (
     "_products",
     "_texts",
     "_device",
+    "meter",
 )
 
 
@@ -199,6 +223,10 @@ def _shared_scales(numbers: tuple[float | None, ...], device: torch.device) -> _
     if is_intercepted():
         return _SharedScales(numbers, device)
     return _scales_in_use.setdefault(repr((numbers, device)), _SharedScales(numbers, device))
+
+
+def _is_unsigned(element: Format) -> bool:
+    return isinstance(element, Int) and not element.signed
 
 
 def _dtype_of(number: float) -> torch.dtype:

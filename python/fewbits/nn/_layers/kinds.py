@@ -18,7 +18,7 @@ from ..._formats import (
 )
 from ..._quant import Packing, packing_of
 from ..._runtime import define_composite, is_compiling
-from ..._tensor import QuantizedTensor, min_max
+from ..._tensor import QuantizedTensor, min_max, unsharded
 from ..._tensor.quantize import quantize
 from ...conv._geometry import kernel_order_of
 
@@ -156,7 +156,7 @@ def ends_of(weight: torch.Tensor) -> torch.Tensor:
         return torch.zeros(
             2, dtype=torch.float32, device="cpu" if weight.is_meta else weight.device
         )
-    return torch.stack(min_max(weight.detach())).float()
+    return torch.stack(min_max(unsharded(weight))).float()
 
 
 def shared_global_scale(ends: Sequence[torch.Tensor], scheme: Scheme) -> torch.Tensor:

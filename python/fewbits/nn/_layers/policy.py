@@ -1,6 +1,7 @@
 """What the products that read one weight do to their operands."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 
 from ..._formats import Scheme
 from ..._ops import Call, Product, multiply
+from ..._ops.nested import on_rows
 from ..._quant import narrowing_scale
 from ..._runtime import is_compiling, is_intercepted, unseen_by_modes
 from ..._tensor import QuantizedTensor, fake_quantize, in_order, is_dtensor, structure
@@ -137,6 +139,8 @@ class Policy:
         if self.observer is not None:
             self.observer(x, window)
         elif inputs is not None and type(x) is not QuantizedTensor:
+            if inputs.meter is not None:
+                return _metered(inputs, window, fields, product, Call(x, weight, None, bias))
             if is_compiling():
                 fields = {**(fields or {}), **inputs.fields_for(x, window)}
             else:
@@ -156,6 +160,19 @@ class Policy:
         return (
             y.contiguous() if is_compiling() or not y.is_cpu else in_order(y, tuple(range(y.dim())))
         )
+
+
+def _metered(
+    inputs: InputQuantizer,
+    window: Window | None,
+    fields: dict[str, object] | None,
+    product: Product,
+    call: Call,
+) -> torch.Tensor:
+    """Quantizes the input apart from the product, so that its codes can be counted."""
+    if not is_compiling() and call.a.is_nested:
+        return on_rows(functools.partial(_metered, inputs, window, fields), product, call)
+    return multiply(product, call._replace(a=inputs.codes(call.a, window)), fields)
 
 
 def plain(weight: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ..._runtime import is_compiling, whole_or_eager
+from ..._runtime import is_compiling, whole_or_eager, with_side_effects
 from .._training.layers import Conv2d, Linear, Steps, TrainingLayer
 from .._training.precision import GROUPS, MATRICES
 from . import products
@@ -27,7 +27,7 @@ _ADDMMS = {*products.forms_of("addmm")}
 
 
 def make_trainable(
-    layer: nn.Module, kind: str, keywords: Mapping[str, Mapping[str, object]]
+    layer: nn.Module, name: str, kind: str, keywords: Mapping[str, Mapping[str, object]]
 ) -> None:
     """Makes it a training layer with these keywords for each weight, and this kind of product."""
     if not isinstance(layer, TrainingLayer):
@@ -36,6 +36,7 @@ def make_trainable(
         follow_class(layer)
     assert isinstance(layer, TrainingLayer)
     layer._configure({name: each.keywords for name, each in layer._settings.items()} | {**keywords})
+    layer._start_watch(name)
 
 
 class _OwnProducts(TorchFunctionMode):
@@ -136,8 +137,7 @@ def _training_class(base: Any, kind: str) -> type[TrainingLayer]:
         if not is_compiling():
             return _call(base.forward, self, args, kwargs)
         # In a checkpoint, Dynamo would take the mode for a side effect, though it ends here.
-        unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
-        return unchecked(_call, base.forward, self, args, kwargs)
+        return with_side_effects(_call, base.forward, self, args, kwargs)
 
     def reduced(self: TrainingLayer, protocol: int) -> tuple[object, ...]:
         return _blank_layer, (base, kind), self.__getstate__()

@@ -9,12 +9,14 @@ from torch.types import Device
 
 from ..._quant import SimulatedSum
 from ..._runtime import float_tensor, is_compiling
-from ..._tensor import QuantizedTensor
+from ..._tensor import QuantizedTensor, is_dtensor
 from ...conv._geometry import is_channels_last
 from . import passes
 from .functions import SchemeOrFunction, description, is_function
+from .parallel import on_shards
 from .precision import IMAGES, MATRICES, ROLES
 from .settings import Keywords, Settings, effective
+from .watch import Watch
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -76,6 +78,8 @@ class TrainingLayer(torch.nn.Module):
     _float_class: ClassVar[type[torch.nn.Module] | None] = None
     # Each weight has its settings under its name. Only experts have more than one.
     _settings: dict[str, Settings] = {}  # noqa: RUF012 (it is replaced, and never changed)
+    # `convert` gives it this, since the model may not call the layers that it has.
+    _watch: Watch | None = None
 
     weight: torch.Tensor
     bias: torch.Tensor | None
@@ -96,10 +100,28 @@ class TrainingLayer(torch.nn.Module):
     def _configure(self, keywords: Mapping[str, Mapping[str, object]]) -> None:
         """Replaces all the settings. `keywords` has those of each weight."""
         name, kind = type(self).__name__, self._kind_of_product
-        self._settings = {weight: Settings(name, kind, each) for weight, each in keywords.items()}
+        settings = {weight: Settings(name, kind, each) for weight, each in keywords.items()}
+        for weight, old in self._settings.items():
+            if weight in settings:
+                settings[weight].meter = old.meter
+        self._settings = settings
         hooks = self._forward_pre_hooks.values()
         if isinstance(self, torch.nn.Linear) and _keep_forward not in hooks:
             self.register_forward_pre_hook(_keep_forward)
+
+    def _start_watch(self, name: str) -> None:
+        self._watch = self._watch or Watch(name)
+        for weight in self._settings:
+            self._watch.follow(self._parameters.get(weight))
+
+    def _note_call(self) -> None:
+        if self._watch is not None:
+            self._watch.note_call()
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        if self._watch is not None and name in self._settings:
+            self._watch.follow(param)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Torch would take a quantizer that is a module for a child, and pass the property by.
@@ -116,6 +138,8 @@ class TrainingLayer(torch.nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         state["_settings"] = {weight: each.keywords for weight, each in self._settings.items()}
+        if (watch := state.pop("_watch", None)) is not None and not watch.is_called:
+            state["_watched_as"] = watch.name
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -125,8 +149,11 @@ class TrainingLayer(torch.nn.Module):
             keywords = state.pop("_options") | {"accumulator": state.pop("_accumulator")}
             state = {k: v for k, v in state.items() if k not in ("_text", "_is_stochastic")}
             state["_settings"] = {"weight": keywords}
+        name, keywords = state.pop("_watched_as", None), state.pop("_settings")
         super().__setstate__(state)
-        self._configure(state["_settings"])
+        self._configure(keywords)
+        if name is not None:
+            self._start_watch(name)
 
     def _lasting_setting(self, keeps_inputs: bool = True) -> str | None:
         """Returns the name of a setting that a layer converted for inference could not follow."""
@@ -152,15 +179,19 @@ class TrainingLayer(torch.nn.Module):
         for key in [key for key, hook in self._forward_pre_hooks.items() if hook is _keep_forward]:
             del self._forward_pre_hooks[key]
         vars(self).pop("_settings", None)
+        vars(self).pop("_watch", None)
         self.__class__ = kind  # type: ignore[assignment]
 
     def _multiply(
         self, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, steps: list[int]
     ) -> torch.Tensor:
+        self._note_call()
         return passes.multiply(self._settings["weight"], self._kind_of_product, x, w, bias, steps)
 
     def _linear(self, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """Does what F.linear does."""
+        if is_dtensor(w) or is_dtensor(x):
+            return on_shards(self._linear, x, w, bias)
         if isinstance(x, torch.Tensor) and not is_compiling() and x.is_nested:
             # torch's encoder packs a padded batch like this.
             parts = x.unbind()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._quant import seed_of
 from ..._runtime import define_composite, is_compiling
-from ..._tensor import flatten, unflatten
+from ..._tensor import flatten, is_dtensor, unflatten
 from .functions import QuantizerFunction, autocast_dtype
 from .operands import Operands
 from .precision import ACTIVATIONS, GRADIENTS, SEEDS, WEIGHTS
@@ -26,6 +26,8 @@ def multiply(
     offsets: Tensor | None = None,
 ) -> Tensor:
     """Runs a layer's forward product, and records the other two for the backward pass."""
+    if is_dtensor(w):
+        raise TypeError("the weight is a DTensor, which only a linear training layer takes")
     dtype = x.dtype
     narrow = autocast_dtype(x.device.type)
     if narrow is not None and dtype != torch.float64:
@@ -35,7 +37,7 @@ def multiply(
         dtype = narrow
     # All seeds are drawn even with gradients off, so that a recomputation gets the same bits.
     seeds = torch.randint(2**62, (SEEDS,), device=x.device) if settings.is_stochastic else None
-    tensors = x, w, bias, offsets, seeds, seed_of(settings.accumulator, x)
+    tensors = x, w, bias, offsets, seeds, seed_of(settings.accumulator, x), settings.meter
     # Dynamo must read a user's function, to learn what it depends on. It need read nothing else.
     if is_compiling() and not settings.has_functions:
         return _traced_run(*tensors, settings.text, kind, steps, dtype)
@@ -49,13 +51,14 @@ def _run(
     offsets: Tensor | None,
     seeds: Tensor | None,
     accumulator_seed: Tensor | None,
+    meter: Tensor | None,
     text: str,
     kind: str,
     steps: Sequence[int],
     dtype: torch.dtype,
     functions: tuple[QuantizerFunction | None, ...] = (None, None, None),
 ) -> Tensor:
-    operands = Operands(text, kind, functions, seeds)
+    operands = Operands(text, kind, functions, seeds, meter)
     multiplier = Multiplier(text, kind, steps, offsets, accumulator_seed)
     if torch.is_grad_enabled():
         return _ThreeProducts.apply(x, w, bias, operands, multiplier, dtype)
@@ -85,7 +88,7 @@ class _ThreeProducts(torch.autograd.Function):
         needs_input = ctx.needs_input_grad[1]
         is_later = axis == 0 and operands.functions[ACTIVATIONS] is not None
         has_two_forms = needs_input and axis == 0 and not is_later
-        forms = operands.forms(ACTIVATIONS, x, [1, 0] if has_two_forms else [1])
+        forms = operands.input_forms(x, w, [1, 0] if has_two_forms else [1])
         (b,) = operands.forms(WEIGHTS, w, [1])
         y = multiplier.product("fprop", forms[0], b, dtype, bias=bias)
         kept = {"seeds": operands.seeds, "seed": multiplier.seed, "offsets": multiplier.offsets}
@@ -108,7 +111,7 @@ class _ThreeProducts(torch.autograd.Function):
         forms = operands.forms(GRADIENTS, gradient, [1] * for_x + [0] * for_w)
         of_x = of_w = of_bias = None
         if for_x:
-            b = kept["b"] if "b" in kept else operands.forms(WEIGHTS, kept["w"], [axis])[0]
+            b = kept["b"] if "b" in kept else operands.again(kept["w"], axis)
             of_x = multiplier.product("dgrad", forms[0], b, *ctx.results[0])
         if for_w:
             a = kept["a"] if "a" in kept else operands.forms(ACTIVATIONS, kept["x"], [axis])[0]
@@ -138,6 +141,7 @@ def _kept(ctx: Any) -> dict[str, Tensor]:
 
 _traced_run = define_composite(
     "_layer(Tensor x, Tensor w, Tensor? bias, Tensor? offsets, Tensor? seeds, "
-    "Tensor? accumulator_seed, str text, str kind, int[] steps, ScalarType dtype) -> Tensor",
+    "Tensor? accumulator_seed, Tensor? meter, str text, str kind, int[] steps, ScalarType dtype) "
+    "-> Tensor",
     _run,
 )

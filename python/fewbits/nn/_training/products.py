@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ..._ops import Call, front_end, plain_values
 from ..._quant import saturates
-from ..._runtime import define_composite, is_compiling
-from ..._tensor import QuantizedTensor
+from ..._runtime import define_composite, is_compiling, is_intercepted
+from ..._tensor import QuantizedTensor, structure
 from ...conv._convolution import CONV1D, CONV2D, CONV3D
 from ...conv._geometry import geometry_of, output_shape, transposed_shape
 from ...gemm._matmul import LINEAR, MATMUL
@@ -22,6 +22,8 @@ from .functions import without_autocast
 from .precision import GROUPS, IMAGES, precision_of
 
 _OPERATORS = ("fprop", "dgrad", "wgrad")
+# Pieces of the usual size would widen each operand of a Llama-8B block nearly three times over.
+_SCRATCH_BYTES = 512 << 20
 
 
 class Product(NamedTuple):
@@ -30,6 +32,10 @@ class Product(NamedTuple):
     b: Tensor
     bias: Tensor | None
     shape: Sequence[int]  # This is a gradient's. The forward product works out its own.
+
+
+def _transposed(a: Tensor) -> Tensor:
+    return structure.transposed(a) if type(a) is QuantizedTensor and not is_intercepted() else a.t()
 
 
 class Matrices(NamedTuple):
@@ -45,7 +51,7 @@ class Matrices(NamedTuple):
         self, product: Product, fields: dict[str, object], seed: Tensor | None
     ) -> Tensor:
         operator, a, b, bias, _ = product
-        call = Call(a.t() if operator == "wgrad" else a, b, bias=bias, seed=seed)
+        call = Call(_transposed(a) if operator == "wgrad" else a, b, bias=bias, seed=seed)
         return front_end.multiply(LINEAR if operator == "fprop" else MATMUL, call, fields)
 
 
@@ -62,7 +68,7 @@ class Groups(NamedTuple):
         self, product: Product, fields: dict[str, object], seed: Tensor | None
     ) -> Tensor:
         operator, a, b, _, _ = product
-        call = Call(a.t() if operator == "wgrad" else a, b, offsets=self.offsets)
+        call = Call(_transposed(a) if operator == "wgrad" else a, b, offsets=self.offsets)
         return front_end.multiply(LINEAR if operator == "fprop" else MATMUL, call, fields)
 
 
@@ -171,6 +177,7 @@ def _multiply(
     if accumulator or isinstance(a, QuantizedTensor) or isinstance(b, QuantizedTensor):
         fast_accum = precision.fast_accum and operator == "fprop"
         fields = {"out_dtype": dtype, "fast_accum": fast_accum, "accumulator": accumulator}
+        fields["scratch_bytes"] = _SCRATCH_BYTES
         seed = None if seed is None else seed + _OPERATORS.index(operator)
         y = products.on_kernels(Product(operator, a, b, bias, shape), fields, seed)
         if not accumulator or not saturates(accumulator):

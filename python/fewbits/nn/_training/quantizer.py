@@ -8,7 +8,8 @@ from ..._formats import scheme as parse
 from ..._quant import RANDOM_BITS, checked_random_bits, checked_seed
 from ..._quant.scheme_arguments import overflow_text, rounding_text
 from ..._runtime import flag, float_tensor
-from ..._tensor import QuantizedTensor, fake_quantize
+from ..._tensor import QuantizedTensor
+from ..._tensor.counting import counted, fake_quantize_counted
 from ..._tensor.gradient_casts import gradient_overflow
 from .functions import QuantizerFunction, SchemeOrFunction, called, is_function, text_or_function
 
@@ -56,6 +57,8 @@ class Quantizer(torch.nn.Module):
     """
 
     __module__ = "fewbits.nn"
+    # `statistics` sets this. Its first slot counts the input, and its second the gradient.
+    meter: torch.Tensor | None = None
 
     def __init__(
         self,
@@ -114,6 +117,9 @@ class Quantizer(torch.nn.Module):
         else:
             super().__setattr__(name, value)
 
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in super().__getstate__().items() if name != "meter"}
+
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         # A pickle may be older than some of the settings.
@@ -127,15 +133,17 @@ class Quantizer(torch.nn.Module):
             seed = checked_seed("", None, y.device) if rounding == "stochastic" else None
             if y.requires_grad and torch.is_grad_enabled():
                 cast = options["backward"], rounding, self._gradient_overflow, self._bits(rounding)
-                y = _RoundGradient.apply(y, seed, options["forward"] is None, *cast)
+                y = _RoundGradient.apply(y, seed, self.meter, options["forward"] is None, *cast)
         if options["forward"] is None:
             return y
         if not isinstance(options["forward"], str):
-            return _StraightThrough.apply(y, options["forward"])
+            return _StraightThrough.apply(y, options["forward"], self.meter)
         rounding = options["forward_rounding"]
-        return fake_quantize(
+        return fake_quantize_counted(
             y,
             options["forward"],
+            self.meter,
+            0,
             rounding=rounding,
             random_bits=self._bits(rounding),
             clip_grad=options["clip_grad"],
@@ -149,8 +157,11 @@ class Quantizer(torch.nn.Module):
         return ", ".join(f"{name}={value!r}" for name, value in chosen)
 
 
-def _values(function: QuantizerFunction, x: torch.Tensor, name: str) -> torch.Tensor:
-    y = called(function, x, f"Quantizer: {name}")
+def _values(
+    function: QuantizerFunction, x: torch.Tensor, meter: torch.Tensor | None, slot: int
+) -> torch.Tensor:
+    y = called(function, x, f"Quantizer: {'backward' if slot else 'forward'}")
+    y = y if meter is None else counted(x, y, meter, slot)
     return y.dequantize(x.dtype) if isinstance(y, QuantizedTensor) else y.to(x.dtype)
 
 
@@ -158,17 +169,19 @@ class _StraightThrough(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: torch.Tensor, function: QuantizerFunction) -> torch.Tensor:
+    def forward(
+        x: torch.Tensor, function: QuantizerFunction, meter: torch.Tensor | None
+    ) -> torch.Tensor:
         # The function's result may be a view, which nobody could then write in place.
-        return _values(function, x, "forward").clone()
+        return _values(function, x, meter, 0).clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[object, ...], output: torch.Tensor) -> None:
         pass
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient, None
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return gradient, None, None
 
 
 class _RoundGradient(torch.autograd.Function):
@@ -178,6 +191,7 @@ class _RoundGradient(torch.autograd.Function):
     def forward(
         x: torch.Tensor,
         seed: torch.Tensor | None,
+        meter: torch.Tensor | None,
         is_result: bool,
         scheme: str | QuantizerFunction,
         rounding: str | None,
@@ -189,20 +203,22 @@ class _RoundGradient(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[object, ...], output: torch.Tensor) -> None:
-        _, seed, _, ctx.scheme, ctx.rounding, ctx.overflow, ctx.random_bits = inputs
+        _, seed, ctx.meter, _, ctx.scheme, ctx.rounding, ctx.overflow, ctx.random_bits = inputs
         ctx.save_for_backward(seed)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (seed,) = ctx.saved_tensors
         if not isinstance(ctx.scheme, str):
-            return _values(ctx.scheme, gradient, "backward"), None, None, None, None, None, None
-        rounded = fake_quantize(
+            return _values(ctx.scheme, gradient, ctx.meter, 1), *[None] * 7
+        rounded = fake_quantize_counted(
             gradient,
             ctx.scheme,
+            ctx.meter,
+            1,
             rounding=ctx.rounding,
             overflow=ctx.overflow,
             seed=seed,
             random_bits=ctx.random_bits,
         )
-        return rounded, None, None, None, None, None, None
+        return rounded, *[None] * 7

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import TypedDict
 
+import torch
+
 from ..._formats import Int, Scheme, changed, scheme as parse
 from ..._quant import (
     RANDOM_BITS,
@@ -50,13 +52,14 @@ _ROLE_OF = {name: role for role, name in _ROUNDINGS.items()} | {
 
 
 class Settings:
-    """Holds the checked keywords for the products of one weight. It never changes.
+    """Holds the checked keywords for the products of one weight. They never change.
 
     Attributes:
         keywords: all of them, with each scheme as its text. They make the same settings again.
         text: the same as JSON, which an operator can take. `precision_of` reads it.
         functions: the user's own quantizer of each role, or None.
         alignment: with this many rows or a multiple in each group, no block spans two groups.
+        meter: what the quantizers count in, while `statistics` runs.
     """
 
     def __init__(self, layer: str, kind: str, given: Mapping[str, object]) -> None:
@@ -79,6 +82,7 @@ class Settings:
         self.rounds_input = keywords["activations"] is not None
         self.rounds_weight = keywords["weights"] is not None
         self.alignment = precision_of(self.text, kind).alignment
+        self.meter: torch.Tensor | None = None
 
 
 def effective(keywords: Mapping[str, object]) -> dict[str, object]:

@@ -16,6 +16,7 @@ from . import halves
 from .gates import Columns, Gate
 
 _HOPPER = Constraints(arch=90)
+_Scales = tuple[Numbers, Numbers, Numbers]
 
 
 class Projection(NamedTuple):
@@ -32,7 +33,7 @@ class Projection(NamedTuple):
         inputs: tuple[torch.Tensor, ...] = (),
     ) -> Request:
         """Returns the product with all of the weight."""
-        product, scales = self._input(rows)
+        product, rows, scales = self._input(rows)
         fields: dict[str, object] = {"b_is_weight": False} if self.is_transposed else {}
         if epilogue is not None:
             fields["epilogue"] = epilogue
@@ -49,7 +50,7 @@ class Projection(NamedTuple):
         weights = halves.of_weight(self.weight, self.is_transposed)
         assert weights is not None
         first, second = (None, None) if self.bias is None else halves.of_bias(self.bias)
-        product, scales = self._input(rows)
+        product, rows, scales = self._input(rows)
         gates, ups = weights
         call = Call(
             rows, gates, None, first, offsets, None, *scales, more_b=(ups,), more_biases=(second,)
@@ -69,12 +70,14 @@ class Projection(NamedTuple):
             weight._packing, self.is_transposed, bias, product, x.dtype, gate.text
         )
 
-    def _input(self, rows: torch.Tensor) -> tuple[Product, tuple[Numbers, Numbers, Numbers]]:
+    def _input(self, rows: torch.Tensor) -> tuple[Product, torch.Tensor, _Scales]:
         quantizer = self.quantizer
         if quantizer is None or type(rows) is QuantizedTensor:
-            return LINEAR, (None, None, None)
+            return LINEAR, rows, (None, None, None)
+        if quantizer.meter is not None:
+            return LINEAR, quantizer.codes(rows, None), (None, None, None)
         scale, zero_point, global_scale = quantizer.scales_for(rows)
-        return quantizer.product_for(rows, None), (scale, zero_point, global_scale)
+        return quantizer.product_for(rows, None), rows, (scale, zero_point, global_scale)
 
 
 @functools.cache

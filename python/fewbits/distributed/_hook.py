@@ -1,4 +1,4 @@
-"""Sends packed gradients between the devices of a torch.distributed run."""
+"""Lets DistributedDataParallel send its gradients packed."""
 
 import itertools
 from collections.abc import Callable
@@ -6,14 +6,12 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from ._formats import SchemeLike, scheme as parse
-from ._quant import RANDOM_BITS, Packing, ceil_div, checked_random_bits, packing_of, round_up
-from ._quant.scheme_arguments import completed, rounding_text, scheme_text
-from ._runtime import integer
-from ._tensor import QuantizedTensor
-from ._tensor.gradient_casts import gradient_overflow, packed_scheme, quantize_reporting
-
-__all__ = ["packed_hook"]
+from .._formats import SchemeLike, scheme as parse
+from .._quant import RANDOM_BITS, Packing, ceil_div, checked_random_bits, packing_of, round_up
+from .._quant.scheme_arguments import completed, rounding_text, scheme_text
+from .._runtime import integer
+from .._tensor import QuantizedTensor
+from .._tensor.gradient_casts import gradient_overflow, packed_scheme, quantize_reporting
 
 _ALIGNMENT = 16
 

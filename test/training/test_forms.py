@@ -1,0 +1,277 @@
+"""One GPU kernel quantizes a layer's operand and its transpose, with the bits of `quantize`."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from torch._functorch.aot_autograd import make_boxed_func
+
+import emulator
+import fewbits as fb
+from fewbits._bench.models import training as bench
+from fewbits._bench.models.llama import Shape
+from fewbits._quant import PROPAGATE, REPORT, checked_recipe, forms, record_kernels, tallies
+from fewbits._runtime.compiler import compile_kernel
+from fewbits.nn._training import shared_inputs
+from fewbits.nn._training.matrix_forms import matrix_forms
+from fewbits.nn._training.precision import GRADIENTS
+from training.passes import passes
+from training.test_recipes import RECIPES, assert_near
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def place(device):
+    """The emulator runs the kernel for the CPU's tensors."""
+    with emulator.emulated_forms() if device == "cpu" else contextlib.nullcontext():
+        yield device
+
+
+def _matrix(shape, dtype, has_specials):
+    """Its rows and its columns each have sizes of their own."""
+    generator = torch.Generator().manual_seed(0)
+    rows, columns = (torch.randn(size, generator=generator).mul(1.5).exp() for size in shape)
+    x = torch.randn(shape, generator=generator) * rows[:, None] * columns
+    x[3], x[:, 5], x[7, 7], x[9] = 0, 0, -0.0, x[9] * 1e-20
+    if has_specials:
+        x[1, 2], x[-1, -1] = torch.nan, -torch.inf
+    return x.to(dtype)
+
+
+def _check(x, schemes, rounding=None, overflow=PROPAGATE, counts=False):
+    recipes = tuple(
+        each and checked_recipe("quantize", fb.scheme(each), rounding, overflow, 32, False)
+        for each in schemes
+    )
+    assert forms.takes(x, recipes) and all(map(forms.has_form, filter(None, recipes)))
+    seeds = [torch.tensor(seed, device=x.device) for seed in (11, 12)]
+    found = torch.zeros(2, 5, dtype=torch.float64, device=x.device)
+    made = forms._run(x, recipes, seeds, list(found) if counts else [None, None])
+    for side, source in enumerate((x.cpu(), x.cpu().t())):
+        if schemes[side] is None:
+            assert made[side] is None
+            continue
+        seed = {"seed": 11 + side} if rounding == "stochastic" else {}
+        source = source.contiguous()
+        q = fb.quantize(source, schemes[side], rounding=rounding, overflow=overflow, **seed)
+        for ours, theirs in zip(made[side].present(), q._buffers.present(), strict=True):
+            assert torch.equal(ours.cpu(), theirs)
+        if counts:
+            expected = torch.zeros(5, dtype=torch.float64)
+            tallies.count_codes(expected, source, q._packing, q._buffers, rounding)
+            assert found[side, [0, 1, 4]].tolist() == expected[[0, 1, 4]].tolist()
+            # A block sums its squares in float32.
+            torch.testing.assert_close(
+                found[side].cpu(), expected, rtol=1e-5, atol=0, equal_nan=True
+            )
+
+
+CASES = [
+    (("e4m3:row",) * 2, BF16, None),
+    (("nvfp4", "nvfp4:had16"), BF16, "stochastic"),
+    *(
+        pytest.param(*each, marks=slow)
+        for each in [
+            (("e5m2:tensor",) * 2, F16, None),
+            (("e4m3:128",) * 2, F32, None),
+            (("e4m3:128x128",) * 2, BF16, None),
+            (("mxfp8",) * 2, BF16, None),
+            (("hif8:tensor",) * 2, F32, None),
+            ((None, "e2m1:16x16:e4m3:global"), BF16, None),
+            (("int8:row", None), F16, None),
+        ]
+    ),
+]
+
+
+@pytest.mark.parametrize(("schemes", "dtype", "rounding"), CASES)
+def test_forms_have_the_bits_of_quantize_and_count_alike(place, schemes, dtype, rounding):
+    shape = (144, 176) if place == "cpu" else (1168, 400)
+    _check(_matrix(shape, dtype, False).to(place), schemes, rounding, REPORT, counts=True)
+    _check(_matrix((16, 48), dtype, True).to(place), schemes, rounding, REPORT, counts=True)
+
+
+@slow
+def test_a_transposed_strided_or_unaligned_matrix_is_read_rightly(place):
+    x = _matrix((32, 49), BF16, False).to(place)
+    for view in (x[:, :48], x[:, :48].t().contiguous().t(), x.flatten()[1:513].view(32, 16)):
+        _check(view, ("e4m3:row",) * 2, None, REPORT, counts=True)
+
+
+@slow
+def test_hif8_is_looked_up_rightly_on_both_sides_of_every_tie(place):
+    # The largest element makes the scale 1.
+    ties = (torch.arange(100 * 16, 142 * 16, dtype=torch.int32) << 19).unsqueeze(1)
+    x = (ties + torch.tensor([-1, 0, 1], dtype=torch.int32)).view(F32).reshape(-1, 16)
+    x = torch.cat([x, -x, torch.full((4, 16), 32768.0)])
+    scheme = fb.Scheme("hif8", "tensor", target=32768)
+    assert fb.quantize(x, scheme).scale.item() == 1
+    _check(x.to(place), (scheme, scheme), None, REPORT, counts=True)
+
+
+def _layer(recipe, device):
+    return fb.nn.Linear(64, 48, device=device, **RECIPES[recipe])
+
+
+def _seeded_passes(function, layer, x):
+    torch.manual_seed(1)
+    return passes(function, layer, x)
+
+
+@slow
+@pytest.mark.parametrize("recipe", ["fp8-row", "deepseek", "nvfp4"])
+def test_a_layer_gives_what_the_general_path_gives(place, recipe):
+    layer, x = _layer(recipe, place), torch.randn(2, 16, 64, device=place)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        found = _seeded_passes(layer, layer, x)
+    # The input's transpose is kept with its tokens innermost, as the weight's gradient reads it.
+    assert (64, 16 if recipe == "nvfp4" else 32) in [each.shape for each in saved]
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(_seeded_passes(compiled, layer, x), found, rtol=0, atol=0)
+    with mock.patch.object(forms, "has_kernel", lambda x: False):
+        general = _seeded_passes(layer, layer, x)
+    for ours, theirs in zip(found, general, strict=True):
+        assert_near(ours, theirs.detach().cpu().double())
+
+
+@slow
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_the_kernels_stay_in_registers(target, monkeypatch):
+    monkeypatch.setattr(forms, "has_kernel", lambda x: True)
+    x, seeds = torch.empty(256, 256, dtype=BF16), torch.zeros(6, dtype=torch.int64)
+    with record_kernels() as sources:
+        for recipe in ("fp8-row", "nvfp4"):
+            text = _layer(recipe, "meta")._settings["weight"].text
+            assert matrix_forms(x, seeds, None, text, GRADIENTS, [1, 0])
+    found = [compile_kernel(source, target) for source in sources]
+    assert [(each.spilled_bytes, each.stack_bytes) for each in found] == [(0, 0)] * 4
+
+
+class _Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = (torch.nn.Linear(32, 32, bias=False) for _ in range(3))
+        fb.nn.convert(self, **RECIPES["fp8-row"])
+
+    def forward(self, x):
+        return x + self.down(self.gate(x).sigmoid() * self.up(x))
+
+
+@slow
+def test_the_back_end_fuses_the_sums_of_both_passes_at_any_length(place, monkeypatch):
+    def run_as_it_is(module, inputs, **_):
+        return make_boxed_func(module.forward)
+
+    if place == "cpu":
+        monkeypatch.setattr("fewbits._torch.backend.compile_fx_inner", run_as_it_is)
+    block = _Block().to(place)
+    compiled = torch.compile(block, backend="fewbits", fullgraph=True)
+    for length in (8, 16, 24, 5):
+        x = torch.randn(2, length, 32, device=place)
+        found = passes(compiled, block, x)
+        for ours, theirs in zip(found, passes(block, block, x), strict=True):
+            assert_near(ours, theirs.detach().cpu().double())
+        forward, backward = fb.explain(passes, compiled, block, x).split("a backward graph")
+        assert "has a residual" in forward and "has a residual" in backward
+
+
+class _Attention(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(32, n) for n in (32, 16, 16))
+        fb.nn.convert(self, **RECIPES["fp8-row"])
+
+    def forward(self, x):
+        x = x.sin()
+        return torch.cat([layer(x) for layer in self.layers], -1)
+
+
+def _kept_codes(model, x):
+    kept = set()
+
+    def keep(tensor):
+        if tensor.dtype == torch.uint8 and tensor.dim() == 2 and tensor.numel() == x.numel():
+            kept.add(tensor.data_ptr())
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        return model(x), kept
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager_decomp_partition"])
+def test_layers_that_share_an_input_quantize_it_once(backend, device):
+    model, x = _Attention().to(device), torch.randn(3, 16, 32, device=device, requires_grad=True)
+    run = torch.compile(model, backend=backend, fullgraph=True) if backend else model
+    assert len(_kept_codes(run, x)[1]) == 1
+
+    def apart(x):
+        return torch.cat([layer(x.sin()) for layer in model.layers], -1)
+
+    assert len(_kept_codes(apart, x)[1]) == 3
+    torch.testing.assert_close(passes(run, model, x), passes(apart, model, x))
+
+
+@slow
+@pytest.mark.parametrize("backend", [None, "aot_eager_decomp_partition"])
+def test_each_layer_counts_the_input_that_they_quantize_once(backend, place):
+    model, x = _Attention().to(place), torch.randn(3, 16, 32, device=place, requires_grad=True)
+    run = torch.compile(model, backend=backend, fullgraph=True) if backend else model
+    with fb.nn.statistics(model) as seen:
+        y, kept = _kept_codes(run, x)
+        y.sum().backward()
+    assert len(kept) == 1
+    with (
+        mock.patch.object(forms, "has_kernel", lambda x: False),
+        fb.nn.statistics(model) as general,
+    ):
+        model(x).sum().backward()
+    assert len(seen.by_quantizer()) == 18
+    for name, numbers in general.by_quantizer().items():
+        if "gradients" not in name:
+            assert seen.by_quantizer()[name] == pytest.approx(numbers, rel=1e-5)
+
+
+def test_shared_forms_are_never_stale_and_go_with_their_input(device):
+    first, second, third = _Attention().to(device).layers
+    leaf = torch.randn(16, 32, device=device, requires_grad=True)
+
+    def check(layer, x):
+        found = layer(x)
+        with torch.no_grad():
+            assert torch.equal(found, layer(x))
+
+    x = leaf * 2
+    check(first, x)
+    check(second, x.add_(1))
+    check(third, x[:8])
+    check(first, x[8:])
+    second.activations = "int8:row"
+    check(second, x[8:])
+    # No version shows these writes.
+    x.data.mul_(3)
+    check(second, x[8:])
+    check(first, leaf)
+    leaf.data.mul_(3)
+    check(third, leaf)
+    assert shared_inputs._latest is not None
+    del x
+    assert shared_inputs._latest is None
+
+
+@slow
+def test_the_benchmark_runs_at_a_tiny_shape():
+    with torch.no_grad():
+        rows = list(bench.rows("cpu", Shape(32, 128, 128, 1, 2, 1), 2, 8, backends=[None]))
+    assert rows.pop(1).work == "16 tokens, fp8 rows, eager, statistics"
+    assert [row.work for row in rows] == [f"16 tokens, {name}, eager" for name in bench.RECIPES]
+    assert all(recipe in bench.RECIPES.values() for recipe in RECIPES.values())
