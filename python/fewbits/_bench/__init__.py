@@ -32,6 +32,7 @@ from . import (
     levels,
     mma_sync,
     models,
+    optimizers,
     portable,
     prologues,
     schemes,
@@ -61,6 +62,7 @@ SUITES = {
             accumulator,
             training,
             adapters,
+            optimizers,
         ),
     )
 }

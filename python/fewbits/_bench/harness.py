@@ -68,6 +68,17 @@ def copy_sides(
     ]
 
 
+def step_side(name: str, step: Callable[[], object], device: str) -> Side:
+    """The wall clock times a step, since a training loop replays no CUDA graph."""
+
+    def call(_: int) -> None:
+        step()
+        if device == "cuda":
+            torch.cuda.synchronize()
+
+    return Side(name, call)
+
+
 def require(is_right: bool, work: str) -> None:
     if not is_right:
         raise WrongResult(f"{work} gave a wrong result, so it was not timed")

@@ -1,4 +1,4 @@
-"""Times a training Linear's forward and backward passes beside torch's, quantization included."""
+"""Times forward and backward passes beside torch's, for one Linear and for Llama blocks."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from .._runtime.timing import Side
 from .._tensor import fake_quantize
 from ..nn import Linear
 from .harness import Result, cold_copies, compare
+from .models import training as blocks
 
 DEVICES = ("cpu", "cuda")
 # The first scheme is for the activations and the weights, and the second for the gradients.
@@ -17,6 +18,8 @@ _FP8, _INT8 = ("e4m3:row", "e5m2:row"), ("int8:row", "int8:row")
 def run(device: str) -> Iterator[Result]:
     side, dtype = (1024, torch.float32) if device == "cpu" else (8192, torch.bfloat16)
     yield from (_row(schemes, side, dtype, device) for schemes in (_FP8, _INT8))
+    if device == "cuda":
+        yield from blocks.rows(device)
 
 
 def _row(schemes: tuple[str, str], side: int, dtype: torch.dtype, device: str) -> Result:
