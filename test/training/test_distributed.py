@@ -179,6 +179,15 @@ def test_one_rank_gathers_packed_and_runs_in_parallel(one_rank, device, backend)
         assert_all_near(found, sharding.parallel_step(None, device, *case))
 
 
+def test_the_weights_that_mamba_reads_are_quantized_under_fsdp(one_rank, device):
+    model = tiny("mamba", state_size=4).to(device)
+    fb.nn.convert(model, "int4:row", "int8:row", gradients="int8:row")
+    twin, tokens = copy.deepcopy(model), TOKENS.to(device)
+    for each in (fully_shard(model, mesh=one_rank), twin):
+        each(tokens, labels=tokens, use_cache=False).loss.backward()
+    assert_all_near(*([sharding.whole(p.grad) for p in m.parameters()] for m in (model, twin)))
+
+
 @pytest.mark.parametrize("name", ["gpt2", "gpt_oss"])
 def test_transposed_weights_and_experts_are_gathered_packed(name, one_rank, device):
     model = tiny(name).to(device)

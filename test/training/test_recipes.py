@@ -1,10 +1,8 @@
 """Converting for training, against float64 products of operands that fake_quantize rounded."""
 
-import collections
 import copy
 import pickle
 import runpy
-import warnings
 from pathlib import Path
 
 import pytest
@@ -287,46 +285,6 @@ def test_layers_that_cannot_train_are_named():
     assert list(summary.gradients) == ["5"]
     causes = "forward", "forward", "tiles", "weight norm", "inference", "attribute 'weights'"
     assert all(cause in why for cause, why in zip(causes, summary.left.values(), strict=True))
-
-
-class Reader(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.called, self.read = nn.Linear(8, 8), nn.Linear(8, 8)
-
-    def forward(self, x):
-        return F.linear(checkpoint(self.called, x, use_reentrant=False), self.read.weight)
-
-
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="compiling silences the warning")
-@pytest.mark.parametrize("way", ["eager", "pickled", "compiled"])
-def test_a_layer_that_its_parent_passes_by_is_reported_once(way):
-    model = nn.Sequential(collections.OrderedDict(blocks=nn.Sequential(Reader(), Reader())))
-    fb.nn.convert(model, **INT8)
-    model, graphs = pickle.loads(pickle.dumps(model)) if way == "pickled" else model, []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
-
-    for block in model.blocks if way == "compiled" else ():
-        block.compile(backend=backend, fullgraph=True)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            model(torch.randn(4, 8, requires_grad=True)).sum().backward()
-    said = [str(each.message) for each in caught if "never called" in str(each.message)]
-    assert len(said) == 2 and all("skip=['blocks.*.read']" in each for each in said)
-    assert len(graphs) == (way == "compiled")
-
-
-def test_a_weight_that_is_simulated_later_needs_no_call():
-    model = Reader()
-    fb.nn.convert(model, **INT8)
-    fb.nn.convert(model, "int8:row", simulate=True)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        model(torch.randn(4, 8)).sum().backward()
 
 
 def test_a_forward_that_hides_its_product_raises():

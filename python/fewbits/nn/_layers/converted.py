@@ -22,6 +22,7 @@ from ...gemm._matmul import LINEAR
 from .._training.layers import TrainingLayer
 from .._training.parallel import on_shards
 from . import inputs, rowwise  # noqa: F401 (rowwise registers itself)
+from .attributes import stored, weight_property
 from .compiled import packed_weight, parts_property
 from .experts import interface, layer as experts
 from .interception import LayerCall
@@ -41,21 +42,9 @@ class ConvertedLayer(nn.Module):
     _policies: dict[str, Policy] = {}  # noqa: RUF012 (it is replaced, and never changed)
     _parts_of_weight = parts_property("weight")
 
-    def _stored(self, attribute: str) -> torch.Tensor | None:
-        """Returns the parameter, or the tensor that pruning or a parametrization has put there."""
-        if attribute in self._parameters:
-            return self._parameters[attribute]
-        if attribute in self.__dict__:
-            return self.__dict__[attribute]
-        if attribute in self._buffers:
-            return self._buffers[attribute]
-        if nn.utils.parametrize.is_parametrized(self, attribute):
-            return getattr(self, attribute)
-        raise AttributeError(attribute)
-
     def _shown(self, attribute: str) -> torch.Tensor | None:
         """Returns the weight with its policy. That is the parameter itself, wherever it can be."""
-        weight, policy = self._stored(attribute), self._policies.get(attribute)
+        weight, policy = stored(self, attribute), self._policies.get(attribute)
         # FSDP needs its own parameter. A sharded weight is rounded only in the layer's forward.
         if weight is None or policy is None or not policy.is_active or is_dtensor(weight):
             return weight
@@ -69,7 +58,7 @@ class ConvertedLayer(nn.Module):
         return stand_in(unwrapped(weight), policy)
 
     def _operand(self, policy: Policy) -> torch.Tensor:
-        weight = self._stored("weight")
+        weight = stored(self, "weight")
         assert weight is not None
         return weight if isinstance(weight, QuantizedTensor) else policy.operand(unwrapped(weight))
 
@@ -316,22 +305,6 @@ def policies_of(layer: nn.Module) -> dict[str, Policy]:
     return layer._policies if isinstance(layer, ConvertedLayer) else {}
 
 
-def _weight_property(attribute: str) -> property:
-    """A property comes before the instance's own attributes, among which pruning puts a weight."""
-
-    @whole_or_eager
-    def get(layer: ConvertedLayer) -> torch.Tensor | None:
-        return layer._shown(attribute)
-
-    def put(layer: ConvertedLayer, value: torch.Tensor) -> None:
-        layer.__dict__[attribute] = value
-
-    def remove(layer: ConvertedLayer) -> None:
-        del layer.__dict__[attribute]
-
-    return property(get, put, remove)
-
-
 def _foreign_forward(base: type[nn.Module]) -> Callable[..., Any]:
     @functools.wraps(base.forward)
     def forward(self: ConvertedLayer, *args: Any, **kwargs: Any) -> Any:
@@ -364,7 +337,9 @@ def _init_as(base: type[nn.Module]) -> Callable[..., None]:
 @functools.cache
 def _converted_class(base: Any, attributes: tuple[str, ...]) -> type[ConvertedLayer]:
     """The class keeps the old one's name and module, by which libraries know their layers."""
-    members: dict[str, Any] = {name: _weight_property(name) for name in attributes}
+    members: dict[str, Any] = {
+        name: weight_property(name, ConvertedLayer._shown) for name in attributes
+    }
     members |= {"_blueprint": (base, attributes), "__module__": base.__module__}
     members["__init__"] = _init_as(base)
     mixin: type[ConvertedLayer] = ConvertedLayer
@@ -397,4 +372,4 @@ def _blank_layer(base: Any, attributes: tuple[str, ...]) -> nn.Module:
 
 
 PackedLinear._blueprint = (nn.Linear, ())
-PackedLinear.weight = _weight_property("weight")  # type: ignore[assignment]
+PackedLinear.weight = weight_property("weight", ConvertedLayer._shown)  # type: ignore[assignment]

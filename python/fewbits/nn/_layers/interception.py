@@ -158,12 +158,16 @@ def _multiply(
     if product.window_axes and side == 1:
         # A tied decoder runs the filter the other way, on what is not the layer's input.
         if product.is_transposed == (policy.kind is Kind.TRANSPOSED_CONVOLUTION):
+            if (y := policy.take_over(func, product, args, kwargs, side)) is not None:
+                return y
             args[0] = policy.input(x, products.window_of(product, args, kwargs), as_codes)
         return policy.formatted(func(*args, **kwargs), x, product.window_axes)
     is_turned = getattr(pair[side], "_is_turned", False)
     if not product.window_axes and policy.sums_over_inputs(
         weight, product.summed_axes[side], is_turned
     ):
+        if (y := policy.take_over(func, product, args, kwargs, side)) is not None:
+            return y
         axis = product.summed_axes[1 - side]
         if x.dim() < 2 or axis in (-1, x.dim() - 1):
             args[input_at] = policy.input(x, None, as_codes)
@@ -198,8 +202,11 @@ def _derived(
         return source
 
     # Unless a weight is simulated, the result is what a product should read already.
-    policies = [policy_of(x) for x in tensors_among(args, kwargs)]
-    is_simulated = any(each is not None and each.simulation is not None for each in policies)
+    found = [policy_of(x) for x in tensors_among(args, kwargs)]
+    policies = [each for each in found if each is not None]
+    is_simulated = any(each.simulation is not None for each in policies)
+    if policies[1:] and (policy := policy.joined(policies)) is None:
+        return _on_operands(func, args, kwargs, None)
 
     def wrapped(inner: object, position: "int | None") -> Returned:
         if not isinstance(inner, torch.Tensor) or not inner.is_floating_point():
@@ -285,7 +292,9 @@ def _on_floats(func: Function, args: Arguments, kwargs: Keywords) -> Returned:
         if first._origin is not None and first._origin.is_copy:
             # A copy that is written is no longer the weight.
             first._policy = None
-        return first if result is args[0] else result
+        # `layer.weight *= mask` assigns what this returns, which must then be the parameter.
+        is_kept = first._policy is None or first._policy.keeps_writes
+        return first if result is args[0] and is_kept else result
     if func is torch.Tensor.detach and type(result) is torch.Tensor and not is_compiling():
         # nn.Parameter takes a subclass only if detaching keeps the class.
         return marked(result.as_subclass(WeightTensor), None)

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,7 +14,7 @@ from ..._quant import narrowing_scale
 from ..._runtime import is_compiling, is_intercepted, unseen_by_modes
 from ..._tensor import QuantizedTensor, fake_quantize, in_order, is_dtensor, structure
 from ...conv._geometry import is_channels_last
-from . import kinds
+from . import kinds, products
 from .inputs import InputQuantizer
 from .products import Window
 
@@ -68,6 +68,9 @@ class Simulation:
 
 class Policy:
     """Holds the settings of one weight of a converted layer. A call only reads them."""
+
+    # This says whether a write in place returns the weight with its policy.
+    keeps_writes = True
 
     def __init__(self, kind: kinds.Kind, weight: torch.Tensor) -> None:
         self.kind = kind
@@ -124,6 +127,21 @@ class Policy:
         elif self.inputs is not None:
             return self.inputs.quantized(x, window, as_codes)
         return x
+
+    def joined(self, policies: Sequence["Policy"]) -> "Policy | None":
+        """Returns the policy of a tensor that is made of several weights, this one first."""
+        return self
+
+    def take_over(
+        self,
+        func: products.Function,
+        product: products.Product,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        side: int,
+    ) -> torch.Tensor | None:
+        """May run a product with the layer's input, in which operand `side` is the weight."""
+        return None
 
     def multiply(
         self,

@@ -5,25 +5,20 @@ and takes over its products with the weight.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from ..._runtime import is_compiling, whole_or_eager, with_side_effects
-from .._training.layers import Conv2d, Linear, Steps, TrainingLayer
-from .._training.precision import GROUPS, MATRICES
-from . import products
+from .._training.layers import Conv2d, Linear, TrainingLayer
+from .._training.precision import GROUPS
 from .converted import follow_class
 from .experts import training as experts
+from .training_weights import OwnProducts
 from .weight_tensor import Arguments, Keywords
 
 _OURS: dict[type, type[TrainingLayer]] = {nn.Linear: Linear, nn.Conv2d: Conv2d}
-_MATMULS = {*products.forms_of("matmul", "__matmul__", "mm")}
-_ADDMMS = {*products.forms_of("addmm")}
 
 
 def make_trainable(
@@ -39,76 +34,6 @@ def make_trainable(
     layer._start_watch(name)
 
 
-class _OwnProducts(TorchFunctionMode):
-    """One call of a layer's old forward.
-
-    That may cast, mask or standardize the weight first, in steps that Dynamo does not all show to a
-    mode. So the weight is known by its shape.
-    """
-
-    def __init__(self, layer: TrainingLayer) -> None:
-        super().__init__()
-        self.layer, self.weight, self.has_multiplied = layer, layer.weight, False
-
-    def __torch_function__(
-        self,
-        func: products.Function,
-        types: Sequence[type],
-        args: Arguments = (),
-        kwargs: Keywords | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        found = products.as_product(func, args, kwargs)
-        y = None if found is None else self._product(func, *found)
-        if y is None:
-            return func(*args, **kwargs)
-        self.has_multiplied = True
-        return y
-
-    def _product(
-        self, func: products.Function, product: products.Product, args: Arguments, kwargs: Keywords
-    ) -> torch.Tensor | None:
-        """Returns None if the call is not the layer's product."""
-        count, layer = len(product.arguments), self.layer
-        x, w = args[count - 2 : count]
-        if not self._is_weight(w) or bool(product.window_axes) == (
-            layer._kind_of_product == MATRICES
-        ):
-            return None
-        bias = args[2] if len(args) > 2 else kwargs.get("bias")
-        if product.window_axes:
-            window = products.window_of(product, args, kwargs)
-            return layer._convolve(x, w, bias, _steps_of(window))
-        if func is F.linear:
-            return layer._linear(x, w, bias)
-        if func in _MATMULS and not kwargs:
-            return layer._linear(x, w.t(), None)
-        if func in _ADDMMS and not kwargs and args[0].shape == w.shape[1:]:
-            return layer._linear(x, w.t(), args[0])
-        return None
-
-    def _is_weight(self, w: object) -> bool:
-        if not isinstance(w, torch.Tensor) or isinstance(w, nn.Parameter):
-            return w is self.weight
-        shape = tuple(self.weight.shape)
-        return tuple(w.shape) == shape or (len(shape) == 2 and tuple(w.shape) == shape[::-1])
-
-
-def _steps_of(window: products.Window) -> Steps:
-    def spread(value: int | Sequence[int]) -> list[int]:
-        values = [value] if isinstance(value, int) else list(value)
-        return values * (len(window.size) // len(values))
-
-    dilation = spread(window.dilation)
-    if window.padding == "same":
-        totals = [gap * (taps - 1) for gap, taps in zip(dilation, window.size, strict=True)]
-    else:
-        totals = [2 * x for x in spread(0 if isinstance(window.padding, str) else window.padding)]
-    sides = [side for total in totals[::-1] for side in (total // 2, total - total // 2)]
-    extra = () if window.output_padding is None else spread(window.output_padding)
-    return Steps(spread(window.stride), sides, dilation, window.groups, extra)
-
-
 @whole_or_eager
 def _call(
     forward: Callable[..., Any], layer: TrainingLayer, args: Arguments, kwargs: Keywords
@@ -116,7 +41,7 @@ def _call(
     # Code that builds a new layer by `type(layer)(...)` gets a float one.
     if not layer._settings:
         return forward(layer, *args, **kwargs)
-    call = _OwnProducts(layer)
+    call = OwnProducts(layer)
     with call:
         y = forward(layer, *args, **kwargs)
     if not call.has_multiplied:

@@ -114,13 +114,20 @@ class TrainingLayer(torch.nn.Module):
         for weight in self._settings:
             self._watch.follow(self._parameters.get(weight))
 
+    def _own_weight(self) -> torch.Tensor:
+        """Passes by the stand-in that other forwards get for `weight`."""
+        weight = self._parameters.get("weight")
+        return self.weight if weight is None else weight
+
     def _note_call(self) -> None:
-        if self._watch is not None:
+        # A call with gradients off says nothing of where the weight's gradient comes from.
+        if self._watch is not None and torch.is_grad_enabled():
             self._watch.note_call()
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        is_new = self._parameters.get(name) is not param
         super().register_parameter(name, param)
-        if self._watch is not None and name in self._settings:
+        if is_new and self._watch is not None and name in self._settings:
             self._watch.follow(param)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -332,7 +339,7 @@ class Linear(TrainingLayer, torch.nn.Linear):  # type: ignore[misc]
         return cls(layer.in_features, layer.out_features, device="meta", **options)._adopt(layer)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self._linear(input, self.weight, self.bias)
+        return self._linear(input, self._own_weight(), self.bias)
 
 
 class Conv2d(TrainingLayer, torch.nn.Conv2d):
@@ -423,7 +430,7 @@ class Conv2d(TrainingLayer, torch.nn.Conv2d):
         steps = Steps(
             self.stride, self._reversed_padding_repeated_twice, self.dilation, self.groups
         )
-        return self._convolve(input, self.weight, self.bias, steps, self.padding_mode)
+        return self._convolve(input, self._own_weight(), self.bias, steps, self.padding_mode)
 
 
 def _require_type(layer: torch.nn.Module, kind: type[torch.nn.Module]) -> None:

@@ -1,4 +1,4 @@
-"""Warns of a training layer that a model passes by, as it does by multiplying `layer.weight`."""
+"""Warns of a training layer that a model passes by, as when it hands the weight to a kernel."""
 
 import re
 import warnings
@@ -44,9 +44,9 @@ class Watch:
         self.close()
         if not was_called:
             warnings.warn(
-                f"the weight of {self.name!r} got a gradient, but that layer was never called. "
-                "Code that reads the weight multiplies in floats, whatever convert reported: call "
-                f"the layer, or convert with skip=[{self.name!r}]",
+                f"the weight of {self.name!r} got a gradient that none of its layer's products "
+                "made, so it trains in floats, whatever convert reported: call the layer, or "
+                f"convert with skip=[{self.name!r}]",
                 stacklevel=2,
             )
 

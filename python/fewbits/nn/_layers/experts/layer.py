@@ -11,6 +11,7 @@ from torch import nn
 from ...._runtime import is_compiling, needs_dispatcher
 from ...._tensor import QuantizedTensor, is_dtensor
 from .. import inputs
+from ..attributes import stored
 from ..compiled import packed_weight, parts_property
 from ..policy import Policy
 from ..weight_tensor import unwrapped
@@ -131,8 +132,8 @@ def parts_of(layer: Any, up: Stage, down: Stage) -> Parts:
 
 def _stage(layer: Any, name: str) -> Stage | None:
     """Returns None for a sharded weight, whose product only torch can split."""
-    weight = packed_weight(layer, name) if is_compiling() else None
-    policy, weight = layer._policies.get(name), layer._stored(name) if weight is None else weight
+    weight: Any = packed_weight(layer, name) if is_compiling() else None
+    policy, weight = layer._policies.get(name), stored(layer, name) if weight is None else weight
     bias = getattr(layer, f"{name}_bias") if layer.has_bias else None
     is_packed = type(weight) is QuantizedTensor
     if not is_packed:
