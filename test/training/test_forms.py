@@ -263,6 +263,11 @@ def test_shared_forms_are_never_stale_and_go_with_their_input(device):
     check(first, leaf)
     leaf.data.mul_(3)
     check(third, leaf)
+    # A frozen float layer keeps no input, so torch allows such a write after it.
+    check(first.requires_grad_(False), x)
+    x.data.mul_(3)
+    check(third.requires_grad_(False), x)
+    check(second, x)
     assert shared_inputs._latest is not None
     del x
     assert shared_inputs._latest is None

@@ -1,7 +1,8 @@
 """Lets layers that are called in turn on one input, such as q, k and v, share its quantized forms.
 
-Only an intermediate result of autograd is shared. Autograd already counts on its version to show
-each write, and it lasts for one forward pass. A compiler merges the equal calls by itself.
+Only an intermediate result that a float layer would have saved for its weight's gradient is shared.
+Autograd already counts on its version to show each write, and it lasts for one forward pass. A
+compiler merges the equal calls by itself.
 """
 
 import weakref
@@ -48,6 +49,8 @@ def shared_forms(
     if not (entry and entry.source() is source and entry.key == key) or id(weight) in entry.readers:
         # The old forms go first, so that their memory can serve the new ones.
         entry = _latest = None
+        if not weight.requires_grad:
+            return make()
         entry = _latest = _Entry(weakref.ref(source, _forget), key, make(), set())
     entry.readers.add(id(weight))
     return entry.forms
