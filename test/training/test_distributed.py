@@ -200,6 +200,18 @@ def test_transposed_weights_and_experts_are_gathered_packed(name, one_rank, devi
     assert_all_near(*([sharding.whole(p.grad) for p in m.parameters()] for m in (model, twin)))
 
 
+@pytest.mark.parametrize("scheme", ["mxfp4", "e4m3:tensor"])
+def test_statistics_count_a_weight_that_is_gathered_packed(scheme, one_rank, device):
+    model, found = sharding.uneven_network(device, scheme), []
+    twin, x = copy.deepcopy(model), torch.ones(2, 48, device=device, requires_grad=True)
+    fb.distributed.gather_packed(fully_shard(model, mesh=one_rank))
+    for each in (model, twin):
+        with fb.nn.statistics(each) as seen:
+            each(x).sum().backward()
+        found.append(seen.scalars())
+    assert "1/weights/snr" in found[0] and found[0] == pytest.approx(found[1], rel=1e-5)
+
+
 def test_a_gathered_weight_is_never_stale_and_never_taken_for_floats(one_rank, device):
     model, x = sharding.uneven_network(device, "int8:row"), torch.ones(2, 48, device=device)
     with pytest.raises(ValueError, match="call fully_shard first"):

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from .._formats import Scheme
 from .._quant import PROPAGATE, round_up
 from .._tensor import QuantizedTensor, sharded
+from .._tensor.counting import counted
 from .._tensor.quantize import quantize
 from ..nn._conversion.convert import check_model
 from ..nn._conversion.patterns import Patterns, Rules
@@ -195,15 +196,18 @@ class _Shard(NamedTuple):
         # An empty shard may have lost its other axes.
         floats = self.floats.detach().to(policy.param_dtype).reshape(-1, *outline.shape[1:])
         messages: list[Tensor] = []
-        for packing in outline.packings(rows):
+        meter = self.param._settings.meter
+        for form, packing in enumerate(outline.packings(rows)):
             # A plain cast may be stored with a scale, which only shows NaN.
             scheme = role.scheme if role.scheme.block is None else packing.scheme
             options: Any = {"rounding": role.rounding, "overflow": role.overflow}
             if mesh.size() > 1 and sharded.spans_rows(packing.scheme, outline.shape):
                 group = mesh.get_group()
                 options |= sharded.shared_scales(quantize, floats, group, scheme, role.overflow)
-            streams = streams_of(quantize(floats, scheme, **options))
-            messages += map(_padded, streams, stream_sizes(packing))
+            q = quantize(floats, scheme, **options)
+            if meter is not None:
+                counted(floats, q, meter, 2 * WEIGHTS + form, role.rounding)
+            messages += map(_padded, streams_of(q), stream_sizes(packing))
         if mesh.size() > 1:
             return messages, []
         # With one rank, FSDP copies only the first message.
