@@ -372,6 +372,12 @@ def test_nested_rows(layout):
         Gemm(F32, F32)(nested, torch.ones(32, 2))
 
 
+@pytest.mark.parametrize(("given", "error"), [((F32, BF16), TypeError), ("e4m3:rwo", ValueError)])
+def test_a_plan_names_the_operand_whose_type_is_wrong(given, error):
+    with pytest.raises(error, match="Gemm: d: "):
+        Gemm(F32, F32, d=given)
+
+
 def test_the_holes_of_a_nested_tensor_are_not_read():
     padded, w = random(F32, (2, 6, 32), "cpu"), random(ROW, (8, 32), "cpu")
     padded[0, 3:] = torch.nan

@@ -30,7 +30,10 @@ def type_of(given: SchemeLike, name: str) -> dtype | Scheme:
     is_label = isinstance(getattr(given, "dtype", given), dtype)
     if is_label or (isinstance(given, torch.dtype) and given in TORCH_DTYPES.values()):
         return as_dtype(given, name)
-    scheme = parse(given)
+    try:
+        scheme = parse(given)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name}: {error}") from None
     return _PLAIN_SCHEMES.get(str(scheme), scheme)
 
 
