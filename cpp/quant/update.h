@@ -47,8 +47,9 @@ struct UpdateNumbers {
 // `least` is the least positive element. The quotient by the scale must not fall just short of it.
 FB_INLINE float floor_under(float least, float scale) { return least * scale * (1 + 0x1p-20f); }
 
-FB_INLINE float raised_to(float floor, float x) {
-  return x == 0 ? x : Lanes<float>::at_least(x, floor);
+template <class F>
+FB_INLINE F raised_to(F floor, F x) {
+  return x == 0 ? x : Lanes<F>::at_least(x, floor);
 }
 
 }  // namespace fewbits::quant

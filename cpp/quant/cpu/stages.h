@@ -100,6 +100,8 @@ struct Stages {
                              float safe, float* scales);
   // Repeats each value `length` times, but the first only `head` times.
   void (*repeat)(const float* values, int head, int length, int count, float* buffer);
+  // Applies raised_to to exactly `count` values.
+  void (*raise)(float floor, int count, float* values);
 
   void (*round)(const Codec&, const Factors&, Values x, int count, Values y, uint8_t* clamped);
   void (*encode)(const Codec&, const Factors&, Values x, int count, Codes codes);

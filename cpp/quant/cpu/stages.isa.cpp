@@ -8,6 +8,7 @@
 #include "quant/cpu/moves.h"
 #include "quant/cpu/scales.h"
 #include "quant/cpu/thresholds.h"
+#include "quant/update.h"
 
 namespace fewbits::quant::cpu::FEWBITS_ISA {
 namespace {
@@ -232,11 +233,19 @@ void decode_elements(const Codec& element, const Factors& shared, Codes from, in
   });
 }
 
+void raise_values(float floor, int count, float* values) {
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    store(values + i, raised_to(splat<Floats>(floor), load<Floats>(values + i)));
+  }
+  for (; i < count; ++i) values[i] = raised_to(floor, values[i]);
+}
+
 }  // namespace
 
-extern const Stages kStages{kStreams,        widen_floats,         narrow_floats,  pack_codes,
-                            unpack_codes,    draw_first_bits,      measure_runs,   choose_scales,
-                            scale_values,    repeat_values,        round_elements, encode_elements,
-                            decode_elements, quantize_microscaled, fence_stores};
+extern const Stages kStages{kStreams,        widen_floats,    narrow_floats,        pack_codes,
+                            unpack_codes,    draw_first_bits, measure_runs,         choose_scales,
+                            scale_values,    repeat_values,   raise_values,         round_elements,
+                            encode_elements, decode_elements, quantize_microscaled, fence_stores};
 
 }  // namespace fewbits::quant::cpu::FEWBITS_ISA

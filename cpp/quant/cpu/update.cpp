@@ -1,6 +1,7 @@
 // Shares an update out among threads. A task decodes some thousands of elements of one entry,
 // evaluates the expression on them, and rounds the results while they are still in cache.
 #include "quant/cpu/pool.h"
+#include "quant/cpu/prefetch.h"
 #include "quant/cpu/segments.h"
 #include "quant/update_backends.h"
 
@@ -9,6 +10,8 @@ namespace {
 
 // A few strips fit in L1 together, and a task's values in L2.
 constexpr int64_t kStrip = 512, kTask = 8 * 1024;
+// A thread takes this many tasks in a row, so that it can fetch the next one's memory.
+constexpr int64_t kTasksInTurn = 8;
 
 struct Task {
   const UpdateEntry* entry;
@@ -62,7 +65,7 @@ class Updater {
   void run(const Task& task) {
     if (task.entry != entry_) start(*task.entry);
     for (size_t i = 0; i < update_.arguments.size(); ++i) read(i, task);
-    evaluate(task.end - task.first);
+    evaluate(task);
     for (size_t i = 0; i < update_.results.size(); ++i) write(i, task);
     stages_.fence();
   }
@@ -98,15 +101,28 @@ class Updater {
     worker_.convert(Operation::kDequantize, *form.recipe, task.first, task.end, false);
   }
 
+  // Unless it is inlined, GCC drops a function that only prefetches.
+  FB_INLINE void prefetch_strip(int index, int64_t first) const {
+    const UpdateForm& form = update_.arguments[index];
+    const int bits = form.is_packed ? form.bits() : 8 * bytes_of(form.type);
+    for (int64_t bit = first * bits; bit < (first + kStrip) * bits; bit += 512) {
+      prefetch_past(entry_->arguments[index].data, bit / 8);
+    }
+  }
+
   // The results take the places of the first arguments.
-  void evaluate(int64_t count) {
+  void evaluate(const Task& task) {
+    const int64_t count = task.end - task.first;
     const int tensors = update_.arguments.size();
     float* strips[UpdateEntry::kMostArguments + expression::kMostInstructions];
     for (int i = 0; i < update_.coefficients->result_count; ++i) {
       strips[tensors + i] = &coefficients_[i * kStrip];
     }
     for (int64_t start = 0; start < count; start += kStrip) {
-      for (int i = 0; i < tensors; ++i) strips[i] = values_[i] + start;
+      for (int i = 0; i < tensors; ++i) {
+        strips[i] = values_[i] + start;
+        prefetch_strip(i, task.end + start);
+      }
       interpret_(*update_.program, strips, strips, std::min(kStrip, count - start),
                  scratch_.data());
     }
@@ -148,8 +164,7 @@ class Updater {
       float* x = values + segment.offset;
       for (int64_t block = segment.first_block; segment.count > 0; ++block) {
         const int count = std::min(segment.length, segment.count);
-        const float floor = floor_under(form.least, form.run ? scale_of(block) : 1);
-        for (int i = 0; i < count; ++i) x[i] = raised_to(floor, x[i]);
+        stages_.raise(floor_under(form.least, form.run ? scale_of(block) : 1), count, x);
         x += count, segment.count -= count;
       }
     });
@@ -176,9 +191,13 @@ void run(const Update& update, const std::vector<UpdateEntry>& entries,
   std::vector<Task> tasks;
   for (const UpdateEntry& entry : entries) add_tasks(entry, update.width(), tasks);
   std::vector<std::unique_ptr<Updater>> updaters(std::max(threads, 1));
-  runtime::parallel_for(updaters.size(), tasks.size(), [&](int64_t index, int thread) {
+  const int64_t count = tasks.size();
+  const int64_t turn = std::clamp<int64_t>(count / (4 * updaters.size()), 1, kTasksInTurn);
+  runtime::parallel_for(updaters.size(), ceil_div(count, turn), [&](int64_t index, int thread) {
     if (!updaters[thread]) updaters[thread] = std::make_unique<Updater>(update, numbers);
-    updaters[thread]->run(tasks[index]);
+    for (int64_t i = index * turn; i < std::min(count, (index + 1) * turn); ++i) {
+      updaters[thread]->run(tasks[i]);
+    }
   });
 }
 
