@@ -216,6 +216,7 @@ void bind_quant(py::module_& parent) {
   bind_prologue(module);
   bind_activations(module);
   bind_update(module);
+  bind_tally(module);
 }
 
 }  // namespace fewbits::bindings

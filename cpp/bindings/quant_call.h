@@ -150,6 +150,7 @@ void bind_activations(py::module_& module);
 void bind_forms(py::module_& module);
 void bind_levels(py::module_& module);
 void bind_prologue(py::module_& module);
+void bind_tally(py::module_& module);
 void bind_update(py::module_& module);
 
 }  // namespace fewbits::bindings

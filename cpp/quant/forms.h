@@ -4,6 +4,7 @@
 
 #include "quant/operands.h"
 #include "quant/rotation.h"
+#include "quant/tally.h"
 
 namespace fewbits::quant {
 
@@ -14,9 +15,6 @@ inline constexpr int kFormTile = 128;
 
 // A line is a row of the form, and so a row or a column of the matrix.
 enum class FormBlock : int32_t { kRun, kSquare, kLine, kTensor };
-
-// A call adds to these entries of a tally. The signal and the noise are sums of squares.
-enum Tally : int32_t { kClipped, kFlushed, kSignal, kNoise, kCounted, kTallyLength };
 
 struct Form {
   // These are the operands of quantizing the matrix or a dense copy of its transpose.

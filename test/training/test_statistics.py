@@ -87,6 +87,22 @@ def test_any_scheme_is_counted_from_its_codes(scheme, device):
     assert seen.by_quantizer() == {"0/forward": expected(x, scheme)}
 
 
+@pytest.mark.parametrize(
+    "scheme", ["mxfp8", "e2m1:16x16:e4m3:global", "int3:24", "uint4:row:zp", "int8:axis1", "e5m2"]
+)
+def test_odd_sizes_narrow_types_and_any_strides_are_counted(scheme, backends):
+    wide = 3e-22 * torch.randn(263, 301) * torch.randn(263, 1).exp()
+    for x in (wide, (wide * 1e25).t().bfloat16(), (wide * 1e21).half()[:5, ::3]):
+        wanted = expected(x, scheme)
+        for device in backends():
+            model = nn.Sequential(fb.nn.Quantizer(lambda x: fb.quantize(x, scheme)))
+            layer = fb.nn.Linear(x.shape[1], 1, device=device, activations=scheme, simulate=True)
+            with fb.nn.statistics(model.append(layer.to(x.dtype))) as seen, torch.no_grad():
+                for each in model:
+                    each(x.to(device))
+            assert seen.by_quantizer() == {"0/forward": wanted, "1/activations": wanted}
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_quantizer_counts_in_both_directions(backend, device):
     model = nn.Sequential(

@@ -162,27 +162,41 @@ void Worker::move_codes(Operation operation, int bits, int64_t first, int count)
   }
 }
 
+bool Worker::has_codes_in_place(int bits, int count) const {
+  return count % kPadding == 0 && (bits == 4 || bits == 8) &&
+         operands_.blocking.row_length == operands_.blocking.elements();
+}
+
+Codes Worker::codes_at(int bits, int64_t first, int count) {
+  if (!has_codes_in_place(bits, count)) return {codes_, 32};
+  return {operands_.codes + first * bits / 8, bits, outgrows_caches()};
+}
+
+Codes Worker::read_codes(int bits, int64_t first, int count) {
+  if (!has_codes_in_place(bits, count)) move_codes(Operation::kDequantize, bits, first, count);
+  return codes_at(bits, first, count);
+}
+
+// Returns the length of the chunk that starts there.
+int Worker::chunk_at(int64_t first, int64_t end) const {
+  const int64_t stop = first + kChunk;
+  return int((stop >= end ? end : byte_boundary_before(operands_.blocking, stop)) - first);
+}
+
 void Worker::convert_floats(Operation operation, const Codec& element, const Factors& factors,
                             int64_t first, int count) {
   const bool is_whole = count % kPadding == 0;
-  const bool codes_in_place = is_whole && (element.bits == 4 || element.bits == 8) &&
-                              operands_.blocking.row_length == operands_.blocking.elements();
-  const auto codes = [&] {
-    return codes_in_place
-               ? Codes{operands_.codes + first * element.bits / 8, element.bits, outgrows_caches()}
-               : Codes{codes_, 32};
-  };
   if (operation == Operation::kQuantize) {
-    stages_.encode(element, factors, input_values(first, count), count, codes());
-    if (!codes_in_place) move_codes(operation, element.bits, first, count);
+    stages_.encode(element, factors, input_values(first, count), count,
+                   codes_at(element.bits, first, count));
+    if (!has_codes_in_place(element.bits, count)) move_codes(operation, element.bits, first, count);
     return;
   }
   const Values output = values_from(operands_.output_type, operands_.output, first);
   const bool is_direct = is_whole && output.type != FloatType::kFloat64;
   const Values y = is_direct ? output : Values{values_, FloatType::kFloat32};
   if (operation == Operation::kDequantize) {
-    if (!codes_in_place) move_codes(operation, element.bits, first, count);
-    stages_.decode(element, factors, codes(), count, y);
+    stages_.decode(element, factors, read_codes(element.bits, first, count), count, y);
   } else {
     uint8_t* const spare = reinterpret_cast<uint8_t*>(codes_.entries);
     uint8_t* const mask = !operands_.mask ? nullptr : is_whole ? operands_.mask + first : spare;
@@ -240,10 +254,8 @@ void Worker::convert(Operation operation, const Recipe& recipe, int64_t first, i
   const bool reads_doubles =
       operation != Operation::kDequantize && operands_.input_type == FloatType::kFloat64;
   const int64_t start = first, apart = (end - start) / stages_.streams;
-  while (first < end) {
-    int64_t stop = first + kChunk;
-    stop = stop >= end ? end : byte_boundary_before(operands_.blocking, stop);
-    const int count = int(stop - first);
+  for (int count; first < end; first += count) {
+    count = chunk_at(first, end);
     Factors factors = load_factors(operation, recipe, first, count);
     factors.lookahead = {kChunk / 4, 0};
     if (fetches_next) factors.lookahead = {end - first + (first - start) / stages_.streams, apart};
@@ -252,7 +264,28 @@ void Worker::convert(Operation operation, const Recipe& recipe, int64_t first, i
     } else {
       convert_floats(operation, element, factors, first, count);
     }
-    first = stop;
+  }
+}
+
+void Worker::tally_codes(const Recipe& recipe, Range<float> unclipped, int64_t first, int64_t end,
+                         Sums& sums) {
+  const Codec& element = recipe.element->codec;
+  for (int count; first < end; first += count) {
+    count = chunk_at(first, end);
+    const Factors factors = load_factors(Operation::kDequantize, recipe, first, count);
+    stages_.decode(element, factors, read_codes(element.bits, first, count), count,
+                   {rounded_, FloatType::kFloat32});
+    FB_ACTIVE_ISA(kTallyChunk)(factors, unclipped, input_values(first, count), rounded_, count,
+                               sums);
+  }
+}
+
+void Worker::tally_values(Values y, int64_t first, int64_t end, Sums& sums) {
+  const Range<float> all{-infinity<float>(), infinity<float>()};
+  for (int count; first < end; first += count) {
+    count = chunk_at(first, end);
+    stages_.widen(y.type, values_from(y.type, y.data, first).data, count, rounded_);
+    FB_ACTIVE_ISA(kTallyChunk)({}, all, input_values(first, count), rounded_, count, sums);
   }
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "quant/cpu/stages.h"
+#include "quant/cpu/tally.h"
 #include "quant/recipe.h"
 
 namespace fewbits::quant::cpu {
@@ -32,6 +33,11 @@ class Worker {
   // that count. They have kMicroBlock elements each.
   int quantize_at_once(const Recipe& recipe, int64_t first_block, int64_t end_block);
 
+  // These compare the input's elements [first, end) with what they were rounded to.
+  void tally_codes(const Recipe& recipe, Range<float> unclipped, int64_t first, int64_t end,
+                   Sums& sums);
+  void tally_values(Values y, int64_t first, int64_t end, Sums& sums);
+
  private:
   template <class Entry>
   struct alignas(64) Buffer {
@@ -44,12 +50,16 @@ class Worker {
   Factors load_factors(Operation operation, const Recipe& recipe, int64_t first, int count);
   void store_zeros(const Codec& element, int64_t first_block, int count);
   void move_codes(Operation operation, int bits, int64_t first, int count);
+  bool has_codes_in_place(int bits, int count) const;
+  Codes codes_at(int bits, int64_t first, int count);
+  Codes read_codes(int bits, int64_t first, int count);
+  int chunk_at(int64_t first, int64_t end) const;
   void convert_floats(Operation, const Codec&, const Factors&, int64_t first, int count);
   void convert_doubles(Operation, const Codec&, const Factors&, int64_t first, int count);
 
   const Operands& operands_;
   const Stages& stages_;
-  Buffer<float> values_, scales_, zeros_, first_bits_, per_block_;
+  Buffer<float> values_, rounded_, scales_, zeros_, first_bits_, per_block_;
   Buffer<int32_t> codes_;
 };
 

@@ -44,6 +44,8 @@ __all__: list[str] = [
     "pool",
     "quantize",
     "rotate",
+    "tally_codes",
+    "tally_values",
 ]
 
 class Kind(enum.Enum):
@@ -310,6 +312,16 @@ def rotate(
     out: typing.Any,
     recording: fewbits._native.runtime.Stream | None,
 ) -> None: ...
+def tally_codes(
+    recipe: Recipe,
+    blocking: Blocking,
+    x: typing.Any,
+    buffers: typing.Any,
+    unclipped: tuple[
+        typing.SupportsFloat | typing.SupportsIndex, typing.SupportsFloat | typing.SupportsIndex
+    ],
+) -> typing.Annotated[list[float], "FixedSize(5)"]: ...
+def tally_values(x: typing.Any, y: typing.Any) -> typing.Annotated[list[float], "FixedSize(5)"]: ...
 
 FORM_SPAN: int = 16
 FORM_TILE: int = 128

@@ -1,7 +1,8 @@
-"""Counts what a quantizer has clipped and flushed to zero, and its error, with torch's operators.
+"""Counts what a quantizer has clipped and flushed to zero, and its error.
 
-A tally is a float64 vector on the data's device, to which each call adds. The kernel for a training
-layer's forms adds to it by itself. A count that cannot be known becomes NaN.
+A tally is a float64 vector on the data's device, to which each call adds. On a GPU, the kernel for
+a training layer's forms adds to it by itself. The CPU has a pass for that, and torch's operators
+take the rest. A count that cannot be known becomes NaN.
 """
 
 import functools
@@ -11,15 +12,18 @@ from collections.abc import Callable
 import torch
 
 from .._formats import Format, Scheme
+from .._native import quant
 from . import eager
 from .blocks import spread
-from .packing import Buffers, Packing
+from .memory import is_readable
+from .packing import Buffers, Packing, memory_order
 from .portable import factors_of
-from .recipe import Given, recipe_of
+from .recipe import Given, as_stored, recipe_of
 
 Tensor = torch.Tensor
 # These are in the order of quant::Tally.
 TALLY_FIELDS = ("clipped", "flushed", "signal", "noise", "elements")
+_CLIPPED, _FLUSHED = range(2)
 
 # A meter is a number in a CPU tensor, so that compiled code takes it as an input and layers can
 # share that code. Each open one has a function here, which gives its tallies on a device.
@@ -55,20 +59,34 @@ def unclipped(element: Format, rounding: str | None) -> tuple[float, float]:
     return ends[0], ends[1]
 
 
+def _suits_cpu_pass(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype != torch.float64 and is_readable(x)
+
+
+def _sums_of_values(x: Tensor, y: Tensor) -> Tensor:
+    """Returns a tally in which nothing was clipped."""
+    order = memory_order(y)
+    if x.numel() and _suits_cpu_pass(x) and _suits_cpu_pass(y):
+        dense = (each.permute(order).contiguous() for each in (x, y))
+        return torch.tensor(quant.tally_values(*dense), dtype=torch.float64, device=x.device)
+    wide = torch.promote_types(torch.promote_types(x.dtype, y.dtype), torch.float32)
+    flushed = ((y == 0) & (x != 0)).count_nonzero()
+    signal = torch.linalg.vector_norm(x, dtype=torch.float64).square()
+    noise = torch.linalg.vector_norm(y.to(wide) - x, dtype=torch.float64).square()
+    return torch.stack(
+        [signal.new_zeros(()), flushed, signal, noise, signal.new_full((), x.numel())]
+    )
+
+
 def count_values(
     tally: Tensor, x: Tensor, y: Tensor, clipped: Tensor | None, is_rotated: bool = False
 ) -> None:
     """Adds the rounding of x to y. `clipped` is a mask, and a rotation hides y's zeros."""
-    wide = torch.promote_types(torch.promote_types(x.dtype, y.dtype), torch.float32)
-    unknown = tally.new_full((), math.nan)
-    found = (
-        unknown if clipped is None else clipped.count_nonzero(),
-        unknown if is_rotated else ((y == 0) & (x != 0)).count_nonzero(),
-        torch.linalg.vector_norm(x, dtype=torch.float64).square(),
-        torch.linalg.vector_norm(y.to(wide) - x, dtype=torch.float64).square(),
-        tally.new_full((), x.numel()),
-    )
-    tally += torch.stack(found)
+    sums = _sums_of_values(x, y)
+    sums[_CLIPPED].add_(math.nan if clipped is None else clipped.count_nonzero())
+    if is_rotated:
+        sums[_FLUSHED].fill_(math.nan)
+    tally += sums
 
 
 def count_codes(
@@ -77,10 +95,16 @@ def count_codes(
     """Adds the quantizing of x to these buffers."""
     if not x.numel():
         return
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
     if (axis := packing.rotated_axis) is not None:
         x = eager.rotated(x.float(), packing.scheme, axis, torch.float32)
-    packing, quotients = packing.unrotated, x
+    packing, (lowest, highest) = packing.unrotated, unclipped(packing.scheme.element, rounding)
+    recipe = recipe_of(as_stored(packing.scheme))
+    if _suits_cpu_pass(x) and packing.scheme._is_simple and not recipe.element.needs_double:
+        dense = x.permute(packing.order).contiguous()
+        sums = quant.tally_codes(recipe.native, packing.blocking, dense, buffers, (lowest, highest))
+        tally += tally.new_tensor(sums)
+        return
+    x = quotients = x.to(torch.promote_types(x.dtype, torch.float32))
     if packing.scheme.block is not None:
         axes = tuple(zip(packing.shape, packing.block_shape, strict=True))
         scale, bias, zero = (
@@ -90,6 +114,5 @@ def count_codes(
         assert scale is not None
         quotients = (x if bias is None else x - bias) / scale.where(scale != 0, math.inf)
         quotients = quotients if zero is None else quotients + zero
-    lowest, highest = unclipped(packing.scheme.element, rounding)
     clipped = (quotients < lowest) | (quotients > highest)
     count_values(tally, x, eager.dequantize(packing, buffers, x.dtype), clipped)
