@@ -155,6 +155,32 @@ def test_experts_are_counted_by_weight(gradients, device):
     assert "model.layers.0.mlp.experts.gate_up_proj/activations" in numbers
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_zeros_that_pad_each_experts_rows_are_not_counted(backend, device):
+    experts = tiny("mixtral").model.layers[0].mlp.experts.to(device)
+    fb.nn.convert(experts, "e2m1:32", "e2m1:32", gradients="e2m1:32")
+    run = torch.compile(experts, backend=backend, fullgraph=True) if backend else experts
+    for tokens in (13, 21):
+        x = torch.randn(tokens, experts.gate_up_proj.shape[2], device=device, requires_grad=True)
+        chosen = torch.rand(tokens, len(experts.gate_up_proj), device=device).topk(2)
+        with fb.nn.statistics(experts) as seen:
+            run(x, chosen.indices, chosen.values).sum().backward()
+        numbers = seen.by_quantizer()
+        assert numbers["gate_up_proj/activations"] == expected(x.repeat(2, 1), "e2m1:32")
+        assert numbers["gate_up_proj/weights"] == expected(experts.gate_up_proj, "e2m1:32")
+        for name in ("gate_up_proj/activations.T", "down_proj/gradients", "down_proj/gradients.T"):
+            assert numbers[name]["elements"] == 2 * x.numel()
+
+
+def test_a_plot_tells_a_perfect_step_from_one_with_nan():
+    model = nn.Sequential(fb.nn.Quantizer("e2m1"), fb.nn.Quantizer("e2m1"))
+    with fb.nn.statistics(model) as seen:
+        for value in (1.0, math.nan, 1.1):
+            model[value == 1.1](torch.full((4,), value))
+            seen.step()
+    assert seen.plot().axes[0].images[1].get_array().tolist() == [[1, 0, None], [None] * 3]
+
+
 def test_steps_end_with_the_optimizer_and_are_logged_and_plotted():
     model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32))
     fb.nn.convert(model, **MX)

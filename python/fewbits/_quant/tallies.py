@@ -23,7 +23,7 @@ from .recipe import Given, as_stored, recipe_of
 Tensor = torch.Tensor
 # These are in the order of quant::Tally.
 TALLY_FIELDS = ("clipped", "flushed", "signal", "noise", "elements")
-_CLIPPED, _FLUSHED = range(2)
+_CLIPPED, _FLUSHED, _ELEMENTS = map(TALLY_FIELDS.index, ("clipped", "flushed", "elements"))
 
 # A meter is a number in a CPU tensor, so that compiled code takes it as an input and layers can
 # share that code. Each open one has a function here, which gives its tallies on a device.
@@ -32,8 +32,24 @@ open_meters: dict[int, Callable[[torch.device], Tensor]] = {}
 
 def tallies_of(meter: Tensor | None, device: torch.device) -> Tensor | None:
     """Returns a row for each of the meter's slots, or None if it is closed or there is none."""
-    find = None if meter is None else open_meters.get(int(meter))
+    find = None if meter is None else open_meters.get(meter.tolist()[0])
     return None if find is None else find(device)
+
+
+def with_padding(meter: Tensor, rows: int, padded_rows: int) -> Tensor:
+    """Returns the meter for operands in which only `rows` of `padded_rows` are data."""
+    return torch.cat([meter, meter.new_full((1,), rows), meter.new_full((1,), padded_rows)])
+
+
+def without_padding(meter: Tensor) -> Tensor:
+    return meter[:1]
+
+
+def drop_padding(tally: Tensor, meter: Tensor, elements: int) -> None:
+    """Takes the padding out of the count of an operand's elements. Zeros add to nothing else."""
+    if elements and len(meter) > 1:
+        _, rows, padded_rows = meter.tolist()
+        tally[_ELEMENTS].sub_(elements // padded_rows * (padded_rows - rows))
 
 
 def new_tallies(slots: int, device: torch.device) -> Tensor:

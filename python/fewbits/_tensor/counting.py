@@ -16,7 +16,7 @@ from .._quant import (
     result_dtype,
 )
 from .._quant.custom_ops import define_named
-from .._quant.tallies import count_codes, count_values, tallies_of
+from .._quant.tallies import count_codes, count_values, drop_padding, tallies_of
 from .._runtime import define_composite, is_compiling, is_intercepted
 from .arguments import checked_call
 from .gradients import straight_through
@@ -43,6 +43,7 @@ def _add(call: _Count) -> None:
     if call.x.is_meta or (tallies := tallies_of(call.meter, call.x.device)) is None:
         return
     tally = tallies[call.slot]
+    drop_padding(tally, call.meter, call.x.numel())
     if call.scheme is None:
         return count_values(tally, call.x, call.result[0], call.clipped, call.is_rotated)
     has_floats = any(map(is_float, call.result))

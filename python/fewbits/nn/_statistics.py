@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -22,7 +23,9 @@ from ._training.precision import ROLES
 from ._training.quantizer import Quantizer
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.image import AxesImage
 
 # These name the slots of each kind of meter.
 _OF_TRAINING = tuple(f"{role}{form}" for role in ROLES for form in ("", ".T"))
@@ -191,11 +194,8 @@ class Statistics:
         figure = Figure(figsize=size, layout="constrained")
         panels = figure.subplots(1, len(operands), sharey=True, squeeze=False)[0]
         for operand, panel in zip(operands, panels, strict=True):
-            values = [
-                [step.get((layer, operand), {}).get(metric, math.nan) for step in steps]
-                for layer in layers
-            ]
-            image = panel.imshow(values, aspect="auto", interpolation="nearest")
+            found = [[step.get((layer, operand), {}) for step in steps] for layer in layers]
+            image = _draw(panel, [[each.get(metric) for each in row] for row in found])
             figure.colorbar(image, ax=panel, location="bottom", label=_LABELS[metric])
             panel.set(title=operand, xlabel="step")
             panel.locator_params("x", integer=True, min_n_ticks=1)
@@ -213,6 +213,18 @@ class Statistics:
         return "\n".join(
             "  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows
         )
+
+
+def _draw(panel: "Axes", rows: list[list[float | None]]) -> "AxesImage":
+    """Leaves a quantizer that has not run blank. NaN is red, and an infinite SNR is pale green."""
+    from matplotlib.colors import ListedColormap
+
+    values, options = np.array(rows, dtype=float), {"aspect": "auto", "interpolation": "nearest"}
+    image = panel.imshow(values, **options)  # type: ignore[arg-type]
+    has_run = np.array([[each is not None for each in row] for row in rows])
+    special = np.ma.masked_where(np.isfinite(values) | ~has_run, values == math.inf)
+    panel.imshow(special, ListedColormap(["red", "palegreen"]), vmin=0, vmax=1, **options)  # type: ignore[arg-type]
+    return image
 
 
 def _joined(*parts: str) -> str:

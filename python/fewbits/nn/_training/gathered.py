@@ -14,6 +14,10 @@ from ..._quant import Packing, packing_of
 from ..._tensor import QuantizedTensor
 
 aten = torch.ops.aten
+SETTINGS_CHANGED = (
+    "a layer's settings changed after its weight was gathered packed: change them between steps, "
+    "and then call reshard() on the FSDP modules"
+)
 _GLOBAL_SCALE_BYTES = 4
 _VIEWS = (
     *(aten.detach.default, aten.alias.default, aten.view.default, aten.as_strided.default),
@@ -101,10 +105,7 @@ class GatheredWeight(Tensor):
         first = self._streams[0]
         is_freed = type(first) is Tensor and first.numel() and not first.untyped_storage().size()
         if is_freed or weight_key(text) != outline.key:
-            raise RuntimeError(
-                "a layer's settings changed after its weight was gathered packed: change them "
-                "between steps, and then call reshard() on the FSDP modules"
-            )
+            raise RuntimeError(SETTINGS_CHANGED)
         if self._is_swapped != (outline.swapped is not None):
             raise self._refusal("a transposed product")
         return [self._form(0 if axis else len(outline.schemes) - 1) for axis in summed_axes]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._quant.tallies import without_padding
 from ..._runtime import constant_when_traced, define_composite, is_compiling
 from ..._tensor import QuantizedTensor
 from ..._tensor.counting import counted, fake_quantize_counted, reported
@@ -40,8 +41,8 @@ class Operands(NamedTuple):
             return [x for _ in summed_axes]
         if (function := self.functions[role]) is not None:
             return [self._by_function(function, role, x, axis) for axis in summed_axes]
-        by_scheme = _traced_by_scheme if is_compiling() else _by_scheme
-        return by_scheme(x, self.seeds, self.meter, self.text, self.kind, role, list(summed_axes))
+        by_scheme, meter = _traced_by_scheme if is_compiling() else _by_scheme, self._meter_of(role)
+        return by_scheme(x, self.seeds, meter, self.text, self.kind, role, list(summed_axes))
 
     def input_forms(self, x: Tensor, w: Tensor, summed_axes: Sequence[int]) -> list[Tensor]:
         """Does that for the input, whose forms another layer may have just made."""
@@ -69,11 +70,15 @@ class Operands(NamedTuple):
         is_new = axis == 0 and not _has_one_form(self.text, self.kind, WEIGHTS)
         return (self if is_new else self._replace(meter=None)).forms(WEIGHTS, w, [axis])[0]
 
+    def _meter_of(self, role: int) -> Tensor | None:
+        is_stack = self.kind == GROUPS and role == WEIGHTS
+        return without_padding(self.meter) if is_stack and self.meter is not None else self.meter
+
     def _by_function(self, function: QuantizerFunction, role: int, x: Tensor, axis: int) -> Tensor:
         x = x if axis else _transposed(x, self.kind, role)
         y = called(function, x, f"the function given as {ROLES[role]}")
-        if self.meter is not None:
-            y = counted(x, y, self.meter, 2 * role + (axis == 0))
+        if (meter := self._meter_of(role)) is not None:
+            y = counted(x, y, meter, 2 * role + (axis == 0))
         if isinstance(y, QuantizedTensor) and _is_simulated(self.text, self.kind):
             y = y.dequantize(torch.promote_types(x.dtype, torch.float32))
         return y if axis else _transposed(y, self.kind, role)

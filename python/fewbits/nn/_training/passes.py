@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ..._quant import seed_of
+from ..._quant.tallies import with_padding
 from ..._runtime import define_composite, is_compiling
 from ..._tensor import flatten, is_dtensor, unflatten
 from .functions import QuantizerFunction, autocast_dtype
+from .gathered import SETTINGS_CHANGED, GatheredWeight
 from .operands import Operands
 from .precision import ACTIVATIONS, GRADIENTS, SEEDS, WEIGHTS
 from .products import Multiplier
@@ -24,10 +26,16 @@ def multiply(
     bias: Tensor | None,
     steps: Sequence[int] = (),
     offsets: Tensor | None = None,
+    rows: int | None = None,
 ) -> Tensor:
-    """Runs a layer's forward product, and records the other two for the backward pass."""
+    """Runs a layer's forward product, and records the other two for the backward pass.
+
+    If x is padded with zeros, `rows` counts its other rows.
+    """
     if is_dtensor(w):
         raise TypeError("the weight is a DTensor, which only a linear training layer takes")
+    if isinstance(w, GatheredWeight) and not isinstance(settings.keywords["weights"], str):
+        raise RuntimeError(SETTINGS_CHANGED)
     dtype = x.dtype
     narrow = autocast_dtype(x.device.type)
     if narrow is not None and dtype != torch.float64:
@@ -37,7 +45,10 @@ def multiply(
         dtype = narrow
     # All seeds are drawn even with gradients off, so that a recomputation gets the same bits.
     seeds = torch.randint(2**62, (SEEDS,), device=x.device) if settings.is_stochastic else None
-    tensors = x, w, bias, offsets, seeds, seed_of(settings.accumulator, x), settings.meter
+    meter = settings.meter
+    if meter is not None and rows is not None:
+        meter = with_padding(meter, rows, x.shape[0])
+    tensors = x, w, bias, offsets, seeds, seed_of(settings.accumulator, x), meter
     # Dynamo must read a user's function, to learn what it depends on. It need read nothing else.
     if is_compiling() and not settings.has_functions:
         return _traced_run(*tensors, settings.text, kind, steps, dtype)
