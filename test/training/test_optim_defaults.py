@@ -305,3 +305,26 @@ def test_a_float16_weight_that_overflows_is_infinite():
     p.grad = -p.detach()
     fb.optim.Quantized(torch.optim.SGD([p], 1)).step()
     assert p.isinf().all()
+
+
+def test_complex_state_stays_plain():
+    start = torch.randn(4, 32, dtype=torch.complex64)
+    ours, theirs = (nn.Parameter(start.clone()) for _ in range(2))
+    pair = fb.optim.Quantized(torch.optim.Adam([ours]), state="e4m3:32"), torch.optim.Adam([theirs])
+    for _ in range(3):
+        ours.grad = theirs.grad = torch.randn_like(start)
+        for optimizer in pair:
+            optimizer.step()
+    assert torch.equal(ours, theirs)
+
+
+def test_a_group_cannot_have_a_seed():
+    def group():
+        return {"params": [nn.Parameter(torch.ones(4))], "seed": 3}
+
+    with pytest.raises(ValueError, match="a group has a seed"):
+        fb.optim.Quantized(torch.optim.SGD([group()]))
+    optimizer = fb.optim.Quantized(torch.optim.SGD(group()["params"]))
+    with pytest.raises(ValueError, match="a group has a seed"):
+        optimizer.add_param_group(group())
+    assert len(optimizer.param_groups) == 1

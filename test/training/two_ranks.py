@@ -126,7 +126,13 @@ def stepped(place):
             if step == 1:
                 optimizer.load_state_dict(optimizer.state_dict())
         results += [*parameters, *(adam.state[p]["exp_avg_sq"].dequantize() for p in parameters)]
-    return results
+    # This takes the general path, and its state is replicated.
+    bias = place(torch.ones(1), 0)
+    optimizer = fb.optim.Quantized(torch.optim.AdamW([bias], 0.1), state="nvfp4")
+    for _ in range(2):
+        bias.grad = place(torch.full((1,), 0.3), 0)
+        optimizer.step()
+    return [*results, bias]
 
 
 def fused(rank):

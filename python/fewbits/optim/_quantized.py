@@ -14,6 +14,7 @@ from .._quant import PROPAGATE, RANDOM_BITS
 from .._runtime import FLOAT_DTYPES, integer
 from .._tensor import QuantizedTensor, dequantized, fake_quantize, is_dtensor, is_packed
 from .._tensor.quantize import quantize
+from .._tensor.sharded import placed_like
 from ._float32 import (
     NARROW_FORMATS,
     Closure,
@@ -137,6 +138,7 @@ class Quantized(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group of parameters, which may have its own value for each keyword but `seed`."""
+        _check_no_seed(self.optimizer, param_group)
         self.optimizer.add_param_group(param_group | checked(param_group))
         self._settle_groups()
         check_groups(self._groups(self._formats))
@@ -276,7 +278,7 @@ class Quantized(torch.optim.Optimizer):
             if is_narrow and isinstance(x, torch.Tensor) and x.dtype in NARROW_FORMATS
         }
         state.update({name: _laid_out_like(x.float(), entry.p) for name, x in narrow.items()})
-        rounded = [name for name in state if by_name(entry.group["state"], name)]
+        rounded = [x for x in state if by_name(entry.group["state"], x) and _is_packable(state[x])]
         if any(
             rounding_of(entry.group["state_rounding"], name) == "stochastic" for name in rounded
         ):
@@ -355,7 +357,15 @@ def _checked_optimizer(optimizer: object) -> torch.optim.Optimizer:
             f"Quantized: optimizer is a {type(optimizer).__name__}; it must be one of torch's "
             "kind, such as torch.optim.AdamW(model.parameters())"
         )
+    for group in optimizer.param_groups:
+        _check_no_seed(optimizer, group)
     return optimizer
+
+
+def _check_no_seed(optimizer: torch.optim.Optimizer, group: Group) -> None:
+    # Another library's optimizer may have a seed of its own.
+    if "seed" in group and is_from_torch(optimizer):
+        raise ValueError("Quantized: a group has a seed, but one serves them all: give it as seed=")
 
 
 def _checked_seed(seed: object) -> int:
@@ -395,7 +405,9 @@ def _before_narrowing(weight: torch.Tensor, scheme: Scheme) -> torch.Tensor:
 
 
 def _laid_out_like(x: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
-    """Returns state with the strides of its parameter, which fused optimizers assume."""
+    """Returns state with its parameter's placements and strides, which optimizers assume."""
+    if is_dtensor(x) and is_dtensor(p) and x.shape == p.shape:
+        x = placed_like(p, x)
     if x.shape != p.shape or x.stride() == p.stride():
         return x
     return torch.empty_like(p, dtype=x.dtype).copy_(x)
