@@ -9,7 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DeviceMesh
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -224,13 +229,48 @@ def test_a_gathered_weight_is_never_stale_and_never_taken_for_floats(one_rank, d
         before = model(x)
         with pytest.raises(RuntimeError, match="has no floats for aten"):
             model[0].weight @ x.T
-        model[0].weights = "int4:row"
-        with pytest.raises(RuntimeError, match="settings changed after its weight was gathered"):
-            model[0](x)
+        for setting in ("int4:row", None, torch.sign):
+            model[0].weights = setting
+            with pytest.raises(RuntimeError, match="settings changed after its weight was gather"):
+                model[0](x)
         model.reshard()
         model[0].weights = None
         with pytest.warns(UserWarning, match="'0' is now gathered as floats"):
             assert not torch.equal(model(x), before)
+
+
+def test_converting_again_reaches_a_root_that_an_evaluation_left_gathered(one_rank, device):
+    model, x = sharding.uneven_network(device, "int8:row"), torch.ones(2, 48, device=device)
+    twin = copy.deepcopy(model)
+    fb.distributed.gather_packed(fully_shard(model, mesh=one_rank))
+    with torch.no_grad():
+        for each in (model, twin):
+            each(x)
+            assert len(fb.nn.convert(each, "int4:row", gradients="int8:row").converted) == 3
+        assert_all_near([model(x)], [twin(x)])
+    with pytest.raises(ValueError, match="load its full state dict into a new one"):
+        fb.nn.convert(model, "int4:row")
+
+
+def test_a_sharded_optimizers_checkpoint_loads_without_sharding(one_rank, device, tmp_path):
+    def trainer(is_sharded, **options):
+        model = nn.Sequential(nn.Linear(32, 8, bias=False, device=device))
+        model = fully_shard(model, mesh=one_rank) if is_sharded else model
+        return model, fb.optim.Quantized(torch.optim.AdamW(model.parameters()), **options)
+
+    def step(model, optimizer):
+        model.zero_grad()
+        model(torch.arange(32.0, device=device)).sum().backward()
+        optimizer.step()
+        return sharding.whole(optimizer.state[model[0].weight]["exp_avg_sq"].dequantize())
+
+    saved, loaded = trainer(True, state="e4m3:16"), trainer(False)
+    step(*saved)
+    dcp.save(get_optimizer_state_dict(*saved), checkpoint_id=tmp_path)
+    dcp.load(state := get_optimizer_state_dict(*loaded), checkpoint_id=tmp_path)
+    set_optimizer_state_dict(*loaded, state)
+    loaded[1].param_groups[0]["state"] = "e4m3:16"
+    assert torch.equal(step(*loaded), step(*saved))
 
 
 def test_what_tensor_parallelism_cannot_do_is_refused(one_rank, device):

@@ -232,8 +232,11 @@ def test_joined_weights_with_different_settings_are_reported():
     assert len(warnings_of_training(reader, 16)) == 2
 
 
-def test_a_weight_that_is_simulated_later_needs_no_call():
+@pytest.mark.parametrize(
+    "change", [lambda model: fb.nn.convert(model, "int8:row", simulate=True), fb.nn.dequantize]
+)
+def test_a_weight_that_leaves_training_needs_no_call(change):
     model = Hider()
     fb.nn.convert(model, **INT8)
-    fb.nn.convert(model, "int8:row", simulate=True)
+    change(model)
     assert not warnings_of_training(model, 8)

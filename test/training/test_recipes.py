@@ -287,6 +287,27 @@ def test_layers_that_cannot_train_are_named():
     assert all(cause in why for cause, why in zip(causes, summary.left.values(), strict=True))
 
 
+@pytest.mark.parametrize("simulate", [False, True])
+def test_packing_keeps_the_global_scales_that_siblings_trained_with(simulate):
+    model, recipe = tiny("llama"), RECIPES["nvfp4"]
+    fb.nn.convert(model, **recipe, skip="lm_head")
+    twin, trained = copy.deepcopy(model), logits(model)
+    options = {"skip": ["lm_head", nn.Embedding], "simulate": simulate}
+    fb.nn.convert(model, recipe["weights"], **options)
+    assert_near(logits(model), trained.double())
+    fb.nn.convert(fb.nn.dequantize(twin), recipe["weights"])
+    attention = twin.model.layers[0].self_attn
+    assert attention.q_proj.weight.global_scale == attention.k_proj.weight.global_scale
+
+
+def test_a_head_that_is_resized_still_trains_in_its_formats():
+    model = tiny("llama", tie_word_embeddings=False)
+    fb.nn.convert(model, **INT8, gradient_rounding="stochastic")
+    before = model.lm_head.extra_repr().partition("bias")[2]
+    model.resize_token_embeddings(200, mean_resizing=False)
+    assert model.lm_head.extra_repr().partition("bias")[2] == before and "stochastic" in before
+
+
 def test_a_forward_that_hides_its_product_raises():
     class Hidden(nn.Linear):
         def forward(self, x):

@@ -3,8 +3,6 @@
 FSDP asks a parameter's local tensor for `fsdp_pre_all_gather` and `fsdp_post_all_gather`. A tensor
 subclass would get into state dicts and optimizers, and FSDP would refuse its scales for uneven
 shards. So the parameters stay plain, and only FSDP is shown an object with those methods.
-
-torch.distributed.fsdp is slow to import, so it is imported only when it is needed.
 """
 
 import functools
@@ -23,6 +21,7 @@ from .._tensor.counting import counted
 from .._tensor.quantize import quantize
 from ..nn._conversion.convert import check_model
 from ..nn._conversion.patterns import Patterns, Rules
+from ..nn._conversion.shards import resharded
 from ..nn._conversion.summary import Summary
 from ..nn._conversion.weights import Site, bytes_of, weights_of
 from ..nn._layers.kinds import Kind, Unsuitable
@@ -62,14 +61,9 @@ def gather_packed(model: nn.Module, skip: Patterns | None = ()) -> Summary:
         >>> fb.distributed.gather_packed(model).converted  # doctest: +SKIP
         {'0': 'e4m3:tensor'}
     """
-    from torch.distributed.fsdp import FSDPModule
-
     check_model(model, "gather_packed")
-    owners = [each for each in model.modules() if isinstance(each, FSDPModule)]
-    if not owners:
+    if not (owners := resharded(model)):
         raise ValueError("gather_packed: model has no FSDP module: call fully_shard first")
-    for owner in owners:
-        owner.reshard()
     params = {(x._module_info.module, x._module_info.param_name): x for x in _params_of(owners)}
     found = weights_of(model)
     labels = [site.label for weight in found for site in weight.sites]
@@ -119,14 +113,9 @@ class _Plan(NamedTuple):
     rows: int  # Every shard has this many, except for the last ones.
 
 
-def _settings_of(site: Site) -> Settings | None:
-    layer = site.holder
-    return layer._settings.get(site.attribute) if isinstance(layer, TrainingLayer) else None
-
-
 def _plan(site: Site, param: FSDPParam | None) -> _Plan:
     """Raises `Unsuitable` if the layer could not get the bits that it makes of floats."""
-    layer, kind, settings = site.holder, site.kind, _settings_of(site)
+    layer, kind, settings = site.holder, site.kind, site.training_settings
     if settings is None or kind is None or not isinstance(layer, TrainingLayer):
         raise Unsuitable("not a training layer")
     precision = precision_of(settings.text, layer._kind_of_product)
@@ -258,12 +247,12 @@ class _PackingParam:
             # FSDP keeps the buffers of its first gather, whose sizes no longer fit.
             del self._unsharded_param
             self.all_gather_outputs = []
-        self._site, self._settings, self._plan = site, site and _settings_of(site), plan
+        self._site, self._settings, self._plan = site, site and site.training_settings, plan
         self._init_extensions()
 
     @property
     def _sharded_local_tensor(self: FSDPParam) -> Tensor | _Shard:
-        if self._site is not None and _settings_of(self._site) is not self._settings:
+        if self._site is not None and self._site.training_settings is not self._settings:
             self.follow(self._site)
         floats = self.sharded_param._local_tensor
         return floats if self._plan is None else _Shard(floats, self, self._plan)

@@ -118,6 +118,7 @@ def _restore_class(layer: nn.Module) -> None:
 
 def _stop_rounding(layer: TrainingLayer) -> None:
     """A user's subclass of a training layer keeps its class, with no settings."""
+    layer._stop_watch()
     layer._configure({weight: {} for weight in layer._settings})
     installing.retire(layer)
 

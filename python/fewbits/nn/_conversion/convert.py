@@ -16,10 +16,10 @@ from . import installing, old_pickles, old_states, shards, simulation
 from .patterns import Patterns, Rules, Schemes
 from .plan import Candidate, Decision, decide
 from .safe_schemes import check_suits_weight
-from .siblings import global_scales
+from .siblings import free_to_share, global_scales
 from .summary import Summary
 from .training import Quantizers, convert_for_training, has_function, leave_training
-from .weights import Weight, bytes_of, is_of_transformers, weights_of
+from .weights import IS_SHARDED, Weight, bytes_of, is_of_transformers, weights_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -79,6 +79,7 @@ def convert(
     if weights is None and activations is None and gradients is None:
         raise TypeError("convert: give weights, activations or both, such as weights='nvfp4'")
     simulate = flag(simulate, "convert: simulate")
+    shards.resharded(model)
     found = weights_of(model, through_norms=True)
     shards.admit(found, is_training)
     for site in (site for weight in found for site in weight.sites if site.norm is not None):
@@ -100,6 +101,9 @@ def convert(
         skipped,
     )
     chosen = [(w, d.scheme) for w, d in zip(found, decisions, strict=True) if d.scheme]
+    is_idle = not any(each.scheme or each.inputs for each in decisions)
+    if is_idle and any(each.reason == IS_SHARDED for each in decisions):
+        raise ValueError(f"convert: no layer would be converted ({IS_SHARDED})")
     _check_weight_norms(chosen)
     leave_training(found, decisions)
     for weight, decision in zip(found, decisions, strict=True):
@@ -168,12 +172,11 @@ def _fold_weight_norms(chosen: Sequence[tuple[Weight, Scheme]], summary: Summary
 
 def _pack(chosen: Sequence[tuple[Weight, Scheme]]) -> None:
     weight_of = {weight.name: weight for weight, _ in chosen}
-    schemes = {weight.name: scheme for weight, scheme in chosen}
     scale_of = global_scales(
-        schemes, functools.cache(lambda name: kinds.ends_of(weight_of[name].tensor))
+        free_to_share(chosen), functools.cache(lambda name: kinds.ends_of(weight_of[name].tensor))
     )
     # These need the floats of every sibling, so they come first.
-    shared = {name: scale_of(name) for name in schemes}
+    shared = {name: scale_of(name) for name in weight_of}
     for weight, scheme in chosen:
         assert weight.kind is not None
         packing, scale = kinds.packing_for(weight.kind, weight.tensor, scheme), shared[weight.name]

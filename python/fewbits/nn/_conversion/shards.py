@@ -1,9 +1,11 @@
 """Packs weights that tensor parallelism has sharded, with the bits that the whole would get."""
 
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
 from ..._quant import Packing
 from ..._tensor import NeedsValues, QuantizedTensor, is_dtensor, is_packed, unsharded
@@ -12,6 +14,19 @@ from .weights import IS_SHARDED, Weight
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
+
+
+def resharded(model: nn.Module) -> list[nn.Module]:
+    """Gives FSDP's modules their shards again, and returns those modules.
+
+    The root stays gathered after an evaluation, and a change to its gathered weights would be lost.
+    """
+    # Torch's package is slow to import, and nobody can have such a module without it.
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    owners = [each for each in model.modules() if fsdp and isinstance(each, fsdp.FSDPModule)]
+    for owner in owners:
+        owner.reshard()
+    return owners
 
 
 def admit(found: Sequence[Weight], is_training: bool) -> None:

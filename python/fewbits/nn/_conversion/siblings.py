@@ -11,6 +11,7 @@ import torch
 from ..._formats import Scheme
 from .._layers import kinds
 from .patterns import layer_name
+from .weights import Weight
 
 # The last parts of the names of layers that one parent calls with the same input.
 _FAMILIES = (
@@ -38,6 +39,16 @@ def sibling_groups(names: Iterable[str]) -> list[list[str]]:
         if member in _FAMILY_OF and not _CROSS_QUERY.search(layer_name(name)):
             groups.setdefault((parent, _FAMILY_OF[member]), []).append(name)
     return [group for group in groups.values() if len(group) > 1]
+
+
+def free_to_share(chosen: Iterable[tuple[Weight, Scheme]]) -> dict[str, Scheme]:
+    """Leaves out each weight that has trained in its scheme, and so keeps its own global scale."""
+
+    def has_trained(weight: Weight, scheme: Scheme) -> bool:
+        settings = (site.training_settings for site in weight.sites)
+        return any(each and each.keywords["weights"] == str(scheme) for each in settings)
+
+    return {weight.name: scheme for weight, scheme in chosen if not has_trained(weight, scheme)}
 
 
 def sharing_global_scales(schemes: Mapping[str, Scheme]) -> dict[str, list[str]]:

@@ -11,7 +11,7 @@ from ..._tensor.files.simulated import schemes_in
 from .._layers import converted, kinds
 from .._layers.policy import Sibling, Simulation
 from . import installing
-from .siblings import sharing_global_scales
+from .siblings import free_to_share, sharing_global_scales
 from .weights import Weight, offloading_hook
 
 
@@ -30,7 +30,7 @@ def simulated_schemes(tensors: nn.Module | Mapping[str, torch.Tensor]) -> dict[s
 
 def simulate(chosen: Sequence[tuple[Weight, Scheme]]) -> None:
     """Makes each weight's products read it rounded by its scheme."""
-    group_of = sharing_global_scales({weight.name: scheme for weight, scheme in chosen})
+    group_of = sharing_global_scales(free_to_share(chosen))
     members = {weight.name: _as_sibling(weight) for weight, _ in chosen if weight.name in group_of}
     for weight, scheme in chosen:
         assert weight.kind is not None

@@ -20,7 +20,6 @@ from .._training.functions import (
 from .._training.layers import TrainingLayer
 from .._training.precision import GROUPS, IMAGES, MATRICES, ROLES
 from .._training.settings import Keywords, Settings, effective
-from .._training.watch import Watch
 from .installing import check_can_retire
 from .patterns import Label, Pattern, Rules
 from .plan import Decision
@@ -178,8 +177,8 @@ def leave_training(found: Sequence[Weight], decisions: Sequence[Decision]) -> No
         if own <= replaced and (layer._float_class is not None or is_function(layer.activations)):
             giving_way.append(layer)
     for site, _ in changed:
-        if isinstance(watch := site.holder._watch, Watch):
-            # From now on the weight itself carries its scheme.
-            watch.close()
+        assert isinstance(site.holder, TrainingLayer)
+        # From now on the weight itself carries its scheme.
+        site.holder._stop_watch()
     for layer in giving_way:
         layer._forget("activations")

@@ -16,6 +16,9 @@ from .._layers.experts import interface
 from .._layers.inputs import InputQuantizer, quantizer_of
 from .._layers.kinds import Kind
 from .._layers.weight_tensor import WeightTensor
+from .._training.gathered import GatheredWeight
+from .._training.layers import TrainingLayer
+from .._training.settings import Settings
 from .patterns import Label, layer_name
 from .weight_norms import WeightNorm, weight_norms_of
 
@@ -26,7 +29,9 @@ if TYPE_CHECKING:
 _OWN_TYPES = (torch.Tensor, nn.Parameter, QuantizedTensor, WeightTensor)
 _ADAPTER = re.compile(r"(^|[._])lora([._]|$)", re.IGNORECASE)
 _IS_ADAPTER = "an adapter, which stays trainable"
-IS_SHARDED = "sharded: convert the model before you shard it"
+IS_SHARDED = (
+    "sharded: convert the model before you shard it, or load its full state dict into a new one"
+)
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
@@ -68,6 +73,11 @@ class Site:
         if self.kind is not None and self.kind.is_stacked:
             return _is_of_the_interface(self.holder, self.attribute)
         return not self.is_in_attention and self.kind is not None and self.kind.takes_an_input
+
+    @property
+    def training_settings(self) -> Settings | None:
+        layer = self.holder
+        return layer._settings.get(self.attribute) if isinstance(layer, TrainingLayer) else None
 
     @property
     def quantizer(self) -> InputQuantizer | None:
@@ -254,6 +264,8 @@ def _obstacle(module: nn.Module, parameter: torch.Tensor, kind: Kind | None) -> 
         return f"no kernel for this weight of a {type(module).__name__}"
     if is_dtensor(parameter):
         return IS_SHARDED
+    if isinstance(parameter, GatheredWeight):
+        return "gathered packed: call reshard() on its FSDP module first"
     if type(parameter) not in _OWN_TYPES:
         return f"its weight is a {type(parameter).__name__}"
     if parameter.dtype not in FLOAT_DTYPES or parameter.layout != torch.strided:

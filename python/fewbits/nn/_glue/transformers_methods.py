@@ -21,6 +21,8 @@ from .._conversion import installing, old_pickles, simulation
 from .._conversion.convert import convert
 from .._dequantize import dequantize, has_our_quantizer, is_quantized
 from .._layers import inputs
+from .._layers.training import make_trainable
+from .._training.layers import TrainingLayer
 from .transformers_plugin import Config, Quantizer
 
 _save_pretrained = PreTrainedModel.save_pretrained
@@ -86,6 +88,11 @@ def _resize_converted(model: PreTrainedModel, *args: Any, **kwargs: Any) -> nn.E
     old = model.get_output_embeddings()
     embeddings = _resize(model, *args, **kwargs)
     new = model.get_output_embeddings()
+    if isinstance(old, TrainingLayer) and new is not old and old._settings:
+        name = next(name for name, each in model.named_modules() if each is new)
+        make_trainable(
+            new, name, old._kind_of_product, {"weight": old._settings["weight"].keywords}
+        )
     if isinstance(old, nn.Module) and new is not old and installing.is_converted(old):
         if isinstance(old.weight, QuantizedTensor):
             convert(new, old.weight.scheme)

@@ -114,6 +114,10 @@ class TrainingLayer(torch.nn.Module):
         for weight in self._settings:
             self._watch.follow(self._parameters.get(weight))
 
+    def _stop_watch(self) -> None:
+        if (watch := vars(self).pop("_watch", None)) is not None:
+            watch.close()
+
     def _own_weight(self) -> torch.Tensor:
         """Passes by the stand-in that other forwards get for `weight`."""
         weight = self._parameters.get("weight")
@@ -186,7 +190,7 @@ class TrainingLayer(torch.nn.Module):
         for key in [key for key, hook in self._forward_pre_hooks.items() if hook is _keep_forward]:
             del self._forward_pre_hooks[key]
         vars(self).pop("_settings", None)
-        vars(self).pop("_watch", None)
+        self._stop_watch()
         self.__class__ = kind  # type: ignore[assignment]
 
     def _multiply(

@@ -77,7 +77,8 @@ def _check_global_scales(pair: Mapping[str, Stored]) -> None:
             cure = (
                 "calibrate them together"
                 if part.startswith("input")
-                else "quantize their floats together, with convert or fewbits quantize"
+                else "quantize their floats together, with convert or fewbits quantize, and call "
+                "fewbits.nn.dequantize first if they are training layers"
             )
             raise ValueError(
                 f"vLLM joins {_listed(pair)} under one {part}, and would misread their "
