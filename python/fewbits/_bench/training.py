@@ -17,12 +17,13 @@ _FP8, _INT8 = ("e4m3:row", "e5m2:row"), ("int8:row", "int8:row")
 
 def run(device: str) -> Iterator[Result]:
     side, dtype = (1024, torch.float32) if device == "cpu" else (8192, torch.bfloat16)
-    yield from (_row(schemes, side, dtype, device) for schemes in (_FP8, _INT8))
+    for schemes in (_FP8, _INT8):
+        yield from _rows(schemes, side, dtype, device)
     if device == "cuda":
         yield from blocks.rows(device)
 
 
-def _row(schemes: tuple[str, str], side: int, dtype: torch.dtype, device: str) -> Result:
+def _rows(schemes: tuple[str, str], side: int, dtype: torch.dtype, device: str) -> Iterator[Result]:
     copies = cold_copies(3 * side * side * dtype.itemsize)
     plain = [torch.nn.Linear(side, side, False, device, dtype) for _ in range(copies)]
     ours = [
@@ -47,14 +48,17 @@ def _row(schemes: tuple[str, str], side: int, dtype: torch.dtype, device: str) -
         pairs = zip(passes(ours[0], 0), operands, strict=True)
         return all(_is_product(y, *each, schemes[0]) for y, each in pairs)
 
-    return compare(
-        f"Linear, {schemes[0]}, {side}^3",
+    work = f"Linear, {schemes[0]}, {side}^3"
+    yield compare(
+        work,
         Side("fewbits", lambda index: passes(ours[index], index)),
         [Side(f"nn.Linear, {dtype}", lambda index: passes(plain[index], index))],
         device=device,
         check=is_right,
         copies=copies,
     )
+    if device == "cpu":
+        yield blocks.statistics_row(work, ours[0], lambda: passes(ours[0], 0), device)
 
 
 def _is_product(y: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *schemes: str) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -91,20 +91,25 @@ def _rows_of_recipe(
     for name, peer in peers.items():
         yield compare(work, side("fewbits", ours), [side(name, peer)], device="cpu", check=is_right)
     if recipe == "fp8 rows":
-        yield _statistics_row(f"{work}, statistics", ours, x, gradient)
+        yield statistics_row(work, ours, lambda: step(ours, x, gradient), x.device.type)
 
 
-def _statistics_row(work: str, model: nn.Module, x: torch.Tensor, gradient: torch.Tensor) -> Result:
+def statistics_row(
+    work: str, model: nn.Module, passes: Callable[[], Sequence[torch.Tensor]], device: str
+) -> Result:
+    """Times the model's passes under `statistics`, beside the same without it."""
+
     def counted() -> Sequence[torch.Tensor]:
         with statistics(model):
-            return step(model, x, gradient)
+            return passes()
 
-    def is_right() -> bool:
-        return _point_alike(counted(), step(model, x, gradient), 0.9)
-
-    without = step_side("without statistics", lambda: step(model, x, gradient), x.device.type)
-    ours = step_side("fewbits", counted, x.device.type)
-    return compare(work, ours, [without], device="cpu", check=is_right)
+    return compare(
+        f"{work}, statistics",
+        step_side("fewbits", counted, device),
+        [step_side("without statistics", passes, device)],
+        device="cpu",
+        check=lambda: _point_alike(counted(), passes(), 0.9),
+    )
 
 
 def _point_alike(
