@@ -17,6 +17,7 @@ import fewbits as fb
 from architectures import ARCHITECTURES, build
 
 INT8 = {"weights": "int8:row", "activations": "int8:row", "gradients": "int8:row"}
+warns = pytest.mark.skipif(torch.__version__ < "2.11", reason="compiling silences the warning")
 pytestmark = pytest.mark.filterwarnings("error:the weight of")
 
 
@@ -198,7 +199,7 @@ def warnings_of_training(model, width):
     return [str(each.message) for each in caught if "trains in floats" in str(each.message)]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="compiling silences the warning")
+@warns
 @pytest.mark.parametrize("way", ["eager", "pickled", "compiled"])
 def test_a_layer_whose_product_cannot_be_taken_over_is_reported_once(way):
     model = nn.Sequential(collections.OrderedDict(blocks=nn.Sequential(Hider(), Hider())))
@@ -216,7 +217,7 @@ def test_a_layer_whose_product_cannot_be_taken_over_is_reported_once(way):
     assert len(graphs) == (way == "compiled")
 
 
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="compiling silences the warning")
+@warns
 def test_a_backward_pass_of_the_models_own_is_reported_even_after_an_evaluation():
     reader = Parent(square(), lambda m, x: _Kernel.apply(x, m.weight))
     fb.nn.convert(reader, **INT8)
@@ -225,6 +226,7 @@ def test_a_backward_pass_of_the_models_own_is_reported_even_after_an_evaluation(
     assert len(warnings_of_training(reader, 16)) == 1
 
 
+@warns
 def test_joined_weights_with_different_settings_are_reported():
     use = lambda m, x: F.linear(x, torch.cat([m[0].weight, m[1].weight]))  # noqa: E731
     fb.nn.convert(reader := Parent(nn.ModuleList([square(), square()]), use), **INT8)

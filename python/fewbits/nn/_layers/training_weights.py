@@ -52,7 +52,8 @@ def _as_layers_product(
 
 
 def _steps_of(window: products.Window) -> Steps:
-    def spread(value: int | Sequence[int]) -> list[int]:
+    # Torch 2.9 cannot compile a union that is not in quotes.
+    def spread(value: "int | Sequence[int]") -> list[int]:
         values = [value] if isinstance(value, int) else list(value)
         return values * (len(window.size) // len(values))
 
