@@ -4,6 +4,7 @@ import collections
 import copy
 import pickle
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 import fewbits as fb
 from architectures import ARCHITECTURES, build
+from tiny_models import tiny
 
 INT8 = {"weights": "int8:row", "activations": "int8:row", "gradients": "int8:row"}
 warns = pytest.mark.skipif(torch.__version__ < "2.11", reason="compiling silences the warning")
@@ -71,6 +73,7 @@ USES = {
     "on the left": (square, (3, 5, 16), lambda m, x: (m.weight @ x.mT).mT),
     "vector": (square, (16,), lambda m, x: m.weight.mv(x)),
     "addmm": (lambda: Conv1D(24, 16), (5, 16), lambda m, x: torch.addmm(m.bias, x, m.weight)),
+    "a bias for each row": (square, (5, 16), lambda m, x: torch.addmm(0 * x, x, m.weight.T)),
     "depthwise": (
         lambda: nn.Conv1d(4, 4, 3, groups=4),
         (2, 4, 9),
@@ -105,16 +108,83 @@ def test_a_product_with_the_weight_is_the_layers_own(name, backend, device):
     found = passes(torch.compile(reader, backend=backend, fullgraph=True) if backend else reader, x)
     assert_same(found, passes(Parent(layer, called), x))
     assert not any(map(torch.equal, found[:3], floats))
-    assert layer.weight is weight and type(weight) is nn.Parameter
+    assert layer.weight is weight
     with torch.no_grad():
         assert_same(reader(x), found[0])
 
 
-def test_it_holds_for_a_layer_made_by_hand_and_for_its_pickle_under_autocast():
-    reader, x = Parent(fb.nn.Linear(16, 8, **INT8), linear), torch.randn(5, 16)
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_it_holds_in_a_pickle_under_autocast(backend):
+    fb.nn.convert(reader := Parent(square(), linear), **INT8)
+    twin, x = pickle.loads(pickle.dumps(reader)), torch.randn(5, 16)
+    torch.compiler.reset()
     with torch.autocast("cpu"):
-        expected = passes(Parent(reader.layer, called), x)
-        assert_same(passes(pickle.loads(pickle.dumps(reader)), x), expected)
+        found = passes(torch.compile(twin, backend=backend, fullgraph=True) if backend else twin, x)
+        assert_same(found, passes(Parent(reader.layer, called), x))
+
+
+@pytest.mark.parametrize("use", [linear, called])
+def test_the_weight_keeps_its_identity_and_goes_with_its_model(use):
+    def checked(layer, x):
+        assert layer.weight is kept() and isinstance(layer.weight, nn.Parameter)
+        assert layer.weight.factor == 4
+        return use(layer, x)
+
+    # Here `kept` is an empty cell of the function that convert reads.
+    fb.nn.convert(Parent(square(), checked), **INT8)
+    model = Parent(square(), checked)
+    kept, model.layer.weight.factor = weakref.ref(model.layer.weight), 4
+    fb.nn.convert(model, **INT8)
+    passes(model, torch.randn(5, 16))
+    fb.optim.Quantized(torch.optim.AdamW(model.parameters()), state="e4m3:16").step()
+    assert type(model.state_dict()["layer.weight"]) is torch.Tensor
+    assert type(fb.nn.dequantize(copy.deepcopy(model)).layer.weight) is nn.Parameter
+    layer = weakref.ref(model.layer)
+    del model
+    assert layer() is None
+
+
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [
+        ("llama", set()),
+        ("gpt2", set()),
+        ("resnet", set()),
+        ("lfm2", {"conv"}),
+        ("mamba", {"conv1d", "x_proj", "dt_proj", "out_proj"}),
+    ],
+)
+def test_only_the_weights_that_a_model_names_change_their_class(name, read):
+    model = tiny(name, layer_types=["conv"], num_hidden_layers=1) if name == "lfm2" else build(name)
+    fb.nn.convert(model, **INT8)
+    changed = [key for key, p in model.named_parameters() if type(p) is not nn.Parameter]
+    assert {key.split(".")[-2] for key in changed} == read
+    assert all(type(p) is nn.Parameter for p in fb.nn.dequantize(model).parameters())
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight, mask):
+        return weight * mask
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize(
+    "options", [INT8, {"weights": "int8:row", "simulate": True}, {"activations": "int8:row"}]
+)
+def test_a_function_that_returns_the_weight_keeps_its_gradient(options, backend):
+    def use(layer, x):
+        return F.linear(x, _StraightThrough.apply(layer.weight, mask))
+
+    mask, x = torch.arange(16) % 2, torch.randn(5, 16)
+    fb.nn.convert(reader := Parent(square(), use), **options)
+    torch.compiler.reset()
+    run = torch.compile(reader, backend=backend, fullgraph=True) if backend else reader
+    assert_same(passes(run, x)[2], passes(Parent(reader.layer, called), x)[2])
 
 
 def test_a_slice_and_joined_weights_are_quantized_as_they_are_multiplied():
@@ -144,7 +214,6 @@ def test_any_other_use_reads_the_floats(use):
     expected = reader(x)
     fb.nn.convert(reader, **INT8)
     assert_same(reader(x), expected)
-    assert_same(linear(reader.layer, x), x @ reader.layer.weight.detach().T)
 
 
 def test_a_pruned_layer_trains():
@@ -222,16 +291,32 @@ def test_a_backward_pass_of_the_models_own_is_reported_even_after_an_evaluation(
     reader = Parent(square(), lambda m, x: _Kernel.apply(x, m.weight))
     fb.nn.convert(reader, **INT8)
     with torch.no_grad():
-        reader.layer(torch.randn(4, 16))
+        reader.layer.eval()(torch.randn(4, 16))
     assert len(warnings_of_training(reader, 16)) == 1
 
 
+def test_tied_layers_in_reentrant_checkpoints_are_not_reported():
+    def use(layers, x):
+        return checkpoint(
+            layers[1], checkpoint(layers[0], x, use_reentrant=True), use_reentrant=True
+        )
+
+    model = Parent(nn.ModuleList([square(), square()]), use)
+    model.layer[1].weight = model.layer[0].weight
+    fb.nn.convert(model, **INT8)
+    assert not warnings_of_training(model, 16)
+
+
 @warns
-def test_joined_weights_with_different_settings_are_reported():
-    use = lambda m, x: F.linear(x, torch.cat([m[0].weight, m[1].weight]))  # noqa: E731
-    fb.nn.convert(reader := Parent(nn.ModuleList([square(), square()]), use), **INT8)
-    reader.layer[1].weights = "e4m3"
-    assert len(warnings_of_training(reader, 16)) == 2
+@pytest.mark.parametrize(("axis", "scheme"), [(0, "e4m3"), (1, "int8:row")])
+def test_weights_joined_with_other_settings_or_along_their_inputs_are_reported(axis, scheme):
+    def use(layers, x):
+        return x @ torch.cat([each.weight.t() for each in layers], 1 - axis)
+
+    model = Parent(nn.ModuleList([nn.Linear(16, 48), nn.Linear(16, 48)]), use)
+    fb.nn.convert(model, **INT8)
+    model.layer[1].weights = scheme
+    assert len(warnings_of_training(model, 16 << axis)) == 2
 
 
 @pytest.mark.parametrize(

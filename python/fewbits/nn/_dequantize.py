@@ -15,6 +15,7 @@ from ._conversion.repacking import floats_of
 from ._conversion.weights import Weight, is_of_transformers, offloading_hook, weights_of
 from ._layers import converted
 from ._layers.inputs import InputQuantizer
+from ._layers.training_weights import stop_following
 from ._layers.weight_tensor import give_policy
 from ._training.layers import TrainingLayer
 
@@ -105,6 +106,8 @@ def _restore_weight_norm(weight: Weight) -> None:
 
 
 def _restore_class(layer: nn.Module) -> None:
+    if isinstance(layer, TrainingLayer):
+        stop_following(layer)
     for name, child in list(layer._modules.items()):
         if isinstance(child, InputQuantizer):
             del layer._modules[name]
@@ -118,7 +121,6 @@ def _restore_class(layer: nn.Module) -> None:
 
 def _stop_rounding(layer: TrainingLayer) -> None:
     """A user's subclass of a training layer keeps its class, with no settings."""
-    layer._stop_watch()
     layer._configure({weight: {} for weight in layer._settings})
     installing.retire(layer)
 

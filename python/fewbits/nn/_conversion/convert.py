@@ -91,7 +91,7 @@ def convert(
     )
     if is_training:
         given = {"weights": weights, "activations": activations, "gradients": gradients}
-        convert_for_training(found, given, skipped, others | {"simulate": simulate}, summary)
+        convert_for_training(model, found, given, skipped, others | {"simulate": simulate}, summary)
         summary.bytes_after = summary.bytes_before
         return summary
     decisions = decide(

@@ -9,6 +9,7 @@ from ..._formats import Scheme, scheme as parse
 from ..._tensor import QuantizedTensor, is_packed
 from .._layers import converted, inputs
 from .._layers.policy import Policy
+from .._layers.training_weights import stop_following
 from .._layers.weight_tensor import give_policy
 from .._training.layers import TrainingLayer
 from .weights import Weight, weights_of
@@ -72,6 +73,7 @@ def retire(layer: nn.Module) -> None:
     if not isinstance(layer, TrainingLayer):
         return
     check_can_retire(layer, f"a {type(layer).__name__}")
+    stop_following(layer)
     layer._forget("weights")
     if (plain_class := layer._plain_class()) is None:
         return

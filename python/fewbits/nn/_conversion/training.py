@@ -10,6 +10,7 @@ from ..._tensor import QuantizedTensor
 from .._layers.converted import ConvertedLayer
 from .._layers.kinds import Kind, Unsuitable, packing_for
 from .._layers.training import make_trainable
+from .._layers.training_weights import follow_reads, stop_following
 from .._training.functions import (
     QuantizerFunction,
     SchemeOrFunction,
@@ -23,6 +24,7 @@ from .._training.settings import Keywords, Settings, effective
 from .installing import check_can_retire
 from .patterns import Label, Pattern, Rules
 from .plan import Decision
+from .reach import read_by_parents
 from .safe_schemes import check_suits_inputs, check_suits_weight
 from .summary import Summary
 from .weights import Site, Weight
@@ -67,6 +69,7 @@ def _checked(given: object, role: str, argument: str) -> _Chosen:
 
 
 def convert_for_training(
+    model: nn.Module,
     found: Sequence[Weight],
     given: Mapping[str, Quantizers | None],
     skip: Rules,
@@ -94,8 +97,13 @@ def convert_for_training(
                 summary.left[site.name] = reason
     _check(plan, keywords, summary)
     reports = summary.activations, summary.converted, summary.gradients
+    read = read_by_parents(model)
     for site, own in plan:
-        make_trainable(site.holder, site.name, _kind_of_product(site), {site.attribute: own})
+        layer = make_trainable(
+            site.holder, site.name, _kind_of_product(site), {site.attribute: own}
+        )
+        if layer in read and site.attribute == "weight":
+            follow_reads(layer)
         for role, report in zip(ROLES, reports, strict=True):
             if own[role] is not None:
                 report[site.name] = description(own[role])
@@ -178,7 +186,6 @@ def leave_training(found: Sequence[Weight], decisions: Sequence[Decision]) -> No
             giving_way.append(layer)
     for site, _ in changed:
         assert isinstance(site.holder, TrainingLayer)
-        # From now on the weight itself carries its scheme.
-        site.holder._stop_watch()
+        stop_following(site.holder)
     for layer in giving_way:
         layer._forget("activations")

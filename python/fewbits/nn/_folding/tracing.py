@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from .._calibration.batches import Batch, arguments_of, device_of, evaluating
+from .._conversion.reach import LISTS, within_reach
 from .flow import ELSEWHERE, INPUT, OUTPUT, PRODUCT, Flow, Port, Recorder
-from .reach import LISTS, within_reach
 from .snapshot import Snapshot
 from .symbols import Tracer
 

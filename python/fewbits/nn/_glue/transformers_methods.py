@@ -22,6 +22,7 @@ from .._conversion.convert import convert
 from .._dequantize import dequantize, has_our_quantizer, is_quantized
 from .._layers import inputs
 from .._layers.training import make_trainable
+from .._layers.training_weights import follow_reads
 from .._training.layers import TrainingLayer
 from .transformers_plugin import Config, Quantizer
 
@@ -90,9 +91,11 @@ def _resize_converted(model: PreTrainedModel, *args: Any, **kwargs: Any) -> nn.E
     new = model.get_output_embeddings()
     if isinstance(old, TrainingLayer) and new is not old and old._settings:
         name = next(name for name, each in model.named_modules() if each is new)
-        make_trainable(
+        layer = make_trainable(
             new, name, old._kind_of_product, {"weight": old._settings["weight"].keywords}
         )
+        if old._is_read:
+            follow_reads(layer)
     if isinstance(old, nn.Module) and new is not old and installing.is_converted(old):
         if isinstance(old.weight, QuantizedTensor):
             convert(new, old.weight.scheme)

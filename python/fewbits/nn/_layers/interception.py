@@ -22,6 +22,7 @@ from .weight_tensor import (
     Keywords,
     Origin,
     WeightTensor,
+    has_own_history,
     inner_of,
     marked,
     policy_of,
@@ -187,7 +188,11 @@ def _operand(x: torch.Tensor, call: LayerCall | None) -> torch.Tensor:
     if origin.versions is not None and origin.versions != _versions(x, origin.args, origin.kwargs):
         return unwrapped(x)
     result = _on_operands(origin.func, origin.args, origin.kwargs, call)
-    return result if origin.position is None else result[origin.position]
+    result = result if origin.position is None else result[origin.position]
+    if not has_own_history(x):
+        return result
+    floats = unwrapped(x)
+    return floats if origin.func is unwrapped else result.detach() + (floats - floats.detach())
 
 
 def _derived(
@@ -205,7 +210,7 @@ def _derived(
     found = [policy_of(x) for x in tensors_among(args, kwargs)]
     policies = [each for each in found if each is not None]
     is_simulated = any(each.simulation is not None for each in policies)
-    if policies[1:] and (policy := policy.joined(policies)) is None:
+    if policies[1:] and (policy := policy.joined(policies, held)) is None:
         return _on_operands(func, args, kwargs, None)
 
     def wrapped(inner: object, position: "int | None") -> Returned:
@@ -292,9 +297,7 @@ def _on_floats(func: Function, args: Arguments, kwargs: Keywords) -> Returned:
         if first._origin is not None and first._origin.is_copy:
             # A copy that is written is no longer the weight.
             first._policy = None
-        # `layer.weight *= mask` assigns what this returns, which must then be the parameter.
-        is_kept = first._policy is None or first._policy.keeps_writes
-        return first if result is args[0] and is_kept else result
+        return first if result is args[0] else result
     if func is torch.Tensor.detach and type(result) is torch.Tensor and not is_compiling():
         # nn.Parameter takes a subclass only if detaching keeps the class.
         return marked(result.as_subclass(WeightTensor), None)

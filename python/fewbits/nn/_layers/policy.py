@@ -69,8 +69,8 @@ class Simulation:
 class Policy:
     """Holds the settings of one weight of a converted layer. A call only reads them."""
 
-    # This says whether a write in place returns the weight with its policy.
-    keeps_writes = True
+    # This is True if the weight is a training layer's, which rounds it by itself.
+    is_trained = False
 
     def __init__(self, kind: kinds.Kind, weight: torch.Tensor) -> None:
         self.kind = kind
@@ -128,8 +128,8 @@ class Policy:
             return self.inputs.quantized(x, window, as_codes)
         return x
 
-    def joined(self, policies: Sequence["Policy"]) -> "Policy | None":
-        """Returns the policy of a tensor that is made of several weights, this one first."""
+    def joined(self, policies: Sequence["Policy"], weight: torch.Tensor) -> "Policy | None":
+        """Returns the policy of a tensor that is made of several weights, `weight` first."""
         return self
 
     def take_over(

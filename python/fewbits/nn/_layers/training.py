@@ -23,7 +23,7 @@ _OURS: dict[type, type[TrainingLayer]] = {nn.Linear: Linear, nn.Conv2d: Conv2d}
 
 def make_trainable(
     layer: nn.Module, name: str, kind: str, keywords: Mapping[str, Mapping[str, object]]
-) -> None:
+) -> TrainingLayer:
     """Makes it a training layer with these keywords for each weight, and this kind of product."""
     if not isinstance(layer, TrainingLayer):
         base: Any = type(layer)
@@ -32,6 +32,7 @@ def make_trainable(
     assert isinstance(layer, TrainingLayer)
     layer._configure({name: each.keywords for name, each in layer._settings.items()} | {**keywords})
     layer._start_watch(name)
+    return layer
 
 
 @whole_or_eager
@@ -41,6 +42,7 @@ def _call(
     # Code that builds a new layer by `type(layer)(...)` gets a float one.
     if not layer._settings:
         return forward(layer, *args, **kwargs)
+    layer._note_own_call()
     call = OwnProducts(layer)
     with call:
         y = forward(layer, *args, **kwargs)

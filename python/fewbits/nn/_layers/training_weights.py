@@ -1,19 +1,17 @@
 """Makes a product with a training layer's weight the layer's own, in whatever forward it runs.
 
-A subclass's forward runs under `OwnProducts`. A parent that reads `layer.weight` gets a stand-in.
-The parameter itself keeps its class, since optimizers and FSDP would pay for any other.
+A subclass's forward runs under `OwnProducts`. A weight that a parent reads carries a policy, as a
+simulated one does. Any other stays a plain parameter, which optimizers and compilers take quicker.
 """
 
-import sys
-import traceback
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
 from ..._runtime import is_compiling
 from .._training.layers import Steps, TrainingLayer
@@ -23,7 +21,15 @@ from .attributes import stored, weight_property
 from .kinds import Kind
 from .policy import Policy
 from .products import Function, Product
-from .weight_tensor import Arguments, Keywords, stand_in
+from .weight_tensor import (
+    Arguments,
+    Keywords,
+    WeightTensor,
+    give_policy,
+    policy_of,
+    stand_in,
+    unwrapped,
+)
 
 _MATMULS = {*products.forms_of("matmul", "__matmul__", "mm", "mv")}
 _ADDMMS = {*products.forms_of("addmm")}
@@ -34,21 +40,24 @@ def _as_layers_product(
 ) -> Tensor | None:
     """Runs a call whose second operand is the weight, or returns None if the layer cannot."""
     count = len(product.arguments)
-    x, w = args[count - 2 : count]
-    if bool(product.window_axes) == (layer._kind_of_product == MATRICES):
+    x, w = args[count - 2], unwrapped(args[count - 1])
+    if bool(product.window_axes) == (layer._kind_of_product == MATRICES) or x.is_sparse:
         return None
     bias = args[2] if len(args) > 2 else kwargs.get("bias")
     if product.window_axes:
         return layer._convolve(x, w, bias, _steps_of(products.window_of(product, args, kwargs)))
     if w.dim() != 2:
         return None
-    if func is F.linear:
+    if func in _ADDMMS and not kwargs:
+        w, bias = w.t(), args[0]
+    elif func in _MATMULS and not kwargs:
+        w, bias = w.t(), None
+    elif func is not F.linear:
+        return None
+    if bias is None or bias.shape == w.shape[:1]:
         return layer._linear(x, w, bias)
-    if func in _MATMULS and not kwargs:
-        return layer._linear(x, w.t(), None)
-    if func in _ADDMMS and not kwargs and args[0].shape == w.shape[1:]:
-        return layer._linear(x, w.t(), args[0])
-    return None
+    y = layer._linear(x, w, None)
+    return y + bias.to(y.dtype)
 
 
 def _steps_of(window: products.Window) -> Steps:
@@ -102,26 +111,31 @@ class OwnProducts(TorchFunctionMode):
 
 
 class _Trained(Policy):
-    """The policy of a stand-in. It has several layers if their weights were joined."""
+    """The policy of a training layer's weight. It has several layers if weights were joined."""
 
-    keeps_writes = False
+    is_trained = True
 
-    def __init__(self, layers: Sequence[TrainingLayer], weight: Tensor) -> None:
-        super().__init__(_kind_of(layers[0]), weight)
-        self.layers, self.weight = layers, weight
-        self.measure(weight)
+    def __init__(self, layers: "list[weakref.ref[TrainingLayer]]", kind: Kind, weight: Tensor):
+        super().__init__(kind, weight)
+        self.layers = layers
 
-    def joined(self, policies: Sequence[Policy]) -> Policy | None:
+    def joined(self, policies: Sequence[Policy], weight: Tensor) -> Policy | None:
         trained = [each for each in policies if isinstance(each, _Trained)]
         layers = [layer for each in trained for layer in each.layers]
-        own, *others = (layer._settings["weight"].keywords for layer in layers)
+        own, *others = (_settings_of(each()) for each in layers)
         is_alike = len(trained) == len(policies) and all(each == own for each in others)
-        return _Trained(layers, self.weight) if is_alike else None
+        if not is_alike:
+            return None
+        joined = _Trained(layers, self.kind, weight)
+        joined.width, joined.inputs_are_innermost = self.width, self.inputs_are_innermost
+        return joined
 
     def take_over(
         self, func: Function, product: Product, args: Arguments, kwargs: Keywords, side: int
     ) -> Tensor | None:
-        layer, y = self.layers[0], None
+        (layer, *others), y = (each() for each in self.layers), None
+        if layer is None:
+            return None
         if side == 1:
             y = _as_layers_product(layer, func, product, args, kwargs)
         elif func in _MATMULS and args[0].dim() == 2:
@@ -130,36 +144,56 @@ class _Trained(Policy):
             y = _as_layers_product(layer, func, product, turned, kwargs)
             # Torch's own result is contiguous, and its caller may view it.
             y = y if y is None or y.dim() < 2 else y.transpose(-1, -2).contiguous()
-        for other in self.layers[1:] if y is not None else ():
-            other._note_call()
+        # With gradients off, this may be the forward of a kernel that has its own backward pass.
+        if y is not None and torch.is_grad_enabled():
+            for each in (layer, *others):
+                if each is not None:
+                    each._note_call()
         return y
 
 
-def _kind_of(layer: Any) -> Kind:
+def _settings_of(layer: TrainingLayer | None) -> dict[str, object] | None:
+    return None if layer is None else layer._settings["weight"].keywords
+
+
+def _policy_for(layer: Any, weight: Tensor) -> Policy:
     if layer._kind_of_product == MATRICES:
-        return Kind.LINEAR if isinstance(layer, nn.Linear) else Kind.TRANSPOSED
-    return Kind.TRANSPOSED_CONVOLUTION if layer.transposed else Kind.CONVOLUTION
-
-
-def _is_model_running() -> bool:
-    """Says whether a forward is running, or a backward pass, which may repeat a part of one."""
-    if is_compiling() or torch._C._current_graph_task_id() != -1:
-        return True
-    frames = traceback.walk_stack(sys._getframe())
-    return any(frame.f_code.co_name == "forward" for frame, _ in frames)
+        kind = Kind.LINEAR if isinstance(layer, nn.Linear) else Kind.TRANSPOSED
+    else:
+        kind = Kind.TRANSPOSED_CONVOLUTION if layer.transposed else Kind.CONVOLUTION
+    # The weight must not keep its layer alive, or only the garbage collector could free them.
+    policy = _Trained([weakref.ref(layer)], kind, weight)
+    policy.measure(weight)
+    return policy
 
 
 def _shown(layer: TrainingLayer, attribute: str) -> Tensor | None:
+    """Gives the weight its policy again, since copying, loading and sharding replace it."""
     weight = stored(layer, attribute)
-    # Any other tensor is packed, sharded or simulated, and knows what its products should do.
-    is_plain = type(weight) in (nn.Parameter, Tensor, FakeTensor)
-    if not (is_plain and attribute in layer._parameters and attribute in layer._settings):
+    # Any other tensor is packed or sharded, and knows what its products should do.
+    is_float = type(weight) in (nn.Parameter, WeightTensor, Tensor)
+    is_wanted = layer._is_read and is_float and attribute in layer._parameters
+    if weight is None or not is_wanted or policy_of(weight) is not None:
         return weight
-    modes = _get_current_function_mode_stack()
-    if any(isinstance(x, OwnProducts) and x.layer is layer for x in modes):
-        return weight
-    assert weight is not None
-    return stand_in(weight, _Trained([layer], weight)) if _is_model_running() else weight
+    if is_compiling() or not isinstance(weight, nn.Parameter):
+        return stand_in(unwrapped(weight), _policy_for(layer, weight))
+    give_policy(weight, _policy_for(layer, weight))
+    return weight
+
+
+def follow_reads(layer: TrainingLayer) -> None:
+    """Makes any code's products with the layer's weight the layer's own."""
+    layer._is_read = True
+    _shown(layer, "weight")
+
+
+def stop_following(layer: TrainingLayer) -> None:
+    """Readies a layer to leave training. Its weight is a plain parameter again, and unwatched."""
+    layer._stop_watch()
+    weight = layer._parameters.get("weight")
+    if vars(layer).pop("_is_read", False) and isinstance(policy_of(weight), _Trained):
+        assert weight is not None
+        give_policy(weight, None)
 
 
 TrainingLayer.weight = weight_property("weight", _shown)  # type: ignore[assignment]

@@ -55,6 +55,8 @@ class WeightTensor(torch.Tensor):
     _is_whole: bool
     # This says whether a copy has swapped the order of its last two axes in memory.
     _is_turned: bool
+    # This says whether autograd saw the call of its origin.
+    _is_recorded: bool
     # With this, torch takes it for an nn.Parameter.
     _is_param: bool
 
@@ -96,6 +98,7 @@ def marked(
     weight = cast(WeightTensor, tensor)
     weight._policy, weight._inner = policy, inner
     weight._origin, weight._is_whole, weight._is_turned = origin, is_whole, False
+    weight._is_recorded = origin is None or torch.is_grad_enabled()
     return weight
 
 
@@ -139,9 +142,19 @@ def stand_in(
     return marked(tensor, policy, inner, origin, is_whole)
 
 
+def has_own_history(x: WeightTensor) -> bool:
+    """Says whether an autograd.Function has returned the stand-in, which then has its gradient."""
+    if x._is_recorded or not torch.is_grad_enabled():
+        return False
+    with torch._C.DisableTorchFunction():
+        return x.requires_grad
+
+
 def inner_of(x: torch.Tensor) -> torch.Tensor:
     """Returns the tensor that operations on `x` go to, which may be `x` itself."""
-    return x._inner if isinstance(x, WeightTensor) and x._inner is not None else x
+    if not isinstance(x, WeightTensor) or x._inner is None or has_own_history(x):
+        return x
+    return x._inner
 
 
 def unwrapped(x: torch.Tensor) -> torch.Tensor:

@@ -80,6 +80,8 @@ class TrainingLayer(torch.nn.Module):
     _settings: dict[str, Settings] = {}  # noqa: RUF012 (it is replaced, and never changed)
     # `convert` gives it this, since the model may not call the layers that it has.
     _watch: Watch | None = None
+    # `convert` sets this if the code of a module above may multiply by the weight.
+    _is_read = False
 
     weight: torch.Tensor
     bias: torch.Tensor | None
@@ -119,14 +121,25 @@ class TrainingLayer(torch.nn.Module):
             watch.close()
 
     def _own_weight(self) -> torch.Tensor:
-        """Passes by the stand-in that other forwards get for `weight`."""
-        weight = self._parameters.get("weight")
-        return self.weight if weight is None else weight
+        """Returns the weight without the policy that brings other code's products here."""
+        held = self._parameters.get("weight")
+        weight = self.weight if held is None else held
+        policy = None if type(weight) is torch.nn.Parameter else getattr(weight, "_policy", None)
+        return policy.operand(weight) if policy is not None and policy.is_trained else weight
 
     def _note_call(self) -> None:
-        # A call with gradients off says nothing of where the weight's gradient comes from.
-        if self._watch is not None and torch.is_grad_enabled():
+        if self._watch is not None:
             self._watch.note_call()
+
+    def _note_own_call(self) -> None:
+        # An evaluation says nothing of training. A reentrant checkpoint only turns gradients off.
+        if self.training or torch.is_grad_enabled():
+            self._note_call()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._is_read and not keep_vars and "weight" in self._parameters:
+            destination[f"{prefix}weight"] = self._own_weight().detach()
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
         is_new = self._parameters.get(name) is not param
@@ -190,13 +203,11 @@ class TrainingLayer(torch.nn.Module):
         for key in [key for key, hook in self._forward_pre_hooks.items() if hook is _keep_forward]:
             del self._forward_pre_hooks[key]
         vars(self).pop("_settings", None)
-        self._stop_watch()
         self.__class__ = kind  # type: ignore[assignment]
 
     def _multiply(
         self, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, steps: list[int]
     ) -> torch.Tensor:
-        self._note_call()
         return passes.multiply(self._settings["weight"], self._kind_of_product, x, w, bias, steps)
 
     def _linear(self, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -343,6 +354,7 @@ class Linear(TrainingLayer, torch.nn.Linear):  # type: ignore[misc]
         return cls(layer.in_features, layer.out_features, device="meta", **options)._adopt(layer)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        self._note_own_call()
         return self._linear(input, self._own_weight(), self.bias)
 
 
@@ -434,6 +446,7 @@ class Conv2d(TrainingLayer, torch.nn.Conv2d):
         steps = Steps(
             self.stride, self._reversed_padding_repeated_twice, self.dilation, self.groups
         )
+        self._note_own_call()
         return self._convolve(input, self._own_weight(), self.bias, steps, self.padding_mode)
 
 

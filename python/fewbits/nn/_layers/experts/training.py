@@ -21,7 +21,7 @@ def forward(
             f"the experts implementation {name!r} has kernels of its own, which would not quantize "
             "these experts: call model.set_experts_implementation('grouped_mm')"
         )
-    layer._note_call()
+    layer._note_own_call()
     check_shapes(hidden_states, top_k_index, top_k_weights)
     first, second = interface.weight_names(layer)
     parts = parts_of(layer, _stage(layer, first), _stage(layer, second))

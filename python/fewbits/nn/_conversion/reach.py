@@ -1,14 +1,15 @@
 """Bounds which modules a forward can reach, from the names in its code.
 
-This serves a forward that cannot be followed. To get at a module below its own, code must name
-each attribute on the way, or take the module out of a container.
+To get at a module below its own, code must name each attribute on the way, or take the module out
+of a container.
 """
 
 import dis
+import functools
 import inspect
 import sys
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 
 from torch import nn
 
@@ -18,10 +19,29 @@ _REFLECTION = {
     *("getattr", "attrgetter", "vars", "__dict__", "_modules", "get_submodule", "apply"),
     *("children", "named_children", "modules", "named_modules", "parameters", "named_parameters"),
 }
+# Reading these of a weight says nothing of its values.
+_LAYOUT = {"dtype", "device", "shape", "size", "dim", "ndim", "is_cuda", "requires_grad"}
 
 
 def within_reach(module: nn.Module) -> set[nn.Module]:
     """Returns the modules that this one's code may call, or whose tensors it may read."""
+    return _explored(module)[0]
+
+
+def read_by_parents(model: nn.Module) -> set[nn.Module]:
+    """Returns the modules whose `weight` the code of a module above them may compute with."""
+    found = set[nn.Module]()
+    for parent in (each for each in model.modules() if each._modules):
+        _, opened, names = _explored(parent)
+        holders = names.weight_holders
+        for name, child in (pair for each in opened for pair in each._modules.items() if holders):
+            if child in opened and (name in holders or None in holders):
+                found.add(child)
+    return found
+
+
+def _explored(module: nn.Module) -> tuple[set[nn.Module], set[nn.Module], "_Names"]:
+    """Returns the modules in reach, those that the code may look inside, and its names."""
     names = _Names()
     has_forward = type(module).forward is not nn.Module.forward
     # A module with no forward is used through its other methods.
@@ -37,7 +57,7 @@ def within_reach(module: nn.Module) -> set[nn.Module]:
                     reached.add(child)
                     if has_all or name in names.held or type(child) in LISTS:
                         opened.add(child)
-    return reached
+    return reached, opened, names
 
 
 class _Names:
@@ -46,6 +66,8 @@ class _Names:
     def __init__(self) -> None:
         self.called: set[str] = set()
         self.held: set[str] = set()
+        # These are the attributes whose `weight` is read. None stands for any other expression.
+        self.weight_holders: set[str | None] = set()
         self._read: set[CodeType] = set()
 
     @property
@@ -70,14 +92,19 @@ class _Names:
         if is_helper and not origin.startswith("transformers.models."):
             return
         self._read.add(function.__code__)
-        for step in _instructions(function.__code__):
+        steps = _instructions(function.__code__)
+        self.weight_holders.update(_weight_holders(steps))
+        for step in steps:
             if isinstance(step.argval, str) and "_FAST" not in step.opname:
                 (self.called if _loads_to_call(step) else self.held).add(step.argval)
             if step.opname == "LOAD_GLOBAL":
-                self._read_function(function.__globals__.get(step.argval))
+                named = function.__globals__.get(step.argval)
+                # transformers turns a function that a kernel may replace into a module.
+                self._read_function(type(named).forward if isinstance(named, nn.Module) else named)
         # A decorator that does not say what it wraps holds that function in a cell.
-        for value in inspect.getclosurevars(function).nonlocals.values():
-            self._read_function(value)
+        for cell in function.__closure__ or ():
+            if cell != CellType():
+                self._read_function(cell.cell_contents)
 
 
 def _is_wrapper(member: object) -> bool:
@@ -87,11 +114,25 @@ def _is_wrapper(member: object) -> bool:
     )
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    for step in dis.get_instructions(code):
-        yield step
-        if isinstance(step.argval, CodeType):
-            yield from _instructions(step.argval)
+@functools.lru_cache(maxsize=1024)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    inner = [step.argval for step in steps if isinstance(step.argval, CodeType)]
+    return steps + [step for each in inner for step in _instructions(each)]
+
+
+def _weight_holders(steps: list[dis.Instruction]) -> Iterator[str | None]:
+    for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
+        if (step.opname, step.argval) != ("LOAD_ATTR", "weight"):
+            continue
+        if after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval in _LAYOUT:
+            continue
+        # Python 3.13 may load two variables in one step.
+        loaded = before.argval[-1] if isinstance(before.argval, tuple) else before.argval
+        if before.opname == "LOAD_ATTR":
+            yield loaded
+        elif loaded != "self":
+            yield None
 
 
 def _loads_to_call(step: dis.Instruction) -> bool:
