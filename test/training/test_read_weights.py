@@ -99,6 +99,8 @@ USES = {
 @pytest.mark.parametrize("name", USES)
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 def test_a_product_with_the_weight_is_the_layers_own(name, backend, device):
+    if backend and name == "written" and torch.__version__ < "2.11":
+        pytest.skip("this Dynamo cannot assign a parameter that has a subclass")
     make, shape, use = USES[name]
     torch.manual_seed(0)
     layer, x = make().to(device), torch.randn(shape, device=device)
@@ -177,6 +179,9 @@ class _StraightThrough(torch.autograd.Function):
     "options", [INT8, {"weights": "int8:row", "simulate": True}, {"activations": "int8:row"}]
 )
 def test_a_function_that_returns_the_weight_keeps_its_gradient(options, backend):
+    if backend and torch.__version__ < "2.11":
+        pytest.skip("this Dynamo drops the subclass of a function's result")
+
     def use(layer, x):
         return F.linear(x, _StraightThrough.apply(layer.weight, mask))
 

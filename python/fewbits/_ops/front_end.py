@@ -35,6 +35,7 @@ from .._runtime import (
     records_whole_calls,
     takes_autograd_functions,
     unseen_by_jit,
+    whole_or_eager,
 )
 from .._tensor import (
     QuantizedTensor,
@@ -291,6 +292,7 @@ class _Differentiable(torch.autograd.Function):
         ctx.save_for_forward(*flat.tensors)
 
     @staticmethod
+    @whole_or_eager
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         has_any = any(each is not None for each in gradients)
         found = _derivatives(ctx).gradients(gradients, _wanted(ctx)) if has_any else {}

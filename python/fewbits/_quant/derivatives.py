@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from .._formats import Scheme
-from .._runtime import library
+from .._runtime import library, whole_or_eager
 from . import custom_ops
 from .blocks import as_blocks, spread
 from .custom_ops import Argument, Call, FakeQuantizeCall, Results
@@ -163,6 +163,7 @@ class _FakeQuantize(_SingleLevelFunction):
         return y, mask
 
     @staticmethod
+    @whole_or_eager
     def backward(ctx: _Context, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         saved = _Saved(*ctx.saved_tensors)
         of_x = of_scale = of_zero_point = of_global_scale = None

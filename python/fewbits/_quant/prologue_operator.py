@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from .._expressions import lowered
-from .._runtime import allocator, call_directly, library
+from .._runtime import allocator, call_directly, library, whole_or_eager
 from . import custom_ops, derivatives, eager
 from .custom_ops import Argument, Call, Results
 from .given import is_float
@@ -171,6 +171,7 @@ class _Prologue(_SingleLevelFunction):
         return results
 
     @staticmethod
+    @whole_or_eager
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         clamped, *arguments = ctx.saved_tensors
         zeros = arguments[0].new_zeros((), dtype=torch.float32).expand(arguments[0].shape)

@@ -1,4 +1,4 @@
-"""Keeps Dynamo from compiling the inside of a tensor subclass as if it were a user's function."""
+"""Keeps Dynamo from compiling our subclasses and backward passes as if they were a user's code."""
 
 from collections.abc import Callable
 from typing import TypeVar

@@ -22,7 +22,7 @@ from .._quant import (
     packing_for,
     permuted,
 )
-from .._runtime import flag
+from .._runtime import flag, whole_or_eager
 from .._tensor import QuantizedTensor, check_writable, quantize as _quantize
 from .._tensor.arguments import checked_call
 from . import _passes
@@ -316,6 +316,7 @@ class _StraightThrough(torch.autograd.Function):
         return result()
 
     @staticmethod
+    @whole_or_eager
     def backward(
         context: torch.autograd.function.BackwardCFunction, gradient: torch.Tensor
     ) -> tuple[torch.Tensor, None, None]:

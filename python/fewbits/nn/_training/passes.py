@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._quant import seed_of
 from ..._quant.tallies import with_padding
-from ..._runtime import define_composite, is_compiling
+from ..._runtime import define_composite, is_compiling, whole_or_eager
 from ..._tensor import flatten, is_dtensor, unflatten
 from .functions import QuantizerFunction, autocast_dtype
 from .gathered import SETTINGS_CHANGED, GatheredWeight
@@ -114,6 +114,7 @@ class _ThreeProducts(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
+    @whole_or_eager
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         kept, axis = _kept(ctx), ctx.summed_axis
         operands = ctx.operands._replace(seeds=kept.get("seeds"))

@@ -7,7 +7,7 @@ import torch
 from ..._formats import scheme as parse
 from ..._quant import RANDOM_BITS, checked_random_bits, checked_seed
 from ..._quant.scheme_arguments import overflow_text, rounding_text
-from ..._runtime import flag, float_tensor
+from ..._runtime import flag, float_tensor, whole_or_eager
 from ..._tensor import QuantizedTensor
 from ..._tensor.counting import counted, fake_quantize_counted
 from ..._tensor.gradient_casts import gradient_overflow
@@ -180,6 +180,7 @@ class _StraightThrough(torch.autograd.Function):
         pass
 
     @staticmethod
+    @whole_or_eager
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return gradient, None, None
 
@@ -207,6 +208,7 @@ class _RoundGradient(torch.autograd.Function):
         ctx.save_for_backward(seed)
 
     @staticmethod
+    @whole_or_eager
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (seed,) = ctx.saved_tensors
         if not isinstance(ctx.scheme, str):

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ...._runtime import whole_or_eager
 from ... import quant_cpu, quant_cuda
 from ..._checks import require
 from ..number import BlockFloatingPoint, FixedPoint, FloatingPoint, Number
@@ -193,6 +194,7 @@ class _Rounding(torch.autograd.Function):
         return y
 
     @staticmethod
+    @whole_or_eager
     def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
         for hook in ctx.options.hooks if ctx.options.masks else ():
             gradient = hook(gradient)

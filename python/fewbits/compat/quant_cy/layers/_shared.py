@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from ...._runtime import whole_or_eager
 from ..._checks import require
 from .._blocks import block_format
 from ..base.QTensor import round_along
@@ -96,6 +97,7 @@ class _RoundGradient(torch.autograd.Function):
         return y.clone()
 
     @staticmethod
+    @whole_or_eager
     def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         of_bias = None
         if ctx.needs_input_grad[1]:
