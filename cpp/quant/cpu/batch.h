@@ -74,6 +74,11 @@ FB_INLINE Floats load_vector(Values from, int64_t index) {
                                            : widen_float16(halves);
 }
 
+// Returns the scales or the zero points of the vector of elements at i.
+FB_INLINE Floats factor_at(const float* factors, bool is_coarse, int i) {
+  return is_coarse ? splat<Floats>(factors[unsigned(i) / kCoarse]) : load<Floats>(factors + i);
+}
+
 FB_INLINE void load_batch(Values from, int index, Floats (&values)[kParts]) {
   if (from.type == FloatType::kFloat32) {
     FB_EACH(part)

@@ -15,6 +15,12 @@ namespace fewbits::quant::cpu {
 // A task's elements stay in L2 between its two passes.
 inline constexpr int64_t kTaskElements = 32 * 1024;
 
+// Returns where a task of about `length` elements starts, and the one before it ends.
+inline int64_t task_border(const Blocking& blocking, int64_t task, int64_t length) {
+  const int64_t elements = blocking.elements();
+  return task * length >= elements ? elements : byte_boundary_before(blocking, task * length);
+}
+
 class KeyArray {
  public:
   void reset(int64_t blocks, bool has_lowest) {
@@ -67,11 +73,9 @@ class WorkerPool {
     // Long tasks keep each thread's prefetcher on one stream.
     const int64_t length =
         std::clamp<int64_t>(elements / (4 * size() * kTaskElements), 1, 16) * kTaskElements;
-    const auto border = [&](int64_t task) {
-      return task * length >= elements ? elements : byte_boundary_before(blocking, task * length);
-    };
     run(ceil_div(elements, length), [&](int64_t task, Worker& worker, KeyArray& keys) {
-      body(border(task), border(task + 1), worker, keys);
+      body(task_border(blocking, task, length), task_border(blocking, task + 1, length), worker,
+           keys);
     });
   }
 

@@ -65,9 +65,9 @@ FB_INLINE void with_constants(Codec codec, Loop loop) {
 
 FB_INLINE void load_factor(const float* factors, bool is_coarse, int i, Floats (&values)[kParts]) {
   if (is_coarse) {
-    FB_EACH(part) values[part] = splat<Floats>(factors[unsigned(i + part * kLanes) / kCoarse]);
+    FB_EACH(part) values[part] = factor_at(factors, true, i + part * kLanes);
   } else {
-    FB_EACH(part) values[part] = load<Floats>(factors + i + part * kLanes);
+    FB_EACH(part) values[part] = factor_at(factors + i, false, part * kLanes);
   }
 }
 

@@ -1,7 +1,6 @@
 #include "quant/cpu/tally.h"
 
 #include "quant/cpu/pool.h"
-#include "quant/cpu/segments.h"
 
 namespace fewbits::quant::cpu {
 namespace {
@@ -10,14 +9,10 @@ namespace {
 template <class Count>
 Sums summed(const Operands& operands, int threads, Count count) {
   const Blocking& blocking = operands.blocking;
-  const int64_t elements = blocking.elements();
-  const auto border = [&](int64_t task) {
-    const int64_t first = task * kTaskElements;
-    return first >= elements ? elements : byte_boundary_before(blocking, first);
-  };
-  std::vector<Sums> parts(ceil_div(elements, kTaskElements));
+  std::vector<Sums> parts(ceil_div(blocking.elements(), kTaskElements));
   WorkerPool(operands, threads).run(parts.size(), [&](int64_t task, Worker& worker, KeyArray&) {
-    count(worker, border(task), border(task + 1), parts[task]);
+    count(worker, task_border(blocking, task, kTaskElements),
+          task_border(blocking, task + 1, kTaskElements), parts[task]);
   });
   Sums total{};
   for (const Sums& part : parts) {

@@ -29,10 +29,6 @@ class SumOfSquares {
   Doubles sums_[2] = {};
 };
 
-FB_INLINE Floats factor_at(const float* factors, bool is_coarse, int i) {
-  return is_coarse ? splat<Floats>(factors[unsigned(i) / kCoarse]) : load<Floats>(factors + i);
-}
-
 void tally_chunk(const Factors& shared, Range<float> unclipped, Values x, const float* y, int count,
                  Sums& sums) {
   const Factors factors = shared;

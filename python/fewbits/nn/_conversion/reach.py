@@ -34,9 +34,10 @@ def read_by_parents(model: nn.Module) -> set[nn.Module]:
     for parent in (each for each in model.modules() if each._modules):
         _, opened, names = _explored(parent)
         holders = names.weight_holders
-        for name, child in (pair for each in opened for pair in each._modules.items() if holders):
-            if child in opened and (name in holders or None in holders):
-                found.add(child)
+        for owner in opened:
+            for name, child in owner._modules.items():
+                if child in opened and (name in holders or None in holders):
+                    found.add(child)
     return found
 
 

@@ -1,4 +1,4 @@
-"""Packs weights that tensor parallelism has sharded, with the bits that the whole would get."""
+"""Readies sharded weights for conversion, and packs them with the bits that the whole would get."""
 
 import sys
 from collections.abc import Sequence
