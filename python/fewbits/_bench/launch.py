@@ -110,7 +110,8 @@ def start_up(name: str, source: str) -> Iterator[Result]:
     compiling = _seconds(lambda: compiler.compile_kernel(source, target, reuse=False))
     yield Result(f"a cold compile of {name}", seconds=compiling)
     if store.directory() is not None:
-        loading = _seconds(lambda: compiler.load_kernel(source, index))
+        # A new cache holds no kernel, so each load reads the store.
+        loading = _seconds(lambda: compiler.load_kernel(source, index, _native.CompileCache()))
         yield Result(f"a load from disk of {name}", seconds=loading)
 
 
