@@ -29,17 +29,26 @@ class FormsQuantizer {
     }
   }
 
-  // Each pair has an entry for each form. A seed or a tally is a tensor, or None.
-  void run(py::handle x, std::array<py::handle, 2> buffers, std::array<py::handle, 2> seeds,
-           std::array<py::handle, 2> tallies, Recording recording) {
+  // Each pair has an entry for each form. `largest`, a seed or a tally is a tensor, or None.
+  void run(py::handle x, py::handle largest, std::array<py::handle, 2> buffers,
+           std::array<py::handle, 2> seeds, std::array<py::handle, 2> tallies,
+           Recording recording) {
     const runtime::Tensor input = borrow(x);
     Forms forms = forms_;
     forms.input_type = float_type(input, "x");
     const int size = bytes_of(forms.input_type);
     require<TypeError>(size < 8, "x cannot be float64");
     forms.input = input.buffer("x", input.device, int64_t{forms.rows} * forms.columns * size, 16);
+    if (!largest.is_none()) {
+      const runtime::Tensor given = borrow(largest);
+      require<TypeError>(float_type(given, "largest") == forms.input_type,
+                         "largest must have the dtype of x");
+      require(!forms.of[0].rotation.length && !forms.of[1].rotation.length,
+              "largest cannot serve a rotated form");
+      forms.largest = given.buffer("largest", input.device, size, size);
+    }
     // These decide which kernels run.
-    int variant = int(forms.input_type);
+    int variant = 2 * int(forms.input_type) + (forms.largest != nullptr);
     for (int side = 0; side < 2; ++side) {
       if (!recipes_[side]) continue;
       Form& form = forms.of[side];
@@ -104,8 +113,8 @@ void bind_forms(py::module_& module) {
   py::class_<FormsQuantizer>(module, "FormsQuantizer")
       .def(py::init<int32_t, int32_t, std::array<py::object, 2>>(), "rows"_a, "columns"_a,
            "described"_a)
-      .def("run", &FormsQuantizer::run, "x"_a, "buffers"_a, "seeds"_a, "tallies"_a, "recording"_a,
-           py::call_guard<runtime::DefaultFloats>());
+      .def("run", &FormsQuantizer::run, "x"_a, "largest"_a, "buffers"_a, "seeds"_a, "tallies"_a,
+           "recording"_a, py::call_guard<runtime::DefaultFloats>());
 }
 
 }  // namespace fewbits::bindings

@@ -29,6 +29,8 @@ struct Form {
 
 struct Forms {
   const void* input;
+  // If it is given, this is the input's largest magnitude, in its type. No form is then rotated.
+  const void* largest;
   FloatType input_type;
   int32_t rows, columns;
   Form of[2];  // The second is the transpose's. One that is not wanted has no codes.

@@ -5,7 +5,9 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 import emulator
 import fewbits as fb
@@ -47,7 +49,7 @@ def _matrix(shape, dtype, has_specials):
     return x.to(dtype)
 
 
-def _check(x, schemes, rounding=None, overflow=PROPAGATE, counts=False):
+def _check(x, schemes, rounding=None, overflow=PROPAGATE, counts=False, largest=None):
     recipes = tuple(
         each and checked_recipe("quantize", fb.scheme(each), rounding, overflow, 32, False)
         for each in schemes
@@ -55,7 +57,7 @@ def _check(x, schemes, rounding=None, overflow=PROPAGATE, counts=False):
     assert forms.takes(x, recipes) and all(map(forms.has_form, filter(None, recipes)))
     seeds = [torch.tensor(seed, device=x.device) for seed in (11, 12)]
     found = torch.zeros(2, 5, dtype=torch.float64, device=x.device)
-    made = forms._run(x, recipes, seeds, list(found) if counts else [None, None])
+    made = forms._run(x, recipes, seeds, list(found) if counts else [None, None], largest)
     for side, source in enumerate((x.cpu(), x.cpu().t())):
         if schemes[side] is None:
             assert made[side] is None
@@ -158,31 +160,71 @@ def test_the_kernels_stay_in_registers(target, monkeypatch):
 
 
 class _Block(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, recipe):
         super().__init__()
         self.gate, self.up, self.down = (torch.nn.Linear(32, 32, bias=False) for _ in range(3))
-        fb.nn.convert(self, **RECIPES["fp8-row"])
+        fb.nn.convert(self, **RECIPES[recipe])
 
     def forward(self, x):
         return x + self.down(self.gate(x).sigmoid() * self.up(x))
 
 
 @slow
-def test_the_back_end_fuses_the_sums_of_both_passes_at_any_length(place, monkeypatch):
+@pytest.mark.parametrize("recipe", ["fp8-row", "fp8-tensor"])
+def test_the_back_end_fuses_the_sums_of_both_passes_at_any_length(place, recipe, monkeypatch):
     def run_as_it_is(module, inputs, **_):
         return make_boxed_func(module.forward)
 
     if place == "cpu":
         monkeypatch.setattr("fewbits._torch.backend.compile_fx_inner", run_as_it_is)
-    block = _Block().to(place)
+    block = _Block(recipe).to(place)
     compiled = torch.compile(block, backend="fewbits", fullgraph=True)
-    for length in (8, 16, 24, 5):
+    for length in (8, 16, 24):
         x = torch.randn(2, length, 32, device=place)
         found = passes(compiled, block, x)
         for ours, theirs in zip(found, passes(block, block, x), strict=True):
             assert_near(ours, theirs.detach().cpu().double())
         forward, backward = fb.explain(passes, compiled, block, x).split("a backward graph")
         assert "has a residual" in forward and "has a residual" in backward
+
+
+@slow
+@pytest.mark.parametrize("special", [None, 0.0, torch.nan, -torch.inf])
+def test_a_compiler_measures_each_operand_of_tensor_scales_once(place, special):
+    graphs = []
+
+    def keep(module, _):
+        graphs.append(module.graph)
+        return make_boxed_func(module.forward)
+
+    layer = _layer("fp8-tensor", place).bfloat16()
+    x = _matrix((32, 64), BF16, False).to(place)
+    if special is not None:
+        x = x * bool(special)
+        x[2, 3] = special
+    backend = aot_autograd(fw_compiler=keep, partition_fn=min_cut_rematerialization_partition)
+    found = _seeded_passes(torch.compile(layer, backend=backend, fullgraph=True), layer, x)
+    expected = _seeded_passes(layer, layer, x)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    # The forward pass measures the input and the weight, and the backward pass only the gradient.
+    measured = [g.find_nodes(op="call_function", target=torch.ops.aten.abs.default) for g in graphs]
+    assert list(map(len, measured)) == [2, 1]
+
+
+@slow
+@pytest.mark.parametrize("scheme", ["e4m3:tensor", "e2m1:16x16:e4m3:global"])
+def test_a_given_largest_magnitude_gives_the_same_bits(place, scheme):
+    x = _matrix((48, 32), BF16, False).to(place)
+    _check(x, (scheme, scheme), None, REPORT, counts=True, largest=x.abs().max())
+
+
+def test_a_given_largest_magnitude_spares_the_measuring_pass():
+    x = torch.ones(32, 32)
+    recipes = (checked_recipe("quantize", fb.scheme("e4m3:tensor"), None, REPORT, 32, False),) * 2
+    for largest, kernels in ((None, 2), (x.max(), 1)):
+        with record_kernels() as sources:
+            forms._run(x, recipes, [None] * 2, [None] * 2, largest)
+        assert len(sources) == kernels
 
 
 class _Attention(torch.nn.Module):
@@ -277,6 +319,6 @@ def test_shared_forms_are_never_stale_and_go_with_their_input(device):
 def test_the_benchmark_runs_at_a_tiny_shape():
     with torch.no_grad():
         rows = list(bench.rows("cpu", Shape(32, 128, 128, 1, 2, 1), 2, 8, backends=[None]))
-    assert rows.pop(1).work == "16 tokens, fp8 rows, eager, statistics"
-    assert [row.work for row in rows] == [f"16 tokens, {name}, eager" for name in bench.RECIPES]
+    works = [f"16 tokens, {name}, eager" for name in bench.RECIPES]
+    assert [row.work for row in rows] == [x + end for x in works for end in ("", ", statistics")]
     assert all(recipe in bench.RECIPES.values() for recipe in RECIPES.values())

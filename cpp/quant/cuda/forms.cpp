@@ -38,6 +38,7 @@ Source source_for(const Recipe* const (&recipes)[2], const FormArguments& argume
           .set("kRun", form.run)
           .set("kRotation", form.rotation.length)
           .set("kMeasuresTensor", keys[side] && (side == 0 || keys[1] != keys[0]))
+          .set("kIsGivenLargest", forms.largest != nullptr)
           .set("kTallies", form.tally != nullptr);
     });
   }
@@ -53,7 +54,7 @@ bool place_keys(const Recipe* const (&recipes)[2], FormArguments& arguments,
     if (!recipes[side]) continue;
     const FormBlock block = forms.of[side].block;
     const bool spans_tensor = recipes[side]->scaling.has_global || block == FormBlock::kTensor;
-    if (spans_tensor) of_tensor[side] = kFormWarps * kTensorKeyPitch;
+    if (spans_tensor && !forms.largest) of_tensor[side] = kFormWarps * kTensorKeyPitch;
     if (block == FormBlock::kLine) of_lines[side] = side ? forms.columns : forms.rows;
   }
   const int64_t bytes = 4 * (of_tensor[0] + of_tensor[1] + of_lines[0] + of_lines[1]);

@@ -74,7 +74,9 @@ FB_INLINE float prepare_form(const FormArguments& arguments, const Tile& tile) {
     const Scaling scaling = Config::scaling();
     const Operands& operands = arguments.forms.of[kSide].operands;
     float largest = 0;
-    if (scaling.has_global || Config::kBlock == FormBlock::kTensor) {
+    if (Config::kIsGivenLargest) {
+      largest = magnitude(load_float<float>(Config::kInput, arguments.forms.largest, 0));
+    } else if (scaling.has_global || Config::kBlock == FormBlock::kTensor) {
       const uint32_t key = arguments.tensor_keys[kSide][threadIdx.x % kFormWarps * kTensorKeyPitch];
       largest = largest_of_lanes<1, kFormWarps>(bit_cast<float>(key));
     }

@@ -155,6 +155,7 @@ class FormsQuantizer:
     def run(
         self,
         x: typing.Any,
+        largest: typing.Any,
         buffers: typing.Annotated[collections.abc.Sequence[typing.Any], "FixedSize(2)"],
         seeds: typing.Annotated[collections.abc.Sequence[typing.Any], "FixedSize(2)"],
         tallies: typing.Annotated[collections.abc.Sequence[typing.Any], "FixedSize(2)"],

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from .. import _native
-from .._formats import Scheme
+from .._formats import Int, Scheme
 from .._native.quant import FORM_SPAN, FORM_TILE, FormBlock
 from .._runtime import needs_dispatcher
 from . import native
@@ -106,15 +106,19 @@ def _form_of(recipe: Recipe, packing: Packing) -> Form:
 
 
 def _run(
-    x: Tensor, recipes: Recipes, seeds: Sequence[Tensor | None], tallies: Sequence[Tensor | None]
+    x: Tensor,
+    recipes: Recipes,
+    seeds: Sequence[Tensor | None],
+    tallies: Sequence[Tensor | None],
+    largest: Tensor | None = None,
 ) -> list[Buffers | None]:
     if not x.is_contiguous() and x.t().is_contiguous():
-        return _run(x.t(), recipes[::-1], seeds[::-1], tallies[::-1])[::-1]
+        return _run(x.t(), recipes[::-1], seeds[::-1], tallies[::-1], largest)[::-1]
     if not (x.is_contiguous() and is_readable(x) and x.data_ptr() % 16 == 0):
         x = with_storage(x, "quantize: x").clone(memory_format=torch.contiguous_format)
     quantizer, allocators = _plan(recipes, x.shape, x.device)
     buffers = [allocate() if allocate else None for allocate in allocators]
-    quantizer.run(x, buffers, seeds, tallies, native.recording)
+    quantizer.run(x, largest, buffers, seeds, tallies, native.recording)
     return buffers
 
 
@@ -134,10 +138,28 @@ def quantize_forms(
     first = next(filter(None, recipes))
     schemes = ["" if recipe is None else str(recipe.scheme) for recipe in recipes]
     rounding = joined_rounding(first.rounding, first.random_bits)
-    shared = x, *schemes, rounding, first.overflow, *seeds, slots
+    shared = x, *schemes, rounding, first.overflow, *seeds, slots, _traced_largest(x, recipes)
     tensors = iter(_plain(*shared) if meter is None else _metered(*shared, meter))
     found = [p.buffers_from(tensors) if p else None for p in packings_of_forms(recipes, x.shape)]
     return found, next(tensors, None)
+
+
+def _traced_largest(x: Tensor, recipes: Recipes) -> Tensor | None:
+    """Has a compiler measure the tensor, if that spares the kernel its measuring pass.
+
+    It can then do so in the kernel that writes x, and only once for both passes of a weight.
+    """
+    schemes = [recipe.scheme for recipe in recipes if recipe]
+    spans_tensor = any(each.block == "tensor" or each.global_scale for each in schemes)
+    # A compiler may compute x twice, a last bit apart, and integers are not always clamped.
+    needs_own = any(
+        each.block == "row" or each.rotation or isinstance(each.element, Int) for each in schemes
+    )
+    is_traced = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    if not (is_traced and spans_tensor) or needs_own:
+        return None
+    # A reduction of rows fuses with a norm too.
+    return x.abs().amax(1).amax()
 
 
 def _counted(
@@ -147,6 +169,7 @@ def _counted(
     meter: Tensor | None,
     slots: Sequence[int] | None,
     is_real: bool,
+    largest: Tensor | None = None,
 ) -> tuple[list[Buffers | None], Tensor | None]:
     new = new_tallies(max(slots) + 1, x.device) if slots and meter is None else None
     if not is_real:
@@ -156,7 +179,7 @@ def _counted(
     if slots and (tallies := tallies_of(meter, x.device) if new is None else new) is not None:
         pairs = zip(recipes, slots, strict=True)
         rows = [tallies[slot] if recipe and slot >= 0 else None for recipe, slot in pairs]
-    return _run(x, recipes, seeds, rows), new
+    return _run(x, recipes, seeds, rows, largest), new
 
 
 class _Call(NamedTuple):
@@ -168,6 +191,7 @@ class _Call(NamedTuple):
     seed: Tensor | None
     transposed_seed: Tensor | None
     slots: Sequence[int] | None
+    largest: Tensor | None
     meter: Tensor | None = None
 
 
@@ -177,14 +201,14 @@ def _dispatched(call: _Call, is_real: bool) -> list[Tensor]:
 
     recipes = recipe(call.scheme), recipe(call.transposed_scheme)
     seeds = call.seed, call.transposed_seed
-    found, new = _counted(call.x, recipes, seeds, call.meter, call.slots, is_real)
+    found, new = _counted(call.x, recipes, seeds, call.meter, call.slots, is_real, call.largest)
     tensors = [each for buffers in found if buffers for each in buffers.present()]
     return tensors if new is None else [*tensors, new]
 
 
 _SHARED = (
     "Tensor x, str scheme, str transposed_scheme, str rounding, str overflow, Tensor? seed, "
-    "Tensor? transposed_seed, int[]? slots"
+    "Tensor? transposed_seed, int[]? slots, Tensor? largest"
 )
 _plain = define_named(f"_quantize_forms({_SHARED}) -> Tensor[]", _Call, _dispatched)
 _metered = define_named(

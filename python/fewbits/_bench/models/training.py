@@ -90,7 +90,7 @@ def _rows_of_recipe(
     work = f"{len(x) * x.shape[1]} tokens, {recipe}, {'compiled' if backend else 'eager'}"
     for name, peer in peers.items():
         yield compare(work, side("fewbits", ours), [side(name, peer)], device="cpu", check=is_right)
-    if recipe == "fp8 rows":
+    if not backend or recipe == "fp8 rows":
         yield statistics_row(work, ours, lambda: step(ours, x, gradient), x.device.type)
 
 
