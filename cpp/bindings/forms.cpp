@@ -18,12 +18,14 @@ using namespace quant;
 class FormsQuantizer {
  public:
   // Each of `described` is None, or a Form of python/fewbits/_quant/forms.py.
-  FormsQuantizer(int32_t rows, int32_t columns, std::array<py::object, 2> described)
+  FormsQuantizer(int32_t rows, int32_t columns, int32_t padded_rows,
+                 std::array<py::object, 2> described)
       : described_(std::move(described)) {
-    require(rows > 0 && columns > 0 && rows % kFormSpan == 0 && columns % kFormSpan == 0 &&
-                std::max(rows, columns) <= INT32_MAX - kFormTile,
-            "the sides of a matrix must be multiples of ", kFormSpan, ", and under 2^31");
-    forms_.rows = rows, forms_.columns = columns;
+    require(rows > 0 && columns > 0 && std::max(rows, columns) <= INT32_MAX - kFormTile,
+            "the sides of a matrix must be positive, and under 2^31");
+    require(padded_rows >= rows && padded_rows <= round_up(rows, kFormTile),
+            "the padding must end within the last tile");
+    forms_.rows = rows, forms_.columns = columns, forms_.padded_rows = padded_rows;
     for (int side = 0; side < 2; ++side) {
       if (!described_[side].is_none()) describe(side);
     }
@@ -85,7 +87,9 @@ class FormsQuantizer {
     form.unclipped = {lowest, highest};
     require(form.run >= kFormSpan && kFormTile % form.run == 0, "a run must divide a tile");
     const int64_t lines = side ? forms_.columns : forms_.rows;
-    const int64_t length = side ? forms_.rows : forms_.columns;
+    const int64_t length = side ? forms_.padded_rows : forms_.columns;
+    require(length % kFormSpan == 0 && forms_.columns % kFormSpan == 0,
+            "a line must be a multiple of ", kFormSpan, " long");
     const int64_t runs = ceil_div<int64_t>(length, form.run);
     const int64_t blocks[] = {lines * runs, ceil_div<int64_t>(lines, form.run) * runs, lines, 1};
     const Blocking& blocking = form.operands.blocking;
@@ -111,8 +115,8 @@ void bind_forms(py::module_& module) {
       .value("tensor", FormBlock::kTensor)
       .finalize();
   py::class_<FormsQuantizer>(module, "FormsQuantizer")
-      .def(py::init<int32_t, int32_t, std::array<py::object, 2>>(), "rows"_a, "columns"_a,
-           "described"_a)
+      .def(py::init<int32_t, int32_t, int32_t, std::array<py::object, 2>>(), "rows"_a, "columns"_a,
+           "padded_rows"_a, "described"_a)
       .def("run", &FormsQuantizer::run, "x"_a, "largest"_a, "buffers"_a, "seeds"_a, "tallies"_a,
            "recording"_a, py::call_guard<runtime::DefaultFloats>());
 }

@@ -8,7 +8,7 @@
 
 namespace fewbits::quant {
 
-// Both sides of the matrix are multiples of this, and so is the length of each block.
+// The length of a form's lines is a multiple of this, and so is that of each block.
 inline constexpr int kFormSpan = 16;
 // A run, a square tile or a rotation is a power of two up to this.
 inline constexpr int kFormTile = 128;
@@ -33,6 +33,8 @@ struct Forms {
   const void* largest;
   FloatType input_type;
   int32_t rows, columns;
+  // The transpose is that of a matrix with this many rows, of which the last may be zeros.
+  int32_t padded_rows;
   Form of[2];  // The second is the transpose's. One that is not wanted has no codes.
 };
 

@@ -49,16 +49,17 @@ def _matrix(shape, dtype, has_specials):
     return x.to(dtype)
 
 
-def _check(x, schemes, rounding=None, overflow=PROPAGATE, counts=False, largest=None):
+def _check(x, schemes, rounding=None, overflow=PROPAGATE, counts=False, largest=None, pads=False):
     recipes = tuple(
         each and checked_recipe("quantize", fb.scheme(each), rounding, overflow, 32, False)
         for each in schemes
     )
-    assert forms.takes(x, recipes) and all(map(forms.has_form, filter(None, recipes)))
+    assert forms.takes(x, recipes, pads) and all(map(forms.has_form, filter(None, recipes)))
     seeds = [torch.tensor(seed, device=x.device) for seed in (11, 12)]
     found = torch.zeros(2, 5, dtype=torch.float64, device=x.device)
-    made = forms._run(x, recipes, seeds, list(found) if counts else [None, None], largest)
-    for side, source in enumerate((x.cpu(), x.cpu().t())):
+    made = forms._run(x, recipes, seeds, list(found) if counts else [None, None], largest, pads)
+    padded = torch.nn.functional.pad(x.cpu(), (0, 0, 0, -len(x) % 128 * pads))
+    for side, source in enumerate((x.cpu(), padded.t())):
         if schemes[side] is None:
             assert made[side] is None
             continue
@@ -70,6 +71,7 @@ def _check(x, schemes, rounding=None, overflow=PROPAGATE, counts=False, largest=
         if counts:
             expected = torch.zeros(5, dtype=torch.float64)
             tallies.count_codes(expected, source, q._packing, q._buffers, rounding)
+            expected[4] = x.numel()
             assert found[side, [0, 1, 4]].tolist() == expected[[0, 1, 4]].tolist()
             # A block sums its squares in float32.
             torch.testing.assert_close(
@@ -100,6 +102,23 @@ def test_forms_have_the_bits_of_quantize_and_count_alike(place, schemes, dtype, 
     shape = (144, 176) if place == "cpu" else (1168, 400)
     _check(_matrix(shape, dtype, False).to(place), schemes, rounding, REPORT, counts=True)
     _check(_matrix((16, 48), dtype, True).to(place), schemes, rounding, REPORT, counts=True)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype"),
+    [
+        ("e4m3:row", BF16),
+        pytest.param("mxfp4", F32, marks=slow),
+        pytest.param("e4m3:64x64", BF16, marks=slow),
+    ],
+)
+def test_any_number_of_rows_is_padded_in_the_transpose(place, scheme, dtype):
+    for rows in (11, 133, 128):
+        x = _matrix((rows + 20, 48), dtype, rows == 11).to(place)
+        # What lies past the last row must not be read.
+        x[rows:] = 1e9
+        for view in (x[:rows], x[:rows].t().contiguous().t()):
+            _check(view, (scheme, scheme), None, REPORT, counts=True, pads=True)
 
 
 @slow
@@ -137,13 +156,51 @@ def test_a_layer_gives_what_the_general_path_gives(place, recipe):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         found = _seeded_passes(layer, layer, x)
     # The input's transpose is kept with its tokens innermost, as the weight's gradient reads it.
-    assert (64, 16 if recipe == "nvfp4" else 32) in [each.shape for each in saved]
+    assert (64, 16 if recipe == "nvfp4" else 128) in [each.shape for each in saved]
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(_seeded_passes(compiled, layer, x), found, rtol=0, atol=0)
     with mock.patch.object(forms, "has_kernel", lambda x: False):
         general = _seeded_passes(layer, layer, x)
     for ours, theirs in zip(found, general, strict=True):
         assert_near(ours, theirs.detach().cpu().double())
+
+
+_WITHOUT_ZERO = fb.Scheme(fb.Table([each - 7.5 for each in range(16)]), 32)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("keywords", "outputs", "is_padded"),
+    [
+        (RECIPES["fp8-row"], 48, True),
+        (RECIPES["deepseek"], 48, True),
+        # The kernel takes only the input.
+        (RECIPES["deepseek"], 10, True),
+        (
+            {"weights": _WITHOUT_ZERO, "activations": _WITHOUT_ZERO, "gradients": _WITHOUT_ZERO},
+            48,
+            False,
+        ),
+        (RECIPES["fp8-row"] | {"gradient_rounding": "stochastic"}, 48, False),
+    ],
+)
+def test_any_number_of_tokens_gives_what_the_general_path_gives(
+    place, keywords, outputs, is_padded
+):
+    layer = fb.nn.Linear(64, outputs, device=place, **keywords)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+    for tokens in (7, 128, 141):
+        x, saved = torch.randn(tokens, 64, device=place), []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t, s=saved: s.append(t) or t, lambda t: t
+        ):
+            found = _seeded_passes(layer, layer, x)
+        assert tokens != 141 or ((64, 256) in [each.shape for each in saved]) == is_padded
+        torch.testing.assert_close(_seeded_passes(compiled, layer, x), found, rtol=0, atol=0)
+        with mock.patch.object(forms, "has_kernel", lambda x: False):
+            general = _seeded_passes(layer, layer, x)
+        for ours, theirs in zip(found, general, strict=True):
+            assert_near(ours, theirs.detach().cpu().double())
 
 
 @slow
@@ -179,7 +236,7 @@ def test_the_back_end_fuses_the_sums_of_both_passes_at_any_length(place, recipe,
         monkeypatch.setattr("fewbits._torch.backend.compile_fx_inner", run_as_it_is)
     block = _Block(recipe).to(place)
     compiled = torch.compile(block, backend="fewbits", fullgraph=True)
-    for length in (8, 16, 24):
+    for length in (8, 16, 24, 5, 71):
         x = torch.randn(2, length, 32, device=place)
         found = passes(compiled, block, x)
         for ours, theirs in zip(found, passes(block, block, x), strict=True):
@@ -242,7 +299,7 @@ def _kept_codes(model, x):
     kept = set()
 
     def keep(tensor):
-        if tensor.dtype == torch.uint8 and tensor.dim() == 2 and tensor.numel() == x.numel():
+        if tensor.dtype == torch.uint8 and tensor.dim() == 2 and 32 in tensor.shape:
             kept.add(tensor.data_ptr())
         return tensor
 
@@ -320,5 +377,6 @@ def test_the_benchmark_runs_at_a_tiny_shape():
     with torch.no_grad():
         rows = list(bench.rows("cpu", Shape(32, 128, 128, 1, 2, 1), 2, 8, backends=[None]))
     works = [f"16 tokens, {name}, eager" for name in bench.RECIPES]
+    works.append("14 tokens, fp8 rows, eager")
     assert [row.work for row in rows] == [x + end for x in works for end in ("", ", statistics")]
     assert all(recipe in bench.RECIPES.values() for recipe in RECIPES.values())

@@ -23,7 +23,8 @@ template <FloatType kInput>
 class FormTile {
  public:
   // Starts to load the tile with that number. Elements beyond the matrix become zeros.
-  FB_INLINE FormTile(const Forms& forms, uint32_t number) : sizes_{forms.rows, forms.columns} {
+  FB_INLINE FormTile(const Forms& forms, uint32_t number)
+      : lines_{forms.rows, forms.columns}, lengths_{forms.columns, forms.padded_rows} {
     extern __shared__ __align__(16) uint8_t memory[];
     memory_ = memory;
     // Tiles go down a band before they go across. The scales and the codes that neighbours write
@@ -42,7 +43,7 @@ class FormTile {
     const char* from = static_cast<const char*>(forms.input) + (first_[0] + row) * pitch +
                        int64_t{first_[1] + column} * kBytes;
     const uint32_t to = __cvta_generic_to_shared(memory) + tile_offset(row, column, kBytes);
-    const int rows_left = first_[1] + column < forms.columns ? forms.rows - first_[0] : 0;
+    const int rows_left = first_[1] + column < forms.columns ? forms.rows - first_[0] - row : 0;
     FB_UNROLL
     for (int pass = 0; pass < kFormTile; pass += kRowsPerPass, from += kRowsPerPass * pitch) {
       asm volatile(
@@ -64,8 +65,8 @@ class FormTile {
   }
 
   // These describe form `side`, and say where the tile starts in it.
-  FB_INLINE int32_t lines(int side) const { return sizes_[side]; }
-  FB_INLINE int32_t length(int side) const { return sizes_[1 - side]; }
+  FB_INLINE int32_t lines(int side) const { return lines_[side]; }
+  FB_INLINE int32_t length(int side) const { return lengths_[side]; }
   FB_INLINE int32_t first_line(int side) const { return first_[side]; }
   FB_INLINE int32_t first_place(int side) const { return first_[1 - side]; }
 
@@ -109,7 +110,7 @@ class FormTile {
   static constexpr int kBytes = bytes_of(kInput);
 
   uint8_t* memory_;
-  int32_t sizes_[2], first_[2];
+  int32_t lines_[2], lengths_[2], first_[2];
 };
 
 // Returns the largest among lanes whose numbers differ only in the bits from kFirst up to kEnd.

@@ -155,13 +155,12 @@ FB_INLINE void convert_form(const FormArguments& arguments, const Tile& tile, fl
     const Form& form = arguments.forms.of[kSide];
     FormTables& tables = tile.tables();
     const int32_t length = tile.length(kSide), place = tile.first_place(kSide) + tile.place();
-    // Lines come in sixteens, so a warp has all of its own or none.
     const int32_t first_line = tile.first_line(kSide) + tile.line_at(0);
-    const bool exists = first_line < tile.lines(kSide) && place < length;
-    const auto choose = [&](int32_t row_of_blocks, float largest, bool is_first) {
+    const int32_t end_line = place < length ? tile.lines(kSide) : 0;
+    const auto choose = [&](int32_t row_of_blocks, float largest, bool stores) {
       const Scaling scaling = Config::scaling();
       const float stored = derive_scale(scaling, Config::element(), {largest, largest}, global);
-      if (exists && is_first && tile.place() % kRun == 0) {
+      if (stores && tile.place() % kRun == 0) {
         const int64_t index = int64_t{row_of_blocks} * ceil_div(length, kRun) + place / kRun;
         store_scale<Config>(form.operands, index, stored);
       }
@@ -170,15 +169,17 @@ FB_INLINE void convert_form(const FormArguments& arguments, const Tile& tile, fl
 
     LineScale block;
     if constexpr (kIsSquare) {
-      block = choose(first_line / kRun, largest_of_square<Config>(tables), first_line % kRun == 0);
+      const bool is_first = first_line < end_line && first_line % kRun == 0;
+      block = choose(first_line / kRun, largest_of_square<Config>(tables), is_first);
     }
     ThreadTally<Config> tally;
 #pragma unroll 1
     for (int step = 0; step < kFormSteps; ++step) {
       const int32_t line = first_line + step * kLinesPerStep;
+      const bool exists = line < end_line;
       const auto x = tile.template span<Config>(form, step);
       if constexpr (Config::kBlock == FormBlock::kRun) {
-        block = choose(line, largest_of_lanes<1, kRun / kFormSpan>(x.range(false).highest), true);
+        block = choose(line, largest_of_lanes<1, kRun / kFormSpan>(x.range(false).highest), exists);
       } else if constexpr (!kIsSquare) {
         block = tables.lines[kSide][tile.line_at(step)];
       }
@@ -205,9 +206,9 @@ FB_INLINE void convert_forms(const FormArguments& arguments) {
   convert_form<Straight>(arguments, tile, globals[0]);
   convert_form<Transposed>(arguments, tile, globals[1]);
   if (Straight::kTallies || Transposed::kTallies) __syncthreads();
-  const Form* forms = arguments.forms.of;
-  if constexpr (Straight::kTallies) ThreadTally<Straight>::report(forms[0], tile.tables());
-  if constexpr (Transposed::kTallies) ThreadTally<Transposed>::report(forms[1], tile.tables());
+  if constexpr (Straight::kTallies) ThreadTally<Straight>::report(arguments.forms, tile.tables());
+  if constexpr (Transposed::kTallies)
+    ThreadTally<Transposed>::report(arguments.forms, tile.tables());
 }
 
 }  // namespace fewbits::quant::cuda

@@ -60,15 +60,16 @@ class ThreadTally {
   }
 
   // Adds the block's sums to the tally. A barrier must come between `share` and this.
-  static FB_INLINE void report(const Form& form, const FormTables& tables) {
+  static FB_INLINE void report(const Forms& forms, const FormTables& tables) {
     const int entry = threadIdx.x;
     if (entry >= (blockIdx.x == 0 ? kTallyLength : kCounted)) return;
-    double sum = entry == kCounted ? form.operands.blocking.elements() : 0;
+    double sum = entry == kCounted ? int64_t{forms.rows} * forms.columns : 0;
     FB_UNROLL
     for (int warp = 0; warp < kFormWarps; ++warp) {
       if (entry < kCounted) sum += tables.tallies[Config::kSide][entry][warp];
     }
-    asm volatile("red.global.add.f64 [%0], %1;" ::"l"(form.tally + entry), "d"(sum) : "memory");
+    double* tally = forms.of[Config::kSide].tally;
+    asm volatile("red.global.add.f64 [%0], %1;" ::"l"(tally + entry), "d"(sum) : "memory");
   }
 
  private:

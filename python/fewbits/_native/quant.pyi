@@ -149,6 +149,7 @@ class FormsQuantizer:
         self,
         rows: typing.SupportsInt | typing.SupportsIndex,
         columns: typing.SupportsInt | typing.SupportsIndex,
+        padded_rows: typing.SupportsInt | typing.SupportsIndex,
         described: typing.Annotated[collections.abc.Sequence[typing.Any], "FixedSize(2)"],
     ) -> None: ...
     def __reduce_ex__(self, protocol: typing.SupportsInt | typing.SupportsIndex) -> typing.Any: ...

@@ -2,6 +2,9 @@
 
 These are the matrix's two forms. Each has the bits of `quantize`, with its codes row by row. Every
 pair here has the straight form's entry first, and None for a form that is not wanted.
+
+With `pads`, the transpose is that of the matrix with rows of zeros added, up to whole tiles. The
+matrix may then have any number of rows, and the lines of its transpose still start aligned.
 """
 
 import functools
@@ -18,7 +21,7 @@ from . import native
 from .codecs import joined_rounding
 from .custom_ops import define_named, recipe_named
 from .memory import is_readable, with_storage
-from .packing import Buffers, Packing, packing_of
+from .packing import Buffers, Packing, packing_of, round_up
 from .recipe import Recipe
 from .rotation import native_rotation
 from .tallies import new_tallies, tallies_of, unclipped
@@ -62,16 +65,22 @@ def has_form(recipe: Recipe) -> bool:
     )
 
 
+def can_pad(recipe: Recipe) -> bool:
+    """Says whether zeros at the end of a line stay zeros, and change none of its other codes."""
+    scheme = recipe.scheme
+    return not (recipe.rounding == "stochastic" or scheme.rotation) and 0 in scheme.element.values
+
+
 def has_kernel(x: Tensor) -> bool:
     return x.is_cuda and not torch.version.hip
 
 
-def takes(x: Tensor, recipes: Recipes) -> bool:
+def takes(x: Tensor, recipes: Recipes, pads: bool = False) -> bool:
     """Says whether the kernel takes this matrix, under recipes that each have a form."""
     if not has_kernel(x) or x.dtype not in _DTYPES:
         return False
-    for recipe, length in zip(recipes, reversed(x.shape), strict=True):
-        unit = max(FORM_SPAN, (recipe and recipe.scheme.rotation) or 1)
+    of_columns, of_rows = (max(FORM_SPAN, (each and each.scheme.rotation) or 1) for each in recipes)
+    for length, unit in zip(x.shape, (1 if pads else of_rows, of_columns), strict=True):
         fits = (length > 0) & (length % unit == 0)
         # A size that depends on data has no value for a compiler to guard.
         if not ((isinstance(fits, bool) or fits.node.has_hint()) and fits):
@@ -79,8 +88,13 @@ def takes(x: Tensor, recipes: Recipes) -> bool:
     return True
 
 
-def packings_of_forms(recipes: Recipes, shape: Sequence[int]) -> list[Packing | None]:
-    pairs = zip(recipes, (shape, shape[::-1]), strict=True)
+def padded_shape(shape: Sequence[int], pads: bool) -> tuple[int, int]:
+    """Returns the shape of the matrix whose transpose is the second form."""
+    return round_up(shape[0], FORM_TILE) if pads else shape[0], shape[1]
+
+
+def _packings(recipes: Recipes, shape: Sequence[int], pads: bool) -> list[Packing | None]:
+    pairs = zip(recipes, (shape, padded_shape(shape, pads)[::-1]), strict=True)
     return [packing_of(recipe.scheme, sides, (0, 1)) if recipe else None for recipe, sides in pairs]
 
 
@@ -90,11 +104,13 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(recipes: Recipes, shape: tuple[int, int], device: torch.device) -> _Plan:
-    packings = packings_of_forms(recipes, shape)
+def _plan(recipes: Recipes, shape: tuple[int, int], pads: bool, device: torch.device) -> _Plan:
+    packings = _packings(recipes, shape, pads)
     forms = [_form_of(r, p) if r and p else None for r, p in zip(recipes, packings, strict=True)]
     allocators = [packing.allocator(device) if packing else None for packing in packings]
-    return _Plan(_native.quant.FormsQuantizer(*shape, forms), allocators)
+    return _Plan(
+        _native.quant.FormsQuantizer(*shape, padded_shape(shape, pads)[0], forms), allocators
+    )
 
 
 def _form_of(recipe: Recipe, packing: Packing) -> Form:
@@ -111,12 +127,14 @@ def _run(
     seeds: Sequence[Tensor | None],
     tallies: Sequence[Tensor | None],
     largest: Tensor | None = None,
+    pads: bool = False,
 ) -> list[Buffers | None]:
-    if not x.is_contiguous() and x.t().is_contiguous():
+    is_padded = pads and len(x) % FORM_TILE
+    if not (x.is_contiguous() or is_padded) and x.t().is_contiguous():
         return _run(x.t(), recipes[::-1], seeds[::-1], tallies[::-1], largest)[::-1]
     if not (x.is_contiguous() and is_readable(x) and x.data_ptr() % 16 == 0):
         x = with_storage(x, "quantize: x").clone(memory_format=torch.contiguous_format)
-    quantizer, allocators = _plan(recipes, x.shape, x.device)
+    quantizer, allocators = _plan(recipes, x.shape, pads, x.device)
     buffers = [allocate() if allocate else None for allocate in allocators]
     quantizer.run(x, largest, buffers, seeds, tallies, native.recording)
     return buffers
@@ -128,19 +146,20 @@ def quantize_forms(
     seeds: Sequence[Tensor | None],
     meter: Tensor | None,
     slots: Sequence[int] | None,
+    pads: bool,
 ) -> tuple[list[Buffers | None], Tensor | None]:
     """Returns the buffers of each form, and any new tallies. `takes` must hold.
 
     Each form counts in its slot, unless that is negative. Slots with no meter are of new tallies.
     """
     if not needs_dispatcher(x):
-        return _counted(x, recipes, seeds, meter, slots, True)
+        return _counted(x, recipes, seeds, meter, slots, pads, True)
     first = next(filter(None, recipes))
     schemes = ["" if recipe is None else str(recipe.scheme) for recipe in recipes]
     rounding = joined_rounding(first.rounding, first.random_bits)
-    shared = x, *schemes, rounding, first.overflow, *seeds, slots, _traced_largest(x, recipes)
+    shared = x, *schemes, rounding, first.overflow, *seeds, slots, pads, _traced_largest(x, recipes)
     tensors = iter(_plain(*shared) if meter is None else _metered(*shared, meter))
-    found = [p.buffers_from(tensors) if p else None for p in packings_of_forms(recipes, x.shape)]
+    found = [p.buffers_from(tensors) if p else None for p in _packings(recipes, x.shape, pads)]
     return found, next(tensors, None)
 
 
@@ -168,18 +187,19 @@ def _counted(
     seeds: Sequence[Tensor | None],
     meter: Tensor | None,
     slots: Sequence[int] | None,
+    pads: bool,
     is_real: bool,
     largest: Tensor | None = None,
 ) -> tuple[list[Buffers | None], Tensor | None]:
     new = new_tallies(max(slots) + 1, x.device) if slots and meter is None else None
     if not is_real:
-        packings = packings_of_forms(recipes, x.shape)
+        packings = _packings(recipes, x.shape, pads)
         return [p.allocate(x.device) if p else None for p in packings], new
     rows: list[Tensor | None] = [None, None]
     if slots and (tallies := tallies_of(meter, x.device) if new is None else new) is not None:
         pairs = zip(recipes, slots, strict=True)
         rows = [tallies[slot] if recipe and slot >= 0 else None for recipe, slot in pairs]
-    return _run(x, recipes, seeds, rows, largest), new
+    return _run(x, recipes, seeds, rows, largest, pads), new
 
 
 class _Call(NamedTuple):
@@ -191,6 +211,7 @@ class _Call(NamedTuple):
     seed: Tensor | None
     transposed_seed: Tensor | None
     slots: Sequence[int] | None
+    pads: bool
     largest: Tensor | None
     meter: Tensor | None = None
 
@@ -201,14 +222,16 @@ def _dispatched(call: _Call, is_real: bool) -> list[Tensor]:
 
     recipes = recipe(call.scheme), recipe(call.transposed_scheme)
     seeds = call.seed, call.transposed_seed
-    found, new = _counted(call.x, recipes, seeds, call.meter, call.slots, is_real, call.largest)
+    found, new = _counted(
+        call.x, recipes, seeds, call.meter, call.slots, call.pads, is_real, call.largest
+    )
     tensors = [each for buffers in found if buffers for each in buffers.present()]
     return tensors if new is None else [*tensors, new]
 
 
 _SHARED = (
     "Tensor x, str scheme, str transposed_scheme, str rounding, str overflow, Tensor? seed, "
-    "Tensor? transposed_seed, int[]? slots, Tensor? largest"
+    "Tensor? transposed_seed, int[]? slots, bool pads, Tensor? largest"
 )
 _plain = define_named(f"_quantize_forms({_SHARED}) -> Tensor[]", _Call, _dispatched)
 _metered = define_named(

@@ -64,6 +64,10 @@ def rows(
         for recipe in RECIPES:
             torch.compiler.reset()
             yield from _rows_of_recipe(floats.train(), recipe, backend, *data)
+        # A batch that is padded to its longest sequence has any number of tokens.
+        yield from _rows_of_recipe(
+            floats, next(iter(RECIPES)), backend, *data[:, :, 1:].contiguous()
+        )
 
 
 def _rows_of_recipe(

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..._formats import Scheme, with_blocks
 from ..._quant import RANDOM_BITS, Recipe, checked_recipe, packing_of
-from ..._quant.forms import Recipes, has_form, quantize_forms, takes
+from ..._quant.forms import Recipes, can_pad, has_form, padded_shape, quantize_forms, takes
 from ..._tensor import QuantizedTensor, is_dtensor
-from .precision import MATRICES, WEIGHTS, precision_of
+from .precision import ACTIVATIONS, GRADIENTS, MATRICES, WEIGHTS, precision_of
 
 
 def matrix_forms(
@@ -24,6 +24,7 @@ def matrix_forms(
 ) -> list[Tensor]:
     """Does what `Operands.forms` does, or returns nothing if the general path should.
 
+    The form for a sum over the tokens may end in zeros, and so have more of them than x has.
     With no meter, `with_tallies` has it count in new tallies, which end the list.
     """
     if (found := _recipes_of(text, role, 1 in summed_axes, 0 in summed_axes)) is None:
@@ -33,20 +34,32 @@ def matrix_forms(
     straight, transposed = recipes
     is_quicker = role == WEIGHTS and straight is not None and straight.scheme.block != "row"
     is_needed = transposed is not None or counts or is_quicker
-    if not (is_needed and takes(x, recipes)) or is_dtensor(x) or _is_exported():
+    pads = role != WEIGHTS and _pads_tokens(text)
+    if not (is_needed and takes(x, recipes, pads)) or is_dtensor(x) or _is_exported():
         return []
     own_seeds = [
         seeds[2 * role + side] if seeds is not None and _is_stochastic(recipe) else None
         for side, recipe in enumerate(recipes)
     ]
     made: dict[int, Tensor] = {}
-    forms, tallies = quantize_forms(x, recipes, own_seeds, meter, slots if counts else None)
+    forms, tallies = quantize_forms(x, recipes, own_seeds, meter, slots if counts else None, pads)
     for side, buffers in enumerate(forms):
         if (recipe := recipes[side]) is not None:
             scheme = _turned(recipe.scheme) if side else recipe.scheme
-            packing = packing_of(scheme, x.shape, (side, 1 - side))
+            packing = packing_of(
+                scheme, padded_shape(x.shape, pads and side == 1), (side, 1 - side)
+            )
             made[1 - side] = QuantizedTensor(packing, buffers, x.dtype)
     return [made[axis] for axis in summed_axes] + ([] if tallies is None else [tallies])
+
+
+@functools.lru_cache(maxsize=256)
+def _pads_tokens(text: str) -> bool:
+    """Says whether both operands of the weight's gradient can be padded without changing it."""
+    found = (_recipes_of(text, role, False, True) for role in (ACTIVATIONS, GRADIENTS))
+    transposes = [each and each[0][1] for each in found]
+    is_simulated = precision_of(text, MATRICES).accumulator is not None
+    return not is_simulated and all(each and can_pad(each) for each in transposes)
 
 
 def _is_exported() -> bool:
