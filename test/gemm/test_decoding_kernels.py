@@ -101,7 +101,8 @@ def test_groups(choices, gpu):
 )
 def test_large_operands_are_both_widened(a_kind, b_kind, k, gpu, monkeypatch):
     skip_unless_it_can_run(gpu, {})
-    monkeypatch.setattr("fewbits.gemm._gpu.tensor_cores.widened._FEWEST_ROWS", 70)
+    for name in ("_FEWEST_ROWS", "_FEWEST_ROWS_FOR_NIBBLES"):
+        monkeypatch.setattr(f"fewbits.gemm._gpu.tensor_cores.widened.{name}", 70)
     a, b = exact(a_kind, (2, 70, k), gpu), exact(b_kind, (2, 40, k), gpu, 1).transpose(1, 2)
     plan = Gemm(a_kind, b_kind, F32)
     assert fb.explain(plan, a, b).startswith("widening")

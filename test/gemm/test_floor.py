@@ -48,6 +48,21 @@ def shrink_scratch(monkeypatch, size):
     monkeypatch.setattr(pieces, "SCRATCH_BYTES", size)
 
 
+@pytest.mark.parametrize(
+    ("scheme", "sizes", "family"),
+    [
+        ("hif8", (4096, 4096, 4096), "widening"),
+        ("nvfp4", (4096, 4096, 4096), "decoding"),
+        ("nvfp4", (16384, 4096, 4096), "widening"),
+        # Pieces of both operands would be written over and over.
+        ("hif8", (4096, 4096, 14336), "decoding"),
+        ("nvfp4", (8192, 8192, 8192), "decoding"),
+    ],
+)
+def test_b_is_widened_only_where_an_h100_gains(scheme, sizes, family):
+    assert Gemm(scheme, scheme, torch.bfloat16).kernel(sizes).name == f"{family} wgmma"
+
+
 def test_no_pair_gets_the_general_kernel_or_too_much_scratch():
     draw, names = Random(0), set()
     sizes = [1, 3, 8, 9, 40, 77, 256, 1000, 4096, 14336, 50257]

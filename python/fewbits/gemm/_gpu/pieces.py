@@ -52,6 +52,10 @@ class Step(NamedTuple):
     piece: Piece
 
 
+def scratch_room(problem: Problem) -> int:
+    return problem.scratch_bytes or SCRATCH_BYTES
+
+
 class Cutter(NamedTuple):
     """Finds the largest extents of a piece that make the product quickest."""
 
@@ -67,7 +71,7 @@ class Cutter(NamedTuple):
 
     @property
     def _room(self) -> int:
-        return self.problem.scratch_bytes or SCRATCH_BYTES
+        return scratch_room(self.problem)
 
     def depth(self, always_carries: bool) -> int:
         """Returns the K of a piece. It is chosen before the tile, so it supposes a large one."""

@@ -137,6 +137,9 @@ class PlainMath:
         # Moving data draws power, and a busy chip then lowers its clock.
         traffic = (0.5 * (m + n) + 0.05 * (m / cluster_n + n / cluster_m)) * depth
         math += traffic * busy_share
+        if operands.scale_rows(config.tile) == (1, 1):
+            # Each sum has a scale of its own. Narrow instructions leave no time to hide that work.
+            math *= 1.75 if width == shape.columns else 2.3
         # However small the tile, a step waits for its own instructions, and for memory.
         latency = 220 + (2.6 if operands.is_promoted else 1.6) * shape.columns
         latency *= 1 if config.cluster == (1, 1) else 1.1

@@ -8,6 +8,7 @@ import itertools
 
 from ...._ops import Constraints, Operand, Problem, Sum
 from ..family import Unsupported, require_float32
+from ..pieces import scratch_room
 from ..staging import Form
 from .decoder import LONGEST_SPAN, choose_decoder
 from .forms import digit_form, float_form
@@ -16,6 +17,10 @@ from .plain import PlainOperands
 
 # With fewer rows, writing B costs more than decoding it for every tile along M.
 _FEWEST_ROWS = 2048
+# Hopper decodes 4 bits to 16 nearly for free, so that writing B pays only from this many rows on.
+_FEWEST_ROWS_FOR_NIBBLES = 8192
+# If scratch memory holds fewer rows, an H100 loses a third of its speed to rewriting small pieces.
+_FEWEST_STAGED_ROWS = 5000
 # Parts are 2^8 apart, so a term of a higher rank is below float32's last bit.
 _HIGHEST_RANK = 2
 
@@ -56,8 +61,12 @@ def read_widened_if_large(
     if problem.m >= _FEWEST_ROWS and is_free and not problem.grouped and problem.sum != Sum.Integer:
         require_float32(problem)
         decoder = choose_decoder(problem, constraints)
-        promotes_often = decoder.weight_type not in ("bf16", "f16") and decoder.span < LONGEST_SPAN
-        is_slow = decoder.form_of_a or promotes_often or not has_tma
+        is_16_bit = decoder.weight_type in ("bf16", "f16")
+        is_slow = bool(decoder.form_of_a) or (not is_16_bit and decoder.span < LONGEST_SPAN)
+        if is_16_bit and problem.b.values.element.bits <= 4:
+            is_slow = is_slow and problem.m >= _FEWEST_ROWS_FOR_NIBBLES
+        has_room = scratch_room(problem) >= _FEWEST_STAGED_ROWS * problem.k * 2
+        is_slow = (is_slow and has_room) or not has_tma
         if is_slow and len((found := read_widened(problem, constraints, has_tma)).terms) == 1:
             return found
     raise Unsupported("b is better decoded in registers")
