@@ -86,8 +86,9 @@ def _rows_of_recipe(
             for block in model.get_submodule("layers"):  # type: ignore[attr-defined]
                 block.compile(backend=backend if model is ours else "inductor")
 
+    least = 0.5 if recipe == "nvfp4" else 0.9
+
     def is_right() -> bool:
-        least = 0.5 if recipe == "nvfp4" else 0.9
         found, expected = (step(_first_block(each), x, gradient) for each in (ours, plain))
         return _point_alike(found, expected, least)
 
@@ -95,11 +96,15 @@ def _rows_of_recipe(
     for name, peer in peers.items():
         yield compare(work, side("fewbits", ours), [side(name, peer)], device="cpu", check=is_right)
     if not backend or recipe == "fp8 rows":
-        yield statistics_row(work, ours, lambda: step(ours, x, gradient), x.device.type)
+        yield statistics_row(work, ours, lambda: step(ours, x, gradient), x.device.type, least)
 
 
 def statistics_row(
-    work: str, model: nn.Module, passes: Callable[[], Sequence[torch.Tensor]], device: str
+    work: str,
+    model: nn.Module,
+    passes: Callable[[], Sequence[torch.Tensor]],
+    device: str,
+    least_cosine: float = 0.9,
 ) -> Result:
     """Times the model's passes under `statistics`, beside the same without it."""
 
@@ -112,7 +117,7 @@ def statistics_row(
         step_side("fewbits", counted, device),
         [step_side("without statistics", passes, device)],
         device="cpu",
-        check=lambda: _point_alike(counted(), passes(), 0.9),
+        check=lambda: _point_alike(counted(), passes(), least_cosine),
     )
 
 
