@@ -33,7 +33,8 @@ struct Forms {
   const void* largest;
   FloatType input_type;
   int32_t rows, columns;
-  // The transpose is that of a matrix with this many rows, of which the last may be zeros.
+  // A line of the transpose has this many codes. Those past `rows` are zeros, which take no part
+  // in a rotation, and no place among the random bits.
   int32_t padded_rows;
   Form of[2];  // The second is the transpose's. One that is not wanted has no codes.
 };

@@ -13,7 +13,15 @@ import emulator
 import fewbits as fb
 from fewbits._bench.models import training as bench
 from fewbits._bench.models.llama import Shape
-from fewbits._quant import PROPAGATE, REPORT, checked_recipe, forms, record_kernels, tallies
+from fewbits._quant import (
+    PROPAGATE,
+    REPORT,
+    checked_recipe,
+    forms,
+    packing_of,
+    record_kernels,
+    tallies,
+)
 from fewbits._runtime.compiler import compile_kernel
 from fewbits.nn._training import shared_inputs
 from fewbits.nn._training.matrix_forms import matrix_forms
@@ -54,29 +62,41 @@ def _check(x, schemes, rounding=None, overflow=PROPAGATE, counts=False, largest=
         each and checked_recipe("quantize", fb.scheme(each), rounding, overflow, 32, False)
         for each in schemes
     )
-    assert forms.takes(x, recipes, pads) and all(map(forms.has_form, filter(None, recipes)))
+    pair = forms.form_pair(recipes, pads)
+    assert pair.takes(x) and all(map(forms.has_form, filter(None, recipes)))
     seeds = [torch.tensor(seed, device=x.device) for seed in (11, 12)]
-    found = torch.zeros(2, 5, dtype=torch.float64, device=x.device)
-    made = forms._run(x, recipes, seeds, list(found) if counts else [None, None], largest, pads)
-    padded = torch.nn.functional.pad(x.cpu(), (0, 0, 0, -len(x) % 128 * pads))
-    for side, source in enumerate((x.cpu(), padded.t())):
+    _, made, found = pair.run(x, seeds, None, (0, 1) if counts else None, largest)
+    for side, source in enumerate((x.cpu(), x.cpu().t())):
         if schemes[side] is None:
             assert made[side] is None
             continue
         seed = {"seed": 11 + side} if rounding == "stochastic" else {}
         source = source.contiguous()
         q = fb.quantize(source, schemes[side], rounding=rounding, overflow=overflow, **seed)
-        for ours, theirs in zip(made[side].present(), q._buffers.present(), strict=True):
-            assert torch.equal(ours.cpu(), theirs)
+        if side and pads:
+            _assert_padded(made[side], q, pair.padded_rows(len(x)))
+        else:
+            for ours, theirs in zip(made[side].present(), q._buffers.present(), strict=True):
+                assert torch.equal(ours.cpu(), theirs)
         if counts:
             expected = torch.zeros(5, dtype=torch.float64)
             tallies.count_codes(expected, source, q._packing, q._buffers, rounding)
-            expected[4] = x.numel()
             assert found[side, [0, 1, 4]].tolist() == expected[[0, 1, 4]].tolist()
             # A block sums its squares in float32.
             torch.testing.assert_close(
                 found[side].cpu(), expected, rtol=1e-5, atol=0, equal_nan=True
             )
+
+
+def _assert_padded(buffers, q, padded_length):
+    (lines, length), values = q.shape, torch.tensor(q.scheme.element.values)
+    packing = packing_of(q.scheme, (lines, padded_length), (0, 1))
+    padded = fb.QuantizedTensor(packing, buffers, q.dtype).cpu()
+    assert padded_length % 128 == 0 and torch.equal(padded.codes()[:, :length], q.codes())
+    assert not values[padded.codes()[:, length:].long()].any()
+    for ours, theirs in zip(padded.scales, q.scales, strict=True):
+        ours = ours[..., : theirs.shape[-1]] if theirs.dim() else ours
+        torch.testing.assert_close(ours.float(), theirs.float(), rtol=0, atol=0, equal_nan=True)
 
 
 CASES = [
@@ -105,20 +125,21 @@ def test_forms_have_the_bits_of_quantize_and_count_alike(place, schemes, dtype, 
 
 
 @pytest.mark.parametrize(
-    ("scheme", "dtype"),
+    ("schemes", "dtype", "rounding"),
     [
-        ("e4m3:row", BF16),
-        pytest.param("mxfp4", F32, marks=slow),
-        pytest.param("e4m3:64x64", BF16, marks=slow),
+        (("e4m3:row",) * 2, BF16, None),
+        pytest.param(("nvfp4", "nvfp4:had16"), BF16, "stochastic", marks=slow),
+        pytest.param(("e5m2:row", "e5m2:32:had128"), F32, "stochastic", marks=slow),
+        pytest.param(("e4m3:64x64",) * 2, BF16, None, marks=slow),
     ],
 )
-def test_any_number_of_rows_is_padded_in_the_transpose(place, scheme, dtype):
-    for rows in (11, 133, 128):
-        x = _matrix((rows + 20, 48), dtype, rows == 11).to(place)
+def test_any_number_of_rows_is_padded_in_the_transpose(place, schemes, dtype, rounding):
+    for rows in (11, 235, 128):
+        x = _matrix((rows, 48), dtype, rows == 11).to(place)
         # What lies past the last row must not be read.
-        x[rows:] = 1e9
-        for view in (x[:rows], x[:rows].t().contiguous().t()):
-            _check(view, (scheme, scheme), None, REPORT, counts=True, pads=True)
+        x = torch.cat([x, torch.full_like(x, 1e9)])[:rows]
+        for view in (x, x.t().contiguous().t()):
+            _check(view, schemes, rounding, REPORT, counts=True, pads=True)
 
 
 @slow
@@ -156,7 +177,7 @@ def test_a_layer_gives_what_the_general_path_gives(place, recipe):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         found = _seeded_passes(layer, layer, x)
     # The input's transpose is kept with its tokens innermost, as the weight's gradient reads it.
-    assert (64, 16 if recipe == "nvfp4" else 128) in [each.shape for each in saved]
+    assert (64, 64 if recipe == "nvfp4" else 128) in [each.shape for each in saved]
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(_seeded_passes(compiled, layer, x), found, rtol=0, atol=0)
     with mock.patch.object(forms, "has_kernel", lambda x: False):
@@ -174,14 +195,15 @@ _WITHOUT_ZERO = fb.Scheme(fb.Table([each - 7.5 for each in range(16)]), 32)
     [
         (RECIPES["fp8-row"], 48, True),
         (RECIPES["deepseek"], 48, True),
+        (RECIPES["nvfp4"], 48, True),
         # The kernel takes only the input.
-        (RECIPES["deepseek"], 10, True),
+        (RECIPES["deepseek"], 10, False),
         (
             {"weights": _WITHOUT_ZERO, "activations": _WITHOUT_ZERO, "gradients": _WITHOUT_ZERO},
             48,
             False,
         ),
-        (RECIPES["fp8-row"] | {"gradient_rounding": "stochastic"}, 48, False),
+        (RECIPES["fp8-row"] | {"weights": torch.sign}, 48, True),
     ],
 )
 def test_any_number_of_tokens_gives_what_the_general_path_gives(
@@ -195,7 +217,7 @@ def test_any_number_of_tokens_gives_what_the_general_path_gives(
             lambda t, s=saved: s.append(t) or t, lambda t: t
         ):
             found = _seeded_passes(layer, layer, x)
-        assert tokens != 141 or ((64, 256) in [each.shape for each in saved]) == is_padded
+        assert tokens != 141 or any(t.shape in ((64, 128), (64, 256)) for t in saved) == is_padded
         torch.testing.assert_close(_seeded_passes(compiled, layer, x), found, rtol=0, atol=0)
         with mock.patch.object(forms, "has_kernel", lambda x: False):
             general = _seeded_passes(layer, layer, x)
@@ -209,9 +231,9 @@ def test_the_kernels_stay_in_registers(target, monkeypatch):
     monkeypatch.setattr(forms, "has_kernel", lambda x: True)
     x, seeds = torch.empty(256, 256, dtype=BF16), torch.zeros(6, dtype=torch.int64)
     with record_kernels() as sources:
-        for recipe in ("fp8-row", "nvfp4"):
+        for recipe, rows in (("fp8-row", 251), ("nvfp4", 256)):
             text = _layer(recipe, "meta")._settings["weight"].text
-            assert matrix_forms(x, seeds, None, text, GRADIENTS, [1, 0])
+            assert matrix_forms(x[:rows], seeds, None, text, GRADIENTS, [1, 0], True)
     found = [compile_kernel(source, target) for source in sources]
     assert [(each.spilled_bytes, each.stack_bytes) for each in found] == [(0, 0)] * 4
 
@@ -280,7 +302,7 @@ def test_a_given_largest_magnitude_spares_the_measuring_pass():
     recipes = (checked_recipe("quantize", fb.scheme("e4m3:tensor"), None, REPORT, 32, False),) * 2
     for largest, kernels in ((None, 2), (x.max(), 1)):
         with record_kernels() as sources:
-            forms._run(x, recipes, [None] * 2, [None] * 2, largest)
+            forms.form_pair(recipes, False).run(x, [None] * 2, None, None, largest)
         assert len(sources) == kernels
 
 

@@ -24,7 +24,7 @@ class FormTile {
  public:
   // Starts to load the tile with that number. Elements beyond the matrix become zeros.
   FB_INLINE FormTile(const Forms& forms, uint32_t number)
-      : lines_{forms.rows, forms.columns}, lengths_{forms.columns, forms.padded_rows} {
+      : sizes_{forms.rows, forms.columns}, padded_rows_(forms.padded_rows) {
     extern __shared__ __align__(16) uint8_t memory[];
     memory_ = memory;
     // Tiles go down a band before they go across. The scales and the codes that neighbours write
@@ -65,8 +65,9 @@ class FormTile {
   }
 
   // These describe form `side`, and say where the tile starts in it.
-  FB_INLINE int32_t lines(int side) const { return lines_[side]; }
-  FB_INLINE int32_t length(int side) const { return lengths_[side]; }
+  FB_INLINE int32_t lines(int side) const { return sizes_[side]; }
+  FB_INLINE int32_t length(int side) const { return sizes_[1 - side]; }
+  FB_INLINE int32_t padded_length(int side) const { return side ? padded_rows_ : length(0); }
   FB_INLINE int32_t first_line(int side) const { return first_[side]; }
   FB_INLINE int32_t first_place(int side) const { return first_[1 - side]; }
 
@@ -97,8 +98,17 @@ class FormTile {
         values[i] = load_float<float>(kInput, first, Config::kSide ? i * kFormTile : i);
       }
       if constexpr (Config::kRotation > 0) {
-        const auto run_of = [](int) { return Config::kRotation; };
-        rotate_span<Config::kRotation, false>(form.rotation, place(), run_of, values);
+        constexpr int kRun = Config::kRotation;
+        const int32_t first = first_place(Config::kSide), end = length(Config::kSide);
+        if (Config::kIsRagged && first + kFormTile > end) {
+          // The shuffle keeps each element's run from being worked out ahead, and held in
+          // registers.
+          const int32_t own = __shfl_sync(~0u, first, 0) + place();
+          const auto run_of = [&](int i) { return run_at(own + i, end, kRun); };
+          rotate_span<kRun, false>(form.rotation, place(), run_of, values);
+        } else {
+          rotate_span<kRun, false>(form.rotation, place(), [](int) { return kRun; }, values);
+        }
       }
       HeldSpan<FloatType::kFloat32> x;
       x.assign(values);
@@ -110,7 +120,7 @@ class FormTile {
   static constexpr int kBytes = bytes_of(kInput);
 
   uint8_t* memory_;
-  int32_t lines_[2], lengths_[2], first_[2];
+  int32_t sizes_[2], padded_rows_, first_[2];
 };
 
 // Returns the largest among lanes whose numbers differ only in the bits from kFirst up to kEnd.

@@ -25,9 +25,15 @@ Source source_for(const Recipe* const (&recipes)[2], const FormArguments& argume
     }
     const Form& form = forms.of[side];
     const Recipe& recipe = *recipes[side];
+    const int32_t length = side ? forms.rows : forms.columns;
+    const bool is_stochastic = recipe.element->codec.rounding == Rounding::kStochastic;
+    const int32_t unit = std::max(form.rotation.length, is_stochastic ? 8 : 1);
     uint32_t* const* keys = arguments.tensor_keys;
+    // The second line's random bits start here, which need not be where a counter does.
+    Operands operands = form.operands;
+    operands.offset = length;
     source.nest(name, [&] {
-      source.describe_conversion(Operation::kQuantize, recipe, form.operands)
+      source.describe_conversion(Operation::kQuantize, recipe, operands)
           .set("kInput", "FloatType", forms.input_type)
           .set("kEncoder", "cuda::Encoder", encoder_for(recipe, form.operands))
           .set("kLooksUpCodes", looks_up_codes(recipe.element->codec))
@@ -37,6 +43,7 @@ Source source_for(const Recipe* const (&recipes)[2], const FormArguments& argume
           .set("kBlock", "FormBlock", form.block)
           .set("kRun", form.run)
           .set("kRotation", form.rotation.length)
+          .set("kIsRagged", length % unit != 0)
           .set("kMeasuresTensor", keys[side] && (side == 0 || keys[1] != keys[0]))
           .set("kIsGivenLargest", forms.largest != nullptr)
           .set("kTallies", form.tally != nullptr);

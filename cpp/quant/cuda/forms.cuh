@@ -18,13 +18,15 @@
 namespace fewbits::quant::cuda {
 
 struct Absent {
-  static constexpr bool kExists = false, kTallies = false, kLooksUpCodes = false;
+  static constexpr bool kExists = false, kTallies = false, kLooksUpCodes = false, kIsRagged = false;
   static constexpr FormBlock kBlock = FormBlock::kRun;
 };
 
-// Four blocks leave a thread 64 registers. Shared memory has room for three of float32 elements.
+// Four blocks leave a thread 64 registers, which is too few where lines end within a rotation's run
+// or a draw of random bits. Shared memory has room for three blocks of float32 elements.
 template <class Config>
-inline constexpr int kFormBlocksPerSm = bytes_of(Config::kInput) == 2 ? 4 : 3;
+inline constexpr int kFormBlocksPerSm =
+    bytes_of(Config::kInput) == 2 && !Config::Transposed::kIsRagged ? 4 : 3;
 
 // The bits of magnitudes sort as they do, with NaN last.
 FB_INLINE void raise_key(uint32_t* key, float size) { atomicMax(key, bit_cast<uint32_t>(size)); }
@@ -132,9 +134,8 @@ FB_INLINE float largest_of_square(const FormTables& tables) {
 
 // Stores the codes of a span, and returns them.
 template <class Config, class Input>
-FB_INLINE auto encode_span(const Operands& operands, const FormTables& tables, uint64_t element,
+FB_INLINE auto encode_span(const Operands& operands, const FormTables& tables, Place place,
                            const Input& x, LineScale block) {
-  const Place place{element, element / 8 * Config::kBits, kFormSpan, true};
   CodesOf<Config, Input> codes;
   if constexpr (Config::kLooksUpCodes) {
     float t[kFormSpan];
@@ -154,7 +155,8 @@ FB_INLINE void convert_form(const FormArguments& arguments, const Tile& tile, fl
     constexpr bool kIsSquare = Config::kBlock == FormBlock::kSquare;
     const Form& form = arguments.forms.of[kSide];
     FormTables& tables = tile.tables();
-    const int32_t length = tile.length(kSide), place = tile.first_place(kSide) + tile.place();
+    const int32_t length = tile.padded_length(kSide),
+                  place = tile.first_place(kSide) + tile.place();
     const int32_t first_line = tile.first_line(kSide) + tile.line_at(0);
     const int32_t end_line = place < length ? tile.lines(kSide) : 0;
     const auto choose = [&](int32_t row_of_blocks, float largest, bool stores) {
@@ -184,8 +186,10 @@ FB_INLINE void convert_form(const FormArguments& arguments, const Tile& tile, fl
         block = tables.lines[kSide][tile.line_at(step)];
       }
       if (!exists) continue;
-      const uint64_t element = int64_t{line} * length + place;
-      const auto codes = encode_span<Config>(form.operands, tables, element, x, block);
+      const uint64_t element = int64_t{line} * tile.length(kSide) + place;
+      const uint64_t code = int64_t{line} * length + place;
+      const Place at{element, code / 8 * Config::kBits, kFormSpan, true};
+      const auto codes = encode_span<Config>(form.operands, tables, at, x, block);
       if constexpr (Config::kTallies) tally.add(form, tables, x, block.largest, block.scale, codes);
     }
     if constexpr (Config::kTallies) tally.share(tables);

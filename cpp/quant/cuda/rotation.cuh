@@ -23,6 +23,13 @@ FB_INLINE void negate_pairs(const Rotation& rotation, uint32_t first, uint32_t (
   for (int i = 0; i < kWords; ++i) pairs[i] ^= signs << (15 - i) & 0x80008000;
 }
 
+// Returns the length of the run that holds a place of a row. Among the last runs, that is the
+// highest bit in which the place differs from the row's length.
+template <class Index>
+FB_INLINE int run_at(Index place, Index length, int longest) {
+  return 1 << (31 - __clz(static_cast<int>(lesser<Index>(place ^ length, longest)) | 1));
+}
+
 // With kIsNegated, negate_pairs has seen to the signs.
 // `first` is the span's place in its row, and run_of(i) the length of its element i's run. Every
 // lane of the warp must call it.
@@ -81,11 +88,9 @@ FB_INLINE void rotate_rows(const RotationArguments& arguments) {
   float x[kSpan];
   FB_UNROLL
   for (int i = 0; i < kSpan; ++i) x[i] = input[i];
-  // The highest bit in which a place differs from the row's length gives its run among the last.
   const auto run_of = [&](int i) {
-    if (Config::kIsWhole) return Config::kRun;
-    const int64_t differs = lesser<int64_t>((first + i) ^ arguments.length, Config::kRun);
-    return 1 << (31 - __clz(static_cast<int>(differs) | 1));
+    return Config::kIsWhole ? Config::kRun
+                            : run_at<int64_t>(first + i, arguments.length, Config::kRun);
   };
   rotate_span<Config::kRun, Config::kIsInverse>(arguments.rotation, first, run_of, x);
   keep_finite_in(Config::kOutput, x);

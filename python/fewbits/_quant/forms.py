@@ -2,9 +2,6 @@
 
 These are the matrix's two forms. Each has the bits of `quantize`, with its codes row by row. Every
 pair here has the straight form's entry first, and None for a form that is not wanted.
-
-With `pads`, the transpose is that of the matrix with rows of zeros added, up to whole tiles. The
-matrix may then have any number of rows, and the lines of its transpose still start aligned.
 """
 
 import functools
@@ -14,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from .. import _native
-from .._formats import Int, Scheme
+from .._formats import Int, Scheme, with_blocks
 from .._native.quant import FORM_SPAN, FORM_TILE, FormBlock
 from .._runtime import needs_dispatcher
 from . import native
@@ -28,6 +25,7 @@ from .tallies import new_tallies, tallies_of, unclipped
 
 Tensor = torch.Tensor
 Recipes = tuple[Recipe | None, Recipe | None]
+Seeds = Sequence[Tensor | None]
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -40,6 +38,12 @@ class Form(NamedTuple):
     run: int
     rotation: _native.quant.Rotation
     unclipped: tuple[float, float]
+
+
+class Quantized(NamedTuple):
+    packings: list[Packing | None]
+    buffers: list[Buffers | None]
+    new_tallies: Tensor | None
 
 
 def _block_of(scheme: Scheme) -> tuple[FormBlock, int] | None:
@@ -65,52 +69,145 @@ def has_form(recipe: Recipe) -> bool:
     )
 
 
-def can_pad(recipe: Recipe) -> bool:
-    """Says whether zeros at the end of a line stay zeros, and change none of its other codes."""
-    scheme = recipe.scheme
-    return not (recipe.rounding == "stochastic" or scheme.rotation) and 0 in scheme.element.values
-
-
 def has_kernel(x: Tensor) -> bool:
     return x.is_cuda and not torch.version.hip
 
 
-def takes(x: Tensor, recipes: Recipes, pads: bool = False) -> bool:
-    """Says whether the kernel takes this matrix, under recipes that each have a form."""
-    if not has_kernel(x) or x.dtype not in _DTYPES:
-        return False
-    of_columns, of_rows = (max(FORM_SPAN, (each and each.scheme.rotation) or 1) for each in recipes)
-    for length, unit in zip(x.shape, (1 if pads else of_rows, of_columns), strict=True):
-        fits = (length > 0) & (length % unit == 0)
-        # A size that depends on data has no value for a compiler to guard.
-        if not ((isinstance(fits, bool) or fits.node.has_hint()) and fits):
+def reads(x: Tensor) -> bool:
+    return has_kernel(x) and x.dtype in _DTYPES
+
+
+class FormPair:
+    """Quantizes matrices to two recipes, each of which has a form. `form_pair` makes it.
+
+    With `pads`, each line of the transpose goes on in zeros, up to a whole tile. The matrix may
+    then have any number of rows, and the lines still start aligned. The other codes stay as they
+    would be, so a padded form with a rotation suits only a product with another such form.
+    """
+
+    def __init__(self, recipes: Recipes, pads: bool) -> None:
+        self.recipes, self.pads = recipes, pads
+        of_columns, of_rows = (max(FORM_SPAN, (x and x.scheme.rotation) or 1) for x in recipes)
+        # The sides of a matrix must be multiples of these.
+        self.units = 1 if pads or recipes[1] is None else of_rows, of_columns
+
+    def takes(self, x: Tensor) -> bool:
+        if not reads(x):
             return False
-    return True
+        for length, unit in zip(x.shape, self.units, strict=True):
+            fits = (length > 0) & (length % unit == 0)
+            # A size that depends on data has no value for a compiler to guard.
+            if not ((isinstance(fits, bool) or fits.node.has_hint()) and fits):
+                return False
+        return True
+
+    def padded_rows(self, rows: int) -> int:
+        return round_up(rows, FORM_TILE) if self.pads else rows
+
+    def packings(self, shape: Sequence[int]) -> list[Packing | None]:
+        """Describes both forms on the axes of the matrix itself."""
+        (straight, transposed), padded = self.recipes, (self.padded_rows(shape[0]), shape[1])
+        return [
+            packing_of(straight.scheme, shape, (0, 1)) if straight else None,
+            packing_of(_turned(transposed.scheme), padded, (1, 0)) if transposed else None,
+        ]
+
+    def quantize(
+        self, x: Tensor, seeds: Seeds, meter: Tensor | None, slots: Sequence[int] | None
+    ) -> Quantized:
+        """Each form counts in its slot, unless that is negative. `takes` must hold.
+
+        Slots with no meter are those of new tallies.
+        """
+        if not needs_dispatcher(x):
+            return self.run(x, seeds, meter, slots)
+        first = next(filter(None, self.recipes))
+        schemes = ["" if recipe is None else str(recipe.scheme) for recipe in self.recipes]
+        rounding, largest = joined_rounding(first.rounding, first.random_bits), self._largest(x)
+        shared = x, *schemes, rounding, first.overflow, self.pads, *seeds, slots, largest
+        tensors = iter(_plain(*shared) if meter is None else _metered(*shared, meter))
+        packings = self.packings(x.shape)
+        buffers = [each.buffers_from(tensors) if each else None for each in packings]
+        return Quantized(packings, buffers, next(tensors, None))
+
+    def _largest(self, x: Tensor) -> Tensor | None:
+        """Has a compiler measure the tensor, if that spares the kernel its measuring pass.
+
+        It can then do so in the kernel that writes x, and only once for both passes of a weight.
+        """
+        schemes = [recipe.scheme for recipe in self.recipes if recipe]
+        spans_tensor = any(each.block == "tensor" or each.global_scale for each in schemes)
+        # A compiler may compute x twice, a last bit apart, and integers are not always clamped.
+        needs_own = any(
+            each.block == "row" or each.rotation or isinstance(each.element, Int)
+            for each in schemes
+        )
+        is_traced = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        if not (is_traced and spans_tensor) or needs_own:
+            return None
+        # A reduction of rows fuses with a norm too.
+        return x.abs().amax(1).amax()
+
+    def run(
+        self,
+        x: Tensor,
+        seeds: Seeds,
+        meter: Tensor | None,
+        slots: Sequence[int] | None,
+        largest: Tensor | None = None,
+    ) -> Quantized:
+        """Does what `quantize` does, for plain tensors."""
+        new, rows = _new_tallies(x, meter, slots), list[Tensor | None]([None, None])
+        if slots and (tallies := tallies_of(meter, x.device) if new is None else new) is not None:
+            pairs = zip(self.recipes, slots, strict=True)
+            rows = [tallies[slot] if recipe and slot >= 0 else None for recipe, slot in pairs]
+        plan = _plan(self, x.shape, x.device)
+        if not x.is_contiguous() and x.t().is_contiguous() and self._is_reversible(len(x)):
+            turned = _plan(form_pair(self.recipes[::-1], False), x.t().shape, x.device)
+            buffers = turned.run(x.t(), largest, seeds[::-1], rows[::-1])[::-1]
+        else:
+            buffers = plan.run(x, largest, seeds, rows)
+        return Quantized(plan.packings, buffers, new)
+
+    def _is_reversible(self, rows: int) -> bool:
+        """Says whether the kernel can read the transpose of such a matrix instead."""
+        return rows % FORM_SPAN == 0 and self.padded_rows(rows) == rows
 
 
-def padded_shape(shape: Sequence[int], pads: bool) -> tuple[int, int]:
-    """Returns the shape of the matrix whose transpose is the second form."""
-    return round_up(shape[0], FORM_TILE) if pads else shape[0], shape[1]
+form_pair = functools.lru_cache(maxsize=1024)(FormPair)
 
 
-def _packings(recipes: Recipes, shape: Sequence[int], pads: bool) -> list[Packing | None]:
-    pairs = zip(recipes, (shape, padded_shape(shape, pads)[::-1]), strict=True)
-    return [packing_of(recipe.scheme, sides, (0, 1)) if recipe else None for recipe, sides in pairs]
+@functools.lru_cache(maxsize=256)
+def _turned(scheme: Scheme) -> Scheme:
+    """Returns the transpose's scheme on the axes of the matrix itself."""
+    return with_blocks(scheme, lambda block: block, 0)
+
+
+def _new_tallies(x: Tensor, meter: Tensor | None, slots: Sequence[int] | None) -> Tensor | None:
+    return new_tallies(max(slots) + 1, x.device) if slots and meter is None else None
 
 
 class _Plan(NamedTuple):
-    quantizer: _native.quant.FormsQuantizer
+    packings: list[Packing | None]
     allocators: list[Callable[[], Buffers] | None]
+    quantizer: _native.quant.FormsQuantizer
+
+    def run(
+        self, x: Tensor, largest: Tensor | None, seeds: Seeds, tallies: Sequence[Tensor | None]
+    ) -> list[Buffers | None]:
+        if not (x.is_contiguous() and is_readable(x) and x.data_ptr() % 16 == 0):
+            x = with_storage(x, "quantize: x").clone(memory_format=torch.contiguous_format)
+        buffers = [allocate() if allocate else None for allocate in self.allocators]
+        self.quantizer.run(x, largest, buffers, seeds, tallies, native.recording)
+        return buffers
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(recipes: Recipes, shape: tuple[int, int], pads: bool, device: torch.device) -> _Plan:
-    packings = _packings(recipes, shape, pads)
-    forms = [_form_of(r, p) if r and p else None for r, p in zip(recipes, packings, strict=True)]
-    allocators = [packing.allocator(device) if packing else None for packing in packings]
-    return _Plan(
-        _native.quant.FormsQuantizer(*shape, padded_shape(shape, pads)[0], forms), allocators
-    )
+def _plan(pair: FormPair, shape: tuple[int, int], device: torch.device) -> _Plan:
+    packings = pair.packings(shape)
+    forms = [r and p and _form_of(r, p) for r, p in zip(pair.recipes, packings, strict=True)]
+    quantizer = _native.quant.FormsQuantizer(*shape, pair.padded_rows(shape[0]), forms)
+    return _Plan(packings, [x.allocator(device) if x else None for x in packings], quantizer)
 
 
 def _form_of(recipe: Recipe, packing: Packing) -> Form:
@@ -121,117 +218,43 @@ def _form_of(recipe: Recipe, packing: Packing) -> Form:
     return Form(recipe.unrotated.native, packing.blocking, *found, rotation, limits)
 
 
-def _run(
-    x: Tensor,
-    recipes: Recipes,
-    seeds: Sequence[Tensor | None],
-    tallies: Sequence[Tensor | None],
-    largest: Tensor | None = None,
-    pads: bool = False,
-) -> list[Buffers | None]:
-    is_padded = pads and len(x) % FORM_TILE
-    if not (x.is_contiguous() or is_padded) and x.t().is_contiguous():
-        return _run(x.t(), recipes[::-1], seeds[::-1], tallies[::-1], largest)[::-1]
-    if not (x.is_contiguous() and is_readable(x) and x.data_ptr() % 16 == 0):
-        x = with_storage(x, "quantize: x").clone(memory_format=torch.contiguous_format)
-    quantizer, allocators = _plan(recipes, x.shape, pads, x.device)
-    buffers = [allocate() if allocate else None for allocate in allocators]
-    quantizer.run(x, largest, buffers, seeds, tallies, native.recording)
-    return buffers
-
-
-def quantize_forms(
-    x: Tensor,
-    recipes: Recipes,
-    seeds: Sequence[Tensor | None],
-    meter: Tensor | None,
-    slots: Sequence[int] | None,
-    pads: bool,
-) -> tuple[list[Buffers | None], Tensor | None]:
-    """Returns the buffers of each form, and any new tallies. `takes` must hold.
-
-    Each form counts in its slot, unless that is negative. Slots with no meter are of new tallies.
-    """
-    if not needs_dispatcher(x):
-        return _counted(x, recipes, seeds, meter, slots, pads, True)
-    first = next(filter(None, recipes))
-    schemes = ["" if recipe is None else str(recipe.scheme) for recipe in recipes]
-    rounding = joined_rounding(first.rounding, first.random_bits)
-    shared = x, *schemes, rounding, first.overflow, *seeds, slots, pads, _traced_largest(x, recipes)
-    tensors = iter(_plain(*shared) if meter is None else _metered(*shared, meter))
-    found = [p.buffers_from(tensors) if p else None for p in _packings(recipes, x.shape, pads)]
-    return found, next(tensors, None)
-
-
-def _traced_largest(x: Tensor, recipes: Recipes) -> Tensor | None:
-    """Has a compiler measure the tensor, if that spares the kernel its measuring pass.
-
-    It can then do so in the kernel that writes x, and only once for both passes of a weight.
-    """
-    schemes = [recipe.scheme for recipe in recipes if recipe]
-    spans_tensor = any(each.block == "tensor" or each.global_scale for each in schemes)
-    # A compiler may compute x twice, a last bit apart, and integers are not always clamped.
-    needs_own = any(
-        each.block == "row" or each.rotation or isinstance(each.element, Int) for each in schemes
-    )
-    is_traced = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    if not (is_traced and spans_tensor) or needs_own:
-        return None
-    # A reduction of rows fuses with a norm too.
-    return x.abs().amax(1).amax()
-
-
-def _counted(
-    x: Tensor,
-    recipes: Recipes,
-    seeds: Sequence[Tensor | None],
-    meter: Tensor | None,
-    slots: Sequence[int] | None,
-    pads: bool,
-    is_real: bool,
-    largest: Tensor | None = None,
-) -> tuple[list[Buffers | None], Tensor | None]:
-    new = new_tallies(max(slots) + 1, x.device) if slots and meter is None else None
-    if not is_real:
-        packings = _packings(recipes, x.shape, pads)
-        return [p.allocate(x.device) if p else None for p in packings], new
-    rows: list[Tensor | None] = [None, None]
-    if slots and (tallies := tallies_of(meter, x.device) if new is None else new) is not None:
-        pairs = zip(recipes, slots, strict=True)
-        rows = [tallies[slot] if recipe and slot >= 0 else None for recipe, slot in pairs]
-    return _run(x, recipes, seeds, rows, largest, pads), new
-
-
 class _Call(NamedTuple):
     x: Tensor
     scheme: str
     transposed_scheme: str
     rounding: str
     overflow: str
+    pads: bool
     seed: Tensor | None
     transposed_seed: Tensor | None
     slots: Sequence[int] | None
-    pads: bool
     largest: Tensor | None
     meter: Tensor | None = None
 
 
-def _dispatched(call: _Call, is_real: bool) -> list[Tensor]:
-    def recipe(scheme: str) -> Recipe | None:
-        return recipe_named(scheme, call.rounding, call.overflow, False) if scheme else None
-
-    recipes = recipe(call.scheme), recipe(call.transposed_scheme)
-    seeds = call.seed, call.transposed_seed
-    found, new = _counted(
-        call.x, recipes, seeds, call.meter, call.slots, call.pads, is_real, call.largest
+@functools.lru_cache(maxsize=1024)
+def _pair_named(scheme: str, transposed: str, rounding: str, overflow: str, pads: bool) -> FormPair:
+    first, second = (
+        recipe_named(each, rounding, overflow, False) if each else None
+        for each in (scheme, transposed)
     )
+    return form_pair((first, second), pads)
+
+
+def _dispatched(call: _Call, is_real: bool) -> list[Tensor]:
+    x, pair, seeds = call.x, _pair_named(*call[1:6]), (call.seed, call.transposed_seed)
+    if is_real:
+        _, found, new = pair.run(x, seeds, call.meter, call.slots, call.largest)
+    else:
+        found = [each.allocate(x.device) if each else None for each in pair.packings(x.shape)]
+        new = _new_tallies(x, call.meter, call.slots)
     tensors = [each for buffers in found if buffers for each in buffers.present()]
     return tensors if new is None else [*tensors, new]
 
 
 _SHARED = (
-    "Tensor x, str scheme, str transposed_scheme, str rounding, str overflow, Tensor? seed, "
-    "Tensor? transposed_seed, int[]? slots, bool pads, Tensor? largest"
+    "Tensor x, str scheme, str transposed_scheme, str rounding, str overflow, bool pads, "
+    "Tensor? seed, Tensor? transposed_seed, int[]? slots, Tensor? largest"
 )
 _plain = define_named(f"_quantize_forms({_SHARED}) -> Tensor[]", _Call, _dispatched)
 _metered = define_named(

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._formats import Scheme, with_blocks
-from ..._quant import RANDOM_BITS, Recipe, checked_recipe, packing_of
-from ..._quant.forms import Recipes, can_pad, has_form, padded_shape, quantize_forms, takes
+from ..._quant import RANDOM_BITS, checked_recipe
+from ..._quant.forms import FormPair, Seeds, form_pair, has_form, reads
+from ..._runtime import constant_when_traced
 from ..._tensor import QuantizedTensor, is_dtensor
 from .precision import ACTIVATIONS, GRADIENTS, MATRICES, WEIGHTS, precision_of
 
@@ -20,67 +21,73 @@ def matrix_forms(
     text: str,
     role: int,
     summed_axes: Sequence[int],
+    pads: bool,
     with_tallies: bool = False,
 ) -> list[Tensor]:
     """Does what `Operands.forms` does, or returns nothing if the general path should.
 
-    The form for a sum over the tokens may end in zeros, and so have more of them than x has.
     With no meter, `with_tallies` has it count in new tallies, which end the list.
     """
-    if (found := _recipes_of(text, role, 1 in summed_axes, 0 in summed_axes)) is None:
+    request = _request(text, role, 1 in summed_axes, 0 in summed_axes, pads)
+    counts = with_tallies or meter is not None
+    if request is None or not (counts or request.is_quicker) or not request.pair.takes(x):
         return []
-    (recipes, slots), counts = found, with_tallies or meter is not None
-    # For one straight form, `quantize` reads a row only once, and an input may get a prologue.
-    straight, transposed = recipes
-    is_quicker = role == WEIGHTS and straight is not None and straight.scheme.block != "row"
-    is_needed = transposed is not None or counts or is_quicker
-    pads = role != WEIGHTS and _pads_tokens(text)
-    if not (is_needed and takes(x, recipes, pads)) or is_dtensor(x) or _is_exported():
+    if is_dtensor(x) or torch.compiler.is_exporting() or torch._C._is_tracing():
         return []
-    own_seeds = [
-        seeds[2 * role + side] if seeds is not None and _is_stochastic(recipe) else None
-        for side, recipe in enumerate(recipes)
+    own_seeds: Seeds = None, None
+    if seeds is not None and request.is_stochastic:
+        own_seeds = seeds[2 * role], seeds[2 * role + 1]
+    packings, buffers, tallies = request.pair.quantize(
+        x, own_seeds, meter, request.slots if counts else None
+    )
+    made: list[Tensor] = [
+        QuantizedTensor(packings[1 - axis], buffers[1 - axis], x.dtype) for axis in summed_axes
     ]
-    made: dict[int, Tensor] = {}
-    forms, tallies = quantize_forms(x, recipes, own_seeds, meter, slots if counts else None, pads)
-    for side, buffers in enumerate(forms):
-        if (recipe := recipes[side]) is not None:
-            scheme = _turned(recipe.scheme) if side else recipe.scheme
-            packing = packing_of(
-                scheme, padded_shape(x.shape, pads and side == 1), (side, 1 - side)
-            )
-            made[1 - side] = QuantizedTensor(packing, buffers, x.dtype)
-    return [made[axis] for axis in summed_axes] + ([] if tallies is None else [tallies])
+    return made if tallies is None else [*made, tallies]
+
+
+def pads_tokens(text: str, x: Tensor, w: Tensor) -> bool:
+    """Says whether the kernel can take both operands of the weight's gradient, at any tokens.
+
+    If it does take them, it then adds the same zero tokens to both.
+    """
+    if isinstance(x, QuantizedTensor) or not reads(x):
+        return False
+    (outputs, inputs), (of_inputs, of_outputs) = w.shape, _feature_units(text)
+    return (
+        inputs * outputs * of_inputs > 0 and inputs % of_inputs == 0 and outputs % of_outputs == 0
+    )
+
+
+@constant_when_traced
+def _feature_units(text: str) -> tuple[int, int]:
+    return _cached_feature_units(text)
 
 
 @functools.lru_cache(maxsize=256)
-def _pads_tokens(text: str) -> bool:
-    """Says whether both operands of the weight's gradient can be padded without changing it."""
-    found = (_recipes_of(text, role, False, True) for role in (ACTIVATIONS, GRADIENTS))
-    transposes = [each and each[0][1] for each in found]
-    is_simulated = precision_of(text, MATRICES).accumulator is not None
-    return not is_simulated and all(each and can_pad(each) for each in transposes)
+def _cached_feature_units(text: str) -> tuple[int, int]:
+    """Returns what the inputs and the outputs must be multiples of, or zeros if none will do."""
+    x, gradient = (_request(text, role, True, True, True) for role in (ACTIVATIONS, GRADIENTS))
+    # A simulated accumulator would count the zeros among its terms.
+    if not (x and gradient) or precision_of(text, MATRICES).accumulator:
+        return 0, 0
+    recipes = (each.pair.recipes[1] for each in (x, gradient))
+    holds_zero = all(each and 0 in each.scheme.element.values for each in recipes)
+    return (x.pair.units[1], gradient.pair.units[1]) if holds_zero else (0, 0)
 
 
-def _is_exported() -> bool:
-    return torch.compiler.is_exporting() or torch._C._is_tracing()
-
-
-def _is_stochastic(recipe: Recipe | None) -> bool:
-    return recipe is not None and recipe.rounding == "stochastic"
-
-
-@functools.lru_cache(maxsize=256)
-def _turned(scheme: Scheme) -> Scheme:
-    """Returns the transpose's scheme on the axes of the matrix itself."""
-    return with_blocks(scheme, lambda block: block, 0)
+class _Request(NamedTuple):
+    pair: FormPair
+    slots: tuple[int, int]  # Each form counts in this slot of a meter.
+    is_stochastic: bool
+    is_quicker: bool  # If it is False, the kernel is used only to count.
 
 
 @functools.lru_cache(maxsize=1024)
-def _recipes_of(
-    text: str, role: int, is_straight: bool, is_transposed: bool
-) -> tuple[Recipes, tuple[int, int]] | None:
-    """Returns the recipe of each wanted form and its slot in a meter, if the kernel takes them."""
+def _request(
+    text: str, role: int, is_straight: bool, is_transposed: bool, pads: bool
+) -> _Request | None:
+    """Returns None unless the kernel takes the wanted forms."""
     precision = precision_of(text, MATRICES)
     own = precision.roles[role]
     is_symmetric, is_stochastic = own.of_transpose is None, own.rounding == "stochastic"
@@ -99,6 +106,10 @@ def _recipes_of(
     )
     if not (first or second) or not all(map(has_form, filter(None, (first, second)))):
         return None
-    if not is_symmetric:
-        return (first, second), (2 * role, 2 * role + 1)
-    return (first, second), (2 * role, -1 if is_straight else 2 * role)
+    slot = 2 * role
+    slots = (slot, -1 if is_straight else slot) if is_symmetric else (slot, slot + 1)
+    # For one straight form, `quantize` reads a row only once, and an input may get a prologue.
+    is_by_row = first is not None and first.scheme.block == "row"
+    is_quicker = second is not None or (role == WEIGHTS and not is_by_row)
+    pair = form_pair((first, second), pads and role != WEIGHTS and is_transposed)
+    return _Request(pair, slots, is_stochastic, is_quicker)

@@ -31,6 +31,8 @@ class Operands(NamedTuple):
     functions: tuple[QuantizerFunction | None, ...]
     seeds: Tensor | None
     meter: Tensor | None = None
+    # The forms for the weight's gradient may then have more tokens, which are zeros.
+    pads: bool = False
 
     def is_plain(self, role: int) -> bool:
         return self.functions[role] is None and not _has_scheme(self.text, self.kind, role)
@@ -42,7 +44,9 @@ class Operands(NamedTuple):
         if (function := self.functions[role]) is not None:
             return [self._by_function(function, role, x, axis) for axis in summed_axes]
         by_scheme, meter = _traced_by_scheme if is_compiling() else _by_scheme, self._meter_of(role)
-        return by_scheme(x, self.seeds, meter, self.text, self.kind, role, list(summed_axes))
+        return by_scheme(
+            x, self.seeds, meter, self.text, self.kind, role, list(summed_axes), self.pads
+        )
 
     def input_forms(self, x: Tensor, w: Tensor, summed_axes: Sequence[int]) -> list[Tensor]:
         """Does that for the input, whose forms another layer may have just made."""
@@ -52,13 +56,13 @@ class Operands(NamedTuple):
         own = precision.roles[ACTIVATIONS]
         if own.scheme is None or own.rounding == "stochastic":
             return self.forms(ACTIVATIONS, x, summed_axes)
-        rounding = own, precision.simulate, self.kind, *summed_axes
+        rounding = own, precision.simulate, self.kind, self.pads, *summed_axes
         if self.meter is None:
             return shared_forms(x, w, rounding, lambda: self.forms(ACTIVATIONS, x, summed_axes))
 
         # The call names no meter, so that it is the same for each layer.
         def tallied() -> list[Tensor]:
-            return matrix_forms(x, None, None, self.text, ACTIVATIONS, summed_axes, True)
+            return matrix_forms(x, None, None, self.text, ACTIVATIONS, summed_axes, self.pads, True)
 
         is_matrix = self.kind == MATRICES and not isinstance(x, QuantizedTensor)
         if is_matrix and (found := shared_forms(x, w, (rounding, "tallied"), tallied)):
@@ -112,10 +116,11 @@ def _by_scheme(
     kind: str,
     role: int,
     summed_axes: Sequence[int],
+    pads: bool,
 ) -> list[Tensor]:
     if isinstance(x, GatheredWeight):
         return x.forms(text, summed_axes)
-    if kind == MATRICES and (found := matrix_forms(x, seeds, meter, text, role, summed_axes)):
+    if kind == MATRICES and (found := matrix_forms(x, seeds, meter, text, role, summed_axes, pads)):
         return found
     precision = precision_of(text, kind)
     own = precision.roles[role]
@@ -145,6 +150,6 @@ def _by_scheme(
 
 _traced_by_scheme = define_composite(
     "_layer_operand(Tensor x, Tensor? seeds, Tensor? meter, str text, str kind, int role, "
-    "int[] summed_axes) -> Tensor[]",
+    "int[] summed_axes, bool pads) -> Tensor[]",
     _by_scheme,
 )

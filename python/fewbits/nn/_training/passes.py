@@ -12,8 +12,9 @@ from ..._runtime import define_composite, is_compiling, whole_or_eager
 from ..._tensor import flatten, is_dtensor, unflatten
 from .functions import QuantizerFunction, autocast_dtype
 from .gathered import SETTINGS_CHANGED, GatheredWeight
+from .matrix_forms import pads_tokens
 from .operands import Operands
-from .precision import ACTIVATIONS, GRADIENTS, SEEDS, WEIGHTS
+from .precision import ACTIVATIONS, GRADIENTS, MATRICES, SEEDS, WEIGHTS
 from .products import Multiplier
 from .settings import Settings
 
@@ -69,7 +70,8 @@ def _run(
     dtype: torch.dtype,
     functions: tuple[QuantizerFunction | None, ...] = (None, None, None),
 ) -> Tensor:
-    operands = Operands(text, kind, functions, seeds, meter)
+    pads = kind == MATRICES and pads_tokens(text, x, w)
+    operands = Operands(text, kind, functions, seeds, meter, pads)
     multiplier = Multiplier(text, kind, steps, offsets, accumulator_seed)
     if torch.is_grad_enabled():
         return _ThreeProducts.apply(x, w, bias, operands, multiplier, dtype)

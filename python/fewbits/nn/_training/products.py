@@ -51,9 +51,6 @@ class Matrices(NamedTuple):
         self, product: Product, fields: dict[str, object], seed: Tensor | None
     ) -> Tensor:
         operator, a, b, bias, _ = product
-        if operator == "wgrad" and a.shape[0] != b.shape[0]:
-            # Only one of them ends in zeros, as matrix_forms.py took only that one.
-            a, b = (a[: b.shape[0]], b) if a.shape[0] > b.shape[0] else (a, b[: a.shape[0]])
         call = Call(_transposed(a) if operator == "wgrad" else a, b, bias=bias, seed=seed)
         return front_end.multiply(LINEAR if operator == "fprop" else MATMUL, call, fields)
 
