@@ -102,7 +102,7 @@ class Plan:
         return y if out is None else delivered("fake_quantize", y, out), mask
 
     def quantize(self, x: Tensor, given: Given) -> Buffers:
-        buffers = self.packing.allocate(x.device)
+        buffers = self.allocator(x.device)()
         quantize(x, self.recipe, given, self.packing, buffers)
         return buffers
 

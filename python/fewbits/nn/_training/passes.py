@@ -9,7 +9,8 @@ from torch import Tensor
 from ..._quant import seed_of
 from ..._quant.tallies import with_padding
 from ..._runtime import define_composite, is_compiling, whole_or_eager
-from ..._tensor import flatten, is_dtensor, unflatten
+from ..._tensor import Form, QuantizedTensor, is_dtensor
+from ..._tensor.flat import assembled
 from .functions import QuantizerFunction, autocast_dtype
 from .gathered import SETTINGS_CHANGED, GatheredWeight
 from .matrix_forms import pads_tokens
@@ -138,19 +139,23 @@ class _ThreeProducts(torch.autograd.Function):
 
 def _keep(ctx: Any, tensors: dict[str, Tensor]) -> None:
     """Saves plain buffers, which hooks can offload. A compiler takes tensors apart by itself."""
-    if is_compiling():
-        ctx.names, ctx.flat = tuple(tensors), None
-        ctx.save_for_backward(*tensors.values())
-    else:
-        flat = flatten(tensors.items())
-        ctx.flat = flat._replace(tensors=())
-        ctx.save_for_backward(*flat.tensors)
+    packings, saved = {}, []
+    for name, x in tensors.items():
+        if not is_compiling() and isinstance(x, QuantizedTensor):
+            packings[name] = Form(name, dtype=x.dtype), x._packing
+            saved += x._buffers.present()
+        else:
+            saved.append(x)
+    ctx.names, ctx.packings = tuple(tensors), packings
+    ctx.save_for_backward(*saved)
 
 
 def _kept(ctx: Any) -> dict[str, Tensor]:
-    if ctx.flat is None:
-        return dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-    return unflatten(ctx.flat._replace(tensors=ctx.saved_tensors))
+    saved, packings = iter(ctx.saved_tensors), ctx.packings
+    return {
+        name: assembled(*packings[name], saved) if name in packings else next(saved)
+        for name in ctx.names
+    }
 
 
 _traced_run = define_composite(
