@@ -5,6 +5,10 @@
 #include "expression/functions.h"
 #include "quant/scaling.h"
 
+#ifdef __CUDACC__
+#include "numeric/gpu_instructions.cuh"
+#endif
+
 // apply() defines each of these.
 // clang-format off
 #define FB_ELEMENTWISE_OPS(X) \
@@ -84,7 +88,7 @@ FB_INLINE F apply(F a, [[maybe_unused]] F b = {}, [[maybe_unused]] F c = {}) {
 }
 
 #ifdef __CUDACC__
-// These three are the steps of the GPU's own division, for a divisor from 2^-40 to 2^40.
+// Says whether quotient_by is right for them, with a divisor from 2^-40 to 2^40.
 template <int kCount>
 FB_INLINE bool are_tame_dividends(const float (&x)[kCount]) {
   // Doubling drops the sign, and taking 1 away sends a zero to the top.
@@ -95,25 +99,14 @@ FB_INLINE bool are_tame_dividends(const float (&x)[kCount]) {
   return most <= 0x1p60f && least >= (127 - 60) << 24;
 }
 
-FB_INLINE float reciprocal_of(float divisor) {
-  float inverse;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(divisor));
-  return fmaf(inverse, fmaf(-divisor, inverse, 1), inverse);
-}
-
-FB_INLINE float quotient_by(float x, float divisor, float inverse) {
-  const float estimate = x * inverse;
-  return fmaf(-fmaf(estimate, divisor, -x), inverse, estimate);
-}
-
 // Divides a thread's elements by one number, with one reciprocal and one test of the ranges.
 template <class F, int kCount>
 FB_INLINE void divide_each(const F (&x)[kCount], F divisor, F (&quotients)[kCount]) {
   if constexpr (!kIsDouble<F> && kCount > 1) {
     const bool are_tame = are_tame_dividends(x);
     if (divisor >= 0x1p-40f && divisor <= 0x1p40f && are_tame) {
-      const float inverse = reciprocal_of(divisor);
-      FB_EACH_ELEMENT quotients[i] = quotient_by(x[i], divisor, inverse);
+      const float inverse = numeric::reciprocal_of(divisor);
+      FB_EACH_ELEMENT quotients[i] = numeric::quotient_by(x[i], divisor, inverse);
       return;
     }
   }
@@ -130,7 +123,8 @@ FB_INLINE void divide_each(const F (&x)[kCount], const F (&divisors)[kCount],
     FB_EACH_ELEMENT least = lesser(least, bit_cast<uint32_t>(divisors[i]));
     FB_EACH_ELEMENT most = greater(most, bit_cast<uint32_t>(divisors[i]));
     if (are_tame_dividends(x) && least >= (127 - 40) << 23 && most <= (127 + 40) << 23) {
-      FB_EACH_ELEMENT quotients[i] = quotient_by(x[i], divisors[i], reciprocal_of(divisors[i]));
+      FB_EACH_ELEMENT quotients[i] =
+          numeric::quotient_by(x[i], divisors[i], numeric::reciprocal_of(divisors[i]));
       return;
     }
   }

@@ -7,6 +7,7 @@
 
 #include "gemm/cuda/ptx.cuh"
 #include "gemm/cuda/schedule.cuh"
+#include "numeric/gpu_instructions.cuh"
 
 namespace fewbits::gemm {
 
@@ -41,8 +42,7 @@ class Requantizer {
       state.divisor = leaves_nothing ? 1.0f : size * shift;
       // ReLU must see the sign of the result itself, and e4m3's zeros keep that of the quotient.
       (kRectifiesCodes<Config> ? state.divisor : state.shift) *= sign;
-      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(state.inverse) : "f"(state.divisor));
-      state.inverse = fmaf(state.inverse, fmaf(-state.divisor, state.inverse, 1), state.inverse);
+      state.inverse = numeric::reciprocal_of(state.divisor);
     }
   }
 
@@ -50,9 +50,7 @@ class Requantizer {
   FB_INLINE uint32_t codes(float first, float second) const {
     const float x = quotient(first), y = quotient(second);
     if constexpr (Config::kRequantization == Requantization::kE4m3) {
-      uint16_t pair;
-      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(y), "f"(x));
-      return pair;
+      return numeric::float8_pair<true>(x, y);
     } else {
       return ptx::saturated_bytes<Config::kRequantization == Requantization::kInt8>(whole(x),
                                                                                     whole(y));
@@ -63,8 +61,7 @@ class Requantizer {
   FB_INLINE float quotient(float y) const {
     const float x =
         kRectifiesCodes<Config> ? __saturatef(y * state_.shift) : ptx::within_one(y * state_.shift);
-    const float estimate = x * state_.inverse;
-    return fmaf(-fmaf(estimate, state_.divisor, -x), state_.inverse, estimate);
+    return numeric::quotient_by(x, state_.divisor, state_.inverse);
   }
 
   // NaN becomes the code of 0.

@@ -122,14 +122,7 @@ class Scales {
 
   static FB_INLINE float float8_at(const Words<kSpan>& codes, int i) {
     if constexpr (kHasFloat8) {
-      const uint16_t pair = codes.field(i / 2, 16);
-      uint32_t halves;
-      if constexpr (Form::kEncoder == Encoder::kE4m3) {
-        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
-      } else {
-        asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(pair));
-      }
-      return from_float16<float>(i % 2 ? halves >> 16 : halves);
+      return float8_of_pair<Form::kEncoder == Encoder::kE4m3>(codes.field(i / 2, 16), i % 2);
     } else {
       return numeric::decode<float>(Form::element(), codes.field(i, 8));
     }

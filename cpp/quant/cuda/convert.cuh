@@ -79,15 +79,10 @@ class SharedDivisor {
     return divisor >= (is_coarse ? 0x1p-80f : 0x1p-40f) && divisor <= 0x1p40f && largest <= 0x1p80f;
   }
 
-  FB_INLINE explicit SharedDivisor(float divisor) : divisor_(divisor) {
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse_) : "f"(divisor));
-    inverse_ = fmaf(inverse_, fmaf(-divisor, inverse_, 1), inverse_);
-  }
+  FB_INLINE explicit SharedDivisor(float divisor)
+      : divisor_(divisor), inverse_(reciprocal_of(divisor)) {}
 
-  FB_INLINE float quotient(float x) const {
-    const float estimate = x * inverse_;
-    return fmaf(-fmaf(estimate, divisor_, -x), inverse_, estimate);
-  }
+  FB_INLINE float quotient(float x) const { return quotient_by(x, divisor_, inverse_); }
 
  private:
   float divisor_, inverse_;

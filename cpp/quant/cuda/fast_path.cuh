@@ -21,11 +21,7 @@ FB_INLINE Words<kLength> encode_float8(const float (&x)[kLength], float factor) 
     FB_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float low = x[i + 2 * half] * factor, high = x[i + 2 * half + 1] * factor;
-      if constexpr (kEncoder == Encoder::kE4m3) {
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[half]) : "f"(high), "f"(low));
-      } else {
-        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pairs[half]) : "f"(high), "f"(low));
-      }
+      pairs[half] = float8_pair<kEncoder == Encoder::kE4m3>(low, high);
     }
     asm("mov.b32 %0, {%1, %2};" : "=r"(codes.words[i / 4]) : "h"(pairs[0]), "h"(pairs[1]));
   }

@@ -13,12 +13,6 @@ namespace fewbits::quant::cuda {
 inline constexpr int kSpansPerLine = kFormTile / kFormSpan;
 inline constexpr int kLinesPerStep = 32 / kSpansPerLine, kFormSteps = kFormSpan / kLinesPerStep;
 
-// The input does not have this span at the index that its codes have.
-template <FloatType kType>
-struct HeldSpan : Span<kType, kFormSpan> {
-  static constexpr bool kIsInMemory = false;
-};
-
 template <FloatType kInput>
 class FormTile {
  public:
@@ -77,8 +71,8 @@ class FormTile {
   }
   static FB_INLINE int place() { return threadIdx.x % kSpansPerLine * kFormSpan; }
 
-  FB_INLINE HeldSpan<kInput> row_span(int step) const {
-    HeldSpan<kInput> x;
+  FB_INLINE EvaluatedSpan<kFormSpan, kInput> row_span(int step) const {
+    EvaluatedSpan<kFormSpan, kInput> x;
     x.load(memory_ + tile_offset(line_at(step), place(), kBytes));
     return x;
   }
@@ -110,7 +104,7 @@ class FormTile {
           rotate_span<kRun, false>(form.rotation, place(), [](int) { return kRun; }, values);
         }
       }
-      HeldSpan<FloatType::kFloat32> x;
+      EvaluatedSpan<kFormSpan> x;
       x.assign(values);
       return x;
     }

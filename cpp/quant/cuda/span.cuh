@@ -1,6 +1,7 @@
 // A span is 8 or 16 consecutive elements in one thread's registers, as they lie in memory.
 #pragma once
 
+#include "numeric/gpu_instructions.cuh"
 #include "quant/cuda/arguments.h"
 
 namespace fewbits::quant::cuda {
@@ -237,9 +238,9 @@ struct Span : Words<kLength * bytes_of(kType)> {
   }
 };
 
-// This is a span of values that lie nowhere in memory.
-template <int kLength>
-struct EvaluatedSpan : Span<FloatType::kFloat32, kLength> {
+// This is a span of values that the input does not have at the index of their codes.
+template <int kLength, FloatType kType = FloatType::kFloat32>
+struct EvaluatedSpan : Span<kType, kLength> {
   static constexpr bool kIsInMemory = false;
 };
 

@@ -83,14 +83,8 @@ class ThreadTally {
     FB_UNROLL
     for (int i = 0; i < kFormSpan; ++i) {
       if constexpr (kConvertsPairs) {
-        const uint16_t pair = codes.field(i / 2, 16);
-        Span<FloatType::kFloat16, 2> halves;
-        if constexpr (Config::kEncoder == Encoder::kE4m3) {
-          asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves.words[0]) : "h"(pair));
-        } else {
-          asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves.words[0]) : "h"(pair));
-        }
-        values[i] = halves[i % 2];
+        values[i] =
+            float8_of_pair<Config::kEncoder == Encoder::kE4m3>(codes.field(i / 2, 16), i % 2);
       } else {
         values[i] = tables.value_of_code[Config::kSide][codes.field(i, Config::kBits)];
       }

@@ -109,9 +109,7 @@ struct HeldSpan<Config, Form, true> {
  private:
   FB_INLINE float element(int i) const {
     if constexpr (Form::kEncoder == Encoder::kE4m3 && __CUDA_ARCH__ >= 890) {
-      uint32_t pair;
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(codes.field(i / 2, 16))));
-      return from_float16<float>(i % 2 ? pair >> 16 : pair);
+      return float8_of_pair<true>(codes.field(i / 2, 16), i % 2);
     } else {
       return numeric::decode<float>(Form::element(), codes.field(i, Form::kBits));
     }
