@@ -12,7 +12,7 @@ A call goes down through four levels, and skips each one that it does not need:
 """
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -342,6 +342,16 @@ def _through_operator(product: Product, call: Call) -> Results:
     )
     results = tuple(each.from_buffers(buffers) for each in outlines)
     return results if results[1:] or product.returns_tuple else results[0]
+
+
+def on_buffers(product: Product, call: Call) -> Callable[[list[torch.Tensor]], torch.Tensor]:
+    """Returns a function of the buffers of a call like this one, which gives one plain result.
+
+    It costs the host as little as the product does in a compiled graph, and has no derivative.
+    """
+    flat = flatten(call.tensors())
+    text, forms, sizes = product.text, to_text(flat.forms), flat.sizes or None
+    return lambda tensors: _product(text, forms, tensors, sizes, None, 1, 1)[0]
 
 
 def _outputs(results: Results) -> list[torch.Tensor]:

@@ -92,9 +92,10 @@ class FormPair:
         self.units = 1 if pads or recipes[1] is None else of_rows, of_columns
 
     def takes(self, x: Tensor) -> bool:
-        if not reads(x):
-            return False
-        for length, unit in zip(x.shape, self.units, strict=True):
+        return reads(x) and self.fits(x.shape)
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        for length, unit in zip(shape, self.units, strict=True):
             fits = (length > 0) & (length % unit == 0)
             # A size that depends on data has no value for a compiler to guard.
             if not ((isinstance(fits, bool) or fits.node.has_hint()) and fits):

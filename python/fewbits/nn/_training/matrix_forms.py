@@ -28,7 +28,7 @@ def matrix_forms(
 
     With no meter, `with_tallies` has it count in new tallies, which end the list.
     """
-    request = _request(text, role, 1 in summed_axes, 0 in summed_axes, pads)
+    request = form_request(text, role, 1 in summed_axes, 0 in summed_axes, pads)
     counts = with_tallies or meter is not None
     if request is None or not (counts or request.is_quicker) or not request.pair.takes(x):
         return []
@@ -51,9 +51,11 @@ def pads_tokens(text: str, x: Tensor, w: Tensor) -> bool:
 
     If it does take them, it then adds the same zero tokens to both.
     """
-    if isinstance(x, QuantizedTensor) or not reads(x):
-        return False
-    (outputs, inputs), (of_inputs, of_outputs) = w.shape, _feature_units(text)
+    return not isinstance(x, QuantizedTensor) and reads(x) and can_pad(text, w.shape)
+
+
+def can_pad(text: str, weight_shape: Sequence[int]) -> bool:
+    (outputs, inputs), (of_inputs, of_outputs) = weight_shape, _feature_units(text)
     return (
         inputs * outputs * of_inputs > 0 and inputs % of_inputs == 0 and outputs % of_outputs == 0
     )
@@ -67,7 +69,7 @@ def _feature_units(text: str) -> tuple[int, int]:
 @functools.lru_cache(maxsize=256)
 def _cached_feature_units(text: str) -> tuple[int, int]:
     """Returns what the inputs and the outputs must be multiples of, or zeros if none will do."""
-    x, gradient = (_request(text, role, True, True, True) for role in (ACTIVATIONS, GRADIENTS))
+    x, gradient = (form_request(text, role, True, True, True) for role in (ACTIVATIONS, GRADIENTS))
     # A simulated accumulator would count the zeros among its terms.
     if not (x and gradient) or precision_of(text, MATRICES).accumulator:
         return 0, 0
@@ -76,7 +78,7 @@ def _cached_feature_units(text: str) -> tuple[int, int]:
     return (x.pair.units[1], gradient.pair.units[1]) if holds_zero else (0, 0)
 
 
-class _Request(NamedTuple):
+class FormRequest(NamedTuple):
     pair: FormPair
     slots: tuple[int, int]  # Each form counts in this slot of a meter.
     is_stochastic: bool
@@ -84,9 +86,9 @@ class _Request(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _request(
+def form_request(
     text: str, role: int, is_straight: bool, is_transposed: bool, pads: bool
-) -> _Request | None:
+) -> FormRequest | None:
     """Returns None unless the kernel takes the wanted forms."""
     precision = precision_of(text, MATRICES)
     own = precision.roles[role]
@@ -112,4 +114,4 @@ def _request(
     is_by_row = first is not None and first.scheme.block == "row"
     is_quicker = second is not None or (role == WEIGHTS and not is_by_row)
     pair = form_pair((first, second), pads and role != WEIGHTS and is_transposed)
-    return _Request(pair, slots, is_stochastic, is_quicker)
+    return FormRequest(pair, slots, is_stochastic, is_quicker)

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._quant import seed_of
+from ..._quant import Packing, seed_of
 from ..._quant.tallies import with_padding
-from ..._runtime import define_composite, is_compiling, whole_or_eager
-from ..._tensor import Form, QuantizedTensor, is_dtensor
-from ..._tensor.flat import assembled
+from ..._runtime import define_composite, is_compiling, is_intercepted, whole_or_eager
+from ..._tensor import Form, QuantizedTensor, assembled, is_dtensor
 from .functions import QuantizerFunction, autocast_dtype
 from .gathered import SETTINGS_CHANGED, GatheredWeight
+from .linear_plans import plan_for
 from .matrix_forms import pads_tokens
 from .operands import Operands
 from .precision import ACTIVATIONS, GRADIENTS, MATRICES, SEEDS, WEIGHTS
@@ -48,6 +48,9 @@ def multiply(
     # All seeds are drawn even with gradients off, so that a recomputation gets the same bits.
     seeds = torch.randint(2**62, (SEEDS,), device=x.device) if settings.is_stochastic else None
     meter = settings.meter
+    is_bare = kind == MATRICES and meter is None and not is_intercepted()
+    if is_bare and (plan := plan_for(settings.text, x, w, bias, dtype)):
+        return plan.run(x, w, bias, seeds)
     if meter is not None and rows is not None:
         meter = with_padding(meter, rows, x.shape[0])
     tensors = x, w, bias, offsets, seeds, seed_of(settings.accumulator, x), meter
@@ -151,7 +154,8 @@ def _keep(ctx: Any, tensors: dict[str, Tensor]) -> None:
 
 
 def _kept(ctx: Any) -> dict[str, Tensor]:
-    saved, packings = iter(ctx.saved_tensors), ctx.packings
+    saved = iter(ctx.saved_tensors)
+    packings: dict[str, tuple[Form, Packing]] = ctx.packings
     return {
         name: assembled(*packings[name], saved) if name in packings else next(saved)
         for name in ctx.names

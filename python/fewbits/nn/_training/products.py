@@ -4,7 +4,7 @@
 have the axes that operands.py describes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from ...conv._convolution import CONV1D, CONV2D, CONV3D
 from ...conv._geometry import geometry_of, output_shape, transposed_shape
 from ...gemm._matmul import LINEAR, MATMUL
 from .functions import without_autocast
-from .precision import GROUPS, IMAGES, precision_of
+from .precision import GROUPS, IMAGES, MATRICES, Precision, precision_of
 
 _OPERATORS = ("fprop", "dgrad", "wgrad")
 # Pieces of the usual size would widen each operand of a Llama-8B block nearly three times over.
@@ -53,6 +53,25 @@ class Matrices(NamedTuple):
         operator, a, b, bias, _ = product
         call = Call(_transposed(a) if operator == "wgrad" else a, b, bias=bias, seed=seed)
         return front_end.multiply(LINEAR if operator == "fprop" else MATMUL, call, fields)
+
+
+def matrix_product_on_buffers(
+    text: str, operator: str, a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None = None
+) -> Callable[[list[Tensor]], Tensor]:
+    """Returns a linear layer's product of operands like these, as a function of their buffers."""
+    fields = _fields(precision_of(text, MATRICES), operator, dtype)
+    product = (LINEAR if operator == "fprop" else MATMUL).configured(**fields)
+    call = Call(_transposed(a) if operator == "wgrad" else a, b, bias=bias)
+    return front_end.on_buffers(product, call)
+
+
+def _fields(precision: Precision, operator: str, dtype: torch.dtype) -> dict[str, object]:
+    return {
+        "out_dtype": dtype,
+        "fast_accum": precision.fast_accum and operator == "fprop",
+        "accumulator": precision.accumulator,
+        "scratch_bytes": _SCRATCH_BYTES,
+    }
 
 
 class Groups(NamedTuple):
@@ -175,9 +194,7 @@ def _multiply(
         products = Groups(offsets)
     accumulator = precision.accumulator
     if accumulator or isinstance(a, QuantizedTensor) or isinstance(b, QuantizedTensor):
-        fast_accum = precision.fast_accum and operator == "fprop"
-        fields = {"out_dtype": dtype, "fast_accum": fast_accum, "accumulator": accumulator}
-        fields["scratch_bytes"] = _SCRATCH_BYTES
+        fields = _fields(precision, operator, dtype)
         seed = None if seed is None else seed + _OPERATORS.index(operator)
         y = products.on_kernels(Product(operator, a, b, bias, shape), fields, seed)
         if not accumulator or not saturates(accumulator):

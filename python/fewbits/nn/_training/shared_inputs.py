@@ -7,18 +7,20 @@ compiler merges the equal calls by itself.
 
 import weakref
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..._runtime import is_intercepted
 
+Forms = TypeVar("Forms")
+
 
 class _Entry(NamedTuple):
     source: weakref.ref[Tensor]
     key: Hashable
-    forms: list[Tensor]
+    forms: Any
     readers: set[int]
 
 
@@ -32,9 +34,7 @@ def _forget(source: weakref.ref[Tensor]) -> None:
         _latest = None
 
 
-def shared_forms(
-    x: Tensor, weight: Tensor, rounding: Hashable, make: Callable[[], list[Tensor]]
-) -> list[Tensor]:
+def shared_forms(x: Tensor, weight: Tensor, rounding: Hashable, make: Callable[[], Forms]) -> Forms:
     """Returns what `make` does, unless another weight's layer has just rounded x in this way."""
     global _latest
     if is_intercepted() or type(x) is not Tensor:
