@@ -125,6 +125,18 @@ def test_a_mode_may_see_only_the_backward_pass(place):
 
 
 @slow
+@pytest.mark.parametrize("recipe", ["fp8-row", "nvfp4"])
+def test_a_plan_may_recompute_what_the_general_passes_began(place, recipe):
+    layer = fb.nn.Linear(64, 48, device=place, **RECIPES[recipe])
+
+    def counted(x):
+        with fb.nn.statistics(layer):
+            return checkpoint(lambda x: layer(x).sin(), x, use_reentrant=False)
+
+    _assert_as_general(lambda: _passes_on_new_data(layer, counted))
+
+
+@slow
 def test_a_plan_follows_new_settings_and_sizes(place):
     layer = fb.nn.Linear(64, 48, device=place, **RECIPES["fp8-row"])
     _assert_as_general(lambda: _passes_on_new_data(layer))

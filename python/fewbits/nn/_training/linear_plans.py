@@ -125,14 +125,15 @@ class _PlannedProducts(torch.autograd.Function):
             a, transposed = plan.x.forms(x, seeds)
         operands = a + plan.w.forms(w, seeds)[0]
         ctx.plan = plan
-        ctx.save_for_backward(w, seeds, *transposed)
+        # This is the order of passes.py, since a checkpoint may recompute on the other path.
+        ctx.save_for_backward(seeds, *transposed, w)
         return plan.fprop(operands if bias is None else [*operands, bias])
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     @whole_or_eager
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        plan, (w, seeds, *x) = ctx.plan, ctx.saved_tensors
+        plan, (seeds, *x, w) = ctx.plan, ctx.saved_tensors
         of_x = of_w = of_bias = None
         if plan.gradient:
             straight, transposed = plan.gradient.forms(gradient, seeds)
