@@ -77,14 +77,21 @@ class Routing(NamedTuple):
     def permuted(self, x: torch.Tensor) -> torch.Tensor:
         """Returns the same. No row is read twice, so its gradient is added in a fixed order."""
         repeated = x.unsqueeze(1).expand(-1, self.slots, -1).flatten(0, 1)
+        if repeated.requires_grad:
+            return _scattered(repeated, self._inverse())
         return repeated.index_select(0, self.order)
 
     def by_token(self, rows: torch.Tensor) -> torch.Tensor:
         """Returns sorted rows in the shape (tokens, slots, width)."""
-        order = self.order
-        places = torch.arange(order.shape[0], device=order.device)
-        inverse = torch.empty_like(order).scatter_(0, order, places)
-        return rows.index_select(0, inverse).view(self.tokens, self.slots, rows.shape[1])
+        if rows.requires_grad:
+            placed = _scattered(rows, self.order)
+        else:
+            placed = rows.index_select(0, self._inverse())
+        return placed.view(self.tokens, self.slots, rows.shape[1])
+
+    def _inverse(self) -> torch.Tensor:
+        places = torch.arange(self.order.shape[0], device=self.order.device)
+        return torch.empty_like(self.order).scatter_(0, self.order, places)
 
     def summed(self, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Adds up each token's sorted rows, in the fewest launches."""
@@ -92,9 +99,13 @@ class Routing(NamedTuple):
             return rows.sum(0, keepdim=True, dtype=dtype)
         if self.tokens >= MANY_TOKENS:
             return self.by_token(rows).sum(1, dtype=dtype)
-        # Each place is written once.
-        placed = torch.empty_like(rows).index_copy_(0, self.order, rows)
+        placed = _scattered(rows, self.order)
         return placed.view(self.tokens, self.slots, rows.shape[1]).sum(1, dtype=dtype)
+
+
+def _scattered(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """Permutes the rows. Its gradient is a gather, where a gather's would add with slow atomics."""
+    return rows.new_empty(rows.shape).index_copy_(0, places, rows)
 
 
 def _ids(count: int, with_halves: bool, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
