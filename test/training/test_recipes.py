@@ -206,6 +206,14 @@ def test_each_expert_trains_as_a_layer_of_its_own(recipe, name, simulate, device
         assert (found.cpu() - wanted).norm() < 1e-3 * wanted.norm()
 
 
+def test_experts_refuse_formats_that_would_count_their_padding():
+    model, signs = tiny("mixtral"), fb.Scheme(fb.Table([-1.0, 1.0]), 32)
+    with pytest.raises(ValueError, match="neither activations nor gradients has a format that"):
+        fb.nn.convert(model, signs, signs, gradients=signs)
+    assert not any(isinstance(each, fb.nn.Linear) for each in model.modules())
+    fb.nn.convert(model, signs, signs, gradients="e5m2:32")
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_trains_with_checkpoints_copies_and_its_old_optimizer(name, device):
     model = tiny(name, **MODELS[name]).to(device)

@@ -70,12 +70,12 @@ def _feature_units(text: str) -> tuple[int, int]:
 def _cached_feature_units(text: str) -> tuple[int, int]:
     """Returns what the inputs and the outputs must be multiples of, or zeros if none will do."""
     x, gradient = (form_request(text, role, True, True, True) for role in (ACTIVATIONS, GRADIENTS))
+    precision = precision_of(text, MATRICES)
+    keeps_zeros = all(precision.roles[role].holds_zero for role in (ACTIVATIONS, GRADIENTS))
     # A simulated accumulator would count the zeros among its terms.
-    if not (x and gradient) or precision_of(text, MATRICES).accumulator:
+    if not (x and gradient and keeps_zeros) or precision.accumulator:
         return 0, 0
-    recipes = (each.pair.recipes[1] for each in (x, gradient))
-    holds_zero = all(each and 0 in each.scheme.element.values for each in recipes)
-    return (x.pair.units[1], gradient.pair.units[1]) if holds_zero else (0, 0)
+    return x.pair.units[1], gradient.pair.units[1]
 
 
 class FormRequest(NamedTuple):

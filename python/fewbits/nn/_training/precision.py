@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from ..._formats import Block, Scheme, changed, scheme as parse, with_blocks, with_finest_block
+from ..._formats.elements import MAX_LISTED_BITS
 from ..._quant import PROPAGATE, RANDOM_BITS
 from ..._tensor.gradient_casts import gradient_overflow
 
@@ -29,6 +30,12 @@ class Role(NamedTuple):
     rounding: str | None
     overflow: str
     random_bits: int
+
+    @property
+    def holds_zero(self) -> bool:
+        """Says whether rows of zeros stay zeros."""
+        element = self.scheme.element if self.scheme else None
+        return element is None or element.bits > MAX_LISTED_BITS or 0 in element.values
 
 
 class Precision(NamedTuple):

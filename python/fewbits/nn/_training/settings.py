@@ -18,7 +18,17 @@ from ..._quant import (
 from ..._quant.scheme_arguments import completed, overflow_text, rounding_text
 from ..._runtime import flag
 from .functions import QuantizerFunction, SchemeOrFunction, is_function, text_or_function
-from .precision import FUNCTION, GROUPS, IMAGES, ROLES, ROTATION, for_images, precision_of
+from .precision import (
+    ACTIVATIONS,
+    FUNCTION,
+    GRADIENTS,
+    GROUPS,
+    IMAGES,
+    ROLES,
+    ROTATION,
+    for_images,
+    precision_of,
+)
 
 
 class OtherKeywords(TypedDict, total=False):
@@ -81,7 +91,15 @@ class Settings:
         self.is_stochastic = _is_stochastic(keywords)
         self.rounds_input = keywords["activations"] is not None
         self.rounds_weight = keywords["weights"] is not None
-        self.alignment = precision_of(self.text, kind).alignment
+        precision = precision_of(self.text, kind)
+        self.alignment = precision.alignment
+        keeps_zeros = any(precision.roles[role].holds_zero for role in (ACTIVATIONS, GRADIENTS))
+        if kind == GROUPS and self.alignment > 1 and not keeps_zeros:
+            raise ValueError(
+                f"{layer}: experts pad their rows to whole blocks with zeros, but neither "
+                "activations nor gradients has a format that holds zero: give one of them such a "
+                "format, or scales by row or by tensor"
+            )
         self.meter: torch.Tensor | None = None
 
 
