@@ -399,6 +399,6 @@ def test_the_benchmark_runs_at_a_tiny_shape():
     with torch.no_grad():
         rows = list(bench.rows("cpu", Shape(32, 128, 128, 1, 2, 1), 2, 8, backends=[None]))
     works = [f"16 tokens, {name}, eager" for name in bench.RECIPES]
-    works.append("14 tokens, fp8 rows, eager")
+    works += ["14 tokens, fp8 rows, eager", "8 tokens, fp8 rows, eager"]
     assert [row.work for row in rows] == [x + end for x in works for end in ("", ", statistics")]
     assert all(recipe in bench.RECIPES.values() for recipe in RECIPES.values())

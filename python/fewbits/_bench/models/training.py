@@ -64,10 +64,9 @@ def rows(
         for recipe in RECIPES:
             torch.compiler.reset()
             yield from _rows_of_recipe(floats.train(), recipe, backend, *data)
-        # A batch that is padded to its longest sequence has any number of tokens.
-        yield from _rows_of_recipe(
-            floats, next(iter(RECIPES)), backend, *data[:, :, 1:].contiguous()
-        )
+        # A batch may have any number of tokens, and with few the host limits eager code.
+        for part in (data[:, :, 1:], data[:, :1])[: 1 if backend else 2]:
+            yield from _rows_of_recipe(floats, "fp8 rows", backend, *part.contiguous())
 
 
 def _rows_of_recipe(
