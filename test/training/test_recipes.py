@@ -206,6 +206,17 @@ def test_each_expert_trains_as_a_layer_of_its_own(recipe, name, simulate, device
         assert (found.cpu() - wanted).norm() < 1e-3 * wanted.norm()
 
 
+@pytest.mark.parametrize("recipe", ["fp8-row", "mxfp8"])
+def test_experts_keep_only_the_codes_of_their_input(recipe):
+    layer = tiny("mixtral", intermediate_size=96).model.layers[0].mlp.experts
+    fb.nn.convert(layer, **RECIPES[recipe])
+    x, index, saved = torch.randn(21, 64, requires_grad=True), torch.randint(2, (21, 2)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        layer(x, index, torch.rand(21, 2))
+    assert saved
+    assert not [t.shape for t in saved if t.is_floating_point() and t.shape[1:] == (64,)]
+
+
 def test_experts_refuse_formats_that_would_count_their_padding():
     model, signs = tiny("mixtral"), fb.Scheme(fb.Table([-1.0, 1.0]), 32)
     with pytest.raises(ValueError, match="neither activations nor gradients has a format that"):

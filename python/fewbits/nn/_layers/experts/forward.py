@@ -60,7 +60,7 @@ class Stage(NamedTuple):
             return passes.multiply(settings, GROUPS, rows, weight, None, offsets=offsets)
         # The weight's gradient has blocks along the rows, which must not mix experts.
         places, offsets, count = routing.aligned(offsets, settings.alignment)
-        padded = rows.new_zeros(count, rows.shape[1]).index_copy_(0, places, rows)
+        padded = rows.new_zeros(count, rows.shape[1]).index_put_((places,), rows)
         y = passes.multiply(settings, GROUPS, padded, weight, None, (), offsets, rows.shape[0])
         return y.index_select(0, places)
 

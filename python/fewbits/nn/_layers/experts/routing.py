@@ -99,13 +99,15 @@ class Routing(NamedTuple):
             return rows.sum(0, keepdim=True, dtype=dtype)
         if self.tokens >= MANY_TOKENS:
             return self.by_token(rows).sum(1, dtype=dtype)
-        placed = _scattered(rows, self.order)
+        # Each place is written once.
+        placed = torch.empty_like(rows).index_copy_(0, self.order, rows)
         return placed.view(self.tokens, self.slots, rows.shape[1]).sum(1, dtype=dtype)
 
 
 def _scattered(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     """Permutes the rows. Its gradient is a gather, where a gather's would add with slow atomics."""
-    return rows.new_empty(rows.shape).index_copy_(0, places, rows)
+    # index_copy_ would keep the rows for the backward pass.
+    return rows.new_empty(rows.shape).index_put_((places,), rows)
 
 
 def _ids(count: int, with_halves: bool, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
