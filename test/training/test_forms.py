@@ -196,6 +196,13 @@ _WITHOUT_ZERO = fb.Scheme(fb.Table([each - 7.5 for each in range(16)]), 32)
         (RECIPES["fp8-row"], 48, True),
         (RECIPES["deepseek"], 48, True),
         (RECIPES["nvfp4"], 48, True),
+        # These rotations do not cancel.
+        (RECIPES["mxfp8"] | {"activations": "mxfp8:had32"}, 48, False),
+        (
+            RECIPES["mxfp8"] | {"activations": "mxfp8:had16", "gradients": "mxfp8:had16:seed1"},
+            48,
+            False,
+        ),
         # The kernel takes only the input.
         (RECIPES["deepseek"], 10, False),
         (

@@ -75,6 +75,10 @@ def _cached_feature_units(text: str) -> tuple[int, int]:
     # A simulated accumulator would count the zeros among its terms.
     if not (x and gradient and keeps_zeros) or precision.accumulator:
         return 0, 0
+    # A product could not undo the rotation of a padded form, so the two must cancel.
+    schemes = [recipe.scheme for each in (x, gradient) if (recipe := each.pair.recipes[1])]
+    if len({(each.rotation, each.rotation_seed) for each in schemes}) > 1:
+        return 0, 0
     return x.pair.units[1], gradient.pair.units[1]
 
 
