@@ -41,3 +41,15 @@ def test_our_backward_pass_runs_eagerly(name):
     found = torch.compile(step, backend=backend)(x.clone().requires_grad_())
     assert torch.equal(found, step(x.clone().requires_grad_()))
     assert len(graphs) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LAYERS)
+def test_compiled_autograd_may_follow_an_eager_forward_pass(name):
+    layer, x = LAYERS[name](), torch.randn(4, 16, requires_grad=True)
+    (expected,) = torch.autograd.grad(layer(x).sum(), x)
+    loss = layer(x).sum()
+    torch.compiler.reset()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert torch.equal(x.grad, expected)

@@ -124,6 +124,7 @@ class _FakeQuantize(_SingleLevelFunction):
     """An autograd kernel runs within one level of torch.func, so it needs this kind of Function."""
 
     apply: ClassVar[Callable[..., tuple[Tensor, Tensor]]]
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
     @staticmethod
     def forward(

@@ -151,6 +151,7 @@ def _pull_back(text: str, arguments: Sequence[Tensor], varying: Sequence[int]) -
 
 class _Prologue(_SingleLevelFunction):
     apply: ClassVar[Callable[..., tuple[Tensor, ...]]]
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
     @staticmethod
     def forward(

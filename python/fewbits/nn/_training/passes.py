@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._quant import Packing, seed_of
+from ..._quant import seed_of
 from ..._quant.tallies import with_padding
 from ..._runtime import define_composite, is_compiling, is_intercepted, whole_or_eager
-from ..._tensor import Form, QuantizedTensor, assembled, is_dtensor
+from ..._tensor import flatten, is_dtensor, unflatten
 from .functions import QuantizerFunction, autocast_dtype
 from .gathered import SETTINGS_CHANGED, GatheredWeight
 from .linear_plans import plan_for
@@ -142,24 +142,19 @@ class _ThreeProducts(torch.autograd.Function):
 
 def _keep(ctx: Any, tensors: dict[str, Tensor]) -> None:
     """Saves plain buffers, which hooks can offload. A compiler takes tensors apart by itself."""
-    packings, saved = {}, []
-    for name, x in tensors.items():
-        if not is_compiling() and isinstance(x, QuantizedTensor):
-            packings[name] = Form(name, dtype=x.dtype), x._packing
-            saved += x._buffers.present()
-        else:
-            saved.append(x)
-    ctx.names, ctx.packings = tuple(tensors), packings
-    ctx.save_for_backward(*saved)
+    if is_compiling():
+        ctx.names, ctx.flat = tuple(tensors), None
+        ctx.save_for_backward(*tensors.values())
+    else:
+        flat = flatten(tensors.items())
+        ctx.flat = flat._replace(tensors=())
+        ctx.save_for_backward(*flat.tensors)
 
 
 def _kept(ctx: Any) -> dict[str, Tensor]:
-    saved = iter(ctx.saved_tensors)
-    packings: dict[str, tuple[Form, Packing]] = ctx.packings
-    return {
-        name: assembled(*packings[name], saved) if name in packings else next(saved)
-        for name in ctx.names
-    }
+    if ctx.flat is None:
+        return dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+    return unflatten(ctx.flat._replace(tensors=ctx.saved_tensors))
 
 
 _traced_run = define_composite(
