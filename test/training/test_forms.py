@@ -233,6 +233,20 @@ def test_any_number_of_tokens_gives_what_the_general_path_gives(
 
 
 @slow
+@pytest.mark.parametrize("recipe", ["fp8-row", "fp8-tensor", "mxfp8", "nvfp4"])
+def test_the_number_of_tokens_may_depend_on_data(place, recipe):
+    layer, x = _layer(recipe, place), torch.randn(40, 64, device=place)
+
+    def run(x):
+        return layer(x[x[:, 0] > 0])
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        found = _seeded_passes(torch.compile(run, backend="aot_eager", fullgraph=True), layer, x)
+    for ours, theirs in zip(found, _seeded_passes(run, layer, x), strict=True):
+        assert_near(ours, theirs.detach().cpu().double())
+
+
+@slow
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
 def test_the_kernels_stay_in_registers(target, monkeypatch):
     monkeypatch.setattr(forms, "has_kernel", lambda x: True)

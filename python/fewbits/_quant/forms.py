@@ -18,7 +18,7 @@ from . import native
 from .codecs import joined_rounding
 from .custom_ops import define_named, recipe_named
 from .memory import is_readable, with_storage
-from .packing import Buffers, Packing, packing_of, round_up
+from .packing import Buffers, Packing, can_guard, packing_of, round_up
 from .recipe import Recipe
 from .rotation import native_rotation
 from .tallies import new_tallies, tallies_of, unclipped
@@ -95,12 +95,8 @@ class FormPair:
         return reads(x) and self.fits(x.shape)
 
     def fits(self, shape: Sequence[int]) -> bool:
-        for length, unit in zip(shape, self.units, strict=True):
-            fits = (length > 0) & (length % unit == 0)
-            # A size that depends on data has no value for a compiler to guard.
-            if not ((isinstance(fits, bool) or fits.node.has_hint()) and fits):
-                return False
-        return True
+        pairs = zip(shape, self.units, strict=True)
+        return all(can_guard(size) and size > 0 and size % unit == 0 for size, unit in pairs)
 
     def padded_rows(self, rows: int) -> int:
         return round_up(rows, FORM_TILE) if self.pads else rows

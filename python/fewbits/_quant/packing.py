@@ -396,10 +396,15 @@ def packing_of(
         return Packing(scheme, tuple(shape), tuple(order), float_zero_points)
 
 
+def can_guard(size: int | torch.SymInt) -> bool:
+    """A size that depends on data has no value for a compiler to guard."""
+    return isinstance(size, int) or size.node.has_hint()
+
+
 def memory_order(x: torch.Tensor) -> Shape:
     """Returns the order in which x's axes lie if it is dense, and otherwise their own order."""
     own = tuple(range(x.dim()))
-    if x.is_contiguous():
+    if not all(map(can_guard, x.shape)) or x.is_contiguous():
         return own
     strides = x.stride()
     # Axes of size 1 go outermost, because as rows they would each be padded to a byte.
