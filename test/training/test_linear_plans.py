@@ -155,3 +155,9 @@ def test_a_weight_that_changes_before_the_backward_pass_is_refused(place):
         layer.weight.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def test_a_sparse_gradient_is_refused(place):
+    y = fb.nn.Linear(64, 48, device=place, **RECIPES["fp8-row"])(torch.randn(21, 64, device=place))
+    with pytest.raises(TypeError, match="sparse or nested"):
+        y.backward(torch.ones_like(y).to_sparse())

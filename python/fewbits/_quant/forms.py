@@ -13,7 +13,7 @@ import torch
 from .. import _native
 from .._formats import Int, Scheme, with_blocks
 from .._native.quant import FORM_SPAN, FORM_TILE, FormBlock
-from .._runtime import needs_dispatcher
+from .._runtime import needs_dispatcher, strided_tensor
 from . import native
 from .codecs import joined_rounding
 from .custom_ops import define_named, recipe_named
@@ -193,7 +193,10 @@ class _Plan(NamedTuple):
         self, x: Tensor, largest: Tensor | None, seeds: Seeds, tallies: Sequence[Tensor | None]
     ) -> list[Buffers | None]:
         if not (x.is_contiguous() and is_readable(x) and x.data_ptr() % 16 == 0):
-            x = with_storage(x, "quantize: x").clone(memory_format=torch.contiguous_format)
+            name = "quantize: x"
+            x = with_storage(strided_tensor(x, name), name).clone(
+                memory_format=torch.contiguous_format
+            )
         buffers = [allocate() if allocate else None for allocate in self.allocators]
         self.quantizer.run(x, largest, buffers, seeds, tallies, native.recording)
         return buffers
