@@ -63,7 +63,7 @@ def _check(x, schemes, rounding=None, overflow=PROPAGATE, counts=False, largest=
         for each in schemes
     )
     pair = forms.form_pair(recipes, pads)
-    assert pair.takes(x) and all(map(forms.has_form, filter(None, recipes)))
+    assert pair.fits(x.shape) and all(map(forms.has_form, filter(None, recipes)))
     seeds = [torch.tensor(seed, device=x.device) for seed in (11, 12)]
     _, made, found = pair.run(x, seeds, None, (0, 1) if counts else None, largest)
     for side, source in enumerate((x.cpu(), x.cpu().t())):
@@ -244,6 +244,15 @@ def test_the_number_of_tokens_may_depend_on_data(place, recipe):
         found = _seeded_passes(torch.compile(run, backend="aot_eager", fullgraph=True), layer, x)
     for ours, theirs in zip(found, _seeded_passes(run, layer, x), strict=True):
         assert_near(ours, theirs.detach().cpu().double())
+
+
+@slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda *x: torch.export.export(*x).module()])
+def test_a_layer_is_exported_without_the_kernel(place, trace):
+    layer, (x, other) = _layer("fp8-row", place), torch.randn(2, 21, 64, device=place)
+    with torch.no_grad():
+        assert_near(trace(layer, (x,))(other), layer(other).cpu().double())
 
 
 @slow

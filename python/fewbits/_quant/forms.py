@@ -91,9 +91,6 @@ class FormPair:
         # The sides of a matrix must be multiples of these.
         self.units = 1 if pads or recipes[1] is None else of_rows, of_columns
 
-    def takes(self, x: Tensor) -> bool:
-        return reads(x) and self.fits(x.shape)
-
     def fits(self, shape: Sequence[int]) -> bool:
         pairs = zip(shape, self.units, strict=True)
         return all(can_guard(size) and size > 0 and size % unit == 0 for size, unit in pairs)
@@ -112,7 +109,7 @@ class FormPair:
     def quantize(
         self, x: Tensor, seeds: Seeds, meter: Tensor | None, slots: Sequence[int] | None
     ) -> Quantized:
-        """Each form counts in its slot, unless that is negative. `takes` must hold.
+        """Each form counts in its slot, unless that is negative. `reads` and `fits` must hold.
 
         Slots with no meter are those of new tallies.
         """

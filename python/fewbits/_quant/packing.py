@@ -398,7 +398,8 @@ def packing_of(
 
 def can_guard(size: int | torch.SymInt) -> bool:
     """A size that depends on data has no value for a compiler to guard."""
-    return isinstance(size, int) or size.node.has_hint()
+    # Under torch.jit.trace, sizes are tensors.
+    return isinstance(size, (int, torch.Tensor)) or size.node.has_hint()
 
 
 def memory_order(x: torch.Tensor) -> Shape:

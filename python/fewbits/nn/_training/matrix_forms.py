@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._quant import RANDOM_BITS, checked_recipe
 from ..._quant.forms import FormPair, Seeds, form_pair, has_form, reads
-from ..._runtime import constant_when_traced
+from ..._runtime import constant_when_traced, is_compiling
 from ..._tensor import QuantizedTensor, is_dtensor
 from .precision import ACTIVATIONS, GRADIENTS, MATRICES, WEIGHTS, precision_of
 
@@ -30,9 +30,9 @@ def matrix_forms(
     """
     request = form_request(text, role, 1 in summed_axes, 0 in summed_axes, pads)
     counts = with_tallies or meter is not None
-    if request is None or not (counts or request.is_quicker) or not request.pair.takes(x):
+    if request is None or not (counts or request.is_quicker):
         return []
-    if is_dtensor(x) or torch.compiler.is_exporting() or torch._C._is_tracing():
+    if not (_is_readable(x) and request.pair.fits(x.shape)):
         return []
     own_seeds: Seeds = None, None
     if seeds is not None and request.is_stochastic:
@@ -51,7 +51,12 @@ def pads_tokens(text: str, x: Tensor, w: Tensor) -> bool:
 
     If it does take them, it then adds the same zero tokens to both.
     """
-    return not isinstance(x, QuantizedTensor) and reads(x) and can_pad(text, w.shape)
+    return not isinstance(x, QuantizedTensor) and _is_readable(x) and can_pad(text, w.shape)
+
+
+def _is_readable(x: Tensor) -> bool:
+    is_exported = not is_compiling() and (torch.compiler.is_exporting() or torch._C._is_tracing())
+    return reads(x) and not (is_exported or is_dtensor(x))
 
 
 def can_pad(text: str, weight_shape: Sequence[int]) -> bool:
