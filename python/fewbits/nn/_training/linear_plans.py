@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from ..._quant import Buffers, Given, eager
-from ..._quant.forms import FormPair, Seeds, reads
+from ..._quant.forms import reads
 from ..._runtime import needs_dispatcher, whole_or_eager
 from ..._tensor import QuantizedTensor
-from .matrix_forms import can_pad, form_request
+from .matrix_forms import FormRequest, can_pad, form_request
 from .precision import ACTIVATIONS, GRADIENTS, WEIGHTS
 from .products import matrix_product_on_buffers
 from .shared_inputs import shared_forms
@@ -24,32 +24,23 @@ _Product = Callable[[list[Tensor]], Tensor]
 _NOTHING = Given()
 
 
-class _Operand(NamedTuple):
-    """Quantizes one operand, for one pass."""
-
-    pair: FormPair
-    first_seed: int | None  # A stochastic rounding takes this one of the layer's, and the next.
-    is_one_pass: bool  # If it is True, `quantize` writes the only form with no measuring pass.
-
-    def forms(self, x: Tensor, seeds: Tensor | None) -> list[list[Tensor]]:
-        """Returns the buffers of each form. One that is not wanted has none."""
-        found: Sequence[Buffers | None]
-        recipe = self.pair.recipes[0]
-        if self.is_one_pass and recipe and x.is_contiguous() and not needs_dispatcher(x):
-            found = eager.plan_of_recipe(x, recipe, _NOTHING, x.dtype).quantize(x, _NOTHING), None
-        else:
-            own: Seeds = None, None
-            if seeds is not None and (first := self.first_seed) is not None:
-                own = seeds[first], seeds[first + 1]
-            found = self.pair.quantize(x, own, None, None).buffers
-        return [each.present() if each else [] for each in found]
+def _forms(request: FormRequest, x: Tensor, seeds: Tensor | None) -> list[list[Tensor]]:
+    """Returns the buffers of each form. One that is not wanted has none."""
+    found: Sequence[Buffers | None]
+    recipe = request.pair.recipes[0]
+    suits_quantize = not request.is_quicker and request.first_seed is None
+    if suits_quantize and recipe and x.is_contiguous() and not needs_dispatcher(x):
+        found = eager.plan_of_recipe(x, recipe, _NOTHING, x.dtype).quantize(x, _NOTHING), None
+    else:
+        found = request.pair.quantize(x, request.own_seeds(seeds), None, None).buffers
+    return [each.present() if each else [] for each in found]
 
 
 class LinearPlan(NamedTuple):
-    x: _Operand
-    w: _Operand
-    transposed_w: _Operand
-    gradient: _Operand | None
+    x: FormRequest
+    w: FormRequest
+    transposed_w: FormRequest
+    gradient: FormRequest | None
     fprop: _Product
     dgrad: _Product | None
     wgrad: _Product | None
@@ -83,13 +74,9 @@ def _plan(
     for_x: bool,
     for_w: bool,
 ) -> LinearPlan | None:
-    def operand(role: int, is_straight: bool, is_transposed: bool) -> _Operand | None:
-        if (request := form_request(text, role, is_straight, is_transposed, True)) is None:
-            return None
-        first_seed = 2 * role if request.is_stochastic else None
-        return _Operand(request.pair, first_seed, not (request.is_quicker or request.is_stochastic))
+    operand = functools.partial(form_request, text, pads=True)
 
-    def outline(of: _Operand, shape: tuple[int, int], side: int, dtype: torch.dtype) -> Tensor:
+    def outline(of: FormRequest, shape: tuple[int, int], side: int, dtype: torch.dtype) -> Tensor:
         packing = of.pair.packings(shape)[side]
         assert packing is not None
         return QuantizedTensor(packing, packing.allocate(torch.device("meta")), dtype)
@@ -120,10 +107,10 @@ class _PlannedProducts(torch.autograd.Function):
         ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, seeds: Tensor | None, plan: LinearPlan
     ) -> Tensor:
         if plan.x.first_seed is None:
-            a, transposed = shared_forms(x, w, plan.x.pair, lambda: plan.x.forms(x, None))
+            a, transposed = shared_forms(x, w, plan.x.pair, lambda: _forms(plan.x, x, None))
         else:
-            a, transposed = plan.x.forms(x, seeds)
-        operands = a + plan.w.forms(w, seeds)[0]
+            a, transposed = _forms(plan.x, x, seeds)
+        operands = a + _forms(plan.w, w, seeds)[0]
         ctx.plan = plan
         # This is the order of passes.py, since a checkpoint may recompute on the other path.
         ctx.save_for_backward(seeds, *transposed, w)
@@ -136,9 +123,9 @@ class _PlannedProducts(torch.autograd.Function):
         plan, (seeds, *x, w) = ctx.plan, ctx.saved_tensors
         of_x = of_w = of_bias = None
         if plan.gradient:
-            straight, transposed = plan.gradient.forms(gradient, seeds)
+            straight, transposed = _forms(plan.gradient, gradient, seeds)
         if plan.dgrad:
-            of_x = plan.dgrad(straight + plan.transposed_w.forms(w, seeds)[1])
+            of_x = plan.dgrad(straight + _forms(plan.transposed_w, w, seeds)[1])
         if plan.wgrad:
             of_w = plan.wgrad(transposed + x)
         if ctx.needs_input_grad[2]:

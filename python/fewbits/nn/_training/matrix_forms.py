@@ -34,11 +34,8 @@ def matrix_forms(
         return []
     if not (_is_readable(x) and request.pair.fits(x.shape)):
         return []
-    own_seeds: Seeds = None, None
-    if seeds is not None and request.is_stochastic:
-        own_seeds = seeds[2 * role], seeds[2 * role + 1]
     packings, buffers, tallies = request.pair.quantize(
-        x, own_seeds, meter, request.slots if counts else None
+        x, request.own_seeds(seeds), meter, request.slots if counts else None
     )
     made: list[Tensor] = [
         QuantizedTensor(packings[1 - axis], buffers[1 - axis], x.dtype) for axis in summed_axes
@@ -76,9 +73,10 @@ def _cached_feature_units(text: str) -> tuple[int, int]:
     """Returns what the inputs and the outputs must be multiples of, or zeros if none will do."""
     x, gradient = (form_request(text, role, True, True, True) for role in (ACTIVATIONS, GRADIENTS))
     precision = precision_of(text, MATRICES)
-    keeps_zeros = all(precision.roles[role].holds_zero for role in (ACTIVATIONS, GRADIENTS))
     # A simulated accumulator would count the zeros among its terms.
-    if not (x and gradient and keeps_zeros) or precision.accumulator:
+    if not (x and gradient) or precision.accumulator:
+        return 0, 0
+    if not all(precision.roles[role].holds_zero for role in (ACTIVATIONS, GRADIENTS)):
         return 0, 0
     # A product could not undo the rotation of a padded form, so the two must cancel.
     schemes = [recipe.scheme for each in (x, gradient) if (recipe := each.pair.recipes[1])]
@@ -90,8 +88,13 @@ def _cached_feature_units(text: str) -> tuple[int, int]:
 class FormRequest(NamedTuple):
     pair: FormPair
     slots: tuple[int, int]  # Each form counts in this slot of a meter.
-    is_stochastic: bool
-    is_quicker: bool  # If it is False, the kernel is used only to count.
+    first_seed: int | None  # A stochastic rounding takes this one of the layer's, and the next.
+    is_quicker: bool  # If it is False, `quantize` is the better way to the only form.
+
+    def own_seeds(self, seeds: Tensor | None) -> Seeds:
+        if seeds is None or self.first_seed is None:
+            return None, None
+        return seeds[self.first_seed], seeds[self.first_seed + 1]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -123,4 +126,4 @@ def form_request(
     is_by_row = first is not None and first.scheme.block == "row"
     is_quicker = second is not None or (role == WEIGHTS and not is_by_row)
     pair = form_pair((first, second), pads and role != WEIGHTS and is_transposed)
-    return FormRequest(pair, slots, is_stochastic, is_quicker)
+    return FormRequest(pair, slots, slot if is_stochastic else None, is_quicker)

@@ -17,7 +17,7 @@ from ..._runtime import define_composite, is_compiling, is_intercepted
 from ..._tensor import QuantizedTensor, structure
 from ...conv._convolution import CONV1D, CONV2D, CONV3D
 from ...conv._geometry import geometry_of, output_shape, transposed_shape
-from ...gemm._matmul import LINEAR, MATMUL
+from ...gemm._matmul import LINEAR, MATMUL, Matmul
 from .functions import without_autocast
 from .precision import GROUPS, IMAGES, MATRICES, Precision, precision_of
 
@@ -38,6 +38,11 @@ def _transposed(a: Tensor) -> Tensor:
     return structure.transposed(a) if type(a) is QuantizedTensor and not is_intercepted() else a.t()
 
 
+def _as_matrix_product(operator: str, a: Tensor) -> tuple[Matmul, Tensor]:
+    """Returns the function that runs the operator, and its first operand."""
+    return LINEAR if operator == "fprop" else MATMUL, _transposed(a) if operator == "wgrad" else a
+
+
 class Matrices(NamedTuple):
     """The products of a linear layer."""
 
@@ -51,8 +56,8 @@ class Matrices(NamedTuple):
         self, product: Product, fields: dict[str, object], seed: Tensor | None
     ) -> Tensor:
         operator, a, b, bias, _ = product
-        call = Call(_transposed(a) if operator == "wgrad" else a, b, bias=bias, seed=seed)
-        return front_end.multiply(LINEAR if operator == "fprop" else MATMUL, call, fields)
+        function, a = _as_matrix_product(operator, a)
+        return front_end.multiply(function, Call(a, b, bias=bias, seed=seed), fields)
 
 
 def matrix_product_on_buffers(
@@ -60,9 +65,8 @@ def matrix_product_on_buffers(
 ) -> Callable[[list[Tensor]], Tensor]:
     """Returns a linear layer's product of operands like these, as a function of their buffers."""
     fields = _fields(precision_of(text, MATRICES), operator, dtype)
-    product = (LINEAR if operator == "fprop" else MATMUL).configured(**fields)
-    call = Call(_transposed(a) if operator == "wgrad" else a, b, bias=bias)
-    return front_end.on_buffers(product, call)
+    function, a = _as_matrix_product(operator, a)
+    return front_end.on_buffers(function.configured(**fields), Call(a, b, bias=bias))
 
 
 def _fields(precision: Precision, operator: str, dtype: torch.dtype) -> dict[str, object]:
@@ -87,8 +91,8 @@ class Groups(NamedTuple):
         self, product: Product, fields: dict[str, object], seed: Tensor | None
     ) -> Tensor:
         operator, a, b, _, _ = product
-        call = Call(_transposed(a) if operator == "wgrad" else a, b, offsets=self.offsets)
-        return front_end.multiply(LINEAR if operator == "fprop" else MATMUL, call, fields)
+        function, a = _as_matrix_product(operator, a)
+        return front_end.multiply(function, Call(a, b, offsets=self.offsets), fields)
 
 
 class Images(NamedTuple):

@@ -93,8 +93,8 @@ class Settings:
         self.rounds_weight = keywords["weights"] is not None
         precision = precision_of(self.text, kind)
         self.alignment = precision.alignment
-        keeps_zeros = any(precision.roles[role].holds_zero for role in (ACTIVATIONS, GRADIENTS))
-        if kind == GROUPS and self.alignment > 1 and not keeps_zeros:
+        padded = precision.roles[ACTIVATIONS], precision.roles[GRADIENTS]
+        if kind == GROUPS and self.alignment > 1 and not any(x.holds_zero for x in padded):
             raise ValueError(
                 f"{layer}: experts pad their rows to whole blocks with zeros, but neither "
                 "activations nor gradients has a format that holds zero: give one of them such a "
