@@ -69,14 +69,10 @@ class Cutter(NamedTuple):
     def whole(self) -> Extents:
         return Extents(self.problem.parts, self.problem.m, self.problem.n, self.problem.k)
 
-    @property
-    def _room(self) -> int:
-        return scratch_room(self.problem)
-
     def depth(self, always_carries: bool) -> int:
         """Returns the K of a piece. It is chosen before the tile, so it supposes a large one."""
         whole = self.whole
-        if self._bytes(whole, always_carries) <= self._room:
+        if self._bytes(whole, always_carries) <= scratch_room(self.problem):
             return whole.k
         depths = {min(round_up(ceil_div(whole.k, x), _DEPTH_UNIT), whole.k) for x in _COUNTS}
         ranked = (self._best(k, (128, 256), always_carries or k < whole.k) for k in depths)
@@ -85,7 +81,7 @@ class Cutter(NamedTuple):
     def extents(self, depth: int, unit: tuple[int, int], slices: int) -> Extents:
         """M and N are cut at multiples of `unit`, and `slices` of K lie in the workspace."""
         whole = self.whole._replace(k=depth)
-        fits = not self.staged or self._bytes(whole, slices) <= self._room
+        fits = not self.staged or self._bytes(whole, slices) <= scratch_room(self.problem)
         return whole if fits else self._best(depth, unit, slices)[1]
 
     def pieces(self, extents: Extents) -> Iterator[Piece]:
@@ -129,7 +125,7 @@ class Cutter(NamedTuple):
             fixed = self._bytes(base._replace(**{field: 0}), slices)
             each = self._bytes(base._replace(**{field: 1}), slices) - fixed
             end: int = getattr(whole, field)
-            fitting = max(self._room - fixed, 0) // each if each else end
+            fitting = max(scratch_room(self.problem) - fixed, 0) // each if each else end
             return end if fitting >= end else fitting // unit * unit
 
         def near(largest: int, end: int, unit: int) -> set[int]:

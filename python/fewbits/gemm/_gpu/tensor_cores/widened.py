@@ -10,7 +10,7 @@ from ...._ops import Constraints, Operand, Problem, Sum
 from ..family import Unsupported, require_float32
 from ..pieces import scratch_room
 from ..staging import Form
-from .decoder import LONGEST_SPAN, choose_decoder
+from .decoder import LONGEST_SPAN, Decoder, choose_decoder
 from .forms import digit_form, float_form
 from .operands import Term
 from .plain import PlainOperands
@@ -61,15 +61,20 @@ def read_widened_if_large(
     if problem.m >= _FEWEST_ROWS and is_free and not problem.grouped and problem.sum != Sum.Integer:
         require_float32(problem)
         decoder = choose_decoder(problem, constraints)
-        is_16_bit = decoder.weight_type in ("bf16", "f16")
-        is_slow = bool(decoder.form_of_a) or (not is_16_bit and decoder.span < LONGEST_SPAN)
-        if is_16_bit and problem.b.values.element.bits <= 4:
-            is_slow = is_slow and problem.m >= _FEWEST_ROWS_FOR_NIBBLES
-        has_room = scratch_room(problem) >= _FEWEST_STAGED_ROWS * problem.k * 2
-        is_slow = (is_slow and has_room) or not has_tma
+        is_slow = not has_tma or _beats_hoppers_decoder(problem, decoder)
         if is_slow and len((found := read_widened(problem, constraints, has_tma)).terms) == 1:
             return found
     raise Unsupported("b is better decoded in registers")
+
+
+def _beats_hoppers_decoder(problem: Problem, decoder: Decoder) -> bool:
+    if scratch_room(problem) < _FEWEST_STAGED_ROWS * problem.k * 2:
+        return False
+    if decoder.weight_type not in ("bf16", "f16"):
+        promotes_often = decoder.span < LONGEST_SPAN
+        return bool(decoder.form_of_a) or promotes_often
+    is_cheap = problem.b.values.element.bits <= 4 and problem.m < _FEWEST_ROWS_FOR_NIBBLES
+    return bool(decoder.form_of_a) and not is_cheap
 
 
 def _as_digits(problem: Problem, constraints: Constraints, has_tma: bool) -> PlainOperands:
