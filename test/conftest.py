@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import tempfile
@@ -61,6 +62,13 @@ def gpu(request, monkeypatch):
         return
     with emulator.emulated():
         yield "cpu"
+
+
+@pytest.fixture
+def place(device):
+    """The device on which the two-form kernel runs. The emulator runs it for the CPU's tensors."""
+    with emulator.emulated_forms() if device == "cpu" else contextlib.nullcontext():
+        yield device
 
 
 @pytest.fixture(params=[*WIDTHS, CUDA])

@@ -1,6 +1,5 @@
 """One GPU kernel quantizes a layer's operand and its transpose, with the bits of `quantize`."""
 
-import contextlib
 from unittest import mock
 
 import pytest
@@ -9,7 +8,6 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-import emulator
 import fewbits as fb
 from fewbits._bench.models import training as bench
 from fewbits._bench.models.llama import Shape
@@ -37,13 +35,6 @@ slow = pytest.mark.slow
 def fresh():
     torch.compiler.reset()
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def place(device):
-    """The emulator runs the kernel for the CPU's tensors."""
-    with emulator.emulated_forms() if device == "cpu" else contextlib.nullcontext():
-        yield device
 
 
 def _matrix(shape, dtype, has_specials):
@@ -351,7 +342,8 @@ def _kept_codes(model, x):
     kept = set()
 
     def keep(tensor):
-        if tensor.dtype == torch.uint8 and tensor.dim() == 2 and 32 in tensor.shape:
+        # These are the input, its transpose, and that with its tokens padded.
+        if tensor.dtype == torch.uint8 and tensor.shape in ((48, 32), (32, 48), (32, 128)):
             kept.add(tensor.data_ptr())
         return tensor
 

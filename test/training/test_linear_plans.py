@@ -1,6 +1,5 @@
 """A planned call of a linear layer gives the bits of the general passes, however it is called."""
 
-import contextlib
 from unittest import mock
 
 import pytest
@@ -8,7 +7,6 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-import emulator
 import fewbits as fb
 from fewbits.nn._training import linear_plans
 from training.passes import passes
@@ -17,11 +15,9 @@ from training.test_recipes import RECIPES
 slow = pytest.mark.slow
 
 
-@pytest.fixture
-def place(device):
+@pytest.fixture(autouse=True)
+def seeded():
     torch.manual_seed(0)
-    with emulator.emulated_forms() if device == "cpu" else contextlib.nullcontext():
-        yield device
 
 
 def _assert_as_general(run, is_planned=True):

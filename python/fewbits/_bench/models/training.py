@@ -64,9 +64,11 @@ def rows(
         for recipe in RECIPES:
             torch.compiler.reset()
             yield from _rows_of_recipe(floats.train(), recipe, backend, *data)
-        # A batch may have any number of tokens, and with few the host limits eager code.
-        for part in (data[:, :, 1:], data[:, :1])[: 1 if backend else 2]:
-            yield from _rows_of_recipe(floats, "fp8 rows", backend, *part.contiguous())
+        # A batch may have any number of tokens.
+        yield from _rows_of_recipe(floats, "fp8 rows", backend, *data[:, :, 1:].contiguous())
+        if not backend:
+            # With few tokens, the host limits eager code.
+            yield from _rows_of_recipe(floats, "fp8 rows", backend, *data[:, :1].contiguous())
 
 
 def _rows_of_recipe(
