@@ -14,18 +14,20 @@ namespace {
 
 using namespace quant;
 
-// It serves matrices of one shape.
+// It serves stacks of one shape. A matrix is a stack of one.
 class FormsQuantizer {
  public:
   // Each of `described` is None, or a Form of python/fewbits/_quant/forms.py.
-  FormsQuantizer(int32_t rows, int32_t columns, int32_t padded_rows,
+  FormsQuantizer(int32_t matrices, int32_t rows, int32_t columns, int32_t padded_rows,
                  std::array<py::object, 2> described)
       : described_(std::move(described)) {
     require(rows > 0 && columns > 0 && std::max(rows, columns) <= INT32_MAX - kFormTile,
             "the sides of a matrix must be positive, and under 2^31");
     require(padded_rows >= rows && padded_rows <= round_up(rows, kFormTile),
             "the padding must end within the last tile");
-    forms_.rows = rows, forms_.columns = columns, forms_.padded_rows = padded_rows;
+    require(matrices > 0, "a stack must have a matrix");
+    forms_.matrices = matrices, forms_.rows = rows, forms_.columns = columns,
+    forms_.padded_rows = padded_rows;
     for (int side = 0; side < 2; ++side) {
       if (!described_[side].is_none()) describe(side);
     }
@@ -40,13 +42,15 @@ class FormsQuantizer {
     forms.input_type = float_type(input, "x");
     const int size = bytes_of(forms.input_type);
     require<TypeError>(size < 8, "x cannot be float64");
-    forms.input = input.buffer("x", input.device, int64_t{forms.rows} * forms.columns * size, 16);
+    const int64_t elements = int64_t{forms.matrices} * forms.rows * forms.columns;
+    forms.input = input.buffer("x", input.device, elements * size, 16);
     if (!largest.is_none()) {
       const runtime::Tensor given = borrow(largest);
       require<TypeError>(float_type(given, "largest") == forms.input_type,
                          "largest must have the dtype of x");
       require(!forms.of[0].rotation.length && !forms.of[1].rotation.length,
               "largest cannot serve a rotated form");
+      require(forms.matrices == 1, "largest cannot serve a stack");
       forms.largest = given.buffer("largest", input.device, size, size);
     }
     // These decide which kernels run.
@@ -93,8 +97,12 @@ class FormsQuantizer {
     const int64_t runs = ceil_div<int64_t>(length, form.run);
     const int64_t blocks[] = {lines * runs, ceil_div<int64_t>(lines, form.run) * runs, lines, 1};
     const Blocking& blocking = form.operands.blocking;
-    require(blocking.elements() == lines * length && blocking.blocks() == blocks[int(form.block)],
+    require(blocking.elements() == forms_.matrices * lines * length &&
+                blocking.blocks() == forms_.matrices * blocks[int(form.block)],
             "the blocking is not that of the form");
+    require(forms_.matrices == 1 || form.block != FormBlock::kTensor ||
+                !recipes_[side]->scaling.has_global,
+            "a stack cannot have both a scale for each matrix and a global one");
   }
 
   std::array<py::object, 2> described_;
@@ -115,8 +123,8 @@ void bind_forms(py::module_& module) {
       .value("tensor", FormBlock::kTensor)
       .finalize();
   py::class_<FormsQuantizer>(module, "FormsQuantizer")
-      .def(py::init<int32_t, int32_t, int32_t, std::array<py::object, 2>>(), "rows"_a, "columns"_a,
-           "padded_rows"_a, "described"_a)
+      .def(py::init<int32_t, int32_t, int32_t, int32_t, std::array<py::object, 2>>(), "matrices"_a,
+           "rows"_a, "columns"_a, "padded_rows"_a, "described"_a)
       .def("run", &FormsQuantizer::run, "x"_a, "largest"_a, "buffers"_a, "seeds"_a, "tallies"_a,
            "recording"_a, py::call_guard<runtime::DefaultFloats>());
 }

@@ -1,5 +1,6 @@
 // A training layer sums a matrix along its rows in one product, and along its columns in another.
-// So it needs two forms of it: the quantized matrix, and its quantized transpose.
+// So it needs two forms of it: the quantized matrix, and its quantized transpose. In a stack of
+// matrices, each has its own forms and scales, and they share only a global scale.
 #pragma once
 
 #include "quant/operands.h"
@@ -32,7 +33,7 @@ struct Forms {
   // If it is given, this is the input's largest magnitude, in its type. No form is then rotated.
   const void* largest;
   FloatType input_type;
-  int32_t rows, columns;
+  int32_t matrices, rows, columns;
   // A line of the transpose has this many codes. Those past `rows` are zeros, which take no part
   // in a rotation, and no place among the random bits.
   int32_t padded_rows;

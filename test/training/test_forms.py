@@ -57,13 +57,14 @@ def _check(x, schemes, rounding=None, overflow=PROPAGATE, counts=False, largest=
     assert pair.fits(x.shape) and all(map(forms.has_form, filter(None, recipes)))
     seeds = [torch.tensor(seed, device=x.device) for seed in (11, 12)]
     _, made, found = pair.run(x, seeds, None, (0, 1) if counts else None, largest)
-    for side, source in enumerate((x.cpu(), x.cpu().t())):
+    for side, source in enumerate((x.cpu(), x.cpu().mT)):
         if schemes[side] is None:
             assert made[side] is None
             continue
         seed = {"seed": 11 + side} if rounding == "stochastic" else {}
         source = source.contiguous()
-        q = fb.quantize(source, schemes[side], rounding=rounding, overflow=overflow, **seed)
+        scheme = schemes[side].replace("tensor", "axis0") if x.dim() == 3 else schemes[side]
+        q = fb.quantize(source, scheme, rounding=rounding, overflow=overflow, **seed)
         if side and pads:
             _assert_padded(made[side], q, pair.padded_rows(len(x)))
         else:
@@ -113,6 +114,16 @@ def test_forms_have_the_bits_of_quantize_and_count_alike(place, schemes, dtype, 
     shape = (144, 176) if place == "cpu" else (1168, 400)
     _check(_matrix(shape, dtype, False).to(place), schemes, rounding, REPORT, counts=True)
     _check(_matrix((16, 48), dtype, True).to(place), schemes, rounding, REPORT, counts=True)
+
+
+@pytest.mark.parametrize(("schemes", "dtype", "rounding"), CASES)
+def test_each_matrix_of_a_stack_has_its_own_scales(place, schemes, dtype, rounding):
+    rows, columns = (144, 16) if place == "cpu" else (1168, 400)
+    x = _matrix((3 * rows, columns), F32, False).view(3, rows, columns)
+    x = (x * torch.tensor([0.01, 1, 0.1]).view(3, 1, 1)).to(place, dtype)
+    _check(x, schemes, rounding, REPORT, counts=True)
+    x[1, 2, 3] = torch.nan
+    _check(x[:2].mT, schemes, rounding, REPORT, counts=True)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ namespace fewbits::quant::cuda {
 
 inline constexpr int kFormWarps = kThreads / 32;
 // Each warp of a block has its own key for the tensor, and these lie in different cache lines.
-inline constexpr int kTensorKeyPitch = 32;
+inline constexpr int kTensorKeyPitch = 32, kTensorKeys = kFormWarps * kTensorKeyPitch;
 // HiF8 rounds by a float's exponent and four bits of its mantissa, in 40 binades.
 inline constexpr int kHiFloat8Entries = 40 * 16;
 

@@ -13,7 +13,7 @@ namespace fewbits::quant::cuda {
 inline constexpr int kSpansPerLine = kFormTile / kFormSpan;
 inline constexpr int kLinesPerStep = 32 / kSpansPerLine, kFormSteps = kFormSpan / kLinesPerStep;
 
-template <FloatType kInput>
+template <FloatType kInput, bool kIsStack>
 class FormTile {
  public:
   // Starts to load the tile with that number. Elements beyond the matrix become zeros.
@@ -25,7 +25,8 @@ class FormTile {
     // to the transpose then meet in L2.
     constexpr uint32_t kBand = 8;
     const uint32_t down = ceil_div(forms.rows, kFormTile);
-    const uint32_t per_band = kBand * ceil_div(forms.columns, kFormTile);
+    const uint32_t across = ceil_div(forms.columns, kFormTile), per_band = kBand * across;
+    if constexpr (kIsStack) matrix_ = number / (down * across), number %= down * across;
     const uint32_t top = number / per_band * kBand, height = lesser(kBand, down - top);
     first_[0] = (top + number % per_band % height) * kFormTile;
     first_[1] = number % per_band / height * kFormTile;
@@ -34,7 +35,8 @@ class FormTile {
     constexpr int kRowsPerPass = kThreads / kCopiesPerRow;
     const int row = threadIdx.x / kCopiesPerRow, column = threadIdx.x % kCopiesPerRow * kPerCopy;
     const int64_t pitch = int64_t{forms.columns} * kBytes;
-    const char* from = static_cast<const char*>(forms.input) + (first_[0] + row) * pitch +
+    const char* from = static_cast<const char*>(forms.input) +
+                       (lines_before(0) + first_[0] + row) * pitch +
                        int64_t{first_[1] + column} * kBytes;
     const uint32_t to = __cvta_generic_to_shared(memory) + tile_offset(row, column, kBytes);
     const int rows_left = first_[1] + column < forms.columns ? forms.rows - first_[0] - row : 0;
@@ -58,7 +60,10 @@ class FormTile {
     return *reinterpret_cast<FormTables*>(memory_ + tile_offset(kFormTile, 0, kBytes));
   }
 
-  // These describe form `side`, and say where the tile starts in it.
+  FB_INLINE int64_t matrix() const { return kIsStack ? matrix_ : 0; }
+  FB_INLINE int64_t lines_before(int side) const { return matrix() * lines(side); }
+
+  // These describe form `side` of the tile's matrix, and say where the tile starts in it.
   FB_INLINE int32_t lines(int side) const { return sizes_[side]; }
   FB_INLINE int32_t length(int side) const { return sizes_[1 - side]; }
   FB_INLINE int32_t padded_length(int side) const { return side ? padded_rows_ : length(0); }
@@ -114,7 +119,7 @@ class FormTile {
   static constexpr int kBytes = bytes_of(kInput);
 
   uint8_t* memory_;
-  int32_t sizes_[2], padded_rows_, first_[2];
+  int32_t sizes_[2], padded_rows_, first_[2], matrix_;
 };
 
 // Returns the largest among lanes whose numbers differ only in the bits from kFirst up to kEnd.

@@ -17,6 +17,7 @@ Source source_for(const Recipe* const (&recipes)[2], const FormArguments& argume
   shared.operands = forms.of[forms.of[1].operands.stored_seed != nullptr].operands;
   shared.operands.input_type = forms.input_type;
   Source source("forms.cuh", shared, stream);
+  source.set("kIsStack", forms.matrices > 1);
   for (int side = 0; side < 2; ++side) {
     const char* name = side ? "Transposed" : "Straight";
     if (!recipes[side]) {
@@ -61,8 +62,9 @@ bool place_keys(const Recipe* const (&recipes)[2], FormArguments& arguments,
     if (!recipes[side]) continue;
     const FormBlock block = forms.of[side].block;
     const bool spans_tensor = recipes[side]->scaling.has_global || block == FormBlock::kTensor;
-    if (spans_tensor && !forms.largest) of_tensor[side] = kFormWarps * kTensorKeyPitch;
-    if (block == FormBlock::kLine) of_lines[side] = side ? forms.columns : forms.rows;
+    const int64_t matrices = forms.matrices, tensors = block == FormBlock::kTensor ? matrices : 1;
+    if (spans_tensor && !forms.largest) of_tensor[side] = tensors * kTensorKeys;
+    if (block == FormBlock::kLine) of_lines[side] = matrices * (side ? forms.columns : forms.rows);
   }
   const int64_t bytes = 4 * (of_tensor[0] + of_tensor[1] + of_lines[0] + of_lines[1]);
   if (bytes == 0) return false;
@@ -74,7 +76,7 @@ bool place_keys(const Recipe* const (&recipes)[2], FormArguments& arguments,
     arguments.line_keys[side] = take(of_lines[side]);
   }
   const bool is_rotated = forms.of[0].rotation.length || forms.of[1].rotation.length;
-  if (of_tensor[0] && of_tensor[1] && !is_rotated) {
+  if (of_tensor[0] == of_tensor[1] && !is_rotated) {
     arguments.tensor_keys[1] = arguments.tensor_keys[0];
   }
   return true;
@@ -85,8 +87,8 @@ bool place_keys(const Recipe* const (&recipes)[2], FormArguments& arguments,
 void quantize_forms(const Recipe* const (&recipes)[2], const Forms& forms,
                     runtime::Stream& stream) {
   FormArguments arguments{forms, {}, {}};
-  const int64_t tiles =
-      int64_t{ceil_div(forms.rows, kFormTile)} * ceil_div(forms.columns, kFormTile);
+  const int64_t tiles = int64_t{forms.matrices} * ceil_div(forms.rows, kFormTile) *
+                        ceil_div(forms.columns, kFormTile);
   const int tile_bytes = tile_offset(kFormTile, 0, bytes_of(forms.input_type));
   if (place_keys(recipes, arguments, stream)) {
     source_for(recipes, arguments, stream)

@@ -1,4 +1,4 @@
-// These two kernels quantize a matrix and its transpose from one read.
+// These two kernels quantize a matrix and its transpose from one read, or a stack of matrices.
 //
 //   measure_forms  finds the largest magnitudes that reach beyond a tile: a line's or the tensor's
 //   convert_forms  derives the scales, and writes the codes of both forms, each along its own lines
@@ -31,6 +31,16 @@ inline constexpr int kFormBlocksPerSm =
 // The bits of magnitudes sort as they do, with NaN last.
 FB_INLINE void raise_key(uint32_t* key, float size) { atomicMax(key, bit_cast<uint32_t>(size)); }
 
+template <class Config>
+using TileOf = FormTile<Config::kInput, Config::kIsStack>;
+
+// These are the keys of the tile's matrix, or of the whole stack for a global scale.
+template <class Config, class Tile>
+FB_INLINE uint32_t* tensor_keys_of(const FormArguments& arguments, const Tile& tile) {
+  const int64_t matrix = Config::kBlock == FormBlock::kTensor ? tile.matrix() : 0;
+  return arguments.tensor_keys[Config::kSide] + matrix * kTensorKeys;
+}
+
 template <class Config, class Tile>
 FB_INLINE void measure_form(const FormArguments& arguments, const Tile& tile) {
   if constexpr (Config::kExists) {
@@ -45,13 +55,14 @@ FB_INLINE void measure_form(const FormArguments& arguments, const Tile& tile) {
       size = largest_of_lanes<1, kSpansPerLine>(size);
       const int32_t line = tile.first_line(kSide) + tile.line_at(step);
       if (tile.place() == 0 && line < tile.lines(kSide)) {
-        raise_key(arguments.line_keys[kSide] + line, size);
+        raise_key(arguments.line_keys[kSide] + tile.lines_before(kSide) + line, size);
       }
     }
     if (!Config::kMeasuresTensor) return;
     of_tensor = largest_of_lanes<1, 32>(of_tensor);
     if (threadIdx.x % 32 == 0) {
-      raise_key(arguments.tensor_keys[kSide] + threadIdx.x / 32 * kTensorKeyPitch, of_tensor);
+      raise_key(tensor_keys_of<Config>(arguments, tile) + threadIdx.x / 32 * kTensorKeyPitch,
+                of_tensor);
     }
   }
 }
@@ -59,7 +70,7 @@ FB_INLINE void measure_form(const FormArguments& arguments, const Tile& tile) {
 template <class Config>
 FB_INLINE void measure_forms(const FormArguments& arguments) {
   // It starts from the end, so that the next kernel finds the start of the matrix in L2.
-  const FormTile<Config::kInput> tile(arguments.forms, gridDim.x - 1 - blockIdx.x);
+  const TileOf<Config> tile(arguments.forms, gridDim.x - 1 - blockIdx.x);
   tile.wait();
   measure_form<typename Config::Straight>(arguments, tile);
   measure_form<typename Config::Transposed>(arguments, tile);
@@ -79,7 +90,8 @@ FB_INLINE float prepare_form(const FormArguments& arguments, const Tile& tile) {
     if (Config::kIsGivenLargest) {
       largest = magnitude(load_float<float>(Config::kInput, arguments.forms.largest, 0));
     } else if (scaling.has_global || Config::kBlock == FormBlock::kTensor) {
-      const uint32_t key = arguments.tensor_keys[kSide][threadIdx.x % kFormWarps * kTensorKeyPitch];
+      const uint32_t key =
+          tensor_keys_of<Config>(arguments, tile)[threadIdx.x % kFormWarps * kTensorKeyPitch];
       largest = largest_of_lanes<1, kFormWarps>(bit_cast<float>(key));
     }
     if (scaling.has_global) {
@@ -89,10 +101,11 @@ FB_INLINE float prepare_form(const FormArguments& arguments, const Tile& tile) {
     if (Config::kBlock >= FormBlock::kLine && threadIdx.x / kFormTile == kSide) {
       const int32_t line = tile.first_line(kSide) + threadIdx.x % kFormTile;
       const bool exists = line < tile.lines(kSide);
-      if (kIsLine) largest = exists ? bit_cast<float>(arguments.line_keys[kSide][line]) : 0;
+      const int64_t index = kIsLine ? tile.lines_before(kSide) + line : tile.matrix();
+      if (kIsLine) largest = exists ? bit_cast<float>(arguments.line_keys[kSide][index]) : 0;
       const float stored = derive_scale(scaling, Config::element(), {largest, largest}, global);
       if (tile.first_place(kSide) == 0 && (kIsLine ? exists : line == 0)) {
-        store_scale<Config>(operands, line, stored);
+        store_scale<Config>(operands, index, stored);
       }
       tile.tables().lines[kSide][threadIdx.x % kFormTile] = {full_scale(scaling, global, stored),
                                                              largest};
@@ -163,7 +176,8 @@ FB_INLINE void convert_form(const FormArguments& arguments, const Tile& tile, fl
       const Scaling scaling = Config::scaling();
       const float stored = derive_scale(scaling, Config::element(), {largest, largest}, global);
       if (stores && tile.place() % kRun == 0) {
-        const int64_t index = int64_t{row_of_blocks} * ceil_div(length, kRun) + place / kRun;
+        const int64_t above = tile.matrix() * ceil_div(tile.lines(kSide), kIsSquare ? kRun : 1);
+        const int64_t index = (above + row_of_blocks) * ceil_div(length, kRun) + place / kRun;
         store_scale<Config>(form.operands, index, stored);
       }
       return LineScale{full_scale(scaling, global, stored), largest};
@@ -186,8 +200,8 @@ FB_INLINE void convert_form(const FormArguments& arguments, const Tile& tile, fl
         block = tables.lines[kSide][tile.line_at(step)];
       }
       if (!exists) continue;
-      const uint64_t element = int64_t{line} * tile.length(kSide) + place;
-      const uint64_t code = int64_t{line} * length + place;
+      const uint64_t element = (tile.lines_before(kSide) + line) * tile.length(kSide) + place;
+      const uint64_t code = (tile.lines_before(kSide) + line) * length + place;
       const Place at{element, code / 8 * Config::kBits, kFormSpan, true};
       const auto codes = encode_span<Config>(form.operands, tables, at, x, block);
       if constexpr (Config::kTallies) tally.add(form, tables, x, block.largest, block.scale, codes);
@@ -200,7 +214,7 @@ template <class Config>
 FB_INLINE void convert_forms(const FormArguments& arguments) {
   using Straight = typename Config::Straight;
   using Transposed = typename Config::Transposed;
-  const FormTile<Config::kInput> tile(arguments.forms, blockIdx.x);
+  const TileOf<Config> tile(arguments.forms, blockIdx.x);
   const float globals[] = {prepare_form<Straight>(arguments, tile),
                            prepare_form<Transposed>(arguments, tile)};
   tile.wait();

@@ -63,7 +63,7 @@ class ThreadTally {
   static FB_INLINE void report(const Forms& forms, const FormTables& tables) {
     const int entry = threadIdx.x;
     if (entry >= (blockIdx.x == 0 ? kTallyLength : kCounted)) return;
-    double sum = entry == kCounted ? int64_t{forms.rows} * forms.columns : 0;
+    double sum = entry == kCounted ? int64_t{forms.matrices} * forms.rows * forms.columns : 0;
     FB_UNROLL
     for (int warp = 0; warp < kFormWarps; ++warp) {
       if (entry < kCounted) sum += tables.tallies[Config::kSide][entry][warp];

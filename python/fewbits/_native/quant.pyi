@@ -147,6 +147,7 @@ class FormBlock(enum.Enum):
 class FormsQuantizer:
     def __init__(
         self,
+        matrices: typing.SupportsInt | typing.SupportsIndex,
         rows: typing.SupportsInt | typing.SupportsIndex,
         columns: typing.SupportsInt | typing.SupportsIndex,
         padded_rows: typing.SupportsInt | typing.SupportsIndex,

@@ -1,17 +1,19 @@
 """Quantizes a matrix and its transpose from one read, on a GPU (cpp/quant/forms.h).
 
 These are the matrix's two forms. Each has the bits of `quantize`, with its codes row by row. Every
-pair here has the straight form's entry first, and None for a form that is not wanted.
+pair here has the straight form's entry first, and None for a form that is not wanted. In a stack of
+matrices, each has the scales that it would have alone, but for a global one.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from .. import _native
-from .._formats import Int, Scheme, with_blocks
+from .._formats import Block, Int, Scheme, with_blocks
 from .._native.quant import FORM_SPAN, FORM_TILE, FormBlock
 from .._runtime import needs_dispatcher, strided_tensor
 from . import native
@@ -21,7 +23,7 @@ from .memory import is_readable, with_storage
 from .packing import Buffers, Packing, can_guard, packing_of, round_up
 from .recipe import Recipe
 from .rotation import native_rotation
-from .tallies import new_tallies, tallies_of, unclipped
+from .tallies import drop_padding, new_tallies, tallies_of, unclipped
 
 Tensor = torch.Tensor
 Recipes = tuple[Recipe | None, Recipe | None]
@@ -90,20 +92,29 @@ class FormPair:
         of_columns, of_rows = (max(FORM_SPAN, (x and x.scheme.rotation) or 1) for x in recipes)
         # The sides of a matrix must be multiples of these.
         self.units = 1 if pads or recipes[1] is None else of_rows, of_columns
+        self._takes_stacks = not any(
+            each and each.scheme.block == "tensor" and each.scheme.global_scale for each in recipes
+        )
 
     def fits(self, shape: Sequence[int]) -> bool:
-        pairs = zip(shape, self.units, strict=True)
+        is_stack = len(shape) == 3 and self._takes_stacks
+        if len(shape) != 2 and not is_stack:
+            return False
+        pairs = zip(shape, (1,) * is_stack + self.units, strict=True)
         return all(can_guard(size) and size > 0 and size % unit == 0 for size, unit in pairs)
 
     def padded_rows(self, rows: int) -> int:
         return round_up(rows, FORM_TILE) if self.pads else rows
 
     def packings(self, shape: Sequence[int]) -> list[Packing | None]:
-        """Describes both forms on the axes of the matrix itself."""
-        (straight, transposed), padded = self.recipes, (self.padded_rows(shape[0]), shape[1])
+        """Describes both forms on the axes of the matrix or the stack itself."""
+        (straight, transposed), (*stack, rows, columns) = self.recipes, shape
+        padded = *stack, self.padded_rows(rows), columns
+        orders = ((0, 1, 2), (0, 2, 1)) if stack else ((0, 1), (1, 0))
         return [
-            packing_of(straight.scheme, shape, (0, 1)) if straight else None,
-            packing_of(_turned(transposed.scheme), padded, (1, 0)) if transposed else None,
+            straight and packing_of(_placed(straight.scheme, bool(stack), False), shape, orders[0]),
+            transposed
+            and packing_of(_placed(transposed.scheme, bool(stack), True), padded, orders[1]),
         ]
 
     def quantize(
@@ -137,7 +148,7 @@ class FormPair:
             for each in schemes
         )
         is_traced = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-        if not (is_traced and spans_tensor) or needs_own:
+        if not (is_traced and spans_tensor and x.dim() == 2) or needs_own:
             return None
         # A reduction of rows fuses with a norm too.
         return x.abs().amax(1).amax()
@@ -155,10 +166,13 @@ class FormPair:
         if slots and (tallies := tallies_of(meter, x.device) if new is None else new) is not None:
             pairs = zip(self.recipes, slots, strict=True)
             rows = [tallies[slot] if recipe and slot >= 0 else None for recipe, slot in pairs]
+            for tally in rows:
+                if tally is not None and meter is not None:
+                    drop_padding(tally, meter, x.numel())
         plan = _plan(self, x.shape, x.device)
-        if not x.is_contiguous() and x.t().is_contiguous() and self._is_reversible(len(x)):
-            turned = _plan(form_pair(self.recipes[::-1], False), x.t().shape, x.device)
-            buffers = turned.run(x.t(), largest, seeds[::-1], rows[::-1])[::-1]
+        if not x.is_contiguous() and x.mT.is_contiguous() and self._is_reversible(x.shape[-2]):
+            turned = _plan(form_pair(self.recipes[::-1], False), x.mT.shape, x.device)
+            buffers = turned.run(x.mT, largest, seeds[::-1], rows[::-1])[::-1]
         else:
             buffers = plan.run(x, largest, seeds, rows)
         return Quantized(plan.packings, buffers, new)
@@ -172,9 +186,13 @@ form_pair = functools.lru_cache(maxsize=1024)(FormPair)
 
 
 @functools.lru_cache(maxsize=256)
-def _turned(scheme: Scheme) -> Scheme:
-    """Returns the transpose's scheme on the axes of the matrix itself."""
-    return with_blocks(scheme, lambda block: block, 0)
+def _placed(scheme: Scheme, is_stack: bool, is_transposed: bool) -> Scheme:
+    """Returns a form's scheme on the axes of the matrix or the stack itself."""
+
+    def own(block: Block) -> Block:
+        return "axis0" if is_stack and block == "tensor" else block
+
+    return with_blocks(scheme, own, int(is_stack) if is_transposed else -1)
 
 
 def _new_tallies(x: Tensor, meter: Tensor | None, slots: Sequence[int] | None) -> Tensor | None:
@@ -200,10 +218,12 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(pair: FormPair, shape: tuple[int, int], device: torch.device) -> _Plan:
+def _plan(pair: FormPair, shape: tuple[int, ...], device: torch.device) -> _Plan:
     packings = pair.packings(shape)
     forms = [r and p and _form_of(r, p) for r, p in zip(pair.recipes, packings, strict=True)]
-    quantizer = _native.quant.FormsQuantizer(*shape, pair.padded_rows(shape[0]), forms)
+    *stack, rows, columns = shape
+    sizes = math.prod(stack), rows, columns, pair.padded_rows(rows)
+    quantizer = _native.quant.FormsQuantizer(*sizes, forms)
     return _Plan(packings, [x.allocator(device) if x else None for x in packings], quantizer)
 
 

@@ -1,4 +1,4 @@
-"""Quantizes a linear layer's operand in one kernel, which lays each form out for its product."""
+"""Quantizes a matrix, or a stack of them, in one kernel that lays each form out for its product."""
 
 import functools
 from collections.abc import Sequence
@@ -30,7 +30,9 @@ def matrix_forms(
     """
     request = form_request(text, role, 1 in summed_axes, 0 in summed_axes, pads)
     counts = with_tallies or meter is not None
-    if request is None or not (counts or request.is_quicker):
+    # `quantize` would keep a transposed weight's order, which the product would then have to copy.
+    is_turned = role == WEIGHTS and not x.is_contiguous()
+    if request is None or not (counts or request.is_quicker or is_turned):
         return []
     if not (_is_readable(x) and request.pair.fits(x.shape)):
         return []
@@ -48,7 +50,7 @@ def pads_tokens(text: str, x: Tensor, w: Tensor) -> bool:
 
     If it does take them, it then adds the same zero tokens to both.
     """
-    return not isinstance(x, QuantizedTensor) and _is_readable(x) and can_pad(text, w.shape)
+    return not isinstance(x, QuantizedTensor) and _is_readable(x) and can_pad(text, w.shape[-2:])
 
 
 def _is_readable(x: Tensor) -> bool:

@@ -19,7 +19,7 @@ from ..._tensor.gradient_casts import quantize_reporting
 from .functions import QuantizerFunction, called
 from .gathered import GatheredWeight
 from .matrix_forms import matrix_forms
-from .precision import ACTIVATIONS, GROUPS, MATRICES, ROLES, WEIGHTS, precision_of
+from .precision import ACTIVATIONS, GROUPS, IMAGES, MATRICES, ROLES, WEIGHTS, precision_of
 from .shared_inputs import shared_forms
 
 
@@ -120,7 +120,7 @@ def _by_scheme(
 ) -> list[Tensor]:
     if isinstance(x, GatheredWeight):
         return x.forms(text, summed_axes)
-    if kind == MATRICES and (found := matrix_forms(x, seeds, meter, text, role, summed_axes, pads)):
+    if kind != IMAGES and (found := matrix_forms(x, seeds, meter, text, role, summed_axes, pads)):
         return found
     precision = precision_of(text, kind)
     own = precision.roles[role]

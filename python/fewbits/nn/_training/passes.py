@@ -15,7 +15,7 @@ from .gathered import SETTINGS_CHANGED, GatheredWeight
 from .linear_plans import plan_for
 from .matrix_forms import pads_tokens
 from .operands import Operands
-from .precision import ACTIVATIONS, GRADIENTS, MATRICES, SEEDS, WEIGHTS
+from .precision import ACTIVATIONS, GRADIENTS, IMAGES, MATRICES, SEEDS, WEIGHTS
 from .products import Multiplier
 from .settings import Settings
 
@@ -74,7 +74,7 @@ def _run(
     dtype: torch.dtype,
     functions: tuple[QuantizerFunction | None, ...] = (None, None, None),
 ) -> Tensor:
-    pads = kind == MATRICES and pads_tokens(text, x, w)
+    pads = kind != IMAGES and pads_tokens(text, x, w)
     operands = Operands(text, kind, functions, seeds, meter, pads)
     multiplier = Multiplier(text, kind, steps, offsets, accumulator_seed)
     if torch.is_grad_enabled():

@@ -13,9 +13,6 @@ import torch.nn.functional as F
 
 from ...._ops import multiply
 from ...._tensor import QuantizedTensor, structure
-from ..._training import passes
-from ..._training.precision import GROUPS
-from ..._training.settings import Settings
 from ..inputs import InputQuantizer
 from ..policy import Policy
 from .gates import Columns, Gate
@@ -45,24 +42,7 @@ class Stage(NamedTuple):
 
     projection: Projection
     policy: Policy | None
-    # A training layer has this, which runs all three products of the weight.
-    settings: Settings | None = None
     updates: Sequence[Update] = ()  # Only `composed` adds these.
-
-    def product(self, rows: torch.Tensor, routing: Routing, offsets: torch.Tensor) -> torch.Tensor:
-        """Returns the product of sorted rows, without the bias."""
-        weight, _, is_transposed, quantizer = self.projection
-        if (settings := self.settings) is None:
-            bare = Projection(weight, None, is_transposed, quantizer)
-            return multiply(*bare.whole(self.rows(rows, routing), offsets))
-        weight = weight.transpose(1, 2) if is_transposed else weight
-        if settings.alignment == 1:
-            return passes.multiply(settings, GROUPS, rows, weight, None, offsets=offsets)
-        # The weight's gradient has blocks along the rows, which must not mix experts.
-        places, offsets, count = routing.aligned(offsets, settings.alignment)
-        padded = rows.new_zeros(count, rows.shape[1]).index_put_((places,), rows)
-        y = passes.multiply(settings, GROUPS, padded, weight, None, (), offsets, rows.shape[0])
-        return y.index_select(0, places)
 
     def rows(self, rows: torch.Tensor, routing: Routing) -> torch.Tensor:
         """Returns sorted rows as the product takes them."""
@@ -143,14 +123,11 @@ def composed(
 
     def product(stage: Stage, rows: torch.Tensor) -> torch.Tensor:
         # A grouped product's own bias has no derivative.
-        y, bias = stage.product(rows, routing, offsets), stage.projection.bias
+        bare = stage.projection._replace(bias=None)
+        y, bias = multiply(*bare.whole(stage.rows(rows, routing), offsets)), stage.projection.bias
         for update in stage.updates:
-            y = y + update.product(rows, offsets, stage.projection.is_transposed)
-        if bias is None:
-            return y
-        # Unlike that of indexing, an embedding's gradient is added in a fixed order.
-        biases = F.embedding(routing.experts.clamp(max=parts.experts - 1), bias)
-        return _within_groups((y + biases).to(y.dtype), routing, parts.experts)
+            y = y + update.product(rows, offsets, bare.is_transposed)
+        return y if bias is None else biased(y, bias, routing.experts)
 
     hidden = parts.activation(product(parts.up, routing.permuted(x)))
     return _combined(parts, product(parts.down, hidden), routing, weights, x.dtype)
@@ -161,13 +138,26 @@ def _combined(
 ) -> torch.Tensor:
     """Returns the weighted sum of each token's results, after any norm of them."""
     if parts.norm is not None:
-        y = parts.norm(y, routing.experts.clamp(max=parts.experts - 1))
-        y = _within_groups(y, routing, parts.experts)
+        y = within_groups(parts.norm, y, routing.experts, parts.experts)
     if routing.tokens == 1:
         # Its sum may take the sorted rows, which spares the kernels that put them back.
         return (y * weights.t().index_select(0, routing.order)).sum(0, keepdim=True).to(dtype)
     return (routing.by_token(y) * weights.unsqueeze(2)).sum(1).to(dtype)
 
 
-def _within_groups(y: torch.Tensor, routing: Routing, count: int) -> torch.Tensor:
-    return y.masked_fill((routing.experts >= count).unsqueeze(1), 0)
+def biased(y: torch.Tensor, bias: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+    # Unlike that of indexing, an embedding's gradient is added in a fixed order.
+    return within_groups(
+        lambda y, ids: (y + F.embedding(ids, bias)).to(y.dtype), y, experts, bias.shape[0]
+    )
+
+
+def within_groups(
+    function: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    y: torch.Tensor,
+    experts: torch.Tensor,
+    count: int,
+) -> torch.Tensor:
+    """Applies a function of the rows and their experts' ids. Rows after all groups become zeros."""
+    y = function(y, experts.clamp(max=count - 1))
+    return y.masked_fill((experts >= count).unsqueeze(1), 0)

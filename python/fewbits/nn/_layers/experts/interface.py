@@ -39,6 +39,11 @@ def weight_names(layer: Experts) -> tuple[str, str]:
     return "gate_up_proj" if layer.has_gate else "up_proj", "down_proj"
 
 
+def activation(layer: Experts) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Returns the function between the two products, which takes the whole of the first."""
+    return layer._apply_gate if layer.has_gate else layer.act_fn
+
+
 def has_norm(layer: Experts) -> bool:
     """Says whether a norm follows the second product. Earlier releases have no such flag."""
     return getattr(layer, "has_post_expert_norm", False)

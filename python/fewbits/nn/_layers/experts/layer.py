@@ -105,7 +105,7 @@ def _forward(
     if updates:
         up = up._replace(updates=updates.get(first, ()))
         down = down._replace(updates=updates.get(second, ()))
-    parts, routing = parts_of(layer, up, down), Routing.of(top_k_index)
+    parts, routing = _parts(layer, up, down), Routing.of(top_k_index)
     if updates or needs_dispatcher(x, weights, *_floats(up.projection), *_floats(down.projection)):
         return composed(parts, x, routing, weights)
     return fused(parts, _gate(layer), x, routing, weights)
@@ -120,12 +120,12 @@ def check_shapes(x: torch.Tensor, top_k_index: torch.Tensor, weights: torch.Tens
         )
 
 
-def parts_of(layer: Any, up: Stage, down: Stage) -> Parts:
+def _parts(layer: Any, up: Stage, down: Stage) -> Parts:
     return Parts(
         layer.num_experts,
         up,
         down,
-        layer._apply_gate if layer.has_gate else layer.act_fn,
+        interface.activation(layer),
         layer._apply_post_expert_norm if interface.has_norm(layer) else None,
     )
 

@@ -7,7 +7,6 @@ expert parallelism, are sorted after all the groups, where a grouped product giv
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from ...._runtime import is_compiling, is_intercepted
 
@@ -46,22 +45,6 @@ class Routing(NamedTuple):
         experts, make = self.experts, _ids if is_intercepted() else _kept_ids
         ids = make(count, with_halves, experts.dtype, experts.device)
         return torch.searchsorted(experts, ids, right=True, out_int32=True)
-
-    def aligned(
-        self, offsets: torch.Tensor, multiple: int
-    ) -> tuple[torch.Tensor, torch.Tensor, int]:
-        """Pads each expert's rows to a multiple.
-
-        Returns the new place of each sorted row, the new offsets, and a count of rows that is
-        enough for any routing.
-        """
-        count, rows = offsets.shape[0], self.order.shape[0]
-        sizes = offsets - F.pad(offsets[:-1], (1, 0))
-        added = (-sizes % multiple).cumsum(0)
-        shifts = F.pad(added, (1, 0))[self.experts.clamp(max=count)]
-        places = torch.arange(rows, device=offsets.device) + shifts
-        blocks = (rows + (count + 1) * (multiple - 1)) // multiple
-        return places, (offsets + added).to(offsets.dtype), blocks * multiple
 
     def sources(self) -> torch.Tensor:
         """Returns the token of each sorted row."""

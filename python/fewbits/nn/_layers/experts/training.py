@@ -4,11 +4,15 @@ from typing import Any
 
 import torch
 
+from ...._ops import multiply
+from ..._training import passes
+from ..._training.precision import GROUPS
 from . import interface
-from .forward import Stage, composed
-from .layer import check_shapes, parts_of
+from .forward import biased, within_groups
+from .layer import check_shapes
 from .projection import Projection
 from .routing import Routing
+from .training_rows import TrainingRows
 
 
 def forward(
@@ -24,11 +28,28 @@ def forward(
     layer._note_own_call()
     check_shapes(hidden_states, top_k_index, top_k_weights)
     first, second = interface.weight_names(layer)
-    parts = parts_of(layer, _stage(layer, first), _stage(layer, second))
-    return composed(parts, hidden_states, Routing.of(top_k_index), top_k_weights)
+    x, routing, count = hidden_states, Routing.of(top_k_index), layer.num_experts
+    # A weight's gradient may have blocks along the rows, which must not mix experts.
+    multiples = [own.alignment if (own := layer._settings.get(k)) else 1 for k in (first, second)]
+    rows = TrainingRows.of(routing, count, multiples[0])
+    hidden = interface.activation(layer)(_product(layer, first, rows.gathered(x), rows))
+    if multiples[1] == multiples[0]:
+        hidden = rows.cleared(hidden)
+    else:
+        earlier, rows = rows, TrainingRows.of(routing, count, multiples[1])
+        hidden = rows.taken_from(earlier, hidden)
+    y = _product(layer, second, hidden, rows)
+    if interface.has_norm(layer):
+        y = within_groups(layer._apply_post_expert_norm, y, rows.experts(), count)
+    return rows.summed(y, top_k_weights).to(x.dtype)
 
 
-def _stage(layer: Any, name: str) -> Stage:
-    bias = getattr(layer, f"{name}_bias") if layer.has_bias else None
-    projection = Projection(getattr(layer, name), bias, layer.is_transposed, None)
-    return Stage(projection, None, layer._settings.get(name))
+def _product(layer: Any, name: str, x: torch.Tensor, rows: TrainingRows) -> torch.Tensor:
+    weight, settings = getattr(layer, name), layer._settings.get(name)
+    if settings is None:
+        y = multiply(*Projection(weight, None, layer.is_transposed, None).whole(x, rows.offsets))
+    else:
+        weight = weight.transpose(1, 2) if layer.is_transposed else weight
+        own_rows = rows.places.numel() if rows.is_padded else None
+        y = passes.multiply(settings, GROUPS, x, weight, None, (), rows.offsets, own_rows)
+    return biased(y, getattr(layer, f"{name}_bias"), rows.experts()) if layer.has_bias else y
