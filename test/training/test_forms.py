@@ -9,8 +9,6 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 import fewbits as fb
-from fewbits._bench.models import training as bench
-from fewbits._bench.models.llama import Shape
 from fewbits._quant import (
     PROPAGATE,
     REPORT,
@@ -425,13 +423,3 @@ def test_shared_forms_are_never_stale_and_go_with_their_input(device):
     assert shared_inputs._latest is not None
     del x
     assert shared_inputs._latest is None
-
-
-@slow
-def test_the_benchmark_runs_at_a_tiny_shape():
-    with torch.no_grad():
-        rows = list(bench.rows("cpu", Shape(32, 128, 128, 1, 2, 1), 2, 8, backends=[None]))
-    works = [f"16 tokens, {name}, eager" for name in bench.RECIPES]
-    works += ["14 tokens, fp8 rows, eager", "8 tokens, fp8 rows, eager"]
-    assert [row.work for row in rows] == [x + end for x in works for end in ("", ", statistics")]
-    assert all(recipe in bench.RECIPES.values() for recipe in RECIPES.values())

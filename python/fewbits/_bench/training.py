@@ -1,5 +1,7 @@
-"""Times forward and backward passes beside torch's, for one Linear and for Llama blocks."""
+"""Times forward and backward passes beside torch's, for one Linear and for models."""
 
+import importlib.util
+import sys
 from collections.abc import Iterator
 
 import torch
@@ -9,6 +11,7 @@ from .._tensor import fake_quantize
 from ..nn import Linear
 from .harness import Result, cold_copies, compare
 from .models import training as blocks
+from .models.resnet import RESNET_50
 
 DEVICES = ("cpu", "cuda")
 # The first scheme is for the activations and the weights, and the second for the gradients.
@@ -19,8 +22,15 @@ def run(device: str) -> Iterator[Result]:
     side, dtype = (1024, torch.float32) if device == "cpu" else (8192, torch.bfloat16)
     for schemes in (_FP8, _INT8):
         yield from _rows(schemes, side, dtype, device)
-    if device == "cuda":
-        yield from blocks.rows(device)
+    if device == "cpu":
+        return
+    if not importlib.util.find_spec("transformers"):
+        print("Its models are left out: `pip install transformers` adds them", file=sys.stderr)
+        return
+    yield from blocks.rows(device)
+    yield from blocks.expert_rows(device)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        yield from blocks.resnet_rows(device, RESNET_50)
 
 
 def _rows(schemes: tuple[str, str], side: int, dtype: torch.dtype, device: str) -> Iterator[Result]:

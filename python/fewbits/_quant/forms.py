@@ -108,13 +108,14 @@ class FormPair:
 
     def packings(self, shape: Sequence[int]) -> list[Packing | None]:
         """Describes both forms on the axes of the matrix or the stack itself."""
-        (straight, transposed), (*stack, rows, columns) = self.recipes, shape
-        padded = *stack, self.padded_rows(rows), columns
+        *stack, rows, columns = shape
         orders = ((0, 1, 2), (0, 2, 1)) if stack else ((0, 1), (1, 0))
+        shapes = shape, (*stack, self.padded_rows(rows), columns)
         return [
-            straight and packing_of(_placed(straight.scheme, bool(stack), False), shape, orders[0]),
-            transposed
-            and packing_of(_placed(transposed.scheme, bool(stack), True), padded, orders[1]),
+            packing_of(_placed(recipe.scheme, bool(stack), side), shapes[side], orders[side])
+            if recipe
+            else None
+            for side, recipe in enumerate(self.recipes)
         ]
 
     def quantize(
@@ -186,13 +187,13 @@ form_pair = functools.lru_cache(maxsize=1024)(FormPair)
 
 
 @functools.lru_cache(maxsize=256)
-def _placed(scheme: Scheme, is_stack: bool, is_transposed: bool) -> Scheme:
+def _placed(scheme: Scheme, is_stack: bool, side: int) -> Scheme:
     """Returns a form's scheme on the axes of the matrix or the stack itself."""
 
     def own(block: Block) -> Block:
         return "axis0" if is_stack and block == "tensor" else block
 
-    return with_blocks(scheme, own, int(is_stack) if is_transposed else -1)
+    return with_blocks(scheme, own, int(is_stack) if side else -1)
 
 
 def _new_tallies(x: Tensor, meter: Tensor | None, slots: Sequence[int] | None) -> Tensor | None:

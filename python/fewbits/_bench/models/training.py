@@ -1,4 +1,4 @@
-"""Times the forward and backward passes of Llama blocks in each recipe, beside bfloat16."""
+"""Times the forward and backward passes of models in each recipe, beside bfloat16."""
 
 import copy
 import sys
@@ -11,7 +11,8 @@ from torch import nn
 from ..._runtime.timing import Side
 from ...nn import convert, statistics
 from ..harness import Result, compare, step_side
-from .llama import LLAMA_3_8B, Shape, from_transformers
+from .compiled import QWEN3_30B_BLOCKS
+from .llama import LLAMA_3_8B, Shape, from_transformers, random_language_model
 
 RECIPES: Mapping[str, Mapping[str, Any]] = {
     "fp8 rows": {"weights": "e4m3:row", "activations": "e4m3:row", "gradients": "e5m2:row"},
@@ -34,6 +35,7 @@ RECIPES: Mapping[str, Mapping[str, Any]] = {
 _TORCHAO_RECIPES = {"fp8 rows": "rowwise", "fp8 tensors": "tensorwise"}
 # The blocks are given their input, so the vocabulary plays no part.
 FOUR_BLOCKS = LLAMA_3_8B._replace(blocks=4, vocabulary=128)
+TWO_BLOCKS_OF_EXPERTS = QWEN3_30B_BLOCKS | {"num_hidden_layers": 2, "vocab_size": 128}
 
 
 def step(model: nn.Module, x: torch.Tensor, gradient: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -53,11 +55,7 @@ def rows(
     length: int = 2048,
     backends: Sequence[str | None] = (None, "fewbits"),
 ) -> Iterator[Result]:
-    try:
-        floats = from_transformers(shape, device, torch.bfloat16, is_tied=False).model
-    except ImportError:
-        yield Result("The Llama blocks need transformers")
-        return
+    floats = from_transformers(shape, device, torch.bfloat16, is_tied=False).model
     floats.layers.requires_grad_()
     data = torch.randn(2, sequences, length, shape.width, device=device).bfloat16()
     for backend in backends:
@@ -71,8 +69,58 @@ def rows(
             yield from _rows_of_recipe(floats, "fp8 rows", backend, *data[:, :1].contiguous())
 
 
+def expert_rows(
+    device: str,
+    config: Mapping[str, int] = TWO_BLOCKS_OF_EXPERTS,
+    sequences: int = 4,
+    length: int = 2048,
+    backends: Sequence[str | None] = (None, "fewbits"),
+) -> Iterator[Result]:
+    floats = random_language_model("qwen3_moe", config, device, torch.bfloat16).model
+    floats.layers.requires_grad_()
+    x, gradient = torch.randn(2, sequences, length, config["hidden_size"], device=device).bfloat16()
+    for backend in backends:
+        for recipe in RECIPES:
+            torch.compiler.reset()
+            yield from _rows_of_recipe(floats.train(), recipe, backend, x, gradient, "experts, ")
+
+
+def resnet_rows(
+    device: str, config: Mapping[str, Any], batch: int = 128, side: int = 224
+) -> Iterator[Result]:
+    """Times eager code, with channels last."""
+    import transformers
+
+    layout: Any = {"device": device, "dtype": torch.bfloat16, "memory_format": torch.channels_last}
+    floats = transformers.ResNetModel(transformers.ResNetConfig(**config)).to(**layout)
+    images = torch.randn(batch, 3, side, side).to(**layout)
+
+    def passes(module: nn.Module, x: torch.Tensor) -> Sequence[torch.Tensor]:
+        with torch.enable_grad():
+            y = module(x)
+            y = getattr(y, "last_hidden_state", y)
+            filters = [each for each in module.parameters() if each.dim() == 4]
+            return y.detach(), *torch.autograd.grad(y, filters, y.detach())
+
+    def is_right() -> bool:
+        x = floats.embedder(images)
+        found, expected = (passes(each.encoder.stages[0].layers[0], x) for each in (ours, floats))
+        return _point_alike(found, expected, 0.9)
+
+    ours: Any = _twin(floats)
+    convert(ours, **RECIPES["fp8 tensors"])
+    own = step_side("fewbits", lambda: passes(ours, images), device)
+    peer = step_side("bfloat16", lambda: passes(floats, images), device)
+    yield compare("ResNet, fp8 tensors, eager", own, [peer], device="cpu", check=is_right)
+
+
 def _rows_of_recipe(
-    floats: nn.Module, recipe: str, backend: str | None, x: torch.Tensor, gradient: torch.Tensor
+    floats: nn.Module,
+    recipe: str,
+    backend: str | None,
+    x: torch.Tensor,
+    gradient: torch.Tensor,
+    prefix: str = "",
 ) -> Iterator[Result]:
     def side(name: str, model: nn.Module) -> Side:
         return step_side(name, lambda: step(model, x, gradient), x.device.type)
@@ -93,7 +141,7 @@ def _rows_of_recipe(
         found, expected = (step(_first_block(each), x, gradient) for each in (ours, plain))
         return _point_alike(found, expected, least)
 
-    work = f"{len(x) * x.shape[1]} tokens, {recipe}, {'compiled' if backend else 'eager'}"
+    work = f"{prefix}{len(x) * x.shape[1]} tokens, {recipe}, {'compiled' if backend else 'eager'}"
     for name, peer in peers.items():
         yield compare(work, side("fewbits", ours), [side(name, peer)], device="cpu", check=is_right)
     if not backend or recipe == "fp8 rows":
