@@ -7,6 +7,7 @@ import torch
 
 import fewbits as fb
 from fewbits._quant import forms
+from fewbits.nn._training import products
 from models.test_experts import COUNT, KINDS, assert_near, experts, looped, routed
 from training.test_recipes import RECIPES
 
@@ -51,6 +52,18 @@ def test_a_bias_leaves_the_padding_zeros(gradients, device):
     assert [(len(x) > 21, int(x.any(1).sum())) for x in seen] == [(True, 21)] * 2
 
 
+@pytest.mark.parametrize(("seed", "is_undone"), [("", False), (":seed1", True)])
+def test_only_unlike_rotations_are_undone_for_the_weights_gradient(seed, is_undone, device):
+    layer, floats, given = experts(device=device), experts(device=device), routed(21, device)
+    fb.nn.convert(layer, "f32", "f32:had16", gradients=f"f32:had16{seed}")
+    with mock.patch.object(products, "unrotated", wraps=products.unrotated) as spy:
+        found = _passes(layer, layer, *given)
+    assert spy.call_count == (0 if is_undone else 4)
+    expected = _passes(lambda *x: looped(floats, *x), floats, *given)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_near(ours, theirs.double())
+
+
 @pytest.mark.parametrize("recipe", ["fp8-row", "deepseek"])
 def test_no_tokens_give_no_gradient(recipe, device):
     layer = experts("biased", device)
@@ -86,11 +99,12 @@ def test_the_kernel_gives_and_counts_what_the_general_path_does(kind, recipe, pl
 
 
 @slow
-@pytest.mark.parametrize("recipe", ["fp8-row", "fp8-tensor", "deepseek"])
+@pytest.mark.parametrize("recipe", ["fp8-row", "fp8-tensor", "deepseek", "nvfp4"])
 def test_they_compile_for_any_number_of_tokens(recipe, place):
     torch.compiler.reset()
     layer = experts("biased", place)
-    fb.nn.convert(layer, **RECIPES[recipe])
+    # A compiler may draw the seeds of the two products in another order.
+    fb.nn.convert(layer, **RECIPES[recipe] | {"gradient_rounding": None})
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     for tokens in (16, 21, 50):
         given = routed(tokens, place, ids=COUNT + 1)

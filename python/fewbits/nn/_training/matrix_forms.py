@@ -81,8 +81,7 @@ def _cached_feature_units(text: str) -> tuple[int, int]:
     if not all(precision.roles[role].holds_zero for role in (ACTIVATIONS, GRADIENTS)):
         return 0, 0
     # A product could not undo the rotation of a padded form, so the two must cancel.
-    schemes = [recipe.scheme for each in (x, gradient) if (recipe := each.pair.recipes[1])]
-    if len({(each.rotation, each.rotation_seed) for each in schemes}) > 1:
+    if not precision.rotations_cancel:
         return 0, 0
     return x.pair.units[1], gradient.pair.units[1]
 

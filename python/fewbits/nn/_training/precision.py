@@ -55,6 +55,15 @@ class Precision(NamedTuple):
                     lengths += block if isinstance(block, tuple) else [block]
         return math.lcm(*(each for each in lengths if isinstance(each, int)))
 
+    @property
+    def rotations_cancel(self) -> bool:
+        """Says whether schemes rotate both operands of the weight's gradient alike, if at all."""
+        roles = self.roles[ACTIVATIONS], self.roles[GRADIENTS]
+        a, b = (role.of_transpose or role.scheme for role in roles)
+        if a is None or b is None:
+            return False
+        return (a.rotation, a.rotation_seed, a.along) == (b.rotation, b.rotation_seed, b.along)
+
 
 @functools.lru_cache(maxsize=256)
 def precision_of(text: str, kind: str) -> Precision:

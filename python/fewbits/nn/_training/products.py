@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._ops import Call, front_end, plain_values
+from ..._ops.rewrites import unrotated
 from ..._quant import saturates
 from ..._runtime import define_composite, is_compiling, is_intercepted
 from ..._tensor import QuantizedTensor, structure
@@ -176,6 +177,10 @@ class Multiplier(NamedTuple):
         return multiply(operator, a, b, bias, shape, dtype, *self)
 
 
+def _rotates_rows(x: Tensor) -> bool:
+    return isinstance(x, QuantizedTensor) and x._packing.rotated_axis == 0
+
+
 def _multiply(
     operator: str,
     a: Tensor,
@@ -196,6 +201,9 @@ def _multiply(
     elif kind == GROUPS:
         assert offsets is not None
         products = Groups(offsets)
+        # A grouped product would undo the rotations, as it cannot know that groups cut no run.
+        if operator == "wgrad" and precision.rotations_cancel and all(map(_rotates_rows, (a, b))):
+            a, b = unrotated(a), unrotated(b)
     accumulator = precision.accumulator
     if accumulator or isinstance(a, QuantizedTensor) or isinstance(b, QuantizedTensor):
         fields = _fields(precision, operator, dtype)
