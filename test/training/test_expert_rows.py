@@ -52,6 +52,15 @@ def test_a_bias_leaves_the_padding_zeros(gradients, device):
     assert [(len(x) > 21, int(x.any(1).sum())) for x in seen] == [(True, 21)] * 2
 
 
+def test_the_models_own_code_sees_no_padding(device):
+    layer, seen = experts("norm", device), []
+    fb.nn.convert(layer, **RECIPES["deepseek"])
+    layer.act_fn.register_forward_pre_hook(lambda _, given: seen.append(len(given[0])))
+    layer._apply_post_expert_norm = lambda y, ids: seen.append(len(y)) or y
+    layer(*routed(7, device))
+    assert seen == [21, 21]
+
+
 @pytest.mark.parametrize(("seed", "is_undone"), [("", False), (":seed1", True)])
 def test_only_unlike_rotations_are_undone_for_the_weights_gradient(seed, is_undone, device):
     layer, floats, given = experts(device=device), experts(device=device), routed(21, device)

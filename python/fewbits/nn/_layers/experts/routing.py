@@ -61,7 +61,7 @@ class Routing(NamedTuple):
         """Returns the same. No row is read twice, so its gradient is added in a fixed order."""
         repeated = x.unsqueeze(1).expand(-1, self.slots, -1).flatten(0, 1)
         if repeated.requires_grad:
-            return _scattered(repeated, self._inverse())
+            return _scattered(repeated, self.places())
         return repeated.index_select(0, self.order)
 
     def by_token(self, rows: torch.Tensor) -> torch.Tensor:
@@ -69,12 +69,13 @@ class Routing(NamedTuple):
         if rows.requires_grad:
             placed = _scattered(rows, self.order)
         else:
-            placed = rows.index_select(0, self._inverse())
+            placed = rows.index_select(0, self.places())
         return placed.view(self.tokens, self.slots, rows.shape[1])
 
-    def _inverse(self) -> torch.Tensor:
-        places = torch.arange(self.order.shape[0], device=self.order.device)
-        return torch.empty_like(self.order).scatter_(0, self.order, places)
+    def places(self) -> torch.Tensor:
+        """Returns the sorted row of each slot."""
+        rows = torch.arange(self.order.shape[0], device=self.order.device)
+        return torch.empty_like(self.order).scatter_(0, self.order, rows)
 
     def summed(self, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Adds up each token's sorted rows, in the fewest launches."""

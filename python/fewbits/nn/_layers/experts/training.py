@@ -31,25 +31,29 @@ def forward(
     x, routing, count = hidden_states, Routing.of(top_k_index), layer.num_experts
     # A weight's gradient may have blocks along the rows, which must not mix experts.
     multiples = [own.alignment if (own := layer._settings.get(k)) else 1 for k in (first, second)]
-    rows = TrainingRows.of(routing, count, multiples[0])
-    hidden = interface.activation(layer)(_product(layer, first, rows.gathered(x), rows))
-    if multiples[1] == multiples[0]:
-        hidden = rows.cleared(hidden)
-    else:
-        earlier, rows = rows, TrainingRows.of(routing, count, multiples[1])
-        hidden = rows.taken_from(earlier, hidden)
-    y = _product(layer, second, hidden, rows)
+    plain = TrainingRows.of(routing, count)
+    up = plain.padded(routing, multiples[0])
+    down = up if multiples[1] == multiples[0] else plain.padded(routing, multiples[1])
+
+    # The model's own code gets no padding, since it may count rows or look across them.
+    def finished(name: str, rows: TrainingRows, y: torch.Tensor) -> torch.Tensor:
+        y = plain.taken_from(rows, y)
+        return biased(y, getattr(layer, f"{name}_bias"), routing.experts) if layer.has_bias else y
+
+    y = _product(layer, first, up.gathered(x), up)
+    hidden = interface.activation(layer)(finished(first, up, y))
+    y = _product(layer, second, down.taken_from(plain, hidden), down)
+    if layer.has_bias or interface.has_norm(layer):
+        y, down = finished(second, down, y), plain
     if interface.has_norm(layer):
-        y = within_groups(layer._apply_post_expert_norm, y, rows.experts(), count)
-    return rows.summed(y, top_k_weights).to(x.dtype)
+        y = within_groups(layer._apply_post_expert_norm, y, routing.experts, count)
+    return down.summed(y, top_k_weights).to(x.dtype)
 
 
 def _product(layer: Any, name: str, x: torch.Tensor, rows: TrainingRows) -> torch.Tensor:
     weight, settings = getattr(layer, name), layer._settings.get(name)
     if settings is None:
-        y = multiply(*Projection(weight, None, layer.is_transposed, None).whole(x, rows.offsets))
-    else:
-        weight = weight.transpose(1, 2) if layer.is_transposed else weight
-        own_rows = rows.places.numel() if rows.is_padded else None
-        y = passes.multiply(settings, GROUPS, x, weight, None, (), rows.offsets, own_rows)
-    return biased(y, getattr(layer, f"{name}_bias"), rows.experts()) if layer.has_bias else y
+        return multiply(*Projection(weight, None, layer.is_transposed, None).whole(x, rows.offsets))
+    weight = weight.transpose(1, 2) if layer.is_transposed else weight
+    own_rows = rows.own_rows if rows.multiple > 1 else None
+    return passes.multiply(settings, GROUPS, x, weight, None, (), rows.offsets, own_rows)
