@@ -59,7 +59,11 @@ class FormsQuantizer {
       if (!recipes_[side]) continue;
       Form& form = forms.of[side];
       QuantCall call(*recipes_[side], form.operands.blocking, input.device);
-      call.use_packed(buffers[side], /*is_fresh=*/true, /*is_written=*/true);
+      if (form.is_widened) {
+        use_widened(buffers[side], *recipes_[side], call, form);
+      } else {
+        call.use_packed(buffers[side], /*is_fresh=*/true, /*is_written=*/true);
+      }
       require(reinterpret_cast<uintptr_t>(call.operands.codes) % 16 == 0, "codes is not aligned");
       if (recipes_[side]->element->codec.rounding == Rounding::kStochastic) {
         call.operands.stored_seed =
@@ -79,6 +83,16 @@ class FormsQuantizer {
   }
 
  private:
+  static void use_widened(py::handle buffers, const Recipe& recipe, QuantCall& call, Form& form) {
+    const auto buffer = [&](const char* name, int64_t bytes) {
+      return call.bytes(outline_of(field<py::object>(buffers, name)), name, bytes, 4);
+    };
+    call.operands.codes = buffer("codes", 2 * form.operands.blocking.elements());
+    if (form.block == FormBlock::kTensor || recipe.scaling.has_global) {
+      form.wide_scale = reinterpret_cast<float*>(buffer("scales", 4));
+    }
+  }
+
   void describe(int side) {
     const py::handle given = described_[side];
     Form& form = forms_.of[side];
@@ -87,6 +101,9 @@ class FormsQuantizer {
     form.block = field<FormBlock>(given, "block");
     form.run = field<int32_t>(given, "run");
     form.rotation = field<Rotation>(given, "rotation");
+    form.is_widened = field<bool>(given, "is_widened");
+    require(!form.is_widened || (forms_.matrices == 1 && form.block != FormBlock::kLine),
+            "a widened form has one scale at most");
     const auto [lowest, highest] = field<std::pair<float, float>>(given, "unclipped");
     form.unclipped = {lowest, highest};
     require(form.run >= kFormSpan && kFormTile % form.run == 0, "a run must divide a tile");

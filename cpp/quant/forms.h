@@ -23,6 +23,10 @@ struct Form {
   FormBlock block;
   int32_t run;  // the side of a run or a square
   Rotation rotation;
+  // A widened form has 16-bit floats in place of its codes, with the scales of any runs or squares
+  // multiplied in. Float16 goes with a scale for the rest, and bfloat16 with none.
+  bool is_widened;
+  float* wide_scale;
   double* tally;  // optional
   // A quotient outside this range is clipped.
   Range<float> unclipped;

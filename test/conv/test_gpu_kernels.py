@@ -67,8 +67,9 @@ def check_gradients(sizes, device):
         (ZEROS, PLAIN),
         (ZEROS, FIRST_LAYER),
         ((BF16, "int4:axis0"), Sizes((1, 32, 4, 5, 6), (24, 16, 2, 3, 1), padding=1, groups=2)),
+        pytest.param(("f16:tensor", "f16:axis0"), PLAIN, marks=pytest.mark.slow),
     ],
-    ids=["vectors", "elements", "decoded"],
+    ids=["vectors", "elements", "decoded", "scaled float16"],
 )
 def test_forward_on_tensor_cores(kinds, sizes, family, gpu):
     assert f"{family} kernel" in check_forward(kinds, sizes, gpu).splitlines()[0]

@@ -63,6 +63,25 @@ def test_b_is_widened_only_where_an_h100_gains(scheme, sizes, family):
     assert Gemm(scheme, scheme, torch.bfloat16).kernel(sizes).name == f"{family} wgmma"
 
 
+@pytest.mark.parametrize(
+    ("a", "b", "stagings"),
+    [
+        ("f16:tensor", "f16:row", 0),
+        ("hif8:tensor", "f16:tensor", 1),
+        ("f16:row", "e4m3:row", 0),
+        # These scales cannot wait for the sums.
+        ("f16:128", "f16:row", 2),
+        ("bf16:row", "bf16:row", 2),
+    ],
+)
+@pytest.mark.parametrize("arch", [None, pytest.param(80, marks=pytest.mark.slow)])
+def test_float16_is_not_copied_for_scales_that_follow_the_sums(a, b, stagings, arch, gpu):
+    a, b = random(a, (40, 256), gpu, 0), random(b, (72, 256), gpu, 1).t()
+    plan = plan_for(a, b, F32, arch=arch)
+    assert fb.explain(plan, a, b).count("fewbits_gemm_staging") == stagings
+    assert_product(plan(a, b), a, b, sum_error=256 * 2.0**-24)
+
+
 def test_no_pair_gets_the_general_kernel_or_too_much_scratch():
     draw, names = Random(0), set()
     sizes = [1, 3, 8, 9, 40, 77, 256, 1000, 4096, 14336, 50257]

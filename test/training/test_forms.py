@@ -51,7 +51,7 @@ def _check(x, schemes, rounding=None, overflow=PROPAGATE, counts=False, largest=
         each and checked_recipe("quantize", fb.scheme(each), rounding, overflow, 32, False)
         for each in schemes
     )
-    pair = forms.form_pair(recipes, pads)
+    pair = forms.form_pair(recipes, pads, (False, False))
     assert pair.fits(x.shape) and all(map(forms.has_form, filter(None, recipes)))
     seeds = [torch.tensor(seed, device=x.device) for seed in (11, 12)]
     _, made, found = pair.run(x, seeds, None, (0, 1) if counts else None, largest)
@@ -332,7 +332,7 @@ def test_a_given_largest_magnitude_spares_the_measuring_pass():
     recipes = (checked_recipe("quantize", fb.scheme("e4m3:tensor"), None, REPORT, 32, False),) * 2
     for largest, kernels in ((None, 2), (x.max(), 1)):
         with record_kernels() as sources:
-            forms.form_pair(recipes, False).run(x, [None] * 2, None, None, largest)
+            forms.form_pair(recipes, False, (False, False)).run(x, [None] * 2, None, None, largest)
         assert len(sources) == kernels
 
 

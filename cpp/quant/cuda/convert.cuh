@@ -209,7 +209,8 @@ template <class Config, class Input>
 using CodesOf = Words<Input::kElements * Config::kBits / 8>;
 
 // Quantizes or fake-quantizes one span. affine_of(index) gives the entries of `affine` again.
-// If there is a `kept`, it gets the codes too. The span must then be whole and aligned.
+// If there is a `kept`, it gets the codes, and their place in memory is only scratch. The span must
+// then be whole and aligned.
 template <class Config, bool kSharesScale, class Input, int kLength, class AffineOf>
 FB_INLINE void convert_span(const Operands& operands, Place place, const Input& x, float largest,
                             const Affine<float> (&affine)[kLength], AffineOf affine_of,
@@ -275,7 +276,7 @@ FB_INLINE void convert_span(const Operands& operands, Place place, const Input& 
       if (kept) kept->load(to);
       return;
     }
-    if (kept) *kept = codes;
+    if (kept) return void(*kept = codes);
     if (place.is_vector) return codes.store(to);
     codes.template store_some<uint8_t>(to, packed_bytes(place.count, Config::kBits));
   } else {

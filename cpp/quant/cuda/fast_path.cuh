@@ -106,7 +106,8 @@ FB_INLINE Words<kLength * kBits / 8> encode_integers(const Codec& element,
 }
 
 // Quantizes a whole, aligned span whose magnitudes are at most `largest`. Returns false, and does
-// nothing, unless the fast path serves it. If there is a `kept`, it gets the codes too.
+// nothing, unless the fast path serves it. If there is a `kept`, it gets the codes in place of
+// memory.
 template <class Config, class Input>
 FB_INLINE bool quantize_quickly(const Operands& operands, Place place, const Input& x,
                                 float largest, float scale,
@@ -142,8 +143,11 @@ FB_INLINE bool quantize_quickly(const Operands& operands, Place place, const Inp
     } else {
       codes = encode_integers<Config::kBits, kClamps>(Config::element(), t, factor);
     }
-    codes.store(operands.codes + place.code_byte);
-    if (kept) *kept = codes;
+    if (kept) {
+      *kept = codes;
+    } else {
+      codes.store(operands.codes + place.code_byte);
+    }
     return true;
   }
 }

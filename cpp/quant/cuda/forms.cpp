@@ -47,6 +47,8 @@ Source source_for(const Recipe* const (&recipes)[2], const FormArguments& argume
           .set("kIsRagged", length % unit != 0)
           .set("kMeasuresTensor", keys[side] && (side == 0 || keys[1] != keys[0]))
           .set("kIsGivenLargest", forms.largest != nullptr)
+          .set("kIsWidened", form.is_widened)
+          .set("kWide", "FloatType", form.wide_scale ? FloatType::kFloat16 : FloatType::kBfloat16)
           .set("kTallies", form.tally != nullptr);
     });
   }

@@ -1,7 +1,9 @@
 // These two kernels quantize a matrix and its transpose from one read, or a stack of matrices.
 //
 //   measure_forms  finds the largest magnitudes that reach beyond a tile: a line's or the tensor's
-//   convert_forms  derives the scales, and writes the codes of both forms, each along its own lines
+//   convert_forms  derives the scales, and writes the codes of both forms, each along its own
+//   lines,
+//                  or else their values for a product that would have to widen the codes
 //
 // Tile:  a block of threads has 128 x 128 elements in shared memory (form_tile.cuh).
 // Speed: memory is the limit up to about 40 instructions an element, for the two forms together.
@@ -12,6 +14,7 @@
 
 #include "quant/cuda/fast_path.cuh"
 #include "quant/cuda/form_tile.cuh"
+#include "quant/cuda/form_values.cuh"
 #include "quant/cuda/hifloat8_table.cuh"
 #include "quant/cuda/tally.cuh"
 
@@ -85,7 +88,9 @@ FB_INLINE float prepare_form(const FormArguments& arguments, const Tile& tile) {
     constexpr int kSide = Config::kSide;
     constexpr bool kIsLine = Config::kBlock == FormBlock::kLine;
     const Scaling scaling = Config::scaling();
-    const Operands& operands = arguments.forms.of[kSide].operands;
+    const Form& form = arguments.forms.of[kSide];
+    const Operands& operands = form.operands;
+    const bool is_first = blockIdx.x == 0 && threadIdx.x == 0;
     float largest = 0;
     if (Config::kIsGivenLargest) {
       largest = magnitude(load_float<float>(Config::kInput, arguments.forms.largest, 0));
@@ -96,7 +101,14 @@ FB_INLINE float prepare_form(const FormArguments& arguments, const Tile& tile) {
     }
     if (scaling.has_global) {
       global = derive_global(scaling.global_target, largest);
-      if (blockIdx.x == 0 && threadIdx.x == 0) store_global(scaling.format.bits, operands, global);
+      if (!Config::kIsWidened && is_first) store_global(scaling.format.bits, operands, global);
+    }
+    if (Config::kIsWidened && is_first && form.wide_scale) {
+      const float stored =
+          Config::kBlock == FormBlock::kTensor
+              ? derive_scale(scaling, Config::element(), {largest, largest}, global)
+              : 1;
+      *form.wide_scale = full_scale(scaling, global, stored);
     }
     if (Config::kBlock >= FormBlock::kLine && threadIdx.x / kFormTile == kSide) {
       const int32_t line = tile.first_line(kSide) + threadIdx.x % kFormTile;
@@ -104,7 +116,7 @@ FB_INLINE float prepare_form(const FormArguments& arguments, const Tile& tile) {
       const int64_t index = kIsLine ? tile.lines_before(kSide) + line : tile.matrix();
       if (kIsLine) largest = exists ? bit_cast<float>(arguments.line_keys[kSide][index]) : 0;
       const float stored = derive_scale(scaling, Config::element(), {largest, largest}, global);
-      if (tile.first_place(kSide) == 0 && (kIsLine ? exists : line == 0)) {
+      if (!Config::kIsWidened && tile.first_place(kSide) == 0 && (kIsLine ? exists : line == 0)) {
         store_scale<Config>(operands, index, stored);
       }
       tile.tables().lines[kSide][threadIdx.x % kFormTile] = {full_scale(scaling, global, stored),
@@ -113,7 +125,7 @@ FB_INLINE float prepare_form(const FormArguments& arguments, const Tile& tile) {
     if constexpr (Config::kLooksUpCodes) {
       HiFloat8Table::fill(Config::element(), tile.tables().hifloat8_codes);
     }
-    if constexpr (Config::kTallies) ThreadTally<Config>::fill(tile.tables());
+    if constexpr (Config::kTallies || Config::kIsWidened) FormValues<Config>::fill(tile.tables());
   }
   return global;
 }
@@ -145,7 +157,6 @@ FB_INLINE float largest_of_square(const FormTables& tables) {
   return largest_of_lanes<1, kCells>(size);
 }
 
-// Stores the codes of a span, and returns them.
 template <class Config, class Input>
 FB_INLINE auto encode_span(const Operands& operands, const FormTables& tables, Place place,
                            const Input& x, LineScale block) {
@@ -154,7 +165,6 @@ FB_INLINE auto encode_span(const Operands& operands, const FormTables& tables, P
     float t[kFormSpan];
     divide_span<Config>(x, block.largest, block.scale, t);
     if (block.scale == block.scale) codes = HiFloat8Table::encode(tables.hifloat8_codes, t);
-    codes.store(operands.codes + place.code_byte);
   } else if (!quantize_quickly<Config>(operands, place, x, block.largest, block.scale, &codes)) {
     convert_in_block<Config>(operands, place, x, {0, block.largest}, {block.scale, 0}, &codes);
   }
@@ -172,10 +182,11 @@ FB_INLINE void convert_form(const FormArguments& arguments, const Tile& tile, fl
                   place = tile.first_place(kSide) + tile.place();
     const int32_t first_line = tile.first_line(kSide) + tile.line_at(0);
     const int32_t end_line = place < length ? tile.lines(kSide) : 0;
+    float stored = 1;
     const auto choose = [&](int32_t row_of_blocks, float largest, bool stores) {
       const Scaling scaling = Config::scaling();
-      const float stored = derive_scale(scaling, Config::element(), {largest, largest}, global);
-      if (stores && tile.place() % kRun == 0) {
+      stored = derive_scale(scaling, Config::element(), {largest, largest}, global);
+      if (!Config::kIsWidened && stores && tile.place() % kRun == 0) {
         const int64_t above = tile.matrix() * ceil_div(tile.lines(kSide), kIsSquare ? kRun : 1);
         const int64_t index = (above + row_of_blocks) * ceil_div(length, kRun) + place / kRun;
         store_scale<Config>(form.operands, index, stored);
@@ -199,12 +210,28 @@ FB_INLINE void convert_form(const FormArguments& arguments, const Tile& tile, fl
       } else if constexpr (!kIsSquare) {
         block = tables.lines[kSide][tile.line_at(step)];
       }
-      if (!exists) continue;
       const uint64_t element = (tile.lines_before(kSide) + line) * tile.length(kSide) + place;
       const uint64_t code = (tile.lines_before(kSide) + line) * length + place;
-      const Place at{element, code / 8 * Config::kBits, kFormSpan, true};
-      const auto codes = encode_span<Config>(form.operands, tables, at, x, block);
-      if constexpr (Config::kTallies) tally.add(form, tables, x, block.largest, block.scale, codes);
+      constexpr int kStoredBits = Config::kIsWidened ? 16 : Config::kBits;
+      const Place at{element, code / 8 * kStoredBits, kFormSpan, true};
+      Span<Config::kWide, kFormSpan> wide;
+      if (exists) {
+        const auto codes = encode_span<Config>(form.operands, tables, at, x, block);
+        float values[kFormSpan];
+        if constexpr (!Config::kIsWidened) codes.store(form.operands.codes + at.code_byte);
+        if constexpr (Config::kTallies || Config::kIsWidened) {
+          FormValues<Config>::decode_span(tables, codes, values);
+        }
+        if constexpr (Config::kTallies) tally.add(form, x, block.largest, block.scale, values);
+        if constexpr (Config::kIsWidened) wide = FormValues<Config>::widened(values, stored);
+      }
+      if constexpr (Config::kIsWidened) {
+        // A lane may have used its place as scratch, and its neighbour now writes there.
+        __syncwarp();
+        const int32_t spans_left = (length - (place & ~kFormSpan)) / kFormSpan;
+        wide.write_with_neighbour(form.operands.codes + at.code_byte, 0,
+                                  line < tile.lines(kSide) ? spans_left : 0);
+      }
     }
     if constexpr (Config::kTallies) tally.share(tables);
   }

@@ -133,8 +133,8 @@ struct Span : Words<kLength * bytes_of(kType)> {
 
   // Each 32 bytes of a span would go as two stores of half a sector. Neighbouring lanes, whose
   // spans are adjacent, trade halves so that each store fills its sector. The whole warp must call
-  // it.
-  FB_INLINE void write_with_neighbour(void* tensor, uint64_t index) const {
+  // it. `spans` counts the pair's spans that exist.
+  FB_INLINE void write_with_neighbour(void* tensor, uint64_t index, int spans = 2) const {
     constexpr int kBytes = kLength * kElementBytes;
     const bool is_odd = threadIdx.x & 1;
     char* to = static_cast<char*>(tensor) + index * kElementBytes - (kBytes - 16) * is_odd;
@@ -148,8 +148,8 @@ struct Span : Words<kLength * bytes_of(kType)> {
         first.words[i] = is_odd ? traded : low;
         second.words[i] = is_odd ? high : traded;
       }
-      first.store(to + 32 * sector);
-      second.store(to + 32 * sector + kBytes);
+      if (spans > 0) first.store(to + 32 * sector);
+      if (spans > 1) second.store(to + 32 * sector + kBytes);
     }
   }
 

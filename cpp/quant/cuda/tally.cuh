@@ -1,4 +1,4 @@
-// Counts what a form clips and flushes to zero, and its error, from a span and its new codes.
+// Counts what a form clips and flushes to zero, and its error, from a span and its codes' values.
 #pragma once
 
 #include "quant/cuda/convert.cuh"
@@ -9,21 +9,10 @@ namespace fewbits::quant::cuda {
 template <class Config>
 class ThreadTally {
  public:
-  using Codes = Words<kFormSpan * Config::kBits / 8>;
-
-  // A barrier must follow before the first `add`.
-  static FB_INLINE void fill(FormTables& tables) {
-    if (kConvertsPairs || threadIdx.x >> Config::kBits) return;
-    tables.value_of_code[Config::kSide][threadIdx.x] =
-        decode<float>(Config::element(), threadIdx.x);
-  }
-
   // `largest` bounds the span's magnitudes.
   template <class Input>
-  FB_INLINE void add(const Form& form, const FormTables& tables, const Input& x, float largest,
-                     float scale, const Codes& codes) {
-    float values[kFormSpan];
-    decode_span(tables, codes, values);
+  FB_INLINE void add(const Form& form, const Input& x, float largest, float scale,
+                     const float (&values)[kFormSpan]) {
     // Under a NaN scale the codes are zeros, but the values are NaN.
     const float zero = scale * 0;
     FB_UNROLL
@@ -37,10 +26,11 @@ class ThreadTally {
     // The margin covers the rounding of this product and of a quotient.
     if (!(largest > scale * lesser(kept.highest, -kept.lowest) * (1 - 0x1p-20f))) return;
     keep_branch();
-    divide_span<Config>(x, largest, scale, values);
+    float quotients[kFormSpan];
+    divide_span<Config>(x, largest, scale, quotients);
     FB_UNROLL
     for (int i = 0; i < kFormSpan; ++i) {
-      if ((values[i] > kept.highest) | (values[i] < kept.lowest)) sums_[kClipped] += 1;
+      if ((quotients[i] > kept.highest) | (quotients[i] < kept.lowest)) sums_[kClipped] += 1;
     }
   }
 
@@ -73,24 +63,6 @@ class ThreadTally {
   }
 
  private:
-  // A look-up of 256 values would wait for shared memory's banks.
-  static constexpr bool kConvertsPairs =
-      (Config::kEncoder == Encoder::kE4m3 || Config::kEncoder == Encoder::kE5m2) &&
-      __CUDA_ARCH__ >= 890;
-
-  static FB_INLINE void decode_span(const FormTables& tables, const Codes& codes,
-                                    float (&values)[kFormSpan]) {
-    FB_UNROLL
-    for (int i = 0; i < kFormSpan; ++i) {
-      if constexpr (kConvertsPairs) {
-        values[i] =
-            float8_of_pair<Config::kEncoder == Encoder::kE4m3>(codes.field(i / 2, 16), i % 2);
-      } else {
-        values[i] = tables.value_of_code[Config::kSide][codes.field(i, Config::kBits)];
-      }
-    }
-  }
-
   float sums_[kCounted] = {};
 };
 

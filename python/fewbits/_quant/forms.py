@@ -24,6 +24,7 @@ from .packing import Buffers, Packing, can_guard, packing_of, round_up
 from .recipe import Recipe
 from .rotation import native_rotation
 from .tallies import drop_padding, new_tallies, tallies_of, unclipped
+from .widening import widened
 
 Tensor = torch.Tensor
 Recipes = tuple[Recipe | None, Recipe | None]
@@ -40,6 +41,7 @@ class Form(NamedTuple):
     run: int
     rotation: _native.quant.Rotation
     unclipped: tuple[float, float]
+    is_widened: bool
 
 
 class Quantized(NamedTuple):
@@ -85,10 +87,16 @@ class FormPair:
     With `pads`, each line of the transpose goes on in zeros, up to a whole tile. The matrix may
     then have any number of rows, and the lines still start aligned. The other codes stay as they
     would be, so a padded form with a rotation suits only a product with another such form.
+
+    A matrix's form that `widens` gets the same values in the scheme that `widened` finds.
     """
 
-    def __init__(self, recipes: Recipes, pads: bool) -> None:
-        self.recipes, self.pads = recipes, pads
+    def __init__(self, recipes: Recipes, pads: bool, widens: tuple[bool, ...]) -> None:
+        self.recipes, self.pads, self.widens = recipes, pads, widens
+        self._schemes = [
+            None if recipe is None else widened(recipe.scheme) if is_wide else recipe.scheme
+            for recipe, is_wide in zip(recipes, widens, strict=True)
+        ]
         of_columns, of_rows = (max(FORM_SPAN, (x and x.scheme.rotation) or 1) for x in recipes)
         # The sides of a matrix must be multiples of these.
         self.units = 1 if pads or recipes[1] is None else of_rows, of_columns
@@ -112,10 +120,10 @@ class FormPair:
         orders = ((0, 1, 2), (0, 2, 1)) if stack else ((0, 1), (1, 0))
         shapes = shape, (*stack, self.padded_rows(rows), columns)
         return [
-            packing_of(_placed(recipe.scheme, bool(stack), side), shapes[side], orders[side])
-            if recipe
-            else None
-            for side, recipe in enumerate(self.recipes)
+            None
+            if own is None
+            else packing_of(_placed(own, bool(stack), side), shapes[side], orders[side])
+            for side, own in enumerate(self._schemes)
         ]
 
     def quantize(
@@ -130,7 +138,17 @@ class FormPair:
         first = next(filter(None, self.recipes))
         schemes = ["" if recipe is None else str(recipe.scheme) for recipe in self.recipes]
         rounding, largest = joined_rounding(first.rounding, first.random_bits), self._largest(x)
-        shared = x, *schemes, rounding, first.overflow, self.pads, *seeds, slots, largest
+        shared = (
+            x,
+            *schemes,
+            rounding,
+            first.overflow,
+            self.pads,
+            self.widens,
+            *seeds,
+            slots,
+            largest,
+        )
         tensors = iter(_plain(*shared) if meter is None else _metered(*shared, meter))
         packings = self.packings(x.shape)
         buffers = [each.buffers_from(tensors) if each else None for each in packings]
@@ -172,7 +190,8 @@ class FormPair:
                     drop_padding(tally, meter, x.numel())
         plan = _plan(self, x.shape, x.device)
         if not x.is_contiguous() and x.mT.is_contiguous() and self._is_reversible(x.shape[-2]):
-            turned = _plan(form_pair(self.recipes[::-1], False), x.mT.shape, x.device)
+            reverse = form_pair(self.recipes[::-1], False, self.widens[::-1])
+            turned = _plan(reverse, x.mT.shape, x.device)
             buffers = turned.run(x.mT, largest, seeds[::-1], rows[::-1])[::-1]
         else:
             buffers = plan.run(x, largest, seeds, rows)
@@ -221,19 +240,21 @@ class _Plan(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def _plan(pair: FormPair, shape: tuple[int, ...], device: torch.device) -> _Plan:
     packings = pair.packings(shape)
-    forms = [r and p and _form_of(r, p) for r, p in zip(pair.recipes, packings, strict=True)]
+    of_codes = form_pair(pair.recipes, pair.pads, (False, False)).packings(shape)
+    sides = zip(pair.recipes, of_codes, pair.widens, strict=True)
+    forms = [recipe and own and _form_of(recipe, own, is_wide) for recipe, own, is_wide in sides]
     *stack, rows, columns = shape
     sizes = math.prod(stack), rows, columns, pair.padded_rows(rows)
     quantizer = _native.quant.FormsQuantizer(*sizes, forms)
     return _Plan(packings, [x.allocator(device) if x else None for x in packings], quantizer)
 
 
-def _form_of(recipe: Recipe, packing: Packing) -> Form:
+def _form_of(recipe: Recipe, packing: Packing, is_widened: bool) -> Form:
     scheme, found = recipe.scheme, _block_of(recipe.scheme)
     assert found is not None
     rotation = native_rotation(scheme.rotation, scheme.rotation_seed)
     limits = unclipped(scheme.element, recipe.rounding)
-    return Form(recipe.unrotated.native, packing.blocking, *found, rotation, limits)
+    return Form(recipe.unrotated.native, packing.blocking, *found, rotation, limits, is_widened)
 
 
 class _Call(NamedTuple):
@@ -243,6 +264,7 @@ class _Call(NamedTuple):
     rounding: str
     overflow: str
     pads: bool
+    widens: Sequence[bool]
     seed: Tensor | None
     transposed_seed: Tensor | None
     slots: Sequence[int] | None
@@ -251,16 +273,22 @@ class _Call(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _pair_named(scheme: str, transposed: str, rounding: str, overflow: str, pads: bool) -> FormPair:
+def _pair_named(
+    scheme: str, transposed: str, rounding: str, overflow: str, pads: bool, *widens: bool
+) -> FormPair:
     first, second = (
         recipe_named(each, rounding, overflow, False) if each else None
         for each in (scheme, transposed)
     )
-    return form_pair((first, second), pads)
+    return form_pair((first, second), pads, widens)
 
 
 def _dispatched(call: _Call, is_real: bool) -> list[Tensor]:
-    x, pair, seeds = call.x, _pair_named(*call[1:6]), (call.seed, call.transposed_seed)
+    x, pair, seeds = (
+        call.x,
+        _pair_named(*call[1:6], *call.widens),
+        (call.seed, call.transposed_seed),
+    )
     if is_real:
         _, found, new = pair.run(x, seeds, call.meter, call.slots, call.largest)
     else:
@@ -272,7 +300,7 @@ def _dispatched(call: _Call, is_real: bool) -> list[Tensor]:
 
 _SHARED = (
     "Tensor x, str scheme, str transposed_scheme, str rounding, str overflow, bool pads, "
-    "Tensor? seed, Tensor? transposed_seed, int[]? slots, Tensor? largest"
+    "bool[] widens, Tensor? seed, Tensor? transposed_seed, int[]? slots, Tensor? largest"
 )
 _plain = define_named(f"_quantize_forms({_SHARED}) -> Tensor[]", _Call, _dispatched)
 _metered = define_named(

@@ -274,13 +274,14 @@ def statistics(model: nn.Module) -> Iterator[Statistics]:
             raise ValueError(f"statistics: {name} is inside another statistics context already")
     seen = Statistics([(site.name, operand) for site in sites for operand in site.operands])
     firsts = itertools.accumulate((len(site.operands) for site in sites), initial=0)
+    numbers = [next(_meter_numbers) for _ in sites]
+    with torch.inference_mode(False):
+        meters = torch.split_copy(torch.tensor(numbers, device="cpu"), 1)
     with contextlib.ExitStack() as stack:
-        for site, first in zip(sites, firsts, strict=False):
-            number = next(_meter_numbers)
+        for site, first, number, meter in zip(sites, firsts, numbers, meters, strict=False):
             open_meters[number] = functools.partial(seen._tallies, first)
             stack.callback(open_meters.pop, number)
-            with torch.inference_mode(False):
-                _set_meter(site, torch.tensor([number], device="cpu"))
+            _set_meter(site, meter)
             stack.callback(_set_meter, site, None)
         stack.enter_context(register_optimizer_step_post_hook(lambda *_: seen.step()))
         yield seen

@@ -128,7 +128,9 @@ def _rows_of_recipe(
     ours, plain = _twin(floats), _twin(floats)
     convert(ours, **RECIPES[recipe])
     peers = {"bfloat16": plain}
-    if backend and x.is_cuda and (theirs := _in_torchao(floats, recipe)):
+    # torchao leaves experts as they are, and needs a multiple of 16 tokens.
+    suits_torchao = x.is_cuda and not prefix and len(x) * x.shape[1] % 16 == 0
+    if backend and suits_torchao and (theirs := _in_torchao(floats, recipe)):
         peers[f"torchao {_TORCHAO_RECIPES[recipe]}"] = theirs
     if backend:
         for model in ours, *peers.values():

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ..._quant import RANDOM_BITS, checked_recipe
 from ..._quant.forms import FormPair, Seeds, form_pair, has_form, reads
+from ..._quant.widening import widened
 from ..._runtime import constant_when_traced, is_compiling
 from ..._tensor import QuantizedTensor, is_dtensor
-from .precision import ACTIVATIONS, GRADIENTS, MATRICES, WEIGHTS, precision_of
+from .precision import ACTIVATIONS, GRADIENTS, MATRICES, WEIGHTS, Precision, precision_of
 
 
 def matrix_forms(
@@ -28,7 +29,7 @@ def matrix_forms(
 
     With no meter, `with_tallies` has it count in new tallies, which end the list.
     """
-    request = form_request(text, role, 1 in summed_axes, 0 in summed_axes, pads)
+    request = form_request(text, role, 1 in summed_axes, 0 in summed_axes, pads, x.dim() == 3)
     counts = with_tallies or meter is not None
     # `quantize` would keep a transposed weight's order, which the product would then have to copy.
     is_turned = role == WEIGHTS and not x.is_contiguous()
@@ -100,7 +101,7 @@ class FormRequest(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def form_request(
-    text: str, role: int, is_straight: bool, is_transposed: bool, pads: bool
+    text: str, role: int, is_straight: bool, is_transposed: bool, pads: bool, is_stack: bool = False
 ) -> FormRequest | None:
     """Returns None unless the kernel takes the wanted forms."""
     precision = precision_of(text, MATRICES)
@@ -125,6 +126,16 @@ def form_request(
     slots = (slot, -1 if is_straight else slot) if is_symmetric else (slot, slot + 1)
     # For one straight form, `quantize` reads a row only once, and an input may get a prologue.
     is_by_row = first is not None and first.scheme.block == "row"
-    is_quicker = second is not None or (role == WEIGHTS and not is_by_row)
-    pair = form_pair((first, second), pads and role != WEIGHTS and is_transposed)
+    is_wide = _is_widened(precision) and not is_stack
+    is_quicker = second is not None or is_wide or (role == WEIGHTS and not is_by_row)
+    # The input's transpose is kept for the backward pass, and so stays codes.
+    widens = is_wide and first is not None, is_wide and second is not None and role != ACTIVATIONS
+    pair = form_pair((first, second), pads and role != WEIGHTS and is_transposed, widens)
     return FormRequest(pair, slots, slot if is_stochastic else None, is_quicker)
+
+
+def _is_widened(precision: Precision) -> bool:
+    """Says whether each product would first write its operands as one type of 16-bit float."""
+    found = {role.scheme and widened(role.scheme) for role in precision.roles}
+    types = {each and each.element for each in found}
+    return len(types) == 1 and None not in types and not precision.accumulator

@@ -9,6 +9,7 @@ from ..family import VECTOR_BITS, Tile, Unsupported, require_float32
 from ..shared_memory import Struct, block_scales
 from .operands import ELEMENT_BYTES, KINDS, Operands, lie_across_k
 from .patches import with_phases
+from .values import is_moderate
 
 
 class PlainOperands(Operands):
@@ -117,8 +118,9 @@ def _suits_mma_sync(problem: Problem, constraints: Constraints, kind: str) -> bo
 def _require_plain_scales(operand: Operand, problem: Problem) -> None:
     if operand.is_nested:
         raise Unsupported(f"{operand.label} has nested levels, which must be decoded")
-    if operand.scales and operand.values.element.bits == 16:
-        raise Unsupported(f"{operand.label} is a 16-bit format with scales")
+    is_scaled_later = is_moderate(operand) and not operand.scales_change_along_k
+    if operand.scales and operand.values.element.bits == 16 and not is_scaled_later:
+        raise Unsupported(f"{operand.label} is a 16-bit format whose scales cannot follow its sums")
     if (scales := _block_scales(operand)) and scales.column.run % 64:
         raise Unsupported(
             f"the scales of {operand.label} change within 64 elements of K, and fewbits feeds "

@@ -73,8 +73,9 @@ def _beats_hoppers_decoder(problem: Problem, decoder: Decoder) -> bool:
     if decoder.weight_type not in ("bf16", "f16"):
         promotes_often = decoder.span < LONGEST_SPAN
         return bool(decoder.form_of_a) or promotes_often
-    is_cheap = problem.b.values.element.bits <= 4 and problem.m < _FEWEST_ROWS_FOR_NIBBLES
-    return bool(decoder.form_of_a) and not is_cheap
+    if problem.b.values.element.bits <= 4:
+        return bool(decoder.form_of_a) and problem.m >= _FEWEST_ROWS_FOR_NIBBLES
+    return bool(decoder.form_of_a or problem.a.values.element.codec)
 
 
 def _as_digits(problem: Problem, constraints: Constraints, has_tma: bool) -> PlainOperands:
@@ -97,5 +98,6 @@ def _plane(form: Form, rank: int, other_rank: int) -> int:
 
 
 def _if_needed(operand: Operand, kind: str, form: Form) -> Form | None:
-    is_ready = operand.values.element.name == kind and not operand.scales and form.planes == 1
+    has_scales = operand.scales and (form.has_scales or operand.is_nested)
+    is_ready = operand.values.element.name == kind and not has_scales and form.planes == 1
     return None if is_ready else form
