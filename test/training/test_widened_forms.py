@@ -111,3 +111,14 @@ def test_a_layer_keeps_codes_and_gives_what_codes_give(place, keywords, is_widen
         general = passes(layer, layer, x)
     for ours, theirs in zip(found, general, strict=True):
         assert_near(ours, theirs.detach().cpu().double())
+
+
+@slow
+def test_a_layer_that_needs_codes_shares_no_widened_input(place):
+    recipe = dict.fromkeys(("weights", "activations", "gradients"), "nvfp4")
+    widening = fb.nn.Linear(64, 24, device=place, **recipe)
+    layer = fb.nn.Linear(64, 32, device=place, accumulator=fb.TensorCore("b200"), **recipe)
+    x = torch.randn(32, 64, device=place, requires_grad=True)
+    alone, shared = layer(x * 1), x * 1
+    widening(shared)
+    assert torch.equal(layer(shared), alone)

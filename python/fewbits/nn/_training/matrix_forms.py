@@ -12,7 +12,7 @@ from ..._quant.forms import FormPair, Seeds, form_pair, has_form, reads
 from ..._quant.widening import widened
 from ..._runtime import constant_when_traced, is_compiling
 from ..._tensor import QuantizedTensor, is_dtensor
-from .precision import ACTIVATIONS, GRADIENTS, MATRICES, WEIGHTS, Precision, precision_of
+from .precision import ACTIVATIONS, GRADIENTS, MATRICES, WEIGHTS, precision_of
 
 
 def matrix_forms(
@@ -126,7 +126,7 @@ def form_request(
     slots = (slot, -1 if is_straight else slot) if is_symmetric else (slot, slot + 1)
     # For one straight form, `quantize` reads a row only once, and an input may get a prologue.
     is_by_row = first is not None and first.scheme.block == "row"
-    is_wide = _is_widened(precision) and not is_stack
+    is_wide = is_widened(text) and not is_stack
     is_quicker = second is not None or is_wide or (role == WEIGHTS and not is_by_row)
     # The input's transpose is kept for the backward pass, and so stays codes.
     widens = is_wide and first is not None, is_wide and second is not None and role != ACTIVATIONS
@@ -134,8 +134,10 @@ def form_request(
     return FormRequest(pair, slots, slot if is_stochastic else None, is_quicker)
 
 
-def _is_widened(precision: Precision) -> bool:
+@functools.lru_cache(maxsize=256)
+def is_widened(text: str) -> bool:
     """Says whether each product would first write its operands as one type of 16-bit float."""
+    precision = precision_of(text, MATRICES)
     found = {role.scheme and widened(role.scheme) for role in precision.roles}
     types = {each and each.element for each in found}
     return len(types) == 1 and None not in types and not precision.accumulator

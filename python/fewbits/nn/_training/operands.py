@@ -18,7 +18,7 @@ from ..._tensor.counting import counted, fake_quantize_counted, reported
 from ..._tensor.gradient_casts import quantize_reporting
 from .functions import QuantizerFunction, called
 from .gathered import GatheredWeight
-from .matrix_forms import matrix_forms
+from .matrix_forms import is_widened, matrix_forms
 from .precision import ACTIVATIONS, GROUPS, IMAGES, MATRICES, ROLES, WEIGHTS, precision_of
 from .shared_inputs import shared_forms
 
@@ -56,7 +56,14 @@ class Operands(NamedTuple):
         own = precision.roles[ACTIVATIONS]
         if own.scheme is None or own.rounding == "stochastic":
             return self.forms(ACTIVATIONS, x, summed_axes)
-        rounding = own, precision.simulate, self.kind, self.pads, *summed_axes
+        rounding = (
+            own,
+            precision.simulate,
+            self.kind,
+            self.pads,
+            is_widened(self.text),
+            *summed_axes,
+        )
         if self.meter is None:
             return shared_forms(x, w, rounding, lambda: self.forms(ACTIVATIONS, x, summed_axes))
 
