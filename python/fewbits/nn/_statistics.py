@@ -276,7 +276,7 @@ def statistics(model: nn.Module) -> Iterator[Statistics]:
     firsts = itertools.accumulate((len(site.operands) for site in sites), initial=0)
     numbers = [next(_meter_numbers) for _ in sites]
     with torch.inference_mode(False):
-        meters = torch.split_copy(torch.tensor(numbers, device="cpu"), 1)
+        meters = [torch.tensor([number], device="cpu") for number in numbers]
     with contextlib.ExitStack() as stack:
         for site, first, number, meter in zip(sites, firsts, numbers, meters, strict=False):
             open_meters[number] = functools.partial(seen._tallies, first)
