@@ -284,11 +284,8 @@ def _pair_named(
 
 
 def _dispatched(call: _Call, is_real: bool) -> list[Tensor]:
-    x, pair, seeds = (
-        call.x,
-        _pair_named(*call[1:6], *call.widens),
-        (call.seed, call.transposed_seed),
-    )
+    x, seeds = call.x, (call.seed, call.transposed_seed)
+    pair = _pair_named(*call[1:6], *call.widens)
     if is_real:
         _, found, new = pair.run(x, seeds, call.meter, call.slots, call.largest)
     else:

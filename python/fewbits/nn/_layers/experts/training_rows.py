@@ -50,7 +50,7 @@ class TrainingRows(NamedTuple):
 
     def summed(self, rows: Tensor, weights: Tensor) -> Tensor:
         """Returns the sum of each token's rows, times the weights of their slots."""
-        factors = _with_zero_row(weights.reshape(-1, 1)).index_select(0, self.order)
+        factors = _gather(weights.reshape(-1, 1), self.order, self.multiple > 1)
         return _moved(rows * factors, self.places, self._tokens(), False, self.multiple > 1)
 
     def taken_from(self, other: "TrainingRows", rows: Tensor) -> Tensor:
@@ -68,13 +68,9 @@ class TrainingRows(NamedTuple):
         return torch.cat([self.places.flatten(), after_last])[slots]
 
 
-def _with_zero_row(x: Tensor) -> Tensor:
-    return F.pad(x, (0, 0, 0, 1))
-
-
 def _gather(x: Tensor, sources: Tensor, pads: bool) -> Tensor:
     """Sums the rows that a line of `sources` names. With `pads`, that after the last is zeros."""
-    rows = (_with_zero_row(x) if pads else x).index_select(0, sources.flatten())
+    rows = (F.pad(x, (0, 0, 0, 1)) if pads else x).index_select(0, sources.flatten())
     return rows if sources.dim() == 1 else rows.view(*sources.shape, x.shape[1]).sum(1)
 
 
